@@ -1,0 +1,1 @@
+//! Element types, operators, plans and errors shared by the allcomm crates.
