@@ -1,0 +1,27 @@
+//! Starts MPI jobs for tests and tasks: with either MPI's launcher, as root or not, on more ranks
+//! than cores, across hosts made of network namespaces, and always under a deadline.
+//!
+//! ```no_run
+//! use allcomm_launch::Job;
+//!
+//! // Inside a `#[test]`:
+//! for ranks in [1, 2, 5] {
+//!     Job::new(ranks).env("ALLCOMM_HOST_ROUTE", "shm").test(|| {
+//!         // Runs on every rank.
+//!     });
+//! }
+//! ```
+
+mod hosts;
+mod job;
+mod launcher;
+mod outcome;
+mod relaunch;
+mod scratch;
+mod watch;
+
+pub use hosts::hosts_available;
+pub use job::Job;
+pub use launcher::{Flavor, Launcher, find_program};
+pub use outcome::Outcome;
+pub use relaunch::in_rank;

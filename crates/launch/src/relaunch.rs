@@ -1,0 +1,90 @@
+//! Runs part of a `#[test]` on the ranks of a job.
+//!
+//! The test process (the parent) starts its own binary on each rank, filtered to the current test.
+//! Parent and ranks both count the test's launches from its top, and a variable tells the ranks which
+//! launch is theirs. A rank passes over the earlier ones, runs its body, leaves a receipt and exits.
+//! The receipts catch a rank that exited with 0 too early, or never ran the test.
+
+use std::cell::Cell;
+use std::io::Write;
+use std::path::PathBuf;
+use std::{env, fs, io, process, thread};
+
+use crate::scratch::Scratch;
+use crate::{Job, Outcome};
+
+/// The number of the launch that a rank belongs to.
+const LAUNCH: &str = "LAUNCH_TEST_NUMBER";
+/// The folder in which each rank leaves a file once its body has returned.
+const RECEIPTS: &str = "LAUNCH_TEST_RECEIPTS";
+
+thread_local! {
+    /// The launches of this test so far. The harness gives each test a thread.
+    static LAUNCHES: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Whether this process is a rank of [`Job::test`] or [`Job::test_outcome`].
+///
+/// Ranks also run a test's code up to their launch. Use this to keep part of it to the parent.
+pub fn in_rank() -> bool {
+    env::var_os(LAUNCH).is_some()
+}
+
+impl Job {
+    /// In a `#[test]`: runs `body` on every rank, and asserts that all finish it and exit with 0.
+    ///
+    /// A test may launch several jobs from its own thread, in the same order on every run.
+    #[track_caller]
+    pub fn test(self, body: impl FnOnce()) {
+        let ranks = self.ranks;
+        if let Some((outcome, finished)) = self.relaunch(body) {
+            outcome.assert_success();
+            assert!(
+                finished == ranks,
+                "only {finished} of {ranks} ranks reached the end of the test:\n{}",
+                outcome.output()
+            );
+        }
+    }
+
+    /// Like [`test`](Self::test), but leaves the verdict to `judge`, which only the parent runs.
+    #[track_caller]
+    pub fn test_outcome(self, body: impl FnOnce(), judge: impl FnOnce(&Outcome)) {
+        if let Some((outcome, _)) = self.relaunch(body) {
+            // The harness shows this only if the test fails.
+            println!("the job ended with {}:\n{}", outcome.status, outcome.output());
+            judge(&outcome);
+        }
+    }
+
+    /// In the parent, returns the outcome and the number of ranks that finished `body`.
+    #[track_caller]
+    fn relaunch(self, body: impl FnOnce()) -> Option<(Outcome, usize)> {
+        let number = LAUNCHES.replace(LAUNCHES.get() + 1).to_string();
+        if let Ok(ours) = env::var(LAUNCH) {
+            if ours == number {
+                be_a_rank(body);
+            }
+            return None;
+        }
+
+        let thread = thread::current();
+        let name = thread.name().filter(|&name| name != "main");
+        let name = name.expect("only the thread of a #[test] can relaunch that test");
+        // Names the failing one among a test's launches.
+        println!("launch {number}: {self:?}");
+        let receipts = Scratch::new().expect("no temporary folder");
+        let binary = env::current_exe().expect("the test binary is gone");
+        let args = ["--exact", name, "--include-ignored", "--nocapture", "--test-threads=1", "-q"];
+        let outcome = self.env(LAUNCH, number).env(RECEIPTS, receipts.path()).run(binary, &args);
+        Some((outcome, fs::read_dir(receipts.path()).map_or(0, Iterator::count)))
+    }
+}
+
+fn be_a_rank(body: impl FnOnce()) -> ! {
+    let receipts = PathBuf::from(env::var_os(RECEIPTS).expect("the parent sets both variables"));
+    body();
+    fs::write(receipts.join(process::id().to_string()), "").expect("the receipt can't be written");
+    let _ = io::stdout().flush();
+    process::exit(0)
+}

@@ -1,0 +1,119 @@
+//! Waits for every process of a job, and ends them at its deadline.
+//!
+//! No process group or session holds a whole job: Open MPI gives each rank a group, and MPICH gives
+//! each a session. So the launcher gets a session of its own, and a process belongs to the job from
+//! the moment it is seen in that session or as the child of a member. It stays a member when its
+//! parent dies, so a rank that outlives a killed launcher still counts against the deadline.
+
+use std::collections::HashMap;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus};
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
+
+/// The pause between two readings of the process table, each of which takes about a millisecond.
+const POLL: Duration = Duration::from_millis(25);
+
+/// How long a late launcher gets to remove its files before everything is killed.
+const GRACE: Duration = Duration::from_secs(3);
+
+/// Runs `command` until its last process ends. `None` means that the deadline came first.
+pub(crate) fn run(command: &mut Command, deadline: Duration) -> io::Result<Option<ExitStatus>> {
+    // SAFETY: the closure makes two async-signal-safe system calls and touches no memory.
+    unsafe {
+        command.pre_exec(|| {
+            // Ctrl-C can't reach another session, so the launcher must learn of our death instead.
+            let signal = libc::SIGTERM as libc::c_ulong;
+            if libc::setsid() < 0 || libc::prctl(libc::PR_SET_PDEATHSIG, signal) < 0 {
+                return Err(io::Error::last_os_error());
+            }
+            Ok(())
+        });
+    }
+    let mut family = Family { launcher: command.spawn()?, members: HashMap::new() };
+    let in_time = family.ends_within(deadline, None)?;
+    if !in_time {
+        family.signal(libc::SIGTERM);
+        if !family.ends_within(GRACE, None)? && !family.ends_within(GRACE, Some(libc::SIGKILL))? {
+            return Ok(None);
+        }
+    }
+    let status = family.launcher.wait()?;
+    Ok(in_time.then_some(status))
+}
+
+struct Family {
+    /// Reaped last, so that no stranger can get its id, which is also the session's.
+    launcher: Child,
+    /// The start time of each living member, by id. It tells a member from a later user of the id.
+    members: HashMap<i32, u64>,
+}
+
+impl Family {
+    /// Waits for the last member to end, sending `signal` to all who have not at every look.
+    fn ends_within(&mut self, limit: Duration, signal: Option<i32>) -> io::Result<bool> {
+        let start = Instant::now();
+        loop {
+            self.refresh()?;
+            if self.members.is_empty() || start.elapsed() >= limit {
+                return Ok(self.members.is_empty());
+            }
+            if let Some(signal) = signal {
+                self.signal(signal);
+            }
+            thread::sleep(POLL);
+        }
+    }
+
+    fn refresh(&mut self) -> io::Result<()> {
+        let mut table: Vec<Process> = fs::read_dir("/proc")?
+            .filter_map(|entry| Process::read(entry.ok()?.file_name().to_str()?.parse().ok()?))
+            .collect();
+        // Parents first, so that one pass finds grandchildren too.
+        table.sort_by_key(|process| (process.started, process.id));
+        let known = std::mem::take(&mut self.members);
+        for process in table {
+            if process.session == self.launcher.id() as i32
+                || known.get(&process.id) == Some(&process.started)
+                || self.members.contains_key(&process.parent)
+            {
+                self.members.insert(process.id, process.started);
+            }
+        }
+        Ok(())
+    }
+
+    fn signal(&self, signal: i32) {
+        for &id in self.members.keys() {
+            // SAFETY: `kill` touches no memory, and a positive id names exactly one process.
+            unsafe { libc::kill(id, signal) };
+        }
+    }
+}
+
+struct Process {
+    id: i32,
+    parent: i32,
+    session: i32,
+    started: u64,
+}
+
+impl Process {
+    /// `None` if the process has ended, even if nobody has reaped it yet.
+    fn read(id: i32) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{id}/stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        // The name in parentheses may hold anything. Field 3 of proc_pid_stat(5) follows it.
+        let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+        let field = |number: usize| fields.get(number - 3).copied();
+        if matches!(field(3)?, "Z" | "X") {
+            return None;
+        }
+        Some(Self {
+            id,
+            parent: field(4)?.parse().ok()?,
+            session: field(6)?.parse().ok()?,
+            started: field(22)?.parse().ok()?,
+        })
+    }
+}

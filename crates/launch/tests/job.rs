@@ -1,0 +1,104 @@
+//! Jobs under the real launcher. The ranks learn who they are from its variables, not from MPI.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::time::Duration;
+use std::{env, fs, process};
+
+use allcomm_launch::Job;
+
+fn rank() -> usize {
+    let rank = env::var("OMPI_COMM_WORLD_RANK").or(env::var("PMI_RANK"));
+    rank.unwrap().parse().unwrap()
+}
+
+fn panic_text(action: impl FnOnce()) -> String {
+    *panic::catch_unwind(AssertUnwindSafe(action)).unwrap_err().downcast().unwrap()
+}
+
+#[test]
+fn each_launch_runs_only_its_own_body() {
+    for ranks in [1, 2, 5] {
+        Job::new(ranks).test_outcome(
+            || println!("one of {ranks}"),
+            |outcome| {
+                outcome.assert_success();
+                assert_eq!(outcome.stdout.matches("one of").count(), ranks);
+                assert_eq!(outcome.stdout.matches(&format!("one of {ranks}")).count(), ranks);
+            },
+        );
+    }
+}
+
+#[test]
+fn variables_reach_the_right_ranks() {
+    Job::new(3).rank_env(1, "WORD", "its own").env("WORD", "a b='c'").test(|| {
+        assert_eq!(env::var("WORD").unwrap(), ["a b='c'", "its own", "a b='c'"][rank()]);
+    });
+}
+
+#[test]
+fn a_wrapper_goes_before_the_program() {
+    Job::new(1)
+        .wrap(&["echo", "before"])
+        .run("program", &["after"])
+        .assert_mentions("before program after");
+}
+
+#[test]
+fn a_panic_fails_the_job() {
+    Job::new(2).test_outcome(
+        || assert!(rank() == 0, "out of luck"),
+        |outcome| {
+            outcome.assert_failure();
+            outcome.assert_mentions("out of luck");
+        },
+    );
+}
+
+#[test]
+fn leaving_early_is_not_a_pass() {
+    let text = panic_text(|| {
+        Job::new(2).test(|| {
+            if rank() == 1 {
+                process::exit(0);
+            }
+        })
+    });
+    assert!(text.contains("only 1 of 2 ranks"), "{text}");
+}
+
+/// Runs ranks that say who they are and then stop, and checks that the deadline ends them.
+fn check_deadline(job: Job, ranks: usize) {
+    let job = job.deadline(Duration::from_secs(4));
+    let text = panic_text(|| drop(job.run("sh", &["-c", "echo process $$; kill -STOP $$"])));
+    assert!(text.contains("passed its deadline"), "{text}");
+    let ids: Vec<_> = text.lines().filter_map(|line| line.strip_prefix("process ")).collect();
+    assert_eq!(ids.len(), ranks, "{text}");
+    for id in ids {
+        let stat = fs::read_to_string(format!("/proc/{id}/stat")).unwrap_or_default();
+        assert!(stat.is_empty() || stat.contains(") Z "), "a rank survived: {stat}");
+    }
+}
+
+#[test]
+fn the_deadline_ends_stopped_ranks() {
+    check_deadline(Job::new(2), 2);
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_are_reached_by_the_deadline() {
+    check_deadline(Job::new(2).hosts(&[0, 1]), 2);
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_follow_the_placement() {
+    for placement in [&[0, 0, 1, 1][..], &[0, 1, 0, 1, 2], &[1, 0, 0]] {
+        Job::new(placement.len()).hosts(placement).env("WORD", "everywhere").test(|| {
+            let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+            assert!(name.trim().ends_with(&format!("host{}", placement[rank()])), "{name}");
+            assert_eq!(env::var("WORD").unwrap(), "everywhere");
+        });
+    }
+}
