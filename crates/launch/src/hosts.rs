@@ -112,8 +112,6 @@ impl Hosts {
                 .args(["--mca", "pml", "ob1", "--mca", "btl", "self,vader,tcp"]),
             Flavor::Mpich => {
                 let names: Vec<_> = placement.iter().map(|&host| self.name(host)).collect();
-                // UCX sees one kernel, and would try shared memory between the hosts.
-                command.env("UCX_TLS", "self,tcp");
                 command.args(["-launcher", "rsh", "-launcher-exec"]).arg(&agent);
                 command.arg("-hosts").arg(names.join(","))
             }

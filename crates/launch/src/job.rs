@@ -78,7 +78,8 @@ impl Job {
 
     /// Puts rank `i` on host `placement[i]`, where [`hosts_available`](crate::hosts_available).
     ///
-    /// MPICH 4.0.2 can hang in `MPI_Finalize` on more than two hosts.
+    /// MPICH 4.0.2 often hangs on more than two hosts, and reports each run of neighbouring ranks
+    /// on a host as a node of its own.
     #[track_caller]
     pub fn hosts(mut self, placement: &[usize]) -> Self {
         assert_eq!(placement.len(), self.ranks, "a placement names one host for each rank");
