@@ -1,3 +1,79 @@
-//! Project tasks.
+//! The project's tasks: `cargo xtask TASK`. It builds before MPI or libclang is installed.
 
-fn main() {}
+mod bundle;
+mod cargo;
+mod codegen;
+mod demo;
+mod packages;
+mod setup;
+mod test;
+
+use std::process::{Command, ExitCode};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const USAGE: &str = "\
+usage: cargo xtask TASK
+
+  demo                  run the solver on two ranks, then print a short speed table
+  test                  run every test that this machine can
+    --heavy             also those that take minutes or gigabytes
+    --mpi openmpi|mpich only the MPI tests, against that MPI
+  bundle                put binaries and a script in bundle/, for nodes with no Rust
+  codegen [nccl|ptx]    regenerate the NCCL bindings, the kernels' PTX, or both
+  setup                 install MPI and libclang if missing, as the tasks above do
+    --lint              also rustfmt and clippy";
+
+fn main() -> ExitCode {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let args: Vec<&str> = args.iter().map(String::as_str).collect();
+    let result = match args[..] {
+        ["demo"] => demo::run(),
+        ["test", ref options @ ..] => test::run(options),
+        ["bundle"] => bundle::run(),
+        ["codegen", ref what @ ..] => codegen::run(what),
+        ["setup"] => setup::prepare(None).map(drop),
+        ["setup", "--lint"] => setup::prepare(None).and_then(|_| setup::lint_tools()),
+        [] | ["help" | "--help" | "-h"] => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        _ => Err(unknown(&args)),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn unknown(words: &[&str]) -> Box<dyn std::error::Error> {
+    format!("can't make sense of `{}`\n\n{USAGE}", words.join(" ")).into()
+}
+
+/// Shows a command and runs it to success.
+fn execute(command: &mut Command) -> Result {
+    let line = command_line(command);
+    eprintln!("$ {line}");
+    let status = command.status().map_err(|error| format!("`{line}` can't start: {error}"))?;
+    if status.success() { Ok(()) } else { Err(format!("`{line}` failed ({status})").into()) }
+}
+
+/// Runs a command to success, and returns its standard output.
+fn capture(command: &mut Command) -> Result<String> {
+    let line = command_line(command);
+    let output = command.output().map_err(|error| format!("`{line}` can't start: {error}"))?;
+    if !output.status.success() {
+        let said = String::from_utf8_lossy(&output.stderr);
+        return Err(format!("`{line}` failed ({})\n{said}", output.status).trim_end().into());
+    }
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+fn command_line(command: &Command) -> String {
+    let program = std::path::Path::new(command.get_program()).file_name();
+    let words: Vec<_> = program.into_iter().chain(command.get_args()).collect();
+    words.join(" ".as_ref()).to_string_lossy().into_owned()
+}

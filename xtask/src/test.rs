@@ -1,0 +1,121 @@
+//! `test`: every test that this machine can run, and a line for each kind that it can't.
+//!
+//! A test that needs something is `#[ignore]`d, and its name says what: `gpu_` for a GPU, `hosts_`
+//! for hosts made of network namespaces, `heavy_` for minutes or gigabytes. It runs if it has all
+//! that it names.
+
+use std::ffi::{c_int, c_uint};
+use std::path::Path;
+
+use allcomm_launch::{Flavor, find_program, hosts_available};
+use libloading::Library;
+
+use crate::cargo::{self, Workspace};
+use crate::packages::{self, Need};
+use crate::{Result, execute, setup, unknown};
+
+const MPI_PACKAGES: [&str; 5] = ["-p", "allcomm", "-p", "allcomm-cli", "--all-features"];
+
+pub fn run(mut options: &[&str]) -> Result {
+    let (mut heavy, mut wanted) = (false, None);
+    while !options.is_empty() {
+        match options {
+            ["--heavy", rest @ ..] => (heavy, options) = (true, rest),
+            ["--mpi", "openmpi", rest @ ..] => (wanted, options) = (Some(Flavor::OpenMpi), rest),
+            ["--mpi", "mpich", rest @ ..] => (wanted, options) = (Some(Flavor::Mpich), rest),
+            _ => return Err(unknown(options)),
+        }
+    }
+    let mpi = setup::prepare(wanted)?;
+    let target_dir = Workspace::read()?.target_dir;
+    let cargo_test = || {
+        let mut command = mpi.cargo("test");
+        match wanted {
+            None => command.args(cargo::EVERYTHING),
+            // The `mpi` crate does not rebuild when the MPI changes, so each gets a folder.
+            Some(flavor) => command
+                .args(MPI_PACKAGES)
+                .env("CARGO_TARGET_DIR", target_dir.join(flavor.name()))
+                .env_remove("MPI_PKG_CONFIG")
+                .env_remove("CRAY_MPICH_DIR"),
+        };
+        command
+    };
+    execute(&mut cargo_test())?;
+
+    let kinds = [
+        ("hosts_", hosts(mpi.flavor())),
+        ("gpu_", gpu()),
+        ("heavy_", if heavy { Ok(()) } else { Err("--heavy was not given".into()) }),
+    ];
+    for (index, (tag, available)) in kinds.iter().enumerate() {
+        if available.is_err() {
+            continue;
+        }
+        let mut command = cargo_test();
+        command.args(["--tests", "--", "--ignored", tag]);
+        // A test with several tags runs once, under its last.
+        for (other_index, (other, available)) in kinds.iter().enumerate() {
+            if other_index > index || available.is_err() {
+                command.args(["--skip", other]);
+            }
+        }
+        execute(&mut command)?;
+    }
+    if wanted.is_none() {
+        model(&target_dir)?;
+    }
+
+    for (tag, available) in kinds {
+        if let Err(why) = available {
+            eprintln!("SKIPPED the {tag} tests: {why}");
+        }
+    }
+    eprintln!("All tests that ran passed, with {}.", mpi.flavor());
+    Ok(())
+}
+
+/// Checks the shared-memory protocol with loom.
+fn model(target_dir: &Path) -> Result {
+    if !cargo::root().join("crates/shm/tests/model.rs").exists() {
+        return Ok(());
+    }
+    let mut command = cargo::command("test");
+    command.args(["-p", "allcomm-shm", "--test", "model"]);
+    // Other flags would rebuild everything in the shared folder, there and back.
+    execute(command.env("RUSTFLAGS", "--cfg loom").env("CARGO_TARGET_DIR", target_dir.join("loom")))
+}
+
+fn hosts(flavor: Flavor) -> Result {
+    if flavor == Flavor::Mpich {
+        return Err("MPICH can hang on more than two hosts that share a machine".into());
+    }
+    let has_ip = ["ip", "/usr/sbin/ip", "/sbin/ip"].iter().any(|name| find_program(name).is_some());
+    if packages::is_root() && !has_ip {
+        packages::install(&[Need::Iproute2])?;
+    }
+    Ok(hosts_available()?)
+}
+
+/// Asks the driver, which alone knows what this process may use.
+fn gpu() -> Result {
+    let mut count = 0;
+    // SAFETY: the driver's initialisers have no preconditions, the signatures are those of cuda.h,
+    // and the library is never unloaded under the threads that `cuInit` starts.
+    let code = unsafe {
+        let driver = Library::new("libcuda.so.1").map_err(|_| "no CUDA driver (libcuda.so.1)")?;
+        let driver = Box::leak(Box::new(driver));
+        let init = driver.get::<unsafe extern "C" fn(c_uint) -> c_int>("cuInit")?;
+        let devices =
+            driver.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("cuDeviceGetCount")?;
+        match init(0) {
+            0 => devices(&mut count),
+            code => code,
+        }
+    };
+    if count > 0 {
+        Ok(())
+    } else {
+        Err(format!("the CUDA driver finds no GPU (code {code})").into())
+    }
+}
