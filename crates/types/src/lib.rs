@@ -1,1 +1,13 @@
-//! Element types, operators, plans and errors shared by the allcomm crates.
+//! The vocabulary that the allcomm crates share. Programs use it through the `allcomm` crate.
+
+mod element;
+mod error;
+mod layout;
+mod op;
+pub mod plan;
+pub mod units;
+
+pub use element::{Element, ElementType};
+pub use error::{Error, ErrorKind, Result};
+pub use layout::{Layout, Order};
+pub use op::{Op, Reduction};

@@ -1,0 +1,158 @@
+//! Reduction operators, and which element types have them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::{ElementType, Error, Result};
+
+/// How the ranks' elements are combined.
+///
+/// Integers wrap. `Min` and `Max` propagate NaN and order -0 below +0. `f16` and `bf16` accumulate
+/// in `f32` and round once.
+///
+/// ```
+/// # use allcomm_types::Op;
+/// assert_eq!("+".parse::<Op>().unwrap(), Op::Sum);
+/// assert_eq!("Maximum".parse::<Op>().unwrap(), Op::Max);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[repr(u8)]
+pub enum Op {
+    /// The sum. Parses from `+`, `sum` and `add`.
+    Sum,
+    /// The product. Parses from `*`, `prod`, `product` and `mul`.
+    Prod,
+    /// The least value; not for complex numbers. Parses from `min` and `minimum`.
+    Min,
+    /// The greatest value; not for complex numbers. Parses from `max` and `maximum`.
+    Max,
+    /// The sum divided by the number of ranks; not for integers. Parses from `avg`, `average` and
+    /// `mean`.
+    Avg,
+    /// Bitwise and, for integers. Parses from `&`, `bitand` and `band`.
+    BitAnd,
+    /// Bitwise or, for integers. Parses from `|`, `bitor` and `bor`.
+    BitOr,
+    /// Bitwise exclusive or, for integers. Parses from `^`, `bitxor` and `bxor`.
+    BitXor,
+}
+
+use Op::*;
+
+impl Op {
+    /// Every operator.
+    pub const ALL: &[Self] = &[Sum, Prod, Min, Max, Avg, BitAnd, BitOr, BitXor];
+
+    /// Whether elements of this type have the operator.
+    pub const fn supports(self, element: ElementType) -> bool {
+        match self {
+            Sum | Prod => true,
+            Min | Max => !element.is_complex(),
+            Avg => !element.is_integer(),
+            BitAnd | BitOr | BitXor => element.is_integer(),
+        }
+    }
+
+    /// The spellings that parse; the first is the one printed.
+    const fn spellings(self) -> &'static [&'static str] {
+        match self {
+            Sum => &["sum", "+", "add"],
+            Prod => &["prod", "*", "product", "mul"],
+            Min => &["min", "minimum"],
+            Max => &["max", "maximum"],
+            Avg => &["avg", "average", "mean"],
+            BitAnd => &["bitand", "&", "band"],
+            BitOr => &["bitor", "|", "bor"],
+            BitXor => &["bitxor", "^", "bxor"],
+        }
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.spellings()[0])
+    }
+}
+
+impl FromStr for Op {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let spells = |op: &&Op| op.spellings().iter().any(|s| s.eq_ignore_ascii_case(text.trim()));
+        Self::ALL.iter().find(spells).copied().ok_or_else(|| {
+            let known: Vec<_> = Self::ALL.iter().map(|op| op.spellings().join(" ")).collect();
+            Error::invalid(format!("{text:?} is not an operator; use one of {}", known.join(", ")))
+        })
+    }
+}
+
+/// An operator together with an element type that has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reduction {
+    element: ElementType,
+    op: Op,
+}
+
+impl Reduction {
+    /// Refuses a pair that makes no sense.
+    #[inline]
+    pub fn new(element: ElementType, op: Op) -> Result<Self> {
+        if op.supports(element) { Ok(Self { element, op }) } else { Err(undefined(element, op)) }
+    }
+
+    /// The type of the operands.
+    pub fn element(self) -> ElementType {
+        self.element
+    }
+
+    /// The operator.
+    pub fn op(self) -> Op {
+        self.op
+    }
+
+    /// What to apply to a subset of the ranks: an average is a sum until all of them are in.
+    pub fn partial(self) -> Self {
+        if self.op == Avg { Self { op: Sum, ..self } } else { self }
+    }
+}
+
+#[cold]
+fn undefined(element: ElementType, op: Op) -> Error {
+    let has: Vec<_> = Op::ALL.iter().filter(|op| op.supports(element)).map(Op::to_string).collect();
+    Error::invalid(format!("{op} is not defined for {element}, which has {}", has.join(", ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parses_in_any_letter_case() {
+        let table = [
+            (Sum, "+ sum add SUM Add"),
+            (Prod, "* prod product mul PRODUCT"),
+            (Max, "max maximum MaXiMuM"),
+            (Min, "min minimum MIN"),
+        ];
+        for (op, spellings) in table {
+            for text in spellings.split(' ') {
+                assert_eq!(text.parse::<Op>().unwrap(), op, "{text}");
+            }
+        }
+        for &op in Op::ALL {
+            assert_eq!(format!(" {op} ").parse::<Op>().unwrap(), op);
+        }
+        let error = "total".parse::<Op>().unwrap_err().to_string();
+        assert!(error.contains("\"total\"") && error.contains("sum + add"), "{error}");
+    }
+
+    #[test]
+    fn refuses_pairs_that_make_no_sense() {
+        use ElementType::*;
+        for (element, op) in [(Complex64, Min), (I32, Avg), (F64, BitXor), (Complex32, BitOr)] {
+            let error = Reduction::new(element, op).unwrap_err().to_string();
+            assert!(error.starts_with(&format!("{op} is not defined for {element}")), "{error}");
+        }
+    }
+}

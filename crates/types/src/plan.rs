@@ -1,0 +1,287 @@
+//! Every collective as one geometry: who sends which block to whom, and whether blocks are folded.
+//!
+//! A *block* is what one rank sends to one other. Engines implement the geometry, not the
+//! collectives, so each algorithm is written once:
+//!
+//! | collective     | senders | receivers | a block for each receiver | folds |
+//! |----------------|---------|-----------|---------------------------|-------|
+//! | broadcast      | root    | all       | no                        | no    |
+//! | all-gather     | all     | all       | no                        | no    |
+//! | gather         | all     | root      | no                        | no    |
+//! | scatter        | root    | all       | yes                       | no    |
+//! | all-to-all     | all     | all       | yes                       | no    |
+//! | all-reduce     | all     | all       | no                        | yes   |
+//! | reduce         | all     | root      | no                        | yes   |
+//! | reduce-scatter | all     | all       | yes                       | yes   |
+//!
+//! A long call runs in *rounds*, each of which handles the same *window* of every block.
+
+use std::ops::Range;
+
+use crate::Reduction;
+
+/// A run of bytes in a buffer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Span {
+    /// Where it starts.
+    pub at: usize,
+    /// How long it is.
+    pub len: usize,
+}
+
+impl Span {
+    /// The piece of this span that `window`, counted from the span's start, covers.
+    #[inline]
+    pub fn clip(self, window: Span) -> Span {
+        let skip = window.at.min(self.len);
+        Span { at: self.at + skip, len: window.len.min(self.len - skip) }
+    }
+
+    /// Share `index` of this span cut into `shares`, at multiples of 64 bytes from its start, so
+    /// that no element and no cache line is split. The last shares may be short or empty.
+    #[inline]
+    pub fn share(self, index: usize, shares: usize) -> Span {
+        let len = self.len.div_ceil(shares).next_multiple_of(64);
+        self.clip(Span { at: index * len, len })
+    }
+}
+
+/// Which ranks play a part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ranks {
+    /// Every rank.
+    All,
+    /// The root alone.
+    Only(usize),
+}
+
+/// One row of the table above.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pattern {
+    /// Who sends.
+    pub from: Ranks,
+    /// Who receives.
+    pub to: Ranks,
+    /// Whether a sender holds a block for each receiver, rather than one for all of them.
+    pub personal: bool,
+    /// How a receiver combines its blocks; it keeps them side by side if this is `None`.
+    pub fold: Option<Reduction>,
+}
+
+#[allow(missing_docs, reason = "the names are those of the table")]
+impl Pattern {
+    pub const ALL_GATHER: Self =
+        Self { from: Ranks::All, to: Ranks::All, personal: false, fold: None };
+    pub const ALL_TO_ALL: Self = Self { personal: true, ..Self::ALL_GATHER };
+
+    pub const fn broadcast(root: usize) -> Self {
+        Self { from: Ranks::Only(root), ..Self::ALL_GATHER }
+    }
+
+    pub const fn gather(root: usize) -> Self {
+        Self { to: Ranks::Only(root), ..Self::ALL_GATHER }
+    }
+
+    pub const fn scatter(root: usize) -> Self {
+        Self { from: Ranks::Only(root), ..Self::ALL_TO_ALL }
+    }
+
+    pub const fn all_reduce(reduction: Reduction) -> Self {
+        Self { fold: Some(reduction), ..Self::ALL_GATHER }
+    }
+
+    pub const fn reduce(reduction: Reduction, root: usize) -> Self {
+        Self { fold: Some(reduction), ..Self::gather(root) }
+    }
+
+    pub const fn reduce_scatter(reduction: Reduction) -> Self {
+        Self { fold: Some(reduction), ..Self::ALL_TO_ALL }
+    }
+}
+
+/// One rank's side of a checked call.
+///
+/// A plan is *valid* when `src` can be read at every [`outgoing`](Self::outgoing) span and `dst`
+/// written at every [`incoming`](Self::incoming) one, and both are aligned for the element type. No
+/// incoming span overlaps another span, except that a rank's block for itself may be
+/// [in place](Self::in_place). The pointers are device addresses on a device route.
+#[derive(Clone, Copy, Debug)]
+pub struct Plan<'a> {
+    /// The geometry.
+    pub pattern: Pattern,
+    /// This rank.
+    pub rank: usize,
+    /// The number of ranks.
+    pub size: usize,
+    /// The length of a block in bytes, or of the longest on any rank where they vary.
+    pub block: usize,
+    /// Where the blocks lie, if their lengths vary. Varying blocks are never folded.
+    pub varying: Option<Varying<'a>>,
+    /// The send buffer; unused on a rank that doesn't send.
+    pub src: *const u8,
+    /// The receive buffer; unused on a rank that doesn't receive.
+    pub dst: *mut u8,
+}
+
+/// The places of blocks whose lengths vary.
+#[derive(Clone, Copy, Debug)]
+pub struct Varying<'a> {
+    /// A span of `src` for each receiver if the pattern is personal, else one for all.
+    pub outgoing: &'a [Span],
+    /// A span of `dst` for each sender if all ranks send, else one for the root's block.
+    pub incoming: &'a [Span],
+}
+
+impl Plan<'_> {
+    /// A plan that moves nothing: a barrier.
+    #[inline]
+    pub fn empty(rank: usize, size: usize) -> Self {
+        let (pattern, nowhere) =
+            (Pattern::ALL_GATHER, std::ptr::dangling_mut::<u128>().cast::<u8>());
+        Self { pattern, rank, size, block: 0, varying: None, src: nowhere, dst: nowhere }
+    }
+
+    /// Whether this rank's block for itself is read and written at one address.
+    #[inline]
+    pub fn in_place(&self) -> bool {
+        let own = || self.src_at(self.outgoing(self.rank)) == self.dst_at(self.incoming(self.rank));
+        self.sends() && self.receives() && own()
+    }
+
+    /// The ranks that send.
+    #[inline]
+    pub fn senders(&self) -> Range<usize> {
+        self.range(self.pattern.from)
+    }
+
+    /// The ranks that receive.
+    #[inline]
+    pub fn receivers(&self) -> Range<usize> {
+        self.range(self.pattern.to)
+    }
+
+    #[inline]
+    fn range(&self, ranks: Ranks) -> Range<usize> {
+        match ranks {
+            Ranks::All => 0..self.size,
+            Ranks::Only(root) => root..root + 1,
+        }
+    }
+
+    /// Whether this rank sends.
+    #[inline]
+    pub fn sends(&self) -> bool {
+        self.senders().contains(&self.rank)
+    }
+
+    /// Whether this rank receives.
+    #[inline]
+    pub fn receives(&self) -> bool {
+        self.receivers().contains(&self.rank)
+    }
+
+    /// How many blocks a sender holds.
+    #[inline]
+    pub fn outgoing_blocks(&self) -> usize {
+        if self.pattern.personal { self.size } else { 1 }
+    }
+
+    /// How many blocks a receiver ends up with.
+    #[inline]
+    pub fn incoming_blocks(&self) -> usize {
+        if self.pattern.fold.is_some() { 1 } else { self.senders().len() }
+    }
+
+    /// Which of a sender's blocks goes to rank `to`.
+    #[inline]
+    pub fn outgoing_index(&self, to: usize) -> usize {
+        if self.pattern.personal { to } else { 0 }
+    }
+
+    /// Which of a receiver's blocks comes from rank `from`.
+    #[inline]
+    pub fn incoming_index(&self, from: usize) -> usize {
+        if self.incoming_blocks() > 1 { from } else { 0 }
+    }
+
+    /// Where in `src` this rank's block for rank `to` lies.
+    #[inline]
+    pub fn outgoing(&self, to: usize) -> Span {
+        self.span(self.varying.map(|varying| varying.outgoing), self.outgoing_index(to))
+    }
+
+    /// Where in `dst` the block from rank `from` goes, or the result of a fold.
+    #[inline]
+    pub fn incoming(&self, from: usize) -> Span {
+        self.span(self.varying.map(|varying| varying.incoming), self.incoming_index(from))
+    }
+
+    #[inline]
+    fn span(&self, spans: Option<&[Span]>, index: usize) -> Span {
+        match spans {
+            Some(spans) => spans[index],
+            None => Span { at: index * self.block, len: self.block },
+        }
+    }
+
+    /// The address of `span` in `src`.
+    #[inline]
+    pub fn src_at(&self, span: Span) -> *const u8 {
+        self.src.wrapping_add(span.at)
+    }
+
+    /// The address of `span` in `dst`.
+    #[inline]
+    pub fn dst_at(&self, span: Span) -> *mut u8 {
+        self.dst.wrapping_add(span.at)
+    }
+
+    /// The other ranks, starting after this one, so that no two ranks visit the same peer at once.
+    #[inline]
+    pub fn peers(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+        (self.rank + 1..self.size).chain(0..self.rank)
+    }
+
+    /// The windows of the rounds, each at most `width` bytes.
+    #[inline]
+    pub fn windows(&self, width: usize) -> impl ExactSizeIterator<Item = Span> + Clone + use<> {
+        let block = self.block;
+        (0..block).step_by(width).map(move |at| Span { at, len: width.min(block - at) })
+    }
+
+    /// The piece of a sender's `src` that rank `owner` folds in the round for `window`: its own
+    /// block if blocks are personal, else its share of the one block.
+    #[inline]
+    pub fn folded_by(&self, owner: usize, window: Span) -> Span {
+        let piece = self.outgoing(owner).clip(window);
+        if self.pattern.personal { piece } else { piece.share(owner, self.size) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shares_cover_a_span_once_and_split_no_cache_line() {
+        for len in [0, 1, 63, 64, 65, 1000, 4096] {
+            for shares in 1..10 {
+                let span = Span { at: 128, len };
+                let mut end = span.at;
+                for share in (0..shares).map(|index| span.share(index, shares)) {
+                    assert_eq!(share.at, end);
+                    assert!(share.len == 0 || share.at % 64 == 0);
+                    end += share.len;
+                }
+                assert_eq!(end, span.at + len);
+            }
+        }
+    }
+
+    #[test]
+    fn a_window_past_a_short_block_is_empty() {
+        let block = Span { at: 10, len: 100 };
+        assert_eq!(block.clip(Span { at: 64, len: 64 }), Span { at: 74, len: 36 });
+        assert_eq!(block.clip(Span { at: 128, len: 64 }).len, 0);
+    }
+}

@@ -1,0 +1,90 @@
+//! Byte sizes and durations as people write them. Letter case and spaces don't matter.
+
+use std::fmt;
+use std::time::Duration;
+
+/// Parses `4096`, `512MiB` or `1.5 GB`. `K`, `M` and `G` alone are binary.
+pub fn parse_bytes(text: &str) -> Option<usize> {
+    let (number, unit) = split(text)?;
+    let scale: u64 = match unit.as_str() {
+        "" | "b" => 1,
+        "k" | "ki" | "kib" => 1 << 10,
+        "m" | "mi" | "mib" => 1 << 20,
+        "g" | "gi" | "gib" => 1 << 30,
+        "t" | "ti" | "tib" => 1 << 40,
+        "kb" => 1_000,
+        "mb" => 1_000_000,
+        "gb" => 1_000_000_000,
+        "tb" => 1_000_000_000_000,
+        _ => return None,
+    };
+    let bytes = number * scale as f64;
+    let whole = scale > 1 || bytes.fract() == 0.0;
+    (whole && bytes <= (1u64 << f64::MANTISSA_DIGITS) as f64).then_some(bytes.round() as usize)
+}
+
+/// Parses `500ms`, `2s`, `10min` or `1.5h`. A bare number has no meaning and is refused.
+pub fn parse_duration(text: &str) -> Option<Duration> {
+    let (number, unit) = split(text)?;
+    let seconds = match unit.as_str() {
+        "ms" => 0.001,
+        "s" | "sec" => 1.0,
+        "m" | "min" => 60.0,
+        "h" => 3600.0,
+        _ => return None,
+    };
+    Duration::try_from_secs_f64(number * seconds).ok()
+}
+
+/// `text` in lower case and without spaces.
+pub fn normalize(text: &str) -> String {
+    text.split_whitespace().collect::<String>().to_lowercase()
+}
+
+fn split(text: &str) -> Option<(f64, String)> {
+    let mut number = normalize(text);
+    let end = number.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(number.len());
+    let unit = number.split_off(end);
+    Some((number.parse().ok()?, unit))
+}
+
+/// Displays a byte count in the largest binary unit that it reaches: `8 B`, `64 MiB`, `7.6 MiB`.
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes(pub usize);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let power = (self.0.max(1).ilog2() / 10).min(4);
+        let (scale, unit) = (1 << (10 * power), ["B", "KiB", "MiB", "GiB", "TiB"][power as usize]);
+        let decimals = usize::from(!self.0.is_multiple_of(scale));
+        f.pad(&format!("{:.decimals$} {unit}", self.0 as f64 / scale as f64))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes() {
+        let good = [("8", 8), ("1KiB", 1024), ("512 mib", 512 << 20), (" 1.5 GB", 1_500_000_000)];
+        for (text, bytes) in good {
+            assert_eq!(parse_bytes(text), Some(bytes), "{text}");
+        }
+        for text in ["", "MiB", "-1", "1.5", "1e3", "3 apples", "1..2K", "99999999TiB", "8é"] {
+            assert_eq!(parse_bytes(text), None, "{text}");
+        }
+        let shown = [0, 8, 64 << 20, 8_000_000].map(|bytes| Bytes(bytes).to_string());
+        assert_eq!(shown, ["0 B", "8 B", "64 MiB", "7.6 MiB"]);
+    }
+
+    #[test]
+    fn durations() {
+        for (text, ms) in [("2s", 2_000), ("10 MIN", 600_000), ("250ms", 250), (".5h", 1_800_000)] {
+            assert_eq!(parse_duration(text), Some(Duration::from_millis(ms)), "{text}");
+        }
+        for text in ["", "2", "-2s", "soon", "99999999999999999999999h"] {
+            assert_eq!(parse_duration(text), None, "{text}");
+        }
+    }
+}
