@@ -1,0 +1,80 @@
+//! The two halves of any collective whose blocks pass through memory that the receivers can read.
+//!
+//! A sender [`pack`]s one window of each of its blocks into a *parcel*, side by side. Once the
+//! parcels have travelled, by whatever means, a receiver [`deliver`]s its blocks from them. A rank's
+//! block for itself never enters a parcel.
+
+use allcomm_types::plan::{Plan, Ranks, Span};
+
+use crate::{Stores, copy, fold};
+
+/// Room for the addresses of a fold's sources, kept between calls so that none allocates.
+#[derive(Debug, Default)]
+pub struct Sources(Vec<*const u8>);
+
+// SAFETY: the addresses are replaced before each use, so they are only numbers in between.
+unsafe impl Send for Sources {}
+
+impl Sources {
+    /// Holds `addresses` as a slice.
+    #[inline]
+    pub fn of(&mut self, addresses: impl Iterator<Item = *const u8>) -> &[*const u8] {
+        self.0.clear();
+        self.0.extend(addresses);
+        &self.0
+    }
+}
+
+/// Copies `window` of this rank's blocks for its peers to `parcel`.
+///
+/// # Safety
+/// `plan` is valid, and `parcel` has room for `plan.outgoing_blocks() * window.len` bytes.
+#[inline]
+pub unsafe fn pack(plan: &Plan, window: Span, parcel: *mut u8) {
+    if !plan.sends() || plan.size == 1 || plan.pattern.to == Ranks::Only(plan.rank) {
+        return;
+    }
+    for to in plan.peers().take(plan.outgoing_blocks()) {
+        let piece = plan.outgoing(to).clip(window);
+        let place = parcel.wrapping_add(plan.outgoing_index(to) * window.len);
+        // SAFETY: the piece lies in an outgoing span, and is no longer than the window.
+        unsafe { copy(plan.src_at(piece), place, piece.len, Stores::Cached) };
+    }
+}
+
+/// Copies or folds `window` of this rank's incoming blocks into its `dst`.
+///
+/// # Safety
+/// `plan` is valid, and for each peer that sends, `parcel(peer)` holds what that peer packed for
+/// this window, and doesn't change meanwhile.
+#[inline]
+pub unsafe fn deliver(
+    plan: &Plan,
+    window: Span,
+    parcel: impl Fn(usize) -> *const u8,
+    sources: &mut Sources,
+    stores: Stores,
+) {
+    if !plan.receives() {
+        return;
+    }
+    let block = |from: usize| match from == plan.rank {
+        true => plan.src_at(plan.outgoing(from).clip(window)),
+        false => parcel(from).wrapping_add(plan.outgoing_index(plan.rank) * window.len),
+    };
+    if let Some(reduction) = plan.pattern.fold {
+        let (piece, sources) =
+            (plan.incoming(0).clip(window), sources.of((0..plan.size).map(block)));
+        // SAFETY: every source holds the window; only this rank's own can be the destination.
+        return unsafe { fold(reduction, plan.size, sources, plan.dst_at(piece), piece.len) };
+    }
+    // Its own block first, while packing has left it in the cache.
+    let senders = plan.senders();
+    for from in
+        (plan.rank.max(senders.start)..senders.end).chain(senders.start..plan.rank.min(senders.end))
+    {
+        let piece = plan.incoming(from).clip(window);
+        // SAFETY: the piece lies in an incoming span, and its sender packed as many bytes.
+        unsafe { copy(block(from), plan.dst_at(piece), piece.len, stores) };
+    }
+}

@@ -1,0 +1,97 @@
+//! Copying, with a say in whether the destination stays in the cache.
+
+/// Where a copy leaves its result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stores {
+    /// In the cache, for a destination that will be read soon.
+    Cached,
+    /// In memory, for a destination too large for the cache. Its old contents are not read first,
+    /// and it evicts nothing.
+    Streaming,
+}
+
+/// Copies `bytes` from `src` to `dst`. Does nothing if they are the same place.
+///
+/// # Safety
+/// Both are valid for `bytes`, and are either equal or disjoint.
+#[inline]
+pub unsafe fn copy(src: *const u8, dst: *mut u8, bytes: usize, stores: Stores) {
+    if src == dst {
+        return;
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        match stores {
+            #[cfg(target_arch = "x86_64")]
+            Stores::Streaming => x86::stream(crate::Isa::best(), src, dst, bytes),
+            _ => src.copy_to_nonoverlapping(dst, bytes),
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use crate::isa::{Isa, Level, prefetch};
+
+    /// Bytes ahead of the read position to prefetch.
+    const PREFETCH: usize = 2048;
+
+    macro_rules! stream_lines {
+        ($name:ident, $feature:literal, $vector:ty, $store:ident) => {
+            #[target_feature(enable = $feature)]
+            unsafe fn $name(src: *const u8, dst: *mut u8, bytes: usize) {
+                for line in (0..bytes).step_by(64) {
+                    if line + PREFETCH < bytes {
+                        prefetch(src.wrapping_add(line + PREFETCH));
+                    }
+                    for at in (line..line + 64).step_by(size_of::<$vector>()) {
+                        // SAFETY: `stream` passes whole lines of `dst`.
+                        unsafe {
+                            let value = src.add(at).cast::<$vector>().read_unaligned();
+                            $store(dst.add(at).cast(), value);
+                        }
+                    }
+                }
+            }
+        };
+    }
+    stream_lines!(sse2, "sse2", __m128i, _mm_stream_si128);
+    stream_lines!(avx2, "avx2", __m256i, _mm256_stream_si256);
+    stream_lines!(avx512, "avx512f", __m512i, _mm512_stream_si512);
+
+    pub(super) unsafe fn stream(isa: Isa, src: *const u8, dst: *mut u8, bytes: usize) {
+        let head = (dst.addr().wrapping_neg() % 64).min(bytes);
+        let lines = (bytes - head) / 64 * 64;
+        let tail = head + lines;
+        let stream_lines = match isa.0 {
+            Level::Baseline => sse2,
+            Level::Avx2 => avx2,
+            Level::Avx512 => avx512,
+        };
+        // SAFETY: the three pieces lie within `bytes`, and this CPU has the level of any `Isa`.
+        unsafe {
+            src.copy_to_nonoverlapping(dst, head);
+            stream_lines(src.add(head), dst.add(head), lines);
+            src.add(tail).copy_to_nonoverlapping(dst.add(tail), bytes - tail);
+            // Streaming stores are not ordered by a later release store unless fenced.
+            _mm_sfence();
+        }
+    }
+
+    #[test]
+    fn streams_exactly_the_bytes_asked_for_at_any_alignment() {
+        let src: Vec<u8> = (0..5000).map(|i| (i % 251) as u8 + 1).collect();
+        for isa in Isa::available() {
+            for (offset, bytes) in (0..70).flat_map(|at| [0, 1, 63, 64, 200, 4097].map(|n| (at, n)))
+            {
+                let (mut dst, mut expected) = (vec![0u8; 5000], vec![0u8; 5000]);
+                expected[offset..][..bytes].copy_from_slice(&src[3..][..bytes]);
+                // SAFETY: both ranges lie within their vectors.
+                unsafe { stream(isa, src.as_ptr().add(3), dst.as_mut_ptr().add(offset), bytes) };
+                assert!(dst == expected, "{bytes} bytes at {offset}, {isa:?}");
+            }
+        }
+    }
+}

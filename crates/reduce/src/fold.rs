@@ -1,0 +1,157 @@
+//! One fused pass over all the sources: each result is accumulated in registers and stored once.
+
+use allcomm_types::{ElementType, Op, Reduction};
+use half::{bf16, f16};
+
+use crate::isa::{Isa, Level, prefetch};
+use crate::rules::{And, Avg, Complex, Max, Min, Operator, Or, Prod, Stored, Sum, Xor};
+
+/// Bytes folded at a time: four AVX-512 registers or eight AVX2 ones, so that the accumulators stay
+/// in registers and the loop over the sources is amortised.
+const TILE: usize = 256;
+
+/// How far ahead of a source's read position to prefetch, in bytes. The sources sit in other
+/// cores' caches, and the hardware prefetcher starts afresh at every 4 KiB page.
+const PREFETCH: usize = 1024;
+
+/// Writes the left fold of `sources`, each `bytes` long, to `dst`. An average divides by `ranks`.
+///
+/// # Safety
+/// There is at least one source, `bytes` is a whole number of elements, and that many bytes can be
+/// read at each source and written at `dst`. A source is either `dst` itself or disjoint from it.
+#[inline]
+pub unsafe fn fold(
+    reduction: Reduction,
+    ranks: usize,
+    sources: &[*const u8],
+    dst: *mut u8,
+    bytes: usize,
+) {
+    // SAFETY: the caller's promise.
+    unsafe { dispatch(reduction, &Job { isa: Isa::best(), ranks, sources, dst, bytes }) }
+}
+
+struct Job<'a> {
+    isa: Isa,
+    ranks: usize,
+    sources: &'a [*const u8],
+    dst: *mut u8,
+    bytes: usize,
+}
+
+/// Types that give the same bits share code: signed and unsigned sums, complex and real sums.
+unsafe fn dispatch(reduction: Reduction, job: &Job) {
+    use ElementType::*;
+    macro_rules! kernel {
+        ($stored:ty, $op:ty) => {
+            run::<$stored, $op, { TILE / size_of::<$stored>() }>
+        };
+    }
+    macro_rules! by_type {
+        ($op:ty; $($element:pat => $stored:ty),*) => {
+            match reduction.element() {
+                $($element => kernel!($stored, $op),)*
+                _ => unreachable!("a `Reduction` is checked when it is made"),
+            }
+        };
+    }
+    macro_rules! ordered {
+        ($op:ty) => {
+            by_type!($op; I8 => i8, I16 => i16, I32 => i32, I64 => i64, U8 => u8, U16 => u16,
+                U32 => u32, U64 => u64, F16 => f16, Bf16 => bf16, F32 => f32, F64 => f64)
+        };
+    }
+    let kernel: unsafe fn(&Job) = match reduction.op() {
+        Op::Sum => by_type!(Sum; I8 | U8 => u8, I16 | U16 => u16, I32 | U32 => u32,
+            I64 | U64 => u64, F16 => f16, Bf16 => bf16, F32 | Complex32 => f32,
+            F64 | Complex64 => f64),
+        Op::Prod => by_type!(Prod; I8 | U8 => u8, I16 | U16 => u16, I32 | U32 => u32,
+            I64 | U64 => u64, F16 => f16, Bf16 => bf16, F32 => f32, F64 => f64,
+            Complex32 => Complex<f32>, Complex64 => Complex<f64>),
+        Op::Avg => {
+            by_type!(Avg; F16 => f16, Bf16 => bf16, F32 | Complex32 => f32, F64 | Complex64 => f64)
+        }
+        Op::Min => ordered!(Min),
+        Op::Max => ordered!(Max),
+        Op::BitAnd => kernel!(u8, And),
+        Op::BitOr => kernel!(u8, Or),
+        Op::BitXor => kernel!(u8, Xor),
+        op => unreachable!("no kernel for {op}"),
+    };
+    // SAFETY: the promise made to `fold`.
+    unsafe { kernel(job) }
+}
+
+unsafe fn run<T: Stored, O: Operator<T::Wide>, const N: usize>(job: &Job) {
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2")]
+    unsafe fn avx2<T: Stored, O: Operator<T::Wide>, const N: usize>(job: &Job) -> usize {
+        // SAFETY: the promise made to `fold`.
+        unsafe { tiles::<T, O, N>(job, 0) }
+    }
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
+    unsafe fn avx512<T: Stored, O: Operator<T::Wide>, const N: usize>(job: &Job) -> usize {
+        // SAFETY: the promise made to `fold`.
+        unsafe { tiles::<T, O, N>(job, 0) }
+    }
+    // SAFETY: the promise made to `fold`; an `Isa` exists only for a level that this CPU has.
+    unsafe {
+        let done = match job.isa.0 {
+            _ if job.bytes < TILE => 0,
+            Level::Baseline => tiles::<T, O, N>(job, 0),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => avx2::<T, O, N>(job),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => avx512::<T, O, N>(job),
+        };
+        let done = tiles::<T, O, 8>(job, done);
+        tiles::<T, O, 1>(job, done);
+    }
+}
+
+/// Folds whole tiles of `N` elements from byte `at` on, and returns where it stopped.
+#[inline(always)]
+unsafe fn tiles<T: Stored, O: Operator<T::Wide>, const N: usize>(
+    job: &Job,
+    mut at: usize,
+) -> usize {
+    let &Job { ranks, sources, dst, bytes, .. } = job;
+    let tile = size_of::<[T; N]>();
+    while at + tile <= bytes {
+        // SAFETY: the tile lies within `bytes`, and is read from every source before it is written.
+        unsafe {
+            let mut totals = load::<T, N>(sources[0], at, bytes);
+            for &source in &sources[1..] {
+                for (total, value) in totals.iter_mut().zip(&load::<T, N>(source, at, bytes)) {
+                    *total = O::combine(*total, *value);
+                }
+            }
+            for total in &mut totals {
+                *total = O::finish(*total, ranks);
+            }
+            dst.add(at).cast::<[T; N]>().write_unaligned(T::narrow(totals));
+        }
+        at += tile;
+    }
+    at
+}
+
+#[inline(always)]
+unsafe fn load<T: Stored, const N: usize>(
+    source: *const u8,
+    at: usize,
+    bytes: usize,
+) -> [T::Wide; N] {
+    // Past the end lie lines that another core may be writing; fetching them would slow it down.
+    if size_of::<[T; N]>() == TILE && at + PREFETCH < bytes {
+        for line in (0..TILE).step_by(64) {
+            prefetch(source.wrapping_add(at + PREFETCH + line));
+        }
+    }
+    // SAFETY: the caller keeps the tile within the source.
+    T::widen(unsafe { source.add(at).cast::<[T; N]>().read_unaligned() })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,64 @@
+//! The instruction set, chosen at run time.
+
+use std::sync::LazyLock;
+
+/// A level of vector instructions that this CPU has. Every level gives the same bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Isa(pub(crate) Level);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Level {
+    /// What the compiler may assume: SSE2 on x86-64, NEON on AArch64.
+    Baseline,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+impl Isa {
+    /// The widest level.
+    #[inline]
+    pub fn best() -> Self {
+        static BEST: LazyLock<Isa> =
+            LazyLock::new(|| Isa::available().last().unwrap_or(Isa(Level::Baseline)));
+        *BEST
+    }
+
+    pub(crate) fn available() -> impl Iterator<Item = Self> {
+        #[cfg(target_arch = "x86_64")]
+        use std::is_x86_feature_detected as has;
+        let levels = [
+            (Level::Baseline, true),
+            #[cfg(target_arch = "x86_64")]
+            (Level::Avx2, has!("avx2")),
+            #[cfg(target_arch = "x86_64")]
+            (Level::Avx512, has!("avx512bw") && has!("avx512dq") && has!("avx512vl")),
+        ];
+        levels.into_iter().filter_map(|(level, present)| present.then_some(Self(level)))
+    }
+
+    /// Its usual name.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Level::Baseline => std::env::consts::ARCH,
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => "AVX-512",
+        }
+    }
+}
+
+/// Starts loading the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

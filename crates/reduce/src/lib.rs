@@ -1,0 +1,12 @@
+//! The CPU arithmetic of allcomm, and the copy that goes with it.
+
+mod blocks;
+mod copy;
+mod fold;
+mod isa;
+mod rules;
+
+pub use blocks::{Sources, deliver, pack};
+pub use copy::{Stores, copy};
+pub use fold::fold;
+pub use isa::Isa;

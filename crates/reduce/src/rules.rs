@@ -1,0 +1,148 @@
+//! What each operator does to each element type. The GPU kernels follow the same rules.
+//!
+//! CPUs and GPUs disagree on the sign and payload of a NaN that arithmetic makes, so every NaN that
+//! leaves a fold is the canonical one: positive, quiet, with no payload.
+
+use std::ops::{BitAnd, BitOr, BitXor};
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+/// An element as it lies in memory, and the type in which it accumulates.
+pub(crate) trait Stored: Copy {
+    type Wide: Copy;
+    fn widen<const N: usize>(values: [Self; N]) -> [Self::Wide; N];
+    fn narrow<const N: usize>(values: [Self::Wide; N]) -> [Self; N];
+}
+
+/// An operator on accumulators of type `W`.
+pub(crate) trait Operator<W> {
+    fn combine(left: W, right: W) -> W;
+    #[inline(always)]
+    fn finish(total: W, _ranks: usize) -> W {
+        total
+    }
+}
+
+pub(crate) struct Sum;
+pub(crate) struct Prod;
+pub(crate) struct Min;
+pub(crate) struct Max;
+pub(crate) struct Avg;
+pub(crate) struct And;
+pub(crate) struct Or;
+pub(crate) struct Xor;
+
+/// A real and an imaginary part.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Complex<F>(F, F);
+
+macro_rules! operator {
+    ($op:ty, $wide:ty, $combine:expr) => {
+        impl Operator<$wide> for $op {
+            #[inline(always)]
+            fn combine(left: $wide, right: $wide) -> $wide {
+                let combine: fn($wide, $wide) -> $wide = $combine;
+                combine(left, right)
+            }
+        }
+    };
+}
+
+/// A type that accumulates in itself, and passes through `$tidy` on the way out.
+macro_rules! stored_as_itself {
+    ($type:ty, $tidy:expr) => {
+        impl Stored for $type {
+            type Wide = Self;
+            #[inline(always)]
+            fn widen<const N: usize>(values: [Self; N]) -> [Self; N] {
+                values
+            }
+            #[inline(always)]
+            fn narrow<const N: usize>(mut values: [Self; N]) -> [Self; N] {
+                for value in &mut values {
+                    *value = $tidy(*value);
+                }
+                values
+            }
+        }
+    };
+}
+
+macro_rules! integers {
+    ($($int:ty),*) => {$(
+        stored_as_itself!($int, std::convert::identity);
+        operator!(Sum, $int, <$int>::wrapping_add);
+        operator!(Prod, $int, <$int>::wrapping_mul);
+        operator!(Min, $int, Ord::min);
+        operator!(Max, $int, Ord::max);
+        operator!(And, $int, BitAnd::bitand);
+        operator!(Or, $int, BitOr::bitor);
+        operator!(Xor, $int, BitXor::bitxor);
+    )*};
+}
+integers!(i8, i16, i32, i64, u8, u16, u32, u64);
+
+trait Float: Copy {
+    fn canonical(self) -> Self;
+    fn least(self, other: Self) -> Self;
+}
+
+macro_rules! floats {
+    ($($float:ty, NaN = $nan:literal);*) => {$(
+        impl Float for $float {
+            #[inline(always)]
+            fn canonical(self) -> Self {
+                if self.is_nan() { Self::from_bits($nan) } else { self }
+            }
+            // The two selections differ only for zeros of both signs and for a NaN, and in both
+            // cases the union of their bits is the answer. This is three vector instructions.
+            #[inline(always)]
+            fn least(self, other: Self) -> Self {
+                let one = if self < other { self } else { other };
+                let two = if other < self { other } else { self };
+                Self::from_bits(one.to_bits() | two.to_bits())
+            }
+        }
+        stored_as_itself!($float, Float::canonical);
+        stored_as_itself!(Complex<$float>, |z: Self| Complex(z.0.canonical(), z.1.canonical()));
+        operator!(Sum, $float, |a, b| a + b);
+        operator!(Prod, $float, |a, b| a * b);
+        operator!(Min, $float, Float::least);
+        operator!(Max, $float, |a, b| -(-a).least(-b));
+        operator!(Prod, Complex<$float>, |a, b| Complex(a.0 * b.0 - a.1 * b.1, a.0 * b.1 + a.1 * b.0));
+        impl Operator<$float> for Avg {
+            #[inline(always)]
+            fn combine(left: $float, right: $float) -> $float {
+                left + right
+            }
+            #[inline(always)]
+            fn finish(total: $float, ranks: usize) -> $float {
+                total / ranks as $float
+            }
+        }
+    )*};
+}
+floats!(f32, NaN = 0x7fc0_0000; f64, NaN = 0x7ff8_0000_0000_0000);
+
+macro_rules! halves {
+    ($($half:ty),*) => {$(
+        impl Stored for $half {
+            type Wide = f32;
+            #[inline(always)]
+            fn widen<const N: usize>(values: [Self; N]) -> [f32; N] {
+                let mut wide = [0.0; N];
+                values.convert_to_f32_slice(&mut wide);
+                wide
+            }
+            #[inline(always)]
+            fn narrow<const N: usize>(values: [f32; N]) -> [Self; N] {
+                let mut narrow = [Self::ZERO; N];
+                narrow.convert_from_f32_slice(&f32::narrow(values));
+                narrow
+            }
+        }
+    )*};
+}
+halves!(f16, bf16);
