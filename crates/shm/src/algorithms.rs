@@ -1,0 +1,168 @@
+//! The two algorithms that serve every collective. Both fold in rank order, so their results are
+//! the same bits whatever the chunk size.
+//!
+//! In both, the first step carries the first data along with the header, and nothing is written to
+//! the caller's buffer before that step has agreed. Agreement therefore costs no step of its own.
+
+use allcomm_reduce::{Stores, copy, deliver, fold, pack};
+use allcomm_types::plan::{Plan, Ranks, Span};
+use allcomm_types::{Reduction, Result};
+
+use crate::{Header, Node, Verdict, Wait};
+
+/// With a root, senders and receivers work at different times unless the call is cut into rounds:
+/// this many, as long as each has [`MIN_ROUND`] bytes to pay for its step.
+const ROOTED_ROUNDS: usize = 8;
+const MIN_ROUND: usize = 16 << 10;
+
+impl Node {
+    /// Compares `header` with the other ranks', and runs `plan` if they are all equal.
+    ///
+    /// # Safety
+    /// `plan` is valid and has this node's rank and size. Ranks that pass equal headers pass plans
+    /// with equal patterns and block lengths, and senders and receivers agree on varying lengths.
+    #[inline]
+    pub unsafe fn run(
+        &mut self,
+        header: &Header,
+        plan: &Plan,
+        wait: &mut impl Wait,
+    ) -> Result<Verdict> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if plan.outgoing_blocks() * plan.block <= 64 {
+                let whole = Span { at: 0, len: plan.block };
+                return self.relay_round(header, plan, whole, Stores::Cached, wait);
+            }
+            let streams = plan.incoming_blocks() * plan.block >= self.tuning.streaming_from;
+            let stores = if streams { Stores::Streaming } else { Stores::Cached };
+            match plan.pattern.fold {
+                Some(reduction) if self.sharing_pays(plan, stores) => {
+                    self.shared_fold(header, plan, reduction, stores, wait)
+                }
+                _ => self.relay(header, plan, stores, wait),
+            }
+        }
+    }
+
+    /// A relay has a receiver read `ranks - 1` blocks from other cores; a shared fold has it read
+    /// `2 (ranks - 1) / ranks` of one, but takes a step more. Only the latter can stream its result.
+    fn sharing_pays(&self, plan: &Plan, stores: Stores) -> bool {
+        let ranks = plan.size;
+        if plan.pattern.personal || ranks == 1 {
+            return false;
+        }
+        let extra = plan.block.saturating_mul((ranks - 1) * (ranks - 2));
+        extra > self.tuning.one_step_extra * ranks
+            || (stores == Stores::Streaming && plan.pattern.to == Ranks::All)
+    }
+
+    /// Senders pack, everyone steps, receivers deliver.
+    unsafe fn relay(
+        &mut self,
+        header: &Header,
+        plan: &Plan,
+        stores: Stores,
+        wait: &mut impl Wait,
+    ) -> Result<Verdict> {
+        let mut width = match plan.pattern.personal {
+            true => self.tuning.share(plan.size),
+            false => self.tuning.chunk(plan.size),
+        };
+        if plan.pattern.from != plan.pattern.to {
+            let round = (plan.block / ROOTED_ROUNDS).max(MIN_ROUND / plan.outgoing_blocks());
+            width = width.min(round.max(1).next_multiple_of(64));
+        }
+        for window in plan.windows(width) {
+            // SAFETY: the promise made to `run`.
+            if unsafe { self.relay_round(header, plan, window, stores, wait) }? == Verdict::Differed
+            {
+                return Ok(Verdict::Differed);
+            }
+        }
+        Ok(Verdict::Agreed)
+    }
+
+    #[inline(always)]
+    unsafe fn relay_round(
+        &mut self,
+        header: &Header,
+        plan: &Plan,
+        window: Span,
+        stores: Stores,
+        wait: &mut impl Wait,
+    ) -> Result<Verdict> {
+        let len = plan.outgoing_blocks() * window.len;
+        // SAFETY: the plan is valid, and the outbox has room for `len` bytes.
+        unsafe { pack(plan, window, self.outbox(len)) };
+        let verdict = self.step(header, wait)?;
+        if verdict == Verdict::Agreed {
+            let mut sources = std::mem::take(&mut self.sources);
+            // SAFETY: equal headers mean that every sender packed this same window.
+            unsafe { deliver(plan, window, |from| self.inbox(from, len), &mut sources, stores) };
+            self.sources = sources;
+        }
+        Ok(verdict)
+    }
+
+    /// Each rank folds one share of every window, and the receivers collect the shares.
+    ///
+    /// A parcel has a place for each rank. Its sender puts there that rank's share of the coming
+    /// window; and in its own place, which would otherwise stay empty, its result for the previous
+    /// one. So `n` windows take `n + 1` steps.
+    unsafe fn shared_fold(
+        &mut self,
+        header: &Header,
+        plan: &Plan,
+        reduction: Reduction,
+        stores: Stores,
+        wait: &mut impl Wait,
+    ) -> Result<Verdict> {
+        let me = plan.rank;
+        let place =
+            self.tuning.share(plan.size).min(plan.block.div_ceil(plan.size).next_multiple_of(64));
+        let len = plan.size * place;
+        let mut sources = std::mem::take(&mut self.sources);
+        let (mut verdict, mut previous) = (Verdict::Agreed, None);
+        for window in plan.windows(len).map(Some).chain([None]) {
+            let outbox = self.outbox(len);
+            if let Some(previous) = previous {
+                let (mine, result) =
+                    (plan.folded_by(me, previous), outbox.wrapping_add(me * place));
+                let sources = sources.of((0..plan.size).map(|from| match from == me {
+                    true => plan.src_at(mine),
+                    false => self.inbox(from, len).wrapping_add(me * place),
+                }));
+                // SAFETY: the last step brought every peer's share, and a share fits in a place.
+                unsafe { fold(reduction, plan.size, sources, result, mine.len) };
+                if plan.receives() {
+                    // SAFETY: the share lies in `dst`. In place, it has been read for the last time.
+                    unsafe { copy(result, plan.dst_at(mine), mine.len, stores) };
+                }
+            }
+            if let Some(window) = window {
+                for to in plan.peers() {
+                    let (share, there) =
+                        (plan.folded_by(to, window), outbox.wrapping_add(to * place));
+                    // SAFETY: the share lies in `src`, and fits in a place.
+                    unsafe { copy(plan.src_at(share), there, share.len, Stores::Cached) };
+                }
+            }
+            verdict = self.step(header, wait)?;
+            if verdict == Verdict::Differed {
+                break;
+            }
+            if let Some(previous) = previous.filter(|_| plan.receives()) {
+                for from in plan.peers() {
+                    let share = plan.folded_by(from, previous);
+                    let result = self.inbox(from, len).wrapping_add(from * place);
+                    // SAFETY: this step brought that rank's result, and the share lies in `dst`.
+                    unsafe { copy(result, plan.dst_at(share), share.len, stores) };
+                }
+            }
+            previous = window;
+        }
+        self.sources = sources;
+        Ok(verdict)
+    }
+}

@@ -1,0 +1,161 @@
+//! Passing a segment to the node's other ranks over a Unix socket.
+//!
+//! No call here blocks. The caller puts a barrier between the four stages, and so decides how long
+//! to wait and what a failure on one rank means for the others:
+//!
+//! 1. the owner makes an [`Offer`], and sends its [`Ticket`] to the others;
+//! 2. each of them makes a [`Claim`];
+//! 3. the owner [serves](Offer::serve) the claims;
+//! 4. each of the others [takes](Claim::take) its segment.
+//!
+//! The socket's name is abstract, so it vanishes with the process. Any local user can connect to such
+//! a name, so both ends check that the other runs as the same user.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+
+use allcomm_types::{Error, Result};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use crate::Segment;
+
+/// The random name of an [`Offer`].
+pub type Ticket = [u8; 16];
+
+/// The owner's end.
+#[derive(Debug)]
+pub struct Offer {
+    listener: OwnedFd,
+    ticket: Ticket,
+}
+
+impl Offer {
+    /// Starts to listen.
+    pub fn new() -> Result<Self> {
+        let listen = || -> io::Result<Self> {
+            let (listener, mut ticket) = (socket()?, Ticket::default());
+            rustix::rand::getrandom(&mut ticket, rustix::rand::GetRandomFlags::empty())?;
+            net::bind(&listener, &address(ticket)?)?;
+            net::listen(&listener, libc::SOMAXCONN)?;
+            Ok(Self { listener, ticket })
+        };
+        listen().map_err(|error| Error::io("opening a Unix socket to share memory", error))
+    }
+
+    /// What the other ranks need for a [`Claim`].
+    pub fn ticket(&self) -> Ticket {
+        self.ticket
+    }
+
+    /// Sends `segment` to every claim made so far.
+    pub fn serve(self, segment: &Segment) -> Result<()> {
+        let failed = |error| Error::io("sending shared memory over a Unix socket", error);
+        loop {
+            let peer = match net::accept_with(&self.listener, SocketFlags::CLOEXEC) {
+                Err(Errno::AGAIN) => return Ok(()),
+                peer => peer.map_err(failed)?,
+            };
+            if same_user(&peer).is_ok() {
+                let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+                let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [segment.file()]);
+                control.push(SendAncillaryMessage::ScmRights(&files));
+                net::sendmsg(&peer, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)
+                    .map_err(failed)?;
+            }
+        }
+    }
+}
+
+/// Another rank's end.
+#[derive(Debug)]
+pub struct Claim(OwnedFd);
+
+impl Claim {
+    /// Connects to the offer.
+    pub fn new(ticket: Ticket) -> Result<Self> {
+        let connect = || -> io::Result<Self> {
+            let owner = socket()?;
+            net::connect(&owner, &address(ticket)?)?;
+            same_user(&owner).map(|()| Self(owner))
+        };
+        connect().map_err(|error| Error::io("connecting to the node's first rank", error))
+    }
+
+    /// Maps the segment that the owner has served.
+    pub fn take(self) -> Result<Segment> {
+        const DOING: &str = "receiving shared memory over a Unix socket";
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        net::recvmsg(
+            &self.0,
+            &mut [IoSliceMut::new(&mut [0])],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
+        .map_err(|error| Error::io(DOING, error))?;
+        let file = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        // The kernel drops a descriptor for which this process has no room.
+        Segment::map(file.ok_or_else(|| Error::io(DOING, Errno::MFILE))?)
+    }
+}
+
+fn socket() -> rustix::io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
+}
+
+fn address(ticket: Ticket) -> rustix::io::Result<SocketAddrUnix> {
+    let name = format!("allcomm-{:032x}", u128::from_le_bytes(ticket));
+    SocketAddrUnix::new_abstract_name(name.as_bytes())
+}
+
+fn same_user(peer: &OwnedFd) -> io::Result<()> {
+    // rustix's wrapper assumes a non-zero pid, which a peer in another pid namespace doesn't have.
+    let mut credentials = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
+    let mut len = size_of::<libc::ucred>() as libc::socklen_t;
+    let (fd, out) = (std::os::fd::AsRawFd::as_raw_fd(peer), (&raw mut credentials).cast());
+    // SAFETY: `SO_PEERCRED` writes a `ucred`, and `len` is its size.
+    if unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    match credentials.uid == rustix::process::geteuid().as_raw() {
+        true => Ok(()),
+        false => Err(io::Error::other("it runs as another user")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claim_maps_the_owners_memory_and_outlives_it() {
+        let (segment, offer) = (Segment::create(4096).unwrap(), Offer::new().unwrap());
+        let claim = Claim::new(offer.ticket()).unwrap();
+        offer.serve(&segment).unwrap();
+        // SAFETY: the segment is 4096 bytes long, and nothing else uses it.
+        unsafe { segment.as_ptr().add(4095).write(7) };
+        drop(segment);
+        let theirs = claim.take().unwrap();
+        assert_eq!(theirs.size(), 4096);
+        // SAFETY: as above.
+        assert_eq!(unsafe { theirs.as_ptr().add(4095).read() }, 7);
+    }
+
+    #[test]
+    fn a_claim_that_is_never_served_fails_without_waiting() {
+        let offer = Offer::new().unwrap();
+        let (ticket, claim) = (offer.ticket(), Claim::new(offer.ticket()).unwrap());
+        assert!(claim.take().unwrap_err().to_string().contains("receiving shared memory"));
+        drop(offer);
+        assert!(Claim::new(ticket).unwrap_err().to_string().contains("connecting"));
+    }
+}

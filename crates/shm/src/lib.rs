@@ -1,0 +1,16 @@
+//! Host collectives inside one node, over shared memory. Knows neither MPI nor CUDA.
+//!
+//! [`Segment`] is the memory, [`steps`] the protocol that orders access to it, and [`Node`] runs
+//! any [`Plan`](allcomm_types::plan::Plan) on the two.
+
+mod algorithms;
+mod handover;
+mod node;
+mod segment;
+pub mod steps;
+mod tuning;
+
+pub use handover::{Claim, Offer, Ticket};
+pub use node::{Header, Node, Verdict, Wait};
+pub use segment::Segment;
+pub use tuning::Tuning;

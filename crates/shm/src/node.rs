@@ -1,0 +1,196 @@
+//! The layout of the slots in a segment, and one step of the protocol on them.
+//!
+//! The segment holds one *area* for each rank: two slots, each a [`Line`] followed by room for a
+//! parcel. A parcel of up to [`INLINE`] bytes goes in the line itself, so that a small call's flag,
+//! header and data cross between cores together.
+
+use std::fs::File;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use allcomm_reduce::Sources;
+use allcomm_types::{Error, ErrorKind, Result};
+
+use crate::steps::{Flags, Steps};
+use crate::{Segment, Tuning};
+
+/// What a rank says about its call. Ranks agree when theirs are equal.
+pub type Header = [u64; 3];
+
+/// The outcome of comparing headers, which is the same on every rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Verdict {
+    /// All headers were equal.
+    Agreed,
+    /// Some header differed.
+    Differed,
+}
+
+/// What a rank does when its peers keep it waiting.
+pub trait Wait {
+    /// How many times to poll before the first [`idle`](Self::idle).
+    fn spins(&self) -> u32;
+    /// Called between later polls, `turn` counting from 0 in each wait. An error ends the wait, and
+    /// the node must not be used again.
+    fn idle(&mut self, turn: u64, node: &Node) -> Result<()>;
+}
+
+const INLINE: usize = 32;
+
+/// Aligned to a pair of cache lines, because Intel CPUs fetch lines in pairs.
+#[repr(C, align(128))]
+struct Line {
+    flag: AtomicU64,
+    header: Header,
+    inline: [u8; INLINE],
+    /// In the first slot only: whether its owner holds a claim that proves it is alive.
+    claimed: AtomicBool,
+}
+
+#[derive(Debug)]
+struct Slots {
+    segment: Segment,
+    stride: usize,
+}
+
+impl Slots {
+    #[inline]
+    fn line(&self, rank: usize, parity: usize) -> *mut Line {
+        self.segment.as_ptr().wrapping_add((2 * rank + parity) * self.stride).cast()
+    }
+
+    #[inline]
+    fn parcel(&self, rank: usize, parity: usize, len: usize) -> *mut u8 {
+        let offset =
+            if len <= INLINE { std::mem::offset_of!(Line, inline) } else { size_of::<Line>() };
+        self.line(rank, parity).cast::<u8>().wrapping_add(offset)
+    }
+
+    #[inline]
+    fn flag(&self, rank: usize, parity: usize) -> &AtomicU64 {
+        // SAFETY: `Node` passes only its ranks, whose lines are mapped; the field is atomic.
+        unsafe { &(*self.line(rank, parity)).flag }
+    }
+
+    fn claimed(&self, rank: usize) -> &AtomicBool {
+        // SAFETY: as for `flag`.
+        unsafe { &(*self.line(rank, 0)).claimed }
+    }
+}
+
+impl Flags for Slots {
+    #[inline]
+    fn load(&self, rank: usize, parity: usize, order: Ordering) -> u64 {
+        self.flag(rank, parity).load(order)
+    }
+
+    #[inline]
+    fn store(&self, rank: usize, parity: usize, value: u64, order: Ordering) {
+        self.flag(rank, parity).store(value, order);
+    }
+}
+
+/// One rank's handle on the ranks of its node. Ranks are numbered within the node.
+#[derive(Debug)]
+pub struct Node {
+    slots: Slots,
+    steps: Steps,
+    rank: usize,
+    size: usize,
+    pub(crate) tuning: Tuning,
+    pub(crate) sources: Sources,
+    _claim: Option<File>,
+}
+
+impl Node {
+    /// A parcel of this many bytes always fits, whatever the tuning.
+    pub const MIN_PARCEL: usize = 16 << 10;
+
+    /// The bytes of shared memory that each rank contributes.
+    pub fn area(size: usize, tuning: Tuning) -> usize {
+        let parcel = tuning.chunk(size).max(Self::MIN_PARCEL);
+        2 * (size_of::<Line>() + parcel).next_multiple_of(4096)
+    }
+
+    /// Joins the others on a fresh segment of `size` [areas](Self::area). All ranks pass the same
+    /// `size` and `tuning`, and none takes a step before all have joined.
+    pub fn new(segment: Segment, rank: usize, size: usize, tuning: Tuning) -> Result<Self> {
+        let area = Self::area(size, tuning);
+        if rank >= size || segment.size() != size * area {
+            return Err(Error::new(ErrorKind::Io, "the shared memory is not of the agreed size"));
+        }
+        segment.reserve(rank * area..(rank + 1) * area)?;
+        let claim = segment.claim(rank);
+        let slots = Slots { segment, stride: area / 2 };
+        slots.claimed(rank).store(claim.is_some(), Ordering::Release);
+        let (steps, sources) = (Steps::new(rank, size), Sources::default());
+        Ok(Self { slots, steps, rank, size, tuning, sources, _claim: claim })
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The bytes of shared memory that this rank contributes.
+    pub fn scratch_bytes(&self) -> usize {
+        2 * self.slots.stride
+    }
+
+    /// Where to write a parcel of `len` bytes for the coming step.
+    #[inline]
+    pub fn outbox(&self, len: usize) -> *mut u8 {
+        assert!(len <= self.slots.stride - size_of::<Line>());
+        self.slots.parcel(self.rank, self.steps.writing(), len)
+    }
+
+    /// Where to read, until the next step, the parcel of `len` bytes that `rank` sent in the last.
+    #[inline]
+    pub fn inbox(&self, rank: usize, len: usize) -> *const u8 {
+        self.slots.parcel(rank, self.steps.reading(), len)
+    }
+
+    /// Publishes the outbox under `header`, waits for every rank's, and compares the headers.
+    #[inline]
+    pub fn step(&mut self, header: &Header, wait: &mut impl Wait) -> Result<Verdict> {
+        // SAFETY: the protocol lets this rank write its slot of this parity.
+        unsafe { (*self.slots.line(self.rank, self.steps.writing())).header = *header };
+        self.steps.publish(&self.slots);
+        let (mut spins, mut turn) = (wait.spins(), 0);
+        while self.steps.absent(&self.slots) != 0 {
+            if spins > 0 {
+                spins -= 1;
+                std::hint::spin_loop();
+            } else {
+                wait.idle(turn, self)?;
+                turn += 1;
+            }
+        }
+        let parity = self.steps.reading();
+        // SAFETY: nobody is absent, so the protocol lets this rank read all slots of this parity.
+        let agrees = |rank| unsafe { (*self.slots.line(rank, parity)).header == *header };
+        let agreed = (0..self.size).all(|rank| rank == self.rank || agrees(rank));
+        Ok(if agreed { Verdict::Agreed } else { Verdict::Differed })
+    }
+
+    /// The ranks that this one is waiting for.
+    pub fn absent(&self) -> impl Iterator<Item = usize> {
+        (0..self.size).filter(|&rank| self.steps.is_absent(&self.slots, rank))
+    }
+
+    /// A rank that this one is waiting for, and that has dropped its `Node` or died. It costs a
+    /// system call for each absent rank.
+    pub fn lost(&self) -> Option<usize> {
+        self.absent().find(|&rank| {
+            self.slots.claimed(rank).load(Ordering::Acquire)
+                && self.slots.segment.is_unclaimed(rank)
+                // It may have taken its step between the first look and leaving.
+                && self.steps.is_absent(&self.slots, rank)
+        })
+    }
+}

@@ -1,0 +1,123 @@
+//! A block of memory that several processes map.
+//!
+//! It is a memfd: it has no name to leak, outlives a killed owner, and ignores the size of
+//! `/dev/shm`. Other processes may write it at any time, so it is only ever a raw pointer.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+
+use allcomm_types::units::Bytes;
+use allcomm_types::{Error, Result};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
+
+/// One process's mapping of a shared, zero-filled block of memory.
+#[derive(Debug)]
+pub struct Segment {
+    file: OwnedFd,
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping belongs to the process, and `Segment` hands out only its address.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
+
+impl Segment {
+    /// Makes a segment whose pages are not yet [reserved](Self::reserve).
+    pub fn create(len: usize) -> Result<Self> {
+        let make = || {
+            // Past `ulimit -f`, the kernel would kill the process instead of refusing.
+            if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
+                return Err(Errno::FBIG);
+            }
+            let file =
+                fs::memfd_create("allcomm", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            fs::ftruncate(&file, len.max(1) as u64)?;
+            // Were a peer to shrink the file, reading the mapping would raise SIGBUS.
+            fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW).map(|()| file)
+        };
+        let doing = || format!("creating {} of shared memory", Bytes(len));
+        Self::map(make().map_err(|error| Error::io(&doing(), error))?)
+    }
+
+    pub(crate) fn map(file: OwnedFd) -> Result<Self> {
+        let failed = |error| Error::io("mapping shared memory", error);
+        let len = fs::fstat(&file).map_err(failed)?.st_size as usize;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so nothing is mapped over.
+        let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, &file, 0) };
+        let base = NonNull::new(base.map_err(failed)?.cast()).expect("mmap never picks address 0");
+        Ok(Self { file, base, len })
+    }
+
+    /// Backs `range` with pages on this process's NUMA node. A lack of memory is then an error
+    /// here, and not a SIGBUS in the middle of a collective.
+    pub fn reserve(&self, range: Range<usize>) -> Result<()> {
+        assert!(range.end <= self.len);
+        if range.is_empty() {
+            return Ok(());
+        }
+        let (at, len) = (range.start as u64, range.len() as u64);
+        retry_on_intr(|| fs::fallocate(&self.file, FallocateFlags::empty(), at, len))
+            .map_err(|error| Error::io("reserving shared memory", error))?;
+        // Mapping the pages now only saves faults later, and kernels before 5.14 refuse.
+        let start = self.as_ptr().wrapping_add(range.start).cast();
+        // SAFETY: the range is mapped, and this advice changes no contents.
+        let _ = unsafe { mm::madvise(start, range.len(), Advice::LinuxPopulateWrite) };
+        Ok(())
+    }
+
+    /// The start of the mapping, aligned to a page.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.base.as_ptr()
+    }
+
+    /// Its length in bytes.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// Locks byte `index` of the file until the result is dropped or the process dies, however it
+    /// dies. The lock needs an open file description of its own, hence `/proc`.
+    pub(crate) fn claim(&self, index: usize) -> Option<File> {
+        let own = File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd())).ok()?;
+        lock(own.as_fd(), libc::F_OFD_SETLK, libc::F_RDLCK, index).map(|_| own)
+    }
+
+    /// Whether byte `index` is known not to be [claimed](Self::claim).
+    pub(crate) fn is_unclaimed(&self, index: usize) -> bool {
+        lock(self.file(), libc::F_OFD_GETLK, libc::F_WRLCK, index) == Some(libc::F_UNLCK)
+    }
+}
+
+/// Runs a lock command on one byte, and returns the lock type that it reports.
+fn lock(file: BorrowedFd, command: i32, kind: i32, byte: usize) -> Option<i32> {
+    let mut lock = libc::flock {
+        l_type: kind as i16,
+        l_whence: libc::SEEK_SET as i16,
+        l_start: byte as i64,
+        l_len: 1,
+        l_pid: 0,
+    };
+    // SAFETY: the lock commands take a pointer to a `flock`.
+    let status = unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) };
+    (status == 0).then_some(lock.l_type.into())
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping made in `map`, and its users hold the `Segment`.
+        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}

@@ -1,0 +1,64 @@
+//! The sizes at which the algorithms change, derived from the machine's caches.
+
+use std::fs;
+
+use allcomm_types::units::parse_bytes;
+
+/// The machine-dependent sizes, in bytes. All ranks of a node must use the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tuning {
+    /// What a rank sends in one step.
+    pub chunk: usize,
+    /// Results this long or longer bypass the cache.
+    pub streaming_from: usize,
+    /// An all-reduce takes one step while that costs a rank at most this much extra reading.
+    pub one_step_extra: usize,
+}
+
+/// A second step costs about as long as reading this many bytes from other cores.
+const STEP_IN_BYTES: usize = 8 << 10;
+
+impl Tuning {
+    /// The sizes for `ranks` ranks on this machine.
+    pub fn detect(ranks: usize) -> Self {
+        let private = cache_size(2).unwrap_or(1 << 20);
+        let shared = cache_size(3).unwrap_or(8 << 20);
+        let env = |name: &str| std::env::var(name).ok().and_then(|v| parse_bytes(&v));
+        Self {
+            // Two slots, the piece of the input and the piece of the result share the private cache.
+            chunk: env("X_CHUNK")
+                .unwrap_or((private / 8).clamp(128 << 10, 512 << 10).max(ranks * 4096)),
+            // An input and a result for every rank no longer fit in the shared one.
+            streaming_from: env("X_STREAM")
+                .unwrap_or((shared / (2 * ranks)).clamp(private, 16 << 20)),
+            one_step_extra: env("X_EXTRA").unwrap_or(STEP_IN_BYTES),
+        }
+    }
+
+    /// Sizes scaled to a given chunk, so that tiny chunks reach every algorithm with short arrays.
+    pub fn scaled(chunk: usize) -> Self {
+        Self { chunk, streaming_from: 4 * chunk, one_step_extra: STEP_IN_BYTES.min(chunk / 4) }
+    }
+
+    /// The chunk, as a whole number of cache lines for each of `ranks`.
+    #[inline]
+    pub(crate) fn chunk(self, ranks: usize) -> usize {
+        ranks * self.share(ranks)
+    }
+
+    /// One rank's share of the chunk.
+    #[inline]
+    pub(crate) fn share(self, ranks: usize) -> usize {
+        (self.chunk / ranks / 64).max(1) * 64
+    }
+}
+
+fn cache_size(level: u32) -> Option<usize> {
+    (0..8).find_map(|index| {
+        let read = |name| {
+            fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/{name}"))
+                .ok()
+        };
+        (read("level")?.trim().parse() == Ok(level)).then(|| parse_bytes(&read("size")?))?
+    })
+}
