@@ -1,0 +1,91 @@
+//! Loading and launching the kernels of `fold.cu`.
+
+use std::ffi::CString;
+use std::ptr;
+
+use allcomm_types::{ElementType, Result};
+use cudarc::driver::sys::CUfunction;
+
+use super::call;
+use crate::driver::{Fold, MAX_LISTED, RawStream, Sources};
+
+/// Made by `cargo xtask codegen`. The driver compiles it for the GPU at hand, and caches the result.
+const PTX: &str = concat!(include_str!("fold.ptx"), "\0");
+
+const THREADS: usize = 256;
+
+/// What a thread moves at a time where every address allows it: the widest load.
+const VECTOR: usize = 16;
+
+/// `Job` in `fold.cu`.
+#[repr(C)]
+struct Job {
+    sources: [*const u8; MAX_LISTED],
+    destinations: [*mut u8; MAX_LISTED],
+    stride: usize,
+    bytes: usize,
+    vector_bytes: usize,
+    source_count: u32,
+    destination_count: u32,
+    op: u32,
+}
+
+/// One kernel for each element type, in the order of [`ElementType::ALL`].
+#[derive(Debug)]
+pub(super) struct Kernels(Vec<CUfunction>);
+
+impl Kernels {
+    /// Loads them into the current context, for good.
+    pub(super) fn load() -> Result<Self> {
+        let mut module = ptr::null_mut();
+        // SAFETY: the text ends in a NUL.
+        unsafe { call!(cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
+        let find = |element: &ElementType| {
+            let name = CString::new(format!("fold_{element}")).expect("names hold no NUL");
+            let mut function = ptr::null_mut();
+            // SAFETY: the module is loaded, and the name ends in a NUL.
+            unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
+            Ok(function)
+        };
+        ElementType::ALL.iter().map(find).collect::<Result<_>>().map(Self)
+    }
+
+    /// # Safety
+    /// Their context is current, and the contract of `Driver::fold` holds.
+    pub(super) unsafe fn fold(&self, fold: &Fold, stream: RawStream) -> Result<()> {
+        if fold.bytes == 0 {
+            return Ok(());
+        }
+        let (listed, stride, count) = match &fold.sources {
+            Sources::Listed(listed) => (*listed, 0, listed.len()),
+            Sources::Strided { first, stride, count } => {
+                (std::slice::from_ref(first), *stride, *count)
+            }
+        };
+        let addresses =
+            listed.iter().copied().chain(fold.destinations.iter().map(|d| d.cast_const()));
+        let aligned = addresses.fold(stride, |bits, address| bits | address.addr()) % VECTOR == 0;
+        let mut job = Job {
+            sources: [ptr::null(); MAX_LISTED],
+            destinations: [ptr::null_mut(); MAX_LISTED],
+            stride,
+            bytes: fold.bytes,
+            vector_bytes: if aligned { fold.bytes / VECTOR * VECTOR } else { 0 },
+            source_count: count as u32,
+            destination_count: fold.destinations.len() as u32,
+            op: fold.reduction.op() as u32,
+        };
+        job.sources[..listed.len()].copy_from_slice(listed);
+        job.destinations[..fold.destinations.len()].copy_from_slice(fold.destinations);
+        let blocks = fold.bytes.div_ceil(VECTOR * THREADS).min(1 << 20) as u32;
+        let (function, threads) = (self.0[fold.reduction.element() as usize], THREADS as u32);
+        let (mut arguments, stream) = ([(&raw mut job).cast()], stream.0 as _);
+        let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
+        // SAFETY: the kernel takes one `Job`, which the launch copies.
+        unsafe {
+            call!(cuLaunchKernel(
+                function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, extra
+            ))
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! The real driver, through cudarc's raw bindings.
+//!
+//! cudarc's safe layer is not used: its pinned memory is write-combined, its slices can't be
+//! exported to another process, and it panics where the library is missing.
+
+mod kernels;
+
+use std::ffi::{CStr, c_char};
+use std::ptr;
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use allcomm_types::units::Bytes;
+use allcomm_types::{Error, ErrorKind, Result};
+use cudarc::driver::sys::{self, CUresult};
+
+use crate::driver::{Direction, Driver, Fold, Identity, RawEvent, RawStream};
+use kernels::Kernels;
+
+/// Makes a driver call, and turns its code into a `Result`. Needs an `unsafe` block.
+macro_rules! call {
+    ($function:ident($($argument:expr),*)) => {
+        $crate::cuda::check(cudarc::driver::sys::$function($($argument),*), stringify!($function))
+    };
+}
+use call;
+
+#[inline]
+fn check(code: CUresult, function: &str) -> Result<()> {
+    if code == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(code, function)) }
+}
+
+#[cold]
+fn failure(code: CUresult, function: &str) -> Error {
+    let mut text = ptr::null();
+    // SAFETY: a code came back, so the library is loaded; the text is static or stays null.
+    let text = unsafe {
+        sys::cuGetErrorString(code, &mut text);
+        if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+    };
+    let out_of_memory = code == CUresult::CUDA_ERROR_OUT_OF_MEMORY;
+    let kind = if out_of_memory { ErrorKind::OutOfMemory } else { ErrorKind::Device };
+    Error::new(
+        kind,
+        format!("{function} failed: {} (CUDA error {})", text.to_string_lossy(), code as u32),
+    )
+}
+
+/// The result of a query, for which "not ready" is an answer.
+fn ready(code: CUresult, function: &str) -> Result<bool> {
+    if code == CUresult::CUDA_ERROR_NOT_READY {
+        Ok(false)
+    } else {
+        check(code, function).map(|()| true)
+    }
+}
+
+/// Loads the driver, and counts its GPUs.
+pub(crate) fn count() -> Result<usize> {
+    static COUNT: LazyLock<Result<usize>> = LazyLock::new(|| {
+        let unavailable = |why: &str| Error::new(ErrorKind::Unavailable, why);
+        // SAFETY: this only tries to load NVIDIA's driver library.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(unavailable(
+                "no CUDA driver: libcuda.so.1 was not found on the library search path",
+            ));
+        }
+        let mut count = 0;
+        // SAFETY: the library is present, and `count` can be written.
+        unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) }
+            .map_err(|error| unavailable(&format!("libcuda.so.1 found no usable GPU: {error}")))?;
+        if count == 0 { Err(unavailable("libcuda.so.1 found no GPU")) } else { Ok(count as usize) }
+    });
+    COUNT.clone()
+}
+
+/// Retains the primary context of a GPU that [`count`] has counted.
+pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Driver>> {
+    let (mut device, mut version, mut context) = (0, 0, ptr::null_mut());
+    let (mut name, mut uuid) = ([0 as c_char; 256], sys::CUuuid { bytes: [0; 16] });
+    // SAFETY: the driver is initialised, each output can be written, and the name keeps a final NUL.
+    let name = unsafe {
+        call!(cuDeviceGet(&mut device, ordinal as i32))?;
+        call!(cuDriverGetVersion(&mut version))?;
+        call!(cuDeviceGetName(name.as_mut_ptr(), name.len() as i32 - 1, device))?;
+        call!(cuDeviceGetUuid_v2(&mut uuid, device))?;
+        call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned()
+    };
+    let (uuid, version) = (uuid.bytes.map(|byte| byte as u8), version as u32);
+    let identity =
+        Identity { ordinal, uuid, name, cuda_version: (version / 1000, version % 1000 / 10) };
+    Ok(Arc::new(Cuda { identity, context, kernels: OnceLock::new() }))
+}
+
+#[derive(Debug)]
+struct Cuda {
+    identity: Identity,
+    context: sys::CUcontext,
+    kernels: OnceLock<Kernels>,
+}
+
+// SAFETY: the driver API is thread-safe, and every method binds the context first.
+unsafe impl Send for Cuda {}
+// SAFETY: as above.
+unsafe impl Sync for Cuda {}
+
+impl Cuda {
+    fn kernels(&self) -> Result<&Kernels> {
+        self.bind()?;
+        if let Some(kernels) = self.kernels.get() {
+            return Ok(kernels);
+        }
+        let kernels = Kernels::load()?;
+        Ok(self.kernels.get_or_init(|| kernels))
+    }
+}
+
+/// Binds the context and makes a driver call whose handles and addresses the caller vouches for.
+macro_rules! bound {
+    ($cuda:ident, $function:ident($($argument:expr),*)) => {
+        // SAFETY: the context is current, and the contract of `Driver` covers the arguments.
+        $cuda.bind().and_then(|()| unsafe { call!($function($($argument),*)) })
+    };
+}
+
+// A failed release has no remedy, and is normal once the driver has shut down at exit.
+impl Driver for Cuda {
+    fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    fn bind(&self) -> Result<()> {
+        let mut current = ptr::null_mut();
+        // SAFETY: the context is retained for the life of the process.
+        unsafe {
+            call!(cuCtxGetCurrent(&mut current))?;
+            if current == self.context { Ok(()) } else { call!(cuCtxSetCurrent(self.context)) }
+        }
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<*mut u8> {
+        let (mut address, ordinal) = (0, self.identity.ordinal);
+        bound!(self, cuMemAlloc_v2(&mut address, bytes)).map_err(|error| {
+            error.during(format!("allocating {} on GPU {ordinal}", Bytes(bytes)))
+        })?;
+        Ok(address as *mut u8)
+    }
+
+    unsafe fn free(&self, address: *mut u8) {
+        // `cuMemFree` usually waits by itself, but is not documented to.
+        let _ = bound!(self, cuCtxSynchronize());
+        let _ = bound!(self, cuMemFree_v2(address as u64));
+    }
+
+    unsafe fn pin(&self, host: *mut u8, bytes: usize) -> Result<()> {
+        bound!(self, cuMemHostRegister_v2(host.cast(), bytes, sys::CU_MEMHOSTREGISTER_PORTABLE))
+            .map_err(|error| error.during(format!("pinning {} of host memory", Bytes(bytes))))
+    }
+
+    unsafe fn unpin(&self, host: *mut u8) {
+        let _ = bound!(self, cuMemHostUnregister(host.cast()));
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        let (mut stream, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
+        bound!(self, cuStreamCreate(&mut stream, flags as u32))?;
+        Ok(RawStream(stream as usize))
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) {
+        let _ = bound!(self, cuStreamDestroy_v2(stream.0 as _));
+    }
+
+    unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
+        self.bind()?;
+        // SAFETY: the caller vouches for the handle.
+        ready(unsafe { sys::cuStreamQuery(stream.0 as _) }, "cuStreamQuery")
+    }
+
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
+        bound!(self, cuStreamSynchronize(stream.0 as _))
+    }
+
+    fn create_event(&self) -> Result<RawEvent> {
+        let (mut event, flags) = (ptr::null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
+        bound!(self, cuEventCreate(&mut event, flags as u32))?;
+        Ok(RawEvent(event as usize))
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) {
+        let _ = bound!(self, cuEventDestroy_v2(event.0 as _));
+    }
+
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        bound!(self, cuEventRecord(event.0 as _, stream.0 as _))
+    }
+
+    unsafe fn stream_wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        bound!(self, cuStreamWaitEvent(stream.0 as _, event.0 as _, 0))
+    }
+
+    unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
+        self.bind()?;
+        // SAFETY: the caller vouches for the handle.
+        ready(unsafe { sys::cuEventQuery(event.0 as _) }, "cuEventQuery")
+    }
+
+    unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
+        bound!(self, cuEventSynchronize(event.0 as _))
+    }
+
+    unsafe fn copy(
+        &self,
+        direction: Direction,
+        src: *const u8,
+        dst: *mut u8,
+        bytes: usize,
+        stream: RawStream,
+    ) -> Result<()> {
+        let stream = stream.0 as sys::CUstream;
+        match direction {
+            Direction::Up => {
+                bound!(self, cuMemcpyHtoDAsync_v2(dst as _, src.cast(), bytes, stream))
+            }
+            Direction::Down => {
+                bound!(self, cuMemcpyDtoHAsync_v2(dst.cast(), src as _, bytes, stream))
+            }
+            Direction::Within => {
+                bound!(self, cuMemcpyDtoDAsync_v2(dst as _, src as _, bytes, stream))
+            }
+        }
+    }
+
+    unsafe fn zero(&self, dst: *mut u8, bytes: usize, stream: RawStream) -> Result<()> {
+        bound!(self, cuMemsetD8Async(dst as _, 0, bytes, stream.0 as _))
+    }
+
+    fn load_kernels(&self) -> Result<()> {
+        self.kernels().map(drop)
+    }
+
+    unsafe fn fold(&self, fold: &Fold, stream: RawStream) -> Result<()> {
+        // SAFETY: `kernels` binds the context, and the caller vouches for the rest.
+        unsafe { self.kernels()?.fold(fold, stream) }
+    }
+}

@@ -1,0 +1,115 @@
+//! A GPU.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use allcomm_types::{Error, ErrorKind, Result};
+
+use crate::Stream;
+#[cfg(feature = "cuda")]
+use crate::cuda::{count, open};
+use crate::driver::{Driver, RawStream};
+
+/// A GPU, through its primary context: the one that the CUDA runtime, cudarc, CuPy and PyTorch
+/// use too. Cloning is cheap.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    driver: Arc<dyn Driver>,
+}
+
+/// A device stays open once opened: making a context takes a good fraction of a second.
+static OPEN: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+
+impl Device {
+    /// The number of GPUs that this process can see. Creates no context.
+    ///
+    /// # Errors
+    /// [`Unavailable`](ErrorKind::Unavailable), naming what was looked for, if there is no driver
+    /// or no GPU.
+    pub fn count() -> Result<usize> {
+        count()
+    }
+
+    /// Opens GPU `ordinal`, and touches no other.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        let mut devices = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(device) = devices.iter().find(|device| device.ordinal() == ordinal) {
+            return Ok(device.clone());
+        }
+        let count = count()?;
+        if ordinal >= count {
+            let message = format!("there is no GPU {ordinal}: this process sees {count}");
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let device = Self::from_driver(open(ordinal)?);
+        devices.push(device.clone());
+        Ok(device)
+    }
+
+    #[doc(hidden)]
+    pub fn from_driver(driver: Arc<dyn Driver>) -> Self {
+        Self(Arc::new(Shared { driver }))
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn driver(&self) -> &dyn Driver {
+        &*self.0.driver
+    }
+
+    /// The GPU's number in this process.
+    pub fn ordinal(&self) -> usize {
+        self.driver().identity().ordinal
+    }
+
+    /// The GPU's identity, which is the same in every process.
+    pub fn uuid(&self) -> [u8; 16] {
+        self.driver().identity().uuid
+    }
+
+    /// The product name.
+    pub fn name(&self) -> &str {
+        &self.driver().identity().name
+    }
+
+    /// The newest CUDA version that the driver supports, as major and minor.
+    pub fn cuda_version(&self) -> (u32, u32) {
+        self.driver().identity().cuda_version
+    }
+
+    /// CUDA's default stream.
+    pub fn default_stream(&self) -> Stream {
+        Stream::borrowed(self, RawStream::default())
+    }
+
+    /// A new stream, which doesn't synchronise with the default one.
+    pub fn new_stream(&self) -> Result<Stream> {
+        Stream::create(self)
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "GPU {} ({})", self.ordinal(), self.name())
+    }
+}
+
+#[cfg(not(feature = "cuda"))]
+fn count() -> Result<usize> {
+    Err(Error::new(ErrorKind::Unavailable, "allcomm was built without its `cuda` feature"))
+}
+
+#[cfg(not(feature = "cuda"))]
+fn open(_ordinal: usize) -> Result<Arc<dyn Driver>> {
+    unreachable!("there are no devices to open")
+}

@@ -1,0 +1,107 @@
+//! The seam between this crate and a GPU: the few driver calls that allcomm needs.
+
+use std::fmt::Debug;
+
+use allcomm_types::{Reduction, Result};
+
+/// A driver's handle on a stream. Zero is the default stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct RawStream(pub usize);
+
+/// A driver's handle on an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RawEvent(pub usize);
+
+/// Which way a copy goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the host to the device.
+    Up,
+    /// From the device to the host.
+    Down,
+    /// From device memory to device memory.
+    Within,
+}
+
+/// What identifies a GPU.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    /// Its number in this process, which says nothing about other processes.
+    pub ordinal: usize,
+    /// The same in every process.
+    pub uuid: [u8; 16],
+    /// The product name.
+    pub name: String,
+    /// The newest CUDA that the driver supports, as major and minor.
+    pub cuda_version: (u32, u32),
+}
+
+/// The most addresses that one [`Fold`] can list, as sources or as destinations.
+pub const MAX_LISTED: usize = 64;
+
+/// The inputs of a [`Fold`], in rank order.
+#[derive(Clone, Copy, Debug)]
+pub enum Sources<'a> {
+    /// At these addresses.
+    Listed(&'a [*const u8]),
+    /// Evenly spaced.
+    #[allow(missing_docs)]
+    Strided { first: *const u8, stride: usize, count: usize },
+}
+
+/// A left fold of device arrays, with the same bits as on the CPU, written to several places.
+#[derive(Clone, Copy, Debug)]
+pub struct Fold<'a> {
+    /// The arithmetic.
+    pub reduction: Reduction,
+    /// The inputs.
+    pub sources: Sources<'a>,
+    /// Each receives the result, and is either one of the sources or disjoint from them all.
+    pub destinations: &'a [*mut u8],
+    /// The length of each.
+    pub bytes: usize,
+}
+
+/// One GPU's primary context. Calls may come from any thread.
+///
+/// The `unsafe` methods need handles and addresses that are live, and memory that stays valid and
+/// free of conflicting access until the work that they enqueue is complete.
+#[allow(missing_docs, clippy::missing_safety_doc, reason = "each is the driver call of its name")]
+pub trait Driver: Debug + Send + Sync {
+    fn identity(&self) -> &Identity;
+    /// Makes the context current, for libraries that use the calling thread's.
+    fn bind(&self) -> Result<()>;
+
+    fn allocate(&self, bytes: usize) -> Result<*mut u8>;
+    /// Waits for all work that may use the memory.
+    unsafe fn free(&self, address: *mut u8);
+    unsafe fn pin(&self, host: *mut u8, bytes: usize) -> Result<()>;
+    unsafe fn unpin(&self, host: *mut u8);
+
+    /// The stream doesn't synchronise with the default one.
+    fn create_stream(&self) -> Result<RawStream>;
+    unsafe fn destroy_stream(&self, stream: RawStream);
+    unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool>;
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
+
+    fn create_event(&self) -> Result<RawEvent>;
+    unsafe fn destroy_event(&self, event: RawEvent);
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+    unsafe fn stream_wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()>;
+    unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool>;
+    unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()>;
+
+    unsafe fn copy(
+        &self,
+        direction: Direction,
+        src: *const u8,
+        dst: *mut u8,
+        bytes: usize,
+        stream: RawStream,
+    ) -> Result<()>;
+    unsafe fn zero(&self, dst: *mut u8, bytes: usize, stream: RawStream) -> Result<()>;
+
+    /// Loads the kernels, so that a later [`fold`](Self::fold) needs no memory and no compiler.
+    fn load_kernels(&self) -> Result<()>;
+    unsafe fn fold(&self, fold: &Fold, stream: RawStream) -> Result<()>;
+}

@@ -1,0 +1,172 @@
+//! Streams and events.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use allcomm_types::Result;
+
+use crate::Device;
+use crate::driver::{Direction, RawEvent, RawStream};
+
+/// A queue of work on a GPU. Every device array belongs to one. Cloning is cheap.
+#[derive(Clone, Debug)]
+pub struct Stream(Arc<Handle>);
+
+#[derive(Debug)]
+struct Handle {
+    device: Device,
+    raw: RawStream,
+    owned: bool,
+}
+
+impl Stream {
+    pub(crate) fn create(device: &Device) -> Result<Self> {
+        let raw = device.driver().create_stream()?;
+        Ok(Self(Arc::new(Handle { device: device.clone(), raw, owned: true })))
+    }
+
+    pub(crate) fn borrowed(device: &Device, raw: RawStream) -> Self {
+        Self(Arc::new(Handle { device: device.clone(), raw, owned: false }))
+    }
+
+    /// Wraps another library's `CUstream` or `cudaStream_t`, without owning it.
+    ///
+    /// # Safety
+    /// It belongs to `device`'s primary context, and outlives the result, its clones and the arrays
+    /// made on them. It is not the per-thread stream, whose handle means another stream in each thread.
+    pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Self {
+        Self::borrowed(device, RawStream(stream as usize))
+    }
+
+    /// The `CUstream`, for launching kernels of your own.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.0.raw.0 as *mut c_void
+    }
+
+    /// The GPU that it runs on.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Waits for all work enqueued so far.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the handle lives as long as `self`.
+        unsafe { self.device().driver().synchronize_stream(self.raw()) }
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn raw(&self) -> RawStream {
+        self.0.raw
+    }
+
+    /// Enqueues a copy.
+    ///
+    /// # Safety
+    /// Both ranges are valid, and free of conflicting access, until the copy is complete.
+    #[doc(hidden)]
+    pub unsafe fn copy(
+        &self,
+        direction: Direction,
+        src: *const u8,
+        dst: *mut u8,
+        bytes: usize,
+    ) -> Result<()> {
+        if bytes == 0 || src == dst {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.device().driver().copy(direction, src, dst, bytes, self.raw()) }
+    }
+
+    /// Copies, and waits for the stream.
+    ///
+    /// # Safety
+    /// Both ranges are valid, and free of conflicting access, during the call.
+    pub(crate) unsafe fn copy_now(
+        &self,
+        direction: Direction,
+        src: *const u8,
+        dst: *mut u8,
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise; the stream has drained, or died, on return.
+        unsafe { self.copy(direction, src, dst, bytes) }?;
+        self.synchronize()
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        self.raw() == other.raw() && self.device() == other.device()
+    }
+}
+
+impl Eq for Stream {}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: this was its last user. The driver lets enqueued work finish.
+            unsafe { self.device.driver().destroy_stream(self.raw) }
+        }
+    }
+}
+
+/// A mark in a stream. Before it is first recorded, it counts as reached.
+#[derive(Debug)]
+pub struct Event {
+    device: Device,
+    raw: RawEvent,
+}
+
+impl Event {
+    /// A new event.
+    pub fn new(device: &Device) -> Result<Self> {
+        Ok(Self { device: device.clone(), raw: device.driver().create_event()? })
+    }
+
+    /// Moves the mark to the present end of `stream`.
+    pub fn record(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { self.record_raw(stream.raw()) }
+    }
+
+    /// Like [`record`](Self::record).
+    ///
+    /// # Safety
+    /// `stream` is live.
+    pub unsafe fn record_raw(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { self.device.driver().record_event(self.raw, stream) }
+    }
+
+    /// Makes later work on `stream` wait for the mark.
+    ///
+    /// # Safety
+    /// `stream` is live.
+    pub unsafe fn hold(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { self.device.driver().stream_wait_event(stream, self.raw) }
+    }
+
+    /// Whether the GPU has reached the mark.
+    pub fn is_done(&self) -> Result<bool> {
+        // SAFETY: the handle is live.
+        unsafe { self.device.driver().event_is_done(self.raw) }
+    }
+
+    /// Waits until the GPU reaches the mark.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the handle is live.
+        unsafe { self.device.driver().synchronize_event(self.raw) }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: this was its only owner. The driver lets pending waits finish.
+        unsafe { self.device.driver().destroy_event(self.raw) }
+    }
+}

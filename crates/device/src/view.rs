@@ -1,0 +1,170 @@
+//! Borrowed runs of device memory: what slices are on the host.
+
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+
+use allcomm_types::{Element, Error, Result};
+
+use crate::Stream;
+use crate::driver::Direction;
+
+/// Part of a device array, borrowed for reading.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceView<'a, T> {
+    address: *const T,
+    len: usize,
+    stream: &'a Stream,
+}
+
+/// Part of a device array, borrowed for writing.
+#[derive(Debug)]
+pub struct DeviceViewMut<'a, T> {
+    view: DeviceView<'a, T>,
+    exclusive: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: a view stands for a `&[T]`, and the driver may be called from any thread.
+unsafe impl<T: Sync> Send for DeviceView<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for DeviceView<'_, T> {}
+
+impl<'a, T: Element> DeviceView<'a, T> {
+    /// A view of memory that another library owns.
+    ///
+    /// # Safety
+    /// `address` is aligned to the size of `T` (of its parts, if complex) and holds `len` elements
+    /// on `stream`'s GPU. For `'a`, they stay allocated and nothing writes them, except work
+    /// enqueued on `stream` before the view is used.
+    #[inline]
+    pub unsafe fn from_raw_parts(address: *const T, len: usize, stream: &'a Stream) -> Self {
+        Self { address, len, stream }
+    }
+
+    /// The number of elements.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The stream that orders access to the memory.
+    #[inline]
+    pub fn stream(&self) -> &'a Stream {
+        self.stream
+    }
+
+    /// The device address.
+    #[inline]
+    pub fn as_ptr(&self) -> *const T {
+        self.address
+    }
+
+    /// The elements in `range`.
+    pub fn view(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        if start > end || end > self.len {
+            let message = format!("{start}..{end} is not within {} device elements", self.len);
+            return Err(Error::invalid(message));
+        }
+        Ok(Self { address: self.address.wrapping_add(start), len: end - start, ..*self })
+    }
+
+    /// Copies the elements to `values`, which must be as many.
+    pub fn copy_to_slice(&self, values: &mut [T]) -> Result<()> {
+        self.expect_len(values.len())?;
+        let (src, dst) = (self.address.cast(), values.as_mut_ptr().cast());
+        // SAFETY: both sides hold this many bytes, and any bits are a valid `Element`.
+        unsafe { self.stream.copy_now(Direction::Down, src, dst, size_of_val(values)) }
+    }
+
+    /// Copies the elements to the host.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        let mut values = Vec::new();
+        values.try_reserve_exact(self.len).map_err(|error| {
+            Error::io(&format!("allocating {} x {} on the host", self.len, T::TYPE), error)
+        })?;
+        values.resize(self.len, T::default());
+        self.copy_to_slice(&mut values)?;
+        Ok(values)
+    }
+
+    fn expect_len(&self, other: usize) -> Result<()> {
+        if other == self.len {
+            return Ok(());
+        }
+        let (len, element) = (self.len, T::TYPE);
+        Err(Error::invalid(format!("can't copy between {len} x {element} and {other} x {element}")))
+    }
+}
+
+impl<'a, T: Element> DeviceViewMut<'a, T> {
+    /// A view of memory that another library owns.
+    ///
+    /// # Safety
+    /// As for [`DeviceView::from_raw_parts`], and nothing else reads the elements either.
+    #[inline]
+    pub unsafe fn from_raw_parts(address: *mut T, len: usize, stream: &'a Stream) -> Self {
+        Self::exclusive(DeviceView { address, len, stream })
+    }
+
+    #[inline]
+    fn exclusive(view: DeviceView<'a, T>) -> Self {
+        Self { view, exclusive: PhantomData }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.view.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.view.is_empty()
+    }
+
+    /// The device address.
+    pub fn as_mut_ptr(&mut self) -> *mut T {
+        self.view.address.cast_mut()
+    }
+
+    /// The same elements, for reading.
+    #[inline]
+    pub fn as_view(&self) -> DeviceView<'_, T> {
+        self.view
+    }
+
+    /// The elements in `range`.
+    pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<DeviceViewMut<'_, T>> {
+        self.view.view(range).map(DeviceViewMut::exclusive)
+    }
+
+    pub(crate) fn into_view_mut(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        self.view.view(range).map(Self::exclusive)
+    }
+
+    /// The elements before `middle`, and those from it on.
+    pub fn split_at(self, middle: usize) -> Result<(Self, Self)> {
+        Ok((Self::exclusive(self.view.view(..middle)?), Self::exclusive(self.view.view(middle..)?)))
+    }
+
+    /// Overwrites the elements with `values`, which must be as many.
+    pub fn copy_from_slice(&mut self, values: &[T]) -> Result<()> {
+        self.view.expect_len(values.len())?;
+        let (src, dst) = (values.as_ptr().cast(), self.as_mut_ptr().cast());
+        // SAFETY: both sides hold this many bytes.
+        unsafe { self.view.stream.copy_now(Direction::Up, src, dst, size_of_val(values)) }
+    }
+}
