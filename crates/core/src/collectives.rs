@@ -1,0 +1,172 @@
+//! The blocking collectives, as users call them.
+
+use allcomm_types::{Element, Op, Result};
+
+use crate::Communicator;
+use crate::buffer::{Buffer, BufferMut, Raw};
+use crate::call::{Call, Collective};
+use crate::describe::{Arguments, Work};
+
+impl<'a> Arguments<'a> {
+    #[inline]
+    pub fn new<T: Element>(collective: Collective, src: Option<Raw<'a>>, dst: Raw<'a>) -> Self {
+        Self { collective, element: T::TYPE, op: None, root: None, src, dst }
+    }
+
+    #[inline]
+    pub fn op(self, op: Op) -> Self {
+        Self { op: Some(op), ..self }
+    }
+
+    #[inline]
+    pub fn root(self, root: usize) -> Self {
+        Self { root: Some(root), ..self }
+    }
+}
+
+impl Communicator {
+    fn collective(&self, arguments: Arguments) -> Result<()> {
+        self.engine()?.collective(&arguments)
+    }
+
+    /// Combines the ranks' `src` element by element, and gives every rank the result in `dst`.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let (mine, mut total) = ([1.0, 2.0], [0.0; 2]);
+    /// world.all_reduce(&mine, &mut total, allcomm::Op::Sum)?;
+    /// assert_eq!(total[1], 2.0 * world.size() as f64);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn all_reduce<T: Element>(
+        &self,
+        src: &(impl Buffer<T> + ?Sized),
+        dst: &mut (impl BufferMut<T> + ?Sized),
+        op: Op,
+    ) -> Result<()> {
+        self.collective(
+            Arguments::new::<T>(Collective::AllReduce, Some(src.raw()), dst.raw_mut()).op(op),
+        )
+    }
+
+    /// [`all_reduce`](Self::all_reduce), with the result replacing this rank's input.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let mut highest = vec![world.rank(); 3];
+    /// world.all_reduce_in_place(&mut highest, allcomm::Op::Max)?;
+    /// assert_eq!(highest, [world.size() - 1; 3]);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn all_reduce_in_place<T: Element>(
+        &self,
+        buffer: &mut (impl BufferMut<T> + ?Sized),
+        op: Op,
+    ) -> Result<()> {
+        self.collective(Arguments::new::<T>(Collective::AllReduce, None, buffer.raw_mut()).op(op))
+    }
+
+    /// [`all_reduce`](Self::all_reduce) of one value.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// assert_eq!(world.all_reduce_scalar(1, allcomm::Op::Sum)?, world.size());
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn all_reduce_scalar<T: Element>(&self, value: T, op: Op) -> Result<T> {
+        let mut value = [value];
+        self.all_reduce_in_place(&mut value, op).map(|()| value[0])
+    }
+
+    /// Gives every rank all the ranks' `part`s, in rank order. `whole` is `size` times as long.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let mut ranks = vec![0; world.size()];
+    /// world.all_gather(&[world.rank()], &mut ranks)?;
+    /// assert!(ranks.into_iter().eq(0..world.size()));
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn all_gather<T: Element>(
+        &self,
+        part: &(impl Buffer<T> + ?Sized),
+        whole: &mut (impl BufferMut<T> + ?Sized),
+    ) -> Result<()> {
+        self.collective(Arguments::new::<T>(
+            Collective::AllGather,
+            Some(part.raw()),
+            whole.raw_mut(),
+        ))
+    }
+
+    /// [`all_gather`](Self::all_gather), with this rank's part already at its place in `whole`.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let mut ones = vec![0u8; world.size()];
+    /// ones[world.rank()] = 1;
+    /// world.all_gather_in_place(&mut ones)?;
+    /// assert!(ones.iter().all(|&one| one == 1));
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn all_gather_in_place<T: Element>(
+        &self,
+        whole: &mut (impl BufferMut<T> + ?Sized),
+    ) -> Result<()> {
+        self.collective(Arguments::new::<T>(Collective::AllGather, None, whole.raw_mut()))
+    }
+
+    /// Combines the ranks' `whole` element by element, and gives rank `r` the `r`th of `size` equal
+    /// parts of the result.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let (whole, mut part) = (vec![1; 2 * world.size()], [0; 2]);
+    /// world.reduce_scatter(&whole, &mut part, allcomm::Op::Sum)?;
+    /// assert_eq!(part, [world.size(); 2]);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn reduce_scatter<T: Element>(
+        &self,
+        whole: &(impl Buffer<T> + ?Sized),
+        part: &mut (impl BufferMut<T> + ?Sized),
+        op: Op,
+    ) -> Result<()> {
+        self.collective(
+            Arguments::new::<T>(Collective::ReduceScatter, Some(whole.raw()), part.raw_mut())
+                .op(op),
+        )
+    }
+
+    /// Copies `root`'s `buffer` to every other rank's.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let mut grid = if world.rank() == 0 { [64, 64, 32] } else { [0; 3] };
+    /// world.broadcast(&mut grid, 0)?;
+    /// assert_eq!(grid, [64, 64, 32]);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn broadcast<T: Element>(
+        &self,
+        buffer: &mut (impl BufferMut<T> + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        self.collective(
+            Arguments::new::<T>(Collective::Broadcast, None, buffer.raw_mut()).root(root),
+        )
+    }
+
+    /// Returns once every rank has called it. It doesn't wait for any stream.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// world.barrier()?;
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn barrier(&self) -> Result<()> {
+        let (call, work) =
+            (Call::bare(Collective::Barrier), Work::barrier(self.rank(), self.size()));
+        self.engine()?.perform(&call, |engine| engine.run(&call, Ok(work)))
+    }
+}

@@ -1,0 +1,196 @@
+//! The communicator: making one, and what it knows without asking the other ranks.
+
+use std::cell::Cell;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+
+use allcomm_device::Device;
+use allcomm_types::Result;
+
+use crate::call::{Call, Collective, digest};
+use crate::config::{Config, DeviceRoute};
+use crate::engine::{Engine, Facts};
+use crate::link::watch::{Limits, Watch};
+use crate::link::{Link, lock, registry};
+use crate::mpi::runtime::{self, Runtime};
+use crate::mpi::{Comm, ffi};
+use crate::placement::Placement;
+use crate::record::Stats;
+use crate::topology::Topology;
+
+/// Joins all the ranks that the launcher started. Without a launcher, that is this process alone.
+///
+/// All ranks call it together. It starts MPI unless the program already has, and then ends it when
+/// the process exits. It may be called again, for another communicator of all ranks.
+pub fn init() -> Result<Communicator> {
+    init_with(Config::new())
+}
+
+/// [`init`], with settings that win over the environment's.
+pub fn init_with(config: Config) -> Result<Communicator> {
+    // Two threads must not duplicate `MPI_COMM_WORLD` at once.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _guard = lock(&ONE_AT_A_TIME);
+    // SAFETY: `adopt` starts MPI before it uses the handle, which is then live until the end.
+    unsafe { Communicator::adopt(ffi::RSMPI_COMM_WORLD, config) }
+}
+
+/// A group of ranks that make collective calls together.
+///
+/// All ranks must make the same collective calls in the same order. They compare each call before
+/// any buffer is written: if the calls differ, or one rank's arguments are wrong, every rank gets
+/// an error, and the communicator still works. If a rank leaves or stops, the others get an error
+/// instead of waiting for ever, and every later call fails.
+///
+/// It can move to another thread, but not be shared between threads:
+///
+/// ```compile_fail,E0277
+/// fn share(_: &impl Sync) {}
+/// share(&allcomm::init().unwrap());
+/// ```
+///
+/// Dropping it never waits for another rank.
+pub struct Communicator {
+    pub(crate) shared: Arc<Shared>,
+    not_sync: PhantomData<Cell<()>>,
+}
+
+pub(crate) struct Shared {
+    pub facts: Arc<Facts>,
+    pub runtime: &'static Runtime,
+    /// Locked for the length of a call, which also keeps the exit handler out.
+    engine: Mutex<Engine>,
+}
+
+impl Shared {
+    #[inline]
+    pub fn engine(&self) -> MutexGuard<'_, Engine> {
+        self.engine.lock().unwrap_or_else(|poisoned| {
+            let mut engine = poisoned.into_inner();
+            engine.poison();
+            engine
+        })
+    }
+}
+
+impl registry::Owner for Shared {
+    fn try_close(&self) {
+        match self.engine.try_lock() {
+            Ok(mut engine) => engine.close("exited"),
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner().close("panicked"),
+            Err(TryLockError::WouldBlock) => {}
+        }
+    }
+}
+
+impl Communicator {
+    /// A communicator of the ranks of `parent`.
+    ///
+    /// # Safety
+    /// `parent` is a live intracommunicator once MPI is started.
+    pub(crate) unsafe fn adopt(parent: ffi::MPI_Comm, config: Config) -> Result<Self> {
+        let during_init = |error: allcomm_types::Error| error.during(Collective::Init);
+        runtime::attach().map_err(during_init)?;
+        // A rank whose settings are bad carries on with the defaults, to tell the others.
+        let resolved = config
+            .resolve(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into()));
+        let settings = resolved.clone().unwrap_or_default();
+        let survey = || {
+            let watch =
+                Watch::new(Limits { warn_after: settings.warn_after, timeout: settings.timeout });
+            // SAFETY: the caller's promise.
+            let comm = unsafe { Comm::duplicate(parent, watch) }?;
+            let node = comm.split_by_node()?;
+            let leaders = comm.all_gather(&[node.broadcast(comm.rank() as u32, 0)?])?;
+            Ok(Facts {
+                topology: Arc::new(Topology::new(comm.rank(), leaders.into_iter())),
+                placement: Arc::new(Placement::survey(
+                    &node,
+                    settings.device.clone(),
+                    comm.rank() == 0,
+                )?),
+                settings: Arc::new(settings.clone()),
+                link: Arc::new(Link::new(comm)),
+            })
+        };
+        let world = Self::new(survey().map_err(during_init)?);
+        let needs_route = settings.device_route != DeviceRoute::Auto;
+        let local = resolved.and_then(|_| match needs_route || settings.device.is_some() {
+            true => world.shared.facts.placement.device().map(drop),
+            false => Ok(()),
+        });
+        let common = settings.common();
+        let call = Call { digest: digest(&common) as u32, ..Call::bare(Collective::Init) };
+        world.engine()?.perform(&call, |engine| {
+            engine.agree(&call, local, &common)?;
+            engine.set_up_host()?;
+            if needs_route { engine.set_up_devices().map(drop) } else { Ok(()) }
+        })?;
+        Ok(world)
+    }
+
+    pub(crate) fn new(facts: Facts) -> Self {
+        registry::collect();
+        let facts = Arc::new(facts);
+        let engine = Mutex::new(Engine::new(facts.clone()));
+        let shared = Arc::new(Shared { facts, runtime: runtime::get(), engine });
+        registry::open(Arc::<Shared>::downgrade(&shared));
+        Self { shared, not_sync: PhantomData }
+    }
+
+    /// The engine, for a blocking call.
+    #[inline]
+    pub(crate) fn engine(&self) -> Result<MutexGuard<'_, Engine>> {
+        self.shared.runtime.check_thread()?;
+        Ok(self.shared.engine())
+    }
+
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.shared.facts.link.comm.rank()
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.shared.facts.link.comm.size()
+    }
+
+    /// This rank's number among this communicator's ranks on its node.
+    pub fn local_rank(&self) -> usize {
+        self.shared.facts.topology.local_rank()
+    }
+
+    /// The number of this communicator's ranks on this rank's node.
+    pub fn local_size(&self) -> usize {
+        self.shared.facts.topology.neighbours().len()
+    }
+
+    /// The number of nodes that the ranks are on.
+    pub fn node_count(&self) -> usize {
+        self.shared.facts.topology.nodes()
+    }
+
+    /// This rank's GPU, on which its device arrays must be. It is opened when first asked for; see
+    /// [`Config::device`] for which it is. Not a collective call.
+    ///
+    /// # Errors
+    /// [`Unavailable`](crate::ErrorKind::Unavailable), naming what was looked for, if there is no
+    /// CUDA driver or no GPU.
+    pub fn device(&self) -> Result<Device> {
+        self.shared.facts.placement.device().cloned()
+    }
+
+    /// This rank's collectives so far, by route. Not a collective call.
+    pub fn stats(&self) -> Stats {
+        self.shared.engine().stats()
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Communicator(rank {} of {})", self.rank(), self.size())
+    }
+}

@@ -1,0 +1,169 @@
+//! Step 1 of a call: from its arguments to a [`Call`] for the ranks to compare and a checked
+//! [`Plan`] for an engine to run. Generics end above this file.
+
+use allcomm_device::driver::RawStream;
+use allcomm_types::plan::{Pattern, Plan};
+use allcomm_types::{ElementType, Error, Op, Order, Reduction, Result};
+
+use crate::buffer::{Place, Raw};
+use crate::call::{Call, Collective, Memory};
+
+/// The arguments of a collective. A buffer that this rank has no use for is not looked at.
+#[derive(Clone, Copy)]
+pub(crate) struct Arguments<'a> {
+    pub collective: Collective,
+    pub element: ElementType,
+    pub op: Option<Op>,
+    pub root: Option<usize>,
+    /// `None` where this rank's contribution is already in its place in `dst`.
+    pub src: Option<Raw<'a>>,
+    pub dst: Raw<'a>,
+}
+
+/// A valid plan, and for device arrays what must happen before it runs.
+#[derive(Clone, Copy)]
+pub(crate) struct Work<'a> {
+    pub plan: Plan<'a>,
+    pub device: Option<OnDevice>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct OnDevice {
+    pub ordinal: usize,
+    /// The streams of the two buffers, often the same.
+    pub streams: [RawStream; 2],
+}
+
+impl Work<'_> {
+    pub fn barrier(rank: usize, size: usize) -> Self {
+        Self { plan: Plan::empty(rank, size), device: None }
+    }
+}
+
+impl<'a> Arguments<'a> {
+    /// The call as far as it is known without looking at the buffers.
+    #[inline]
+    pub fn call(&self) -> Call {
+        let root = self.root.map(|root| root as u32);
+        Call { element: Some(self.element), op: self.op, root, ..Call::bare(self.collective) }
+    }
+
+    #[inline]
+    fn pattern(&self, size: usize) -> Result<Pattern> {
+        let root = self.root.unwrap_or(0);
+        if root >= size {
+            return Err(Error::invalid(format!("root {root} is not one of the {size} ranks")));
+        }
+        let reduction =
+            || Reduction::new(self.element, self.op.expect("a reduction has an operator"));
+        Ok(match self.collective {
+            Collective::AllReduce => Pattern::all_reduce(reduction()?),
+            Collective::ReduceScatter => Pattern::reduce_scatter(reduction()?),
+            Collective::AllGather => Pattern::ALL_GATHER,
+            Collective::Broadcast => Pattern::broadcast(root),
+            other => unreachable!("{other} takes no arrays"),
+        })
+    }
+
+    /// Checks the arguments of a collective whose blocks are all equally long, and completes `call`.
+    #[inline]
+    pub fn uniform(&self, call: &mut Call, rank: usize, size: usize) -> Result<Work<'a>> {
+        let mut work = self.locate(call, rank, size)?;
+        let (plan, dst) = (&mut work.plan, self.dst);
+        let (outgoing, incoming) = (plan.outgoing_blocks(), plan.incoming_blocks());
+        let count = match self.src {
+            Some(src) if plan.sends() && outgoing == 1 => src.len,
+            _ if incoming == 1 => dst.len,
+            Some(src) => src.len / outgoing,
+            None => dst.len / incoming,
+        };
+        let fits = |buffer: Raw, blocks: usize| blocks.checked_mul(count) == Some(buffer.len);
+        let src = self.src.filter(|_| plan.sends());
+        if src.is_some_and(|src| !fits(src, outgoing)) || (plan.receives() && !fits(dst, incoming))
+        {
+            return Err(self.wrong_lengths(outgoing, incoming));
+        }
+        if let Some(src) = src.filter(|_| plan.receives() && plan.pattern.fold.is_some())
+            && !plan.pattern.personal
+            && src.order_matters()
+            && dst.order_matters()
+            && src.shape != dst.shape
+        {
+            let (from, to) = (src.shape, dst.shape);
+            return Err(Error::invalid(format!(
+                "the source has shape {from:?}, the destination {to:?}"
+            )));
+        }
+        call.count = count as u64;
+        plan.block = count * self.element.size();
+        if self.src.is_none() {
+            plan.src = plan.dst_at(plan.incoming(rank));
+        }
+        Ok(work)
+    }
+
+    /// Checks all but the lengths, and leaves the plan's block length at zero.
+    #[inline]
+    pub fn locate(&self, call: &mut Call, rank: usize, size: usize) -> Result<Work<'a>> {
+        let (src, dst) = (self.src.unwrap_or(self.dst), self.dst);
+        let pattern = self.pattern(size)?;
+        let plan = Plan { pattern, src: src.address, dst: dst.address, ..Plan::empty(rank, size) };
+        let (src, dst) =
+            (if plan.sends() { src } else { dst }, if plan.receives() { dst } else { src });
+        let device = match (src.place, dst.place) {
+            (Place::Host, Place::Host) => None,
+            (
+                Place::Device { ordinal, stream: from },
+                Place::Device { ordinal: other, stream: to },
+            ) if ordinal == other => {
+                call.memory = Memory::Device;
+                Some(OnDevice { ordinal, streams: [from, to] })
+            }
+            (from, to) => return Err(wrong_places(from, to)),
+        };
+        if src.order_matters() && dst.order_matters() && src.order != dst.order {
+            let (from, to) = (src.order, dst.order);
+            return Err(Error::invalid(format!(
+                "the source is in {from} order, the destination in {to} order"
+            )));
+        }
+        // Every rank has the buffer that holds one block, whoever is the root.
+        let block = if pattern.personal { dst } else { src };
+        call.order = if block.order_matters() { block.order } else { Order::C };
+        Ok(Work { plan, device })
+    }
+
+    #[cold]
+    fn wrong_lengths(&self, outgoing: usize, incoming: usize) -> Error {
+        let (element, dst) = (self.element, self.dst.len);
+        let Some(Raw { len: src, .. }) = self.src else {
+            return Error::invalid(format!(
+                "{dst} x {element} can't be cut into {incoming} equal parts, one for each rank"
+            ));
+        };
+        let rule = match (outgoing, incoming) {
+            (1, 1) => "they must be equally long".into(),
+            (1, ranks) => format!("on {ranks} ranks the destination must be {ranks} times as long"),
+            (ranks, 1) => format!("on {ranks} ranks the source must be {ranks} times as long"),
+            (ranks, _) => format!("on {ranks} ranks they must be the same multiple of {ranks}"),
+        };
+        Error::invalid(format!(
+            "the source holds {src} x {element} and the destination {dst}; {rule}"
+        ))
+    }
+}
+
+#[cold]
+fn wrong_places(src: Place, dst: Place) -> Error {
+    let words = |place| match place {
+        Place::Host => Ok("on the host".into()),
+        Place::Device { ordinal, .. } => Ok(format!("on GPU {ordinal}")),
+        Place::Unusable(why) => Err(why),
+    };
+    Error::invalid(match (words(src), words(dst)) {
+        (Ok::<String, _>(src), Ok(dst)) => {
+            format!("the source is {src} and the destination {dst}; they must be in one place")
+        }
+        (Err(why), _) | (_, Err(why)) => format!("a buffer can't be used: {why}"),
+    })
+}

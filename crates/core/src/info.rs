@@ -1,0 +1,104 @@
+//! A report on the job, and on the routes that its calls take.
+
+use std::fmt;
+
+use allcomm_reduce::Isa;
+use allcomm_types::{Error, Result};
+
+use crate::call::{Call, Collective};
+use crate::engine::Stop;
+use crate::route::Route;
+use crate::{Communicator, device};
+
+/// The job's ranks, nodes, GPUs and libraries, the routes that calls take, and why. It displays as
+/// a table.
+#[derive(Clone, Debug)]
+pub struct Info {
+    host_route: Route,
+    device_route: Result<Route>,
+    rows: Vec<(&'static str, String)>,
+}
+
+impl Info {
+    /// The route of host arrays. Where it is [`Route::TwoLevel`], some calls take [`Route::Mpi`].
+    pub fn host_route(&self) -> Route {
+        self.host_route
+    }
+
+    /// The route of device arrays, or why there is none.
+    pub fn device_route(&self) -> Result<Route, &Error> {
+        self.device_route.as_ref().copied()
+    }
+}
+
+impl fmt::Display for Info {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows: Vec<_> =
+            self.rows.iter().map(|(name, value)| format!("{name:<14} {value}")).collect();
+        f.write_str(&rows.join("\n"))
+    }
+}
+
+impl Communicator {
+    /// Describes the job. All ranks call it together. It sets up the device route if there are GPUs.
+    ///
+    /// ```
+    /// let world = allcomm::init()?;
+    /// let info = world.info()?;
+    /// if world.rank() == 0 {
+    ///     println!("{info}");
+    /// }
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn info(&self) -> Result<Info> {
+        let call = Call::bare(Collective::Info);
+        let (host, devices) = self.engine()?.perform(&call, |engine| {
+            engine.agree(&call, Ok(()), "")?;
+            engine.set_up_host()?;
+            let host = engine.host().choice().expect("it was just set up").clone();
+            match engine.set_up_devices() {
+                Ok(devices) => Ok((host, Ok((devices.choice.clone(), devices.gpus)))),
+                Err(Stop::Refused(error)) => Ok((host, Err(error))),
+                Err(broken) => Err(broken),
+            }
+        })?;
+        let facts = &self.shared.facts;
+        let (fewest, most) =
+            facts.topology.node_sizes().fold((usize::MAX, 0), |(a, b), n| (a.min(n), b.max(n)));
+        let each = if fewest == most { most.to_string() } else { format!("{fewest} to {most}") };
+        let cores = match facts.placement.cores {
+            0 => "fewer cores than ranks, so waits yield at once".into(),
+            cores => format!("{cores} core(s) for this rank"),
+        };
+        let gpu = self.device().map(|device| {
+            let (major, minor) = device.cuda_version();
+            let count = devices.as_ref().map_or("?".into(), |(_, gpus)| gpus.to_string());
+            format!(
+                "{count} in use; this rank has {device:?}, with a driver for CUDA {major}.{minor}"
+            )
+        });
+        let or_none = |text: Result<String>| text.unwrap_or_else(|error| format!("none: {error}"));
+        let mut rows = vec![
+            ("ranks", self.size().to_string()),
+            ("nodes", format!("{}, with {each} rank(s) on each", self.node_count())),
+            ("CPU", format!("{}; {cores}", Isa::best().name())),
+            ("GPUs", or_none(gpu)),
+            ("allcomm", env!("CARGO_PKG_VERSION").into()),
+            ("MPI", self.shared.runtime.library.clone()),
+            ("NCCL", or_none(device::nccl_version())),
+            ("settings", facts.settings.common().replace("ALLCOMM_", "").replace('\n', " ")),
+            ("host arrays", format!("{}: {}", host.route, host.why)),
+        ];
+        if host.route == Route::TwoLevel {
+            let rule = "mpi for long calls other than all_reduce and broadcast, and for long float sums \
+                        and products in half precision or reproducible mode";
+            rows.push(("", rule.into()));
+        }
+        let device_route = devices.as_ref().map(|(choice, _)| choice.route).map_err(Error::clone);
+        rows.push((
+            "device arrays",
+            or_none(devices.map(|(choice, _)| format!("{}: {}", choice.route, choice.why))),
+        ));
+        Ok(Info { host_route: host.route, device_route, rows })
+    }
+}

@@ -1,0 +1,53 @@
+//! Collective communication on host and GPU arrays, for programs launched by `mpirun`.
+//!
+//! One call takes the fastest route that the job's layout allows, and gives the right answer or an
+//! error that says why. Before any data is written, the ranks compare their calls.
+//!
+//! ```
+//! use allcomm::Op;
+//!
+//! let world = allcomm::init()?;
+//! let mut field = vec![1.0; 1000];
+//! world.all_reduce_in_place(&mut field, Op::Sum)?;
+//! assert_eq!(field[0], world.size() as f64);
+//! # Ok::<(), allcomm::Error>(())
+//! ```
+//!
+//! Start at [`Communicator`]. [`Config`] lists the settings, [`Buffer`] what a call accepts, and
+//! [`Op`] the arithmetic.
+
+mod buffer;
+mod call;
+mod collectives;
+mod communicator;
+mod config;
+mod describe;
+mod device;
+mod disagreement;
+mod engine;
+mod host;
+mod host_array;
+mod info;
+mod link;
+mod mpi;
+mod pairwise;
+mod placement;
+mod record;
+mod route;
+mod topology;
+
+pub use allcomm_device::{Device, DeviceArray, DeviceView, DeviceViewMut, Stream};
+#[doc(hidden)]
+pub use allcomm_types::units;
+pub use allcomm_types::{Element, ElementType, Error, ErrorKind, Layout, Op, Order, Result};
+pub use buffer::{Buffer, BufferMut};
+pub use communicator::{Communicator, init, init_with};
+pub use config::{Config, DeviceRoute, HostRoute};
+#[cfg(feature = "half-2")]
+pub use half::{bf16, f16};
+pub use host_array::HostArray;
+pub use info::Info;
+#[cfg(feature = "num-complex-04")]
+pub use num_complex::{Complex32, Complex64};
+pub use record::{Stats, Usage};
+pub use route::Route;

@@ -1,0 +1,199 @@
+//! The meaning of the packets: farewells, and the roll call that finds out who is absent.
+
+use std::collections::BTreeMap;
+
+use allcomm_types::{Error, ErrorKind, Result};
+
+use super::post::{Envelope, MAX_PAYLOAD, Packet, Post};
+use crate::mpi::Comm;
+
+/// Up to this many ranks, each writes to all the others. Beyond it that would cost too many
+/// connections, so a farewell goes to a logarithmic number and there is no roll call.
+pub(crate) const EVERYONE: usize = 256;
+
+const FAREWELL: u8 = 0;
+/// "Are you waiting in a collective too?"
+const ASK: u8 = 1;
+const HERE: u8 = 2;
+
+/// The kinds of error that a farewell can carry.
+const NEWS: [ErrorKind; 3] = [ErrorKind::PeerLeft, ErrorKind::PeerFailed, ErrorKind::Timeout];
+
+/// A rank's last word on a communicator.
+#[derive(Clone, Debug)]
+pub(crate) struct Farewell {
+    /// It takes no part in this call, nor in any later one.
+    pub misses: u64,
+    /// What a rank that waits for it reports.
+    pub news: Error,
+    /// It left between calls, so it has no transfer unfinished.
+    pub orderly: bool,
+}
+
+impl Farewell {
+    /// From a rank that meets `error` in the middle of call `number`.
+    pub fn failing(rank: usize, number: u64, error: &Error) -> Self {
+        let news = match NEWS.contains(&error.kind()) {
+            true => error.clone(),
+            false => Error::new(ErrorKind::PeerFailed, format!("rank {rank} failed: {error}"))
+                .blaming([rank]),
+        };
+        Self { misses: number, news, orderly: false }
+    }
+
+    fn encode(&self) -> (Envelope, Vec<u8>) {
+        let ranks = self.news.ranks().iter().take(EVERYONE);
+        let envelope = Envelope {
+            kind: FAREWELL,
+            number: self.misses,
+            detail: NEWS.iter().position(|&kind| kind == self.news.kind()).unwrap_or(0) as u8,
+            tag: self.orderly.into(),
+            extra: ranks.len() as u32,
+            ..Envelope::default()
+        };
+        let ranks = ranks.flat_map(|&rank| (rank as u32).to_le_bytes());
+        (envelope, ranks.chain(self.news.to_string().into_bytes()).take(MAX_PAYLOAD).collect())
+    }
+
+    fn decode(packet: &Packet) -> Self {
+        let Envelope { number, detail, tag, extra, .. } = packet.envelope;
+        let (ranks, text) = packet.payload().split_at(4 * extra as usize);
+        let ranks = ranks.as_chunks().0.iter().map(|&rank| u32::from_le_bytes(rank) as usize);
+        let news =
+            Error::new(NEWS[usize::from(detail)], String::from_utf8_lossy(text)).blaming(ranks);
+        Self { misses: number, news, orderly: tag != 0 }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Mailbox {
+    post: Post,
+    own: Option<Farewell>,
+    own_is_posted: bool,
+    farewells: BTreeMap<usize, Farewell>,
+    /// The ranks that have answered the latest roll call.
+    present: Vec<usize>,
+}
+
+impl Mailbox {
+    /// Reads all that has arrived, and drives MPI. Only a rank that is waiting `in_collective`
+    /// answers a roll call.
+    pub fn poll(&mut self, comm: &Comm, in_collective: bool) -> Result<()> {
+        if let Some(own) = self.own.as_ref().filter(|_| !self.own_is_posted) {
+            self.own_is_posted = true;
+            let (envelope, payload) = own.encode();
+            audience(comm)
+                .into_iter()
+                .try_for_each(|to| self.post.send(comm, to, envelope, &payload))?;
+        }
+        while let Some(packet) = self.post.receive(comm)? {
+            let from = packet.envelope.from as usize;
+            match packet.envelope.kind {
+                FAREWELL => drop(self.farewells.insert(from, Farewell::decode(&packet))),
+                ASK if in_collective && self.own.is_none() => self.notify(comm, from, HERE)?,
+                HERE => self.present.push(from),
+                _ => {}
+            }
+            self.post.recycle(packet);
+        }
+        self.post.is_flushed().map(drop)
+    }
+
+    fn notify(&mut self, comm: &Comm, to: usize, kind: u8) -> Result<()> {
+        self.post.send(comm, to, Envelope { kind, ..Envelope::default() }, &[])
+    }
+
+    /// Keeps `farewell` for the next poll to post. Returns false if there already is one.
+    pub fn close(&mut self, farewell: Farewell) -> bool {
+        let first = self.own.is_none();
+        self.own.get_or_insert(farewell);
+        first
+    }
+
+    /// The news from a rank that takes no part in call `number`. A failure explains more than the
+    /// departures that follow from it, so it comes first.
+    pub fn bad_news(&self, number: u64) -> Option<&Error> {
+        let missing = self.farewells.values().filter(|farewell| farewell.misses <= number);
+        missing
+            .min_by_key(|farewell| (farewell.misses, farewell.orderly))
+            .map(|farewell| &farewell.news)
+    }
+
+    /// Whether any rank is known to have given up waiting.
+    pub fn has_timed_out(&self) -> bool {
+        self.farewells
+            .values()
+            .chain(&self.own)
+            .any(|farewell| farewell.news.kind() == ErrorKind::Timeout)
+    }
+
+    /// Asks every other rank whether it is waiting too.
+    pub fn call_roll(&mut self, comm: &Comm) -> Result<()> {
+        self.present.clear();
+        let others = audience(comm).into_iter().filter(|rank| !self.farewells.contains_key(rank));
+        others.collect::<Vec<_>>().into_iter().try_for_each(|to| self.notify(comm, to, ASK))
+    }
+
+    /// The ranks that have not answered.
+    pub fn silent(&self, comm: &Comm) -> Vec<usize> {
+        let answered =
+            |rank: &usize| self.present.contains(rank) || self.farewells.contains_key(rank);
+        audience(comm).into_iter().filter(|rank| !answered(rank)).collect()
+    }
+
+    /// Shuts the mailbox if this rank and all that write to it have left. Then returns whether
+    /// nothing can be in flight, so that the communicator may be freed: MPI reuses a freed one's
+    /// context, and would hand a stray message to its successor.
+    pub fn shut_if_deserted(&mut self, comm: &Comm) -> Option<bool> {
+        let own = self.own.as_ref().filter(|_| self.own_is_posted)?;
+        if self.farewells.len() < audience(comm).len() || !self.post.is_flushed().unwrap_or(true) {
+            return None;
+        }
+        self.post.shut();
+        Some(
+            self.farewells
+                .values()
+                .chain([own])
+                .all(|other| other.orderly && other.misses == own.misses),
+        )
+    }
+}
+
+fn audience(comm: &Comm) -> Vec<usize> {
+    audience_of(comm.rank(), comm.size())
+}
+
+/// The ranks that `rank` writes to, which are also those that write to it.
+fn audience_of(rank: usize, size: usize) -> Vec<usize> {
+    let mut ranks: Vec<_> = match size <= EVERYONE {
+        true => (0..size).collect(),
+        false => (0..=(size - 1).ilog2())
+            .flat_map(|bit| [rank + (1 << bit), rank + size - (1 << bit)])
+            .collect(),
+    };
+    ranks.iter_mut().for_each(|other| *other %= size);
+    ranks.retain(|&other| other != rank);
+    ranks.sort_unstable();
+    ranks.dedup();
+    ranks
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn audiences_are_mutual_and_small_in_a_large_job() {
+        for size in [1, 2, 5, EVERYONE + 1, 512, 1000] {
+            for rank in (0..size).step_by(7) {
+                let audience = audience_of(rank, size);
+                assert!(audience.iter().all(|&other| audience_of(other, size).contains(&rank)));
+                assert!(if size <= EVERYONE {
+                    audience.len() == size - 1
+                } else {
+                    audience.len() <= 20
+                });
+            }
+        }
+    }
+}
