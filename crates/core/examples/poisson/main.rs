@@ -1,0 +1,91 @@
+//! Solves a 3-D Poisson problem by conjugate gradients over all ranks, and checks the answer.
+//!
+//! ```text
+//! cargo build --release --example poisson --features cudarc-019
+//! mpirun -n 2 target/release/examples/poisson [--grid 128] [--device]
+//! ```
+//!
+//! Start at `solver.rs`. It and `halo.rs` hold all of the solver's communication, which is the same
+//! code for host and device arrays.
+
+mod backend;
+mod cpu;
+mod gpu;
+mod halo;
+mod problem;
+mod slab;
+mod solver;
+
+use std::process::ExitCode;
+
+use allcomm::{Communicator, Op, Route};
+use clap::{Parser, value_parser};
+
+use crate::cpu::Cpu;
+use crate::gpu::Gpu;
+use crate::slab::Slab;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Solves a Poisson problem on the unit cube by conjugate gradients, and checks the answer.
+#[derive(Parser)]
+#[command(name = "poisson")]
+struct Options {
+    /// Interior points along each axis
+    #[arg(long, value_name = "N", default_value_t = 96, value_parser = value_parser!(u16).range(1..))]
+    grid: u16,
+    /// Keep the fields on each rank's GPU
+    #[arg(long)]
+    device: bool,
+}
+
+fn main() -> allcomm::Result<ExitCode> {
+    let options = Options::parse();
+    let world = allcomm::init()?;
+    if let Err(error) = run(&world, &options) {
+        // One write, so that the ranks' lines don't interleave.
+        let line = format!("poisson: rank {}: {error}\n", world.rank());
+        eprint!("{line}");
+        return Ok(ExitCode::FAILURE);
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn run(world: &Communicator, options: &Options) -> Result {
+    let (n, ranks) = (options.grid.into(), world.size());
+    let slab = Slab::new(n, world.rank(), ranks)?;
+    if world.rank() == 0 {
+        println!("grid: {n} x {n} x {n}");
+        println!("ranks: {ranks}, on the {}", if options.device { "GPU" } else { "CPU" });
+    }
+
+    let rhs = problem::right_hand_side(slab);
+    let solution = if options.device {
+        solver::solve(world, slab, &mut Gpu::new(slab, world.device()?.ordinal())?, &rhs)?
+    } else {
+        solver::solve(world, slab, &mut Cpu::new(slab), &rhs)?
+    };
+
+    let error = world.all_reduce_scalar(problem::max_error(slab, &solution.field), Op::Max)?;
+    let bound = problem::error_bound(slab);
+    if world.rank() == 0 {
+        println!("iterations: {}", solution.iterations);
+        println!("error: {error:.6e} (the discretisation allows {bound:.2e})");
+        println!("routes: {}", routes(world));
+        println!("time an iteration: {:.1?}", solution.time / solution.iterations);
+    }
+    if error <= bound {
+        Ok(())
+    } else {
+        Err(format!("wrong answer: the error {error:.2e} is over its bound {bound:.2e}").into())
+    }
+}
+
+fn routes(world: &Communicator) -> String {
+    let stats = world.stats();
+    let used = Route::ALL.iter().filter_map(|&route| {
+        let calls = stats.usage(route).calls();
+        (calls > 0).then(|| format!("{route} ({calls} calls)"))
+    });
+    used.collect::<Vec<_>>().join(", ")
+}

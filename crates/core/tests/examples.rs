@@ -1,0 +1,80 @@
+//! Runs the examples under the launcher, as a user would.
+
+use std::path::PathBuf;
+
+use allcomm_launch::Job;
+
+/// Cargo builds the examples along with the tests, unless `--test` picks some of those.
+fn example(name: &str) -> PathBuf {
+    let test = std::env::current_exe().unwrap();
+    let path = test.ancestors().nth(2).unwrap().join("examples").join(name);
+    assert!(path.exists(), "run `cargo build -p allcomm --all-features --examples` first");
+    path
+}
+
+#[test]
+fn hello_gives_every_rank_the_sum() {
+    let outcome = Job::new(3).run(example("hello"), &[]);
+    outcome.assert_success();
+    for rank in 0..3 {
+        outcome.assert_mentions(&format!("rank {rank} of 3: the sum is 6\n"));
+    }
+}
+
+#[cfg(feature = "cudarc-019")]
+mod poisson {
+    use super::*;
+
+    struct Report {
+        iterations: f64,
+        error: f64,
+    }
+
+    fn solve(ranks: usize, grid: usize) -> Report {
+        let outcome = Job::new(ranks).run(example("poisson"), &["--grid", &grid.to_string()]);
+        outcome.assert_success();
+        let number = |label| {
+            let rest = outcome.stdout.lines().find_map(|line| line.strip_prefix(label));
+            let number = rest.and_then(|rest| rest.split_whitespace().next()?.parse().ok());
+            number.unwrap_or_else(|| panic!("no number after {label:?}:\n{}", outcome.output()))
+        };
+        Report { iterations: number("iterations:"), error: number("error:") }
+    }
+
+    #[test]
+    fn the_answer_does_not_depend_on_the_split() {
+        // 17 planes split unevenly, and 3 leave a rank with a single one.
+        for grid in [17, 3] {
+            let whole = solve(1, grid);
+            assert!(whole.iterations > grid as f64, "the problem is too easy to test the solver");
+            for ranks in [2, 3] {
+                let Report { iterations, error } = solve(ranks, grid);
+                let case = format!("grid {grid} on {ranks} ranks");
+                assert!((iterations - whole.iterations).abs() <= 1.0, "{case}: {iterations} steps");
+                assert!((error / whole.error - 1.0).abs() < 1e-5, "{case}: an error of {error}");
+            }
+        }
+    }
+
+    #[test]
+    fn halving_the_spacing_quarters_the_error() {
+        let order = (solve(2, 15).error / solve(2, 31).error).log2();
+        assert!((order - 2.0).abs() < 0.05, "the order of convergence is {order}");
+    }
+
+    #[test]
+    fn more_ranks_than_planes_is_an_error() {
+        let outcome = Job::new(3).run(example("poisson"), &["--grid", "2"]);
+        outcome.assert_failure();
+        outcome.assert_mentions("more ranks (3) than planes (2)");
+    }
+
+    #[test]
+    fn device_with_no_gpu_is_an_error_that_names_the_driver() {
+        let job = Job::new(2).env("CUDA_VISIBLE_DEVICES", "");
+        let outcome = job.run(example("poisson"), &["--grid", "8", "--device"]);
+        outcome.assert_failure();
+        outcome.assert_mentions("libcuda.so.1");
+        assert!(!outcome.output().contains("panicked"), "{}", outcome.output());
+    }
+}
