@@ -195,6 +195,7 @@ impl Stager {
                 self.sources.of((0..plan.size).map(parcel)),
                 result,
                 piece.len,
+                self.ring.stores,
             )
         };
         if plan.pattern.personal {

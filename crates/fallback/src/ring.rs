@@ -30,6 +30,9 @@ pub struct Ring {
     slot: usize,
     /// The number of ranks that share it, if they do.
     sharers: Option<usize>,
+    pub(crate) stores: allcomm_reduce::Stores,
+    rounds: usize,
+    min: usize,
 }
 
 impl Ring {
@@ -41,7 +44,14 @@ impl Ring {
 
     /// A ring for this rank alone.
     pub fn private(device: &Device, slot: usize) -> Result<Self> {
-        Ok(Self { memory: Pinned::new(device, 2 * DEPTH * slot)?, slot, sharers: None })
+        Ok(Self {
+            memory: Pinned::new(device, 2 * DEPTH * slot)?,
+            slot,
+            sharers: None,
+            stores: st(),
+            rounds: env("X_ROUNDS").unwrap_or(ROUNDS),
+            min: env("X_MIN").unwrap_or(MIN_ROUND),
+        })
     }
 
     /// The size of a shared ring, and the part of it that `rank` should place near itself.
@@ -54,7 +64,14 @@ impl Ring {
     /// A ring in `memory`, which all `ranks` ranks of the communicator have mapped.
     pub fn shared(memory: Pinned, ranks: usize, slot: usize) -> Self {
         assert!(memory.size() >= Self::shared_extent(0, ranks, slot).0);
-        Self { memory, slot, sharers: Some(ranks) }
+        Self {
+            memory,
+            slot,
+            sharers: Some(ranks),
+            stores: st(),
+            rounds: env("X_ROUNDS").unwrap_or(ROUNDS),
+            min: env("X_MIN").unwrap_or(MIN_ROUND),
+        }
     }
 
     pub(crate) fn is_shared(&self) -> bool {
@@ -72,11 +89,8 @@ impl Ring {
             true => plan.outgoing_blocks(),
             false => plan.outgoing_blocks().max(plan.incoming_blocks()),
         };
-        let env = |name: &str| std::env::var(name).ok().and_then(|v| v.parse::<usize>().ok());
         let widest = self.slot / side_by_side;
-        let wanted = (plan.block / env("X_ROUNDS").unwrap_or(ROUNDS))
-            .max(env("X_MIN").unwrap_or(MIN_ROUND))
-            .min(widest);
+        let wanted = (plan.block / self.rounds).max(self.min).min(widest);
         plan.block.div_ceil(plan.block.div_ceil(wanted).max(1)).max(1).next_multiple_of(64)
     }
 
@@ -114,5 +128,16 @@ impl Ring {
             (false, _) => (self.result(slot), plan.incoming_index(from)),
         };
         start.wrapping_add(index * window.len)
+    }
+}
+
+fn env(name: &str) -> Option<usize> {
+    std::env::var(name).ok().and_then(|v| allcomm_types::units::parse_bytes(&v))
+}
+fn st() -> allcomm_reduce::Stores {
+    if env("X_CACHED").is_some() {
+        allcomm_reduce::Stores::Cached
+    } else {
+        allcomm_reduce::Stores::Streaming
     }
 }

@@ -66,7 +66,9 @@ pub unsafe fn deliver(
         let (piece, sources) =
             (plan.incoming(0).clip(window), sources.of((0..plan.size).map(block)));
         // SAFETY: every source holds the window; only this rank's own can be the destination.
-        return unsafe { fold(reduction, plan.size, sources, plan.dst_at(piece), piece.len) };
+        return unsafe {
+            fold(reduction, plan.size, sources, plan.dst_at(piece), piece.len, stores)
+        };
     }
     // Its own block first, while packing has left it in the cache.
     let senders = plan.senders();

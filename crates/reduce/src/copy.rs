@@ -29,6 +29,37 @@ pub unsafe fn copy(src: *const u8, dst: *mut u8, bytes: usize, stores: Stores) {
     }
 }
 
+/// Stores `tile`, a multiple of 16 bytes long, past the cache. [`end_streaming`] must follow.
+///
+/// # Safety
+/// `dst` has room for it, and is aligned to 16 bytes.
+#[inline(always)]
+pub(crate) unsafe fn stream_tile<T>(tile: &T, dst: *mut u8) {
+    for at in (0..size_of::<T>()).step_by(16) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (src, dst) = (std::ptr::from_ref(tile).cast::<u8>().add(at), dst.add(at));
+            #[cfg(target_arch = "x86_64")]
+            {
+                use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
+                _mm_stream_si128(dst.cast(), _mm_loadu_si128(src.cast()));
+            }
+            #[cfg(not(target_arch = "x86_64"))]
+            src.copy_to_nonoverlapping(dst, 16);
+        }
+    }
+}
+
+/// Streaming stores are not ordered by a later release store unless fenced.
+#[inline]
+pub(crate) fn end_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
@@ -75,9 +106,8 @@ mod x86 {
             src.copy_to_nonoverlapping(dst, head);
             stream_lines(src.add(head), dst.add(head), lines);
             src.add(tail).copy_to_nonoverlapping(dst.add(tail), bytes - tail);
-            // Streaming stores are not ordered by a later release store unless fenced.
-            _mm_sfence();
         }
+        super::end_streaming();
     }
 
     #[test]

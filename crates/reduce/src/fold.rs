@@ -3,6 +3,7 @@
 use allcomm_types::{ElementType, Op, Reduction};
 use half::{bf16, f16};
 
+use crate::copy::{Stores, end_streaming, stream_tile};
 use crate::isa::{Isa, Level, prefetch};
 use crate::rules::{And, Avg, Complex, Max, Min, Operator, Or, Prod, Stored, Sum, Xor};
 
@@ -26,9 +27,14 @@ pub unsafe fn fold(
     sources: &[*const u8],
     dst: *mut u8,
     bytes: usize,
+    stores: Stores,
 ) {
+    let streams = stores == Stores::Streaming && dst.addr().is_multiple_of(16);
     // SAFETY: the caller's promise.
-    unsafe { dispatch(reduction, &Job { isa: Isa::best(), ranks, sources, dst, bytes }) }
+    unsafe { dispatch(reduction, &Job { isa: Isa::best(), ranks, sources, dst, bytes, streams }) };
+    if streams {
+        end_streaming();
+    }
 }
 
 struct Job<'a> {
@@ -37,6 +43,8 @@ struct Job<'a> {
     sources: &'a [*const u8],
     dst: *mut u8,
     bytes: usize,
+    /// Whether whole tiles bypass the cache. `dst` is then aligned to 16 bytes.
+    streams: bool,
 }
 
 /// Types that give the same bits share code: signed and unsigned sums, complex and real sums.
@@ -116,7 +124,7 @@ unsafe fn tiles<T: Stored, O: Operator<T::Wide>, const N: usize>(
     job: &Job,
     mut at: usize,
 ) -> usize {
-    let &Job { ranks, sources, dst, bytes, .. } = job;
+    let &Job { ranks, sources, dst, bytes, streams, .. } = job;
     let tile = size_of::<[T; N]>();
     while at + tile <= bytes {
         // SAFETY: the tile lies within `bytes`, and is read from every source before it is written.
@@ -130,7 +138,11 @@ unsafe fn tiles<T: Stored, O: Operator<T::Wide>, const N: usize>(
             for total in &mut totals {
                 *total = O::finish(*total, ranks);
             }
-            dst.add(at).cast::<[T; N]>().write_unaligned(T::narrow(totals));
+            let results = T::narrow(totals);
+            match tile == TILE && streams {
+                true => stream_tile(&results, dst.add(at)),
+                false => dst.add(at).cast::<[T; N]>().write_unaligned(results),
+            }
         }
         at += tile;
     }

@@ -5,7 +5,7 @@
 //! the caller's buffer before that step has agreed. Agreement therefore costs no step of its own.
 
 use allcomm_reduce::{Stores, copy, deliver, fold, pack};
-use allcomm_types::plan::{Plan, Ranks, Span};
+use allcomm_types::plan::{Plan, Span};
 use allcomm_types::{Reduction, Result};
 
 use crate::{Header, Node, Verdict, Wait};
@@ -37,7 +37,7 @@ impl Node {
             let streams = plan.incoming_blocks() * plan.block >= self.tuning.streaming_from;
             let stores = if streams { Stores::Streaming } else { Stores::Cached };
             match plan.pattern.fold {
-                Some(reduction) if self.sharing_pays(plan, stores) => {
+                Some(reduction) if self.sharing_pays(plan) => {
                     self.shared_fold(header, plan, reduction, stores, wait)
                 }
                 _ => self.relay(header, plan, stores, wait),
@@ -46,15 +46,15 @@ impl Node {
     }
 
     /// A relay has a receiver read `ranks - 1` blocks from other cores; a shared fold has it read
-    /// `2 (ranks - 1) / ranks` of one, but takes a step more. Only the latter can stream its result.
-    fn sharing_pays(&self, plan: &Plan, stores: Stores) -> bool {
+    /// `2 (ranks - 1) / ranks` of one, but takes a step more.
+    fn sharing_pays(&self, plan: &Plan) -> bool {
         let ranks = plan.size;
         if plan.pattern.personal || ranks == 1 {
             return false;
         }
         let extra = plan.block.saturating_mul((ranks - 1) * (ranks - 2));
         extra > self.tuning.one_step_extra * ranks
-            || (stores == Stores::Streaming && plan.pattern.to == Ranks::All)
+            || (ranks == 2 && plan.block >= self.tuning.pair_from)
     }
 
     /// Senders pack, everyone steps, receivers deliver.
@@ -134,7 +134,7 @@ impl Node {
                     false => self.inbox(from, len).wrapping_add(me * place),
                 }));
                 // SAFETY: the last step brought every peer's share, and a share fits in a place.
-                unsafe { fold(reduction, plan.size, sources, result, mine.len) };
+                unsafe { fold(reduction, plan.size, sources, result, mine.len, Stores::Cached) };
                 if plan.receives() {
                     // SAFETY: the share lies in `dst`. In place, it has been read for the last time.
                     unsafe { copy(result, plan.dst_at(mine), mine.len, stores) };

@@ -13,6 +13,8 @@ pub struct Tuning {
     pub streaming_from: usize,
     /// An all-reduce takes one step while that costs a rank at most this much extra reading.
     pub one_step_extra: usize,
+    /// X
+    pub pair_from: usize,
 }
 
 /// A second step costs about as long as reading this many bytes from other cores.
@@ -32,12 +34,18 @@ impl Tuning {
             streaming_from: env("X_STREAM")
                 .unwrap_or((shared / (2 * ranks)).clamp(private, 16 << 20)),
             one_step_extra: env("X_EXTRA").unwrap_or(STEP_IN_BYTES),
+            pair_from: env("X_PAIR").unwrap_or(usize::MAX),
         }
     }
 
     /// Sizes scaled to a given chunk, so that tiny chunks reach every algorithm with short arrays.
     pub fn scaled(chunk: usize) -> Self {
-        Self { chunk, streaming_from: 4 * chunk, one_step_extra: STEP_IN_BYTES.min(chunk / 4) }
+        Self {
+            chunk,
+            streaming_from: 4 * chunk,
+            one_step_extra: STEP_IN_BYTES.min(chunk / 4),
+            pair_from: 4 * chunk,
+        }
     }
 
     /// The chunk, as a whole number of cache lines for each of `ranks`.

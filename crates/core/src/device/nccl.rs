@@ -321,12 +321,11 @@ impl Wire for Transfers<'_> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        // SAFETY: a group was started.
-        if std::mem::take(&mut self.grouping) {
-            unsafe { call!(self.nccl.library, ncclGroupEnd()) }
-        } else {
-            Ok(())
+        if !std::mem::take(&mut self.grouping) {
+            return Ok(());
         }
+        // SAFETY: a group was started.
+        unsafe { call!(self.nccl.library, ncclGroupEnd()) }
     }
 
     unsafe fn copy(&mut self, src: *const u8, dst: *mut u8, bytes: usize) -> Result<()> {

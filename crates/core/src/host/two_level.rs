@@ -180,6 +180,7 @@ impl TwoLevel {
                             &[plan.dst_at(mine)],
                             plan.dst_at(mine),
                             mine.len,
+                            Stores::Cached,
                         );
                     }
                 }

@@ -188,7 +188,7 @@ impl Native {
             let may_differ = window.len <= REPLICATED && !reduction.element().is_integer();
             if plan.receives() && (may_differ || reduction.op() == Op::Avg) {
                 // SAFETY: a fold of the result alone, which divides an average and makes NaNs canonical.
-                unsafe { fold(reduction, plan.size, &[dst], dst, window.len) };
+                unsafe { fold(reduction, plan.size, &[dst], dst, window.len, Stores::Cached) };
             }
         }
         Ok(())
@@ -246,7 +246,7 @@ impl Wire for Transfers<'_> {
         let ranks = self.comm.size();
         let sources = self.sources.of((0..ranks).map(|rank| first.wrapping_add(rank * stride)));
         // SAFETY: the contract of `Wire`.
-        unsafe { fold(reduction, ranks, sources, dst, bytes) };
+        unsafe { fold(reduction, ranks, sources, dst, bytes, Stores::Cached) };
         Ok(())
     }
 }

@@ -80,7 +80,12 @@ impl Runtime {
             call!(MPI_Comm_size(ffi::RSMPI_COMM_WORLD, &mut ranks))?;
             launcher::check(ranks as usize, &library, |name| std::env::var(name).ok())?;
             // `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`.
-            call!(MPI_Comm_create_keyval(None, Some(on_finalize), &mut key, ptr::null_mut()))?;
+            call!(MPI_Comm_create_keyval(
+                Some(never_copied),
+                Some(on_finalize),
+                &mut key,
+                ptr::null_mut()
+            ))?;
             call!(MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, ptr::null_mut()))?;
             level == ffi::RSMPI_THREAD_MULTIPLE
         };
@@ -145,6 +150,20 @@ extern "C" fn on_process_exit(status: c_int, _: *mut c_void) {
         // SAFETY: we started MPI, and every communicator is closed.
         unsafe { ffi::MPI_Finalize() };
     }
+}
+
+/// `MPI_COMM_NULL_COPY_FN`, a macro that the bindings lack.
+unsafe extern "C" fn never_copied(
+    _: ffi::MPI_Comm,
+    _: c_int,
+    _: *mut c_void,
+    _: *mut c_void,
+    _: *mut c_void,
+    copied: *mut c_int,
+) -> c_int {
+    // SAFETY: MPI passes a flag to write.
+    unsafe { *copied = 0 };
+    0
 }
 
 unsafe extern "C" fn on_finalize(

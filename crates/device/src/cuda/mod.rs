@@ -92,6 +92,31 @@ pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Driver>> {
     Ok(Arc::new(Cuda { identity, context, kernels: OnceLock::new() }))
 }
 
+/// The driver hands a shorter upload to the compute engine, which processes take turns on: with
+/// four on one H200 it takes 556 us. As two rows it goes to a copy engine, and takes 17 us.
+const INLINED_BELOW: usize = 32 << 10;
+
+fn two_rows_up(src: *const u8, dst: *mut u8, row: usize) -> sys::CUDA_MEMCPY2D {
+    sys::CUDA_MEMCPY2D {
+        srcXInBytes: 0,
+        srcY: 0,
+        srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_HOST,
+        srcHost: src.cast(),
+        srcDevice: 0,
+        srcArray: ptr::null_mut(),
+        srcPitch: row,
+        dstXInBytes: 0,
+        dstY: 0,
+        dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+        dstHost: ptr::null_mut(),
+        dstDevice: dst as _,
+        dstArray: ptr::null_mut(),
+        dstPitch: row,
+        WidthInBytes: row,
+        Height: 2,
+    }
+}
+
 #[derive(Debug)]
 struct Cuda {
     identity: Identity,
@@ -219,6 +244,25 @@ impl Driver for Cuda {
     ) -> Result<()> {
         let stream = stream.0 as sys::CUstream;
         match direction {
+            Direction::Up if bytes < INLINED_BELOW => {
+                // An odd length ends with a second copy, of the last two bytes.
+                let half = bytes / 2;
+                if half > 0 {
+                    bound!(self, cuMemcpy2DAsync_v2(&two_rows_up(src, dst, half), stream))?;
+                }
+                match (bytes % 2, half) {
+                    (0, _) => Ok(()),
+                    (_, 0) => bound!(self, cuMemcpyHtoDAsync_v2(dst as _, src.cast(), 1, stream)),
+                    _ => {
+                        let last = two_rows_up(
+                            src.wrapping_add(bytes - 2),
+                            dst.wrapping_add(bytes - 2),
+                            1,
+                        );
+                        bound!(self, cuMemcpy2DAsync_v2(&last, stream))
+                    }
+                }
+            }
             Direction::Up => {
                 bound!(self, cuMemcpyHtoDAsync_v2(dst as _, src.cast(), bytes, stream))
             }

@@ -8,11 +8,12 @@ use ElementType::*;
 fn folded(isa: Isa, reduction: Reduction, inputs: &[Vec<u8>]) -> Vec<u8> {
     let mut result = vec![0xA5; inputs[0].len()];
     let sources: Vec<_> = inputs.iter().map(|input| input.as_ptr()).collect();
-    let (dst, bytes) = (result.as_mut_ptr(), result.len());
+    let (ranks, dst, bytes) = (inputs.len(), result.as_mut_ptr(), result.len());
+    // With an odd number of inputs, so that both kinds of store are tried.
+    let streams = ranks % 2 == 1 && dst.addr().is_multiple_of(16);
     // SAFETY: the inputs and the result are separate and equally long.
-    unsafe {
-        dispatch(reduction, &Job { isa, ranks: inputs.len(), sources: &sources, dst, bytes })
-    };
+    unsafe { dispatch(reduction, &Job { isa, ranks, sources: &sources, dst, bytes, streams }) };
+    end_streaming();
     result
 }
 
@@ -98,6 +99,6 @@ fn the_destination_may_be_a_source() {
     let dst = cast_slice_mut::<_, u8>(&mut second).as_mut_ptr();
     let sources = [cast_slice::<_, u8>(&first).as_ptr(), dst];
     // SAFETY: both arrays hold 800 bytes.
-    unsafe { fold(Reduction::new(F64, Op::Prod).unwrap(), 2, &sources, dst, 800) };
+    unsafe { fold(Reduction::new(F64, Op::Prod).unwrap(), 2, &sources, dst, 800, Stores::Cached) };
     assert_eq!(second, [3.0; 100]);
 }

@@ -1,0 +1,44 @@
+//! What the tests share. Each test binary uses part of it.
+
+#![allow(dead_code)]
+
+use allcomm::{Communicator, Config, DeviceRoute, Error, ErrorKind, HostRoute, Result, Stream};
+use allcomm_launch::Job;
+use allcomm_sim::Sim;
+
+/// A world on each host route of one node.
+pub fn host_worlds() -> [Communicator; 2] {
+    [HostRoute::Shm, HostRoute::Mpi]
+        .map(|route| allcomm::init_with(Config::new().host_route(route)).unwrap())
+}
+
+/// A world on the `staged` route of a simulated GPU, and a stream on it.
+pub fn simulated(config: Config) -> (Communicator, Sim, Stream) {
+    let sim = Sim::new(allcomm::init().unwrap().rank() as u64);
+    let config = config.open_device(sim.device()).device_route(DeviceRoute::Staged);
+    let stream = sim.device().new_stream().unwrap();
+    (allcomm::init_with(config).unwrap(), sim, stream)
+}
+
+/// A job on a real GPU. NCCL accepts ranks that share one if it takes them for different hosts.
+pub fn gpu_job(ranks: usize, route: &str) -> Job {
+    let job = Job::new(ranks).env("ALLCOMM_DEVICE_ROUTE", route);
+    let job = job.env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_IB_DISABLE", "1");
+    (0..ranks).fold(job, |job, rank| job.rank_env(rank, "NCCL_HOSTID", format!("rank-{rank}")))
+}
+
+/// Asserts that `result` is an error of this `kind` that says all the `words`.
+#[track_caller]
+pub fn fails<T>(result: Result<T>, kind: ErrorKind, words: &[&str]) -> Error {
+    let Err(error) = result else { panic!("expected {kind:?}, saying {words:?}") };
+    let says = |word: &&str| error.to_string().contains(word);
+    assert!(error.kind() == kind && words.iter().all(says), "not {kind:?} {words:?}: {error:?}");
+    error
+}
+
+/// Asserts that the communicator gives a right answer.
+#[track_caller]
+pub fn still_works(world: &Communicator) {
+    let total = world.all_reduce_scalar(world.rank() + 1, allcomm::Op::Sum).unwrap();
+    assert_eq!(total, world.size() * (world.size() + 1) / 2);
+}

@@ -1,0 +1,78 @@
+//! Scratch memory doesn't grow with the arrays, and a repeated call allocates nothing.
+
+mod common;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use allcomm::{BufferMut, Communicator, Config, DeviceArray, HostRoute, Op};
+use allcomm_launch::Job;
+use common::{host_worlds, simulated};
+
+struct Counting;
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+// SAFETY: it passes everything on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(address, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// The longest makes arrays of 72 MiB on three ranks, more than the scratch memory may be.
+const PARTS: [usize; 4] = [1, 300, 50_000, 3 << 20];
+
+fn repeats_for_free<B: BufferMut<f64>>(world: &Communicator, zeros: impl Fn(usize) -> B) {
+    let mut scratch = None;
+    for len in PARTS {
+        let (mut part, mut whole) = (zeros(len), zeros(len * world.size()));
+        let mut calls = || {
+            let before = ALLOCATIONS.get();
+            world.all_reduce_in_place(&mut whole, Op::Sum).unwrap();
+            world.all_reduce_in_place(&mut part, Op::Max).unwrap();
+            world.all_gather(&part, &mut whole).unwrap();
+            world.reduce_scatter(&whole, &mut part, Op::Sum).unwrap();
+            world.broadcast(&mut whole, 1).unwrap();
+            world.barrier().unwrap();
+            ALLOCATIONS.get() - before
+        };
+        calls();
+        assert_eq!(calls(), 0, "allocations at {len} elements");
+        let bytes = world.stats().scratch_bytes();
+        assert!(bytes <= 64 << 20 && bytes == *scratch.get_or_insert(bytes), "{bytes} of scratch");
+    }
+}
+
+#[test]
+fn on_the_host() {
+    Job::new(3).test(|| {
+        for world in host_worlds() {
+            repeats_for_free(&world, |len| vec![0.0; len]);
+        }
+    });
+}
+
+#[test]
+fn staged() {
+    Job::new(3).test(|| {
+        for route in [HostRoute::Shm, HostRoute::Mpi] {
+            let (world, sim, stream) = simulated(Config::new().host_route(route));
+            let before = sim.allocations();
+            repeats_for_free(&world, |len| DeviceArray::zeros(&stream, len).unwrap());
+            assert_eq!(sim.allocations() - before, 2 * PARTS.len() as u64, "the arrays alone");
+        }
+    });
+}

@@ -1,0 +1,114 @@
+//! What only a real GPU can show: stream order against a running kernel, and cudarc's buffers.
+
+mod common;
+
+use std::sync::Arc;
+
+use allcomm::{Communicator, DeviceArray, Op, Stream};
+use common::gpu_job;
+use cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg};
+use cudarc::nvrtc::Ptx;
+
+const LEN: usize = 300_000;
+
+/// One block that idles for 100 ms, and only then writes `value` to every element.
+const SLOW_FILL: &str = "
+.version 7.0
+.target sm_60
+.address_size 64
+.visible .entry slow_fill(.param .u64 array, .param .u64 len, .param .f64 value) {
+    .reg .u64 at, end, now, deadline;
+    .reg .u32 thread;
+    .reg .f64 x;
+    .reg .pred p;
+    mov.u64 deadline, %globaltimer;
+    add.u64 deadline, deadline, 100000000;
+idle:
+    mov.u64 now, %globaltimer;
+    setp.lt.u64 p, now, deadline;
+    @p bra idle;
+    ld.param.u64 at, [array];
+    ld.param.u64 end, [len];
+    ld.param.f64 x, [value];
+    mad.lo.u64 end, end, 8, at;
+    mov.u32 thread, %tid.x;
+    mad.wide.u32 at, thread, 8, at;
+fill:
+    setp.ge.u64 p, at, end;
+    @p ret;
+    st.f64 [at], x;
+    add.u64 at, at, 2048;
+    bra fill;
+}";
+
+/// Launches it on `$stream`, for an array given as a cudarc slice or as an address.
+macro_rules! slow_fill {
+    ($stream:expr, $array:expr, $value:expr) => {{
+        let module = $stream.context().load_module(Ptx::from_src(SLOW_FILL)).unwrap();
+        let kernel = module.load_function("slow_fill").unwrap();
+        let shape =
+            LaunchConfig { grid_dim: (1, 1, 1), block_dim: (256, 1, 1), shared_mem_bytes: 0 };
+        let (len, value): (usize, f64) = (LEN, $value);
+        let mut launch = $stream.launch_builder(&kernel);
+        // SAFETY: the arguments are the kernel's, and the array holds `LEN` elements.
+        unsafe { launch.arg($array).arg(&len).arg(&value).launch(shape) }.unwrap();
+        // Unloading it would wait for the kernel.
+        std::mem::forget(module);
+    }};
+}
+
+fn on_every_route(body: impl Fn(&Communicator, [Arc<CudaStream>; 2])) {
+    for (route, ranks) in ["staged", "nccl"].iter().flat_map(|route| [1, 2, 4].map(|n| (route, n)))
+    {
+        gpu_job(ranks, route).test(|| {
+            let world = allcomm::init().unwrap();
+            let context = CudaContext::new(world.device().unwrap().ordinal()).unwrap();
+            let streams = [(); 2].map(|()| context.new_stream().unwrap());
+            // NCCL's first call connects, which would outlast the kernel.
+            let mut warm = streams[0].alloc_zeros::<f64>(LEN).unwrap();
+            world.all_reduce_in_place(&mut warm, Op::Sum).unwrap();
+            body(&world, streams);
+            assert_eq!(world.stats().last_route().unwrap().to_string(), *route);
+        });
+    }
+}
+
+fn own_arrays(world: &Communicator, streams: &[Arc<CudaStream>; 2]) {
+    let device = world.device().unwrap();
+    let [src, mut dst] = streams.each_ref().map(|stream| {
+        // SAFETY: cudarc's stream is in the primary context, and outlives the array.
+        let stream = unsafe { Stream::from_raw(&device, stream.cu_stream().cast()) };
+        DeviceArray::<f64>::zeros(&stream, LEN).unwrap()
+    });
+    for late in [0, 1] {
+        let (address, value) = [(src.as_ptr(), 3.0), (dst.as_ptr(), -1.0)][late];
+        slow_fill!(streams[late], &(address as u64), value);
+        world.all_reduce(&src, &mut dst, Op::Sum).unwrap();
+        assert!(dst.to_vec().unwrap() == vec![3.0 * world.size() as f64; LEN], "stream {late}");
+    }
+}
+
+fn cudarc_slices(world: &Communicator, [first, second]: &[Arc<CudaStream>; 2]) {
+    let (size, part) = (world.size(), LEN / 4 - 1);
+    let [mut src, mut dst] = [(); 2].map(|()| first.alloc_zeros::<f64>(LEN).unwrap());
+    for (stream, value) in [(first, 2.0), (second, 5.0)] {
+        // cudarc tracks a slice's use on another stream, and the call must honour that too.
+        slow_fill!(stream, &mut src, value);
+        world.all_reduce(&src, &mut dst, Op::Sum).unwrap();
+        assert!(second.clone_dtoh(&dst).unwrap() == vec![value * size as f64; LEN]);
+    }
+    first.memset_zeros(&mut dst).unwrap();
+    world.all_gather(&src.slice(3..3 + part), &mut dst.slice_mut(1..1 + size * part)).unwrap();
+    let mut expected = vec![0.0; LEN];
+    expected[1..1 + size * part].fill(5.0);
+    assert!(first.clone_dtoh(&dst).unwrap() == expected);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_calls_wait_for_a_slow_kernel_on_another_stream() {
+    on_every_route(|world, streams| {
+        own_arrays(world, &streams);
+        cudarc_slices(world, &streams);
+    });
+}
