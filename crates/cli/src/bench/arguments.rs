@@ -1,0 +1,86 @@
+//! The command line.
+
+use std::fmt;
+
+use allcomm::units::parse_bytes;
+use allcomm::{Error, Result};
+use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use serde::Serialize;
+
+use super::collectives::{COLLECTIVES, Collective};
+use super::contenders::Peer;
+
+/// What to time, and against what.
+#[derive(clap::Args, Debug)]
+pub struct Arguments {
+    /// The collectives to time, on f64; reductions are sums
+    #[arg(required = true, value_name = "COLLECTIVE", value_parser = collective())]
+    pub(super) collectives: Vec<&'static Collective>,
+
+    /// Sizes of a rank's larger buffer, each rounded up to whole elements
+    #[arg(long, value_delimiter = ',', value_parser = size)]
+    #[arg(default_value = "8,1KiB,32KiB,1MiB,8MiB,64MiB")]
+    pub(super) sizes: Vec<usize>,
+
+    /// Where the arrays are; the ALLCOMM_* variables choose the route, as in any program
+    #[arg(long, value_enum, default_value_t = Memory::Host)]
+    pub(super) memory: Memory,
+
+    /// What to compare with [default: all that take this memory, except copy]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    peers: Vec<Peer>,
+
+    /// Time to spend on each contender at each size; at least 7 calls are timed
+    #[arg(long, default_value = "0.15", value_parser = seconds)]
+    pub(super) seconds: f64,
+
+    /// Print JSON in place of tables
+    #[arg(long)]
+    pub(super) json: bool,
+}
+
+impl Arguments {
+    /// The peers that were named, or else the defaults for this memory.
+    pub(super) fn peers(&self) -> Result<Vec<Peer>> {
+        if let Some(peer) = self.peers.iter().find(|peer| peer.memory() != self.memory) {
+            let memory = peer.memory();
+            return Err(Error::invalid(format!("the peer {peer} needs --memory {memory}")));
+        }
+        let wanted = |peer: &Peer| match self.peers.is_empty() {
+            true => peer.memory() == self.memory && peer.is_default(),
+            false => self.peers.contains(peer),
+        };
+        Ok(Peer::value_variants().iter().copied().filter(wanted).collect())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Memory {
+    Host,
+    Device,
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().expect("none is skipped").get_name())
+    }
+}
+
+fn collective() -> impl TypedValueParser<Value = &'static Collective> {
+    PossibleValuesParser::new(COLLECTIVES.iter().map(|collective| collective.name))
+        .map(|name| Collective::named(&name).expect("the parser knows only these names"))
+}
+
+fn size(text: &str) -> Result<usize, &'static str> {
+    parse_bytes(text)
+        .filter(|&bytes| bytes > 0)
+        .ok_or("expected a size above zero, such as 8, 1KiB or 64MiB")
+}
+
+fn seconds(text: &str) -> Result<f64, &'static str> {
+    (text.parse().ok())
+        .filter(|seconds: &f64| seconds.is_finite() && *seconds >= 0.0)
+        .ok_or("expected a number of seconds, such as 0.5")
+}

@@ -1,0 +1,80 @@
+//! A case's source and destination, which all contenders share.
+
+use allcomm::{DeviceArray, HostArray, Result, Stream};
+
+use super::collectives::Case;
+use super::cuda::Pinned;
+use super::values::Inputs;
+
+pub enum Arrays {
+    Host {
+        src: Vec<f64>,
+        dst: Vec<f64>,
+    },
+    Device {
+        src: DeviceArray<f64>,
+        dst: DeviceArray<f64>,
+        /// Where inputs are made and results checked.
+        mirror: Pinned,
+    },
+}
+
+/// A vector of zeros, or an error if there is no room.
+pub fn zeros(len: usize) -> Result<Vec<f64>> {
+    HostArray::zeros(len).map(HostArray::into_vec)
+}
+
+impl Arrays {
+    /// Arrays on `stream`'s GPU, or without one on the host.
+    pub fn new(case: &Case, stream: Option<&Stream>) -> Result<Self> {
+        let [src, dst] = case.lens();
+        let Some(stream) = stream else {
+            return Ok(Self::Host { src: zeros(src)?, dst: zeros(dst)? });
+        };
+        let arrays = Self::Device {
+            src: DeviceArray::zeros(stream, src)?,
+            dst: DeviceArray::zeros(stream, dst)?,
+            mirror: Pinned::zeros(stream.device(), src.max(dst))?,
+        };
+        stream.synchronize().map(|()| arrays)
+    }
+
+    /// Rewrites the source. On a GPU, the copy is complete on return.
+    pub fn fill(&mut self, inputs: &Inputs) -> Result<()> {
+        match self {
+            Self::Host { src, .. } => inputs.fill(src),
+            Self::Device { src, mirror, .. } => {
+                let values = &mut mirror[..src.len()];
+                inputs.fill(values);
+                src.copy_from_slice(values)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The destination's values.
+    pub fn result(&mut self) -> Result<&[f64]> {
+        match self {
+            Self::Host { dst, .. } => Ok(dst),
+            Self::Device { dst, mirror, .. } => {
+                let values = &mut mirror[..dst.len()];
+                dst.copy_to_slice(values)?;
+                Ok(values)
+            }
+        }
+    }
+
+    /// The source and destination, for a peer that takes host memory.
+    pub fn on_host(&mut self) -> [&mut [f64]; 2] {
+        let Self::Host { src, dst } = self else { unreachable!("a host peer got device arrays") };
+        [src, dst]
+    }
+
+    /// The source and destination, for a peer that takes device memory.
+    pub fn on_device(&mut self) -> [&mut DeviceArray<f64>; 2] {
+        let Self::Device { src, dst, .. } = self else {
+            unreachable!("a device peer got host arrays")
+        };
+        [src, dst]
+    }
+}

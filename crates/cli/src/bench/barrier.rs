@@ -1,0 +1,113 @@
+//! The barrier that lines the ranks up, the same for every contender.
+//!
+//! Ranks leave `MPI_Barrier` a good part of a small call's time apart, and that skew would count as
+//! part of the call. So within a node each rank counts its arrivals in a shared cache line of its
+//! own, and spins until all the others' counts have caught up. Only between nodes does MPI help.
+
+use std::ffi::c_int;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::{hint, mem, ptr, slice, thread};
+
+use mpi::ffi;
+
+use super::job::Job;
+
+/// Polls before a waiting rank starts to yield: tens of microseconds, against which the skew that a
+/// yield adds is small.
+const SPINS: u32 = 1000;
+
+/// Two cache lines wide, because x86 fetches lines in pairs.
+#[repr(align(128))]
+struct Arrivals(AtomicU64);
+
+pub struct Barrier<'job> {
+    node: ffi::MPI_Comm,
+    window: ffi::MPI_Win,
+    /// One for each rank of this node, in `window`.
+    arrivals: &'job [Arrivals],
+    local_rank: usize,
+    spans_nodes: bool,
+}
+
+impl<'job> Barrier<'job> {
+    /// Collective.
+    pub fn new(job: &'job Job) -> Self {
+        let (mut rank, mut ranks, mut unit) = (0, 0, 0);
+        let mut base = ptr::null_mut::<u8>();
+        // SAFETY: MPI is running, zero bits are a valid handle to overwrite, and every output can be
+        // written. The window has a spare slot for alignment, which comes out the same on all ranks
+        // because mappings start on a page. It is only accessed atomically, and lives until `free`.
+        unsafe {
+            let (world, info) = (ffi::RSMPI_COMM_WORLD, ffi::RSMPI_INFO_NULL);
+            let (mut node, mut window) = (mem::zeroed(), mem::zeroed());
+            ffi::MPI_Comm_split_type(world, ffi::RSMPI_COMM_TYPE_SHARED, 0, info, &mut node);
+            ffi::MPI_Comm_rank(node, &mut rank);
+            ffi::MPI_Comm_size(node, &mut ranks);
+            let (local_rank, ranks) = (rank as usize, ranks as usize);
+
+            let slots = if local_rank == 0 { ranks + 1 } else { 0 };
+            let mut bytes = (slots * size_of::<Arrivals>()) as ffi::MPI_Aint;
+            ffi::MPI_Win_allocate_shared(bytes, 1, info, node, (&raw mut base).cast(), &mut window);
+            ffi::MPI_Win_shared_query(window, 0, &mut bytes, &mut unit, (&raw mut base).cast());
+            let first = base.add(base.align_offset(align_of::<Arrivals>())).cast::<Arrivals>();
+            first.add(local_rank).write(Arrivals(AtomicU64::new(0)));
+            ffi::MPI_Barrier(node);
+
+            let arrivals = slice::from_raw_parts(first, ranks);
+            Self { node, window, arrivals, local_rank, spans_nodes: ranks < job.place().ranks }
+        }
+    }
+
+    /// Returns once every rank has called it.
+    pub fn wait(&self) {
+        if self.spans_nodes {
+            // SAFETY: MPI is running.
+            unsafe { ffi::MPI_Barrier(ffi::RSMPI_COMM_WORLD) };
+        }
+        self.wait_for_node();
+    }
+
+    /// [`wait`](Self::wait), with the ranks leaving as close together as they can: they reach the
+    /// second round at nearly the same time, so none is in the middle of a yield when it ends.
+    pub fn line_up(&self) {
+        self.wait();
+        self.wait_for_node();
+    }
+
+    fn wait_for_node(&self) {
+        let mine = &self.arrivals[self.local_rank].0;
+        let round = mine.load(Relaxed) + 1;
+        mine.store(round, Release);
+        let mut spins = 0;
+        while self.arrivals.iter().any(|theirs| theirs.0.load(Acquire) < round) {
+            if spins < SPINS {
+                spins += 1;
+                hint::spin_loop();
+            } else {
+                self.drive_mpi();
+                thread::yield_now();
+            }
+        }
+    }
+
+    /// A rank that is still in an MPI call may need a message that this one has only queued.
+    fn drive_mpi(&self) {
+        let mut found: c_int = 0;
+        // SAFETY: the communicator is live, and `found` can be written.
+        unsafe {
+            let (source, tag) = (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG);
+            ffi::MPI_Iprobe(source, tag, self.node, &mut found, ffi::RSMPI_STATUS_IGNORE);
+        }
+    }
+
+    /// Collective, which is why it is not a `Drop`.
+    pub fn free(self) {
+        let Self { mut node, mut window, .. } = self;
+        // SAFETY: both are live, and nothing reads the window again.
+        unsafe {
+            ffi::MPI_Win_free(&mut window);
+            ffi::MPI_Comm_free(&mut node);
+        }
+    }
+}

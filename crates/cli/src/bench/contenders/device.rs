@@ -1,0 +1,99 @@
+//! The peers for device arrays.
+//!
+//! A call that fails ends the job, so no buffer is freed while a copy may still be using it.
+
+use std::ops::DerefMut;
+
+use allcomm::{Device, Result, Stream};
+
+use super::{Contender, PlainMpi};
+use crate::bench::arrays::{Arrays, zeros};
+use crate::bench::collectives::Case;
+use crate::bench::cuda::{self, Pinned};
+use crate::bench::nccl::Nccl;
+
+/// Copy down, MPI, copy up, through host buffers that are made once.
+pub struct CopyMpi<'a, Buffer> {
+    mpi: PlainMpi,
+    stream: &'a Stream,
+    src: Buffer,
+    dst: Buffer,
+}
+
+impl<'a> CopyMpi<'a, Vec<f64>> {
+    pub fn pageable(case: Case, stream: &'a Stream) -> Result<Self> {
+        let [src, dst] = case.lens().map(zeros);
+        Ok(Self { mpi: PlainMpi(case), stream, src: src?, dst: dst? })
+    }
+}
+
+impl<'a> CopyMpi<'a, Pinned> {
+    pub fn pinned(case: Case, stream: &'a Stream) -> Result<Self> {
+        let [src, dst] = case.lens().map(|len| Pinned::zeros(stream.device(), len));
+        Ok(Self { mpi: PlainMpi(case), stream, src: src?, dst: dst? })
+    }
+}
+
+impl<Buffer: DerefMut<Target = [f64]>> Contender for CopyMpi<'_, Buffer> {
+    fn call(&mut self, arrays: &mut Arrays) -> Result<()> {
+        let [src, dst] = arrays.on_device();
+        // SAFETY: the next line waits for the copy.
+        unsafe { cuda::copy_down(src, &mut self.src, self.stream) }?;
+        cuda::wait(self.stream)?;
+        self.mpi.exchange(&mut self.src, &mut self.dst);
+        // SAFETY: the next line waits for the copy.
+        unsafe { cuda::copy_up(&self.dst, dst, self.stream) }?;
+        cuda::wait(self.stream)
+    }
+}
+
+/// The plain NCCL call, and the wait for its stream.
+pub struct PlainNccl<'a> {
+    pub case: Case,
+    pub nccl: &'a Nccl,
+    pub stream: &'a Stream,
+}
+
+impl Contender for PlainNccl<'_> {
+    fn call(&mut self, arrays: &mut Arrays) -> Result<()> {
+        let [src, dst] = arrays.on_device();
+        assert_eq!([src.len(), dst.len()], self.case.lens());
+        let operands = self.case.operands(src.as_mut_ptr(), dst.as_mut_ptr());
+        // SAFETY: the lengths are the case's, all ranks take the same turns, and the next line waits.
+        unsafe { self.nccl.enqueue(self.case.collective, operands, self.stream) }?;
+        cuda::wait(self.stream)
+    }
+}
+
+/// Every rank copies its source down and its destination up at once: the traffic that any route
+/// through the host has to carry.
+pub struct PcieFloor {
+    down: Stream,
+    up: Stream,
+    src: Pinned,
+    dst: Pinned,
+}
+
+impl PcieFloor {
+    pub fn new(case: Case, device: &Device) -> Result<Self> {
+        let [src, dst] = case.lens().map(|len| Pinned::zeros(device, len));
+        Ok(Self { down: device.new_stream()?, up: device.new_stream()?, src: src?, dst: dst? })
+    }
+}
+
+impl Contender for PcieFloor {
+    fn call(&mut self, arrays: &mut Arrays) -> Result<()> {
+        let [src, dst] = arrays.on_device();
+        // SAFETY: the arrays' own stream is idle between calls, and both copies are waited for below.
+        unsafe {
+            cuda::copy_down(src, &mut self.src, &self.down)?;
+            cuda::copy_up(&self.dst, dst, &self.up)?;
+        }
+        cuda::wait(&self.down)?;
+        cuda::wait(&self.up)
+    }
+
+    fn is_reference(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,60 @@
+//! What the figures were measured on, as rank 0 sees it.
+
+use std::collections::BTreeMap;
+use std::{env, fmt, fs};
+
+use allcomm::{Communicator, Stream};
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub struct Machine {
+    allcomm: &'static str,
+    ranks: usize,
+    nodes: usize,
+    cpu: Option<String>,
+    mpi: String,
+    /// Only where the arrays are on it.
+    gpu: Option<String>,
+    /// The `ALLCOMM_*` variables that are set.
+    settings: BTreeMap<String, String>,
+}
+
+impl Machine {
+    pub fn describe(world: &Communicator, stream: Option<&Stream>) -> Self {
+        let settings = env::vars_os()
+            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+            .filter(|(name, _)| name.starts_with("ALLCOMM_"));
+        Self {
+            allcomm: env!("CARGO_PKG_VERSION"),
+            ranks: world.size(),
+            nodes: world.node_count(),
+            cpu: cpu_model(),
+            mpi: mpi_library(),
+            gpu: stream.map(|stream| stream.device().name().into()),
+            settings: settings.collect(),
+        }
+    }
+}
+
+impl fmt::Display for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} rank(s) on {} node(s)", self.ranks, self.nodes)?;
+        for part in self.cpu.iter().chain(&self.gpu).chain([&self.mpi]) {
+            write!(f, "; {part}")?;
+        }
+        self.settings.iter().try_for_each(|(name, value)| write!(f, "; {name}={value}"))
+    }
+}
+
+fn cpu_model() -> Option<String> {
+    let text = fs::read_to_string("/proc/cpuinfo").ok()?;
+    let line = text.lines().find(|line| line.starts_with("model name"))?;
+    Some(line.split_once(':')?.1.trim().into())
+}
+
+/// The library's name and version, without the build details that follow them.
+fn mpi_library() -> String {
+    let text = mpi::environment::library_version().unwrap_or_default();
+    let first = text.split([',', '\n', '\0']).next().unwrap_or_default();
+    first.split_whitespace().collect::<Vec<_>>().join(" ")
+}

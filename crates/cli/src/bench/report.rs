@@ -1,0 +1,175 @@
+//! The figures, as JSON through serde and as tables through `Display`.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use allcomm::Route;
+use allcomm::units::Bytes;
+use serde::Serialize;
+
+use super::arguments::{Arguments, Memory};
+use super::collectives::Case;
+use super::machine::Machine;
+use super::measure::Timing;
+
+/// Goes up when a field of the JSON is removed or changes its meaning.
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Serialize)]
+pub struct Report {
+    format_version: u32,
+    #[serde(flatten)]
+    machine: Machine,
+    memory: Memory,
+    element: &'static str,
+    /// The time allowed for each contender at each size.
+    seconds: f64,
+    rows: Vec<Row>,
+    summaries: Vec<Summary>,
+    /// The reason, for each peer that could not run.
+    not_run: BTreeMap<String, String>,
+}
+
+/// One case. Bandwidths are in 10^9 bytes a second, as nccl-tests defines them.
+#[derive(Serialize)]
+pub struct Row {
+    collective: &'static str,
+    bytes: usize,
+    route: String,
+    calls: usize,
+    time_us: f64,
+    algbw_gb_s: f64,
+    busbw_gb_s: f64,
+    peers: Vec<Comparison>,
+}
+
+#[derive(Serialize)]
+struct Comparison {
+    name: String,
+    calls: usize,
+    time_us: f64,
+    /// The peer's time over ours.
+    ratio: f64,
+}
+
+/// A peer's ratios over all sizes of one collective.
+#[derive(Serialize)]
+struct Summary {
+    collective: &'static str,
+    peer: String,
+    geometric_mean: f64,
+    minimum: f64,
+}
+
+impl Row {
+    /// `timings` has ours first.
+    pub fn new(case: &Case, route: Route, timings: &[Timing]) -> Self {
+        let (ours, peers) = timings.split_first().expect("our call always runs");
+        let compare = |peer: &Timing| Comparison {
+            name: peer.name.clone(),
+            calls: peer.calls,
+            time_us: peer.seconds * 1e6,
+            ratio: peer.seconds / ours.seconds,
+        };
+        let algbw_gb_s = case.bytes as f64 / ours.seconds / 1e9;
+        Self {
+            collective: case.collective.name,
+            bytes: case.bytes,
+            route: route.to_string(),
+            calls: ours.calls,
+            time_us: ours.seconds * 1e6,
+            algbw_gb_s,
+            busbw_gb_s: algbw_gb_s * case.bus_factor(),
+            peers: peers.iter().map(compare).collect(),
+        }
+    }
+}
+
+/// Runs of rows of one collective, which all have the same peers.
+fn tables(rows: &[Row]) -> impl Iterator<Item = &[Row]> {
+    rows.chunk_by(|a, b| a.collective == b.collective)
+}
+
+fn summarize(table: &[Row]) -> impl Iterator<Item = Summary> {
+    table[0].peers.iter().enumerate().map(move |(column, peer)| {
+        let ratios = || table.iter().map(|row| row.peers[column].ratio);
+        Summary {
+            collective: table[0].collective,
+            peer: peer.name.clone(),
+            geometric_mean: (ratios().map(f64::ln).sum::<f64>() / table.len() as f64).exp(),
+            minimum: ratios().fold(f64::INFINITY, f64::min),
+        }
+    })
+}
+
+impl Report {
+    pub fn new(
+        machine: Machine,
+        arguments: &Arguments,
+        rows: Vec<Row>,
+        not_run: BTreeMap<String, String>,
+    ) -> Self {
+        Self {
+            format_version: FORMAT_VERSION,
+            machine,
+            memory: arguments.memory,
+            element: "f64",
+            seconds: arguments.seconds,
+            summaries: tables(&rows).flat_map(summarize).collect(),
+            rows,
+            not_run,
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}", self.machine)?;
+        write!(f, "Times are medians of the slowest rank. A ratio is the peer's time over ours.")?;
+        for (peer, why) in &self.not_run {
+            write!(f, "\n{peer} was not run: {why}")?;
+        }
+        for table in tables(&self.rows) {
+            write!(f, "\n\n{}, {} on the {}", table[0].collective, self.element, self.memory)?;
+            write_aligned(f, &cells(table))?;
+        }
+        Ok(())
+    }
+}
+
+/// A header, a line for each size, and the summaries under their ratios.
+fn cells(table: &[Row]) -> Vec<Vec<String>> {
+    let figure = |value: f64| format!("{value:.2}");
+    let ours = ["size", "route", "time us", "algbw GB/s", "busbw GB/s"];
+    let peers =
+        table[0].peers.iter().flat_map(|peer| [format!("{} us", peer.name), "ratio".into()]);
+    let mut lines = vec![ours.map(String::from).into_iter().chain(peers).collect()];
+    for row in table {
+        let mut line = vec![Bytes(row.bytes).to_string(), row.route.clone()];
+        line.extend([row.time_us, row.algbw_gb_s, row.busbw_gb_s].map(figure));
+        line.extend(row.peers.iter().flat_map(|peer| [peer.time_us, peer.ratio].map(figure)));
+        lines.push(line);
+    }
+    let footer = |label: &str, pick: fn(Summary) -> f64| {
+        let mut line = vec![label.to_string()];
+        line.resize(ours.len(), String::new());
+        line.extend(summarize(table).flat_map(|summary| [String::new(), figure(pick(summary))]));
+        line
+    };
+    if !table[0].peers.is_empty() {
+        lines.push(footer("geomean", |summary| summary.geometric_mean));
+        lines.push(footer("minimum", |summary| summary.minimum));
+    }
+    lines
+}
+
+fn write_aligned(f: &mut fmt::Formatter<'_>, lines: &[Vec<String>]) -> fmt::Result {
+    let width = |column: usize| lines.iter().map(|line| line[column].len()).fold(0, usize::max);
+    for line in lines {
+        writeln!(f)?;
+        for (column, cell) in line.iter().enumerate() {
+            write!(f, "  {cell:>0$}", width(column))?;
+        }
+    }
+    Ok(())
+}

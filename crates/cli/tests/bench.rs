@@ -1,0 +1,125 @@
+//! `allcomm bench`, run as a user would. No test depends on how long a call takes.
+
+use std::process::Command;
+
+use allcomm_launch::{Job, Outcome};
+use serde_json::Value;
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_allcomm");
+const ALL: &str = "all-reduce all-gather reduce-scatter broadcast";
+
+fn bench(job: Job, arguments: &str) -> Outcome {
+    let line = format!("bench --seconds 0.005 {arguments}");
+    job.run(PROGRAM, &line.split(' ').collect::<Vec<_>>())
+}
+
+fn report(job: Job, arguments: &str) -> Value {
+    let outcome = bench(job, &format!("{arguments} --json"));
+    outcome.assert_success();
+    serde_json::from_str(&outcome.stdout).unwrap()
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap()
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap()
+}
+
+fn peer_names(row: &Value) -> Vec<&str> {
+    list(&row["peers"]).iter().map(|peer| peer["name"].as_str().unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_close(value: &Value, expected: f64) {
+    assert!((number(value) / expected - 1.0).abs() < 1e-9, "{value} is not {expected}");
+}
+
+#[test]
+fn json_has_the_real_sizes_and_the_bandwidths_of_nccl_tests() {
+    let report = report(Job::new(3), &format!("{ALL} --sizes 1,1KiB --peers mpi,copy"));
+    for (key, value) in [("format_version", 1), ("ranks", 3), ("nodes", 1)] {
+        assert_eq!(report[key], value, "{key}");
+    }
+    assert!(report["mpi"].as_str().unwrap().contains("MPI"));
+    assert!(report["gpu"].is_null());
+
+    let expected = [
+        ("all-reduce", [8, 1024], 4.0 / 3.0),
+        ("all-gather", [24, 1032], 2.0 / 3.0),
+        ("reduce-scatter", [24, 1032], 2.0 / 3.0),
+        ("broadcast", [8, 1024], 1.0),
+    ];
+    let (rows, summaries) = (list(&report["rows"]), list(&report["summaries"]));
+    assert_eq!((rows.len(), summaries.len()), (8, 8));
+    let tables = rows.chunks(2).zip(summaries.chunks(2));
+    for ((name, sizes, bus_factor), (rows, summaries)) in expected.into_iter().zip(tables) {
+        for (row, bytes) in rows.iter().zip(sizes) {
+            assert_eq!((&row["collective"], &row["bytes"]), (&name.into(), &bytes.into()));
+            assert!(number(&row["calls"]) >= 7.0);
+            let time = number(&row["time_us"]);
+            assert_close(&row["algbw_gb_s"], f64::from(bytes) / time / 1e3);
+            assert_close(&row["busbw_gb_s"], f64::from(bytes) / time / 1e3 * bus_factor);
+            assert_eq!(peer_names(row), ["mpi", "copy"]);
+            assert_close(&row["peers"][0]["ratio"], number(&row["peers"][0]["time_us"]) / time);
+        }
+        for (peer, summary) in summaries.iter().enumerate() {
+            let [a, b] = [0, 1].map(|size| number(&rows[size]["peers"][peer]["ratio"]));
+            assert_close(&summary["geometric_mean"], (a * b).sqrt());
+            assert_close(&summary["minimum"], a.min(b));
+        }
+    }
+}
+
+#[test]
+fn the_table_has_a_line_for_each_size_and_the_route_that_ran() {
+    for route in ["shm", "mpi"] {
+        let job = Job::new(2).env("ALLCOMM_HOST_ROUTE", route);
+        let outcome = bench(job, "all-reduce --sizes 8,32KiB");
+        outcome.assert_success();
+        outcome.assert_mentions(&format!("ALLCOMM_HOST_ROUTE={route}"));
+        let (_, table) = outcome.stdout.split_once("all-reduce, f64 on the host\n").unwrap();
+        assert!(table.lines().all(|line| Some(line.len()) == table.find('\n')), "{table}");
+        let lines: Vec<Vec<_>> = table.lines().map(|l| l.split_whitespace().collect()).collect();
+        let [header, small, large, mean, minimum] = &lines[..] else { panic!("{table}") };
+        assert_eq!(header.join(" "), "size route time us algbw GB/s busbw GB/s mpi us ratio");
+        for (line, labels, figures) in [
+            (small, &["8", "B", route][..], 5),
+            (large, &["32", "KiB", route], 5),
+            (mean, &["geomean"], 1),
+            (minimum, &["minimum"], 1),
+        ] {
+            let rest = line.strip_prefix(labels).unwrap_or_else(|| panic!("{table}"));
+            assert_eq!(rest.len(), figures, "{table}");
+            assert!(rest.iter().all(|cell| cell.parse().is_ok_and(f64::is_finite)), "{table}");
+        }
+    }
+}
+
+#[test]
+fn a_bad_argument_says_what_is_accepted() {
+    for (arguments, advice) in [
+        ("--json", "<COLLECTIVE>"),
+        ("scan", "all-reduce, all-gather"),
+        ("broadcast --sizes 8,lots", "such as 8, 1KiB"),
+        ("broadcast --sizes 0", "above zero"),
+        ("broadcast --sizes 16GiB", "under 16 GiB"),
+        ("broadcast --seconds nan", "number of seconds"),
+        ("broadcast --peers gloo", "copy-mpi"),
+        ("broadcast --peers nccl", "nccl needs --memory device"),
+    ] {
+        let output =
+            Command::new(PROGRAM).arg("bench").args(arguments.split(' ')).output().unwrap();
+        let error = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && error.contains(advice), "{arguments}: {error}");
+    }
+}
+
+#[test]
+fn device_memory_without_a_gpu_names_the_driver() {
+    let job = Job::new(2).env("CUDA_VISIBLE_DEVICES", "");
+    let outcome = bench(job, "all-reduce --memory device");
+    outcome.assert_failure();
+    outcome.assert_mentions("libcuda.so.1");
+}
