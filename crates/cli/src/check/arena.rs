@@ -1,0 +1,119 @@
+//! The memory that cases run in, and the calls themselves: the only code that is generic in the
+//! element type.
+
+use allcomm::{
+    Buffer, BufferMut, Communicator, Complex32, Complex64, DeviceArray, DeviceView, DeviceViewMut,
+    Element, Result, Stream, bf16, f16,
+};
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::case::{Case, Collective};
+use super::scene::Scene;
+
+/// Grows to the largest scene, because allocating on a shared GPU is slow.
+pub struct Arena {
+    /// Aligned for every element type.
+    host: Vec<u128>,
+    device: Option<DeviceArray<u8>>,
+}
+
+impl Arena {
+    /// In device memory if there is a `stream`.
+    pub fn new(stream: Option<&Stream>) -> Result<Self> {
+        let device = stream.map(|stream| DeviceArray::zeros(stream, 0)).transpose()?;
+        Ok(Self { host: Vec::new(), device })
+    }
+
+    /// Makes the call of `case` on `scene`. Returns the call's outcome and the memory after it.
+    pub fn play(
+        &mut self,
+        world: &Communicator,
+        case: &Case,
+        scene: &Scene,
+    ) -> Result<(Result<()>, &[u8])> {
+        let len = scene.before.len();
+        self.host.resize(self.host.len().max(len.div_ceil(size_of::<u128>())), 0);
+        let host = &mut cast_slice_mut(&mut self.host)[..len];
+        let Some(device) = &mut self.device else {
+            host.copy_from_slice(&scene.before);
+            return Ok((dispatch(world, case, scene, Memory::Host(host)), host));
+        };
+        if device.len() < len {
+            *device = DeviceArray::zeros(device.stream(), len.next_power_of_two())?;
+        }
+        device.view_mut(..len)?.copy_from_slice(&scene.before)?;
+        let outcome = dispatch(world, case, scene, Memory::Device(device));
+        device.view(..len)?.copy_to_slice(host)?;
+        Ok((outcome, host))
+    }
+}
+
+/// Holds a scene, from its start.
+enum Memory<'a> {
+    Host(&'a mut [u8]),
+    Device(&'a mut DeviceArray<u8>),
+}
+
+fn dispatch(world: &Communicator, case: &Case, scene: &Scene, memory: Memory) -> Result<()> {
+    macro_rules! among {
+        ($($type:ty),*) => {
+            match case.element {
+                $(<$type>::TYPE => typed::<$type>(world, case, scene, memory),)*
+                other => unreachable!("the check has no Rust type for {other}"),
+            }
+        };
+    }
+    among!(i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64, Complex32, Complex64)
+}
+
+fn typed<T: Element>(
+    world: &Communicator,
+    case: &Case,
+    scene: &Scene,
+    memory: Memory,
+) -> Result<()> {
+    let Scene { src, dst, .. } = scene;
+    match memory {
+        Memory::Host(bytes) => {
+            let (low, high) = bytes.split_at_mut(dst.start);
+            let src: &[T] = cast_slice(&low[src.clone()]);
+            let dst: &mut [T] = cast_slice_mut(&mut high[..dst.len()]);
+            match (case.collective, case.op) {
+                (Collective::AllReduceScalar, Some(op)) => {
+                    world.all_reduce_scalar(src[0], op).map(|total| dst[0] = total)
+                }
+                _ => call(world, case, src, dst),
+            }
+        }
+        Memory::Device(array) => {
+            let (base, stream, size) = (array.as_mut_ptr(), array.stream(), size_of::<T>());
+            let at = |offset| base.wrapping_add(offset).cast::<T>();
+            // SAFETY: the array is borrowed exclusively, and a scene's buffers lie apart within it,
+            // each a whole number of elements from its aligned start.
+            let (src, mut dst) = unsafe {
+                (
+                    DeviceView::from_raw_parts(at(src.start), src.len() / size, stream),
+                    DeviceViewMut::from_raw_parts(at(dst.start), dst.len() / size, stream),
+                )
+            };
+            call(world, case, &src, &mut dst)
+        }
+    }
+}
+
+fn call<T: Element>(
+    world: &Communicator,
+    case: &Case,
+    src: &(impl Buffer<T> + ?Sized),
+    dst: &mut (impl BufferMut<T> + ?Sized),
+) -> Result<()> {
+    match (case.collective, case.in_place, case.op) {
+        (Collective::AllReduce, false, Some(op)) => world.all_reduce(src, dst, op),
+        (Collective::AllReduce, true, Some(op)) => world.all_reduce_in_place(dst, op),
+        (Collective::ReduceScatter, false, Some(op)) => world.reduce_scatter(src, dst, op),
+        (Collective::AllGather, false, None) => world.all_gather(src, dst),
+        (Collective::AllGather, true, None) => world.all_gather_in_place(dst),
+        (Collective::Broadcast, true, None) => world.broadcast(dst, case.root),
+        _ => unreachable!("there is no such call as {case}"),
+    }
+}

@@ -1,0 +1,112 @@
+//! `allcomm check`: one table of cases, on every route available, against a serial fold.
+//!
+//! A *pass* (`pass`) is a fresh communicator with one route, chunk size and mode. It runs *cases*
+//! (`case`) dealt from the `table`. For each, a rank lays out a `scene`: its buffers before the
+//! call, and what they must hold afterwards, which it works out alone from seeded `inputs` by the
+//! `reference` arithmetic. The ranks pool their findings over plain MPI, so that the verdict doesn't
+//! depend on the code that it judges.
+
+mod arena;
+mod barrier;
+mod case;
+mod inputs;
+mod number;
+mod pass;
+mod plain;
+mod reference;
+mod report;
+mod routes;
+mod scene;
+mod table;
+
+use std::process::ExitCode;
+
+use allcomm::{Config, Error, Result};
+
+pub use report::{Report, Verdict};
+use routes::Job;
+
+/// The command line of `allcomm check`.
+#[derive(clap::Args, Debug)]
+pub struct Arguments {
+    /// Check only the routes for arrays in this memory
+    #[arg(long, value_enum)]
+    memory: Option<Memory>,
+    /// Count a device route that can't run as a failure
+    #[arg(long)]
+    require_gpu: bool,
+    /// Run a tenth of the cases
+    #[arg(long)]
+    quick: bool,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
+enum Memory {
+    Host,
+    Device,
+}
+
+/// What to run.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scope {
+    /// The routes for host arrays.
+    pub host: bool,
+    /// The `staged` route, over each host route.
+    pub staged: bool,
+    /// The `nccl` route, which needs a real GPU.
+    pub nccl: bool,
+    /// Whether a device route that can't run is a failure.
+    pub require_gpu: bool,
+    /// A tenth of the cases.
+    pub quick: bool,
+}
+
+/// Runs the subcommand.
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let &Arguments { memory, require_gpu, quick } = arguments;
+    let (host, device) = (memory != Some(Memory::Device), memory != Some(Memory::Host));
+    if require_gpu && !device {
+        return Err(Error::invalid("--require-gpu contradicts --memory host; drop one of them"));
+    }
+    let scope = Scope { host, staged: device, nccl: device, require_gpu, quick };
+    let report = check(&Config::new(), scope)?;
+    Ok(if report.succeeded() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Runs the passes in `scope`, each on `base` with its own route, chunk size and mode.
+///
+/// All ranks call it together, and get the same verdicts. Rank 0 prints each as it is reached, and
+/// a rank that finds a fault describes it on standard error.
+pub fn check(base: &Config, scope: Scope) -> Result<Report> {
+    let job = Job::survey(base, scope)?;
+    let say = |line: &dyn std::fmt::Display| {
+        if job.rank == 0 {
+            println!("{line}");
+        }
+    };
+    say(&format_args!("allcomm check: {} rank(s) on {} node(s)", job.ranks, job.nodes));
+    let mut report = Report::default();
+    for target in job.targets(scope) {
+        for pass in job.passes(target, scope.quick) {
+            let verdict = match job.obstacle(target) {
+                Some(why) => Verdict::Skipped(why),
+                None => pass.run(base, &job),
+            };
+            let Verdict::Skipped(why) = verdict else {
+                say(report.add(&pass, verdict));
+                continue;
+            };
+            // No other pass on this route could run either.
+            let verdict = match scope.require_gpu && target.device.is_some() {
+                true => Verdict::Failed(format!("--require-gpu was given, but {why}")),
+                false => Verdict::Skipped(why),
+            };
+            say(report.add(&target, verdict));
+            break;
+        }
+    }
+    say(&report.summary());
+    // A launcher ends the job at the first failing exit, which must not cut off rank 0's lines.
+    plain::barrier();
+    Ok(report)
+}

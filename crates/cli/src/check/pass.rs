@@ -1,0 +1,156 @@
+//! A pass: one route, chunk size and mode, run on a fresh communicator through to a verdict.
+
+use std::fmt;
+use std::time::Instant;
+
+use allcomm::{Communicator, Config, ElementType, ErrorKind, Op, Result, Route};
+
+use super::arena::Arena;
+use super::case::{Case, Collective};
+use super::routes::{Job, Target};
+use super::scene::Scene;
+use super::table::Table;
+use super::{Verdict, barrier, plain};
+
+/// A rank describes this many failures in a pass, and only counts the rest.
+const DESCRIBED: u64 = 5;
+
+#[derive(Debug)]
+pub struct Pass {
+    pub target: Target,
+    pub reproducible: bool,
+    pub table: Table,
+}
+
+/// What one rank has found in a pass.
+struct Findings<'a> {
+    pass: &'a Pass,
+    rank: usize,
+    cases: usize,
+    failures: u64,
+    /// For each case, a hash of a result that may round in its own way, but alike on all ranks.
+    digests: Vec<u64>,
+}
+
+impl Findings<'_> {
+    fn fail(&mut self, during: &dyn fmt::Display, what: &dyn fmt::Display) {
+        self.failures += 1;
+        if self.failures <= DESCRIBED {
+            // One write, so that the ranks' lines don't mix.
+            let line = format!("rank {}: {}: {during}: {what}\n", self.rank, self.pass);
+            eprint!("{line}");
+        }
+    }
+
+    fn record(&mut self, case: &dyn fmt::Display, outcome: Result<(), String>) {
+        self.cases += 1;
+        if let Err(what) = outcome {
+            self.fail(case, &what);
+        }
+    }
+}
+
+impl Pass {
+    /// All ranks call it together. A wrong result stops no rank, so they stay in step.
+    pub fn run(&self, base: &Config, job: &Job) -> Verdict {
+        let start = Instant::now();
+        let config = self.target.config(base).reproducible(self.reproducible);
+        let world = allcomm::init_with(match self.table.chunk {
+            Some(chunk) => config.chunk_size(chunk),
+            None => config,
+        });
+        let unavailable = world.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable);
+        let skipped = plain::first_to_deny(unavailable).is_none();
+        let ready = plain::first_to_deny(world.is_ok()).is_none();
+        let cases = self.table.cases();
+        let digests = vec![0; cases.len()];
+        let mut findings = Findings { pass: self, rank: job.rank, cases: 0, failures: 0, digests };
+        match world {
+            Err(why) if skipped => return Verdict::Skipped(why.to_string()),
+            Err(error) => findings.fail(&"setting up", &error),
+            Ok(_) if !ready => {}
+            // A rank that gives up drops the communicator, which ends the others' calls too.
+            Ok(world) => {
+                if let Err(error) = self.play(&world, &cases, &mut findings) {
+                    findings.fail(&"giving up", &error);
+                }
+            }
+        }
+        for (index, first) in plain::broadcast(&findings.digests).into_iter().enumerate() {
+            if findings.digests[index] != first {
+                findings.fail(&cases[index], &"the result's bits are not those of rank 0");
+            }
+        }
+        match plain::all_gather(findings.failures).into_iter().sum::<u64>() {
+            0 => Verdict::Passed { cases: findings.cases, time: start.elapsed() },
+            failures => Verdict::Failed(format!("the ranks found {failures} fault(s)")),
+        }
+    }
+
+    /// An error is one of the check's own use of the GPU.
+    fn play(&self, world: &Communicator, cases: &[Case], findings: &mut Findings) -> Result<()> {
+        if self.target.device.is_none() && !self.reproducible {
+            let late = if self.table.chunk.is_some() { 0 } else { world.size() - 1 };
+            findings.record(&"barrier", barrier::holds_for(world, late));
+        }
+        let stream = self.target.device.map(|_| world.device()?.new_stream()).transpose()?;
+        let (mut arena, mut scene) = (Arena::new(stream.as_ref())?, Scene::default());
+        for (index, case) in cases.iter().enumerate() {
+            let any_order = self.may_reorder(case);
+            scene.set(case, world.rank(), any_order);
+            let (outcome, memory) = arena.play(world, case, &scene)?;
+            if any_order && case.replicates() {
+                findings.digests[index] = plain::digest(&memory[scene.dst.clone()]);
+            }
+            let ending = match (outcome, case.fault.map(|fault| fault.error_on(world.rank()))) {
+                (Ok(()), None) => self.judge_route(case, world.stats().last_route()),
+                (Err(error), Some(kind)) if error.kind() == kind => Ok(()),
+                (Ok(()), Some(kind)) => Err(format!("expected {kind:?}, found success")),
+                (Err(error), Some(kind)) => Err(format!("expected {kind:?}, found {error:?}")),
+                (Err(error), None) => Err(format!("expected success, found {error:?}")),
+            };
+            findings.record(case, ending.and_then(|()| scene.judge(case, memory)));
+        }
+        Ok(())
+    }
+
+    /// Whether MPI or NCCL may do the case's rounding. All else must match bit for bit.
+    fn may_reorder(&self, case: &Case) -> bool {
+        let complex_product = case.element.is_complex() && case.op == Some(Op::Prod);
+        let delegated = match self.target.reducer() {
+            Route::Mpi => !is_half(case) && !complex_product,
+            Route::TwoLevel => !is_half(case),
+            Route::Nccl => !complex_product,
+            _ => false,
+        };
+        delegated && case.rounds() && !self.reproducible
+    }
+
+    fn judge_route(&self, case: &Case, found: Option<Route>) -> Result<(), String> {
+        let expected = self.target.device.unwrap_or(self.target.host);
+        // Across nodes, the other calls go to MPI alone once they are long.
+        let always_splits = match case.collective {
+            Collective::AllReduceScalar | Collective::Broadcast => true,
+            Collective::AllReduce => !(case.rounds() && (self.reproducible || is_half(case))),
+            _ => false,
+        };
+        match found {
+            Some(route) if route == expected => Ok(()),
+            Some(Route::Mpi) if expected == Route::TwoLevel && !always_splits => Ok(()),
+            Some(route) => Err(format!("expected the {expected} route, found {route}")),
+            None => Err(format!("expected the {expected} route, found none")),
+        }
+    }
+}
+
+fn is_half(case: &Case) -> bool {
+    matches!(case.element, ElementType::F16 | ElementType::Bf16)
+}
+
+impl fmt::Display for Pass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let chunks = if self.table.chunk.is_some() { "tiny" } else { "default" };
+        let mode = if self.reproducible { ", reproducible" } else { "" };
+        write!(f, "{}, {chunks} chunks{mode}", self.target)
+    }
+}

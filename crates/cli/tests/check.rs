@@ -1,0 +1,68 @@
+//! `allcomm check` and `allcomm info`, under the launcher.
+
+use allcomm::Config;
+use allcomm_cli::check::{Scope, Verdict, check};
+use allcomm_launch::{Job, Outcome};
+use allcomm_sim::Sim;
+
+/// Runs the program with no GPU in sight, so that the outcome is the same on every machine.
+fn allcomm(ranks: usize, arguments: &[&str]) -> Outcome {
+    Job::new(ranks).env("CUDA_VISIBLE_DEVICES", "").run(env!("CARGO_BIN_EXE_allcomm"), arguments)
+}
+
+#[test]
+fn host_routes_pass_and_device_routes_are_skipped() {
+    for ranks in [1, 2, 3, 5] {
+        let outcome = allcomm(ranks, &["check"]);
+        outcome.assert_success();
+        outcome.assert_mentions(&format!("{ranks} rank(s) on 1 node(s)"));
+        outcome.assert_mentions("passed   host shm, tiny chunks");
+        outcome.assert_mentions("passed   host mpi, default chunks, reproducible");
+        outcome.assert_mentions("SKIPPED  device nccl: ");
+        outcome.assert_mentions("6 passed, 0 failed, 3 skipped");
+    }
+}
+
+#[test]
+fn requiring_a_gpu_fails_without_one() {
+    let outcome = allcomm(2, &["check", "--memory", "device", "--require-gpu"]);
+    outcome.assert_failure();
+    outcome.assert_mentions("FAILED   device staged over shm: --require-gpu was given, but ");
+    outcome.assert_mentions("0 passed, 3 failed, 0 skipped");
+
+    let outcome = allcomm(1, &["check", "--memory", "host", "--require-gpu"]);
+    outcome.assert_failure();
+    outcome.assert_mentions("contradicts");
+}
+
+#[test]
+fn staged_passes_on_a_simulated_gpu() {
+    for ranks in [1, 2, 3] {
+        Job::new(ranks).test(|| {
+            let config = Config::new().open_device(Sim::new(ranks as u64).device());
+            let report = check(&config, Scope { staged: true, ..Scope::default() }).unwrap();
+            assert_eq!(report.verdicts().count(), 6);
+            for (title, verdict) in report.verdicts() {
+                assert!(matches!(verdict, Verdict::Passed { .. }), "{title}: {verdict:?}");
+            }
+        });
+    }
+}
+
+#[test]
+fn info_names_the_routes_and_says_why() {
+    let outcome = allcomm(2, &["info"]);
+    outcome.assert_success();
+    outcome.assert_mentions("shm: all ranks are on one node");
+    outcome.assert_mentions("device arrays  none: ");
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_in_an_uneven_placement_pass() {
+    let job = Job::new(5).hosts(&[0, 0, 0, 1, 1]);
+    let outcome = job.run(env!("CARGO_BIN_EXE_allcomm"), &["check", "--memory", "host", "--quick"]);
+    outcome.assert_success();
+    outcome.assert_mentions("passed   host shm+mpi, tiny chunks");
+    outcome.assert_mentions("8 passed, 0 failed, 0 skipped");
+}
