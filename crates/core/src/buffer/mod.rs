@@ -55,7 +55,7 @@ pub enum Place {
         stream: RawStream,
     },
     /// It can't be used, for this reason.
-    #[cfg_attr(not(feature = "cudarc-019"), expect(dead_code))]
+    #[cfg_attr(not(feature = "cudarc-019"), allow(dead_code))]
     Unusable(&'static str),
 }
 

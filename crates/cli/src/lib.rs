@@ -1,0 +1,7 @@
+//! The subcommands of the `allcomm` program. This library serves that program and its tests, and
+//! is not an API.
+
+#![doc(hidden)]
+
+pub mod bench;
+pub mod check;
