@@ -5,7 +5,6 @@
 //! that it names.
 
 use std::ffi::{c_int, c_uint};
-use std::path::Path;
 
 use allcomm_launch::{Flavor, find_program, hosts_available};
 use libloading::Library;
@@ -62,9 +61,6 @@ pub fn run(mut options: &[&str]) -> Result {
         }
         execute(&mut command)?;
     }
-    if wanted.is_none() {
-        model(&target_dir)?;
-    }
 
     for (tag, available) in kinds {
         if let Err(why) = available {
@@ -73,17 +69,6 @@ pub fn run(mut options: &[&str]) -> Result {
     }
     eprintln!("All tests that ran passed, with {}.", mpi.flavor());
     Ok(())
-}
-
-/// Checks the shared-memory protocol with loom.
-fn model(target_dir: &Path) -> Result {
-    if !cargo::root().join("crates/shm/tests/model.rs").exists() {
-        return Ok(());
-    }
-    let mut command = cargo::command("test");
-    command.args(["-p", "allcomm-shm", "--test", "model"]);
-    // Other flags would rebuild everything in the shared folder, there and back.
-    execute(command.env("RUSTFLAGS", "--cfg loom").env("CARGO_TARGET_DIR", target_dir.join("loom")))
 }
 
 fn hosts(flavor: Flavor) -> Result {

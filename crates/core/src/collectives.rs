@@ -26,7 +26,7 @@ impl<'a> Arguments<'a> {
 
 impl Communicator {
     fn collective(&self, arguments: Arguments) -> Result<()> {
-        self.engine()?.collective(&arguments)
+        self.engine().collective(&arguments)
     }
 
     /// Combines the ranks' `src` element by element, and gives every rank the result in `dst`.
@@ -167,6 +167,6 @@ impl Communicator {
     pub fn barrier(&self) -> Result<()> {
         let (call, work) =
             (Call::bare(Collective::Barrier), Work::barrier(self.rank(), self.size()));
-        self.engine()?.perform(&call, |engine| engine.run(&call, Ok(work)))
+        self.engine().perform(&call, |engine| engine.run(&call, Ok(work)))
     }
 }

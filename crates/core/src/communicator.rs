@@ -13,7 +13,7 @@ use crate::config::{Config, DeviceRoute};
 use crate::engine::{Engine, Facts};
 use crate::link::watch::{Limits, Watch};
 use crate::link::{Link, lock, registry};
-use crate::mpi::runtime::{self, Runtime};
+use crate::mpi::runtime;
 use crate::mpi::{Comm, ffi};
 use crate::placement::Placement;
 use crate::record::Stats;
@@ -58,7 +58,6 @@ pub struct Communicator {
 
 pub(crate) struct Shared {
     pub facts: Arc<Facts>,
-    pub runtime: &'static Runtime,
     /// Locked for the length of a call, which also keeps the exit handler out.
     engine: Mutex<Engine>,
 }
@@ -122,7 +121,7 @@ impl Communicator {
         });
         let common = settings.common();
         let call = Call { digest: digest(&common) as u32, ..Call::bare(Collective::Init) };
-        world.engine()?.perform(&call, |engine| {
+        world.engine().perform(&call, |engine| {
             engine.agree(&call, local, &common)?;
             engine.set_up_host()?;
             if needs_route { engine.set_up_devices().map(drop) } else { Ok(()) }
@@ -134,16 +133,15 @@ impl Communicator {
         registry::collect();
         let facts = Arc::new(facts);
         let engine = Mutex::new(Engine::new(facts.clone()));
-        let shared = Arc::new(Shared { facts, runtime: runtime::get(), engine });
+        let shared = Arc::new(Shared { facts, engine });
         registry::open(Arc::<Shared>::downgrade(&shared));
         Self { shared, not_sync: PhantomData }
     }
 
     /// The engine, for a blocking call.
     #[inline]
-    pub(crate) fn engine(&self) -> Result<MutexGuard<'_, Engine>> {
-        self.shared.runtime.check_thread()?;
-        Ok(self.shared.engine())
+    pub(crate) fn engine(&self) -> MutexGuard<'_, Engine> {
+        self.shared.engine()
     }
 
     /// This rank's number, from 0.

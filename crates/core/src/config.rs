@@ -118,8 +118,13 @@ impl Config {
     /// # Safety
     /// With the check off, all ranks must make matching, valid calls. Otherwise MPI may write past
     /// a buffer or wait until the deadline.
-    pub unsafe fn check(self, on: bool) -> Self {
-        Self { check: Some(on), ..self }
+    pub unsafe fn unchecked(self) -> Self {
+        Self { check: Some(false), ..self }
+    }
+
+    /// `ALLCOMM_CHECK=1`, the default: compare every call, whatever the variable says.
+    pub fn checked(self) -> Self {
+        Self { check: Some(true), ..self }
     }
 
     /// `ALLCOMM_STATS=1`: time every call, and print a table by route on standard error at exit.

@@ -1,12 +1,14 @@
 //! Step 1 of a call: from its arguments to a [`Call`] for the ranks to compare and a checked
 //! [`Plan`] for an engine to run. Generics end above this file.
 
+use std::fmt;
+
 use allcomm_device::driver::RawStream;
 use allcomm_types::plan::{Pattern, Plan};
-use allcomm_types::{ElementType, Error, Op, Order, Reduction, Result};
+use allcomm_types::{ElementType, Error, Op, Reduction, Result};
 
 use crate::buffer::{Place, Raw};
-use crate::call::{Call, Collective, Memory};
+use crate::call::{Call, Collective, Memory, digest};
 
 /// The arguments of a collective. A buffer that this rank has no use for is not looked at.
 #[derive(Clone, Copy)]
@@ -25,6 +27,17 @@ pub(crate) struct Arguments<'a> {
 pub(crate) struct Work<'a> {
     pub plan: Plan<'a>,
     pub device: Option<OnDevice>,
+    pub shape: Shape<'a>,
+}
+
+/// The axes behind a call's digest; none if the array is as good as flat.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Shape<'a>(&'a [usize]);
+
+impl fmt::Display for Shape<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_empty() { f.write_str("shape=flat") } else { write!(f, "shape={:?}", self.0) }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -36,7 +49,7 @@ pub(crate) struct OnDevice {
 
 impl Work<'_> {
     pub fn barrier(rank: usize, size: usize) -> Self {
-        Self { plan: Plan::empty(rank, size), device: None }
+        Self { plan: Plan::empty(rank, size), device: None, shape: Shape(&[]) }
     }
 }
 
@@ -127,10 +140,15 @@ impl<'a> Arguments<'a> {
                 "the source is in {from} order, the destination in {to} order"
             )));
         }
-        // Every rank has the buffer that holds one block, whoever is the root.
-        let block = if pattern.personal { dst } else { src };
-        call.order = if block.order_matters() { block.order } else { Order::C };
-        Ok(Work { plan, device })
+        // With a root, the only buffer that every rank has is the one that holds a block.
+        let (block, other) = if pattern.personal { (dst, src) } else { (src, dst) };
+        let compared = if block.order_matters() || self.root.is_some() { block } else { other };
+        let mut shape = Shape(&[]);
+        if compared.order_matters() {
+            shape = Shape(compared.shape);
+            (call.order, call.digest) = (compared.order, digest(compared.shape) as u32);
+        }
+        Ok(Work { plan, device, shape })
     }
 
     #[cold]

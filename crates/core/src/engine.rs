@@ -1,5 +1,6 @@
 //! The life of a collective call: describe, agree, route, run, record.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -13,7 +14,7 @@ use crate::device::{self, Devices};
 use crate::disagreement;
 use crate::host::Host;
 use crate::link::{Farewell, Link, Waiter, registry};
-use crate::mpi::Comm;
+use crate::mpi::{Comm, runtime};
 use crate::placement::Placement;
 use crate::record::{self, History, Stats};
 use crate::route::Route;
@@ -113,7 +114,9 @@ impl Engine {
         self.comm().watch().begin(call, self.history.number());
         let start = self.facts.settings.stats.then(Instant::now);
         self.moved = None;
-        let value = body(self).map_err(|stop| self.explain(stop))?;
+        // A call from the wrong thread can't reach the others, so it leaves this rank out of step.
+        let allowed = runtime::get().check_thread().map_err(Stop::Broken);
+        let value = allowed.and_then(|()| body(self)).map_err(|stop| self.explain(stop))?;
         if let Some((route, bytes)) = self.moved {
             self.stats.count(route, bytes, start.map(|start| start.elapsed()).unwrap_or_default());
         }
@@ -139,8 +142,8 @@ impl Engine {
     #[inline]
     pub fn run(&mut self, call: &Call, work: Result<Work>) -> Outcome<()> {
         let (route, plan) = match work {
-            Ok(Work { plan, device: None }) if self.host.choice().is_some() => {
-                (self.on_host(call, &plan, Ok(()), "")?, plan)
+            Ok(Work { plan, device: None, shape }) if self.host.choice().is_some() => {
+                (self.on_host(call, &plan, Ok(()), &shape)?, plan)
             }
             work => self.agree_then_run(call, work)?,
         };
@@ -161,10 +164,11 @@ impl Engine {
             }
             None => Ok(work),
         });
-        let Work { plan, device } = self.agree(call, work, "")?;
+        let shape = work.as_ref().map(|work| work.shape).unwrap_or_default();
+        let Work { plan, device, .. } = self.agree(call, work, &shape)?;
         self.set_up_host()?;
         let Some(arrays) = device else {
-            return Ok((self.on_host(call, &plan, Ok(()), "")?, plan));
+            return Ok((self.on_host(call, &plan, Ok(()), &shape)?, plan));
         };
         self.set_up_devices()?;
         let (facts, devices) =
@@ -184,7 +188,7 @@ impl Engine {
 
     /// Returns `local`'s value once all ranks are known to be in the same call with nothing wrong.
     /// `note` spells out the call's digest, for the report if they differ.
-    pub fn agree<T>(&mut self, call: &Call, local: Result<T>, note: &str) -> Outcome<T> {
+    pub fn agree<T>(&mut self, call: &Call, local: Result<T>, note: &dyn Display) -> Outcome<T> {
         if !self.host.checks() {
             return Ok(local?);
         }
@@ -203,7 +207,7 @@ impl Engine {
         call: &Call,
         plan: &Plan,
         local: Result<()>,
-        note: &str,
+        note: &dyn Display,
     ) -> Outcome<Route> {
         let (facts, header) = (&*self.facts, call.header());
         // SAFETY: plans come from `describe`, which makes them valid and a function of the call.
@@ -217,7 +221,7 @@ impl Engine {
 
     /// Finds out why the headers differed. Only here does the cost grow with the number of ranks.
     #[cold]
-    fn investigate(&self, call: &Call, local: Result<()>, note: &str) -> Result<Error> {
+    fn investigate(&self, call: &Call, local: Result<()>, note: &dyn Display) -> Result<Error> {
         let comm = self.comm();
         let calls: Vec<_> =
             comm.all_gather(&[call.header()])?.into_iter().map(Call::from_header).collect();
@@ -227,7 +231,8 @@ impl Engine {
         }
         let only_digests =
             calls.iter().all(|other| Call { digest: call.digest, ..*other } == *call);
-        let notes = if only_digests { comm.all_gather_text(note)? } else { Vec::new() };
+        let notes =
+            if only_digests { comm.all_gather_text(&note.to_string())? } else { Vec::new() };
         Ok(disagreement::mismatch(&calls, &notes))
     }
 
@@ -271,7 +276,7 @@ impl Engine {
         if self.facts.settings.stats && self.facts.placement.reports {
             record::add_to_totals(&self.stats);
         }
-        self.ended.get_or_insert_with(crate::mpi::runtime::finalized_error);
+        self.ended.get_or_insert_with(runtime::finalized_error);
         let host = std::mem::replace(&mut self.host, Host::new(&link.comm));
         registry::close(link, Box::new((host, self.devices.take())));
     }

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use allcomm_types::{Element, Error, Layout, Result};
+use allcomm_types::{Element, Layout, Result, zeroed_vec};
 
 /// A contiguous array in host memory, with a shape and a memory order. It dereferences to a slice
 /// of its elements in that order.
@@ -25,11 +25,7 @@ impl<T: Element> HostArray<T> {
     /// An array of zeros. `layout` is a length, a shape or a [`Layout`].
     pub fn zeros(layout: impl Into<Layout>) -> Result<Self> {
         let layout = layout.into();
-        let values = bytemuck::allocation::try_zeroed_vec(layout.len()).map_err(|()| {
-            let doing = format!("allocating {layout} x {} on the host", T::TYPE);
-            Error::io(&doing, std::io::ErrorKind::OutOfMemory)
-        })?;
-        Ok(Self { values, layout })
+        Ok(Self { values: zeroed_vec(layout.len())?, layout })
     }
 
     /// The shape and memory order.

@@ -52,8 +52,8 @@ impl Communicator {
     /// ```
     pub fn info(&self) -> Result<Info> {
         let call = Call::bare(Collective::Info);
-        let (host, devices) = self.engine()?.perform(&call, |engine| {
-            engine.agree(&call, Ok(()), "")?;
+        let (host, devices) = self.engine().perform(&call, |engine| {
+            engine.agree(&call, Ok(()), &"")?;
             engine.set_up_host()?;
             let host = engine.host().choice().expect("it was just set up").clone();
             match engine.set_up_devices() {
@@ -84,7 +84,7 @@ impl Communicator {
             ("CPU", format!("{}; {cores}", Isa::best().name())),
             ("GPUs", or_none(gpu)),
             ("allcomm", env!("CARGO_PKG_VERSION").into()),
-            ("MPI", self.shared.runtime.library.clone()),
+            ("MPI", crate::mpi::runtime::get().library.clone()),
             ("NCCL", or_none(device::nccl_version())),
             ("settings", facts.settings.common().replace("ALLCOMM_", "").replace('\n', " ")),
             ("host arrays", format!("{}: {}", host.route, host.why)),

@@ -43,11 +43,7 @@ pub use allcomm_types::{Element, ElementType, Error, ErrorKind, Layout, Op, Orde
 pub use buffer::{Buffer, BufferMut};
 pub use communicator::{Communicator, init, init_with};
 pub use config::{Config, DeviceRoute, HostRoute};
-#[cfg(feature = "half-2")]
-pub use half::{bf16, f16};
 pub use host_array::HostArray;
 pub use info::Info;
-#[cfg(feature = "num-complex-04")]
-pub use num_complex::{Complex32, Complex64};
 pub use record::{Stats, Usage};
 pub use route::Route;

@@ -2,11 +2,14 @@
 
 mod common;
 
-use allcomm::ErrorKind::{InvalidArgument, PeerFailed, Unavailable};
-use allcomm::{Complex64, Config, Device, DeviceArray, DeviceRoute, Op};
+use std::thread;
+
+use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed, Unavailable};
+use allcomm::{Config, Device, DeviceArray, DeviceRoute, HostArray, Layout, Op, Order};
 use allcomm_launch::Job;
 use allcomm_sim::Sim;
 use common::{fails, host_worlds, simulated, still_works};
+use num_complex::Complex64;
 
 #[test]
 fn on_all_ranks() {
@@ -75,5 +78,37 @@ fn a_missing_gpu_is_named_and_host_calls_work() {
         fails(forced, Unavailable, &["libcuda.so.1"]);
         assert!(world.info().unwrap().device_route().is_err());
         still_works(&world);
+    });
+}
+
+#[test]
+fn shapes_and_orders_are_compared_whichever_buffer_has_them() {
+    Job::new(2).test(|| {
+        for world in host_worlds() {
+            let array = |shape, order| HostArray::<f64>::zeros(Layout::new(shape, order)).unwrap();
+            let whole = array([4, 2], [Order::C, Order::Fortran][world.rank()]);
+            let result = world.reduce_scatter(&whole, &mut [0.0; 4], Op::Sum);
+            fails(result, Mismatch, &["rank 1 passed 4 x f64 in Fortran order"]);
+            let mut matrix = array([[2, 3], [3, 2]][world.rank()], Order::C);
+            let result = world.all_reduce_in_place(&mut matrix, Op::Sum);
+            fails(result, Mismatch, &["rank 1 passed shape=[3, 2], rank 0 passed shape=[2, 3]"]);
+            still_works(&world);
+        }
+    });
+}
+
+#[test]
+fn a_call_from_a_thread_that_mpi_forbids_is_not_paired_with_a_later_one() {
+    Job::new(2).test(|| {
+        let _universe = mpi::initialize().unwrap();
+        fails(thread::spawn(allcomm::init).join().unwrap(), InvalidArgument, &["THREAD_MULTIPLE"]);
+        let world = allcomm::init().unwrap();
+        if world.rank() == 0 {
+            fails(world.barrier(), PeerFailed, &["rank 1 failed", "THREAD_MULTIPLE"]);
+        } else {
+            let (result, world) = thread::spawn(|| (world.barrier(), world)).join().unwrap();
+            fails(result, InvalidArgument, &["THREAD_MULTIPLE"]);
+            fails(world.barrier(), InvalidArgument, &["no longer works"]);
+        }
     });
 }

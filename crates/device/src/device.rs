@@ -8,7 +8,7 @@ use allcomm_types::{Error, ErrorKind, Result};
 use crate::Stream;
 #[cfg(feature = "cuda")]
 use crate::cuda::{count, open};
-use crate::driver::{Driver, RawStream};
+use crate::driver::{Current, Driver, RawStream};
 
 /// A GPU, through its primary context: the one that the CUDA runtime, cudarc, CuPy and PyTorch
 /// use too. Cloning is cheap.
@@ -57,6 +57,12 @@ impl Device {
     #[inline]
     pub fn driver(&self) -> &dyn Driver {
         &*self.0.driver
+    }
+
+    /// For libraries that use the calling thread's context.
+    #[doc(hidden)]
+    pub fn make_current(&self) -> Result<Current<'_>> {
+        Current::new(self.driver())
     }
 
     /// The GPU's number in this process.

@@ -12,6 +12,32 @@ pub struct RawStream(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RawEvent(pub usize);
 
+/// A driver's handle on a context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RawContext(pub usize);
+
+/// Keeps a driver's context current, and then gives the thread back the one that it had: the
+/// program may be working on another GPU.
+#[must_use]
+pub struct Current<'a>(&'a dyn Driver, Option<RawContext>);
+
+impl<'a> Current<'a> {
+    #[inline]
+    pub(crate) fn new(driver: &'a dyn Driver) -> Result<Self> {
+        Ok(Self(driver, driver.bind()?))
+    }
+}
+
+impl Drop for Current<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(context) = self.1 {
+            // SAFETY: it was current a moment ago.
+            unsafe { self.0.restore(context) }
+        }
+    }
+}
+
 /// Which way a copy goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -69,8 +95,9 @@ pub struct Fold<'a> {
 #[allow(missing_docs, clippy::missing_safety_doc, reason = "each is the driver call of its name")]
 pub trait Driver: Debug + Send + Sync {
     fn identity(&self) -> &Identity;
-    /// Makes the context current, for libraries that use the calling thread's.
-    fn bind(&self) -> Result<()>;
+    /// Makes the context current, and returns the other one that was, if any.
+    fn bind(&self) -> Result<Option<RawContext>>;
+    unsafe fn restore(&self, context: RawContext);
 
     fn allocate(&self, bytes: usize) -> Result<*mut u8>;
     /// Waits for all work that may use the memory.

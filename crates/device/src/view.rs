@@ -92,11 +92,7 @@ impl<'a, T: Element> DeviceView<'a, T> {
 
     /// Copies the elements to the host.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let mut values = Vec::new();
-        values.try_reserve_exact(self.len).map_err(|error| {
-            Error::io(&format!("allocating {} x {} on the host", self.len, T::TYPE), error)
-        })?;
-        values.resize(self.len, T::default());
+        let mut values = allcomm_types::zeroed_vec(self.len)?;
         self.copy_to_slice(&mut values)?;
         Ok(values)
     }
@@ -156,7 +152,7 @@ impl<'a, T: Element> DeviceViewMut<'a, T> {
     }
 
     /// The elements before `middle`, and those from it on.
-    pub fn split_at(self, middle: usize) -> Result<(Self, Self)> {
+    pub fn into_split_at(self, middle: usize) -> Result<(Self, Self)> {
         Ok((Self::exclusive(self.view.view(..middle)?), Self::exclusive(self.view.view(middle..)?)))
     }
 

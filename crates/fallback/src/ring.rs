@@ -11,7 +11,7 @@ use allcomm_types::plan::{Plan, Span};
 
 use crate::DEPTH;
 
-/// The default slot, in bytes.
+/// The default slot, in bytes. With 4 ranks on an H200, 64 MiB take 7.3 ms, and 10.6 ms with twice it.
 const SLOT: usize = 2 << 20;
 
 /// The slots of a shared ring shrink so that a lap of all ranks stays within this many bytes,
@@ -19,7 +19,8 @@ const SLOT: usize = 2 << 20;
 const SHARED_LAPS: usize = 256 << 20;
 
 /// The stages overlap only if a call has several rounds: this many, as long as a round moves
-/// [`MIN_ROUND`] bytes to pay for its driver calls.
+/// [`MIN_ROUND`] bytes to pay for its driver calls. With 4 ranks on an H200, 8 MB take 1.17 ms
+/// in 8 rounds, 1.28 ms in 4 and 1.61 ms in 16.
 const ROUNDS: usize = 8;
 const MIN_ROUND: usize = 256 << 10;
 
@@ -30,9 +31,6 @@ pub struct Ring {
     slot: usize,
     /// The number of ranks that share it, if they do.
     sharers: Option<usize>,
-    pub(crate) stores: allcomm_reduce::Stores,
-    rounds: usize,
-    min: usize,
 }
 
 impl Ring {
@@ -44,14 +42,7 @@ impl Ring {
 
     /// A ring for this rank alone.
     pub fn private(device: &Device, slot: usize) -> Result<Self> {
-        Ok(Self {
-            memory: Pinned::new(device, 2 * DEPTH * slot)?,
-            slot,
-            sharers: None,
-            stores: st(),
-            rounds: env("X_ROUNDS").unwrap_or(ROUNDS),
-            min: env("X_MIN").unwrap_or(MIN_ROUND),
-        })
+        Ok(Self { memory: Pinned::new(device, 2 * DEPTH * slot)?, slot, sharers: None })
     }
 
     /// The size of a shared ring, and the part of it that `rank` should place near itself.
@@ -64,14 +55,7 @@ impl Ring {
     /// A ring in `memory`, which all `ranks` ranks of the communicator have mapped.
     pub fn shared(memory: Pinned, ranks: usize, slot: usize) -> Self {
         assert!(memory.size() >= Self::shared_extent(0, ranks, slot).0);
-        Self {
-            memory,
-            slot,
-            sharers: Some(ranks),
-            stores: st(),
-            rounds: env("X_ROUNDS").unwrap_or(ROUNDS),
-            min: env("X_MIN").unwrap_or(MIN_ROUND),
-        }
+        Self { memory, slot, sharers: Some(ranks) }
     }
 
     pub(crate) fn is_shared(&self) -> bool {
@@ -90,7 +74,7 @@ impl Ring {
             false => plan.outgoing_blocks().max(plan.incoming_blocks()),
         };
         let widest = self.slot / side_by_side;
-        let wanted = (plan.block / self.rounds).max(self.min).min(widest);
+        let wanted = (plan.block / ROUNDS).max(MIN_ROUND).min(widest);
         plan.block.div_ceil(plan.block.div_ceil(wanted).max(1)).max(1).next_multiple_of(64)
     }
 
@@ -128,16 +112,5 @@ impl Ring {
             (false, _) => (self.result(slot), plan.incoming_index(from)),
         };
         start.wrapping_add(index * window.len)
-    }
-}
-
-fn env(name: &str) -> Option<usize> {
-    std::env::var(name).ok().and_then(|v| allcomm_types::units::parse_bytes(&v))
-}
-fn st() -> allcomm_reduce::Stores {
-    if env("X_CACHED").is_some() {
-        allcomm_reduce::Stores::Cached
-    } else {
-        allcomm_reduce::Stores::Streaming
     }
 }

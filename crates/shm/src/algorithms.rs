@@ -54,7 +54,6 @@ impl Node {
         }
         let extra = plan.block.saturating_mul((ranks - 1) * (ranks - 2));
         extra > self.tuning.one_step_extra * ranks
-            || (ranks == 2 && plan.block >= self.tuning.pair_from)
     }
 
     /// Senders pack, everyone steps, receivers deliver.

@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use allcomm_device::Device;
 use allcomm_device::driver::{
-    Direction, Driver, Fold, Identity, MAX_LISTED, RawEvent, RawStream, Sources,
+    Direction, Driver, Fold, Identity, MAX_LISTED, RawContext, RawEvent, RawStream, Sources,
 };
 use allcomm_types::{Error, ErrorKind, Result};
 
@@ -114,8 +114,12 @@ impl Driver for Gpu {
         &self.identity
     }
 
-    fn bind(&self) -> Result<()> {
-        self.enter().map(drop)
+    fn bind(&self) -> Result<Option<RawContext>> {
+        self.enter().map(|_| None)
+    }
+
+    unsafe fn restore(&self, _: RawContext) {
+        unreachable!("a simulated GPU displaces no context")
     }
 
     fn allocate(&self, bytes: usize) -> Result<*mut u8> {

@@ -1,6 +1,10 @@
 //! The element types, as Rust types and as run-time values.
 
+use std::alloc::{Layout, alloc_zeroed};
 use std::fmt;
+use std::ptr::NonNull;
+
+use crate::{Error, Result};
 
 /// The type of an array's elements, as a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -93,14 +97,31 @@ impl fmt::Display for ElementType {
 }
 
 mod sealed {
-    pub trait Sealed: bytemuck::Pod {}
+    pub trait Sealed {}
 }
 
 /// A type that arrays can hold: 8- to 64-bit integers, `usize`, `f16`, `bf16`, `f32`, `f64`,
-/// `Complex32` and `Complex64`. Sealed.
+/// `Complex32` and `Complex64`. Sealed: each is free of padding, and any bits are a value of it.
 pub trait Element: sealed::Sealed + Copy + Default + fmt::Debug + Send + Sync + 'static {
     /// This type as a value.
     const TYPE: ElementType;
+}
+
+/// `len` zeros, or an error where `vec!` would abort. Large ones cost nothing until they are touched.
+pub fn zeroed_vec<T: Element>(len: usize) -> Result<Vec<T>> {
+    let refused = || {
+        let doing = format!("allocating {len} x {} on the host", T::TYPE);
+        Error::io(&doing, std::io::ErrorKind::OutOfMemory)
+    };
+    let layout = Layout::array::<T>(len).map_err(|_| refused())?;
+    if len == 0 {
+        return Ok(Vec::new());
+    }
+    // SAFETY: the layout is not empty, and is a `Vec`'s; zero bits are a value of any element.
+    unsafe {
+        let address = NonNull::new(alloc_zeroed(layout)).ok_or_else(refused)?;
+        Ok(Vec::from_raw_parts(address.as_ptr().cast(), len, len))
+    }
 }
 
 macro_rules! elements {

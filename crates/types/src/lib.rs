@@ -7,7 +7,7 @@ mod op;
 pub mod plan;
 pub mod units;
 
-pub use element::{Element, ElementType};
+pub use element::{Element, ElementType, zeroed_vec};
 pub use error::{Error, ErrorKind, Result};
 pub use layout::{Layout, Order};
 pub use op::{Op, Reduction};

@@ -29,7 +29,7 @@ impl Nccl {
 
         let Place { rank, ranks } = job.place();
         let mut id = sys::ncclUniqueId { internal: [0; 128] };
-        job.together(device.driver().bind().and_then(|()| match rank {
+        job.together(device.driver().bind().and_then(|_| match rank {
             // SAFETY: `id` can be written.
             0 => check(library, unsafe { library.ncclGetUniqueId(&mut id) }),
             _ => Ok(()),

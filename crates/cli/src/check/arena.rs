@@ -2,10 +2,12 @@
 //! element type.
 
 use allcomm::{
-    Buffer, BufferMut, Communicator, Complex32, Complex64, DeviceArray, DeviceView, DeviceViewMut,
-    Element, Result, Stream, bf16, f16,
+    Buffer, BufferMut, Communicator, DeviceArray, DeviceView, DeviceViewMut, Element, Result,
+    Stream,
 };
 use bytemuck::{cast_slice, cast_slice_mut};
+use half::{bf16, f16};
+use num_complex::{Complex32, Complex64};
 
 use super::case::{Case, Collective};
 use super::scene::Scene;
@@ -66,7 +68,7 @@ fn dispatch(world: &Communicator, case: &Case, scene: &Scene, memory: Memory) ->
     among!(i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64, Complex32, Complex64)
 }
 
-fn typed<T: Element>(
+fn typed<T: Element + bytemuck::Pod>(
     world: &Communicator,
     case: &Case,
     scene: &Scene,

@@ -1,6 +1,7 @@
 //! Elements as bits, so that one copy of the code serves every type.
 
-use allcomm::{ElementType, bf16, f16};
+use allcomm::ElementType;
+use half::{bf16, f16};
 
 /// An element, in the low bits. A complex number's real part is the lower half.
 pub type Bits = u128;

@@ -28,8 +28,8 @@ impl Target {
             Some(Route::Nccl) => DeviceRoute::Nccl,
             Some(_) => DeviceRoute::Staged,
         };
-        // SAFETY: the contract is for turning the check off. The refused cases need it on.
-        unsafe { base.clone().host_route(host).device_route(device).check(true) }
+        // The refused cases need the check on.
+        base.clone().host_route(host).device_route(device).checked()
     }
 
     /// The route that does the arithmetic.

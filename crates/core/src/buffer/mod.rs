@@ -28,27 +28,29 @@ impl<T: Element, B: Writable<T> + ?Sized> BufferMut<T> for B {}
 
 // These are public only in name: this module is private, which is what seals the two above.
 pub trait Readable<T> {
+    #[doc(hidden)]
     fn raw(&self) -> Raw<'_>;
 }
 
 pub trait Writable<T>: Readable<T> {
+    #[doc(hidden)]
     fn raw_mut(&mut self) -> Raw<'_>;
 }
 
 /// A borrowed buffer without its type. It may be written only if it came from `raw_mut`.
 #[derive(Clone, Copy, Debug)]
 pub struct Raw<'a> {
-    pub address: *mut u8,
+    pub(crate) address: *mut u8,
     /// In elements.
-    pub len: usize,
+    pub(crate) len: usize,
     /// The axes of an array that has a shape; empty for a flat one.
-    pub shape: &'a [usize],
-    pub order: Order,
-    pub place: Place,
+    pub(crate) shape: &'a [usize],
+    pub(crate) order: Order,
+    pub(crate) place: Place,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub(crate) enum Place {
     Host,
     Device {
         ordinal: usize,
@@ -78,7 +80,7 @@ impl<'a> Raw<'a> {
 
     /// Whether C and Fortran order would put its elements in different places.
     #[inline]
-    pub fn order_matters(&self) -> bool {
+    pub(crate) fn order_matters(&self) -> bool {
         self.len > 0 && self.shape.iter().filter(|&&axis| axis > 1).count() > 1
     }
 }

@@ -14,13 +14,16 @@ use allcomm_types::{ElementType, Error, ErrorKind, Op, Reduction, Result};
 
 use crate::config::Settings;
 use crate::engine::{Outcome, confirm};
-use crate::link::{Awaited, Waiter};
+use crate::link::{Awaited, Waiter, registry};
 use crate::mpi::{Comm, runtime};
 use crate::pairwise::{self, Wire};
 
 /// The device scratch for pairwise folds, in bytes: a round then lasts many launch latencies even
 /// over NVLink.
 const CHUNK: usize = 32 << 20;
+
+/// A failed transfer leaves its kernel waiting, so only a long wait need ask about errors.
+const POLLS_PER_ERROR_CHECK: u32 = 256;
 
 /// Makes an NCCL call, and turns its code into a `Result`. Needs an `unsafe` block.
 macro_rules! call {
@@ -106,7 +109,11 @@ impl Nccl {
         // SAFETY: the context is current, and all ranks pass the same id.
         let join =
             || unsafe { call!(nccl.library, ncclCommInitRank(&mut handle, ranks, id, rank)) };
-        let joined = device.driver().bind().and_then(|()| comm.watch().blocking(join));
+        let joined = device.make_current().and_then(|_current| comm.watch().blocking(join));
+        if let Err(error) = &joined {
+            // The others may wait inside NCCL until the deadline, and never hear the cause.
+            runtime::warn(&format!("rank {rank} can't join NCCL: {error}"));
+        }
         nccl.handle = if joined.is_ok() { handle } else { ptr::null_mut() };
         static HOOKED: std::sync::Once = std::sync::Once::new();
         HOOKED.call_once(|| runtime::get().end_before_other_exit_handlers());
@@ -146,7 +153,7 @@ impl Nccl {
             if outcome.is_err() {
                 // Aborting makes NCCL's kernels give up, and with them the caller's buffers.
                 comm.watch().blocking(|| {
-                    self.abort();
+                    self.aborter().into_iter().for_each(|abort| abort());
                     let _ = self.device.driver().synchronize_stream(stream);
                 });
             }
@@ -163,7 +170,7 @@ impl Nccl {
         let (library, handle, stream) = (self.library, self.handle, on.0 as sys::cudaStream_t);
         let (src, dst) = (plan.src.cast::<c_void>(), plan.dst.cast::<c_void>());
         let mut wire = Transfers { nccl: self, ranks: plan.size, stream: on, grouping: false };
-        self.device.driver().bind()?;
+        let _current = self.device.make_current()?;
         // SAFETY: the promise made to `run`.
         unsafe {
             if from != on {
@@ -213,13 +220,17 @@ impl Nccl {
 
     /// Polls instead of synchronising, so that the deadline and NCCL's own errors are noticed.
     unsafe fn wait(&self, stream: RawStream, waiter: &mut Waiter) -> Result<()> {
+        let mut polls = 0u32;
         waiter.until(Awaited::Unknown, || {
             let mut code = sys::ncclSuccess;
+            polls = polls.wrapping_add(1);
             // SAFETY: the stream and the communicator are live.
             unsafe {
-                let idle = self.device.driver().stream_is_idle(stream)?;
-                call!(self.library, ncclCommGetAsyncError(self.handle, &mut code))?;
-                check(self.library, code, "a transfer of NCCL's").map(|()| idle)
+                if polls.is_multiple_of(POLLS_PER_ERROR_CHECK) {
+                    call!(self.library, ncclCommGetAsyncError(self.handle, &mut code))?;
+                    check(self.library, code, "a transfer of NCCL's")?;
+                }
+                self.device.driver().stream_is_idle(stream)
             }
         })
     }
@@ -255,19 +266,25 @@ impl Nccl {
         Some(Native { datatype, size: element.size() >> u8::from(element.is_complex()), op })
     }
 
-    fn abort(&mut self) {
-        let handle = std::mem::replace(&mut self.handle, ptr::null_mut());
-        if !handle.is_null() && self.device.driver().bind().is_ok() {
-            // SAFETY: the handle was live, and is now forgotten.
-            unsafe { self.library.ncclCommAbort(handle) };
-        }
+    /// Gives up the handle to a function that aborts it.
+    fn aborter(&mut self) -> Option<impl FnOnce() + Send + use<>> {
+        let handle = std::mem::replace(&mut self.handle, ptr::null_mut()) as usize;
+        let (library, device) = (self.library, self.device.clone());
+        (handle != 0).then_some(move || {
+            if let Ok(_current) = device.make_current() {
+                // SAFETY: the handle is live, and nothing else has it.
+                unsafe { library.ncclCommAbort(handle as sys::ncclComm_t) };
+            }
+        })
     }
 }
 
-// Unlike destroying, aborting never waits for a peer. By now they have all left.
+// Aborting may wait for peers to close their connections, which each does in its own time.
 impl Drop for Nccl {
     fn drop(&mut self) {
-        self.abort();
+        if let Some(abort) = self.aborter() {
+            registry::release_in_background(abort);
+        }
     }
 }
 

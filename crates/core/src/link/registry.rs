@@ -31,8 +31,8 @@ struct Closed {
 static OPEN: Mutex<Vec<Weak<dyn Owner>>> = Mutex::new(Vec::new());
 static CLOSED: Mutex<Vec<Closed>> = Mutex::new(Vec::new());
 
-/// Links that are open or closed, and not yet freed.
-static LINKS: Mutex<usize> = Mutex::new(0);
+/// Links that are not yet freed, and releases that are still running.
+static UNRELEASED: Mutex<usize> = Mutex::new(0);
 
 /// A rank has timed out or died, so the job must end in failure whatever `main` returns.
 static DOOMED: AtomicBool = AtomicBool::new(false);
@@ -43,7 +43,7 @@ pub(crate) fn doom() {
 
 /// Registers a communicator, which must later be [closed](close) exactly once.
 pub(crate) fn open(owner: Weak<dyn Owner>) {
-    *lock(&LINKS) += 1;
+    *lock(&UNRELEASED) += 1;
     let mut open = lock(&OPEN);
     open.retain(|owner| owner.strong_count() > 0);
     open.push(owner);
@@ -55,6 +55,17 @@ pub(crate) fn close(link: Arc<Link>, resources: Box<dyn Any + Send>) {
     if runtime::get().allows_this_thread() {
         collect();
     }
+}
+
+/// Runs a `release` that may wait for other ranks on a thread of its own, which exit waits for.
+pub(crate) fn release_in_background(release: impl FnOnce() + Send + 'static) {
+    *lock(&UNRELEASED) += 1;
+    let spawned = thread::Builder::new().name("allcomm-release".into()).spawn(|| {
+        release();
+        *lock(&UNRELEASED) -= 1;
+    });
+    // With no thread to be had, the resource leaks.
+    *lock(&UNRELEASED) -= usize::from(spawned.is_err());
 }
 
 /// Keeps closed links' mail moving while the program is busy with other things.
@@ -88,7 +99,7 @@ pub(crate) fn collect() {
     let deserted: Vec<_> = lock(&CLOSED).extract_if(.., is_deserted).collect();
     let count = deserted.len();
     drop(deserted);
-    *lock(&LINKS) -= count;
+    *lock(&UNRELEASED) -= count;
 }
 
 /// Closes every communicator and waits for the other ranks to do the same, which is what
@@ -100,7 +111,7 @@ pub(crate) fn close_all(failing: bool) -> bool {
         owners.iter().for_each(|owner| owner.try_close());
         drop(owners);
         collect();
-        let (doomed, done) = (DOOMED.load(Relaxed), *lock(&LINKS) == 0);
+        let (doomed, done) = (DOOMED.load(Relaxed), *lock(&UNRELEASED) == 0);
         if failing || doomed {
             deadline.get_or_insert_with(|| Instant::now() + GRACE);
         }

@@ -42,11 +42,21 @@ thread_local! {
 
 /// Starts MPI if nobody has, and checks that this thread may call it.
 pub(crate) fn attach() -> Result<&'static Runtime> {
-    let mut finalized = 0;
-    // SAFETY: this call is allowed at any time, from any thread.
-    unsafe { call!(MPI_Finalized(&mut finalized)) }?;
-    if finalized != 0 || FINALIZED.load(Ordering::Acquire) {
-        return Err(finalized_error());
+    let (mut finalized, mut started, mut level, mut is_main) = (0, 0, 0, 0);
+    // SAFETY: any thread may make these calls, the first two at any time.
+    unsafe {
+        call!(MPI_Finalized(&mut finalized))?;
+        if finalized != 0 || FINALIZED.load(Ordering::Acquire) {
+            return Err(finalized_error());
+        }
+        call!(MPI_Initialized(&mut started))?;
+        if started != 0 {
+            call!(MPI_Query_thread(&mut level))?;
+            call!(MPI_Is_thread_main(&mut is_main))?;
+            if is_main == 0 && level < ffi::RSMPI_THREAD_SERIALIZED {
+                return Err(wrong_thread());
+            }
+        }
     }
     let runtime = RUNTIME.get_or_init(Runtime::start).as_ref().map_err(Error::clone)?;
     runtime.check_thread().map(|()| runtime)
@@ -63,7 +73,7 @@ pub(crate) fn finalized_error() -> Error {
 
 impl Runtime {
     fn start() -> Result<Self> {
-        let (mut started, mut level, mut is_main, mut ranks, mut key) = (0, 0, 0, 0, 0);
+        let (mut started, mut level, mut ranks, mut key) = (0, 0, 0, 0);
         let library = library_version()?;
         // SAFETY: the `OnceLock` lets one thread in, and every output can be written.
         let threaded = unsafe {
@@ -73,10 +83,6 @@ impl Runtime {
                 call!(MPI_Init_thread(none, ptr::null_mut(), multiple, &mut level))?;
             }
             call!(MPI_Query_thread(&mut level))?;
-            call!(MPI_Is_thread_main(&mut is_main))?;
-            if is_main == 0 && level < ffi::RSMPI_THREAD_SERIALIZED {
-                return Err(wrong_thread());
-            }
             call!(MPI_Comm_size(ffi::RSMPI_COMM_WORLD, &mut ranks))?;
             launcher::check(ranks as usize, &library, |name| std::env::var(name).ok())?;
             // `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`.

@@ -13,7 +13,7 @@ use allcomm_types::units::Bytes;
 use allcomm_types::{Error, ErrorKind, Result};
 use cudarc::driver::sys::{self, CUresult};
 
-use crate::driver::{Direction, Driver, Fold, Identity, RawEvent, RawStream};
+use crate::driver::{Current, Direction, Driver, Fold, Identity, RawContext, RawEvent, RawStream};
 use kernels::Kernels;
 
 /// Makes a driver call, and turns its code into a `Result`. Needs an `unsafe` block.
@@ -131,10 +131,10 @@ unsafe impl Sync for Cuda {}
 
 impl Cuda {
     fn kernels(&self) -> Result<&Kernels> {
-        self.bind()?;
         if let Some(kernels) = self.kernels.get() {
             return Ok(kernels);
         }
+        let _current = Current::new(self)?;
         let kernels = Kernels::load()?;
         Ok(self.kernels.get_or_init(|| kernels))
     }
@@ -144,7 +144,7 @@ impl Cuda {
 macro_rules! bound {
     ($cuda:ident, $function:ident($($argument:expr),*)) => {
         // SAFETY: the context is current, and the contract of `Driver` covers the arguments.
-        $cuda.bind().and_then(|()| unsafe { call!($function($($argument),*)) })
+        Current::new($cuda).and_then(|_current| unsafe { call!($function($($argument),*)) })
     };
 }
 
@@ -154,13 +154,22 @@ impl Driver for Cuda {
         &self.identity
     }
 
-    fn bind(&self) -> Result<()> {
+    fn bind(&self) -> Result<Option<RawContext>> {
         let mut current = ptr::null_mut();
         // SAFETY: the context is retained for the life of the process.
         unsafe {
             call!(cuCtxGetCurrent(&mut current))?;
-            if current == self.context { Ok(()) } else { call!(cuCtxSetCurrent(self.context)) }
+            if current == self.context {
+                return Ok(None);
+            }
+            call!(cuCtxSetCurrent(self.context))?;
         }
+        Ok((!current.is_null()).then_some(RawContext(current as usize)))
+    }
+
+    unsafe fn restore(&self, context: RawContext) {
+        // SAFETY: the caller vouches for the handle.
+        unsafe { sys::cuCtxSetCurrent(context.0 as _) };
     }
 
     fn allocate(&self, bytes: usize) -> Result<*mut u8> {
@@ -197,7 +206,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
-        self.bind()?;
+        let _current = Current::new(self)?;
         // SAFETY: the caller vouches for the handle.
         ready(unsafe { sys::cuStreamQuery(stream.0 as _) }, "cuStreamQuery")
     }
@@ -225,7 +234,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
-        self.bind()?;
+        let _current = Current::new(self)?;
         // SAFETY: the caller vouches for the handle.
         ready(unsafe { sys::cuEventQuery(event.0 as _) }, "cuEventQuery")
     }
@@ -284,7 +293,8 @@ impl Driver for Cuda {
     }
 
     unsafe fn fold(&self, fold: &Fold, stream: RawStream) -> Result<()> {
-        // SAFETY: `kernels` binds the context, and the caller vouches for the rest.
+        let _current = Current::new(self)?;
+        // SAFETY: the context is current, and the caller vouches for the rest.
         unsafe { self.kernels()?.fold(fold, stream) }
     }
 }
