@@ -108,7 +108,8 @@ stage_gpu() {
 stage_sanitize() {
     local sanitizer
     if sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v compute-sanitizer); then
-        with_nccl_on 2 "$sanitizer" --error-exitcode 1 \
+        # NCCL probes for kernels with calls that fail by design. A call of ours that fails, fails the check.
+        with_nccl_on 2 "$sanitizer" --error-exitcode 1 --report-api-errors no \
             ./allcomm check --memory device --require-gpu --quick
     else
         verdict FAIL 0 "compute-sanitizer (not on PATH or under CUDA_HOME)"

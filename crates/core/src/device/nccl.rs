@@ -23,7 +23,7 @@ use crate::pairwise::{self, Wire};
 const CHUNK: usize = 32 << 20;
 
 /// A failed transfer leaves its kernel waiting, so only a long wait need ask about errors.
-const POLLS_PER_ERROR_CHECK: u32 = 256;
+const POLLS_PER_ERROR_CHECK: u32 = 1024;
 
 /// Makes an NCCL call, and turns its code into a `Result`. Needs an `unsafe` block.
 macro_rules! call {

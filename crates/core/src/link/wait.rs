@@ -16,6 +16,10 @@ use crate::record::History;
 /// the peer that it waits for can't run until it does.
 const SPINS: u32 = 256;
 
+/// A wait for a GPU spins this many times longer, as the driver's own would: it needs no other
+/// rank's CPU, and a turn through MPI and the scheduler delays noticing its end.
+const GPU_PATIENCE: u64 = 32;
+
 /// A rank that shares its core reads its mail only every so many turns, because Open MPI yields
 /// too when it finds nothing to do.
 const TURNS_PER_POLL: u64 = 16;
@@ -81,7 +85,8 @@ impl<'a> Waiter<'a> {
         awaited: Awaited,
         mut done: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
-        let spins = u64::from(allcomm_shm::Wait::spins(self));
+        let patience = if matches!(awaited, Awaited::Unknown) { GPU_PATIENCE } else { 1 };
+        let spins = u64::from(allcomm_shm::Wait::spins(self)) * patience;
         for poll in 0u64.. {
             if done()? {
                 break;
