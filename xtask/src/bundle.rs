@@ -39,7 +39,7 @@ pub fn run() -> Result {
 /// Where a target goes in the bundle, if it belongs there.
 fn place(Target { package, kind, name, .. }: &Target) -> Option<String> {
     match (package.as_str(), kind.as_str()) {
-        ("allcomm-cli", "bin") => Some(name.clone()),
+        ("allcomm-cli" | "allcomm-launch", "bin") => Some(name.clone()),
         ("allcomm", "example") => Some(format!("examples/{name}")),
         (_, "test") if name.starts_with("gpu") => Some(format!("tests/{package}-{name}")),
         _ => None,

@@ -103,6 +103,7 @@ impl Hosts {
             // Variables, because versions 4 and 5 differ in the names and each ignores the other's.
             // The ranks' hosts go with their programs.
             Flavor::OpenMpi => command
+                .env("OMPI_MCA_plm", "rsh")
                 .env("OMPI_MCA_plm_rsh_agent", &agent)
                 .env("PRTE_MCA_plm_ssh_agent", &agent)
                 .env("OMPI_MCA_plm_rsh_no_tree_spawn", "1")
