@@ -1,0 +1,55 @@
+//! The table of calls. A row draws its arguments from the [`Turn`], which plants the faults, and
+//! says what the result must be.
+
+use allcomm::Result;
+
+use crate::memory::Memory;
+use crate::number::Number;
+use crate::turn::Turn;
+
+type Row<T, M> = (&'static str, fn(&mut Turn<T, M>) -> Result<()>);
+
+pub fn table<T: Number, M: Memory>() -> [Row<T, M>; 8] {
+    [
+        ("all_reduce", |turn| {
+            let (len, op) = (turn.count(), turn.op());
+            let (src, result) = (turn.mine(len), turn.folded(0..len, op));
+            turn.apart(src, &result, |world, src, dst| world.all_reduce(src, dst, op))
+        }),
+        ("all_reduce_in_place", |turn| {
+            let (len, op) = (turn.count(), turn.op());
+            let (before, result) = (turn.mine(len), turn.folded(0..len, op));
+            turn.in_place(before, &result, |world, buffer| world.all_reduce_in_place(buffer, op))
+        }),
+        ("all_reduce_scalar", |turn| {
+            let op = turn.op();
+            let (value, result) = (turn.mine(1)[0], turn.folded(0..1, op)[0]);
+            let got = turn.call(|world| world.all_reduce_scalar(value, op))?;
+            assert_eq!(got, result, "{turn}");
+            Ok(())
+        }),
+        ("all_gather", |turn| {
+            let len = turn.count();
+            let (src, result) = (turn.mine(len), turn.gathered(len));
+            turn.apart(src, &result, |world, src, dst| world.all_gather(src, dst))
+        }),
+        ("all_gather_in_place", |turn| {
+            let len = turn.count();
+            let (mut before, result) = (turn.noise(turn.size * len), turn.gathered(len));
+            before[turn.rank * len..][..len].copy_from_slice(turn.mine(len));
+            turn.in_place(&before, &result, |world, whole| world.all_gather_in_place(whole))
+        }),
+        ("reduce_scatter", |turn| {
+            let (len, op, rank) = (turn.count_of_each(), turn.op(), turn.rank);
+            let (src, result) =
+                (turn.mine(turn.size * len), turn.folded(rank * len..(rank + 1) * len, op));
+            turn.apart(src, &result, |world, src, dst| world.reduce_scatter(src, dst, op))
+        }),
+        ("broadcast", |turn| {
+            let (len, root) = (turn.count(), turn.root());
+            let (before, result) = (turn.mine(len), turn.operand(root, len));
+            turn.in_place(before, result, |world, buffer| world.broadcast(buffer, root))
+        }),
+        ("barrier", |turn| turn.world.barrier()),
+    ]
+}
