@@ -57,12 +57,45 @@ fn info_names_the_routes_and_says_why() {
     outcome.assert_mentions("device arrays  none: ");
 }
 
+/// Reproducible passes are held to the bits of a serial fold, so all placements give the same bits.
+fn passes_across_hosts(placement: &[usize], lines: &[&str]) {
+    let job = Job::new(placement.len()).hosts(placement);
+    let outcome = job.run(env!("CARGO_BIN_EXE_allcomm"), &["check", "--memory", "host", "--quick"]);
+    outcome.assert_success();
+    lines.iter().for_each(|line| outcome.assert_mentions(line));
+}
+
+const BOTH_ROUTES: &[&str] =
+    &["passed   host shm+mpi, tiny chunks, reproducible", "8 passed, 0 failed, 0 skipped"];
+
 #[test]
 #[ignore = "needs network namespaces"]
 fn hosts_in_an_uneven_placement_pass() {
-    let job = Job::new(5).hosts(&[0, 0, 0, 1, 1]);
-    let outcome = job.run(env!("CARGO_BIN_EXE_allcomm"), &["check", "--memory", "host", "--quick"]);
-    outcome.assert_success();
-    outcome.assert_mentions("passed   host shm+mpi, tiny chunks");
-    outcome.assert_mentions("8 passed, 0 failed, 0 skipped");
+    passes_across_hosts(&[0, 0, 0, 1, 1], BOTH_ROUTES);
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_in_an_interleaved_placement_pass() {
+    passes_across_hosts(&[0, 1, 2, 1, 0], BOTH_ROUTES);
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_with_one_rank_each_pass() {
+    passes_across_hosts(&[0, 1, 2], &["3 rank(s) on 3 node(s)", "4 passed, 0 failed, 1 skipped"]);
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_pass_staged_on_simulated_gpus() {
+    Job::new(4).hosts(&[0, 1, 0, 0]).test(|| {
+        let config = Config::new().open_device(Sim::new(4).device());
+        let report =
+            check(&config, Scope { staged: true, quick: true, ..Scope::default() }).unwrap();
+        assert_eq!(report.verdicts().count(), 8);
+        for (title, verdict) in report.verdicts() {
+            assert!(matches!(verdict, Verdict::Passed { .. }), "{title}: {verdict:?}");
+        }
+    });
 }
