@@ -123,3 +123,13 @@ fn device_memory_without_a_gpu_names_the_driver() {
     outcome.assert_failure();
     outcome.assert_mentions("libcuda.so.1");
 }
+
+#[test]
+fn exact_sum_has_a_row_for_each_call_length_and_spread() {
+    let arguments = ["bench", "exact-sum", "--lengths", "1,20000", "--calls", "2"];
+    let outcome = Job::new(3).run(PROGRAM, &arguments);
+    outcome.assert_success();
+    for call in ["sum ", "dot "] {
+        assert_eq!(outcome.stdout.lines().filter(|line| line.starts_with(call)).count(), 6);
+    }
+}

@@ -34,6 +34,8 @@ collectives! {
     AllGather => "all_gather",
     ReduceScatter => "reduce_scatter",
     Broadcast => "broadcast",
+    ExactSum => "exact_sum",
+    ExactDot => "exact_dot",
 }
 
 /// Where a call's arrays live.

@@ -59,8 +59,10 @@ pub(crate) fn mismatch(calls: &[Call], notes: &[String]) -> Error {
         return compare(said, &format!("all ranks must pass the same {name}"));
     }
     let said = calls.iter().map(|call| {
-        let mut text =
-            format!("passed {} x {}", call.count, call.element.map_or("nothing", |e| e.name()));
+        let mut text = match call.element {
+            Some(element) => format!("passed {} x {element}", call.count),
+            None => "passed arrays".into(),
+        };
         let mut add = |differs: bool, words: Option<String>| {
             let _ = words.filter(|_| differs).map(|words| write!(text, " {words}"));
         };

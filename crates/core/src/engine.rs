@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Instant;
 
+use allcomm_device::Pinned;
 use allcomm_types::plan::Plan;
 use allcomm_types::{Error, ErrorKind, Result};
 
@@ -58,6 +59,8 @@ pub(crate) struct Engine {
     facts: Arc<Facts>,
     host: Host,
     devices: Option<Devices>,
+    /// Where the device arrays of exact sums come to the host.
+    pub landing: Option<Pinned>,
     history: History,
     stats: Stats,
     /// The route and the bytes of the call in progress, once it has moved any.
@@ -71,7 +74,17 @@ impl Engine {
     pub fn new(facts: Arc<Facts>) -> Self {
         let host = Host::new(&facts.link.comm);
         let (history, stats) = (History::new(), Stats::default());
-        Self { facts, host, devices: None, history, stats, moved: None, ended: None, closed: false }
+        Self {
+            facts,
+            host,
+            devices: None,
+            landing: None,
+            history,
+            stats,
+            moved: None,
+            ended: None,
+            closed: false,
+        }
     }
 
     #[inline]
@@ -87,6 +100,7 @@ impl Engine {
         let mut stats = self.stats.clone();
         stats.scratch_bytes =
             self.host.scratch_bytes() + self.devices.as_ref().map_or(0, Devices::scratch_bytes);
+        stats.scratch_bytes += self.landing.as_ref().map_or(0, Pinned::size);
         stats
     }
 
@@ -278,7 +292,7 @@ impl Engine {
         }
         self.ended.get_or_insert_with(runtime::finalized_error);
         let host = std::mem::replace(&mut self.host, Host::new(&link.comm));
-        registry::close(link, Box::new((host, self.devices.take())));
+        registry::close(link, Box::new((host, self.devices.take(), self.landing.take())));
     }
 
     /// After a panic in the middle of a call, nothing is known about the other ranks.

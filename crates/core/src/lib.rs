@@ -25,6 +25,7 @@ mod describe;
 mod device;
 mod disagreement;
 mod engine;
+mod exact;
 mod host;
 mod host_array;
 mod info;

@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 
 use allcomm_device::Device;
+use allcomm_reduce::exact::Adder;
 use allcomm_types::Result;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -15,6 +16,8 @@ type CpuMask = [u64; CpuSet::MAX_CPU / 64];
 pub(crate) struct Placement {
     /// The cores that this rank may use without taking another's; 0 if it has to share one.
     pub cores: usize,
+    /// Does the local part of exact sums, on those cores.
+    pub adder: Adder,
     /// Whether this is the rank that prints the statistics at exit.
     pub reports: bool,
     local_rank: usize,
@@ -33,7 +36,8 @@ impl Placement {
         // This is less than the mask holds under a container's CPU quota.
         let usable = std::thread::available_parallelism().map_or(1, usize::from);
         let cores = usable / sharers(&mask, &node.all_gather(&[mask])?);
-        Ok(Self { cores, reports, local_rank: node.rank(), choice, device: OnceLock::new() })
+        let adder = Adder::new(cores);
+        Ok(Self { cores, adder, reports, local_rank: node.rank(), choice, device: OnceLock::new() })
     }
 
     pub fn device(&self) -> Result<&Device> {

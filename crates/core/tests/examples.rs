@@ -56,6 +56,33 @@ mod poisson {
         }
     }
 
+    fn residuals(ranks: usize, flags: &[&str]) -> Vec<String> {
+        let outcome = Job::new(ranks).run(example("poisson"), &[&["--grid", "23"], flags].concat());
+        outcome.assert_success();
+        let lines = outcome.stdout.lines().filter(|line| line.contains("residual"));
+        let lines: Vec<_> = lines.map(String::from).collect();
+        assert!(lines.len() > 1, "{}", outcome.output());
+        lines
+    }
+
+    #[test]
+    fn only_exact_residuals_are_the_same_on_any_number_of_ranks() {
+        let (exact, plain) = (residuals(1, &["--exact"]), residuals(1, &[]));
+        for ranks in [2, 3, 5] {
+            assert_eq!(residuals(ranks, &["--exact"]), exact, "{ranks} ranks");
+            assert_ne!(residuals(ranks, &[]), plain, "{ranks} ranks");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn gpu_exact_residuals_are_those_of_the_cpu() {
+        let expected = residuals(1, &["--exact"]);
+        for ranks in [1, 2, 3, 5] {
+            assert_eq!(residuals(ranks, &["--exact", "--device"]), expected, "{ranks} ranks");
+        }
+    }
+
     #[test]
     fn halving_the_spacing_quarters_the_error() {
         let order = (solve(2, 15).error / solve(2, 31).error).log2();

@@ -76,3 +76,23 @@ fn staged() {
         }
     });
 }
+
+#[test]
+fn exact_sums() {
+    Job::new(3).test(|| {
+        let (world, _, stream) = simulated(Config::new());
+        let values: Vec<_> = (0..200_000).map(|at| f64::from(at).powi(at % 50)).collect();
+        let array = DeviceArray::from_slice(&stream, &values).unwrap();
+        let calls = || {
+            let before = ALLOCATIONS.get();
+            world.exact_sum(&values).unwrap();
+            world.exact_dot(&values[..1000], &values[..1000]).unwrap();
+            world.exact_dot(&array, &array).unwrap();
+            ALLOCATIONS.get() - before
+        };
+        calls();
+        assert_eq!(calls(), 0);
+        // A rank that left now would send a farewell, which those still counting would store.
+        world.barrier().unwrap();
+    });
+}

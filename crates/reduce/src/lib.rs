@@ -2,6 +2,7 @@
 
 mod blocks;
 mod copy;
+pub mod exact;
 mod fold;
 mod isa;
 mod rules;

@@ -13,7 +13,11 @@ use super::contenders::Peer;
 
 /// What to time, and against what.
 #[derive(clap::Args, Debug)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 pub struct Arguments {
+    #[command(subcommand)]
+    pub(super) other: Option<Other>,
+
     /// The collectives to time, on f64; reductions are sums
     #[arg(required = true, value_name = "COLLECTIVE", value_parser = collective())]
     pub(super) collectives: Vec<&'static Collective>,
@@ -38,6 +42,13 @@ pub struct Arguments {
     /// Print JSON in place of tables
     #[arg(long)]
     pub(super) json: bool,
+}
+
+/// Benchmarks with arguments of their own.
+#[derive(clap::Subcommand, Debug)]
+pub(super) enum Other {
+    /// Time exact_sum and exact_dot beside plain sums
+    ExactSum(super::exact::Arguments),
 }
 
 impl Arguments {

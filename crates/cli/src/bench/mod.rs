@@ -9,6 +9,7 @@ mod barrier;
 mod collectives;
 mod contenders;
 mod cuda;
+mod exact;
 mod job;
 mod machine;
 mod measure;
@@ -22,6 +23,7 @@ use std::process::ExitCode;
 use allcomm::{Error, Result};
 
 pub use arguments::Arguments;
+use arguments::Other;
 use arrays::Arrays;
 use barrier::Barrier;
 use collectives::{Case, Place};
@@ -33,6 +35,9 @@ use report::{Report, Row};
 
 /// Runs the benchmark on this rank. Rank 0 prints the report.
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    if let Some(Other::ExactSum(arguments)) = &arguments.other {
+        return exact::run(arguments);
+    }
     let peers = arguments.peers()?;
     let job = Job::start();
     let barrier = Barrier::new(&job);

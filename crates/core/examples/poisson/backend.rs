@@ -1,6 +1,6 @@
 //! What the solver needs from the processor that holds its fields.
 
-use allcomm::BufferMut;
+use allcomm::{Buffer, BufferMut};
 
 use crate::Result;
 
@@ -17,6 +17,9 @@ pub trait Backend {
     fn upload(&self, values: &[f64]) -> Result<Self::Array>;
 
     fn download(&self, array: &Self::Array) -> Result<Vec<f64>>;
+
+    /// The owned planes of a field, for allcomm to read.
+    fn owned_planes(&self, field: &Self::Array) -> impl Buffer<f64>;
 
     /// Copies plane `from` of `src` to plane `to` of `dst`.
     fn copy_plane(

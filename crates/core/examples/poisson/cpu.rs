@@ -2,6 +2,8 @@
 
 use std::iter::zip;
 
+use allcomm::Buffer;
+
 use crate::Result;
 use crate::backend::Backend;
 use crate::slab::Slab;
@@ -32,6 +34,10 @@ impl Backend for Cpu {
 
     fn download(&self, array: &Vec<f64>) -> Result<Vec<f64>> {
         Ok(array.clone())
+    }
+
+    fn owned_planes(&self, field: &Vec<f64>) -> impl Buffer<f64> {
+        &field[self.slab.owned()]
     }
 
     fn copy_plane(&self, src: &Vec<f64>, from: usize, dst: &mut Vec<f64>, to: usize) -> Result {

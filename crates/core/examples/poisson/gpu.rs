@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use allcomm::Buffer;
 use cudarc::driver::{
     CudaContext, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg,
 };
@@ -69,6 +70,10 @@ impl Backend for Gpu {
         let values = self.stream.clone_dtoh(array)?;
         self.stream.synchronize()?;
         Ok(values)
+    }
+
+    fn owned_planes(&self, field: &Array) -> impl Buffer<f64> {
+        field.slice(self.slab.owned())
     }
 
     fn copy_plane(&self, src: &Array, from: usize, dst: &mut Array, to: usize) -> Result {

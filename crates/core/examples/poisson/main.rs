@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! cargo build --release --example poisson --features cudarc-019
-//! mpirun -n 2 target/release/examples/poisson [--grid 128] [--device]
+//! mpirun -n 2 target/release/examples/poisson [--grid 128] [--device] [--exact]
 //! ```
 //!
 //! Start at `solver.rs`. It and `halo.rs` hold all of the solver's communication, which is the same
@@ -37,6 +37,9 @@ struct Options {
     /// Keep the fields on each rank's GPU
     #[arg(long)]
     device: bool,
+    /// Round each dot product once, so that any number of ranks gives the same bits
+    #[arg(long)]
+    exact: bool,
 }
 
 fn main() -> allcomm::Result<ExitCode> {
@@ -59,11 +62,11 @@ fn run(world: &Communicator, options: &Options) -> Result {
         println!("ranks: {ranks}, on the {}", if options.device { "GPU" } else { "CPU" });
     }
 
-    let rhs = problem::right_hand_side(slab);
+    let (rhs, exact) = (problem::right_hand_side(slab), options.exact);
     let solution = if options.device {
-        solver::solve(world, slab, &mut Gpu::new(slab, world.device()?.ordinal())?, &rhs)?
+        solver::solve(world, slab, &mut Gpu::new(slab, world.device()?.ordinal())?, &rhs, exact)?
     } else {
-        solver::solve(world, slab, &mut Cpu::new(slab), &rhs)?
+        solver::solve(world, slab, &mut Cpu::new(slab), &rhs, exact)?
     };
 
     let error = world.all_reduce_scalar(problem::max_error(slab, &solution.field), Op::Max)?;

@@ -22,18 +22,21 @@ pub struct Solution {
     pub time: Duration,
 }
 
-/// Solves Ax = `rhs`, starting from zero. All ranks call it together.
+/// Solves Ax = `rhs`, starting from zero, with `exact` dot products or plain ones. All
+/// ranks call it together.
 pub fn solve<B: Backend>(
     world: &Communicator,
     slab: Slab,
     backend: &mut B,
     rhs: &[f64],
+    exact: bool,
 ) -> Result<Solution> {
     let mut x = backend.zeros(slab.field_len())?;
     let mut r = backend.upload(rhs)?;
     let mut p = backend.upload(rhs)?;
     let mut ap = backend.zeros(slab.field_len())?;
     let mut halo = Halo::new(world, slab, backend)?;
+    let dot = if exact { exact_dot::<B> } else { dot::<B> };
 
     // The first device call sets up its route, so it comes before the clock starts.
     halo.exchange(world, backend, &mut p)?;
@@ -77,4 +80,14 @@ fn dot<B: Backend>(
     y: &B::Array,
 ) -> Result<f64> {
     Ok(world.all_reduce_scalar(backend.dot(x, y)?, Op::Sum)?)
+}
+
+/// [`dot`], with the same bits on any number of ranks.
+fn exact_dot<B: Backend>(
+    world: &Communicator,
+    backend: &mut B,
+    x: &B::Array,
+    y: &B::Array,
+) -> Result<f64> {
+    Ok(world.exact_dot(&backend.owned_planes(x), &backend.owned_planes(y))?)
 }
