@@ -73,11 +73,22 @@ impl Shared {
     }
 }
 
+// A call that a panic cut short must not be reported to the others as complete.
+impl Drop for Shared {
+    fn drop(&mut self) {
+        drop(self.engine());
+    }
+}
+
 impl registry::Owner for Shared {
     fn try_close(&self) {
         match self.engine.try_lock() {
             Ok(mut engine) => engine.close("exited"),
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner().close("panicked"),
+            Err(TryLockError::Poisoned(poisoned)) => {
+                let mut engine = poisoned.into_inner();
+                engine.poison();
+                engine.close("panicked");
+            }
             Err(TryLockError::WouldBlock) => {}
         }
     }
@@ -90,6 +101,7 @@ impl Communicator {
     /// `parent` is a live intracommunicator once MPI is started.
     pub(crate) unsafe fn adopt(parent: ffi::MPI_Comm, config: Config) -> Result<Self> {
         let during_init = |error: allcomm_types::Error| error.during(Collective::Init);
+        let _opening = registry::Opening::new();
         runtime::attach().map_err(during_init)?;
         // A rank whose settings are bad carries on with the defaults, to tell the others.
         let resolved = config
@@ -131,6 +143,7 @@ impl Communicator {
 
     pub(crate) fn new(facts: Facts) -> Self {
         registry::collect();
+        facts.link.comm.watch().connect(&facts.link);
         let facts = Arc::new(facts);
         let engine = Mutex::new(Engine::new(facts.clone()));
         let shared = Arc::new(Shared { facts, engine });

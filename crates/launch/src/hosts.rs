@@ -3,7 +3,8 @@
 //! A host is a network namespace with one veth link to a bridge. The bridge has a namespace of its
 //! own, so the machine's network is untouched and the hosts can reach nothing but each other.
 //! The launcher starts in the first host, and enters the others through an agent that stands in
-//! for ssh. Entering a host also gives a process that host's name and an empty `/dev/shm`.
+//! for ssh. Entering a host also gives a process that host's name and an empty `/dev/shm`
+//! of 64 MiB, as a container has.
 
 use std::ffi::OsStr;
 use std::os::unix::fs::PermissionsExt;
@@ -21,7 +22,7 @@ PATH=$PATH:/usr/sbin:/sbin
 exec ip netns exec "$1" unshare --uts --mount --ipc sh -ec '
     echo "$1" >/proc/sys/kernel/hostname
     mount --bind "$0/hosts" /etc/hosts
-    mount -t tmpfs tmpfs /dev/shm
+    mount -t tmpfs -o size=64m tmpfs /dev/shm
     shift
     exec "$@"' "${0%/*}" "$@"
 "#;

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use crate::hosts::Hosts;
@@ -13,7 +13,7 @@ use crate::scratch::Scratch;
 use crate::{Flavor, Launcher, Outcome, in_rank, watch};
 
 /// Tests run on parallel threads, and jobs that shared the cores would miss their deadlines.
-static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+static CORES: RwLock<()> = RwLock::new(());
 
 /// An MPI job that has yet to start. It is over when its last process ends, launcher or not.
 #[derive(Clone, Debug)]
@@ -23,7 +23,9 @@ pub struct Job {
     /// `NAME=value`, for all ranks.
     env: Vec<OsString>,
     rank_env: Vec<(usize, OsString)>,
+    launcher_env: Vec<(OsString, OsString)>,
     deadline: Duration,
+    mostly_idle: bool,
     launcher: Option<Launcher>,
     placement: Option<Vec<usize>>,
     wrapper: Vec<String>,
@@ -38,7 +40,9 @@ impl Job {
             ranks,
             env: Vec::new(),
             rank_env: Vec::new(),
+            launcher_env: Vec::new(),
             deadline: Duration::from_secs(120),
+            mostly_idle: false,
             launcher: None,
             placement: None,
             wrapper: Vec::new(),
@@ -61,6 +65,18 @@ impl Job {
     ) -> Self {
         assert!(rank < self.ranks, "a job of {} ranks has no rank {rank}", self.ranks);
         self.rank_env.push((rank, assignment(name.as_ref(), value.as_ref())));
+        self
+    }
+
+    /// Sets a variable for the launcher, which may pass it on.
+    pub fn launcher_env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
+        self.launcher_env.push((name.as_ref().into(), value.as_ref().into()));
+        self
+    }
+
+    /// Lets the job run at the same time as others that mostly sleep.
+    pub fn mostly_idle(mut self) -> Self {
+        self.mostly_idle = true;
         self
     }
 
@@ -135,11 +151,19 @@ impl Job {
         stdout: Stdio,
         stderr: Stdio,
     ) -> io::Result<(ExitStatus, Duration)> {
-        let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = match self.mostly_idle {
+            true => (Some(CORES.read().unwrap_or_else(PoisonError::into_inner)), None),
+            false => (None, Some(CORES.write().unwrap_or_else(PoisonError::into_inner))),
+        };
         let launcher = self.launcher.clone().map_or_else(Launcher::find, Ok)?;
         let last_host = self.placement.iter().flatten().max();
         let hosts = last_host.map(|last| Hosts::new(last + 1)).transpose()?;
         let mut command = self.command(&launcher, hosts.as_ref(), program, args);
+        // Open MPI's launchers race to make and remove a shared folder, and a killed one leaves it.
+        let session = Scratch::new()?;
+        command.env("OMPI_MCA_orte_tmpdir_base", session.path());
+        command.env("PRTE_MCA_prte_tmpdir_base", session.path());
+        command.envs(self.launcher_env.iter().cloned());
         command.stdin(Stdio::null()).stdout(stdout).stderr(stderr);
 
         let start = Instant::now();

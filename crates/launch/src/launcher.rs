@@ -127,6 +127,12 @@ impl Launcher {
     }
 }
 
+/// Whether each blocking MPI call of `ranks` ranks takes milliseconds here. They outnumber the
+/// cores, and MPICH, unlike Open MPI, can't be told to yield while it waits.
+pub fn mpi_crawls(ranks: usize) -> bool {
+    ranks > cores() && Launcher::find().is_ok_and(|launcher| launcher.flavor == Flavor::Mpich)
+}
+
 /// Finds a program as a shell would: on `PATH`, unless its name has a slash.
 pub fn find_program(name: impl AsRef<OsStr>) -> Option<PathBuf> {
     let name = Path::new(&name);

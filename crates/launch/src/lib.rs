@@ -22,6 +22,7 @@ mod watch;
 
 pub use hosts::hosts_available;
 pub use job::Job;
-pub use launcher::{Flavor, Launcher, find_program};
+pub use launcher::{Flavor, Launcher, find_program, mpi_crawls};
 pub use outcome::Outcome;
-pub use relaunch::in_rank;
+pub use relaunch::{in_rank, launcher_id};
+pub use scratch::Scratch;

@@ -11,12 +11,14 @@ use std::path::PathBuf;
 use std::{env, fs, io, process, thread};
 
 use crate::scratch::Scratch;
-use crate::{Job, Outcome};
+use crate::{Job, Outcome, watch};
 
 /// The number of the launch that a rank belongs to.
 const LAUNCH: &str = "LAUNCH_TEST_NUMBER";
 /// The folder in which each rank leaves a file once its body has returned.
 const RECEIPTS: &str = "LAUNCH_TEST_RECEIPTS";
+/// The id of the parent.
+const PARENT: &str = "LAUNCH_TEST_PARENT";
 
 thread_local! {
     /// The launches of this test so far. The harness gives each test a thread.
@@ -28,6 +30,11 @@ thread_local! {
 /// Ranks also run a test's code up to their launch. Use this to keep part of it to the parent.
 pub fn in_rank() -> bool {
     env::var_os(LAUNCH).is_some()
+}
+
+/// In a rank: the process id of its own job's launcher, while that lives.
+pub fn launcher_id() -> Option<i32> {
+    watch::line_from(env::var(PARENT).ok()?.parse().ok()?)
 }
 
 impl Job {
@@ -76,7 +83,8 @@ impl Job {
         let receipts = Scratch::new().expect("no temporary folder");
         let binary = env::current_exe().expect("the test binary is gone");
         let args = ["--exact", name, "--include-ignored", "--nocapture", "--test-threads=1", "-q"];
-        let outcome = self.env(LAUNCH, number).env(RECEIPTS, receipts.path()).run(binary, &args);
+        let job = self.env(LAUNCH, number).env(PARENT, process::id().to_string());
+        let outcome = job.env(RECEIPTS, receipts.path()).run(binary, &args);
         Some((outcome, fs::read_dir(receipts.path()).map_or(0, Iterator::count)))
     }
 }

@@ -5,10 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{env, fs, io, process};
 
-pub(crate) struct Scratch(PathBuf);
+/// A temporary folder that only this user can enter. Dropping it removes it.
+#[derive(Debug)]
+pub struct Scratch(PathBuf);
 
 impl Scratch {
-    pub(crate) fn new() -> io::Result<Self> {
+    /// Makes an empty one.
+    pub fn new() -> io::Result<Self> {
         loop {
             let path = env::temp_dir().join(unique_name());
             match fs::DirBuilder::new().mode(0o700).create(&path) {
@@ -19,7 +22,8 @@ impl Scratch {
         }
     }
 
-    pub(crate) fn path(&self) -> &Path {
+    /// Where it is.
+    pub fn path(&self) -> &Path {
         &self.0
     }
 }

@@ -91,6 +91,13 @@ impl Family {
     }
 }
 
+/// The child of process `ancestor` that this process descends from.
+pub(crate) fn line_from(ancestor: i32) -> Option<i32> {
+    let own = Process::read(std::process::id() as i32);
+    let mut line = std::iter::successors(own, |process| Process::read(process.parent));
+    line.find(|process| process.parent == ancestor).map(|process| process.id)
+}
+
 struct Process {
     id: i32,
     parent: i32,

@@ -65,6 +65,11 @@ impl Sim {
         self.gpu.state().fuse.take().is_some()
     }
 
+    /// While this is on, pinning host memory fails for lack of it.
+    pub fn refuse_to_pin(&self, on: bool) {
+        self.gpu.state().memory.refuses_to_pin = on;
+    }
+
     /// How many times device memory has been allocated or host memory pinned.
     pub fn allocations(&self) -> u64 {
         self.gpu.state().memory.requests

@@ -30,6 +30,7 @@ pub struct Memory {
     /// From each range's start to its end.
     pinned: BTreeMap<usize, usize>,
     pub requests: u64,
+    pub refuses_to_pin: bool,
 }
 
 impl Memory {
@@ -55,6 +56,9 @@ impl Memory {
     }
 
     pub fn pin(&mut self, host: *mut u8, bytes: usize) -> Result<()> {
+        if self.refuses_to_pin {
+            return Err(Error::new(ErrorKind::OutOfMemory, "no more memory can be pinned"));
+        }
         let (start, end) = (host as usize, host as usize + bytes);
         if self.pinned.range(..end).next_back().is_some_and(|(_, &other)| other > start) {
             return Err(Error::new(ErrorKind::Device, "part of the range is already pinned"));

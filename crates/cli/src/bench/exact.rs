@@ -159,11 +159,15 @@ fn in_lanes(x: &[f64], y: Option<&[f64]>) -> f64 {
     let ((rows, tail), mut sums) = (x.as_chunks::<LANES>(), [0.0; LANES]);
     if let Some(y) = y {
         for (x, y) in zip(rows, y.as_chunks::<LANES>().0) {
-            (0..LANES).for_each(|lane| sums[lane] += x[lane] * y[lane]);
+            for lane in 0..LANES {
+                sums[lane] += x[lane] * y[lane];
+            }
         }
     } else {
         for x in rows {
-            (0..LANES).for_each(|lane| sums[lane] += x[lane]);
+            for lane in 0..LANES {
+                sums[lane] += x[lane];
+            }
         }
     }
     sums.iter().sum::<f64>() + in_order(tail, y.map(|y| &y[x.len() - tail.len()..]))

@@ -70,6 +70,8 @@ pub(crate) struct Mailbox {
     post: Post,
     own: Option<Farewell>,
     own_is_posted: bool,
+    /// The communicator may have been freed, and MPI finalized.
+    is_shut: bool,
     farewells: BTreeMap<usize, Farewell>,
     /// The ranks that have answered the latest roll call.
     present: Vec<usize>,
@@ -79,6 +81,9 @@ impl Mailbox {
     /// Reads all that has arrived, and drives MPI. Only a rank that is waiting `in_collective`
     /// answers a roll call.
     pub fn poll(&mut self, comm: &Comm, in_collective: bool) -> Result<()> {
+        if self.is_shut {
+            return Ok(());
+        }
         if let Some(own) = self.own.as_ref().filter(|_| !self.own_is_posted) {
             self.own_is_posted = true;
             let (envelope, payload) = own.encode();
@@ -110,6 +115,10 @@ impl Mailbox {
         first
     }
 
+    pub fn has_left(&self) -> bool {
+        self.own.is_some()
+    }
+
     /// The news from a rank that takes no part in call `number`. A failure explains more than the
     /// departures that follow from it, so it comes first.
     pub fn bad_news(&self, number: u64) -> Option<&Error> {
@@ -119,12 +128,11 @@ impl Mailbox {
             .map(|farewell| &farewell.news)
     }
 
-    /// Whether any rank is known to have given up waiting.
-    pub fn has_timed_out(&self) -> bool {
-        self.farewells
-            .values()
-            .chain(&self.own)
-            .any(|farewell| farewell.news.kind() == ErrorKind::Timeout)
+    /// The error of a rank that is known to have given up waiting.
+    pub fn timeout(&self) -> Option<&Error> {
+        let mut news =
+            self.own.iter().chain(self.farewells.values()).map(|farewell| &farewell.news);
+        news.find(|news| news.kind() == ErrorKind::Timeout)
     }
 
     /// Asks every other rank whether it is waiting too.
@@ -150,6 +158,7 @@ impl Mailbox {
             return None;
         }
         self.post.shut();
+        self.is_shut = true;
         Some(
             self.farewells
                 .values()

@@ -5,6 +5,7 @@
 //! reads its mail, and gives up if a farewell falls short of the call that it is in. It then posts
 //! the same news as its own farewell, so the news spreads even where a rank writes to few others.
 
+mod deadline;
 mod mailbox;
 mod post;
 pub(crate) mod registry;

@@ -5,17 +5,19 @@
 //! or have a farewell on its way.
 
 use std::any::Any;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
+
+use allcomm_types::Error;
 
 use super::{Link, lock};
 use crate::mpi::runtime;
 use crate::record;
 
 /// How long a failing process gives the others to report and exit, before it ends the job.
-const GRACE: Duration = Duration::from_secs(2);
+/// Open MPI's launcher then takes up to 2 s more, and a panic must end the job within 5 s.
+const GRACE: Duration = Duration::from_secs(1);
 
 /// The user's end of a communicator.
 pub(crate) trait Owner: Send + Sync {
@@ -35,10 +37,26 @@ static CLOSED: Mutex<Vec<Closed>> = Mutex::new(Vec::new());
 static UNRELEASED: Mutex<usize> = Mutex::new(0);
 
 /// A rank has timed out or died, so the job must end in failure whatever `main` returns.
-static DOOMED: AtomicBool = AtomicBool::new(false);
+static DOOM: OnceLock<Error> = OnceLock::new();
 
-pub(crate) fn doom() {
-    DOOMED.store(true, Relaxed);
+pub(crate) fn doom(cause: &Error) {
+    DOOM.get_or_init(|| cause.clone());
+}
+
+/// Keeps MPI from being finalized while a communicator is being made.
+pub(crate) struct Opening(());
+
+impl Opening {
+    pub fn new() -> Self {
+        *lock(&UNRELEASED) += 1;
+        Self(())
+    }
+}
+
+impl Drop for Opening {
+    fn drop(&mut self) {
+        *lock(&UNRELEASED) -= 1;
+    }
 }
 
 /// Registers a communicator, which must later be [closed](close) exactly once.
@@ -68,18 +86,11 @@ pub(crate) fn release_in_background(release: impl FnOnce() + Send + 'static) {
     *lock(&UNRELEASED) -= usize::from(spawned.is_err());
 }
 
-/// Keeps closed links' mail moving while the program is busy with other things.
-pub(super) fn deliver_farewells() {
-    let closed = lock(&CLOSED);
-    if !closed.is_empty() && runtime::get().threaded {
-        closed.iter().for_each(poll);
-    }
-}
-
 fn poll(closed: &Closed) {
     let mut mailbox = closed.link.mailbox();
-    if mailbox.poll(&closed.link.comm, false).is_err() || mailbox.has_timed_out() {
-        doom();
+    let polled = mailbox.poll(&closed.link.comm, false);
+    if let Some(cause) = mailbox.timeout().or(polled.as_ref().err()) {
+        doom(cause);
     }
 }
 
@@ -103,23 +114,32 @@ pub(crate) fn collect() {
 }
 
 /// Closes every communicator and waits for the other ranks to do the same, which is what
-/// `MPI_Finalize` would wait for anyway. Returns false if the job must be aborted instead.
-pub(crate) fn close_all(failing: bool) -> bool {
+/// `MPI_Finalize` would wait for anyway. The error says why the job must be aborted instead.
+pub(crate) fn close_all(failing: bool) -> Result<(), String> {
     let (mut deadline, start) = (None, Instant::now());
     loop {
         let owners: Vec<_> = lock(&OPEN).iter().filter_map(Weak::upgrade).collect();
         owners.iter().for_each(|owner| owner.try_close());
         drop(owners);
         collect();
-        let (doomed, done) = (DOOMED.load(Relaxed), *lock(&UNRELEASED) == 0);
-        if failing || doomed {
+        let (doom, done) = (DOOM.get(), *lock(&UNRELEASED) == 0);
+        if failing || doom.is_some() {
             deadline.get_or_insert_with(|| Instant::now() + GRACE);
         }
-        if done || deadline.is_some_and(|deadline| Instant::now() > deadline) {
+        // Ranks that have closed their communicators may have yet to report the timeout.
+        if (done && (failing || doom.is_none()))
+            || deadline.is_some_and(|deadline| Instant::now() > deadline)
+        {
             if let Some(totals) = record::take_totals() {
                 runtime::warn(&format!("collectives by route, on rank 0\n{totals}"));
             }
-            return done && (failing || !doomed);
+            // The cause is repeated, because the program may have dropped it or not yet printed it.
+            return match doom {
+                _ if done && failing => Ok(()),
+                Some(cause) => Err(format!("{cause:?}")),
+                None if done => Ok(()),
+                None => Err("this rank has failed, and others have not finished".into()),
+            };
         }
         thread::sleep((start.elapsed() / 16).min(Duration::from_millis(5)));
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use allcomm_shm::Node;
 use allcomm_types::{Error, ErrorKind, Result};
 
-use super::mailbox::EVERYONE;
+use super::deadline::{Deadline, Overdue, speaks};
 use super::{Farewell, Link, registry};
 use crate::disagreement::RankList;
 use crate::mpi::runtime;
@@ -35,9 +35,6 @@ const LIVENESS_PERIOD: Duration = Duration::from_millis(200);
 /// A longer gap between two turns means that this rank was itself suspended, and doesn't count.
 const MAX_GAP: Duration = Duration::from_secs(1);
 
-/// How long the others get to answer a roll call, at most.
-const ROLL_CALL: Duration = Duration::from_secs(2);
-
 /// Whom a wait is for.
 #[derive(Clone, Copy)]
 pub(crate) enum Awaited<'a> {
@@ -63,8 +60,7 @@ struct Clock {
     last: Instant,
     waited: Duration,
     next_liveness_check: Duration,
-    warned: bool,
-    roll_called: bool,
+    deadline: Deadline,
 }
 
 impl<'a> Waiter<'a> {
@@ -127,8 +123,7 @@ impl<'a> Waiter<'a> {
             last: now,
             waited: Duration::ZERO,
             next_liveness_check: LIVENESS_PERIOD,
-            warned: false,
-            roll_called: false,
+            deadline: Deadline::default(),
         });
         clock.waited += (now - clock.last).min(MAX_GAP);
         clock.last = now;
@@ -145,34 +140,25 @@ impl<'a> Waiter<'a> {
         }
         drop(mailbox);
         if let Some(rank) = lost {
-            registry::doom();
-            return Err(Error::new(
-                ErrorKind::PeerLeft,
-                format!("the process of rank {rank} has died"),
-            )
-            .blaming([rank]));
+            let message = format!("the process of rank {rank} has died");
+            let error = Error::new(ErrorKind::PeerLeft, message).blaming([rank]);
+            registry::doom(&error);
+            return Err(error);
         }
         self.keep_deadlines(awaited)
     }
 
     fn keep_deadlines(&mut self, awaited: Awaited) -> Result<()> {
         let (comm, clock) = (&self.link.comm, self.clock.as_mut().expect("the clock is running"));
-        let limits = comm.watch().limits();
-        let warning = limits
-            .warn_after
-            .filter(|&after| !clock.warned && limits.timeout.is_none_or(|end| after < end));
-        let Some(limit) = warning.or(limits.timeout) else { return Ok(()) };
         let sees_all = matches!(awaited, Awaited::Node(node) if node.size() == comm.size());
-        let asks = !sees_all && comm.size() <= EVERYONE;
-        if asks && !clock.roll_called && clock.waited >= limit - ROLL_CALL.min(limit / 2) {
-            clock.roll_called = true;
-            return self.link.mailbox().call_roll(comm);
-        }
-        if clock.waited < limit {
+        let link = (!sees_all).then_some(self.link);
+        let Some(Overdue { limit, is_final, silent }) =
+            clock.deadline.check(comm.watch().limits(), clock.waited, link)?
+        else {
             return Ok(());
-        }
-        (clock.warned, clock.roll_called) = (true, false);
-        let mut absent = if asks { self.link.mailbox().silent(comm) } else { Vec::new() };
+        };
+        let knows_all = sees_all || silent.is_some();
+        let mut absent = silent.unwrap_or_default();
         if absent.is_empty() {
             match awaited {
                 Awaited::Node(node) => {
@@ -182,22 +168,21 @@ impl<'a> Waiter<'a> {
                 Awaited::Unknown => {}
             }
         }
-        let whom = if absent.is_empty() {
-            "the other ranks".into()
-        } else {
-            RankList(&absent).to_string()
+        let last_calls =
+            format!("last calls on this communicator were: {}", self.history.earlier());
+        let whom = match absent[..] {
+            [] if knows_all => "a transfer that every rank has entered; a GPU is still busy with \
+                                earlier work, or the network has stalled"
+                .into(),
+            [] => format!("the other ranks, whose {last_calls}"),
+            _ => format!("{}, whose {last_calls}", RankList(&absent)),
         };
-        let whom = format!(
-            "{whom}, whose last calls on this communicator were: {}",
-            self.history.earlier()
-        );
-        if warning.is_none() {
+        if is_final {
             let message =
                 format!("gave up after {limit:?} (ALLCOMM_TIMEOUT) of waiting for {whom}");
             return Err(Error::new(ErrorKind::Timeout, message).blaming(absent));
         }
-        // One voice is enough: that of the first rank that is waiting.
-        if !(sees_all || asks) || (0..comm.rank()).all(|rank| absent.contains(&rank)) {
+        if !knows_all || speaks(comm.rank(), &absent) {
             let (rank, call) = (comm.rank(), self.history.current());
             runtime::warn(&format!("{call}: rank {rank} has waited {limit:?} for {whom}"));
         }

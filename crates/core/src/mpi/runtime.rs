@@ -5,19 +5,23 @@
 //! called again. If the program started MPI itself, it also ends it, and we are told by a callback.
 
 use std::ffi::{c_int, c_void};
+use std::fs::File;
 use std::io::Write;
+use std::mem::ManuallyDrop;
+use std::os::fd::FromRawFd;
 use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::{call, ffi, launcher};
 use crate::link::{registry, watch};
 
-/// Seconds that MPI gets to abort or finalize a failing job, before SIGALRM ends this process.
-const LAST_RESORT: u32 = 2;
+/// How long MPI gets to abort or finalize a failing job, before this process ends regardless.
+const LAST_RESORT: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(crate) struct Runtime {
@@ -29,6 +33,8 @@ pub(crate) struct Runtime {
     pub threaded: bool,
     /// Whether we started MPI.
     owned: bool,
+    /// Whether the job has no other rank to wait for.
+    alone: bool,
     /// A forked child inherits the exit handlers, and must not run them.
     process: u32,
 }
@@ -102,8 +108,14 @@ impl Runtime {
             true => Some(usize::MAX),
             false => library.contains("Open MPI").then_some(1),
         };
-        let runtime =
-            Self { library, in_place, threaded, owned: started == 0, process: std::process::id() };
+        let runtime = Self {
+            library,
+            in_place,
+            threaded,
+            owned: started == 0,
+            alone: ranks == 1,
+            process: std::process::id(),
+        };
         runtime.end_before_other_exit_handlers();
         Ok(runtime)
     }
@@ -190,22 +202,35 @@ fn wind_down(status: c_int) -> bool {
         return false;
     }
     ATTACHED.set(true);
-    if !registry::close_all(status != 0) {
-        abort(status, "ending the job, because a rank has failed and others have not finished");
+    if let Err(why) = registry::close_all(status != 0) {
+        abort(status, &format!("ending the job: {why}"));
     }
-    if status != 0 && !thread::panicking() {
-        // SAFETY: it only starts a timer.
-        unsafe { libc::alarm(LAST_RESORT) };
+    // A rank that has closed its communicators may still be far from `MPI_Finalize`.
+    if status != 0 && !get().alone {
+        exit_soon(status);
     }
     true
+}
+
+/// Ends this process after [`LAST_RESORT`], whatever it is doing. The launcher then ends the others.
+fn exit_soon(status: c_int) {
+    let timer = thread::Builder::new().name("allcomm-exit".into()).spawn(move || {
+        thread::sleep(LAST_RESORT);
+        // SAFETY: it runs none of the process's code.
+        unsafe { libc::_exit(status) }
+    });
+    if timer.is_err() {
+        // SAFETY: it only starts a timer. A signal loses the status, so it is the second choice.
+        unsafe { libc::alarm(LAST_RESORT.as_secs() as u32) };
+    }
 }
 
 /// Prints `why`, and ends the whole job with a non-zero status.
 pub(crate) fn abort(status: c_int, why: &str) -> ! {
     let status = if status & 0xff == 0 { 1 } else { status };
-    // SAFETY: it only starts a timer.
-    unsafe { libc::alarm(LAST_RESORT) };
+    exit_soon(status);
     warn(why);
+    let_output_drain();
     // SAFETY: MPI is attached. Where this thread may not call it, the launcher notices our end.
     unsafe {
         if get().allows_this_thread() {
@@ -215,7 +240,26 @@ pub(crate) fn abort(status: c_int, why: &str) -> ! {
     }
 }
 
-/// Writes a line to standard error in one piece, so that the ranks' lines don't mix.
+/// Gives the launcher a moment to read what this rank has written. MPICH's discards the rest when
+/// it hears of an abort.
+fn let_output_drain() {
+    let has_unread = |stream| {
+        let mut bytes: c_int = 0;
+        // SAFETY: `FIONREAD` writes one `int`.
+        unsafe { libc::ioctl(stream, libc::FIONREAD, &mut bytes) == 0 && bytes > 0 }
+    };
+    let start = Instant::now();
+    while [libc::STDOUT_FILENO, libc::STDERR_FILENO].into_iter().any(has_unread)
+        && start.elapsed() < LAST_RESORT / 2
+    {
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Writes a line to standard error in one piece, so that the ranks' lines don't mix. It takes
+/// no lock, because the thread that the watchdog reports on may hold that of `std::io::stderr`.
 pub(crate) fn warn(text: &str) {
-    let _ = std::io::stderr().write_all(format!("allcomm: {text}\n").as_bytes());
+    // SAFETY: the descriptor is only borrowed, as `std::io::stderr` borrows it.
+    let mut stderr = ManuallyDrop::new(unsafe { File::from_raw_fd(libc::STDERR_FILENO) });
+    let _ = stderr.write_all(format!("allcomm: {text}\n").as_bytes());
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use allcomm::{Communicator, Config, HostRoute, Route};
-use allcomm_launch::{Job, Outcome};
+use allcomm_launch::{Job, Outcome, mpi_crawls};
 use fastrand::Rng;
 
 use memory::{Host, Memory};
@@ -21,6 +21,9 @@ use turn::Dealer;
 /// How much the resident size may grow after the warm-up, in KiB. Across hosts it moves by up to
 /// 400. Over a million calls, this is under two bytes a call.
 const SLACK: u64 = 1024;
+
+/// Even in shared memory, every refusal is explained through MPI.
+const CRAWLING_CALLS: u64 = 600;
 
 const TINY_CHUNK: usize = 512;
 
@@ -53,6 +56,7 @@ fn dawdle(random: &mut Rng) {
 /// Makes `calls` calls, of which the first quarter are the warm-up.
 fn soak(world: &Communicator, memory: impl Memory, route: Route, chunk: Option<usize>, calls: u64) {
     return_long_buffers_when_freed();
+    let calls = if mpi_crawls(world.size()) { calls.min(CRAWLING_CALLS) } else { calls };
     let (dealer, start) = (Dealer::new(world, &memory, chunk), Instant::now());
     let mut delays = Rng::with_seed(world.rank() as u64);
     let mut refusals_in = |numbers: std::ops::Range<u64>| {

@@ -16,6 +16,8 @@ use crate::isa::prefetch;
 pub(super) const BLOCK: usize = 512;
 /// The values in a cache line.
 pub(super) const LINE: usize = 8;
+/// The values between two bursts of prefetches. A longer burst would fill the queue of cache misses.
+const RUN: usize = 16 * LINE;
 
 /// The bits that a level takes.
 const LEVEL: i32 = 51;
@@ -75,25 +77,23 @@ pub(super) fn add(total: &mut Accumulator, values: &[f64], extent: Extent) -> bo
 fn add_levels<const LEVELS: usize>(total: &mut Accumulator, values: &[f64], first: i32) {
     let units: [i32; LEVELS] = array::from_fn(|level| first - level as i32 * LEVEL);
     let anchors = units.map(anchor);
-    let mut sums = [[0u64; LINE]; LEVELS];
-    let (lines, tail) = values.as_chunks::<LINE>();
-    for line in lines {
-        prefetch_next_block(line);
-        let mut rest = *line;
-        for level in 0..LEVELS {
-            for lane in 0..LINE {
-                let shifted = anchors[level] + rest[lane];
-                sums[level][lane] = sums[level][lane].wrapping_add(shifted.to_bits());
-                rest[lane] -= shifted - anchors[level];
+    let mut sums = [0u64; LEVELS];
+    for run in values.chunks(RUN) {
+        run.as_chunks().0.iter().for_each(prefetch_next_block);
+        // A plain reduction vectorises under every profile; explicit lanes didn't under LTO.
+        for &value in run {
+            let mut rest = value;
+            for level in 0..LEVELS {
+                let shifted = anchors[level] + rest;
+                sums[level] = sums[level].wrapping_add(shifted.to_bits());
+                rest -= shifted - anchors[level];
             }
         }
     }
     for level in 0..LEVELS {
-        let offset = anchors[level].to_bits().wrapping_mul((lines.len() * LINE) as u64);
-        let sum = sums[level].into_iter().fold(0, u64::wrapping_add).wrapping_sub(offset);
-        total.add_scaled((sum as i64).into(), units[level]);
+        let offset = anchors[level].to_bits().wrapping_mul(values.len() as u64);
+        total.add_scaled((sums[level].wrapping_sub(offset) as i64).into(), units[level]);
     }
-    tail.iter().for_each(|&value| total.add_value(value));
 }
 
 /// 1.5 x 2^(`unit` + 52).

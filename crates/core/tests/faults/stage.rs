@@ -1,0 +1,182 @@
+//! Where a fault is staged: a route and a placement of ranks, and calls as data to make there.
+
+use std::time::Duration;
+
+use allcomm::{
+    Buffer, BufferMut, Communicator, Config, DeviceArray, Element, HostArray, Layout, Op, Order,
+    Result, Route, Stream,
+};
+use allcomm_launch::Job;
+use allcomm_sim::Sim;
+
+use crate::common::gpu_job;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Gpu {
+    Simulated,
+    Real,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Stage {
+    pub route: Route,
+    /// The host of each rank, or nothing for one node.
+    pub hosts: &'static [usize],
+    pub gpu: Gpu,
+}
+
+const fn stage(route: Route, hosts: &'static [usize], gpu: Gpu) -> Stage {
+    Stage { route, hosts, gpu }
+}
+
+pub const ONE_NODE: &[Stage] = &[
+    stage(Route::Shm, &[], Gpu::Simulated),
+    stage(Route::Mpi, &[], Gpu::Simulated),
+    stage(Route::Staged, &[], Gpu::Simulated),
+];
+
+/// Uneven and interleaved. Rank 1 speaks for its node, and rank 2 does not.
+pub const HOSTS: &[Stage] = &[
+    stage(Route::TwoLevel, &[0, 1, 0, 1, 0], Gpu::Simulated),
+    stage(Route::Mpi, &[0, 1, 0, 2], Gpu::Simulated),
+];
+
+pub const GPUS: &[Stage] =
+    &[stage(Route::Staged, &[], Gpu::Real), stage(Route::Nccl, &[], Gpu::Real)];
+
+impl Stage {
+    pub fn ranks(self) -> usize {
+        if self.gpu == Gpu::Real { 2 } else { self.hosts.len().max(3) }
+    }
+
+    pub fn job(self) -> Job {
+        let job = match self.gpu {
+            Gpu::Real => gpu_job(self.ranks(), &self.route.to_string()),
+            Gpu::Simulated => Job::new(self.ranks()).env("CUDA_VISIBLE_DEVICES", ""),
+        };
+        let job = if self.hosts.is_empty() { job } else { job.hosts(self.hosts) };
+        let host_route = if self.route == Route::Mpi { "mpi" } else { "auto" };
+        // Printing a backtrace would take much of the time that a panic has.
+        let job = job.env("RUST_BACKTRACE", "0");
+        job.env("ALLCOMM_HOST_ROUTE", host_route).deadline(Duration::from_secs(40))
+    }
+
+    /// Makes a communicator, which has yet to set up a simulated GPU's route.
+    pub fn join(self, config: Config) -> Result<Rank> {
+        let world = allcomm::init_with(match self.gpu {
+            Gpu::Simulated => config.open_device(Sim::new(0).device()),
+            Gpu::Real => config,
+        })?;
+        Ok(Rank { stream: world.device()?.new_stream()?, world, stage: self })
+    }
+
+    /// An all-reduce on this route.
+    pub fn call(self, len: usize) -> Call {
+        Call {
+            collective: Collective::AllReduce(Op::Sum),
+            len,
+            signed: false,
+            order: Order::C,
+            on_device: matches!(self.route, Route::Staged | Route::Nccl),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Collective {
+    AllReduce(Op),
+    AllGather,
+    ReduceScatter,
+    Broadcast(usize),
+    Barrier,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    pub collective: Collective,
+    /// Even, because arrays have two columns, so that their order matters.
+    pub len: usize,
+    /// Whether the elements are `i32` or `u32`, which no comparison of sizes tells apart.
+    pub signed: bool,
+    pub order: Order,
+    pub on_device: bool,
+}
+
+/// Short enough to travel with the header, too long for MPI to send unasked, and many chunks long.
+pub const LENGTHS: [usize; 3] = [4, 1200, 300_000];
+
+/// What a call returned, and left in its destination.
+pub struct Effect {
+    pub result: Result<()>,
+    /// The value of every element, if they all have the same.
+    pub value: Option<u8>,
+}
+
+/// The value of every element of a source, and of a destination before the call.
+const SOURCE: u8 = 1;
+pub const UNTOUCHED: u8 = 77;
+
+pub struct Rank {
+    pub world: Communicator,
+    pub stream: Stream,
+    pub stage: Stage,
+}
+
+impl Rank {
+    pub fn make(&self, call: Call) -> Effect {
+        if call.signed { self.make_of::<i32>(call) } else { self.make_of::<u32>(call) }
+    }
+
+    /// Asserts that the communicator gives right answers, on the stage's route.
+    #[track_caller]
+    pub fn works(&self) {
+        for len in LENGTHS {
+            let Effect { result, value } = self.make(self.stage.call(len));
+            result.unwrap();
+            assert_eq!(value, Some(SOURCE * self.world.size() as u8));
+            assert_eq!(self.world.stats().last_route(), Some(self.stage.route));
+        }
+    }
+
+    fn make_of<T: Element + From<u8> + TryInto<u8> + PartialEq>(&self, call: Call) -> Effect {
+        let (from, to) = match call.collective {
+            Collective::AllGather => (1, self.world.size()),
+            Collective::ReduceScatter => (self.world.size(), 1),
+            _ => (1, 1),
+        };
+        let [src, mut dst] = [(from, SOURCE), (to, UNTOUCHED)].map(|(blocks, value)| {
+            let layout = Layout::new([blocks * call.len / 2, 2], call.order);
+            let mut array = HostArray::<T>::zeros(layout).unwrap();
+            array.fill(value.into());
+            array
+        });
+        let (result, after) = if call.on_device {
+            let [src, mut dst] = [src, dst].map(|host| {
+                let mut array = DeviceArray::zeros(&self.stream, host.layout().clone()).unwrap();
+                array.copy_from_slice(&host).unwrap();
+                array
+            });
+            (self.run(call.collective, &src, &mut dst), dst.to_vec().unwrap())
+        } else {
+            (self.run(call.collective, &src, &mut dst), dst.into_vec())
+        };
+        let first = after.first().copied().unwrap_or(UNTOUCHED.into());
+        let uniform = after.iter().all(|&value| value == first);
+        Effect { result, value: first.try_into().ok().filter(|_| uniform) }
+    }
+
+    fn run<T: Element>(
+        &self,
+        collective: Collective,
+        src: &impl Buffer<T>,
+        dst: &mut impl BufferMut<T>,
+    ) -> Result<()> {
+        match collective {
+            Collective::AllReduce(op) => self.world.all_reduce(src, dst, op),
+            Collective::AllGather => self.world.all_gather(src, dst),
+            Collective::ReduceScatter => self.world.reduce_scatter(src, dst, Op::Sum),
+            Collective::Broadcast(root) => self.world.broadcast(dst, root),
+            Collective::Barrier => self.world.barrier(),
+        }
+    }
+}
