@@ -6,7 +6,8 @@ use allcomm_launch::{Job, Outcome};
 use serde_json::Value;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_allcomm");
-const ALL: &str = "all-reduce all-gather reduce-scatter broadcast";
+const ALL: &str =
+    "all-reduce all-gather reduce-scatter broadcast reduce gather scatter all-to-all send-recv";
 
 fn bench(job: Job, arguments: &str) -> Outcome {
     let line = format!("bench --seconds 0.005 {arguments}");
@@ -50,9 +51,14 @@ fn json_has_the_real_sizes_and_the_bandwidths_of_nccl_tests() {
         ("all-gather", [24, 1032], 2.0 / 3.0),
         ("reduce-scatter", [24, 1032], 2.0 / 3.0),
         ("broadcast", [8, 1024], 1.0),
+        ("reduce", [8, 1024], 1.0),
+        ("gather", [24, 1032], 2.0 / 3.0),
+        ("scatter", [24, 1032], 2.0 / 3.0),
+        ("all-to-all", [24, 1032], 2.0 / 3.0),
+        ("send-recv", [8, 1024], 1.0),
     ];
     let (rows, summaries) = (list(&report["rows"]), list(&report["summaries"]));
-    assert_eq!((rows.len(), summaries.len()), (8, 8));
+    assert_eq!((rows.len(), summaries.len()), (18, 18));
     let tables = rows.chunks(2).zip(summaries.chunks(2));
     for ((name, sizes, bus_factor), (rows, summaries)) in expected.into_iter().zip(tables) {
         for (row, bytes) in rows.iter().zip(sizes) {

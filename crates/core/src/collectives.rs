@@ -25,8 +25,8 @@ impl<'a> Arguments<'a> {
 }
 
 impl Communicator {
-    fn collective(&self, arguments: Arguments) -> Result<()> {
-        self.engine().collective(&arguments)
+    pub(crate) fn collective(&self, arguments: Arguments) -> Result<()> {
+        arguments.packed(|arguments| self.engine().collective(arguments))
     }
 
     /// Combines the ranks' `src` element by element, and gives every rank the result in `dst`.
@@ -155,6 +155,119 @@ impl Communicator {
         self.collective(
             Arguments::new::<T>(Collective::Broadcast, None, buffer.raw_mut()).root(root),
         )
+    }
+
+    /// [`all_reduce`](Self::all_reduce), with the result going to `root` alone. The other ranks' `dst`
+    /// is not looked at, and may be empty.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let mut total = vec![0; if world.rank() == 0 { 2 } else { 0 }];
+    /// world.reduce(&[1, 2], &mut total, allcomm::Op::Sum, 0)?;
+    /// assert!(world.rank() != 0 || total[1] == 2 * world.size());
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn reduce<T: Element>(
+        &self,
+        src: &(impl Buffer<T> + ?Sized),
+        dst: &mut (impl BufferMut<T> + ?Sized),
+        op: Op,
+        root: usize,
+    ) -> Result<()> {
+        let arguments = Arguments::new::<T>(Collective::Reduce, Some(src.raw()), dst.raw_mut());
+        self.collective(arguments.op(op).root(root))
+    }
+
+    /// [`reduce`](Self::reduce), with the result replacing the root's input. The others keep theirs.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let mut hits = [1];
+    /// world.reduce_in_place(&mut hits, allcomm::Op::Sum, 0)?;
+    /// assert_eq!(hits[0], if world.rank() == 0 { world.size() } else { 1 });
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn reduce_in_place<T: Element>(
+        &self,
+        buffer: &mut (impl BufferMut<T> + ?Sized),
+        op: Op,
+        root: usize,
+    ) -> Result<()> {
+        let arguments = Arguments::new::<T>(Collective::Reduce, None, buffer.raw_mut());
+        self.collective(arguments.op(op).root(root))
+    }
+
+    /// [`reduce`](Self::reduce) of one value. Ranks other than `root` get `None`.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// if let Some(lowest) = world.reduce_scalar(world.rank(), allcomm::Op::Min, 0)? {
+    ///     assert_eq!((world.rank(), lowest), (0, 0));
+    /// }
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn reduce_scalar<T: Element>(&self, value: T, op: Op, root: usize) -> Result<Option<T>> {
+        let mut value = [value];
+        self.reduce_in_place(&mut value, op, root)
+            .map(|()| (self.rank() == root).then_some(value[0]))
+    }
+
+    /// [`all_gather`](Self::all_gather), to `root` alone. The other ranks' `whole` is not looked at, and
+    /// may be empty.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let mut ranks = vec![0; if world.rank() == 0 { world.size() } else { 0 }];
+    /// world.gather(&[world.rank()], &mut ranks, 0)?;
+    /// assert!(ranks.is_sorted());
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn gather<T: Element>(
+        &self,
+        part: &(impl Buffer<T> + ?Sized),
+        whole: &mut (impl BufferMut<T> + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        let arguments = Arguments::new::<T>(Collective::Gather, Some(part.raw()), whole.raw_mut());
+        self.collective(arguments.root(root))
+    }
+
+    /// Gives rank `r` the `r`th of `size` equal parts of `root`'s `whole`. The other ranks' `whole` is not
+    /// looked at, and may be empty.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let (tasks, mut mine) = (Vec::from_iter(0..world.size()), [0]);
+    /// world.scatter(&tasks, &mut mine, 0)?;
+    /// assert_eq!(mine, [world.rank()]);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn scatter<T: Element>(
+        &self,
+        whole: &(impl Buffer<T> + ?Sized),
+        part: &mut (impl BufferMut<T> + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        let arguments = Arguments::new::<T>(Collective::Scatter, Some(whole.raw()), part.raw_mut());
+        self.collective(arguments.root(root))
+    }
+
+    /// Cuts both buffers into `size` equal parts. Part `r` of `src` goes to rank `r`, and part `r` of `dst`
+    /// comes from it.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let (src, mut dst) = (vec![world.rank(); world.size()], vec![0; world.size()]);
+    /// world.all_to_all(&src, &mut dst)?;
+    /// assert!(dst.into_iter().eq(0..world.size()));
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn all_to_all<T: Element>(
+        &self,
+        src: &(impl Buffer<T> + ?Sized),
+        dst: &mut (impl BufferMut<T> + ?Sized),
+    ) -> Result<()> {
+        self.collective(Arguments::new::<T>(Collective::AllToAll, Some(src.raw()), dst.raw_mut()))
     }
 
     /// Returns once every rank has called it. It doesn't wait for any stream.

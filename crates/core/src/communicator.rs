@@ -12,10 +12,11 @@ use crate::call::{Call, Collective, digest};
 use crate::config::{Config, DeviceRoute};
 use crate::engine::{Engine, Facts};
 use crate::link::watch::{Limits, Watch};
-use crate::link::{Link, lock, registry};
+use crate::link::{lock, registry};
 use crate::mpi::runtime;
 use crate::mpi::{Comm, ffi};
 use crate::placement::Placement;
+use crate::queue::Queue;
 use crate::record::Stats;
 use crate::topology::Topology;
 
@@ -60,6 +61,9 @@ pub(crate) struct Shared {
     pub facts: Arc<Facts>,
     /// Locked for the length of a call, which also keeps the exit handler out.
     engine: Mutex<Engine>,
+    pub queue: Arc<Queue>,
+    /// The statistics from before the queued call that has the engine, which may wait for long.
+    stats_before: Mutex<Stats>,
 }
 
 impl Shared {
@@ -71,17 +75,28 @@ impl Shared {
             engine
         })
     }
+
+    /// The engine, for a queued call.
+    pub fn engine_in_background(&self) -> MutexGuard<'_, Engine> {
+        let (mut stats, engine) = (lock(&self.stats_before), self.engine());
+        *stats = engine.stats();
+        engine
+    }
 }
 
 // A call that a panic cut short must not be reported to the others as complete.
 impl Drop for Shared {
     fn drop(&mut self) {
         drop(self.engine());
+        self.queue.close();
     }
 }
 
 impl registry::Owner for Shared {
     fn try_close(&self) {
+        if !self.queue.is_empty() {
+            return;
+        }
         match self.engine.try_lock() {
             Ok(mut engine) => engine.close("exited"),
             Err(TryLockError::Poisoned(poisoned)) => {
@@ -114,16 +129,14 @@ impl Communicator {
             let comm = unsafe { Comm::duplicate(parent, watch) }?;
             let node = comm.split_by_node()?;
             let leaders = comm.all_gather(&[node.broadcast(comm.rank() as u32, 0)?])?;
-            Ok(Facts {
-                topology: Arc::new(Topology::new(comm.rank(), leaders.into_iter())),
-                placement: Arc::new(Placement::survey(
-                    &node,
-                    settings.device.clone(),
-                    comm.rank() == 0,
-                )?),
-                settings: Arc::new(settings.clone()),
-                link: Arc::new(Link::new(comm)),
-            })
+            let topology = Topology::new(comm.rank(), leaders.into_iter());
+            let placement = Placement::survey(&node, settings.device.clone(), comm.rank() == 0)?;
+            Ok(Facts::new(
+                comm,
+                Arc::new(settings.clone()),
+                Arc::new(topology),
+                Arc::new(placement),
+            ))
         };
         let world = Self::new(survey().map_err(during_init)?);
         let needs_route = settings.device_route != DeviceRoute::Auto;
@@ -142,18 +155,26 @@ impl Communicator {
     }
 
     pub(crate) fn new(facts: Facts) -> Self {
-        registry::collect();
+        registry::collect_some();
         facts.link.comm.watch().connect(&facts.link);
         let facts = Arc::new(facts);
         let engine = Mutex::new(Engine::new(facts.clone()));
-        let shared = Arc::new(Shared { facts, engine });
+        let shared = Arc::new(Shared {
+            facts,
+            engine,
+            queue: Arc::default(),
+            stats_before: Mutex::default(),
+        });
         registry::open(Arc::<Shared>::downgrade(&shared));
         Self { shared, not_sync: PhantomData }
     }
 
-    /// The engine, for a blocking call.
+    /// The engine, for a blocking call, which comes after those that have been started.
     #[inline]
     pub(crate) fn engine(&self) -> MutexGuard<'_, Engine> {
+        if !self.shared.queue.is_empty() {
+            self.shared.queue.drain();
+        }
         self.shared.engine()
     }
 
@@ -196,7 +217,12 @@ impl Communicator {
 
     /// This rank's collectives so far, by route. Not a collective call.
     pub fn stats(&self) -> Stats {
-        self.shared.engine().stats()
+        let before = lock(&self.shared.stats_before);
+        match self.shared.engine.try_lock() {
+            Err(TryLockError::WouldBlock) => before.clone(),
+            Err(TryLockError::Poisoned(engine)) => engine.get_ref().stats(),
+            Ok(engine) => engine.stats(),
+        }
     }
 }
 

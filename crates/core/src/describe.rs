@@ -7,7 +7,7 @@ use allcomm_device::driver::RawStream;
 use allcomm_types::plan::{Pattern, Plan};
 use allcomm_types::{ElementType, Error, Op, Reduction, Result};
 
-use crate::buffer::{Place, Raw};
+use crate::buffer::{Packings, Place, Raw};
 use crate::call::{Call, Collective, Memory, digest};
 
 /// The arguments of a collective. A buffer that this rank has no use for is not looked at.
@@ -32,7 +32,7 @@ pub(crate) struct Work<'a> {
 
 /// The axes behind a call's digest; none if the array is as good as flat.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Shape<'a>(&'a [usize]);
+pub(crate) struct Shape<'a>(pub &'a [usize]);
 
 impl fmt::Display for Shape<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -45,6 +45,8 @@ pub(crate) struct OnDevice {
     pub ordinal: usize,
     /// The streams of the two buffers, often the same.
     pub streams: [RawStream; 2],
+    /// The call may return with its work still in those streams.
+    pub only_enqueues: bool,
 }
 
 impl Work<'_> {
@@ -54,6 +56,19 @@ impl Work<'_> {
 }
 
 impl<'a> Arguments<'a> {
+    /// Runs `body` on arguments that are not strided.
+    #[inline]
+    pub fn packed(mut self, body: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        let mut packings = self.pack();
+        // SAFETY: the buffers are borrowed, and the call is over.
+        body(&self).map(|()| unsafe { packings.write_back() })
+    }
+
+    #[inline]
+    pub fn pack(&mut self) -> Packings {
+        Packings::new(self.element, self.src.as_mut(), Some(&mut self.dst))
+    }
+
     /// The call as far as it is known without looking at the buffers.
     #[inline]
     pub fn call(&self) -> Call {
@@ -72,7 +87,11 @@ impl<'a> Arguments<'a> {
         Ok(match self.collective {
             Collective::AllReduce => Pattern::all_reduce(reduction()?),
             Collective::ReduceScatter => Pattern::reduce_scatter(reduction()?),
-            Collective::AllGather => Pattern::ALL_GATHER,
+            Collective::Reduce => Pattern::reduce(reduction()?, root),
+            Collective::AllGather | Collective::AllGatherVarying => Pattern::ALL_GATHER,
+            Collective::AllToAll | Collective::AllToAllVarying => Pattern::ALL_TO_ALL,
+            Collective::Gather | Collective::GatherVarying => Pattern::gather(root),
+            Collective::Scatter | Collective::ScatterVarying => Pattern::scatter(root),
             Collective::Broadcast => Pattern::broadcast(root),
             other => unreachable!("{other} takes no arrays"),
         })
@@ -130,7 +149,7 @@ impl<'a> Arguments<'a> {
                 Place::Device { ordinal: other, stream: to },
             ) if ordinal == other => {
                 call.memory = Memory::Device;
-                Some(OnDevice { ordinal, streams: [from, to] })
+                Some(OnDevice { ordinal, streams: [from, to], only_enqueues: false })
             }
             (from, to) => return Err(wrong_places(from, to)),
         };
@@ -176,12 +195,12 @@ fn wrong_places(src: Place, dst: Place) -> Error {
     let words = |place| match place {
         Place::Host => Ok("on the host".into()),
         Place::Device { ordinal, .. } => Ok(format!("on GPU {ordinal}")),
-        Place::Unusable(why) => Err(why),
+        other => Err(other.unusable()),
     };
-    Error::invalid(match (words(src), words(dst)) {
-        (Ok::<String, _>(src), Ok(dst)) => {
-            format!("the source is {src} and the destination {dst}; they must be in one place")
-        }
-        (Err(why), _) | (_, Err(why)) => format!("a buffer can't be used: {why}"),
-    })
+    match (words(src), words(dst)) {
+        (Ok::<String, _>(src), Ok(dst)) => Error::invalid(format!(
+            "the source is {src} and the destination {dst}; they must be in one place"
+        )),
+        (Err(error), _) | (_, Err(error)) => error,
+    }
 }

@@ -8,18 +8,19 @@ use allcomm_device::Pinned;
 use allcomm_types::plan::Plan;
 use allcomm_types::{Error, ErrorKind, Result};
 
-use crate::call::Call;
+use crate::call::{Call, Collective};
 use crate::config::Settings;
 use crate::describe::{Arguments, Work};
 use crate::device::{self, Devices};
 use crate::disagreement;
 use crate::host::Host;
 use crate::link::{Farewell, Link, Waiter, registry};
-use crate::mpi::{Comm, runtime};
+use crate::mpi::{Comm, OwnedComm, runtime};
 use crate::placement::Placement;
 use crate::record::{self, History, Stats};
 use crate::route::Route;
 use crate::topology::Topology;
+use crate::varying::Tables;
 
 /// Why a call ends early.
 #[derive(Debug)]
@@ -53,6 +54,17 @@ pub(crate) struct Facts {
     pub placement: Arc<Placement>,
 }
 
+impl Facts {
+    pub fn new(
+        comm: Comm,
+        settings: Arc<Settings>,
+        topology: Arc<Topology>,
+        placement: Arc<Placement>,
+    ) -> Self {
+        Self { link: Arc::new(Link::new(comm, settings.chunk_size)), settings, topology, placement }
+    }
+}
+
 /// One rank's state of a communicator's collectives.
 #[derive(Debug)]
 pub(crate) struct Engine {
@@ -61,6 +73,9 @@ pub(crate) struct Engine {
     devices: Option<Devices>,
     /// Where the device arrays of exact sums come to the host.
     pub landing: Option<Pinned>,
+    pub tables: Tables,
+    /// The MPI communicator that the program may use.
+    pub lent: Option<OwnedComm>,
     history: History,
     stats: Stats,
     /// The route and the bytes of the call in progress, once it has moved any.
@@ -79,6 +94,8 @@ impl Engine {
             host,
             devices: None,
             landing: None,
+            tables: Tables::default(),
+            lent: None,
             history,
             stats,
             moved: None,
@@ -112,6 +129,14 @@ impl Engine {
         self.perform(&call, |engine| engine.run(&call, work))
     }
 
+    /// Takes part in a call that this rank can't make.
+    #[cold]
+    pub fn refuse(&mut self, collective: Collective, error: Error) -> Error {
+        let call = Call::bare(collective);
+        let outcome = self.perform(&call, |engine| engine.run(&call, Err(error)));
+        outcome.expect_err("a call with no work fails")
+    }
+
     /// Numbers a call, runs its `body`, and records how it went.
     #[inline]
     pub fn perform<T>(
@@ -119,7 +144,7 @@ impl Engine {
         call: &Call,
         body: impl FnOnce(&mut Self) -> Outcome<T>,
     ) -> Result<T> {
-        if let Some(error) = &self.ended {
+        if let Some(error) = self.ended.as_ref().or(self.facts.link.gave_up.get()) {
             return Err(error
                 .clone()
                 .during(format!("{}: the communicator no longer works", call.collective)));
@@ -161,7 +186,7 @@ impl Engine {
             }
             work => self.agree_then_run(call, work)?,
         };
-        self.moved = Some((route, plan.outgoing_blocks().max(plan.incoming_blocks()) * plan.block));
+        self.moved = Some((route, plan.bytes()));
         Ok(())
     }
 
@@ -254,10 +279,11 @@ impl Engine {
     pub fn set_up_host(&mut self) -> Outcome<()> {
         let Facts { link, topology, settings, .. } = &*self.facts;
         if self.host.choice().is_some() {
-            Ok(())
-        } else {
-            self.host.set_up(&link.comm, topology, settings)
+            return Ok(());
         }
+        // The first poll allocates, which would otherwise fall to the first call that is kept waiting.
+        link.mailbox().poll(&link.comm, false)?;
+        self.host.set_up(&link.comm, topology, settings)
     }
 
     /// Collective, inside an agreed call, after the host's set-up.
@@ -292,7 +318,10 @@ impl Engine {
         }
         self.ended.get_or_insert_with(runtime::finalized_error);
         let host = std::mem::replace(&mut self.host, Host::new(&link.comm));
-        registry::close(link, Box::new((host, self.devices.take(), self.landing.take())));
+        registry::close(
+            link,
+            Box::new((host, self.devices.take(), self.landing.take(), self.lent.take())),
+        );
     }
 
     /// After a panic in the middle of a call, nothing is known about the other ranks.

@@ -8,9 +8,9 @@ use std::slice;
 use allcomm_device::driver::{Direction, RawStream};
 use allcomm_device::{Device, Pinned};
 use allcomm_reduce::exact::{Accumulator, Adder, Terms};
-use allcomm_types::{Error, Op, Result};
+use allcomm_types::{ElementType, Error, Op, Result};
 
-use crate::buffer::{Buffer, Place, Raw, Writable};
+use crate::buffer::{Buffer, Packings, Place, Raw, Writable};
 use crate::call::{Call, Collective, Memory};
 use crate::describe::{Arguments, OnDevice};
 use crate::placement::Placement;
@@ -69,7 +69,8 @@ impl Communicator {
     }
 
     /// `x` and `y` describe buffers of `f64`.
-    fn exact(&self, collective: Collective, x: Raw, y: Option<Raw>) -> Result<f64> {
+    fn exact(&self, collective: Collective, mut x: Raw, mut y: Option<Raw>) -> Result<f64> {
+        let _copies = Packings::new(ElementType::F64, Some(&mut x), y.as_mut());
         // Neither the lengths nor the accumulator's are compared: they may differ, and it can't.
         let memory = if x.place == Place::Host { Memory::Host } else { Memory::Device };
         let call = Call { memory, ..Call::bare(collective) };
@@ -117,8 +118,8 @@ fn add(
 /// Checks that `x` and `y` pair up element by element, and says where they are if on a GPU.
 fn check(x: Raw, y: Raw) -> Result<Option<OnDevice>> {
     let problem = match (x.place, y.place) {
-        (Place::Unusable(why), _) | (_, Place::Unusable(why)) => {
-            format!("a buffer can't be used: {why}")
+        (place @ Place::Unusable(_), _) | (_, place @ Place::Unusable(_)) => {
+            return Err(place.unusable());
         }
         _ if x.len != y.len => {
             format!("x holds {} x f64 and y {}; they must be equally long", x.len, y.len)
@@ -131,7 +132,7 @@ fn check(x: Raw, y: Raw) -> Result<Option<OnDevice>> {
         (Place::Device { ordinal, stream }, Place::Device { ordinal: other, stream: second })
             if ordinal == other =>
         {
-            return Ok(Some(OnDevice { ordinal, streams: [stream, second] }));
+            return Ok(Some(OnDevice { ordinal, streams: [stream, second], only_enqueues: false }));
         }
         _ => {
             let [x, y] = [x, y].map(|raw| match raw.place {

@@ -21,6 +21,15 @@ fn hello_gives_every_rank_the_sum() {
     }
 }
 
+#[test]
+fn the_transpose_is_right_on_uneven_shares() {
+    for ranks in [1, 3] {
+        let outcome = Job::new(ranks).run(example("transpose"), &[]);
+        outcome.assert_success();
+        outcome.assert_mentions("700000 of 700000 entries");
+    }
+}
+
 #[cfg(feature = "cudarc-019")]
 mod poisson {
     use super::*;

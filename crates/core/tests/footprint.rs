@@ -5,7 +5,7 @@ mod common;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use allcomm::{BufferMut, Communicator, Config, DeviceArray, HostRoute, Op};
+use allcomm::{BufferMut, Communicator, Config, DeviceArray, HostRoute, Op, Owned};
 use allcomm_launch::Job;
 use common::{host_worlds, simulated};
 
@@ -94,5 +94,32 @@ fn exact_sums() {
         assert_eq!(calls(), 0);
         // A rank that left now would send a farewell, which those still counting would store.
         world.barrier().unwrap();
+    });
+}
+
+fn halo_is_free<B: Owned<f64> + BufferMut<f64>>(world: &Communicator, make: impl Fn(usize) -> B) {
+    let peer = 1 - world.rank();
+    for len in [10, 300_000] {
+        let (mut faces, mut ghosts) = ([make(len), make(len)], [make(len), make(len)]);
+        let mut counts = [0; 300];
+        for count in &mut counts {
+            let before = ALLOCATIONS.get();
+            let receives = ghosts.map(|ghost| world.start_receive(ghost, peer, 0));
+            let sends = faces.map(|face| world.start_send(face, peer, 0));
+            (ghosts, faces) = allcomm::wait_all((receives, sends)).unwrap();
+            world.send_receive(&faces[0], peer, &mut ghosts[0], peer, 1).unwrap();
+            *count = ALLOCATIONS.get() - before;
+        }
+        // The pools grow whenever timing sets a new record for messages in flight.
+        assert!(counts[20..].iter().filter(|&&count| count > 0).count() < 10, "{counts:?}");
+    }
+}
+
+#[test]
+fn halo_exchanges() {
+    Job::new(2).test(|| {
+        let (world, _, stream) = simulated(Config::new());
+        halo_is_free(&world, |len| vec![0.0; len]);
+        halo_is_free(&world, |len| DeviceArray::zeros(&stream, len).unwrap());
     });
 }

@@ -104,11 +104,38 @@ fn cudarc_slices(world: &Communicator, [first, second]: &[Arc<CudaStream>; 2]) {
     assert!(first.clone_dtoh(&dst).unwrap() == expected);
 }
 
+/// Sends, started calls and enqueued ones come after the kernel too.
+fn other_forms(world: &Communicator, [first, second]: &[Arc<CudaStream>; 2]) {
+    let (me, size) = (world.rank(), world.size());
+    let [mut src, mut dst] = [first, second].map(|stream| stream.alloc_zeros::<f64>(LEN).unwrap());
+    slow_fill!(first, &mut src, 1.0);
+    world.send_receive(&src, (me + 1) % size, &mut dst, (me + size - 1) % size, 0).unwrap();
+    assert!(second.clone_dtoh(&dst).unwrap() == vec![1.0; LEN]);
+
+    slow_fill!(first, &mut src, 2.0);
+    let (mut src, mut dst) = world.start_all_reduce(src, dst, Op::Sum).wait().unwrap();
+    assert!(first.clone_dtoh(&dst).unwrap() == vec![2.0 * size as f64; LEN]);
+
+    world.enqueue_all_reduce(&src, &mut dst, Op::Sum).unwrap();
+    slow_fill!(first, &mut src, 3.0);
+    world.enqueue_all_reduce(&src, &mut dst, Op::Sum).unwrap();
+    // SAFETY: the stream is live.
+    let is_idle =
+        unsafe { cudarc::driver::sys::cuStreamQuery(second.cu_stream()) }.result().is_ok();
+    // Ranks that share the GPU run their kernels in turn, so only one rank alone can tell.
+    assert!(size > 1 || is_idle == (world.stats().last_route() != Some(allcomm::Route::Nccl)));
+    assert!(first.clone_dtoh(&dst).unwrap() == vec![3.0 * size as f64; LEN]);
+    assert!(
+        world.all_reduce_shaped(&dst, Op::Max).unwrap().to_vec().unwrap()[9] == 3.0 * size as f64
+    );
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_calls_wait_for_a_slow_kernel_on_another_stream() {
     on_every_route(|world, streams| {
         own_arrays(world, &streams);
         cudarc_slices(world, &streams);
+        other_forms(world, &streams);
     });
 }

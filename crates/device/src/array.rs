@@ -29,7 +29,9 @@ pub struct DeviceArray<T> {
 }
 
 impl<T: Element> DeviceArray<T> {
-    fn uninitialized(stream: &Stream, layout: Layout) -> Result<Self> {
+    /// An array whose elements have any values.
+    #[doc(hidden)]
+    pub fn uninitialized(stream: &Stream, layout: Layout) -> Result<Self> {
         let memory = Allocation::new(stream.device(), layout.bytes(T::TYPE)?)?;
         Ok(Self { memory, stream: stream.clone(), layout, element: PhantomData })
     }

@@ -1,5 +1,6 @@
 //! Streams and events.
 
+use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
 
@@ -17,16 +18,18 @@ struct Handle {
     device: Device,
     raw: RawStream,
     owned: bool,
+    /// Another library's object, which owns it.
+    _owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl Stream {
     pub(crate) fn create(device: &Device) -> Result<Self> {
         let raw = device.driver().create_stream()?;
-        Ok(Self(Arc::new(Handle { device: device.clone(), raw, owned: true })))
+        Ok(Self(Arc::new(Handle { device: device.clone(), raw, owned: true, _owner: None })))
     }
 
     pub(crate) fn borrowed(device: &Device, raw: RawStream) -> Self {
-        Self(Arc::new(Handle { device: device.clone(), raw, owned: false }))
+        Self(Arc::new(Handle { device: device.clone(), raw, owned: false, _owner: None }))
     }
 
     /// Wraps another library's `CUstream` or `cudaStream_t`, without owning it.
@@ -36,6 +39,18 @@ impl Stream {
     /// made on them. It is not the per-thread stream, whose handle means another stream in each thread.
     pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Self {
         Self::borrowed(device, RawStream(stream as usize))
+    }
+
+    /// # Safety
+    /// As for [`from_raw`](Self::from_raw), except that the stream need only outlive `owner`.
+    #[doc(hidden)]
+    pub unsafe fn from_owner(
+        device: &Device,
+        raw: RawStream,
+        owner: impl Any + Send + Sync,
+    ) -> Self {
+        let _owner = Some(Box::new(owner) as _);
+        Self(Arc::new(Handle { device: device.clone(), raw, owned: false, _owner }))
     }
 
     /// The `CUstream`, for launching kernels of your own.

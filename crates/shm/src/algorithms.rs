@@ -36,6 +36,11 @@ impl Node {
             }
             let streams = plan.incoming_blocks() * plan.block >= self.tuning.streaming_from;
             let stores = if streams { Stores::Streaming } else { Stores::Cached };
+            if self.reading_pays(plan)
+                && let Some(verdict) = self.relay_directly(header, plan, stores, wait)?
+            {
+                return Ok(verdict);
+            }
             match plan.pattern.fold {
                 Some(reduction) if self.sharing_pays(plan) => {
                     self.shared_fold(header, plan, reduction, stores, wait)
@@ -43,6 +48,15 @@ impl Node {
                 _ => self.relay(header, plan, stores, wait),
             }
         }
+    }
+
+    /// A parcel that several ranks read is worth its copy. One that a single rank reads is not.
+    fn reading_pays(&self, plan: &Plan) -> bool {
+        let read_once = plan.pattern.personal || plan.size == 2;
+        plan.pattern.fold.is_none()
+            && plan.size > 1
+            && read_once
+            && plan.block >= self.tuning.direct_from
     }
 
     /// A relay has a receiver read `ranks - 1` blocks from other cores; a shared fold has it read

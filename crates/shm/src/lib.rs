@@ -4,6 +4,7 @@
 //! any [`Plan`](allcomm_types::plan::Plan) on the two.
 
 mod algorithms;
+mod direct;
 mod handover;
 mod node;
 mod segment;
@@ -12,5 +13,5 @@ mod tuning;
 
 pub use handover::{Claim, Offer, Ticket};
 pub use node::{Header, Node, Verdict, Wait};
-pub use segment::Segment;
+pub use segment::{Locator, Segment};
 pub use tuning::Tuning;

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use allcomm_reduce::Sources;
 use allcomm_types::{Error, ErrorKind, Result};
 
+use crate::direct::Direct;
 use crate::steps::{Flags, Steps};
 use crate::{Segment, Tuning};
 
@@ -99,6 +100,8 @@ pub struct Node {
     size: usize,
     pub(crate) tuning: Tuning,
     pub(crate) sources: Sources,
+    /// `None` once a direct read has failed.
+    pub(crate) direct: Option<Direct>,
     _claim: Option<File>,
 }
 
@@ -124,7 +127,16 @@ impl Node {
         let slots = Slots { segment, stride: area / 2 };
         slots.claimed(rank).store(claim.is_some(), Ordering::Release);
         let (steps, sources) = (Steps::new(rank, size), Sources::default());
-        Ok(Self { slots, steps, rank, size, tuning, sources, _claim: claim })
+        Ok(Self {
+            slots,
+            steps,
+            rank,
+            size,
+            tuning,
+            sources,
+            direct: Direct::new(size)?,
+            _claim: claim,
+        })
     }
 
     /// This rank.

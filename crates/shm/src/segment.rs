@@ -10,7 +10,7 @@ use std::ptr::{self, NonNull};
 
 use allcomm_types::units::Bytes;
 use allcomm_types::{Error, Result};
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
@@ -28,6 +28,9 @@ unsafe impl Send for Segment {}
 // SAFETY: as above.
 unsafe impl Sync for Segment {}
 
+/// Where another process on the node finds a segment: a process, a descriptor, a device and an inode.
+pub type Locator = [u64; 4];
+
 impl Segment {
     /// Makes a segment whose pages are not yet [reserved](Self::reserve).
     pub fn create(len: usize) -> Result<Self> {
@@ -44,6 +47,23 @@ impl Segment {
         };
         let doing = || format!("creating {} of shared memory", Bytes(len));
         Self::map(make().map_err(|error| Error::io(&doing(), error))?)
+    }
+
+    /// What another process needs to [`open`](Self::open) this segment while it lives.
+    pub fn locator(&self) -> Result<Locator> {
+        let stat = fs::fstat(&self.file).map_err(|error| Error::io("sharing memory", error))?;
+        Ok([std::process::id().into(), self.file.as_raw_fd() as u64, stat.st_dev, stat.st_ino])
+    }
+
+    /// Maps another process's segment with no help from it. Unlike a [`Claim`](crate::Claim), this fails
+    /// where that process may not be inspected, or is in another pid namespace.
+    pub fn open([process, descriptor, device, inode]: Locator) -> Option<Self> {
+        let path = format!("/proc/{process}/fd/{descriptor}");
+        let is_it = |stat: fs::Stat| (stat.st_dev, stat.st_ino) == (device, inode);
+        // Looking first, because opening some other kind of file could have effects.
+        fs::stat(&path).is_ok_and(is_it).then_some(())?;
+        let file = fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).ok()?;
+        fs::fstat(&file).is_ok_and(is_it).then(|| Self::map(file).ok())?
     }
 
     pub(crate) fn map(file: OwnedFd) -> Result<Self> {

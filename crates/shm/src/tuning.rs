@@ -13,6 +13,8 @@ pub struct Tuning {
     pub streaming_from: usize,
     /// An all-reduce takes one step while that costs a rank at most this much extra reading.
     pub one_step_extra: usize,
+    /// Blocks this long or longer may be read straight from their senders.
+    pub direct_from: usize,
 }
 
 /// A second step costs about as long as reading this many bytes from other cores: on 8 Xeon
@@ -30,12 +32,18 @@ impl Tuning {
             // An input and a result for every rank no longer fit in the shared one.
             streaming_from: (shared / (2 * ranks)).clamp(private, 16 << 20),
             one_step_extra: STEP_IN_BYTES,
+            direct_from: 32 << 10,
         }
     }
 
     /// Sizes scaled to a given chunk, so that tiny chunks reach every algorithm with short arrays.
     pub fn scaled(chunk: usize) -> Self {
-        Self { chunk, streaming_from: 4 * chunk, one_step_extra: STEP_IN_BYTES.min(chunk / 4) }
+        Self {
+            chunk,
+            streaming_from: 4 * chunk,
+            one_step_extra: STEP_IN_BYTES.min(chunk / 4),
+            direct_from: 3 * chunk,
+        }
     }
 
     /// The chunk, as a whole number of cache lines for each of `ranks`.

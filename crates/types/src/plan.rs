@@ -192,6 +192,16 @@ impl Plan<'_> {
         if self.pattern.fold.is_some() { 1 } else { self.senders().len() }
     }
 
+    /// The bytes that this rank sends or those that it receives, whichever are more.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        let total = |spans: &[Span]| spans.iter().map(|span| span.len).sum::<usize>();
+        match self.varying {
+            Some(Varying { outgoing, incoming }) => total(outgoing).max(total(incoming)),
+            None => self.outgoing_blocks().max(self.incoming_blocks()) * self.block,
+        }
+    }
+
     /// Which of a sender's blocks goes to rank `to`.
     #[inline]
     pub fn outgoing_index(&self, to: usize) -> usize {

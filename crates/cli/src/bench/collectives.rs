@@ -1,6 +1,7 @@
 //! The table of collectives: for each, its buffers, its right answer, and the three ways to call it.
 
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 
 use allcomm::units::Bytes;
 use allcomm::{Communicator, Error, Op, Result};
@@ -22,6 +23,12 @@ pub struct Place {
 impl Place {
     fn is_root(self) -> bool {
         self.rank == ROOT
+    }
+
+    /// The rank that this one sends a message to, and the one that it receives from, if any.
+    fn partners(self) -> [Range<usize>; 2] {
+        let Self { rank, ranks } = self;
+        if rank % 2 == 0 { [rank + 1..ranks.min(rank + 2), 0..0] } else { [0..0, rank - 1..rank] }
     }
 }
 
@@ -111,7 +118,120 @@ pub static COLLECTIVES: &[Collective] = &[
             nccl.ncclBroadcast(o.only(), o.only(), o.block, ncclDouble, ROOT as c_int, comm, stream)
         },
     },
+    Collective {
+        name: "reduce",
+        blocks: |place| [1, place.is_root().into()],
+        bus_factor: |_| 1.0,
+        expected: |inputs, _| inputs.sum(0),
+        ours: ours!(|world, src, dst| world.reduce(src, dst, Op::Sum, ROOT)),
+        // SAFETY: the field's contract.
+        mpi: |o| unsafe {
+            ffi::MPI_Reduce(o.src, o.dst, o.count(), DOUBLE, SUM, ROOT as c_int, WORLD)
+        },
+        // SAFETY: the field's contract.
+        nccl: |nccl, o, comm, stream| unsafe {
+            nccl.ncclReduce(o.src, o.dst, o.block, ncclDouble, ncclSum, ROOT as c_int, comm, stream)
+        },
+    },
+    Collective {
+        name: "gather",
+        blocks: |place| [1, if place.is_root() { place.ranks } else { 0 }],
+        bus_factor: |n| (n - 1.0) / n,
+        expected: |inputs, block| inputs.of(block, 0),
+        ours: ours!(|world, src, dst| world.gather(src, dst, ROOT)),
+        // SAFETY: the field's contract.
+        mpi: |o| unsafe {
+            ffi::MPI_Gather(
+                o.src,
+                o.count(),
+                DOUBLE,
+                o.dst,
+                o.count(),
+                DOUBLE,
+                ROOT as c_int,
+                WORLD,
+            )
+        },
+        // SAFETY: the field's contract.
+        nccl: |nccl, o, comm, stream| unsafe {
+            o.grouped(nccl, [ROOT..ROOT + 1, o.all_at_root()], comm, stream)
+        },
+    },
+    Collective {
+        name: "scatter",
+        blocks: |place| [if place.is_root() { place.ranks } else { 0 }, 1],
+        bus_factor: |n| (n - 1.0) / n,
+        expected: |inputs, _| inputs.of(ROOT, inputs.rank()),
+        ours: ours!(|world, src, dst| world.scatter(src, dst, ROOT)),
+        // SAFETY: the field's contract.
+        mpi: |o| unsafe {
+            ffi::MPI_Scatter(
+                o.src,
+                o.count(),
+                DOUBLE,
+                o.dst,
+                o.count(),
+                DOUBLE,
+                ROOT as c_int,
+                WORLD,
+            )
+        },
+        // SAFETY: the field's contract.
+        nccl: |nccl, o, comm, stream| unsafe {
+            o.grouped(nccl, [o.all_at_root(), ROOT..ROOT + 1], comm, stream)
+        },
+    },
+    Collective {
+        name: "all-to-all",
+        blocks: |place| [place.ranks; 2],
+        bus_factor: |n| (n - 1.0) / n,
+        expected: |inputs, block| inputs.of(block, inputs.rank()),
+        ours: ours!(|world, src, dst| world.all_to_all(src, dst)),
+        // SAFETY: the field's contract.
+        mpi: |o| unsafe {
+            ffi::MPI_Alltoall(o.src, o.count(), DOUBLE, o.dst, o.count(), DOUBLE, WORLD)
+        },
+        // SAFETY: the field's contract.
+        nccl: |nccl, o, comm, stream| unsafe {
+            o.grouped(nccl, [0..o.place.ranks, 0..o.place.ranks], comm, stream)
+        },
+    },
+    // One message from each even rank to the next.
+    Collective {
+        name: MESSAGES,
+        blocks: |place| place.partners().map(|partner| partner.len()),
+        bus_factor: |_| 1.0,
+        expected: |inputs, _| inputs.of(inputs.rank() - 1, 0),
+        ours: ours!(|world, src, dst| {
+            match (Place { rank: world.rank(), ranks: world.size() }).partners().map(Iterator::min)
+            {
+                [to, None] => world.send(src, to, 0),
+                [_, from] => world.receive(dst, from, 0).map(drop),
+            }
+        }),
+        // SAFETY: the field's contract.
+        mpi: |o| unsafe {
+            match o.place.partners().map(Iterator::min) {
+                [Some(to), _] => ffi::MPI_Send(o.src, o.count(), DOUBLE, to as c_int, 0, WORLD),
+                [_, Some(from)] => ffi::MPI_Recv(
+                    o.dst,
+                    o.count(),
+                    DOUBLE,
+                    from as c_int,
+                    0,
+                    WORLD,
+                    ffi::RSMPI_STATUS_IGNORE,
+                ),
+                _ => 0,
+            }
+        },
+        // SAFETY: the field's contract.
+        nccl: |nccl, o, comm, stream| unsafe { o.grouped(nccl, o.place.partners(), comm, stream) },
+    },
 ];
+
+/// The one row that is not a collective.
+pub const MESSAGES: &str = "send-recv";
 
 impl Collective {
     pub fn named(name: &str) -> Option<&'static Self> {
@@ -131,6 +251,34 @@ pub struct Operands {
 impl Operands {
     fn count(self) -> c_int {
         self.block as c_int
+    }
+
+    fn all_at_root(self) -> Range<usize> {
+        0..if self.place.is_root() { self.place.ranks } else { 0 }
+    }
+
+    /// Sends a block to each of some ranks and receives one from each of others, as one group.
+    unsafe fn grouped(
+        self,
+        nccl: &Nccl,
+        [to, from]: [Range<usize>; 2],
+        comm: ncclComm_t,
+        stream: cudaStream_t,
+    ) -> ncclResult_t {
+        let (n, at) = (self.block, |buffer: *mut c_void, index| {
+            buffer.cast::<f64>().wrapping_add(index * self.block).cast()
+        });
+        // SAFETY: the contract of `Collective::nccl`. The group's end reports any error within it.
+        unsafe {
+            nccl.ncclGroupStart();
+            for (index, peer) in to.enumerate() {
+                nccl.ncclSend(at(self.src, index), n, ncclDouble, peer as c_int, comm, stream);
+            }
+            for (index, peer) in from.enumerate() {
+                nccl.ncclRecv(at(self.dst, index), n, ncclDouble, peer as c_int, comm, stream);
+            }
+            nccl.ncclGroupEnd()
+        }
     }
 
     /// The buffer of a call that takes just one, which the root sends and the others receive.
@@ -154,6 +302,9 @@ impl Case {
     pub fn new(collective: &'static Collective, bytes: usize, place: Place) -> Result<Self> {
         let [src, dst] = (collective.blocks)(Place { rank: ROOT, ..place });
         let blocks = src.max(dst);
+        if blocks == 0 {
+            return Err(Error::invalid(format!("{} needs two ranks or more", collective.name)));
+        }
         let block = bytes.div_ceil(blocks * size_of::<f64>());
         if c_int::try_from(block * blocks).is_err() {
             let size = Bytes(bytes);

@@ -20,13 +20,13 @@ mod values;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use allcomm::{Error, Result};
+use allcomm::{Error, Result, Route};
 
 pub use arguments::Arguments;
-use arguments::Other;
+use arguments::{Memory, Other};
 use arrays::Arrays;
 use barrier::Barrier;
-use collectives::{Case, Place};
+use collectives::{Case, MESSAGES, Place};
 use contenders::{Lineup, Peer};
 use job::Job;
 use machine::Machine;
@@ -67,7 +67,11 @@ fn benchmark(
         let mut contenders = job.together(lineup.contenders(case))?;
         let trial = Trial::new(job, barrier, case, &mut arrays);
         let timings = trial.run(&mut contenders, arguments.seconds)?;
-        let route = world.stats().last_route().expect("a call has just completed");
+        let route = match (case.collective.name, arguments.memory) {
+            (MESSAGES, Memory::Host) => Route::Mpi,
+            (MESSAGES, Memory::Device) => Route::Staged,
+            _ => world.stats().last_route().expect("a call has just completed"),
+        };
         rows.push(Row::new(case, route, &timings));
     }
     let machine = Machine::describe(&world, lineup.stream());

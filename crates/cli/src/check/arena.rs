@@ -2,8 +2,8 @@
 //! element type.
 
 use allcomm::{
-    Buffer, BufferMut, Communicator, DeviceArray, DeviceView, DeviceViewMut, Element, Result,
-    Stream,
+    Buffer, BufferMut, Communicator, DeviceArray, DeviceView, DeviceViewMut, Element, Parts,
+    Result, Stream,
 };
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
@@ -84,7 +84,13 @@ fn typed<T: Element + bytemuck::Pod>(
                 (Collective::AllReduceScalar, Some(op)) => {
                     world.all_reduce_scalar(src[0], op).map(|total| dst[0] = total)
                 }
-                _ => call(world, case, src, dst),
+                (Collective::ReduceScalar, Some(op)) => {
+                    let total = world.reduce_scalar(src[0], op, case.root)?;
+                    assert_eq!(total.is_some(), !dst.is_empty(), "only the root gets a value");
+                    dst.copy_from_slice(total.as_slice());
+                    Ok(())
+                }
+                _ => call(world, case, scene, src, dst),
             }
         }
         Memory::Device(array) => {
@@ -98,7 +104,7 @@ fn typed<T: Element + bytemuck::Pod>(
                     DeviceViewMut::from_raw_parts(at(dst.start), dst.len() / size, stream),
                 )
             };
-            call(world, case, &src, &mut dst)
+            call(world, case, scene, &src, &mut dst)
         }
     }
 }
@@ -106,16 +112,29 @@ fn typed<T: Element + bytemuck::Pod>(
 fn call<T: Element>(
     world: &Communicator,
     case: &Case,
+    scene: &Scene,
     src: &(impl Buffer<T> + ?Sized),
     dst: &mut (impl BufferMut<T> + ?Sized),
 ) -> Result<()> {
+    let [sent, received] =
+        [&scene.sent, &scene.received].map(|places| Parts::new(&places.counts, &places.offsets));
+    let root = case.root;
     match (case.collective, case.in_place, case.op) {
         (Collective::AllReduce, false, Some(op)) => world.all_reduce(src, dst, op),
         (Collective::AllReduce, true, Some(op)) => world.all_reduce_in_place(dst, op),
         (Collective::ReduceScatter, false, Some(op)) => world.reduce_scatter(src, dst, op),
         (Collective::AllGather, false, None) => world.all_gather(src, dst),
         (Collective::AllGather, true, None) => world.all_gather_in_place(dst),
-        (Collective::Broadcast, true, None) => world.broadcast(dst, case.root),
+        (Collective::Broadcast, true, None) => world.broadcast(dst, root),
+        (Collective::Reduce, false, Some(op)) => world.reduce(src, dst, op, root),
+        (Collective::Reduce, true, Some(op)) => world.reduce_in_place(dst, op, root),
+        (Collective::Gather, ..) => world.gather(src, dst, root),
+        (Collective::Scatter, ..) => world.scatter(src, dst, root),
+        (Collective::AllToAll, ..) => world.all_to_all(src, dst),
+        (Collective::AllGatherVarying, ..) => world.all_gather_varying(src, dst, received),
+        (Collective::GatherVarying, ..) => world.gather_varying(src, dst, received, root),
+        (Collective::ScatterVarying, ..) => world.scatter_varying(src, sent, dst, root),
+        (Collective::AllToAllVarying, ..) => world.all_to_all_varying(src, sent, dst, received),
         _ => unreachable!("there is no such call as {case}"),
     }
 }

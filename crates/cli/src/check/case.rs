@@ -14,6 +14,15 @@ pub enum Collective {
     ReduceScatter,
     AllGather,
     Broadcast,
+    Reduce,
+    ReduceScalar,
+    Gather,
+    Scatter,
+    AllToAll,
+    AllGatherVarying,
+    GatherVarying,
+    ScatterVarying,
+    AllToAllVarying,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,8 +52,26 @@ impl Collective {
             Self::ReduceScatter => ("reduce_scatter", All, All, true, true),
             Self::AllGather => ("all_gather", All, All, false, false),
             Self::Broadcast => ("broadcast", Root, All, false, false),
+            Self::Reduce => ("reduce", All, Root, false, true),
+            Self::ReduceScalar => ("reduce_scalar", All, Root, false, true),
+            Self::Gather => ("gather", All, Root, false, false),
+            Self::Scatter => ("scatter", Root, All, true, false),
+            Self::AllToAll => ("all_to_all", All, All, true, false),
+            Self::AllGatherVarying => ("all_gather_varying", All, All, false, false),
+            Self::GatherVarying => ("gather_varying", All, Root, false, false),
+            Self::ScatterVarying => ("scatter_varying", Root, All, true, false),
+            Self::AllToAllVarying => ("all_to_all_varying", All, All, true, false),
         };
         Flow { name, senders, receivers, personal, folds }
+    }
+
+    /// Whether its blocks differ in length, and lie where the caller says.
+    pub fn varies(self) -> bool {
+        self.flow().name.ends_with("_varying")
+    }
+
+    pub fn has_root(self) -> bool {
+        self.flow().senders == Who::Root || self.flow().receivers == Who::Root
     }
 }
 
@@ -87,7 +114,7 @@ pub struct Case {
     pub in_place: bool,
     pub element: ElementType,
     pub op: Option<Op>,
-    /// The elements in a block.
+    /// The elements in a block, or in the longest if they vary.
     pub count: usize,
     pub root: usize,
     pub ranks: usize,
@@ -102,6 +129,17 @@ impl Case {
             Who::All => 0..self.ranks,
             Who::Root => self.root..self.root + 1,
         }
+    }
+
+    /// The elements that `rank` takes `block` to have.
+    pub fn len_of(&self, block: Block, rank: usize) -> usize {
+        let draw = super::plain::digest((self.seed, block.from, block.to)) as usize;
+        let len = match (self.collective.varies(), draw % 4) {
+            (true, 0) => 0,
+            (true, 1 | 2) => draw / 4 % (self.count + 1),
+            _ => self.count,
+        };
+        len + usize::from(self.fault == Some(Fault::Count(rank)))
     }
 
     /// The blocks in `rank`'s source, in order.
@@ -147,7 +185,7 @@ impl fmt::Display for Case {
         if let Some(op) = self.op {
             write!(f, ", {op}")?;
         }
-        if flow.senders == Who::Root || flow.receivers == Who::Root {
+        if self.collective.has_root() {
             write!(f, ", root {}", self.root)?;
         }
         match self.fault {

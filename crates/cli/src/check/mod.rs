@@ -3,7 +3,7 @@
 //! A *pass* (`pass`) is a fresh communicator with one route, chunk size and mode. It runs *cases*
 //! (`case`) dealt from the `table`. For each, a rank lays out a `scene`: its buffers before the
 //! call, and what they must hold afterwards, which it works out alone from seeded `inputs` by the
-//! `reference` arithmetic. The ranks pool their findings over plain MPI, so that the verdict doesn't
+//! `reference` arithmetic. `stories` cover what takes several calls. The ranks pool their findings over plain MPI, so that the verdict doesn't
 //! depend on the code that it judges.
 
 mod arena;
@@ -17,6 +17,7 @@ mod reference;
 mod report;
 mod routes;
 mod scene;
+mod stories;
 mod table;
 
 use std::process::ExitCode;

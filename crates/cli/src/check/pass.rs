@@ -3,12 +3,13 @@
 use std::fmt;
 use std::time::Instant;
 
-use allcomm::{Communicator, Config, ElementType, ErrorKind, Op, Result, Route};
+use allcomm::{Communicator, Config, ElementType, Error, ErrorKind, Op, Result, Route};
 
 use super::arena::Arena;
 use super::case::{Case, Collective};
 use super::routes::{Job, Target};
 use super::scene::Scene;
+use super::stories::{Host, Memory, Stories, Story};
 use super::table::Table;
 use super::{Verdict, barrier, plain};
 
@@ -87,7 +88,7 @@ impl Pass {
         }
     }
 
-    /// An error is one of the check's own use of the GPU.
+    /// An error is a story's, or one of the check's own use of the GPU.
     fn play(&self, world: &Communicator, cases: &[Case], findings: &mut Findings) -> Result<()> {
         if self.target.device.is_none() && !self.reproducible {
             let late = if self.table.chunk.is_some() { 0 } else { world.size() - 1 };
@@ -110,6 +111,28 @@ impl Pass {
                 (Err(error), None) => Err(format!("expected success, found {error:?}")),
             };
             findings.record(case, ending.and_then(|()| scene.judge(case, memory)));
+        }
+        let long = 5 * self.table.chunk.unwrap_or(1 << 20).max(1024) / size_of::<u64>() + 3;
+        match &stream {
+            _ if self.reproducible => Ok(()),
+            None => Self::tell(&Stories { world, memory: &Host, long }, &[], findings),
+            Some(memory) => {
+                let enqueued = [("enqueued calls", Stories::enqueued as fn(&_) -> _)];
+                Self::tell(&Stories { world, memory, long }, &enqueued, findings)
+            }
+        }
+    }
+
+    /// A story that fails is cut short, which leaves the ranks out of step.
+    fn tell<'a, M: Memory>(
+        stories: &Stories<'a, M>,
+        more: &[Story<'a, M>],
+        findings: &mut Findings,
+    ) -> Result<()> {
+        for (name, story) in Stories::all().iter().chain(more) {
+            findings.cases += 1;
+            story(stories)
+                .map_err(|what| Error::new(ErrorKind::Mismatch, format!("{name}: {what}")))?;
         }
         Ok(())
     }

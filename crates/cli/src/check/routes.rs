@@ -129,10 +129,10 @@ impl Job {
         // Cases with tiny and with default chunks. On a GPU that ranks share, any operation waits
         // about 0.6 ms for its turn, and a call of NCCL's takes 12 ms or more.
         let (tiny, default) = match target.device {
-            // The whole table: 288 rows at 32 lengths.
-            None => (288 * 32, 100),
-            Some(Route::Nccl) if self.shares_gpus => (288, 30),
-            Some(_) if self.shares_gpus => (576, 60),
+            // The whole table: 550 rows at 32 lengths.
+            None => (550 * 32, 150),
+            Some(Route::Nccl) if self.shares_gpus => (550, 40),
+            Some(_) if self.shares_gpus => (550, 60),
             Some(_) => (1200, 100),
         };
         // Shared memory folds in rank order in either mode.

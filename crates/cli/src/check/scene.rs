@@ -31,8 +31,33 @@ pub struct Scene {
     /// In bytes. The source is empty in a call in place.
     pub src: Range<usize>,
     pub dst: Range<usize>,
+    pub sent: Places,
+    pub received: Places,
     /// For each element of a period of the result; empty if it must match bit for bit.
     slack: Vec<Slack>,
+}
+
+/// Where a buffer's blocks lie, in elements.
+#[derive(Debug, Default)]
+pub struct Places {
+    pub counts: Vec<usize>,
+    pub offsets: Vec<usize>,
+    len: usize,
+}
+
+impl Places {
+    /// Several blocks that vary lie in reverse, with gaps.
+    fn new<'a>(case: &Case, rank: usize, blocks: impl Iterator<Item = &'a Block>) -> Self {
+        let counts: Vec<_> = blocks.map(|&block| case.len_of(block, rank)).collect();
+        let (mut offsets, mut len) = (vec![0; counts.len()], 0);
+        let scatters = case.collective.varies() && counts.len() > 1;
+        for turn in 0..counts.len() {
+            let index = if scatters { counts.len() - 1 - turn } else { turn };
+            offsets[index] = len + usize::from(scatters) * (turn % 3);
+            len = offsets[index] + counts[index];
+        }
+        Self { counts, offsets, len }
+    }
 }
 
 impl Scene {
@@ -40,41 +65,49 @@ impl Scene {
     pub fn set(&mut self, case: &Case, rank: usize, any_order: bool) {
         let (outgoing, incoming) = (case.outgoing(rank), case.incoming(rank));
         let size = case.element.size();
-        let count = case.count + usize::from(case.fault == Some(Fault::Count(rank)));
         let excess = match case.fault {
             Some(Fault::Length(culprit)) if culprit.is_none_or(|culprit| culprit == rank) => size,
             _ => 0,
         };
-        let (block, sent) = (count * size, if case.in_place { 0 } else { outgoing.len() });
+        // In place, a rank that receives nothing still passes its own block.
+        let places = match incoming.is_empty() && case.in_place {
+            true => vec![outgoing.clone()],
+            false => incoming.clone(),
+        };
+        self.sent = Places::new(case, rank, outgoing.iter().filter(|_| !case.in_place));
+        self.received = Places::new(case, rank, places.iter().map(|blocks| &blocks[0]));
 
         // A quarter of the cases are aligned on all ranks, which the widest kernels need.
         let mut random = Rng::with_seed(plain::digest((case.seed, rank)));
         let mut skew = || if case.seed.is_multiple_of(4) { 0 } else { 1 + 2 * random.usize(..4) };
         self.before.clear();
         // Guards differ by buffer and rank, so that one copied over another shows.
-        self.src = self.append(skew() * size, sent * block, 0x40 | (rank % 64) as u8);
-        self.dst = self.append(skew() * size, incoming.len() * block + excess, !(rank % 64) as u8);
+        self.src = self.append(skew() * size, self.sent.len * size, 0x40 | (rank % 64) as u8);
+        self.dst =
+            self.append(skew() * size, self.received.len * size + excess, !(rank % 64) as u8);
 
-        let values = Values { case, period: count.min(PERIOD), any_order };
-        let place = |buffer: &Range<usize>, index: usize| {
-            buffer.start + index * block..buffer.start + (index + 1) * block
+        let values =
+            |block| Values { case, period: case.len_of(block, rank).min(PERIOD), any_order };
+        let place = |buffer: &Range<usize>, places: &Places, index: usize| {
+            let start = buffer.start + places.offsets[index] * size;
+            start..start + places.counts[index] * size
         };
         for (index, &own) in outgoing.iter().enumerate() {
-            let at = match incoming.iter().position(|blocks| blocks.contains(&own)) {
-                Some(index) if case.in_place => place(&self.dst, index),
-                _ => place(&self.src, index),
+            let at = match places.iter().position(|blocks| blocks.contains(&own)) {
+                Some(index) if case.in_place => place(&self.dst, &self.received, index),
+                _ => place(&self.src, &self.sent, index),
             };
-            tile(&values.block(own), size, &mut self.before[at]);
+            tile(&values(own).block(own), size, &mut self.before[at]);
         }
 
         self.after.clone_from(&self.before);
         self.slack.clear();
         for (index, blocks) in incoming.iter().enumerate().filter(|_| case.fault.is_none()) {
             let result = match case.op {
-                Some(op) => values.fold(op, blocks[0].to, &mut self.slack),
-                None => values.block(blocks[0]),
+                Some(op) => values(blocks[0]).fold(op, blocks[0].to, &mut self.slack),
+                None => values(blocks[0]).block(blocks[0]),
             };
-            tile(&result, size, &mut self.after[place(&self.dst, index)]);
+            tile(&result, size, &mut self.after[place(&self.dst, &self.received, index)]);
         }
     }
 

@@ -19,6 +19,15 @@ const FORMS: &[(Collective, bool)] = &[
     (Collective::AllGather, false),
     (Collective::AllGather, true),
     (Collective::Broadcast, true),
+    (Collective::Reduce, false),
+    (Collective::Reduce, true),
+    (Collective::Gather, false),
+    (Collective::Scatter, false),
+    (Collective::AllToAll, false),
+    (Collective::AllGatherVarying, false),
+    (Collective::GatherVarying, false),
+    (Collective::ScatterVarying, false),
+    (Collective::AllToAllVarying, false),
 ];
 
 /// A type of each size, for long arrays.
@@ -62,7 +71,10 @@ impl Table {
         };
         let mut cases: Vec<_> = (0..self.budget).map(deal).collect();
         if self.chunk.is_some() && self.on_host {
-            let scalars = self.rows(&[(Collective::AllReduceScalar, false)], &mut random);
+            let scalars = self.rows(
+                &[(Collective::AllReduceScalar, false), (Collective::ReduceScalar, false)],
+                &mut random,
+            );
             cases.extend(scalars.into_iter().take(self.budget / 8));
         }
         if self.chunk.is_some() && !self.only_folds {
@@ -127,9 +139,14 @@ impl Table {
             let row = self.row(form, ElementType::F64, op);
             cases.push(Case { count: 100, root, fault: Some(fault), ..row });
         };
-        refuse((Collective::Broadcast, true), Fault::Root, self.ranks);
         for &form in FORMS {
-            if !form.1 {
+            if form.0.has_root() {
+                refuse(form, Fault::Root, self.ranks);
+            }
+            let needs_exact_length = !form.1 && !form.0.varies();
+            if needs_exact_length && form.0.has_root() {
+                refuse(form, Fault::Length(Some(0)), 0);
+            } else if needs_exact_length {
                 refuse(form, Fault::Length(None), 0);
                 refuse(form, Fault::Length(Some(random.usize(..self.ranks))), 0);
             }
@@ -192,9 +209,9 @@ mod tests {
         let pairs: HashSet<_> = valid(96).iter().map(|case| (case.element, case.op)).collect();
         assert_eq!(pairs.len(), 82 + 14);
 
-        let cases = valid(300);
+        let cases = valid(560);
         let row = |case: &Case| (case.collective, case.in_place, case.element, case.op);
-        assert_eq!(cases.iter().map(row).collect::<HashSet<_>>().len(), 3 * (82 + 14));
+        assert_eq!(cases.iter().map(row).collect::<HashSet<_>>().len(), 5 * 82 + 10 * 14);
         assert!([0, 1].iter().all(|&count| cases.iter().any(|case| case.count == count)));
         let broadcasts = cases.iter().filter(|case| case.collective == Collective::Broadcast);
         assert!(broadcasts.map(|case| case.root).collect::<HashSet<_>>().len() > 2);

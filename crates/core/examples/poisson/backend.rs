@@ -21,14 +21,13 @@ pub trait Backend {
     /// The owned planes of a field, for allcomm to read.
     fn owned_planes(&self, field: &Self::Array) -> impl Buffer<f64>;
 
-    /// Copies plane `from` of `src` to plane `to` of `dst`.
-    fn copy_plane(
-        &self,
-        src: &Self::Array,
-        from: usize,
-        dst: &mut Self::Array,
-        to: usize,
-    ) -> Result;
+    /// Two different planes of `len` points, one for allcomm to read and one for it to write.
+    fn two_planes(
+        field: &mut Self::Array,
+        len: usize,
+        read: usize,
+        write: usize,
+    ) -> (impl Buffer<f64>, impl BufferMut<f64>);
 
     /// y = Ax, where A is the 7-point stencil of -h²∇². It reads the ghost planes of `x`.
     fn stencil(&self, x: &Self::Array, y: &mut Self::Array) -> Result;

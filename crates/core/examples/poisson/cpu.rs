@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use allcomm::Buffer;
+use allcomm::{Buffer, BufferMut};
 
 use crate::Result;
 use crate::backend::Backend;
@@ -40,10 +40,15 @@ impl Backend for Cpu {
         &field[self.slab.owned()]
     }
 
-    fn copy_plane(&self, src: &Vec<f64>, from: usize, dst: &mut Vec<f64>, to: usize) -> Result {
-        let len = self.slab.plane_len();
-        dst[to * len..][..len].copy_from_slice(&src[from * len..][..len]);
-        Ok(())
+    fn two_planes(
+        field: &mut Vec<f64>,
+        len: usize,
+        read: usize,
+        write: usize,
+    ) -> (impl Buffer<f64>, impl BufferMut<f64>) {
+        let planes = [read, write].map(|plane| plane * len..(plane + 1) * len);
+        let [read, write] = field.get_disjoint_mut(planes).expect("they are planes of the field");
+        (read, write)
     }
 
     fn stencil(&self, x: &Vec<f64>, y: &mut Vec<f64>) -> Result {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use allcomm::Buffer;
+use allcomm::{Buffer, BufferMut};
 use cudarc::driver::{
     CudaContext, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg,
 };
@@ -76,10 +76,16 @@ impl Backend for Gpu {
         field.slice(self.slab.owned())
     }
 
-    fn copy_plane(&self, src: &Array, from: usize, dst: &mut Array, to: usize) -> Result {
-        let len = self.slab.plane_len();
-        let plane = |k| k * len..(k + 1) * len;
-        Ok(self.stream.memcpy_dtod(&src.slice(plane(from)), &mut dst.slice_mut(plane(to)))?)
+    fn two_planes(
+        field: &mut Array,
+        len: usize,
+        read: usize,
+        write: usize,
+    ) -> (impl Buffer<f64>, impl BufferMut<f64>) {
+        let mut planes = field.as_view_mut().chunks_exact_mut(len);
+        let mut skip = |count| planes.nth(count).expect("they are planes of the field");
+        let (low, high) = (skip(read.min(write)), skip(read.abs_diff(write) - 1));
+        if read < write { (low, high) } else { (high, low) }
     }
 
     fn stencil(&self, x: &Array, y: &mut Array) -> Result {

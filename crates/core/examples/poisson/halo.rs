@@ -6,35 +6,15 @@ use crate::Result;
 use crate::backend::Backend;
 use crate::slab::Slab;
 
-/// The buffers of an exchange, which live where the fields do.
-pub struct Halo<B: Backend> {
-    slab: Slab,
-    /// This rank's lowest and highest planes.
-    mine: B::Array,
-    /// Those of all ranks, in rank order.
-    all: B::Array,
-}
-
-impl<B: Backend> Halo<B> {
-    pub fn new(world: &Communicator, slab: Slab, backend: &B) -> Result<Self> {
-        let len = 2 * slab.plane_len();
-        Ok(Self { slab, mine: backend.zeros(len)?, all: backend.zeros(len * world.size())? })
+/// All ranks call it together. The planes travel straight from field to field, and on a GPU after the
+/// kernels that write them: a device array carries its stream.
+pub fn exchange<B: Backend>(world: &Communicator, slab: Slab, field: &mut B::Array) -> Result {
+    let (rank, top) = (world.rank(), slab.planes);
+    // At the ends of the cube there is no neighbour.
+    let (below, above) = (rank.checked_sub(1), Some(rank + 1).filter(|&rank| rank < world.size()));
+    for (plane, to, ghost, from) in [(top, above, 0, below), (1, below, top + 1, above)] {
+        let (plane, mut ghost) = B::two_planes(field, slab.plane_len(), plane, ghost);
+        world.send_receive(&plane, to, &mut ghost, from, 0)?;
     }
-
-    /// All ranks call it together. Each receives two planes from every rank and uses two in all, so
-    /// the cost grows with the number of ranks.
-    pub fn exchange(&mut self, world: &Communicator, backend: &B, field: &mut B::Array) -> Result {
-        let (rank, top) = (world.rank(), self.slab.planes);
-        backend.copy_plane(field, 1, &mut self.mine, 0)?;
-        backend.copy_plane(field, top, &mut self.mine, 1)?;
-        // On a GPU the call itself waits for those copies: a device array carries its stream.
-        world.all_gather(&self.mine, &mut self.all)?;
-        if rank > 0 {
-            backend.copy_plane(&self.all, 2 * (rank - 1) + 1, field, 0)?;
-        }
-        if rank + 1 < world.size() {
-            backend.copy_plane(&self.all, 2 * (rank + 1), field, top + 1)?;
-        }
-        Ok(())
-    }
+    Ok(())
 }

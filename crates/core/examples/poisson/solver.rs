@@ -6,7 +6,7 @@ use allcomm::{Communicator, Op};
 
 use crate::Result;
 use crate::backend::Backend;
-use crate::halo::Halo;
+use crate::halo;
 use crate::slab::Slab;
 
 /// The residual to reach, relative to the first. It leaves an error far below the discretisation's.
@@ -35,11 +35,10 @@ pub fn solve<B: Backend>(
     let mut r = backend.upload(rhs)?;
     let mut p = backend.upload(rhs)?;
     let mut ap = backend.zeros(slab.field_len())?;
-    let mut halo = Halo::new(world, slab, backend)?;
     let dot = if exact { exact_dot::<B> } else { dot::<B> };
 
-    // The first device call sets up its route, so it comes before the clock starts.
-    halo.exchange(world, backend, &mut p)?;
+    // The first exchange of device arrays pins memory, so it comes before the clock starts.
+    halo::exchange::<B>(world, slab, &mut p)?;
     let first_rr = dot(world, backend, &r, &r)?;
     let mut rr = first_rr;
 
@@ -66,7 +65,7 @@ pub fn solve<B: Backend>(
         }
 
         backend.axpby(1.0, &r, next_rr / rr, &mut p)?;
-        halo.exchange(world, backend, &mut p)?;
+        halo::exchange::<B>(world, slab, &mut p)?;
         rr = next_rr;
     }
     Err(format!("no convergence in {limit} iterations").into())

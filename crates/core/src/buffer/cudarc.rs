@@ -1,18 +1,20 @@
 //! cudarc's slices and views as buffers.
 //!
 //! Asking cudarc for the address makes the slice's stream wait for its uses on other streams. The
-//! guard that comes with it would record an event for later users to wait on; a call is complete
-//! on return, so it is forgotten instead.
+//! guard that comes with it would record an event for later users to wait on; most calls are
+//! complete on return, so it is forgotten instead, and those that only enqueue ask again afterwards.
 
 use std::mem::forget;
+use std::sync::Arc;
 
 use allcomm_device::driver::RawStream;
-use allcomm_types::Element;
+use allcomm_device::{Device, DeviceArray, Stream};
+use allcomm_types::{Element, Layout, Result};
 use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
 };
 
-use super::{Place, Raw, Readable, Writable};
+use super::{OnGpu, Owned, Place, Raw, Readable, Writable};
 
 fn place(stream: &CudaStream) -> Place {
     let context = stream.context();
@@ -22,9 +24,29 @@ fn place(stream: &CudaStream) -> Place {
     Place::Device { ordinal: context.ordinal(), stream: RawStream(stream.cu_stream() as usize) }
 }
 
+fn adopt(stream: &Arc<CudaStream>) -> Result<Stream> {
+    let Place::Device { ordinal, stream: raw } = place(stream) else {
+        return Err(place(stream).unusable());
+    };
+    // SAFETY: it is a stream of the primary context, which lives as long as its owner.
+    Ok(unsafe { Stream::from_owner(&Device::open(ordinal)?, raw, stream.clone()) })
+}
+
 macro_rules! readable {
     ($($type:ty),*) => {$(
+        impl<T: Element> OnGpu<T> for $type {}
+
         impl<T: Element> Readable<T> for $type {
+            type Fresh = DeviceArray<T>;
+
+            fn fresh(&self, layout: Layout) -> Result<DeviceArray<T>> {
+                DeviceArray::uninitialized(&adopt(DeviceSlice::stream(self))?, layout)
+            }
+
+            fn note_read(&self) {
+                drop(self.device_ptr(DeviceSlice::stream(self)));
+            }
+
             fn raw(&self) -> Raw<'_> {
                 let stream = DeviceSlice::stream(self);
                 let (address, guard) = self.device_ptr(stream);
@@ -38,6 +60,11 @@ macro_rules! readable {
 macro_rules! writable {
     ($($type:ty),*) => {$(
         impl<T: Element> Writable<T> for $type {
+            fn note_write(&mut self) {
+                let stream = DeviceSlice::stream(self).clone();
+                drop(self.device_ptr_mut(&stream));
+            }
+
             fn raw_mut(&mut self) -> Raw<'_> {
                 let (stream, len) = (DeviceSlice::stream(self).clone(), self.len());
                 let (address, guard) = self.device_ptr_mut(&stream);
@@ -50,3 +77,5 @@ macro_rules! writable {
 
 readable!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
 writable!(CudaSlice<T>, CudaViewMut<'_, T>);
+
+impl<T: Element> Owned<T> for CudaSlice<T> {}

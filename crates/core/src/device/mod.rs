@@ -3,6 +3,7 @@
 //! A communicator makes its device route at its first device call, so a program that never passes
 //! a device array never loads CUDA.
 
+mod enqueued;
 mod nccl;
 mod staged;
 
@@ -80,7 +81,7 @@ impl Devices {
         // SAFETY: the caller's promise. The agreement was the barrier that the stager needs.
         unsafe {
             match &mut self.engine {
-                DeviceEngine::Nccl(nccl) => nccl.run(comm, plan, arrays.streams, waiter)?,
+                DeviceEngine::Nccl(nccl) => nccl.run(comm, plan, arrays, waiter)?,
                 DeviceEngine::Staged(stager) => {
                     stager.run(plan, &mut staged::Rounds { comm, host, waiter })?
                 }
@@ -93,13 +94,7 @@ impl Devices {
 /// This rank's part before the agreement, so that its failures join it: checks the arrays' GPU, and
 /// waits for their streams unless the route runs on them.
 pub(crate) fn prepare(devices: Option<&Devices>, device: &Device, arrays: OnDevice) -> Result<()> {
-    if arrays.ordinal != device.ordinal() {
-        let (theirs, ours) = (arrays.ordinal, device.ordinal());
-        return Err(Error::invalid(format!(
-            "the array is on GPU {theirs}, but this rank uses GPU {ours}; allocate it on \
-             Communicator::device, or choose the GPU with ALLCOMM_DEVICE"
-        )));
-    }
+    expect_own(device, arrays.ordinal)?;
     if devices.is_some_and(|devices| devices.choice.route == Route::Nccl) {
         return Ok(());
     }
@@ -109,4 +104,16 @@ pub(crate) fn prepare(devices: Option<&Devices>, device: &Device, arrays: OnDevi
         device.driver().synchronize_stream(from)?;
         if to == from { Ok(()) } else { device.driver().synchronize_stream(to) }
     }
+}
+
+/// Checks that an array on GPU `ordinal` is on this rank's `device`.
+pub(crate) fn expect_own(device: &Device, ordinal: usize) -> Result<()> {
+    if ordinal == device.ordinal() {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "the array is on GPU {ordinal}, but this rank uses GPU {}; allocate it on \
+         Communicator::device, or choose the GPU with ALLCOMM_DEVICE",
+        device.ordinal()
+    )))
 }

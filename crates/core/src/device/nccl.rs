@@ -5,6 +5,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr;
+use std::sync::Arc;
 
 use allcomm_device::driver::{Direction, Fold, RawStream, Sources};
 use allcomm_device::{Allocation, Device, Event};
@@ -12,7 +13,9 @@ use allcomm_nccl_sys as sys;
 use allcomm_types::plan::{Plan, Ranks};
 use allcomm_types::{ElementType, Error, ErrorKind, Op, Reduction, Result};
 
+use super::enqueued::Enqueued;
 use crate::config::Settings;
+use crate::describe::OnDevice;
 use crate::engine::{Outcome, confirm};
 use crate::link::{Awaited, Waiter, registry};
 use crate::mpi::{Comm, runtime};
@@ -45,6 +48,15 @@ fn check(library: &sys::Nccl, code: sys::ncclResult_t, function: &str) -> Result
     Err(Error::new(ErrorKind::Device, format!("{function} failed: {summary} {detail}").trim()))
 }
 
+/// # Safety
+/// The communicator is live.
+unsafe fn health(library: &sys::Nccl, handle: sys::ncclComm_t) -> Result<()> {
+    let mut code = sys::ncclSuccess;
+    // SAFETY: the caller's promise. NCCL lets any thread ask, at any time.
+    unsafe { call!(library, ncclCommGetAsyncError(handle, &mut code)) }?;
+    check(library, code, "a transfer of NCCL's")
+}
+
 fn load() -> Result<&'static sys::Nccl> {
     sys::load().map_err(|why| Error::new(ErrorKind::Unavailable, why))
 }
@@ -68,6 +80,8 @@ pub(super) struct Nccl {
     scratch_size: usize,
     /// Made by the first pairwise fold.
     scratch: Option<Allocation>,
+    /// Made by the first call that only enqueues.
+    enqueued: Option<Arc<Enqueued>>,
 }
 
 // SAFETY: NCCL allows any thread to use a communicator, one at a time.
@@ -101,6 +115,7 @@ impl Nccl {
                     comm.size(),
                 ),
                 scratch: None,
+                enqueued: None,
             })
         };
         let mut nccl = confirm(comm, begin())?;
@@ -124,7 +139,7 @@ impl Nccl {
         self.scratch.as_ref().map_or(0, Allocation::size)
     }
 
-    /// Runs `plan` on the second of `streams`, after the first, and waits for it.
+    /// Runs `plan` on the destination's stream, after the source's.
     ///
     /// # Safety
     /// `plan` is valid, all ranks pass matching ones, and the streams are live.
@@ -132,7 +147,7 @@ impl Nccl {
         &mut self,
         comm: &Comm,
         plan: &Plan,
-        streams: [RawStream; 2],
+        OnDevice { streams, only_enqueues, .. }: OnDevice,
         waiter: &mut Waiter,
     ) -> Outcome<()> {
         let native = plan.pattern.fold.and_then(|reduction| self.native(reduction, plan.size));
@@ -145,15 +160,25 @@ impl Nccl {
             self.scratch = Some(confirm(comm, scratch)?);
         }
         let stream = streams[1];
-        // SAFETY: the caller's promise, and the stream has drained by the time this returns.
+        if only_enqueues && self.enqueued.is_none() {
+            let (library, handle) = (self.library, self.handle as usize);
+            // SAFETY: the watch is stopped before the handle is given up.
+            let health = Box::new(move || unsafe { health(library, handle as sys::ncclComm_t) });
+            // With no watch to be had, the call waits.
+            self.enqueued = Enqueued::watch(&self.device, comm.watch().limits(), health).ok();
+        }
+        // SAFETY: the caller's promise. On return the work is over, or both streams are behind it.
         unsafe {
             // NCCL connects to a peer when it first needs to, and blocks meanwhile.
             let enqueued = comm.watch().blocking(|| self.enqueue(plan, native, streams));
-            let outcome = enqueued.and_then(|()| self.wait(stream, waiter));
+            let outcome = enqueued.and_then(|()| match &self.enqueued {
+                Some(enqueued) if only_enqueues => enqueued.note(streams),
+                _ => self.wait(stream, waiter),
+            });
             if outcome.is_err() {
                 // Aborting makes NCCL's kernels give up, and with them the caller's buffers.
                 comm.watch().blocking(|| {
-                    self.aborter().into_iter().for_each(|abort| abort());
+                    self.aborter(false).into_iter().for_each(|abort| abort());
                     let _ = self.device.driver().synchronize_stream(stream);
                 });
             }
@@ -173,6 +198,10 @@ impl Nccl {
         let _current = self.device.make_current()?;
         // SAFETY: the promise made to `run`.
         unsafe {
+            if let Some(earlier) = &self.enqueued {
+                // It may be on another stream, and using the scratch memory.
+                earlier.end.hold(on)?;
+            }
             if from != on {
                 self.joint.record_raw(from)?;
                 self.joint.hold(on)?;
@@ -222,13 +251,11 @@ impl Nccl {
     unsafe fn wait(&self, stream: RawStream, waiter: &mut Waiter) -> Result<()> {
         let mut polls = 0u32;
         waiter.until(Awaited::Unknown, || {
-            let mut code = sys::ncclSuccess;
             polls = polls.wrapping_add(1);
             // SAFETY: the stream and the communicator are live.
             unsafe {
                 if polls.is_multiple_of(POLLS_PER_ERROR_CHECK) {
-                    call!(self.library, ncclCommGetAsyncError(self.handle, &mut code))?;
-                    check(self.library, code, "a transfer of NCCL's")?;
+                    health(self.library, self.handle)?;
                 }
                 self.device.driver().stream_is_idle(stream)
             }
@@ -266,11 +293,17 @@ impl Nccl {
         Some(Native { datatype, size: element.size() >> u8::from(element.is_complex()), op })
     }
 
-    /// Gives up the handle to a function that aborts it.
-    fn aborter(&mut self) -> Option<impl FnOnce() + Send + use<>> {
+    /// Gives up the handle to a function that aborts it, if it is `patient` after all enqueued work.
+    fn aborter(&mut self, patient: bool) -> Option<impl FnOnce() + Send + use<>> {
         let handle = std::mem::replace(&mut self.handle, ptr::null_mut()) as usize;
         let (library, device) = (self.library, self.device.clone());
+        let enqueued = self.enqueued.take();
         (handle != 0).then_some(move || {
+            if let Some(enqueued) = enqueued {
+                // If that fails or never ends, the watch ends the job.
+                let _ = patient.then(|| enqueued.end.synchronize());
+                enqueued.stop();
+            }
             if let Ok(_current) = device.make_current() {
                 // SAFETY: the handle is live, and nothing else has it.
                 unsafe { library.ncclCommAbort(handle as sys::ncclComm_t) };
@@ -282,7 +315,7 @@ impl Nccl {
 // Aborting may wait for peers to close their connections, which each does in its own time.
 impl Drop for Nccl {
     fn drop(&mut self) {
-        if let Some(abort) = self.aborter() {
+        if let Some(abort) = self.aborter(true) {
             registry::release_in_background(abort);
         }
     }

@@ -19,13 +19,13 @@ pub(crate) struct Limits {
 
 /// How far one wait has got through its [`Limits`].
 #[derive(Default)]
-pub(super) struct Deadline {
+pub(crate) struct Deadline {
     warned: bool,
     roll_called_at: Option<Duration>,
 }
 
 /// A limit that a wait has reached.
-pub(super) struct Overdue {
+pub(crate) struct Overdue {
     pub limit: Duration,
     /// It is the timeout, and not the warning.
     pub is_final: bool,

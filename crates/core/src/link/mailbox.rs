@@ -1,10 +1,11 @@
-//! The meaning of the packets: farewells, and the roll call that finds out who is absent.
+//! The meaning of the packets: farewells, the roll call that finds out who is absent, and messages.
 
 use std::collections::BTreeMap;
 
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::post::{Envelope, MAX_PAYLOAD, Packet, Post};
+use crate::messages::{self, Messages};
 use crate::mpi::Comm;
 
 /// Up to this many ranks, each writes to all the others. Beyond it that would cost too many
@@ -67,6 +68,9 @@ impl Farewell {
 
 #[derive(Debug, Default)]
 pub(crate) struct Mailbox {
+    pub messages: Messages,
+    /// Whether [`progress`](super::progress) has it on its list.
+    pub(super) is_enlisted: bool,
     post: Post,
     own: Option<Farewell>,
     own_is_posted: bool,
@@ -78,6 +82,20 @@ pub(crate) struct Mailbox {
 }
 
 impl Mailbox {
+    pub fn new(chunk: Option<usize>) -> Self {
+        Self { messages: Messages::new(chunk), ..Self::default() }
+    }
+
+    /// What starts a send or a receive, unless this rank has left.
+    #[inline]
+    pub fn open(&mut self) -> Result<(&mut Messages, &mut Post)> {
+        match &self.own {
+            None => Ok((&mut self.messages, &mut self.post)),
+            Some(own) if own.orderly => Err(crate::mpi::runtime::finalized_error()),
+            Some(own) => Err(own.news.clone().during("the communicator no longer works")),
+        }
+    }
+
     /// Reads all that has arrived, and drives MPI. Only a rank that is waiting `in_collective`
     /// answers a roll call.
     pub fn poll(&mut self, comm: &Comm, in_collective: bool) -> Result<()> {
@@ -86,26 +104,57 @@ impl Mailbox {
         }
         if let Some(own) = self.own.as_ref().filter(|_| !self.own_is_posted) {
             self.own_is_posted = true;
+            self.messages.leave((comm, &mut self.post), &own.news, own.orderly);
             let (envelope, payload) = own.encode();
-            audience(comm)
-                .into_iter()
-                .try_for_each(|to| self.post.send(comm, to, envelope, &payload))?;
-        }
-        while let Some(packet) = self.post.receive(comm)? {
-            let from = packet.envelope.from as usize;
-            match packet.envelope.kind {
-                FAREWELL => drop(self.farewells.insert(from, Farewell::decode(&packet))),
-                ASK if in_collective && self.own.is_none() => self.notify(comm, from, HERE)?,
-                HERE => self.present.push(from),
-                _ => {}
+            for to in audience(comm) {
+                self.post.send(comm, to, envelope, &payload)?;
             }
-            self.post.recycle(packet);
         }
-        self.post.is_flushed().map(drop)
+        while self.read(comm, in_collective)? {}
+        self.advance(comm)
+    }
+
+    /// One step of a wait for a message: the time to look for a second packet would add to its latency.
+    /// Returns whether it read one.
+    #[inline]
+    pub fn poll_once(&mut self, comm: &Comm) -> Result<bool> {
+        if self.is_shut {
+            return Ok(false);
+        }
+        if self.read(comm, false)? { Ok(true) } else { self.advance(comm).map(|()| false) }
+    }
+
+    #[inline]
+    fn advance(&mut self, comm: &Comm) -> Result<()> {
+        self.post.is_flushed()?;
+        self.messages.advance((comm, &mut self.post));
+        Ok(())
+    }
+
+    #[inline]
+    fn read(&mut self, comm: &Comm, in_collective: bool) -> Result<bool> {
+        let Some(packet) = self.post.receive(comm)? else { return Ok(false) };
+        let from = packet.envelope.from as usize;
+        match packet.envelope.kind {
+            messages::FIRST_KIND.. => {
+                self.messages.handle((comm, &mut self.post), packet);
+                return Ok(true);
+            }
+            FAREWELL => {
+                let farewell = Farewell::decode(&packet);
+                self.messages.peer_left(from, &farewell.news);
+                self.farewells.insert(from, farewell);
+            }
+            ASK if in_collective && self.own.is_none() => self.notify(comm, from, HERE)?,
+            HERE => self.present.push(from),
+            _ => {}
+        }
+        self.post.recycle(packet);
+        Ok(true)
     }
 
     fn notify(&mut self, comm: &Comm, to: usize, kind: u8) -> Result<()> {
-        self.post.send(comm, to, Envelope { kind, ..Envelope::default() }, &[])
+        self.post.send(comm, to, Envelope { kind, ..Envelope::default() }, &[]).map(drop)
     }
 
     /// Keeps `farewell` for the next poll to post. Returns false if there already is one.
@@ -154,7 +203,10 @@ impl Mailbox {
     /// context, and would hand a stray message to its successor.
     pub fn shut_if_deserted(&mut self, comm: &Comm) -> Option<bool> {
         let own = self.own.as_ref().filter(|_| self.own_is_posted)?;
-        if self.farewells.len() < audience(comm).len() || !self.post.is_flushed().unwrap_or(true) {
+        if self.farewells.len() < audience(comm).len()
+            || !self.messages.is_idle()
+            || !self.post.is_flushed().unwrap_or(true)
+        {
             return None;
         }
         self.post.shut();

@@ -5,15 +5,18 @@
 //! reads its mail, and gives up if a farewell falls short of the call that it is in. It then posts
 //! the same news as its own farewell, so the news spreads even where a rank writes to few others.
 
+pub(crate) mod clock;
 mod deadline;
 mod mailbox;
-mod post;
+pub(crate) mod post;
+pub(crate) mod progress;
 pub(crate) mod registry;
 mod wait;
 pub(crate) mod watch;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
+use allcomm_types::Error;
 pub(crate) use mailbox::{Farewell, Mailbox};
 pub(crate) use wait::{Awaited, Waiter};
 
@@ -25,11 +28,20 @@ pub(crate) struct Link {
     /// Freed by the [`registry`], once nothing more can arrive on it.
     pub comm: Comm,
     mailbox: Mutex<Mailbox>,
+    /// What ended the communicator, if that happened outside a collective.
+    pub gave_up: OnceLock<Error>,
 }
 
 impl Link {
-    pub fn new(comm: Comm) -> Self {
-        Self { comm, mailbox: Mutex::default() }
+    pub fn new(comm: Comm, chunk: Option<usize>) -> Self {
+        Self { comm, mailbox: Mutex::new(Mailbox::new(chunk)), gave_up: OnceLock::new() }
+    }
+
+    /// Ends the communicator and dooms the job, from a wait for a message.
+    #[cold]
+    pub fn give_up(&self, error: &Error) {
+        registry::doom(self.gave_up.get_or_init(|| error.clone()));
+        self.leave(Farewell::failing(self.comm.rank(), self.comm.watch().number(), error));
     }
 
     #[inline]

@@ -39,6 +39,7 @@ const ENVELOPE: usize = size_of::<Envelope>();
 struct InFlight {
     pending: Pending,
     packet: ManuallyDrop<Vec<u8>>,
+    serial: u64,
 }
 
 #[derive(Debug, Default)]
@@ -46,6 +47,7 @@ pub(crate) struct Post {
     incoming: Option<InFlight>,
     outgoing: Vec<InFlight>,
     spare: Vec<Vec<u8>>,
+    sent: u64,
 }
 
 /// A received packet. [Recycling](Post::recycle) it saves an allocation.
@@ -73,7 +75,7 @@ impl Post {
 
     #[inline]
     fn keep(&mut self, buffer: Vec<u8>) {
-        if self.spare.len() < Self::MAX_SPARE {
+        if self.spare.len() < Self::MAX_SPARE && buffer.len() == ENVELOPE + MAX_PAYLOAD {
             self.spare.push(buffer);
         }
     }
@@ -83,7 +85,14 @@ impl Post {
         self.keep(packet.bytes);
     }
 
-    /// Starts sending a copy of `payload`.
+    /// The same packet, in no more memory than it needs.
+    pub fn shrink(&mut self, packet: Packet) -> Packet {
+        let bytes = packet.bytes[..ENVELOPE + packet.payload().len()].to_vec();
+        self.keep(packet.bytes);
+        Packet { bytes, ..packet }
+    }
+
+    /// Starts sending a copy of `payload`, and returns its number for [`is_sent`](Self::is_sent).
     #[inline]
     pub fn send(
         &mut self,
@@ -91,7 +100,7 @@ impl Post {
         to: usize,
         envelope: Envelope,
         payload: &[u8],
-    ) -> Result<()> {
+    ) -> Result<u64> {
         let envelope = Envelope { from: comm.rank() as u32, len: payload.len() as u16, ..envelope };
         let mut packet = self.buffer();
         packet[..ENVELOPE].copy_from_slice(bytemuck::bytes_of(&envelope));
@@ -101,8 +110,15 @@ impl Post {
         let pending = unsafe {
             Pending::send(comm, to, tags::POST, packet.as_ptr(), ENVELOPE + payload.len())
         }?;
-        self.outgoing.push(InFlight { pending, packet });
-        Ok(())
+        self.sent += 1;
+        self.outgoing.push(InFlight { pending, packet, serial: self.sent });
+        Ok(self.sent)
+    }
+
+    /// Whether the last [`is_flushed`](Self::is_flushed) found MPI done with that packet.
+    #[inline]
+    pub fn is_sent(&self, serial: u64) -> bool {
+        self.outgoing.binary_search_by_key(&serial, |sending| sending.serial).is_err()
     }
 
     /// Whether MPI is done with everything sent.
@@ -110,7 +126,7 @@ impl Post {
     pub fn is_flushed(&mut self) -> Result<bool> {
         for index in (0..self.outgoing.len()).rev() {
             if self.outgoing[index].pending.test()? {
-                let sent = self.outgoing.swap_remove(index);
+                let sent = self.outgoing.remove(index);
                 self.keep(ManuallyDrop::into_inner(sent.packet));
             }
         }
@@ -126,7 +142,7 @@ impl Post {
             let pending = unsafe {
                 Pending::receive(comm, None, tags::POST, packet.as_mut_ptr(), packet.len())
             }?;
-            self.incoming = Some(InFlight { pending, packet });
+            self.incoming = Some(InFlight { pending, packet, serial: 0 });
         }
         let arrived =
             self.incoming.as_mut().map_or(Ok(false), |incoming| incoming.pending.test())?;

@@ -5,6 +5,7 @@
 //! or have a farewell on its way.
 
 use std::any::Any;
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -31,7 +32,7 @@ struct Closed {
 }
 
 static OPEN: Mutex<Vec<Weak<dyn Owner>>> = Mutex::new(Vec::new());
-static CLOSED: Mutex<Vec<Closed>> = Mutex::new(Vec::new());
+static CLOSED: Mutex<VecDeque<Closed>> = Mutex::new(VecDeque::new());
 
 /// Links that are not yet freed, and releases that are still running.
 static UNRELEASED: Mutex<usize> = Mutex::new(0);
@@ -63,15 +64,17 @@ impl Drop for Opening {
 pub(crate) fn open(owner: Weak<dyn Owner>) {
     *lock(&UNRELEASED) += 1;
     let mut open = lock(&OPEN);
-    open.retain(|owner| owner.strong_count() > 0);
+    if open.len() == open.capacity() {
+        open.retain(|owner| owner.strong_count() > 0);
+    }
     open.push(owner);
 }
 
 /// Takes over a link that has said its farewell.
 pub(crate) fn close(link: Arc<Link>, resources: Box<dyn Any + Send>) {
-    lock(&CLOSED).push(Closed { link, _resources: resources });
+    lock(&CLOSED).push_back(Closed { link, _resources: resources });
     if runtime::get().allows_this_thread() {
-        collect();
+        collect_some();
     }
 }
 
@@ -94,9 +97,14 @@ fn poll(closed: &Closed) {
     }
 }
 
-/// Frees the closed links that every rank has left.
-pub(crate) fn collect() {
-    let is_deserted = |closed: &mut Closed| {
+/// [`collect`], on few enough links that dropping thousands at once is not quadratic.
+pub(crate) fn collect_some() {
+    collect(16);
+}
+
+/// Looks at up to `most` closed links, in turn, and frees those that every rank has left.
+fn collect(most: usize) {
+    let is_deserted = |closed: &Closed| {
         poll(closed);
         let comm = &closed.link.comm;
         let quiet = closed.link.mailbox().shut_if_deserted(comm);
@@ -107,7 +115,12 @@ pub(crate) fn collect() {
         quiet.is_some()
     };
     // Releasing GPU memory waits for the GPU, so it happens outside the lock.
-    let deserted: Vec<_> = lock(&CLOSED).extract_if(.., is_deserted).collect();
+    let (mut deserted, mut all) = (Vec::new(), lock(&CLOSED));
+    for _ in 0..most.min(all.len()) {
+        let closed = all.pop_front().expect("it is not empty");
+        if is_deserted(&closed) { deserted.push(closed) } else { all.push_back(closed) }
+    }
+    drop(all);
     let count = deserted.len();
     drop(deserted);
     *lock(&UNRELEASED) -= count;
@@ -121,7 +134,7 @@ pub(crate) fn close_all(failing: bool) -> Result<(), String> {
         let owners: Vec<_> = lock(&OPEN).iter().filter_map(Weak::upgrade).collect();
         owners.iter().for_each(|owner| owner.try_close());
         drop(owners);
-        collect();
+        collect(usize::MAX);
         let (doom, done) = (DOOM.get(), *lock(&UNRELEASED) == 0);
         if failing || doom.is_some() {
             deadline.get_or_insert_with(|| Instant::now() + GRACE);

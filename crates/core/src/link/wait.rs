@@ -1,20 +1,16 @@
-//! How a rank waits for others: spin, then yield, then sleep; warn, then give up.
+//! How a rank waits for others in a collective, when it warns, and when it gives up.
 
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use allcomm_shm::Node;
 use allcomm_types::{Error, ErrorKind, Result};
 
-use super::deadline::{Deadline, Overdue, speaks};
-use super::{Farewell, Link, registry};
+use super::clock::{Clock, SPINS};
+use super::deadline::{Overdue, speaks};
+use super::{Farewell, Link, progress, registry};
 use crate::disagreement::RankList;
 use crate::mpi::runtime;
 use crate::record::History;
-
-/// Polls before the first yield, about 10 us. A rank that shares its core yields at once: there
-/// the peer that it waits for can't run until it does.
-const SPINS: u32 = 256;
 
 /// A wait for a GPU spins this many times longer, as the driver's own would: it needs no other
 /// rank's CPU, and a turn through MPI and the scheduler delays noticing its end.
@@ -24,16 +20,8 @@ const GPU_PATIENCE: u64 = 32;
 /// too when it finds nothing to do.
 const TURNS_PER_POLL: u64 = 16;
 
-/// After this long a rank sleeps between polls, for a sixty-fourth of the wait so far and at most
-/// [`MAX_NAP`], which lengthens no wait by more than 2%.
-const SLEEP_AFTER: Duration = Duration::from_millis(20);
-const MAX_NAP: Duration = Duration::from_millis(1);
-
 /// How often to ask the kernel whether an awaited process has died.
 const LIVENESS_PERIOD: Duration = Duration::from_millis(200);
-
-/// A longer gap between two turns means that this rank was itself suspended, and doesn't count.
-const MAX_GAP: Duration = Duration::from_secs(1);
 
 /// Whom a wait is for.
 #[derive(Clone, Copy)]
@@ -53,14 +41,8 @@ pub(crate) struct Waiter<'a> {
     /// The rank of each of this node's processes.
     neighbours: &'a [usize],
     shares_core: bool,
-    clock: Option<Clock>,
-}
-
-struct Clock {
-    last: Instant,
-    waited: Duration,
+    clock: Clock,
     next_liveness_check: Duration,
-    deadline: Deadline,
 }
 
 impl<'a> Waiter<'a> {
@@ -71,7 +53,14 @@ impl<'a> Waiter<'a> {
         neighbours: &'a [usize],
         shares_core: bool,
     ) -> Self {
-        Self { link, history, neighbours, shares_core, clock: None }
+        Self {
+            link,
+            history,
+            neighbours,
+            shares_core,
+            clock: Clock::default(),
+            next_liveness_check: LIVENESS_PERIOD,
+        }
     }
 
     /// Polls `done` until it returns true.
@@ -99,7 +88,7 @@ impl<'a> Waiter<'a> {
     #[cold]
     fn pause(&mut self, turn: u64, awaited: Awaited) -> Result<()> {
         if turn == 0 {
-            self.clock = None;
+            (self.clock, self.next_liveness_check) = (Clock::default(), LIVENESS_PERIOD);
         }
         if !self.shares_core || turn % TURNS_PER_POLL == TURNS_PER_POLL - 1 {
             self.look_around(awaited).inspect_err(|error| {
@@ -110,26 +99,17 @@ impl<'a> Waiter<'a> {
                 ));
             })?;
         }
-        match self.clock.as_ref().map(|clock| clock.waited) {
-            Some(waited) if waited > SLEEP_AFTER => thread::sleep((waited / 64).min(MAX_NAP)),
-            _ => thread::yield_now(),
-        }
+        self.clock.rest();
         Ok(())
     }
 
     fn look_around(&mut self, awaited: Awaited) -> Result<()> {
-        let now = Instant::now();
-        let clock = self.clock.get_or_insert(Clock {
-            last: now,
-            waited: Duration::ZERO,
-            next_liveness_check: LIVENESS_PERIOD,
-            deadline: Deadline::default(),
-        });
-        clock.waited += (now - clock.last).min(MAX_GAP);
-        clock.last = now;
+        self.clock.tick();
         let mut lost = None;
-        if let (Awaited::Node(node), true) = (awaited, clock.waited >= clock.next_liveness_check) {
-            clock.next_liveness_check += LIVENESS_PERIOD;
+        if let (Awaited::Node(node), true) =
+            (awaited, self.clock.waited >= self.next_liveness_check)
+        {
+            self.next_liveness_check += LIVENESS_PERIOD;
             lost = node.lost().map(|local| self.neighbours[local]);
         }
         // This also keeps the program's own MPI transfers moving, which a peer may be waiting for.
@@ -138,6 +118,7 @@ impl<'a> Waiter<'a> {
         if let Some(news) = mailbox.bad_news(self.history.number()) {
             return Err(news.clone());
         }
+        progress::drive();
         drop(mailbox);
         if let Some(rank) = lost {
             let message = format!("the process of rank {rank} has died");
@@ -149,7 +130,7 @@ impl<'a> Waiter<'a> {
     }
 
     fn keep_deadlines(&mut self, awaited: Awaited) -> Result<()> {
-        let (comm, clock) = (&self.link.comm, self.clock.as_mut().expect("the clock is running"));
+        let (comm, clock) = (&self.link.comm, &mut self.clock);
         let sees_all = matches!(awaited, Awaited::Node(node) if node.size() == comm.size());
         let link = (!sees_all).then_some(self.link);
         let Some(Overdue { limit, is_final, silent }) =

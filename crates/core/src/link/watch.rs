@@ -6,7 +6,7 @@
 //! long an odd value stays.
 //!
 //! Where MPI allows a second thread, the watchdog also takes part in roll calls during such a call,
-//! and keeps a farewell moving while the program is busy with other things.
+//! and keeps farewells and messages moving while the program is busy with other things.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -17,7 +17,7 @@ use allcomm_types::{Error, Result};
 
 pub(crate) use super::deadline::Limits;
 use super::deadline::{Deadline, Overdue, speaks};
-use super::{Link, lock};
+use super::{Link, lock, progress};
 use crate::call::Call;
 use crate::disagreement::RankList;
 use crate::mpi::runtime;
@@ -72,6 +72,11 @@ impl Watch {
 
     pub fn limits(&self) -> Limits {
         self.limits
+    }
+
+    /// The number of the call in progress, or else of the last.
+    pub fn number(&self) -> u64 {
+        self.number.load(Relaxed)
     }
 
     /// Notes the call to name in a report.
@@ -160,6 +165,9 @@ pub(crate) fn start() -> Result<()> {
     let patrol = || {
         loop {
             thread::sleep(TICK);
+            if runtime::is_threaded() {
+                progress::drive();
+            }
             lock(&WATCHED).retain_mut(|watched| {
                 watched.watch.upgrade().map(|watch| watched.tick(&watch)).is_some()
             });

@@ -6,7 +6,7 @@ use allcomm_reduce::{Sources, Stores, copy, fold};
 use allcomm_types::plan::{Plan, Ranks};
 use allcomm_types::{ElementType, Error, Op, Reduction, Result};
 
-use super::{Comm, Pending, call, ffi, runtime, tags};
+use super::{Comm, Pending, call, ffi, or_abort, runtime, tags};
 use crate::pairwise::{self, Wire};
 
 /// Reductions run this many bytes at a time. Open MPI allocates a temporary as large as the call,
@@ -200,11 +200,6 @@ struct Transfers<'a> {
     comm: &'a Comm,
     pending: &'a mut Vec<Pending>,
     sources: &'a mut Sources,
-}
-
-/// Other transfers may still hold the caller's memory, so an error can't be returned.
-fn or_abort<T>(result: Result<T>) -> T {
-    result.unwrap_or_else(|error| runtime::abort(1, &format!("{error}; ending the job")))
 }
 
 impl Wire for Transfers<'_> {

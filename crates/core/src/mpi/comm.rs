@@ -76,12 +76,35 @@ impl Comm {
 
     /// The ranks that pass the same `color`, ordered by `key` and then by rank.
     pub fn split(&self, color: Option<usize>, key: usize) -> Result<Option<OwnedComm>> {
+        Ok(self.split_unowned(color, key)?.map(OwnedComm))
+    }
+
+    /// The same by a colour and a key, with a watch of its own. The caller frees it.
+    pub fn split_off(&self, place: Option<(usize, usize)>) -> Result<Option<Self>> {
+        let (color, key) = place.unzip();
+        let group = self.split_unowned(color, key.unwrap_or(0))?;
+        Ok(group.map(|group| Self { watch: Watch::new(self.watch.limits()), ..group }))
+    }
+
+    fn split_unowned(&self, color: Option<usize>, key: usize) -> Result<Option<Self>> {
         // SAFETY: the communicator is live.
-        let split = |raw: &mut _| unsafe {
+        Self::make(self.watch.clone(), |raw| unsafe {
             let color = color.map_or(ffi::RSMPI_UNDEFINED, |color| color as i32);
             call!(MPI_Comm_split(self.raw, color, key as i32, raw))
-        };
-        Ok(Self::make(self.watch.clone(), split)?.map(OwnedComm))
+        })
+    }
+
+    /// A duplicate whose errors end the job, as other libraries expect. The caller frees it.
+    pub fn duplicate_for_others(&self) -> Result<Self> {
+        // SAFETY: both communicators are live.
+        unsafe {
+            let comm = Self::duplicate(self.raw, self.watch.clone())?;
+            call!(MPI_Comm_set_errhandler(comm.raw, ffi::RSMPI_ERRORS_ARE_FATAL)).map(|()| comm)
+        }
+    }
+
+    pub fn into_owned(self) -> OwnedComm {
+        OwnedComm(self)
     }
 
     /// The ranks that can share memory with this one.
@@ -144,6 +167,19 @@ impl Comm {
             ))
         })?;
         Ok(whole)
+    }
+
+    /// What each rank has for this one, where `values` has one for each.
+    pub fn all_to_all<T: Pod>(&self, values: &[T]) -> Result<Vec<T>> {
+        assert_eq!(values.len(), self.size);
+        let mut received = values.to_vec();
+        let (src, dst, n) =
+            (values.as_ptr().cast(), received.as_mut_ptr().cast(), size_of::<T>() as i32);
+        // SAFETY: both hold a value for each rank.
+        self.watch.blocking(|| unsafe {
+            call!(MPI_Alltoall(src, n, ffi::RSMPI_UINT8_T, dst, n, ffi::RSMPI_UINT8_T, self.raw))
+        })?;
+        Ok(received)
     }
 
     /// `root`'s `value`.

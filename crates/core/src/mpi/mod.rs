@@ -5,6 +5,7 @@
 
 mod collectives;
 mod comm;
+pub(crate) mod handle;
 mod launcher;
 mod pending;
 pub(crate) mod runtime;
@@ -25,6 +26,14 @@ pub(crate) mod tags {
     pub const POST: i32 = 1;
     /// The transfers of a pairwise collective.
     pub const PAIRWISE: i32 = 2;
+    /// From here on, the pieces of messages.
+    pub const PIECES: i32 = 16;
+}
+
+/// For where other transfers may still hold the caller's memory, so that an error can't be returned.
+#[inline]
+pub(crate) fn or_abort<T>(result: Result<T>) -> T {
+    result.unwrap_or_else(|error| runtime::abort(1, &format!("{error}; ending the job")))
 }
 
 /// Makes an MPI call, and turns its code into a `Result`. Needs an `unsafe` block.

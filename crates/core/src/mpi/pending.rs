@@ -72,6 +72,21 @@ impl Pending {
         Ok(done != 0)
     }
 
+    /// [`test`](Self::test) for a receive, which gives the bytes that came, once.
+    #[inline]
+    pub fn received(&mut self) -> Result<Option<usize>> {
+        let (mut done, mut bytes, mut status) = (0, 0, MaybeUninit::uninit());
+        // SAFETY: the request is live, and a test that succeeds fills the status.
+        unsafe {
+            call!(MPI_Test(&mut self.0, &mut done, status.as_mut_ptr()))?;
+            if done == 0 {
+                return Ok(None);
+            }
+            call!(MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut bytes))?;
+        }
+        Ok(Some(bytes as usize))
+    }
+
     /// Waits for all of `transfers`.
     pub fn wait_all(transfers: &mut [Self]) -> Result<()> {
         let (len, requests) = (transfers.len() as i32, transfers.as_mut_ptr().cast());

@@ -73,6 +73,11 @@ pub(crate) fn get() -> &'static Runtime {
     RUNTIME.get().and_then(|runtime| runtime.as_ref().ok()).expect("MPI is attached")
 }
 
+/// Whether any thread may call MPI. False until [`attach`] has succeeded.
+pub(crate) fn is_threaded() -> bool {
+    matches!(RUNTIME.get(), Some(Ok(Runtime { threaded: true, .. })))
+}
+
 pub(crate) fn finalized_error() -> Error {
     Error::new(ErrorKind::Mpi, "MPI has been finalized, and can't be started again")
 }

@@ -42,3 +42,11 @@ pub fn still_works(world: &Communicator) {
     let total = world.all_reduce_scalar(world.rank() + 1, allcomm::Op::Sum).unwrap();
     assert_eq!(total, world.size() * (world.size() + 1) / 2);
 }
+
+/// The resident size in KiB, and the number of open descriptors.
+pub fn footprint() -> (u64, usize) {
+    // Unlike the counters in `status`, this one is exact.
+    let rollup = std::fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+    let resident = rollup.split_whitespace().skip_while(|&word| word != "Rss:").nth(1).unwrap();
+    (resident.parse().unwrap(), std::fs::read_dir("/proc/self/fd").unwrap().count())
+}

@@ -85,8 +85,8 @@ fn refusals(stages: &[Stage]) {
 
 fn without_ptrace(stages: &[Stage]) {
     for &stage in stages {
-        // UCX, which Debian's MPICH runs on, asks only Yama whether it may, and then hangs.
-        stage.job().env("UCX_TLS", "^cma").mostly_idle().test(|| {
+        // Otherwise UCX turns to TCP for long messages, and MPICH 4.0 then hangs in finalize.
+        stage.job().env("UCX_TLS", "self,sysv").mostly_idle().test(|| {
             limits::forbid_ptrace();
             stage.join(Config::new()).unwrap().works();
             // Only now, because some MPI libraries open each other's files in `/proc` as they start.

@@ -9,7 +9,7 @@ use crate::turn::Turn;
 
 type Row<T, M> = (&'static str, fn(&mut Turn<T, M>) -> Result<()>);
 
-pub fn table<T: Number, M: Memory>() -> [Row<T, M>; 8] {
+pub fn table<T: Number, M: Memory>() -> [Row<T, M>; 11] {
     [
         ("all_reduce", |turn| {
             let (len, op) = (turn.count(), turn.op());
@@ -49,6 +49,26 @@ pub fn table<T: Number, M: Memory>() -> [Row<T, M>; 8] {
             let (len, root) = (turn.count(), turn.root());
             let (before, result) = (turn.mine(len), turn.operand(root, len));
             turn.in_place(before, result, |world, buffer| world.broadcast(buffer, root))
+        }),
+        ("reduce_in_place", |turn| {
+            let (len, op, root) = (turn.count(), turn.op(), turn.root());
+            let before = turn.mine(len);
+            let result = if turn.rank == root { turn.folded(0..len, op) } else { before.to_vec() };
+            turn.in_place(before, &result, |world, buffer| world.reduce_in_place(buffer, op, root))
+        }),
+        ("all_to_all", |turn| {
+            let len = turn.count_of_each();
+            let block = |from| &turn.operand(from, turn.size * len)[turn.rank * len..][..len];
+            let result = Vec::from_iter((0..turn.size).flat_map(block).copied());
+            turn.apart(turn.mine(turn.size * len), &result, |world, src, dst| {
+                world.all_to_all(src, dst)
+            })
+        }),
+        ("scatter", |turn| {
+            let (len, root) = (turn.count_of_each(), turn.root());
+            let result = &turn.operand(root, turn.size * len)[turn.rank * len..][..len];
+            let whole = turn.store(turn.mine(turn.size * len));
+            turn.in_place(&turn.noise(len), result, |world, part| world.scatter(&whole, part, root))
         }),
         ("barrier", |turn| turn.world.barrier()),
     ]

@@ -8,13 +8,14 @@ mod memory;
 mod number;
 mod turn;
 
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use allcomm::{Communicator, Config, HostRoute, Route};
 use allcomm_launch::{Job, Outcome, mpi_crawls};
 use fastrand::Rng;
 
+use common::footprint;
 use memory::{Host, Memory};
 use turn::Dealer;
 
@@ -26,14 +27,6 @@ const SLACK: u64 = 1024;
 const CRAWLING_CALLS: u64 = 600;
 
 const TINY_CHUNK: usize = 512;
-
-/// The resident size in KiB, and the number of open descriptors.
-fn footprint() -> (u64, usize) {
-    // Unlike the counters in `status`, this one is exact.
-    let rollup = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
-    let resident = rollup.split_whitespace().skip_while(|&word| word != "Rss:").nth(1).unwrap();
-    (resident.parse().unwrap(), fs::read_dir("/proc/self/fd").unwrap().count())
-}
 
 /// Left alone, glibc raises this threshold, and then keeps megabytes that the soak itself has freed.
 fn return_long_buffers_when_freed() {

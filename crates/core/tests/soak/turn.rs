@@ -187,6 +187,10 @@ impl<'a, T: Number, M: Memory> Turn<'a, T, M> {
         self.operand(self.rank, len)
     }
 
+    pub fn store(&self, values: &[T]) -> M::Array<T> {
+        self.memory.store(values)
+    }
+
     /// What a buffer holds before it gets a result.
     pub fn noise(&self, len: usize) -> Vec<T> {
         vec![self.pool[self.start]; len]

@@ -1,0 +1,241 @@
+//! The cases that take more than one call: messages, requests, groups and shaped results.
+//!
+//! Each *story* is written once, for host and device arrays, and fails with what it found.
+
+use std::error::Error;
+
+use allcomm::{
+    Buffer, BufferMut, Communicator, CutAxis, DeviceArray, ErrorKind, HostArray, Layout, Op, Order,
+    Owned, Result, Stream, wait_all,
+};
+
+type Finding = Result<(), Box<dyn Error>>;
+
+/// Where a story's arrays are.
+pub trait Memory {
+    type Array: Owned<u64> + BufferMut<u64> + Buffer<u64, Array = Self::Array>;
+    fn store(&self, values: &[u64], layout: Layout) -> Result<Self::Array>;
+    fn load(array: &Self::Array) -> Result<(Vec<u64>, Layout)>;
+}
+
+pub struct Host;
+
+impl Memory for Host {
+    type Array = HostArray<u64>;
+
+    fn store(&self, values: &[u64], layout: Layout) -> Result<Self::Array> {
+        let mut array = HostArray::from(values.to_vec());
+        array.reshape(layout).map(|()| array)
+    }
+
+    fn load(array: &Self::Array) -> Result<(Vec<u64>, Layout)> {
+        Ok((array.to_vec(), array.layout().clone()))
+    }
+}
+
+impl Memory for Stream {
+    type Array = DeviceArray<u64>;
+
+    fn store(&self, values: &[u64], layout: Layout) -> Result<Self::Array> {
+        let mut array = DeviceArray::from_slice(self, values)?;
+        array.reshape(layout).map(|()| array)
+    }
+
+    fn load(array: &Self::Array) -> Result<(Vec<u64>, Layout)> {
+        Ok((array.to_vec()?, array.layout().clone()))
+    }
+}
+
+/// What a destination holds before a call.
+const BLANK: u64 = u64::MAX;
+
+fn values(rank: usize, len: usize) -> Vec<u64> {
+    (0..len as u64).map(|index| (rank as u64 + 1) << 32 | index).collect()
+}
+
+fn sums(ranks: impl Iterator<Item = usize>, len: usize) -> Vec<u64> {
+    let add = |sum: Vec<u64>, rank| sum.iter().zip(values(rank, len)).map(|(a, b)| a + b).collect();
+    ranks.fold(vec![0; len], add)
+}
+
+fn equal<T: PartialEq + std::fmt::Debug>(what: &str, found: T, expected: T) -> Finding {
+    match found == expected {
+        true => Ok(()),
+        false => Err(format!("{what}: expected {expected:?}, found {found:?}").into()),
+    }
+}
+
+fn holds<M: Memory>(array: &M::Array, expected: &[u64]) -> Finding {
+    let found = M::load(array)?.0;
+    equal("the length", found.len(), expected.len())?;
+    let wrong = (0..found.len()).find(|&at| found[at] != expected[at]).unwrap_or(0);
+    equal(&format!("element {wrong} of {}", found.len()), found.get(wrong), expected.get(wrong))
+}
+
+fn flat<M: Memory>(memory: &M, values: &[u64]) -> Result<M::Array> {
+    memory.store(values, values.len().into())
+}
+
+/// The stories of one pass.
+pub struct Stories<'a, M> {
+    pub world: &'a Communicator,
+    pub memory: &'a M,
+    /// Elements enough for several rounds of any pipeline.
+    pub long: usize,
+}
+
+pub type Story<'a, M> = (&'static str, fn(&Stories<'a, M>) -> Finding);
+
+impl<'a, M: Memory> Stories<'a, M> {
+    pub fn all() -> [Story<'a, M>; 8] {
+        [
+            ("messages", |s| s.ring(s.memory, s.memory)),
+            ("messages to the host", |s| s.ring(s.memory, &Host)),
+            ("messages from the host", |s| s.ring(&Host, s.memory)),
+            ("tags", Self::tags),
+            ("refused messages", Self::refusals),
+            ("requests", Self::requests),
+            ("groups", Self::groups),
+            ("shaped results", Self::shapes),
+        ]
+    }
+
+    /// This rank, and its neighbours in a ring.
+    fn ranks(&self) -> [usize; 3] {
+        let (rank, size) = (self.world.rank(), self.world.size());
+        [rank, (rank + 1) % size, (rank + size - 1) % size]
+    }
+
+    /// Lengths around the longest message that travels in one packet, into longer buffers.
+    fn ring<S: Memory, D: Memory>(&self, from: &S, to: &D) -> Finding {
+        let [me, next, previous] = self.ranks();
+        for len in [0, 1, 496, 497, self.long] {
+            let src = flat(from, &values(me, len))?;
+            let mut dst = flat(to, &vec![BLANK; len + 2])?;
+            let received = self.world.send_receive(&src, next, &mut dst, previous, 1)?;
+            equal("the length received", received, len)?;
+            holds::<D>(&dst, &[values(previous, len), vec![BLANK; 2]].concat())?;
+        }
+        Ok(())
+    }
+
+    /// A receive passes over other tags, and takes its own in the order sent.
+    fn tags(&self) -> Finding {
+        let (world, [me, next, previous]) = (self.world, self.ranks());
+        let send = |tag, len| Ok(world.start_send(flat(self.memory, &values(me, len))?, next, tag));
+        let sends: Result<Vec<_>> =
+            [(7, self.long), (8, 3), (7, 2)].into_iter().map(|(tag, len)| send(tag, len)).collect();
+        world.send(&flat(self.memory, &values(me, 5))?, next, u32::MAX)?;
+        let synchronous = world.start_send_synchronous(flat(self.memory, &values(me, 1))?, next, 9);
+        for (tag, len) in [(9, 1), (u32::MAX, 5), (8, 3), (7, self.long), (7, 2)] {
+            let mut dst = flat(self.memory, &vec![BLANK; world.probe(None, Some(tag))?.len()])?;
+            world.receive(&mut dst, previous, tag)?;
+            holds::<M>(&dst, &values(previous, len))?;
+        }
+        Ok(wait_all((sends?, synchronous)).map(drop)?)
+    }
+
+    fn refusals(&self) -> Finding {
+        let (world, [me, next, previous]) = (self.world, self.ranks());
+        for (len, room, is_signed) in
+            [(3, 2, false), (self.long, self.long - 1, false), (600, 600, true)]
+        {
+            let mut dst = flat(self.memory, &vec![BLANK; room])?;
+            let outcome = match is_signed {
+                true => world.send_receive(&vec![1i64; len], next, &mut dst, previous, 2),
+                false => world.send_receive(
+                    &flat(self.memory, &values(me, len))?,
+                    next,
+                    &mut dst,
+                    previous,
+                    2,
+                ),
+            };
+            equal("the outcome", outcome.map_err(|error| error.kind()), Err(ErrorKind::Mismatch))?;
+            holds::<M>(&dst, &vec![BLANK; room])?;
+        }
+        Ok(())
+    }
+
+    /// All kinds at once, with a host request among them.
+    fn requests(&self) -> Finding {
+        let (world, [me, next, previous]) = (self.world, self.ranks());
+        let (size, len) = (world.size(), self.long / world.size() + 1);
+        let mine = |len| flat(self.memory, &values(me, len));
+        let blank = |len| flat(self.memory, &vec![BLANK; len]);
+        let (ghost, (_, sum), highest, (_, whole), (_, part), news, _) = wait_all((
+            world.start_receive(blank(len)?, previous, 3),
+            world.start_all_reduce(mine(len)?, blank(len)?, Op::Sum),
+            world.start_all_reduce_in_place(vec![me], Op::Max),
+            world.start_all_gather(mine(len)?, blank(size * len)?),
+            world.start_reduce_scatter(mine(size * len)?, blank(len)?, Op::Sum),
+            world.start_broadcast(mine(len)?, size - 1),
+            world.start_send(mine(len)?, next, 3),
+        ))?;
+        holds::<M>(&ghost, &values(previous, len))?;
+        holds::<M>(&sum, &sums(0..size, len))?;
+        equal("the highest rank", highest[0], size - 1)?;
+        holds::<M>(&whole, &Vec::from_iter((0..size).flat_map(|rank| values(rank, len))))?;
+        holds::<M>(&part, &sums(0..size, size * len)[me * len..][..len])?;
+        holds::<M>(&news, &values(size - 1, len))
+    }
+
+    fn groups(&self) -> Finding {
+        let (world, me) = (self.world, self.world.rank());
+        let mut members: Vec<_> = (0..world.size()).filter(|rank| rank % 2 == me % 2).collect();
+        members.reverse();
+        let group = world.split(me % 2, -(me as isize))?;
+        equal("the member", members.get(group.rank()), Some(&me))?;
+        let gathered = group.all_gather_shaped(&flat(self.memory, &values(me, 9))?, 0)?;
+        holds::<M>(&gathered, &Vec::from_iter(members.iter().flat_map(|&rank| values(rank, 9))))
+    }
+
+    fn shapes(&self) -> Finding {
+        let (world, me, p) = (self.world, self.world.rank(), self.world.size());
+        for order in [Order::C, Order::Fortran] {
+            let layout = |shape: &[usize]| match order {
+                Order::C => Layout::new(shape, order),
+                Order::Fortran => Layout::new(Vec::from_iter(shape.iter().rev().copied()), order),
+            };
+            let mine = |rows| self.memory.store(&values(me, rows * 5), layout(&[rows, 5]));
+            let is = |array, shape: &[usize], expected: &[u64]| {
+                equal("the layout", M::load(&array)?.1, layout(shape))?;
+                holds::<M>(&array, expected)
+            };
+            let all = Vec::from_iter((0..p).flat_map(|rank| values(rank, 10)));
+            is(world.all_gather_shaped(&mine(2)?, 0)?, &[2 * p, 5], &all)?;
+            is(world.all_gather_shaped(&mine(2)?, 1)?, &[p, 2, 5], &all)?;
+            is(world.all_gather_shaped(&mine(2)?, 3)?, &[p, 1, 1, 2, 5], &all)?;
+            is(world.all_reduce_shaped(&mine(2)?, Op::Sum)?, &[2, 5], &sums(0..p, 10))?;
+            let cut = |rows, axis| world.reduce_scatter_shaped(&mine(rows)?, Op::Sum, axis);
+            let part = |rows: usize| sums(0..p, p * rows * 5)[me * rows * 5..][..rows * 5].to_vec();
+            is(cut(3 * p, CutAxis::DropIfOne)?, &[3, 5], &part(3))?;
+            is(cut(p, CutAxis::Keep)?, &[1, 5], &part(1))?;
+            is(cut(p, CutAxis::DropIfOne)?, &[5], &part(1))?;
+            let error = cut(p + 1, CutAxis::Keep).err().map(|error| error.to_string());
+            let words = [format!("axis {}", order as u8), format!("{p} ranks")];
+            let names_both = error.map(|error| words.iter().all(|words| error.contains(words)));
+            equal("an error that names the axis", names_both, (p > 1).then_some(true))?;
+        }
+        Ok(())
+    }
+}
+
+impl Stories<'_, Stream> {
+    /// A chain of calls that only enqueue, each reading the last one's result on another stream.
+    pub fn enqueued(&self) -> Finding {
+        let (world, me, p) = (self.world, self.world.rank(), self.world.size());
+        let (other, len) = (self.memory.device().new_stream()?, self.long / p + 1);
+        let src = flat(self.memory, &values(me, p * len))?;
+        let (mut part, mut whole) =
+            (DeviceArray::zeros(&other, len)?, DeviceArray::zeros(self.memory, p * len)?);
+        let mut highest = DeviceArray::zeros(&other, p * len)?;
+        world.enqueue_reduce_scatter(&src, &mut part, Op::Sum)?;
+        world.enqueue_all_gather(&part, &mut whole)?;
+        world.enqueue_all_reduce(&whole, &mut highest, Op::Max)?;
+        world.enqueue_all_reduce_in_place(&mut highest, Op::BitOr)?;
+        world.enqueue_broadcast(&mut part, 0)?;
+        holds::<Stream>(&highest, &sums(0..p, p * len))?;
+        holds::<Stream>(&part, &sums(0..p, len))
+    }
+}

@@ -1,0 +1,160 @@
+//! The pinned rings that device messages pass through.
+//!
+//! Each operation has a ring of its own, so none can wait for memory that another holds. Rings are
+//! kept for reuse, because pinning one takes milliseconds.
+
+use std::sync::{Arc, OnceLock};
+
+use allcomm_device::driver::Direction;
+use allcomm_device::{Device, Event, Pinned, Stream};
+use allcomm_shm::{Locator, Segment};
+use allcomm_types::Result;
+
+use super::wire::End;
+
+/// The slots of a ring.
+pub(super) const DEPTH: usize = 4;
+
+/// A ring is offered to the receiver from this fraction of a piece, 128 KiB by default, where the
+/// copy that it saves outweighs the round trip that it costs.
+const OFFERED_FROM: usize = 8;
+
+/// The fewest bytes in a ring: a page, which holds any short message.
+const SMALLEST: usize = 4096;
+
+/// A ring, with a stream of its own and for each slot the end of that slot's copy.
+pub(super) struct Stage {
+    /// Where another process finds the ring, if it can.
+    pub locator: Option<Locator>,
+    /// Its size, and whether it was meant to be shared.
+    class: (usize, bool),
+    stream: Stream,
+    done: [Event; DEPTH],
+    memory: Pinned,
+}
+
+impl Stage {
+    fn new(device: &Device, class @ (size, shared): (usize, bool)) -> Result<Self> {
+        let share = || {
+            let segment = Segment::create(size)?;
+            let locator = segment.reserve(0..size).and_then(|()| segment.locator())?;
+            // SAFETY: the segment stays mapped until it is dropped.
+            unsafe { Pinned::existing(device, segment.as_ptr(), size, segment) }
+                .map(|memory| (memory, Some(locator)))
+        };
+        let (memory, locator) = match shared.then(share) {
+            Some(Ok(ring)) => ring,
+            _ => (Pinned::new(device, size)?, None),
+        };
+        let [a, b, c, d] = [(); DEPTH].map(|()| Event::new(device));
+        Ok(Self { locator, class, stream: device.new_stream()?, done: [a?, b?, c?, d?], memory })
+    }
+
+    #[inline]
+    pub fn slot(&self, index: usize, piece: usize) -> *mut u8 {
+        self.memory.as_ptr().wrapping_add(index % DEPTH * piece)
+    }
+
+    /// Enqueues the copy of piece `index`.
+    ///
+    /// # Safety
+    /// Both ranges are valid, and free of conflicting access, until the copy is done.
+    pub unsafe fn copy(
+        &self,
+        index: usize,
+        direction: Direction,
+        src: *const u8,
+        dst: *mut u8,
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let enqueued = unsafe { self.stream.copy(direction, src, dst, bytes) };
+        enqueued
+            .and_then(|()| self.done[index % DEPTH].record(&self.stream))
+            .inspect_err(|_| self.drain())
+    }
+
+    /// After an error, no copy is under way.
+    pub fn is_done(&self, index: usize) -> Result<bool> {
+        self.done[index % DEPTH].is_done().inspect_err(|_| self.drain())
+    }
+
+    /// Waits for every copy. A stream that fails has none left.
+    pub fn drain(&self) {
+        let _ = self.stream.synchronize();
+    }
+}
+
+/// Another rank's ring.
+pub(super) struct PeerRing {
+    locator: Locator,
+    segment: Arc<Segment>,
+    /// Set when a GPU first reads it, to `None` if it can't be pinned.
+    pinned: OnceLock<Option<Pinned>>,
+}
+
+impl PeerRing {
+    pub fn slot(&self, index: usize, piece: usize) -> *mut u8 {
+        self.segment.as_ptr().wrapping_add(index % DEPTH * piece)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Stages {
+    #[expect(clippy::vec_box, reason = "the boxes themselves are reused")]
+    spare: Vec<Box<Stage>>,
+    mapped: Vec<Arc<PeerRing>>,
+}
+
+impl Stages {
+    /// A ring for `end` if it is on a GPU, whose copies come after the work so far on its stream.
+    #[inline]
+    pub fn take(&mut self, end: &End, piece: usize, shares: bool) -> Result<Option<Box<Stage>>> {
+        let Some((device, stream)) = &end.device else { return Ok(None) };
+        let size = end.bytes().min(DEPTH * piece).next_power_of_two().max(SMALLEST);
+        let class = (size, shares && end.bytes() >= piece / OFFERED_FROM);
+        let stage = match self.spare.iter().rposition(|stage| stage.class == class) {
+            Some(index) => self.spare.swap_remove(index),
+            None => Box::new(Stage::new(device, class)?),
+        };
+        let joint = &stage.done[0];
+        // SAFETY: the buffer keeps its stream alive.
+        let joined =
+            unsafe { joint.record_raw(*stream).and_then(|()| joint.hold(stage.stream.raw())) };
+        match joined {
+            Ok(()) => Ok(Some(stage)),
+            Err(error) => {
+                self.spare.push(stage);
+                Err(error)
+            }
+        }
+    }
+
+    /// Unless the operation was `clean`, copies may still be under way.
+    pub fn give_back(&mut self, stage: Box<Stage>, is_clean: bool) {
+        if !is_clean {
+            stage.drain();
+        }
+        self.spare.push(stage);
+    }
+
+    /// The ring that a packet's `payload` offers, if there is one and this rank can use it.
+    pub fn map(&mut self, payload: &[u8], device: Option<&Device>) -> Option<Arc<PeerRing>> {
+        let locator = bytemuck::try_pod_read_unaligned::<Locator>(payload).ok()?;
+        let index = self.mapped.iter().position(|ring| ring.locator == locator).or_else(|| {
+            let segment = Arc::new(Segment::open(locator)?);
+            self.mapped.push(Arc::new(PeerRing { locator, segment, pinned: OnceLock::new() }));
+            Some(self.mapped.len() - 1)
+        })?;
+        let ring = &self.mapped[index];
+        if let Some(device) = device {
+            let segment = &ring.segment;
+            // SAFETY: the segment stays mapped until its last clone is dropped.
+            let pin = || unsafe {
+                Pinned::existing(device, segment.as_ptr(), segment.size(), segment.clone())
+            };
+            ring.pinned.get_or_init(|| pin().ok()).as_ref()?;
+        }
+        Some(ring.clone())
+    }
+}

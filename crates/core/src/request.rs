@@ -1,0 +1,249 @@
+//! An operation under way, which owns its buffers until it is over.
+
+use std::any::Any;
+use std::fmt;
+use std::mem::{ManuallyDrop, MaybeUninit};
+
+use allcomm_types::{Error, Result};
+
+use crate::buffer::Packings;
+use crate::mpi::runtime;
+use crate::{messages, queue};
+
+/// A non-blocking operation, from one of [`Communicator`](crate::Communicator)'s `start_` methods.
+///
+/// It owns its buffers `B`, and [`wait`](Self::wait) gives them back. Every error is reported by the
+/// request, a bad argument too. Dropping a request never waits: the operation goes on, its buffers
+/// are freed when it ends, and an error is printed. Forgetting one leaks them. If MPI was started
+/// without `MPI_THREAD_MULTIPLE`, testing or waiting on another thread panics.
+///
+/// So nothing can touch a buffer in flight:
+///
+/// ```compile_fail,E0382
+/// # let world = allcomm::init().unwrap();
+/// let mut field = vec![1.0; 8];
+/// let request = world.start_all_reduce_in_place(field, allcomm::Op::Sum);
+/// field[0] = 2.0;
+/// ```
+///
+/// A borrowed buffer could be freed under a forgotten request, and an array moves with its owner.
+/// Neither is [`Owned`](crate::Owned):
+///
+/// ```compile_fail,E0277
+/// # let world = allcomm::init().unwrap();
+/// let mut field = vec![1.0; 8];
+/// std::mem::forget(world.start_broadcast(&mut field, 0));
+/// ```
+///
+/// ```compile_fail,E0277
+/// # let world = allcomm::init().unwrap();
+/// let request = world.start_broadcast([1.0; 8], 0);
+/// ```
+#[must_use = "only a request reports its operation's errors, and gives back its buffers"]
+pub struct Request<B: Send + 'static> {
+    /// Always initialised. The wrapper keeps a move from asserting exclusive access to a `Box`.
+    buffers: MaybeUninit<B>,
+    packings: Packings,
+    state: State,
+}
+
+/// With any outcome, an operation has let go of its buffers. One that can't, ends the job.
+pub(crate) enum State {
+    Collective(queue::Ticket),
+    Message(messages::Ticket),
+    Over(Result<usize>),
+    /// It is over, and the program has been told how.
+    Reported(Result<usize>),
+}
+
+/// The buffers of a dropped request.
+pub(crate) type Orphan = Box<dyn Any + Send>;
+
+/// Speaks for a request that was dropped before it could report `error`.
+pub(crate) fn report_unheard(error: &Error) {
+    runtime::warn(&format!("a request that was dropped failed: {error}"));
+}
+
+impl<B: Send + 'static> Request<B> {
+    /// `start` may keep the addresses of [`Owned`](crate::Owned) buffers until its state is over.
+    #[inline]
+    pub(crate) fn new(buffers: B, start: impl FnOnce(&mut B) -> (State, Packings)) -> Self {
+        let mut buffers = MaybeUninit::new(buffers);
+        // SAFETY: it was just initialised.
+        let (state, packings) = start(unsafe { buffers.assume_init_mut() });
+        Self { buffers, packings, state }
+    }
+
+    /// Whether the operation is complete. Never waits.
+    pub fn test(&mut self) -> Result<bool> {
+        self.advance(false).transpose().map(|len| len.is_some())
+    }
+
+    /// Waits for the operation, and gives back its buffers.
+    pub fn wait(mut self) -> Result<B> {
+        self.finish().map(|_| self.recover())
+    }
+
+    /// Waits for the operation, and keeps its buffers. Returns the number of elements in the message,
+    /// or for a collective in each rank's part. It may be called again, with the same outcome.
+    pub fn finish(&mut self) -> Result<usize> {
+        self.advance(true).expect("a wait ends in an outcome")
+    }
+
+    /// Waits for the operation, and gives back its buffers even if it failed.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let mut request = world.start_broadcast(vec![7u8; 3], world.size());
+    /// assert!(request.finish().is_err(), "there is no such root");
+    /// assert_eq!(request.recover(), [7; 3]);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn recover(mut self) -> B {
+        let _ = self.finish();
+        let mut request = ManuallyDrop::new(self);
+        (request.state, request.packings) = (State::Reported(Ok(0)), Packings::default());
+        // SAFETY: the operation is over, and the request is never dropped or used again.
+        unsafe { request.buffers.assume_init_read() }
+    }
+
+    #[inline]
+    fn advance(&mut self, waits: bool) -> Option<Result<usize>> {
+        let outcome = match &mut self.state {
+            State::Collective(ticket) => ticket.outcome(waits)?,
+            State::Message(ticket) => ticket.outcome(waits)?,
+            State::Over(outcome) => outcome.clone(),
+            State::Reported(outcome) => return Some(outcome.clone()),
+        };
+        if outcome.is_ok() {
+            // SAFETY: the request owns the destination, and the operation is over.
+            unsafe { self.packings.write_back() };
+        }
+        self.state = State::Reported(outcome.clone());
+        Some(outcome)
+    }
+}
+
+impl<B: Send + 'static> Drop for Request<B> {
+    fn drop(&mut self) {
+        let buffers = std::mem::replace(&mut self.buffers, MaybeUninit::uninit());
+        let buffers = (InFlight(buffers), std::mem::take(&mut self.packings));
+        match std::mem::replace(&mut self.state, State::Reported(Ok(0))) {
+            State::Collective(ticket) => ticket.abandon(Box::new(buffers)),
+            State::Message(ticket) => ticket.abandon(Box::new(buffers)),
+            State::Over(Err(error)) => report_unheard(&error),
+            State::Over(Ok(_)) | State::Reported(_) => {}
+        }
+    }
+}
+
+/// Initialised buffers that can be moved while an operation uses them.
+struct InFlight<B>(MaybeUninit<B>);
+
+impl<B> Drop for InFlight<B> {
+    fn drop(&mut self) {
+        // SAFETY: they are initialised, and whoever held them has seen the operation end.
+        unsafe { self.0.assume_init_drop() }
+    }
+}
+
+impl<B: Send + 'static> fmt::Debug for Request<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.state {
+            State::Over(outcome) | State::Reported(outcome) => write!(f, "Request({outcome:?})"),
+            _ => f.write_str("Request(started)"),
+        }
+    }
+}
+
+/// Waits for several requests, of any kinds, and gives back their buffers in the same arrangement.
+///
+/// It takes an array, a `Vec` or a tuple of up to twelve, nested at will. A `&mut Request` stays with
+/// the caller, and yields its [length](Request::finish). If any fails, it still waits for them all,
+/// and returns the first error.
+///
+/// ```
+/// # let world = allcomm::init()?;
+/// let sum = world.start_all_reduce_in_place(vec![1usize], allcomm::Op::Sum);
+/// let news = world.start_broadcast(vec![0.5], 0);
+/// let (sum, news) = allcomm::wait_all((sum, news))?;
+/// assert_eq!((sum[0], news[0]), (world.size(), 0.5));
+/// # Ok::<(), allcomm::Error>(())
+/// ```
+pub fn wait_all<R: Requests>(mut requests: R) -> Result<R::Output> {
+    requests.finish_all().map(|()| requests.output())
+}
+
+/// What [`wait_all`] takes. Sealed.
+pub trait Requests: sealed::Finish {
+    /// The buffers, arranged as the requests were.
+    type Output;
+
+    #[doc(hidden)]
+    fn output(self) -> Self::Output;
+}
+
+mod sealed {
+    pub trait Finish {
+        /// Every wait advances all operations, so they can be waited for one by one.
+        #[doc(hidden)]
+        fn finish_all(&mut self) -> super::Result<()>;
+    }
+}
+use sealed::Finish;
+
+fn finish_each<R: Finish>(requests: &mut [R]) -> Result<()> {
+    let mut first = Ok(());
+    for request in requests {
+        first = first.and(request.finish_all());
+    }
+    first
+}
+
+macro_rules! requests {
+    ($([$($generics:tt)*] $type:ty => $output:ty, |$this:pat_param| $finish:expr, $unwrap:expr;)*) => {$(
+        #[allow(non_snake_case, unused_mut, reason = "a tuple's fields go by their types' names")]
+        impl<$($generics)*> Finish for $type {
+            fn finish_all(&mut self) -> Result<()> {
+                let $this = self;
+                $finish
+            }
+        }
+
+        #[allow(non_snake_case, reason = "as above")]
+        impl<$($generics)*> Requests for $type {
+            type Output = $output;
+
+            fn output(self) -> $output {
+                let $this = self;
+                $unwrap
+            }
+        }
+    )*};
+}
+
+requests! {
+    [B: Send + 'static] Request<B> => B, |one| one.finish().map(drop), one.recover();
+    [B: Send + 'static] &mut Request<B> => usize, |one| one.finish().map(drop),
+        one.finish().expect("it has succeeded");
+    [R: Requests, const N: usize] [R; N] => [R::Output; N], |all| finish_each(all), all.map(R::output);
+    [R: Requests] Vec<R> => Vec<R::Output>, |all| finish_each(all),
+        all.into_iter().map(R::output).collect();
+    [R: Requests] Option<R> => Option<R::Output>, |one| finish_each(one.as_mut_slice()),
+        one.map(R::output);
+}
+
+macro_rules! tuples {
+    ($last:ident) => {};
+    ($first:ident $($rest:ident)+) => {
+        requests! {
+            [$first: Requests, $($rest: Requests),+] ($first, $($rest),+)
+                => ($first::Output, $($rest::Output),+),
+                |($first, $($rest),+)| $first.finish_all()$(.and($rest.finish_all()))+,
+                ($first.output(), $($rest.output()),+);
+        }
+        tuples!($($rest)+);
+    };
+}
+
+tuples!(A B C D E F G H I J K L);

@@ -1,0 +1,135 @@
+//! The collectives that allocate their result, and work out its shape.
+//!
+//! The ranks' parts lie along the *slowest* axis: the first in C order, and the last in Fortran order.
+
+use allcomm_types::{Element, Error, Layout, Op, Order, Result};
+
+use crate::Communicator;
+use crate::buffer::{Buffer, Raw, Writable};
+use crate::call::Collective;
+use crate::describe::Arguments;
+
+/// More axes than any array library allows.
+const MAX_NEW_AXES: usize = 64;
+
+/// What [`reduce_scatter_shaped`](Communicator::reduce_scatter_shaped) does with the axis that it cuts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CutAxis {
+    /// It stays.
+    Keep,
+    /// It goes, if that leaves it at length 1.
+    DropIfOne,
+}
+
+/// Applies `change` to `raw`'s axes, the slowest first.
+fn reshaped(raw: Raw, change: impl FnOnce(&mut Vec<usize>) -> Result<()>) -> Result<Layout> {
+    let mut axes = if raw.shape.is_empty() { vec![raw.len] } else { raw.shape.to_vec() };
+    let flip = |axes: &mut [usize]| {
+        if raw.order == Order::Fortran {
+            axes.reverse();
+        }
+    };
+    flip(&mut axes);
+    change(&mut axes)?;
+    flip(&mut axes);
+    Ok(Layout::new(axes, raw.order))
+}
+
+/// Collectives that return a new array, in the input's order and where the input lives; see
+/// [`Buffer::Array`]. An array of one axis counts as C order. Below, `P` is the number of ranks.
+impl Communicator {
+    fn shaped<T: Element, B: Buffer<T> + ?Sized>(
+        &self,
+        (collective, op): (Collective, Option<Op>),
+        src: &B,
+        change: impl FnOnce(&mut Vec<usize>) -> Result<()>,
+    ) -> Result<B::Array> {
+        let raw = src.raw();
+        match reshaped(raw, change).and_then(|layout| src.allocate_like(layout)) {
+            Ok(mut dst) => {
+                let arguments = Arguments::new::<T>(collective, Some(raw), dst.raw_mut());
+                self.collective(Arguments { op, ..arguments }).map(|()| dst)
+            }
+            Err(error) => Err(self.engine().refuse(collective, error)),
+        }
+    }
+
+    /// [`all_reduce`](Self::all_reduce) into a new array of the same shape.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// assert_eq!(world.all_reduce_shaped(&[1usize, 1], allcomm::Op::Sum)?[1], world.size());
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn all_reduce_shaped<T: Element, B: Buffer<T> + ?Sized>(
+        &self,
+        src: &B,
+        op: Op,
+    ) -> Result<B::Array> {
+        self.shaped((Collective::AllReduce, Some(op)), src, |_| Ok(()))
+    }
+
+    /// [`all_gather`](Self::all_gather) into a new array with `new_axes` more axes.
+    ///
+    /// | `new_axes` | C (2, 5) gives | Fortran (5, 2) gives |
+    /// |---|---|---|
+    /// | 0 | (2P, 5) | (5, 2P) |
+    /// | 1 | (P, 2, 5) | (5, 2, P) |
+    /// | 3 | (P, 1, 1, 2, 5) | (5, 2, 1, 1, P) |
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let whole = world.all_gather_shaped(&allcomm::HostArray::<f32>::zeros([2, 5])?, 1)?;
+    /// assert_eq!(whole.layout().shape(), [world.size(), 2, 5]);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn all_gather_shaped<T: Element, B: Buffer<T> + ?Sized>(
+        &self,
+        part: &B,
+        new_axes: usize,
+    ) -> Result<B::Array> {
+        self.shaped((Collective::AllGather, None), part, |axes| {
+            if new_axes > MAX_NEW_AXES {
+                let message = format!("{new_axes} new axes are more than {MAX_NEW_AXES}");
+                return Err(Error::invalid(message));
+            }
+            axes.splice(..0, std::iter::repeat_n(1, new_axes));
+            axes[0] = axes[0].saturating_mul(self.size());
+            Ok(())
+        })
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) into a new array. C (3P, 5) gives (3, 5), and Fortran
+    /// (5, 3P) gives (5, 3). It is an error if `P` doesn't divide that axis.
+    ///
+    /// ```
+    /// # use allcomm::{CutAxis, HostArray, Op};
+    /// # let world = allcomm::init()?;
+    /// let rows = HostArray::<f32>::zeros([world.size(), 5])?;
+    /// let row = world.reduce_scatter_shaped(&rows, Op::Sum, CutAxis::DropIfOne)?;
+    /// assert_eq!(row.layout().shape(), [5]);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn reduce_scatter_shaped<T: Element, B: Buffer<T> + ?Sized>(
+        &self,
+        whole: &B,
+        op: Op,
+        cut_axis: CutAxis,
+    ) -> Result<B::Array> {
+        let (ranks, order) = (self.size(), whole.raw().order);
+        self.shaped((Collective::ReduceScatter, Some(op)), whole, |axes| {
+            let (len, axis) = (axes[0], if order == Order::C { 0 } else { axes.len() - 1 });
+            if len % ranks != 0 {
+                return Err(Error::invalid(format!(
+                    "axis {axis}, the slowest in {order} order, has length {len}, which can't be \
+                     cut into equal parts for {ranks} ranks"
+                )));
+            }
+            axes[0] /= ranks;
+            if axes[0] == 1 && cut_axis == CutAxis::DropIfOne {
+                axes.remove(0);
+            }
+            Ok(())
+        })
+    }
+}

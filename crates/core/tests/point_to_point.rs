@@ -1,0 +1,169 @@
+//! What `allcomm check` leaves out about messages: order in time, departures, deadlines and failures.
+
+mod common;
+
+use std::thread;
+use std::time::Duration;
+
+use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed, PeerLeft, Timeout};
+use allcomm::{Config, DeviceArray, HostArray, HostRoute, Layout, Order, wait_all};
+use allcomm_launch::Job;
+use common::{fails, simulated, still_works};
+
+const LONG: usize = 300_000;
+
+#[test]
+fn a_refused_message_is_explained_at_both_ends_and_the_next_one_arrives() {
+    Job::new(2).test(|| {
+        let world = allcomm::init().unwrap();
+        let matrix = |order| HostArray::<u8>::zeros(Layout::new([3, 3], order)).unwrap();
+        if world.rank() == 0 {
+            fails(world.send(&vec![1.0; LONG], 1, 0), PeerFailed, &["send to rank 1", "refused"]);
+            fails(world.send_synchronous(&[1u32], 1, 0), PeerFailed, &["1 x u32"]);
+            world.send(&matrix(Order::C), 1, 0).unwrap();
+            world.send(&[5.0], 1, 0).unwrap();
+            fails(world.send(&[0], 2, 0), InvalidArgument, &["send to rank 2", "2 ranks"]);
+        } else {
+            let mut room = [0.0; 2];
+            let words = ["receive from rank 0 (tag 0)", "300000 x f64", "holds 2 x f64"];
+            assert_eq!(fails(world.receive(&mut room, 0, 0), Mismatch, &words).ranks(), [0]);
+            fails(world.receive(&mut room, 0, 0), Mismatch, &["1 x u32"]);
+            fails(world.receive(&mut matrix(Order::Fortran), 0, 0), Mismatch, &["C order"]);
+            assert_eq!((world.receive(&mut room, 0, 0).unwrap(), room), (1, [5.0, 0.0]));
+        }
+        assert_eq!(world.send_receive(&[1], None, &mut [2], None, 0).unwrap(), 0);
+        still_works(&world);
+    });
+}
+
+#[test]
+fn a_synchronous_send_lasts_until_its_receive() {
+    Job::new(2).test(|| {
+        let world = allcomm::init().unwrap();
+        let mut send = world.start_send_synchronous(vec![1], 1 - world.rank(), 0);
+        world.probe(None, None).unwrap();
+        world.barrier().unwrap();
+        assert!(!send.test().unwrap());
+        world.barrier().unwrap();
+        world.receive(&mut [0], 1 - world.rank(), 0).unwrap();
+        send.wait().unwrap();
+    });
+}
+
+#[test]
+fn thousands_of_messages_wait_in_order() {
+    Job::new(2).test(|| {
+        let world = allcomm::init().unwrap();
+        let (peer, len) = (1 - world.rank(), |number: usize| 1 + number % 7 * 100);
+        let send = |number| world.start_send(vec![number; len(number)], peer, number as u32 % 2);
+        let sends: Vec<_> = (0..2000).map(send).collect();
+        let mut room = [0usize; 700];
+        for number in (1..2000).step_by(2).chain((0..2000).step_by(2)) {
+            let received = world.receive(&mut room, peer, number as u32 % 2).unwrap();
+            assert_eq!(room[..received], vec![number; len(number)]);
+        }
+        wait_all(sends).unwrap();
+    });
+}
+
+#[test]
+fn a_wait_on_one_communicator_moves_the_messages_of_another() {
+    Job::new(2).env("ALLCOMM_TIMEOUT", "20s").test(|| {
+        // Without threads, so that the watchdog can't be what moves them.
+        let _universe = mpi::initialize().unwrap();
+        let (first, second) = (allcomm::init().unwrap(), allcomm::init().unwrap());
+        still_works(&second);
+        if first.rank() == 0 {
+            let receive = first.start_receive(vec![0; LONG], 1, 0);
+            second.barrier().unwrap();
+            assert_eq!(receive.wait().unwrap(), vec![4; LONG]);
+        } else {
+            first.send(&vec![4; LONG], 0, 0).unwrap();
+            second.barrier().unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_leaves_fails_only_what_needs_it() {
+    let body = || {
+        let world = allcomm::init().unwrap();
+        match world.rank() {
+            0 => {
+                let words = ["rank 2 dropped its communicator"];
+                fails(world.send(&vec![1; LONG], 2, 5), PeerLeft, &words);
+                assert_eq!(world.receive(&mut [0], 2, 0).unwrap(), 1);
+                assert_eq!(fails(world.receive(&mut [0], 2, 0), PeerLeft, &words).ranks(), [2]);
+                world.send(&vec![1; LONG], 1, 0).unwrap();
+                fails(world.probe(None, None), PeerLeft, &["probe for any rank"]);
+            }
+            1 => assert_eq!(world.receive(&mut vec![0; LONG], 0, 0).unwrap(), LONG),
+            _ => world.probe(Some(0), None).and_then(|_| world.send(&[1], 0, 0)).unwrap(),
+        }
+    };
+    Job::new(3).test_outcome(body, |outcome| {
+        outcome.assert_success();
+        outcome.assert_mentions("without receiving 300000 x i32 from rank 0 with tag 5");
+    });
+}
+
+#[test]
+fn a_message_that_never_comes_or_goes_ends_the_job() {
+    let job = || Job::new(2).env("ALLCOMM_TIMEOUT", "1s").env("ALLCOMM_WARN_AFTER", "300ms");
+    let stuck = |act: fn(&allcomm::Communicator)| {
+        let world = allcomm::init().unwrap();
+        if world.rank() == 0 { act(&world) } else { thread::sleep(Duration::from_secs(100)) }
+    };
+    let receive = |world: &allcomm::Communicator| {
+        let mut request = world.start_receive(vec![7], 1, 4);
+        fails(request.finish(), Timeout, &["receive from rank 1 (tag 4)"]);
+        fails(world.barrier(), Timeout, &["no longer works"]);
+        fails(world.send(&[1], 1, 0), Timeout, &["no longer works"]);
+        println!("recovered {:?}", request.recover());
+    };
+    job().mostly_idle().test_outcome(
+        || stuck(receive),
+        |outcome| {
+            outcome.assert_failure();
+            outcome.assert_mentions("rank 0 has waited 300ms");
+            outcome.assert_mentions("recovered [7]");
+        },
+    );
+    job().mostly_idle().test_outcome(
+        || stuck(|world| drop(world.send(&vec![0; LONG], 1, 0))),
+        |outcome| {
+            outcome.assert_failure();
+            outcome.assert_mentions("send to rank 1 (tag 0): Timeout");
+        },
+    );
+}
+
+#[test]
+fn a_gpu_that_fails_at_any_point_never_passes_for_a_message() {
+    Job::new(2).test(|| {
+        for route in [HostRoute::Shm, HostRoute::Mpi] {
+            let (world, sim, stream) = simulated(Config::new().host_route(route).chunk_size(512));
+            let (me, values) = (world.rank(), Vec::from_iter(0..600u64));
+            let mut failures = 0;
+            for (culprit, calls) in (0..2).flat_map(|rank| (0..40).map(move |calls| (rank, calls)))
+            {
+                let initial = if me == 0 { &values } else { &vec![0; 600] };
+                let array = DeviceArray::from_slice(&stream, initial).unwrap();
+                // The failure comes after the start, which would leave the peer without a partner.
+                let mut request = match me {
+                    0 => world.start_send(array, 1, 0),
+                    _ => world.start_receive(array, 0, 0),
+                };
+                if me == culprit {
+                    sim.fail_after(calls);
+                }
+                let outcome = request.finish();
+                sim.defuse();
+                assert!(sim.is_idle());
+                assert!(outcome.is_err() || request.recover().to_vec().unwrap() == values);
+                failures += usize::from(outcome.is_err());
+            }
+            assert!(failures >= 10, "{failures}");
+        }
+    });
+}
