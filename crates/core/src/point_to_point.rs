@@ -154,6 +154,9 @@ impl Communicator {
         // SAFETY: both buffers are borrowed until both operations are complete.
         unsafe {
             let sending = self.begin(&send, out.as_ref(), false);
+            if let Started::Over(Err(error)) = sending {
+                return Err(error);
+            }
             let receiving = self.begin(&receive, incoming.as_ref(), false);
             let received = self.complete(&receive, receiving).inspect(|_| packings.write_back());
             let sent = self.complete(&send, sending);
@@ -263,7 +266,7 @@ impl Communicator {
         find().map_err(|error| error.during(label))
     }
 
-    /// Starts a [`send`](Self::send).
+    /// Starts a [`send`](Self::send). From a GPU, even a short one lasts until it is received.
     ///
     /// Messages advance whenever this rank waits or tests in allcomm, on any communicator, and with
     /// `MPI_THREAD_MULTIPLE` ten times a second besides.

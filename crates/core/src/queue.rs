@@ -40,7 +40,8 @@ struct State {
     failures: Vec<(u64, Error)>,
     orphans: VecDeque<(u64, Orphan)>,
     /// Where device calls run, so that they neither wait for the caller's later kernels nor delay them.
-    side: Option<(Stream, Event)>,
+    side: Option<Stream>,
+    spare_marks: Vec<[Event; 2]>,
     has_worker: bool,
     is_closed: bool,
 }
@@ -51,6 +52,8 @@ struct Job {
     call: Call,
     work: Result<(Plan<'static>, Option<OnDevice>)>,
     shape: Box<[usize]>,
+    /// Where the arrays' streams had got to at the start.
+    marks: Option<[Event; 2]>,
 }
 
 // SAFETY: the plan points into buffers that are `Send`, and that nothing else uses until it is over.
@@ -78,12 +81,14 @@ pub(crate) unsafe fn start(owner: &Arc<Shared>, arguments: &Arguments) -> reques
         return request::State::Over(outcome.map(|()| 0));
     }
     let shape = work.as_ref().map(|work| work.shape.0.into()).unwrap_or_default();
+    let mut marks = None;
     let work = work.and_then(|Work { plan, device, .. }| {
-        let device = device.map(|arrays| state.move_aside(owner, arrays)).transpose()?;
+        let device =
+            device.map(|arrays| state.move_aside(owner, arrays, &mut marks)).transpose()?;
         let Plan { pattern, rank, size, block, src, dst, .. } = plan;
         Ok((Plan { pattern, rank, size, block, src, dst, varying: None }, device))
     });
-    state.waiting.push_back(Job { owner: owner.clone(), call, work, shape });
+    state.waiting.push_back(Job { owner: owner.clone(), call, work, shape, marks });
     queue.unfinished.fetch_add(1, Ordering::Relaxed);
     let number = state.started;
     state.started += 1;
@@ -93,17 +98,26 @@ pub(crate) unsafe fn start(owner: &Arc<Shared>, arguments: &Arguments) -> reques
 }
 
 impl State {
-    /// Puts the side stream behind the work so far on the arrays' streams, and moves them to it.
-    fn move_aside(&mut self, owner: &Shared, arrays: OnDevice) -> Result<OnDevice> {
+    /// Marks the work so far on the arrays' streams, and moves the arrays to the side stream.
+    fn move_aside(
+        &mut self,
+        owner: &Shared,
+        arrays: OnDevice,
+        marks: &mut Option<[Event; 2]>,
+    ) -> Result<OnDevice> {
         let device = owner.facts.placement.device()?;
         crate::device::expect_own(device, arrays.ordinal)?;
-        let (side, event) = match &mut self.side {
+        let side = match &mut self.side {
             Some(side) => side,
-            none => none.insert((device.new_stream()?, Event::new(device)?)),
+            none => none.insert(device.new_stream()?),
         };
-        for stream in arrays.streams {
+        let marks = marks.insert(match self.spare_marks.pop() {
+            Some(marks) => marks,
+            None => [Event::new(device)?, Event::new(device)?],
+        });
+        for (mark, stream) in marks.iter().zip(arrays.streams) {
             // SAFETY: the arrays keep their streams alive.
-            unsafe { event.record_raw(stream).and_then(|()| event.hold(side.raw())) }?;
+            unsafe { mark.record_raw(stream) }?;
         }
         Ok(OnDevice { streams: [side.raw(); 2], ..arrays })
     }
@@ -151,16 +165,19 @@ impl Queue {
         let mut state = lock(&self.state);
         while !done(&state) {
             let next = if state.is_running { None } else { state.waiting.pop_front() };
-            let Some(job) = next else {
+            let Some(mut job) = next else {
                 state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
                 continue;
             };
             state.is_running = true;
             drop(state);
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| job.run()));
-            self.finish(outcome.unwrap_or_else(|_| {
-                runtime::abort(1, "a panic interrupted a non-blocking collective")
-            }));
+            self.finish(
+                job.marks.take(),
+                outcome.unwrap_or_else(|_| {
+                    runtime::abort(1, "a panic interrupted a non-blocking collective")
+                }),
+            );
             // This may close the communicator, which takes the lock.
             drop(job);
             state = lock(&self.state);
@@ -168,8 +185,9 @@ impl Queue {
         state
     }
 
-    fn finish(&self, outcome: Result<()>) {
+    fn finish(&self, marks: Option<[Event; 2]>, outcome: Result<()>) {
         let mut state = lock(&self.state);
+        state.spare_marks.extend(marks);
         let number = state.finished;
         let orphan = state.orphans.iter().position(|orphan| orphan.0 == number);
         let orphan = orphan.and_then(|index| state.orphans.remove(index));
@@ -188,7 +206,13 @@ impl Queue {
 impl Job {
     fn run(&self) -> Result<()> {
         let shape = Shape(&self.shape);
-        let work = self.work.clone().map(|(plan, device)| Work { plan, device, shape });
+        let work = self.work.clone().and_then(|(plan, device)| {
+            for (arrays, marks) in device.iter().zip(&self.marks) {
+                // SAFETY: the queue keeps the side stream.
+                marks.iter().try_for_each(|mark| unsafe { mark.hold(arrays.streams[0]) })?;
+            }
+            Ok(Work { plan, device, shape })
+        });
         self.owner.engine_in_background().perform(&self.call, |engine| engine.run(&self.call, work))
     }
 }

@@ -74,7 +74,7 @@ impl<B: Send + 'static> Request<B> {
         Self { buffers, packings, state }
     }
 
-    /// Whether the operation is complete. Never waits.
+    /// Whether the operation is complete. Never waits, and a message that is only tested has no deadline.
     pub fn test(&mut self) -> Result<bool> {
         self.advance(false).transpose().map(|len| len.is_some())
     }
@@ -105,6 +105,14 @@ impl<B: Send + 'static> Request<B> {
         (request.state, request.packings) = (State::Reported(Ok(0)), Packings::default());
         // SAFETY: the operation is over, and the request is never dropped or used again.
         unsafe { request.buffers.assume_init_read() }
+    }
+
+    fn finish_if(&mut self, waits: bool) -> Result<()> {
+        if waits || matches!(self.state, State::Over(Err(_))) {
+            self.finish().map(drop)
+        } else {
+            Ok(())
+        }
     }
 
     #[inline]
@@ -159,8 +167,8 @@ impl<B: Send + 'static> fmt::Debug for Request<B> {
 /// Waits for several requests, of any kinds, and gives back their buffers in the same arrangement.
 ///
 /// It takes an array, a `Vec` or a tuple of up to twelve, nested at will. A `&mut Request` stays with
-/// the caller, and yields its [length](Request::finish). If any fails, it still waits for them all,
-/// and returns the first error.
+/// the caller, and yields its [length](Request::finish). If one could not start, its error is returned
+/// at once, since the others may depend on it. Otherwise it waits for all, and returns the first error.
 ///
 /// ```
 /// # let world = allcomm::init()?;
@@ -171,7 +179,8 @@ impl<B: Send + 'static> fmt::Debug for Request<B> {
 /// # Ok::<(), allcomm::Error>(())
 /// ```
 pub fn wait_all<R: Requests>(mut requests: R) -> Result<R::Output> {
-    requests.finish_all().map(|()| requests.output())
+    requests.finish_all(false)?;
+    requests.finish_all(true).map(|()| requests.output())
 }
 
 /// What [`wait_all`] takes. Sealed.
@@ -185,26 +194,27 @@ pub trait Requests: sealed::Finish {
 
 mod sealed {
     pub trait Finish {
-        /// Every wait advances all operations, so they can be waited for one by one.
+        /// Every wait advances all operations, so they can be waited for one by one. Unless it
+        /// `waits`, it only looks for a failure to start.
         #[doc(hidden)]
-        fn finish_all(&mut self) -> super::Result<()>;
+        fn finish_all(&mut self, waits: bool) -> super::Result<()>;
     }
 }
 use sealed::Finish;
 
-fn finish_each<R: Finish>(requests: &mut [R]) -> Result<()> {
+fn finish_each<R: Finish>(requests: &mut [R], waits: bool) -> Result<()> {
     let mut first = Ok(());
     for request in requests {
-        first = first.and(request.finish_all());
+        first = first.and(request.finish_all(waits));
     }
     first
 }
 
 macro_rules! requests {
-    ($([$($generics:tt)*] $type:ty => $output:ty, |$this:pat_param| $finish:expr, $unwrap:expr;)*) => {$(
+    ($([$($generics:tt)*] $type:ty => $output:ty, |$this:pat_param, $waits:ident| $finish:expr, $unwrap:expr;)*) => {$(
         #[allow(non_snake_case, unused_mut, reason = "a tuple's fields go by their types' names")]
         impl<$($generics)*> Finish for $type {
-            fn finish_all(&mut self) -> Result<()> {
+            fn finish_all(&mut self, $waits: bool) -> Result<()> {
                 let $this = self;
                 $finish
             }
@@ -223,13 +233,13 @@ macro_rules! requests {
 }
 
 requests! {
-    [B: Send + 'static] Request<B> => B, |one| one.finish().map(drop), one.recover();
-    [B: Send + 'static] &mut Request<B> => usize, |one| one.finish().map(drop),
+    [B: Send + 'static] Request<B> => B, |one, waits| one.finish_if(waits), one.recover();
+    [B: Send + 'static] &mut Request<B> => usize, |one, waits| one.finish_if(waits),
         one.finish().expect("it has succeeded");
-    [R: Requests, const N: usize] [R; N] => [R::Output; N], |all| finish_each(all), all.map(R::output);
-    [R: Requests] Vec<R> => Vec<R::Output>, |all| finish_each(all),
+    [R: Requests, const N: usize] [R; N] => [R::Output; N], |all, waits| finish_each(all, waits), all.map(R::output);
+    [R: Requests] Vec<R> => Vec<R::Output>, |all, waits| finish_each(all, waits),
         all.into_iter().map(R::output).collect();
-    [R: Requests] Option<R> => Option<R::Output>, |one| finish_each(one.as_mut_slice()),
+    [R: Requests] Option<R> => Option<R::Output>, |one, waits| finish_each(one.as_mut_slice(), waits),
         one.map(R::output);
 }
 
@@ -239,7 +249,8 @@ macro_rules! tuples {
         requests! {
             [$first: Requests, $($rest: Requests),+] ($first, $($rest),+)
                 => ($first::Output, $($rest::Output),+),
-                |($first, $($rest),+)| $first.finish_all()$(.and($rest.finish_all()))+,
+                |($first, $($rest),+), waits|
+                    $first.finish_all(waits)$(.and($rest.finish_all(waits)))+,
                 ($first.output(), $($rest.output()),+);
         }
         tuples!($($rest)+);

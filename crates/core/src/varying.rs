@@ -1,14 +1,14 @@
 //! The collectives whose parts differ in length.
 //!
-//! They take two passes. In the first, the ranks gather two numbers each: the longest part, which
-//! sets the rounds, and a checksum. A rank adds a hash of (sender, receiver, length) for each part
+//! They take two passes. In the first, the ranks gather each one's memory order, its longest part,
+//! which sets the rounds, and a checksum. A rank adds a hash of (sender, receiver, length) for each part
 //! that it sends and subtracts one for each that it expects, so the total is zero if all pairs agree.
 
 use allcomm_types::plan::{Plan, Span, Varying};
-use allcomm_types::{Element, Error, ErrorKind, Result};
+use allcomm_types::{Element, Error, ErrorKind, Order, Result};
 
 use crate::Communicator;
-use crate::buffer::{Buffer, BufferMut, Raw, Readable, Writable};
+use crate::buffer::{Buffer, BufferMut, Readable, Writable};
 use crate::call::{Call, Collective};
 use crate::describe::{Arguments, Work};
 use crate::engine::{Engine, Outcome, Stop};
@@ -107,18 +107,34 @@ impl Tables {
         }
     }
 
-    fn run(&mut self, engine: &mut Engine, call: &Call, work: Result<Work>) -> Outcome<()> {
+    fn run(
+        &mut self,
+        engine: &mut Engine,
+        call: &Call,
+        order: Option<Order>,
+        work: Result<Work>,
+    ) -> Outcome<()> {
         let (rank, size) = (engine.comm().rank(), engine.comm().size());
         let varying = Some(Varying { outgoing: &self.outgoing, incoming: &self.incoming });
         let work = work.map(|work| Work { plan: Plan { varying, ..work.plan }, ..work });
-        let mine = work.as_ref().map_or([0; 2], |work| summarize(&work.plan));
-        self.summaries.resize(2 * size, 0);
+        let [checksum, longest] = work.as_ref().map_or([0; 2], |work| summarize(&work.plan));
+        let mine = [checksum, longest, order.map_or(u64::MAX, |order| order as u64)];
+        self.summaries.resize(3 * size, 0);
         let all = self.summaries.raw_mut();
         let gather = Arguments::new::<u64>(Collective::AllGather, Some(mine.raw()), all);
         let first = work.clone().and_then(|_| gather.uniform(&mut gather.call(), rank, size));
         engine.run(call, first)?;
 
-        let (mut work, summaries) = (work?, self.summaries.as_chunks::<2>().0);
+        let (mut work, summaries) = (work?, self.summaries.as_chunks::<3>().0);
+        let first_in =
+            |order: Order| summaries.iter().position(|summary| summary[2] == order as u64);
+        if let (Some(c), Some(fortran)) = (first_in(Order::C), first_in(Order::Fortran)) {
+            let message = format!(
+                "rank {c} passed C order, rank {fortran} Fortran order; all ranks must pass the same"
+            );
+            let blamed = [c.min(fortran), c.max(fortran)];
+            return Err(Stop::Refused(Error::new(ErrorKind::Mismatch, message).blaming(blamed)));
+        }
         if summaries.iter().fold(0u64, |total, summary| total.wrapping_add(summary[0])) != 0 {
             return Err(Stop::Refused(find_pair(engine.comm(), call, &work.plan)?));
         }
@@ -175,15 +191,15 @@ fn find_pair(comm: &Comm, call: &Call, plan: &Plan) -> Result<Error> {
 /// is written. Offsets count elements in memory order, and shapes are not compared.
 impl Communicator {
     fn varying(&self, arguments: Arguments, parts: [Option<Parts>; 2]) -> Result<()> {
-        arguments.packed(|&arguments| {
-            let flat = |raw| Raw { shape: &[], ..raw };
-            let arguments =
-                Arguments { src: arguments.src.map(flat), dst: flat(arguments.dst), ..arguments };
+        arguments.packed(|arguments| {
             let (mut call, mut engine) = (arguments.call(), self.engine());
             let mut tables = std::mem::take(&mut engine.tables);
             let work = (arguments.locate(&mut call, self.rank(), self.size()))
-                .and_then(|work| tables.fill(&arguments, &work.plan, parts).map(|()| work));
-            let outcome = engine.perform(&call, |engine| tables.run(engine, &call, work));
+                .and_then(|work| tables.fill(arguments, &work.plan, parts).map(|()| work));
+            // Shapes may differ, and with them whether a rank's order matters at all.
+            let order = (call.digest != 0).then_some(call.order);
+            let call = Call { digest: 0, order: Order::C, ..call };
+            let outcome = engine.perform(&call, |engine| tables.run(engine, &call, order, work));
             engine.tables = tables;
             outcome
         })

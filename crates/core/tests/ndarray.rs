@@ -23,6 +23,17 @@ fn either_order_works_and_a_mix_is_refused() {
             let outcome = world.all_reduce(&a, &mut numbered(0, !fortran), Op::Sum);
             fails(outcome, InvalidArgument, &["order"]);
         }
+        for (shape, fortran, whole) in [
+            ((5, 1), true, [5, 2]),
+            ((1, 5), true, [1, 10]),
+            ((5, 1), false, [10, 1]),
+            ((1, 5), false, [2, 5]),
+        ] {
+            let part = Array2::<u8>::zeros(shape.set_f(fortran));
+            assert_eq!(world.all_gather_shaped(&part, 0).unwrap().shape(), whole);
+        }
+        let (mine, parts) = (numbered(0, world.rank() == 0), allcomm::Parts::packed(&[24; 2]));
+        fails(world.all_gather_varying(&mine, &mut [0; 48], parts), Mismatch, &["Fortran order"]);
         let outcome = world.all_reduce_in_place(&mut numbered(0, world.rank() == 0), Op::Sum);
         fails(outcome, Mismatch, &["in Fortran order"]);
     });

@@ -77,9 +77,13 @@ fn a_wait_on_one_communicator_moves_the_messages_of_another() {
             let receive = first.start_receive(vec![0; LONG], 1, 0);
             second.barrier().unwrap();
             assert_eq!(receive.wait().unwrap(), vec![4; LONG]);
+            drop(first);
+            second.barrier().and_then(|()| second.barrier()).unwrap();
         } else {
             first.send(&vec![4; LONG], 0, 0).unwrap();
             second.barrier().unwrap();
+            fails(first.send(&vec![4; 10 * LONG], 0, 0), PeerLeft, &["rank 0 dropped"]);
+            second.barrier().and_then(|()| second.barrier()).unwrap();
         }
     });
 }

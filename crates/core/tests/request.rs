@@ -78,6 +78,15 @@ fn dropped_and_forgotten_requests_go_on_and_outlive_the_communicator() {
 }
 
 #[test]
+fn a_send_that_cannot_start_is_not_hidden_behind_its_receive() {
+    Job::new(1).test(|| {
+        let world = allcomm::init().unwrap();
+        let both = (world.start_receive(vec![0], 0, 0), world.start_send(vec![1], 5, 0));
+        fails(wait_all(both), InvalidArgument, &["send to rank 5"]);
+    });
+}
+
+#[test]
 fn without_threads_a_started_collective_says_what_it_needs() {
     Job::new(2).test(|| {
         let _universe = mpi::initialize().unwrap();

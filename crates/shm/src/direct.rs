@@ -6,7 +6,7 @@
 //! didn't, the ranks start again with an ordinary relay, and never try this again.
 //!
 //! Nothing is ever written to another process. A sender that gives up waiting and frees its buffer
-//! takes no second step, so whatever was read from it is never reported as a result.
+//! takes no third step, so whatever was read from it is never reported as a result.
 
 use std::ffi::c_void;
 
@@ -100,6 +100,7 @@ impl Node {
         if self.step(&[worked.into(), 0, 0], wait)? == Verdict::Differed || !worked {
             return Ok(None);
         }
+        let _ = self.step(&Header::default(), wait)?;
         self.direct = Some(direct);
         Ok(Some(Verdict::Agreed))
     }

@@ -17,6 +17,13 @@ fn describe<'a, T>(first: *const T, shape: &'a [usize], strides: &'a [isize]) ->
     let mut steps = axes().map(|(_, stride)| stride.unsigned_abs());
     let (order, dense) = match (steps.next(), steps.next_back()) {
         (Some(first), Some(last)) if first < last => (Order::Fortran, axes().try_fold(1, next)),
+        // One long axis lies alike in both orders, but the other strides tell how the array was made.
+        (_, None)
+            if zip(shape, strides).try_fold(1, next).is_some()
+                && zip(shape, strides).rev().try_fold(1, next).is_none() =>
+        {
+            (Order::Fortran, Some(0))
+        }
         _ => (Order::C, axes().rev().try_fold(1, next)),
     };
     let raw = Raw { shape, order, ..Raw::flat(first, len, Place::Host) };

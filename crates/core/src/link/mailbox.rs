@@ -164,6 +164,10 @@ impl Mailbox {
         first
     }
 
+    pub fn needs_polling(&self) -> bool {
+        !self.is_shut && (self.has_left() || !self.messages.is_idle())
+    }
+
     pub fn has_left(&self) -> bool {
         self.own.is_some()
     }

@@ -1,4 +1,5 @@
-//! The links that have non-blocking messages under way. A wait on any communicator keeps them all
+//! The links that have non-blocking messages under way, or that this rank has left and so must
+//! empty. A wait on any communicator keeps them all
 //! moving, since the awaited rank may first be waiting for one of them.
 
 use std::sync::{Arc, Mutex, Weak};
@@ -24,7 +25,7 @@ pub(crate) fn drive() {
         let Ok(mut mailbox) = link.mailbox.try_lock() else { return true };
         // Whoever waits on that link meets the error too.
         let _ = mailbox.poll(&link.comm, false);
-        mailbox.is_enlisted = !mailbox.messages.is_idle();
+        mailbox.is_enlisted = mailbox.needs_polling();
         mailbox.is_enlisted
     });
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use allcomm_types::Error;
 
-use super::{Link, lock};
+use super::{Link, lock, progress};
 use crate::mpi::runtime;
 use crate::record;
 
@@ -72,6 +72,7 @@ pub(crate) fn open(owner: Weak<dyn Owner>) {
 
 /// Takes over a link that has said its farewell.
 pub(crate) fn close(link: Arc<Link>, resources: Box<dyn Any + Send>) {
+    progress::enlist(&link, &mut link.mailbox());
     lock(&CLOSED).push_back(Closed { link, _resources: resources });
     if runtime::get().allows_this_thread() {
         collect_some();

@@ -138,11 +138,11 @@ impl Incoming {
 
     #[inline]
     pub fn advance(&mut self, context: &mut Context) -> Option<Result<usize>> {
-        if self.bytes > 0 {
-            let pieces = self.bytes.div_ceil(self.piece);
-            self.receive(context, pieces);
+        while self.freed * self.piece < self.bytes {
+            let before = self.freed;
+            self.receive(context, self.bytes.div_ceil(self.piece));
             self.deliver(context);
-            if self.freed < pieces {
+            if self.freed == before {
                 return None;
             }
         }

@@ -11,6 +11,7 @@ use allcomm_shm::{Locator, Segment};
 use allcomm_types::Result;
 
 use super::wire::End;
+use crate::link::registry;
 
 /// The slots of a ring.
 pub(super) const DEPTH: usize = 4;
@@ -18,6 +19,10 @@ pub(super) const DEPTH: usize = 4;
 /// A ring is offered to the receiver from this fraction of a piece, 128 KiB by default, where the
 /// copy that it saves outweighs the round trip that it costs.
 const OFFERED_FROM: usize = 8;
+
+/// The most rings that a rank offers, the most others that it keeps idle, and the most of its peers'
+/// that it maps. A shared one costs a descriptor at each end.
+const MOST: usize = 64;
 
 /// The fewest bytes in a ring: a page, which holds any short message.
 const SMALLEST: usize = 4096;
@@ -103,6 +108,8 @@ impl PeerRing {
 pub(super) struct Stages {
     #[expect(clippy::vec_box, reason = "the boxes themselves are reused")]
     spare: Vec<Box<Stage>>,
+    /// The shared rings made, which are kept for good because peers hold on to them.
+    shared: usize,
     mapped: Vec<Arc<PeerRing>>,
 }
 
@@ -112,10 +119,15 @@ impl Stages {
     pub fn take(&mut self, end: &End, piece: usize, shares: bool) -> Result<Option<Box<Stage>>> {
         let Some((device, stream)) = &end.device else { return Ok(None) };
         let size = end.bytes().min(DEPTH * piece).next_power_of_two().max(SMALLEST);
-        let class = (size, shares && end.bytes() >= piece / OFFERED_FROM);
-        let stage = match self.spare.iter().rposition(|stage| stage.class == class) {
+        let find = |shared| self.spare.iter().rposition(|stage| stage.class == (size, shared));
+        let offers = shares && end.bytes() >= piece / OFFERED_FROM;
+        let shared = offers && (self.shared < MOST || find(true).is_some());
+        let stage = match find(shared) {
             Some(index) => self.spare.swap_remove(index),
-            None => Box::new(Stage::new(device, class)?),
+            None => {
+                self.shared += usize::from(shared);
+                Box::new(Stage::new(device, (size, shared))?)
+            }
         };
         let joint = &stage.done[0];
         // SAFETY: the buffer keeps its stream alive.
@@ -135,14 +147,20 @@ impl Stages {
         if !is_clean {
             stage.drain();
         }
-        self.spare.push(stage);
+        if stage.class.1 || self.spare.len() < self.shared + MOST {
+            self.spare.push(stage);
+        } else {
+            // Unpinning may wait for the whole GPU.
+            registry::release_in_background(move || drop(stage));
+        }
     }
 
     /// The ring that a packet's `payload` offers, if there is one and this rank can use it.
     pub fn map(&mut self, payload: &[u8], device: Option<&Device>) -> Option<Arc<PeerRing>> {
         let locator = bytemuck::try_pod_read_unaligned::<Locator>(payload).ok()?;
         let index = self.mapped.iter().position(|ring| ring.locator == locator).or_else(|| {
-            let segment = Arc::new(Segment::open(locator)?);
+            let segment =
+                Arc::new(Segment::open(Some(locator).filter(|_| self.mapped.len() < MOST)?)?);
             self.mapped.push(Arc::new(PeerRing { locator, segment, pinned: OnceLock::new() }));
             Some(self.mapped.len() - 1)
         })?;
