@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the bundled binaries on a node that has MPI, but needs neither Rust nor a network.
 #
-#   usage: run [check] [gpu] [sanitize] [examples] [bench]     (default: all)
+#   usage: run [check] [gpu] [python] [sanitize] [examples] [bench]     (default: all)
 #
 # MPIRUN names the launcher, and STEP_TIMEOUT the seconds that one step may take (default 300).
 # Every step runs, whatever became of the others. Nothing is skipped: a missing GPU is a failure.
@@ -9,7 +9,7 @@ set -u
 shopt -s nullglob
 cd "$(dirname "$0")" || exit
 
-all_stages=(check gpu sanitize examples bench)
+all_stages=(check gpu python sanitize examples bench)
 stages=("$@")
 ((${#stages[@]})) || stages=("${all_stages[@]}")
 for stage in "${stages[@]}"; do
@@ -103,6 +103,11 @@ stage_gpu() {
     for ranks in 1 2 4; do
         with_nccl_on $ranks ./allcomm check --memory device --require-gpu
     done
+}
+
+# It needs PyTorch, NumPy and CuPy.
+stage_python() {
+    step "DLPack and regions, with Python" python3 test_interop.py ./liballcomm_bridge.so
 }
 
 stage_sanitize() {

@@ -6,6 +6,9 @@ use std::process::Command;
 use crate::cargo::{self, Target, Workspace};
 use crate::{Result, capture, setup};
 
+const SCRIPTS: &[(&str, &str)] =
+    &[("xtask/bundle/run.sh", "run"), ("crates/bridge/tests/test_interop.py", "test_interop.py")];
+
 pub fn run() -> Result {
     let mpi = setup::prepare(None)?;
     let workspace = Workspace::read()?;
@@ -21,7 +24,10 @@ pub fn run() -> Result {
     for folder in ["examples", "tests"] {
         fs::create_dir_all(bundle.join(folder))?;
     }
-    let mut bytes = fs::copy(cargo::root().join("xtask/bundle/run.sh"), bundle.join("run"))?;
+    let mut bytes = 0;
+    for (source, place) in SCRIPTS {
+        bytes += fs::copy(cargo::root().join(source), bundle.join(place))?;
+    }
     for (program, place) in programs.iter().zip(&places) {
         let copy = bundle.join(place);
         capture(Command::new("strip").arg("-o").arg(&copy).arg(program))?;
@@ -41,6 +47,7 @@ fn place(Target { package, kind, name, .. }: &Target) -> Option<String> {
     match (package.as_str(), kind.as_str()) {
         ("allcomm-cli" | "allcomm-launch", "bin") => Some(name.clone()),
         ("allcomm", "example") => Some(format!("examples/{name}")),
+        (_, "cdylib") => Some(format!("lib{name}.so")),
         (_, "test") if name.starts_with("gpu") => Some(format!("tests/{package}-{name}")),
         _ => None,
     }

@@ -31,7 +31,7 @@ pub fn command(subcommand: &str) -> Command {
     command
 }
 
-/// A binary, example or test of some package.
+/// A binary, library, example or test of some package.
 pub struct Target {
     pub package: String,
     pub kind: String,
@@ -70,11 +70,15 @@ impl Workspace {
     }
 }
 
-/// Has `cargo build` make `targets` in release mode, and returns their executables in that order.
+/// Has `cargo build` make `targets` in release mode, and returns their files in that order.
 pub fn build_release(build: &mut Command, targets: &[&Target]) -> Result<Vec<PathBuf>> {
     build.arg("--release");
+    let mut builds_libraries = Some("--lib");
     for target in targets {
-        build.arg(format!("--{}", target.kind)).arg(&target.name);
+        match target.kind.as_str() {
+            "cdylib" => build.args(builds_libraries.take()),
+            kind => build.arg(format!("--{kind}")).arg(&target.name),
+        };
     }
     eprintln!("$ {}", command_line(build));
     build.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit());
@@ -83,7 +87,10 @@ pub fn build_release(build: &mut Command, targets: &[&Target]) -> Result<Vec<Pat
         let path = messages
             .iter()
             .filter(|message| message["target"]["src_path"] == target.source)
-            .find_map(|message| message["executable"].as_str());
+            .find_map(|message| match target.kind.as_str() {
+                "cdylib" => message["filenames"][0].as_str(),
+                _ => message["executable"].as_str(),
+            });
         Ok(path.ok_or_else(|| format!("Cargo did not build {}", target.source))?.into())
     };
     targets.iter().map(executable).collect()

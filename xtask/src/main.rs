@@ -22,7 +22,7 @@ usage: cargo xtask TASK
   bundle                put binaries and a script in bundle/, for nodes with no Rust
   codegen [nccl|ptx]    regenerate the NCCL bindings, the kernels' PTX, or both
   setup                 install MPI and libclang if missing, as the tasks above do
-    --lint              also rustfmt and clippy";
+    --lint              also rustfmt, clippy and ruff";
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();

@@ -14,82 +14,49 @@ pub enum Need {
     Mpi(Flavor),
     Libclang,
     Iproute2,
+    Pip,
 }
 
 impl Need {
-    fn name(self) -> String {
+    /// Its name, and its packages for each of the [`MANAGERS`]; empty where there are none.
+    fn row(self) -> (&'static str, [&'static str; 4]) {
         match self {
-            Self::Mpi(flavor) => flavor.to_string(),
-            Self::Libclang => "libclang".into(),
-            Self::Iproute2 => "iproute2".into(),
+            Self::Mpi(Flavor::OpenMpi) => (
+                "Open MPI",
+                ["openmpi-bin libopenmpi-dev", "openmpi-devel", "openmpi4-devel", "openmpi"],
+            ),
+            Self::Mpi(Flavor::Mpich) => {
+                ("MPICH", ["mpich libmpich-dev", "mpich-devel", "mpich-devel", ""])
+            }
+            Self::Libclang => ("libclang", ["libclang-dev", "clang-devel", "clang-devel", "clang"]),
+            Self::Iproute2 => ("iproute2", ["iproute2", "iproute", "iproute2", "iproute2"]),
+            Self::Pip => ("pip", ["python3-pip", "python3-pip", "python3-pip", "python-pip"]),
         }
     }
 }
 
-struct Manager {
-    install: &'static str,
-    openmpi: &'static str,
-    mpich: Option<&'static str>,
-    libclang: &'static str,
-    iproute2: &'static str,
-}
-
-const MANAGERS: [Manager; 4] = [
-    Manager {
-        install: "apt-get install -y --no-install-recommends",
-        openmpi: "openmpi-bin libopenmpi-dev",
-        mpich: Some("mpich libmpich-dev"),
-        libclang: "libclang-dev",
-        iproute2: "iproute2",
-    },
-    Manager {
-        install: "dnf install -y",
-        openmpi: "openmpi-devel",
-        mpich: Some("mpich-devel"),
-        libclang: "clang-devel",
-        iproute2: "iproute",
-    },
-    Manager {
-        install: "zypper --non-interactive install",
-        openmpi: "openmpi4-devel",
-        mpich: Some("mpich-devel"),
-        libclang: "clang-devel",
-        iproute2: "iproute2",
-    },
-    Manager {
-        install: "pacman -S --needed --noconfirm",
-        openmpi: "openmpi",
-        mpich: None,
-        libclang: "clang",
-        iproute2: "iproute2",
-    },
+const MANAGERS: [&str; 4] = [
+    "apt-get install -y --no-install-recommends",
+    "dnf install -y",
+    "zypper --non-interactive install",
+    "pacman -S --needed --noconfirm",
 ];
 
-impl Manager {
-    fn program(&self) -> &str {
-        self.install.split(' ').next().unwrap_or_default()
-    }
-
-    /// The command lines that install `needs`, if there are packages for them all.
-    fn steps(&self, needs: &[Need]) -> Option<Vec<String>> {
-        let packages = needs.iter().map(|need| match need {
-            Need::Mpi(Flavor::OpenMpi) => Some(self.openmpi),
-            Need::Mpi(Flavor::Mpich) => self.mpich,
-            Need::Libclang => Some(self.libclang),
-            Need::Iproute2 => Some(self.iproute2),
-        });
-        let packages = packages.collect::<Option<Vec<_>>>()?.join(" ");
-        // A fresh Debian image has no package lists.
-        let update = (self.program() == "apt-get").then(|| "apt-get update".to_owned());
-        Some(update.into_iter().chain([format!("{} {packages}", self.install)]).collect())
-    }
+/// The command lines that install `needs`, if this system has packages for them all.
+fn steps(needs: &[Need]) -> Option<Vec<String>> {
+    let is_here = |install: &&str| install.split(' ').next().and_then(find_program).is_some();
+    let manager = MANAGERS.iter().position(is_here)?;
+    let packages: Vec<_> = needs.iter().map(|need| need.row().1[manager]).collect();
+    // A fresh Debian image has no package lists.
+    let update = (manager == 0).then(|| "apt-get update".to_owned());
+    let install = format!("{} {}", MANAGERS[manager], packages.join(" "));
+    (!packages.contains(&"")).then(|| update.into_iter().chain([install]).collect())
 }
 
 /// Installs `needs`. If it can't, the error has the command for someone who can.
 pub fn install(needs: &[Need]) -> Result {
-    let names = needs.iter().map(|need| need.name()).collect::<Vec<_>>().join(" and ");
-    let manager = MANAGERS.iter().find(|manager| find_program(manager.program()).is_some());
-    let Some(steps) = manager.and_then(|manager| manager.steps(needs)) else {
+    let names = needs.iter().map(|need| need.row().0).collect::<Vec<_>>().join(" and ");
+    let Some(steps) = steps(needs) else {
         return Err(format!(
             "missing: {names}, for which no package is known on this system. Install with headers, \
              or load the module, and try again; MPICC, MPIRUN and LIBCLANG_PATH say where to look"

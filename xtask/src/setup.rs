@@ -82,7 +82,7 @@ pub fn libclang() -> Result {
     if has_libclang() { Ok(()) } else { packages::install(&[Need::Libclang]) }
 }
 
-/// Makes sure of rustfmt and clippy.
+/// Makes sure of rustfmt and clippy, and of ruff under the target folder.
 pub fn lint_tools() -> Result {
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if capture(cargo::command(subcommand).arg("--version")).is_err() {
@@ -90,6 +90,14 @@ pub fn lint_tools() -> Result {
                 |error| format!("{component} is missing; install it as you did Rust ({error})"),
             )?;
         }
+    }
+    let tools = cargo::Workspace::read()?.target_dir.join("python-lint");
+    if !tools.join("bin/ruff").exists() {
+        if capture(Command::new("python3").args(["-m", "pip", "--version"])).is_err() {
+            packages::install(&[Need::Pip])?;
+        }
+        let install = ["-m", "pip", "install", "--quiet", "ruff", "--target"];
+        execute(Command::new("python3").args(install).arg(tools))?;
     }
     Ok(())
 }

@@ -20,7 +20,7 @@ fn host_routes_pass_and_device_routes_are_skipped() {
         outcome.assert_mentions("passed   host shm, tiny chunks");
         outcome.assert_mentions("passed   host mpi, default chunks, reproducible");
         outcome.assert_mentions("SKIPPED  device nccl: ");
-        outcome.assert_mentions("6 passed, 0 failed, 3 skipped");
+        outcome.assert_mentions("6 passed, 0 failed, 4 skipped");
     }
 }
 
@@ -29,7 +29,7 @@ fn requiring_a_gpu_fails_without_one() {
     let outcome = allcomm(2, &["check", "--memory", "device", "--require-gpu"]);
     outcome.assert_failure();
     outcome.assert_mentions("FAILED   device staged over shm: --require-gpu was given, but ");
-    outcome.assert_mentions("0 passed, 3 failed, 0 skipped");
+    outcome.assert_mentions("0 passed, 4 failed, 0 skipped");
 
     let outcome = allcomm(1, &["check", "--memory", "host", "--require-gpu"]);
     outcome.assert_failure();
@@ -37,12 +37,13 @@ fn requiring_a_gpu_fails_without_one() {
 }
 
 #[test]
-fn staged_passes_on_a_simulated_gpu() {
+fn staged_and_ipc_pass_on_a_simulated_gpu() {
     for ranks in [1, 2, 3].into_iter().filter(|&ranks| ranks < 3 || !mpi_crawls(ranks)) {
         Job::new(ranks).test(|| {
-            let config = Config::new().open_device(Sim::new(ranks as u64).device());
-            let report = check(&config, Scope { staged: true, ..Scope::default() }).unwrap();
-            assert_eq!(report.verdicts().count(), 6);
+            let config = Config::new().open_device(Sim::sharing(ranks as u64).device());
+            let report =
+                check(&config, Scope { staged: true, ipc: true, ..Scope::default() }).unwrap();
+            assert_eq!(report.verdicts().count(), 8);
             for (title, verdict) in report.verdicts() {
                 assert!(matches!(verdict, Verdict::Passed { .. }), "{title}: {verdict:?}");
             }

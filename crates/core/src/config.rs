@@ -29,14 +29,20 @@ pub enum DeviceRoute {
     Auto,
     /// NCCL, even if ranks share a GPU, which NCCL itself usually refuses.
     Nccl,
+    /// On the one GPU that all ranks share.
+    Ipc,
     /// Through pinned host memory.
     Staged,
 }
 
 const HOST_ROUTES: &[(&str, HostRoute)] =
     &[("auto", HostRoute::Auto), ("shm", HostRoute::Shm), ("mpi", HostRoute::Mpi)];
-const DEVICE_ROUTES: &[(&str, DeviceRoute)] =
-    &[("auto", DeviceRoute::Auto), ("nccl", DeviceRoute::Nccl), ("staged", DeviceRoute::Staged)];
+const DEVICE_ROUTES: &[(&str, DeviceRoute)] = &[
+    ("auto", DeviceRoute::Auto),
+    ("nccl", DeviceRoute::Nccl),
+    ("ipc", DeviceRoute::Ipc),
+    ("staged", DeviceRoute::Staged),
+];
 const SWITCH: &[(&str, bool)] =
     &[("1", true), ("0", false), ("true", true), ("false", false), ("on", true), ("off", false)];
 
@@ -88,7 +94,7 @@ impl Config {
         Self { host_route: Some(route), ..self }
     }
 
-    /// `ALLCOMM_DEVICE_ROUTE`: `auto` (the default), `nccl` or `staged`. Naming a route makes
+    /// `ALLCOMM_DEVICE_ROUTE`: `auto` (the default), `nccl`, `ipc` or `staged`. Naming a route makes
     /// `init` open the GPU, and fail if the route can't serve.
     pub fn device_route(self, route: DeviceRoute) -> Self {
         Self { device_route: Some(route), ..self }

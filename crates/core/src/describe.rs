@@ -148,6 +148,12 @@ impl<'a> Arguments<'a> {
                 Place::Device { ordinal, stream: from },
                 Place::Device { ordinal: other, stream: to },
             ) if ordinal == other => {
+                // Views of one region can overlap, which borrowed host buffers never do.
+                let end = |raw: Raw| raw.address.wrapping_add(raw.len * self.element.size());
+                let uses_both = self.src.is_some() && plan.sends() && plan.receives();
+                if uses_both && src.address.max(dst.address) < end(src).min(end(dst)) {
+                    return Err(Error::invalid("the source and the destination overlap"));
+                }
                 call.memory = Memory::Device;
                 Some(OnDevice { ordinal, streams: [from, to], only_enqueues: false })
             }

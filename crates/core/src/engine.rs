@@ -167,6 +167,7 @@ impl Engine {
         match stop {
             Stop::Refused(error) => error.during(self.history.current()),
             Stop::Broken(error) => {
+                self.devices.iter_mut().for_each(Devices::hang_up);
                 self.facts.link.leave(Farewell::failing(
                     self.comm().rank(),
                     self.history.number(),
@@ -288,12 +289,18 @@ impl Engine {
 
     /// Collective, inside an agreed call, after the host's set-up.
     pub fn set_up_devices(&mut self) -> Outcome<&Devices> {
-        let Facts { link, placement, settings, .. } = &*self.facts;
+        let Facts { link, placement, settings, topology } = &*self.facts;
         Ok(match &mut self.devices {
             Some(devices) => devices,
             empty => {
                 let device = confirm(&link.comm, placement.device())?;
-                empty.insert(Devices::set_up(&link.comm, &self.host, device, settings)?)
+                empty.insert(Devices::set_up(
+                    &link.comm,
+                    &self.host,
+                    device,
+                    topology.nodes(),
+                    settings,
+                )?)
             }
         })
     }
@@ -312,6 +319,7 @@ impl Engine {
         };
         let news = Error::new(kind, format!("rank {rank} {how} after {}", self.history.current()))
             .blaming([rank]);
+        self.devices.iter_mut().for_each(Devices::hang_up);
         link.leave(Farewell { misses: last + 1, news, orderly: true });
         if self.facts.settings.stats && self.facts.placement.reports {
             record::add_to_totals(&self.stats);

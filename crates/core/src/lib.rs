@@ -29,7 +29,6 @@ mod enqueue;
 mod exact;
 mod groups;
 mod host;
-mod host_array;
 mod info;
 mod interop;
 mod link;
@@ -47,14 +46,19 @@ mod shaped;
 mod topology;
 mod varying;
 
-pub use allcomm_device::{Device, DeviceArray, DeviceView, DeviceViewMut, Stream};
+pub use allcomm_device::{
+    Contents, Device, DeviceArray, DeviceBuffer, DeviceView, DeviceViewMut, IntoDevice,
+    PinnedArray, PinnedPool, Pool, PoolSize, PoolStats, Region, Stream, Tally, dlpack,
+    encode_strings,
+};
 #[doc(hidden)]
 pub use allcomm_types::units;
-pub use allcomm_types::{Element, ElementType, Error, ErrorKind, Layout, Op, Order, Result};
+pub use allcomm_types::{
+    Element, ElementType, Error, ErrorKind, HostArray, Layout, Op, Order, Result,
+};
 pub use buffer::{Buffer, BufferMut, OnGpu, Owned};
 pub use communicator::{Communicator, init, init_with};
 pub use config::{Config, DeviceRoute, HostRoute};
-pub use host_array::HostArray;
 pub use info::Info;
 pub use messages::Message;
 pub use record::{Stats, Usage};

@@ -8,7 +8,7 @@ use allcomm_types::Result;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::config::DeviceChoice;
-use crate::mpi::Comm;
+use crate::mpi::{Comm, runtime};
 
 type CpuMask = [u64; CpuSet::MAX_CPU / 64];
 
@@ -49,6 +49,13 @@ impl Placement {
             Some(DeviceChoice::Ordinal(ordinal)) => Device::open(*ordinal)?,
             None => Device::open(self.local_rank % Device::count()?)?,
         };
+        for other in device.driver().other_contexts() {
+            runtime::warn(&format!(
+                "this rank uses GPU {}, but this process already has a context on GPU {other}, which \
+                 costs memory there; give other libraries Communicator::device, or set ALLCOMM_DEVICE",
+                device.ordinal()
+            ));
+        }
         Ok(self.device.get_or_init(|| device))
     }
 }

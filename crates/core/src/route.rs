@@ -7,6 +7,7 @@ use allcomm_types::plan::{Pattern, Ranks};
 use allcomm_types::{ElementType, Error, ErrorKind, Op, Result};
 
 use crate::config::{DeviceRoute, HostRoute};
+use crate::device::IPC_RANKS;
 
 /// The way that a call's data travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,13 +21,16 @@ pub enum Route {
     TwoLevel,
     /// Device arrays, through NCCL.
     Nccl,
+    /// Device arrays, on the one GPU that all ranks share.
+    Ipc,
     /// Device arrays, through pinned host memory.
     Staged,
 }
 
 impl Route {
     /// Every route.
-    pub const ALL: &[Self] = &[Self::Shm, Self::Mpi, Self::TwoLevel, Self::Nccl, Self::Staged];
+    pub const ALL: &[Self] =
+        &[Self::Shm, Self::Mpi, Self::TwoLevel, Self::Nccl, Self::Ipc, Self::Staged];
 }
 
 impl fmt::Display for Route {
@@ -36,6 +40,7 @@ impl fmt::Display for Route {
             Self::Mpi => "mpi",
             Self::TwoLevel => "shm+mpi",
             Self::Nccl => "nccl",
+            Self::Ipc => "ipc",
             Self::Staged => "staged",
         })
     }
@@ -110,22 +115,34 @@ pub(crate) struct DeviceFacts {
     pub ranks: usize,
     /// The number of different GPUs that the ranks use.
     pub gpus: usize,
-    /// Why NCCL can't be used, once that is known.
-    pub nccl_failure: Option<String>,
+    pub nodes: usize,
+    /// Why the first choice, NCCL or IPC, can't be used, once that is known.
+    pub failure: Option<String>,
 }
 
 /// The route that a communicator sets up for device arrays. Each serves every call.
 pub(crate) fn for_devices(facts: &DeviceFacts) -> Result<Choice> {
-    let &DeviceFacts { wanted, ranks, gpus, .. } = facts;
-    match (wanted, &facts.nccl_failure) {
+    let &DeviceFacts { wanted, ranks, gpus, nodes, .. } = facts;
+    let sharing = format!("{ranks} ranks on {nodes} node(s) use {gpus} GPU(s)");
+    let suits_ipc = gpus == 1 && nodes == 1 && ranks <= IPC_RANKS;
+    match (wanted, &facts.failure) {
         (DeviceRoute::Staged, _) => choose(Route::Staged, "it was asked for"),
         (DeviceRoute::Nccl, Some(why)) => refuse(Route::Nccl, why),
         (DeviceRoute::Nccl, None) => choose(Route::Nccl, "it was asked for"),
-        (DeviceRoute::Auto, _) if gpus < ranks => {
-            choose(Route::Staged, format!("{ranks} ranks share {gpus} GPU(s), which NCCL refuses"))
-        }
+        (DeviceRoute::Ipc, Some(why)) => refuse(Route::Ipc, why),
+        (DeviceRoute::Ipc, None) if suits_ipc => choose(Route::Ipc, "it was asked for"),
+        (DeviceRoute::Ipc, None) => refuse(
+            Route::Ipc,
+            &format!("it serves up to {IPC_RANKS} ranks on one GPU, and {sharing}"),
+        ),
         (DeviceRoute::Auto, Some(why)) => choose(Route::Staged, why),
-        (DeviceRoute::Auto, None) => choose(Route::Nccl, "each rank has a GPU of its own"),
+        (DeviceRoute::Auto, None) if gpus == ranks => {
+            choose(Route::Nccl, "each rank has a GPU of its own")
+        }
+        (DeviceRoute::Auto, None) if suits_ipc => choose(Route::Ipc, "all ranks share one GPU"),
+        (DeviceRoute::Auto, None) => {
+            choose(Route::Staged, format!("{sharing}, which suits neither NCCL nor IPC"))
+        }
     }
 }
 
@@ -162,18 +179,27 @@ mod tests {
     fn device_routes() {
         use DeviceRoute::*;
         let table = [
-            // wanted, ranks, GPUs, NCCL works
-            (Auto, 4, 4, true, Some(Route::Nccl)),
-            (Auto, 4, 4, false, Some(Route::Staged)),
-            (Auto, 4, 2, true, Some(Route::Staged)),
-            (Auto, 4, 1, true, Some(Route::Staged)),
-            (Staged, 4, 4, true, Some(Route::Staged)),
-            (Nccl, 4, 1, true, Some(Route::Nccl)),
-            (Nccl, 4, 4, false, None),
+            // wanted, ranks, GPUs, nodes, the first choice works
+            (Auto, 1, 1, 1, true, Some(Route::Nccl)),
+            (Auto, 4, 4, 2, true, Some(Route::Nccl)),
+            (Auto, 4, 4, 1, false, Some(Route::Staged)),
+            (Auto, 4, 1, 1, true, Some(Route::Ipc)),
+            (Auto, 4, 1, 1, false, Some(Route::Staged)),
+            (Auto, 65, 1, 1, true, Some(Route::Staged)),
+            (Auto, 4, 1, 2, true, Some(Route::Staged)),
+            (Auto, 4, 2, 1, true, Some(Route::Staged)),
+            (Auto, 4, 3, 1, true, Some(Route::Staged)),
+            (Auto, 16, 4, 2, true, Some(Route::Staged)),
+            (Staged, 4, 4, 1, true, Some(Route::Staged)),
+            (Nccl, 4, 1, 1, true, Some(Route::Nccl)),
+            (Nccl, 4, 4, 1, false, None),
+            (Ipc, 1, 1, 1, true, Some(Route::Ipc)),
+            (Ipc, 4, 2, 1, true, None),
+            (Ipc, 4, 1, 1, false, None),
         ];
-        for (wanted, ranks, gpus, works, expected) in table {
+        for (wanted, ranks, gpus, nodes, works, expected) in table {
             let facts =
-                DeviceFacts { wanted, ranks, gpus, nccl_failure: (!works).then(|| "no".into()) };
+                DeviceFacts { wanted, ranks, gpus, nodes, failure: (!works).then(|| "no".into()) };
             assert_eq!(for_devices(&facts).ok().map(|choice| choice.route), expected, "{facts:?}");
         }
     }

@@ -58,7 +58,8 @@ macro_rules! slow_fill {
 }
 
 fn on_every_route(body: impl Fn(&Communicator, [Arc<CudaStream>; 2])) {
-    for (route, ranks) in ["staged", "nccl"].iter().flat_map(|route| [1, 2, 4].map(|n| (route, n)))
+    for (route, ranks) in
+        ["staged", "ipc", "nccl"].iter().flat_map(|route| [1, 2, 4].map(|n| (route, n)))
     {
         gpu_job(ranks, route).test(|| {
             let world = allcomm::init().unwrap();

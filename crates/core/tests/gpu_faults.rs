@@ -1,4 +1,4 @@
-//! The guarantees of `docs/errors.md` on a real GPU, through `staged` and `nccl`.
+//! The guarantees of `docs/errors.md` on a real GPU, through `staged`, `ipc` and `nccl`.
 
 #![allow(dead_code, reason = "the modules also serve the tests that need no GPU")]
 
@@ -58,7 +58,7 @@ fn gpu_timeout_aborts_a_running_nccl_kernel() {
         words: &["rank 0 has its stream back, early=true: Err(Timeout", "ending the job: Timeout"],
         ..FAULT
     };
-    fault.check(&GPUS[1..]);
+    fault.check(&GPUS[2..]);
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn gpu_enqueued_work_that_stalls_ends_the_job() {
         words: &["Timeout: an enqueued collective is unfinished after 3s"],
         ..FAULT
     };
-    fault.check(&GPUS[1..]);
+    fault.check(&GPUS[2..]);
 }
 
 /// Well past the timeout.

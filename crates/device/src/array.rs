@@ -1,12 +1,13 @@
 //! A typed, shaped array in device memory.
 
+use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 
-use allcomm_types::{Element, Layout, Result};
+use allcomm_types::{Element, Error, HostArray, Layout, Result};
 
-use crate::{Allocation, Device, DeviceView, DeviceViewMut, Stream};
+use crate::{Allocation, Device, DeviceBuffer, DeviceView, DeviceViewMut, Pool, Stream};
 
 /// An array in GPU memory.
 ///
@@ -22,29 +23,87 @@ use crate::{Allocation, Device, DeviceView, DeviceViewMut, Stream};
 /// # Ok(()) }
 /// ```
 pub struct DeviceArray<T> {
-    memory: Allocation,
-    stream: Stream,
+    memory: Memory,
     layout: Layout,
     element: PhantomData<T>,
+}
+
+enum Memory {
+    Pooled(DeviceBuffer),
+    Foreign(Foreign),
+}
+
+/// Memory that its owner doesn't free in stream order.
+struct Foreign {
+    address: usize,
+    stream: Stream,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+impl Drop for Foreign {
+    fn drop(&mut self) {
+        // A stream that fails has no work left.
+        let _ = self.stream.synchronize();
+    }
 }
 
 impl<T: Element> DeviceArray<T> {
     /// An array whose elements have any values.
     #[doc(hidden)]
     pub fn uninitialized(stream: &Stream, layout: Layout) -> Result<Self> {
-        let memory = Allocation::new(stream.device(), layout.bytes(T::TYPE)?)?;
-        Ok(Self { memory, stream: stream.clone(), layout, element: PhantomData })
+        Self::from_buffer(DeviceBuffer::new(stream, layout.bytes(T::TYPE)?)?, layout)
     }
 
-    /// An array of zeros. `layout` is a length, a shape or a [`Layout`].
-    pub fn zeros(stream: &Stream, layout: impl Into<Layout>) -> Result<Self> {
-        let array = Self::uninitialized(stream, layout.into())?;
-        if !array.is_empty() {
-            let (address, bytes) = (array.memory.as_ptr(), array.len() * size_of::<T>());
-            // SAFETY: the memory is this array's, and is not reused before the stream gets past this.
-            unsafe { stream.device().driver().zero(address, bytes, stream.raw()) }?;
+    /// The same in memory that no other process can map, as another library's is.
+    #[doc(hidden)]
+    pub fn unpooled(stream: &Stream, len: usize) -> Result<Self> {
+        let memory = Allocation::new(stream.device(), Layout::from(len).bytes(T::TYPE)?)?;
+        // SAFETY: the allocation holds the elements.
+        unsafe {
+            Self::foreign(stream, stream.device().ordinal(), memory.as_ptr(), len.into(), memory)
         }
-        Ok(array)
+    }
+
+    /// # Safety
+    /// `address` holds the elements on GPU `ordinal` for as long as `owner` lives.
+    pub(crate) unsafe fn foreign(
+        stream: &Stream,
+        ordinal: usize,
+        address: *mut u8,
+        layout: Layout,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Self> {
+        stream.expect_on(ordinal).and_then(|()| crate::expect_aligned::<T>(address))?;
+        let foreign =
+            Foreign { address: address as usize, stream: stream.clone(), _owner: Box::new(owner) };
+        Ok(Self { memory: Memory::Foreign(foreign), layout, element: PhantomData })
+    }
+
+    /// Gives a type and a layout to the bytes of `buffer`, which must be as many as those need.
+    pub fn from_buffer(buffer: DeviceBuffer, layout: impl Into<Layout>) -> Result<Self> {
+        let (layout, size) = (layout.into(), buffer.size());
+        if layout.bytes(T::TYPE)? != size {
+            return Err(Error::invalid(format!("{size} bytes are not {layout} x {}", T::TYPE)));
+        }
+        Ok(Self { memory: Memory::Pooled(buffer), layout, element: PhantomData })
+    }
+
+    /// An array of zeros, from the GPU's default pool. `layout` is a length, a shape or a [`Layout`].
+    pub fn zeros(stream: &Stream, layout: impl Into<Layout>) -> Result<Self> {
+        Self::zeros_in(stream, layout, stream.device().pool()?)
+    }
+
+    /// An array of zeros, from `pool`.
+    pub fn zeros_in(stream: &Stream, layout: impl Into<Layout>, pool: &Pool) -> Result<Self> {
+        let layout = layout.into();
+        let mut buffer = DeviceBuffer::new_in(stream, layout.bytes(T::TYPE)?, pool)?;
+        if buffer.size() > 0 {
+            // SAFETY: the memory is this buffer's, and is not reused before the stream gets past this.
+            unsafe {
+                stream.device().driver().zero(buffer.as_mut_ptr(), buffer.size(), stream.raw())
+            }?;
+        }
+        Self::from_buffer(buffer, layout)
     }
 
     /// A flat array that holds a copy of `values`.
@@ -79,36 +138,51 @@ impl<T: Element> DeviceArray<T> {
     /// The stream that orders access to the array.
     #[inline]
     pub fn stream(&self) -> &Stream {
-        &self.stream
+        match &self.memory {
+            Memory::Pooled(buffer) => buffer.stream(),
+            Memory::Foreign(foreign) => &foreign.stream,
+        }
+    }
+
+    /// Moves the array to another stream of its GPU, behind the work so far on its own.
+    pub fn set_stream(&mut self, stream: &Stream) -> Result<()> {
+        match &mut self.memory {
+            Memory::Pooled(buffer) => buffer.set_stream(stream),
+            Memory::Foreign(it) => stream.wait_for(&it.stream).map(|()| it.stream = stream.clone()),
+        }
     }
 
     /// The GPU that holds the array.
     pub fn device(&self) -> &Device {
-        self.stream.device()
+        self.stream().device()
     }
 
     /// The device address, for kernels that read the array.
+    #[inline]
     pub fn as_ptr(&self) -> *const T {
-        self.memory.as_ptr().cast()
+        match &self.memory {
+            Memory::Pooled(buffer) => buffer.as_ptr().cast(),
+            Memory::Foreign(foreign) => foreign.address as *const T,
+        }
     }
 
     /// The device address, for kernels that write the array.
     pub fn as_mut_ptr(&mut self) -> *mut T {
-        self.memory.as_ptr().cast()
+        self.as_ptr().cast_mut()
     }
 
     /// All the elements, in memory order.
     #[inline]
     pub fn as_view(&self) -> DeviceView<'_, T> {
         // SAFETY: the memory is this array's, and the view borrows it.
-        unsafe { DeviceView::from_raw_parts(self.as_ptr(), self.len(), &self.stream) }
+        unsafe { DeviceView::from_raw_parts(self.as_ptr(), self.len(), self.stream()) }
     }
 
     /// All the elements, in memory order.
     #[inline]
     pub fn as_view_mut(&mut self) -> DeviceViewMut<'_, T> {
         // SAFETY: the memory is this array's, and the view borrows it exclusively.
-        unsafe { DeviceViewMut::from_raw_parts(self.as_mut_ptr(), self.len(), &self.stream) }
+        unsafe { DeviceViewMut::from_raw_parts(self.as_mut_ptr(), self.len(), self.stream()) }
     }
 
     /// The elements in `range`, counted in memory order.
@@ -134,6 +208,12 @@ impl<T: Element> DeviceArray<T> {
     /// Copies the array to the host.
     pub fn to_vec(&self) -> Result<Vec<T>> {
         self.as_view().to_vec()
+    }
+
+    /// Copies the array to the host, with its layout.
+    pub fn to_host(&self) -> Result<HostArray<T>> {
+        let mut array = HostArray::from(self.to_vec()?);
+        array.reshape(&self.layout).map(|()| array)
     }
 }
 

@@ -1,14 +1,15 @@
 //! A GPU.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use allcomm_types::{Error, ErrorKind, Result};
 
-use crate::Stream;
 #[cfg(feature = "cuda")]
 use crate::cuda::{count, open};
 use crate::driver::{Current, Driver, RawStream};
+use crate::slab::Slabs;
+use crate::{Lease, PinnedPool, Pool, PoolSize, Stream, lock};
 
 /// A GPU, through its primary context: the one that the CUDA runtime, cudarc, CuPy and PyTorch
 /// use too. Cloning is cheap.
@@ -17,6 +18,9 @@ pub struct Device(Arc<Shared>);
 
 struct Shared {
     driver: Arc<dyn Driver>,
+    slabs: Slabs,
+    pool: OnceLock<Pool>,
+    pinned_pool: OnceLock<PinnedPool>,
 }
 
 /// A device stays open once opened: making a context takes a good fraction of a second.
@@ -34,7 +38,7 @@ impl Device {
 
     /// Opens GPU `ordinal`, and touches no other.
     pub fn open(ordinal: usize) -> Result<Self> {
-        let mut devices = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut devices = lock(&OPEN);
         if let Some(device) = devices.iter().find(|device| device.ordinal() == ordinal) {
             return Ok(device.clone());
         }
@@ -50,7 +54,8 @@ impl Device {
 
     #[doc(hidden)]
     pub fn from_driver(driver: Arc<dyn Driver>) -> Self {
-        Self(Arc::new(Shared { driver }))
+        let (slabs, pool, pinned_pool) = Default::default();
+        Self(Arc::new(Shared { driver, slabs, pool, pinned_pool }))
     }
 
     #[doc(hidden)]
@@ -83,6 +88,42 @@ impl Device {
     /// The newest CUDA version that the driver supports, as major and minor.
     pub fn cuda_version(&self) -> (u32, u32) {
         self.driver().identity().cuda_version
+    }
+
+    /// The pool that arrays and buffers come from unless another is named. It is made at first use.
+    ///
+    /// By default it starts empty and has no limit. `ALLCOMM_POOL_SIZE` gives it a fixed size, such as
+    /// `512MiB` or `1.5 GB`, or an initial and a maximum one: `64MiB..2GiB`, `..2GiB` or `64MiB..`.
+    #[inline]
+    pub fn pool(&self) -> Result<&Pool> {
+        static MAKING: Mutex<()> = Mutex::new(());
+        if let Some(pool) = self.0.pool.get() {
+            return Ok(pool);
+        }
+        // Two threads must not both take the initial size.
+        let _making = lock(&MAKING);
+        let make = || {
+            let text = std::env::var_os("ALLCOMM_POOL_SIZE").unwrap_or_default();
+            Pool::new(self, PoolSize::parse(&text.to_string_lossy())?)
+        };
+        let pool = self.0.pool.get().cloned().map_or_else(make, Ok)?;
+        Ok(self.0.pool.get_or_init(|| pool))
+    }
+
+    /// A pool of pinned host memory, which starts empty and has no limit.
+    pub fn pinned_pool(&self) -> &PinnedPool {
+        let empty = || PinnedPool::new(self, PoolSize::new()).expect("an empty pool takes nothing");
+        self.0.pinned_pool.get_or_init(empty)
+    }
+
+    pub(crate) fn slabs(&self) -> &Slabs {
+        &self.0.slabs
+    }
+
+    /// The slab of a pool or region of this process's that `address` lies in.
+    #[doc(hidden)]
+    pub fn slab_holding(&self, address: *const u8) -> Option<Lease> {
+        self.0.slabs.holding(address)
     }
 
     /// CUDA's default stream.

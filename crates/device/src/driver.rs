@@ -38,6 +38,9 @@ impl Drop for Current<'_> {
     }
 }
 
+/// What lets another process map an allocation.
+pub type IpcHandle = [u8; 64];
+
 /// Which way a copy goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -98,10 +101,19 @@ pub trait Driver: Debug + Send + Sync {
     /// Makes the context current, and returns the other one that was, if any.
     fn bind(&self) -> Result<Option<RawContext>>;
     unsafe fn restore(&self, context: RawContext);
+    /// The other GPUs on which this process has a primary context. Creates none.
+    fn other_contexts(&self) -> Vec<usize>;
+    /// Waits for all streams.
+    fn synchronize(&self) -> Result<()>;
 
     fn allocate(&self, bytes: usize) -> Result<*mut u8>;
     /// Waits for all work that may use the memory.
     unsafe fn free(&self, address: *mut u8);
+    unsafe fn export(&self, allocation: *mut u8) -> Result<IpcHandle>;
+    /// Maps another process's allocation, and returns its address and size.
+    fn import(&self, handle: &IpcHandle) -> Result<(*mut u8, usize)>;
+    /// Waits for all work that may use the memory.
+    unsafe fn close_import(&self, address: *mut u8);
     unsafe fn pin(&self, host: *mut u8, bytes: usize) -> Result<()>;
     unsafe fn unpin(&self, host: *mut u8);
 

@@ -4,20 +4,52 @@
 //! [`driver::Driver`] is plain Rust, and is tested without a GPU over a simulated driver.
 
 mod array;
+mod buffer;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
+pub mod dlpack;
 #[doc(hidden)]
 pub mod driver;
+mod into_device;
 mod memory;
+mod pinned_array;
+mod pool;
+mod region;
+mod slab;
 mod stream;
 mod view;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use allcomm_types::{Element, Error, Result};
 pub use array::DeviceArray;
+pub use buffer::DeviceBuffer;
 pub use device::Device;
+pub use into_device::IntoDevice;
 #[doc(hidden)]
 pub use memory::{Allocation, Pinned};
+pub use pinned_array::PinnedArray;
+pub use pool::{PinnedPool, Pool, PoolSize, PoolStats, Tally};
+pub use region::{Contents, Region, encode_strings};
+#[doc(hidden)]
+pub use slab::{Lease, Mapping, Slab};
 #[doc(hidden)]
 pub use stream::Event;
 pub use stream::Stream;
 pub use view::{DeviceView, DeviceViewMut};
+
+/// No lock here guards an invariant that a panic could break halfway.
+#[inline]
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn expect_aligned<T: Element>(address: *const u8) -> Result<()> {
+    match address.cast::<T>().is_aligned() {
+        true => Ok(()),
+        false => {
+            Err(Error::invalid(format!("the address {address:p} is not aligned for {}", T::TYPE)))
+        }
+    }
+}

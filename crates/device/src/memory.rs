@@ -33,6 +33,10 @@ impl Allocation {
         self.address
     }
 
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// Its length in bytes.
     pub fn size(&self) -> usize {
         self.size

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use allcomm_types::Result;
+use allcomm_types::{Error, Result};
 
 use crate::Device;
 use crate::driver::{Direction, RawEvent, RawStream};
@@ -19,17 +19,17 @@ struct Handle {
     raw: RawStream,
     owned: bool,
     /// Another library's object, which owns it.
-    _owner: Option<Box<dyn Any + Send + Sync>>,
+    owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl Stream {
     pub(crate) fn create(device: &Device) -> Result<Self> {
         let raw = device.driver().create_stream()?;
-        Ok(Self(Arc::new(Handle { device: device.clone(), raw, owned: true, _owner: None })))
+        Ok(Self(Arc::new(Handle { device: device.clone(), raw, owned: true, owner: None })))
     }
 
     pub(crate) fn borrowed(device: &Device, raw: RawStream) -> Self {
-        Self(Arc::new(Handle { device: device.clone(), raw, owned: false, _owner: None }))
+        Self(Arc::new(Handle { device: device.clone(), raw, owned: false, owner: None }))
     }
 
     /// Wraps another library's `CUstream` or `cudaStream_t`, without owning it.
@@ -49,8 +49,8 @@ impl Stream {
         raw: RawStream,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        let _owner = Some(Box::new(owner) as _);
-        Self(Arc::new(Handle { device: device.clone(), raw, owned: false, _owner }))
+        let owner = Some(Box::new(owner) as _);
+        Self(Arc::new(Handle { device: device.clone(), raw, owned: false, owner }))
     }
 
     /// The `CUstream`, for launching kernels of your own.
@@ -68,6 +68,46 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the handle lives as long as `self`.
         unsafe { self.device().driver().synchronize_stream(self.raw()) }
+    }
+
+    /// Whether all work enqueued so far is complete. Never waits.
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the handle lives as long as `self`.
+        unsafe { self.device().driver().stream_is_idle(self.raw()) }
+    }
+
+    /// Puts this stream's later work behind all that is enqueued on `other`, which is on the same GPU.
+    /// Call it before dropping an array that a kernel on another stream than its own still uses.
+    pub fn wait_for(&self, other: &Stream) -> Result<()> {
+        if self.device() != other.device() {
+            return Err(Error::invalid("the two streams are on different GPUs"));
+        }
+        if self == other {
+            return Ok(());
+        }
+        let event = Event::new(self.device())?;
+        // SAFETY: the handle lives as long as `self`.
+        event.record(other).and_then(|()| unsafe { event.hold(self.raw()) })
+    }
+
+    pub(crate) fn expect_on(&self, ordinal: usize) -> Result<()> {
+        match self.device().ordinal() {
+            ours if ours == ordinal => Ok(()),
+            ours => {
+                Err(Error::invalid(format!("the memory is on GPU {ordinal}, the stream on {ours}")))
+            }
+        }
+    }
+
+    /// Whether its handle stays valid for as long as any clone is kept.
+    pub(crate) fn is_durable(&self) -> bool {
+        self.0.owned || self.0.owner.is_some() || self.raw() == RawStream::default()
+    }
+
+    /// Whether the two are known to be one stream. A destroyed stream's handle may be given to another.
+    #[inline]
+    pub(crate) fn is(&self, other: &Stream) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || (self == other && self.is_durable() && other.is_durable())
     }
 
     #[doc(hidden)]

@@ -17,7 +17,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use allcomm_device::Device;
 use allcomm_device::driver::{
-    Direction, Driver, Fold, Identity, MAX_LISTED, RawContext, RawEvent, RawStream, Sources,
+    Direction, Driver, Fold, Identity, IpcHandle, MAX_LISTED, RawContext, RawEvent, RawStream,
+    Sources,
 };
 use allcomm_types::{Error, ErrorKind, Result};
 
@@ -37,6 +38,18 @@ impl Sim {
         Self::numbered(seed, 0)
     }
 
+    /// Like [`new`](Self::new), but its memory can be mapped by other processes.
+    pub fn sharing(seed: u64) -> Self {
+        let sim = Self::new(seed);
+        sim.gpu.state().has_ipc = true;
+        sim
+    }
+
+    /// Makes it report that this process has a context on another GPU.
+    pub fn pretend_context_on(&self, ordinal: usize) {
+        self.gpu.state().other_contexts.push(ordinal);
+    }
+
     /// Like [`new`](Self::new), for one of several different GPUs.
     pub fn numbered(seed: u64, ordinal: u8) -> Self {
         let identity = Identity {
@@ -45,7 +58,13 @@ impl Sim {
             name: "simulated".into(),
             cuda_version: (0, 0),
         };
-        let state = State { queues: Queues::new(seed), memory: Memory::default(), fuse: None };
+        let state = State {
+            queues: Queues::new(seed),
+            memory: Memory::default(),
+            fuse: None,
+            has_ipc: false,
+            other_contexts: Vec::new(),
+        };
         let gpu = Arc::new(Gpu { identity, state: Mutex::new(state) });
         Self { device: Device::from_driver(gpu.clone()), gpu }
     }
@@ -75,7 +94,7 @@ impl Sim {
         self.gpu.state().memory.requests
     }
 
-    /// The bytes of device memory that are allocated.
+    /// The bytes of device memory that are allocated or mapped.
     pub fn bytes_in_use(&self) -> usize {
         self.gpu.state().memory.bytes_in_use()
     }
@@ -97,6 +116,8 @@ struct State {
     queues: Queues,
     memory: Memory,
     fuse: Option<u64>,
+    has_ipc: bool,
+    other_contexts: Vec<usize>,
 }
 
 impl Gpu {
@@ -135,6 +156,32 @@ impl Driver for Gpu {
         let mut state = self.state();
         state.queues.drain_all();
         state.memory.free(address);
+    }
+
+    fn other_contexts(&self) -> Vec<usize> {
+        self.state().other_contexts.clone()
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.state().queues.drain_all();
+        Ok(())
+    }
+
+    unsafe fn export(&self, allocation: *mut u8) -> Result<IpcHandle> {
+        let state = self.enter()?;
+        match state.has_ipc {
+            true => state.memory.export(allocation),
+            false => Err(Error::new(ErrorKind::Device, "this simulated GPU has no IPC")),
+        }
+    }
+
+    fn import(&self, handle: &IpcHandle) -> Result<(*mut u8, usize)> {
+        self.enter()?.memory.import(handle)
+    }
+
+    unsafe fn close_import(&self, address: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe { self.free(address) }
     }
 
     unsafe fn pin(&self, host: *mut u8, bytes: usize) -> Result<()> {

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use allcomm_device::driver::IpcHandle;
+use allcomm_shm::Segment;
 use allcomm_types::units::Bytes;
 use allcomm_types::{Error, ErrorKind, Result};
 
@@ -13,20 +15,10 @@ const ON_DEVICE: usize = 1 << 55;
 
 const CAPACITY: usize = 4 << 30;
 
-#[derive(Clone, Copy, Debug)]
-#[repr(align(256))]
-struct Granule(#[expect(dead_code, reason = "reached through the address")] [u8; 256]);
-
-#[derive(Debug)]
-struct Block {
-    bytes: usize,
-    _granules: Vec<Granule>,
-}
-
 #[derive(Debug, Default)]
 pub struct Memory {
     /// By device address.
-    blocks: BTreeMap<usize, Block>,
+    blocks: BTreeMap<usize, Segment>,
     /// From each range's start to its end.
     pinned: BTreeMap<usize, usize>,
     pub requests: u64,
@@ -35,7 +27,7 @@ pub struct Memory {
 
 impl Memory {
     pub fn bytes_in_use(&self) -> usize {
-        self.blocks.values().map(|block| block.bytes).sum()
+        self.blocks.values().map(Segment::size).sum()
     }
 
     pub fn allocate(&mut self, bytes: usize) -> Result<*mut u8> {
@@ -44,11 +36,33 @@ impl Memory {
             let message = format!("allocating {} on the simulated GPU", Bytes(bytes));
             return Err(Error::new(ErrorKind::OutOfMemory, message));
         }
-        let mut granules = vec![Granule([POISON; 256]); bytes.div_ceil(256)];
-        let address = granules.as_mut_ptr() as usize | ON_DEVICE;
-        self.blocks.insert(address, Block { bytes, _granules: granules });
+        let segment = Segment::create(bytes)?;
+        // SAFETY: it is that long, and new.
+        unsafe { segment.as_ptr().write_bytes(POISON, bytes) };
         self.requests += 1;
-        Ok(address as *mut u8)
+        Ok(self.insert(segment))
+    }
+
+    fn insert(&mut self, segment: Segment) -> *mut u8 {
+        let address = segment.as_ptr() as usize | ON_DEVICE;
+        self.blocks.insert(address, segment);
+        address as *mut u8
+    }
+
+    pub fn export(&self, address: *mut u8) -> Result<IpcHandle> {
+        let locator = self.blocks.get(&(address as usize)).expect("not an allocation").locator()?;
+        Ok(std::array::from_fn(|at| {
+            locator.get(at / 8).map_or(0, |word| word.to_ne_bytes()[at % 8])
+        }))
+    }
+
+    pub fn import(&mut self, handle: &IpcHandle) -> Result<(*mut u8, usize)> {
+        let locator = std::array::from_fn(|at| u64::from_ne_bytes(handle.as_chunks().0[at]));
+        assert_ne!(locator[0], std::process::id().into(), "CUDA refuses a process its own handle");
+        let segment =
+            Segment::open(locator).ok_or(Error::new(ErrorKind::Device, "a bad handle"))?;
+        let size = segment.size();
+        Ok((self.insert(segment), size))
     }
 
     pub fn free(&mut self, address: *mut u8) {
@@ -78,7 +92,7 @@ impl Memory {
         assert_eq!(address & ON_DEVICE != 0, on_device, "{address:#x} is on the wrong side");
         if on_device {
             let (start, block) = self.blocks.range(..=address).next_back().expect("not allocated");
-            assert!(address + bytes <= start + block.bytes, "past the end of an allocation");
+            assert!(address + bytes <= start + block.size(), "past the end of an allocation");
         }
         address & !ON_DEVICE
     }

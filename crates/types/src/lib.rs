@@ -2,6 +2,7 @@
 
 mod element;
 mod error;
+mod host_array;
 mod layout;
 mod op;
 pub mod plan;
@@ -9,5 +10,6 @@ pub mod units;
 
 pub use element::{Element, ElementType, zeroed_vec};
 pub use error::{Error, ErrorKind, Result};
+pub use host_array::HostArray;
 pub use layout::{Layout, Order};
 pub use op::{Op, Reduction};

@@ -31,13 +31,17 @@ pub struct Arguments {
     #[arg(long, value_enum, default_value_t = Memory::Host)]
     pub(super) memory: Memory,
 
-    /// What to compare with [default: all that take this memory, except copy]
+    /// What to compare with [default: all that take this memory, except the two copies]
     #[arg(long, value_enum, value_delimiter = ',')]
     peers: Vec<Peer>,
 
     /// Time to spend on each contender at each size; at least 7 calls are timed
     #[arg(long, default_value = "0.15", value_parser = seconds)]
     pub(super) seconds: f64,
+
+    /// Time each call together with a tiny kernel that every rank launches just before it
+    #[arg(long)]
+    pub(super) after_kernel: bool,
 
     /// Print JSON in place of tables
     #[arg(long)]
@@ -49,6 +53,8 @@ pub struct Arguments {
 pub(super) enum Other {
     /// Time exact_sum and exact_dot beside plain sums
     ExactSum(super::exact::Arguments),
+    /// Time the device pool beside cuMemAlloc and cuMemFree; it needs no launcher
+    Pool,
 }
 
 impl Arguments {
@@ -57,6 +63,9 @@ impl Arguments {
         if let Some(peer) = self.peers.iter().find(|peer| peer.memory() != self.memory) {
             let memory = peer.memory();
             return Err(Error::invalid(format!("the peer {peer} needs --memory {memory}")));
+        }
+        if self.after_kernel && self.memory == Memory::Host {
+            return Err(Error::invalid("--after-kernel needs --memory device"));
         }
         let wanted = |peer: &Peer| match self.peers.is_empty() {
             true => peer.memory() == self.memory && peer.is_default(),

@@ -3,9 +3,11 @@
 //! Each takes a device or a stream, which proves that the driver is loaded. The benchmark has one
 //! thread and one GPU, so the context that allcomm made current stays so.
 
+use std::ffi::CStr;
 use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::slice;
+use std::sync::OnceLock;
 
 use allcomm::{Device, DeviceArray, Error, ErrorKind, Result, Stream};
 use cudarc::driver::sys::{self, CUresult};
@@ -45,6 +47,59 @@ pub unsafe fn copy_up(src: &[f64], dst: &mut DeviceArray<f64>, stream: &Stream) 
     let (src, dst) = (src.as_ptr().cast(), dst.as_mut_ptr() as sys::CUdeviceptr);
     // SAFETY: both hold this many bytes, and the caller keeps them.
     check(unsafe { sys::cuMemcpyHtoDAsync_v2(dst, src, bytes, stream) }, "cuMemcpyHtoDAsync")
+}
+
+/// Copies `src` to `dst`, which is on the same stream, and waits.
+pub fn copy_within(src: &DeviceArray<f64>, dst: &mut DeviceArray<f64>) -> Result<()> {
+    assert_eq!((src.len(), src.stream()), (dst.len(), dst.stream()));
+    if src.is_empty() {
+        return Ok(());
+    }
+    let (bytes, stream) = (src.len() * size_of::<f64>(), src.stream().as_raw().cast());
+    // SAFETY: both hold this many bytes, and the next line waits.
+    let code = unsafe {
+        sys::cuMemcpyDtoDAsync_v2(dst.as_mut_ptr() as _, src.as_ptr() as _, bytes, stream)
+    };
+    check(code, "cuMemcpyDtoDAsync").and(wait(src.stream()))
+}
+
+/// Enqueues a kernel that does nothing.
+pub fn launch_kernel(stream: &Stream) -> Result<()> {
+    const PTX: &CStr =
+        c".version 7.0\n.target sm_60\n.address_size 64\n.visible .entry idle() { ret; }";
+    static KERNEL: OnceLock<usize> = OnceLock::new();
+    // SAFETY: the context is current, and the kernel takes no arguments. If it failed to load, its
+    // handle is null and the launch says so.
+    let code = unsafe {
+        let &kernel = KERNEL.get_or_init(|| {
+            let (mut module, mut kernel) = (ptr::null_mut(), ptr::null_mut());
+            sys::cuModuleLoadData(&mut module, PTX.as_ptr().cast());
+            sys::cuModuleGetFunction(&mut kernel, module, c"idle".as_ptr());
+            kernel as usize
+        });
+        let none = ptr::null_mut();
+        sys::cuLaunchKernel(kernel as _, 1, 1, 1, 1, 1, 1, 0, stream.as_raw().cast(), none, none)
+    };
+    check(code, "cuLaunchKernel")
+}
+
+/// Device memory straight from the driver.
+pub struct Allocation(sys::CUdeviceptr);
+
+impl Allocation {
+    pub fn new(_: &Device, size: usize) -> Result<Self> {
+        let mut address = 0;
+        // SAFETY: the context is current, and `address` can be written.
+        check(unsafe { sys::cuMemAlloc_v2(&mut address, size) }, "cuMemAlloc")
+            .map(|()| Self(address))
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: it came from `cuMemAlloc`, and was never used.
+        unsafe { sys::cuMemFree_v2(self.0) };
+    }
 }
 
 /// Waits for all work on `stream`.

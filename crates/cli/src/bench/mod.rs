@@ -14,6 +14,7 @@ mod job;
 mod machine;
 mod measure;
 mod nccl;
+mod pool;
 mod report;
 mod values;
 
@@ -35,8 +36,10 @@ use report::{Report, Row};
 
 /// Runs the benchmark on this rank. Rank 0 prints the report.
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    if let Some(Other::ExactSum(arguments)) = &arguments.other {
-        return exact::run(arguments);
+    match &arguments.other {
+        Some(Other::ExactSum(arguments)) => return exact::run(arguments),
+        Some(Other::Pool) => return pool::run(),
+        None => {}
     }
     let peers = arguments.peers()?;
     let job = Job::start();
@@ -65,6 +68,9 @@ fn benchmark(
     for case in &cases {
         let mut arrays = job.together(Arrays::new(case, lineup.stream()))?;
         let mut contenders = job.together(lineup.contenders(case))?;
+        if let Some(stream) = lineup.stream().filter(|_| arguments.after_kernel) {
+            contenders = contenders.into_iter().map(|entry| entry.after_kernel(stream)).collect();
+        }
         let trial = Trial::new(job, barrier, case, &mut arrays);
         let timings = trial.run(&mut contenders, arguments.seconds)?;
         let route = match (case.collective.name, arguments.memory) {

@@ -10,19 +10,23 @@ use half::{bf16, f16};
 use num_complex::{Complex32, Complex64};
 
 use super::case::{Case, Collective};
+use super::plain;
 use super::scene::Scene;
 
 /// Grows to the largest scene, because allocating on a shared GPU is slow.
 pub struct Arena {
     /// Aligned for every element type.
     host: Vec<u128>,
-    device: Option<DeviceArray<u8>>,
+    /// From our pool, and from outside it as another library's would be.
+    device: Option<[DeviceArray<u8>; 2]>,
 }
 
 impl Arena {
     /// In device memory if there is a `stream`.
     pub fn new(stream: Option<&Stream>) -> Result<Self> {
-        let device = stream.map(|stream| DeviceArray::zeros(stream, 0)).transpose()?;
+        let device = stream
+            .map(|stream| Ok([DeviceArray::zeros(stream, 0)?, DeviceArray::zeros(stream, 0)?]))
+            .transpose()?;
         Ok(Self { host: Vec::new(), device })
     }
 
@@ -40,8 +44,11 @@ impl Arena {
             host.copy_from_slice(&scene.before);
             return Ok((dispatch(world, case, scene, Memory::Host(host)), host));
         };
+        let is_foreign = plain::digest((case.seed, world.rank())).is_multiple_of(4);
+        let device = &mut device[usize::from(is_foreign)];
         if device.len() < len {
-            *device = DeviceArray::zeros(device.stream(), len.next_power_of_two())?;
+            let make = if is_foreign { DeviceArray::unpooled } else { DeviceArray::zeros };
+            *device = make(device.stream(), len.next_power_of_two())?;
         }
         device.view_mut(..len)?.copy_from_slice(&scene.before)?;
         let outcome = dispatch(world, case, scene, Memory::Device(device));

@@ -54,6 +54,8 @@ pub struct Scope {
     pub host: bool,
     /// The `staged` route, over each host route.
     pub staged: bool,
+    /// The `ipc` route, if all ranks share a GPU.
+    pub ipc: bool,
     /// The `nccl` route, which needs a real GPU.
     pub nccl: bool,
     /// Whether a device route that can't run is a failure.
@@ -69,7 +71,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     if require_gpu && !device {
         return Err(Error::invalid("--require-gpu contradicts --memory host; drop one of them"));
     }
-    let scope = Scope { host, staged: device, nccl: device, require_gpu, quick };
+    let scope = Scope { host, staged: device, ipc: device, nccl: device, require_gpu, quick };
     let report = check(&Config::new(), scope)?;
     Ok(if report.succeeded() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -26,6 +26,7 @@ impl Target {
         let device = match self.device {
             None => DeviceRoute::Auto,
             Some(Route::Nccl) => DeviceRoute::Nccl,
+            Some(Route::Ipc) => DeviceRoute::Ipc,
             Some(_) => DeviceRoute::Staged,
         };
         // The refused cases need the check on.
@@ -59,6 +60,8 @@ pub struct Job {
     /// Why some rank has no GPU.
     no_gpu: Option<String>,
     shares_gpus: bool,
+    /// Also true if the ranks have no GPU, so that `ipc` is then reported as skipped.
+    has_one_gpu: bool,
     /// Whether NCCL would see two ranks on one GPU of one host.
     nccl_refuses: bool,
 }
@@ -76,9 +79,10 @@ impl Job {
             auto: world.stats().last_route().expect("the barrier took a route"),
             no_gpu: None,
             shares_gpus: false,
+            has_one_gpu: false,
             nccl_refuses: false,
         };
-        if scope.staged || scope.nccl {
+        if scope.staged || scope.ipc || scope.nccl {
             let uuid = world.device().map(|device| device.uuid());
             let lacking = plain::first_to_deny(uuid.is_ok());
             job.no_gpu = match &uuid {
@@ -89,6 +93,8 @@ impl Job {
                 |mine| HashSet::<u64>::from_iter(plain::all_gather(mine)).len() < job.ranks;
             let (uuid, host) = (uuid.ok(), std::env::var_os("NCCL_HOSTID"));
             job.shares_gpus = repeats(plain::digest(uuid));
+            job.has_one_gpu =
+                plain::all_gather(plain::digest(uuid)).windows(2).all(|it| it[0] == it[1]);
             job.nccl_refuses = repeats(plain::digest((uuid, host)));
         }
         Ok(job)
@@ -102,6 +108,7 @@ impl Job {
             (scope.host, Route::Mpi, None),
             (scope.staged && self.auto != Route::Mpi, shared, staged),
             (scope.staged, Route::Mpi, staged),
+            (scope.ipc && self.has_one_gpu && self.nodes == 1, self.auto, Some(Route::Ipc)),
             (scope.nccl, self.auto, nccl),
         ];
         table
@@ -135,8 +142,12 @@ impl Job {
             Some(_) if self.shares_gpus => (550, 60),
             Some(_) => (1200, 100),
         };
-        // Shared memory folds in rank order in either mode.
-        let modes: &[bool] = if target.reducer() == Route::Shm { &[false] } else { &[false, true] };
+        // Shared memory and `ipc` fold in rank order in either mode.
+        let modes: &[bool] = if matches!(target.reducer(), Route::Shm | Route::Ipc) {
+            &[false]
+        } else {
+            &[false, true]
+        };
         let mut passes = Vec::new();
         for &reproducible in modes {
             for (chunk, cases) in [(Some(TINY_SHARE * self.ranks), tiny), (None, default)] {

@@ -9,15 +9,13 @@ mod packing;
 use std::sync::Arc;
 
 use allcomm_device::driver::RawStream;
-use allcomm_device::{DeviceArray, DeviceView, DeviceViewMut};
-use allcomm_types::{Element, Error, Layout, Order, Result};
+use allcomm_device::{DeviceArray, DeviceView, DeviceViewMut, PinnedArray};
+use allcomm_types::{Element, Error, HostArray, Layout, Order, Result};
 pub(crate) use packing::Packings;
-
-use crate::HostArray;
 
 /// An array of `T` that a call can read. Sealed.
 ///
-/// On the host: a slice, array, `Vec`, boxed slice or [`HostArray`], and with the feature
+/// On the host: a slice, array, `Vec`, boxed slice, [`HostArray`] or [`PinnedArray`], and with the feature
 /// `ndarray-017` an ndarray or a view of one. On a GPU: a [`DeviceArray`],
 /// a [`DeviceView`] or [`DeviceViewMut`] of part of one, and with the feature `cudarc-019` a
 /// `CudaSlice` or a view of one. Other memory enters through [`std::slice::from_raw_parts`] or
@@ -59,6 +57,7 @@ impl<T: Element, B: Readable<T> + ?Sized> Buffer<T> for B {
 impl<T: Element, B: Writable<T> + ?Sized> BufferMut<T> for B {}
 
 impl<T: Element> Owned<T> for Vec<T> {}
+impl<T: Element> Owned<T> for PinnedArray<T> {}
 impl<T: Element> Owned<T> for HostArray<T> {}
 impl<T: Element> Owned<T> for DeviceArray<T> {}
 impl<T: Element, B: Readable<T> + Send + ?Sized + 'static> Owned<T> for Box<B> {}
@@ -219,6 +218,7 @@ forward! {
 forward_mut! {
     [const N: usize] [T; N] => [T];
     [] Vec<T> => [T];
+    [] PinnedArray<T> => [T];
     [B: ?Sized] Box<B> => B;
     [B: ?Sized] &mut B => B;
 }

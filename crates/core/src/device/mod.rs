@@ -4,6 +4,7 @@
 //! a device array never loads CUDA.
 
 mod enqueued;
+mod ipc;
 mod nccl;
 mod staged;
 
@@ -19,6 +20,8 @@ use crate::link::Waiter;
 use crate::mpi::Comm;
 use crate::route::{self, Choice, DeviceFacts, Route};
 use allcomm_types::plan::Plan;
+use ipc::Ipc;
+pub(crate) use ipc::MAX_RANKS as IPC_RANKS;
 use nccl::Nccl;
 pub(crate) use nccl::version as nccl_version;
 
@@ -33,36 +36,49 @@ pub(crate) struct Devices {
 #[derive(Debug)]
 enum DeviceEngine {
     Nccl(Nccl),
+    Ipc(Ipc),
     Staged(Stager),
 }
 
 impl Devices {
     /// Collective over `comm`, once its ranks are known to be in the same call and to have a GPU.
-    pub fn set_up(comm: &Comm, host: &Host, device: &Device, settings: &Settings) -> Outcome<Self> {
+    pub fn set_up(
+        comm: &Comm,
+        host: &Host,
+        device: &Device,
+        nodes: usize,
+        settings: &Settings,
+    ) -> Outcome<Self> {
         let mut uuids = comm.all_gather(&[device.uuid()])?;
         uuids.sort_unstable();
         uuids.dedup();
         let (wanted, ranks, gpus): (DeviceRoute, _, _) =
             (settings.device_route, comm.size(), uuids.len());
-        let mut facts = DeviceFacts { wanted, ranks, gpus, nccl_failure: None };
+        let mut facts = DeviceFacts { wanted, ranks, gpus, nodes, failure: None };
         loop {
             let choice = route::for_devices(&facts).map_err(Stop::Refused)?;
             let engine = match choice.route {
-                Route::Nccl => match Nccl::set_up(comm, device, settings) {
-                    Err(Stop::Refused(error)) => {
-                        facts.nccl_failure = Some(error.to_string());
-                        continue;
-                    }
-                    nccl => DeviceEngine::Nccl(nccl?),
-                },
-                _ => DeviceEngine::Staged(staged::set_up(comm, host, device, settings)?),
+                Route::Nccl => Nccl::set_up(comm, device, settings).map(DeviceEngine::Nccl),
+                Route::Ipc => Ipc::set_up(comm, device, settings).map(DeviceEngine::Ipc),
+                _ => Ok(DeviceEngine::Staged(staged::set_up(comm, host, device, settings)?)),
             };
-            return Ok(Self { choice, gpus, engine });
+            match engine {
+                Err(Stop::Refused(error)) => facts.failure = Some(error.to_string()),
+                engine => return Ok(Self { choice, gpus, engine: engine? }),
+            }
+        }
+    }
+
+    /// Lets go of the other ranks' memory, before this one leaves.
+    pub fn hang_up(&mut self) {
+        if let DeviceEngine::Ipc(ipc) = &mut self.engine {
+            ipc.unmap_all();
         }
     }
 
     pub fn scratch_bytes(&self) -> usize {
         match &self.engine {
+            DeviceEngine::Ipc(ipc) => ipc.scratch_bytes(),
             DeviceEngine::Nccl(nccl) => nccl.scratch_bytes(),
             DeviceEngine::Staged(stager) => stager.scratch_bytes(),
         }
@@ -82,6 +98,9 @@ impl Devices {
         unsafe {
             match &mut self.engine {
                 DeviceEngine::Nccl(nccl) => nccl.run(comm, plan, arrays, waiter)?,
+                DeviceEngine::Ipc(ipc) => {
+                    ipc.run(plan, &mut staged::Rounds { comm, host, waiter })?
+                }
                 DeviceEngine::Staged(stager) => {
                     stager.run(plan, &mut staged::Rounds { comm, host, waiter })?
                 }

@@ -33,6 +33,7 @@ pub const ONE_NODE: &[Stage] = &[
     stage(Route::Shm, &[], Gpu::Simulated),
     stage(Route::Mpi, &[], Gpu::Simulated),
     stage(Route::Staged, &[], Gpu::Simulated),
+    stage(Route::Ipc, &[], Gpu::Simulated),
 ];
 
 /// Uneven and interleaved. Rank 1 speaks for its node, and rank 2 does not.
@@ -41,8 +42,11 @@ pub const HOSTS: &[Stage] = &[
     stage(Route::Mpi, &[0, 1, 0, 2], Gpu::Simulated),
 ];
 
-pub const GPUS: &[Stage] =
-    &[stage(Route::Staged, &[], Gpu::Real), stage(Route::Nccl, &[], Gpu::Real)];
+pub const GPUS: &[Stage] = &[
+    stage(Route::Staged, &[], Gpu::Real),
+    stage(Route::Ipc, &[], Gpu::Real),
+    stage(Route::Nccl, &[], Gpu::Real),
+];
 
 impl Stage {
     pub fn ranks(self) -> usize {
@@ -64,6 +68,9 @@ impl Stage {
     /// Makes a communicator, which has yet to set up a simulated GPU's route.
     pub fn join(self, config: Config) -> Result<Rank> {
         let world = allcomm::init_with(match self.gpu {
+            Gpu::Simulated if self.route == Route::Ipc => {
+                config.open_device(Sim::sharing(0).device())
+            }
             Gpu::Simulated => config.open_device(Sim::new(0).device()),
             Gpu::Real => config,
         })?;
@@ -77,7 +84,7 @@ impl Stage {
             len,
             signed: false,
             order: Order::C,
-            on_device: matches!(self.route, Route::Staged | Route::Nccl),
+            on_device: matches!(self.route, Route::Staged | Route::Ipc | Route::Nccl),
         }
     }
 }

@@ -124,6 +124,16 @@ fn staged_on_a_simulated_gpu() {
 }
 
 #[test]
+fn ipc_on_a_simulated_gpu() {
+    launch(Job::new(3), 3, || {
+        let device = allcomm_sim::Sim::sharing(1).device();
+        let world =
+            allcomm::init_with(Config::new().chunk_size(TINY_CHUNK).open_device(device.clone()));
+        soak(&world.unwrap(), device.new_stream().unwrap(), Route::Ipc, Some(TINY_CHUNK), 20_000);
+    });
+}
+
+#[test]
 #[ignore = "needs network namespaces"]
 fn hosts_in_an_uneven_interleaved_placement() {
     let job = || Job::new(5).hosts(&[0, 1, 0, 1, 0]);

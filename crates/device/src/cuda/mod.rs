@@ -13,7 +13,9 @@ use allcomm_types::units::Bytes;
 use allcomm_types::{Error, ErrorKind, Result};
 use cudarc::driver::sys::{self, CUresult};
 
-use crate::driver::{Current, Direction, Driver, Fold, Identity, RawContext, RawEvent, RawStream};
+use crate::driver::{
+    Current, Direction, Driver, Fold, Identity, IpcHandle, RawContext, RawEvent, RawStream,
+};
 use kernels::Kernels;
 
 /// Makes a driver call, and turns its code into a `Result`. Needs an `unsafe` block.
@@ -172,6 +174,23 @@ impl Driver for Cuda {
         unsafe { sys::cuCtxSetCurrent(context.0 as _) };
     }
 
+    fn other_contexts(&self) -> Vec<usize> {
+        let is_active = |&ordinal: &usize| {
+            let (mut device, mut flags, mut active) = (0, 0, 0);
+            // SAFETY: the driver is initialised, and a call that fails leaves `active` at 0.
+            unsafe {
+                sys::cuDeviceGet(&mut device, ordinal as i32);
+                sys::cuDevicePrimaryCtxGetState(device, &mut flags, &mut active);
+            }
+            ordinal != self.identity.ordinal && active != 0
+        };
+        (0..count().unwrap_or(0)).filter(is_active).collect()
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        bound!(self, cuCtxSynchronize())
+    }
+
     fn allocate(&self, bytes: usize) -> Result<*mut u8> {
         let (mut address, ordinal) = (0, self.identity.ordinal);
         bound!(self, cuMemAlloc_v2(&mut address, bytes)).map_err(|error| {
@@ -182,8 +201,30 @@ impl Driver for Cuda {
 
     unsafe fn free(&self, address: *mut u8) {
         // `cuMemFree` usually waits by itself, but is not documented to.
-        let _ = bound!(self, cuCtxSynchronize());
+        let _ = self.synchronize();
         let _ = bound!(self, cuMemFree_v2(address as u64));
+    }
+
+    unsafe fn export(&self, allocation: *mut u8) -> Result<IpcHandle> {
+        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+        bound!(self, cuIpcGetMemHandle(&mut handle, allocation as u64))?;
+        Ok(handle.reserved.map(|byte| byte as u8))
+    }
+
+    fn import(&self, handle: &IpcHandle) -> Result<(*mut u8, usize)> {
+        let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as c_char) };
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        let (mut address, mut start, mut size) = (0, 0, 0);
+        bound!(self, cuIpcOpenMemHandle_v2(&mut address, handle, flags))?;
+        // SAFETY: it was just mapped, and is used no more.
+        let close = |_: &Error| unsafe { self.close_import(address as *mut u8) };
+        bound!(self, cuMemGetAddressRange_v2(&mut start, &mut size, address)).inspect_err(close)?;
+        Ok((address as *mut u8, size - (address - start) as usize))
+    }
+
+    unsafe fn close_import(&self, address: *mut u8) {
+        let _ = self.synchronize();
+        let _ = bound!(self, cuIpcCloseMemHandle(address as u64));
     }
 
     unsafe fn pin(&self, host: *mut u8, bytes: usize) -> Result<()> {

@@ -4,7 +4,7 @@
 
 use std::ops::DerefMut;
 
-use allcomm::{Device, Result, Stream};
+use allcomm::{Device, DeviceArray, Result, Stream};
 
 use super::{Contender, PlainMpi};
 use crate::bench::arrays::{Arrays, zeros};
@@ -95,5 +95,44 @@ impl Contender for PcieFloor {
 
     fn is_reference(&self) -> bool {
         true
+    }
+}
+
+/// What the GPU's memory allows: one process reads and writes the bytes that all ranks do.
+pub struct DeviceCopy([DeviceArray<f64>; 2]);
+
+impl DeviceCopy {
+    pub fn new(case: Case, stream: &Stream) -> Result<Self> {
+        let len =
+            if case.place.rank == 0 { case.place.ranks * case.bytes / size_of::<f64>() } else { 0 };
+        Ok(Self([DeviceArray::zeros(stream, len)?, DeviceArray::zeros(stream, len)?]))
+    }
+}
+
+impl Contender for DeviceCopy {
+    fn call(&mut self, _: &mut Arrays) -> Result<()> {
+        let [src, dst] = &mut self.0;
+        cuda::copy_within(src, dst)
+    }
+
+    fn is_reference(&self) -> bool {
+        true
+    }
+}
+
+/// Another contender, after a kernel for which each process must have its turn on the GPU.
+pub struct AfterKernel<'a> {
+    pub stream: &'a Stream,
+    pub inner: Box<dyn Contender + 'a>,
+}
+
+impl Contender for AfterKernel<'_> {
+    fn call(&mut self, arrays: &mut Arrays) -> Result<()> {
+        cuda::launch_kernel(self.stream)?;
+        self.inner.call(arrays)
+    }
+
+    fn is_reference(&self) -> bool {
+        self.inner.is_reference()
     }
 }

@@ -14,7 +14,7 @@ use super::arrays::Arrays;
 use super::collectives::Case;
 use super::job::Job;
 use super::nccl::Nccl;
-use device::{CopyMpi, PcieFloor, PlainNccl};
+use device::{AfterKernel, CopyMpi, DeviceCopy, PcieFloor, PlainNccl};
 use host::LocalCopy;
 pub use host::PlainMpi;
 
@@ -38,6 +38,10 @@ pub struct Entry<'a> {
 impl<'a> Entry<'a> {
     pub fn new(name: impl ToString, contender: impl Contender + 'a) -> Self {
         Self { name: name.to_string(), contender: Box::new(contender) }
+    }
+
+    pub fn after_kernel(self, stream: &'a Stream) -> Self {
+        Self::new(self.name, AfterKernel { stream, inner: self.contender })
     }
 }
 
@@ -66,18 +70,20 @@ pub enum Peer {
     Nccl,
     /// Device, for reference: every rank copies its source down and its destination up, at once
     PcieFloor,
+    /// Device, for reference: rank 0 alone copies as many bytes as all ranks' larger arrays hold
+    DeviceCopy,
 }
 
 impl Peer {
     pub fn memory(self) -> Memory {
         match self {
             Self::Mpi | Self::Copy => Memory::Host,
-            Self::CopyMpi | Self::CopyMpiPinned | Self::Nccl | Self::PcieFloor => Memory::Device,
+            _ => Memory::Device,
         }
     }
 
     pub fn is_default(self) -> bool {
-        self != Self::Copy
+        !matches!(self, Self::Copy | Self::DeviceCopy)
     }
 }
 
@@ -128,6 +134,7 @@ impl<'a> Lineup<'a> {
                 Peer::CopyMpi => Entry::new(peer, CopyMpi::pageable(case, stream())?),
                 Peer::CopyMpiPinned => Entry::new(peer, CopyMpi::pinned(case, stream())?),
                 Peer::PcieFloor => Entry::new(peer, PcieFloor::new(case, stream().device())?),
+                Peer::DeviceCopy => Entry::new(peer, DeviceCopy::new(case, stream())?),
                 Peer::Nccl => match &self.nccl {
                     Some(Ok(nccl)) => Entry::new(peer, PlainNccl { case, nccl, stream: stream() }),
                     _ => continue,

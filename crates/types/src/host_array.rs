@@ -2,18 +2,17 @@
 
 use std::ops::{Deref, DerefMut};
 
-use allcomm_types::{Element, Layout, Result, zeroed_vec};
+use crate::{Element, Layout, Result, zeroed_vec};
 
 /// A contiguous array in host memory, with a shape and a memory order. It dereferences to a slice
 /// of its elements in that order.
 ///
 /// ```
-/// use allcomm::{HostArray, Layout, Order};
-///
+/// # use allcomm_types::{HostArray, Layout, Order};
 /// let mut matrix = HostArray::<f64>::zeros(Layout::new([5, 2], Order::Fortran))?;
 /// matrix[5] = 1.0; // the top of the second column
 /// assert_eq!(matrix.layout().shape(), [5, 2]);
-/// # Ok::<(), allcomm::Error>(())
+/// # Ok::<(), allcomm_types::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct HostArray<T> {

@@ -1,0 +1,49 @@
+//! An array in pinned host memory.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+
+use allcomm_types::{Element, Layout, Result};
+
+use crate::PinnedPool;
+use crate::pool::Block;
+
+/// Host memory that a GPU copies to and from at the full speed of its bus. It dereferences to a slice,
+/// and unlike write-combined memory is as quick for the CPU to read as any.
+#[derive(Debug)]
+pub struct PinnedArray<T> {
+    block: Block,
+    element: PhantomData<T>,
+}
+
+impl<T: Element> PinnedArray<T> {
+    /// `len` zeros from `pool`, which is usually [`Device::pinned_pool`](crate::Device::pinned_pool).
+    pub fn zeros(pool: &PinnedPool, len: usize) -> Result<Self> {
+        let block = Block::new(&pool.0, Layout::from(len).bytes(T::TYPE)?, None)?;
+        let mut array = Self { block, element: PhantomData };
+        array.fill(T::default());
+        Ok(array)
+    }
+
+    fn elements(&self) -> NonNull<[T]> {
+        let first = NonNull::new(self.block.as_ptr().cast()).unwrap_or(NonNull::dangling());
+        NonNull::slice_from_raw_parts(first, self.block.size / size_of::<T>())
+    }
+}
+
+impl<T: Element> Deref for PinnedArray<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the block is ours and aligned, pinned memory starts as zeros, and any bits are a `T`.
+        unsafe { self.elements().as_ref() }
+    }
+}
+
+impl<T: Element> DerefMut for PinnedArray<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as above, and it is borrowed exclusively.
+        unsafe { self.elements().as_mut() }
+    }
+}

@@ -1,0 +1,184 @@
+//! Which memory a pool has, and which stream may use each free part of it.
+//!
+//! A freed block may still be in use by work on its stream, so it goes to that stream's *lane*, where
+//! only that stream can take it: its later work comes after anyway. A block moves on to the common
+//! list once the stream is seen to be idle, or to another lane once that lane's stream has been made
+//! to wait. So a warm allocation or free makes no driver call.
+
+use allcomm_types::units::Bytes;
+use allcomm_types::{Error, ErrorKind, Result};
+
+use super::PoolSize;
+use super::free_list::{FreeList, Run};
+use crate::{Device, Event, Pinned, Slab, Stream};
+
+/// Blocks are aligned as the driver's own allocations are.
+const ALIGNMENT: usize = 256;
+
+/// Slabs are whole pages of the GPU. They double the pool, but by no more than [`MAX_GROWTH`].
+const PAGE: usize = 2 << 20;
+const MAX_GROWTH: usize = 256 << 20;
+
+enum Memory {
+    Device(Slab),
+    Host(Pinned),
+}
+
+impl Memory {
+    fn run(&self, len: usize) -> Run {
+        let start = match self {
+            Self::Device(slab) => slab.as_ptr(),
+            Self::Host(pinned) => pinned.as_ptr(),
+        };
+        Run { at: start as usize, len, is_first: true }
+    }
+}
+
+struct Lane {
+    stream: Stream,
+    /// For a stream that may be destroyed at any time: where it had got to at the last free.
+    end: Option<Event>,
+    free: FreeList,
+}
+
+impl Lane {
+    fn is_idle(&self) -> bool {
+        self.end.as_ref().map_or_else(|| self.stream.is_idle(), Event::is_done).unwrap_or(false)
+    }
+
+    /// Puts `stream`'s later work behind all that may use this lane's blocks, or with none waits here.
+    fn precede(&self, stream: Option<&Stream>) -> Result<()> {
+        match (&self.end, stream) {
+            // SAFETY: the stream is live.
+            (Some(end), Some(stream)) => unsafe { end.hold(stream.raw()) },
+            (Some(end), None) => end.synchronize(),
+            (None, Some(stream)) => stream.wait_for(&self.stream),
+            (None, None) => self.stream.synchronize(),
+        }
+    }
+}
+
+pub(super) struct Heap {
+    device: Device,
+    is_pinned: bool,
+    maximum: usize,
+    slabs: Vec<(Run, Memory)>,
+    pub reserved: usize,
+    common: FreeList,
+    lanes: Vec<Lane>,
+}
+
+impl Heap {
+    pub fn new(device: &Device, size: PoolSize, is_pinned: bool) -> Result<Self> {
+        let PoolSize { initial, maximum } = size;
+        if initial > maximum {
+            let (initial, maximum) = (Bytes(initial), Bytes(maximum));
+            let message = format!("a pool can't start at {initial}, past its maximum of {maximum}");
+            return Err(Error::invalid(message));
+        }
+        let (device, slabs, common, lanes) = (device.clone(), vec![], FreeList::default(), vec![]);
+        // A request of exactly the maximum must fit.
+        let maximum = maximum.min(isize::MAX as usize).next_multiple_of(ALIGNMENT);
+        let mut heap = Self { device, is_pinned, maximum, slabs, reserved: 0, common, lanes };
+        if initial > 0 {
+            heap.add_slab(initial.min(maximum).next_multiple_of(ALIGNMENT))?;
+        }
+        Ok(heap)
+    }
+
+    /// A block that work enqueued on `stream` from now on may use. `size` is not 0.
+    pub fn allocate(&mut self, size: usize, stream: Option<&Stream>) -> Result<Run> {
+        let len = size.checked_next_multiple_of(ALIGNMENT).filter(|&len| len <= self.maximum);
+        let len = len.ok_or_else(|| self.exhausted(size))?;
+        let own = self.lanes.iter_mut().find(|lane| stream.is_some_and(|it| it.is(&lane.stream)));
+        match own.and_then(|lane| lane.free.take(len)).or_else(|| self.common.take(len)) {
+            Some(run) => Ok(run),
+            None => self.find_room(len, stream)?.ok_or_else(|| self.exhausted(size)),
+        }
+    }
+
+    /// Tries each way to make room, the cheapest for the streams first.
+    #[cold]
+    fn find_room(&mut self, len: usize, stream: Option<&Stream>) -> Result<Option<Run>> {
+        for mut lane in self.lanes.extract_if(.., |lane| lane.free.is_empty() || lane.is_idle()) {
+            self.common.absorb(&mut lane.free);
+        }
+        if let Some(run) = self.common.take(len).or_else(|| self.grow(len).ok().flatten()) {
+            return Ok(Some(run));
+        }
+        if let Some(stream) = stream {
+            self.lanes.iter().try_for_each(|lane| lane.precede(Some(stream)))?;
+            let (own, mut all) = (self.lane(stream)?, std::mem::take(&mut self.common));
+            self.lanes.iter_mut().for_each(|lane| all.absorb(&mut lane.free));
+            let run = all.take(len);
+            self.lanes[own].free = all;
+            if run.is_some() {
+                return Ok(run);
+            }
+        }
+        self.trim().and_then(|()| self.grow(len))
+    }
+
+    /// `None` if that would pass the maximum.
+    fn grow(&mut self, len: usize) -> Result<Option<Run>> {
+        let room = self.maximum - self.reserved;
+        if len > room {
+            return Ok(None);
+        }
+        let generous = len.max(self.reserved.min(MAX_GROWTH)).next_multiple_of(PAGE).min(room);
+        self.add_slab(generous).or_else(|error| match error.kind() {
+            ErrorKind::OutOfMemory if len < generous => self.add_slab(len),
+            _ => Err(error),
+        })?;
+        Ok(self.common.take(len))
+    }
+
+    fn add_slab(&mut self, len: usize) -> Result<()> {
+        let memory = match self.is_pinned {
+            true => Memory::Host(Pinned::new(&self.device, len)?),
+            false => Memory::Device(Slab::new(&self.device, len)?),
+        };
+        self.common.insert(memory.run(len));
+        self.slabs.push((memory.run(len), memory));
+        self.reserved += len;
+        Ok(())
+    }
+
+    #[cold]
+    fn exhausted(&self, size: usize) -> Error {
+        let (held, maximum) = (self.reserved, self.maximum);
+        let message = format!(
+            "can't allocate {size} bytes from a pool that holds {held} bytes, and may hold {maximum}"
+        );
+        Error::new(ErrorKind::OutOfMemory, message)
+    }
+
+    /// Finds or makes `stream`'s lane, which from then on covers the work on it so far.
+    fn lane(&mut self, stream: &Stream) -> Result<usize> {
+        let index = self.lanes.iter().position(|lane| lane.stream.is(stream));
+        if index.is_none() {
+            let end = (!stream.is_durable()).then(|| Event::new(&self.device)).transpose()?;
+            self.lanes.push(Lane { stream: stream.clone(), end, free: FreeList::default() });
+        }
+        let index = index.unwrap_or(self.lanes.len() - 1);
+        self.lanes[index].end.as_ref().map_or(Ok(()), |end| end.record(stream)).map(|()| index)
+    }
+
+    /// Takes back a block that work so far on `stream` may use.
+    pub fn free(&mut self, run: Run, stream: Option<&Stream>) {
+        match stream.map(|stream| self.lane(stream).map_err(|_| stream.synchronize())) {
+            Some(Ok(lane)) => self.lanes[lane].free.insert(run),
+            // A stream that fails has no work left.
+            Some(Err(_)) | None => self.common.insert(run),
+        }
+    }
+
+    /// Waits for the lanes, and gives the slabs that are wholly free back to the driver.
+    pub fn trim(&mut self) -> Result<()> {
+        self.lanes.iter().try_for_each(|lane| lane.precede(None))?;
+        self.lanes.drain(..).for_each(|mut lane| self.common.absorb(&mut lane.free));
+        self.slabs.retain(|&(run, _)| !self.common.take_whole(run));
+        self.reserved = self.slabs.iter().map(|(run, _)| run.len).sum();
+        Ok(())
+    }
+}

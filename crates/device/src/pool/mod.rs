@@ -1,0 +1,222 @@
+//! Pools of device memory and of pinned host memory.
+//!
+//! They cut blocks from the driver's plain allocations. The driver's own pools won't do: another
+//! process can't open their memory through an IPC handle, and their limit is only approximate.
+
+mod free_list;
+mod heap;
+mod stats;
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use allcomm_types::units::{normalize, parse_bytes};
+use allcomm_types::{Error, Result};
+
+use crate::{Device, Stream, lock};
+use free_list::Run;
+use heap::Heap;
+pub use stats::{PoolStats, Tally};
+
+/// How much memory a pool takes from the driver at first, and at most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct PoolSize {
+    initial: usize,
+    maximum: usize,
+}
+
+impl Default for PoolSize {
+    fn default() -> Self {
+        Self { initial: 0, maximum: usize::MAX }
+    }
+}
+
+impl PoolSize {
+    /// Nothing at first, and no limit.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The bytes to take at once.
+    pub fn initial(self, bytes: usize) -> Self {
+        Self { initial: bytes, ..self }
+    }
+
+    /// The bytes never to exceed, rounded up to a multiple of 256.
+    pub fn maximum(self, bytes: usize) -> Self {
+        Self { maximum: bytes, ..self }
+    }
+
+    /// From the value of `ALLCOMM_POOL_SIZE`.
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        let plain = normalize(text);
+        let (initial, maximum) = plain.split_once("..").unwrap_or((&plain, &plain));
+        let bytes =
+            |text: &str, unset| if text.is_empty() { Some(unset) } else { parse_bytes(text) };
+        match (bytes(initial, 0), bytes(maximum, usize::MAX)) {
+            (Some(initial), Some(maximum)) if initial <= maximum => Ok(Self { initial, maximum }),
+            _ => Err(Error::invalid(format!(
+                "ALLCOMM_POOL_SIZE is {text:?}, but accepts a size such as 512MiB or 1.5 GB, or an \
+                 initial and a maximum size such as 64MiB..2GiB"
+            ))),
+        }
+    }
+}
+
+/// Device memory that is quick to allocate and free, in stream order. Cloning is cheap.
+///
+/// A freed block is at once ready for the same stream. Another stream gets it only behind the work that
+/// was enqueued before the free. Each GPU has a [default pool](Device::pool).
+///
+/// ```no_run
+/// # use allcomm_device::{Device, DeviceBuffer, Pool, PoolSize};
+/// # fn main() -> allcomm_types::Result<()> {
+/// let device = Device::open(0)?;
+/// let pool = Pool::new(&device, PoolSize::new().maximum(1 << 30))?;
+/// let solver = pool.scope();
+/// let buffer = DeviceBuffer::new_in(&device.new_stream()?, 1000, &solver)?;
+/// assert_eq!((solver.stats().bytes.current, pool.stats().count.total), (1000, 1));
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Pool(Arc<Scope>);
+
+struct Scope {
+    device: Device,
+    heap: Arc<Mutex<Heap>>,
+    stats: Mutex<PoolStats>,
+    outer: Option<Pool>,
+}
+
+impl Pool {
+    /// A pool of its own.
+    pub fn new(device: &Device, size: PoolSize) -> Result<Self> {
+        Self::of(device, size, false)
+    }
+
+    fn of(device: &Device, size: PoolSize, is_pinned: bool) -> Result<Self> {
+        let heap = Arc::new(Mutex::new(Heap::new(device, size, is_pinned)?));
+        let (device, stats) = (device.clone(), Mutex::default());
+        Ok(Self(Arc::new(Scope { device, heap, stats, outer: None })))
+    }
+
+    /// The same memory, with statistics of its own. What is allocated through it counts here too.
+    pub fn scope(&self) -> Self {
+        let (device, heap, stats) = (self.0.device.clone(), self.0.heap.clone(), Mutex::default());
+        Self(Arc::new(Scope { device, heap, stats, outer: Some(self.clone()) }))
+    }
+
+    /// The GPU.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// What has been allocated through this pool or scope, and the scopes within it.
+    pub fn stats(&self) -> PoolStats {
+        *lock(&self.0.stats)
+    }
+
+    /// The bytes that the pool holds, in use or free.
+    pub fn reserved_bytes(&self) -> usize {
+        lock(&self.0.heap).reserved
+    }
+
+    /// Gives the driver back what memory it can. It waits for the GPU.
+    pub fn trim(&self) -> Result<()> {
+        lock(&self.0.heap).trim()
+    }
+
+    fn count(&self, note: impl Fn(&mut PoolStats)) {
+        let scopes = std::iter::successors(Some(self), |scope| scope.0.outer.as_ref());
+        scopes.for_each(|scope| note(&mut lock(&scope.0.stats)));
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pool({} bytes on {:?})", self.reserved_bytes(), self.device())
+    }
+}
+
+/// A [`Pool`] of pinned host memory, for [`PinnedArray`](crate::PinnedArray)s.
+#[derive(Clone, Debug)]
+pub struct PinnedPool(pub(crate) Pool);
+
+impl PinnedPool {
+    /// A pool of its own.
+    pub fn new(device: &Device, size: PoolSize) -> Result<Self> {
+        Pool::of(device, size, true).map(Self)
+    }
+
+    /// As [`Pool::scope`].
+    pub fn scope(&self) -> Self {
+        Self(self.0.scope())
+    }
+
+    /// As [`Pool::stats`].
+    pub fn stats(&self) -> PoolStats {
+        self.0.stats()
+    }
+
+    /// As [`Pool::reserved_bytes`].
+    pub fn reserved_bytes(&self) -> usize {
+        self.0.reserved_bytes()
+    }
+
+    /// As [`Pool::trim`].
+    pub fn trim(&self) -> Result<()> {
+        self.0.trim()
+    }
+}
+
+/// Memory from a pool, which goes back when dropped.
+#[derive(Debug)]
+pub(crate) struct Block {
+    pub pool: Pool,
+    /// The stream whose work may use it; none for pinned memory.
+    pub stream: Option<Stream>,
+    pub size: usize,
+    run: Option<Run>,
+}
+
+impl Block {
+    pub fn new(pool: &Pool, size: usize, stream: Option<&Stream>) -> Result<Self> {
+        if let Some(other) = stream.map(Stream::device).filter(|&other| other != pool.device()) {
+            let message =
+                format!("the stream is on {other:?}, but the pool on {:?}", pool.device());
+            return Err(Error::invalid(message));
+        }
+        let run = (size > 0).then(|| lock(&pool.0.heap).allocate(size, stream)).transpose()?;
+        run.inspect(|_| pool.count(|stats| stats.allocated(size)));
+        Ok(Self { pool: pool.clone(), stream: stream.cloned(), size, run })
+    }
+
+    /// Null if it is empty.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.run.map_or(0, |run| run.at) as *mut u8
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Some(run) = self.run {
+            lock(&self.pool.0.heap).free(run, self.stream.as_ref());
+            self.pool.count(|stats| stats.freed(self.size));
+        }
+    }
+}
+
+#[test]
+fn the_variable_gives_one_size_or_two() {
+    let sizes = |text| PoolSize::parse(text).map(|size| (size.initial, size.maximum));
+    assert_eq!(sizes("512MiB").unwrap(), (512 << 20, 512 << 20));
+    assert_eq!(sizes("1.5 GB").unwrap(), (1_500_000_000, 1_500_000_000));
+    assert_eq!(sizes("1k .. 2K").unwrap(), (1024, 2048));
+    assert_eq!(sizes("..1k").unwrap(), (0, 1024));
+    assert_eq!(sizes(" ").unwrap(), (0, usize::MAX));
+    for bad in ["lots", "-1", "2k..1k", "1,5GB"] {
+        assert!(sizes(bad).unwrap_err().to_string().contains("ALLCOMM_POOL_SIZE"));
+    }
+}

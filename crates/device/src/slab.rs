@@ -1,0 +1,134 @@
+//! Device allocations that another process can map, and the mappings of theirs.
+//!
+//! CUDA forbids freeing memory that another process still has mapped. So whoever hands out a slab's
+//! handle holds a [`Lease`], which keeps the memory past its owner until the mapping is closed.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use allcomm_types::Result;
+
+use crate::driver::IpcHandle;
+use crate::{Allocation, Device, lock};
+
+/// A device's slabs, by address.
+#[derive(Default)]
+pub(crate) struct Slabs(Mutex<BTreeMap<usize, Lease>>);
+
+impl Slabs {
+    pub fn holding(&self, address: *const u8) -> Option<Lease> {
+        let slabs = lock(&self.0);
+        let (start, lease) = slabs.range(..=address as usize).next_back()?;
+        (address as usize - start < lease.0.memory.size()).then(|| lease.clone())
+    }
+}
+
+/// An allocation that can be found by any address within it.
+#[derive(Debug)]
+pub struct Slab(Lease);
+
+/// Keeps a slab's memory allocated.
+#[derive(Clone, Debug)]
+pub struct Lease(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    memory: Allocation,
+    id: u64,
+    handle: OnceLock<IpcHandle>,
+    is_retired: AtomicBool,
+}
+
+impl Slab {
+    /// Allocates `size` bytes, which are not 0.
+    pub fn new(device: &Device, size: usize) -> Result<Self> {
+        static LAST_ID: AtomicU64 = AtomicU64::new(0);
+        let memory = Allocation::new(device, size)?;
+        let id = LAST_ID.fetch_add(1, Ordering::Relaxed) + 1;
+        let (handle, is_retired) = Default::default();
+        let lease = Lease(Arc::new(Shared { memory, id, handle, is_retired }));
+        lock(&device.slabs().0).insert(lease.as_ptr() as usize, lease.clone());
+        Ok(Self(lease))
+    }
+}
+
+impl std::ops::Deref for Slab {
+    type Target = Lease;
+
+    fn deref(&self) -> &Lease {
+        &self.0
+    }
+}
+
+impl Drop for Slab {
+    fn drop(&mut self) {
+        self.0.0.is_retired.store(true, Ordering::Relaxed);
+        lock(&self.0.0.memory.device().slabs().0).remove(&(self.as_ptr() as usize));
+    }
+}
+
+impl Lease {
+    /// Where the slab starts.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.memory.as_ptr()
+    }
+
+    /// Its length in bytes.
+    pub fn size(&self) -> usize {
+        self.0.memory.size()
+    }
+
+    /// Above 0, and unlike an address never used again in this process.
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// Whether only leases keep it.
+    pub fn is_retired(&self) -> bool {
+        self.0.is_retired.load(Ordering::Relaxed)
+    }
+
+    /// What another process needs for a [`Mapping`].
+    pub fn handle(&self) -> Result<IpcHandle> {
+        if let Some(&handle) = self.0.handle.get() {
+            return Ok(handle);
+        }
+        // SAFETY: it is the start of a live allocation.
+        let handle = unsafe { self.0.memory.device().driver().export(self.as_ptr()) }?;
+        Ok(*self.0.handle.get_or_init(|| handle))
+    }
+}
+
+/// Another process's allocation on the same GPU.
+#[derive(Debug)]
+pub struct Mapping {
+    device: Device,
+    address: usize,
+    size: usize,
+}
+
+impl Mapping {
+    /// Maps it.
+    pub fn open(device: &Device, handle: &IpcHandle) -> Result<Self> {
+        let (address, size) = device.driver().import(handle)?;
+        Ok(Self { device: device.clone(), address: address as usize, size })
+    }
+
+    /// Its address in this process.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.address as *mut u8
+    }
+
+    /// Its length in bytes.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is its only owner, and the driver waits for work that still uses it.
+        unsafe { self.device.driver().close_import(self.as_ptr()) }
+    }
+}
