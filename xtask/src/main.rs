@@ -5,6 +5,7 @@ mod cargo;
 mod codegen;
 mod demo;
 mod packages;
+mod profile;
 mod setup;
 mod test;
 
@@ -19,6 +20,9 @@ usage: cargo xtask TASK
   test                  run every test that this machine can
     --heavy             also those that take minutes or gigabytes
     --mpi openmpi|mpich only the MPI tests, against that MPI
+  profile --shape AxB   time a worker's calls by phase; it takes `allcomm profile`'s options, and
+    --ranks N           the ranks to launch (default 2)
+    --nodes N           the network namespaces to spread them over, as root
   bundle                put binaries and a script in bundle/, for nodes with no Rust
   codegen [nccl|ptx]    regenerate the NCCL bindings, the kernels' PTX, or both
   setup                 install MPI and libclang if missing, as the tasks above do
@@ -30,6 +34,7 @@ fn main() -> ExitCode {
     let result = match args[..] {
         ["demo"] => demo::run(),
         ["test", ref options @ ..] => test::run(options),
+        ["profile", ref options @ ..] => profile::run(options),
         ["bundle"] => bundle::run(),
         ["codegen", ref what @ ..] => codegen::run(what),
         ["setup"] => setup::prepare(None).map(drop),

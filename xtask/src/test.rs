@@ -13,7 +13,8 @@ use crate::cargo::{self, Workspace};
 use crate::packages::{self, Need};
 use crate::{Result, execute, setup, unknown};
 
-const MPI_PACKAGES: [&str; 5] = ["-p", "allcomm", "-p", "allcomm-cli", "--all-features"];
+const MPI_PACKAGES: [&str; 7] =
+    ["-p", "allcomm", "-p", "allcomm-worker", "-p", "allcomm-cli", "--all-features"];
 
 pub fn run(mut options: &[&str]) -> Result {
     let (mut heavy, mut wanted) = (false, None);
@@ -71,7 +72,7 @@ pub fn run(mut options: &[&str]) -> Result {
     Ok(())
 }
 
-fn hosts(flavor: Flavor) -> Result {
+pub fn hosts(flavor: Flavor) -> Result {
     if flavor == Flavor::Mpich {
         return Err("MPICH can hang on more than two hosts that share a machine".into());
     }

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use allcomm_cli::{bench, check};
+use allcomm_cli::{bench, check, profile};
 use clap::Parser;
 
 /// Describes, checks and times collectives. Run it under mpirun.
@@ -15,6 +15,8 @@ enum Command {
     Check(check::Arguments),
     /// Time collectives beside plain MPI or NCCL, in the same run
     Bench(bench::Arguments),
+    /// Time a worker's first and later calls by phase, and write a timeline
+    Profile(profile::Arguments),
 }
 
 fn info() -> allcomm::Result<ExitCode> {
@@ -31,6 +33,7 @@ fn main() -> ExitCode {
         Command::Info => info(),
         Command::Check(arguments) => check::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
+        Command::Profile(arguments) => profile::run(&arguments),
     };
     outcome.unwrap_or_else(|error| {
         // One write, so that the ranks' lines don't mix.

@@ -16,11 +16,16 @@ macro_rules! collectives {
 
         impl Collective {
             const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            #[inline]
+            pub fn name(self) -> &'static str {
+                [$($name,)*][self as usize]
+            }
         }
 
         impl fmt::Display for Collective {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self { $(Self::$variant => $name,)* })
+                f.pad(self.name())
             }
         }
     };
@@ -47,6 +52,7 @@ collectives! {
     SplitByNode => "split_by_node",
     Subset => "subset",
     Handle => "raw_handle",
+    SharedArray => "shared_array",
     ExactSum => "exact_sum",
     ExactDot => "exact_dot",
 }

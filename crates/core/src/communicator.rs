@@ -18,6 +18,7 @@ use crate::mpi::{Comm, ffi};
 use crate::placement::Placement;
 use crate::queue::Queue;
 use crate::record::Stats;
+use crate::timeline;
 use crate::topology::Topology;
 
 /// Joins all the ranks that the launcher started. Without a launcher, that is this process alone.
@@ -122,7 +123,8 @@ impl Communicator {
         let resolved = config
             .resolve(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into()));
         let settings = resolved.clone().unwrap_or_default();
-        let survey = || {
+        let mut origin = 0;
+        let mut survey = || {
             let watch =
                 Watch::new(Limits { warn_after: settings.warn_after, timeout: settings.timeout });
             // SAFETY: the caller's promise.
@@ -131,6 +133,7 @@ impl Communicator {
             let leaders = comm.all_gather(&[node.broadcast(comm.rank() as u32, 0)?])?;
             let topology = Topology::new(comm.rank(), leaders.into_iter());
             let placement = Placement::survey(&node, settings.device.clone(), comm.rank() == 0)?;
+            origin = comm.broadcast(timeline::now(), 0)?;
             Ok(Facts::new(
                 comm,
                 Arc::new(settings.clone()),
@@ -144,6 +147,12 @@ impl Communicator {
             true => world.shared.facts.placement.device().map(drop),
             false => Ok(()),
         });
+        let trace = |path| timeline::start(path, origin, world.local_rank() == 0);
+        let local = local.and_then(|()| settings.trace.as_deref().map_or(Ok(()), trace));
+        if settings.stats {
+            allcomm_types::trace::start_timing();
+            world.shared.facts.link.mailbox().reports_waits = world.rank() == 0;
+        }
         let common = settings.common();
         let call = Call { digest: digest(&common) as u32, ..Call::bare(Collective::Init) };
         world.engine().perform(&call, |engine| {

@@ -1,6 +1,7 @@
 //! The settings: what a program asks for, and what results with the environment's variables.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use allcomm_device::Device;
@@ -53,7 +54,7 @@ const MAX_CHUNK: usize = 4 << 20;
 ///
 /// Each has a method and an environment variable. A method wins over its variable, and an empty
 /// variable counts as unset. In values, letter case and spaces don't matter. All settings but the
-/// device must be the same on every rank.
+/// device and the trace must be the same on every rank.
 ///
 /// ```
 /// use std::time::Duration;
@@ -72,6 +73,7 @@ pub struct Config {
     reproducible: Option<bool>,
     check: Option<bool>,
     stats: Option<bool>,
+    trace: Option<PathBuf>,
     chunk_size: Option<usize>,
     device: Option<DeviceChoice>,
 }
@@ -133,9 +135,16 @@ impl Config {
         Self { check: Some(true), ..self }
     }
 
-    /// `ALLCOMM_STATS=1`: time every call, and print a table by route on standard error at exit.
+    /// `ALLCOMM_STATS=1`: time every call, and print on standard error at exit a table by route, and
+    /// the rank that the others waited for most.
     pub fn stats(self, on: bool) -> Self {
         Self { stats: Some(on), ..self }
+    }
+
+    /// `ALLCOMM_TRACE`: a file for a timeline of all ranks, which Perfetto opens. It is written at exit,
+    /// and a process keeps to the first that it is given.
+    pub fn trace(self, path: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(path.into()), ..self }
     }
 
     /// `ALLCOMM_CHUNK_SIZE`: how many bytes a pipeline handles at a time, from 64 B to 4 MiB. By
@@ -181,6 +190,9 @@ impl Config {
                 .unwrap_or(false),
             check: variables.choice("CHECK", self.check, SWITCH)?.unwrap_or(true),
             stats: variables.choice("STATS", self.stats, SWITCH)?.unwrap_or(false),
+            trace: self.trace.or_else(|| {
+                lookup("ALLCOMM_TRACE").filter(|path| !path.is_empty()).map(Into::into)
+            }),
             chunk_size: variables.get(
                 "CHUNK_SIZE",
                 self.chunk_size,
@@ -243,6 +255,7 @@ pub(crate) struct Settings {
     pub reproducible: bool,
     pub check: bool,
     pub stats: bool,
+    pub trace: Option<PathBuf>,
     pub chunk_size: Option<usize>,
     pub device: Option<DeviceChoice>,
 }
@@ -257,6 +270,7 @@ impl Default for Settings {
             reproducible: false,
             check: true,
             stats: false,
+            trace: None,
             chunk_size: None,
             device: None,
         }

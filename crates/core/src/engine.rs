@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use allcomm_device::Pinned;
 use allcomm_types::plan::Plan;
+use allcomm_types::trace::{Phase, Span};
 use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::call::{Call, Collective};
@@ -149,6 +150,7 @@ impl Engine {
                 .clone()
                 .during(format!("{}: the communicator no longer works", call.collective)));
         }
+        let _span = Span::call(call.collective.name(), Phase::Copies);
         self.history.begin(call);
         self.comm().watch().begin(call, self.history.number());
         let start = self.facts.settings.stats.then(Instant::now);
@@ -282,6 +284,7 @@ impl Engine {
         if self.host.choice().is_some() {
             return Ok(());
         }
+        let _span = Span::of(Phase::SetUp);
         // The first poll allocates, which would otherwise fall to the first call that is kept waiting.
         link.mailbox().poll(&link.comm, false)?;
         self.host.set_up(&link.comm, topology, settings)
@@ -293,6 +296,7 @@ impl Engine {
         Ok(match &mut self.devices {
             Some(devices) => devices,
             empty => {
+                let _span = Span::of(Phase::SetUp);
                 let device = confirm(&link.comm, placement.device())?;
                 empty.insert(Devices::set_up(
                     &link.comm,
@@ -320,7 +324,12 @@ impl Engine {
         let news = Error::new(kind, format!("rank {rank} {how} after {}", self.history.current()))
             .blaming([rank]);
         self.devices.iter_mut().for_each(Devices::hang_up);
-        link.leave(Farewell { misses: last + 1, news, orderly: true });
+        link.leave(Farewell {
+            misses: last + 1,
+            news,
+            orderly: true,
+            waited: allcomm_types::trace::waited(),
+        });
         if self.facts.settings.stats && self.facts.placement.reports {
             record::add_to_totals(&self.stats);
         }

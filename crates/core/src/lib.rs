@@ -32,6 +32,7 @@ mod host;
 mod info;
 mod interop;
 mod link;
+mod local;
 mod messages;
 mod mpi;
 mod non_blocking;
@@ -43,6 +44,8 @@ mod record;
 mod request;
 mod route;
 mod shaped;
+mod shared_array;
+mod timeline;
 mod topology;
 mod varying;
 
@@ -51,6 +54,7 @@ pub use allcomm_device::{
     PinnedArray, PinnedPool, Pool, PoolSize, PoolStats, Region, Stream, Tally, dlpack,
     encode_strings,
 };
+pub use allcomm_types::trace::{Phase, Profile};
 #[doc(hidden)]
 pub use allcomm_types::units;
 pub use allcomm_types::{
@@ -60,9 +64,11 @@ pub use buffer::{Buffer, BufferMut, OnGpu, Owned};
 pub use communicator::{Communicator, init, init_with};
 pub use config::{Config, DeviceRoute, HostRoute};
 pub use info::Info;
+pub use local::layout_of;
 pub use messages::Message;
 pub use record::{Stats, Usage};
 pub use request::{Request, Requests, wait_all};
 pub use route::Route;
 pub use shaped::CutAxis;
+pub use shared_array::SharedArray;
 pub use varying::Parts;

@@ -36,7 +36,7 @@ impl<'a> Side<'a> {
 
     #[inline]
     fn label(&self) -> Label {
-        let verb = if self.mode == Mode::Receive { "receive from" } else { "send to" };
+        let verb = if self.mode == Mode::Receive { "receive" } else { "send" };
         Label { verb, peer: self.peer, tag: Some(self.tag) }
     }
 
@@ -256,7 +256,7 @@ impl Communicator {
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn probe(&self, from: Option<usize>, tag: Option<u32>) -> Result<Message> {
-        let (facts, label) = (&*self.shared.facts, Label { verb: "probe for", peer: from, tag });
+        let (facts, label) = (&*self.shared.facts, Label { verb: "probe", peer: from, tag });
         let find = || {
             runtime::get().check_thread()?;
             from.map_or(Ok(()), |peer| self.check_peer(peer))?;

@@ -97,8 +97,27 @@ pub(crate) fn add_to_totals(stats: &Stats) {
     lock(&TOTALS).get_or_insert_default().merge(stats);
 }
 
-pub(crate) fn take_totals() -> Option<Stats> {
-    lock(&TOTALS).take()
+/// How long each rank had waited for others, when it left the last communicator to report that.
+static WAITS: Mutex<Vec<(usize, Duration)>> = Mutex::new(Vec::new());
+
+pub(crate) fn note_waits(waits: Vec<(usize, Duration)>) {
+    *lock(&WAITS) = waits;
+}
+
+/// What to print at exit, once.
+pub(crate) fn take_report() -> Option<String> {
+    let mut report = format!("collectives by route, on rank 0\n{}", lock(&TOTALS).take()?);
+    let waits = lock(&WAITS);
+    // The rank that arrives last is the one that has no need to wait.
+    if let Some(&(rank, least)) = waits.iter().min_by_key(|wait| wait.1).filter(|_| waits.len() > 1)
+    {
+        let mean =
+            (waits.iter().map(|wait| wait.1).sum::<Duration>() - least) / (waits.len() as u32 - 1);
+        report += &format!(
+            "\nthe others waited most for rank {rank}: {mean:.1?} each, against its {least:.1?}"
+        );
+    }
+    Some(report)
 }
 
 const REMEMBERED: usize = 4;

@@ -99,7 +99,7 @@ fn a_rank_that_leaves_fails_only_what_needs_it() {
                 assert_eq!(world.receive(&mut [0], 2, 0).unwrap(), 1);
                 assert_eq!(fails(world.receive(&mut [0], 2, 0), PeerLeft, &words).ranks(), [2]);
                 world.send(&vec![1; LONG], 1, 0).unwrap();
-                fails(world.probe(None, None), PeerLeft, &["probe for any rank"]);
+                fails(world.probe(None, None), PeerLeft, &["probe from any rank"]);
             }
             1 => assert_eq!(world.receive(&mut vec![0; LONG], 0, 0).unwrap(), LONG),
             _ => world.probe(Some(0), None).and_then(|_| world.send(&[1], 0, 0)).unwrap(),

@@ -1,5 +1,6 @@
 //! One fused pass over all the sources: each result is accumulated in registers and stored once.
 
+use allcomm_types::trace::{Phase, Span};
 use allcomm_types::{ElementType, Op, Reduction};
 use half::{bf16, f16};
 
@@ -29,6 +30,7 @@ pub unsafe fn fold(
     bytes: usize,
     stores: Stores,
 ) {
+    let _span = Span::of(Phase::Reduction);
     let streams = stores == Stores::Streaming && dst.addr().is_multiple_of(16);
     // SAFETY: the caller's promise.
     unsafe { dispatch(reduction, &Job { isa: Isa::best(), ranks, sources, dst, bytes, streams }) };

@@ -31,8 +31,7 @@ impl Node {
         // SAFETY: the caller's promise.
         unsafe {
             if plan.outgoing_blocks() * plan.block <= 64 {
-                let whole = Span { at: 0, len: plan.block };
-                return self.relay_round(header, plan, whole, Stores::Cached, wait);
+                return self.relay_briefly(header, plan, wait);
             }
             let streams = plan.incoming_blocks() * plan.block >= self.tuning.streaming_from;
             let stores = if streams { Stores::Streaming } else { Stores::Cached };
@@ -86,36 +85,69 @@ impl Node {
             let round = (plan.block / ROOTED_ROUNDS).max(MIN_ROUND / plan.outgoing_blocks());
             width = width.min(round.max(1).next_multiple_of(64));
         }
+        // A fold in place would overwrite what the others are still reading.
+        let lends = self.lend(plan, plan.pattern.fold.is_none() || !plan.in_place());
         for window in plan.windows(width) {
-            // SAFETY: the promise made to `run`.
-            if unsafe { self.relay_round(header, plan, window, stores, wait) }? == Verdict::Differed
-            {
+            let len = plan.outgoing_blocks() * window.len;
+            if !lends {
+                // SAFETY: the plan is valid, and the outbox has room for `len` bytes.
+                unsafe { pack(plan, window, self.outbox(len)) };
+            }
+            if self.step(header, wait)? == Verdict::Differed {
                 return Ok(Verdict::Differed);
             }
+            if window.at == 0 {
+                self.take_loans(plan)?;
+            }
+            // If no sender packs, there is no need for rounds.
+            let is_all_lent = self.loans.count() == plan.senders().len();
+            let window = if is_all_lent { Span { at: 0, len: plan.block } } else { window };
+            // SAFETY: equal headers mean that every sender packed this same window, or lent its source.
+            unsafe { self.receive(plan, window, stores) };
+            if is_all_lent {
+                break;
+            }
+        }
+        if self.loans.count() > 0 {
+            self.step(header, wait).and_then(|_| self.settle())?;
         }
         Ok(Verdict::Agreed)
     }
 
+    /// A relay of so few bytes that it needs no choices.
     #[inline(always)]
-    unsafe fn relay_round(
+    unsafe fn relay_briefly(
         &mut self,
         header: &Header,
         plan: &Plan,
-        window: Span,
-        stores: Stores,
         wait: &mut impl Wait,
     ) -> Result<Verdict> {
-        let len = plan.outgoing_blocks() * window.len;
+        let (whole, len) = (Span { at: 0, len: plan.block }, plan.outgoing_blocks() * plan.block);
         // SAFETY: the plan is valid, and the outbox has room for `len` bytes.
-        unsafe { pack(plan, window, self.outbox(len)) };
+        unsafe { pack(plan, whole, self.outbox(len)) };
         let verdict = self.step(header, wait)?;
         if verdict == Verdict::Agreed {
             let mut sources = std::mem::take(&mut self.sources);
-            // SAFETY: equal headers mean that every sender packed this same window.
-            unsafe { deliver(plan, window, |from| self.inbox(from, len), &mut sources, stores) };
+            // SAFETY: equal headers mean that every sender packed as much.
+            unsafe {
+                deliver(plan, whole, |from| self.inbox(from, len), &mut sources, Stores::Cached)
+            };
             self.sources = sources;
         }
         Ok(verdict)
+    }
+
+    unsafe fn receive(&mut self, plan: &Plan, window: Span, stores: Stores) {
+        let mut sources = std::mem::take(&mut self.sources);
+        // Where a parcel would have to start, for this rank's place in it to be its piece of the source.
+        let shift = plan.outgoing_index(plan.rank) * (plan.block - window.len) + window.at;
+        let parcel = |from| match self.loans.source(from) {
+            Some(source) => source.wrapping_add(shift),
+            None => self.inbox(from, plan.outgoing_blocks() * window.len),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { deliver(plan, window, parcel, &mut sources, stores) };
+        self.sources = sources;
     }
 
     /// Each rank folds one share of every window, and the receivers collect the shares.
@@ -136,16 +168,19 @@ impl Node {
             self.tuning.share(plan.size).min(plan.block.div_ceil(plan.size).next_multiple_of(64));
         let len = plan.size * place;
         let mut sources = std::mem::take(&mut self.sources);
-        let (mut verdict, mut previous) = (Verdict::Agreed, None);
+        // Even in place, a share is overwritten only after the step that follows its fold.
+        let (lends, mut verdict, mut previous) = (self.lend(plan, true), Verdict::Agreed, None);
         for window in plan.windows(len).map(Some).chain([None]) {
             let outbox = self.outbox(len);
             if let Some(previous) = previous {
                 let (mine, result) =
                     (plan.folded_by(me, previous), outbox.wrapping_add(me * place));
-                let sources = sources.of((0..plan.size).map(|from| match from == me {
-                    true => plan.src_at(mine),
-                    false => self.inbox(from, len).wrapping_add(me * place),
-                }));
+                let sources =
+                    sources.of((0..plan.size).map(|from| match self.loans.source(from) {
+                        _ if from == me => plan.src_at(mine),
+                        Some(source) => source.wrapping_add(mine.at),
+                        None => self.inbox(from, len).wrapping_add(me * place),
+                    }));
                 // SAFETY: the last step brought every peer's share, and a share fits in a place.
                 unsafe { fold(reduction, plan.size, sources, result, mine.len, Stores::Cached) };
                 if plan.receives() {
@@ -153,7 +188,7 @@ impl Node {
                     unsafe { copy(result, plan.dst_at(mine), mine.len, stores) };
                 }
             }
-            if let Some(window) = window {
+            if let Some(window) = window.filter(|_| !lends) {
                 for to in plan.peers() {
                     let (share, there) =
                         (plan.folded_by(to, window), outbox.wrapping_add(to * place));
@@ -164,6 +199,9 @@ impl Node {
             verdict = self.step(header, wait)?;
             if verdict == Verdict::Differed {
                 break;
+            }
+            if previous.is_none() {
+                self.take_loans(plan)?;
             }
             if let Some(previous) = previous.filter(|_| plan.receives()) {
                 for from in plan.peers() {
@@ -176,6 +214,9 @@ impl Node {
             previous = window;
         }
         self.sources = sources;
+        if self.loans.count() > 0 {
+            self.settle()?;
+        }
         Ok(verdict)
     }
 }

@@ -5,8 +5,7 @@
 //! sender, which a site may deny, so the second step also says whether every read worked. If one
 //! didn't, the ranks start again with an ordinary relay, and never try this again.
 //!
-//! Nothing is ever written to another process. A sender that gives up waiting and frees its buffer
-//! takes no third step, so whatever was read from it is never reported as a result.
+//! Nothing is ever written to another process. A sender that gives up is noticed as for [loans](crate::loans).
 
 use std::ffi::c_void;
 
@@ -75,10 +74,12 @@ impl Node {
                 }
             }
         }
+        self.lend(plan, true);
         if self.step(header, wait)? == Verdict::Differed {
             self.direct = Some(direct);
             return Ok(Some(Verdict::Differed));
         }
+        self.take_loans(plan)?;
         let receive = |from: usize| {
             let (span, parcel) = (plan.incoming(from), self.inbox(from, len).cast::<Sender>());
             // SAFETY: equal headers mean that every sender wrote such a parcel, and a block as long
@@ -87,8 +88,10 @@ impl Node {
                 let sender = parcel.read();
                 let src =
                     parcel.add(1).cast::<*const u8>().add(plan.outgoing_index(plan.rank)).read();
-                if from == plan.rank {
-                    copy(src, plan.dst_at(span), span.len, stores);
+                let lent =
+                    self.loans.source(from).map(|source| source.add(plan.outgoing(plan.rank).at));
+                if from == plan.rank || lent.is_some() {
+                    copy(lent.unwrap_or(src), plan.dst_at(span), span.len, stores);
                     return true;
                 }
                 direct.proven[from] = direct.proven[from] || sender.is_who_it_says();
@@ -100,7 +103,7 @@ impl Node {
         if self.step(&[worked.into(), 0, 0], wait)? == Verdict::Differed || !worked {
             return Ok(None);
         }
-        let _ = self.step(&Header::default(), wait)?;
+        self.settle()?;
         self.direct = Some(direct);
         Ok(Some(Verdict::Agreed))
     }

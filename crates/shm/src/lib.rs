@@ -4,13 +4,16 @@
 //! any [`Plan`](allcomm_types::plan::Plan) on the two.
 
 mod algorithms;
+mod arena;
 mod direct;
 mod handover;
+mod loans;
 mod node;
 mod segment;
 pub mod steps;
 mod tuning;
 
+pub use arena::{Share, process_token};
 pub use handover::{Claim, Offer, Ticket};
 pub use node::{Header, Node, Verdict, Wait};
 pub use segment::{Locator, Segment};

@@ -5,12 +5,14 @@
 //! header and data cross between cores together.
 
 use std::fs::File;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 
 use allcomm_reduce::Sources;
+use allcomm_types::trace::{Phase, Span};
 use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::direct::Direct;
+use crate::loans::{Loan, Loans};
 use crate::steps::{Flags, Steps};
 use crate::{Segment, Tuning};
 
@@ -44,8 +46,14 @@ struct Line {
     flag: AtomicU64,
     header: Header,
     inline: [u8; INLINE],
-    /// In the first slot only: whether its owner holds a claim that proves it is alive.
+    /// Written only in the first step of a long call.
+    loan: Loan,
+    /// The rest is used in the first slot only. Whether its owner holds a claim that proves it is alive.
     claimed: AtomicBool,
+    /// Its owner's process, written before the first step.
+    token: u64,
+    /// The step in which its owner gave up waiting, or 0.
+    gave_up_in: AtomicU64,
 }
 
 #[derive(Debug)]
@@ -71,6 +79,11 @@ impl Slots {
     fn flag(&self, rank: usize, parity: usize) -> &AtomicU64 {
         // SAFETY: `Node` passes only its ranks, whose lines are mapped; the field is atomic.
         unsafe { &(*self.line(rank, parity)).flag }
+    }
+
+    fn gave_up_in(&self, rank: usize) -> &AtomicU64 {
+        // SAFETY: as for `flag`.
+        unsafe { &(*self.line(rank, 0)).gave_up_in }
     }
 
     fn claimed(&self, rank: usize) -> &AtomicBool {
@@ -102,6 +115,7 @@ pub struct Node {
     pub(crate) sources: Sources,
     /// `None` once a direct read has failed.
     pub(crate) direct: Option<Direct>,
+    pub(crate) loans: Loans,
     _claim: Option<File>,
 }
 
@@ -125,6 +139,8 @@ impl Node {
         segment.reserve(rank * area..(rank + 1) * area)?;
         let claim = segment.claim(rank);
         let slots = Slots { segment, stride: area / 2 };
+        // SAFETY: the line is this rank's, and nobody reads it before all have joined.
+        unsafe { (*slots.line(rank, 0)).token = crate::process_token() };
         slots.claimed(rank).store(claim.is_some(), Ordering::Release);
         let (steps, sources) = (Steps::new(rank, size), Sources::default());
         Ok(Self {
@@ -135,6 +151,7 @@ impl Node {
             tuning,
             sources,
             direct: Direct::new(size)?,
+            loans: Loans::default(),
             _claim: claim,
         })
     }
@@ -173,13 +190,13 @@ impl Node {
         // SAFETY: the protocol lets this rank write its slot of this parity.
         unsafe { (*self.slots.line(self.rank, self.steps.writing())).header = *header };
         self.steps.publish(&self.slots);
-        let (mut spins, mut turn) = (wait.spins(), 0);
+        let (_span, mut spins, mut turn) = (Span::of(Phase::Waiting), wait.spins(), 0);
         while self.steps.absent(&self.slots) != 0 {
             if spins > 0 {
                 spins -= 1;
                 std::hint::spin_loop();
             } else {
-                wait.idle(turn, self)?;
+                wait.idle(turn, self).inspect_err(|_| self.give_up())?;
                 turn += 1;
             }
         }
@@ -188,6 +205,37 @@ impl Node {
         let agrees = |rank| unsafe { (*self.slots.line(rank, parity)).header == *header };
         let agreed = (0..self.size).all(|rank| rank == self.rank || agrees(rank));
         Ok(if agreed { Verdict::Agreed } else { Verdict::Differed })
+    }
+
+    #[cold]
+    fn give_up(&self) {
+        self.slots.gave_up_in(self.rank).store(self.steps.number(), Ordering::Relaxed);
+        // Pairs with the fence in `has_deserter`: whoever sees a later write to an array sees this too.
+        fence(Ordering::Release);
+    }
+
+    /// Whether a rank gave up before the end of the last step.
+    pub(crate) fn has_deserter(&self) -> bool {
+        fence(Ordering::Acquire);
+        let step = |rank| self.slots.gave_up_in(rank).load(Ordering::Relaxed);
+        (0..self.size).any(|rank| (1..=self.steps.number()).contains(&step(rank)))
+    }
+
+    pub(crate) fn token(&self, rank: usize) -> u64 {
+        // SAFETY: all have joined, and it is never written again.
+        unsafe { (*self.slots.line(rank, 0)).token }
+    }
+
+    /// Sets the loan of the coming step.
+    pub(crate) fn set_loan(&mut self, loan: Loan) {
+        // SAFETY: the protocol lets this rank write its slot of this parity.
+        unsafe { (*self.slots.line(self.rank, self.steps.writing())).loan = loan };
+    }
+
+    /// The loan that `rank` set for the last step.
+    pub(crate) fn loan(&self, rank: usize) -> Loan {
+        // SAFETY: the protocol lets this rank read all slots of this parity.
+        unsafe { (*self.slots.line(rank, self.steps.reading())).loan }
     }
 
     /// The ranks that this one is waiting for.

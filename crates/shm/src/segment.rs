@@ -18,7 +18,7 @@ use rustix::process::{Resource, getrlimit};
 /// One process's mapping of a shared, zero-filled block of memory.
 #[derive(Debug)]
 pub struct Segment {
-    file: OwnedFd,
+    file: Option<OwnedFd>,
     base: NonNull<u8>,
     len: usize,
 }
@@ -51,8 +51,8 @@ impl Segment {
 
     /// What another process needs to [`open`](Self::open) this segment while it lives.
     pub fn locator(&self) -> Result<Locator> {
-        let stat = fs::fstat(&self.file).map_err(|error| Error::io("sharing memory", error))?;
-        Ok([std::process::id().into(), self.file.as_raw_fd() as u64, stat.st_dev, stat.st_ino])
+        let stat = fs::fstat(self.file()).map_err(|error| Error::io("sharing memory", error))?;
+        Ok([std::process::id().into(), self.file().as_raw_fd() as u64, stat.st_dev, stat.st_ino])
     }
 
     /// Maps another process's segment with no help from it. Unlike a [`Claim`](crate::Claim), this fails
@@ -73,7 +73,7 @@ impl Segment {
         // SAFETY: the kernel picks the address, so nothing is mapped over.
         let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, &file, 0) };
         let base = NonNull::new(base.map_err(failed)?.cast()).expect("mmap never picks address 0");
-        Ok(Self { file, base, len })
+        Ok(Self { file: Some(file), base, len })
     }
 
     /// Backs `range` with pages on this process's NUMA node. A lack of memory is then an error
@@ -84,7 +84,7 @@ impl Segment {
             return Ok(());
         }
         let (at, len) = (range.start as u64, range.len() as u64);
-        retry_on_intr(|| fs::fallocate(&self.file, FallocateFlags::empty(), at, len))
+        retry_on_intr(|| fs::fallocate(self.file(), FallocateFlags::empty(), at, len))
             .map_err(|error| Error::io("reserving shared memory", error))?;
         // Mapping the pages now only saves faults later, and kernels before 5.14 refuse.
         let start = self.as_ptr().wrapping_add(range.start).cast();
@@ -105,13 +105,33 @@ impl Segment {
     }
 
     pub(crate) fn file(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
+        self.file.as_ref().expect("only an arena closes its file").as_fd()
+    }
+
+    /// Gives up the descriptor, after which only the mapping can be used.
+    pub(crate) fn close_file(&mut self) {
+        self.file = None;
+    }
+
+    /// Gives the pages that `range` touches back to the system. They read as zeros afterwards.
+    ///
+    /// # Safety
+    /// It starts on a page, and nothing needs the contents.
+    pub(crate) unsafe fn release(&self, range: Range<usize>) {
+        // SAFETY: the caller's promise. If it fails, the pages go with the segment.
+        let _ = unsafe {
+            mm::madvise(
+                self.as_ptr().wrapping_add(range.start).cast(),
+                range.len(),
+                Advice::LinuxRemove,
+            )
+        };
     }
 
     /// Locks byte `index` of the file until the result is dropped or the process dies, however it
     /// dies. The lock needs an open file description of its own, hence `/proc`.
     pub(crate) fn claim(&self, index: usize) -> Option<File> {
-        let own = File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd())).ok()?;
+        let own = File::open(format!("/proc/self/fd/{}", self.file().as_raw_fd())).ok()?;
         lock(own.as_fd(), libc::F_OFD_SETLK, libc::F_RDLCK, index).map(|_| own)
     }
 

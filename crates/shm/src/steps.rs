@@ -39,6 +39,11 @@ impl Steps {
         Self { rank, size, published: 0 }
     }
 
+    /// The number of the step that this rank published last.
+    pub fn number(&self) -> u64 {
+        self.published
+    }
+
     /// The parity of this rank's slot that it may write, for the coming step.
     #[inline]
     pub fn writing(&self) -> usize {

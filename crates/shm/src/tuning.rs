@@ -15,6 +15,8 @@ pub struct Tuning {
     pub one_step_extra: usize,
     /// Blocks this long or longer may be read straight from their senders.
     pub direct_from: usize,
+    /// Sources this long or longer are read in place if they are in shared memory.
+    pub loans_from: usize,
 }
 
 /// A second step costs about as long as reading this many bytes from other cores: on 8 Xeon
@@ -33,6 +35,7 @@ impl Tuning {
             streaming_from: (shared / (2 * ranks)).clamp(private, 16 << 20),
             one_step_extra: STEP_IN_BYTES,
             direct_from: 32 << 10,
+            loans_from: STEP_IN_BYTES,
         }
     }
 
@@ -43,6 +46,7 @@ impl Tuning {
             streaming_from: 4 * chunk,
             one_step_extra: STEP_IN_BYTES.min(chunk / 4),
             direct_from: 3 * chunk,
+            loans_from: chunk / 2,
         }
     }
 

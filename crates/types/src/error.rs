@@ -55,7 +55,7 @@ impl Error {
         &self.0.ranks
     }
 
-    #[doc(hidden)]
+    /// An error of your own, for a library that builds on this one.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Box::new(Details { kind, message: message.into(), ranks: Vec::new() }))
@@ -76,7 +76,7 @@ impl Error {
         Self::new(kind, format!("{doing}: {error}"))
     }
 
-    #[doc(hidden)]
+    /// Sets the [`ranks`](Self::ranks).
     #[cold]
     pub fn blaming(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
         self.0.ranks = ranks.into_iter().collect();
@@ -84,7 +84,6 @@ impl Error {
     }
 
     /// Puts `place` in front of the message.
-    #[doc(hidden)]
     #[cold]
     pub fn during(mut self, place: impl fmt::Display) -> Self {
         self.0.message = format!("{place}: {}", self.0.message);

@@ -60,15 +60,15 @@ pub(super) enum Other {
 impl Arguments {
     /// The peers that were named, or else the defaults for this memory.
     pub(super) fn peers(&self) -> Result<Vec<Peer>> {
-        if let Some(peer) = self.peers.iter().find(|peer| peer.memory() != self.memory) {
+        if let Some(peer) = self.peers.iter().find(|peer| peer.memory() != self.memory.side()) {
             let memory = peer.memory();
             return Err(Error::invalid(format!("the peer {peer} needs --memory {memory}")));
         }
-        if self.after_kernel && self.memory == Memory::Host {
+        if self.after_kernel && self.memory != Memory::Device {
             return Err(Error::invalid("--after-kernel needs --memory device"));
         }
         let wanted = |peer: &Peer| match self.peers.is_empty() {
-            true => peer.memory() == self.memory && peer.is_default(),
+            true => peer.memory() == self.memory.side() && peer.is_default(),
             false => self.peers.contains(peer),
         };
         Ok(Peer::value_variants().iter().copied().filter(wanted).collect())
@@ -79,7 +79,16 @@ impl Arguments {
 #[serde(rename_all = "lowercase")]
 pub(super) enum Memory {
     Host,
+    /// Ours are shared arrays, and the peers' ordinary ones
+    Shared,
     Device,
+}
+
+impl Memory {
+    /// The host or the device.
+    pub fn side(self) -> Self {
+        if self == Self::Shared { Self::Host } else { self }
+    }
 }
 
 impl fmt::Display for Memory {

@@ -1,6 +1,6 @@
 //! A case's source and destination, which all contenders share.
 
-use allcomm::{DeviceArray, HostArray, Result, Stream};
+use allcomm::{Communicator, DeviceArray, HostArray, Result, SharedArray, Stream};
 
 use super::collectives::Case;
 use super::cuda::Pinned;
@@ -10,6 +10,10 @@ pub enum Arrays {
     Host {
         src: Vec<f64>,
         dst: Vec<f64>,
+    },
+    Shared {
+        src: SharedArray<f64>,
+        dst: SharedArray<f64>,
     },
     Device {
         src: DeviceArray<f64>,
@@ -39,10 +43,17 @@ impl Arrays {
         stream.synchronize().map(|()| arrays)
     }
 
+    /// Collective.
+    pub fn shared(case: &Case, world: &Communicator) -> Result<Self> {
+        let [src, dst] = case.lens();
+        Ok(Self::Shared { src: world.shared_array(src)?, dst: world.shared_array(dst)? })
+    }
+
     /// Rewrites the source. On a GPU, the copy is complete on return.
     pub fn fill(&mut self, inputs: &Inputs) -> Result<()> {
         match self {
             Self::Host { src, .. } => inputs.fill(src),
+            Self::Shared { src, .. } => inputs.fill(src),
             Self::Device { src, mirror, .. } => {
                 let values = &mut mirror[..src.len()];
                 inputs.fill(values);
@@ -56,6 +67,7 @@ impl Arrays {
     pub fn result(&mut self) -> Result<&[f64]> {
         match self {
             Self::Host { dst, .. } => Ok(dst),
+            Self::Shared { dst, .. } => Ok(dst),
             Self::Device { dst, mirror, .. } => {
                 let values = &mut mirror[..dst.len()];
                 dst.copy_to_slice(values)?;

@@ -49,11 +49,12 @@ pub struct Collective {
     pub nccl: unsafe fn(&Nccl, Operands, ncclComm_t, cudaStream_t) -> ncclResult_t,
 }
 
-/// Our call, written once for both kinds of memory.
+/// Our call, written once for all kinds of memory.
 macro_rules! ours {
     (|$world:ident, $src:ident, $dst:ident| $call:expr) => {
         |$world, arrays| match arrays {
             Arrays::Host { src: $src, dst: $dst } => $call,
+            Arrays::Shared { src: $src, dst: $dst } => $call,
             Arrays::Device { src: $src, dst: $dst, .. } => $call,
         }
     };

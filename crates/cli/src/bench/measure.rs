@@ -107,16 +107,17 @@ impl<'a> Trial<'a> {
     fn call(&mut self, entry: &mut Entry) -> Result<(f64, Result<()>)> {
         self.calls += 1;
         let inputs = Inputs::new(self.case, self.calls);
-        self.arrays.fill(&inputs)?;
+        let arrays = entry.arrays.as_mut().unwrap_or(self.arrays);
+        arrays.fill(&inputs)?;
         self.barrier.line_up();
         let start = Instant::now();
-        entry.contender.call(self.arrays)?;
+        entry.contender.call(arrays)?;
         let elapsed = start.elapsed();
         // A rank that went on to check would take bandwidth from those still in the call.
         self.barrier.wait();
         let verdict = match entry.contender.is_reference() {
             true => Ok(()),
-            false => inputs.check(self.arrays.result()?),
+            false => inputs.check(arrays.result()?),
         };
         Ok((elapsed.as_secs_f64(), verdict))
     }

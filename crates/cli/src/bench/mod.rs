@@ -71,10 +71,13 @@ fn benchmark(
         if let Some(stream) = lineup.stream().filter(|_| arguments.after_kernel) {
             contenders = contenders.into_iter().map(|entry| entry.after_kernel(stream)).collect();
         }
+        if arguments.memory == Memory::Shared {
+            contenders[0].arrays = Some(Arrays::shared(case, &world)?);
+        }
         let trial = Trial::new(job, barrier, case, &mut arrays);
         let timings = trial.run(&mut contenders, arguments.seconds)?;
         let route = match (case.collective.name, arguments.memory) {
-            (MESSAGES, Memory::Host) => Route::Mpi,
+            (MESSAGES, Memory::Host | Memory::Shared) => Route::Mpi,
             (MESSAGES, Memory::Device) => Route::Staged,
             _ => world.stats().last_route().expect("a call has just completed"),
         };

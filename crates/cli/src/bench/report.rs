@@ -130,7 +130,9 @@ impl fmt::Display for Report {
             write!(f, "\n{peer} was not run: {why}")?;
         }
         for table in tables(&self.rows) {
-            write!(f, "\n\n{}, {} on the {}", table[0].collective, self.element, self.memory)?;
+            let shared = if self.memory == Memory::Shared { ", in shared arrays" } else { "" };
+            let (name, side) = (table[0].collective, self.memory.side());
+            write!(f, "\n\n{name}, {} on the {side}{shared}", self.element)?;
             write_aligned(f, &cells(table))?;
         }
         Ok(())

@@ -3,7 +3,7 @@
 
 use allcomm::{
     Buffer, BufferMut, Communicator, DeviceArray, DeviceView, DeviceViewMut, Element, Parts,
-    Result, Stream,
+    Result, SharedArray, Stream,
 };
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
@@ -13,21 +13,29 @@ use super::case::{Case, Collective};
 use super::plain;
 use super::scene::Scene;
 
+const SHARED: usize = 9 << 20;
+
 /// Grows to the largest scene, because allocating on a shared GPU is slow.
 pub struct Arena {
     /// Aligned for every element type.
     host: Vec<u128>,
+    /// Half the ranks use it in each case on the host, if it is long enough.
+    shared: SharedArray<u8>,
     /// From our pool, and from outside it as another library's would be.
     device: Option<[DeviceArray<u8>; 2]>,
 }
 
 impl Arena {
-    /// In device memory if there is a `stream`.
-    pub fn new(stream: Option<&Stream>) -> Result<Self> {
+    /// In device memory if there is a `stream`. All ranks call it together.
+    pub fn new(world: &Communicator, stream: Option<&Stream>) -> Result<Self> {
         let device = stream
             .map(|stream| Ok([DeviceArray::zeros(stream, 0)?, DeviceArray::zeros(stream, 0)?]))
             .transpose()?;
-        Ok(Self { host: Vec::new(), device })
+        Ok(Self {
+            host: Vec::new(),
+            shared: world.shared_array(if stream.is_some() { 0 } else { SHARED })?,
+            device,
+        })
     }
 
     /// Makes the call of `case` on `scene`. Returns the call's outcome and the memory after it.
@@ -41,6 +49,8 @@ impl Arena {
         self.host.resize(self.host.len().max(len.div_ceil(size_of::<u128>())), 0);
         let host = &mut cast_slice_mut(&mut self.host)[..len];
         let Some(device) = &mut self.device else {
+            let is_shared = plain::digest((case.seed, world.rank())).is_multiple_of(2);
+            let host = self.shared.get_mut(..len).filter(|_| is_shared).unwrap_or(host);
             host.copy_from_slice(&scene.before);
             return Ok((dispatch(world, case, scene, Memory::Host(host)), host));
         };

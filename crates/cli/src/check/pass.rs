@@ -95,7 +95,7 @@ impl Pass {
             findings.record(&"barrier", barrier::holds_for(world, late));
         }
         let stream = self.target.device.map(|_| world.device()?.new_stream()).transpose()?;
-        let (mut arena, mut scene) = (Arena::new(stream.as_ref())?, Scene::default());
+        let (mut arena, mut scene) = (Arena::new(world, stream.as_ref())?, Scene::default());
         for (index, case) in cases.iter().enumerate() {
             let any_order = self.may_reorder(case);
             scene.set(case, world.rank(), any_order);

@@ -13,9 +13,11 @@ use allcomm_device::{DeviceArray, DeviceView, DeviceViewMut, PinnedArray};
 use allcomm_types::{Element, Error, HostArray, Layout, Order, Result};
 pub(crate) use packing::Packings;
 
+use crate::SharedArray;
+
 /// An array of `T` that a call can read. Sealed.
 ///
-/// On the host: a slice, array, `Vec`, boxed slice, [`HostArray`] or [`PinnedArray`], and with the feature
+/// On the host: a slice, array, `Vec`, boxed slice, [`HostArray`], [`SharedArray`] or [`PinnedArray`], and with the feature
 /// `ndarray-017` an ndarray or a view of one. On a GPU: a [`DeviceArray`],
 /// a [`DeviceView`] or [`DeviceViewMut`] of part of one, and with the feature `cudarc-019` a
 /// `CudaSlice` or a view of one. Other memory enters through [`std::slice::from_raw_parts`] or
@@ -58,7 +60,6 @@ impl<T: Element, B: Writable<T> + ?Sized> BufferMut<T> for B {}
 
 impl<T: Element> Owned<T> for Vec<T> {}
 impl<T: Element> Owned<T> for PinnedArray<T> {}
-impl<T: Element> Owned<T> for HostArray<T> {}
 impl<T: Element> Owned<T> for DeviceArray<T> {}
 impl<T: Element, B: Readable<T> + Send + ?Sized + 'static> Owned<T> for Box<B> {}
 impl<T: Element, B: Readable<T> + Send + Sync + ?Sized + 'static> Owned<T> for Arc<B> {}
@@ -223,25 +224,33 @@ forward_mut! {
     [B: ?Sized] &mut B => B;
 }
 
-impl<T: Element> Readable<T> for HostArray<T> {
-    type Fresh = HostArray<T>;
+macro_rules! shaped_on_host {
+    ($($type:ty),*) => {$(
+        impl<T: Element> Owned<T> for $type {}
 
-    fn fresh(&self, layout: Layout) -> Result<HostArray<T>> {
-        HostArray::zeros(layout)
-    }
+        impl<T: Element> Readable<T> for $type {
+            type Fresh = HostArray<T>;
 
-    #[inline]
-    fn raw(&self) -> Raw<'_> {
-        Raw::flat(self.as_ptr(), self.len(), Place::Host).laid_out(self.layout())
-    }
+            fn fresh(&self, layout: Layout) -> Result<HostArray<T>> {
+                HostArray::zeros(layout)
+            }
+
+            #[inline]
+            fn raw(&self) -> Raw<'_> {
+                Raw::flat(self.as_ptr(), self.len(), Place::Host).laid_out(self.layout())
+            }
+        }
+
+        impl<T: Element> Writable<T> for $type {
+            #[inline]
+            fn raw_mut(&mut self) -> Raw<'_> {
+                Raw::flat(self.as_mut_ptr(), self.len(), Place::Host).laid_out(self.layout())
+            }
+        }
+    )*};
 }
 
-impl<T: Element> Writable<T> for HostArray<T> {
-    #[inline]
-    fn raw_mut(&mut self) -> Raw<'_> {
-        Raw::flat(self.as_mut_ptr(), self.len(), Place::Host).laid_out(self.layout())
-    }
-}
+shaped_on_host!(HostArray<T>, SharedArray<T>);
 
 impl<T: Element> Readable<T> for DeviceView<'_, T> {
     type Fresh = DeviceArray<T>;

@@ -17,6 +17,7 @@ use allcomm_device::driver::{Direction, Fold, IpcHandle, MAX_LISTED, Sources};
 use allcomm_device::{Device, Lease, Mapping, Slab, Stream};
 use allcomm_fallback::Exchange;
 use allcomm_types::plan::{Plan, Span};
+use allcomm_types::trace::{self, Phase};
 use allcomm_types::{ElementType, Error, ErrorKind, Op, Reduction, Result};
 use bytemuck::{Pod, Zeroable};
 
@@ -142,6 +143,9 @@ impl Ipc {
                     host.run(&meeting).map_err(|error| recall(plan, error, false))?;
                 }
                 if plan.rank == LEADER {
+                    let folds = plan.pattern.fold.is_some();
+                    let _span =
+                        trace::Span::of(if folds { Phase::Reduction } else { Phase::Copies });
                     self.drained(self.launch(plan, window))?;
                 }
                 host.run(&meeting).map_err(|error| recall(plan, error, true))?;

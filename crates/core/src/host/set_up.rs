@@ -62,11 +62,11 @@ fn join_node(comm: &Comm, topology: &Topology, chunk: Option<usize>) -> Outcome<
     let split = if topology.nodes() > 1 { comm.split(Some(topology.node()), 0)? } else { None };
     let node = split.as_deref().unwrap_or(comm);
     // The first rank's, because the cores of one node may differ.
-    let Tuning { chunk, streaming_from, one_step_extra, direct_from } =
+    let Tuning { chunk, streaming_from, one_step_extra, direct_from, loans_from } =
         chunk.map_or_else(|| Tuning::detect(node.size()), Tuning::scaled);
-    let [chunk, streaming_from, one_step_extra, direct_from] =
-        node.broadcast([chunk, streaming_from, one_step_extra, direct_from], 0)?;
-    let tuning = Tuning { chunk, streaming_from, one_step_extra, direct_from };
+    let [chunk, streaming_from, one_step_extra, direct_from, loans_from] =
+        node.broadcast([chunk, streaming_from, one_step_extra, direct_from, loans_from], 0)?;
+    let tuning = Tuning { chunk, streaming_from, one_step_extra, direct_from, loans_from };
     let size = node.size() * Node::area(node.size(), tuning);
     share_segment(comm, node, size, |segment| Node::new(segment, node.rank(), node.size(), tuning))
 }

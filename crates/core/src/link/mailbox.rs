@@ -1,6 +1,7 @@
 //! The meaning of the packets: farewells, the roll call that finds out who is absent, and messages.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use allcomm_types::{Error, ErrorKind, Result};
 
@@ -29,6 +30,8 @@ pub(crate) struct Farewell {
     pub news: Error,
     /// It left between calls, so it has no transfer unfinished.
     pub orderly: bool,
+    /// How long its process has waited for other ranks, where that is timed.
+    pub waited: Duration,
 }
 
 impl Farewell {
@@ -39,7 +42,7 @@ impl Farewell {
             false => Error::new(ErrorKind::PeerFailed, format!("rank {rank} failed: {error}"))
                 .blaming([rank]),
         };
-        Self { misses: number, news, orderly: false }
+        Self { misses: number, news, orderly: false, waited: Duration::ZERO }
     }
 
     fn encode(&self) -> (Envelope, Vec<u8>) {
@@ -53,16 +56,26 @@ impl Farewell {
             ..Envelope::default()
         };
         let ranks = ranks.flat_map(|&rank| (rank as u32).to_le_bytes());
-        (envelope, ranks.chain(self.news.to_string().into_bytes()).take(MAX_PAYLOAD).collect())
+        let waited = (self.waited.as_nanos() as u64).to_le_bytes().into_iter();
+        (
+            envelope,
+            waited
+                .chain(ranks)
+                .chain(self.news.to_string().into_bytes())
+                .take(MAX_PAYLOAD)
+                .collect(),
+        )
     }
 
     fn decode(packet: &Packet) -> Self {
         let Envelope { number, detail, tag, extra, .. } = packet.envelope;
-        let (ranks, text) = packet.payload().split_at(4 * extra as usize);
+        let (&waited, rest) = packet.payload().split_first_chunk().expect("a farewell has a time");
+        let waited = Duration::from_nanos(u64::from_le_bytes(waited));
+        let (ranks, text) = rest.split_at(4 * extra as usize);
         let ranks = ranks.as_chunks().0.iter().map(|&rank| u32::from_le_bytes(rank) as usize);
         let news =
             Error::new(NEWS[usize::from(detail)], String::from_utf8_lossy(text)).blaming(ranks);
-        Self { misses: number, news, orderly: tag != 0 }
+        Self { misses: number, news, orderly: tag != 0, waited }
     }
 }
 
@@ -71,6 +84,8 @@ pub(crate) struct Mailbox {
     pub messages: Messages,
     /// Whether [`progress`](super::progress) has it on its list.
     pub(super) is_enlisted: bool,
+    /// Whether the ranks' waits go in the statistics at exit.
+    pub reports_waits: bool,
     post: Post,
     own: Option<Farewell>,
     own_is_posted: bool,
@@ -162,6 +177,16 @@ impl Mailbox {
         let first = self.own.is_none();
         self.own.get_or_insert(farewell);
         first
+    }
+
+    /// How long each rank that has left in order had waited, with this one as `rank`.
+    pub fn waits(&self, rank: usize) -> Vec<(usize, Duration)> {
+        let all = self
+            .own
+            .iter()
+            .map(|own| (rank, own))
+            .chain(self.farewells.iter().map(|(&rank, it)| (rank, it)));
+        all.filter(|(_, it)| it.orderly).map(|(rank, it)| (rank, it.waited)).collect()
     }
 
     pub fn needs_polling(&self) -> bool {

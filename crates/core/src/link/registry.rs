@@ -108,7 +108,11 @@ fn collect(most: usize) {
     let is_deserted = |closed: &Closed| {
         poll(closed);
         let comm = &closed.link.comm;
-        let quiet = closed.link.mailbox().shut_if_deserted(comm);
+        let mut mailbox = closed.link.mailbox();
+        let quiet = mailbox.shut_if_deserted(comm);
+        if quiet.is_some() && mailbox.reports_waits {
+            record::note_waits(mailbox.waits(comm.rank()));
+        }
         if quiet == Some(true) {
             // SAFETY: its owner is closed, and it is leaving the list of links that are polled.
             unsafe { comm.free() };
@@ -144,9 +148,7 @@ pub(crate) fn close_all(failing: bool) -> Result<(), String> {
         if (done && (failing || doom.is_none()))
             || deadline.is_some_and(|deadline| Instant::now() > deadline)
         {
-            if let Some(totals) = record::take_totals() {
-                runtime::warn(&format!("collectives by route, on rank 0\n{totals}"));
-            }
+            record::take_report().inspect(|report| runtime::warn(report));
             // The cause is repeated, because the program may have dropped it or not yet printed it.
             return match doom {
                 _ if done && failing => Ok(()),

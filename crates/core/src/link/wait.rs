@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use allcomm_shm::Node;
+use allcomm_types::trace::{Phase, Span};
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::clock::{Clock, SPINS};
@@ -70,7 +71,10 @@ impl<'a> Waiter<'a> {
         awaited: Awaited,
         mut done: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
-        let patience = if matches!(awaited, Awaited::Unknown) { GPU_PATIENCE } else { 1 };
+        let (patience, _span) = match awaited {
+            Awaited::Unknown => (GPU_PATIENCE, Span::of(Phase::Network)),
+            _ => (1, Span::of(Phase::Waiting)),
+        };
         let spins = u64::from(allcomm_shm::Wait::spins(self)) * patience;
         for poll in 0u64.. {
             if done()? {

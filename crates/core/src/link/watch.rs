@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
 
+use allcomm_types::trace::{Phase, Span};
 use allcomm_types::{Error, Result};
 
 pub(crate) use super::deadline::Limits;
@@ -89,7 +90,7 @@ impl Watch {
     /// Runs `call` under the watchdog. Not to be nested.
     #[inline]
     pub fn blocking<T>(&self, call: impl FnOnce() -> T) -> T {
-        let counter = self.counter.load(Relaxed);
+        let (_span, counter) = (Span::of(Phase::Network), self.counter.load(Relaxed));
         self.counter.store(counter + 1, Relaxed);
         let result = call();
         self.counter.store(counter + 2, Relaxed);

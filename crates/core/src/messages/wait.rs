@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use allcomm_types::trace::{Phase, Span};
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::{Messages, Slot};
@@ -23,9 +24,10 @@ pub(crate) struct Label {
 
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let joint = if self.verb == "send" { "to" } else { "from" };
         match self.peer {
-            Some(peer) => write!(f, "{} rank {peer}", self.verb)?,
-            None => write!(f, "{} any rank", self.verb)?,
+            Some(peer) => write!(f, "{} {joint} rank {peer}", self.verb)?,
+            None => write!(f, "{} {joint} any rank", self.verb)?,
         }
         self.tag.map_or(Ok(()), |tag| write!(f, " (tag {tag})"))
     }
@@ -38,7 +40,7 @@ pub(crate) fn until<T>(
     label: Label,
     mut done: impl FnMut(&mut Messages) -> Option<T>,
 ) -> Result<T> {
-    let link = &*facts.link;
+    let (link, _span) = (&*facts.link, Span::call(label.verb, Phase::Waiting));
     let mut spins = if facts.placement.cores == 0 { 0 } else { SPINS };
     let mut mailbox = link.mailbox();
     let (mut clock, mut activity) = (Clock::default(), mailbox.messages.activity);

@@ -35,6 +35,8 @@ pub(crate) struct Runtime {
     owned: bool,
     /// Whether the job has no other rank to wait for.
     alone: bool,
+    /// In `MPI_COMM_WORLD`.
+    rank: usize,
     /// A forked child inherits the exit handlers, and must not run them.
     process: u32,
 }
@@ -84,7 +86,7 @@ pub(crate) fn finalized_error() -> Error {
 
 impl Runtime {
     fn start() -> Result<Self> {
-        let (mut started, mut level, mut ranks, mut key) = (0, 0, 0, 0);
+        let [mut started, mut level, mut rank, mut ranks, mut key] = [0; 5];
         let library = library_version()?;
         // SAFETY: the `OnceLock` lets one thread in, and every output can be written.
         let threaded = unsafe {
@@ -95,6 +97,7 @@ impl Runtime {
             }
             call!(MPI_Query_thread(&mut level))?;
             call!(MPI_Comm_size(ffi::RSMPI_COMM_WORLD, &mut ranks))?;
+            call!(MPI_Comm_rank(ffi::RSMPI_COMM_WORLD, &mut rank))?;
             launcher::check(ranks as usize, &library, |name| std::env::var(name).ok())?;
             // `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`.
             call!(MPI_Comm_create_keyval(
@@ -119,6 +122,7 @@ impl Runtime {
             threaded,
             owned: started == 0,
             alone: ranks == 1,
+            rank: rank as usize,
             process: std::process::id(),
         };
         runtime.end_before_other_exit_handlers();
@@ -207,6 +211,7 @@ fn wind_down(status: c_int) -> bool {
         return false;
     }
     ATTACHED.set(true);
+    crate::timeline::finish(get().rank);
     if let Err(why) = registry::close_all(status != 0) {
         abort(status, &format!("ending the job: {why}"));
     }

@@ -33,11 +33,13 @@ pub trait Contender {
 pub struct Entry<'a> {
     pub name: String,
     pub contender: Box<dyn Contender + 'a>,
+    /// Its own, if it doesn't take those that the others do.
+    pub arrays: Option<Arrays>,
 }
 
 impl<'a> Entry<'a> {
     pub fn new(name: impl ToString, contender: impl Contender + 'a) -> Self {
-        Self { name: name.to_string(), contender: Box::new(contender) }
+        Self { name: name.to_string(), contender: Box::new(contender), arrays: None }
     }
 
     pub fn after_kernel(self, stream: &'a Stream) -> Self {
@@ -110,7 +112,7 @@ impl<'a> Lineup<'a> {
         memory: Memory,
         peers: &'a [Peer],
     ) -> Result<Self> {
-        if memory == Memory::Host {
+        if memory != Memory::Device {
             return Ok(Self { world, peers, nccl: None, stream: None });
         }
         let stream = job.together(world.device().and_then(|device| device.new_stream()))?;

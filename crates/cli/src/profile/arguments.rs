@@ -1,0 +1,73 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use serde::Serialize;
+
+/// What to all-reduce.
+#[derive(clap::Args, Debug)]
+pub struct Arguments {
+    /// The array's axes, such as 1000x1000
+    #[arg(long, value_parser = shape)]
+    pub(super) shape: Shape,
+
+    /// The type of its elements
+    #[arg(long, value_enum, default_value_t = Dtype::F64)]
+    pub(super) dtype: Dtype,
+
+    /// The lowest and highest of the random inputs
+    #[arg(long, default_value = "-1,1", allow_hyphen_values = true, value_parser = range)]
+    pub(super) range: [f64; 2],
+
+    /// The calls to make: the first, the second, and the rest
+    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(3..))]
+    pub(super) iterations: u64,
+
+    /// Where the arrays are
+    #[arg(long, value_enum, default_value_t = Memory::Host)]
+    pub(super) memory: Memory,
+
+    /// The file for the figures
+    #[arg(long, default_value = "allcomm-profile.json")]
+    pub(super) json: PathBuf,
+
+    /// The file for the timeline
+    #[arg(long, default_value = "allcomm-trace.json")]
+    pub(super) trace: PathBuf,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct Shape(pub Vec<usize>);
+
+#[derive(Clone, Copy, Debug, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Dtype {
+    F16,
+    Bf16,
+    F32,
+    F64,
+    I32,
+    I64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Memory {
+    Host,
+    Device,
+}
+
+fn shape(text: &str) -> Result<Shape, &'static str> {
+    let axes: Result<_, _> = text.split(['x', 'X', ',']).map(|axis| axis.trim().parse()).collect();
+    axes.map(Shape).map_err(|_| "expected lengths such as 1000x1000")
+}
+
+fn range(text: &str) -> Result<[f64; 2], &'static str> {
+    let parse = || {
+        let (low, high) = text.split_once(',')?;
+        let [low, high]: [f64; 2] = [low.trim().parse().ok()?, high.trim().parse().ok()?];
+        (low <= high && (high - low).is_finite()).then_some([low, high])
+    };
+    parse().ok_or("expected two numbers, the lower first, such as -1,1")
+}

@@ -1,0 +1,219 @@
+//! Where the time goes: totals by phase for each thread, and a timeline for the process.
+//!
+//! A moment counts for the innermost open [`Span`] of its thread. While nothing has asked for timing, a
+//! span costs one load and one branch.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+/// What a rank is doing inside a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Phase {
+    /// Waiting for other ranks to get as far, which includes comparing calls.
+    Waiting,
+    /// Making routes and shared arrays, and pinning memory.
+    SetUp,
+    /// Copying on the host or to and from a GPU, and a call's bookkeeping.
+    Copies,
+    /// Our own arithmetic.
+    Reduction,
+    /// Inside MPI or NCCL, with whatever arithmetic they do.
+    Network,
+}
+
+impl Phase {
+    /// Every phase.
+    pub const ALL: &[Self] =
+        &[Self::Waiting, Self::SetUp, Self::Copies, Self::Reduction, Self::Network];
+
+    /// Its name in reports.
+    pub fn name(self) -> &'static str {
+        ["waiting", "set-up", "copies", "reduction", "network"][self as usize]
+    }
+}
+
+/// The time in each [`Phase`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Profile([Duration; Phase::ALL.len()]);
+
+impl Profile {
+    /// Runs `work`, and times the calls that it makes on this thread.
+    ///
+    /// ```
+    /// # use allcomm_types::trace::{Phase, Profile};
+    /// let (sum, profile) = Profile::of(|| 1 + 1);
+    /// assert_eq!((sum, profile.time(Phase::Network).as_nanos()), (2, 0));
+    /// ```
+    pub fn of<T>(work: impl FnOnce() -> T) -> (T, Self) {
+        struct User;
+        impl Drop for User {
+            fn drop(&mut self) {
+                USERS.fetch_sub(1, Relaxed);
+            }
+        }
+        start_timing();
+        let (_user, before) = (User, TOTALS.get());
+        let (value, after) = (work(), TOTALS.get());
+        (value, Self(std::array::from_fn(|phase| after.0[phase] - before.0[phase])))
+    }
+
+    /// The time in one phase.
+    pub fn time(&self, phase: Phase) -> Duration {
+        self.0[phase as usize]
+    }
+}
+
+/// A stretch of the timeline.
+#[derive(Clone, Copy, Debug)]
+pub struct Event {
+    /// Of the call, or else of the phase.
+    pub name: &'static str,
+    /// The thread's number within the process.
+    pub thread: usize,
+    /// When it began.
+    pub start: Instant,
+    /// How long it lasted.
+    pub duration: Duration,
+}
+
+/// The timeline keeps the latest this many events, about 6 MiB.
+const MAX_EVENTS: usize = 100_000;
+
+/// A phase enters the timeline only if it lasts this long, or a pipeline's chunks would crowd out all else.
+const NOTABLE: Duration = Duration::from_micros(10);
+
+static USERS: AtomicUsize = AtomicUsize::new(0);
+static RECORDS: AtomicBool = AtomicBool::new(false);
+/// The events, and the number of earlier ones that have been dropped.
+static TIMELINE: Mutex<(VecDeque<Event>, u64)> = Mutex::new((VecDeque::new(), 0));
+static WAITED_NANOS: AtomicU64 = AtomicU64::new(0);
+static THREADS: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    /// The innermost phase, and the moment up to which it has been charged.
+    static CURRENT: Cell<Option<(Phase, Instant)>> = const { Cell::new(None) };
+    static TOTALS: Cell<Profile> = const { Cell::new(Profile([Duration::ZERO; _])) };
+    static THREAD: usize = THREADS.fetch_add(1, Relaxed);
+}
+
+/// Turns the clocks on.
+pub fn start_timing() {
+    USERS.fetch_add(1, Relaxed);
+}
+
+/// Turns the clocks and the timeline on.
+pub fn start_recording() {
+    RECORDS.store(true, Relaxed);
+    start_timing();
+}
+
+/// The events so far, and the number that were dropped.
+pub fn take_timeline() -> (VecDeque<Event>, u64) {
+    std::mem::take(&mut TIMELINE.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// How long this process's threads have been seen to wait for other ranks.
+pub fn waited() -> Duration {
+    Duration::from_nanos(WAITED_NANOS.load(Relaxed))
+}
+
+/// A phase, until it is dropped.
+#[must_use]
+pub struct Span(Option<Open>);
+
+struct Open {
+    call: Option<&'static str>,
+    outer: Option<Phase>,
+    start: Instant,
+}
+
+impl Span {
+    /// A part of a call.
+    #[inline]
+    pub fn of(phase: Phase) -> Self {
+        Self(if USERS.load(Relaxed) == 0 { None } else { open(phase, None) })
+    }
+
+    /// A whole call, whose time is `phase`'s unless an inner span says otherwise.
+    #[inline]
+    pub fn call(name: &'static str, phase: Phase) -> Self {
+        Self(if USERS.load(Relaxed) == 0 { None } else { open(phase, Some(name)) })
+    }
+}
+
+/// Charges the time up to `now`, and returns the phase that had it.
+fn switch(next: Option<Phase>, now: Instant) -> Option<Phase> {
+    let (phase, since) = CURRENT.replace(next.map(|phase| (phase, now)))?;
+    let mut totals = TOTALS.get();
+    totals.0[phase as usize] += now - since;
+    TOTALS.set(totals);
+    if phase == Phase::Waiting {
+        WAITED_NANOS.fetch_add((now - since).as_nanos() as u64, Relaxed);
+    }
+    Some(phase)
+}
+
+#[cold]
+fn open(phase: Phase, call: Option<&'static str>) -> Option<Open> {
+    // All that happens during a set-up belongs to it.
+    if CURRENT.get().is_some_and(|(outer, _)| outer == Phase::SetUp) {
+        return None;
+    }
+    let start = Instant::now();
+    Some(Open { call, outer: switch(Some(phase), start), start })
+}
+
+#[cold]
+fn close(&Open { call, outer, start }: &Open) {
+    let now = Instant::now();
+    let (phase, duration) = (switch(outer, now), now - start);
+    let name = call.or(phase.filter(|_| duration >= NOTABLE).map(Phase::name));
+    if let Some(name) = name.filter(|_| RECORDS.load(Relaxed)) {
+        let (events, dropped) = &mut *TIMELINE.lock().unwrap_or_else(PoisonError::into_inner);
+        if events.len() == MAX_EVENTS {
+            events.pop_front();
+            *dropped += 1;
+        }
+        events.push_back(Event { name, thread: THREAD.with(|&thread| thread), start, duration });
+    }
+}
+
+impl Drop for Span {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(open) = &self.0 {
+            close(open);
+        }
+    }
+}
+
+#[test]
+fn a_moment_counts_once_and_the_timeline_is_bounded() {
+    let nap = |phase| {
+        let _span = Span::of(phase);
+        std::thread::sleep(Duration::from_millis(2));
+    };
+    start_recording();
+    let start = Instant::now();
+    let ((), profile) = Profile::of(|| {
+        let _call = Span::call("call", Phase::Copies);
+        nap(Phase::Waiting);
+        let _set_up = Span::of(Phase::SetUp);
+        nap(Phase::Network);
+    });
+    assert!(profile.0.iter().sum::<Duration>() <= start.elapsed());
+    assert!(
+        [Phase::Waiting, Phase::SetUp].iter().all(|&phase| profile.time(phase).as_millis() >= 2)
+    );
+    assert_eq!(
+        (profile.time(Phase::Network), waited()),
+        (Duration::ZERO, profile.time(Phase::Waiting))
+    );
+    (0..MAX_EVENTS).for_each(|_| drop(Span::call("call", Phase::Copies)));
+    let (events, dropped) = take_timeline();
+    assert_eq!((events.len(), dropped), (MAX_EVENTS, 3));
+}

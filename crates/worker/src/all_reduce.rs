@@ -1,0 +1,102 @@
+//! The all-reduce through a cached buffer.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::Range;
+
+use allcomm::{Buffer, BufferMut, Element, Error, ErrorKind, Layout, Op, Result, layout_of};
+
+use crate::{Worker, agreement};
+
+/// The bytes of each piece of an array that is over the limit, unless the limit is lower.
+const PIECE: usize = 32 << 20;
+
+/// Whether C and Fortran order would put the elements in different places.
+fn order_matters(layout: &Layout) -> bool {
+    !layout.is_empty() && layout.shape().iter().filter(|&&axis| axis > 1).count() > 1
+}
+
+impl Worker {
+    /// Combines all ranks' `src` into every `dst`, on the host or on GPUs.
+    ///
+    /// On one node this is the communicator's own call. On several, the array goes into a cached buffer, is
+    /// reduced inside the node, crosses the network once a node, and is copied back. One that is over the
+    /// cache's limit goes through in pieces.
+    pub fn all_reduce<T: Element>(
+        &self,
+        src: &(impl Buffer<T> + ?Sized),
+        op: Op,
+        dst: &mut (impl BufferMut<T> + ?Sized),
+    ) -> Result<()> {
+        if !self.spans_nodes() {
+            return self.world.all_reduce(src, dst, op);
+        }
+        let [from, to] = [layout_of(src), layout_of(dst)];
+        let local = match from.len() != to.len()
+            || (order_matters(&from) && order_matters(&to) && from != to)
+        {
+            true => Err(Error::new(
+                ErrorKind::InvalidArgument,
+                format!("the source is {from}, the destination {to}"),
+            )),
+            false => Ok(()),
+        };
+        self.through_cache((from, local), op, dst, |_, range, piece| {
+            self.world.copy(src, range, piece, 0)
+        })
+    }
+
+    /// [`all_reduce`](Self::all_reduce), with the result replacing this rank's input.
+    pub fn all_reduce_in_place<T: Element>(
+        &self,
+        buffer: &mut (impl BufferMut<T> + ?Sized),
+        op: Op,
+    ) -> Result<()> {
+        if !self.spans_nodes() {
+            return self.world.all_reduce_in_place(buffer, op);
+        }
+        let layout = layout_of(buffer);
+        self.through_cache((layout, Ok(())), op, buffer, |buffer, range, piece| {
+            self.world.copy(buffer, range, piece, 0)
+        })
+    }
+
+    fn through_cache<T: Element, D: BufferMut<T> + ?Sized>(
+        &self,
+        (layout, local): (Layout, Result<()>),
+        op: Op,
+        dst: &mut D,
+        fetch: impl Fn(&D, Range<usize>, &mut [T]) -> Result<()>,
+    ) -> Result<()> {
+        let (world, len, limit) = (&self.world, layout.len(), self.cache.borrow().limit);
+        let room = if len <= limit / size_of::<T>() {
+            len
+        } else {
+            (limit.min(PIECE) / size_of::<T>()).max(1)
+        };
+        let shape = Some(&layout).filter(|layout| order_matters(layout));
+        let shape = BuildHasherDefault::<DefaultHasher>::new().hash_one(shape) as usize;
+        let run = || {
+            agreement::confirm(world, ("length", len), local)?;
+            let mut lease = agreement::confirm(
+                world,
+                ("hash of shape and order", shape),
+                self.lease(room.into()),
+            )?;
+            let mut stored = Ok(());
+            // An empty array still has its element type and operator compared.
+            for start in (0..len.max(1)).step_by(room.max(1)) {
+                let range = start..len.min(start + room);
+                let piece = &mut lease[..range.len()];
+                agreement::confirm(
+                    world,
+                    ("length", len),
+                    stored.and_then(|()| fetch(dst, range, piece)),
+                )?;
+                world.all_reduce_in_place(piece, op)?;
+                stored = world.copy(piece, 0..piece.len(), dst, start);
+            }
+            stored
+        };
+        run().map_err(|error| error.during("Worker::all_reduce"))
+    }
+}
