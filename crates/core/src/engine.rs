@@ -169,7 +169,7 @@ impl Engine {
         match stop {
             Stop::Refused(error) => error.during(self.history.current()),
             Stop::Broken(error) => {
-                self.devices.iter_mut().for_each(Devices::hang_up);
+                self.devices.iter_mut().for_each(|devices| devices.hang_up(false));
                 self.facts.link.leave(Farewell::failing(
                     self.comm().rank(),
                     self.history.number(),
@@ -323,7 +323,7 @@ impl Engine {
         };
         let news = Error::new(kind, format!("rank {rank} {how} after {}", self.history.current()))
             .blaming([rank]);
-        self.devices.iter_mut().for_each(Devices::hang_up);
+        self.devices.iter_mut().for_each(|devices| devices.hang_up(kind == ErrorKind::PeerLeft));
         link.leave(Farewell {
             misses: last + 1,
             news,

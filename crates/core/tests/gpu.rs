@@ -131,6 +131,30 @@ fn other_forms(world: &Communicator, [first, second]: &[Arc<CudaStream>; 2]) {
     );
 }
 
+/// The driver reuses addresses, and packs small allocations into blocks that are mapped as a whole.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_ipc_follows_memory_that_comes_and_goes() {
+    gpu_job(3, "ipc").test(|| {
+        let world = allcomm::init().unwrap();
+        let stream = world.device().unwrap().new_stream().unwrap();
+        let small = |name| {
+            let region = allcomm::Region::create(name, stream.device(), 400).unwrap();
+            region.view::<u32>(&stream, 0, 100).unwrap()
+        };
+        let mut lasting = small("lasting");
+        for round in 0..20 {
+            let pool = allcomm::Pool::new(stream.device(), Default::default()).unwrap();
+            let mut pooled = DeviceArray::zeros_in(&stream, 100, &pool).unwrap();
+            for array in [&mut pooled, &mut small("passing"), &mut lasting] {
+                array.copy_from_slice(&[round; 100]).unwrap();
+                world.all_reduce_in_place(array, Op::Sum).unwrap();
+                assert_eq!(array.to_vec().unwrap(), [3 * round; 100]);
+            }
+        }
+    });
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_calls_wait_for_a_slow_kernel_on_another_stream() {

@@ -5,7 +5,7 @@ use std::process::Command;
 use allcomm_device::dlpack::Tensor;
 use allcomm_device::{Device, DeviceArray, Region, encode_strings};
 use allcomm_sim::Sim;
-use allcomm_types::{HostArray, Result};
+use allcomm_types::{HostArray, Layout, Order, Result};
 
 #[track_caller]
 fn refused<T: std::fmt::Debug>(outcome: Result<T>, words: &str) {
@@ -24,6 +24,8 @@ fn contents(device: &Device, name: &str) {
     let read = region.read::<u16>(0, [2, 4]).unwrap();
     assert_eq!((&read[..], read.layout().shape()), (&[0, 1, 2, 3, 4, 5, 6, 0][..], &[2, 4][..]));
 
+    let transposed = HostArray::<u8>::zeros(Layout::new([2, 2], Order::Fortran)).unwrap();
+    refused(region.fill(0, &[&Tensor::from(transposed)]), "C order");
     refused(region.read::<u8>(usize::MAX, 2), "pass its end");
     refused(region.view::<u16>(&stream, 0, 46), "pass its end");
     refused(region.view::<u16>(&stream, 1, 1), "aligned");

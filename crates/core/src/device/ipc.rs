@@ -12,6 +12,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::mem::take;
 
 use allcomm_device::driver::{Direction, Fold, IpcHandle, MAX_LISTED, Sources};
 use allcomm_device::{Device, Lease, Mapping, Slab, Stream};
@@ -107,9 +108,18 @@ impl Ipc {
         self.scratch.as_ref().map_or(0, |scratch| scratch.size())
     }
 
-    /// Comes before the farewell, after which the others may free what is mapped here.
-    pub fn unmap_all(&mut self) {
-        self.mappings.clear();
+    /// Comes before an `orderly` farewell, after which the others may free what is mapped here. Unmapping
+    /// waits for the GPU, so after a failure the memory is leaked instead.
+    pub fn hang_up(&mut self, orderly: bool) {
+        if orderly {
+            self.mappings.clear();
+        } else {
+            std::mem::forget((
+                take(&mut self.mappings),
+                take(&mut self.leases),
+                self.scratch.take(),
+            ));
+        }
     }
 
     /// # Safety
@@ -118,7 +128,7 @@ impl Ipc {
         if plan.block == 0 {
             return Ok(());
         }
-        let card = self.write_card(plan)?;
+        let card = self.write_card(plan);
         let (stride, meeting) = (self.cards.len() / plan.size, Plan::empty(plan.rank, plan.size));
         let all = self.cards.as_mut_ptr();
         let (src, block) =
@@ -163,7 +173,7 @@ impl Ipc {
         enqueued.and(self.stream.synchronize())
     }
 
-    fn write_card(&mut self, plan: &Plan) -> Result<Card> {
+    fn write_card(&mut self, plan: &Plan) -> Card {
         let mut card = Card::zeroed();
         let retired = self.leases.iter().filter(|lease| lease.is_retired());
         card.retired.iter_mut().zip(retired).for_each(|(id, lease)| *id = lease.id());
@@ -181,16 +191,18 @@ impl Ipc {
             }
             if is_empty || plan.rank == LEADER {
                 (place.slab, place.offset) = (AT_ADDRESS, address as usize);
-            } else if let Some(lease) = self.stream.device().slab_holding(address) {
+            } else if let Some(lease) = self.stream.device().slab_holding(address)
+                && let Ok(handle) = lease.handle()
+            {
                 let offset = address as usize - lease.as_ptr() as usize;
-                *place = Place { slab: lease.id(), offset, handle: lease.handle()? };
+                *place = Place { slab: lease.id(), offset, handle };
                 if self.leases.iter().all(|held| held.id() != lease.id()) {
                     self.leases.push(lease);
                 }
             }
         }
         ours.copy_from_slice(bytemuck::cast_slice(&[card]));
-        Ok(card)
+        card
     }
 
     fn words(&self, plan: &Plan, rank: usize) -> &[usize] {

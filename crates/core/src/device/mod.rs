@@ -70,9 +70,9 @@ impl Devices {
     }
 
     /// Lets go of the other ranks' memory, before this one leaves.
-    pub fn hang_up(&mut self) {
+    pub fn hang_up(&mut self, orderly: bool) {
         if let DeviceEngine::Ipc(ipc) = &mut self.engine {
-            ipc.unmap_all();
+            ipc.hang_up(orderly);
         }
     }
 

@@ -112,6 +112,7 @@ impl Tensor {
             shape,
             strides,
             is_read_only,
+            viewed_on: Default::default(),
             _owner: Box::new(owner),
         };
         if tensor.address == 0 && !tensor.shape.contains(&0) {

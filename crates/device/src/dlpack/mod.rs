@@ -17,10 +17,11 @@ mod exchange;
 use std::any::Any;
 use std::fmt;
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 
 use allcomm_types::{Element, ElementType, Error, HostArray, Layout, Order, Result};
 
-use crate::{DeviceArray, DeviceView, Stream};
+use crate::{Device, DeviceArray, DeviceView, Stream};
 
 /// Where a tensor's elements are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +43,16 @@ pub struct Tensor {
     /// In elements; none for C order.
     strides: Option<Vec<i64>>,
     is_read_only: bool,
+    /// Set by a view, since work that is enqueued on one may outlast it.
+    viewed_on: OnceLock<Device>,
     _owner: Box<dyn Any + Send + Sync>,
+}
+
+impl Drop for Tensor {
+    fn drop(&mut self) {
+        // A GPU that fails has no work left.
+        let _ = self.viewed_on.get().map(|device| device.driver().synchronize());
+    }
 }
 
 fn dense_strides(shape: &[usize], order: Order) -> Vec<i64> {
@@ -70,6 +80,7 @@ impl Tensor {
             shape,
             strides,
             is_read_only: false,
+            viewed_on: OnceLock::new(),
             _owner: Box::new(owner),
         }
     }
@@ -170,10 +181,12 @@ impl Tensor {
         self.on_the_host().map(|mut elements| unsafe { elements.as_mut() })
     }
 
-    /// The elements of a contiguous tensor on `stream`'s GPU, in memory order.
+    /// The elements of a contiguous tensor on `stream`'s GPU, in memory order. Dropping the tensor then
+    /// waits for that GPU.
     pub fn as_view<'a, T: Element>(&'a self, stream: &'a Stream) -> Result<DeviceView<'a, T>> {
         let len = self.layout_of::<T>()?.len();
         stream.expect_on(self.ordinal()?)?;
+        self.viewed_on.get_or_init(|| stream.device().clone());
         // SAFETY: they are aligned, of that type and on that GPU, and the tensor keeps them.
         Ok(unsafe { DeviceView::from_raw_parts(self.as_ptr().cast(), len, stream) })
     }

@@ -19,6 +19,9 @@ const ALIGNMENT: usize = 256;
 const PAGE: usize = 2 << 20;
 const MAX_GROWTH: usize = 256 << 20;
 
+/// Beyond this many, a new lane first closes the idle ones, which keep their streams alive.
+const FEW_LANES: usize = 16;
+
 enum Memory {
     Device(Slab),
     Host(Pinned),
@@ -97,12 +100,16 @@ impl Heap {
         }
     }
 
-    /// Tries each way to make room, the cheapest for the streams first.
-    #[cold]
-    fn find_room(&mut self, len: usize, stream: Option<&Stream>) -> Result<Option<Run>> {
+    fn close_idle_lanes(&mut self) {
         for mut lane in self.lanes.extract_if(.., |lane| lane.free.is_empty() || lane.is_idle()) {
             self.common.absorb(&mut lane.free);
         }
+    }
+
+    /// Tries each way to make room, the cheapest for the streams first.
+    #[cold]
+    fn find_room(&mut self, len: usize, stream: Option<&Stream>) -> Result<Option<Run>> {
+        self.close_idle_lanes();
         if let Some(run) = self.common.take(len).or_else(|| self.grow(len).ok().flatten()) {
             return Ok(Some(run));
         }
@@ -157,6 +164,9 @@ impl Heap {
     fn lane(&mut self, stream: &Stream) -> Result<usize> {
         let index = self.lanes.iter().position(|lane| lane.stream.is(stream));
         if index.is_none() {
+            if self.lanes.len() >= FEW_LANES {
+                self.close_idle_lanes();
+            }
             let end = (!stream.is_durable()).then(|| Event::new(&self.device)).transpose()?;
             self.lanes.push(Lane { stream: stream.clone(), end, free: FreeList::default() });
         }

@@ -1,11 +1,11 @@
 //! What a region can be filled from.
 
-use allcomm_types::{Element, HostArray, Result};
+use allcomm_types::{Element, Error, HostArray, Layout, Order, Result};
 
 use crate::dlpack::{Location, Tensor};
 use crate::{DeviceArray, DeviceView, Stream};
 
-/// A contiguous array that can [fill](super::Region::fill) a region: a `&[T]`, `[T; N]`, `Vec`,
+/// A contiguous array, in C order, that can [fill](super::Region::fill) a region: a `&[T]`, `[T; N]`, `Vec`,
 /// `HostArray`, [`DeviceArray`], [`DeviceView`] or DLPack [`Tensor`]. Sealed.
 pub trait Contents: Source {}
 
@@ -36,7 +36,28 @@ macro_rules! on_the_host {
     )*};
 }
 
-on_the_host!([] &[T], [const N: usize] [T; N], [] Vec<T>, [] HostArray<T>);
+on_the_host!([] &[T], [const N: usize] [T; N], [] Vec<T>);
+
+/// A region's readers assume C order, and would see the transpose.
+fn expect_c_order(layout: &Layout) -> Result<()> {
+    match layout.order() == Order::C || layout.shape().iter().filter(|&&axis| axis > 1).count() < 2
+    {
+        true => Ok(()),
+        false => Err(Error::invalid(format!("a region is filled in C order, not from {layout}"))),
+    }
+}
+
+impl<T: Element> Source for HostArray<T> {
+    fn bytes(&self) -> Result<Bytes<'_>> {
+        let (address, len) = (self.as_ptr().cast(), size_of_val(&self[..]));
+        expect_c_order(self.layout()).map(|()| Bytes {
+            address,
+            len,
+            location: Location::Host,
+            stream: None,
+        })
+    }
+}
 
 fn of_view<T: Element>(view: DeviceView<'_, T>) -> Result<Bytes<'_>> {
     let (address, len, stream) = (view.as_ptr().cast(), view.len() * size_of::<T>(), view.stream());
@@ -56,13 +77,15 @@ impl<T: Element> Source for DeviceView<'_, T> {
 
 impl<T: Element> Source for DeviceArray<T> {
     fn bytes(&self) -> Result<Bytes<'_>> {
-        of_view(self.as_view())
+        expect_c_order(self.layout()).and_then(|()| of_view(self.as_view()))
     }
 }
 
 impl Source for Tensor {
     fn bytes(&self) -> Result<Bytes<'_>> {
-        let len = self.layout()?.bytes(self.element())?;
+        let layout = self.layout()?;
+        expect_c_order(&layout)?;
+        let len = layout.bytes(self.element())?;
         Ok(Bytes { address: self.as_ptr(), len, location: self.location(), stream: None })
     }
 }
