@@ -78,7 +78,8 @@ fn allocate(engine: &mut Engine, topology: &Topology, bytes: usize) -> Outcome<M
     let take = |segment: Segment| Share::new(segment, &sizes, node.rank(), members);
     let share = share_segment(comm, node, size, take)?;
     share.publish();
-    Ok(Memory::Shared(share))
+    // No rank may lend its array, on any communicator, before all can find it.
+    confirm(comm, Ok(Memory::Shared(share)))
 }
 
 /// The kernel would not refuse more shared memory than it has, but kill a process once it ran out.

@@ -79,6 +79,14 @@ fn views_serve_in_every_kind_of_call() {
         let sum = world.start_all_reduce_in_place(backwards(), Op::Sum);
         assert_eq!(sum.wait().unwrap(), arr1(&[10, 6, 2]));
 
+        for (fortran, expected) in [(false, [2, 4, 10]), (true, [10, 20, 30])] {
+            let (whole, mut copy) = (numbered(0, fortran), Array1::zeros(7));
+            world
+                .copy(&whole.slice(s![.., ..;2]), 1..4, &mut copy.slice_mut(s![..;-2]), 1)
+                .unwrap();
+            assert_eq!(copy, arr1(&[expected[2], 0, expected[1], 0, expected[0], 0, 0]));
+        }
+
         let one = arr1(&[1.5]);
         assert_eq!(world.exact_sum(&one.broadcast(7).unwrap()).unwrap(), 21.0);
         let parts = allcomm::Parts::new(&[1, 1], &[3, 0]);

@@ -49,13 +49,11 @@ impl Node {
         }
     }
 
-    /// A parcel that several ranks read is worth its copy. One that a single rank reads is not.
+    /// The kernel copies at about half our speed, so one of its copies beats two of ours only where a
+    /// sender would have to pack a block for each rank.
     fn reading_pays(&self, plan: &Plan) -> bool {
-        let read_once = plan.pattern.personal || plan.size == 2;
-        plan.pattern.fold.is_none()
-            && plan.size > 1
-            && read_once
-            && plan.block >= self.tuning.direct_from
+        let moves = plan.pattern.fold.is_none() && plan.size > 1;
+        moves && plan.pattern.personal && plan.block >= self.tuning.direct_from
     }
 
     /// A relay has a receiver read `ranks - 1` blocks from other cores; a shared fold has it read

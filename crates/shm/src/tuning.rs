@@ -23,6 +23,10 @@ pub struct Tuning {
 /// cores one step wins at 1 KiB (2.7 us against 3.1) and loses at 4 KiB (5.5 against 4.5).
 const STEP_IN_BYTES: usize = 8 << 10;
 
+/// On 8 Xeon cores, an all-to-all by direct reads loses with blocks of 4 KiB (33 us against 14), draws
+/// at 32 KiB and wins at 128 KiB (372 against 525).
+const DIRECT_FROM: usize = 32 << 10;
+
 impl Tuning {
     /// The sizes for `ranks` ranks on this machine.
     pub fn detect(ranks: usize) -> Self {
@@ -34,7 +38,7 @@ impl Tuning {
             // An input and a result for every rank no longer fit in the shared one.
             streaming_from: (shared / (2 * ranks)).clamp(private, 16 << 20),
             one_step_extra: STEP_IN_BYTES,
-            direct_from: 32 << 10,
+            direct_from: DIRECT_FROM,
             loans_from: STEP_IN_BYTES,
         }
     }

@@ -116,7 +116,7 @@ pub fn take_timeline() -> (VecDeque<Event>, u64) {
     std::mem::take(&mut TIMELINE.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
-/// How long this process's threads have been seen to wait for other ranks.
+/// How long this process's threads have been seen to wait for other ranks or the network.
 pub fn waited() -> Duration {
     Duration::from_nanos(WAITED_NANOS.load(Relaxed))
 }
@@ -151,7 +151,8 @@ fn switch(next: Option<Phase>, now: Instant) -> Option<Phase> {
     let mut totals = TOTALS.get();
     totals.0[phase as usize] += now - since;
     TOTALS.set(totals);
-    if phase == Phase::Waiting {
+    // While a node's first ranks are in the network, its others wait.
+    if matches!(phase, Phase::Waiting | Phase::Network) {
         WAITED_NANOS.fetch_add((now - since).as_nanos() as u64, Relaxed);
     }
     Some(phase)

@@ -19,8 +19,8 @@ impl Worker {
     /// Combines all ranks' `src` into every `dst`, on the host or on GPUs.
     ///
     /// On one node this is the communicator's own call. On several, the array goes into a cached buffer, is
-    /// reduced inside the node, crosses the network once a node, and is copied back. One that is over the
-    /// cache's limit goes through in pieces.
+    /// reduced inside the node, crosses the network once a node, and is copied back. One that is more than
+    /// the cache has room for goes through in pieces.
     pub fn all_reduce<T: Element>(
         &self,
         src: &(impl Buffer<T> + ?Sized),
@@ -30,6 +30,7 @@ impl Worker {
         if !self.spans_nodes() {
             return self.world.all_reduce(src, dst, op);
         }
+        self.settle(dst);
         let [from, to] = [layout_of(src), layout_of(dst)];
         let local = match from.len() != to.len()
             || (order_matters(&from) && order_matters(&to) && from != to)
@@ -40,7 +41,8 @@ impl Worker {
             )),
             false => Ok(()),
         };
-        self.through_cache((from, local), op, dst, |_, range, piece| {
+        let layout = if order_matters(&from) { from } else { to };
+        self.through_cache((layout, local), op, dst, |_, range, piece| {
             self.world.copy(src, range, piece, 0)
         })
     }
@@ -54,10 +56,17 @@ impl Worker {
         if !self.spans_nodes() {
             return self.world.all_reduce_in_place(buffer, op);
         }
+        self.settle(buffer);
         let layout = layout_of(buffer);
         self.through_cache((layout, Ok(())), op, buffer, |buffer, range, piece| {
             self.world.copy(buffer, range, piece, 0)
         })
+    }
+
+    /// A copy-on-write array may change its layout when it is first written, so that happens now.
+    fn settle<T: Element>(&self, dst: &mut (impl BufferMut<T> + ?Sized)) {
+        // If this fails, so does a later copy, which tells the other ranks.
+        let _ = self.world.copy::<T>(&[], 0..0, dst, 0);
     }
 
     fn through_cache<T: Element, D: BufferMut<T> + ?Sized>(
@@ -67,7 +76,9 @@ impl Worker {
         dst: &mut D,
         fetch: impl Fn(&D, Range<usize>, &mut [T]) -> Result<()>,
     ) -> Result<()> {
-        let (world, len, limit) = (&self.world, layout.len(), self.cache.borrow().limit);
+        let (world, len) = (&self.world, layout.len());
+        let limit =
+            world.all_reduce_scalar(self.cache.borrow().unleased_bytes(&self.node)?, Op::Min)?;
         let room = if len <= limit / size_of::<T>() {
             len
         } else {
@@ -76,9 +87,9 @@ impl Worker {
         let shape = Some(&layout).filter(|layout| order_matters(layout));
         let shape = BuildHasherDefault::<DefaultHasher>::new().hash_one(shape) as usize;
         let run = || {
-            agreement::confirm(world, ("length", len), local)?;
+            agreement::confirm((world, None), ("length", len), local)?;
             let mut lease = agreement::confirm(
-                world,
+                (world, None),
                 ("hash of shape and order", shape),
                 self.lease(room.into()),
             )?;
@@ -88,7 +99,7 @@ impl Worker {
                 let range = start..len.min(start + room);
                 let piece = &mut lease[..range.len()];
                 agreement::confirm(
-                    world,
+                    (world, None),
                     ("length", len),
                     stored.and_then(|()| fetch(dst, range, piece)),
                 )?;

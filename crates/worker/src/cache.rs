@@ -22,7 +22,9 @@ struct Entry {
 }
 
 pub(crate) struct Cache {
-    pub limit: usize,
+    limit: usize,
+    /// The job's number for each rank of the node.
+    ranks: Vec<usize>,
     slots: Vec<Option<Entry>>,
     hits: u64,
     misses: u64,
@@ -59,8 +61,8 @@ impl CacheStats {
 }
 
 impl Cache {
-    pub fn new(limit: usize) -> Self {
-        Self { limit, slots: Vec::new(), hits: 0, misses: 0 }
+    pub fn new(limit: usize, ranks: Vec<usize>) -> Self {
+        Self { limit, ranks, slots: Vec::new(), hits: 0, misses: 0 }
     }
 
     fn entries(&self) -> impl Iterator<Item = (usize, &Entry)> + Clone {
@@ -73,6 +75,25 @@ impl Cache {
         CacheStats { sizes, hits: self.hits, misses: self.misses }
     }
 
+    /// The slots that any rank of the node has leased, if they all ask for the same `bytes`.
+    fn leased_on(&self, node: &Communicator, bytes: usize) -> Result<u128> {
+        let leased = self.entries().filter(|(_, entry)| entry.array.is_none());
+        let mine = leased.fold(0u128, |slots, (slot, _)| slots | 1 << slot);
+        let mut any = [bytes as u64, !(bytes as u64), mine as u64, (mine >> 64) as u64];
+        node.all_reduce_in_place(&mut any, Op::BitOr)?;
+        if any[0] & any[1] != 0 {
+            return Err(agreement::differing((node, Some(&self.ranks)), "size in bytes", bytes)?);
+        }
+        Ok(u128::from(any[2]) | u128::from(any[3]) << 64)
+    }
+
+    /// The longest request that would succeed. All ranks of the node call it together.
+    pub fn unleased_bytes(&self, node: &Communicator) -> Result<usize> {
+        let leased = self.leased_on(node, 0)?;
+        let held = self.entries().filter(|(slot, _)| leased >> slot & 1 == 1);
+        Ok(self.limit - held.map(|(_, entry)| entry.bytes).sum::<usize>())
+    }
+
     /// A slot, and its buffer of `bytes`.
     fn take(
         &mut self,
@@ -80,14 +101,8 @@ impl Cache {
         device: Option<&Device>,
         bytes: usize,
     ) -> Result<(usize, SharedArray<u8>)> {
-        let leased = self.entries().filter(|(_, entry)| entry.array.is_none());
-        let mine = leased.fold(0u128, |slots, (slot, _)| slots | 1 << slot);
-        let mut any = [bytes as u64, !(bytes as u64), mine as u64, (mine >> 64) as u64];
-        node.all_reduce_in_place(&mut any, Op::BitOr)?;
-        if any[0] & any[1] != 0 {
-            return Err(agreement::differing(node, "size in bytes", bytes)?.during("on this node"));
-        }
-        let is_free = |slot: usize| any[2 + slot / 64] >> (slot % 64) & 1 == 0;
+        let leased = self.leased_on(node, bytes)?;
+        let is_free = |slot: usize| leased >> slot & 1 == 0;
         let hit = self.entries().find(|&(slot, entry)| entry.bytes == bytes && is_free(slot));
         let slot = match hit.map(|(slot, _)| slot) {
             Some(slot) => {
@@ -98,7 +113,7 @@ impl Cache {
                 let slot = self.make_room(bytes, is_free)?;
                 let mut array = node.shared_array(bytes)?;
                 let pinned = device.map_or(Ok(()), |device| array.pin(device));
-                agreement::confirm(node, ("size in bytes", bytes), pinned)?;
+                agreement::confirm((node, Some(&self.ranks)), ("size in bytes", bytes), pinned)?;
                 self.slots[slot] = Some(Entry { bytes, used: 0, array: Some(array) });
                 self.misses += 1;
                 slot
@@ -168,8 +183,8 @@ impl<'a, T: Element> Lease<'a, T> {
         self.array.as_ref().expect("only dropping takes it")
     }
 
-    /// Not public, because it would let the array be swapped for one of another size.
-    pub(crate) fn array_mut(&mut self) -> &mut SharedArray<T> {
+    /// The same, for a collective to write. Replacing the array costs the cache that entry.
+    pub fn array_mut(&mut self) -> &mut SharedArray<T> {
         self.array.as_mut().expect("only dropping takes it")
     }
 

@@ -50,8 +50,10 @@ impl Worker {
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(None),
             device => device.map(Some),
         };
-        let device = agreement::confirm(&world, ("limit", bytes), device)?;
-        let (node, cache) = (world.split_by_node()?, RefCell::new(Cache::new(bytes)));
+        let device = agreement::confirm((&world, None), ("limit", bytes), device)?;
+        let node = world.split_by_node()?;
+        let ranks = node.all_gather_shaped(&[world.rank()], 0)?.into_vec();
+        let cache = RefCell::new(Cache::new(bytes, ranks));
         Ok(Self { world, node, device, cache })
     }
 

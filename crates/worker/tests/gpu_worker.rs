@@ -78,6 +78,13 @@ fn hosts_uneven_and_interleaved() {
             (place, true)
         );
         everything(simulated);
+
+        let (_lease, mut ones) = (worker.shared(&[0u8; 4000]).unwrap(), [1usize; 100]);
+        worker.all_reduce_in_place(&mut ones, Op::Sum).unwrap();
+        assert_eq!(ones, [4; 100]);
+        if worker.rank() != 1 {
+            fails(worker.shared(&vec![0u8; worker.rank() / 3]), Mismatch, "rank 3's size");
+        }
     });
 }
 
