@@ -1,8 +1,10 @@
-//! `codegen`: remakes the committed files that come from NVIDIA's tools. It needs pip, but no GPU.
+//! `codegen`: remakes the committed files that come from other projects' headers and tools. It needs pip, but no GPU.
 
 #[cfg(feature = "bindgen")]
 mod nccl;
 mod ptx;
+#[cfg(feature = "bindgen")]
+mod ucx;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,19 +15,42 @@ use crate::{Result, capture, execute, setup, unknown};
 
 pub fn run(what: &[&str]) -> Result {
     match what {
-        [] => bindings().and_then(|()| ptx::generate()),
-        ["nccl"] => bindings(),
+        [] => ["nccl", "ucx", "ptx"].iter().try_for_each(|&what| run(&[what])),
+        [library @ ("nccl" | "ucx")] => bindings(library),
         ["ptx"] => ptx::generate(),
         _ => Err(unknown(what)),
     }
 }
 
-fn bindings() -> Result {
+fn bindings(library: &str) -> Result {
     setup::libclang()?;
     #[cfg(feature = "bindgen")]
-    return nccl::generate();
+    return if library == "nccl" { nccl::generate() } else { ucx::generate() };
     #[cfg(not(feature = "bindgen"))]
-    execute(cargo::command("run").args("-p xtask --features bindgen -- codegen nccl".split(' ')))
+    execute(
+        cargo::command("run")
+            .args("-p xtask --features bindgen -- codegen".split(' '))
+            .arg(library),
+    )
+}
+
+/// What is common to the declarations of every `library` that is loaded at run time.
+#[cfg(feature = "bindgen")]
+fn declarations(library: &str) -> Result<bindgen::Builder> {
+    use bindgen::{EnumVariation, RustEdition, RustTarget};
+    Ok(bindgen::builder()
+        .dynamic_library_name(library)
+        .dynamic_link_require_all(true)
+        .default_enum_style(EnumVariation::Consts)
+        .prepend_enum_name(false)
+        .generate_comments(false)
+        .disable_header_comment()
+        .layout_tests(false)
+        .ctypes_prefix("::std::ffi")
+        .rust_target(env!("CARGO_PKG_RUST_VERSION").parse::<RustTarget>()?)
+        .rust_edition(RustEdition::Edition2024)
+        .wrap_unsafe_ops(true)
+        .rustfmt_configuration_file(Some(cargo::root().join("rustfmt.toml"))))
 }
 
 /// Downloads and unpacks a Python wheel under the target folder, once, and returns where it lies.

@@ -24,7 +24,7 @@ usage: cargo xtask TASK
     --ranks N           the ranks to launch (default 2)
     --nodes N           the network namespaces to spread them over, as root
   bundle                put binaries and a script in bundle/, for nodes with no Rust
-  codegen [nccl|ptx]    regenerate the NCCL bindings, the kernels' PTX, or both
+  codegen [nccl|ucx|ptx] regenerate those bindings, the kernels' PTX, or all
   setup                 install MPI and libclang if missing, as the tasks above do
     --lint              also rustfmt, clippy and ruff";
 

@@ -15,6 +15,9 @@ pub enum Need {
     Libclang,
     Iproute2,
     Pip,
+    Ucx,
+    #[cfg(feature = "bindgen")]
+    UcxHeaders,
 }
 
 impl Need {
@@ -30,6 +33,11 @@ impl Need {
             }
             Self::Libclang => ("libclang", ["libclang-dev", "clang-devel", "clang-devel", "clang"]),
             Self::Iproute2 => ("iproute2", ["iproute2", "iproute", "iproute2", "iproute2"]),
+            Self::Ucx => ("UCX", ["libucx0", "ucx", "libucp0", "openucx"]),
+            #[cfg(feature = "bindgen")]
+            Self::UcxHeaders => {
+                ("UCX's headers", ["libucx-dev", "ucx-devel", "libucp-devel", "openucx"])
+            }
             Self::Pip => ("pip", ["python3-pip", "python3-pip", "python3-pip", "python-pip"]),
         }
     }

@@ -27,6 +27,10 @@ pub fn run(mut options: &[&str]) -> Result {
         }
     }
     let mpi = setup::prepare(wanted)?;
+    // SAFETY: UCX's initialisers have no preconditions, and it is never unloaded.
+    if unsafe { Library::new("libucp.so.0") }.map(std::mem::forget).is_err() {
+        packages::install(&[Need::Ucx])?;
+    }
     let target_dir = Workspace::read()?.target_dir;
     let cargo_test = || {
         let mut command = mpi.cargo("test");

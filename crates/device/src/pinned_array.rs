@@ -20,10 +20,16 @@ pub struct PinnedArray<T> {
 impl<T: Element> PinnedArray<T> {
     /// `len` zeros from `pool`, which is usually [`Device::pinned_pool`](crate::Device::pinned_pool).
     pub fn zeros(pool: &PinnedPool, len: usize) -> Result<Self> {
-        let block = Block::new(&pool.0, Layout::from(len).bytes(T::TYPE)?, None)?;
-        let mut array = Self { block, element: PhantomData };
+        let mut array = Self::uninitialized(pool, len)?;
         array.fill(T::default());
         Ok(array)
+    }
+
+    /// An array that holds whatever its memory last did.
+    #[doc(hidden)]
+    pub fn uninitialized(pool: &PinnedPool, len: usize) -> Result<Self> {
+        let block = Block::new(&pool.0, Layout::from(len).bytes(T::TYPE)?, None)?;
+        Ok(Self { block, element: PhantomData })
     }
 
     fn elements(&self) -> NonNull<[T]> {

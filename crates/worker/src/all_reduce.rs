@@ -41,7 +41,7 @@ impl Worker {
             )),
             false => Ok(()),
         };
-        let layout = if order_matters(&from) { from } else { to };
+        let layout = if local.is_err() || order_matters(&from) { from } else { to };
         self.through_cache((layout, local), op, dst, |_, range, piece| {
             self.world.copy(src, range, piece, 0)
         })

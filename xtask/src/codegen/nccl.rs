@@ -2,9 +2,7 @@
 
 use std::fs;
 
-use bindgen::{EnumVariation, RustEdition, RustTarget};
-
-use super::{update, wheel};
+use super::{declarations, update, wheel};
 use crate::{Result, cargo};
 
 const VERSION: &str = "2.28.3";
@@ -39,22 +37,10 @@ pub fn generate() -> Result {
     for (name, text) in STUBS {
         fs::write(include.join(name), text)?;
     }
-    let bindings = bindgen::builder()
+    let bindings = declarations("Nccl")?
         .header(include.join("nccl.h").to_string_lossy())
         .clang_arg(format!("-I{}", include.display()))
         .allowlist_function(FUNCTIONS.join("|"))
-        .dynamic_library_name("Nccl")
-        .dynamic_link_require_all(true)
-        .default_enum_style(EnumVariation::Consts)
-        .prepend_enum_name(false)
-        .generate_comments(false)
-        .disable_header_comment()
-        .layout_tests(false)
-        .ctypes_prefix("::std::ffi")
-        .rust_target(env!("CARGO_PKG_RUST_VERSION").parse::<RustTarget>()?)
-        .rust_edition(RustEdition::Edition2024)
-        .wrap_unsafe_ops(true)
-        .rustfmt_configuration_file(Some(cargo::root().join("rustfmt.toml")))
         .generate()?;
     let text = format!(
         "//! Declarations of NCCL {VERSION}, made by `cargo xtask codegen`. Do not edit.\n\n{bindings}"

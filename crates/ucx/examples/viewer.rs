@@ -1,0 +1,28 @@
+//! Draws the fields that a job streams to it. It needs no MPI; see `ripples.rs` for the job.
+//!
+//! ```text
+//! cargo run -p allcomm-ucx --example viewer 127.0.0.1:13337
+//! ```
+
+use allcomm_ucx::{Array, Options, Result, Ucx};
+
+const SHADES: &[u8] = b" .:-=+*#%@";
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let address = std::env::args().nth(1).expect("usage: viewer ADDRESS:PORT");
+    let listener = Ucx::init(Options::new().device_frames_on_host(true))?.listen(address)?;
+    println!("listening on {}", listener.local_addr());
+    let job = listener.accept().await?;
+    for step in 0.. {
+        let Some(frames) = job.receive().await? else { break };
+        let field = Array::from_frames(frames)?.to_host::<f32>()?;
+        println!("step {step}: {} x f32", field.layout());
+        for row in field.chunks(field.layout().shape().last().map_or(1, |&width| width.max(1))) {
+            let shade =
+                |value: &f32| char::from(SHADES[((value + 1.0) * 5.0).clamp(0.0, 9.0) as usize]);
+            println!("{}", String::from_iter(row.iter().map(shade)));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,313 @@
+//! An endpoint's state: the message being written, the one being read, and those that wait.
+//!
+//! The work lives here and not in the user's futures, so dropping one of those never cuts a message short.
+
+use std::collections::{HashMap, VecDeque};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use allcomm_types::{Error, ErrorKind, Result};
+
+use crate::driver::Task;
+use crate::reader::{Arrival, Offer, Reader};
+use crate::wire::{Bytes, Peer, Tag, Wire};
+use crate::worker::Worker;
+use crate::writer::Writer;
+use crate::{Frame, Ucx, lock};
+
+/// How long a dropped endpoint goes on delivering what was sent.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// How long UCX gets to give up a transfer once the endpoint has ended, before its worker is destroyed.
+const PURGE: Duration = Duration::from_secs(2);
+
+/// How often to look at a GPU that is being waited for.
+const GPU_POLL: Duration = Duration::from_micros(100);
+
+type Job<T> = Option<Pin<Box<dyn Future<Output = T> + Send>>>;
+
+fn poll<T>(job: &mut Job<T>) -> Option<T> {
+    let Poll::Ready(value) = job.as_mut()?.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+    else {
+        return None;
+    };
+    *job = None;
+    Some(value)
+}
+
+pub(crate) enum Outgoing {
+    Connect,
+    Message(Vec<Frame>),
+    Close,
+}
+
+pub(crate) struct Connection {
+    /// Comes first, so that UCX has let go of all memory before the jobs that own it are dropped.
+    worker: Option<Worker>,
+    wire: Arc<Wire>,
+    numbers: u64,
+    queue: VecDeque<(u64, Outgoing)>,
+    writer: Option<Writer>,
+    writing: Job<(Writer, u64, bool, Result<Vec<Frame>>)>,
+    /// A place for the outcome of each send that still has its future.
+    sent: HashMap<u64, Option<Result<Vec<Frame>>>>,
+    reader: Option<Reader>,
+    reading: Job<(Reader, Result<Arrival>)>,
+    arrived: Option<Result<Arrival>>,
+    /// The numbers of the receives that still have their futures.
+    receives: VecDeque<u64>,
+    pub offer: Offer,
+    goodbye: Job<Result<usize>>,
+    /// This side has asked to close, and the peer has done so.
+    is_closing: bool,
+    peer_has_closed: bool,
+    has_said_goodbye: bool,
+    is_dropped: bool,
+    deadline: Option<Instant>,
+}
+
+fn closed() -> Error {
+    Error::invalid("the endpoint has been closed")
+}
+
+impl Connection {
+    /// A request in `peer` is live.
+    pub fn new(ucx: &Ucx, worker: Worker, peer: Peer) -> Result<Self> {
+        let direct = &ucx.context.direct;
+        let _current = direct.as_ref().map(|device| device.make_current()).transpose()?;
+        let offer = Offer::default();
+        // SAFETY: the wire is kept until after the worker, and is used only while that is there.
+        let wire = unsafe { Wire::open(&worker, peer, direct.clone()) }?;
+        let (listening, nothing) = (wire.clone(), Bytes::host(std::ptr::dangling(), 0));
+        Ok(Self {
+            worker: Some(worker),
+            numbers: 0,
+            queue: VecDeque::new(),
+            writer: Some(Writer::new(wire.clone())),
+            writing: None,
+            sent: HashMap::new(),
+            reader: Some(Reader::new(wire.clone(), ucx.options.clone(), offer.clone())),
+            reading: None,
+            arrived: None,
+            receives: VecDeque::new(),
+            offer,
+            goodbye: Some(Box::pin(async move {
+                // SAFETY: there are no bytes.
+                unsafe { listening.receive(Tag::Goodbye, nothing) }.await
+            })),
+            wire,
+            is_closing: false,
+            peer_has_closed: false,
+            has_said_goodbye: false,
+            is_dropped: false,
+            deadline: None,
+        })
+    }
+
+    fn next_number(&mut self) -> u64 {
+        self.numbers += 1;
+        self.numbers
+    }
+
+    pub fn enqueue(&mut self, outgoing: Outgoing) -> u64 {
+        let (number, closes) = (self.next_number(), matches!(outgoing, Outgoing::Close));
+        let refusal = match self.wire.ended.get() {
+            Some(_) if closes && (self.peer_has_closed || self.has_said_goodbye) => {
+                Some(Ok(Vec::new()))
+            }
+            _ if self.is_closing && !closes => Some(Err(closed())),
+            ended => ended.cloned().map(Err),
+        };
+        if refusal.is_none() {
+            self.queue.push_back((number, outgoing));
+        }
+        self.is_closing |= closes;
+        self.sent.insert(number, refusal);
+        number
+    }
+
+    pub fn take_sent(&mut self, number: u64) -> Option<Result<Vec<Frame>>> {
+        self.sent.get(&number)?.as_ref()?;
+        self.sent.remove(&number).flatten()
+    }
+
+    /// Its future is gone. A message that has not begun is withdrawn, and one that has goes on.
+    pub fn abandon(&mut self, number: u64) {
+        self.receives.retain(|&other| other != number);
+        lock(&self.offer).take_if(|(whose, _)| *whose == number);
+        self.sent.remove(&number);
+        self.queue
+            .retain(|(other, outgoing)| *other != number || matches!(outgoing, Outgoing::Close));
+    }
+
+    /// The endpoint is gone.
+    pub fn linger(&mut self) {
+        let number = self.enqueue(Outgoing::Close);
+        self.sent.remove(&number);
+        (self.is_dropped, self.deadline) = (true, Some(Instant::now() + LINGER));
+    }
+
+    pub fn begin_receive(&mut self) -> u64 {
+        let number = self.next_number();
+        self.receives.push_back(number);
+        number
+    }
+
+    /// What receive `number` gets, once that is known. The end is given to every later receive too.
+    pub fn take_arrival(&mut self, number: u64) -> Option<Result<Arrival>> {
+        self.want_message();
+        let arrival = match self.arrived.as_ref()? {
+            Ok(Arrival::Closing) => Ok(Arrival::Closing),
+            Err(error) => Err(error.clone()),
+            Ok(Arrival::Message(_, Some(whose)))
+                if *whose != number && self.receives.contains(whose) =>
+            {
+                return None;
+            }
+            Ok(_) => self.arrived.take()?,
+        };
+        self.receives.retain(|&other| other != number);
+        Some(arrival)
+    }
+
+    pub fn put_back(&mut self, frames: Vec<Frame>) {
+        self.arrived = Some(Ok(Arrival::Message(frames, None)));
+    }
+
+    /// Starts reading the next message, unless that has begun.
+    fn want_message(&mut self) {
+        if self.worker.is_none() && self.arrived.is_none() {
+            self.arrived = self.wire.ended.get().cloned().map(Err);
+        }
+        if self.arrived.is_none()
+            && let Some(mut reader) = self.reader.take()
+        {
+            self.reading = Some(Box::pin(async move {
+                let arrival = reader.read().await;
+                (reader, arrival)
+            }));
+        }
+    }
+
+    fn advance_writing(&mut self) -> bool {
+        if self.writer.is_some()
+            && let Some((number, outgoing)) = self.queue.pop_front()
+        {
+            let (mut writer, closes) =
+                (self.writer.take().expect("it is idle"), matches!(outgoing, Outgoing::Close));
+            let wire = self.wire.clone();
+            self.writing = Some(Box::pin(async move {
+                let outcome = match outgoing {
+                    Outgoing::Connect => wire.flush().await.map(|()| Vec::new()),
+                    Outgoing::Message(frames) => writer.write(&frames).await.map(|()| frames),
+                    Outgoing::Close => {
+                        writer.close().await.map(|()| wire.end(closed())).map(|()| Vec::new())
+                    }
+                };
+                (writer, number, closes, outcome)
+            }));
+        }
+        let Some((writer, number, closes, mut outcome)) = poll(&mut self.writing) else {
+            return false;
+        };
+        if let Err(error) = &outcome {
+            // The peer may have half a message, and must not take the next for the rest of it.
+            self.wire.end(error.clone());
+        }
+        // Two sides that close at once may each cut off the other's goodbye.
+        self.hear_goodbye();
+        if closes && (self.peer_has_closed || self.has_said_goodbye) {
+            outcome = Ok(Vec::new());
+        }
+        self.has_said_goodbye |= closes && outcome.is_ok();
+        self.writer = Some(writer);
+        self.sent.entry(number).and_modify(|place| *place = Some(outcome));
+        true
+    }
+
+    fn hear_goodbye(&mut self) {
+        self.peer_has_closed |= poll(&mut self.goodbye).is_some_and(|goodbye| goodbye.is_ok());
+    }
+
+    fn advance_reading(&mut self) -> bool {
+        let Some((reader, arrival)) = poll(&mut self.reading) else { return false };
+        let is_drained = self.has_said_goodbye;
+        self.arrived = Some(match arrival {
+            Ok(Arrival::Closing) => Ok(Arrival::Closing),
+            Ok(arrival) => {
+                self.reader = Some(reader);
+                Ok(arrival)
+            }
+            Err(_) if is_drained => Ok(Arrival::Closing),
+            Err(error) => {
+                self.wire.end(error.clone());
+                Err(error)
+            }
+        });
+        true
+    }
+
+    /// Ends what UCX has not ended by itself.
+    fn tear_down(&mut self) {
+        let timeout = Error::new(ErrorKind::Timeout, "the peer did not take what was sent");
+        self.wire.end(timeout);
+        let error = self.wire.ended.get().expect("it has just ended");
+        self.worker = None;
+        (self.writing, self.reading, self.goodbye, self.reader) = (None, None, None, None);
+        self.queue.clear();
+        self.sent
+            .values_mut()
+            .for_each(|place| _ = place.get_or_insert_with(|| Err(error.clone())));
+    }
+}
+
+impl Task for Connection {
+    fn advance(&mut self) -> bool {
+        if self.worker.is_none() {
+            return false;
+        }
+        let wire = self.wire.clone();
+        let _current = wire.direct.as_ref().map(|device| device.make_current());
+        wire.awaits_gpu.store(false, Relaxed);
+        // First, so that a send leaves at once, and a receive is posted before its message is taken in.
+        let mut moved = self.advance_writing() | self.advance_reading();
+        if !moved && self.worker.as_mut().is_some_and(Worker::progress) {
+            moved = true;
+            let _ = self.advance_writing() | self.advance_reading();
+        }
+        self.hear_goodbye();
+        if let (false, None, Err(error)) = (moved, wire.ended.get(), wire.health()) {
+            let has_closed = Error::new(ErrorKind::PeerLeft, "the peer has closed the endpoint");
+            wire.end(if self.peer_has_closed { has_closed } else { error });
+            moved = true;
+        }
+        let is_stuck = self.writing.is_some() || self.reading.is_some() || self.goodbye.is_some();
+        match (wire.ended.get(), self.is_dropped) {
+            (Some(_), true) if !is_stuck => self.deadline = Some(Instant::now()),
+            (Some(_), false) if !is_stuck || wire.awaits_gpu.load(Relaxed) => self.deadline = None,
+            (Some(_), false) => _ = self.deadline.get_or_insert_with(|| Instant::now() + PURGE),
+            _ => {}
+        }
+        if !moved && self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            self.tear_down();
+            return true;
+        }
+        moved
+    }
+
+    fn worker(&mut self) -> Option<&mut Worker> {
+        self.worker.as_mut()
+    }
+
+    fn patience(&self) -> Option<Duration> {
+        match self.wire.awaits_gpu.load(Relaxed) {
+            true => Some(GPU_POLL),
+            false => {
+                self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+            }
+        }
+    }
+}

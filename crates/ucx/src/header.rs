@@ -1,0 +1,164 @@
+//! The start of a message, in Dask's layout. All numbers are little-endian.
+//!
+//! | bytes | what |
+//! |---|---|
+//! | 16 | the *opening*: 1 if the sender is closing, seven of padding, and a `u64` count of frames |
+//! | the count, rounded up to 8 | for each frame, 1 if it is on a GPU |
+//! | 8 a frame | each frame's size, as a `u64` |
+//!
+//! What a peer sends is untrusted, so nothing here allocates before it has checked the limits.
+
+use allcomm_types::{Error, ErrorKind, Result};
+
+pub(crate) const OPENING: usize = 16;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub frames: usize,
+    pub bytes: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { frames: 1 << 16, bytes: 4 << 30 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Entry {
+    pub on_device: bool,
+    pub size: usize,
+}
+
+pub(crate) fn malformed(what: impl std::fmt::Display) -> Error {
+    Error::new(
+        ErrorKind::PeerFailed,
+        format!("the peer's message is refused, and the endpoint closed: {what}"),
+    )
+}
+
+/// The header of a message, or with no entries at all that of a close.
+pub(crate) fn encode(
+    entries: Option<impl ExactSizeIterator<Item = Entry> + Clone>,
+    bytes: &mut Vec<u8>,
+) {
+    let count = entries.as_ref().map_or(0, ExactSizeIterator::len);
+    bytes.extend([entries.is_none().into(), count as u64].map(u64::to_le_bytes).as_flattened());
+    let entries = entries.into_iter().flatten();
+    bytes.extend(entries.clone().map(|entry| u8::from(entry.on_device)));
+    bytes.extend(&[0; 8][..count.next_multiple_of(8) - count]);
+    bytes.extend(entries.flat_map(|entry| (entry.size as u64).to_le_bytes()));
+}
+
+/// The number of frames and the length of the table that follows, or `None` if the peer is closing.
+pub(crate) fn parse_opening(
+    bytes: &[u8; OPENING],
+    limits: Limits,
+) -> Result<Option<(usize, usize)>> {
+    let count = u64::from_le_bytes(bytes.as_chunks().0[1]);
+    match bytes[0] {
+        1 => Ok(None),
+        0 if count <= limits.frames.min(u32::MAX as usize) as u64 => {
+            let count = count as usize;
+            Ok(Some((count, count.next_multiple_of(8) + 8 * count)))
+        }
+        0 => Err(malformed(format!(
+            "it has {count} frames, and Options::max_frames is {}",
+            limits.frames
+        ))),
+        flag => Err(malformed(format!("its closing flag is {flag}"))),
+    }
+}
+
+/// `table` has the length that [`parse_opening`] gave for `count`.
+pub(crate) fn parse_table(table: &[u8], count: usize, limits: Limits) -> Result<Vec<Entry>> {
+    let (flags, sizes) = table.split_at(count.next_multiple_of(8));
+    let sizes = sizes.as_chunks().0.iter().map(|&size| u64::from_le_bytes(size));
+    let total: u128 = sizes.clone().map(u128::from).sum();
+    if total > limits.bytes as u128 {
+        return Err(malformed(format!(
+            "it has {total} bytes, and Options::max_bytes is {}",
+            limits.bytes
+        )));
+    }
+    if let Some(flag) = flags[..count].iter().find(|&&flag| flag > 1) {
+        return Err(malformed(format!("a frame's device flag is {flag}")));
+    }
+    Ok(flags
+        .iter()
+        .zip(sizes)
+        .map(|(&flag, size)| Entry { on_device: flag == 1, size: size as usize })
+        .collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMITS: Limits = Limits { frames: 20, bytes: 1 << 20 };
+
+    fn encoded(entries: &[Entry]) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        encode(Some(entries.iter().copied()), &mut bytes);
+        bytes
+    }
+
+    /// As the reader does. `None` unless the bytes start with a whole, acceptable header.
+    fn parse(bytes: &[u8]) -> Option<Vec<Entry>> {
+        let (opening, rest) = bytes.split_first_chunk()?;
+        let (count, len) = parse_opening(opening, LIMITS).ok()??;
+        assert!(len <= 9 * LIMITS.frames + 7, "it would allocate {len} bytes");
+        parse_table(rest.get(..len)?, count, LIMITS).ok()
+    }
+
+    #[test]
+    fn it_is_what_python_packs() {
+        // struct.pack("?Q", False, 2) + struct.pack("??QQ", True, False, 258, 0)
+        let expected = [0, 2, 1, 258, 0].map(u64::to_le_bytes).concat();
+        assert_eq!(
+            encoded(&[Entry { on_device: true, size: 258 }, Entry { on_device: false, size: 0 }]),
+            expected
+        );
+    }
+
+    /// Valid headers come back as they were, and mutants of them never panic or pass a limit.
+    fn fuzz(rounds: usize) {
+        let (mut random, mut accepted) = (fastrand::Rng::with_seed(7), 0);
+        for _ in 0..rounds {
+            let count = random.usize(..=LIMITS.frames);
+            let entry =
+                |_| Entry { on_device: random.bool(), size: random.usize(..=LIMITS.bytes / count) };
+            let entries: Vec<_> = (0..count).map(entry).collect();
+            let mut bytes = encoded(&entries);
+            assert_eq!(parse(&bytes), Some(entries));
+            for _ in 0..random.u8(1..4) {
+                let at = random.usize(..bytes.len());
+                let word = at / 8 * 8..(at / 8 * 8 + 8).min(bytes.len());
+                match random.u8(..5) {
+                    0 => bytes[at] ^= 1 << random.u8(..8),
+                    1 => bytes[word].fill(random.choice([0, 0x7f, 0x80, 0xff]).unwrap()),
+                    2 => bytes.truncate(at + 1),
+                    3 => bytes.insert(at, random.u8(..)),
+                    _ => bytes.extend_from_within(at..),
+                }
+            }
+            if let Some(entries) = parse(&bytes) {
+                let total: usize = entries.iter().map(|entry| entry.size).sum();
+                assert!(entries.len() <= LIMITS.frames && total <= LIMITS.bytes, "{bytes:?}");
+                accepted += 1;
+            }
+        }
+        assert!(accepted > rounds / 20 && accepted < rounds * 19 / 20, "{accepted}");
+    }
+
+    #[test]
+    fn mutants_are_refused_or_within_the_limits() {
+        fuzz(100_000);
+    }
+
+    #[test]
+    #[ignore = "needs a minute"]
+    fn heavy_fuzzing() {
+        fuzz(50_000_000);
+    }
+}

@@ -1,0 +1,56 @@
+//! Async endpoints over UCX, for processes that share no launcher. They need no MPI, and work under any
+//! executor.
+//!
+//! A message is a list of [`Frame`]s, each on the host or a GPU. There is no authentication and no
+//! encryption, as in MPI: listen only where all who can connect are trusted.
+//!
+//! ```
+//! use allcomm_ucx::{Frame, Options, Ucx};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> allcomm_ucx::Result<()> {
+//! let ucx = Ucx::init(Options::new().transport("NET_DEVICES", "lo"))?;
+//! let listener = ucx.listen("127.0.0.1:0")?;
+//! let client = ucx.connect(listener.local_addr()).await?;
+//! let server = listener.accept().await?;
+//!
+//! client.send([Frame::from(vec![1.0, 2.0])]).await?;
+//! client.close().await?;
+//! while let Some(frames) = server.receive().await? {
+//!     assert_eq!(frames[0].as_slice::<f64>()?, [1.0, 2.0]);
+//! }
+//! # Ok(()) }
+//! ```
+
+mod array;
+mod connection;
+mod context;
+mod driver;
+mod endpoint;
+mod frame;
+mod header;
+mod listener;
+mod options;
+mod reader;
+mod staging;
+mod sys;
+mod wire;
+mod worker;
+mod writer;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use allcomm_device::{Device, DeviceArray, DeviceBuffer, PinnedArray, Stream};
+pub use allcomm_types::{Element, ElementType, Error, ErrorKind, HostArray, Layout, Order, Result};
+pub use array::Array;
+pub use context::Ucx;
+pub use endpoint::Endpoint;
+pub use frame::Frame;
+pub use listener::Listener;
+pub use options::Options;
+
+/// A panic under a lock, such as an allocator's, leaves nothing that UCX still uses.
+#[inline]
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,235 @@
+//! Closing, dying, dropping, and messages that can't be taken.
+
+mod common;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
+use std::time::Duration;
+
+use allcomm_sim::Sim;
+use allcomm_ucx::ErrorKind::{InvalidArgument, Mismatch, PeerFailed, PeerLeft, Unavailable};
+use allcomm_ucx::{
+    Array, DeviceArray, Endpoint, ErrorKind, Frame, HostArray, Layout, Options, Order, Result, Ucx,
+};
+use common::{pair, run, start, with_server};
+use tokio::time::{sleep, timeout};
+
+const MOMENT: Duration = Duration::from_millis(300);
+
+#[track_caller]
+fn fails<T: std::fmt::Debug>(outcome: Result<T>, kind: ErrorKind, words: &str) {
+    let error = outcome.unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+}
+
+async fn next(endpoint: &Endpoint) -> Option<Vec<u32>> {
+    Some(endpoint.receive().await.unwrap()?[0].to_vec().unwrap())
+}
+
+#[test]
+fn clients_do_not_mix_and_outlive_the_listener() {
+    run(60, async {
+        let ucx = start(Options::new());
+        let listener = ucx.listen("127.0.0.1:0").unwrap();
+        let (address, mut ends) = (listener.local_addr(), Vec::new());
+        assert!(ucx.listen(address).is_err());
+        for _ in 0..20 {
+            ends.push((ucx.connect(address).await.unwrap(), listener.accept().await.unwrap()));
+        }
+        drop(listener);
+        fails(ucx.connect(address).await, Unavailable, "connecting to 127.0.0.1");
+        for (number, (client, _)) in (0..).zip(&ends) {
+            client.send([vec![number as u32].into()]).await.unwrap();
+        }
+        for (number, (_, server)) in ends.iter().enumerate().rev() {
+            assert_eq!(next(server).await.unwrap(), [number as u32]);
+        }
+        fails(Ucx::init(Options::new().transport("TLS", "self")), InvalidArgument, "already");
+    });
+}
+
+#[test]
+fn closing_delivers_and_both_ends_read_what_has_arrived() {
+    run(60, async {
+        for _ in 0..20 {
+            let (client, server) = pair(Options::new()).await;
+            server.send([vec![7u32].into()]).await.unwrap();
+            for number in 0..100 {
+                client.send([vec![number; 500].into()]).await.unwrap();
+            }
+            client.close().await.unwrap();
+            fails(client.send([]).await, InvalidArgument, "closed");
+            assert_eq!((next(&client).await, next(&client).await), (Some(vec![7]), None));
+            for number in 0..100 {
+                assert_eq!(next(&server).await.unwrap(), [number; 500]);
+            }
+            assert_eq!((next(&server).await, next(&server).await), (None, None));
+            server.close().await.unwrap();
+
+            let (client, server) = pair(Options::new()).await;
+            let (first, second) = tokio::join!(client.close(), server.close());
+            first.and(second).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_dead_peer_fails_what_is_pending() {
+    run(60, async {
+        let (server, endpoint) = with_server(&start(Options::new()), async |endpoint| {
+            endpoint.send([vec![1u32].into()]).await.unwrap();
+            sleep(Duration::from_secs(60)).await;
+        })
+        .await;
+        assert_eq!(next(&endpoint).await.unwrap(), [1]);
+        let kill = async {
+            sleep(MOMENT).await;
+            drop(server);
+        };
+        let (received, sent, ()) =
+            tokio::join!(endpoint.receive(), endpoint.send([vec![0u8; 20 << 20].into()]), kill);
+        fails(received, PeerLeft, "");
+        fails(sent, PeerLeft, "");
+        fails(endpoint.receive().await, PeerLeft, "");
+    });
+}
+
+#[test]
+fn dropped_futures_leave_whole_messages_or_none() {
+    run(60, async {
+        let (client, server) = pair(Options::new()).await;
+        let long = || vec![5u32; 3 << 20];
+        assert!(timeout(MOMENT, server.receive_into([long().into()])).await.is_err());
+        let both =
+            async { tokio::join!(client.send([long().into()]), client.send([vec![6u32].into()])) };
+        // The message may be taken in for the dropped receive, but the second can't start before it.
+        let _ = pin!(both).poll(&mut Context::from_waker(Waker::noop()));
+        let (received, sent) = tokio::join!(next(&server), client.send([vec![7u32].into()]));
+        assert!(sent.is_ok() && received.unwrap() == long());
+        fails(server.receive_into([vec![0u8; 3].into()]).await, Mismatch, "[4] bytes");
+        assert_eq!(
+            server.receive_into([vec![0u32].into()]).await.unwrap().unwrap()[0]
+                .to_vec::<u32>()
+                .unwrap(),
+            [7]
+        );
+        drop(client);
+        assert_eq!(next(&server).await, None);
+    });
+}
+
+#[test]
+fn a_slow_reader_slows_the_sender() {
+    run(60, async {
+        let (client, server) = pair(Options::new()).await;
+        let mut sent = 0;
+        while timeout(MOMENT, client.send([vec![sent].into()])).await.is_ok() {
+            sent += 1;
+            assert!(sent <= 512);
+        }
+        for number in 0..=sent {
+            assert_eq!(next(&server).await.unwrap(), [number]);
+        }
+    });
+}
+
+#[test]
+fn limits_hold_before_any_allocation() {
+    run(60, async {
+        let options =
+            Options::new().max_frames(3).max_bytes(100).host_allocator(|_| std::process::abort());
+        for (sizes, words) in [(&[0; 4][..], "4 frames"), (&[60, 41], "101 bytes")] {
+            let (client, server) = pair(options.clone()).await;
+            client
+                .send(Vec::from_iter(sizes.iter().map(|&size| vec![0u8; size].into())))
+                .await
+                .unwrap();
+            fails(server.receive().await, PeerFailed, words);
+            fails(client.receive().await, PeerLeft, "");
+        }
+    });
+}
+
+#[test]
+fn frames_of_every_kind_and_where_they_land() {
+    run(60, async {
+        let (device, layout) = (Sim::new(2).device(), Layout::new([3, 2], Order::Fortran));
+        let message = || {
+            // Its zeroing is still in the stream.
+            let zeros = DeviceArray::<f32>::zeros(&device.new_stream().unwrap(), &layout).unwrap();
+            let mut frames = Vec::from(Array::from(zeros).into_frames());
+            frames.extend((0..3000).map(|number| vec![number as u16; number % 3].into()));
+            frames
+        };
+        let custom =
+            Options::new().device_allocator(|size| HostArray::<u8>::zeros(size).map(Frame::from));
+        let table = [
+            (Options::new().device(&device), true),
+            (Options::new().device_frames_on_host(true), false),
+            (custom, false),
+        ];
+        for (options, on_device) in table {
+            let (client, server) = pair(options).await;
+            client.send(message()).await.unwrap();
+            let mut frames = server.receive().await.unwrap().unwrap().into_iter();
+            let array = Array::from_frames(&mut frames).unwrap();
+            assert_eq!(array.to_host::<f32>().unwrap(), HostArray::zeros(&layout).unwrap());
+            fails(array.to_host::<i32>(), InvalidArgument, "holds f32");
+            assert_eq!((array.into_device::<f32>().is_ok(), frames.len()), (on_device, 3000));
+            assert!(
+                frames
+                    .enumerate()
+                    .all(|(n, frame)| frame.to_vec::<u16>().unwrap() == vec![n as u16; n % 3])
+            );
+        }
+        let (client, server) = pair(Options::new()).await;
+        client.send(message()).await.and(client.send([]).await).unwrap();
+        fails(server.receive().await, Unavailable, "no GPU");
+        assert!(server.receive().await.unwrap().unwrap().is_empty());
+        fails(
+            Array::from_frames([b"f64 C 2"[..].into(), vec![0.0].into()]),
+            InvalidArgument,
+            "fits",
+        );
+        #[cfg(feature = "serde-1")]
+        assert_eq!(
+            Frame::from_value(&("step", 3)).unwrap().to_value::<(String, u8)>().unwrap().1,
+            3
+        );
+    });
+}
+
+/// The server has no other test's threads to count, and waits under the simplest of executors.
+#[test]
+fn an_idle_endpoint_uses_no_cpu_under_any_executor() {
+    struct Unpark(std::thread::Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let cpu_time = || {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: `time` can be written.
+        unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    };
+    run(60, async {
+        let (_server, endpoint) = with_server(&start(Options::new()), async |endpoint| {
+            let (before, waker) =
+                (cpu_time(), Waker::from(Arc::new(Unpark(std::thread::current()))));
+            let mut receive = pin!(endpoint.receive());
+            while receive.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() {
+                std::thread::park();
+            }
+            endpoint.send([vec![(cpu_time() - before).as_millis() as u32].into()]).await.unwrap();
+            endpoint.close().await.unwrap();
+        })
+        .await;
+        sleep(Duration::from_secs(2)).await;
+        endpoint.send([]).await.unwrap();
+        let millis = next(&endpoint).await.unwrap()[0];
+        assert!(millis < 100, "{millis} ms of CPU");
+    });
+}
