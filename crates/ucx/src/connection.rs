@@ -21,7 +21,7 @@ use crate::{Frame, Ucx, lock};
 /// How long a dropped endpoint goes on delivering what was sent.
 const LINGER: Duration = Duration::from_secs(5);
 
-/// How long UCX gets to give up a transfer once the endpoint has ended, before its worker is destroyed.
+/// How long UCX gets to give up a transfer once the endpoint has ended.
 const PURGE: Duration = Duration::from_secs(2);
 
 /// How often to look at a GPU that is being waited for.
@@ -71,6 +71,10 @@ pub(crate) struct Connection {
 
 fn closed() -> Error {
     Error::invalid("the endpoint has been closed")
+}
+
+fn peer_closed() -> Error {
+    Error::new(ErrorKind::PeerLeft, "the peer has closed the endpoint")
 }
 
 impl Connection {
@@ -160,12 +164,18 @@ impl Connection {
     pub fn take_arrival(&mut self, number: u64) -> Option<Result<Arrival>> {
         self.want_message();
         let arrival = match self.arrived.as_ref()? {
+            // A reader that exits on this must first have let the peer's close succeed.
+            Ok(Arrival::Closing) if self.goodbye.is_some() => return None,
             Ok(Arrival::Closing) => Ok(Arrival::Closing),
             Err(error) => Err(error.clone()),
-            Ok(Arrival::Message(_, Some(whose)))
+            Ok(Arrival::Message(_, Some(whose)) | Arrival::Misfit(_, whose))
                 if *whose != number && self.receives.contains(whose) =>
             {
                 return None;
+            }
+            Ok(Arrival::Misfit(_, whose)) if *whose != number => {
+                self.arrived = None;
+                return self.take_arrival(number);
             }
             Ok(_) => self.arrived.take()?,
         };
@@ -198,10 +208,11 @@ impl Connection {
         {
             let (mut writer, closes) =
                 (self.writer.take().expect("it is idle"), matches!(outgoing, Outgoing::Close));
-            let wire = self.wire.clone();
+            let (wire, is_too_late) = (self.wire.clone(), self.peer_has_closed);
             self.writing = Some(Box::pin(async move {
                 let outcome = match outgoing {
                     Outgoing::Connect => wire.flush().await.map(|()| Vec::new()),
+                    Outgoing::Message(_) if is_too_late => Err(peer_closed()),
                     Outgoing::Message(frames) => writer.write(&frames).await.map(|()| frames),
                     Outgoing::Close => {
                         writer.close().await.map(|()| wire.end(closed())).map(|()| Vec::new())
@@ -228,20 +239,21 @@ impl Connection {
         true
     }
 
-    fn hear_goodbye(&mut self) {
-        self.peer_has_closed |= poll(&mut self.goodbye).is_some_and(|goodbye| goodbye.is_ok());
+    fn hear_goodbye(&mut self) -> bool {
+        poll(&mut self.goodbye).inspect(|goodbye| self.peer_has_closed = goodbye.is_ok()).is_some()
     }
 
     fn advance_reading(&mut self) -> bool {
         let Some((reader, arrival)) = poll(&mut self.reading) else { return false };
-        let is_drained = self.has_said_goodbye;
         self.arrived = Some(match arrival {
             Ok(Arrival::Closing) => Ok(Arrival::Closing),
             Ok(arrival) => {
                 self.reader = Some(reader);
                 Ok(arrival)
             }
-            Err(_) if is_drained => Ok(Arrival::Closing),
+            Err(error) if self.has_said_goodbye && self.wire.is_the_end(&error) => {
+                Ok(Arrival::Closing)
+            }
             Err(error) => {
                 self.wire.end(error.clone());
                 Err(error)
@@ -250,17 +262,23 @@ impl Connection {
         true
     }
 
-    /// Ends what UCX has not ended by itself.
-    fn tear_down(&mut self) {
-        let timeout = Error::new(ErrorKind::Timeout, "the peer did not take what was sent");
-        self.wire.end(timeout);
+    /// Ends what UCX has not ended by itself. What has arrived is kept for as long as it can be read.
+    fn give_up(&mut self) {
+        self.wire.end(Error::new(ErrorKind::Timeout, "the peer did not take what was sent"));
         let error = self.wire.ended.get().expect("it has just ended");
-        self.worker = None;
-        (self.writing, self.reading, self.goodbye, self.reader) = (None, None, None, None);
+        if self.is_dropped || self.awaits_reading() {
+            self.worker = None;
+            (self.writing, self.reading, self.goodbye, self.reader) = (None, None, None, None);
+        }
         self.queue.clear();
         self.sent
             .values_mut()
             .for_each(|place| _ = place.get_or_insert_with(|| Err(error.clone())));
+        self.deadline = None;
+    }
+
+    fn awaits_reading(&self) -> bool {
+        (self.reading.is_some() || self.goodbye.is_some()) && !self.receives.is_empty()
     }
 }
 
@@ -274,25 +292,27 @@ impl Task for Connection {
         wire.awaits_gpu.store(false, Relaxed);
         // First, so that a send leaves at once, and a receive is posted before its message is taken in.
         let mut moved = self.advance_writing() | self.advance_reading();
-        if !moved && self.worker.as_mut().is_some_and(Worker::progress) {
-            moved = true;
-            let _ = self.advance_writing() | self.advance_reading();
+        if !moved {
+            // UCX may complete a request and yet report no progress.
+            moved = self.worker.as_mut().is_some_and(Worker::progress);
+            moved |= self.advance_writing() | self.advance_reading();
         }
-        self.hear_goodbye();
+        moved |= self.hear_goodbye();
         if let (false, None, Err(error)) = (moved, wire.ended.get(), wire.health()) {
-            let has_closed = Error::new(ErrorKind::PeerLeft, "the peer has closed the endpoint");
-            wire.end(if self.peer_has_closed { has_closed } else { error });
+            wire.end(if self.peer_has_closed { peer_closed() } else { error });
             moved = true;
         }
-        let is_stuck = self.writing.is_some() || self.reading.is_some() || self.goodbye.is_some();
+        let is_stuck = || self.awaits_reading() || self.sent.values().any(Option::is_none);
         match (wire.ended.get(), self.is_dropped) {
-            (Some(_), true) if !is_stuck => self.deadline = Some(Instant::now()),
-            (Some(_), false) if !is_stuck || wire.awaits_gpu.load(Relaxed) => self.deadline = None,
+            (Some(_), true) => self.deadline = Some(Instant::now()),
+            (Some(_), false) if !is_stuck() || wire.awaits_gpu.load(Relaxed) => {
+                self.deadline = None
+            }
             (Some(_), false) => _ = self.deadline.get_or_insert_with(|| Instant::now() + PURGE),
             _ => {}
         }
         if !moved && self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-            self.tear_down();
+            self.give_up();
             return true;
         }
         moved

@@ -83,10 +83,14 @@ pub struct Ucx {
     pub(crate) options: Arc<Options>,
 }
 
-fn resolve(address: impl ToSocketAddrs) -> Result<SocketAddr> {
-    let mut all =
+fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
+    let all =
         address.to_socket_addrs().map_err(|error| Error::io("resolving the address", error))?;
-    all.next().ok_or_else(|| Error::invalid("the address resolves to nothing"))
+    Ok(all.collect())
+}
+
+fn no_address() -> Error {
+    Error::invalid("the address resolves to nothing")
 }
 
 impl Ucx {
@@ -123,24 +127,31 @@ impl Ucx {
 
     /// Listens on `address`. Port 0 picks a free one.
     pub fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
-        let address = resolve(address)?;
+        let &address = resolve(address)?.first().ok_or_else(no_address)?;
         Listener::new(self, address)
             .map_err(|error| error.during(format!("listening on {address}")))
     }
 
-    /// Connects to a listener. Looking a name up blocks the thread.
+    /// Connects to a listener, trying each address of a name in turn. Looking a name up blocks the thread.
     pub fn connect<A: ToSocketAddrs>(
         &self,
         address: A,
     ) -> impl Future<Output = Result<Endpoint>> + use<A> {
-        let (ucx, address) = (self.clone(), resolve(address));
+        let (ucx, addresses) = (self.clone(), resolve(address));
         async move {
-            let address = address?;
-            let connect = async {
-                let endpoint = Endpoint::new(&ucx, Worker::new(ucx.context)?, Peer::At(address))?;
-                endpoint.connected().await.map(|()| endpoint)
-            };
-            connect.await.map_err(|error: Error| error.during(format!("connecting to {address}")))
+            let mut failure = no_address();
+            for address in addresses? {
+                match ucx.connect_to(address).await {
+                    Ok(endpoint) => return Ok(endpoint),
+                    Err(error) => failure = error.during(format!("connecting to {address}")),
+                }
+            }
+            Err(failure)
         }
+    }
+
+    async fn connect_to(&self, address: SocketAddr) -> Result<Endpoint> {
+        let endpoint = Endpoint::new(self, Worker::new(self.context)?, Peer::At(address))?;
+        endpoint.connected().await.map(|()| endpoint)
     }
 }

@@ -23,10 +23,10 @@ const SPIN: Duration = Duration::from_micros(200);
 /// How long the thread stays away after a future has been there.
 const DEFERENCE: Duration = Duration::from_millis(2);
 
-/// The threads hold this while they are in UCX, and an exiting process takes it for good.
+/// Whoever drives a worker holds this, and an exiting process takes it for good.
 static GATE: RwLock<()> = RwLock::new(());
 
-/// Keeps the threads out of UCX from before its destructors run. Call it once UCX is loaded.
+/// Keeps other threads out of UCX from before its destructors run. Call it once UCX is loaded.
 pub(crate) fn stop_threads_at_exit() {
     extern "C" fn stop() {
         // The holder may be this very thread, in an allocator, or be missing from a forked child.
@@ -98,7 +98,7 @@ impl<T: Task> Driver<T> {
     pub async fn until<R>(&self, mut done: impl FnMut(&mut T) -> Option<R>) -> R {
         let mut last_activity = None;
         poll_fn(|context| {
-            let (mut state, now) = (lock(&self.state), Instant::now());
+            let (gate, mut state, now) = (GATE.read(), lock(&self.state), Instant::now());
             let mut value = done(&mut state.task);
             let moved = value.is_some() || state.task.advance();
             value = value.or_else(|| done(&mut state.task));
@@ -112,6 +112,7 @@ impl<T: Task> Driver<T> {
             if parks && !state.parked.iter().any(|waker| waker.will_wake(context.waker())) {
                 state.parked.push(context.waker().clone());
             }
+            drop(gate);
             if moved {
                 wake_all(state)
             } else {

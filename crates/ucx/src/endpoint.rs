@@ -85,14 +85,13 @@ impl Endpoint {
             let (arrival, offer) = (connection.take_arrival(number), connection.offer.clone());
             let mut offer = lock(&offer);
             let Some(arrival) = arrival else {
-                if offer.is_none() {
-                    *offer = buffers.take().map(|buffers| (number, buffers));
-                }
+                offer.get_or_insert_with(|| (number, buffers.take()));
                 return None;
             };
-            let unused = offer.take_if(|(whose, _)| *whose == number).map(|(_, buffers)| buffers);
+            let unused =
+                offer.take_if(|(whose, _)| *whose == number).and_then(|(_, buffers)| buffers);
             Some(match (arrival, buffers.take().or(unused)) {
-                (Err(error), _) => Err(error),
+                (Err(error) | Ok(Arrival::Misfit(error, _)), _) => Err(error),
                 (Ok(Arrival::Skipped(error)), _) => Err(error.during("a message was discarded")),
                 (Ok(Arrival::Closing), _) => Ok(None),
                 (Ok(Arrival::Message(frames, _)), None) => Ok(Some(frames)),
@@ -113,15 +112,9 @@ impl Endpoint {
     }
 }
 
-/// For a message that arrived before `buffers` were on offer, or doesn't fit them.
+/// For a message that was read for a receive that has since been dropped.
 fn copy(frames: &[Frame], mut buffers: Vec<Frame>) -> Result<Vec<Frame>> {
-    if !reader::fits(&buffers, frames.iter().map(Frame::len)) {
-        let [theirs, ours] =
-            [frames, &buffers].map(|list| Vec::from_iter(list.iter().take(16).map(Frame::len)));
-        let message =
-            format!("the message's frames have {theirs:?} bytes, but the buffers {ours:?}");
-        return Err(Error::new(ErrorKind::Mismatch, message));
-    }
+    reader::expect_fit(&buffers, frames.iter().map(Frame::len))?;
     buffers
         .iter_mut()
         .zip(frames)

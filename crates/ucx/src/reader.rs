@@ -1,7 +1,9 @@
 //! Takes messages off the wire.
 
+use std::future::poll_fn;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
+use std::task::Poll;
 
 use allcomm_device::driver::Direction;
 use allcomm_device::{DeviceBuffer, PinnedArray};
@@ -12,20 +14,31 @@ use crate::staging::{self, PACKET, PIECE, SHORT, Stage};
 use crate::wire::{Bytes, Tag, Wire};
 use crate::{Frame, Options, lock};
 
-/// Buffers that a waiting receive has for the next message, with that receive's number.
-pub(crate) type Offer = Arc<Mutex<Option<(u64, Vec<Frame>)>>>;
+/// The number of a receive that is waiting for the next message, and its buffers unless it is blind.
+pub(crate) type Offer = Arc<Mutex<Option<(u64, Option<Vec<Frame>>)>>>;
 
 /// What the peer sent next.
 pub(crate) enum Arrival {
-    /// With the number of the receive whose buffers it is in.
+    /// With the number of the receive that it was read for.
     Message(Vec<Frame>, Option<u64>),
+    /// The buffers of this receive don't fit the message, which stays.
+    Misfit(Error, u64),
     /// A message for which there was no memory. The endpoint still works.
     Skipped(Error),
     Closing,
 }
 
-pub(crate) fn fits(buffers: &[Frame], sizes: impl Iterator<Item = usize>) -> bool {
-    buffers.iter().map(Frame::len).eq(sizes)
+pub(crate) fn expect_fit(
+    buffers: &[Frame],
+    sizes: impl Iterator<Item = usize> + Clone,
+) -> Result<()> {
+    let room = buffers.iter().map(Frame::len);
+    if room.clone().eq(sizes.clone()) {
+        return Ok(());
+    }
+    let (theirs, ours) = (Vec::from_iter(sizes.take(16)), Vec::from_iter(room.take(16)));
+    let message = format!("the message's frames have {theirs:?} bytes, but the buffers {ours:?}");
+    Err(Error::new(ErrorKind::Mismatch, message))
 }
 
 pub(crate) struct Reader {
@@ -34,27 +47,37 @@ pub(crate) struct Reader {
     offer: Offer,
     packet: Vec<u8>,
     unread: Range<usize>,
+    /// The header of a message that no receive has taken yet.
+    entries: Option<Vec<Entry>>,
 }
 
 impl Reader {
     pub fn new(wire: Arc<Wire>, options: Arc<Options>, offer: Offer) -> Self {
-        Self { wire, options, offer, packet: vec![0; PACKET], unread: 0..0 }
+        Self { wire, options, offer, packet: vec![0; PACKET], unread: 0..0, entries: None }
+    }
+
+    async fn read_header(&mut self) -> Result<Option<Vec<Entry>>> {
+        if let Some(entries) = self.entries.take() {
+            return Ok(Some(entries));
+        }
+        let (mut opening, limits) = ([0; OPENING], self.options.limits);
+        self.read_exactly(&mut opening).await?;
+        let Some((count, len)) = header::parse_opening(&opening, limits)? else { return Ok(None) };
+        let mut table = zeroed_vec(len)?;
+        self.read_exactly(&mut table).await?;
+        header::parse_table(&table, count, limits).map(Some)
     }
 
     /// After an error, it is not known where the next message starts.
     pub async fn read(&mut self) -> Result<Arrival> {
-        let (mut opening, limits) = ([0; OPENING], self.options.limits);
-        self.read_exactly(&mut opening).await?;
-        let Some((count, len)) = header::parse_opening(&opening, limits)? else {
-            return Ok(Arrival::Closing);
-        };
-        let mut table = zeroed_vec(len)?;
-        self.read_exactly(&mut table).await?;
-        let entries = header::parse_table(&table, count, limits)?;
-
-        let offered =
-            lock(&self.offer).take_if(|(_, it)| fits(it, entries.iter().map(|entry| entry.size)));
-        let (number, frames) = offered.unzip();
+        let Some(entries) = self.read_header().await? else { return Ok(Arrival::Closing) };
+        let (number, frames) =
+            poll_fn(|_| lock(&self.offer).take().map_or(Poll::Pending, Poll::Ready)).await;
+        let sizes = entries.iter().map(|entry| entry.size);
+        if let Some(Err(error)) = frames.as_ref().map(|frames| expect_fit(frames, sizes)) {
+            self.entries = Some(entries);
+            return Ok(Arrival::Misfit(error, number));
+        }
         let mut frames =
             frames.map_or_else(|| entries.iter().map(|&entry| self.allocate(entry)).collect(), Ok);
         for (index, entry) in entries.into_iter().enumerate().filter(|(_, entry)| entry.size > 0) {
@@ -63,16 +86,13 @@ impl Reader {
                 (Some(frame), true) if !frame.is_on_device() => {
                     self.read_exactly(frame.as_mut_slice()?).await?
                 }
-                (frame, true) => {
-                    let mut bytes = vec![0u8; entry.size];
-                    self.read_exactly(&mut bytes).await?;
-                    frame.map_or(Ok(()), |frame| frame.copy_from(&bytes.into()))?;
-                }
+                (Some(frame), true) => self.read_short_to_device(frame).await?,
+                (None, true) => self.read_exactly(&mut vec![0; entry.size]).await?,
                 (Some(frame), false) => self.read_pieces(frame).await?,
                 (None, false) => self.skip_pieces(entry.size).await?,
             }
         }
-        Ok(frames.map_or_else(Arrival::Skipped, |frames| Arrival::Message(frames, number)))
+        Ok(frames.map_or_else(Arrival::Skipped, |frames| Arrival::Message(frames, Some(number))))
     }
 
     fn allocate(&self, Entry { on_device, size }: Entry) -> Result<Frame> {
@@ -115,6 +135,18 @@ impl Reader {
             self.unread.start += len;
         }
         Ok(())
+    }
+
+    async fn read_short_to_device(&mut self, frame: &mut Frame) -> Result<()> {
+        let (stream, len) = (frame.stream.as_ref().expect("it is on a GPU"), frame.len());
+        let mut stage = Stage::new(stream, len)?;
+        let slot = stage.slot(&self.wire, 0, len).await?;
+        // SAFETY: the slot is that long and idle, and the frame outlives the stage.
+        unsafe {
+            self.read_exactly(std::slice::from_raw_parts_mut(slot.address as _, len)).await?;
+            stage.copy(0, Bytes { address: frame.address, len, on_device: true }, Direction::Up)?;
+        }
+        stage.slot(&self.wire, 0, 0).await.map(drop)
     }
 
     async unsafe fn read_piece(&self, piece: Bytes) -> Result<()> {

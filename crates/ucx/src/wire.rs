@@ -140,6 +140,11 @@ impl Wire {
         }
     }
 
+    /// Whether `error` says no more than that nothing else will arrive.
+    pub fn is_the_end(&self, error: &Error) -> bool {
+        self.ended.get().is_some_and(|why| why.to_string() == error.to_string())
+    }
+
     fn endpoint(&self) -> Result<sys::ucp_ep_h> {
         self.ended.get().cloned().map_or(Ok(self.endpoint.load(Relaxed) as _), Err)
     }

@@ -65,6 +65,7 @@ fn closing_delivers_and_both_ends_read_what_has_arrived() {
                 assert_eq!(next(&server).await.unwrap(), [number; 500]);
             }
             assert_eq!((next(&server).await, next(&server).await), (None, None));
+            fails(server.send([]).await, PeerLeft, "closed");
             server.close().await.unwrap();
 
             let (client, server) = pair(Options::new()).await;
@@ -103,7 +104,7 @@ fn dropped_futures_leave_whole_messages_or_none() {
         assert!(timeout(MOMENT, server.receive_into([long().into()])).await.is_err());
         let both =
             async { tokio::join!(client.send([long().into()]), client.send([vec![6u32].into()])) };
-        // The message may be taken in for the dropped receive, but the second can't start before it.
+        // The first begins, and the second can't before the first has been received.
         let _ = pin!(both).poll(&mut Context::from_waker(Waker::noop()));
         let (received, sent) = tokio::join!(next(&server), client.send([vec![7u32].into()]));
         assert!(sent.is_ok() && received.unwrap() == long());
@@ -148,6 +149,9 @@ fn limits_hold_before_any_allocation() {
             fails(server.receive().await, PeerFailed, words);
             fails(client.receive().await, PeerLeft, "");
         }
+        let (client, server) = pair(options).await;
+        client.send([vec![0u8; 101].into()]).await.and(server.close().await).unwrap();
+        fails(server.receive().await, PeerFailed, "101 bytes");
     });
 }
 
@@ -187,6 +191,13 @@ fn frames_of_every_kind_and_where_they_land() {
         client.send(message()).await.and(client.send([]).await).unwrap();
         fails(server.receive().await, Unavailable, "no GPU");
         assert!(server.receive().await.unwrap().unwrap().is_empty());
+        // Neither a dropped receive nor one that doesn't fit makes it discard a device frame.
+        assert!(timeout(MOMENT, server.receive()).await.is_err());
+        client.send([message().swap_remove(1)]).await.unwrap();
+        sleep(MOMENT).await;
+        fails(server.receive_into([]).await, Mismatch, "[24] bytes");
+        let frames = server.receive_into([vec![1f32; 6].into()]).await.unwrap().unwrap();
+        assert_eq!(frames[0].as_slice::<f32>().unwrap(), [0.0; 6]);
         fails(
             Array::from_frames([b"f64 C 2"[..].into(), vec![0.0].into()]),
             InvalidArgument,
