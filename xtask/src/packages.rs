@@ -15,6 +15,8 @@ pub enum Need {
     Libclang,
     Iproute2,
     Pip,
+    Gfortran,
+    Mpi4py,
     Ucx,
     #[cfg(feature = "bindgen")]
     UcxHeaders,
@@ -37,6 +39,12 @@ impl Need {
             #[cfg(feature = "bindgen")]
             Self::UcxHeaders => {
                 ("UCX's headers", ["libucx-dev", "ucx-devel", "libucp-devel", "openucx"])
+            }
+            Self::Gfortran => {
+                ("gfortran", ["gfortran", "gcc-gfortran", "gcc-fortran", "gcc-fortran"])
+            }
+            Self::Mpi4py => {
+                ("mpi4py", ["python3-mpi4py python3-numpy", "", "", "python-mpi4py python-numpy"])
             }
             Self::Pip => ("pip", ["python3-pip", "python3-pip", "python3-pip", "python-pip"]),
         }

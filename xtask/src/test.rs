@@ -1,20 +1,21 @@
 //! `test`: every test that this machine can run, and a line for each kind that it can't.
 //!
 //! A test that needs something is `#[ignore]`d, and its name says what: `gpu_` for a GPU, `hosts_`
-//! for hosts made of network namespaces, `heavy_` for minutes or gigabytes. It runs if it has all
-//! that it names.
+//! for hosts made of network namespaces, `mpi4py_`, or `heavy_` for minutes or gigabytes. It runs if it
+//! has all that it names.
 
 use std::ffi::{c_int, c_uint};
+use std::process::Command;
 
 use allcomm_launch::{Flavor, find_program, hosts_available};
 use libloading::Library;
 
 use crate::cargo::{self, Workspace};
 use crate::packages::{self, Need};
-use crate::{Result, execute, setup, unknown};
+use crate::{Result, capture, execute, setup, unknown};
 
-const MPI_PACKAGES: [&str; 7] =
-    ["-p", "allcomm", "-p", "allcomm-worker", "-p", "allcomm-cli", "--all-features"];
+const MPI_PACKAGES: [&str; 5] =
+    ["-pallcomm", "-pallcomm-worker", "-pallcomm-preload", "-pallcomm-cli", "--all-features"];
 
 pub fn run(mut options: &[&str]) -> Result {
     let (mut heavy, mut wanted) = (false, None);
@@ -31,9 +32,13 @@ pub fn run(mut options: &[&str]) -> Result {
     if unsafe { Library::new("libucp.so.0") }.map(std::mem::forget).is_err() {
         packages::install(&[Need::Ucx])?;
     }
-    let target_dir = Workspace::read()?.target_dir;
+    if find_program("gfortran").is_none() {
+        packages::install(&[Need::Gfortran])?;
+    }
+    let (python, target_dir) = (mpi4py(mpi.flavor()), Workspace::read()?.target_dir);
     let cargo_test = || {
         let mut command = mpi.cargo("test");
+        command.envs(python.iter().map(|python| ("PYTHON", python)));
         match wanted {
             None => command.args(cargo::EVERYTHING),
             // The `mpi` crate does not rebuild when the MPI changes, so each gets a folder.
@@ -49,6 +54,7 @@ pub fn run(mut options: &[&str]) -> Result {
 
     let kinds = [
         ("hosts_", hosts(mpi.flavor())),
+        ("mpi4py_", python.as_ref().map(drop).map_err(|why| why.to_string().into())),
         ("gpu_", gpu()),
         ("heavy_", if heavy { Ok(()) } else { Err("--heavy was not given".into()) }),
     ];
@@ -85,6 +91,21 @@ pub fn hosts(flavor: Flavor) -> Result {
         packages::install(&[Need::Iproute2])?;
     }
     Ok(hosts_available()?)
+}
+
+/// A Python with NumPy, and an mpi4py that was built for `flavor`.
+fn mpi4py(flavor: Flavor) -> Result<&'static str> {
+    let vendor = if flavor == Flavor::OpenMpi { "Open MPI" } else { "MPICH" };
+    let probe = format!(
+        "import mpi4py, numpy; mpi4py.rc.initialize = False; from mpi4py import MPI; \
+         assert MPI.get_vendor()[0] == {vendor:?}"
+    );
+    let works = |python: &&str| capture(Command::new(python).args(["-c", &probe])).is_ok();
+    let find = || ["python3", "/usr/bin/python3"].into_iter().find(works);
+    if find().is_none() && flavor == Flavor::OpenMpi && packages::is_root() {
+        packages::install(&[Need::Mpi4py])?;
+    }
+    Ok(find().ok_or_else(|| format!("no Python has NumPy and an mpi4py for {vendor}"))?)
 }
 
 /// Asks the driver, which alone knows what this process may use.

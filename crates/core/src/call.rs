@@ -10,7 +10,8 @@ macro_rules! collectives {
     ($($variant:ident => $name:literal,)*) => {
         /// Everything that all ranks of a communicator must call together.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Collective {
+        #[allow(missing_docs)]
+        pub enum Collective {
             $($variant,)*
         }
 
@@ -18,7 +19,7 @@ macro_rules! collectives {
             const ALL: &[Self] = &[$(Self::$variant,)*];
 
             #[inline]
-            pub fn name(self) -> &'static str {
+            pub(crate) fn name(self) -> &'static str {
                 [$($name,)*][self as usize]
             }
         }

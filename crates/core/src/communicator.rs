@@ -9,7 +9,7 @@ use allcomm_device::Device;
 use allcomm_types::Result;
 
 use crate::call::{Call, Collective, digest};
-use crate::config::{Config, DeviceRoute};
+use crate::config::{self, Config, DeviceRoute};
 use crate::engine::{Engine, Facts};
 use crate::link::watch::{Limits, Watch};
 use crate::link::{lock, registry};
@@ -120,8 +120,7 @@ impl Communicator {
         let _opening = registry::Opening::new();
         runtime::attach().map_err(during_init)?;
         // A rank whose settings are bad carries on with the defaults, to tell the others.
-        let resolved = config
-            .resolve(|name| std::env::var_os(name).map(|value| value.to_string_lossy().into()));
+        let resolved = config.resolve(config::environment);
         let settings = resolved.clone().unwrap_or_default();
         let mut origin = 0;
         let mut survey = || {
@@ -132,7 +131,7 @@ impl Communicator {
             let node = comm.split_by_node()?;
             let leaders = comm.all_gather(&[node.broadcast(comm.rank() as u32, 0)?])?;
             let topology = Topology::new(comm.rank(), leaders.into_iter());
-            let placement = Placement::survey(&node, settings.device.clone(), comm.rank() == 0)?;
+            let placement = Placement::survey(&node, settings.device.clone())?;
             origin = comm.broadcast(timeline::now(), 0)?;
             Ok(Facts::new(
                 comm,
@@ -151,7 +150,8 @@ impl Communicator {
         let local = local.and_then(|()| settings.trace.as_deref().map_or(Ok(()), trace));
         if settings.stats {
             allcomm_types::trace::start_timing();
-            world.shared.facts.link.mailbox().reports_waits = world.rank() == 0;
+            world.shared.facts.link.mailbox().reports_waits =
+                world.rank() == 0 && world.size() == runtime::get().ranks;
         }
         let common = settings.common();
         let call = Call { digest: digest(&common) as u32, ..Call::bare(Collective::Init) };

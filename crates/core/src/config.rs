@@ -205,6 +205,16 @@ impl Config {
     }
 }
 
+pub(crate) fn environment(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into())
+}
+
+/// The variable `ALLCOMM_{name}`, which is on or off.
+#[cfg(feature = "cuda")]
+pub(crate) fn switch(name: &str) -> Result<Option<bool>> {
+    Variables(&environment).choice(name, None, SWITCH)
+}
+
 struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
 
 impl Variables<'_> {

@@ -244,21 +244,35 @@ impl Engine {
     }
 
     #[inline]
-    fn on_host(
+    pub fn on_host(
         &mut self,
         call: &Call,
         plan: &Plan,
         local: Result<()>,
         note: &dyn Display,
     ) -> Outcome<Route> {
-        let (facts, header) = (&*self.facts, call.header());
-        // SAFETY: plans come from `describe`, which makes them valid and a function of the call.
-        match unsafe {
-            self.host.run(&facts.link.comm, &header, plan, &mut waiter(facts, &self.history))
-        }? {
+        match self.compare(call, plan)? {
             Some(route) => Ok(route),
             None => Err(Stop::Refused(self.investigate(call, local, note)?)),
         }
+    }
+
+    /// Runs `plan` if all ranks pass the same `call`, and returns its route.
+    #[inline]
+    fn compare(&mut self, call: &Call, plan: &Plan) -> Result<Option<Route>> {
+        let (facts, header) = (&*self.facts, call.header());
+        // SAFETY: plans come from `describe`, which makes them valid and a function of the call.
+        unsafe { self.host.run(&facts.link.comm, &header, plan, &mut waiter(facts, &self.history)) }
+    }
+
+    /// For a guest, to which a difference is not yet an error. The host's route is set up.
+    #[inline]
+    #[cfg(feature = "cuda")]
+    pub fn run_if_agreed(&mut self, call: &Call, plan: Option<Plan>) -> Result<bool> {
+        let empty = Plan::empty(self.comm().rank(), self.comm().size());
+        let route = self.compare(call, plan.as_ref().unwrap_or(&empty))?;
+        self.moved = route.zip(plan.map(|plan| plan.bytes()));
+        Ok(route.is_some())
     }
 
     /// Finds out why the headers differed. Only here does the cost grow with the number of ranks.
@@ -330,7 +344,7 @@ impl Engine {
             orderly: true,
             waited: allcomm_types::trace::waited(),
         });
-        if self.facts.settings.stats && self.facts.placement.reports {
+        if self.facts.settings.stats && runtime::get().rank == 0 {
             record::add_to_totals(&self.stats);
         }
         self.ended.get_or_insert_with(runtime::finalized_error);

@@ -28,6 +28,9 @@ mod engine;
 mod enqueue;
 mod exact;
 mod groups;
+#[cfg(feature = "cuda")]
+#[doc(hidden)]
+pub mod guest;
 mod host;
 mod info;
 mod interop;

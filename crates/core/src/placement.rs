@@ -18,8 +18,6 @@ pub(crate) struct Placement {
     pub cores: usize,
     /// Does the local part of exact sums, on those cores.
     pub adder: Adder,
-    /// Whether this is the rank that prints the statistics at exit.
-    pub reports: bool,
     local_rank: usize,
     choice: Option<DeviceChoice>,
     device: OnceLock<Device>,
@@ -27,7 +25,7 @@ pub(crate) struct Placement {
 
 impl Placement {
     /// Collective over the ranks of `node`.
-    pub fn survey(node: &Comm, choice: Option<DeviceChoice>, reports: bool) -> Result<Self> {
+    pub fn survey(node: &Comm, choice: Option<DeviceChoice>) -> Result<Self> {
         let allowed = sched_getaffinity(None).ok();
         let mut mask = CpuMask::default();
         for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_none_or(|set| set.is_set(cpu))) {
@@ -37,7 +35,14 @@ impl Placement {
         let usable = std::thread::available_parallelism().map_or(1, usize::from);
         let cores = usable / sharers(&mask, &node.all_gather(&[mask])?);
         let adder = Adder::new(cores);
-        Ok(Self { cores, adder, reports, local_rank: node.rank(), choice, device: OnceLock::new() })
+        Ok(Self { cores, adder, local_rank: node.rank(), choice, device: OnceLock::new() })
+    }
+
+    /// Makes GPU `ordinal` this rank's, unless it has one. Returns whether it is.
+    #[cfg(feature = "cuda")]
+    pub fn settle_on(&self, ordinal: usize) -> bool {
+        let opened = || Device::open(ordinal).ok().map(|device| self.device.get_or_init(|| device));
+        self.device.get().or_else(opened).is_some_and(|device| device.ordinal() == ordinal)
     }
 
     pub fn device(&self) -> Result<&Device> {

@@ -25,6 +25,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use allcomm_types::{Element, Error, Result};
 pub use array::DeviceArray;
 pub use buffer::DeviceBuffer;
+#[cfg(feature = "cuda")]
+#[doc(hidden)]
+pub use cuda::pointers::gpu_holding;
 pub use device::Device;
 pub use into_device::IntoDevice;
 #[doc(hidden)]

@@ -131,7 +131,7 @@ impl Place {
 
 impl<'a> Raw<'a> {
     #[inline]
-    fn flat<T>(address: *const T, len: usize, place: Place) -> Self {
+    pub(crate) fn flat<T>(address: *const T, len: usize, place: Place) -> Self {
         Self {
             address: address.cast_mut().cast(),
             len,

@@ -66,7 +66,7 @@ impl Collectives {
         // SAFETY: the caller's promise, and the scratch memory has room for any `scratch_size`.
         unsafe {
             match (plan.pattern.fold, native, trusted) {
-                _ if plan.block == 0 => comm.watch().blocking(|| call!(MPI_Barrier(comm.raw()))),
+                _ if plan.block == 0 => comm.watch().blocking(|| call!(PMPI_Barrier(comm.raw()))),
                 (None, Some(in_place), _) if fits => relay(comm, plan, in_place),
                 (None, ..) => pairwise::relay(&mut wire, plan),
                 (Some(_), Some(in_place), Some(native))
@@ -103,7 +103,7 @@ unsafe fn relay(comm: &Comm, plan: &Plan, in_place: *mut c_void) -> Result<()> {
                 if plan.sends() {
                     copy(plan.src, plan.dst, plan.block, Stores::Cached);
                 }
-                call!(MPI_Bcast(dst, n, byte, root as i32, raw))
+                call!(PMPI_Bcast(dst, n, byte, root as i32, raw))
             }
             (Ranks::Only(root), _, true) => {
                 call!(MPI_Scatter(src, n, byte, received, n, byte, root as i32, raw))
@@ -111,8 +111,8 @@ unsafe fn relay(comm: &Comm, plan: &Plan, in_place: *mut c_void) -> Result<()> {
             (_, Ranks::Only(root), _) => {
                 call!(MPI_Gather(sent, n, byte, dst, n, byte, root as i32, raw))
             }
-            (.., false) => call!(MPI_Allgather(sent, n, byte, dst, n, byte, raw)),
-            (.., true) => call!(MPI_Alltoall(src, n, byte, dst, n, byte, raw)),
+            (.., false) => call!(PMPI_Allgather(sent, n, byte, dst, n, byte, raw)),
+            (.., true) => call!(PMPI_Alltoall(src, n, byte, dst, n, byte, raw)),
         }
     })
 }
@@ -177,11 +177,11 @@ impl Native {
             comm.watch().blocking(|| unsafe {
                 match (plan.pattern.to, plan.pattern.personal) {
                     (_, true) => {
-                        call!(MPI_Reduce_scatter_block(src, dst.cast(), n, datatype, op, raw))
+                        call!(PMPI_Reduce_scatter_block(src, dst.cast(), n, datatype, op, raw))
                     }
-                    (Ranks::All, _) => call!(MPI_Allreduce(src, dst.cast(), n, datatype, op, raw)),
+                    (Ranks::All, _) => call!(PMPI_Allreduce(src, dst.cast(), n, datatype, op, raw)),
                     (Ranks::Only(root), _) => {
-                        call!(MPI_Reduce(src, dst.cast(), n, datatype, op, root as i32, raw))
+                        call!(PMPI_Reduce(src, dst.cast(), n, datatype, op, root as i32, raw))
                     }
                 }
             })?;

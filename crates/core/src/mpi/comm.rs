@@ -50,8 +50,13 @@ impl Comm {
     /// # Safety
     /// `parent` is a live intracommunicator.
     pub unsafe fn duplicate(parent: ffi::MPI_Comm, watch: Arc<Watch>) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        let made = Self::make(watch, |raw| unsafe { call!(MPI_Comm_dup(parent, raw)) })?;
+        // `MPI_Comm_dup` would run the program's callbacks, to copy its attributes.
+        // SAFETY: the caller's promise, and the group is freed once.
+        let made = Self::make(watch, |raw| unsafe {
+            let mut group = ffi::RSMPI_GROUP_EMPTY;
+            call!(MPI_Comm_group(parent, &mut group))?;
+            call!(MPI_Comm_create(parent, group, raw)).and(call!(MPI_Group_free(&mut group)))
+        })?;
         Ok(made.expect("a duplicate is never null"))
     }
 
@@ -156,7 +161,7 @@ impl Comm {
             (part.as_ptr().cast(), whole.as_mut_ptr().cast(), size_of_val(part) as i32);
         // SAFETY: `whole` has room for every rank's part.
         self.watch.blocking(|| unsafe {
-            call!(MPI_Allgather(
+            call!(PMPI_Allgather(
                 src,
                 bytes,
                 ffi::RSMPI_UINT8_T,
@@ -177,7 +182,7 @@ impl Comm {
             (values.as_ptr().cast(), received.as_mut_ptr().cast(), size_of::<T>() as i32);
         // SAFETY: both hold a value for each rank.
         self.watch.blocking(|| unsafe {
-            call!(MPI_Alltoall(src, n, ffi::RSMPI_UINT8_T, dst, n, ffi::RSMPI_UINT8_T, self.raw))
+            call!(PMPI_Alltoall(src, n, ffi::RSMPI_UINT8_T, dst, n, ffi::RSMPI_UINT8_T, self.raw))
         })?;
         Ok(received)
     }
@@ -187,7 +192,7 @@ impl Comm {
         let (address, bytes) = ((&raw mut value).cast(), size_of::<T>() as i32);
         // SAFETY: any bits are a valid `T`.
         self.watch.blocking(|| unsafe {
-            call!(MPI_Bcast(address, bytes, ffi::RSMPI_UINT8_T, root as i32, self.raw))
+            call!(PMPI_Bcast(address, bytes, ffi::RSMPI_UINT8_T, root as i32, self.raw))
         })?;
         Ok(value)
     }
@@ -197,16 +202,21 @@ impl Comm {
         Ok(self.all_gather(&[pad(text)])?.iter().map(unpad).collect())
     }
 
-    /// Makes a failure on any rank a failure on all: a rank's own error where it has one, and
-    /// elsewhere `PeerFailed` with the first such rank's cause. The outer error is MPI's.
-    pub fn confirm<T>(&self, local: Result<T>) -> Result<Result<T>> {
-        let (mine, mut first) = (if local.is_err() { self.rank } else { self.size } as i32, 0);
+    /// The first rank on which `mine` is true, or else the number of ranks.
+    pub fn first_where(&self, mine: bool) -> Result<usize> {
+        let (mine, mut first) = (if mine { self.rank } else { self.size } as i32, 0);
         let (src, dst) = ((&raw const mine).cast(), (&raw mut first).cast());
         // SAFETY: both are one `i32`.
         self.watch.blocking(|| unsafe {
-            call!(MPI_Allreduce(src, dst, 1, ffi::RSMPI_INT32_T, ffi::RSMPI_MIN, self.raw))
+            call!(PMPI_Allreduce(src, dst, 1, ffi::RSMPI_INT32_T, ffi::RSMPI_MIN, self.raw))
         })?;
-        let first = first as usize;
+        Ok(first as usize)
+    }
+
+    /// Makes a failure on any rank a failure on all: a rank's own error where it has one, and
+    /// elsewhere `PeerFailed` with the first such rank's cause. The outer error is MPI's.
+    pub fn confirm<T>(&self, local: Result<T>) -> Result<Result<T>> {
+        let first = self.first_where(local.is_err())?;
         if first == self.size {
             return Ok(local);
         }

@@ -1,7 +1,8 @@
 //! All calls into MPI.
 //!
 //! They go through `mpi::ffi`, on private duplicates whose errors return, because the crate's safe
-//! collectives drop the return code and don't check lengths.
+//! collectives drop the return code and don't check lengths. The collectives that `allcomm-preload` takes over
+//! are called by their `PMPI_` names, so that they never come back through it.
 
 mod collectives;
 mod comm;

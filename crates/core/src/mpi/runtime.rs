@@ -33,10 +33,9 @@ pub(crate) struct Runtime {
     pub threaded: bool,
     /// Whether we started MPI.
     owned: bool,
-    /// Whether the job has no other rank to wait for.
-    alone: bool,
     /// In `MPI_COMM_WORLD`.
-    rank: usize,
+    pub rank: usize,
+    pub ranks: usize,
     /// A forked child inherits the exit handlers, and must not run them.
     process: u32,
 }
@@ -61,13 +60,19 @@ pub(crate) fn attach() -> Result<&'static Runtime> {
         if started != 0 {
             call!(MPI_Query_thread(&mut level))?;
             call!(MPI_Is_thread_main(&mut is_main))?;
-            if is_main == 0 && level < ffi::RSMPI_THREAD_SERIALIZED {
+            if is_main == 0 && level < ffi::RSMPI_THREAD_SERIALIZED && !ATTACHED.get() {
                 return Err(wrong_thread());
             }
         }
     }
     let runtime = RUNTIME.get_or_init(Runtime::start).as_ref().map_err(Error::clone)?;
     runtime.check_thread().map(|()| runtime)
+}
+
+/// Lets this thread call MPI, because the program is doing so.
+#[inline]
+pub(crate) fn vouch_for_this_thread() {
+    ATTACHED.set(true);
 }
 
 /// The runtime, for code that runs only once [`attach`] has succeeded.
@@ -121,7 +126,7 @@ impl Runtime {
             in_place,
             threaded,
             owned: started == 0,
-            alone: ranks == 1,
+            ranks: ranks as usize,
             rank: rank as usize,
             process: std::process::id(),
         };
@@ -210,13 +215,13 @@ fn wind_down(status: c_int) -> bool {
     if FINALIZED.swap(true, Ordering::AcqRel) {
         return false;
     }
-    ATTACHED.set(true);
+    vouch_for_this_thread();
     crate::timeline::finish(get().rank);
     if let Err(why) = registry::close_all(status != 0) {
         abort(status, &format!("ending the job: {why}"));
     }
     // A rank that has closed its communicators may still be far from `MPI_Finalize`.
-    if status != 0 && !get().alone {
+    if status != 0 && get().ranks > 1 {
         exit_soon(status);
     }
     true
@@ -252,7 +257,7 @@ pub(crate) fn abort(status: c_int, why: &str) -> ! {
 
 /// Gives the launcher a moment to read what this rank has written. MPICH's discards the rest when
 /// it hears of an abort.
-fn let_output_drain() {
+pub(crate) fn let_output_drain() {
     let has_unread = |stream| {
         let mut bytes: c_int = 0;
         // SAFETY: `FIONREAD` writes one `int`.

@@ -4,6 +4,7 @@
 //! exported to another process, and it panics where the library is missing.
 
 mod kernels;
+pub mod pointers;
 
 use std::ffi::{CStr, c_char};
 use std::ptr;

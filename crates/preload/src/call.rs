@@ -1,0 +1,107 @@
+//! An MPI call in allcomm's terms, as far as this rank can tell alone.
+
+use std::ffi::{c_int, c_void};
+
+use allcomm::ElementType;
+use allcomm::guest::{Collective, Offer};
+use mpi::ffi::{MPI_Datatype, MPI_Op};
+
+use crate::buffers::{Buffers, Piece};
+use crate::handles::{IN_PLACE, Types};
+use crate::tally::Why;
+
+/// A count, and what it counts.
+pub type Counted = (i64, MPI_Datatype);
+
+pub struct Call {
+    pub offer: Offer,
+    pub on_truths: bool,
+    /// This rank's buffers are plain runs of bytes.
+    pub is_plain: bool,
+}
+
+fn index(value: impl TryInto<usize>) -> Result<usize, Why> {
+    value.try_into().map_err(|_| Why::Invalid)
+}
+
+impl Call {
+    pub const BARRIER: Self = Self::bytes(Collective::Barrier, 0, None, true);
+
+    const fn bytes(
+        collective: Collective,
+        count: usize,
+        root: Option<usize>,
+        is_plain: bool,
+    ) -> Self {
+        let offer = Offer { collective, element: ElementType::U8, op: None, root, count };
+        Self { offer, on_truths: false, is_plain }
+    }
+
+    #[inline]
+    pub fn reduction(
+        types: &Types,
+        collective: Collective,
+        (count, datatype): Counted,
+        op: MPI_Op,
+        root: Option<c_int>,
+    ) -> Result<Self, Why> {
+        let it = types.arithmetic(datatype, op).ok_or(Why::Arithmetic)?;
+        let (count, root) = (index(count)?, root.map(index).transpose()?);
+        let offer = Offer { collective, element: it.element, op: Some(it.op), root, count };
+        Ok(Self { offer, on_truths: it.on_truths, is_plain: true })
+    }
+
+    /// A call that only moves data, and so is compared in bytes.
+    ///
+    /// # Safety
+    /// The types are null or live.
+    #[inline]
+    pub unsafe fn movement(
+        types: &Types,
+        collective: Collective,
+        sent: Option<Counted>,
+        received: Counted,
+        root: Option<c_int>,
+    ) -> Result<Self, Why> {
+        let measure = |(count, datatype): Counted| {
+            // SAFETY: the caller's promise.
+            let (size, is_plain) = unsafe { types.measure(datatype) }.ok_or(Why::Invalid)?;
+            Ok((index(count)?.checked_mul(size).ok_or(Why::Invalid)?, is_plain))
+        };
+        let (bytes, is_plain) = measure(received)?;
+        let sent_plainly = sent.map(measure).transpose()?.is_none_or(|sent| sent == (bytes, true));
+        Ok(Self::bytes(collective, bytes, root.map(index).transpose()?, is_plain && sent_plainly))
+    }
+
+    /// The bytes that this rank reads and writes, unless MPI would refuse the arguments.
+    #[inline]
+    pub fn buffers(
+        &self,
+        (src, dst): (*const c_void, *mut c_void),
+        (rank, size): (usize, usize),
+    ) -> Result<Buffers, Why> {
+        let Offer { collective, element, root, count, .. } = self.offer;
+        let in_place = src == IN_PLACE.cast_const();
+        let (sent, received) = match collective {
+            _ if root.is_some_and(|root| root >= size) => return Err(Why::Invalid),
+            Collective::Reduce if root != Some(rank) && in_place => return Err(Why::Invalid),
+            Collective::Reduce if root != Some(rank) => (1, 0),
+            Collective::AllGather => (1, size),
+            Collective::AllToAll => (size, size),
+            Collective::ReduceScatter => (size, if in_place { size } else { 1 }),
+            _ => (1, 1),
+        };
+        let piece = |address: *const c_void, blocks: usize| {
+            let len = count.checked_mul(element.size()).and_then(|block| block.checked_mul(blocks));
+            match len.filter(|_| self.is_plain) {
+                None if self.is_plain => Err(Why::Invalid),
+                Some(1..) if address.is_null() || address == IN_PLACE.cast_const() => {
+                    Err(Why::Invalid)
+                }
+                len => Ok(Piece::new(address.cast_mut(), len.unwrap_or(0))),
+            }
+        };
+        let src = if in_place { None } else { Some(piece(src, sent)?) };
+        Ok(Buffers::new(src, piece(dst, received)?))
+    }
+}

@@ -1,0 +1,86 @@
+//! What the process has once, from the start of MPI to its end.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use allcomm::guest;
+use mpi::ffi::{self, MPI_Comm};
+
+use crate::communicators::Communicators;
+use crate::handles::{self, Types};
+use crate::tally::Tally;
+
+pub struct Layer {
+    pub types: Types,
+    pub communicators: Communicators,
+    pub takes_over: bool,
+    /// Only where it will be printed.
+    pub tally: Option<Tally>,
+}
+
+static LAYER: OnceLock<Layer> = OnceLock::new();
+static ENDED: AtomicBool = AtomicBool::new(false);
+
+/// `None` unless MPI is running.
+#[inline]
+pub fn get() -> Option<&'static Layer> {
+    match LAYER.get() {
+        None => start(),
+        layer => layer.filter(|_| !ENDED.load(Ordering::Relaxed)),
+    }
+}
+
+/// `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`, the newest first. Starting right
+/// after `MPI_Init` therefore puts our end after any of the program's callbacks, which may still communicate.
+#[cold]
+fn start() -> Option<&'static Layer> {
+    let (mut started, mut finalized, mut rank) = (0, 0, 0);
+    // SAFETY: these two calls are allowed at any time.
+    unsafe { (ffi::PMPI_Initialized(&mut started), ffi::PMPI_Finalized(&mut finalized)) };
+    let make = || {
+        let key = handles::create_key(on_finalize).expect("MPI has a key to spare");
+        // SAFETY: MPI is running, and `rank` can be written.
+        unsafe {
+            ffi::PMPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, ptr::null_mut());
+            ffi::PMPI_Comm_rank(ffi::RSMPI_COMM_WORLD, &mut rank);
+        }
+        let guest::Switches { takes_over, stats } =
+            guest::attach().unwrap_or_else(|error| give_up(&error.to_string()));
+        let tally = (stats && rank == 0).then(Tally::default);
+        Layer { types: Types::new(), communicators: Communicators::new(), takes_over, tally }
+    };
+    (started != 0 && finalized == 0).then(|| LAYER.get_or_init(make))
+}
+
+unsafe extern "C" fn on_finalize(_: MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
+    ENDED.store(true, Ordering::Relaxed);
+    if let Some(Layer { tally: Some(tally), .. }) = LAYER.get() {
+        guest::report(&tally.report());
+    }
+    0
+}
+
+/// Ends a program of the other MPI's, whose handles mean nothing to this build.
+pub fn expect_own_mpi() {
+    // Longer than either MPI's limit.
+    let (mut text, mut len) = (vec![0u8; 1 << 14], 0);
+    // SAFETY: this call is allowed at any time, and is the same in both.
+    unsafe { ffi::PMPI_Get_library_version(text.as_mut_ptr().cast(), &mut len) };
+    let text = String::from_utf8_lossy(&text);
+    let other = if cfg!(open_mpi) { "MPICH" } else { "Open MPI" };
+    if text.starts_with(other) {
+        give_up(&format!(
+            "the program uses {other}, but liballcomm_preload.so was built for another MPI; build it with \
+             MPICC set to the program's"
+        ));
+    }
+}
+
+/// At the start, where no call can return an error. The launcher then ends the other ranks.
+fn give_up(why: &str) -> ! {
+    guest::report(why);
+    // SAFETY: it runs none of the process's code.
+    unsafe { libc::_exit(1) }
+}

@@ -1,0 +1,168 @@
+//! Runs C, Fortran and Python programs with the library and without.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use allcomm_launch::{Flavor, Job, Launcher, Outcome, Scratch, mpi_crawls};
+
+fn library() -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name("liballcomm_preload.so")
+}
+
+fn source(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs").join(name)
+}
+
+fn compile(launcher: &Launcher, name: &str, flags: &[&str]) -> (Scratch, PathBuf) {
+    let (scratch, mpicc) = (Scratch::new().unwrap(), launcher.compiler().unwrap());
+    let wrapper = if name.ends_with(".c") { "mpicc" } else { "mpifort" };
+    let compiler = mpicc.to_str().unwrap().replace("mpicc", wrapper);
+    let program = scratch.path().join("program");
+    let output = Command::new(compiler)
+        .arg(source(name))
+        .args(flags)
+        .arg("-o")
+        .arg(&program)
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    (scratch, program)
+}
+
+fn build(name: &str, flags: &[&str]) -> (Scratch, PathBuf) {
+    compile(&Launcher::find().unwrap(), name, flags)
+}
+
+fn ranks() -> usize {
+    if mpi_crawls(3) { 2 } else { 3 }
+}
+
+fn preloaded(job: Job) -> Job {
+    job.env("LD_PRELOAD", library()).env("ALLCOMM_STATS", "1")
+}
+
+/// The first number on the line of the statistics that has `label`.
+fn calls(text: &str, label: &str) -> usize {
+    let line = text.lines().find(|line| line.contains(label));
+    line.and_then(|line| line.split_whitespace().find_map(|word| word.parse().ok())).unwrap_or(0)
+}
+
+/// The program prints the same both ways, and all but `unseen` of its calls are counted under `label`.
+#[track_caller]
+fn compare(job: impl Fn() -> Job, (program, args): (&Path, &[&str]), label: &str, unseen: usize) {
+    let [plain, ours] = [job(), preloaded(job())].map(|job| job.run(program, args));
+    plain.assert_success();
+    ours.assert_success();
+    let made = calls(&plain.stdout, "calls ");
+    assert_eq!(ours.stdout, plain.stdout);
+    assert!(
+        made > 0 && calls(&ours.stderr, label) == made - unseen,
+        "{made} calls:\n{}",
+        ours.stderr
+    );
+}
+
+#[test]
+fn c_gives_the_same_results() {
+    let (_scratch, program) = build("collectives.c", &[]);
+    compare(|| Job::new(ranks()), (&program, &[]), "shm  ", 0);
+    compare(|| Job::new(2).env("ALLCOMM_HOST_ROUTE", "mpi"), (&program, &[]), "mpi  ", 0);
+    compare(|| Job::new(2).env("ALLCOMM_TAKE_OVER", "0"), (&program, &[]), "TAKE_OVER=0", 0);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn hosts_take_calls_only_where_that_gains() {
+    let (_scratch, program) = build("collectives.F90", &["-DBINDING=90"]);
+    compare(|| Job::new(3).hosts(&[0, 1, 0]), (&program, &[]), "shm+mpi", 0);
+    compare(|| Job::new(2).hosts(&[0, 1]), (&program, &[]), "no two ranks", 0);
+    compare(
+        || Job::new(2).hosts(&[0, 1]).env("ALLCOMM_REPRODUCIBLE", "1"),
+        (&program, &[]),
+        "mpi  ",
+        0,
+    );
+    let (_scratch, program) = build("stories.c", &["-pthread"]);
+    preloaded(Job::new(3).hosts(&[0, 1, 0])).run(&program, &["types"]).assert_success();
+}
+
+#[test]
+fn fortran_gives_the_same_results() {
+    let is_mpich = Launcher::find().unwrap().flavor() == Flavor::Mpich;
+    for binding in ["-DBINDING=77", "-DBINDING=90", "-DBINDING=8"] {
+        let (_scratch, program) = build("collectives.F90", &[binding, "-fallow-argument-mismatch"]);
+        // MPICH's `mpi_f08` calls `PMPI_Barrier`.
+        let unseen = usize::from(is_mpich && binding.ends_with('8'));
+        compare(|| Job::new(ranks()), (&program, &[]), "shm  ", unseen);
+    }
+}
+
+#[test]
+#[ignore = "needs mpi4py"]
+fn mpi4py_gives_the_same_results() {
+    let (python, script) =
+        (std::env::var("PYTHON").unwrap_or("python3".into()), source("collectives.py"));
+    compare(|| Job::new(3), (python.as_ref(), &[script.to_str().unwrap()]), "shm  ", 0);
+}
+
+fn tell(program: &Path, story: &str, variables: &[(&str, &str)]) -> Outcome {
+    let job = variables
+        .iter()
+        .fold(preloaded(Job::new(ranks())), |job, (name, value)| job.env(name, value));
+    job.run(program, &[story])
+}
+
+#[test]
+fn valid_programs_are_not_broken() {
+    let (_scratch, program) = build("stories.c", &["-pthread"]);
+    let table = [
+        ("types", vec![("derived type", 2 * ranks() + 1), ("user's operator", 2), ("shm  ", 2)]),
+        ("communicators", vec![("intercommunicator", 1), ("too many", 34 + ranks() % 2 + 2)]),
+        ("progress", vec![("shm  ", 2)]),
+        ("threads", vec![("shm  ", 150)]),
+        ("serialized", vec![("shm  ", 150)]),
+        ("callback", vec![("shm  ", 2)]),
+    ];
+    for (story, counts) in table {
+        let outcome = tell(&program, story, &[]);
+        outcome.assert_success();
+        for (label, count) in counts {
+            assert_eq!(
+                calls(&outcome.stderr, label),
+                count,
+                "{story}, {label}:\n{}",
+                outcome.stderr
+            );
+        }
+    }
+}
+
+#[test]
+fn wrong_programs_are_reported() {
+    let (scratch, program) = build("stories.c", &["-pthread"]);
+    let (warn, trace) = (("ALLCOMM_WARN_AFTER", "500ms"), scratch.path().join("trace.json"));
+    let table = [
+        ("errors", ("ALLCOMM_CHECK", "0"), true, "rank 1 passed 2 x i32"),
+        ("mismatch", warn, false, "rank 0 called barrier"),
+        ("late", warn, true, "has waited 500ms for rank 1"),
+        ("late", ("ALLCOMM_TIMEOUT", "1s"), false, "gave up after 1s"),
+        ("late", ("ALLCOMM_HOST_ROUTE", "fast"), false, "accepts auto, shm, mpi"),
+        ("progress", ("ALLCOMM_TRACE", trace.to_str().unwrap()), true, "taken over"),
+    ];
+    for (story, variable, succeeds, words) in table {
+        let outcome = tell(&program, story, &[variable]);
+        outcome.assert_mentions(words);
+        assert_eq!(outcome.status.success(), succeeds, "{}", outcome.output());
+    }
+    assert_eq!(std::fs::read_to_string(trace).unwrap().matches("\"barrier\"").count(), 2 * ranks());
+}
+
+#[test]
+fn a_process_without_mpi_is_left_alone() {
+    let mut grep = Command::new("grep");
+    grep.args(["Threads", "/proc/self/status"])
+        .env("LD_PRELOAD", library())
+        .env("ALLCOMM_STATS", "1");
+    let output = grep.output().unwrap();
+    assert_eq!((&output.stdout[..], &output.stderr[..]), (&b"Threads:\t1\n"[..], &b""[..]));
+}

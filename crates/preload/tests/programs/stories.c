@@ -1,0 +1,157 @@
+/* Valid programs that a careless layer would break, and wrong ones that it should report. */
+
+#include <mpi.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define WORLD MPI_COMM_WORLD
+#define EXPECT(claim) ((claim) ? 0 : (fprintf(stderr, "line %d: not %s\n", __LINE__, #claim), MPI_Abort(WORLD, 9)))
+
+static int rank, size;
+
+static int count_ranks(MPI_Comm comm) {
+    int one = 1, sum = 0;
+    EXPECT(MPI_Allreduce(&one, &sum, 1, MPI_INT, MPI_SUM, comm) == MPI_SUCCESS);
+    return sum;
+}
+
+static void add(void *in, void *inout, int *n, MPI_Datatype *type) {
+    (void)type;
+    for (int i = 0; i < *n; i++) ((int *)inout)[i] += ((int *)in)[i];
+}
+
+static void types(void) {
+    MPI_Datatype every_other;
+    MPI_Type_vector(4, 1, 2, MPI_INT, &every_other);
+    MPI_Type_commit(&every_other);
+    for (int odd = 0; odd < size; odd++) {
+        int step = rank == odd ? 2 : 1, data[8] = {0}, all[4 * 8];
+        for (int i = 0; i < 4 && rank == 0; i++) data[i * step] = i + 1;
+        MPI_Bcast(data, step == 2 ? 1 : 4, step == 2 ? every_other : MPI_INT, 0, WORLD);
+        MPI_Allgather(data, step == 2 ? 1 : 4, step == 2 ? every_other : MPI_INT, all, 4, MPI_INT, WORLD);
+        EXPECT(data[3 * step] == 4 && all[4 * size - 1] == 4 && all[1] == 2);
+    }
+    int pair[2] = {rank, rank}, sum;
+    MPI_Bcast(pair, rank ? 2 : 1, rank ? MPI_INT : MPI_2INT, 1, WORLD);
+    EXPECT(pair[0] == 1 && pair[1] == 1);
+    struct { double value; int index; } mine[2] = {{rank, rank}, {-rank, rank}}, best[2];
+    MPI_Allreduce(mine, best, 2, MPI_DOUBLE_INT, MPI_MAXLOC, WORLD);
+    MPI_Bcast(mine, 2, MPI_DOUBLE_INT, 1, WORLD);
+    EXPECT(best[0].index == size - 1 && best[1].index == 0 && mine[1].index == 1);
+    MPI_Op op;
+    MPI_Op_create(add, 1, &op);
+    MPI_Allreduce(pair, &sum, 1, MPI_INT, op, WORLD);
+    EXPECT(sum == size);
+    char unaligned[2][17] = {{0}};
+    double value = 0.5;
+    memcpy(unaligned[0] + rank, &value, 8);
+    MPI_Allreduce(unaligned[0] + rank, unaligned[1] + rank, 1, MPI_DOUBLE, MPI_SUM, WORLD);
+    memcpy(&value, unaligned[1] + rank, 8);
+    EXPECT(value == 0.5 * size);
+}
+
+static int never_copied(MPI_Comm comm, int key, void *extra, void *in, void *out, int *flag) {
+    (void)comm, (void)key, (void)extra, (void)in, (void)out, (void)flag;
+    return EXPECT(!"an attribute was copied");
+}
+
+static void communicators(void) {
+    MPI_Comm half, bridge, many[100];
+    int key;
+    MPI_Comm_split(WORLD, rank % 2, 0, &half);
+    MPI_Comm_create_keyval(never_copied, MPI_COMM_NULL_DELETE_FN, &key, NULL);
+    MPI_Comm_set_attr(half, key, NULL);
+    EXPECT(count_ranks(half) == (size + 1 - rank % 2) / 2 && count_ranks(MPI_COMM_SELF) == 1);
+    MPI_Comm_delete_attr(half, key);
+    MPI_Intercomm_create(half, 0, WORLD, 1 - rank % 2, 0, &bridge);
+    EXPECT(count_ranks(bridge) == (size + rank % 2) / 2);
+    /* Freed handles come back, for other groups. */
+    for (int i = 0; i < 150; i++) {
+        MPI_Comm_split(WORLD, i % 5 ? 0 : rank, 0, many);
+        EXPECT(count_ranks(*many) == (i % 5 ? size : 1));
+        MPI_Comm_free(many);
+    }
+    for (int i = 0; i < 100; i++) MPI_Comm_dup(WORLD, many + i), EXPECT(count_ranks(many[i]) == size);
+}
+
+/* Rank 1 reaches the barrier only once rank 0, which is in it, has moved a long message. */
+static void progress(void) {
+    enum { BYTES = 16 << 20 };
+    char *data = calloc(BYTES, 1);
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Barrier(WORLD);
+    if (rank == 0) MPI_Irecv(data, BYTES, MPI_CHAR, 1, 0, WORLD, &request);
+    if (rank == 1) data[BYTES - 1] = 7, usleep(50000), MPI_Ssend(data, BYTES, MPI_CHAR, 0, 0, WORLD);
+    MPI_Barrier(WORLD);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    EXPECT(rank > 1 || data[BYTES - 1] == 7);
+}
+
+static void *work(void *comm) {
+    for (int i = 0; i < 50; i++) EXPECT(count_ranks(*(MPI_Comm *)comm) == size);
+    return MPI_Comm_free(comm), NULL;
+}
+
+static void threads(int at_once) {
+    MPI_Comm comms[3];
+    pthread_t workers[3];
+    for (int i = 0; i < 3; i++) MPI_Comm_dup(WORLD, comms + i);
+    for (int i = 0; i < 3; i++) {
+        pthread_create(workers + i, NULL, work, comms + i);
+        if (!at_once) pthread_join(workers[i], NULL);
+    }
+    for (int i = 0; i < 3 && at_once; i++) pthread_join(workers[i], NULL);
+}
+
+static int on_finalize(MPI_Comm comm, int key, void *value, void *extra) {
+    (void)comm, (void)key, (void)value, (void)extra;
+    return EXPECT(count_ranks(WORLD) == size);
+}
+
+static void callback(void) {
+    int key;
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key, NULL);
+    if (rank == 0) MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+    MPI_Barrier(WORLD);
+    if (rank != 0) MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+}
+
+static int handled;
+
+static void handler(MPI_Comm *comm, int *code, ...) {
+    EXPECT(*comm == WORLD);
+    MPI_Error_class(*code, &handled);
+}
+
+static void errors(void) {
+    int data[2] = {1, 1}, sum[2] = {0, 0};
+    MPI_Errhandler own;
+    MPI_Comm_create_errhandler(handler, &own);
+    MPI_Comm_set_errhandler(WORLD, own);
+    EXPECT(MPI_Bcast(data, 1, MPI_INT, size, WORLD) && handled == MPI_ERR_ROOT);
+    EXPECT(MPI_Allreduce(data, sum, -1, MPI_INT, MPI_SUM, WORLD) && handled == MPI_ERR_COUNT);
+    EXPECT(MPI_Allreduce(data, sum, 1, MPI_FLOAT, MPI_BAND, WORLD) && handled == MPI_ERR_OP);
+    EXPECT(MPI_Bcast(data, 1, MPI_DATATYPE_NULL, 0, WORLD) && handled == MPI_ERR_TYPE);
+    EXPECT(MPI_Allreduce(data, sum, 1 + rank % 2, MPI_INT, MPI_SUM, WORLD) == MPI_ERR_NOT_SAME);
+    EXPECT(handled == MPI_ERR_NOT_SAME && sum[0] == 0 && count_ranks(WORLD) == size);
+}
+
+int main(int argc, char **argv) {
+#define IS(story) (strcmp(argv[1], story) == 0)
+    int level;
+    MPI_Init_thread(&argc, &argv, IS("threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED, &level);
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &size);
+    if (IS("types")) types();
+    if (IS("communicators")) communicators();
+    if (IS("progress")) progress();
+    if (IS("threads") || IS("serialized")) threads(IS("threads"));
+    if (IS("callback")) callback();
+    if (IS("errors")) errors();
+    if (IS("mismatch")) rank ? count_ranks(WORLD) : MPI_Barrier(WORLD);
+    if (IS("late")) MPI_Barrier(WORLD), sleep(rank == 1 ? 2 : 0), MPI_Barrier(WORLD);
+    return MPI_Finalize();
+}
