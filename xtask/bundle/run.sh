@@ -105,9 +105,10 @@ stage_gpu() {
     done
 }
 
-# It needs PyTorch, NumPy and CuPy.
+# It needs PyTorch, NumPy, CuPy and mpi4py.
 stage_python() {
     step "DLPack and regions, with Python" python3 test_interop.py ./liballcomm_bridge.so
+    on 3 env LD_PRELOAD="$PWD/liballcomm_preload.so" python3 collectives.py gpu
 }
 
 stage_sanitize() {

@@ -1,12 +1,15 @@
 //! The project's tasks: `cargo xtask TASK`. It builds before MPI or libclang is installed.
 
+mod api;
+mod bench;
 mod bundle;
 mod cargo;
 mod codegen;
 mod demo;
-mod packages;
+mod package;
 mod profile;
 mod setup;
+mod system;
 mod test;
 
 use std::process::{Command, ExitCode};
@@ -23,7 +26,13 @@ usage: cargo xtask TASK
   profile --shape AxB   time a worker's calls by phase; it takes `allcomm profile`'s options, and
     --ranks N           the ranks to launch (default 2)
     --nodes N           the network namespaces to spread them over, as root
+  bench                 repeat the comparison with every peer, into target/results
+    --only WORDS        just the runs with one of these in their names; --help lists the rest
   bundle                put binaries and a script in bundle/, for nodes with no Rust
+    --peers             also the peers, and bundle/compare, which is what `bench` runs
+  api                   build the docs, and compare the public API with api.txt
+    --write             rewrite that file
+  package               make the packages, and use them and the git URL from outside the checkout
   codegen [nccl|ucx|ptx] regenerate those bindings, the kernels' PTX, or all
   setup                 install MPI and libclang if missing, as the tasks above do
     --lint              also rustfmt, clippy and ruff";
@@ -35,7 +44,12 @@ fn main() -> ExitCode {
         ["demo"] => demo::run(),
         ["test", ref options @ ..] => test::run(options),
         ["profile", ref options @ ..] => profile::run(options),
-        ["bundle"] => bundle::run(),
+        ["bench", ref options @ ..] => bench::run(options),
+        ["bundle"] => bundle::run(false),
+        ["bundle", "--peers"] => bundle::run(true),
+        ["api"] => api::run(false),
+        ["api", "--write"] => api::run(true),
+        ["package"] => package::run(),
         ["codegen", ref what @ ..] => codegen::run(what),
         ["setup"] => setup::prepare(None).map(drop),
         ["setup", "--lint"] => setup::prepare(None).and_then(|_| setup::lint_tools()),

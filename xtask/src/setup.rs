@@ -7,7 +7,7 @@ use std::{env, fs, io};
 
 use allcomm_launch::{Flavor, Job, Launcher, find_program};
 
-use crate::packages::{self, Need};
+use crate::system::{self, Need};
 use crate::{Result, capture, cargo, execute};
 
 /// An MPI that can both build and launch.
@@ -27,6 +27,16 @@ impl Mpi {
         let mut command = cargo::command(subcommand);
         command.envs(self.variables.iter().cloned());
         command
+    }
+
+    /// Its C compiler.
+    pub fn compiler(&self) -> Command {
+        Command::new(
+            env::var_os("MPICC")
+                .map(PathBuf::from)
+                .or(self.launcher.compiler())
+                .unwrap_or("mpicc".into()),
+        )
     }
 
     /// A job under this MPI's launcher.
@@ -66,7 +76,7 @@ pub fn prepare(wanted: Option<Flavor>) -> Result<Mpi> {
         needs.push(Need::Libclang);
     }
     if !needs.is_empty() {
-        packages::install(&needs)?;
+        system::install(&needs)?;
     }
     let mpi = match mpi {
         Some(mpi) => mpi,
@@ -79,7 +89,7 @@ pub fn prepare(wanted: Option<Flavor>) -> Result<Mpi> {
 
 /// Makes sure of libclang alone.
 pub fn libclang() -> Result {
-    if has_libclang() { Ok(()) } else { packages::install(&[Need::Libclang]) }
+    if has_libclang() { Ok(()) } else { system::install(&[Need::Libclang]) }
 }
 
 /// Makes sure of rustfmt and clippy, and of ruff under the target folder.
@@ -93,13 +103,19 @@ pub fn lint_tools() -> Result {
     }
     let tools = cargo::Workspace::read()?.target_dir.join("python-lint");
     if !tools.join("bin/ruff").exists() {
-        if capture(Command::new("python3").args(["-m", "pip", "--version"])).is_err() {
-            packages::install(&[Need::Pip])?;
-        }
-        let install = ["-m", "pip", "install", "--quiet", "ruff", "--target"];
-        execute(Command::new("python3").args(install).arg(tools))?;
+        execute(pip_install()?.args(["ruff", "--target"]).arg(tools))?;
     }
     Ok(())
+}
+
+/// `pip install`, once pip is there.
+pub fn pip_install() -> Result<Command> {
+    if capture(Command::new("python3").args(["-m", "pip", "--version"])).is_err() {
+        system::install(&[Need::Pip])?;
+    }
+    let mut command = Command::new("python3");
+    command.args(["-m", "pip", "install", "--quiet", "--ignore-installed"]);
+    Ok(command)
 }
 
 fn find_mpi(wanted: Option<Flavor>) -> Result<Option<Mpi>> {

@@ -11,7 +11,7 @@ use allcomm_launch::{Flavor, find_program, hosts_available};
 use libloading::Library;
 
 use crate::cargo::{self, Workspace};
-use crate::packages::{self, Need};
+use crate::system::{self, Need};
 use crate::{Result, capture, execute, setup, unknown};
 
 const MPI_PACKAGES: [&str; 5] =
@@ -30,10 +30,10 @@ pub fn run(mut options: &[&str]) -> Result {
     let mpi = setup::prepare(wanted)?;
     // SAFETY: UCX's initialisers have no preconditions, and it is never unloaded.
     if unsafe { Library::new("libucp.so.0") }.map(std::mem::forget).is_err() {
-        packages::install(&[Need::Ucx])?;
+        system::install(&[Need::Ucx])?;
     }
     if find_program("gfortran").is_none() {
-        packages::install(&[Need::Gfortran])?;
+        system::install(&[Need::Gfortran])?;
     }
     let (python, target_dir) = (mpi4py(mpi.flavor()), Workspace::read()?.target_dir);
     let cargo_test = || {
@@ -87,8 +87,8 @@ pub fn hosts(flavor: Flavor) -> Result {
         return Err("MPICH can hang on more than two hosts that share a machine".into());
     }
     let has_ip = ["ip", "/usr/sbin/ip", "/sbin/ip"].iter().any(|name| find_program(name).is_some());
-    if packages::is_root() && !has_ip {
-        packages::install(&[Need::Iproute2])?;
+    if system::is_root() && !has_ip {
+        system::install(&[Need::Iproute2])?;
     }
     Ok(hosts_available()?)
 }
@@ -102,8 +102,8 @@ fn mpi4py(flavor: Flavor) -> Result<&'static str> {
     );
     let works = |python: &&str| capture(Command::new(python).args(["-c", &probe])).is_ok();
     let find = || ["python3", "/usr/bin/python3"].into_iter().find(works);
-    if find().is_none() && flavor == Flavor::OpenMpi && packages::is_root() {
-        packages::install(&[Need::Mpi4py])?;
+    if find().is_none() && flavor == Flavor::OpenMpi && system::is_root() {
+        system::install(&[Need::Mpi4py])?;
     }
     Ok(find().ok_or_else(|| format!("no Python has NumPy and an mpi4py for {vendor}"))?)
 }

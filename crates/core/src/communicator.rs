@@ -11,7 +11,7 @@ use allcomm_types::Result;
 use crate::call::{Call, Collective, digest};
 use crate::config::{self, Config, DeviceRoute};
 use crate::engine::{Engine, Facts};
-use crate::link::watch::{Limits, Watch};
+use crate::link::watch::Watch;
 use crate::link::{lock, registry};
 use crate::mpi::runtime;
 use crate::mpi::{Comm, ffi};
@@ -124,8 +124,7 @@ impl Communicator {
         let settings = resolved.clone().unwrap_or_default();
         let mut origin = 0;
         let mut survey = || {
-            let watch =
-                Watch::new(Limits { warn_after: settings.warn_after, timeout: settings.timeout });
+            let watch = Watch::new(settings.limits());
             // SAFETY: the caller's promise.
             let comm = unsafe { Comm::duplicate(parent, watch) }?;
             let node = comm.split_by_node()?;

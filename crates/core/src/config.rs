@@ -8,6 +8,8 @@ use allcomm_device::Device;
 use allcomm_types::units::{Bytes, normalize, parse_bytes, parse_duration};
 use allcomm_types::{Error, Result};
 
+use crate::link::watch::Limits;
+
 /// The route for host arrays.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -288,6 +290,10 @@ impl Default for Settings {
 }
 
 impl Settings {
+    pub fn limits(&self) -> Limits {
+        Limits { warn_after: self.warn_after, timeout: self.timeout }
+    }
+
     /// The settings that must be equal on all ranks, one `NAME=value` a line.
     pub fn common(&self) -> String {
         fn word<T: PartialEq>(choices: &[(&str, T)], value: T) -> String {

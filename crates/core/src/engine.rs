@@ -337,6 +337,9 @@ impl Engine {
         };
         let news = Error::new(kind, format!("rank {rank} {how} after {}", self.history.current()))
             .blaming([rank]);
+        if runtime::gpu_may_be_gone() {
+            std::mem::forget(self.devices.take());
+        }
         self.devices.iter_mut().for_each(|devices| devices.hang_up(kind == ErrorKind::PeerLeft));
         link.leave(Farewell {
             misses: last + 1,

@@ -4,16 +4,20 @@
 //! memory. So here, headers that differ are not yet a mismatch. The ranks compare them again without those
 //! two fields, and in the same step learn whether any has declined.
 
+use std::sync::OnceLock;
+
+use allcomm_device::Stream;
 pub use allcomm_device::gpu_holding;
 use allcomm_types::{ElementType, Op, Result};
 
 use crate::buffer::{Place, Raw};
 use crate::call::Call;
 pub use crate::call::Collective;
-use crate::config::{Config, HostRoute, switch};
+use crate::config::{Config, HostRoute, environment, switch};
 use crate::describe::{Arguments, Work};
 use crate::engine::{Engine, Facts, Outcome};
-use crate::mpi::{handle, runtime};
+use crate::link::watch::Watch;
+use crate::mpi::{Comm, handle, runtime};
 use crate::{Communicator, Route};
 
 /// The variables that the layer itself obeys.
@@ -26,7 +30,7 @@ pub struct Switches {
 
 /// Joins the MPI that the program has started.
 pub fn attach() -> Result<Switches> {
-    runtime::vouch_for_this_thread();
+    runtime::become_guest();
     runtime::attach()?;
     Ok(Switches {
         takes_over: switch("TAKE_OVER")?.unwrap_or(true),
@@ -76,23 +80,38 @@ pub enum Answer {
 
 /// A communicator beside one of the program's. Whoever calls it, or drops it, is inside a call to MPI.
 #[derive(Debug)]
-pub struct Guest(Communicator);
+pub struct Guest {
+    world: Communicator,
+    /// On the default stream, two threads' NCCL calls could be queued in opposite orders on two ranks.
+    stream: OnceLock<Stream>,
+}
 
 impl Guest {
-    /// Collective over the ranks of `raw`. There is no deadline unless the variable sets one.
+    /// Collective over the ranks of `raw`: a guest if `has_room` on all. There is no deadline unless the variable
+    /// sets one.
     ///
     /// # Safety
     /// `raw` is a live intracommunicator.
-    pub unsafe fn new(raw: usize) -> Result<Self> {
+    pub unsafe fn new(raw: usize, has_room: bool) -> Result<Option<Self>> {
         runtime::vouch_for_this_thread();
-        let is_set = std::env::var("ALLCOMM_TIMEOUT").is_ok_and(|text| !text.trim().is_empty());
-        let config = if is_set { Config::new() } else { Config::new().timeout(None) };
+        let is_set = environment("ALLCOMM_TIMEOUT").is_some_and(|text| !text.trim().is_empty());
+        let config = if is_set { Config::new() } else { Config::new().timeout(None) }.checked();
+        let watch = Watch::new(config.clone().resolve(environment).unwrap_or_default().limits());
         // SAFETY: the caller's promise.
-        unsafe { Communicator::adopt(handle::from_raw(raw), config.checked()) }.map(Self)
+        unsafe {
+            let parent = Comm::borrow(handle::from_raw(raw), watch)?;
+            if parent.first_where(!has_room)? < parent.size() {
+                return Ok(None);
+            }
+            Ok(Some(Self {
+                world: Communicator::adopt(parent.raw(), config)?,
+                stream: OnceLock::new(),
+            }))
+        }
     }
 
     fn facts(&self) -> &Facts {
-        &self.0.shared.facts
+        &self.world.shared.facts
     }
 
     /// Collective: whether `mine` is true on any rank.
@@ -105,7 +124,7 @@ impl Guest {
     pub fn adds_only_checks(&self) -> bool {
         let settings = &self.facts().settings;
         let is_mpi =
-            self.0.engine().host().choice().is_some_and(|choice| choice.route == Route::Mpi);
+            self.world.engine().host().choice().is_some_and(|choice| choice.route == Route::Mpi);
         is_mpi && settings.host_route == HostRoute::Auto && !settings.reproducible
     }
 
@@ -114,24 +133,40 @@ impl Guest {
         self.facts().placement.settle_on(ordinal)
     }
 
-    /// Makes the call, unless some rank declines it by passing no `arrays`. GPU arrays are on the default stream.
+    /// Where `arrays` are, once they are ready.
+    #[inline]
+    fn place(&self, arrays: Arrays) -> Result<Place> {
+        let Some(ordinal) = arrays.gpu else { return Ok(Place::Host) };
+        let device = self.facts().placement.device()?;
+        device.default_stream().synchronize()?;
+        let stream = match self.stream.get() {
+            Some(stream) => stream,
+            None => device.new_stream().map(|stream| self.stream.get_or_init(|| stream))?,
+        };
+        Ok(Place::Device { ordinal, stream: stream.raw() })
+    }
+
+    /// Makes the call, unless some rank declines it by passing no `arrays`. It waits for the default stream.
     ///
     /// # Safety
     /// The arrays are as long as MPI needs them to be for this call.
     #[inline]
     pub unsafe fn offer(&self, offer: &Offer, arrays: Option<Arrays>) -> Result<Answer> {
         runtime::vouch_for_this_thread();
-        let (rank, size) = (self.0.rank(), self.0.size());
+        let (rank, size) = (self.world.rank(), self.world.size());
         let plain = offer.call();
         let mut call = plain;
         let work = match offer.collective {
             Collective::Barrier => Some(Work::barrier(rank, size)),
             _ => arrays.and_then(|arrays| {
-                offer.arguments(arrays, size).uniform(&mut call, rank, size).ok()
+                offer
+                    .arguments(arrays, self.place(arrays).ok()?, size)
+                    .uniform(&mut call, rank, size)
+                    .ok()
             }),
         };
         call.digest = work.is_none().into();
-        self.0.engine().perform(&call, |engine| {
+        self.world.engine().perform(&call, |engine| {
             let on_host = work.filter(|work| work.device.is_none());
             match (engine.run_if_agreed(&call, on_host.map(|work| work.plan))?, work) {
                 (false, _) => reconcile(engine, &plain, work.is_none()),
@@ -160,7 +195,8 @@ fn reconcile(engine: &mut Engine, plain: &Call, declines: bool) -> Outcome<Answe
         root: None,
         count: 1,
     };
-    let arguments = offer.arguments(Arrays { src: None, dst: &raw mut any, gpu: None }, size);
+    let arguments =
+        offer.arguments(Arrays { src: None, dst: &raw mut any, gpu: None }, Place::Host, size);
     let work = arguments.uniform(&mut offer.call(), rank, size)?;
     engine.on_host(plain, &work.plan, Ok(()), &"")?;
     Ok(if any == 0 { Answer::MixedMemory } else { Answer::Declined })
@@ -176,7 +212,12 @@ impl Offer {
     }
 
     #[inline]
-    fn arguments(&self, Arrays { src, dst, gpu }: Arrays, size: usize) -> Arguments<'static> {
+    fn arguments(
+        &self,
+        Arrays { src, dst, .. }: Arrays,
+        place: Place,
+        size: usize,
+    ) -> Arguments<'static> {
         let Self { collective, element, op, root, count } = *self;
         let (sent, received) = match collective {
             Collective::AllGather => (1, size),
@@ -184,8 +225,6 @@ impl Offer {
             Collective::AllToAll => (size, size),
             _ => (1, 1),
         };
-        let place = gpu
-            .map_or(Place::Host, |ordinal| Place::Device { ordinal, stream: Default::default() });
         let raw = |address: *const u8, blocks: usize| Raw::flat(address, blocks * count, place);
         Arguments {
             collective,

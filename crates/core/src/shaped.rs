@@ -14,6 +14,7 @@ const MAX_NEW_AXES: usize = 64;
 
 /// What [`reduce_scatter_shaped`](Communicator::reduce_scatter_shaped) does with the axis that it cuts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum CutAxis {
     /// It stays.
     Keep,

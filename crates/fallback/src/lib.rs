@@ -3,7 +3,7 @@
 //!
 //! A call runs in rounds through a small [`Ring`] of pinned slots. In each round a rank *downloads*
 //! a window of its blocks into a slot, the ranks *exchange* on the host, and each *uploads* what it
-//! received. Downloads run [`AHEAD`] rounds early and uploads finish late, on streams of their own,
+//! received. Downloads run `AHEAD` rounds early and uploads finish late, on streams of their own,
 //! so both directions of the bus and the CPU all work at once.
 //!
 //! Where the ring is shared by all ranks, the exchange copies nothing: a receiver uploads straight

@@ -130,7 +130,8 @@ impl Job {
         Ok(self.launch(program.as_ref(), args, Stdio::inherit(), Stdio::inherit())?.0)
     }
 
-    fn capture(&self, program: &Path, args: &[&str]) -> io::Result<Outcome> {
+    /// [`run`](Self::run), with an error in place of a panic.
+    pub fn capture(&self, program: &Path, args: &[&str]) -> io::Result<Outcome> {
         // Unlike pipes, files never fill up and need no threads to drain them.
         let scratch = Scratch::new()?;
         let [out, err] = ["stdout", "stderr"].map(|name| scratch.path().join(name));

@@ -70,7 +70,8 @@ impl Launcher {
         Self::find().into_iter().chain(others).find(|launcher| launcher.flavor == flavor)
     }
 
-    fn at(path: PathBuf) -> io::Result<Self> {
+    /// The launcher at `path`.
+    pub fn at(path: PathBuf) -> io::Result<Self> {
         let output = Command::new(&path).arg("--version").stdin(Stdio::null()).output()?;
         let version =
             String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();

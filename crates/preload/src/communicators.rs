@@ -3,9 +3,9 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::panic::catch_unwind;
 use std::ptr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 
 use allcomm::Result;
 use allcomm::guest::{Guest, gpu_holding};
@@ -22,6 +22,10 @@ static TAKEN: AtomicUsize = AtomicUsize::new(0);
 
 /// Counts the states that have been freed, since MPI then reuses their handles.
 static FREED: AtomicU64 = AtomicU64::new(0);
+
+/// Those states, until the next collective drops them. MPICH may delete an attribute from inside its progress
+/// engine, where no call into MPI can be made.
+static ORPHANS: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
 thread_local! {
     /// The last lookup: asking MPI would be half the cost of passing a call through.
@@ -61,6 +65,7 @@ impl Communicators {
     }
 
     unsafe fn look_up(&self, comm: MPI_Comm) -> Result<*const State> {
+        drop_orphans();
         let (mut state, mut found) = (ptr::null_mut::<State>(), 0);
         // SAFETY: the caller's promise, and every output can be written.
         unsafe {
@@ -89,22 +94,18 @@ impl State {
                 () if size <= 1 => Err(Why::OneRank),
                 // Those may not have this library.
                 () if has_strangers(comm) => Err(Why::Spawned),
-                () => worth_keeping(Guest::new(comm.0 as usize)?)?,
+                () => match Guest::new(comm.0 as usize, TAKEN.load(Relaxed) < MOST)? {
+                    None => Err(Why::TooMany),
+                    Some(it) if it.adds_only_checks() && !it.any(gpu_holding().is_some())? => {
+                        Err(Why::NoSharedNode)
+                    }
+                    Some(it) => Ok(it),
+                },
             }
         };
         TAKEN.fetch_add(guest.is_ok().into(), Relaxed);
         Ok(Self { place: (rank as usize, size as usize), guest })
     }
-}
-
-fn worth_keeping(guest: Guest) -> Result<Result<Guest, Why>> {
-    Ok(if guest.any(TAKEN.load(Relaxed) >= MOST)? {
-        Err(Why::TooMany)
-    } else if guest.adds_only_checks() && !guest.any(gpu_holding().is_some())? {
-        Err(Why::NoSharedNode)
-    } else {
-        Ok(guest)
-    })
 }
 
 /// Whether `comm` has ranks from outside `MPI_COMM_WORLD`.
@@ -127,11 +128,16 @@ unsafe fn has_strangers(comm: MPI_Comm) -> bool {
 }
 
 unsafe extern "C" fn on_free(_: MPI_Comm, _: c_int, state: *mut c_void, _: *mut c_void) -> c_int {
+    ORPHANS.lock().unwrap_or_else(PoisonError::into_inner).push(state as usize);
     FREED.fetch_add(1, Relaxed);
-    let free = || {
-        // SAFETY: the attribute is a boxed state, and MPI deletes it once.
-        let state = unsafe { Box::from_raw(state.cast::<State>()) };
+    0
+}
+
+fn drop_orphans() {
+    let orphans = std::mem::take(&mut *ORPHANS.lock().unwrap_or_else(PoisonError::into_inner));
+    for state in orphans {
+        // SAFETY: the attribute was a boxed state, and MPI deletes it once.
+        let state = unsafe { Box::from_raw(state as *mut State) };
         TAKEN.fetch_sub(state.guest.is_ok().into(), Relaxed);
-    };
-    catch_unwind(free).map_or(ffi::MPI_ERR_INTERN as c_int, |()| 0)
+    }
 }

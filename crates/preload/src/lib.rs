@@ -16,7 +16,6 @@ mod buffers;
 mod c;
 mod call;
 mod communicators;
-#[cfg(open_mpi)]
 mod fortran;
 mod handles;
 mod intercept;

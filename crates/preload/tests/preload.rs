@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use allcomm_launch::{Flavor, Job, Launcher, Outcome, Scratch, mpi_crawls};
+use allcomm_launch::{Job, Launcher, Outcome, Scratch, mpi_crawls};
 
 fn library() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("liballcomm_preload.so")
@@ -13,8 +13,8 @@ fn source(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs").join(name)
 }
 
-fn compile(launcher: &Launcher, name: &str, flags: &[&str]) -> (Scratch, PathBuf) {
-    let (scratch, mpicc) = (Scratch::new().unwrap(), launcher.compiler().unwrap());
+fn build(name: &str, flags: &[&str]) -> (Scratch, PathBuf) {
+    let (scratch, mpicc) = (Scratch::new().unwrap(), Launcher::find().unwrap().compiler().unwrap());
     let wrapper = if name.ends_with(".c") { "mpicc" } else { "mpifort" };
     let compiler = mpicc.to_str().unwrap().replace("mpicc", wrapper);
     let program = scratch.path().join("program");
@@ -27,10 +27,6 @@ fn compile(launcher: &Launcher, name: &str, flags: &[&str]) -> (Scratch, PathBuf
         .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     (scratch, program)
-}
-
-fn build(name: &str, flags: &[&str]) -> (Scratch, PathBuf) {
-    compile(&Launcher::find().unwrap(), name, flags)
 }
 
 fn ranks() -> usize {
@@ -47,40 +43,35 @@ fn calls(text: &str, label: &str) -> usize {
     line.and_then(|line| line.split_whitespace().find_map(|word| word.parse().ok())).unwrap_or(0)
 }
 
-/// The program prints the same both ways, and all but `unseen` of its calls are counted under `label`.
+/// The program prints the same both ways, and all its calls are counted under `label`.
 #[track_caller]
-fn compare(job: impl Fn() -> Job, (program, args): (&Path, &[&str]), label: &str, unseen: usize) {
+fn compare(job: impl Fn() -> Job, (program, args): (&Path, &[&str]), label: &str) {
     let [plain, ours] = [job(), preloaded(job())].map(|job| job.run(program, args));
     plain.assert_success();
     ours.assert_success();
     let made = calls(&plain.stdout, "calls ");
     assert_eq!(ours.stdout, plain.stdout);
-    assert!(
-        made > 0 && calls(&ours.stderr, label) == made - unseen,
-        "{made} calls:\n{}",
-        ours.stderr
-    );
+    assert!(made > 0 && calls(&ours.stderr, label) == made, "{made} calls:\n{}", ours.stderr);
 }
 
 #[test]
 fn c_gives_the_same_results() {
     let (_scratch, program) = build("collectives.c", &[]);
-    compare(|| Job::new(ranks()), (&program, &[]), "shm  ", 0);
-    compare(|| Job::new(2).env("ALLCOMM_HOST_ROUTE", "mpi"), (&program, &[]), "mpi  ", 0);
-    compare(|| Job::new(2).env("ALLCOMM_TAKE_OVER", "0"), (&program, &[]), "TAKE_OVER=0", 0);
+    compare(|| Job::new(ranks()), (&program, &[]), "shm  ");
+    compare(|| Job::new(2).env("ALLCOMM_HOST_ROUTE", "mpi"), (&program, &[]), "mpi  ");
+    compare(|| Job::new(2).env("ALLCOMM_TAKE_OVER", "0"), (&program, &[]), "TAKE_OVER=0");
 }
 
 #[test]
 #[ignore = "needs root"]
 fn hosts_take_calls_only_where_that_gains() {
     let (_scratch, program) = build("collectives.F90", &["-DBINDING=90"]);
-    compare(|| Job::new(3).hosts(&[0, 1, 0]), (&program, &[]), "shm+mpi", 0);
-    compare(|| Job::new(2).hosts(&[0, 1]), (&program, &[]), "no two ranks", 0);
+    compare(|| Job::new(3).hosts(&[0, 1, 0]), (&program, &[]), "shm+mpi");
+    compare(|| Job::new(2).hosts(&[0, 1]), (&program, &[]), "no two ranks");
     compare(
         || Job::new(2).hosts(&[0, 1]).env("ALLCOMM_REPRODUCIBLE", "1"),
         (&program, &[]),
         "mpi  ",
-        0,
     );
     let (_scratch, program) = build("stories.c", &["-pthread"]);
     preloaded(Job::new(3).hosts(&[0, 1, 0])).run(&program, &["types"]).assert_success();
@@ -88,12 +79,9 @@ fn hosts_take_calls_only_where_that_gains() {
 
 #[test]
 fn fortran_gives_the_same_results() {
-    let is_mpich = Launcher::find().unwrap().flavor() == Flavor::Mpich;
     for binding in ["-DBINDING=77", "-DBINDING=90", "-DBINDING=8"] {
         let (_scratch, program) = build("collectives.F90", &[binding, "-fallow-argument-mismatch"]);
-        // MPICH's `mpi_f08` calls `PMPI_Barrier`.
-        let unseen = usize::from(is_mpich && binding.ends_with('8'));
-        compare(|| Job::new(ranks()), (&program, &[]), "shm  ", unseen);
+        compare(|| Job::new(ranks()), (&program, &[]), "shm  ");
     }
 }
 
@@ -102,7 +90,7 @@ fn fortran_gives_the_same_results() {
 fn mpi4py_gives_the_same_results() {
     let (python, script) =
         (std::env::var("PYTHON").unwrap_or("python3".into()), source("collectives.py"));
-    compare(|| Job::new(3), (python.as_ref(), &[script.to_str().unwrap()]), "shm  ", 0);
+    compare(|| Job::new(3), (python.as_ref(), &[script.to_str().unwrap()]), "shm  ");
 }
 
 fn tell(program: &Path, story: &str, variables: &[(&str, &str)]) -> Outcome {

@@ -89,7 +89,7 @@ impl Array {
     }
 
     /// The same memory, if it is a [`DeviceArray`] or a [`DeviceBuffer`].
-    pub fn into_device<T: Element>(self) -> Result<DeviceArray<T>> {
+    pub fn into_device_array<T: Element>(self) -> Result<DeviceArray<T>> {
         self.expect::<T>()?;
         match self.data.into_inner::<DeviceBuffer>().map_err(Frame::into_inner::<DeviceArray<T>>) {
             Ok(buffer) => DeviceArray::from_buffer(buffer, self.layout),

@@ -40,7 +40,9 @@ mod writer;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use allcomm_device::{Device, DeviceArray, DeviceBuffer, PinnedArray, Stream};
+pub use allcomm_device::{
+    Device, DeviceArray, DeviceBuffer, PinnedArray, PinnedPool, Pool, PoolSize, Stream,
+};
 pub use allcomm_types::{Element, ElementType, Error, ErrorKind, HostArray, Layout, Order, Result};
 pub use array::Array;
 pub use context::Ucx;

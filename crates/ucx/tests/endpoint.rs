@@ -180,7 +180,7 @@ fn frames_of_every_kind_and_where_they_land() {
             let array = Array::from_frames(&mut frames).unwrap();
             assert_eq!(array.to_host::<f32>().unwrap(), HostArray::zeros(&layout).unwrap());
             fails(array.to_host::<i32>(), InvalidArgument, "holds f32");
-            assert_eq!((array.into_device::<f32>().is_ok(), frames.len()), (on_device, 3000));
+            assert_eq!((array.into_device_array::<f32>().is_ok(), frames.len()), (on_device, 3000));
             assert!(
                 frames
                     .enumerate()

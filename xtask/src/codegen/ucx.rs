@@ -1,7 +1,7 @@
 //! Generates the UCX declarations from the system's headers, which should be of the oldest UCX supported.
 
 use super::{declarations, update};
-use crate::packages::{self, Need};
+use crate::system::{self, Need};
 use crate::{Result, cargo};
 
 const HEADER: &str = "/usr/include/ucp/api/ucp.h";
@@ -17,7 +17,7 @@ const TYPES: &str = "ucp_(params_field|feature|context_attr_field|worker_params_
 
 pub fn generate() -> Result {
     if !std::path::Path::new(HEADER).exists() {
-        packages::install(&[Need::UcxHeaders])?;
+        system::install(&[Need::UcxHeaders])?;
     }
     let bindings = declarations("Ucp")?
         .header(HEADER)

@@ -1,7 +1,7 @@
 //! `allcomm bench`: times collectives beside their peers, in the same run.
 //!
-//! A *case* is one of the [`collectives`] at one size. The [`contenders`], which are our call and
-//! its peers, take turns on the same arrays; [`measure`] explains how the turns are kept fair.
+//! A *case* is one of the `collectives` at one size. The `contenders`, which are our call and
+//! its peers, take turns on the same arrays; `measure` explains how the turns are kept fair.
 
 mod arguments;
 mod arrays;
@@ -81,7 +81,7 @@ fn benchmark(
             (MESSAGES, Memory::Device) => Route::Staged,
             _ => world.stats().last_route().expect("a call has just completed"),
         };
-        rows.push(Row::new(case, route, &timings));
+        rows.push(Row::new(case, route, world.stats().scratch_bytes(), &timings));
     }
     let machine = Machine::describe(&world, lineup.stream());
     Ok(Report::new(machine, arguments, rows, lineup.not_run()))

@@ -40,6 +40,8 @@ pub struct Row {
     time_us: f64,
     algbw_gb_s: f64,
     busbw_gb_s: f64,
+    /// What the communicator held on rank 0 afterwards.
+    scratch_bytes: usize,
     peers: Vec<Comparison>,
 }
 
@@ -63,7 +65,7 @@ struct Summary {
 
 impl Row {
     /// `timings` has ours first.
-    pub fn new(case: &Case, route: Route, timings: &[Timing]) -> Self {
+    pub fn new(case: &Case, route: Route, scratch_bytes: usize, timings: &[Timing]) -> Self {
         let (ours, peers) = timings.split_first().expect("our call always runs");
         let compare = |peer: &Timing| Comparison {
             name: peer.name.clone(),
@@ -80,6 +82,7 @@ impl Row {
             time_us: ours.seconds * 1e6,
             algbw_gb_s,
             busbw_gb_s: algbw_gb_s * case.bus_factor(),
+            scratch_bytes,
             peers: peers.iter().map(compare).collect(),
         }
     }

@@ -76,6 +76,7 @@ fn run(world: &Communicator, options: &Options) -> Result {
         println!("error: {error:.6e} (the discretisation allows {bound:.2e})");
         println!("routes: {}", routes(world));
         println!("time an iteration: {:.1?}", solution.time / solution.iterations);
+        println!("seconds in all: {:.6}", solution.time.as_secs_f64());
     }
     if error <= bound {
         Ok(())

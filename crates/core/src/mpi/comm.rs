@@ -64,7 +64,6 @@ impl Comm {
         watch: Arc<Watch>,
         make: impl FnOnce(&mut ffi::MPI_Comm) -> Result<()>,
     ) -> Result<Option<Self>> {
-        let (mut rank, mut size) = (0, 0);
         // SAFETY: the constants are never written, and the calls get the new, live communicator.
         unsafe {
             let mut raw = ffi::RSMPI_COMM_NULL;
@@ -73,10 +72,17 @@ impl Comm {
                 return Ok(None);
             }
             call!(MPI_Comm_set_errhandler(raw, ffi::RSMPI_ERRORS_RETURN))?;
-            call!(MPI_Comm_rank(raw, &mut rank))?;
-            call!(MPI_Comm_size(raw, &mut size))?;
-            Ok(Some(Self { raw, rank: rank as usize, size: size as usize, watch }))
+            Self::borrow(raw, watch).map(Some)
         }
+    }
+
+    /// # Safety
+    /// `raw` is an intracommunicator that outlives the result.
+    pub unsafe fn borrow(raw: ffi::MPI_Comm, watch: Arc<Watch>) -> Result<Self> {
+        let (mut rank, mut size) = (0, 0);
+        // SAFETY: the caller's promise, and both can be written.
+        unsafe { call!(MPI_Comm_rank(raw, &mut rank)).and(call!(MPI_Comm_size(raw, &mut size))) }?;
+        Ok(Self { raw, rank: rank as usize, size: size as usize, watch })
     }
 
     /// The ranks that pass the same `color`, ordered by `key` and then by rank.

@@ -43,6 +43,9 @@ pub(crate) struct Runtime {
 static RUNTIME: OnceLock<Result<Runtime>> = OnceLock::new();
 static FINALIZED: AtomicBool = AtomicBool::new(false);
 
+/// We are under another program's MPI calls, and are no judge of how it was launched or how it ends.
+static IS_GUEST: AtomicBool = AtomicBool::new(false);
+
 thread_local! {
     static ATTACHED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
@@ -75,6 +78,17 @@ pub(crate) fn vouch_for_this_thread() {
     ATTACHED.set(true);
 }
 
+#[cfg(feature = "cuda")]
+pub(crate) fn become_guest() {
+    IS_GUEST.store(true, Ordering::Relaxed);
+    vouch_for_this_thread();
+}
+
+/// Whether the program may have reset its GPU by now, as many do before `MPI_Finalize`.
+pub(crate) fn gpu_may_be_gone() -> bool {
+    IS_GUEST.load(Ordering::Relaxed) && FINALIZED.load(Ordering::Acquire)
+}
+
 /// The runtime, for code that runs only once [`attach`] has succeeded.
 pub(crate) fn get() -> &'static Runtime {
     RUNTIME.get().and_then(|runtime| runtime.as_ref().ok()).expect("MPI is attached")
@@ -103,7 +117,9 @@ impl Runtime {
             call!(MPI_Query_thread(&mut level))?;
             call!(MPI_Comm_size(ffi::RSMPI_COMM_WORLD, &mut ranks))?;
             call!(MPI_Comm_rank(ffi::RSMPI_COMM_WORLD, &mut rank))?;
-            launcher::check(ranks as usize, &library, |name| std::env::var(name).ok())?;
+            if !IS_GUEST.load(Ordering::Relaxed) {
+                launcher::check(ranks as usize, &library, |name| std::env::var(name).ok())?;
+            }
             // `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`.
             call!(MPI_Comm_create_keyval(
                 Some(never_copied),

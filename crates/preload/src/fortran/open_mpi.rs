@@ -1,4 +1,4 @@
-//! The Fortran entry points, for Open MPI, whose own go straight to `PMPI_*`. MPICH's call the C ones.
+//! The Fortran entry points, for Open MPI, whose own all go straight to `PMPI_*`.
 //!
 //! Each has the four names that compilers make of it, for `mpif.h` and `use mpi`, and the one that `mpi_f08`
 //! calls.
@@ -7,7 +7,7 @@ use std::ffi::{CString, c_int, c_void};
 use std::ptr;
 use std::sync::LazyLock;
 
-use mpi::ffi::{PMPI_Comm_f2c, PMPI_Op_f2c, PMPI_Type_f2c};
+use mpi::ffi::{PMPI_Op_f2c, PMPI_Type_f2c};
 
 use crate::c;
 use crate::handles::IN_PLACE;
@@ -32,38 +32,14 @@ fn buffer(address: *mut c_void) -> *mut c_void {
     }
 }
 
-/// An argument, which Fortran passes by address, as C wants it.
-macro_rules! convert {
-    (buffer $it:ident) => { buffer($it) };
-    (output $it:ident) => { $it.cast() };
-    (int $it:ident) => { *$it.cast::<c_int>() };
-    (datatype $it:ident) => { PMPI_Type_f2c(convert!(int $it)) };
-    (op $it:ident) => { PMPI_Op_f2c(convert!(int $it)) };
-    (comm $it:ident) => { PMPI_Comm_f2c(convert!(int $it)) };
-}
-
 macro_rules! entries {
     ($($lower:literal $upper:literal $arguments:tt => $function:ident $leading:tt;)*) => {$(
-        entries!(@one concat!("mpi_", $lower), $arguments $function $leading);
-        entries!(@one concat!("mpi_", $lower, "_"), $arguments $function $leading);
-        entries!(@one concat!("mpi_", $lower, "__"), $arguments $function $leading);
-        entries!(@one concat!("MPI_", $upper), $arguments $function $leading);
-        entries!(@one concat!("ompi_", $lower, "_f"), $arguments $function $leading);
+        entry!(concat!("mpi_", $lower), $arguments $function $leading);
+        entry!(concat!("mpi_", $lower, "_"), $arguments $function $leading);
+        entry!(concat!("mpi_", $lower, "__"), $arguments $function $leading);
+        entry!(concat!("MPI_", $upper), $arguments $function $leading);
+        entry!(concat!("ompi_", $lower, "_f"), $arguments $function $leading);
     )*};
-    (@one $symbol:expr, ($($argument:ident: $kind:ident),*) $function:ident [$($leading:expr),*]) => {
-        const _: () = {
-            #[unsafe(export_name = $symbol)]
-            unsafe extern "C-unwind" fn entry($($argument: *mut c_void,)* error: *mut c_int) {
-                // SAFETY: the program's promise to MPI.
-                unsafe {
-                    let code = c::$function($($leading,)* $(convert!($kind $argument)),*);
-                    if !error.is_null() {
-                        *error = code;
-                    }
-                }
-            }
-        };
-    };
 }
 
 entries! {

@@ -1,0 +1,102 @@
+//! Makes one run on this node.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+use std::{env, thread};
+
+use allcomm_launch::{Job, Launcher};
+
+use crate::Result;
+use crate::results::{Peer, Report, Row};
+use crate::runs::Run;
+
+const DEADLINE: Duration = Duration::from_secs(600);
+
+/// How often each side of a solver's comparison runs, in turns.
+const SOLVES: usize = 3;
+
+pub struct Node {
+    bundle: PathBuf,
+    cores: usize,
+    has_gpu: bool,
+}
+
+impl Node {
+    pub fn survey() -> Result<Self> {
+        let bundle = env::current_exe()?.parent().ok_or("the program is in no folder")?.to_owned();
+        if !bundle.join("peers").exists() {
+            return Err("this is not a bundle with peers; use `cargo xtask bench`".into());
+        }
+        let has_gpu = Command::new("nvidia-smi")
+            .arg("-L")
+            .output()
+            .is_ok_and(|output| output.stdout.starts_with(b"GPU"));
+        Ok(Self { bundle, cores: thread::available_parallelism()?.get(), has_gpu })
+    }
+
+    pub fn lacks(&self, run: &Run) -> Option<String> {
+        match run.mpi {
+            _ if run.ranks > self.cores => Some(format!("the node has {} cores", self.cores)),
+            _ if run.needs_gpu && !self.has_gpu => Some("the node has no GPU".into()),
+            Some(mpi) if !self.bundle.join("peers").join(mpi).exists() => {
+                Some(format!("the bundle has no {mpi}"))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn measure(&self, run: &Run, seconds: f64) -> Result<Report> {
+        let Some(rival) = &run.rival else {
+            let output = self.output(run, &run.command, seconds)?;
+            // A library may print a banner first.
+            let json = &output[output.find('{').ok_or("it printed no JSON")?..];
+            return Ok(serde_json::from_str(json)?);
+        };
+        let mut times = [[0.0; SOLVES]; 2];
+        for turn in 0..2 * SOLVES {
+            let output = self.output(run, [&run.command, rival][turn % 2], seconds)?;
+            let time = output.lines().find_map(|line| line.strip_prefix("seconds in all: "));
+            times[turn % 2][turn / 2] = time.ok_or("it printed no time")?.parse::<f64>()? * 1e6;
+        }
+        let [time_us, theirs] =
+            times.map(|mut times| *times.select_nth_unstable_by(SOLVES / 2, f64::total_cmp).1);
+        let peers = vec![Peer { name: "mpi".into(), time_us: theirs }];
+        let row = Row { collective: "whole solve".into(), time_us, peers, ..Row::default() };
+        Ok(Report { rows: vec![row], ..Report::default() })
+    }
+
+    fn output(&self, run: &Run, command: &str, seconds: f64) -> Result<String> {
+        let mut job = Job::new(run.ranks).deadline(DEADLINE);
+        let mut folder = self.bundle.clone();
+        if let Some(mpi) = run.mpi {
+            folder = folder.join("peers").join(mpi);
+            job = job
+                .launcher(Launcher::at(folder.join("bin/mpirun"))?)
+                .env("LD_LIBRARY_PATH", folder.join("lib"));
+        } else if env::var_os(SINGLE_COPY).is_none() && may_trace() {
+            job = job.launcher_env(SINGLE_COPY, "cma");
+        }
+        let fill = |word: &str| match word {
+            "{seconds}" => seconds.to_string(),
+            "{preload}" => format!("LD_PRELOAD={}", folder.join("liballcomm_preload.so").display()),
+            word => word.into(),
+        };
+        let words: Vec<_> = command.split_whitespace().map(fill).collect();
+        let mut arguments = vec!["-C", folder.to_str().ok_or("the bundle's path is not UTF-8")?];
+        arguments.extend(words.iter().map(String::as_str));
+        let outcome = job.capture("/usr/bin/env".as_ref(), &arguments)?;
+        match outcome.status.success() {
+            true => Ok(outcome.stdout),
+            false => Err(format!("{}: {}", outcome.status, outcome.stderr.trim()).into()),
+        }
+    }
+}
+
+/// Open MPI 4 is at its best with single copies, which some builds leave off.
+const SINGLE_COPY: &str = "OMPI_MCA_btl_vader_single_copy_mechanism";
+
+fn may_trace() -> bool {
+    std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope")
+        .map_or(true, |scope| scope.trim() < "2")
+}

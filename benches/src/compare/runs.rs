@@ -1,0 +1,101 @@
+//! The table of runs.
+
+pub struct Run {
+    pub section: &'static str,
+    pub label: String,
+    pub ranks: usize,
+    /// An MPI in the bundle's `peers`, in place of the node's.
+    pub mpi: Option<&'static str>,
+    pub needs_gpu: bool,
+    /// For `env`, in the bundle's folder. `{seconds}` and `{preload}` are filled in.
+    pub command: String,
+    /// For a solver, which prints its time and no JSON: the peer's command.
+    pub rival: Option<String>,
+}
+
+fn run(section: &'static str, label: &str, ranks: usize, command: &str) -> Run {
+    let label = format!("{label}, {ranks} rank{}", if ranks == 1 { "" } else { "s" });
+    let needs_gpu = command.contains("--memory device") || command.contains("gpu_arrays");
+    Run { section, label, ranks, mpi: None, needs_gpu, command: command.into(), rival: None }
+}
+
+fn bench(
+    section: &'static str,
+    label: &str,
+    ranks: usize,
+    variables: &str,
+    arguments: &str,
+) -> Run {
+    run(
+        section,
+        label,
+        ranks,
+        &format!("{variables} ./allcomm bench {arguments} --seconds {{seconds}} --json"),
+    )
+}
+
+pub fn all() -> Vec<Run> {
+    const STAGED: &str = "ALLCOMM_DEVICE_ROUTE=staged";
+    let all_reduce = |label, ranks| bench("Host all-reduce", label, ranks, "", "all-reduce");
+    let mode = |label, variables, arguments| {
+        bench("Other modes", label, 8, variables, &format!("all-reduce {arguments}"))
+    };
+    let gpu = |label, ranks, variables, arguments| {
+        bench(
+            "GPU all-reduce",
+            label,
+            ranks,
+            variables,
+            &format!("all-reduce --memory device {arguments}"),
+        )
+    };
+    let python = |peer: &str, bytes: usize| {
+        format!("{{preload}} python3 peers/gpu_arrays.py {peer} {bytes}")
+    };
+    let mut runs = vec![
+        all_reduce("the node's MPI", 8),
+        Run { mpi: Some("openmpi"), ..all_reduce("Open MPI 5", 8) },
+        Run { mpi: Some("mpich"), ..all_reduce("MPICH 5", 8) },
+        all_reduce("the node's MPI", 2),
+        all_reduce("the node's MPI", 16),
+        mode("shared arrays", "", "--memory shared --peers mpi,copy"),
+        mode("reproducible", "ALLCOMM_REPRODUCIBLE=1", ""),
+        mode("the mpi route", "ALLCOMM_HOST_ROUTE=mpi", ""),
+        run(
+            "Other modes",
+            "preloaded under C",
+            8,
+            "{preload} peers/preload {seconds} 8 1024 32768 1048576 8388608 67108864",
+        ),
+        run("Passed through", "preloaded under C", 1, "{preload} peers/preload {seconds}"),
+    ];
+    for ranks in [8, 2] {
+        let others = "all-gather reduce-scatter broadcast reduce gather scatter all-to-all";
+        runs.push(bench("Other collectives", "host", ranks, "", others));
+    }
+    runs.push(bench("Other collectives", "host", 2, "", "send-recv --peers mpi"));
+    for grid in [32, 96] {
+        let [ours, plain] =
+            ["examples/poisson", "./plain-poisson"].map(|it| format!("{it} --grid {grid}"));
+        runs.push(Run {
+            rival: Some(plain),
+            ..run("The solver", &format!("grid of {grid}"), 8, &ours)
+        });
+    }
+    runs.extend([
+        gpu("staged", 4, STAGED, "--peers copy-mpi,pcie-floor --sizes 1KiB,1MiB,8MiB,64MiB"),
+        gpu("ipc", 4, "", "--peers copy-mpi,device-copy --sizes 1KiB,1MiB,8MiB,64MiB"),
+        gpu("nccl", 1, "", "--peers nccl --sizes 1KiB,1MiB,8MiB,64MiB"),
+        run("From Python", "ipc", 4, &python("mpi4py", 8_000_000)),
+        run("From Python", "staged", 4, &format!("{STAGED} {}", python("gloo", 64 << 20))),
+        bench("Ten times the size", "host", 8, "", "all-reduce --peers copy --sizes 64MiB,640MiB"),
+        bench(
+            "Ten times the size",
+            "staged",
+            4,
+            STAGED,
+            "all-reduce --memory device --peers pcie-floor --sizes 64MiB,640MiB",
+        ),
+    ]);
+    runs
+}
