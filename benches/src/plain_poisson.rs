@@ -4,8 +4,8 @@
 
 extern crate self as allcomm;
 
-#[path = "../../crates/core/examples/poisson"]
-mod example {
+/// A link to the example's folder.
+mod poisson {
     pub mod backend;
     pub mod cpu;
     pub mod halo;
@@ -14,7 +14,7 @@ mod example {
     pub mod solver;
 }
 
-use example::{backend, cpu, halo, problem, slab, solver};
+use poisson::{backend, cpu, halo, problem, slab, solver};
 use mpi::collective::SystemOperation;
 use mpi::point_to_point::send_receive_into;
 use mpi::topology::SimpleCommunicator;
