@@ -14,11 +14,11 @@ mod poisson {
     pub mod solver;
 }
 
-use poisson::{backend, cpu, halo, problem, slab, solver};
 use mpi::collective::SystemOperation;
 use mpi::point_to_point::send_receive_into;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator as _, CommunicatorCollectives};
+use poisson::{backend, cpu, halo, problem, slab, solver};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 

@@ -30,10 +30,29 @@ pub unsafe fn fold(
     bytes: usize,
     stores: Stores,
 ) {
+    // SAFETY: the caller's promise.
+    unsafe { fold_and_echo(reduction, ranks, sources, dst, &[], bytes, stores) }
+}
+
+/// A [`fold`] that also writes its result to each of `echoes`, which stay in the cache.
+///
+/// # Safety
+/// As for `fold`, and what it asks of `dst` holds for each echo.
+#[inline]
+pub unsafe fn fold_and_echo(
+    reduction: Reduction,
+    ranks: usize,
+    sources: &[*const u8],
+    dst: *mut u8,
+    echoes: &[*const u8],
+    bytes: usize,
+    stores: Stores,
+) {
     let _span = Span::of(Phase::Reduction);
     let streams = stores == Stores::Streaming && dst.addr().is_multiple_of(16);
+    let job = Job { isa: Isa::best(), ranks, sources, dst, echoes, bytes, streams };
     // SAFETY: the caller's promise.
-    unsafe { dispatch(reduction, &Job { isa: Isa::best(), ranks, sources, dst, bytes, streams }) };
+    unsafe { dispatch(reduction, &job) };
     if streams {
         end_streaming();
     }
@@ -44,6 +63,7 @@ struct Job<'a> {
     ranks: usize,
     sources: &'a [*const u8],
     dst: *mut u8,
+    echoes: &'a [*const u8],
     bytes: usize,
     /// Whether whole tiles bypass the cache. `dst` is then aligned to 16 bytes.
     streams: bool,
@@ -126,7 +146,7 @@ unsafe fn tiles<T: Stored, O: Operator<T::Wide>, const N: usize>(
     job: &Job,
     mut at: usize,
 ) -> usize {
-    let &Job { ranks, sources, dst, bytes, streams, .. } = job;
+    let &Job { ranks, sources, dst, echoes, bytes, streams, .. } = job;
     let tile = size_of::<[T; N]>();
     while at + tile <= bytes {
         // SAFETY: the tile lies within `bytes`, and is read from every source before it is written.
@@ -141,6 +161,9 @@ unsafe fn tiles<T: Stored, O: Operator<T::Wide>, const N: usize>(
                 *total = O::finish(*total, ranks);
             }
             let results = T::narrow(totals);
+            for &echo in echoes {
+                echo.add(at).cast_mut().cast::<[T; N]>().write_unaligned(results);
+            }
             match tile == TILE && streams {
                 true => stream_tile(&results, dst.add(at)),
                 false => dst.add(at).cast::<[T; N]>().write_unaligned(results),

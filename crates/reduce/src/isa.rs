@@ -62,3 +62,17 @@ pub(crate) fn prefetch(address: *const u8) {
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
 }
+
+/// Starts taking `bytes` at `address` out of other cores' caches, so that a later write needn't wait.
+#[inline]
+pub fn prefetch_to_write(address: *const u8, bytes: usize) {
+    for line in (0..bytes).step_by(64).map(|at| address.wrapping_add(at)) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and a CPU that lacks this one takes it for a no-op.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = line;
+    }
+}

@@ -9,5 +9,5 @@ mod rules;
 
 pub use blocks::{Sources, deliver, pack};
 pub use copy::{Stores, copy};
-pub use fold::fold;
-pub use isa::Isa;
+pub use fold::{fold, fold_and_echo};
+pub use isa::{Isa, prefetch_to_write};

@@ -4,7 +4,7 @@
 //! In both, the first step carries the first data along with the header, and nothing is written to
 //! the caller's buffer before that step has agreed. Agreement therefore costs no step of its own.
 
-use allcomm_reduce::{Stores, copy, deliver, fold, pack};
+use allcomm_reduce::{Stores, copy, deliver, fold_and_echo, pack, prefetch_to_write};
 use allcomm_types::plan::{Plan, Span};
 use allcomm_types::{Reduction, Result};
 
@@ -14,6 +14,14 @@ use crate::{Header, Node, Verdict, Wait};
 /// this many, as long as each has [`MIN_ROUND`] bytes to pay for its step.
 const ROOTED_ROUNDS: usize = 8;
 const MIN_ROUND: usize = 16 << 10;
+
+/// After a call that sent no more than this, a rank readies as many lines for its next.
+const READIED: usize = 4 << 10;
+
+/// Whether a relay uses [cells](crate::cells): every two ranks swap blocks that no third one reads.
+fn is_pairwise(plan: &Plan) -> bool {
+    plan.pattern.from == plan.pattern.to && (plan.pattern.personal || plan.size == 2)
+}
 
 impl Node {
     /// Compares `header` with the other ranks', and runs `plan` if they are all equal.
@@ -50,10 +58,11 @@ impl Node {
     }
 
     /// The kernel copies at about half our speed, so one of its copies beats two of ours only where a
-    /// sender would have to pack a block for each rank.
+    /// sender would have to pack a block for each rank. Cells hold out until the blocks leave the cache.
     fn reading_pays(&self, plan: &Plan) -> bool {
         let moves = plan.pattern.fold.is_none() && plan.size > 1;
-        moves && plan.pattern.personal && plan.block >= self.tuning.direct_from
+        let from = if is_pairwise(plan) { 4 * self.tuning.chunk } else { self.tuning.direct_from };
+        moves && plan.pattern.personal && plan.block >= from
     }
 
     /// A relay has a receiver read `ranks - 1` blocks from other cores; a shared fold has it read
@@ -75,7 +84,7 @@ impl Node {
         stores: Stores,
         wait: &mut impl Wait,
     ) -> Result<Verdict> {
-        let mut width = match plan.pattern.personal {
+        let mut width = match plan.pattern.personal || is_pairwise(plan) {
             true => self.tuning.share(plan.size),
             false => self.tuning.chunk(plan.size),
         };
@@ -86,13 +95,15 @@ impl Node {
         // A fold in place would overwrite what the others are still reading.
         let lends = self.lend(plan, plan.pattern.fold.is_none() || !plan.in_place());
         for window in plan.windows(width) {
-            let len = plan.outgoing_blocks() * window.len;
             if !lends {
-                // SAFETY: the plan is valid, and the outbox has room for `len` bytes.
-                unsafe { pack(plan, window, self.outbox(len)) };
+                // SAFETY: the plan is valid, and the window has the width chosen for it.
+                unsafe { self.send(plan, window) };
             }
             if self.step(header, wait)? == Verdict::Differed {
                 return Ok(Verdict::Differed);
+            }
+            if is_pairwise(plan) {
+                self.cells.trade();
             }
             if window.at == 0 {
                 self.take_loans(plan)?;
@@ -108,6 +119,12 @@ impl Node {
         }
         if self.loans.count() > 0 {
             self.step(header, wait).and_then(|_| self.settle())?;
+        }
+        let len = plan.outgoing_blocks() * plan.block;
+        if len <= READIED && is_pairwise(plan) {
+            plan.peers().for_each(|peer| prefetch_to_write(self.cells.with(peer), plan.block));
+        } else if len <= READIED && plan.sends() {
+            prefetch_to_write(self.outbox(len), len);
         }
         Ok(Verdict::Agreed)
     }
@@ -135,12 +152,26 @@ impl Node {
         Ok(verdict)
     }
 
+    unsafe fn send(&mut self, plan: &Plan, window: Span) {
+        if !is_pairwise(plan) {
+            // SAFETY: the plan is valid, and the outbox has room for as many bytes as it is asked for.
+            return unsafe { pack(plan, window, self.outbox(plan.outgoing_blocks() * window.len)) };
+        }
+        for to in plan.peers() {
+            let piece = plan.outgoing(to).clip(window);
+            // SAFETY: the piece lies in `src`, and is no longer than a share, which fits in a cell.
+            unsafe { copy(plan.src_at(piece), self.cells.with(to), piece.len, Stores::Cached) };
+        }
+    }
+
     unsafe fn receive(&mut self, plan: &Plan, window: Span, stores: Stores) {
         let mut sources = std::mem::take(&mut self.sources);
-        // Where a parcel would have to start, for this rank's place in it to be its piece of the source.
-        let shift = plan.outgoing_index(plan.rank) * (plan.block - window.len) + window.at;
+        // A lent source or a cell stands in for a parcel that would have this rank's piece in its place.
+        let place = plan.outgoing_index(plan.rank) * window.len;
+        let lent = plan.outgoing_index(plan.rank) * plan.block + window.at;
         let parcel = |from| match self.loans.source(from) {
-            Some(source) => source.wrapping_add(shift),
+            Some(source) => source.wrapping_add(lent).wrapping_sub(place),
+            None if is_pairwise(plan) => self.cells.with(from).wrapping_sub(place).cast_const(),
             None => self.inbox(from, plan.outgoing_blocks() * window.len),
         };
         // SAFETY: the caller's promise.
@@ -150,9 +181,9 @@ impl Node {
 
     /// Each rank folds one share of every window, and the receivers collect the shares.
     ///
-    /// A parcel has a place for each rank. Its sender puts there that rank's share of the coming
-    /// window; and in its own place, which would otherwise stay empty, its result for the previous
-    /// one. So `n` windows take `n + 1` steps.
+    /// A share goes to its folder in a cell, and the result comes back in the same lines, so a window
+    /// takes two steps. If all ranks lend, nothing goes out; the result is then written once, to the
+    /// outbox, and a window takes one step.
     unsafe fn shared_fold(
         &mut self,
         header: &Header,
@@ -161,60 +192,70 @@ impl Node {
         stores: Stores,
         wait: &mut impl Wait,
     ) -> Result<Verdict> {
-        let me = plan.rank;
-        let place =
+        let share =
             self.tuning.share(plan.size).min(plan.block.div_ceil(plan.size).next_multiple_of(64));
-        let len = plan.size * place;
-        let mut sources = std::mem::take(&mut self.sources);
         // Even in place, a share is overwritten only after the step that follows its fold.
-        let (lends, mut verdict, mut previous) = (self.lend(plan, true), Verdict::Agreed, None);
-        for window in plan.windows(len).map(Some).chain([None]) {
-            let outbox = self.outbox(len);
-            if let Some(previous) = previous {
-                let (mine, result) =
-                    (plan.folded_by(me, previous), outbox.wrapping_add(me * place));
-                let sources =
-                    sources.of((0..plan.size).map(|from| match self.loans.source(from) {
-                        _ if from == me => plan.src_at(mine),
-                        Some(source) => source.wrapping_add(mine.at),
-                        None => self.inbox(from, len).wrapping_add(me * place),
-                    }));
-                // SAFETY: the last step brought every peer's share, and a share fits in a place.
-                unsafe { fold(reduction, plan.size, sources, result, mine.len, Stores::Cached) };
-                if plan.receives() {
-                    // SAFETY: the share lies in `dst`. In place, it has been read for the last time.
-                    unsafe { copy(result, plan.dst_at(mine), mine.len, stores) };
+        let (lends, mut is_all_lent) = (self.lend(plan, true), false);
+        for window in plan.windows(plan.size * share) {
+            for to in plan.peers().filter(|_| !lends) {
+                let piece = plan.folded_by(to, window);
+                // SAFETY: the share lies in `src`, and fits in a cell.
+                unsafe { copy(plan.src_at(piece), self.cells.with(to), piece.len, Stores::Cached) };
+            }
+            if !is_all_lent {
+                if self.step(header, wait)? == Verdict::Differed {
+                    return Ok(Verdict::Differed);
                 }
+                self.cells.trade();
             }
-            if let Some(window) = window.filter(|_| !lends) {
-                for to in plan.peers() {
-                    let (share, there) =
-                        (plan.folded_by(to, window), outbox.wrapping_add(to * place));
-                    // SAFETY: the share lies in `src`, and fits in a place.
-                    unsafe { copy(plan.src_at(share), there, share.len, Stores::Cached) };
-                }
-            }
-            verdict = self.step(header, wait)?;
-            if verdict == Verdict::Differed {
-                break;
-            }
-            if previous.is_none() {
+            if window.at == 0 {
                 self.take_loans(plan)?;
+                is_all_lent = self.loans.count() == plan.size;
             }
-            if let Some(previous) = previous.filter(|_| plan.receives()) {
-                for from in plan.peers() {
-                    let share = plan.folded_by(from, previous);
-                    let result = self.inbox(from, len).wrapping_add(from * place);
-                    // SAFETY: this step brought that rank's result, and the share lies in `dst`.
-                    unsafe { copy(result, plan.dst_at(share), share.len, stores) };
-                }
+            let outbox = is_all_lent.then(|| self.outbox(share));
+            // SAFETY: equal headers mean that every peer has sent its share of this window, or lent it.
+            unsafe { self.fold_share(plan, window, reduction, outbox, stores) };
+            let _same_headers = self.step(header, wait)?;
+            self.cells.trade();
+            for from in plan.peers().filter(|_| plan.receives()) {
+                let piece = plan.folded_by(from, window);
+                let result =
+                    if is_all_lent { self.inbox(from, share) } else { self.cells.with(from) };
+                // SAFETY: the step brought that rank's result, and the share lies in `dst`.
+                unsafe { copy(result, plan.dst_at(piece), piece.len, stores) };
             }
-            previous = window;
         }
-        self.sources = sources;
         if self.loans.count() > 0 {
             self.settle()?;
         }
-        Ok(verdict)
+        Ok(Verdict::Agreed)
+    }
+
+    /// Folds this rank's share of `window`, for each receiver: into `outbox`, or else into its cell.
+    unsafe fn fold_share(
+        &mut self,
+        plan: &Plan,
+        window: Span,
+        reduction: Reduction,
+        outbox: Option<*mut u8>,
+        stores: Stores,
+    ) {
+        let (mine, cells) = (plan.folded_by(plan.rank, window), &self.cells);
+        let sources = self.sources.of((0..plan.size).map(|from| match self.loans.source(from) {
+            _ if from == plan.rank => plan.src_at(mine),
+            Some(source) => source.wrapping_add(mine.at),
+            None => cells.with(from).cast_const(),
+        }));
+        let receivers = plan.peers().filter(|to| plan.receivers().contains(to));
+        let echoes = match outbox {
+            Some(outbox) => self.echoes.of([outbox.cast_const()].into_iter()),
+            None => self.echoes.of(receivers.map(|to| cells.with(to).cast_const())),
+        };
+        let (dst, echoes, stores) = match plan.receives() {
+            true => (plan.dst_at(mine), echoes, stores),
+            false => (echoes[0].cast_mut(), &echoes[1..], Stores::Cached),
+        };
+        // SAFETY: each place holds a share, and is either one of the sources or disjoint from them all.
+        unsafe { fold_and_echo(reduction, plan.size, sources, dst, echoes, mine.len, stores) };
     }
 }

@@ -5,6 +5,7 @@
 
 mod algorithms;
 mod arena;
+mod cells;
 mod direct;
 mod handover;
 mod loans;

@@ -1,8 +1,8 @@
 //! The layout of the slots in a segment, and one step of the protocol on them.
 //!
 //! The segment holds one *area* for each rank: two slots, each a [`Line`] followed by room for a
-//! parcel. A parcel of up to [`INLINE`] bytes goes in the line itself, so that a small call's flag,
-//! header and data cross between cores together.
+//! parcel, and then a row of [cells](crate::cells). A parcel of up to [`INLINE`] bytes goes in the line
+//! itself, so that a small call's flag, header and data cross between cores together.
 
 use std::fs::File;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
@@ -11,6 +11,7 @@ use allcomm_reduce::Sources;
 use allcomm_types::trace::{Phase, Span};
 use allcomm_types::{Error, ErrorKind, Result};
 
+use crate::cells::Cells;
 use crate::direct::Direct;
 use crate::loans::{Loan, Loans};
 use crate::steps::{Flags, Steps};
@@ -59,13 +60,14 @@ struct Line {
 #[derive(Debug)]
 struct Slots {
     segment: Segment,
+    area: usize,
     stride: usize,
 }
 
 impl Slots {
     #[inline]
     fn line(&self, rank: usize, parity: usize) -> *mut Line {
-        self.segment.as_ptr().wrapping_add((2 * rank + parity) * self.stride).cast()
+        self.segment.as_ptr().wrapping_add(rank * self.area + parity * self.stride).cast()
     }
 
     #[inline]
@@ -113,6 +115,8 @@ pub struct Node {
     size: usize,
     pub(crate) tuning: Tuning,
     pub(crate) sources: Sources,
+    pub(crate) echoes: Sources,
+    pub(crate) cells: Cells,
     /// `None` once a direct read has failed.
     pub(crate) direct: Option<Direct>,
     pub(crate) loans: Loans,
@@ -125,8 +129,11 @@ impl Node {
 
     /// The bytes of shared memory that each rank contributes.
     pub fn area(size: usize, tuning: Tuning) -> usize {
-        let parcel = tuning.chunk(size).max(Self::MIN_PARCEL);
-        2 * (size_of::<Line>() + parcel).next_multiple_of(4096)
+        2 * Self::slot(size, tuning) + Cells::row(size, tuning.share(size))
+    }
+
+    fn slot(size: usize, tuning: Tuning) -> usize {
+        (size_of::<Line>() + tuning.chunk(size).max(Self::MIN_PARCEL)).next_multiple_of(4096)
     }
 
     /// Joins the others on a fresh segment of `size` [areas](Self::area). All ranks pass the same
@@ -138,7 +145,9 @@ impl Node {
         }
         segment.reserve(rank * area..(rank + 1) * area)?;
         let claim = segment.claim(rank);
-        let slots = Slots { segment, stride: area / 2 };
+        let slots = Slots { segment, area, stride: Self::slot(size, tuning) };
+        let first_row = slots.segment.as_ptr().wrapping_add(2 * slots.stride);
+        let cells = Cells::new(first_row, area, tuning.share(size), rank);
         // SAFETY: the line is this rank's, and nobody reads it before all have joined.
         unsafe { (*slots.line(rank, 0)).token = crate::process_token() };
         slots.claimed(rank).store(claim.is_some(), Ordering::Release);
@@ -150,6 +159,8 @@ impl Node {
             size,
             tuning,
             sources,
+            echoes: Sources::default(),
+            cells,
             direct: Direct::new(size)?,
             loans: Loans::default(),
             _claim: claim,
@@ -168,7 +179,7 @@ impl Node {
 
     /// The bytes of shared memory that this rank contributes.
     pub fn scratch_bytes(&self) -> usize {
-        2 * self.slots.stride
+        self.slots.area
     }
 
     /// Where to write a parcel of `len` bytes for the coming step.

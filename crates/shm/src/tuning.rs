@@ -23,8 +23,7 @@ pub struct Tuning {
 /// cores one step wins at 1 KiB (2.7 us against 3.1) and loses at 4 KiB (5.5 against 4.5).
 const STEP_IN_BYTES: usize = 8 << 10;
 
-/// On 8 Xeon cores, an all-to-all by direct reads loses with blocks of 4 KiB (33 us against 14), draws
-/// at 32 KiB and wins at 128 KiB (372 against 525).
+/// On 8 Xeon cores, direct reads lose to parcels with blocks of 4 KiB, draw at 32 KiB and win at 128 KiB.
 const DIRECT_FROM: usize = 32 << 10;
 
 impl Tuning {
@@ -35,8 +34,9 @@ impl Tuning {
         Self {
             // Two slots, the piece of the input and the piece of the result share the private cache.
             chunk: (private / 8).clamp(128 << 10, 512 << 10).max(ranks * 4096),
-            // An input and a result for every rank no longer fit in the shared one.
-            streaming_from: (shared / (2 * ranks)).clamp(private, 16 << 20),
+            // An input and a result for every rank no longer fit in the shared one. Its size is the whole
+            // chip's, of which a job or a virtual machine gets a few MiB a core.
+            streaming_from: (shared / (2 * ranks)).min(4 << 20).max(private),
             one_step_extra: STEP_IN_BYTES,
             direct_from: DIRECT_FROM,
             loans_from: STEP_IN_BYTES,

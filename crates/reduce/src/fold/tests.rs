@@ -11,9 +11,12 @@ fn folded(isa: Isa, reduction: Reduction, inputs: &[Vec<u8>]) -> Vec<u8> {
     let (ranks, dst, bytes) = (inputs.len(), result.as_mut_ptr(), result.len());
     // With an odd number of inputs, so that both kinds of store are tried.
     let streams = ranks % 2 == 1 && dst.addr().is_multiple_of(16);
-    // SAFETY: the inputs and the result are separate and equally long.
-    unsafe { dispatch(reduction, &Job { isa, ranks, sources: &sources, dst, bytes, streams }) };
+    let mut echo = vec![0x5A; bytes];
+    let (sources, echoes) = (&sources, &[echo.as_mut_ptr().cast_const()]);
+    // SAFETY: the inputs, the result and its echo are separate and equally long.
+    unsafe { dispatch(reduction, &Job { isa, ranks, sources, dst, echoes, bytes, streams }) };
     end_streaming();
+    assert!(echo == result);
     result
 }
 
