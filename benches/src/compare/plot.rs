@@ -39,7 +39,7 @@ pub fn draw(file: &Path, title: &str, all: &[Series]) -> Result {
         .build_cartesian_2d(0..sizes.len() - 1, 0.0..top)?;
     chart
         .configure_mesh()
-        .max_light_lines(0)
+        .light_line_style(TRANSPARENT)
         .bold_line_style(BLACK.mix(0.1))
         .label_style(("sans-serif", 16))
         .x_label_formatter(&|&index| Bytes(sizes[index]).to_string())
@@ -64,4 +64,19 @@ pub fn draw(file: &Path, title: &str, all: &[Series]) -> Result {
         .background_style(WHITE.mix(0.8))
         .draw()?;
     Ok(page.present()?)
+}
+
+#[test]
+fn a_plot_names_its_sizes_and_series() {
+    let point = |bytes| crate::results::Point { bytes, time_us: 1.0, ratio: 2.5 };
+    let series =
+        Series { label: "2 ranks".into(), peer: "copy", points: [8, 1024].map(point).into() };
+    let file = std::env::temp_dir().join(format!("allcomm-plot-{}.svg", std::process::id()));
+    draw(&file, "Sums", &[series]).unwrap();
+    let text = std::fs::read_to_string(&file).unwrap();
+    std::fs::remove_file(file).unwrap();
+    assert!(
+        ["Sums", "8 B", "1 KiB", "2 ranks, copy"].iter().all(|word| text.contains(word)),
+        "{text}"
+    );
 }

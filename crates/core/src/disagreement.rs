@@ -1,5 +1,6 @@
 //! Putting into words how the ranks' calls differ.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Write};
 
 use allcomm_types::{Error, ErrorKind};
@@ -9,6 +10,10 @@ use crate::call::{Call, Memory};
 /// The most groups of like-minded ranks, and the most runs of ranks in one, that a message lists.
 const MAX_GROUPS: usize = 4;
 const MAX_RUNS: usize = 16;
+
+/// What the first [`MAX_NOTES`] different digests stand for, one `name=value` a line.
+pub(crate) type Notes = BTreeMap<u32, String>;
+pub(crate) const MAX_NOTES: usize = 64;
 
 /// Displays sorted ranks as `rank 2` or `ranks 0-1, 5`.
 pub(crate) struct RankList<'a>(pub &'a [usize]);
@@ -29,9 +34,8 @@ impl fmt::Display for RankList<'_> {
     }
 }
 
-/// The error for ranks whose `calls` differ. A rank's `note` spells out what its digest stands for,
-/// one `name=value` a line.
-pub(crate) fn mismatch(calls: &[Call], notes: &[String]) -> Error {
+/// The error for ranks whose `calls` differ.
+pub(crate) fn mismatch(calls: &[Call], notes: &Notes) -> Error {
     let differ = |field: fn(&Call, &Call) -> bool| calls.iter().any(|call| field(call, &calls[0]));
     let collective = differ(|a, b| a.collective != b.collective);
     let (op, root) = (differ(|a, b| a.op != b.op), differ(|a, b| a.root != b.root));
@@ -50,12 +54,18 @@ pub(crate) fn mismatch(calls: &[Call], notes: &[String]) -> Error {
         return compare(said, "all ranks must call the same collectives in the same order");
     }
     if names.is_empty() {
-        let line = |rank: usize, index: usize| notes[rank].lines().nth(index).unwrap_or("");
+        fn line(note: &str, index: usize) -> &str {
+            note.lines().nth(index).unwrap_or("")
+        }
+        let first = &notes[&calls[0].digest];
         let differs =
-            |index: &usize| (0..notes.len()).any(|rank| line(rank, *index) != line(0, *index));
-        let index = (0..notes[0].lines().count()).find(differs).unwrap_or(0);
-        let name = line(0, index).split('=').next().unwrap_or_default();
-        let said = (0..notes.len()).map(|rank| format!("passed {}", line(rank, index)));
+            |&index: &usize| notes.values().any(|note| line(note, index) != line(first, index));
+        let index = (0..first.lines().count()).find(differs).unwrap_or(0);
+        let name = line(first, index).split('=').next().unwrap_or_default();
+        let said = calls.iter().map(|call| match notes.get(&call.digest) {
+            Some(note) => format!("passed {}", line(note, index)),
+            None => "passed something else".into(),
+        });
         return compare(said, &format!("all ranks must pass the same {name}"));
     }
     let said = calls.iter().map(|call| {
@@ -80,7 +90,7 @@ pub(crate) fn mismatch(calls: &[Call], notes: &[String]) -> Error {
 
 /// Groups the ranks by what each `said`, the odd ones out first, and blames all but the largest group.
 fn compare(said: impl Iterator<Item = String>, advice: &str) -> Error {
-    let mut groups = std::collections::BTreeMap::<String, Vec<usize>>::new();
+    let mut groups = BTreeMap::<String, Vec<usize>>::new();
     said.enumerate().for_each(|(rank, words)| groups.entry(words).or_default().push(rank));
     let mut groups: Vec<_> = groups.into_iter().collect();
     groups.sort_by_key(|(_, ranks)| (ranks.len(), std::cmp::Reverse(ranks[0])));
@@ -127,7 +137,7 @@ mod tests {
                 "rank 2 passed B=2, ranks 0-1 passed B=1; all ranks must pass the same B",
             ),
         ];
-        let notes = ["A=0\nB=1", "A=0\nB=1", "A=0\nB=2"].map(String::from);
+        let notes = Notes::from([(0, "A=0\nB=1".into()), (1, "A=0\nB=2".into())]);
         for (odd, message) in table {
             let error = mismatch(&[usual, usual, odd], &notes);
             assert_eq!((error.to_string().as_str(), error.ranks()), (message, &[2][..]));
@@ -142,7 +152,7 @@ mod tests {
             ..Call::bare(Collective::AllGather)
         };
         let calls: Vec<_> = (0..10_000).map(|rank| call(rank % 100)).collect();
-        assert!(mismatch(&calls, &[]).to_string().len() < 1000);
+        assert!(mismatch(&calls, &Notes::new()).to_string().len() < 1000);
         assert_eq!(RankList(&[0, 1, 2, 5, 7, 8]).to_string(), "ranks 0-2, 5, 7-8");
     }
 }

@@ -287,8 +287,12 @@ impl Engine {
         }
         let only_digests =
             calls.iter().all(|other| Call { digest: call.digest, ..*other } == *call);
-        let notes =
-            if only_digests { comm.all_gather_text(&note.to_string())? } else { Vec::new() };
+        let (note, mut notes) = (note.to_string(), disagreement::Notes::new());
+        for (rank, call) in calls.iter().enumerate().filter(|_| only_digests) {
+            if notes.len() < disagreement::MAX_NOTES && !notes.contains_key(&call.digest) {
+                notes.insert(call.digest, comm.broadcast_text(&note, rank)?);
+            }
+        }
         Ok(disagreement::mismatch(&calls, &notes))
     }
 

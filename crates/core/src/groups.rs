@@ -31,7 +31,10 @@ impl Communicator {
             let comm = engine.comm().split_off(position.map(|rank| (members[0], rank)))?;
             Ok(comm.map(|comm| {
                 let nodes = members.iter().map(|&member| parent.topology.node_of(member) as u32);
-                let topology = Arc::new(Topology::new(comm.rank(), nodes));
+                let topology = match members.iter().copied().eq(0..self.size()) {
+                    true => parent.topology.clone(),
+                    false => Arc::new(Topology::new(comm.rank(), nodes)),
+                };
                 Self::new(Facts::new(
                     comm,
                     parent.settings.clone(),

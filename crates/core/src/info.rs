@@ -20,14 +20,14 @@ pub struct Info {
 }
 
 impl Info {
-    /// The route of host arrays. Where it is [`Route::TwoLevel`], some calls take [`Route::Mpi`].
+    /// The route of host arrays. Where it is [`Route::ShmMpi`], some calls take [`Route::Mpi`].
     pub fn host_route(&self) -> Route {
         self.host_route
     }
 
     /// The route of device arrays, or why there is none.
-    pub fn device_route(&self) -> Result<Route, &Error> {
-        self.device_route.as_ref().copied()
+    pub fn device_route(&self) -> Result<Route> {
+        self.device_route.clone()
     }
 }
 
@@ -89,7 +89,7 @@ impl Communicator {
             ("settings", facts.settings.common().replace("ALLCOMM_", "").replace('\n', " ")),
             ("host arrays", format!("{}: {}", host.route, host.why)),
         ];
-        if host.route == Route::TwoLevel {
+        if host.route == Route::ShmMpi {
             let rule = "mpi for long calls other than all_reduce and broadcast, and for long float sums \
                         and products in half precision or reproducible mode";
             rows.push(("", rule.into()));

@@ -3,8 +3,9 @@
 //! It serves what those libraries lack or get wrong. A fold has each rank collect its piece from
 //! all the others and combine them with our own arithmetic, in rank order, so the library only moves
 //! bytes. That sends no more than the best all-reduce does, but in one message for each peer.
+//! A short all-reduce whose result doesn't depend on the order takes `log2 P` messages instead.
 
-use allcomm_types::plan::{Plan, Span};
+use allcomm_types::plan::{Plan, Ranks, Span};
 use allcomm_types::{Reduction, Result};
 
 /// The longest message, in bytes: within MPI's `int` counts.
@@ -19,10 +20,11 @@ pub(crate) trait Wire {
     unsafe fn receive(&mut self, from: usize, dst: *mut u8, bytes: usize) -> Result<()>;
     fn flush(&mut self) -> Result<()>;
     unsafe fn copy(&mut self, src: *const u8, dst: *mut u8, bytes: usize) -> Result<()>;
-    /// Folds one source for each rank, `stride` bytes apart.
+    /// Folds `count` sources, `stride` bytes apart.
     unsafe fn fold(
         &mut self,
         reduction: Reduction,
+        count: usize,
         first: *const u8,
         stride: usize,
         dst: *mut u8,
@@ -91,7 +93,7 @@ pub(crate) unsafe fn fold(
                 |to| Some((plan.src_at(piece(to)), piece(to).len)),
                 |from| Some((place(from), mine.len)),
             )?;
-            wire.fold(reduction, scratch, stride, result, mine.len)?;
+            wire.fold(reduction, plan.size, scratch, stride, result, mine.len)?;
             if !plan.pattern.personal {
                 exchange(
                     wire,
@@ -103,6 +105,49 @@ pub(crate) unsafe fn fold(
         }
     }
     Ok(())
+}
+
+/// Whether [`fold_by_doubling`] can run `plan`, and beats [`fold`]: it sends the whole block `log2 P`
+/// times in place of `2 P` pieces, and a message costs about as much as 4 KiB.
+pub(crate) fn doubling_pays(plan: &Plan, reduction: Reduction, scratch_len: usize) -> bool {
+    let is_all_reduce = !plan.pattern.personal && plan.pattern.to == Ranks::All;
+    let fits = plan.block <= scratch_len / 2 && plan.size > 1;
+    let saves = || plan.block * plan.size.ilog2() as usize <= 2 * plan.size * (4 << 10);
+    is_all_reduce && reduction.is_order_free() && fits && saves()
+}
+
+/// An all-reduce in `log2 P` exchanges. The ranks past the last power of two go through a proxy.
+///
+/// # Safety
+/// As for [`fold`], and [`doubling_pays`].
+pub(crate) unsafe fn fold_by_doubling(
+    wire: &mut impl Wire,
+    plan: &Plan,
+    reduction: Reduction,
+    scratch: *mut u8,
+) -> Result<()> {
+    let (me, len, cube) = (plan.rank, plan.block, 1 << plan.size.ilog2());
+    let (total, theirs) = (scratch, scratch.wrapping_add(len));
+    let client = Some(me + cube).filter(|&rank| rank < plan.size);
+    // SAFETY: `src`, `dst` and each half of the scratch memory hold a block.
+    unsafe {
+        if me >= cube {
+            wire.send(me - cube, plan.src, len).and_then(|()| wire.flush())?;
+            return wire.receive(me - cube, plan.dst, len).and_then(|()| wire.flush());
+        }
+        wire.copy(plan.src, total, len)?;
+        for peer in client.into_iter().chain((0..cube.ilog2()).map(|bit| me ^ (1 << bit))) {
+            wire.receive(peer, theirs, len)?;
+            if peer < cube {
+                wire.send(peer, total, len)?;
+            }
+            wire.flush()?;
+            wire.fold(reduction, 2, total, len, total, len)?;
+        }
+        client.map_or(Ok(()), |client| wire.send(client, total, len))?;
+        wire.copy(total, plan.dst, len)?;
+    }
+    wire.flush()
 }
 
 /// One round of transfers with every peer. Empty ones are left out at both ends.

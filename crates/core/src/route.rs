@@ -4,7 +4,7 @@
 use std::fmt;
 
 use allcomm_types::plan::{Pattern, Ranks};
-use allcomm_types::{ElementType, Error, ErrorKind, Op, Result};
+use allcomm_types::{ElementType, Error, ErrorKind, Result};
 
 use crate::config::{DeviceRoute, HostRoute};
 use crate::device::IPC_RANKS;
@@ -18,7 +18,7 @@ pub enum Route {
     /// Host arrays, through MPI.
     Mpi,
     /// Host arrays, through shared memory inside each node and MPI between nodes.
-    TwoLevel,
+    ShmMpi,
     /// Device arrays, through NCCL.
     Nccl,
     /// Device arrays, on the one GPU that all ranks share.
@@ -30,7 +30,7 @@ pub enum Route {
 impl Route {
     /// Every route.
     pub const ALL: &[Self] =
-        &[Self::Shm, Self::Mpi, Self::TwoLevel, Self::Nccl, Self::Ipc, Self::Staged];
+        &[Self::Shm, Self::Mpi, Self::ShmMpi, Self::Nccl, Self::Ipc, Self::Staged];
 }
 
 impl fmt::Display for Route {
@@ -38,7 +38,7 @@ impl fmt::Display for Route {
         f.pad(match self {
             Self::Shm => "shm",
             Self::Mpi => "mpi",
-            Self::TwoLevel => "shm+mpi",
+            Self::ShmMpi => "shm+mpi",
             Self::Nccl => "nccl",
             Self::Ipc => "ipc",
             Self::Staged => "staged",
@@ -88,7 +88,7 @@ pub(crate) fn for_hosts(facts: &HostFacts) -> Result<Choice> {
             choose(Route::Mpi, "no two ranks share a node")
         }
         (HostRoute::Auto, None) => {
-            choose(Route::TwoLevel, format!("{ranks} ranks share {nodes} nodes"))
+            choose(Route::ShmMpi, format!("{ranks} ranks share {nodes} nodes"))
         }
     }
 }
@@ -101,10 +101,8 @@ pub(crate) fn splits_by_node(pattern: &Pattern, reproducible: bool) -> bool {
         _ if pattern.personal || pattern.to != Ranks::All => false,
         (None, from) => from != Ranks::All,
         (Some(reduction), _) => {
-            let (element, op) = (reduction.element(), reduction.op());
-            let exact = element.is_integer() || matches!(op, Op::Min | Op::Max);
-            let rounds_once = matches!(element, ElementType::F16 | ElementType::Bf16);
-            exact || !(reproducible || rounds_once)
+            let rounds_once = matches!(reduction.element(), ElementType::F16 | ElementType::Bf16);
+            reduction.is_order_free() || !(reproducible || rounds_once)
         }
     }
 }
@@ -150,6 +148,8 @@ pub(crate) fn for_devices(facts: &DeviceFacts) -> Result<Choice> {
 mod tests {
     use allcomm_types::Reduction;
 
+    use allcomm_types::Op;
+
     use super::*;
 
     #[test]
@@ -160,7 +160,7 @@ mod tests {
             (Auto, 1, 1, true, Some(Route::Shm)),
             (Auto, 8, 1, true, Some(Route::Shm)),
             (Auto, 8, 1, false, Some(Route::Mpi)),
-            (Auto, 8, 3, true, Some(Route::TwoLevel)),
+            (Auto, 8, 3, true, Some(Route::ShmMpi)),
             (Auto, 8, 3, false, Some(Route::Mpi)),
             (Auto, 8, 8, true, Some(Route::Mpi)),
             (Mpi, 8, 1, true, Some(Route::Mpi)),

@@ -109,5 +109,5 @@ fn heavy_arrays_over_mpi() {
 #[test]
 #[ignore = "needs network namespaces and 9 GB of memory"]
 fn heavy_arrays_on_hosts_in_two_levels() {
-    every_collective(Job::new(3).hosts(&[0, 1, 0]), Route::TwoLevel);
+    every_collective(Job::new(3).hosts(&[0, 1, 0]), Route::ShmMpi);
 }

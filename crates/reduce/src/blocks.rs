@@ -55,7 +55,8 @@ pub unsafe fn deliver(
     sources: &mut Sources,
     stores: Stores,
 ) {
-    if !plan.receives() {
+    // Or an agreement, which has no data, would take a turn for each rank.
+    if !plan.receives() || window.len == 0 {
         return;
     }
     let block = |from: usize| match from == plan.rank {

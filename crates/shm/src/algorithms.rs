@@ -61,8 +61,8 @@ impl Node {
     /// sender would have to pack a block for each rank. Cells hold out until the blocks leave the cache.
     fn reading_pays(&self, plan: &Plan) -> bool {
         let moves = plan.pattern.fold.is_none() && plan.size > 1;
-        let from = if is_pairwise(plan) { 4 * self.tuning.chunk } else { self.tuning.direct_from };
-        moves && plan.pattern.personal && plan.block >= from
+        let cells_win = is_pairwise(plan) && plan.block < 16 * self.tuning.share(plan.size);
+        moves && plan.pattern.personal && plan.block >= self.tuning.direct_from && !cells_win
     }
 
     /// A relay has a receiver read `ranks - 1` blocks from other cores; a shared fold has it read

@@ -111,6 +111,11 @@ impl Reduction {
         self.op
     }
 
+    /// Whether any order and grouping of the operands gives the same bits.
+    pub fn is_order_free(self) -> bool {
+        self.element.is_integer() || matches!(self.op, Min | Max)
+    }
+
     /// What to apply to a subset of the ranks: an average is a sum until all of them are in.
     pub fn partial(self) -> Self {
         if self.op == Avg { Self { op: Sum, ..self } } else { self }

@@ -142,7 +142,7 @@ impl Pass {
         let complex_product = case.element.is_complex() && case.op == Some(Op::Prod);
         let delegated = match self.target.reducer() {
             Route::Mpi => !is_half(case) && !complex_product,
-            Route::TwoLevel => !is_half(case),
+            Route::ShmMpi => !is_half(case),
             Route::Nccl => !complex_product,
             _ => false,
         };
@@ -159,7 +159,7 @@ impl Pass {
         };
         match found {
             Some(route) if route == expected => Ok(()),
-            Some(Route::Mpi) if expected == Route::TwoLevel && !always_splits => Ok(()),
+            Some(Route::Mpi) if expected == Route::ShmMpi && !always_splits => Ok(()),
             Some(route) => Err(format!("expected the {expected} route, found {route}")),
             None => Err(format!("expected the {expected} route, found none")),
         }

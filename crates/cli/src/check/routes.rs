@@ -101,7 +101,7 @@ impl Job {
     }
 
     pub fn targets(&self, scope: Scope) -> Vec<Target> {
-        let shared = if self.nodes == 1 { Route::Shm } else { Route::TwoLevel };
+        let shared = if self.nodes == 1 { Route::Shm } else { Route::ShmMpi };
         let (staged, nccl) = (Some(Route::Staged), Some(Route::Nccl));
         let table = [
             (scope.host, shared, None),

@@ -194,7 +194,7 @@ impl Nccl {
     ) -> Result<()> {
         let (library, handle, stream) = (self.library, self.handle, on.0 as sys::cudaStream_t);
         let (src, dst) = (plan.src.cast::<c_void>(), plan.dst.cast::<c_void>());
-        let mut wire = Transfers { nccl: self, ranks: plan.size, stream: on, grouping: false };
+        let mut wire = Transfers { nccl: self, stream: on, grouping: false };
         let _current = self.device.make_current()?;
         // SAFETY: the promise made to `run`.
         unsafe {
@@ -337,7 +337,6 @@ struct Native {
 /// NCCL's point-to-point calls and our kernel, on one stream, as a [`Wire`].
 struct Transfers<'a> {
     nccl: &'a Nccl,
-    ranks: usize,
     stream: RawStream,
     grouping: bool,
 }
@@ -389,12 +388,13 @@ impl Wire for Transfers<'_> {
     unsafe fn fold(
         &mut self,
         reduction: Reduction,
+        count: usize,
         first: *const u8,
         stride: usize,
         dst: *mut u8,
         bytes: usize,
     ) -> Result<()> {
-        let sources = Sources::Strided { first, stride, count: self.ranks };
+        let sources = Sources::Strided { first, stride, count };
         // SAFETY: the contract of `Wire`.
         unsafe {
             self.nccl

@@ -89,7 +89,7 @@ impl TwoLevel {
                 let parcel = network::riding_parcel(plan);
                 let verdict = self.agree(comm, header, plan, parcel, waiter)?;
                 if verdict == Verdict::Differed || parcel.is_some() {
-                    return Ok(super::if_agreed(verdict, Route::TwoLevel));
+                    return Ok(super::if_agreed(verdict, Route::ShmMpi));
                 }
             }
             if plan.block == 0 || !route::splits_by_node(&plan.pattern, self.reproducible) {
@@ -101,7 +101,7 @@ impl TwoLevel {
                 (None, Ranks::All) => unreachable!("an all-gather is not split by node"),
             }
         }
-        Ok(Some(Route::TwoLevel))
+        Ok(Some(Route::ShmMpi))
     }
 
     /// Compares the headers, and runs the plan if its `parcel` rides.

@@ -76,13 +76,11 @@ impl Collectives {
                 }
                 (Some(reduction), ..) => {
                     let len = pairwise::scratch_size(self.chunk, plan.size);
-                    pairwise::fold(
-                        &mut wire,
-                        plan,
-                        reduction,
-                        self.scratch.as_mut_ptr().cast(),
-                        len,
-                    )
+                    let scratch = self.scratch.as_mut_ptr().cast();
+                    match pairwise::doubling_pays(plan, reduction, len) {
+                        true => pairwise::fold_by_doubling(&mut wire, plan, reduction, scratch),
+                        false => pairwise::fold(&mut wire, plan, reduction, scratch, len),
+                    }
                 }
             }
         }
@@ -233,13 +231,14 @@ impl Wire for Transfers<'_> {
     unsafe fn fold(
         &mut self,
         reduction: Reduction,
+        count: usize,
         first: *const u8,
         stride: usize,
         dst: *mut u8,
         bytes: usize,
     ) -> Result<()> {
         let ranks = self.comm.size();
-        let sources = self.sources.of((0..ranks).map(|rank| first.wrapping_add(rank * stride)));
+        let sources = self.sources.of((0..count).map(|index| first.wrapping_add(index * stride)));
         // SAFETY: the contract of `Wire`.
         unsafe { fold(reduction, ranks, sources, dst, bytes, Stores::Cached) };
         Ok(())

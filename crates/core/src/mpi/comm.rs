@@ -203,9 +203,9 @@ impl Comm {
         Ok(value)
     }
 
-    /// Every rank's `text`, cut to a kilobyte.
-    pub fn all_gather_text(&self, text: &str) -> Result<Vec<String>> {
-        Ok(self.all_gather(&[pad(text)])?.iter().map(unpad).collect())
+    /// `root`'s `text`, cut to a kilobyte.
+    pub fn broadcast_text(&self, text: &str, root: usize) -> Result<String> {
+        Ok(unpad(&self.broadcast(pad(text), root)?))
     }
 
     /// The first rank on which `mine` is true, or else the number of ranks.
@@ -227,7 +227,7 @@ impl Comm {
             return Ok(local);
         }
         let cause = local.as_ref().err().map(Error::to_string).unwrap_or_default();
-        let cause = unpad(&self.broadcast(pad(&cause), first)?);
+        let cause = self.broadcast_text(&cause, first)?;
         let message = format!("rank {first} failed: {cause}");
         Ok(local.and(Err(Error::new(ErrorKind::PeerFailed, message).blaming([first]))))
     }

@@ -59,7 +59,7 @@ everywhere! {
 
 /// The stages where the check can be turned off.
 fn through_mpi(stages: &[Stage]) -> Vec<Stage> {
-    let uses_mpi = |stage: &Stage| matches!(stage.route, Route::Mpi | Route::TwoLevel);
+    let uses_mpi = |stage: &Stage| matches!(stage.route, Route::Mpi | Route::ShmMpi);
     stages.iter().copied().filter(uses_mpi).collect()
 }
 

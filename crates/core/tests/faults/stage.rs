@@ -38,7 +38,7 @@ pub const ONE_NODE: &[Stage] = &[
 
 /// Uneven and interleaved. Rank 1 speaks for its node, and rank 2 does not.
 pub const HOSTS: &[Stage] = &[
-    stage(Route::TwoLevel, &[0, 1, 0, 1, 0], Gpu::Simulated),
+    stage(Route::ShmMpi, &[0, 1, 0, 1, 0], Gpu::Simulated),
     stage(Route::Mpi, &[0, 1, 0, 2], Gpu::Simulated),
 ];
 

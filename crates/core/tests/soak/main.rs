@@ -138,7 +138,7 @@ fn ipc_on_a_simulated_gpu() {
 fn hosts_in_an_uneven_interleaved_placement() {
     let job = || Job::new(5).hosts(&[0, 1, 0, 1, 0]);
     for chunk in [None, Some(TINY_CHUNK)] {
-        launch(job(), 5, || on_the_host(HostRoute::Auto, Route::TwoLevel, chunk, 10_000));
+        launch(job(), 5, || on_the_host(HostRoute::Auto, Route::ShmMpi, chunk, 10_000));
     }
     launch(job(), 5, || staged(HostRoute::Auto, 5_000));
 }
