@@ -23,7 +23,9 @@ pub unsafe fn copy(src: *const u8, dst: *mut u8, bytes: usize, stores: Stores) {
     unsafe {
         match stores {
             #[cfg(target_arch = "x86_64")]
-            Stores::Streaming => x86::stream(crate::Isa::best(), src, dst, bytes),
+            _ if stores == Stores::Streaming || x86::trips_memcpy(src, dst, bytes) => {
+                x86::copy(crate::Isa::best(), src, dst, bytes, stores)
+            }
             _ => src.copy_to_nonoverlapping(dst, bytes),
         }
     }
@@ -64,39 +66,56 @@ pub(crate) fn end_streaming() {
 mod x86 {
     use std::arch::x86_64::*;
 
+    use super::Stores;
     use crate::isa::{Isa, Level, prefetch};
 
     /// Bytes ahead of the read position to prefetch.
     const PREFETCH: usize = 2048;
 
-    macro_rules! stream_lines {
-        ($name:ident, $feature:literal, $vector:ty, $store:ident) => {
+    /// On AMD, the `rep movsb` in `memcpy` drops from 40 GB/s to 2 if `dst` is 1 to 31 bytes further
+    /// into its page than `src`. Two arrays in a row from `malloc` often are.
+    #[inline]
+    pub(super) fn trips_memcpy(src: *const u8, dst: *mut u8, bytes: usize) -> bool {
+        bytes >= 2048 && (1..32).contains(&(dst.addr().wrapping_sub(src.addr()) % 4096))
+    }
+
+    macro_rules! copy_lines {
+        ($name:ident, $feature:literal, $vector:ty, $stream:ident) => {
             #[target_feature(enable = $feature)]
-            unsafe fn $name(src: *const u8, dst: *mut u8, bytes: usize) {
+            unsafe fn $name(src: *const u8, dst: *mut u8, bytes: usize, stores: Stores) {
                 for line in (0..bytes).step_by(64) {
                     if line + PREFETCH < bytes {
                         prefetch(src.wrapping_add(line + PREFETCH));
                     }
                     for at in (line..line + 64).step_by(size_of::<$vector>()) {
-                        // SAFETY: `stream` passes whole lines of `dst`.
+                        // SAFETY: `copy` passes whole lines of `dst`.
                         unsafe {
                             let value = src.add(at).cast::<$vector>().read_unaligned();
-                            $store(dst.add(at).cast(), value);
+                            match stores {
+                                Stores::Cached => dst.add(at).cast::<$vector>().write(value),
+                                Stores::Streaming => $stream(dst.add(at).cast(), value),
+                            }
                         }
                     }
                 }
             }
         };
     }
-    stream_lines!(sse2, "sse2", __m128i, _mm_stream_si128);
-    stream_lines!(avx2, "avx2", __m256i, _mm256_stream_si256);
-    stream_lines!(avx512, "avx512f", __m512i, _mm512_stream_si512);
+    copy_lines!(sse2, "sse2", __m128i, _mm_stream_si128);
+    copy_lines!(avx2, "avx2", __m256i, _mm256_stream_si256);
+    copy_lines!(avx512, "avx512f", __m512i, _mm512_stream_si512);
 
-    pub(super) unsafe fn stream(isa: Isa, src: *const u8, dst: *mut u8, bytes: usize) {
+    pub(super) unsafe fn copy(
+        isa: Isa,
+        src: *const u8,
+        dst: *mut u8,
+        bytes: usize,
+        stores: Stores,
+    ) {
         let head = (dst.addr().wrapping_neg() % 64).min(bytes);
         let lines = (bytes - head) / 64 * 64;
         let tail = head + lines;
-        let stream_lines = match isa.0 {
+        let copy_lines = match isa.0 {
             Level::Baseline => sse2,
             Level::Avx2 => avx2,
             Level::Avx512 => avx512,
@@ -104,23 +123,28 @@ mod x86 {
         // SAFETY: the three pieces lie within `bytes`, and this CPU has the level of any `Isa`.
         unsafe {
             src.copy_to_nonoverlapping(dst, head);
-            stream_lines(src.add(head), dst.add(head), lines);
+            copy_lines(src.add(head), dst.add(head), lines, stores);
             src.add(tail).copy_to_nonoverlapping(dst.add(tail), bytes - tail);
         }
-        super::end_streaming();
+        if stores == Stores::Streaming {
+            super::end_streaming();
+        }
     }
 
     #[test]
-    fn streams_exactly_the_bytes_asked_for_at_any_alignment() {
+    fn copies_exactly_the_bytes_asked_for_at_any_alignment() {
         let src: Vec<u8> = (0..5000).map(|i| (i % 251) as u8 + 1).collect();
-        for isa in Isa::available() {
+        let both = |isa| [Stores::Cached, Stores::Streaming].map(|stores| (isa, stores));
+        for (isa, stores) in Isa::available().flat_map(both) {
             for (offset, bytes) in (0..70).flat_map(|at| [0, 1, 63, 64, 200, 4097].map(|n| (at, n)))
             {
                 let (mut dst, mut expected) = (vec![0u8; 5000], vec![0u8; 5000]);
                 expected[offset..][..bytes].copy_from_slice(&src[3..][..bytes]);
                 // SAFETY: both ranges lie within their vectors.
-                unsafe { stream(isa, src.as_ptr().add(3), dst.as_mut_ptr().add(offset), bytes) };
-                assert!(dst == expected, "{bytes} bytes at {offset}, {isa:?}");
+                unsafe {
+                    copy(isa, src.as_ptr().add(3), dst.as_mut_ptr().add(offset), bytes, stores)
+                };
+                assert!(dst == expected, "{bytes} bytes at {offset}, {isa:?}, {stores:?}");
             }
         }
     }

@@ -10,10 +10,6 @@
 /// Keeps the cells, which a fold reads side by side, out of each other's cache sets.
 const STAGGER: usize = 384;
 
-/// Keeps them off the start of a page. Large arrays start 16 bytes into one, and AMD's `rep movsb`, which
-/// `memcpy` uses, is several times slower when its destination is so little ahead within a page.
-const LEAD: usize = 192;
-
 #[derive(Debug)]
 pub(crate) struct Cells {
     /// The address of rank 0's row, which has a cell for each rank.
@@ -27,7 +23,7 @@ pub(crate) struct Cells {
 impl Cells {
     /// The bytes of a row of cells that hold `share` bytes each.
     pub fn row(ranks: usize, share: usize) -> usize {
-        (LEAD + ranks * Self::stride(share)).next_multiple_of(4096)
+        (ranks * Self::stride(share)).next_multiple_of(4096)
     }
 
     fn stride(share: usize) -> usize {
@@ -36,7 +32,7 @@ impl Cells {
 
     pub fn new(first: *mut u8, row_stride: usize, share: usize, rank: usize) -> Self {
         Self {
-            first: first.expose_provenance() + LEAD,
+            first: first.expose_provenance(),
             row_stride,
             cell_stride: Self::stride(share),
             rank,
