@@ -14,7 +14,7 @@ use crate::runs::Run;
 const DEADLINE: Duration = Duration::from_secs(600);
 
 /// How often each side of a solver's comparison runs, in turns.
-const SOLVES: usize = 3;
+const SOLVES: usize = 5;
 
 pub struct Node {
     bundle: PathBuf,
@@ -79,6 +79,7 @@ impl Node {
         }
         let fill = |word: &str| match word {
             "{seconds}" => seconds.to_string(),
+            "{python}" => python().display().to_string(),
             "{preload}" => format!("LD_PRELOAD={}", folder.join("liballcomm_preload.so").display()),
             word => word.into(),
         };
@@ -91,6 +92,13 @@ impl Node {
             false => Err(format!("{}: {}", outcome.status, outcome.stderr.trim()).into()),
         }
     }
+}
+
+/// The user's own: Open MPI puts its folder, and so perhaps another `python3`, first on the ranks' `PATH`.
+fn python() -> PathBuf {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let mut candidates = env::split_paths(&path).map(|folder| folder.join("python3"));
+    candidates.find(|file| file.is_file()).unwrap_or("python3".into())
 }
 
 /// Open MPI 4 is at its best with single copies, which some builds leave off.

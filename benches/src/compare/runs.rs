@@ -7,7 +7,7 @@ pub struct Run {
     /// An MPI in the bundle's `peers`, in place of the node's.
     pub mpi: Option<&'static str>,
     pub needs_gpu: bool,
-    /// For `env`, in the bundle's folder. `{seconds}` and `{preload}` are filled in.
+    /// For `env`, in the bundle's folder. `{seconds}`, `{python}` and `{preload}` are filled in.
     pub command: String,
     /// For a solver, which prints its time and no JSON: the peer's command.
     pub rival: Option<String>,
@@ -50,7 +50,7 @@ pub fn all() -> Vec<Run> {
         )
     };
     let python = |peer: &str, bytes: usize| {
-        format!("{{preload}} python3 peers/gpu_arrays.py {peer} {bytes}")
+        format!("{{preload}} {{python}} peers/gpu_arrays.py {peer} {bytes}")
     };
     let mut runs = vec![
         all_reduce("the node's MPI", 8),
@@ -67,7 +67,7 @@ pub fn all() -> Vec<Run> {
             8,
             "{preload} peers/preload {seconds} 8 1024 32768 1048576 8388608 67108864",
         ),
-        run("Passed through", "preloaded under C", 1, "{preload} peers/preload {seconds}"),
+        run("Passed through", "scalars under C", 1, "{preload} peers/preload {seconds}"),
     ];
     for ranks in [8, 2] {
         let others = "all-gather reduce-scatter broadcast reduce gather scatter all-to-all";

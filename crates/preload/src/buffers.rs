@@ -8,6 +8,7 @@ use allcomm::{Device, DeviceView, DeviceViewMut, Error, ErrorKind, Result};
 
 use crate::call::Call;
 use crate::handles::IN_PLACE;
+use crate::stack;
 
 /// Some of the program's memory, or a copy of it.
 #[derive(Clone, Copy)]
@@ -74,7 +75,10 @@ pub struct Buffers {
 impl Buffers {
     #[inline]
     pub fn new(mut src: Option<Piece>, mut dst: Piece) -> Self {
-        if let Some(gpu_of) = gpu_holding() {
+        let is_known = |piece: Piece| piece.len == 0 || stack::holds(piece.address);
+        if !(src.is_none_or(is_known) && is_known(dst))
+            && let Some(gpu_of) = gpu_holding()
+        {
             for piece in src.iter_mut().chain([&mut dst]).filter(|piece| piece.len > 0) {
                 piece.gpu = gpu_of(piece.address);
             }

@@ -20,4 +20,5 @@ mod fortran;
 mod handles;
 mod intercept;
 mod layer;
+mod stack;
 mod tally;
