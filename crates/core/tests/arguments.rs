@@ -112,3 +112,17 @@ fn a_call_from_a_thread_that_mpi_forbids_is_not_paired_with_a_later_one() {
         }
     });
 }
+
+#[test]
+fn a_long_reduce_in_place_works_at_every_root() {
+    Job::new(2).test(|| {
+        for world in common::host_worlds() {
+            for root in 0..2 {
+                let mut values = vec![1.5; 10_000];
+                world.reduce_in_place(&mut values, Op::Sum, root).unwrap();
+                let expected = if world.rank() == root { 3.0 } else { 1.5 };
+                assert!(values.iter().all(|&value| value == expected));
+            }
+        }
+    });
+}

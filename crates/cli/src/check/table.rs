@@ -117,15 +117,27 @@ impl Table {
 
     /// Each is the bytes of a source at which some algorithm changes, and elements to add to a block.
     fn lengths(&self) -> Vec<(usize, isize)> {
-        let riding = RIDING / self.ranks;
+        // An all-reduce rides with a parcel for each rank, or else for each of two or more nodes.
+        let (riding, by_node) = (RIDING / self.ranks, RIDING / 2);
         let edges = match self.chunk {
-            None => vec![riding, 64 << 10, 128 << 10, 512 << 10, 2 << 20, 4 << 20],
+            None => vec![riding, by_node, 64 << 10, 128 << 10, 512 << 10, 2 << 20, 4 << 20],
             // 16 and 64 bytes are vectors, and five chunks go round the staging ring.
             Some(chunk) if !self.on_host => vec![16, 64, chunk, 2 * chunk, 5 * chunk],
             Some(chunk) => {
                 // MPI's own collectives see only the calls that are too long to ride.
-                let past = (riding + chunk).next_multiple_of(chunk);
-                vec![16, INLINE, 64, 256, chunk, 2 * chunk, 4 * chunk, riding, past, past + chunk]
+                let past = |edge: usize| (edge + chunk).next_multiple_of(chunk);
+                vec![
+                    16,
+                    INLINE,
+                    64,
+                    256,
+                    chunk,
+                    2 * chunk,
+                    4 * chunk,
+                    riding,
+                    past(riding),
+                    past(by_node) + chunk,
+                ]
             }
         };
         let around = edges.into_iter().flat_map(|edge| [(edge, -1), (edge, 0), (edge, 1)]);

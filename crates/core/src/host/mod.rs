@@ -16,7 +16,7 @@ use allcomm_types::plan::{Plan, Span};
 use crate::link::Waiter;
 use crate::mpi::{Collectives, Comm};
 use crate::route::{Choice, Route};
-use network::Network;
+use network::{Network, Parcels};
 pub(crate) use set_up::share_segment;
 use two_level::TwoLevel;
 
@@ -124,7 +124,13 @@ impl Flat {
                 // SAFETY: the plan is valid, and the outbox has room for a parcel that rides.
                 unsafe { pack(plan, whole, self.network.outbox()) };
             }
-            let verdict = self.network.exchange(comm, header, Verdict::Agreed, len, waiter)?;
+            let verdict = self.network.exchange(
+                comm,
+                header,
+                Verdict::Agreed,
+                Parcels::ByRank(len),
+                waiter,
+            )?;
             if verdict == Verdict::Differed {
                 return Ok(verdict);
             }

@@ -6,7 +6,8 @@
 //! doesn't grow with `n`. Short parcels ride along, each member passing on those that it has, and
 //! then the agreement is the whole call.
 //!
-//! A member is a rank, or the first rank of a node speaking for all of its ranks.
+//! A member is a rank, or the first rank of a node speaking for all of its ranks. It then has a parcel
+//! for each of them, or one that folds them all.
 
 use std::mem::ManuallyDrop;
 
@@ -20,7 +21,7 @@ use crate::topology::Topology;
 
 /// Parcels ride if all ranks' together are at most this many bytes, which cost about as much as
 /// the extra rounds of a separate collective would.
-const RIDE: usize = Node::MIN_PARCEL;
+pub(super) const RIDE: usize = Node::MIN_PARCEL;
 
 /// The length of a parcel of `plan`, if it rides.
 #[inline]
@@ -49,10 +50,23 @@ const PREFIX: usize = std::mem::offset_of!(Message, parcels);
 struct Round {
     to: usize,
     from: usize,
-    /// Counts of parcels: sent, held before this round, and received.
+    by_rank: Counts,
+    by_member: Counts,
+}
+
+/// The parcels sent in a round, held before it, and received in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Counts {
     sent: usize,
     held: usize,
     received: usize,
+}
+
+/// What rides with the headers: this many bytes for each rank, or for each member.
+#[derive(Clone, Copy)]
+pub(super) enum Parcels {
+    ByRank(usize),
+    ByMember(usize),
 }
 
 #[derive(Debug)]
@@ -95,14 +109,14 @@ impl Network {
         self.messages()[0].parcels.as_mut_ptr()
     }
 
-    /// Compares `header` among the members, and gathers their parcels of `len` bytes. `so_far` is
+    /// Compares `header` among the members, and gathers their `parcels`. `so_far` is
     /// the verdict among the ranks that this member speaks for.
     pub fn exchange(
         &mut self,
         comm: &Comm,
         header: &Header,
         so_far: Verdict,
-        len: usize,
+        parcels: Parcels,
         waiter: &mut Waiter,
     ) -> Result<Verdict> {
         self.messages();
@@ -111,12 +125,16 @@ impl Network {
         let [ours, theirs] = &mut **messages.as_mut().expect("they were just made");
         (ours.header, ours.differs) = (*header, u64::from(so_far == Verdict::Differed));
         for round in &self.rounds {
+            let (counts, len) = match parcels {
+                Parcels::ByRank(len) => (round.by_rank, len),
+                Parcels::ByMember(len) => (round.by_member, len),
+            };
             let (src, dst) = ((&raw const *ours).cast(), (&raw mut *theirs).cast());
             // SAFETY: neither message is touched until its transfer ends, and none is longer than
             // `Message`, whatever call its sender is in.
             let (mut send, mut receive) = unsafe {
                 let send =
-                    Pending::send(comm, round.to, tags::AGREE, src, PREFIX + round.sent * len)?;
+                    Pending::send(comm, round.to, tags::AGREE, src, PREFIX + counts.sent * len)?;
                 (
                     send,
                     Pending::receive(
@@ -131,8 +149,8 @@ impl Network {
             waiter.until(Awaited::Relay(round.from), || receive.test())?;
             waiter.until(Awaited::Relay(round.to), || send.test())?;
             ours.differs |= theirs.differs | u64::from(theirs.header != *header);
-            let bytes = round.received * len;
-            ours.parcels[round.held * len..][..bytes].copy_from_slice(&theirs.parcels[..bytes]);
+            let bytes = counts.received * len;
+            ours.parcels[counts.held * len..][..bytes].copy_from_slice(&theirs.parcels[..bytes]);
         }
         let verdict = if ours.differs == 0 { Verdict::Agreed } else { Verdict::Differed };
         self.messages = ManuallyDrop::into_inner(messages);
@@ -155,9 +173,12 @@ fn rounds(
         Round {
             to: rank_of((me + members - distance) % members),
             from: rank_of((me + distance) % members),
-            sent: parcels(me, count),
-            held: parcels(me, distance),
-            received: parcels(me + distance, count),
+            by_rank: Counts {
+                sent: parcels(me, count),
+                held: parcels(me, distance),
+                received: parcels(me + distance, count),
+            },
+            by_member: Counts { sent: count, held: distance, received: count },
         }
     };
     distances.map(round).collect()
@@ -182,10 +203,10 @@ mod tests {
                 for (me, round) in plans.iter().map(|plan| plan[k]).enumerate() {
                     let theirs = plans[round.from][k];
                     assert_eq!(
-                        (theirs.to, theirs.sent, held[me].len()),
-                        (me, round.received, round.held)
+                        (theirs.to, theirs.by_rank.sent, held[me].len()),
+                        (me, round.by_rank.received, round.by_rank.held)
                     );
-                    let message = held[round.from][..theirs.sent].to_vec();
+                    let message = held[round.from][..theirs.by_rank.sent].to_vec();
                     held[me].extend(message);
                 }
             }

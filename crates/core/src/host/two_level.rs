@@ -1,7 +1,8 @@
 //! Several nodes: shared memory inside each, and MPI between them.
 //!
 //! To agree, a node's ranks take a step, its first rank exchanges with the other nodes' first ranks,
-//! and a second step hands out the verdict and the parcels that rode.
+//! and a second step hands out the verdict and the parcels that rode. Where an all-reduce's parcels are
+//! too many to ride, each node folds its own first, so a scalar still rides on 2048 nodes of any size.
 //!
 //! A long all-reduce is cut into *lanes*. Rank `l` of each node reduces lane `l` within the node,
 //! all-reduces it with rank `l` of the other nodes, and broadcasts it within the node. Each node
@@ -14,7 +15,7 @@ use allcomm_shm::{Header, Node, Verdict};
 use allcomm_types::plan::{Pattern, Plan, Ranks, Span};
 use allcomm_types::{Op, Reduction, Result};
 
-use super::network::{self, Network};
+use super::network::{self, Network, Parcels};
 use crate::config::Settings;
 use crate::link::Waiter;
 use crate::mpi::{Collectives, Comm, OwnedComm};
@@ -86,9 +87,9 @@ impl TwoLevel {
         // SAFETY: the caller's promise.
         unsafe {
             if self.checks {
-                let parcel = network::riding_parcel(plan);
-                let verdict = self.agree(comm, header, plan, parcel, waiter)?;
-                if verdict == Verdict::Differed || parcel.is_some() {
+                let parcels = self.riding_parcels(plan);
+                let verdict = self.agree(comm, header, plan, parcels, waiter)?;
+                if verdict == Verdict::Differed || parcels.is_some() {
                     return Ok(super::if_agreed(verdict, Route::ShmMpi));
                 }
             }
@@ -104,29 +105,57 @@ impl TwoLevel {
         Ok(Some(Route::ShmMpi))
     }
 
-    /// Compares the headers, and runs the plan if its `parcel` rides.
+    fn riding_parcels(&self, plan: &Plan) -> Option<Parcels> {
+        let rides_folded = || {
+            plan.pattern.fold.is_some()
+                && route::splits_by_node(&plan.pattern, self.reproducible)
+                && plan.block <= network::RIDE / self.topology.nodes()
+        };
+        let by_rank = network::riding_parcel(plan).map(Parcels::ByRank);
+        by_rank.or_else(|| rides_folded().then_some(Parcels::ByMember(plan.block)))
+    }
+
+    /// Compares the headers, and runs the plan if it has `parcels` that ride.
     unsafe fn agree(
         &mut self,
         comm: &Comm,
         header: &Header,
         plan: &Plan,
-        parcel: Option<usize>,
+        parcels: Option<Parcels>,
         waiter: &mut Waiter,
     ) -> Result<Verdict> {
-        let (len, whole) = (parcel.unwrap_or(0), Span { at: 0, len: plan.block });
-        let (node, all) = (&mut self.node, plan.size * len);
-        if parcel.is_some() {
+        let (node, topology, whole) =
+            (&mut self.node, &self.topology, Span { at: 0, len: plan.block });
+        let riding = parcels.unwrap_or(Parcels::ByRank(0));
+        let (len, all, folded_with) = match riding {
+            Parcels::ByRank(len) => (len, plan.size * len, None),
+            Parcels::ByMember(len) => (len, topology.nodes() * len, plan.pattern.fold),
+        };
+        if parcels.is_some() {
             // SAFETY: the plan is valid, and the outbox has room for `len` bytes.
             unsafe { pack(plan, whole, node.outbox(len)) };
         }
         let mut verdict = node.step(header, waiter)?;
         if let Some(network) = &mut self.network {
-            for local in 0..node.size() {
-                let place = network.outbox().wrapping_add(local * len);
-                // SAFETY: all parcels together fit in a message, and in a slot.
-                unsafe { copy(node.inbox(local, len), place, len, Stores::Cached) };
+            let (locals, outbox) =
+                ((0..node.size()).map(|local| node.inbox(local, len)), network.outbox());
+            // SAFETY: all parcels together fit in a message, and in a slot.
+            unsafe {
+                match folded_with {
+                    Some(it) => fold(
+                        it.partial(),
+                        plan.size,
+                        self.sources.of(locals),
+                        outbox,
+                        len,
+                        Stores::Cached,
+                    ),
+                    None => locals.enumerate().for_each(|(local, parcel)| {
+                        copy(parcel, outbox.add(local * len), len, Stores::Cached)
+                    }),
+                }
             }
-            verdict = network.exchange(comm, header, verdict, len, waiter)?;
+            verdict = network.exchange(comm, header, verdict, riding, waiter)?;
             // SAFETY: as above.
             unsafe { copy(network.outbox(), node.outbox(all), all, Stores::Cached) };
         }
@@ -135,13 +164,19 @@ impl TwoLevel {
         if node.step(&second, waiter)? == Verdict::Differed || verdict == Verdict::Differed {
             return Ok(Verdict::Differed);
         }
-        if parcel.is_some() {
-            let (topology, parcels) = (&self.topology, node.inbox(0, all));
+        let arrived = node.inbox(0, all);
+        let parcel = |position, first, count| {
+            arrived.wrapping_add(network::rotated(position, first, count) * len)
+        };
+        if let Some(reduction) = folded_with {
+            let nodes = topology.nodes();
+            let partials =
+                self.sources.of((0..nodes).map(|from| parcel(from, topology.node(), nodes)));
+            // SAFETY: equal headers mean that every node's parcel is a block, as `dst` is.
+            unsafe { fold(reduction, plan.size, partials, plan.dst, len, Stores::Cached) };
+        } else if parcels.is_some() {
             let first = topology.start(topology.node());
-            let parcel = |from| {
-                parcels
-                    .wrapping_add(network::rotated(topology.position(from), first, plan.size) * len)
-            };
+            let parcel = |from| parcel(topology.position(from), first, plan.size);
             // SAFETY: equal headers mean that every rank's parcel has this length.
             unsafe { deliver(plan, whole, parcel, &mut self.sources, Stores::Cached) };
         }

@@ -72,7 +72,13 @@ impl Collectives {
                 (Some(_), Some(in_place), Some(native))
                     if !plan.pattern.personal || (fits && plan.block < PAIRWISE_SCATTER) =>
                 {
-                    native.reduce(comm, plan, in_place, self.chunk)
+                    native.reduce(
+                        comm,
+                        plan,
+                        in_place,
+                        self.scratch.as_mut_ptr().cast(),
+                        self.chunk,
+                    )
                 }
                 (Some(reduction), ..) => {
                     let len = pairwise::scratch_size(self.chunk, plan.size);
@@ -157,18 +163,28 @@ impl Native {
         Some(Self { reduction, datatype, size, op })
     }
 
+    /// `scratch` holds `chunk` bytes.
     unsafe fn reduce(
         self,
         comm: &Comm,
         plan: &Plan,
         in_place: *mut c_void,
+        scratch: *mut u8,
         chunk: usize,
     ) -> Result<()> {
         let Self { reduction, datatype, size, op } = self;
         let width = if plan.pattern.personal { plan.block } else { chunk / 64 * 64 };
         for window in plan.windows(width) {
-            let src =
-                if plan.in_place() { in_place } else { plan.src_at(window).cast_mut().cast() };
+            let src = match (plan.in_place(), plan.pattern.to) {
+                (false, _) => plan.src_at(window).cast_mut().cast(),
+                // MPICH 4.0 reads from `MPI_IN_PLACE` itself at any root but the first.
+                (true, Ranks::Only(1..)) => {
+                    // SAFETY: the window lies in `src`, and is no longer than a chunk.
+                    unsafe { copy(plan.src_at(window), scratch, window.len, Stores::Cached) };
+                    scratch.cast()
+                }
+                (true, _) => in_place,
+            };
             let dst = if plan.receives() { plan.dst_at(window) } else { std::ptr::null_mut() };
             let (n, raw) = ((window.len / size) as i32, comm.raw());
             // SAFETY: the promise made to `run`; the window lies in both buffers.
