@@ -64,7 +64,7 @@ pub(crate) fn mismatch(calls: &[Call], notes: &Notes) -> Error {
         let name = line(first, index).split('=').next().unwrap_or_default();
         let said = calls.iter().map(|call| match notes.get(&call.digest) {
             Some(note) => format!("passed {}", line(note, index)),
-            None => "passed something else".into(),
+            None => format!("passed something else (#{:08x})", call.digest),
         });
         return compare(said, &format!("all ranks must pass the same {name}"));
     }

@@ -132,7 +132,10 @@ static void errors(void) {
     MPI_Comm_create_errhandler(handler, &own);
     MPI_Comm_set_errhandler(WORLD, own);
     EXPECT(MPI_Bcast(data, 1, MPI_INT, size, WORLD) && handled == MPI_ERR_ROOT);
+    EXPECT(MPI_Bcast(data, -1, MPI_INT, 0, WORLD) && handled == MPI_ERR_COUNT);
+#ifdef OPEN_MPI /* MPICH 4.0 crashes on this one, with or without us. */
     EXPECT(MPI_Allreduce(data, sum, -1, MPI_INT, MPI_SUM, WORLD) && handled == MPI_ERR_COUNT);
+#endif
     EXPECT(MPI_Allreduce(data, sum, 1, MPI_FLOAT, MPI_BAND, WORLD) && handled == MPI_ERR_OP);
     EXPECT(MPI_Bcast(data, 1, MPI_DATATYPE_NULL, 0, WORLD) && handled == MPI_ERR_TYPE);
     EXPECT(MPI_Allreduce(data, sum, 1 + rank % 2, MPI_INT, MPI_SUM, WORLD) == MPI_ERR_NOT_SAME);
