@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, thread};
 
-use allcomm_launch::{Job, Launcher};
+use allcomm_launch::{Job, Launcher, find_program};
 
 use crate::Result;
 use crate::results::{Peer, Report, Row};
@@ -79,7 +79,8 @@ impl Node {
         }
         let fill = |word: &str| match word {
             "{seconds}" => seconds.to_string(),
-            "{python}" => python().display().to_string(),
+            // The user's own: Open MPI puts its folder, and perhaps another, first on the ranks' `PATH`.
+            "{python}" => find_program("python3").unwrap_or("python3".into()).display().to_string(),
             "{preload}" => format!("LD_PRELOAD={}", folder.join("liballcomm_preload.so").display()),
             word => word.into(),
         };
@@ -92,13 +93,6 @@ impl Node {
             false => Err(format!("{}: {}", outcome.status, outcome.stderr.trim()).into()),
         }
     }
-}
-
-/// The user's own: Open MPI puts its folder, and so perhaps another `python3`, first on the ranks' `PATH`.
-fn python() -> PathBuf {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let mut candidates = env::split_paths(&path).map(|folder| folder.join("python3"));
-    candidates.find(|file| file.is_file()).unwrap_or("python3".into())
 }
 
 /// Open MPI 4 is at its best with single copies, which some builds leave off.

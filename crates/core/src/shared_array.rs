@@ -11,7 +11,7 @@ use allcomm_types::{Element, Error, ErrorKind, Layout, Result};
 
 use crate::call::{Call, Collective};
 use crate::engine::{Engine, Outcome, confirm};
-use crate::host::share_segment;
+use crate::host::{share_segment, split_off_node};
 use crate::topology::Topology;
 use crate::{Communicator, Route};
 
@@ -69,7 +69,7 @@ fn allocate(engine: &mut Engine, topology: &Topology, bytes: usize) -> Outcome<M
         let start = values.as_ptr().align_offset(PAGE);
         return Ok(Memory::Private(values, start));
     }
-    let split = if topology.nodes() > 1 { comm.split(Some(topology.node()), 0)? } else { None };
+    let split = split_off_node(comm, topology)?;
     let node = split.as_deref().unwrap_or(comm);
     let wishes = node.all_gather(&[[bytes as u64, process_token()]])?;
     let (sizes, members): (Vec<_>, _) =

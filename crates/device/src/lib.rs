@@ -20,7 +20,7 @@ mod slab;
 mod stream;
 mod view;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use allcomm_types::lock;
 
 use allcomm_types::{Element, Error, Result};
 pub use array::DeviceArray;
@@ -41,12 +41,6 @@ pub use slab::{Lease, Mapping, Slab};
 pub use stream::Event;
 pub use stream::Stream;
 pub use view::{DeviceView, DeviceViewMut};
-
-/// No lock here guards an invariant that a panic could break halfway.
-#[inline]
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 fn expect_aligned<T: Element>(address: *const u8) -> Result<()> {
     match address.cast::<T>().is_aligned() {

@@ -6,9 +6,9 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 
-use allcomm_types::Result;
+use allcomm_types::{Result, lock};
 
 use crate::Segment;
 
@@ -34,16 +34,12 @@ impl Arena {
 
 static ARENAS: Mutex<Vec<Arc<Arena>>> = Mutex::new(Vec::new());
 
-fn arenas() -> MutexGuard<'static, Vec<Arc<Arena>>> {
-    ARENAS.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 fn unmap_deserted() {
-    arenas().retain(|arena| arena.dropped().load(Ordering::Relaxed) < arena.members.len());
+    lock(&ARENAS).retain(|arena| arena.dropped().load(Ordering::Relaxed) < arena.members.len());
 }
 
 pub(crate) fn find(is_it: impl Fn(&Arena) -> bool) -> Option<Arc<Arena>> {
-    arenas().iter().rev().find(|arena| is_it(arena)).cloned()
+    lock(&ARENAS).iter().rev().find(|arena| is_it(arena)).cloned()
 }
 
 /// A random number that stands for this process. Unlike a pid, it means the same in every container.
@@ -87,7 +83,7 @@ impl Share {
     /// Lets collectives read the arena in place, once every member is known to have its share.
     pub fn publish(&self) {
         unmap_deserted();
-        arenas().push(self.arena.clone());
+        lock(&ARENAS).push(self.arena.clone());
     }
 
     /// Its start, aligned to a page.

@@ -5,9 +5,11 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
+
+use crate::lock;
 
 /// What a rank is doing inside a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -113,7 +115,7 @@ pub fn start_recording() {
 
 /// The events so far, and the number that were dropped.
 pub fn take_timeline() -> (VecDeque<Event>, u64) {
-    std::mem::take(&mut TIMELINE.lock().unwrap_or_else(PoisonError::into_inner))
+    std::mem::take(&mut lock(&TIMELINE))
 }
 
 /// How long this process's threads have been seen to wait for other ranks or the network.
@@ -174,7 +176,7 @@ fn close(&Open { call, outer, start }: &Open) {
     let (phase, duration) = (switch(outer, now), now - start);
     let name = call.or(phase.filter(|_| duration >= NOTABLE).map(Phase::name));
     if let Some(name) = name.filter(|_| RECORDS.load(Relaxed)) {
-        let (events, dropped) = &mut *TIMELINE.lock().unwrap_or_else(PoisonError::into_inner);
+        let (events, dropped) = &mut *lock(&TIMELINE);
         if events.len() == MAX_EVENTS {
             events.pop_front();
             *dropped += 1;

@@ -38,7 +38,7 @@ mod wire;
 mod worker;
 mod writer;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use allcomm_types::lock;
 
 pub use allcomm_device::{
     Device, DeviceArray, DeviceBuffer, PinnedArray, PinnedPool, Pool, PoolSize, Stream,
@@ -50,9 +50,3 @@ pub use endpoint::Endpoint;
 pub use frame::Frame;
 pub use listener::Listener;
 pub use options::Options;
-
-/// A panic under a lock, such as an allocator's, leaves nothing that UCX still uses.
-#[inline]
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

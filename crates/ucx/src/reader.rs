@@ -10,7 +10,7 @@ use allcomm_device::{DeviceBuffer, PinnedArray};
 use allcomm_types::{Error, ErrorKind, Result, zeroed_vec};
 
 use crate::header::{self, Entry, OPENING, malformed};
-use crate::staging::{self, PACKET, PIECE, SHORT, Stage};
+use crate::staging::{self, PACKET, PIECE, Stage};
 use crate::wire::{Bytes, Tag, Wire};
 use crate::{Frame, Options, lock};
 
@@ -82,7 +82,7 @@ impl Reader {
             frames.map_or_else(|| entries.iter().map(|&entry| self.allocate(entry)).collect(), Ok);
         for (index, entry) in entries.into_iter().enumerate().filter(|(_, entry)| entry.size > 0) {
             let frame = frames.as_mut().ok().map(|frames| &mut frames[index]);
-            match (frame, !entry.on_device && entry.size <= SHORT) {
+            match (frame, staging::is_short(entry)) {
                 (Some(frame), true) if !frame.is_on_device() => {
                     self.read_exactly(frame.as_mut_slice()?).await?
                 }

@@ -9,10 +9,16 @@ use allcomm_device::{Event, PinnedArray, Stream};
 use allcomm_types::Result;
 
 use crate::Frame;
+use crate::header::Entry;
 use crate::wire::{Bytes, Wire};
 
 /// A host frame of up to this many bytes travels in the packets, right after the header.
-pub(crate) const SHORT: usize = 4096;
+const SHORT: usize = 4096;
+
+/// Whether a frame travels in packets, and not in pieces. Both ends must decide alike.
+pub(crate) fn is_short(frame: Entry) -> bool {
+    !frame.on_device && frame.size <= SHORT
+}
 
 /// The most bytes in a packet, which fits the buffers of UCX's TCP transport.
 pub(crate) const PACKET: usize = 7168;

@@ -7,7 +7,7 @@ use allcomm_types::Result;
 
 use crate::Frame;
 use crate::header::{self, Entry};
-use crate::staging::{self, PACKET, SHORT, Stage};
+use crate::staging::{self, PACKET, Stage};
 use crate::wire::{Bytes, Tag, Wire};
 
 /// UCX keeps whatever arrives unasked. So each time a sender has sent this many bytes, it waits until the
@@ -34,7 +34,7 @@ impl Writer {
         let entry = |frame: &Frame| Entry { on_device: frame.is_on_device(), size: frame.len() };
         header::encode(Some(frames.iter().map(entry)), &mut self.pending);
         for frame in frames.iter().filter(|frame| !frame.is_empty()) {
-            let is_short = !frame.is_on_device() && frame.len() <= SHORT;
+            let is_short = staging::is_short(entry(frame));
             if is_short {
                 self.pending.extend(frame.as_slice::<u8>()?);
             }

@@ -17,7 +17,7 @@ use crate::link::Waiter;
 use crate::mpi::{Collectives, Comm};
 use crate::route::{Choice, Route};
 use network::{Network, Parcels};
-pub(crate) use set_up::share_segment;
+pub(crate) use set_up::{share_segment, split_off_node};
 use two_level::TwoLevel;
 
 #[derive(Debug)]

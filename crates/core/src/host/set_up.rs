@@ -9,7 +9,7 @@ use allcomm_types::Result;
 use super::{Flat, Host, HostEngine, Network, TwoLevel};
 use crate::config::Settings;
 use crate::engine::{Outcome, Stop, confirm};
-use crate::mpi::{Collectives, Comm};
+use crate::mpi::{Collectives, Comm, OwnedComm};
 use crate::route::{self, HostFacts, Route};
 use crate::topology::Topology;
 
@@ -58,8 +58,13 @@ impl Host {
     }
 }
 
+/// The ranks of this rank's node, or `None` where those are all of `comm`. Collective over `comm`.
+pub(crate) fn split_off_node(comm: &Comm, topology: &Topology) -> Result<Option<OwnedComm>> {
+    if topology.nodes() > 1 { comm.split(Some(topology.node()), 0) } else { Ok(None) }
+}
+
 fn join_node(comm: &Comm, topology: &Topology, chunk: Option<usize>) -> Outcome<Node> {
-    let split = if topology.nodes() > 1 { comm.split(Some(topology.node()), 0)? } else { None };
+    let split = split_off_node(comm, topology)?;
     let node = split.as_deref().unwrap_or(comm);
     // The first rank's, because the cores of one node may differ.
     let Tuning { chunk, streaming_from, one_step_extra, direct_from, loans_from } =

@@ -14,7 +14,9 @@ pub(crate) mod registry;
 mod wait;
 pub(crate) mod watch;
 
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+pub(crate) use allcomm_types::lock;
 
 use allcomm_types::Error;
 pub(crate) use mailbox::{Farewell, Mailbox};
@@ -57,10 +59,4 @@ impl Link {
             let _ = mailbox.poll(&self.comm, false);
         }
     }
-}
-
-/// No lock here guards an invariant that a panic could break halfway.
-#[inline]
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

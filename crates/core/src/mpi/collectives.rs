@@ -62,6 +62,7 @@ impl Collectives {
         let fits = plan.block.saturating_mul(plan.size) <= i32::MAX as usize;
         let native = in_place.filter(|_| plan.varying.is_none());
         let trusted = plan.pattern.fold.filter(|_| !self.reproducible).and_then(Native::of);
+        let scratch = self.scratch.as_mut_ptr().cast();
         let mut wire = Transfers { comm, pending: &mut self.transfers, sources: &mut self.sources };
         // SAFETY: the caller's promise, and the scratch memory has room for any `scratch_size`.
         unsafe {
@@ -72,17 +73,10 @@ impl Collectives {
                 (Some(_), Some(in_place), Some(native))
                     if !plan.pattern.personal || (fits && plan.block < PAIRWISE_SCATTER) =>
                 {
-                    native.reduce(
-                        comm,
-                        plan,
-                        in_place,
-                        self.scratch.as_mut_ptr().cast(),
-                        self.chunk,
-                    )
+                    native.reduce(comm, plan, in_place, scratch, self.chunk)
                 }
                 (Some(reduction), ..) => {
                     let len = pairwise::scratch_size(self.chunk, plan.size);
-                    let scratch = self.scratch.as_mut_ptr().cast();
                     match pairwise::doubling_pays(plan, reduction, len) {
                         true => pairwise::fold_by_doubling(&mut wire, plan, reduction, scratch),
                         false => pairwise::fold(&mut wire, plan, reduction, scratch, len),
