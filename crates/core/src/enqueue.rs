@@ -4,7 +4,7 @@ use allcomm_device::DeviceArray;
 use allcomm_types::{Element, Op, Result};
 
 use crate::Communicator;
-use crate::buffer::{BufferMut, OnGpu};
+use crate::buffer::{BufferMut, OnDevice};
 use crate::call::Collective;
 use crate::describe::Arguments;
 
@@ -27,11 +27,11 @@ use crate::describe::Arguments;
 /// # Ok::<(), allcomm::Error>(())
 /// ```
 impl Communicator {
-    fn enqueue<T: Element, S: OnGpu<T>>(
+    fn enqueue<T: Element, S: OnDevice<T>>(
         &self,
         (collective, op, root): (Collective, Option<Op>, Option<usize>),
         src: Option<&S>,
-        dst: &mut (impl OnGpu<T> + BufferMut<T>),
+        dst: &mut (impl OnDevice<T> + BufferMut<T>),
     ) -> Result<()> {
         let arguments = Arguments::new::<T>(collective, src.map(S::raw), dst.raw_mut());
         self.enqueue_untyped(&Arguments { op, root, ..arguments })?;
@@ -52,8 +52,8 @@ impl Communicator {
     /// Enqueues an [`all_reduce`](Self::all_reduce).
     pub fn enqueue_all_reduce<T: Element>(
         &self,
-        src: &impl OnGpu<T>,
-        dst: &mut (impl OnGpu<T> + BufferMut<T>),
+        src: &impl OnDevice<T>,
+        dst: &mut (impl OnDevice<T> + BufferMut<T>),
         op: Op,
     ) -> Result<()> {
         self.enqueue((Collective::AllReduce, Some(op), None), Some(src), dst)
@@ -62,7 +62,7 @@ impl Communicator {
     /// Enqueues an [`all_reduce_in_place`](Self::all_reduce_in_place).
     pub fn enqueue_all_reduce_in_place<T: Element>(
         &self,
-        buffer: &mut (impl OnGpu<T> + BufferMut<T>),
+        buffer: &mut (impl OnDevice<T> + BufferMut<T>),
         op: Op,
     ) -> Result<()> {
         self.enqueue((Collective::AllReduce, Some(op), None), None::<&DeviceArray<T>>, buffer)
@@ -71,8 +71,8 @@ impl Communicator {
     /// Enqueues an [`all_gather`](Self::all_gather).
     pub fn enqueue_all_gather<T: Element>(
         &self,
-        part: &impl OnGpu<T>,
-        whole: &mut (impl OnGpu<T> + BufferMut<T>),
+        part: &impl OnDevice<T>,
+        whole: &mut (impl OnDevice<T> + BufferMut<T>),
     ) -> Result<()> {
         self.enqueue((Collective::AllGather, None, None), Some(part), whole)
     }
@@ -80,8 +80,8 @@ impl Communicator {
     /// Enqueues a [`reduce_scatter`](Self::reduce_scatter).
     pub fn enqueue_reduce_scatter<T: Element>(
         &self,
-        whole: &impl OnGpu<T>,
-        part: &mut (impl OnGpu<T> + BufferMut<T>),
+        whole: &impl OnDevice<T>,
+        part: &mut (impl OnDevice<T> + BufferMut<T>),
         op: Op,
     ) -> Result<()> {
         self.enqueue((Collective::ReduceScatter, Some(op), None), Some(whole), part)
@@ -90,7 +90,7 @@ impl Communicator {
     /// Enqueues a [`broadcast`](Self::broadcast).
     pub fn enqueue_broadcast<T: Element>(
         &self,
-        buffer: &mut (impl OnGpu<T> + BufferMut<T>),
+        buffer: &mut (impl OnDevice<T> + BufferMut<T>),
         root: usize,
     ) -> Result<()> {
         self.enqueue((Collective::Broadcast, None, Some(root)), None::<&DeviceArray<T>>, buffer)

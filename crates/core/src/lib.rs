@@ -63,7 +63,7 @@ pub use allcomm_types::units;
 pub use allcomm_types::{
     Element, ElementType, Error, ErrorKind, HostArray, Layout, Op, Order, Result,
 };
-pub use buffer::{Buffer, BufferMut, OnGpu, Owned};
+pub use buffer::{Buffer, BufferMut, OnDevice, Owned};
 pub use communicator::{Communicator, init, init_with};
 pub use config::{Config, DeviceRoute, HostRoute};
 pub use info::Info;

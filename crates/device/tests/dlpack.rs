@@ -121,7 +121,7 @@ fn a_region_goes_out_and_comes_back_as_the_same_memory() {
         let view = region.view::<f32>(&stream, 8, [4, 4]).unwrap();
         // SAFETY: it was just exported.
         let tensor = unsafe { import(export(view.try_into().unwrap())) }.unwrap();
-        assert_eq!((tensor.location(), tensor.shape()), (Location::Gpu(0), &[4, 4][..]));
+        assert_eq!((tensor.location(), tensor.shape()), (Location::Device(0), &[4, 4][..]));
         let mut array: DeviceArray<f32> = tensor.into_device_array(&stream).unwrap();
         array.copy_from_slice(&[5.0; 16]).unwrap();
         assert_eq!(region.read::<f32>(4, 2).unwrap()[..], [0.0, 5.0]);

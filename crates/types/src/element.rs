@@ -9,7 +9,6 @@ use crate::{Error, Result};
 /// The type of an array's elements, as a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[repr(u8)]
 pub enum ElementType {
     /// `i8`
     I8,

@@ -17,7 +17,6 @@ use crate::{ElementType, Error, Result};
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[repr(u8)]
 pub enum Op {
     /// The sum. Parses from `+`, `sum` and `add`.
     Sum,

@@ -14,7 +14,7 @@ use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
 };
 
-use super::{OnGpu, Owned, Place, Raw, Readable, Writable};
+use super::{OnDevice, Owned, Place, Raw, Readable, Writable};
 
 fn place(stream: &CudaStream) -> Place {
     let context = stream.context();
@@ -34,7 +34,7 @@ fn adopt(stream: &Arc<CudaStream>) -> Result<Stream> {
 
 macro_rules! readable {
     ($($type:ty),*) => {$(
-        impl<T: Element> OnGpu<T> for $type {}
+        impl<T: Element> OnDevice<T> for $type {}
 
         impl<T: Element> Readable<T> for $type {
             type Fresh = DeviceArray<T>;

@@ -46,7 +46,7 @@ pub trait BufferMut<T: Element>: Buffer<T> + Writable<T> {}
 pub trait Owned<T: Element>: Buffer<T> + Send + 'static {}
 
 /// A buffer that is on a GPU. Sealed.
-pub trait OnGpu<T: Element>: Buffer<T> {}
+pub trait OnDevice<T: Element>: Buffer<T> {}
 
 impl<T: Element, B: Readable<T> + ?Sized> Buffer<T> for B {
     type Array = B::Fresh;
@@ -64,9 +64,9 @@ impl<T: Element> Owned<T> for DeviceArray<T> {}
 impl<T: Element, B: Readable<T> + Send + ?Sized + 'static> Owned<T> for Box<B> {}
 impl<T: Element, B: Readable<T> + Send + Sync + ?Sized + 'static> Owned<T> for Arc<B> {}
 
-impl<T: Element> OnGpu<T> for DeviceArray<T> {}
-impl<T: Element> OnGpu<T> for DeviceView<'_, T> {}
-impl<T: Element> OnGpu<T> for DeviceViewMut<'_, T> {}
+impl<T: Element> OnDevice<T> for DeviceArray<T> {}
+impl<T: Element> OnDevice<T> for DeviceView<'_, T> {}
+impl<T: Element> OnDevice<T> for DeviceViewMut<'_, T> {}
 
 // These are public only in name: this module is private, which is what seals those above.
 pub trait Readable<T> {

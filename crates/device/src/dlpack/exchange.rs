@@ -86,7 +86,7 @@ impl Tensor {
         let Description { device_type, device_id, ndim, code, bits, lanes, .. } = tensor;
         let location = match (device_type, usize::try_from(device_id)) {
             (abi::CPU | abi::CUDA_HOST, _) => Location::Host,
-            (abi::CUDA, Ok(ordinal)) => Location::Gpu(ordinal),
+            (abi::CUDA, Ok(ordinal)) => Location::Device(ordinal),
             _ => return Err(refused(format!("it is on device {device_id} of type {device_type}"))),
         };
         let is_it =
@@ -144,7 +144,7 @@ impl Tensor {
         let (code, bits) = abi::data_type(self.element);
         let (device_type, device_id) = match self.location {
             Location::Host => (abi::CPU, 0),
-            Location::Gpu(ordinal) => (abi::CUDA, ordinal as i32),
+            Location::Device(ordinal) => (abi::CUDA, ordinal as i32),
         };
         let managed = wrap(Description {
             data: self.address as *mut c_void,

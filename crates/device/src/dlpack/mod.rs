@@ -30,7 +30,7 @@ pub enum Location {
     /// In host memory, pinned or not.
     Host,
     /// On the GPU of this number.
-    Gpu(usize),
+    Device(usize),
 }
 
 /// An array of any library's, which it keeps alive.
@@ -162,7 +162,7 @@ impl Tensor {
     }
 
     fn ordinal(&self) -> Result<usize> {
-        let Location::Gpu(ordinal) = self.location else {
+        let Location::Device(ordinal) = self.location else {
             return Err(Error::invalid("the tensor is on the host"));
         };
         Ok(ordinal)
@@ -224,7 +224,7 @@ impl<T: Element> TryFrom<DeviceArray<T>> for Tensor {
 
     fn try_from(mut array: DeviceArray<T>) -> Result<Self> {
         array.stream().synchronize()?;
-        let location = Location::Gpu(array.device().ordinal());
+        let location = Location::Device(array.device().ordinal());
         Ok(Self::of(array.as_mut_ptr(), location, array.layout().clone(), AfterAllWork(array)))
     }
 }

@@ -64,7 +64,7 @@ fn of_view<T: Element>(view: DeviceView<'_, T>) -> Result<Bytes<'_>> {
     Ok(Bytes {
         address,
         len,
-        location: Location::Gpu(stream.device().ordinal()),
+        location: Location::Device(stream.device().ordinal()),
         stream: Some(stream),
     })
 }

@@ -160,7 +160,8 @@ impl Region {
     pub fn fill(&self, offset: usize, parts: &[&dyn Contents]) -> Result<usize> {
         let parts: Vec<_> = parts.iter().map(|part| part.bytes()).collect::<Result<_>>()?;
         let total = parts.iter().fold(0usize, |total, part| total.saturating_add(part.len));
-        let (mut dst, here) = (self.locate(offset, total)?, Location::Gpu(self.device().ordinal()));
+        let (mut dst, here) =
+            (self.locate(offset, total)?, Location::Device(self.device().ordinal()));
         for (index, part) in parts.iter().enumerate() {
             let overlaps = part.address < dst.wrapping_add(total)
                 && dst.cast_const() < part.address.wrapping_add(part.len);
