@@ -6,6 +6,7 @@ mod host_array;
 mod layout;
 mod op;
 pub mod plan;
+pub mod process;
 pub mod trace;
 pub mod units;
 
