@@ -4,11 +4,13 @@
 //! In both, the first step carries the first data along with the header, and nothing is written to
 //! the caller's buffer before that step has agreed. Agreement therefore costs no step of its own.
 
+use std::sync::Arc;
+
 use allcomm_reduce::{Stores, copy, deliver, fold_and_echo, pack, prefetch_to_write};
 use allcomm_types::plan::{Plan, Span};
 use allcomm_types::{Reduction, Result};
 
-use crate::{Header, Node, Verdict, Wait};
+use crate::node::{Header, Node, Verdict, Wait};
 
 /// With a root, senders and receivers work at different times unless the call is cut into rounds:
 /// this many, as long as each has [`MIN_ROUND`] bytes to pay for its step.
@@ -41,6 +43,50 @@ impl Node {
             if plan.outgoing_blocks() * plan.block <= 64 {
                 return self.relay_briefly(header, plan, wait);
             }
+            match self.threads {
+                Some(_) if self.reading_pays(plan) || self.takes_loans(plan) => {
+                    self.run_visiting(header, plan, wait)
+                }
+                _ => self.run_long(header, plan, wait),
+            }
+        }
+    }
+
+    /// A call in which threads read each other's arrays.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn run_visiting(
+        &mut self,
+        header: &Header,
+        plan: &Plan,
+        wait: &mut impl Wait,
+    ) -> Result<Verdict> {
+        // The count is in a line that all ranks share, so it is borrowed rather than cloned.
+        let space = Arc::as_ptr(self.threads.as_ref().expect("the ranks are threads"));
+        // SAFETY: the node keeps its address space for as long as it lives.
+        let space = unsafe { &*space };
+        let Some(visit) = space.visit(self.rank()) else {
+            // A rank has given up, and the wait knows why.
+            return Err((0..).find_map(|turn| wait.idle(turn, self).err()).expect("it has no end"));
+        };
+        // SAFETY: the caller's promise, and the others' arrays last as long as the visit.
+        let outcome = unsafe { self.run_long(header, plan, wait) };
+        drop(visit);
+        outcome.inspect_err(|_| space.close())
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run). Between threads, a plan that may lend is inside a visit.
+    #[inline]
+    unsafe fn run_long(
+        &mut self,
+        header: &Header,
+        plan: &Plan,
+        wait: &mut impl Wait,
+    ) -> Result<Verdict> {
+        // SAFETY: the caller's promise.
+        unsafe {
             let streams = plan.incoming_blocks() * plan.block >= self.tuning.streaming_from;
             let stores = if streams { Stores::Streaming } else { Stores::Cached };
             if self.reading_pays(plan)
@@ -166,16 +212,16 @@ impl Node {
 
     unsafe fn receive(&mut self, plan: &Plan, window: Span, stores: Stores) {
         let mut sources = std::mem::take(&mut self.sources);
-        // A lent source or a cell stands in for a parcel that would have this rank's piece in its place.
+        // A lent source or a cell stands in for a payload that would have this rank's piece in its place.
         let place = plan.outgoing_index(plan.rank) * window.len;
         let lent = plan.outgoing_index(plan.rank) * plan.block + window.at;
-        let parcel = |from| match self.loans.source(from) {
+        let payload = |from| match self.loans.source(from) {
             Some(source) => source.wrapping_add(lent).wrapping_sub(place),
             None if is_pairwise(plan) => self.cells.with(from).wrapping_sub(place).cast_const(),
             None => self.inbox(from, plan.outgoing_blocks() * window.len),
         };
         // SAFETY: the caller's promise.
-        unsafe { deliver(plan, window, parcel, &mut sources, stores) };
+        unsafe { deliver(plan, window, payload, &mut sources, stores) };
         self.sources = sources;
     }
 

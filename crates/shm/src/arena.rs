@@ -8,9 +8,11 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
 
+use allcomm_types::process::Origin;
 use allcomm_types::{Result, lock};
 
-use crate::Segment;
+use crate::fork;
+use crate::segment::Segment;
 
 /// Shares start on a page, of any size that Linux uses.
 const PAGE: usize = 64 << 10;
@@ -54,6 +56,7 @@ pub fn process_token() -> u64 {
 pub struct Share {
     arena: Arc<Arena>,
     range: Range<usize>,
+    origin: Origin,
 }
 
 impl Share {
@@ -77,7 +80,20 @@ impl Share {
         segment.reserve(0..size_of::<usize>()).and_then(|()| segment.reserve(range.clone()))?;
         segment.close_file();
         members.sort_unstable();
-        Ok(Self { arena: Arc::new(Arena { segment, id, members }), range })
+        Ok(Self::of(Arena { segment, id, members }, range))
+    }
+
+    /// The only share of an arena that no other process has.
+    pub fn private(size: usize) -> Result<Self> {
+        let segment = Segment::private(size.saturating_add(PAGE))?;
+        Ok(Self::of(Arena { segment, id: 0, members: Vec::new() }, PAGE..PAGE + size))
+    }
+
+    fn of(arena: Arena, range: Range<usize>) -> Self {
+        let share = Self { arena: Arc::new(arena), range, origin: Origin::here() };
+        // SAFETY: shares start on pages and have none in common, and `drop` unregisters it.
+        unsafe { fork::register(share.as_ptr(), share.range.len()) };
+        share
     }
 
     /// Lets collectives read the arena in place, once every member is known to have its share.
@@ -95,9 +111,33 @@ impl Share {
 
 impl Drop for Share {
     fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            return;
+        }
+        if !self.range.is_empty() {
+            fork::unregister(self.as_ptr());
+        }
         // SAFETY: the pages up to the next share are ours, and are not used again.
         unsafe { self.arena.segment.release(self.range.clone()) };
         self.arena.dropped().fetch_add(1, Ordering::Relaxed);
         unmap_deserted();
+    }
+}
+
+/// An arena's id and an offset in it, or between threads 0 and an address. All zeros is no loan.
+pub(crate) type Loan = [u64; 2];
+
+/// For each rank, the address of the source that it has lent in this call, and what keeps that mapped.
+#[derive(Debug, Default)]
+pub(crate) struct Loans(pub Vec<Option<(usize, Option<Arc<Arena>>)>>);
+
+impl Loans {
+    #[inline]
+    pub fn source(&self, rank: usize) -> Option<*const u8> {
+        self.0.get(rank)?.as_ref().map(|loan| std::ptr::with_exposed_provenance(loan.0))
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.iter().flatten().count()
     }
 }

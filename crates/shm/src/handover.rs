@@ -3,7 +3,7 @@
 //! No call here blocks. The caller puts a barrier between the four stages, and so decides how long
 //! to wait and what a failure on one rank means for the others:
 //!
-//! 1. the owner makes an [`Offer`], and sends its [`Ticket`] to the others;
+//! 1. the owner makes an [`Offer`], and sends its [`SocketName`] to the others;
 //! 2. each of them makes a [`Claim`];
 //! 3. the owner [serves](Offer::serve) the claims;
 //! 4. each of the others [takes](Claim::take) its segment.
@@ -22,34 +22,34 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-use crate::Segment;
+use crate::segment::Segment;
 
 /// The random name of an [`Offer`].
-pub type Ticket = [u8; 16];
+pub type SocketName = [u8; 16];
 
 /// The owner's end.
 #[derive(Debug)]
 pub struct Offer {
     listener: OwnedFd,
-    ticket: Ticket,
+    name: SocketName,
 }
 
 impl Offer {
     /// Starts to listen.
     pub fn new() -> Result<Self> {
         let listen = || -> io::Result<Self> {
-            let (listener, mut ticket) = (socket()?, Ticket::default());
-            rustix::rand::getrandom(&mut ticket, rustix::rand::GetRandomFlags::empty())?;
-            net::bind(&listener, &address(ticket)?)?;
+            let (listener, mut name) = (socket()?, SocketName::default());
+            rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty())?;
+            net::bind(&listener, &address(name)?)?;
             net::listen(&listener, libc::SOMAXCONN)?;
-            Ok(Self { listener, ticket })
+            Ok(Self { listener, name })
         };
         listen().map_err(|error| Error::io("opening a Unix socket to share memory", error))
     }
 
     /// What the other ranks need for a [`Claim`].
-    pub fn ticket(&self) -> Ticket {
-        self.ticket
+    pub fn name(&self) -> SocketName {
+        self.name
     }
 
     /// Sends `segment` to every claim made so far.
@@ -77,10 +77,10 @@ pub struct Claim(OwnedFd);
 
 impl Claim {
     /// Connects to the offer.
-    pub fn new(ticket: Ticket) -> Result<Self> {
+    pub fn new(name: SocketName) -> Result<Self> {
         let connect = || -> io::Result<Self> {
             let owner = socket()?;
-            net::connect(&owner, &address(ticket)?)?;
+            net::connect(&owner, &address(name)?)?;
             same_user(&owner).map(|()| Self(owner))
         };
         connect().map_err(|error| Error::io("connecting to the node's first rank", error))
@@ -112,8 +112,8 @@ fn socket() -> rustix::io::Result<OwnedFd> {
     net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
 }
 
-fn address(ticket: Ticket) -> rustix::io::Result<SocketAddrUnix> {
-    let name = format!("allcomm-{:032x}", u128::from_le_bytes(ticket));
+fn address(name: SocketName) -> rustix::io::Result<SocketAddrUnix> {
+    let name = format!("allcomm-{:032x}", u128::from_le_bytes(name));
     SocketAddrUnix::new_abstract_name(name.as_bytes())
 }
 
@@ -139,23 +139,23 @@ mod tests {
     #[test]
     fn a_claim_maps_the_owners_memory_and_outlives_it() {
         let (segment, offer) = (Segment::create(4096).unwrap(), Offer::new().unwrap());
-        let claim = Claim::new(offer.ticket()).unwrap();
+        let claim = Claim::new(offer.name()).unwrap();
         offer.serve(&segment).unwrap();
         // SAFETY: the segment is 4096 bytes long, and nothing else uses it.
         unsafe { segment.as_ptr().add(4095).write(7) };
         drop(segment);
         let theirs = claim.take().unwrap();
         assert_eq!(theirs.size(), 4096);
-        // SAFETY: as above.
+        // SAFETY: the mapping is 4096 bytes long, and its only writer is gone.
         assert_eq!(unsafe { theirs.as_ptr().add(4095).read() }, 7);
     }
 
     #[test]
     fn a_claim_that_is_never_served_fails_without_waiting() {
         let offer = Offer::new().unwrap();
-        let (ticket, claim) = (offer.ticket(), Claim::new(offer.ticket()).unwrap());
+        let (name, claim) = (offer.name(), Claim::new(offer.name()).unwrap());
         assert!(claim.take().unwrap_err().to_string().contains("receiving shared memory"));
         drop(offer);
-        assert!(Claim::new(ticket).unwrap_err().to_string().contains("connecting"));
+        assert!(Claim::new(name).unwrap_err().to_string().contains("connecting"));
     }
 }

@@ -3,19 +3,24 @@
 //! [`Segment`] is the memory, [`steps`] the protocol that orders access to it, and [`Node`] runs
 //! any [`Plan`](allcomm_types::plan::Plan) on the two.
 
+mod address_space;
 mod algorithms;
 mod arena;
 mod cells;
 mod direct;
+mod fork;
 mod handover;
+mod liveness;
 mod loans;
 mod node;
+mod remote;
 mod segment;
 pub mod steps;
 mod tuning;
 
+pub use address_space::{AddressSpace, Visit};
 pub use arena::{Share, process_token};
-pub use handover::{Claim, Offer, Ticket};
+pub use handover::{Claim, Offer, SocketName};
 pub use node::{Header, Node, Verdict, Wait};
 pub use segment::{Locator, Segment};
 pub use tuning::Tuning;

@@ -6,36 +6,20 @@
 //!
 //! A lender that gives up waiting for that step takes its array back, perhaps under a slow reader. So it
 //! first says so, and readers look before they report a result.
+//!
+//! Threads can lend any array. A lender that gives up then waits for its readers, through their
+//! [address space](crate::address_space).
 
 use std::sync::Arc;
 
 use allcomm_types::plan::Plan;
 use allcomm_types::{Error, ErrorKind, Result};
 
-use crate::Node;
 use crate::arena::{self, Arena};
-
-/// An arena's id and an offset in it. No array starts at offset 0, so that means no loan.
-pub(crate) type Loan = [u64; 2];
-
-/// For each rank, the source that it has lent in this call.
-#[derive(Debug, Default)]
-pub(crate) struct Loans(Vec<Option<(Arc<Arena>, usize)>>);
-
-impl Loans {
-    #[inline]
-    pub fn source(&self, rank: usize) -> Option<*const u8> {
-        let (arena, offset) = self.0.get(rank)?.as_ref()?;
-        Some(arena.segment.as_ptr().wrapping_add(*offset))
-    }
-
-    pub fn count(&self) -> usize {
-        self.0.iter().flatten().count()
-    }
-}
+use crate::node::Node;
 
 impl Node {
-    fn takes_loans(&self, plan: &Plan) -> bool {
+    pub(crate) fn takes_loans(&self, plan: &Plan) -> bool {
         plan.varying.is_none() && plan.outgoing_blocks() * plan.block >= self.tuning.loans_from
     }
 
@@ -44,6 +28,11 @@ impl Node {
         self.loans.0.clear();
         if !self.takes_loans(plan) {
             return false;
+        }
+        if self.threads.is_some() {
+            let lends = safe && plan.sends();
+            self.set_loan([0, if lends { plan.src.expose_provenance() as u64 } else { 0 }]);
+            return lends;
         }
         let offset = |arena: &Arena| plan.src.addr().wrapping_sub(arena.segment.as_ptr().addr());
         let is_mapped_by_all = |arena: &Arc<Arena>| {
@@ -61,9 +50,14 @@ impl Node {
     pub(crate) fn take_loans(&mut self, plan: &Plan) -> Result<()> {
         for rank in 0..if self.takes_loans(plan) { plan.size } else { 0 } {
             let [id, offset] = self.loan(rank);
-            // It is unmapped only if its lender has given up, and then dropped the array.
-            let find =
-                || Ok((arena::find(|arena| arena.id == id).ok_or_else(deserted)?, offset as usize));
+            let find = || {
+                if self.threads.is_some() {
+                    return Ok((offset as usize, None));
+                }
+                // It is unmapped only if its lender has given up, and then dropped the array.
+                let arena = arena::find(|arena| arena.id == id).ok_or_else(aborted)?;
+                Ok((arena.segment.as_ptr().expose_provenance() + offset as usize, Some(arena)))
+            };
             self.loans.0.push((offset > 0).then(find).transpose()?);
         }
         Ok(())
@@ -72,10 +66,10 @@ impl Node {
     /// After the step that follows all reading of the ranks' own arrays.
     pub(crate) fn settle(&mut self) -> Result<()> {
         self.loans.0.clear();
-        if self.has_deserter() { Err(deserted()) } else { Ok(()) }
+        if self.threads.is_none() && self.has_aborted_peer() { Err(aborted()) } else { Ok(()) }
     }
 }
 
-fn deserted() -> Error {
+fn aborted() -> Error {
     Error::new(ErrorKind::PeerLeft, "a rank gave up waiting, and took its array back")
 }

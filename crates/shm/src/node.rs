@@ -1,21 +1,24 @@
 //! The layout of the slots in a segment, and one step of the protocol on them.
 //!
 //! The segment holds one *area* for each rank: two slots, each a [`Line`] followed by room for a
-//! parcel, and then a row of [cells](crate::cells). A parcel of up to [`INLINE`] bytes goes in the line
+//! payload, and then a row of [cells](crate::cells). A payload of up to [`INLINE`] bytes goes in the line
 //! itself, so that a small call's flag, header and data cross between cores together.
 
-use std::fs::File;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use allcomm_reduce::Sources;
 use allcomm_types::trace::{Phase, Span};
 use allcomm_types::{Error, ErrorKind, Result};
 
+use crate::address_space::AddressSpace;
+use crate::arena::{Loan, Loans, process_token};
 use crate::cells::Cells;
-use crate::direct::Direct;
-use crate::loans::{Loan, Loans};
+use crate::liveness::Process;
+use crate::remote::Remote;
+use crate::segment::Segment;
 use crate::steps::{Flags, Steps};
-use crate::{Segment, Tuning};
+use crate::tuning::Tuning;
 
 /// What a rank says about its call. Ranks agree when theirs are equal.
 pub type Header = [u64; 3];
@@ -49,9 +52,8 @@ struct Line {
     inline: [u8; INLINE],
     /// Written only in the first step of a long call.
     loan: Loan,
-    /// The rest is used in the first slot only. Whether its owner holds a claim that proves it is alive.
-    claimed: AtomicBool,
-    /// Its owner's process, written before the first step.
+    /// The rest is used in the first slot only. These two name its owner, from before the first step.
+    process: Process,
     token: u64,
     /// The step in which its owner gave up waiting, or 0.
     gave_up_in: AtomicU64,
@@ -71,7 +73,7 @@ impl Slots {
     }
 
     #[inline]
-    fn parcel(&self, rank: usize, parity: usize, len: usize) -> *mut u8 {
+    fn payload(&self, rank: usize, parity: usize, len: usize) -> *mut u8 {
         let offset =
             if len <= INLINE { std::mem::offset_of!(Line, inline) } else { size_of::<Line>() };
         self.line(rank, parity).cast::<u8>().wrapping_add(offset)
@@ -84,13 +86,8 @@ impl Slots {
     }
 
     fn gave_up_in(&self, rank: usize) -> &AtomicU64 {
-        // SAFETY: as for `flag`.
+        // SAFETY: `Node` passes only its ranks, whose lines are mapped; the field is atomic.
         unsafe { &(*self.line(rank, 0)).gave_up_in }
-    }
-
-    fn claimed(&self, rank: usize) -> &AtomicBool {
-        // SAFETY: as for `flag`.
-        unsafe { &(*self.line(rank, 0)).claimed }
     }
 }
 
@@ -118,14 +115,15 @@ pub struct Node {
     pub(crate) echoes: Sources,
     pub(crate) cells: Cells,
     /// `None` once a direct read has failed.
-    pub(crate) direct: Option<Direct>,
+    pub(crate) remote: Option<Remote>,
     pub(crate) loans: Loans,
-    _claim: Option<File>,
+    /// Where the ranks are threads of one process.
+    pub(crate) threads: Option<Arc<AddressSpace>>,
 }
 
 impl Node {
-    /// A parcel of this many bytes always fits, whatever the tuning.
-    pub const MIN_PARCEL: usize = 16 << 10;
+    /// A payload of this many bytes always fits, whatever the tuning.
+    pub const MIN_PAYLOAD: usize = 16 << 10;
 
     /// The bytes of shared memory that each rank contributes.
     pub fn area(size: usize, tuning: Tuning) -> usize {
@@ -133,24 +131,32 @@ impl Node {
     }
 
     fn slot(size: usize, tuning: Tuning) -> usize {
-        (size_of::<Line>() + tuning.chunk(size).max(Self::MIN_PARCEL)).next_multiple_of(4096)
+        (size_of::<Line>() + tuning.chunk(size).max(Self::MIN_PAYLOAD)).next_multiple_of(4096)
     }
 
     /// Joins the others on a fresh segment of `size` [areas](Self::area). All ranks pass the same
-    /// `size` and `tuning`, and none takes a step before all have joined.
-    pub fn new(segment: Segment, rank: usize, size: usize, tuning: Tuning) -> Result<Self> {
+    /// `size` and `tuning`, and none takes a step before all have joined. Ranks that are `threads` pass one
+    /// address space, and their [`Wait`] fails on all of them once it has on one.
+    pub fn new(
+        mut segment: Segment,
+        (rank, size): (usize, usize),
+        tuning: Tuning,
+        threads: Option<Arc<AddressSpace>>,
+    ) -> Result<Self> {
         let area = Self::area(size, tuning);
         if rank >= size || segment.size() != size * area {
             return Err(Error::new(ErrorKind::Io, "the shared memory is not of the agreed size"));
         }
         segment.reserve(rank * area..(rank + 1) * area)?;
-        let claim = segment.claim(rank);
+        segment.close_file();
         let slots = Slots { segment, area, stride: Self::slot(size, tuning) };
         let first_row = slots.segment.as_ptr().wrapping_add(2 * slots.stride);
         let cells = Cells::new(first_row, area, tuning.share(size), rank);
         // SAFETY: the line is this rank's, and nobody reads it before all have joined.
-        unsafe { (*slots.line(rank, 0)).token = crate::process_token() };
-        slots.claimed(rank).store(claim.is_some(), Ordering::Release);
+        unsafe {
+            (*slots.line(rank, 0)).process = Process::this();
+            (*slots.line(rank, 0)).token = process_token();
+        }
         let (steps, sources) = (Steps::new(rank, size), Sources::default());
         Ok(Self {
             slots,
@@ -161,9 +167,9 @@ impl Node {
             sources,
             echoes: Sources::default(),
             cells,
-            direct: Direct::new(size)?,
+            remote: Some(Remote::new(size)?),
             loans: Loans::default(),
-            _claim: claim,
+            threads,
         })
     }
 
@@ -182,17 +188,17 @@ impl Node {
         self.slots.area
     }
 
-    /// Where to write a parcel of `len` bytes for the coming step.
+    /// Where to write a payload of `len` bytes for the coming step.
     #[inline]
     pub fn outbox(&self, len: usize) -> *mut u8 {
         assert!(len <= self.slots.stride - size_of::<Line>());
-        self.slots.parcel(self.rank, self.steps.writing(), len)
+        self.slots.payload(self.rank, self.steps.writing(), len)
     }
 
-    /// Where to read, until the next step, the parcel of `len` bytes that `rank` sent in the last.
+    /// Where to read, until the next step, the payload of `len` bytes that `rank` sent in the last.
     #[inline]
     pub fn inbox(&self, rank: usize, len: usize) -> *const u8 {
-        self.slots.parcel(rank, self.steps.reading(), len)
+        self.slots.payload(rank, self.steps.reading(), len)
     }
 
     /// Publishes the outbox under `header`, waits for every rank's, and compares the headers.
@@ -221,12 +227,12 @@ impl Node {
     #[cold]
     fn give_up(&self) {
         self.slots.gave_up_in(self.rank).store(self.steps.number(), Ordering::Relaxed);
-        // Pairs with the fence in `has_deserter`: whoever sees a later write to an array sees this too.
+        // Pairs with the fence in `has_aborted_peer`: whoever sees a later write to an array sees this too.
         fence(Ordering::Release);
     }
 
     /// Whether a rank gave up before the end of the last step.
-    pub(crate) fn has_deserter(&self) -> bool {
+    pub(crate) fn has_aborted_peer(&self) -> bool {
         fence(Ordering::Acquire);
         let step = |rank| self.slots.gave_up_in(rank).load(Ordering::Relaxed);
         (0..self.size).any(|rank| (1..=self.steps.number()).contains(&step(rank)))
@@ -254,13 +260,14 @@ impl Node {
         (0..self.size).filter(|&rank| self.steps.is_absent(&self.slots, rank))
     }
 
-    /// A rank that this one is waiting for, and that has dropped its `Node` or died. It costs a
-    /// system call for each absent rank.
+    /// A rank that this one is waiting for, and whose process has died. It costs a few system calls for
+    /// each absent rank.
     pub fn lost(&self) -> Option<usize> {
+        // SAFETY: all have joined, and it is never written again.
+        let process = |rank| unsafe { (*self.slots.line(rank, 0)).process };
         self.absent().find(|&rank| {
-            self.slots.claimed(rank).load(Ordering::Acquire)
-                && self.slots.segment.is_unclaimed(rank)
-                // It may have taken its step between the first look and leaving.
+            process(self.rank).outlives(process(rank))
+                // It may have taken its step between the first look and its end.
                 && self.steps.is_absent(&self.slots, rank)
         })
     }

@@ -3,11 +3,11 @@
 //! It is a memfd: it has no name to leak, outlives a killed owner, and ignores the size of
 //! `/dev/shm`. Other processes may write it at any time, so it is only ever a raw pointer.
 
-use std::fs::File;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
+use allcomm_types::process::Origin;
 use allcomm_types::units::Bytes;
 use allcomm_types::{Error, Result};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
@@ -21,11 +21,12 @@ pub struct Segment {
     file: Option<OwnedFd>,
     base: NonNull<u8>,
     len: usize,
+    origin: Origin,
 }
 
 // SAFETY: a mapping belongs to the process, and `Segment` hands out only its address.
 unsafe impl Send for Segment {}
-// SAFETY: as above.
+// SAFETY: the methods that take `&self` make only system calls that any thread may.
 unsafe impl Sync for Segment {}
 
 /// Where another process on the node finds a segment: a process, a descriptor, a device and an inode.
@@ -49,6 +50,16 @@ impl Segment {
         Self::map(make().map_err(|error| Error::io(&doing(), error))?)
     }
 
+    /// Memory that no other process can map, for which a lack of descriptors is no obstacle.
+    pub(crate) fn private(len: usize) -> Result<Self> {
+        let (len, access) = (len.max(1), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks the address, so nothing is mapped over.
+        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) }
+            .map_err(|error| Error::io(&format!("allocating {}", Bytes(len)), error))?;
+        let base = NonNull::new(base.cast()).expect("mmap never picks address 0");
+        Ok(Self { file: None, base, len, origin: Origin::here() })
+    }
+
     /// What another process needs to [`open`](Self::open) this segment while it lives.
     pub fn locator(&self) -> Result<Locator> {
         let stat = fs::fstat(self.file()).map_err(|error| Error::io("sharing memory", error))?;
@@ -63,7 +74,9 @@ impl Segment {
         // Looking first, because opening some other kind of file could have effects.
         fs::stat(&path).is_ok_and(is_it).then_some(())?;
         let file = fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).ok()?;
-        fs::fstat(&file).is_ok_and(is_it).then(|| Self::map(file).ok())?
+        let mut segment = fs::fstat(&file).is_ok_and(is_it).then(|| Self::map(file).ok())??;
+        segment.close_file();
+        Some(segment)
     }
 
     pub(crate) fn map(file: OwnedFd) -> Result<Self> {
@@ -73,7 +86,7 @@ impl Segment {
         // SAFETY: the kernel picks the address, so nothing is mapped over.
         let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, &file, 0) };
         let base = NonNull::new(base.map_err(failed)?.cast()).expect("mmap never picks address 0");
-        Ok(Self { file: Some(file), base, len })
+        Ok(Self { file: Some(file), base, len, origin: Origin::here() })
     }
 
     /// Backs `range` with pages on this process's NUMA node. A lack of memory is then an error
@@ -87,9 +100,10 @@ impl Segment {
         retry_on_intr(|| fs::fallocate(self.file(), FallocateFlags::empty(), at, len))
             .map_err(|error| Error::io("reserving shared memory", error))?;
         // Mapping the pages now only saves faults later, and kernels before 5.14 refuse.
-        let start = self.as_ptr().wrapping_add(range.start).cast();
+        let first = range.start - range.start % allcomm_types::process::page_size();
+        let start = self.as_ptr().wrapping_add(first).cast();
         // SAFETY: the range is mapped, and this advice changes no contents.
-        let _ = unsafe { mm::madvise(start, range.len(), Advice::LinuxPopulateWrite) };
+        let _ = unsafe { mm::madvise(start, range.end - first, Advice::LinuxPopulateWrite) };
         Ok(())
     }
 
@@ -105,11 +119,11 @@ impl Segment {
     }
 
     pub(crate) fn file(&self) -> BorrowedFd<'_> {
-        self.file.as_ref().expect("only an arena closes its file").as_fd()
+        self.file.as_ref().expect("it is closed only after set-up").as_fd()
     }
 
     /// Gives up the descriptor, after which only the mapping can be used.
-    pub(crate) fn close_file(&mut self) {
+    pub fn close_file(&mut self) {
         self.file = None;
     }
 
@@ -127,37 +141,14 @@ impl Segment {
             )
         };
     }
-
-    /// Locks byte `index` of the file until the result is dropped or the process dies, however it
-    /// dies. The lock needs an open file description of its own, hence `/proc`.
-    pub(crate) fn claim(&self, index: usize) -> Option<File> {
-        let own = File::open(format!("/proc/self/fd/{}", self.file().as_raw_fd())).ok()?;
-        lock(own.as_fd(), libc::F_OFD_SETLK, libc::F_RDLCK, index).map(|_| own)
-    }
-
-    /// Whether byte `index` is known not to be [claimed](Self::claim).
-    pub(crate) fn is_unclaimed(&self, index: usize) -> bool {
-        lock(self.file(), libc::F_OFD_GETLK, libc::F_WRLCK, index) == Some(libc::F_UNLCK)
-    }
-}
-
-/// Runs a lock command on one byte, and returns the lock type that it reports.
-fn lock(file: BorrowedFd, command: i32, kind: i32, byte: usize) -> Option<i32> {
-    let mut lock = libc::flock {
-        l_type: kind as i16,
-        l_whence: libc::SEEK_SET as i16,
-        l_start: byte as i64,
-        l_len: 1,
-        l_pid: 0,
-    };
-    // SAFETY: the lock commands take a pointer to a `flock`.
-    let status = unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) };
-    (status == 0).then_some(lock.l_type.into())
 }
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        // SAFETY: this is the mapping made in `map`, and its users hold the `Segment`.
-        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+        // A child lacks the pages that a GPU or a network card has pinned, and may have others there.
+        if !self.origin.is_inherited() {
+            // SAFETY: this is its own mapping, whose users hold the `Segment`.
+            let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+        }
     }
 }

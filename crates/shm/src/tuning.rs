@@ -23,7 +23,7 @@ pub struct Tuning {
 /// cores one step wins at 1 KiB (2.7 us against 3.1) and loses at 4 KiB (5.5 against 4.5).
 const STEP_IN_BYTES: usize = 8 << 10;
 
-/// On 8 Xeon cores, direct reads lose to parcels with blocks of 4 KiB, draw at 32 KiB and win at 128 KiB.
+/// On 8 Xeon cores, direct reads lose to payloads with blocks of 4 KiB, draw at 32 KiB and win at 128 KiB.
 const DIRECT_FROM: usize = 32 << 10;
 
 impl Tuning {

@@ -1,11 +1,12 @@
 //! `Node::run` on every pattern against a serial result, with threads for ranks, tiny chunks and
 //! random delays.
 
-use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::Duration;
 
-use allcomm_shm::{Claim, Header, Node, Offer, Segment, Tuning, Verdict, Wait};
+use allcomm_shm::{AddressSpace, Claim, Header, Node, Offer, Segment, Tuning, Verdict, Wait};
 use allcomm_types::plan::{Pattern, Plan, Ranks, Span, Varying};
 use allcomm_types::{ElementType, Op, Reduction, Result};
 use fastrand::Rng;
@@ -17,6 +18,14 @@ const GAP: f64 = f64::MAX;
 
 /// Waits by yielding, and now and then oversleeps, so that ranks drift apart within a call.
 struct Drowsy(Rng);
+
+static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
+
+impl Drop for Drowsy {
+    fn drop(&mut self) {
+        HAS_PANICKED.fetch_or(thread::panicking(), Ordering::Relaxed);
+    }
+}
 
 impl Drowsy {
     fn dawdle(&mut self) {
@@ -33,7 +42,7 @@ impl Wait for Drowsy {
     }
 
     fn idle(&mut self, _: u64, node: &Node) -> Result<()> {
-        assert_eq!(node.lost(), None, "a peer has panicked");
+        assert!(node.lost().is_none() && !HAS_PANICKED.load(Ordering::Relaxed), "a peer is gone");
         self.dawdle();
         Ok(())
     }
@@ -155,17 +164,19 @@ impl Case {
 fn mappings(size: usize, tuning: Tuning) -> Vec<Segment> {
     let segment = Segment::create(size * Node::area(size, tuning)).unwrap();
     let offer = Offer::new().unwrap();
-    let claims: Vec<_> = (0..size).map(|_| Claim::new(offer.ticket()).unwrap()).collect();
+    let claims: Vec<_> = (0..size).map(|_| Claim::new(offer.name()).unwrap()).collect();
     offer.serve(&segment).unwrap();
     claims.into_iter().map(|claim| claim.take().unwrap()).collect()
 }
 
 /// Runs `turn` many times on every rank of several nodes. Its generator is the same on all ranks.
 fn on_many_nodes(turns: usize, turn: impl Fn(&mut Node, usize, &mut Rng, &mut Drowsy) + Sync) {
-    for (size, chunk) in [(1, 64), (2, 64), (2, 1024), (3, 384), (4, 1000), (7, 512)] {
+    let nodes = [(1, 64), (2, 64), (2, 1024), (3, 384), (4, 1000), (7, 512)];
+    for ((size, chunk), lends) in nodes.into_iter().flat_map(|node| [(node, false), (node, true)]) {
+        let threads = lends.then(|| Arc::new(AddressSpace::new(size)));
         let (tuning, joined) = (Tuning::scaled(chunk), Barrier::new(size));
         let be_rank = |rank, segment| {
-            let mut node = Node::new(segment, rank, size, tuning).unwrap();
+            let mut node = Node::new(segment, (rank, size), tuning, threads.clone()).unwrap();
             let mut random = Rng::with_seed((size * chunk) as u64);
             let mut wait = Drowsy(Rng::with_seed(rank as u64));
             joined.wait();

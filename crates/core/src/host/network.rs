@@ -21,7 +21,7 @@ use crate::topology::Topology;
 
 /// Parcels ride if all ranks' together are at most this many bytes, which cost about as much as
 /// the extra rounds of a separate collective would.
-pub(super) const RIDE: usize = Node::MIN_PARCEL;
+pub(super) const RIDE: usize = Node::MIN_PAYLOAD;
 
 /// The length of a parcel of `plan`, if it rides.
 #[inline]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allcomm_reduce::Sources;
-use allcomm_shm::{Claim, Node, Offer, Segment, Ticket, Tuning};
+use allcomm_shm::{Claim, Node, Offer, Segment, SocketName, Tuning};
 use allcomm_types::Result;
 
 use super::{Flat, Host, HostEngine, Network, TwoLevel};
@@ -73,7 +73,9 @@ fn join_node(comm: &Comm, topology: &Topology, chunk: Option<usize>) -> Outcome<
         node.broadcast([chunk, streaming_from, one_step_extra, direct_from, loans_from], 0)?;
     let tuning = Tuning { chunk, streaming_from, one_step_extra, direct_from, loans_from };
     let size = node.size() * Node::area(node.size(), tuning);
-    share_segment(comm, node, size, |segment| Node::new(segment, node.rank(), node.size(), tuning))
+    share_segment(comm, node, size, |segment| {
+        Node::new(segment, (node.rank(), node.size()), tuning, None)
+    })
 }
 
 /// Gives the ranks of each `node` a segment of `size` bytes, and passes it to `finish`. Collective
@@ -87,7 +89,7 @@ pub(crate) fn share_segment<T>(
     let create = || Ok((Segment::create(size)?, Offer::new()?));
     let owner = confirm(comm, (node.rank() == 0).then(create).transpose())?;
     let ticket =
-        node.broadcast(owner.as_ref().map_or(Ticket::default(), |(_, offer)| offer.ticket()), 0)?;
+        node.broadcast(owner.as_ref().map_or(SocketName::default(), |(_, offer)| offer.name()), 0)?;
     let claim = confirm(comm, owner.is_none().then(|| Claim::new(ticket)).transpose())?;
     let own = confirm(
         comm,
