@@ -5,4 +5,7 @@
 
 pub mod bench;
 pub mod check;
+pub mod launcher;
+mod node;
+pub mod output;
 pub mod profile;

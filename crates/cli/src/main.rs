@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use allcomm_cli::{bench, check, profile};
+use allcomm_cli::{bench, check, launcher, output, profile};
 use clap::Parser;
 
 /// Describes, checks and times collectives. Run it under mpirun.
@@ -23,21 +23,51 @@ fn info() -> allcomm::Result<ExitCode> {
     let world = allcomm::init()?;
     let info = world.info()?;
     if world.rank() == 0 {
-        println!("{info}");
+        output::print(info)?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
+impl Command {
+    /// Finds the faults of a command line that lie between its arguments.
+    fn validate(&self) -> allcomm::Result<()> {
+        match self {
+            Self::Info => Ok(()),
+            Self::Check(arguments) => arguments.validate(),
+            Self::Bench(arguments) => arguments.validate(),
+            Self::Profile(arguments) => arguments.validate(),
+        }
+    }
+}
+
+/// Prints the help, the version or a usage error, once for the whole job.
+fn usage(message: &clap::Error) -> ExitCode {
+    let print = || drop(message.print());
+    if message.use_stderr() {
+        launcher::refuse_once(&message.to_string(), print);
+    } else if launcher::is_first() {
+        print();
+    }
+    ExitCode::from(message.exit_code() as u8)
+}
+
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+    let command = match Command::try_parse() {
+        Ok(command) => command,
+        Err(message) => return usage(&message),
+    };
+    if let Err(error) = command.validate() {
+        launcher::refuse_once(&error.to_string(), || output::complain(&error));
+        return ExitCode::FAILURE;
+    }
+    let outcome = match command {
         Command::Info => info(),
         Command::Check(arguments) => check::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Profile(arguments) => profile::run(&arguments),
     };
     outcome.unwrap_or_else(|error| {
-        // One write, so that the ranks' lines don't mix.
-        eprint!("{}", format!("allcomm: {error}\n").as_str());
+        output::complain(error);
         ExitCode::FAILURE
     })
 }

@@ -44,6 +44,7 @@ fn json_has_the_real_sizes_and_the_bandwidths_of_nccl_tests() {
         assert_eq!(report[key], value, "{key}");
     }
     assert!(report["mpi"].as_str().unwrap().contains("MPI"));
+    assert_eq!(report["thread_level"], "multiple");
     assert!(report["gpu"].is_null());
 
     let expected = [
@@ -85,6 +86,8 @@ fn the_table_has_a_line_for_each_size_and_the_route_that_ran() {
         let outcome = bench(job, "all-reduce --sizes 8,32KiB");
         outcome.assert_success();
         outcome.assert_mentions(&format!("ALLCOMM_HOST_ROUTE={route}"));
+        outcome.assert_mentions("; MPI_THREAD_MULTIPLE");
+        outcome.assert_mentions("ALLCOMM_THREAD_LEVEL=single shows them at their best");
         let (_, table) = outcome.stdout.split_once("all-reduce, f64 on the host\n").unwrap();
         assert!(table.lines().all(|line| Some(line.len()) == table.find('\n')), "{table}");
         let lines: Vec<Vec<_>> = table.lines().map(|l| l.split_whitespace().collect()).collect();
@@ -112,6 +115,10 @@ fn a_bad_argument_says_what_is_accepted() {
         ("broadcast --sizes 0", "above zero"),
         ("broadcast --sizes 16GiB", "under 16 GiB"),
         ("broadcast --seconds nan", "number of seconds"),
+        ("broadcast --seconds 1e300", "up to 86400"),
+        ("exact-sum --calls 99999999999999", "1..=100000000"),
+        ("exact-sum --lengths 0", "above zero"),
+        ("exact-sum --lengths 1,99999999999999", "the limit is"),
         ("broadcast --peers gloo", "copy-mpi"),
         ("broadcast --peers nccl", "nccl needs --memory device"),
     ] {
@@ -135,7 +142,24 @@ fn exact_sum_has_a_row_for_each_call_length_and_spread() {
     let arguments = ["bench", "exact-sum", "--lengths", "1,20000", "--calls", "2"];
     let outcome = Job::new(3).run(PROGRAM, &arguments);
     outcome.assert_success();
+    outcome.assert_mentions("; MPI_THREAD_MULTIPLE");
     for call in ["sum ", "dot "] {
         assert_eq!(outcome.stdout.lines().filter(|line| line.starts_with(call)).count(), 6);
+    }
+}
+
+#[test]
+fn ranks_that_share_a_core_get_one_warning() {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let allowed = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap();
+    let cpu = allowed.trim().split([',', '-']).next().unwrap();
+    for line in ["bench broadcast --sizes 8 --seconds 0", "bench exact-sum --lengths 1 --calls 1"] {
+        for ranks in [1, 2] {
+            let job = Job::new(ranks).wrap(&["taskset", "-c", cpu]);
+            let outcome = job.run(PROGRAM, &line.split(' ').collect::<Vec<_>>());
+            outcome.assert_success();
+            let warnings = outcome.stderr.matches("ranks share 1 core(s)").count();
+            assert_eq!(warnings, ranks - 1, "{line}: {}", outcome.stderr);
+        }
     }
 }

@@ -21,7 +21,16 @@ fn host_routes_pass_and_device_routes_are_skipped() {
         outcome.assert_mentions("passed   host mpi, default chunks, reproducible");
         outcome.assert_mentions("SKIPPED  device nccl: ");
         outcome.assert_mentions("6 passed, 0 failed, 4 skipped");
+        assert!(!outcome.stdout.contains("Nothing was checked"), "{}", outcome.stdout);
     }
+}
+
+#[test]
+fn a_check_that_ran_nothing_says_so() {
+    let outcome = allcomm(2, &["check", "--memory", "device"]);
+    outcome.assert_success();
+    let last = outcome.stdout.lines().last().unwrap();
+    assert!(last.starts_with("Nothing was checked") && last.contains("--require-gpu"), "{last}");
 }
 
 #[test]

@@ -44,9 +44,14 @@ fn hosts_set_up_a_buffer_once_and_use_the_network() {
 
 #[test]
 fn bad_arguments_are_named() {
-    for (bad, words) in
-        [("--shape=10y", "1000x1000"), ("--range=2,1", "lower first"), ("--iterations=2", "3..")]
-    {
+    for (bad, words) in [
+        ("--shape=10y", "1000x1000"),
+        ("--range=2,1", "lower first"),
+        ("--iterations=2", "3.."),
+        ("--iterations=99999999999", "..=10000000"),
+        ("--shape=9999999x9999999", "the limit is"),
+        ("--shape=99999999999x99999999999", "the limit is"),
+    ] {
         let output = std::process::Command::new(PROGRAM).args(["profile", bad]).output().unwrap();
         assert!(String::from_utf8_lossy(&output.stderr).contains(words), "{output:?}");
     }

@@ -11,6 +11,9 @@ use serde::Serialize;
 use super::collectives::{COLLECTIVES, Collective};
 use super::contenders::Peer;
 
+/// A day, for one contender at one size.
+const MAX_SECONDS: f64 = 86_400.0;
+
 /// What to time, and against what.
 #[derive(clap::Args, Debug)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
@@ -58,8 +61,8 @@ pub(super) enum Other {
 }
 
 impl Arguments {
-    /// The peers that were named, or else the defaults for this memory.
-    pub(super) fn peers(&self) -> Result<Vec<Peer>> {
+    /// Refuses flags that contradict each other.
+    pub fn validate(&self) -> Result<()> {
         if let Some(peer) = self.peers.iter().find(|peer| peer.memory() != self.memory.side()) {
             let memory = peer.memory();
             return Err(Error::invalid(format!("the peer {peer} needs --memory {memory}")));
@@ -67,11 +70,16 @@ impl Arguments {
         if self.after_kernel && self.memory != Memory::Device {
             return Err(Error::invalid("--after-kernel needs --memory device"));
         }
+        Ok(())
+    }
+
+    /// The peers that were named, or else the defaults for this memory.
+    pub(super) fn peers(&self) -> Vec<Peer> {
         let wanted = |peer: &Peer| match self.peers.is_empty() {
             true => peer.memory() == self.memory.side() && peer.is_default(),
             false => self.peers.contains(peer),
         };
-        Ok(Peer::value_variants().iter().copied().filter(wanted).collect())
+        Peer::value_variants().iter().copied().filter(wanted).collect()
     }
 }
 
@@ -105,11 +113,11 @@ fn collective() -> impl TypedValueParser<Value = &'static Collective> {
 fn size(text: &str) -> Result<usize, &'static str> {
     parse_bytes(text)
         .filter(|&bytes| bytes > 0)
-        .ok_or("expected a size above zero, such as 8, 1KiB or 64MiB")
+        .ok_or("expected a size above zero and under 16 GiB, such as 8, 1KiB or 64MiB")
 }
 
-fn seconds(text: &str) -> Result<f64, &'static str> {
+fn seconds(text: &str) -> Result<f64, String> {
     (text.parse().ok())
-        .filter(|seconds: &f64| seconds.is_finite() && *seconds >= 0.0)
-        .ok_or("expected a number of seconds, such as 0.5")
+        .filter(|seconds| (0.0..=MAX_SECONDS).contains(seconds))
+        .ok_or_else(|| format!("expected a number of seconds up to {MAX_SECONDS}, such as 0.5"))
 }

@@ -5,7 +5,7 @@
 
 use std::fmt::Write as _;
 use std::hint::black_box;
-use std::io::{self, Write};
+use std::io;
 use std::iter::zip;
 use std::process::ExitCode;
 use std::time::Instant;
@@ -14,7 +14,10 @@ use allcomm::{Communicator, Error, ErrorKind, Op, Result};
 use clap::builder::RangedU64ValueParser;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
+use super::job::Job;
 use super::machine::Machine;
+use super::resources;
+use crate::{node, output};
 
 /// How many binades the terms' magnitudes spread over: typical data, wide data, and nearly all.
 const SPREADS: [u64; 3] = [30, 200, 2000];
@@ -22,25 +25,37 @@ const SPREADS: [u64; 3] = [30, 200, 2000];
 /// Independent sums in a plain loop, enough to hide the latency of the widest vector additions.
 const LANES: usize = 32;
 
+/// Every call's time is kept: 2.4 GB a rank, at this many.
+const MAX_CALLS: u64 = 100_000_000;
+
+/// `inputs` holds each value and its factor twice over.
+const BYTES_PER_VALUE: usize = 4 * size_of::<f64>();
+
 /// How much to time.
 #[derive(clap::Args, Debug)]
 pub struct Arguments {
     /// The numbers of values on each rank
-    #[arg(long, value_delimiter = ',', default_value = "1000,10000000", value_parser = positive())]
+    #[arg(long, value_delimiter = ',', default_value = "1000,10000000", value_parser = length)]
     lengths: Vec<usize>,
 
     /// The calls behind each figure
-    #[arg(long, default_value = "31", value_parser = positive())]
+    #[arg(long, default_value = "31", value_parser = calls())]
     calls: usize,
 }
 
-fn positive() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..)
+fn length(text: &str) -> Result<usize, String> {
+    let len = text.parse().ok().filter(|&len| len > 0).ok_or("expected a number above zero")?;
+    node::require_room(len, BYTES_PER_VALUE).map(|()| len)
+}
+
+fn calls() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=MAX_CALLS)
 }
 
 /// Runs the benchmark on this rank. Rank 0 prints the report.
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let world = allcomm::init()?;
+    resources::warn_if_oversubscribed(&Job::new(&world));
     let mut report = format!(
         "{}\nTimes are medians of the slowest rank. A cost is the exact time over the plain one.\n\
          The vector loop has as many threads as the exact call; the iterator has one.\n\n\
@@ -66,8 +81,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
     }
     if world.rank() == 0 {
-        let printed = io::stdout().write_all(report.as_bytes());
-        printed.map_err(|error| Error::io("printing the report", error))?;
+        output::print(report.trim_end())?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -3,14 +3,14 @@
 //! Return codes are not read, because an error on `MPI_COMM_WORLD` ends the job.
 
 use std::ffi::c_int;
-use std::io::{self, Write};
-use std::ptr;
+use std::mem;
 
-use allcomm::{Error, ErrorKind, Result};
+use allcomm::{Communicator, Error, ErrorKind, Result};
 use bytemuck::Pod;
 use mpi::ffi::{self, RSMPI_COMM_WORLD as WORLD, RSMPI_UINT8_T as BYTE};
 
 use super::collectives::Place;
+use crate::output;
 
 /// Proof that MPI is running. All ranks call its methods together, unless one says otherwise.
 pub struct Job {
@@ -18,23 +18,15 @@ pub struct Job {
 }
 
 impl Job {
-    /// Starts MPI as a plain program does: `MPI_THREAD_MULTIPLE`, which allcomm would ask for, adds
-    /// locks to the peer's calls.
-    pub fn start() -> Self {
+    /// `world` shows that `allcomm::init` has started MPI, which then runs until the process exits.
+    pub fn new(_world: &Communicator) -> Self {
         let (mut rank, mut ranks) = (0, 0);
-        // SAFETY: MPI takes null arguments, itself refuses a second start, and can write both outputs.
+        // SAFETY: MPI is running, and can write both outputs.
         unsafe {
-            ffi::MPI_Init(ptr::null_mut(), ptr::null_mut());
             ffi::MPI_Comm_rank(WORLD, &mut rank);
             ffi::MPI_Comm_size(WORLD, &mut ranks);
         }
         Self { place: Place { rank: rank as usize, ranks: ranks as usize } }
-    }
-
-    /// Ends MPI. Not a `Drop`, because a rank that panics must not wait for the others.
-    pub fn finish(self) {
-        // SAFETY: MPI is running, and all that uses it borrowed `self`.
-        unsafe { ffi::MPI_Finalize() };
     }
 
     /// Not collective.
@@ -60,6 +52,22 @@ impl Job {
         all
     }
 
+    /// The `value` of every rank on this node.
+    pub fn all_gather_in_node<T: Pod>(&self, value: T) -> Vec<T> {
+        let (src, bytes, mut ranks) = ((&raw const value).cast(), size_of::<T>() as c_int, 0);
+        // SAFETY: zero bits are a valid handle to overwrite, `all` has room for each rank's bytes,
+        // and any bits are a valid `T`.
+        unsafe {
+            let (mut node, shared) = (mem::zeroed(), ffi::RSMPI_COMM_TYPE_SHARED);
+            ffi::MPI_Comm_split_type(WORLD, shared, 0, ffi::RSMPI_INFO_NULL, &mut node);
+            ffi::MPI_Comm_size(node, &mut ranks);
+            let mut all = vec![value; ranks as usize];
+            ffi::MPI_Allgather(src, bytes, BYTE, all.as_mut_ptr().cast(), bytes, BYTE, node);
+            ffi::MPI_Comm_free(&mut node);
+            all
+        }
+    }
+
     pub fn broadcast<T: Pod>(&self, values: &mut [T], root: usize) {
         let bytes = size_of_val(values) as c_int;
         // SAFETY: the buffer holds that many bytes, and any bits are a valid `T`.
@@ -81,8 +89,7 @@ impl Job {
     /// Ends the whole job, for a failure that may have left other ranks inside a call. Not
     /// collective.
     pub fn abort(&self, error: &Error) -> ! {
-        let line = format!("allcomm: rank {}: {error}\n", self.place.rank);
-        let _ = io::stderr().write_all(line.as_bytes());
+        output::complain(format_args!("rank {}: {error}", self.place.rank));
         // SAFETY: MPI is running.
         unsafe { ffi::MPI_Abort(WORLD, 1) };
         std::process::abort()

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::{env, fmt, fs};
 
 use allcomm::{Communicator, Stream};
+use mpi::Threading;
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -13,6 +14,8 @@ pub struct Machine {
     nodes: usize,
     cpu: Option<String>,
     mpi: String,
+    /// The level that MPI provides, as `ALLCOMM_THREAD_LEVEL` spells it.
+    thread_level: &'static str,
     /// Only where the arrays are on it.
     gpu: Option<String>,
     /// The `ALLCOMM_*` variables that are set.
@@ -30,9 +33,15 @@ impl Machine {
             nodes: world.node_count(),
             cpu: cpu_model(),
             mpi: mpi_library(),
+            thread_level: thread_level(),
             gpu: stream.map(|stream| stream.device().name().into()),
             settings: settings.collect(),
         }
+    }
+
+    /// Whether MPI takes locks in every call, the peer's too.
+    pub fn mpi_takes_locks(&self) -> bool {
+        self.thread_level == "multiple"
     }
 }
 
@@ -42,6 +51,7 @@ impl fmt::Display for Machine {
         for part in self.cpu.iter().chain(&self.gpu).chain([&self.mpi]) {
             write!(f, "; {part}")?;
         }
+        write!(f, "; MPI_THREAD_{}", self.thread_level.to_uppercase())?;
         self.settings.iter().try_for_each(|(name, value)| write!(f, "; {name}={value}"))
     }
 }
@@ -57,4 +67,13 @@ fn mpi_library() -> String {
     let text = mpi::environment::library_version().unwrap_or_default();
     let first = text.split([',', '\n', '\0']).next().unwrap_or_default();
     first.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+fn thread_level() -> &'static str {
+    match mpi::environment::threading_support() {
+        Threading::Single => "single",
+        Threading::Funneled => "funneled",
+        Threading::Serialized => "serialized",
+        Threading::Multiple => "multiple",
+    }
 }

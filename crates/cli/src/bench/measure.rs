@@ -154,7 +154,7 @@ mod tests {
     }
 
     fn trial_where_rank_1(mut meddle: impl FnMut(usize, &mut [f64])) -> Result<Vec<Timing>> {
-        let job = Job::start();
+        let job = Job::new(&allcomm::init().unwrap());
         let barrier = Barrier::new(&job);
         let case = Case::new(Collective::named("all-reduce").unwrap(), 80, job.place()).unwrap();
         let meddle = |call, dst: &mut [f64]| {
@@ -166,7 +166,6 @@ mod tests {
         let mut arrays = Arrays::new(&case, None).unwrap();
         let timings = Trial::new(&job, &barrier, &case, &mut arrays).run(&mut [entry], 0.0);
         barrier.free();
-        job.finish();
         timings
     }
 

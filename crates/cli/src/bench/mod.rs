@@ -16,12 +16,12 @@ mod measure;
 mod nccl;
 mod pool;
 mod report;
+mod resources;
 mod values;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
-use allcomm::{Error, Result, Route};
+use allcomm::{Communicator, Result, Route};
 
 pub use arguments::Arguments;
 use arguments::{Memory, Other};
@@ -34,6 +34,8 @@ use machine::Machine;
 use measure::Trial;
 use report::{Report, Row};
 
+use crate::output;
+
 /// Runs the benchmark on this rank. Rank 0 prints the report.
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     match &arguments.other {
@@ -41,29 +43,38 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         Some(Other::Pool) => return pool::run(),
         None => {}
     }
-    let peers = arguments.peers()?;
-    let job = Job::start();
+    let world = allcomm::init()?;
+    let job = Job::new(&world);
     let barrier = Barrier::new(&job);
-    let report = benchmark(&job, &barrier, arguments, &peers);
-    let printed = report.and_then(|report| match job.place().rank {
-        0 => print(&report, arguments.json),
-        _ => Ok(()),
-    });
+    let report = benchmark(&job, &barrier, &world, arguments);
+    let status = if report.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    let mut printed = Ok(());
+    if job.place().rank == 0 {
+        match report {
+            Ok(report) => printed = print(&report, arguments.json),
+            Err(error) => output::complain(error),
+        }
+    }
+    // A launcher ends the job at the first failing exit, which must not cut off rank 0's lines.
+    barrier.wait();
     barrier.free();
-    job.finish();
-    printed.map(|()| ExitCode::SUCCESS)
+    printed.map(|()| status)
 }
 
-/// Fails on all ranks or on none, so that MPI can be finalized either way.
+/// Fails on all ranks or on none, and with the same words.
 fn benchmark(
     job: &Job,
     barrier: &Barrier,
+    world: &Communicator,
     arguments: &Arguments,
-    peers: &[Peer],
 ) -> Result<Report> {
-    let cases = cases(arguments, job.place())?;
-    let world = allcomm::init()?;
-    let lineup = Lineup::new(job, &world, arguments.memory, peers)?;
+    let (cases, peers) = (cases(arguments, job.place())?, arguments.peers());
+    for case in &cases {
+        let bytes = host_bytes(case, arguments.memory, &peers);
+        resources::require_memory(job, case.collective.name, case.bytes, bytes)?;
+    }
+    resources::warn_if_oversubscribed(job);
+    let lineup = Lineup::new(job, world, arguments.memory, &peers)?;
     let mut rows = Vec::new();
     for case in &cases {
         let mut arrays = job.together(Arrays::new(case, lineup.stream()))?;
@@ -72,7 +83,7 @@ fn benchmark(
             contenders = contenders.into_iter().map(|entry| entry.after_kernel(stream)).collect();
         }
         if arguments.memory == Memory::Shared {
-            contenders[0].arrays = Some(Arrays::shared(case, &world)?);
+            contenders[0].arrays = Some(job.together(Arrays::shared(case, world))?);
         }
         let trial = Trial::new(job, barrier, case, &mut arrays);
         let timings = trial.run(&mut contenders, arguments.seconds)?;
@@ -83,7 +94,7 @@ fn benchmark(
         };
         rows.push(Row::new(case, route, world.stats().scratch_bytes(), &timings));
     }
-    let machine = Machine::describe(&world, lineup.stream());
+    let machine = Machine::describe(world, lineup.stream());
     Ok(Report::new(machine, arguments, rows, lineup.not_run()))
 }
 
@@ -97,10 +108,24 @@ fn cases(arguments: &Arguments, place: Place) -> Result<Vec<Case>> {
     Ok(cases)
 }
 
+/// The host memory that this rank's arrays take in `case`.
+fn host_bytes(case: &Case, memory: Memory, peers: &[Peer]) -> usize {
+    let [src, dst] = case.lens().map(|len| len * size_of::<f64>());
+    let (both, larger) = (src + dst, src.max(dst));
+    let ours = if memory == Memory::Device { larger } else { both };
+    let theirs = peers.iter().map(|peer| match peer {
+        Peer::Mpi if memory == Memory::Shared => both,
+        Peer::Copy => larger,
+        Peer::CopyMpi | Peer::CopyMpiPinned | Peer::PcieFloor => both,
+        Peer::Mpi | Peer::Nccl | Peer::DeviceCopy => 0,
+    });
+    ours + theirs.sum::<usize>()
+}
+
 fn print(report: &Report, json: bool) -> Result<()> {
     let text = match json {
         true => serde_json::to_string_pretty(report).expect("every key is a string"),
         false => report.to_string(),
     };
-    writeln!(io::stdout(), "{text}").map_err(|error| Error::io("printing the report", error))
+    output::print(text)
 }

@@ -129,6 +129,13 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.machine)?;
         write!(f, "Times are medians of the slowest rank. A ratio is the peer's time over ours.")?;
+        if self.machine.mpi_takes_locks() {
+            write!(
+                f,
+                "\nMPI's own short calls are slower at this thread level; \
+                 ALLCOMM_THREAD_LEVEL=single shows them at their best."
+            )?;
+        }
         for (peer, why) in &self.not_run {
             write!(f, "\n{peer} was not run: {why}")?;
         }

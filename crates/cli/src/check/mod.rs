@@ -27,6 +27,8 @@ use allcomm::{Config, Error, Result};
 pub use report::{Report, Verdict};
 use routes::Job;
 
+use crate::output;
+
 /// The command line of `allcomm check`.
 #[derive(clap::Args, Debug)]
 pub struct Arguments {
@@ -39,6 +41,18 @@ pub struct Arguments {
     /// Run a tenth of the cases
     #[arg(long)]
     quick: bool,
+}
+
+impl Arguments {
+    /// Refuses flags that contradict each other.
+    pub fn validate(&self) -> Result<()> {
+        if self.require_gpu && self.memory == Some(Memory::Host) {
+            return Err(Error::invalid(
+                "--require-gpu contradicts --memory host; drop one of them",
+            ));
+        }
+        Ok(())
+    }
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,9 +82,6 @@ pub struct Scope {
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let &Arguments { memory, require_gpu, quick } = arguments;
     let (host, device) = (memory != Some(Memory::Device), memory != Some(Memory::Host));
-    if require_gpu && !device {
-        return Err(Error::invalid("--require-gpu contradicts --memory host; drop one of them"));
-    }
     let scope = Scope { host, staged: device, ipc: device, nccl: device, require_gpu, quick };
     let report = check(&Config::new(), scope)?;
     Ok(if report.succeeded() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -82,9 +93,11 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 /// a rank that finds a fault describes it on standard error.
 pub fn check(base: &Config, scope: Scope) -> Result<Report> {
     let job = Job::survey(base, scope)?;
-    let say = |line: &dyn std::fmt::Display| {
-        if job.rank == 0 {
-            println!("{line}");
+    // Rank 0 stays in step with the others even if it can't print.
+    let mut printed = Ok(());
+    let mut say = |line: &dyn std::fmt::Display| {
+        if job.rank == 0 && printed.is_ok() {
+            printed = output::print(line);
         }
     };
     say(&format_args!("allcomm check: {} rank(s) on {} node(s)", job.ranks, job.nodes));
@@ -109,7 +122,11 @@ pub fn check(base: &Config, scope: Scope) -> Result<Report> {
         }
     }
     say(&report.summary());
+    if report.verdicts().all(|(_, verdict)| matches!(verdict, Verdict::Skipped(_))) {
+        say(&"Nothing was checked, because no device route can run here. To make that a failure, \
+              add --require-gpu.");
+    }
     // A launcher ends the job at the first failing exit, which must not cut off rank 0's lines.
     plain::barrier();
-    Ok(report)
+    printed.map(|()| report)
 }

@@ -12,6 +12,7 @@ use super::scene::Scene;
 use super::stories::{Host, Memory, Stories, Story};
 use super::table::Table;
 use super::{Verdict, barrier, plain};
+use crate::output;
 
 /// A rank describes this many failures in a pass, and only counts the rest.
 const DESCRIBED: u64 = 5;
@@ -37,9 +38,7 @@ impl Findings<'_> {
     fn fail(&mut self, during: &dyn fmt::Display, what: &dyn fmt::Display) {
         self.failures += 1;
         if self.failures <= DESCRIBED {
-            // One write, so that the ranks' lines don't mix.
-            let line = format!("rank {}: {}: {during}: {what}\n", self.rank, self.pass);
-            eprint!("{line}");
+            output::eprint(format_args!("rank {}: {}: {during}: {what}", self.rank, self.pass));
         }
     }
 

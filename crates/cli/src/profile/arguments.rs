@@ -2,8 +2,14 @@
 
 use std::path::PathBuf;
 
+use allcomm::{Error, Result};
 use clap::ValueEnum;
 use serde::Serialize;
+
+use crate::node;
+
+/// Each call's times and its events in the timeline are kept to the end: gigabytes, at this many.
+const MAX_ITERATIONS: u64 = 10_000_000;
 
 /// What to all-reduce.
 #[derive(clap::Args, Debug)]
@@ -21,7 +27,7 @@ pub struct Arguments {
     pub(super) range: [f64; 2],
 
     /// The calls to make: the first, the second, and the rest
-    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(3..))]
+    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(3..=MAX_ITERATIONS))]
     pub(super) iterations: u64,
 
     /// Where the arrays are
@@ -35,6 +41,25 @@ pub struct Arguments {
     /// The file for the timeline
     #[arg(long, default_value = "allcomm-trace.json")]
     pub(super) trace: PathBuf,
+}
+
+impl Arguments {
+    /// Refuses a shape that the node has no memory for.
+    pub fn validate(&self) -> Result<()> {
+        let len = self.shape.0.iter().fold(1, |len: usize, &axis| len.saturating_mul(axis));
+        let size = match self.dtype {
+            Dtype::F16 | Dtype::Bf16 => 2,
+            Dtype::F32 | Dtype::I32 => 4,
+            Dtype::F64 | Dtype::I64 => 8,
+        };
+        // The source, the destination, and the array in which they are filled and checked.
+        let host_arrays = match self.memory {
+            Memory::Host => 3,
+            Memory::Device => 1,
+        };
+        node::require_room(len, host_arrays * size)
+            .map_err(|why| Error::invalid(format!("--shape is too large; {why}")))
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -18,6 +18,8 @@ use arguments::{Dtype, Memory};
 use report::{Calls, Report, Timing};
 use values::{Inputs, Number};
 
+use crate::output;
+
 /// Runs the subcommand on this rank. Rank 0 prints the report, and writes it as JSON.
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let worker = Worker::new(allcomm::init_with(Config::new().trace(&arguments.trace))?)?;
@@ -31,11 +33,13 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     }?;
     if worker.rank() == 0 {
         let (json, trace) = (arguments.json.display(), arguments.trace.display());
-        println!("{report}");
+        output::print(&report)?;
         let text = serde_json::to_string_pretty(&report).expect("every key is a string");
         std::fs::write(&arguments.json, text)
             .map_err(|error| Error::io(&format!("writing {json}"), error))?;
-        println!("The figures are in {json}, and a timeline for ui.perfetto.dev in {trace}.");
+        output::print(format_args!(
+            "The figures are in {json}, and a timeline for ui.perfetto.dev in {trace}."
+        ))?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,0 +1,26 @@
+//! Printing that never panics. Each text goes out in one write, so that the ranks' lines don't mix.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+
+use allcomm::{Error, Result};
+
+/// Prints `text` and a newline. A reader that has gone, as `head` does, is not an error.
+pub fn print(text: impl Display) -> Result<()> {
+    match io::stdout().write_all(format!("{text}\n").as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Error::io("printing the report", error))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Prints `text` and a newline on standard error. If that fails, there is nowhere to say so.
+pub fn eprint(text: impl Display) {
+    let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
+}
+
+/// [`eprint`], under the program's name.
+pub fn complain(text: impl Display) {
+    eprint(format_args!("allcomm: {text}"));
+}
