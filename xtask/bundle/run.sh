@@ -23,6 +23,8 @@ if ! launcher=$(command -v "${MPIRUN:-mpirun}" || command -v "${MPIRUN:-mpiexec}
     echo "${MPIRUN:-mpirun} was not found; put MPI on PATH or set MPIRUN" >&2
     exit 2
 fi
+# Open MPI puts its own folder first on the ranks' PATH, and that folder may hold another Python.
+python=$(command -v python3 || echo python3)
 limit=${STEP_TIMEOUT:-300}
 gpus=$(nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 # Launchers give a rank a whole core, so hardware threads don't count. nproc obeys OpenMP's limits.
@@ -107,8 +109,8 @@ stage_gpu() {
 
 # It needs PyTorch, NumPy, CuPy and mpi4py.
 stage_python() {
-    step "DLPack and regions, with Python" python3 test_interop.py ./liballcomm_bridge.so
-    on 3 env LD_PRELOAD="$PWD/liballcomm_preload.so" python3 collectives.py gpu
+    step "DLPack and regions, with Python" "$python" test_interop.py ./liballcomm_bridge.so
+    on 3 env LD_PRELOAD="$PWD/liballcomm_preload.so" "$python" collectives.py gpu
 }
 
 stage_sanitize() {
