@@ -11,7 +11,7 @@ use crate::Result;
 use crate::results::{Peer, Report, Row};
 use crate::runs::Run;
 
-const DEADLINE: Duration = Duration::from_secs(600);
+pub const DEADLINE: Duration = Duration::from_secs(600);
 
 /// How often each side of a solver's comparison runs, in turns.
 const SOLVES: usize = 5;
@@ -48,10 +48,11 @@ impl Node {
 
     pub fn measure(&self, run: &Run, seconds: f64) -> Result<Report> {
         let Some(rival) = &run.rival else {
-            let output = self.output(run, &run.command, seconds)?;
-            // A library may print a banner first.
-            let json = &output[output.find('{').ok_or("it printed no JSON")?..];
-            return Ok(serde_json::from_str(json)?);
+            let mut report = self.report(run, &run.command, seconds)?;
+            if let Some(command) = &run.single_threaded {
+                report.keep_faster_mpi(&self.report(run, command, seconds)?);
+            }
+            return Ok(report);
         };
         let mut times = [[0.0; SOLVES]; 2];
         for turn in 0..2 * SOLVES {
@@ -61,9 +62,16 @@ impl Node {
         }
         let [time_us, theirs] =
             times.map(|mut times| *times.select_nth_unstable_by(SOLVES / 2, f64::total_cmp).1);
-        let peers = vec![Peer { name: "mpi".into(), time_us: theirs }];
+        let peers = vec![Peer { name: "mpi".into(), time_us: theirs, thread_level: None }];
         let row = Row { collective: "whole solve".into(), time_us, peers, ..Row::default() };
         Ok(Report { rows: vec![row], ..Report::default() })
+    }
+
+    fn report(&self, run: &Run, command: &str, seconds: f64) -> Result<Report> {
+        let output = self.output(run, command, seconds)?;
+        // A library may print a banner first.
+        let json = &output[output.find('{').ok_or("it printed no JSON")?..];
+        Ok(serde_json::from_str(json)?)
     }
 
     fn output(&self, run: &Run, command: &str, seconds: f64) -> Result<String> {

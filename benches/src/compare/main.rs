@@ -7,13 +7,14 @@ mod runs;
 mod tables;
 
 use std::fs;
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use launch::Node;
+use launch::{DEADLINE, Node};
 use results::{Outcome, Results};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -28,11 +29,18 @@ struct Options {
     #[arg(long, value_delimiter = ',')]
     only: Vec<String>,
     /// Time to spend on each contender at each size
-    #[arg(long, default_value_t = 0.15)]
+    #[arg(long, default_value_t = 0.15, value_parser = seconds)]
     seconds: f64,
     /// Measure nothing, and make the tables and plots of this results.json
     #[arg(long, value_name = "FILE")]
     render: Option<PathBuf>,
+}
+
+fn seconds(text: &str) -> std::result::Result<f64, String> {
+    let limit = DEADLINE.as_secs_f64();
+    (text.parse().ok()).filter(|seconds| (0.0..limit).contains(seconds)).ok_or_else(|| {
+        format!("expected a number of seconds under {limit}, a whole run's deadline")
+    })
 }
 
 fn measure(options: &Options) -> Result<Results> {
@@ -62,13 +70,16 @@ fn measure(options: &Options) -> Result<Results> {
 
 fn render(results: &Results, out: &Path) -> Result {
     let text = tables::markdown(results);
-    print!("{text}");
-    fs::write(out.join("tables.md"), text)?;
+    fs::write(out.join("tables.md"), &text)?;
     for (section, series) in results.sections() {
         let name = section.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "-");
         plot::draw(&out.join(format!("{name}.svg")), section, &series)?;
     }
-    Ok(())
+    match io::stdout().write_all(text.as_bytes()) {
+        // The reader has gone, as `head` does.
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        printed => Ok(printed?),
+    }
 }
 
 fn main() -> ExitCode {
@@ -82,7 +93,12 @@ fn main() -> ExitCode {
         render(&results, &options.out)?;
         Ok(!results.runs.iter().any(|run| matches!(run.outcome, Outcome::Failed(_))))
     };
-    ExitCode::from(u8::from(
-        !run().inspect_err(|error| eprintln!("error: {error}")).unwrap_or(false),
-    ))
+    match run() {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "error: {error}");
+            ExitCode::FAILURE
+        }
+    }
 }

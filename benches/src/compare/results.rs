@@ -53,6 +53,43 @@ pub struct Row {
 pub struct Peer {
     pub name: String,
     pub time_us: f64,
+    /// MPI's thread level, if the time is from another job than ours.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub thread_level: Option<Value>,
+}
+
+impl Report {
+    /// Takes from `again` each time of MPI's that is lower there. Our own times stay.
+    pub fn keep_faster_mpi(&mut self, again: &Self) {
+        for row in &mut self.rows {
+            let is_same = |it: &&Row| it.collective == row.collective && it.bytes == row.bytes;
+            let Some(other) = again.rows.iter().find(is_same) else { continue };
+            for peer in row.peers.iter_mut().filter(|peer| peer.name == "mpi") {
+                if let Some(time) = other.time_of(&peer.name).filter(|&time| time < peer.time_us) {
+                    peer.time_us = time;
+                    peer.thread_level = again.rest.get("thread_level").cloned();
+                }
+            }
+        }
+        let summaries = self.rest.get_mut("summaries").and_then(Value::as_array_mut);
+        for summary in summaries.into_iter().flatten().filter(|summary| summary["peer"] == "mpi") {
+            let rows = self.rows.iter().filter(|row| summary["collective"] == row.collective);
+            let ratios =
+                Vec::from_iter(rows.flat_map(|row| Some(row.time_of("mpi")? / row.time_us)));
+            summary["geometric_mean"] = geometric_mean(&ratios).into();
+            summary["minimum"] = ratios.into_iter().fold(f64::INFINITY, f64::min).into();
+        }
+    }
+}
+
+impl Row {
+    fn time_of(&self, peer: &str) -> Option<f64> {
+        self.peers.iter().find(|other| other.name == peer).map(|peer| peer.time_us)
+    }
+}
+
+pub fn geometric_mean(values: &[f64]) -> f64 {
+    (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp()
 }
 
 /// One collective of one run, beside one peer.
@@ -122,7 +159,7 @@ impl Record {
             };
             for peer in &rows[0].peers {
                 let point = |row: &Row| {
-                    let theirs = row.peers.iter().find(|other| other.name == peer.name)?.time_us;
+                    let theirs = row.time_of(&peer.name)?;
                     Some(Point {
                         bytes: row.bytes,
                         time_us: row.time_us,
@@ -138,4 +175,30 @@ impl Record {
         }
         all
     }
+}
+
+#[test]
+fn mpi_gets_its_lower_time_and_we_keep_our_first() {
+    use serde_json::json;
+
+    let report = |level: &str, rows: &[(usize, f64, f64)]| -> Report {
+        let row = |&(bytes, ours, theirs): &(usize, f64, f64)| {
+            let peers = ["mpi", "copy"].map(|name| json!({"name": name, "time_us": theirs}));
+            json!({"collective": "reduce", "bytes": bytes, "time_us": ours, "peers": peers})
+        };
+        let rows = Vec::from_iter(rows.iter().map(row));
+        let summaries = [json!({"collective": "reduce", "peer": "mpi"})];
+        let report = json!({"thread_level": level, "rows": rows, "summaries": summaries});
+        serde_json::from_value(report).unwrap()
+    };
+    let mut first = report("multiple", &[(8, 2.0, 3.0), (1024, 2.0, 4.0), (1 << 20, 2.0, 16.0)]);
+    first.keep_faster_mpi(&report("single", &[(8, 0.5, 1.0), (1024, 0.5, 5.0)]));
+    let times = |row: &Row| [row.time_us, row.peers[0].time_us, row.peers[1].time_us];
+    let expected = [[2.0, 1.0, 3.0], [2.0, 4.0, 4.0], [2.0, 16.0, 16.0]];
+    assert_eq!(Vec::from_iter(first.rows.iter().map(times)), expected);
+    let levels = first.rows.iter().map(|row| row.peers[0].thread_level.clone());
+    assert_eq!(Vec::from_iter(levels), [Some(json!("single")), None, None]);
+    let summary = &first.rest["summaries"][0];
+    assert_eq!(summary["minimum"], 0.5);
+    assert!((summary["geometric_mean"].as_f64().unwrap() - 2.0).abs() < 1e-12, "{summary}");
 }

@@ -1,5 +1,8 @@
 //! The table of runs.
 
+/// The default sizes at which the locks of `MPI_THREAD_MULTIPLE` show in a call's time.
+const SHORT_SIZES: &str = "8,1KiB,32KiB";
+
 pub struct Run {
     pub section: &'static str,
     pub label: String,
@@ -11,12 +14,23 @@ pub struct Run {
     pub command: String,
     /// For a solver, which prints its time and no JSON: the peer's command.
     pub rival: Option<String>,
+    /// For `allcomm bench` on the host: the short sizes again, with an MPI that takes no locks.
+    pub single_threaded: Option<String>,
 }
 
 fn run(section: &'static str, label: &str, ranks: usize, command: &str) -> Run {
     let label = format!("{label}, {ranks} rank{}", if ranks == 1 { "" } else { "s" });
     let needs_gpu = command.contains("--memory device") || command.contains("gpu_arrays");
-    Run { section, label, ranks, mpi: None, needs_gpu, command: command.into(), rival: None }
+    Run {
+        section,
+        label,
+        ranks,
+        mpi: None,
+        needs_gpu,
+        command: command.into(),
+        rival: None,
+        single_threaded: None,
+    }
 }
 
 fn bench(
@@ -26,12 +40,12 @@ fn bench(
     variables: &str,
     arguments: &str,
 ) -> Run {
-    run(
-        section,
-        label,
-        ranks,
-        &format!("{variables} ./allcomm bench {arguments} --seconds {{seconds}} --json"),
-    )
+    let command = format!("{variables} ./allcomm bench {arguments} --seconds {{seconds}} --json");
+    let run = run(section, label, ranks, &command);
+    // A host run that names its sizes has only long ones.
+    let single_threaded = (!run.needs_gpu && !arguments.contains("--sizes"))
+        .then(|| format!("ALLCOMM_THREAD_LEVEL=single {command} --sizes {SHORT_SIZES}"));
+    Run { single_threaded, ..run }
 }
 
 pub fn all() -> Vec<Run> {
@@ -98,4 +112,14 @@ pub fn all() -> Vec<Run> {
         ),
     ]);
     runs
+}
+
+#[test]
+fn every_host_benchmark_with_short_sizes_is_repeated_single_threaded() {
+    for run in all() {
+        let is_host_bench = run.command.contains("allcomm bench") && !run.needs_gpu;
+        let expected = (is_host_bench && run.section != "Ten times the size")
+            .then(|| format!("ALLCOMM_THREAD_LEVEL=single {} --sizes 8,1KiB,32KiB", run.command));
+        assert_eq!(run.single_threaded, expected, "{}", run.label);
+    }
 }

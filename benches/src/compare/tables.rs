@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use allcomm_types::units::Bytes;
 
-use crate::results::{Outcome, Point, Results, Series};
+use crate::results::{Outcome, Point, Results, Series, geometric_mean};
 
 /// Rounding to whole elements for each rank makes 8 bytes up to this many, which share a column.
 const SMALLEST: usize = 128;
@@ -36,8 +36,7 @@ fn table(all: &[Series]) -> String {
             })
         };
         let cells: Vec<_> = sizes.iter().map(cell).collect();
-        let mean =
-            (points.iter().map(|point| point.ratio.ln()).sum::<f64>() / points.len() as f64).exp();
+        let mean = geometric_mean(&Vec::from_iter(points.iter().map(|point| point.ratio)));
         let _ = writeln!(text, "| {label} | {peer} | {} | {} |", cells.join(" | "), figure(mean));
     }
     text
