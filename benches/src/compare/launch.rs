@@ -7,7 +7,7 @@ use std::{env, thread};
 
 use allcomm_launch::{Job, Launcher, find_program};
 
-use crate::Result;
+use crate::error::Result;
 use crate::results::{Peer, Report, Row};
 use crate::runs::Run;
 

@@ -1,5 +1,6 @@
 //! Repeats the whole comparison with allcomm's peers, from a bundle, and writes JSON, tables and plots.
 
+mod error;
 mod launch;
 mod plot;
 mod results;
@@ -14,10 +15,9 @@ use std::process::ExitCode;
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
+use error::Result;
 use launch::{DEADLINE, Node};
 use results::{Outcome, Results};
-
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// Times allcomm beside its peers. A run that this node lacks the cores, GPU or peer for is listed as not run.
 #[derive(Parser)]
@@ -36,10 +36,10 @@ struct Options {
     render: Option<PathBuf>,
 }
 
-fn seconds(text: &str) -> std::result::Result<f64, String> {
+fn seconds(text: &str) -> Result<f64> {
     let limit = DEADLINE.as_secs_f64();
     (text.parse().ok()).filter(|seconds| (0.0..limit).contains(seconds)).ok_or_else(|| {
-        format!("expected a number of seconds under {limit}, a whole run's deadline")
+        format!("expected a number of seconds under {limit}, a whole run's deadline").into()
     })
 }
 

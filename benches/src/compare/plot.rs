@@ -6,7 +6,7 @@ use std::path::Path;
 use allcomm_types::units::Bytes;
 use plotters::prelude::*;
 
-use crate::Result;
+use crate::error::Result;
 use crate::results::Series;
 use crate::tables::column;
 

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::Result;
+use crate::error::Result;
 use crate::runs::Run;
 
 /// Goes up when a field is removed or changes its meaning.

@@ -6,6 +6,7 @@
 pub mod bench;
 pub mod check;
 pub mod launcher;
+mod memory;
 mod node;
 pub mod output;
 pub mod profile;

@@ -1,15 +1,12 @@
 //! The command line.
 
-use std::fmt;
-
 use allcomm::units::parse_bytes;
 use allcomm::{Error, Result};
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use serde::Serialize;
 
 use super::collectives::{COLLECTIVES, Collective};
-use super::contenders::Peer;
+use super::peer::{ArrayKind, Peer};
 
 /// A day, for one contender at one size.
 const MAX_SECONDS: f64 = 86_400.0;
@@ -31,8 +28,8 @@ pub struct Arguments {
     pub(super) sizes: Vec<usize>,
 
     /// Where the arrays are; the ALLCOMM_* variables choose the route, as in any program
-    #[arg(long, value_enum, default_value_t = Memory::Host)]
-    pub(super) memory: Memory,
+    #[arg(long, value_enum, default_value_t = ArrayKind::Host)]
+    pub(super) memory: ArrayKind,
 
     /// What to compare with [default: all that take this memory, except the two copies]
     #[arg(long, value_enum, value_delimiter = ',')]
@@ -63,11 +60,11 @@ pub(super) enum Other {
 impl Arguments {
     /// Refuses flags that contradict each other.
     pub fn validate(&self) -> Result<()> {
-        if let Some(peer) = self.peers.iter().find(|peer| peer.memory() != self.memory.side()) {
+        if let Some(peer) = self.peers.iter().find(|peer| peer.memory() != self.memory.memory()) {
             let memory = peer.memory();
             return Err(Error::invalid(format!("the peer {peer} needs --memory {memory}")));
         }
-        if self.after_kernel && self.memory != Memory::Device {
+        if self.after_kernel && self.memory != ArrayKind::Device {
             return Err(Error::invalid("--after-kernel needs --memory device"));
         }
         Ok(())
@@ -76,32 +73,10 @@ impl Arguments {
     /// The peers that were named, or else the defaults for this memory.
     pub(super) fn peers(&self) -> Vec<Peer> {
         let wanted = |peer: &Peer| match self.peers.is_empty() {
-            true => peer.memory() == self.memory.side() && peer.is_default(),
+            true => peer.memory() == self.memory.memory() && peer.is_default(),
             false => self.peers.contains(peer),
         };
         Peer::value_variants().iter().copied().filter(wanted).collect()
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Memory {
-    Host,
-    /// Ours are shared arrays, and the peers' ordinary ones
-    Shared,
-    Device,
-}
-
-impl Memory {
-    /// The host or the device.
-    pub fn side(self) -> Self {
-        if self == Self::Shared { Self::Host } else { self }
-    }
-}
-
-impl fmt::Display for Memory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.to_possible_value().expect("none is skipped").get_name())
     }
 }
 

@@ -2,7 +2,6 @@
 
 use allcomm::{Communicator, DeviceArray, HostArray, Result, SharedArray, Stream};
 
-use super::collectives::Case;
 use super::cuda::Pinned;
 use super::values::Inputs;
 
@@ -29,9 +28,8 @@ pub fn zeros(len: usize) -> Result<Vec<f64>> {
 }
 
 impl Arrays {
-    /// Arrays on `stream`'s GPU, or without one on the host.
-    pub fn new(case: &Case, stream: Option<&Stream>) -> Result<Self> {
-        let [src, dst] = case.lens();
+    /// Arrays of these lengths on `stream`'s GPU, or without one on the host.
+    pub fn new([src, dst]: [usize; 2], stream: Option<&Stream>) -> Result<Self> {
         let Some(stream) = stream else {
             return Ok(Self::Host { src: zeros(src)?, dst: zeros(dst)? });
         };
@@ -44,8 +42,7 @@ impl Arrays {
     }
 
     /// Collective.
-    pub fn shared(case: &Case, world: &Communicator) -> Result<Self> {
-        let [src, dst] = case.lens();
+    pub fn shared([src, dst]: [usize; 2], world: &Communicator) -> Result<Self> {
         Ok(Self::Shared { src: world.shared_array(src)?, dst: world.shared_array(dst)? })
     }
 

@@ -9,28 +9,8 @@ use allcomm_nccl_sys::{Nccl, cudaStream_t, ncclComm_t, ncclDouble, ncclResult_t,
 use mpi::ffi::{self, RSMPI_COMM_WORLD as WORLD, RSMPI_DOUBLE as DOUBLE, RSMPI_SUM as SUM};
 
 use super::arrays::Arrays;
+use super::place::{Place, ROOT};
 use super::values::{Inputs, Ramp};
-
-const ROOT: usize = 0;
-
-/// A rank's place in the job.
-#[derive(Clone, Copy, Debug)]
-pub struct Place {
-    pub rank: usize,
-    pub ranks: usize,
-}
-
-impl Place {
-    fn is_root(self) -> bool {
-        self.rank == ROOT
-    }
-
-    /// The rank that this one sends a message to, and the one that it receives from, if any.
-    fn partners(self) -> [Range<usize>; 2] {
-        let Self { rank, ranks } = self;
-        if rank % 2 == 0 { [rank + 1..ranks.min(rank + 2), 0..0] } else { [0..0, rank - 1..rank] }
-    }
-}
 
 /// What the benchmark knows of a collective. Buffers are counted in *blocks* of equal length.
 #[derive(Debug)]
@@ -41,7 +21,7 @@ pub struct Collective {
     /// Bus bandwidth over algorithm bandwidth for this many ranks, as nccl-tests defines it.
     bus_factor: fn(f64) -> f64,
     /// What belongs in a block of a rank's destination.
-    pub expected: fn(&Inputs, usize) -> Ramp,
+    expected: fn(&Inputs, usize) -> Ramp,
     pub ours: fn(&Communicator, &mut Arrays) -> Result<()>,
     /// Safety: all ranks call it, on host buffers of their case's lengths.
     pub mpi: unsafe fn(Operands) -> c_int,
@@ -321,11 +301,70 @@ impl Case {
         (self.collective.blocks)(self.place).map(|blocks| blocks * self.block)
     }
 
+    /// What the ranks pass to the call of this number.
+    pub fn inputs(&self, call: usize) -> Inputs {
+        Inputs { place: self.place, block: self.block, call }
+    }
+
+    /// Checks every element of this rank's destination.
+    pub fn check(&self, inputs: &Inputs, dst: &[f64]) -> Result<()> {
+        inputs.check(dst, self.collective.expected)
+    }
+
     pub fn bus_factor(&self) -> f64 {
         (self.collective.bus_factor)(self.place.ranks as f64)
     }
 
     pub fn operands(&self, src: *mut f64, dst: *mut f64) -> Operands {
         Operands { src: src.cast(), dst: dst.cast(), block: self.block, place: self.place }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RANKS: usize = 3;
+
+    fn case(name: &str, rank: usize) -> Case {
+        Case::new(Collective::named(name).unwrap(), 240, Place { rank, ranks: RANKS }).unwrap()
+    }
+
+    fn sources(name: &str, call: usize) -> [Vec<f64>; RANKS] {
+        std::array::from_fn(|rank| {
+            let case = case(name, rank);
+            let mut src = vec![0.0; case.lens()[0]];
+            case.inputs(call).fill(&mut src);
+            src
+        })
+    }
+
+    fn sum(sources: &[Vec<f64>]) -> Vec<f64> {
+        (0..sources[0].len()).map(|i| sources.iter().map(|src| src[i]).sum()).collect()
+    }
+
+    #[test]
+    fn only_the_right_result_of_this_call_passes() {
+        let results = [
+            ("all-reduce", sum(&sources("all-reduce", 5))),
+            ("all-gather", sources("all-gather", 5).concat()),
+            ("reduce-scatter", sum(&sources("reduce-scatter", 5))[10..20].to_vec()),
+            ("broadcast", sources("broadcast", 5)[0].clone()),
+        ];
+        for (name, right) in results {
+            let case = case(name, 1);
+            let inputs = case.inputs(5);
+            assert_eq!(right.len(), case.lens()[1], "{name}");
+            case.check(&inputs, &right).unwrap();
+            assert!(case.check(&case.inputs(6), &right).is_err(), "{name}: a stale result passed");
+            for index in 0..right.len() {
+                for value in [right[index].next_up(), f64::NAN] {
+                    let mut wrong = right.clone();
+                    wrong[index] = value;
+                    let error = case.check(&inputs, &wrong).unwrap_err().to_string();
+                    assert!(error.contains(&format!("element {index} is")), "{name}: {error}");
+                }
+            }
+        }
     }
 }

@@ -9,7 +9,7 @@ use allcomm::{Communicator, Error, ErrorKind, Result};
 use bytemuck::Pod;
 use mpi::ffi::{self, RSMPI_COMM_WORLD as WORLD, RSMPI_UINT8_T as BYTE};
 
-use super::collectives::Place;
+use super::place::Place;
 use crate::output;
 
 /// Proof that MPI is running. All ranks call its methods together, unless one says otherwise.

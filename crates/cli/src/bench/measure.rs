@@ -14,7 +14,6 @@ use super::barrier::Barrier;
 use super::collectives::Case;
 use super::contenders::Entry;
 use super::job::Job;
-use super::values::Inputs;
 
 /// The batches that each contender runs, and so the fewest calls behind a figure.
 const ROUNDS: usize = 7;
@@ -106,7 +105,7 @@ impl<'a> Trial<'a> {
     /// This rank's time for one call, and the verdict on its result.
     fn call(&mut self, entry: &mut Entry) -> Result<(f64, Result<()>)> {
         self.calls += 1;
-        let inputs = Inputs::new(self.case, self.calls);
+        let inputs = self.case.inputs(self.calls);
         let arrays = entry.arrays.as_mut().unwrap_or(self.arrays);
         arrays.fill(&inputs)?;
         self.barrier.line_up();
@@ -117,7 +116,7 @@ impl<'a> Trial<'a> {
         self.barrier.wait();
         let verdict = match entry.contender.is_reference() {
             true => Ok(()),
-            false => inputs.check(arrays.result()?),
+            false => self.case.check(&inputs, arrays.result()?),
         };
         Ok((elapsed.as_secs_f64(), verdict))
     }
@@ -163,7 +162,7 @@ mod tests {
             }
         };
         let entry = Entry::new("meddler", Meddler { plain: PlainMpi(case), calls: 0, meddle });
-        let mut arrays = Arrays::new(&case, None).unwrap();
+        let mut arrays = Arrays::new(case.lens(), None).unwrap();
         let timings = Trial::new(&job, &barrier, &case, &mut arrays).run(&mut [entry], 0.0);
         barrier.free();
         timings

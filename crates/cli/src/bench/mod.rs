@@ -14,6 +14,8 @@ mod job;
 mod machine;
 mod measure;
 mod nccl;
+mod peer;
+mod place;
 mod pool;
 mod report;
 mod resources;
@@ -24,14 +26,16 @@ use std::process::ExitCode;
 use allcomm::{Communicator, Result, Route};
 
 pub use arguments::Arguments;
-use arguments::{Memory, Other};
+use arguments::Other;
 use arrays::Arrays;
 use barrier::Barrier;
-use collectives::{Case, MESSAGES, Place};
-use contenders::{Lineup, Peer};
+use collectives::{Case, MESSAGES};
+use contenders::Lineup;
 use job::Job;
 use machine::Machine;
 use measure::Trial;
+use peer::{ArrayKind, Peer};
+use place::Place;
 use report::{Report, Row};
 
 use crate::output;
@@ -77,19 +81,19 @@ fn benchmark(
     let lineup = Lineup::new(job, world, arguments.memory, &peers)?;
     let mut rows = Vec::new();
     for case in &cases {
-        let mut arrays = job.together(Arrays::new(case, lineup.stream()))?;
+        let mut arrays = job.together(Arrays::new(case.lens(), lineup.stream()))?;
         let mut contenders = job.together(lineup.contenders(case))?;
         if let Some(stream) = lineup.stream().filter(|_| arguments.after_kernel) {
             contenders = contenders.into_iter().map(|entry| entry.after_kernel(stream)).collect();
         }
-        if arguments.memory == Memory::Shared {
-            contenders[0].arrays = Some(job.together(Arrays::shared(case, world))?);
+        if arguments.memory == ArrayKind::Shared {
+            contenders[0].arrays = Some(job.together(Arrays::shared(case.lens(), world))?);
         }
         let trial = Trial::new(job, barrier, case, &mut arrays);
         let timings = trial.run(&mut contenders, arguments.seconds)?;
         let route = match (case.collective.name, arguments.memory) {
-            (MESSAGES, Memory::Host | Memory::Shared) => Route::Mpi,
-            (MESSAGES, Memory::Device) => Route::Staged,
+            (MESSAGES, ArrayKind::Host | ArrayKind::Shared) => Route::Mpi,
+            (MESSAGES, ArrayKind::Device) => Route::Staged,
             _ => world.stats().last_route().expect("a call has just completed"),
         };
         rows.push(Row::new(case, route, world.stats().scratch_bytes(), &timings));
@@ -109,12 +113,12 @@ fn cases(arguments: &Arguments, place: Place) -> Result<Vec<Case>> {
 }
 
 /// The host memory that this rank's arrays take in `case`.
-fn host_bytes(case: &Case, memory: Memory, peers: &[Peer]) -> usize {
+fn host_bytes(case: &Case, memory: ArrayKind, peers: &[Peer]) -> usize {
     let [src, dst] = case.lens().map(|len| len * size_of::<f64>());
     let (both, larger) = (src + dst, src.max(dst));
-    let ours = if memory == Memory::Device { larger } else { both };
+    let ours = if memory == ArrayKind::Device { larger } else { both };
     let theirs = peers.iter().map(|peer| match peer {
-        Peer::Mpi if memory == Memory::Shared => both,
+        Peer::Mpi if memory == ArrayKind::Shared => both,
         Peer::Copy => larger,
         Peer::CopyMpi | Peer::CopyMpiPinned | Peer::PcieFloor => both,
         Peer::Mpi | Peer::Nccl | Peer::DeviceCopy => 0,

@@ -6,8 +6,9 @@ use std::ptr;
 use allcomm::{Communicator, Device, Error, ErrorKind, Result, Route, Stream};
 use allcomm_nccl_sys as sys;
 
-use super::collectives::{Collective, Operands, Place};
+use super::collectives::{Collective, Operands};
 use super::job::Job;
+use super::place::Place;
 
 pub struct Nccl {
     library: &'static sys::Nccl,

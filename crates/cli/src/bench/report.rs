@@ -7,10 +7,11 @@ use allcomm::Route;
 use allcomm::units::Bytes;
 use serde::Serialize;
 
-use super::arguments::{Arguments, Memory};
+use super::arguments::Arguments;
 use super::collectives::Case;
 use super::machine::Machine;
 use super::measure::Timing;
+use super::peer::ArrayKind;
 
 /// Goes up when a field of the JSON is removed or changes its meaning.
 const FORMAT_VERSION: u32 = 1;
@@ -20,7 +21,7 @@ pub struct Report {
     format_version: u32,
     #[serde(flatten)]
     machine: Machine,
-    memory: Memory,
+    memory: ArrayKind,
     element: &'static str,
     /// The time allowed for each contender at each size.
     seconds: f64,
@@ -140,8 +141,8 @@ impl fmt::Display for Report {
             write!(f, "\n{peer} was not run: {why}")?;
         }
         for table in tables(&self.rows) {
-            let shared = if self.memory == Memory::Shared { ", in shared arrays" } else { "" };
-            let (name, side) = (table[0].collective, self.memory.side());
+            let shared = if self.memory == ArrayKind::Shared { ", in shared arrays" } else { "" };
+            let (name, side) = (table[0].collective, self.memory.memory());
             write!(f, "\n\n{name}, {} on the {side}{shared}", self.element)?;
             write_aligned(f, &cells(table))?;
         }

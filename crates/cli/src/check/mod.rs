@@ -15,18 +15,23 @@ mod pass;
 mod plain;
 mod reference;
 mod report;
-mod routes;
 mod scene;
+mod scope;
 mod stories;
+mod survey;
 mod table;
+mod target;
 
 use std::process::ExitCode;
 
 use allcomm::{Config, Error, Result};
 
+use pass::Pass;
 pub use report::{Report, Verdict};
-use routes::Job;
+pub use scope::Scope;
+use survey::Survey;
 
+use crate::memory::Memory;
 use crate::output;
 
 /// The command line of `allcomm check`.
@@ -55,29 +60,6 @@ impl Arguments {
     }
 }
 
-#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
-enum Memory {
-    Host,
-    Device,
-}
-
-/// What to run.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Scope {
-    /// The routes for host arrays.
-    pub host: bool,
-    /// The `staged` route, over each host route.
-    pub staged: bool,
-    /// The `ipc` route, if all ranks share a GPU.
-    pub ipc: bool,
-    /// The `nccl` route, which needs a real GPU.
-    pub nccl: bool,
-    /// Whether a device route that can't run is a failure.
-    pub require_gpu: bool,
-    /// A tenth of the cases.
-    pub quick: bool,
-}
-
 /// Runs the subcommand.
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let &Arguments { memory, require_gpu, quick } = arguments;
@@ -92,21 +74,21 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 /// All ranks call it together, and get the same verdicts. Rank 0 prints each as it is reached, and
 /// a rank that finds a fault describes it on standard error.
 pub fn check(base: &Config, scope: Scope) -> Result<Report> {
-    let job = Job::survey(base, scope)?;
+    let survey = Survey::new(base, scope)?;
     // Rank 0 stays in step with the others even if it can't print.
     let mut printed = Ok(());
     let mut say = |line: &dyn std::fmt::Display| {
-        if job.rank == 0 && printed.is_ok() {
+        if survey.rank == 0 && printed.is_ok() {
             printed = output::print(line);
         }
     };
-    say(&format_args!("allcomm check: {} rank(s) on {} node(s)", job.ranks, job.nodes));
+    say(&format_args!("allcomm check: {} rank(s) on {} node(s)", survey.ranks, survey.nodes));
     let mut report = Report::default();
-    for target in job.targets(scope) {
-        for pass in job.passes(target, scope.quick) {
-            let verdict = match job.obstacle(target) {
+    for target in survey.targets(scope) {
+        for pass in Pass::all(&survey, target, scope.quick) {
+            let verdict = match survey.obstacle(target) {
                 Some(why) => Verdict::Skipped(why),
-                None => pass.run(base, &job),
+                None => pass.run(base, &survey),
             };
             let Verdict::Skipped(why) = verdict else {
                 say(report.add(&pass, verdict));

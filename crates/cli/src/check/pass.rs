@@ -7,12 +7,17 @@ use allcomm::{Communicator, Config, ElementType, Error, ErrorKind, Op, Result, R
 
 use super::arena::Arena;
 use super::case::{Case, Collective};
-use super::routes::{Job, Target};
+use super::report::Verdict;
 use super::scene::Scene;
 use super::stories::{Host, Memory, Stories, Story};
+use super::survey::Survey;
 use super::table::Table;
-use super::{Verdict, barrier, plain};
+use super::target::Target;
+use super::{barrier, plain};
 use crate::output;
+
+/// A rank's share of a tiny chunk, in bytes: two cache lines, so that it can be cut.
+const TINY_SHARE: usize = 128;
 
 /// A rank describes this many failures in a pass, and only counts the rest.
 const DESCRIBED: u64 = 5;
@@ -51,8 +56,44 @@ impl Findings<'_> {
 }
 
 impl Pass {
+    /// The passes on `target`, with as many cases as its route can afford.
+    pub fn all(survey: &Survey, target: Target, quick: bool) -> Vec<Self> {
+        // Cases with tiny and with default chunks. On a GPU that ranks share, any operation waits
+        // about 0.6 ms for its turn, and a call of NCCL's takes 12 ms or more.
+        let (tiny, default) = match target.device {
+            // The whole table: 550 rows at 32 lengths.
+            None => (550 * 32, 150),
+            Some(Route::Nccl) if survey.shares_gpus => (550, 40),
+            Some(_) if survey.shares_gpus => (550, 60),
+            Some(_) => (1200, 100),
+        };
+        // Shared memory and `ipc` fold in rank order in either mode.
+        let modes: &[bool] = if matches!(target.reducer(), Route::Shm | Route::Ipc) {
+            &[false]
+        } else {
+            &[false, true]
+        };
+        let mut passes = Vec::new();
+        for &reproducible in modes {
+            for (chunk, cases) in [(Some(TINY_SHARE * survey.ranks), tiny), (None, default)] {
+                // The second mode changes only which code folds, so a third of the cases will do.
+                let divisor = if reproducible { 3 } else { 1 } * if quick { 10 } else { 1 };
+                let table = Table {
+                    ranks: survey.ranks,
+                    chunk,
+                    on_host: target.device.is_none(),
+                    only_folds: reproducible,
+                    budget: usize::div_ceil(cases, divisor),
+                    seed: plain::digest((target.host, target.device, chunk, reproducible)),
+                };
+                passes.push(Self { target, reproducible, table });
+            }
+        }
+        passes
+    }
+
     /// All ranks call it together. A wrong result stops no rank, so they stay in step.
-    pub fn run(&self, base: &Config, job: &Job) -> Verdict {
+    pub fn run(&self, base: &Config, survey: &Survey) -> Verdict {
         let start = Instant::now();
         let config = self.target.config(base).reproducible(self.reproducible);
         let world = allcomm::init_with(match self.table.chunk {
@@ -64,7 +105,8 @@ impl Pass {
         let ready = plain::first_to_deny(world.is_ok()).is_none();
         let cases = self.table.cases();
         let digests = vec![0; cases.len()];
-        let mut findings = Findings { pass: self, rank: job.rank, cases: 0, failures: 0, digests };
+        let mut findings =
+            Findings { pass: self, rank: survey.rank, cases: 0, failures: 0, digests };
         match world {
             Err(why) if skipped => return Verdict::Skipped(why.to_string()),
             Err(error) => findings.fail(&"setting up", &error),

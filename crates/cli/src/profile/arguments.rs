@@ -6,6 +6,7 @@ use allcomm::{Error, Result};
 use clap::ValueEnum;
 use serde::Serialize;
 
+use crate::memory::Memory;
 use crate::node;
 
 /// Each call's times and its events in the timeline are kept to the end: gigabytes, at this many.
@@ -74,13 +75,6 @@ pub(super) enum Dtype {
     F64,
     I32,
     I64,
-}
-
-#[derive(Clone, Copy, Debug, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Memory {
-    Host,
-    Device,
 }
 
 fn shape(text: &str) -> Result<Shape, &'static str> {

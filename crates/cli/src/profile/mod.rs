@@ -14,10 +14,11 @@ use allcomm_worker::Worker;
 use half::{bf16, f16};
 
 pub use arguments::Arguments;
-use arguments::{Dtype, Memory};
+use arguments::Dtype;
 use report::{Calls, Report, Timing};
 use values::{Inputs, Number};
 
+use crate::memory::Memory;
 use crate::output;
 
 /// Runs the subcommand on this rank. Rank 0 prints the report, and writes it as JSON.

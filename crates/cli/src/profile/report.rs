@@ -6,7 +6,8 @@ use allcomm::Phase;
 use allcomm_worker::Worker;
 use serde::{Serialize, Serializer};
 
-use super::arguments::{Arguments, Dtype, Memory, Shape};
+use super::arguments::{Arguments, Dtype, Shape};
+use crate::memory::Memory;
 
 /// Goes up when a field of the JSON is removed or changes its meaning.
 const FORMAT_VERSION: u32 = 1;

@@ -6,7 +6,8 @@ use std::ops::DerefMut;
 
 use allcomm::{Device, DeviceArray, Result, Stream};
 
-use super::{Contender, PlainMpi};
+use super::contender::Contender;
+use super::host::PlainMpi;
 use crate::bench::arrays::{Arrays, zeros};
 use crate::bench::collectives::Case;
 use crate::bench::cuda::{self, Pinned};

@@ -4,7 +4,7 @@ use std::hint::black_box;
 
 use allcomm::Result;
 
-use super::Contender;
+use super::contender::Contender;
 use crate::bench::arrays::{Arrays, zeros};
 use crate::bench::collectives::Case;
 

@@ -1,33 +1,22 @@
 //! What is timed: our call, and the peers that it is compared with.
 
+mod contender;
 mod device;
 mod host;
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use allcomm::{Communicator, Result, Stream};
-use clap::ValueEnum;
 
-use super::arguments::Memory;
 use super::arrays::Arrays;
 use super::collectives::Case;
 use super::job::Job;
 use super::nccl::Nccl;
+use super::peer::{ArrayKind, Peer};
+pub use contender::Contender;
 use device::{AfterKernel, CopyMpi, DeviceCopy, PcieFloor, PlainNccl};
 use host::LocalCopy;
 pub use host::PlainMpi;
-
-/// One way to run a case. It is made for that case, and gets that case's arrays.
-pub trait Contender {
-    /// Runs the case once. The result is complete on return.
-    fn call(&mut self, arrays: &mut Arrays) -> Result<()>;
-
-    /// Whether it only shows what the hardware allows, and so has no result to check.
-    fn is_reference(&self) -> bool {
-        false
-    }
-}
 
 /// A contender, and its name in the report.
 pub struct Entry<'a> {
@@ -58,43 +47,6 @@ impl Contender for Ours<'_> {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Peer {
-    /// Host: the plain MPI call
-    Mpi,
-    /// Host, for reference: every rank copies its larger array once
-    Copy,
-    /// Device: copy down, MPI, copy up, through pageable buffers
-    CopyMpi,
-    /// Device: the same through pinned buffers
-    CopyMpiPinned,
-    /// Device: the plain NCCL call, and the wait for its stream
-    Nccl,
-    /// Device, for reference: every rank copies its source down and its destination up, at once
-    PcieFloor,
-    /// Device, for reference: rank 0 alone copies as many bytes as all ranks' larger arrays hold
-    DeviceCopy,
-}
-
-impl Peer {
-    pub fn memory(self) -> Memory {
-        match self {
-            Self::Mpi | Self::Copy => Memory::Host,
-            _ => Memory::Device,
-        }
-    }
-
-    pub fn is_default(self) -> bool {
-        !matches!(self, Self::Copy | Self::DeviceCopy)
-    }
-}
-
-impl fmt::Display for Peer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.to_possible_value().expect("none is skipped").get_name())
-    }
-}
-
 /// A launch's contenders, and what they keep from case to case.
 pub struct Lineup<'a> {
     world: &'a Communicator,
@@ -109,10 +61,10 @@ impl<'a> Lineup<'a> {
     pub fn new(
         job: &Job,
         world: &'a Communicator,
-        memory: Memory,
+        memory: ArrayKind,
         peers: &'a [Peer],
     ) -> Result<Self> {
-        if memory != Memory::Device {
+        if memory != ArrayKind::Device {
             return Ok(Self { world, peers, nccl: None, stream: None });
         }
         let stream = job.together(world.device().and_then(|device| device.new_stream()))?;

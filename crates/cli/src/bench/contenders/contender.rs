@@ -1,0 +1,16 @@
+//! What every contender can do.
+
+use allcomm::Result;
+
+use crate::bench::arrays::Arrays;
+
+/// One way to run a case. It is made for that case, and gets that case's arrays.
+pub trait Contender {
+    /// Runs the case once. The result is complete on return.
+    fn call(&mut self, arrays: &mut Arrays) -> Result<()>;
+
+    /// Whether it only shows what the hardware allows, and so has no result to check.
+    fn is_reference(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,18 @@
+//! Which routes a check covers, and how thoroughly.
+
+/// What to run.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scope {
+    /// The routes for host arrays.
+    pub host: bool,
+    /// The `staged` route, over each host route.
+    pub staged: bool,
+    /// The `ipc` route, if all ranks share a GPU.
+    pub ipc: bool,
+    /// The `nccl` route, which needs a real GPU.
+    pub nccl: bool,
+    /// Whether a device route that can't run is a failure.
+    pub require_gpu: bool,
+    /// A tenth of the cases.
+    pub quick: bool,
+}

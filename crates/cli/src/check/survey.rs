@@ -1,0 +1,93 @@
+//! Which routes a job has, and why it lacks the others.
+
+use std::collections::HashSet;
+
+use allcomm::{Config, DeviceRoute, HostRoute, Result, Route};
+
+use super::plain;
+use super::scope::Scope;
+use super::target::Target;
+
+/// But for the rank and the wording of a reason, this is the same on all ranks.
+#[derive(Debug)]
+pub struct Survey {
+    pub rank: usize,
+    pub ranks: usize,
+    pub nodes: usize,
+    /// The route that host arrays take by default.
+    auto: Route,
+    /// Why some rank has no GPU.
+    no_gpu: Option<String>,
+    pub shares_gpus: bool,
+    /// Also true if the ranks have no GPU, so that `ipc` is then reported as skipped.
+    has_one_gpu: bool,
+    /// Whether NCCL would see two ranks on one GPU of one host.
+    nccl_refuses: bool,
+}
+
+impl Survey {
+    /// All ranks call it together. It opens no GPU unless `scope` needs one.
+    pub fn new(base: &Config, scope: Scope) -> Result<Self> {
+        let config = base.clone().host_route(HostRoute::Auto).device_route(DeviceRoute::Auto);
+        let world = allcomm::init_with(config)?;
+        world.barrier()?;
+        let mut survey = Self {
+            rank: world.rank(),
+            ranks: world.size(),
+            nodes: world.node_count(),
+            auto: world.stats().last_route().expect("the barrier took a route"),
+            no_gpu: None,
+            shares_gpus: false,
+            has_one_gpu: false,
+            nccl_refuses: false,
+        };
+        if scope.staged || scope.ipc || scope.nccl {
+            let uuid = world.device().map(|device| device.uuid());
+            let lacking = plain::first_to_deny(uuid.is_ok());
+            survey.no_gpu = match &uuid {
+                Err(error) => Some(error.to_string()),
+                Ok(_) => lacking.map(|rank| format!("rank {rank} has no GPU")),
+            };
+            let repeats =
+                |mine| HashSet::<u64>::from_iter(plain::all_gather(mine)).len() < survey.ranks;
+            let (uuid, host) = (uuid.ok(), std::env::var_os("NCCL_HOSTID"));
+            survey.shares_gpus = repeats(plain::digest(uuid));
+            survey.has_one_gpu =
+                plain::all_gather(plain::digest(uuid)).windows(2).all(|it| it[0] == it[1]);
+            survey.nccl_refuses = repeats(plain::digest((uuid, host)));
+        }
+        Ok(survey)
+    }
+
+    pub fn targets(&self, scope: Scope) -> Vec<Target> {
+        let shared = if self.nodes == 1 { Route::Shm } else { Route::ShmMpi };
+        let (staged, nccl) = (Some(Route::Staged), Some(Route::Nccl));
+        let table = [
+            (scope.host, shared, None),
+            (scope.host, Route::Mpi, None),
+            (scope.staged && self.auto != Route::Mpi, shared, staged),
+            (scope.staged, Route::Mpi, staged),
+            (scope.ipc && self.has_one_gpu && self.nodes == 1, self.auto, Some(Route::Ipc)),
+            (scope.nccl, self.auto, nccl),
+        ];
+        table
+            .into_iter()
+            .filter(|row| row.0)
+            .map(|(_, host, device)| Target { host, device })
+            .collect()
+    }
+
+    /// Why `target` can't run, as far as that is known without trying.
+    pub fn obstacle(&self, target: Target) -> Option<String> {
+        match target.device {
+            None if target.host != Route::Mpi && self.auto == Route::Mpi => {
+                Some("this job uses no shared memory; `allcomm info` says why".into())
+            }
+            None => None,
+            Some(Route::Nccl) if self.no_gpu.is_none() && self.nccl_refuses => Some(
+                "ranks share a GPU, which NCCL refuses unless NCCL_HOSTID differs by rank".into(),
+            ),
+            Some(_) => self.no_gpu.clone(),
+        }
+    }
+}
