@@ -8,7 +8,7 @@ use std::{env, thread};
 use allcomm_launch::{Job, Launcher, find_program};
 
 use crate::error::Result;
-use crate::results::{Peer, Report, Row};
+use crate::results::{PeerTime, Report, Row};
 use crate::runs::Run;
 
 pub const DEADLINE: Duration = Duration::from_secs(600);
@@ -47,7 +47,7 @@ impl Node {
     }
 
     pub fn measure(&self, run: &Run, seconds: f64) -> Result<Report> {
-        let Some(rival) = &run.rival else {
+        let Some(peer_command) = &run.peer_command else {
             let mut report = self.report(run, &run.command, seconds)?;
             if let Some(command) = &run.single_threaded {
                 report.keep_faster_mpi(&self.report(run, command, seconds)?);
@@ -56,13 +56,13 @@ impl Node {
         };
         let mut times = [[0.0; SOLVES]; 2];
         for turn in 0..2 * SOLVES {
-            let output = self.output(run, [&run.command, rival][turn % 2], seconds)?;
+            let output = self.output(run, [&run.command, peer_command][turn % 2], seconds)?;
             let time = output.lines().find_map(|line| line.strip_prefix("seconds in all: "));
             times[turn % 2][turn / 2] = time.ok_or("it printed no time")?.parse::<f64>()? * 1e6;
         }
         let [time_us, theirs] =
             times.map(|mut times| *times.select_nth_unstable_by(SOLVES / 2, f64::total_cmp).1);
-        let peers = vec![Peer { name: "mpi".into(), time_us: theirs, thread_level: None }];
+        let peers = vec![PeerTime { name: "mpi".into(), time_us: theirs, thread_level: None }];
         let row = Row { collective: "whole solve".into(), time_us, peers, ..Row::default() };
         Ok(Report { rows: vec![row], ..Report::default() })
     }

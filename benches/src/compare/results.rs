@@ -44,13 +44,13 @@ pub struct Row {
     pub collective: String,
     pub bytes: usize,
     pub time_us: f64,
-    pub peers: Vec<Peer>,
+    pub peers: Vec<PeerTime>,
     #[serde(flatten)]
     pub rest: Map<String, Value>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Peer {
+pub struct PeerTime {
     pub name: String,
     pub time_us: f64,
     /// MPI's thread level, if the time is from another job than ours.

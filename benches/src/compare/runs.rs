@@ -13,7 +13,7 @@ pub struct Run {
     /// For `env`, in the bundle's folder. `{seconds}`, `{python}` and `{preload}` are filled in.
     pub command: String,
     /// For a solver, which prints its time and no JSON: the peer's command.
-    pub rival: Option<String>,
+    pub peer_command: Option<String>,
     /// For `allcomm bench` on the host: the short sizes again, with an MPI that takes no locks.
     pub single_threaded: Option<String>,
 }
@@ -28,7 +28,7 @@ fn run(section: &'static str, label: &str, ranks: usize, command: &str) -> Run {
         mpi: None,
         needs_gpu,
         command: command.into(),
-        rival: None,
+        peer_command: None,
         single_threaded: None,
     }
 }
@@ -92,7 +92,7 @@ pub fn all() -> Vec<Run> {
         let [ours, plain] =
             ["examples/poisson", "./plain-poisson"].map(|it| format!("{it} --grid {grid}"));
         runs.push(Run {
-            rival: Some(plain),
+            peer_command: Some(plain),
             ..run("The solver", &format!("grid of {grid}"), 8, &ours)
         });
     }

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
 use allcomm::{Error, Result};
+use serde::Serialize;
 
 /// Prints `text` and a newline. A reader that has gone, as `head` does, is not an error.
 pub fn print(text: impl Display) -> Result<()> {
@@ -23,4 +24,9 @@ pub fn eprint(text: impl Display) {
 /// [`eprint`], under the program's name.
 pub fn complain(text: impl Display) {
     eprint(format_args!("allcomm: {text}"));
+}
+
+/// A report as indented JSON.
+pub fn to_json(report: &impl Serialize) -> String {
+    serde_json::to_string_pretty(report).expect("every key is a string")
 }

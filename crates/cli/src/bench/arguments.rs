@@ -16,7 +16,7 @@ const MAX_SECONDS: f64 = 86_400.0;
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 pub struct Arguments {
     #[command(subcommand)]
-    pub(super) other: Option<Other>,
+    pub(super) other: Option<OtherBenchmark>,
 
     /// The collectives to time, on f64; reductions are sums
     #[arg(required = true, value_name = "COLLECTIVE", value_parser = collective())]
@@ -50,7 +50,7 @@ pub struct Arguments {
 
 /// Benchmarks with arguments of their own.
 #[derive(clap::Subcommand, Debug)]
-pub(super) enum Other {
+pub(super) enum OtherBenchmark {
     /// Time exact_sum and exact_dot beside plain sums
     ExactSum(super::exact::Arguments),
     /// Time the device pool beside cuMemAlloc and cuMemFree; it needs no launcher

@@ -47,9 +47,9 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| 2.0 * (n - 1.0) / n,
         expected: |inputs, _| inputs.sum(0),
         ours: ours!(|world, src, dst| world.all_reduce(src, dst, Op::Sum)),
-        // SAFETY: the field's contract.
+        // SAFETY: `src` and `dst` are host buffers of one block each.
         mpi: |o| unsafe { ffi::MPI_Allreduce(o.src, o.dst, o.count(), DOUBLE, SUM, WORLD) },
-        // SAFETY: the field's contract.
+        // SAFETY: `src` and `dst` are device buffers of one block each.
         nccl: |nccl, o, comm, stream| unsafe {
             nccl.ncclAllReduce(o.src, o.dst, o.block, ncclDouble, ncclSum, comm, stream)
         },
@@ -60,11 +60,11 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, block| inputs.of(block, 0),
         ours: ours!(|world, src, dst| world.all_gather(src, dst)),
-        // SAFETY: the field's contract.
+        // SAFETY: on the host, `src` holds a block and `dst` one for each rank.
         mpi: |o| unsafe {
             ffi::MPI_Allgather(o.src, o.count(), DOUBLE, o.dst, o.count(), DOUBLE, WORLD)
         },
-        // SAFETY: the field's contract.
+        // SAFETY: on the device, `src` holds a block and `dst` one for each rank.
         nccl: |nccl, o, comm, stream| unsafe {
             nccl.ncclAllGather(o.src, o.dst, o.block, ncclDouble, comm, stream)
         },
@@ -75,11 +75,11 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, _| inputs.sum(inputs.rank()),
         ours: ours!(|world, src, dst| world.reduce_scatter(src, dst, Op::Sum)),
-        // SAFETY: the field's contract.
+        // SAFETY: on the host, `src` holds a block for each rank and `dst` one.
         mpi: |o| unsafe {
             ffi::MPI_Reduce_scatter_block(o.src, o.dst, o.count(), DOUBLE, SUM, WORLD)
         },
-        // SAFETY: the field's contract.
+        // SAFETY: on the device, `src` holds a block for each rank and `dst` one.
         nccl: |nccl, o, comm, stream| unsafe {
             nccl.ncclReduceScatter(o.src, o.dst, o.block, ncclDouble, ncclSum, comm, stream)
         },
@@ -92,9 +92,9 @@ pub static COLLECTIVES: &[Collective] = &[
         ours: ours!(|world, src, dst| {
             world.broadcast(if world.rank() == ROOT { src } else { dst }, ROOT)
         }),
-        // SAFETY: the field's contract.
+        // SAFETY: the root's `src` and each other rank's `dst` hold a block, on the host.
         mpi: |o| unsafe { ffi::MPI_Bcast(o.only(), o.count(), DOUBLE, ROOT as c_int, WORLD) },
-        // SAFETY: the field's contract.
+        // SAFETY: the root's `src` and each other rank's `dst` hold a block, on the device.
         nccl: |nccl, o, comm, stream| unsafe {
             nccl.ncclBroadcast(o.only(), o.only(), o.block, ncclDouble, ROOT as c_int, comm, stream)
         },
@@ -105,11 +105,11 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |_| 1.0,
         expected: |inputs, _| inputs.sum(0),
         ours: ours!(|world, src, dst| world.reduce(src, dst, Op::Sum, ROOT)),
-        // SAFETY: the field's contract.
+        // SAFETY: on the host, `src` holds a block, and so does the root's `dst`, the only one written.
         mpi: |o| unsafe {
             ffi::MPI_Reduce(o.src, o.dst, o.count(), DOUBLE, SUM, ROOT as c_int, WORLD)
         },
-        // SAFETY: the field's contract.
+        // SAFETY: on the device, `src` holds a block, as does the root's `dst`, the only one written.
         nccl: |nccl, o, comm, stream| unsafe {
             nccl.ncclReduce(o.src, o.dst, o.block, ncclDouble, ncclSum, ROOT as c_int, comm, stream)
         },
@@ -120,7 +120,7 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, block| inputs.of(block, 0),
         ours: ours!(|world, src, dst| world.gather(src, dst, ROOT)),
-        // SAFETY: the field's contract.
+        // SAFETY: on the host, `src` holds a block, and the root's `dst` one for each rank.
         mpi: |o| unsafe {
             ffi::MPI_Gather(
                 o.src,
@@ -133,7 +133,7 @@ pub static COLLECTIVES: &[Collective] = &[
                 WORLD,
             )
         },
-        // SAFETY: the field's contract.
+        // SAFETY: on the device, `src` holds a block, and the root's `dst` one for each rank.
         nccl: |nccl, o, comm, stream| unsafe {
             o.grouped(nccl, [ROOT..ROOT + 1, o.all_at_root()], comm, stream)
         },
@@ -144,7 +144,7 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, _| inputs.of(ROOT, inputs.rank()),
         ours: ours!(|world, src, dst| world.scatter(src, dst, ROOT)),
-        // SAFETY: the field's contract.
+        // SAFETY: on the host, the root's `src` holds a block for each rank, and `dst` one.
         mpi: |o| unsafe {
             ffi::MPI_Scatter(
                 o.src,
@@ -157,7 +157,7 @@ pub static COLLECTIVES: &[Collective] = &[
                 WORLD,
             )
         },
-        // SAFETY: the field's contract.
+        // SAFETY: on the device, the root's `src` holds a block for each rank, and `dst` one.
         nccl: |nccl, o, comm, stream| unsafe {
             o.grouped(nccl, [o.all_at_root(), ROOT..ROOT + 1], comm, stream)
         },
@@ -168,11 +168,11 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, block| inputs.of(block, inputs.rank()),
         ours: ours!(|world, src, dst| world.all_to_all(src, dst)),
-        // SAFETY: the field's contract.
+        // SAFETY: `src` and `dst` are host buffers with a block for each rank.
         mpi: |o| unsafe {
             ffi::MPI_Alltoall(o.src, o.count(), DOUBLE, o.dst, o.count(), DOUBLE, WORLD)
         },
-        // SAFETY: the field's contract.
+        // SAFETY: `src` and `dst` are device buffers with a block for each rank.
         nccl: |nccl, o, comm, stream| unsafe {
             o.grouped(nccl, [0..o.place.ranks, 0..o.place.ranks], comm, stream)
         },
@@ -190,7 +190,7 @@ pub static COLLECTIVES: &[Collective] = &[
                 [_, from] => world.receive(dst, from, 0).map(drop),
             }
         }),
-        // SAFETY: the field's contract.
+        // SAFETY: a sender's `src` and a receiver's `dst` hold a block, on the host.
         mpi: |o| unsafe {
             match o.place.partners().map(Iterator::min) {
                 [Some(to), _] => ffi::MPI_Send(o.src, o.count(), DOUBLE, to as c_int, 0, WORLD),
@@ -206,7 +206,7 @@ pub static COLLECTIVES: &[Collective] = &[
                 _ => 0,
             }
         },
-        // SAFETY: the field's contract.
+        // SAFETY: a sender's `src` and a receiver's `dst` hold a block, on the device.
         nccl: |nccl, o, comm, stream| unsafe { o.grouped(nccl, o.place.partners(), comm, stream) },
     },
 ];
@@ -239,6 +239,10 @@ impl Operands {
     }
 
     /// Sends a block to each of some ranks and receives one from each of others, as one group.
+    ///
+    /// # Safety
+    /// The handles are live. On the device, `src` holds a block for each of `to`, and `dst` one for
+    /// each of `from`.
     unsafe fn grouped(
         self,
         nccl: &Nccl,
@@ -249,7 +253,8 @@ impl Operands {
         let (n, at) = (self.block, |buffer: *mut c_void, index| {
             buffer.cast::<f64>().wrapping_add(index * self.block).cast()
         });
-        // SAFETY: the contract of `Collective::nccl`. The group's end reports any error within it.
+        // SAFETY: each transfer is one block, at an index that its buffer has, and the handles are
+        // live. The group's end reports any error within it.
         unsafe {
             nccl.ncclGroupStart();
             for (index, peer) in to.enumerate() {

@@ -16,6 +16,7 @@ use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
 use super::job::Job;
 use super::machine::Machine;
+use super::measure::median;
 use super::resources;
 use crate::{node, output};
 
@@ -119,7 +120,7 @@ fn measure(
     };
     let vector = || match pool.current_num_threads() {
         1 => world.all_reduce_scalar(vectorised(x, y), Op::Sum),
-        threads => world.all_reduce_scalar(pool.install(|| shared(x, y, threads)), Op::Sum),
+        threads => world.all_reduce_scalar(pool.install(|| on_threads(x, y, threads)), Op::Sum),
     };
     let iterator = || world.all_reduce_scalar(in_order(x, y), Op::Sum);
     let contenders: [&dyn Fn() -> Result<f64>; 3] = [&exact, &vector, &iterator];
@@ -134,23 +135,22 @@ fn measure(
     }
     for times in &mut times {
         world.all_reduce_in_place(times, Op::Max)?;
-        times.sort_unstable_by(f64::total_cmp);
     }
-    Ok(times.map(|times| times[calls / 2]))
+    Ok(times.map(|mut times| median(&mut times)))
 }
 
 fn in_order(x: &[f64], y: Option<&[f64]>) -> f64 {
     y.map_or_else(|| x.iter().sum(), |y| zip(x, y).map(|(x, y)| x * y).sum())
 }
 
-fn shared(x: &[f64], y: Option<&[f64]>, threads: usize) -> f64 {
+fn on_threads(x: &[f64], y: Option<&[f64]>, threads: usize) -> f64 {
     if threads == 1 {
         return vectorised(x, y);
     }
     let (half, middle) = (threads / 2, x.len() / threads * (threads / 2));
     let (left, right) = rayon_core::join(
-        || shared(&x[..middle], y.map(|y| &y[..middle]), half),
-        || shared(&x[middle..], y.map(|y| &y[middle..]), threads - half),
+        || on_threads(&x[..middle], y.map(|y| &y[..middle]), half),
+        || on_threads(&x[middle..], y.map(|y| &y[middle..]), threads - half),
     );
     left + right
 }

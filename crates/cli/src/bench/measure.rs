@@ -29,7 +29,7 @@ pub struct Timing {
 }
 
 /// All ranks make one together, and take the same decisions in it.
-pub struct Trial<'a> {
+pub struct Measurement<'a> {
     job: &'a Job,
     barrier: &'a Barrier<'a>,
     case: &'a Case,
@@ -38,7 +38,7 @@ pub struct Trial<'a> {
     calls: usize,
 }
 
-impl<'a> Trial<'a> {
+impl<'a> Measurement<'a> {
     pub fn new(job: &'a Job, barrier: &'a Barrier, case: &'a Case, arrays: &'a mut Arrays) -> Self {
         Self { job, barrier, case, arrays, calls: 0 }
     }
@@ -82,7 +82,7 @@ impl<'a> Trial<'a> {
     /// The slowest rank's time for each of `calls` calls.
     fn batch(&mut self, entry: &mut Entry, calls: usize) -> Result<Vec<f64>> {
         let (mut times, mut verdict) = (Vec::with_capacity(calls), Ok(()));
-        let place = format!(
+        let context = format!(
             "{} of {} by {}",
             self.case.collective.name,
             Bytes(self.case.bytes),
@@ -94,10 +94,10 @@ impl<'a> Trial<'a> {
                     times.push(seconds);
                     verdict = verdict.and(checked);
                 }
-                Err(error) => self.job.abort(&error.during(&place)),
+                Err(error) => self.job.abort(&error.during(&context)),
             }
         }
-        self.job.together(verdict).map_err(|error| error.during(&place))?;
+        self.job.together(verdict).map_err(|error| error.during(&context))?;
         self.job.maximize(&mut times);
         Ok(times)
     }
@@ -152,7 +152,7 @@ mod tests {
         }
     }
 
-    fn trial_where_rank_1(mut meddle: impl FnMut(usize, &mut [f64])) -> Result<Vec<Timing>> {
+    fn measure_where_rank_1(mut meddle: impl FnMut(usize, &mut [f64])) -> Result<Vec<Timing>> {
         let job = Job::new(&allcomm::init().unwrap());
         let barrier = Barrier::new(&job);
         let case = Case::new(Collective::named("all-reduce").unwrap(), 80, job.place()).unwrap();
@@ -163,7 +163,7 @@ mod tests {
         };
         let entry = Entry::new("meddler", Meddler { plain: PlainMpi(case), calls: 0, meddle });
         let mut arrays = Arrays::new(case.lens(), None).unwrap();
-        let timings = Trial::new(&job, &barrier, &case, &mut arrays).run(&mut [entry], 0.0);
+        let timings = Measurement::new(&job, &barrier, &case, &mut arrays).run(&mut [entry], 0.0);
         barrier.free();
         timings
     }
@@ -171,7 +171,7 @@ mod tests {
     #[test]
     fn one_wrong_element_of_one_call_fails_every_rank() {
         allcomm_launch::Job::new(3).test(|| {
-            let outcome = trial_where_rank_1(|call, dst| dst[9] += f64::from(call == 5));
+            let outcome = measure_where_rank_1(|call, dst| dst[9] += f64::from(call == 5));
             let error = outcome.err().unwrap().to_string();
             let start = "all-reduce of 80 B by meddler: rank 1: wrong result: element 9 is";
             assert!(error.starts_with(start), "{error}");
@@ -182,7 +182,7 @@ mod tests {
     fn a_call_takes_as_long_as_its_slowest_rank() {
         allcomm_launch::Job::new(2).test(|| {
             let delay = Duration::from_millis(5);
-            let timings = trial_where_rank_1(|_, _| thread::sleep(delay)).unwrap();
+            let timings = measure_where_rank_1(|_, _| thread::sleep(delay)).unwrap();
             assert_eq!(timings[0].calls, ROUNDS);
             assert!(timings[0].seconds >= delay.as_secs_f64());
         });

@@ -26,14 +26,14 @@ use std::process::ExitCode;
 use allcomm::{Communicator, Result, Route};
 
 pub use arguments::Arguments;
-use arguments::Other;
+use arguments::OtherBenchmark;
 use arrays::Arrays;
 use barrier::Barrier;
 use collectives::{Case, MESSAGES};
-use contenders::Lineup;
+use contenders::Contenders;
 use job::Job;
 use machine::Machine;
-use measure::Trial;
+use measure::Measurement;
 use peer::{ArrayKind, Peer};
 use place::Place;
 use report::{Report, Row};
@@ -43,8 +43,8 @@ use crate::output;
 /// Runs the benchmark on this rank. Rank 0 prints the report.
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     match &arguments.other {
-        Some(Other::ExactSum(arguments)) => return exact::run(arguments),
-        Some(Other::Pool) => return pool::run(),
+        Some(OtherBenchmark::ExactSum(arguments)) => return exact::run(arguments),
+        Some(OtherBenchmark::Pool) => return pool::run(),
         None => {}
     }
     let world = allcomm::init()?;
@@ -78,19 +78,19 @@ fn benchmark(
         resources::require_memory(job, case.collective.name, case.bytes, bytes)?;
     }
     resources::warn_if_oversubscribed(job);
-    let lineup = Lineup::new(job, world, arguments.memory, &peers)?;
+    let contenders = Contenders::new(job, world, arguments.memory, &peers)?;
     let mut rows = Vec::new();
     for case in &cases {
-        let mut arrays = job.together(Arrays::new(case.lens(), lineup.stream()))?;
-        let mut contenders = job.together(lineup.contenders(case))?;
-        if let Some(stream) = lineup.stream().filter(|_| arguments.after_kernel) {
-            contenders = contenders.into_iter().map(|entry| entry.after_kernel(stream)).collect();
+        let mut arrays = job.together(Arrays::new(case.lens(), contenders.stream()))?;
+        let mut entries = job.together(contenders.entries(case))?;
+        if let Some(stream) = contenders.stream().filter(|_| arguments.after_kernel) {
+            entries = entries.into_iter().map(|entry| entry.after_kernel(stream)).collect();
         }
         if arguments.memory == ArrayKind::Shared {
-            contenders[0].arrays = Some(job.together(Arrays::shared(case.lens(), world))?);
+            entries[0].arrays = Some(job.together(Arrays::shared(case.lens(), world))?);
         }
-        let trial = Trial::new(job, barrier, case, &mut arrays);
-        let timings = trial.run(&mut contenders, arguments.seconds)?;
+        let measurement = Measurement::new(job, barrier, case, &mut arrays);
+        let timings = measurement.run(&mut entries, arguments.seconds)?;
         let route = match (case.collective.name, arguments.memory) {
             (MESSAGES, ArrayKind::Host | ArrayKind::Shared) => Route::Mpi,
             (MESSAGES, ArrayKind::Device) => Route::Staged,
@@ -98,8 +98,8 @@ fn benchmark(
         };
         rows.push(Row::new(case, route, world.stats().scratch_bytes(), &timings));
     }
-    let machine = Machine::describe(world, lineup.stream());
-    Ok(Report::new(machine, arguments, rows, lineup.not_run()))
+    let machine = Machine::describe(world, contenders.stream());
+    Ok(Report::new(machine, arguments, rows, contenders.not_run()))
 }
 
 fn cases(arguments: &Arguments, place: Place) -> Result<Vec<Case>> {
@@ -127,9 +127,5 @@ fn host_bytes(case: &Case, memory: ArrayKind, peers: &[Peer]) -> usize {
 }
 
 fn print(report: &Report, json: bool) -> Result<()> {
-    let text = match json {
-        true => serde_json::to_string_pretty(report).expect("every key is a string"),
-        false => report.to_string(),
-    };
-    output::print(text)
+    if json { output::print(output::to_json(report)) } else { output::print(report) }
 }

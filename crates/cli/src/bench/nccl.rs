@@ -55,7 +55,8 @@ impl Nccl {
         operands: Operands,
         stream: &Stream,
     ) -> Result<()> {
-        // SAFETY: the caller's promise, and both handles are live.
+        // SAFETY: the caller's buffers have the case's lengths and outlast the call, and `self` and
+        // `stream` keep both handles live.
         let code =
             unsafe { (collective.nccl)(self.library, operands, self.handle, stream.as_raw()) };
         check(self.library, code)

@@ -1,7 +1,7 @@
 //! One call, as data: which rank sends which block to whom, and what is wrong with it, if anything.
 //!
 //! A new collective is a variant, its row in [`Collective::flow`], its forms in `table` and its call
-//! in `arena`.
+//! in `runner`.
 
 use std::fmt;
 

@@ -1,13 +1,14 @@
 //! `allcomm check`: one table of cases, on every route available, against a serial fold.
 //!
 //! A *pass* (`pass`) is a fresh communicator with one route, chunk size and mode. It runs *cases*
-//! (`case`) dealt from the `table`. For each, a rank lays out a `scene`: its buffers before the
-//! call, and what they must hold afterwards, which it works out alone from seeded `inputs` by the
-//! `reference` arithmetic. `stories` cover what takes several calls. The ranks pool their findings over plain MPI, so that the verdict doesn't
-//! depend on the code that it judges.
+//! (`case`) dealt from the `table`. For each, a rank lays out its `buffers`: what they hold before
+//! the call, and what they must hold afterwards, which it works out alone from seeded `inputs` by
+//! the `reference` arithmetic. The `runner` makes the call. `sequences` cover what takes several
+//! calls. The ranks pool their findings over plain MPI, so that the verdict doesn't depend on the
+//! code that it judges.
 
-mod arena;
 mod barrier;
+mod buffers;
 mod case;
 mod inputs;
 mod number;
@@ -15,9 +16,9 @@ mod pass;
 mod plain;
 mod reference;
 mod report;
-mod scene;
+mod runner;
 mod scope;
-mod stories;
+mod sequences;
 mod survey;
 mod table;
 mod target;

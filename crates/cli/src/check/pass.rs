@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use allcomm::{Communicator, Config, ElementType, Error, ErrorKind, Op, Result, Route};
 
-use super::arena::Arena;
+use super::buffers::Buffers;
 use super::case::{Case, Collective};
 use super::report::Verdict;
-use super::scene::Scene;
-use super::stories::{Host, Memory, Stories, Story};
+use super::runner::Runner;
+use super::sequences::{Host, Sequence, Sequences, Storage};
 use super::survey::Survey;
 use super::table::Table;
 use super::target::Target;
@@ -113,7 +113,7 @@ impl Pass {
             Ok(_) if !ready => {}
             // A rank that gives up drops the communicator, which ends the others' calls too.
             Ok(world) => {
-                if let Err(error) = self.play(&world, &cases, &mut findings) {
+                if let Err(error) = self.run_cases(&world, &cases, &mut findings) {
                     findings.fail(&"giving up", &error);
                 }
             }
@@ -129,20 +129,25 @@ impl Pass {
         }
     }
 
-    /// An error is a story's, or one of the check's own use of the GPU.
-    fn play(&self, world: &Communicator, cases: &[Case], findings: &mut Findings) -> Result<()> {
+    /// An error is a sequence's, or one of the check's own use of the GPU.
+    fn run_cases(
+        &self,
+        world: &Communicator,
+        cases: &[Case],
+        findings: &mut Findings,
+    ) -> Result<()> {
         if self.target.device.is_none() && !self.reproducible {
             let late = if self.table.chunk.is_some() { 0 } else { world.size() - 1 };
             findings.record(&"barrier", barrier::holds_for(world, late));
         }
         let stream = self.target.device.map(|_| world.device()?.new_stream()).transpose()?;
-        let (mut arena, mut scene) = (Arena::new(world, stream.as_ref())?, Scene::default());
+        let (mut runner, mut buffers) = (Runner::new(world, stream.as_ref())?, Buffers::default());
         for (index, case) in cases.iter().enumerate() {
             let any_order = self.may_reorder(case);
-            scene.set(case, world.rank(), any_order);
-            let (outcome, memory) = arena.play(world, case, &scene)?;
+            buffers.set(case, world.rank(), any_order);
+            let (outcome, memory) = runner.run(world, case, &buffers)?;
             if any_order && case.replicates() {
-                findings.digests[index] = plain::digest(&memory[scene.dst.clone()]);
+                findings.digests[index] = plain::digest(&memory[buffers.dst.clone()]);
             }
             let ending = match (outcome, case.fault.map(|fault| fault.error_on(world.rank()))) {
                 (Ok(()), None) => self.judge_route(case, world.stats().last_route()),
@@ -151,28 +156,28 @@ impl Pass {
                 (Err(error), Some(kind)) => Err(format!("expected {kind:?}, found {error:?}")),
                 (Err(error), None) => Err(format!("expected success, found {error:?}")),
             };
-            findings.record(case, ending.and_then(|()| scene.judge(case, memory)));
+            findings.record(case, ending.and_then(|()| buffers.judge(case, memory)));
         }
         let long = 5 * self.table.chunk.unwrap_or(1 << 20).max(1024) / size_of::<u64>() + 3;
         match &stream {
             _ if self.reproducible => Ok(()),
-            None => Self::tell(&Stories { world, memory: &Host, long }, &[], findings),
-            Some(memory) => {
-                let enqueued = [("enqueued calls", Stories::enqueued as fn(&_) -> _)];
-                Self::tell(&Stories { world, memory, long }, &enqueued, findings)
+            None => Self::run_sequences(&Sequences { world, storage: &Host, long }, &[], findings),
+            Some(storage) => {
+                let enqueued = [("enqueued calls", Sequences::enqueued as fn(&_) -> _)];
+                Self::run_sequences(&Sequences { world, storage, long }, &enqueued, findings)
             }
         }
     }
 
-    /// A story that fails is cut short, which leaves the ranks out of step.
-    fn tell<'a, M: Memory>(
-        stories: &Stories<'a, M>,
-        more: &[Story<'a, M>],
+    /// A sequence that fails is cut short, which leaves the ranks out of step.
+    fn run_sequences<'a, S: Storage>(
+        sequences: &Sequences<'a, S>,
+        more: &[Sequence<'a, S>],
         findings: &mut Findings,
     ) -> Result<()> {
-        for (name, story) in Stories::all().iter().chain(more) {
+        for (name, sequence) in Sequences::all().iter().chain(more) {
             findings.cases += 1;
-            story(stories)
+            sequence(sequences)
                 .map_err(|what| Error::new(ErrorKind::Mismatch, format!("{name}: {what}")))?;
         }
         Ok(())

@@ -15,7 +15,7 @@ use half::{bf16, f16};
 
 pub use arguments::Arguments;
 use arguments::Dtype;
-use report::{Calls, Report, Timing};
+use report::{Calls, PhaseTimes, Report};
 use values::{Inputs, Number};
 
 use crate::memory::Memory;
@@ -35,8 +35,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     if worker.rank() == 0 {
         let (json, trace) = (arguments.json.display(), arguments.trace.display());
         output::print(&report)?;
-        let text = serde_json::to_string_pretty(&report).expect("every key is a string");
-        std::fs::write(&arguments.json, text)
+        std::fs::write(&arguments.json, output::to_json(&report))
             .map_err(|error| Error::io(&format!("writing {json}"), error))?;
         output::print(format_args!(
             "The figures are in {json}, and a timeline for ui.perfetto.dev in {trace}."
@@ -81,7 +80,7 @@ fn measure<T: Number, B: BufferMut<T>>(
 }
 
 /// The mean over the ranks, which start together.
-fn time(worker: &Worker, call: impl FnOnce() -> Result<()>) -> Result<Timing> {
+fn time(worker: &Worker, call: impl FnOnce() -> Result<()>) -> Result<PhaseTimes> {
     worker.world().barrier()?;
     let ((outcome, total), profile) = Profile::of(|| {
         let start = Instant::now();
@@ -92,5 +91,5 @@ fn time(worker: &Worker, call: impl FnOnce() -> Result<()>) -> Result<Timing> {
     let mut micros: Vec<_> =
         [total].into_iter().chain(phases).map(|time| time.as_secs_f64() * 1e6).collect();
     worker.world().all_reduce_in_place(&mut micros, Op::Avg)?;
-    Ok(Timing(micros))
+    Ok(PhaseTimes(micros))
 }

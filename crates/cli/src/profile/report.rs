@@ -14,13 +14,13 @@ const FORMAT_VERSION: u32 = 1;
 
 /// Microseconds in all, and then in each phase.
 #[derive(Clone)]
-pub struct Timing(pub Vec<f64>);
+pub struct PhaseTimes(pub Vec<f64>);
 
 fn columns() -> impl Iterator<Item = &'static str> {
     ["total"].into_iter().chain(Phase::ALL.iter().map(|phase| phase.name()))
 }
 
-impl Serialize for Timing {
+impl Serialize for PhaseTimes {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(
             columns().map(|name| format!("{}_us", name.replace('-', "_"))).zip(&self.0),
@@ -30,20 +30,20 @@ impl Serialize for Timing {
 
 #[derive(Serialize)]
 pub struct Calls {
-    first: Timing,
-    second: Timing,
-    mean_of_the_rest: Timing,
+    first: PhaseTimes,
+    second: PhaseTimes,
+    mean_of_the_rest: PhaseTimes,
 }
 
 impl Calls {
-    pub fn new(timings: &[Timing]) -> Self {
+    pub fn new(timings: &[PhaseTimes]) -> Self {
         let [first, second, rest @ ..] = timings else {
             unreachable!("there are three calls or more")
         };
         let mean = |column: usize| {
             rest.iter().map(|timing| timing.0[column]).sum::<f64>() / rest.len() as f64
         };
-        let mean_of_the_rest = Timing((0..first.0.len()).map(mean).collect());
+        let mean_of_the_rest = PhaseTimes((0..first.0.len()).map(mean).collect());
         Self { first: first.clone(), second: second.clone(), mean_of_the_rest }
     }
 }

@@ -48,7 +48,7 @@ impl Contender for Ours<'_> {
 }
 
 /// A launch's contenders, and what they keep from case to case.
-pub struct Lineup<'a> {
+pub struct Contenders<'a> {
     world: &'a Communicator,
     peers: &'a [Peer],
     /// If that peer was asked for: its communicator, or why it can't run.
@@ -56,7 +56,7 @@ pub struct Lineup<'a> {
     stream: Option<Stream>,
 }
 
-impl<'a> Lineup<'a> {
+impl<'a> Contenders<'a> {
     /// Collective. Every peer must take `memory`.
     pub fn new(
         job: &Job,
@@ -78,7 +78,7 @@ impl<'a> Lineup<'a> {
     }
 
     /// The contenders for `case`, ours first.
-    pub fn contenders(&self, &case: &Case) -> Result<Vec<Entry<'_>>> {
+    pub fn entries(&self, &case: &Case) -> Result<Vec<Entry<'_>>> {
         let stream = || self.stream().expect("device peers run on device arrays");
         let mut entries = vec![Entry::new("allcomm", Ours { case, world: self.world })];
         for peer in self.peers {

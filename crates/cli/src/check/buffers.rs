@@ -25,27 +25,27 @@ const GUARD: usize = 64;
 
 /// Reused from case to case.
 #[derive(Debug, Default)]
-pub struct Scene {
+pub struct Buffers {
     pub before: Vec<u8>,
     after: Vec<u8>,
     /// In bytes. The source is empty in a call in place.
     pub src: Range<usize>,
     pub dst: Range<usize>,
-    pub sent: Places,
-    pub received: Places,
+    pub sent: BlockLayout,
+    pub received: BlockLayout,
     /// For each element of a period of the result; empty if it must match bit for bit.
     slack: Vec<Slack>,
 }
 
 /// Where a buffer's blocks lie, in elements.
 #[derive(Debug, Default)]
-pub struct Places {
+pub struct BlockLayout {
     pub counts: Vec<usize>,
     pub offsets: Vec<usize>,
     len: usize,
 }
 
-impl Places {
+impl BlockLayout {
     /// Several blocks that vary lie in reverse, with gaps.
     fn new<'a>(case: &Case, rank: usize, blocks: impl Iterator<Item = &'a Block>) -> Self {
         let counts: Vec<_> = blocks.map(|&block| case.len_of(block, rank)).collect();
@@ -60,7 +60,7 @@ impl Places {
     }
 }
 
-impl Scene {
+impl Buffers {
     /// With `any_order`, a fold may differ from the serial one by its rounding.
     pub fn set(&mut self, case: &Case, rank: usize, any_order: bool) {
         let (outgoing, incoming) = (case.outgoing(rank), case.incoming(rank));
@@ -74,8 +74,8 @@ impl Scene {
             true => vec![outgoing.clone()],
             false => incoming.clone(),
         };
-        self.sent = Places::new(case, rank, outgoing.iter().filter(|_| !case.in_place));
-        self.received = Places::new(case, rank, places.iter().map(|blocks| &blocks[0]));
+        self.sent = BlockLayout::new(case, rank, outgoing.iter().filter(|_| !case.in_place));
+        self.received = BlockLayout::new(case, rank, places.iter().map(|blocks| &blocks[0]));
 
         // A quarter of the cases are aligned on all ranks, which the widest kernels need.
         let mut random = Rng::with_seed(plain::digest((case.seed, rank)));
@@ -88,7 +88,7 @@ impl Scene {
 
         let values =
             |block| Values { case, period: case.len_of(block, rank).min(PERIOD), any_order };
-        let place = |buffer: &Range<usize>, places: &Places, index: usize| {
+        let place = |buffer: &Range<usize>, places: &BlockLayout, index: usize| {
             let start = buffer.start + places.offsets[index] * size;
             start..start + places.counts[index] * size
         };
@@ -224,55 +224,55 @@ mod tests {
         seed: 1,
     };
 
-    fn scene(case: &Case, any_order: bool) -> Scene {
-        let mut scene = Scene::default();
-        scene.set(case, 1, any_order);
-        scene
+    fn laid_out(case: &Case, any_order: bool) -> Buffers {
+        let mut buffers = Buffers::default();
+        buffers.set(case, 1, any_order);
+        buffers
     }
 
-    fn flipped(scene: &Scene, at: usize, bits: u8) -> Result<(), String> {
-        let mut found = scene.after.clone();
+    fn flipped(buffers: &Buffers, at: usize, bits: u8) -> Result<(), String> {
+        let mut found = buffers.after.clone();
         found[at] ^= bits;
-        scene.judge(&CASE, &found)
+        buffers.judge(&CASE, &found)
     }
 
     #[test]
     fn any_wrong_bit_is_found() {
-        let scene = scene(&CASE, false);
-        assert_eq!(scene.judge(&CASE, &scene.after), Ok(()));
-        assert!((0..scene.after.len()).all(|at| flipped(&scene, at, 1).is_err()));
+        let buffers = laid_out(&CASE, false);
+        assert_eq!(buffers.judge(&CASE, &buffers.after), Ok(()));
+        assert!((0..buffers.after.len()).all(|at| flipped(&buffers, at, 1).is_err()));
     }
 
     #[test]
     fn a_failure_says_where() {
-        let scene = scene(&CASE, true);
+        let buffers = laid_out(&CASE, true);
         for (at, place) in [
-            (scene.src.start + 8, "source[2]: expected "),
-            (scene.src.end, "source[600], a guard: expected "),
-            (scene.dst.start - 4, "destination[-1], a guard: expected "),
-            (scene.dst.end, "destination[600], a guard: expected "),
+            (buffers.src.start + 8, "source[2]: expected "),
+            (buffers.src.end, "source[600], a guard: expected "),
+            (buffers.dst.start - 4, "destination[-1], a guard: expected "),
+            (buffers.dst.end, "destination[600], a guard: expected "),
         ] {
-            let message = flipped(&scene, at, 1).unwrap_err();
+            let message = flipped(&buffers, at, 1).unwrap_err();
             assert!(message.starts_with(place) && message.contains(", found "), "{message}");
         }
     }
 
     #[test]
     fn slack_does_not_hide_a_wrong_result() {
-        let scene = scene(&CASE, true);
-        assert!(scene.judge(&CASE, &scene.before).is_err());
-        let top_bytes = scene.dst.clone().skip(3).step_by(4);
-        assert!(top_bytes.into_iter().all(|at| flipped(&scene, at, 0x40).is_err()));
-        assert!(scene.dst.clone().step_by(4).any(|at| flipped(&scene, at, 1).is_ok()));
+        let buffers = laid_out(&CASE, true);
+        assert!(buffers.judge(&CASE, &buffers.before).is_err());
+        let top_bytes = buffers.dst.clone().skip(3).step_by(4);
+        assert!(top_bytes.into_iter().all(|at| flipped(&buffers, at, 0x40).is_err()));
+        assert!(buffers.dst.clone().step_by(4).any(|at| flipped(&buffers, at, 1).is_ok()));
     }
 
     #[test]
     fn a_refused_call_may_write_nothing() {
         let refused = Case { fault: Some(Fault::Length(Some(0))), ..CASE };
-        let (valid, scene) = (scene(&CASE, false), scene(&refused, false));
-        assert_eq!(scene.judge(&refused, &scene.before), Ok(()));
-        let mut found = scene.before.clone();
-        found[scene.dst.clone()].copy_from_slice(&valid.after[valid.dst.clone()]);
-        assert!(scene.judge(&refused, &found).is_err());
+        let (valid, buffers) = (laid_out(&CASE, false), laid_out(&refused, false));
+        assert_eq!(buffers.judge(&refused, &buffers.before), Ok(()));
+        let mut found = buffers.before.clone();
+        found[buffers.dst.clone()].copy_from_slice(&valid.after[valid.dst.clone()]);
+        assert!(buffers.judge(&refused, &found).is_err());
     }
 }

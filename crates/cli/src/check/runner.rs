@@ -9,14 +9,14 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 use num_complex::{Complex32, Complex64};
 
+use super::buffers::Buffers;
 use super::case::{Case, Collective};
 use super::plain;
-use super::scene::Scene;
 
 const SHARED: usize = 9 << 20;
 
-/// Grows to the largest scene, because allocating on a shared GPU is slow.
-pub struct Arena {
+/// Grows to the largest case, because allocating on a shared GPU is slow.
+pub struct Runner {
     /// Aligned for every element type.
     host: Vec<u128>,
     /// Half the ranks use it in each case on the host, if it is long enough.
@@ -25,7 +25,7 @@ pub struct Arena {
     device: Option<[DeviceArray<u8>; 2]>,
 }
 
-impl Arena {
+impl Runner {
     /// In device memory if there is a `stream`. All ranks call it together.
     pub fn new(world: &Communicator, stream: Option<&Stream>) -> Result<Self> {
         let device = stream
@@ -38,21 +38,21 @@ impl Arena {
         })
     }
 
-    /// Makes the call of `case` on `scene`. Returns the call's outcome and the memory after it.
-    pub fn play(
+    /// Makes the call of `case` on `buffers`. Returns the call's outcome and the memory after it.
+    pub fn run(
         &mut self,
         world: &Communicator,
         case: &Case,
-        scene: &Scene,
+        buffers: &Buffers,
     ) -> Result<(Result<()>, &[u8])> {
-        let len = scene.before.len();
+        let len = buffers.before.len();
         self.host.resize(self.host.len().max(len.div_ceil(size_of::<u128>())), 0);
         let host = &mut cast_slice_mut(&mut self.host)[..len];
         let Some(device) = &mut self.device else {
             let is_shared = plain::digest((case.seed, world.rank())).is_multiple_of(2);
             let host = self.shared.get_mut(..len).filter(|_| is_shared).unwrap_or(host);
-            host.copy_from_slice(&scene.before);
-            return Ok((dispatch(world, case, scene, Memory::Host(host)), host));
+            host.copy_from_slice(&buffers.before);
+            return Ok((dispatch(world, case, buffers, Image::Host(host)), host));
         };
         let is_foreign = plain::digest((case.seed, world.rank())).is_multiple_of(4);
         let device = &mut device[usize::from(is_foreign)];
@@ -60,24 +60,24 @@ impl Arena {
             let make = if is_foreign { DeviceArray::unpooled } else { DeviceArray::zeros };
             *device = make(device.stream(), len.next_power_of_two())?;
         }
-        device.view_mut(..len)?.copy_from_slice(&scene.before)?;
-        let outcome = dispatch(world, case, scene, Memory::Device(device));
+        device.view_mut(..len)?.copy_from_slice(&buffers.before)?;
+        let outcome = dispatch(world, case, buffers, Image::Device(device));
         device.view(..len)?.copy_to_slice(host)?;
         Ok((outcome, host))
     }
 }
 
-/// Holds a scene, from its start.
-enum Memory<'a> {
+/// A copy of a case's `Buffers`, guards included, in the memory that the call takes.
+enum Image<'a> {
     Host(&'a mut [u8]),
     Device(&'a mut DeviceArray<u8>),
 }
 
-fn dispatch(world: &Communicator, case: &Case, scene: &Scene, memory: Memory) -> Result<()> {
+fn dispatch(world: &Communicator, case: &Case, buffers: &Buffers, memory: Image) -> Result<()> {
     macro_rules! among {
         ($($type:ty),*) => {
             match case.element {
-                $(<$type>::TYPE => typed::<$type>(world, case, scene, memory),)*
+                $(<$type>::TYPE => typed::<$type>(world, case, buffers, memory),)*
                 other => unreachable!("the check has no Rust type for {other}"),
             }
         };
@@ -88,12 +88,12 @@ fn dispatch(world: &Communicator, case: &Case, scene: &Scene, memory: Memory) ->
 fn typed<T: Element + bytemuck::Pod>(
     world: &Communicator,
     case: &Case,
-    scene: &Scene,
-    memory: Memory,
+    buffers: &Buffers,
+    memory: Image,
 ) -> Result<()> {
-    let Scene { src, dst, .. } = scene;
+    let Buffers { src, dst, .. } = buffers;
     match memory {
-        Memory::Host(bytes) => {
+        Image::Host(bytes) => {
             let (low, high) = bytes.split_at_mut(dst.start);
             let src: &[T] = cast_slice(&low[src.clone()]);
             let dst: &mut [T] = cast_slice_mut(&mut high[..dst.len()]);
@@ -107,13 +107,13 @@ fn typed<T: Element + bytemuck::Pod>(
                     dst.copy_from_slice(total.as_slice());
                     Ok(())
                 }
-                _ => call(world, case, scene, src, dst),
+                _ => call(world, case, buffers, src, dst),
             }
         }
-        Memory::Device(array) => {
+        Image::Device(array) => {
             let (base, stream, size) = (array.as_mut_ptr(), array.stream(), size_of::<T>());
             let at = |offset| base.wrapping_add(offset).cast::<T>();
-            // SAFETY: the array is borrowed exclusively, and a scene's buffers lie apart within it,
+            // SAFETY: the array is borrowed exclusively, and a case's buffers lie apart within it,
             // each a whole number of elements from its aligned start.
             let (src, mut dst) = unsafe {
                 (
@@ -121,7 +121,7 @@ fn typed<T: Element + bytemuck::Pod>(
                     DeviceViewMut::from_raw_parts(at(dst.start), dst.len() / size, stream),
                 )
             };
-            call(world, case, scene, &src, &mut dst)
+            call(world, case, buffers, &src, &mut dst)
         }
     }
 }
@@ -129,12 +129,12 @@ fn typed<T: Element + bytemuck::Pod>(
 fn call<T: Element>(
     world: &Communicator,
     case: &Case,
-    scene: &Scene,
+    buffers: &Buffers,
     src: &(impl Buffer<T> + ?Sized),
     dst: &mut (impl BufferMut<T> + ?Sized),
 ) -> Result<()> {
-    let [sent, received] =
-        [&scene.sent, &scene.received].map(|places| Parts::new(&places.counts, &places.offsets));
+    let [sent, received] = [&buffers.sent, &buffers.received]
+        .map(|places| Parts::new(&places.counts, &places.offsets));
     let root = case.root;
     match (case.collective, case.in_place, case.op) {
         (Collective::AllReduce, false, Some(op)) => world.all_reduce(src, dst, op),

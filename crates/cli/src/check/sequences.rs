@@ -1,6 +1,6 @@
 //! The cases that take more than one call: messages, requests, groups and shaped results.
 //!
-//! Each *story* is written once, for host and device arrays, and fails with what it found.
+//! Each *sequence* is written once, for host and device arrays, and fails with what it found.
 
 use std::error::Error;
 
@@ -9,10 +9,10 @@ use allcomm::{
     Owned, Result, Stream, wait_all,
 };
 
-type Finding = Result<(), Box<dyn Error>>;
+type Outcome = Result<(), Box<dyn Error>>;
 
-/// Where a story's arrays are.
-pub trait Memory {
+/// Where a sequence's arrays are.
+pub trait Storage {
     type Array: Owned<u64> + BufferMut<u64> + Buffer<u64, Array = Self::Array>;
     fn store(&self, values: &[u64], layout: Layout) -> Result<Self::Array>;
     fn load(array: &Self::Array) -> Result<(Vec<u64>, Layout)>;
@@ -20,7 +20,7 @@ pub trait Memory {
 
 pub struct Host;
 
-impl Memory for Host {
+impl Storage for Host {
     type Array = HostArray<u64>;
 
     fn store(&self, values: &[u64], layout: Layout) -> Result<Self::Array> {
@@ -33,7 +33,7 @@ impl Memory for Host {
     }
 }
 
-impl Memory for Stream {
+impl Storage for Stream {
     type Array = DeviceArray<u64>;
 
     fn store(&self, values: &[u64], layout: Layout) -> Result<Self::Array> {
@@ -58,40 +58,40 @@ fn sums(ranks: impl Iterator<Item = usize>, len: usize) -> Vec<u64> {
     ranks.fold(vec![0; len], add)
 }
 
-fn equal<T: PartialEq + std::fmt::Debug>(what: &str, found: T, expected: T) -> Finding {
+fn equal<T: PartialEq + std::fmt::Debug>(what: &str, found: T, expected: T) -> Outcome {
     match found == expected {
         true => Ok(()),
         false => Err(format!("{what}: expected {expected:?}, found {found:?}").into()),
     }
 }
 
-fn holds<M: Memory>(array: &M::Array, expected: &[u64]) -> Finding {
-    let found = M::load(array)?.0;
+fn holds<S: Storage>(array: &S::Array, expected: &[u64]) -> Outcome {
+    let found = S::load(array)?.0;
     equal("the length", found.len(), expected.len())?;
     let wrong = (0..found.len()).find(|&at| found[at] != expected[at]).unwrap_or(0);
     equal(&format!("element {wrong} of {}", found.len()), found.get(wrong), expected.get(wrong))
 }
 
-fn flat<M: Memory>(memory: &M, values: &[u64]) -> Result<M::Array> {
-    memory.store(values, values.len().into())
+fn flat<S: Storage>(storage: &S, values: &[u64]) -> Result<S::Array> {
+    storage.store(values, values.len().into())
 }
 
-/// The stories of one pass.
-pub struct Stories<'a, M> {
+/// The sequences of one pass.
+pub struct Sequences<'a, S> {
     pub world: &'a Communicator,
-    pub memory: &'a M,
+    pub storage: &'a S,
     /// Elements enough for several rounds of any pipeline.
     pub long: usize,
 }
 
-pub type Story<'a, M> = (&'static str, fn(&Stories<'a, M>) -> Finding);
+pub type Sequence<'a, S> = (&'static str, fn(&Sequences<'a, S>) -> Outcome);
 
-impl<'a, M: Memory> Stories<'a, M> {
-    pub fn all() -> [Story<'a, M>; 8] {
+impl<'a, S: Storage> Sequences<'a, S> {
+    pub fn all() -> [Sequence<'a, S>; 8] {
         [
-            ("messages", |s| s.ring(s.memory, s.memory)),
-            ("messages to the host", |s| s.ring(s.memory, &Host)),
-            ("messages from the host", |s| s.ring(&Host, s.memory)),
+            ("messages", |s| s.ring(s.storage, s.storage)),
+            ("messages to the host", |s| s.ring(s.storage, &Host)),
+            ("messages from the host", |s| s.ring(&Host, s.storage)),
             ("tags", Self::tags),
             ("refused messages", Self::refusals),
             ("requests", Self::requests),
@@ -107,44 +107,46 @@ impl<'a, M: Memory> Stories<'a, M> {
     }
 
     /// Lengths around the longest message that travels in one packet, into longer buffers.
-    fn ring<S: Memory, D: Memory>(&self, from: &S, to: &D) -> Finding {
+    fn ring<Src: Storage, Dst: Storage>(&self, from: &Src, to: &Dst) -> Outcome {
         let [me, next, previous] = self.ranks();
         for len in [0, 1, 496, 497, self.long] {
             let src = flat(from, &values(me, len))?;
             let mut dst = flat(to, &vec![BLANK; len + 2])?;
             let received = self.world.send_receive(&src, next, &mut dst, previous, 1)?;
             equal("the length received", received, len)?;
-            holds::<D>(&dst, &[values(previous, len), vec![BLANK; 2]].concat())?;
+            holds::<Dst>(&dst, &[values(previous, len), vec![BLANK; 2]].concat())?;
         }
         Ok(())
     }
 
     /// A receive passes over other tags, and takes its own in the order sent.
-    fn tags(&self) -> Finding {
+    fn tags(&self) -> Outcome {
         let (world, [me, next, previous]) = (self.world, self.ranks());
-        let send = |tag, len| Ok(world.start_send(flat(self.memory, &values(me, len))?, next, tag));
+        let send =
+            |tag, len| Ok(world.start_send(flat(self.storage, &values(me, len))?, next, tag));
         let sends: Result<Vec<_>> =
             [(7, self.long), (8, 3), (7, 2)].into_iter().map(|(tag, len)| send(tag, len)).collect();
-        world.send(&flat(self.memory, &values(me, 5))?, next, u32::MAX)?;
-        let synchronous = world.start_send_synchronous(flat(self.memory, &values(me, 1))?, next, 9);
+        world.send(&flat(self.storage, &values(me, 5))?, next, u32::MAX)?;
+        let synchronous =
+            world.start_send_synchronous(flat(self.storage, &values(me, 1))?, next, 9);
         for (tag, len) in [(9, 1), (u32::MAX, 5), (8, 3), (7, self.long), (7, 2)] {
-            let mut dst = flat(self.memory, &vec![BLANK; world.probe(None, Some(tag))?.len()])?;
+            let mut dst = flat(self.storage, &vec![BLANK; world.probe(None, Some(tag))?.len()])?;
             world.receive(&mut dst, previous, tag)?;
-            holds::<M>(&dst, &values(previous, len))?;
+            holds::<S>(&dst, &values(previous, len))?;
         }
         Ok(wait_all((sends?, synchronous)).map(drop)?)
     }
 
-    fn refusals(&self) -> Finding {
+    fn refusals(&self) -> Outcome {
         let (world, [me, next, previous]) = (self.world, self.ranks());
         for (len, room, is_signed) in
             [(3, 2, false), (self.long, self.long - 1, false), (600, 600, true)]
         {
-            let mut dst = flat(self.memory, &vec![BLANK; room])?;
+            let mut dst = flat(self.storage, &vec![BLANK; room])?;
             let outcome = match is_signed {
                 true => world.send_receive(&vec![1i64; len], next, &mut dst, previous, 2),
                 false => world.send_receive(
-                    &flat(self.memory, &values(me, len))?,
+                    &flat(self.storage, &values(me, len))?,
                     next,
                     &mut dst,
                     previous,
@@ -152,17 +154,17 @@ impl<'a, M: Memory> Stories<'a, M> {
                 ),
             };
             equal("the outcome", outcome.map_err(|error| error.kind()), Err(ErrorKind::Mismatch))?;
-            holds::<M>(&dst, &vec![BLANK; room])?;
+            holds::<S>(&dst, &vec![BLANK; room])?;
         }
         Ok(())
     }
 
     /// All kinds at once, with a host request among them.
-    fn requests(&self) -> Finding {
+    fn requests(&self) -> Outcome {
         let (world, [me, next, previous]) = (self.world, self.ranks());
         let (size, len) = (world.size(), self.long / world.size() + 1);
-        let mine = |len| flat(self.memory, &values(me, len));
-        let blank = |len| flat(self.memory, &vec![BLANK; len]);
+        let mine = |len| flat(self.storage, &values(me, len));
+        let blank = |len| flat(self.storage, &vec![BLANK; len]);
         let (ghost, (_, sum), highest, (_, whole), (_, part), news, _) = wait_all((
             world.start_receive(blank(len)?, previous, 3),
             world.start_all_reduce(mine(len)?, blank(len)?, Op::Sum),
@@ -172,35 +174,35 @@ impl<'a, M: Memory> Stories<'a, M> {
             world.start_broadcast(mine(len)?, size - 1),
             world.start_send(mine(len)?, next, 3),
         ))?;
-        holds::<M>(&ghost, &values(previous, len))?;
-        holds::<M>(&sum, &sums(0..size, len))?;
+        holds::<S>(&ghost, &values(previous, len))?;
+        holds::<S>(&sum, &sums(0..size, len))?;
         equal("the highest rank", highest[0], size - 1)?;
-        holds::<M>(&whole, &Vec::from_iter((0..size).flat_map(|rank| values(rank, len))))?;
-        holds::<M>(&part, &sums(0..size, size * len)[me * len..][..len])?;
-        holds::<M>(&news, &values(size - 1, len))
+        holds::<S>(&whole, &Vec::from_iter((0..size).flat_map(|rank| values(rank, len))))?;
+        holds::<S>(&part, &sums(0..size, size * len)[me * len..][..len])?;
+        holds::<S>(&news, &values(size - 1, len))
     }
 
-    fn groups(&self) -> Finding {
+    fn groups(&self) -> Outcome {
         let (world, me) = (self.world, self.world.rank());
         let mut members: Vec<_> = (0..world.size()).filter(|rank| rank % 2 == me % 2).collect();
         members.reverse();
         let group = world.split(me % 2, -(me as isize))?;
         equal("the member", members.get(group.rank()), Some(&me))?;
-        let gathered = group.all_gather_shaped(&flat(self.memory, &values(me, 9))?, 0)?;
-        holds::<M>(&gathered, &Vec::from_iter(members.iter().flat_map(|&rank| values(rank, 9))))
+        let gathered = group.all_gather_shaped(&flat(self.storage, &values(me, 9))?, 0)?;
+        holds::<S>(&gathered, &Vec::from_iter(members.iter().flat_map(|&rank| values(rank, 9))))
     }
 
-    fn shapes(&self) -> Finding {
+    fn shapes(&self) -> Outcome {
         let (world, me, p) = (self.world, self.world.rank(), self.world.size());
         for order in [Order::C, Order::Fortran] {
             let layout = |shape: &[usize]| match order {
                 Order::C => Layout::new(shape, order),
                 Order::Fortran => Layout::new(Vec::from_iter(shape.iter().rev().copied()), order),
             };
-            let mine = |rows| self.memory.store(&values(me, rows * 5), layout(&[rows, 5]));
+            let mine = |rows| self.storage.store(&values(me, rows * 5), layout(&[rows, 5]));
             let is = |array, shape: &[usize], expected: &[u64]| {
-                equal("the layout", M::load(&array)?.1, layout(shape))?;
-                holds::<M>(&array, expected)
+                equal("the layout", S::load(&array)?.1, layout(shape))?;
+                holds::<S>(&array, expected)
             };
             let all = Vec::from_iter((0..p).flat_map(|rank| values(rank, 10)));
             is(world.all_gather_shaped(&mine(2)?, 0)?, &[2 * p, 5], &all)?;
@@ -221,14 +223,14 @@ impl<'a, M: Memory> Stories<'a, M> {
     }
 }
 
-impl Stories<'_, Stream> {
+impl Sequences<'_, Stream> {
     /// A chain of calls that only enqueue, each reading the last one's result on another stream.
-    pub fn enqueued(&self) -> Finding {
+    pub fn enqueued(&self) -> Outcome {
         let (world, me, p) = (self.world, self.world.rank(), self.world.size());
-        let (other, len) = (self.memory.device().new_stream()?, self.long / p + 1);
-        let src = flat(self.memory, &values(me, p * len))?;
+        let (other, len) = (self.storage.device().new_stream()?, self.long / p + 1);
+        let src = flat(self.storage, &values(me, p * len))?;
         let (mut part, mut whole) =
-            (DeviceArray::zeros(&other, len)?, DeviceArray::zeros(self.memory, p * len)?);
+            (DeviceArray::zeros(&other, len)?, DeviceArray::zeros(self.storage, p * len)?);
         let mut highest = DeviceArray::zeros(&other, p * len)?;
         world.enqueue_reduce_scatter(&src, &mut part, Op::Sum)?;
         world.enqueue_all_gather(&part, &mut whole)?;
