@@ -5,7 +5,7 @@
 
 use std::fmt::Write as _;
 use std::hint::black_box;
-use std::io::{self, Write};
+use std::io;
 use std::iter::zip;
 use std::process::ExitCode;
 use std::time::Instant;
@@ -14,7 +14,11 @@ use allcomm::{Communicator, Error, ErrorKind, Op, Result};
 use clap::builder::RangedU64ValueParser;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
+use super::job::Job;
 use super::machine::Machine;
+use super::measure::median;
+use super::resources;
+use crate::{node, output};
 
 /// How many binades the terms' magnitudes spread over: typical data, wide data, and nearly all.
 const SPREADS: [u64; 3] = [30, 200, 2000];
@@ -22,25 +26,37 @@ const SPREADS: [u64; 3] = [30, 200, 2000];
 /// Independent sums in a plain loop, enough to hide the latency of the widest vector additions.
 const LANES: usize = 32;
 
+/// Every call's time is kept: 2.4 GB a rank, at this many.
+const MAX_CALLS: u64 = 100_000_000;
+
+/// `inputs` holds each value and its factor twice over.
+const BYTES_PER_VALUE: usize = 4 * size_of::<f64>();
+
 /// How much to time.
 #[derive(clap::Args, Debug)]
 pub struct Arguments {
     /// The numbers of values on each rank
-    #[arg(long, value_delimiter = ',', default_value = "1000,10000000", value_parser = positive())]
+    #[arg(long, value_delimiter = ',', default_value = "1000,10000000", value_parser = length)]
     lengths: Vec<usize>,
 
     /// The calls behind each figure
-    #[arg(long, default_value = "31", value_parser = positive())]
+    #[arg(long, default_value = "31", value_parser = calls())]
     calls: usize,
 }
 
-fn positive() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..)
+fn length(text: &str) -> Result<usize, String> {
+    let len = text.parse().ok().filter(|&len| len > 0).ok_or("expected a number above zero")?;
+    node::require_room(len, BYTES_PER_VALUE).map(|()| len)
+}
+
+fn calls() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=MAX_CALLS)
 }
 
 /// Runs the benchmark on this rank. Rank 0 prints the report.
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let world = allcomm::init()?;
+    resources::warn_if_oversubscribed(&Job::new(&world));
     let mut report = format!(
         "{}\nTimes are medians of the slowest rank. A cost is the exact time over the plain one.\n\
          The vector loop has as many threads as the exact call; the iterator has one.\n\n\
@@ -66,8 +82,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
     }
     if world.rank() == 0 {
-        let printed = io::stdout().write_all(report.as_bytes());
-        printed.map_err(|error| Error::io("printing the report", error))?;
+        output::print(report.trim_end())?;
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -105,7 +120,7 @@ fn measure(
     };
     let vector = || match pool.current_num_threads() {
         1 => world.all_reduce_scalar(vectorised(x, y), Op::Sum),
-        threads => world.all_reduce_scalar(pool.install(|| shared(x, y, threads)), Op::Sum),
+        threads => world.all_reduce_scalar(pool.install(|| on_threads(x, y, threads)), Op::Sum),
     };
     let iterator = || world.all_reduce_scalar(in_order(x, y), Op::Sum);
     let contenders: [&dyn Fn() -> Result<f64>; 3] = [&exact, &vector, &iterator];
@@ -120,23 +135,22 @@ fn measure(
     }
     for times in &mut times {
         world.all_reduce_in_place(times, Op::Max)?;
-        times.sort_unstable_by(f64::total_cmp);
     }
-    Ok(times.map(|times| times[calls / 2]))
+    Ok(times.map(|mut times| median(&mut times)))
 }
 
 fn in_order(x: &[f64], y: Option<&[f64]>) -> f64 {
     y.map_or_else(|| x.iter().sum(), |y| zip(x, y).map(|(x, y)| x * y).sum())
 }
 
-fn shared(x: &[f64], y: Option<&[f64]>, threads: usize) -> f64 {
+fn on_threads(x: &[f64], y: Option<&[f64]>, threads: usize) -> f64 {
     if threads == 1 {
         return vectorised(x, y);
     }
     let (half, middle) = (threads / 2, x.len() / threads * (threads / 2));
     let (left, right) = rayon_core::join(
-        || shared(&x[..middle], y.map(|y| &y[..middle]), half),
-        || shared(&x[middle..], y.map(|y| &y[middle..]), threads - half),
+        || on_threads(&x[..middle], y.map(|y| &y[..middle]), half),
+        || on_threads(&x[middle..], y.map(|y| &y[middle..]), threads - half),
     );
     left + right
 }

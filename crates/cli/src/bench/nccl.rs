@@ -6,8 +6,9 @@ use std::ptr;
 use allcomm::{Communicator, Device, Error, ErrorKind, Result, Route, Stream};
 use allcomm_nccl_sys as sys;
 
-use super::collectives::{Collective, Operands, Place};
+use super::collectives::{Collective, Operands};
 use super::job::Job;
+use super::place::Place;
 
 pub struct Nccl {
     library: &'static sys::Nccl,
@@ -54,7 +55,8 @@ impl Nccl {
         operands: Operands,
         stream: &Stream,
     ) -> Result<()> {
-        // SAFETY: the caller's promise, and both handles are live.
+        // SAFETY: the caller's buffers have the case's lengths and outlast the call, and `self` and
+        // `stream` keep both handles live.
         let code =
             unsafe { (collective.nccl)(self.library, operands, self.handle, stream.as_raw()) };
         check(self.library, code)
