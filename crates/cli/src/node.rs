@@ -2,7 +2,7 @@
 
 use std::{fs, mem, thread};
 
-use allcomm::units::Bytes;
+use allcomm_types::units::Bytes;
 
 use crate::launcher;
 

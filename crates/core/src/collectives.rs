@@ -1,32 +1,16 @@
 //! The blocking collectives, as users call them.
 
+use allcomm_engine::raw::{Arguments, Collective};
 use allcomm_types::{Element, Op, Result};
 
-use crate::Communicator;
-use crate::buffer::{Buffer, BufferMut, Raw};
-use crate::call::{Call, Collective};
-use crate::describe::{Arguments, Work};
-
-impl<'a> Arguments<'a> {
-    #[inline]
-    pub fn new<T: Element>(collective: Collective, src: Option<Raw<'a>>, dst: Raw<'a>) -> Self {
-        Self { collective, element: T::TYPE, op: None, root: None, src, dst }
-    }
-
-    #[inline]
-    pub fn op(self, op: Op) -> Self {
-        Self { op: Some(op), ..self }
-    }
-
-    #[inline]
-    pub fn root(self, root: usize) -> Self {
-        Self { root: Some(root), ..self }
-    }
-}
+use crate::buffer::{Buffer, BufferMut};
+use crate::communicator::Communicator;
 
 impl Communicator {
+    /// The arguments' source came from `raw`, and their destination from `raw_mut`.
     pub(crate) fn collective(&self, arguments: Arguments) -> Result<()> {
-        arguments.packed(|arguments| self.engine().collective(arguments))
+        // SAFETY: a buffer describes itself, and is borrowed for as long as its description.
+        unsafe { self.raw.collective(arguments) }
     }
 
     /// Combines the ranks' `src` element by element, and gives every rank the result in `dst`.
@@ -278,8 +262,6 @@ impl Communicator {
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn barrier(&self) -> Result<()> {
-        let (call, work) =
-            (Call::bare(Collective::Barrier), Work::barrier(self.rank(), self.size()));
-        self.engine().perform(&call, |engine| engine.run(&call, Ok(work)))
+        self.raw.barrier()
     }
 }

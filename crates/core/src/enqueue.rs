@@ -1,12 +1,11 @@
 //! The collectives that only enqueue their work on a stream.
 
 use allcomm_device::DeviceArray;
+use allcomm_engine::raw::{Arguments, Collective};
 use allcomm_types::{Element, Op, Result};
 
-use crate::Communicator;
 use crate::buffer::{BufferMut, OnDevice};
-use crate::call::Collective;
-use crate::describe::Arguments;
+use crate::communicator::Communicator;
 
 /// Stream-ordered collectives.
 ///
@@ -34,19 +33,11 @@ impl Communicator {
         dst: &mut (impl OnDevice<T> + BufferMut<T>),
     ) -> Result<()> {
         let arguments = Arguments::new::<T>(collective, src.map(S::raw), dst.raw_mut());
-        self.enqueue_untyped(&Arguments { op, root, ..arguments })?;
+        // SAFETY: the buffers are borrowed, and their later uses and their release follow their streams.
+        unsafe { self.raw.enqueue(&Arguments { op, root, ..arguments }) }?;
         src.inspect(|src| S::note_read(src));
         dst.note_write();
         Ok(())
-    }
-
-    fn enqueue_untyped(&self, arguments: &Arguments) -> Result<()> {
-        let mut call = arguments.call();
-        let mut work = arguments.uniform(&mut call, self.rank(), self.size());
-        if let Some(arrays) = work.as_mut().ok().and_then(|work| work.device.as_mut()) {
-            arrays.only_enqueues = true;
-        }
-        self.engine().perform(&call, |engine| engine.run(&call, work))
     }
 
     /// Enqueues an [`all_reduce`](Self::all_reduce).

@@ -14,42 +14,22 @@
 //! ```
 //!
 //! Start at [`Communicator`]. [`Config`] lists the settings, [`Buffer`] what a call accepts, and
-//! [`Op`] the arithmetic.
+//! [`Op`] the arithmetic. [`run_threads`] runs the ranks as threads, with no launcher.
 
 mod buffer;
-mod call;
 mod collectives;
 mod communicator;
-mod config;
-mod describe;
-mod device;
-mod disagreement;
-mod engine;
 mod enqueue;
 mod exact;
 mod groups;
-#[cfg(feature = "cuda")]
-#[doc(hidden)]
-pub mod guest;
-mod host;
-mod info;
 mod interop;
-mod link;
 mod local;
-mod messages;
-mod mpi;
 mod non_blocking;
-mod pairwise;
-mod placement;
 mod point_to_point;
-mod queue;
-mod record;
 mod request;
-mod route;
 mod shaped;
 mod shared_array;
-mod timeline;
-mod topology;
+mod start;
 mod varying;
 
 pub use allcomm_device::{
@@ -57,21 +37,17 @@ pub use allcomm_device::{
     PinnedArray, PinnedPool, Pool, PoolSize, PoolStats, Region, Stream, Tally, dlpack,
     encode_strings,
 };
+pub use allcomm_engine::raw::{
+    Config, DeviceRoute, HostRoute, Info, Message, Parts, Route, Stats, ThreadLevel, Usage,
+};
 pub use allcomm_types::trace::{Phase, Profile};
-#[doc(hidden)]
-pub use allcomm_types::units;
 pub use allcomm_types::{
     Element, ElementType, Error, ErrorKind, HostArray, Layout, Op, Order, Result,
 };
 pub use buffer::{Buffer, BufferMut, OnDevice, Owned};
-pub use communicator::{Communicator, init, init_with};
-pub use config::{Config, DeviceRoute, HostRoute};
-pub use info::Info;
+pub use communicator::Communicator;
 pub use local::layout_of;
-pub use messages::Message;
-pub use record::{Stats, Usage};
 pub use request::{Request, Requests, wait_all};
-pub use route::Route;
 pub use shaped::CutAxis;
 pub use shared_array::SharedArray;
-pub use varying::Parts;
+pub use start::{init, init_with, run_threads, run_threads_with};

@@ -1,12 +1,11 @@
 //! The non-blocking collectives, as users call them.
 
+use allcomm_engine::raw::{Arguments, Collective};
 use allcomm_types::{Element, Op};
 
-use crate::buffer::{BufferMut, Owned, Packings};
-use crate::call::Collective;
-use crate::describe::Arguments;
-use crate::request::{Request, State};
-use crate::{Communicator, queue};
+use crate::buffer::{BufferMut, Owned};
+use crate::communicator::Communicator;
+use crate::request::Request;
 
 /// Non-blocking collectives.
 ///
@@ -15,14 +14,6 @@ use crate::{Communicator, queue};
 /// in the order of all the communicator's collectives, and one rank's may meet another's blocking
 /// form. A device array is used after the work on its stream so far, and alongside later work.
 impl Communicator {
-    /// # Safety
-    /// The arguments' buffers are [`Owned`] by the request that gets the result.
-    unsafe fn start(&self, mut arguments: Arguments) -> (State, Packings) {
-        let packings = arguments.pack();
-        // SAFETY: a request keeps its buffers until its state is over.
-        (unsafe { queue::start(&self.shared, &arguments) }, packings)
-    }
-
     /// Starts an [`all_reduce`](Self::all_reduce).
     ///
     /// ```
@@ -41,7 +32,7 @@ impl Communicator {
     ) -> Request<(S, D)> {
         // SAFETY: the request owns them.
         Request::new((src, dst), |(src, dst)| unsafe {
-            self.start(
+            self.raw.start(
                 Arguments::new::<T>(Collective::AllReduce, Some(S::raw(src)), dst.raw_mut()).op(op),
             )
         })
@@ -62,7 +53,8 @@ impl Communicator {
     ) -> Request<B> {
         // SAFETY: the request owns it.
         Request::new(buffer, |buffer| unsafe {
-            self.start(Arguments::new::<T>(Collective::AllReduce, None, buffer.raw_mut()).op(op))
+            self.raw
+                .start(Arguments::new::<T>(Collective::AllReduce, None, buffer.raw_mut()).op(op))
         })
     }
 
@@ -81,7 +73,7 @@ impl Communicator {
     ) -> Request<(S, D)> {
         // SAFETY: the request owns them.
         Request::new((part, whole), |(part, whole)| unsafe {
-            self.start(Arguments::new::<T>(
+            self.raw.start(Arguments::new::<T>(
                 Collective::AllGather,
                 Some(S::raw(part)),
                 whole.raw_mut(),
@@ -106,7 +98,7 @@ impl Communicator {
         // SAFETY: the request owns them.
         Request::new((whole, part), |(whole, part)| unsafe {
             let (src, dst) = (Some(S::raw(whole)), part.raw_mut());
-            self.start(Arguments::new::<T>(Collective::ReduceScatter, src, dst).op(op))
+            self.raw.start(Arguments::new::<T>(Collective::ReduceScatter, src, dst).op(op))
         })
     }
 
@@ -124,7 +116,7 @@ impl Communicator {
     ) -> Request<B> {
         // SAFETY: the request owns it.
         Request::new(buffer, |buffer| unsafe {
-            self.start(
+            self.raw.start(
                 Arguments::new::<T>(Collective::Broadcast, None, buffer.raw_mut()).root(root),
             )
         })

@@ -1,53 +1,11 @@
 //! Sends and receives, as users call them.
 
-use allcomm_device::driver::Direction;
-use allcomm_types::{Element, ElementType, Error, Result};
+use allcomm_engine::raw::{Message, Mode, Side};
+use allcomm_types::{Element, Result};
 
-use crate::buffer::{Buffer, BufferMut, Owned, Packings, Place, Raw};
-use crate::link::post::MAX_PAYLOAD;
-use crate::link::progress;
-use crate::messages::{self, End, Label, Message, Started, Ticket};
-use crate::mpi::runtime;
-use crate::request::{Request, State};
-use crate::{Communicator, HostRoute, device};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Mode {
-    Send,
-    Synchronous,
-    Receive,
-}
-
-/// One end of a message, unchecked and without its type.
-#[derive(Clone, Copy)]
-struct Side<'a> {
-    mode: Mode,
-    element: ElementType,
-    raw: Raw<'a>,
-    peer: Option<usize>,
-    tag: u32,
-}
-
-impl<'a> Side<'a> {
-    #[inline]
-    fn new<T: Element>(mode: Mode, raw: Raw<'a>, peer: impl Into<Option<usize>>, tag: u32) -> Self {
-        Self { mode, element: T::TYPE, raw, peer: peer.into(), tag }
-    }
-
-    #[inline]
-    fn label(&self) -> Label {
-        let verb = if self.mode == Mode::Receive { "receive" } else { "send" };
-        Label { verb, peer: self.peer, tag: Some(self.tag) }
-    }
-
-    #[inline]
-    fn pack(&mut self) -> Packings {
-        match self.mode {
-            Mode::Receive => Packings::new(self.element, None, Some(&mut self.raw)),
-            _ => Packings::new(self.element, Some(&mut self.raw), None),
-        }
-    }
-}
+use crate::buffer::{Buffer, BufferMut, Owned};
+use crate::communicator::Communicator;
+use crate::request::Request;
 
 /// Point-to-point messages.
 ///
@@ -57,131 +15,17 @@ impl<'a> Side<'a> {
 ///
 /// A message may be shorter than the buffer, whose rest is left alone. One that is longer, or of another
 /// element type or memory order, is a [`Mismatch`](crate::ErrorKind::Mismatch): nothing is written, and
-/// the message is discarded.
+/// the message is discarded. If both have several axes and their rows would not line up, there is a warning.
 impl Communicator {
+    /// The side's buffer came from `raw`, or for a receive from `raw_mut`.
     #[inline]
-    fn check_peer(&self, peer: usize) -> Result<()> {
-        match peer < self.size() {
-            true => Ok(()),
-            false => Err(Error::invalid(format!("that is not one of the {} ranks", self.size()))),
-        }
+    fn transfer(&self, side: Side) -> Result<usize> {
+        // SAFETY: a buffer describes itself, and is borrowed for as long as its description.
+        unsafe { self.raw.transfer(side) }
     }
 
-    #[inline]
-    fn end(&self, side: &Side) -> Result<Option<End>> {
-        let &Side { mode, element, raw, peer: Some(peer), tag } = side else { return Ok(None) };
-        let check = || {
-            runtime::get().check_thread()?;
-            self.check_peer(peer)?;
-            let device = match raw.place {
-                Place::Host => None,
-                Place::Device { ordinal, stream } => {
-                    let device = self.shared.facts.placement.device()?;
-                    device::expect_own(device, ordinal)?;
-                    (raw.len > 0).then(|| (device.clone(), stream))
-                }
-                other => return Err(other.unusable()),
-            };
-            let (sends, order) = (mode != Mode::Receive, raw.order_matters().then_some(raw.order));
-            let Raw { address, len, .. } = raw;
-            Ok(Some(End { sends, peer, tag, element, order, address, len, device }))
-        };
-        check().map_err(|error: Error| error.during(side.label()))
-    }
-
-    /// # Safety
-    /// The buffer stays valid, and otherwise unused, until the operation is over.
-    #[inline]
-    unsafe fn begin(&self, side: &Side, end: Option<&End>, in_background: bool) -> Started {
-        let (facts, Some(end)) = (&*self.shared.facts, end) else { return Started::Over(Ok(0)) };
-        let shares = end.device.is_some()
-            && facts.settings.host_route != HostRoute::Mpi
-            && facts.topology.node_of(end.peer) == facts.topology.node();
-        let mut mailbox = facts.link.mailbox();
-        let started = mailbox.open().and_then(|(messages, post)| {
-            let line = (&facts.link.comm, post);
-            // SAFETY: the caller's promise.
-            unsafe {
-                match end.sends {
-                    true => messages.send(line, end, side.mode == Mode::Synchronous, shares),
-                    false => messages.receive(line, end),
-                }
-            }
-        });
-        if in_background && matches!(started, Ok(Started::At(_))) {
-            progress::enlist(&facts.link, &mut mailbox);
-        }
-        started.unwrap_or_else(|error| Started::Over(Err(error.during(side.label()))))
-    }
-
-    #[inline]
-    fn complete(&self, side: &Side, started: Started) -> Result<usize> {
-        match started {
-            Started::Over(outcome) => outcome,
-            Started::At(slot) => messages::wait_for(&self.shared.facts, side.label(), slot),
-        }
-    }
-
-    fn transfer(&self, mut side: Side) -> Result<usize> {
-        let mut packings = side.pack();
-        let mut end = self.end(&side)?;
-        // A short message from a GPU comes down first, so that it too needs no receive.
-        let mut landing;
-        if let Some(end) = end.as_mut().filter(|end| end.sends && end.bytes() <= MAX_PAYLOAD)
-            && let Some((device, stream)) = end.device.take()
-        {
-            landing = [0u8; MAX_PAYLOAD];
-            let (driver, src) = (device.driver(), end.address);
-            end.address = landing.as_mut_ptr();
-            // SAFETY: both hold the message, and the stream has drained, or died, by the end.
-            unsafe {
-                (driver.copy(Direction::Down, src, end.address, end.bytes(), stream))
-                    .and_then(|()| driver.synchronize_stream(stream))
-                    .map_err(|error| error.during(side.label()))?;
-            }
-        }
-        // SAFETY: the buffer is borrowed until the operation is complete.
-        unsafe {
-            let len = self.complete(&side, self.begin(&side, end.as_ref(), false))?;
-            packings.write_back();
-            Ok(len)
-        }
-    }
-
-    fn exchange(&self, mut send: Side, mut receive: Side) -> Result<usize> {
-        let (_copy, mut packings) = (send.pack(), receive.pack());
-        let (out, incoming) = (self.end(&send)?, self.end(&receive)?);
-        // SAFETY: both buffers are borrowed until both operations are complete.
-        unsafe {
-            let sending = self.begin(&send, out.as_ref(), false);
-            if let Started::Over(Err(error)) = sending {
-                return Err(error);
-            }
-            let receiving = self.begin(&receive, incoming.as_ref(), false);
-            let received = self.complete(&receive, receiving).inspect(|_| packings.write_back());
-            let sent = self.complete(&send, sending);
-            received.and_then(|len| sent.map(|_| len))
-        }
-    }
-
-    /// # Safety
-    /// The buffer is [`Owned`] by the request that gets the result.
-    unsafe fn start_side(&self, mut side: Side) -> (State, Packings) {
-        let packings = side.pack();
-        // SAFETY: a request keeps its buffers and their copies until its state is over.
-        let state =
-            match self.end(&side).map(|end| unsafe { self.begin(&side, end.as_ref(), true) }) {
-                Err(error) => State::Over(Err(error)),
-                Ok(Started::Over(outcome)) => State::Over(outcome),
-                Ok(Started::At(slot)) => {
-                    State::Message(Ticket { owner: self.shared.clone(), label: side.label(), slot })
-                }
-            };
-        (state, packings)
-    }
-
-    /// Sends `src`. Up to 3968 bytes this doesn't wait for the receive; beyond that it does, and fails
-    /// if the receiver refuses the message.
+    /// Sends `src`. Up to 3968 bytes this doesn't wait for the receive, unless 64 MiB of such messages are
+    /// still on their way. A longer one does, and fails if the receiver refuses the message.
     ///
     /// ```
     /// # let world = allcomm::init()?;
@@ -240,11 +84,13 @@ impl Communicator {
         tag: u32,
     ) -> Result<usize> {
         let send = Side::new::<T>(Mode::Send, src.raw(), to, tag);
-        self.exchange(send, Side::new::<U>(Mode::Receive, dst.raw_mut(), from, tag))
+        // SAFETY: the buffers describe themselves, and are borrowed.
+        unsafe { self.raw.exchange(send, Side::new::<U>(Mode::Receive, dst.raw_mut(), from, tag)) }
     }
 
     /// Waits for a message that no receive has taken, and describes it. Here `None` matches any rank, or
-    /// any tag. The next receive from its source with its tag gets that message.
+    /// any tag. The next receive from its source with its tag gets that message. A probe for any rank
+    /// gives an error once for each rank that has failed, and for good when all have left.
     ///
     /// ```
     /// # let world = allcomm::init()?;
@@ -256,20 +102,14 @@ impl Communicator {
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn probe(&self, from: Option<usize>, tag: Option<u32>) -> Result<Message> {
-        let (facts, label) = (&*self.shared.facts, Label { verb: "probe", peer: from, tag });
-        let find = || {
-            runtime::get().check_thread()?;
-            from.map_or(Ok(()), |peer| self.check_peer(peer))?;
-            facts.link.mailbox().open()?;
-            messages::until(facts, label, |messages| messages.probe(&facts.link.comm, from, tag))?
-        };
-        find().map_err(|error| error.during(label))
+        self.raw.probe(from, tag)
     }
 
     /// Starts a [`send`](Self::send). From a GPU, even a short one lasts until it is received.
     ///
-    /// Messages advance whenever this rank waits or tests in allcomm, on any communicator, and with
-    /// `MPI_THREAD_MULTIPLE` ten times a second besides.
+    /// Messages advance whenever this rank waits or tests in allcomm, on any communicator. A thread of ours
+    /// also advances those inside a node, and with `MPI_THREAD_MULTIPLE` all others: every millisecond at first,
+    /// and ten times a second at least.
     ///
     /// ```
     /// # let world = allcomm::init()?;
@@ -292,7 +132,7 @@ impl Communicator {
     ) -> Request<B> {
         // SAFETY: the request owns it.
         Request::new(src, |src| unsafe {
-            self.start_side(Side::new::<T>(Mode::Send, B::raw(src), to, tag))
+            self.raw.start_transfer(Side::new::<T>(Mode::Send, B::raw(src), to, tag))
         })
     }
 
@@ -305,7 +145,7 @@ impl Communicator {
     ) -> Request<B> {
         // SAFETY: the request owns it.
         Request::new(src, |src| unsafe {
-            self.start_side(Side::new::<T>(Mode::Synchronous, B::raw(src), to, tag))
+            self.raw.start_transfer(Side::new::<T>(Mode::Synchronous, B::raw(src), to, tag))
         })
     }
 
@@ -319,7 +159,7 @@ impl Communicator {
     ) -> Request<B> {
         // SAFETY: the request owns it.
         Request::new(dst, |dst| unsafe {
-            self.start_side(Side::new::<T>(Mode::Receive, dst.raw_mut(), from, tag))
+            self.raw.start_transfer(Side::new::<T>(Mode::Receive, dst.raw_mut(), from, tag))
         })
     }
 }

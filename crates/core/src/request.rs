@@ -1,14 +1,10 @@
 //! An operation under way, which owns its buffers until it is over.
 
-use std::any::Any;
 use std::fmt;
 use std::mem::{ManuallyDrop, MaybeUninit};
 
-use allcomm_types::{Error, Result};
-
-use crate::buffer::Packings;
-use crate::mpi::runtime;
-use crate::{messages, queue};
+use allcomm_engine::raw::Operation;
+use allcomm_types::Result;
 
 /// A non-blocking operation, from one of [`Communicator`](crate::Communicator)'s `start_` methods.
 ///
@@ -43,40 +39,22 @@ use crate::{messages, queue};
 pub struct Request<B: Send + 'static> {
     /// Always initialised. The wrapper keeps a move from asserting exclusive access to a `Box`.
     buffers: MaybeUninit<B>,
-    packings: Packings,
-    state: State,
-}
-
-/// With any outcome, an operation has let go of its buffers. One that can't, ends the job.
-pub(crate) enum State {
-    Collective(queue::Ticket),
-    Message(messages::Ticket),
-    Over(Result<usize>),
-    /// It is over, and the program has been told how.
-    Reported(Result<usize>),
-}
-
-/// The buffers of a dropped request.
-pub(crate) type Orphan = Box<dyn Any + Send>;
-
-/// Speaks for a request that was dropped before it could report `error`.
-pub(crate) fn report_unheard(error: &Error) {
-    runtime::warn(&format!("a request that was dropped failed: {error}"));
+    operation: Operation,
 }
 
 impl<B: Send + 'static> Request<B> {
-    /// `start` may keep the addresses of [`Owned`](crate::Owned) buffers until its state is over.
+    /// `start` may keep the addresses of [`Owned`](crate::Owned) buffers until its operation is over.
     #[inline]
-    pub(crate) fn new(buffers: B, start: impl FnOnce(&mut B) -> (State, Packings)) -> Self {
+    pub(crate) fn new(buffers: B, start: impl FnOnce(&mut B) -> Operation) -> Self {
         let mut buffers = MaybeUninit::new(buffers);
         // SAFETY: it was just initialised.
-        let (state, packings) = start(unsafe { buffers.assume_init_mut() });
-        Self { buffers, packings, state }
+        let operation = start(unsafe { buffers.assume_init_mut() });
+        Self { buffers, operation }
     }
 
     /// Whether the operation is complete. Never waits, and a message that is only tested has no deadline.
     pub fn test(&mut self) -> Result<bool> {
-        self.advance(false).transpose().map(|len| len.is_some())
+        self.operation.outcome(false).transpose().map(|len| len.is_some())
     }
 
     /// Waits for the operation, and gives back its buffers.
@@ -87,7 +65,7 @@ impl<B: Send + 'static> Request<B> {
     /// Waits for the operation, and keeps its buffers. Returns the number of elements in the message,
     /// or for a collective in each rank's part. It may be called again, with the same outcome.
     pub fn finish(&mut self) -> Result<usize> {
-        self.advance(true).expect("a wait ends in an outcome")
+        self.operation.outcome(true).expect("a wait ends in an outcome")
     }
 
     /// Waits for the operation, and gives back its buffers even if it failed.
@@ -102,53 +80,26 @@ impl<B: Send + 'static> Request<B> {
     pub fn recover(mut self) -> B {
         let _ = self.finish();
         let mut request = ManuallyDrop::new(self);
-        (request.state, request.packings) = (State::Reported(Ok(0)), Packings::default());
-        // SAFETY: the operation is over, and the request is never dropped or used again.
+        request.operation.abandon(());
+        // SAFETY: the operation is over and holds nothing more, and the request is never dropped or used again.
         unsafe { request.buffers.assume_init_read() }
     }
 
     fn finish_if(&mut self, waits: bool) -> Result<()> {
-        if waits || matches!(self.state, State::Over(Err(_))) {
-            self.finish().map(drop)
-        } else {
-            Ok(())
-        }
-    }
-
-    #[inline]
-    fn advance(&mut self, waits: bool) -> Option<Result<usize>> {
-        let outcome = match &mut self.state {
-            State::Collective(ticket) => ticket.outcome(waits)?,
-            State::Message(ticket) => ticket.outcome(waits)?,
-            State::Over(outcome) => outcome.clone(),
-            State::Reported(outcome) => return Some(outcome.clone()),
-        };
-        if outcome.is_ok() {
-            // SAFETY: the request owns the destination, and the operation is over.
-            unsafe { self.packings.write_back() };
-        }
-        self.state = State::Reported(outcome.clone());
-        Some(outcome)
+        if waits || self.operation.failed_to_start() { self.finish().map(drop) } else { Ok(()) }
     }
 }
 
 impl<B: Send + 'static> Drop for Request<B> {
     fn drop(&mut self) {
-        let buffers = std::mem::replace(&mut self.buffers, MaybeUninit::uninit());
-        let buffers = (InFlight(buffers), std::mem::take(&mut self.packings));
-        match std::mem::replace(&mut self.state, State::Reported(Ok(0))) {
-            State::Collective(ticket) => ticket.abandon(Box::new(buffers)),
-            State::Message(ticket) => ticket.abandon(Box::new(buffers)),
-            State::Over(Err(error)) => report_unheard(&error),
-            State::Over(Ok(_)) | State::Reported(_) => {}
-        }
+        self.operation.abandon(Lent(std::mem::replace(&mut self.buffers, MaybeUninit::uninit())));
     }
 }
 
 /// Initialised buffers that can be moved while an operation uses them.
-struct InFlight<B>(MaybeUninit<B>);
+struct Lent<B>(MaybeUninit<B>);
 
-impl<B> Drop for InFlight<B> {
+impl<B> Drop for Lent<B> {
     fn drop(&mut self) {
         // SAFETY: they are initialised, and whoever held them has seen the operation end.
         unsafe { self.0.assume_init_drop() }
@@ -157,10 +108,7 @@ impl<B> Drop for InFlight<B> {
 
 impl<B: Send + 'static> fmt::Debug for Request<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.state {
-            State::Over(outcome) | State::Reported(outcome) => write!(f, "Request({outcome:?})"),
-            _ => f.write_str("Request(started)"),
-        }
+        write!(f, "Request({:?})", self.operation)
     }
 }
 
@@ -220,7 +168,7 @@ macro_rules! requests {
             }
         }
 
-        #[allow(non_snake_case, reason = "as above")]
+        #[allow(non_snake_case, reason = "a tuple's fields go by their types' names")]
         impl<$($generics)*> Requests for $type {
             type Output = $output;
 

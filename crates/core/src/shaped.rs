@@ -2,12 +2,11 @@
 //!
 //! The ranks' parts lie along the *slowest* axis: the first in C order, and the last in Fortran order.
 
+use allcomm_engine::raw::{Arguments, Collective, Raw};
 use allcomm_types::{Element, Error, Layout, Op, Order, Result};
 
-use crate::Communicator;
-use crate::buffer::{Buffer, Raw, Writable};
-use crate::call::Collective;
-use crate::describe::Arguments;
+use crate::buffer::{Buffer, Writable};
+use crate::communicator::Communicator;
 
 /// More axes than any array library allows.
 const MAX_NEW_AXES: usize = 64;
@@ -51,7 +50,7 @@ impl Communicator {
                 let arguments = Arguments::new::<T>(collective, Some(raw), dst.raw_mut());
                 self.collective(Arguments { op, ..arguments }).map(|()| dst)
             }
-            Err(error) => Err(self.engine().refuse(collective, error)),
+            Err(error) => Err(self.raw.refuse(collective, error)),
         }
     }
 

@@ -5,42 +5,31 @@ use std::ops::{Deref, DerefMut};
 use std::{fmt, slice};
 
 use allcomm_device::{Device, Pinned};
-use allcomm_shm::{Segment, Share, process_token};
+use allcomm_engine::raw::Share;
 use allcomm_types::trace::{Phase, Span};
-use allcomm_types::{Element, Error, ErrorKind, Layout, Result};
+use allcomm_types::{Element, Layout, Result};
 
-use crate::call::{Call, Collective};
-use crate::engine::{Engine, Outcome, confirm};
-use crate::host::{share_segment, split_off_node};
-use crate::topology::Topology;
-use crate::{Communicator, Route};
+use crate::communicator::Communicator;
 
 /// This rank's own array, in memory that its node shares; see [`Communicator::shared_array`]. It
 /// dereferences to a slice of its elements.
 ///
-/// Other ranks read it only during a collective that it is passed to, and never write it.
+/// Other ranks read it only during a collective that it is passed to, and never write it. A forked child
+/// gets a copy.
 pub struct SharedArray<T> {
     /// Comes first, so that it is unpinned before it is freed.
     pinned: Option<Pinned>,
-    memory: Memory,
+    memory: Share,
     layout: Layout,
     element: PhantomData<T>,
 }
-
-enum Memory {
-    Shared(Share),
-    /// Whole pages, and where the first starts.
-    Private(Vec<u8>, usize),
-}
-
-const PAGE: usize = 4096;
 
 impl Communicator {
     /// An array of zeros that collectives read in place, which saves each rank a copy. All ranks call it
     /// together, each with any `layout`: a length, a shape or a [`Layout`].
     ///
     /// Shared and private buffers mix freely in a call, and any part of the array will do. On the `mpi`
-    /// route it is ordinary memory.
+    /// route and between threads it is ordinary memory.
     ///
     /// ```
     /// # let world = allcomm::init()?;
@@ -51,48 +40,10 @@ impl Communicator {
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn shared_array<T: Element>(&self, layout: impl Into<Layout>) -> Result<SharedArray<T>> {
-        let (call, layout) = (Call::bare(Collective::SharedArray), layout.into());
-        let memory = self.engine().perform(&call, |engine| {
-            let bytes = engine.agree(&call, layout.bytes(T::TYPE), &"")?;
-            allocate(engine, &self.shared.facts.topology, bytes)
-        })?;
+        let layout = layout.into();
+        let memory = self.raw.shared_memory(layout.bytes(T::TYPE))?;
         Ok(SharedArray { pinned: None, memory, layout, element: PhantomData })
     }
-}
-
-fn allocate(engine: &mut Engine, topology: &Topology, bytes: usize) -> Outcome<Memory> {
-    let _span = Span::of(Phase::SetUp);
-    engine.set_up_host()?;
-    let comm = engine.comm();
-    if engine.host().choice().is_some_and(|choice| choice.route == Route::Mpi) {
-        let values = confirm(comm, allcomm_types::zeroed_vec::<u8>(bytes + 2 * PAGE))?;
-        let start = values.as_ptr().align_offset(PAGE);
-        return Ok(Memory::Private(values, start));
-    }
-    let split = split_off_node(comm, topology)?;
-    let node = split.as_deref().unwrap_or(comm);
-    let wishes = node.all_gather(&[[bytes as u64, process_token()]])?;
-    let (sizes, members): (Vec<_>, _) =
-        wishes.iter().map(|wish| (wish[0] as usize, wish[1])).unzip();
-    let size = confirm(comm, within_memory(Share::extent(&sizes)))?;
-    let take = |segment: Segment| Share::new(segment, &sizes, node.rank(), members);
-    let share = share_segment(comm, node, size, take)?;
-    share.publish();
-    // No rank may lend its array, on any communicator, before all can find it.
-    confirm(comm, Ok(Memory::Shared(share)))
-}
-
-/// The kernel would not refuse more shared memory than it has, but kill a process once it ran out.
-fn within_memory(size: Option<usize>) -> Result<usize> {
-    // SAFETY: it only reads two of the system's figures.
-    let [pages, page] =
-        [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
-    let memory = (pages as usize).saturating_mul(page as usize);
-    size.filter(|&size| size < memory).ok_or_else(|| {
-        let message =
-            format!("the ranks of this node ask for more than its {memory} bytes of memory");
-        Error::new(ErrorKind::OutOfMemory, message)
-    })
 }
 
 impl<T: Element> SharedArray<T> {
@@ -116,7 +67,8 @@ impl<T: Element> SharedArray<T> {
         if self.pinned.is_none() && !self.is_empty() {
             let (_span, bytes) = (Span::call("pin", Phase::SetUp), size_of_val(&**self));
             // SAFETY: the memory outlives the pin, and no other array has a page of it.
-            self.pinned = Some(unsafe { Pinned::existing(device, self.start(), bytes, ()) }?);
+            self.pinned =
+                Some(unsafe { Pinned::existing(device, self.memory.as_ptr(), bytes, ()) }?);
         }
         Ok(())
     }
@@ -125,14 +77,6 @@ impl<T: Element> SharedArray<T> {
     pub fn is_pinned(&self) -> bool {
         self.pinned.is_some()
     }
-
-    #[inline]
-    fn start(&mut self) -> *mut u8 {
-        match &mut self.memory {
-            Memory::Shared(share) => share.as_ptr(),
-            Memory::Private(values, start) => values.as_mut_ptr().wrapping_add(*start),
-        }
-    }
 }
 
 impl<T: Element> Deref for SharedArray<T> {
@@ -140,20 +84,16 @@ impl<T: Element> Deref for SharedArray<T> {
 
     #[inline]
     fn deref(&self) -> &[T] {
-        let start = match &self.memory {
-            Memory::Shared(share) => share.as_ptr(),
-            Memory::Private(values, start) => values.as_ptr().wrapping_add(*start),
-        };
         // SAFETY: the memory holds the elements, any bits are a `T`, and no other process writes it.
-        unsafe { slice::from_raw_parts(start.cast(), self.layout.len()) }
+        unsafe { slice::from_raw_parts(self.memory.as_ptr().cast(), self.layout.len()) }
     }
 }
 
 impl<T: Element> DerefMut for SharedArray<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as above, and no other process reads it unless a call has borrowed it.
-        unsafe { slice::from_raw_parts_mut(self.start().cast(), self.layout.len()) }
+        // SAFETY: the memory holds the elements, and no other rank reads it unless a call has borrowed it.
+        unsafe { slice::from_raw_parts_mut(self.memory.as_ptr().cast(), self.layout.len()) }
     }
 }
 

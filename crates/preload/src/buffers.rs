@@ -3,8 +3,10 @@
 use std::ffi::c_void;
 use std::slice;
 
-use allcomm::guest::{Arrays, Collective, gpu_holding};
-use allcomm::{Device, DeviceView, DeviceViewMut, Error, ErrorKind, Result};
+use allcomm_device::{Device, DeviceView, DeviceViewMut};
+use allcomm_engine::raw::Collective;
+use allcomm_engine::raw::interpose::{Arrays, gpu_holding};
+use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::call::Call;
 use crate::handles::IN_PLACE;
@@ -122,14 +124,14 @@ impl Buffers {
     /// Makes the pieces fit allcomm's rules, by copies where they don't. `is_own` accepts this rank's GPU.
     #[inline]
     pub fn adapt(&mut self, call: &Call, is_own: impl FnOnce(usize) -> bool) -> Result<()> {
-        let (element, gpu) = (call.offer.element, self.gpu());
+        let (element, gpu) = (call.signature.element, self.gpu());
         let align = element.size() >> usize::from(element.is_complex());
         let is_personal =
-            matches!(call.offer.collective, Collective::AllToAll | Collective::ReduceScatter);
+            matches!(call.signature.collective, Collective::AllToAll | Collective::ReduceScatter);
         let needs_own_src =
             call.on_truths || self.src.map_or(is_personal, |src| src.overlaps(self.dst));
         let fits = |piece: Piece| piece.gpu == gpu && piece.address.addr() & (align - 1) == 0;
-        if call.offer.count == 0
+        if call.signature.count == 0
             || (!needs_own_src && self.used().all(fits) && gpu.is_none_or(is_own))
         {
             return Ok(());

@@ -6,7 +6,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::panic::catch_unwind;
 use std::ptr;
 
-use allcomm::guest::Collective::{
+use allcomm_engine::raw::Collective::{
     AllGather, AllReduce, AllToAll, Broadcast, Reduce, ReduceScatter,
 };
 use mpi::ffi::{self, MPI_Comm as Comm, MPI_Datatype as Type, MPI_Op as Op};

@@ -2,8 +2,9 @@
 
 use std::ffi::{c_int, c_void};
 
-use allcomm::ElementType;
-use allcomm::guest::{Collective, Offer};
+use allcomm_engine::raw::Collective;
+use allcomm_engine::raw::interpose::Signature;
+use allcomm_types::ElementType;
 use mpi::ffi::{MPI_Datatype, MPI_Op};
 
 use crate::buffers::{Buffers, Piece};
@@ -14,7 +15,7 @@ use crate::tally::Why;
 pub type Counted = (i64, MPI_Datatype);
 
 pub struct Call {
-    pub offer: Offer,
+    pub signature: Signature,
     pub on_truths: bool,
     /// This rank's buffers are plain runs of bytes.
     pub is_plain: bool,
@@ -33,8 +34,8 @@ impl Call {
         root: Option<usize>,
         is_plain: bool,
     ) -> Self {
-        let offer = Offer { collective, element: ElementType::U8, op: None, root, count };
-        Self { offer, on_truths: false, is_plain }
+        let signature = Signature { collective, element: ElementType::U8, op: None, root, count };
+        Self { signature, on_truths: false, is_plain }
     }
 
     #[inline]
@@ -47,8 +48,8 @@ impl Call {
     ) -> Result<Self, Why> {
         let it = types.arithmetic(datatype, op).ok_or(Why::Arithmetic)?;
         let (count, root) = (index(count)?, root.map(index).transpose()?);
-        let offer = Offer { collective, element: it.element, op: Some(it.op), root, count };
-        Ok(Self { offer, on_truths: it.on_truths, is_plain: true })
+        let signature = Signature { collective, element: it.element, op: Some(it.op), root, count };
+        Ok(Self { signature, on_truths: it.on_truths, is_plain: true })
     }
 
     /// A call that only moves data, and so is compared in bytes.
@@ -80,16 +81,14 @@ impl Call {
         (src, dst): (*const c_void, *mut c_void),
         (rank, size): (usize, usize),
     ) -> Result<Buffers, Why> {
-        let Offer { collective, element, root, count, .. } = self.offer;
+        let Signature { collective, element, root, count, .. } = self.signature;
         let in_place = src == IN_PLACE.cast_const();
         let (sent, received) = match collective {
             _ if root.is_some_and(|root| root >= size) => return Err(Why::Invalid),
             Collective::Reduce if root != Some(rank) && in_place => return Err(Why::Invalid),
             Collective::Reduce if root != Some(rank) => (1, 0),
-            Collective::AllGather => (1, size),
-            Collective::AllToAll => (size, size),
-            Collective::ReduceScatter => (size, if in_place { size } else { 1 }),
-            _ => (1, 1),
+            Collective::ReduceScatter if in_place => (size, size),
+            _ => self.signature.blocks(size),
         };
         let piece = |address: *const c_void, blocks: usize| {
             let len = count.checked_mul(element.size()).and_then(|block| block.checked_mul(blocks));

@@ -7,15 +7,15 @@ use std::ptr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
-use allcomm::Result;
-use allcomm::guest::{Guest, gpu_holding};
+use allcomm_engine::raw::interpose::{Interposer, gpu_holding};
+use allcomm_types::Result;
 use mpi::ffi::{self, MPI_Comm};
 
 use crate::handles;
 use crate::tally::Why;
 
-/// The most communicators that are taken over at once. Each costs file descriptors, shared memory and one of
-/// MPI's contexts, of which MPICH has 2048, and a program must not run out because of us.
+/// The most communicators that are taken over at once. Each costs shared memory, and a program must not
+/// run out because of us.
 const MOST: usize = 64;
 
 static TAKEN: AtomicUsize = AtomicUsize::new(0);
@@ -35,7 +35,7 @@ thread_local! {
 pub struct State {
     /// This rank, and the number of ranks.
     pub place: (usize, usize),
-    pub guest: Result<Guest, Why>,
+    pub interposer: Result<Interposer, Why>,
 }
 
 pub struct Communicators {
@@ -85,7 +85,7 @@ impl State {
     unsafe fn new(comm: MPI_Comm) -> Result<Self> {
         let [mut rank, mut size, mut is_inter] = [0; 3];
         // SAFETY: the caller's promise, and every output can be written.
-        let guest = unsafe {
+        let interposer = unsafe {
             ffi::PMPI_Comm_rank(comm, &mut rank);
             ffi::PMPI_Comm_size(comm, &mut size);
             ffi::PMPI_Comm_test_inter(comm, &mut is_inter);
@@ -94,17 +94,17 @@ impl State {
                 () if size <= 1 => Err(Why::OneRank),
                 // Those may not have this library.
                 () if has_strangers(comm) => Err(Why::Spawned),
-                () => match Guest::new(comm.0 as usize, TAKEN.load(Relaxed) < MOST)? {
+                () => match Interposer::new(comm.0 as usize, TAKEN.load(Relaxed) < MOST)? {
                     None => Err(Why::TooMany),
-                    Some(it) if it.adds_only_checks() && !it.any(gpu_holding().is_some())? => {
+                    Some(it) if it.adds_only_checks(|| gpu_holding().is_some())? => {
                         Err(Why::NoSharedNode)
                     }
                     Some(it) => Ok(it),
                 },
             }
         };
-        TAKEN.fetch_add(guest.is_ok().into(), Relaxed);
-        Ok(Self { place: (rank as usize, size as usize), guest })
+        TAKEN.fetch_add(interposer.is_ok().into(), Relaxed);
+        Ok(Self { place: (rank as usize, size as usize), interposer })
     }
 }
 
@@ -138,6 +138,6 @@ fn drop_orphans() {
     for state in orphans {
         // SAFETY: the attribute was a boxed state, and MPI deletes it once.
         let state = unsafe { Box::from_raw(state as *mut State) };
-        TAKEN.fetch_sub(state.guest.is_ok().into(), Relaxed);
+        TAKEN.fetch_sub(state.interposer.is_ok().into(), Relaxed);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use allcomm::{ElementType, Op};
+use allcomm_types::{ElementType, Op};
 use mpi::ffi::{self, MPI_Comm, MPI_Datatype, MPI_Op};
 
 pub type OnDelete = unsafe extern "C" fn(MPI_Comm, c_int, *mut c_void, *mut c_void) -> c_int;

@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
-use allcomm::guest::{self, Answer};
-use allcomm::{Error, ErrorKind, Result};
+use allcomm_engine::raw::interpose::{self, Disposition};
+use allcomm_types::{Error, ErrorKind, Result};
 use mpi::ffi::{self, MPI_Comm};
 
 use crate::buffers::Buffers;
@@ -36,8 +36,8 @@ pub unsafe fn intercept(
     let Ok(Some(layer)) = catch_unwind(layer::get) else { return real(pointers.0, pointers.1) };
     let (start, mut buffers) = (layer.tally.as_ref().map(|tally| (tally, Instant::now())), None);
     // SAFETY: the caller's promise.
-    let offered = || unsafe { offer(layer, comm, pointers, describe, &mut buffers) };
-    let passed = match guarded(offered) {
+    let interposed = || unsafe { interpose(layer, comm, pointers, describe, &mut buffers) };
+    let passed = match guarded(interposed) {
         Ok(passed) => passed,
         // SAFETY: only a live communicator gets this far.
         Err(code) => return unsafe { raise(comm, code) },
@@ -58,7 +58,7 @@ pub unsafe fn intercept(
 
 /// Has allcomm make the call, or says why MPI must. Leaves in `buffers` the memory that either uses.
 #[inline(always)]
-unsafe fn offer(
+unsafe fn interpose(
     layer: &Layer,
     comm: MPI_Comm,
     pointers: Pointers,
@@ -75,10 +75,10 @@ unsafe fn offer(
         Ok(call) => call,
     };
     // SAFETY: the caller's promise.
-    unsafe { offer_call(layer, comm, pointers, &call, buffers) }
+    unsafe { interpose_call(layer, comm, pointers, &call, buffers) }
 }
 
-unsafe fn offer_call(
+unsafe fn interpose_call(
     layer: &Layer,
     comm: MPI_Comm,
     pointers: Pointers,
@@ -87,22 +87,23 @@ unsafe fn offer_call(
 ) -> Result<Option<Why>> {
     // SAFETY: the program may not free a communicator during a call on it.
     let state = unsafe { layer.communicators.state(comm) }?;
-    let buffers = match (&state.guest, call.buffers(pointers, state.place)) {
+    let buffers = match (&state.interposer, call.buffers(pointers, state.place)) {
         (&Err(why @ Why::Intercommunicator), _) | (_, Err(why)) => return Ok(Some(why)),
         (_, Ok(made)) => buffers.insert(made),
     };
-    let why = match &state.guest {
+    let why = match &state.interposer {
         Err(why) => *why,
-        Ok(guest) => {
+        Ok(interposer) => {
             let mut is_usable =
-                call.is_plain && buffers.adapt(call, |gpu| guest.takes_gpu(gpu)).is_ok();
+                call.is_plain && buffers.adapt(call, |gpu| interposer.takes_gpu(gpu)).is_ok();
             loop {
                 // SAFETY: `adapt` has made the pieces fit, and the program vouches for their lengths.
-                match unsafe { guest.offer(&call.offer, is_usable.then(|| buffers.for_allcomm())) }?
-                {
-                    Answer::Done => return Ok(None),
-                    Answer::Declined => break Why::Derived,
-                    Answer::MixedMemory => is_usable = buffers.bring_to_host(1).is_ok(),
+                match unsafe {
+                    interposer.call(&call.signature, is_usable.then(|| buffers.for_allcomm()))
+                }? {
+                    Disposition::Done => return Ok(None),
+                    Disposition::Declined => break Why::Derived,
+                    Disposition::MixedMemory => is_usable = buffers.bring_to_host(1).is_ok(),
                 }
             }
         }
@@ -121,7 +122,7 @@ fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T, c_int> {
 
 #[cold]
 fn explain(error: Error) -> c_int {
-    guest::report(&format!("{error:?}"));
+    interpose::report(&format!("{error:?}"));
     let class = match error.kind() {
         ErrorKind::Mismatch => ffi::MPI_ERR_NOT_SAME,
         ErrorKind::OutOfMemory => ffi::MPI_ERR_NO_MEM,

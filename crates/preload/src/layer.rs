@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use allcomm::guest;
+use allcomm_engine::raw::interpose;
 use mpi::ffi::{self, MPI_Comm};
 
 use crate::communicators::Communicators;
@@ -46,8 +46,8 @@ fn start() -> Option<&'static Layer> {
             ffi::PMPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, ptr::null_mut());
             ffi::PMPI_Comm_rank(ffi::RSMPI_COMM_WORLD, &mut rank);
         }
-        let guest::Switches { takes_over, stats } =
-            guest::attach().unwrap_or_else(|error| give_up(&error.to_string()));
+        let interpose::Switches { takes_over, stats } =
+            interpose::attach().unwrap_or_else(|error| give_up(&error.to_string()));
         let tally = (stats && rank == 0).then(Tally::default);
         Layer { types: Types::new(), communicators: Communicators::new(), takes_over, tally }
     };
@@ -57,7 +57,7 @@ fn start() -> Option<&'static Layer> {
 unsafe extern "C" fn on_finalize(_: MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
     ENDED.store(true, Ordering::Relaxed);
     if let Some(Layer { tally: Some(tally), .. }) = LAYER.get() {
-        guest::report(&tally.report());
+        interpose::report(&tally.report());
     }
     0
 }
@@ -80,7 +80,7 @@ pub fn expect_own_mpi() {
 
 /// At the start, where no call can return an error. The launcher then ends the other ranks.
 fn give_up(why: &str) -> ! {
-    guest::report(why);
+    interpose::report(why);
     // SAFETY: it runs none of the process's code.
     unsafe { libc::_exit(1) }
 }

@@ -32,7 +32,7 @@ impl Node {
         wait: &mut impl Wait,
     ) -> Result<Option<Verdict>> {
         let len = payload_len(plan.outgoing_blocks());
-        let Some(mut remote) = self.remote.take_if(|_| len <= Self::MIN_PAYLOAD) else {
+        let Some(remote) = self.remote.take_if(|_| len <= Self::MIN_PAYLOAD) else {
             return Ok(None);
         };
         if plan.sends() {

@@ -29,9 +29,10 @@ thread_local! {
 /// [`unregister`].
 pub(crate) unsafe fn register(address: *mut u8, len: usize) {
     static HOOKED: Once = Once::new();
-    // SAFETY: the handlers are plain functions.
-    HOOKED
-        .call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(parent), Some(child)) });
+    HOOKED.call_once(|| {
+        // SAFETY: the handlers are plain functions.
+        unsafe { libc::pthread_atfork(Some(before), Some(parent), Some(child)) };
+    });
     if len > 0 {
         lock(&ARRAYS).push(Array { address: address.expose_provenance(), len, copy: None });
     }

@@ -1,7 +1,8 @@
-//! Host collectives inside one node, over shared memory. Knows neither MPI nor CUDA.
+//! Host collectives and messages inside one node, over shared memory. Knows neither MPI nor CUDA.
 //!
 //! [`Segment`] is the memory, [`steps`] the protocol that orders access to it, and [`Node`] runs
-//! any [`Plan`](allcomm_types::plan::Plan) on the two.
+//! any [`Plan`](allcomm_types::plan::Plan) on the two. Messages go through a [`ring`], and a [`Mesh`] holds
+//! those of a node.
 
 mod address_space;
 mod algorithms;
@@ -12,8 +13,10 @@ mod fork;
 mod handover;
 mod liveness;
 mod loans;
+mod mesh;
 mod node;
 mod remote;
+pub mod ring;
 mod segment;
 pub mod steps;
 mod tuning;
@@ -21,6 +24,7 @@ mod tuning;
 pub use address_space::{AddressSpace, Visit};
 pub use arena::{Share, process_token};
 pub use handover::{Claim, Offer, SocketName};
+pub use mesh::{Borrowed, Mesh, RemoteBuffer, RingReader, RingWriter};
 pub use node::{Header, Node, Verdict, Wait};
 pub use segment::{Locator, Segment};
 pub use tuning::Tuning;

@@ -1,17 +1,19 @@
 //! Reading another process's memory through the kernel.
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use allcomm_types::{Error, Result};
+use bytemuck::{Pod, Zeroable};
 
 /// How a reader finds a process.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Sender {
-    pid: libc::pid_t,
+    pid: i64,
     /// A pid means another process in another pid namespace. It is the sender if it holds this
     /// random number at this address.
-    proof: (u64, *const u8),
+    proof: [u64; 2],
 }
 
 /// What a rank knows about the processes of its node.
@@ -19,7 +21,7 @@ pub(crate) struct Sender {
 pub(crate) struct Remote {
     pid: libc::pid_t,
     proof: Box<u64>,
-    proven: Vec<bool>,
+    proven: Vec<AtomicBool>,
 }
 
 impl Remote {
@@ -28,12 +30,12 @@ impl Remote {
         rustix::rand::getrandom(&mut proof, rustix::rand::GetRandomFlags::empty())
             .map_err(|error| Error::io("drawing a random number", error))?;
         let (pid, proof) = (std::process::id() as _, Box::new(u64::from_ne_bytes(proof)));
-        Ok(Self { pid, proof, proven: vec![false; ranks] })
+        Ok(Self { pid, proof, proven: (0..ranks).map(|_| false.into()).collect() })
     }
 
     /// This process.
     pub fn sender(&self) -> Sender {
-        Sender { pid: self.pid, proof: (*self.proof, (&raw const *self.proof).cast()) }
+        Sender { pid: self.pid.into(), proof: [*self.proof, &raw const *self.proof as u64] }
     }
 
     /// Copies from `src` in the process of `rank`, and says whether that worked.
@@ -41,19 +43,23 @@ impl Remote {
     /// # Safety
     /// `len` bytes can be written at `dst`.
     pub unsafe fn read(
-        &mut self,
+        &self,
         (rank, sender): (usize, Sender),
         src: *const u8,
         dst: *mut u8,
         len: usize,
     ) -> bool {
-        let (Sender { pid, proof }, mut found) = (sender, !sender.proof.0);
-        // SAFETY: `found` has room for eight bytes, and the caller vouches for `dst`.
-        unsafe {
-            self.proven[rank] = self.proven[rank]
-                || (read(pid, proof.1, (&raw mut found).cast(), 8) && found == proof.0);
-            self.proven[rank] && read(pid, src, dst, len)
+        let (pid, [proof, at]) = (sender.pid as libc::pid_t, sender.proof);
+        if !self.proven[rank].load(Relaxed) {
+            let mut found = !proof;
+            // SAFETY: `found` has room for eight bytes.
+            if !unsafe { read(pid, at as _, (&raw mut found).cast(), 8) } || found != proof {
+                return false;
+            }
+            self.proven[rank].store(true, Relaxed);
         }
+        // SAFETY: the caller's promise.
+        unsafe { read(pid, src, dst, len) }
     }
 }
 

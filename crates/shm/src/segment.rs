@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 use allcomm_types::process::Origin;
 use allcomm_types::units::Bytes;
@@ -19,15 +20,23 @@ use rustix::process::{Resource, getrlimit};
 #[derive(Debug)]
 pub struct Segment {
     file: Option<OwnedFd>,
+    /// A copy of the mapping's, to save a load on every access.
+    base: usize,
+    mapping: Arc<Mapping>,
+}
+
+#[derive(Debug)]
+struct Mapping {
     base: NonNull<u8>,
     len: usize,
+    is_private: bool,
     origin: Origin,
 }
 
 // SAFETY: a mapping belongs to the process, and `Segment` hands out only its address.
-unsafe impl Send for Segment {}
-// SAFETY: the methods that take `&self` make only system calls that any thread may.
-unsafe impl Sync for Segment {}
+unsafe impl Send for Mapping {}
+// SAFETY: it has no methods, and its fields never change.
+unsafe impl Sync for Mapping {}
 
 /// Where another process on the node finds a segment: a process, a descriptor, a device and an inode.
 pub type Locator = [u64; 4];
@@ -51,13 +60,30 @@ impl Segment {
     }
 
     /// Memory that no other process can map, for which a lack of descriptors is no obstacle.
-    pub(crate) fn private(len: usize) -> Result<Self> {
+    pub fn private(len: usize) -> Result<Self> {
         let (len, access) = (len.max(1), ProtFlags::READ | ProtFlags::WRITE);
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks the address, so nothing is mapped over.
-        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) }
+        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, flags) }
             .map_err(|error| Error::io(&format!("allocating {}", Bytes(len)), error))?;
-        let base = NonNull::new(base.cast()).expect("mmap never picks address 0");
-        Ok(Self { file: None, base, len, origin: Origin::here() })
+        Ok(Self::of(None, base.cast(), len))
+    }
+
+    fn of(file: Option<OwnedFd>, base: *mut u8, len: usize) -> Self {
+        let (is_private, origin) = (file.is_none(), Origin::here());
+        let base = NonNull::new(base).expect("mmap never picks address 0");
+        let mapping = Arc::new(Mapping { base, len, is_private, origin });
+        Self { file, base: base.as_ptr().expose_provenance(), mapping }
+    }
+
+    /// The same mapping for another thread, without the descriptor.
+    pub fn alias(&self) -> Self {
+        Self { file: None, base: self.base, mapping: self.mapping.clone() }
+    }
+
+    /// Whether no other process can map it.
+    pub(crate) fn is_private(&self) -> bool {
+        self.mapping.is_private
     }
 
     /// What another process needs to [`open`](Self::open) this segment while it lives.
@@ -85,37 +111,54 @@ impl Segment {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so nothing is mapped over.
         let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, &file, 0) };
-        let base = NonNull::new(base.map_err(failed)?.cast()).expect("mmap never picks address 0");
-        Ok(Self { file: Some(file), base, len, origin: Origin::here() })
+        Ok(Self::of(Some(file), base.map_err(failed)?.cast(), len))
     }
 
     /// Backs `range` with pages on this process's NUMA node. A lack of memory is then an error
     /// here, and not a SIGBUS in the middle of a collective.
     pub fn reserve(&self, range: Range<usize>) -> Result<()> {
-        assert!(range.end <= self.len);
+        assert!(range.end <= self.size());
         if range.is_empty() {
             return Ok(());
         }
-        let (at, len) = (range.start as u64, range.len() as u64);
-        retry_on_intr(|| fs::fallocate(self.file(), FallocateFlags::empty(), at, len))
-            .map_err(|error| Error::io("reserving shared memory", error))?;
-        // Mapping the pages now only saves faults later, and kernels before 5.14 refuse.
+        let failed = |error| Error::io("reserving shared memory", error);
+        if let Some(file) = &self.file {
+            let (at, len) = (range.start as u64, range.len() as u64);
+            retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), at, len))
+                .map_err(failed)?;
+        }
         let first = range.start - range.start % allcomm_types::process::page_size();
-        let start = self.as_ptr().wrapping_add(first).cast();
-        // SAFETY: the range is mapped, and this advice changes no contents.
-        let _ = unsafe { mm::madvise(start, range.end - first, Advice::LinuxPopulateWrite) };
-        Ok(())
+        // SAFETY: this advice changes no contents.
+        match unsafe { self.advise(first..range.end, Advice::LinuxPopulateWrite) } {
+            Err(error @ (Errno::NOMEM | Errno::FAULT)) => Err(failed(error)),
+            // Kernels before 5.14 refuse, and then map each page when it is first touched.
+            _ => Ok(()),
+        }
+    }
+
+    /// Keeps a sparse segment out of core dumps, which would fill it.
+    pub(crate) fn hide_from_dumps(&self) {
+        // SAFETY: this advice changes no contents.
+        let _ = unsafe { self.advise(0..self.size(), Advice::LinuxDontDump) };
+    }
+
+    /// # Safety
+    /// `range` starts on a page, and nothing needs what the advice does away with.
+    unsafe fn advise(&self, range: Range<usize>, advice: Advice) -> rustix::io::Result<()> {
+        assert!(range.end <= self.size());
+        // SAFETY: the range is mapped, and the caller vouches for its contents.
+        unsafe { mm::madvise(self.as_ptr().wrapping_add(range.start).cast(), range.len(), advice) }
     }
 
     /// The start of the mapping, aligned to a page.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
-        self.base.as_ptr()
+        ptr::with_exposed_provenance_mut(self.base)
     }
 
     /// Its length in bytes.
     pub fn size(&self) -> usize {
-        self.len
+        self.mapping.len
     }
 
     pub(crate) fn file(&self) -> BorrowedFd<'_> {
@@ -132,22 +175,17 @@ impl Segment {
     /// # Safety
     /// It starts on a page, and nothing needs the contents.
     pub(crate) unsafe fn release(&self, range: Range<usize>) {
+        let advice = if self.is_private() { Advice::LinuxDontNeed } else { Advice::LinuxRemove };
         // SAFETY: the caller's promise. If it fails, the pages go with the segment.
-        let _ = unsafe {
-            mm::madvise(
-                self.as_ptr().wrapping_add(range.start).cast(),
-                range.len(),
-                Advice::LinuxRemove,
-            )
-        };
+        let _ = unsafe { self.advise(range, advice) };
     }
 }
 
-impl Drop for Segment {
+impl Drop for Mapping {
     fn drop(&mut self) {
         // A child lacks the pages that a GPU or a network card has pinned, and may have others there.
         if !self.origin.is_inherited() {
-            // SAFETY: this is its own mapping, whose users hold the `Segment`.
+            // SAFETY: this is its own mapping, whose users each hold a `Segment`.
             let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
         }
     }

@@ -3,9 +3,11 @@
 use std::fs;
 
 use allcomm_types::units::parse_bytes;
+use bytemuck::{Pod, Zeroable};
 
 /// The machine-dependent sizes, in bytes. All ranks of a node must use the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
 pub struct Tuning {
     /// What a rank sends in one step.
     pub chunk: usize,

@@ -1,12 +1,12 @@
-//! Where the time goes: totals by phase for each thread, and a timeline for the process.
+//! Where the time goes: totals by phase for each thread, and a timeline for each rank.
 //!
 //! A moment counts for the innermost open [`Span`] of its thread. While nothing has asked for timing, a
 //! span costs one load and one branch.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use crate::lock;
@@ -51,14 +51,7 @@ impl Profile {
     /// assert_eq!((sum, profile.time(Phase::Network).as_nanos()), (2, 0));
     /// ```
     pub fn of<T>(work: impl FnOnce() -> T) -> (T, Self) {
-        struct User;
-        impl Drop for User {
-            fn drop(&mut self) {
-                USERS.fetch_sub(1, Relaxed);
-            }
-        }
-        start_timing();
-        let (_user, before) = (User, TOTALS.get());
+        let (_timing, before) = (Timing::start(), TOTALS.get());
         let (value, after) = (work(), TOTALS.get());
         (value, Self(std::array::from_fn(|phase| after.0[phase] - before.0[phase])))
     }
@@ -89,38 +82,85 @@ const MAX_EVENTS: usize = 100_000;
 const NOTABLE: Duration = Duration::from_micros(10);
 
 static USERS: AtomicUsize = AtomicUsize::new(0);
-static RECORDS: AtomicBool = AtomicBool::new(false);
-/// The events, and the number of earlier ones that have been dropped.
-static TIMELINE: Mutex<(VecDeque<Event>, u64)> = Mutex::new((VecDeque::new(), 0));
-static WAITED_NANOS: AtomicU64 = AtomicU64::new(0);
+static PROCESS: LazyLock<Arc<Recorder>> = LazyLock::new(Arc::default);
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     /// The innermost phase, and the moment up to which it has been charged.
     static CURRENT: Cell<Option<(Phase, Instant)>> = const { Cell::new(None) };
     static TOTALS: Cell<Profile> = const { Cell::new(Profile([Duration::ZERO; _])) };
+    static RECORDER: RefCell<Option<Arc<Recorder>>> = const { RefCell::new(None) };
     static THREAD: usize = THREADS.fetch_add(1, Relaxed);
 }
 
-/// Turns the clocks on.
-pub fn start_timing() {
-    USERS.fetch_add(1, Relaxed);
+/// Keeps the clocks on until it is dropped.
+#[derive(Debug)]
+#[must_use]
+pub struct Timing(());
+
+impl Timing {
+    /// Turns them on.
+    pub fn start() -> Self {
+        USERS.fetch_add(1, Relaxed);
+        Self(())
+    }
 }
 
-/// Turns the clocks and the timeline on.
-pub fn start_recording() {
-    RECORDS.store(true, Relaxed);
-    start_timing();
+impl Drop for Timing {
+    fn drop(&mut self) {
+        USERS.fetch_sub(1, Relaxed);
+    }
 }
 
-/// The events so far, and the number that were dropped.
-pub fn take_timeline() -> (VecDeque<Event>, u64) {
-    std::mem::take(&mut lock(&TIMELINE))
+/// What the threads of one rank have been seen to do while the clocks were on.
+#[derive(Debug, Default)]
+pub struct Recorder {
+    keeps_events: AtomicBool,
+    /// The events, and the number of earlier ones that have been dropped.
+    events: Mutex<(VecDeque<Event>, u64)>,
+    waited_nanos: AtomicU64,
 }
 
-/// How long this process's threads have been seen to wait for other ranks or the network.
-pub fn waited() -> Duration {
-    Duration::from_nanos(WAITED_NANOS.load(Relaxed))
+impl Recorder {
+    /// That of every thread that has not [entered](Self::enter) another.
+    pub fn of_process() -> Arc<Self> {
+        PROCESS.clone()
+    }
+
+    /// Makes it this thread's.
+    pub fn enter(self: &Arc<Self>) {
+        RECORDER.set(Some(self.clone()));
+    }
+
+    fn with_current(record: impl FnOnce(&Self)) {
+        let _ = RECORDER.try_with(|own| record(own.borrow().as_ref().unwrap_or(&PROCESS)));
+    }
+
+    /// Starts the timeline.
+    pub fn keep_events(&self) {
+        self.keeps_events.store(true, Relaxed);
+    }
+
+    /// The events so far, and the number that were dropped.
+    pub fn take_events(&self) -> (VecDeque<Event>, u64) {
+        std::mem::take(&mut lock(&self.events))
+    }
+
+    /// How long the rank has waited for others or the network.
+    pub fn waited(&self) -> Duration {
+        Duration::from_nanos(self.waited_nanos.load(Relaxed))
+    }
+
+    fn add(&self, event: Event) {
+        if self.keeps_events.load(Relaxed) {
+            let (events, dropped) = &mut *lock(&self.events);
+            if events.len() == MAX_EVENTS {
+                events.pop_front();
+                *dropped += 1;
+            }
+            events.push_back(event);
+        }
+    }
 }
 
 /// A phase, until it is dropped.
@@ -155,7 +195,8 @@ fn switch(next: Option<Phase>, now: Instant) -> Option<Phase> {
     TOTALS.set(totals);
     // While a node's first ranks are in the network, its others wait.
     if matches!(phase, Phase::Waiting | Phase::Network) {
-        WAITED_NANOS.fetch_add((now - since).as_nanos() as u64, Relaxed);
+        let nanos = (now - since).as_nanos() as u64;
+        Recorder::with_current(|recorder| _ = recorder.waited_nanos.fetch_add(nanos, Relaxed));
     }
     Some(phase)
 }
@@ -175,13 +216,9 @@ fn close(&Open { call, outer, start }: &Open) {
     let now = Instant::now();
     let (phase, duration) = (switch(outer, now), now - start);
     let name = call.or(phase.filter(|_| duration >= NOTABLE).map(Phase::name));
-    if let Some(name) = name.filter(|_| RECORDS.load(Relaxed)) {
-        let (events, dropped) = &mut *lock(&TIMELINE);
-        if events.len() == MAX_EVENTS {
-            events.pop_front();
-            *dropped += 1;
-        }
-        events.push_back(Event { name, thread: THREAD.with(|&thread| thread), start, duration });
+    if let Some(name) = name {
+        let thread = THREAD.with(|&thread| thread);
+        Recorder::with_current(|recorder| recorder.add(Event { name, thread, start, duration }));
     }
 }
 
@@ -200,7 +237,9 @@ fn a_moment_counts_once_and_the_timeline_is_bounded() {
         let _span = Span::of(phase);
         std::thread::sleep(Duration::from_millis(2));
     };
-    start_recording();
+    let (recorder, _timing) = (Arc::<Recorder>::default(), Timing::start());
+    recorder.enter();
+    recorder.keep_events();
     let start = Instant::now();
     let ((), profile) = Profile::of(|| {
         let _call = Span::call("call", Phase::Copies);
@@ -213,10 +252,10 @@ fn a_moment_counts_once_and_the_timeline_is_bounded() {
         [Phase::Waiting, Phase::SetUp].iter().all(|&phase| profile.time(phase).as_millis() >= 2)
     );
     assert_eq!(
-        (profile.time(Phase::Network), waited()),
+        (profile.time(Phase::Network), recorder.waited()),
         (Duration::ZERO, profile.time(Phase::Waiting))
     );
     (0..MAX_EVENTS).for_each(|_| drop(Span::call("call", Phase::Copies)));
-    let (events, dropped) = take_timeline();
+    let (events, dropped) = recorder.take_events();
     assert_eq!((events.len(), dropped), (MAX_EVENTS, 3));
 }

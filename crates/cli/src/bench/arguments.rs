@@ -1,7 +1,7 @@
 //! The command line.
 
-use allcomm::units::parse_bytes;
 use allcomm::{Error, Result};
+use allcomm_types::units::parse_bytes;
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 

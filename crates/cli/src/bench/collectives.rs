@@ -3,9 +3,9 @@
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
-use allcomm::units::Bytes;
 use allcomm::{Communicator, Error, Op, Result};
 use allcomm_nccl_sys::{Nccl, cudaStream_t, ncclComm_t, ncclDouble, ncclResult_t, ncclSum};
+use allcomm_types::units::Bytes;
 use mpi::ffi::{self, RSMPI_COMM_WORLD as WORLD, RSMPI_DOUBLE as DOUBLE, RSMPI_SUM as SUM};
 
 use super::arrays::Arrays;

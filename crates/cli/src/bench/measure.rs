@@ -7,7 +7,7 @@
 use std::time::Instant;
 
 use allcomm::Result;
-use allcomm::units::Bytes;
+use allcomm_types::units::Bytes;
 
 use super::arrays::Arrays;
 use super::barrier::Barrier;

@@ -4,8 +4,8 @@ use std::hint::black_box;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use allcomm::units::Bytes;
 use allcomm::{Device, DeviceBuffer, Result};
+use allcomm_types::units::Bytes;
 
 use super::cuda;
 use super::measure::median;

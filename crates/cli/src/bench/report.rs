@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use allcomm::Route;
-use allcomm::units::Bytes;
+use allcomm_types::units::Bytes;
 use serde::Serialize;
 
 use super::arguments::Arguments;

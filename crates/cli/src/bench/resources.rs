@@ -1,7 +1,7 @@
 //! Whether the nodes have the cores and the memory for what was asked.
 
-use allcomm::units::Bytes;
 use allcomm::{Error, Result};
+use allcomm_types::units::Bytes;
 
 use super::job::Job;
 use crate::{node, output};

@@ -9,12 +9,13 @@ use std::sync::Arc;
 
 use allcomm_device::driver::RawStream;
 use allcomm_device::{Device, DeviceArray, Stream};
+use allcomm_engine::raw::{Place, Raw};
 use allcomm_types::{Element, Layout, Result};
 use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
 };
 
-use super::{OnDevice, Owned, Place, Raw, Readable, Writable};
+use super::traits::{OnDevice, Owned, Readable, Writable};
 
 fn place(stream: &CudaStream) -> Place {
     let context = stream.context();

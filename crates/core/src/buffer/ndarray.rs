@@ -2,10 +2,11 @@
 
 use std::iter::zip;
 
+use allcomm_engine::raw::{Place, Raw};
 use allcomm_types::{Element, Layout, Order, Result, zeroed_vec};
 use ndarray::{Array, ArrayBase, ArrayD, Data, DataMut, Dimension, IxDyn, ShapeBuilder};
 
-use super::{Owned, Place, Raw, Readable, Writable};
+use super::traits::{Owned, Readable, Writable};
 
 fn describe<'a, T>(first: *const T, shape: &'a [usize], strides: &'a [isize]) -> Raw<'a> {
     let len = shape.iter().product();

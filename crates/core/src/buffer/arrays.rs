@@ -1,0 +1,158 @@
+//! The standard library's arrays and our own as buffers.
+
+use std::sync::Arc;
+
+use allcomm_device::{DeviceArray, DeviceView, DeviceViewMut, PinnedArray};
+use allcomm_engine::raw::{Place, Raw};
+use allcomm_types::{Element, HostArray, Layout, Result};
+
+use super::traits::{OnDevice, Owned, Readable, Writable};
+use crate::shared_array::SharedArray;
+
+impl<T: Element> Owned<T> for Vec<T> {}
+impl<T: Element> Owned<T> for PinnedArray<T> {}
+impl<T: Element> Owned<T> for DeviceArray<T> {}
+impl<T: Element, B: Readable<T> + Send + ?Sized + 'static> Owned<T> for Box<B> {}
+impl<T: Element, B: Readable<T> + Send + Sync + ?Sized + 'static> Owned<T> for Arc<B> {}
+
+impl<T: Element> OnDevice<T> for DeviceArray<T> {}
+impl<T: Element> OnDevice<T> for DeviceView<'_, T> {}
+impl<T: Element> OnDevice<T> for DeviceViewMut<'_, T> {}
+
+fn of_view<T: Element>(view: DeviceView<'_, T>) -> Raw<'_> {
+    let (ordinal, stream) = (view.stream().device().ordinal(), view.stream().raw());
+    Raw::flat(view.as_ptr(), view.len(), Place::Device { ordinal, stream })
+}
+
+impl<T: Element> Readable<T> for [T] {
+    type Fresh = HostArray<T>;
+
+    fn fresh(&self, layout: Layout) -> Result<HostArray<T>> {
+        HostArray::zeros(layout)
+    }
+
+    #[inline]
+    fn raw(&self) -> Raw<'_> {
+        Raw::flat(self.as_ptr(), self.len(), Place::Host)
+    }
+}
+
+impl<T: Element> Writable<T> for [T] {
+    #[inline]
+    fn raw_mut(&mut self) -> Raw<'_> {
+        Raw::flat(self.as_mut_ptr(), self.len(), Place::Host)
+    }
+}
+
+/// A type that is a buffer by way of another.
+macro_rules! forward {
+    ($([$($generics:tt)*] $type:ty => $inner:ty;)*) => {$(
+        impl<T: Element, $($generics)*> Readable<T> for $type where $inner: Readable<T> {
+            type Fresh = <$inner as Readable<T>>::Fresh;
+
+            #[inline]
+            fn raw(&self) -> Raw<'_> {
+                <$inner>::raw(self)
+            }
+
+            fn fresh(&self, layout: Layout) -> Result<Self::Fresh> {
+                <$inner>::fresh(self, layout)
+            }
+        }
+    )*};
+}
+
+macro_rules! forward_mut {
+    ($([$($generics:tt)*] $type:ty => $inner:ty;)*) => {$(
+        forward!([$($generics)*] $type => $inner;);
+
+        impl<T: Element, $($generics)*> Writable<T> for $type where $inner: Writable<T> {
+            #[inline]
+            fn raw_mut(&mut self) -> Raw<'_> {
+                <$inner>::raw_mut(self)
+            }
+        }
+    )*};
+}
+
+forward! {
+    [B: ?Sized] &B => B;
+    [B: ?Sized] Arc<B> => B;
+}
+
+forward_mut! {
+    [const N: usize] [T; N] => [T];
+    [] Vec<T> => [T];
+    [] PinnedArray<T> => [T];
+    [B: ?Sized] Box<B> => B;
+    [B: ?Sized] &mut B => B;
+}
+
+macro_rules! shaped_on_host {
+    ($($type:ty),*) => {$(
+        impl<T: Element> Owned<T> for $type {}
+
+        impl<T: Element> Readable<T> for $type {
+            type Fresh = HostArray<T>;
+
+            fn fresh(&self, layout: Layout) -> Result<HostArray<T>> {
+                HostArray::zeros(layout)
+            }
+
+            #[inline]
+            fn raw(&self) -> Raw<'_> {
+                Raw::flat(self.as_ptr(), self.len(), Place::Host).laid_out(self.layout())
+            }
+        }
+
+        impl<T: Element> Writable<T> for $type {
+            #[inline]
+            fn raw_mut(&mut self) -> Raw<'_> {
+                Raw::flat(self.as_mut_ptr(), self.len(), Place::Host).laid_out(self.layout())
+            }
+        }
+    )*};
+}
+
+shaped_on_host!(HostArray<T>, SharedArray<T>);
+
+impl<T: Element> Readable<T> for DeviceView<'_, T> {
+    type Fresh = DeviceArray<T>;
+
+    fn fresh(&self, layout: Layout) -> Result<DeviceArray<T>> {
+        DeviceArray::uninitialized(self.stream(), layout)
+    }
+
+    fn raw(&self) -> Raw<'_> {
+        of_view(*self)
+    }
+}
+
+/// Device memory is never behind a Rust reference, so one description serves for both uses.
+macro_rules! on_device {
+    ($($type:ty => |$buffer:ident| $raw:expr;)*) => {$(
+        impl<T: Element> Readable<T> for $type {
+            type Fresh = DeviceArray<T>;
+
+            fn fresh(&self, layout: Layout) -> Result<DeviceArray<T>> {
+                self.as_view().fresh(layout)
+            }
+
+            fn raw(&self) -> Raw<'_> {
+                let $buffer = self;
+                $raw
+            }
+        }
+
+        impl<T: Element> Writable<T> for $type {
+            fn raw_mut(&mut self) -> Raw<'_> {
+                Readable::<T>::raw(self)
+            }
+        }
+    )*};
+}
+
+on_device! {
+    DeviceViewMut<'_, T> => |view| of_view(view.as_view());
+    DeviceArray<T> => |array| of_view(array.as_view()).laid_out(array.layout());
+}

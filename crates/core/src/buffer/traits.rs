@@ -1,0 +1,72 @@
+//! What a call accepts as an array.
+
+use allcomm_engine::raw::Raw;
+use allcomm_types::{Element, Layout, Result};
+
+/// An array of `T` that a call can read. Sealed.
+///
+/// On the host: a slice, array, `Vec`, boxed slice, [`HostArray`](crate::HostArray), [`SharedArray`](crate::SharedArray) or [`PinnedArray`](crate::PinnedArray), and with the feature
+/// `ndarray-017` an ndarray or a view of one. On a GPU: a [`DeviceArray`](crate::DeviceArray),
+/// a [`DeviceView`](crate::DeviceView) or [`DeviceViewMut`](crate::DeviceViewMut) of part of one, and with the feature `cudarc-019` a
+/// `CudaSlice` or a view of one. Other memory enters through [`std::slice::from_raw_parts`] or
+/// [`DeviceView::from_raw_parts`](crate::DeviceView::from_raw_parts).
+///
+/// A device buffer carries its stream. A call waits for that stream's earlier work, and is
+/// complete on return.
+///
+/// A strided ndarray is copied to contiguous memory, and a destination back again. It counts as
+/// Fortran order if its first stride is smaller than its last.
+pub trait Buffer<T: Element>: Readable<T> {
+    /// What the calls that allocate their result return for this input: a [`HostArray`](crate::HostArray), a
+    /// [`DeviceArray`](crate::DeviceArray) on the same stream, or for an ndarray an `ArrayD`.
+    type Array: BufferMut<T>;
+
+    #[doc(hidden)]
+    fn allocate_like(&self, layout: Layout) -> Result<Self::Array>;
+}
+
+/// An array of `T` that a call can write. Sealed; see [`Buffer`].
+pub trait BufferMut<T: Element>: Buffer<T> + Writable<T> {}
+
+/// A buffer that a [`Request`](crate::Request) can own, because its elements stay where they are when
+/// it moves: a `Vec`, [`HostArray`](crate::HostArray), [`DeviceArray`](crate::DeviceArray), `CudaSlice` or ndarray `Array`, or any buffer
+/// in a `Box` or an `Arc`. Sealed.
+pub trait Owned<T: Element>: Buffer<T> + Send + 'static {}
+
+/// A buffer that is on a GPU. Sealed.
+pub trait OnDevice<T: Element>: Buffer<T> {}
+
+impl<T: Element, B: Readable<T> + ?Sized> Buffer<T> for B {
+    type Array = B::Fresh;
+
+    fn allocate_like(&self, layout: Layout) -> Result<B::Fresh> {
+        self.fresh(layout)
+    }
+}
+
+impl<T: Element, B: Writable<T> + ?Sized> BufferMut<T> for B {}
+
+// These are public only in name: this module is private, which is what seals those above.
+pub trait Readable<T> {
+    #[doc(hidden)]
+    type Fresh: Writable<T>;
+
+    #[doc(hidden)]
+    fn raw(&self) -> Raw<'_>;
+
+    /// An array in the same place, whose elements have any values.
+    #[doc(hidden)]
+    fn fresh(&self, layout: Layout) -> Result<Self::Fresh>;
+
+    /// Tells the buffer's library that work which reads it has been enqueued on its stream.
+    #[doc(hidden)]
+    fn note_read(&self) {}
+}
+
+pub trait Writable<T>: Readable<T> {
+    #[doc(hidden)]
+    fn raw_mut(&mut self) -> Raw<'_>;
+
+    #[doc(hidden)]
+    fn note_write(&mut self) {}
+}

@@ -1,0 +1,375 @@
+//! The `ipc` route, for ranks that all share one GPU: rank 0, the *leader*, maps the others' arrays and
+//! does all the work. Processes take turns on a GPU, so the fewer touch it the better.
+//!
+//! After the agreement the ranks gather *buffer descriptors*, which say where their buffers are. The leader runs the
+//! kernels and waits for them, and the ranks meet again.
+//!
+//! A buffer that is not in one of our slabs can't be mapped. Its rank copies it through a scratch slab,
+//! a window at a time, and each window then takes two meetings.
+//!
+//! Threads need no mappings: the leader uses their arrays where they are.
+//!
+//! The leader keeps its mappings, and a rank keeps a lease on each slab that it has named. Once the
+//! slab's owner has let go of it, the rank's next descriptor says so, the leader unmaps it, and the lease ends.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::mem::take;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allcomm_device::driver::{Direction, Fold, IpcHandle, Sources};
+use allcomm_device::{Device, Lease, Mapping, Slab, Stream};
+use allcomm_fallback::Exchange;
+use allcomm_shm::AddressSpace;
+use allcomm_types::plan::{Plan, Span};
+use allcomm_types::trace::{self, Phase};
+use allcomm_types::{ElementType, ErrorKind, Op, Reduction, Result};
+use bytemuck::{Pod, Zeroable};
+
+use super::staged::Rounds;
+use crate::backend::pairwise;
+use crate::backend::segments::share_among_threads;
+use crate::model::outcome::Outcome;
+use crate::model::route::IPC_RANKS;
+use crate::progress::team::Team;
+use crate::progress::waiter::Awaited;
+use crate::sys::exit::abort;
+
+const LEADER: usize = 0;
+
+/// The bytes of scratch in each direction. A window costs every rank a turn on the GPU, about 140 us.
+const CHUNK: usize = 16 << 20;
+
+/// How long a rank whose meeting has failed waits to hear that the leader's has too.
+const LEADER_FOLLOWS: Duration = Duration::from_secs(5);
+
+/// The values of [`Location::slab`] that are no slab's id.
+const IN_SCRATCH: u64 = 0;
+const AT_ADDRESS: u64 = u64::MAX;
+
+/// Where a buffer is.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Location {
+    slab: u64,
+    /// Within the slab, or the leader's own address.
+    offset: usize,
+    handle: IpcHandle,
+}
+
+/// Followed, if blocks vary, by a span for each rank in the source and then in the destination.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Descriptor {
+    /// The source and the destination, which are *sides* 0 and 1.
+    locations: [Location; 2],
+    /// Slabs to unmap, or zeros.
+    retired: [u64; 4],
+}
+
+const WORDS: usize = size_of::<Descriptor>() / size_of::<usize>();
+
+#[derive(Debug)]
+pub(super) struct Ipc {
+    stream: Stream,
+    threads: Option<Arc<AddressSpace>>,
+    /// Half for each side. The leader needs none.
+    scratch: Option<Slab>,
+    half: usize,
+    leases: Vec<Lease>,
+    /// On the leader: by rank and slab.
+    mappings: HashMap<(usize, u64), Mapping>,
+    /// Every rank's descriptor and spans, and on the leader where each side of each rank starts.
+    descriptors: Vec<usize>,
+    starts: Vec<[usize; 2]>,
+}
+
+impl Ipc {
+    /// Mapping the scratch slabs shows whether IPC works here at all.
+    pub fn set_up(team: Team, device: &Device) -> Outcome<Self> {
+        let half = pairwise::scratch_size(
+            team.member.settings.chunk_size.unwrap_or(CHUNK),
+            team.comm().size(),
+        );
+        let threads = share_among_threads(team, "ipc", || AddressSpace::new(1))?;
+        let (leads, maps) = (team.comm().rank == LEADER, threads.is_none());
+        let begin = || {
+            if leads {
+                device.driver().load_kernels()?;
+            }
+            let scratch = (maps && !leads).then(|| Slab::new(device, 2 * half)).transpose()?;
+            let handle = scratch.as_ref().map_or(Ok([0; _]), |scratch| scratch.handle())?;
+            let (leases, mappings, descriptors, starts) = Default::default();
+            let stream = device.new_stream()?;
+            Ok((
+                Self { stream, threads, scratch, half, leases, mappings, descriptors, starts },
+                handle,
+            ))
+        };
+        let (mut ipc, handle): (_, IpcHandle) = team.confirm(begin())?;
+        let handles = team.all_gather(handle)?;
+        let others =
+            handles.iter().enumerate().filter(|&(rank, _)| maps && leads && rank != LEADER);
+        let mapped =
+            others.map(|(rank, handle)| Ok(((rank, IN_SCRATCH), Mapping::open(device, handle)?)));
+        ipc.mappings = team.confirm(mapped.collect())?;
+        Ok(ipc)
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch.as_ref().map_or(0, |scratch| scratch.size())
+    }
+
+    /// Comes before an `orderly` close notice, after which the others may free what is mapped here. Unmapping
+    /// waits for the GPU, so after a failure the memory is leaked instead.
+    pub fn unmap(&mut self, orderly: bool) {
+        if orderly {
+            self.mappings.clear();
+        } else {
+            std::mem::forget((
+                take(&mut self.mappings),
+                take(&mut self.leases),
+                self.scratch.take(),
+            ));
+        }
+    }
+
+    /// # Safety
+    /// `plan` is valid, no work on its buffers is pending, and all ranks pass matching plans.
+    pub unsafe fn run(&mut self, plan: &Plan, host: &mut Rounds) -> Result<()> {
+        if plan.block == 0 {
+            return Ok(());
+        }
+        let descriptor = self.write_descriptor(plan);
+        let (stride, meeting) =
+            (self.descriptors.len() / plan.size, Plan::empty(plan.rank, plan.size));
+        let all = self.descriptors.as_mut_ptr();
+        let (src, block) =
+            (all.wrapping_add(plan.rank * stride).cast(), stride * size_of::<usize>());
+        // SAFETY: the caller's promise. The descriptors are gathered in place, the leader works only between
+        // two meetings, and a rank touches its scratch only outside them.
+        unsafe {
+            let gather = Plan { src, dst: all.cast(), block, ..meeting };
+            self.meet(&gather, host)?;
+            if plan.rank == LEADER {
+                self.map(plan)?;
+            }
+            let is_copied =
+                |rank| self.descriptor(plan, rank).locations.iter().any(|it| it.slab == IN_SCRATCH);
+            let copies = (0..plan.size).any(is_copied);
+            let blocks = plan.outgoing_blocks().max(plan.incoming_blocks());
+            for window in
+                plan.windows(if copies { self.half / blocks / 64 * 64 } else { plan.block })
+            {
+                if copies {
+                    self.drained(self.copy_side(plan, &descriptor, 0, window))?;
+                    self.meet(&meeting, host)?;
+                }
+                if plan.rank == LEADER {
+                    let folds = plan.pattern.fold.is_some();
+                    let _span =
+                        trace::Span::of(if folds { Phase::Reduction } else { Phase::Copies });
+                    let visit = self.threads.as_ref().map(|space| space.visit(LEADER));
+                    if matches!(visit, Some(None)) {
+                        // A thread has given up, and the wait finds out why.
+                        return host.waiter.until(Awaited::Unknown, || Ok(false));
+                    }
+                    self.drained(self.launch(plan, window))?;
+                }
+                self.meet(&meeting, host)?;
+                if descriptor.locations[1].slab == IN_SCRATCH {
+                    self.drained(self.copy_side(plan, &descriptor, 1, window))?;
+                }
+            }
+        }
+        self.leases.retain(|lease| !descriptor.retired.contains(&lease.id()));
+        Ok(())
+    }
+
+    /// An error is passed on only once the leader can no longer write this rank's array.
+    ///
+    /// # Safety
+    /// As for [`Exchange::run`].
+    unsafe fn meet(&self, plan: &Plan, host: &mut Rounds) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let Err(error) = (unsafe { host.run(plan) }) else { return Ok(()) };
+        host.waiter.member().fail(&error);
+        let is_gone = error.ranks() == [LEADER] && error.kind() == ErrorKind::PeerLeft;
+        match &self.threads {
+            Some(space) => space.close(),
+            None if plan.rank == LEADER
+                || is_gone
+                || host.waiter.hears_from(LEADER, LEADER_FOLLOWS) => {}
+            None => abort(
+                1,
+                &format!("{error:?}; rank {LEADER} holds this rank's array, so the job ends"),
+            ),
+        }
+        Err(error)
+    }
+
+    /// Waits for the stream, whatever became of enqueuing.
+    fn drained(&self, enqueued: Result<()>) -> Result<()> {
+        enqueued.and(self.stream.synchronize())
+    }
+
+    fn write_descriptor(&mut self, plan: &Plan) -> Descriptor {
+        let mut descriptor = Descriptor::zeroed();
+        let retired = self.leases.iter().filter(|lease| lease.is_retired());
+        descriptor.retired.iter_mut().zip(retired).for_each(|(id, lease)| *id = lease.id());
+        let stride = WORDS + if plan.varying.is_some() { 4 * plan.size } else { 0 };
+        self.descriptors.resize(plan.size * stride, 0);
+        let (ours, spans) = self.descriptors[plan.rank * stride..][..stride].split_at_mut(WORDS);
+        for (side, address) in [plan.src, plan.dst.cast_const()].into_iter().enumerate() {
+            let (place, mut is_empty) = (&mut descriptor.locations[side], true);
+            for (index, span) in blocks_of(plan, side).enumerate() {
+                is_empty &= span.len == 0;
+                if plan.varying.is_some() {
+                    spans[2 * (side * plan.size + index)..][..2]
+                        .copy_from_slice(&[span.at, span.len]);
+                }
+            }
+            if is_empty || plan.rank == LEADER || self.threads.is_some() {
+                (place.slab, place.offset) = (AT_ADDRESS, address as usize);
+            } else if let Some(lease) = self.stream.device().slab_holding(address)
+                && let Ok(handle) = lease.handle()
+            {
+                let offset = address as usize - lease.as_ptr() as usize;
+                *place = Location { slab: lease.id(), offset, handle };
+                if self.leases.iter().all(|held| held.id() != lease.id()) {
+                    self.leases.push(lease);
+                }
+            }
+        }
+        ours.copy_from_slice(bytemuck::cast_slice(&[descriptor]));
+        descriptor
+    }
+
+    fn words(&self, plan: &Plan, rank: usize) -> &[usize] {
+        &self.descriptors[rank * (self.descriptors.len() / plan.size)..]
+    }
+
+    fn descriptor(&self, plan: &Plan, rank: usize) -> &Descriptor {
+        &bytemuck::cast_slice(&self.words(plan, rank)[..WORDS])[0]
+    }
+
+    /// Brings the leader's mappings up to date with the descriptors.
+    fn map(&mut self, plan: &Plan) -> Result<()> {
+        self.starts.resize(plan.size, [0; 2]);
+        for rank in 0..plan.size {
+            let Descriptor { locations, retired } = *self.descriptor(plan, rank);
+            for id in retired.into_iter().filter(|&id| id != 0) {
+                self.mappings.remove(&(rank, id));
+            }
+            for (side, Location { slab, offset, handle }) in locations.into_iter().enumerate() {
+                let start = match (slab, self.mappings.entry((rank, slab))) {
+                    (AT_ADDRESS, _) => std::ptr::null_mut(),
+                    (_, Entry::Occupied(known)) => known.get().as_ptr(),
+                    (_, Entry::Vacant(new)) => {
+                        new.insert(Mapping::open(self.stream.device(), &handle)?).as_ptr()
+                    }
+                };
+                let offset = if slab == IN_SCRATCH { side * self.half } else { offset };
+                self.starts[rank][side] = start as usize + offset;
+            }
+        }
+        Ok(())
+    }
+
+    /// Enqueues the copies between a window of one of this rank's buffers and its scratch, if that is used.
+    unsafe fn copy_side(
+        &self,
+        plan: &Plan,
+        descriptor: &Descriptor,
+        side: usize,
+        window: Span,
+    ) -> Result<()> {
+        let Some(scratch) =
+            self.scratch.as_ref().filter(|_| descriptor.locations[side].slab == IN_SCRATCH)
+        else {
+            return Ok(());
+        };
+        blocks_of(plan, side).enumerate().try_for_each(|(index, span)| {
+            let piece = span.clip(window);
+            let place = scratch.as_ptr().wrapping_add(side * self.half + index * window.len);
+            let (src, dst) = match side {
+                0 => (plan.src_at(piece), place),
+                _ => (place.cast_const(), plan.dst_at(piece)),
+            };
+            // SAFETY: the piece lies in the buffer, and the window was cut to fit the scratch.
+            unsafe { self.stream.copy(Direction::Within, src, dst, piece.len) }
+        })
+    }
+
+    /// The leader's address and the length of `window` of block `index` on a side of `rank`.
+    fn piece(
+        &self,
+        plan: &Plan,
+        [rank, side, index]: [usize; 3],
+        window: Span,
+    ) -> (*mut u8, usize) {
+        let span = match plan.varying {
+            None => Span { at: index * plan.block, len: plan.block },
+            Some(_) => {
+                let words = &self.words(plan, rank)[WORDS + 2 * (side * plan.size + index)..];
+                Span { at: words[0], len: words[1] }
+            }
+        };
+        let is_copied = self.descriptor(plan, rank).locations[side].slab == IN_SCRATCH;
+        let (piece, start) = (span.clip(window), self.starts[rank][side] as *mut u8);
+        (start.wrapping_add(if is_copied { index * window.len } else { piece.at }), piece.len)
+    }
+
+    /// Enqueues a kernel for each different result: it reads the blocks that make that result, and writes
+    /// it for every rank that is to get it.
+    unsafe fn launch(&self, plan: &Plan, window: Span) -> Result<()> {
+        let mut sources = [std::ptr::null(); IPC_RANKS];
+        let mut destinations = [std::ptr::null_mut(); IPC_RANKS];
+        for incoming in 0..plan.incoming_blocks() {
+            let sender = plan.senders().start + incoming;
+            let senders =
+                if plan.pattern.fold.is_some() { plan.senders() } else { sender..sender + 1 };
+            for outgoing in 0..plan.outgoing_blocks() {
+                let receivers =
+                    if plan.pattern.personal { outgoing..outgoing + 1 } else { plan.receivers() };
+                let (sources, destinations) =
+                    (&mut sources[..senders.len()], &mut destinations[..receivers.len()]);
+                let bytes = self.piece(plan, [sender, 0, outgoing], window).1;
+                for (source, rank) in sources.iter_mut().zip(senders.clone()) {
+                    *source = self.piece(plan, [rank, 0, outgoing], window).0;
+                }
+                for (destination, rank) in destinations.iter_mut().zip(receivers) {
+                    *destination = self.piece(plan, [rank, 1, incoming], window).0;
+                }
+                let reduction = plan
+                    .pattern
+                    .fold
+                    .map_or_else(|| copying(sources[0], destinations, bytes), Ok)?;
+                let fold =
+                    Fold { reduction, sources: Sources::Listed(sources), destinations, bytes };
+                if bytes > 0 {
+                    // SAFETY: each piece lies in a buffer or the scratch of a rank whose plan is valid.
+                    unsafe { self.stream.device().driver().fold(&fold, self.stream.raw()) }?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The blocks of a side of this rank.
+fn blocks_of(plan: &Plan, side: usize) -> impl Iterator<Item = Span> {
+    let count = match side {
+        0 => usize::from(plan.sends()) * plan.outgoing_blocks(),
+        _ => usize::from(plan.receives()) * plan.incoming_blocks(),
+    };
+    (0..count).map(move |index| if side == 0 { plan.outgoing(index) } else { plan.incoming(index) })
+}
+
+/// A fold of one source is a copy. This is the one with the widest elements that the addresses allow.
+fn copying(src: *const u8, destinations: &[*mut u8], bytes: usize) -> Result<Reduction> {
+    let bits = destinations.iter().fold(src.addr() | bytes | 8, |bits, dst| bits | dst.addr());
+    let widths = [ElementType::U8, ElementType::U16, ElementType::U32, ElementType::U64];
+    Reduction::new(widths[bits.trailing_zeros() as usize], Op::BitOr)
+}

@@ -1,0 +1,273 @@
+//! Runs a plan over the network: with MPI's own collective where it has one and gets it right, and else
+//! with transfers alone.
+//!
+//! An all-reduce always takes transfers, so that every rank gets the same bits: each element is folded
+//! once and then copied, or by two partners from the same operands in the same order.
+
+use allcomm_reduce::{Sources, Stores, copy, fold};
+use allcomm_types::plan::{Plan, Ranks, Span};
+use allcomm_types::{Error, Reduction, Result};
+
+use crate::backend::pairwise::{self, Wire};
+use crate::model::route::allows_tree;
+use crate::model::settings::Settings;
+use crate::progress::waiter::{Awaited, Waiter};
+use crate::sys::exit::or_abort;
+use crate::transport::comm::{Transfer, tags};
+#[cfg(feature = "mpi")]
+use crate::transport::mpi::collectives::{self, Scratch};
+
+/// Reductions run this many bytes at a time, few enough to stay in the cache.
+const CHUNK: usize = 4 << 20;
+
+/// With many ranks the chunk grows, so that each rank's piece stays this many bytes, up to a limit.
+const PIECE: usize = 128 << 10;
+const MAX_CHUNK: usize = 32 << 20;
+
+/// A transfer costs about as much as moving this many bytes more. So a butterfly stops halving here, and a
+/// rank talks to every other only if each gets this much.
+const WORTH_A_TRANSFER: usize = 16 << 10;
+
+#[derive(Debug)]
+pub(super) struct Network {
+    reproducible: bool,
+    chunk: usize,
+    /// Only its capacity is used, so it costs no memory until a fold touches it.
+    scratch: Vec<u128>,
+    /// Each with its peer.
+    pending: Vec<(Transfer, usize)>,
+    sources: Sources,
+}
+
+impl Network {
+    /// For plans of up to so many `ranks`.
+    pub fn new(ranks: usize, settings: &Settings) -> Result<Self> {
+        let chunk = settings.chunk_size.unwrap_or((ranks * PIECE).clamp(CHUNK, MAX_CHUNK));
+        let (mut scratch, pending, sources): (Vec<u128>, _, _) = Default::default();
+        scratch
+            .try_reserve_exact(chunk.max(64 * ranks).div_ceil(size_of::<u128>()))
+            .map_err(|error| Error::io("allocating scratch memory", error))?;
+        Ok(Self { reproducible: settings.reproducible, chunk, scratch, pending, sources })
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch.capacity() * size_of::<u128>()
+    }
+
+    /// Runs `plan` among `ranks`, or else among all of the communicator's.
+    ///
+    /// # Safety
+    /// `plan` is valid, has this rank's place among those, and matches theirs.
+    pub unsafe fn run(
+        &mut self,
+        plan: &Plan,
+        ranks: Option<&[usize]>,
+        waiter: &mut Waiter,
+    ) -> Result<()> {
+        let (scratch, len) =
+            (self.scratch.as_mut_ptr().cast(), pairwise::scratch_size(self.chunk, plan.size));
+        #[cfg(feature = "mpi")]
+        if let (comm, None) = (waiter.member().comm(), ranks)
+            && let Some(port) = comm.port()
+        {
+            let scratch = Scratch { address: scratch, len };
+            // SAFETY: the caller's promise.
+            let native =
+                || unsafe { collectives::run(port.native, plan, scratch, self.reproducible) };
+            if let Some(outcome) = comm.heartbeat.blocking(native) {
+                return outcome;
+            }
+        }
+        let mut wire = Transfers {
+            waiter,
+            ranks,
+            size: plan.size,
+            pending: &mut self.pending,
+            sources: &mut self.sources,
+        };
+        let (pattern, is_long) = (plan.pattern, plan.block >= plan.size * WORTH_A_TRANSFER);
+        let reaches_all = pattern.to == Ranks::All && !pattern.personal && plan.size > 1;
+        // SAFETY: the caller's promise, and the scratch memory has room for any `scratch_size`.
+        unsafe {
+            match (pattern.fold, pattern.from) {
+                (Some(reduction), _)
+                    if reaches_all
+                        && allows_tree(reduction, self.reproducible)
+                        && (plan.size.is_power_of_two() || !is_long) =>
+                {
+                    plan.windows(len)
+                        .try_for_each(|window| wire.butterfly(plan, reduction, window, scratch))
+                }
+                (Some(reduction), _) => pairwise::fold(&mut wire, plan, reduction, scratch, len),
+                (None, Ranks::Only(root)) if reaches_all && plan.varying.is_none() => {
+                    plan.windows(len).try_for_each(|window| wire.broadcast(plan, root, window))
+                }
+                (None, _) => pairwise::relay(&mut wire, plan),
+            }
+        }
+    }
+}
+
+/// The transport's transfers as a [`Wire`].
+struct Transfers<'a, 'w> {
+    waiter: &'a mut Waiter<'w>,
+    ranks: Option<&'a [usize]>,
+    size: usize,
+    pending: &'a mut Vec<(Transfer, usize)>,
+    sources: &'a mut Sources,
+}
+
+impl Transfers<'_, '_> {
+    /// Sends a span of `src` to `peer`, and receives from it at `dst`. Either may be empty.
+    unsafe fn swap(
+        &mut self,
+        peer: usize,
+        (src, sent): (*const u8, Span),
+        (dst, received): (*mut u8, Span),
+    ) -> Result<()> {
+        // SAFETY: the callers pass valid spans, whose lengths both ends agree on.
+        unsafe {
+            (received.len > 0)
+                .then(|| self.receive(peer, dst.add(received.at), received.len))
+                .transpose()?;
+            (sent.len > 0).then(|| self.send(peer, src.add(sent.at), sent.len)).transpose()?;
+        }
+        self.flush()
+    }
+
+    /// An all-reduce of `window` among pairs, in `log2 P` rounds. While what they share is long, partners keep
+    /// half of it each, and at the end hand those back. Ranks past the last power of two go through a proxy.
+    ///
+    /// # Safety
+    /// As for [`Network::run`], and the window fits in `scratch`.
+    unsafe fn butterfly(
+        &mut self,
+        plan: &Plan,
+        reduction: Reduction,
+        window: Span,
+        scratch: *mut u8,
+    ) -> Result<()> {
+        let (me, rounds, nothing) = (plan.rank, plan.size.ilog2(), Span::default());
+        let (cube, mut total, mut span) = (1 << rounds, plan.src, window);
+        let client = Some(me + cube).filter(|&rank| rank < plan.size);
+        let halvings = (window.len / WORTH_A_TRANSFER).max(1).ilog2().min(rounds);
+        let halves =
+            |span: Span, round: u32| [0, 1].map(|flip| span.share((me >> round & 1) ^ flip, 2));
+        let start = |span: Span| Span { at: 0, ..span };
+        // SAFETY: every span lies in both buffers, and fits in the scratch memory.
+        unsafe {
+            if me >= cube {
+                self.swap(me - cube, (plan.src, window), (plan.dst, nothing))?;
+                return self.swap(me - cube, (plan.src, nothing), (plan.dst, window));
+            }
+            if let Some(client) = client {
+                self.swap(client, (total, nothing), (scratch, start(window)))?;
+                fold(
+                    reduction.partial(),
+                    plan.size,
+                    &[plan.src_at(window), scratch],
+                    plan.dst_at(window),
+                    window.len,
+                    Stores::Cached,
+                );
+                total = plan.dst;
+            }
+            for round in 0..rounds {
+                let (peer, [kept, given]) = (
+                    me ^ 1 << round,
+                    if round < halvings { halves(span, round) } else { [span; 2] },
+                );
+                self.swap(peer, (total, given), (scratch, start(kept)))?;
+                let mut operands = [total.add(kept.at), scratch];
+                operands.rotate_left(usize::from(peer < me));
+                let step = if round + 1 == rounds { reduction } else { reduction.partial() };
+                fold(step, plan.size, &operands, plan.dst_at(kept), kept.len, Stores::Cached);
+                (total, span) = (plan.dst, kept);
+            }
+            for round in (0..halvings).rev() {
+                let [kept, given] = halves(
+                    (0..round).fold(window, |span, earlier| halves(span, earlier)[0]),
+                    round,
+                );
+                self.swap(me ^ 1 << round, (plan.dst, kept), (plan.dst, given))?;
+            }
+            client
+                .map_or(Ok(()), |client| self.swap(client, (plan.dst, window), (plan.dst, nothing)))
+        }
+    }
+
+    /// A broadcast of `window` down a binary tree. Later windows follow while this one is on its way.
+    ///
+    /// # Safety
+    /// As for [`Network::run`].
+    unsafe fn broadcast(&mut self, plan: &Plan, root: usize, window: Span) -> Result<()> {
+        let (place, rank_at) =
+            ((plan.rank + plan.size - root) % plan.size, |place: usize| (place + root) % plan.size);
+        // SAFETY: the window lies in `dst`, and on the root in `src`.
+        unsafe {
+            match place {
+                0 => self.copy(plan.src_at(window), plan.dst_at(window), window.len)?,
+                _ => self.swap(
+                    rank_at((place - 1) / 2),
+                    (plan.dst, Span::default()),
+                    (plan.dst, window),
+                )?,
+            }
+            for child in 2 * place + 1..plan.size.min(2 * place + 3) {
+                self.send(rank_at(child), plan.dst_at(window), window.len)?;
+            }
+        }
+        self.flush()
+    }
+}
+
+impl Wire for Transfers<'_, '_> {
+    unsafe fn send(&mut self, to: usize, src: *const u8, bytes: usize) -> Result<()> {
+        let to = self.ranks.map_or(to, |ranks| ranks[to]);
+        // SAFETY: the contract of `Wire`.
+        let sending = unsafe { self.waiter.member().comm().send(to, tags::PAIRWISE, src, bytes) };
+        self.pending.push((or_abort(sending), to));
+        Ok(())
+    }
+
+    unsafe fn receive(&mut self, from: usize, dst: *mut u8, bytes: usize) -> Result<()> {
+        let from = self.ranks.map_or(from, |ranks| ranks[from]);
+        // SAFETY: the contract of `Wire`, and both ends of a plan agree on the length.
+        let receiving =
+            unsafe { self.waiter.member().comm().receive(Some(from), tags::PAIRWISE, dst, bytes) };
+        self.pending.push((or_abort(receiving), from));
+        Ok(())
+    }
+
+    /// MPI holds the caller's memory, so its transfers can't fail. Those of threads are withdrawn.
+    fn flush(&mut self) -> Result<()> {
+        self.pending.drain(..).try_for_each(|(mut transfer, peer)| match &mut transfer {
+            #[cfg(feature = "mpi")]
+            Transfer::Mpi(request) => {
+                or_abort(self.waiter.member().comm().heartbeat.blocking(|| request.wait()).map(Ok))
+            }
+            Transfer::Threads(_) => self.waiter.until(Awaited::Relay(peer), || transfer.test()),
+        })
+    }
+
+    unsafe fn copy(&mut self, src: *const u8, dst: *mut u8, bytes: usize) -> Result<()> {
+        // SAFETY: the contract of `Wire`.
+        unsafe { copy(src, dst, bytes, Stores::Cached) };
+        Ok(())
+    }
+
+    unsafe fn fold(
+        &mut self,
+        reduction: Reduction,
+        count: usize,
+        first: *const u8,
+        stride: usize,
+        dst: *mut u8,
+        bytes: usize,
+    ) -> Result<()> {
+        let sources = self.sources.of((0..count).map(|index| first.wrapping_add(index * stride)));
+        // SAFETY: the contract of `Wire`.
+        unsafe { fold(reduction, self.size, sources, dst, bytes, Stores::Cached) };
+        Ok(())
+    }
+}

@@ -1,0 +1,130 @@
+//! Making a communicator's host route, with every failure known to every rank, and running a call on it.
+
+use allcomm_shm::{AddressSpace, Header, Node, Tuning, Verdict};
+use allcomm_types::Result;
+use allcomm_types::plan::Plan;
+
+use super::flat::Flat;
+use super::hierarchical::Hierarchical;
+use super::network::Network;
+use crate::backend::segments::{share_among_threads, share_memory};
+use crate::model::outcome::{Outcome, Stop};
+use crate::model::route::{self, Choice, HostFacts, Route};
+use crate::progress::team::Team;
+use crate::progress::waiter::Waiter;
+use crate::sys::output::warn_once;
+use crate::transport::comm::Comm;
+
+#[derive(Debug)]
+pub(crate) struct Host {
+    /// `None` until the communicator's first call has [set up](Self::set_up) its route.
+    choice: Option<Choice>,
+    /// Whether headers are compared. If not, every verdict is `Agreed`.
+    checks: bool,
+    backend: HostBackend,
+}
+
+#[derive(Debug)]
+enum HostBackend {
+    Shm(Node),
+    Flat(Flat),
+    Hierarchical(Box<Hierarchical>),
+}
+
+impl Host {
+    /// Just enough to agree on a first call. It allocates next to nothing.
+    pub fn new(comm: &Comm) -> Self {
+        Self { choice: None, checks: true, backend: HostBackend::Flat(Flat::new(comm, None)) }
+    }
+
+    pub fn set_up(team: Team) -> Outcome<Self> {
+        let (comm, settings, topology) =
+            (team.comm(), &team.member.settings, &team.member.topology);
+        let (wanted, ranks, nodes) = (settings.host_route, comm.size(), topology.nodes());
+        let (mut facts, mut node) = (HostFacts { wanted, ranks, nodes, shm_failure: None }, None);
+        if route::for_hosts(&facts).map_err(Stop::Refused)?.route != Route::Mpi {
+            match join_node(team) {
+                Ok(joined) => node = Some(joined),
+                Err(Stop::Refused(error)) => facts.shm_failure = Some(error.to_string()),
+                Err(broken) => return Err(broken),
+            }
+        }
+        let choice = route::for_hosts(&facts).map_err(Stop::Refused)?;
+        if facts.shm_failure.is_some() && comm.rank == 0 {
+            warn_once!("a communicator takes the slower mpi route, because {}", choice.why);
+        }
+        let network = || team.confirm(Network::new(ranks, settings));
+        let backend = match node {
+            Some(node) if nodes == 1 => HostBackend::Shm(node),
+            Some(node) => HostBackend::Hierarchical(Box::new(Hierarchical::new(
+                topology.clone(),
+                node,
+                network()?,
+                settings,
+            ))),
+            None => HostBackend::Flat(Flat::new(comm, Some(network()?))),
+        };
+        // Only MPI has anything to gain from leaving the comparison out.
+        let checks = settings.check || choice.route == Route::Shm || comm.fabric().is_some();
+        Ok(Self { choice: Some(choice), checks, backend })
+    }
+
+    #[inline]
+    pub fn choice(&self) -> Option<&Choice> {
+        self.choice.as_ref()
+    }
+
+    pub fn is_on(&self, route: Route) -> bool {
+        self.choice.as_ref().is_some_and(|choice| choice.route == route)
+    }
+
+    #[inline]
+    pub fn checks(&self) -> bool {
+        self.checks
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        match &self.backend {
+            HostBackend::Shm(node) => node.scratch_bytes(),
+            HostBackend::Flat(flat) => flat.network.as_ref().map_or(0, Network::scratch_bytes),
+            HostBackend::Hierarchical(hierarchical) => hierarchical.scratch_bytes(),
+        }
+    }
+
+    /// Compares `header` with the other ranks'. If all are equal, runs `plan` and returns its route.
+    ///
+    /// # Safety
+    /// `plan` is valid, is empty before set-up, and matches those of ranks with the same header.
+    #[inline]
+    pub unsafe fn run(
+        &mut self,
+        header: &Header,
+        plan: &Plan,
+        waiter: &mut Waiter,
+    ) -> Result<Option<Route>> {
+        let compared = self.checks.then_some(header);
+        // SAFETY: the caller's promise.
+        let (verdict, route) = unsafe {
+            match &mut self.backend {
+                HostBackend::Shm(node) => (node.run(header, plan, waiter)?, Route::Shm),
+                HostBackend::Flat(flat) => (flat.run(compared, plan, waiter)?, Route::Mpi),
+                HostBackend::Hierarchical(hierarchical) => {
+                    hierarchical.run(compared, plan, waiter)?
+                }
+            }
+        };
+        Ok((verdict == Verdict::Agreed).then_some(route))
+    }
+}
+
+fn join_node(team: Team) -> Outcome<Node> {
+    let (topology, chunk) = (&team.member.topology, team.member.settings.chunk_size);
+    let (rank, size) = (topology.local_rank(), topology.node_ranks().len());
+    // The first rank's, because the cores of one node may differ.
+    let own = (rank == 0).then(|| chunk.map_or_else(|| Tuning::detect(size), Tuning::scaled));
+    let tuning = team.of_leader(own.unwrap_or(Tuning::scaled(0)))?;
+    let threads = share_among_threads(team, "address space", || AddressSpace::new(size))?;
+    share_memory(team, "slots", size * Node::area(size, tuning), |segment| {
+        Node::new(segment, (rank, size), tuning, threads)
+    })
+}

@@ -1,0 +1,106 @@
+//! Giving the ranks of each node memory in common. All of it is collective, and a failure on any rank is a
+//! refusal on all.
+
+use std::sync::Arc;
+
+use allcomm_shm::{Claim, Mesh, Offer, Segment, Share, SocketName, process_token};
+use allcomm_types::process::node_memory;
+use allcomm_types::{Error, ErrorKind, Result};
+
+use crate::model::call::digest;
+use crate::model::outcome::{Outcome, Stop};
+use crate::progress::team::Team;
+use crate::sys::output::warn_once;
+use crate::transport::rings::Rings;
+
+/// One value for each node, if the ranks are threads. A communicator asks once for each `purpose`.
+pub(super) fn share_among_threads<T: Send + Sync + 'static>(
+    team: Team,
+    purpose: &str,
+    make: impl FnOnce() -> T,
+) -> Result<Option<Arc<T>>> {
+    let Some(fabric) = team.comm().fabric() else { return Ok(None) };
+    let key =
+        digest((team.comm().context, team.history.number(), team.member.topology.node(), purpose));
+    let (value, all_have_it) = (fabric.share(key, make), team.first(None::<u8>));
+    fabric.forget(key);
+    all_have_it.map(|_| Some(value))
+}
+
+/// Passes the node's segment of `size` bytes to `finish`. Threads have one mapping of it.
+pub(super) fn share_memory<T>(
+    team: Team,
+    purpose: &str,
+    size: usize,
+    finish: impl FnOnce(Segment) -> Result<T>,
+) -> Outcome<T> {
+    match share_among_threads(team, purpose, || Segment::private(size))?.as_deref() {
+        Some(segment) => team
+            .confirm(segment.as_ref().map(Segment::alias).map_err(Error::clone).and_then(finish)),
+        None => share_file(team, size, finish),
+    }
+}
+
+/// [`share_memory`], with a mapping for each rank.
+pub(super) fn share_file<T>(
+    team: Team,
+    size: usize,
+    finish: impl FnOnce(Segment) -> Result<T>,
+) -> Outcome<T> {
+    let create = || Ok((Segment::create(size)?, Offer::new()?));
+    let owner = team.confirm((team.member.topology.local_rank() == 0).then(create).transpose())?;
+    let name =
+        team.of_leader(owner.as_ref().map_or(SocketName::default(), |(_, offer)| offer.name()))?;
+    let claim = team.confirm(owner.is_none().then(|| Claim::new(name)).transpose())?;
+    let own = team.confirm(
+        owner.map(|(segment, offer)| offer.serve(&segment).map(|()| segment)).transpose(),
+    )?;
+    let segment = own.map_or_else(|| claim.expect("a rank owns or claims").take(), Ok);
+    team.confirm(segment.and_then(finish))
+}
+
+/// Lets the messages of the communicator and its groups go through rings, if the memory can be had.
+pub(crate) fn set_up_rings(team: Team) -> Outcome<()> {
+    let topology = &team.member.topology;
+    let place @ (_, size) = (topology.local_rank(), topology.node_ranks().len());
+    match share_memory(team, "rings", Mesh::extent(size), |segment| Mesh::new(segment, place)) {
+        Ok(mesh) => team.member.use_rings(Arc::new(Rings::new(mesh, topology.clone()))),
+        Err(Stop::Refused(_)) if team.comm().rank > 0 => {}
+        Err(Stop::Refused(error)) => {
+            warn_once!("messages inside a node take the slower way through MPI: {error}")
+        }
+        Err(broken) => return Err(broken),
+    }
+    Ok(())
+}
+
+/// So many `bytes` of zeros for this rank's own array. If it `is_shared`, the node's other ranks map them too.
+pub(crate) fn allocate_share(team: Team, bytes: usize, is_shared: bool) -> Outcome<Share> {
+    let (wishes, topology) =
+        (team.all_gather([bytes as u64, process_token()])?, &team.member.topology);
+    let (sizes, members): (Vec<_>, _) = topology
+        .node_ranks()
+        .iter()
+        .map(|&rank| (wishes[rank][0] as usize, wishes[rank][1]))
+        .unzip();
+    let size = team.confirm(within_memory(Share::extent(&sizes)))?;
+    if !is_shared {
+        return team.confirm(Share::private(bytes));
+    }
+    let share = share_file(team, size, |segment| {
+        Share::new(segment, &sizes, topology.local_rank(), members)
+    })?;
+    share.publish();
+    // No rank may lend its array, on any communicator, before all can find it.
+    team.confirm(Ok(share))
+}
+
+/// The kernel would not refuse more shared memory than it has, but kill a process once it ran out.
+fn within_memory(size: Option<usize>) -> Result<usize> {
+    let memory = node_memory();
+    size.filter(|&size| size < memory).ok_or_else(|| {
+        let message =
+            format!("the ranks of this node ask for more than its {memory} bytes of memory");
+        Error::new(ErrorKind::OutOfMemory, message)
+    })
+}

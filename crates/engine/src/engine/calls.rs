@@ -1,0 +1,344 @@
+//! One rank's state of a communicator's collectives, and the steps that every call takes.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use allcomm_device::Pinned;
+use allcomm_types::plan::Plan;
+use allcomm_types::trace::{Phase, Span};
+use allcomm_types::{Error, ErrorKind, Result, lock};
+
+use crate::backend::device::routes::{self as device, Devices};
+use crate::backend::host::routes::Host;
+use crate::model::call::Call;
+use crate::model::describe::{Arguments, Work};
+use crate::model::history::History;
+use crate::model::mismatch::{self, MAX_NOTES, Notes};
+use crate::model::outcome::{Outcome, Stop};
+use crate::model::parts::Tables;
+use crate::model::route::Route;
+use crate::model::stats::Stats;
+use crate::progress::member::Member;
+use crate::progress::notice::Notice;
+use crate::progress::team::Team;
+use crate::transport::comm::Comm;
+#[cfg(feature = "mpi")]
+use crate::transport::mpi::handle::Owned;
+
+#[derive(Debug)]
+pub(crate) struct Engine {
+    pub member: Arc<Member>,
+    host: Host,
+    devices: Option<Devices>,
+    /// Where the device arrays of exact sums come to the host.
+    pub download_buffer: Option<Pinned>,
+    pub tables: Tables,
+    /// The MPI communicator that the program may use.
+    #[cfg(feature = "mpi")]
+    pub lent: Option<Owned>,
+    history: History,
+    stats: Stats,
+    /// The route and the bytes of the call in progress, once it has moved any.
+    moved: Option<(Route, usize)>,
+    /// What every later call returns.
+    ended: Option<Error>,
+    closed: bool,
+}
+
+impl Engine {
+    pub fn new(member: Arc<Member>) -> Self {
+        let host = Host::new(member.comm());
+        let (history, stats) = (History::new(), Stats::default());
+        Self {
+            member,
+            host,
+            devices: None,
+            download_buffer: None,
+            tables: Tables::default(),
+            #[cfg(feature = "mpi")]
+            lent: None,
+            history,
+            stats,
+            moved: None,
+            ended: None,
+            closed: false,
+        }
+    }
+
+    #[inline]
+    pub fn comm(&self) -> &Comm {
+        self.member.comm()
+    }
+
+    pub fn team(&self) -> Team<'_> {
+        Team { member: &self.member, history: &self.history }
+    }
+
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
+    pub fn stats(&self) -> Stats {
+        let mut stats = self.stats.clone();
+        stats.scratch_bytes =
+            self.host.scratch_bytes() + self.devices.as_ref().map_or(0, Devices::scratch_bytes);
+        stats.scratch_bytes += self.download_buffer.as_ref().map_or(0, Pinned::size);
+        stats
+    }
+
+    /// A collective whose blocks are all equally long.
+    #[inline]
+    pub fn collective(&mut self, arguments: &Arguments) -> Result<()> {
+        let mut call = arguments.call();
+        let work = arguments.uniform(&mut call, self.comm().rank, self.comm().size());
+        self.perform(&call, |engine| engine.run(&call, work))
+    }
+
+    /// Takes part in a call that this rank can't make.
+    #[cold]
+    pub fn refuse(&mut self, call: &Call, error: Error) -> Error {
+        let outcome = self.perform(call, |engine| engine.run(call, Err(error)));
+        outcome.expect_err("a call with no work fails")
+    }
+
+    /// Numbers a call, runs its `body`, and records how it went.
+    #[inline]
+    pub fn perform<T>(
+        &mut self,
+        call: &Call,
+        body: impl FnOnce(&mut Self) -> Outcome<T>,
+    ) -> Result<T> {
+        if let Some(error) = self.ended.as_ref().or(self.member.link.gave_up.get()) {
+            return Err(error
+                .clone()
+                .during(format!("{}: the communicator no longer works", call.collective)));
+        }
+        let _span = Span::call(call.collective.name(), Phase::Copies);
+        self.history.begin(call);
+        self.comm().heartbeat.begin(call.collective, self.history.number());
+        let start = self.member.settings.stats.then(Instant::now);
+        self.moved = None;
+        // A call from the wrong thread can't reach the others, so it leaves this rank out of step.
+        let allowed = self.comm().check_thread().map_err(Stop::Broken);
+        let value = allowed.and_then(|()| body(self)).map_err(|stop| self.explain(stop))?;
+        if let Some((route, bytes)) = self.moved {
+            self.stats.count(route, bytes, start.map(|start| start.elapsed()).unwrap_or_default());
+        }
+        Ok(value)
+    }
+
+    #[cold]
+    fn explain(&mut self, stop: Stop) -> Error {
+        let is_broken = matches!(stop, Stop::Broken(_));
+        let (Stop::Refused(error) | Stop::Broken(error)) = stop;
+        if is_broken {
+            self.devices.iter_mut().for_each(|devices| devices.unmap(false));
+            self.member.fail(&error);
+        }
+        let error = self.member.present(error.during(self.history.current()));
+        if is_broken { self.ended.insert(error).clone() } else { error }
+    }
+
+    /// Agrees on `call`, and then does this rank's `work`, if all ranks have some.
+    #[inline]
+    pub fn run(&mut self, call: &Call, work: Result<Work>) -> Outcome<()> {
+        let (route, plan) = match work {
+            Ok(Work { plan, device: None, shape }) if self.host.choice().is_some() => {
+                (self.on_host(call, &plan, Ok(()), &shape)?, plan)
+            }
+            work => self.agree_then_run(call, work)?,
+        };
+        self.moved = Some((route, plan.bytes()));
+        Ok(())
+    }
+
+    /// The calls whose data can't travel with the headers: device calls, failed ones, and the first.
+    fn agree_then_run<'a>(
+        &mut self,
+        call: &Call,
+        work: Result<Work<'a>>,
+    ) -> Outcome<(Route, Plan<'a>)> {
+        let work = work.and_then(|work| match work.device {
+            Some(arrays) => device::prepare(
+                self.devices.as_ref(),
+                self.member.placement.device_at(arrays.ordinal)?,
+                arrays,
+            )
+            .map(|()| work),
+            None => Ok(work),
+        });
+        let shape = work.as_ref().map(|work| work.shape).unwrap_or_default();
+        let Work { plan, device, .. } = self.agree(call, work, &shape)?;
+        self.set_up_host()?;
+        let Some(arrays) = device else {
+            return Ok((self.on_host(call, &plan, Ok(()), &shape)?, plan));
+        };
+        self.set_up_devices()?;
+        let (team, devices) =
+            (Team { member: &self.member, history: &self.history }, self.devices.as_mut());
+        // SAFETY: `Work` holds a valid plan, the headers were equal, and the arrays are prepared.
+        let route = unsafe {
+            devices.expect("they were just set up").run(team, &mut self.host, &plan, arrays)
+        }?;
+        Ok((route, plan))
+    }
+
+    /// Returns `local`'s value once all ranks are known to be in the same call with nothing wrong.
+    /// `note` spells out the call's digest, for the report if they differ.
+    pub fn agree<T>(&mut self, call: &Call, local: Result<T>, note: &dyn Display) -> Outcome<T> {
+        if !self.host.checks() {
+            return Ok(local?);
+        }
+        let (call, plan) = (
+            Call { failed: local.is_err(), ..*call },
+            Plan::empty(self.comm().rank, self.comm().size()),
+        );
+        self.on_host(&call, &plan, local.as_ref().map(drop).map_err(Error::clone), note)?;
+        // If all ranks fail, their headers are equal, and each has its own error to report.
+        local.map_err(Stop::Refused)
+    }
+
+    #[inline]
+    pub fn on_host(
+        &mut self,
+        call: &Call,
+        plan: &Plan,
+        local: Result<()>,
+        note: &dyn Display,
+    ) -> Outcome<Route> {
+        match self.compare(call, plan)? {
+            Some(route) => Ok(route),
+            None => Err(Stop::Refused(self.investigate(call, local, note)?)),
+        }
+    }
+
+    /// Runs `plan` if all ranks pass the same `call`, and returns its route.
+    #[inline]
+    fn compare(&mut self, call: &Call, plan: &Plan) -> Result<Option<Route>> {
+        let mut waiter = Team { member: &self.member, history: &self.history }.waiter();
+        // SAFETY: plans come from `describe`, which makes them valid and a function of the call.
+        unsafe { self.host.run(&call.header(), plan, &mut waiter) }
+    }
+
+    /// For an interposer, to which a difference is not yet an error. The host's route is set up.
+    #[inline]
+    #[cfg(all(feature = "mpi", feature = "cuda"))]
+    pub fn run_if_agreed(&mut self, call: &Call, plan: Option<Plan>) -> Result<bool> {
+        let empty = Plan::empty(self.comm().rank, self.comm().size());
+        let route = self.compare(call, plan.as_ref().unwrap_or(&empty))?;
+        self.moved = route.zip(plan.map(|plan| plan.bytes()));
+        Ok(route.is_some())
+    }
+
+    /// Finds out why the headers differed. Only here does the cost grow with the number of ranks.
+    #[cold]
+    fn investigate(&self, call: &Call, local: Result<()>, note: &dyn Display) -> Result<Error> {
+        let team = self.team();
+        let calls: Vec<_> =
+            team.all_gather(call.header())?.into_iter().map(Call::from_header).collect();
+        match team.confirm(local) {
+            Ok(()) => {}
+            Err(Stop::Broken(error)) => return Err(error),
+            Err(Stop::Refused(error)) => {
+                return Ok(error
+                    .blaming((0..calls.len()).filter(|&rank| calls[rank].failed && !call.failed)));
+            }
+        }
+        let only_digests =
+            calls.iter().all(|other| Call { digest: call.digest, ..*other } == *call);
+        let (note, mut notes) = (note.to_string(), Notes::new());
+        while only_digests && notes.len() < MAX_NOTES {
+            let unknown = Some(note.as_str()).filter(|_| !notes.contains_key(&call.digest));
+            let Some((rank, note)) = team.first_text(unknown)? else { break };
+            notes.insert(calls[rank].digest, note);
+        }
+        Ok(mismatch::mismatch(&calls, &notes))
+    }
+
+    /// Collective, inside an agreed call.
+    pub fn set_up_host(&mut self) -> Outcome<()> {
+        if self.host.choice().is_none() {
+            let _span = Span::of(Phase::SetUp);
+            // The first poll allocates, which would otherwise fall to the first call that is kept waiting.
+            self.member.link.control().poll(false)?;
+            self.host = Host::set_up(self.team())?;
+        }
+        Ok(())
+    }
+
+    /// Collective, inside an agreed call, after the host's set-up.
+    pub fn set_up_devices(&mut self) -> Outcome<&Devices> {
+        if self.devices.is_none() {
+            let (_span, team) = (Span::of(Phase::SetUp), self.team());
+            let device = team.confirm(self.member.placement.device())?;
+            self.devices = Some(Devices::set_up(team, &self.host, device)?);
+        }
+        Ok(self.devices.as_ref().expect("they were just set up"))
+    }
+
+    /// Sends the close notice, and leaves what peers may still need with the job. Never waits.
+    pub fn close(&mut self, how: &str) {
+        if std::mem::replace(&mut self.closed, true) {
+            return;
+        }
+        let (member, rank) = (self.member.clone(), self.comm().rank);
+        let (kind, how) = if std::thread::panicking() {
+            (ErrorKind::PeerFailed, "panicked")
+        } else {
+            (ErrorKind::PeerLeft, how)
+        };
+        let cause = Error::new(kind, format!("rank {rank} {how} after {}", self.history.current()))
+            .blaming([rank]);
+        let notice = Notice {
+            misses: self.history.number() + 1,
+            cause,
+            orderly: true,
+            waited: member.job.recorder.waited(),
+        };
+        if member.job.gpu_may_be_gone.load(Ordering::Relaxed) {
+            std::mem::forget(self.devices.take());
+        }
+        self.devices.iter_mut().for_each(|devices| devices.unmap(kind == ErrorKind::PeerLeft));
+        if member.settings.stats && member.job.rank == 0 {
+            lock(&member.job.report)
+                .add(&self.stats().with_messages(member.link.control().messages.traffic));
+        }
+        self.ended.get_or_insert_with(|| member.comm().ended());
+        let enqueued = self
+            .devices
+            .as_ref()
+            .and_then(Devices::enqueued)
+            .filter(|_| kind == ErrorKind::PeerLeft);
+        let host = std::mem::replace(&mut self.host, Host::new(member.comm()));
+        let resources = (host, self.devices.take(), self.download_buffer.take());
+        #[cfg(feature = "mpi")]
+        let resources = (resources, self.lent.take());
+        let leave = move || {
+            member.leave(notice);
+            member.job.close(member.link.clone(), Box::new(resources));
+        };
+        // Once they have all notices the peers abort NCCL, so this one waits for this rank's kernels.
+        match enqueued {
+            None => leave(),
+            Some(work) => self.member.job.cleanup.in_background(move || {
+                let _ = work.end.synchronize();
+                leave();
+            }),
+        }
+    }
+
+    /// After a panic in the middle of a call, nothing is known about the other ranks.
+    pub fn poison(&mut self) {
+        if self.ended.is_none() {
+            self.explain(Stop::Broken(Error::new(ErrorKind::Io, "a panic interrupted the call")));
+        }
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.close("dropped its communicator");
+    }
+}

@@ -1,0 +1,206 @@
+//! One rank's communicator, as the program, its requests and the job share it.
+
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+
+use allcomm_device::{Event, Stream};
+use allcomm_types::plan::Plan;
+use allcomm_types::{Error, Result, lock};
+
+use super::calls::Engine;
+use super::queue::{Queue, Task, Ticket};
+use crate::model::call::Call;
+use crate::model::describe::{Arguments, DeviceArrays, Shape, Work};
+use crate::model::stats::Stats;
+use crate::progress::job::Closable;
+use crate::progress::member::Member;
+
+pub(crate) struct Instance {
+    pub member: Arc<Member>,
+    /// A forked child must not drop it.
+    parts: ManuallyDrop<Box<Collectives>>,
+}
+
+struct Collectives {
+    /// Locked for the length of a call, which also keeps the exit handler out.
+    engine: Mutex<Engine>,
+    queue: Arc<Queue<Queued>>,
+    /// The statistics from before the queued call that has the engine, which may wait for long.
+    stats_before: Mutex<Stats>,
+    /// Where queued device calls run, so that they neither wait for the caller's later kernels nor delay them,
+    /// and events for reuse.
+    side: Mutex<(Option<Stream>, Vec<[Event; 2]>)>,
+}
+
+/// A non-blocking collective.
+pub(crate) struct Queued {
+    /// Keeps the communicator open.
+    owner: Arc<Instance>,
+    call: Call,
+    work: Result<(Plan<'static>, Option<DeviceArrays>)>,
+    shape: Box<[usize]>,
+    /// Where the arrays' streams had got to at the start.
+    marks: Option<[Event; 2]>,
+}
+
+// SAFETY: the plan points into buffers that are `Send`, and that nothing else uses until it is over.
+unsafe impl Send for Queued {}
+
+impl Instance {
+    pub fn new(member: Member) -> Arc<Self> {
+        let member = Arc::new(member);
+        let (engine, (stats_before, side)) =
+            (Mutex::new(Engine::new(member.clone())), Default::default());
+        let parts = ManuallyDrop::new(Box::new(Collectives {
+            engine,
+            queue: Queue::new(),
+            stats_before,
+            side,
+        }));
+        let instance = Arc::new(Self { member, parts });
+        instance.member.job.open(Arc::<Self>::downgrade(&instance), &instance.member.link);
+        instance
+    }
+
+    /// What every call of the program's does first.
+    #[inline]
+    pub fn enter(&self) -> Result<()> {
+        self.member.job.origin.check().map(|()| self.member.job.cleanup.free_orphans())
+    }
+
+    /// The engine, for a blocking call, which comes after those that have been started.
+    #[inline]
+    pub fn engine(&self) -> Result<MutexGuard<'_, Engine>> {
+        self.enter()?;
+        if !self.parts.queue.is_empty() {
+            self.parts.queue.drain();
+        }
+        Ok(self.lock_engine())
+    }
+
+    #[inline]
+    fn lock_engine(&self) -> MutexGuard<'_, Engine> {
+        self.parts.engine.lock().unwrap_or_else(|poisoned| {
+            let mut engine = poisoned.into_inner();
+            engine.poison();
+            engine
+        })
+    }
+
+    pub fn stats(&self) -> Stats {
+        if self.member.job.origin.is_inherited() {
+            return Stats::default();
+        }
+        let before = lock(&self.parts.stats_before);
+        let collectives = match self.parts.engine.try_lock() {
+            Err(TryLockError::WouldBlock) => before.clone(),
+            Err(TryLockError::Poisoned(engine)) => engine.get_ref().stats(),
+            Ok(engine) => engine.stats(),
+        };
+        collectives.with_messages(self.member.link.control().messages.traffic)
+    }
+
+    /// Queues a collective, and gives the length of a rank's part.
+    ///
+    /// # Safety
+    /// The buffers' memory stays valid, and otherwise unused, until the call is over.
+    pub unsafe fn start(
+        self: &Arc<Self>,
+        arguments: &Arguments,
+    ) -> Result<(Ticket<Queued>, usize)> {
+        self.enter()?;
+        let (comm, queue, mut call) = (self.member.comm(), &self.parts.queue, arguments.call());
+        let work = arguments.uniform(&mut call, comm.rank, comm.size());
+        let has_worker = match comm.is_threaded() {
+            true => queue.ensure_worker(&self.member.job.recorder),
+            false => Err(Error::invalid(
+                "non-blocking collectives run on a thread, but MPI was started without MPI_THREAD_MULTIPLE; start it \
+                 with that level, or leave that to allcomm::init with ALLCOMM_THREAD_LEVEL unset",
+            )),
+        };
+        if let Err(error) = has_worker {
+            return Err(self.engine()?.refuse(&call, error));
+        }
+        let shape = work.as_ref().map(|work| work.shape.0.into()).unwrap_or_default();
+        let mut marks = None;
+        let work = work.and_then(|Work { plan, device, .. }| {
+            let device = device.map(|arrays| self.move_aside(arrays, &mut marks)).transpose()?;
+            let Plan { pattern, rank, size, block, src, dst, .. } = plan;
+            Ok((Plan { pattern, rank, size, block, src, dst, varying: None }, device))
+        });
+        Ok((
+            queue.push(Queued { owner: self.clone(), call, work, shape, marks }),
+            call.count as usize,
+        ))
+    }
+
+    /// Marks the work so far on the arrays' streams, and moves the arrays to the side stream.
+    fn move_aside(
+        &self,
+        arrays: DeviceArrays,
+        marks: &mut Option<[Event; 2]>,
+    ) -> Result<DeviceArrays> {
+        let (device, (side, spare)) =
+            (self.member.placement.device_at(arrays.ordinal)?, &mut *lock(&self.parts.side));
+        let side = match side {
+            Some(side) => side,
+            none => none.insert(device.new_stream()?),
+        };
+        let marks = marks.insert(match spare.pop() {
+            Some(marks) => marks,
+            None => [Event::new(device)?, Event::new(device)?],
+        });
+        for (mark, stream) in marks.iter().zip(arrays.streams) {
+            // SAFETY: the arrays keep their streams alive.
+            unsafe { mark.record_raw(stream) }?;
+        }
+        Ok(DeviceArrays { streams: [side.raw(); 2], ..arrays })
+    }
+}
+
+impl Task for Queued {
+    fn run(&mut self) -> Result<()> {
+        let (shape, parts) = (Shape(&self.shape), &self.owner.parts);
+        let work = self.work.clone().and_then(|(plan, device)| {
+            for (arrays, marks) in device.iter().zip(&self.marks) {
+                // SAFETY: the owner keeps the side stream.
+                marks.iter().try_for_each(|mark| unsafe { mark.hold(arrays.streams[0]) })?;
+            }
+            Ok(Work { plan, device, shape })
+        });
+        let (mut stats, mut engine) = (lock(&parts.stats_before), self.owner.lock_engine());
+        *stats = engine.stats();
+        drop(stats);
+        let outcome = engine.perform(&self.call, |engine| engine.run(&self.call, work));
+        lock(&parts.side).1.extend(self.marks.take());
+        outcome
+    }
+}
+
+impl Closable for Instance {
+    fn try_close(&self) -> bool {
+        let is_free = self.parts.queue.is_empty();
+        match self.parts.engine.try_lock() {
+            Ok(mut engine) if is_free => engine.close("exited"),
+            Err(TryLockError::Poisoned(poisoned)) if is_free => {
+                let mut engine = poisoned.into_inner();
+                engine.poison();
+                engine.close("panicked");
+            }
+            _ => return false,
+        }
+        true
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        if !self.member.job.origin.is_inherited() {
+            // A call that a panic cut short must not be reported to the others as complete.
+            drop(self.lock_engine());
+            self.parts.queue.close();
+            // SAFETY: they are not used again.
+            unsafe { ManuallyDrop::drop(&mut self.parts) };
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! A communicator's non-blocking collectives, which run in the order started.
+//!
+//! They are the blocking ones, on a thread that the first of them starts. A thread that waits for
+//! one runs it itself if the worker has not yet begun it, which saves two wake-ups. A blocking
+//! collective first waits for the queue, so the ranks meet in the order of their calls.
+
+use std::collections::VecDeque;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
+
+use allcomm_types::trace::Recorder;
+use allcomm_types::{Error, Result, lock};
+
+use crate::sys::cleanup::Orphan;
+use crate::sys::exit::abort;
+use crate::sys::output::report_unheard;
+
+/// A call that is waiting its turn.
+pub(crate) trait Task: Send + 'static {
+    fn run(&mut self) -> Result<()>;
+}
+
+pub(crate) struct Queue<T> {
+    /// The calls started and not yet over, readable without the lock.
+    unfinished: AtomicUsize,
+    state: Mutex<Tasks<T>>,
+    changed: Condvar,
+}
+
+/// Calls are numbered from 0 in the order started.
+struct Tasks<T> {
+    waiting: VecDeque<T>,
+    started: u64,
+    finished: u64,
+    is_running: bool,
+    /// Kept until their tickets collect them.
+    failures: Vec<(u64, Error)>,
+    orphans: VecDeque<(u64, Orphan)>,
+    has_worker: bool,
+    is_closed: bool,
+}
+
+/// A claim on the outcome of a call.
+pub(crate) struct Ticket<T> {
+    queue: Arc<Queue<T>>,
+    number: u64,
+}
+
+impl<T: Task> Queue<T> {
+    pub fn new() -> Arc<Self> {
+        let (waiting, started, finished, is_running, failures, orphans, has_worker, is_closed) =
+            Default::default();
+        let tasks = Tasks {
+            waiting,
+            started,
+            finished,
+            is_running,
+            failures,
+            orphans,
+            has_worker,
+            is_closed,
+        };
+        Arc::new(Self { unfinished: 0.into(), state: Mutex::new(tasks), changed: Condvar::new() })
+    }
+
+    pub fn ensure_worker(self: &Arc<Self>, recorder: &Arc<Recorder>) -> Result<()> {
+        let mut state = lock(&self.state);
+        if !state.has_worker {
+            let (queue, recorder) = (self.clone(), recorder.clone());
+            let work = move || {
+                recorder.enter();
+                drop(queue.work_until(|state| state.is_closed));
+            };
+            let spawned = thread::Builder::new().name("allcomm-queue".into()).spawn(work);
+            spawned.map_err(|error| Error::io("starting a thread", error))?;
+            state.has_worker = true;
+        }
+        Ok(())
+    }
+
+    pub fn push(self: &Arc<Self>, task: T) -> Ticket<T> {
+        let mut state = lock(&self.state);
+        state.waiting.push_back(task);
+        self.unfinished.fetch_add(1, Ordering::Relaxed);
+        let number = state.started;
+        state.started += 1;
+        drop(state);
+        self.changed.notify_all();
+        Ticket { queue: self.clone(), number }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.unfinished.load(Ordering::Acquire) == 0
+    }
+
+    /// Waits for every call started.
+    #[cold]
+    pub fn drain(&self) {
+        drop(self.work_until(|state| state.finished == state.started));
+    }
+
+    /// Ends the worker. Every task keeps the communicator open, so there are none.
+    pub fn close(&self) {
+        let mut state = lock(&self.state);
+        state.is_closed = true;
+        self.changed.notify_all();
+    }
+
+    /// Runs calls, or waits while another thread does, until `done`.
+    fn work_until(&self, done: impl Fn(&Tasks<T>) -> bool) -> MutexGuard<'_, Tasks<T>> {
+        let mut state = lock(&self.state);
+        while !done(&state) {
+            let next = if state.is_running { None } else { state.waiting.pop_front() };
+            let Some(mut task) = next else {
+                state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+                continue;
+            };
+            state.is_running = true;
+            drop(state);
+            let outcome = panic::catch_unwind(AssertUnwindSafe(|| task.run()));
+            self.finish(
+                outcome
+                    .unwrap_or_else(|_| abort(1, "a panic interrupted a non-blocking collective")),
+            );
+            // This may close the communicator, which takes the lock.
+            drop(task);
+            state = lock(&self.state);
+        }
+        state
+    }
+
+    fn finish(&self, outcome: Result<()>) {
+        let mut state = lock(&self.state);
+        let number = state.finished;
+        let orphan = state.orphans.iter().position(|orphan| orphan.0 == number);
+        let orphan = orphan.and_then(|index| state.orphans.remove(index));
+        match (outcome, &orphan) {
+            (Ok(()), _) => {}
+            (Err(error), None) => state.failures.push((number, error)),
+            (Err(error), Some(_)) => report_unheard(&error),
+        }
+        (state.finished, state.is_running) = (number + 1, false);
+        self.unfinished.fetch_sub(1, Ordering::Release);
+        drop(state);
+        self.changed.notify_all();
+    }
+}
+
+impl<T: Task> Ticket<T> {
+    /// The outcome, once; `None` if the call is not over and this may not wait.
+    pub fn outcome(&mut self, waits: bool) -> Option<Result<()>> {
+        let is_over = |state: &Tasks<T>| state.finished > self.number;
+        let mut state = self.queue.work_until(|state| !waits || is_over(state));
+        if !is_over(&state) {
+            drop(state);
+            // A caller that polls may be keeping the worker from its core.
+            thread::yield_now();
+            return None;
+        }
+        Some(self.take_failure(&mut state).map_or(Ok(()), Err))
+    }
+
+    /// Keeps `buffers` until the call is over.
+    pub fn abandon(self, buffers: Orphan) {
+        let mut state = lock(&self.queue.state);
+        if state.finished <= self.number {
+            state.orphans.push_back((self.number, buffers));
+        } else if let Some(error) = self.take_failure(&mut state) {
+            report_unheard(&error);
+        }
+    }
+
+    fn take_failure(&self, state: &mut Tasks<T>) -> Option<Error> {
+        let index = state.failures.iter().position(|failure| failure.0 == self.number)?;
+        Some(state.failures.swap_remove(index).1)
+    }
+}

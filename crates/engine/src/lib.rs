@@ -1,0 +1,19 @@
+//! The engine of allcomm, behind one untyped entry, [`raw`]. Programs use the `allcomm` crate.
+//!
+//! The layers are listed from the lowest, and each uses only those before it.
+
+mod sys;
+
+mod model;
+
+mod transport;
+
+mod p2p;
+
+mod progress;
+
+mod backend;
+
+mod engine;
+
+pub mod raw;

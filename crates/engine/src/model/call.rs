@@ -1,0 +1,176 @@
+//! A call as plain data, and the fixed-size header in which ranks compare it.
+
+use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use allcomm_shm::Header;
+use allcomm_types::{ElementType, Op, Order};
+
+macro_rules! collectives {
+    ($($variant:ident => $name:literal,)*) => {
+        /// Everything that all ranks of a communicator must call together.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[allow(missing_docs)]
+        pub enum Collective {
+            $($variant,)*
+        }
+
+        impl Collective {
+            const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            #[inline]
+            pub(crate) fn name(self) -> &'static str {
+                [$($name,)*][self as usize]
+            }
+        }
+
+        impl fmt::Display for Collective {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.name())
+            }
+        }
+    };
+}
+
+collectives! {
+    Init => "init",
+    Info => "info",
+    Barrier => "barrier",
+    AllReduce => "all_reduce",
+    AllGather => "all_gather",
+    ReduceScatter => "reduce_scatter",
+    Broadcast => "broadcast",
+    Reduce => "reduce",
+    Gather => "gather",
+    Scatter => "scatter",
+    AllToAll => "all_to_all",
+    AllGatherVarying => "all_gather_varying",
+    GatherVarying => "gather_varying",
+    ScatterVarying => "scatter_varying",
+    AllToAllVarying => "all_to_all_varying",
+    Duplicate => "duplicate",
+    Split => "split",
+    SplitByNode => "split_by_node",
+    Subset => "subset",
+    Handle => "raw_handle",
+    SharedArray => "shared_array",
+    ExactSum => "exact_sum",
+    ExactDot => "exact_dot",
+}
+
+/// Where a call's arrays live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MemoryKind {
+    Host,
+    Device,
+}
+
+/// What must be equal on all ranks. A call's number is not part of it: every call is compared, so
+/// ranks that meet are at the same one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Call {
+    pub collective: Collective,
+    pub element: Option<ElementType>,
+    pub op: Option<Op>,
+    pub root: Option<u32>,
+    /// The elements that one rank sends to one other.
+    pub count: u64,
+    pub order: Order,
+    pub memory: MemoryKind,
+    /// A [`digest`] of whatever else must be equal.
+    pub digest: u32,
+    /// This rank can't go on. It still joins the agreement, or the others would wait for it.
+    pub failed: bool,
+}
+
+impl Call {
+    /// A call with no arguments.
+    pub fn bare(collective: Collective) -> Self {
+        Self {
+            collective,
+            element: None,
+            op: None,
+            root: None,
+            count: 0,
+            order: Order::C,
+            memory: MemoryKind::Host,
+            digest: 0,
+            failed: false,
+        }
+    }
+
+    #[inline]
+    pub fn header(&self) -> Header {
+        let small = [
+            self.collective as u8,
+            self.element.map_or(u8::MAX, |element| element as u8),
+            self.op.map_or(u8::MAX, |op| op as u8),
+            u8::from(self.order == Order::Fortran),
+            u8::from(self.memory == MemoryKind::Device),
+            u8::from(self.failed),
+            0,
+            0,
+        ];
+        let last = u64::from(self.root.unwrap_or(u32::MAX)) << 32 | u64::from(self.digest);
+        [u64::from_le_bytes(small), self.count, last]
+    }
+
+    /// The inverse of [`header`](Self::header).
+    pub fn from_header([small, count, last]: Header) -> Self {
+        let [collective, element, op, fortran, device, failed, ..] =
+            small.to_le_bytes().map(usize::from);
+        Self {
+            collective: Collective::ALL.get(collective).copied().unwrap_or(Collective::Init),
+            element: ElementType::ALL.get(element).copied(),
+            op: Op::ALL.get(op).copied(),
+            root: Some((last >> 32) as u32).filter(|&root| root != u32::MAX),
+            count,
+            order: if fortran == 0 { Order::C } else { Order::Fortran },
+            memory: if device == 0 { MemoryKind::Host } else { MemoryKind::Device },
+            digest: last as u32,
+            failed: failed != 0,
+        }
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.element {
+            Some(element) if self.count > 0 => {
+                write!(f, "{} of {} x {element}", self.collective, self.count)
+            }
+            _ => self.collective.fmt(f),
+        }
+    }
+}
+
+/// A hash that is the same in every process of one program.
+pub(crate) fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_header_loses_nothing() {
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..1000 {
+            let call = Call {
+                collective: *random.choice(Collective::ALL).unwrap(),
+                element: ElementType::ALL.get(random.usize(..16)).copied(),
+                op: Op::ALL.get(random.usize(..10)).copied(),
+                root: random.bool().then(|| random.u32(..u32::MAX)),
+                count: random.u64(..),
+                order: if random.bool() { Order::C } else { Order::Fortran },
+                memory: if random.bool() { MemoryKind::Host } else { MemoryKind::Device },
+                digest: random.u32(..),
+                failed: random.bool(),
+            };
+            assert_eq!(Call::from_header(call.header()), call);
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! The settings that a program asks for.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use allcomm_device::Device;
+
+/// The route for host arrays.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HostRoute {
+    /// The fastest that the job allows.
+    #[default]
+    Auto,
+    /// Shared memory. All ranks must be on one node.
+    Shm,
+    /// MPI alone.
+    Mpi,
+}
+
+/// The route for device arrays.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeviceRoute {
+    /// The fastest that the job allows.
+    #[default]
+    Auto,
+    /// NCCL, even if ranks share a GPU, which NCCL itself usually refuses.
+    Nccl,
+    /// On the one GPU that all ranks share.
+    Ipc,
+    /// Through pinned host memory.
+    Staged,
+}
+
+/// What [`Config::thread_level`] asks of MPI.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ThreadLevel {
+    /// `MPI_THREAD_SINGLE`
+    Single,
+    /// `MPI_THREAD_FUNNELED`
+    Funneled,
+    /// `MPI_THREAD_SERIALIZED`
+    Serialized,
+    /// `MPI_THREAD_MULTIPLE`
+    #[default]
+    Multiple,
+}
+
+/// Settings for `init_with` and `run_threads_with`.
+///
+/// Each has a method and an environment variable. A method wins over its variable, and an empty
+/// variable counts as unset. In values, letter case and spaces don't matter. All settings but the
+/// device, the trace, the thread level and the limit on unreceived messages must be the same on every rank.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Config {
+    pub(super) host_route: Option<HostRoute>,
+    pub(super) device_route: Option<DeviceRoute>,
+    pub(super) timeout: Option<Option<Duration>>,
+    pub(super) warn_after: Option<Option<Duration>>,
+    pub(super) reproducible: Option<bool>,
+    pub(super) check: Option<bool>,
+    pub(super) stats: Option<bool>,
+    pub(super) trace: Option<PathBuf>,
+    pub(super) chunk_size: Option<usize>,
+    pub(super) device: Option<DeviceChoice>,
+    pub(super) thread_level: Option<ThreadLevel>,
+    pub(super) unreceived_limit: Option<usize>,
+    pub(super) ranks_per_node: Option<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum DeviceChoice {
+    Ordinal(usize),
+    Open(Device),
+}
+
+impl Config {
+    /// Leaves every setting to its variable, or else its default.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// `ALLCOMM_HOST_ROUTE`: `auto` (the default), `shm` or `mpi`. A route that can't serve is an
+    /// error, never replaced by another.
+    pub fn host_route(self, route: HostRoute) -> Self {
+        Self { host_route: Some(route), ..self }
+    }
+
+    /// `ALLCOMM_DEVICE_ROUTE`: `auto` (the default), `nccl`, `ipc` or `staged`. Naming a route makes
+    /// `init` open the GPU, and fail if the route can't serve.
+    pub fn device_route(self, route: DeviceRoute) -> Self {
+        Self { device_route: Some(route), ..self }
+    }
+
+    /// `ALLCOMM_TIMEOUT`: how long to wait for other ranks before giving up, such as `2s`, `10min`
+    /// or `none`. The default is 30 minutes.
+    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: Some(timeout.into()), ..self }
+    }
+
+    /// `ALLCOMM_WARN_AFTER`: how long to wait for other ranks before naming them on standard
+    /// error, or `none`. The default is 60 seconds.
+    pub fn warn_after(self, wait: impl Into<Option<Duration>>) -> Self {
+        Self { warn_after: Some(wait.into()), ..self }
+    }
+
+    /// `ALLCOMM_REPRODUCIBLE=1`: every reduction is a left fold in rank order, so that one rank
+    /// count gives the same bits on every route, placement and chunk size.
+    pub fn reproducible(self, on: bool) -> Self {
+        Self { reproducible: Some(on), ..self }
+    }
+
+    /// Don't compare calls where that takes messages over MPI. In shared memory the comparison is
+    /// free, and stays on. `ALLCOMM_CHECK=0` only gives a warning, since safe code must stay safe.
+    ///
+    /// # Safety
+    /// With the check off, all ranks must make matching, valid calls. Otherwise MPI may write past
+    /// a buffer or wait until the deadline.
+    pub unsafe fn unchecked(self) -> Self {
+        Self { check: Some(false), ..self }
+    }
+
+    /// The default: compare every call.
+    pub fn checked(self) -> Self {
+        Self { check: Some(true), ..self }
+    }
+
+    /// `ALLCOMM_STATS=1`: time every call, and print on standard error at exit a table by route, and
+    /// the rank that the others waited for most.
+    pub fn stats(self, on: bool) -> Self {
+        Self { stats: Some(on), ..self }
+    }
+
+    /// `ALLCOMM_TRACE`: a file for a timeline of all ranks, which Perfetto opens. It is written at exit,
+    /// and a process keeps to the first that it is given.
+    pub fn trace(self, path: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(path.into()), ..self }
+    }
+
+    /// `ALLCOMM_CHUNK_SIZE`: how many bytes a pipeline handles at a time, from 64 B to 4 MiB. With
+    /// `auto`, the default, each route picks its own, `shm` from the size of the CPU's caches.
+    pub fn chunk_size(self, bytes: usize) -> Self {
+        Self { chunk_size: Some(bytes), ..self }
+    }
+
+    /// `ALLCOMM_DEVICE`: this rank's GPU, which `init` then opens. By default a rank takes its rank
+    /// within the node, modulo the number of GPUs that it sees, when it first needs one.
+    pub fn device(self, ordinal: usize) -> Self {
+        Self { device: Some(DeviceChoice::Ordinal(ordinal)), ..self }
+    }
+
+    /// `ALLCOMM_THREAD_LEVEL`: `single`, `funneled`, `serialized` or `multiple` (the default), if allcomm is
+    /// the one to start MPI. Some libraries are faster below `multiple`, and Open MPI leaves out a UCX that
+    /// was built without threads, and with it InfiniBand. But then only one thread may use allcomm, and it
+    /// can't start non-blocking collectives.
+    pub fn thread_level(self, level: ThreadLevel) -> Self {
+        Self { thread_level: Some(level), ..self }
+    }
+
+    /// `ALLCOMM_UNRECEIVED_LIMIT`: how many bytes of messages may wait on one communicator for this rank to
+    /// receive them. One more ends the communicator with `OutOfMemory`. The default is half of the node's
+    /// memory, and there is a warning from 256 MiB.
+    pub fn unreceived_limit(self, bytes: usize) -> Self {
+        Self { unreceived_limit: Some(bytes), ..self }
+    }
+
+    /// For tests: threads act as if on nodes of so many ranks.
+    #[doc(hidden)]
+    pub fn ranks_per_node(self, ranks: usize) -> Self {
+        Self { ranks_per_node: Some(ranks), ..self }
+    }
+
+    /// For tests: a simulated GPU.
+    #[doc(hidden)]
+    pub fn open_device(self, device: Device) -> Self {
+        Self { device: Some(DeviceChoice::Open(device)), ..self }
+    }
+}

@@ -1,0 +1,17 @@
+//! Calls, buffers, routes, settings, topology and outcomes, as plain data. Nothing here communicates.
+
+pub(crate) mod buffer;
+pub(crate) mod call;
+pub(crate) mod config;
+pub(crate) mod describe;
+pub(crate) mod history;
+pub(crate) mod mismatch;
+pub(crate) mod outcome;
+pub(crate) mod packing;
+pub(crate) mod parts;
+pub(crate) mod placement;
+pub(crate) mod route;
+pub(crate) mod settings;
+pub(crate) mod stats;
+pub(crate) mod topology;
+pub(crate) mod variables;

@@ -1,0 +1,182 @@
+//! Contiguous copies of strided host arrays, which back ends never see as raw memory.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use allcomm_types::{ElementType, Order};
+
+use super::buffer::{Place, Raw};
+
+/// A thread keeps this many packings for reuse, enough for the faces of a cube in both directions,
+/// if each is at most [`KEPT_BYTES`] long.
+const KEPT: usize = 12;
+const KEPT_BYTES: usize = 4 << 20;
+
+thread_local! {
+    #[expect(clippy::vec_box, reason = "the boxes themselves are reused")]
+    static SPARE: RefCell<Vec<Box<Packing>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// The copies behind a call's source and destination, where those are strided.
+#[derive(Default)]
+pub(crate) struct Packings {
+    src: Option<Box<Packing>>,
+    dst: Option<Box<Packing>>,
+}
+
+impl Packings {
+    /// Points each strided buffer at a copy, which lasts as long as the result. The destination is
+    /// copied too, because a call may leave parts of it alone.
+    ///
+    /// # Safety
+    /// The buffers can be read.
+    #[inline]
+    pub unsafe fn new(element: ElementType, src: Option<&mut Raw>, dst: Option<&mut Raw>) -> Self {
+        let pack = |raw: Option<&mut Raw>| {
+            // SAFETY: the caller's promise.
+            unsafe { Packing::new(raw.filter(|raw| raw.place == Place::Strided)?, element.size()) }
+        };
+        Self { src: pack(src), dst: pack(dst) }
+    }
+
+    /// # Safety
+    /// The destination can still be written, and nothing else is using its copy.
+    #[inline]
+    pub unsafe fn write_back(&mut self) {
+        if let Some(packing) = &mut self.dst {
+            // SAFETY: the caller's promise.
+            unsafe { packing.array.unpack(0..packing.len, packing.values.as_mut_ptr().cast()) }
+        }
+    }
+}
+
+impl Drop for Packings {
+    #[inline]
+    fn drop(&mut self) {
+        // In this order, a repeated call gets the same two back in the same roles.
+        for packing in [self.dst.take(), self.src.take()].into_iter().flatten() {
+            let _ = SPARE.try_with(|spare| {
+                let mut spare = spare.borrow_mut();
+                if spare.len() < KEPT && packing.values.capacity() <= KEPT_BYTES / WORD {
+                    spare.push(packing);
+                }
+            });
+        }
+    }
+}
+
+const WORD: usize = size_of::<u128>();
+
+#[derive(Default)]
+struct Packing {
+    array: Strided,
+    len: usize,
+    /// Only its capacity is used.
+    values: Vec<u128>,
+}
+
+impl Packing {
+    /// # Safety
+    /// `raw` can be read.
+    #[cold]
+    unsafe fn new(raw: &mut Raw, element_size: usize) -> Option<Box<Self>> {
+        let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
+        let mut packing = spare.ok().flatten().unwrap_or_default();
+        let words = raw.len.saturating_mul(element_size).div_ceil(WORD);
+        if packing.values.try_reserve_exact(words).is_err() {
+            raw.place = Place::Unusable("it is strided, and there is no memory to pack it in");
+            return None;
+        }
+        packing.len = raw.len;
+        packing.array.describe(raw, element_size);
+        let packed = packing.values.as_mut_ptr().cast();
+        // SAFETY: the caller's promise, and there is room for the elements.
+        unsafe { packing.array.pack(0..raw.len, packed) };
+        (raw.address, raw.strides, raw.place) = (packed, &[], Place::Host);
+        Some(packing)
+    }
+}
+
+/// Where the elements of a strided array lie.
+#[derive(Default)]
+pub(crate) struct Strided {
+    /// The address of the first.
+    origin: usize,
+    element_size: usize,
+    /// The length and the stride in bytes of each axis, the slowest first.
+    axes: Vec<(usize, isize)>,
+}
+
+impl Strided {
+    pub fn describe(&mut self, raw: &Raw, element_size: usize) -> &Self {
+        (self.origin, self.element_size) = (raw.address.expose_provenance(), element_size);
+        let strides = raw.strides.iter().map(|stride| stride.wrapping_mul(element_size as isize));
+        self.axes.clear();
+        self.axes.extend(raw.shape.iter().copied().zip(strides).filter(|axis| axis.0 != 1));
+        if raw.order == Order::Fortran {
+            self.axes.reverse();
+        }
+        self
+    }
+
+    /// # Safety
+    /// The `range` of elements can be read, and has room at `packed`.
+    pub unsafe fn pack(&self, range: Range<usize>, packed: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe { self.transfer::<true>(range, packed) }
+    }
+
+    /// # Safety
+    /// The `range` of elements can be written, and as many read at `packed`.
+    pub unsafe fn unpack(&self, range: Range<usize>, packed: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe { self.transfer::<false>(range, packed) }
+    }
+
+    unsafe fn transfer<const PACKS: bool>(&self, range: Range<usize>, packed: *mut u8) {
+        let walk = match self.element_size {
+            _ if range.is_empty() => return,
+            1 => walk::<1, PACKS>,
+            2 => walk::<2, PACKS>,
+            4 => walk::<4, PACKS>,
+            8 => walk::<8, PACKS>,
+            _ => walk::<16, PACKS>,
+        };
+        // SAFETY: the promise made to `pack` or `unpack`.
+        unsafe {
+            walk(&self.axes, range, std::ptr::with_exposed_provenance_mut(self.origin), packed)
+        };
+    }
+}
+
+/// Copies a `range` of elements, and returns the packed address after the last.
+unsafe fn walk<const SIZE: usize, const PACKS: bool>(
+    axes: &[(usize, isize)],
+    range: Range<usize>,
+    strided: *mut u8,
+    packed: *mut u8,
+) -> *mut u8 {
+    let run = |strided: *mut u8, packed: *mut u8, bytes: usize| {
+        let (src, dst) = if PACKS { (strided, packed) } else { (packed, strided) };
+        // SAFETY: the run lies in both arrays.
+        unsafe { src.copy_to_nonoverlapping(dst, bytes) };
+        packed.wrapping_add(bytes)
+    };
+    let at = |index: usize, stride: isize| strided.wrapping_offset(index as isize * stride);
+    match *axes {
+        [] => run(strided, packed, SIZE),
+        [(_, stride)] if stride == SIZE as isize => {
+            run(at(range.start, stride), packed, range.len() * SIZE)
+        }
+        [(_, stride)] => range.fold(packed, |next, index| run(at(index, stride), next, SIZE)),
+        [(_, stride), ref rest @ ..] => {
+            let inner: usize = rest.iter().map(|axis| axis.0).product();
+            (range.start / inner..range.end.div_ceil(inner)).fold(packed, |next, index| {
+                let part =
+                    range.start.saturating_sub(index * inner)..inner.min(range.end - index * inner);
+                // SAFETY: each index starts a smaller array within this one.
+                unsafe { walk::<SIZE, PACKS>(rest, part, at(index, stride), next) }
+            })
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! What a rank has of its node: cores and a GPU. A communicator's groups inherit this from it.
+
+use std::sync::OnceLock;
+
+use allcomm_device::Device;
+use allcomm_reduce::exact::Adder;
+use allcomm_types::{Error, Result};
+
+use super::config::DeviceChoice;
+use super::settings::Settings;
+use crate::sys::output::warn;
+
+#[derive(Debug)]
+pub(crate) struct Placement {
+    /// The cores that this rank may use without taking another's; 0 if it has to share one.
+    pub cores: usize,
+    /// Does the local part of exact sums, on those cores.
+    pub adder: Adder,
+    local_rank: usize,
+    /// No other rank is a thread of this process.
+    owns_process: bool,
+    choice: Option<DeviceChoice>,
+    device: OnceLock<Device>,
+}
+
+impl Placement {
+    /// For the rank of that number on its node, which has so many `sharers` of its cores.
+    pub fn new(local_rank: usize, sharers: usize, settings: &Settings, owns_process: bool) -> Self {
+        // This is less than the mask holds under a container's CPU quota.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from) / sharers;
+        let (adder, choice) = (Adder::new(cores), settings.device.clone());
+        Self { cores, adder, local_rank, owns_process, choice, device: OnceLock::new() }
+    }
+
+    /// Makes GPU `ordinal` this rank's, unless it has one. Returns whether it is.
+    #[cfg(all(feature = "mpi", feature = "cuda"))]
+    pub fn settle_on(&self, ordinal: usize) -> bool {
+        let opened = || Device::open(ordinal).ok().map(|device| self.device.get_or_init(|| device));
+        self.device.get().or_else(opened).is_some_and(|device| device.ordinal() == ordinal)
+    }
+
+    pub fn device(&self) -> Result<&Device> {
+        if let Some(device) = self.device.get() {
+            return Ok(device);
+        }
+        let device = match &self.choice {
+            Some(DeviceChoice::Open(device)) => device.clone(),
+            Some(DeviceChoice::Ordinal(ordinal)) => Device::open(*ordinal)?,
+            None => Device::open(self.local_rank % Device::count()?)?,
+        };
+        for other in device.driver().other_contexts().into_iter().filter(|_| self.owns_process) {
+            warn(&format!(
+                "this rank uses GPU {}, but this process already has a context on GPU {other}, which \
+                 costs memory there; give other libraries Communicator::device, or set ALLCOMM_DEVICE",
+                device.ordinal()
+            ));
+        }
+        Ok(self.device.get_or_init(|| device))
+    }
+
+    /// This rank's GPU, which must be the one that an array is on.
+    pub fn device_at(&self, ordinal: usize) -> Result<&Device> {
+        match self.device()? {
+            device if device.ordinal() == ordinal => Ok(device),
+            device => Err(Error::invalid(format!(
+                "the array is on GPU {ordinal}, but this rank uses GPU {}; allocate it on \
+                 Communicator::device, or choose the GPU with ALLCOMM_DEVICE",
+                device.ordinal()
+            ))),
+        }
+    }
+}
+
+/// The cores that this thread may run on.
+#[cfg(feature = "mpi")]
+pub(crate) fn cpu_mask() -> [u64; 16] {
+    let allowed = rustix::thread::sched_getaffinity(None).ok();
+    let is_allowed = |cpu: usize| allowed.is_none_or(|set| set.is_set(cpu));
+    std::array::from_fn(|word| {
+        (0..64).map(|bit| u64::from(is_allowed(64 * word + bit)) << bit).sum()
+    })
+}

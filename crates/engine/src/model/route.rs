@@ -1,0 +1,230 @@
+//! Step 3 of a call: which route it takes. Pure functions of facts that are equal on all ranks, so
+//! that all choose alike.
+
+use std::fmt;
+
+use allcomm_types::plan::{Pattern, Ranks};
+use allcomm_types::{ElementType, Error, ErrorKind, Reduction, Result};
+
+use super::config::{DeviceRoute, HostRoute};
+
+/// The most ranks that one kernel of the `ipc` route can serve.
+pub(crate) const IPC_RANKS: usize = allcomm_device::driver::MAX_LISTED;
+
+/// The way that a call's data travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Route {
+    /// Host arrays, through shared memory.
+    Shm,
+    /// Host arrays, through MPI, or between threads by the messages that stand in for it.
+    Mpi,
+    /// Host arrays, through shared memory inside each node and MPI between nodes.
+    ShmMpi,
+    /// Device arrays, through NCCL.
+    Nccl,
+    /// Device arrays, on the one GPU that all ranks share.
+    Ipc,
+    /// Device arrays, through pinned host memory.
+    Staged,
+}
+
+impl Route {
+    /// Every route.
+    pub const ALL: &[Self] =
+        &[Self::Shm, Self::Mpi, Self::ShmMpi, Self::Nccl, Self::Ipc, Self::Staged];
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Shm => "shm",
+            Self::Mpi => "mpi",
+            Self::ShmMpi => "shm+mpi",
+            Self::Nccl => "nccl",
+            Self::Ipc => "ipc",
+            Self::Staged => "staged",
+        })
+    }
+}
+
+/// A route, and why it was taken.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Choice {
+    pub route: Route,
+    pub why: String,
+}
+
+fn choose(route: Route, why: impl Into<String>) -> Result<Choice> {
+    Ok(Choice { route, why: why.into() })
+}
+
+fn refuse(route: Route, why: &str) -> Result<Choice> {
+    Err(Error::new(ErrorKind::Unavailable, format!("the {route} route was asked for, but {why}")))
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct HostFacts {
+    pub wanted: HostRoute,
+    pub ranks: usize,
+    pub nodes: usize,
+    /// Why shared memory could not be set up, once that has been tried.
+    pub shm_failure: Option<String>,
+}
+
+/// The route that a communicator sets up for host arrays.
+pub(crate) fn for_hosts(facts: &HostFacts) -> Result<Choice> {
+    let &HostFacts { wanted, ranks, nodes, .. } = facts;
+    let failure =
+        facts.shm_failure.as_ref().map(|why| format!("shared memory can't be set up: {why}"));
+    match (wanted, failure) {
+        (HostRoute::Mpi, _) => choose(Route::Mpi, "it was asked for"),
+        (HostRoute::Shm, _) if nodes > 1 => {
+            refuse(Route::Shm, &format!("the ranks are on {nodes} nodes"))
+        }
+        (HostRoute::Shm, Some(why)) => refuse(Route::Shm, &why),
+        (HostRoute::Shm, None) => choose(Route::Shm, "it was asked for"),
+        (HostRoute::Auto, Some(why)) => choose(Route::Mpi, why),
+        (HostRoute::Auto, None) if nodes == 1 => choose(Route::Shm, "all ranks are on one node"),
+        (HostRoute::Auto, None) if nodes == ranks => {
+            choose(Route::Mpi, "no two ranks share a node")
+        }
+        (HostRoute::Auto, None) => {
+            choose(Route::ShmMpi, format!("{ranks} ranks share {nodes} nodes"))
+        }
+    }
+}
+
+/// Whether a call that is too long to piggyback on its header runs in two levels, rather than on MPI
+/// alone. It does where that sends less between nodes and keeps to the arithmetic rules.
+#[inline]
+pub(crate) fn splits_by_node(pattern: &Pattern, reproducible: bool) -> bool {
+    match (pattern.fold, pattern.from) {
+        _ if pattern.personal || pattern.to != Ranks::All => false,
+        (None, from) => from != Ranks::All,
+        (Some(reduction), _) => allows_tree(reduction, reproducible),
+    }
+}
+
+/// Whether partial results may be combined in any order, rather than all values at once in rank order.
+#[inline]
+pub(crate) fn allows_tree(reduction: Reduction, reproducible: bool) -> bool {
+    let rounds_once = matches!(reduction.element(), ElementType::F16 | ElementType::Bf16);
+    reduction.is_order_free() || !(reproducible || rounds_once)
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct DeviceFacts {
+    pub wanted: DeviceRoute,
+    pub ranks: usize,
+    /// The number of different GPUs that the ranks use.
+    pub gpus: usize,
+    pub nodes: usize,
+    /// Why the first choice, NCCL or IPC, can't be used, once that is known.
+    pub failure: Option<String>,
+}
+
+/// The route that a communicator sets up for device arrays. Each serves every call.
+pub(crate) fn for_devices(facts: &DeviceFacts) -> Result<Choice> {
+    let &DeviceFacts { wanted, ranks, gpus, nodes, .. } = facts;
+    let sharing = format!("{ranks} ranks on {nodes} node(s) use {gpus} GPU(s)");
+    let suits_ipc = gpus == 1 && nodes == 1 && ranks <= IPC_RANKS;
+    match (wanted, &facts.failure) {
+        (DeviceRoute::Staged, _) => choose(Route::Staged, "it was asked for"),
+        (DeviceRoute::Nccl, Some(why)) => refuse(Route::Nccl, why),
+        (DeviceRoute::Nccl, None) => choose(Route::Nccl, "it was asked for"),
+        (DeviceRoute::Ipc, Some(why)) => refuse(Route::Ipc, why),
+        (DeviceRoute::Ipc, None) if suits_ipc => choose(Route::Ipc, "it was asked for"),
+        (DeviceRoute::Ipc, None) => refuse(
+            Route::Ipc,
+            &format!("it serves up to {IPC_RANKS} ranks on one GPU, and {sharing}"),
+        ),
+        (DeviceRoute::Auto, Some(why)) => choose(Route::Staged, why),
+        (DeviceRoute::Auto, None) if gpus == ranks => {
+            choose(Route::Nccl, "each rank has a GPU of its own")
+        }
+        (DeviceRoute::Auto, None) if suits_ipc => choose(Route::Ipc, "all ranks share one GPU"),
+        (DeviceRoute::Auto, None) => {
+            choose(Route::Staged, format!("{sharing}, which suits neither NCCL nor IPC"))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allcomm_types::Op;
+
+    use super::*;
+
+    #[test]
+    fn host_routes() {
+        use HostRoute::*;
+        let table = [
+            // wanted, ranks, nodes, shared memory works
+            (Auto, 1, 1, true, Some(Route::Shm)),
+            (Auto, 8, 1, true, Some(Route::Shm)),
+            (Auto, 8, 1, false, Some(Route::Mpi)),
+            (Auto, 8, 3, true, Some(Route::ShmMpi)),
+            (Auto, 8, 3, false, Some(Route::Mpi)),
+            (Auto, 8, 8, true, Some(Route::Mpi)),
+            (Mpi, 8, 1, true, Some(Route::Mpi)),
+            (Shm, 8, 1, true, Some(Route::Shm)),
+            (Shm, 8, 1, false, None),
+            (Shm, 8, 2, true, None),
+        ];
+        for (wanted, ranks, nodes, works, expected) in table {
+            let facts =
+                HostFacts { wanted, ranks, nodes, shm_failure: (!works).then(|| "no".into()) };
+            assert_eq!(for_hosts(&facts).ok().map(|choice| choice.route), expected, "{facts:?}");
+        }
+    }
+
+    #[test]
+    fn device_routes() {
+        use DeviceRoute::*;
+        let table = [
+            // wanted, ranks, GPUs, nodes, the first choice works
+            (Auto, 1, 1, 1, true, Some(Route::Nccl)),
+            (Auto, 4, 4, 2, true, Some(Route::Nccl)),
+            (Auto, 4, 4, 1, false, Some(Route::Staged)),
+            (Auto, 4, 1, 1, true, Some(Route::Ipc)),
+            (Auto, 4, 1, 1, false, Some(Route::Staged)),
+            (Auto, 65, 1, 1, true, Some(Route::Staged)),
+            (Auto, 4, 1, 2, true, Some(Route::Staged)),
+            (Auto, 4, 2, 1, true, Some(Route::Staged)),
+            (Auto, 4, 3, 1, true, Some(Route::Staged)),
+            (Auto, 16, 4, 2, true, Some(Route::Staged)),
+            (Staged, 4, 4, 1, true, Some(Route::Staged)),
+            (Nccl, 4, 1, 1, true, Some(Route::Nccl)),
+            (Nccl, 4, 4, 1, false, None),
+            (Ipc, 1, 1, 1, true, Some(Route::Ipc)),
+            (Ipc, 4, 2, 1, true, None),
+            (Ipc, 4, 1, 1, false, None),
+        ];
+        for (wanted, ranks, gpus, nodes, works, expected) in table {
+            let facts =
+                DeviceFacts { wanted, ranks, gpus, nodes, failure: (!works).then(|| "no".into()) };
+            assert_eq!(for_devices(&facts).ok().map(|choice| choice.route), expected, "{facts:?}");
+        }
+    }
+
+    #[test]
+    fn two_levels_never_change_a_promised_rounding() {
+        use ElementType::*;
+        let all_reduce = |element, op| Pattern::all_reduce(Reduction::new(element, op).unwrap());
+        let table = [
+            // splits by default, and in reproducible mode
+            (all_reduce(F64, Op::Sum), true, false),
+            (all_reduce(F16, Op::Sum), false, false),
+            (all_reduce(F16, Op::Max), true, true),
+            (all_reduce(U8, Op::Prod), true, true),
+            (Pattern::broadcast(1), true, true),
+            (Pattern::ALL_GATHER, false, false),
+            (Pattern::scatter(0), false, false),
+        ];
+        for (pattern, default, reproducible) in table {
+            let splits = [false, true].map(|mode| splits_by_node(&pattern, mode));
+            assert_eq!(splits, [default, reproducible], "{pattern:?}");
+        }
+    }
+}

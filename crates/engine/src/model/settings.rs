@@ -1,0 +1,181 @@
+//! What results from a [`Config`] and the environment's variables.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use allcomm_types::Result;
+use allcomm_types::process::node_memory;
+use allcomm_types::units::{Bytes, parse_bytes, parse_duration};
+
+use super::config::{Config, DeviceChoice, DeviceRoute, HostRoute, ThreadLevel};
+use super::variables::{SWITCH, Variables};
+use crate::sys::limits::Limits;
+
+const HOST_ROUTES: &[(&str, HostRoute)] =
+    &[("auto", HostRoute::Auto), ("shm", HostRoute::Shm), ("mpi", HostRoute::Mpi)];
+const DEVICE_ROUTES: &[(&str, DeviceRoute)] = &[
+    ("auto", DeviceRoute::Auto),
+    ("nccl", DeviceRoute::Nccl),
+    ("ipc", DeviceRoute::Ipc),
+    ("staged", DeviceRoute::Staged),
+];
+pub(crate) const THREAD_LEVELS: &[(&str, ThreadLevel)] = &[
+    ("single", ThreadLevel::Single),
+    ("funneled", ThreadLevel::Funneled),
+    ("serialized", ThreadLevel::Serialized),
+    ("multiple", ThreadLevel::Multiple),
+];
+
+/// The largest chunk for which a rank's scratch memory stays within 64 MiB.
+const MAX_CHUNK: usize = 4 << 20;
+
+/// A [`Config`] with every gap filled.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub host_route: HostRoute,
+    pub device_route: DeviceRoute,
+    pub limits: Limits,
+    pub reproducible: bool,
+    pub check: bool,
+    /// The variable asks for no checks, which only `unsafe` code may.
+    pub ignores_check: bool,
+    pub stats: bool,
+    pub trace: Option<PathBuf>,
+    pub chunk_size: Option<usize>,
+    pub device: Option<DeviceChoice>,
+    #[cfg_attr(not(feature = "mpi"), allow(dead_code))]
+    pub thread_level: ThreadLevel,
+    pub unreceived_limit: usize,
+    pub ranks_per_node: Option<usize>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::resolve(Config::new(), |_| None).expect("the defaults are valid")
+    }
+}
+
+impl Settings {
+    pub fn resolve(config: Config, lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let variables = Variables(&lookup);
+        let switch = |name, given| variables.choice(name, given, SWITCH);
+        let wait = |name, given: Option<Option<Duration>>, seconds| {
+            let parse = |text: &str| {
+                if text == "none" { Some(None) } else { parse_duration(text).map(Some) }
+            };
+            let accepts = "a time above zero, such as 500ms, 2s, 10min or 1h, or none";
+            let wait =
+                variables.get(name, given, accepts, parse, |wait| *wait != Some(Duration::ZERO));
+            wait.map(|wait| wait.unwrap_or(Some(Duration::from_secs(seconds))))
+        };
+        let size = |name, given: Option<usize>, accepts: &str, allowed: fn(usize) -> bool| {
+            let parse =
+                |text: &str| if text == "auto" { Some(None) } else { parse_bytes(text).map(Some) };
+            let size = variables
+                .get(name, given.map(Some), accepts, parse, |size| size.is_none_or(allowed));
+            size.map(Option::flatten)
+        };
+        let chunks = format!("auto, or a size from 64 B to {}", Bytes(MAX_CHUNK));
+        let ordinal = |text: &str| text.parse().ok().map(DeviceChoice::Ordinal);
+        let trace = || lookup("ALLCOMM_TRACE").filter(|path| !path.is_empty()).map(Into::into);
+        let unreceived = size(
+            "UNRECEIVED_LIMIT",
+            config.unreceived_limit,
+            "auto, or a size such as 2GiB",
+            |_| true,
+        )?;
+        Ok(Self {
+            host_route: variables
+                .choice("HOST_ROUTE", config.host_route, HOST_ROUTES)?
+                .unwrap_or_default(),
+            device_route: variables
+                .choice("DEVICE_ROUTE", config.device_route, DEVICE_ROUTES)?
+                .unwrap_or_default(),
+            limits: Limits {
+                timeout: wait("TIMEOUT", config.timeout, 30 * 60)?,
+                warn_after: wait("WARN_AFTER", config.warn_after, 60)?,
+            },
+            reproducible: switch("REPRODUCIBLE", config.reproducible)?.unwrap_or(false),
+            check: config.check.unwrap_or(true),
+            ignores_check: config.check.is_none() && switch("CHECK", None)? == Some(false),
+            stats: switch("STATS", config.stats)?.unwrap_or(false),
+            trace: config.trace.or_else(trace),
+            chunk_size: size("CHUNK_SIZE", config.chunk_size, &chunks, |bytes| {
+                (64..=MAX_CHUNK).contains(&bytes)
+            })?,
+            device: variables.get("DEVICE", config.device, "a GPU's number", ordinal, |_| true)?,
+            thread_level: variables
+                .choice("THREAD_LEVEL", config.thread_level, THREAD_LEVELS)?
+                .unwrap_or_default(),
+            unreceived_limit: unreceived.unwrap_or(node_memory() / 2),
+            ranks_per_node: config.ranks_per_node,
+        })
+    }
+
+    /// The settings that must be equal on all ranks, one `NAME=value` a line.
+    pub fn common(&self) -> String {
+        fn word<T: PartialEq>(choices: &[(&str, T)], value: T) -> String {
+            choices.iter().find(|choice| choice.1 == value).map_or("?", |choice| choice.0).into()
+        }
+        let wait = |wait: Option<Duration>| wait.map_or("none".into(), |wait| format!("{wait:?}"));
+        let lines = [
+            ("HOST_ROUTE", word(HOST_ROUTES, self.host_route)),
+            ("DEVICE_ROUTE", word(DEVICE_ROUTES, self.device_route)),
+            ("TIMEOUT", wait(self.limits.timeout)),
+            ("WARN_AFTER", wait(self.limits.warn_after)),
+            ("REPRODUCIBLE", word(SWITCH, self.reproducible)),
+            ("CHECK", word(SWITCH, self.check)),
+            ("STATS", word(SWITCH, self.stats)),
+            ("CHUNK_SIZE", self.chunk_size.map_or("auto".into(), |bytes| bytes.to_string())),
+        ];
+        lines.map(|(name, value)| format!("ALLCOMM_{name}={value}")).join("\n")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(config: Config, name: &str, value: &str) -> Result<Settings> {
+        Settings::resolve(config, |asked| (asked == name).then(|| value.into()))
+    }
+
+    #[test]
+    fn case_and_spaces_do_not_matter() {
+        let set = |name, value| with(Config::new(), name, value).unwrap();
+        assert_eq!(set("ALLCOMM_HOST_ROUTE", " Shm ").host_route, HostRoute::Shm);
+        assert_eq!(set("ALLCOMM_TIMEOUT", "10 MIN").limits.timeout, Some(Duration::from_secs(600)));
+        assert_eq!(set("ALLCOMM_TIMEOUT", "None").limits.timeout, None);
+        assert_eq!(set("ALLCOMM_TIMEOUT", " ").limits.timeout, Some(Duration::from_secs(1800)));
+        assert_eq!(set("ALLCOMM_CHUNK_SIZE", "1 kib").chunk_size, Some(1024));
+        assert_eq!(set("ALLCOMM_CHUNK_SIZE", " Auto").chunk_size, None);
+        assert_eq!(set("ALLCOMM_THREAD_LEVEL", "Single").thread_level, ThreadLevel::Single);
+        assert!(set("ALLCOMM_CHECK", "0").check, "only unsafe code turns the check off");
+        assert!(set("ALLCOMM_REPRODUCIBLE", "1").reproducible);
+    }
+
+    #[test]
+    fn a_method_wins_over_its_variable() {
+        let settings = with(Config::new().host_route(HostRoute::Mpi), "ALLCOMM_HOST_ROUTE", "shm");
+        assert_eq!(settings.unwrap().host_route, HostRoute::Mpi);
+    }
+
+    #[test]
+    fn a_bad_value_names_the_variable_and_what_it_accepts() {
+        for (name, value, accepts) in [
+            ("ALLCOMM_HOST_ROUTE", "fast", "auto, shm, mpi"),
+            ("ALLCOMM_TIMEOUT", "5", "10min"),
+            ("ALLCOMM_TIMEOUT", "0s", "above zero"),
+            ("ALLCOMM_STATS", "2", "1, 0"),
+            ("ALLCOMM_CHUNK_SIZE", "1GiB", "4 MiB"),
+            ("ALLCOMM_DEVICE", "-1", "number"),
+        ] {
+            let error = with(Config::new(), name, value).unwrap_err().to_string();
+            assert!(
+                error.contains(name) && error.contains(value) && error.contains(accepts),
+                "{error}"
+            );
+        }
+        assert!(Settings::resolve(Config::new().chunk_size(0), |_| None).is_err());
+    }
+}

@@ -1,0 +1,160 @@
+//! Step 5 of a call: counting it by route.
+
+use std::fmt;
+use std::time::Duration;
+
+use allcomm_types::units::Bytes;
+
+use super::route::Route;
+
+/// How much a route has been used, or how many messages have gone one way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    calls: u64,
+    bytes: u64,
+    time: Duration,
+}
+
+impl Usage {
+    /// The calls that completed.
+    pub fn calls(&self) -> u64 {
+        self.calls
+    }
+
+    /// The sum, over those calls, of the larger of this rank's two buffers, or of a message's length.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// The time in those calls. Zero unless `Config::stats` is on, because
+    /// reading the clock would be a tenth of a small call's cost.
+    pub fn time(&self) -> Duration {
+        self.time
+    }
+
+    #[inline]
+    pub(crate) fn count(&mut self, bytes: usize, time: Duration) {
+        self.add(Usage { calls: 1, bytes: bytes as u64, time });
+    }
+
+    #[inline]
+    fn add(&mut self, other: Usage) {
+        self.calls += other.calls;
+        self.bytes += other.bytes;
+        self.time += other.time;
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Traffic {
+    pub sent: Usage,
+    pub received: Usage,
+}
+
+impl Traffic {
+    #[inline]
+    pub fn of(&mut self, sends: bool) -> &mut Usage {
+        if sends { &mut self.sent } else { &mut self.received }
+    }
+
+    pub fn add_wait(&mut self, sends: bool, time: Duration) {
+        self.of(sends).time += time;
+    }
+}
+
+/// One rank's use of a communicator so far. It displays as a table.
+#[derive(Clone, Debug, Default)]
+pub struct Stats {
+    usage: [Usage; Route::ALL.len()],
+    last_route: Option<Route>,
+    messages: Traffic,
+    pub(crate) scratch_bytes: usize,
+}
+
+impl Stats {
+    /// The use of one route.
+    pub fn usage(&self, route: Route) -> Usage {
+        self.usage[route as usize]
+    }
+
+    /// The messages that this rank has sent. Their time is that of the waits for them.
+    pub fn sent(&self) -> Usage {
+        self.messages.sent
+    }
+
+    /// The messages that this rank has received. Their time is that of the waits for them.
+    pub fn received(&self) -> Usage {
+        self.messages.received
+    }
+
+    /// The route of the last collective that completed.
+    pub fn last_route(&self) -> Option<Route> {
+        self.last_route
+    }
+
+    /// The shared, pinned, host and device memory that the communicator holds for this rank. It
+    /// doesn't grow with the arrays, and leaves out what MPI and NCCL hold themselves.
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch_bytes
+    }
+
+    #[inline]
+    pub(crate) fn count(&mut self, route: Route, bytes: usize, time: Duration) {
+        self.last_route = Some(route);
+        self.usage[route as usize].count(bytes, time);
+    }
+
+    pub(crate) fn with_messages(self, messages: Traffic) -> Self {
+        Self { messages, ..self }
+    }
+
+    fn merge(&mut self, other: &Stats) {
+        self.usage.iter_mut().zip(other.usage).for_each(|(total, usage)| total.add(usage));
+        self.messages.sent.add(other.sent());
+        self.messages.received.add(other.received());
+    }
+}
+
+impl fmt::Display for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:<8} {:>12} {:>12} {:>12}", "route", "calls", "bytes", "seconds")?;
+        let routes = Route::ALL.iter().map(Route::to_string).zip(self.usage);
+        let messages = [("sent".into(), self.sent()), ("received".into(), self.received())];
+        for (route, usage) in routes.chain(messages).filter(|(_, usage)| usage.calls > 0) {
+            let (bytes, seconds) = (Bytes(usage.bytes as usize), usage.time.as_secs_f64());
+            write!(f, "\n{route:<8} {:>12} {bytes:>12} {seconds:>12.6}", usage.calls)?;
+        }
+        Ok(())
+    }
+}
+
+/// What rank 0 prints at the end of a job.
+#[derive(Debug, Default)]
+pub(crate) struct Report {
+    /// The sum over the closed communicators that asked for it.
+    totals: Option<Stats>,
+    /// How long each rank had waited for others, when it left the last communicator to report that.
+    pub waits: Vec<(usize, Duration)>,
+}
+
+impl Report {
+    pub fn add(&mut self, stats: &Stats) {
+        self.totals.get_or_insert_default().merge(stats);
+    }
+
+    /// The text, once.
+    pub fn take(&mut self) -> Option<String> {
+        let mut text =
+            format!("collectives by route, and messages, on rank 0\n{}", self.totals.take()?);
+        // The rank that arrives last is the one that has no need to wait.
+        let least = self.waits.iter().min_by_key(|wait| wait.1);
+        if let Some(&(rank, least)) = least.filter(|_| self.waits.len() > 1) {
+            let total: Duration = self.waits.iter().map(|wait| wait.1).sum();
+            let mean = (total - least) / (self.waits.len() as u32 - 1);
+            text += &format!(
+                "\nthe others waited most for rank {rank}: {mean:.1?} each, against its {least:.1?}"
+            );
+        }
+        Some(text)
+    }
+}

@@ -1,0 +1,292 @@
+//! The receiver's side of a message.
+
+use std::sync::Arc;
+
+use allcomm_device::driver::Direction;
+use allcomm_reduce::{Stores, copy};
+use allcomm_shm::Borrowed;
+use allcomm_types::{Error, ErrorKind, Result};
+
+use super::message::Message;
+use super::stage::{DEPTH, PeerStage, Stage, Stages};
+use super::wire::{
+    self, Axes, Context, EAGER, EMPTIED, End, IN_PIECES, MAX_IN_RING, OFFERS_BUFFER, OFFERS_STAGE,
+    Reply, Step, WINDOW,
+};
+use crate::sys::exit::or_abort;
+use crate::sys::output::warn_once;
+use crate::transport::channel::Outbox;
+use crate::transport::packet::Packet;
+
+/// From this many bytes the receiver reads the sender's buffer. Below it, streaming through the ring copies
+/// twice but needs no system call.
+const BORROWED_FROM: usize = 128 << 10;
+
+/// Where the pieces are read from, or received into.
+enum Source {
+    /// Transfers, into the buffer or the stage.
+    Transfers,
+    /// Transfers, one at a time into this scratch memory.
+    Discarded(Vec<u8>),
+    PeerStage(Arc<PeerStage>),
+    /// Packets, which are copied as they come.
+    Stream,
+}
+
+pub(super) struct Incoming {
+    pub end: End,
+    pub stage: Option<Box<Stage>>,
+    source: Source,
+    id: u16,
+    /// The elements of the message.
+    len: usize,
+    /// The bytes that come in pieces, and the bytes in each.
+    bytes: usize,
+    piece: usize,
+    /// Counts of pieces: asked for, here, on their way to the buffer, and finished with.
+    posted: usize,
+    arrived: usize,
+    copied: usize,
+    freed: usize,
+    /// After a failure the pieces are still taken, because the sender is counting them.
+    error: Option<Error>,
+}
+
+impl Incoming {
+    #[inline]
+    pub fn new(end: &End, stage: Option<Box<Stage>>) -> Self {
+        let [len, bytes, posted, arrived, copied, freed] = [0; 6];
+        let (end, source, id, piece, error) = (end.clone(), Source::Transfers, 0, 1, None);
+        Self { end, stage, source, id, len, bytes, piece, posted, arrived, copied, freed, error }
+    }
+
+    /// What takes the pieces of a message that has no receive, if any are coming.
+    pub fn discarding(packet: Packet, piece: usize) -> Option<Self> {
+        let message = Message::of(&packet.envelope);
+        let (peer, tag, element) = (message.source(), message.tag(), message.element());
+        let (address, order, axes, device) = (std::ptr::null_mut(), None, Axes::default(), None);
+        let mut incoming =
+            Self::new(&End { peer, tag, element, order, axes, address, len: 0, device }, None);
+        incoming.discard(packet, piece);
+        (incoming.bytes > 0).then_some(incoming)
+    }
+
+    fn discard(&mut self, packet: Packet, piece: usize) {
+        if packet.envelope.kind == IN_PIECES {
+            let message = Message::of(&packet.envelope);
+            self.bytes = message.len() * message.element().size();
+            (self.id, self.piece) = (packet.envelope.id, piece);
+            self.source = Source::Discarded(vec![0; piece.min(self.bytes)]);
+        }
+    }
+
+    /// Matches this receive with the first packet of a message.
+    #[inline]
+    pub fn accept(
+        &mut self,
+        packet: Packet,
+        piece: usize,
+        stages: &mut Stages,
+        outbox: &Outbox,
+    ) -> Reply {
+        let (message, (payload, axes)) = (Message::of(&packet.envelope), Axes::split(packet));
+        if let Err(error) = self.check(message) {
+            self.error = Some(error);
+            self.discard(packet, piece);
+            return Reply::Refused;
+        }
+        if !axes.line_up(&self.end.axes) {
+            let [sent, own] = [axes, self.end.axes].map(|axes| axes.shape(message.order));
+            warn_once!(
+                "rank {} receives {message}, of shape {sent:?}, into shape {own:?}; the rows don't line up",
+                outbox.comm.rank
+            );
+        }
+        (self.id, self.len) = (packet.envelope.id, message.len());
+        if packet.envelope.kind != EAGER {
+            (self.bytes, self.piece) = (self.len * self.end.element.size(), piece);
+            return self.choose_source(packet.envelope.kind, payload, stages, outbox);
+        }
+        if !payload.is_empty() {
+            let mut dst = self.end.address;
+            if let Some(stage) = &self.stage {
+                (dst, self.bytes, self.piece) = (stage.slot(0, 0), payload.len(), payload.len());
+                (self.posted, self.arrived) = (1, 1);
+            }
+            // SAFETY: the message fits in the buffer, and so any payload fits in its stage.
+            unsafe { payload.as_ptr().copy_to_nonoverlapping(dst, payload.len()) };
+        }
+        Reply::Taken
+    }
+
+    fn choose_source(
+        &mut self,
+        kind: u8,
+        offer: &[u8],
+        stages: &mut Stages,
+        outbox: &Outbox,
+    ) -> Reply {
+        let device = self.end.device.as_ref().map(|(device, _)| device);
+        if kind == OFFERS_STAGE
+            && let Some(theirs) = stages.map(offer, device)
+        {
+            self.source = Source::PeerStage(theirs);
+            return Reply::FromStage;
+        }
+        if kind != OFFERS_BUFFER || device.is_some() {
+            return Reply::InPieces;
+        }
+        // SAFETY: the offer is unanswered, and the message fits in the buffer.
+        let borrow = || unsafe {
+            outbox.borrow(bytemuck::pod_read_unaligned(offer), self.end.address, self.bytes)
+        };
+        let borrowed = if self.bytes >= BORROWED_FROM { borrow() } else { Borrowed::Denied };
+        if borrowed == Borrowed::Denied {
+            (self.source, self.piece) = (Source::Stream, MAX_IN_RING);
+            return Reply::Streamed;
+        }
+        if borrowed == Borrowed::Revoked {
+            self.blame_sender("gave up on the send");
+        }
+        self.bytes = 0;
+        Reply::Taken
+    }
+
+    fn blame_sender(&mut self, what: &str) {
+        let error = Error::new(ErrorKind::PeerFailed, format!("rank {} {what}", self.end.peer));
+        self.error.get_or_insert(error.blaming([self.end.peer]));
+    }
+
+    #[inline]
+    fn check(&self, message: Message) -> Result<()> {
+        let End { element, len, order, .. } = self.end;
+        let (sent, kind) = (message.len(), message.element());
+        let problem = match (message.order, order) {
+            _ if kind != element || sent > len => {
+                format!("the message is {sent} x {kind}, but the buffer holds {len} x {element}")
+            }
+            (Some(theirs), Some(ours)) if theirs != ours => {
+                format!("the message is in {theirs} order, but the buffer in {ours} order")
+            }
+            _ => return Ok(()),
+        };
+        let error = Error::new(ErrorKind::Mismatch, format!("{problem}; it was discarded"));
+        Err(error.blaming([message.source()]))
+    }
+
+    /// The sender and the id, while there are pieces still to ask for.
+    #[inline]
+    pub fn unposted_id(&self) -> Option<(usize, u16)> {
+        let asks = self.posted * self.piece < self.bytes
+            && matches!(self.source, Source::Transfers | Source::Discarded(_));
+        asks.then_some((self.end.peer, self.id))
+    }
+
+    /// Takes a `FILLED` or `STREAMED` packet, and returns whether it is for this message.
+    pub fn take_piece(&mut self, packet: Packet) -> bool {
+        let is_ours = (packet.from(), packet.envelope.id) == (self.end.peer, self.id)
+            && self.arrived * self.piece < self.bytes;
+        match self.source {
+            Source::PeerStage(_) if is_ours => self.arrive(packet.envelope.detail == 0),
+            Source::Stream if is_ours => {
+                let span = wire::piece_of(self.bytes, self.piece, self.arrived);
+                assert_eq!(span.len, packet.body.len(), "both ends cut alike");
+                // SAFETY: the piece lies in the buffer, which is on the host.
+                unsafe {
+                    copy(
+                        packet.body.as_ptr(),
+                        self.end.address.add(span.at),
+                        span.len,
+                        Stores::Cached,
+                    )
+                };
+                self.arrive(true);
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    fn arrive(&mut self, is_whole: bool) {
+        self.arrived += 1;
+        if !is_whole {
+            self.blame_sender("failed to copy it from its GPU");
+        }
+    }
+
+    #[inline]
+    pub fn advance(&mut self, context: &mut Context) -> Step {
+        while self.freed * self.piece < self.bytes {
+            let before = self.freed;
+            self.receive(context, self.bytes.div_ceil(self.piece));
+            self.deliver(context);
+            if self.freed == before {
+                return Step::Moving;
+            }
+        }
+        Step::Over(self.error.take().map_or(Ok(self.len), Err))
+    }
+
+    fn receive(&mut self, context: &mut Context, pieces: usize) {
+        let depth = match (&self.source, &self.stage) {
+            (Source::PeerStage(_) | Source::Stream, _) => return,
+            _ if !context.outbox.comm.allows_this_thread() => return,
+            (Source::Discarded(_), _) => 1,
+            (Source::Transfers, Some(_)) => DEPTH,
+            (Source::Transfers, None) => WINDOW,
+        };
+        while self.posted < pieces.min(self.freed + depth) {
+            let span = wire::piece_of(self.bytes, self.piece, self.posted);
+            let dst = match (&mut self.source, &self.stage) {
+                (Source::Discarded(scratch), _) => scratch.as_mut_ptr(),
+                (_, Some(stage)) => stage.slot(self.posted, self.piece),
+                (_, None) => self.end.address.wrapping_add(span.at),
+            };
+            let (from, tag) = (Some(self.end.peer), wire::piece_tag(self.id));
+            // SAFETY: the memory is unused until the piece is freed, and both ends cut alike.
+            let receiving = unsafe { context.outbox.comm.receive(from, tag, dst, span.len) };
+            context.pending.push_back(or_abort(receiving));
+            self.posted += 1;
+        }
+        while let Some(len) = context.pending.front_mut().and_then(|p| or_abort(p.received())) {
+            context.pending.pop_front();
+            self.arrive(len > 0);
+        }
+    }
+
+    fn deliver(&mut self, context: &mut Context) {
+        let (stage, piece) = (self.stage.as_deref(), self.piece);
+        for index in self.copied..self.arrived {
+            let span = wire::piece_of(self.bytes, piece, index);
+            let dst = self.end.address.wrapping_add(span.at);
+            let src = match (&self.source, stage) {
+                _ if self.error.is_some() => break,
+                (Source::PeerStage(theirs), _) => theirs.slot(index, piece),
+                (Source::Transfers, Some(stage)) => stage.slot(index, piece),
+                _ => break,
+            };
+            // SAFETY: the slot holds the piece until it is freed, and the piece lies in the buffer.
+            unsafe {
+                match stage {
+                    Some(stage) => {
+                        self.error = stage.copy(index, Direction::Up, src, dst, span.len).err()
+                    }
+                    None => copy(src, dst, span.len, Stores::Cached),
+                }
+            }
+        }
+        self.copied = self.arrived;
+        while self.freed < self.copied {
+            match stage.map_or(Ok(true), |stage| stage.is_done(self.freed)) {
+                Ok(false) => break,
+                Ok(true) => {}
+                Err(error) => drop(self.error.get_or_insert(error)),
+            }
+            if matches!(self.source, Source::PeerStage(_)) {
+                wire::notify(context.outbox, self.end.peer, EMPTIED, self.id, 0);
+            }
+            self.freed += 1;
+            *context.moved += 1;
+        }
+    }
+}

@@ -1,0 +1,469 @@
+//! One rank's sends and receives on one communicator: matching them, and keeping them moving.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use allcomm_types::{Error, ErrorKind, Result};
+use rustc_hash::FxHashMap;
+
+use super::incoming::Incoming;
+use super::message::Message;
+use super::outgoing::{self, MAX_HELD, Outgoing};
+use super::queues::Queues;
+use super::stage::{Stage, Stages};
+use super::unexpected::Unexpected;
+use super::wire::{
+    self, Context, EAGER, EMPTIED, End, FILLED, IDS, Manner, OFFERS_BUFFER, REPLY, Reply, STREAMED,
+    Step,
+};
+use crate::model::settings::Settings;
+use crate::model::stats::Traffic;
+use crate::sys::cleanup::{Cleanup, Orphan};
+use crate::sys::output::{report_unheard, warn};
+use crate::transport::channel::Outbox;
+use crate::transport::comm::Transfer;
+use crate::transport::packet::Packet;
+
+/// The bytes in a piece: long enough that its microseconds of overhead don't show, and short enough
+/// that the three stages of a device message overlap.
+const PIECE: usize = 1 << 20;
+
+/// The place of an unfinished operation, or of an outcome that has yet to be collected.
+pub(crate) type Slot = usize;
+
+/// An operation that has been started: its outcome, in elements, or where that will be.
+pub(crate) enum Started {
+    Over(Result<usize>),
+    At(Slot),
+}
+
+#[derive(Default)]
+enum Stand {
+    #[default]
+    Free,
+    Out(Outgoing),
+    In(Incoming),
+    Over(Result<usize>),
+}
+
+/// The fields are dropped in this order, so that transfers let go of memory before it is freed.
+#[derive(Default)]
+struct Entry {
+    pending: VecDeque<Transfer>,
+    stand: Stand,
+    /// Set if nobody will collect the outcome.
+    orphan: Option<Orphan>,
+    is_moving: bool,
+    /// Whether it [was behind](Messages::is_behind) another when it began.
+    is_behind: bool,
+}
+
+pub(crate) struct Messages {
+    pub outbox: Outbox,
+    pub traffic: Traffic,
+    /// Counts the pieces moved, so that a wait can tell that it isn't idle.
+    pub activity: u64,
+    entries: Vec<Entry>,
+    free: Vec<Slot>,
+    unfinished: usize,
+    /// Receives that no message has matched.
+    posted: Queues<Slot>,
+    unexpected: Unexpected,
+    /// The operations that must be polled, oldest first.
+    moving: Vec<Slot>,
+    sends_by_id: FxHashMap<u16, Slot>,
+    last_id: u16,
+    /// What to tell an operation that needs a rank that has left.
+    departed: BTreeMap<usize, Error>,
+    /// The failures among those that no probe for any rank has reported.
+    untold: VecDeque<Error>,
+    /// Once this rank has left: whether a message that it never received is still worth a warning.
+    left: Option<bool>,
+    piece: usize,
+    stages: Stages,
+    cleanup: Arc<Cleanup>,
+}
+
+impl Messages {
+    pub fn new(outbox: Outbox, settings: &Settings, cleanup: Arc<Cleanup>) -> Self {
+        let (traffic, activity, entries, free, unfinished, posted, moving) = Default::default();
+        let (sends_by_id, last_id, departed, untold, left, stages) = Default::default();
+        let (unexpected, piece) =
+            (Unexpected::new(settings.unreceived_limit), settings.chunk_size.unwrap_or(PIECE));
+        Self {
+            outbox,
+            traffic,
+            activity,
+            entries,
+            free,
+            unfinished,
+            posted,
+            unexpected,
+            moving,
+            sends_by_id,
+            last_id,
+            departed,
+            untold,
+            left,
+            piece,
+            stages,
+            cleanup,
+        }
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.unfinished == 0 && self.outbox.held() == 0
+    }
+
+    #[inline]
+    fn insert(&mut self, stand: Stand) -> Slot {
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.entries.push(Entry::default());
+            self.entries.len() - 1
+        });
+        self.entries[slot].stand = stand;
+        self.unfinished += 1;
+        slot
+    }
+
+    /// # Safety
+    /// The buffer stays valid and unchanged until the operation is over.
+    #[inline]
+    pub unsafe fn send(&mut self, end: &End, manner: Manner) -> Result<Started> {
+        if let Some(cause) = self.departed.get(&end.peer) {
+            return Err(cause.clone());
+        }
+        let id = if end.needs_reply(manner) { self.next_id(end, manner)? } else { 0 };
+        let stage = self.stages.take(end, self.piece, self.outbox.is_near(end.peer))?;
+        // SAFETY: the caller's promise.
+        let kind =
+            unsafe { outgoing::announce(&mut self.outbox, end, id, manner, stage.as_deref()) }?;
+        if id == 0 && self.outbox.held() <= MAX_HELD {
+            self.traffic.sent.count(end.bytes(), Default::default());
+            return Ok(Started::Over(Ok(end.len)));
+        }
+        let slot = self.insert(Stand::Out(Outgoing::new(end, id, kind, stage)));
+        self.sends_by_id.extend((id != 0).then_some((id, slot)));
+        self.set_moving(slot);
+        Ok(Started::At(slot))
+    }
+
+    fn next_id(&mut self, end: &End, manner: Manner) -> Result<u16> {
+        if manner.blocks
+            && end.peer == self.outbox.comm.rank
+            && self.posted.first(end.key()).is_none()
+        {
+            return Err(Error::invalid(
+                "this send to oneself would wait for ever for its receive; use send_receive, or start the receive first",
+            ));
+        }
+        if self.sends_by_id.len() >= IDS.into() {
+            return Err(Error::invalid(format!("{IDS} long sends are unfinished; wait for some")));
+        }
+        loop {
+            self.last_id = self.last_id % IDS + 1;
+            if !self.sends_by_id.contains_key(&self.last_id) {
+                return Ok(self.last_id);
+            }
+        }
+    }
+
+    /// # Safety
+    /// The buffer stays valid and otherwise unused until the operation is over.
+    #[inline]
+    pub unsafe fn receive(&mut self, end: &End) -> Result<Started> {
+        if let Some(cause) = self.departed.get(&end.peer)
+            && self.unexpected.find(Some(end.peer), Some(end.tag)).is_none()
+        {
+            return Err(cause.clone());
+        }
+        let stage = self.stages.take(end, self.piece, false)?;
+        let slot = self.insert(Stand::In(Incoming::new(end, stage)));
+        match self.unexpected.pop(end.key()) {
+            Some(stored) => {
+                self.accept(slot, stored.packet());
+                self.unexpected.recycle(stored);
+            }
+            None => self.posted.push(end.key(), slot),
+        }
+        Ok(Started::At(slot))
+    }
+
+    /// The oldest unexpected message from `peer` with `tag`, where `None` is any. An error if none can come,
+    /// and for any peer once for each that has failed.
+    pub fn probe(&mut self, peer: Option<usize>, tag: Option<u32>) -> Option<Result<Message>> {
+        self.unexpected.find(peer, tag).map(Ok).or_else(|| {
+            let all_left = self.departed.len() + 1 >= self.outbox.comm.size();
+            let cause = match peer {
+                Some(peer) => self.departed.get(&peer).cloned(),
+                None => self
+                    .untold
+                    .pop_front()
+                    .or_else(|| self.departed.values().next().filter(|_| all_left).cloned()),
+            };
+            cause.map(Err)
+        })
+    }
+
+    /// The messages that are waiting for a receive, in words: those from `peer` if there are any.
+    pub fn unreceived(&self, peer: Option<usize>) -> Option<String> {
+        self.unexpected.list(peer)
+    }
+
+    /// Whether `peer` is in a send to this rank, and can't receive until that is over.
+    pub fn is_blocking(&self, peer: usize) -> bool {
+        self.unexpected.blocks(peer)
+    }
+
+    /// Takes a packet of one of this module's kinds. After an error this rank must leave.
+    #[inline]
+    pub fn handle(&mut self, packet: Packet) -> Result<()> {
+        let envelope = packet.envelope;
+        match envelope.kind {
+            REPLY | EMPTIED => {
+                let Some(&slot) = self.sends_by_id.get(&envelope.id) else { return Ok(()) };
+                match &mut self.entries[slot].stand {
+                    Stand::Out(outgoing) if outgoing.end.peer != packet.from() => {}
+                    Stand::Out(outgoing) if envelope.kind == REPLY => {
+                        outgoing.hear(Reply::decode(envelope.detail))
+                    }
+                    Stand::Out(outgoing) => outgoing.emptied(),
+                    _ => unreachable!("only sends have ids"),
+                }
+                self.set_moving(slot);
+            }
+            FILLED | STREAMED => {
+                let takes = |&slot: &Slot| self.entries[slot].stand.take_piece(packet);
+                self.activity += u64::from(self.moving.iter().any(takes));
+            }
+            _ if self.left.is_some() => self.discard(packet),
+            _ => match self.posted.pop((envelope.from, envelope.tag)) {
+                Some(slot) => self.accept(slot, packet),
+                None => self.unexpected.push(packet, self.outbox.comm.rank).inspect_err(|_| {
+                    self.left = Some(false);
+                    self.discard(packet);
+                })?,
+            },
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn accept(&mut self, slot: Slot, packet: Packet) {
+        let Stand::In(incoming) = &mut self.entries[slot].stand else {
+            unreachable!("only receives are posted")
+        };
+        let reply = incoming.accept(packet, self.piece, &mut self.stages, &self.outbox);
+        if packet.envelope.id != 0 {
+            wire::notify(&mut self.outbox, packet.from(), REPLY, packet.envelope.id, reply as u8);
+        }
+        if packet.envelope.kind != EAGER {
+            self.entries[slot].is_behind = self.is_behind(slot);
+        }
+        self.set_moving(slot);
+    }
+
+    /// Takes the pieces of a message that arrives too late, so that MPI lets its sender go.
+    #[cold]
+    fn discard(&mut self, packet: Packet) {
+        if self.left.replace(false) == Some(true) {
+            let (rank, message) = (self.outbox.comm.rank, Message::of(&packet.envelope));
+            warn(&format!("rank {rank} left a communicator without receiving {message}"));
+        }
+        if let Some(incoming) = Incoming::discarding(packet, self.piece) {
+            let slot = self.insert(Stand::In(incoming));
+            self.entries[slot].orphan = Some(Box::new(()));
+            self.entries[slot].is_behind = self.is_behind(slot);
+            self.set_moving(slot);
+        }
+    }
+
+    #[inline]
+    fn set_moving(&mut self, slot: Slot) {
+        if !self.entries[slot].is_moving && self.step(slot) {
+            self.entries[slot].is_moving = true;
+            self.moving.push(slot);
+        }
+    }
+
+    /// Whether an earlier receive has yet to ask for pieces under this one's id. A sender reuses
+    /// an id once MPI has taken the last piece, which may be long before the receiver does.
+    fn is_behind(&self, slot: Slot) -> bool {
+        let claim = |slot: Slot| match &self.entries[slot].stand {
+            Stand::In(incoming) => incoming.unposted_id(),
+            _ => None,
+        };
+        let mut earlier = self.moving.iter().take_while(|&&other| other != slot);
+        claim(slot).is_some_and(|ours| earlier.any(|&other| claim(other) == Some(ours)))
+    }
+
+    /// Moves every operation as far as it goes without waiting.
+    #[inline]
+    pub fn advance(&mut self) -> Result<()> {
+        let held = self.outbox.held();
+        self.outbox.flush(self.left.is_some())?;
+        self.activity += u64::from(self.outbox.held() < held);
+        let mut index = 0;
+        while let Some(&slot) = self.moving.get(index) {
+            if self.step(slot) {
+                index += 1;
+            } else {
+                self.entries[slot].is_moving = false;
+                self.moving.remove(index);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether the operation must still be polled.
+    #[inline]
+    fn step(&mut self, slot: Slot) -> bool {
+        if self.entries[slot].is_behind && self.is_behind(slot) {
+            return true;
+        }
+        let Entry { stand, pending, .. } = &mut self.entries[slot];
+        let mut context = Context {
+            outbox: &mut self.outbox,
+            pending,
+            piece: self.piece,
+            moved: &mut self.activity,
+        };
+        let step = match stand {
+            Stand::Out(outgoing) => outgoing.advance(&mut context),
+            Stand::In(incoming) => incoming.advance(&mut context),
+            _ => unreachable!("only unfinished operations move"),
+        };
+        let is_moving = matches!(step, Step::Moving);
+        if let Step::Over(outcome) = step {
+            self.finish(slot, outcome);
+        }
+        is_moving
+    }
+
+    #[inline]
+    fn finish(&mut self, slot: Slot, outcome: Result<usize>) {
+        let entry = &mut self.entries[slot];
+        let (end, stage, id) = entry.stand.parts().expect("it is unfinished");
+        if let (Ok(len), false) = (&outcome, end.address.is_null()) {
+            self.traffic.of(id.is_some()).count(len * end.element.size(), Default::default());
+        }
+        if let Some(stage) = stage.take() {
+            self.stages.give_back(stage, outcome.is_ok(), &self.cleanup);
+        }
+        id.map(|id| self.sends_by_id.remove(&id));
+        (entry.stand, entry.is_behind) = (Stand::Over(outcome), false);
+        self.unfinished -= 1;
+        if let Some(orphan) = entry.orphan.take() {
+            self.cleanup.free_later(orphan);
+            self.collect(slot).and_then(Result::err).inspect(report_unheard);
+        }
+    }
+
+    /// The outcome, once, if the operation is over.
+    #[inline]
+    pub fn collect(&mut self, slot: Slot) -> Option<Result<usize>> {
+        let stand = &mut self.entries[slot].stand;
+        let Stand::Over(outcome) = stand else { return None };
+        let outcome = std::mem::replace(outcome, Ok(0));
+        *stand = Stand::Free;
+        self.free.push(slot);
+        Some(outcome)
+    }
+
+    /// Takes a receive off the list of those posted, if it is still there.
+    fn unpost(&mut self, slot: Slot) -> bool {
+        let Stand::In(incoming) = &self.entries[slot].stand else { return false };
+        self.posted.remove(incoming.end.key(), |&posted| posted == slot).is_some()
+    }
+
+    /// Keeps `buffers` until the operation is over. A receive that is not yet matched is withdrawn.
+    /// Makes no MPI call.
+    pub fn abandon(&mut self, slot: Slot, buffers: Orphan) {
+        if self.unpost(slot) {
+            self.finish(slot, Err(Error::invalid("withdrawn")));
+            self.collect(slot);
+        } else if let Some(outcome) = self.collect(slot) {
+            outcome.err().inspect(report_unheard);
+        } else {
+            self.entries[slot].orphan = Some(buffers);
+            return;
+        }
+        self.cleanup.free_later(buffers);
+    }
+
+    /// Ends an operation with `error` if it is unfinished. Returns false if MPI holds its buffer.
+    pub fn try_cancel(&mut self, slot: Slot, error: &Error) -> bool {
+        let entry = &mut self.entries[slot];
+        let Some((_, stage, _)) = entry.stand.parts() else { return true };
+        if stage.is_none() && !entry.pending.iter().all(Transfer::withdraws_on_drop) {
+            return false;
+        }
+        entry.pending.clear();
+        // MPI or the peer may still use the stage.
+        stage.take().into_iter().for_each(|stage| Box::leak(stage).drain());
+        if let Stand::Out(Outgoing { kind: OFFERS_BUFFER, end, .. }) = &entry.stand {
+            self.outbox.revoke(end.peer);
+        }
+        if std::mem::take(&mut entry.is_moving) {
+            self.moving.retain(|&other| other != slot);
+        }
+        self.unpost(slot);
+        self.finish(slot, Err(error.clone()));
+        true
+    }
+
+    /// Fails what waits for `peer` to begin something. What it has matched goes on if it left in order.
+    pub fn peer_left(&mut self, peer: usize, cause: &Error, orderly: bool) {
+        for slot in 0..if self.unfinished > 0 { self.entries.len() } else { 0 } {
+            if self.entries[slot].stand.parts().is_none_or(|(end, ..)| end.peer != peer) {
+                continue;
+            }
+            if self.unpost(slot) {
+                self.finish(slot, Err(cause.clone()));
+            } else if (orderly || !self.try_cancel(slot, cause))
+                && let Stand::Out(outgoing) = &mut self.entries[slot].stand
+            {
+                outgoing.give_up(cause);
+                self.set_moving(slot);
+            }
+        }
+        self.untold.extend((cause.kind() != ErrorKind::PeerLeft).then(|| cause.clone()));
+        self.departed.insert(peer, cause.clone());
+    }
+
+    /// From now on no message is received. An `orderly` rank reports one that it leaves behind.
+    pub fn leave(&mut self, cause: &Error, orderly: bool) {
+        self.left.get_or_insert(orderly);
+        for slot in Vec::from_iter(self.posted.iter().copied()) {
+            self.try_cancel(slot, cause);
+        }
+        self.peer_left(self.outbox.comm.rank, cause, true);
+        while let Some(stored) = self.unexpected.pop_oldest() {
+            self.discard(stored.packet());
+        }
+        self.unexpected = Unexpected::default();
+    }
+}
+
+impl Stand {
+    /// Of an unfinished operation: its end, its stage, and for a send its id.
+    #[inline]
+    fn parts(&mut self) -> Option<(&End, &mut Option<Box<Stage>>, Option<u16>)> {
+        match self {
+            Self::Out(outgoing) => Some((&outgoing.end, &mut outgoing.stage, Some(outgoing.id))),
+            Self::In(incoming) => Some((&incoming.end, &mut incoming.stage, None)),
+            _ => None,
+        }
+    }
+
+    fn take_piece(&mut self, packet: Packet) -> bool {
+        if let Self::In(incoming) = self { incoming.take_piece(packet) } else { false }
+    }
+}
+
+impl std::fmt::Debug for Messages {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Messages({} unfinished)", self.unfinished)
+    }
+}

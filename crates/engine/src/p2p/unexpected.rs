@@ -1,0 +1,131 @@
+//! The messages that have arrived before their receives, and the limit on their memory.
+
+use allcomm_types::units::Bytes;
+use allcomm_types::{Error, ErrorKind, Result};
+
+use super::message::Message;
+use super::queues::{Key, Queues};
+use crate::sys::output::warn;
+use crate::transport::packet::{Envelope, MAX_BODY, Packet};
+
+const WARN_FROM: usize = 256 << 20;
+
+/// What a message costs besides its body, in bytes.
+const OVERHEAD: usize = 128;
+
+/// Up to this many buffers are kept for reuse. A longer queue gets buffers that only just fit.
+const SPARE: usize = 64;
+
+/// The most messages that a report lists.
+const LISTED: usize = 3;
+
+#[derive(Debug)]
+pub(super) struct Stored {
+    envelope: Envelope,
+    body: Vec<u8>,
+}
+
+impl Stored {
+    #[inline]
+    pub fn packet(&self) -> Packet<'_> {
+        Packet { envelope: self.envelope, body: &self.body }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Unexpected {
+    queues: Queues<Stored>,
+    spare: Vec<Vec<u8>>,
+    count: usize,
+    bytes: usize,
+    limit: usize,
+    has_warned: bool,
+}
+
+impl Unexpected {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, ..Self::default() }
+    }
+
+    /// Keeps a copy of `packet` for `rank`, which is this one.
+    pub fn push(&mut self, Packet { envelope, body }: Packet, rank: usize) -> Result<()> {
+        let (bytes, mut copy) =
+            (self.bytes + body.len() + OVERHEAD, self.spare.pop().unwrap_or_default());
+        let state = || {
+            let (bytes, latest) = (Bytes(bytes), Message::of(&envelope));
+            format!(
+                "{bytes} of messages are waiting for rank {rank} to receive them, the latest {latest}"
+            )
+        };
+        let room = if self.count < SPARE { body.len().max(MAX_BODY) } else { body.len() };
+        if bytes > self.limit || copy.try_reserve_exact(room).is_err() {
+            let why = if bytes > self.limit {
+                "the limit is ALLCOMM_UNRECEIVED_LIMIT"
+            } else {
+                "there is no memory for more"
+            };
+            let error = Error::new(ErrorKind::OutOfMemory, format!("{}; {why}", state()));
+            return Err(error.blaming([envelope.from as usize]));
+        }
+        if bytes >= WARN_FROM && !std::mem::replace(&mut self.has_warned, true) {
+            warn(&format!("{}; receive them sooner, or use send_synchronous", state()));
+        }
+        copy.extend_from_slice(body);
+        (self.count, self.bytes) = (self.count + 1, bytes);
+        self.queues.push((envelope.from, envelope.tag), Stored { envelope, body: copy });
+        Ok(())
+    }
+
+    #[inline]
+    pub fn pop(&mut self, key: Key) -> Option<Stored> {
+        let stored = if self.count == 0 { None } else { self.queues.pop(key) }?;
+        (self.count, self.bytes) = (self.count - 1, self.bytes - stored.body.len() - OVERHEAD);
+        Some(stored)
+    }
+
+    pub fn pop_oldest(&mut self) -> Option<Stored> {
+        let Envelope { from, tag, .. } = self.queues.iter().next()?.envelope;
+        self.pop((from, tag))
+    }
+
+    #[inline]
+    pub fn recycle(&mut self, Stored { mut body, .. }: Stored) {
+        if self.spare.len() < SPARE && body.capacity() >= MAX_BODY {
+            body.clear();
+            self.spare.push(body);
+        }
+    }
+
+    fn from(&self, peer: Option<usize>) -> impl Iterator<Item = &Envelope> + Clone {
+        let envelopes = self.queues.iter().map(|stored| &stored.envelope);
+        envelopes.filter(move |envelope| peer.is_none_or(|peer| peer == envelope.from as usize))
+    }
+
+    /// The oldest from `peer` with `tag`, where `None` is any.
+    pub fn find(&self, peer: Option<usize>, tag: Option<u32>) -> Option<Message> {
+        let envelope = match peer.zip(tag) {
+            Some((peer, tag)) => {
+                self.queues.first((peer as u32, tag)).map(|stored| &stored.envelope)
+            }
+            None => self.from(peer).find(|envelope| tag.is_none_or(|tag| tag == envelope.tag)),
+        };
+        envelope.map(Message::of)
+    }
+
+    /// Whether `peer` can do nothing until this rank receives from it.
+    pub fn blocks(&self, peer: usize) -> bool {
+        self.from(Some(peer)).any(|envelope| envelope.blocks != 0)
+    }
+
+    /// Those from `peer` if there are any, or else all, in words.
+    pub fn list(&self, peer: Option<usize>) -> Option<String> {
+        let all = self.from(peer.filter(|_| self.from(peer).next().is_some()));
+        let listed: Vec<_> =
+            all.clone().take(LISTED).map(|it| Message::of(it).to_string()).collect();
+        match all.count() {
+            0 => None,
+            ..=LISTED => Some(listed.join(", ")),
+            count => Some(format!("{}, and {} more", listed.join(", "), count - LISTED)),
+        }
+    }
+}

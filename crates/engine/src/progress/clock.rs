@@ -1,0 +1,53 @@
+//! The time of one wait, and how it spends that time: spin, then yield, then sleep.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::deadline::Deadline;
+
+/// Polls before the first yield, about 10 us. A rank that shares its core yields at once: there
+/// the peer that it waits for can't run until it does.
+pub(crate) const SPINS: u32 = 256;
+
+/// After this long with no packet a rank sleeps between polls, for a sixty-fourth of that time and at most
+/// [`MAX_NAP`], which lengthens no wait by more than 2%.
+const SLEEP_AFTER: Duration = Duration::from_millis(20);
+const MAX_NAP: Duration = Duration::from_millis(1);
+
+/// A longer gap between two ticks means that this rank was itself suspended, and doesn't count.
+const MAX_GAP: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(crate) struct Clock {
+    last: Option<Instant>,
+    pub waited: Duration,
+    /// How much of that had passed when something last happened.
+    stirred_at: Duration,
+    pub deadline: Deadline,
+}
+
+impl Clock {
+    /// Brings `waited` up to date. The first tick starts the clock.
+    pub fn tick(&mut self) {
+        let now = Instant::now();
+        self.waited +=
+            self.last.replace(now).map_or(Duration::ZERO, |last| now - last).min(MAX_GAP);
+    }
+
+    /// Notes that packets are moving, which naps would slow to a crawl.
+    pub fn stir(&mut self) {
+        self.stirred_at = self.waited;
+    }
+
+    pub fn is_napping(&self) -> bool {
+        self.waited - self.stirred_at > SLEEP_AFTER
+    }
+
+    /// Gives up the CPU between two polls.
+    pub fn rest(&self) {
+        match self.is_napping() {
+            true => thread::sleep(((self.waited - self.stirred_at) / 64).min(MAX_NAP)),
+            false => thread::yield_now(),
+        }
+    }
+}

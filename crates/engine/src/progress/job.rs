@@ -1,0 +1,252 @@
+//! One rank's part in a job: all its communicators, and whether the job has failed.
+//!
+//! It lists the open communicators, so that all can be closed at the end, and the closed ones, whose
+//! resources wait until the other ranks have left too. That wait is why a drop needn't wait: a peer may
+//! still be reading this rank's last NCCL transfer, or have a notice on its way.
+//!
+//! It also lists the *busy* links, which have messages under way or have been left. A wait on any
+//! communicator keeps them all moving, since the awaited rank may first be waiting for one of them.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::sync::atomic::{
+    AtomicBool, AtomicUsize,
+    Ordering::{Relaxed, SeqCst},
+};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::thread::Thread;
+
+use allcomm_types::process::Origin;
+use allcomm_types::trace::{Recorder, Timing};
+use allcomm_types::{Error, lock};
+
+use super::control::Control;
+use super::link::Link;
+use crate::model::stats::Report;
+use crate::sys::cleanup::Cleanup;
+use crate::sys::output::warn;
+use crate::sys::timeline::Timeline;
+use crate::transport::heartbeat::Heartbeat;
+
+/// The program's end of a communicator.
+pub(crate) trait Closable: Send + Sync {
+    /// Closes it, unless calls are running or queued. Returns whether it is closed.
+    fn try_close(&self) -> bool;
+}
+
+/// How the ranks of a process call on their watchdog.
+#[derive(Debug, Default)]
+pub(crate) struct Alarm {
+    pub thread: OnceLock<Thread>,
+    /// An operation has been started since the watchdog last looked.
+    pub has_rung: AtomicBool,
+    /// It won't look soon.
+    pub is_dozing: AtomicBool,
+}
+
+impl Alarm {
+    #[inline]
+    pub fn ring(&self) {
+        if !self.has_rung.load(Relaxed) {
+            self.has_rung.store(true, SeqCst);
+            self.thread.get().filter(|_| self.is_dozing.load(SeqCst)).map(Thread::unpark);
+        }
+    }
+}
+
+/// A communicator's blocking calls, and its link unless it is still being made.
+pub(super) type Watched = (Weak<Heartbeat>, Weak<Link>);
+
+struct Closed {
+    link: Arc<Link>,
+    _resources: Box<dyn Any + Send>,
+}
+
+pub(crate) struct Job {
+    /// Among all the job's ranks.
+    pub rank: usize,
+    pub ranks: usize,
+    pub origin: Origin,
+    pub cleanup: Arc<Cleanup>,
+    pub recorder: Arc<Recorder>,
+    pub alarm: Arc<Alarm>,
+    pub timing: OnceLock<Timing>,
+    pub timeline: OnceLock<Timeline>,
+    pub report: Mutex<Report>,
+    /// A rank has timed out or died, so the job must end in failure whatever `main` returns.
+    pub failure: OnceLock<Error>,
+    /// A call has failed because of another rank.
+    pub was_let_down: AtomicBool,
+    /// The program may have reset its GPU by now, as many do before `MPI_Finalize`.
+    pub gpu_may_be_gone: AtomicBool,
+    /// What the watchdog has yet to take over.
+    pub(super) to_watch: Mutex<Vec<Watched>>,
+    open: Mutex<Vec<Weak<dyn Closable>>>,
+    closed: Mutex<VecDeque<Closed>>,
+    busy: Mutex<Vec<Weak<Link>>>,
+    /// The communicators that are being made, or whose links are not yet freed.
+    unreleased: AtomicUsize,
+}
+
+impl Job {
+    pub fn new(
+        (rank, ranks): (usize, usize),
+        recorder: Arc<Recorder>,
+        alarm: Arc<Alarm>,
+    ) -> Arc<Self> {
+        let (cleanup, timing, timeline, report, failure, was_let_down, gpu_may_be_gone) =
+            Default::default();
+        let (to_watch, open, closed, busy, unreleased) = Default::default();
+        Arc::new(Self {
+            rank,
+            ranks,
+            origin: Origin::here(),
+            cleanup,
+            recorder,
+            alarm,
+            timing,
+            timeline,
+            report,
+            failure,
+            was_let_down,
+            gpu_may_be_gone,
+            to_watch,
+            open,
+            closed,
+            busy,
+            unreleased,
+        })
+    }
+
+    pub fn fail(&self, cause: &Error) {
+        self.failure.get_or_init(|| cause.clone());
+    }
+
+    /// Has the watchdog time the blocking calls of `heartbeat`.
+    pub fn watch(&self, heartbeat: &Arc<Heartbeat>, link: Weak<Link>) {
+        lock(&self.to_watch).push((Arc::downgrade(heartbeat), link));
+    }
+
+    /// Keeps the job from ending while `make` makes a communicator.
+    #[cfg(feature = "mpi")]
+    pub fn opening<T>(&self, make: impl FnOnce() -> T) -> T {
+        self.unreleased.fetch_add(1, SeqCst);
+        let made = make();
+        self.unreleased.fetch_sub(1, SeqCst);
+        made
+    }
+
+    /// Lists a communicator, which must later be [closed](Self::close) exactly once.
+    pub fn open(&self, owner: Weak<dyn Closable>, link: &Arc<Link>) {
+        self.collect_some();
+        self.watch(&link.comm.heartbeat, Arc::downgrade(link));
+        self.unreleased.fetch_add(1, SeqCst);
+        let mut open = lock(&self.open);
+        if open.len() == open.capacity() {
+            open.retain(|owner| owner.strong_count() > 0);
+        }
+        open.push(owner);
+    }
+
+    /// Takes over a link that this rank has left.
+    pub fn close(&self, link: Arc<Link>, resources: Box<dyn Any + Send>) {
+        self.register(&link, &mut link.control());
+        let may_collect = link.comm.allows_this_thread();
+        lock(&self.closed).push_back(Closed { link, _resources: resources });
+        if may_collect {
+            self.collect_some();
+        }
+    }
+
+    /// Lists `link`, whose `control` this is, as busy until it is found idle.
+    #[inline]
+    pub fn register(&self, link: &Arc<Link>, control: &mut Control) {
+        if !std::mem::replace(&mut control.is_registered, true) {
+            lock(&self.busy).push(Arc::downgrade(link));
+        }
+    }
+
+    /// Polls the busy links, and returns whether anything happened.
+    pub fn progress(&self) -> bool {
+        let (Ok(mut busy), mut moved) = (self.busy.try_lock(), false) else { return false };
+        busy.retain(|link| {
+            let Some(link) = link.upgrade() else { return false };
+            let Some(mut control) = link.try_control() else { return true };
+            // Whoever waits on that link meets an error too.
+            moved |= control.poll(false).unwrap_or(false);
+            control.is_registered = control.needs_polling();
+            control.is_registered
+        });
+        moved
+    }
+
+    /// [`collect`](Self::collect), on few enough links that dropping thousands at once is not quadratic.
+    fn collect_some(&self) {
+        self.collect(16);
+    }
+
+    /// Looks at up to `most` closed links, in turn, and frees those that every rank has left. Returns whether
+    /// anything happened.
+    pub fn collect(&self, most: usize) -> bool {
+        let mut moved = false;
+        let mut is_deserted = |link: &Link| {
+            let mut control = link.control();
+            let polled = control.poll(false);
+            moved |= polled.as_ref().is_ok_and(|&moved| moved);
+            control.timeout().or(polled.as_ref().err()).inspect(|cause| self.fail(cause));
+            let quiet = control.shut_if_deserted();
+            if quiet.is_some() && control.reports_waits {
+                lock(&self.report).waits = control.waits();
+            }
+            if quiet == Some(true) {
+                // SAFETY: its owner is closed, its channel is shut, and the callers are allowed threads.
+                unsafe { link.comm.free() };
+            }
+            quiet.is_some()
+        };
+        // Releasing GPU memory waits for the GPU, so it happens outside the lock.
+        let (mut deserted, mut all) = (Vec::new(), lock(&self.closed));
+        for _ in 0..most.min(all.len()) {
+            let closed = all.pop_front().expect("it is not empty");
+            if is_deserted(&closed.link) { deserted.push(closed) } else { all.push_back(closed) }
+        }
+        drop(all);
+        let count = deserted.len();
+        drop(deserted);
+        self.unreleased.fetch_sub(count, SeqCst);
+        moved
+    }
+
+    /// Closes the communicators that no call is using, and returns whether that is all of them.
+    pub fn close_open(&self) -> bool {
+        let owners: Vec<_> = lock(&self.open).iter().filter_map(Weak::upgrade).collect();
+        owners.iter().filter(|owner| !owner.try_close()).count() == 0
+    }
+
+    /// Frees what is left of the closed links, once no rank polls any more.
+    pub fn forsake(&self) {
+        drop(std::mem::take(&mut *lock(&self.closed)));
+    }
+
+    /// Whether every communicator is closed and released.
+    #[cfg(feature = "mpi")]
+    pub fn is_over(&self) -> bool {
+        self.unreleased.load(SeqCst) == 0 && self.cleanup.is_done()
+    }
+
+    /// Adds this rank to the timeline, if one was asked for.
+    pub fn write_timeline(&self) {
+        self.timeline.get().inspect(|timeline| timeline.finish(self.rank, &self.recorder));
+    }
+
+    /// Prints the statistics, if they were asked for.
+    pub fn print_report(&self) {
+        lock(&self.report).take().inspect(|report| warn(report));
+    }
+}
+
+impl std::fmt::Debug for Job {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Job(rank {})", self.rank)
+    }
+}

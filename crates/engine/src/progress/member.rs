@@ -1,0 +1,134 @@
+//! What never changes about one rank's membership of a communicator.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use allcomm_types::{Error, ErrorKind};
+
+use super::job::Job;
+use super::link::Link;
+use super::notice::Notice;
+use crate::model::placement::Placement;
+use crate::model::settings::Settings;
+use crate::model::topology::Topology;
+use crate::transport::comm::Comm;
+use crate::transport::rings::Rings;
+
+/// The most ranks whose numbers in the world a report gives.
+const MAX_LEGEND: usize = 8;
+
+#[derive(Debug)]
+pub(crate) struct Member {
+    pub job: Arc<Job>,
+    pub link: Arc<Link>,
+    pub settings: Arc<Settings>,
+    pub topology: Arc<Topology>,
+    pub placement: Arc<Placement>,
+    rings: OnceLock<Arc<Rings>>,
+}
+
+impl Member {
+    pub fn new(
+        job: Arc<Job>,
+        comm: Comm,
+        settings: Arc<Settings>,
+        topology: Arc<Topology>,
+        placement: Arc<Placement>,
+    ) -> Self {
+        let link = Arc::new(Link::new(comm, &settings, job.cleanup.clone()));
+        Self { job, link, settings, topology, placement, rings: OnceLock::new() }
+    }
+
+    /// This rank's membership of the group of `members`, whose `comm` that is.
+    pub fn of_group(&self, comm: Comm, members: &[usize]) -> Self {
+        let nodes = members.iter().map(|&member| self.topology.node_of(member) as u32);
+        let is_same = members.iter().copied().eq(0..self.comm().size());
+        let topology =
+            if is_same { self.topology.clone() } else { Arc::new(Topology::new(comm.rank, nodes)) };
+        let group = Self::new(
+            self.job.clone(),
+            comm,
+            self.settings.clone(),
+            topology.clone(),
+            self.placement.clone(),
+        );
+        if let Some(rings) = self.rings.get() {
+            group.use_rings(if is_same {
+                rings.clone()
+            } else {
+                Arc::new(rings.of_group(members, topology))
+            });
+        }
+        group
+    }
+
+    /// Comes before the first message, if at all.
+    pub fn use_rings(&self, rings: Arc<Rings>) {
+        let (rings, mut control) = (self.rings.get_or_init(|| rings), self.link.control());
+        control.inbox.use_rings(rings.clone());
+        control.messages.outbox.use_rings(rings.clone());
+    }
+
+    pub fn has_rings(&self) -> bool {
+        self.rings.get().is_some()
+    }
+
+    #[inline]
+    pub fn comm(&self) -> &Comm {
+        &self.link.comm
+    }
+
+    /// Whether a wait must yield at once, because the peer may need this core.
+    #[inline]
+    pub fn shares_core(&self) -> bool {
+        self.placement.cores == 0
+    }
+
+    /// Tells the others that this rank makes no more calls. Never waits.
+    pub fn leave(&self, notice: Notice) {
+        let mut control = self.link.control();
+        control.leave(notice);
+        self.job.register(&self.link, &mut control);
+    }
+
+    /// [`leave`](Self::leave), because of an `error` in the middle of a collective.
+    #[cold]
+    pub fn fail(&self, error: &Error) {
+        self.leave(Notice::failing(self.comm().rank, self.comm().heartbeat.number(), error));
+    }
+
+    /// What this rank and `ranks` are in the world, if that differs, to go at the end of a report.
+    pub fn legend(&self, ranks: &[usize]) -> String {
+        let (own, world) = (self.comm().rank, &self.comm().world_ranks);
+        let mut named: Vec<_> = ranks
+            .iter()
+            .copied()
+            .filter(|&rank| rank < world.len())
+            .take(MAX_LEGEND)
+            .chain([own])
+            .collect();
+        named.sort_unstable();
+        named.dedup();
+        if named.iter().all(|&rank| world[rank] as usize == rank) {
+            return String::new();
+        }
+        let pairs: Vec<_> = named
+            .iter()
+            .map(|&rank| format!("rank {rank} is world rank {}", world[rank]))
+            .collect();
+        format!(" (in this group, {})", pairs.join(", "))
+    }
+
+    /// An error as the program gets it.
+    #[cold]
+    pub fn present(&self, error: Error) -> Error {
+        if matches!(error.kind(), ErrorKind::PeerLeft | ErrorKind::PeerFailed) {
+            self.job.was_let_down.store(true, Relaxed);
+        }
+        if error.ranks().is_empty() {
+            return error;
+        }
+        let message = format!("{error}{}", self.legend(error.ranks()));
+        Error::new(error.kind(), message).blaming(error.ranks().iter().copied())
+    }
+}

@@ -1,0 +1,196 @@
+//! Waiting for a message, under the same deadlines as for a collective, and saying why one is stuck.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use allcomm_types::trace::{Phase, Span};
+use allcomm_types::{Error, ErrorKind, Result};
+
+use super::clock::{Clock, SPINS};
+use super::link::Guard;
+use super::member::Member;
+use crate::p2p::messages::{Messages, Slot};
+use crate::sys::exit::abort;
+use crate::sys::output::warn;
+
+/// Two ranks that are both in a send to the other for this long are told so, ahead of the usual warning.
+const MUTUAL_AFTER: Duration = Duration::from_secs(1);
+
+/// An operation, as its errors begin: `receive from rank 2 (tag 5)`.
+#[derive(Clone, Copy)]
+pub(crate) struct Label {
+    pub verb: &'static str,
+    pub peer: Option<usize>,
+    pub tag: Option<u32>,
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let joint = if self.verb == "send" { "to" } else { "from" };
+        match self.peer {
+            Some(peer) => write!(f, "{} {joint} rank {peer}", self.verb)?,
+            None => write!(f, "{} {joint} any rank", self.verb)?,
+        }
+        self.tag.map_or(Ok(()), |tag| write!(f, " (tag {tag})"))
+    }
+}
+
+impl Label {
+    fn sends(&self) -> bool {
+        self.verb == "send"
+    }
+}
+
+/// Polls until `done` has a value. An error has ended the communicator.
+#[inline]
+pub(crate) fn until<'a, T>(
+    member: &'a Member,
+    mut control: Guard<'a>,
+    label: Label,
+    mut done: impl FnMut(&mut Messages) -> Option<T>,
+) -> (Guard<'a>, Result<T>) {
+    let _span = Span::call(label.verb, Phase::Waiting);
+    let is_far = label.peer.is_none_or(|peer| !control.messages.outbox.is_near(peer));
+    let (mut spins, mut wait) = (if member.shares_core() { 0 } else { SPINS }, None);
+    let mut activity = control.messages.activity;
+    let error = loop {
+        if let Some(value) = done(&mut control.messages) {
+            return (control, Ok(value));
+        }
+        let has_read = match control.poll_once(is_far || spins == 0) {
+            Ok(has_read) => has_read,
+            Err(error) => break error,
+        };
+        if std::mem::replace(&mut activity, control.messages.activity) != activity {
+            wait = None;
+        } else if spins > 0 {
+            spins -= 1;
+            if !has_read {
+                std::hint::spin_loop();
+            }
+        } else if let Some(value) = done(&mut control.messages) {
+            return (control, Ok(value));
+        } else {
+            let wait: &mut LongWait = wait.get_or_insert_default();
+            if let Err(error) = wait.look_around(member, &control, label, has_read) {
+                break error;
+            }
+            if !has_read {
+                drop(control);
+                wait.clock.rest();
+                control = member.link.control();
+            }
+        }
+    };
+    member.job.fail(&error);
+    control.give_up(&error);
+    member.job.register(&member.link, &mut control);
+    (control, Err(error))
+}
+
+#[derive(Default)]
+struct LongWait {
+    clock: Clock,
+    has_looked_for_mutual: bool,
+}
+
+impl LongWait {
+    #[cold]
+    fn look_around(
+        &mut self,
+        member: &Member,
+        control: &Guard,
+        label: Label,
+        has_read: bool,
+    ) -> Result<()> {
+        let (rank, messages, clock) = (member.comm().rank, &control.messages, &mut self.clock);
+        member.link.gave_up.get().map_or(Ok(()), |error| Err(error.clone()))?;
+        // The job is going to fail, so nothing is gained by waiting out a deadline of our own.
+        if let Some(timeout) = control.timeout() {
+            return Err(timeout.clone());
+        }
+        clock.tick();
+        if member.job.progress() | has_read {
+            clock.stir();
+        }
+        let limits = member.comm().heartbeat.limits;
+        let mut overdue =
+            clock.deadline.check(limits, clock.waited, None)?.map(|it| (it.limit, it.is_final));
+        if clock.waited >= MUTUAL_AFTER && !std::mem::replace(&mut self.has_looked_for_mutual, true)
+        {
+            let warns = limits.warn_after.is_some_and(|after| after > MUTUAL_AFTER)
+                && is_mutual(messages, label);
+            overdue = overdue.or(warns.then_some((MUTUAL_AFTER, false)));
+        }
+        match overdue {
+            None => Ok(()),
+            Some((limit, false)) => {
+                let (why, legend) =
+                    (diagnose(member, messages, label), member.legend(label.peer.as_slice()));
+                warn(&format!("{label}: rank {rank} has waited {limit:?}{why}{legend}"));
+                Ok(())
+            }
+            Some((limit, true)) => {
+                let message =
+                    format!("rank {rank} gave up after {limit:?} (ALLCOMM_TIMEOUT) in a {label}");
+                let why = diagnose(member, messages, label);
+                Err(Error::new(ErrorKind::Timeout, message + &why).blaming(label.peer))
+            }
+        }
+    }
+}
+
+fn is_mutual(messages: &Messages, label: Label) -> bool {
+    label.sends() && label.peer.is_some_and(|peer| messages.is_blocking(peer))
+}
+
+/// What this rank knows of why an operation is stuck, to go at the end of a report.
+fn diagnose(member: &Member, messages: &Messages, label: Label) -> String {
+    let (rank, mut why) = (member.comm().rank, String::new());
+    if let Some(list) = messages.unreceived(label.peer) {
+        why += &format!("; rank {rank} has yet to receive {list}");
+    }
+    if is_mutual(messages, label) {
+        why += "; both ranks send first, and each waits for the other's receive: use send_receive, or start the receive first";
+    } else if !member.comm().is_threaded() {
+        why += "; without MPI_THREAD_MULTIPLE, a long message between nodes, from a GPU or on the mpi route moves \
+                only while both ranks are in calls to allcomm";
+    }
+    why
+}
+
+/// Waits for the operation in `slot`, which has let go of its buffer on return.
+#[inline]
+pub(crate) fn wait_for<'a>(
+    member: &'a Member,
+    control: Guard<'a>,
+    label: Label,
+    slot: Slot,
+) -> (Guard<'a>, Result<usize>) {
+    let start = member.settings.stats.then(Instant::now);
+    let (mut control, outcome) = until(member, control, label, |messages| messages.collect(slot));
+    let outcome = outcome.unwrap_or_else(|error| {
+        if !control.messages.try_cancel(slot, &error) {
+            abort(1, &format!("{label}: {error:?}; MPI holds the buffer, so the job ends"));
+        }
+        control.messages.collect(slot);
+        Err(error)
+    });
+    start.inspect(|start| control.messages.traffic.add_wait(label.sends(), start.elapsed()));
+    let outcome = outcome.map_err(|error| present(member, &control, label, error));
+    (control, outcome)
+}
+
+/// The `error` of an operation, as the program gets it. Another rank's timeout that blames this one is
+/// turned round: this rank was there, and waiting for its peer.
+#[cold]
+pub(crate) fn present(member: &Member, control: &Guard, label: Label, mut error: Error) -> Error {
+    let rank = member.comm().rank;
+    if error.kind() == ErrorKind::Timeout && error.ranks() == [rank] && label.peer != Some(rank) {
+        let why =
+            control.unreceived().map(|list| format!("; rank {rank} has yet to receive {list}"));
+        error = Error::new(ErrorKind::Timeout, format!("{error}{}", why.unwrap_or_default()))
+            .blaming(label.peer);
+    }
+    member.present(error.during(label))
+}

@@ -1,0 +1,148 @@
+//! The small collectives of set-up and of error reports, made of transfers alone.
+//!
+//! They compare nothing, so they are used only once all ranks are known to be in the same call. Each takes
+//! `log2 P` rounds, in which a rank sends to the one `2^k` before it and receives from the one `2^k` after.
+
+use std::ops::Range;
+
+use allcomm_types::{Error, ErrorKind, Result};
+use bytemuck::Pod;
+
+use super::member::Member;
+use super::waiter::Waiter;
+use crate::model::history::History;
+use crate::model::outcome::{Outcome, Stop};
+use crate::transport::comm::{Comm, InFlight, tags};
+
+/// Text, cut to a kilobyte or filled up with zeros.
+type Padded = [u8; 1024];
+
+/// The ranks of a communicator, inside one call.
+#[derive(Clone, Copy)]
+pub(crate) struct Team<'a> {
+    pub member: &'a Member,
+    pub history: &'a History,
+}
+
+impl<'a> Team<'a> {
+    pub fn comm(&self) -> &'a Comm {
+        self.member.comm()
+    }
+
+    #[inline]
+    pub fn waiter(&self) -> Waiter<'a> {
+        Waiter::new(self.member, self.history)
+    }
+
+    fn distances(&self) -> impl Iterator<Item = usize> {
+        (0..usize::BITS).map(|bit| 1 << bit).take_while(|&distance| distance < self.comm().size())
+    }
+
+    /// Sends one range of the values to the rank at `distance` before, and fills another from the one after.
+    fn shift<T: Pod>(
+        &self,
+        flight: &mut InFlight<Vec<T>>,
+        distance: usize,
+        [sent, received]: [Range<usize>; 2],
+    ) -> Result<()> {
+        let comm = self.comm();
+        let (to, from) = (
+            (comm.rank + comm.size() - distance) % comm.size(),
+            (comm.rank + distance) % comm.size(),
+        );
+        let values = flight.memory();
+        assert!(
+            sent.end <= received.start
+                && received.end <= values.len()
+                && sent.len() == received.len()
+        );
+        let (start, bytes) = (values.as_mut_ptr(), sent.len() * size_of::<T>());
+        // SAFETY: the ranges lie apart in memory that the flight keeps, and all ranks pass equal lengths.
+        unsafe {
+            flight.add(comm.receive(
+                Some(from),
+                tags::TEAM,
+                start.add(received.start).cast(),
+                bytes,
+            )?);
+            flight.add(comm.send(to, tags::TEAM, start.add(sent.start).cast(), bytes)?);
+        }
+        self.waiter().finish(flight, [from, to])
+    }
+
+    /// Every rank's `value`.
+    pub fn all_gather<T: Pod>(&self, value: T) -> Result<Vec<T>> {
+        let size = self.comm().size();
+        let mut flight = InFlight::new(vec![value; size]);
+        for distance in self.distances() {
+            let count = distance.min(size - distance);
+            self.shift(&mut flight, distance, [0..count, distance..distance + count])?;
+        }
+        let mut all = flight.into_memory();
+        all.rotate_right(self.comm().rank);
+        Ok(all)
+    }
+
+    /// What each rank has for this one, where `values` has one for each. It takes `P` rounds.
+    pub fn all_to_all<T: Pod>(&self, values: &[T]) -> Result<Vec<T>> {
+        let (rank, size, mut received) = (self.comm().rank, self.comm().size(), values.to_vec());
+        for distance in 1..size {
+            let mut flight = InFlight::new(vec![values[(rank + size - distance) % size]; 2]);
+            self.shift(&mut flight, distance, [0..1, 1..2])?;
+            received[(rank + distance) % size] = flight.memory()[1];
+        }
+        Ok(received)
+    }
+
+    /// The first rank that has a `value`, and that.
+    pub fn first<T: Pod>(&self, value: Option<T>) -> Result<Option<(usize, T)>> {
+        // The rank leads, most significant byte first, so that the smaller message wins.
+        let rank = value.map_or(u64::MAX, |_| self.comm().rank as u64).to_be_bytes();
+        let own = [&rank, bytemuck::bytes_of(&value.unwrap_or_else(T::zeroed))].concat();
+        let (len, mut flight) = (own.len(), InFlight::new(own.repeat(2)));
+        for distance in self.distances() {
+            self.shift(&mut flight, distance, [0..len, len..2 * len])?;
+            let both = flight.memory();
+            if both[len..] < both[..len] {
+                both.copy_within(len.., 0);
+            }
+        }
+        let (&rank, value) = flight.memory()[..len].split_first_chunk().expect("it has a rank");
+        let rank = Some(u64::from_be_bytes(rank)).filter(|&rank| rank != u64::MAX);
+        Ok(rank.map(|rank| (rank as usize, bytemuck::pod_read_unaligned(value))))
+    }
+
+    /// `root`'s `value`.
+    pub fn broadcast<T: Pod>(&self, value: T, root: usize) -> Result<T> {
+        Ok(self.first((self.comm().rank == root).then_some(value))?.expect("the root has one").1)
+    }
+
+    /// The `value` of the first rank of this rank's node.
+    pub fn of_leader<T: Pod>(&self, value: T) -> Result<T> {
+        match &*self.member.topology {
+            topology if topology.nodes() == 1 => self.broadcast(value, 0),
+            topology => Ok(self.all_gather(value)?[topology.node_ranks()[0]]),
+        }
+    }
+
+    /// [`first`](Self::first) of some text, cut to a kilobyte.
+    pub fn first_text(&self, text: Option<&str>) -> Result<Option<(usize, String)>> {
+        let pad = |text: &str| -> Padded {
+            std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
+        };
+        let unpad = |text: Padded| String::from_utf8_lossy(&text).trim_end_matches('\0').into();
+        Ok(self.first(text.map(pad))?.map(|(rank, text)| (rank, unpad(text))))
+    }
+
+    /// Makes a failure on any rank a refusal on all: a rank's own error where it has one, and elsewhere
+    /// `PeerFailed` with the first such rank's cause.
+    pub fn confirm<T>(&self, local: Result<T>) -> Outcome<T> {
+        let failure = self.first_text(local.as_ref().err().map(Error::to_string).as_deref())?;
+        let value = local.map_err(Stop::Refused)?;
+        let Some((rank, cause)) = failure else { return Ok(value) };
+        Err(Stop::Refused(
+            Error::new(ErrorKind::PeerFailed, format!("rank {rank} failed: {cause}"))
+                .blaming([rank]),
+        ))
+    }
+}

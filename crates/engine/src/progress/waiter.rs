@@ -1,0 +1,211 @@
+//! How a rank waits for others in a collective, when it warns, and when it gives up.
+
+use std::time::Duration;
+
+use allcomm_shm::Node;
+use allcomm_types::trace::{Phase, Span};
+use allcomm_types::{Error, ErrorKind, Result};
+
+use super::clock::{Clock, SPINS};
+use super::deadline::{Overdue, speaks};
+use super::member::Member;
+use crate::model::history::History;
+use crate::model::mismatch::RankList;
+use crate::sys::output::warn;
+use crate::transport::comm::InFlight;
+
+/// A wait for a GPU spins this many times longer, as the driver's own would: it needs no other
+/// rank's CPU, and a turn through MPI and the scheduler delays noticing its end.
+const GPU_PATIENCE: u64 = 32;
+
+/// A rank that shares its core reads its packets only every so many turns, because Open MPI yields
+/// too when it finds nothing to do.
+const TURNS_PER_POLL: u64 = 16;
+
+/// How often to ask the kernel whether an awaited process has died.
+const LIVENESS_PERIOD: Duration = Duration::from_millis(200);
+
+/// Whom a wait is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Awaited<'a> {
+    /// The ranks of this node that have not taken their step.
+    Node(&'a Node),
+    /// A rank that may in turn be waiting for others.
+    Relay(usize),
+    /// Ranks that only the library in use knows.
+    Unknown,
+}
+
+/// The waits of one call.
+pub(crate) struct Waiter<'a> {
+    member: &'a Member,
+    history: &'a History,
+    shares_core: bool,
+    clock: Clock,
+    next_liveness_check: Duration,
+}
+
+impl<'a> Waiter<'a> {
+    #[inline]
+    pub fn new(member: &'a Member, history: &'a History) -> Self {
+        let (shares_core, clock) = (member.shares_core(), Clock::default());
+        Self { member, history, shares_core, clock, next_liveness_check: LIVENESS_PERIOD }
+    }
+
+    #[inline]
+    pub fn member(&self) -> &'a Member {
+        self.member
+    }
+
+    /// Waits for the transfers of `flight`, whose peers these are.
+    #[inline]
+    pub fn finish<T>(&mut self, flight: &mut InFlight<T>, peers: [usize; 2]) -> Result<()> {
+        for (index, peer) in peers.into_iter().enumerate() {
+            self.until(Awaited::Relay(peer), || {
+                Ok(flight.first_unfinished()?.is_none_or(|first| first > index))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Whether `rank` is heard to leave `within` that time.
+    #[cold]
+    pub fn hears_from(&self, rank: usize, within: Duration) -> bool {
+        let (link, mut clock) = (&self.member.link, Clock::default());
+        while clock.waited < within
+            && link.control().poll(false).is_ok()
+            && !link.control().has_heard_from(rank)
+        {
+            clock.rest();
+            clock.tick();
+        }
+        link.control().has_heard_from(rank)
+    }
+
+    /// Polls `done` until it returns true.
+    #[inline]
+    pub fn until(
+        &mut self,
+        awaited: Awaited,
+        mut done: impl FnMut() -> Result<bool>,
+    ) -> Result<()> {
+        let (patience, _span) = match awaited {
+            Awaited::Unknown => (GPU_PATIENCE, Span::of(Phase::Network)),
+            _ => (1, Span::of(Phase::Waiting)),
+        };
+        let spins = u64::from(allcomm_shm::Wait::spins(self)) * patience;
+        for poll in 0u64.. {
+            if done()? {
+                break;
+            }
+            if let Some(turn) = poll.checked_sub(spins) {
+                self.pause(turn, awaited)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// One turn of a wait. The others are told of an error before it is returned, since what the
+    /// caller does next, such as aborting NCCL, would show them only the consequence.
+    #[cold]
+    fn pause(&mut self, turn: u64, awaited: Awaited) -> Result<()> {
+        if turn == 0 {
+            (self.clock, self.next_liveness_check) = (Clock::default(), LIVENESS_PERIOD);
+        }
+        if !self.shares_core
+            || turn % TURNS_PER_POLL == TURNS_PER_POLL - 1
+            || self.clock.is_napping()
+        {
+            self.look_around(awaited).inspect_err(|error| self.member.fail(error))?;
+        }
+        self.clock.rest();
+        Ok(())
+    }
+
+    fn look_around(&mut self, awaited: Awaited) -> Result<()> {
+        let Member { job, link, topology, .. } = self.member;
+        self.clock.tick();
+        let mut lost = None;
+        if let (Awaited::Node(node), true) =
+            (awaited, self.clock.waited >= self.next_liveness_check)
+        {
+            self.next_liveness_check += LIVENESS_PERIOD;
+            lost = node.lost().map(|local| topology.node_ranks()[local]);
+        }
+        // This also keeps the program's own MPI transfers moving, which a peer may be waiting for.
+        let mut control = link.control();
+        let moved = control.poll(true)?;
+        if let Some(cause) = control.cause_missing(self.history.number()) {
+            return Err(cause.clone());
+        }
+        if job.progress() | moved {
+            self.clock.stir();
+        }
+        drop(control);
+        if let Some(rank) = lost {
+            let message = format!("the process of rank {rank} has died");
+            let error = Error::new(ErrorKind::PeerLeft, message).blaming([rank]);
+            job.fail(&error);
+            return Err(error);
+        }
+        self.keep_deadlines(awaited)
+    }
+
+    fn keep_deadlines(&mut self, awaited: Awaited) -> Result<()> {
+        let (comm, clock) = (self.member.comm(), &mut self.clock);
+        let sees_all = matches!(awaited, Awaited::Node(node) if node.size() == comm.size());
+        let link = (!sees_all).then_some(&*self.member.link);
+        let Some(Overdue { limit, is_final, silent }) =
+            clock.deadline.check(comm.heartbeat.limits, clock.waited, link)?
+        else {
+            return Ok(());
+        };
+        let knows_all = sees_all || silent.is_some();
+        let mut absent = silent.unwrap_or_default();
+        if absent.is_empty() {
+            match awaited {
+                Awaited::Node(node) => absent
+                    .extend(node.absent().map(|local| self.member.topology.node_ranks()[local])),
+                Awaited::Relay(rank) => absent.push(rank),
+                Awaited::Unknown => {}
+            }
+        }
+        let last_calls =
+            format!("last calls on this communicator were: {}", self.history.earlier());
+        let mut whom = match absent[..] {
+            [] if knows_all => "a transfer that every rank has entered; a GPU is still busy with \
+                                earlier work, or the network has stalled"
+                .into(),
+            [] => format!("the other ranks, whose {last_calls}"),
+            _ => format!("{}, whose {last_calls}", RankList(&absent)),
+        };
+        let control = self.member.link.control();
+        if let Some(&sender) = absent.iter().find(|&&rank| control.messages.is_blocking(rank)) {
+            let messages = control.messages.unreceived(Some(sender)).unwrap_or_default();
+            whom +=
+                &format!("; rank {sender} is waiting for rank {} to receive {messages}", comm.rank);
+        }
+        if is_final {
+            let message =
+                format!("gave up after {limit:?} (ALLCOMM_TIMEOUT) of waiting for {whom}");
+            return Err(Error::new(ErrorKind::Timeout, message).blaming(absent));
+        }
+        if !knows_all || speaks(comm.rank, &absent) {
+            let (rank, call) = (comm.rank, self.history.current());
+            let legend = self.member.legend(&absent);
+            warn(&format!("{call}: rank {rank} has waited {limit:?} for {whom}{legend}"));
+        }
+        Ok(())
+    }
+}
+
+impl allcomm_shm::Wait for Waiter<'_> {
+    #[inline]
+    fn spins(&self) -> u32 {
+        if self.shares_core { 0 } else { SPINS }
+    }
+
+    fn idle(&mut self, turn: u64, node: &Node) -> Result<()> {
+        self.pause(turn, Awaited::Node(node))
+    }
+}

@@ -1,0 +1,86 @@
+//! The communicator, and what it knows without asking the other ranks.
+
+use std::cell::Cell;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use allcomm_device::Device;
+use allcomm_types::Result;
+
+use crate::engine::calls::Engine;
+use crate::engine::instance::Instance;
+use crate::model::call::Call;
+use crate::model::outcome::Outcome;
+use crate::model::stats::Stats;
+use crate::progress::member::Member;
+
+/// One rank's handle on a group of ranks. One thread at a time uses it.
+pub struct Communicator {
+    pub(super) instance: Arc<Instance>,
+    not_sync: PhantomData<Cell<()>>,
+}
+
+impl Communicator {
+    pub(super) fn new(member: Member) -> Self {
+        Self { instance: Instance::new(member), not_sync: PhantomData }
+    }
+
+    #[inline]
+    pub(super) fn member(&self) -> &Member {
+        &self.instance.member
+    }
+
+    #[inline]
+    pub(super) fn perform<T>(
+        &self,
+        call: &Call,
+        body: impl FnOnce(&mut Engine) -> Outcome<T>,
+    ) -> Result<T> {
+        self.instance.engine()?.perform(call, body)
+    }
+
+    /// This rank's number.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.member().comm().rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.member().comm().size()
+    }
+
+    /// This rank's number on its node.
+    pub fn local_rank(&self) -> usize {
+        self.member().topology.local_rank()
+    }
+
+    /// The ranks on this rank's node.
+    pub fn node_ranks(&self) -> &[usize] {
+        self.member().topology.node_ranks()
+    }
+
+    /// The number of nodes.
+    pub fn node_count(&self) -> usize {
+        self.member().topology.nodes()
+    }
+
+    /// This rank's GPU.
+    pub fn device(&self) -> Result<Device> {
+        self.instance.enter()?;
+        self.member().placement.device().cloned()
+    }
+
+    /// This rank's calls so far.
+    pub fn stats(&self) -> Stats {
+        self.instance.stats()
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Communicator(rank {} of {})", self.rank(), self.size())
+    }
+}

@@ -1,0 +1,77 @@
+//! Copying between any two buffers of one rank.
+
+use std::ops::Range;
+
+use allcomm_device::driver::Direction;
+use allcomm_types::trace::{Phase, Span};
+use allcomm_types::{ElementType, Error, Result, zeroed_vec};
+
+use super::communicator::Communicator;
+use crate::model::buffer::{Place, Raw};
+use crate::model::packing::Strided;
+
+impl Communicator {
+    /// Copies a `range` of `src`'s elements into `dst` from index `at` on.
+    ///
+    /// # Safety
+    /// As for [`collective`](Self::collective).
+    pub unsafe fn copy(
+        &self,
+        element: ElementType,
+        [mut src, mut dst]: [Raw; 2],
+        range: Range<usize>,
+        at: usize,
+    ) -> Result<()> {
+        let (_span, len, size) = (Span::call("copy", Phase::Copies), range.len(), element.size());
+        if range.start > range.end || range.end > src.len || at > dst.len || len > dst.len - at {
+            let (from, to) = (src.len, dst.len);
+            return Err(Error::invalid(format!(
+                "{range:?} of {from} elements don't fit at {at} in {to}"
+            )));
+        }
+        let mut from = src.address.wrapping_add(range.start * size);
+        let mut to = dst.address.wrapping_add(at * size);
+        let is_strided = [src, dst].map(|raw| raw.place == Place::Strided);
+        let mut packed = zeroed_vec::<u8>(if is_strided.contains(&true) { len * size } else { 0 })?;
+        let room = packed.as_mut_ptr();
+        if is_strided[0] {
+            // SAFETY: the range lies in the source, and there is room for it.
+            unsafe { Strided::default().describe(&src, size).pack(range, room) };
+            (from, src.place) = (room, Place::Host);
+        }
+        if is_strided[1] {
+            (to, dst.place) = (room, Place::Host);
+        }
+        let mut gpu = None;
+        for place in [src.place, dst.place].into_iter().filter(|&place| place != Place::Host) {
+            let Place::Device { ordinal, stream } = place else { return Err(place.unusable()) };
+            self.instance.enter()?;
+            let device = self.member().placement.device_at(ordinal)?;
+            // SAFETY: the buffer keeps its stream alive.
+            unsafe { device.driver().synchronize_stream(stream) }?;
+            gpu = Some((device.driver(), stream));
+        }
+        let direction = match (src.place, dst.place) {
+            (Place::Host, _) => Direction::Up,
+            (_, Place::Host) => Direction::Down,
+            _ if from.addr().abs_diff(to.addr()) < len * size => {
+                return Err(Error::invalid("the source and the destination overlap"));
+            }
+            _ => Direction::Within,
+        };
+        // SAFETY: both ranges lie in borrowed buffers, and the stream has drained, or died, by the end.
+        unsafe {
+            match gpu {
+                _ if len == 0 => {}
+                Some((driver, stream)) => driver
+                    .copy(direction, from, to, len * size, stream)
+                    .and(driver.synchronize_stream(stream))?,
+                None => from.copy_to(to, len * size),
+            }
+            if is_strided[1] {
+                Strided::default().describe(&dst, size).unpack(at..at + len, room);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,256 @@
+//! Sends and receives.
+
+use allcomm_device::driver::Direction;
+use allcomm_types::{Element, ElementType, Error, Result};
+
+use super::communicator::Communicator;
+use super::operation::{Operation, Progress};
+use crate::model::buffer::{Place, Raw};
+use crate::model::packing::Packings;
+use crate::p2p::message::Message;
+use crate::p2p::messages::Started;
+use crate::p2p::wire::{Axes, End, MAX_UNANSWERED, Manner};
+use crate::progress::link::Guard;
+use crate::progress::message_wait::{self, Label};
+
+/// What one end of a message does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Sends, and if the message is short needs no receive.
+    Send,
+    /// Sends, and lasts until a receive has accepted the message.
+    Synchronous,
+    /// Receives.
+    Receive,
+}
+
+/// One end of a message.
+#[derive(Clone, Copy, Debug)]
+pub struct Side<'a> {
+    /// What it does.
+    pub mode: Mode,
+    /// Of the buffer.
+    pub element: ElementType,
+    /// The buffer.
+    pub raw: Raw<'a>,
+    /// `None` is nobody.
+    pub peer: Option<usize>,
+    /// Any number.
+    pub tag: u32,
+}
+
+impl<'a> Side<'a> {
+    /// With the element type of `T`.
+    #[inline]
+    pub fn new<T: Element>(
+        mode: Mode,
+        raw: Raw<'a>,
+        peer: impl Into<Option<usize>>,
+        tag: u32,
+    ) -> Self {
+        Self { mode, element: T::TYPE, raw, peer: peer.into(), tag }
+    }
+
+    #[inline]
+    fn label(&self) -> Label {
+        let verb = if self.mode == Mode::Receive { "receive" } else { "send" };
+        Label { verb, peer: self.peer, tag: Some(self.tag) }
+    }
+
+    /// # Safety
+    /// The buffer is valid.
+    #[inline]
+    unsafe fn pack(&mut self) -> Packings {
+        let (raw, receives) = (Some(&mut self.raw), self.mode == Mode::Receive);
+        let (src, dst) = if receives { (None, raw) } else { (raw, None) };
+        // SAFETY: the caller's promise.
+        unsafe { Packings::new(self.element, src, dst) }
+    }
+}
+
+impl Communicator {
+    #[inline]
+    fn check(&self, peer: Option<usize>) -> Result<()> {
+        self.instance.enter()?;
+        self.member().comm().check_thread()?;
+        match peer.is_none_or(|peer| peer < self.size()) {
+            true => Ok(()),
+            false => Err(Error::invalid(format!("that is not one of the {} ranks", self.size()))),
+        }
+    }
+
+    #[inline]
+    fn end(&self, side: &Side) -> Result<Option<End>> {
+        let &Side { element, ref raw, peer: Some(peer), tag, .. } = side else { return Ok(None) };
+        let check = || {
+            self.check(Some(peer))?;
+            let device = match raw.place {
+                Place::Host => None,
+                Place::Device { ordinal, stream } => {
+                    let device = self.member().placement.device_at(ordinal)?;
+                    (raw.len > 0).then(|| (device.clone(), stream))
+                }
+                other => return Err(other.unusable()),
+            };
+            let (order, axes) = (raw.order_matters().then_some(raw.order), Axes::of(raw));
+            Ok(Some(End {
+                peer,
+                tag,
+                element,
+                order,
+                axes,
+                address: raw.address,
+                len: raw.len,
+                device,
+            }))
+        };
+        check().map_err(|error: Error| error.during(side.label()))
+    }
+
+    /// # Safety
+    /// The buffer stays valid, and otherwise unused, until the operation is over.
+    #[inline]
+    unsafe fn begin(
+        &self,
+        control: &mut Guard,
+        side: &Side,
+        end: Option<&End>,
+        blocks: bool,
+    ) -> Started {
+        let Some(end) = end else { return Started::Over(Ok(0)) };
+        let manner = Manner { synchronous: side.mode == Mode::Synchronous, blocks };
+        // SAFETY: the caller's promise.
+        let started = control.open().and_then(|messages| unsafe {
+            if side.mode == Mode::Receive {
+                messages.receive(end)
+            } else {
+                messages.send(end, manner)
+            }
+        });
+        started.unwrap_or_else(|error| {
+            Started::Over(Err(message_wait::present(self.member(), control, side.label(), error)))
+        })
+    }
+
+    #[inline]
+    fn complete<'a>(
+        &'a self,
+        control: Guard<'a>,
+        side: &Side,
+        started: Started,
+    ) -> (Guard<'a>, Result<usize>) {
+        match started {
+            Started::Over(outcome) => (control, outcome),
+            Started::At(slot) => message_wait::wait_for(self.member(), control, side.label(), slot),
+        }
+    }
+
+    /// Has whatever is still under way kept moving after the call returns.
+    #[inline]
+    fn hand_over(&self, mut control: Guard) {
+        if control.needs_polling() {
+            let member = self.member();
+            member.job.register(&member.link, &mut control);
+            drop(control);
+            member.job.alarm.ring();
+        }
+    }
+
+    /// Sends or receives, and returns the number of elements.
+    ///
+    /// # Safety
+    /// The buffer is aligned and as described. Nothing else writes it, or for a receive uses it, until the
+    /// call is over.
+    pub unsafe fn transfer(&self, mut side: Side) -> Result<usize> {
+        // SAFETY: the caller's promise.
+        let mut packings = unsafe { side.pack() };
+        let Some(mut end) = self.end(&side)? else { return Ok(0) };
+        // A short message from a GPU comes down first, so that it too needs no receive.
+        let mut downloaded;
+        if side.mode != Mode::Receive
+            && end.bytes() <= MAX_UNANSWERED
+            && let Some((device, stream)) = end.device.take()
+        {
+            downloaded = [0u8; MAX_UNANSWERED];
+            let (driver, src) = (device.driver(), end.address);
+            end.address = downloaded.as_mut_ptr();
+            // SAFETY: both hold the message, and the stream has drained, or died, by the end.
+            unsafe {
+                (driver.copy(Direction::Down, src, end.address, end.bytes(), stream))
+                    .and_then(|()| driver.synchronize_stream(stream))
+                    .map_err(|error| error.during(side.label()))?;
+            }
+        }
+        let mut control = self.member().link.control();
+        // SAFETY: the caller's promise, and the operation is completed here.
+        unsafe {
+            let started = self.begin(&mut control, &side, Some(&end), true);
+            let (control, outcome) = self.complete(control, &side, started);
+            self.hand_over(control);
+            outcome.inspect(|_| packings.write_back())
+        }
+    }
+
+    /// Sends and receives at once, and returns the number of elements received.
+    ///
+    /// # Safety
+    /// As for [`transfer`](Self::transfer), for both.
+    pub unsafe fn exchange(&self, mut send: Side, mut receive: Side) -> Result<usize> {
+        // SAFETY: the caller's promise, and both operations are completed here.
+        unsafe {
+            let (_copy, mut packings) = (send.pack(), receive.pack());
+            let (out, incoming) = (self.end(&send)?, self.end(&receive)?);
+            if out.is_none() && incoming.is_none() {
+                return Ok(0);
+            }
+            let mut control = self.member().link.control();
+            // No packet is read between the two starts, so the peer's message finds its receive.
+            control.expect_from(receive.peer)?;
+            let sending = self.begin(&mut control, &send, out.as_ref(), false);
+            if let Started::Over(Err(error)) = sending {
+                return Err(error);
+            }
+            let receiving = self.begin(&mut control, &receive, incoming.as_ref(), false);
+            let (control, received) = self.complete(control, &receive, receiving);
+            let (control, sent) = self.complete(control, &send, sending);
+            self.hand_over(control);
+            received.inspect(|_| packings.write_back()).and_then(|len| sent.map(|_| len))
+        }
+    }
+
+    /// Starts a [`transfer`](Self::transfer).
+    ///
+    /// # Safety
+    /// As for that, until the operation is over, or has been abandoned with whatever owns the buffer.
+    pub unsafe fn start_transfer(&self, mut side: Side) -> Operation {
+        // SAFETY: the caller's promise.
+        let packings = unsafe { side.pack() };
+        let progress = match self.end(&side) {
+            Ok(Some(end)) => {
+                let mut control = self.member().link.control();
+                // SAFETY: the caller's promise, and the operation keeps the copy as long.
+                let started = unsafe { self.begin(&mut control, &side, Some(&end), false) };
+                self.hand_over(control);
+                match started {
+                    Started::Over(outcome) => Progress::Over(outcome),
+                    Started::At(slot) => {
+                        Progress::Message(self.instance.clone(), side.label(), slot)
+                    }
+                }
+            }
+            other => Progress::Over(other.map(|_| 0)),
+        };
+        Operation::new(&self.instance, progress, packings)
+    }
+
+    /// Waits for a message that no receive has taken. Here `None` is any rank, or any tag.
+    pub fn probe(&self, from: Option<usize>, tag: Option<u32>) -> Result<Message> {
+        let (member, label) = (self.member(), Label { verb: "probe", peer: from, tag });
+        self.check(from).map_err(|error| error.during(label))?;
+        let mut control = member.link.control();
+        control.open().map_err(|error| error.during(label))?;
+        let (control, found) =
+            message_wait::until(member, control, label, |messages| messages.probe(from, tag));
+        found.flatten().map_err(|error| message_wait::present(member, &control, label, error))
+    }
+}

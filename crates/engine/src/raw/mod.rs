@@ -1,0 +1,36 @@
+//! The untyped entry: a buffer is an address, a count and an element type.
+//!
+//! The typed API, the preload and any other front end use this alone. What each call does is documented
+//! once, on its typed form in the `allcomm` crate.
+
+mod collectives;
+mod communicator;
+mod copy;
+mod groups;
+mod info;
+#[cfg(all(feature = "mpi", feature = "cuda"))]
+pub mod interpose;
+mod join;
+mod messages;
+mod operation;
+#[cfg(feature = "mpi")]
+mod pairing;
+#[cfg(feature = "mpi")]
+mod processes;
+mod threads;
+
+pub use allcomm_shm::Share;
+pub use communicator::Communicator;
+pub use info::Info;
+pub use messages::{Mode, Side};
+pub use operation::Operation;
+pub use threads::run_threads;
+
+pub use crate::model::buffer::{Place, Raw};
+pub use crate::model::call::Collective;
+pub use crate::model::config::{Config, DeviceRoute, HostRoute, ThreadLevel};
+pub use crate::model::describe::Arguments;
+pub use crate::model::parts::Parts;
+pub use crate::model::route::Route;
+pub use crate::model::stats::{Stats, Usage};
+pub use crate::p2p::message::Message;

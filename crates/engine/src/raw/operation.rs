@@ -1,0 +1,113 @@
+//! A non-blocking collective or message.
+
+use std::fmt;
+use std::sync::Arc;
+
+use allcomm_types::Result;
+use allcomm_types::process::Origin;
+
+use crate::engine::instance::{Instance, Queued};
+use crate::engine::queue::Ticket;
+use crate::model::packing::Packings;
+use crate::p2p::messages::Slot;
+use crate::progress::message_wait::{self, Label};
+use crate::sys::output::report_unheard;
+
+/// An operation that has been started. With any outcome it has let go of its buffers; one that can't, ends
+/// the job. An outcome is the number of elements in a message, or in each rank's part of a collective.
+pub struct Operation {
+    progress: Progress,
+    packings: Packings,
+    origin: Origin,
+}
+
+pub(super) enum Progress {
+    Collective(Ticket<Queued>, usize),
+    /// It keeps the communicator open.
+    Message(Arc<Instance>, Label, Slot),
+    Over(Result<usize>),
+    /// It is over, and the program has been told how.
+    Reported(Result<usize>),
+}
+
+impl Operation {
+    #[inline]
+    pub(super) fn new(instance: &Instance, progress: Progress, packings: Packings) -> Self {
+        Self { progress, packings, origin: instance.member.job.origin }
+    }
+
+    /// Whether it has an error that has been there from the start, and has not been reported.
+    pub fn failed_to_start(&self) -> bool {
+        matches!(self.progress, Progress::Over(Err(_)))
+    }
+
+    /// The outcome, or `None` if it is not over and this may not wait.
+    ///
+    /// # Panics
+    /// For a message, on a thread that may not call MPI: an error would mean that the buffers are free.
+    #[inline]
+    pub fn outcome(&mut self, waits: bool) -> Option<Result<usize>> {
+        let outcome = match &mut self.progress {
+            Progress::Reported(outcome) => return Some(outcome.clone()),
+            Progress::Over(outcome) => outcome.clone(),
+            _ if self.origin.is_inherited() => return Some(self.origin.check().map(|()| 0)),
+            Progress::Collective(ticket, len) => ticket.outcome(waits)?.map(|()| *len),
+            Progress::Message(owner, label, slot) => message_outcome(owner, *label, *slot, waits)?,
+        };
+        if outcome.is_ok() {
+            // SAFETY: the destination was lent until now, and the operation is over.
+            unsafe { self.packings.write_back() };
+        }
+        self.progress = Progress::Reported(outcome.clone());
+        Some(outcome)
+    }
+
+    /// Lets it go on unattended. The owner of its `buffers` is dropped once it is over, and an error printed.
+    pub fn abandon(&mut self, buffers: impl Send + 'static) {
+        let buffers = (buffers, std::mem::take(&mut self.packings));
+        match std::mem::replace(&mut self.progress, Progress::Reported(Ok(0))) {
+            progress if self.origin.is_inherited() => std::mem::forget(progress),
+            Progress::Collective(ticket, _) => ticket.abandon(Box::new(buffers)),
+            Progress::Message(owner, _, slot) => {
+                owner.member.link.control().messages.abandon(slot, Box::new(buffers));
+                owner.member.job.cleanup.free_orphans();
+            }
+            Progress::Over(Err(error)) => report_unheard(&error),
+            Progress::Over(Ok(_)) | Progress::Reported(_) => {}
+        }
+    }
+}
+
+#[inline]
+fn message_outcome(
+    owner: &Instance,
+    label: Label,
+    slot: Slot,
+    waits: bool,
+) -> Option<Result<usize>> {
+    let member = &*owner.member;
+    member.comm().check_thread().expect("a request was moved to another thread");
+    member.job.cleanup.free_orphans();
+    let mut control = member.link.control();
+    if waits {
+        return Some(message_wait::wait_for(member, control, label, slot).1);
+    }
+    // If MPI fails here, it does so again in a wait, which can act on it.
+    let _ = control.poll(false);
+    member.job.progress();
+    Some(
+        control
+            .messages
+            .collect(slot)?
+            .map_err(|error| message_wait::present(member, &control, label, error)),
+    )
+}
+
+impl fmt::Debug for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.progress {
+            Progress::Over(outcome) | Progress::Reported(outcome) => outcome.fmt(f),
+            _ => f.write_str("started"),
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! Ranks as the processes of an MPI job, and communicators from and for code that uses MPI itself.
+
+use std::ffi::c_int;
+use std::panic::Location;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use allcomm_types::trace::Recorder;
+use allcomm_types::{Error, ErrorKind, Result, lock};
+
+use super::communicator::Communicator;
+use super::join::{join, resolve};
+use super::pairing::Arrival;
+use crate::model::call::{Call, Collective};
+use crate::model::config::{Config, ThreadLevel};
+use crate::model::outcome::{Outcome, Stop};
+use crate::model::placement::{Placement, cpu_mask};
+use crate::model::settings::Settings;
+use crate::model::topology::Topology;
+use crate::progress::job::Job;
+use crate::progress::member::Member;
+use crate::progress::team::Team;
+use crate::progress::watchdog;
+use crate::sys::exit::abort;
+use crate::sys::limits::Limits;
+use crate::transport::comm::{Carrier, Comm};
+use crate::transport::heartbeat::Heartbeat;
+use crate::transport::mpi::handle::{Handle, Owned};
+use crate::transport::mpi::port::Port;
+use crate::transport::mpi::runtime::{self, Attachment};
+
+/// How long a failing process gives the others to report and exit, before it ends the job.
+/// Open MPI's launcher then takes up to 2 s more, and a panic must end the job within 5 s.
+const GRACE: Duration = Duration::from_secs(1);
+
+static JOB: OnceLock<Result<Arc<Job>>> = OnceLock::new();
+
+/// We are under another program's MPI calls.
+pub(super) static IS_INTERPOSED: AtomicBool = AtomicBool::new(false);
+
+/// This process's part in the job. With a `level` it starts MPI if nobody has.
+pub(super) fn attach(level: Option<ThreadLevel>) -> Result<Arc<Job>> {
+    let runtime = runtime::attach(&Attachment {
+        level,
+        checks_launcher: !IS_INTERPOSED.load(Relaxed),
+        wind_down,
+    })?;
+    let start = || {
+        let job = Job::new((runtime.rank, runtime.ranks), Recorder::of_process(), Arc::default());
+        let jobs = [job.clone()];
+        let spawned = thread::Builder::new()
+            .name("allcomm-watch".into())
+            .spawn(move || watchdog::run(&jobs, || false));
+        spawned.map(|_| job).map_err(|error| Error::io("starting the watchdog thread", error))
+    };
+    JOB.get_or_init(start).clone()
+}
+
+/// Closes every communicator and waits for the other ranks to do the same, which is what `MPI_Finalize`
+/// would wait for anyway. Aborts the job if that must fail.
+fn wind_down(status: c_int) {
+    let Some(Ok(job)) = JOB.get() else { return };
+    job.gpu_may_be_gone.store(IS_INTERPOSED.load(Relaxed), Relaxed);
+    job.write_timeline();
+    let (failing, mut deadline, mut stirred) = (status != 0, None, Instant::now());
+    let (failure, is_over) = loop {
+        job.close_open();
+        if job.collect(usize::MAX) {
+            stirred = Instant::now();
+        }
+        let (failure, is_over) = (job.failure.get(), job.is_over());
+        let is_late = (failing || failure.is_some())
+            && Instant::now() > *deadline.get_or_insert_with(|| Instant::now() + GRACE);
+        // Ranks that have closed their communicators may have yet to report the timeout.
+        if is_late || (is_over && (failing || failure.is_none())) {
+            break (failure, is_over);
+        }
+        thread::sleep((stirred.elapsed() / 16).min(Duration::from_millis(5)));
+    };
+    job.print_report();
+    // The cause is repeated, because the program may have dropped it or not yet printed it.
+    match failure {
+        _ if is_over && (failing || failure.is_none()) => {}
+        Some(cause) => abort(status, &format!("ending the job: {cause:?}")),
+        None => abort(status, "ending the job: this rank has failed, and others have not finished"),
+    }
+}
+
+/// Makes blocking calls that belong to no communicator yet, under the watchdog.
+pub(super) fn watched<T>(job: &Job, limits: Limits, calls: impl FnOnce() -> T) -> T {
+    let heartbeat = Arc::new(Heartbeat::new(limits));
+    job.watch(&heartbeat, Weak::new());
+    heartbeat.blocking(calls)
+}
+
+/// Where the ranks of an MPI communicator are.
+pub(super) struct Survey {
+    /// Each rank's number in the world, and a label for its node.
+    pub ranks: Vec<[u32; 2]>,
+    pub local_rank: usize,
+    /// The ranks that have a core in common with this one, itself included.
+    pub sharers: usize,
+}
+
+impl Survey {
+    /// Collective.
+    pub fn of(comm: Handle, job: &Job) -> Result<Self> {
+        let (rank, mask) = (comm.place()?.0 as u64, cpu_mask());
+        let node: Vec<[u64; 17]> = comm
+            .gather_on_node(std::array::from_fn(|word| mask.get(word).copied().unwrap_or(rank)))?;
+        Ok(Self {
+            ranks: comm.all_gather([job.rank as u32, node[0][16] as u32])?,
+            local_rank: node.iter().take_while(|other| other[16] != rank).count(),
+            sharers: node
+                .iter()
+                .filter(|other| mask.iter().zip(*other).any(|(a, b)| a & b != 0))
+                .count()
+                .max(1),
+        })
+    }
+
+    /// The membership of the surveyed ranks at `indices`, among which this one is `rank`.
+    pub fn member(
+        &self,
+        job: Arc<Job>,
+        (port, rank): (Port, usize),
+        indices: impl Iterator<Item = usize> + Clone,
+        settings: Settings,
+    ) -> Member {
+        let column = |column: usize| indices.clone().map(move |index| self.ranks[index][column]);
+        let comm = Comm::new(Carrier::Mpi(port), rank, column(0).collect(), settings.limits);
+        let placement = Placement::new(self.local_rank, self.sharers, &settings, true);
+        Member::new(
+            job,
+            comm,
+            Arc::new(settings),
+            Arc::new(Topology::new(rank, column(1))),
+            Arc::new(placement),
+        )
+    }
+}
+
+impl Communicator {
+    /// Joins all the ranks that the launcher started, for a call at that `place` in the program.
+    pub fn init(config: Config, place: &Location) -> Result<Self> {
+        // Two threads must not duplicate `MPI_COMM_WORLD` at once.
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        runtime::check_origin().map_err(|error| error.during(Collective::Init))?;
+        let (arrival, _turn) = (Arrival::new(place), lock(&ONE_AT_A_TIME));
+        Self::adopt(config, true, || Ok(Handle::world()), |team| arrival.check(team))
+    }
+
+    /// A communicator of the ranks of C's `MPI_Comm`, which `raw` gives once MPI is known to be running.
+    ///
+    /// # Safety
+    /// It is null, or a live communicator of the MPI that this was built with.
+    pub unsafe fn from_raw(raw: impl FnOnce() -> usize, config: Config) -> Result<Self> {
+        // SAFETY: the caller's promise, and MPI is running by then.
+        Self::adopt(config, false, || unsafe { Handle::from_raw(raw()) }, |_| Ok(()))
+    }
+
+    /// [`from_raw`](Self::from_raw), for Fortran's handle.
+    ///
+    /// # Safety
+    /// As for that.
+    pub unsafe fn from_fortran(fortran: i32, config: Config) -> Result<Self> {
+        // SAFETY: the caller's promise, and MPI is running by the time of the conversion.
+        unsafe { Self::from_raw(|| Handle::raw_of_fortran(fortran), config) }
+    }
+
+    fn adopt(
+        config: Config,
+        may_start: bool,
+        parent: impl FnOnce() -> Result<Handle>,
+        check: impl FnOnce(Team) -> Outcome<()>,
+    ) -> Result<Self> {
+        let ((settings, resolved), during_init) =
+            (resolve(config), |error: Error| error.during(Collective::Init));
+        let job = attach(may_start.then_some(settings.thread_level)).map_err(during_init)?;
+        job.opening(|| {
+            let survey = || {
+                let private = parent()?.duplicate()?;
+                Ok((private, private.place()?, Survey::of(private, &job)?))
+            };
+            let (private, (rank, size), survey) =
+                watched(&job, settings.limits, survey).map_err(during_init)?;
+            join(
+                survey.member(job.clone(), (Port::new(private), rank), 0..size, settings),
+                resolved,
+                true,
+                check,
+            )
+        })
+    }
+
+    /// C's and Fortran's handles of an MPI communicator of the same ranks, which lasts as long as this one.
+    pub fn handles(&self) -> Result<(usize, i32)> {
+        self.with_handle(|lent, _| Ok((lent.to_raw(), lent.to_fortran())))
+    }
+
+    /// C's handle of a new MPI communicator of the same ranks, which the caller frees.
+    pub fn new_handle(&self) -> Result<usize> {
+        self.with_handle(|lent, heartbeat| {
+            heartbeat.blocking(|| lent.duplicate_for_others()).map(Handle::to_raw)
+        })
+    }
+
+    fn with_handle<T>(&self, convert: impl FnOnce(Handle, &Heartbeat) -> Result<T>) -> Result<T> {
+        let (call, comm) = (Call::bare(Collective::Handle), self.member().comm());
+        self.perform(&call, |engine| {
+            engine.agree(&call, Ok(()), &"")?;
+            let none = || {
+                Stop::Refused(Error::new(
+                    ErrorKind::Unavailable,
+                    "ranks that are threads have no MPI communicator",
+                ))
+            };
+            let (native, heartbeat) = (comm.port().ok_or_else(none)?.native, &comm.heartbeat);
+            let lent = match &mut engine.lent {
+                Some(lent) => lent,
+                empty => empty.insert(Owned(heartbeat.blocking(|| native.duplicate_for_others())?)),
+            };
+            Ok(convert(lent.0, heartbeat)?)
+        })
+    }
+}

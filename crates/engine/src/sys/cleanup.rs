@@ -1,0 +1,60 @@
+//! What can't be freed where it is finished with.
+
+use std::any::Any;
+use std::sync::atomic::{
+    AtomicBool, AtomicUsize,
+    Ordering::{Acquire, Relaxed, Release},
+};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
+
+use allcomm_types::lock;
+
+/// The buffers of a dropped request.
+pub type Orphan = Box<dyn Any + Send>;
+
+/// One rank's.
+#[derive(Debug, Default)]
+pub(crate) struct Cleanup {
+    orphans: Mutex<Vec<Orphan>>,
+    has_orphans: AtomicBool,
+    running: AtomicUsize,
+}
+
+impl Cleanup {
+    /// Keeps `orphan` for the program's next call. Freeing it runs the program's code, such as a DLPack
+    /// deleter, which may take any lock or call back into allcomm.
+    pub fn free_later(&self, orphan: Orphan) {
+        lock(&self.orphans).push(orphan);
+        self.has_orphans.store(true, Relaxed);
+    }
+
+    /// For a thread of the program's that holds none of our locks.
+    #[inline]
+    pub fn free_orphans(&self) {
+        if self.has_orphans.load(Relaxed) && self.has_orphans.swap(false, Relaxed) {
+            let orphans = std::mem::take(&mut *lock(&self.orphans));
+            drop(orphans);
+        }
+    }
+
+    /// Runs a `release` that may wait for a GPU or other ranks, on a thread that the job's end waits for.
+    /// With no thread to be had, it runs here.
+    pub fn in_background<F: FnOnce() + Send + 'static>(self: &Arc<Self>, release: F) {
+        self.running.fetch_add(1, Relaxed);
+        let (this, (sender, receiver)) = (self.clone(), mpsc::channel::<F>());
+        let spawned = thread::Builder::new().name("allcomm-release".into()).spawn(move || {
+            receiver.into_iter().for_each(|release| release());
+            this.running.fetch_sub(1, Release);
+        });
+        if let Err(mpsc::SendError(release)) = sender.send(release) {
+            release();
+        }
+        self.running.fetch_sub(spawned.is_err().into(), Release);
+    }
+
+    /// Whether nothing is running in the background.
+    pub fn is_done(&self) -> bool {
+        self.running.load(Acquire) == 0
+    }
+}

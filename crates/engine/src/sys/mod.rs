@@ -1,0 +1,7 @@
+//! What the engine asks of the process: warnings, the end of the job, limits, clean-up and the timeline.
+
+pub(crate) mod cleanup;
+pub(crate) mod exit;
+pub(crate) mod limits;
+pub(crate) mod output;
+pub(crate) mod timeline;

@@ -1,0 +1,318 @@
+//! The eager channel: packets between any two ranks, in memory that we own.
+//!
+//! Owning both ends is what makes it safe to stop waiting, and sending never waits. A pair of ranks on one
+//! node moves to a ring at its first message, and stays there. Other packets share one tag of the [`Comm`].
+//! So the packets of messages from one rank arrive in the order sent, and before its later notices.
+//!
+//! Rings need no call into MPI, so any thread can serve them. What a thread may not give to MPI waits here.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use allcomm_shm::{Borrowed, RemoteBuffer, RingReader, RingWriter};
+use allcomm_types::Result;
+
+use super::comm::{Comm, InFlight, tags};
+use super::packet::{ENVELOPE, Envelope, MAX_BODY, Packet};
+use super::rings::Rings;
+
+/// The longest body in a ring.
+pub(crate) const MAX_RING_BODY: usize = RingWriter::MAX_RECORD - ENVELOPE;
+
+const BUFFER: usize = ENVELOPE + MAX_BODY;
+
+/// The buffers kept for reuse. A longer burst of packets gets buffers that only just fit.
+const SPARE: usize = 64;
+
+/// What MPI and the allocator are taken to spend on a packet, in bytes.
+const OVERHEAD: usize = 512;
+
+#[derive(Debug, Default)]
+enum Path {
+    #[default]
+    Untried,
+    /// With the packets for which it has had no room.
+    Ring(RingWriter, VecDeque<Vec<u8>>),
+    Comm,
+}
+
+#[derive(Debug)]
+pub(crate) struct Outbox {
+    pub comm: Arc<Comm>,
+    rings: Option<Arc<Rings>>,
+    /// By local rank, from the first message on.
+    paths: Vec<Path>,
+    /// The local ranks whose rings have a backlog.
+    behind: Vec<usize>,
+    /// For the `Comm`, from a thread that may not use it.
+    deferred: VecDeque<(usize, Vec<u8>)>,
+    sending: VecDeque<InFlight<Vec<u8>>>,
+    /// All of those are tested once there are this many, so that the cost for each stays constant.
+    sweep_at: usize,
+    spare: Vec<Vec<u8>>,
+    /// The memory of the packets that have yet to leave.
+    held: usize,
+}
+
+impl Outbox {
+    pub fn new(comm: Arc<Comm>) -> Self {
+        let (rings, paths, behind, deferred, sending, spare) = Default::default();
+        Self { comm, rings, paths, behind, deferred, sending, sweep_at: SPARE, spare, held: 0 }
+    }
+
+    /// Comes before the first message.
+    pub fn use_rings(&mut self, rings: Arc<Rings>) {
+        self.rings = Some(rings);
+    }
+
+    #[inline]
+    fn local_rank(&self, rank: usize) -> Option<usize> {
+        self.rings.as_ref()?.local_rank(rank)
+    }
+
+    /// Whether packets from `rank` are expected through a ring.
+    #[inline]
+    pub fn is_near(&self, rank: usize) -> bool {
+        self.local_rank(rank).is_some()
+    }
+
+    /// The ring to `rank`, which the first call opens.
+    #[inline]
+    pub fn ring(&mut self, rank: usize) -> Option<&RingWriter> {
+        let local = self.local_rank(rank)?;
+        if matches!(self.paths.get(local), None | Some(Path::Untried)) {
+            self.open(local);
+        }
+        if let Path::Ring(ring, _) = &self.paths[local] { Some(ring) } else { None }
+    }
+
+    #[cold]
+    fn open(&mut self, local: usize) {
+        let rings = self.rings.as_ref().expect("the rank is local");
+        self.paths.resize_with(rings.places().len(), Path::default);
+        let ring = rings.mesh.open(self.comm.context, rings.places()[local]);
+        self.paths[local] = ring.map_or(Path::Comm, |ring| Path::Ring(ring, VecDeque::new()));
+    }
+
+    /// Takes back the buffers that have been lent to `rank`.
+    pub fn revoke(&mut self, rank: usize) {
+        let place = self.rings.as_ref().and_then(|rings| rings.place(rank));
+        place.zip(self.ring(rank)).inspect(|(place, ring)| ring.revoke(*place));
+    }
+
+    /// # Safety
+    /// As for [`Mesh::read`](allcomm_shm::Mesh::read).
+    pub unsafe fn borrow(&self, buffer: RemoteBuffer, dst: *mut u8, len: usize) -> Borrowed {
+        // SAFETY: the caller's promise.
+        unsafe { self.rings.as_ref().expect("it came through a ring").mesh.read(buffer, dst, len) }
+    }
+
+    #[inline]
+    fn seal(&self, envelope: Envelope, body: [&[u8]; 2]) -> Envelope {
+        Envelope {
+            from: self.comm.rank as u32,
+            len: (body[0].len() + body[1].len()) as u16,
+            ..envelope
+        }
+    }
+
+    /// Sends a packet if the pair has a ring, and that has room now.
+    #[inline]
+    pub fn try_send(&mut self, to: usize, envelope: Envelope, body: [&[u8]; 2]) -> bool {
+        let envelope = self.seal(envelope, body);
+        match self.local_rank(to).and_then(|local| self.paths.get_mut(local)) {
+            Some(Path::Ring(ring, backlog)) => {
+                backlog.is_empty() && ring.write([bytemuck::bytes_of(&envelope), body[0], body[1]])
+            }
+            _ => false,
+        }
+    }
+
+    /// Sends a packet whose `body` is in two parts, and fits the pair's path.
+    #[inline]
+    pub fn send(&mut self, to: usize, envelope: Envelope, body: [&[u8]; 2]) -> Result<()> {
+        if self.try_send(to, envelope, body) { Ok(()) } else { self.send_copy(to, envelope, body) }
+    }
+
+    fn send_copy(&mut self, to: usize, envelope: Envelope, body: [&[u8]; 2]) -> Result<()> {
+        let envelope = self.seal(envelope, body);
+        let len = ENVELOPE + usize::from(envelope.len);
+        let room = if self.held < SPARE * BUFFER { len.max(BUFFER) } else { len };
+        let mut packet = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(room));
+        [bytemuck::bytes_of(&envelope), body[0], body[1]]
+            .iter()
+            .for_each(|part| packet.extend_from_slice(part));
+        self.held += packet.capacity() + OVERHEAD;
+        if let Some(local) = self.local_rank(to)
+            && let Some(Path::Ring(_, backlog)) = self.paths.get_mut(local)
+        {
+            self.behind.extend(backlog.is_empty().then_some(local));
+            backlog.push_back(packet);
+            self.flush_rings();
+            return Ok(());
+        }
+        assert!(len <= BUFFER);
+        self.deferred.push_back((to, packet));
+        self.flush_comm(false)
+    }
+
+    fn recycle(&mut self, mut packet: Vec<u8>) {
+        self.held -= packet.capacity() + OVERHEAD;
+        if self.spare.len() < SPARE && packet.capacity() == BUFFER {
+            packet.clear();
+            self.spare.push(packet);
+        }
+    }
+
+    /// The bytes that packets take up until they have left.
+    #[inline]
+    pub fn held(&self) -> usize {
+        self.held
+    }
+
+    /// Moves packets on. If it is `thorough`, it finds all that have left, and not only the oldest.
+    #[inline]
+    pub fn flush(&mut self, thorough: bool) -> Result<()> {
+        if self.held == 0 {
+            return Ok(());
+        }
+        self.flush_rings();
+        self.flush_comm(thorough)
+    }
+
+    fn flush_rings(&mut self) {
+        for index in (0..self.behind.len()).rev() {
+            while let Path::Ring(ring, backlog) = &mut self.paths[self.behind[index]] {
+                match backlog.front().map(|packet| ring.write([packet])) {
+                    Some(true) => {
+                        backlog.pop_front().into_iter().for_each(|packet| self.recycle(packet))
+                    }
+                    Some(false) => break,
+                    None => {
+                        self.behind.swap_remove(index);
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    fn flush_comm(&mut self, thorough: bool) -> Result<()> {
+        if !self.comm.allows_this_thread() {
+            return Ok(());
+        }
+        while let Some((to, packet)) = self.deferred.pop_front() {
+            let (src, len, mut flight) = (packet.as_ptr(), packet.len(), InFlight::new(packet));
+            // SAFETY: the buffer is not touched or freed until the transfer is seen to end.
+            flight.add(unsafe { self.comm.send(to, tags::PACKETS, src, len) }?);
+            self.sending.push_back(flight);
+        }
+        let sweeps = thorough || self.sending.len() >= self.sweep_at;
+        for _ in 0..self.sending.len() {
+            let mut oldest = self.sending.pop_front().expect("there are that many");
+            match oldest.first_unfinished()? {
+                None => self.recycle(oldest.into_memory()),
+                Some(_) if sweeps => self.sending.push_back(oldest),
+                Some(_) => {
+                    self.sending.push_front(oldest);
+                    return Ok(());
+                }
+            }
+        }
+        self.sweep_at = SPARE.max(2 * self.sending.len());
+        Ok(())
+    }
+
+    /// Gives up the rings and the spare buffers.
+    pub fn shut(&mut self) {
+        *self = Self::new(self.comm.clone());
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Inbox {
+    comm: Arc<Comm>,
+    rings: Option<Arc<Rings>>,
+    /// The rings found so far, each with its writer's place in the mesh, and the doorbell at that time.
+    readers: Vec<(usize, RingReader)>,
+    doorbell: u64,
+    /// The ring to look at first, so that a busy one can't starve the others.
+    next: usize,
+    /// The `Comm`'s next packet, from the first poll on.
+    receiving: Option<InFlight<Vec<u8>>>,
+    is_posted: bool,
+}
+
+impl Inbox {
+    pub fn new(comm: Arc<Comm>) -> Self {
+        Self {
+            comm,
+            rings: None,
+            readers: Vec::new(),
+            doorbell: 0,
+            next: 0,
+            receiving: None,
+            is_posted: false,
+        }
+    }
+
+    /// At most once.
+    pub fn use_rings(&mut self, rings: Arc<Rings>) {
+        self.rings = Some(rings);
+    }
+
+    /// Gives `take` a packet from a ring, if one has arrived.
+    #[inline]
+    pub fn read_ring<T>(&mut self, mut take: impl FnMut(Packet) -> T) -> Option<T> {
+        if self.rings.as_ref()?.mesh.doorbell() != self.doorbell {
+            self.find_rings();
+        }
+        (0..self.readers.len()).find_map(|_| {
+            self.next = if self.next + 1 < self.readers.len() { self.next + 1 } else { 0 };
+            self.readers[self.next].1.read(|bytes| take(Packet::parse(bytes)))
+        })
+    }
+
+    #[cold]
+    fn find_rings(&mut self) {
+        let rings = self.rings.as_ref().expect("the doorbell has rung");
+        self.doorbell = rings.mesh.doorbell();
+        for &place in rings.places() {
+            if self.readers.iter().all(|reader| reader.0 != place) {
+                // SAFETY: only this inbox has this context, and it has no ring from that rank.
+                let found = unsafe { rings.mesh.find(self.comm.context, place) };
+                self.readers.extend(found.map(|reader| (place, reader)));
+            }
+        }
+    }
+
+    /// Has a receive ready for the `Comm`'s next packet, so that MPI need not buffer that.
+    #[inline]
+    pub fn post(&mut self) -> Result<&mut InFlight<Vec<u8>>> {
+        let flight = self.receiving.get_or_insert_with(|| InFlight::new(vec![0; BUFFER]));
+        if !self.is_posted {
+            let dst = flight.memory().as_mut_ptr();
+            // SAFETY: the buffer is not touched or freed until the transfer ends, and any packet fits.
+            flight.add(unsafe { self.comm.receive(None, tags::PACKETS, dst, BUFFER) }?);
+            self.is_posted = true;
+        }
+        Ok(flight)
+    }
+
+    /// Gives `take` a packet from the `Comm`, if one has arrived and this thread may ask. Either way MPI
+    /// makes progress.
+    #[inline]
+    pub fn read_comm<T>(&mut self, take: impl FnOnce(Packet) -> T) -> Result<Option<T>> {
+        if !self.comm.allows_this_thread() || self.post()?.first_unfinished()?.is_some() {
+            return Ok(None);
+        }
+        self.is_posted = false;
+        Ok(self.receiving.as_mut().map(|flight| take(Packet::parse(flight.memory()))))
+    }
+
+    /// Stops receiving, and lets go of the rings.
+    pub fn shut(&mut self) {
+        self.receiving.take().map(InFlight::into_memory);
+        *self = Self::new(self.comm.clone());
+    }
+}

@@ -1,0 +1,60 @@
+//! What a communicator shows the watchdog of a call that it can't interrupt.
+//!
+//! The caller pays two plain stores: it makes a counter odd on the way in and even on the way out, and the
+//! watchdog times how long an odd value stays.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use allcomm_types::trace::{Phase, Span};
+
+use crate::model::call::{Call, Collective};
+use crate::model::history::name_call;
+use crate::sys::limits::Limits;
+
+/// One thread at a time writes it.
+#[derive(Debug)]
+pub(crate) struct Heartbeat {
+    pub limits: Limits,
+    counter: AtomicU64,
+    collective: AtomicU64,
+    number: AtomicU64,
+}
+
+impl Heartbeat {
+    pub fn new(limits: Limits) -> Self {
+        let [counter, collective, number] = Default::default();
+        Self { limits, counter, collective, number }
+    }
+
+    /// Notes the call to name in a report.
+    #[inline]
+    pub fn begin(&self, collective: Collective, number: u64) {
+        self.collective.store(collective as u64, Relaxed);
+        self.number.store(number, Relaxed);
+    }
+
+    /// The number of the call in progress, or else of the last.
+    pub fn number(&self) -> u64 {
+        self.number.load(Relaxed)
+    }
+
+    /// That call, as errors begin.
+    pub fn current(&self) -> String {
+        let call = Call::from_header([self.collective.load(Relaxed), 0, 0]);
+        name_call(call.collective, self.number())
+    }
+
+    pub fn counter(&self) -> u64 {
+        self.counter.load(Relaxed)
+    }
+
+    /// Runs `call` under the watchdog. Not to be nested.
+    #[inline]
+    pub fn blocking<T>(&self, call: impl FnOnce() -> T) -> T {
+        let (_span, counter) = (Span::of(Phase::Network), self.counter());
+        self.counter.store(counter + 1, Relaxed);
+        let result = call();
+        self.counter.store(counter + 2, Relaxed);
+        result
+    }
+}

@@ -1,0 +1,10 @@
+//! Bytes between ranks: over MPI or between threads, and inside a node through rings in shared memory.
+
+pub(crate) mod channel;
+pub(crate) mod comm;
+pub(crate) mod heartbeat;
+#[cfg(feature = "mpi")]
+pub(crate) mod mpi;
+pub(crate) mod packet;
+pub(crate) mod rings;
+pub(crate) mod threads;

@@ -1,0 +1,158 @@
+//! MPI's communicators: our private ones, and those that come from other code or go to it.
+
+use allcomm_types::{Error, Result};
+use bytemuck::Pod;
+use mpi::ffi;
+
+use super::status::call;
+
+/// A live `MPI_Comm`. Its methods need a thread that may call MPI, and those that are collective block.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Handle(pub(super) ffi::MPI_Comm);
+
+// SAFETY: a handle is only a name. `Comm::check_thread` keeps threads from MPI where it must.
+unsafe impl Send for Handle {}
+// SAFETY: it is `Copy` and `Send`, and never changes.
+unsafe impl Sync for Handle {}
+
+impl Handle {
+    /// For use once MPI is running.
+    pub fn world() -> Self {
+        // SAFETY: the constant is never written.
+        Self(unsafe { ffi::RSMPI_COMM_WORLD })
+    }
+
+    /// Checks that C's handle is that of an intracommunicator.
+    ///
+    /// # Safety
+    /// MPI is running, and the handle is null or stays live while the result is used.
+    pub unsafe fn from_raw(raw: usize) -> Result<Self> {
+        let (comm, mut is_inter) = (ffi::MPI_Comm(raw as _), 0);
+        // SAFETY: the caller's promise, and the constant is never written.
+        unsafe {
+            if raw == 0 || comm == ffi::RSMPI_COMM_NULL {
+                return Err(Error::invalid("the communicator is null"));
+            }
+            call!(MPI_Comm_test_inter(comm, &mut is_inter))?;
+        }
+        match is_inter {
+            0 => Ok(Self(comm)),
+            _ => Err(Error::invalid("it is an intercommunicator; merge it first")),
+        }
+    }
+
+    /// C's handle for Fortran's.
+    ///
+    /// # Safety
+    /// MPI is running.
+    pub unsafe fn raw_of_fortran(fortran: i32) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe { ffi::RSMPI_Comm_f2c(fortran) }.0 as usize
+    }
+
+    pub fn to_raw(self) -> usize {
+        self.0.0 as usize
+    }
+
+    pub fn to_fortran(self) -> i32 {
+        // SAFETY: the communicator is live.
+        unsafe { ffi::RSMPI_Comm_c2f(self.0) }
+    }
+
+    /// This rank, and the number of ranks.
+    pub fn place(self) -> Result<(usize, usize)> {
+        let (mut rank, mut size) = (0, 0);
+        // SAFETY: the communicator is live, and both can be written.
+        unsafe {
+            call!(MPI_Comm_rank(self.0, &mut rank)).and(call!(MPI_Comm_size(self.0, &mut size)))
+        }?;
+        Ok((rank as usize, size as usize))
+    }
+
+    /// A communicator whose errors return, unless `make` gives none.
+    fn make(make: impl FnOnce(&mut ffi::MPI_Comm) -> Result<()>) -> Result<Option<Self>> {
+        // SAFETY: the constants are never written, and the call gets the new, live communicator.
+        unsafe {
+            let mut raw = ffi::RSMPI_COMM_NULL;
+            make(&mut raw)?;
+            if raw == ffi::RSMPI_COMM_NULL {
+                return Ok(None);
+            }
+            call!(MPI_Comm_set_errhandler(raw, ffi::RSMPI_ERRORS_RETURN)).map(|()| Some(Self(raw)))
+        }
+    }
+
+    /// Collective. `MPI_Comm_dup` would run the program's callbacks, to copy its attributes.
+    pub fn duplicate(self) -> Result<Self> {
+        // SAFETY: the communicator is live, and the group is freed once.
+        let made = Self::make(|raw| unsafe {
+            let mut group = ffi::RSMPI_GROUP_EMPTY;
+            call!(MPI_Comm_group(self.0, &mut group))?;
+            call!(MPI_Comm_create(self.0, group, raw)).and(call!(MPI_Group_free(&mut group)))
+        })?;
+        Ok(made.expect("a duplicate is never null"))
+    }
+
+    /// Collective: a duplicate whose errors end the job, as other libraries expect.
+    pub fn duplicate_for_others(self) -> Result<Self> {
+        let made = self.duplicate()?;
+        // SAFETY: the communicator is live, and the constant is never written.
+        unsafe { call!(MPI_Comm_set_errhandler(made.0, ffi::RSMPI_ERRORS_ARE_FATAL)) }
+            .map(|()| made)
+    }
+
+    /// Collective: the ranks that pass the same colour, in order of their keys.
+    pub fn split(self, place: Option<(usize, usize)>) -> Result<Option<Self>> {
+        // SAFETY: the communicator is live, and the constant is never written.
+        Self::make(|raw| unsafe {
+            let (color, key) =
+                place.map_or((ffi::RSMPI_UNDEFINED, 0), |(color, key)| (color as i32, key as i32));
+            call!(MPI_Comm_split(self.0, color, key, raw))
+        })
+    }
+
+    /// Collective: the `value` of each rank that can share memory with this one.
+    pub fn gather_on_node<T: Pod>(self, value: T) -> Result<Vec<T>> {
+        // SAFETY: the communicator is live, and the constants are never written.
+        let node = Self::make(|raw| unsafe {
+            call!(MPI_Comm_split_type(
+                self.0,
+                ffi::RSMPI_COMM_TYPE_SHARED,
+                0,
+                ffi::RSMPI_INFO_NULL,
+                raw
+            ))
+        })?;
+        Owned(node.expect("every rank is on a node")).0.all_gather(value)
+    }
+
+    /// Collective: every rank's `value`.
+    pub fn all_gather<T: Pod>(self, value: T) -> Result<Vec<T>> {
+        let mut all = vec![value; self.place()?.1];
+        let (src, dst, n) =
+            ((&raw const value).cast(), all.as_mut_ptr().cast(), size_of::<T>() as i32);
+        // SAFETY: there is room for every rank's value, and any bits are a `T`.
+        unsafe {
+            call!(PMPI_Allgather(src, n, ffi::RSMPI_UINT8_T, dst, n, ffi::RSMPI_UINT8_T, self.0))
+        }?;
+        Ok(all)
+    }
+
+    /// # Safety
+    /// No copy of it is used again.
+    pub unsafe fn free(mut self) {
+        // SAFETY: the caller's promise.
+        unsafe { ffi::MPI_Comm_free(&mut self.0) };
+    }
+}
+
+/// A communicator that is freed when dropped, which must happen where MPI may be called.
+#[derive(Debug)]
+pub(crate) struct Owned(pub Handle);
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: this is its only owner.
+        unsafe { self.0.free() }
+    }
+}

@@ -1,0 +1,13 @@
+//! All calls into MPI.
+//!
+//! They go through `mpi::ffi`, on private duplicates whose errors return, because the crate's safe
+//! collectives drop the return code and don't check lengths. The collectives that `allcomm-preload` takes over
+//! are called by their `PMPI_` names, so that they never come back through it.
+
+pub(crate) mod collectives;
+pub(crate) mod handle;
+mod launcher;
+pub(crate) mod port;
+pub(crate) mod request;
+pub(crate) mod runtime;
+mod status;

@@ -1,0 +1,104 @@
+//! A non-blocking transfer of bytes.
+
+use std::mem::MaybeUninit;
+
+use allcomm_types::Result;
+use mpi::ffi;
+
+use super::handle::Handle;
+use super::status::call;
+
+/// An `MPI_Request`. Dropping one neither waits for it nor ends it.
+#[derive(Debug)]
+pub(crate) struct Request(ffi::MPI_Request);
+
+// SAFETY: a handle is only a name. `Comm::check_thread` keeps threads from MPI where it must.
+unsafe impl Send for Request {}
+
+impl Request {
+    /// # Safety
+    /// The bytes stay valid and unchanged until the transfer completes.
+    #[inline]
+    pub unsafe fn send(
+        comm: Handle,
+        to: i32,
+        tag: i32,
+        src: *const u8,
+        bytes: usize,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (mut request, byte) = (ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_UINT8_T);
+            call!(MPI_Isend(src.cast(), count(bytes), byte, to, tag, comm.0, &mut request))?;
+            Ok(Self(request))
+        }
+    }
+
+    /// Receives from one rank, or from any.
+    ///
+    /// # Safety
+    /// The bytes stay valid and unused until the transfer completes, and no longer message can
+    /// match: Open MPI would write past the end.
+    #[inline]
+    pub unsafe fn receive(
+        comm: Handle,
+        from: Option<i32>,
+        tag: i32,
+        dst: *mut u8,
+        bytes: usize,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (mut request, byte) = (ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_UINT8_T);
+            let from = from.unwrap_or(ffi::RSMPI_ANY_SOURCE);
+            call!(MPI_Irecv(dst.cast(), count(bytes), byte, from, tag, comm.0, &mut request))?;
+            Ok(Self(request))
+        }
+    }
+
+    /// Drives MPI, and says whether the transfer is complete. It then stays so.
+    #[inline]
+    pub fn test(&mut self) -> Result<bool> {
+        let mut done = 0;
+        // SAFETY: the request is live or null.
+        unsafe { call!(MPI_Test(&mut self.0, &mut done, ffi::RSMPI_STATUS_IGNORE)) }?;
+        Ok(done != 0)
+    }
+
+    /// [`test`](Self::test) for a receive, which gives the bytes that came, once.
+    #[inline]
+    pub fn received(&mut self) -> Result<Option<usize>> {
+        let (mut done, mut bytes, mut status) = (0, 0, MaybeUninit::uninit());
+        // SAFETY: the request is live, and a test that succeeds fills the status.
+        unsafe {
+            call!(MPI_Test(&mut self.0, &mut done, status.as_mut_ptr()))?;
+            if done == 0 {
+                return Ok(None);
+            }
+            call!(MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut bytes))?;
+        }
+        Ok(Some(bytes as usize))
+    }
+
+    /// Waits for the transfer, while all others make progress too.
+    #[inline]
+    pub fn wait(&mut self) -> Result<()> {
+        // SAFETY: the request is live or null.
+        unsafe { call!(MPI_Wait(&mut self.0, ffi::RSMPI_STATUS_IGNORE)) }
+    }
+
+    /// Ends a receive of a message short enough to need nothing more from its sender.
+    pub fn cancel(mut self) {
+        let mut status = MaybeUninit::uninit();
+        // SAFETY: the request is live.
+        unsafe {
+            ffi::MPI_Cancel(&mut self.0);
+            ffi::MPI_Wait(&mut self.0, status.as_mut_ptr());
+        }
+    }
+}
+
+#[inline]
+fn count(bytes: usize) -> i32 {
+    bytes.try_into().expect("long transfers are cut into pieces")
+}

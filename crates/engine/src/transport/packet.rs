@@ -1,0 +1,44 @@
+//! What travels on the eager channel: an envelope, and a body.
+
+use bytemuck::{Pod, Zeroable};
+
+/// The longest body on any path. With its envelope and MPI's own header it stays under 4 KiB, up to which
+/// MPI libraries deliver a message without the sender's further help.
+pub(crate) const MAX_BODY: usize = 4000;
+
+pub(crate) const ENVELOPE: usize = size_of::<Envelope>();
+
+/// What a packet says about itself. The channel sets `from` and `len`, and its users give the other fields
+/// their meaning.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Envelope {
+    pub number: u64,
+    pub from: u32,
+    pub tag: u32,
+    pub len: u16,
+    pub id: u16,
+    pub kind: u8,
+    pub detail: u8,
+    pub axes: u8,
+    pub blocks: u8,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Packet<'a> {
+    pub envelope: Envelope,
+    pub body: &'a [u8],
+}
+
+impl<'a> Packet<'a> {
+    #[inline]
+    pub fn parse(bytes: &'a [u8]) -> Self {
+        let envelope: Envelope = bytemuck::pod_read_unaligned(&bytes[..ENVELOPE]);
+        Self { envelope, body: &bytes[ENVELOPE..][..envelope.len.into()] }
+    }
+
+    #[inline]
+    pub fn from(&self) -> usize {
+        self.envelope.from as usize
+    }
+}

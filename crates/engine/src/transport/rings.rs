@@ -1,0 +1,46 @@
+//! A communicator's place in its node's mesh of rings.
+
+use std::sync::Arc;
+
+use allcomm_shm::Mesh;
+
+use crate::model::topology::Topology;
+
+#[derive(Debug)]
+pub(crate) struct Rings {
+    pub mesh: Arc<Mesh>,
+    topology: Arc<Topology>,
+    /// The mesh's number for each of the communicator's ranks on this node.
+    places: Box<[usize]>,
+}
+
+impl Rings {
+    /// For the communicator that made the mesh.
+    pub fn new(mesh: Arc<Mesh>, topology: Arc<Topology>) -> Self {
+        Self { mesh, places: (0..topology.node_ranks().len()).collect(), topology }
+    }
+
+    /// For the group of `members`, whose `topology` that is.
+    pub fn of_group(&self, members: &[usize], topology: Arc<Topology>) -> Self {
+        let places =
+            topology.node_ranks().iter().filter_map(|&rank| self.place(members[rank])).collect();
+        Self { mesh: self.mesh.clone(), topology, places }
+    }
+
+    /// `rank`'s number on this node, if it is here.
+    #[inline]
+    pub fn local_rank(&self, rank: usize) -> Option<usize> {
+        (self.topology.node_of(rank) == self.topology.node())
+            .then(|| self.topology.local_rank_of(rank))
+    }
+
+    /// The mesh's number for `rank`.
+    pub fn place(&self, rank: usize) -> Option<usize> {
+        Some(self.places[self.local_rank(rank)?])
+    }
+
+    /// By local rank.
+    pub fn places(&self) -> &[usize] {
+        &self.places
+    }
+}

@@ -1,0 +1,112 @@
+//! Transfers between threads, matched as MPI matches them.
+//!
+//! Each rank has a table of the sends to it and its receives that are not yet matched. Whichever end comes
+//! second copies the bytes, under the table's lock. So an end that takes the lock can always withdraw.
+
+use std::any::Any;
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use allcomm_reduce::{Stores, copy};
+use allcomm_types::lock;
+
+/// A communicator's context, and a tag.
+pub(crate) type Key = (u64, i32);
+
+/// What the ranks of one `run_threads` share.
+#[derive(Debug)]
+pub(crate) struct Fabric {
+    tables: Box<[Mutex<HashMap<Key, VecDeque<Arc<End>>>>]>,
+    /// What a rank is handing to the others.
+    shared: Mutex<HashMap<u64, Arc<dyn Any + Send + Sync>>>,
+}
+
+#[derive(Debug)]
+struct End {
+    sends: bool,
+    /// `None` for a receive from any rank.
+    from: Option<usize>,
+    address: usize,
+    len: usize,
+    moved: OnceLock<usize>,
+}
+
+/// Dropping one withdraws it.
+#[derive(Debug)]
+pub(crate) struct Transfer {
+    end: Arc<End>,
+    /// Where it waits, unless it was matched at once.
+    listed: Option<(Arc<Fabric>, usize, Key)>,
+}
+
+impl Fabric {
+    pub fn new(ranks: usize) -> Arc<Self> {
+        let tables = (0..ranks).map(|_| Mutex::default()).collect();
+        Arc::new(Self { tables, shared: Mutex::default() })
+    }
+
+    /// Starts one end of a transfer to rank `to`.
+    ///
+    /// # Safety
+    /// The bytes stay valid, and free of conflicting access, until it is complete or dropped.
+    pub unsafe fn start(
+        self: &Arc<Self>,
+        sends: bool,
+        (from, to, key): (Option<usize>, usize, Key),
+        address: *const u8,
+        len: usize,
+    ) -> Transfer {
+        let address = address.expose_provenance();
+        let end = Arc::new(End { sends, from, address, len, moved: OnceLock::new() });
+        let mut table = lock(&self.tables[to]);
+        let waiting = table.entry(key).or_default();
+        let matches = |other: &Arc<End>| {
+            other.sends != sends && other.from.zip(from).is_none_or(|(a, b)| a == b)
+        };
+        let Some(other) = waiting.iter().position(matches).and_then(|index| waiting.remove(index))
+        else {
+            waiting.push_back(end.clone());
+            return Transfer { end, listed: Some((self.clone(), to, key)) };
+        };
+        if waiting.is_empty() {
+            table.remove(&key);
+        }
+        let (src, dst) = if sends { (&end, &other) } else { (&other, &end) };
+        let len = src.len.min(dst.len);
+        // SAFETY: the caller's promise, and the other end can't be withdrawn while the table is locked.
+        unsafe { copy(src.address as _, dst.address as _, len, Stores::Cached) };
+        [src, dst].into_iter().for_each(|end| _ = end.moved.set(len));
+        Transfer { end, listed: None }
+    }
+
+    /// The value that the first rank to ask for `key` makes. [`forget`](Self::forget) it once all have.
+    pub fn share<T: Send + Sync + 'static>(&self, key: u64, make: impl FnOnce() -> T) -> Arc<T> {
+        let value = lock(&self.shared).entry(key).or_insert_with(|| Arc::new(make())).clone();
+        value.downcast().expect("the ranks are in the same call")
+    }
+
+    pub fn forget(&self, key: u64) {
+        lock(&self.shared).remove(&key);
+    }
+}
+
+impl Transfer {
+    /// The bytes that were moved, once they have been.
+    #[inline]
+    pub fn moved(&self) -> Option<usize> {
+        self.end.moved.get().copied()
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        if let Some((fabric, to, key)) = self.listed.as_ref().filter(|_| self.moved().is_none()) {
+            let mut table = lock(&fabric.tables[*to]);
+            let waiting = table.entry(*key).or_default();
+            waiting.retain(|end| !Arc::ptr_eq(end, &self.end));
+            if waiting.is_empty() {
+                table.remove(key);
+            }
+        }
+    }
+}

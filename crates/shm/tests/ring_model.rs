@@ -1,0 +1,101 @@
+//! The protocol of `ring.rs` under loom. The data of each line is one of loom's cells, so any access that
+//! the stamps and the head don't order is reported.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+
+use allcomm_shm::ring::{Head, Tail, Words, stamp};
+use loom::cell::UnsafeCell;
+use loom::sync::atomic::AtomicU64;
+use loom::thread;
+
+/// The records' lengths. They lap the ring, one runs past its end, and one starts on another's data.
+const RECORDS: [u64; 4] = [2, 2, 2, 1];
+
+struct Model {
+    /// The ring's three lines, and a spare one.
+    lines: [(AtomicU64, UnsafeCell<usize>); 4],
+    head: AtomicU64,
+    /// An ordering to weaken, to show that the model would notice.
+    weakens: Option<(&'static str, Ordering)>,
+}
+
+impl Model {
+    fn order(&self, word: &'static str, order: Ordering) -> Ordering {
+        if self.weakens == Some((word, order)) { Relaxed } else { order }
+    }
+}
+
+impl Words for Model {
+    const LINES: u64 = 3;
+
+    fn load_stamp(&self, line: usize, order: Ordering) -> u64 {
+        self.lines[line].0.load(self.order("stamp", order))
+    }
+
+    fn store_stamp(&self, line: usize, value: u64, order: Ordering) {
+        self.lines[line].0.store(value, self.order("stamp", order));
+    }
+
+    fn load_head(&self, order: Ordering) -> u64 {
+        self.head.load(self.order("head", order))
+    }
+
+    fn store_head(&self, value: u64, order: Ordering) {
+        self.head.store(value, self.order("head", order));
+    }
+}
+
+fn write_all(ring: &Model) {
+    let (mut tail, mut position) = (Tail::default(), 0);
+    for (number, lines) in RECORDS.into_iter().enumerate() {
+        let fill = |first: usize| {
+            for (offset, (word, data)) in ring.lines[first..][..lines as usize].iter().enumerate() {
+                // SAFETY: loom runs one thread at a time, and panics before an access that races.
+                data.with_mut(|data| unsafe { *data = number });
+                if offset > 0 {
+                    // The worst data there is: what the reader will look for here in the next lap.
+                    word.store(stamp(position + offset as u64 + Model::LINES, 1), Relaxed);
+                }
+            }
+        };
+        while !tail.write(ring, lines, fill) {
+            thread::yield_now();
+        }
+        position += lines;
+    }
+}
+
+fn check(weakens: Option<(&'static str, Ordering)>) {
+    loom::model(move || {
+        #[expect(clippy::arc_with_non_send_sync, reason = "loom's threads take turns")]
+        let ring = Arc::new(Model { lines: Default::default(), head: AtomicU64::new(0), weakens });
+        let (theirs, mut head) = (ring.clone(), Head::default());
+        let writer = thread::spawn(move || write_all(&theirs));
+        for (number, expected) in RECORDS.into_iter().enumerate() {
+            let take = |first: usize, lines: u64| {
+                assert_eq!(lines, expected);
+                for (_, data) in &ring.lines[first..][..lines as usize] {
+                    // SAFETY: loom runs one thread at a time, and panics before an access that races.
+                    assert_eq!(data.with(|data| unsafe { *data }), number);
+                }
+            };
+            while head.read(&*ring, take).is_none() {
+                thread::yield_now();
+            }
+        }
+        writer.join().unwrap();
+    });
+}
+
+#[test]
+fn every_record_arrives_whole_and_in_order() {
+    check(None);
+}
+
+#[test]
+fn every_ordering_is_needed() {
+    for weakened in [("stamp", Release), ("stamp", Acquire), ("head", Release), ("head", Acquire)] {
+        assert!(std::panic::catch_unwind(|| check(Some(weakened))).is_err(), "{weakened:?}");
+    }
+}
