@@ -18,6 +18,9 @@ use crate::worker::Worker;
 use crate::writer::Writer;
 use crate::{Frame, Ucx, lock};
 
+/// The default of `Options::connect_timeout`. It allows for four lost SYNs, or a very busy listener.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
 /// How long a dropped endpoint goes on delivering what was sent.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -67,6 +70,8 @@ pub(crate) struct Connection {
     has_said_goodbye: bool,
     is_dropped: bool,
     deadline: Option<Instant>,
+    /// While a client connects: since when, and for how long it may.
+    connecting: Option<(Instant, Duration)>,
 }
 
 fn closed() -> Error {
@@ -77,12 +82,22 @@ fn peer_closed() -> Error {
     Error::new(ErrorKind::PeerLeft, "the peer has closed the endpoint")
 }
 
+fn no_answer(timeout: Duration) -> Error {
+    let message = format!(
+        "no UCX listener answered within {timeout:?}; check the address and port, and that the \
+         listener's process is running, or raise Options::connect_timeout"
+    );
+    Error::new(ErrorKind::Timeout, message)
+}
+
 impl Connection {
     /// A request in `peer` is live.
     pub fn new(ucx: &Ucx, worker: Worker, peer: Peer) -> Result<Self> {
         let direct = &ucx.context.direct;
         let _current = direct.as_ref().map(|device| device.make_current()).transpose()?;
         let offer = Offer::default();
+        let timeout = ucx.options.connect_timeout.unwrap_or(CONNECT_TIMEOUT);
+        let connecting = matches!(peer, Peer::At(_)).then(|| (Instant::now(), timeout));
         // SAFETY: the wire is kept until after the worker, and is used only while that is there.
         let wire = unsafe { Wire::open(&worker, peer, direct.clone()) }?;
         let (listening, nothing) = (wire.clone(), Bytes::host(std::ptr::dangling(), 0));
@@ -108,6 +123,7 @@ impl Connection {
             has_said_goodbye: false,
             is_dropped: false,
             deadline: None,
+            connecting,
         })
     }
 
@@ -224,6 +240,7 @@ impl Connection {
         let Some((writer, number, closes, mut outcome)) = poll(&mut self.writing) else {
             return false;
         };
+        self.connecting = None;
         if let Err(error) = &outcome {
             // The peer may have half a message, and must not take the next for the rest of it.
             self.wire.end(error.clone());
@@ -302,6 +319,12 @@ impl Task for Connection {
             wire.end(if self.peer_has_closed { peer_closed() } else { error });
             moved = true;
         }
+        if let Some((_, timeout)) =
+            self.connecting.take_if(|(start, timeout)| !moved && start.elapsed() >= *timeout)
+        {
+            wire.end(no_answer(timeout));
+            moved = true;
+        }
         let is_stuck = || self.awaits_reading() || self.sent.values().any(Option::is_none);
         match (wire.ended.get(), self.is_dropped) {
             (Some(_), true) => self.deadline = Some(Instant::now()),
@@ -323,11 +346,11 @@ impl Task for Connection {
     }
 
     fn patience(&self) -> Option<Duration> {
-        match self.wire.awaits_gpu.load(Relaxed) {
-            true => Some(GPU_POLL),
-            false => {
-                self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
-            }
-        }
+        let waits = [
+            self.wire.awaits_gpu.load(Relaxed).then_some(GPU_POLL),
+            self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
+            self.connecting.map(|(start, timeout)| timeout.saturating_sub(start.elapsed())),
+        ];
+        waits.into_iter().flatten().min()
     }
 }

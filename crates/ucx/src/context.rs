@@ -133,6 +133,10 @@ impl Ucx {
     }
 
     /// Connects to a listener, trying each address of a name in turn. Looking a name up blocks the thread.
+    ///
+    /// # Errors
+    /// `Unavailable` if the connection is refused, and `Timeout` if no listener answers within
+    /// [`Options::connect_timeout`].
     pub fn connect<A: ToSocketAddrs>(
         &self,
         address: A,

@@ -38,8 +38,9 @@ impl Endpoint {
     }
 
     pub(crate) async fn connected(&self) -> Result<()> {
-        let nobody = |error: Error| {
-            Error::new(ErrorKind::Unavailable, format!("no listener took the call ({error})"))
+        let nobody = |error: Error| match error.kind() {
+            ErrorKind::Timeout => error,
+            _ => Error::new(ErrorKind::Unavailable, format!("no listener took the call ({error})")),
         };
         self.transmit(Outgoing::Connect).await.map(drop).map_err(nobody)
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use allcomm_device::Device;
 use allcomm_types::Result;
@@ -20,6 +21,7 @@ pub struct Options {
     pub(crate) device: Option<Device>,
     pub(crate) device_frames_on_host: bool,
     pub(crate) limits: Limits,
+    pub(crate) connect_timeout: Option<Duration>,
     /// For host frames, and for device ones.
     pub(crate) allocators: [Option<Allocator>; 2],
 }
@@ -45,6 +47,12 @@ impl Options {
     /// Receives device frames as host frames, which needs no GPU.
     pub fn device_frames_on_host(self, on: bool) -> Self {
         Self { device_frames_on_host: on, ..self }
+    }
+
+    /// How long [`connect`](crate::Ucx::connect) waits for each address to answer: 30 s by default.
+    /// `Duration::MAX` waits for ever.
+    pub fn connect_timeout(self, timeout: Duration) -> Self {
+        Self { connect_timeout: Some(timeout), ..self }
     }
 
     /// The most frames that a peer's message may have: 65,536 by default.

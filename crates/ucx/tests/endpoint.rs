@@ -9,19 +9,11 @@ use std::time::Duration;
 
 use allcomm_sim::Sim;
 use allcomm_ucx::ErrorKind::{InvalidArgument, Mismatch, PeerFailed, PeerLeft, Unavailable};
-use allcomm_ucx::{
-    Array, DeviceArray, Endpoint, ErrorKind, Frame, HostArray, Layout, Options, Order, Result, Ucx,
-};
-use common::{pair, run, start, with_server};
+use allcomm_ucx::{Array, DeviceArray, Endpoint, Frame, HostArray, Layout, Options, Order, Ucx};
+use common::{fails, pair, run, start, with_server};
 use tokio::time::{sleep, timeout};
 
 const MOMENT: Duration = Duration::from_millis(300);
-
-#[track_caller]
-fn fails<T: std::fmt::Debug>(outcome: Result<T>, kind: ErrorKind, words: &str) {
-    let error = outcome.unwrap_err();
-    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
-}
 
 async fn next(endpoint: &Endpoint) -> Option<Vec<u32>> {
     Some(endpoint.receive().await.unwrap()?[0].to_vec().unwrap())

@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use allcomm_ucx::{Endpoint, Options, Ucx};
+use allcomm_ucx::{Endpoint, ErrorKind, Options, Ucx};
 
 pub fn start(options: Options) -> Ucx {
     Ucx::init(options.transport("NET_DEVICES", "lo")).unwrap()
@@ -17,6 +17,12 @@ pub fn run(seconds: u64, test: impl Future<Output = ()>) {
     runtime.block_on(async {
         tokio::time::timeout(Duration::from_secs(seconds), test).await.unwrap()
     });
+}
+
+#[track_caller]
+pub fn fails<T: std::fmt::Debug>(outcome: allcomm_ucx::Result<T>, kind: ErrorKind, words: &str) {
+    let error = outcome.unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
 }
 
 /// A client with the default options, and its server.
