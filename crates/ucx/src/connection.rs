@@ -64,9 +64,8 @@ pub(crate) struct Connection {
     receives: VecDeque<u64>,
     pub offer: Offer,
     goodbye: Job<Result<usize>>,
-    /// This side has asked to close, and the peer has done so.
+    /// This side has asked to close.
     is_closing: bool,
-    peer_has_closed: bool,
     has_said_goodbye: bool,
     is_dropped: bool,
     deadline: Option<Instant>,
@@ -119,7 +118,6 @@ impl Connection {
             })),
             wire,
             is_closing: false,
-            peer_has_closed: false,
             has_said_goodbye: false,
             is_dropped: false,
             deadline: None,
@@ -135,7 +133,7 @@ impl Connection {
     pub fn enqueue(&mut self, outgoing: Outgoing) -> u64 {
         let (number, closes) = (self.next_number(), matches!(outgoing, Outgoing::Close));
         let refusal = match self.wire.ended.get() {
-            Some(_) if closes && (self.peer_has_closed || self.has_said_goodbye) => {
+            Some(_) if closes && (self.peer_has_closed() || self.has_said_goodbye) => {
                 Some(Ok(Vec::new()))
             }
             _ if self.is_closing && !closes => Some(Err(closed())),
@@ -224,7 +222,7 @@ impl Connection {
         {
             let (mut writer, closes) =
                 (self.writer.take().expect("it is idle"), matches!(outgoing, Outgoing::Close));
-            let (wire, is_too_late) = (self.wire.clone(), self.peer_has_closed);
+            let (wire, is_too_late) = (self.wire.clone(), self.peer_has_closed());
             self.writing = Some(Box::pin(async move {
                 let outcome = match outgoing {
                     Outgoing::Connect => wire.flush().await.map(|()| Vec::new()),
@@ -247,7 +245,7 @@ impl Connection {
         }
         // Two sides that close at once may each cut off the other's goodbye.
         self.hear_goodbye();
-        if closes && (self.peer_has_closed || self.has_said_goodbye) {
+        if closes && (self.peer_has_closed() || self.has_said_goodbye) {
             outcome = Ok(Vec::new());
         }
         self.has_said_goodbye |= closes && outcome.is_ok();
@@ -256,8 +254,16 @@ impl Connection {
         true
     }
 
+    fn peer_has_closed(&self) -> bool {
+        self.wire.peer_has_closed.load(Relaxed)
+    }
+
     fn hear_goodbye(&mut self) -> bool {
-        poll(&mut self.goodbye).inspect(|goodbye| self.peer_has_closed = goodbye.is_ok()).is_some()
+        let Some(goodbye) = poll(&mut self.goodbye) else { return false };
+        // With a live connection, it fails only for having bytes, and still means that no more will come.
+        let is_live = self.wire.ended.get().is_none() && self.wire.health().is_ok();
+        self.wire.peer_has_closed.store(goodbye.is_ok() || is_live, Relaxed);
+        true
     }
 
     fn advance_reading(&mut self) -> bool {
@@ -316,7 +322,7 @@ impl Task for Connection {
         }
         moved |= self.hear_goodbye();
         if let (false, None, Err(error)) = (moved, wire.ended.get(), wire.health()) {
-            wire.end(if self.peer_has_closed { peer_closed() } else { error });
+            wire.end(if self.peer_has_closed() { peer_closed() } else { error });
             moved = true;
         }
         if let Some((_, timeout)) =

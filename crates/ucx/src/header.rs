@@ -37,6 +37,10 @@ pub(crate) fn malformed(what: impl std::fmt::Display) -> Error {
     )
 }
 
+pub(crate) fn cut_short() -> Error {
+    malformed("the peer closed in the middle of a message")
+}
+
 /// The header of a message, or with no entries at all that of a close.
 pub(crate) fn encode(
     entries: Option<impl ExactSizeIterator<Item = Entry> + Clone>,

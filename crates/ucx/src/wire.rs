@@ -14,6 +14,7 @@ use std::task::Poll;
 use allcomm_device::Device;
 use allcomm_types::{Error, ErrorKind, Result};
 
+use crate::header::cut_short;
 use crate::sys::{self, check, ucp};
 use crate::worker::{Worker, with_address};
 
@@ -61,6 +62,8 @@ pub(crate) struct Wire {
     status: AtomicI8,
     /// Why nothing more can arrive.
     pub ended: OnceLock<Error>,
+    /// The peer's goodbye has come. UCX matches in order, so a receive with no match now never gets one.
+    pub peer_has_closed: AtomicBool,
     pub direct: Option<Device>,
     /// Set by a future that is waiting for a GPU, which the worker's descriptor doesn't cover.
     pub awaits_gpu: AtomicBool,
@@ -75,12 +78,13 @@ impl Wire {
     /// # Safety
     /// A request is live, and the result is kept until `worker` is dropped, and used only before that.
     pub unsafe fn open(worker: &Worker, peer: Peer, direct: Option<Device>) -> Result<Arc<Self>> {
-        let (endpoint, status, ended, awaits_gpu) = Default::default();
+        let (endpoint, status, ended, peer_has_closed, awaits_gpu) = Default::default();
         let wire = Arc::new(Self {
             worker: worker.handle() as usize,
             endpoint,
             status,
             ended,
+            peer_has_closed,
             direct,
             awaits_gpu,
         });
@@ -203,7 +207,7 @@ impl Wire {
                 // SAFETY: the request is live until it is freed, after which this is not polled again.
                 poll_fn(|_| unsafe {
                     if receives
-                        && self.ended.get().is_some()
+                        && (self.ended.get().is_some() || self.peer_has_closed.load(Relaxed))
                         && !std::mem::replace(&mut is_cancelled, true)
                     {
                         ucp().ucp_request_cancel(self.worker as _, request as _);
@@ -222,6 +226,9 @@ impl Wire {
                 .await
             }
         };
+        if is_cancelled && status == sys::UCS_ERR_CANCELED && self.peer_has_closed.load(Relaxed) {
+            return Err(cut_short());
+        }
         let cause = |error| self.ended.get().cloned().or(self.health().err()).unwrap_or(error);
         check(status, "a transfer failed").map(|()| length).map_err(cause)
     }

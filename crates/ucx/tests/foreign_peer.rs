@@ -1,13 +1,109 @@
-//! Peers that are not this crate.
+//! Peers that are not this crate: a plain TCP port, and a UCX client that writes the wire by hand.
 
 mod common;
 
-use std::net::TcpListener;
-use std::time::Duration;
+#[allow(dead_code, non_camel_case_types, non_snake_case, non_upper_case_globals)]
+#[allow(clippy::all, clippy::undocumented_unsafe_blocks)]
+#[path = "../src/sys/bindings.rs"]
+mod sys;
 
-use allcomm_ucx::ErrorKind::Timeout;
+use std::net::{SocketAddr, TcpListener};
+use std::ptr::{null, null_mut};
+use std::time::{Duration, Instant};
+
+use allcomm_ucx::ErrorKind::{PeerFailed, Timeout};
 use allcomm_ucx::Options;
 use common::{fails, run, start};
+use rustix::net::SocketAddrAny;
+
+const PACKET: u64 = 0;
+const PIECE: u64 = 1;
+const CLOSE: u64 = 2;
+
+/// A client that stays connected until the process ends.
+struct RawClient(sys::Ucp, sys::ucp_worker_h, sys::ucp_ep_h);
+
+impl RawClient {
+    fn connect(address: SocketAddr) -> Self {
+        let address = SocketAddrAny::from(address);
+        let (mut config, mut context) = (null_mut(), null_mut());
+        let (mut worker, mut endpoint) = (null_mut(), null_mut());
+        let features = sys::ucp_params_t {
+            field_mask: sys::UCP_PARAM_FIELD_FEATURES.into(),
+            features: (sys::UCP_FEATURE_TAG | sys::UCP_FEATURE_WAKEUP).into(),
+            ..Default::default()
+        };
+        let params = sys::ucp_ep_params_t {
+            field_mask: (sys::UCP_EP_PARAM_FIELD_SOCK_ADDR
+                | sys::UCP_EP_PARAM_FIELD_FLAGS
+                | sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE)
+                .into(),
+            flags: sys::UCP_EP_PARAMS_FLAGS_CLIENT_SERVER,
+            err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
+            sockaddr: sys::ucs_sock_addr_t {
+                addr: address.as_ptr().cast(),
+                addrlen: address.addr_len(),
+            },
+            ..Default::default()
+        };
+        // SAFETY: each call gets the handle that the one before it made, and none is ever freed.
+        unsafe {
+            let ucp = sys::Ucp::new("libucp.so.0").unwrap();
+            assert_eq!(ucp.ucp_config_read(null(), null(), &mut config), 0);
+            assert_eq!(ucp.ucp_config_modify(config, c"NET_DEVICES".as_ptr(), c"lo".as_ptr()), 0);
+            assert_eq!(ucp.ucp_init_version(1, 13, &features, config, &mut context), 0);
+            assert_eq!(ucp.ucp_worker_create(context, &Default::default(), &mut worker), 0);
+            assert_eq!(ucp.ucp_ep_create(worker, &params, &mut endpoint), 0);
+            Self(ucp, worker, endpoint)
+        }
+    }
+
+    fn send(&self, tag: u64, words: &[u64]) {
+        let Self(ucp, worker, endpoint) = self;
+        let bytes = Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes())).leak();
+        let (op_attr_mask, start) = (sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL, Instant::now());
+        let params = sys::ucp_request_param_t { op_attr_mask, ..Default::default() };
+        // SAFETY: the handles and the bytes are never freed, and the request is checked to be one.
+        unsafe {
+            let request =
+                ucp.ucp_tag_send_nbx(*endpoint, bytes.as_ptr().cast(), bytes.len(), tag, &params);
+            assert!(request as isize > 0);
+            while ucp.ucp_request_check_status(request) == sys::UCS_INPROGRESS {
+                assert!(start.elapsed() < Duration::from_secs(30));
+                ucp.ucp_worker_progress(*worker);
+                std::thread::yield_now();
+            }
+        }
+    }
+}
+
+#[test]
+fn a_close_in_mid_message_is_an_error() {
+    let table: [&[(u64, &[u64])]; 7] = [
+        // In the header's prefix, in its table, and in a short frame.
+        &[(PACKET, &[0]), (CLOSE, &[])],
+        &[(PACKET, &[0, 1, 0]), (CLOSE, &[])],
+        &[(PACKET, &[0, 1, 0, 64, 5]), (CLOSE, &[])],
+        // Before a long frame, and between two.
+        &[(PACKET, &[0, 1, 0, 8 << 20]), (CLOSE, &[])],
+        &[(PACKET, &[0, 2, 0, 4104, 4104]), (PIECE, &[5; 513]), (CLOSE, &[])],
+        // With no closing header, and with bytes of its own.
+        &[(CLOSE, &[])],
+        &[(PACKET, &[0, 1, 0]), (CLOSE, &[5])],
+    ];
+    run(60, async {
+        let listener = start(Options::new()).listen("127.0.0.1:0").unwrap();
+        for transfers in table {
+            let client = RawClient::connect(listener.local_addr());
+            client.send(PACKET, &[0, 1, 0, 8, 7]);
+            transfers.iter().for_each(|&(tag, words)| client.send(tag, words));
+            let server = listener.accept().await.unwrap();
+            assert_eq!(server.receive().await.unwrap().unwrap()[0].to_vec::<u64>().unwrap(), [7]);
+            fails(server.receive().await, PeerFailed, "closed in the middle of a message");
+            fails(server.receive().await, PeerFailed, "closed in the middle of a message");
+        }
+    });
+}
 
 #[test]
 fn connecting_to_a_silent_port_times_out() {
