@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use allcomm_device::Device;
 use allcomm_types::{Error, Result};
 
+use crate::driver::{check_process, stop_threads_at_exit};
 use crate::sys::{self, check};
 use crate::wire::Peer;
 use crate::worker::Worker;
@@ -65,7 +66,7 @@ impl Context {
                 check(ucp.ucp_context_query(handle, &mut attributes), "querying UCX")
             })?;
         }
-        crate::driver::stop_threads_at_exit();
+        stop_threads_at_exit();
         let has_cuda = attributes.memory_types >> sys::UCS_MEMORY_TYPE_CUDA & 1 == 1;
         let direct = options.device.clone().filter(|_| has_cuda);
         Ok(Self { handle: handle as usize, transport: options.transport.clone(), direct })
@@ -84,6 +85,7 @@ pub struct Ucx {
 }
 
 fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
+    check_process()?;
     let all =
         address.to_socket_addrs().map_err(|error| Error::io("resolving the address", error))?;
     Ok(all.collect())
@@ -99,8 +101,10 @@ impl Ucx {
     ///
     /// # Errors
     /// [`Unavailable`](crate::ErrorKind::Unavailable), naming the library, if UCX is not installed.
+    /// `InvalidArgument` in a forked child of a process that has called this.
     pub fn init(options: Options) -> Result<Self> {
         static CONTEXT: Mutex<Option<&'static Context>> = Mutex::new(None);
+        check_process()?;
         let context = match &mut *lock(&CONTEXT) {
             Some(context) => *context,
             none => *none.insert(Box::leak(Box::new(Context::new(&options)?))),
@@ -155,6 +159,7 @@ impl Ucx {
     }
 
     async fn connect_to(&self, address: SocketAddr) -> Result<Endpoint> {
+        check_process()?;
         let endpoint = Endpoint::new(self, Worker::new(self.context)?, Peer::At(address))?;
         endpoint.connected().await.map(|()| endpoint)
     }

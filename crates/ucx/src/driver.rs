@@ -3,14 +3,18 @@
 //! A waiting future does the work itself, and asks its executor to poll it again at once, for as long as
 //! things keep happening. That is what keeps latency low. When they stop, it parks, and the thread sleeps on
 //! the worker's descriptor, which uses no CPU. While futures are about, the thread keeps out of their way.
+//!
+//! A forked child shares its parent's sockets and eventfd, and may have copied a lock that was held. So
+//! every way in checks the [`Origin`] first.
 
 use std::future::poll_fn;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, RwLock};
 use std::task::{Poll, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use allcomm_types::process::Origin;
 use allcomm_types::{Error, Result};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
@@ -26,10 +30,25 @@ const DEFERENCE: Duration = Duration::from_millis(2);
 /// Whoever drives a worker holds this, and an exiting process takes it for good.
 static GATE: RwLock<()> = RwLock::new(());
 
+/// The process that started UCX, which alone may use it.
+static ORIGIN: OnceLock<Origin> = OnceLock::new();
+
+/// Fails in a forked child of the first process that called this.
+pub(crate) fn check_process() -> Result<()> {
+    ORIGIN.get_or_init(Origin::here).check()
+}
+
+pub(crate) fn is_forked() -> bool {
+    ORIGIN.get().is_some_and(|origin| origin.is_inherited())
+}
+
 /// Keeps other threads out of UCX from before its destructors run. Call it once UCX is loaded.
 pub(crate) fn stop_threads_at_exit() {
     extern "C" fn stop() {
-        // The holder may be this very thread, in an allocator, or be missing from a forked child.
+        if is_forked() {
+            return;
+        }
+        // The holder may be this very thread, in an allocator.
         for _ in 0..1000 {
             match GATE.try_write() {
                 Ok(guard) => return std::mem::forget(guard),
@@ -81,12 +100,15 @@ impl<T: Task> Driver<T> {
     }
 
     /// Changes the task for a future that is about to [wait](Self::until).
-    pub fn with<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
-        change(&mut lock(&self.state).task)
+    pub fn with<R>(&self, change: impl FnOnce(&mut T) -> R) -> Result<R> {
+        check_process().map(|()| change(&mut lock(&self.state).task))
     }
 
-    /// Changes the task, and leaves the rest to the thread.
-    pub fn hand_over(&self, change: impl FnOnce(&mut T)) {
+    /// Changes the task, and leaves the rest to the thread. A forked child leaks the task instead.
+    pub fn hand_over(self: &Arc<Self>, change: impl FnOnce(&mut T)) {
+        if is_forked() {
+            return std::mem::forget(self.clone());
+        }
         let mut state = lock(&self.state);
         change(&mut state.task);
         state.attended = None;
@@ -95,9 +117,10 @@ impl<T: Task> Driver<T> {
     }
 
     /// Drives the task until `done` has a value.
-    pub async fn until<R>(&self, mut done: impl FnMut(&mut T) -> Option<R>) -> R {
+    pub async fn until<R>(&self, mut done: impl FnMut(&mut T) -> Option<Result<R>>) -> Result<R> {
         let mut last_activity = None;
         poll_fn(|context| {
+            check_process()?;
             let (gate, mut state, now) = (GATE.read(), lock(&self.state), Instant::now());
             let mut value = done(&mut state.task);
             let moved = value.is_some() || state.task.advance();

@@ -18,11 +18,12 @@ use crate::{Frame, Ucx, lock};
 /// withdrawn. A message that a dropped receive had begun goes to the next receive.
 ///
 /// If the peer dies, what is pending fails with [`PeerLeft`](ErrorKind::PeerLeft). Dropping the endpoint
-/// closes it in the background, for up to 5 s or until the process ends.
+/// closes it in the background, for up to 5 s or until the process ends. In a forked child every call
+/// fails, and a drop does nothing.
 pub struct Endpoint(Arc<Driver<Connection>>);
 
 /// Tells the connection if a future is dropped before its end.
-struct Waiting<'a>(&'a Driver<Connection>, Option<u64>);
+struct Waiting<'a>(&'a Arc<Driver<Connection>>, Option<u64>);
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
@@ -46,7 +47,7 @@ impl Endpoint {
     }
 
     async fn transmit(&self, outgoing: Outgoing) -> Result<Vec<Frame>> {
-        let number = self.0.with(|connection| connection.enqueue(outgoing));
+        let number = self.0.with(|connection| connection.enqueue(outgoing))?;
         let mut waiting = Waiting(&self.0, Some(number));
         let outcome = self.0.until(|connection| connection.take_sent(number)).await;
         waiting.1 = None;
@@ -80,7 +81,7 @@ impl Endpoint {
     }
 
     async fn next(&self, mut buffers: Option<Vec<Frame>>) -> Result<Option<Vec<Frame>>> {
-        let number = self.0.with(Connection::begin_receive);
+        let number = self.0.with(Connection::begin_receive)?;
         let mut waiting = Waiting(&self.0, Some(number));
         let outcome = self.0.until(|connection| {
             let (arrival, offer) = (connection.take_arrival(number), connection.offer.clone());
