@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use allcomm_device::Device;
 use allcomm_types::{Error, Result};
 
+use crate::assertions::warn_if_exposed;
 use crate::driver::{check_process, stop_threads_at_exit};
 use crate::sys::{self, check};
 use crate::wire::Peer;
@@ -130,9 +131,13 @@ impl Ucx {
     }
 
     /// Listens on `address`. Port 0 picks a free one.
+    ///
+    /// If UCX was built with assertions, stray bytes at the port can abort the process. The first listener
+    /// that is not on loopback then prints a warning.
     pub fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
         let &address = resolve(address)?.first().ok_or_else(no_address)?;
         Listener::new(self, address)
+            .inspect(|listener| warn_if_exposed(listener.local_addr()))
             .map_err(|error| error.during(format!("listening on {address}")))
     }
 

@@ -23,6 +23,7 @@
 //! ```
 
 mod array;
+mod assertions;
 mod connection;
 mod context;
 mod driver;
