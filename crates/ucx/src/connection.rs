@@ -1,22 +1,21 @@
-//! An endpoint's state: the message being written, the one being read, and those that wait.
+//! An endpoint's state: the message being written, those that wait, and how the connection ends.
 //!
 //! The work lives here and not in the user's futures, so dropping one of those never cuts a message short.
 
 use std::collections::{HashMap, VecDeque};
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::driver::Task;
-use crate::reader::{Arrival, Offer, Reader};
+use crate::job::{Job, poll};
+use crate::matching::Matcher;
 use crate::wire::{Bytes, Peer, Tag, Wire};
 use crate::worker::Worker;
 use crate::writer::Writer;
-use crate::{Frame, Ucx, lock};
+use crate::{Frame, Ucx};
 
 /// The default of `Options::connect_timeout`. It allows for four lost SYNs, or a very busy listener.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -29,17 +28,6 @@ const PURGE: Duration = Duration::from_secs(2);
 
 /// How often to look at a GPU that is being waited for.
 const GPU_POLL: Duration = Duration::from_micros(100);
-
-type Job<T> = Option<Pin<Box<dyn Future<Output = T> + Send>>>;
-
-fn poll<T>(job: &mut Job<T>) -> Option<T> {
-    let Poll::Ready(value) = job.as_mut()?.as_mut().poll(&mut Context::from_waker(Waker::noop()))
-    else {
-        return None;
-    };
-    *job = None;
-    Some(value)
-}
 
 pub(crate) enum Outgoing {
     Connect,
@@ -57,12 +45,7 @@ pub(crate) struct Connection {
     writing: Job<(Writer, u64, bool, Result<Vec<Frame>>)>,
     /// A place for the outcome of each send that still has its future.
     sent: HashMap<u64, Option<Result<Vec<Frame>>>>,
-    reader: Option<Reader>,
-    reading: Job<(Reader, Result<Arrival>)>,
-    arrived: Option<Result<Arrival>>,
-    /// The numbers of the receives that still have their futures.
-    receives: VecDeque<u64>,
-    pub offer: Offer,
+    matcher: Matcher,
     goodbye: Job<Result<usize>>,
     /// This side has asked to close.
     is_closing: bool,
@@ -94,7 +77,6 @@ impl Connection {
     pub fn new(ucx: &Ucx, worker: Worker, peer: Peer) -> Result<Self> {
         let direct = &ucx.context.direct;
         let _current = direct.as_ref().map(|device| device.make_current()).transpose()?;
-        let offer = Offer::default();
         let timeout = ucx.options.connect_timeout.unwrap_or(CONNECT_TIMEOUT);
         let connecting = matches!(peer, Peer::At(_)).then(|| (Instant::now(), timeout));
         // SAFETY: the wire is kept until after the worker, and is used only while that is there.
@@ -107,11 +89,7 @@ impl Connection {
             writer: Some(Writer::new(wire.clone())),
             writing: None,
             sent: HashMap::new(),
-            reader: Some(Reader::new(wire.clone(), ucx.options.clone(), offer.clone())),
-            reading: None,
-            arrived: None,
-            receives: VecDeque::new(),
-            offer,
+            matcher: Matcher::new(wire.clone(), ucx.options.clone()),
             goodbye: Some(Box::pin(async move {
                 // SAFETY: there are no bytes.
                 unsafe { listening.receive(Tag::Goodbye, nothing) }.await
@@ -154,8 +132,7 @@ impl Connection {
 
     /// Its future is gone. A message that has not begun is withdrawn, and one that has goes on.
     pub fn abandon(&mut self, number: u64) {
-        self.receives.retain(|&other| other != number);
-        lock(&self.offer).take_if(|(whose, _)| *whose == number);
+        self.matcher.withdraw(number);
         self.sent.remove(&number);
         self.queue
             .retain(|(other, outgoing)| *other != number || matches!(outgoing, Outgoing::Close));
@@ -170,50 +147,17 @@ impl Connection {
 
     pub fn begin_receive(&mut self) -> u64 {
         let number = self.next_number();
-        self.receives.push_back(number);
+        self.matcher.begin(number);
         number
     }
 
-    /// What receive `number` gets, once that is known. The end is given to every later receive too.
-    pub fn take_arrival(&mut self, number: u64) -> Option<Result<Arrival>> {
-        self.want_message();
-        let arrival = match self.arrived.as_ref()? {
-            // A reader that exits on this must first have let the peer's close succeed.
-            Ok(Arrival::Closing) if self.goodbye.is_some() => return None,
-            Ok(Arrival::Closing) => Ok(Arrival::Closing),
-            Err(error) => Err(error.clone()),
-            Ok(Arrival::Message(_, Some(whose)) | Arrival::Misfit(_, whose))
-                if *whose != number && self.receives.contains(whose) =>
-            {
-                return None;
-            }
-            Ok(Arrival::Misfit(_, whose)) if *whose != number => {
-                self.arrived = None;
-                return self.take_arrival(number);
-            }
-            Ok(_) => self.arrived.take()?,
-        };
-        self.receives.retain(|&other| other != number);
-        Some(arrival)
-    }
-
-    pub fn put_back(&mut self, frames: Vec<Frame>) {
-        self.arrived = Some(Ok(Arrival::Message(frames, None)));
-    }
-
-    /// Starts reading the next message, unless that has begun.
-    fn want_message(&mut self) {
-        if self.worker.is_none() && self.arrived.is_none() {
-            self.arrived = self.wire.ended.get().cloned().map(Err);
-        }
-        if self.arrived.is_none()
-            && let Some(mut reader) = self.reader.take()
-        {
-            self.reading = Some(Box::pin(async move {
-                let arrival = reader.read().await;
-                (reader, arrival)
-            }));
-        }
+    pub fn take_received(
+        &mut self,
+        number: u64,
+        buffers: &mut Option<Vec<Frame>>,
+    ) -> Option<Result<Option<Vec<Frame>>>> {
+        // A reader that exits at the end must first have let the peer's close succeed.
+        self.matcher.test(number, buffers, self.goodbye.is_none())
     }
 
     fn advance_writing(&mut self) -> bool {
@@ -267,22 +211,7 @@ impl Connection {
     }
 
     fn advance_reading(&mut self) -> bool {
-        let Some((reader, arrival)) = poll(&mut self.reading) else { return false };
-        self.arrived = Some(match arrival {
-            Ok(Arrival::Closing) => Ok(Arrival::Closing),
-            Ok(arrival) => {
-                self.reader = Some(reader);
-                Ok(arrival)
-            }
-            Err(error) if self.has_said_goodbye && self.wire.is_the_end(&error) => {
-                Ok(Arrival::Closing)
-            }
-            Err(error) => {
-                self.wire.end(error.clone());
-                Err(error)
-            }
-        });
-        true
+        self.matcher.advance(self.writing.is_some(), self.has_said_goodbye)
     }
 
     /// Ends what UCX has not ended by itself. What has arrived is kept for as long as it can be read.
@@ -291,7 +220,8 @@ impl Connection {
         let error = self.wire.ended.get().expect("it has just ended");
         if self.is_dropped || self.awaits_reading() {
             self.worker = None;
-            (self.writing, self.reading, self.goodbye, self.reader) = (None, None, None, None);
+            (self.writing, self.goodbye) = (None, None);
+            self.matcher.stop(error.clone());
         }
         self.queue.clear();
         self.sent
@@ -301,14 +231,14 @@ impl Connection {
     }
 
     fn awaits_reading(&self) -> bool {
-        (self.reading.is_some() || self.goodbye.is_some()) && !self.receives.is_empty()
+        self.matcher.awaits_ucx(self.goodbye.is_some())
     }
 }
 
 impl Task for Connection {
     fn advance(&mut self) -> bool {
         if self.worker.is_none() {
-            return false;
+            return self.advance_reading();
         }
         let wire = self.wire.clone();
         let _current = wire.direct.as_ref().map(|device| device.make_current());
@@ -353,6 +283,7 @@ impl Task for Connection {
 
     fn patience(&self) -> Option<Duration> {
         let waits = [
+            self.matcher.read_ahead_delay(),
             self.wire.awaits_gpu.load(Relaxed).then_some(GPU_POLL),
             self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
             self.connecting.map(|(start, timeout)| timeout.saturating_sub(start.elapsed())),

@@ -7,10 +7,9 @@ use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::connection::{Connection, Outgoing};
 use crate::driver::Driver;
-use crate::reader::{self, Arrival};
 use crate::wire::Peer;
 use crate::worker::Worker;
-use crate::{Frame, Ucx, lock};
+use crate::{Frame, Ucx};
 
 /// One end of a connection. Tasks may share it, and messages go in the order of the sends.
 ///
@@ -56,8 +55,8 @@ impl Endpoint {
 
     /// Sends a message, and gives its frames back. A device frame goes after its stream's earlier work.
     ///
-    /// It waits while the peer is more than 4 MiB, or 512 messages, behind. UCX also makes a long frame wait
-    /// for its receive.
+    /// It needs no receive while the peer's unread messages, with this one, are at most 512 and have at most
+    /// 4 MiB, a frame counting as at least 128 bytes. Past that, it may wait until the peer receives.
     pub async fn send(&self, frames: impl Into<Vec<Frame>>) -> Result<Vec<Frame>> {
         self.transmit(Outgoing::Message(frames.into())).await
     }
@@ -83,26 +82,8 @@ impl Endpoint {
     async fn next(&self, mut buffers: Option<Vec<Frame>>) -> Result<Option<Vec<Frame>>> {
         let number = self.0.with(Connection::begin_receive)?;
         let mut waiting = Waiting(&self.0, Some(number));
-        let outcome = self.0.until(|connection| {
-            let (arrival, offer) = (connection.take_arrival(number), connection.offer.clone());
-            let mut offer = lock(&offer);
-            let Some(arrival) = arrival else {
-                offer.get_or_insert_with(|| (number, buffers.take()));
-                return None;
-            };
-            let unused =
-                offer.take_if(|(whose, _)| *whose == number).and_then(|(_, buffers)| buffers);
-            Some(match (arrival, buffers.take().or(unused)) {
-                (Err(error) | Ok(Arrival::Misfit(error, _)), _) => Err(error),
-                (Ok(Arrival::Skipped(error)), _) => Err(error.during("a message was discarded")),
-                (Ok(Arrival::Closing), _) => Ok(None),
-                (Ok(Arrival::Message(frames, _)), None) => Ok(Some(frames)),
-                (Ok(Arrival::Message(frames, _)), Some(buffers)) => {
-                    copy(&frames, buffers).map(Some).inspect_err(|_| connection.put_back(frames))
-                }
-            })
-        });
-        let outcome = outcome.await;
+        let outcome =
+            self.0.until(|connection| connection.take_received(number, &mut buffers)).await;
         waiting.1 = None;
         outcome
     }
@@ -112,16 +93,6 @@ impl Endpoint {
     pub async fn close(&self) -> Result<()> {
         self.transmit(Outgoing::Close).await.map(drop)
     }
-}
-
-/// For a message that was read for a receive that has since been dropped.
-fn copy(frames: &[Frame], mut buffers: Vec<Frame>) -> Result<Vec<Frame>> {
-    reader::expect_fit(&buffers, frames.iter().map(Frame::len))?;
-    buffers
-        .iter_mut()
-        .zip(frames)
-        .try_for_each(|(buffer, frame)| buffer.copy_from(frame))
-        .map(|()| buffers)
 }
 
 impl Drop for Endpoint {

@@ -57,6 +57,23 @@ pub(crate) async fn prepare<'a>(wire: &Wire, frame: &'a Frame) -> Result<Option<
     reach(wire, &mark).await.map(|()| None)
 }
 
+/// Overwrites a frame of at most one piece with as many `bytes`, after its stream's earlier work.
+pub(crate) async fn fill(wire: &Wire, frame: &mut Frame, bytes: &[u8]) -> Result<()> {
+    let len = frame.len();
+    let stream = match &frame.stream {
+        _ if len == 0 => return Ok(()),
+        None => return frame.as_mut_slice().map(|room| room.copy_from_slice(bytes)),
+        Some(stream) => stream,
+    };
+    let mut stage = Stage::new(stream, len)?;
+    stage.slots[0].0.copy_from_slice(bytes);
+    // SAFETY: the piece is the whole frame, which outlives the stage, and UCX never sees the slot.
+    unsafe {
+        stage.copy(0, Bytes { address: frame.address, len, on_device: true }, Direction::Up)
+    }?;
+    stage.slot(wire, 0, 0).await.map(drop)
+}
+
 /// Two slots, so that one piece is on the bus while another is on the network.
 pub(crate) struct Stage {
     stream: Stream,

@@ -11,7 +11,7 @@ use crate::staging::{self, PACKET, Stage};
 use crate::wire::{Bytes, Tag, Wire};
 
 /// UCX keeps whatever arrives unasked. So each time a sender has sent this many bytes, it waits until the
-/// peer has asked for them, which bounds the memory that a slow reader needs.
+/// peer has asked for them, which bounds what a slow reader's UCX holds.
 const WINDOW: usize = 4 << 20;
 
 /// What the peer's UCX spends on keeping a transfer, however short: a whole receive buffer.
