@@ -22,34 +22,26 @@
 //! # Ok(()) }
 //! ```
 
-mod array;
-mod assertions;
-mod connection;
-mod context;
-mod driver;
-mod endpoint;
-mod frame;
-mod header;
-mod job;
-mod listener;
-mod matching;
-mod options;
-mod reader;
-mod staging;
-mod sys;
-mod wire;
-mod worker;
-mod writer;
+// The layers, from the top. Each uses only those after it.
+mod api;
 
-use allcomm_types::lock;
+mod protocol;
+
+mod progress;
+
+mod transport;
+
+mod model;
+
+mod sys;
 
 pub use allcomm_device::{
     Device, DeviceArray, DeviceBuffer, PinnedArray, PinnedPool, Pool, PoolSize, Stream,
 };
 pub use allcomm_types::{Element, ElementType, Error, ErrorKind, HostArray, Layout, Order, Result};
-pub use array::Array;
-pub use context::Ucx;
-pub use endpoint::Endpoint;
-pub use frame::Frame;
-pub use listener::Listener;
-pub use options::Options;
+pub use api::endpoint::Endpoint;
+pub use api::listener::Listener;
+pub use api::ucx::Ucx;
+pub use model::array::Array;
+pub use model::frame::Frame;
+pub use model::options::Options;

@@ -10,10 +10,8 @@ use std::time::Duration;
 use allcomm_sim::Sim;
 use allcomm_ucx::ErrorKind::{InvalidArgument, Mismatch, PeerFailed, PeerLeft, Unavailable};
 use allcomm_ucx::{Array, DeviceArray, Endpoint, Frame, HostArray, Layout, Options, Order, Ucx};
-use common::{fails, pair, run, start, with_server};
+use common::{MOMENT, fails, pair, run, start, with_server};
 use tokio::time::{sleep, timeout};
-
-const MOMENT: Duration = Duration::from_millis(300);
 
 async fn next(endpoint: &Endpoint) -> Option<Vec<u32>> {
     Some(endpoint.receive().await.unwrap()?[0].to_vec().unwrap())

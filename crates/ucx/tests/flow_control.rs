@@ -2,15 +2,11 @@
 
 mod common;
 
-use std::time::Duration;
-
 use allcomm_sim::Sim;
 use allcomm_ucx::ErrorKind::{Mismatch, PeerFailed, Unavailable};
 use allcomm_ucx::{DeviceBuffer, Endpoint, Frame, Options};
-use common::{fails, pair, run};
+use common::{MOMENT, fails, pair, run};
 use tokio::time::{sleep, timeout};
-
-const MOMENT: Duration = Duration::from_millis(300);
 
 fn bytes(number: usize, size: usize) -> Vec<u8> {
     (0..size).map(|at| (at % 251 + number) as u8).collect()

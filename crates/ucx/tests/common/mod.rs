@@ -8,6 +8,9 @@ use std::time::Duration;
 
 use allcomm_ucx::{Endpoint, ErrorKind, Options, Ucx};
 
+/// Long enough to tell that a call waits.
+pub const MOMENT: Duration = Duration::from_millis(300);
+
 pub fn start(options: Options) -> Ucx {
     Ucx::init(options.transport("NET_DEVICES", "lo")).unwrap()
 }

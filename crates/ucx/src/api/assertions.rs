@@ -10,7 +10,7 @@ use std::sync::Once;
 const ASSERTION: &[u8] = b"comm_ctx.offset <= cep->comm_ctx.length";
 
 /// The path of the loaded `libuct`, if it has the assertion.
-fn affected_library() -> Option<String> {
+pub(super) fn affected_library() -> Option<String> {
     let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
     let line = maps.lines().find(|line| line.contains("/libuct.so"))?;
     let path = &line[line.find('/')?..];
@@ -33,27 +33,4 @@ pub(crate) fn warn_if_exposed(address: SocketAddr) {
              other programs from the port"
         );
     });
-}
-
-#[test]
-fn the_warning_is_for_the_builds_that_abort() {
-    use std::os::unix::process::ExitStatusExt;
-
-    let options = crate::options::Options::new().transport("NET_DEVICES", "lo");
-    let ucx = crate::context::Ucx::init(options).unwrap();
-    if std::env::var_os("STRAY_BYTES").is_some() {
-        // SAFETY: it only reads the limit, which keeps the abort from leaving a core file.
-        unsafe { libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 }) };
-        let listener = ucx.listen("127.0.0.1:0").unwrap();
-        let mut stray = std::net::TcpStream::connect(listener.local_addr()).unwrap();
-        stray.write_all(&[0; 64]).unwrap();
-        return std::thread::sleep(std::time::Duration::from_secs(3));
-    }
-    let mut child = std::process::Command::new("timeout");
-    child.arg("60").arg(std::env::current_exe().unwrap()).env("STRAY_BYTES", "1");
-    let status = child.arg(std::thread::current().name().unwrap()).output().unwrap().status;
-    match affected_library() {
-        Some(_) => assert_eq!(status.signal(), Some(libc::SIGABRT)),
-        None => assert!(status.success(), "{status}"),
-    }
 }

@@ -60,7 +60,7 @@ impl Frame {
         self.stream.is_some()
     }
 
-    /// What it was made from, or the frame back if that is not a `B`. By default a blind receive makes a
+    /// What it was made from, or the frame back if that is not a `B`. By default `receive` makes a
     /// `Vec<u8>`, or with a GPU a `PinnedArray<u8>` or a `DeviceBuffer`.
     pub fn into_inner<B: Any>(self) -> Result<B, Self> {
         self.owner.downcast().map(|owner| *owner).map_err(|owner| Self { owner, ..self })
@@ -92,7 +92,8 @@ impl Frame {
 
     /// The same, for writing.
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
-        // SAFETY: as above, and it is borrowed exclusively.
+        // SAFETY: the owner holds the bytes, which are initialised and borrowed exclusively, and any bits are
+        // a `T`.
         self.on_host().map(|(first, len)| unsafe { slice::from_raw_parts_mut(first, len) })
     }
 

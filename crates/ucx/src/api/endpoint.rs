@@ -1,15 +1,19 @@
 //! One end of a connection, as users hold it.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use allcomm_types::{Error, ErrorKind, Result};
 
-use crate::connection::{Connection, Outgoing};
-use crate::driver::Driver;
-use crate::wire::Peer;
-use crate::worker::Worker;
-use crate::{Frame, Ucx};
+use crate::model::frame::Frame;
+use crate::model::options::Options;
+use crate::progress::Progress;
+use crate::protocol::connection::{Connection, Outgoing};
+use crate::sys::process::check_process;
+use crate::transport::channel::Peer;
+use crate::transport::context::Context;
+use crate::transport::worker::Worker;
 
 /// One end of a connection. Tasks may share it, and messages go in the order of the sends.
 ///
@@ -19,38 +23,56 @@ use crate::{Frame, Ucx};
 /// If the peer dies, what is pending fails with [`PeerLeft`](ErrorKind::PeerLeft). Dropping the endpoint
 /// closes it in the background, for up to 5 s or until the process ends. In a forked child every call
 /// fails, and a drop does nothing.
-pub struct Endpoint(Arc<Driver<Connection>>);
+pub struct Endpoint(Arc<Progress<Connection>>);
 
 /// Tells the connection if a future is dropped before its end.
-struct Waiting<'a>(&'a Arc<Driver<Connection>>, Option<u64>);
+struct CancelOnDrop<'a>(&'a Arc<Progress<Connection>>, Option<u64>);
 
-impl Drop for Waiting<'_> {
+impl Drop for CancelOnDrop<'_> {
     fn drop(&mut self) {
-        if let Some(number) = self.1 {
-            self.0.hand_over(|connection| connection.abandon(number));
+        if let Some(id) = self.1 {
+            self.0.update_and_wake(|connection| connection.cancel(id));
         }
     }
 }
 
 impl Endpoint {
-    pub(crate) fn new(ucx: &Ucx, worker: Worker, peer: Peer) -> Result<Self> {
-        Driver::start(Connection::new(ucx, worker, peer)?).map(Self)
+    pub(crate) fn start(connection: Connection) -> Result<Self> {
+        Progress::start(connection).map(Self)
     }
 
-    pub(crate) async fn connected(&self) -> Result<()> {
-        let nobody = |error: Error| match error.kind() {
+    pub(crate) async fn connect(
+        context: &Context,
+        options: &Arc<Options>,
+        address: SocketAddr,
+    ) -> Result<Self> {
+        check_process()?;
+        let worker = Worker::new(context)?;
+        // SAFETY: the peer is an address, so there is no request to vouch for.
+        let endpoint =
+            Self::start(unsafe { Connection::new(context, options, worker, Peer::At(address)) }?)?;
+        let refused = |error: Error| match error.kind() {
             ErrorKind::Timeout => error,
             _ => Error::new(ErrorKind::Unavailable, format!("no listener took the call ({error})")),
         };
-        self.transmit(Outgoing::Connect).await.map(drop).map_err(nobody)
+        endpoint.transmit(Outgoing::Connect).await.map(|_| endpoint).map_err(refused)
+    }
+
+    /// Registers a call with `begin`, which returns its id, and waits until `test` has its outcome.
+    async fn complete<T>(
+        &self,
+        begin: impl FnOnce(&mut Connection) -> u64,
+        mut test: impl FnMut(&mut Connection, u64) -> Option<Result<T>>,
+    ) -> Result<T> {
+        let id = self.0.update(begin)?;
+        let mut guard = CancelOnDrop(&self.0, Some(id));
+        let outcome = self.0.until(|connection| test(connection, id)).await;
+        guard.1 = None;
+        outcome
     }
 
     async fn transmit(&self, outgoing: Outgoing) -> Result<Vec<Frame>> {
-        let number = self.0.with(|connection| connection.enqueue(outgoing))?;
-        let mut waiting = Waiting(&self.0, Some(number));
-        let outcome = self.0.until(|connection| connection.take_sent(number)).await;
-        waiting.1 = None;
-        outcome
+        self.complete(|connection| connection.enqueue(outgoing), Connection::take_sent).await
     }
 
     /// Sends a message, and gives its frames back. A device frame goes after its stream's earlier work.
@@ -80,12 +102,8 @@ impl Endpoint {
     }
 
     async fn next(&self, mut buffers: Option<Vec<Frame>>) -> Result<Option<Vec<Frame>>> {
-        let number = self.0.with(Connection::begin_receive)?;
-        let mut waiting = Waiting(&self.0, Some(number));
-        let outcome =
-            self.0.until(|connection| connection.take_received(number, &mut buffers)).await;
-        waiting.1 = None;
-        outcome
+        let test = |connection: &mut Connection, id| connection.take_received(id, &mut buffers);
+        self.complete(Connection::begin_receive, test).await
     }
 
     /// Waits until the peer's process has all that was sent, and disconnects. The peer's later sends fail.
@@ -97,7 +115,7 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.0.hand_over(Connection::linger);
+        self.0.update_and_wake(Connection::linger);
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! | bytes | what |
 //! |---|---|
-//! | 16 | the *opening*: 1 if the sender is closing, seven of padding, and a `u64` count of frames |
+//! | 16 | the *prefix*: 1 if the sender is closing, seven of padding, and a `u64` count of frames |
 //! | the count, rounded up to 8 | for each frame, 1 if it is on a GPU |
 //! | 8 a frame | each frame's size, as a `u64` |
 //!
@@ -10,7 +10,7 @@
 
 use allcomm_types::{Error, ErrorKind, Result};
 
-pub(crate) const OPENING: usize = 16;
+pub(crate) const PREFIX: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
@@ -25,7 +25,7 @@ impl Default for Limits {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Entry {
+pub(crate) struct FrameInfo {
     pub on_device: bool,
     pub size: usize,
 }
@@ -41,24 +41,21 @@ pub(crate) fn cut_short() -> Error {
     malformed("the peer closed in the middle of a message")
 }
 
-/// The header of a message, or with no entries at all that of a close.
+/// The header of a message, or with `None` that of a close.
 pub(crate) fn encode(
-    entries: Option<impl ExactSizeIterator<Item = Entry> + Clone>,
+    infos: Option<impl ExactSizeIterator<Item = FrameInfo> + Clone>,
     bytes: &mut Vec<u8>,
 ) {
-    let count = entries.as_ref().map_or(0, ExactSizeIterator::len);
-    bytes.extend([entries.is_none().into(), count as u64].map(u64::to_le_bytes).as_flattened());
-    let entries = entries.into_iter().flatten();
-    bytes.extend(entries.clone().map(|entry| u8::from(entry.on_device)));
+    let count = infos.as_ref().map_or(0, ExactSizeIterator::len);
+    bytes.extend([infos.is_none().into(), count as u64].map(u64::to_le_bytes).as_flattened());
+    let infos = infos.into_iter().flatten();
+    bytes.extend(infos.clone().map(|info| u8::from(info.on_device)));
     bytes.extend(&[0; 8][..count.next_multiple_of(8) - count]);
-    bytes.extend(entries.flat_map(|entry| (entry.size as u64).to_le_bytes()));
+    bytes.extend(infos.flat_map(|info| (info.size as u64).to_le_bytes()));
 }
 
 /// The number of frames and the length of the table that follows, or `None` if the peer is closing.
-pub(crate) fn parse_opening(
-    bytes: &[u8; OPENING],
-    limits: Limits,
-) -> Result<Option<(usize, usize)>> {
+pub(crate) fn parse_prefix(bytes: &[u8; PREFIX], limits: Limits) -> Result<Option<(usize, usize)>> {
     let count = u64::from_le_bytes(bytes.as_chunks().0[1]);
     match bytes[0] {
         1 => Ok(None),
@@ -74,8 +71,8 @@ pub(crate) fn parse_opening(
     }
 }
 
-/// `table` has the length that [`parse_opening`] gave for `count`.
-pub(crate) fn parse_table(table: &[u8], count: usize, limits: Limits) -> Result<Vec<Entry>> {
+/// `table` has the length that [`parse_prefix`] gave for `count`.
+pub(crate) fn parse_table(table: &[u8], count: usize, limits: Limits) -> Result<Vec<FrameInfo>> {
     let (flags, sizes) = table.split_at(count.next_multiple_of(8));
     let sizes = sizes.as_chunks().0.iter().map(|&size| u64::from_le_bytes(size));
     let total: u128 = sizes.clone().map(u128::from).sum();
@@ -91,7 +88,7 @@ pub(crate) fn parse_table(table: &[u8], count: usize, limits: Limits) -> Result<
     Ok(flags
         .iter()
         .zip(sizes)
-        .map(|(&flag, size)| Entry { on_device: flag == 1, size: size as usize })
+        .map(|(&flag, size)| FrameInfo { on_device: flag == 1, size: size as usize })
         .collect())
 }
 
@@ -101,16 +98,16 @@ mod tests {
 
     const LIMITS: Limits = Limits { frames: 20, bytes: 1 << 20 };
 
-    fn encoded(entries: &[Entry]) -> Vec<u8> {
+    fn encoded(infos: &[FrameInfo]) -> Vec<u8> {
         let mut bytes = Vec::new();
-        encode(Some(entries.iter().copied()), &mut bytes);
+        encode(Some(infos.iter().copied()), &mut bytes);
         bytes
     }
 
     /// As the reader does. `None` unless the bytes start with a whole, acceptable header.
-    fn parse(bytes: &[u8]) -> Option<Vec<Entry>> {
-        let (opening, rest) = bytes.split_first_chunk()?;
-        let (count, len) = parse_opening(opening, LIMITS).ok()??;
+    fn parse(bytes: &[u8]) -> Option<Vec<FrameInfo>> {
+        let (prefix, rest) = bytes.split_first_chunk()?;
+        let (count, len) = parse_prefix(prefix, LIMITS).ok()??;
         assert!(len <= 9 * LIMITS.frames + 7, "it would allocate {len} bytes");
         parse_table(rest.get(..len)?, count, LIMITS).ok()
     }
@@ -120,7 +117,10 @@ mod tests {
         // struct.pack("?Q", False, 2) + struct.pack("??QQ", True, False, 258, 0)
         let expected = [0, 2, 1, 258, 0].map(u64::to_le_bytes).concat();
         assert_eq!(
-            encoded(&[Entry { on_device: true, size: 258 }, Entry { on_device: false, size: 0 }]),
+            encoded(&[
+                FrameInfo { on_device: true, size: 258 },
+                FrameInfo { on_device: false, size: 0 }
+            ]),
             expected
         );
     }
@@ -130,11 +130,13 @@ mod tests {
         let (mut random, mut accepted) = (fastrand::Rng::with_seed(7), 0);
         for _ in 0..rounds {
             let count = random.usize(..=LIMITS.frames);
-            let entry =
-                |_| Entry { on_device: random.bool(), size: random.usize(..=LIMITS.bytes / count) };
-            let entries: Vec<_> = (0..count).map(entry).collect();
-            let mut bytes = encoded(&entries);
-            assert_eq!(parse(&bytes), Some(entries));
+            let info = |_| FrameInfo {
+                on_device: random.bool(),
+                size: random.usize(..=LIMITS.bytes / count),
+            };
+            let infos: Vec<_> = (0..count).map(info).collect();
+            let mut bytes = encoded(&infos);
+            assert_eq!(parse(&bytes), Some(infos));
             for _ in 0..random.u8(1..4) {
                 let at = random.usize(..bytes.len());
                 let word = at / 8 * 8..(at / 8 * 8 + 8).min(bytes.len());
@@ -146,9 +148,9 @@ mod tests {
                     _ => bytes.extend_from_within(at..),
                 }
             }
-            if let Some(entries) = parse(&bytes) {
-                let total: usize = entries.iter().map(|entry| entry.size).sum();
-                assert!(entries.len() <= LIMITS.frames && total <= LIMITS.bytes, "{bytes:?}");
+            if let Some(infos) = parse(&bytes) {
+                let total: usize = infos.iter().map(|info| info.size).sum();
+                assert!(infos.len() <= LIMITS.frames && total <= LIMITS.bytes, "{bytes:?}");
                 accepted += 1;
             }
         }

@@ -7,28 +7,32 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, ptr};
 
-use allcomm_types::{Error, Result};
+use allcomm_types::{Error, Result, lock};
 use rustix::net::SocketAddrAny;
 
-use crate::driver::{Driver, Task};
-use crate::sys::{self, check, ucp};
-use crate::wire::Peer;
-use crate::worker::{Worker, with_address};
-use crate::{Endpoint, Ucx, lock};
+use crate::api::endpoint::Endpoint;
+use crate::model::options::Options;
+use crate::progress::{Progress, Task};
+use crate::protocol::connection::Connection;
+use crate::sys::{self, check, ucp, with_address};
+use crate::transport::channel::Peer;
+use crate::transport::context::Context;
+use crate::transport::worker::Worker;
 
 /// Clients beyond this many that have yet to be accepted are turned away.
 const BACKLOG: usize = 128;
 
 /// Takes connections on one address. Dropping it stops that, and leaves accepted endpoints as they are.
 pub struct Listener {
-    driver: Arc<Driver<Door>>,
+    progress: Arc<Progress<Acceptor>>,
     address: SocketAddr,
 }
 
 type Requests = Mutex<Vec<usize>>;
 
-struct Door {
-    ucx: Ucx,
+struct Acceptor {
+    context: &'static Context,
+    options: Arc<Options>,
     /// The worker, and UCX's listener on it.
     open: Option<(Worker, usize)>,
     requests: Arc<Requests>,
@@ -36,12 +40,12 @@ struct Door {
 }
 
 unsafe extern "C" fn on_request(request: sys::ucp_conn_request_h, requests: *mut c_void) {
-    // SAFETY: the list outlives the listener.
+    // SAFETY: `Listener::new` passed this pointer, and the list is dropped only after UCX's listener.
     lock(unsafe { &*requests.cast::<Requests>() }).push(request as usize);
 }
 
-impl Door {
-    fn shut(&mut self) {
+impl Acceptor {
+    fn close(&mut self) {
         if let Some((_worker, listener)) = self.open.take() {
             // SAFETY: the listener is live, and so is each request that has not been answered.
             unsafe {
@@ -55,26 +59,30 @@ impl Door {
     }
 }
 
-impl Drop for Door {
+impl Drop for Acceptor {
     fn drop(&mut self) {
-        self.shut();
+        self.close();
     }
 }
 
-impl Task for Door {
+impl Task for Acceptor {
     fn advance(&mut self) -> bool {
         let Some((worker, listener)) = &mut self.open else { return false };
         let moved = worker.progress();
         let requests = std::mem::take(&mut *lock(&self.requests));
         for &request in &requests {
-            let endpoint = (self.waiting.len() < BACKLOG).then(|| Worker::new(self.ucx.context));
-            match endpoint {
-                // A client that gives up at once is no failure of the listener's.
-                Some(Ok(own)) => self.waiting.extend(
-                    Endpoint::new(&self.ucx, own, Peer::Requesting(request as _)).ok().map(Ok),
-                ),
+            let own = (self.waiting.len() < BACKLOG).then(|| Worker::new(self.context));
+            match own {
+                Some(Ok(own)) => {
+                    let peer = Peer::Requesting(request as _);
+                    // SAFETY: the request has just left the list, so nothing else answers it.
+                    let connection =
+                        unsafe { Connection::new(self.context, &self.options, own, peer) };
+                    // A client that gives up at once is no failure of the listener's.
+                    self.waiting.extend(connection.and_then(Endpoint::start).ok().map(Ok));
+                }
                 refused => {
-                    // SAFETY: the listener and the request are live.
+                    // SAFETY: the listener is open, and nothing has answered the request.
                     unsafe { ucp().ucp_listener_reject(*listener as _, request as _) };
                     self.waiting.extend(refused.and_then(Result::err).map(Err));
                 }
@@ -87,14 +95,18 @@ impl Task for Door {
         self.open.as_mut().map(|(worker, _)| worker)
     }
 
-    fn patience(&self) -> Option<Duration> {
+    fn poll_timeout(&self) -> Option<Duration> {
         None
     }
 }
 
 impl Listener {
-    pub(crate) fn new(ucx: &Ucx, address: SocketAddr) -> Result<Self> {
-        let (worker, requests) = (Worker::new(ucx.context)?, Arc::<Requests>::default());
+    pub(crate) fn new(
+        context: &'static Context,
+        options: Arc<Options>,
+        address: SocketAddr,
+    ) -> Result<Self> {
+        let (worker, requests) = (Worker::new(context)?, Arc::<Requests>::default());
         let mut listener = ptr::null_mut();
         with_address(address, |sockaddr| {
             let fields = sys::UCP_LISTENER_PARAM_FIELD_SOCK_ADDR
@@ -109,14 +121,15 @@ impl Listener {
                 conn_handler,
                 ..Default::default()
             };
-            // SAFETY: the worker is live, and `listener` can be written.
             check(
+                // SAFETY: the worker and the list outlive UCX's listener, and `listener` can be written.
                 unsafe { ucp().ucp_listener_create(worker.handle(), &params, &mut listener) },
                 "UCX refused",
             )
         })?;
-        let door = Door {
-            ucx: ucx.clone(),
+        let acceptor = Acceptor {
+            context,
+            options,
             open: Some((worker, listener as usize)),
             requests,
             waiting: VecDeque::new(),
@@ -132,7 +145,7 @@ impl Listener {
             )
         };
         let address = bound.try_into().map_err(|error| Error::io("reading the port", error))?;
-        Ok(Self { driver: Driver::start(door)?, address })
+        Ok(Self { progress: Progress::start(acceptor)?, address })
     }
 
     /// The address, with the port that was picked.
@@ -142,13 +155,13 @@ impl Listener {
 
     /// The next client. Up to 128 can connect, and send, before they are accepted.
     pub async fn accept(&self) -> Result<Endpoint> {
-        self.driver.until(|door| door.waiting.pop_front()).await
+        self.progress.until(|acceptor| acceptor.waiting.pop_front()).await
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.driver.hand_over(Door::shut);
+        self.progress.update_and_wake(Acceptor::close);
     }
 }
 

@@ -1,6 +1,6 @@
 //! A UCX endpoint, and its transfers as futures.
 //!
-//! These futures belong to a [connection](crate::connection), never to a user. It polls them under its lock,
+//! These futures belong to a connection, never to a user. It polls them under its lock,
 //! with no waker, and drops an unfinished one only after the worker is gone.
 
 use std::ffi::c_void;
@@ -14,18 +14,18 @@ use std::task::Poll;
 use allcomm_device::Device;
 use allcomm_types::{Error, ErrorKind, Result};
 
-use crate::header::cut_short;
-use crate::sys::{self, check, ucp};
-use crate::worker::{Worker, with_address};
+use crate::model::header::cut_short;
+use crate::sys::{self, check, parse_request, ucp, with_address};
+use crate::transport::worker::Worker;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Tag {
-    /// A run of headers and short frames.
+    /// A run of headers and inline frames.
     Packet,
     /// A piece of any other frame.
     Piece,
     /// Sent synchronously after all else. Its receive is always posted, so it ends once all else is there.
-    Goodbye,
+    CloseNotice,
 }
 
 pub(crate) enum Peer {
@@ -33,15 +33,17 @@ pub(crate) enum Peer {
     Requesting(sys::ucp_conn_request_h),
 }
 
-/// Bytes that UCX may use.
+/// Memory that UCX may use.
 #[derive(Clone, Copy)]
-pub(crate) struct Bytes {
+pub(crate) struct RawBuffer {
     pub address: usize,
     pub len: usize,
     pub on_device: bool,
 }
 
-impl Bytes {
+impl RawBuffer {
+    pub const EMPTY: Self = Self { address: 1, len: 0, on_device: false };
+
     pub fn host(address: *const u8, len: usize) -> Self {
         Self { address: address as usize, len, on_device: false }
     }
@@ -54,7 +56,7 @@ impl Bytes {
     }
 }
 
-pub(crate) struct Wire {
+pub(crate) struct Channel {
     worker: usize,
     /// 0 once closed.
     endpoint: AtomicUsize,
@@ -62,24 +64,25 @@ pub(crate) struct Wire {
     status: AtomicI8,
     /// Why nothing more can arrive.
     pub ended: OnceLock<Error>,
-    /// The peer's goodbye has come. UCX matches in order, so a receive with no match now never gets one.
+    /// The peer's close notice has come. UCX matches in order, so a receive with no match now never gets one.
     pub peer_has_closed: AtomicBool,
+    /// The GPU whose memory UCX takes as it is.
     pub direct: Option<Device>,
     /// Set by a future that is waiting for a GPU, which the worker's descriptor doesn't cover.
     pub awaits_gpu: AtomicBool,
 }
 
-unsafe extern "C" fn on_error(wire: *mut c_void, _: sys::ucp_ep_h, status: sys::ucs_status_t) {
-    // SAFETY: the wire outlives its worker.
-    unsafe { &*wire.cast::<Wire>() }.status.store(status, Relaxed);
+unsafe extern "C" fn on_error(channel: *mut c_void, _: sys::ucp_ep_h, status: sys::ucs_status_t) {
+    // SAFETY: `open` passed this pointer, and its caller keeps the channel until the worker is gone.
+    unsafe { &*channel.cast::<Channel>() }.status.store(status, Relaxed);
 }
 
-impl Wire {
+impl Channel {
     /// # Safety
-    /// A request is live, and the result is kept until `worker` is dropped, and used only before that.
+    /// A connection request in `peer` is unanswered, and the result is kept until `worker` is dropped, and used only before that.
     pub unsafe fn open(worker: &Worker, peer: Peer, direct: Option<Device>) -> Result<Arc<Self>> {
         let (endpoint, status, ended, peer_has_closed, awaits_gpu) = Default::default();
-        let wire = Arc::new(Self {
+        let channel = Arc::new(Self {
             worker: worker.handle() as usize,
             endpoint,
             status,
@@ -96,17 +99,18 @@ impl Wire {
                 err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
                 err_handler: sys::ucp_err_handler_t {
                     cb: Some(on_error),
-                    arg: Arc::as_ptr(&wire) as _,
+                    arg: Arc::as_ptr(&channel) as _,
                 },
                 ..params
             };
             let mut endpoint = ptr::null_mut();
-            // SAFETY: the caller's promise, and `endpoint` can be written.
             check(
+                // SAFETY: the worker is borrowed, the caller vouches for a request and keeps the handler's
+                // argument for as long as the worker, and `endpoint` can be written.
                 unsafe { ucp().ucp_ep_create(worker.handle(), &params, &mut endpoint) },
                 "making an endpoint",
             )
-            .map(|()| wire.endpoint.store(endpoint as usize, Relaxed))
+            .map(|()| channel.endpoint.store(endpoint as usize, Relaxed))
         };
         match peer {
             Peer::At(address) => with_address(address, |sockaddr| {
@@ -119,11 +123,11 @@ impl Wire {
                 sys::ucp_ep_params_t { conn_request, ..Default::default() },
             ),
         }?;
-        Ok(wire)
+        Ok(channel)
     }
 
     /// The error that UCX has reported, if any.
-    pub fn health(&self) -> Result<()> {
+    pub fn check_peer(&self) -> Result<()> {
         check(self.status.load(Relaxed), "the peer is gone")
             .map_err(|error| Error::new(ErrorKind::PeerLeft, error.to_string()))
     }
@@ -137,7 +141,8 @@ impl Wire {
         // SAFETY: the endpoint is live, and is not used again. A request may be freed before it ends.
         unsafe {
             if endpoint != 0
-                && let Ok(Some(request)) = started(ucp().ucp_ep_close_nbx(endpoint as _, &params))
+                && let Ok(Some(request)) =
+                    parse_request(ucp().ucp_ep_close_nbx(endpoint as _, &params))
             {
                 ucp().ucp_request_free(request as _);
             }
@@ -145,7 +150,7 @@ impl Wire {
     }
 
     /// Whether `error` says no more than that nothing else will arrive.
-    pub fn is_the_end(&self, error: &Error) -> bool {
+    pub fn is_end_of_stream(&self, error: &Error) -> bool {
         self.ended.get().is_some_and(|why| why.to_string() == error.to_string())
     }
 
@@ -155,9 +160,9 @@ impl Wire {
 
     /// Ends once the connection is made.
     pub async fn flush(&self) -> Result<()> {
-        // SAFETY: the endpoint is live.
+        // SAFETY: `endpoint` gives a handle only until it is closed.
         let request =
-            started(unsafe { ucp().ucp_ep_flush_nbx(self.endpoint()?, &Default::default()) });
+            parse_request(unsafe { ucp().ucp_ep_flush_nbx(self.endpoint()?, &Default::default()) });
         self.finish(request, false).await.map(drop)
     }
 
@@ -165,10 +170,10 @@ impl Wire {
     ///
     /// # Safety
     /// The bytes stay valid and unchanged until this ends, or the worker is dropped.
-    pub async unsafe fn send(&self, tag: Tag, bytes: Bytes, synchronous: bool) -> Result<()> {
+    pub async unsafe fn send(&self, tag: Tag, bytes: RawBuffer, synchronous: bool) -> Result<()> {
         let send = if synchronous { ucp().ucp_tag_send_sync_nbx } else { ucp().ucp_tag_send_nbx };
-        // SAFETY: the caller's promise, and the endpoint is live.
-        let request = started(unsafe {
+        // SAFETY: the caller keeps the bytes for the transfer, and `endpoint` gives only an open handle.
+        let request = parse_request(unsafe {
             send(self.endpoint()?, bytes.address as _, bytes.len, tag as u64, &bytes.params(0))
         });
         self.finish(request, false).await.map(drop)
@@ -178,9 +183,9 @@ impl Wire {
     ///
     /// # Safety
     /// The bytes stay valid and otherwise unused until this ends, or the worker is dropped.
-    pub async unsafe fn receive(&self, tag: Tag, bytes: Bytes) -> Result<usize> {
-        // SAFETY: the caller's promise, and the worker is live.
-        let request = started(unsafe {
+    pub async unsafe fn receive(&self, tag: Tag, bytes: RawBuffer) -> Result<usize> {
+        // SAFETY: the caller lends the bytes for the transfer, and a channel is used only while its worker lives.
+        let request = parse_request(unsafe {
             let params = bytes.params(sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
             ucp().ucp_tag_recv_nbx(
                 self.worker as _,
@@ -229,16 +234,7 @@ impl Wire {
         if is_cancelled && status == sys::UCS_ERR_CANCELED && self.peer_has_closed.load(Relaxed) {
             return Err(cut_short());
         }
-        let cause = |error| self.ended.get().cloned().or(self.health().err()).unwrap_or(error);
+        let cause = |error| self.ended.get().cloned().or(self.check_peer().err()).unwrap_or(error);
         check(status, "a transfer failed").map(|()| length).map_err(cause)
-    }
-}
-
-/// What a non-blocking call returns: nothing if it is complete, a small negative code, or a request.
-pub(crate) fn started(pointer: sys::ucs_status_ptr_t) -> Result<Option<usize>, sys::ucs_status_t> {
-    match pointer as isize {
-        0 => Ok(None),
-        code @ -128..0 => Err(code as _),
-        _ => Ok(Some(pointer as usize)),
     }
 }

@@ -1,17 +1,18 @@
-//! The settings.
+//! The settings, and the frames that they give a receive.
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use allcomm_device::Device;
-use allcomm_types::Result;
+use allcomm_device::{Device, DeviceBuffer, PinnedArray};
+use allcomm_types::{Error, ErrorKind, Result, zeroed_vec};
 
-use crate::Frame;
-use crate::header::Limits;
+use crate::model::frame::Frame;
+use crate::model::header::{FrameInfo, Limits};
 
-pub(crate) type Allocator = Arc<dyn Fn(usize) -> Result<Frame> + Send + Sync>;
+type Allocator = Arc<dyn Fn(usize) -> Result<Frame> + Send + Sync>;
 
 /// Settings for [`Ucx::init`](crate::Ucx::init).
 #[derive(Clone, Default)]
@@ -19,11 +20,11 @@ pub(crate) type Allocator = Arc<dyn Fn(usize) -> Result<Frame> + Send + Sync>;
 pub struct Options {
     pub(crate) transport: BTreeMap<String, String>,
     pub(crate) device: Option<Device>,
-    pub(crate) device_frames_on_host: bool,
+    device_frames_on_host: bool,
     pub(crate) limits: Limits,
     pub(crate) connect_timeout: Option<Duration>,
     /// For host frames, and for device ones.
-    pub(crate) allocators: [Option<Allocator>; 2],
+    allocators: [Option<Allocator>; 2],
 }
 
 impl Options {
@@ -65,8 +66,8 @@ impl Options {
         Self { limits: Limits { bytes, ..self.limits }, ..self }
     }
 
-    /// What makes a frame of a given number of bytes, for each host frame that a blind receive gets. It may
-    /// run on another thread, and must not use the endpoint.
+    /// What makes a frame of a given number of bytes, for each host frame that
+    /// [`receive`](crate::Endpoint::receive) gets. It may run on another thread, and must not use the endpoint.
     pub fn host_allocator(
         mut self,
         allocate: impl Fn(usize) -> Result<Frame> + Send + Sync + 'static,
@@ -82,6 +83,40 @@ impl Options {
     ) -> Self {
         self.allocators[1] = Some(Arc::new(allocate));
         self
+    }
+
+    fn receives_on_device(&self, info: FrameInfo) -> bool {
+        info.on_device && !self.device_frames_on_host
+    }
+
+    /// Whether [`allocate`](Self::allocate) would make a plain `Vec<u8>`.
+    pub(crate) fn allocates_vec(&self, info: FrameInfo) -> bool {
+        !self.receives_on_device(info) && self.allocators[0].is_none() && self.device.is_none()
+    }
+
+    /// A frame for a receive that brings no buffers.
+    pub(crate) fn allocate(&self, info: FrameInfo) -> Result<Frame> {
+        let (on_device, size) = (self.receives_on_device(info), info.size);
+        let frame = match (&self.allocators[usize::from(on_device)], &self.device, on_device) {
+            (Some(allocate), ..) => catch_unwind(AssertUnwindSafe(|| allocate(size)))
+                .unwrap_or_else(|_| Err(Error::invalid("the allocator panicked")))?,
+            (None, Some(device), true) => DeviceBuffer::new(&device.default_stream(), size)?.into(),
+            (None, Some(device), false) => {
+                PinnedArray::<u8>::uninitialized(device.pinned_pool(), size)?.into()
+            }
+            (None, None, false) => zeroed_vec::<u8>(size)?.into(),
+            (None, None, true) => {
+                let message = "it has a device frame, and this side has no GPU; set Options::device, or \
+                               Options::device_frames_on_host";
+                return Err(Error::new(ErrorKind::Unavailable, message));
+            }
+        };
+        match frame.len() == size {
+            true => Ok(frame),
+            false => {
+                Err(Error::invalid(format!("asked for {size} bytes, the allocator made {frame:?}")))
+            }
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use allcomm_device::{DeviceArray, DeviceBuffer};
 use allcomm_types::{Element, ElementType, Error, HostArray, Layout, Order, Result};
 
-use crate::Frame;
+use crate::model::frame::Frame;
 
 /// A host or device array as two frames: a description, and the elements.
 ///
@@ -29,7 +29,7 @@ impl<T: Element> From<DeviceArray<T>> for Array {
 }
 
 /// The longest description that is looked at, in bytes.
-const LONGEST: usize = 1024;
+const MAX_DESCRIPTION: usize = 1024;
 
 impl Array {
     /// The frames to send.
@@ -43,7 +43,7 @@ impl Array {
         let mut frames = frames.into_iter();
         let mut parse = || {
             let (description, data) =
-                (frames.next().filter(|it| it.len() <= LONGEST)?, frames.next()?);
+                (frames.next().filter(|it| it.len() <= MAX_DESCRIPTION)?, frames.next()?);
             let mut words = str::from_utf8(description.as_slice().ok()?).ok()?.split(' ');
             let (element, order) = (words.next()?, words.next()?);
             let &element = ElementType::ALL.iter().find(|it| it.name() == element)?;

@@ -1,0 +1,6 @@
+//! The handles that users hold.
+
+mod assertions;
+pub mod endpoint;
+pub mod listener;
+pub mod ucx;

@@ -1,0 +1,136 @@
+//! How a frame is cut into pieces, and the pinned memory that those of a device frame pass through.
+
+use std::future::poll_fn;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
+
+use allcomm_device::driver::Direction;
+use allcomm_device::{Event, PinnedArray, Stream};
+use allcomm_types::Result;
+
+use crate::model::frame::Frame;
+use crate::model::header::FrameInfo;
+use crate::transport::channel::{Channel, RawBuffer};
+
+/// A host frame of up to this many bytes travels in the packets, right after the header.
+const MAX_INLINE: usize = 4096;
+
+/// Whether a frame travels in packets, and not in pieces. Both ends must decide alike.
+pub(crate) fn is_inline(frame: FrameInfo) -> bool {
+    !frame.on_device && frame.size <= MAX_INLINE
+}
+
+/// The most bytes in a packet, which fits the buffers of UCX's TCP transport.
+pub(crate) const PACKET: usize = 7168;
+
+/// Both ends cut alike, because either may have to stage.
+pub(crate) const PIECE: usize = 4 << 20;
+
+pub(crate) fn pieces(frame: &Frame) -> impl Iterator<Item = RawBuffer> + use<> {
+    let (address, len, on_device) = (frame.address, frame.len(), frame.is_on_device());
+    (0..len).step_by(PIECE).map(move |at| RawBuffer {
+        address: address + at,
+        len: PIECE.min(len - at),
+        on_device,
+    })
+}
+
+/// Waits for an event without blocking the thread.
+async fn wait_for(channel: &Channel, event: &Event) -> Result<()> {
+    poll_fn(|_| match event.is_done() {
+        Ok(false) => {
+            channel.awaits_gpu.store(true, Relaxed);
+            Poll::Pending
+        }
+        done => Poll::Ready(done.map(drop)),
+    })
+    .await
+}
+
+/// The slots for a frame that must be staged. For one that UCX takes as it is, waits for its stream.
+pub(crate) async fn prepare(channel: &Channel, frame: &Frame) -> Result<Option<Staging>> {
+    let Some(stream) = &frame.stream else { return Ok(None) };
+    if channel.direct.as_ref() != Some(stream.device()) {
+        return Staging::new(stream, frame.len()).map(Some);
+    }
+    let event = Event::new(stream.device())?;
+    event.record(stream)?;
+    wait_for(channel, &event).await.map(|()| None)
+}
+
+/// Overwrites a frame of at most one piece with as many `bytes`, after its stream's earlier work.
+pub(crate) async fn fill(channel: &Channel, frame: &mut Frame, bytes: &[u8]) -> Result<()> {
+    let len = frame.len();
+    let stream = match &frame.stream {
+        _ if len == 0 => return Ok(()),
+        None => return frame.as_mut_slice().map(|room| room.copy_from_slice(bytes)),
+        Some(stream) => stream,
+    };
+    let mut slots = Staging::new(stream, len)?;
+    slots.pair[0].0.copy_from_slice(bytes);
+    // SAFETY: the piece is the whole frame, which outlives the slots, and UCX never sees them.
+    unsafe {
+        slots.copy(0, RawBuffer { address: frame.address, len, on_device: true }, Direction::Up)
+    }?;
+    slots.finish(channel).await
+}
+
+/// Two slots, so that one piece is on the bus while another is on the network.
+pub(crate) struct Staging {
+    stream: Stream,
+    pair: [(PinnedArray<u8>, Event); 2],
+}
+
+impl Staging {
+    /// For a frame of `len` bytes on `stream`.
+    fn new(stream: &Stream, len: usize) -> Result<Self> {
+        let device = stream.device();
+        let slot = |len: usize| {
+            Ok((
+                PinnedArray::uninitialized(device.pinned_pool(), len.min(PIECE))?,
+                Event::new(device)?,
+            ))
+        };
+        Ok(Self { stream: stream.clone(), pair: [slot(len)?, slot(len.saturating_sub(PIECE))?] })
+    }
+
+    /// The slot of piece `index`, once its last copy is done.
+    pub async fn slot(&mut self, channel: &Channel, index: usize, len: usize) -> Result<RawBuffer> {
+        let (memory, event) = &mut self.pair[index % 2];
+        wait_for(channel, event).await.map(|()| RawBuffer::host(memory.as_mut_ptr(), len))
+    }
+
+    /// Waits for every copy.
+    pub async fn finish(&self, channel: &Channel) -> Result<()> {
+        for (_, event) in &self.pair {
+            wait_for(channel, event).await?;
+        }
+        Ok(())
+    }
+
+    /// Enqueues the copy between piece `index` and its slot.
+    ///
+    /// # Safety
+    /// The piece is part of a frame on this stream that outlives `self`, and UCX is not using the slot.
+    pub unsafe fn copy(
+        &mut self,
+        index: usize,
+        piece: RawBuffer,
+        direction: Direction,
+    ) -> Result<()> {
+        let (memory, event) = &mut self.pair[index % 2];
+        let (slot, there) = (memory[..piece.len].as_mut_ptr(), piece.address as *mut u8);
+        let (src, dst) = if direction == Direction::Down { (there, slot) } else { (slot, there) };
+        // SAFETY: both ranges have `piece.len` bytes, the caller keeps UCX out of the slot and the frame
+        // alive, and dropping `self` waits for the copy.
+        unsafe { self.stream.copy(direction, src, dst, piece.len) }?;
+        event.record(&self.stream).inspect_err(|_| drop(self.stream.synchronize()))
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        // A stream that fails has no work left.
+        self.pair.iter().for_each(|(_, event)| drop(event.synchronize()));
+    }
+}
