@@ -146,7 +146,7 @@ fn limits_hold_before_any_allocation() {
 }
 
 #[test]
-fn frames_of_every_kind_and_where_they_land() {
+fn frames_of_every_kind_and_where_they_are_received() {
     run(60, async {
         let (device, layout) = (Sim::new(2).device(), Layout::new([3, 2], Order::Fortran));
         let message = || {

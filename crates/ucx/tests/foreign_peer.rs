@@ -18,7 +18,7 @@ use rustix::net::SocketAddrAny;
 
 const PACKET: u64 = 0;
 const PIECE: u64 = 1;
-const CLOSE: u64 = 2;
+const CLOSE_NOTICE: u64 = 2;
 
 /// A client that stays connected until the process ends.
 struct RawClient(sys::Ucp, sys::ucp_worker_h, sys::ucp_ep_h);
@@ -81,15 +81,15 @@ impl RawClient {
 fn a_close_in_mid_message_is_an_error() {
     let table: [&[(u64, &[u64])]; 7] = [
         // In the header's prefix, in its table, and in a short frame.
-        &[(PACKET, &[0]), (CLOSE, &[])],
-        &[(PACKET, &[0, 1, 0]), (CLOSE, &[])],
-        &[(PACKET, &[0, 1, 0, 64, 5]), (CLOSE, &[])],
+        &[(PACKET, &[0]), (CLOSE_NOTICE, &[])],
+        &[(PACKET, &[0, 1, 0]), (CLOSE_NOTICE, &[])],
+        &[(PACKET, &[0, 1, 0, 64, 5]), (CLOSE_NOTICE, &[])],
         // Before a long frame, and between two.
-        &[(PACKET, &[0, 1, 0, 8 << 20]), (CLOSE, &[])],
-        &[(PACKET, &[0, 2, 0, 4104, 4104]), (PIECE, &[5; 513]), (CLOSE, &[])],
+        &[(PACKET, &[0, 1, 0, 8 << 20]), (CLOSE_NOTICE, &[])],
+        &[(PACKET, &[0, 2, 0, 4104, 4104]), (PIECE, &[5; 513]), (CLOSE_NOTICE, &[])],
         // With no closing header, and with bytes of its own.
-        &[(CLOSE, &[])],
-        &[(PACKET, &[0, 1, 0]), (CLOSE, &[5])],
+        &[(CLOSE_NOTICE, &[])],
+        &[(PACKET, &[0, 1, 0]), (CLOSE_NOTICE, &[5])],
     ];
     run(60, async {
         let listener = start(Options::new()).listen("127.0.0.1:0").unwrap();

@@ -1,4 +1,4 @@
-//! Echoes between two processes: every size, host and device, known and blind.
+//! Echoes between two processes: every size, host and device, with buffers and without.
 
 mod common;
 
@@ -34,19 +34,19 @@ fn echo(device: Device, sizes: impl Iterator<Item = usize>) {
                 (false, Some(true)),
                 (true, Some(false)),
             ];
-            for &(from_device, known) in &ways[..if size > 64 << 20 { 2 } else { 6 }] {
+            for &(from_device, buffer_on_device) in &ways[..if size > 64 << 20 { 2 } else { 6 }] {
                 endpoint.send([frame(&bytes, from_device)]).await.unwrap();
-                let echoed = match known {
+                let echoed = match buffer_on_device {
                     Some(to_device) => {
                         endpoint.receive_into([frame(&vec![0; size], to_device)]).await
                     }
                     None => endpoint.receive().await,
                 };
                 let [echoed] = <[Frame; 1]>::try_from(echoed.unwrap().unwrap()).unwrap();
-                assert_eq!(echoed.is_on_device(), known.unwrap_or(from_device));
+                assert_eq!(echoed.is_on_device(), buffer_on_device.unwrap_or(from_device));
                 assert!(
                     echoed.to_vec::<u8>().unwrap() == bytes,
-                    "{size} bytes, {from_device}, {known:?}"
+                    "{size} bytes, {from_device}, {buffer_on_device:?}"
                 );
             }
         }

@@ -88,7 +88,7 @@ impl Endpoint {
     ///
     /// # Errors
     /// A message that can't be given memory is discarded, and the endpoint still works. One that passes a
-    /// limit of the [`Options`](crate::Options) is a `PeerFailed`, and ends the endpoint.
+    /// limit of the [`Options`] is a `PeerFailed`, and ends the endpoint.
     pub async fn receive(&self) -> Result<Option<Vec<Frame>>> {
         self.next(None).await
     }

@@ -67,7 +67,8 @@ impl Options {
     }
 
     /// What makes a frame of a given number of bytes, for each host frame that
-    /// [`receive`](crate::Endpoint::receive) gets. It may run on another thread, and must not use the endpoint.
+    /// [`receive`](crate::Endpoint::receive) gets. It may run on another thread, and must not use the
+    /// endpoint.
     pub fn host_allocator(
         mut self,
         allocate: impl Fn(usize) -> Result<Frame> + Send + Sync + 'static,

@@ -64,8 +64,8 @@ impl Reader {
             if self.unread.is_empty() {
                 let room = RawBuffer::host(self.packet.as_mut_ptr(), PACKET);
                 // SAFETY: the packet has `PACKET` bytes, and `self` stays borrowed until the transfer ends.
-                self.unread =
-                    0..unsafe { self.channel.receive(Tag::Packet, room) }.await?.min(PACKET);
+                let len = unsafe { self.channel.receive(Tag::Packet, room) }.await?;
+                self.unread = 0..len.min(PACKET);
             }
             let len = self.unread.len().min(bytes.len());
             let taken = bytes.split_off_mut(..len).expect("it is that long");

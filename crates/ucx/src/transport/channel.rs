@@ -79,7 +79,8 @@ unsafe extern "C" fn on_error(channel: *mut c_void, _: sys::ucp_ep_h, status: sy
 
 impl Channel {
     /// # Safety
-    /// A connection request in `peer` is unanswered, and the result is kept until `worker` is dropped, and used only before that.
+    /// A connection request in `peer` is unanswered, and the result is kept until `worker` is dropped,
+    /// and used only before that.
     pub unsafe fn open(worker: &Worker, peer: Peer, direct: Option<Device>) -> Result<Arc<Self>> {
         let (endpoint, status, ended, peer_has_closed, awaits_gpu) = Default::default();
         let channel = Arc::new(Self {
@@ -184,7 +185,8 @@ impl Channel {
     /// # Safety
     /// The bytes stay valid and otherwise unused until this ends, or the worker is dropped.
     pub async unsafe fn receive(&self, tag: Tag, bytes: RawBuffer) -> Result<usize> {
-        // SAFETY: the caller lends the bytes for the transfer, and a channel is used only while its worker lives.
+        // SAFETY: the caller lends the bytes for the transfer, and a channel is used only while its worker
+        // lives.
         let request = parse_request(unsafe {
             let params = bytes.params(sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
             ucp().ucp_tag_recv_nbx(
