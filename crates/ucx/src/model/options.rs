@@ -1,0 +1,129 @@
+//! The settings, and the frames that they give a receive.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use allcomm_device::{Device, DeviceBuffer, PinnedArray};
+use allcomm_types::{Error, ErrorKind, Result, zeroed_vec};
+
+use crate::model::frame::Frame;
+use crate::model::header::{FrameInfo, Limits};
+
+type Allocator = Arc<dyn Fn(usize) -> Result<Frame> + Send + Sync>;
+
+/// Settings for [`Ucx::init`](crate::Ucx::init).
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Options {
+    pub(crate) transport: BTreeMap<String, String>,
+    pub(crate) device: Option<Device>,
+    device_frames_on_host: bool,
+    pub(crate) limits: Limits,
+    pub(crate) connect_timeout: Option<Duration>,
+    /// For host frames, and for device ones.
+    allocators: [Option<Allocator>; 2],
+}
+
+impl Options {
+    /// The defaults: UCX's own transports, and no GPU.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// One of UCX's settings, such as `("TLS", "tcp")`. Its variable, here `UCX_TLS`, wins.
+    pub fn transport(mut self, name: &str, value: &str) -> Self {
+        self.transport.insert(name.trim_start_matches("UCX_").into(), value.into());
+        self
+    }
+
+    /// The GPU that device frames are received on, through its default pool and on its default stream. Host
+    /// frames then come from its pinned pool.
+    pub fn device(self, device: &Device) -> Self {
+        Self { device: Some(device.clone()), ..self }
+    }
+
+    /// Receives device frames as host frames, which needs no GPU.
+    pub fn device_frames_on_host(self, on: bool) -> Self {
+        Self { device_frames_on_host: on, ..self }
+    }
+
+    /// How long [`connect`](crate::Ucx::connect) waits for each address to answer: 30 s by default.
+    /// `Duration::MAX` waits for ever.
+    pub fn connect_timeout(self, timeout: Duration) -> Self {
+        Self { connect_timeout: Some(timeout), ..self }
+    }
+
+    /// The most frames that a peer's message may have: 65,536 by default.
+    pub fn max_frames(self, frames: usize) -> Self {
+        Self { limits: Limits { frames, ..self.limits }, ..self }
+    }
+
+    /// The most bytes that the frames of a peer's message may have in all: 4 GiB by default.
+    pub fn max_bytes(self, bytes: usize) -> Self {
+        Self { limits: Limits { bytes, ..self.limits }, ..self }
+    }
+
+    /// What makes a frame of a given number of bytes, for each host frame that
+    /// [`receive`](crate::Endpoint::receive) gets. It may run on another thread, and must not use the
+    /// endpoint.
+    pub fn host_allocator(
+        mut self,
+        allocate: impl Fn(usize) -> Result<Frame> + Send + Sync + 'static,
+    ) -> Self {
+        self.allocators[0] = Some(Arc::new(allocate));
+        self
+    }
+
+    /// The same for device frames.
+    pub fn device_allocator(
+        mut self,
+        allocate: impl Fn(usize) -> Result<Frame> + Send + Sync + 'static,
+    ) -> Self {
+        self.allocators[1] = Some(Arc::new(allocate));
+        self
+    }
+
+    fn receives_on_device(&self, info: FrameInfo) -> bool {
+        info.on_device && !self.device_frames_on_host
+    }
+
+    /// Whether [`allocate`](Self::allocate) would make a plain `Vec<u8>`.
+    pub(crate) fn allocates_vec(&self, info: FrameInfo) -> bool {
+        !self.receives_on_device(info) && self.allocators[0].is_none() && self.device.is_none()
+    }
+
+    /// A frame for a receive that brings no buffers.
+    pub(crate) fn allocate(&self, info: FrameInfo) -> Result<Frame> {
+        let (on_device, size) = (self.receives_on_device(info), info.size);
+        let frame = match (&self.allocators[usize::from(on_device)], &self.device, on_device) {
+            (Some(allocate), ..) => catch_unwind(AssertUnwindSafe(|| allocate(size)))
+                .unwrap_or_else(|_| Err(Error::invalid("the allocator panicked")))?,
+            (None, Some(device), true) => DeviceBuffer::new(&device.default_stream(), size)?.into(),
+            (None, Some(device), false) => {
+                PinnedArray::<u8>::uninitialized(device.pinned_pool(), size)?.into()
+            }
+            (None, None, false) => zeroed_vec::<u8>(size)?.into(),
+            (None, None, true) => {
+                let message = "it has a device frame, and this side has no GPU; set Options::device, or \
+                               Options::device_frames_on_host";
+                return Err(Error::new(ErrorKind::Unavailable, message));
+            }
+        };
+        match frame.len() == size {
+            true => Ok(frame),
+            false => {
+                Err(Error::invalid(format!("asked for {size} bytes, the allocator made {frame:?}")))
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { transport, device, limits, .. } = self;
+        write!(f, "Options({transport:?}, {device:?}, {limits:?})")
+    }
+}
