@@ -1,6 +1,8 @@
 //! `codegen`: remakes the committed files that come from other projects' headers and tools. It needs pip, but no GPU.
 
 #[cfg(feature = "bindgen")]
+mod cuda;
+#[cfg(feature = "bindgen")]
 mod nccl;
 mod ptx;
 #[cfg(feature = "bindgen")]
@@ -15,8 +17,8 @@ use crate::{Result, capture, execute, setup, unknown};
 
 pub fn run(what: &[&str]) -> Result {
     match what {
-        [] => ["nccl", "ucx", "ptx"].iter().try_for_each(|&what| run(&[what])),
-        [library @ ("nccl" | "ucx")] => bindings(library),
+        [] => ["cuda", "nccl", "ucx", "ptx"].iter().try_for_each(|&what| run(&[what])),
+        [library @ ("cuda" | "nccl" | "ucx")] => bindings(library),
         ["ptx"] => ptx::generate(),
         _ => Err(unknown(what)),
     }
@@ -25,7 +27,11 @@ pub fn run(what: &[&str]) -> Result {
 fn bindings(library: &str) -> Result {
     setup::libclang()?;
     #[cfg(feature = "bindgen")]
-    return if library == "nccl" { nccl::generate() } else { ucx::generate() };
+    return match library {
+        "cuda" => cuda::generate(),
+        "nccl" => nccl::generate(),
+        _ => ucx::generate(),
+    };
     #[cfg(not(feature = "bindgen"))]
     execute(
         cargo::command("run")

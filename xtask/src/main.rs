@@ -33,7 +33,7 @@ usage: cargo xtask TASK
   api                   build the docs, and compare the public API with api.txt
     --write             rewrite that file
   package               make the packages, and use them and the git URL from outside the checkout
-  codegen [nccl|ucx|ptx] regenerate those bindings, the kernels' PTX, or all
+  codegen [WHAT]        regenerate the cuda, nccl or ucx bindings, the ptx, or all
   setup                 install MPI and libclang if missing, as the tasks above do
     --lint              also rustfmt, clippy and ruff";
 

@@ -81,7 +81,7 @@ impl Stranger<'_> {
         }
     }
 
-    fn depend_on(&self, source: &str, options: &[&str], has_cudarc: bool) -> Result {
+    fn depend_on(&self, source: &str, options: &[&str], has_cuda: bool) -> Result {
         let folder = self.home.join("hello");
         let _ = fs::remove_dir_all(&folder);
         fs::create_dir_all(folder.join("src"))?;
@@ -89,8 +89,8 @@ impl Stranger<'_> {
         fs::write(folder.join("Cargo.toml"), format!("{package}\nallcomm = {{ {source} }}\n"))?;
         fs::copy(cargo::root().join("crates/core/examples/hello.rs"), folder.join("src/main.rs"))?;
         execute(self.cargo("build", &folder).args(options))?;
-        if capture(self.cargo("tree", &folder).args(options))?.contains("cudarc") != has_cudarc {
-            return Err(format!("with {source}, cudarc is wrongly built or left out").into());
+        if capture(self.cargo("tree", &folder).args(options))?.contains("cuda") != has_cuda {
+            return Err(format!("with {source}, CUDA is wrongly built or left out").into());
         }
         self.launch(&self.target_dir.join("debug/hello"), &[], "rank 1 of 2: the sum is 3")
     }

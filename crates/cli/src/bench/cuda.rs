@@ -10,12 +10,19 @@ use std::slice;
 use std::sync::OnceLock;
 
 use allcomm::{Device, DeviceArray, Error, ErrorKind, Result, Stream};
-use cudarc::driver::sys::{self, CUresult};
+use allcomm_cuda_sys::{self as sys, CUresult};
+
+fn cuda() -> &'static sys::Cuda {
+    sys::load().expect("opening the device loaded it")
+}
 
 fn check(code: CUresult, function: &str) -> Result<()> {
     match code {
-        CUresult::CUDA_SUCCESS => Ok(()),
-        _ => Err(Error::new(ErrorKind::Device, format!("{function} failed: {code:?}"))),
+        sys::CUDA_SUCCESS => Ok(()),
+        _ => Err(Error::new(
+            ErrorKind::Device,
+            format!("{function} failed: {}", cuda().describe(code)),
+        )),
     }
 }
 
@@ -31,7 +38,7 @@ pub unsafe fn copy_down(src: &DeviceArray<f64>, dst: &mut [f64], stream: &Stream
     let (bytes, stream) = (size_of_val(dst), stream.as_raw().cast());
     let (src, dst) = (src.as_ptr() as sys::CUdeviceptr, dst.as_mut_ptr().cast());
     // SAFETY: both hold this many bytes, and the caller keeps them.
-    check(unsafe { sys::cuMemcpyDtoHAsync_v2(dst, src, bytes, stream) }, "cuMemcpyDtoHAsync")
+    check(unsafe { cuda().cuMemcpyDtoHAsync_v2(dst, src, bytes, stream) }, "cuMemcpyDtoHAsync")
 }
 
 /// Enqueues a copy of `src` to the GPU.
@@ -46,7 +53,7 @@ pub unsafe fn copy_up(src: &[f64], dst: &mut DeviceArray<f64>, stream: &Stream) 
     let (bytes, stream) = (size_of_val(src), stream.as_raw().cast());
     let (src, dst) = (src.as_ptr().cast(), dst.as_mut_ptr() as sys::CUdeviceptr);
     // SAFETY: both hold this many bytes, and the caller keeps them.
-    check(unsafe { sys::cuMemcpyHtoDAsync_v2(dst, src, bytes, stream) }, "cuMemcpyHtoDAsync")
+    check(unsafe { cuda().cuMemcpyHtoDAsync_v2(dst, src, bytes, stream) }, "cuMemcpyHtoDAsync")
 }
 
 /// Copies `src` to `dst`, which is on the same stream, and waits.
@@ -58,7 +65,7 @@ pub fn copy_within(src: &DeviceArray<f64>, dst: &mut DeviceArray<f64>) -> Result
     let (bytes, stream) = (src.len() * size_of::<f64>(), src.stream().as_raw().cast());
     // SAFETY: both hold this many bytes, and the next line waits.
     let code = unsafe {
-        sys::cuMemcpyDtoDAsync_v2(dst.as_mut_ptr() as _, src.as_ptr() as _, bytes, stream)
+        cuda().cuMemcpyDtoDAsync_v2(dst.as_mut_ptr() as _, src.as_ptr() as _, bytes, stream)
     };
     check(code, "cuMemcpyDtoDAsync").and(wait(src.stream()))
 }
@@ -73,12 +80,12 @@ pub fn launch_kernel(stream: &Stream) -> Result<()> {
     let code = unsafe {
         let &kernel = KERNEL.get_or_init(|| {
             let (mut module, mut kernel) = (ptr::null_mut(), ptr::null_mut());
-            sys::cuModuleLoadData(&mut module, PTX.as_ptr().cast());
-            sys::cuModuleGetFunction(&mut kernel, module, c"idle".as_ptr());
+            cuda().cuModuleLoadData(&mut module, PTX.as_ptr().cast());
+            cuda().cuModuleGetFunction(&mut kernel, module, c"idle".as_ptr());
             kernel as usize
         });
         let none = ptr::null_mut();
-        sys::cuLaunchKernel(kernel as _, 1, 1, 1, 1, 1, 1, 0, stream.as_raw().cast(), none, none)
+        cuda().cuLaunchKernel(kernel as _, 1, 1, 1, 1, 1, 1, 0, stream.as_raw().cast(), none, none)
     };
     check(code, "cuLaunchKernel")
 }
@@ -90,7 +97,7 @@ impl Allocation {
     pub fn new(_: &Device, size: usize) -> Result<Self> {
         let mut address = 0;
         // SAFETY: the context is current, and `address` can be written.
-        check(unsafe { sys::cuMemAlloc_v2(&mut address, size) }, "cuMemAlloc")
+        check(unsafe { cuda().cuMemAlloc_v2(&mut address, size) }, "cuMemAlloc")
             .map(|()| Self(address))
     }
 }
@@ -98,17 +105,17 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: it came from `cuMemAlloc`, and was never used.
-        unsafe { sys::cuMemFree_v2(self.0) };
+        unsafe { cuda().cuMemFree_v2(self.0) };
     }
 }
 
 /// Waits for all work on `stream`.
 pub fn wait(stream: &Stream) -> Result<()> {
     // SAFETY: the stream is live.
-    check(unsafe { sys::cuStreamSynchronize(stream.as_raw().cast()) }, "cuStreamSynchronize")
+    check(unsafe { cuda().cuStreamSynchronize(stream.as_raw().cast()) }, "cuStreamSynchronize")
 }
 
-/// Page-locked host memory. Unlike cudarc's it is not write-combined, because the CPU reads it.
+/// Page-locked host memory. It is not write-combined, because the CPU reads it.
 pub struct Pinned {
     address: *mut f64,
     len: usize,
@@ -121,7 +128,7 @@ impl Pinned {
         let (mut address, bytes) = (ptr::null_mut(), len.max(1) * size_of::<f64>());
         // SAFETY: the context is current, and on success `address` holds `bytes` bytes.
         unsafe {
-            check(sys::cuMemHostAlloc(&mut address, bytes, 0), "cuMemHostAlloc")?;
+            check(cuda().cuMemHostAlloc(&mut address, bytes, 0), "cuMemHostAlloc")?;
             address.cast::<u8>().write_bytes(0, bytes);
         }
         Ok(Self { address: address.cast(), len })
@@ -139,7 +146,7 @@ impl Deref for Pinned {
 
 impl DerefMut for Pinned {
     fn deref_mut(&mut self) -> &mut [f64] {
-        // SAFETY: as above, and borrowed exclusively.
+        // SAFETY: the memory is initialised, aligned for any type, and borrowed exclusively.
         unsafe { slice::from_raw_parts_mut(self.address, self.len) }
     }
 }
@@ -147,6 +154,6 @@ impl DerefMut for Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: it came from `cuMemHostAlloc`, and every copy has been waited for.
-        unsafe { sys::cuMemFreeHost(self.address.cast()) };
+        unsafe { cuda().cuMemFreeHost(self.address.cast()) };
     }
 }

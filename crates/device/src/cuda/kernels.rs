@@ -3,8 +3,8 @@
 use std::ffi::CString;
 use std::ptr;
 
+use allcomm_cuda_sys::{self as sys, CUfunction};
 use allcomm_types::{ElementType, Result};
-use cudarc::driver::sys::CUfunction;
 
 use super::call;
 use crate::driver::{Fold, MAX_LISTED, RawStream, Sources};
@@ -31,20 +31,19 @@ struct Job {
 }
 
 /// One kernel for each element type, in the order of [`ElementType::ALL`].
-#[derive(Debug)]
 pub(super) struct Kernels(Vec<CUfunction>);
 
 impl Kernels {
     /// Loads them into the current context, for good.
-    pub(super) fn load() -> Result<Self> {
+    pub(super) fn load(api: &sys::Cuda) -> Result<Self> {
         let mut module = ptr::null_mut();
         // SAFETY: the text ends in a NUL.
-        unsafe { call!(cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
+        unsafe { call!(api, cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
         let find = |element: &ElementType| {
             let name = CString::new(format!("fold_{element}")).expect("names hold no NUL");
             let mut function = ptr::null_mut();
             // SAFETY: the module is loaded, and the name ends in a NUL.
-            unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
+            unsafe { call!(api, cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
             Ok(function)
         };
         ElementType::ALL.iter().map(find).collect::<Result<_>>().map(Self)
@@ -52,7 +51,12 @@ impl Kernels {
 
     /// # Safety
     /// Their context is current, and the contract of `Driver::fold` holds.
-    pub(super) unsafe fn fold(&self, fold: &Fold, stream: RawStream) -> Result<()> {
+    pub(super) unsafe fn fold(
+        &self,
+        api: &sys::Cuda,
+        fold: &Fold,
+        stream: RawStream,
+    ) -> Result<()> {
         if fold.bytes == 0 {
             return Ok(());
         }
@@ -83,9 +87,10 @@ impl Kernels {
         let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
         // SAFETY: the kernel takes one `Job`, which the launch copies.
         unsafe {
-            call!(cuLaunchKernel(
-                function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, extra
-            ))
+            call!(
+                api,
+                cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, extra)
+            )
         }
     }
 }

@@ -1,18 +1,15 @@
-//! The real driver, through cudarc's raw bindings.
-//!
-//! cudarc's safe layer is not used: its pinned memory is write-combined, its slices can't be
-//! exported to another process, and it panics where the library is missing.
+//! The real driver.
 
 mod kernels;
 pub mod pointers;
 
 use std::ffi::{CStr, c_char};
-use std::ptr;
 use std::sync::{Arc, LazyLock, OnceLock};
+use std::{fmt, ptr};
 
+use allcomm_cuda_sys::{self as sys, CUresult};
 use allcomm_types::units::Bytes;
 use allcomm_types::{Error, ErrorKind, Result};
-use cudarc::driver::sys::{self, CUresult};
 
 use crate::driver::{
     Current, Direction, Driver, Fold, Identity, IpcHandle, RawContext, RawEvent, RawStream,
@@ -21,78 +18,76 @@ use kernels::Kernels;
 
 /// Makes a driver call, and turns its code into a `Result`. Needs an `unsafe` block.
 macro_rules! call {
-    ($function:ident($($argument:expr),*)) => {
-        $crate::cuda::check(cudarc::driver::sys::$function($($argument),*), stringify!($function))
+    ($api:expr, $function:ident($($argument:expr),*)) => {
+        $crate::cuda::check($api, $api.$function($($argument),*), stringify!($function))
     };
 }
 use call;
 
 #[inline]
-fn check(code: CUresult, function: &str) -> Result<()> {
-    if code == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(code, function)) }
+fn check(api: &sys::Cuda, code: CUresult, function: &str) -> Result<()> {
+    if code == sys::CUDA_SUCCESS { Ok(()) } else { Err(failure(api, code, function)) }
 }
 
 #[cold]
-fn failure(code: CUresult, function: &str) -> Error {
-    let mut text = ptr::null();
-    // SAFETY: a code came back, so the library is loaded; the text is static or stays null.
-    let text = unsafe {
-        sys::cuGetErrorString(code, &mut text);
-        if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
-    };
-    let out_of_memory = code == CUresult::CUDA_ERROR_OUT_OF_MEMORY;
+fn failure(api: &sys::Cuda, code: CUresult, function: &str) -> Error {
+    let out_of_memory = code == sys::CUDA_ERROR_OUT_OF_MEMORY;
     let kind = if out_of_memory { ErrorKind::OutOfMemory } else { ErrorKind::Device };
-    Error::new(
-        kind,
-        format!("{function} failed: {} (CUDA error {})", text.to_string_lossy(), code as u32),
-    )
+    Error::new(kind, format!("{function} failed: {}", api.describe(code)))
 }
 
 /// The result of a query, for which "not ready" is an answer.
-fn ready(code: CUresult, function: &str) -> Result<bool> {
-    if code == CUresult::CUDA_ERROR_NOT_READY {
-        Ok(false)
-    } else {
-        check(code, function).map(|()| true)
+fn ready(api: &sys::Cuda, code: CUresult, function: &str) -> Result<bool> {
+    match code {
+        sys::CUDA_ERROR_NOT_READY => Ok(false),
+        _ => check(api, code, function).map(|()| true),
     }
+}
+
+fn unavailable(why: &str) -> Error {
+    Error::new(ErrorKind::Unavailable, why)
+}
+
+fn load() -> Result<&'static sys::Cuda> {
+    sys::load().map_err(|why| unavailable(&format!("no CUDA driver: {why}")))
 }
 
 /// Loads the driver, and counts its GPUs.
 pub(crate) fn count() -> Result<usize> {
-    static COUNT: LazyLock<Result<usize>> = LazyLock::new(|| {
-        let unavailable = |why: &str| Error::new(ErrorKind::Unavailable, why);
-        // SAFETY: this only tries to load NVIDIA's driver library.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(unavailable(
-                "no CUDA driver: libcuda.so.1 was not found on the library search path",
-            ));
-        }
-        let mut count = 0;
-        // SAFETY: the library is present, and `count` can be written.
-        unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) }
-            .map_err(|error| unavailable(&format!("libcuda.so.1 found no usable GPU: {error}")))?;
-        if count == 0 { Err(unavailable("libcuda.so.1 found no GPU")) } else { Ok(count as usize) }
-    });
+    static COUNT: LazyLock<Result<usize>> = LazyLock::new(start);
     COUNT.clone()
+}
+
+fn start() -> Result<usize> {
+    let (api, mut count) = (load()?, 0);
+    // SAFETY: any thread may start the driver, and `count` can be written.
+    unsafe { call!(api, cuInit(0)).and_then(|()| call!(api, cuDeviceGetCount(&mut count))) }
+        .map_err(|error| unavailable(&format!("libcuda.so.1 found no usable GPU: {error}")))?;
+    if count == 0 { Err(unavailable("libcuda.so.1 found no GPU")) } else { Ok(count as usize) }
+}
+
+/// `c_char` is signed on x86-64, and not on Arm.
+fn unsigned(byte: c_char) -> u8 {
+    byte.to_ne_bytes()[0]
 }
 
 /// Retains the primary context of a GPU that [`count`] has counted.
 pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Driver>> {
-    let (mut device, mut version, mut context) = (0, 0, ptr::null_mut());
+    let (api, mut device, mut version, mut context) = (load()?, 0, 0, ptr::null_mut());
     let (mut name, mut uuid) = ([0 as c_char; 256], sys::CUuuid { bytes: [0; 16] });
     // SAFETY: the driver is initialised, each output can be written, and the name keeps a final NUL.
     let name = unsafe {
-        call!(cuDeviceGet(&mut device, ordinal as i32))?;
-        call!(cuDriverGetVersion(&mut version))?;
-        call!(cuDeviceGetName(name.as_mut_ptr(), name.len() as i32 - 1, device))?;
-        call!(cuDeviceGetUuid_v2(&mut uuid, device))?;
-        call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        call!(api, cuDeviceGet(&mut device, ordinal as i32))?;
+        call!(api, cuDriverGetVersion(&mut version))?;
+        call!(api, cuDeviceGetName(name.as_mut_ptr(), name.len() as i32 - 1, device))?;
+        call!(api, cuDeviceGetUuid_v2(&mut uuid, device))?;
+        call!(api, cuDevicePrimaryCtxRetain(&mut context, device))?;
         CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned()
     };
-    let (uuid, version) = (uuid.bytes.map(|byte| byte as u8), version as u32);
+    let (uuid, version) = (uuid.bytes.map(unsigned), version as u32);
     let identity =
         Identity { ordinal, uuid, name, cuda_version: (version / 1000, version % 1000 / 10) };
-    Ok(Arc::new(Cuda { identity, context, kernels: OnceLock::new() }))
+    Ok(Arc::new(Cuda { api, identity, context, kernels: OnceLock::new() }))
 }
 
 /// The driver hands a shorter upload to the compute engine, which processes take turns on: with
@@ -103,14 +98,14 @@ fn two_rows_up(src: *const u8, dst: *mut u8, row: usize) -> sys::CUDA_MEMCPY2D {
     sys::CUDA_MEMCPY2D {
         srcXInBytes: 0,
         srcY: 0,
-        srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_HOST,
+        srcMemoryType: sys::CU_MEMORYTYPE_HOST,
         srcHost: src.cast(),
         srcDevice: 0,
         srcArray: ptr::null_mut(),
         srcPitch: row,
         dstXInBytes: 0,
         dstY: 0,
-        dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+        dstMemoryType: sys::CU_MEMORYTYPE_DEVICE,
         dstHost: ptr::null_mut(),
         dstDevice: dst as _,
         dstArray: ptr::null_mut(),
@@ -120,8 +115,8 @@ fn two_rows_up(src: *const u8, dst: *mut u8, row: usize) -> sys::CUDA_MEMCPY2D {
     }
 }
 
-#[derive(Debug)]
 struct Cuda {
+    api: &'static sys::Cuda,
     identity: Identity,
     context: sys::CUcontext,
     kernels: OnceLock<Kernels>,
@@ -129,8 +124,14 @@ struct Cuda {
 
 // SAFETY: the driver API is thread-safe, and every method binds the context first.
 unsafe impl Send for Cuda {}
-// SAFETY: as above.
+// SAFETY: the handles never change, and the driver lets threads use them at once.
 unsafe impl Sync for Cuda {}
+
+impl fmt::Debug for Cuda {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cuda").field(&self.identity).finish()
+    }
+}
 
 impl Cuda {
     fn kernels(&self) -> Result<&Kernels> {
@@ -138,7 +139,7 @@ impl Cuda {
             return Ok(kernels);
         }
         let _current = Current::new(self)?;
-        let kernels = Kernels::load()?;
+        let kernels = Kernels::load(self.api)?;
         Ok(self.kernels.get_or_init(|| kernels))
     }
 }
@@ -147,7 +148,7 @@ impl Cuda {
 macro_rules! bound {
     ($cuda:ident, $function:ident($($argument:expr),*)) => {
         // SAFETY: the context is current, and the contract of `Driver` covers the arguments.
-        Current::new($cuda).and_then(|_current| unsafe { call!($function($($argument),*)) })
+        Current::new($cuda).and_then(|_current| unsafe { call!($cuda.api, $function($($argument),*)) })
     };
 }
 
@@ -161,18 +162,18 @@ impl Driver for Cuda {
         let mut current = ptr::null_mut();
         // SAFETY: the context is retained for the life of the process.
         unsafe {
-            call!(cuCtxGetCurrent(&mut current))?;
+            call!(self.api, cuCtxGetCurrent(&mut current))?;
             if current == self.context {
                 return Ok(None);
             }
-            call!(cuCtxSetCurrent(self.context))?;
+            call!(self.api, cuCtxSetCurrent(self.context))?;
         }
         Ok((!current.is_null()).then_some(RawContext(current as usize)))
     }
 
     unsafe fn restore(&self, context: RawContext) {
         // SAFETY: the caller vouches for the handle.
-        unsafe { sys::cuCtxSetCurrent(context.0 as _) };
+        unsafe { self.api.cuCtxSetCurrent(context.0 as _) };
     }
 
     fn other_contexts(&self) -> Vec<usize> {
@@ -180,8 +181,8 @@ impl Driver for Cuda {
             let (mut device, mut flags, mut active) = (0, 0, 0);
             // SAFETY: the driver is initialised, and a call that fails leaves `active` at 0.
             unsafe {
-                sys::cuDeviceGet(&mut device, ordinal as i32);
-                sys::cuDevicePrimaryCtxGetState(device, &mut flags, &mut active);
+                self.api.cuDeviceGet(&mut device, ordinal as i32);
+                self.api.cuDevicePrimaryCtxGetState(device, &mut flags, &mut active);
             }
             ordinal != self.identity.ordinal && active != 0
         };
@@ -209,12 +210,12 @@ impl Driver for Cuda {
     unsafe fn export(&self, allocation: *mut u8) -> Result<IpcHandle> {
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         bound!(self, cuIpcGetMemHandle(&mut handle, allocation as u64))?;
-        Ok(handle.reserved.map(|byte| byte as u8))
+        Ok(handle.reserved.map(unsigned))
     }
 
     fn import(&self, handle: &IpcHandle) -> Result<(*mut u8, usize)> {
         let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as c_char) };
-        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        let flags = sys::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
         let (mut address, mut start, mut size) = (0, 0, 0);
         bound!(self, cuIpcOpenMemHandle_v2(&mut address, handle, flags))?;
         // SAFETY: it was just mapped, and is used no more.
@@ -238,8 +239,8 @@ impl Driver for Cuda {
     }
 
     fn create_stream(&self) -> Result<RawStream> {
-        let (mut stream, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
-        bound!(self, cuStreamCreate(&mut stream, flags as u32))?;
+        let (mut stream, flags) = (ptr::null_mut(), sys::CU_STREAM_NON_BLOCKING);
+        bound!(self, cuStreamCreate(&mut stream, flags))?;
         Ok(RawStream(stream as usize))
     }
 
@@ -250,7 +251,7 @@ impl Driver for Cuda {
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
         let _current = Current::new(self)?;
         // SAFETY: the caller vouches for the handle.
-        ready(unsafe { sys::cuStreamQuery(stream.0 as _) }, "cuStreamQuery")
+        ready(self.api, unsafe { self.api.cuStreamQuery(stream.0 as _) }, "cuStreamQuery")
     }
 
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
@@ -258,8 +259,8 @@ impl Driver for Cuda {
     }
 
     fn create_event(&self) -> Result<RawEvent> {
-        let (mut event, flags) = (ptr::null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
-        bound!(self, cuEventCreate(&mut event, flags as u32))?;
+        let (mut event, flags) = (ptr::null_mut(), sys::CU_EVENT_DISABLE_TIMING);
+        bound!(self, cuEventCreate(&mut event, flags))?;
         Ok(RawEvent(event as usize))
     }
 
@@ -278,7 +279,7 @@ impl Driver for Cuda {
     unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
         let _current = Current::new(self)?;
         // SAFETY: the caller vouches for the handle.
-        ready(unsafe { sys::cuEventQuery(event.0 as _) }, "cuEventQuery")
+        ready(self.api, unsafe { self.api.cuEventQuery(event.0 as _) }, "cuEventQuery")
     }
 
     unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
@@ -337,6 +338,6 @@ impl Driver for Cuda {
     unsafe fn fold(&self, fold: &Fold, stream: RawStream) -> Result<()> {
         let _current = Current::new(self)?;
         // SAFETY: the context is current, and the caller vouches for the rest.
-        unsafe { self.kernels()?.fold(fold, stream) }
+        unsafe { self.kernels()?.fold(self.api, fold, stream) }
     }
 }

@@ -2,30 +2,45 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
-use cudarc::driver::sys::{self, CUpointer_attribute};
+use allcomm_cuda_sys::{self as sys, CUdeviceptr, CUpointer_attribute, CUresult};
+
+type GetAttributes = unsafe extern "C" fn(
+    c_uint,
+    *mut CUpointer_attribute,
+    *mut *mut c_void,
+    CUdeviceptr,
+) -> CUresult;
+
+/// `cuPointerGetAttributes` of the driver that the program loaded, which need have no other function.
+static GET_ATTRIBUTES: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 
 /// A function that gives the GPU whose memory an address is in, if the program has loaded the CUDA driver.
 /// This never loads or starts the driver itself.
 #[inline]
 pub fn gpu_holding() -> Option<fn(*const u8) -> Option<usize>> {
-    static IS_LOADED: AtomicBool = AtomicBool::new(false);
     static LOADS_SEEN: AtomicU64 = AtomicU64::new(0);
-    if !IS_LOADED.load(Ordering::Relaxed) {
+    if GET_ATTRIBUTES.load(Ordering::Acquire).is_null() {
         // Asking for the library by name searches the disk, so that waits until something has been loaded.
         let loads = libraries_ever_loaded();
         if LOADS_SEEN.load(Ordering::Relaxed) == loads {
             return None;
         }
         // SAFETY: it loads nothing. The handle is kept, so the driver stays.
-        if unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }
-            .is_null()
-        {
+        let function = unsafe {
+            let driver = libc::dlopen(sys::NAME.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+            if driver.is_null() {
+                driver
+            } else {
+                libc::dlsym(driver, c"cuPointerGetAttributes".as_ptr())
+            }
+        };
+        if function.is_null() {
             LOADS_SEEN.store(loads, Ordering::Relaxed);
             return None;
         }
-        IS_LOADED.store(true, Ordering::Relaxed);
+        GET_ATTRIBUTES.store(function, Ordering::Release);
     }
     Some(ask_driver)
 }
@@ -48,16 +63,20 @@ fn libraries_ever_loaded() -> u64 {
 }
 
 fn ask_driver(address: *const u8) -> Option<usize> {
-    let mut asked = [
-        CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-        CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-    ];
+    let mut asked =
+        [sys::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, sys::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
     let (mut kind, mut ordinal): (c_uint, c_int) = (0, 0);
     let mut answers = [(&raw mut kind).cast::<c_void>(), (&raw mut ordinal).cast()];
-    // SAFETY: the driver is loaded, and each answer has its attribute's type. For host memory, or before the
-    // driver is started, `kind` stays 0.
+    // SAFETY: `gpu_holding` found the function, and each answer has its attribute's type. For host memory,
+    // or before the driver is started, `kind` stays 0.
     unsafe {
-        sys::cuPointerGetAttributes(2, asked.as_mut_ptr(), answers.as_mut_ptr(), address as _)
+        let function = GET_ATTRIBUTES.load(Ordering::Acquire);
+        std::mem::transmute::<*mut c_void, GetAttributes>(function)(
+            2,
+            asked.as_mut_ptr(),
+            answers.as_mut_ptr(),
+            address as _,
+        )
     };
-    (kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint).then_some(ordinal as usize)
+    (kind == sys::CU_MEMORYTYPE_DEVICE).then_some(ordinal as usize)
 }
