@@ -43,7 +43,7 @@ struct Foreign {
 impl Drop for Foreign {
     fn drop(&mut self) {
         // A stream that fails has no work left.
-        let _ = self.stream.synchronize();
+        let _ = self.stream.drain();
     }
 }
 

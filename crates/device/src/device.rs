@@ -64,7 +64,7 @@ impl Device {
         &*self.0.driver
     }
 
-    /// For libraries that use the calling thread's context.
+    /// For libraries that use the calling thread's context. Their calls too are then clear of graph captures.
     #[doc(hidden)]
     pub fn make_current(&self) -> Result<Current<'_>> {
         Current::new(self.driver())

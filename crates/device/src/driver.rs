@@ -1,6 +1,7 @@
 //! The seam between this crate and a GPU: the few driver calls that allcomm needs.
 
 use std::fmt::Debug;
+use std::marker::PhantomData;
 
 use allcomm_types::{Reduction, Result};
 
@@ -16,24 +17,43 @@ pub struct RawEvent(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RawContext(pub usize);
 
-/// Keeps a driver's context current, and then gives the thread back the one that it had: the
-/// program may be working on another GPU.
+/// A driver's number for a thread's rules during graph captures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CaptureMode(pub u32);
+
+impl CaptureMode {
+    /// In CUDA's default mode, one thread's query or allocation ruins a capture on any other. Not in this one.
+    const RELAXED: Self = Self(2);
+}
+
+/// Keeps a driver's context current, and the thread's calls clear of graph captures on other streams.
+/// Then it gives the thread back what it had: the program may be working on another GPU.
 #[must_use]
-pub struct Current<'a>(&'a dyn Driver, Option<RawContext>);
+pub struct Current<'a> {
+    driver: &'a dyn Driver,
+    context: Option<RawContext>,
+    mode: CaptureMode,
+    on_this_thread: PhantomData<*const ()>,
+}
 
 impl<'a> Current<'a> {
     #[inline]
     pub(crate) fn new(driver: &'a dyn Driver) -> Result<Self> {
-        Ok(Self(driver, driver.bind()?))
+        let context = driver.bind()?;
+        let mode = driver.exchange_capture_mode(CaptureMode::RELAXED);
+        Ok(Self { driver, context, mode, on_this_thread: PhantomData })
     }
 }
 
 impl Drop for Current<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(context) = self.1 {
+        if self.mode != CaptureMode::RELAXED {
+            self.driver.exchange_capture_mode(self.mode);
+        }
+        if let Some(context) = self.context {
             // SAFETY: it was current a moment ago.
-            unsafe { self.0.restore(context) }
+            unsafe { self.driver.restore(context) }
         }
     }
 }
@@ -93,6 +113,10 @@ pub struct Fold<'a> {
 
 /// One GPU's primary context. Calls may come from any thread.
 ///
+/// No method disturbs a graph capture, unless it is given a [captured](Self::stream_is_captured) stream.
+/// On a thread whose name starts with `allcomm-`, it then waits for the capture to end. A name that starts
+/// with `allcomm-rank` is exempt, being for threads that run the program's own code.
+///
 /// The `unsafe` methods need handles and addresses that are live, and memory that stays valid and
 /// free of conflicting access until the work that they enqueue is complete.
 #[allow(missing_docs, clippy::missing_safety_doc, reason = "each is the driver call of its name")]
@@ -101,6 +125,10 @@ pub trait Driver: Debug + Send + Sync {
     /// Makes the context current, and returns the other one that was, if any.
     fn bind(&self) -> Result<Option<RawContext>>;
     unsafe fn restore(&self, context: RawContext);
+    /// Sets the calling thread's mode, and returns the one that it had.
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> CaptureMode {
+        mode
+    }
     /// The other GPUs on which this process has a primary context. Creates none.
     fn other_contexts(&self) -> Vec<usize>;
     /// Waits for all streams.
@@ -120,6 +148,11 @@ pub trait Driver: Debug + Send + Sync {
     /// The stream doesn't synchronise with the default one.
     fn create_stream(&self) -> Result<RawStream>;
     unsafe fn destroy_stream(&self, stream: RawStream);
+    /// Whether using it now would join or ruin a graph capture: its own or, for the default stream, that
+    /// of a stream which synchronises with it.
+    unsafe fn stream_is_captured(&self, _stream: RawStream) -> bool {
+        false
+    }
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool>;
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
 

@@ -90,6 +90,18 @@ impl Stream {
         event.record(other).and_then(|()| unsafe { event.hold(self.raw()) })
     }
 
+    /// Whether using it now would join or ruin a graph capture.
+    pub(crate) fn is_captured(&self) -> bool {
+        // SAFETY: the handle lives as long as `self`.
+        unsafe { self.device().driver().stream_is_captured(self.raw()) }
+    }
+
+    /// Like [`synchronize`](Self::synchronize), for waits that the program didn't ask for. It keeps
+    /// away from a captured stream, by waiting for the whole GPU.
+    pub(crate) fn drain(&self) -> Result<()> {
+        if self.is_captured() { self.device().driver().synchronize() } else { self.synchronize() }
+    }
+
     pub(crate) fn expect_on(&self, ordinal: usize) -> Result<()> {
         match self.device().ordinal() {
             ours if ours == ordinal => Ok(()),

@@ -1,18 +1,27 @@
 //! The real driver.
+//!
+//! While a program captures a graph, three kinds of call from any thread would ruin it:
+//!
+//! - In CUDA's default capture mode: queries, waits, allocations, frees and pinning. Every call here is
+//!   made under a [`Current`], which relaxes the mode. That costs 20 ns on an H100's host.
+//! - In any mode, `cuCtxSynchronize`. Freeing memory waits for all streams too, and is harmless.
+//! - In any mode, the use of a captured stream, for which see [`Cuda::enter`].
 
 mod kernels;
 pub mod pointers;
 
 use std::ffi::{CStr, c_char};
 use std::sync::{Arc, LazyLock, OnceLock};
-use std::{fmt, ptr};
+use std::time::{Duration, Instant};
+use std::{fmt, ptr, thread};
 
 use allcomm_cuda_sys::{self as sys, CUresult};
 use allcomm_types::units::Bytes;
 use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::driver::{
-    Current, Direction, Driver, Fold, Identity, IpcHandle, RawContext, RawEvent, RawStream,
+    CaptureMode, Current, Direction, Driver, Fold, Identity, IpcHandle, RawContext, RawEvent,
+    RawStream,
 };
 use kernels::Kernels;
 
@@ -87,7 +96,7 @@ pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Driver>> {
     let (uuid, version) = (uuid.bytes.map(unsigned), version as u32);
     let identity =
         Identity { ordinal, uuid, name, cuda_version: (version / 1000, version % 1000 / 10) };
-    Ok(Arc::new(Cuda { api, identity, context, kernels: OnceLock::new() }))
+    Ok(Arc::new(Cuda { api, identity, context, kernels: OnceLock::new(), anchor: OnceLock::new() }))
 }
 
 /// The driver hands a shorter upload to the compute engine, which processes take turns on: with
@@ -120,6 +129,8 @@ struct Cuda {
     identity: Identity,
     context: sys::CUcontext,
     kernels: OnceLock<Kernels>,
+    /// A byte that is never freed, so that the driver keeps the 2 MiB around it for the next such byte.
+    anchor: OnceLock<Option<usize>>,
 }
 
 // SAFETY: the driver API is thread-safe, and every method binds the context first.
@@ -133,7 +144,37 @@ impl fmt::Debug for Cuda {
     }
 }
 
+/// How long a thread of ours waits for a capture, whose own thread may in turn be waiting for it.
+const LONGEST_CAPTURE: Duration = Duration::from_secs(30);
+
 impl Cuda {
+    /// Makes the context current for a call on `stream`. The program's own threads may mean their work
+    /// to be captured; ours never do, and wait.
+    ///
+    /// # Safety
+    /// `stream` is live.
+    #[inline]
+    unsafe fn enter(&self, stream: RawStream) -> Result<Current<'_>> {
+        let current = Current::new(self)?;
+        // SAFETY: the context is current, and the caller vouches for the handle.
+        let is_captured = || unsafe { self.is_captured(stream) };
+        if is_captured() {
+            outwait(is_captured)?;
+        }
+        Ok(current)
+    }
+
+    /// # Safety
+    /// The context is current, and `stream` is live.
+    #[inline]
+    unsafe fn is_captured(&self, stream: RawStream) -> bool {
+        let mut status = sys::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the caller's promise, and `status` can be written.
+        let code = unsafe { self.api.cuStreamIsCapturing(stream.0 as _, &mut status) };
+        code == sys::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
+            || status != sys::CU_STREAM_CAPTURE_STATUS_NONE
+    }
+
     fn kernels(&self) -> Result<&Kernels> {
         if let Some(kernels) = self.kernels.get() {
             return Ok(kernels);
@@ -144,8 +185,31 @@ impl Cuda {
     }
 }
 
+#[cold]
+fn outwait(is_captured: impl Fn() -> bool) -> Result<()> {
+    let is_background =
+        |name: &str| name.starts_with("allcomm-") && !name.starts_with("allcomm-rank");
+    let is_ours = thread::current().name().is_some_and(is_background);
+    let start = Instant::now();
+    while is_ours && is_captured() {
+        if start.elapsed() > LONGEST_CAPTURE {
+            let message = format!(
+                "the array's stream is still part of a CUDA graph capture after {LONGEST_CAPTURE:?}; \
+                 end the capture first, or put the array on another stream"
+            );
+            return Err(Error::new(ErrorKind::Device, message));
+        }
+        thread::sleep(Duration::from_micros(200));
+    }
+    Ok(())
+}
+
 /// Binds the context and makes a driver call whose handles and addresses the caller vouches for.
 macro_rules! bound {
+    ($cuda:ident on $stream:ident, $function:ident($($argument:expr),*)) => {
+        // SAFETY: the context is current, and the contract of `Driver` covers the arguments.
+        unsafe { $cuda.enter($stream).and_then(|_current| call!($cuda.api, $function($($argument),*))) }
+    };
     ($cuda:ident, $function:ident($($argument:expr),*)) => {
         // SAFETY: the context is current, and the contract of `Driver` covers the arguments.
         Current::new($cuda).and_then(|_current| unsafe { call!($cuda.api, $function($($argument),*)) })
@@ -176,6 +240,12 @@ impl Driver for Cuda {
         unsafe { self.api.cuCtxSetCurrent(context.0 as _) };
     }
 
+    fn exchange_capture_mode(&self, CaptureMode(mut mode): CaptureMode) -> CaptureMode {
+        // SAFETY: `mode` can be written, and the driver checks its value.
+        unsafe { self.api.cuThreadExchangeStreamCaptureMode(&mut mode) };
+        CaptureMode(mode)
+    }
+
     fn other_contexts(&self) -> Vec<usize> {
         let is_active = |&ordinal: &usize| {
             let (mut device, mut flags, mut active) = (0, 0, 0);
@@ -190,7 +260,13 @@ impl Driver for Cuda {
     }
 
     fn synchronize(&self) -> Result<()> {
-        bound!(self, cuCtxSynchronize())
+        // With the anchor, this takes 3 us on an idle H100.
+        self.anchor.get_or_init(|| self.allocate(1).ok().map(|address| address as usize));
+        match self.allocate(1) {
+            Ok(byte) => bound!(self, cuMemFree_v2(byte as u64)),
+            // Not waiting would be worse than ruining a capture.
+            Err(_) => bound!(self, cuCtxSynchronize()),
+        }
     }
 
     fn allocate(&self, bytes: usize) -> Result<*mut u8> {
@@ -202,8 +278,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn free(&self, address: *mut u8) {
-        // `cuMemFree` usually waits by itself, but is not documented to.
-        let _ = self.synchronize();
+        // For memory from `cuMemAlloc` it waits for all streams, which a test checks.
         let _ = bound!(self, cuMemFree_v2(address as u64));
     }
 
@@ -225,7 +300,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn close_import(&self, address: *mut u8) {
-        let _ = self.synchronize();
+        // It waits for all streams before it unmaps, which a test checks.
         let _ = bound!(self, cuIpcCloseMemHandle(address as u64));
     }
 
@@ -248,14 +323,20 @@ impl Driver for Cuda {
         let _ = bound!(self, cuStreamDestroy_v2(stream.0 as _));
     }
 
+    unsafe fn stream_is_captured(&self, stream: RawStream) -> bool {
+        // SAFETY: the context is current, and the caller vouches for the handle.
+        Current::new(self).is_ok_and(|_current| unsafe { self.is_captured(stream) })
+    }
+
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
-        let _current = Current::new(self)?;
+        // SAFETY: the caller vouches for the handle.
+        let _current = unsafe { self.enter(stream) }?;
         // SAFETY: the caller vouches for the handle.
         ready(self.api, unsafe { self.api.cuStreamQuery(stream.0 as _) }, "cuStreamQuery")
     }
 
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
-        bound!(self, cuStreamSynchronize(stream.0 as _))
+        bound!(self on stream, cuStreamSynchronize(stream.0 as _))
     }
 
     fn create_event(&self) -> Result<RawEvent> {
@@ -269,11 +350,11 @@ impl Driver for Cuda {
     }
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
-        bound!(self, cuEventRecord(event.0 as _, stream.0 as _))
+        bound!(self on stream, cuEventRecord(event.0 as _, stream.0 as _))
     }
 
     unsafe fn stream_wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
-        bound!(self, cuStreamWaitEvent(stream.0 as _, event.0 as _, 0))
+        bound!(self on stream, cuStreamWaitEvent(stream.0 as _, event.0 as _, 0))
     }
 
     unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
@@ -294,41 +375,43 @@ impl Driver for Cuda {
         bytes: usize,
         stream: RawStream,
     ) -> Result<()> {
-        let stream = stream.0 as sys::CUstream;
+        let raw = stream.0 as sys::CUstream;
         match direction {
             Direction::Up if bytes < INLINED_BELOW => {
                 // An odd length ends with a second copy, of the last two bytes.
                 let half = bytes / 2;
                 if half > 0 {
-                    bound!(self, cuMemcpy2DAsync_v2(&two_rows_up(src, dst, half), stream))?;
+                    bound!(self on stream, cuMemcpy2DAsync_v2(&two_rows_up(src, dst, half), raw))?;
                 }
                 match (bytes % 2, half) {
                     (0, _) => Ok(()),
-                    (_, 0) => bound!(self, cuMemcpyHtoDAsync_v2(dst as _, src.cast(), 1, stream)),
+                    (_, 0) => {
+                        bound!(self on stream, cuMemcpyHtoDAsync_v2(dst as _, src.cast(), 1, raw))
+                    }
                     _ => {
                         let last = two_rows_up(
                             src.wrapping_add(bytes - 2),
                             dst.wrapping_add(bytes - 2),
                             1,
                         );
-                        bound!(self, cuMemcpy2DAsync_v2(&last, stream))
+                        bound!(self on stream, cuMemcpy2DAsync_v2(&last, raw))
                     }
                 }
             }
             Direction::Up => {
-                bound!(self, cuMemcpyHtoDAsync_v2(dst as _, src.cast(), bytes, stream))
+                bound!(self on stream, cuMemcpyHtoDAsync_v2(dst as _, src.cast(), bytes, raw))
             }
             Direction::Down => {
-                bound!(self, cuMemcpyDtoHAsync_v2(dst.cast(), src as _, bytes, stream))
+                bound!(self on stream, cuMemcpyDtoHAsync_v2(dst.cast(), src as _, bytes, raw))
             }
             Direction::Within => {
-                bound!(self, cuMemcpyDtoDAsync_v2(dst as _, src as _, bytes, stream))
+                bound!(self on stream, cuMemcpyDtoDAsync_v2(dst as _, src as _, bytes, raw))
             }
         }
     }
 
     unsafe fn zero(&self, dst: *mut u8, bytes: usize, stream: RawStream) -> Result<()> {
-        bound!(self, cuMemsetD8Async(dst as _, 0, bytes, stream.0 as _))
+        bound!(self on stream, cuMemsetD8Async(dst as _, 0, bytes, stream.0 as _))
     }
 
     fn load_kernels(&self) -> Result<()> {
@@ -336,7 +419,8 @@ impl Driver for Cuda {
     }
 
     unsafe fn fold(&self, fold: &Fold, stream: RawStream) -> Result<()> {
-        let _current = Current::new(self)?;
+        // SAFETY: the caller vouches for the handle.
+        let _current = unsafe { self.enter(stream) }?;
         // SAFETY: the context is current, and the caller vouches for the rest.
         unsafe { self.kernels()?.fold(self.api, fold, stream) }
     }

@@ -4,6 +4,8 @@
 //! only that stream can take it: its later work comes after anyway. A block moves on to the common
 //! list once the stream is seen to be idle, or to another lane once that lane's stream has been made
 //! to wait. So a warm allocation or free makes no driver call.
+//!
+//! Any thread's allocation may look at every lane, so none records on or queries a captured stream.
 
 use allcomm_types::units::Bytes;
 use allcomm_types::{Error, ErrorKind, Result};
@@ -46,7 +48,10 @@ struct Lane {
 
 impl Lane {
     fn is_idle(&self) -> bool {
-        self.end.as_ref().map_or_else(|| self.stream.is_idle(), Event::is_done).unwrap_or(false)
+        match &self.end {
+            Some(end) => end.is_done().unwrap_or(false),
+            None => !self.stream.is_captured() && self.stream.is_idle().unwrap_or(false),
+        }
     }
 
     /// Puts `stream`'s later work behind all that may use this lane's blocks, or with none waits here.
@@ -55,8 +60,8 @@ impl Lane {
             // SAFETY: the stream is live.
             (Some(end), Some(stream)) => unsafe { end.hold(stream.raw()) },
             (Some(end), None) => end.synchronize(),
-            (None, Some(stream)) => stream.wait_for(&self.stream),
-            (None, None) => self.stream.synchronize(),
+            (None, Some(stream)) if !self.stream.is_captured() => stream.wait_for(&self.stream),
+            (None, _) => self.stream.drain(),
         }
     }
 }
@@ -113,7 +118,7 @@ impl Heap {
         if let Some(run) = self.common.take(len).or_else(|| self.grow(len).ok().flatten()) {
             return Ok(Some(run));
         }
-        if let Some(stream) = stream {
+        if let Some(stream) = stream.filter(|stream| !stream.is_captured()) {
             self.lanes.iter().try_for_each(|lane| lane.precede(Some(stream)))?;
             let (own, mut all) = (self.lane(stream)?, std::mem::take(&mut self.common));
             self.lanes.iter_mut().for_each(|lane| all.absorb(&mut lane.free));
@@ -123,7 +128,8 @@ impl Heap {
                 return Ok(run);
             }
         }
-        self.trim().and_then(|()| self.grow(len))
+        self.trim()?;
+        self.common.take(len).map_or_else(|| self.grow(len), |run| Ok(Some(run)))
     }
 
     /// `None` if that would pass the maximum.
@@ -176,11 +182,14 @@ impl Heap {
 
     /// Takes back a block that work so far on `stream` may use.
     pub fn free(&mut self, run: Run, stream: Option<&Stream>) {
-        match stream.map(|stream| self.lane(stream).map_err(|_| stream.synchronize())) {
-            Some(Ok(lane)) => self.lanes[lane].free.insert(run),
-            // A stream that fails has no work left.
-            Some(Err(_)) | None => self.common.insert(run),
+        let Some(stream) = stream else { return self.common.insert(run) };
+        let can_have_lane = stream.is_durable() || !stream.is_captured();
+        if let Some(Ok(lane)) = can_have_lane.then(|| self.lane(stream)) {
+            return self.lanes[lane].free.insert(run);
         }
+        // A stream that fails has no work left.
+        let _ = stream.drain();
+        self.common.insert(run);
     }
 
     /// Waits for the lanes, and gives the slabs that are wholly free back to the driver.

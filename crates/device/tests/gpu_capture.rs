@@ -1,0 +1,190 @@
+//! A program's graph capture survives whatever another thread does through allcomm.
+
+#![cfg(feature = "cuda")]
+
+use std::ffi::{CStr, c_void};
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+use std::{ptr, thread};
+
+use allcomm_cuda_sys as sys;
+use allcomm_device::dlpack::Tensor;
+use allcomm_device::driver::{CaptureMode, Direction, Fold, Sources};
+use allcomm_device::{
+    Allocation, Device, DeviceArray, Event, Pinned, Pool, PoolSize, Region, Stream,
+};
+use allcomm_types::{ElementType, Op, Reduction};
+
+const GLOBAL: CaptureMode = CaptureMode(0);
+const CAPTURE: Duration = Duration::from_millis(400);
+
+/// Calls a driver function that allcomm doesn't declare, all of whose arguments travel as words.
+///
+/// # Safety
+/// They are valid for it.
+#[track_caller]
+unsafe fn cuda(name: &CStr, [a, b, c]: [usize; 3]) {
+    // SAFETY: the caller's promise; a C function ignores arguments beyond its own.
+    let code = unsafe {
+        let function = libc::dlsym(libc::dlopen(sys::NAME.as_ptr(), libc::RTLD_NOW), name.as_ptr());
+        assert!(!function.is_null());
+        std::mem::transmute::<*mut c_void, extern "C" fn(usize, usize, usize) -> u32>(function)(
+            a, b, c,
+        )
+    };
+    assert_eq!(code, 0, "{name:?}");
+}
+
+/// Captures the zeroing of an array on `stream`, while a thread named like ours runs `meanwhile`.
+fn capture(stream: &Stream, meanwhile: impl FnOnce(&AtomicBool) + Send) {
+    let (device, raw, is_over) = (stream.device(), stream.raw().0, AtomicBool::new(false));
+    let mut array = DeviceArray::from_slice(stream, &[1u8; 64]).unwrap();
+    let (mut graph, mut runnable) = (0usize, 0usize);
+    device.driver().bind().unwrap();
+    // SAFETY: the stream and the array outlive the graph's one launch, and the outputs can be written.
+    unsafe {
+        cuda(c"cuStreamBeginCapture_v2", [raw, GLOBAL.0 as usize, 0]);
+        device.driver().zero(array.as_mut_ptr(), 32, stream.raw()).unwrap();
+        thread::scope(|scope| {
+            let other = thread::Builder::new().name("allcomm-test".into());
+            other.spawn_scoped(scope, || meanwhile(&is_over)).unwrap();
+            thread::sleep(CAPTURE);
+            is_over.store(true, SeqCst);
+            cuda(c"cuStreamEndCapture", [raw, &raw mut graph as usize, 0]);
+        });
+        assert_eq!(array.to_vec().unwrap(), [1; 64]);
+        cuda(c"cuGraphInstantiateWithFlags", [&raw mut runnable as usize, graph, 0]);
+        cuda(c"cuGraphLaunch", [runnable, raw, 0]);
+    }
+    assert_eq!(array.to_vec().unwrap(), [[0; 32], [1; 32]].concat());
+}
+
+fn every_method(device: &Device, handle: &str) {
+    let (driver, stream) = (device.driver(), device.new_stream().unwrap());
+    let (memory, host) =
+        (Allocation::new(device, 1 << 20).unwrap(), Pinned::new(device, 1 << 20).unwrap());
+    let (there, here, event) = (memory.as_ptr(), host.as_ptr(), Event::new(device).unwrap());
+    let reduction = Reduction::new(ElementType::U8, Op::Sum).unwrap();
+    // SAFETY: all lies within the two allocations, and is waited for.
+    unsafe {
+        here.write(21);
+        driver.zero(there, 1 << 20, stream.raw()).unwrap();
+        for bytes in [1, 99, 1 << 20] {
+            stream.copy(Direction::Up, here, there, bytes).unwrap();
+        }
+        stream.copy(Direction::Within, there, there.wrapping_add(16), 1).unwrap();
+        let sources = Sources::Strided { first: there, stride: 16, count: 2 };
+        driver
+            .fold(&Fold { reduction, sources, destinations: &[there], bytes: 1 }, stream.raw())
+            .unwrap();
+        stream.copy(Direction::Down, there, here, 1).unwrap();
+        event.record(&stream).and_then(|()| event.hold(stream.raw())).unwrap();
+        event.synchronize().and_then(|()| stream.synchronize()).unwrap();
+        assert!(event.is_done().unwrap() && stream.is_idle().unwrap() && here.read() == 42);
+    }
+    assert!(driver.other_contexts().is_empty());
+    assert_eq!(Region::open("theirs", device, handle, 8).unwrap().read::<u8>(0, 1).unwrap()[0], 7);
+    drop(Region::create("ours", device, 8).unwrap());
+    drop(Tensor::try_from(DeviceArray::<u8>::zeros(&stream, 8).unwrap()).unwrap());
+    // Another library's call, as NCCL's and UCX's are.
+    let _current = device.make_current().unwrap();
+    // SAFETY: the stream is live.
+    unsafe { cuda(c"cuStreamSynchronize", [stream.raw().0, 0, 0]) };
+}
+
+/// The test runs in a process of its own, where nothing else uses the GPU, with a region of this one's.
+fn with_a_region(body: impl FnOnce(&Device, &str)) {
+    let device = Device::open(0).unwrap();
+    if let Ok(handle) = std::env::var("REGION_HANDLE") {
+        return body(&device, &handle);
+    }
+    let test = thread::current().name().unwrap().to_owned();
+    let region = Region::create(&test, &device, 8).unwrap();
+    region.fill(0, &[&[7u8]]).unwrap();
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", &test, "--ignored"]).env("REGION_HANDLE", region.handle());
+    let output = child.output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+}
+
+/// A stream that synchronises with the default one. It is never destroyed.
+fn blocking_stream(device: &Device) -> Stream {
+    let (_current, mut raw) = (device.make_current().unwrap(), ptr::null_mut());
+    // SAFETY: the context is current, and the stream is made in it.
+    unsafe {
+        assert_eq!(sys::load().unwrap().cuStreamCreate(&mut raw, sys::CU_STREAM_DEFAULT), 0);
+        Stream::from_raw(device, raw.cast())
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_a_capture_survives_every_driver_method() {
+    with_a_region(|device, handle| {
+        for stream in [device.new_stream().unwrap(), blocking_stream(device)] {
+            capture(&stream, |is_over| {
+                while !is_over.load(SeqCst) {
+                    every_method(device, handle);
+                }
+                assert_eq!(device.driver().exchange_capture_mode(GLOBAL), GLOBAL);
+            });
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_pools_and_our_threads_keep_off_a_captured_stream() {
+    with_a_region(|device, _| {
+        for stream in [device.new_stream().unwrap(), blocking_stream(device)] {
+            let pool = Pool::new(device, PoolSize::new().maximum(2 << 20)).unwrap();
+            let arrays = [&stream, &device.default_stream()]
+                .map(|stream| DeviceArray::<u8>::zeros_in(stream, 1 << 20, &pool).unwrap());
+            let view =
+                Region::create("viewed", device, 8).unwrap().view::<u8>(&stream, 0, 8).unwrap();
+            capture(&stream, |is_over| {
+                drop((arrays, view));
+                // It needs the blocks of both streams.
+                drop(
+                    DeviceArray::<u8>::zeros_in(&device.new_stream().unwrap(), 2 << 20, &pool)
+                        .unwrap(),
+                );
+                pool.trim().unwrap();
+                assert!(pool.reserved_bytes() == 0 && !is_over.load(SeqCst));
+                stream.synchronize().unwrap();
+                assert!(is_over.load(SeqCst));
+            });
+        }
+        let array = DeviceArray::from_slice(&device.default_stream(), &[5u8]).unwrap();
+        capture(&blocking_stream(device), |_| assert_eq!(array.to_vec().unwrap(), [5]));
+    });
+}
+
+/// CUDA's manual says only that these may wait, and we rely on it.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_releasing_memory_waits_for_every_stream() {
+    with_a_region(|device, handle| {
+        let (stream, memory) =
+            (device.new_stream().unwrap(), Allocation::new(device, 1 << 30).unwrap());
+        let (small, mapped) =
+            (Allocation::new(device, 1), Region::open("theirs", device, handle, 8));
+        let releases: [Box<dyn FnOnce()>; 3] = [
+            Box::new(|| drop(small.unwrap())),
+            Box::new(|| drop(mapped.unwrap())),
+            Box::new(|| device.driver().synchronize().unwrap()),
+        ];
+        for release in releases {
+            let start = Instant::now();
+            for _ in 0..200 {
+                // SAFETY: the allocation is that long, and outlives the work.
+                unsafe { device.driver().zero(memory.as_ptr(), 1 << 30, stream.raw()) }.unwrap();
+            }
+            assert!(!stream.is_idle().unwrap(), "the work took only {:?}", start.elapsed());
+            release();
+            assert!(stream.is_idle().unwrap());
+        }
+    });
+}
