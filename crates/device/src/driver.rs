@@ -9,6 +9,25 @@ use allcomm_types::{Reduction, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RawStream(pub usize);
 
+impl RawStream {
+    /// `CU_STREAM_LEGACY`, another name for the default stream.
+    const LEGACY: usize = 1;
+    /// `CU_STREAM_PER_THREAD`, which names another stream in each thread.
+    const PER_THREAD: usize = 2;
+
+    /// The stream to use for another library's `handle`: one that is the same in every thread.
+    ///
+    /// The default stream stands in for the per-thread ones. CUDA puts its work behind all that is
+    /// enqueued on any of them, and their later work behind its own.
+    #[inline]
+    pub fn from_foreign(handle: usize) -> Self {
+        match handle {
+            Self::LEGACY | Self::PER_THREAD => Self::default(),
+            _ => Self(handle),
+        }
+    }
+}
+
 /// A driver's handle on an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RawEvent(pub usize);

@@ -34,11 +34,14 @@ impl Stream {
 
     /// Wraps another library's `CUstream` or `cudaStream_t`, without owning it.
     ///
+    /// `cudaStreamPerThread` names another stream in each thread, and arrays move between threads. So it
+    /// gives the [default stream](Device::default_stream), which CUDA keeps in order with all of those.
+    ///
     /// # Safety
     /// It belongs to `device`'s primary context, and outlives the result, its clones and the arrays
-    /// made on them. It is not the per-thread stream, whose handle means another stream in each thread.
+    /// made on them.
     pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Self {
-        Self::borrowed(device, RawStream(stream as usize))
+        Self::borrowed(device, RawStream::from_foreign(stream as usize))
     }
 
     /// # Safety
@@ -49,7 +52,7 @@ impl Stream {
         raw: RawStream,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        let owner = Some(Box::new(owner) as _);
+        let (raw, owner) = (RawStream::from_foreign(raw.0), Some(Box::new(owner) as _));
         Self(Arc::new(Handle { device: device.clone(), raw, owned: false, owner }))
     }
 

@@ -1,5 +1,8 @@
 //! Buffers and pools, on a simulated GPU and on a real one.
 
+use std::thread;
+
+use allcomm_device::driver::RawStream;
 use allcomm_device::{
     Device, DeviceArray, DeviceBuffer, IntoDevice, PinnedArray, PinnedPool, Pool, PoolSize, Stream,
 };
@@ -113,6 +116,60 @@ fn gpu_pools() {
     let device = Device::open(0).unwrap();
     all(&device);
     streams_never_collide(&device, 0);
+}
+
+const PER_THREAD: RawStream = RawStream(2);
+
+fn per_thread_stream(device: &Device) -> Stream {
+    // SAFETY: CUDA's own streams last as long as the context.
+    unsafe { Stream::from_owner(device, PER_THREAD, ()) }
+}
+
+#[test]
+fn the_default_stream_stands_in_for_cudas_special_handles() {
+    let device = Sim::new(0).device();
+    assert_eq!(per_thread_stream(&device), device.default_stream());
+    for handle in [0, 1, 2] {
+        // SAFETY: each names a stream that lasts as long as the context.
+        let stream = unsafe { Stream::from_raw(&device, handle as *mut _) };
+        assert_eq!(stream, device.default_stream());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_a_block_freed_on_one_threads_stream_is_safe_on_another() {
+    const SIZE: usize = 1 << 30;
+    let device = Device::open(0).unwrap();
+    let (pool, driver) = (limited(&device, SIZE), device.driver());
+    let allocate = |stream: &Stream| DeviceBuffer::new_in(stream, SIZE, &pool).unwrap();
+    // Leaves tens of milliseconds of zeroing on this thread's own stream.
+    let free_while_busy = || {
+        let mut buffer = allocate(&per_thread_stream(&device));
+        for _ in 0..200 {
+            // SAFETY: the buffer is that long, and is freed in the order of that stream.
+            unsafe { driver.zero(buffer.as_mut_ptr(), SIZE, PER_THREAD) }.unwrap();
+        }
+    };
+    // SAFETY: CUDA's own streams last as long as the context.
+    let is_idle = || unsafe { driver.stream_is_idle(PER_THREAD) }.unwrap();
+    let on_another_thread = |work: &(dyn Fn() + Sync)| thread::scope(|it| drop(it.spawn(work)));
+    for stream in [per_thread_stream(&device), device.new_stream().unwrap()] {
+        free_while_busy();
+        assert!(!is_idle());
+        on_another_thread(&|| {
+            let mut buffer = allocate(&stream);
+            buffer.as_view_mut().view_mut(..4).unwrap().copy_from_slice(&[7; 4]).unwrap();
+            driver.synchronize().unwrap();
+            assert_eq!(buffer.as_view().view(..4).unwrap().to_vec().unwrap(), [7; 4]);
+        });
+    }
+    free_while_busy();
+    on_another_thread(&|| {
+        assert!(!per_thread_stream(&device).is_idle().unwrap());
+        per_thread_stream(&device).synchronize().unwrap();
+    });
+    assert!(is_idle());
 }
 
 #[test]

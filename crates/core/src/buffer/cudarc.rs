@@ -21,7 +21,8 @@ fn place(stream: &CudaStream) -> Place {
     if !context.is_primary() {
         return Place::Unusable("it belongs to a context other than its GPU's primary one");
     }
-    Place::Device { ordinal: context.ordinal(), stream: RawStream(stream.cu_stream() as usize) }
+    let stream = RawStream::from_foreign(stream.cu_stream() as usize);
+    Place::Device { ordinal: context.ordinal(), stream }
 }
 
 fn adopt(stream: &Arc<CudaStream>) -> Result<Stream> {
