@@ -7,6 +7,7 @@ use std::ops::RangeBounds;
 
 use allcomm_types::{Element, Error, HostArray, Layout, Result};
 
+use crate::fork::Owner;
 use crate::{Allocation, Device, DeviceBuffer, DeviceView, DeviceViewMut, Pool, Stream};
 
 /// An array in GPU memory.
@@ -37,7 +38,7 @@ enum Memory {
 struct Foreign {
     address: usize,
     stream: Stream,
-    _owner: Box<dyn Any + Send + Sync>,
+    _owner: Owner,
 }
 
 impl Drop for Foreign {
@@ -74,8 +75,11 @@ impl<T: Element> DeviceArray<T> {
         owner: impl Any + Send + Sync,
     ) -> Result<Self> {
         stream.expect_on(ordinal).and_then(|()| crate::expect_aligned::<T>(address))?;
-        let foreign =
-            Foreign { address: address as usize, stream: stream.clone(), _owner: Box::new(owner) };
+        let foreign = Foreign {
+            address: address as usize,
+            stream: stream.clone(),
+            _owner: Owner::new(owner),
+        };
         Ok(Self { memory: Memory::Foreign(foreign), layout, element: PhantomData })
     }
 

@@ -3,11 +3,13 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use allcomm_types::process::Origin;
 use allcomm_types::{Error, ErrorKind, Result};
 
 #[cfg(feature = "cuda")]
 use crate::cuda::{count, open};
 use crate::driver::{Current, Driver, RawStream};
+use crate::fork::Inherited;
 use crate::slab::Slabs;
 use crate::{Lease, PinnedPool, Pool, PoolSize, Stream, lock};
 
@@ -17,7 +19,7 @@ use crate::{Lease, PinnedPool, Pool, PoolSize, Stream, lock};
 pub struct Device(Arc<Shared>);
 
 struct Shared {
-    driver: Arc<dyn Driver>,
+    driver: Inherited,
     slabs: Slabs,
     pool: OnceLock<Pool>,
     pinned_pool: OnceLock<PinnedPool>,
@@ -31,18 +33,20 @@ impl Device {
     ///
     /// # Errors
     /// [`Unavailable`](ErrorKind::Unavailable), naming what was looked for, if there is no driver
-    /// or no GPU.
+    /// or no GPU. [`InvalidArgument`](ErrorKind::InvalidArgument) in the forked child of a process that
+    /// has found one.
     pub fn count() -> Result<usize> {
         count()
     }
 
     /// Opens GPU `ordinal`, and touches no other.
     pub fn open(ordinal: usize) -> Result<Self> {
+        // In a forked child this fails, before the lock is taken.
+        let count = count()?;
         let mut devices = lock(&OPEN);
         if let Some(device) = devices.iter().find(|device| device.ordinal() == ordinal) {
             return Ok(device.clone());
         }
-        let count = count()?;
         if ordinal >= count {
             let message = format!("there is no GPU {ordinal}: this process sees {count}");
             return Err(Error::new(ErrorKind::Unavailable, message));
@@ -55,13 +59,20 @@ impl Device {
     #[doc(hidden)]
     pub fn from_driver(driver: Arc<dyn Driver>) -> Self {
         let (slabs, pool, pinned_pool) = Default::default();
+        let driver = Inherited { real: driver, origin: Origin::here() };
         Self(Arc::new(Shared { driver, slabs, pool, pinned_pool }))
     }
 
     #[doc(hidden)]
     #[inline]
     pub fn driver(&self) -> &dyn Driver {
-        &*self.0.driver
+        if self.origin().is_inherited() { &self.0.driver } else { &*self.0.driver.real }
+    }
+
+    /// The process that opened it.
+    #[inline]
+    pub(crate) fn origin(&self) -> Origin {
+        self.0.driver.origin
     }
 
     /// For libraries that use the calling thread's context. Their calls too are then clear of graph captures.
@@ -97,6 +108,7 @@ impl Device {
     #[inline]
     pub fn pool(&self) -> Result<&Pool> {
         static MAKING: Mutex<()> = Mutex::new(());
+        self.origin().check()?;
         if let Some(pool) = self.0.pool.get() {
             return Ok(pool);
         }
@@ -112,8 +124,11 @@ impl Device {
 
     /// A pool of pinned host memory, which starts empty and has no limit.
     pub fn pinned_pool(&self) -> &PinnedPool {
-        let empty = || PinnedPool::new(self, PoolSize::new()).expect("an empty pool takes nothing");
-        self.0.pinned_pool.get_or_init(empty)
+        if self.origin().is_inherited() && self.0.pinned_pool.get().is_none() {
+            // A thread that the child lacks may have been filling the cell.
+            return Box::leak(Box::new(PinnedPool::empty(self)));
+        }
+        self.0.pinned_pool.get_or_init(|| PinnedPool::empty(self))
     }
 
     pub(crate) fn slabs(&self) -> &Slabs {
@@ -123,7 +138,7 @@ impl Device {
     /// The slab of a pool or region of this process's that `address` lies in.
     #[doc(hidden)]
     pub fn slab_holding(&self, address: *const u8) -> Option<Lease> {
-        self.0.slabs.holding(address)
+        self.origin().check().ok().and_then(|()| self.0.slabs.holding(address))
     }
 
     /// CUDA's default stream.

@@ -11,6 +11,7 @@ mod device;
 pub mod dlpack;
 #[doc(hidden)]
 pub mod driver;
+mod fork;
 mod into_device;
 mod memory;
 mod pinned_array;

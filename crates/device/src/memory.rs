@@ -1,11 +1,13 @@
 //! Untyped memory that the driver knows: device allocations and pinned host ranges.
 
 use std::any::Any;
-use std::ptr;
+use std::{io, ptr};
 
-use allcomm_types::Result;
+use allcomm_types::process::page_size;
+use allcomm_types::{Error, Result};
 
 use crate::Device;
+use crate::fork::Owner;
 
 /// Uninitialised device memory, straight from the driver. Size 0 allocates nothing.
 #[derive(Debug)]
@@ -52,13 +54,49 @@ impl Drop for Allocation {
     }
 }
 
+/// Whole pages of zeros, since the driver refuses to pin a page twice.
+///
+/// A fork leaves them out. Before Linux 5.9 it would make them copy-on-write, so that the parent's next
+/// write moved it to new pages while the GPU went on using the old.
+struct Pages {
+    address: usize,
+    size: usize,
+}
+
+impl Pages {
+    fn new(size: usize) -> io::Result<Self> {
+        let size = size.max(1).checked_next_multiple_of(page_size());
+        let size = size.ok_or(io::ErrorKind::OutOfMemory)?;
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_POPULATE;
+        // SAFETY: the kernel picks the address, so no other mapping is replaced.
+        let address = unsafe { libc::mmap(ptr::null_mut(), size, access, flags, -1, 0) };
+        if address == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let pages = Self { address: address as usize, size };
+        // SAFETY: the range is exactly the new mapping, and this process's view of it doesn't change.
+        match unsafe { libc::madvise(address, size, libc::MADV_DONTFORK) } {
+            0 => Ok(pages),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is this value's alone, and an `Owner` keeps a child from getting here.
+        unsafe { libc::munmap(self.address as _, self.size) };
+    }
+}
+
 /// Ordinary, cached host memory that a GPU can copy to and from while the CPU does other work.
 #[derive(Debug)]
 pub struct Pinned {
     device: Device,
     address: *mut u8,
     size: usize,
-    _owner: Box<dyn Any + Send + Sync>,
+    _owner: Owner,
 }
 
 // SAFETY: the owner is `Send` and `Sync`, and only the memory's address is given out.
@@ -67,21 +105,14 @@ unsafe impl Send for Pinned {}
 unsafe impl Sync for Pinned {}
 
 impl Pinned {
-    /// Allocates and pins at least `size` zeroed bytes.
+    /// Allocates and pins at least `size` zeroed bytes. A forked child doesn't have them mapped.
     pub fn new(device: &Device, size: usize) -> Result<Self> {
-        // Whole pages, since the driver refuses to pin a page twice.
-        #[derive(Clone)]
-        #[repr(align(4096))]
-        struct Page(#[expect(dead_code, reason = "reached through the address")] [u8; 4096]);
-
-        let (mut pages, count) = (Vec::new(), size.max(1).div_ceil(size_of::<Page>()));
-        pages.try_reserve_exact(count).map_err(|error| {
-            allcomm_types::Error::io(&format!("allocating {size} bytes of host memory"), error)
+        device.origin().check()?;
+        let pages = Pages::new(size).map_err(|error| {
+            Error::io(&format!("allocating {size} bytes of host memory"), error)
         })?;
-        pages.resize(count, Page([0; 4096]));
-        let (address, size) = (pages.as_mut_ptr().cast(), size_of_val(&*pages));
-        // SAFETY: moving a `Vec` doesn't move its elements.
-        unsafe { Self::existing(device, address, size, pages) }
+        // SAFETY: the range is mapped until `pages` is dropped.
+        unsafe { Self::existing(device, pages.address as *mut u8, pages.size, pages) }
     }
 
     /// Pins memory that `owner` holds.
@@ -96,7 +127,7 @@ impl Pinned {
     ) -> Result<Self> {
         // SAFETY: the caller's promise; `drop` unpins before the owner goes.
         unsafe { device.driver().pin(address, size) }?;
-        Ok(Self { device: device.clone(), address, size, _owner: Box::new(owner) })
+        Ok(Self { device: device.clone(), address, size, _owner: Owner::new(owner) })
     }
 
     /// Its host address.

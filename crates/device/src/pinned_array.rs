@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
+use allcomm_types::process::Origin;
 use allcomm_types::{Element, Layout, Result};
 
 use crate::PinnedPool;
@@ -11,9 +12,13 @@ use crate::pool::Block;
 
 /// Host memory that a GPU copies to and from at the full speed of its bus. It dereferences to a slice,
 /// and unlike write-combined memory is as quick for the CPU to read as any.
+///
+/// # Panics
+/// If it is dereferenced in a forked child, which doesn't have the memory.
 #[derive(Debug)]
 pub struct PinnedArray<T> {
     block: Block,
+    origin: Origin,
     element: PhantomData<T>,
 }
 
@@ -29,10 +34,11 @@ impl<T: Element> PinnedArray<T> {
     #[doc(hidden)]
     pub fn uninitialized(pool: &PinnedPool, len: usize) -> Result<Self> {
         let block = Block::new(&pool.0, Layout::from(len).bytes(T::TYPE)?, None)?;
-        Ok(Self { block, element: PhantomData })
+        Ok(Self { block, origin: Origin::here(), element: PhantomData })
     }
 
     fn elements(&self) -> NonNull<[T]> {
+        assert!(!self.origin.is_inherited(), "a forked child can't use its parent's pinned array");
         let first = NonNull::new(self.block.as_ptr().cast()).unwrap_or(NonNull::dangling());
         NonNull::slice_from_raw_parts(first, self.block.size / size_of::<T>())
     }

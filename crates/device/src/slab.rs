@@ -63,6 +63,9 @@ impl std::ops::Deref for Slab {
 
 impl Drop for Slab {
     fn drop(&mut self) {
+        if self.0.0.memory.device().origin().is_inherited() {
+            return;
+        }
         self.0.0.is_retired.store(true, Ordering::Relaxed);
         lock(&self.0.0.memory.device().slabs().0).remove(&(self.as_ptr() as usize));
     }

@@ -8,6 +8,7 @@ use allcomm_types::{Error, Result};
 
 use crate::Device;
 use crate::driver::{Direction, RawEvent, RawStream};
+use crate::fork::Owner;
 
 /// A queue of work on a GPU. Every device array belongs to one. Cloning is cheap.
 #[derive(Clone, Debug)]
@@ -19,7 +20,7 @@ struct Handle {
     raw: RawStream,
     owned: bool,
     /// Another library's object, which owns it.
-    owner: Option<Box<dyn Any + Send + Sync>>,
+    owner: Option<Owner>,
 }
 
 impl Stream {
@@ -52,7 +53,7 @@ impl Stream {
         raw: RawStream,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        let (raw, owner) = (RawStream::from_foreign(raw.0), Some(Box::new(owner) as _));
+        let (raw, owner) = (RawStream::from_foreign(raw.0), Some(Owner::new(owner)));
         Self(Arc::new(Handle { device: device.clone(), raw, owned: false, owner }))
     }
 
@@ -86,7 +87,7 @@ impl Stream {
             return Err(Error::invalid("the two streams are on different GPUs"));
         }
         if self == other {
-            return Ok(());
+            return self.device().origin().check();
         }
         let event = Event::new(self.device())?;
         // SAFETY: the handle lives as long as `self`.
@@ -106,6 +107,7 @@ impl Stream {
     }
 
     pub(crate) fn expect_on(&self, ordinal: usize) -> Result<()> {
+        self.device().origin().check()?;
         match self.device().ordinal() {
             ours if ours == ordinal => Ok(()),
             ours => {

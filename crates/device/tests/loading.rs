@@ -96,3 +96,25 @@ fn a_missing_function_is_an_error() {
 fn a_code_from_a_newer_driver_is_reported() {
     with_libraries(&[("libcuda.so.1", library(12345, ""))], || unavailable("CUDA error 12345"));
 }
+
+#[test]
+fn a_child_can_start_the_driver_only_if_its_parent_has_not() {
+    with_libraries(&[("libcuda.so.1", driver())], || {
+        let opens_in_a_child = || {
+            let mut status = 0;
+            // SAFETY: no other thread is at work, and the child never returns to the harness.
+            unsafe {
+                let child = libc::fork();
+                if child == 0 {
+                    libc::_exit(Device::open(0).is_err().into());
+                }
+                assert_eq!(libc::waitpid(child, &mut status, 0), child);
+            }
+            assert!(libc::WIFEXITED(status));
+            status == 0
+        };
+        assert!(opens_in_a_child());
+        Device::open(0).unwrap();
+        assert!(!opens_in_a_child());
+    });
+}

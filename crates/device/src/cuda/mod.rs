@@ -11,11 +11,12 @@ mod kernels;
 pub mod pointers;
 
 use std::ffi::{CStr, c_char};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{fmt, ptr, thread};
 
 use allcomm_cuda_sys::{self as sys, CUresult};
+use allcomm_types::process::Origin;
 use allcomm_types::units::Bytes;
 use allcomm_types::{Error, ErrorKind, Result};
 
@@ -63,8 +64,13 @@ fn load() -> Result<&'static sys::Cuda> {
 
 /// Loads the driver, and counts its GPUs.
 pub(crate) fn count() -> Result<usize> {
-    static COUNT: LazyLock<Result<usize>> = LazyLock::new(start);
-    COUNT.clone()
+    static STARTED_IN: OnceLock<Origin> = OnceLock::new();
+    static COUNT: OnceLock<Result<usize>> = OnceLock::new();
+    if let Some(Err(no_gpu)) = COUNT.get() {
+        return Err(no_gpu.clone());
+    }
+    STARTED_IN.get_or_init(Origin::here).check()?;
+    COUNT.get_or_init(start).clone()
 }
 
 fn start() -> Result<usize> {

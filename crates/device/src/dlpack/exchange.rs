@@ -8,6 +8,7 @@ use allcomm_types::{ElementType, Error, Result};
 
 use super::abi::{self, Description, Legacy, Versioned};
 use super::{Location, Tensor};
+use crate::fork::Owner;
 
 /// A producer's tensor, whose deleter runs when this is dropped.
 enum Foreign {
@@ -113,7 +114,7 @@ impl Tensor {
             strides,
             is_read_only,
             viewed_on: Default::default(),
-            _owner: Box::new(owner),
+            _owner: Owner::new(owner),
         };
         if tensor.address == 0 && !tensor.shape.contains(&0) {
             return Err(refused("it has elements, but no data"));

@@ -21,6 +21,7 @@ use std::sync::OnceLock;
 
 use allcomm_types::{Element, ElementType, Error, HostArray, Layout, Order, Result};
 
+use crate::fork::Owner;
 use crate::{Device, DeviceArray, DeviceView, Stream};
 
 /// Where a tensor's elements are.
@@ -45,7 +46,7 @@ pub struct Tensor {
     is_read_only: bool,
     /// Set by a view, since work that is enqueued on one may outlast it.
     viewed_on: OnceLock<Device>,
-    _owner: Box<dyn Any + Send + Sync>,
+    _owner: Owner,
 }
 
 impl Drop for Tensor {
@@ -81,7 +82,7 @@ impl Tensor {
             strides,
             is_read_only: false,
             viewed_on: OnceLock::new(),
-            _owner: Box::new(owner),
+            _owner: Owner::new(owner),
         }
     }
 

@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex};
 use allcomm_types::units::{normalize, parse_bytes};
 use allcomm_types::{Error, Result};
 
+use crate::fork::peek;
 use crate::{Device, Stream, lock};
 use free_list::Run;
 use heap::Heap;
@@ -96,9 +97,13 @@ impl Pool {
     }
 
     fn of(device: &Device, size: PoolSize, is_pinned: bool) -> Result<Self> {
-        let heap = Arc::new(Mutex::new(Heap::new(device, size, is_pinned)?));
-        let (device, stats) = (device.clone(), Mutex::default());
-        Ok(Self(Arc::new(Scope { device, heap, stats, outer: None })))
+        device.origin().check()?;
+        Ok(Self::around(device, Heap::new(device, size, is_pinned)?))
+    }
+
+    fn around(device: &Device, heap: Heap) -> Self {
+        let (device, heap) = (device.clone(), Arc::new(Mutex::new(heap)));
+        Self(Arc::new(Scope { device, heap, stats: Mutex::default(), outer: None }))
     }
 
     /// The same memory, with statistics of its own. What is allocated through it counts here too.
@@ -114,16 +119,17 @@ impl Pool {
 
     /// What has been allocated through this pool or scope, and the scopes within it.
     pub fn stats(&self) -> PoolStats {
-        *lock(&self.0.stats)
+        peek(self.device().origin(), &self.0.stats, |stats| *stats)
     }
 
     /// The bytes that the pool holds, in use or free.
     pub fn reserved_bytes(&self) -> usize {
-        lock(&self.0.heap).reserved
+        peek(self.device().origin(), &self.0.heap, |heap| heap.reserved)
     }
 
     /// Gives the driver back what memory it can. It waits for the GPU.
     pub fn trim(&self) -> Result<()> {
+        self.device().origin().check()?;
         lock(&self.0.heap).trim()
     }
 
@@ -147,6 +153,12 @@ impl PinnedPool {
     /// A pool of its own.
     pub fn new(device: &Device, size: PoolSize) -> Result<Self> {
         Pool::of(device, size, true).map(Self)
+    }
+
+    /// One that starts empty and has no limit, which even a forked child can make.
+    pub(crate) fn empty(device: &Device) -> Self {
+        let heap = Heap::new(device, PoolSize::new(), true).expect("an empty heap takes nothing");
+        Self(Pool::around(device, heap))
     }
 
     /// As [`Pool::scope`].
@@ -182,6 +194,7 @@ pub(crate) struct Block {
 
 impl Block {
     pub fn new(pool: &Pool, size: usize, stream: Option<&Stream>) -> Result<Self> {
+        pool.device().origin().check()?;
         if let Some(other) = stream.map(Stream::device).filter(|&other| other != pool.device()) {
             let message =
                 format!("the stream is on {other:?}, but the pool on {:?}", pool.device());
@@ -201,7 +214,7 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if let Some(run) = self.run {
+        if let Some(run) = self.run.filter(|_| !self.pool.device().origin().is_inherited()) {
             lock(&self.pool.0.heap).free(run, self.stream.as_ref());
             self.pool.count(|stats| stats.freed(self.size));
         }

@@ -4,8 +4,9 @@ mod contents;
 mod strings;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use allcomm_types::process::Origin;
 use allcomm_types::{Element, Error, HostArray, Layout, Result};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -50,6 +51,9 @@ enum Memory {
 }
 
 static LIVE: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+
+/// The process that first locked [`LIVE`].
+static LISTED_IN: OnceLock<Origin> = OnceLock::new();
 
 impl Region {
     /// `size` bytes of zeros. No other live region of this process may have the `name`.
@@ -97,6 +101,8 @@ impl Region {
         make: impl FnOnce(&Stream, &[Self]) -> Result<(IpcHandle, Memory)>,
     ) -> Result<Self> {
         let register = || {
+            device.origin().check()?;
+            LISTED_IN.get_or_init(Origin::here).check()?;
             let mut all = lock(&LIVE);
             all.retain(|region| region.strong_count() > 0);
             let live: Vec<_> = all.iter().filter_map(Weak::upgrade).map(Self).collect();
@@ -117,6 +123,9 @@ impl Region {
 
     /// The regions that this process has created or opened and still holds, oldest first.
     pub fn live() -> Vec<Self> {
+        if LISTED_IN.get().is_none_or(|origin| origin.is_inherited()) {
+            return Vec::new();
+        }
         lock(&LIVE).iter().filter_map(Weak::upgrade).map(Self).collect()
     }
 

@@ -1,0 +1,98 @@
+//! What a forked child has of its parent's GPU: handles that do nothing.
+//!
+//! - In a child, every device's driver is [`Inherited`], so no call or drop reaches the real one.
+//! - Other libraries' objects are held in an [`Owner`], since their drops may call the driver too.
+//! - A lock may belong to a thread that the child lacks, so pools, slabs and regions check first.
+
+use std::any::Any;
+use std::sync::{Arc, Mutex, TryLockError};
+
+use allcomm_types::process::Origin;
+use allcomm_types::{Result, lock};
+
+use crate::driver::{
+    Direction, Driver, Fold, Identity, IpcHandle, RawContext, RawEvent, RawStream,
+};
+
+/// Keeps an object alive, and drops it only in the process that handed it over.
+#[derive(Debug)]
+pub(crate) struct Owner(Option<Box<dyn Any + Send + Sync>>, Origin);
+
+impl Owner {
+    pub fn new(object: impl Any + Send + Sync) -> Self {
+        Self(Some(Box::new(object)), Origin::here())
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if self.1.is_inherited() {
+            std::mem::forget(self.0.take());
+        }
+    }
+}
+
+/// Reads a figure. A child never waits for the lock, and gets the default if it was held at the fork.
+pub(crate) fn peek<T, F: Default>(origin: Origin, mutex: &Mutex<T>, read: fn(&T) -> F) -> F {
+    if !origin.is_inherited() {
+        return read(&lock(mutex));
+    }
+    match mutex.try_lock() {
+        Ok(value) => read(&value),
+        Err(TryLockError::Poisoned(value)) => read(value.get_ref()),
+        Err(TryLockError::WouldBlock) => F::default(),
+    }
+}
+
+/// A driver as a child sees it: calls fail, and releases do nothing.
+#[derive(Debug)]
+pub(crate) struct Inherited {
+    pub real: Arc<dyn Driver>,
+    pub origin: Origin,
+}
+
+macro_rules! refuse {
+    ($($($word:ident)+ ($($argument:ty),*) -> $output:ty;)*) => {$(
+        $($word)+ (&self, $(_: $argument),*) -> Result<$output> {
+            Err(self.origin.check().expect_err("only a child is given this driver"))
+        }
+    )*};
+}
+
+impl Driver for Inherited {
+    fn identity(&self) -> &Identity {
+        self.real.identity()
+    }
+
+    fn other_contexts(&self) -> Vec<usize> {
+        Vec::new()
+    }
+
+    unsafe fn restore(&self, _: RawContext) {}
+    unsafe fn free(&self, _: *mut u8) {}
+    unsafe fn close_import(&self, _: *mut u8) {}
+    unsafe fn unpin(&self, _: *mut u8) {}
+    unsafe fn destroy_stream(&self, _: RawStream) {}
+    unsafe fn destroy_event(&self, _: RawEvent) {}
+
+    refuse! {
+        fn bind() -> Option<RawContext>;
+        fn synchronize() -> ();
+        fn allocate(usize) -> *mut u8;
+        unsafe fn export(*mut u8) -> IpcHandle;
+        fn import(&IpcHandle) -> (*mut u8, usize);
+        unsafe fn pin(*mut u8, usize) -> ();
+        fn create_stream() -> RawStream;
+        unsafe fn stream_is_idle(RawStream) -> bool;
+        unsafe fn synchronize_stream(RawStream) -> ();
+        fn create_event() -> RawEvent;
+        unsafe fn record_event(RawEvent, RawStream) -> ();
+        unsafe fn stream_wait_event(RawStream, RawEvent) -> ();
+        unsafe fn event_is_done(RawEvent) -> bool;
+        unsafe fn synchronize_event(RawEvent) -> ();
+        unsafe fn copy(Direction, *const u8, *mut u8, usize, RawStream) -> ();
+        unsafe fn zero(*mut u8, usize, RawStream) -> ();
+        fn load_kernels() -> ();
+        unsafe fn fold(&Fold, RawStream) -> ();
+    }
+}
