@@ -1,5 +1,8 @@
 //! The table of runs.
 
+/// The default sizes at which the locks of `MPI_THREAD_MULTIPLE` show in a call's time.
+const SHORT_SIZES: &str = "8,1KiB,32KiB";
+
 pub struct Run {
     pub section: &'static str,
     pub label: String,
@@ -10,13 +13,24 @@ pub struct Run {
     /// For `env`, in the bundle's folder. `{seconds}`, `{python}` and `{preload}` are filled in.
     pub command: String,
     /// For a solver, which prints its time and no JSON: the peer's command.
-    pub rival: Option<String>,
+    pub peer_command: Option<String>,
+    /// For `allcomm bench` on the host: the short sizes again, with an MPI that takes no locks.
+    pub single_threaded: Option<String>,
 }
 
 fn run(section: &'static str, label: &str, ranks: usize, command: &str) -> Run {
     let label = format!("{label}, {ranks} rank{}", if ranks == 1 { "" } else { "s" });
     let needs_gpu = command.contains("--memory device") || command.contains("gpu_arrays");
-    Run { section, label, ranks, mpi: None, needs_gpu, command: command.into(), rival: None }
+    Run {
+        section,
+        label,
+        ranks,
+        mpi: None,
+        needs_gpu,
+        command: command.into(),
+        peer_command: None,
+        single_threaded: None,
+    }
 }
 
 fn bench(
@@ -26,12 +40,12 @@ fn bench(
     variables: &str,
     arguments: &str,
 ) -> Run {
-    run(
-        section,
-        label,
-        ranks,
-        &format!("{variables} ./allcomm bench {arguments} --seconds {{seconds}} --json"),
-    )
+    let command = format!("{variables} ./allcomm bench {arguments} --seconds {{seconds}} --json");
+    let run = run(section, label, ranks, &command);
+    // A host run that names its sizes has only long ones.
+    let single_threaded = (!run.needs_gpu && !arguments.contains("--sizes"))
+        .then(|| format!("ALLCOMM_THREAD_LEVEL=single {command} --sizes {SHORT_SIZES}"));
+    Run { single_threaded, ..run }
 }
 
 pub fn all() -> Vec<Run> {
@@ -78,7 +92,7 @@ pub fn all() -> Vec<Run> {
         let [ours, plain] =
             ["examples/poisson", "./plain-poisson"].map(|it| format!("{it} --grid {grid}"));
         runs.push(Run {
-            rival: Some(plain),
+            peer_command: Some(plain),
             ..run("The solver", &format!("grid of {grid}"), 8, &ours)
         });
     }
@@ -98,4 +112,14 @@ pub fn all() -> Vec<Run> {
         ),
     ]);
     runs
+}
+
+#[test]
+fn every_host_benchmark_with_short_sizes_is_repeated_single_threaded() {
+    for run in all() {
+        let is_host_bench = run.command.contains("allcomm bench") && !run.needs_gpu;
+        let expected = (is_host_bench && run.section != "Ten times the size")
+            .then(|| format!("ALLCOMM_THREAD_LEVEL=single {} --sizes 8,1KiB,32KiB", run.command));
+        assert_eq!(run.single_threaded, expected, "{}", run.label);
+    }
 }

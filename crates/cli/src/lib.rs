@@ -5,4 +5,8 @@
 
 pub mod bench;
 pub mod check;
+pub mod launcher;
+mod memory;
+mod node;
+pub mod output;
 pub mod profile;

@@ -1,22 +1,22 @@
 //! The command line.
 
-use std::fmt;
-
 use allcomm::units::parse_bytes;
 use allcomm::{Error, Result};
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use serde::Serialize;
 
 use super::collectives::{COLLECTIVES, Collective};
-use super::contenders::Peer;
+use super::peer::{ArrayKind, Peer};
+
+/// A day, for one contender at one size.
+const MAX_SECONDS: f64 = 86_400.0;
 
 /// What to time, and against what.
 #[derive(clap::Args, Debug)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 pub struct Arguments {
     #[command(subcommand)]
-    pub(super) other: Option<Other>,
+    pub(super) other: Option<OtherBenchmark>,
 
     /// The collectives to time, on f64; reductions are sums
     #[arg(required = true, value_name = "COLLECTIVE", value_parser = collective())]
@@ -28,8 +28,8 @@ pub struct Arguments {
     pub(super) sizes: Vec<usize>,
 
     /// Where the arrays are; the ALLCOMM_* variables choose the route, as in any program
-    #[arg(long, value_enum, default_value_t = Memory::Host)]
-    pub(super) memory: Memory,
+    #[arg(long, value_enum, default_value_t = ArrayKind::Host)]
+    pub(super) memory: ArrayKind,
 
     /// What to compare with [default: all that take this memory, except the two copies]
     #[arg(long, value_enum, value_delimiter = ',')]
@@ -50,7 +50,7 @@ pub struct Arguments {
 
 /// Benchmarks with arguments of their own.
 #[derive(clap::Subcommand, Debug)]
-pub(super) enum Other {
+pub(super) enum OtherBenchmark {
     /// Time exact_sum and exact_dot beside plain sums
     ExactSum(super::exact::Arguments),
     /// Time the device pool beside cuMemAlloc and cuMemFree; it needs no launcher
@@ -58,42 +58,25 @@ pub(super) enum Other {
 }
 
 impl Arguments {
-    /// The peers that were named, or else the defaults for this memory.
-    pub(super) fn peers(&self) -> Result<Vec<Peer>> {
-        if let Some(peer) = self.peers.iter().find(|peer| peer.memory() != self.memory.side()) {
+    /// Refuses flags that contradict each other.
+    pub fn validate(&self) -> Result<()> {
+        if let Some(peer) = self.peers.iter().find(|peer| peer.memory() != self.memory.memory()) {
             let memory = peer.memory();
             return Err(Error::invalid(format!("the peer {peer} needs --memory {memory}")));
         }
-        if self.after_kernel && self.memory != Memory::Device {
+        if self.after_kernel && self.memory != ArrayKind::Device {
             return Err(Error::invalid("--after-kernel needs --memory device"));
         }
+        Ok(())
+    }
+
+    /// The peers that were named, or else the defaults for this memory.
+    pub(super) fn peers(&self) -> Vec<Peer> {
         let wanted = |peer: &Peer| match self.peers.is_empty() {
-            true => peer.memory() == self.memory.side() && peer.is_default(),
+            true => peer.memory() == self.memory.memory() && peer.is_default(),
             false => self.peers.contains(peer),
         };
-        Ok(Peer::value_variants().iter().copied().filter(wanted).collect())
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Memory {
-    Host,
-    /// Ours are shared arrays, and the peers' ordinary ones
-    Shared,
-    Device,
-}
-
-impl Memory {
-    /// The host or the device.
-    pub fn side(self) -> Self {
-        if self == Self::Shared { Self::Host } else { self }
-    }
-}
-
-impl fmt::Display for Memory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.to_possible_value().expect("none is skipped").get_name())
+        Peer::value_variants().iter().copied().filter(wanted).collect()
     }
 }
 
@@ -105,11 +88,11 @@ fn collective() -> impl TypedValueParser<Value = &'static Collective> {
 fn size(text: &str) -> Result<usize, &'static str> {
     parse_bytes(text)
         .filter(|&bytes| bytes > 0)
-        .ok_or("expected a size above zero, such as 8, 1KiB or 64MiB")
+        .ok_or("expected a size above zero and under 16 GiB, such as 8, 1KiB or 64MiB")
 }
 
-fn seconds(text: &str) -> Result<f64, &'static str> {
+fn seconds(text: &str) -> Result<f64, String> {
     (text.parse().ok())
-        .filter(|seconds: &f64| seconds.is_finite() && *seconds >= 0.0)
-        .ok_or("expected a number of seconds, such as 0.5")
+        .filter(|seconds| (0.0..=MAX_SECONDS).contains(seconds))
+        .ok_or_else(|| format!("expected a number of seconds up to {MAX_SECONDS}, such as 0.5"))
 }

@@ -9,28 +9,8 @@ use allcomm_nccl_sys::{Nccl, cudaStream_t, ncclComm_t, ncclDouble, ncclResult_t,
 use mpi::ffi::{self, RSMPI_COMM_WORLD as WORLD, RSMPI_DOUBLE as DOUBLE, RSMPI_SUM as SUM};
 
 use super::arrays::Arrays;
+use super::place::{Place, ROOT};
 use super::values::{Inputs, Ramp};
-
-const ROOT: usize = 0;
-
-/// A rank's place in the job.
-#[derive(Clone, Copy, Debug)]
-pub struct Place {
-    pub rank: usize,
-    pub ranks: usize,
-}
-
-impl Place {
-    fn is_root(self) -> bool {
-        self.rank == ROOT
-    }
-
-    /// The rank that this one sends a message to, and the one that it receives from, if any.
-    fn partners(self) -> [Range<usize>; 2] {
-        let Self { rank, ranks } = self;
-        if rank % 2 == 0 { [rank + 1..ranks.min(rank + 2), 0..0] } else { [0..0, rank - 1..rank] }
-    }
-}
 
 /// What the benchmark knows of a collective. Buffers are counted in *blocks* of equal length.
 #[derive(Debug)]
@@ -41,7 +21,7 @@ pub struct Collective {
     /// Bus bandwidth over algorithm bandwidth for this many ranks, as nccl-tests defines it.
     bus_factor: fn(f64) -> f64,
     /// What belongs in a block of a rank's destination.
-    pub expected: fn(&Inputs, usize) -> Ramp,
+    expected: fn(&Inputs, usize) -> Ramp,
     pub ours: fn(&Communicator, &mut Arrays) -> Result<()>,
     /// Safety: all ranks call it, on host buffers of their case's lengths.
     pub mpi: unsafe fn(Operands) -> c_int,
@@ -67,9 +47,9 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| 2.0 * (n - 1.0) / n,
         expected: |inputs, _| inputs.sum(0),
         ours: ours!(|world, src, dst| world.all_reduce(src, dst, Op::Sum)),
-        // SAFETY: the field's contract.
+        // SAFETY: `src` and `dst` are host buffers of one block each.
         mpi: |o| unsafe { ffi::MPI_Allreduce(o.src, o.dst, o.count(), DOUBLE, SUM, WORLD) },
-        // SAFETY: the field's contract.
+        // SAFETY: `src` and `dst` are device buffers of one block each.
         nccl: |nccl, o, comm, stream| unsafe {
             nccl.ncclAllReduce(o.src, o.dst, o.block, ncclDouble, ncclSum, comm, stream)
         },
@@ -80,11 +60,11 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, block| inputs.of(block, 0),
         ours: ours!(|world, src, dst| world.all_gather(src, dst)),
-        // SAFETY: the field's contract.
+        // SAFETY: on the host, `src` holds a block and `dst` one for each rank.
         mpi: |o| unsafe {
             ffi::MPI_Allgather(o.src, o.count(), DOUBLE, o.dst, o.count(), DOUBLE, WORLD)
         },
-        // SAFETY: the field's contract.
+        // SAFETY: on the device, `src` holds a block and `dst` one for each rank.
         nccl: |nccl, o, comm, stream| unsafe {
             nccl.ncclAllGather(o.src, o.dst, o.block, ncclDouble, comm, stream)
         },
@@ -95,11 +75,11 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, _| inputs.sum(inputs.rank()),
         ours: ours!(|world, src, dst| world.reduce_scatter(src, dst, Op::Sum)),
-        // SAFETY: the field's contract.
+        // SAFETY: on the host, `src` holds a block for each rank and `dst` one.
         mpi: |o| unsafe {
             ffi::MPI_Reduce_scatter_block(o.src, o.dst, o.count(), DOUBLE, SUM, WORLD)
         },
-        // SAFETY: the field's contract.
+        // SAFETY: on the device, `src` holds a block for each rank and `dst` one.
         nccl: |nccl, o, comm, stream| unsafe {
             nccl.ncclReduceScatter(o.src, o.dst, o.block, ncclDouble, ncclSum, comm, stream)
         },
@@ -112,9 +92,9 @@ pub static COLLECTIVES: &[Collective] = &[
         ours: ours!(|world, src, dst| {
             world.broadcast(if world.rank() == ROOT { src } else { dst }, ROOT)
         }),
-        // SAFETY: the field's contract.
+        // SAFETY: the root's `src` and each other rank's `dst` hold a block, on the host.
         mpi: |o| unsafe { ffi::MPI_Bcast(o.only(), o.count(), DOUBLE, ROOT as c_int, WORLD) },
-        // SAFETY: the field's contract.
+        // SAFETY: the root's `src` and each other rank's `dst` hold a block, on the device.
         nccl: |nccl, o, comm, stream| unsafe {
             nccl.ncclBroadcast(o.only(), o.only(), o.block, ncclDouble, ROOT as c_int, comm, stream)
         },
@@ -125,11 +105,11 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |_| 1.0,
         expected: |inputs, _| inputs.sum(0),
         ours: ours!(|world, src, dst| world.reduce(src, dst, Op::Sum, ROOT)),
-        // SAFETY: the field's contract.
+        // SAFETY: on the host, `src` holds a block, and so does the root's `dst`, the only one written.
         mpi: |o| unsafe {
             ffi::MPI_Reduce(o.src, o.dst, o.count(), DOUBLE, SUM, ROOT as c_int, WORLD)
         },
-        // SAFETY: the field's contract.
+        // SAFETY: on the device, `src` holds a block, as does the root's `dst`, the only one written.
         nccl: |nccl, o, comm, stream| unsafe {
             nccl.ncclReduce(o.src, o.dst, o.block, ncclDouble, ncclSum, ROOT as c_int, comm, stream)
         },
@@ -140,7 +120,7 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, block| inputs.of(block, 0),
         ours: ours!(|world, src, dst| world.gather(src, dst, ROOT)),
-        // SAFETY: the field's contract.
+        // SAFETY: on the host, `src` holds a block, and the root's `dst` one for each rank.
         mpi: |o| unsafe {
             ffi::MPI_Gather(
                 o.src,
@@ -153,7 +133,7 @@ pub static COLLECTIVES: &[Collective] = &[
                 WORLD,
             )
         },
-        // SAFETY: the field's contract.
+        // SAFETY: on the device, `src` holds a block, and the root's `dst` one for each rank.
         nccl: |nccl, o, comm, stream| unsafe {
             o.grouped(nccl, [ROOT..ROOT + 1, o.all_at_root()], comm, stream)
         },
@@ -164,7 +144,7 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, _| inputs.of(ROOT, inputs.rank()),
         ours: ours!(|world, src, dst| world.scatter(src, dst, ROOT)),
-        // SAFETY: the field's contract.
+        // SAFETY: on the host, the root's `src` holds a block for each rank, and `dst` one.
         mpi: |o| unsafe {
             ffi::MPI_Scatter(
                 o.src,
@@ -177,7 +157,7 @@ pub static COLLECTIVES: &[Collective] = &[
                 WORLD,
             )
         },
-        // SAFETY: the field's contract.
+        // SAFETY: on the device, the root's `src` holds a block for each rank, and `dst` one.
         nccl: |nccl, o, comm, stream| unsafe {
             o.grouped(nccl, [o.all_at_root(), ROOT..ROOT + 1], comm, stream)
         },
@@ -188,11 +168,11 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, block| inputs.of(block, inputs.rank()),
         ours: ours!(|world, src, dst| world.all_to_all(src, dst)),
-        // SAFETY: the field's contract.
+        // SAFETY: `src` and `dst` are host buffers with a block for each rank.
         mpi: |o| unsafe {
             ffi::MPI_Alltoall(o.src, o.count(), DOUBLE, o.dst, o.count(), DOUBLE, WORLD)
         },
-        // SAFETY: the field's contract.
+        // SAFETY: `src` and `dst` are device buffers with a block for each rank.
         nccl: |nccl, o, comm, stream| unsafe {
             o.grouped(nccl, [0..o.place.ranks, 0..o.place.ranks], comm, stream)
         },
@@ -210,7 +190,7 @@ pub static COLLECTIVES: &[Collective] = &[
                 [_, from] => world.receive(dst, from, 0).map(drop),
             }
         }),
-        // SAFETY: the field's contract.
+        // SAFETY: a sender's `src` and a receiver's `dst` hold a block, on the host.
         mpi: |o| unsafe {
             match o.place.partners().map(Iterator::min) {
                 [Some(to), _] => ffi::MPI_Send(o.src, o.count(), DOUBLE, to as c_int, 0, WORLD),
@@ -226,7 +206,7 @@ pub static COLLECTIVES: &[Collective] = &[
                 _ => 0,
             }
         },
-        // SAFETY: the field's contract.
+        // SAFETY: a sender's `src` and a receiver's `dst` hold a block, on the device.
         nccl: |nccl, o, comm, stream| unsafe { o.grouped(nccl, o.place.partners(), comm, stream) },
     },
 ];
@@ -259,6 +239,10 @@ impl Operands {
     }
 
     /// Sends a block to each of some ranks and receives one from each of others, as one group.
+    ///
+    /// # Safety
+    /// The handles are live. On the device, `src` holds a block for each of `to`, and `dst` one for
+    /// each of `from`.
     unsafe fn grouped(
         self,
         nccl: &Nccl,
@@ -269,7 +253,8 @@ impl Operands {
         let (n, at) = (self.block, |buffer: *mut c_void, index| {
             buffer.cast::<f64>().wrapping_add(index * self.block).cast()
         });
-        // SAFETY: the contract of `Collective::nccl`. The group's end reports any error within it.
+        // SAFETY: each transfer is one block, at an index that its buffer has, and the handles are
+        // live. The group's end reports any error within it.
         unsafe {
             nccl.ncclGroupStart();
             for (index, peer) in to.enumerate() {
@@ -321,11 +306,70 @@ impl Case {
         (self.collective.blocks)(self.place).map(|blocks| blocks * self.block)
     }
 
+    /// What the ranks pass to the call of this number.
+    pub fn inputs(&self, call: usize) -> Inputs {
+        Inputs { place: self.place, block: self.block, call }
+    }
+
+    /// Checks every element of this rank's destination.
+    pub fn check(&self, inputs: &Inputs, dst: &[f64]) -> Result<()> {
+        inputs.check(dst, self.collective.expected)
+    }
+
     pub fn bus_factor(&self) -> f64 {
         (self.collective.bus_factor)(self.place.ranks as f64)
     }
 
     pub fn operands(&self, src: *mut f64, dst: *mut f64) -> Operands {
         Operands { src: src.cast(), dst: dst.cast(), block: self.block, place: self.place }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RANKS: usize = 3;
+
+    fn case(name: &str, rank: usize) -> Case {
+        Case::new(Collective::named(name).unwrap(), 240, Place { rank, ranks: RANKS }).unwrap()
+    }
+
+    fn sources(name: &str, call: usize) -> [Vec<f64>; RANKS] {
+        std::array::from_fn(|rank| {
+            let case = case(name, rank);
+            let mut src = vec![0.0; case.lens()[0]];
+            case.inputs(call).fill(&mut src);
+            src
+        })
+    }
+
+    fn sum(sources: &[Vec<f64>]) -> Vec<f64> {
+        (0..sources[0].len()).map(|i| sources.iter().map(|src| src[i]).sum()).collect()
+    }
+
+    #[test]
+    fn only_the_right_result_of_this_call_passes() {
+        let results = [
+            ("all-reduce", sum(&sources("all-reduce", 5))),
+            ("all-gather", sources("all-gather", 5).concat()),
+            ("reduce-scatter", sum(&sources("reduce-scatter", 5))[10..20].to_vec()),
+            ("broadcast", sources("broadcast", 5)[0].clone()),
+        ];
+        for (name, right) in results {
+            let case = case(name, 1);
+            let inputs = case.inputs(5);
+            assert_eq!(right.len(), case.lens()[1], "{name}");
+            case.check(&inputs, &right).unwrap();
+            assert!(case.check(&case.inputs(6), &right).is_err(), "{name}: a stale result passed");
+            for index in 0..right.len() {
+                for value in [right[index].next_up(), f64::NAN] {
+                    let mut wrong = right.clone();
+                    wrong[index] = value;
+                    let error = case.check(&inputs, &wrong).unwrap_err().to_string();
+                    assert!(error.contains(&format!("element {index} is")), "{name}: {error}");
+                }
+            }
+        }
     }
 }

@@ -1,13 +1,14 @@
 //! `allcomm check`: one table of cases, on every route available, against a serial fold.
 //!
 //! A *pass* (`pass`) is a fresh communicator with one route, chunk size and mode. It runs *cases*
-//! (`case`) dealt from the `table`. For each, a rank lays out a `scene`: its buffers before the
-//! call, and what they must hold afterwards, which it works out alone from seeded `inputs` by the
-//! `reference` arithmetic. `stories` cover what takes several calls. The ranks pool their findings over plain MPI, so that the verdict doesn't
-//! depend on the code that it judges.
+//! (`case`) dealt from the `table`. For each, a rank lays out its `buffers`: what they hold before
+//! the call, and what they must hold afterwards, which it works out alone from seeded `inputs` by
+//! the `reference` arithmetic. The `runner` makes the call. `sequences` cover what takes several
+//! calls. The ranks pool their findings over plain MPI, so that the verdict doesn't depend on the
+//! code that it judges.
 
-mod arena;
 mod barrier;
+mod buffers;
 mod case;
 mod inputs;
 mod number;
@@ -15,17 +16,24 @@ mod pass;
 mod plain;
 mod reference;
 mod report;
-mod routes;
-mod scene;
-mod stories;
+mod runner;
+mod scope;
+mod sequences;
+mod survey;
 mod table;
+mod target;
 
 use std::process::ExitCode;
 
 use allcomm::{Config, Error, Result};
 
+use pass::Pass;
 pub use report::{Report, Verdict};
-use routes::Job;
+pub use scope::Scope;
+use survey::Survey;
+
+use crate::memory::Memory;
+use crate::output;
 
 /// The command line of `allcomm check`.
 #[derive(clap::Args, Debug)]
@@ -41,36 +49,22 @@ pub struct Arguments {
     quick: bool,
 }
 
-#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
-enum Memory {
-    Host,
-    Device,
-}
-
-/// What to run.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Scope {
-    /// The routes for host arrays.
-    pub host: bool,
-    /// The `staged` route, over each host route.
-    pub staged: bool,
-    /// The `ipc` route, if all ranks share a GPU.
-    pub ipc: bool,
-    /// The `nccl` route, which needs a real GPU.
-    pub nccl: bool,
-    /// Whether a device route that can't run is a failure.
-    pub require_gpu: bool,
-    /// A tenth of the cases.
-    pub quick: bool,
+impl Arguments {
+    /// Refuses flags that contradict each other.
+    pub fn validate(&self) -> Result<()> {
+        if self.require_gpu && self.memory == Some(Memory::Host) {
+            return Err(Error::invalid(
+                "--require-gpu contradicts --memory host; drop one of them",
+            ));
+        }
+        Ok(())
+    }
 }
 
 /// Runs the subcommand.
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let &Arguments { memory, require_gpu, quick } = arguments;
     let (host, device) = (memory != Some(Memory::Device), memory != Some(Memory::Host));
-    if require_gpu && !device {
-        return Err(Error::invalid("--require-gpu contradicts --memory host; drop one of them"));
-    }
     let scope = Scope { host, staged: device, ipc: device, nccl: device, require_gpu, quick };
     let report = check(&Config::new(), scope)?;
     Ok(if report.succeeded() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -81,19 +75,21 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 /// All ranks call it together, and get the same verdicts. Rank 0 prints each as it is reached, and
 /// a rank that finds a fault describes it on standard error.
 pub fn check(base: &Config, scope: Scope) -> Result<Report> {
-    let job = Job::survey(base, scope)?;
-    let say = |line: &dyn std::fmt::Display| {
-        if job.rank == 0 {
-            println!("{line}");
+    let survey = Survey::new(base, scope)?;
+    // Rank 0 stays in step with the others even if it can't print.
+    let mut printed = Ok(());
+    let mut say = |line: &dyn std::fmt::Display| {
+        if survey.rank == 0 && printed.is_ok() {
+            printed = output::print(line);
         }
     };
-    say(&format_args!("allcomm check: {} rank(s) on {} node(s)", job.ranks, job.nodes));
+    say(&format_args!("allcomm check: {} rank(s) on {} node(s)", survey.ranks, survey.nodes));
     let mut report = Report::default();
-    for target in job.targets(scope) {
-        for pass in job.passes(target, scope.quick) {
-            let verdict = match job.obstacle(target) {
+    for target in survey.targets(scope) {
+        for pass in Pass::all(&survey, target, scope.quick) {
+            let verdict = match survey.obstacle(target) {
                 Some(why) => Verdict::Skipped(why),
-                None => pass.run(base, &job),
+                None => pass.run(base, &survey),
             };
             let Verdict::Skipped(why) = verdict else {
                 say(report.add(&pass, verdict));
@@ -109,7 +105,11 @@ pub fn check(base: &Config, scope: Scope) -> Result<Report> {
         }
     }
     say(&report.summary());
+    if report.verdicts().all(|(_, verdict)| matches!(verdict, Verdict::Skipped(_))) {
+        say(&"Nothing was checked, because no device route can run here. To make that a failure, \
+              add --require-gpu.");
+    }
     // A launcher ends the job at the first failing exit, which must not cut off rank 0's lines.
     plain::barrier();
-    Ok(report)
+    printed.map(|()| report)
 }

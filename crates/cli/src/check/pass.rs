@@ -5,13 +5,19 @@ use std::time::Instant;
 
 use allcomm::{Communicator, Config, ElementType, Error, ErrorKind, Op, Result, Route};
 
-use super::arena::Arena;
+use super::buffers::Buffers;
 use super::case::{Case, Collective};
-use super::routes::{Job, Target};
-use super::scene::Scene;
-use super::stories::{Host, Memory, Stories, Story};
+use super::report::Verdict;
+use super::runner::Runner;
+use super::sequences::{Host, Sequence, Sequences, Storage};
+use super::survey::Survey;
 use super::table::Table;
-use super::{Verdict, barrier, plain};
+use super::target::Target;
+use super::{barrier, plain};
+use crate::output;
+
+/// A rank's share of a tiny chunk, in bytes: two cache lines, so that it can be cut.
+const TINY_SHARE: usize = 128;
 
 /// A rank describes this many failures in a pass, and only counts the rest.
 const DESCRIBED: u64 = 5;
@@ -37,9 +43,7 @@ impl Findings<'_> {
     fn fail(&mut self, during: &dyn fmt::Display, what: &dyn fmt::Display) {
         self.failures += 1;
         if self.failures <= DESCRIBED {
-            // One write, so that the ranks' lines don't mix.
-            let line = format!("rank {}: {}: {during}: {what}\n", self.rank, self.pass);
-            eprint!("{line}");
+            output::eprint(format_args!("rank {}: {}: {during}: {what}", self.rank, self.pass));
         }
     }
 
@@ -52,8 +56,44 @@ impl Findings<'_> {
 }
 
 impl Pass {
+    /// The passes on `target`, with as many cases as its route can afford.
+    pub fn all(survey: &Survey, target: Target, quick: bool) -> Vec<Self> {
+        // Cases with tiny and with default chunks. On a GPU that ranks share, any operation waits
+        // about 0.6 ms for its turn, and a call of NCCL's takes 12 ms or more.
+        let (tiny, default) = match target.device {
+            // The whole table: 550 rows at 32 lengths.
+            None => (550 * 32, 150),
+            Some(Route::Nccl) if survey.shares_gpus => (550, 40),
+            Some(_) if survey.shares_gpus => (550, 60),
+            Some(_) => (1200, 100),
+        };
+        // Shared memory and `ipc` fold in rank order in either mode.
+        let modes: &[bool] = if matches!(target.reducer(), Route::Shm | Route::Ipc) {
+            &[false]
+        } else {
+            &[false, true]
+        };
+        let mut passes = Vec::new();
+        for &reproducible in modes {
+            for (chunk, cases) in [(Some(TINY_SHARE * survey.ranks), tiny), (None, default)] {
+                // The second mode changes only which code folds, so a third of the cases will do.
+                let divisor = if reproducible { 3 } else { 1 } * if quick { 10 } else { 1 };
+                let table = Table {
+                    ranks: survey.ranks,
+                    chunk,
+                    on_host: target.device.is_none(),
+                    only_folds: reproducible,
+                    budget: usize::div_ceil(cases, divisor),
+                    seed: plain::digest((target.host, target.device, chunk, reproducible)),
+                };
+                passes.push(Self { target, reproducible, table });
+            }
+        }
+        passes
+    }
+
     /// All ranks call it together. A wrong result stops no rank, so they stay in step.
-    pub fn run(&self, base: &Config, job: &Job) -> Verdict {
+    pub fn run(&self, base: &Config, survey: &Survey) -> Verdict {
         let start = Instant::now();
         let config = self.target.config(base).reproducible(self.reproducible);
         let world = allcomm::init_with(match self.table.chunk {
@@ -65,14 +105,15 @@ impl Pass {
         let ready = plain::first_to_deny(world.is_ok()).is_none();
         let cases = self.table.cases();
         let digests = vec![0; cases.len()];
-        let mut findings = Findings { pass: self, rank: job.rank, cases: 0, failures: 0, digests };
+        let mut findings =
+            Findings { pass: self, rank: survey.rank, cases: 0, failures: 0, digests };
         match world {
             Err(why) if skipped => return Verdict::Skipped(why.to_string()),
             Err(error) => findings.fail(&"setting up", &error),
             Ok(_) if !ready => {}
             // A rank that gives up drops the communicator, which ends the others' calls too.
             Ok(world) => {
-                if let Err(error) = self.play(&world, &cases, &mut findings) {
+                if let Err(error) = self.run_cases(&world, &cases, &mut findings) {
                     findings.fail(&"giving up", &error);
                 }
             }
@@ -88,20 +129,25 @@ impl Pass {
         }
     }
 
-    /// An error is a story's, or one of the check's own use of the GPU.
-    fn play(&self, world: &Communicator, cases: &[Case], findings: &mut Findings) -> Result<()> {
+    /// An error is a sequence's, or one of the check's own use of the GPU.
+    fn run_cases(
+        &self,
+        world: &Communicator,
+        cases: &[Case],
+        findings: &mut Findings,
+    ) -> Result<()> {
         if self.target.device.is_none() && !self.reproducible {
             let late = if self.table.chunk.is_some() { 0 } else { world.size() - 1 };
             findings.record(&"barrier", barrier::holds_for(world, late));
         }
         let stream = self.target.device.map(|_| world.device()?.new_stream()).transpose()?;
-        let (mut arena, mut scene) = (Arena::new(world, stream.as_ref())?, Scene::default());
+        let (mut runner, mut buffers) = (Runner::new(world, stream.as_ref())?, Buffers::default());
         for (index, case) in cases.iter().enumerate() {
             let any_order = self.may_reorder(case);
-            scene.set(case, world.rank(), any_order);
-            let (outcome, memory) = arena.play(world, case, &scene)?;
+            buffers.set(case, world.rank(), any_order);
+            let (outcome, memory) = runner.run(world, case, &buffers)?;
             if any_order && case.replicates() {
-                findings.digests[index] = plain::digest(&memory[scene.dst.clone()]);
+                findings.digests[index] = plain::digest(&memory[buffers.dst.clone()]);
             }
             let ending = match (outcome, case.fault.map(|fault| fault.error_on(world.rank()))) {
                 (Ok(()), None) => self.judge_route(case, world.stats().last_route()),
@@ -110,28 +156,28 @@ impl Pass {
                 (Err(error), Some(kind)) => Err(format!("expected {kind:?}, found {error:?}")),
                 (Err(error), None) => Err(format!("expected success, found {error:?}")),
             };
-            findings.record(case, ending.and_then(|()| scene.judge(case, memory)));
+            findings.record(case, ending.and_then(|()| buffers.judge(case, memory)));
         }
         let long = 5 * self.table.chunk.unwrap_or(1 << 20).max(1024) / size_of::<u64>() + 3;
         match &stream {
             _ if self.reproducible => Ok(()),
-            None => Self::tell(&Stories { world, memory: &Host, long }, &[], findings),
-            Some(memory) => {
-                let enqueued = [("enqueued calls", Stories::enqueued as fn(&_) -> _)];
-                Self::tell(&Stories { world, memory, long }, &enqueued, findings)
+            None => Self::run_sequences(&Sequences { world, storage: &Host, long }, &[], findings),
+            Some(storage) => {
+                let enqueued = [("enqueued calls", Sequences::enqueued as fn(&_) -> _)];
+                Self::run_sequences(&Sequences { world, storage, long }, &enqueued, findings)
             }
         }
     }
 
-    /// A story that fails is cut short, which leaves the ranks out of step.
-    fn tell<'a, M: Memory>(
-        stories: &Stories<'a, M>,
-        more: &[Story<'a, M>],
+    /// A sequence that fails is cut short, which leaves the ranks out of step.
+    fn run_sequences<'a, S: Storage>(
+        sequences: &Sequences<'a, S>,
+        more: &[Sequence<'a, S>],
         findings: &mut Findings,
     ) -> Result<()> {
-        for (name, story) in Stories::all().iter().chain(more) {
+        for (name, sequence) in Sequences::all().iter().chain(more) {
             findings.cases += 1;
-            story(stories)
+            sequence(sequences)
                 .map_err(|what| Error::new(ErrorKind::Mismatch, format!("{name}: {what}")))?;
         }
         Ok(())
