@@ -7,8 +7,13 @@ use std::ops::RangeBounds;
 
 use allcomm_types::{Element, Error, HostArray, Layout, Result};
 
+use crate::buffer::DeviceBuffer;
+use crate::device::Device;
 use crate::fork::Owner;
-use crate::{Allocation, Device, DeviceBuffer, DeviceView, DeviceViewMut, Pool, Stream};
+use crate::memory::Allocation;
+use crate::pool::Pool;
+use crate::stream::Stream;
+use crate::view::{DeviceView, DeviceViewMut, expect_aligned};
 
 /// An array in GPU memory.
 ///
@@ -24,24 +29,24 @@ use crate::{Allocation, Device, DeviceBuffer, DeviceView, DeviceViewMut, Pool, S
 /// # Ok(()) }
 /// ```
 pub struct DeviceArray<T> {
-    memory: Memory,
+    storage: Storage,
     layout: Layout,
     element: PhantomData<T>,
 }
 
-enum Memory {
+enum Storage {
     Pooled(DeviceBuffer),
-    Foreign(Foreign),
+    Foreign(ForeignMemory),
 }
 
 /// Memory that its owner doesn't free in stream order.
-struct Foreign {
+struct ForeignMemory {
     address: usize,
     stream: Stream,
     _owner: Owner,
 }
 
-impl Drop for Foreign {
+impl Drop for ForeignMemory {
     fn drop(&mut self) {
         // A stream that fails has no work left.
         let _ = self.stream.drain();
@@ -74,13 +79,13 @@ impl<T: Element> DeviceArray<T> {
         layout: Layout,
         owner: impl Any + Send + Sync,
     ) -> Result<Self> {
-        stream.expect_on(ordinal).and_then(|()| crate::expect_aligned::<T>(address))?;
-        let foreign = Foreign {
+        stream.expect_on(ordinal).and_then(|()| expect_aligned::<T>(address))?;
+        let foreign = ForeignMemory {
             address: address as usize,
             stream: stream.clone(),
             _owner: Owner::new(owner),
         };
-        Ok(Self { memory: Memory::Foreign(foreign), layout, element: PhantomData })
+        Ok(Self { storage: Storage::Foreign(foreign), layout, element: PhantomData })
     }
 
     /// Gives a type and a layout to the bytes of `buffer`, which must be as many as those need.
@@ -89,7 +94,7 @@ impl<T: Element> DeviceArray<T> {
         if layout.bytes(T::TYPE)? != size {
             return Err(Error::invalid(format!("{size} bytes are not {layout} x {}", T::TYPE)));
         }
-        Ok(Self { memory: Memory::Pooled(buffer), layout, element: PhantomData })
+        Ok(Self { storage: Storage::Pooled(buffer), layout, element: PhantomData })
     }
 
     /// An array of zeros, from the GPU's default pool. `layout` is a length, a shape or a [`Layout`].
@@ -142,17 +147,19 @@ impl<T: Element> DeviceArray<T> {
     /// The stream that orders access to the array.
     #[inline]
     pub fn stream(&self) -> &Stream {
-        match &self.memory {
-            Memory::Pooled(buffer) => buffer.stream(),
-            Memory::Foreign(foreign) => &foreign.stream,
+        match &self.storage {
+            Storage::Pooled(buffer) => buffer.stream(),
+            Storage::Foreign(foreign) => &foreign.stream,
         }
     }
 
     /// Moves the array to another stream of its GPU, behind the work so far on its own.
     pub fn set_stream(&mut self, stream: &Stream) -> Result<()> {
-        match &mut self.memory {
-            Memory::Pooled(buffer) => buffer.set_stream(stream),
-            Memory::Foreign(it) => stream.wait_for(&it.stream).map(|()| it.stream = stream.clone()),
+        match &mut self.storage {
+            Storage::Pooled(buffer) => buffer.set_stream(stream),
+            Storage::Foreign(it) => {
+                stream.wait_for(&it.stream).map(|()| it.stream = stream.clone())
+            }
         }
     }
 
@@ -164,9 +171,9 @@ impl<T: Element> DeviceArray<T> {
     /// The device address, for kernels that read the array.
     #[inline]
     pub fn as_ptr(&self) -> *const T {
-        match &self.memory {
-            Memory::Pooled(buffer) => buffer.as_ptr().cast(),
-            Memory::Foreign(foreign) => foreign.address as *const T,
+        match &self.storage {
+            Storage::Pooled(buffer) => buffer.as_ptr().cast(),
+            Storage::Foreign(foreign) => foreign.address as *const T,
         }
     }
 

@@ -3,8 +3,9 @@
 use allcomm_types::Result;
 
 use crate::driver::Direction;
-use crate::pool::Block;
-use crate::{DeviceView, DeviceViewMut, Pool, Stream};
+use crate::pool::{Block, Pool};
+use crate::stream::Stream;
+use crate::view::{DeviceView, DeviceViewMut};
 
 /// Untyped GPU memory with a size and a capacity. It keeps its pool and its stream alive.
 ///

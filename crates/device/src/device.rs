@@ -1,28 +1,49 @@
-//! A GPU.
+//! A GPU. Streams, slabs and pools add their own methods to [`Device`].
 
+use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use allcomm_types::process::Origin;
-use allcomm_types::{Error, ErrorKind, Result};
+use allcomm_types::{Error, ErrorKind, Result, lock};
 
 #[cfg(feature = "cuda")]
 use crate::cuda::{count, open};
-use crate::driver::{Current, Driver, RawStream};
-use crate::fork::Inherited;
-use crate::slab::Slabs;
-use crate::{Lease, PinnedPool, Pool, PoolSize, Stream, lock};
+use crate::driver::{Current, Driver};
+use crate::fork::InheritedDriver;
 
 /// A GPU, through its primary context: the one that the CUDA runtime, cudarc, CuPy and PyTorch
 /// use too. Cloning is cheap.
 #[derive(Clone)]
-pub struct Device(Arc<Shared>);
+pub struct Device(Arc<DeviceState>);
 
-struct Shared {
-    driver: Inherited,
-    slabs: Slabs,
-    pool: OnceLock<Pool>,
-    pinned_pool: OnceLock<PinnedPool>,
+struct DeviceState {
+    driver: InheritedDriver,
+    attachments: Attachments,
+}
+
+/// What the modules above this one keep for each device.
+#[derive(Default)]
+pub(crate) struct Attachments {
+    pub slabs: Attachment,
+    pub pool: Attachment,
+    pub pinned_pool: Attachment,
+}
+
+/// A value that is made at first use, and whose type only its module knows.
+#[derive(Default)]
+pub(crate) struct Attachment(OnceLock<Box<dyn Any + Send + Sync>>);
+
+impl Attachment {
+    #[inline]
+    pub fn get<T: Any>(&self) -> Option<&T> {
+        self.0.get()?.downcast_ref()
+    }
+
+    #[inline]
+    pub fn get_or_init<T: Any + Send + Sync>(&self, make: impl FnOnce() -> T) -> &T {
+        self.0.get_or_init(|| Box::new(make())).downcast_ref().expect("it only ever holds one type")
+    }
 }
 
 /// A device stays open once opened: making a context takes a good fraction of a second.
@@ -58,9 +79,8 @@ impl Device {
 
     #[doc(hidden)]
     pub fn from_driver(driver: Arc<dyn Driver>) -> Self {
-        let (slabs, pool, pinned_pool) = Default::default();
-        let driver = Inherited { real: driver, origin: Origin::here() };
-        Self(Arc::new(Shared { driver, slabs, pool, pinned_pool }))
+        let driver = InheritedDriver { real: driver, origin: Origin::here() };
+        Self(Arc::new(DeviceState { driver, attachments: Attachments::default() }))
     }
 
     #[doc(hidden)]
@@ -73,6 +93,11 @@ impl Device {
     #[inline]
     pub(crate) fn origin(&self) -> Origin {
         self.0.driver.origin
+    }
+
+    #[inline]
+    pub(crate) fn attachments(&self) -> &Attachments {
+        &self.0.attachments
     }
 
     /// For libraries that use the calling thread's context. Their calls too are then clear of graph captures.
@@ -99,56 +124,6 @@ impl Device {
     /// The newest CUDA version that the driver supports, as major and minor.
     pub fn cuda_version(&self) -> (u32, u32) {
         self.driver().identity().cuda_version
-    }
-
-    /// The pool that arrays and buffers come from unless another is named. It is made at first use.
-    ///
-    /// By default it starts empty and has no limit. `ALLCOMM_POOL_SIZE` gives it a fixed size, such as
-    /// `512MiB` or `1.5 GB`, or an initial and a maximum one: `64MiB..2GiB`, `..2GiB` or `64MiB..`.
-    #[inline]
-    pub fn pool(&self) -> Result<&Pool> {
-        static MAKING: Mutex<()> = Mutex::new(());
-        self.origin().check()?;
-        if let Some(pool) = self.0.pool.get() {
-            return Ok(pool);
-        }
-        // Two threads must not both take the initial size.
-        let _making = lock(&MAKING);
-        let make = || {
-            let text = std::env::var_os("ALLCOMM_POOL_SIZE").unwrap_or_default();
-            Pool::new(self, PoolSize::parse(&text.to_string_lossy())?)
-        };
-        let pool = self.0.pool.get().cloned().map_or_else(make, Ok)?;
-        Ok(self.0.pool.get_or_init(|| pool))
-    }
-
-    /// A pool of pinned host memory, which starts empty and has no limit.
-    pub fn pinned_pool(&self) -> &PinnedPool {
-        if self.origin().is_inherited() && self.0.pinned_pool.get().is_none() {
-            // A thread that the child lacks may have been filling the cell.
-            return Box::leak(Box::new(PinnedPool::empty(self)));
-        }
-        self.0.pinned_pool.get_or_init(|| PinnedPool::empty(self))
-    }
-
-    pub(crate) fn slabs(&self) -> &Slabs {
-        &self.0.slabs
-    }
-
-    /// The slab of a pool or region of this process's that `address` lies in.
-    #[doc(hidden)]
-    pub fn slab_holding(&self, address: *const u8) -> Option<Lease> {
-        self.origin().check().ok().and_then(|()| self.0.slabs.holding(address))
-    }
-
-    /// CUDA's default stream.
-    pub fn default_stream(&self) -> Stream {
-        Stream::borrowed(self, RawStream::default())
-    }
-
-    /// A new stream, which doesn't synchronise with the default one.
-    pub fn new_stream(&self) -> Result<Stream> {
-        Stream::create(self)
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a forked child has of its parent's GPU: handles that do nothing.
 //!
-//! - In a child, every device's driver is [`Inherited`], so no call or drop reaches the real one.
+//! - In a child, every device's driver is an [`InheritedDriver`], so no call or drop reaches the real one.
 //! - Other libraries' objects are held in an [`Owner`], since their drops may call the driver too.
 //! - A lock may belong to a thread that the child lacks, so pools, slabs and regions check first.
 
@@ -46,7 +46,7 @@ pub(crate) fn peek<T, F: Default>(origin: Origin, mutex: &Mutex<T>, read: fn(&T)
 
 /// A driver as a child sees it: calls fail, and releases do nothing.
 #[derive(Debug)]
-pub(crate) struct Inherited {
+pub(crate) struct InheritedDriver {
     pub real: Arc<dyn Driver>,
     pub origin: Origin,
 }
@@ -59,7 +59,7 @@ macro_rules! refuse {
     )*};
 }
 
-impl Driver for Inherited {
+impl Driver for InheritedDriver {
     fn identity(&self) -> &Identity {
         self.real.identity()
     }

@@ -2,7 +2,8 @@
 
 use allcomm_types::{Element, HostArray, Result, zeroed_vec};
 
-use crate::{DeviceArray, Stream};
+use crate::array::DeviceArray;
+use crate::stream::Stream;
 
 /// The bytes that pass through the host at a time on the way to another GPU.
 const PIECE: usize = 8 << 20;

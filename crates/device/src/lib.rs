@@ -21,9 +21,6 @@ mod slab;
 mod stream;
 mod view;
 
-use allcomm_types::lock;
-
-use allcomm_types::{Element, Error, Result};
 pub use array::DeviceArray;
 pub use buffer::DeviceBuffer;
 #[cfg(feature = "cuda")]
@@ -42,12 +39,3 @@ pub use slab::{Lease, Mapping, Slab};
 pub use stream::Event;
 pub use stream::Stream;
 pub use view::{DeviceView, DeviceViewMut};
-
-fn expect_aligned<T: Element>(address: *const u8) -> Result<()> {
-    match address.cast::<T>().is_aligned() {
-        true => Ok(()),
-        false => {
-            Err(Error::invalid(format!("the address {address:p} is not aligned for {}", T::TYPE)))
-        }
-    }
-}

@@ -6,7 +6,7 @@ use std::{io, ptr};
 use allcomm_types::process::page_size;
 use allcomm_types::{Error, Result};
 
-use crate::Device;
+use crate::device::Device;
 use crate::fork::Owner;
 
 /// Uninitialised device memory, straight from the driver. Size 0 allocates nothing.
@@ -19,7 +19,7 @@ pub struct Allocation {
 
 // SAFETY: device memory belongs to the context, not to a thread, and only its address is given out.
 unsafe impl Send for Allocation {}
-// SAFETY: as above.
+// SAFETY: its fields never change, and no method reads or writes the memory.
 unsafe impl Sync for Allocation {}
 
 impl Allocation {
@@ -101,7 +101,7 @@ pub struct Pinned {
 
 // SAFETY: the owner is `Send` and `Sync`, and only the memory's address is given out.
 unsafe impl Send for Pinned {}
-// SAFETY: as above.
+// SAFETY: its fields never change, and no method reads or writes the memory.
 unsafe impl Sync for Pinned {}
 
 impl Pinned {
@@ -125,7 +125,7 @@ impl Pinned {
         size: usize,
         owner: impl Any + Send + Sync,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise; `drop` unpins before the owner goes.
+        // SAFETY: the owner keeps the range mapped, and `drop` unpins it before the owner goes.
         unsafe { device.driver().pin(address, size) }?;
         Ok(Self { device: device.clone(), address, size, _owner: Owner::new(owner) })
     }

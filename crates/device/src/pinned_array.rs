@@ -7,8 +7,7 @@ use std::ptr::NonNull;
 use allcomm_types::process::Origin;
 use allcomm_types::{Element, Layout, Result};
 
-use crate::PinnedPool;
-use crate::pool::Block;
+use crate::pool::{Block, PinnedPool};
 
 /// Host memory that a GPU copies to and from at the full speed of its bus. It dereferences to a slice,
 /// and unlike write-combined memory is as quick for the CPU to read as any.
@@ -55,7 +54,7 @@ impl<T: Element> Deref for PinnedArray<T> {
 
 impl<T: Element> DerefMut for PinnedArray<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as above, and it is borrowed exclusively.
+        // SAFETY: the block is ours, aligned and initialised, and the array is borrowed exclusively.
         unsafe { self.elements().as_mut() }
     }
 }

@@ -7,20 +7,25 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use allcomm_types::Result;
+use allcomm_types::{Result, lock};
 
+use crate::device::Device;
 use crate::driver::IpcHandle;
-use crate::{Allocation, Device, lock};
+use crate::memory::Allocation;
 
-/// A device's slabs, by address.
-#[derive(Default)]
-pub(crate) struct Slabs(Mutex<BTreeMap<usize, Lease>>);
+impl Device {
+    /// Its slabs, by address.
+    fn slabs(&self) -> &Mutex<BTreeMap<usize, Lease>> {
+        self.attachments().slabs.get_or_init(Mutex::default)
+    }
 
-impl Slabs {
-    pub fn holding(&self, address: *const u8) -> Option<Lease> {
-        let slabs = lock(&self.0);
+    /// The slab of a pool or region of this process's that `address` lies in.
+    #[doc(hidden)]
+    pub fn slab_holding(&self, address: *const u8) -> Option<Lease> {
+        self.origin().check().ok()?;
+        let slabs = lock(self.slabs());
         let (start, lease) = slabs.range(..=address as usize).next_back()?;
-        (address as usize - start < lease.0.memory.size()).then(|| lease.clone())
+        (address as usize - start < lease.size()).then(|| lease.clone())
     }
 }
 
@@ -30,10 +35,10 @@ pub struct Slab(Lease);
 
 /// Keeps a slab's memory allocated.
 #[derive(Clone, Debug)]
-pub struct Lease(Arc<Shared>);
+pub struct Lease(Arc<SlabState>);
 
 #[derive(Debug)]
-struct Shared {
+struct SlabState {
     memory: Allocation,
     id: u64,
     handle: OnceLock<IpcHandle>,
@@ -47,8 +52,8 @@ impl Slab {
         let memory = Allocation::new(device, size)?;
         let id = LAST_ID.fetch_add(1, Ordering::Relaxed) + 1;
         let (handle, is_retired) = Default::default();
-        let lease = Lease(Arc::new(Shared { memory, id, handle, is_retired }));
-        lock(&device.slabs().0).insert(lease.as_ptr() as usize, lease.clone());
+        let lease = Lease(Arc::new(SlabState { memory, id, handle, is_retired }));
+        lock(device.slabs()).insert(lease.as_ptr() as usize, lease.clone());
         Ok(Self(lease))
     }
 }
@@ -67,7 +72,7 @@ impl Drop for Slab {
             return;
         }
         self.0.0.is_retired.store(true, Ordering::Relaxed);
-        lock(&self.0.0.memory.device().slabs().0).remove(&(self.as_ptr() as usize));
+        lock(self.0.0.memory.device().slabs()).remove(&(self.as_ptr() as usize));
     }
 }
 

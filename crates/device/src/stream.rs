@@ -6,16 +6,16 @@ use std::sync::Arc;
 
 use allcomm_types::{Error, Result};
 
-use crate::Device;
+use crate::device::Device;
 use crate::driver::{Direction, RawEvent, RawStream};
 use crate::fork::Owner;
 
 /// A queue of work on a GPU. Every device array belongs to one. Cloning is cheap.
 #[derive(Clone, Debug)]
-pub struct Stream(Arc<Handle>);
+pub struct Stream(Arc<StreamState>);
 
 #[derive(Debug)]
-struct Handle {
+struct StreamState {
     device: Device,
     raw: RawStream,
     owned: bool,
@@ -23,14 +23,22 @@ struct Handle {
     owner: Option<Owner>,
 }
 
-impl Stream {
-    pub(crate) fn create(device: &Device) -> Result<Self> {
-        let raw = device.driver().create_stream()?;
-        Ok(Self(Arc::new(Handle { device: device.clone(), raw, owned: true, owner: None })))
+impl Device {
+    /// CUDA's default stream.
+    pub fn default_stream(&self) -> Stream {
+        Stream::borrowed(self, RawStream::default())
     }
 
-    pub(crate) fn borrowed(device: &Device, raw: RawStream) -> Self {
-        Self(Arc::new(Handle { device: device.clone(), raw, owned: false, owner: None }))
+    /// A new stream, which doesn't synchronise with the default one.
+    pub fn new_stream(&self) -> Result<Stream> {
+        let raw = self.driver().create_stream()?;
+        Ok(Stream(Arc::new(StreamState { device: self.clone(), raw, owned: true, owner: None })))
+    }
+}
+
+impl Stream {
+    fn borrowed(device: &Device, raw: RawStream) -> Self {
+        Self(Arc::new(StreamState { device: device.clone(), raw, owned: false, owner: None }))
     }
 
     /// Wraps another library's `CUstream` or `cudaStream_t`, without owning it.
@@ -54,7 +62,7 @@ impl Stream {
         owner: impl Any + Send + Sync,
     ) -> Self {
         let (raw, owner) = (RawStream::from_foreign(raw.0), Some(Owner::new(owner)));
-        Self(Arc::new(Handle { device: device.clone(), raw, owned: false, owner }))
+        Self(Arc::new(StreamState { device: device.clone(), raw, owned: false, owner }))
     }
 
     /// The `CUstream`, for launching kernels of your own.
@@ -148,7 +156,7 @@ impl Stream {
         if bytes == 0 || src == dst {
             return Ok(());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the handle lives as long as `self`, and the caller keeps both ranges for the copy.
         unsafe { self.device().driver().copy(direction, src, dst, bytes, self.raw()) }
     }
 
@@ -163,7 +171,7 @@ impl Stream {
         dst: *mut u8,
         bytes: usize,
     ) -> Result<()> {
-        // SAFETY: the caller's promise; the stream has drained, or died, on return.
+        // SAFETY: the caller keeps both ranges until this returns, when the stream has drained or died.
         unsafe { self.copy(direction, src, dst, bytes) }?;
         self.synchronize()
     }
@@ -177,7 +185,7 @@ impl PartialEq for Stream {
 
 impl Eq for Stream {}
 
-impl Drop for Handle {
+impl Drop for StreamState {
     fn drop(&mut self) {
         if self.owned {
             // SAFETY: this was its last user. The driver lets enqueued work finish.

@@ -5,8 +5,8 @@ use std::ops::{Bound, RangeBounds};
 
 use allcomm_types::{Element, Error, Result};
 
-use crate::Stream;
 use crate::driver::Direction;
+use crate::stream::Stream;
 
 /// Part of a device array, borrowed for reading.
 #[derive(Clone, Copy, Debug)]
@@ -25,7 +25,7 @@ pub struct DeviceViewMut<'a, T> {
 
 // SAFETY: a view stands for a `&[T]`, and the driver may be called from any thread.
 unsafe impl<T: Sync> Send for DeviceView<'_, T> {}
-// SAFETY: as above.
+// SAFETY: a shared view only reads, as a `&[T]` does, and its stream is `Sync`.
 unsafe impl<T: Sync> Sync for DeviceView<'_, T> {}
 
 impl<'a, T: Element> DeviceView<'a, T> {
@@ -163,4 +163,11 @@ impl<'a, T: Element> DeviceViewMut<'a, T> {
         // SAFETY: both sides hold this many bytes.
         unsafe { self.view.stream.copy_now(Direction::Up, src, dst, size_of_val(values)) }
     }
+}
+
+pub(crate) fn expect_aligned<T: Element>(address: *const u8) -> Result<()> {
+    if address.cast::<T>().is_aligned() {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("the address {address:p} is not aligned for {}", T::TYPE)))
 }

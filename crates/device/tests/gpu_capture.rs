@@ -25,7 +25,7 @@ const CAPTURE: Duration = Duration::from_millis(400);
 /// They are valid for it.
 #[track_caller]
 unsafe fn cuda(name: &CStr, [a, b, c]: [usize; 3]) {
-    // SAFETY: the caller's promise; a C function ignores arguments beyond its own.
+    // SAFETY: the arguments are valid for the function, and a C function ignores those beyond its own.
     let code = unsafe {
         let function = libc::dlsym(libc::dlopen(sys::NAME.as_ptr(), libc::RTLD_NOW), name.as_ptr());
         assert!(!function.is_null());

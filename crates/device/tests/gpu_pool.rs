@@ -91,10 +91,10 @@ fn pinned(device: &Device) {
     let pool = PinnedPool::new(device, PoolSize::new().maximum(4096)).unwrap();
     let array = DeviceArray::from_slice(&device.default_stream(), &[7u64; 512]).unwrap();
     for _ in 0..3 {
-        let mut landing = PinnedArray::<u64>::zeros(&pool, 512).unwrap();
-        assert_eq!(landing[..], [0; 512]);
-        array.copy_to_slice(&mut landing).unwrap();
-        assert!(landing[..] == [7; 512] && PinnedArray::<u8>::zeros(&pool, 1).is_err());
+        let mut download = PinnedArray::<u64>::zeros(&pool, 512).unwrap();
+        assert_eq!(download[..], [0; 512]);
+        array.copy_to_slice(&mut download).unwrap();
+        assert!(download[..] == [7; 512] && PinnedArray::<u8>::zeros(&pool, 1).is_err());
     }
     assert!(PinnedArray::<u8>::zeros(&pool, 0).unwrap().is_empty());
     assert_eq!((pool.stats().count.total, pool.reserved_bytes()), (3, 4096));

@@ -37,7 +37,7 @@ impl<'a> Copies<'a> {
     }
 
     fn flush(&self) -> Result<()> {
-        // SAFETY: the promise made to `add`.
+        // SAFETY: the joined ranges are those given to `add`, which stay valid until the stream has drained.
         unsafe { self.stream.copy(self.direction, self.src, self.dst, self.len) }
     }
 }

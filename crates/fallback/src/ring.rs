@@ -1,15 +1,17 @@
 //! Where things lie in the pinned memory.
 //!
-//! A *lap* is [`DEPTH`] slots. A private ring is two laps: this rank's parcels, and its results. A
-//! shared ring is a lap of parcels for each rank, and one of results that all ranks fold into.
+//! A *lap* is [`DEPTH`] slots. A private ring is two laps: this rank's payloads, and its results. A
+//! shared ring is a lap of payloads for each rank, and one of results that all ranks fold into.
 
 use std::ops::Range;
 
 use allcomm_device::{Device, Pinned};
 use allcomm_types::Result;
 use allcomm_types::plan::{Plan, Span};
+use allcomm_types::process::page_size;
 
-use crate::DEPTH;
+/// Slots for each direction.
+pub(crate) const DEPTH: usize = 4;
 
 /// The default slot, in bytes. With 4 ranks on an H200, 64 MiB take 7.3 ms, and 10.6 ms with twice it.
 const SLOT: usize = 2 << 20;
@@ -24,11 +26,18 @@ const SHARED_LAPS: usize = 256 << 20;
 const ROUNDS: usize = 8;
 const MIN_ROUND: usize = 256 << 10;
 
+/// The bytes in a lap of a shared ring: whole pages, so that each rank can place its own.
+fn shared_lap(slot: usize) -> usize {
+    (DEPTH * slot).next_multiple_of(page_size())
+}
+
 /// Pinned memory, cut into slots.
 #[derive(Debug)]
 pub struct Ring {
     memory: Pinned,
     slot: usize,
+    /// The bytes from one lap to the next.
+    lap: usize,
     /// The number of ranks that share it, if they do.
     sharers: Option<usize>,
 }
@@ -42,12 +51,13 @@ impl Ring {
 
     /// A ring for this rank alone.
     pub fn private(device: &Device, slot: usize) -> Result<Self> {
-        Ok(Self { memory: Pinned::new(device, 2 * DEPTH * slot)?, slot, sharers: None })
+        let lap = DEPTH * slot;
+        Ok(Self { memory: Pinned::new(device, 2 * lap)?, slot, lap, sharers: None })
     }
 
     /// The size of a shared ring, and the part of it that `rank` should place near itself.
     pub fn shared_extent(rank: usize, ranks: usize, slot: usize) -> (usize, Range<usize>) {
-        let lap = (DEPTH * slot).next_multiple_of(4096);
+        let lap = shared_lap(slot);
         let end = if rank + 1 == ranks { ranks + 1 } else { rank + 1 };
         ((ranks + 1) * lap, rank * lap..end * lap)
     }
@@ -55,7 +65,7 @@ impl Ring {
     /// A ring in `memory`, which all `ranks` ranks of the communicator have mapped.
     pub fn shared(memory: Pinned, ranks: usize, slot: usize) -> Self {
         assert!(memory.size() >= Self::shared_extent(0, ranks, slot).0);
-        Self { memory, slot, sharers: Some(ranks) }
+        Self { memory, slot, lap: shared_lap(slot), sharers: Some(ranks) }
     }
 
     pub(crate) fn is_shared(&self) -> bool {
@@ -79,7 +89,7 @@ impl Ring {
     }
 
     /// The slot into which `rank` downloads.
-    pub(crate) fn parcel(&self, rank: usize, slot: usize) -> *mut u8 {
+    pub(crate) fn payload(&self, rank: usize, slot: usize) -> *mut u8 {
         self.at(if self.is_shared() { rank } else { 0 }, slot)
     }
 
@@ -88,14 +98,10 @@ impl Ring {
     }
 
     fn at(&self, lap: usize, slot: usize) -> *mut u8 {
-        let lap_size = match self.sharers {
-            Some(ranks) => Self::shared_extent(0, ranks, self.slot).0 / (ranks + 1),
-            None => DEPTH * self.slot,
-        };
-        self.memory.as_ptr().wrapping_add(lap * lap_size + slot * self.slot)
+        self.memory.as_ptr().wrapping_add(lap * self.lap + slot * self.slot)
     }
 
-    /// In a shared ring: the piece of every parcel that this rank folds, and where the result goes.
+    /// In a shared ring: the piece of every payload that this rank folds, and where the result goes.
     pub(crate) fn folded_by(&self, plan: &Plan, slot: usize, window: Span) -> (Span, *mut u8) {
         let piece = match plan.pattern.personal {
             true => Span { at: plan.rank * window.len, len: window.len },
@@ -107,10 +113,21 @@ impl Ring {
     /// Where the exchange leaves this rank's block from rank `from`, or the result of a fold.
     pub(crate) fn arrival(&self, plan: &Plan, from: usize, slot: usize, window: Span) -> *const u8 {
         let (start, index) = match (self.is_shared(), plan.pattern.fold) {
-            (true, None) => (self.parcel(from, slot), plan.outgoing_index(plan.rank)),
+            (true, None) => (self.payload(from, slot), plan.outgoing_index(plan.rank)),
             (true, Some(_)) => (self.result(slot), plan.outgoing_index(plan.rank)),
             (false, _) => (self.result(slot), plan.incoming_index(from)),
         };
         start.wrapping_add(index * window.len)
+    }
+}
+
+#[test]
+fn the_ranks_parts_of_a_shared_ring_are_whole_pages_that_cover_it() {
+    let (slot, mut end) = (Ring::slot_size(3, true, Some(1)), 0);
+    for rank in 0..3 {
+        let (size, part) = Ring::shared_extent(rank, 3, slot);
+        assert!(part.start == end && part.len() >= DEPTH * slot);
+        assert_eq!((part.end % page_size(), part.end == size), (0, rank == 2));
+        end = part.end;
     }
 }

@@ -1,12 +1,13 @@
 //! The two halves of any collective whose blocks pass through memory that the receivers can read.
 //!
-//! A sender [`pack`]s one window of each of its blocks into a *parcel*, side by side. Once the
-//! parcels have travelled, by whatever means, a receiver [`deliver`]s its blocks from them. A rank's
-//! block for itself never enters a parcel.
+//! A sender [`pack`]s one window of each of its blocks into a *payload*, side by side. Once the
+//! payloads have travelled, by whatever means, a receiver [`deliver`]s its blocks from them. A rank's
+//! block for itself never enters a payload.
 
 use allcomm_types::plan::{Plan, Ranks, Span};
 
-use crate::{Stores, copy, fold};
+use crate::copy::{Stores, copy};
+use crate::fold::fold;
 
 /// Room for the addresses of a fold's sources, kept between calls so that none allocates.
 #[derive(Debug, Default)]
@@ -25,18 +26,18 @@ impl Sources {
     }
 }
 
-/// Copies `window` of this rank's blocks for its peers to `parcel`.
+/// Copies `window` of this rank's blocks for its peers to `payload`.
 ///
 /// # Safety
-/// `plan` is valid, and `parcel` has room for `plan.outgoing_blocks() * window.len` bytes.
+/// `plan` is valid, and `payload` has room for `plan.outgoing_blocks() * window.len` bytes.
 #[inline]
-pub unsafe fn pack(plan: &Plan, window: Span, parcel: *mut u8) {
+pub unsafe fn pack(plan: &Plan, window: Span, payload: *mut u8) {
     if !plan.sends() || plan.size == 1 || plan.pattern.to == Ranks::Only(plan.rank) {
         return;
     }
     for to in plan.peers().take(plan.outgoing_blocks()) {
         let piece = plan.outgoing(to).clip(window);
-        let place = parcel.wrapping_add(plan.outgoing_index(to) * window.len);
+        let place = payload.wrapping_add(plan.outgoing_index(to) * window.len);
         // SAFETY: the piece lies in an outgoing span, and is no longer than the window.
         unsafe { copy(plan.src_at(piece), place, piece.len, Stores::Cached) };
     }
@@ -45,13 +46,13 @@ pub unsafe fn pack(plan: &Plan, window: Span, parcel: *mut u8) {
 /// Copies or folds `window` of this rank's incoming blocks into its `dst`.
 ///
 /// # Safety
-/// `plan` is valid, and for each peer that sends, `parcel(peer)` holds what that peer packed for
+/// `plan` is valid, and for each peer that sends, `payload(peer)` holds what that peer packed for
 /// this window, and doesn't change meanwhile.
 #[inline]
 pub unsafe fn deliver(
     plan: &Plan,
     window: Span,
-    parcel: impl Fn(usize) -> *const u8,
+    payload: impl Fn(usize) -> *const u8,
     sources: &mut Sources,
     stores: Stores,
 ) {
@@ -61,7 +62,7 @@ pub unsafe fn deliver(
     }
     let block = |from: usize| match from == plan.rank {
         true => plan.src_at(plan.outgoing(from).clip(window)),
-        false => parcel(from).wrapping_add(plan.outgoing_index(plan.rank) * window.len),
+        false => payload(from).wrapping_add(plan.outgoing_index(plan.rank) * window.len),
     };
     if let Some(reduction) = plan.pattern.fold {
         let (piece, sources) =

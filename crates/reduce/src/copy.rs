@@ -19,12 +19,12 @@ pub unsafe fn copy(src: *const u8, dst: *mut u8, bytes: usize, stores: Stores) {
     if src == dst {
         return;
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller keeps both valid for `bytes`, and since they are not equal they are disjoint.
     unsafe {
         match stores {
             #[cfg(target_arch = "x86_64")]
             _ if stores == Stores::Streaming || x86::trips_memcpy(src, dst, bytes) => {
-                x86::copy(crate::Isa::best(), src, dst, bytes, stores)
+                x86::copy(crate::isa::Isa::best(), src, dst, bytes, stores)
             }
             _ => src.copy_to_nonoverlapping(dst, bytes),
         }
@@ -38,7 +38,7 @@ pub unsafe fn copy(src: *const u8, dst: *mut u8, bytes: usize, stores: Stores) {
 #[inline(always)]
 pub(crate) unsafe fn stream_tile<T>(tile: &T, dst: *mut u8) {
     for at in (0..size_of::<T>()).step_by(16) {
-        // SAFETY: the caller's promise.
+        // SAFETY: these 16 bytes lie in the tile, and the caller has aligned room for them at `dst`.
         unsafe {
             let (src, dst) = (std::ptr::from_ref(tile).cast::<u8>().add(at), dst.add(at));
             #[cfg(target_arch = "x86_64")]
@@ -73,7 +73,8 @@ mod x86 {
     const PREFETCH: usize = 2048;
 
     /// On AMD, the `rep movsb` in `memcpy` drops from 40 GB/s to 2 if `dst` is 1 to 31 bytes further
-    /// into its page than `src`. Two arrays in a row from `malloc` often are.
+    /// on than `src`, modulo 4 KiB: the CPU compares only 12 bits, whatever the size of a page. Two arrays
+    /// in a row from `malloc` often are.
     #[inline]
     pub(super) fn trips_memcpy(src: *const u8, dst: *mut u8, bytes: usize) -> bool {
         bytes >= 2048 && (1..32).contains(&(dst.addr().wrapping_sub(src.addr()) % 4096))

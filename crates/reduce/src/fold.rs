@@ -13,7 +13,7 @@ use crate::rules::{And, Avg, Complex, Max, Min, Operator, Or, Prod, Stored, Sum,
 const TILE: usize = 256;
 
 /// How far ahead of a source's read position to prefetch, in bytes. The sources sit in other
-/// cores' caches, and the hardware prefetcher starts afresh at every 4 KiB page.
+/// cores' caches, and the hardware prefetcher starts afresh at every page.
 const PREFETCH: usize = 1024;
 
 /// Writes the left fold of `sources`, each `bytes` long, to `dst`. An average divides by `ranks`.
@@ -30,7 +30,7 @@ pub unsafe fn fold(
     bytes: usize,
     stores: Stores,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller vouches for the sources and `dst`, and there are no echoes.
     unsafe { fold_and_echo(reduction, ranks, sources, dst, &[], bytes, stores) }
 }
 
@@ -50,15 +50,15 @@ pub unsafe fn fold_and_echo(
 ) {
     let _span = Span::of(Phase::Reduction);
     let streams = stores == Stores::Streaming && dst.addr().is_multiple_of(16);
-    let job = Job { isa: Isa::best(), ranks, sources, dst, echoes, bytes, streams };
-    // SAFETY: the caller's promise.
-    unsafe { dispatch(reduction, &job) };
+    let operands = FoldOperands { isa: Isa::best(), ranks, sources, dst, echoes, bytes, streams };
+    // SAFETY: the caller vouches for the addresses, and `streams` is set only for an aligned `dst`.
+    unsafe { dispatch(reduction, &operands) };
     if streams {
         end_streaming();
     }
 }
 
-struct Job<'a> {
+struct FoldOperands<'a> {
     isa: Isa,
     ranks: usize,
     sources: &'a [*const u8],
@@ -70,7 +70,7 @@ struct Job<'a> {
 }
 
 /// Types that give the same bits share code: signed and unsigned sums, complex and real sums.
-unsafe fn dispatch(reduction: Reduction, job: &Job) {
+unsafe fn dispatch(reduction: Reduction, operands: &FoldOperands) {
     use ElementType::*;
     macro_rules! kernel {
         ($stored:ty, $op:ty) => {
@@ -91,7 +91,7 @@ unsafe fn dispatch(reduction: Reduction, job: &Job) {
                 U32 => u32, U64 => u64, F16 => f16, Bf16 => bf16, F32 => f32, F64 => f64)
         };
     }
-    let kernel: unsafe fn(&Job) = match reduction.op() {
+    let kernel: unsafe fn(&FoldOperands) = match reduction.op() {
         Op::Sum => by_type!(Sum; I8 | U8 => u8, I16 | U16 => u16, I32 | U32 => u32,
             I64 | U64 => u64, F16 => f16, Bf16 => bf16, F32 | Complex32 => f32,
             F64 | Complex64 => f64),
@@ -108,45 +108,49 @@ unsafe fn dispatch(reduction: Reduction, job: &Job) {
         Op::BitXor => kernel!(u8, Xor),
         op => unreachable!("no kernel for {op}"),
     };
-    // SAFETY: the promise made to `fold`.
-    unsafe { kernel(job) }
+    // SAFETY: the addresses are valid as `fold` requires, and the kernel's type divides the element.
+    unsafe { kernel(operands) }
 }
 
-unsafe fn run<T: Stored, O: Operator<T::Wide>, const N: usize>(job: &Job) {
+unsafe fn run<T: Stored, O: Operator<T::Wide>, const N: usize>(operands: &FoldOperands) {
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
-    unsafe fn avx2<T: Stored, O: Operator<T::Wide>, const N: usize>(job: &Job) -> usize {
-        // SAFETY: the promise made to `fold`.
-        unsafe { tiles::<T, O, N>(job, 0) }
+    unsafe fn avx2<T: Stored, O: Operator<T::Wide>, const N: usize>(
+        operands: &FoldOperands,
+    ) -> usize {
+        // SAFETY: `run` passes on its own operands, whose addresses are valid for `bytes`.
+        unsafe { tiles::<T, O, N>(operands, 0) }
     }
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
-    unsafe fn avx512<T: Stored, O: Operator<T::Wide>, const N: usize>(job: &Job) -> usize {
-        // SAFETY: the promise made to `fold`.
-        unsafe { tiles::<T, O, N>(job, 0) }
+    unsafe fn avx512<T: Stored, O: Operator<T::Wide>, const N: usize>(
+        operands: &FoldOperands,
+    ) -> usize {
+        // SAFETY: `run` passes on its own operands, whose addresses are valid for `bytes`.
+        unsafe { tiles::<T, O, N>(operands, 0) }
     }
-    // SAFETY: the promise made to `fold`; an `Isa` exists only for a level that this CPU has.
+    // SAFETY: the addresses are valid for `bytes`, and an `Isa` exists only for a level that this CPU has.
     unsafe {
-        let done = match job.isa.0 {
-            _ if job.bytes < TILE => 0,
-            Level::Baseline => tiles::<T, O, N>(job, 0),
+        let done = match operands.isa.0 {
+            _ if operands.bytes < TILE => 0,
+            Level::Baseline => tiles::<T, O, N>(operands, 0),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => avx2::<T, O, N>(job),
+            Level::Avx2 => avx2::<T, O, N>(operands),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => avx512::<T, O, N>(job),
+            Level::Avx512 => avx512::<T, O, N>(operands),
         };
-        let done = tiles::<T, O, 8>(job, done);
-        tiles::<T, O, 1>(job, done);
+        let done = tiles::<T, O, 8>(operands, done);
+        tiles::<T, O, 1>(operands, done);
     }
 }
 
 /// Folds whole tiles of `N` elements from byte `at` on, and returns where it stopped.
 #[inline(always)]
 unsafe fn tiles<T: Stored, O: Operator<T::Wide>, const N: usize>(
-    job: &Job,
+    operands: &FoldOperands,
     mut at: usize,
 ) -> usize {
-    let &Job { ranks, sources, dst, echoes, bytes, streams, .. } = job;
+    let &FoldOperands { ranks, sources, dst, echoes, bytes, streams, .. } = operands;
     let tile = size_of::<[T; N]>();
     while at + tile <= bytes {
         // SAFETY: the tile lies within `bytes`, and is read from every source before it is written.

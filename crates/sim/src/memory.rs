@@ -16,7 +16,7 @@ const ON_DEVICE: usize = 1 << 55;
 const CAPACITY: usize = 4 << 30;
 
 #[derive(Debug, Default)]
-pub struct Memory {
+pub struct DeviceMemory {
     /// By device address.
     blocks: BTreeMap<usize, Segment>,
     /// From each range's start to its end.
@@ -25,7 +25,7 @@ pub struct Memory {
     pub refuses_to_pin: bool,
 }
 
-impl Memory {
+impl DeviceMemory {
     pub fn bytes_in_use(&self) -> usize {
         self.blocks.values().map(Segment::size).sum()
     }

@@ -4,7 +4,7 @@ use std::alloc::{Layout, alloc_zeroed};
 use std::fmt;
 use std::ptr::NonNull;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The type of an array's elements, as a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -2,7 +2,9 @@
 
 use std::ops::{Deref, DerefMut};
 
-use crate::{Element, Layout, Result, zeroed_vec};
+use crate::element::{Element, zeroed_vec};
+use crate::error::Result;
+use crate::layout::Layout;
 
 /// A contiguous array in host memory, with a shape and a memory order. It dereferences to a slice
 /// of its elements in that order.

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::{ElementType, Error, ErrorKind, Result};
+use crate::element::ElementType;
+use crate::error::{Error, ErrorKind, Result};
 
 /// Which axis varies fastest in memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

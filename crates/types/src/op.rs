@@ -3,7 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{ElementType, Error, Result};
+use crate::element::ElementType;
+use crate::error::{Error, Result};
 
 /// How the ranks' elements are combined.
 ///

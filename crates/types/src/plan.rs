@@ -18,7 +18,7 @@
 
 use std::ops::Range;
 
-use crate::Reduction;
+use crate::op::Reduction;
 
 /// A run of bytes in a buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -7,7 +7,7 @@
 use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// How many forks lie between the first [`Origin`] and this process.
 static GENERATION: AtomicU32 = AtomicU32::new(0);

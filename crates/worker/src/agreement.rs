@@ -16,19 +16,19 @@ pub(crate) fn confirm<T>(
     if least[0] != !least[1] {
         return Err(differing((ranks, numbers), name, value)?);
     }
-    let culprit = least[2];
-    if culprit == usize::MAX {
+    let failed_rank = least[2];
+    if failed_rank == usize::MAX {
         return local;
     }
     let mut cause = local.as_ref().err().map(Error::to_string).unwrap_or_default().into_bytes();
     cause.resize(1024, 0);
-    ranks.broadcast(&mut cause, culprit)?;
-    let culprit = numbers.map_or(culprit, |numbers| numbers[culprit]);
+    ranks.broadcast(&mut cause, failed_rank)?;
+    let failed_rank = numbers.map_or(failed_rank, |numbers| numbers[failed_rank]);
     let message = format!(
-        "rank {culprit} failed: {}",
+        "rank {failed_rank} failed: {}",
         String::from_utf8_lossy(&cause).trim_end_matches('\0')
     );
-    local.and(Err(Error::new(ErrorKind::PeerFailed, message).blaming([culprit])))
+    local.and(Err(Error::new(ErrorKind::PeerFailed, message).blaming([failed_rank])))
 }
 
 /// The error for ranks whose `value`s are known to differ.

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use allcomm::{Buffer, BufferMut, Element, Error, ErrorKind, Layout, Op, Result, layout_of};
 
-use crate::{Worker, agreement};
+use crate::agreement;
+use crate::worker::Worker;
 
 /// The bytes of each piece of an array that is over the limit, unless the limit is lower.
 const PIECE: usize = 32 << 20;

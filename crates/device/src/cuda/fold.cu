@@ -7,7 +7,7 @@ typedef unsigned long long u64;
 
 enum Op { SUM, PROD, MIN, MAX, AVG, AND, OR, XOR };  // as `Op` in allcomm-types
 
-struct Job {  // as `Job` in kernels.rs
+struct Operands {  // as `Operands` in kernels.rs
   const char* sources[64];
   char* destinations[64];
   u64 stride;  // if not 0, source i is sources[0] + i * stride
@@ -106,36 +106,36 @@ template <typename T> struct Complex {
 
 // Folds bytes [begin, end), each thread taking N elements at a time in one access of type Access.
 template <typename Rule, int N, typename Access>
-__device__ __forceinline__ void fold_range(const Job& job, u64 begin, u64 end) {
+__device__ __forceinline__ void fold_range(const Operands& operands, u64 begin, u64 end) {
   union Group { Access access; typename Rule::Stored elements[N]; };
   const u64 first = blockIdx.x * (u64)blockDim.x + threadIdx.x, threads = gridDim.x * (u64)blockDim.x;
   for (u64 at = begin + first * sizeof(Access); at < end; at += threads * sizeof(Access)) {
     Group group;
     typename Rule::Wide totals[N];
-    group.access = *(const Access*)(job.sources[0] + at);
+    group.access = *(const Access*)(operands.sources[0] + at);
 #pragma unroll
     for (int i = 0; i < N; i++) totals[i] = Rule::widen(group.elements[i]);
 #pragma unroll 1
-    for (unsigned s = 1; s < job.source_count; s++) {
-      const char* source = job.stride ? job.sources[0] + s * job.stride : job.sources[s];
+    for (unsigned s = 1; s < operands.source_count; s++) {
+      const char* source = operands.stride ? operands.sources[0] + s * operands.stride : operands.sources[s];
       group.access = *(const Access*)(source + at);
 #pragma unroll
       for (int i = 0; i < N; i++)
-        totals[i] = Rule::combine(totals[i], Rule::widen(group.elements[i]), job.op);
+        totals[i] = Rule::combine(totals[i], Rule::widen(group.elements[i]), operands.op);
     }
 #pragma unroll
-    for (int i = 0; i < N; i++) group.elements[i] = Rule::narrow(totals[i], job.op, job.source_count);
+    for (int i = 0; i < N; i++) group.elements[i] = Rule::narrow(totals[i], operands.op, operands.source_count);
 #pragma unroll 1
-    for (unsigned d = 0; d < job.destination_count; d++)
-      *(Access*)(job.destinations[d] + at) = group.access;
+    for (unsigned d = 0; d < operands.destination_count; d++)
+      *(Access*)(operands.destinations[d] + at) = group.access;
   }
 }
 
-#define KERNEL(name, ...)                                                    \
-  extern "C" __global__ void fold_##name(const Job job) {                    \
-    typedef __VA_ARGS__ Rule;                                                \
-    fold_range<Rule, 16 / sizeof(Rule::Stored), uint4>(job, 0, job.vector_bytes); \
-    fold_range<Rule, 1, Rule::Stored>(job, job.vector_bytes, job.bytes);     \
+#define KERNEL(name, ...)                                                                   \
+  extern "C" __global__ void fold_##name(const Operands operands) {                         \
+    typedef __VA_ARGS__ Rule;                                                               \
+    fold_range<Rule, 16 / sizeof(Rule::Stored), uint4>(operands, 0, operands.vector_bytes); \
+    fold_range<Rule, 1, Rule::Stored>(operands, operands.vector_bytes, operands.bytes);     \
   }
 
 KERNEL(i8, Integer<signed char, unsigned>)

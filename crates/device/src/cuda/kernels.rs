@@ -6,7 +6,7 @@ use std::ptr;
 use allcomm_cuda_sys::{self as sys, CUfunction};
 use allcomm_types::{ElementType, Result};
 
-use super::call;
+use super::status::call;
 use crate::driver::{Fold, MAX_LISTED, RawStream, Sources};
 
 /// Made by `cargo xtask codegen`. The driver compiles it for the GPU at hand, and caches the result.
@@ -17,9 +17,9 @@ const THREADS: usize = 256;
 /// What a thread moves at a time where every address allows it: the widest load.
 const VECTOR: usize = 16;
 
-/// `Job` in `fold.cu`.
+/// `Operands` in `fold.cu`.
 #[repr(C)]
-struct Job {
+struct Operands {
     sources: [*const u8; MAX_LISTED],
     destinations: [*mut u8; MAX_LISTED],
     stride: usize,
@@ -69,7 +69,7 @@ impl Kernels {
         let addresses =
             listed.iter().copied().chain(fold.destinations.iter().map(|d| d.cast_const()));
         let aligned = addresses.fold(stride, |bits, address| bits | address.addr()) % VECTOR == 0;
-        let mut job = Job {
+        let mut operands = Operands {
             sources: [ptr::null(); MAX_LISTED],
             destinations: [ptr::null_mut(); MAX_LISTED],
             stride,
@@ -79,13 +79,13 @@ impl Kernels {
             destination_count: fold.destinations.len() as u32,
             op: fold.reduction.op() as u32,
         };
-        job.sources[..listed.len()].copy_from_slice(listed);
-        job.destinations[..fold.destinations.len()].copy_from_slice(fold.destinations);
+        operands.sources[..listed.len()].copy_from_slice(listed);
+        operands.destinations[..fold.destinations.len()].copy_from_slice(fold.destinations);
         let blocks = fold.bytes.div_ceil(VECTOR * THREADS).min(1 << 20) as u32;
         let (function, threads) = (self.0[fold.reduction.element() as usize], THREADS as u32);
-        let (mut arguments, stream) = ([(&raw mut job).cast()], stream.0 as _);
+        let (mut arguments, stream) = ([(&raw mut operands).cast()], stream.0 as _);
         let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
-        // SAFETY: the kernel takes one `Job`, which the launch copies.
+        // SAFETY: the kernel takes one `Operands`, which the launch copies.
         unsafe {
             call!(
                 api,

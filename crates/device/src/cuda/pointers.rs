@@ -66,15 +66,15 @@ fn ask_driver(address: *const u8) -> Option<usize> {
     let mut asked =
         [sys::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, sys::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
     let (mut kind, mut ordinal): (c_uint, c_int) = (0, 0);
-    let mut answers = [(&raw mut kind).cast::<c_void>(), (&raw mut ordinal).cast()];
-    // SAFETY: `gpu_holding` found the function, and each answer has its attribute's type. For host memory,
+    let mut values = [(&raw mut kind).cast::<c_void>(), (&raw mut ordinal).cast()];
+    // SAFETY: `gpu_holding` found the function, and each value has its attribute's type. For host memory,
     // or before the driver is started, `kind` stays 0.
     unsafe {
         let function = GET_ATTRIBUTES.load(Ordering::Acquire);
         std::mem::transmute::<*mut c_void, GetAttributes>(function)(
             2,
             asked.as_mut_ptr(),
-            answers.as_mut_ptr(),
+            values.as_mut_ptr(),
             address as _,
         )
     };

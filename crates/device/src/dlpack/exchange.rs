@@ -7,21 +7,21 @@ use std::slice;
 use allcomm_types::{ElementType, Error, Result};
 
 use super::abi::{self, Description, Legacy, Versioned};
-use super::{Location, Tensor};
+use super::tensor::{Location, Tensor, dense_strides};
 use crate::fork::Owner;
 
 /// A producer's tensor, whose deleter runs when this is dropped.
-enum Foreign {
+enum Imported {
     Legacy(*mut Legacy),
     Versioned(*mut Versioned),
 }
 
 // SAFETY: DLPack lets any thread call a deleter, and nothing else is done with the pointer.
-unsafe impl Send for Foreign {}
-// SAFETY: as above.
-unsafe impl Sync for Foreign {}
+unsafe impl Send for Imported {}
+// SAFETY: a shared reference gives no access to the pointer; only the drop uses it.
+unsafe impl Sync for Imported {}
 
-impl Drop for Foreign {
+impl Drop for Imported {
     fn drop(&mut self) {
         // SAFETY: the tensor is ours until this call, which is made once.
         unsafe {
@@ -61,8 +61,9 @@ impl Tensor {
         let managed = NonNull::new(managed.cast::<Versioned>())
             .ok_or_else(|| refused("it is null"))?
             .as_ptr();
-        let owner = Foreign::Versioned(managed);
-        // SAFETY: the caller's promise, and the later fields are read only in the version that has them.
+        let owner = Imported::Versioned(managed);
+        // SAFETY: it is not null, so the caller has handed over a valid tensor. The later fields are read
+        // only in the version that has them.
         unsafe {
             let [major, minor] = (*managed).version;
             if major != abi::VERSION[0] {
@@ -79,11 +80,11 @@ impl Tensor {
     pub unsafe fn from_legacy(managed: *mut c_void) -> Result<Self> {
         let managed =
             NonNull::new(managed.cast::<Legacy>()).ok_or_else(|| refused("it is null"))?.as_ptr();
-        // SAFETY: the caller's promise.
-        unsafe { Self::import((*managed).tensor, false, Foreign::Legacy(managed)) }
+        // SAFETY: it is not null, so the caller has handed over a valid tensor.
+        unsafe { Self::import((*managed).tensor, false, Imported::Legacy(managed)) }
     }
 
-    unsafe fn import(tensor: Description, is_read_only: bool, owner: Foreign) -> Result<Self> {
+    unsafe fn import(tensor: Description, is_read_only: bool, owner: Imported) -> Result<Self> {
         let Description { device_type, device_id, ndim, code, bits, lanes, .. } = tensor;
         let location = match (device_type, usize::try_from(device_id)) {
             (abi::CPU | abi::CUDA_HOST, _) => Location::Host,
@@ -138,10 +139,8 @@ impl Tensor {
 
     fn export<M>(self, wrap: impl FnOnce(Description) -> M) -> *mut c_void {
         let shape: Vec<_> = self.shape.iter().map(|&len| len as i64).collect();
-        let strides = self
-            .strides
-            .clone()
-            .unwrap_or_else(|| super::dense_strides(&self.shape, Default::default()));
+        let strides =
+            self.strides.clone().unwrap_or_else(|| dense_strides(&self.shape, Default::default()));
         let (code, bits) = abi::data_type(self.element);
         let (device_type, device_id) = match self.location {
             Location::Host => (abi::CPU, 0),

@@ -1,4 +1,4 @@
-//! Free runs of memory: best fit, and neighbours joined.
+//! Free runs of memory: best fit, with adjacent ones joined.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -66,7 +66,7 @@ impl FreeList {
 }
 
 #[test]
-fn neighbours_join_unless_a_slab_starts_between_them() {
+fn adjacent_runs_join_unless_a_slab_starts_between_them() {
     let mut list = FreeList::default();
     for (at, is_first) in [(0, true), (20, false), (30, true), (10, false)] {
         list.insert(Run { at, len: 10, is_first });

@@ -2,8 +2,10 @@
 
 use allcomm_types::{Element, Error, HostArray, Layout, Order, Result};
 
+use crate::array::DeviceArray;
 use crate::dlpack::{Location, Tensor};
-use crate::{DeviceArray, DeviceView, Stream};
+use crate::stream::Stream;
+use crate::view::DeviceView;
 
 /// A contiguous array, in C order, that can [fill](super::Region::fill) a region: a `&[T]`, `[T; N]`, `Vec`,
 /// `HostArray`, [`DeviceArray`], [`DeviceView`] or DLPack [`Tensor`]. Sealed.
@@ -14,10 +16,10 @@ impl<S: Source + ?Sized> Contents for S {}
 // Public only in name, which seals the above.
 pub trait Source {
     #[doc(hidden)]
-    fn bytes(&self) -> Result<Bytes<'_>>;
+    fn bytes(&self) -> Result<Part<'_>>;
 }
 
-pub struct Bytes<'a> {
+pub struct Part<'a> {
     pub(super) address: *const u8,
     pub(super) len: usize,
     pub(super) location: Location,
@@ -28,9 +30,9 @@ pub struct Bytes<'a> {
 macro_rules! on_the_host {
     ($([$($generics:tt)*] $type:ty),*) => {$(
         impl<T: Element, $($generics)*> Source for $type {
-            fn bytes(&self) -> Result<Bytes<'_>> {
+            fn bytes(&self) -> Result<Part<'_>> {
                 let (address, len) = (self.as_ptr().cast(), size_of_val(&self[..]));
-                Ok(Bytes { address, len, location: Location::Host, stream: None })
+                Ok(Part { address, len, location: Location::Host, stream: None })
             }
         }
     )*};
@@ -48,9 +50,9 @@ fn expect_c_order(layout: &Layout) -> Result<()> {
 }
 
 impl<T: Element> Source for HostArray<T> {
-    fn bytes(&self) -> Result<Bytes<'_>> {
+    fn bytes(&self) -> Result<Part<'_>> {
         let (address, len) = (self.as_ptr().cast(), size_of_val(&self[..]));
-        expect_c_order(self.layout()).map(|()| Bytes {
+        expect_c_order(self.layout()).map(|()| Part {
             address,
             len,
             location: Location::Host,
@@ -59,9 +61,9 @@ impl<T: Element> Source for HostArray<T> {
     }
 }
 
-fn of_view<T: Element>(view: DeviceView<'_, T>) -> Result<Bytes<'_>> {
+fn of_view<T: Element>(view: DeviceView<'_, T>) -> Result<Part<'_>> {
     let (address, len, stream) = (view.as_ptr().cast(), view.len() * size_of::<T>(), view.stream());
-    Ok(Bytes {
+    Ok(Part {
         address,
         len,
         location: Location::Device(stream.device().ordinal()),
@@ -70,22 +72,22 @@ fn of_view<T: Element>(view: DeviceView<'_, T>) -> Result<Bytes<'_>> {
 }
 
 impl<T: Element> Source for DeviceView<'_, T> {
-    fn bytes(&self) -> Result<Bytes<'_>> {
+    fn bytes(&self) -> Result<Part<'_>> {
         of_view(*self)
     }
 }
 
 impl<T: Element> Source for DeviceArray<T> {
-    fn bytes(&self) -> Result<Bytes<'_>> {
+    fn bytes(&self) -> Result<Part<'_>> {
         expect_c_order(self.layout()).and_then(|()| of_view(self.as_view()))
     }
 }
 
 impl Source for Tensor {
-    fn bytes(&self) -> Result<Bytes<'_>> {
+    fn bytes(&self) -> Result<Part<'_>> {
         let layout = self.layout()?;
         expect_c_order(&layout)?;
         let len = layout.bytes(self.element())?;
-        Ok(Bytes { address: self.as_ptr(), len, location: self.location(), stream: None })
+        Ok(Part { address: self.as_ptr(), len, location: self.location(), stream: None })
     }
 }

@@ -2,10 +2,10 @@
 
 use std::iter::zip;
 
-use super::Terms;
 use super::accumulator::Accumulator;
 use super::bins::Bins;
 use super::split::{self, BLOCK, Extent};
+use super::terms::Terms;
 use crate::isa::{Isa, Level};
 
 /// From here up, a product's 106 bits all lie in the normal range: 2^-916.
@@ -31,7 +31,7 @@ pub(super) fn add(isa: Isa, total: &mut Accumulator, mut terms: Terms) {
             // SAFETY: an `Isa` exists only for a level that this CPU has.
             Level::Avx512 => unsafe { avx512(total, now) },
             #[cfg(target_arch = "x86_64")]
-            // SAFETY: as above, and FMA was just detected.
+            // SAFETY: an `Isa` of this level exists only if the CPU has AVX2, and FMA was just detected.
             Level::Avx2 if is_x86_feature_detected!("fma") => unsafe { avx2(total, now) },
             _ => pass::<{ cfg!(any(target_arch = "aarch64", target_feature = "fma")) }>(total, now),
         }

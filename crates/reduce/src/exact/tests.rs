@@ -7,7 +7,11 @@ use num_bigint::BigInt;
 use num_rational::BigRational;
 use num_traits::{Float, ToPrimitive};
 
-use super::*;
+use super::accumulator::Accumulator;
+use super::adder::{Adder, MIN_SHARE};
+use super::blocks;
+use super::terms::Terms;
+use crate::isa::Isa;
 
 const TINY: f64 = 5e-324;
 const HALF_ULP: f64 = f64::EPSILON / 2.0;

@@ -14,7 +14,9 @@ fn folded(isa: Isa, reduction: Reduction, inputs: &[Vec<u8>]) -> Vec<u8> {
     let mut echo = vec![0x5A; bytes];
     let (sources, echoes) = (&sources, &[echo.as_mut_ptr().cast_const()]);
     // SAFETY: the inputs, the result and its echo are separate and equally long.
-    unsafe { dispatch(reduction, &Job { isa, ranks, sources, dst, echoes, bytes, streams }) };
+    unsafe {
+        dispatch(reduction, &FoldOperands { isa, ranks, sources, dst, echoes, bytes, streams })
+    };
     end_streaming();
     assert!(echo == result);
     result

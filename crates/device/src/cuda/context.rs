@@ -1,0 +1,403 @@
+//! The real driver: a GPU's primary context.
+//!
+//! While a program captures a graph, three kinds of call from any thread would ruin it:
+//!
+//! - In CUDA's default capture mode: queries, waits, allocations, frees and pinning. Every call here is
+//!   made under a [`Current`], which relaxes the mode. That costs 20 ns on an H100's host.
+//! - In any mode, `cuCtxSynchronize`. Freeing memory waits for all streams too, and is harmless.
+//! - In any mode, the use of a captured stream, for which see [`Cuda::enter`].
+
+use std::ffi::{CStr, c_char};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+use std::{fmt, ptr, thread};
+
+use allcomm_cuda_sys as sys;
+use allcomm_types::process::Origin;
+use allcomm_types::units::Bytes;
+use allcomm_types::{Error, ErrorKind, Result};
+
+use super::kernels::Kernels;
+use super::status::{call, ready};
+use crate::driver::{
+    CaptureMode, Current, Direction, Driver, Fold, Identity, IpcHandle, RawContext, RawEvent,
+    RawStream,
+};
+
+fn unavailable(why: &str) -> Error {
+    Error::new(ErrorKind::Unavailable, why)
+}
+
+fn load() -> Result<&'static sys::Cuda> {
+    sys::load().map_err(|why| unavailable(&format!("no CUDA driver: {why}")))
+}
+
+/// Loads the driver, and counts its GPUs.
+pub(crate) fn count() -> Result<usize> {
+    static STARTED_IN: OnceLock<Origin> = OnceLock::new();
+    static COUNT: OnceLock<Result<usize>> = OnceLock::new();
+    if let Some(Err(no_gpu)) = COUNT.get() {
+        return Err(no_gpu.clone());
+    }
+    STARTED_IN.get_or_init(Origin::here).check()?;
+    COUNT.get_or_init(start).clone()
+}
+
+fn start() -> Result<usize> {
+    let (api, mut count) = (load()?, 0);
+    // SAFETY: any thread may start the driver, and `count` can be written.
+    unsafe { call!(api, cuInit(0)).and_then(|()| call!(api, cuDeviceGetCount(&mut count))) }
+        .map_err(|error| unavailable(&format!("libcuda.so.1 found no usable GPU: {error}")))?;
+    if count == 0 { Err(unavailable("libcuda.so.1 found no GPU")) } else { Ok(count as usize) }
+}
+
+/// `c_char` is signed on x86-64, and not on Arm.
+fn unsigned(byte: c_char) -> u8 {
+    byte.to_ne_bytes()[0]
+}
+
+/// Retains the primary context of a GPU that [`count`] has counted.
+pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Driver>> {
+    let (api, mut device, mut version, mut context) = (load()?, 0, 0, ptr::null_mut());
+    let (mut name, mut uuid) = ([0 as c_char; 256], sys::CUuuid { bytes: [0; 16] });
+    // SAFETY: the driver is initialised, each output can be written, and the name keeps a final NUL.
+    let name = unsafe {
+        call!(api, cuDeviceGet(&mut device, ordinal as i32))?;
+        call!(api, cuDriverGetVersion(&mut version))?;
+        call!(api, cuDeviceGetName(name.as_mut_ptr(), name.len() as i32 - 1, device))?;
+        call!(api, cuDeviceGetUuid_v2(&mut uuid, device))?;
+        call!(api, cuDevicePrimaryCtxRetain(&mut context, device))?;
+        CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned()
+    };
+    let (uuid, version) = (uuid.bytes.map(unsigned), version as u32);
+    let identity =
+        Identity { ordinal, uuid, name, cuda_version: (version / 1000, version % 1000 / 10) };
+    Ok(Arc::new(Cuda { api, identity, context, kernels: OnceLock::new(), anchor: OnceLock::new() }))
+}
+
+/// The driver hands a shorter upload to the compute engine, which processes take turns on: with
+/// four on one H200 it takes 556 us. As two rows it goes to a copy engine, and takes 17 us.
+const INLINED_BELOW: usize = 32 << 10;
+
+fn two_rows_up(src: *const u8, dst: *mut u8, row: usize) -> sys::CUDA_MEMCPY2D {
+    sys::CUDA_MEMCPY2D {
+        srcXInBytes: 0,
+        srcY: 0,
+        srcMemoryType: sys::CU_MEMORYTYPE_HOST,
+        srcHost: src.cast(),
+        srcDevice: 0,
+        srcArray: ptr::null_mut(),
+        srcPitch: row,
+        dstXInBytes: 0,
+        dstY: 0,
+        dstMemoryType: sys::CU_MEMORYTYPE_DEVICE,
+        dstHost: ptr::null_mut(),
+        dstDevice: dst as _,
+        dstArray: ptr::null_mut(),
+        dstPitch: row,
+        WidthInBytes: row,
+        Height: 2,
+    }
+}
+
+struct Cuda {
+    api: &'static sys::Cuda,
+    identity: Identity,
+    context: sys::CUcontext,
+    kernels: OnceLock<Kernels>,
+    /// A byte that is never freed, so that the driver keeps the 2 MiB around it for the next such byte.
+    anchor: OnceLock<Option<usize>>,
+}
+
+// SAFETY: the driver API is thread-safe, and every method binds the context first.
+unsafe impl Send for Cuda {}
+// SAFETY: the handles never change, and the driver lets threads use them at once.
+unsafe impl Sync for Cuda {}
+
+impl fmt::Debug for Cuda {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cuda").field(&self.identity).finish()
+    }
+}
+
+/// How long a thread of ours waits for a capture, whose own thread may in turn be waiting for it.
+const LONGEST_CAPTURE: Duration = Duration::from_secs(30);
+
+impl Cuda {
+    /// Makes the context current for a call on `stream`. The program's own threads may mean their work
+    /// to be captured; ours never do, and wait.
+    ///
+    /// # Safety
+    /// `stream` is live.
+    #[inline]
+    unsafe fn enter(&self, stream: RawStream) -> Result<Current<'_>> {
+        let current = Current::new(self)?;
+        // SAFETY: the context is current, and the caller vouches for the handle.
+        let is_captured = || unsafe { self.is_captured(stream) };
+        if is_captured() {
+            wait_for_capture(is_captured)?;
+        }
+        Ok(current)
+    }
+
+    /// # Safety
+    /// The context is current, and `stream` is live.
+    #[inline]
+    unsafe fn is_captured(&self, stream: RawStream) -> bool {
+        let mut status = sys::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the caller has the context current and the stream live, and `status` can be written.
+        let code = unsafe { self.api.cuStreamIsCapturing(stream.0 as _, &mut status) };
+        code == sys::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
+            || status != sys::CU_STREAM_CAPTURE_STATUS_NONE
+    }
+
+    fn kernels(&self) -> Result<&Kernels> {
+        if let Some(kernels) = self.kernels.get() {
+            return Ok(kernels);
+        }
+        let _current = Current::new(self)?;
+        let kernels = Kernels::load(self.api)?;
+        Ok(self.kernels.get_or_init(|| kernels))
+    }
+}
+
+#[cold]
+fn wait_for_capture(is_captured: impl Fn() -> bool) -> Result<()> {
+    let is_background =
+        |name: &str| name.starts_with("allcomm-") && !name.starts_with("allcomm-rank");
+    let is_ours = thread::current().name().is_some_and(is_background);
+    let start = Instant::now();
+    while is_ours && is_captured() {
+        if start.elapsed() > LONGEST_CAPTURE {
+            let message = format!(
+                "the array's stream is still part of a CUDA graph capture after {LONGEST_CAPTURE:?}; \
+                 end the capture first, or put the array on another stream"
+            );
+            return Err(Error::new(ErrorKind::Device, message));
+        }
+        thread::sleep(Duration::from_micros(200));
+    }
+    Ok(())
+}
+
+/// Binds the context and makes a driver call whose handles and addresses the caller vouches for.
+macro_rules! bound {
+    ($cuda:ident on $stream:ident, $function:ident($($argument:expr),*)) => {
+        // SAFETY: the context is current, and the contract of `Driver` covers the arguments.
+        unsafe { $cuda.enter($stream).and_then(|_current| call!($cuda.api, $function($($argument),*))) }
+    };
+    ($cuda:ident, $function:ident($($argument:expr),*)) => {
+        // SAFETY: the context is current, and the contract of `Driver` covers the arguments.
+        Current::new($cuda).and_then(|_current| unsafe { call!($cuda.api, $function($($argument),*)) })
+    };
+}
+
+// A failed release has no remedy, and is normal once the driver has shut down at exit.
+impl Driver for Cuda {
+    fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    fn bind(&self) -> Result<Option<RawContext>> {
+        let mut current = ptr::null_mut();
+        // SAFETY: the context is retained for the life of the process.
+        unsafe {
+            call!(self.api, cuCtxGetCurrent(&mut current))?;
+            if current == self.context {
+                return Ok(None);
+            }
+            call!(self.api, cuCtxSetCurrent(self.context))?;
+        }
+        Ok((!current.is_null()).then_some(RawContext(current as usize)))
+    }
+
+    unsafe fn restore(&self, context: RawContext) {
+        // SAFETY: the caller vouches for the handle.
+        unsafe { self.api.cuCtxSetCurrent(context.0 as _) };
+    }
+
+    fn exchange_capture_mode(&self, CaptureMode(mut mode): CaptureMode) -> CaptureMode {
+        // SAFETY: `mode` can be written, and the driver checks its value.
+        unsafe { self.api.cuThreadExchangeStreamCaptureMode(&mut mode) };
+        CaptureMode(mode)
+    }
+
+    fn other_contexts(&self) -> Vec<usize> {
+        let is_active = |&ordinal: &usize| {
+            let (mut device, mut flags, mut active) = (0, 0, 0);
+            // SAFETY: the driver is initialised, and a call that fails leaves `active` at 0.
+            unsafe {
+                self.api.cuDeviceGet(&mut device, ordinal as i32);
+                self.api.cuDevicePrimaryCtxGetState(device, &mut flags, &mut active);
+            }
+            ordinal != self.identity.ordinal && active != 0
+        };
+        (0..count().unwrap_or(0)).filter(is_active).collect()
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // With the anchor, this takes 3 us on an idle H100.
+        self.anchor.get_or_init(|| self.allocate(1).ok().map(|address| address as usize));
+        match self.allocate(1) {
+            Ok(byte) => bound!(self, cuMemFree_v2(byte as u64)),
+            // Not waiting would be worse than ruining a capture.
+            Err(_) => bound!(self, cuCtxSynchronize()),
+        }
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<*mut u8> {
+        let (mut address, ordinal) = (0, self.identity.ordinal);
+        bound!(self, cuMemAlloc_v2(&mut address, bytes)).map_err(|error| {
+            error.during(format!("allocating {} on GPU {ordinal}", Bytes(bytes)))
+        })?;
+        Ok(address as *mut u8)
+    }
+
+    unsafe fn free(&self, address: *mut u8) {
+        // For memory from `cuMemAlloc` it waits for all streams, which a test checks.
+        let _ = bound!(self, cuMemFree_v2(address as u64));
+    }
+
+    unsafe fn export(&self, allocation: *mut u8) -> Result<IpcHandle> {
+        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+        bound!(self, cuIpcGetMemHandle(&mut handle, allocation as u64))?;
+        Ok(handle.reserved.map(unsigned))
+    }
+
+    fn import(&self, handle: &IpcHandle) -> Result<(*mut u8, usize)> {
+        let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as c_char) };
+        let flags = sys::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
+        let (mut address, mut start, mut size) = (0, 0, 0);
+        bound!(self, cuIpcOpenMemHandle_v2(&mut address, handle, flags))?;
+        // SAFETY: it was just mapped, and is used no more.
+        let close = |_: &Error| unsafe { self.close_import(address as *mut u8) };
+        bound!(self, cuMemGetAddressRange_v2(&mut start, &mut size, address)).inspect_err(close)?;
+        Ok((address as *mut u8, size - (address - start) as usize))
+    }
+
+    unsafe fn close_import(&self, address: *mut u8) {
+        // It waits for all streams before it unmaps, which a test checks.
+        let _ = bound!(self, cuIpcCloseMemHandle(address as u64));
+    }
+
+    unsafe fn pin(&self, host: *mut u8, bytes: usize) -> Result<()> {
+        bound!(self, cuMemHostRegister_v2(host.cast(), bytes, sys::CU_MEMHOSTREGISTER_PORTABLE))
+            .map_err(|error| error.during(format!("pinning {} of host memory", Bytes(bytes))))
+    }
+
+    unsafe fn unpin(&self, host: *mut u8) {
+        let _ = bound!(self, cuMemHostUnregister(host.cast()));
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        let (mut stream, flags) = (ptr::null_mut(), sys::CU_STREAM_NON_BLOCKING);
+        bound!(self, cuStreamCreate(&mut stream, flags))?;
+        Ok(RawStream(stream as usize))
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) {
+        let _ = bound!(self, cuStreamDestroy_v2(stream.0 as _));
+    }
+
+    unsafe fn stream_is_captured(&self, stream: RawStream) -> bool {
+        // SAFETY: the context is current, and the caller vouches for the handle.
+        Current::new(self).is_ok_and(|_current| unsafe { self.is_captured(stream) })
+    }
+
+    unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
+        // SAFETY: the caller vouches for the handle.
+        let _current = unsafe { self.enter(stream) }?;
+        // SAFETY: the caller vouches for the handle.
+        ready(self.api, unsafe { self.api.cuStreamQuery(stream.0 as _) }, "cuStreamQuery")
+    }
+
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
+        bound!(self on stream, cuStreamSynchronize(stream.0 as _))
+    }
+
+    fn create_event(&self) -> Result<RawEvent> {
+        let (mut event, flags) = (ptr::null_mut(), sys::CU_EVENT_DISABLE_TIMING);
+        bound!(self, cuEventCreate(&mut event, flags))?;
+        Ok(RawEvent(event as usize))
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) {
+        let _ = bound!(self, cuEventDestroy_v2(event.0 as _));
+    }
+
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        bound!(self on stream, cuEventRecord(event.0 as _, stream.0 as _))
+    }
+
+    unsafe fn stream_wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        bound!(self on stream, cuStreamWaitEvent(stream.0 as _, event.0 as _, 0))
+    }
+
+    unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
+        let _current = Current::new(self)?;
+        // SAFETY: the caller vouches for the handle.
+        ready(self.api, unsafe { self.api.cuEventQuery(event.0 as _) }, "cuEventQuery")
+    }
+
+    unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
+        bound!(self, cuEventSynchronize(event.0 as _))
+    }
+
+    unsafe fn copy(
+        &self,
+        direction: Direction,
+        src: *const u8,
+        dst: *mut u8,
+        bytes: usize,
+        stream: RawStream,
+    ) -> Result<()> {
+        let raw = stream.0 as sys::CUstream;
+        match direction {
+            Direction::Up if bytes < INLINED_BELOW => {
+                // An odd length ends with a second copy, of the last two bytes.
+                let half = bytes / 2;
+                if half > 0 {
+                    bound!(self on stream, cuMemcpy2DAsync_v2(&two_rows_up(src, dst, half), raw))?;
+                }
+                match (bytes % 2, half) {
+                    (0, _) => Ok(()),
+                    (_, 0) => {
+                        bound!(self on stream, cuMemcpyHtoDAsync_v2(dst as _, src.cast(), 1, raw))
+                    }
+                    _ => {
+                        let last = two_rows_up(
+                            src.wrapping_add(bytes - 2),
+                            dst.wrapping_add(bytes - 2),
+                            1,
+                        );
+                        bound!(self on stream, cuMemcpy2DAsync_v2(&last, raw))
+                    }
+                }
+            }
+            Direction::Up => {
+                bound!(self on stream, cuMemcpyHtoDAsync_v2(dst as _, src.cast(), bytes, raw))
+            }
+            Direction::Down => {
+                bound!(self on stream, cuMemcpyDtoHAsync_v2(dst.cast(), src as _, bytes, raw))
+            }
+            Direction::Within => {
+                bound!(self on stream, cuMemcpyDtoDAsync_v2(dst as _, src as _, bytes, raw))
+            }
+        }
+    }
+
+    unsafe fn zero(&self, dst: *mut u8, bytes: usize, stream: RawStream) -> Result<()> {
+        bound!(self on stream, cuMemsetD8Async(dst as _, 0, bytes, stream.0 as _))
+    }
+
+    fn load_kernels(&self) -> Result<()> {
+        self.kernels().map(drop)
+    }
+
+    unsafe fn fold(&self, fold: &Fold, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller vouches for the handle.
+        let _current = unsafe { self.enter(stream) }?;
+        // SAFETY: the context is current, and the caller vouches for the rest.
+        unsafe { self.kernels()?.fold(self.api, fold, stream) }
+    }
+}

@@ -1,0 +1,170 @@
+//! Handles on a heap, each with statistics of its own, and the blocks that they give out.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use allcomm_types::{Error, Result, lock};
+
+use super::free_list::Run;
+use super::heap::Heap;
+use super::size::PoolSize;
+use super::stats::PoolStats;
+use crate::device::Device;
+use crate::fork::peek;
+use crate::stream::Stream;
+
+/// Device memory that is quick to allocate and free, in stream order. Cloning is cheap.
+///
+/// A freed block is at once ready for the same stream. Another stream gets it only behind the work that
+/// was enqueued before the free. Each GPU has a [default pool](Device::pool).
+///
+/// ```no_run
+/// # use allcomm_device::{Device, DeviceBuffer, Pool, PoolSize};
+/// # fn main() -> allcomm_types::Result<()> {
+/// let device = Device::open(0)?;
+/// let pool = Pool::new(&device, PoolSize::new().maximum(1 << 30))?;
+/// let solver = pool.scope();
+/// let buffer = DeviceBuffer::new_in(&device.new_stream()?, 1000, &solver)?;
+/// assert_eq!((solver.stats().bytes.current, pool.stats().count.total), (1000, 1));
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Pool(Arc<Scope>);
+
+struct Scope {
+    device: Device,
+    heap: Arc<Mutex<Heap>>,
+    stats: Mutex<PoolStats>,
+    outer: Option<Pool>,
+}
+
+impl Pool {
+    /// A pool of its own.
+    pub fn new(device: &Device, size: PoolSize) -> Result<Self> {
+        Self::of(device, size, false)
+    }
+
+    fn of(device: &Device, size: PoolSize, is_pinned: bool) -> Result<Self> {
+        device.origin().check()?;
+        Ok(Self::around(device, Heap::new(device, size, is_pinned)?))
+    }
+
+    fn around(device: &Device, heap: Heap) -> Self {
+        let (device, heap) = (device.clone(), Arc::new(Mutex::new(heap)));
+        Self(Arc::new(Scope { device, heap, stats: Mutex::default(), outer: None }))
+    }
+
+    /// The same memory, with statistics of its own. What is allocated through it counts here too.
+    pub fn scope(&self) -> Self {
+        let (device, heap, stats) = (self.0.device.clone(), self.0.heap.clone(), Mutex::default());
+        Self(Arc::new(Scope { device, heap, stats, outer: Some(self.clone()) }))
+    }
+
+    /// The GPU.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// What has been allocated through this pool or scope, and the scopes within it.
+    pub fn stats(&self) -> PoolStats {
+        peek(self.device().origin(), &self.0.stats, |stats| *stats)
+    }
+
+    /// The bytes that the pool holds, in use or free.
+    pub fn reserved_bytes(&self) -> usize {
+        peek(self.device().origin(), &self.0.heap, |heap| heap.reserved)
+    }
+
+    /// Gives the driver back what memory it can. It waits for the GPU.
+    pub fn trim(&self) -> Result<()> {
+        self.device().origin().check()?;
+        lock(&self.0.heap).trim()
+    }
+
+    fn count(&self, note: impl Fn(&mut PoolStats)) {
+        let scopes = std::iter::successors(Some(self), |scope| scope.0.outer.as_ref());
+        scopes.for_each(|scope| note(&mut lock(&scope.0.stats)));
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pool({} bytes on {:?})", self.reserved_bytes(), self.device())
+    }
+}
+
+/// A [`Pool`] of pinned host memory, for [`PinnedArray`](crate::PinnedArray)s.
+#[derive(Clone, Debug)]
+pub struct PinnedPool(pub(crate) Pool);
+
+impl PinnedPool {
+    /// A pool of its own.
+    pub fn new(device: &Device, size: PoolSize) -> Result<Self> {
+        Pool::of(device, size, true).map(Self)
+    }
+
+    /// One that starts empty and has no limit, which even a forked child can make.
+    pub(super) fn empty(device: &Device) -> Self {
+        let heap = Heap::new(device, PoolSize::new(), true).expect("an empty heap takes nothing");
+        Self(Pool::around(device, heap))
+    }
+
+    /// As [`Pool::scope`].
+    pub fn scope(&self) -> Self {
+        Self(self.0.scope())
+    }
+
+    /// As [`Pool::stats`].
+    pub fn stats(&self) -> PoolStats {
+        self.0.stats()
+    }
+
+    /// As [`Pool::reserved_bytes`].
+    pub fn reserved_bytes(&self) -> usize {
+        self.0.reserved_bytes()
+    }
+
+    /// As [`Pool::trim`].
+    pub fn trim(&self) -> Result<()> {
+        self.0.trim()
+    }
+}
+
+/// Memory from a pool, which goes back when dropped.
+#[derive(Debug)]
+pub(crate) struct Block {
+    pub pool: Pool,
+    /// The stream whose work may use it; none for pinned memory.
+    pub stream: Option<Stream>,
+    pub size: usize,
+    run: Option<Run>,
+}
+
+impl Block {
+    pub fn new(pool: &Pool, size: usize, stream: Option<&Stream>) -> Result<Self> {
+        pool.device().origin().check()?;
+        if let Some(other) = stream.map(Stream::device).filter(|&other| other != pool.device()) {
+            let message =
+                format!("the stream is on {other:?}, but the pool on {:?}", pool.device());
+            return Err(Error::invalid(message));
+        }
+        let run = (size > 0).then(|| lock(&pool.0.heap).allocate(size, stream)).transpose()?;
+        run.inspect(|_| pool.count(|stats| stats.allocated(size)));
+        Ok(Self { pool: pool.clone(), stream: stream.cloned(), size, run })
+    }
+
+    /// Null if it is empty.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.run.map_or(0, |run| run.at) as *mut u8
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Some(run) = self.run.filter(|_| !self.pool.device().origin().is_inherited()) {
+            lock(&self.pool.0.heap).free(run, self.stream.as_ref());
+            self.pool.count(|stats| stats.freed(self.size));
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! The pipeline.
+//!
+//! A call runs in rounds through a small [`Ring`] of pinned slots. In each round a rank *downloads*
+//! a window of its blocks into a slot, the ranks *exchange* on the host, and each *uploads* what it
+//! received. Downloads run `AHEAD` rounds early and uploads finish late, on streams of their own,
+//! so both directions of the bus and the CPU all work at once.
+//!
+//! Where the ring is shared by all ranks, the exchange copies nothing: a receiver uploads straight
+//! from the sender's slot, and a fold reads each slot once.
+
+use allcomm_device::driver::Direction;
+use allcomm_device::{Device, Event, Stream};
+use allcomm_reduce::{Sources, Stores, fold};
+use allcomm_types::Result;
+use allcomm_types::plan::{Plan, Span, Varying};
+
+use crate::copies::Copies;
+use crate::ring::{DEPTH, Ring};
+
+/// How many rounds before its exchange a download starts. It reuses the slot of `DEPTH - AHEAD`
+/// rounds ago, so every rank must have finished that round's uploads.
+const AHEAD: usize = 2;
+
+/// The host collectives among the same ranks.
+pub trait Exchange {
+    /// Runs `plan` on host memory. No rank returns before all have entered.
+    ///
+    /// # Safety
+    /// `plan` is valid, and all ranks pass matching ones.
+    unsafe fn run(&mut self, plan: &Plan) -> Result<()>;
+}
+
+/// One rank's pipeline.
+#[derive(Debug)]
+pub struct Stager {
+    down: CopyStream,
+    up: CopyStream,
+    ring: Ring,
+    sources: Sources,
+    spans: [Vec<Span>; 2],
+}
+
+/// A stream, and for each slot the end of that slot's copies on it.
+#[derive(Debug)]
+struct CopyStream {
+    stream: Stream,
+    done: Vec<Event>,
+}
+
+impl CopyStream {
+    fn new(device: &Device) -> Result<Self> {
+        let done = (0..DEPTH).map(|_| Event::new(device)).collect::<Result<_>>()?;
+        Ok(Self { stream: device.new_stream()?, done })
+    }
+}
+
+impl Stager {
+    /// A pipeline through `ring`.
+    pub fn new(device: &Device, ring: Ring) -> Result<Self> {
+        let (down, up) = (CopyStream::new(device)?, CopyStream::new(device)?);
+        Ok(Self { down, up, ring, sources: Sources::default(), spans: Default::default() })
+    }
+
+    /// The bytes of pinned memory that this rank contributes.
+    pub fn scratch_bytes(&self) -> usize {
+        self.ring.own_bytes()
+    }
+
+    /// Runs `plan`, whose addresses are on the device. On return, with an error too, no copy is
+    /// still under way.
+    ///
+    /// # Safety
+    /// `plan` is valid, no other work on its buffers is pending, and all ranks pass matching plans.
+    /// Since the last call, the ranks have met in a barrier: a peer may have been reading the ring.
+    pub unsafe fn run(&mut self, plan: &Plan, exchange: &mut impl Exchange) -> Result<()> {
+        // SAFETY: the caller has a valid plan and no peer still in the ring, and both streams drain
+        // before the buffers are given back.
+        let outcome = unsafe { self.pipeline(plan, exchange) };
+        let downloads = if outcome.is_err() { self.down.stream.synchronize() } else { Ok(()) };
+        let uploads = self.up.stream.synchronize();
+        outcome.and(downloads).and(uploads)
+    }
+
+    unsafe fn pipeline(&mut self, plan: &Plan, exchange: &mut impl Exchange) -> Result<()> {
+        let windows = plan.windows(self.ring.width(plan)).enumerate();
+        let mut coming = windows.clone();
+        // SAFETY: a slot is refilled only after an exchange that every rank entered with the uploads
+        // from that slot complete, and is read only after its download is.
+        unsafe {
+            for (round, window) in coming.by_ref().take(AHEAD) {
+                self.download(plan, round % DEPTH, window)?;
+            }
+            for (round, window) in windows {
+                let slot = round % DEPTH;
+                if round + AHEAD >= DEPTH {
+                    self.up.done[(round + AHEAD) % DEPTH].synchronize()?;
+                }
+                self.down.done[slot].synchronize()?;
+                match self.ring.is_shared() {
+                    true => exchange.run(&Plan::empty(plan.rank, plan.size))?,
+                    false => self.exchange_privately(plan, slot, window, exchange)?,
+                }
+                if let Some((round, window)) = coming.next() {
+                    self.download(plan, round % DEPTH, window)?;
+                }
+                if self.ring.is_shared() {
+                    self.fold_in_ring(plan, slot, window, exchange)?;
+                }
+                self.upload(plan, slot, window)?;
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn download(&self, plan: &Plan, slot: usize, window: Span) -> Result<()> {
+        let mut copies = Copies::new(&self.down.stream, Direction::Down);
+        for to in (0..plan.outgoing_blocks()).filter(|_| plan.sends()) {
+            let piece = plan.outgoing(to).clip(window);
+            let place = self.ring.payload(plan.rank, slot).wrapping_add(to * window.len);
+            // SAFETY: the piece lies in `src`, and the window was cut to fit the slot.
+            unsafe { copies.add(plan.src_at(piece), place, piece.len) }?;
+        }
+        copies.finish(&self.down.done[slot])
+    }
+
+    unsafe fn upload(&self, plan: &Plan, slot: usize, window: Span) -> Result<()> {
+        let mut copies = Copies::new(&self.up.stream, Direction::Up);
+        let moves = plan.pattern.fold.is_none();
+        for from in plan.senders().take(plan.incoming_blocks()).filter(|_| plan.receives()) {
+            if moves && from == plan.rank && plan.in_place() {
+                continue;
+            }
+            let piece = plan.incoming(from).clip(window);
+            // SAFETY: the piece lies in `dst`, and the exchange left as many bytes at its arrival.
+            unsafe {
+                copies.add(
+                    self.ring.arrival(plan, from, slot, window),
+                    plan.dst_at(piece),
+                    piece.len,
+                )
+            }?;
+        }
+        copies.finish(&self.up.done[slot])
+    }
+
+    /// Runs the round as a host collective from this rank's payload to its result slot.
+    unsafe fn exchange_privately(
+        &mut self,
+        plan: &Plan,
+        slot: usize,
+        window: Span,
+        exchange: &mut impl Exchange,
+    ) -> Result<()> {
+        let [outgoing, incoming] = &mut self.spans;
+        let varying = plan.varying.map(|whole| {
+            for (spans, whole) in
+                [(&mut *outgoing, whole.outgoing), (&mut *incoming, whole.incoming)]
+            {
+                let place = |(index, span): (usize, &Span)| Span {
+                    at: index * window.len,
+                    len: span.clip(window).len,
+                };
+                spans.clear();
+                spans.extend(whole.iter().enumerate().map(place));
+            }
+            Varying { outgoing, incoming }
+        });
+        let (src, dst) = (self.ring.payload(plan.rank, slot), self.ring.result(slot));
+        // SAFETY: the window was cut so that all blocks fit in either slot, the same on all ranks.
+        unsafe { exchange.run(&Plan { block: window.len, varying, src, dst, ..*plan }) }
+    }
+
+    /// Folds this rank's piece of all the payloads, if the plan folds.
+    unsafe fn fold_in_ring(
+        &mut self,
+        plan: &Plan,
+        slot: usize,
+        window: Span,
+        exchange: &mut impl Exchange,
+    ) -> Result<()> {
+        let Some(reduction) = plan.pattern.fold else { return Ok(()) };
+        let (piece, result) = self.ring.folded_by(plan, slot, window);
+        let payload = |from| self.ring.payload(from, slot).wrapping_add(piece.at).cast_const();
+        // Only GPUs read the result, so it bypasses the cache, which makes a call a quarter faster.
+        // SAFETY: every rank's download is complete, and the ranks' results are disjoint.
+        unsafe {
+            fold(
+                reduction,
+                plan.size,
+                self.sources.of((0..plan.size).map(payload)),
+                result,
+                piece.len,
+                Stores::Streaming,
+            )
+        };
+        if plan.pattern.personal {
+            return Ok(());
+        }
+        // SAFETY: an empty plan is valid.
+        unsafe { exchange.run(&Plan::empty(plan.rank, plan.size)) }
+    }
+}
