@@ -6,7 +6,9 @@ use super::accumulator::Accumulator;
 use super::bins::Bins;
 use super::split::{self, BLOCK, Extent};
 use super::terms::Terms;
-use crate::isa::{Isa, Level};
+use crate::isa::Isa;
+#[cfg(target_arch = "x86_64")]
+use crate::isa::Level;
 
 /// From here up, a product's 106 bits all lie in the normal range: 2^-916.
 const MIN_PRODUCT: f64 = f64::MIN_POSITIVE * (1u128 << 106) as f64;
