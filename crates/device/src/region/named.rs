@@ -215,7 +215,8 @@ impl Region {
         Ok(array)
     }
 
-    /// Reads `count` strings, as [`encode_strings`](super::encode_strings) lays them out, from byte `offset` on.
+    /// Reads `count` strings, as [`encode_strings`](super::encode_strings) lays them out, from byte
+    /// `offset` on.
     pub fn read_strings(&self, offset: usize, count: usize) -> Result<Vec<Vec<u8>>> {
         self.locate(offset, 0)?;
         let fetch = |at, len: usize| self.read(offset + at, len).map(HostArray::into_vec);
