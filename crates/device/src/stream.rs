@@ -6,39 +6,51 @@ use std::sync::Arc;
 
 use allcomm_types::{Error, Result};
 
-use crate::Device;
+use crate::device::Device;
 use crate::driver::{Direction, RawEvent, RawStream};
+use crate::fork::Owner;
 
 /// A queue of work on a GPU. Every device array belongs to one. Cloning is cheap.
 #[derive(Clone, Debug)]
-pub struct Stream(Arc<Handle>);
+pub struct Stream(Arc<StreamState>);
 
 #[derive(Debug)]
-struct Handle {
+struct StreamState {
     device: Device,
     raw: RawStream,
     owned: bool,
     /// Another library's object, which owns it.
-    owner: Option<Box<dyn Any + Send + Sync>>,
+    owner: Option<Owner>,
+}
+
+impl Device {
+    /// CUDA's default stream.
+    pub fn default_stream(&self) -> Stream {
+        Stream::borrowed(self, RawStream::default())
+    }
+
+    /// A new stream, which doesn't synchronise with the default one.
+    pub fn new_stream(&self) -> Result<Stream> {
+        let raw = self.driver().create_stream()?;
+        Ok(Stream(Arc::new(StreamState { device: self.clone(), raw, owned: true, owner: None })))
+    }
 }
 
 impl Stream {
-    pub(crate) fn create(device: &Device) -> Result<Self> {
-        let raw = device.driver().create_stream()?;
-        Ok(Self(Arc::new(Handle { device: device.clone(), raw, owned: true, owner: None })))
-    }
-
-    pub(crate) fn borrowed(device: &Device, raw: RawStream) -> Self {
-        Self(Arc::new(Handle { device: device.clone(), raw, owned: false, owner: None }))
+    fn borrowed(device: &Device, raw: RawStream) -> Self {
+        Self(Arc::new(StreamState { device: device.clone(), raw, owned: false, owner: None }))
     }
 
     /// Wraps another library's `CUstream` or `cudaStream_t`, without owning it.
     ///
+    /// `cudaStreamPerThread` names another stream in each thread, and arrays move between threads. So it
+    /// gives the [default stream](Device::default_stream), which CUDA keeps in order with all of those.
+    ///
     /// # Safety
     /// It belongs to `device`'s primary context, and outlives the result, its clones and the arrays
-    /// made on them. It is not the per-thread stream, whose handle means another stream in each thread.
+    /// made on them.
     pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Self {
-        Self::borrowed(device, RawStream(stream as usize))
+        Self::borrowed(device, RawStream::from_foreign(stream as usize))
     }
 
     /// # Safety
@@ -49,8 +61,8 @@ impl Stream {
         raw: RawStream,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        let owner = Some(Box::new(owner) as _);
-        Self(Arc::new(Handle { device: device.clone(), raw, owned: false, owner }))
+        let (raw, owner) = (RawStream::from_foreign(raw.0), Some(Owner::new(owner)));
+        Self(Arc::new(StreamState { device: device.clone(), raw, owned: false, owner }))
     }
 
     /// The `CUstream`, for launching kernels of your own.
@@ -83,14 +95,27 @@ impl Stream {
             return Err(Error::invalid("the two streams are on different GPUs"));
         }
         if self == other {
-            return Ok(());
+            return self.device().origin().check();
         }
         let event = Event::new(self.device())?;
         // SAFETY: the handle lives as long as `self`.
         event.record(other).and_then(|()| unsafe { event.hold(self.raw()) })
     }
 
+    /// Whether using it now would join or ruin a graph capture.
+    pub(crate) fn is_captured(&self) -> bool {
+        // SAFETY: the handle lives as long as `self`.
+        unsafe { self.device().driver().stream_is_captured(self.raw()) }
+    }
+
+    /// Like [`synchronize`](Self::synchronize), for waits that the program didn't ask for. It keeps
+    /// away from a captured stream, by waiting for the whole GPU.
+    pub(crate) fn drain(&self) -> Result<()> {
+        if self.is_captured() { self.device().driver().synchronize() } else { self.synchronize() }
+    }
+
     pub(crate) fn expect_on(&self, ordinal: usize) -> Result<()> {
+        self.device().origin().check()?;
         match self.device().ordinal() {
             ours if ours == ordinal => Ok(()),
             ours => {
@@ -131,7 +156,7 @@ impl Stream {
         if bytes == 0 || src == dst {
             return Ok(());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the handle lives as long as `self`, and the caller keeps both ranges for the copy.
         unsafe { self.device().driver().copy(direction, src, dst, bytes, self.raw()) }
     }
 
@@ -146,7 +171,7 @@ impl Stream {
         dst: *mut u8,
         bytes: usize,
     ) -> Result<()> {
-        // SAFETY: the caller's promise; the stream has drained, or died, on return.
+        // SAFETY: the caller keeps both ranges until this returns, when the stream has drained or died.
         unsafe { self.copy(direction, src, dst, bytes) }?;
         self.synchronize()
     }
@@ -160,7 +185,7 @@ impl PartialEq for Stream {
 
 impl Eq for Stream {}
 
-impl Drop for Handle {
+impl Drop for StreamState {
     fn drop(&mut self) {
         if self.owned {
             // SAFETY: this was its last user. The driver lets enqueued work finish.

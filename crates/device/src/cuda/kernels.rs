@@ -3,10 +3,10 @@
 use std::ffi::CString;
 use std::ptr;
 
+use allcomm_cuda_sys::{self as sys, CUfunction};
 use allcomm_types::{ElementType, Result};
-use cudarc::driver::sys::CUfunction;
 
-use super::call;
+use super::status::call;
 use crate::driver::{Fold, MAX_LISTED, RawStream, Sources};
 
 /// Made by `cargo xtask codegen`. The driver compiles it for the GPU at hand, and caches the result.
@@ -17,9 +17,9 @@ const THREADS: usize = 256;
 /// What a thread moves at a time where every address allows it: the widest load.
 const VECTOR: usize = 16;
 
-/// `Job` in `fold.cu`.
+/// `Operands` in `fold.cu`.
 #[repr(C)]
-struct Job {
+struct Operands {
     sources: [*const u8; MAX_LISTED],
     destinations: [*mut u8; MAX_LISTED],
     stride: usize,
@@ -31,20 +31,19 @@ struct Job {
 }
 
 /// One kernel for each element type, in the order of [`ElementType::ALL`].
-#[derive(Debug)]
 pub(super) struct Kernels(Vec<CUfunction>);
 
 impl Kernels {
     /// Loads them into the current context, for good.
-    pub(super) fn load() -> Result<Self> {
+    pub(super) fn load(api: &sys::Cuda) -> Result<Self> {
         let mut module = ptr::null_mut();
         // SAFETY: the text ends in a NUL.
-        unsafe { call!(cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
+        unsafe { call!(api, cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
         let find = |element: &ElementType| {
             let name = CString::new(format!("fold_{element}")).expect("names hold no NUL");
             let mut function = ptr::null_mut();
             // SAFETY: the module is loaded, and the name ends in a NUL.
-            unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
+            unsafe { call!(api, cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
             Ok(function)
         };
         ElementType::ALL.iter().map(find).collect::<Result<_>>().map(Self)
@@ -52,7 +51,12 @@ impl Kernels {
 
     /// # Safety
     /// Their context is current, and the contract of `Driver::fold` holds.
-    pub(super) unsafe fn fold(&self, fold: &Fold, stream: RawStream) -> Result<()> {
+    pub(super) unsafe fn fold(
+        &self,
+        api: &sys::Cuda,
+        fold: &Fold,
+        stream: RawStream,
+    ) -> Result<()> {
         if fold.bytes == 0 {
             return Ok(());
         }
@@ -65,7 +69,7 @@ impl Kernels {
         let addresses =
             listed.iter().copied().chain(fold.destinations.iter().map(|d| d.cast_const()));
         let aligned = addresses.fold(stride, |bits, address| bits | address.addr()) % VECTOR == 0;
-        let mut job = Job {
+        let mut operands = Operands {
             sources: [ptr::null(); MAX_LISTED],
             destinations: [ptr::null_mut(); MAX_LISTED],
             stride,
@@ -75,17 +79,18 @@ impl Kernels {
             destination_count: fold.destinations.len() as u32,
             op: fold.reduction.op() as u32,
         };
-        job.sources[..listed.len()].copy_from_slice(listed);
-        job.destinations[..fold.destinations.len()].copy_from_slice(fold.destinations);
+        operands.sources[..listed.len()].copy_from_slice(listed);
+        operands.destinations[..fold.destinations.len()].copy_from_slice(fold.destinations);
         let blocks = fold.bytes.div_ceil(VECTOR * THREADS).min(1 << 20) as u32;
         let (function, threads) = (self.0[fold.reduction.element() as usize], THREADS as u32);
-        let (mut arguments, stream) = ([(&raw mut job).cast()], stream.0 as _);
+        let (mut arguments, stream) = ([(&raw mut operands).cast()], stream.0 as _);
         let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
-        // SAFETY: the kernel takes one `Job`, which the launch copies.
+        // SAFETY: the kernel takes one `Operands`, which the launch copies.
         unsafe {
-            call!(cuLaunchKernel(
-                function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, extra
-            ))
+            call!(
+                api,
+                cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, extra)
+            )
         }
     }
 }
