@@ -97,7 +97,7 @@ mod large {
 fn starting(real: impl FnOnce() -> c_int) -> c_int {
     layer::expect_own_mpi();
     let code = real();
-    catch_unwind(layer::get).map_or(ffi::MPI_ERR_INTERN as c_int, |_| code)
+    catch_unwind(layer::after_init).map_or(ffi::MPI_ERR_INTERN as c_int, |_| code)
 }
 
 #[unsafe(no_mangle)]

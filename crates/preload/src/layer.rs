@@ -32,6 +32,13 @@ pub fn get() -> Option<&'static Layer> {
     }
 }
 
+/// Every rank is here, which no later call promises. So this is where we make our one communicator.
+pub fn after_init() {
+    if get().is_some_and(|layer| layer.takes_over) {
+        interpose::survey_world().unwrap_or_else(|error| give_up(&error.to_string()));
+    }
+}
+
 /// `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`, the newest first. Starting right
 /// after `MPI_Init` therefore puts our end after any of the program's callbacks, which may still communicate.
 #[cold]
