@@ -8,13 +8,12 @@ use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed, Unavailable};
 use allcomm::{Config, Device, DeviceArray, DeviceRoute, HostArray, Layout, Op, Order};
 use allcomm_launch::Job;
 use allcomm_sim::Sim;
-use common::{fails, host_worlds, simulated, still_works};
+use common::{fails, on_host_routes, on_threads_and_processes, simulated, still_works};
 use num_complex::Complex64;
 
 #[test]
 fn on_all_ranks() {
-    Job::new(3).test(|| {
-        for world in host_worlds() {
+    on_host_routes(3, |world| {
             let (src, mut dst) = ([1.0; 6], [7.0; 5]);
             let refused = |result, words| fails(result, InvalidArgument, words);
             refused(world.all_reduce(&src, &mut dst, Op::Sum), &["6 x f64", "equally long"]);
@@ -28,14 +27,12 @@ fn on_all_ranks() {
             refused(world.all_reduce_scalar(Complex64::ONE, Op::Min).map(drop), &["complex64"]);
             assert_eq!(dst, [7.0; 5]);
             still_works(&world);
-        }
     });
 }
 
 #[test]
 fn on_one_rank() {
-    Job::new(3).test(|| {
-        for world in host_worlds() {
+    on_host_routes(3, |world| {
             for len in [1, 100, 1_000_000] {
                 let (src, mut dst) = (vec![1u32; len], vec![7; len + world.rank() % 2]);
                 let result = world.all_reduce(&src, &mut dst, Op::Sum);
@@ -48,7 +45,6 @@ fn on_one_rank() {
                 assert!(dst.iter().all(|&value| value == 7));
                 still_works(&world);
             }
-        }
     });
 }
 
@@ -83,8 +79,7 @@ fn a_missing_gpu_is_named_and_host_calls_work() {
 
 #[test]
 fn shapes_and_orders_are_compared_whichever_buffer_has_them() {
-    Job::new(2).test(|| {
-        for world in host_worlds() {
+    on_host_routes(2, |world| {
             let array = |shape, order| HostArray::<f64>::zeros(Layout::new(shape, order)).unwrap();
             let whole = array([4, 2], [Order::C, Order::Fortran][world.rank()]);
             let result = world.reduce_scatter(&whole, &mut [0.0; 4], Op::Sum);
@@ -93,7 +88,6 @@ fn shapes_and_orders_are_compared_whichever_buffer_has_them() {
             let result = world.all_reduce_in_place(&mut matrix, Op::Sum);
             fails(result, Mismatch, &["rank 1 passed shape=[3, 2], rank 0 passed shape=[2, 3]"]);
             still_works(&world);
-        }
     });
 }
 
@@ -115,14 +109,12 @@ fn a_call_from_a_thread_that_mpi_forbids_is_not_paired_with_a_later_one() {
 
 #[test]
 fn a_long_reduce_in_place_works_at_every_root() {
-    Job::new(2).test(|| {
-        for world in common::host_worlds() {
+    on_threads_and_processes(2, |world| {
             for root in 0..2 {
                 let mut values = vec![1.5; 10_000];
                 world.reduce_in_place(&mut values, Op::Sum, root).unwrap();
                 let expected = if world.rank() == root { 3.0 } else { 1.5 };
                 assert!(values.iter().all(|&value| value == expected));
             }
-        }
     });
 }

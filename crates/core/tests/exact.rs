@@ -7,8 +7,7 @@ use std::ops::Range;
 
 use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed};
 use allcomm::{Communicator, HostArray, Layout, Order};
-use allcomm_launch::Job;
-use common::{fails, host_worlds, still_works};
+use common::{fails, on_host_routes, still_works};
 use fastrand::Rng;
 use num_bigint::BigInt;
 use num_rational::BigRational;
@@ -84,20 +83,17 @@ fn edge_cases(world: &Communicator, random: &mut Rng) {
 #[test]
 fn any_split_gives_the_correctly_rounded_result() {
     for ranks in [1, 2, 3, 5] {
-        Job::new(ranks).test(|| {
-            for world in host_worlds() {
+        on_host_routes(ranks, |world| {
                 let mut random = Rng::with_seed(1);
                 random_splits(&world, &mut random);
                 edge_cases(&world, &mut random);
-            }
         });
     }
 }
 
 #[test]
 fn ranks_that_differ_get_an_error_that_names_the_call() {
-    Job::new(3).test(|| {
-        for world in host_worlds() {
+    on_host_routes(3, |world| {
             let (odd, x) = (world.rank() == 1, [1.0; 4]);
             let result = if odd { world.exact_dot(&x, &x) } else { world.exact_sum(&x) };
             fails(result, Mismatch, &["rank 1 called exact_dot,", "called exact_sum;"]);
@@ -108,6 +104,5 @@ fn ranks_that_differ_get_an_error_that_names_the_call() {
                 .map(|order| HostArray::<f64>::zeros(Layout::new([2, 3], order)).unwrap());
             fails(world.exact_dot(&c, &fortran), InvalidArgument, &["Fortran order"]);
             still_works(&world);
-        }
     });
 }

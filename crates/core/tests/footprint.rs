@@ -92,7 +92,7 @@ fn exact_sums() {
         };
         calls();
         assert_eq!(calls(), 0);
-        // A rank that left now would send a farewell, which those still counting would store.
+        // A rank that left now would send a close notice, which those still counting would store.
         world.barrier().unwrap();
     });
 }

@@ -5,7 +5,7 @@ mod common;
 use allcomm::ErrorKind::{InvalidArgument, Mismatch, Mpi};
 use allcomm::{Communicator, Config};
 use allcomm_launch::{Job, mpi_crawls};
-use common::{fails, footprint, still_works};
+use common::{fails, footprint, on_threads_and_processes, still_works};
 use mpi::ffi;
 
 fn members(group: &Communicator, world: &Communicator) -> Vec<usize> {
@@ -14,8 +14,7 @@ fn members(group: &Communicator, world: &Communicator) -> Vec<usize> {
 
 #[test]
 fn ranks_are_numbered_by_key_or_by_position() {
-    Job::new(4).test(|| {
-        let world = allcomm::init().unwrap();
+    on_threads_and_processes(4, |world| {
         let me = world.rank();
         let group = world.split(usize::MAX - me / 3, [5, -1, 5, 0][me]).unwrap();
         assert_eq!(members(&group, &world), if me < 3 { vec![1, 0, 2] } else { vec![3] });
@@ -75,6 +74,23 @@ fn ten_thousand_groups_leak_nothing_and_unused_ones_are_small() {
         let (kib, descriptors) = footprint();
         println!("{} bytes each", kib.saturating_sub(after.0) * 1024 / held.len() as u64);
         assert!(kib <= after.0 + 16 * held.len() as u64 && descriptors <= after.1, "{kib} KiB");
+    });
+}
+
+#[test]
+fn communicators_in_use_hold_no_descriptors() {
+    Job::new(2).test(|| {
+        let world = allcomm::init().unwrap();
+        let used = |_| {
+            let (group, peer) = (world.duplicate().unwrap(), 1 - world.rank());
+            still_works(&group);
+            assert_eq!(group.send_receive(&[1], peer, &mut [0], peer, 0).unwrap(), 1);
+            assert_eq!(group.stats().last_route(), Some(allcomm::Route::Shm));
+            group
+        };
+        let (_first, before) = (used(0), footprint().1);
+        let _held = Vec::from_iter((0..600).map(used));
+        assert_eq!(footprint().1, before);
     });
 }
 

@@ -4,8 +4,7 @@ mod common;
 
 use allcomm::ErrorKind::{InvalidArgument, Mismatch};
 use allcomm::Op;
-use allcomm_launch::Job;
-use common::fails;
+use common::{fails, on_host_routes};
 use ndarray::{Array, Array1, Array2, Axis, ShapeBuilder, Slice, arr1, s};
 
 fn numbered(rank: usize, fortran: bool) -> Array2<usize> {
@@ -14,8 +13,7 @@ fn numbered(rank: usize, fortran: bool) -> Array2<usize> {
 
 #[test]
 fn either_order_works_and_a_mix_is_refused() {
-    Job::new(2).test(|| {
-        let world = allcomm::init().unwrap();
+    on_host_routes(2, |world| {
         for (fortran, axis) in [(false, Axis(0)), (true, Axis(1))] {
             let [a, b] = [0, 1].map(|rank| numbered(rank, fortran));
             let whole = world.all_gather_shaped(&numbered(world.rank(), fortran), 0).unwrap();
@@ -41,8 +39,8 @@ fn either_order_works_and_a_mix_is_refused() {
 
 #[test]
 fn any_view_is_packed_and_written_back_and_its_gaps_are_kept() {
-    Job::new(2).test(|| {
-        let (world, mut random) = (allcomm::init().unwrap(), fastrand::Rng::with_seed(5));
+    on_host_routes(2, |world| {
+ let mut random = fastrand::Rng::with_seed(5);
         for _ in 0..300 {
             let shape = (random.usize(1..6), random.usize(1..6), random.usize(1..6));
             let (me, fortran) = (world.rank() as u16, random.bool());
@@ -63,8 +61,7 @@ fn any_view_is_packed_and_written_back_and_its_gaps_are_kept() {
 
 #[test]
 fn views_serve_in_every_kind_of_call() {
-    Job::new(2).test(|| {
-        let world = allcomm::init().unwrap();
+    on_host_routes(2, |world| {
         let (me, peer) = (world.rank(), 1 - world.rank());
         let mut grid = numbered(me, false);
         let (edge, mut ghost) = grid.multi_slice_mut((s![.., 4], s![.., 0]));

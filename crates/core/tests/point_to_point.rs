@@ -1,21 +1,17 @@
-//! What `allcomm check` leaves out about messages: order in time, departures, deadlines and failures.
+//! What `allcomm check` leaves out about messages: order in time, departures and failures.
 
 mod common;
 
-use std::thread;
-use std::time::Duration;
-
-use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed, PeerLeft, Timeout};
+use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed, PeerLeft};
 use allcomm::{Config, DeviceArray, HostArray, HostRoute, Layout, Order, wait_all};
 use allcomm_launch::Job;
-use common::{fails, simulated, still_works};
+use common::{fails, on_threads_and_processes, simulated, still_works};
 
 const LONG: usize = 300_000;
 
 #[test]
 fn a_refused_message_is_explained_at_both_ends_and_the_next_one_arrives() {
-    Job::new(2).test(|| {
-        let world = allcomm::init().unwrap();
+    on_threads_and_processes(2, |world| {
         let matrix = |order| HostArray::<u8>::zeros(Layout::new([3, 3], order)).unwrap();
         if world.rank() == 0 {
             fails(world.send(&vec![1.0; LONG], 1, 0), PeerFailed, &["send to rank 1", "refused"]);
@@ -38,8 +34,7 @@ fn a_refused_message_is_explained_at_both_ends_and_the_next_one_arrives() {
 
 #[test]
 fn a_synchronous_send_lasts_until_its_receive() {
-    Job::new(2).test(|| {
-        let world = allcomm::init().unwrap();
+    on_threads_and_processes(2, |world| {
         let mut send = world.start_send_synchronous(vec![1], 1 - world.rank(), 0);
         world.probe(None, None).unwrap();
         world.barrier().unwrap();
@@ -52,8 +47,7 @@ fn a_synchronous_send_lasts_until_its_receive() {
 
 #[test]
 fn thousands_of_messages_wait_in_order() {
-    Job::new(2).test(|| {
-        let world = allcomm::init().unwrap();
+    on_threads_and_processes(2, |world| {
         let (peer, len) = (1 - world.rank(), |number: usize| 1 + number % 7 * 100);
         let send = |number| world.start_send(vec![number; len(number)], peer, number as u32 % 2);
         let sends: Vec<_> = (0..2000).map(send).collect();
@@ -112,34 +106,35 @@ fn a_rank_that_leaves_fails_only_what_needs_it() {
 }
 
 #[test]
-fn a_message_that_never_comes_or_goes_ends_the_job() {
-    let job = || Job::new(2).env("ALLCOMM_TIMEOUT", "1s").env("ALLCOMM_WARN_AFTER", "300ms");
-    let stuck = |act: fn(&allcomm::Communicator)| {
-        let world = allcomm::init().unwrap();
-        if world.rank() == 0 { act(&world) } else { thread::sleep(Duration::from_secs(100)) }
-    };
-    let receive = |world: &allcomm::Communicator| {
-        let mut request = world.start_receive(vec![7], 1, 4);
-        fails(request.finish(), Timeout, &["receive from rank 1 (tag 4)"]);
-        fails(world.barrier(), Timeout, &["no longer works"]);
-        fails(world.send(&[1], 1, 0), Timeout, &["no longer works"]);
-        println!("recovered {:?}", request.recover());
-    };
-    job().mostly_idle().test_outcome(
-        || stuck(receive),
-        |outcome| {
-            outcome.assert_failure();
-            outcome.assert_mentions("rank 0 has waited 300ms");
-            outcome.assert_mentions("recovered [7]");
-        },
-    );
-    job().mostly_idle().test_outcome(
-        || stuck(|world| drop(world.send(&vec![0; LONG], 1, 0))),
-        |outcome| {
-            outcome.assert_failure();
-            outcome.assert_mentions("send to rank 1 (tag 0): Timeout");
-        },
-    );
+fn every_length_arrives_whole_by_each_way_that_a_message_can_take() {
+    on_threads_and_processes(3, |world| {
+        let (me, edges) = (world.rank(), [1, 3968, 32 << 10, 128 << 10, 1 << 20]);
+        let (to, from) = ((me + 1) % 3, (me + 2) % 3);
+        for len in edges.into_iter().flat_map(|edge| edge - 1..=edge + 1) {
+            let message = |rank| Vec::from_iter((0..len).map(|at: usize| (at % 251 + rank) as u8));
+            let mut room = vec![255; len + 1];
+            assert_eq!(world.send_receive(&message(me), to, &mut room, from, 0).unwrap(), len);
+            assert!(room[..len] == message(from) && room[len] == 255, "{len} bytes");
+        }
+        let stats = world.stats();
+        assert_eq!([stats.sent().calls(), stats.received().calls()], [15; 2]);
+        assert_eq!(stats.sent().bytes(), 3 * edges.iter().sum::<usize>() as u64);
+    });
+}
+
+/// Were matching a search, this would take minutes.
+#[test]
+fn many_tags_are_received_in_reverse() {
+    on_threads_and_processes(2, |world| {
+        for tag in (0..40_000).filter(|_| world.rank() == 0) {
+            world.send(&[tag], 1, tag).unwrap();
+        }
+        for tag in (0..40_000).rev().filter(|_| world.rank() == 1) {
+            let mut room = [0];
+            assert_eq!((world.receive(&mut room, 0, tag).unwrap(), room), (1, [tag]));
+        }
+        still_works(&world);
+    });
 }
 
 #[test]

@@ -9,14 +9,13 @@ use std::time::Duration;
 use allcomm::ErrorKind::{InvalidArgument, Mismatch};
 use allcomm::{Op, wait_all};
 use allcomm_launch::Job;
-use common::{fails, host_worlds, still_works};
+use common::{fails, on_host_routes, on_threads_and_processes, still_works};
 
 const LONG: usize = 300_000;
 
 #[test]
 fn a_collective_advances_while_its_caller_makes_no_call() {
-    Job::new(2).test(|| {
-        for world in host_worlds() {
+    on_threads_and_processes(2, |world| {
             let (src, dst) = (Arc::new(vec![1; LONG]), vec![0; LONG]);
             let request = world.start_all_reduce(src.clone(), dst, Op::Sum);
             // The request lets go of its source only when the call is over.
@@ -25,14 +24,12 @@ fn a_collective_advances_while_its_caller_makes_no_call() {
                 thread::sleep(Duration::from_millis(1));
             }
             assert_eq!(world.stats().usage(world.stats().last_route().unwrap()).calls(), 1);
-        }
     });
 }
 
 #[test]
 fn started_and_blocking_calls_meet_in_order() {
-    Job::new(3).test(|| {
-        let world = allcomm::init().unwrap();
+    on_host_routes(3, |world| {
         if world.rank() == 0 {
             let mut first = world.start_all_reduce_in_place(vec![1], Op::Sum);
             let mut second = world.start_broadcast(vec![1; 2], 0);
@@ -79,8 +76,7 @@ fn dropped_and_forgotten_requests_go_on_and_outlive_the_communicator() {
 
 #[test]
 fn a_send_that_cannot_start_is_not_hidden_behind_its_receive() {
-    Job::new(1).test(|| {
-        let world = allcomm::init().unwrap();
+    on_host_routes(1, |world| {
         let both = (world.start_receive(vec![0], 0, 0), world.start_send(vec![1], 5, 0));
         fails(wait_all(both), InvalidArgument, &["send to rank 5"]);
     });

@@ -4,8 +4,7 @@ mod common;
 
 use allcomm::ErrorKind::OutOfMemory;
 use allcomm::{Communicator, Op};
-use allcomm_launch::Job;
-use common::{fails, host_worlds, still_works};
+use common::{fails, on_threads_and_processes, still_works};
 
 const LEN: usize = 100_000;
 
@@ -17,8 +16,7 @@ fn sums(group: &Communicator, array: &mut [usize]) {
 
 #[test]
 fn an_array_serves_any_communicator_whoever_has_dropped_theirs() {
-    Job::new(3).test(|| {
-        for world in host_worlds() {
+    on_threads_and_processes(3, |world| {
             let me = world.rank();
             let array = world.shared_array::<usize>(LEN + me).unwrap();
             assert!(array.iter().all(|&value| value == 0));
@@ -34,6 +32,5 @@ fn an_array_serves_any_communicator_whoever_has_dropped_theirs() {
             let empty = world.shared_array::<f64>(0).unwrap();
             assert!(empty.cast::<u8>(1).unwrap_err().cast::<u8>([0, 3]).unwrap().is_empty());
             still_works(&world);
-        }
     });
 }

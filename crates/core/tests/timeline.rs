@@ -27,13 +27,13 @@ fn the_late_rank_is_named_and_shows_in_the_timeline() {
             let events: Vec<Value> =
                 serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
             let span = |rank: usize| {
-                let is_it = |event: &&Value| event["pid"] == rank && event["name"] == "all_reduce";
+                let is_it = |event: &&Value| event["pid"] == rank + 1 && event["name"] == "all_reduce";
                 let event = events.iter().find(is_it).unwrap();
                 ["ts", "dur"].map(|key| event[key].as_f64().unwrap())
             };
             let [[start, length], [late, _], _] = [0, 1, 2].map(span);
             assert!(start < late && late < start + length + 100.0, "{events:?}");
-            assert!(events.iter().any(|event| event["pid"] == 2 && event["name"] == "waiting"));
+            assert!(events.iter().any(|event| event["pid"] == 3 && event["name"] == "waiting"));
         },
     );
 }

@@ -4,13 +4,11 @@ mod common;
 
 use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed};
 use allcomm::Parts;
-use allcomm_launch::Job;
-use common::{fails, host_worlds, still_works};
+use common::{fails, on_host_routes, still_works};
 
 #[test]
 fn bad_parts_are_named_and_nothing_is_written() {
-    Job::new(3).test(|| {
-        for world in host_worlds() {
+    on_host_routes(3, |world| {
             let (me, mut dst) = (world.rank(), [9u8; 6]);
             let table = [
                 (Parts::packed(&[2, 2]), "2 counts, but there are 3 ranks"),
@@ -34,6 +32,5 @@ fn bad_parts_are_named_and_nothing_is_written() {
             assert_eq!(fails(outcome, Mismatch, &words).ranks(), [0, 2]);
             assert_eq!(dst, [9; 6]);
             still_works(&world);
-        }
     });
 }

@@ -2,11 +2,45 @@
 
 #![allow(dead_code)]
 
+use std::time::Duration;
+
 use allcomm::{Communicator, Config, DeviceRoute, Error, ErrorKind, HostRoute, Result, Stream};
-use allcomm_launch::Job;
+use allcomm_launch::{Job, in_rank};
 use allcomm_sim::Sim;
 
-/// A world on each host route of one node.
+/// Runs `body` on ranks that are threads. A hang becomes a failure after a minute.
+#[track_caller]
+pub fn on_threads(ranks: usize, config: Config, body: impl Fn(Communicator) + Sync) {
+    let config = config.timeout(Duration::from_secs(60));
+    let run = |world| {
+        body(world);
+        Ok(())
+    };
+    allcomm::run_threads_with(ranks, config, run).unwrap();
+}
+
+/// The settings that put threads on `shm`, on `mpi`, and on `shm+mpi` with two ranks a node.
+pub fn host_routes() -> [Config; 3] {
+    let route = |route| Config::new().host_route(route);
+    [route(HostRoute::Shm), route(HostRoute::Mpi), Config::new().ranks_per_node(2)]
+}
+
+/// [`on_threads`], on each host route.
+#[track_caller]
+pub fn on_host_routes(ranks: usize, body: impl Fn(Communicator) + Sync) {
+    host_routes().into_iter().for_each(|config| on_threads(ranks, config, &body));
+}
+
+/// [`on_host_routes`], and then as processes on each host route of one node.
+#[track_caller]
+pub fn on_threads_and_processes(ranks: usize, body: impl Fn(Communicator) + Sync) {
+    if !in_rank() {
+        on_host_routes(ranks, &body);
+    }
+    Job::new(ranks).test(|| host_worlds().into_iter().for_each(&body));
+}
+
+/// A world of processes on each host route of one node.
 pub fn host_worlds() -> [Communicator; 2] {
     [HostRoute::Shm, HostRoute::Mpi]
         .map(|route| allcomm::init_with(Config::new().host_route(route)).unwrap())

@@ -21,6 +21,7 @@ pub struct Fault {
     pub act: fn(Rank),
     pub others: fn(Rank),
     pub env: &'static [(&'static str, &'static str)],
+    pub unchecked: bool,
     /// The program starts and finalizes MPI itself, through the `mpi` crate.
     pub owns_mpi: bool,
     /// Each rank runs under a script that outlives it, so that the launcher misses its end.
@@ -39,6 +40,7 @@ pub const FAULT: Fault = Fault {
     act: drop,
     others: call,
     env: &[],
+    unchecked: false,
     owns_mpi: false,
     hidden: false,
     kinds: &[],
@@ -47,7 +49,7 @@ pub const FAULT: Fault = Fault {
     ends_within: 15.0,
 };
 
-/// How soon news must arrive, with many jobs on two cores.
+/// How soon the cause must arrive, with many jobs on two cores.
 const AT_ONCE: Duration = Duration::from_secs(3);
 
 /// Makes a call that should fail, and reports it. The error goes no further.
@@ -108,7 +110,9 @@ impl Fault {
         let _universe = self.owns_mpi.then(|| mpi::initialize().unwrap());
         // Libraries load and ranks fall into step, before a short timeout applies.
         stage.join(Config::new().timeout(None).warn_after(None)).unwrap().works();
-        let rank = stage.join(Config::new()).unwrap();
+        // SAFETY: the calls that are made match. A fault only leaves one out.
+        let config = if self.unchecked { unsafe { Config::new().unchecked() } } else { Config::new() };
+        let rank = stage.join(config).unwrap();
         rank.works();
         files_in_dev_shm().iter().for_each(|file| say(&format!("uses {file}")));
         if rank.world.rank() == self.culprit {

@@ -9,7 +9,6 @@ use crate::fatal::{FAULT, Fault, call, compute, say};
 use crate::stage::{Call, Collective, LENGTHS, Rank};
 
 const TIMEOUT: (&str, &str) = ("ALLCOMM_TIMEOUT", "1500ms");
-const UNCHECKED: (&str, &str) = ("ALLCOMM_CHECK", "0");
 
 pub const RETURNS_EARLY: Fault = Fault {
     kinds: &[PeerLeft],
@@ -142,7 +141,8 @@ pub const UNCHECKED_AND_STUCK: Fault = Fault {
         let _held_against_the_watchdog = std::io::stderr().lock();
         call(rank);
     },
-    env: &[UNCHECKED, ("ALLCOMM_WARN_AFTER", "1200ms"), ("ALLCOMM_TIMEOUT", "2s")],
+    unchecked: true,
+    env: &[("ALLCOMM_WARN_AFTER", "1200ms"), ("ALLCOMM_TIMEOUT", "2s")],
     words: &["has waited 1.2s for rank #", "after 2s (ALLCOMM_TIMEOUT) of waiting for rank #"],
     ..FAULT
 };
@@ -153,7 +153,7 @@ pub const UNCHECKED_BAD_ARGUMENT: Fault = Fault {
         rank.make(Call { collective: Collective::Broadcast(99), ..rank.stage.call(4) });
         compute(rank);
     },
-    env: &[UNCHECKED],
+    unchecked: true,
     words: &["PeerFailed: rank # failed: root 99", "can't be interrupted"],
     ..FAULT
 };
