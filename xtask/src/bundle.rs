@@ -9,7 +9,7 @@ use crate::{Result, bench, capture, setup};
 
 const SCRIPTS: &[(&str, &str)] = &[
     ("xtask/bundle/run.sh", "run"),
-    ("crates/bridge/tests/test_interop.py", "test_interop.py"),
+    ("crates/testing/bridge/tests/test_interop.py", "test_interop.py"),
     ("crates/preload/tests/programs/collectives.py", "collectives.py"),
 ];
 

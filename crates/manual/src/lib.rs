@@ -1,9 +1,0 @@
-//! The pages that have Rust in them, as doctests.
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
-#[doc = include_str!("../../../docs/guide.md")]
-#[doc = include_str!("../../../docs/device-memory.md")]
-#[doc = include_str!("../../../docs/reproducibility.md")]
-#[doc = include_str!("../../../docs/endpoints.md")]
-struct Pages;
