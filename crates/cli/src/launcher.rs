@@ -21,7 +21,7 @@ fn number(name: &str) -> Option<usize> {
 }
 
 /// This process's rank, if it is one of several.
-fn rank() -> Option<usize> {
+pub fn rank() -> Option<usize> {
     let (size, rank) = VARIABLES.iter().find_map(|[size, rank]| number(size).zip(number(rank)))?;
     (size > 1).then_some(rank)
 }

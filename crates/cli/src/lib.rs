@@ -5,8 +5,12 @@
 
 pub mod bench;
 pub mod check;
+mod error;
+mod job;
 pub mod launcher;
+mod meeting;
 mod memory;
 mod node;
 pub mod output;
 pub mod profile;
+pub mod ranks;

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use allcomm_cli::{bench, check, launcher, output, profile};
 use clap::Parser;
 
-/// Describes, checks and times collectives. Run it under mpirun.
+/// Describes, checks and times collectives. Run it under mpirun, or check and bench with --threads.
 #[derive(Parser)]
 #[command(name = "allcomm", version)]
 enum Command {

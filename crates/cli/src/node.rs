@@ -1,10 +1,9 @@
 //! The cores and the memory of the node that this rank runs on.
 
+use std::collections::BTreeMap;
 use std::{fs, mem, thread};
 
 use allcomm_types::units::Bytes;
-
-use crate::launcher;
 
 const MAX_CPUS: usize = libc::CPU_SETSIZE as usize;
 
@@ -21,9 +20,9 @@ pub fn memory() -> usize {
     kib("MemTotal:").map_or(usize::MAX, |total| (total + kib("SwapTotal:").unwrap_or(0)) << 10)
 }
 
-/// Refuses `len` values of `size` bytes on each rank, if the node can't hold them.
-pub fn require_room(len: usize, size: usize) -> Result<(), String> {
-    let (memory, ranks) = (memory(), launcher::local_ranks());
+/// Refuses `len` values of `size` bytes on each of its `ranks`, if the node can't hold them.
+pub fn require_room(len: usize, size: usize, ranks: usize) -> Result<(), String> {
+    let memory = memory();
     let limit = memory / ranks / size;
     if len <= limit {
         return Ok(());
@@ -60,6 +59,20 @@ pub fn allowed_cores() -> CoreMask {
     mask
 }
 
+/// Binds this thread to the core of its `rank`, as a launcher binds a process, if all `ranks` can have one.
+pub fn bind_to_own_core(rank: usize, ranks: usize) {
+    let mut cores = BTreeMap::<_, Vec<_>>::new();
+    allowed_cpus().into_iter().for_each(|cpu| cores.entry(core_of(cpu)).or_default().push(cpu));
+    let Some(cpus) = cores.values().nth(rank).filter(|_| ranks <= cores.len()) else { return };
+    // SAFETY: zero bits are an empty set, the numbers came from such a set, and the kernel reads no
+    // more than its size.
+    unsafe {
+        let mut set: libc::cpu_set_t = mem::zeroed();
+        cpus.iter().for_each(|&cpu| libc::CPU_SET(cpu, &mut set));
+        libc::sched_setaffinity(0, size_of_val(&set), &set);
+    }
+}
+
 /// A container's CPU quota in cores, if it is less than this thread could use.
 pub fn cpu_quota() -> Option<usize> {
     thread::available_parallelism().ok().map(usize::from).filter(|&n| n < allowed_cpus().len())
@@ -80,6 +93,20 @@ pub fn oversubscription(masks: &[CoreMask], quota: Option<usize>) -> Option<[usi
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn threads_are_bound_only_if_each_can_have_a_core() {
+        let count = |mask: &CoreMask| mask.iter().map(|word| word.count_ones() as usize).sum();
+        let bound = |rank, ranks| {
+            let bind = move || (bind_to_own_core(rank, ranks), allowed_cores()).1;
+            thread::spawn(bind).join().unwrap()
+        };
+        let cores: usize = count(&allowed_cores());
+        let masks = Vec::from_iter((0..cores).map(|rank| bound(rank, cores)));
+        assert!(masks.iter().all(|mask| count(mask) == 1));
+        assert_eq!(oversubscription(&masks, None), None);
+        assert_eq!(bound(0, cores + 1), allowed_cores());
+    }
 
     #[test]
     fn ranks_are_oversubscribed_if_any_of_them_outnumber_their_cores() {

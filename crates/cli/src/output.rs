@@ -3,14 +3,16 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
-use allcomm::{Error, Result};
+use allcomm::Result;
 use serde::Serialize;
+
+use crate::error;
 
 /// Prints `text` and a newline. A reader that has gone, as `head` does, is not an error.
 pub fn print(text: impl Display) -> Result<()> {
     match io::stdout().write_all(format!("{text}\n").as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Error::io("printing the report", error))
+            Err(error::io("printing the report", error))
         }
         _ => Ok(()),
     }

@@ -1,5 +1,6 @@
 //! `allcomm bench`, run as a user would. No test depends on how long a call takes.
 
+use std::mem::discriminant;
 use std::process::Command;
 
 use allcomm_launch::{Job, Outcome};
@@ -106,6 +107,47 @@ fn the_table_has_a_line_for_each_size_and_the_route_that_ran() {
     }
 }
 
+fn on_threads(arguments: &str) -> String {
+    let mut command = Command::new(PROGRAM);
+    command.arg("bench").args(arguments.split(' ')).args(["--threads", "3"]);
+    // Neither Open MPI nor MPICH can start with these.
+    command.env("OMPI_MCA_pml", "absent").env("MPIR_CVAR_DEFAULT_THREAD_LEVEL", "absent");
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn threads_give_the_fields_and_rows_that_processes_do() {
+    let arguments = format!("{ALL} --sizes 8,256KiB");
+    let processes = report(Job::new(3), &arguments);
+    let threads = on_threads(&format!("{arguments} --seconds 0.005 --json"));
+    let threads: Value = serde_json::from_str(&threads).unwrap();
+    for (key, value) in processes.as_object().unwrap() {
+        assert_eq!(discriminant(&threads[key]), discriminant(value), "{key}");
+    }
+    assert_eq!((&processes["threads"], &threads["threads"]), (&false.into(), &true.into()));
+    assert_eq!((&threads["format_version"], &threads["ranks"]), (&1.into(), &3.into()));
+    assert_eq!(threads["mpi"], "none");
+    assert!(threads["not_run"]["mpi"].as_str().unwrap().contains("threads"));
+    assert_eq!(list(&threads["rows"]).len(), 18);
+    for (ours, theirs) in list(&threads["rows"]).iter().zip(list(&processes["rows"])) {
+        assert!(["collective", "bytes", "route"].iter().all(|key| ours[key] == theirs[key]));
+        assert!(number(&ours["time_us"]) > 0.0 && peer_names(ours).is_empty(), "{ours}");
+    }
+}
+
+#[test]
+fn threads_say_that_there_is_no_mpi_and_keep_the_other_peers() {
+    let text = on_threads("all-reduce --sizes 8 --seconds 0 --memory shared");
+    for words in ["3 rank(s) on 1 node(s), as threads", "; no MPI", "mpi was not run: "] {
+        assert!(text.contains(words), "{words}: {text}");
+    }
+    assert!(on_threads("gather --sizes 8 --seconds 0 --peers copy").contains("copy us"));
+    let text = on_threads("exact-sum --lengths 1,20000 --calls 2");
+    assert_eq!(text.lines().filter(|line| line.starts_with("dot ")).count(), 6, "{text}");
+}
+
 #[test]
 fn a_bad_argument_says_what_is_accepted() {
     for (arguments, advice) in [
@@ -119,6 +161,10 @@ fn a_bad_argument_says_what_is_accepted() {
         ("exact-sum --calls 99999999999999", "1..=100000000"),
         ("exact-sum --lengths 0", "above zero"),
         ("exact-sum --lengths 1,99999999999999", "the limit is"),
+        ("exact-sum --threads 1024 --lengths 99999999999", "each of 1024 rank(s)"),
+        ("broadcast --threads 0", "from 1 to 1024"),
+        ("broadcast --threads 2 --peers mpi", "mpi needs MPI"),
+        ("send-recv --threads 1", "two ranks or more"),
         ("broadcast --peers gloo", "copy-mpi"),
         ("broadcast --peers nccl", "nccl needs --memory device"),
     ] {

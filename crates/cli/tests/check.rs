@@ -1,7 +1,10 @@
 //! `allcomm check` and `allcomm info`, under the launcher.
 
+use std::process::Command;
+
 use allcomm::Config;
 use allcomm_cli::check::{Scope, Verdict, check};
+use allcomm_cli::ranks::Ranks;
 use allcomm_launch::{Job, Outcome, mpi_crawls};
 use allcomm_sim::Sim;
 
@@ -57,6 +60,68 @@ fn staged_and_ipc_pass_on_a_simulated_gpu() {
                 assert!(matches!(verdict, Verdict::Passed { .. }), "{title}: {verdict:?}");
             }
         });
+    }
+}
+
+/// Runs the program with no launcher and no GPU. Gives its success, and all that it printed.
+fn alone(line: &str, variables: &[(&str, &str)]) -> (bool, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_allcomm"));
+    command.args(line.split(' ')).env("CUDA_VISIBLE_DEVICES", "").envs(variables.iter().copied());
+    // Neither Open MPI nor MPICH can start with these.
+    command.env("OMPI_MCA_pml", "absent").env("MPIR_CVAR_DEFAULT_THREAD_LEVEL", "absent");
+    let output = command.output().unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[test]
+fn threads_pass_the_same_checks_with_no_mpi() {
+    for (ranks, more) in [(1, " --quick"), (2, ""), (5, " --quick")] {
+        let (succeeded, text) = alone(&format!("check --threads {ranks}{more}"), &[]);
+        assert!(succeeded, "{text}");
+        for words in [
+            &format!("{ranks} rank(s) on 1 node(s), as threads"),
+            "passed   host shm, tiny chunks",
+            "passed   host mpi, default chunks, reproducible",
+            "6 passed, 0 failed, 4 skipped",
+        ] {
+            assert_eq!(text.matches(words).count(), 1, "{words}: {text}");
+        }
+    }
+}
+
+#[test]
+fn threads_fail_with_the_reason() {
+    for (line, variables, reason) in [
+        ("--threads 0", &[][..], "from 1 to 1024"),
+        ("--threads 1025", &[], "from 1 to 1024"),
+        ("--threads -2", &[], "from 1 to 1024"),
+        ("--threads many", &[], "from 1 to 1024"),
+        ("--threads 2 --memory device --require-gpu", &[], "0 passed, 4 failed"),
+        ("--threads 2", &[("ALLCOMM_TIMEOUT", "soon")], "ALLCOMM_TIMEOUT"),
+    ] {
+        let (succeeded, text) = alone(&format!("check {line}"), variables);
+        assert!(!succeeded && text.contains(reason), "{line}: {text}");
+    }
+}
+
+#[test]
+fn threads_are_refused_under_a_launcher() {
+    let outcome = allcomm(2, &["check", "--threads", "2"]);
+    outcome.assert_failure();
+    assert_eq!(outcome.stderr.matches("drop either it or the launcher").count(), 1);
+}
+
+#[test]
+fn threads_pass_staged_and_ipc_on_a_simulated_gpu() {
+    for threads in [1, 2, 3] {
+        let config = Config::new().open_device(Sim::sharing(threads as u64).device());
+        let (ranks, quick) = (Ranks { threads: Some(threads) }, threads != 2);
+        let scope = Scope { staged: true, ipc: true, quick, ranks, ..Scope::default() };
+        let report = check(&config, scope).unwrap();
+        assert_eq!(report.verdicts().count(), 8);
+        for (title, verdict) in report.verdicts() {
+            assert!(matches!(verdict, Verdict::Passed { .. }), "{title}: {verdict:?}");
+        }
     }
 }
 

@@ -1,12 +1,14 @@
 //! The command line.
 
-use allcomm::{Error, Result};
+use allcomm::Result;
 use allcomm_types::units::parse_bytes;
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::collectives::{COLLECTIVES, Collective};
 use super::peer::{ArrayKind, Peer};
+use crate::error;
+use crate::ranks::Ranks;
 
 /// A day, for one contender at one size.
 const MAX_SECONDS: f64 = 86_400.0;
@@ -46,6 +48,9 @@ pub struct Arguments {
     /// Print JSON in place of tables
     #[arg(long)]
     pub(super) json: bool,
+
+    #[command(flatten)]
+    pub(super) ranks: Ranks,
 }
 
 /// Benchmarks with arguments of their own.
@@ -60,14 +65,23 @@ pub(super) enum OtherBenchmark {
 impl Arguments {
     /// Refuses flags that contradict each other.
     pub fn validate(&self) -> Result<()> {
+        if let Some(OtherBenchmark::ExactSum(arguments)) = &self.other {
+            return arguments.validate();
+        }
         if let Some(peer) = self.peers.iter().find(|peer| peer.memory() != self.memory.memory()) {
             let memory = peer.memory();
-            return Err(Error::invalid(format!("the peer {peer} needs --memory {memory}")));
+            return Err(error::invalid(format!("the peer {peer} needs --memory {memory}")));
         }
         if self.after_kernel && self.memory != ArrayKind::Device {
-            return Err(Error::invalid("--after-kernel needs --memory device"));
+            return Err(error::invalid("--after-kernel needs --memory device"));
         }
-        Ok(())
+        if let Some(peer) = self.ranks.threads.and(self.peers.iter().find(|peer| peer.needs_mpi()))
+        {
+            return Err(error::invalid(format!(
+                "the peer {peer} needs MPI, which --threads never starts; drop one of them"
+            )));
+        }
+        self.ranks.validate()
     }
 
     /// The peers that were named, or else the defaults for this memory.

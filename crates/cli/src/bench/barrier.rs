@@ -3,36 +3,55 @@
 //! Ranks leave `MPI_Barrier` a good part of a small call's time apart, and that skew would count as
 //! part of the call. So within a node each rank counts its arrivals in a shared cache line of its
 //! own, and spins until all the others' counts have caught up. Only between nodes does MPI help.
+//! Threads and processes differ only in where the counts are kept, so their times can be compared.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::{hint, mem, ptr, slice, thread};
 
 use mpi::ffi;
 
-use super::job::Job;
+use crate::job::Job;
+use crate::meeting::Meeting;
 
 /// Polls before a waiting rank starts to yield: tens of microseconds, against which the skew that a
 /// yield adds is small.
 const SPINS: u32 = 1000;
 
 /// Two cache lines wide, because x86 fetches lines in pairs.
+#[derive(Default)]
 #[repr(align(128))]
 struct Arrivals(AtomicU64);
 
 pub struct Barrier<'job> {
-    node: ffi::MPI_Comm,
-    window: ffi::MPI_Win,
-    /// One for each rank of this node, in `window`.
-    arrivals: &'job [Arrivals],
+    counts: Counts<'job>,
     local_rank: usize,
     spans_nodes: bool,
 }
 
+/// Where the `arrivals` are, one for each rank of this node.
+enum Counts<'job> {
+    Window { arrivals: &'job [Arrivals], node: ffi::MPI_Comm, window: ffi::MPI_Win },
+    Heap { arrivals: Arc<Vec<Arrivals>>, meeting: &'job Meeting },
+}
+
 impl<'job> Barrier<'job> {
     /// Collective.
-    pub fn new(job: &'job Job) -> Self {
+    pub fn new(job: &'job Job<'job>) -> Self {
+        let Some(meeting) = job.meeting() else { return Self::of_processes(job) };
+        let len = if job.rank == 0 { job.ranks } else { 0 };
+        let mine = Vec::from_iter((0..len).map(|_| Arrivals::default()));
+        let arrivals = meeting.all_gather(job.rank, job.ranks, mine).swap_remove(0);
+        Self {
+            counts: Counts::Heap { arrivals, meeting },
+            local_rank: job.rank,
+            spans_nodes: false,
+        }
+    }
+
+    fn of_processes(job: &'job Job<'job>) -> Self {
         let (mut rank, mut ranks, mut unit) = (0, 0, 0);
         let mut base = ptr::null_mut::<u8>();
         // SAFETY: MPI is running, zero bits are a valid handle to overwrite, and every output can be
@@ -51,11 +70,12 @@ impl<'job> Barrier<'job> {
             ffi::MPI_Win_allocate_shared(bytes, 1, info, node, (&raw mut base).cast(), &mut window);
             ffi::MPI_Win_shared_query(window, 0, &mut bytes, &mut unit, (&raw mut base).cast());
             let first = base.add(base.align_offset(align_of::<Arrivals>())).cast::<Arrivals>();
-            first.add(local_rank).write(Arrivals(AtomicU64::new(0)));
+            first.add(local_rank).write(Arrivals::default());
             ffi::MPI_Barrier(node);
 
             let arrivals = slice::from_raw_parts(first, ranks);
-            Self { node, window, arrivals, local_rank, spans_nodes: ranks < job.place().ranks }
+            let counts = Counts::Window { arrivals, node, window };
+            Self { counts, local_rank, spans_nodes: ranks < job.ranks }
         }
     }
 
@@ -76,34 +96,41 @@ impl<'job> Barrier<'job> {
     }
 
     fn wait_for_node(&self) {
-        let mine = &self.arrivals[self.local_rank].0;
+        let arrivals = match &self.counts {
+            Counts::Window { arrivals, .. } => *arrivals,
+            Counts::Heap { arrivals, .. } => arrivals,
+        };
+        let mine = &arrivals[self.local_rank].0;
         let round = mine.load(Relaxed) + 1;
         mine.store(round, Release);
         let mut spins = 0;
-        while self.arrivals.iter().any(|theirs| theirs.0.load(Acquire) < round) {
+        while arrivals.iter().any(|theirs| theirs.0.load(Acquire) < round) {
             if spins < SPINS {
                 spins += 1;
                 hint::spin_loop();
             } else {
-                self.drive_mpi();
+                match self.counts {
+                    Counts::Window { node, .. } => Self::drive_mpi(node),
+                    Counts::Heap { meeting, .. } => meeting.leave_if_adjourned(),
+                }
                 thread::yield_now();
             }
         }
     }
 
     /// A rank that is still in an MPI call may need a message that this one has only queued.
-    fn drive_mpi(&self) {
+    fn drive_mpi(node: ffi::MPI_Comm) {
         let mut found: c_int = 0;
         // SAFETY: the communicator is live, and `found` can be written.
         unsafe {
             let (source, tag) = (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG);
-            ffi::MPI_Iprobe(source, tag, self.node, &mut found, ffi::RSMPI_STATUS_IGNORE);
+            ffi::MPI_Iprobe(source, tag, node, &mut found, ffi::RSMPI_STATUS_IGNORE);
         }
     }
 
     /// Collective, which is why it is not a `Drop`.
     pub fn free(self) {
-        let Self { mut node, mut window, .. } = self;
+        let Counts::Window { mut node, mut window, .. } = self.counts else { return };
         // SAFETY: both are live, and nothing reads the window again.
         unsafe {
             ffi::MPI_Win_free(&mut window);

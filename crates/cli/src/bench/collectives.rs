@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
-use allcomm::{Communicator, Error, Op, Result};
+use allcomm::{Communicator, Op, Result};
 use allcomm_nccl_sys::{Nccl, cudaStream_t, ncclComm_t, ncclDouble, ncclResult_t, ncclSum};
 use allcomm_types::units::Bytes;
 use mpi::ffi::{self, RSMPI_COMM_WORLD as WORLD, RSMPI_DOUBLE as DOUBLE, RSMPI_SUM as SUM};
@@ -11,6 +11,7 @@ use mpi::ffi::{self, RSMPI_COMM_WORLD as WORLD, RSMPI_DOUBLE as DOUBLE, RSMPI_SU
 use super::arrays::Arrays;
 use super::place::{Place, ROOT};
 use super::values::{Inputs, Ramp};
+use crate::error;
 
 /// What the benchmark knows of a collective. Buffers are counted in *blocks* of equal length.
 #[derive(Debug)]
@@ -289,12 +290,12 @@ impl Case {
         let [src, dst] = (collective.blocks)(Place { rank: ROOT, ..place });
         let blocks = src.max(dst);
         if blocks == 0 {
-            return Err(Error::invalid(format!("{} needs two ranks or more", collective.name)));
+            return Err(error::invalid(format!("{} needs two ranks or more", collective.name)));
         }
         let block = bytes.div_ceil(blocks * size_of::<f64>());
         if c_int::try_from(block * blocks).is_err() {
             let size = Bytes(bytes);
-            return Err(Error::invalid(format!(
+            return Err(error::invalid(format!(
                 "{size} is too large: MPI counts elements in 32 bits, so stay under 16 GiB"
             )));
         }

@@ -1,13 +1,13 @@
 //! The few CUDA driver calls that the peers make, directly as a hand-written program would.
 //!
-//! Each takes a device or a stream, which proves that the driver is loaded. The benchmark has one
-//! thread and one GPU, so the context that allcomm made current stays so.
+//! Each takes a device or a stream, which proves that the driver is loaded. A rank has one
+//! thread and one GPU, so a context that has been made current stays so.
 
-use std::ffi::CStr;
+use std::cell::OnceCell;
+use std::ffi::{CStr, c_int};
 use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::slice;
-use std::sync::OnceLock;
 
 use allcomm::{Device, DeviceArray, Error, ErrorKind, Result, Stream};
 use allcomm_cuda_sys::{self as sys, CUresult};
@@ -23,6 +23,17 @@ fn check(code: CUresult, function: &str) -> Result<()> {
             ErrorKind::Device,
             format!("{function} failed: {}", cuda().describe(code)),
         )),
+    }
+}
+
+/// Makes the GPU's primary context this thread's.
+pub fn bind(device: &Device) -> Result<()> {
+    let (mut handle, mut context) = (0, ptr::null_mut());
+    // SAFETY: both outputs can be written. The context is never released, as allcomm's hold on it isn't.
+    unsafe {
+        check(cuda().cuDeviceGet(&mut handle, device.ordinal() as c_int), "cuDeviceGet")?;
+        check(cuda().cuDevicePrimaryCtxRetain(&mut context, handle), "cuDevicePrimaryCtxRetain")?;
+        check(cuda().cuCtxSetCurrent(context), "cuCtxSetCurrent")
     }
 }
 
@@ -74,18 +85,20 @@ pub fn copy_within(src: &DeviceArray<f64>, dst: &mut DeviceArray<f64>) -> Result
 pub fn launch_kernel(stream: &Stream) -> Result<()> {
     const PTX: &CStr =
         c".version 7.0\n.target sm_60\n.address_size 64\n.visible .entry idle() { ret; }";
-    static KERNEL: OnceLock<usize> = OnceLock::new();
+    // A kernel belongs to one context, and ranks that are threads may each have their own.
+    thread_local!(static KERNEL: OnceCell<sys::CUfunction> = const { OnceCell::new() });
     // SAFETY: the context is current, and the kernel takes no arguments. If it failed to load, its
     // handle is null and the launch says so.
     let code = unsafe {
-        let &kernel = KERNEL.get_or_init(|| {
+        let load = || {
             let (mut module, mut kernel) = (ptr::null_mut(), ptr::null_mut());
             cuda().cuModuleLoadData(&mut module, PTX.as_ptr().cast());
             cuda().cuModuleGetFunction(&mut kernel, module, c"idle".as_ptr());
-            kernel as usize
-        });
+            kernel
+        };
+        let kernel = KERNEL.with(|kernel| *kernel.get_or_init(load));
         let none = ptr::null_mut();
-        cuda().cuLaunchKernel(kernel as _, 1, 1, 1, 1, 1, 1, 0, stream.as_raw().cast(), none, none)
+        cuda().cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, stream.as_raw().cast(), none, none)
     };
     check(code, "cuLaunchKernel")
 }
@@ -123,7 +136,7 @@ pub struct Pinned {
 
 impl Pinned {
     pub fn zeros(device: &Device, len: usize) -> Result<Self> {
-        device.driver().bind()?;
+        bind(device)?;
         // The driver gives no address for zero bytes, and an empty slice still needs one.
         let (mut address, bytes) = (ptr::null_mut(), len.max(1) * size_of::<f64>());
         // SAFETY: the context is current, and on success `address` holds `bytes` bytes.

@@ -5,20 +5,20 @@
 
 use std::fmt::Write as _;
 use std::hint::black_box;
-use std::io;
 use std::iter::zip;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use allcomm::{Communicator, Error, ErrorKind, Op, Result};
+use allcomm::{Communicator, Config, Error, ErrorKind, Op, Result};
 use clap::builder::RangedU64ValueParser;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
-use super::job::Job;
 use super::machine::Machine;
 use super::measure::median;
 use super::resources;
-use crate::{node, output};
+use crate::job::Job;
+use crate::ranks::Ranks;
+use crate::{error, launcher, node, output};
 
 /// How many binades the terms' magnitudes spread over: typical data, wide data, and nearly all.
 const SPREADS: [u64; 3] = [30, 200, 2000];
@@ -42,36 +42,52 @@ pub struct Arguments {
     /// The calls behind each figure
     #[arg(long, default_value = "31", value_parser = calls())]
     calls: usize,
+
+    #[command(flatten)]
+    ranks: Ranks,
 }
 
-fn length(text: &str) -> Result<usize, String> {
-    let len = text.parse().ok().filter(|&len| len > 0).ok_or("expected a number above zero")?;
-    node::require_room(len, BYTES_PER_VALUE).map(|()| len)
+impl Arguments {
+    /// Refuses lengths that the node can't hold.
+    pub fn validate(&self) -> Result<()> {
+        self.ranks.validate()?;
+        let ranks = self.ranks.threads.unwrap_or_else(launcher::local_ranks);
+        (self.lengths.iter())
+            .try_for_each(|&len| node::require_room(len, BYTES_PER_VALUE, ranks))
+            .map_err(|why| error::invalid(format!("--lengths is too large; {why}")))
+    }
+}
+
+fn length(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|&len| len > 0).ok_or("expected a number above zero")
 }
 
 fn calls() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=MAX_CALLS)
 }
 
-/// Runs the benchmark on this rank. Rank 0 prints the report.
+/// Runs the benchmark. Rank 0 prints the report.
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let world = allcomm::init()?;
-    resources::warn_if_oversubscribed(&Job::new(&world));
+    arguments.ranks.run(Config::new(), |job, world| run_on_rank(job, &world, arguments))
+}
+
+fn run_on_rank(job: &Job, world: &Communicator, arguments: &Arguments) -> Result<ExitCode> {
+    resources::warn_if_oversubscribed(job);
     let mut report = format!(
         "{}\nTimes are medians of the slowest rank. A cost is the exact time over the plain one.\n\
          The vector loop has as many threads as the exact call; the iterator has one.\n\n\
          call     values  binades  threads    exact us   vector us   cost  iterator us   cost\n",
-        Machine::describe(&world, None)
+        Machine::describe(job, world, None)
     );
     for &len in &arguments.lengths {
         let threads = world.exact_threads(len);
         let pool = ThreadPoolBuilder::new().num_threads(threads).build();
-        let pool = pool.map_err(|error| Error::io("starting threads", io::Error::other(error)))?;
+        let pool = pool.map_err(|error| error::io("starting threads", error))?;
         for (name, spread) in ["sum", "dot"].into_iter().flat_map(|name| SPREADS.map(|s| (name, s)))
         {
             let (x, y) = inputs(len, spread, world.rank() as u64);
             let y = (name == "dot").then_some(&y[..]);
-            let [exact, vector, iterator] = measure(&world, &pool, &x, y, arguments.calls)?;
+            let [exact, vector, iterator] = measure(world, &pool, &x, y, arguments.calls)?;
             let _ = writeln!(
                 report,
                 "{name:<4} {len:>10} {spread:>8} {threads:>8} {exact:>11.2} {vector:>11.2} \

@@ -7,11 +7,18 @@ use allcomm::{Communicator, Stream};
 use mpi::Threading;
 use serde::Serialize;
 
+use crate::job::Job;
+
+/// Stands for the library and its thread level between threads. Both fields are always text.
+const NO_MPI: &str = "none";
+
 #[derive(Serialize)]
 pub struct Machine {
     allcomm: &'static str,
     ranks: usize,
     nodes: usize,
+    /// Whether the ranks are threads of one process.
+    threads: bool,
     cpu: Option<String>,
     mpi: String,
     /// The level that MPI provides, as `ALLCOMM_THREAD_LEVEL` spells it.
@@ -23,7 +30,8 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn describe(world: &Communicator, stream: Option<&Stream>) -> Self {
+    pub fn describe(job: &Job, world: &Communicator, stream: Option<&Stream>) -> Self {
+        let threads = job.meeting().is_some();
         let settings = env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
             .filter(|(name, _)| name.starts_with("ALLCOMM_"));
@@ -31,9 +39,10 @@ impl Machine {
             allcomm: env!("CARGO_PKG_VERSION"),
             ranks: world.size(),
             nodes: world.node_count(),
+            threads,
             cpu: cpu_model(),
-            mpi: mpi_library(),
-            thread_level: thread_level(),
+            mpi: if threads { NO_MPI.into() } else { mpi_library() },
+            thread_level: if threads { NO_MPI } else { thread_level() },
             gpu: stream.map(|stream| stream.device().name().into()),
             settings: settings.collect(),
         }
@@ -48,10 +57,16 @@ impl Machine {
 impl fmt::Display for Machine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} rank(s) on {} node(s)", self.ranks, self.nodes)?;
-        for part in self.cpu.iter().chain(&self.gpu).chain([&self.mpi]) {
+        if self.threads {
+            write!(f, ", as threads")?;
+        }
+        for part in self.cpu.iter().chain(&self.gpu) {
             write!(f, "; {part}")?;
         }
-        write!(f, "; MPI_THREAD_{}", self.thread_level.to_uppercase())?;
+        match self.threads {
+            true => write!(f, "; no MPI")?,
+            false => write!(f, "; {}; MPI_THREAD_{}", self.mpi, self.thread_level.to_uppercase())?,
+        }
         self.settings.iter().try_for_each(|(name, value)| write!(f, "; {name}={value}"))
     }
 }

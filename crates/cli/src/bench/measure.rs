@@ -13,7 +13,7 @@ use super::arrays::Arrays;
 use super::barrier::Barrier;
 use super::collectives::Case;
 use super::contenders::Entry;
-use super::job::Job;
+use crate::job::Job;
 
 /// The batches that each contender runs, and so the fewest calls behind a figure.
 const ROUNDS: usize = 7;
@@ -30,7 +30,7 @@ pub struct Timing {
 
 /// All ranks make one together, and take the same decisions in it.
 pub struct Measurement<'a> {
-    job: &'a Job,
+    job: &'a Job<'a>,
     barrier: &'a Barrier<'a>,
     case: &'a Case,
     arrays: &'a mut Arrays,
@@ -39,7 +39,12 @@ pub struct Measurement<'a> {
 }
 
 impl<'a> Measurement<'a> {
-    pub fn new(job: &'a Job, barrier: &'a Barrier, case: &'a Case, arrays: &'a mut Arrays) -> Self {
+    pub fn new(
+        job: &'a Job<'a>,
+        barrier: &'a Barrier<'a>,
+        case: &'a Case,
+        arrays: &'a mut Arrays,
+    ) -> Self {
         Self { job, barrier, case, arrays, calls: 0 }
     }
 
@@ -135,6 +140,7 @@ mod tests {
     use super::*;
     use crate::bench::collectives::Collective;
     use crate::bench::contenders::{Contender, PlainMpi};
+    use crate::bench::place::Place;
 
     /// A correct all-reduce, after which `meddle` gets the call's number and the result.
     struct Meddler<F> {
@@ -153,9 +159,11 @@ mod tests {
     }
 
     fn measure_where_rank_1(mut meddle: impl FnMut(usize, &mut [f64])) -> Result<Vec<Timing>> {
-        let job = Job::new(&allcomm::init().unwrap());
+        let _world = allcomm::init().unwrap();
+        let job = Job::of_processes().unwrap();
         let barrier = Barrier::new(&job);
-        let case = Case::new(Collective::named("all-reduce").unwrap(), 80, job.place()).unwrap();
+        let case =
+            Case::new(Collective::named("all-reduce").unwrap(), 80, Place::of(&job)).unwrap();
         let meddle = |call, dst: &mut [f64]| {
             if case.place.rank == 1 {
                 meddle(call, dst);

@@ -7,10 +7,10 @@ mod arguments;
 mod arrays;
 mod barrier;
 mod collectives;
+mod command;
 mod contenders;
 mod cuda;
 mod exact;
-mod job;
 mod machine;
 mod measure;
 mod nccl;
@@ -21,111 +21,5 @@ mod report;
 mod resources;
 mod values;
 
-use std::process::ExitCode;
-
-use allcomm::{Communicator, Result, Route};
-
 pub use arguments::Arguments;
-use arguments::OtherBenchmark;
-use arrays::Arrays;
-use barrier::Barrier;
-use collectives::{Case, MESSAGES};
-use contenders::Contenders;
-use job::Job;
-use machine::Machine;
-use measure::Measurement;
-use peer::{ArrayKind, Peer};
-use place::Place;
-use report::{Report, Row};
-
-use crate::output;
-
-/// Runs the benchmark on this rank. Rank 0 prints the report.
-pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    match &arguments.other {
-        Some(OtherBenchmark::ExactSum(arguments)) => return exact::run(arguments),
-        Some(OtherBenchmark::Pool) => return pool::run(),
-        None => {}
-    }
-    let world = allcomm::init()?;
-    let job = Job::new(&world);
-    let barrier = Barrier::new(&job);
-    let report = benchmark(&job, &barrier, &world, arguments);
-    let status = if report.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
-    let mut printed = Ok(());
-    if job.place().rank == 0 {
-        match report {
-            Ok(report) => printed = print(&report, arguments.json),
-            Err(error) => output::complain(error),
-        }
-    }
-    // A launcher ends the job at the first failing exit, which must not cut off rank 0's lines.
-    barrier.wait();
-    barrier.free();
-    printed.map(|()| status)
-}
-
-/// Fails on all ranks or on none, and with the same words.
-fn benchmark(
-    job: &Job,
-    barrier: &Barrier,
-    world: &Communicator,
-    arguments: &Arguments,
-) -> Result<Report> {
-    let (cases, peers) = (cases(arguments, job.place())?, arguments.peers());
-    for case in &cases {
-        let bytes = host_bytes(case, arguments.memory, &peers);
-        resources::require_memory(job, case.collective.name, case.bytes, bytes)?;
-    }
-    resources::warn_if_oversubscribed(job);
-    let contenders = Contenders::new(job, world, arguments.memory, &peers)?;
-    let mut rows = Vec::new();
-    for case in &cases {
-        let mut arrays = job.together(Arrays::new(case.lens(), contenders.stream()))?;
-        let mut entries = job.together(contenders.entries(case))?;
-        if let Some(stream) = contenders.stream().filter(|_| arguments.after_kernel) {
-            entries = entries.into_iter().map(|entry| entry.after_kernel(stream)).collect();
-        }
-        if arguments.memory == ArrayKind::Shared {
-            entries[0].arrays = Some(job.together(Arrays::shared(case.lens(), world))?);
-        }
-        let measurement = Measurement::new(job, barrier, case, &mut arrays);
-        let timings = measurement.run(&mut entries, arguments.seconds)?;
-        let route = match (case.collective.name, arguments.memory) {
-            (MESSAGES, ArrayKind::Host | ArrayKind::Shared) => Route::Mpi,
-            (MESSAGES, ArrayKind::Device) => Route::Staged,
-            _ => world.stats().last_route().expect("a call has just completed"),
-        };
-        rows.push(Row::new(case, route, world.stats().scratch_bytes(), &timings));
-    }
-    let machine = Machine::describe(world, contenders.stream());
-    Ok(Report::new(machine, arguments, rows, contenders.not_run()))
-}
-
-fn cases(arguments: &Arguments, place: Place) -> Result<Vec<Case>> {
-    let mut cases = Vec::new();
-    for &collective in &arguments.collectives {
-        for &bytes in &arguments.sizes {
-            cases.push(Case::new(collective, bytes, place)?);
-        }
-    }
-    Ok(cases)
-}
-
-/// The host memory that this rank's arrays take in `case`.
-fn host_bytes(case: &Case, memory: ArrayKind, peers: &[Peer]) -> usize {
-    let [src, dst] = case.lens().map(|len| len * size_of::<f64>());
-    let (both, larger) = (src + dst, src.max(dst));
-    let ours = if memory == ArrayKind::Device { larger } else { both };
-    let theirs = peers.iter().map(|peer| match peer {
-        Peer::Mpi if memory == ArrayKind::Shared => both,
-        Peer::Copy => larger,
-        Peer::CopyMpi | Peer::CopyMpiPinned | Peer::PcieFloor => both,
-        Peer::Mpi | Peer::Nccl | Peer::DeviceCopy => 0,
-    });
-    ours + theirs.sum::<usize>()
-}
-
-fn print(report: &Report, json: bool) -> Result<()> {
-    if json { output::print(output::to_json(report)) } else { output::print(report) }
-}
+pub use command::run;

@@ -7,8 +7,9 @@ use allcomm::{Communicator, Device, Error, ErrorKind, Result, Route, Stream};
 use allcomm_nccl_sys as sys;
 
 use super::collectives::{Collective, Operands};
-use super::job::Job;
+use super::cuda;
 use super::place::Place;
+use crate::job::Job;
 
 pub struct Nccl {
     library: &'static sys::Nccl,
@@ -28,9 +29,9 @@ impl Nccl {
         }
         let library = job.together(sys::load().map_err(unavailable))?;
 
-        let Place { rank, ranks } = job.place();
+        let Place { rank, ranks } = Place::of(job);
         let mut id = sys::ncclUniqueId { internal: [0; 128] };
-        job.together(device.driver().bind().and_then(|_| match rank {
+        job.together(cuda::bind(device).and_then(|()| match rank {
             // SAFETY: `id` can be written.
             0 => check(library, unsafe { library.ncclGetUniqueId(&mut id) }),
             _ => Ok(()),

@@ -48,6 +48,10 @@ impl Peer {
         }
     }
 
+    pub fn needs_mpi(self) -> bool {
+        matches!(self, Self::Mpi | Self::CopyMpi | Self::CopyMpiPinned)
+    }
+
     pub fn is_default(self) -> bool {
         !matches!(self, Self::Copy | Self::DeviceCopy)
     }

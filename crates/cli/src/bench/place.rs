@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::job::Job;
+
 pub const ROOT: usize = 0;
 
 /// A rank's place in the job.
@@ -12,6 +14,10 @@ pub struct Place {
 }
 
 impl Place {
+    pub fn of(job: &Job) -> Self {
+        Self { rank: job.rank, ranks: job.ranks }
+    }
+
     pub fn is_root(self) -> bool {
         self.rank == ROOT
     }

@@ -1,17 +1,17 @@
 //! Whether the nodes have the cores and the memory for what was asked.
 
-use allcomm::{Error, Result};
+use allcomm::Result;
 use allcomm_types::units::Bytes;
 
-use super::job::Job;
-use crate::{node, output};
+use crate::job::Job;
+use crate::{error, node, output};
 
 /// Collective. Rank 0 prints the warning, whichever node it is about.
 pub fn warn_if_oversubscribed(job: &Job) {
     let masks = job.all_gather_in_node(node::allowed_cores());
     let mine = node::oversubscription(&masks, node::cpu_quota()).unwrap_or_default();
     let first = job.all_gather(mine).into_iter().find(|&[ranks, _]| ranks > 0);
-    if let Some([ranks, cores]) = first.filter(|_| job.place().rank == 0) {
+    if let Some([ranks, cores]) = first.filter(|_| job.rank == 0) {
         output::complain(format_args!(
             "warning: {ranks} ranks share {cores} core(s), so these times measure the scheduler; \
              use fewer ranks, and bind each to a core of its own"
@@ -24,7 +24,7 @@ pub fn require_memory(job: &Job, name: &str, size: usize, bytes: usize) -> Resul
     let (needed, memory) = (job.all_gather_in_node(bytes).iter().sum::<usize>(), node::memory());
     job.together(match needed <= memory {
         true => Ok(()),
-        false => Err(Error::invalid(format!(
+        false => Err(error::invalid(format!(
             "{name} of {} needs {} on a node that has {} of memory; keep --sizes under {}",
             Bytes(size),
             Bytes(needed),
@@ -37,7 +37,8 @@ pub fn require_memory(job: &Job, name: &str, size: usize, bytes: usize) -> Resul
 #[test]
 fn a_size_is_refused_if_the_ranks_of_a_node_together_lack_the_memory() {
     allcomm_launch::Job::new(2).test(|| {
-        let (job, half) = (Job::new(&allcomm::init().unwrap()), node::memory() / 2);
+        let _world = allcomm::init().unwrap();
+        let (job, half) = (Job::of_processes().unwrap(), node::memory() / 2);
         require_memory(&job, "gather", 8 << 30, half).unwrap();
         let error = require_memory(&job, "gather", 8 << 30, 2 * half).unwrap_err().to_string();
         assert!(error.ends_with("keep --sizes under 4 GiB"), "{error}");

@@ -5,25 +5,25 @@ use std::time::Duration;
 
 use allcomm::Communicator;
 
-use super::plain;
+use crate::job::Job;
 
 /// The late rank looks this many times, a millisecond apart, for ranks that have left.
 const LOOKS: usize = 10;
 
 /// Each rank signals `late` on leaving the barrier, so a signal that arrives before `late` has
 /// entered proves a fault, with no clocks to compare. All ranks call this together.
-pub fn holds_for(world: &Communicator, late: usize) -> Result<(), String> {
+pub fn holds_for(job: &Job, world: &Communicator, late: usize) -> Result<(), String> {
     if world.rank() != late {
         let outcome = world.barrier();
-        plain::send_signal(late);
+        job.send_signal(late);
         return outcome.map_err(|error| error.to_string());
     }
     let escaped = (0..LOOKS).find_map(|_| {
         thread::sleep(Duration::from_millis(1));
-        plain::waiting_signal()
+        job.waiting_signal()
     });
     let outcome = world.barrier();
-    (1..world.size()).for_each(|_| plain::receive_signal());
+    (1..world.size()).for_each(|_| job.receive_signal());
     outcome.map_err(|error| error.to_string())?;
     escaped.map_or(Ok(()), |rank| Err(format!("rank {rank} left before this rank entered")))
 }

@@ -78,7 +78,7 @@ impl Buffers {
         self.received = BlockLayout::new(case, rank, places.iter().map(|blocks| &blocks[0]));
 
         // A quarter of the cases are aligned on all ranks, which the widest kernels need.
-        let mut random = Rng::with_seed(plain::digest((case.seed, rank)));
+        let mut random = Rng::with_seed(digest((case.seed, rank)));
         let mut skew = || if case.seed.is_multiple_of(4) { 0 } else { 1 + 2 * random.usize(..4) };
         self.before.clear();
         // Guards differ by buffer and rank, so that one copied over another shows.
@@ -163,7 +163,7 @@ impl Values<'_> {
             Some(op) => self.columns(op, block.to, |column| column[block.from]),
             // Data that is only moved keeps every bit, a NaN's too.
             None => {
-                let seed = plain::digest((self.case.seed, block.from, block.to));
+                let seed = digest((self.case.seed, block.from, block.to));
                 let mut random = Rng::with_seed(seed);
                 (0..self.period).map(|_| random.u128(..)).collect()
             }
@@ -186,7 +186,7 @@ impl Values<'_> {
         to: Option<usize>,
         mut take: impl FnMut(&[Bits]) -> Bits,
     ) -> Vec<Bits> {
-        let mut random = Rng::with_seed(plain::digest((self.case.seed, to)));
+        let mut random = Rng::with_seed(digest((self.case.seed, to)));
         let mut column = vec![0; self.case.ranks];
         let next = |_| {
             inputs::fill(&mut column, self.case.element, op, self.any_order, &mut random);

@@ -133,7 +133,7 @@ impl Case {
 
     /// The elements that `rank` takes `block` to have.
     pub fn len_of(&self, block: Block, rank: usize) -> usize {
-        let draw = super::plain::digest((self.seed, block.from, block.to)) as usize;
+        let draw = super::digest::digest((self.seed, block.from, block.to)) as usize;
         let len = match (self.collective.varies(), draw % 4) {
             (true, 0) => 0,
             (true, 1 | 2) => draw / 4 % (self.count + 1),

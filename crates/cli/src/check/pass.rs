@@ -5,16 +5,19 @@ use std::time::Instant;
 
 use allcomm::{Communicator, Config, ElementType, Error, ErrorKind, Op, Result, Route};
 
+use super::barrier;
 use super::buffers::Buffers;
 use super::case::{Case, Collective};
+use super::digest::digest;
 use super::report::Verdict;
 use super::runner::Runner;
 use super::sequences::{Host, Sequence, Sequences, Storage};
 use super::survey::Survey;
 use super::table::Table;
 use super::target::Target;
-use super::{barrier, plain};
+use crate::job::Job;
 use crate::output;
+use crate::ranks::Ranks;
 
 /// A rank's share of a tiny chunk, in bytes: two cache lines, so that it can be cut.
 const TINY_SHARE: usize = 128;
@@ -84,7 +87,7 @@ impl Pass {
                     on_host: target.device.is_none(),
                     only_folds: reproducible,
                     budget: usize::div_ceil(cases, divisor),
-                    seed: plain::digest((target.host, target.device, chunk, reproducible)),
+                    seed: digest((target.host, target.device, chunk, reproducible)),
                 };
                 passes.push(Self { target, reproducible, table });
             }
@@ -92,53 +95,54 @@ impl Pass {
         passes
     }
 
-    /// All ranks call it together. A wrong result stops no rank, so they stay in step.
-    pub fn run(&self, base: &Config, survey: &Survey) -> Verdict {
+    /// All processes call it together.
+    pub fn run(&self, base: &Config, ranks: Ranks) -> Verdict {
         let start = Instant::now();
         let config = self.target.config(base).reproducible(self.reproducible);
-        let world = allcomm::init_with(match self.table.chunk {
+        let config = match self.table.chunk {
             Some(chunk) => config.chunk_size(chunk),
             None => config,
-        });
-        let unavailable = world.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable);
-        let skipped = plain::first_to_deny(unavailable).is_none();
-        let ready = plain::first_to_deny(world.is_ok()).is_none();
+        };
+        match ranks.run(config, |job, world| Ok(self.run_on_rank(job, world))) {
+            Ok((cases, 0)) => Verdict::Passed { cases, time: start.elapsed() },
+            Ok((_, failures)) => Verdict::Failed(format!("the ranks found {failures} fault(s)")),
+            Err(why) if why.kind() == ErrorKind::Unavailable => Verdict::Skipped(why.to_string()),
+            Err(error) => Verdict::Failed(error.to_string()),
+        }
+    }
+
+    /// Gives the number of cases, and of all ranks' failures. A wrong result stops no rank, so they stay
+    /// in step.
+    fn run_on_rank(&self, job: &Job, world: Communicator) -> (usize, u64) {
         let cases = self.table.cases();
         let digests = vec![0; cases.len()];
-        let mut findings =
-            Findings { pass: self, rank: survey.rank, cases: 0, failures: 0, digests };
-        match world {
-            Err(why) if skipped => return Verdict::Skipped(why.to_string()),
-            Err(error) => findings.fail(&"setting up", &error),
-            Ok(_) if !ready => {}
-            // A rank that gives up drops the communicator, which ends the others' calls too.
-            Ok(world) => {
-                if let Err(error) = self.run_cases(&world, &cases, &mut findings) {
-                    findings.fail(&"giving up", &error);
-                }
-            }
+        let mut findings = Findings { pass: self, rank: job.rank, cases: 0, failures: 0, digests };
+        if let Err(error) = self.run_cases(job, &world, &cases, &mut findings) {
+            findings.fail(&"giving up", &error);
         }
-        for (index, first) in plain::broadcast(&findings.digests).into_iter().enumerate() {
+        // This ends the others' calls, if this rank has given up.
+        drop(world);
+        let mut firsts = findings.digests.clone();
+        job.broadcast(&mut firsts, 0);
+        for (index, first) in firsts.into_iter().enumerate() {
             if findings.digests[index] != first {
                 findings.fail(&cases[index], &"the result's bits are not those of rank 0");
             }
         }
-        match plain::all_gather(findings.failures).into_iter().sum::<u64>() {
-            0 => Verdict::Passed { cases: findings.cases, time: start.elapsed() },
-            failures => Verdict::Failed(format!("the ranks found {failures} fault(s)")),
-        }
+        (findings.cases, job.all_gather(findings.failures).into_iter().sum())
     }
 
     /// An error is a sequence's, or one of the check's own use of the GPU.
     fn run_cases(
         &self,
+        job: &Job,
         world: &Communicator,
         cases: &[Case],
         findings: &mut Findings,
     ) -> Result<()> {
         if self.target.device.is_none() && !self.reproducible {
             let late = if self.table.chunk.is_some() { 0 } else { world.size() - 1 };
-            findings.record(&"barrier", barrier::holds_for(world, late));
+            findings.record(&"barrier", barrier::holds_for(job, world, late));
         }
         let stream = self.target.device.map(|_| world.device()?.new_stream()).transpose()?;
         let (mut runner, mut buffers) = (Runner::new(world, stream.as_ref())?, Buffers::default());
@@ -147,7 +151,7 @@ impl Pass {
             buffers.set(case, world.rank(), any_order);
             let (outcome, memory) = runner.run(world, case, &buffers)?;
             if any_order && case.replicates() {
-                findings.digests[index] = plain::digest(&memory[buffers.dst.clone()]);
+                findings.digests[index] = digest(&memory[buffers.dst.clone()]);
             }
             let ending = match (outcome, case.fault.map(|fault| fault.error_on(world.rank()))) {
                 (Ok(()), None) => self.judge_route(case, world.stats().last_route()),

@@ -5,13 +5,14 @@ use allcomm::{
     Buffer, BufferMut, Communicator, DeviceArray, DeviceView, DeviceViewMut, Element, Parts,
     Result, SharedArray, Stream,
 };
+use allcomm_device::Allocation;
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 use num_complex::{Complex32, Complex64};
 
 use super::buffers::Buffers;
 use super::case::{Case, Collective};
-use super::plain;
+use super::digest::digest;
 
 const SHARED: usize = 9 << 20;
 
@@ -22,14 +23,16 @@ pub struct Runner {
     /// Half the ranks use it in each case on the host, if it is long enough.
     shared: SharedArray<u8>,
     /// From our pool, and from outside it as another library's would be.
-    device: Option<[DeviceArray<u8>; 2]>,
+    device: Option<(DeviceArray<u8>, Allocation)>,
 }
 
 impl Runner {
     /// In device memory if there is a `stream`. All ranks call it together.
     pub fn new(world: &Communicator, stream: Option<&Stream>) -> Result<Self> {
         let device = stream
-            .map(|stream| Ok([DeviceArray::zeros(stream, 0)?, DeviceArray::zeros(stream, 0)?]))
+            .map(|stream| {
+                Ok((DeviceArray::zeros(stream, 0)?, Allocation::new(stream.device(), 0)?))
+            })
             .transpose()?;
         Ok(Self {
             host: Vec::new(),
@@ -48,21 +51,31 @@ impl Runner {
         let len = buffers.before.len();
         self.host.resize(self.host.len().max(len.div_ceil(size_of::<u128>())), 0);
         let host = &mut cast_slice_mut(&mut self.host)[..len];
-        let Some(device) = &mut self.device else {
-            let is_shared = plain::digest((case.seed, world.rank())).is_multiple_of(2);
+        let Some((pooled, foreign)) = &mut self.device else {
+            let is_shared = digest((case.seed, world.rank())).is_multiple_of(2);
             let host = self.shared.get_mut(..len).filter(|_| is_shared).unwrap_or(host);
             host.copy_from_slice(&buffers.before);
             return Ok((dispatch(world, case, buffers, Image::Host(host)), host));
         };
-        let is_foreign = plain::digest((case.seed, world.rank())).is_multiple_of(4);
-        let device = &mut device[usize::from(is_foreign)];
-        if device.len() < len {
-            let make = if is_foreign { DeviceArray::unpooled } else { DeviceArray::zeros };
-            *device = make(device.stream(), len.next_power_of_two())?;
-        }
-        device.view_mut(..len)?.copy_from_slice(&buffers.before)?;
-        let outcome = dispatch(world, case, buffers, Image::Device(device));
-        device.view(..len)?.copy_to_slice(host)?;
+        let is_foreign = digest((case.seed, world.rank())).is_multiple_of(4);
+        let stream = pooled.stream().clone();
+        let base = if is_foreign {
+            if foreign.size() < len {
+                *foreign = Allocation::new(stream.device(), len.next_power_of_two())?;
+            }
+            foreign.as_ptr()
+        } else {
+            if pooled.len() < len {
+                *pooled = DeviceArray::zeros(&stream, len.next_power_of_two())?;
+            }
+            pooled.as_mut_ptr()
+        };
+        // SAFETY: `base` starts `len` bytes or more of this stream's GPU, which `self` holds exclusively.
+        // The last copy waits for the stream, so no work outlives the view.
+        let mut device = unsafe { DeviceViewMut::from_raw_parts(base, len, &stream) };
+        device.copy_from_slice(&buffers.before)?;
+        let outcome = dispatch(world, case, buffers, Image::Device(device.view_mut(..)?));
+        device.as_view().copy_to_slice(host)?;
         Ok((outcome, host))
     }
 }
@@ -70,7 +83,7 @@ impl Runner {
 /// A copy of a case's `Buffers`, guards included, in the memory that the call takes.
 enum Image<'a> {
     Host(&'a mut [u8]),
-    Device(&'a mut DeviceArray<u8>),
+    Device(DeviceViewMut<'a, u8>),
 }
 
 fn dispatch(world: &Communicator, case: &Case, buffers: &Buffers, memory: Image) -> Result<()> {
@@ -110,8 +123,9 @@ fn typed<T: Element + bytemuck::Pod>(
                 _ => call(world, case, buffers, src, dst),
             }
         }
-        Image::Device(array) => {
-            let (base, stream, size) = (array.as_mut_ptr(), array.stream(), size_of::<T>());
+        Image::Device(mut array) => {
+            let (base, stream, size) =
+                (array.as_mut_ptr(), array.as_view().stream(), size_of::<T>());
             let at = |offset| base.wrapping_add(offset).cast::<T>();
             // SAFETY: the array is borrowed exclusively, and a case's buffers lie apart within it,
             // each a whole number of elements from its aligned start.

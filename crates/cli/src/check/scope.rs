@@ -1,5 +1,7 @@
 //! Which routes a check covers, and how thoroughly.
 
+use crate::ranks::Ranks;
+
 /// What to run.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Scope {
@@ -15,4 +17,6 @@ pub struct Scope {
     pub require_gpu: bool,
     /// A tenth of the cases.
     pub quick: bool,
+    /// Processes or threads.
+    pub ranks: Ranks,
 }

@@ -2,16 +2,16 @@
 
 use std::collections::HashSet;
 
-use allcomm::{Config, DeviceRoute, HostRoute, Result, Route};
+use allcomm::{Communicator, Config, DeviceRoute, HostRoute, Result, Route};
 
-use super::plain;
+use super::digest::digest;
 use super::scope::Scope;
 use super::target::Target;
+use crate::job::Job;
 
-/// But for the rank and the wording of a reason, this is the same on all ranks.
+/// But for the wording of a reason, this is the same on all ranks.
 #[derive(Debug)]
 pub struct Survey {
-    pub rank: usize,
     pub ranks: usize,
     pub nodes: usize,
     /// The route that host arrays take by default.
@@ -26,13 +26,15 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// All ranks call it together. It opens no GPU unless `scope` needs one.
+    /// All processes call it together. It opens no GPU unless `scope` needs one.
     pub fn new(base: &Config, scope: Scope) -> Result<Self> {
         let config = base.clone().host_route(HostRoute::Auto).device_route(DeviceRoute::Auto);
-        let world = allcomm::init_with(config)?;
+        scope.ranks.run(config, |job, world| Self::of_rank(job, &world, scope))
+    }
+
+    fn of_rank(job: &Job, world: &Communicator, scope: Scope) -> Result<Self> {
         world.barrier()?;
         let mut survey = Self {
-            rank: world.rank(),
             ranks: world.size(),
             nodes: world.node_count(),
             auto: world.stats().last_route().expect("the barrier took a route"),
@@ -43,18 +45,17 @@ impl Survey {
         };
         if scope.staged || scope.ipc || scope.nccl {
             let uuid = world.device().map(|device| device.uuid());
-            let lacking = plain::first_to_deny(uuid.is_ok());
+            let lacking = job.first_to_deny(uuid.is_ok());
             survey.no_gpu = match &uuid {
                 Err(error) => Some(error.to_string()),
                 Ok(_) => lacking.map(|rank| format!("rank {rank} has no GPU")),
             };
             let repeats =
-                |mine| HashSet::<u64>::from_iter(plain::all_gather(mine)).len() < survey.ranks;
+                |mine| HashSet::<u64>::from_iter(job.all_gather(mine)).len() < survey.ranks;
             let (uuid, host) = (uuid.ok(), std::env::var_os("NCCL_HOSTID"));
-            survey.shares_gpus = repeats(plain::digest(uuid));
-            survey.has_one_gpu =
-                plain::all_gather(plain::digest(uuid)).windows(2).all(|it| it[0] == it[1]);
-            survey.nccl_refuses = repeats(plain::digest((uuid, host)));
+            survey.shares_gpus = repeats(digest(uuid));
+            survey.has_one_gpu = job.all_gather(digest(uuid)).windows(2).all(|it| it[0] == it[1]);
+            survey.nccl_refuses = repeats(digest((uuid, host)));
         }
         Ok(survey)
     }

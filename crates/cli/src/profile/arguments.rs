@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use allcomm::{Error, Result};
+use allcomm::Result;
 use clap::ValueEnum;
 use serde::Serialize;
 
 use crate::memory::Memory;
-use crate::node;
+use crate::{error, launcher, node};
 
 /// Each call's times and its events in the timeline are kept to the end: gigabytes, at this many.
 const MAX_ITERATIONS: u64 = 10_000_000;
@@ -58,8 +58,8 @@ impl Arguments {
             Memory::Host => 3,
             Memory::Device => 1,
         };
-        node::require_room(len, host_arrays * size)
-            .map_err(|why| Error::invalid(format!("--shape is too large; {why}")))
+        node::require_room(len, host_arrays * size, launcher::local_ranks())
+            .map_err(|why| error::invalid(format!("--shape is too large; {why}")))
     }
 }
 

@@ -1,0 +1,98 @@
+//! The command line, and the loop over routes and passes.
+
+use std::process::ExitCode;
+
+use allcomm::{Config, Result};
+
+use super::pass::Pass;
+use super::report::{Report, Verdict};
+use super::scope::Scope;
+use super::survey::Survey;
+
+use crate::memory::Memory;
+use crate::ranks::Ranks;
+use crate::{error, output};
+
+/// The command line of `allcomm check`.
+#[derive(clap::Args, Debug)]
+pub struct Arguments {
+    /// Check only the routes for arrays in this memory
+    #[arg(long, value_enum)]
+    memory: Option<Memory>,
+    /// Count a device route that can't run as a failure
+    #[arg(long)]
+    require_gpu: bool,
+    /// Run a tenth of the cases
+    #[arg(long)]
+    quick: bool,
+    #[command(flatten)]
+    ranks: Ranks,
+}
+
+impl Arguments {
+    /// Refuses flags that contradict each other.
+    pub fn validate(&self) -> Result<()> {
+        if self.require_gpu && self.memory == Some(Memory::Host) {
+            return Err(error::invalid(
+                "--require-gpu contradicts --memory host; drop one of them",
+            ));
+        }
+        self.ranks.validate()
+    }
+}
+
+/// Runs the subcommand.
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let &Arguments { memory, require_gpu, quick, ranks } = arguments;
+    let (host, device) = (memory != Some(Memory::Device), memory != Some(Memory::Host));
+    let scope =
+        Scope { host, staged: device, ipc: device, nccl: device, require_gpu, quick, ranks };
+    let report = check(&Config::new(), scope)?;
+    Ok(if report.succeeded() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Runs the passes in `scope`, each on `base` with its own route, chunk size and mode.
+///
+/// All processes call it together, and get the same verdicts. That of rank 0 prints each as it is
+/// reached, and a rank that finds a fault describes it on standard error.
+pub fn check(base: &Config, scope: Scope) -> Result<Report> {
+    let survey = Survey::new(base, scope)?;
+    let prints = scope.ranks.has_first();
+    // Rank 0 stays in step with the others even if it can't print.
+    let mut printed = Ok(());
+    let mut say = |line: &dyn std::fmt::Display| {
+        if prints && printed.is_ok() {
+            printed = output::print(line);
+        }
+    };
+    let kind = if scope.ranks.threads.is_some() { ", as threads" } else { "" };
+    say(&format_args!("allcomm check: {} rank(s) on {} node(s){kind}", survey.ranks, survey.nodes));
+    let mut report = Report::default();
+    for target in survey.targets(scope) {
+        for pass in Pass::all(&survey, target, scope.quick) {
+            let verdict = match survey.obstacle(target) {
+                Some(why) => Verdict::Skipped(why),
+                None => pass.run(base, scope.ranks),
+            };
+            let Verdict::Skipped(why) = verdict else {
+                say(report.add(&pass, verdict));
+                continue;
+            };
+            // No other pass on this route could run either.
+            let verdict = match scope.require_gpu && target.device.is_some() {
+                true => Verdict::Failed(format!("--require-gpu was given, but {why}")),
+                false => Verdict::Skipped(why),
+            };
+            say(report.add(&target, verdict));
+            break;
+        }
+    }
+    say(&report.summary());
+    if report.verdicts().all(|(_, verdict)| matches!(verdict, Verdict::Skipped(_))) {
+        say(&"Nothing was checked, because no device route can run here. To make that a failure, \
+              add --require-gpu.");
+    }
+    // A launcher ends the job at the first failing exit, which must not cut off rank 0's lines.
+    scope.ranks.wait_for_processes();
+    printed.map(|()| report)
+}
