@@ -200,5 +200,5 @@ fn mpi_gets_its_lower_time_and_we_keep_our_first() {
     assert_eq!(Vec::from_iter(levels), [Some(json!("single")), None, None]);
     let summary = &first.rest["summaries"][0];
     assert_eq!(summary["minimum"], 0.5);
-    assert!((summary["geometric_mean"].as_f64().unwrap() - 2.0).abs() < 1e-12, "{summary}");
+    approx::assert_relative_eq!(summary["geometric_mean"].as_f64().unwrap(), 2.0, epsilon = 1e-12);
 }

@@ -35,7 +35,7 @@ fn peer_names(row: &Value) -> Vec<&str> {
 
 #[track_caller]
 fn assert_close(value: &Value, expected: f64) {
-    assert!((number(value) / expected - 1.0).abs() < 1e-9, "{value} is not {expected}");
+    approx::assert_relative_eq!(number(value), expected, max_relative = 1e-9);
 }
 
 #[test]

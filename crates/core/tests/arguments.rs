@@ -14,37 +14,37 @@ use num_complex::Complex64;
 #[test]
 fn on_all_ranks() {
     on_host_routes(3, |world| {
-            let (src, mut dst) = ([1.0; 6], [7.0; 5]);
-            let refused = |result, words| fails(result, InvalidArgument, words);
-            refused(world.all_reduce(&src, &mut dst, Op::Sum), &["6 x f64", "equally long"]);
-            refused(world.all_gather(&src, &mut dst), &["3 times as long"]);
-            refused(world.all_gather_in_place(&mut dst), &["3 equal parts"]);
-            refused(world.reduce_scatter(&src, &mut dst, Op::Sum), &["3 times as long"]);
-            refused(world.broadcast(&mut dst, 3), &["root 3 is not one of the 3 ranks"]);
-            refused(world.broadcast(&mut dst, 1 << 32), &["root 4294967296"]);
-            refused(world.all_reduce_in_place(&mut dst, Op::BitOr), &["not defined for f64"]);
-            refused(world.all_reduce_scalar(1, Op::Avg).map(drop), &["avg is not defined for i32"]);
-            refused(world.all_reduce_scalar(Complex64::ONE, Op::Min).map(drop), &["complex64"]);
-            assert_eq!(dst, [7.0; 5]);
-            still_works(&world);
+        let (src, mut dst) = ([1.0; 6], [7.0; 5]);
+        let refused = |result, words| fails(result, InvalidArgument, words);
+        refused(world.all_reduce(&src, &mut dst, Op::Sum), &["6 x f64", "equally long"]);
+        refused(world.all_gather(&src, &mut dst), &["3 times as long"]);
+        refused(world.all_gather_in_place(&mut dst), &["3 equal parts"]);
+        refused(world.reduce_scatter(&src, &mut dst, Op::Sum), &["3 times as long"]);
+        refused(world.broadcast(&mut dst, 3), &["root 3 is not one of the 3 ranks"]);
+        refused(world.broadcast(&mut dst, 1 << 32), &["root 4294967296"]);
+        refused(world.all_reduce_in_place(&mut dst, Op::BitOr), &["not defined for f64"]);
+        refused(world.all_reduce_scalar(1, Op::Avg).map(drop), &["avg is not defined for i32"]);
+        refused(world.all_reduce_scalar(Complex64::ONE, Op::Min).map(drop), &["complex64"]);
+        assert_eq!(dst, [7.0; 5]);
+        still_works(&world);
     });
 }
 
 #[test]
 fn on_one_rank() {
     on_host_routes(3, |world| {
-            for len in [1, 100, 1_000_000] {
-                let (src, mut dst) = (vec![1u32; len], vec![7; len + world.rank() % 2]);
-                let result = world.all_reduce(&src, &mut dst, Op::Sum);
-                if world.rank() == 1 {
-                    fails(result, InvalidArgument, &["equally long"]);
-                } else {
-                    let error = fails(result, PeerFailed, &["rank 1 failed", "equally long"]);
-                    assert_eq!(error.ranks(), [1]);
-                }
-                assert!(dst.iter().all(|&value| value == 7));
-                still_works(&world);
+        for len in [1, 100, 1_000_000] {
+            let (src, mut dst) = (vec![1u32; len], vec![7; len + world.rank() % 2]);
+            let result = world.all_reduce(&src, &mut dst, Op::Sum);
+            if world.rank() == 1 {
+                fails(result, InvalidArgument, &["equally long"]);
+            } else {
+                let error = fails(result, PeerFailed, &["rank 1 failed", "equally long"]);
+                assert_eq!(error.ranks(), [1]);
             }
+            assert!(dst.iter().all(|&value| value == 7));
+            still_works(&world);
+        }
     });
 }
 
@@ -80,14 +80,14 @@ fn a_missing_gpu_is_named_and_host_calls_work() {
 #[test]
 fn shapes_and_orders_are_compared_whichever_buffer_has_them() {
     on_host_routes(2, |world| {
-            let array = |shape, order| HostArray::<f64>::zeros(Layout::new(shape, order)).unwrap();
-            let whole = array([4, 2], [Order::C, Order::Fortran][world.rank()]);
-            let result = world.reduce_scatter(&whole, &mut [0.0; 4], Op::Sum);
-            fails(result, Mismatch, &["rank 1 passed 4 x f64 in Fortran order"]);
-            let mut matrix = array([[2, 3], [3, 2]][world.rank()], Order::C);
-            let result = world.all_reduce_in_place(&mut matrix, Op::Sum);
-            fails(result, Mismatch, &["rank 1 passed shape=[3, 2], rank 0 passed shape=[2, 3]"]);
-            still_works(&world);
+        let array = |shape, order| HostArray::<f64>::zeros(Layout::new(shape, order)).unwrap();
+        let whole = array([4, 2], [Order::C, Order::Fortran][world.rank()]);
+        let result = world.reduce_scatter(&whole, &mut [0.0; 4], Op::Sum);
+        fails(result, Mismatch, &["rank 1 passed 4 x f64 in Fortran order"]);
+        let mut matrix = array([[2, 3], [3, 2]][world.rank()], Order::C);
+        let result = world.all_reduce_in_place(&mut matrix, Op::Sum);
+        fails(result, Mismatch, &["rank 1 passed shape=[3, 2], rank 0 passed shape=[2, 3]"]);
+        still_works(&world);
     });
 }
 
@@ -110,11 +110,11 @@ fn a_call_from_a_thread_that_mpi_forbids_is_not_paired_with_a_later_one() {
 #[test]
 fn a_long_reduce_in_place_works_at_every_root() {
     on_threads_and_processes(2, |world| {
-            for root in 0..2 {
-                let mut values = vec![1.5; 10_000];
-                world.reduce_in_place(&mut values, Op::Sum, root).unwrap();
-                let expected = if world.rank() == root { 3.0 } else { 1.5 };
-                assert!(values.iter().all(|&value| value == expected));
-            }
+        for root in 0..2 {
+            let mut values = vec![1.5; 10_000];
+            world.reduce_in_place(&mut values, Op::Sum, root).unwrap();
+            let expected = if world.rank() == root { 3.0 } else { 1.5 };
+            assert!(values.iter().all(|&value| value == expected));
+        }
     });
 }

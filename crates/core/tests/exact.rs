@@ -84,9 +84,9 @@ fn edge_cases(world: &Communicator, random: &mut Rng) {
 fn any_split_gives_the_correctly_rounded_result() {
     for ranks in [1, 2, 3, 5] {
         on_host_routes(ranks, |world| {
-                let mut random = Rng::with_seed(1);
-                random_splits(&world, &mut random);
-                edge_cases(&world, &mut random);
+            let mut random = Rng::with_seed(1);
+            random_splits(&world, &mut random);
+            edge_cases(&world, &mut random);
         });
     }
 }
@@ -94,15 +94,15 @@ fn any_split_gives_the_correctly_rounded_result() {
 #[test]
 fn ranks_that_differ_get_an_error_that_names_the_call() {
     on_host_routes(3, |world| {
-            let (odd, x) = (world.rank() == 1, [1.0; 4]);
-            let result = if odd { world.exact_dot(&x, &x) } else { world.exact_sum(&x) };
-            fails(result, Mismatch, &["rank 1 called exact_dot,", "called exact_sum;"]);
-            let result = world.exact_dot(&x, &x[usize::from(odd)..]);
-            let kind = if odd { InvalidArgument } else { PeerFailed };
-            fails(result, kind, &["exact_dot", "x holds 4 x f64 and y 3"]);
-            let [c, fortran] = [Order::C, Order::Fortran]
-                .map(|order| HostArray::<f64>::zeros(Layout::new([2, 3], order)).unwrap());
-            fails(world.exact_dot(&c, &fortran), InvalidArgument, &["Fortran order"]);
-            still_works(&world);
+        let (odd, x) = (world.rank() == 1, [1.0; 4]);
+        let result = if odd { world.exact_dot(&x, &x) } else { world.exact_sum(&x) };
+        fails(result, Mismatch, &["rank 1 called exact_dot,", "called exact_sum;"]);
+        let result = world.exact_dot(&x, &x[usize::from(odd)..]);
+        let kind = if odd { InvalidArgument } else { PeerFailed };
+        fails(result, kind, &["exact_dot", "x holds 4 x f64 and y 3"]);
+        let [c, fortran] = [Order::C, Order::Fortran]
+            .map(|order| HostArray::<f64>::zeros(Layout::new([2, 3], order)).unwrap());
+        fails(world.exact_dot(&c, &fortran), InvalidArgument, &["Fortran order"]);
+        still_works(&world);
     });
 }

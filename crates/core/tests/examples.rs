@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use allcomm_launch::Job;
+use approx::{abs_diff_eq, relative_eq};
 
 /// Cargo builds the examples along with the tests, unless `--test` picks some of those.
 fn example(name: &str) -> PathBuf {
@@ -59,8 +60,14 @@ mod poisson {
             for ranks in [2, 3] {
                 let Report { iterations, error } = solve(ranks, grid);
                 let case = format!("grid {grid} on {ranks} ranks");
-                assert!((iterations - whole.iterations).abs() <= 1.0, "{case}: {iterations} steps");
-                assert!((error / whole.error - 1.0).abs() < 1e-5, "{case}: an error of {error}");
+                assert!(
+                    abs_diff_eq!(iterations, whole.iterations, epsilon = 1.0),
+                    "{case}: {iterations} steps"
+                );
+                assert!(
+                    relative_eq!(error, whole.error, max_relative = 1e-5),
+                    "{case}: an error of {error}"
+                );
             }
         }
     }
@@ -95,7 +102,7 @@ mod poisson {
     #[test]
     fn halving_the_spacing_quarters_the_error() {
         let order = (solve(2, 15).error / solve(2, 31).error).log2();
-        assert!((order - 2.0).abs() < 0.05, "the order of convergence is {order}");
+        assert!(abs_diff_eq!(order, 2.0, epsilon = 0.05), "the order of convergence is {order}");
     }
 
     #[test]

@@ -40,7 +40,7 @@ fn either_order_works_and_a_mix_is_refused() {
 #[test]
 fn any_view_is_packed_and_written_back_and_its_gaps_are_kept() {
     on_host_routes(2, |world| {
- let mut random = fastrand::Rng::with_seed(5);
+        let mut random = fastrand::Rng::with_seed(5);
         for _ in 0..300 {
             let shape = (random.usize(1..6), random.usize(1..6), random.usize(1..6));
             let (me, fortran) = (world.rank() as u16, random.bool());

@@ -21,7 +21,9 @@ fn the_variable_does_not_turn_the_check_off() {
     job.env("ALLCOMM_TIMOUT", "1s").test_outcome(body, |outcome| {
         outcome.assert_success();
         outcome.assert_mentions("ALLCOMM_CHECK=0 is ignored");
-        outcome.assert_mentions("ALLCOMM_TIMOUT is not a setting, and is ignored; the nearest is ALLCOMM_TIMEOUT");
+        outcome.assert_mentions(
+            "ALLCOMM_TIMOUT is not a setting, and is ignored; the nearest is ALLCOMM_TIMEOUT",
+        );
     });
 }
 
@@ -52,6 +54,8 @@ fn calls_that_cross_between_threads_draw_a_warning_and_then_an_error() {
     };
     Job::new(2).test_outcome(body, |outcome| {
         outcome.assert_success();
-        outcome.assert_mentions(r#"init on thread "left" of rank 0 may have met other threads' calls"#);
+        outcome.assert_mentions(
+            r#"init on thread "left" of rank 0 may have met other threads' calls"#,
+        );
     });
 }

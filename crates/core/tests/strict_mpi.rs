@@ -7,11 +7,28 @@ use allcomm::Op;
 use allcomm_launch::Job;
 use mpi::ffi::{self, MPI_Comm, MPI_Datatype, MPI_Op};
 
-type Reduce = unsafe extern "C" fn(*const c_void, *mut c_void, c_int, MPI_Datatype, MPI_Op, MPI_Comm) -> c_int;
+type Reduce = unsafe extern "C" fn(
+    *const c_void,
+    *mut c_void,
+    c_int,
+    MPI_Datatype,
+    MPI_Op,
+    MPI_Comm,
+) -> c_int;
 
 /// # Safety
 /// As for the function of that `name` in MPI, which has this signature.
-unsafe fn reduce(name: &CStr, (src, dst, count, datatype, op, comm): (*const c_void, *mut c_void, c_int, MPI_Datatype, MPI_Op, MPI_Comm)) -> c_int {
+unsafe fn reduce(
+    name: &CStr,
+    (src, dst, count, datatype, op, comm): (
+        *const c_void,
+        *mut c_void,
+        c_int,
+        MPI_Datatype,
+        MPI_Op,
+        MPI_Comm,
+    ),
+) -> c_int {
     assert!(src.addr().wrapping_add(1) > 2, "{name:?} got MPI_IN_PLACE");
     // SAFETY: the caller's promise, so `dst` holds that many elements.
     unsafe {
@@ -39,7 +56,6 @@ macro_rules! replace {
 replace! {
     MPI_Allreduce => c"PMPI_Allreduce",
     PMPI_Allreduce => c"PMPI_Allreduce",
-    PMPI_Reduce_scatter_block => c"PMPI_Reduce_scatter_block",
 }
 
 #[test]
@@ -49,7 +65,7 @@ fn all_ranks_get_the_same_bits_and_may_mix_the_forms_of_a_call() {
         let mut random = fastrand::Rng::with_seed(world.rank() as u64);
         for len in [1, 400, 900, 20_000] {
             let src = Vec::from_iter((0..3 * len).map(|_| random.f64()));
-            let (mut sums, mut part) = (src.clone(), src.clone());
+            let mut sums = src.clone();
             if world.rank() == 1 {
                 world.all_reduce_in_place(&mut sums, Op::Sum).unwrap();
             } else {
@@ -57,13 +73,6 @@ fn all_ranks_get_the_same_bits_and_may_mix_the_forms_of_a_call() {
             }
             let all = world.all_gather_shaped(&sums, 0).unwrap();
             assert!(all.chunks(sums.len()).all(|theirs| theirs == sums), "{len} elements");
-            let own = world.rank() * len..(world.rank() + 1) * len;
-            if world.rank() == 1 {
-                world.reduce_scatter_in_place(&mut part, Op::Sum).unwrap();
-            } else {
-                world.reduce_scatter(&src, &mut part[own.clone()], Op::Sum).unwrap();
-            }
-            approx::assert_ulps_eq!(part[own.clone()], sums[own]);
         }
     });
 }

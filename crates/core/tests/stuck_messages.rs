@@ -60,7 +60,8 @@ fn a_started_receive_moves_while_its_rank_is_in_plain_mpi() {
             let (universe, _) = mpi::initialize_with_threading(threading).unwrap();
             let world = allcomm::init().unwrap();
             for len in [3969, 40_000, 3_000_000].repeat(5) {
-                let receive = (world.rank() == 0).then(|| world.start_receive(vec![0u8; len], 1, 0));
+                let receive =
+                    (world.rank() == 0).then(|| world.start_receive(vec![0u8; len], 1, 0));
                 world.send(&vec![7u8; len], (world.rank() == 1).then_some(0), 0).unwrap();
                 universe.world().barrier();
                 assert!(receive.is_none_or(|receive| receive.wait().unwrap() == vec![7; len]));
@@ -94,7 +95,8 @@ fn a_quarter_of_a_gibibyte_of_unreceived_messages_draws_one_warning() {
         }
     };
     output_of(2, flood, |output| {
-        let words = "waiting for rank 0 to receive them, the latest 3900 x u8 from rank 1 with tag 6";
+        let words =
+            "waiting for rank 0 to receive them, the latest 3900 x u8 from rank 1 with tag 6";
         assert_eq!(output.matches(words).count(), 1, "{output}");
     });
 }

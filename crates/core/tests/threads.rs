@@ -28,7 +28,11 @@ fn values_come_in_rank_order_and_mpi_is_never_started() {
     for ranks in [0, 1025, usize::MAX] {
         fails(run_threads(ranks, |_| Ok(())), InvalidArgument, &["1 to 1024 ranks"]);
     }
-    fails(run_threads_with(2, Config::new().chunk_size(1), |_| Ok(())), InvalidArgument, &["CHUNK"]);
+    fails(
+        run_threads_with(2, Config::new().chunk_size(1), |_| Ok(())),
+        InvalidArgument,
+        &["CHUNK"],
+    );
 }
 
 #[test]
@@ -81,7 +85,10 @@ fn a_communicator_that_is_returned_no_longer_works() {
 #[test]
 fn a_send_that_was_left_running_is_still_received() {
     common::on_host_routes(2, |world| match world.rank() {
-        0 => world.send_synchronous(&[0], 1, 1).map(|()| drop(world.start_send(vec![7; LONG], 1, 0))).unwrap(),
+        0 => world
+            .send_synchronous(&[0], 1, 1)
+            .map(|()| drop(world.start_send(vec![7; LONG], 1, 0)))
+            .unwrap(),
         _ => {
             let receive = world.start_receive(vec![0; LONG], 0, 0);
             world.receive(&mut [0], 0, 1).unwrap();
@@ -101,9 +108,13 @@ fn each_rank_has_its_own_statistics_and_line_in_the_timeline() {
         }
         still_works(&world);
         let stats = world.stats();
-        assert_eq!((stats.sent().calls(), stats.usage(Route::Shm).calls()), (world.rank() as u64, 1));
+        assert_eq!(
+            (stats.sent().calls(), stats.usage(Route::Shm).calls()),
+            (world.rank() as u64, 1)
+        );
     });
-    let events: Vec<serde_json::Value> = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    let events: Vec<serde_json::Value> =
+        serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     let sums = events.iter().filter(|event| event["name"] == "all_reduce");
     assert_eq!(Vec::from_iter(sums.map(|event| event["pid"].as_u64().unwrap())), [1, 2, 3]);
 }
@@ -118,7 +129,10 @@ fn threads_share_a_gpu() {
             let mut array = DeviceArray::from_slice(&stream, &vec![me; LONG]).unwrap();
             world.send_receive(&array, (me + 1) % 3, &mut ghost, (me + 2) % 3, 0).unwrap();
             world.all_reduce_in_place(&mut array, Op::Sum).unwrap();
-            assert!(array.to_vec().unwrap() == vec![3; LONG] && ghost.to_vec().unwrap() == vec![(me + 2) % 3; LONG]);
+            assert!(
+                array.to_vec().unwrap() == vec![3; LONG]
+                    && ghost.to_vec().unwrap() == vec![(me + 2) % 3; LONG]
+            );
             assert_eq!(world.stats().last_route(), Some(route));
         });
     }

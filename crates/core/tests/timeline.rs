@@ -27,7 +27,8 @@ fn the_late_rank_is_named_and_shows_in_the_timeline() {
             let events: Vec<Value> =
                 serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
             let span = |rank: usize| {
-                let is_it = |event: &&Value| event["pid"] == rank + 1 && event["name"] == "all_reduce";
+                let is_it =
+                    |event: &&Value| event["pid"] == rank + 1 && event["name"] == "all_reduce";
                 let event = events.iter().find(is_it).unwrap();
                 ["ts", "dur"].map(|key| event[key].as_f64().unwrap())
             };

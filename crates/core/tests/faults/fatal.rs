@@ -111,7 +111,8 @@ impl Fault {
         // Libraries load and ranks fall into step, before a short timeout applies.
         stage.join(Config::new().timeout(None).warn_after(None)).unwrap().works();
         // SAFETY: the calls that are made match. A fault only leaves one out.
-        let config = if self.unchecked { unsafe { Config::new().unchecked() } } else { Config::new() };
+        let config =
+            if self.unchecked { unsafe { Config::new().unchecked() } } else { Config::new() };
         let rank = stage.join(config).unwrap();
         rank.works();
         files_in_dev_shm().iter().for_each(|file| say(&format!("uses {file}")));
