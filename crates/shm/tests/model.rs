@@ -25,7 +25,7 @@ enum Flaw {
 struct Slot {
     flag: AtomicU64,
     /// Who wrote it, and for which step.
-    parcel: UnsafeCell<(usize, u64)>,
+    payload: UnsafeCell<(usize, u64)>,
 }
 
 struct Model {
@@ -50,13 +50,13 @@ impl Model {
 
     fn write(&self, rank: usize, parity: usize, step: u64) {
         // SAFETY: loom runs one thread at a time, and panics before an access that races.
-        self.slots[rank][parity].parcel.with_mut(|parcel| unsafe { *parcel = (rank, step) });
+        self.slots[rank][parity].payload.with_mut(|payload| unsafe { *payload = (rank, step) });
     }
 
     fn read_all(&self, parity: usize, step: u64) {
         for (rank, slots) in self.slots.iter().enumerate() {
             // SAFETY: as in `write`.
-            assert_eq!(slots[parity].parcel.with(|parcel| unsafe { *parcel }), (rank, step));
+            assert_eq!(slots[parity].payload.with(|payload| unsafe { *payload }), (rank, step));
         }
     }
 
