@@ -125,7 +125,7 @@ fn threads_share_a_gpu() {
         let config = Config::new().open_device(Sim::sharing(3).device()).device_route(wanted);
         on_threads(3, config, |world| {
             let (stream, me) = (world.device().unwrap().new_stream().unwrap(), world.rank());
-            let mut ghost = DeviceArray::zeros(&stream, LONG).unwrap();
+            let mut ghost = DeviceArray::<usize>::zeros(&stream, LONG).unwrap();
             let mut array = DeviceArray::from_slice(&stream, &vec![me; LONG]).unwrap();
             world.send_receive(&array, (me + 1) % 3, &mut ghost, (me + 2) % 3, 0).unwrap();
             world.all_reduce_in_place(&mut array, Op::Sum).unwrap();

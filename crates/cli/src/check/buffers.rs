@@ -12,9 +12,10 @@ use allcomm::Op;
 use fastrand::Rng;
 
 use super::case::{Block, Case, Fault};
+use super::digest::digest;
+use super::inputs;
 use super::number::{Bits, Format, load, show, store};
 use super::reference::{self, Slack};
-use super::{inputs, plain};
 
 /// A block repeats after this many elements, so that a long one is cheap to predict. It is a prime,
 /// so no chunk or share is a multiple of it, and a misplaced one still shows.

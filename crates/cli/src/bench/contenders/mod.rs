@@ -5,6 +5,7 @@ mod device;
 mod entries;
 mod host;
 
+#[cfg(test)]
 pub use contender::Contender;
 pub use entries::{Contenders, Entry};
 #[cfg(test)]
