@@ -58,12 +58,13 @@ impl Imports {
 
     /// Describes the shortest cycle through each file that lies on one.
     pub fn cycles(&self) -> Vec<String> {
-        let cycles = self.edges.keys().filter_map(|file| self.shortest_cycle(file)).map(|mut cycle| {
-            // The same cycle is found from each of its files.
-            let first = (0..cycle.len()).min_by_key(|&index| cycle[index]).unwrap_or(0);
-            cycle.rotate_left(first);
-            cycle
-        });
+        let cycles =
+            self.edges.keys().filter_map(|file| self.shortest_cycle(file)).map(|mut cycle| {
+                // The same cycle is found from each of its files.
+                let first = (0..cycle.len()).min_by_key(|&index| cycle[index]).unwrap_or(0);
+                cycle.rotate_left(first);
+                cycle
+            });
         let describe = |cycle: Vec<&str>| {
             let steps = cycle.iter().zip(cycle.iter().cycle().skip(1));
             Vec::from_iter(steps.map(|(from, to)| self.describe(from, to))).join("; ")

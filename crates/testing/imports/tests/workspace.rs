@@ -47,5 +47,9 @@ fn no_files_import_each_other() {
         let cycles = Imports::read(&workspace().join(&root)).cycles();
         faults.extend(cycles.iter().map(|cycle| format!("{}: {cycle}", root.display())));
     }
-    assert!(faults.is_empty(), "move what both sides need into a file below:\n{}", faults.join("\n"));
+    assert!(
+        faults.is_empty(),
+        "move what both sides need into a file below:\n{}",
+        faults.join("\n")
+    );
 }

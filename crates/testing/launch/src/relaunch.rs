@@ -10,31 +10,13 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::{env, fs, io, process, thread};
 
+use crate::rank::{LAUNCH, PARENT, RECEIPTS};
 use crate::scratch::Scratch;
-use crate::{Job, Outcome, watch};
-
-/// The number of the launch that a rank belongs to.
-const LAUNCH: &str = "LAUNCH_TEST_NUMBER";
-/// The folder in which each rank leaves a file once its body has returned.
-const RECEIPTS: &str = "LAUNCH_TEST_RECEIPTS";
-/// The id of the parent.
-const PARENT: &str = "LAUNCH_TEST_PARENT";
+use crate::{Job, Outcome};
 
 thread_local! {
     /// The launches of this test so far. The harness gives each test a thread.
     static LAUNCHES: Cell<usize> = const { Cell::new(0) };
-}
-
-/// Whether this process is a rank of [`Job::test`] or [`Job::test_outcome`].
-///
-/// Ranks also run a test's code up to their launch. Use this to keep part of it to the parent.
-pub fn in_rank() -> bool {
-    env::var_os(LAUNCH).is_some()
-}
-
-/// In a rank: the process id of its own job's launcher, while that lives.
-pub fn launcher_id() -> Option<i32> {
-    watch::line_from(env::var(PARENT).ok()?.parse().ok()?)
 }
 
 impl Job {

@@ -6,7 +6,7 @@
 
 use allcomm_reduce::{Sources, Stores, copy, fold};
 use allcomm_types::plan::{Plan, Ranks, Span};
-use allcomm_types::{Error, Reduction, Result};
+use allcomm_types::{Error, Op, Reduction, Result};
 
 use crate::backend::pairwise::{self, Wire};
 use crate::model::route::allows_tree;
@@ -93,6 +93,7 @@ impl Network {
                 (Some(reduction), _)
                     if reaches_all
                         && allows_tree(reduction, self.reproducible)
+                        && !is_complex_product(reduction)
                         && (plan.size.is_power_of_two() || !is_long) =>
                 {
                     plan.windows(len)
@@ -106,6 +107,11 @@ impl Network {
             }
         }
     }
+}
+
+/// In another order such a product can turn an infinity into NaN, so this route keeps it in rank order.
+fn is_complex_product(reduction: Reduction) -> bool {
+    reduction.element().is_complex() && reduction.op() == Op::Prod
 }
 
 /// The transport's transfers as a [`Wire`].
