@@ -14,8 +14,14 @@ use crate::cargo::{self, Workspace};
 use crate::system::{self, Need};
 use crate::{Result, capture, execute, setup, unknown};
 
-const MPI_PACKAGES: [&str; 5] =
-    ["-pallcomm", "-pallcomm-worker", "-pallcomm-preload", "-pallcomm-cli", "--all-features"];
+const MPI_PACKAGES: [&str; 6] = [
+    "-pallcomm",
+    "-pallcomm-engine",
+    "-pallcomm-worker",
+    "-pallcomm-preload",
+    "-pallcomm-cli",
+    "--all-features",
+];
 
 pub fn run(mut options: &[&str]) -> Result {
     let (mut heavy, mut wanted) = (false, None);
