@@ -5,16 +5,17 @@ use std::slice;
 
 use allcomm_device::{Device, DeviceView, DeviceViewMut};
 use allcomm_engine::raw::Collective;
-use allcomm_engine::raw::interpose::{Arrays, gpu_holding};
+use allcomm_engine::raw::interpose::{Arrays, Signature, gpu_holding};
 use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::call::Call;
 use crate::handles::IN_PLACE;
-use crate::stack;
+use crate::tally::Why;
+use crate::{libraries, stack};
 
 /// Some of the program's memory, or a copy of it.
 #[derive(Clone, Copy)]
-pub struct Piece {
+struct Piece {
     address: *mut u8,
     len: usize,
     gpu: Option<usize>,
@@ -22,7 +23,7 @@ pub struct Piece {
 
 impl Piece {
     #[inline]
-    pub fn new(address: *mut c_void, len: usize) -> Self {
+    fn new(address: *mut c_void, len: usize) -> Self {
         Self { address: address.cast(), len, gpu: None }
     }
 
@@ -69,23 +70,51 @@ pub struct Buffers {
     src: Option<Piece>,
     dst: Piece,
     in_place: bool,
+    /// They are plain runs of bytes, and can't be on a GPU that we don't know.
+    pub is_readable: bool,
     /// The program's destination, once `dst` is a copy.
     home: Option<Piece>,
     copies: [Vec<u128>; 2],
 }
 
 impl Buffers {
+    /// The bytes that this rank reads and writes, unless MPI would refuse the arguments.
     #[inline]
-    pub fn new(mut src: Option<Piece>, mut dst: Piece) -> Self {
+    pub fn of(
+        call: &Call,
+        (src, dst): (*const c_void, *mut c_void),
+        (rank, size): (usize, usize),
+    ) -> Result<Self, Why> {
+        let Signature { collective, element, root, count, .. } = call.signature;
+        let in_place = src == IN_PLACE.cast_const();
+        let (sent, received) = match collective {
+            _ if root.is_some_and(|root| root >= size) => return Err(Why::Invalid),
+            Collective::Reduce if root != Some(rank) && in_place => return Err(Why::Invalid),
+            Collective::Reduce if root != Some(rank) => (1, 0),
+            Collective::ReduceScatter if in_place => (size, size),
+            _ => call.signature.blocks(size),
+        };
+        let piece = |address: *const c_void, blocks: usize| {
+            let len = count.checked_mul(element.size()).and_then(|block| block.checked_mul(blocks));
+            match len.filter(|_| call.is_plain) {
+                None if call.is_plain => Err(Why::Invalid),
+                Some(1..) if address.is_null() || address == IN_PLACE.cast_const() => {
+                    Err(Why::Invalid)
+                }
+                len => Ok(Piece::new(address.cast_mut(), len.unwrap_or(0))),
+            }
+        };
+        let mut src = if in_place { None } else { Some(piece(src, sent)?) };
+        let mut dst = piece(dst, received)?;
         let is_known = |piece: Piece| piece.len == 0 || stack::holds(piece.address);
-        if !(src.is_none_or(is_known) && is_known(dst))
-            && let Some(gpu_of) = gpu_holding()
-        {
+        let may_be_on_gpu = !(src.is_none_or(is_known) && is_known(dst));
+        if may_be_on_gpu && let Some(gpu_of) = gpu_holding() {
             for piece in src.iter_mut().chain([&mut dst]).filter(|piece| piece.len > 0) {
                 piece.gpu = gpu_of(piece.address);
             }
         }
-        Self { src, dst, in_place: src.is_none(), home: None, copies: Default::default() }
+        let is_readable = call.is_plain && !(may_be_on_gpu && libraries::has_other_gpu_runtime());
+        Ok(Self { src, dst, in_place, is_readable, home: None, copies: Default::default() })
     }
 
     #[inline]
@@ -99,7 +128,7 @@ impl Buffers {
     }
 
     fn copy_src(&mut self) -> Result<Piece> {
-        // SAFETY: the piece is valid.
+        // SAFETY: each piece is a copy of ours, or the program's memory for the call in progress.
         let (copy, memory) = unsafe { self.src.unwrap_or(self.dst).copy() }?;
         self.copies[0] = memory;
         Ok(*self.src.insert(copy))
@@ -114,7 +143,7 @@ impl Buffers {
             self.copy_src()?;
         }
         if is_awkward(self.dst) {
-            // SAFETY: the piece is valid.
+            // SAFETY: `dst` is a copy of ours, or the program's memory for the call in progress.
             let (copy, memory) = unsafe { self.dst.copy() }?;
             (self.home, self.dst, self.copies[1]) = (Some(self.dst), copy, memory);
         }
@@ -138,7 +167,7 @@ impl Buffers {
         }
         if needs_own_src {
             let copy = self.copy_src()?;
-            // SAFETY: it is a copy.
+            // SAFETY: `self.copies` owns that memory, and nothing else refers to it.
             let integers = unsafe { copy.bytes() }.chunks_mut(element.size());
             for integer in integers.filter(|_| call.on_truths) {
                 let truth = integer.iter().any(|&byte| byte != 0);

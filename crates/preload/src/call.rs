@@ -1,14 +1,13 @@
 //! An MPI call in allcomm's terms, as far as this rank can tell alone.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 
 use allcomm_engine::raw::Collective;
 use allcomm_engine::raw::interpose::Signature;
 use allcomm_types::ElementType;
 use mpi::ffi::{MPI_Datatype, MPI_Op};
 
-use crate::buffers::{Buffers, Piece};
-use crate::handles::{IN_PLACE, Types};
+use crate::handles::Types;
 use crate::tally::Why;
 
 /// A count, and what it counts.
@@ -72,35 +71,5 @@ impl Call {
         let (bytes, is_plain) = measure(received)?;
         let sent_plainly = sent.map(measure).transpose()?.is_none_or(|sent| sent == (bytes, true));
         Ok(Self::bytes(collective, bytes, root.map(index).transpose()?, is_plain && sent_plainly))
-    }
-
-    /// The bytes that this rank reads and writes, unless MPI would refuse the arguments.
-    #[inline]
-    pub fn buffers(
-        &self,
-        (src, dst): (*const c_void, *mut c_void),
-        (rank, size): (usize, usize),
-    ) -> Result<Buffers, Why> {
-        let Signature { collective, element, root, count, .. } = self.signature;
-        let in_place = src == IN_PLACE.cast_const();
-        let (sent, received) = match collective {
-            _ if root.is_some_and(|root| root >= size) => return Err(Why::Invalid),
-            Collective::Reduce if root != Some(rank) && in_place => return Err(Why::Invalid),
-            Collective::Reduce if root != Some(rank) => (1, 0),
-            Collective::ReduceScatter if in_place => (size, size),
-            _ => self.signature.blocks(size),
-        };
-        let piece = |address: *const c_void, blocks: usize| {
-            let len = count.checked_mul(element.size()).and_then(|block| block.checked_mul(blocks));
-            match len.filter(|_| self.is_plain) {
-                None if self.is_plain => Err(Why::Invalid),
-                Some(1..) if address.is_null() || address == IN_PLACE.cast_const() => {
-                    Err(Why::Invalid)
-                }
-                len => Ok(Piece::new(address.cast_mut(), len.unwrap_or(0))),
-            }
-        };
-        let src = if in_place { None } else { Some(piece(src, sent)?) };
-        Ok(Buffers::new(src, piece(dst, received)?))
     }
 }

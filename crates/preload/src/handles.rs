@@ -51,7 +51,7 @@ pub struct Types(Vec<(MPI_Datatype, Kind, ElementType)>);
 
 // SAFETY: a handle is only a name.
 unsafe impl Send for Types {}
-// SAFETY: as above.
+// SAFETY: the table never changes once made, and its handles are only compared.
 unsafe impl Sync for Types {}
 
 impl Types {

@@ -34,6 +34,12 @@ pub unsafe fn intercept(
     real: impl FnOnce(*const c_void, *mut c_void) -> c_int,
 ) -> c_int {
     let Ok(Some(layer)) = catch_unwind(layer::get) else { return real(pointers.0, pointers.1) };
+    // The error handler is left out, since the default one would end the parent's job.
+    if layer.takes_over
+        && let Err(error) = layer.origin.check()
+    {
+        return explain(error);
+    }
     let (start, mut buffers) = (layer.tally.as_ref().map(|tally| (tally, Instant::now())), None);
     // SAFETY: the caller's promise.
     let interposed = || unsafe { interpose(layer, comm, pointers, describe, &mut buffers) };
@@ -47,7 +53,7 @@ pub unsafe fn intercept(
     if let (0, Some(buffers)) = (code, &buffers)
         && let Err(failure) = guarded(|| buffers.write_back())
     {
-        // SAFETY: as above.
+        // SAFETY: there are buffers only for a call on a live communicator.
         code = unsafe { raise(comm, failure) };
     }
     if let Some((tally, start)) = start {
@@ -87,7 +93,7 @@ unsafe fn interpose_call(
 ) -> Result<Option<Why>> {
     // SAFETY: the program may not free a communicator during a call on it.
     let state = unsafe { layer.communicators.state(comm) }?;
-    let buffers = match (&state.interposer, call.buffers(pointers, state.place)) {
+    let buffers = match (&state.interposer, Buffers::of(call, pointers, state.place)) {
         (&Err(why @ Why::Intercommunicator), _) | (_, Err(why)) => return Ok(Some(why)),
         (_, Ok(made)) => buffers.insert(made),
     };
@@ -95,14 +101,14 @@ unsafe fn interpose_call(
         Err(why) => *why,
         Ok(interposer) => {
             let mut is_usable =
-                call.is_plain && buffers.adapt(call, |gpu| interposer.takes_gpu(gpu)).is_ok();
+                buffers.is_readable && buffers.adapt(call, |gpu| interposer.takes_gpu(gpu)).is_ok();
             loop {
                 // SAFETY: `adapt` has made the pieces fit, and the program vouches for their lengths.
                 match unsafe {
                     interposer.call(&call.signature, is_usable.then(|| buffers.for_allcomm()))
                 }? {
                     Disposition::Done => return Ok(None),
-                    Disposition::Declined => break Why::Derived,
+                    Disposition::Declined => break Why::Declined,
                     Disposition::MixedMemory => is_usable = buffers.bring_to_host(1).is_ok(),
                 }
             }

@@ -6,16 +6,19 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use allcomm_engine::raw::interpose;
+use allcomm_types::process::Origin;
 use mpi::ffi::{self, MPI_Comm};
 
 use crate::communicators::Communicators;
 use crate::handles::{self, Types};
+use crate::libraries;
 use crate::tally::Tally;
 
 pub struct Layer {
     pub types: Types,
     pub communicators: Communicators,
     pub takes_over: bool,
+    pub origin: Origin,
     /// Only where it will be printed.
     pub tally: Option<Tally>,
 }
@@ -56,14 +59,17 @@ fn start() -> Option<&'static Layer> {
         let interpose::Switches { takes_over, stats } =
             interpose::attach().unwrap_or_else(|error| give_up(&error.to_string()));
         let tally = (stats && rank == 0).then(Tally::default);
-        Layer { types: Types::new(), communicators: Communicators::new(), takes_over, tally }
+        let (types, communicators) = (Types::new(), Communicators::new());
+        Layer { types, communicators, takes_over, origin: Origin::here(), tally }
     };
     (started != 0 && finalized == 0).then(|| LAYER.get_or_init(make))
 }
 
 unsafe extern "C" fn on_finalize(_: MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
     ENDED.store(true, Ordering::Relaxed);
-    if let Some(Layer { tally: Some(tally), .. }) = LAYER.get() {
+    if let Some(Layer { tally: Some(tally), origin, .. }) = LAYER.get()
+        && !origin.is_inherited()
+    {
         interpose::report(&tally.report());
     }
     0
@@ -71,16 +77,11 @@ unsafe extern "C" fn on_finalize(_: MPI_Comm, _: c_int, _: *mut c_void, _: *mut 
 
 /// Ends a program of the other MPI's, whose handles mean nothing to this build.
 pub fn expect_own_mpi() {
-    // Longer than either MPI's limit.
-    let (mut text, mut len) = (vec![0u8; 1 << 14], 0);
-    // SAFETY: this call is allowed at any time, and is the same in both.
-    unsafe { ffi::PMPI_Get_library_version(text.as_mut_ptr().cast(), &mut len) };
-    let text = String::from_utf8_lossy(&text);
-    let other = if cfg!(open_mpi) { "MPICH" } else { "Open MPI" };
-    if text.starts_with(other) {
+    if let Some(library) = libraries::other_mpi() {
         give_up(&format!(
-            "the program uses {other}, but liballcomm_preload.so was built for another MPI; build it with \
-             MPICC set to the program's"
+            "the program uses {}, but liballcomm_preload.so was built for another MPI; build it with \
+             MPICC set to the program's",
+            library.to_string_lossy()
         ));
     }
 }

@@ -10,7 +10,7 @@
 //! All ranks of a communicator must send a call the same way. MPI makes them pass one type and operator to a
 //! reduction, so each can decide that alone. To a call that only moves data they may pass different types of
 //! equal size. A rank with a derived type therefore *declines* such a call, inside allcomm's comparison of
-//! calls, and then all pass it through.
+//! calls, and then all pass it through. So does a rank whose buffers may be on an AMD or Intel GPU.
 
 mod buffers;
 mod c;
@@ -20,5 +20,6 @@ mod fortran;
 mod handles;
 mod intercept;
 mod layer;
+mod libraries;
 mod stack;
 mod tally;

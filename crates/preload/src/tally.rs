@@ -8,7 +8,7 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug)]
 pub enum Why {
     Arithmetic,
-    Derived,
+    Declined,
     Intercommunicator,
     OneRank,
     NoSharedNode,
@@ -21,7 +21,7 @@ pub enum Why {
 /// In the order of [`Why`].
 const REASONS: [&str; 9] = [
     "a user's operator, or a type or operator that allcomm lacks",
-    "a derived type on some rank",
+    "a derived type, or AMD's or Intel's GPU runtime, on some rank",
     "an intercommunicator",
     "MPI is faster: one rank",
     "MPI is faster: no two ranks share memory",

@@ -146,6 +146,69 @@ fn wrong_programs_are_reported() {
 }
 
 #[test]
+fn threads_make_communicators_while_others_are_set_up() {
+    let (_scratch, program) = build("stories.c", &["-pthread"]);
+    let ranks = if mpi_crawls(4) { 2 } else { 4 };
+    let outcome = preloaded(Job::new(ranks)).run(&program, &["contexts"]);
+    outcome.assert_success();
+    let taken = if ranks == 2 { 200 } else { 400 };
+    assert_eq!(calls(&outcome.stderr, "taken over"), taken, "{}", outcome.stderr);
+}
+
+#[test]
+fn a_forked_child_leaves_the_job_alone() {
+    let (_scratch, program) = build("stories.c", &["-pthread"]);
+    let outcome = tell(&program, "children", &[]);
+    outcome.assert_success();
+    assert_eq!(outcome.stderr.matches("forked child").count(), 2 * ranks(), "{}", outcome.stderr);
+    assert_eq!(calls(&outcome.stderr, "shm  "), 4, "{}", outcome.stderr);
+}
+
+/// Builds a library beside `program` that has only these `symbols`, and returns its path.
+fn stand_in(program: &Path, name: &str, symbols: &str) -> String {
+    let (source, library) = (program.with_file_name("library.c"), program.with_file_name(name));
+    std::fs::write(&source, format!("int {symbols};")).unwrap();
+    let built = Command::new("cc").arg("-shared").arg(source).arg("-o").arg(&library).status();
+    assert!(built.unwrap().success());
+    library.to_str().unwrap().into()
+}
+
+#[test]
+fn calls_pass_through_once_a_rank_loads_another_gpu_runtime() {
+    let (_scratch, program) = build("stories.c", &["-pthread"]);
+    let table = [
+        ("libamdhip64.so.6", 1),
+        ("libhsa-runtime64.so.1", 1),
+        ("libze_loader.so.1", 1),
+        ("libharmless.so", 0),
+    ];
+    for (name, passed) in table {
+        let library = stand_in(&program, name, "nothing");
+        let outcome = preloaded(Job::new(2)).run(&program, &["load", &library]);
+        outcome.assert_success();
+        let counts = ["GPU runtime", "taken over"].map(|label| calls(&outcome.stderr, label));
+        assert_eq!(counts, [passed, 3 - passed], "{name}:\n{}", outcome.stderr);
+    }
+}
+
+#[test]
+fn an_mpi_of_the_other_abi_is_refused_whatever_its_name() {
+    let (_scratch, program) = build("stories.c", &["-pthread"]);
+    for (symbols, is_open_mpi) in [("PMPI_Init", false), ("PMPI_Init, ompi_mpi_comm_world", true)] {
+        let library = stand_in(&program, "libvendor.so", symbols);
+        let outcome = preloaded(Job::new(1)).run(&program, &["load first", &library]);
+        if is_open_mpi == cfg!(open_mpi) {
+            outcome.assert_success();
+        } else {
+            outcome.assert_failure();
+            outcome.assert_mentions(
+                "libvendor.so, but liballcomm_preload.so was built for another MPI",
+            );
+        }
+    }
+}
+
+#[test]
 fn a_process_without_mpi_is_left_alone() {
     let mut grep = Command::new("grep");
     grep.args(["Threads", "/proc/self/status"])

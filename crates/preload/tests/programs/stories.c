@@ -1,10 +1,12 @@
 /* Valid programs that a careless layer would break, and wrong ones that it should report. */
 
+#include <dlfcn.h>
 #include <mpi.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define WORLD MPI_COMM_WORLD
@@ -106,6 +108,52 @@ static void threads(int at_once) {
     for (int i = 0; i < 3 && at_once; i++) pthread_join(workers[i], NULL);
 }
 
+static MPI_Group groups[2];
+
+static void *churn(void *tag) {
+    for (int round = 0; round < 100; round++) {
+        MPI_Comm comm;
+        if (round % 2 && rank == size - 1) continue;
+        MPI_Comm_create_group(WORLD, groups[round % 2], (int)(size_t)tag, &comm);
+        MPI_Barrier(comm);
+        MPI_Comm_free(&comm);
+    }
+    return NULL;
+}
+
+/* Open MPI can deadlock here if the barrier makes a communicator too. */
+static void contexts(void) {
+    pthread_t workers[4];
+    MPI_Comm_group(WORLD, groups);
+    MPI_Group_excl(groups[0], 1, (int[]){size - 1}, groups + 1);
+    for (size_t i = 0; i < 4; i++) pthread_create(workers + i, NULL, churn, (void *)i);
+    for (size_t i = 0; i < 4; i++) pthread_join(workers[i], NULL);
+}
+
+/* One child only exits. The other makes calls, on a communicator that is taken over and on one that is new. */
+static void children(void) {
+    MPI_Comm unused;
+    MPI_Comm_dup(WORLD, &unused);
+    for (int calls = 0; calls < 2; calls++) {
+        int status, many = 100;
+        EXPECT(count_ranks(WORLD) == size);
+        pid_t child = fork();
+        if (child == 0 && !calls) exit(0);
+        if (child == 0) exit(!MPI_Allreduce(MPI_IN_PLACE, &many, 1, MPI_INT, MPI_SUM, WORLD) || !MPI_Barrier(unused));
+        EXPECT(waitpid(child, &status, 0) == child && status == 0);
+    }
+    EXPECT(count_ranks(WORLD) == size && count_ranks(unused) == size);
+}
+
+/* Rank 1 alone loads a library, between two calls on memory that is not on the stack. */
+static void load(const char *library) {
+    static int ones[2] = {1, 1};
+    MPI_Allreduce(MPI_IN_PLACE, ones, 1, MPI_INT, MPI_SUM, WORLD);
+    EXPECT(rank != 1 || dlopen(library, RTLD_NOW));
+    MPI_Allreduce(MPI_IN_PLACE, ones + 1, 1, MPI_INT, MPI_SUM, WORLD);
+    EXPECT(ones[0] == size && ones[1] == size && count_ranks(WORLD) == size);
+}
+
 static int on_finalize(MPI_Comm comm, int key, void *value, void *extra) {
     (void)comm, (void)key, (void)value, (void)extra;
     return EXPECT(count_ranks(WORLD) == size);
@@ -145,13 +193,17 @@ static void errors(void) {
 int main(int argc, char **argv) {
 #define IS(story) (strcmp(argv[1], story) == 0)
     int level;
-    MPI_Init_thread(&argc, &argv, IS("threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED, &level);
+    if (IS("load first")) dlopen(argv[2], RTLD_NOW);
+    MPI_Init_thread(&argc, &argv, IS("threads") || IS("contexts") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED, &level);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);
     if (IS("types")) types();
     if (IS("communicators")) communicators();
     if (IS("progress")) progress();
     if (IS("threads") || IS("serialized")) threads(IS("threads"));
+    if (IS("contexts")) contexts();
+    if (IS("children")) children();
+    if (IS("load")) load(argv[2]);
     if (IS("callback")) callback();
     if (IS("errors")) errors();
     if (IS("mismatch")) rank ? count_ranks(WORLD) : MPI_Barrier(WORLD);
