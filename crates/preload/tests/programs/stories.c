@@ -108,6 +108,15 @@ static void threads(int at_once) {
     for (int i = 0; i < 3 && at_once; i++) pthread_join(workers[i], NULL);
 }
 
+/* No story makes these calls, so they are the library's, which may make them only inside MPI_Init. */
+int MPI_Comm_create(MPI_Comm comm, MPI_Group group, MPI_Comm *made) {
+    return EXPECT(size == 0), PMPI_Comm_create(comm, group, made);
+}
+
+int MPI_Comm_split_type(MPI_Comm comm, int type, int key, MPI_Info info, MPI_Comm *made) {
+    return EXPECT(size == 0), PMPI_Comm_split_type(comm, type, key, info, made);
+}
+
 static MPI_Group groups[2];
 
 static void *churn(void *tag) {
