@@ -6,7 +6,8 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use crate::cargo::{self, Workspace};
-use crate::{Result, execute, setup};
+use crate::process::{Result, execute};
+use crate::setup;
 
 const CRATES: [&str; 3] = ["allcomm", "allcomm_worker", "allcomm_ucx"];
 

@@ -1,11 +1,10 @@
 //! `bundle`: one small folder of binaries and a script, for compute nodes with no Rust or network.
 
 use std::fs;
-use std::path::Path;
-use std::process::Command;
 
 use crate::cargo::{self, Target, Workspace};
-use crate::{Result, bench, capture, setup};
+use crate::process::Result;
+use crate::{peers, setup};
 
 const SCRIPTS: &[(&str, &str)] = &[
     ("xtask/bundle/run.sh", "run"),
@@ -35,18 +34,14 @@ pub fn run(with_peers: bool) -> Result {
         fs::copy(cargo::root().join(source), bundle.join(place))?;
     }
     for (program, place) in programs.iter().zip(&places) {
-        strip(program, &bundle.join(place))?;
+        cargo::strip(program, &bundle.join(place))?;
         eprintln!("  bundle/{place}");
     }
     if with_peers {
-        bench::add_peers(&mpi, &workspace, &bundle)?;
+        peers::add(&mpi, &workspace, &bundle)?;
     }
     eprintln!("Copy bundle/ to a node that has {}, and start bundle/run there.", mpi.flavor());
     Ok(())
-}
-
-pub fn strip(program: &Path, copy: &Path) -> Result {
-    capture(Command::new("strip").arg("-o").arg(copy).arg(program)).map(drop)
 }
 
 /// Where a target goes in the bundle, if it belongs there.

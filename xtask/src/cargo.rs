@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
-use crate::{Result, capture, command_line};
+use crate::process::{Result, capture, command_line};
 
 /// Every package but this one, whose only feature is slow to build, with every feature.
 pub const EVERYTHING: [&str; 4] = ["--workspace", "--exclude", "xtask", "--all-features"];
@@ -94,6 +94,11 @@ pub fn build_release(build: &mut Command, targets: &[&Target]) -> Result<Vec<Pat
         Ok(path.ok_or_else(|| format!("Cargo did not build {}", target.source))?.into())
     };
     targets.iter().map(executable).collect()
+}
+
+/// Copies a program without its symbols.
+pub fn strip(program: &Path, copy: &Path) -> Result {
+    capture(Command::new("strip").arg("-o").arg(copy).arg(program)).map(drop)
 }
 
 fn items(array: &Value) -> impl Iterator<Item = &Value> {

@@ -5,7 +5,8 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::cargo::{self, Workspace};
-use crate::{Result, capture, execute, setup};
+use crate::process::{Result, capture, execute};
+use crate::setup;
 
 const RELEASE: &str = "405fbd9dd4ee4768ca90c532db4d075824fcfa6e";
 

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use crate::cargo::{self, Workspace};
-use crate::{Result, setup};
+use crate::process::Result;
+use crate::setup;
 
 const RANKS: usize = 2;
 const BENCH: [&str; 4] = ["bench", "all-reduce", "--sizes", "8,1KiB,32KiB,1MiB,8MiB"];

@@ -7,8 +7,8 @@ use std::process::Command;
 use allcomm_launch::Scratch;
 
 use crate::cargo::{self, Workspace};
+use crate::process::{Result, capture, execute};
 use crate::setup::{self, Mpi};
-use crate::{Result, capture, execute};
 
 pub fn run() -> Result {
     let (mpi, target_dir, scratch) =

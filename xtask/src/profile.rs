@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use crate::cargo::{self, Workspace};
-use crate::{Result, setup, test};
+use crate::process::Result;
+use crate::{setup, test};
 
 pub fn run(mut options: &[&str]) -> Result {
     let (mut ranks, mut nodes, mut passed_on) = (2, 1, vec!["profile"]);

@@ -7,8 +7,9 @@ use std::{env, fs, io};
 
 use allcomm_launch::{Flavor, Job, Launcher, find_program};
 
+use crate::cargo;
+use crate::process::{Result, capture, execute};
 use crate::system::{self, Need};
-use crate::{Result, capture, cargo, execute};
 
 /// An MPI that can both build and launch.
 pub struct Mpi {

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use allcomm_launch::{Flavor, find_program};
 
-use crate::{Result, capture, execute};
+use crate::process::{Result, capture, execute};
 
 /// Something a task needs from the system.
 #[derive(Clone, Copy)]

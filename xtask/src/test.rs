@@ -11,8 +11,10 @@ use allcomm_launch::{Flavor, find_program, hosts_available};
 use libloading::Library;
 
 use crate::cargo::{self, Workspace};
+use crate::process::{Result, capture, execute};
+use crate::setup;
 use crate::system::{self, Need};
-use crate::{Result, capture, execute, setup, unknown};
+use crate::usage::unknown;
 
 const MPI_PACKAGES: [&str; 6] = [
     "-pallcomm",

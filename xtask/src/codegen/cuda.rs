@@ -1,7 +1,8 @@
 //! Generates the CUDA driver's declarations from the header in NVIDIA's wheel.
 
-use super::{declarations, update, wheel};
-use crate::{Result, cargo};
+use super::tools::{declarations, update, wheel};
+use crate::cargo;
+use crate::process::Result;
 
 /// The oldest of CUDA 12, so that every later driver has all that it declares.
 const VERSION: &str = "12.0.146";

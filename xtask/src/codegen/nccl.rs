@@ -2,8 +2,9 @@
 
 use std::fs;
 
-use super::{declarations, update, wheel};
-use crate::{Result, cargo};
+use super::tools::{declarations, update, wheel};
+use crate::cargo;
+use crate::process::Result;
 
 const VERSION: &str = "2.28.3";
 

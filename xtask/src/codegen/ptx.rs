@@ -6,8 +6,9 @@ use std::{fs, ptr};
 
 use libloading::Library;
 
-use super::{files, update, wheel};
-use crate::{Result, cargo};
+use super::tools::{files, update, wheel};
+use crate::cargo;
+use crate::process::Result;
 
 /// A driver refuses PTX from a newer toolkit, so this is the oldest of CUDA 12.
 const VERSION: &str = "12.0.140";

@@ -1,8 +1,9 @@
 //! Generates the UCX declarations from the system's headers, which should be of the oldest UCX supported.
 
-use super::{declarations, update};
+use super::tools::{declarations, update};
+use crate::cargo;
+use crate::process::Result;
 use crate::system::{self, Need};
-use crate::{Result, cargo};
 
 const HEADER: &str = "/usr/include/ucp/api/ucp.h";
 
