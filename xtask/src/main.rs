@@ -18,7 +18,6 @@ mod usage;
 
 use std::process::ExitCode;
 
-use crate::process::Result;
 use crate::usage::{USAGE, unknown};
 
 fn main() -> ExitCode {

@@ -14,14 +14,17 @@
 //! ```
 //!
 //! Start at [`Communicator`]. [`Config`] lists the settings, [`Buffer`] what a call accepts, and
-//! [`Op`] the arithmetic. [`run_threads`] runs the ranks as threads, with no launcher.
+//! [`Op`] the arithmetic. [`Grid`] and [`Halo`] exchange ghost cells, and
+//! [`run_threads`] runs the ranks as threads, with no launcher.
 
 mod buffer;
 mod collectives;
 mod communicator;
 mod enqueue;
 mod exact;
+mod grid;
 mod groups;
+mod halo;
 mod interop;
 mod local;
 mod non_blocking;
@@ -38,7 +41,7 @@ pub use allcomm_device::{
     encode_strings,
 };
 pub use allcomm_engine::raw::{
-    Config, DeviceRoute, HostRoute, Info, Message, Parts, Route, Stats, ThreadLevel, Usage,
+    Config, DeviceRoute, HostRoute, Info, Message, Parts, Route, Stats, Stencil, ThreadLevel, Usage,
 };
 pub use allcomm_types::trace::{Phase, Profile};
 pub use allcomm_types::{
@@ -46,6 +49,8 @@ pub use allcomm_types::{
 };
 pub use buffer::{Buffer, BufferMut, OnDevice, Owned};
 pub use communicator::Communicator;
+pub use grid::{Grid, GridBuilder, Width};
+pub use halo::{Exchange, Halo};
 pub use local::layout_of;
 pub use request::{Request, Requests, wait_all};
 pub use shaped::CutAxis;

@@ -130,6 +130,24 @@ pub struct Fold<'a> {
     pub bytes: usize,
 }
 
+/// A copy between scattered elements of a device array and packed ones.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Listed {
+    /// The array.
+    pub scattered: *mut u8,
+    /// The elements' indices, on the device. If the array is written, none comes twice.
+    pub indices: *const usize,
+    /// The packed elements, on the device.
+    pub packed: *mut u8,
+    /// The number of elements.
+    pub count: usize,
+    /// The bytes of one.
+    pub size: u32,
+    /// Whether the packed elements are the ones written.
+    pub packs: bool,
+}
+
 /// One GPU's primary context. Calls may come from any thread.
 ///
 /// No method disturbs a graph capture, unless it is given a [captured](Self::stream_is_captured) stream.
@@ -195,4 +213,5 @@ pub trait Driver: Debug + Send + Sync {
     /// Loads the kernels, so that a later [`fold`](Self::fold) needs no memory and no compiler.
     fn load_kernels(&self) -> Result<()>;
     unsafe fn fold(&self, fold: &Fold, stream: RawStream) -> Result<()>;
+    unsafe fn copy_listed(&self, listed: &Listed, stream: RawStream) -> Result<()>;
 }

@@ -11,7 +11,7 @@ use allcomm_types::process::Origin;
 use allcomm_types::{Result, lock};
 
 use crate::driver::{
-    Direction, Driver, Fold, Identity, IpcHandle, RawContext, RawEvent, RawStream,
+    Direction, Driver, Fold, Identity, IpcHandle, Listed, RawContext, RawEvent, RawStream,
 };
 
 /// Keeps an object alive, and drops it only in the process that handed it over.
@@ -94,5 +94,6 @@ impl Driver for InheritedDriver {
         unsafe fn zero(*mut u8, usize, RawStream) -> ();
         fn load_kernels() -> ();
         unsafe fn fold(&Fold, RawStream) -> ();
+        unsafe fn copy_listed(&Listed, RawStream) -> ();
     }
 }

@@ -283,19 +283,22 @@ impl RingWriter {
     /// Writes a record made of `parts`. Returns false if there is no room yet.
     #[inline]
     pub fn write<const N: usize>(&mut self, parts: [&[u8]; N]) -> bool {
-        let len: usize = parts.iter().map(|part| part.len()).sum();
-        assert!(len <= Self::MAX_RECORD);
-        let at = &self.ring.at;
-        self.tail.write(at, (8 + len).div_ceil(LINE) as u64, |line| {
-            parts.iter().filter(|part| !part.is_empty()).fold(
-                at.line(line).wrapping_add(8),
-                |dst, part| {
-                    // SAFETY: the record's lines are free, and the spare ones hold what passes the end.
-                    unsafe { dst.copy_from_nonoverlapping(part.as_ptr(), part.len()) };
-                    dst.wrapping_add(part.len())
-                },
-            );
+        self.write_with(parts.iter().map(|part| part.len()).sum(), |start| {
+            parts.iter().filter(|part| !part.is_empty()).fold(start, |dst, part| {
+                // SAFETY: the record has room for all parts.
+                unsafe { dst.copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+                dst.wrapping_add(part.len())
+            });
         })
+    }
+
+    /// Has `fill` write a record's `len` bytes in place, from 8 bytes into a cache line. Returns false if there
+    /// is no room yet.
+    #[inline]
+    pub fn write_with(&mut self, len: usize, fill: impl FnOnce(*mut u8)) -> bool {
+        assert!(len <= Self::MAX_RECORD);
+        let (at, lines) = (&self.ring.at, (8 + len).div_ceil(LINE));
+        self.tail.write(at, lines as u64, |line| fill(at.line(line).wrapping_add(8)))
     }
 
     /// What the reader needs to [read](Mesh::read) the memory at `address`.

@@ -20,8 +20,8 @@ use allcomm_types::{Error, ErrorKind, Result};
 use super::kernels::Kernels;
 use super::status::{call, ready};
 use crate::driver::{
-    CaptureMode, Current, Direction, Driver, Fold, Identity, IpcHandle, RawContext, RawEvent,
-    RawStream,
+    CaptureMode, Current, Direction, Driver, Fold, Identity, IpcHandle, Listed, RawContext,
+    RawEvent, RawStream,
 };
 
 fn unavailable(why: &str) -> Error {
@@ -399,5 +399,12 @@ impl Driver for Cuda {
         let _current = unsafe { self.enter(stream) }?;
         // SAFETY: the context is current, and the caller vouches for the rest.
         unsafe { self.kernels()?.fold(self.api, fold, stream) }
+    }
+
+    unsafe fn copy_listed(&self, listed: &Listed, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller vouches for the handle.
+        let _current = unsafe { self.enter(stream) }?;
+        // SAFETY: the context is current, and the caller vouches for the rest.
+        unsafe { self.kernels()?.copy_listed(self.api, *listed, stream) }
     }
 }

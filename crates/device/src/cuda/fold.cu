@@ -1,4 +1,4 @@
-// The left fold on the GPU, bit for bit as in allcomm-reduce. After a change, run `cargo xtask codegen`.
+// The left fold on the GPU, bit for bit as in allcomm-reduce, and packing. After a change, run `cargo xtask codegen`.
 //
 // The kernels are bound by memory, so the operator is a run-time value: that keeps the PTX small,
 // and with it the time that the driver takes to compile it on first use.
@@ -152,3 +152,30 @@ KERNEL(f32, Real<float>)
 KERNEL(f64, Real<double>)
 KERNEL(complex32, Complex<float>)
 KERNEL(complex64, Complex<double>)
+
+struct Listed {  // as `Listed` in driver.rs
+  char* scattered;
+  const u64* indices;
+  char* packed;
+  u64 count;
+  unsigned size;
+  bool packs;
+};
+
+template <typename Word> __device__ __forceinline__ void copy_words(const Listed& listed) {
+  const u64 first = blockIdx.x * (u64)blockDim.x + threadIdx.x, threads = gridDim.x * (u64)blockDim.x;
+  for (u64 at = first; at < listed.count; at += threads) {
+    Word* scattered = (Word*)(listed.scattered + listed.indices[at] * listed.size);
+    Word* packed = (Word*)(listed.packed + at * listed.size);
+    Word *src = listed.packs ? scattered : packed, *dst = listed.packs ? packed : scattered;
+#pragma unroll 1
+    for (unsigned word = 0; word < listed.size / sizeof(Word); word++) dst[word] = src[word];
+  }
+}
+
+extern "C" __global__ void copy_listed(const Listed listed) {
+  const u64 bits = (u64)listed.scattered | (u64)listed.packed | listed.size;
+  if (bits % 8 == 0) copy_words<u64>(listed);
+  else if (bits % 4 == 0) copy_words<unsigned>(listed);
+  else copy_words<char>(listed);
+}

@@ -7,7 +7,7 @@ use allcomm_cuda_sys::{self as sys, CUfunction};
 use allcomm_types::{ElementType, Result};
 
 use super::status::call;
-use crate::driver::{Fold, MAX_LISTED, RawStream, Sources};
+use crate::driver::{Fold, Listed, MAX_LISTED, RawStream, Sources};
 
 /// Made by `cargo xtask codegen`. The driver compiles it for the GPU at hand, and caches the result.
 const PTX: &str = concat!(include_str!("fold.ptx"), "\0");
@@ -30,8 +30,11 @@ struct Operands {
     op: u32,
 }
 
-/// One kernel for each element type, in the order of [`ElementType::ALL`].
-pub(super) struct Kernels(Vec<CUfunction>);
+pub(super) struct Kernels {
+    /// In the order of [`ElementType::ALL`].
+    folds: Vec<CUfunction>,
+    copy_listed: CUfunction,
+}
 
 impl Kernels {
     /// Loads them into the current context, for good.
@@ -39,14 +42,15 @@ impl Kernels {
         let mut module = ptr::null_mut();
         // SAFETY: the text ends in a NUL.
         unsafe { call!(api, cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
-        let find = |element: &ElementType| {
-            let name = CString::new(format!("fold_{element}")).expect("names hold no NUL");
+        let find = |name: &str| {
+            let name = CString::new(name).expect("names hold no NUL");
             let mut function = ptr::null_mut();
             // SAFETY: the module is loaded, and the name ends in a NUL.
             unsafe { call!(api, cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
             Ok(function)
         };
-        ElementType::ALL.iter().map(find).collect::<Result<_>>().map(Self)
+        let folds = ElementType::ALL.iter().map(|element| find(&format!("fold_{element}")));
+        Ok(Self { folds: folds.collect::<Result<_>>()?, copy_listed: find("copy_listed")? })
     }
 
     /// # Safety
@@ -81,16 +85,40 @@ impl Kernels {
         };
         operands.sources[..listed.len()].copy_from_slice(listed);
         operands.destinations[..fold.destinations.len()].copy_from_slice(fold.destinations);
-        let blocks = fold.bytes.div_ceil(VECTOR * THREADS).min(1 << 20) as u32;
-        let (function, threads) = (self.0[fold.reduction.element() as usize], THREADS as u32);
-        let (mut arguments, stream) = ([(&raw mut operands).cast()], stream.0 as _);
-        let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
-        // SAFETY: the kernel takes one `Operands`, which the launch copies.
-        unsafe {
-            call!(
-                api,
-                cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, extra)
-            )
-        }
+        let function = self.folds[fold.reduction.element() as usize];
+        // SAFETY: the kernel takes one `Operands`, and the caller vouches for the rest.
+        unsafe { launch(api, function, fold.bytes.div_ceil(VECTOR), operands, stream) }
+    }
+
+    /// # Safety
+    /// Their context is current, and the contract of `Driver::copy_listed` holds.
+    pub(super) unsafe fn copy_listed(
+        &self,
+        api: &sys::Cuda,
+        listed: Listed,
+        stream: RawStream,
+    ) -> Result<()> {
+        // SAFETY: the kernel takes one `Listed`, and the caller vouches for the rest.
+        unsafe { launch(api, self.copy_listed, listed.count, listed, stream) }
+    }
+}
+
+/// Runs a kernel that takes one `argument`, and loops over its `items` with any number of threads.
+unsafe fn launch<T>(
+    api: &sys::Cuda,
+    function: CUfunction,
+    items: usize,
+    mut argument: T,
+    stream: RawStream,
+) -> Result<()> {
+    let (blocks, threads) = (items.div_ceil(THREADS).clamp(1, 1 << 20) as u32, THREADS as u32);
+    let (mut arguments, stream) = ([(&raw mut argument).cast()], stream.0 as _);
+    let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
+    // SAFETY: the callers pass the kernel's own argument, which the launch copies.
+    unsafe {
+        call!(
+            api,
+            cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, extra)
+        )
     }
 }

@@ -56,6 +56,11 @@ collectives! {
     SharedArray => "shared_array",
     ExactSum => "exact_sum",
     ExactDot => "exact_dot",
+    Grid => "grid",
+    Halo => "halo",
+    IndexedHalo => "indexed halo",
+    GatherField => "gather of a field",
+    ScatterField => "scatter of a field",
 }
 
 /// Where a call's arrays live.

@@ -2,7 +2,9 @@
 
 pub(crate) mod buffer;
 pub(crate) mod call;
+pub(crate) mod cells;
 pub(crate) mod config;
+pub(crate) mod decomposition;
 pub(crate) mod describe;
 pub(crate) mod history;
 pub(crate) mod mismatch;
@@ -15,3 +17,4 @@ pub(crate) mod settings;
 pub(crate) mod stats;
 pub(crate) mod topology;
 pub(crate) mod variables;
+mod walk;

@@ -6,6 +6,7 @@ use std::ops::Range;
 use allcomm_types::{ElementType, Order};
 
 use super::buffer::{Place, Raw};
+use super::walk::{self, Axis};
 
 /// A thread keeps this many packings for reuse, enough for the faces of a cube in both directions,
 /// if each is at most [`KEPT_BYTES`] long.
@@ -103,8 +104,7 @@ pub(crate) struct Strided {
     /// The address of the first.
     origin: usize,
     element_size: usize,
-    /// The length and the stride in bytes of each axis, the slowest first.
-    axes: Vec<(usize, isize)>,
+    axes: Vec<Axis>,
 }
 
 impl Strided {
@@ -134,49 +134,8 @@ impl Strided {
     }
 
     unsafe fn transfer<const PACKS: bool>(&self, range: Range<usize>, packed: *mut u8) {
-        let walk = match self.element_size {
-            _ if range.is_empty() => return,
-            1 => walk::<1, PACKS>,
-            2 => walk::<2, PACKS>,
-            4 => walk::<4, PACKS>,
-            8 => walk::<8, PACKS>,
-            _ => walk::<16, PACKS>,
-        };
+        let first = std::ptr::with_exposed_provenance_mut(self.origin);
         // SAFETY: the promise made to `pack` or `unpack`.
-        unsafe {
-            walk(&self.axes, range, std::ptr::with_exposed_provenance_mut(self.origin), packed)
-        };
-    }
-}
-
-/// Copies a `range` of elements, and returns the packed address after the last.
-unsafe fn walk<const SIZE: usize, const PACKS: bool>(
-    axes: &[(usize, isize)],
-    range: Range<usize>,
-    strided: *mut u8,
-    packed: *mut u8,
-) -> *mut u8 {
-    let run = |strided: *mut u8, packed: *mut u8, bytes: usize| {
-        let (src, dst) = if PACKS { (strided, packed) } else { (packed, strided) };
-        // SAFETY: the run lies in both arrays.
-        unsafe { src.copy_to_nonoverlapping(dst, bytes) };
-        packed.wrapping_add(bytes)
-    };
-    let at = |index: usize, stride: isize| strided.wrapping_offset(index as isize * stride);
-    match *axes {
-        [] => run(strided, packed, SIZE),
-        [(_, stride)] if stride == SIZE as isize => {
-            run(at(range.start, stride), packed, range.len() * SIZE)
-        }
-        [(_, stride)] => range.fold(packed, |next, index| run(at(index, stride), next, SIZE)),
-        [(_, stride), ref rest @ ..] => {
-            let inner: usize = rest.iter().map(|axis| axis.0).product();
-            (range.start / inner..range.end.div_ceil(inner)).fold(packed, |next, index| {
-                let part =
-                    range.start.saturating_sub(index * inner)..inner.min(range.end - index * inner);
-                // SAFETY: each index starts a smaller array within this one.
-                unsafe { walk::<SIZE, PACKS>(rest, part, at(index, stride), next) }
-            })
-        }
+        unsafe { walk::strided::<PACKS>(self.element_size, &self.axes, range, first, packed) };
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use allcomm_types::{Error, ErrorKind, Result};
 use rustc_hash::FxHashMap;
 
+use super::halos::Halos;
 use super::incoming::Incoming;
 use super::message::Message;
 use super::outgoing::{self, MAX_HELD, Outgoing};
@@ -60,6 +61,7 @@ struct Entry {
 
 pub(crate) struct Messages {
     pub outbox: Outbox,
+    pub halos: Halos,
     pub traffic: Traffic,
     /// Counts the pieces moved, so that a wait can tell that it isn't idle.
     pub activity: u64,
@@ -92,6 +94,7 @@ impl Messages {
             (Unexpected::new(settings.unreceived_limit), settings.chunk_size.unwrap_or(PIECE));
         Self {
             outbox,
+            halos: Halos::default(),
             traffic,
             activity,
             entries,
@@ -113,7 +116,7 @@ impl Messages {
 
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.unfinished == 0 && self.outbox.held() == 0
+        self.unfinished == 0 && self.outbox.held() == 0 && self.halos.is_idle()
     }
 
     #[inline]
@@ -304,6 +307,7 @@ impl Messages {
         let held = self.outbox.held();
         self.outbox.flush(self.left.is_some())?;
         self.activity += u64::from(self.outbox.held() < held);
+        self.halos.advance(&self.outbox.comm, &mut self.activity);
         let mut index = 0;
         while let Some(&slot) = self.moving.get(index) {
             if self.step(slot) {
@@ -435,6 +439,9 @@ impl Messages {
     /// From now on no message is received. An `orderly` rank reports one that it leaves behind.
     pub fn leave(&mut self, cause: &Error, orderly: bool) {
         self.left.get_or_insert(orderly);
+        if !orderly {
+            self.halos.fail(cause);
+        }
         for slot in Vec::from_iter(self.posted.iter().copied()) {
             self.try_cancel(slot, cause);
         }

@@ -15,8 +15,12 @@
 //!   receiver can map that, each piece is only a `FILLED` and an `EMPTIED` packet.
 //!
 //! A rank's packets arrive in order, so its close notice means that no more messages or replies will come.
+//!
+//! The exchanges of halos need no matching, and have [lanes](lane) of their own.
 
+pub(crate) mod halos;
 mod incoming;
+pub(crate) mod lane;
 pub(crate) mod message;
 pub(crate) mod messages;
 mod outgoing;

@@ -13,6 +13,7 @@ use crate::transport::channel::Inbox;
 use crate::transport::comm::Comm;
 use crate::transport::packet::{Envelope, Packet};
 
+/// Its `tag` counts the halo exchanges that the sender has begun with the receiver.
 const CLOSE: u8 = 0;
 /// The liveness probe: "Are you waiting in a collective too?"
 const ASK: u8 = 1;
@@ -54,6 +55,11 @@ impl Peers {
             CLOSE => {
                 let notice = Notice::decode(packet);
                 messages.peer_left(packet.from(), &notice.cause, notice.orderly);
+                messages.halos.peer_left(
+                    packet.from(),
+                    &notice.cause,
+                    notice.orderly.then_some(packet.envelope.tag),
+                );
                 self.notices.insert(packet.from(), notice);
             }
             ASK if in_collective && self.own.is_none() => {
@@ -164,9 +170,13 @@ impl Control {
         self.messages.leave(self.gave_up.get().unwrap_or(&notice.cause), notice.orderly);
         let (envelope, body) = self.peers.own.insert(notice).encode();
         for to in self.audience() {
+            let tag = self.messages.halos.begun_with(to);
             // If MPI fails here, the others still have their deadline.
-            let _ =
-                self.messages.outbox.send(to, Envelope { kind: CLOSE, ..envelope }, [&body, &[]]);
+            let _ = self.messages.outbox.send(
+                to,
+                Envelope { kind: CLOSE, tag, ..envelope },
+                [&body, &[]],
+            );
         }
     }
 
@@ -240,11 +250,13 @@ impl Control {
         self.messages.outbox.shut();
         self.is_shut = true;
         Some(
-            self.peers
-                .notices
-                .values()
-                .chain([own])
-                .all(|other| other.orderly && other.misses == own.misses),
+            self.messages.halos.shut()
+                && self
+                    .peers
+                    .notices
+                    .values()
+                    .chain([own])
+                    .all(|other| other.orderly && other.misses == own.misses),
         )
     }
 }

@@ -69,6 +69,10 @@ impl Member {
         control.messages.outbox.use_rings(rings.clone());
     }
 
+    pub fn rings(&self) -> Option<&Rings> {
+        self.rings.get().map(Arc::as_ref)
+    }
+
     pub fn has_rings(&self) -> bool {
         self.rings.get().is_some()
     }

@@ -26,8 +26,13 @@ pub(crate) struct Label {
 
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let joint = if self.verb == "send" { "to" } else { "from" };
+        let joint = match self.verb {
+            "send" => "to",
+            "receive" | "probe" => "from",
+            _ => "with",
+        };
         match self.peer {
+            None if joint == "with" => f.write_str(self.verb)?,
             Some(peer) => write!(f, "{} {joint} rank {peer}", self.verb)?,
             None => write!(f, "{} {joint} any rank", self.verb)?,
         }
@@ -45,13 +50,26 @@ impl Label {
 #[inline]
 pub(crate) fn until<'a, T>(
     member: &'a Member,
-    mut control: Guard<'a>,
+    control: Guard<'a>,
     label: Label,
+    done: impl FnMut(&mut Messages) -> Option<T>,
+) -> (Guard<'a>, Result<T>) {
+    let is_far = label.peer.is_none_or(|peer| !control.messages.outbox.is_near(peer));
+    let _span = Span::call(label.verb, Phase::Waiting);
+    until_with(member, control, is_far, |_| label, done)
+}
+
+/// [`until`], for a wait whose `label` may change. Only if it `is_far` does it ask MPI for packets from the start.
+#[inline]
+pub(crate) fn until_with<'a, T>(
+    member: &'a Member,
+    mut control: Guard<'a>,
+    is_far: bool,
+    label: impl Fn(&Messages) -> Label,
     mut done: impl FnMut(&mut Messages) -> Option<T>,
 ) -> (Guard<'a>, Result<T>) {
-    let _span = Span::call(label.verb, Phase::Waiting);
-    let is_far = label.peer.is_none_or(|peer| !control.messages.outbox.is_near(peer));
-    let (mut spins, mut wait) = (if member.shares_core() { 0 } else { SPINS }, None);
+    let patience = if member.shares_core() { 0 } else { SPINS };
+    let (mut spins, mut wait) = (patience, None);
     let mut activity = control.messages.activity;
     let error = loop {
         if let Some(value) = done(&mut control.messages) {
@@ -62,7 +80,7 @@ pub(crate) fn until<'a, T>(
             Err(error) => break error,
         };
         if std::mem::replace(&mut activity, control.messages.activity) != activity {
-            wait = None;
+            (spins, wait) = (patience, None);
         } else if spins > 0 {
             spins -= 1;
             if !has_read {
@@ -72,7 +90,9 @@ pub(crate) fn until<'a, T>(
             return (control, Ok(value));
         } else {
             let wait: &mut LongWait = wait.get_or_insert_default();
-            if let Err(error) = wait.look_around(member, &control, label, has_read) {
+            if let Err(error) =
+                wait.look_around(member, &control, label(&control.messages), has_read)
+            {
                 break error;
             }
             if !has_read {

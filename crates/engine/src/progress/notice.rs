@@ -42,7 +42,7 @@ impl Notice {
         let envelope = Envelope {
             number: self.misses,
             detail: CAUSES.iter().position(|&kind| kind == self.cause.kind()).unwrap_or(0) as u8,
-            tag: self.orderly.into(),
+            blocks: self.orderly.into(),
             id: ranks.len() as u16,
             ..Envelope::default()
         };
@@ -55,14 +55,14 @@ impl Notice {
     }
 
     pub(super) fn decode(packet: Packet) -> Self {
-        let Envelope { number, detail, tag, id, .. } = packet.envelope;
+        let Envelope { number, detail, blocks, id, .. } = packet.envelope;
         let (&waited, rest) = packet.body.split_first_chunk().expect("a notice has a time");
         let waited = Duration::from_nanos(u64::from_le_bytes(waited));
         let (ranks, text) = rest.split_at(4 * usize::from(id));
         let ranks = ranks.as_chunks().0.iter().map(|&rank| u32::from_le_bytes(rank) as usize);
         let cause =
             Error::new(CAUSES[usize::from(detail)], String::from_utf8_lossy(text)).blaming(ranks);
-        Self { misses: number, cause, orderly: tag != 0, waited }
+        Self { misses: number, cause, orderly: blocks != 0, waited }
     }
 }
 

@@ -34,7 +34,7 @@ impl<'a> Team<'a> {
         Waiter::new(self.member, self.history)
     }
 
-    fn distances(&self) -> impl Iterator<Item = usize> {
+    pub(super) fn distances(&self) -> impl Iterator<Item = usize> {
         (0..usize::BITS).map(|bit| 1 << bit).take_while(|&distance| distance < self.comm().size())
     }
 
@@ -51,23 +51,43 @@ impl<'a> Team<'a> {
             (comm.rank + distance) % comm.size(),
         );
         let values = flight.memory();
-        assert!(
-            sent.end <= received.start
-                && received.end <= values.len()
-                && sent.len() == received.len()
-        );
-        let (start, bytes) = (values.as_mut_ptr(), sent.len() * size_of::<T>());
-        // SAFETY: the ranges lie apart in memory that the flight keeps, and all ranks pass equal lengths.
+        assert!(sent.end <= received.start && received.end <= values.len());
+        let (start, bytes) =
+            (values.as_mut_ptr(), |range: &Range<usize>| range.len() * size_of::<T>());
+        // SAFETY: the ranges lie apart in memory that the flight keeps, and both ends pass equal lengths.
         unsafe {
-            flight.add(comm.receive(
-                Some(from),
-                tags::TEAM,
-                start.add(received.start).cast(),
-                bytes,
-            )?);
-            flight.add(comm.send(to, tags::TEAM, start.add(sent.start).cast(), bytes)?);
+            if !received.is_empty() {
+                flight.add(comm.receive(
+                    Some(from),
+                    tags::TEAM,
+                    start.add(received.start).cast(),
+                    bytes(&received),
+                )?);
+            }
+            if !sent.is_empty() {
+                flight.add(comm.send(
+                    to,
+                    tags::TEAM,
+                    start.add(sent.start).cast(),
+                    bytes(&sent),
+                )?);
+            }
         }
-        self.waiter().finish(flight, [from, to])
+        self.waiter().finish(flight, [if received.is_empty() { to } else { from }, to])
+    }
+
+    /// Gives `values` to the rank at `distance` after, and returns the `coming` that the one before gives.
+    pub(super) fn pass<T: Pod>(
+        &self,
+        mut values: Vec<T>,
+        coming: usize,
+        distance: usize,
+    ) -> Result<Vec<T>> {
+        let sent = values.len();
+        values.resize(sent + coming, T::zeroed());
+        let mut flight = InFlight::new(values);
+        self.shift(&mut flight, self.comm().size() - distance, [0..sent, sent..sent + coming])?;
+        Ok(flight.into_memory().split_off(sent))
     }
 
     /// Every rank's `value`.

@@ -26,6 +26,11 @@ impl Communicator {
         Self { instance: Instance::new(member), not_sync: PhantomData }
     }
 
+    /// Another handle on the same communicator, which stays open until all are dropped.
+    pub fn share(&self) -> Self {
+        Self { instance: self.instance.clone(), not_sync: PhantomData }
+    }
+
     #[inline]
     pub(super) fn member(&self) -> &Member {
         &self.instance.member

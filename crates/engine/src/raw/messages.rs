@@ -147,7 +147,7 @@ impl Communicator {
 
     /// Has whatever is still under way kept moving after the call returns.
     #[inline]
-    fn hand_over(&self, mut control: Guard) {
+    pub(super) fn hand_over(&self, mut control: Guard) {
         if control.needs_polling() {
             let member = self.member();
             member.job.register(&member.link, &mut control);

@@ -6,7 +6,10 @@
 mod collectives;
 mod communicator;
 mod copy;
+mod fields;
 mod groups;
+mod halo;
+mod halo_plans;
 mod info;
 #[cfg(all(feature = "mpi", feature = "cuda"))]
 pub mod interpose;
@@ -21,6 +24,7 @@ mod threads;
 
 pub use allcomm_shm::Share;
 pub use communicator::Communicator;
+pub use halo::Halo;
 pub use info::Info;
 pub use messages::{Mode, Side};
 pub use operation::Operation;
@@ -29,6 +33,7 @@ pub use threads::run_threads;
 pub use crate::model::buffer::{Place, Raw};
 pub use crate::model::call::Collective;
 pub use crate::model::config::{Config, DeviceRoute, HostRoute, ThreadLevel};
+pub use crate::model::decomposition::{Axis, Decomposition, Stencil};
 pub use crate::model::describe::Arguments;
 pub use crate::model::parts::Parts;
 pub use crate::model::route::Route;

@@ -21,8 +21,10 @@ pub(crate) mod tags {
     pub const PAIRWISE: i32 = 2;
     /// The small collectives of set-up and of error reports.
     pub const TEAM: i32 = 3;
+    /// The exchanges of halos.
+    pub const HALO: i32 = 4;
     /// From here on, the pieces of messages.
-    pub const PIECES: i32 = 4;
+    pub const PIECES: i32 = 5;
 }
 
 #[derive(Debug)]

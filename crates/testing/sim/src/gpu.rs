@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use allcomm_device::Device;
 use allcomm_device::driver::{
-    Direction, Driver, Fold, Identity, IpcHandle, MAX_LISTED, RawContext, RawEvent, RawStream,
-    Sources,
+    Direction, Driver, Fold, Identity, IpcHandle, Listed, MAX_LISTED, RawContext, RawEvent,
+    RawStream, Sources,
 };
 use allcomm_types::{Error, ErrorKind, Result, lock};
 
@@ -270,6 +270,16 @@ impl Driver for Gpu {
         };
         let destinations = fold.destinations.iter().map(|&dst| locate(dst)).collect();
         queues.push(stream, Work::Fold { reduction, sources, destinations, bytes });
+        Ok(())
+    }
+
+    unsafe fn copy_listed(&self, listed: &Listed, stream: RawStream) -> Result<()> {
+        let GpuState { queues, memory, .. } = &mut *self.enter()?;
+        let (count, size, packs) = (listed.count, listed.size as usize, listed.packs);
+        let scattered = memory.locate(listed.scattered, size, true);
+        let indices = memory.locate(listed.indices.cast(), count * size_of::<usize>(), true);
+        let packed = memory.locate(listed.packed, count * size, true);
+        queues.push(stream, Work::Listed { scattered, indices, packed, count, size, packs });
         Ok(())
     }
 }

@@ -10,9 +10,29 @@ use allcomm_types::Reduction;
 /// Addresses are those of the host memory behind them.
 #[derive(Debug)]
 pub enum Work {
-    Copy { src: usize, dst: usize, bytes: usize },
-    Zero { dst: usize, bytes: usize },
-    Fold { reduction: Reduction, sources: Vec<usize>, destinations: Vec<usize>, bytes: usize },
+    Copy {
+        src: usize,
+        dst: usize,
+        bytes: usize,
+    },
+    Zero {
+        dst: usize,
+        bytes: usize,
+    },
+    Fold {
+        reduction: Reduction,
+        sources: Vec<usize>,
+        destinations: Vec<usize>,
+        bytes: usize,
+    },
+    Listed {
+        scattered: usize,
+        indices: usize,
+        packed: usize,
+        count: usize,
+        size: usize,
+        packs: bool,
+    },
     Wait(Mark),
 }
 
@@ -150,6 +170,16 @@ impl Queues {
                 Work::Wait(mark) => self.reach(mark),
                 Work::Zero { dst, bytes } => (dst as *mut u8).write_bytes(0, bytes),
                 Work::Copy { src, dst, bytes } => (src as *const u8).copy_to(dst as _, bytes),
+                Work::Listed { scattered, indices, packed, count, size, packs } => {
+                    for at in 0..count {
+                        let pair = [
+                            scattered + (indices as *const usize).add(at).read() * size,
+                            packed + at * size,
+                        ];
+                        (pair[usize::from(!packs)] as *const u8)
+                            .copy_to(pair[usize::from(packs)] as _, size);
+                    }
+                }
                 Work::Fold { reduction, sources, destinations, bytes } => {
                     let sources: Vec<_> = sources.iter().map(|&at| at as *const u8).collect();
                     let mut result = vec![0u8; bytes];

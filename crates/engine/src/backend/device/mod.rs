@@ -5,6 +5,7 @@
 
 pub(crate) mod enqueued;
 mod ipc;
+pub(crate) mod mirror;
 mod nccl;
 pub(crate) mod nccl_handle;
 pub(crate) mod routes;

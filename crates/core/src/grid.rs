@@ -1,0 +1,180 @@
+//! A regular grid, cut among the ranks.
+
+use std::array::from_fn;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use allcomm_engine::raw::{self, Axis, Decomposition, Stencil};
+use allcomm_types::{Element, Order, Result};
+
+use crate::communicator::Communicator;
+use crate::halo::Halo;
+
+/// A regular grid of `N` axes, from 1 to 4, of which each rank owns a block.
+///
+/// ```
+/// use allcomm::{Grid, Stencil};
+///
+/// # let world = allcomm::init()?;
+/// let grid = Grid::new(&world, [96, 64], [true, false])?;
+/// let mut halo = grid.halo::<f64>(1, Stencil::Star)?;
+/// // The owned cells, inside a border of ghosts.
+/// let [rows, columns] = grid.owned().map(|cells| cells.len() + 2);
+/// let mut field = vec![0.0; rows * columns];
+/// field[columns..(rows - 1) * columns].fill(1.0);
+/// halo.exchange(&mut field)?;
+/// assert_eq!(field[1], 1.0);
+/// # Ok::<(), allcomm::Error>(())
+/// ```
+///
+/// Along an axis, blocks differ by at most one cell, and the longer ones come first. A grid keeps its communicator
+/// open.
+pub struct Grid<const N: usize> {
+    world: raw::Communicator,
+    cut: Arc<Decomposition>,
+}
+
+/// The choices for a [`Grid`], from [`Grid::builder`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct GridBuilder<const N: usize> {
+    cells: [usize; N],
+    periodic: [bool; N],
+    ranks: [usize; N],
+    order: Order,
+}
+
+/// The ghosts on each side of a block: a `usize` for all axes, or an array with one for each. Sealed.
+pub trait Width<const N: usize>: sealed::ByAxis<N> {}
+
+impl<const N: usize> Width<N> for usize {}
+impl<const N: usize> Width<N> for [usize; N] {}
+
+mod sealed {
+    pub trait ByAxis<const N: usize> {
+        #[doc(hidden)]
+        fn by_axis(self) -> [usize; N];
+    }
+
+    impl<const N: usize> ByAxis<N> for usize {
+        fn by_axis(self) -> [usize; N] {
+            [self; N]
+        }
+    }
+
+    impl<const N: usize> ByAxis<N> for [usize; N] {
+        fn by_axis(self) -> Self {
+            self
+        }
+    }
+}
+
+impl<const N: usize> GridBuilder<N> {
+    /// The axes whose first cell follows their last. By default none does.
+    pub fn periodic(self, periodic: [bool; N]) -> Self {
+        Self { periodic, ..self }
+    }
+
+    /// The ranks along each axis. A zero, the default, leaves that axis to the grid.
+    pub fn ranks(self, ranks: [usize; N]) -> Self {
+        Self { ranks, ..self }
+    }
+
+    /// The memory order of fields. In C order, the default, the last axis is the fastest.
+    pub fn order(self, order: Order) -> Self {
+        Self { order, ..self }
+    }
+
+    /// Cuts the grid among the ranks of `world`, which all call it with the same choices.
+    ///
+    /// It takes the cut with the least surface between nodes, and then between ranks, so that a node's ranks are
+    /// neighbours. On one node, ranks count through the blocks in C order, as in `MPI_Cart_create`.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if no cut gives every rank a cell.
+    pub fn build(self, world: &Communicator) -> Result<Grid<N>> {
+        const { assert!(1 <= N && N <= 4, "a grid has 1 to 4 axes") };
+        let axes: [_; N] = from_fn(|at| Axis {
+            cells: self.cells[at],
+            is_periodic: self.periodic[at],
+            ranks: self.ranks[at],
+        });
+        Ok(Grid { cut: world.raw.grid(&axes, self.order)?, world: world.raw.share() })
+    }
+}
+
+impl<const N: usize> Grid<N> {
+    /// A grid of so many `cells` over all ranks, in C order. All ranks call it together.
+    pub fn new(world: &Communicator, cells: [usize; N], periodic: [bool; N]) -> Result<Self> {
+        Self::builder(cells).periodic(periodic).build(world)
+    }
+
+    /// For a grid with given ranks along its axes, or in Fortran order.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let slabs = allcomm::Grid::builder([64; 3]).ranks([1, 1, 0]).order(allcomm::Order::Fortran).build(&world)?;
+    /// assert_eq!(slabs.ranks(), [1, 1, world.size()]);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn builder(cells: [usize; N]) -> GridBuilder<N> {
+        GridBuilder { cells, periodic: [false; N], ranks: [0; N], order: Order::C }
+    }
+
+    /// The cells along each axis, over all ranks.
+    pub fn cells(&self) -> [usize; N] {
+        from_fn(|at| self.cut.axes()[at].cells)
+    }
+
+    /// The ranks along each axis.
+    pub fn ranks(&self) -> [usize; N] {
+        from_fn(|at| self.cut.axes()[at].ranks)
+    }
+
+    /// This rank's place among those along each axis.
+    pub fn coordinates(&self) -> [usize; N] {
+        let coordinates = self.cut.coordinates(self.world.rank());
+        from_fn(|at| coordinates[at])
+    }
+
+    /// This rank's cells along each axis.
+    pub fn owned(&self) -> [Range<usize>; N] {
+        self.owned_by(self.world.rank())
+    }
+
+    /// Any rank's cells along each axis.
+    ///
+    /// # Panics
+    /// If there is no such rank.
+    pub fn owned_by(&self, rank: usize) -> [Range<usize>; N] {
+        let mut owned = self.cut.owned(rank);
+        from_fn(|_| owned.next().expect("there are N axes"))
+    }
+
+    /// The rank that owns a `cell`, if that is in the grid.
+    pub fn owner(&self, cell: [usize; N]) -> Option<usize> {
+        self.cut.owner(&cell)
+    }
+
+    /// The rank so many `steps` from this one along each axis. Past a closed edge it is `None`, which a send or a
+    /// receive takes for nobody.
+    pub fn neighbour(&self, steps: [isize; N]) -> Option<usize> {
+        self.cut.neighbour(self.world.rank(), &steps)
+    }
+
+    /// The halo for fields that have `width` ghosts on both sides of each axis. All ranks call it together.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument), naming the rank, if a block that has a neighbour is
+    /// thinner than the halo.
+    pub fn halo<T: Element>(&self, width: impl Width<N>, stencil: Stencil) -> Result<Halo<T>> {
+        self.world.grid_halo(&self.cut, T::TYPE, &width.by_axis(), stencil).map(Halo::new)
+    }
+}
+
+impl<const N: usize> fmt::Debug for Grid<N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Grid({:?} of {:?})", self.owned(), self.cells())
+    }
+}

@@ -1,0 +1,233 @@
+//! Ghost cells: filling them from their owners, and folding them back.
+
+use std::fmt;
+use std::iter::once;
+use std::marker::PhantomData;
+
+use allcomm_engine::raw::{self, Raw};
+use allcomm_types::{Element, Layout, Op, Result};
+
+use crate::buffer::{Buffer, BufferMut};
+use crate::communicator::Communicator;
+
+/// The plan by which ranks fill each other's ghost cells, from [`Grid::halo`](crate::Grid::halo) or
+/// [`indexed`](Self::indexed).
+///
+/// A *field* is any [`Buffer`] with this rank's owned cells and its ghosts. It is flat, or has the halo's
+/// [`layout`](Self::layout). One halo serves any number of fields.
+///
+/// An exchange waits only for a rank's neighbours, which must make the same exchanges in the same order. It
+/// allocates only when it first has so many fields, or has them on a GPU. Any error in it ends the communicator,
+/// since the other ranks have gone on; the owned cells are then as they were. A halo keeps its communicator open.
+pub struct Halo<T: Element> {
+    raw: raw::Halo,
+    element: PhantomData<T>,
+}
+
+/// An exchange that has been started.
+///
+/// The start has copied all that the neighbours need, and only [`finish`](Self::finish) writes. So meanwhile the
+/// fields are the program's, to read and to write, and only the halo is taken:
+///
+/// ```compile_fail,E0499
+/// # let world = allcomm::init().unwrap();
+/// # let (mut halo, mut field) = (allcomm::Halo::indexed(&world, 1, &[0]).unwrap(), [0.0; 2]);
+/// let exchange = halo.start_exchange(&field).unwrap();
+/// halo.exchange(&mut field);
+/// exchange.finish(&mut field);
+/// ```
+///
+/// Dropping it never waits. The neighbours still get their cells, and this rank's are thrown away.
+#[must_use = "only finishing an exchange writes its result"]
+#[derive(Debug)]
+pub struct Exchange<'a, T: Element>(&'a mut Halo<T>);
+
+impl<T: Element> Halo<T> {
+    pub(crate) fn new(raw: raw::Halo) -> Self {
+        Self { raw, element: PhantomData }
+    }
+
+    /// The halo of a mesh or a sparse matrix. All ranks call it together.
+    ///
+    /// Ids count the owned cells of all ranks, in rank order. A field holds this rank's `owned_count` cells, and then
+    /// a ghost for each of `ghost_ids`. Those may be in any order, repeat, or be the rank's own. Setting up takes
+    /// `log P` rounds, and no table of all ranks.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// // A ring of ten cells for each rank.
+    /// let (first, total) = (10 * world.rank(), 10 * world.size());
+    /// let ghost_ids = [(first + total - 1) % total, (first + 10) % total];
+    /// let mut halo = allcomm::Halo::<usize>::indexed(&world, 10, &ghost_ids)?;
+    /// let mut field = Vec::from_iter((first..first + 10).chain([0, 0]));
+    /// halo.exchange(&mut field)?;
+    /// assert_eq!(field[10..], ghost_ids);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// For an id that nobody owns, [`InvalidArgument`](crate::ErrorKind::InvalidArgument) on that rank and
+    /// [`PeerFailed`](crate::ErrorKind::PeerFailed) on the others.
+    pub fn indexed(world: &Communicator, owned_count: usize, ghost_ids: &[usize]) -> Result<Self> {
+        world.raw.indexed_halo(T::TYPE, owned_count, ghost_ids).map(Self::new)
+    }
+
+    /// The shape, order and length of this rank's fields, ghosts included.
+    pub fn layout(&self) -> &Layout {
+        self.raw.layout()
+    }
+
+    #[inline]
+    fn run<'a>(&mut self, fields: impl Iterator<Item = Raw<'a>>, op: Option<Op>) -> Result<()> {
+        // SAFETY: each is a buffer of `T` that describes itself, and that the caller has borrowed mutably.
+        unsafe { self.raw.exchange(fields, op) }
+    }
+
+    fn start<'a>(
+        &mut self,
+        fields: impl Iterator<Item = Raw<'a>>,
+        op: Option<Op>,
+    ) -> Result<Exchange<'_, T>> {
+        // SAFETY: each is a buffer of `T` that describes itself, and that the caller has borrowed.
+        unsafe { self.raw.start(fields, op) }.map(|()| Exchange(self))
+    }
+
+    /// Gives each ghost its owner's value. Ghosts past a closed edge, or that the stencil leaves out, are left alone.
+    pub fn exchange(&mut self, field: &mut (impl BufferMut<T> + ?Sized)) -> Result<()> {
+        self.run(once(field.raw_mut()), None)
+    }
+
+    /// [`exchange`](Self::exchange) for up to 65,535 fields, in one message to each neighbour.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// # let mut halo = allcomm::Grid::new(&world, [64], [true])?.halo::<f32>(2, allcomm::Stencil::Star)?;
+    /// let [mut density, mut pressure] = [1.0, 2.0].map(|value| vec![value; halo.layout().len()]);
+    /// halo.exchange_many(&mut [&mut density, &mut pressure])?;
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn exchange_many(&mut self, fields: &mut [impl BufferMut<T>]) -> Result<()> {
+        self.run(fields.iter_mut().map(|field| field.raw_mut()), None)
+    }
+
+    /// The reverse of [`exchange`](Self::exchange): folds each ghost into its owner, and leaves the ghosts alone.
+    ///
+    /// A cell takes its ghosts in order of rank, and one rank's in an order that depends only on the plan, so the bits
+    /// are the same on every run, on the host and on a GPU. Any operator but the average serves.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// // Every rank deposits a charge on the first cell of all.
+    /// let mut halo = allcomm::Halo::indexed(&world, 1, &[0])?;
+    /// let mut charge = [0, 1];
+    /// halo.accumulate(&mut charge, allcomm::Op::Sum)?;
+    /// assert_eq!(charge[0], if world.rank() == 0 { world.size() } else { 0 });
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn accumulate(&mut self, field: &mut (impl BufferMut<T> + ?Sized), op: Op) -> Result<()> {
+        self.run(once(field.raw_mut()), Some(op))
+    }
+
+    /// [`accumulate`](Self::accumulate) for several fields.
+    pub fn accumulate_many(&mut self, fields: &mut [impl BufferMut<T>], op: Op) -> Result<()> {
+        self.run(fields.iter_mut().map(|field| field.raw_mut()), Some(op))
+    }
+
+    /// Sends the cells of an [`exchange`](Self::exchange), so that they travel while the program computes.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let mut halo = allcomm::Grid::new(&world, [1000], [true])?.halo(1, allcomm::Stencil::Star)?;
+    /// let len = halo.layout().len();
+    /// let (mut old, mut new) = (vec![1.0; len], vec![0.0; len]);
+    /// let mut smooth = |old: &[f64], at: usize| new[at] = (old[at - 1] + old[at + 1]) / 2.0;
+    ///
+    /// let exchange = halo.start_exchange(&old)?;
+    /// (2..len - 2).for_each(|at| smooth(&old, at));
+    /// exchange.finish(&mut old)?;
+    /// [1, len - 2].into_iter().for_each(|at| smooth(&old, at));
+    /// assert!(new[1..len - 1].iter().all(|&value| value == 1.0));
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn start_exchange(&mut self, field: &(impl Buffer<T> + ?Sized)) -> Result<Exchange<'_, T>> {
+        self.start(once(field.raw()), None)
+    }
+
+    /// [`start_exchange`](Self::start_exchange) for several fields.
+    pub fn start_exchange_many(&mut self, fields: &[impl Buffer<T>]) -> Result<Exchange<'_, T>> {
+        self.start(fields.iter().map(|field| field.raw()), None)
+    }
+
+    /// Sends the ghosts of an [`accumulate`](Self::accumulate). They are folded into the cells as those are at the
+    /// finish.
+    pub fn start_accumulate(
+        &mut self,
+        field: &(impl Buffer<T> + ?Sized),
+        op: Op,
+    ) -> Result<Exchange<'_, T>> {
+        self.start(once(field.raw()), Some(op))
+    }
+
+    /// [`start_accumulate`](Self::start_accumulate) for several fields.
+    pub fn start_accumulate_many(
+        &mut self,
+        fields: &[impl Buffer<T>],
+        op: Op,
+    ) -> Result<Exchange<'_, T>> {
+        self.start(fields.iter().map(|field| field.raw()), Some(op))
+    }
+
+    /// Puts all ranks' owned cells together in the root's `whole`, which has no ghosts and elsewhere is not looked at.
+    /// All ranks call it together. The root needs as much memory again meanwhile.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let halo = allcomm::Grid::new(&world, [20, 30], [false; 2])?.halo(1, allcomm::Stencil::Box)?;
+    /// let input = if world.rank() == 0 { Vec::from_iter(0..600) } else { Vec::new() };
+    /// let (mut field, mut output) = (vec![0; halo.layout().len()], vec![0; input.len()]);
+    /// halo.scatter(&input, &mut field, 0)?;
+    /// halo.gather(&field, &mut output, 0)?;
+    /// assert_eq!(output, input);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn gather(
+        &self,
+        field: &(impl Buffer<T> + ?Sized),
+        whole: &mut (impl BufferMut<T> + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        // SAFETY: a buffer describes itself, and is borrowed for as long as its description.
+        unsafe { self.raw.gather(field.raw(), whole.raw_mut(), root) }
+    }
+
+    /// The reverse of [`gather`](Self::gather). It leaves the ghosts alone.
+    pub fn scatter(
+        &self,
+        whole: &(impl Buffer<T> + ?Sized),
+        field: &mut (impl BufferMut<T> + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        // SAFETY: a buffer describes itself, and is borrowed for as long as its description.
+        unsafe { self.raw.scatter(whole.raw(), field.raw_mut(), root) }
+    }
+}
+
+impl<T: Element> Exchange<'_, T> {
+    /// Waits for the neighbours' cells, and writes them to `field`.
+    pub fn finish(self, field: &mut (impl BufferMut<T> + ?Sized)) -> Result<()> {
+        // SAFETY: it is a buffer of `T` that describes itself, and is borrowed mutably.
+        unsafe { self.0.raw.finish(once(field.raw_mut())) }
+    }
+
+    /// [`finish`](Self::finish), for as many fields as it was started with.
+    pub fn finish_many(self, fields: &mut [impl BufferMut<T>]) -> Result<()> {
+        // SAFETY: each is a buffer of `T` that describes itself, and is borrowed mutably.
+        unsafe { self.0.raw.finish(fields.iter_mut().map(|field| field.raw_mut())) }
+    }
+}
+
+impl<T: Element> fmt::Debug for Halo<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Halo({} of {})", self.layout(), T::TYPE)
+    }
+}

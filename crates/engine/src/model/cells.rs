@@ -1,0 +1,173 @@
+//! Which cells of a field a halo sends to each neighbour, and which it fills.
+
+use std::iter::zip;
+use std::ops::Range;
+
+use allcomm_types::Order;
+use rustc_hash::FxHashSet;
+
+use super::walk::{self, Axis};
+
+/// Cells of a field, in an order, none of them twice.
+#[derive(Debug)]
+enum Run {
+    /// From the byte at which the first lies.
+    Block(usize, Box<[Axis]>),
+    Listed(Box<[usize]>),
+}
+
+/// Cells of a field, in an order.
+#[derive(Debug)]
+pub(crate) struct Cells {
+    /// The bytes of one.
+    size: usize,
+    /// Each with its number of cells.
+    runs: Vec<(Run, usize)>,
+    len: usize,
+}
+
+impl Cells {
+    pub fn none(size: usize) -> Self {
+        Self { size, runs: Vec::new(), len: 0 }
+    }
+
+    pub fn consecutive(size: usize, range: Range<usize>) -> Self {
+        Self::block(size, (&[range.end], Order::C), &[range])
+    }
+
+    pub fn block(size: usize, field: (&[usize], Order), ranges: &[Range<usize>]) -> Self {
+        let mut cells = Self::none(size);
+        cells.add_block(field, ranges);
+        cells
+    }
+
+    /// Appends the cells in `ranges` of a field of that `shape`, in memory order.
+    pub fn add_block(&mut self, (shape, order): (&[usize], Order), ranges: &[Range<usize>]) {
+        let mut fastest_first = Vec::from_iter(zip(shape, ranges));
+        if order == Order::C {
+            fastest_first.reverse();
+        }
+        let (mut axes, mut first, mut stride) = (Vec::<Axis>::new(), 0, self.size);
+        for (extent, range) in fastest_first {
+            match axes.last_mut() {
+                _ if range.len() == 1 => {}
+                Some((len, inner)) if *len * *inner as usize == stride => *len *= range.len(),
+                _ => axes.push((range.len(), stride as isize)),
+            }
+            (first, stride) = (first + range.start * stride, stride * extent);
+        }
+        axes.reverse();
+        self.add(Run::Block(first, axes.into()), ranges.iter().map(Range::len).product());
+    }
+
+    pub fn listed(size: usize, mut indices: &[usize]) -> Self {
+        if let [first, .., last] = *indices
+            && indices.iter().copied().eq(first..last + 1)
+        {
+            return Self::consecutive(size, first..last + 1);
+        }
+        let mut cells = Self::none(size);
+        while !indices.is_empty() {
+            let mut seen = FxHashSet::default();
+            let (run, rest) =
+                indices.split_at(indices.iter().take_while(|&&index| seen.insert(index)).count());
+            cells.add(Run::Listed(run.into()), run.len());
+            indices = rest;
+        }
+        cells
+    }
+
+    fn add(&mut self, run: Run, len: usize) {
+        self.runs.extend((len > 0).then_some((run, len)));
+        self.len += len;
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Cuts `0..len` into ranges in which no cell comes twice.
+    pub fn distinct(&self) -> impl Iterator<Item = Range<usize>> {
+        self.runs.iter().scan(0, |at, (_, len)| Some(std::mem::replace(at, *at + len)..*at))
+    }
+
+    /// Appends the index of each.
+    pub fn list(&self, indices: &mut Vec<usize>) {
+        for (run, _) in &self.runs {
+            match run {
+                Run::Listed(listed) => indices.extend(listed),
+                Run::Block(first, axes) => {
+                    let bytes = axes.iter().fold(vec![*first], |outer, &(len, stride)| {
+                        outer
+                            .iter()
+                            .flat_map(|at| (0..len).map(move |index| at + index * stride as usize))
+                            .collect()
+                    });
+                    indices.extend(bytes.iter().map(|at| at / self.size));
+                }
+            }
+        }
+    }
+
+    /// Copies a `range` of them to `packed`, or else from there. The range counts through one field after another.
+    ///
+    /// # Safety
+    /// Each field has these cells, the range has room at `packed`, and the side that is written can be.
+    #[inline]
+    pub unsafe fn copy<const PACKS: bool>(
+        &self,
+        fields: &[*mut u8],
+        range: Range<usize>,
+        mut packed: *mut u8,
+    ) {
+        let mut at = 0;
+        for &field in fields {
+            for (run, len) in &self.runs {
+                let part = range.start.saturating_sub(at)..range.end.saturating_sub(at).min(*len);
+                at += len;
+                // SAFETY: the caller's promise, and the part lies in the run.
+                packed = unsafe {
+                    match run {
+                        _ if part.is_empty() => packed,
+                        Run::Block(first, axes) => {
+                            walk::strided::<PACKS>(self.size, axes, part, field.add(*first), packed)
+                        }
+                        Run::Listed(indices) => {
+                            walk::listed::<PACKS>(self.size, &indices[part], field, packed)
+                        }
+                    }
+                };
+            }
+        }
+    }
+}
+
+/// The two kinds of cell, as indices.
+pub(crate) const OWNED: usize = 0;
+pub(crate) const GHOSTS: usize = 1;
+
+/// What a rank shares with one neighbour, which may be itself. The neighbour has an edge too, in which the owned
+/// cells are these ghosts, in the same order, and the reverse.
+#[derive(Debug)]
+pub(crate) struct Edge {
+    pub peer: usize,
+    pub cells: [Cells; 2],
+    /// Where they lie in a field that has been packed: all edges' owned cells, and then all their ghosts.
+    pub packed: [Cells; 2],
+}
+
+impl Edge {
+    /// In order of rank, which is the order in which they are accumulated.
+    pub fn all(size: usize, cells: std::collections::BTreeMap<usize, [Cells; 2]>) -> Box<[Self]> {
+        let mut at = [0, cells.values().map(|cells| cells[OWNED].len).sum()];
+        let edge = |(peer, cells): (usize, [Cells; 2])| {
+            let packed = [OWNED, GHOSTS].map(|kind| {
+                at[kind] += cells[kind].len;
+                Cells::consecutive(size, at[kind] - cells[kind].len..at[kind])
+            });
+            Self { peer, cells, packed }
+        };
+        cells.into_iter().map(edge).collect()
+    }
+}

@@ -1,0 +1,182 @@
+//! Copying between scattered elements and packed ones. With `PACKS` the packed ones are written.
+//!
+//! Each function returns the packed address after the last element. All are safe to call if the scattered
+//! elements lie in one array, there is room for them at `packed`, and the side that is written can be.
+
+use std::ops::Range;
+
+/// A length, and a stride in bytes. Lists of them start with the slowest.
+pub(crate) type Axis = (usize, isize);
+
+/// Calls the form of a function for the `size` of an element.
+macro_rules! sized {
+    ($size:expr, $function:ident $arguments:tt) => {
+        match $size {
+            1 => $function::<1, PACKS> $arguments,
+            2 => $function::<2, PACKS> $arguments,
+            4 => $function::<4, PACKS> $arguments,
+            8 => $function::<8, PACKS> $arguments,
+            16 => $function::<16, PACKS> $arguments,
+            size => unreachable!("no element has {size} bytes"),
+        }
+    };
+}
+
+/// A `range` of the elements along `axes`, counted from the `first`.
+#[inline]
+pub(crate) unsafe fn strided<const PACKS: bool>(
+    size: usize,
+    axes: &[Axis],
+    range: Range<usize>,
+    first: *mut u8,
+    packed: *mut u8,
+) -> *mut u8 {
+    // SAFETY: the module's condition, which the caller meets.
+    unsafe { sized!(size, part(axes, range, first, packed)) }
+}
+
+/// The elements at `indices` from the `first`.
+#[inline]
+pub(crate) unsafe fn listed<const PACKS: bool>(
+    size: usize,
+    indices: &[usize],
+    first: *mut u8,
+    packed: *mut u8,
+) -> *mut u8 {
+    unsafe fn each<const SIZE: usize, const PACKS: bool>(
+        indices: &[usize],
+        first: *mut u8,
+        packed: *mut u8,
+    ) -> *mut u8 {
+        // SAFETY: each index is that of an element of the array.
+        indices.iter().fold(packed, |next, index| unsafe {
+            run::<PACKS>(first.add(index * SIZE), next, SIZE)
+        })
+    }
+    // SAFETY: the module's condition, which the caller meets.
+    unsafe { sized!(size, each(indices, first, packed)) }
+}
+
+#[inline(always)]
+unsafe fn run<const PACKS: bool>(scattered: *mut u8, packed: *mut u8, bytes: usize) -> *mut u8 {
+    let (src, dst) = if PACKS { (scattered, packed) } else { (packed, scattered) };
+    // SAFETY: the run lies in both arrays, and so do two halves that overlap. Those need no call of `memcpy`,
+    // which would take longer than the copy.
+    unsafe {
+        let halves = |half: usize| {
+            src.copy_to_nonoverlapping(dst, half);
+            src.add(bytes - half).copy_to_nonoverlapping(dst.add(bytes - half), half);
+        };
+        match bytes {
+            16..=32 => halves(16),
+            33..=64 => halves(32),
+            65..=128 => halves(64),
+            _ => src.copy_to_nonoverlapping(dst, bytes),
+        }
+        packed.add(bytes)
+    }
+}
+
+#[inline(always)]
+fn step(first: *mut u8, index: usize, stride: isize) -> *mut u8 {
+    first.wrapping_offset(index as isize * stride)
+}
+
+/// Cuts a `range` into the end of one slice along the slowest axis, whole slices, and the start of another.
+unsafe fn part<const SIZE: usize, const PACKS: bool>(
+    axes: &[Axis],
+    range: Range<usize>,
+    first: *mut u8,
+    mut packed: *mut u8,
+) -> *mut u8 {
+    let (&(len, stride), rest) = axes.split_first().unwrap_or((&(1, 0), &[]));
+    let inner: usize = rest.iter().map(|axis| axis.0).product();
+    // SAFETY: each call is for some of the range's elements, in order.
+    unsafe {
+        if range.is_empty() {
+            return packed;
+        }
+        if range.len() == len * inner {
+            return whole::<SIZE, PACKS>((len, stride), rest, first, packed);
+        }
+        let (start, end) = (range.start.div_ceil(inner), range.end / inner);
+        if range.start < start * inner {
+            let before = (start - 1) * inner;
+            let head = range.start - before..inner.min(range.end - before);
+            packed = part::<SIZE, PACKS>(rest, head, step(first, start - 1, stride), packed);
+        }
+        if start > end {
+            return packed;
+        }
+        packed =
+            whole::<SIZE, PACKS>((end - start, stride), rest, step(first, start, stride), packed);
+        part::<SIZE, PACKS>(rest, 0..range.end - end * inner, step(first, end, stride), packed)
+    }
+}
+
+unsafe fn whole<const SIZE: usize, const PACKS: bool>(
+    (len, stride): Axis,
+    rest: &[Axis],
+    first: *mut u8,
+    packed: *mut u8,
+) -> *mut u8 {
+    // SAFETY: the rows and elements are those of the axes.
+    unsafe {
+        let ((rows, apart), (len, stride)) = match *rest {
+            [] => ((1, 0), (len, stride)),
+            [row] => ((len, stride), row),
+            [next, ref rest @ ..] => {
+                return (0..len).fold(packed, |packed, index| {
+                    whole::<SIZE, PACKS>(next, rest, step(first, index, stride), packed)
+                });
+            }
+        };
+        let rows = (0..rows).map(|index| step(first, index, apart));
+        if stride == SIZE as isize {
+            return rows.fold(packed, |packed, row| run::<PACKS>(row, packed, len * SIZE));
+        }
+        rows.fold(packed, |packed, row| {
+            (0..len)
+                .fold(packed, |packed, index| run::<PACKS>(step(row, index, stride), packed, SIZE))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn any_range_of_any_axes_is_packed_in_order() {
+        let (mut random, mut array) = (fastrand::Rng::with_seed(3), Vec::from_iter(0..1u32 << 18));
+        for _ in 0..2000 {
+            let axes = Vec::from_iter((0..random.usize(..=4)).map(|_| {
+                (
+                    random.usize(1..[5, 40][random.clone().usize(..4) / 3]),
+                    [1, -3, 50, -700][random.usize(..4)],
+                )
+            }));
+            let expected = axes.iter().fold(vec![1 << 17], |cells, &(len, stride)| {
+                cells
+                    .iter()
+                    .flat_map(|cell| (0..len as isize).map(move |index| cell + index * stride))
+                    .collect()
+            });
+            let [a, b] = [(); 2].map(|()| random.usize(..=expected.len()));
+            let (range, mut packed) = (a.min(b)..a.max(b), vec![0u32; a.abs_diff(b)]);
+            let axes = Vec::from_iter(axes.iter().map(|&(len, stride)| (len, 4 * stride)));
+            // SAFETY: four axes reach under 2^17 elements from the middle, and the range has room.
+            unsafe {
+                super::strided::<true>(
+                    4,
+                    &axes,
+                    range.clone(),
+                    array.as_mut_ptr().add(1 << 17).cast(),
+                    packed.as_mut_ptr().cast(),
+                )
+            };
+            assert!(
+                packed.iter().map(|&cell| cell as isize).eq(expected[range].iter().copied()),
+                "{axes:?}"
+            );
+        }
+    }
+}

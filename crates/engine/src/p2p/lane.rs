@@ -1,0 +1,329 @@
+//! The way between two neighbours that all their halos share, and one edge's traffic on it.
+//!
+//! A halo is checked when it is made, so nothing is matched: each exchange sends one *payload* each way, even an
+//! empty one, and those arrive in the order of the exchanges. A payload starts with a [`Header`], which shows a
+//! neighbour that is in another exchange.
+//!
+//! In a node a lane is a pair of rings that only exchanges read. Cells are packed straight into a ring and unpacked
+//! straight from it, while the caller's fields are at hand. Otherwise they go through the edge's buffers, and so
+//! does all between nodes. There every receive has room for the longest piece, whatever the neighbour sends.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use allcomm_shm::{RingReader, RingWriter};
+use allcomm_types::{Error, Op, Result};
+use bytemuck::{Pod, Zeroable};
+
+use crate::model::cells::{Cells, GHOSTS, OWNED};
+use crate::transport::comm::{Comm, Transfer, tags};
+
+/// The bytes of cells in a record of a ring.
+const RECORD: usize = 16 << 10;
+
+/// The bytes in a transfer. Each buffer takes at least this much address space.
+const PIECE: usize = 512 << 10;
+
+const HEADER: usize = size_of::<Header>();
+
+/// What must be equal in two neighbours' exchanges.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Header {
+    /// The number of the call that made the halo.
+    pub halo: u32,
+    pub fields: u16,
+    /// Zero for an exchange, and for its reverse one more than the operator.
+    action: u16,
+}
+
+impl Header {
+    pub fn new(halo: u32, fields: u16, op: Option<Op>) -> Self {
+        Self { halo, fields, action: op.map_or(0, |op| op as u16 + 1) }
+    }
+
+    /// The kinds of cell that are sent and received.
+    #[inline]
+    pub fn kinds(self) -> [usize; 2] {
+        if self.action == 0 { [OWNED, GHOSTS] } else { [GHOSTS, OWNED] }
+    }
+}
+
+impl std::fmt::Display for Header {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match Op::ALL.get(usize::from(self.action).wrapping_sub(1)) {
+            None => f.write_str("exchanges")?,
+            Some(op) => write!(f, "accumulates the {op} of")?,
+        }
+        write!(f, " {} field(s) on the halo from call {}", self.fields, self.halo)
+    }
+}
+
+pub(super) struct Lane {
+    pub peer: usize,
+    pub rings: Option<(RingWriter, RingReader)>,
+    /// Counts of exchanges, which wrap: begun, written whole to the ring, and read whole from it.
+    pub begun: u32,
+    written: u32,
+    read: u32,
+    /// Once the peer has left: why, and how many exchanges it will see through, if any.
+    pub end: Option<(Error, Option<u32>)>,
+}
+
+impl Lane {
+    pub fn new(peer: usize) -> Self {
+        Self { peer, rings: None, begun: 0, written: 0, read: 0, end: None }
+    }
+}
+
+/// Some cells of the caller's fields.
+pub(super) type AtHand<'a> = Option<(&'a Cells, &'a [*mut u8])>;
+
+/// One direction of an edge. Lengths count the cells of all fields.
+#[derive(Default)]
+pub(super) struct Payload {
+    /// Only its capacity is used: a header, and then the cells.
+    buffer: Vec<u64>,
+    size: usize,
+    pub len: usize,
+    /// The cells that have gone or come.
+    moved: usize,
+    pub is_over: bool,
+    transfers: VecDeque<Transfer>,
+}
+
+impl Payload {
+    /// Makes room for so many `bytes` of cells. It is not under way.
+    pub fn reserve(&mut self, bytes: usize, lane: &Lane) -> Result<()> {
+        let pieces =
+            if lane.rings.is_some() { 0 } else { bytes.saturating_add(HEADER).div_ceil(PIECE) };
+        let words = bytes.saturating_add(HEADER).max(pieces.saturating_mul(PIECE)).div_ceil(8);
+        let room =
+            self.buffer.try_reserve_exact(words).and_then(|()| self.transfers.try_reserve(pieces));
+        room.map_err(|error| Error::io("allocating a halo's buffers", error))
+    }
+
+    /// There is room for `len` cells of that `size`.
+    #[inline]
+    pub fn reset(&mut self, len: usize, size: usize) {
+        (self.len, self.size, self.moved, self.is_over) = (len, size, 0, false);
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.len * self.size
+    }
+
+    /// Where cell `index` lies in the buffer.
+    #[inline]
+    pub fn at(&mut self, index: usize) -> *mut u8 {
+        self.buffer.as_mut_ptr().cast::<u8>().wrapping_add(HEADER + index * self.size)
+    }
+
+    #[inline]
+    fn next_record(&self) -> Range<usize> {
+        let fits = (self.len - self.moved) * self.size <= RECORD;
+        self.moved..if fits { self.len } else { self.moved + RECORD / self.size }
+    }
+
+    #[inline]
+    fn note_record(&mut self, record: Range<usize>, wholes: &mut u32) {
+        (self.moved, self.is_over) = (record.end, record.end == self.len);
+        *wholes = wholes.wrapping_add(self.is_over.into());
+    }
+
+    /// Stops using the buffer, or leaks it if MPI won't.
+    pub fn withdraw(&mut self) {
+        if !self.transfers.iter().all(Transfer::withdraws_on_drop) {
+            std::mem::forget(std::mem::take(&mut self.buffer));
+        }
+        self.transfers.clear();
+    }
+
+    /// Returns whether a transfer has ended.
+    fn test(&mut self) -> Result<bool> {
+        let has_ended = self.transfers.front_mut().map_or(Ok(false), Transfer::test)?;
+        if has_ended {
+            self.transfers.pop_front();
+            self.is_over = self.transfers.is_empty();
+        }
+        Ok(has_ended)
+    }
+}
+
+impl Drop for Payload {
+    fn drop(&mut self) {
+        self.withdraw();
+    }
+}
+
+/// One edge's part in an exchange.
+///
+/// The `unsafe` methods need cells at hand that are those of the payload, in fields that can be read, and for
+/// receiving written.
+#[derive(Default)]
+pub(super) struct Flow {
+    pub lane: usize,
+    /// The exchanges on the lane before this one.
+    turn: u32,
+    pub out: Payload,
+    pub incoming: Payload,
+    /// The cells that have reached the fields.
+    delivered: usize,
+}
+
+impl Flow {
+    pub fn on(lane: usize) -> Self {
+        Self { lane, ..Self::default() }
+    }
+
+    /// Takes its turn, after its payloads have been reset, and has MPI ready for the neighbour's.
+    #[inline]
+    pub fn begin(&mut self, lane: &mut Lane, comm: &Comm) -> Result<()> {
+        (self.turn, self.delivered, lane.begun) = (lane.begun, 0, lane.begun.wrapping_add(1));
+        if lane.rings.is_none() {
+            let start = self.incoming.at(0).wrapping_sub(HEADER);
+            for at in (0..HEADER + self.incoming.bytes()).step_by(PIECE) {
+                // SAFETY: the buffer holds whole pieces, no piece is longer, and it is kept until they end.
+                let receiving =
+                    unsafe { comm.receive(Some(lane.peer), tags::HALO, start.add(at), PIECE) }?;
+                self.incoming.transfers.push_back(receiving);
+            }
+        }
+        Ok(())
+    }
+
+    /// Packs what has not gone yet into the buffer, and between nodes sends it.
+    pub unsafe fn pack(
+        &mut self,
+        lane: &Lane,
+        comm: &Comm,
+        header: Header,
+        (cells, fields): (&Cells, &[*mut u8]),
+    ) -> Result<()> {
+        let out = &mut self.out;
+        // SAFETY: the caller's promise, and the buffer has room and is kept until the transfers end.
+        unsafe {
+            cells.copy::<true>(fields, out.moved..out.len, out.at(out.moved));
+            let (start, bytes) = (out.at(0).sub(HEADER), HEADER + out.bytes());
+            start.cast::<Header>().write(header);
+            for at in (0..bytes).step_by(PIECE).filter(|_| lane.rings.is_none()) {
+                out.transfers.push_back(comm.send(
+                    lane.peer,
+                    tags::HALO,
+                    start.add(at),
+                    PIECE.min(bytes - at),
+                )?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves one more record or transfer out if it can, and returns whether it has.
+    #[inline]
+    pub unsafe fn send(
+        &mut self,
+        lane: &mut Lane,
+        header: Header,
+        at_hand: AtHand,
+    ) -> Result<bool> {
+        let out = &mut self.out;
+        let ring = match &mut lane.rings {
+            _ if out.is_over => return Ok(false),
+            None => return out.test(),
+            Some(_) if lane.written != self.turn => return Ok(false),
+            Some((ring, _)) => ring,
+        };
+        let record = out.next_record();
+        let (bytes, packed) = (record.len() * out.size, out.at(record.start));
+        // SAFETY: the record is aligned and has room. With no cells at hand, they have been packed.
+        let has_room = ring.write_with(HEADER + bytes, |start| unsafe {
+            start.cast::<Header>().write(header);
+            match at_hand {
+                Some((cells, fields)) => {
+                    cells.copy::<true>(fields, record.clone(), start.add(HEADER))
+                }
+                None => packed.copy_to_nonoverlapping(start.add(HEADER), bytes),
+            }
+        });
+        if has_room {
+            out.note_record(record, &mut lane.written);
+        }
+        Ok(has_room)
+    }
+
+    /// Takes one more record or transfer in if it can, and returns whether it has. The inner error is the header of
+    /// a neighbour that is in another exchange.
+    #[inline]
+    pub unsafe fn receive(
+        &mut self,
+        lane: &mut Lane,
+        header: Header,
+        at_hand: AtHand,
+    ) -> Result<Result<bool, Header>> {
+        let (incoming, mut has_moved) = (&mut self.incoming, false);
+        if lane.rings.is_none() && !incoming.is_over && incoming.test()? {
+            // SAFETY: the first piece has come.
+            let theirs = unsafe { incoming.at(0).sub(HEADER).cast::<Header>().read() };
+            if theirs != header {
+                return Ok(Err(theirs));
+            }
+            (incoming.moved, has_moved) = (if incoming.is_over { incoming.len } else { 0 }, true);
+        }
+        if let Some((cells, fields)) = at_hand.filter(|_| self.delivered < incoming.moved) {
+            // SAFETY: the caller's promise, and those cells have come into the buffer.
+            unsafe {
+                cells.copy::<false>(
+                    fields,
+                    self.delivered..incoming.moved,
+                    incoming.at(self.delivered),
+                )
+            };
+            self.delivered = incoming.moved;
+        }
+        let Some((_, ring)) =
+            lane.rings.as_mut().filter(|_| !incoming.is_over && lane.read == self.turn)
+        else {
+            return Ok(Ok(has_moved));
+        };
+        let record = incoming.next_record();
+        let take = |bytes: &[u8]| {
+            let theirs = bytemuck::pod_read_unaligned(&bytes[..HEADER]);
+            if theirs != header {
+                return Err(theirs);
+            }
+            let packed = &bytes[HEADER..][..record.len() * incoming.size];
+            // SAFETY: the caller's promise, the buffer has room, and the record is only read.
+            unsafe {
+                match at_hand {
+                    Some((cells, fields)) => {
+                        cells.copy::<false>(fields, record.clone(), packed.as_ptr().cast_mut())
+                    }
+                    None => incoming
+                        .at(record.start)
+                        .copy_from_nonoverlapping(packed.as_ptr(), packed.len()),
+                }
+            }
+            Ok(())
+        };
+        Ok(ring.read(take).transpose().map(|taken| {
+            if taken.is_some() {
+                self.delivered = if at_hand.is_some() { record.end } else { self.delivered };
+                incoming.note_record(record, &mut lane.read);
+            }
+            taken.is_some()
+        }))
+    }
+
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.out.is_over && self.incoming.is_over
+    }
+
+    /// Why it never will be, if the neighbour has left without this exchange.
+    #[inline]
+    pub fn doom<'a>(&self, lane: &'a Lane) -> Option<&'a Error> {
+        let (cause, begun) = lane.end.as_ref()?;
+        begun.is_none_or(|begun| begun.wrapping_sub(self.turn) as i32 <= 0).then_some(cause)
+    }
+}

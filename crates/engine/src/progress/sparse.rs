@@ -1,0 +1,72 @@
+//! Sending records to ranks that don't expect them, in `log2 P` rounds and with no table of all ranks.
+//!
+//! Each rank owns a range of *keys*, and the ranges follow each other in rank order. A rank knows only where those of
+//! the ranks `2^k` after it begin. In round `k`, from the highest, it hands that rank the records whose keys lie that
+//! far on or further, counting round from the last rank to the first.
+
+use std::ops::Range;
+
+use allcomm_types::Result;
+use bytemuck::Pod;
+
+use super::team::Team;
+
+/// The most bytes in one transfer.
+const PIECE: usize = 1 << 30;
+
+pub(crate) struct KeyRanges {
+    pub own: Range<u128>,
+    pub total: u128,
+    /// For each `k`, the keys of the `2^k` ranks from this one on.
+    spans: Vec<u128>,
+}
+
+impl KeyRanges {
+    /// Each rank owns its own number.
+    pub fn of_ranks(team: Team) -> Self {
+        let (rank, size) = (team.comm().rank as u128, team.comm().size() as u128);
+        Self {
+            own: rank..rank + 1,
+            total: size,
+            spans: team.distances().map(|distance| distance as u128).collect(),
+        }
+    }
+
+    /// This rank owns `count` keys. Collective.
+    pub fn new(team: Team, count: usize) -> Result<Self> {
+        let (rank, size) = (team.comm().rank, team.comm().size());
+        let (mut span, mut to_the_end, mut spans) = (count as u128, count as u128, Vec::new());
+        for distance in team.distances() {
+            let next = team.pass(vec![span, to_the_end], 2, size - distance)?;
+            spans.push(span);
+            span += next[0];
+            to_the_end += if rank + distance < size { next[1] } else { 0 };
+        }
+        let total = team.broadcast(to_the_end, 0)?;
+        Ok(Self { own: total - to_the_end..total - to_the_end + count as u128, total, spans })
+    }
+
+    /// Gives each rank the records whose keys it owns, in no useful order. All keys are below the total. Collective.
+    pub fn route<T: Pod>(
+        &self,
+        team: Team,
+        mut records: Vec<T>,
+        key: impl Fn(&T) -> usize,
+    ) -> Result<Vec<T>> {
+        let ahead = |record: &T| (key(record) as u128 + self.total - self.own.start) % self.total;
+        for (round, &span) in self.spans.iter().enumerate().rev() {
+            let leaving = Vec::from_iter(records.extract_if(.., |record| ahead(record) >= span));
+            let (coming, most) =
+                (team.pass(vec![leaving.len()], 1, 1 << round)?[0], PIECE / size_of::<T>());
+            for at in (0..leaving.len().max(coming)).step_by(most) {
+                let piece = leaving.iter().skip(at).take(most).copied().collect();
+                records.extend(team.pass(
+                    piece,
+                    coming.saturating_sub(at).min(most),
+                    1 << round,
+                )?);
+            }
+        }
+        Ok(records)
+    }
+}

@@ -1,0 +1,173 @@
+//! Making grids and halos, which is when the ranks check their plans against each other.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use allcomm_types::trace::{Phase, Span};
+use allcomm_types::{ElementType, Error, Layout, Order, Result};
+
+use super::communicator::Communicator;
+use super::halo::{Halo, Owned};
+use crate::model::call::{Call, Collective, digest};
+use crate::model::cells::{Cells, Edge, GHOSTS, OWNED};
+use crate::model::decomposition::{Axis, Decomposition, Stencil};
+use crate::model::outcome::Outcome;
+use crate::progress::sparse::KeyRanges;
+use crate::progress::team::Team;
+
+/// A grid, as lines for the report of a mismatch.
+fn describe(axes: &[Axis], order: Order) -> String {
+    let cells = Vec::from_iter(axes.iter().map(|axis| axis.cells));
+    let periodic = Vec::from_iter(axes.iter().map(|axis| axis.is_periodic));
+    let ranks = Vec::from_iter(axes.iter().map(|axis| axis.ranks));
+    format!("cells={cells:?}\nperiodic={periodic:?}\nranks={ranks:?}\norder={order}")
+}
+
+fn layout(shape: &[usize], order: Order, element: ElementType) -> Result<Layout> {
+    let layout = Layout::new(shape, order);
+    layout.bytes(element).map(|_| layout)
+}
+
+impl Communicator {
+    /// Cuts a grid among the ranks.
+    pub fn grid(&self, axes: &[Axis], order: Order) -> Result<Arc<Decomposition>> {
+        let note = describe(axes, order);
+        let call = Call { digest: digest(&note) as u32, ..Call::bare(Collective::Grid) };
+        let cut = Decomposition::new(axes, order, &self.member().topology);
+        self.perform(&call, |engine| engine.agree(&call, cut, &note)).map(Arc::new)
+    }
+
+    /// The halo of a `grid` that this communicator has made, with a width for each axis.
+    pub fn grid_halo(
+        &self,
+        grid: &Arc<Decomposition>,
+        element: ElementType,
+        widths: &[usize],
+        stencil: Stencil,
+    ) -> Result<Halo> {
+        assert_eq!(widths.len(), grid.axes().len());
+        let note = format!(
+            "{}\nwidth={widths:?}\nstencil={stencil:?}",
+            describe(grid.axes(), grid.order())
+        );
+        let call = Call {
+            element: Some(element),
+            digest: digest(&note) as u32,
+            ..Call::bare(Collective::Halo)
+        };
+        self.perform(&call, |engine| {
+            let _span = Span::of(Phase::SetUp);
+            let shape = grid.field_shape(self.rank(), widths);
+            let field = engine.agree(
+                &call,
+                shape.and_then(|shape| layout(&shape, grid.order(), element)),
+                &note,
+            )?;
+            let cells =
+                grid.shared_cells(self.rank(), (field.shape(), widths, stencil), element.size());
+            self.connect(
+                engine.team(),
+                element,
+                field,
+                Owned::Block(grid.clone(), widths.into()),
+                cells,
+            )
+        })
+    }
+
+    /// The halo of a rank that owns so many cells, and needs those with `ghost_ids`.
+    pub fn indexed_halo(
+        &self,
+        element: ElementType,
+        owned: usize,
+        ghost_ids: &[usize],
+    ) -> Result<Halo> {
+        let call = Call { element: Some(element), ..Call::bare(Collective::IndexedHalo) };
+        self.perform(&call, |engine| {
+            let _span = Span::of(Phase::SetUp);
+            let field = engine.agree(
+                &call,
+                layout(&[owned.saturating_add(ghost_ids.len())], Order::C, element),
+                &"",
+            )?;
+            let cells = find_owners(engine.team(), element.size(), owned, ghost_ids)?;
+            self.connect(engine.team(), element, field, Owned::First(owned), cells)
+        })
+    }
+
+    /// Opens lanes to the neighbours that have none. They are rings unless some rank can't open one.
+    fn connect(
+        &self,
+        team: Team,
+        element: ElementType,
+        field: Layout,
+        owned: Owned,
+        cells: BTreeMap<usize, [Cells; 2]>,
+    ) -> Outcome<Halo> {
+        let (member, context) =
+            (self.member(), digest((team.comm().context, "halos", team.history.number())));
+        let new = Vec::from_iter(
+            cells.keys().filter(|&&peer| member.link.control().messages.halos.add_lane(peer)),
+        );
+        let near = new
+            .into_iter()
+            .filter_map(|&peer| Some((peer, &member.rings()?.mesh, member.rings()?.place(peer)?)));
+        let opened = Vec::from_iter(
+            near.map(|(peer, mesh, place)| (peer, mesh, place, mesh.open(context, place))),
+        );
+        let all_opened =
+            team.first(opened.iter().any(|lane| lane.3.is_none()).then_some(0u8))?.is_none();
+        for (peer, mesh, place, writer) in opened {
+            // SAFETY: no other call has this context, and it looks once for each peer.
+            let reader = unsafe { mesh.find(context, place) };
+            if let Some(rings) = writer.zip(reader).filter(|_| all_opened) {
+                member.link.control().messages.halos.use_rings(peer, rings);
+            }
+        }
+        let edges = Edge::all(element.size(), cells).into();
+        team.confirm(Halo::new(
+            self.share(),
+            team.history.number() as u32,
+            element,
+            field,
+            owned,
+            edges,
+        ))
+    }
+}
+
+/// Sends each id to its owner, which answers each rank that asks with the first id that it owns.
+fn find_owners(
+    team: Team,
+    size: usize,
+    owned: usize,
+    ghost_ids: &[usize],
+) -> Outcome<BTreeMap<usize, [Cells; 2]>> {
+    let (rank, ids) = (team.comm().rank, KeyRanges::new(team, owned)?);
+    let unowned = ghost_ids.iter().position(|&id| id as u128 >= ids.total).map(|index| {
+        let (id, total) = (ghost_ids[index], ids.total);
+        Error::invalid(format!(
+            "ghost {index} of rank {rank} has the id {id}, but the ranks own {total} cells in all"
+        ))
+        .blaming([rank])
+    });
+    team.confirm(unowned.map_or(Ok(()), Err))?;
+
+    let asking = ghost_ids.iter().enumerate().map(|(index, &id)| [rank, index, id]).collect();
+    let (mut asked, first) = (ids.route(team, asking, |&[_, _, id]| id)?, ids.own.start as usize);
+    asked.sort_unstable();
+    let mut lists = BTreeMap::<usize, [Vec<usize>; 2]>::new();
+    asked.iter().for_each(|&[peer, _, id]| lists.entry(peer).or_default()[OWNED].push(id - first));
+
+    let answers = lists.keys().map(|&peer| [first, rank, peer]).collect();
+    let mut owners = KeyRanges::of_ranks(team).route(team, answers, |&[_, _, peer]| peer)?;
+    owners.sort_unstable();
+    for (index, &id) in ghost_ids.iter().enumerate() {
+        let [_, owner, _] = owners[owners.partition_point(|&[first, ..]| first <= id) - 1];
+        lists.entry(owner).or_default()[GHOSTS].push(owned + index);
+    }
+    Ok(lists
+        .into_iter()
+        .map(|(peer, lists)| (peer, lists.map(|list| Cells::listed(size, &list))))
+        .collect())
+}
