@@ -124,7 +124,12 @@ impl Job {
 
     /// Has the watchdog time the blocking calls of `heartbeat`.
     pub fn watch(&self, heartbeat: &Arc<Heartbeat>, link: Weak<Link>) {
-        lock(&self.to_watch).push((Arc::downgrade(heartbeat), link));
+        let mut to_watch = lock(&self.to_watch);
+        // A `Weak` keeps its allocation, and a thousand communicators can come and go between two ticks.
+        if to_watch.len() == to_watch.capacity() {
+            to_watch.retain(|watched| watched.0.strong_count() > 0);
+        }
+        to_watch.push((Arc::downgrade(heartbeat), link));
     }
 
     /// Keeps the job from ending while `make` makes a communicator.
