@@ -1,57 +1,118 @@
 //! The part of the `allcomm` crate's API that the solver uses, over plain MPI.
 
+use std::array::from_fn;
+use std::io::{Error, Result};
+use std::ops::Range;
+use std::time::Instant;
+
 use mpi::collective::SystemOperation;
-use mpi::point_to_point::send_receive_into;
-use mpi::topology::SimpleCommunicator;
+use mpi::environment::Universe;
 use mpi::traits::{Communicator as _, CommunicatorCollectives};
 
-pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+use crate::plain_halo::{Block, PlainHalo, WAYS, Way};
 
-pub trait Buffer<T>: AsRef<[T]> {}
-pub trait BufferMut<T>: Buffer<T> + AsMut<[T]> {}
-impl<T, B: AsRef<[T]>> Buffer<T> for B {}
-impl<T, B: AsRef<[T]> + AsMut<[T]>> BufferMut<T> for B {}
+/// How often each way of exchanging is timed, and the exchanges in one timing.
+const TRIALS: usize = 5;
+const EXCHANGES: usize = 20;
+
+pub trait BufferMut<T>: AsMut<[T]> {}
+impl<T, B: AsMut<[T]>> BufferMut<T> for B {}
 
 pub enum Op {
     Sum,
 }
 
-pub struct Communicator(pub SimpleCommunicator);
+pub enum Stencil {
+    Star,
+}
+
+pub struct Communicator(pub Universe);
 
 impl Communicator {
     pub fn rank(&self) -> usize {
-        self.0.rank() as usize
+        self.0.world().rank() as usize
     }
 
     pub fn size(&self) -> usize {
-        self.0.size() as usize
+        self.0.world().size() as usize
     }
 
-    pub fn all_reduce_scalar(&self, value: f64, _: Op) -> std::io::Result<f64> {
+    pub fn all_reduce_scalar(&self, value: f64, _: Op) -> Result<f64> {
         let mut total = 0.0;
-        self.0.all_reduce_into(&value, &mut total, SystemOperation::sum());
+        self.0.world().all_reduce_into(&value, &mut total, SystemOperation::sum());
         Ok(total)
     }
 
-    pub fn send_receive(
-        &self,
-        src: &impl Buffer<f64>,
-        to: Option<usize>,
-        dst: &mut impl BufferMut<f64>,
-        from: Option<usize>,
-        _tag: u32,
-    ) -> Result {
-        use mpi::traits::{Destination, Source};
-        match [to, from].map(|rank| rank.map(|rank| self.0.process_at_rank(rank as i32))) {
-            [Some(to), Some(from)] => _ = send_receive_into(src.as_ref(), &to, dst.as_mut(), &from),
-            [Some(to), None] => to.send(src.as_ref()),
-            [None, Some(from)] => _ = from.receive_into(dst.as_mut()),
-            [None, None] => {}
-        }
-        Ok(())
+    pub fn exact_dot(&self, _: &impl BufferMut<f64>, _: &impl BufferMut<f64>) -> Result<f64> {
+        Err(Error::other("MPI has no exact sum"))
+    }
+}
+
+pub struct Grid<'a, const N: usize> {
+    world: &'a Communicator,
+    cells: [usize; N],
+    ranks: [usize; N],
+}
+
+pub struct Halo(PlainHalo, Way);
+
+impl<'a> Grid<'a, 3> {
+    pub fn new(world: &'a Communicator, cells: [usize; 3]) -> Result<Self> {
+        let mut ranks = [0; 3];
+        // SAFETY: MPI is running, and there are three numbers.
+        unsafe { mpi::ffi::MPI_Dims_create(world.size() as i32, 3, ranks.as_mut_ptr()) };
+        let grid = Self { world, cells, ranks: ranks.map(|ranks| ranks as usize) };
+        (grid.ranks[0] <= cells[0])
+            .then_some(grid)
+            .ok_or_else(|| Error::other("too many ranks for this grid"))
     }
 
-    pub fn exact_dot(&self, _: &impl Buffer<f64>, _: &impl Buffer<f64>) -> std::io::Result<f64> {
-        Err(std::io::Error::other("MPI has no exact sum"))
+    pub fn cells(&self) -> [usize; 3] {
+        self.cells
+    }
+
+    /// This rank's place along an axis, and how far apart in rank two neighbours along it are.
+    fn along(&self, axis: usize) -> (usize, usize) {
+        let apart = self.ranks[axis + 1..].iter().product();
+        (self.world.rank() / apart % self.ranks[axis], apart)
+    }
+
+    pub fn owned(&self) -> [Range<usize>; 3] {
+        from_fn(|axis| {
+            let (cells, ranks, (at, _)) = (self.cells[axis], self.ranks[axis], self.along(axis));
+            let start = |at: usize| at * (cells / ranks) + at.min(cells % ranks);
+            start(at)..start(at + 1)
+        })
+    }
+
+    /// Times each way of exchanging, and keeps the fastest.
+    pub fn halo<T>(&self, width: usize, _: Stencil) -> Result<Halo> {
+        let (block, rank) =
+            (Block { owned: self.owned().map(|cells| cells.len()), width }, self.world.rank());
+        let neighbours = from_fn(|face| match (self.along(face / 2), face % 2) {
+            ((at, apart), 0) => (at > 0).then(|| rank - apart),
+            ((at, apart), _) => (at + 1 < self.ranks[face / 2]).then_some(rank + apart),
+        });
+        // SAFETY: the solver drops it before the communicator, and neighbours' faces are alike.
+        let mut halo = unsafe { PlainHalo::new(block, neighbours) };
+        let (mut field, mut fastest) =
+            (vec![0.0; block.shape().iter().product()], (f64::INFINITY, WAYS[0]));
+        for way in WAYS.repeat(TRIALS) {
+            let start = Instant::now();
+            (0..EXCHANGES).for_each(|_| halo.exchange(&mut field, way));
+            let time = self.world.all_reduce_scalar(start.elapsed().as_secs_f64(), Op::Sum)?;
+            fastest = if time < fastest.0 { (time, way) } else { fastest };
+        }
+        if rank == 0 {
+            println!("MPI's fastest exchange: {:?}", fastest.1);
+        }
+        Ok(Halo(halo, fastest.1))
+    }
+}
+
+impl Halo {
+    pub fn exchange(&mut self, field: &mut impl BufferMut<f64>) -> Result<()> {
+        self.0.exchange(field.as_mut(), self.1);
+        Ok(())
     }
 }

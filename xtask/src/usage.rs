@@ -3,7 +3,7 @@
 pub const USAGE: &str = "\
 usage: cargo xtask TASK
 
-  demo                  run the solver on two ranks, then print a short speed table
+  demo                  run the solver on two ranks beside plain MPI, then print a short speed table
   test                  run every test that this machine can
     --heavy             also those that take minutes or gigabytes
     --mpi openmpi|mpich only the MPI tests, against that MPI

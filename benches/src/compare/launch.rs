@@ -54,16 +54,25 @@ impl Node {
             }
             return Ok(report);
         };
-        let mut times = [[0.0; SOLVES]; 2];
+        let mut solves = [[[0.0; 2]; SOLVES]; 2];
         for turn in 0..2 * SOLVES {
             let output = self.output(run, [&run.command, peer_command][turn % 2], seconds)?;
-            let time = output.lines().find_map(|line| line.strip_prefix("seconds in all: "));
-            times[turn % 2][turn / 2] = time.ok_or("it printed no time")?.parse::<f64>()? * 1e6;
+            let number = |label| {
+                output
+                    .lines()
+                    .find_map(|line| line.strip_prefix(label)?.parse::<f64>().ok())
+                    .ok_or("it printed no time")
+            };
+            solves[turn % 2][turn / 2] =
+                [number("seconds in all: ")? * 1e6, number("share of communication: ")?];
         }
-        let [time_us, theirs] =
-            times.map(|mut times| *times.select_nth_unstable_by(SOLVES / 2, f64::total_cmp).1);
+        let [[time_us, share], [theirs, their_share]] = solves.map(|mut solves| {
+            *solves.select_nth_unstable_by(SOLVES / 2, |a, b| a[0].total_cmp(&b[0])).1
+        });
         let peers = vec![PeerTime { name: "mpi".into(), time_us: theirs, thread_level: None }];
-        let row = Row { collective: "whole solve".into(), time_us, peers, ..Row::default() };
+        let rest = [("communication_share", share), ("mpi_communication_share", their_share)];
+        let rest = rest.into_iter().map(|(name, share)| (name.into(), share.into())).collect();
+        let row = Row { collective: "whole solve".into(), bytes: 0, time_us, peers, rest };
         Ok(Report { rows: vec![row], ..Report::default() })
     }
 

@@ -39,7 +39,7 @@ pub struct Report {
     pub rest: Map<String, Value>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Row {
     pub collective: String,
     pub bytes: usize,

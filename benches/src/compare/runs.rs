@@ -88,13 +88,28 @@ pub fn all() -> Vec<Run> {
         runs.push(bench("Other collectives", "host", ranks, "", others));
     }
     runs.push(bench("Other collectives", "host", 2, "", "send-recv --peers mpi"));
-    for grid in [32, 96] {
-        let [ours, plain] =
-            ["examples/poisson", "./plain-poisson"].map(|it| format!("{it} --grid {grid}"));
-        runs.push(Run {
-            peer_command: Some(plain),
-            ..run("The solver", &format!("grid of {grid}"), 8, &ours)
-        });
+    for mpi in [None, Some("mpich")] {
+        let label = if mpi.is_some() { "MPICH 5" } else { "the node's MPI" };
+        let short = |name, ranks, sizes| {
+            let run = bench("Messages and halos", label, ranks, "", name);
+            let single_threaded =
+                Some(format!("ALLCOMM_THREAD_LEVEL=single {} --sizes {sizes}", run.command));
+            Run { mpi, single_threaded, ..run }
+        };
+        runs.extend([
+            short("ping-pong", 2, "8,1KiB,8KiB,32KiB"),
+            short("halo", 8, "128,512,2KiB,8KiB,32KiB"),
+        ]);
+        for grid in [32, 64, 192] {
+            let [ours, plain] =
+                ["examples/poisson", "./plain-poisson"].map(|it| format!("{it} --grid {grid}"));
+            let label = format!("grid of {grid}{}", if mpi.is_some() { ", MPICH 5" } else { "" });
+            runs.push(Run {
+                mpi,
+                peer_command: Some(plain),
+                ..run("The solver", &label, 16, &ours)
+            });
+        }
     }
     runs.extend([
         gpu("staged", 4, STAGED, "--peers copy-mpi,pcie-floor --sizes 1KiB,1MiB,8MiB,64MiB"),
@@ -119,7 +134,10 @@ fn every_host_benchmark_with_short_sizes_is_repeated_single_threaded() {
     for run in all() {
         let is_host_bench = run.command.contains("allcomm bench") && !run.needs_gpu;
         let expected = (is_host_bench && run.section != "Ten times the size")
-            .then(|| format!("ALLCOMM_THREAD_LEVEL=single {} --sizes 8,1KiB,32KiB", run.command));
-        assert_eq!(run.single_threaded, expected, "{}", run.label);
+            .then(|| format!("ALLCOMM_THREAD_LEVEL=single {}", run.command));
+        let found =
+            run.single_threaded.as_ref().and_then(|command| command.split_once(" --sizes "));
+        assert_eq!(found.map(|(command, _)| command), expected.as_deref(), "{}", run.label);
+        assert!(found.is_none_or(|(_, sizes)| sizes.ends_with(",32KiB")), "{}", run.label);
     }
 }

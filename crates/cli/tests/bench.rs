@@ -209,3 +209,27 @@ fn ranks_that_share_a_core_get_one_warning() {
         }
     }
 }
+
+#[test]
+fn halos_and_ping_pong_run_beside_mpi_or_on_threads() {
+    let arguments = |line: &'static str| Vec::from_iter(line.split(' '));
+    let halo = arguments("bench halo --sizes 8,1KiB --seconds 0.005 --json");
+    let ping_pong = arguments("bench ping-pong --sizes 1,200KiB --seconds 0.005 --json");
+    for (line, sizes) in [(halo, &[8, 968, 8, 968][..]), (ping_pong, &[8, 204_800])] {
+        let processes = Job::new(3).run(PROGRAM, &line);
+        processes.assert_success();
+        let threads = Command::new(PROGRAM).args(&line).args(["--threads", "3"]).output().unwrap();
+        for (json, peers) in [(processes.stdout.as_bytes(), &["mpi"][..]), (&threads.stdout, &[])] {
+            let report: Value = serde_json::from_slice(json).unwrap();
+            assert_eq!(
+                Vec::from_iter(list(&report["rows"]).iter().map(|row| row["bytes"].clone())),
+                sizes
+            );
+            assert!(
+                list(&report["rows"])
+                    .iter()
+                    .all(|row| peer_names(row) == peers && row["route"] == "shm")
+            );
+        }
+    }
+}

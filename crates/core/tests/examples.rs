@@ -53,11 +53,11 @@ mod poisson {
 
     #[test]
     fn the_answer_does_not_depend_on_the_split() {
-        // 17 planes split unevenly, and 3 leave a rank with a single one.
+        // 17 points split unevenly, and 3 leave a rank with a single one.
         for grid in [17, 3] {
             let whole = solve(1, grid);
             assert!(whole.iterations > grid as f64, "the problem is too easy to test the solver");
-            for ranks in [2, 3] {
+            for ranks in [3, 8] {
                 let Report { iterations, error } = solve(ranks, grid);
                 let case = format!("grid {grid} on {ranks} ranks");
                 assert!(
@@ -106,10 +106,10 @@ mod poisson {
     }
 
     #[test]
-    fn more_ranks_than_planes_is_an_error() {
+    fn more_ranks_than_fit_is_an_error() {
         let outcome = Job::new(3).run(example("poisson"), &["--grid", "2"]);
         outcome.assert_failure();
-        outcome.assert_mentions("more ranks (3) than planes (2)");
+        outcome.assert_mentions("3 ranks can't be laid out over [2, 2, 2] cells");
     }
 
     #[test]

@@ -123,3 +123,25 @@ fn halo_exchanges() {
         halo_is_free(&world, |len| DeviceArray::zeros(&stream, len).unwrap());
     });
 }
+
+#[test]
+fn a_halo_allocates_nothing() {
+    Job::new(2).test(|| {
+        for world in host_worlds() {
+            let grid = allcomm::Grid::new(&world, [200, 100, 100], [true; 3]).unwrap();
+            let mut halo = grid.halo(3, allcomm::Stencil::Box).unwrap();
+            let mut field = vec![0.0; halo.layout().len()];
+            let before = ALLOCATIONS.get();
+            for _ in 0..3 {
+                halo.exchange(&mut field).unwrap();
+                halo.accumulate(&mut field, Op::Sum).unwrap();
+            }
+            assert_eq!(ALLOCATIONS.get(), before);
+            // The first start puts the communicator on the list of those that are kept moving.
+            let mut started = || {
+                halo.start_exchange(&field).unwrap().finish(&mut field).map(|()| ALLOCATIONS.get())
+            };
+            assert_eq!(started().unwrap(), started().unwrap());
+        }
+    });
+}

@@ -4,8 +4,9 @@ mod common;
 
 use std::sync::Arc;
 
-use allcomm::{Communicator, DeviceArray, Op, Stream};
-use common::gpu_job;
+use allcomm::{Communicator, Config, DeviceArray, DeviceRoute, Grid, Op, Stencil, Stream};
+use allcomm_launch::in_rank;
+use common::{gpu_job, on_threads};
 use cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
 
@@ -57,20 +58,27 @@ macro_rules! slow_fill {
     }};
 }
 
-fn on_every_route(body: impl Fn(&Communicator, [Arc<CudaStream>; 2])) {
-    for (route, ranks) in
-        ["staged", "ipc", "nccl"].iter().flat_map(|route| [1, 2, 4].map(|n| (route, n)))
+fn on_every_route(body: impl Fn(&Communicator, [Arc<CudaStream>; 2]) + Sync) {
+    let run = |world: Communicator, route: &str| {
+        let context = CudaContext::new(world.device().unwrap().ordinal()).unwrap();
+        let streams = [(); 2].map(|()| context.new_stream().unwrap());
+        // NCCL's first call connects, which would outlast the kernel.
+        let mut warm = streams[0].alloc_zeros::<f64>(LEN).unwrap();
+        world.all_reduce_in_place(&mut warm, Op::Sum).unwrap();
+        body(&world, streams);
+        assert_eq!(world.stats().last_route().unwrap().to_string(), route);
+    };
+    for (route, wanted) in
+        [("staged", DeviceRoute::Staged), ("ipc", DeviceRoute::Ipc), ("nccl", DeviceRoute::Nccl)]
     {
-        gpu_job(ranks, route).test(|| {
-            let world = allcomm::init().unwrap();
-            let context = CudaContext::new(world.device().unwrap().ordinal()).unwrap();
-            let streams = [(); 2].map(|()| context.new_stream().unwrap());
-            // NCCL's first call connects, which would outlast the kernel.
-            let mut warm = streams[0].alloc_zeros::<f64>(LEN).unwrap();
-            world.all_reduce_in_place(&mut warm, Op::Sum).unwrap();
-            body(&world, streams);
-            assert_eq!(world.stats().last_route().unwrap().to_string(), *route);
-        });
+        for ranks in [1, 2, 4] {
+            gpu_job(ranks, route).test(|| run(allcomm::init().unwrap(), route));
+        }
+        // NCCL refuses threads that share a GPU.
+        if !in_rank() {
+            let ranks = if route == "nccl" { 1 } else { 3 };
+            on_threads(ranks, Config::new().device_route(wanted), |world| run(world, route));
+        }
     }
 }
 
@@ -105,13 +113,20 @@ fn cudarc_slices(world: &Communicator, [first, second]: &[Arc<CudaStream>; 2]) {
     assert!(first.clone_dtoh(&dst).unwrap() == expected);
 }
 
-/// Sends, started calls and enqueued ones come after the kernel too.
+/// Sends, halos, started calls and enqueued ones come after the kernel too.
 fn other_forms(world: &Communicator, [first, second]: &[Arc<CudaStream>; 2]) {
     let (me, size) = (world.rank(), world.size());
     let [mut src, mut dst] = [first, second].map(|stream| stream.alloc_zeros::<f64>(LEN).unwrap());
     slow_fill!(first, &mut src, 1.0);
     world.send_receive(&src, (me + 1) % size, &mut dst, (me + size - 1) % size, 0).unwrap();
     assert!(second.clone_dtoh(&dst).unwrap() == vec![1.0; LEN]);
+
+    let grid = Grid::new(world, [size * (LEN - 2)], [true]).unwrap();
+    let mut halo = grid.halo(1, Stencil::Star).unwrap();
+    halo.exchange(&mut src).unwrap();
+    slow_fill!(second, &mut src, 4.0);
+    halo.accumulate(&mut src, Op::Sum).unwrap();
+    assert_eq!(first.clone_dtoh(&src).unwrap()[..3], [4.0, 8.0, 4.0]);
 
     slow_fill!(first, &mut src, 2.0);
     let (mut src, mut dst) = world.start_all_reduce(src, dst, Op::Sum).wait().unwrap();
@@ -162,5 +177,27 @@ fn gpu_calls_wait_for_a_slow_kernel_on_another_stream() {
         own_arrays(world, &streams);
         cudarc_slices(world, &streams);
         other_forms(world, &streams);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_a_capture_outlasts_enqueued_work() {
+    use cudarc::driver::sys::{self, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL as GLOBAL};
+
+    gpu_job(1, "nccl").test(|| {
+        let world = allcomm::init().unwrap();
+        let context = CudaContext::new(world.device().unwrap().ordinal()).unwrap();
+        let [ours, other] = [(); 2].map(|()| context.new_stream().unwrap());
+        let mut array = ours.alloc_zeros::<f64>(LEN).unwrap();
+        world.enqueue_all_reduce_in_place(&mut array, Op::Sum).unwrap();
+        ours.synchronize().unwrap();
+        other.begin_capture(GLOBAL).unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(400));
+        // SAFETY: the stream is live, and the handle can be written.
+        unsafe { sys::cuStreamEndCapture(other.cu_stream(), &mut std::ptr::null_mut()) }
+            .result()
+            .unwrap();
+        world.all_reduce_in_place(&mut array, Op::Sum).unwrap();
     });
 }

@@ -1,17 +1,13 @@
 //! The command line.
 
 use allcomm::Result;
-use allcomm_types::units::parse_bytes;
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::collectives::{COLLECTIVES, Collective};
+use super::options::{TimingOptions, size};
 use super::peer::{ArrayKind, Peer};
 use crate::error;
-use crate::ranks::Ranks;
-
-/// A day, for one contender at one size.
-const MAX_SECONDS: f64 = 86_400.0;
 
 /// What to time, and against what.
 #[derive(clap::Args, Debug)]
@@ -37,20 +33,12 @@ pub struct Arguments {
     #[arg(long, value_enum, value_delimiter = ',')]
     peers: Vec<Peer>,
 
-    /// Time to spend on each contender at each size; at least 7 calls are timed
-    #[arg(long, default_value = "0.15", value_parser = seconds)]
-    pub(super) seconds: f64,
-
     /// Time each call together with a tiny kernel that every rank launches just before it
     #[arg(long)]
     pub(super) after_kernel: bool,
 
-    /// Print JSON in place of tables
-    #[arg(long)]
-    pub(super) json: bool,
-
     #[command(flatten)]
-    pub(super) ranks: Ranks,
+    pub(super) timing: TimingOptions,
 }
 
 /// Benchmarks with arguments of their own.
@@ -58,6 +46,10 @@ pub struct Arguments {
 pub(super) enum OtherBenchmark {
     /// Time exact_sum and exact_dot beside plain sums
     ExactSum(super::exact::Arguments),
+    /// Time the halo exchange of a periodic 3-D grid, packing included, beside MPI's fastest way
+    Halo(super::halo::Arguments),
+    /// Time messages that go back and forth between pairs of ranks
+    PingPong(super::ping_pong::Arguments),
     /// Time the device pool beside cuMemAlloc and cuMemFree; it needs no launcher
     Pool,
 }
@@ -65,8 +57,11 @@ pub(super) enum OtherBenchmark {
 impl Arguments {
     /// Refuses flags that contradict each other.
     pub fn validate(&self) -> Result<()> {
-        if let Some(OtherBenchmark::ExactSum(arguments)) = &self.other {
-            return arguments.validate();
+        match &self.other {
+            Some(OtherBenchmark::ExactSum(arguments)) => return arguments.validate(),
+            Some(OtherBenchmark::Halo(arguments)) => return arguments.timing.ranks.validate(),
+            Some(OtherBenchmark::PingPong(arguments)) => return arguments.timing.ranks.validate(),
+            Some(OtherBenchmark::Pool) | None => {}
         }
         if let Some(peer) = self.peers.iter().find(|peer| peer.memory() != self.memory.memory()) {
             let memory = peer.memory();
@@ -75,13 +70,14 @@ impl Arguments {
         if self.after_kernel && self.memory != ArrayKind::Device {
             return Err(error::invalid("--after-kernel needs --memory device"));
         }
-        if let Some(peer) = self.ranks.threads.and(self.peers.iter().find(|peer| peer.needs_mpi()))
+        if let Some(peer) =
+            self.timing.ranks.threads.and(self.peers.iter().find(|peer| peer.needs_mpi()))
         {
             return Err(error::invalid(format!(
                 "the peer {peer} needs MPI, which --threads never starts; drop one of them"
             )));
         }
-        self.ranks.validate()
+        self.timing.ranks.validate()
     }
 
     /// The peers that were named, or else the defaults for this memory.
@@ -97,16 +93,4 @@ impl Arguments {
 fn collective() -> impl TypedValueParser<Value = &'static Collective> {
     PossibleValuesParser::new(COLLECTIVES.iter().map(|collective| collective.name))
         .map(|name| Collective::named(&name).expect("the parser knows only these names"))
-}
-
-fn size(text: &str) -> Result<usize, &'static str> {
-    parse_bytes(text)
-        .filter(|&bytes| bytes > 0)
-        .ok_or("expected a size above zero and under 16 GiB, such as 8, 1KiB or 64MiB")
-}
-
-fn seconds(text: &str) -> Result<f64, String> {
-    (text.parse().ok())
-        .filter(|seconds| (0.0..=MAX_SECONDS).contains(seconds))
-        .ok_or_else(|| format!("expected a number of seconds up to {MAX_SECONDS}, such as 0.5"))
 }

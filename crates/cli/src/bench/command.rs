@@ -11,10 +11,11 @@ use super::collectives::{Case, MESSAGES};
 use super::contenders::Contenders;
 use super::machine::Machine;
 use super::measure::Measurement;
+use super::options::TimingOptions;
 use super::peer::{ArrayKind, Peer};
 use super::place::Place;
 use super::report::{Report, Row};
-use super::{exact, pool, resources};
+use super::{exact, halo, ping_pong, pool, resources, steps};
 use crate::job::Job;
 use crate::{node, output};
 
@@ -23,22 +24,45 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     match &arguments.other {
         Some(OtherBenchmark::ExactSum(arguments)) => return exact::run(arguments),
         Some(OtherBenchmark::Pool) => return pool::run(),
+        Some(OtherBenchmark::Halo(halo)) => {
+            return report(&halo.timing, |job, barrier, world| {
+                halo::benchmark(job, barrier, world, halo)
+            });
+        }
+        Some(OtherBenchmark::PingPong(pairs)) => {
+            return report(&pairs.timing, |job, barrier, world| {
+                ping_pong::benchmark(job, barrier, world, pairs)
+            });
+        }
         None => {}
     }
-    arguments.ranks.run(Config::new(), |job, world| run_on_rank(job, &world, arguments))
+    report(&arguments.timing, |job, barrier, world| benchmark(job, barrier, world, arguments))
 }
 
-fn run_on_rank(job: &Job, world: &Communicator, arguments: &Arguments) -> Result<ExitCode> {
+fn report(
+    options: &TimingOptions,
+    benchmark: impl Fn(&Job, &Barrier, &Communicator) -> Result<Report> + Sync,
+) -> Result<ExitCode> {
+    options.ranks.run(Config::new(), |job, world| {
+        run_on_rank(job, options.json, |barrier| benchmark(job, barrier, &world))
+    })
+}
+
+fn run_on_rank(
+    job: &Job,
+    json: bool,
+    benchmark: impl FnOnce(&Barrier) -> Result<Report>,
+) -> Result<ExitCode> {
     if job.meeting().is_some() {
         node::bind_to_own_core(job.rank, job.ranks);
     }
     let barrier = Barrier::new(job);
-    let report = benchmark(job, &barrier, world, arguments);
+    let report = benchmark(&barrier);
     let status = if report.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     let mut printed = Ok(());
     if job.rank == 0 {
         match report {
-            Ok(report) => printed = print(&report, arguments.json),
+            Ok(report) => printed = print(&report, json),
             Err(error) => output::complain(error),
         }
     }
@@ -75,19 +99,24 @@ fn benchmark(
             entries[0].arrays = Some(job.together(Arrays::shared(case.lens(), world))?);
         }
         let measurement = Measurement::new(job, barrier, case, &mut arrays);
-        let timings = measurement.run(&mut entries, arguments.seconds)?;
+        let timings = measurement.run(&mut entries, arguments.timing.seconds)?;
         let route = match (case.collective.name, arguments.memory) {
-            (MESSAGES, ArrayKind::Host | ArrayKind::Shared) => Route::Mpi,
+            (MESSAGES, ArrayKind::Host | ArrayKind::Shared) => steps::route(world)?,
             (MESSAGES, ArrayKind::Device) => Route::Staged,
             _ => world.stats().last_route().expect("a call has just completed"),
         };
-        rows.push(Row::new(case, route, world.stats().scratch_bytes(), &timings));
+        rows.push(Row::new(
+            (case.collective.name, case.bytes, case.bus_factor()),
+            route,
+            world.stats().scratch_bytes(),
+            &timings,
+        ));
     }
     let machine = Machine::describe(job, world, contenders.stream());
     let mut not_run = contenders.not_run();
     let why = "the ranks are threads, so there is no MPI";
     not_run.extend(without_mpi.iter().map(|peer| (peer.to_string(), why.into())));
-    Ok(Report::new(machine, arguments, rows, not_run))
+    Ok(Report::new(machine, (arguments.memory, arguments.timing.seconds), rows, not_run))
 }
 
 fn cases(arguments: &Arguments, place: Place) -> Result<Vec<Case>> {

@@ -28,6 +28,52 @@ pub struct Timing {
     pub calls: usize,
 }
 
+/// Spends about `seconds` on each of the contenders with these `names`. `batch` makes so many calls of one, and gives
+/// the slowest rank's time for each.
+pub fn take_turns(
+    job: &Job,
+    names: Vec<String>,
+    seconds: f64,
+    mut batch: impl FnMut(usize, usize) -> Result<Vec<f64>>,
+) -> Result<Vec<Timing>> {
+    let warm_up = |index| warm_up(job, seconds / ROUNDS as f64, |calls| batch(index, calls));
+    let sizes: Vec<_> = (0..names.len()).map(warm_up).collect::<Result<_>>()?;
+    let mut times = vec![Vec::new(); names.len()];
+    for _ in 0..ROUNDS {
+        for (index, (&calls, times)) in sizes.iter().zip(&mut times).enumerate() {
+            times.extend(batch(index, calls)?);
+        }
+    }
+    let timing = |(name, mut times): (String, Vec<f64>)| Timing {
+        name,
+        seconds: median(&mut times),
+        calls: times.len(),
+    };
+    Ok(names.into_iter().zip(times).map(timing).collect())
+}
+
+/// Runs ever longer batches, and returns how many calls fit in `seconds`.
+fn warm_up(
+    job: &Job,
+    seconds: f64,
+    mut batch: impl FnMut(usize) -> Result<Vec<f64>>,
+) -> Result<usize> {
+    // The first call connects ranks and faults pages in, so its time says nothing.
+    batch(1)?;
+    let mut calls = 1;
+    loop {
+        let start = Instant::now();
+        batch(calls)?;
+        let mut elapsed = [start.elapsed().as_secs_f64()];
+        job.maximize(&mut elapsed);
+        let fit = ((calls as f64 * seconds / elapsed[0]) as usize).clamp(1, MAX_BATCH);
+        if fit <= 4 * calls {
+            return Ok(fit);
+        }
+        calls *= 2;
+    }
+}
+
 /// All ranks make one together, and take the same decisions in it.
 pub struct Measurement<'a> {
     job: &'a Job<'a>,
@@ -50,38 +96,8 @@ impl<'a> Measurement<'a> {
 
     /// Spends about `seconds` on each contender, filling and checking included.
     pub fn run(mut self, entries: &mut [Entry], seconds: f64) -> Result<Vec<Timing>> {
-        let warm_up = |entry| self.warm_up(entry, seconds / ROUNDS as f64);
-        let batches: Vec<_> = entries.iter_mut().map(warm_up).collect::<Result<_>>()?;
-        let mut times = vec![Vec::new(); entries.len()];
-        for _ in 0..ROUNDS {
-            for ((entry, &calls), times) in entries.iter_mut().zip(&batches).zip(&mut times) {
-                times.extend(self.batch(entry, calls)?);
-            }
-        }
-        let timing = |(entry, mut times): (&Entry, Vec<f64>)| Timing {
-            name: entry.name.clone(),
-            seconds: median(&mut times),
-            calls: times.len(),
-        };
-        Ok(entries.iter().zip(times).map(timing).collect())
-    }
-
-    /// Runs ever longer batches, and returns how many calls fit in `seconds`.
-    fn warm_up(&mut self, entry: &mut Entry, seconds: f64) -> Result<usize> {
-        // The first call connects ranks and faults pages in, so its time says nothing.
-        self.batch(entry, 1)?;
-        let mut calls = 1;
-        loop {
-            let start = Instant::now();
-            self.batch(entry, calls)?;
-            let mut elapsed = [start.elapsed().as_secs_f64()];
-            self.job.maximize(&mut elapsed);
-            let fit = ((calls as f64 * seconds / elapsed[0]) as usize).clamp(1, MAX_BATCH);
-            if fit <= 4 * calls {
-                return Ok(fit);
-            }
-            calls *= 2;
-        }
+        let names = entries.iter().map(|entry| entry.name.clone()).collect();
+        take_turns(self.job, names, seconds, |index, calls| self.batch(&mut entries[index], calls))
     }
 
     /// The slowest rank's time for each of `calls` calls.

@@ -7,8 +7,6 @@ use allcomm::Route;
 use allcomm_types::units::Bytes;
 use serde::Serialize;
 
-use super::arguments::Arguments;
-use super::collectives::Case;
 use super::machine::Machine;
 use super::measure::Timing;
 use super::peer::ArrayKind;
@@ -44,6 +42,9 @@ pub struct Row {
     /// What the communicator held on rank 0 afterwards.
     scratch_bytes: usize,
     peers: Vec<Comparison>,
+    /// The fastest of MPI's ways, where it has several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mpi_way: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -66,7 +67,12 @@ struct Summary {
 
 impl Row {
     /// `timings` has ours first.
-    pub fn new(case: &Case, route: Route, scratch_bytes: usize, timings: &[Timing]) -> Self {
+    pub fn new(
+        (collective, bytes, bus_factor): (&'static str, usize, f64),
+        route: Route,
+        scratch_bytes: usize,
+        timings: &[Timing],
+    ) -> Self {
         let (ours, peers) = timings.split_first().expect("our call always runs");
         let compare = |peer: &Timing| Comparison {
             name: peer.name.clone(),
@@ -74,18 +80,23 @@ impl Row {
             time_us: peer.seconds * 1e6,
             ratio: peer.seconds / ours.seconds,
         };
-        let algbw_gb_s = case.bytes as f64 / ours.seconds / 1e9;
+        let algbw_gb_s = bytes as f64 / ours.seconds / 1e9;
         Self {
-            collective: case.collective.name,
-            bytes: case.bytes,
+            collective,
+            bytes,
             route: route.to_string(),
             calls: ours.calls,
             time_us: ours.seconds * 1e6,
             algbw_gb_s,
-            busbw_gb_s: algbw_gb_s * case.bus_factor(),
+            busbw_gb_s: algbw_gb_s * bus_factor,
             scratch_bytes,
             peers: peers.iter().map(compare).collect(),
+            mpi_way: None,
         }
+    }
+
+    pub fn with_mpi_way(self, mpi_way: Option<String>) -> Self {
+        Self { mpi_way, ..self }
     }
 }
 
@@ -109,16 +120,16 @@ fn summarize(table: &[Row]) -> impl Iterator<Item = Summary> {
 impl Report {
     pub fn new(
         machine: Machine,
-        arguments: &Arguments,
+        (memory, seconds): (ArrayKind, f64),
         rows: Vec<Row>,
         not_run: BTreeMap<String, String>,
     ) -> Self {
         Self {
             format_version: FORMAT_VERSION,
             machine,
-            memory: arguments.memory,
+            memory,
             element: "f64",
-            seconds: arguments.seconds,
+            seconds,
             summaries: tables(&rows).flat_map(summarize).collect(),
             rows,
             not_run,
@@ -156,11 +167,13 @@ fn cells(table: &[Row]) -> Vec<Vec<String>> {
     let ours = ["size", "route", "time us", "algbw GB/s", "busbw GB/s"];
     let peers =
         table[0].peers.iter().flat_map(|peer| [format!("{} us", peer.name), "ratio".into()]);
-    let mut lines = vec![ours.map(String::from).into_iter().chain(peers).collect()];
+    let way = table[0].mpi_way.iter().map(|_| "mpi's way".into());
+    let mut lines = vec![ours.map(String::from).into_iter().chain(peers).chain(way).collect()];
     for row in table {
         let mut line = vec![Bytes(row.bytes).to_string(), row.route.clone()];
         line.extend([row.time_us, row.algbw_gb_s, row.busbw_gb_s].map(figure));
         line.extend(row.peers.iter().flat_map(|peer| [peer.time_us, peer.ratio].map(figure)));
+        line.extend(row.mpi_way.clone());
         lines.push(line);
     }
     let footer = |label: &str, pick: fn(Summary) -> f64| {
@@ -177,7 +190,9 @@ fn cells(table: &[Row]) -> Vec<Vec<String>> {
 }
 
 fn write_aligned(f: &mut fmt::Formatter<'_>, lines: &[Vec<String>]) -> fmt::Result {
-    let width = |column: usize| lines.iter().map(|line| line[column].len()).fold(0, usize::max);
+    let width = |column: usize| {
+        lines.iter().filter_map(|line| line.get(column)).map(String::len).fold(0, usize::max)
+    };
     for line in lines {
         writeln!(f)?;
         for (column, cell) in line.iter().enumerate() {

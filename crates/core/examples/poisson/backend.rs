@@ -1,13 +1,13 @@
 //! What the solver needs from the processor that holds its fields.
 
-use allcomm::{Buffer, BufferMut};
+use allcomm::BufferMut;
 
-use crate::Result;
+use crate::result::Result;
 
-/// Local operations on the fields of one [`Slab`](crate::slab::Slab). None communicates.
+/// Local operations on the fields of one [`Block`](crate::block::Block), each one pass over memory. None communicates.
 ///
-/// `stencil` and `axpby` round the same way at each point on every back end and for every split of
-/// the grid. Only `dot` depends on those.
+/// They round the same way at each point on every back end and for every split of the grid. Only the sums that they
+/// return depend on those. The borders of `ap` and `r` stay zero, and so add nothing to a sum.
 pub trait Backend {
     /// An array that allcomm takes as it is.
     type Array: BufferMut<f64>;
@@ -18,23 +18,19 @@ pub trait Backend {
 
     fn download(&self, array: &Self::Array) -> Result<Vec<f64>>;
 
-    /// The owned planes of a field, for allcomm to read.
-    fn owned_planes(&self, field: &Self::Array) -> impl Buffer<f64>;
+    /// ap = Ap, where A is the 7-point stencil of -h²∇². It reads the ghosts of `p`, and returns p · ap.
+    fn apply(&mut self, p: &Self::Array, ap: &mut Self::Array) -> Result<f64>;
 
-    /// Two different planes of `len` points, one for allcomm to read and one for it to write.
-    fn two_planes(
-        field: &mut Self::Array,
-        len: usize,
-        read: usize,
-        write: usize,
-    ) -> (impl Buffer<f64>, impl BufferMut<f64>);
+    /// r -= alpha ap. Returns r · r.
+    fn update_residual(&mut self, alpha: f64, ap: &Self::Array, r: &mut Self::Array)
+    -> Result<f64>;
 
-    /// y = Ax, where A is the 7-point stencil of -h²∇². It reads the ghost planes of `x`.
-    fn stencil(&self, x: &Self::Array, y: &mut Self::Array) -> Result;
-
-    /// y = ax + by, on the owned planes.
-    fn axpby(&self, a: f64, x: &Self::Array, b: f64, y: &mut Self::Array) -> Result;
-
-    /// x · y, on the owned planes.
-    fn dot(&mut self, x: &Self::Array, y: &Self::Array) -> Result<f64>;
+    /// x += alpha p, and then p = r + beta p.
+    fn advance(
+        &self,
+        alpha_beta: [f64; 2],
+        r: &Self::Array,
+        x: &mut Self::Array,
+        p: &mut Self::Array,
+    ) -> Result;
 }

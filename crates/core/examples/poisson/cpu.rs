@@ -2,22 +2,24 @@
 
 use std::iter::zip;
 
-use allcomm::{Buffer, BufferMut};
+use pulp::Arch;
 
-use crate::Result;
 use crate::backend::Backend;
-use crate::slab::Slab;
+use crate::block::Block;
+use crate::result::Result;
 
 /// Independent sums in a dot product. The compiler may not reorder one sum to vectorise it.
 const LANES: usize = 8;
 
 pub struct Cpu {
-    slab: Slab,
+    block: Block,
+    /// Has each loop compiled for this CPU's vectors.
+    arch: Arch,
 }
 
 impl Cpu {
-    pub fn new(slab: Slab) -> Self {
-        Self { slab }
+    pub fn new(block: Block) -> Self {
+        Self { block, arch: Arch::new() }
     }
 }
 
@@ -36,55 +38,91 @@ impl Backend for Cpu {
         Ok(array.clone())
     }
 
-    fn owned_planes(&self, field: &Vec<f64>) -> impl Buffer<f64> {
-        &field[self.slab.owned()]
+    fn apply(&mut self, p: &Vec<f64>, ap: &mut Vec<f64>) -> Result<f64> {
+        Ok(self.arch.dispatch(
+            #[inline(always)]
+            || apply(self.block, p, ap),
+        ))
     }
 
-    fn two_planes(
-        field: &mut Vec<f64>,
-        len: usize,
-        read: usize,
-        write: usize,
-    ) -> (impl Buffer<f64>, impl BufferMut<f64>) {
-        let planes = [read, write].map(|plane| plane * len..(plane + 1) * len);
-        let [read, write] = field.get_disjoint_mut(planes).expect("they are planes of the field");
-        (read, write)
+    fn update_residual(&mut self, alpha: f64, ap: &Vec<f64>, r: &mut Vec<f64>) -> Result<f64> {
+        let span = self.block.span();
+        Ok(self.arch.dispatch(
+            #[inline(always)]
+            || update_residual(alpha, &ap[span.clone()], &mut r[span]),
+        ))
     }
 
-    fn stencil(&self, x: &Vec<f64>, y: &mut Vec<f64>) -> Result {
-        let (n, dy, dz) = (self.slab.n, self.slab.row_len(), self.slab.plane_len());
-        for (j, k) in self.slab.rows() {
-            // Slices of one length free the inner loop of bounds checks.
-            let at = self.slab.index(1, j, k);
-            let row = |start: usize| &x[start..][..n];
-            let (centre, out) = (row(at), &mut y[at..][..n]);
-            let (west, east) = (row(at - 1), row(at + 1));
-            let (south, north) = (row(at - dy), row(at + dy));
-            let (down, up) = (row(at - dz), row(at + dz));
-            for i in 0..n {
-                let around = (west[i] + east[i]) + (south[i] + north[i]) + (down[i] + up[i]);
-                out[i] = 6.0 * centre[i] - around;
-            }
-        }
+    fn advance(
+        &self,
+        [alpha, beta]: [f64; 2],
+        r: &Vec<f64>,
+        x: &mut Vec<f64>,
+        p: &mut Vec<f64>,
+    ) -> Result {
+        let span = self.block.span();
+        let points = zip(&r[span.clone()], zip(&mut x[span.clone()], &mut p[span]));
+        self.arch.dispatch(
+            #[inline(always)]
+            || {
+                for (r, (x, p)) in points {
+                    (*x, *p) = (*x + alpha * *p, r + beta * *p);
+                }
+            },
+        );
         Ok(())
     }
+}
 
-    fn axpby(&self, a: f64, x: &Vec<f64>, b: f64, y: &mut Vec<f64>) -> Result {
-        for (x, y) in zip(&x[self.slab.owned()], &mut y[self.slab.owned()]) {
-            *y = a * x + b * *y;
-        }
-        Ok(())
-    }
-
-    fn dot(&mut self, x: &Vec<f64>, y: &Vec<f64>) -> Result<f64> {
-        let (x, x_tail) = x[self.slab.owned()].as_chunks::<LANES>();
-        let (y, y_tail) = y[self.slab.owned()].as_chunks::<LANES>();
-        let mut sums = [0.0; LANES];
-        for (x, y) in zip(x, y) {
-            for lane in 0..LANES {
-                sums[lane] += x[lane] * y[lane];
+#[inline(always)]
+fn apply(block: Block, p: &[f64], ap: &mut [f64]) -> f64 {
+    let ([planes, rows, dy], dz, mut sums) = (block.shape, block.plane_len(), [0.0; LANES]);
+    let stencil = |[centre, west, east, south, north, down, up]: [f64; 7]| {
+        6.0 * centre - ((west + east) + (south + north) + (down + up))
+    };
+    let (len, mut rest) = (dy - 2, 0.0);
+    for plane in 1..planes - 1 {
+        for at in (1..rows - 1).map(|row| plane * dz + row * dy + 1) {
+            // Slices of one length free the inner loops of bounds checks.
+            let row = |start: usize| &p[start..][..len];
+            let near = [
+                row(at),
+                row(at - 1),
+                row(at + 1),
+                row(at - dy),
+                row(at + dy),
+                row(at - dz),
+                row(at + dz),
+            ];
+            let (vectors, tail) = ap[at..][..len].as_chunks_mut::<LANES>();
+            for (index, out) in vectors.iter_mut().enumerate() {
+                let near: [[f64; LANES]; 7] =
+                    std::array::from_fn(|way| near[way].as_chunks().0[index]);
+                for lane in 0..LANES {
+                    out[lane] = stencil(std::array::from_fn(|way| near[way][lane]));
+                    sums[lane] += near[0][lane] * out[lane];
+                }
+            }
+            for (index, out) in zip(len - tail.len().., tail) {
+                *out = stencil(std::array::from_fn(|way| near[way][index]));
+                rest += near[0][index] * *out;
             }
         }
-        Ok(sums.into_iter().chain(zip(x_tail, y_tail).map(|(x, y)| x * y)).sum())
     }
+    sums.iter().sum::<f64>() + rest
+}
+
+#[inline(always)]
+fn update_residual(alpha: f64, ap: &[f64], r: &mut [f64]) -> f64 {
+    let ((ap, ap_tail), (r, r_tail), mut sums) =
+        (ap.as_chunks::<LANES>(), r.as_chunks_mut::<LANES>(), [0.0; LANES]);
+    let mut update = |ap: &[f64], r: &mut [f64]| {
+        for (sum, (ap, r)) in zip(&mut sums, zip(ap, r)) {
+            *r -= alpha * ap;
+            *sum += *r * *r;
+        }
+    };
+    zip(ap, r).for_each(|(ap, r)| update(ap, r));
+    update(ap_tail, r_tail);
+    sums.iter().sum()
 }

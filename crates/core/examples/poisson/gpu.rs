@@ -3,15 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use allcomm::{Buffer, BufferMut};
 use cudarc::driver::{
     CudaContext, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg,
 };
 use cudarc::nvrtc::Ptx;
 
-use crate::Result;
 use crate::backend::Backend;
-use crate::slab::Slab;
+use crate::block::Block;
+use crate::result::Result;
 
 /// As in `kernels.cu`.
 const THREADS: u32 = 256;
@@ -23,35 +22,43 @@ const LAUNCH: LaunchConfig =
 type Array = CudaSlice<f64>;
 
 pub struct Gpu {
-    slab: Slab,
+    block: Block,
     stream: Arc<CudaStream>,
-    stencil: CudaFunction,
-    axpby: CudaFunction,
-    dot: CudaFunction,
+    apply: CudaFunction,
+    update_residual: CudaFunction,
+    advance: CudaFunction,
     block_sums: Array,
 }
 
 impl Gpu {
     /// Take `ordinal` from `Communicator::device`: arrays must be on that GPU, and it returns an
     /// error for a missing driver, where cudarc would panic.
-    pub fn new(slab: Slab, ordinal: usize) -> Result<Self> {
+    pub fn new(block: Block, ordinal: usize) -> Result<Self> {
         let context = CudaContext::new(ordinal)?;
         let module = context.load_module(Ptx::from_src(include_str!("kernels.ptx")))?;
         let stream = context.default_stream();
         Ok(Self {
-            slab,
-            stencil: module.load_function("stencil")?,
-            axpby: module.load_function("axpby")?,
-            dot: module.load_function("dot")?,
+            block,
+            apply: module.load_function("apply")?,
+            update_residual: module.load_function("update_residual")?,
+            advance: module.load_function("advance")?,
             block_sums: stream.alloc_zeros(BLOCKS as usize)?,
             stream,
         })
     }
 
-    /// The elements for a kernel to work on. It checks no bounds, so both arrays must be fields.
-    fn owned(&self, x: &Array, y: &Array) -> Range<usize> {
-        assert_eq!([x.len(), y.len()], [self.slab.field_len(); 2], "not fields of this slab");
-        self.slab.owned()
+    /// The elements for a kernel to work on. It checks no bounds, so all its arrays must be fields.
+    fn span(&self, arrays: &[&Array]) -> Range<usize> {
+        assert!(
+            arrays.iter().all(|array| array.len() == self.block.field_len()),
+            "not fields of this block"
+        );
+        self.block.span()
+    }
+
+    /// The sum that the last kernel has left.
+    fn total(&self) -> Result<f64> {
+        Ok(self.download(&self.block_sums)?.iter().sum())
     }
 }
 
@@ -72,48 +79,39 @@ impl Backend for Gpu {
         Ok(values)
     }
 
-    fn owned_planes(&self, field: &Array) -> impl Buffer<f64> {
-        field.slice(self.slab.owned())
+    fn apply(&mut self, p: &Array, ap: &mut Array) -> Result<f64> {
+        let (Range { start, end }, [_, rows, row_len]) =
+            (self.span(&[p, ap]), self.block.shape.map(|len| len as u32));
+        let mut kernel = self.stream.launch_builder(&self.apply);
+        kernel
+            .arg(&start)
+            .arg(&end)
+            .arg(&rows)
+            .arg(&row_len)
+            .arg(p)
+            .arg(ap)
+            .arg(&mut self.block_sums);
+        // SAFETY: the arguments match the kernel's, which reaches one plane past the span, as a field does, and writes
+        // one sum for each of the `BLOCKS` blocks.
+        unsafe { kernel.launch(LAUNCH) }?;
+        self.total()
     }
 
-    fn two_planes(
-        field: &mut Array,
-        len: usize,
-        read: usize,
-        write: usize,
-    ) -> (impl Buffer<f64>, impl BufferMut<f64>) {
-        let mut planes = field.as_view_mut().chunks_exact_mut(len);
-        let mut skip = |count| planes.nth(count).expect("they are planes of the field");
-        let (low, high) = (skip(read.min(write)), skip(read.abs_diff(write) - 1));
-        if read < write { (low, high) } else { (high, low) }
+    fn update_residual(&mut self, alpha: f64, ap: &Array, r: &mut Array) -> Result<f64> {
+        let Range { start, end } = self.span(&[ap, r]);
+        let mut kernel = self.stream.launch_builder(&self.update_residual);
+        kernel.arg(&start).arg(&end).arg(&alpha).arg(ap).arg(r).arg(&mut self.block_sums);
+        // SAFETY: the arguments match the kernel's, which stays within the span, and writes one sum for each block.
+        unsafe { kernel.launch(LAUNCH) }?;
+        self.total()
     }
 
-    fn stencil(&self, x: &Array, y: &mut Array) -> Result {
-        let (Range { start, end }, row) = (self.owned(x, y), self.slab.row_len() as u32);
-        let mut kernel = self.stream.launch_builder(&self.stencil);
-        kernel.arg(&start).arg(&end).arg(&row).arg(x).arg(y);
-        // SAFETY: the arguments match the kernel's, which reaches one plane past the owned ones,
-        // as far as a field does.
+    fn advance(&self, [alpha, beta]: [f64; 2], r: &Array, x: &mut Array, p: &mut Array) -> Result {
+        let Range { start, end } = self.span(&[r, x, p]);
+        let mut kernel = self.stream.launch_builder(&self.advance);
+        kernel.arg(&start).arg(&end).arg(&alpha).arg(&beta).arg(r).arg(x).arg(p);
+        // SAFETY: the arguments match the kernel's, which stays within the span.
         unsafe { kernel.launch(LAUNCH) }?;
         Ok(())
-    }
-
-    fn axpby(&self, a: f64, x: &Array, b: f64, y: &mut Array) -> Result {
-        let Range { start, end } = self.owned(x, y);
-        let mut kernel = self.stream.launch_builder(&self.axpby);
-        kernel.arg(&start).arg(&end).arg(&a).arg(x).arg(&b).arg(y);
-        // SAFETY: the arguments match the kernel's, which stays within the owned planes.
-        unsafe { kernel.launch(LAUNCH) }?;
-        Ok(())
-    }
-
-    fn dot(&mut self, x: &Array, y: &Array) -> Result<f64> {
-        let Range { start, end } = self.owned(x, y);
-        let mut kernel = self.stream.launch_builder(&self.dot);
-        kernel.arg(&start).arg(&end).arg(x).arg(y).arg(&mut self.block_sums);
-        // SAFETY: the arguments match the kernel's, which reads the owned planes and writes one
-        // sum for each of the `BLOCKS` blocks.
-        unsafe { kernel.launch(LAUNCH) }?;
-        Ok(self.download(&self.block_sums)?.iter().sum())
     }
 }

@@ -5,27 +5,26 @@
 //! mpirun -n 2 target/release/examples/poisson [--grid 128] [--device] [--exact]
 //! ```
 //!
-//! Start at `solver.rs`. It and `halo.rs` hold all of the solver's communication, which is the same
+//! Start at `solver.rs`. It holds all of the solver's communication, which is the same
 //! code for host and device arrays.
 
 mod backend;
+mod block;
 mod cpu;
 mod gpu;
-mod halo;
 mod problem;
-mod slab;
+mod result;
 mod solver;
 
 use std::process::ExitCode;
 
-use allcomm::{Communicator, Op, Route};
+use allcomm::{Communicator, Grid, Op, Route};
 use clap::{Parser, value_parser};
 
+use crate::block::Block;
 use crate::cpu::Cpu;
 use crate::gpu::Gpu;
-use crate::slab::Slab;
-
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+use crate::result::Result;
 
 /// Solves a Poisson problem on the unit cube by conjugate gradients, and checks the answer.
 #[derive(Parser)]
@@ -55,28 +54,28 @@ fn main() -> allcomm::Result<ExitCode> {
 }
 
 fn run(world: &Communicator, options: &Options) -> Result {
-    let (n, ranks) = (options.grid.into(), world.size());
-    let slab = Slab::new(n, world.rank(), ranks)?;
+    let n = options.grid.into();
+    let grid = Grid::new(world, [n; 3], [false; 3])?;
+    let block = Block::new(n, grid.owned());
     if world.rank() == 0 {
+        let ([a, b, c], place) = (grid.ranks(), if options.device { "GPU" } else { "CPU" });
         println!("grid: {n} x {n} x {n}");
-        println!("ranks: {ranks}, on the {}", if options.device { "GPU" } else { "CPU" });
+        println!("ranks: {}, on the {place}, as {a} x {b} x {c}", world.size());
     }
 
-    let (rhs, exact) = (problem::right_hand_side(slab), options.exact);
+    let (rhs, exact) = (problem::right_hand_side(block), options.exact);
     let solution = if options.device {
-        solver::solve(world, slab, &mut Gpu::new(slab, world.device()?.ordinal())?, &rhs, exact)?
+        solver::solve(world, &grid, &mut Gpu::new(block, world.device()?.ordinal())?, &rhs, exact)?
     } else {
-        solver::solve(world, slab, &mut Cpu::new(slab), &rhs, exact)?
+        solver::solve(world, &grid, &mut Cpu::new(block), &rhs, exact)?
     };
 
-    let error = world.all_reduce_scalar(problem::max_error(slab, &solution.field), Op::Max)?;
-    let bound = problem::error_bound(slab);
+    let error = world.all_reduce_scalar(problem::max_error(block, &solution.field), Op::Max)?;
+    let bound = problem::error_bound(block);
     if world.rank() == 0 {
-        println!("iterations: {}", solution.iterations);
+        solution.print();
         println!("error: {error:.6e} (the discretisation allows {bound:.2e})");
         println!("routes: {}", routes(world));
-        println!("time an iteration: {:.1?}", solution.time / solution.iterations);
-        println!("seconds in all: {:.6}", solution.time.as_secs_f64());
     }
     if error <= bound {
         Ok(())

@@ -3,7 +3,7 @@
 //! We choose u = g(x) g(y) g(z) with g(t) = t - t⁴. The usual product of sines is an eigenvector of
 //! the stencil, which conjugate gradients would solve in one step.
 
-use crate::slab::Slab;
+use crate::block::Block;
 
 /// g is largest where 4t³ = 1. Rounded up.
 const G_MAX: f64 = 0.4725;
@@ -21,26 +21,26 @@ fn source([x, y, z]: [f64; 3]) -> f64 {
 }
 
 /// The field h²f: the scaling leaves the stencil with whole-number weights.
-pub fn right_hand_side(slab: Slab) -> Vec<f64> {
-    let mut field = vec![0.0; slab.field_len()];
-    let h = slab.spacing();
-    for (index, position) in slab.points() {
+pub fn right_hand_side(block: Block) -> Vec<f64> {
+    let mut field = vec![0.0; block.field_len()];
+    let h = block.spacing();
+    for (index, position) in block.points() {
         field[index] = h * h * source(position);
     }
     field
 }
 
 /// The largest distance of `field` from the analytic solution on this rank.
-pub fn max_error(slab: Slab, field: &[f64]) -> f64 {
-    let errors = slab.points().map(|(index, position)| (field[index] - solution(position)).abs());
+pub fn max_error(block: Block, field: &[f64]) -> f64 {
+    let errors = block.points().map(|(index, position)| (field[index] - solution(position)).abs());
     // `f64::max` would hide a NaN.
     errors.max_by(f64::total_cmp).unwrap_or(0.0)
 }
 
 /// How far the solution of the discrete equations can be from the analytic one.
-pub fn error_bound(slab: Slab) -> f64 {
+pub fn error_bound(block: Block) -> f64 {
     // Each axis adds h²/12 times u's fourth derivative along it, and g's is -24.
-    let truncation = 3.0 * slab.spacing().powi(2) / 12.0 * 24.0 * G_MAX * G_MAX;
+    let truncation = 3.0 * block.spacing().powi(2) / 12.0 * 24.0 * G_MAX * G_MAX;
     // By the discrete maximum principle, the inverse operator's maximum norm is at most 1/8.
     truncation / 8.0
 }

@@ -2,91 +2,94 @@
 
 use std::time::{Duration, Instant};
 
-use allcomm::{Communicator, Op};
+use allcomm::{Communicator, Grid, Op, Stencil};
 
-use crate::Result;
 use crate::backend::Backend;
-use crate::halo;
-use crate::slab::Slab;
+use crate::result::Result;
 
 /// The residual to reach, relative to the first. It leaves an error far below the discretisation's.
 const TOLERANCE: f64 = 1e-10;
 
 /// Iterations between two lines of progress.
-const REPORT_EVERY: u32 = 50;
+const REPORT_EVERY: usize = 50;
 
 pub struct Solution {
     pub field: Vec<f64>,
-    pub iterations: u32,
+    /// After each iteration.
+    residuals: Vec<f64>,
     /// The time in the iterations alone.
-    pub time: Duration,
+    time: Duration,
+    /// The part of that in exchanges and sums over ranks, waiting included, in the mean of all ranks.
+    share: f64,
 }
 
 /// Solves Ax = `rhs`, starting from zero, with `exact` dot products or plain ones. All
 /// ranks call it together.
 pub fn solve<B: Backend>(
     world: &Communicator,
-    slab: Slab,
+    grid: &Grid<3>,
     backend: &mut B,
     rhs: &[f64],
     exact: bool,
 ) -> Result<Solution> {
-    let mut x = backend.zeros(slab.field_len())?;
-    let mut r = backend.upload(rhs)?;
-    let mut p = backend.upload(rhs)?;
-    let mut ap = backend.zeros(slab.field_len())?;
-    let dot = if exact { exact_dot::<B> } else { dot::<B> };
+    let mut halo = grid.halo::<f64>(1, Stencil::Star)?;
+    let (mut x, mut ap) = (backend.zeros(rhs.len())?, backend.zeros(rhs.len())?);
+    let (mut r, mut p) = (backend.upload(rhs)?, backend.upload(rhs)?);
+    // u · v over the whole grid: the only arithmetic whose rounding can depend on the number of ranks.
+    let dot = |own_part: f64, u: &B::Array, v: &B::Array| match exact {
+        true => world.exact_dot(u, v),
+        false => world.all_reduce_scalar(own_part, Op::Sum),
+    };
 
     // The first exchange of device arrays pins memory, so it comes before the clock starts.
-    halo::exchange::<B>(world, slab, &mut p)?;
-    let first_rr = dot(world, backend, &r, &r)?;
-    let mut rr = first_rr;
+    halo.exchange(&mut p)?;
+    let first_rr = dot(backend.update_residual(0.0, &ap, &mut r)?, &r, &r)?;
+    let (mut rr, mut residuals, mut communication) = (first_rr, Vec::new(), Duration::ZERO);
 
     // A's condition number is under (n + 1)², so CG's error bound reaches the tolerance by then.
-    let limit = 20 * (slab.n as u32 + 1);
+    let limit = 20 * (grid.cells()[0] + 1);
     let start = Instant::now();
-    for iteration in 1..=limit {
-        backend.stencil(&p, &mut ap)?;
-        let alpha = rr / dot(world, backend, &p, &ap)?;
-        backend.axpby(alpha, &p, 1.0, &mut x)?;
-        backend.axpby(-alpha, &ap, 1.0, &mut r)?;
-        let next_rr = dot(world, backend, &r, &r)?;
+    while residuals.len() < limit {
+        let own_part = backend.apply(&p, &mut ap)?;
+        let alpha = rr / timed(&mut communication, || dot(own_part, &p, &ap))?;
+        let own_part = backend.update_residual(alpha, &ap, &mut r)?;
+        let next_rr = timed(&mut communication, || dot(own_part, &r, &r))?;
+        backend.advance([alpha, next_rr / rr], &r, &mut x, &mut p)?;
+        rr = next_rr;
 
         // A reduction gives all ranks the same bits, so they all stop in the same iteration.
-        let residual = (next_rr / first_rr).sqrt();
-        let converged = residual <= TOLERANCE;
-        if world.rank() == 0 && (converged || iteration % REPORT_EVERY == 0) {
-            // Seventeen digits tell any two f64 apart.
-            println!("iteration {iteration:>5}  residual {residual:.16e}");
-        }
-        if converged {
+        residuals.push((rr / first_rr).sqrt());
+        if residuals[residuals.len() - 1] <= TOLERANCE {
             let time = start.elapsed();
-            return Ok(Solution { field: backend.download(&x)?, iterations: iteration, time });
+            let share = world.all_reduce_scalar(communication.div_duration_f64(time), Op::Sum)?
+                / world.size() as f64;
+            return Ok(Solution { field: backend.download(&x)?, residuals, time, share });
         }
-
-        backend.axpby(1.0, &r, next_rr / rr, &mut p)?;
-        halo::exchange::<B>(world, slab, &mut p)?;
-        rr = next_rr;
+        // On a GPU it comes after the kernel that writes `p`: a device array carries its stream.
+        timed(&mut communication, || halo.exchange(&mut p))?;
     }
     Err(format!("no convergence in {limit} iterations").into())
 }
 
-/// x · y over the whole grid: the only arithmetic whose rounding depends on the number of ranks.
-fn dot<B: Backend>(
-    world: &Communicator,
-    backend: &mut B,
-    x: &B::Array,
-    y: &B::Array,
-) -> Result<f64> {
-    Ok(world.all_reduce_scalar(backend.dot(x, y)?, Op::Sum)?)
+fn timed<T>(total: &mut Duration, call: impl FnOnce() -> T) -> T {
+    let start = Instant::now();
+    let value = call();
+    *total += start.elapsed();
+    value
 }
 
-/// [`dot`], with the same bits on any number of ranks.
-fn exact_dot<B: Backend>(
-    world: &Communicator,
-    backend: &mut B,
-    x: &B::Array,
-    y: &B::Array,
-) -> Result<f64> {
-    Ok(world.exact_dot(&backend.owned_planes(x), &backend.owned_planes(y))?)
+impl Solution {
+    pub fn print(&self) {
+        let iterations = self.residuals.len();
+        for (iteration, residual) in (1..).zip(&self.residuals) {
+            if iteration % REPORT_EVERY == 0 || iteration == iterations {
+                // Seventeen digits tell any two f64 apart.
+                println!("iteration {iteration:>5}  residual {residual:.16e}");
+            }
+        }
+        println!("iterations: {iterations}");
+        println!("time an iteration: {:.1?}", self.time / iterations as u32);
+        println!("share of communication: {:.3}", self.share);
+        println!("seconds in all: {:.6}", self.time.as_secs_f64());
+    }
 }

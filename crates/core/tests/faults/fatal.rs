@@ -110,9 +110,11 @@ impl Fault {
         let _universe = self.owns_mpi.then(|| mpi::initialize().unwrap());
         // Libraries load and ranks fall into step, before a short timeout applies.
         stage.join(Config::new().timeout(None).warn_after(None)).unwrap().works();
-        // SAFETY: the calls that are made match. A fault only leaves one out.
-        let config =
-            if self.unchecked { unsafe { Config::new().unchecked() } } else { Config::new() };
+        let config = match self.unchecked {
+            // SAFETY: the calls that are made match. A fault only leaves one out.
+            true => unsafe { Config::new().unchecked() },
+            false => Config::new(),
+        };
         let rank = stage.join(config).unwrap();
         rank.works();
         files_in_dev_shm().iter().for_each(|file| say(&format!("uses {file}")));

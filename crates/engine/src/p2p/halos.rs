@@ -140,7 +140,7 @@ impl Halos {
             unsafe {
                 let has_rings = lane.rings.is_some();
                 while has_rings && flow.send(lane, header, Some(cells))? && !stays {}
-                if !flow.out.is_over && !(has_rings && stays) {
+                if !(flow.out.is_over || has_rings && stays) {
                     flow.pack(lane, comm, header, cells)?;
                 }
             }
@@ -209,9 +209,9 @@ impl Halos {
         while let Some(&slot) = self.moving.get(index) {
             let exchange = self.slots[slot].as_mut().expect("it is under way");
             // SAFETY: there are no fields.
-            match (!exchange.is_attended)
-                .then(|| unsafe { exchange.step(&mut self.lanes, [None; 2], comm, activity) })
-            {
+            let step =
+                |it: &mut Exchange| unsafe { it.step(&mut self.lanes, [None; 2], comm, activity) };
+            match Some(exchange).filter(|exchange| !exchange.is_attended).map(step) {
                 None | Some(Ok(false)) => index += 1,
                 Some(Ok(true)) => {
                     self.moving.remove(index);

@@ -453,10 +453,12 @@ impl Messages {
     }
 }
 
+/// An operation's end, its stage, and for a send its id.
+type Unfinished<'a> = (&'a End, &'a mut Option<Box<Stage>>, Option<u16>);
+
 impl Stand {
-    /// Of an unfinished operation: its end, its stage, and for a send its id.
     #[inline]
-    fn parts(&mut self) -> Option<(&End, &mut Option<Box<Stage>>, Option<u16>)> {
+    fn parts(&mut self) -> Option<Unfinished<'_>> {
         match self {
             Self::Out(outgoing) => Some((&outgoing.end, &mut outgoing.stage, Some(outgoing.id))),
             Self::In(incoming) => Some((&incoming.end, &mut incoming.stage, None)),

@@ -34,8 +34,8 @@ pub(super) unsafe fn announce(
             (OFFERS_STAGE, bytemuck::bytes_of(locator))
         }
         (None, _) if end.len == 0 => (EAGER, &[][..]),
-        // SAFETY: the caller's promise, and a buffer with no stage is on the host.
         (None, _) if end.bytes() <= most => {
+            // SAFETY: the caller's promise, and a buffer with no stage is on the host.
             (EAGER, unsafe { std::slice::from_raw_parts(end.address, end.bytes()) })
         }
         (None, Some(ring)) => {

@@ -124,7 +124,7 @@ impl Unexpected {
             all.clone().take(LISTED).map(|it| Message::of(it).to_string()).collect();
         match all.count() {
             0 => None,
-            ..=LISTED => Some(listed.join(", ")),
+            1..=LISTED => Some(listed.join(", ")),
             count => Some(format!("{}, and {} more", listed.join(", "), count - LISTED)),
         }
     }

@@ -156,10 +156,10 @@ impl Halo {
         let mut copy = (raw.place != Place::Host)
             .then(|| Scratch::new(raw.len, self.element.size()))
             .transpose()?;
-        // SAFETY: the caller's array can be read, and the copy is as long.
-        copy.as_mut()
-            .map(|copy| unsafe { self.world.copy(self.element, [raw, copy.raw()], 0..raw.len, 0) })
-            .transpose()?;
+        if let Some(copy) = &mut copy {
+            // SAFETY: the caller's array can be read, and the copy is as long.
+            unsafe { self.world.copy(self.element, [raw, copy.raw()], 0..raw.len, 0) }?;
+        }
         let packed = Scratch::new(parts.iter().map(Cells::len).sum(), self.element.size())?;
         Ok(Side { raw, parts, copy, packed })
     }

@@ -400,8 +400,10 @@ impl Drop for Halo {
         let member = self.world.member();
         if !member.job.origin.is_inherited() {
             member.link.control().messages.halos.remove(self.slot);
-            // Freeing on a GPU waits for all its work.
-            self.mirror.take().map(|mirror| member.job.cleanup.in_background(move || drop(mirror)));
+            if let Some(mirror) = self.mirror.take() {
+                // Freeing on a GPU waits for all its work.
+                member.job.cleanup.in_background(move || drop(mirror));
+            }
         }
     }
 }

@@ -138,7 +138,7 @@ impl Interposer {
         let Some((world, survey)) =
             WORLD.get().filter(|_| addresses.iter().all(|address| address[1] >= 0))
         else {
-            first_tag.map(port::free_tags);
+            first_tag.into_iter().for_each(port::free_tags);
             return Ok(None);
         };
         let rank = native.place()?.0;

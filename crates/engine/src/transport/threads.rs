@@ -13,10 +13,12 @@ use allcomm_types::lock;
 /// A communicator's context, and a tag.
 pub(crate) type Key = (u64, i32);
 
+type Table = HashMap<Key, VecDeque<Arc<End>>>;
+
 /// What the ranks of one `run_threads` share.
 #[derive(Debug)]
 pub(crate) struct Fabric {
-    tables: Box<[Mutex<HashMap<Key, VecDeque<Arc<End>>>>]>,
+    tables: Box<[Mutex<Table>]>,
     /// What a rank is handing to the others.
     shared: Mutex<HashMap<u64, Arc<dyn Any + Send + Sync>>>,
 }

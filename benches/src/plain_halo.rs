@@ -1,0 +1,1 @@
+../../crates/cli/src/bench/plain_halo.rs
