@@ -105,6 +105,7 @@ stage_gpu() {
     for ranks in 1 2 4; do
         with_nccl_on $ranks ./allcomm check --memory device --require-gpu
     done
+    step "4 threads on the GPU" ./allcomm check --memory device --require-gpu --threads 4
 }
 
 # It needs PyTorch, NumPy, CuPy and mpi4py.
@@ -132,6 +133,7 @@ stage_examples() {
 stage_bench() {
     on 2 ./allcomm bench all-reduce
     on 8 ./allcomm bench all-reduce
+    on 8 ./allcomm bench halo
     on 4 ./allcomm bench all-reduce --memory device
 }
 

@@ -71,7 +71,7 @@ impl Ranks {
 fn on_process<T>(config: Config, body: impl Fn(&Job, Communicator) -> Result<T>) -> Result<T> {
     let world = allcomm::init_with(config);
     let Some(job) = Job::of_processes() else {
-        return Err(world.err().expect("a communicator of processes has MPI"));
+        return Err(world.expect_err("a communicator of processes has MPI"));
     };
     let unavailable = world.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable);
     let all_lack_it = job.first_to_deny(unavailable).is_none();

@@ -4,7 +4,7 @@ mod common;
 
 use std::time::Duration;
 
-use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed, PeerLeft, Timeout};
+use allcomm::ErrorKind::{InvalidArgument, Mismatch, OutOfMemory, PeerFailed, PeerLeft, Timeout};
 use allcomm::{Communicator, Config, Grid, Halo, HostArray, Layout, Op, Order, Stencil};
 use common::{fails, host_routes, on_host_routes, on_threads_and_processes, still_works};
 
@@ -120,7 +120,11 @@ fn a_bad_plan_is_refused_on_every_rank() {
             &["rank 2 owns 2 cells along axis 0"],
         );
         assert_eq!(error.ranks(), [2]);
-        fails(grid.halo::<f64>([0, usize::MAX], Stencil::Star), InvalidArgument, &[]);
+        fails(
+            grid.halo::<f64>([0, usize::MAX], Stencil::Star),
+            OutOfMemory,
+            &["larger than any memory"],
+        );
 
         let kind = if odd == 1 { InvalidArgument } else { PeerFailed };
         let error = fails(

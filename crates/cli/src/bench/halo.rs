@@ -97,7 +97,10 @@ impl Steps for Cube {
             });
         }
         timed(&mut || match (way.checked_sub(1), &mut self.plain) {
-            (Some(way), Some(plain)) => Ok(plain.exchange(field, WAYS[way])),
+            (Some(way), Some(plain)) => {
+                plain.exchange(field, WAYS[way]);
+                Ok(())
+            }
             _ => self.ours.exchange(field),
         });
         for (face, owner) in self.neighbours.into_iter().flatten().enumerate() {

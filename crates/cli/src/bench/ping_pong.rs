@@ -49,30 +49,36 @@ impl Steps for Pair<'_> {
         let Self { world, sent, received, .. } = self;
         let (peer, count, mut wrong) = (world.rank() ^ 1, sent.len() as c_int, 0);
         for sender in (0..2).filter(|_| peer < world.size()) {
-            let first = number << 33 | (sender as u64) << 32;
-            if sender == world.rank() % 2 {
+            let (first, sends) = (number << 33 | (sender as u64) << 32, sender == world.rank() % 2);
+            if sends {
                 sent.iter_mut().zip(first..).for_each(|(word, value)| *word = value);
-                // SAFETY: MPI is running if it is a way, and the buffer holds that many words.
-                let plain = || unsafe {
-                    ffi::MPI_Send(sent.as_ptr().cast(), count, WORD, peer as c_int, 0, WORLD)
-                };
-                timed(&mut || if way == 0 { world.send(sent, peer, 0) } else { Ok(_ = plain()) });
-            } else {
-                timed(&mut || match way {
-                    0 => world.receive(received, peer, 0).map(drop),
+            }
+            timed(&mut || {
+                let (src, dst, rank) =
+                    (sent.as_ptr().cast(), received.as_mut_ptr().cast(), peer as c_int);
+                match (way, sends) {
+                    (0, true) => world.send(sent, peer, 0)?,
+                    (0, false) => _ = world.receive(received, peer, 0)?,
+                    // SAFETY: MPI is running if it is a way, and the buffer holds that many words.
+                    (_, true) => _ = unsafe { ffi::MPI_Send(src, count, WORD, rank, 0, WORLD) },
                     // SAFETY: MPI is running if it is a way, and both ends have as many words.
-                    _ => Ok(_ = unsafe {
-                        ffi::MPI_Recv(
-                            received.as_mut_ptr().cast(),
-                            count,
-                            WORD,
-                            peer as c_int,
-                            0,
-                            WORLD,
-                            ffi::RSMPI_STATUS_IGNORE,
-                        )
-                    }),
-                });
+                    _ => {
+                        _ = unsafe {
+                            ffi::MPI_Recv(
+                                dst,
+                                count,
+                                WORD,
+                                rank,
+                                0,
+                                WORLD,
+                                ffi::RSMPI_STATUS_IGNORE,
+                            )
+                        }
+                    }
+                }
+                Ok(())
+            });
+            if !sends {
                 wrong = received
                     .iter()
                     .zip(first..)

@@ -122,7 +122,9 @@ impl Engine {
         self.moved = None;
         // A call from the wrong thread can't reach the others, so it leaves this rank out of step.
         let allowed = self.comm().check_thread().map_err(Stop::Broken);
-        let value = allowed.and_then(|()| body(self)).map_err(|stop| self.explain(stop))?;
+        let value = allowed.and_then(|()| body(self)).map_err(|stop| self.explain(stop));
+        self.comm().heartbeat.end();
+        let value = value?;
         if let Some((route, bytes)) = self.moved {
             self.stats.count(route, bytes, start.map(|start| start.elapsed()).unwrap_or_default());
         }

@@ -158,7 +158,7 @@ impl Control {
     #[cold]
     pub fn give_up(&mut self, error: &Error) {
         self.gave_up.get_or_init(|| error.clone());
-        self.leave(Notice::failing(self.comm().rank, self.comm().heartbeat.number(), error));
+        self.leave(Notice::failing(self.comm().rank, self.comm().heartbeat.unfinished(), error));
     }
 
     /// Tells the others, unless it has before, that this rank makes no more calls. Never waits.

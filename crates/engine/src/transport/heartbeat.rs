@@ -17,6 +17,7 @@ pub(crate) struct Heartbeat {
     pub limits: Limits,
     counter: AtomicU64,
     collective: AtomicU64,
+    /// Twice the call's number, and one more once this rank has done its part.
     number: AtomicU64,
 }
 
@@ -30,12 +31,22 @@ impl Heartbeat {
     #[inline]
     pub fn begin(&self, collective: Collective, number: u64) {
         self.collective.store(collective as u64, Relaxed);
-        self.number.store(number, Relaxed);
+        self.number.store(2 * number, Relaxed);
+    }
+
+    #[inline]
+    pub fn end(&self) {
+        self.number.store(self.number.load(Relaxed) | 1, Relaxed);
+    }
+
+    /// The first call in which this rank has yet to do its part.
+    pub fn unfinished(&self) -> u64 {
+        self.number.load(Relaxed).div_ceil(2)
     }
 
     /// The number of the call in progress, or else of the last.
     pub fn number(&self) -> u64 {
-        self.number.load(Relaxed)
+        self.number.load(Relaxed) / 2
     }
 
     /// That call, as errors begin.
