@@ -3,6 +3,7 @@
 #[cfg(doctest)]
 #[doc = include_str!("../../../../README.md")]
 #[doc = include_str!("../../../../docs/guide.md")]
+#[doc = include_str!("../../../../docs/halos.md")]
 #[doc = include_str!("../../../../docs/device-memory.md")]
 #[doc = include_str!("../../../../docs/reproducibility.md")]
 #[doc = include_str!("../../../../docs/endpoints.md")]

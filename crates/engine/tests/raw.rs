@@ -1,0 +1,95 @@
+//! The untyped entry, on ranks that are threads. It needs no MPI.
+
+use std::sync::mpsc;
+use std::thread::{self, ThreadId};
+
+use allcomm_engine::raw::{
+    Arguments, Collective, Communicator, Config, HostRoute, Mode, Place, Raw, Side, run_threads,
+};
+use allcomm_types::{ElementType, ErrorKind, Op, Result};
+
+fn raw<T>(values: &mut [T]) -> Raw<'static> {
+    Raw::flat(values.as_mut_ptr(), values.len(), Place::Host)
+}
+
+fn sum(world: &Communicator, values: &mut [usize]) -> Result<()> {
+    // SAFETY: the slice is borrowed for the call.
+    unsafe {
+        world.collective(
+            Arguments::new::<usize>(Collective::AllReduce, None, raw(values)).op(Op::Sum),
+        )
+    }
+}
+
+#[test]
+fn collectives_messages_and_halos_run_on_every_route() {
+    for config in
+        [Config::new(), Config::new().host_route(HostRoute::Mpi), Config::new().ranks_per_node(2)]
+    {
+        let run = |world: Communicator| {
+            let (rank, before) = (world.rank(), (world.rank() + 4) % 5);
+            for len in [1, 100_000] {
+                let (mut mine, mut theirs) = (vec![rank; len], vec![9; len]);
+                let send = Side::new::<usize>(Mode::Send, raw(&mut mine), (rank + 1) % 5, 0);
+                // SAFETY: both vectors outlive the call.
+                unsafe {
+                    world.exchange(
+                        send,
+                        Side::new::<usize>(Mode::Receive, raw(&mut theirs), before, 0),
+                    )
+                }?;
+                sum(&world.duplicate()?, &mut mine)?;
+                assert!(theirs == vec![before; len] && mine == vec![10; len]);
+            }
+            let (mut halo, mut field) =
+                (world.indexed_halo(ElementType::U64, 1, &[before])?, [rank, 9]);
+            // SAFETY: it has the halo's two elements.
+            unsafe { halo.exchange([raw(&mut field)].into_iter(), None) }?;
+            assert_eq!(field, [rank, before]);
+            Ok(sum(&world, &mut vec![0; 1 + rank / 4]).unwrap_err())
+        };
+        for error in run_threads(5, config, run).unwrap() {
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::Mismatch, &[4][..]));
+        }
+    }
+}
+
+/// A buffer whose drop runs the program's code, as a DLPack deleter does, and that code takes our locks.
+struct Deleter(Vec<u8>, Communicator, mpsc::Sender<ThreadId>);
+
+impl Drop for Deleter {
+    fn drop(&mut self) {
+        assert_eq!(self.1.stats().sent().bytes(), self.0.len() as u64);
+        self.2.send(thread::current().id()).unwrap();
+    }
+}
+
+#[test]
+fn an_abandoned_buffer_is_freed_by_the_program_with_no_lock_held() {
+    let run = |world: Communicator| {
+        let mut bytes = vec![0u8; 1 << 20];
+        if world.rank() == 1 {
+            world.barrier()?;
+            // SAFETY: the vector outlives the call.
+            return unsafe {
+                world.transfer(Side::new::<u8>(Mode::Receive, raw(&mut bytes), 0, 0))
+            }
+            .map(drop);
+        }
+        // SAFETY: the operation is abandoned with the vector.
+        let mut send =
+            unsafe { world.start_transfer(Side::new::<u8>(Mode::Send, raw(&mut bytes), 1, 0)) };
+        let (sender, freed_on) = mpsc::channel();
+        send.abandon(Deleter(bytes, world.share(), sender));
+        world.barrier()?;
+        // Only the watchdog can end the send now.
+        while world.stats().sent().calls() == 0 {
+            thread::yield_now();
+        }
+        assert!(freed_on.try_recv().is_err());
+        world.device().ok();
+        assert_eq!(freed_on.try_recv(), Ok(thread::current().id()));
+        Ok(())
+    };
+    run_threads(2, Config::new(), run).unwrap();
+}
