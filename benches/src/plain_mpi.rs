@@ -13,7 +13,7 @@ use crate::plain_halo::{Block, PlainHalo, WAYS, Way};
 
 /// How often each way of exchanging is timed, and the exchanges in one timing.
 const TRIALS: usize = 5;
-const EXCHANGES: usize = 20;
+const EXCHANGES: usize = 10;
 
 pub trait BufferMut<T>: AsMut<[T]> {}
 impl<T, B: AsMut<[T]>> BufferMut<T> for B {}
@@ -98,9 +98,15 @@ impl<'a> Grid<'a, 3> {
         let (mut field, mut fastest) =
             (vec![0.0; block.shape().iter().product()], (f64::INFINITY, WAYS[0]));
         for way in WAYS.repeat(TRIALS) {
-            let start = Instant::now();
-            (0..EXCHANGES).for_each(|_| halo.exchange(&mut field, way));
-            let time = self.world.all_reduce_scalar(start.elapsed().as_secs_f64(), Op::Sum)?;
+            let mut time = 0.0;
+            for _ in 0..EXCHANGES {
+                // As in the solver, the field is written after a sum has lined the ranks up.
+                field.fill(self.world.all_reduce_scalar(time, Op::Sum)?);
+                let start = Instant::now();
+                halo.exchange(&mut field, way);
+                time += start.elapsed().as_secs_f64();
+            }
+            let time = self.world.all_reduce_scalar(time, Op::Sum)?;
             fastest = if time < fastest.0 { (time, way) } else { fastest };
         }
         if rank == 0 {

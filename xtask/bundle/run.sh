@@ -105,7 +105,9 @@ stage_gpu() {
     for ranks in 1 2 4; do
         with_nccl_on $ranks ./allcomm check --memory device --require-gpu
     done
-    step "4 threads on the GPU" ./allcomm check --memory device --require-gpu --threads 4
+    step "1 thread on the GPU" ./allcomm check --memory device --require-gpu --threads 1
+    # NCCL refuses threads that share a GPU.
+    step "4 threads on the GPU" ./allcomm check --memory device --threads 4
 }
 
 # It needs PyTorch, NumPy, CuPy and mpi4py.

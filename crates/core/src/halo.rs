@@ -14,11 +14,12 @@ use crate::communicator::Communicator;
 /// [`indexed`](Self::indexed).
 ///
 /// A *field* is any [`Buffer`] with this rank's owned cells and its ghosts. It is flat, or has the halo's
-/// [`layout`](Self::layout). One halo serves any number of fields.
+/// [`layout`](Self::layout). One halo serves any number of fields. A strided view is copied whole in every call.
 ///
 /// An exchange waits only for a rank's neighbours, which must make the same exchanges in the same order. It
 /// allocates only when it first has so many fields, or has them on a GPU. Any error in it ends the communicator,
-/// since the other ranks have gone on; the owned cells are then as they were. A halo keeps its communicator open.
+/// since the other ranks have gone on; the owned cells are then as they were. A halo keeps its communicator open,
+/// and shares its order of calls: to use one beside that on another thread, make it on a duplicate.
 pub struct Halo<T: Element> {
     raw: raw::Halo,
     element: PhantomData<T>,

@@ -6,7 +6,7 @@ use std::{fmt, slice};
 
 use allcomm_device::{Device, Pinned};
 use allcomm_engine::raw::Share;
-use allcomm_types::trace::{Phase, Span};
+use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Element, Layout, Result};
 
 use crate::communicator::Communicator;
@@ -65,7 +65,7 @@ impl<T: Element> SharedArray<T> {
     /// Lets `device` copy to and from it at the full speed of the bus. Not a collective call.
     pub fn pin(&mut self, device: &Device) -> Result<()> {
         if self.pinned.is_none() && !self.is_empty() {
-            let (_span, bytes) = (Span::call("pin", Phase::SetUp), size_of_val(&**self));
+            let (_timer, bytes) = (Timer::call("pin", Phase::SetUp), size_of_val(&**self));
             // SAFETY: the memory outlives the pin, and no other array has a page of it.
             self.pinned =
                 Some(unsafe { Pinned::existing(device, self.memory.as_ptr(), bytes, ()) }?);

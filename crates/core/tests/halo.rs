@@ -252,24 +252,55 @@ fn a_neighbour_that_has_left_is_named() {
 }
 
 #[test]
-fn a_neighbour_that_is_stuck_is_named() {
+fn a_rank_that_is_stuck_is_named_by_all() {
     for config in host_routes() {
-        let done = std::sync::Barrier::new(3);
-        let outcome = allcomm::run_threads_with(
-            3,
-            Config::timeout(config, Duration::from_millis(700)),
-            |world| {
-                let (mut halo, mut field) = ring(&world, 1);
-                let outcome = (world.rank() != 1).then(|| halo.exchange(&mut field));
-                done.wait();
-                outcome.into_iter().for_each(|outcome| {
-                    assert_eq!(fails(outcome, Timeout, &["halo exchange with rank 1"]).ranks(), [1])
-                });
-                Ok(())
-            },
-        );
-        fails(outcome, Timeout, &["rank 1"]);
+        let (done, config) =
+            (std::sync::Barrier::new(6), config.timeout(Duration::from_millis(700)));
+        let outcome = allcomm::run_threads_with(6, config, |world| {
+            let (mut halo, mut field) = ring(&world, 1);
+            let outcome =
+                (world.rank() != 2).then(|| (0..4).try_for_each(|_| halo.exchange(&mut field)));
+            done.wait();
+            outcome.into_iter().for_each(|outcome| {
+                assert_eq!(fails(outcome, Timeout, &["halo exchange", "rank 2"]).ranks(), [2])
+            });
+            Ok(())
+        });
+        fails(outcome, Timeout, &["rank 2"]);
     }
+}
+
+#[test]
+fn an_error_in_a_started_exchange_is_passed_on_before_its_finish() {
+    on_host_routes(3, |world| {
+        let grid = Grid::new(&world, [3 * LONG], [false]).unwrap();
+        let (mut halo, mut field) = (grid.halo(LONG, Stencil::Star).unwrap(), vec![0; 3 * LONG]);
+        match world.rank() {
+            0 => {
+                _ = fails((0..2).try_for_each(|_| halo.exchange(&mut field)), PeerLeft, &["rank 2"])
+            }
+            1 => {
+                _ = fails(
+                    halo.start_exchange(&field).and_then(|_| world.receive(&mut [0], 0, 0)),
+                    PeerLeft,
+                    &["rank 2"],
+                )
+            }
+            _ => {}
+        }
+    });
+}
+
+/// Past 256 ranks a close notice goes to few, and the neighbours must be among them.
+#[test]
+fn a_neighbour_that_has_left_is_named_in_a_large_job() {
+    common::on_threads(260, Config::new().host_route(allcomm::HostRoute::Mpi), |world| {
+        let ghosts: &[usize] = if world.rank() == 0 { &[100] } else { &[] };
+        let mut halo = Halo::indexed(&world, 1, ghosts).unwrap();
+        if world.rank() == 0 {
+            fails(halo.exchange(&mut [0, 0]), PeerLeft, &["rank 100"]);
+        }
+    });
 }
 
 #[test]

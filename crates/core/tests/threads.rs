@@ -6,7 +6,7 @@ use std::panic::catch_unwind;
 use std::sync::Barrier;
 use std::time::Duration;
 
-use allcomm::ErrorKind::{InvalidArgument, PeerLeft, Timeout, Unavailable};
+use allcomm::ErrorKind::{InvalidArgument, PeerFailed, PeerLeft, Timeout, Unavailable};
 use allcomm::{Config, DeviceArray, DeviceRoute, Op, Route, run_threads, run_threads_with};
 use allcomm_launch::Scratch;
 use allcomm_sim::Sim;
@@ -136,4 +136,55 @@ fn threads_share_a_gpu() {
             assert_eq!(world.stats().last_route(), Some(route));
         });
     }
+}
+
+fn mistake<T>(world: &allcomm::Communicator) -> allcomm::Result<T> {
+    Err(world.send(&[0], world.size(), 0).unwrap_err())
+}
+
+#[test]
+fn a_rank_that_fails_with_a_collective_under_way_tells_the_others() {
+    let outcome =
+        allcomm::run_threads_with(2, Config::new().timeout(Duration::from_secs(60)), |world| {
+            if world.rank() == 0 {
+                let _request = world.start_all_reduce_in_place(vec![1], Op::Sum);
+                return mistake(&world);
+            }
+            fails(world.receive(&mut [0], 0, 0), PeerFailed, &["rank 0 failed", "send to rank 2"]);
+            Ok(())
+        });
+    fails(outcome, InvalidArgument, &["send to rank 2"]);
+}
+
+#[test]
+fn a_manager_hears_of_a_worker_that_returns_an_error() {
+    let outcome =
+        allcomm::run_threads_with(3, Config::new().timeout(Duration::from_secs(60)), |world| {
+            match world.rank() {
+                0 => {
+                    fails(world.probe(None, None), PeerFailed, &["rank 2 failed"]);
+                    world.send(&[0], 1, 0)
+                }
+                1 => world.receive(&mut [0], 0, 0).map(drop),
+                _ => mistake(&world),
+            }
+        });
+    fails(outcome, InvalidArgument, &["send to rank 3"]);
+}
+
+#[test]
+fn an_earlier_refusal_does_not_hide_the_first_cause() {
+    /// Lets the other ranks end first.
+    struct Slow;
+    impl Drop for Slow {
+        fn drop(&mut self) {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    }
+    let outcome = allcomm::run_threads(3, |world| {
+        let (_slow, world) = ((world.rank() == 1).then(|| Slow), world);
+        world.broadcast(&mut [0], if world.rank() == 0 { 9 } else { 0 }).unwrap_err();
+        if world.rank() == 1 { Err(allcomm::Error::invalid("the cause")) } else { world.barrier() }
+    });
+    fails(outcome, InvalidArgument, &["the cause"]);
 }

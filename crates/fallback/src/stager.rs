@@ -10,7 +10,7 @@
 
 use allcomm_device::driver::Direction;
 use allcomm_device::{Device, Event, Stream};
-use allcomm_reduce::{Sources, Stores, fold};
+use allcomm_reduce::{AddressList, Stores, fold};
 use allcomm_types::Result;
 use allcomm_types::plan::{Plan, Span, Varying};
 
@@ -36,7 +36,7 @@ pub struct Stager {
     down: CopyStream,
     up: CopyStream,
     ring: Ring,
-    sources: Sources,
+    sources: AddressList,
     spans: [Vec<Span>; 2],
 }
 
@@ -58,7 +58,7 @@ impl Stager {
     /// A pipeline through `ring`.
     pub fn new(device: &Device, ring: Ring) -> Result<Self> {
         let (down, up) = (CopyStream::new(device)?, CopyStream::new(device)?);
-        Ok(Self { down, up, ring, sources: Sources::default(), spans: Default::default() })
+        Ok(Self { down, up, ring, sources: AddressList::default(), spans: Default::default() })
     }
 
     /// The bytes of pinned memory that this rank contributes.

@@ -11,12 +11,12 @@ use crate::fold::fold;
 
 /// Room for the addresses of a fold's sources, kept between calls so that none allocates.
 #[derive(Debug, Default)]
-pub struct Sources(Vec<*const u8>);
+pub struct AddressList(Vec<*const u8>);
 
 // SAFETY: the addresses are replaced before each use, so they are only numbers in between.
-unsafe impl Send for Sources {}
+unsafe impl Send for AddressList {}
 
-impl Sources {
+impl AddressList {
     /// Holds `addresses` as a slice.
     #[inline]
     pub fn of(&mut self, addresses: impl Iterator<Item = *const u8>) -> &[*const u8] {
@@ -53,7 +53,7 @@ pub unsafe fn deliver(
     plan: &Plan,
     window: Span,
     payload: impl Fn(usize) -> *const u8,
-    sources: &mut Sources,
+    sources: &mut AddressList,
     stores: Stores,
 ) {
     // Or an agreement, which has no data, would take a turn for each rank.

@@ -1,6 +1,6 @@
 //! One fused pass over all the sources: each result is accumulated in registers and stored once.
 
-use allcomm_types::trace::{Phase, Span};
+use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{ElementType, Op, Reduction};
 use half::{bf16, f16};
 
@@ -48,7 +48,7 @@ pub unsafe fn fold_and_echo(
     bytes: usize,
     stores: Stores,
 ) {
-    let _span = Span::of(Phase::Reduction);
+    let _timer = Timer::of(Phase::Reduction);
     let streams = stores == Stores::Streaming && dst.addr().is_multiple_of(16);
     let operands = FoldOperands { isa: Isa::best(), ranks, sources, dst, echoes, bytes, streams };
     // SAFETY: the caller vouches for the addresses, and `streams` is set only for an aligned `dst`.

@@ -7,7 +7,7 @@ mod fold;
 mod isa;
 mod rules;
 
-pub use blocks::{Sources, deliver, pack};
+pub use blocks::{AddressList, deliver, pack};
 pub use copy::{Stores, copy};
 pub use fold::{fold, fold_and_echo};
-pub use isa::{Isa, prefetch_to_write};
+pub use isa::{Isa, prefetch, prefetch_to_write};

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::{slice, thread};
 
-use allcomm_reduce::{Stores, copy};
+use allcomm_reduce::{Stores, copy, prefetch, prefetch_to_write};
 use allcomm_types::{Result, lock};
 use bytemuck::{Pod, Zeroable};
 
@@ -32,8 +32,11 @@ const LINES: usize = 4096;
 
 /// Directories and rings start on a page, of any size that Linux uses.
 const PAGE: usize = 64 << 10;
-const RING_BYTES: usize = size_of::<RingHeader>() + LINES * LINE + RingWriter::MAX_RECORD + LINE;
-const RING_STRIDE: usize = RING_BYTES.next_multiple_of(PAGE);
+const RING_STRIDE: usize = 5 * PAGE;
+
+/// A [`Duplex`](crate::Duplex) has a slot in the rest of each ring's room.
+const SLOT_LINE: usize = (LINES + RingWriter::MAX_RECORD / LINE + 2).next_multiple_of(2);
+pub(crate) const SLOT_BYTES: usize = RING_STRIDE - size_of::<RingHeader>() - SLOT_LINE * LINE;
 const AREA: usize = PAGE + MAX_RINGS * RING_STRIDE;
 
 /// Apart from its neighbours by a pair of cache lines.
@@ -131,11 +134,15 @@ impl Mesh {
         let (_opening, directory) = (lock(&self.opening), self.directory(self.rank));
         let index = directory.keys.iter().position(|key| key.load(Acquire) == 0)?;
         let at = self.ring_at(self.rank, index);
-        self.segment.reserve(at.offset..at.offset + RING_BYTES).ok()?;
+        self.segment.reserve(at.offset..at.offset + RING_STRIDE).ok()?;
         let [state, holders] = &at.header().state.0;
-        for (word, value) in
-            [(state, IDLE), (holders, 2), (&at.header().head.0, 0), (at.stamp(0), 0)]
-        {
+        for (word, value) in [
+            (state, IDLE),
+            (holders, 2),
+            (&at.header().head.0, 0),
+            (at.stamp(0), 0),
+            (at.slot().0, 0),
+        ] {
             word.store(value, Relaxed);
         }
         directory.keys[index].store(key(context, to), Release);
@@ -156,6 +163,8 @@ impl Mesh {
         let mut keys = directory.keys.iter().take(directory.used.load(Relaxed));
         let index = keys.position(|key| key.load(Acquire) == wanted)?;
         let ring = Ring { mesh: self.clone(), owner: from, index, at: self.ring_at(from, index) };
+        // The writer has reserved the pages, and this maps them here.
+        let _ = self.segment.reserve(ring.at.offset..ring.at.offset + RING_STRIDE);
         Some(RingReader { ring, head: Head::default() })
     }
 
@@ -223,6 +232,16 @@ impl RingAt {
     fn stamp(&self, line: usize) -> &AtomicU64 {
         // SAFETY: the line is in the ring, and the protocol never races this word with a plain write.
         unsafe { AtomicU64::from_ptr(self.line(line % LINES).cast()) }
+    }
+
+    /// The slot's first word, and the address of the rest.
+    #[inline]
+    fn slot(&self) -> (&AtomicU64, *mut u8) {
+        // SAFETY: the slot is in the ring's room, and its first word is only used as an atomic.
+        (
+            unsafe { AtomicU64::from_ptr(self.line(SLOT_LINE).cast()) },
+            self.line(SLOT_LINE).wrapping_add(8),
+        )
     }
 }
 
@@ -298,7 +317,25 @@ impl RingWriter {
     pub fn write_with(&mut self, len: usize, fill: impl FnOnce(*mut u8)) -> bool {
         assert!(len <= Self::MAX_RECORD);
         let (at, lines) = (&self.ring.at, (8 + len).div_ceil(LINE));
-        self.tail.write(at, lines as u64, |line| fill(at.line(line).wrapping_add(8)))
+        self.tail.write(at, lines as u64, |line| {
+            // Stores would ask for their lines a few at a time. This makes a halo of 512 B faces a third faster.
+            prefetch_to_write(at.line(line + 1), (lines - 1) * LINE);
+            fill(at.line(line).wrapping_add(8));
+            // A next record as long as this one looks at that line before it can be published.
+            prefetch(at.line((line + 2 * lines) % LINES));
+        })
+    }
+
+    /// Starts taking the lines for a next record of `len` bytes out of the reader's cache, all but the one that it polls.
+    /// For a writer with time to spare: it makes the next message of 8 to 32 KiB a fifth faster.
+    #[inline]
+    pub fn prepare(&self, len: usize) {
+        prefetch_to_write(self.ring.at.line(self.tail.line::<RingAt>() + 1), len / LINE * LINE);
+    }
+
+    #[inline]
+    pub(crate) fn slot(&self) -> (&AtomicU64, *mut u8) {
+        self.ring.at.slot()
     }
 
     /// What the reader needs to [read](Mesh::read) the memory at `address`.
@@ -330,6 +367,11 @@ pub struct RingReader {
 }
 
 impl RingReader {
+    #[inline]
+    pub(crate) fn slot(&self) -> (&AtomicU64, *mut u8) {
+        self.ring.at.slot()
+    }
+
     /// Gives `take` the next record, if there is one, with up to a line of other bytes behind it.
     #[inline]
     pub fn read<T>(&mut self, take: impl FnOnce(&[u8]) -> T) -> Option<T> {

@@ -7,8 +7,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use allcomm_reduce::Sources;
-use allcomm_types::trace::{Phase, Span};
+use allcomm_reduce::AddressList;
+use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::address_space::AddressSpace;
@@ -111,8 +111,8 @@ pub struct Node {
     rank: usize,
     size: usize,
     pub(crate) tuning: Tuning,
-    pub(crate) sources: Sources,
-    pub(crate) echoes: Sources,
+    pub(crate) sources: AddressList,
+    pub(crate) echoes: AddressList,
     pub(crate) cells: Cells,
     /// `None` once a direct read has failed.
     pub(crate) remote: Option<Remote>,
@@ -157,7 +157,7 @@ impl Node {
             (*slots.line(rank, 0)).process = Process::this();
             (*slots.line(rank, 0)).token = process_token();
         }
-        let (steps, sources) = (Steps::new(rank, size), Sources::default());
+        let (steps, sources) = (Steps::new(rank, size), AddressList::default());
         Ok(Self {
             slots,
             steps,
@@ -165,7 +165,7 @@ impl Node {
             size,
             tuning,
             sources,
-            echoes: Sources::default(),
+            echoes: AddressList::default(),
             cells,
             remote: Some(Remote::new(size)?),
             loans: Loans::default(),
@@ -207,7 +207,7 @@ impl Node {
         // SAFETY: the protocol lets this rank write its slot of this parity.
         unsafe { (*self.slots.line(self.rank, self.steps.writing())).header = *header };
         self.steps.publish(&self.slots);
-        let (_span, mut spins, mut turn) = (Span::of(Phase::Waiting), wait.spins(), 0);
+        let (_timer, mut spins, mut turn) = (Timer::of(Phase::Waiting), wait.spins(), 0);
         while self.steps.absent(&self.slots) != 0 {
             if spins > 0 {
                 spins -= 1;

@@ -54,6 +54,12 @@ pub struct Tail {
 }
 
 impl Tail {
+    /// Where the next record starts.
+    #[inline]
+    pub fn line<W: Words>(&self) -> usize {
+        line_of::<W>(self.position)
+    }
+
     /// Has `fill` write a record of so many `lines` from the line that it is given, all but the first word.
     /// Returns false if there is no room yet.
     #[inline]

@@ -55,7 +55,7 @@ impl Model {
 
     fn read_all(&self, parity: usize, step: u64) {
         for (rank, slots) in self.slots.iter().enumerate() {
-            // SAFETY: as in `write`.
+            // SAFETY: the cell is live, and loom fails the test if a write races with this read.
             assert_eq!(slots[parity].payload.with(|payload| unsafe { *payload }), (rank, step));
         }
     }

@@ -1,6 +1,6 @@
 //! Where the time goes: totals by phase for each thread, and a timeline for each rank.
 //!
-//! A moment counts for the innermost open [`Span`] of its thread. While nothing has asked for timing, a
+//! A moment counts for the innermost open [`Timer`] of its thread. While nothing has asked for timing, a
 //! span costs one load and one branch.
 
 use std::cell::{Cell, RefCell};
@@ -64,7 +64,7 @@ impl Profile {
 
 /// A stretch of the timeline.
 #[derive(Clone, Copy, Debug)]
-pub struct Event {
+pub struct Interval {
     /// Of the call, or else of the phase.
     pub name: &'static str,
     /// The thread's number within the process.
@@ -117,7 +117,7 @@ impl Drop for Timing {
 pub struct Recorder {
     keeps_events: AtomicBool,
     /// The events, and the number of earlier ones that have been dropped.
-    events: Mutex<(VecDeque<Event>, u64)>,
+    events: Mutex<(VecDeque<Interval>, u64)>,
     waited_nanos: AtomicU64,
 }
 
@@ -142,7 +142,7 @@ impl Recorder {
     }
 
     /// The events so far, and the number that were dropped.
-    pub fn take_events(&self) -> (VecDeque<Event>, u64) {
+    pub fn take_events(&self) -> (VecDeque<Interval>, u64) {
         std::mem::take(&mut lock(&self.events))
     }
 
@@ -151,7 +151,7 @@ impl Recorder {
         Duration::from_nanos(self.waited_nanos.load(Relaxed))
     }
 
-    fn add(&self, event: Event) {
+    fn add(&self, event: Interval) {
         if self.keeps_events.load(Relaxed) {
             let (events, dropped) = &mut *lock(&self.events);
             if events.len() == MAX_EVENTS {
@@ -165,7 +165,7 @@ impl Recorder {
 
 /// A phase, until it is dropped.
 #[must_use]
-pub struct Span(Option<Open>);
+pub struct Timer(Option<Open>);
 
 struct Open {
     call: Option<&'static str>,
@@ -173,7 +173,7 @@ struct Open {
     start: Instant,
 }
 
-impl Span {
+impl Timer {
     /// A part of a call.
     #[inline]
     pub fn of(phase: Phase) -> Self {
@@ -218,11 +218,11 @@ fn close(&Open { call, outer, start }: &Open) {
     let name = call.or(phase.filter(|_| duration >= NOTABLE).map(Phase::name));
     if let Some(name) = name {
         let thread = THREAD.with(|&thread| thread);
-        Recorder::with_current(|recorder| recorder.add(Event { name, thread, start, duration }));
+        Recorder::with_current(|recorder| recorder.add(Interval { name, thread, start, duration }));
     }
 }
 
-impl Drop for Span {
+impl Drop for Timer {
     #[inline]
     fn drop(&mut self) {
         if let Some(open) = &self.0 {
@@ -234,7 +234,7 @@ impl Drop for Span {
 #[test]
 fn a_moment_counts_once_and_the_timeline_is_bounded() {
     let nap = |phase| {
-        let _span = Span::of(phase);
+        let _timer = Timer::of(phase);
         std::thread::sleep(Duration::from_millis(2));
     };
     let (recorder, _timing) = (Arc::<Recorder>::default(), Timing::start());
@@ -242,9 +242,9 @@ fn a_moment_counts_once_and_the_timeline_is_bounded() {
     recorder.keep_events();
     let start = Instant::now();
     let ((), profile) = Profile::of(|| {
-        let _call = Span::call("call", Phase::Copies);
+        let _call = Timer::call("call", Phase::Copies);
         nap(Phase::Waiting);
-        let _set_up = Span::of(Phase::SetUp);
+        let _set_up = Timer::of(Phase::SetUp);
         nap(Phase::Network);
     });
     assert!(profile.0.iter().sum::<Duration>() <= start.elapsed());
@@ -255,7 +255,7 @@ fn a_moment_counts_once_and_the_timeline_is_bounded() {
         (profile.time(Phase::Network), recorder.waited()),
         (Duration::ZERO, profile.time(Phase::Waiting))
     );
-    (0..MAX_EVENTS).for_each(|_| drop(Span::call("call", Phase::Copies)));
+    (0..MAX_EVENTS).for_each(|_| drop(Timer::call("call", Phase::Copies)));
     let (events, dropped) = recorder.take_events();
     assert_eq!((events.len(), dropped), (MAX_EVENTS, 3));
 }

@@ -18,11 +18,13 @@ pub enum Way {
     Persistent,
     /// The same as packed, but along the slowest axis whole planes go from field to field.
     Planes,
+    /// The same as packed, but in one message where both neighbours along an axis are one rank.
+    Merged,
     /// From field to field, with subarray types.
     Types,
 }
 
-pub const WAYS: [Way; 4] = [Way::Packed, Way::Persistent, Way::Planes, Way::Types];
+pub const WAYS: [Way; 5] = [Way::Packed, Way::Persistent, Way::Planes, Way::Merged, Way::Types];
 
 /// A field in C order: a block of owned cells, inside a border of ghosts.
 #[derive(Clone, Copy)]
@@ -80,12 +82,16 @@ struct End {
     peer: c_int,
     tag: c_int,
     region: Region,
-    buffer: Vec<f64>,
+    /// Where its cells are packed, and how many they are.
+    packed: *mut f64,
+    len: usize,
     subarray: MPI_Datatype,
 }
 
 pub struct PlainHalo {
     block: Block,
+    /// Behind the ends, whose faces follow each other in order of tag.
+    _buffers: [Vec<f64>; 2],
     receives: Vec<End>,
     sends: Vec<End>,
     /// For the receives, and then the sends.
@@ -121,26 +127,30 @@ impl PlainHalo {
                     ffi::MPI_Type_commit(&mut subarray);
                     subarray
                 };
-                let buffer = vec![0.0; region.iter().map(Range::len).product()];
-                Some(End {
-                    peer,
-                    tag: (face ^ usize::from(ghosts)) as c_int,
-                    region,
-                    buffer,
-                    subarray,
-                })
+                let (len, tag) = (
+                    region.iter().map(Range::len).product(),
+                    (face ^ usize::from(ghosts)) as c_int,
+                );
+                Some(End { peer, tag, region, packed: std::ptr::null_mut(), len, subarray })
             };
-            Vec::from_iter((0..6).filter_map(end))
+            let mut ends =
+                Vec::from_iter((0..6).map(|tag| tag ^ usize::from(ghosts)).filter_map(end));
+            let mut buffer = vec![0.0; ends.iter().map(|end| end.len).sum()];
+            ends.iter_mut().fold(buffer.as_mut_ptr(), |packed, end| {
+                end.packed = packed;
+                packed.wrapping_add(end.len)
+            });
+            (ends, buffer)
         };
-        let (mut receives, mut sends) = (ends(true), ends(false));
+        let [(receives, received), (sends, sent)] = [true, false].map(ends);
         // SAFETY: the buffers are kept, and never resized, until the requests are freed.
         let (requests, persistent) = unsafe {
             let requests = vec![ffi::RSMPI_REQUEST_NULL; 2 * sends.len()];
             let mut persistent = requests.clone();
             for (index, (end, request)) in
-                receives.iter_mut().chain(&mut sends).zip(&mut persistent).enumerate()
+                receives.iter().chain(&sends).zip(&mut persistent).enumerate()
             {
-                let (address, count) = (end.buffer.as_mut_ptr().cast(), end.buffer.len() as c_int);
+                let (address, count) = (end.packed.cast(), end.len as c_int);
                 match index < requests.len() / 2 {
                     true => ffi::MPI_Recv_init(
                         address, count, DOUBLE, end.peer, end.tag, WORLD, request,
@@ -152,7 +162,7 @@ impl PlainHalo {
             }
             (requests, persistent)
         };
-        Self { block, receives, sends, requests, persistent }
+        Self { block, _buffers: [received, sent], receives, sends, requests, persistent }
     }
 
     /// All ranks use the same `way`.
@@ -163,63 +173,65 @@ impl PlainHalo {
         let is_packed = |end: &End| way != Way::Types && !(way == Way::Planes && end.tag < 2);
         // SAFETY: MPI's constants never change.
         let double = unsafe { DOUBLE };
-        let operands = |end: &mut End| match way {
-            _ if is_packed(end) => (end.buffer.as_mut_ptr(), end.buffer.len(), double),
-            Way::Types => (first, 1, end.subarray),
-            _ => (
-                first.wrapping_add(end.region[0].start * height * length),
-                block.width * height * length,
-                double,
-            ),
+        // Where two ends are merged, the second makes the call for both.
+        let operands = |ends: &[End], index: usize| {
+            let (end, joins) = (&ends[index], |other: &&End| {
+                way == Way::Merged
+                    && other.peer == ends[index].peer
+                    && other.tag == ends[index].tag ^ 1
+            });
+            let (address, count, datatype) = match ends.iter().find(joins) {
+                Some(other) if other.tag > end.tag => return None,
+                Some(other) => (other.packed, 2 * end.len, double),
+                None if is_packed(end) => (end.packed, end.len, double),
+                None if way == Way::Types => (first, 1, end.subarray),
+                None => (
+                    first.wrapping_add(end.region[0].start * height * length),
+                    block.width * height * length,
+                    double,
+                ),
+            };
+            Some((address.cast(), count as c_int, datatype))
         };
         let requests =
             if way == Way::Persistent { &mut self.persistent } else { &mut self.requests };
         // SAFETY: all runs and operands lie in the field or a buffer. What is received in place lies apart from all that
         // is sent, and nothing is unpacked until every transfer has ended.
         unsafe {
-            for (end, request) in self.receives.iter_mut().zip(&mut *requests) {
-                let (address, count, datatype) = operands(end);
-                match way {
-                    Way::Persistent => ffi::MPI_Start(request),
-                    _ => ffi::MPI_Irecv(
-                        address.cast(),
-                        count as c_int,
-                        datatype,
-                        end.peer,
-                        end.tag,
-                        WORLD,
-                        request,
-                    ),
-                };
+            for (index, (end, request)) in self.receives.iter().zip(&mut *requests).enumerate() {
+                match operands(&self.receives, index) {
+                    _ if way == Way::Persistent => _ = ffi::MPI_Start(request),
+                    Some((dst, count, datatype)) => {
+                        _ = ffi::MPI_Irecv(dst, count, datatype, end.peer, end.tag, WORLD, request)
+                    }
+                    None => {}
+                }
             }
-            for (end, request) in self.sends.iter_mut().zip(&mut requests[faces..]) {
-                let (address, count, datatype) = operands(end);
+            for (index, (end, request)) in self.sends.iter().zip(&mut requests[faces..]).enumerate()
+            {
                 if is_packed(end) {
-                    block.runs(&end.region, |run, packed| {
+                    let packed = end.packed;
+                    block.runs(&end.region, |run, place| {
                         first
                             .add(run.start)
-                            .copy_to_nonoverlapping(address.add(packed.start), run.len())
+                            .copy_to_nonoverlapping(packed.add(place.start), run.len())
                     });
                 }
-                match way {
-                    Way::Persistent => ffi::MPI_Start(request),
-                    _ => ffi::MPI_Isend(
-                        address.cast(),
-                        count as c_int,
-                        datatype,
-                        end.peer,
-                        end.tag,
-                        WORLD,
-                        request,
-                    ),
-                };
+                match operands(&self.sends, index) {
+                    _ if way == Way::Persistent => _ = ffi::MPI_Start(request),
+                    Some((src, count, datatype)) => {
+                        _ = ffi::MPI_Isend(src, count, datatype, end.peer, end.tag, WORLD, request)
+                    }
+                    None => {}
+                }
             }
             ffi::MPI_Waitall(2 * faces as c_int, requests.as_mut_ptr(), ffi::RSMPI_STATUSES_IGNORE);
-            for end in self.receives.iter().filter(|end| is_packed(end)) {
-                block.runs(&end.region, |run, packed| {
+            for End { region, packed, .. } in self.receives.iter().filter(|end| is_packed(end)) {
+                let packed = *packed;
+                block.runs(region, |run, place| {
                     first
                         .add(run.start)
-                        .copy_from_nonoverlapping(end.buffer.as_ptr().add(packed.start), run.len())
+                        .copy_from_nonoverlapping(packed.add(place.start), run.len())
                 });
             }
         }

@@ -40,7 +40,7 @@ const FEW_ELEMENTS: &[ElementType] = {
 const INLINE: usize = 32;
 
 /// Sources travel with the headers over MPI while all ranks' together are this many bytes.
-const RIDING: usize = 16 << 10;
+const PIGGYBACKED: usize = 16 << 10;
 
 /// No buffer has more bytes than this.
 const LONGEST: usize = 8 << 20;
@@ -117,14 +117,14 @@ impl Table {
 
     /// Each is the bytes of a source at which some algorithm changes, and elements to add to a block.
     fn lengths(&self) -> Vec<(usize, isize)> {
-        // An all-reduce rides with a parcel for each rank, or else for each of two or more nodes.
-        let (riding, by_node) = (RIDING / self.ranks, RIDING / 2);
+        // An all-reduce piggybacks with a payload for each rank, or else for each of two or more nodes.
+        let (piggybacked, by_node) = (PIGGYBACKED / self.ranks, PIGGYBACKED / 2);
         let edges = match self.chunk {
-            None => vec![riding, by_node, 64 << 10, 128 << 10, 512 << 10, 2 << 20, 4 << 20],
+            None => vec![piggybacked, by_node, 64 << 10, 128 << 10, 512 << 10, 2 << 20, 4 << 20],
             // 16 and 64 bytes are vectors, and five chunks go round the staging ring.
             Some(chunk) if !self.on_host => vec![16, 64, chunk, 2 * chunk, 5 * chunk],
             Some(chunk) => {
-                // MPI's own collectives see only the calls that are too long to ride.
+                // MPI's own collectives see only the calls that are too long to piggyback.
                 let past = |edge: usize| (edge + chunk).next_multiple_of(chunk);
                 vec![
                     16,
@@ -134,8 +134,8 @@ impl Table {
                     chunk,
                     2 * chunk,
                     4 * chunk,
-                    riding,
-                    past(riding),
+                    piggybacked,
+                    past(piggybacked),
                     past(by_node) + chunk,
                 ]
             }

@@ -1,25 +1,25 @@
 //! The back end for fields in host memory, with one thread a rank.
+//!
+//! `with_simd` compiles each loop for several instruction sets, and picks this CPU's.
 
 use std::iter::zip;
 
-use pulp::Arch;
+use pulp::{Arch, Simd, with_simd};
 
 use crate::backend::Backend;
 use crate::block::Block;
 use crate::result::Result;
 
 /// Independent sums in a dot product. The compiler may not reorder one sum to vectorise it.
-const LANES: usize = 8;
+const LANES: usize = 16;
 
 pub struct Cpu {
     block: Block,
-    /// Has each loop compiled for this CPU's vectors.
-    arch: Arch,
 }
 
 impl Cpu {
     pub fn new(block: Block) -> Self {
-        Self { block, arch: Arch::new() }
+        Self { block }
     }
 }
 
@@ -39,18 +39,11 @@ impl Backend for Cpu {
     }
 
     fn apply(&mut self, p: &Vec<f64>, ap: &mut Vec<f64>) -> Result<f64> {
-        Ok(self.arch.dispatch(
-            #[inline(always)]
-            || apply(self.block, p, ap),
-        ))
+        Ok(apply(self.block, p, ap))
     }
 
     fn update_residual(&mut self, alpha: f64, ap: &Vec<f64>, r: &mut Vec<f64>) -> Result<f64> {
-        let span = self.block.span();
-        Ok(self.arch.dispatch(
-            #[inline(always)]
-            || update_residual(alpha, &ap[span.clone()], &mut r[span]),
-        ))
+        Ok(update_residual(alpha, &ap[self.block.span()], &mut r[self.block.span()]))
     }
 
     fn advance(
@@ -60,69 +53,59 @@ impl Backend for Cpu {
         x: &mut Vec<f64>,
         p: &mut Vec<f64>,
     ) -> Result {
-        let span = self.block.span();
-        let points = zip(&r[span.clone()], zip(&mut x[span.clone()], &mut p[span]));
-        self.arch.dispatch(
-            #[inline(always)]
-            || {
-                for (r, (x, p)) in points {
-                    (*x, *p) = (*x + alpha * *p, r + beta * *p);
-                }
-            },
-        );
+        let span = || self.block.span();
+        advance(alpha, beta, &r[span()], &mut x[span()], &mut p[span()]);
         Ok(())
     }
 }
 
+/// A plane at a time, so that the sum finds it in the cache. One long loop runs on through the border, which is then
+/// zeroed again.
+#[with_simd(apply = Arch::new())]
 #[inline(always)]
-fn apply(block: Block, p: &[f64], ap: &mut [f64]) -> f64 {
-    let ([planes, rows, dy], dz, mut sums) = (block.shape, block.plane_len(), [0.0; LANES]);
-    let stencil = |[centre, west, east, south, north, down, up]: [f64; 7]| {
-        6.0 * centre - ((west + east) + (south + north) + (down + up))
-    };
-    let (len, mut rest) = (dy - 2, 0.0);
-    for plane in 1..planes - 1 {
-        for at in (1..rows - 1).map(|row| plane * dz + row * dy + 1) {
-            // Slices of one length free the inner loops of bounds checks.
-            let row = |start: usize| &p[start..][..len];
-            let near = [
-                row(at),
-                row(at - 1),
-                row(at + 1),
-                row(at - dy),
-                row(at + dy),
-                row(at - dz),
-                row(at + dz),
-            ];
-            let (vectors, tail) = ap[at..][..len].as_chunks_mut::<LANES>();
-            for (index, out) in vectors.iter_mut().enumerate() {
-                let near: [[f64; LANES]; 7] =
-                    std::array::from_fn(|way| near[way].as_chunks().0[index]);
-                for lane in 0..LANES {
-                    out[lane] = stencil(std::array::from_fn(|way| near[way][lane]));
-                    sums[lane] += near[0][lane] * out[lane];
-                }
-            }
-            for (index, out) in zip(len - tail.len().., tail) {
-                *out = stencil(std::array::from_fn(|way| near[way][index]));
-                rest += near[0][index] * *out;
-            }
+fn apply_on<S: Simd>(_simd: S, block: Block, p: &[f64], ap: &mut [f64]) -> f64 {
+    let (dy, dz, mut sums) = (block.shape[2], block.plane_len(), [0.0; LANES]);
+    let len = dz - 2 * (dy + 1);
+    for at in block.span().step_by(dz) {
+        // Slices of one length free the loop of bounds checks.
+        let row = |start: usize| &p[start..][..len];
+        let (centre, out) = (row(at), &mut ap[at..][..len]);
+        let (west, east) = (row(at - 1), row(at + 1));
+        let (south, north) = (row(at - dy), row(at + dy));
+        let (down, up) = (row(at - dz), row(at + dz));
+        for i in 0..len {
+            let around = (west[i] + east[i]) + (south[i] + north[i]) + (down[i] + up[i]);
+            out[i] = 6.0 * centre[i] - around;
         }
+        out.chunks_exact_mut(dy).for_each(|row| row[dy - 2..].fill(0.0));
+        let ((centre, centre_tail), (out, out_tail)) =
+            (centre.as_chunks::<LANES>(), out.as_chunks::<LANES>());
+        let mut add = |p: &[f64], ap: &[f64]| {
+            zip(&mut sums, zip(p, ap)).for_each(|(sum, (p, ap))| *sum += p * ap)
+        };
+        zip(centre, out).for_each(|(p, ap)| add(p, ap));
+        add(centre_tail, out_tail);
     }
-    sums.iter().sum::<f64>() + rest
+    sums.iter().sum()
 }
 
+#[with_simd(update_residual = Arch::new())]
 #[inline(always)]
-fn update_residual(alpha: f64, ap: &[f64], r: &mut [f64]) -> f64 {
-    let ((ap, ap_tail), (r, r_tail), mut sums) =
-        (ap.as_chunks::<LANES>(), r.as_chunks_mut::<LANES>(), [0.0; LANES]);
-    let mut update = |ap: &[f64], r: &mut [f64]| {
-        for (sum, (ap, r)) in zip(&mut sums, zip(ap, r)) {
-            *r -= alpha * ap;
-            *sum += *r * *r;
-        }
-    };
-    zip(ap, r).for_each(|(ap, r)| update(ap, r));
-    update(ap_tail, r_tail);
-    sums.iter().sum()
+fn update_residual_on<S: Simd>(_simd: S, alpha: f64, ap: &[f64], r: &mut [f64]) -> f64 {
+    let ((ap, ap_tail), (r, r_tail)) = (ap.as_chunks::<LANES>(), r.as_chunks_mut::<LANES>());
+    let mut sums = [0.0; LANES];
+    for (ap, r) in zip(ap, r) {
+        *r = std::array::from_fn(|lane| r[lane] - alpha * ap[lane]);
+        zip(&mut sums, *r).for_each(|(sum, r)| *sum += r * r);
+    }
+    zip(ap_tail, &mut *r_tail).for_each(|(ap, r)| *r -= alpha * ap);
+    sums.into_iter().chain(r_tail.iter().map(|r| r * r)).sum()
+}
+
+#[with_simd(advance = Arch::new())]
+#[inline(always)]
+fn advance_on<S: Simd>(_simd: S, alpha: f64, beta: f64, r: &[f64], x: &mut [f64], p: &mut [f64]) {
+    for (r, (x, p)) in zip(r, zip(x, p)) {
+        (*x, *p) = (*x + alpha * *p, r + beta * *p);
+    }
 }

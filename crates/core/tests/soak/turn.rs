@@ -16,7 +16,7 @@ use crate::number::Number;
 /// all ranks' together) with the headers over MPI.
 const INLINE: usize = 32;
 const ONE_ROUND: usize = 64;
-const RIDING: usize = 16 << 10;
+const PIGGYBACKED: usize = 16 << 10;
 
 /// The longest source in bytes, which is more than any default chunk in shared memory.
 const LONGEST: usize = 640 << 10;
@@ -157,8 +157,8 @@ impl<'a, T: Number, M: Memory> Turn<'a, T, M> {
             (_, None) if self.deal.number < OPENING => LONGEST,
             (0, None) => LONGEST >> random.u8(..6),
             (1, None) => (512 << 10) >> random.u8(..4),
-            (0..20, _) => RIDING / self.size,
-            (20..30, _) => random.usize(..RIDING),
+            (0..20, _) => PIGGYBACKED / self.size,
+            (20..30, _) => random.usize(..PIGGYBACKED),
             (30..300, Some(chunk)) => chunk * random.usize(1..6),
             (300..450, _) => INLINE,
             (450..600, _) => ONE_ROUND,

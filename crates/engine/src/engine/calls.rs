@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use allcomm_device::Pinned;
 use allcomm_types::plan::Plan;
-use allcomm_types::trace::{Phase, Span};
+use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, ErrorKind, Result, lock};
 
 use crate::backend::device::routes::{self as device, Devices};
@@ -25,7 +25,7 @@ use crate::progress::notice::Notice;
 use crate::progress::team::Team;
 use crate::transport::comm::Comm;
 #[cfg(feature = "mpi")]
-use crate::transport::mpi::handle::Owned;
+use crate::transport::mpi::handle::OwnedHandle;
 
 #[derive(Debug)]
 pub(crate) struct Engine {
@@ -37,7 +37,7 @@ pub(crate) struct Engine {
     pub tables: Tables,
     /// The MPI communicator that the program may use.
     #[cfg(feature = "mpi")]
-    pub lent: Option<Owned>,
+    pub lent: Option<OwnedHandle>,
     history: History,
     stats: Stats,
     /// The route and the bytes of the call in progress, once it has moved any.
@@ -115,7 +115,7 @@ impl Engine {
                 .clone()
                 .during(format!("{}: the communicator no longer works", call.collective)));
         }
-        let _span = Span::call(call.collective.name(), Phase::Copies);
+        let _timer = Timer::call(call.collective.name(), Phase::Copies);
         self.history.begin(call);
         self.comm().heartbeat.begin(call.collective, self.history.number());
         let start = self.member.settings.stats.then(Instant::now);
@@ -139,7 +139,7 @@ impl Engine {
             self.devices.iter_mut().for_each(|devices| devices.unmap(false));
             self.member.fail(&error);
         }
-        let error = self.member.present(error.during(self.history.current()));
+        let error = self.member.present(error.during(self.history.current()), !is_broken);
         if is_broken { self.ended.insert(error).clone() } else { error }
     }
 
@@ -262,7 +262,7 @@ impl Engine {
     /// Collective, inside an agreed call.
     pub fn set_up_host(&mut self) -> Outcome<()> {
         if self.host.choice().is_none() {
-            let _span = Span::of(Phase::SetUp);
+            let _timer = Timer::of(Phase::SetUp);
             // The first poll allocates, which would otherwise fall to the first call that is kept waiting.
             self.member.link.control().poll(false)?;
             self.host = Host::set_up(self.team())?;
@@ -273,7 +273,7 @@ impl Engine {
     /// Collective, inside an agreed call, after the host's set-up.
     pub fn set_up_devices(&mut self) -> Outcome<&Devices> {
         if self.devices.is_none() {
-            let (_span, team) = (Span::of(Phase::SetUp), self.team());
+            let (_timer, team) = (Timer::of(Phase::SetUp), self.team());
             let device = team.confirm(self.member.placement.device())?;
             self.devices = Some(Devices::set_up(team, &self.host, device)?);
         }

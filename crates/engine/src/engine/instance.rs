@@ -1,6 +1,7 @@
 //! One rank's communicator, as the program, its requests and the job share it.
 
 use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use allcomm_device::{Event, Stream};
@@ -65,6 +66,7 @@ impl Instance {
     /// What every call of the program's does first.
     #[inline]
     pub fn enter(&self) -> Result<()> {
+        self.member.job.let_down.store(0, Relaxed);
         self.member.job.origin.check().map(|()| self.member.job.cleanup.free_orphans())
     }
 
@@ -190,6 +192,10 @@ impl Closable for Instance {
             _ => return false,
         }
         true
+    }
+
+    fn give_up(&self, cause: &Error) {
+        self.member.give_up(&mut self.member.link.control(), cause);
     }
 }
 

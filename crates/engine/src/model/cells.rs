@@ -6,13 +6,13 @@ use std::ops::Range;
 use allcomm_types::Order;
 use rustc_hash::FxHashSet;
 
-use super::walk::{self, Axis};
+use super::walk::{self, Stride};
 
 /// Cells of a field, in an order, none of them twice.
 #[derive(Debug)]
 enum Run {
     /// From the byte at which the first lies.
-    Block(usize, Box<[Axis]>),
+    Block(usize, Box<[Stride]>),
     Listed(Box<[usize]>),
 }
 
@@ -21,8 +21,8 @@ enum Run {
 pub(crate) struct Cells {
     /// The bytes of one.
     size: usize,
-    /// Each with its number of cells.
-    runs: Vec<(Run, usize)>,
+    /// Each with its place in the order.
+    runs: Vec<(Run, Range<usize>)>,
     len: usize,
 }
 
@@ -47,7 +47,7 @@ impl Cells {
         if order == Order::C {
             fastest_first.reverse();
         }
-        let (mut axes, mut first, mut stride) = (Vec::<Axis>::new(), 0, self.size);
+        let (mut axes, mut first, mut stride) = (Vec::<Stride>::new(), 0, self.size);
         for (extent, range) in fastest_first {
             match axes.last_mut() {
                 _ if range.len() == 1 => {}
@@ -58,6 +58,22 @@ impl Cells {
         }
         axes.reverse();
         self.add(Run::Block(first, axes.into()), ranges.iter().map(Range::len).product());
+    }
+
+    /// Takes the last two blocks, which are alike and have no cell in common, a plane of each in turn. Those planes
+    /// have so many `axes`.
+    pub fn interleave(&mut self, axes: usize) {
+        if let [.., (Run::Block(first, strides), place), (Run::Block(second, _), _)] =
+            &mut self.runs[..]
+            && strides.len() > axes
+        {
+            let (outer, inner) = strides.split_at(strides.len() - axes);
+            (*strides, place.end) = (
+                [outer, &[(2, second.wrapping_sub(*first) as isize)], inner].concat().into(),
+                self.len,
+            );
+            self.runs.pop();
+        }
     }
 
     pub fn listed(size: usize, mut indices: &[usize]) -> Self {
@@ -78,7 +94,7 @@ impl Cells {
     }
 
     fn add(&mut self, run: Run, len: usize) {
-        self.runs.extend((len > 0).then_some((run, len)));
+        self.runs.extend((len > 0).then_some((run, self.len..self.len + len)));
         self.len += len;
     }
 
@@ -89,7 +105,7 @@ impl Cells {
 
     /// Cuts `0..len` into ranges in which no cell comes twice.
     pub fn distinct(&self) -> impl Iterator<Item = Range<usize>> {
-        self.runs.iter().scan(0, |at, (_, len)| Some(std::mem::replace(at, *at + len)..*at))
+        self.runs.iter().map(|(_, place)| place.clone())
     }
 
     /// Appends the index of each.
@@ -101,7 +117,11 @@ impl Cells {
                     let bytes = axes.iter().fold(vec![*first], |outer, &(len, stride)| {
                         outer
                             .iter()
-                            .flat_map(|at| (0..len).map(move |index| at + index * stride as usize))
+                            .flat_map(|at| {
+                                (0..len).map(move |index| {
+                                    at.wrapping_add_signed(index as isize * stride)
+                                })
+                            })
                             .collect()
                     });
                     indices.extend(bytes.iter().map(|at| at / self.size));
@@ -121,15 +141,28 @@ impl Cells {
         range: Range<usize>,
         mut packed: *mut u8,
     ) {
-        let mut at = 0;
-        for &field in fields {
-            for (run, len) in &self.runs {
-                let part = range.start.saturating_sub(at)..range.end.saturating_sub(at).min(*len);
-                at += len;
+        let skipped =
+            if range.start < self.len || range.is_empty() { 0 } else { range.start / self.len };
+        for (index, &field) in fields
+            .iter()
+            .enumerate()
+            .skip(skipped)
+            .take_while(|(index, _)| index * self.len < range.end)
+        {
+            let range = range.start.saturating_sub(index * self.len)..range.end - index * self.len;
+            let first = if range.start == 0 {
+                0
+            } else {
+                self.runs.partition_point(|(_, place)| place.end <= range.start)
+            };
+            for (run, place) in
+                self.runs[first..].iter().take_while(|(_, place)| place.start < range.end)
+            {
+                let part =
+                    range.start.saturating_sub(place.start)..range.end.min(place.end) - place.start;
                 // SAFETY: the caller's promise, and the part lies in the run.
                 packed = unsafe {
                     match run {
-                        _ if part.is_empty() => packed,
                         Run::Block(first, axes) => {
                             walk::strided::<PACKS>(self.size, axes, part, field.add(*first), packed)
                         }

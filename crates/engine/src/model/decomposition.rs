@@ -266,9 +266,21 @@ impl Decomposition {
         (shape, widths, stencil): (&[usize], &[usize], Stencil),
         size: usize,
     ) -> BTreeMap<usize, [Cells; 2]> {
+        // The two faces of the fastest axis have their cache lines and pages in common. If they go to one rank, they are
+        // interleaved, so that one pass serves both.
+        let fastest = if self.order == Order::C { shape.len() - 1 } else { 0 };
+        let (axis, width) = (self.axes[fastest], widths[fastest]);
+        let interleaves =
+            axis.is_periodic && axis.ranks <= 2 && axis.cells / axis.ranks >= 2 * width;
         let mut shared = BTreeMap::new();
         for direction in indices(&vec![3; shape.len()]) {
-            let steps = Vec::from_iter(direction.iter().map(|&index| index as isize - 1));
+            let mut steps = Vec::from_iter(direction.iter().map(|&index| index as isize - 1));
+            let follows_opposite = steps
+                .split_last()
+                .is_some_and(|(&last, rest)| last == 1 && rest.iter().all(|&step| step == 0));
+            if self.order == Order::Fortran {
+                steps.reverse();
+            }
             let crossed = Vec::from_iter(
                 zip(&steps, widths).filter(|(step, _)| **step != 0).map(|(_, &width)| width),
             );
@@ -295,6 +307,9 @@ impl Decomposition {
                     (shape, self.order),
                     &Vec::from_iter(zip(zip(&towards, shape), widths).map(range)),
                 );
+                if follows_opposite && interleaves {
+                    cells[kind].interleave(1 + usize::from(width > 1));
+                }
             }
         }
         shared

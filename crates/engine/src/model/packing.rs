@@ -6,7 +6,7 @@ use std::ops::Range;
 use allcomm_types::{ElementType, Order};
 
 use super::buffer::{Place, Raw};
-use super::walk::{self, Axis};
+use super::walk::{self, Stride};
 
 /// A thread keeps this many packings for reuse, enough for the faces of a cube in both directions,
 /// if each is at most [`KEPT_BYTES`] long.
@@ -104,7 +104,7 @@ pub(crate) struct Strided {
     /// The address of the first.
     origin: usize,
     element_size: usize,
-    axes: Vec<Axis>,
+    axes: Vec<Stride>,
 }
 
 impl Strided {

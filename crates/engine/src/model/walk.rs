@@ -5,8 +5,16 @@
 
 use std::ops::Range;
 
+use allcomm_reduce::{prefetch, prefetch_to_write};
+
+/// Rows of up to a page that lie more than [`FAR`] bytes apart defeat the CPU's prefetcher, so they are fetched
+/// [`AHEAD`] cache lines early. That takes a quarter off a halo with faces of 8 MiB.
+const PREFETCHED_ROW: usize = 4096;
+const FAR: isize = 1024;
+const AHEAD: usize = 32;
+
 /// A length, and a stride in bytes. Lists of them start with the slowest.
-pub(crate) type Axis = (usize, isize);
+pub(crate) type Stride = (usize, isize);
 
 /// Calls the form of a function for the `size` of an element.
 macro_rules! sized {
@@ -26,7 +34,7 @@ macro_rules! sized {
 #[inline]
 pub(crate) unsafe fn strided<const PACKS: bool>(
     size: usize,
-    axes: &[Axis],
+    axes: &[Stride],
     range: Range<usize>,
     first: *mut u8,
     packed: *mut u8,
@@ -84,7 +92,7 @@ fn step(first: *mut u8, index: usize, stride: isize) -> *mut u8 {
 
 /// Cuts a `range` into the end of one slice along the slowest axis, whole slices, and the start of another.
 unsafe fn part<const SIZE: usize, const PACKS: bool>(
-    axes: &[Axis],
+    axes: &[Stride],
     range: Range<usize>,
     first: *mut u8,
     mut packed: *mut u8,
@@ -115,8 +123,8 @@ unsafe fn part<const SIZE: usize, const PACKS: bool>(
 }
 
 unsafe fn whole<const SIZE: usize, const PACKS: bool>(
-    (len, stride): Axis,
-    rest: &[Axis],
+    (len, stride): Stride,
+    rest: &[Stride],
     first: *mut u8,
     packed: *mut u8,
 ) -> *mut u8 {
@@ -132,13 +140,28 @@ unsafe fn whole<const SIZE: usize, const PACKS: bool>(
             }
         };
         let rows = (0..rows).map(|index| step(first, index, apart));
-        if stride == SIZE as isize {
-            return rows.fold(packed, |packed, row| run::<PACKS>(row, packed, len * SIZE));
+        let fetch = |address: *mut u8, bytes: usize| match PACKS {
+            true => (0..bytes).step_by(64).for_each(|at| prefetch(address.wrapping_add(at))),
+            false => prefetch_to_write(address, bytes),
+        };
+        match (stride == SIZE as isize, len * SIZE) {
+            (true, bytes @ ..=PREFETCHED_ROW) if apart > FAR => {
+                let ahead = (AHEAD / bytes.div_ceil(64)).max(1);
+                rows.fold(packed, |packed, row| {
+                    fetch(step(row, ahead, apart), bytes);
+                    run::<PACKS>(row, packed, bytes)
+                })
+            }
+            (true, bytes) => rows.fold(packed, |packed, row| run::<PACKS>(row, packed, bytes)),
+            (false, _) => rows.fold(packed, |packed, row| {
+                (0..len).fold(packed, |packed, index| {
+                    if stride > FAR {
+                        fetch(step(row, index + AHEAD, stride), 1);
+                    }
+                    run::<PACKS>(step(row, index, stride), packed, SIZE)
+                })
+            }),
         }
-        rows.fold(packed, |packed, row| {
-            (0..len)
-                .fold(packed, |packed, index| run::<PACKS>(step(row, index, stride), packed, SIZE))
-        })
     }
 }
 

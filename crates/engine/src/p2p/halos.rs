@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use allcomm_reduce::{Stores, fold};
-use allcomm_shm::{RingReader, RingWriter};
+use allcomm_shm::Duplex;
 use allcomm_types::{Error, ErrorKind, Reduction, Result};
 use rustc_hash::FxHashMap;
 
@@ -52,6 +52,8 @@ pub(crate) struct Halos {
     moving: Vec<usize>,
     /// Neighbours are out of step, so no exchange can follow.
     failure: Option<Error>,
+    /// That failure, if it came with nobody attending, until the communicator has been ended.
+    pub unheard: Option<Error>,
 }
 
 impl Halos {
@@ -63,7 +65,7 @@ impl Halos {
     }
 
     /// Both ends do this, or neither, before the lane's first exchange.
-    pub fn use_rings(&mut self, peer: usize, rings: (RingWriter, RingReader)) {
+    pub fn use_rings(&mut self, peer: usize, rings: Duplex) {
         self.lanes[self.lane_of[&peer]].rings = Some(rings);
     }
 
@@ -217,7 +219,10 @@ impl Halos {
                     self.moving.remove(index);
                     self.slots[slot].take_if(|exchange| exchange.is_orphan);
                 }
-                Some(Err(error)) => self.fail(&error),
+                Some(Err(error)) => {
+                    self.fail(&error);
+                    self.unheard = Some(error);
+                }
             }
         }
     }
@@ -238,6 +243,10 @@ impl Halos {
     pub fn awaited(&self, slot: usize) -> Option<usize> {
         let flows = self.slots[slot].as_ref()?.flows.iter().filter(|flow| !flow.is_over());
         flows.min_by_key(|flow| flow.incoming.is_over).map(|flow| self.lanes[flow.lane].peer)
+    }
+
+    pub fn neighbours(&self) -> impl Iterator<Item = usize> {
+        self.lanes.iter().map(|lane| lane.peer)
     }
 
     /// The exchanges that this rank has begun with `peer`.
@@ -286,7 +295,7 @@ impl Exchange {
     ) -> Result<bool> {
         let (header, [sent, received]) = (self.header, self.header.kinds());
         loop {
-            let (before, mut is_over, mut doom) = (*activity, true, None);
+            let (before, mut is_over, mut departure) = (*activity, true, None);
             for (edge, flow) in self.edges.iter().zip(&mut self.flows) {
                 let lane = &mut lanes[flow.lane];
                 if lane.rings.is_some() || comm.allows_this_thread() {
@@ -309,11 +318,12 @@ impl Exchange {
                     *activity += u64::from(has_sent | has_received);
                 }
                 if !flow.is_over() {
-                    (is_over, doom) = (false, doom.or_else(|| flow.doom(lane).cloned()));
+                    (is_over, departure) =
+                        (false, departure.or_else(|| flow.departure(lane).cloned()));
                 }
             }
             if is_over || *activity == before {
-                return doom.map_or(Ok(is_over), Err);
+                return departure.map_or(Ok(is_over), Err);
             }
         }
     }

@@ -16,10 +16,11 @@ use super::wire::{
 use crate::sys::exit::or_abort;
 use crate::sys::output::warn_once;
 use crate::transport::channel::Outbox;
-use crate::transport::packet::Packet;
+use crate::transport::packet::{Envelope, Packet};
 
 /// From this many bytes the receiver reads the sender's buffer. Below it, streaming through the ring copies
-/// twice but needs no system call.
+/// twice but needs no system call. Two ends that both block stream at any length: their copies overlap, and the
+/// sender's buffer stays in its own cache, which is 1.2 to 1.5 times as fast at 256 KiB and 1 MiB.
 const BORROWED_FROM: usize = 128 << 10;
 
 /// Where the pieces are read from, or received into.
@@ -36,6 +37,8 @@ enum Source {
 pub(super) struct Incoming {
     pub end: End,
     pub stage: Option<Box<Stage>>,
+    /// The receiver waits for it, and does nothing else.
+    blocks: bool,
     source: Source,
     id: u16,
     /// The elements of the message.
@@ -54,10 +57,24 @@ pub(super) struct Incoming {
 
 impl Incoming {
     #[inline]
-    pub fn new(end: &End, stage: Option<Box<Stage>>) -> Self {
+    pub fn new(end: &End, stage: Option<Box<Stage>>, blocks: bool) -> Self {
         let [len, bytes, posted, arrived, copied, freed] = [0; 6];
         let (end, source, id, piece, error) = (end.clone(), Source::Transfers, 0, 1, None);
-        Self { end, stage, source, id, len, bytes, piece, posted, arrived, copied, freed, error }
+        Self {
+            end,
+            stage,
+            blocks,
+            source,
+            id,
+            len,
+            bytes,
+            piece,
+            posted,
+            arrived,
+            copied,
+            freed,
+            error,
+        }
     }
 
     /// What takes the pieces of a message that has no receive, if any are coming.
@@ -65,8 +82,11 @@ impl Incoming {
         let message = Message::of(&packet.envelope);
         let (peer, tag, element) = (message.source(), message.tag(), message.element());
         let (address, order, axes, device) = (std::ptr::null_mut(), None, Axes::default(), None);
-        let mut incoming =
-            Self::new(&End { peer, tag, element, order, axes, address, len: 0, device }, None);
+        let mut incoming = Self::new(
+            &End { peer, tag, element, order, axes, address, len: 0, device },
+            None,
+            false,
+        );
         incoming.discard(packet, piece);
         (incoming.bytes > 0).then_some(incoming)
     }
@@ -105,7 +125,7 @@ impl Incoming {
         (self.id, self.len) = (packet.envelope.id, message.len());
         if packet.envelope.kind != EAGER {
             (self.bytes, self.piece) = (self.len * self.end.element.size(), piece);
-            return self.choose_source(packet.envelope.kind, payload, stages, outbox);
+            return self.choose_source(packet.envelope, payload, stages, outbox);
         }
         if !payload.is_empty() {
             let mut dst = self.end.address;
@@ -121,7 +141,7 @@ impl Incoming {
 
     fn choose_source(
         &mut self,
-        kind: u8,
+        Envelope { kind, blocks, .. }: Envelope,
         offer: &[u8],
         stages: &mut Stages,
         outbox: &Outbox,
@@ -140,7 +160,11 @@ impl Incoming {
         let borrow = || unsafe {
             outbox.borrow(bytemuck::pod_read_unaligned(offer), self.end.address, self.bytes)
         };
-        let borrowed = if self.bytes >= BORROWED_FROM { borrow() } else { Borrowed::Denied };
+        let borrowed = if self.bytes >= BORROWED_FROM && !(self.blocks && blocks != 0) {
+            borrow()
+        } else {
+            Borrowed::Denied
+        };
         if borrowed == Borrowed::Denied {
             (self.source, self.piece) = (Source::Stream, MAX_IN_RING);
             return Reply::Streamed;
@@ -180,6 +204,10 @@ impl Incoming {
         let asks = self.posted * self.piece < self.bytes
             && matches!(self.source, Source::Transfers | Source::Discarded(_));
         asks.then_some((self.end.peer, self.id))
+    }
+
+    pub fn needs_packets(&self) -> bool {
+        matches!(self.source, Source::PeerStage(_) | Source::Stream)
     }
 
     /// Takes a `FILLED` or `STREAMED` packet, and returns whether it is for this message.

@@ -4,22 +4,22 @@
 //! empty one, and those arrive in the order of the exchanges. A payload starts with a [`Header`], which shows a
 //! neighbour that is in another exchange.
 //!
-//! In a node a lane is a pair of rings that only exchanges read. Cells are packed straight into a ring and unpacked
+//! In a node a lane is a [`Duplex`], two rings that only exchanges read. Cells are packed straight into a ring and unpacked
 //! straight from it, while the caller's fields are at hand. Otherwise they go through the edge's buffers, and so
 //! does all between nodes. There every receive has room for the longest piece, whatever the neighbour sends.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use allcomm_shm::{RingReader, RingWriter};
+use allcomm_shm::Duplex;
 use allcomm_types::{Error, Op, Result};
 use bytemuck::{Pod, Zeroable};
 
 use crate::model::cells::{Cells, GHOSTS, OWNED};
 use crate::transport::comm::{Comm, Transfer, tags};
 
-/// The bytes of cells in a record of a ring.
-const RECORD: usize = 16 << 10;
+/// The bytes of cells in a record of a ring: the most, since 16 KiB was a tenth slower for faces of 32 KiB.
+const RECORD: usize = 32 << 10;
 
 /// The bytes in a transfer. Each buffer takes at least this much address space.
 const PIECE: usize = 512 << 10;
@@ -61,7 +61,7 @@ impl std::fmt::Display for Header {
 
 pub(super) struct Lane {
     pub peer: usize,
-    pub rings: Option<(RingWriter, RingReader)>,
+    pub rings: Option<Duplex>,
     /// Counts of exchanges, which wrap: begun, written whole to the ring, and read whole from it.
     pub begun: u32,
     written: u32,
@@ -122,8 +122,9 @@ impl Payload {
 
     #[inline]
     fn next_record(&self) -> Range<usize> {
-        let fits = (self.len - self.moved) * self.size <= RECORD;
-        self.moved..if fits { self.len } else { self.moved + RECORD / self.size }
+        let most = if self.moved == 0 { Duplex::MAX_FIRST - HEADER } else { RECORD };
+        let fits = (self.len - self.moved) * self.size <= most;
+        self.moved..if fits { self.len } else { self.moved + most / self.size }
     }
 
     #[inline]
@@ -228,16 +229,16 @@ impl Flow {
         at_hand: AtHand,
     ) -> Result<bool> {
         let out = &mut self.out;
-        let ring = match &mut lane.rings {
+        let rings = match &mut lane.rings {
             _ if out.is_over => return Ok(false),
             None => return out.test(),
             Some(_) if lane.written != self.turn => return Ok(false),
-            Some((ring, _)) => ring,
+            Some(rings) => rings,
         };
         let record = out.next_record();
         let (bytes, packed) = (record.len() * out.size, out.at(record.start));
         // SAFETY: the record is aligned and has room. With no cells at hand, they have been packed.
-        let has_room = ring.write_with(HEADER + bytes, |start| unsafe {
+        let has_room = rings.write_with(record.start == 0, HEADER + bytes, |start| unsafe {
             start.cast::<Header>().write(header);
             match at_hand {
                 Some((cells, fields)) => {
@@ -281,18 +282,18 @@ impl Flow {
             };
             self.delivered = incoming.moved;
         }
-        let Some((_, ring)) =
+        let Some(rings) =
             lane.rings.as_mut().filter(|_| !incoming.is_over && lane.read == self.turn)
         else {
             return Ok(Ok(has_moved));
         };
-        let record = incoming.next_record();
+        let (record, size) = (incoming.next_record(), incoming.size);
         let take = |bytes: &[u8]| {
             let theirs = bytemuck::pod_read_unaligned(&bytes[..HEADER]);
             if theirs != header {
                 return Err(theirs);
             }
-            let packed = &bytes[HEADER..][..record.len() * incoming.size];
+            let packed = &bytes[HEADER..][..record.len() * size];
             // SAFETY: the caller's promise, the buffer has room, and the record is only read.
             unsafe {
                 match at_hand {
@@ -306,13 +307,15 @@ impl Flow {
             }
             Ok(())
         };
-        Ok(ring.read(take).transpose().map(|taken| {
-            if taken.is_some() {
-                self.delivered = if at_hand.is_some() { record.end } else { self.delivered };
-                incoming.note_record(record, &mut lane.read);
-            }
-            taken.is_some()
-        }))
+        Ok(rings.read(record.start == 0, HEADER + record.len() * size, take).transpose().map(
+            |taken| {
+                if taken.is_some() {
+                    self.delivered = if at_hand.is_some() { record.end } else { self.delivered };
+                    incoming.note_record(record, &mut lane.read);
+                }
+                taken.is_some()
+            },
+        ))
     }
 
     #[inline]
@@ -322,7 +325,7 @@ impl Flow {
 
     /// Why it never will be, if the neighbour has left without this exchange.
     #[inline]
-    pub fn doom<'a>(&self, lane: &'a Lane) -> Option<&'a Error> {
+    pub fn departure<'a>(&self, lane: &'a Lane) -> Option<&'a Error> {
         let (cause, begun) = lane.end.as_ref()?;
         begun.is_none_or(|begun| begun.wrapping_sub(self.turn) as i32 <= 0).then_some(cause)
     }

@@ -1,11 +1,12 @@
 //! One rank's sends and receives on one communicator: matching them, and keeping them moving.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use allcomm_types::{Error, ErrorKind, Result};
+use allcomm_types::{Error, Result};
 use rustc_hash::FxHashMap;
 
+use super::departures::Departures;
 use super::halos::Halos;
 use super::incoming::Incoming;
 use super::message::Message;
@@ -14,8 +15,8 @@ use super::queues::Queues;
 use super::stage::{Stage, Stages};
 use super::unexpected::Unexpected;
 use super::wire::{
-    self, Context, EAGER, EMPTIED, End, FILLED, IDS, Manner, OFFERS_BUFFER, REPLY, Reply, STREAMED,
-    Step,
+    self, Context, EAGER, EMPTIED, End, FILLED, IDS, IN_PIECES, Manner, OFFERS_BUFFER, REPLY,
+    Reply, STREAMED, Step,
 };
 use crate::model::settings::Settings;
 use crate::model::stats::Traffic;
@@ -75,10 +76,7 @@ pub(crate) struct Messages {
     moving: Vec<Slot>,
     sends_by_id: FxHashMap<u16, Slot>,
     last_id: u16,
-    /// What to tell an operation that needs a rank that has left.
-    departed: BTreeMap<usize, Error>,
-    /// The failures among those that no probe for any rank has reported.
-    untold: VecDeque<Error>,
+    departed: Departures,
     /// Once this rank has left: whether a message that it never received is still worth a warning.
     left: Option<bool>,
     piece: usize,
@@ -89,7 +87,7 @@ pub(crate) struct Messages {
 impl Messages {
     pub fn new(outbox: Outbox, settings: &Settings, cleanup: Arc<Cleanup>) -> Self {
         let (traffic, activity, entries, free, unfinished, posted, moving) = Default::default();
-        let (sends_by_id, last_id, departed, untold, left, stages) = Default::default();
+        let (sends_by_id, last_id, departed, left, stages) = Default::default();
         let (unexpected, piece) =
             (Unexpected::new(settings.unreceived_limit), settings.chunk_size.unwrap_or(PIECE));
         Self {
@@ -106,7 +104,6 @@ impl Messages {
             sends_by_id,
             last_id,
             departed,
-            untold,
             left,
             piece,
             stages,
@@ -134,7 +131,7 @@ impl Messages {
     /// The buffer stays valid and unchanged until the operation is over.
     #[inline]
     pub unsafe fn send(&mut self, end: &End, manner: Manner) -> Result<Started> {
-        if let Some(cause) = self.departed.get(&end.peer) {
+        if let Some(cause) = self.departed.of(end.peer) {
             return Err(cause.clone());
         }
         let id = if end.needs_reply(manner) { self.next_id(end, manner)? } else { 0 };
@@ -175,14 +172,14 @@ impl Messages {
     /// # Safety
     /// The buffer stays valid and otherwise unused until the operation is over.
     #[inline]
-    pub unsafe fn receive(&mut self, end: &End) -> Result<Started> {
-        if let Some(cause) = self.departed.get(&end.peer)
+    pub unsafe fn receive(&mut self, end: &End, blocks: bool) -> Result<Started> {
+        if let Some(cause) = self.departed.of(end.peer)
             && self.unexpected.find(Some(end.peer), Some(end.tag)).is_none()
         {
             return Err(cause.clone());
         }
         let stage = self.stages.take(end, self.piece, false)?;
-        let slot = self.insert(Stand::In(Incoming::new(end, stage)));
+        let slot = self.insert(Stand::In(Incoming::new(end, stage, blocks)));
         match self.unexpected.pop(end.key()) {
             Some(stored) => {
                 self.accept(slot, stored.packet());
@@ -197,15 +194,8 @@ impl Messages {
     /// and for any peer once for each that has failed.
     pub fn probe(&mut self, peer: Option<usize>, tag: Option<u32>) -> Option<Result<Message>> {
         self.unexpected.find(peer, tag).map(Ok).or_else(|| {
-            let all_left = self.departed.len() + 1 >= self.outbox.comm.size();
-            let cause = match peer {
-                Some(peer) => self.departed.get(&peer).cloned(),
-                None => self
-                    .untold
-                    .pop_front()
-                    .or_else(|| self.departed.values().next().filter(|_| all_left).cloned()),
-            };
-            cause.map(Err)
+            self.departed.hear_of_threads(&self.outbox.comm);
+            self.departed.for_probe(peer, self.outbox.comm.size()).map(Err)
         })
     }
 
@@ -432,8 +422,7 @@ impl Messages {
                 self.set_moving(slot);
             }
         }
-        self.untold.extend((cause.kind() != ErrorKind::PeerLeft).then(|| cause.clone()));
-        self.departed.insert(peer, cause.clone());
+        self.departed.add(peer, cause);
     }
 
     /// From now on no message is received. An `orderly` rank reports one that it leaves behind.
@@ -441,6 +430,16 @@ impl Messages {
         self.left.get_or_insert(orderly);
         if !orderly {
             self.halos.fail(cause);
+            // The peers cancel their ends too, and only MPI's transfers go on without them.
+            for slot in 0..self.entries.len() {
+                match &self.entries[slot].stand {
+                    Stand::Out(outgoing) if outgoing.kind != IN_PIECES => {
+                        self.try_cancel(slot, cause)
+                    }
+                    Stand::In(incoming) if incoming.needs_packets() => self.try_cancel(slot, cause),
+                    _ => false,
+                };
+            }
         }
         for slot in Vec::from_iter(self.posted.iter().copied()) {
             self.try_cancel(slot, cause);

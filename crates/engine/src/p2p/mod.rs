@@ -18,6 +18,7 @@
 //!
 //! The exchanges of halos need no matching, and have [lanes](lane) of their own.
 
+mod departures;
 pub(crate) mod halos;
 mod incoming;
 pub(crate) mod lane;

@@ -44,7 +44,9 @@ pub(super) unsafe fn announce(
         _ => (IN_PIECES, &[][..]),
     };
     let body = [payload, bytemuck::cast_slice(end.axes.as_slice())];
-    outbox.send(end.peer, end.envelope(kind, id, manner), body).map(|()| kind)
+    outbox.send(end.peer, end.envelope(kind, id, manner), body)?;
+    outbox.ring(end.peer).filter(|_| manner.blocks).inspect(|ring| ring.prepare(payload.len()));
+    Ok(kind)
 }
 
 pub(super) struct Outgoing {

@@ -9,6 +9,7 @@ use allcomm_types::{Error, ErrorKind, Result};
 use super::notice::{Notice, audience_of};
 use crate::p2p::messages::Messages;
 use crate::p2p::wire::FIRST_KIND;
+use crate::sys::output::report_unheard;
 use crate::transport::channel::Inbox;
 use crate::transport::comm::Comm;
 use crate::transport::packet::{Envelope, Packet};
@@ -47,7 +48,7 @@ struct Peers {
 }
 
 impl Peers {
-    /// Only a rank that is waiting `in_collective` answers a liveness probe.
+    /// Only a rank that is waiting `in_collective`, or in a halo's exchange, answers a liveness probe.
     #[inline]
     fn take(&mut self, messages: &mut Messages, packet: Packet, in_collective: bool) -> Result<()> {
         match packet.envelope.kind {
@@ -96,7 +97,7 @@ impl Control {
     }
 
     fn audience(&self) -> Vec<usize> {
-        audience_of(self.comm().rank, self.comm().size())
+        audience_of(self.comm().rank, self.comm().size(), self.messages.halos.neighbours())
     }
 
     /// What starts a send or a receive, unless this rank has left.
@@ -130,18 +131,29 @@ impl Control {
         while read < BATCH && self.read(true, in_collective)? {
             read += 1;
         }
-        self.messages.advance().map(|()| read > 0 || self.messages.activity != activity)
+        self.advance().map(|()| read > 0 || self.messages.activity != activity)
     }
 
     /// One step of a wait for a message, in which the time to look for a second packet would add to the
     /// latency. So would asking MPI, unless the peer `is_far`. Returns whether it read one.
     #[inline]
-    pub fn poll_once(&mut self, is_far: bool) -> Result<bool> {
+    pub fn poll_once(&mut self, is_far: bool, in_collective: bool) -> Result<bool> {
         if self.is_shut {
             return Ok(false);
         }
-        let has_read = self.read(is_far, false)?;
-        self.messages.advance().map(|()| has_read)
+        let has_read = self.read(is_far, in_collective)?;
+        self.advance().map(|()| has_read)
+    }
+
+    #[inline]
+    fn advance(&mut self) -> Result<()> {
+        self.messages.advance()?;
+        match self.messages.halos.unheard.take() {
+            Some(error) if self.has_left() => report_unheard(&error),
+            Some(error) => self.give_up(&error),
+            None => {}
+        }
+        Ok(())
     }
 
     #[inline]

@@ -10,7 +10,7 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::atomic::{
-    AtomicBool, AtomicUsize,
+    AtomicBool, AtomicU8, AtomicUsize,
     Ordering::{Relaxed, SeqCst},
 };
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -28,10 +28,17 @@ use crate::sys::output::warn;
 use crate::sys::timeline::Timeline;
 use crate::transport::heartbeat::Heartbeat;
 
+/// Another rank had an error in the call, and may go on.
+pub(crate) const REFUSED: u8 = 1;
+/// Another rank has left.
+pub(crate) const ABANDONED: u8 = 2;
+
 /// The program's end of a communicator.
 pub(crate) trait Closable: Send + Sync {
     /// Closes it, unless calls are running or queued. Returns whether it is closed.
     fn try_close(&self) -> bool;
+    /// Ends those calls, and tells the other ranks why.
+    fn give_up(&self, cause: &Error);
 }
 
 /// How the ranks of a process call on their watchdog.
@@ -75,8 +82,8 @@ pub(crate) struct Job {
     pub report: Mutex<Report>,
     /// A rank has timed out or died, so the job must end in failure whatever `main` returns.
     pub failure: OnceLock<Error>,
-    /// A call has failed because of another rank.
-    pub was_let_down: AtomicBool,
+    /// How the latest call went: [`REFUSED`] or [`ABANDONED`] if it failed because of another rank.
+    pub let_down: AtomicU8,
     /// The program may have reset its GPU by now, as many do before `MPI_Finalize`.
     pub gpu_may_be_gone: AtomicBool,
     /// What the watchdog has yet to take over.
@@ -94,7 +101,7 @@ impl Job {
         recorder: Arc<Recorder>,
         alarm: Arc<Alarm>,
     ) -> Arc<Self> {
-        let (cleanup, timing, timeline, report, failure, was_let_down, gpu_may_be_gone) =
+        let (cleanup, timing, timeline, report, failure, let_down, gpu_may_be_gone) =
             Default::default();
         let (to_watch, open, closed, busy, unreleased) = Default::default();
         Arc::new(Self {
@@ -108,7 +115,7 @@ impl Job {
             timeline,
             report,
             failure,
-            was_let_down,
+            let_down,
             gpu_may_be_gone,
             to_watch,
             open,
@@ -226,6 +233,12 @@ impl Job {
     pub fn close_open(&self) -> bool {
         let owners: Vec<_> = lock(&self.open).iter().filter_map(Weak::upgrade).collect();
         owners.iter().filter(|owner| !owner.try_close()).count() == 0
+    }
+
+    /// Ends the communicators that calls are still using.
+    pub fn give_up_open(&self, cause: &Error) {
+        let owners: Vec<_> = lock(&self.open).iter().filter_map(Weak::upgrade).collect();
+        owners.iter().filter(|owner| !owner.try_close()).for_each(|owner| owner.give_up(cause));
     }
 
     /// Frees what is left of the closed links, once no rank polls any more.

@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use allcomm_types::{Error, ErrorKind};
 
-use super::job::Job;
+use super::control::Control;
+use super::job::{ABANDONED, Job, REFUSED};
 use super::link::Link;
 use super::notice::Notice;
 use crate::model::placement::Placement;
@@ -101,6 +102,14 @@ impl Member {
         self.leave(Notice::failing(self.comm().rank, self.comm().heartbeat.number(), error));
     }
 
+    /// Ends the communicator because of an `error` outside a collective.
+    #[cold]
+    pub fn give_up(&self, control: &mut Control, error: &Error) {
+        control.give_up(error);
+        self.job.register(&self.link, control);
+        self.job.alarm.ring();
+    }
+
     /// What this rank and `ranks` are in the world, if that differs, to go at the end of a report.
     pub fn legend(&self, ranks: &[usize]) -> String {
         let (own, world) = (self.comm().rank, &self.comm().world_ranks);
@@ -125,9 +134,9 @@ impl Member {
 
     /// An error as the program gets it.
     #[cold]
-    pub fn present(&self, error: Error) -> Error {
+    pub fn present(&self, error: Error, is_refusal: bool) -> Error {
         if matches!(error.kind(), ErrorKind::PeerLeft | ErrorKind::PeerFailed) {
-            self.job.was_let_down.store(true, Relaxed);
+            self.job.let_down.store(if is_refusal { REFUSED } else { ABANDONED }, Relaxed);
         }
         if error.ranks().is_empty() {
             return error;

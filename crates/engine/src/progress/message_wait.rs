@@ -3,12 +3,14 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use allcomm_types::trace::{Phase, Span};
+use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::clock::{Clock, SPINS};
+use super::deadline::{Overdue, speaks};
 use super::link::Guard;
 use super::member::Member;
+use crate::model::mismatch::RankList;
 use crate::p2p::messages::{Messages, Slot};
 use crate::sys::exit::abort;
 use crate::sys::output::warn;
@@ -26,13 +28,15 @@ pub(crate) struct Label {
 
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let joint = match self.verb {
-            "send" => "to",
-            "receive" | "probe" => "from",
-            _ => "with",
+        let joint = if self.is_exchange() {
+            "with"
+        } else if self.sends() {
+            "to"
+        } else {
+            "from"
         };
         match self.peer {
-            None if joint == "with" => f.write_str(self.verb)?,
+            None if self.is_exchange() => f.write_str(self.verb)?,
             Some(peer) => write!(f, "{} {joint} rank {peer}", self.verb)?,
             None => write!(f, "{} {joint} any rank", self.verb)?,
         }
@@ -41,6 +45,12 @@ impl fmt::Display for Label {
 }
 
 impl Label {
+    /// A halo's, in which all ranks take part in the end, so that those that aren't waiting are to blame.
+    #[inline]
+    fn is_exchange(&self) -> bool {
+        self.verb.starts_with("halo")
+    }
+
     fn sends(&self) -> bool {
         self.verb == "send"
     }
@@ -55,8 +65,8 @@ pub(crate) fn until<'a, T>(
     done: impl FnMut(&mut Messages) -> Option<T>,
 ) -> (Guard<'a>, Result<T>) {
     let is_far = label.peer.is_none_or(|peer| !control.messages.outbox.is_near(peer));
-    let _span = Span::call(label.verb, Phase::Waiting);
-    until_with(member, control, is_far, |_| label, done)
+    let _timer = Timer::call(label.verb, Phase::Waiting);
+    until_with(member, control, [is_far, false], |_| label, done)
 }
 
 /// [`until`], for a wait whose `label` may change. Only if it `is_far` does it ask MPI for packets from the start.
@@ -64,7 +74,7 @@ pub(crate) fn until<'a, T>(
 pub(crate) fn until_with<'a, T>(
     member: &'a Member,
     mut control: Guard<'a>,
-    is_far: bool,
+    [is_far, is_exchange]: [bool; 2],
     label: impl Fn(&Messages) -> Label,
     mut done: impl FnMut(&mut Messages) -> Option<T>,
 ) -> (Guard<'a>, Result<T>) {
@@ -75,7 +85,7 @@ pub(crate) fn until_with<'a, T>(
         if let Some(value) = done(&mut control.messages) {
             return (control, Ok(value));
         }
-        let has_read = match control.poll_once(is_far || spins == 0) {
+        let has_read = match control.poll_once(is_far || spins == 0, is_exchange) {
             Ok(has_read) => has_read,
             Err(error) => break error,
         };
@@ -90,21 +100,24 @@ pub(crate) fn until_with<'a, T>(
             return (control, Ok(value));
         } else {
             let wait: &mut LongWait = wait.get_or_insert_default();
-            if let Err(error) =
-                wait.look_around(member, &control, label(&control.messages), has_read)
-            {
-                break error;
-            }
+            let label = label(&control.messages);
+            drop(control);
+            let outcome = wait.look_around(member, label, has_read);
             if !has_read {
-                drop(control);
                 wait.clock.rest();
-                control = member.link.control();
+            }
+            control = member.link.control();
+            if let Err(error) = outcome {
+                break error;
             }
         }
     };
+    // Another thread may have ended the communicator meanwhile, which need not fail the job.
+    if let Some(value) = member.link.gave_up.get().and_then(|_| done(&mut control.messages)) {
+        return (control, Ok(value));
+    }
     member.job.fail(&error);
-    control.give_up(&error);
-    member.job.register(&member.link, &mut control);
+    member.give_up(&mut control, &error);
     (control, Err(error))
 }
 
@@ -116,47 +129,50 @@ struct LongWait {
 
 impl LongWait {
     #[cold]
-    fn look_around(
-        &mut self,
-        member: &Member,
-        control: &Guard,
-        label: Label,
-        has_read: bool,
-    ) -> Result<()> {
-        let (rank, messages, clock) = (member.comm().rank, &control.messages, &mut self.clock);
-        member.link.gave_up.get().map_or(Ok(()), |error| Err(error.clone()))?;
+    fn look_around(&mut self, member: &Member, label: Label, has_read: bool) -> Result<()> {
+        let (rank, link, clock) = (member.comm().rank, &*member.link, &mut self.clock);
+        link.gave_up.get().map_or(Ok(()), |error| Err(error.clone()))?;
         // The job is going to fail, so nothing is gained by waiting out a deadline of our own.
-        if let Some(timeout) = control.timeout() {
-            return Err(timeout.clone());
-        }
+        link.control().timeout().map_or(Ok(()), |timeout| Err(timeout.clone()))?;
         clock.tick();
         if member.job.progress() | has_read {
             clock.stir();
         }
         let limits = member.comm().heartbeat.limits;
         let mut overdue =
-            clock.deadline.check(limits, clock.waited, None)?.map(|it| (it.limit, it.is_final));
+            clock.deadline.check(limits, clock.waited, label.is_exchange().then_some(link))?;
         if clock.waited >= MUTUAL_AFTER && !std::mem::replace(&mut self.has_looked_for_mutual, true)
         {
             let warns = limits.warn_after.is_some_and(|after| after > MUTUAL_AFTER)
-                && is_mutual(messages, label);
-            overdue = overdue.or(warns.then_some((MUTUAL_AFTER, false)));
+                && is_mutual(&link.control().messages, label);
+            overdue = overdue.or(warns.then_some(Overdue {
+                limit: MUTUAL_AFTER,
+                is_final: false,
+                silent: None,
+            }));
         }
-        match overdue {
-            None => Ok(()),
-            Some((limit, false)) => {
-                let (why, legend) =
-                    (diagnose(member, messages, label), member.legend(label.peer.as_slice()));
-                warn(&format!("{label}: rank {rank} has waited {limit:?}{why}{legend}"));
-                Ok(())
-            }
-            Some((limit, true)) => {
-                let message =
-                    format!("rank {rank} gave up after {limit:?} (ALLCOMM_TIMEOUT) in a {label}");
-                let why = diagnose(member, messages, label);
-                Err(Error::new(ErrorKind::Timeout, message + &why).blaming(label.peer))
-            }
+        let Some(Overdue { limit, is_final, silent }) = overdue else { return Ok(()) };
+        let (mut why, mut blamed) =
+            (diagnose(member, &link.control().messages, label), Vec::from_iter(label.peer));
+        if let Some(silent) = silent
+            .as_ref()
+            .filter(|silent| !silent.is_empty() && !blamed.iter().any(|peer| silent.contains(peer)))
+        {
+            why += &format!("; that rank is waiting too, unlike {}", RankList(silent));
+            blamed.clone_from(silent);
         }
+        if is_final {
+            let message =
+                format!("rank {rank} gave up after {limit:?} (ALLCOMM_TIMEOUT) in a {label}{why}");
+            return Err(Error::new(ErrorKind::Timeout, message).blaming(blamed));
+        }
+        if silent.is_none_or(|silent| speaks(rank, &silent)) {
+            warn(&format!(
+                "{label}: rank {rank} has waited {limit:?}{why}{}",
+                member.legend(&blamed)
+            ));
+        }
+        Ok(())
     }
 }
 
@@ -212,5 +228,6 @@ pub(crate) fn present(member: &Member, control: &Guard, label: Label, mut error:
         error = Error::new(ErrorKind::Timeout, format!("{error}{}", why.unwrap_or_default()))
             .blaming(label.peer);
     }
-    member.present(error.during(label))
+    member
+        .present(error.during(label), label.peer.is_some_and(|peer| !control.has_heard_from(peer)))
 }

@@ -66,14 +66,19 @@ impl Notice {
     }
 }
 
-/// The ranks that `rank` writes to, which are also those that write to it.
-pub(super) fn audience_of(rank: usize, size: usize) -> Vec<usize> {
+/// The ranks that `rank` writes to, which are also those that write to it. Its halos' `neighbours` are among them.
+pub(super) fn audience_of(
+    rank: usize,
+    size: usize,
+    neighbours: impl IntoIterator<Item = usize>,
+) -> Vec<usize> {
     let mut ranks: Vec<_> = match size <= EVERYONE {
         true => (0..size).collect(),
         false => (0..=(size - 1).ilog2())
             .flat_map(|bit| [rank + (1 << bit), rank + size - (1 << bit)])
             .collect(),
     };
+    ranks.extend(neighbours);
     ranks.iter_mut().for_each(|other| *other %= size);
     ranks.retain(|&other| other != rank);
     ranks.sort_unstable();
@@ -89,8 +94,10 @@ mod tests {
     fn audiences_are_mutual_and_small_in_a_large_job() {
         for size in [1, 2, 5, EVERYONE + 1, 512, 1000] {
             for rank in (0..size).step_by(7) {
-                let audience = audience_of(rank, size);
-                assert!(audience.iter().all(|&other| audience_of(other, size).contains(&rank)));
+                let audience = audience_of(rank, size, None);
+                assert!(
+                    audience.iter().all(|&other| audience_of(other, size, None).contains(&rank))
+                );
                 assert!(if size <= EVERYONE {
                     audience.len() == size - 1
                 } else {

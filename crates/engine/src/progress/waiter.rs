@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use allcomm_shm::Node;
-use allcomm_types::trace::{Phase, Span};
+use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::clock::{Clock, SPINS};
@@ -89,9 +89,9 @@ impl<'a> Waiter<'a> {
         awaited: Awaited,
         mut done: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
-        let (patience, _span) = match awaited {
-            Awaited::Unknown => (GPU_PATIENCE, Span::of(Phase::Network)),
-            _ => (1, Span::of(Phase::Waiting)),
+        let (patience, _timer) = match awaited {
+            Awaited::Unknown => (GPU_PATIENCE, Timer::of(Phase::Network)),
+            _ => (1, Timer::of(Phase::Waiting)),
         };
         let spins = u64::from(allcomm_shm::Wait::spins(self)) * patience;
         for poll in 0u64.. {

@@ -1,7 +1,7 @@
 //! The collectives.
 
 use allcomm_shm::Share;
-use allcomm_types::trace::{Phase, Span};
+use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, Result};
 
 use super::communicator::Communicator;
@@ -100,7 +100,7 @@ impl Communicator {
     pub fn shared_memory(&self, bytes: Result<usize>) -> Result<Share> {
         let call = Call::bare(Collective::SharedArray);
         self.perform(&call, |engine| {
-            let (bytes, _span) = (engine.agree(&call, bytes, &"")?, Span::of(Phase::SetUp));
+            let (bytes, _timer) = (engine.agree(&call, bytes, &"")?, Timer::of(Phase::SetUp));
             engine.set_up_host()?;
             // Threads read any array in place.
             allocate_share(

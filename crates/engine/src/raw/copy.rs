@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use allcomm_device::driver::Direction;
-use allcomm_types::trace::{Phase, Span};
+use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{ElementType, Error, Result, zeroed_vec};
 
 use super::communicator::Communicator;
@@ -22,7 +22,7 @@ impl Communicator {
         range: Range<usize>,
         at: usize,
     ) -> Result<()> {
-        let (_span, len, size) = (Span::call("copy", Phase::Copies), range.len(), element.size());
+        let (_timer, len, size) = (Timer::call("copy", Phase::Copies), range.len(), element.size());
         if range.start > range.end || range.end > src.len || at > dst.len || len > dst.len - at {
             let (from, to) = (src.len, dst.len);
             return Err(Error::invalid(format!(

@@ -2,7 +2,7 @@
 
 use allcomm_types::{Error, Layout, Order, Result, zeroed_vec};
 
-use super::halo::{Halo, Owned};
+use super::halo::{Halo, Interior};
 use crate::model::buffer::{Place, Raw};
 use crate::model::call::{Call, Collective};
 use crate::model::cells::Cells;
@@ -60,8 +60,8 @@ impl Halo {
     ) -> Result<()> {
         let (world, element, size) = (&self.world, self.element, self.element.size());
         let own = match &self.owned {
-            Owned::First(count) => Cells::consecutive(size, 0..*count),
-            Owned::Block(_, widths) => {
+            Interior::First(count) => Cells::consecutive(size, 0..*count),
+            Interior::Block(_, widths) => {
                 let (shape, order) = (self.field.shape(), self.field.order());
                 let inside = shape.iter().zip(widths).map(|(extent, &width)| width..extent - width);
                 Cells::block(size, (shape, order), &Vec::from_iter(inside))
@@ -116,7 +116,7 @@ impl Halo {
     unsafe fn whole<'a>(&self, raw: Raw<'a>, counts: &[usize]) -> Result<Side<'a>> {
         let size = self.element.size();
         let (layout, parts) = match &self.owned {
-            Owned::First(_) => {
+            Interior::First(_) => {
                 let total =
                     counts.iter().fold(0, |total: usize, &count| total.saturating_add(count));
                 (
@@ -124,7 +124,7 @@ impl Halo {
                     vec![Cells::consecutive(size, 0..total.min(raw.len))],
                 )
             }
-            Owned::Block(grid, _) => {
+            Interior::Block(grid, _) => {
                 let layout = Layout::new(
                     Vec::from_iter(grid.axes().iter().map(|axis| axis.cells)),
                     grid.order(),

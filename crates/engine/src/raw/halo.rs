@@ -3,13 +3,12 @@
 //! Only neighbours take part in an exchange, so the ranks can't all stop at one point. Any error therefore ends the
 //! communicator, and spreads with its close notice.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Instant;
 
 use allcomm_device::driver::RawStream;
-use allcomm_types::trace::{Phase, Span};
-use allcomm_types::{ElementType, Error, ErrorKind, Layout, Op, Reduction, Result};
+use allcomm_types::trace::{Phase, Timer};
+use allcomm_types::{ElementType, Error, Layout, Op, Reduction, Result};
 
 use super::communicator::Communicator;
 use crate::backend::device::mirror::{Mirror, OnDevice};
@@ -24,7 +23,7 @@ use crate::progress::link::Guard;
 use crate::progress::message_wait::{self, Label};
 
 /// Which cells of a field are its rank's own.
-pub(super) enum Owned {
+pub(super) enum Interior {
     /// Those inside a border of these widths.
     Block(Arc<Decomposition>, Box<[usize]>),
     First(usize),
@@ -37,7 +36,7 @@ pub struct Halo {
     pub(super) id: u32,
     pub(super) element: ElementType,
     pub(super) field: Layout,
-    pub(super) owned: Owned,
+    pub(super) owned: Interior,
     edges: Arc<[Edge]>,
     slot: usize,
     /// The exchange that has been started, and not finished.
@@ -76,7 +75,7 @@ impl Halo {
         id: u32,
         element: ElementType,
         field: Layout,
-        owned: Owned,
+        owned: Interior,
         edges: Arc<[Edge]>,
     ) -> Result<Self> {
         let slot =
@@ -163,7 +162,7 @@ impl Halo {
     fn call(&mut self, folds: bool, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let verb = verb(folds);
         self.world.instance.enter().map_err(|error| error.during(verb))?;
-        let _span = Span::call(verb, Phase::Copies);
+        let _timer = Timer::call(verb, Phase::Copies);
         let outcome = self.world.member().comm().check_thread().and_then(|()| body(self));
         self.arguments.copies.clear();
         outcome.map_err(|error| self.give_up(verb, error))
@@ -174,10 +173,8 @@ impl Halo {
         let member = self.world.member();
         let mut control = member.link.control();
         control.messages.halos.fail(&error);
-        control.give_up(&error);
-        member.job.register(&member.link, &mut control);
-        member.job.alarm.ring();
-        member.present(error.during(verb))
+        member.give_up(&mut control, &error);
+        member.present(error.during(verb), false)
     }
 
     #[cold]
@@ -356,11 +353,10 @@ impl Halo {
         reduction: Option<Reduction>,
         fields: [Option<Fields>; 2],
     ) -> Result<Guard<'a>> {
-        let (slot, peer, _span) = (self.slot, Cell::new(None), Span::of(Phase::Waiting));
-        let label = |messages: &Messages| {
-            peer.set(messages.halos.awaited(slot));
-            Label { verb: verb(reduction.is_some()), peer: peer.get(), tag: None }
-        };
+        let (slot, verb, _timer) =
+            (self.slot, verb(reduction.is_some()), Timer::of(Phase::Waiting));
+        let label =
+            |messages: &Messages| Label { verb, peer: messages.halos.awaited(slot), tag: None };
         let attend = |Messages { halos, outbox, activity, .. }: &mut Messages| {
             // SAFETY: `note` has checked the fields, which are borrowed until the call returns.
             unsafe { halos.attend(slot, fields, &outbox.comm, activity) }
@@ -368,20 +364,8 @@ impl Halo {
                 .transpose()
         };
         let (control, outcome) =
-            message_wait::until_with(self.world.member(), control, false, label, attend);
-        outcome.flatten().map(|()| control).map_err(|error| match peer.get() {
-            // Another rank's timeout that blames this one is turned round: this rank was there, and waiting.
-            Some(peer)
-                if error.kind() == ErrorKind::Timeout && error.ranks() == [self.world.rank()] =>
-            {
-                Error::new(
-                    ErrorKind::Timeout,
-                    format!("{error}, which was waiting for rank {peer}"),
-                )
-                .blaming([peer])
-            }
-            _ => error,
-        })
+            message_wait::until_with(self.world.member(), control, [false, true], label, attend);
+        outcome.flatten().map(|()| control)
     }
 
     #[inline]

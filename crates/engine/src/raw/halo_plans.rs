@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use allcomm_types::trace::{Phase, Span};
+use allcomm_shm::Duplex;
+use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{ElementType, Error, Layout, Order, Result};
+use rustc_hash::FxHashMap;
 
 use super::communicator::Communicator;
-use super::halo::{Halo, Owned};
+use super::halo::{Halo, Interior};
 use crate::model::call::{Call, Collective, digest};
 use crate::model::cells::{Cells, Edge, GHOSTS, OWNED};
 use crate::model::decomposition::{Axis, Decomposition, Stencil};
@@ -56,7 +58,7 @@ impl Communicator {
             ..Call::bare(Collective::Halo)
         };
         self.perform(&call, |engine| {
-            let _span = Span::of(Phase::SetUp);
+            let _timer = Timer::of(Phase::SetUp);
             let shape = grid.field_shape(self.rank(), widths);
             let field = engine.agree(
                 &call,
@@ -69,7 +71,7 @@ impl Communicator {
                 engine.team(),
                 element,
                 field,
-                Owned::Block(grid.clone(), widths.into()),
+                Interior::Block(grid.clone(), widths.into()),
                 cells,
             )
         })
@@ -84,14 +86,14 @@ impl Communicator {
     ) -> Result<Halo> {
         let call = Call { element: Some(element), ..Call::bare(Collective::IndexedHalo) };
         self.perform(&call, |engine| {
-            let _span = Span::of(Phase::SetUp);
+            let _timer = Timer::of(Phase::SetUp);
             let field = engine.agree(
                 &call,
                 layout(&[owned.saturating_add(ghost_ids.len())], Order::C, element),
                 &"",
             )?;
             let cells = find_owners(engine.team(), element.size(), owned, ghost_ids)?;
-            self.connect(engine.team(), element, field, Owned::First(owned), cells)
+            self.connect(engine.team(), element, field, Interior::First(owned), cells)
         })
     }
 
@@ -101,7 +103,7 @@ impl Communicator {
         team: Team,
         element: ElementType,
         field: Layout,
-        owned: Owned,
+        owned: Interior,
         cells: BTreeMap<usize, [Cells; 2]>,
     ) -> Outcome<Halo> {
         let (member, context) =
@@ -120,7 +122,9 @@ impl Communicator {
         for (peer, mesh, place, writer) in opened {
             // SAFETY: no other call has this context, and it looks once for each peer.
             let reader = unsafe { mesh.find(context, place) };
-            if let Some(rings) = writer.zip(reader).filter(|_| all_opened) {
+            if let Some((writer, reader)) = writer.zip(reader).filter(|_| all_opened) {
+                // SAFETY: all ranks have opened their rings, so the peer does the same.
+                let rings = unsafe { Duplex::new(writer, reader) };
                 member.link.control().messages.halos.use_rings(peer, rings);
             }
         }
@@ -153,16 +157,23 @@ fn find_owners(
     });
     team.confirm(unowned.map_or(Ok(()), Err))?;
 
-    let asking = ghost_ids.iter().enumerate().map(|(index, &id)| [rank, index, id]).collect();
-    let (mut asked, first) = (ids.route(team, asking, |&[_, _, id]| id)?, ids.own.start as usize);
+    // Repeats of an id go last, so that a list falls into few runs with no cell twice.
+    let mut seen = FxHashMap::<usize, usize>::default();
+    let mut repeats = |id| *seen.entry(id).and_modify(|count| *count += 1).or_default();
+    let mut asking = Vec::from_iter(
+        ghost_ids.iter().enumerate().map(|(index, &id)| [rank, repeats(id), index, id]),
+    );
+    asking.sort_unstable();
+    let (mut asked, first) =
+        (ids.route(team, asking.clone(), |&[.., id]| id)?, ids.own.start as usize);
     asked.sort_unstable();
     let mut lists = BTreeMap::<usize, [Vec<usize>; 2]>::new();
-    asked.iter().for_each(|&[peer, _, id]| lists.entry(peer).or_default()[OWNED].push(id - first));
+    asked.iter().for_each(|&[peer, .., id]| lists.entry(peer).or_default()[OWNED].push(id - first));
 
     let answers = lists.keys().map(|&peer| [first, rank, peer]).collect();
     let mut owners = KeyRanges::of_ranks(team).route(team, answers, |&[_, _, peer]| peer)?;
     owners.sort_unstable();
-    for (index, &id) in ghost_ids.iter().enumerate() {
+    for [.., index, id] in asking {
         let [_, owner, _] = owners[owners.partition_point(|&[first, ..]| first <= id) - 1];
         lists.entry(owner).or_default()[GHOSTS].push(owned + index);
     }

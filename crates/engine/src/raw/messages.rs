@@ -122,7 +122,7 @@ impl Communicator {
         // SAFETY: the caller's promise.
         let started = control.open().and_then(|messages| unsafe {
             if side.mode == Mode::Receive {
-                messages.receive(end)
+                messages.receive(end, blocks)
             } else {
                 messages.send(end, manner)
             }

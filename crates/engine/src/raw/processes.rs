@@ -27,7 +27,7 @@ use crate::sys::exit::abort;
 use crate::sys::limits::Limits;
 use crate::transport::comm::{Carrier, Comm};
 use crate::transport::heartbeat::Heartbeat;
-use crate::transport::mpi::handle::{Handle, Owned};
+use crate::transport::mpi::handle::{Handle, OwnedHandle};
 use crate::transport::mpi::port::Port;
 use crate::transport::mpi::runtime::{self, Attachment};
 
@@ -220,7 +220,9 @@ impl Communicator {
             let (native, heartbeat) = (comm.port().ok_or_else(none)?.native, &comm.heartbeat);
             let lent = match &mut engine.lent {
                 Some(lent) => lent,
-                empty => empty.insert(Owned(heartbeat.blocking(|| native.duplicate_for_others())?)),
+                empty => {
+                    empty.insert(OwnedHandle(heartbeat.blocking(|| native.duplicate_for_others())?))
+                }
             };
             Ok(convert(lent.0, heartbeat)?)
         })

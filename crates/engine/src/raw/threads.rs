@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use allcomm_types::{Error, Result};
+use allcomm_types::{Error, ErrorKind, Result, lock};
 
 use super::communicator::Communicator;
 use super::join::{join, resolve};
@@ -61,7 +61,20 @@ pub fn run_threads<T: Send>(
             );
             let outcome =
                 panic::catch_unwind(AssertUnwindSafe(|| body(world(job, comm, &settings)?)));
-            let turn = (job.was_let_down.load(SeqCst), ended.fetch_add(1, SeqCst));
+            let turn = (job.let_down.load(SeqCst), ended.fetch_add(1, SeqCst));
+            let failed = |how: String| {
+                Error::new(ErrorKind::PeerFailed, format!("rank {} {how}", job.rank))
+                    .blaming([job.rank])
+            };
+            match &outcome {
+                Ok(Ok(_)) => {}
+                Ok(Err(error)) => {
+                    let cause = failed(format!("failed: {error}"));
+                    job.give_up_open(&cause);
+                    lock(&fabric.failures).push((job.rank as u32, cause));
+                }
+                Err(_) => job.give_up_open(&failed("panicked".into())),
+            }
             poll_until(|| job.close_open());
             // The others may need what this rank has left under way.
             alarm.ring();

@@ -11,7 +11,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use allcomm_types::trace::{Event, Recorder};
+use allcomm_types::trace::{Interval, Recorder};
 use allcomm_types::{Error, Result};
 
 use super::output::warn;
@@ -60,7 +60,7 @@ impl Timeline {
         let mut text = format!(
             r#"{{"ph":"M","name":"process_name","pid":{pid},"args":{{"name":"rank {rank}{note}"}}}}"#
         );
-        for Event { name, thread, start, duration } in events {
+        for Interval { name, thread, start, duration } in events {
             let (at, duration) = (self.anchor.1 + micros(start - self.anchor.0), micros(duration));
             let tid = thread + 1;
             let place = format_args!(r#""pid":{pid},"tid":{tid},"ts":{at:.3},"dur":{duration:.3}"#);

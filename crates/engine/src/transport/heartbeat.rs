@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use allcomm_types::trace::{Phase, Span};
+use allcomm_types::trace::{Phase, Timer};
 
 use crate::model::call::{Call, Collective};
 use crate::model::history::name_call;
@@ -62,7 +62,7 @@ impl Heartbeat {
     /// Runs `call` under the watchdog. Not to be nested.
     #[inline]
     pub fn blocking<T>(&self, call: impl FnOnce() -> T) -> T {
-        let (_span, counter) = (Span::of(Phase::Network), self.counter());
+        let (_timer, counter) = (Timer::of(Phase::Network), self.counter());
         self.counter.store(counter + 1, Relaxed);
         let result = call();
         self.counter.store(counter + 2, Relaxed);

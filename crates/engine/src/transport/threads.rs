@@ -8,23 +8,25 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use allcomm_reduce::{Stores, copy};
-use allcomm_types::lock;
+use allcomm_types::{Error, lock};
 
 /// A communicator's context, and a tag.
 pub(crate) type Key = (u64, i32);
 
-type Table = HashMap<Key, VecDeque<Arc<End>>>;
+type Table = HashMap<Key, VecDeque<Arc<Posting>>>;
 
 /// What the ranks of one `run_threads` share.
 #[derive(Debug)]
 pub(crate) struct Fabric {
     tables: Box<[Mutex<Table>]>,
+    /// The ranks that have returned an error. Their close notices went before that was known.
+    pub failures: Mutex<Vec<(u32, Error)>>,
     /// What a rank is handing to the others.
     shared: Mutex<HashMap<u64, Arc<dyn Any + Send + Sync>>>,
 }
 
 #[derive(Debug)]
-struct End {
+struct Posting {
     sends: bool,
     /// `None` for a receive from any rank.
     from: Option<usize>,
@@ -36,7 +38,7 @@ struct End {
 /// Dropping one withdraws it.
 #[derive(Debug)]
 pub(crate) struct Transfer {
-    end: Arc<End>,
+    end: Arc<Posting>,
     /// Where it waits, unless it was matched at once.
     listed: Option<(Arc<Fabric>, usize, Key)>,
 }
@@ -44,7 +46,7 @@ pub(crate) struct Transfer {
 impl Fabric {
     pub fn new(ranks: usize) -> Arc<Self> {
         let tables = (0..ranks).map(|_| Mutex::default()).collect();
-        Arc::new(Self { tables, shared: Mutex::default() })
+        Arc::new(Self { tables, failures: Mutex::default(), shared: Mutex::default() })
     }
 
     /// Starts one end of a transfer to rank `to`.
@@ -59,10 +61,10 @@ impl Fabric {
         len: usize,
     ) -> Transfer {
         let address = address.expose_provenance();
-        let end = Arc::new(End { sends, from, address, len, moved: OnceLock::new() });
+        let end = Arc::new(Posting { sends, from, address, len, moved: OnceLock::new() });
         let mut table = lock(&self.tables[to]);
         let waiting = table.entry(key).or_default();
-        let matches = |other: &Arc<End>| {
+        let matches = |other: &Arc<Posting>| {
             other.sends != sends && other.from.zip(from).is_none_or(|(a, b)| a == b)
         };
         let Some(other) = waiting.iter().position(matches).and_then(|index| waiting.remove(index))

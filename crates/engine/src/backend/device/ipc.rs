@@ -168,8 +168,8 @@ impl Ipc {
                 }
                 if plan.rank == LEADER {
                     let folds = plan.pattern.fold.is_some();
-                    let _span =
-                        trace::Span::of(if folds { Phase::Reduction } else { Phase::Copies });
+                    let _timer =
+                        trace::Timer::of(if folds { Phase::Reduction } else { Phase::Copies });
                     let visit = self.threads.as_ref().map(|space| space.visit(LEADER));
                     if matches!(visit, Some(None)) {
                         // A thread has given up, and the wait finds out why.

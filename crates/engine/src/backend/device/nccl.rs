@@ -126,7 +126,7 @@ impl Nccl {
         let (library, handle, stream) =
             (self.handle().library, self.handle().raw, on.0 as sys::cudaStream_t);
         let (src, dst) = (plan.src.cast::<c_void>(), plan.dst.cast::<c_void>());
-        let mut wire = Transfers { nccl: self, stream: on, grouping: false };
+        let mut wire = NcclWire { nccl: self, stream: on, grouping: false };
         let _current = self.device.make_current()?;
         // SAFETY: the promise made to `run`.
         unsafe {
@@ -256,13 +256,13 @@ struct Native {
 }
 
 /// NCCL's point-to-point calls and our kernel, on one stream, as a [`Wire`].
-struct Transfers<'a> {
+struct NcclWire<'a> {
     nccl: &'a Nccl,
     stream: RawStream,
     grouping: bool,
 }
 
-impl Transfers<'_> {
+impl NcclWire<'_> {
     fn group(&mut self) -> Result<(&'static sys::Nccl, sys::ncclComm_t, sys::cudaStream_t)> {
         if !self.grouping {
             // SAFETY: `flush` ends the group.
@@ -273,7 +273,7 @@ impl Transfers<'_> {
     }
 }
 
-impl Wire for Transfers<'_> {
+impl Wire for NcclWire<'_> {
     unsafe fn send(&mut self, to: usize, src: *const u8, bytes: usize) -> Result<()> {
         let (library, handle, stream) = self.group()?;
         // SAFETY: the contract of `Wire`.
@@ -327,7 +327,7 @@ impl Wire for Transfers<'_> {
 }
 
 // A group belongs to the thread, so one that an error left open would swallow its later NCCL calls.
-impl Drop for Transfers<'_> {
+impl Drop for NcclWire<'_> {
     fn drop(&mut self) {
         let _ = self.flush();
     }

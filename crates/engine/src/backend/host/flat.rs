@@ -1,6 +1,6 @@
 //! The `mpi` route: the network alone, with every rank on an equal footing.
 
-use allcomm_reduce::{Sources, Stores, deliver, pack};
+use allcomm_reduce::{AddressList, Stores, deliver, pack};
 use allcomm_shm::{Header, Verdict};
 use allcomm_types::Result;
 use allcomm_types::plan::{Plan, Span};
@@ -15,12 +15,12 @@ pub(super) struct Flat {
     agreement: Agreement,
     /// `None` before set-up, when only headers travel.
     pub network: Option<Network>,
-    sources: Sources,
+    sources: AddressList,
 }
 
 impl Flat {
     pub fn new(comm: &Comm, network: Option<Network>) -> Self {
-        Self { agreement: Agreement::flat(comm), network, sources: Sources::default() }
+        Self { agreement: Agreement::flat(comm), network, sources: AddressList::default() }
     }
 
     /// # Safety

@@ -10,7 +10,7 @@
 
 use std::sync::Arc;
 
-use allcomm_reduce::{Sources, Stores, copy, deliver, fold, pack};
+use allcomm_reduce::{AddressList, Stores, copy, deliver, fold, pack};
 use allcomm_shm::{Header, Node, Verdict};
 use allcomm_types::plan::{Pattern, Plan, Ranks, Span};
 use allcomm_types::{Op, Reduction, Result};
@@ -43,7 +43,7 @@ pub(super) struct Hierarchical {
     lanes: usize,
     lane: Vec<usize>,
     network: Network,
-    sources: Sources,
+    sources: AddressList,
 }
 
 impl Hierarchical {
@@ -59,7 +59,7 @@ impl Hierarchical {
             topology,
             node,
             network,
-            sources: Sources::default(),
+            sources: AddressList::default(),
         }
     }
 

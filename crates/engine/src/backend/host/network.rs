@@ -4,7 +4,7 @@
 //! An all-reduce always takes transfers, so that every rank gets the same bits: each element is folded
 //! once and then copied, or by two partners from the same operands in the same order.
 
-use allcomm_reduce::{Sources, Stores, copy, fold};
+use allcomm_reduce::{AddressList, Stores, copy, fold};
 use allcomm_types::plan::{Plan, Ranks, Span};
 use allcomm_types::{Error, Op, Reduction, Result};
 
@@ -36,7 +36,7 @@ pub(super) struct Network {
     scratch: Vec<u128>,
     /// Each with its peer.
     pending: Vec<(Transfer, usize)>,
-    sources: Sources,
+    sources: AddressList,
 }
 
 impl Network {
@@ -120,7 +120,7 @@ struct Transfers<'a, 'w> {
     ranks: Option<&'a [usize]>,
     size: usize,
     pending: &'a mut Vec<(Transfer, usize)>,
-    sources: &'a mut Sources,
+    sources: &'a mut AddressList,
 }
 
 impl Transfers<'_, '_> {

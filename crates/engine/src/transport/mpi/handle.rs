@@ -123,7 +123,7 @@ impl Handle {
                 raw
             ))
         })?;
-        Owned(node.expect("every rank is on a node")).0.all_gather(value)
+        OwnedHandle(node.expect("every rank is on a node")).0.all_gather(value)
     }
 
     /// Collective: every rank's `value`.
@@ -148,9 +148,9 @@ impl Handle {
 
 /// A communicator that is freed when dropped, which must happen where MPI may be called.
 #[derive(Debug)]
-pub(crate) struct Owned(pub Handle);
+pub(crate) struct OwnedHandle(pub Handle);
 
-impl Drop for Owned {
+impl Drop for OwnedHandle {
     fn drop(&mut self) {
         // SAFETY: this is its only owner.
         unsafe { self.0.free() }
