@@ -8,20 +8,71 @@
 //! read in the one before, which is all that keeps it off a slot that is in use.
 
 use std::slice;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{self, Acquire, Release};
 
 use allcomm_reduce::prefetch_to_write;
 
 use crate::mesh::{RingReader, RingWriter, SLOT_BYTES};
+
+/// The first words of the two slots: in shared memory, or in a model checker. An end's own ring has its slot 0.
+pub trait Slots {
+    /// Reads the number of the round in a slot.
+    fn load_round(&self, slot: usize, order: Ordering) -> u64;
+    /// Writes the number of the round in a slot.
+    fn store_round(&self, slot: usize, round: u64, order: Ordering);
+}
+
+/// One end's state: the rounds that it has written, and read. Both slots start at zero.
+#[derive(Debug, Default)]
+pub struct Rounds {
+    written: u64,
+    read: u64,
+}
+
+impl Rounds {
+    /// Has `fill` write the slot that it is given. Returns false if the last round has yet to be read.
+    #[inline]
+    pub fn write(&mut self, slots: &impl Slots, fill: impl FnOnce(usize)) -> bool {
+        if self.written > self.read {
+            return false;
+        }
+        let slot = (self.written % 2) as usize;
+        fill(slot);
+        self.written += 1;
+        slots.store_round(slot, self.written, Release);
+        true
+    }
+
+    /// Gives `take` the slot that holds the other end's next round, if it has come.
+    #[inline]
+    pub fn read<T>(&mut self, slots: &impl Slots, take: impl FnOnce(usize) -> T) -> Option<T> {
+        let slot = 1 - (self.read % 2) as usize;
+        (slots.load_round(slot, Acquire) == self.read + 1).then(|| {
+            self.read += 1;
+            take(slot)
+        })
+    }
+}
+
+impl Slots for [(&AtomicU64, *mut u8); 2] {
+    #[inline]
+    fn load_round(&self, slot: usize, order: Ordering) -> u64 {
+        self[slot].0.load(order)
+    }
+
+    #[inline]
+    fn store_round(&self, slot: usize, round: u64, order: Ordering) {
+        self[slot].0.store(round, order);
+    }
+}
 
 /// One end.
 #[derive(Debug)]
 pub struct Duplex {
     writer: RingWriter,
     reader: RingReader,
-    /// The rounds whose first records have been written, and read.
-    written: u64,
-    read: u64,
+    rounds: Rounds,
 }
 
 impl Duplex {
@@ -31,7 +82,7 @@ impl Duplex {
     /// # Safety
     /// The other end of both rings is one `Duplex` too, or this same one.
     pub unsafe fn new(writer: RingWriter, reader: RingReader) -> Self {
-        Self { writer, reader, written: 0, read: 0 }
+        Self { writer, reader, rounds: Rounds::default() }
     }
 
     /// As [`RingWriter::write_with`], for a record that `is_first` in its round or not.
@@ -41,15 +92,8 @@ impl Duplex {
             return self.writer.write_with(len, fill);
         }
         assert!(len <= Self::MAX_FIRST);
-        if self.written > self.read {
-            return false;
-        }
-        let (round, data) =
-            if self.written.is_multiple_of(2) { self.writer.slot() } else { self.reader.slot() };
-        fill(data);
-        self.written += 1;
-        round.store(self.written, Release);
-        true
+        let slots = [self.writer.slot(), self.reader.slot()];
+        self.rounds.write(&slots, |slot| fill(slots[slot].1))
     }
 
     /// As [`RingReader::read`]. A first record is taken to have `len` bytes.
@@ -64,14 +108,13 @@ impl Duplex {
             return self.reader.read(take);
         }
         assert!(len <= Self::MAX_FIRST);
-        let (round, data) =
-            if self.read.is_multiple_of(2) { self.reader.slot() } else { self.writer.slot() };
-        if round.load(Acquire) != self.read + 1 {
-            return None;
-        }
-        prefetch_to_write(data.wrapping_add(56), len.saturating_sub(56));
-        self.read += 1;
-        // SAFETY: the slot holds that many bytes, and the next to write it is this end.
-        Some(take(unsafe { slice::from_raw_parts(data, len) }))
+        let slots = [self.writer.slot(), self.reader.slot()];
+        self.rounds.read(&slots, |slot| {
+            let data = slots[slot].1;
+            // All but the line that has just come.
+            prefetch_to_write(data.wrapping_add(56), len.saturating_sub(56));
+            // SAFETY: the slot holds that many bytes, and the next to write it is this end.
+            take(unsafe { slice::from_raw_parts(data, len) })
+        })
     }
 }

@@ -9,7 +9,7 @@ mod algorithms;
 mod arena;
 mod cells;
 mod direct;
-mod duplex;
+pub mod duplex;
 mod fork;
 mod handover;
 mod liveness;
@@ -24,7 +24,6 @@ mod tuning;
 
 pub use address_space::{AddressSpace, Visit};
 pub use arena::{Share, process_token};
-pub use duplex::Duplex;
 pub use handover::{Claim, Offer, SocketName};
 pub use mesh::{Borrowed, Mesh, RemoteBuffer, RingReader, RingWriter};
 pub use node::{Header, Node, Verdict, Wait};

@@ -34,7 +34,7 @@ const LINES: usize = 4096;
 const PAGE: usize = 64 << 10;
 const RING_STRIDE: usize = 5 * PAGE;
 
-/// A [`Duplex`](crate::Duplex) has a slot in the rest of each ring's room.
+/// A [`Duplex`](crate::duplex::Duplex) has a slot in the rest of each ring's room.
 const SLOT_LINE: usize = (LINES + RingWriter::MAX_RECORD / LINE + 2).next_multiple_of(2);
 pub(crate) const SLOT_BYTES: usize = RING_STRIDE - size_of::<RingHeader>() - SLOT_LINE * LINE;
 const AREA: usize = PAGE + MAX_RINGS * RING_STRIDE;

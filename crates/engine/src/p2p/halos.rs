@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use allcomm_reduce::{Stores, fold};
-use allcomm_shm::Duplex;
+use allcomm_shm::duplex::Duplex;
 use allcomm_types::{Error, ErrorKind, Reduction, Result};
 use rustc_hash::FxHashMap;
 

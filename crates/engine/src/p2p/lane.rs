@@ -11,7 +11,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use allcomm_shm::Duplex;
+use allcomm_shm::duplex::Duplex;
 use allcomm_types::{Error, Op, Result};
 use bytemuck::{Pod, Zeroable};
 

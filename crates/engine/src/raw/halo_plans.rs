@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use allcomm_shm::Duplex;
+use allcomm_shm::duplex::Duplex;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{ElementType, Error, Layout, Order, Result};
 use rustc_hash::FxHashMap;
