@@ -2,7 +2,7 @@
 //!
 //! The listing is the declarations in rustdoc's pages. Whatever is hidden there is not API.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use crate::cargo::{self, Workspace};
@@ -35,11 +35,14 @@ pub fn run(writes: bool) -> Result {
             );
         }
     }
-    let (file, found) = (cargo::root().join("api.txt"), String::from_iter(lines));
+    let file = cargo::root().join("api.txt");
+    let listed = fs::read_to_string(&file)?;
+    let spellings = BTreeMap::from_iter(listed.split_inclusive('\n').map(|it| (meaning(it), it)));
+    let found = lines.iter().map(|line| *spellings.get(&meaning(line)).unwrap_or(&&**line));
+    let found = String::from_iter(BTreeSet::from_iter(found));
     if writes {
         return Ok(fs::write(file, found)?);
     }
-    let listed = fs::read_to_string(file)?;
     let only_in = |text: &str, other: &str, sign| {
         let other = BTreeSet::from_iter(other.lines());
         String::from_iter(
@@ -56,6 +59,16 @@ pub fn run(writes: bool) -> Result {
         )
         .into()),
     }
+}
+
+/// A line without what changes when its item moves to a crate below, where rustdoc spells types out. The listing keeps its
+/// own spelling.
+fn meaning(line: &str) -> String {
+    let item = line.split(": ").next().and_then(|path| path.rsplit("::").next()).unwrap_or("");
+    line.replace("Self", item)
+        .replace(&format!("{item}<'a>"), item)
+        .replace("&'static [", "&[")
+        .replace(", Error>", ">")
 }
 
 fn between<'a>(text: &'a str, start: &'a str, end: &'a str) -> impl Iterator<Item = &'a str> {
@@ -113,4 +126,22 @@ fn a_page_gives_its_declarations_and_not_those_of_blanket_impls() {
         <h3 class="code-header">impl Freeze for A</h3>
         <h2 id="blanket-implementations"></h2><h3 class="code-header">impl Any for T</h3>"#;
     assert_eq!(declarations(page), ["pub struct A;", "pub fn f(&self) -> u8", "impl !Sync for A"]);
+}
+
+#[test]
+fn a_line_means_the_same_however_rustdoc_spells_it() {
+    let meanings =
+        |ends: [&str; 2]| ends.map(|end| meaning(&format!("a::Parts: pub fn f() -> {end}")));
+    for same in [
+        ["Self", "Parts<'a>"],
+        ["Result<u8>", "Result<u8, Error>"],
+        ["&[Self]", "&'static [Parts]"],
+    ] {
+        let [one, other] = meanings(same);
+        assert_eq!(one, other);
+    }
+    for different in [["Self", "Config"], ["Result<u8>", "Result<u8, String>"]] {
+        let [one, other] = meanings(different);
+        assert_ne!(one, other);
+    }
 }

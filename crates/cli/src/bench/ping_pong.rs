@@ -3,7 +3,9 @@
 use std::ffi::c_int;
 
 use allcomm::{Communicator, Error, ErrorKind, Result};
-use mpi::ffi::{self, RSMPI_COMM_WORLD as WORLD, RSMPI_UINT64_T as WORD};
+use mpi::ffi::{
+    self, RSMPI_COMM_WORLD as WORLD, RSMPI_STATUS_IGNORE as IGNORE, RSMPI_UINT64_T as WORD,
+};
 
 use super::barrier::Barrier;
 use super::options::{TimingOptions, size};
@@ -62,19 +64,7 @@ impl Steps for Pair<'_> {
                     // SAFETY: MPI is running if it is a way, and the buffer holds that many words.
                     (_, true) => _ = unsafe { ffi::MPI_Send(src, count, WORD, rank, 0, WORLD) },
                     // SAFETY: MPI is running if it is a way, and both ends have as many words.
-                    _ => {
-                        _ = unsafe {
-                            ffi::MPI_Recv(
-                                dst,
-                                count,
-                                WORD,
-                                rank,
-                                0,
-                                WORLD,
-                                ffi::RSMPI_STATUS_IGNORE,
-                            )
-                        }
-                    }
+                    _ => _ = unsafe { ffi::MPI_Recv(dst, count, WORD, rank, 0, WORLD, IGNORE) },
                 }
                 Ok(())
             });

@@ -23,6 +23,9 @@ use crate::transport::packet::{Envelope, Packet};
 /// sender's buffer stays in its own cache, which is 1.2 to 1.5 times as fast at 256 KiB and 1 MiB.
 const BORROWED_FROM: usize = 128 << 10;
 
+/// From this many bytes a streamed message bypasses the cache. That gains up to a sixth there, and halves the speed at 256 KiB.
+const UNCACHED_FROM: usize = 8 << 20;
+
 /// Where the pieces are read from, or received into.
 enum Source {
     /// Transfers, into the buffer or the stage.
@@ -219,14 +222,11 @@ impl Incoming {
             Source::Stream if is_ours => {
                 let span = wire::piece_of(self.bytes, self.piece, self.arrived);
                 assert_eq!(span.len, packet.body.len(), "both ends cut alike");
+                let stores =
+                    if self.bytes < UNCACHED_FROM { Stores::Cached } else { Stores::Streaming };
                 // SAFETY: the piece lies in the buffer, which is on the host.
                 unsafe {
-                    copy(
-                        packet.body.as_ptr(),
-                        self.end.address.add(span.at),
-                        span.len,
-                        Stores::Cached,
-                    )
+                    copy(packet.body.as_ptr(), self.end.address.add(span.at), span.len, stores)
                 };
                 self.arrive(true);
             }
