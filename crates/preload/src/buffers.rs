@@ -5,13 +5,14 @@ use std::slice;
 
 use allcomm_device::{Device, DeviceView, DeviceViewMut};
 use allcomm_engine::raw::Collective;
-use allcomm_engine::raw::interpose::{Arrays, Signature, gpu_holding};
+use allcomm_engine::raw::interpose::{Arrays, Signature};
 use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::call::Call;
 use crate::handles::IN_PLACE;
+use crate::libraries::GpuRuntimes;
+use crate::stack;
 use crate::tally::Why;
-use crate::{libraries, stack};
 
 /// Some of the program's memory, or a copy of it.
 #[derive(Clone, Copy)]
@@ -107,13 +108,14 @@ impl Buffers {
         let mut src = if in_place { None } else { Some(piece(src, sent)?) };
         let mut dst = piece(dst, received)?;
         let is_known = |piece: Piece| piece.len == 0 || stack::holds(piece.address);
-        let may_be_on_gpu = !(src.is_none_or(is_known) && is_known(dst));
-        if may_be_on_gpu && let Some(gpu_of) = gpu_holding() {
+        let is_on_host = src.is_none_or(is_known) && is_known(dst);
+        let runtimes = if is_on_host { GpuRuntimes::NONE } else { GpuRuntimes::loaded() };
+        if let Some(gpu_of) = runtimes.cuda {
             for piece in src.iter_mut().chain([&mut dst]).filter(|piece| piece.len > 0) {
                 piece.gpu = gpu_of(piece.address);
             }
         }
-        let is_readable = call.is_plain && !(may_be_on_gpu && libraries::has_other_gpu_runtime());
+        let is_readable = call.is_plain && !runtimes.has_other;
         Ok(Self { src, dst, in_place, is_readable, home: None, copies: Default::default() })
     }
 

@@ -7,11 +7,12 @@ use std::ptr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
-use allcomm_engine::raw::interpose::{Interposer, gpu_holding};
+use allcomm_engine::raw::interpose::Interposer;
 use allcomm_types::Result;
 use mpi::ffi::{self, MPI_Comm};
 
 use crate::handles;
+use crate::libraries::GpuRuntimes;
 use crate::tally::Why;
 
 /// The most communicators that are taken over at once. Each costs shared memory, and a program must not
@@ -96,7 +97,7 @@ impl State {
                 () if has_strangers(comm) => Err(Why::Spawned),
                 () => match Interposer::new(comm.0 as usize, TAKEN.load(Relaxed) < MOST)? {
                     None => Err(Why::TooMany),
-                    Some(it) if it.adds_only_checks(|| gpu_holding().is_some())? => {
+                    Some(it) if it.adds_only_checks(|| GpuRuntimes::loaded().cuda.is_some())? => {
                         Err(Why::NoSharedNode)
                     }
                     Some(it) => Ok(it),

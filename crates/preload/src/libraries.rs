@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_int, c_void};
 
+use allcomm_engine::raw::interpose::gpu_holding;
+
 /// The beginnings of the file names of AMD's and Intel's GPU runtimes.
 const OTHER_GPU_RUNTIMES: [&[u8]; 3] = [b"libamdhip64", b"libhsa-runtime64", b"libze_loader"];
 
@@ -35,26 +37,45 @@ fn paths() -> Vec<CString> {
     paths
 }
 
-/// Whether a pointer may be to the memory of a GPU that is not CUDA's. A runtime can be loaded at any time.
-#[inline]
-pub fn has_other_gpu_runtime() -> bool {
-    thread_local! {
-        /// The number of libraries ever loaded, and the answer at that number.
-        static LAST: Cell<(u64, bool)> = const { Cell::new((0, false)) };
+/// The GPU runtimes that a pointer may come from.
+#[derive(Clone, Copy)]
+pub struct GpuRuntimes {
+    /// Gives the CUDA GPU whose memory an address is in.
+    pub cuda: Option<fn(*const u8) -> Option<usize>>,
+    pub has_other: bool,
+}
+
+impl GpuRuntimes {
+    pub const NONE: Self = Self { cuda: None, has_other: false };
+
+    /// A runtime can be loaded at any time, so each call asks the loader whether anything has been.
+    #[inline]
+    pub fn loaded() -> Self {
+        thread_local! {
+            /// The number of libraries ever loaded, and the answer at that number.
+            static LAST: Cell<(u64, GpuRuntimes)> = const { Cell::new((0, GpuRuntimes::NONE)) };
+        }
+        let mut loads = 0;
+        any(|first| {
+            loads = first.dlpi_adds;
+            true
+        });
+        LAST.with(|last| {
+            if last.get().0 != loads {
+                last.set((loads, Self::find()));
+            }
+            last.get().1
+        })
     }
-    let mut loads = 0;
-    any(|first| {
-        loads = first.dlpi_adds;
-        true
-    });
-    if LAST.get().0 != loads {
-        let is_runtime = |path: &CString| {
+
+    #[cold]
+    fn find() -> Self {
+        let is_other = |path: &CString| {
             let name = path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
             OTHER_GPU_RUNTIMES.iter().any(|runtime| name.starts_with(runtime))
         };
-        LAST.set((loads, paths().iter().any(is_runtime)));
+        Self { cuda: gpu_holding(), has_other: paths().iter().any(is_other) }
     }
-    LAST.get().1
 }
 
 /// A library that is, or links to, an MPI with another ABI than this build's.

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 use allcomm_cuda_sys::{self as sys, CUdeviceptr, CUpointer_attribute, CUresult};
 
@@ -17,16 +17,9 @@ type GetAttributes = unsafe extern "C" fn(
 static GET_ATTRIBUTES: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 
 /// A function that gives the GPU whose memory an address is in, if the program has loaded the CUDA driver.
-/// This never loads or starts the driver itself.
-#[inline]
+/// This never loads or starts the driver itself, but until it has found one it searches the disk.
 pub fn gpu_holding() -> Option<fn(*const u8) -> Option<usize>> {
-    static LOADS_SEEN: AtomicU64 = AtomicU64::new(0);
     if GET_ATTRIBUTES.load(Ordering::Acquire).is_null() {
-        // Asking for the library by name searches the disk, so that waits until something has been loaded.
-        let loads = libraries_ever_loaded();
-        if LOADS_SEEN.load(Ordering::Relaxed) == loads {
-            return None;
-        }
         // SAFETY: it loads nothing. The handle is kept, so the driver stays.
         let function = unsafe {
             let driver = libc::dlopen(sys::NAME.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
@@ -37,29 +30,11 @@ pub fn gpu_holding() -> Option<fn(*const u8) -> Option<usize>> {
             }
         };
         if function.is_null() {
-            LOADS_SEEN.store(loads, Ordering::Relaxed);
             return None;
         }
         GET_ATTRIBUTES.store(function, Ordering::Release);
     }
     Some(ask_driver)
-}
-
-#[inline]
-fn libraries_ever_loaded() -> u64 {
-    unsafe extern "C" fn first(
-        info: *mut libc::dl_phdr_info,
-        _: usize,
-        count: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader passes a description, and the pointer below.
-        unsafe { *count.cast::<u64>() = (*info).dlpi_adds };
-        1
-    }
-    let mut count = 0u64;
-    // SAFETY: the callback writes only `count`.
-    unsafe { libc::dl_iterate_phdr(Some(first), ptr::from_mut(&mut count).cast()) };
-    count
 }
 
 fn ask_driver(address: *const u8) -> Option<usize> {

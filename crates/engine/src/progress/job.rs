@@ -69,6 +69,8 @@ struct Closed {
     _resources: Box<dyn Any + Send>,
 }
 
+/// Every call writes it, so the jobs of threads must not share a pair of cache lines.
+#[repr(align(128))]
 pub(crate) struct Job {
     /// Among all the job's ranks.
     pub rank: usize,
