@@ -32,6 +32,20 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// The fewest allocations in a few rounds of `calls`. One round may make what later ones use, and others may read the
+/// close notice of an earlier communicator, which is stored.
+fn allocations(world: &Communicator, mut calls: impl FnMut()) -> u64 {
+    let round = |_| {
+        let before = ALLOCATIONS.get();
+        calls();
+        ALLOCATIONS.get() - before
+    };
+    let fewest = (0..4).map(round).min().unwrap();
+    // A rank that left now would send another.
+    world.barrier().unwrap();
+    fewest
+}
+
 /// The longest makes arrays of 72 MiB on three ranks, more than the scratch memory may be.
 const PARTS: [usize; 4] = [1, 300, 50_000, 3 << 20];
 
@@ -39,18 +53,15 @@ fn repeats_for_free<B: BufferMut<f64>>(world: &Communicator, zeros: impl Fn(usiz
     let mut scratch = None;
     for len in PARTS {
         let (mut part, mut whole) = (zeros(len), zeros(len * world.size()));
-        let mut calls = || {
-            let before = ALLOCATIONS.get();
+        let calls = || {
             world.all_reduce_in_place(&mut whole, Op::Sum).unwrap();
             world.all_reduce_in_place(&mut part, Op::Max).unwrap();
             world.all_gather(&part, &mut whole).unwrap();
             world.reduce_scatter(&whole, &mut part, Op::Sum).unwrap();
             world.broadcast(&mut whole, 1).unwrap();
             world.barrier().unwrap();
-            ALLOCATIONS.get() - before
         };
-        calls();
-        assert_eq!(calls(), 0, "allocations at {len} elements");
+        assert_eq!(allocations(world, calls), 0, "allocations at {len} elements");
         let bytes = world.stats().scratch_bytes();
         assert!(bytes <= 64 << 20 && bytes == *scratch.get_or_insert(bytes), "{bytes} of scratch");
     }
@@ -84,16 +95,11 @@ fn exact_sums() {
         let values: Vec<_> = (0..200_000).map(|at| f64::from(at).powi(at % 50)).collect();
         let array = DeviceArray::from_slice(&stream, &values).unwrap();
         let calls = || {
-            let before = ALLOCATIONS.get();
             world.exact_sum(&values).unwrap();
             world.exact_dot(&values[..1000], &values[..1000]).unwrap();
             world.exact_dot(&array, &array).unwrap();
-            ALLOCATIONS.get() - before
         };
-        calls();
-        assert_eq!(calls(), 0);
-        // A rank that left now would send a close notice, which those still counting would store.
-        world.barrier().unwrap();
+        assert_eq!(allocations(&world, calls), 0);
     });
 }
 
@@ -127,8 +133,9 @@ fn halo_exchanges() {
 #[test]
 fn a_halo_allocates_nothing() {
     Job::new(2).test(|| {
-        for world in host_worlds() {
-            let grid = allcomm::Grid::new(&world, [200, 100, 100], [true; 3]).unwrap();
+        // No communicator is closed meanwhile, so even the first exchange is counted.
+        for world in &host_worlds() {
+            let grid = allcomm::Grid::new(world, [200, 100, 100], [true; 3]).unwrap();
             let mut halo = grid.halo(3, allcomm::Stencil::Box).unwrap();
             let mut field = vec![0.0; halo.layout().len()];
             let before = ALLOCATIONS.get();
@@ -142,6 +149,7 @@ fn a_halo_allocates_nothing() {
                 halo.start_exchange(&field).unwrap().finish(&mut field).map(|()| ALLOCATIONS.get())
             };
             assert_eq!(started().unwrap(), started().unwrap());
+            world.barrier().unwrap();
         }
     });
 }
