@@ -5,6 +5,7 @@
 
 mod array;
 mod buffer;
+mod copy_stream;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
@@ -23,6 +24,8 @@ mod view;
 
 pub use array::DeviceArray;
 pub use buffer::DeviceBuffer;
+#[doc(hidden)]
+pub use copy_stream::CopyStream;
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub use cuda::pointers::gpu_holding;
@@ -34,7 +37,7 @@ pub use pinned_array::PinnedArray;
 pub use pool::{PinnedPool, Pool, PoolSize, PoolStats, Tally};
 pub use region::{Contents, Region, encode_strings};
 #[doc(hidden)]
-pub use slab::{Lease, Mapping, Slab};
+pub use slab::{Mapping, Slab, SlabRef};
 #[doc(hidden)]
 pub use stream::Event;
 pub use stream::Stream;

@@ -1,7 +1,7 @@
 //! Device allocations that another process can map, and the mappings of theirs.
 //!
 //! CUDA forbids freeing memory that another process still has mapped. So whoever hands out a slab's
-//! handle holds a [`Lease`], which keeps the memory past its owner until the mapping is closed.
+//! handle holds a [`SlabRef`], which keeps the memory past its owner until the mapping is closed.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -15,27 +15,27 @@ use crate::memory::Allocation;
 
 impl Device {
     /// Its slabs, by address.
-    fn slabs(&self) -> &Mutex<BTreeMap<usize, Lease>> {
+    fn slabs(&self) -> &Mutex<BTreeMap<usize, SlabRef>> {
         self.attachments().slabs.get_or_init(Mutex::default)
     }
 
     /// The slab of a pool or region of this process's that `address` lies in.
     #[doc(hidden)]
-    pub fn slab_holding(&self, address: *const u8) -> Option<Lease> {
+    pub fn slab_holding(&self, address: *const u8) -> Option<SlabRef> {
         self.origin().check().ok()?;
         let slabs = lock(self.slabs());
-        let (start, lease) = slabs.range(..=address as usize).next_back()?;
-        (address as usize - start < lease.size()).then(|| lease.clone())
+        let (start, slab) = slabs.range(..=address as usize).next_back()?;
+        (address as usize - start < slab.size()).then(|| slab.clone())
     }
 }
 
 /// An allocation that can be found by any address within it.
 #[derive(Debug)]
-pub struct Slab(Lease);
+pub struct Slab(SlabRef);
 
 /// Keeps a slab's memory allocated.
 #[derive(Clone, Debug)]
-pub struct Lease(Arc<SlabState>);
+pub struct SlabRef(Arc<SlabState>);
 
 #[derive(Debug)]
 struct SlabState {
@@ -52,16 +52,16 @@ impl Slab {
         let memory = Allocation::new(device, size)?;
         let id = LAST_ID.fetch_add(1, Ordering::Relaxed) + 1;
         let (handle, is_retired) = Default::default();
-        let lease = Lease(Arc::new(SlabState { memory, id, handle, is_retired }));
-        lock(device.slabs()).insert(lease.as_ptr() as usize, lease.clone());
-        Ok(Self(lease))
+        let slab = SlabRef(Arc::new(SlabState { memory, id, handle, is_retired }));
+        lock(device.slabs()).insert(slab.as_ptr() as usize, slab.clone());
+        Ok(Self(slab))
     }
 }
 
 impl std::ops::Deref for Slab {
-    type Target = Lease;
+    type Target = SlabRef;
 
-    fn deref(&self) -> &Lease {
+    fn deref(&self) -> &SlabRef {
         &self.0
     }
 }
@@ -76,7 +76,7 @@ impl Drop for Slab {
     }
 }
 
-impl Lease {
+impl SlabRef {
     /// Where the slab starts.
     pub fn as_ptr(&self) -> *mut u8 {
         self.0.memory.as_ptr()
@@ -92,7 +92,7 @@ impl Lease {
         self.0.id
     }
 
-    /// Whether only leases keep it.
+    /// Whether only references keep it.
     pub fn is_retired(&self) -> bool {
         self.0.is_retired.load(Ordering::Relaxed)
     }

@@ -2,13 +2,15 @@
 
 use std::ptr;
 
+use allcomm_device::CopyStream;
 use allcomm_device::driver::Direction;
-use allcomm_device::{Event, Stream};
 use allcomm_types::Result;
+
+use crate::ring::DEPTH;
 
 /// A driver call costs microseconds, and a short call's blocks usually lie side by side.
 pub(crate) struct Copies<'a> {
-    stream: &'a Stream,
+    stream: &'a CopyStream<DEPTH>,
     direction: Direction,
     src: *const u8,
     dst: *mut u8,
@@ -16,7 +18,7 @@ pub(crate) struct Copies<'a> {
 }
 
 impl<'a> Copies<'a> {
-    pub(crate) fn new(stream: &'a Stream, direction: Direction) -> Self {
+    pub(crate) fn new(stream: &'a CopyStream<DEPTH>, direction: Direction) -> Self {
         Self { stream, direction, src: ptr::null(), dst: ptr::null_mut(), len: 0 }
     }
 
@@ -31,13 +33,13 @@ impl<'a> Copies<'a> {
         Ok(())
     }
 
-    pub(crate) fn finish(self, done: &Event) -> Result<()> {
+    pub(crate) fn finish(self, slot: usize) -> Result<()> {
         self.flush()?;
-        done.record(self.stream)
+        self.stream.end(slot)
     }
 
     fn flush(&self) -> Result<()> {
         // SAFETY: the joined ranges are those given to `add`, which stay valid until the stream has drained.
-        unsafe { self.stream.copy(self.direction, self.src, self.dst, self.len) }
+        unsafe { self.stream.add(self.direction, self.src, self.dst, self.len) }
     }
 }

@@ -1,9 +1,9 @@
 //! Collectives on device arrays, staged through pinned host memory. Knows no MPI: it is handed the
-//! host [`Exchange`].
+//! host [`HostCollectives`].
 
 mod copies;
 mod ring;
 mod stager;
 
 pub use ring::Ring;
-pub use stager::{Exchange, Stager};
+pub use stager::{HostCollectives, Stager};

@@ -9,7 +9,7 @@
 //! from the sender's slot, and a fold reads each slot once.
 
 use allcomm_device::driver::Direction;
-use allcomm_device::{Device, Event, Stream};
+use allcomm_device::{CopyStream, Device};
 use allcomm_reduce::{AddressList, Stores, fold};
 use allcomm_types::Result;
 use allcomm_types::plan::{Plan, Span, Varying};
@@ -22,7 +22,7 @@ use crate::ring::{DEPTH, Ring};
 const AHEAD: usize = 2;
 
 /// The host collectives among the same ranks.
-pub trait Exchange {
+pub trait HostCollectives {
     /// Runs `plan` on host memory. No rank returns before all have entered.
     ///
     /// # Safety
@@ -33,31 +33,18 @@ pub trait Exchange {
 /// One rank's pipeline.
 #[derive(Debug)]
 pub struct Stager {
-    down: CopyStream,
-    up: CopyStream,
+    down: CopyStream<DEPTH>,
+    up: CopyStream<DEPTH>,
     ring: Ring,
     sources: AddressList,
     spans: [Vec<Span>; 2],
 }
 
-/// A stream, and for each slot the end of that slot's copies on it.
-#[derive(Debug)]
-struct CopyStream {
-    stream: Stream,
-    done: Vec<Event>,
-}
-
-impl CopyStream {
-    fn new(device: &Device) -> Result<Self> {
-        let done = (0..DEPTH).map(|_| Event::new(device)).collect::<Result<_>>()?;
-        Ok(Self { stream: device.new_stream()?, done })
-    }
-}
-
 impl Stager {
     /// A pipeline through `ring`.
     pub fn new(device: &Device, ring: Ring) -> Result<Self> {
-        let (down, up) = (CopyStream::new(device)?, CopyStream::new(device)?);
+        let (down, up) =
+            (CopyStream::new(device.new_stream()?)?, CopyStream::new(device.new_stream()?)?);
         Ok(Self { down, up, ring, sources: AddressList::default(), spans: Default::default() })
     }
 
@@ -72,16 +59,16 @@ impl Stager {
     /// # Safety
     /// `plan` is valid, no other work on its buffers is pending, and all ranks pass matching plans.
     /// Since the last call, the ranks have met in a barrier: a peer may have been reading the ring.
-    pub unsafe fn run(&mut self, plan: &Plan, exchange: &mut impl Exchange) -> Result<()> {
+    pub unsafe fn run(&mut self, plan: &Plan, exchange: &mut impl HostCollectives) -> Result<()> {
         // SAFETY: the caller has a valid plan and no peer still in the ring, and both streams drain
         // before the buffers are given back.
         let outcome = unsafe { self.pipeline(plan, exchange) };
-        let downloads = if outcome.is_err() { self.down.stream.synchronize() } else { Ok(()) };
-        let uploads = self.up.stream.synchronize();
+        let downloads = if outcome.is_err() { self.down.drain() } else { Ok(()) };
+        let uploads = self.up.drain();
         outcome.and(downloads).and(uploads)
     }
 
-    unsafe fn pipeline(&mut self, plan: &Plan, exchange: &mut impl Exchange) -> Result<()> {
+    unsafe fn pipeline(&mut self, plan: &Plan, exchange: &mut impl HostCollectives) -> Result<()> {
         let windows = plan.windows(self.ring.width(plan)).enumerate();
         let mut coming = windows.clone();
         // SAFETY: a slot is refilled only after an exchange that every rank entered with the uploads
@@ -93,9 +80,9 @@ impl Stager {
             for (round, window) in windows {
                 let slot = round % DEPTH;
                 if round + AHEAD >= DEPTH {
-                    self.up.done[(round + AHEAD) % DEPTH].synchronize()?;
+                    self.up.wait(round + AHEAD)?;
                 }
-                self.down.done[slot].synchronize()?;
+                self.down.wait(round)?;
                 match self.ring.is_shared() {
                     true => exchange.run(&Plan::empty(plan.rank, plan.size))?,
                     false => self.exchange_privately(plan, slot, window, exchange)?,
@@ -113,18 +100,18 @@ impl Stager {
     }
 
     unsafe fn download(&self, plan: &Plan, slot: usize, window: Span) -> Result<()> {
-        let mut copies = Copies::new(&self.down.stream, Direction::Down);
+        let mut copies = Copies::new(&self.down, Direction::Down);
         for to in (0..plan.outgoing_blocks()).filter(|_| plan.sends()) {
             let piece = plan.outgoing(to).clip(window);
             let place = self.ring.payload(plan.rank, slot).wrapping_add(to * window.len);
             // SAFETY: the piece lies in `src`, and the window was cut to fit the slot.
             unsafe { copies.add(plan.src_at(piece), place, piece.len) }?;
         }
-        copies.finish(&self.down.done[slot])
+        copies.finish(slot)
     }
 
     unsafe fn upload(&self, plan: &Plan, slot: usize, window: Span) -> Result<()> {
-        let mut copies = Copies::new(&self.up.stream, Direction::Up);
+        let mut copies = Copies::new(&self.up, Direction::Up);
         let moves = plan.pattern.fold.is_none();
         for from in plan.senders().take(plan.incoming_blocks()).filter(|_| plan.receives()) {
             if moves && from == plan.rank && plan.in_place() {
@@ -140,7 +127,7 @@ impl Stager {
                 )
             }?;
         }
-        copies.finish(&self.up.done[slot])
+        copies.finish(slot)
     }
 
     /// Runs the round as a host collective from this rank's payload to its result slot.
@@ -149,7 +136,7 @@ impl Stager {
         plan: &Plan,
         slot: usize,
         window: Span,
-        exchange: &mut impl Exchange,
+        exchange: &mut impl HostCollectives,
     ) -> Result<()> {
         let [outgoing, incoming] = &mut self.spans;
         let varying = plan.varying.map(|whole| {
@@ -176,7 +163,7 @@ impl Stager {
         plan: &Plan,
         slot: usize,
         window: Span,
-        exchange: &mut impl Exchange,
+        exchange: &mut impl HostCollectives,
     ) -> Result<()> {
         let Some(reduction) = plan.pattern.fold else { return Ok(()) };
         let (piece, result) = self.ring.folded_by(plan, slot, window);

@@ -20,7 +20,7 @@ const MIN_ROUND: usize = 16 << 10;
 /// After a call that sent no more than this, a rank readies as many lines for its next.
 const READIED: usize = 4 << 10;
 
-/// Whether a relay uses [cells](crate::cells): every two ranks swap blocks that no third one reads.
+/// Whether a relay uses [fastboxes](crate::fastboxes): every two ranks swap blocks that no third one reads.
 fn is_pairwise(plan: &Plan) -> bool {
     plan.pattern.from == plan.pattern.to && (plan.pattern.personal || plan.size == 2)
 }
@@ -104,11 +104,11 @@ impl Node {
     }
 
     /// The kernel copies at about half our speed, so one of its copies beats two of ours only where a
-    /// sender would have to pack a block for each rank. Cells hold out until the blocks leave the cache.
+    /// sender would have to pack a block for each rank. Fastboxes hold out until the blocks leave the cache.
     fn reading_pays(&self, plan: &Plan) -> bool {
         let moves = plan.pattern.fold.is_none() && plan.size > 1;
-        let cells_win = is_pairwise(plan) && plan.block < 16 * self.tuning.share(plan.size);
-        moves && plan.pattern.personal && plan.block >= self.tuning.direct_from && !cells_win
+        let fastboxes_win = is_pairwise(plan) && plan.block < 16 * self.tuning.share(plan.size);
+        moves && plan.pattern.personal && plan.block >= self.tuning.direct_from && !fastboxes_win
     }
 
     /// A relay has a receiver read `ranks - 1` blocks from other cores; a shared fold has it read
@@ -149,7 +149,7 @@ impl Node {
                 return Ok(Verdict::Differed);
             }
             if is_pairwise(plan) {
-                self.cells.trade();
+                self.fastboxes.trade();
             }
             if window.at == 0 {
                 self.take_loans(plan)?;
@@ -168,7 +168,7 @@ impl Node {
         }
         let len = plan.outgoing_blocks() * plan.block;
         if len <= READIED && is_pairwise(plan) {
-            plan.peers().for_each(|peer| prefetch_to_write(self.cells.with(peer), plan.block));
+            plan.peers().for_each(|peer| prefetch_to_write(self.fastboxes.with(peer), plan.block));
         } else if len <= READIED && plan.sends() {
             prefetch_to_write(self.outbox(len), len);
         }
@@ -205,19 +205,19 @@ impl Node {
         }
         for to in plan.peers() {
             let piece = plan.outgoing(to).clip(window);
-            // SAFETY: the piece lies in `src`, and is no longer than a share, which fits in a cell.
-            unsafe { copy(plan.src_at(piece), self.cells.with(to), piece.len, Stores::Cached) };
+            // SAFETY: the piece lies in `src`, and is no longer than a share, which fits in a fastbox.
+            unsafe { copy(plan.src_at(piece), self.fastboxes.with(to), piece.len, Stores::Cached) };
         }
     }
 
     unsafe fn receive(&mut self, plan: &Plan, window: Span, stores: Stores) {
         let mut sources = std::mem::take(&mut self.sources);
-        // A lent source or a cell stands in for a payload that would have this rank's piece in its place.
+        // A lent source or a fastbox stands in for a payload that would have this rank's piece in its place.
         let place = plan.outgoing_index(plan.rank) * window.len;
         let lent = plan.outgoing_index(plan.rank) * plan.block + window.at;
         let payload = |from| match self.loans.source(from) {
             Some(source) => source.wrapping_add(lent).wrapping_sub(place),
-            None if is_pairwise(plan) => self.cells.with(from).wrapping_sub(place).cast_const(),
+            None if is_pairwise(plan) => self.fastboxes.with(from).wrapping_sub(place).cast_const(),
             None => self.inbox(from, plan.outgoing_blocks() * window.len),
         };
         // SAFETY: the caller's promise.
@@ -227,7 +227,7 @@ impl Node {
 
     /// Each rank folds one share of every window, and the receivers collect the shares.
     ///
-    /// A share goes to its folder in a cell, and the result comes back in the same lines, so a window
+    /// A share goes to its folder in a fastbox, and the result comes back in the same lines, so a window
     /// takes two steps. If all ranks lend, nothing goes out; the result is then written once, to the
     /// outbox, and a window takes one step.
     unsafe fn shared_fold(
@@ -245,14 +245,16 @@ impl Node {
         for window in plan.windows(plan.size * share) {
             for to in plan.peers().filter(|_| !lends) {
                 let piece = plan.folded_by(to, window);
-                // SAFETY: the share lies in `src`, and fits in a cell.
-                unsafe { copy(plan.src_at(piece), self.cells.with(to), piece.len, Stores::Cached) };
+                // SAFETY: the share lies in `src`, and fits in a fastbox.
+                unsafe {
+                    copy(plan.src_at(piece), self.fastboxes.with(to), piece.len, Stores::Cached)
+                };
             }
             if !is_all_lent {
                 if self.step(header, wait)? == Verdict::Differed {
                     return Ok(Verdict::Differed);
                 }
-                self.cells.trade();
+                self.fastboxes.trade();
             }
             if window.at == 0 {
                 self.take_loans(plan)?;
@@ -262,11 +264,11 @@ impl Node {
             // SAFETY: equal headers mean that every peer has sent its share of this window, or lent it.
             unsafe { self.fold_share(plan, window, reduction, outbox, stores) };
             let _same_headers = self.step(header, wait)?;
-            self.cells.trade();
+            self.fastboxes.trade();
             for from in plan.peers().filter(|_| plan.receives()) {
                 let piece = plan.folded_by(from, window);
                 let result =
-                    if is_all_lent { self.inbox(from, share) } else { self.cells.with(from) };
+                    if is_all_lent { self.inbox(from, share) } else { self.fastboxes.with(from) };
                 // SAFETY: the step brought that rank's result, and the share lies in `dst`.
                 unsafe { copy(result, plan.dst_at(piece), piece.len, stores) };
             }
@@ -277,7 +279,7 @@ impl Node {
         Ok(Verdict::Agreed)
     }
 
-    /// Folds this rank's share of `window`, for each receiver: into `outbox`, or else into its cell.
+    /// Folds this rank's share of `window`, for each receiver: into `outbox`, or else into its fastbox.
     unsafe fn fold_share(
         &mut self,
         plan: &Plan,
@@ -286,16 +288,16 @@ impl Node {
         outbox: Option<*mut u8>,
         stores: Stores,
     ) {
-        let (mine, cells) = (plan.folded_by(plan.rank, window), &self.cells);
+        let (mine, fastboxes) = (plan.folded_by(plan.rank, window), &self.fastboxes);
         let sources = self.sources.of((0..plan.size).map(|from| match self.loans.source(from) {
             _ if from == plan.rank => plan.src_at(mine),
             Some(source) => source.wrapping_add(mine.at),
-            None => cells.with(from).cast_const(),
+            None => fastboxes.with(from).cast_const(),
         }));
         let receivers = plan.peers().filter(|to| plan.receivers().contains(to));
         let echoes = match outbox {
             Some(outbox) => self.echoes.of([outbox.cast_const()].into_iter()),
-            None => self.echoes.of(receivers.map(|to| cells.with(to).cast_const())),
+            None => self.echoes.of(receivers.map(|to| fastboxes.with(to).cast_const())),
         };
         let (dst, echoes, stores) = match plan.receives() {
             true => (plan.dst_at(mine), echoes, stores),

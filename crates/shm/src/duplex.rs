@@ -16,7 +16,7 @@ use allcomm_reduce::prefetch_to_write;
 use crate::mesh::{RingReader, RingWriter, SLOT_BYTES};
 
 /// The first words of the two slots: in shared memory, or in a model checker. An end's own ring has its slot 0.
-pub trait Slots {
+pub trait RoundWords {
     /// Reads the number of the round in a slot.
     fn load_round(&self, slot: usize, order: Ordering) -> u64;
     /// Writes the number of the round in a slot.
@@ -25,15 +25,15 @@ pub trait Slots {
 
 /// One end's state: the rounds that it has written, and read. Both slots start at zero.
 #[derive(Debug, Default)]
-pub struct Rounds {
+pub struct RoundCounts {
     written: u64,
     read: u64,
 }
 
-impl Rounds {
+impl RoundCounts {
     /// Has `fill` write the slot that it is given. Returns false if the last round has yet to be read.
     #[inline]
-    pub fn write(&mut self, slots: &impl Slots, fill: impl FnOnce(usize)) -> bool {
+    pub fn write(&mut self, slots: &impl RoundWords, fill: impl FnOnce(usize)) -> bool {
         if self.written > self.read {
             return false;
         }
@@ -46,7 +46,7 @@ impl Rounds {
 
     /// Gives `take` the slot that holds the other end's next round, if it has come.
     #[inline]
-    pub fn read<T>(&mut self, slots: &impl Slots, take: impl FnOnce(usize) -> T) -> Option<T> {
+    pub fn read<T>(&mut self, slots: &impl RoundWords, take: impl FnOnce(usize) -> T) -> Option<T> {
         let slot = 1 - (self.read % 2) as usize;
         (slots.load_round(slot, Acquire) == self.read + 1).then(|| {
             self.read += 1;
@@ -55,7 +55,7 @@ impl Rounds {
     }
 }
 
-impl Slots for [(&AtomicU64, *mut u8); 2] {
+impl RoundWords for [(&AtomicU64, *mut u8); 2] {
     #[inline]
     fn load_round(&self, slot: usize, order: Ordering) -> u64 {
         self[slot].0.load(order)
@@ -72,7 +72,7 @@ impl Slots for [(&AtomicU64, *mut u8); 2] {
 pub struct Duplex {
     writer: RingWriter,
     reader: RingReader,
-    rounds: Rounds,
+    rounds: RoundCounts,
 }
 
 impl Duplex {
@@ -82,7 +82,7 @@ impl Duplex {
     /// # Safety
     /// The other end of both rings is one `Duplex` too, or this same one.
     pub unsafe fn new(writer: RingWriter, reader: RingReader) -> Self {
-        Self { writer, reader, rounds: Rounds::default() }
+        Self { writer, reader, rounds: RoundCounts::default() }
     }
 
     /// As [`RingWriter::write_with`], for a record that `is_first` in its round or not.

@@ -7,9 +7,9 @@
 mod address_space;
 mod algorithms;
 mod arena;
-mod cells;
 mod direct;
 pub mod duplex;
+mod fastboxes;
 mod fork;
 mod handover;
 mod liveness;

@@ -1,7 +1,7 @@
 //! The layout of the slots in a segment, and one step of the protocol on them.
 //!
 //! The segment holds one *area* for each rank: two slots, each a [`Line`] followed by room for a
-//! payload, and then a row of [cells](crate::cells). A payload of up to [`INLINE`] bytes goes in the line
+//! payload, and then a row of [fastboxes](crate::fastboxes). A payload of up to [`INLINE`] bytes goes in the line
 //! itself, so that a small call's flag, header and data cross between cores together.
 
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::address_space::AddressSpace;
 use crate::arena::{Loan, Loans, process_token};
-use crate::cells::Cells;
+use crate::fastboxes::Fastboxes;
 use crate::liveness::Process;
 use crate::remote::Remote;
 use crate::segment::Segment;
@@ -113,7 +113,7 @@ pub struct Node {
     pub(crate) tuning: Tuning,
     pub(crate) sources: AddressList,
     pub(crate) echoes: AddressList,
-    pub(crate) cells: Cells,
+    pub(crate) fastboxes: Fastboxes,
     /// `None` once a direct read has failed.
     pub(crate) remote: Option<Remote>,
     pub(crate) loans: Loans,
@@ -127,7 +127,7 @@ impl Node {
 
     /// The bytes of shared memory that each rank contributes.
     pub fn area(size: usize, tuning: Tuning) -> usize {
-        2 * Self::slot(size, tuning) + Cells::row(size, tuning.share(size))
+        2 * Self::slot(size, tuning) + Fastboxes::row(size, tuning.share(size))
     }
 
     fn slot(size: usize, tuning: Tuning) -> usize {
@@ -151,7 +151,7 @@ impl Node {
         segment.close_file();
         let slots = Slots { segment, area, stride: Self::slot(size, tuning) };
         let first_row = slots.segment.as_ptr().wrapping_add(2 * slots.stride);
-        let cells = Cells::new(first_row, area, tuning.share(size), rank);
+        let fastboxes = Fastboxes::new(first_row, area, tuning.share(size), rank);
         // SAFETY: the line is this rank's, and nobody reads it before all have joined.
         unsafe {
             (*slots.line(rank, 0)).process = Process::this();
@@ -166,7 +166,7 @@ impl Node {
             tuning,
             sources,
             echoes: AddressList::default(),
-            cells,
+            fastboxes,
             remote: Some(Remote::new(size)?),
             loans: Loans::default(),
             threads,

@@ -22,11 +22,11 @@ pub struct Segment {
     file: Option<OwnedFd>,
     /// A copy of the mapping's, to save a load on every access.
     base: usize,
-    mapping: Arc<Mapping>,
+    mapping: Arc<Mmap>,
 }
 
 #[derive(Debug)]
-struct Mapping {
+struct Mmap {
     base: NonNull<u8>,
     len: usize,
     is_private: bool,
@@ -34,9 +34,9 @@ struct Mapping {
 }
 
 // SAFETY: a mapping belongs to the process, and `Segment` hands out only its address.
-unsafe impl Send for Mapping {}
+unsafe impl Send for Mmap {}
 // SAFETY: it has no methods, and its fields never change.
-unsafe impl Sync for Mapping {}
+unsafe impl Sync for Mmap {}
 
 /// Where another process on the node finds a segment: a process, a descriptor, a device and an inode.
 pub type Locator = [u64; 4];
@@ -72,7 +72,7 @@ impl Segment {
     fn of(file: Option<OwnedFd>, base: *mut u8, len: usize) -> Self {
         let (is_private, origin) = (file.is_none(), Origin::here());
         let base = NonNull::new(base).expect("mmap never picks address 0");
-        let mapping = Arc::new(Mapping { base, len, is_private, origin });
+        let mapping = Arc::new(Mmap { base, len, is_private, origin });
         Self { file, base: base.as_ptr().expose_provenance(), mapping }
     }
 
@@ -181,7 +181,7 @@ impl Segment {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for Mmap {
     fn drop(&mut self) {
         // A child lacks the pages that a GPU or a network card has pinned, and may have others there.
         if !self.origin.is_inherited() {

@@ -15,7 +15,7 @@ pub struct Tuning {
     pub streaming_from: usize,
     /// An all-reduce takes one step while that costs a rank at most this much extra reading.
     pub one_step_extra: usize,
-    /// Blocks this long or longer may be read straight from their senders, where no cell serves better.
+    /// Blocks this long or longer may be read straight from their senders, where no fastbox serves better.
     pub direct_from: usize,
     /// Sources this long or longer are read in place if they are in shared memory.
     pub loans_from: usize,

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
-use allcomm_shm::duplex::{Rounds, Slots};
+use allcomm_shm::duplex::{RoundCounts, RoundWords};
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
 use loom::thread;
@@ -19,7 +19,7 @@ struct End {
     weakens: Option<Ordering>,
 }
 
-impl Slots for End {
+impl RoundWords for End {
     fn load_round(&self, slot: usize, order: Ordering) -> u64 {
         self.slots[slot ^ self.rank].0.load(self.order(order))
     }
@@ -36,7 +36,7 @@ impl End {
 
     /// Writes as early as the protocol lets it.
     fn run(&self) {
-        let (mut rounds, mut written) = (Rounds::default(), 0);
+        let (mut rounds, mut written) = (RoundCounts::default(), 0);
         let data = |slot: usize| &self.slots[slot ^ self.rank].1;
         for round in 0..ROUNDS {
             // SAFETY: loom runs one thread at a time, and panics before an access that races.

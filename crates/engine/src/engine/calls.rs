@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use allcomm_device::Pinned;
 use allcomm_types::plan::Plan;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, ErrorKind, Result, lock};
 
+use crate::backend::device::download::DownloadBuffer;
 use crate::backend::device::routes::{self as device, Devices};
 use crate::backend::host::routes::Host;
 use crate::model::call::Call;
@@ -33,7 +33,7 @@ pub(crate) struct Engine {
     host: Host,
     devices: Option<Devices>,
     /// Where the device arrays of exact sums come to the host.
-    pub download_buffer: Option<Pinned>,
+    pub download_buffer: Option<DownloadBuffer>,
     pub tables: Tables,
     /// The MPI communicator that the program may use.
     #[cfg(feature = "mpi")]
@@ -84,7 +84,7 @@ impl Engine {
         let mut stats = self.stats.clone();
         stats.scratch_bytes =
             self.host.scratch_bytes() + self.devices.as_ref().map_or(0, Devices::scratch_bytes);
-        stats.scratch_bytes += self.download_buffer.as_ref().map_or(0, Pinned::size);
+        stats.scratch_bytes += self.download_buffer.as_ref().map_or(0, DownloadBuffer::size);
         stats
     }
 

@@ -3,24 +3,17 @@
 //! Each rank adds its terms to a fixed-point accumulator. One all-reduce of integers, which no
 //! route or order can change, adds the accumulators, and every rank rounds the same total.
 
-use std::slice;
-
-use allcomm_device::driver::{Direction, RawStream};
-use allcomm_device::{Device, Pinned};
-use allcomm_reduce::exact::{Accumulator, Adder, Terms};
+use allcomm_reduce::exact::Accumulator;
 use allcomm_types::{ElementType, Error, Op, Result};
 
 use super::calls::Engine;
+use crate::backend::device::download::{DownloadBuffer, terms};
 use crate::backend::device::routes::prepare;
 use crate::model::buffer::{Place, Raw};
 use crate::model::call::{Call, Collective, MemoryKind};
 use crate::model::describe::{Arguments, DeviceArrays};
 use crate::model::packing::Packings;
 use crate::model::placement::Placement;
-
-/// The elements of a device array that come to the host at a time: 1 MiB, so that a copy's fixed
-/// cost of some microseconds is small beside the time to add them.
-const PIECE: usize = 1 << 17;
 
 /// # Safety
 /// `x` and `y` describe buffers of `f64` that can be read.
@@ -55,7 +48,7 @@ pub(crate) unsafe fn perform(
 fn add(
     total: &mut Accumulator,
     placement: &Placement,
-    buffer: &mut Option<Pinned>,
+    buffer: &mut Option<DownloadBuffer>,
     x: Raw,
     y: Option<Raw>,
 ) -> Result<()> {
@@ -68,15 +61,10 @@ fn add(
     prepare(None, device, arrays)?;
     let buffer = match buffer {
         Some(buffer) => buffer,
-        empty => empty.insert(Pinned::new(device, 4 * PIECE * size_of::<f64>())?),
+        empty => empty.insert(DownloadBuffer::new(device)?),
     };
-    // A dot product of an array with itself, as in a norm, copies it once.
-    let (stream, squares) = (arrays.streams[0], y.is_some_and(|y| y.address == x.address));
-    let download = Download { device, stream, buffer, x, y: y.filter(|_| !squares), squares };
-    download.add_to(total, &placement.adder).inspect_err(|_| {
-        // No copy may outlive the call. The first error is the one to report.
-        let _ = download.wait();
-    })
+    // SAFETY: both are device arrays of this length, borrowed for the call, and their streams have drained.
+    unsafe { buffer.add(total, &placement.adder, x, y) }
 }
 
 /// Checks that `x` and `y` pair up element by element, and says where they are if on a GPU.
@@ -111,67 +99,4 @@ fn check(x: Raw, y: Raw) -> Result<Option<DeviceArrays>> {
         }
     };
     Err(Error::invalid(problem))
-}
-
-/// # Safety
-/// Each address holds `len` of `f64` in host memory, which nothing writes during `'a`.
-unsafe fn terms<'a>(x: *mut u8, y: Option<*mut u8>, len: usize) -> Terms<'a> {
-    // SAFETY: the caller's promise.
-    let values = |address: *mut u8| unsafe { slice::from_raw_parts(address.cast(), len) };
-    y.map_or(Terms::Values(values(x)), |y| Terms::Products(values(x), values(y)))
-}
-
-/// Device arrays, whose streams have drained, on their way to the host. Pieces land in two slots by
-/// turns, so that one is copied while the one before is added.
-struct Download<'a> {
-    device: &'a Device,
-    stream: RawStream,
-    /// Two slots, each with room for a piece of `x` and one of `y`.
-    buffer: &'a Pinned,
-    x: Raw<'a>,
-    y: Option<Raw<'a>>,
-    /// Whether the terms are the squares of `x`.
-    squares: bool,
-}
-
-impl Download<'_> {
-    fn add_to(&self, total: &mut Accumulator, adder: &Adder) -> Result<()> {
-        self.start(0)?;
-        for piece in 0..self.x.len.div_ceil(PIECE) {
-            self.wait()?;
-            self.start(piece + 1)?;
-            let [x, y] = self.slot(piece);
-            let y = if self.squares { Some(x) } else { self.y.and(Some(y)) };
-            // SAFETY: this piece has landed, and the copies in flight go to the other slot.
-            adder.add(total, unsafe { terms(x, y, self.len(piece)) });
-        }
-        Ok(())
-    }
-
-    fn len(&self, piece: usize) -> usize {
-        self.x.len.saturating_sub(piece * PIECE).min(PIECE)
-    }
-
-    fn slot(&self, piece: usize) -> [*mut u8; 2] {
-        let first = self.buffer.as_ptr().cast::<f64>();
-        [0, 1].map(|array| first.wrapping_add((piece % 2 * 2 + array) * PIECE).cast())
-    }
-
-    /// Enqueues the copies of a piece, if there is one of that number.
-    fn start(&self, piece: usize) -> Result<()> {
-        let (at, bytes) = (piece * PIECE * size_of::<f64>(), self.len(piece) * size_of::<f64>());
-        let arrays = [Some(self.x), self.y].into_iter().flatten().filter(|_| bytes > 0);
-        for (array, dst) in arrays.zip(self.slot(piece)) {
-            let src = array.address.wrapping_add(at);
-            // SAFETY: the piece lies within the array, nothing reads its slot before `wait`, and
-            // the call doesn't return before that either.
-            unsafe { self.device.driver().copy(Direction::Down, src, dst, bytes, self.stream) }?;
-        }
-        Ok(())
-    }
-
-    fn wait(&self) -> Result<()> {
-        // SAFETY: `x` is borrowed for the call, and keeps its stream alive.
-        unsafe { self.device.driver().synchronize_stream(self.stream) }
-    }
 }

@@ -27,7 +27,7 @@ const BORROWED_FROM: usize = 128 << 10;
 const UNCACHED_FROM: usize = 8 << 20;
 
 /// Where the pieces are read from, or received into.
-enum Source {
+enum PieceSource {
     /// Transfers, into the buffer or the stage.
     Transfers,
     /// Transfers, one at a time into this scratch memory.
@@ -42,7 +42,7 @@ pub(super) struct Incoming {
     pub stage: Option<Box<Stage>>,
     /// The receiver waits for it, and does nothing else.
     blocks: bool,
-    source: Source,
+    source: PieceSource,
     id: u16,
     /// The elements of the message.
     len: usize,
@@ -62,7 +62,7 @@ impl Incoming {
     #[inline]
     pub fn new(end: &End, stage: Option<Box<Stage>>, blocks: bool) -> Self {
         let [len, bytes, posted, arrived, copied, freed] = [0; 6];
-        let (end, source, id, piece, error) = (end.clone(), Source::Transfers, 0, 1, None);
+        let (end, source, id, piece, error) = (end.clone(), PieceSource::Transfers, 0, 1, None);
         Self {
             end,
             stage,
@@ -99,7 +99,7 @@ impl Incoming {
             let message = Message::of(&packet.envelope);
             self.bytes = message.len() * message.element().size();
             (self.id, self.piece) = (packet.envelope.id, piece);
-            self.source = Source::Discarded(vec![0; piece.min(self.bytes)]);
+            self.source = PieceSource::Discarded(vec![0; piece.min(self.bytes)]);
         }
     }
 
@@ -153,7 +153,7 @@ impl Incoming {
         if kind == OFFERS_STAGE
             && let Some(theirs) = stages.map(offer, device)
         {
-            self.source = Source::PeerStage(theirs);
+            self.source = PieceSource::PeerStage(theirs);
             return Reply::FromStage;
         }
         if kind != OFFERS_BUFFER || device.is_some() {
@@ -169,7 +169,7 @@ impl Incoming {
             Borrowed::Denied
         };
         if borrowed == Borrowed::Denied {
-            (self.source, self.piece) = (Source::Stream, MAX_IN_RING);
+            (self.source, self.piece) = (PieceSource::Stream, MAX_IN_RING);
             return Reply::Streamed;
         }
         if borrowed == Borrowed::Revoked {
@@ -205,12 +205,12 @@ impl Incoming {
     #[inline]
     pub fn unposted_id(&self) -> Option<(usize, u16)> {
         let asks = self.posted * self.piece < self.bytes
-            && matches!(self.source, Source::Transfers | Source::Discarded(_));
+            && matches!(self.source, PieceSource::Transfers | PieceSource::Discarded(_));
         asks.then_some((self.end.peer, self.id))
     }
 
     pub fn needs_packets(&self) -> bool {
-        matches!(self.source, Source::PeerStage(_) | Source::Stream)
+        matches!(self.source, PieceSource::PeerStage(_) | PieceSource::Stream)
     }
 
     /// Takes a `FILLED` or `STREAMED` packet, and returns whether it is for this message.
@@ -218,8 +218,8 @@ impl Incoming {
         let is_ours = (packet.from(), packet.envelope.id) == (self.end.peer, self.id)
             && self.arrived * self.piece < self.bytes;
         match self.source {
-            Source::PeerStage(_) if is_ours => self.arrive(packet.envelope.detail == 0),
-            Source::Stream if is_ours => {
+            PieceSource::PeerStage(_) if is_ours => self.arrive(packet.envelope.detail == 0),
+            PieceSource::Stream if is_ours => {
                 let span = wire::piece_of(self.bytes, self.piece, self.arrived);
                 assert_eq!(span.len, packet.body.len(), "both ends cut alike");
                 let stores =
@@ -257,16 +257,16 @@ impl Incoming {
 
     fn receive(&mut self, context: &mut Context, pieces: usize) {
         let depth = match (&self.source, &self.stage) {
-            (Source::PeerStage(_) | Source::Stream, _) => return,
+            (PieceSource::PeerStage(_) | PieceSource::Stream, _) => return,
             _ if !context.outbox.comm.allows_this_thread() => return,
-            (Source::Discarded(_), _) => 1,
-            (Source::Transfers, Some(_)) => DEPTH,
-            (Source::Transfers, None) => WINDOW,
+            (PieceSource::Discarded(_), _) => 1,
+            (PieceSource::Transfers, Some(_)) => DEPTH,
+            (PieceSource::Transfers, None) => WINDOW,
         };
         while self.posted < pieces.min(self.freed + depth) {
             let span = wire::piece_of(self.bytes, self.piece, self.posted);
             let dst = match (&mut self.source, &self.stage) {
-                (Source::Discarded(scratch), _) => scratch.as_mut_ptr(),
+                (PieceSource::Discarded(scratch), _) => scratch.as_mut_ptr(),
                 (_, Some(stage)) => stage.slot(self.posted, self.piece),
                 (_, None) => self.end.address.wrapping_add(span.at),
             };
@@ -289,15 +289,16 @@ impl Incoming {
             let dst = self.end.address.wrapping_add(span.at);
             let src = match (&self.source, stage) {
                 _ if self.error.is_some() => break,
-                (Source::PeerStage(theirs), _) => theirs.slot(index, piece),
-                (Source::Transfers, Some(stage)) => stage.slot(index, piece),
+                (PieceSource::PeerStage(theirs), _) => theirs.slot(index, piece),
+                (PieceSource::Transfers, Some(stage)) => stage.slot(index, piece),
                 _ => break,
             };
             // SAFETY: the slot holds the piece until it is freed, and the piece lies in the buffer.
             unsafe {
                 match stage {
                     Some(stage) => {
-                        self.error = stage.copy(index, Direction::Up, src, dst, span.len).err()
+                        self.error =
+                            stage.copies.copy(index, Direction::Up, src, dst, span.len).err()
                     }
                     None => copy(src, dst, span.len, Stores::Cached),
                 }
@@ -305,12 +306,12 @@ impl Incoming {
         }
         self.copied = self.arrived;
         while self.freed < self.copied {
-            match stage.map_or(Ok(true), |stage| stage.is_done(self.freed)) {
+            match stage.map_or(Ok(true), |stage| stage.copies.is_done(self.freed)) {
                 Ok(false) => break,
                 Ok(true) => {}
                 Err(error) => drop(self.error.get_or_insert(error)),
             }
-            if matches!(self.source, Source::PeerStage(_)) {
+            if matches!(self.source, PieceSource::PeerStage(_)) {
                 wire::notify(context.outbox, self.end.peer, EMPTIED, self.id, 0);
             }
             self.freed += 1;

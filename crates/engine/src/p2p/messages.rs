@@ -395,7 +395,7 @@ impl Messages {
         }
         entry.pending.clear();
         // MPI or the peer may still use the stage.
-        stage.take().into_iter().for_each(|stage| Box::leak(stage).drain());
+        stage.take().into_iter().for_each(|stage| drop(Box::leak(stage).copies.drain()));
         if let Stand::Out(Outgoing { kind: OFFERS_BUFFER, end, .. }) = &entry.stand {
             self.outbox.revoke(end.peer);
         }

@@ -167,7 +167,7 @@ impl Outgoing {
             let Some(stage) = self.stage.as_ref().filter(|_| !self.is_spoiled) else { break };
             let (src, dst) = (address.wrapping_add(span.at), stage.slot(index, piece));
             // SAFETY: the piece lies in the buffer, and the slot's last piece is finished with.
-            let fetched = unsafe { stage.copy(index, Direction::Down, src, dst, span.len) };
+            let fetched = unsafe { stage.copies.copy(index, Direction::Down, src, dst, span.len) };
             fetched.unwrap_or_else(|error| self.spoil(error));
         }
         self.fetched = room;
@@ -176,7 +176,7 @@ impl Outgoing {
             let mut src = address.wrapping_add(span.at);
             if let Some(stage) = &self.stage {
                 src = stage.slot(self.sent, piece);
-                match stage.is_done(self.sent) {
+                match stage.copies.is_done(self.sent) {
                     Ok(false) => break,
                     Ok(true) => {}
                     Err(error) => self.spoil(error),

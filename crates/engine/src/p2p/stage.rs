@@ -6,8 +6,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use allcomm_device::driver::Direction;
-use allcomm_device::{Device, Event, Pinned, Stream};
+use allcomm_device::{CopyStream, Device, Pinned};
 use allcomm_shm::{Locator, Segment};
 use allcomm_types::Result;
 
@@ -30,14 +29,13 @@ static SHARED: AtomicUsize = AtomicUsize::new(0);
 /// The fewest bytes in a stage: a page.
 const SMALLEST: usize = 4096;
 
-/// A stage, with a stream of its own and for each slot the end of that slot's copy.
+/// A stage, with a stream of its own.
 pub(super) struct Stage {
     /// Where another process finds the stage, if it can.
     pub locator: Option<Locator>,
     /// Its size, and whether it was meant to be shared.
     class: (usize, bool),
-    stream: Stream,
-    done: [Event; DEPTH],
+    pub copies: CopyStream<DEPTH>,
     memory: Pinned,
 }
 
@@ -54,9 +52,7 @@ impl Stage {
             Some(Ok(stage)) => stage,
             _ => (Pinned::new(device, size)?, None),
         };
-        let [a, b, c, d] = [(); DEPTH].map(|()| Event::new(device));
-        let stage =
-            Self { locator, class, stream: device.new_stream()?, done: [a?, b?, c?, d?], memory };
+        let stage = Self { locator, class, copies: CopyStream::new(device.new_stream()?)?, memory };
         SHARED.fetch_add(shared.into(), Relaxed);
         Ok(stage)
     }
@@ -64,35 +60,6 @@ impl Stage {
     #[inline]
     pub fn slot(&self, index: usize, piece: usize) -> *mut u8 {
         self.memory.as_ptr().wrapping_add(index % DEPTH * piece)
-    }
-
-    /// Enqueues the copy of piece `index`.
-    ///
-    /// # Safety
-    /// Both ranges are valid, and free of conflicting access, until the copy is done.
-    pub unsafe fn copy(
-        &self,
-        index: usize,
-        direction: Direction,
-        src: *const u8,
-        dst: *mut u8,
-        bytes: usize,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let enqueued = unsafe { self.stream.copy(direction, src, dst, bytes) };
-        enqueued
-            .and_then(|()| self.done[index % DEPTH].record(&self.stream))
-            .inspect_err(|_| self.drain())
-    }
-
-    /// After an error, no copy is under way.
-    pub fn is_done(&self, index: usize) -> Result<bool> {
-        self.done[index % DEPTH].is_done().inspect_err(|_| self.drain())
-    }
-
-    /// Waits for every copy. A stream that fails has none left.
-    pub fn drain(&self) {
-        let _ = self.stream.synchronize();
     }
 }
 
@@ -137,11 +104,8 @@ impl Stages {
             Some(index) => self.spare.swap_remove(index),
             None => Box::new(Stage::new(device, (size, shared))?),
         };
-        let joint = &stage.done[0];
         // SAFETY: the buffer keeps its stream alive.
-        let joined =
-            unsafe { joint.record_raw(*stream).and_then(|()| joint.hold(stage.stream.raw())) };
-        match joined {
+        match unsafe { stage.copies.follow(*stream) } {
             Ok(()) => Ok(Some(stage)),
             Err(error) => {
                 self.spare.push(stage);
@@ -153,7 +117,7 @@ impl Stages {
     /// Unless the operation was `clean`, copies may still be under way.
     pub fn give_back(&mut self, stage: Box<Stage>, is_clean: bool, cleanup: &Arc<Cleanup>) {
         if !is_clean {
-            stage.drain();
+            let _ = stage.copies.drain();
         }
         // Shared ones are kept for good, because peers hold on to them.
         if stage.class.1 || self.spare.iter().filter(|spare| !spare.class.1).count() < MOST {

@@ -20,12 +20,12 @@ const SPARE: usize = 64;
 const LISTED: usize = 3;
 
 #[derive(Debug)]
-pub(super) struct Stored {
+pub(super) struct StoredPacket {
     envelope: Envelope,
     body: Vec<u8>,
 }
 
-impl Stored {
+impl StoredPacket {
     #[inline]
     pub fn packet(&self) -> Packet<'_> {
         Packet { envelope: self.envelope, body: &self.body }
@@ -34,7 +34,7 @@ impl Stored {
 
 #[derive(Debug, Default)]
 pub(super) struct Unexpected {
-    queues: Queues<Stored>,
+    queues: Queues<StoredPacket>,
     spare: Vec<Vec<u8>>,
     count: usize,
     bytes: usize,
@@ -72,24 +72,24 @@ impl Unexpected {
         }
         copy.extend_from_slice(body);
         (self.count, self.bytes) = (self.count + 1, bytes);
-        self.queues.push((envelope.from, envelope.tag), Stored { envelope, body: copy });
+        self.queues.push((envelope.from, envelope.tag), StoredPacket { envelope, body: copy });
         Ok(())
     }
 
     #[inline]
-    pub fn pop(&mut self, key: Key) -> Option<Stored> {
+    pub fn pop(&mut self, key: Key) -> Option<StoredPacket> {
         let stored = if self.count == 0 { None } else { self.queues.pop(key) }?;
         (self.count, self.bytes) = (self.count - 1, self.bytes - stored.body.len() - OVERHEAD);
         Some(stored)
     }
 
-    pub fn pop_oldest(&mut self) -> Option<Stored> {
+    pub fn pop_oldest(&mut self) -> Option<StoredPacket> {
         let Envelope { from, tag, .. } = self.queues.iter().next()?.envelope;
         self.pop((from, tag))
     }
 
     #[inline]
-    pub fn recycle(&mut self, Stored { mut body, .. }: Stored) {
+    pub fn recycle(&mut self, StoredPacket { mut body, .. }: StoredPacket) {
         if self.spare.len() < SPARE && body.capacity() >= MAX_BODY {
             body.clear();
             self.spare.push(body);

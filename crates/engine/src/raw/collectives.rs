@@ -5,7 +5,7 @@ use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, Result};
 
 use super::communicator::Communicator;
-use super::operation::{Operation, Progress};
+use super::operation::{Operation, Standing};
 use crate::backend::segments::allocate_share;
 use crate::engine::{exact, varying};
 use crate::model::buffer::Raw;
@@ -60,8 +60,8 @@ impl Communicator {
         // SAFETY: the caller's promise, and the operation keeps the copies as long.
         let (packings, started) = unsafe { (arguments.pack(), self.instance.start(&arguments)) };
         let progress = started.map_or_else(
-            |error| Progress::Over(Err(error)),
-            |(ticket, len)| Progress::Collective(ticket, len),
+            |error| Standing::Over(Err(error)),
+            |(ticket, len)| Standing::Collective(ticket, len),
         );
         Operation::new(&self.instance, progress, packings)
     }

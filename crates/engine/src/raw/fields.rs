@@ -23,7 +23,7 @@ impl Scratch {
 }
 
 /// An array, and the cells of it that travel: those of each rank in turn.
-struct Side<'a> {
+struct Transit<'a> {
     raw: Raw<'a>,
     parts: Vec<Cells>,
     /// Unless it is in one piece on the host.
@@ -113,7 +113,7 @@ impl Halo {
         }
     }
 
-    unsafe fn whole<'a>(&self, raw: Raw<'a>, counts: &[usize]) -> Result<Side<'a>> {
+    unsafe fn whole<'a>(&self, raw: Raw<'a>, counts: &[usize]) -> Result<Transit<'a>> {
         let size = self.element.size();
         let (layout, parts) = match &self.owned {
             Interior::First(_) => {
@@ -151,7 +151,7 @@ impl Halo {
         raw: Raw<'a>,
         layout: &Layout,
         parts: Vec<Cells>,
-    ) -> Result<Side<'a>> {
+    ) -> Result<Transit<'a>> {
         self.check(name, &raw, layout)?;
         let mut copy = (raw.place != Place::Host)
             .then(|| Scratch::new(raw.len, self.element.size()))
@@ -161,11 +161,11 @@ impl Halo {
             unsafe { self.world.copy(self.element, [raw, copy.raw()], 0..raw.len, 0) }?;
         }
         let packed = Scratch::new(parts.iter().map(Cells::len).sum(), self.element.size())?;
-        Ok(Side { raw, parts, copy, packed })
+        Ok(Transit { raw, parts, copy, packed })
     }
 }
 
-impl Side<'_> {
+impl Transit<'_> {
     /// # Safety
     /// Unless it `PACKS`, the array can be written.
     unsafe fn copy_parts<const PACKS: bool>(&mut self, size: usize) {

@@ -41,13 +41,13 @@ pub struct Halo {
     slot: usize,
     /// The exchange that has been started, and not finished.
     started: Option<(Header, Option<Reduction>)>,
-    arguments: Arguments,
+    arguments: FieldLists,
     mirror: Option<Mirror>,
 }
 
 /// The fields of the call in progress. The lists are kept so that none allocates.
 #[derive(Default)]
-struct Arguments {
+struct FieldLists {
     /// The fields, their copies if they are strided, or their mirrors.
     on_host: Vec<*mut u8>,
     on_device: Vec<OnDevice>,
@@ -55,9 +55,9 @@ struct Arguments {
 }
 
 // SAFETY: the addresses are used only during the call that notes them.
-unsafe impl Send for Arguments {}
+unsafe impl Send for FieldLists {}
 
-impl Arguments {
+impl FieldLists {
     #[inline]
     fn fields(&self) -> Fields<'_> {
         Fields { addresses: &self.on_host, are_packed: !self.on_device.is_empty() }
@@ -80,7 +80,7 @@ impl Halo {
     ) -> Result<Self> {
         let slot =
             world.member().link.control().messages.halos.add(edges.clone(), element.size())?;
-        let arguments = Arguments { on_host: Vec::with_capacity(1), ..Arguments::default() };
+        let arguments = FieldLists { on_host: Vec::with_capacity(1), ..FieldLists::default() };
         Ok(Self {
             world,
             id,

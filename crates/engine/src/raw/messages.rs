@@ -4,7 +4,7 @@ use allcomm_device::driver::Direction;
 use allcomm_types::{Element, ElementType, Error, Result};
 
 use super::communicator::Communicator;
-use super::operation::{Operation, Progress};
+use super::operation::{Operation, Standing};
 use crate::model::buffer::{Place, Raw};
 use crate::model::packing::Packings;
 use crate::p2p::message::Message;
@@ -232,13 +232,13 @@ impl Communicator {
                 let started = unsafe { self.begin(&mut control, &side, Some(&end), false) };
                 self.hand_over(control);
                 match started {
-                    Started::Over(outcome) => Progress::Over(outcome),
+                    Started::Over(outcome) => Standing::Over(outcome),
                     Started::At(slot) => {
-                        Progress::Message(self.instance.clone(), side.label(), slot)
+                        Standing::Message(self.instance.clone(), side.label(), slot)
                     }
                 }
             }
-            other => Progress::Over(other.map(|_| 0)),
+            other => Standing::Over(other.map(|_| 0)),
         };
         Operation::new(&self.instance, progress, packings)
     }

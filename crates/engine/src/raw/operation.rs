@@ -16,12 +16,12 @@ use crate::sys::output::report_unheard;
 /// An operation that has been started. With any outcome it has let go of its buffers; one that can't, ends
 /// the job. An outcome is the number of elements in a message, or in each rank's part of a collective.
 pub struct Operation {
-    progress: Progress,
+    progress: Standing,
     packings: Packings,
     origin: Origin,
 }
 
-pub(super) enum Progress {
+pub(super) enum Standing {
     Collective(Ticket<Queued>, usize),
     /// It keeps the communicator open.
     Message(Arc<Instance>, Label, Slot),
@@ -32,13 +32,13 @@ pub(super) enum Progress {
 
 impl Operation {
     #[inline]
-    pub(super) fn new(instance: &Instance, progress: Progress, packings: Packings) -> Self {
+    pub(super) fn new(instance: &Instance, progress: Standing, packings: Packings) -> Self {
         Self { progress, packings, origin: instance.member.job.origin }
     }
 
     /// Whether it has an error that has been there from the start, and has not been reported.
     pub fn failed_to_start(&self) -> bool {
-        matches!(self.progress, Progress::Over(Err(_)))
+        matches!(self.progress, Standing::Over(Err(_)))
     }
 
     /// The outcome, or `None` if it is not over and this may not wait.
@@ -48,32 +48,32 @@ impl Operation {
     #[inline]
     pub fn outcome(&mut self, waits: bool) -> Option<Result<usize>> {
         let outcome = match &mut self.progress {
-            Progress::Reported(outcome) => return Some(outcome.clone()),
-            Progress::Over(outcome) => outcome.clone(),
+            Standing::Reported(outcome) => return Some(outcome.clone()),
+            Standing::Over(outcome) => outcome.clone(),
             _ if self.origin.is_inherited() => return Some(self.origin.check().map(|()| 0)),
-            Progress::Collective(ticket, len) => ticket.outcome(waits)?.map(|()| *len),
-            Progress::Message(owner, label, slot) => message_outcome(owner, *label, *slot, waits)?,
+            Standing::Collective(ticket, len) => ticket.outcome(waits)?.map(|()| *len),
+            Standing::Message(owner, label, slot) => message_outcome(owner, *label, *slot, waits)?,
         };
         if outcome.is_ok() {
             // SAFETY: the destination was lent until now, and the operation is over.
             unsafe { self.packings.write_back() };
         }
-        self.progress = Progress::Reported(outcome.clone());
+        self.progress = Standing::Reported(outcome.clone());
         Some(outcome)
     }
 
     /// Lets it go on unattended. The owner of its `buffers` is dropped once it is over, and an error printed.
     pub fn abandon(&mut self, buffers: impl Send + 'static) {
         let buffers = (buffers, std::mem::take(&mut self.packings));
-        match std::mem::replace(&mut self.progress, Progress::Reported(Ok(0))) {
+        match std::mem::replace(&mut self.progress, Standing::Reported(Ok(0))) {
             progress if self.origin.is_inherited() => std::mem::forget(progress),
-            Progress::Collective(ticket, _) => ticket.abandon(Box::new(buffers)),
-            Progress::Message(owner, _, slot) => {
+            Standing::Collective(ticket, _) => ticket.abandon(Box::new(buffers)),
+            Standing::Message(owner, _, slot) => {
                 owner.member.link.control().messages.abandon(slot, Box::new(buffers));
                 owner.member.job.cleanup.free_orphans();
             }
-            Progress::Over(Err(error)) => report_unheard(&error),
-            Progress::Over(Ok(_)) | Progress::Reported(_) => {}
+            Standing::Over(Err(error)) => report_unheard(&error),
+            Standing::Over(Ok(_)) | Standing::Reported(_) => {}
         }
     }
 }
@@ -106,7 +106,7 @@ fn message_outcome(
 impl fmt::Debug for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.progress {
-            Progress::Over(outcome) | Progress::Reported(outcome) => outcome.fmt(f),
+            Standing::Over(outcome) | Standing::Reported(outcome) => outcome.fmt(f),
             _ => f.write_str("started"),
         }
     }

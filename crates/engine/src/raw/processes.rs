@@ -29,7 +29,7 @@ use crate::transport::comm::{Carrier, Comm};
 use crate::transport::heartbeat::Heartbeat;
 use crate::transport::mpi::handle::{Handle, OwnedHandle};
 use crate::transport::mpi::port::Port;
-use crate::transport::mpi::runtime::{self, Attachment};
+use crate::transport::mpi::runtime::{self, JoinOptions};
 
 /// How long a failing process gives the others to report and exit, before it ends the job.
 /// Open MPI's launcher then takes up to 2 s more, and a panic must end the job within 5 s.
@@ -42,7 +42,7 @@ pub(super) static IS_INTERPOSED: AtomicBool = AtomicBool::new(false);
 
 /// This process's part in the job. With a `level` it starts MPI if nobody has.
 pub(super) fn attach(level: Option<ThreadLevel>) -> Result<Arc<Job>> {
-    let runtime = runtime::attach(&Attachment {
+    let runtime = runtime::attach(&JoinOptions {
         level,
         checks_launcher: !IS_INTERPOSED.load(Relaxed),
         wind_down,

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use allcomm_device::driver::Direction;
-use allcomm_device::{Event, PinnedArray, Stream};
+use allcomm_device::{CopyStream, Event, PinnedArray, Stream};
 use allcomm_types::Result;
 
 use crate::model::frame::Frame;
@@ -35,9 +35,9 @@ pub(crate) fn pieces(frame: &Frame) -> impl Iterator<Item = RawBuffer> + use<> {
     })
 }
 
-/// Waits for an event without blocking the thread.
-async fn wait_for(channel: &Channel, event: &Event) -> Result<()> {
-    poll_fn(|_| match event.is_done() {
+/// Waits for the GPU without blocking the thread.
+async fn wait_for(channel: &Channel, is_done: impl Fn() -> Result<bool>) -> Result<()> {
+    poll_fn(|_| match is_done() {
         Ok(false) => {
             channel.awaits_gpu.store(true, Relaxed);
             Poll::Pending
@@ -55,7 +55,7 @@ pub(crate) async fn prepare(channel: &Channel, frame: &Frame) -> Result<Option<S
     }
     let event = Event::new(stream.device())?;
     event.record(stream)?;
-    wait_for(channel, &event).await.map(|()| None)
+    wait_for(channel, || event.is_done()).await.map(|()| None)
 }
 
 /// Overwrites a frame of at most one piece with as many `bytes`, after its stream's earlier work.
@@ -67,7 +67,7 @@ pub(crate) async fn fill(channel: &Channel, frame: &mut Frame, bytes: &[u8]) -> 
         Some(stream) => stream,
     };
     let mut slots = Staging::new(stream, len)?;
-    slots.pair[0].0.copy_from_slice(bytes);
+    slots.pair[0].copy_from_slice(bytes);
     // SAFETY: the piece is the whole frame, which outlives the slots, and UCX never sees them.
     unsafe {
         slots.copy(0, RawBuffer { address: frame.address, len, on_device: true }, Direction::Up)
@@ -77,35 +77,28 @@ pub(crate) async fn fill(channel: &Channel, frame: &mut Frame, bytes: &[u8]) -> 
 
 /// Two slots, so that one piece is on the bus while another is on the network.
 pub(crate) struct Staging {
-    stream: Stream,
-    pair: [(PinnedArray<u8>, Event); 2],
+    copies: CopyStream<2>,
+    pair: [PinnedArray<u8>; 2],
 }
 
 impl Staging {
     /// For a frame of `len` bytes on `stream`.
     fn new(stream: &Stream, len: usize) -> Result<Self> {
-        let device = stream.device();
-        let slot = |len: usize| {
-            Ok((
-                PinnedArray::uninitialized(device.pinned_pool(), len.min(PIECE))?,
-                Event::new(device)?,
-            ))
-        };
-        Ok(Self { stream: stream.clone(), pair: [slot(len)?, slot(len.saturating_sub(PIECE))?] })
+        let slot =
+            |len: usize| PinnedArray::uninitialized(stream.device().pinned_pool(), len.min(PIECE));
+        let pair = [slot(len)?, slot(len.saturating_sub(PIECE))?];
+        Ok(Self { copies: CopyStream::new(stream.clone())?, pair })
     }
 
     /// The slot of piece `index`, once its last copy is done.
     pub async fn slot(&mut self, channel: &Channel, index: usize, len: usize) -> Result<RawBuffer> {
-        let (memory, event) = &mut self.pair[index % 2];
-        wait_for(channel, event).await.map(|()| RawBuffer::host(memory.as_mut_ptr(), len))
+        wait_for(channel, || self.copies.is_done(index)).await?;
+        Ok(RawBuffer::host(self.pair[index % 2].as_mut_ptr(), len))
     }
 
     /// Waits for every copy.
     pub async fn finish(&self, channel: &Channel) -> Result<()> {
-        for (_, event) in &self.pair {
-            wait_for(channel, event).await?;
-        }
-        Ok(())
+        wait_for(channel, || Ok(self.copies.is_done(0)? && self.copies.is_done(1)?)).await
     }
 
     /// Enqueues the copy between piece `index` and its slot.
@@ -118,19 +111,18 @@ impl Staging {
         piece: RawBuffer,
         direction: Direction,
     ) -> Result<()> {
-        let (memory, event) = &mut self.pair[index % 2];
-        let (slot, there) = (memory[..piece.len].as_mut_ptr(), piece.address as *mut u8);
+        let (slot, there) =
+            (self.pair[index % 2][..piece.len].as_mut_ptr(), piece.address as *mut u8);
         let (src, dst) = if direction == Direction::Down { (there, slot) } else { (slot, there) };
         // SAFETY: both ranges have `piece.len` bytes, the caller keeps UCX out of the slot and the frame
         // alive, and dropping `self` waits for the copy.
-        unsafe { self.stream.copy(direction, src, dst, piece.len) }?;
-        event.record(&self.stream).inspect_err(|_| drop(self.stream.synchronize()))
+        unsafe { self.copies.copy(index, direction, src, dst, piece.len) }
     }
 }
 
 impl Drop for Staging {
     fn drop(&mut self) {
         // A stream that fails has no work left.
-        self.pair.iter().for_each(|(_, event)| drop(event.synchronize()));
+        (0..2).for_each(|index| drop(self.copies.wait(index)));
     }
 }

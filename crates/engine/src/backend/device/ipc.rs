@@ -9,8 +9,8 @@
 //!
 //! Threads need no mappings: the leader uses their arrays where they are.
 //!
-//! The leader keeps its mappings, and a rank keeps a lease on each slab that it has named. Once the
-//! slab's owner has let go of it, the rank's next descriptor says so, the leader unmaps it, and the lease ends.
+//! The leader keeps its mappings, and a rank keeps a reference to each slab that it has named. Once the
+//! slab's owner has let go of it, the rank's next descriptor says so, the leader unmaps it, and the rank lets go.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -19,8 +19,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allcomm_device::driver::{Direction, Fold, IpcHandle, Sources};
-use allcomm_device::{Device, Lease, Mapping, Slab, Stream};
-use allcomm_fallback::Exchange;
+use allcomm_device::{Device, Mapping, Slab, SlabRef, Stream};
+use allcomm_fallback::HostCollectives;
 use allcomm_shm::AddressSpace;
 use allcomm_types::plan::{Plan, Span};
 use allcomm_types::trace::{self, Phase};
@@ -44,14 +44,14 @@ const CHUNK: usize = 16 << 20;
 /// How long a rank whose meeting has failed waits to hear that the leader's has too.
 const LEADER_FOLLOWS: Duration = Duration::from_secs(5);
 
-/// The values of [`Location::slab`] that are no slab's id.
+/// The values of [`SlabAddress::slab`] that are no slab's id.
 const IN_SCRATCH: u64 = 0;
 const AT_ADDRESS: u64 = u64::MAX;
 
 /// Where a buffer is.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Location {
+struct SlabAddress {
     slab: u64,
     /// Within the slab, or the leader's own address.
     offset: usize,
@@ -63,7 +63,7 @@ struct Location {
 #[repr(C)]
 struct Descriptor {
     /// The source and the destination, which are *sides* 0 and 1.
-    locations: [Location; 2],
+    locations: [SlabAddress; 2],
     /// Slabs to unmap, or zeros.
     retired: [u64; 4],
 }
@@ -77,7 +77,7 @@ pub(super) struct Ipc {
     /// Half for each side. The leader needs none.
     scratch: Option<Slab>,
     half: usize,
-    leases: Vec<Lease>,
+    held_slabs: Vec<SlabRef>,
     /// On the leader: by rank and slab.
     mappings: HashMap<(usize, u64), Mapping>,
     /// Every rank's descriptor and spans, and on the leader where each side of each rank starts.
@@ -100,10 +100,10 @@ impl Ipc {
             }
             let scratch = (maps && !leads).then(|| Slab::new(device, 2 * half)).transpose()?;
             let handle = scratch.as_ref().map_or(Ok([0; _]), |scratch| scratch.handle())?;
-            let (leases, mappings, descriptors, starts) = Default::default();
+            let (held_slabs, mappings, descriptors, starts) = Default::default();
             let stream = device.new_stream()?;
             Ok((
-                Self { stream, threads, scratch, half, leases, mappings, descriptors, starts },
+                Self { stream, threads, scratch, half, held_slabs, mappings, descriptors, starts },
                 handle,
             ))
         };
@@ -129,7 +129,7 @@ impl Ipc {
         } else {
             std::mem::forget((
                 take(&mut self.mappings),
-                take(&mut self.leases),
+                take(&mut self.held_slabs),
                 self.scratch.take(),
             ));
         }
@@ -183,14 +183,14 @@ impl Ipc {
                 }
             }
         }
-        self.leases.retain(|lease| !descriptor.retired.contains(&lease.id()));
+        self.held_slabs.retain(|slab| !descriptor.retired.contains(&slab.id()));
         Ok(())
     }
 
     /// An error is passed on only once the leader can no longer write this rank's array.
     ///
     /// # Safety
-    /// As for [`Exchange::run`].
+    /// As for [`HostCollectives::run`].
     unsafe fn meet(&self, plan: &Plan, host: &mut Rounds) -> Result<()> {
         // SAFETY: the caller's promise.
         let Err(error) = (unsafe { host.run(plan) }) else { return Ok(()) };
@@ -216,8 +216,8 @@ impl Ipc {
 
     fn write_descriptor(&mut self, plan: &Plan) -> Descriptor {
         let mut descriptor = Descriptor::zeroed();
-        let retired = self.leases.iter().filter(|lease| lease.is_retired());
-        descriptor.retired.iter_mut().zip(retired).for_each(|(id, lease)| *id = lease.id());
+        let retired = self.held_slabs.iter().filter(|slab| slab.is_retired());
+        descriptor.retired.iter_mut().zip(retired).for_each(|(id, slab)| *id = slab.id());
         let stride = WORDS + if plan.varying.is_some() { 4 * plan.size } else { 0 };
         self.descriptors.resize(plan.size * stride, 0);
         let (ours, spans) = self.descriptors[plan.rank * stride..][..stride].split_at_mut(WORDS);
@@ -232,13 +232,13 @@ impl Ipc {
             }
             if is_empty || plan.rank == LEADER || self.threads.is_some() {
                 (place.slab, place.offset) = (AT_ADDRESS, address as usize);
-            } else if let Some(lease) = self.stream.device().slab_holding(address)
-                && let Ok(handle) = lease.handle()
+            } else if let Some(slab) = self.stream.device().slab_holding(address)
+                && let Ok(handle) = slab.handle()
             {
-                let offset = address as usize - lease.as_ptr() as usize;
-                *place = Location { slab: lease.id(), offset, handle };
-                if self.leases.iter().all(|held| held.id() != lease.id()) {
-                    self.leases.push(lease);
+                let offset = address as usize - slab.as_ptr() as usize;
+                *place = SlabAddress { slab: slab.id(), offset, handle };
+                if self.held_slabs.iter().all(|held| held.id() != slab.id()) {
+                    self.held_slabs.push(slab);
                 }
             }
         }
@@ -262,7 +262,7 @@ impl Ipc {
             for id in retired.into_iter().filter(|&id| id != 0) {
                 self.mappings.remove(&(rank, id));
             }
-            for (side, Location { slab, offset, handle }) in locations.into_iter().enumerate() {
+            for (side, SlabAddress { slab, offset, handle }) in locations.into_iter().enumerate() {
                 let start = match (slab, self.mappings.entry((rank, slab))) {
                     (AT_ADDRESS, _) => std::ptr::null_mut(),
                     (_, Entry::Occupied(known)) => known.get().as_ptr(),

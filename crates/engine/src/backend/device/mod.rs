@@ -3,6 +3,7 @@
 //! A communicator makes its device route at its first device call, so a program that never passes
 //! a device array never loads CUDA.
 
+pub(crate) mod download;
 pub(crate) mod enqueued;
 mod ipc;
 pub(crate) mod mirror;

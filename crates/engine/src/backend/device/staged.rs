@@ -1,7 +1,7 @@
 //! The `staged` route: gives the fallback crate its pinned memory and its host exchange.
 
 use allcomm_device::{Device, Pinned};
-use allcomm_fallback::{Exchange, Ring, Stager};
+use allcomm_fallback::{HostCollectives, Ring, Stager};
 use allcomm_shm::{Header, Segment};
 use allcomm_types::Result;
 use allcomm_types::plan::Plan;
@@ -42,9 +42,9 @@ pub(super) struct Rounds<'a, 'w> {
     pub waiter: Waiter<'w>,
 }
 
-impl Exchange for Rounds<'_, '_> {
+impl HostCollectives for Rounds<'_, '_> {
     unsafe fn run(&mut self, plan: &Plan) -> Result<()> {
-        // SAFETY: the contract of `Exchange`. The call as a whole has been agreed.
+        // SAFETY: the contract of `HostCollectives`. The call as a whole has been agreed.
         unsafe { self.host.run(&Header::default(), plan, &mut self.waiter) }.map(drop)
     }
 }

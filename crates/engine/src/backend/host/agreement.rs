@@ -36,13 +36,13 @@ pub(super) fn rotated(position: usize, first: usize, ranks: usize) -> usize {
 
 #[derive(Debug)]
 #[repr(C)]
-struct Frame {
+struct AgreementMessage {
     header: Header,
     differs: u64,
     payloads: [u8; PIGGYBACK],
 }
 
-const PREFIX: usize = std::mem::offset_of!(Frame, payloads);
+const PREFIX: usize = std::mem::offset_of!(AgreementMessage, payloads);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Round {
@@ -71,7 +71,7 @@ pub(super) enum Payloads {
 pub(super) struct Agreement {
     rounds: Vec<Round>,
     /// The outgoing and the incoming message; made at first use.
-    messages: Option<Box<[Frame; 2]>>,
+    messages: Option<Box<[AgreementMessage; 2]>>,
 }
 
 impl Agreement {
@@ -96,8 +96,9 @@ impl Agreement {
     }
 
     #[inline]
-    fn messages(&mut self) -> &mut Box<[Frame; 2]> {
-        const EMPTY: Frame = Frame { header: [0; 3], differs: 0, payloads: [0; PIGGYBACK] };
+    fn messages(&mut self) -> &mut Box<[AgreementMessage; 2]> {
+        const EMPTY: AgreementMessage =
+            AgreementMessage { header: [0; 3], differs: 0, payloads: [0; PIGGYBACK] };
         self.messages.get_or_insert_with(|| Box::new([EMPTY; 2]))
     }
 
@@ -127,13 +128,13 @@ impl Agreement {
             };
             let src = flight.memory().as_mut().expect("they were just made").as_mut_ptr();
             // SAFETY: neither message is touched until its transfer ends, and none is longer than
-            // `Frame`, whatever call its sender is in.
+            // `AgreementMessage`, whatever call its sender is in.
             unsafe {
                 flight.add(comm.receive(
                     Some(round.from),
                     tags::AGREE,
                     src.add(1).cast(),
-                    size_of::<Frame>(),
+                    size_of::<AgreementMessage>(),
                 )?);
                 flight.add(comm.send(
                     round.to,

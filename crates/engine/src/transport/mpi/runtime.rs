@@ -37,7 +37,7 @@ pub(crate) struct Runtime {
 }
 
 /// How to join MPI, if this process has yet to.
-pub(crate) struct Attachment {
+pub(crate) struct JoinOptions {
     /// What to ask for if MPI has not been started; with `None` it must have been.
     pub level: Option<ThreadLevel>,
     /// Under another program's MPI calls we are no judge of how it was launched.
@@ -54,7 +54,7 @@ thread_local! {
 }
 
 /// Starts MPI if nobody has, and checks that this thread may call it.
-pub(crate) fn attach(attachment: &Attachment) -> Result<&'static Runtime> {
+pub(crate) fn attach(attachment: &JoinOptions) -> Result<&'static Runtime> {
     check_origin()?;
     let (mut finalized, mut started, mut level, mut is_main) = (0, 0, 0, 0);
     // SAFETY: any thread may make these calls, the first two at any time.
@@ -113,7 +113,7 @@ pub(crate) fn wrong_thread() -> Error {
 }
 
 impl Runtime {
-    fn start(attachment: &Attachment) -> Result<Self> {
+    fn start(attachment: &JoinOptions) -> Result<Self> {
         let (library, [mut started, mut given, mut key]) = (library_version()?, [0; 3]);
         // SAFETY: the constants are never written.
         let levels = unsafe {

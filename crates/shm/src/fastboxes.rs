@@ -1,18 +1,18 @@
 //! Buffers that two ranks hand back and forth, so that a cache line never crosses between cores empty.
 //!
 //! An outbox costs each of its lines two trips: one to the reader, and one back when the owner writes it
-//! again. A *cell* is instead written next by the rank that has just read it, in whose cache it then is.
+//! again. A *fastbox* is instead written next by the rank that has just read it, in whose cache it then is.
 //!
-//! Each pair of ranks has two cells, and each of the two *holds* one. Only the holder touches a cell. At a
-//! step that has agreed, all ranks may [trade](Cells::trade), and each then holds its peers' cells for it.
+//! Each pair of ranks has two fastboxes, and each of the two *holds* one. Only the holder touches a fastbox. At a
+//! step that has agreed, all ranks may [trade](Fastboxes::trade), and each then holds its peers' fastboxes for it.
 //! The step orders the old holder's accesses before the new one's.
 
-/// Keeps the cells, which a fold reads side by side, out of each other's cache sets.
+/// Keeps the fastboxes, which a fold reads side by side, out of each other's cache sets.
 const STAGGER: usize = 384;
 
 #[derive(Debug)]
-pub(crate) struct Cells {
-    /// The address of rank 0's row, which has a cell for each rank.
+pub(crate) struct Fastboxes {
+    /// The address of rank 0's row, which has a fastbox for each rank.
     first: usize,
     row_stride: usize,
     cell_stride: usize,
@@ -20,8 +20,8 @@ pub(crate) struct Cells {
     traded: bool,
 }
 
-impl Cells {
-    /// The bytes of a row of cells that hold `share` bytes each.
+impl Fastboxes {
+    /// The bytes of a row of fastboxes that hold `share` bytes each.
     pub fn row(ranks: usize, share: usize) -> usize {
         (ranks * Self::stride(share)).next_multiple_of(4096)
     }
@@ -40,7 +40,7 @@ impl Cells {
         }
     }
 
-    /// The cell that this rank holds, of the two that it shares with `peer`.
+    /// The fastbox that this rank holds, of the two that it shares with `peer`.
     #[inline]
     pub fn with(&self, peer: usize) -> *mut u8 {
         let (row, column) = if self.traded { (peer, self.rank) } else { (self.rank, peer) };
@@ -48,7 +48,7 @@ impl Cells {
         std::ptr::with_exposed_provenance_mut(self.first + offset)
     }
 
-    /// Swaps cells with every peer. All ranks must do so after the same step.
+    /// Swaps fastboxes with every peer. All ranks must do so after the same step.
     #[inline]
     pub fn trade(&mut self) {
         self.traded = !self.traded;

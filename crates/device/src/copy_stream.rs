@@ -1,0 +1,90 @@
+//! What every pipeline through pinned memory is built on: copies that are enqueued ahead, and waited for one by one.
+
+use allcomm_types::Result;
+
+use crate::driver::{Direction, RawStream};
+use crate::stream::{Event, Stream};
+
+/// A stream, and the end of each slot's copies on it. Piece `index` passes through slot `index % SLOTS`.
+///
+/// When a method fails, no copy is under way, so the memory can be given back at once.
+#[derive(Debug)]
+pub struct CopyStream<const SLOTS: usize> {
+    stream: Stream,
+    ends: [Event; SLOTS],
+}
+
+impl<const SLOTS: usize> CopyStream<SLOTS> {
+    /// Copies that run on `stream`.
+    pub fn new(stream: Stream) -> Result<Self> {
+        let ends: Vec<_> =
+            (0..SLOTS).map(|_| Event::new(stream.device())).collect::<Result<_>>()?;
+        Ok(Self { stream, ends: ends.try_into().expect("there is one for each slot") })
+    }
+
+    /// Puts later copies behind the work so far on `other`. No piece is under way.
+    ///
+    /// # Safety
+    /// `other` is live.
+    pub unsafe fn follow(&self, other: RawStream) -> Result<()> {
+        let joint = &self.ends[0];
+        // SAFETY: the caller's promise, and this keeps its own stream.
+        unsafe { joint.record_raw(other).and_then(|()| joint.hold(self.stream.raw())) }
+    }
+
+    /// Enqueues a copy, which belongs to the piece that is next [ended](Self::end).
+    ///
+    /// # Safety
+    /// Both ranges are valid, and free of conflicting access, until that piece is done.
+    pub unsafe fn add(
+        &self,
+        direction: Direction,
+        src: *const u8,
+        dst: *mut u8,
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.drained_on_error(unsafe { self.stream.copy(direction, src, dst, bytes) })
+    }
+
+    /// Marks the end of piece `index`.
+    pub fn end(&self, index: usize) -> Result<()> {
+        self.drained_on_error(self.ends[index % SLOTS].record(&self.stream))
+    }
+
+    /// Enqueues piece `index`, which is one copy.
+    ///
+    /// # Safety
+    /// As for [`add`](Self::add).
+    pub unsafe fn copy(
+        &self,
+        index: usize,
+        direction: Direction,
+        src: *const u8,
+        dst: *mut u8,
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.add(direction, src, dst, bytes) }.and_then(|()| self.end(index))
+    }
+
+    /// Whether the last piece in the slot of piece `index` is done.
+    pub fn is_done(&self, index: usize) -> Result<bool> {
+        self.drained_on_error(self.ends[index % SLOTS].is_done())
+    }
+
+    /// Waits until [`is_done`](Self::is_done).
+    pub fn wait(&self, index: usize) -> Result<()> {
+        self.drained_on_error(self.ends[index % SLOTS].synchronize())
+    }
+
+    /// Waits for every copy. A stream that fails has none left.
+    pub fn drain(&self) -> Result<()> {
+        self.stream.synchronize()
+    }
+
+    fn drained_on_error<T>(&self, outcome: Result<T>) -> Result<T> {
+        // The first error is the one to report.
+        outcome.inspect_err(|_| drop(self.drain()))
+    }
+}
