@@ -172,15 +172,34 @@ fn a_manager_hears_of_a_worker_that_returns_an_error() {
     fails(outcome, InvalidArgument, &["send to rank 3"]);
 }
 
+/// Lets the other ranks end first.
+struct Slow;
+
+impl Drop for Slow {
+    fn drop(&mut self) {
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+#[test]
+fn later_calls_do_not_make_a_consequence_the_first_cause() {
+    for unwraps in [false, true] {
+        let outcome = allcomm::run_threads(2, |world| {
+            let (_slow, world) = ((world.rank() == 1).then(|| Slow), world);
+            if world.rank() == 1 {
+                return Err(allcomm::Error::invalid("the cause"));
+            }
+            let (first, second) = (world.barrier(), world.barrier());
+            assert!(!unwraps || second.is_ok(), "a consequence");
+            let _ = world.send(&[0], None, 0);
+            first
+        });
+        fails(outcome, InvalidArgument, &["the cause"]);
+    }
+}
+
 #[test]
 fn an_earlier_refusal_does_not_hide_the_first_cause() {
-    /// Lets the other ranks end first.
-    struct Slow;
-    impl Drop for Slow {
-        fn drop(&mut self) {
-            std::thread::sleep(Duration::from_millis(100));
-        }
-    }
     let outcome = allcomm::run_threads(3, |world| {
         let (_slow, world) = ((world.rank() == 1).then(|| Slow), world);
         world.broadcast(&mut [0], if world.rank() == 0 { 9 } else { 0 }).unwrap_err();

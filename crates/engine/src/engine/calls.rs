@@ -111,6 +111,7 @@ impl Engine {
         body: impl FnOnce(&mut Self) -> Outcome<T>,
     ) -> Result<T> {
         if let Some(error) = self.ended.as_ref().or(self.member.link.gave_up.get()) {
+            self.member.job.note(error, false);
             return Err(error
                 .clone()
                 .during(format!("{}: the communicator no longer works", call.collective)));

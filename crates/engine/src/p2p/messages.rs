@@ -15,8 +15,8 @@ use super::queues::Queues;
 use super::stage::{Stage, Stages};
 use super::unexpected::Unexpected;
 use super::wire::{
-    self, Context, EAGER, EMPTIED, End, FILLED, IDS, IN_PIECES, Manner, OFFERS_BUFFER, REPLY,
-    Reply, STREAMED, Step,
+    self, Context, EAGER, EMPTIED, End, FILLED, IDS, Manner, OFFERS_BUFFER, REPLY, Reply, STREAMED,
+    Step,
 };
 use crate::model::settings::Settings;
 use crate::model::stats::Traffic;
@@ -433,7 +433,7 @@ impl Messages {
             // The peers cancel their ends too, and only MPI's transfers go on without them.
             for slot in 0..self.entries.len() {
                 match &self.entries[slot].stand {
-                    Stand::Out(outgoing) if outgoing.kind != IN_PIECES => {
+                    Stand::Out(outgoing) if !outgoing.is_in_transfers() => {
                         self.try_cancel(slot, cause)
                     }
                     Stand::In(incoming) if incoming.needs_packets() => self.try_cancel(slot, cause),

@@ -104,6 +104,11 @@ impl Outgoing {
         }
     }
 
+    /// Whether the receiver may have handed its buffer to MPI.
+    pub fn is_in_transfers(&self) -> bool {
+        self.kind == IN_PIECES || self.reply == Some(Reply::InPieces)
+    }
+
     pub fn emptied(&mut self) {
         self.freed += 1;
     }

@@ -18,7 +18,7 @@ use std::thread::Thread;
 
 use allcomm_types::process::Origin;
 use allcomm_types::trace::{Recorder, Timing};
-use allcomm_types::{Error, lock};
+use allcomm_types::{Error, ErrorKind, lock};
 
 use super::control::Control;
 use super::link::Link;
@@ -29,9 +29,9 @@ use crate::sys::timeline::Timeline;
 use crate::transport::heartbeat::Heartbeat;
 
 /// Another rank had an error in the call, and may go on.
-pub(crate) const REFUSED: u8 = 1;
+const REFUSED: u8 = 1;
 /// Another rank has left.
-pub(crate) const ABANDONED: u8 = 2;
+const ABANDONED: u8 = 2;
 
 /// The program's end of a communicator.
 pub(crate) trait Closable: Send + Sync {
@@ -125,6 +125,13 @@ impl Job {
             busy,
             unreleased,
         })
+    }
+
+    /// Notes whether an `error` that the program gets is another rank's doing.
+    pub fn note(&self, error: &Error, is_refusal: bool) {
+        if matches!(error.kind(), ErrorKind::PeerLeft | ErrorKind::PeerFailed) {
+            self.let_down.store(if is_refusal { REFUSED } else { ABANDONED }, SeqCst);
+        }
     }
 
     pub fn fail(&self, cause: &Error) {

@@ -1,12 +1,11 @@
 //! What never changes about one rank's membership of a communicator.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use allcomm_types::{Error, ErrorKind};
+use allcomm_types::Error;
 
 use super::control::Control;
-use super::job::{ABANDONED, Job, REFUSED};
+use super::job::Job;
 use super::link::Link;
 use super::notice::Notice;
 use crate::model::placement::Placement;
@@ -135,9 +134,7 @@ impl Member {
     /// An error as the program gets it.
     #[cold]
     pub fn present(&self, error: Error, is_refusal: bool) -> Error {
-        if matches!(error.kind(), ErrorKind::PeerLeft | ErrorKind::PeerFailed) {
-            self.job.let_down.store(if is_refusal { REFUSED } else { ABANDONED }, Relaxed);
-        }
+        self.job.note(&error, is_refusal);
         if error.ranks().is_empty() {
             return error;
         }

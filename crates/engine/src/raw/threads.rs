@@ -61,6 +61,10 @@ pub fn run_threads<T: Send>(
             );
             let outcome =
                 panic::catch_unwind(AssertUnwindSafe(|| body(world(job, comm, &settings)?)));
+            if let (0, Ok(Err(error))) = (job.let_down.load(SeqCst), &outcome) {
+                // It has made other calls since the one that failed.
+                job.note(error, false);
+            }
             let turn = (job.let_down.load(SeqCst), ended.fetch_add(1, SeqCst));
             let failed = |how: String| {
                 Error::new(ErrorKind::PeerFailed, format!("rank {} {how}", job.rank))
