@@ -180,6 +180,12 @@ impl Timer {
         Self(if USERS.load(Relaxed) == 0 { None } else { open(phase, None) })
     }
 
+    /// Whether any clock is on.
+    #[inline]
+    pub fn is_on() -> bool {
+        USERS.load(Relaxed) != 0
+    }
+
     /// A whole call, whose time is `phase`'s unless an inner span says otherwise.
     #[inline]
     pub fn call(name: &'static str, phase: Phase) -> Self {

@@ -252,7 +252,13 @@ impl Incoming {
                 return Step::Moving;
             }
         }
-        Step::Over(self.error.take().map_or(Ok(self.len), Err))
+        Step::Over(self.outcome())
+    }
+
+    /// Once no piece is left to come.
+    #[inline]
+    pub fn outcome(&mut self) -> Result<usize> {
+        self.error.take().map_or(Ok(self.len), Err)
     }
 
     fn receive(&mut self, context: &mut Context, pieces: usize) {

@@ -24,7 +24,7 @@ use crate::sys::cleanup::{Cleanup, Orphan};
 use crate::sys::output::{report_unheard, warn};
 use crate::transport::channel::Outbox;
 use crate::transport::comm::Transfer;
-use crate::transport::packet::Packet;
+use crate::transport::packet::{Envelope, Packet};
 
 /// The bytes in a piece: long enough that its microseconds of overhead don't show, and short enough
 /// that the three stages of a device message overlap.
@@ -188,6 +188,35 @@ impl Messages {
             None => self.posted.push(end.key(), slot),
         }
         Ok(Started::At(slot))
+    }
+
+    /// Whether a receive from the same node has no message waiting, and no operation to keep in order with or moving.
+    #[inline]
+    pub fn is_alone(&self, end: &End) -> bool {
+        self.is_idle()
+            && self.unexpected.is_empty()
+            && end.device.is_none()
+            && self.outbox.is_near(end.peer)
+    }
+
+    /// The outcome of a receive that [is alone](Self::is_alone), if `packet` is its whole message.
+    ///
+    /// # Safety
+    /// The buffer can be written.
+    #[inline]
+    pub unsafe fn receive_from(&mut self, packet: Packet, end: &End) -> Option<Result<usize>> {
+        let Envelope { kind, from, tag, id, .. } = packet.envelope;
+        (kind == EAGER && (from, tag) == end.key()).then(|| {
+            let mut incoming = Incoming::new(end, None, true);
+            let reply = incoming.accept(packet, self.piece, &mut self.stages, &self.outbox);
+            if id != 0 {
+                wire::notify(&mut self.outbox, end.peer, REPLY, id, reply as u8);
+            }
+            let count = |len: &usize| {
+                self.traffic.received.count(len * end.element.size(), Default::default())
+            };
+            incoming.outcome().inspect(count)
+        })
     }
 
     /// The oldest unexpected message from `peer` with `tag`, where `None` is any. An error if none can come,

@@ -47,6 +47,11 @@ impl Unexpected {
         Self { limit, ..Self::default() }
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
     /// Keeps a copy of `packet` for `rank`, which is this one.
     pub fn push(&mut self, Packet { envelope, body }: Packet, rank: usize) -> Result<()> {
         let (bytes, mut copy) =

@@ -7,8 +7,8 @@ use std::time::Duration;
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::notice::{Notice, audience_of};
-use crate::p2p::messages::Messages;
-use crate::p2p::wire::FIRST_KIND;
+use crate::p2p::messages::{Messages, Started};
+use crate::p2p::wire::{End, FIRST_KIND};
 use crate::sys::output::report_unheard;
 use crate::transport::channel::Inbox;
 use crate::transport::comm::Comm;
@@ -120,6 +120,29 @@ impl Control {
     pub fn expect_from(&mut self, peer: Option<usize>) -> Result<()> {
         let is_far = peer.is_some_and(|peer| !self.messages.outbox.is_near(peer));
         if is_far && !self.has_left() { self.inbox.post().map(drop) } else { Ok(()) }
+    }
+
+    /// Starts a receive. If it is alone, up to `spins` polls of the rings come first: a
+    /// short message that arrives meanwhile is never posted or matched, which shortens the way to its answer.
+    ///
+    /// # Safety
+    /// As for [`Messages::receive`].
+    #[inline]
+    pub unsafe fn receive(&mut self, end: &End, blocks: bool, spins: u32) -> Result<Started> {
+        for _ in 0..if self.open()?.is_alone(end) { spins } else { 0 } {
+            // SAFETY: the caller's promise.
+            let take = |packet: Packet| match unsafe { self.messages.receive_from(packet, end) } {
+                None => self.peers.take(&mut self.messages, packet, false).map(|()| None),
+                outcome => Ok(outcome),
+            };
+            match self.inbox.read_ring(take).transpose().inspect_err(|error| self.give_up(error))? {
+                Some(Some(outcome)) => return outcome.map(|len| Started::Over(Ok(len))),
+                Some(None) => break,
+                None => std::hint::spin_loop(),
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.messages.receive(end, blocks) }
     }
 
     /// Reads what has arrived, and moves what is under way. Returns whether anything happened.

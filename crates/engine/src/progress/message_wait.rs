@@ -56,6 +56,16 @@ impl Label {
     }
 }
 
+/// How often a blocking receive polls before it is posted. Only a posted one's wait is timed.
+#[inline]
+pub(crate) fn early_spins(member: &Member) -> u32 {
+    match member.settings.stats || Timer::is_on() {
+        true => 0,
+        false if member.shares_core() => 1,
+        false => SPINS,
+    }
+}
+
 /// Polls until `done` has a value. An error has ended the communicator.
 #[inline]
 pub(crate) fn until<'a, T>(

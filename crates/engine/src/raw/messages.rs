@@ -11,7 +11,7 @@ use crate::p2p::message::Message;
 use crate::p2p::messages::Started;
 use crate::p2p::wire::{Axes, End, MAX_UNANSWERED, Manner};
 use crate::progress::link::Guard;
-use crate::progress::message_wait::{self, Label};
+use crate::progress::message_wait::{self, Label, early_spins};
 
 /// What one end of a message does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,18 +115,17 @@ impl Communicator {
         control: &mut Guard,
         side: &Side,
         end: Option<&End>,
-        blocks: bool,
+        (blocks, spins): (bool, u32),
     ) -> Started {
         let Some(end) = end else { return Started::Over(Ok(0)) };
         let manner = Manner { synchronous: side.mode == Mode::Synchronous, blocks };
         // SAFETY: the caller's promise.
-        let started = control.open().and_then(|messages| unsafe {
-            if side.mode == Mode::Receive {
-                messages.receive(end, blocks)
-            } else {
-                messages.send(end, manner)
+        let started = unsafe {
+            match side.mode {
+                Mode::Receive => control.receive(end, blocks, spins),
+                _ => control.open().and_then(|messages| messages.send(end, manner)),
             }
-        });
+        };
         started.unwrap_or_else(|error| {
             Started::Over(Err(message_wait::present(self.member(), control, side.label(), error)))
         })
@@ -184,7 +183,8 @@ impl Communicator {
         let mut control = self.member().link.control();
         // SAFETY: the caller's promise, and the operation is completed here.
         unsafe {
-            let started = self.begin(&mut control, &side, Some(&end), true);
+            let started =
+                self.begin(&mut control, &side, Some(&end), (true, early_spins(self.member())));
             let (control, outcome) = self.complete(control, &side, started);
             self.hand_over(control);
             outcome.inspect(|_| packings.write_back())
@@ -206,11 +206,16 @@ impl Communicator {
             let mut control = self.member().link.control();
             // No packet is read between the two starts, so the peer's message finds its receive.
             control.expect_from(receive.peer)?;
-            let sending = self.begin(&mut control, &send, out.as_ref(), false);
+            let sending = self.begin(&mut control, &send, out.as_ref(), (false, 0));
             if let Started::Over(Err(error)) = sending {
                 return Err(error);
             }
-            let receiving = self.begin(&mut control, &receive, incoming.as_ref(), false);
+            let receiving = self.begin(
+                &mut control,
+                &receive,
+                incoming.as_ref(),
+                (false, early_spins(self.member())),
+            );
             let (control, received) = self.complete(control, &receive, receiving);
             let (control, sent) = self.complete(control, &send, sending);
             self.hand_over(control);
@@ -229,7 +234,7 @@ impl Communicator {
             Ok(Some(end)) => {
                 let mut control = self.member().link.control();
                 // SAFETY: the caller's promise, and the operation keeps the copy as long.
-                let started = unsafe { self.begin(&mut control, &side, Some(&end), false) };
+                let started = unsafe { self.begin(&mut control, &side, Some(&end), (false, 0)) };
                 self.hand_over(control);
                 match started {
                     Started::Over(outcome) => Standing::Over(outcome),
