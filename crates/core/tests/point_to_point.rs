@@ -33,6 +33,31 @@ fn a_refused_message_is_explained_at_both_ends_and_the_next_one_arrives() {
 }
 
 #[test]
+fn messages_that_are_still_in_the_ring_are_checked_matched_and_counted() {
+    let have_arrived = std::sync::Barrier::new(2);
+    common::on_threads(2, Config::new(), |world| {
+        if world.rank() == 0 {
+            world.send(&[1u32], 1, 0).unwrap();
+            world.send(&[2.0], 1, 0).unwrap();
+            let answered = world.start_send_synchronous(vec![3.0], 1, 0);
+            for (value, tag) in [(4.0, 1), (5.0, 0), (6.0, 1)] {
+                world.send(&[value], 1, tag).unwrap();
+            }
+            have_arrived.wait();
+            answered.wait().unwrap();
+        } else {
+            have_arrived.wait();
+            let mut room = [0.0];
+            fails(world.receive(&mut room, 0, 0), Mismatch, &["from rank 0 (tag 0)", "1 x u32"]);
+            for (value, tag) in [(2.0, 0), (3.0, 0), (5.0, 0), (4.0, 1), (6.0, 1)] {
+                assert_eq!((world.receive(&mut room, 0, tag).unwrap(), room), (1, [value]));
+            }
+            assert_eq!(world.stats().received().bytes(), 5 * 8);
+        }
+    });
+}
+
+#[test]
 fn a_synchronous_send_lasts_until_its_receive() {
     on_threads_and_processes(2, |world| {
         let mut send = world.start_send_synchronous(vec![1], 1 - world.rank(), 0);
