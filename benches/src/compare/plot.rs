@@ -8,7 +8,6 @@ use plotters::prelude::*;
 
 use crate::error::Result;
 use crate::results::Series;
-use crate::tables::column;
 
 /// Okabe and Ito's, which readers with any colour vision can tell apart.
 const COLORS: [RGBColor; 6] = [
@@ -23,7 +22,7 @@ const COLORS: [RGBColor; 6] = [
 /// Draws nothing for a section with one size.
 pub fn draw(file: &Path, title: &str, all: &[Series]) -> Result {
     let points = || all.iter().flat_map(|series| &series.points);
-    let sizes = Vec::from_iter(BTreeSet::from_iter(points().map(column)));
+    let sizes = Vec::from_iter(BTreeSet::from_iter(points().map(|point| point.column)));
     if sizes.len() < 2 {
         return Ok(());
     }
@@ -50,7 +49,7 @@ pub fn draw(file: &Path, title: &str, all: &[Series]) -> Result {
         let line = series
             .points
             .iter()
-            .map(|point| (sizes.partition_point(|&size| size < column(point)), point.ratio));
+            .map(|point| (sizes.partition_point(|&size| size < point.column), point.ratio));
         let peer = if series.peer == "mpi" { String::new() } else { format!(", {}", series.peer) };
         chart
             .draw_series(LineSeries::new(line, color.stroke_width(2).filled()).point_size(3))?

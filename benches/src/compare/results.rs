@@ -83,6 +83,12 @@ impl Report {
 }
 
 impl Row {
+    /// Rounding to whole elements for each rank makes a collective's 8 bytes up to 128.
+    fn column(&self) -> usize {
+        let is_rounded = (1..=128).contains(&self.bytes) && !self.collective.starts_with("halo");
+        if is_rounded { 8 } else { self.bytes }
+    }
+
     fn time_of(&self, peer: &str) -> Option<f64> {
         self.peers.iter().find(|other| other.name == peer).map(|peer| peer.time_us)
     }
@@ -101,7 +107,8 @@ pub struct Series<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Point {
-    pub bytes: usize,
+    /// The size that it is shown under, in bytes.
+    pub column: usize,
     pub time_us: f64,
     /// The peer's time over ours.
     pub ratio: f64,
@@ -161,7 +168,7 @@ impl Record {
                 let point = |row: &Row| {
                     let theirs = row.time_of(&peer.name)?;
                     Some(Point {
-                        bytes: row.bytes,
+                        column: row.column(),
                         time_us: row.time_us,
                         ratio: theirs / row.time_us,
                     })

@@ -5,14 +5,7 @@ use std::fmt::Write;
 
 use allcomm_types::units::Bytes;
 
-use crate::results::{Outcome, Point, Results, Series, geometric_mean};
-
-/// Rounding to whole elements for each rank makes 8 bytes up to this many, which share a column.
-const SMALLEST: usize = 128;
-
-pub fn column(point: &Point) -> usize {
-    if (1..=SMALLEST).contains(&point.bytes) { 8 } else { point.bytes }
-}
+use crate::results::{Outcome, Results, Series, geometric_mean};
 
 /// Three digits, or all before the point.
 fn figure(value: f64) -> String {
@@ -20,7 +13,8 @@ fn figure(value: f64) -> String {
 }
 
 fn table(all: &[Series]) -> String {
-    let sizes: BTreeSet<_> = all.iter().flat_map(|series| &series.points).map(column).collect();
+    let sizes: BTreeSet<_> =
+        all.iter().flat_map(|series| &series.points).map(|it| it.column).collect();
     let title = |&bytes: &usize| if bytes == 0 { "time".into() } else { Bytes(bytes).to_string() };
     let titles: Vec<_> = sizes.iter().map(title).collect();
     let mut text = format!(
@@ -30,7 +24,7 @@ fn table(all: &[Series]) -> String {
     );
     for Series { label, peer, points } in all {
         let cell = |&size: &usize| {
-            let point = points.iter().find(|point| column(point) == size);
+            let point = points.iter().find(|point| point.column == size);
             point.map_or(String::new(), |point| {
                 format!("{} ({})", figure(point.time_us), figure(point.ratio))
             })
