@@ -67,7 +67,7 @@ pub fn draw(file: &Path, title: &str, all: &[Series]) -> Result {
 
 #[test]
 fn a_plot_names_its_sizes_and_series() {
-    let point = |bytes| crate::results::Point { bytes, time_us: 1.0, ratio: 2.5 };
+    let point = |column| crate::results::Point { column, time_us: 1.0, ratio: 2.5 };
     let series =
         Series { label: "2 ranks".into(), peer: "copy", points: [8, 1024].map(point).into() };
     let file = std::env::temp_dir().join(format!("allcomm-plot-{}.svg", std::process::id()));
