@@ -67,7 +67,7 @@ fn the_caller_gets_the_cause_and_not_its_consequences() {
 fn a_timeout_names_the_rank_and_is_an_error_even_if_it_is_ignored() {
     for config in host_routes() {
         let others_gave_up = Barrier::new(3);
-        let outcome = run_threads_with(3, config.timeout(Duration::from_millis(600)), |world| {
+        let outcome = run_threads_with(3, config.timeout(Duration::from_secs(2)), |world| {
             let _ignored = (world.rank() != 2).then(|| world.barrier());
             Ok(others_gave_up.wait())
         });

@@ -260,9 +260,11 @@ impl Control {
         causes.find(|cause| cause.kind() == ErrorKind::Timeout)
     }
 
-    /// Asks every other rank whether it is waiting too.
-    pub fn probe_liveness(&mut self) -> Result<()> {
-        self.peers.present.clear();
+    /// Asks every other rank whether it is waiting too. Unless it `is_first`, only those that have yet to answer.
+    pub fn probe_liveness(&mut self, is_first: bool) -> Result<()> {
+        if is_first {
+            self.peers.present.clear();
+        }
         self.silent().into_iter().try_for_each(|to| notify(&mut self.messages, to, ASK))
     }
 

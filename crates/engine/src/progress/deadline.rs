@@ -11,11 +11,16 @@ use crate::sys::limits::Limits;
 /// How long the others get to answer a liveness probe, at most.
 const ANSWER_TIME: Duration = Duration::from_secs(2);
 
+/// In that time the silent ranks are asked this often. A pause of the whole machine then costs them only one chance, and
+/// so does a question that their watchdog has read, which can't answer it.
+const ASKS: u32 = 3;
+
 /// How far one wait has got through its [`Limits`].
 #[derive(Default)]
 pub(crate) struct Deadline {
     warned: bool,
-    probed_at: Option<Duration>,
+    asks: u32,
+    asked_at: Duration,
 }
 
 /// A limit that a wait has reached.
@@ -42,18 +47,19 @@ impl Deadline {
         let link = link.filter(|link| link.comm.size() <= EVERYONE);
         let lead = ANSWER_TIME.min(limit / 2);
         // A probe that comes late still gets its time, or it would blame ranks that are there.
-        let due = match (link, self.probed_at) {
-            (Some(link), None) if waited >= limit - lead => {
-                self.probed_at = Some(waited);
-                return link.control().probe_liveness().map(|()| None);
-            }
-            (_, Some(probed_at)) => probed_at + lead,
-            (_, None) => limit,
+        let due = match (link, self.asks) {
+            (None, _) => limit,
+            (Some(_), 0) => limit - lead,
+            (Some(_), _) => self.asked_at + lead / ASKS,
         };
         if waited < due {
             return Ok(None);
         }
-        *self = Self { warned: true, probed_at: None };
+        if let Some(link) = link.filter(|_| self.asks < ASKS) {
+            (self.asks, self.asked_at) = (self.asks + 1, waited);
+            return link.control().probe_liveness(self.asks == 1).map(|()| None);
+        }
+        *self = Self { warned: true, ..Self::default() };
         let silent = link.map(|link| link.control().silent());
         Ok(Some(Overdue { limit, is_final: warning.is_none(), silent }))
     }
