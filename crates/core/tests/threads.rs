@@ -191,7 +191,7 @@ fn later_calls_do_not_make_a_consequence_the_first_cause() {
             }
             let (first, second) = (world.barrier(), world.barrier());
             assert!(!unwraps || second.is_ok(), "a consequence");
-            let _ = world.send(&[0], None, 0);
+            fails(world.send(&[0], 2, 0), InvalidArgument, &["2 ranks"]);
             first
         });
         fails(outcome, InvalidArgument, &["the cause"]);
