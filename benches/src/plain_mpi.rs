@@ -5,18 +5,38 @@ use std::io::{Error, Result};
 use std::ops::Range;
 use std::time::Instant;
 
+use allcomm_device::DeviceArray;
 use mpi::collective::SystemOperation;
 use mpi::environment::Universe;
 use mpi::traits::{Communicator as _, CommunicatorCollectives};
 
+use crate::plain_gpu::GpuHalo;
 use crate::plain_halo::{Block, PlainHalo, WAYS, Way};
 
 /// How often each way of exchanging is timed, and the exchanges in one timing.
 const TRIALS: usize = 5;
 const EXCHANGES: usize = 10;
 
-pub trait BufferMut<T>: AsMut<[T]> {}
-impl<T, B: AsMut<[T]>> BufferMut<T> for B {}
+pub trait BufferMut<T> {
+    fn exchange(&mut self, halo: &mut Halo) -> Result<()>;
+}
+
+impl BufferMut<f64> for Vec<f64> {
+    fn exchange(&mut self, halo: &mut Halo) -> Result<()> {
+        halo.on_host.exchange(self, halo.way);
+        Ok(())
+    }
+}
+
+impl BufferMut<f64> for DeviceArray<f64> {
+    fn exchange(&mut self, halo: &mut Halo) -> Result<()> {
+        match &mut halo.on_gpu {
+            Some(halo) => halo,
+            none => none.insert(GpuHalo::new(self, halo.shape, halo.neighbours)?),
+        }
+        .exchange(self)
+    }
+}
 
 pub enum Op {
     Sum,
@@ -54,7 +74,13 @@ pub struct Grid<'a, const N: usize> {
     ranks: [usize; N],
 }
 
-pub struct Halo(PlainHalo, Way);
+pub struct Halo {
+    on_host: PlainHalo,
+    way: Way,
+    on_gpu: Option<GpuHalo>,
+    shape: [usize; 3],
+    neighbours: [Option<usize>; 6],
+}
 
 impl<'a> Grid<'a, 3> {
     pub fn new(world: &'a Communicator, cells: [usize; 3]) -> Result<Self> {
@@ -112,13 +138,12 @@ impl<'a> Grid<'a, 3> {
         if rank == 0 {
             println!("MPI's fastest exchange: {:?}", fastest.1);
         }
-        Ok(Halo(halo, fastest.1))
+        Ok(Halo { on_host: halo, way: fastest.1, on_gpu: None, shape: block.shape(), neighbours })
     }
 }
 
 impl Halo {
     pub fn exchange(&mut self, field: &mut impl BufferMut<f64>) -> Result<()> {
-        self.0.exchange(field.as_mut(), self.1);
-        Ok(())
+        field.exchange(self)
     }
 }

@@ -55,7 +55,7 @@ fn staged_and_ipc_pass_on_a_simulated_gpu() {
             let config = Config::new().open_device(Sim::sharing(ranks as u64).device());
             let report =
                 check(&config, Scope { staged: true, ipc: true, ..Scope::default() }).unwrap();
-            assert_eq!(report.verdicts().count(), 8);
+            assert_eq!(report.verdicts().count(), if ranks == 1 { 10 } else { 8 });
             for (title, verdict) in report.verdicts() {
                 assert!(matches!(verdict, Verdict::Passed { .. }), "{title}: {verdict:?}");
             }
@@ -112,13 +112,13 @@ fn threads_are_refused_under_a_launcher() {
 }
 
 #[test]
-fn threads_pass_staged_and_ipc_on_a_simulated_gpu() {
+fn threads_pass_staged_ipc_and_peer_on_a_simulated_gpu() {
     for threads in [1, 2, 3] {
         let config = Config::new().open_device(Sim::sharing(threads as u64).device());
         let (ranks, quick) = (Ranks { threads: Some(threads) }, threads != 2);
         let scope = Scope { staged: true, ipc: true, quick, ranks, ..Scope::default() };
         let report = check(&config, scope).unwrap();
-        assert_eq!(report.verdicts().count(), 8);
+        assert_eq!(report.verdicts().count(), if threads == 1 { 10 } else { 12 });
         for (title, verdict) in report.verdicts() {
             assert!(matches!(verdict, Verdict::Passed { .. }), "{title}: {verdict:?}");
         }

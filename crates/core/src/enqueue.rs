@@ -9,12 +9,12 @@ use crate::communicator::Communicator;
 
 /// Stream-ordered collectives.
 ///
-/// On the `nccl` route these return once the ranks have agreed, on the host, and the work is in the
-/// destination's stream, behind the source's. Later work on either stream comes after it. If that
-/// work then fails or passes the deadline, there is no call to return the error from, so it is
-/// printed and the job ends.
+/// These return once the ranks have agreed, on the host, and the work is in the destination's stream, behind the source's.
+/// Later work on either stream comes after it. They never wait for a stream, though a communicator's first sets up its
+/// route. One rank may enqueue a call that another waits for.
 ///
-/// The other routes need the CPU throughout, so there they are the plain calls.
+/// If the work then fails or passes the deadline, the streams go on, the communicator ends, and its next call returns
+/// the error. So trust a result once [`synchronize`](Self::synchronize) has returned `Ok`.
 ///
 /// ```no_run
 /// # let world = allcomm::init()?;
@@ -22,7 +22,7 @@ use crate::communicator::Communicator;
 /// let mut gradient = allcomm::DeviceArray::<f32>::zeros(&stream, 1 << 20)?;
 /// world.enqueue_all_reduce_in_place(&mut gradient, allcomm::Op::Avg)?;
 /// // Kernels launched on `stream` now see the result.
-/// stream.synchronize()?;
+/// world.synchronize()?;
 /// # Ok::<(), allcomm::Error>(())
 /// ```
 impl Communicator {
@@ -32,12 +32,19 @@ impl Communicator {
         src: Option<&S>,
         dst: &mut (impl OnDevice<T> + BufferMut<T>),
     ) -> Result<()> {
+        let are_foreign = dst.is_foreign() || src.is_some_and(S::is_foreign);
         let arguments = Arguments::new::<T>(collective, src.map(S::raw), dst.raw_mut());
-        // SAFETY: the buffers are borrowed, and their later uses and their release follow their streams.
-        unsafe { self.raw.enqueue(&Arguments { op, root, ..arguments }) }?;
+        // SAFETY: the buffers are borrowed, and their later uses and their release follow their streams and any graph.
+        unsafe { self.raw.enqueue(&Arguments { op, root, ..arguments }, are_foreign) }?;
         src.inspect(|src| S::note_read(src));
         dst.note_write();
         Ok(())
+    }
+
+    /// Waits for the calls and graphs that this rank has enqueued, and returns the error of any that has failed. It is not
+    /// collective. For a graph that you launch yourself, first wait for its stream.
+    pub fn synchronize(&self) -> Result<()> {
+        self.raw.synchronize()
     }
 
     /// Enqueues an [`all_reduce`](Self::all_reduce).
@@ -85,5 +92,63 @@ impl Communicator {
         root: usize,
     ) -> Result<()> {
         self.enqueue((Collective::Broadcast, None, Some(root)), None::<&DeviceArray<T>>, buffer)
+    }
+
+    /// Enqueues an [`all_gather_in_place`](Self::all_gather_in_place).
+    pub fn enqueue_all_gather_in_place<T: Element>(
+        &self,
+        whole: &mut (impl OnDevice<T> + BufferMut<T>),
+    ) -> Result<()> {
+        self.enqueue((Collective::AllGather, None, None), None::<&DeviceArray<T>>, whole)
+    }
+
+    /// Enqueues a [`reduce`](Self::reduce).
+    pub fn enqueue_reduce<T: Element>(
+        &self,
+        src: &impl OnDevice<T>,
+        dst: &mut (impl OnDevice<T> + BufferMut<T>),
+        op: Op,
+        root: usize,
+    ) -> Result<()> {
+        self.enqueue((Collective::Reduce, Some(op), Some(root)), Some(src), dst)
+    }
+
+    /// Enqueues a [`reduce_in_place`](Self::reduce_in_place).
+    pub fn enqueue_reduce_in_place<T: Element>(
+        &self,
+        buffer: &mut (impl OnDevice<T> + BufferMut<T>),
+        op: Op,
+        root: usize,
+    ) -> Result<()> {
+        self.enqueue((Collective::Reduce, Some(op), Some(root)), None::<&DeviceArray<T>>, buffer)
+    }
+
+    /// Enqueues a [`gather`](Self::gather).
+    pub fn enqueue_gather<T: Element>(
+        &self,
+        part: &impl OnDevice<T>,
+        whole: &mut (impl OnDevice<T> + BufferMut<T>),
+        root: usize,
+    ) -> Result<()> {
+        self.enqueue((Collective::Gather, None, Some(root)), Some(part), whole)
+    }
+
+    /// Enqueues a [`scatter`](Self::scatter).
+    pub fn enqueue_scatter<T: Element>(
+        &self,
+        whole: &impl OnDevice<T>,
+        part: &mut (impl OnDevice<T> + BufferMut<T>),
+        root: usize,
+    ) -> Result<()> {
+        self.enqueue((Collective::Scatter, None, Some(root)), Some(whole), part)
+    }
+
+    /// Enqueues an [`all_to_all`](Self::all_to_all).
+    pub fn enqueue_all_to_all<T: Element>(
+        &self,
+        src: &impl OnDevice<T>,
+        dst: &mut (impl OnDevice<T> + BufferMut<T>),
+    ) -> Result<()> {
+        self.enqueue((Collective::AllToAll, None, None), Some(src), dst)
     }
 }

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use allcomm_engine::raw::{self, Raw};
 use allcomm_types::{Element, Layout, Op, Result};
 
-use crate::buffer::{Buffer, BufferMut};
+use crate::buffer::{Buffer, BufferMut, OnDevice};
 use crate::communicator::Communicator;
 
 /// The plan by which ranks fill each other's ghost cells, from [`Grid::halo`](crate::Grid::halo) or
@@ -20,6 +20,9 @@ use crate::communicator::Communicator;
 /// allocates only when it first has so many fields, or has them on a GPU. Any error in it ends the communicator,
 /// since the other ranks have gone on; the owned cells are then as they were. A halo keeps its communicator open,
 /// and shares its order of calls: to use one beside that on another thread, make it on a duplicate.
+///
+/// Neighbours have their fields both on the host or both on a GPU. A communicator's first exchange on a GPU sets up
+/// its route, so all ranks make that one together.
 pub struct Halo<T: Element> {
     raw: raw::Halo,
     element: PhantomData<T>,
@@ -132,6 +135,67 @@ impl<T: Element> Halo<T> {
     /// [`accumulate`](Self::accumulate) for several fields.
     pub fn accumulate_many(&mut self, fields: &mut [impl BufferMut<T>], op: Op) -> Result<()> {
         self.run(fields.iter_mut().map(|field| field.raw_mut()), Some(op))
+    }
+
+    fn enqueue(
+        &mut self,
+        fields: &mut [impl OnDevice<T> + BufferMut<T>],
+        op: Option<Op>,
+    ) -> Result<()> {
+        let are_foreign = fields.iter().any(|field| field.is_foreign());
+        // SAFETY: each is a buffer of `T` that describes itself. Their later uses and their release follow their
+        // streams and any graph.
+        unsafe {
+            self.raw.enqueue(fields.iter_mut().map(|field| field.raw_mut()), op, are_foreign)
+        }?;
+        fields.iter_mut().for_each(|field| field.note_write());
+        Ok(())
+    }
+
+    /// Enqueues an [`exchange`](Self::exchange) in the field's stream, as
+    /// [`Communicator::enqueue_all_reduce`] does a collective.
+    ///
+    /// ```no_run
+    /// # let world = allcomm::init()?;
+    /// let mut halo = allcomm::Grid::new(&world, [96; 3], [true; 3])?.halo(1, allcomm::Stencil::Star)?;
+    /// let stream = world.device()?.new_stream()?;
+    /// let mut field = allcomm::DeviceArray::<f64>::zeros(&stream, halo.layout().clone())?;
+    /// halo.enqueue_exchange(&mut field)?;
+    /// // Kernels launched on `stream` now see the ghosts.
+    /// world.synchronize()?;
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn enqueue_exchange(
+        &mut self,
+        field: &mut (impl OnDevice<T> + BufferMut<T>),
+    ) -> Result<()> {
+        self.enqueue(&mut [field], None)
+    }
+
+    /// [`enqueue_exchange`](Self::enqueue_exchange) for several fields.
+    pub fn enqueue_exchange_many(
+        &mut self,
+        fields: &mut [impl OnDevice<T> + BufferMut<T>],
+    ) -> Result<()> {
+        self.enqueue(fields, None)
+    }
+
+    /// Enqueues an [`accumulate`](Self::accumulate).
+    pub fn enqueue_accumulate(
+        &mut self,
+        field: &mut (impl OnDevice<T> + BufferMut<T>),
+        op: Op,
+    ) -> Result<()> {
+        self.enqueue(&mut [field], Some(op))
+    }
+
+    /// [`enqueue_accumulate`](Self::enqueue_accumulate) for several fields.
+    pub fn enqueue_accumulate_many(
+        &mut self,
+        fields: &mut [impl OnDevice<T> + BufferMut<T>],
+        op: Op,
+    ) -> Result<()> {
+        self.enqueue(fields, Some(op))
     }
 
     /// Sends the cells of an [`exchange`](Self::exchange), so that they travel while the program computes.

@@ -22,6 +22,7 @@ mod collectives;
 mod communicator;
 mod enqueue;
 mod exact;
+mod graph;
 mod grid;
 mod groups;
 mod halo;
@@ -49,6 +50,7 @@ pub use allcomm_types::{
 };
 pub use buffer::{Buffer, BufferMut, OnDevice, Owned};
 pub use communicator::Communicator;
+pub use graph::Graph;
 pub use grid::{Grid, GridBuilder, Width};
 pub use halo::{Exchange, Halo};
 pub use local::layout_of;

@@ -68,10 +68,13 @@ fn on_every_route(body: impl Fn(&Communicator, [Arc<CudaStream>; 2]) + Sync) {
         body(&world, streams);
         assert_eq!(world.stats().last_route().unwrap().to_string(), route);
     };
+    if !in_rank() {
+        on_threads(3, Config::new(), |world| run(world, "peer"));
+    }
     for (route, wanted) in
         [("staged", DeviceRoute::Staged), ("ipc", DeviceRoute::Ipc), ("nccl", DeviceRoute::Nccl)]
     {
-        for ranks in [1, 2, 4] {
+        for ranks in [1, 3] {
             gpu_job(ranks, route).test(|| run(allcomm::init().unwrap(), route));
         }
         // NCCL refuses threads that share a GPU.
@@ -139,7 +142,7 @@ fn other_forms(world: &Communicator, [first, second]: &[Arc<CudaStream>; 2]) {
     let is_idle =
         unsafe { cudarc::driver::sys::cuStreamQuery(second.cu_stream()) }.result().is_ok();
     // Ranks that share the GPU run their kernels in turn, so only one rank alone can tell.
-    assert!(size > 1 || is_idle == (world.stats().last_route() != Some(allcomm::Route::Nccl)));
+    assert!(size > 1 || !is_idle);
     assert!(first.clone_dtoh(&dst).unwrap() == vec![3.0 * size as f64; LEN]);
     assert!(
         world.all_reduce_shaped(&dst, Op::Max).unwrap().to_vec().unwrap()[9] == 3.0 * size as f64

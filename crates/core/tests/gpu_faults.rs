@@ -61,25 +61,6 @@ fn gpu_timeout_aborts_a_running_nccl_kernel() {
     fault.check(&GPUS[2..]);
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_enqueued_work_that_stalls_ends_the_job() {
-    fn enqueue_after(rank: Rank, prepare: fn(&Rank)) {
-        let mut array = DeviceArray::from_slice(&rank.stream, &[1u32; stage::LENGTHS[1]]).unwrap();
-        prepare(&rank);
-        rank.world.enqueue_all_reduce_in_place(&mut array, Op::Sum).unwrap();
-        compute(array);
-    }
-    let fault = Fault {
-        act: |rank| enqueue_after(rank, hold_stream),
-        others: |rank| enqueue_after(rank, |_| ()),
-        env: &[TIMEOUT],
-        words: &["Timeout: an enqueued collective is unfinished after 3s"],
-        ..FAULT
-    };
-    fault.check(&GPUS[2..]);
-}
-
 /// Well past the timeout.
 const HOLD: Duration = Duration::from_secs(12);
 

@@ -4,10 +4,12 @@ mod common;
 
 use std::array::from_fn;
 
-use allcomm::{BufferMut, Communicator, Config, DeviceArray, Grid, Halo, Op, Order, Stencil};
+use allcomm::{
+    BufferMut, Communicator, Config, DeviceArray, Element, Grid, Halo, Op, Order, Result, Stencil,
+};
 use allcomm_launch::Job;
-use allcomm_sim::Sim;
-use common::{gpu_job, host_routes, host_worlds, on_threads};
+use common::gpus::{REAL, SIMULATED, Setting};
+use common::{host_routes, host_worlds, on_threads};
 use fastrand::Rng;
 
 /// What a cell of a rank's field stands for.
@@ -23,6 +25,8 @@ trait Home {
     type Field: BufferMut<u64>;
     fn put(&self, values: &[u64]) -> Self::Field;
     fn get(field: &Self::Field) -> Vec<u64>;
+    /// An exchange, or with an `op` its reverse, that doesn't wait where there is such a form.
+    fn enqueue(halo: &mut Halo<u64>, fields: &mut [Self::Field], op: Option<Op>) -> Result<()>;
 }
 
 struct Host;
@@ -37,6 +41,13 @@ impl Home for Host {
     fn get(field: &Vec<u64>) -> Vec<u64> {
         field.clone()
     }
+
+    fn enqueue(halo: &mut Halo<u64>, fields: &mut [Vec<u64>], op: Option<Op>) -> Result<()> {
+        match op {
+            Some(op) => halo.accumulate_many(fields, op),
+            None => halo.exchange_many(fields),
+        }
+    }
 }
 
 impl Home for allcomm::Device {
@@ -48,6 +59,13 @@ impl Home for allcomm::Device {
 
     fn get(field: &Self::Field) -> Vec<u64> {
         field.to_vec().unwrap()
+    }
+
+    fn enqueue(halo: &mut Halo<u64>, fields: &mut [Self::Field], op: Option<Op>) -> Result<()> {
+        match op {
+            Some(op) => halo.enqueue_accumulate_many(fields, op),
+            None => halo.enqueue_exchange_many(fields),
+        }
     }
 }
 
@@ -65,7 +83,8 @@ fn matches_serial<H: Home>(
     total: usize,
     random: &mut Rng,
 ) {
-    let (me, count) = (world.rank(), random.usize(1..=3));
+    let (me, count) =
+        (world.rank(), [1, 1, 2, 2, 3, 3, 3, 34][random.usize(..if total < 2000 { 8 } else { 7 })]);
     assert_eq!(halo.layout().len(), roles[me].len());
     let fresh = |field| Vec::from_iter((0..roles[me].len()).map(|place| initial(me, field, place)));
     let serial = |field, with_ghosts: bool| {
@@ -81,15 +100,15 @@ fn matches_serial<H: Home>(
     };
     for accumulates in [false, true] {
         let mut fields = Vec::from_iter((0..count).map(|field| home.put(&fresh(field))));
-        // Ranks mix the blocking form with the other.
-        let blocks = random.u64(..) >> (me % 64) & 1 == 0;
-        match (accumulates, blocks) {
-            (false, true) => halo.exchange_many(&mut fields),
-            (true, true) => halo.accumulate_many(&mut fields, Op::Sum),
-            (false, false) => halo.start_exchange_many(&fields).unwrap().finish_many(&mut fields),
-            (true, false) => {
+        // Ranks mix the forms.
+        match (accumulates, (random.u64(..) >> (me % 32)) % 3) {
+            (false, 0) => halo.exchange_many(&mut fields),
+            (true, 0) => halo.accumulate_many(&mut fields, Op::Sum),
+            (false, 1) => halo.start_exchange_many(&fields).unwrap().finish_many(&mut fields),
+            (true, 1) => {
                 halo.start_accumulate_many(&fields, Op::Sum).unwrap().finish_many(&mut fields)
             }
+            _ => H::enqueue(&mut halo, &mut fields, accumulates.then_some(Op::Sum)),
         }
         .unwrap();
         for (index, field) in fields.iter().enumerate() {
@@ -251,20 +270,38 @@ fn hosts_across_two() {
     Job::new(4).hosts(&[0, 0, 1, 1]).test(|| random_halos(&allcomm::init().unwrap(), &Host, 3));
 }
 
+/// With tiny chunks, faces take several rounds.
+fn on_gpus(settings: &[Setting], rounds: usize) {
+    for (setting, config) in
+        settings.iter().flat_map(|it| [(it, Config::new()), (it, Config::new().chunk_size(4096))])
+    {
+        setting.run(config, |world| {
+            random_halos(&world, &world.device().unwrap(), rounds);
+            rounds_as_the_host::<f32>(&world, Op::Sum, |value| 1.0 / value);
+            rounds_as_the_host::<u8>(&world, Op::Max, |value| (value * 77.0 % 256.0) as u8);
+        });
+    }
+}
+
+fn rounds_as_the_host<T: Element + PartialEq>(world: &Communicator, op: Op, convert: fn(f32) -> T) {
+    let mut halo = Halo::indexed(world, 3, &[0, 2, 0, 1, 0, 2, 4 % world.size()]).unwrap();
+    let mut field = Vec::from_iter((0..10).map(|at| convert((3 + at + 10 * world.rank()) as f32)));
+    let mut on_gpu =
+        DeviceArray::from_slice(&world.device().unwrap().new_stream().unwrap(), &field).unwrap();
+    halo.enqueue_accumulate(&mut on_gpu, op)
+        .and_then(|()| halo.accumulate(&mut field, op))
+        .unwrap();
+    assert!(on_gpu.to_vec().unwrap() == field);
+}
+
 #[test]
 fn on_a_simulated_gpu() {
-    for ranks in [1, 2, 4] {
-        let config = Config::new().open_device(Sim::sharing(ranks as u64).device());
-        on_threads(ranks, config, |world| random_halos(&world, &world.device().unwrap(), 3));
-    }
+    let alone = Setting { ranks: 1, ..SIMULATED[0] };
+    on_gpus(&[SIMULATED, &[alone]].concat(), 2);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_on_threads_and_processes() {
-    let run = |world: Communicator| random_halos(&world, &world.device().unwrap(), 2);
-    if !allcomm_launch::in_rank() {
-        on_threads(4, Config::new(), run);
-    }
-    gpu_job(2, "auto").test(|| run(allcomm::init().unwrap()));
+fn gpu_on_every_route() {
+    on_gpus(&REAL[..7], 1);
 }

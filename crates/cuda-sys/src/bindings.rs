@@ -1,6 +1,9 @@
 //! Declarations of CUDA 12.0.146's driver, made by `cargo xtask codegen`. Do not edit.
 
 pub const CU_MEMHOSTREGISTER_PORTABLE: u32 = 1;
+pub const CU_MEMHOSTREGISTER_DEVICEMAP: u32 = 2;
+pub type cuuint32_t = u32;
+pub type cuuint64_t = u64;
 pub type CUdeviceptr_v2 = ::std::ffi::c_ulonglong;
 pub type CUdeviceptr = CUdeviceptr_v2;
 pub type CUdevice_v1 = ::std::ffi::c_int;
@@ -42,6 +45,30 @@ pub struct CUstream_st {
 }
 pub type CUstream = *mut CUstream_st;
 #[repr(C)]
+#[derive(Debug)]
+pub struct CUgraph_st {
+    _unused: [u8; 0],
+}
+pub type CUgraph = *mut CUgraph_st;
+#[repr(C)]
+#[derive(Debug)]
+pub struct CUgraphNode_st {
+    _unused: [u8; 0],
+}
+pub type CUgraphNode = *mut CUgraphNode_st;
+#[repr(C)]
+#[derive(Debug)]
+pub struct CUgraphExec_st {
+    _unused: [u8; 0],
+}
+pub type CUgraphExec = *mut CUgraphExec_st;
+#[repr(C)]
+#[derive(Debug)]
+pub struct CUuserObject_st {
+    _unused: [u8; 0],
+}
+pub type CUuserObject = *mut CUuserObject_st;
+#[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct CUuuid_st {
     pub bytes: [::std::ffi::c_char; 16usize],
@@ -67,6 +94,70 @@ pub const CU_EVENT_DISABLE_TIMING: CUevent_flags_enum = 2;
 pub const CU_EVENT_INTERPROCESS: CUevent_flags_enum = 4;
 pub type CUevent_flags_enum = ::std::ffi::c_uint;
 pub use self::CUevent_flags_enum as CUevent_flags;
+pub const CU_STREAM_MEM_OP_WAIT_VALUE_32: CUstreamBatchMemOpType_enum = 1;
+pub const CU_STREAM_MEM_OP_WRITE_VALUE_32: CUstreamBatchMemOpType_enum = 2;
+pub const CU_STREAM_MEM_OP_WAIT_VALUE_64: CUstreamBatchMemOpType_enum = 4;
+pub const CU_STREAM_MEM_OP_WRITE_VALUE_64: CUstreamBatchMemOpType_enum = 5;
+pub const CU_STREAM_MEM_OP_BARRIER: CUstreamBatchMemOpType_enum = 6;
+pub const CU_STREAM_MEM_OP_FLUSH_REMOTE_WRITES: CUstreamBatchMemOpType_enum = 3;
+pub type CUstreamBatchMemOpType_enum = ::std::ffi::c_uint;
+pub use self::CUstreamBatchMemOpType_enum as CUstreamBatchMemOpType;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union CUstreamBatchMemOpParams_union {
+    pub operation: CUstreamBatchMemOpType,
+    pub waitValue: CUstreamBatchMemOpParams_union_CUstreamMemOpWaitValueParams_st,
+    pub writeValue: CUstreamBatchMemOpParams_union_CUstreamMemOpWriteValueParams_st,
+    pub flushRemoteWrites: CUstreamBatchMemOpParams_union_CUstreamMemOpFlushRemoteWritesParams_st,
+    pub memoryBarrier: CUstreamBatchMemOpParams_union_CUstreamMemOpMemoryBarrierParams_st,
+    pub pad: [cuuint64_t; 6usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct CUstreamBatchMemOpParams_union_CUstreamMemOpWaitValueParams_st {
+    pub operation: CUstreamBatchMemOpType,
+    pub address: CUdeviceptr,
+    pub __bindgen_anon_1:
+        CUstreamBatchMemOpParams_union_CUstreamMemOpWaitValueParams_st__bindgen_ty_1,
+    pub flags: ::std::ffi::c_uint,
+    pub alias: CUdeviceptr,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union CUstreamBatchMemOpParams_union_CUstreamMemOpWaitValueParams_st__bindgen_ty_1 {
+    pub value: cuuint32_t,
+    pub value64: cuuint64_t,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct CUstreamBatchMemOpParams_union_CUstreamMemOpWriteValueParams_st {
+    pub operation: CUstreamBatchMemOpType,
+    pub address: CUdeviceptr,
+    pub __bindgen_anon_1:
+        CUstreamBatchMemOpParams_union_CUstreamMemOpWriteValueParams_st__bindgen_ty_1,
+    pub flags: ::std::ffi::c_uint,
+    pub alias: CUdeviceptr,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union CUstreamBatchMemOpParams_union_CUstreamMemOpWriteValueParams_st__bindgen_ty_1 {
+    pub value: cuuint32_t,
+    pub value64: cuuint64_t,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUstreamBatchMemOpParams_union_CUstreamMemOpFlushRemoteWritesParams_st {
+    pub operation: CUstreamBatchMemOpType,
+    pub flags: ::std::ffi::c_uint,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUstreamBatchMemOpParams_union_CUstreamMemOpMemoryBarrierParams_st {
+    pub operation: CUstreamBatchMemOpType,
+    pub flags: ::std::ffi::c_uint,
+}
+pub type CUstreamBatchMemOpParams_v1 = CUstreamBatchMemOpParams_union;
+pub type CUstreamBatchMemOpParams = CUstreamBatchMemOpParams_v1;
 pub const CU_POINTER_ATTRIBUTE_CONTEXT: CUpointer_attribute_enum = 1;
 pub const CU_POINTER_ATTRIBUTE_MEMORY_TYPE: CUpointer_attribute_enum = 2;
 pub const CU_POINTER_ATTRIBUTE_DEVICE_POINTER: CUpointer_attribute_enum = 3;
@@ -95,6 +186,7 @@ pub const CU_MEMORYTYPE_ARRAY: CUmemorytype_enum = 3;
 pub const CU_MEMORYTYPE_UNIFIED: CUmemorytype_enum = 4;
 pub type CUmemorytype_enum = ::std::ffi::c_uint;
 pub use self::CUmemorytype_enum as CUmemorytype;
+pub type CUhostFn = ::std::option::Option<unsafe extern "C" fn(userData: *mut ::std::ffi::c_void)>;
 pub const CU_STREAM_CAPTURE_STATUS_NONE: CUstreamCaptureStatus_enum = 0;
 pub const CU_STREAM_CAPTURE_STATUS_ACTIVE: CUstreamCaptureStatus_enum = 1;
 pub const CU_STREAM_CAPTURE_STATUS_INVALIDATED: CUstreamCaptureStatus_enum = 2;
@@ -221,6 +313,12 @@ pub struct CUDA_MEMCPY2D_st {
 }
 pub type CUDA_MEMCPY2D_v2 = CUDA_MEMCPY2D_st;
 pub type CUDA_MEMCPY2D = CUDA_MEMCPY2D_v2;
+pub const CU_USER_OBJECT_NO_DESTRUCTOR_SYNC: CUuserObject_flags_enum = 1;
+pub type CUuserObject_flags_enum = ::std::ffi::c_uint;
+pub use self::CUuserObject_flags_enum as CUuserObject_flags;
+pub const CU_GRAPH_USER_OBJECT_MOVE: CUuserObjectRetain_flags_enum = 1;
+pub type CUuserObjectRetain_flags_enum = ::std::ffi::c_uint;
+pub use self::CUuserObjectRetain_flags_enum as CUuserObjectRetain_flags;
 pub struct Cuda {
     __library: ::libloading::Library,
     pub cuGetErrorString:
@@ -264,6 +362,11 @@ pub struct Cuda {
     pub cuMemHostAlloc: unsafe extern "C" fn(
         pp: *mut *mut ::std::ffi::c_void,
         bytesize: usize,
+        Flags: ::std::ffi::c_uint,
+    ) -> CUresult,
+    pub cuMemHostGetDevicePointer_v2: unsafe extern "C" fn(
+        pdptr: *mut CUdeviceptr,
+        p: *mut ::std::ffi::c_void,
         Flags: ::std::ffi::c_uint,
     ) -> CUresult,
     pub cuIpcGetMemHandle:
@@ -314,16 +417,30 @@ pub struct Cuda {
     ) -> CUresult,
     pub cuStreamCreate:
         unsafe extern "C" fn(phStream: *mut CUstream, Flags: ::std::ffi::c_uint) -> CUresult,
+    pub cuStreamGetId:
+        unsafe extern "C" fn(hStream: CUstream, streamId: *mut ::std::ffi::c_ulonglong) -> CUresult,
     pub cuStreamWaitEvent: unsafe extern "C" fn(
         hStream: CUstream,
         hEvent: CUevent,
         Flags: ::std::ffi::c_uint,
     ) -> CUresult,
+    pub cuStreamBeginCapture_v2:
+        unsafe extern "C" fn(hStream: CUstream, mode: CUstreamCaptureMode) -> CUresult,
     pub cuThreadExchangeStreamCaptureMode:
         unsafe extern "C" fn(mode: *mut CUstreamCaptureMode) -> CUresult,
+    pub cuStreamEndCapture:
+        unsafe extern "C" fn(hStream: CUstream, phGraph: *mut CUgraph) -> CUresult,
     pub cuStreamIsCapturing: unsafe extern "C" fn(
         hStream: CUstream,
         captureStatus: *mut CUstreamCaptureStatus,
+    ) -> CUresult,
+    pub cuStreamGetCaptureInfo_v2: unsafe extern "C" fn(
+        hStream: CUstream,
+        captureStatus_out: *mut CUstreamCaptureStatus,
+        id_out: *mut cuuint64_t,
+        graph_out: *mut CUgraph,
+        dependencies_out: *mut *const CUgraphNode,
+        numDependencies_out: *mut usize,
     ) -> CUresult,
     pub cuStreamQuery: unsafe extern "C" fn(hStream: CUstream) -> CUresult,
     pub cuStreamSynchronize: unsafe extern "C" fn(hStream: CUstream) -> CUresult,
@@ -334,6 +451,12 @@ pub struct Cuda {
     pub cuEventQuery: unsafe extern "C" fn(hEvent: CUevent) -> CUresult,
     pub cuEventSynchronize: unsafe extern "C" fn(hEvent: CUevent) -> CUresult,
     pub cuEventDestroy_v2: unsafe extern "C" fn(hEvent: CUevent) -> CUresult,
+    pub cuStreamBatchMemOp_v2: unsafe extern "C" fn(
+        stream: CUstream,
+        count: ::std::ffi::c_uint,
+        paramArray: *mut CUstreamBatchMemOpParams,
+        flags: ::std::ffi::c_uint,
+    ) -> CUresult,
     pub cuLaunchKernel: unsafe extern "C" fn(
         f: CUfunction,
         gridDimX: ::std::ffi::c_uint,
@@ -347,6 +470,30 @@ pub struct Cuda {
         kernelParams: *mut *mut ::std::ffi::c_void,
         extra: *mut *mut ::std::ffi::c_void,
     ) -> CUresult,
+    pub cuGraphInstantiateWithFlags: unsafe extern "C" fn(
+        phGraphExec: *mut CUgraphExec,
+        hGraph: CUgraph,
+        flags: ::std::ffi::c_ulonglong,
+    ) -> CUresult,
+    pub cuGraphUpload: unsafe extern "C" fn(hGraphExec: CUgraphExec, hStream: CUstream) -> CUresult,
+    pub cuGraphLaunch: unsafe extern "C" fn(hGraphExec: CUgraphExec, hStream: CUstream) -> CUresult,
+    pub cuGraphExecDestroy: unsafe extern "C" fn(hGraphExec: CUgraphExec) -> CUresult,
+    pub cuGraphDestroy: unsafe extern "C" fn(hGraph: CUgraph) -> CUresult,
+    pub cuUserObjectCreate: unsafe extern "C" fn(
+        object_out: *mut CUuserObject,
+        ptr: *mut ::std::ffi::c_void,
+        destroy: CUhostFn,
+        initialRefcount: ::std::ffi::c_uint,
+        flags: ::std::ffi::c_uint,
+    ) -> CUresult,
+    pub cuGraphRetainUserObject: unsafe extern "C" fn(
+        graph: CUgraph,
+        object: CUuserObject,
+        count: ::std::ffi::c_uint,
+        flags: ::std::ffi::c_uint,
+    ) -> CUresult,
+    pub cuCtxEnablePeerAccess:
+        unsafe extern "C" fn(peerContext: CUcontext, Flags: ::std::ffi::c_uint) -> CUresult,
 }
 impl Cuda {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -387,6 +534,8 @@ impl Cuda {
             unsafe { __library.get(b"cuMemGetAddressRange_v2\0") }.map(|sym| *sym)?;
         let cuMemFreeHost = unsafe { __library.get(b"cuMemFreeHost\0") }.map(|sym| *sym)?;
         let cuMemHostAlloc = unsafe { __library.get(b"cuMemHostAlloc\0") }.map(|sym| *sym)?;
+        let cuMemHostGetDevicePointer_v2 =
+            unsafe { __library.get(b"cuMemHostGetDevicePointer_v2\0") }.map(|sym| *sym)?;
         let cuIpcGetMemHandle = unsafe { __library.get(b"cuIpcGetMemHandle\0") }.map(|sym| *sym)?;
         let cuIpcOpenMemHandle_v2 =
             unsafe { __library.get(b"cuIpcOpenMemHandle_v2\0") }.map(|sym| *sym)?;
@@ -408,11 +557,18 @@ impl Cuda {
         let cuPointerGetAttributes =
             unsafe { __library.get(b"cuPointerGetAttributes\0") }.map(|sym| *sym)?;
         let cuStreamCreate = unsafe { __library.get(b"cuStreamCreate\0") }.map(|sym| *sym)?;
+        let cuStreamGetId = unsafe { __library.get(b"cuStreamGetId\0") }.map(|sym| *sym)?;
         let cuStreamWaitEvent = unsafe { __library.get(b"cuStreamWaitEvent\0") }.map(|sym| *sym)?;
+        let cuStreamBeginCapture_v2 =
+            unsafe { __library.get(b"cuStreamBeginCapture_v2\0") }.map(|sym| *sym)?;
         let cuThreadExchangeStreamCaptureMode =
             unsafe { __library.get(b"cuThreadExchangeStreamCaptureMode\0") }.map(|sym| *sym)?;
+        let cuStreamEndCapture =
+            unsafe { __library.get(b"cuStreamEndCapture\0") }.map(|sym| *sym)?;
         let cuStreamIsCapturing =
             unsafe { __library.get(b"cuStreamIsCapturing\0") }.map(|sym| *sym)?;
+        let cuStreamGetCaptureInfo_v2 =
+            unsafe { __library.get(b"cuStreamGetCaptureInfo_v2\0") }.map(|sym| *sym)?;
         let cuStreamQuery = unsafe { __library.get(b"cuStreamQuery\0") }.map(|sym| *sym)?;
         let cuStreamSynchronize =
             unsafe { __library.get(b"cuStreamSynchronize\0") }.map(|sym| *sym)?;
@@ -424,7 +580,22 @@ impl Cuda {
         let cuEventSynchronize =
             unsafe { __library.get(b"cuEventSynchronize\0") }.map(|sym| *sym)?;
         let cuEventDestroy_v2 = unsafe { __library.get(b"cuEventDestroy_v2\0") }.map(|sym| *sym)?;
+        let cuStreamBatchMemOp_v2 =
+            unsafe { __library.get(b"cuStreamBatchMemOp_v2\0") }.map(|sym| *sym)?;
         let cuLaunchKernel = unsafe { __library.get(b"cuLaunchKernel\0") }.map(|sym| *sym)?;
+        let cuGraphInstantiateWithFlags =
+            unsafe { __library.get(b"cuGraphInstantiateWithFlags\0") }.map(|sym| *sym)?;
+        let cuGraphUpload = unsafe { __library.get(b"cuGraphUpload\0") }.map(|sym| *sym)?;
+        let cuGraphLaunch = unsafe { __library.get(b"cuGraphLaunch\0") }.map(|sym| *sym)?;
+        let cuGraphExecDestroy =
+            unsafe { __library.get(b"cuGraphExecDestroy\0") }.map(|sym| *sym)?;
+        let cuGraphDestroy = unsafe { __library.get(b"cuGraphDestroy\0") }.map(|sym| *sym)?;
+        let cuUserObjectCreate =
+            unsafe { __library.get(b"cuUserObjectCreate\0") }.map(|sym| *sym)?;
+        let cuGraphRetainUserObject =
+            unsafe { __library.get(b"cuGraphRetainUserObject\0") }.map(|sym| *sym)?;
+        let cuCtxEnablePeerAccess =
+            unsafe { __library.get(b"cuCtxEnablePeerAccess\0") }.map(|sym| *sym)?;
         Ok(Cuda {
             __library,
             cuGetErrorString,
@@ -446,6 +617,7 @@ impl Cuda {
             cuMemGetAddressRange_v2,
             cuMemFreeHost,
             cuMemHostAlloc,
+            cuMemHostGetDevicePointer_v2,
             cuIpcGetMemHandle,
             cuIpcOpenMemHandle_v2,
             cuIpcCloseMemHandle,
@@ -458,9 +630,13 @@ impl Cuda {
             cuMemsetD8Async,
             cuPointerGetAttributes,
             cuStreamCreate,
+            cuStreamGetId,
             cuStreamWaitEvent,
+            cuStreamBeginCapture_v2,
             cuThreadExchangeStreamCaptureMode,
+            cuStreamEndCapture,
             cuStreamIsCapturing,
+            cuStreamGetCaptureInfo_v2,
             cuStreamQuery,
             cuStreamSynchronize,
             cuStreamDestroy_v2,
@@ -469,7 +645,16 @@ impl Cuda {
             cuEventQuery,
             cuEventSynchronize,
             cuEventDestroy_v2,
+            cuStreamBatchMemOp_v2,
             cuLaunchKernel,
+            cuGraphInstantiateWithFlags,
+            cuGraphUpload,
+            cuGraphLaunch,
+            cuGraphExecDestroy,
+            cuGraphDestroy,
+            cuUserObjectCreate,
+            cuGraphRetainUserObject,
+            cuCtxEnablePeerAccess,
         })
     }
     pub unsafe fn cuGetErrorString(
@@ -566,6 +751,14 @@ impl Cuda {
     ) -> CUresult {
         unsafe { (self.cuMemHostAlloc)(pp, bytesize, Flags) }
     }
+    pub unsafe fn cuMemHostGetDevicePointer_v2(
+        &self,
+        pdptr: *mut CUdeviceptr,
+        p: *mut ::std::ffi::c_void,
+        Flags: ::std::ffi::c_uint,
+    ) -> CUresult {
+        unsafe { (self.cuMemHostGetDevicePointer_v2)(pdptr, p, Flags) }
+    }
     pub unsafe fn cuIpcGetMemHandle(
         &self,
         pHandle: *mut CUipcMemHandle,
@@ -654,6 +847,13 @@ impl Cuda {
     ) -> CUresult {
         unsafe { (self.cuStreamCreate)(phStream, Flags) }
     }
+    pub unsafe fn cuStreamGetId(
+        &self,
+        hStream: CUstream,
+        streamId: *mut ::std::ffi::c_ulonglong,
+    ) -> CUresult {
+        unsafe { (self.cuStreamGetId)(hStream, streamId) }
+    }
     pub unsafe fn cuStreamWaitEvent(
         &self,
         hStream: CUstream,
@@ -662,11 +862,21 @@ impl Cuda {
     ) -> CUresult {
         unsafe { (self.cuStreamWaitEvent)(hStream, hEvent, Flags) }
     }
+    pub unsafe fn cuStreamBeginCapture_v2(
+        &self,
+        hStream: CUstream,
+        mode: CUstreamCaptureMode,
+    ) -> CUresult {
+        unsafe { (self.cuStreamBeginCapture_v2)(hStream, mode) }
+    }
     pub unsafe fn cuThreadExchangeStreamCaptureMode(
         &self,
         mode: *mut CUstreamCaptureMode,
     ) -> CUresult {
         unsafe { (self.cuThreadExchangeStreamCaptureMode)(mode) }
+    }
+    pub unsafe fn cuStreamEndCapture(&self, hStream: CUstream, phGraph: *mut CUgraph) -> CUresult {
+        unsafe { (self.cuStreamEndCapture)(hStream, phGraph) }
     }
     pub unsafe fn cuStreamIsCapturing(
         &self,
@@ -674,6 +884,26 @@ impl Cuda {
         captureStatus: *mut CUstreamCaptureStatus,
     ) -> CUresult {
         unsafe { (self.cuStreamIsCapturing)(hStream, captureStatus) }
+    }
+    pub unsafe fn cuStreamGetCaptureInfo_v2(
+        &self,
+        hStream: CUstream,
+        captureStatus_out: *mut CUstreamCaptureStatus,
+        id_out: *mut cuuint64_t,
+        graph_out: *mut CUgraph,
+        dependencies_out: *mut *const CUgraphNode,
+        numDependencies_out: *mut usize,
+    ) -> CUresult {
+        unsafe {
+            (self.cuStreamGetCaptureInfo_v2)(
+                hStream,
+                captureStatus_out,
+                id_out,
+                graph_out,
+                dependencies_out,
+                numDependencies_out,
+            )
+        }
     }
     pub unsafe fn cuStreamQuery(&self, hStream: CUstream) -> CUresult {
         unsafe { (self.cuStreamQuery)(hStream) }
@@ -702,6 +932,15 @@ impl Cuda {
     }
     pub unsafe fn cuEventDestroy_v2(&self, hEvent: CUevent) -> CUresult {
         unsafe { (self.cuEventDestroy_v2)(hEvent) }
+    }
+    pub unsafe fn cuStreamBatchMemOp_v2(
+        &self,
+        stream: CUstream,
+        count: ::std::ffi::c_uint,
+        paramArray: *mut CUstreamBatchMemOpParams,
+        flags: ::std::ffi::c_uint,
+    ) -> CUresult {
+        unsafe { (self.cuStreamBatchMemOp_v2)(stream, count, paramArray, flags) }
     }
     pub unsafe fn cuLaunchKernel(
         &self,
@@ -732,5 +971,51 @@ impl Cuda {
                 extra,
             )
         }
+    }
+    pub unsafe fn cuGraphInstantiateWithFlags(
+        &self,
+        phGraphExec: *mut CUgraphExec,
+        hGraph: CUgraph,
+        flags: ::std::ffi::c_ulonglong,
+    ) -> CUresult {
+        unsafe { (self.cuGraphInstantiateWithFlags)(phGraphExec, hGraph, flags) }
+    }
+    pub unsafe fn cuGraphUpload(&self, hGraphExec: CUgraphExec, hStream: CUstream) -> CUresult {
+        unsafe { (self.cuGraphUpload)(hGraphExec, hStream) }
+    }
+    pub unsafe fn cuGraphLaunch(&self, hGraphExec: CUgraphExec, hStream: CUstream) -> CUresult {
+        unsafe { (self.cuGraphLaunch)(hGraphExec, hStream) }
+    }
+    pub unsafe fn cuGraphExecDestroy(&self, hGraphExec: CUgraphExec) -> CUresult {
+        unsafe { (self.cuGraphExecDestroy)(hGraphExec) }
+    }
+    pub unsafe fn cuGraphDestroy(&self, hGraph: CUgraph) -> CUresult {
+        unsafe { (self.cuGraphDestroy)(hGraph) }
+    }
+    pub unsafe fn cuUserObjectCreate(
+        &self,
+        object_out: *mut CUuserObject,
+        ptr: *mut ::std::ffi::c_void,
+        destroy: CUhostFn,
+        initialRefcount: ::std::ffi::c_uint,
+        flags: ::std::ffi::c_uint,
+    ) -> CUresult {
+        unsafe { (self.cuUserObjectCreate)(object_out, ptr, destroy, initialRefcount, flags) }
+    }
+    pub unsafe fn cuGraphRetainUserObject(
+        &self,
+        graph: CUgraph,
+        object: CUuserObject,
+        count: ::std::ffi::c_uint,
+        flags: ::std::ffi::c_uint,
+    ) -> CUresult {
+        unsafe { (self.cuGraphRetainUserObject)(graph, object, count, flags) }
+    }
+    pub unsafe fn cuCtxEnablePeerAccess(
+        &self,
+        peerContext: CUcontext,
+        Flags: ::std::ffi::c_uint,
+    ) -> CUresult {
+        unsafe { (self.cuCtxEnablePeerAccess)(peerContext, Flags) }
     }
 }

@@ -42,14 +42,19 @@ enum Storage {
 /// Memory that its owner doesn't free in stream order.
 struct ForeignMemory {
     address: usize,
+    bytes: usize,
     stream: Stream,
-    _owner: Owner,
+    owner: Owner,
 }
 
 impl Drop for ForeignMemory {
     fn drop(&mut self) {
         // A stream that fails has no work left.
         let _ = self.stream.drain();
+        let range = self.address..self.address + self.bytes;
+        if let Some(graphs) = self.stream.device().graphs_using(range) {
+            graphs.keep(self.owner.take());
+        }
     }
 }
 
@@ -82,8 +87,9 @@ impl<T: Element> DeviceArray<T> {
         stream.expect_on(ordinal).and_then(|()| expect_aligned::<T>(address))?;
         let foreign = ForeignMemory {
             address: address as usize,
+            bytes: layout.bytes(T::TYPE)?,
             stream: stream.clone(),
-            _owner: Owner::new(owner),
+            owner: Owner::new(owner),
         };
         Ok(Self { storage: Storage::Foreign(foreign), layout, element: PhantomData })
     }
@@ -107,6 +113,7 @@ impl<T: Element> DeviceArray<T> {
         let layout = layout.into();
         let mut buffer = DeviceBuffer::new_in(stream, layout.bytes(T::TYPE)?, pool)?;
         if buffer.size() > 0 {
+            stream.lend_to_capture(buffer.as_ptr())?;
             // SAFETY: the memory is this buffer's, and is not reused before the stream gets past this.
             unsafe {
                 stream.device().driver().zero(buffer.as_mut_ptr(), buffer.size(), stream.raw())

@@ -61,6 +61,7 @@ impl DeviceBuffer {
     fn move_to(&mut self, capacity: usize) -> Result<()> {
         let (stream, block) = (self.stream(), &self.block);
         let new = Block::new(&block.pool, capacity, Some(stream))?;
+        [block, &new].iter().try_for_each(|block| stream.lend_to_capture(block.as_ptr()))?;
         // SAFETY: both hold `size` bytes, and neither is reused before the stream gets past this.
         unsafe { stream.copy(Direction::Within, block.as_ptr(), new.as_ptr(), self.size) }?;
         self.block = new;

@@ -26,6 +26,7 @@ struct DeviceState {
 #[derive(Default)]
 pub(crate) struct Attachments {
     pub slabs: Attachment,
+    pub captures: Attachment,
     pub pool: Attachment,
     pub pinned_pool: Attachment,
 }

@@ -1,9 +1,12 @@
 //! The seam between this crate and a GPU: the few driver calls that allcomm needs.
 
+use std::any::Any;
 use std::fmt::Debug;
 use std::marker::PhantomData;
 
-use allcomm_types::{Reduction, Result};
+use allcomm_types::Result;
+
+use crate::kernel::Kernel;
 
 /// A driver's handle on a stream. Zero is the default stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -104,49 +107,27 @@ pub struct Identity {
     pub cuda_version: (u32, u32),
 }
 
-/// The most addresses that one [`Fold`] can list, as sources or as destinations.
-pub const MAX_LISTED: usize = 64;
-
-/// The inputs of a [`Fold`], in rank order.
+/// What a stream does to a word of pinned memory, at the GPU's address for it.
 #[derive(Clone, Copy, Debug)]
-pub enum Sources<'a> {
-    /// At these addresses.
-    Listed(&'a [*const u8]),
-    /// Evenly spaced.
-    #[allow(missing_docs)]
-    Strided { first: *const u8, stride: usize, count: usize },
+pub enum Flag {
+    /// Writes this value, after its earlier work.
+    Write(*mut u32, u32),
+    /// Holds its later work until the word has [reached](has_reached) this value.
+    Wait(*mut u32, u32),
 }
 
-/// A left fold of device arrays, with the same bits as on the CPU, written to several places.
-#[derive(Clone, Copy, Debug)]
-pub struct Fold<'a> {
-    /// The arithmetic.
-    pub reduction: Reduction,
-    /// The inputs.
-    pub sources: Sources<'a>,
-    /// Each receives the result, and is either one of the sources or disjoint from them all.
-    pub destinations: &'a [*mut u8],
-    /// The length of each.
-    pub bytes: usize,
+/// Whether a `count` that wraps is at or past `value`.
+#[inline]
+pub fn has_reached(count: u32, value: u32) -> bool {
+    count.wrapping_sub(value) as i32 >= 0
 }
 
-/// A copy between scattered elements of a device array and packed ones.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct Listed {
-    /// The array.
-    pub scattered: *mut u8,
-    /// The elements' indices, on the device. If the array is written, none comes twice.
-    pub indices: *const usize,
-    /// The packed elements, on the device.
-    pub packed: *mut u8,
-    /// The number of elements.
-    pub count: usize,
-    /// The bytes of one.
-    pub size: u32,
-    /// Whether the packed elements are the ones written.
-    pub packs: bool,
-}
+/// A driver's handle on an instantiated graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RawGraph(pub usize);
+
+/// What a graph keeps alive.
+pub type Attached = Box<dyn Any + Send>;
 
 /// One GPU's primary context. Calls may come from any thread.
 ///
@@ -181,6 +162,10 @@ pub trait Driver: Debug + Send + Sync {
     unsafe fn close_import(&self, address: *mut u8);
     unsafe fn pin(&self, host: *mut u8, bytes: usize) -> Result<()>;
     unsafe fn unpin(&self, host: *mut u8);
+    /// Where kernels and streams find pinned memory.
+    unsafe fn address_on_device(&self, host: *mut u8) -> Result<*mut u8>;
+    /// Lets kernels use this process's allocations on another GPU, which is open.
+    fn enable_peer(&self, ordinal: usize) -> Result<()>;
 
     /// The stream doesn't synchronise with the default one.
     fn create_stream(&self) -> Result<RawStream>;
@@ -190,6 +175,8 @@ pub trait Driver: Debug + Send + Sync {
     unsafe fn stream_is_captured(&self, _stream: RawStream) -> bool {
         false
     }
+    /// Unlike its handle, this is never given to another stream.
+    unsafe fn stream_id(&self, stream: RawStream) -> Result<u64>;
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool>;
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
 
@@ -210,8 +197,19 @@ pub trait Driver: Debug + Send + Sync {
     ) -> Result<()>;
     unsafe fn zero(&self, dst: *mut u8, bytes: usize, stream: RawStream) -> Result<()>;
 
-    /// Loads the kernels, so that a later [`fold`](Self::fold) needs no memory and no compiler.
+    unsafe fn signal(&self, flags: &[Flag], stream: RawStream) -> Result<()>;
+
+    /// Loads the kernels, so that a later [`launch`](Self::launch) needs no memory and no compiler.
     fn load_kernels(&self) -> Result<()>;
-    unsafe fn fold(&self, fold: &Fold, stream: RawStream) -> Result<()>;
-    unsafe fn copy_listed(&self, listed: &Listed, stream: RawStream) -> Result<()>;
+    unsafe fn launch(&self, kernel: Kernel, stream: RawStream) -> Result<()>;
+
+    /// Names the capture that the stream is part of, if any.
+    unsafe fn capture_id(&self, stream: RawStream) -> Result<Option<u64>>;
+    /// Drops `object`, on some thread, once the graph that the stream is being captured to can no longer run.
+    unsafe fn attach_to_capture(&self, stream: RawStream, object: Attached) -> Result<()>;
+    unsafe fn begin_capture(&self, stream: RawStream) -> Result<()>;
+    /// Also instantiates the graph.
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph>;
+    unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()>;
+    unsafe fn destroy_graph(&self, graph: RawGraph);
 }

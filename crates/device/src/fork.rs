@@ -11,8 +11,10 @@ use allcomm_types::process::Origin;
 use allcomm_types::{Result, lock};
 
 use crate::driver::{
-    Direction, Driver, Fold, Identity, IpcHandle, Listed, RawContext, RawEvent, RawStream,
+    Attached, Direction, Driver, Flag, Identity, IpcHandle, RawContext, RawEvent, RawGraph,
+    RawStream,
 };
+use crate::kernel::Kernel;
 
 /// Keeps an object alive, and drops it only in the process that handed it over.
 #[derive(Debug)]
@@ -21,6 +23,11 @@ pub(crate) struct Owner(Option<Box<dyn Any + Send + Sync>>, Origin);
 impl Owner {
     pub fn new(object: impl Any + Send + Sync) -> Self {
         Self(Some(Box::new(object)), Origin::here())
+    }
+
+    /// Hands the object on.
+    pub fn take(&mut self) -> Self {
+        Self(self.0.take(), self.1)
     }
 }
 
@@ -74,6 +81,7 @@ impl Driver for InheritedDriver {
     unsafe fn unpin(&self, _: *mut u8) {}
     unsafe fn destroy_stream(&self, _: RawStream) {}
     unsafe fn destroy_event(&self, _: RawEvent) {}
+    unsafe fn destroy_graph(&self, _: RawGraph) {}
 
     refuse! {
         fn bind() -> Option<RawContext>;
@@ -93,7 +101,15 @@ impl Driver for InheritedDriver {
         unsafe fn copy(Direction, *const u8, *mut u8, usize, RawStream) -> ();
         unsafe fn zero(*mut u8, usize, RawStream) -> ();
         fn load_kernels() -> ();
-        unsafe fn fold(&Fold, RawStream) -> ();
-        unsafe fn copy_listed(&Listed, RawStream) -> ();
+        unsafe fn launch(Kernel, RawStream) -> ();
+        unsafe fn signal(&[Flag], RawStream) -> ();
+        unsafe fn address_on_device(*mut u8) -> *mut u8;
+        fn enable_peer(usize) -> ();
+        unsafe fn stream_id(RawStream) -> u64;
+        unsafe fn capture_id(RawStream) -> Option<u64>;
+        unsafe fn attach_to_capture(RawStream, Attached) -> ();
+        unsafe fn begin_capture(RawStream) -> ();
+        unsafe fn end_capture(RawStream) -> RawGraph;
+        unsafe fn launch_graph(RawGraph, RawStream) -> ();
     }
 }

@@ -5,6 +5,7 @@
 
 mod array;
 mod buffer;
+mod capture;
 mod copy_stream;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -13,7 +14,11 @@ pub mod dlpack;
 #[doc(hidden)]
 pub mod driver;
 mod fork;
+mod graph;
+mod interlock;
 mod into_device;
+#[doc(hidden)]
+pub mod kernel;
 mod memory;
 mod pinned_array;
 mod pool;
@@ -21,15 +26,22 @@ mod region;
 mod slab;
 mod stream;
 mod view;
+mod words;
 
 pub use array::DeviceArray;
 pub use buffer::DeviceBuffer;
+#[doc(hidden)]
+pub use capture::Capture;
 #[doc(hidden)]
 pub use copy_stream::CopyStream;
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub use cuda::pointers::gpu_holding;
 pub use device::Device;
+#[doc(hidden)]
+pub use graph::{Executable, Recording};
+#[doc(hidden)]
+pub use interlock::Launching;
 pub use into_device::IntoDevice;
 #[doc(hidden)]
 pub use memory::{Allocation, Pinned};
@@ -42,3 +54,5 @@ pub use slab::{Mapping, Slab, SlabRef};
 pub use stream::Event;
 pub use stream::Stream;
 pub use view::{DeviceView, DeviceViewMut};
+#[doc(hidden)]
+pub use words::Words;

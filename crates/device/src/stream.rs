@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use allcomm_types::{Error, Result};
 
+use crate::capture::Capture;
 use crate::device::Device;
 use crate::driver::{Direction, RawEvent, RawStream};
 use crate::fork::Owner;
@@ -106,6 +107,14 @@ impl Stream {
     pub(crate) fn is_captured(&self) -> bool {
         // SAFETY: the handle lives as long as `self`.
         unsafe { self.device().driver().stream_is_captured(self.raw()) }
+    }
+
+    /// Comes before work on the memory at `address` that no wait follows, and that may so become part of a graph.
+    pub(crate) fn lend_to_capture(&self, address: *const u8) -> Result<()> {
+        // SAFETY: the handle lives as long as `self`.
+        let capture = unsafe { Capture::of(self.device(), self.raw()) }?;
+        capture.inspect(|capture| capture.keep_memory(address));
+        Ok(())
     }
 
     /// Like [`synchronize`](Self::synchronize), for waits that the program didn't ask for. It keeps

@@ -34,7 +34,8 @@ impl<'a, T: Element> DeviceView<'a, T> {
     /// # Safety
     /// `address` is aligned to the size of `T` (of its parts, if complex) and holds `len` elements
     /// on `stream`'s GPU. For `'a`, they stay allocated and nothing writes them, except work
-    /// enqueued on `stream` before the view is used.
+    /// enqueued on `stream` before the view is used. They also stay allocated until work that is enqueued
+    /// on the view is over, and for as long as a graph that has captured such work is launched.
     #[inline]
     pub unsafe fn from_raw_parts(address: *const T, len: usize, stream: &'a Stream) -> Self {
         Self { address, len, stream }

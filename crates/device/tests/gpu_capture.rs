@@ -10,7 +10,8 @@ use std::{ptr, thread};
 
 use allcomm_cuda_sys as sys;
 use allcomm_device::dlpack::Tensor;
-use allcomm_device::driver::{CaptureMode, Direction, Fold, Sources};
+use allcomm_device::driver::{CaptureMode, Direction};
+use allcomm_device::kernel::{Fold, Kernel, Sources};
 use allcomm_device::{
     Allocation, Device, DeviceArray, Event, Pinned, Pool, PoolSize, Region, Stream,
 };
@@ -76,7 +77,7 @@ fn every_method(device: &Device, handle: &str) {
         stream.copy(Direction::Within, there, there.wrapping_add(16), 1).unwrap();
         let sources = Sources::Strided { first: there, stride: 16, count: 2 };
         driver
-            .fold(&Fold { reduction, sources, destinations: &[there], bytes: 1 }, stream.raw())
+            .launch(Kernel::Fold(&Fold::new(reduction, sources, &[there], 1)), stream.raw())
             .unwrap();
         stream.copy(Direction::Down, there, here, 1).unwrap();
         event.record(&stream).and_then(|()| event.hold(stream.raw())).unwrap();

@@ -2,8 +2,10 @@
 //! host [`HostCollectives`].
 
 mod copies;
+mod enqueued;
 mod ring;
 mod stager;
 
+pub use enqueued::{LaterCollectives, enqueue};
 pub use ring::Ring;
 pub use stager::{HostCollectives, Stager};

@@ -72,7 +72,8 @@ impl Ring {
         self.sharers.is_some()
     }
 
-    pub(crate) fn own_bytes(&self) -> usize {
+    /// The bytes of pinned memory that this rank contributes.
+    pub fn own_bytes(&self) -> usize {
         self.memory.size() / self.sharers.unwrap_or(1)
     }
 

@@ -14,7 +14,7 @@ use allcomm_reduce::{AddressList, Stores, fold};
 use allcomm_types::Result;
 use allcomm_types::plan::{Plan, Span, Varying};
 
-use crate::copies::Copies;
+use crate::copies;
 use crate::ring::{DEPTH, Ring};
 
 /// How many rounds before its exchange a download starts. It reuses the slot of `DEPTH - AHEAD`
@@ -100,34 +100,15 @@ impl Stager {
     }
 
     unsafe fn download(&self, plan: &Plan, slot: usize, window: Span) -> Result<()> {
-        let mut copies = Copies::new(&self.down, Direction::Down);
-        for to in (0..plan.outgoing_blocks()).filter(|_| plan.sends()) {
-            let piece = plan.outgoing(to).clip(window);
-            let place = self.ring.payload(plan.rank, slot).wrapping_add(to * window.len);
-            // SAFETY: the piece lies in `src`, and the window was cut to fit the slot.
-            unsafe { copies.add(plan.src_at(piece), place, piece.len) }?;
-        }
-        copies.finish(slot)
+        // SAFETY: each piece lies in `src`, and the window was cut to fit the slot.
+        let add = |(src, dst, len)| unsafe { self.down.add(Direction::Down, src, dst, len) };
+        copies::download(&self.ring, plan, (slot, window), add).and_then(|()| self.down.end(slot))
     }
 
     unsafe fn upload(&self, plan: &Plan, slot: usize, window: Span) -> Result<()> {
-        let mut copies = Copies::new(&self.up, Direction::Up);
-        let moves = plan.pattern.fold.is_none();
-        for from in plan.senders().take(plan.incoming_blocks()).filter(|_| plan.receives()) {
-            if moves && from == plan.rank && plan.in_place() {
-                continue;
-            }
-            let piece = plan.incoming(from).clip(window);
-            // SAFETY: the piece lies in `dst`, and the exchange left as many bytes at its arrival.
-            unsafe {
-                copies.add(
-                    self.ring.arrival(plan, from, slot, window),
-                    plan.dst_at(piece),
-                    piece.len,
-                )
-            }?;
-        }
-        copies.finish(slot)
+        // SAFETY: each piece lies in `dst`, and the exchange left as many bytes at its arrival.
+        let add = |(src, dst, len)| unsafe { self.up.add(Direction::Up, src, dst, len) };
+        copies::upload(&self.ring, plan, (slot, window), add).and_then(|()| self.up.end(slot))
     }
 
     /// Runs the round as a host collective from this rank's payload to its result slot.

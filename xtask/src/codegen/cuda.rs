@@ -14,22 +14,25 @@ const FUNCTIONS: &[&str] = &[
     "cuGetErrorString",
     "cuDevice(Get|GetCount|GetName|GetUuid_v2)",
     "cuDevicePrimaryCtx(Retain|GetState)",
-    "cuCtx(GetCurrent|SetCurrent|Synchronize)",
+    "cuCtx(GetCurrent|SetCurrent|Synchronize|EnablePeerAccess)",
     "cuThreadExchangeStreamCaptureMode",
     "cuMem(Alloc|Free|GetAddressRange)_v2",
-    "cuMem(HostAlloc|FreeHost|HostRegister_v2|HostUnregister)",
+    "cuMem(HostAlloc|FreeHost|HostRegister_v2|HostUnregister|HostGetDevicePointer_v2)",
     "cuMemcpy(HtoD|DtoH|DtoD|2D)Async_v2",
     "cuMemsetD8Async",
     "cuPointerGetAttributes",
     "cuIpc(GetMemHandle|OpenMemHandle_v2|CloseMemHandle)",
-    "cuStream(Create|Destroy_v2|Query|Synchronize|WaitEvent|IsCapturing)",
+    "cuStream(Create|Destroy_v2|Query|Synchronize|WaitEvent|GetId|BatchMemOp_v2)",
+    "cuStream(IsCapturing|GetCaptureInfo_v2|BeginCapture_v2|EndCapture)",
+    "cuGraph(InstantiateWithFlags|Upload|Launch|Destroy|ExecDestroy|RetainUserObject)",
+    "cuUserObjectCreate",
     "cuEvent(Create|Destroy_v2|Record|Query|Synchronize)",
     "cuModule(LoadData|GetFunction)",
     "cuLaunchKernel",
 ];
 
 /// Flags that the functions take as plain integers.
-const FLAGS: &str = "CU(stream|event|ipcMem)_flags|CU_MEMHOSTREGISTER_PORTABLE";
+const FLAGS: &str = "CU(stream|event|ipcMem|userObject|userObjectRetain)_flags|CU_MEMHOSTREGISTER_(PORTABLE|DEVICEMAP)";
 
 pub fn generate() -> Result {
     let include = wheel("nvidia-cuda-runtime-cu12", VERSION)?.join("nvidia/cuda_runtime/include");

@@ -50,7 +50,8 @@ fn compile(nvrtc: &Library, path: &Path) -> Result<String> {
     // Relative, so that the output is the same in every checkout.
     let name = path.strip_prefix(cargo::root())?.display().to_string();
     let c_name = CString::new(name.as_str())?;
-    let options = OPTIONS.map(CStr::as_ptr);
+    let includes = CString::new(format!("-I{}", path.with_file_name("").display()))?;
+    let options = Vec::from_iter(OPTIONS.into_iter().chain([&*includes]).map(CStr::as_ptr));
     let mut program = ptr::null_mut();
     // SAFETY: the signatures are those of nvrtc.h, every string ends in a zero and outlives the
     // program, and the program is used only between its creation and its destruction.

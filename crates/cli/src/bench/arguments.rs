@@ -37,6 +37,14 @@ pub struct Arguments {
     #[arg(long)]
     pub(super) after_kernel: bool,
 
+    /// Time enqueued calls back to back, each after a short kernel that changes its input
+    #[arg(long, conflicts_with_all = ["after_kernel", "graph"])]
+    pub(super) enqueue: bool,
+
+    /// The same, captured once and replayed as a CUDA graph
+    #[arg(long, conflicts_with = "after_kernel")]
+    pub(super) graph: bool,
+
     #[command(flatten)]
     pub(super) timing: TimingOptions,
 }
@@ -67,8 +75,16 @@ impl Arguments {
             let memory = peer.memory();
             return Err(error::invalid(format!("the peer {peer} needs --memory {memory}")));
         }
-        if self.after_kernel && self.memory != ArrayKind::Device {
-            return Err(error::invalid("--after-kernel needs --memory device"));
+        let flags =
+            [(self.after_kernel, "after-kernel"), (self.enqueue, "enqueue"), (self.graph, "graph")];
+        if let Some((_, flag)) =
+            flags.iter().find(|flag| flag.0 && self.memory != ArrayKind::Device)
+        {
+            return Err(error::invalid(format!("--{flag} needs --memory device")));
+        }
+        let waiting = self.collectives.iter().find(|collective| collective.enqueued.is_none());
+        if let Some(collective) = waiting.filter(|_| self.enqueue || self.graph) {
+            return Err(error::invalid(format!("{} can't be enqueued", collective.name)));
         }
         if let Some(peer) =
             self.timing.ranks.threads.and(self.peers.iter().find(|peer| peer.needs_mpi()))

@@ -1,9 +1,9 @@
-//! The table of collectives: for each, its buffers, its right answer, and the three ways to call it.
+//! The table of collectives: for each, its buffers, its right answer, and the ways to call it.
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
-use allcomm::{Communicator, Op, Result};
+use allcomm::{Communicator, DeviceArray, Op, Result};
 use allcomm_nccl_sys::{Nccl, cudaStream_t, ncclComm_t, ncclDouble, ncclResult_t, ncclSum};
 use allcomm_types::units::Bytes;
 use mpi::ffi::{self, RSMPI_COMM_WORLD as WORLD, RSMPI_DOUBLE as DOUBLE, RSMPI_SUM as SUM};
@@ -24,11 +24,14 @@ pub struct Collective {
     /// What belongs in a block of a rank's destination.
     expected: fn(&Inputs, usize) -> Ramp,
     pub ours: fn(&Communicator, &mut Arrays) -> Result<()>,
+    pub enqueued: Option<Enqueued>,
     /// Safety: all ranks call it, on host buffers of their case's lengths.
     pub mpi: unsafe fn(Operands) -> c_int,
     /// Safety: all ranks call it, on device buffers of their case's lengths and live handles.
     pub nccl: unsafe fn(&Nccl, Operands, ncclComm_t, cudaStream_t) -> ncclResult_t,
 }
+
+type Enqueued = fn(&Communicator, [&mut DeviceArray<f64>; 2]) -> Result<()>;
 
 /// Our call, written once for all kinds of memory.
 macro_rules! ours {
@@ -48,6 +51,7 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| 2.0 * (n - 1.0) / n,
         expected: |inputs, _| inputs.sum(0),
         ours: ours!(|world, src, dst| world.all_reduce(src, dst, Op::Sum)),
+        enqueued: Some(|world, [src, dst]| world.enqueue_all_reduce(src, dst, Op::Sum)),
         // SAFETY: `src` and `dst` are host buffers of one block each.
         mpi: |o| unsafe { ffi::MPI_Allreduce(o.src, o.dst, o.count(), DOUBLE, SUM, WORLD) },
         // SAFETY: `src` and `dst` are device buffers of one block each.
@@ -61,6 +65,7 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, block| inputs.of(block, 0),
         ours: ours!(|world, src, dst| world.all_gather(src, dst)),
+        enqueued: Some(|world, [src, dst]| world.enqueue_all_gather(src, dst)),
         // SAFETY: on the host, `src` holds a block and `dst` one for each rank.
         mpi: |o| unsafe {
             ffi::MPI_Allgather(o.src, o.count(), DOUBLE, o.dst, o.count(), DOUBLE, WORLD)
@@ -76,6 +81,7 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, _| inputs.sum(inputs.rank()),
         ours: ours!(|world, src, dst| world.reduce_scatter(src, dst, Op::Sum)),
+        enqueued: Some(|world, [src, dst]| world.enqueue_reduce_scatter(src, dst, Op::Sum)),
         // SAFETY: on the host, `src` holds a block for each rank and `dst` one.
         mpi: |o| unsafe {
             ffi::MPI_Reduce_scatter_block(o.src, o.dst, o.count(), DOUBLE, SUM, WORLD)
@@ -93,6 +99,9 @@ pub static COLLECTIVES: &[Collective] = &[
         ours: ours!(|world, src, dst| {
             world.broadcast(if world.rank() == ROOT { src } else { dst }, ROOT)
         }),
+        enqueued: Some(|world, [src, dst]| {
+            world.enqueue_broadcast(if world.rank() == ROOT { src } else { dst }, ROOT)
+        }),
         // SAFETY: the root's `src` and each other rank's `dst` hold a block, on the host.
         mpi: |o| unsafe { ffi::MPI_Bcast(o.only(), o.count(), DOUBLE, ROOT as c_int, WORLD) },
         // SAFETY: the root's `src` and each other rank's `dst` hold a block, on the device.
@@ -106,6 +115,7 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |_| 1.0,
         expected: |inputs, _| inputs.sum(0),
         ours: ours!(|world, src, dst| world.reduce(src, dst, Op::Sum, ROOT)),
+        enqueued: Some(|world, [src, dst]| world.enqueue_reduce(src, dst, Op::Sum, ROOT)),
         // SAFETY: on the host, `src` holds a block, and so does the root's `dst`, the only one written.
         mpi: |o| unsafe {
             ffi::MPI_Reduce(o.src, o.dst, o.count(), DOUBLE, SUM, ROOT as c_int, WORLD)
@@ -121,6 +131,7 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, block| inputs.of(block, 0),
         ours: ours!(|world, src, dst| world.gather(src, dst, ROOT)),
+        enqueued: Some(|world, [src, dst]| world.enqueue_gather(src, dst, ROOT)),
         // SAFETY: on the host, `src` holds a block, and the root's `dst` one for each rank.
         mpi: |o| unsafe {
             ffi::MPI_Gather(
@@ -145,6 +156,7 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, _| inputs.of(ROOT, inputs.rank()),
         ours: ours!(|world, src, dst| world.scatter(src, dst, ROOT)),
+        enqueued: Some(|world, [src, dst]| world.enqueue_scatter(src, dst, ROOT)),
         // SAFETY: on the host, the root's `src` holds a block for each rank, and `dst` one.
         mpi: |o| unsafe {
             ffi::MPI_Scatter(
@@ -169,6 +181,7 @@ pub static COLLECTIVES: &[Collective] = &[
         bus_factor: |n| (n - 1.0) / n,
         expected: |inputs, block| inputs.of(block, inputs.rank()),
         ours: ours!(|world, src, dst| world.all_to_all(src, dst)),
+        enqueued: Some(|world, [src, dst]| world.enqueue_all_to_all(src, dst)),
         // SAFETY: `src` and `dst` are host buffers with a block for each rank.
         mpi: |o| unsafe {
             ffi::MPI_Alltoall(o.src, o.count(), DOUBLE, o.dst, o.count(), DOUBLE, WORLD)
@@ -191,6 +204,7 @@ pub static COLLECTIVES: &[Collective] = &[
                 [_, from] => world.receive(dst, from, 0).map(drop),
             }
         }),
+        enqueued: None,
         // SAFETY: a sender's `src` and a receiver's `dst` hold a block, on the host.
         mpi: |o| unsafe {
             match o.place.partners().map(Iterator::min) {

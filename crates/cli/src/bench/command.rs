@@ -9,6 +9,7 @@ use super::arrays::Arrays;
 use super::barrier::Barrier;
 use super::collectives::{Case, MESSAGES};
 use super::contenders::Contenders;
+use super::in_stream::Bursts;
 use super::machine::Machine;
 use super::measure::Measurement;
 use super::options::TimingOptions;
@@ -98,19 +99,30 @@ fn benchmark(
         if arguments.memory == ArrayKind::Shared {
             entries[0].arrays = Some(job.together(Arrays::shared(case.lens(), world))?);
         }
-        let measurement = Measurement::new(job, barrier, case, &mut arrays);
-        let timings = measurement.run(&mut entries, arguments.timing.seconds)?;
+        let (arrays, seconds) = (&mut arrays, arguments.timing.seconds);
+        let (timings, held) =
+            match contenders.stream().filter(|_| arguments.enqueue || arguments.graph) {
+                Some(stream) => Bursts { job, barrier, world, stream, case, arrays }
+                    .run(&mut entries, arguments.graph, seconds)
+                    .map(|(timings, held)| (timings, Some(held)))?,
+                None => {
+                    (Measurement::new(job, barrier, case, arrays).run(&mut entries, seconds)?, None)
+                }
+            };
         let route = match (case.collective.name, arguments.memory) {
             (MESSAGES, ArrayKind::Host | ArrayKind::Shared) => steps::route(world)?,
             (MESSAGES, ArrayKind::Device) => Route::Staged,
             _ => world.stats().last_route().expect("a call has just completed"),
         };
-        rows.push(Row::new(
-            (case.collective.name, case.bytes, case.bus_factor()),
-            route,
-            world.stats().scratch_bytes(),
-            &timings,
-        ));
+        rows.push(
+            Row::new(
+                (case.collective.name, case.bytes, case.bus_factor()),
+                route,
+                world.stats().scratch_bytes(),
+                &timings,
+            )
+            .with_host_time(held),
+        );
     }
     let machine = Machine::describe(job, world, contenders.stream());
     let mut not_run = contenders.not_run();

@@ -12,6 +12,7 @@ mod contenders;
 mod cuda;
 mod exact;
 mod halo;
+mod in_stream;
 mod machine;
 mod measure;
 mod nccl;

@@ -45,6 +45,9 @@ pub struct Row {
     /// The fastest of MPI's ways, where it has several.
     #[serde(skip_serializing_if = "Option::is_none")]
     mpi_way: Option<String>,
+    /// For enqueued calls, the part of the time for which the host is held.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host_us: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -92,7 +95,12 @@ impl Row {
             scratch_bytes,
             peers: peers.iter().map(compare).collect(),
             mpi_way: None,
+            host_us: None,
         }
+    }
+
+    pub fn with_host_time(self, seconds: Option<f64>) -> Self {
+        Self { host_us: seconds.map(|seconds| seconds * 1e6), ..self }
     }
 
     pub fn with_mpi_way(self, mpi_way: Option<String>) -> Self {
@@ -168,12 +176,13 @@ fn cells(table: &[Row]) -> Vec<Vec<String>> {
     let peers =
         table[0].peers.iter().flat_map(|peer| [format!("{} us", peer.name), "ratio".into()]);
     let way = table[0].mpi_way.iter().map(|_| "mpi's way".into());
+    let way = way.chain(table[0].host_us.map(|_| "our host us".into()));
     let mut lines = vec![ours.map(String::from).into_iter().chain(peers).chain(way).collect()];
     for row in table {
         let mut line = vec![Bytes(row.bytes).to_string(), row.route.clone()];
         line.extend([row.time_us, row.algbw_gb_s, row.busbw_gb_s].map(figure));
         line.extend(row.peers.iter().flat_map(|peer| [peer.time_us, peer.ratio].map(figure)));
-        line.extend(row.mpi_way.clone());
+        line.extend(row.mpi_way.clone().into_iter().chain(row.host_us.map(figure)));
         lines.push(line);
     }
     let footer = |label: &str, pick: fn(Summary) -> f64| {

@@ -79,7 +79,7 @@ pub fn check(base: &Config, scope: Scope) -> Result<Report> {
                 continue;
             };
             // No other pass on this route could run either.
-            let verdict = match scope.require_gpu && target.device.is_some() {
+            let verdict = match scope.require_gpu && survey.is_essential(target) {
                 true => Verdict::Failed(format!("--require-gpu was given, but {why}")),
                 false => Verdict::Skipped(why),
             };

@@ -67,15 +67,18 @@ impl Pass {
             // The whole table: 550 rows at 32 lengths.
             None => (550 * 32, 150),
             Some(Route::Nccl) if survey.shares_gpus => (550, 40),
+            Some(Route::IpcNccl) if survey.has_one_gpu => (200, 30),
+            Some(Route::Peer) => (2400, 150),
             Some(_) if survey.shares_gpus => (550, 60),
             Some(_) => (1200, 100),
         };
-        // Shared memory and `ipc` fold in rank order in either mode.
-        let modes: &[bool] = if matches!(target.reducer(), Route::Shm | Route::Ipc) {
-            &[false]
-        } else {
-            &[false, true]
-        };
+        // These fold in rank order in either mode, but for `ipc+nccl`, which has no such mode.
+        let modes: &[bool] =
+            if matches!(target.reducer(), Route::Shm | Route::Ipc | Route::Peer | Route::IpcNccl) {
+                &[false]
+            } else {
+                &[false, true]
+            };
         let mut passes = Vec::new();
         for &reproducible in modes {
             for (chunk, cases) in [(Some(TINY_SHARE * survey.ranks), tiny), (None, default)] {
@@ -194,6 +197,7 @@ impl Pass {
             Route::Mpi => !is_half(case) && !complex_product,
             Route::ShmMpi => !is_half(case),
             Route::Nccl => !complex_product,
+            Route::IpcNccl => true,
             _ => false,
         };
         delegated && case.rounds() && !self.reproducible

@@ -135,8 +135,38 @@ fn typed<T: Element + bytemuck::Pod>(
                     DeviceViewMut::from_raw_parts(at(dst.start), dst.len() / size, stream),
                 )
             };
-            call(world, case, buffers, &src, &mut dst)
+            // In half the cases no rank enqueues, and in the others all do, or each as it likes.
+            let toss = |rank: Option<usize>| digest((case.seed, rank, "enqueues")) % 4;
+            match toss(None) == 0 || toss(None) == 1 && toss(Some(world.rank())) < 2 {
+                true if !case.collective.varies() => {
+                    enqueue(world, case, &src, &mut dst).and_then(|()| world.synchronize())
+                }
+                _ => call(world, case, buffers, &src, &mut dst),
+            }
         }
+    }
+}
+
+fn enqueue<T: Element>(
+    world: &Communicator,
+    case: &Case,
+    src: &DeviceView<T>,
+    dst: &mut DeviceViewMut<T>,
+) -> Result<()> {
+    let root = case.root;
+    match (case.collective, case.in_place, case.op) {
+        (Collective::AllReduce, false, Some(op)) => world.enqueue_all_reduce(src, dst, op),
+        (Collective::AllReduce, true, Some(op)) => world.enqueue_all_reduce_in_place(dst, op),
+        (Collective::ReduceScatter, false, Some(op)) => world.enqueue_reduce_scatter(src, dst, op),
+        (Collective::AllGather, false, None) => world.enqueue_all_gather(src, dst),
+        (Collective::AllGather, true, None) => world.enqueue_all_gather_in_place(dst),
+        (Collective::Broadcast, true, None) => world.enqueue_broadcast(dst, root),
+        (Collective::Reduce, false, Some(op)) => world.enqueue_reduce(src, dst, op, root),
+        (Collective::Reduce, true, Some(op)) => world.enqueue_reduce_in_place(dst, op, root),
+        (Collective::Gather, ..) => world.enqueue_gather(src, dst, root),
+        (Collective::Scatter, ..) => world.enqueue_scatter(src, dst, root),
+        (Collective::AllToAll, ..) => world.enqueue_all_to_all(src, dst),
+        _ => unreachable!("there is no such call as {case}"),
     }
 }
 

@@ -9,9 +9,9 @@ pub struct Scope {
     pub host: bool,
     /// The `staged` route, over each host route.
     pub staged: bool,
-    /// The `ipc` route, if all ranks share a GPU.
+    /// The `ipc` and `peer` routes, where they suit the ranks.
     pub ipc: bool,
-    /// The `nccl` route, which needs a real GPU.
+    /// The `nccl` and `ipc+nccl` routes, which need a real GPU.
     pub nccl: bool,
     /// Whether a device route that can't run is a failure.
     pub require_gpu: bool,

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use allcomm::{Communicator, Config, DeviceRoute, HostRoute, Result, Route};
+use allcomm_device::kernel::MAX_LISTED;
 
 use super::digest::digest;
 use super::scope::Scope;
@@ -20,7 +21,7 @@ pub struct Survey {
     no_gpu: Option<String>,
     pub shares_gpus: bool,
     /// Also true if the ranks have no GPU, so that `ipc` is then reported as skipped.
-    has_one_gpu: bool,
+    pub has_one_gpu: bool,
     /// Whether NCCL would see two ranks on one GPU of one host.
     nccl_refuses: bool,
 }
@@ -71,11 +72,30 @@ impl Survey {
             (scope.ipc && self.has_one_gpu && self.nodes == 1, self.auto, Some(Route::Ipc)),
             (scope.nccl, self.auto, nccl),
         ];
-        table
-            .into_iter()
-            .filter(|row| row.0)
-            .map(|(_, host, device)| Target { host, device })
-            .collect()
+        let (are_threads, has_gpus) = (scope.ranks.threads.is_some(), self.no_gpu.is_none());
+        let suits_peer = scope.ipc && has_gpus && self.nodes == 1 && self.ranks <= MAX_LISTED;
+        let in_two_levels = scope.nccl && has_gpus && self.shares_gpus && self.ranks <= MAX_LISTED;
+        let splits_one_gpu = self.has_one_gpu && self.ranks > 2 && !self.nccl_refuses;
+        let where_they_suit = [
+            (suits_peer && (are_threads || !self.shares_gpus), Route::Peer, None),
+            (suits_peer && are_threads && self.shares_gpus, Route::Peer, Some(1)),
+            (in_two_levels, Route::IpcNccl, splits_one_gpu.then_some(2)),
+        ];
+        let table =
+            table.map(|(runs, host, device)| (runs, Target { host, device, ranks_per_gpu: None }));
+        let more = where_they_suit.map(|(runs, route, ranks_per_gpu)| {
+            (runs, Target { host: self.auto, device: Some(route), ranks_per_gpu })
+        });
+        table.into_iter().chain(more).filter(|row| row.0).map(|row| row.1).collect()
+    }
+
+    /// Whether `target` is one that the job would use, or fall back to, unasked.
+    pub fn is_essential(&self, target: Target) -> bool {
+        match target.device {
+            Some(Route::Peer) => self.has_one_gpu,
+            Some(Route::IpcNccl) => !self.has_one_gpu || target.ranks_per_gpu.is_some(),
+            route => route.is_some(),
+        }
     }
 
     /// Why `target` can't run, as far as that is known without trying.

@@ -9,6 +9,8 @@ use allcomm::{Config, DeviceRoute, HostRoute, Route};
 pub struct Target {
     pub host: Route,
     pub device: Option<Route>,
+    /// Ranks that share one GPU act as if each so many had their own.
+    pub ranks_per_gpu: Option<usize>,
 }
 
 impl Target {
@@ -19,10 +21,13 @@ impl Target {
             None => DeviceRoute::Auto,
             Some(Route::Nccl) => DeviceRoute::Nccl,
             Some(Route::Ipc) => DeviceRoute::Ipc,
+            Some(Route::Peer) => DeviceRoute::Peer,
+            Some(Route::IpcNccl) => DeviceRoute::IpcNccl,
             Some(_) => DeviceRoute::Staged,
         };
         // The refused cases need the check on.
-        base.clone().host_route(host).device_route(device).checked()
+        let config = base.clone().host_route(host).device_route(device).checked();
+        self.ranks_per_gpu.into_iter().fold(config, Config::ranks_per_gpu)
     }
 
     /// The route that does the arithmetic.
@@ -37,6 +42,7 @@ impl fmt::Display for Target {
             None => write!(f, "host {}", self.host),
             Some(Route::Staged) => write!(f, "device staged over {}", self.host),
             Some(route) => write!(f, "device {route}"),
-        }
+        }?;
+        self.ranks_per_gpu.map_or(Ok(()), |ranks| write!(f, " as if {ranks} rank(s) to a GPU"))
     }
 }

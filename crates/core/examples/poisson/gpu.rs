@@ -1,117 +1,191 @@
-//! The back end for fields on a GPU: plain cudarc, with the kernels of `kernels.cu`.
+//! The back end for fields on a GPU: the kernels of `kernels.cu`, launched through cudarc.
 
+use std::ffi::{CString, c_void};
+use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::Arc;
+use std::ptr::null;
 
-use cudarc::driver::{
-    CudaContext, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg,
-};
-use cudarc::nvrtc::Ptx;
+use allcomm::{Device, DeviceArray, DeviceView, DeviceViewMut, Stream};
+use cudarc::driver::result::{launch_kernel, module};
+use cudarc::driver::{CudaContext, sys};
 
 use crate::backend::Backend;
 use crate::block::Block;
 use crate::result::Result;
 
 /// As in `kernels.cu`.
-const THREADS: u32 = 256;
-/// Enough to fill a large GPU, and few enough for the host to add up one sum from each.
-const BLOCKS: u32 = 1024;
-const LAUNCH: LaunchConfig =
-    LaunchConfig { grid_dim: (BLOCKS, 1, 1), block_dim: (THREADS, 1, 1), shared_mem_bytes: 0 };
+const THREADS: usize = 256;
+/// Enough to fill a large GPU.
+const BLOCKS: usize = 1024;
+/// The fewest points for which a thread is worth starting, since each block adds to a sum's cost.
+const POINTS: usize = 2;
 
-type Array = CudaSlice<f64>;
+pub type Array = DeviceArray<f64>;
 
+/// A factor that the host knows, or else the quotient of two numbers on the GPU.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Ratio<'a> {
+    top: *const f64,
+    bottom: *const f64,
+    value: f64,
+    borrows: PhantomData<&'a f64>,
+}
+
+impl<'a> Ratio<'a> {
+    pub fn known(value: f64) -> Self {
+        Self { top: null(), bottom: null(), value, borrows: PhantomData }
+    }
+
+    pub fn of(top: DeviceView<'a, f64>, bottom: DeviceView<'a, f64>) -> Self {
+        assert!(top.len() == 1 && bottom.len() == 1);
+        Self { top: top.as_ptr(), bottom: bottom.as_ptr(), ..Self::known(0.0) }
+    }
+}
+
+/// Its `enqueue_` methods are those of [`Backend`], but leave their sums on the GPU and don't wait.
 pub struct Gpu {
     block: Block,
-    stream: Arc<CudaStream>,
-    apply: CudaFunction,
-    update_residual: CudaFunction,
-    advance: CudaFunction,
-    block_sums: Array,
+    pub stream: Stream,
+    apply: sys::CUfunction,
+    update_residual: sys::CUfunction,
+    advance: sys::CUfunction,
+    /// The `parts` of a `Sum` in `kernels.cu`.
+    parts: Array,
+}
+
+/// A kernel's argument, as the driver wants it.
+fn argument<T>(value: &T) -> *mut c_void {
+    std::ptr::from_ref(value).cast_mut().cast()
 }
 
 impl Gpu {
-    /// Take `ordinal` from `Communicator::device`: arrays must be on that GPU, and it returns an
-    /// error for a missing driver, where cudarc would panic.
-    pub fn new(block: Block, ordinal: usize) -> Result<Self> {
-        let context = CudaContext::new(ordinal)?;
-        let module = context.load_module(Ptx::from_src(include_str!("kernels.ptx")))?;
-        let stream = context.default_stream();
+    /// Take `device` from `Communicator::device`: arrays must be on that GPU.
+    pub fn new(block: Block, device: &Device) -> Result<Self> {
+        CudaContext::new(device.ordinal())?.bind_to_thread()?;
+        let ptx = CString::new(include_str!("kernels.ptx"))?;
+        // Loading waits for running kernels, so all are loaded now, before any can be waiting for another rank.
+        // SAFETY: the text ends in a NUL, and the module is never unloaded.
+        let [apply, update_residual, advance] = unsafe {
+            let kernels = module::load_data(ptx.as_ptr().cast())?;
+            [c"apply", c"update_residual", c"advance"]
+                .map(|name| module::get_function(kernels, name.into()))
+        };
+        let (stream, blocks) =
+            (device.new_stream()?, block.span().len().div_ceil(POINTS * THREADS).min(BLOCKS));
+        let parts = DeviceArray::zeros(&stream, blocks + 1)?;
         Ok(Self {
             block,
-            apply: module.load_function("apply")?,
-            update_residual: module.load_function("update_residual")?,
-            advance: module.load_function("advance")?,
-            block_sums: stream.alloc_zeros(BLOCKS as usize)?,
             stream,
+            apply: apply?,
+            update_residual: update_residual?,
+            advance: advance?,
+            parts,
         })
     }
 
-    /// The elements for a kernel to work on. It checks no bounds, so all its arrays must be fields.
-    fn span(&self, arrays: &[&Array]) -> Range<usize> {
-        assert!(
-            arrays.iter().all(|array| array.len() == self.block.field_len()),
-            "not fields of this block"
-        );
-        self.block.span()
+    /// Runs a `kernel` on the span, with these further `arguments`.
+    ///
+    /// # Safety
+    /// They are the kernel's, and `arrays` lists the fields among them. The kernel reaches at most one plane past the span.
+    unsafe fn launch<const N: usize>(
+        &self,
+        kernel: sys::CUfunction,
+        arrays: &[&Array],
+        arguments: [*mut c_void; N],
+    ) -> Result {
+        let is_field = |array: &&Array| {
+            array.len() == self.block.field_len() && *array.stream() == self.stream
+        };
+        assert!(arrays.iter().all(is_field), "not fields of this block");
+        let Range { start, end } = self.block.span();
+        let mut all = [&[argument(&start), argument(&end)][..], &arguments].concat();
+        let (grid, block) = ((self.parts.len() as u32 - 1, 1, 1), (THREADS as u32, 1, 1));
+        // SAFETY: the caller's promise, and a field has a plane on each side of the span.
+        Ok(unsafe { launch_kernel(kernel, grid, block, 0, self.stream.as_raw().cast(), &mut all) }?)
     }
 
-    /// The sum that the last kernel has left.
-    fn total(&self) -> Result<f64> {
-        Ok(self.download(&self.block_sums)?.iter().sum())
+    /// A `Sum` of `kernels.cu`.
+    fn sum(&mut self, mut total: DeviceViewMut<f64>) -> [*mut f64; 2] {
+        assert_eq!(total.len(), 1);
+        [self.parts.as_mut_ptr(), total.as_mut_ptr()]
+    }
+
+    pub fn enqueue_apply(&mut self, p: &Array, ap: &mut Array, p_ap: DeviceViewMut<f64>) -> Result {
+        let ([_, rows, row], sum) = (self.block.shape.map(|len| len as u32), self.sum(p_ap));
+        let (from, to) = (p.as_ptr(), ap.as_mut_ptr());
+        let arguments =
+            [argument(&rows), argument(&row), argument(&from), argument(&to), argument(&sum)];
+        // SAFETY: they are those of `apply`.
+        unsafe { self.launch(self.apply, &[p, ap], arguments) }
+    }
+
+    pub fn enqueue_update_residual(
+        &mut self,
+        alpha: Ratio,
+        ap: &Array,
+        r: &mut Array,
+        rr: DeviceViewMut<f64>,
+    ) -> Result {
+        let (from, to, sum) = (ap.as_ptr(), r.as_mut_ptr(), self.sum(rr));
+        let arguments = [argument(&alpha), argument(&from), argument(&to), argument(&sum)];
+        // SAFETY: they are those of `update_residual`.
+        unsafe { self.launch(self.update_residual, &[ap, r], arguments) }
+    }
+
+    pub fn enqueue_advance(
+        &self,
+        [alpha, beta]: [Ratio; 2],
+        r: &Array,
+        x: &mut Array,
+        p: &mut Array,
+    ) -> Result {
+        let (from, [x_to, p_to]) = (r.as_ptr(), [x.as_mut_ptr(), p.as_mut_ptr()]);
+        let arguments =
+            [argument(&alpha), argument(&beta), argument(&from), argument(&x_to), argument(&p_to)];
+        // SAFETY: they are those of `advance`.
+        unsafe { self.launch(self.advance, &[r, x, p], arguments) }
     }
 }
 
-impl Backend for Gpu {
+/// A [`Gpu`] whose sums come to the host.
+pub struct WaitingGpu {
+    gpu: Gpu,
+    total: Array,
+}
+
+impl WaitingGpu {
+    pub fn new(gpu: Gpu) -> Result<Self> {
+        Ok(Self { total: DeviceArray::zeros(&gpu.stream, 1)?, gpu })
+    }
+}
+
+impl Backend for WaitingGpu {
     type Array = Array;
 
     fn zeros(&self, len: usize) -> Result<Array> {
-        Ok(self.stream.alloc_zeros(len)?)
+        Ok(DeviceArray::zeros(&self.gpu.stream, len)?)
     }
 
     fn upload(&self, values: &[f64]) -> Result<Array> {
-        Ok(self.stream.clone_htod(values)?)
+        Ok(DeviceArray::from_slice(&self.gpu.stream, values)?)
     }
 
     fn download(&self, array: &Array) -> Result<Vec<f64>> {
-        let values = self.stream.clone_dtoh(array)?;
-        self.stream.synchronize()?;
-        Ok(values)
+        Ok(array.to_vec()?)
     }
 
     fn apply(&mut self, p: &Array, ap: &mut Array) -> Result<f64> {
-        let (Range { start, end }, [_, rows, row_len]) =
-            (self.span(&[p, ap]), self.block.shape.map(|len| len as u32));
-        let mut kernel = self.stream.launch_builder(&self.apply);
-        kernel
-            .arg(&start)
-            .arg(&end)
-            .arg(&rows)
-            .arg(&row_len)
-            .arg(p)
-            .arg(ap)
-            .arg(&mut self.block_sums);
-        // SAFETY: the arguments match the kernel's, which reaches one plane past the span, as a field does, and writes
-        // one sum for each of the `BLOCKS` blocks.
-        unsafe { kernel.launch(LAUNCH) }?;
-        self.total()
+        self.gpu.enqueue_apply(p, ap, self.total.as_view_mut())?;
+        Ok(self.total.to_vec()?[0])
     }
 
     fn update_residual(&mut self, alpha: f64, ap: &Array, r: &mut Array) -> Result<f64> {
-        let Range { start, end } = self.span(&[ap, r]);
-        let mut kernel = self.stream.launch_builder(&self.update_residual);
-        kernel.arg(&start).arg(&end).arg(&alpha).arg(ap).arg(r).arg(&mut self.block_sums);
-        // SAFETY: the arguments match the kernel's, which stays within the span, and writes one sum for each block.
-        unsafe { kernel.launch(LAUNCH) }?;
-        self.total()
+        self.gpu.enqueue_update_residual(Ratio::known(alpha), ap, r, self.total.as_view_mut())?;
+        Ok(self.total.to_vec()?[0])
     }
 
-    fn advance(&self, [alpha, beta]: [f64; 2], r: &Array, x: &mut Array, p: &mut Array) -> Result {
-        let Range { start, end } = self.span(&[r, x, p]);
-        let mut kernel = self.stream.launch_builder(&self.advance);
-        kernel.arg(&start).arg(&end).arg(&alpha).arg(&beta).arg(r).arg(x).arg(p);
-        // SAFETY: the arguments match the kernel's, which stays within the span.
-        unsafe { kernel.launch(LAUNCH) }?;
-        Ok(())
+    fn advance(&self, alpha_beta: [f64; 2], r: &Array, x: &mut Array, p: &mut Array) -> Result {
+        self.gpu.enqueue_advance(alpha_beta.map(Ratio::known), r, x, p)
     }
 }

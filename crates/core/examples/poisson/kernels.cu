@@ -3,26 +3,55 @@
 //
 // Each works on elements [begin, end) of its fields, whatever the number of blocks.
 
-// As in gpu.rs. A power of two.
+// As in gpu.rs.
 constexpr unsigned THREADS = 256;
+
+struct Ratio {
+    const double *top, *bottom;
+    double value;
+
+    // Once the residual is zero, further iterations must change nothing.
+    __device__ double get() const { return !top ? value : *bottom == 0.0 ? 0.0 : *top / *bottom; }
+};
+
+// `parts` has a place for each block, and then a count of the blocks that are done.
+struct Sum {
+    double *parts, *total;
+};
 
 static __device__ size_t thread_index() { return size_t(blockIdx.x) * THREADS + threadIdx.x; }
 static __device__ size_t thread_count() { return size_t(gridDim.x) * THREADS; }
 
-// Leaves one sum for each block. Atomic additions would come in a different order on every run.
-static __device__ void add_up(double sum, double* block_sums) {
-    __shared__ double sums[THREADS];
-    sums[threadIdx.x] = sum;
-    for (unsigned half = THREADS / 2; half > 0; half /= 2) {
-        __syncthreads();
-        if (threadIdx.x < half) sums[threadIdx.x] += sums[threadIdx.x + half];
+// Thread 0 gets the sum over its block.
+static __device__ double block_sum(double sum) {
+    __shared__ double warps[THREADS / 32];
+    for (unsigned lane = 16; lane > 0; lane /= 2) sum += __shfl_down_sync(~0u, sum, lane);
+    if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = sum;
+    __syncthreads();
+    for (unsigned warp = 1; warp < THREADS / 32 && threadIdx.x == 0; warp++) sum += warps[warp];
+    return sum;
+}
+
+// The last block adds up the parts. Atomic additions would come in a different order on every run.
+static __device__ void add_up(double sum, Sum into) {
+    sum = block_sum(sum);
+    bool is_last = false;
+    if (threadIdx.x == 0) {
+        into.parts[blockIdx.x] = sum;
+        __threadfence();
+        is_last = atomicInc((unsigned*)(into.parts + gridDim.x), gridDim.x - 1) == gridDim.x - 1;
+        __threadfence();
     }
-    if (threadIdx.x == 0) block_sums[blockIdx.x] = sums[0];
+    if (!__syncthreads_or(is_last)) return;
+    sum = 0.0;
+    for (unsigned block = threadIdx.x; block < gridDim.x; block += THREADS) sum += __ldcg(into.parts + block);
+    sum = block_sum(sum);
+    if (threadIdx.x == 0) *into.total = sum;
 }
 
 // A plane has `rows` rows of length `row`, both with the border.
 extern "C" __global__ void apply(size_t begin, size_t end, unsigned rows, unsigned row,
-                                 const double* __restrict__ p, double* __restrict__ ap, double* block_sums) {
+                                 const double* __restrict__ p, double* __restrict__ ap, Sum p_ap) {
     const size_t plane = size_t(rows) * row;
     double sum = 0.0;
     for (size_t at = begin + thread_index(); at < end; at += thread_count()) {
@@ -33,21 +62,23 @@ extern "C" __global__ void apply(size_t begin, size_t end, unsigned rows, unsign
         ap[at] = 6.0 * p[at] - around;
         sum += p[at] * ap[at];
     }
-    add_up(sum, block_sums);
+    add_up(sum, p_ap);
 }
 
-extern "C" __global__ void update_residual(size_t begin, size_t end, double alpha, const double* __restrict__ ap,
-                                           double* __restrict__ r, double* block_sums) {
+extern "C" __global__ void update_residual(size_t begin, size_t end, Ratio alpha_ratio,
+                                           const double* __restrict__ ap, double* __restrict__ r, Sum rr) {
+    const double alpha = alpha_ratio.get();
     double sum = 0.0;
     for (size_t at = begin + thread_index(); at < end; at += thread_count()) {
         r[at] -= alpha * ap[at];
         sum += r[at] * r[at];
     }
-    add_up(sum, block_sums);
+    add_up(sum, rr);
 }
 
-extern "C" __global__ void advance(size_t begin, size_t end, double alpha, double beta, const double* __restrict__ r,
-                                   double* __restrict__ x, double* __restrict__ p) {
+extern "C" __global__ void advance(size_t begin, size_t end, Ratio alpha_ratio, Ratio beta_ratio,
+                                   const double* __restrict__ r, double* __restrict__ x, double* __restrict__ p) {
+    const double alpha = alpha_ratio.get(), beta = beta_ratio.get();
     for (size_t at = begin + thread_index(); at < end; at += thread_count()) {
         x[at] += alpha * p[at];
         p[at] = r[at] + beta * p[at];

@@ -3,10 +3,11 @@
 //! ```text
 //! cargo build --release --example poisson --features cudarc-019
 //! mpirun -n 2 target/release/examples/poisson [--grid 128] [--device] [--exact]
+//! target/release/examples/poisson --threads 4 --device
 //! ```
 //!
-//! Start at `solver.rs`. It holds all of the solver's communication, which is the same
-//! code for host and device arrays.
+//! Start at `solver.rs`, whose communication is the same code for host and device arrays. `stream_solver.rs` is the
+//! same method as a GPU wants it, with no wait in an iteration.
 
 mod backend;
 mod block;
@@ -15,6 +16,7 @@ mod gpu;
 mod problem;
 mod result;
 mod solver;
+mod stream_solver;
 
 use std::process::ExitCode;
 
@@ -23,7 +25,7 @@ use clap::{Parser, value_parser};
 
 use crate::block::Block;
 use crate::cpu::Cpu;
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, WaitingGpu};
 use crate::result::Result;
 
 /// Solves a Poisson problem on the unit cube by conjugate gradients, and checks the answer.
@@ -39,18 +41,29 @@ struct Options {
     /// Round each dot product once, so that any number of ranks gives the same bits
     #[arg(long)]
     exact: bool,
+    /// Run so many ranks as threads, with no launcher
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
 }
 
 fn main() -> allcomm::Result<ExitCode> {
     let options = Options::parse();
-    let world = allcomm::init()?;
-    if let Err(error) = run(&world, &options) {
-        // One write, so that the ranks' lines don't interleave.
-        let line = format!("poisson: rank {}: {error}\n", world.rank());
-        eprint!("{line}");
-        return Ok(ExitCode::FAILURE);
-    }
-    Ok(ExitCode::SUCCESS)
+    let rank = |world: Communicator| {
+        let outcome = run(&world, &options);
+        if let Err(error) = &outcome {
+            // One write, so that the ranks' lines don't interleave.
+            let line = format!("poisson: rank {}: {error}\n", world.rank());
+            eprint!("{line}");
+        }
+        Ok(outcome.is_ok())
+    };
+    let succeeded = match options.threads {
+        Some(threads) => {
+            allcomm::run_threads(threads, rank)?.into_iter().all(|succeeded| succeeded)
+        }
+        None => rank(allcomm::init()?)?,
+    };
+    Ok(if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn run(world: &Communicator, options: &Options) -> Result {
@@ -64,10 +77,11 @@ fn run(world: &Communicator, options: &Options) -> Result {
     }
 
     let (rhs, exact) = (problem::right_hand_side(block), options.exact);
-    let solution = if options.device {
-        solver::solve(world, &grid, &mut Gpu::new(block, world.device()?.ordinal())?, &rhs, exact)?
-    } else {
-        solver::solve(world, &grid, &mut Cpu::new(block), &rhs, exact)?
+    let solution = match options.device.then(|| Gpu::new(block, &world.device()?)).transpose()? {
+        None => solver::solve(world, &grid, &mut Cpu::new(block), &rhs, exact)?,
+        // An exact sum is made on the host.
+        Some(gpu) if exact => solver::solve(world, &grid, &mut WaitingGpu::new(gpu)?, &rhs, exact)?,
+        Some(gpu) => stream_solver::solve(world, &grid, gpu, &rhs)?,
     };
 
     let error = world.all_reduce_scalar(problem::max_error(block, &solution.field), Op::Max)?;

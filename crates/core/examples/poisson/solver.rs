@@ -1,4 +1,4 @@
-//! Conjugate gradients over all ranks, on any back end.
+//! Conjugate gradients over all ranks, on any back end. The host waits for each sum.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use crate::backend::Backend;
 use crate::result::Result;
 
 /// The residual to reach, relative to the first. It leaves an error far below the discretisation's.
-const TOLERANCE: f64 = 1e-10;
+pub const TOLERANCE: f64 = 1e-10;
 
 /// Iterations between two lines of progress.
 const REPORT_EVERY: usize = 50;
@@ -16,11 +16,17 @@ const REPORT_EVERY: usize = 50;
 pub struct Solution {
     pub field: Vec<f64>,
     /// After each iteration.
-    residuals: Vec<f64>,
+    pub residuals: Vec<f64>,
     /// The time in the iterations alone.
-    time: Duration,
-    /// The part of that in exchanges and sums over ranks, waiting included, in the mean of all ranks.
-    share: f64,
+    pub time: Duration,
+    /// The part of that in exchanges and sums over ranks, waiting included, in the mean of all ranks. Only a
+    /// host that waits for them knows it.
+    pub share: Option<f64>,
+}
+
+/// A's condition number is under (n + 1)², so CG's error bound reaches the tolerance by then.
+pub fn most_iterations(grid: &Grid<3>) -> usize {
+    20 * (grid.cells()[0] + 1)
 }
 
 /// Solves Ax = `rhs`, starting from zero, with `exact` dot products or plain ones. All
@@ -41,14 +47,12 @@ pub fn solve<B: Backend>(
         false => world.all_reduce_scalar(own_part, Op::Sum),
     };
 
-    // The first exchange of device arrays pins memory, so it comes before the clock starts.
+    // The first exchange of device arrays sets their route up, so it comes before the clock starts.
     halo.exchange(&mut p)?;
     let first_rr = dot(backend.update_residual(0.0, &ap, &mut r)?, &r, &r)?;
     let (mut rr, mut residuals, mut communication) = (first_rr, Vec::new(), Duration::ZERO);
 
-    // A's condition number is under (n + 1)², so CG's error bound reaches the tolerance by then.
-    let limit = 20 * (grid.cells()[0] + 1);
-    let start = Instant::now();
+    let (limit, start) = (most_iterations(grid), Instant::now());
     while residuals.len() < limit {
         let own_part = backend.apply(&p, &mut ap)?;
         let alpha = rr / timed(&mut communication, || dot(own_part, &p, &ap))?;
@@ -63,7 +67,12 @@ pub fn solve<B: Backend>(
             let time = start.elapsed();
             let share = world.all_reduce_scalar(communication.div_duration_f64(time), Op::Sum)?
                 / world.size() as f64;
-            return Ok(Solution { field: backend.download(&x)?, residuals, time, share });
+            return Ok(Solution {
+                field: backend.download(&x)?,
+                residuals,
+                time,
+                share: Some(share),
+            });
         }
         // On a GPU it comes after the kernel that writes `p`: a device array carries its stream.
         timed(&mut communication, || halo.exchange(&mut p))?;
@@ -89,7 +98,7 @@ impl Solution {
         }
         println!("iterations: {iterations}");
         println!("time an iteration: {:.1?}", self.time / iterations as u32);
-        println!("share of communication: {:.3}", self.share);
+        self.share.inspect(|share| println!("share of communication: {share:.3}"));
         println!("seconds in all: {:.6}", self.time.as_secs_f64());
     }
 }

@@ -18,6 +18,7 @@ impl<T: Element, B: Readable<T> + Send + Sync + ?Sized + 'static> Owned<T> for A
 impl<T: Element> OnDevice<T> for DeviceArray<T> {}
 impl<T: Element> OnDevice<T> for DeviceView<'_, T> {}
 impl<T: Element> OnDevice<T> for DeviceViewMut<'_, T> {}
+impl<T: Element, B: OnDevice<T>> OnDevice<T> for &mut B {}
 
 fn of_view<T: Element>(view: DeviceView<'_, T>) -> Raw<'_> {
     let (ordinal, stream) = (view.stream().device().ordinal(), view.stream().raw());
@@ -58,6 +59,14 @@ macro_rules! forward {
             fn fresh(&self, layout: Layout) -> Result<Self::Fresh> {
                 <$inner>::fresh(self, layout)
             }
+
+            fn is_foreign(&self) -> bool {
+                <$inner>::is_foreign(self)
+            }
+
+            fn note_read(&self) {
+                <$inner>::note_read(self)
+            }
         }
     )*};
 }
@@ -70,6 +79,10 @@ macro_rules! forward_mut {
             #[inline]
             fn raw_mut(&mut self) -> Raw<'_> {
                 <$inner>::raw_mut(self)
+            }
+
+            fn note_write(&mut self) {
+                <$inner>::note_write(self)
             }
         }
     )*};

@@ -45,6 +45,10 @@ macro_rules! readable {
                 DeviceArray::uninitialized(&adopt(DeviceSlice::stream(self))?, layout)
             }
 
+            fn is_foreign(&self) -> bool {
+                true
+            }
+
             fn note_read(&self) {
                 drop(self.device_ptr(DeviceSlice::stream(self)));
             }

@@ -58,6 +58,12 @@ pub trait Readable<T> {
     #[doc(hidden)]
     fn fresh(&self, layout: Layout) -> Result<Self::Fresh>;
 
+    /// Whether another library frees its device memory, which a graph then can't keep.
+    #[doc(hidden)]
+    fn is_foreign(&self) -> bool {
+        false
+    }
+
     /// Tells the buffer's library that work which reads it has been enqueued on its stream.
     #[doc(hidden)]
     fn note_read(&self) {}

@@ -2,11 +2,15 @@
 
 #![allow(dead_code)]
 
+pub mod gpus;
+
 use std::time::Duration;
 
 use allcomm::{Communicator, Config, DeviceRoute, Error, ErrorKind, HostRoute, Result, Stream};
 use allcomm_launch::{Job, in_rank};
 use allcomm_sim::Sim;
+#[allow(unused_imports, reason = "each test binary uses part of this")]
+pub use gpus::gpu_job;
 
 /// Runs `body` on ranks that are threads. A hang becomes a failure after a minute.
 #[track_caller]
@@ -52,13 +56,6 @@ pub fn simulated(config: Config) -> (Communicator, Sim, Stream) {
     let config = config.open_device(sim.device()).device_route(DeviceRoute::Staged);
     let stream = sim.device().new_stream().unwrap();
     (allcomm::init_with(config).unwrap(), sim, stream)
-}
-
-/// A job on a real GPU. NCCL accepts ranks that share one if it takes them for different hosts.
-pub fn gpu_job(ranks: usize, route: &str) -> Job {
-    let job = Job::new(ranks).env("ALLCOMM_DEVICE_ROUTE", route);
-    let job = job.env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_IB_DISABLE", "1");
-    (0..ranks).fold(job, |job, rank| job.rank_env(rank, "NCCL_HOSTID", format!("rank-{rank}")))
 }
 
 /// Asserts that `result` is an error of this `kind` that says all the `words`.

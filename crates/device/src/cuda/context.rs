@@ -18,11 +18,14 @@ use allcomm_types::units::Bytes;
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::kernels::Kernels;
-use super::status::{call, ready};
+use super::status::{call, check, ready};
+use super::{flags, graphs};
 use crate::driver::{
-    CaptureMode, Current, Direction, Driver, Fold, Identity, IpcHandle, Listed, RawContext,
-    RawEvent, RawStream,
+    Attached, CaptureMode, Current, Direction, Driver, Flag, Identity, IpcHandle, RawContext,
+    RawEvent, RawGraph, RawStream,
 };
+use crate::interlock::stalling;
+use crate::kernel::Kernel;
 
 fn unavailable(why: &str) -> Error {
     Error::new(ErrorKind::Unavailable, why)
@@ -156,8 +159,11 @@ impl Cuda {
             return Ok(kernels);
         }
         let _current = Current::new(self)?;
-        let kernels = Kernels::load(self.api)?;
-        Ok(self.kernels.get_or_init(|| kernels))
+        // Threads take turns here, so only the first compiles.
+        stalling(|| match self.kernels.get() {
+            Some(kernels) => Ok(kernels),
+            None => Kernels::load(self.api).map(|kernels| self.kernels.get_or_init(|| kernels)),
+        })
     }
 }
 
@@ -239,7 +245,7 @@ impl Driver for Cuda {
         // With the anchor, this takes 3 us on an idle H100.
         self.anchor.get_or_init(|| self.allocate(1).ok().map(|address| address as usize));
         match self.allocate(1) {
-            Ok(byte) => bound!(self, cuMemFree_v2(byte as u64)),
+            Ok(byte) => stalling(|| bound!(self, cuMemFree_v2(byte as u64))),
             // Not waiting would be worse than ruining a capture.
             Err(_) => bound!(self, cuCtxSynchronize()),
         }
@@ -255,7 +261,7 @@ impl Driver for Cuda {
 
     unsafe fn free(&self, address: *mut u8) {
         // For memory from `cuMemAlloc` it waits for all streams, which a test checks.
-        let _ = bound!(self, cuMemFree_v2(address as u64));
+        let _ = stalling(|| bound!(self, cuMemFree_v2(address as u64)));
     }
 
     unsafe fn export(&self, allocation: *mut u8) -> Result<IpcHandle> {
@@ -277,16 +283,34 @@ impl Driver for Cuda {
 
     unsafe fn close_import(&self, address: *mut u8) {
         // It waits for all streams before it unmaps, which a test checks.
-        let _ = bound!(self, cuIpcCloseMemHandle(address as u64));
+        let _ = stalling(|| bound!(self, cuIpcCloseMemHandle(address as u64)));
     }
 
     unsafe fn pin(&self, host: *mut u8, bytes: usize) -> Result<()> {
-        bound!(self, cuMemHostRegister_v2(host.cast(), bytes, sys::CU_MEMHOSTREGISTER_PORTABLE))
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        bound!(self, cuMemHostRegister_v2(host.cast(), bytes, flags))
             .map_err(|error| error.during(format!("pinning {} of host memory", Bytes(bytes))))
     }
 
     unsafe fn unpin(&self, host: *mut u8) {
-        let _ = bound!(self, cuMemHostUnregister(host.cast()));
+        let _ = stalling(|| bound!(self, cuMemHostUnregister(host.cast())));
+    }
+
+    unsafe fn address_on_device(&self, host: *mut u8) -> Result<*mut u8> {
+        let mut address = 0;
+        bound!(self, cuMemHostGetDevicePointer_v2(&mut address, host.cast(), 0))?;
+        Ok(address as *mut u8)
+    }
+
+    fn enable_peer(&self, ordinal: usize) -> Result<()> {
+        let (mut device, mut peer, _current) = (0, ptr::null_mut(), Current::new(self)?);
+        bound!(self, cuDeviceGet(&mut device, ordinal as i32))?;
+        bound!(self, cuDevicePrimaryCtxRetain(&mut peer, device))?;
+        // SAFETY: this context is current, and the other is retained for good.
+        match stalling(|| unsafe { self.api.cuCtxEnablePeerAccess(peer, 0) }) {
+            sys::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            code => check(self.api, code, "cuCtxEnablePeerAccess"),
+        }
     }
 
     fn create_stream(&self) -> Result<RawStream> {
@@ -302,6 +326,11 @@ impl Driver for Cuda {
     unsafe fn stream_is_captured(&self, stream: RawStream) -> bool {
         // SAFETY: the context is current, and the caller vouches for the handle.
         Current::new(self).is_ok_and(|_current| unsafe { self.is_captured(stream) })
+    }
+
+    unsafe fn stream_id(&self, stream: RawStream) -> Result<u64> {
+        let mut id = 0;
+        bound!(self, cuStreamGetId(stream.0 as _, &mut id)).map(|()| id)
     }
 
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
@@ -394,17 +423,43 @@ impl Driver for Cuda {
         self.kernels().map(drop)
     }
 
-    unsafe fn fold(&self, fold: &Fold, stream: RawStream) -> Result<()> {
+    unsafe fn launch(&self, kernel: Kernel, stream: RawStream) -> Result<()> {
         // SAFETY: the caller vouches for the handle.
         let _current = unsafe { self.enter(stream) }?;
         // SAFETY: the context is current, and the caller vouches for the rest.
-        unsafe { self.kernels()?.fold(self.api, fold, stream) }
+        unsafe { self.kernels()?.launch(self.api, kernel, stream) }
     }
 
-    unsafe fn copy_listed(&self, listed: &Listed, stream: RawStream) -> Result<()> {
-        // SAFETY: the caller vouches for the handle.
-        let _current = unsafe { self.enter(stream) }?;
+    unsafe fn signal(&self, flags: &[Flag], stream: RawStream) -> Result<()> {
         // SAFETY: the context is current, and the caller vouches for the rest.
-        unsafe { self.kernels()?.copy_listed(self.api, *listed, stream) }
+        unsafe { self.enter(stream).and_then(|_current| flags::signal(self.api, flags, stream)) }
+    }
+
+    unsafe fn capture_id(&self, stream: RawStream) -> Result<Option<u64>> {
+        let _current = Current::new(self)?;
+        // SAFETY: the context is current, and the caller vouches for the handle.
+        Ok(unsafe { graphs::capture_of(self.api, stream) }?.map(|(id, _)| id))
+    }
+
+    unsafe fn attach_to_capture(&self, stream: RawStream, object: Attached) -> Result<()> {
+        // SAFETY: the context is current, and the caller vouches for the handle.
+        Current::new(self).and_then(|_current| unsafe { graphs::attach(self.api, stream, object) })
+    }
+
+    unsafe fn begin_capture(&self, stream: RawStream) -> Result<()> {
+        bound!(self, cuStreamBeginCapture_v2(stream.0 as _, sys::CU_STREAM_CAPTURE_MODE_RELAXED))
+    }
+
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
+        // SAFETY: the context is current, and the caller vouches for the handle.
+        Current::new(self).and_then(|_current| unsafe { graphs::finish(self.api, stream) })
+    }
+
+    unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
+        bound!(self on stream, cuGraphLaunch(graph.0 as _, stream.0 as _))
+    }
+
+    unsafe fn destroy_graph(&self, graph: RawGraph) {
+        let _ = bound!(self, cuGraphExecDestroy(graph.0 as _));
     }
 }

@@ -115,7 +115,7 @@ impl Tensor {
             strides,
             is_read_only,
             viewed_on: Default::default(),
-            _owner: Owner::new(owner),
+            owner: Owner::new(owner),
         };
         if tensor.address == 0 && !tensor.shape.contains(&0) {
             return Err(refused("it has elements, but no data"));

@@ -35,13 +35,18 @@ pub struct Tensor {
     pub(super) is_read_only: bool,
     /// Set by a view, since work that is enqueued on one may outlast it.
     pub(super) viewed_on: OnceLock<Device>,
-    pub(super) _owner: Owner,
+    pub(super) owner: Owner,
 }
 
 impl Drop for Tensor {
     fn drop(&mut self) {
+        let Some(device) = self.viewed_on.get() else { return };
         // A GPU that fails has no work left.
-        let _ = self.viewed_on.get().map(|device| device.driver().synchronize());
+        let _ = device.driver().synchronize();
+        let bytes = self.layout().and_then(|layout| layout.bytes(self.element)).unwrap_or(0);
+        if let Some(graphs) = device.graphs_using(self.address..self.address + bytes) {
+            graphs.keep(self.owner.take());
+        }
     }
 }
 
@@ -71,7 +76,7 @@ impl Tensor {
             strides,
             is_read_only: false,
             viewed_on: OnceLock::new(),
-            _owner: Owner::new(owner),
+            owner: Owner::new(owner),
         }
     }
 

@@ -162,9 +162,19 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if let Some(run) = self.run.filter(|_| !self.pool.device().origin().is_inherited()) {
-            lock(&self.pool.0.heap).free(run, self.stream.as_ref());
-            self.pool.count(|stats| stats.freed(self.size));
+        let Some(run) = self.run.filter(|_| !self.pool.device().origin().is_inherited()) else {
+            return;
+        };
+        if let Some(graphs) = self.pool.device().graphs_using(run.at..run.at + run.len) {
+            // A stream that may be destroyed before the graphs are is waited for now. One that fails has no work left.
+            self.stream.take_if(|stream| !stream.is_durable()).map(|stream| stream.drain());
+            return graphs.keep(Self {
+                pool: self.pool.clone(),
+                stream: self.stream.take(),
+                ..*self
+            });
         }
+        lock(&self.pool.0.heap).free(run, self.stream.as_ref());
+        self.pool.count(|stats| stats.freed(self.size));
     }
 }

@@ -1,6 +1,7 @@
 //! Giving the ranks of each node memory in common. All of it is collective, and a failure on any rank is a
 //! refusal on all.
 
+use std::hash::Hash;
 use std::sync::Arc;
 
 use allcomm_shm::{Claim, Mesh, Offer, Segment, Share, SocketName, process_token};
@@ -19,9 +20,17 @@ pub(super) fn share_among_threads<T: Send + Sync + 'static>(
     purpose: &str,
     make: impl FnOnce() -> T,
 ) -> Result<Option<Arc<T>>> {
+    share_among_all_threads(team, (team.member.topology.node(), purpose), make)
+}
+
+/// One value for all ranks that give the same `purpose`, if they are threads.
+pub(super) fn share_among_all_threads<T: Send + Sync + 'static>(
+    team: Team,
+    purpose: impl Hash,
+    make: impl FnOnce() -> T,
+) -> Result<Option<Arc<T>>> {
     let Some(fabric) = team.comm().fabric() else { return Ok(None) };
-    let key =
-        digest((team.comm().context, team.history.number(), team.member.topology.node(), purpose));
+    let key = digest((team.comm().context, team.history.number(), purpose));
     let (value, all_have_it) = (fabric.share(key, make), team.first(None::<u8>));
     fabric.forget(key);
     all_have_it.map(|_| Some(value))

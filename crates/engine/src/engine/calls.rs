@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use allcomm_device::Executable;
 use allcomm_types::plan::Plan;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, ErrorKind, Result, lock};
@@ -12,7 +13,7 @@ use allcomm_types::{Error, ErrorKind, Result, lock};
 use crate::backend::device::download::DownloadBuffer;
 use crate::backend::device::routes::{self as device, Devices};
 use crate::backend::host::routes::Host;
-use crate::model::call::Call;
+use crate::model::call::{Call, Mode};
 use crate::model::describe::{Arguments, Work};
 use crate::model::history::History;
 use crate::model::mismatch::{self, MAX_NOTES, Notes};
@@ -42,6 +43,8 @@ pub(crate) struct Engine {
     stats: Stats,
     /// The route and the bytes of the call in progress, once it has moved any.
     moved: Option<(Route, usize)>,
+    /// The last agreement found ranks that enqueue a call and ranks that wait for it.
+    is_mixed: bool,
     /// What every later call returns.
     ended: Option<Error>,
     closed: bool,
@@ -62,6 +65,7 @@ impl Engine {
             history,
             stats,
             moved: None,
+            is_mixed: false,
             ended: None,
             closed: false,
         }
@@ -103,6 +107,36 @@ impl Engine {
         outcome.expect_err("a call with no work fails")
     }
 
+    /// Fails if the communicator has ended, as enqueued work that has failed makes it do.
+    #[inline]
+    pub fn expect_working(&self) -> Result<()> {
+        let failure = self.devices.as_ref().and_then(|devices| devices.watch().check().err());
+        let cause = self.ended.as_ref().or(self.member.link.gave_up.get()).or(failure.as_ref());
+        let Some(error) = cause else { return Ok(()) };
+        self.member.tell(error, false);
+        Err(error.clone().during("the communicator no longer works"))
+    }
+
+    /// Waits for the work in streams.
+    pub fn synchronize(&self) -> Result<()> {
+        self.expect_working().map_err(|error| error.during("synchronize"))?;
+        let outcome = self.devices.as_ref().map_or(Ok(()), |it| it.synchronize(self.team()));
+        outcome.map_err(|error| self.member.present(error.during("synchronize"), false))
+    }
+
+    /// The device route, once it is set up.
+    pub fn devices(&mut self) -> Option<(Team<'_>, &mut Devices)> {
+        Some((Team { member: &self.member, history: &self.history }, self.devices.as_mut()?))
+    }
+
+    /// Inside an agreed call.
+    pub fn launch(&mut self, graph: &Executable) -> Result<()> {
+        let (team, devices) = self.devices().expect("the capture set them up");
+        let route = devices.launch(team, graph).map(|()| devices.choice.route)?;
+        self.moved = Some((route, 0));
+        Ok(())
+    }
+
     /// Numbers a call, runs its `body`, and records how it went.
     #[inline]
     pub fn perform<T>(
@@ -110,12 +144,7 @@ impl Engine {
         call: &Call,
         body: impl FnOnce(&mut Self) -> Outcome<T>,
     ) -> Result<T> {
-        if let Some(error) = self.ended.as_ref().or(self.member.link.gave_up.get()) {
-            self.member.job.note(error, false);
-            return Err(error
-                .clone()
-                .during(format!("{}: the communicator no longer works", call.collective)));
-        }
+        self.expect_working().map_err(|error| error.during(call.collective))?;
         let _timer = Timer::call(call.collective.name(), Phase::Copies);
         self.history.begin(call);
         self.comm().heartbeat.begin(call.collective, self.history.number());
@@ -163,27 +192,29 @@ impl Engine {
         call: &Call,
         work: Result<Work<'a>>,
     ) -> Outcome<(Route, Plan<'a>)> {
-        let work = work.and_then(|work| match work.device {
-            Some(arrays) => device::prepare(
-                self.devices.as_ref(),
-                self.member.placement.device_at(arrays.ordinal)?,
-                arrays,
-            )
-            .map(|()| work),
-            None => Ok(work),
+        let (mut call, mut capture) = (*call, None);
+        let work = work.and_then(|work| {
+            if let Some(arrays) = work.device {
+                let device = self.member.placement.device_at(arrays.ordinal)?;
+                capture = device::prepare(self.devices.as_ref(), device, arrays)?;
+                call.mode = if capture.is_some() { Mode::Captured } else { arrays.mode };
+            }
+            Ok(work)
         });
         let shape = work.as_ref().map(|work| work.shape).unwrap_or_default();
-        let Work { plan, device, .. } = self.agree(call, work, &shape)?;
+        self.is_mixed = false;
+        let Work { plan, device, .. } = self.agree(&call, work, &shape)?;
         self.set_up_host()?;
         let Some(arrays) = device else {
-            return Ok((self.on_host(call, &plan, Ok(()), &shape)?, plan));
+            return Ok((self.on_host(&call, &plan, Ok(()), &shape)?, plan));
         };
         self.set_up_devices()?;
-        let (team, devices) =
-            (Team { member: &self.member, history: &self.history }, self.devices.as_mut());
+        let team = Team { member: &self.member, history: &self.history };
+        let devices = self.devices.as_mut().expect("they were just set up");
+        let all_wait = call.mode == Mode::Blocking && !self.is_mixed;
         // SAFETY: `Work` holds a valid plan, the headers were equal, and the arrays are prepared.
         let route = unsafe {
-            devices.expect("they were just set up").run(team, &mut self.host, &plan, arrays)
+            devices.run((team, &mut self.host), (&call, &plan), (arrays, capture), all_wait)
         }?;
         Ok((route, plan))
     }
@@ -213,7 +244,7 @@ impl Engine {
     ) -> Outcome<Route> {
         match self.compare(call, plan)? {
             Some(route) => Ok(route),
-            None => Err(Stop::Refused(self.investigate(call, local, note)?)),
+            None => self.investigate(call, local, note),
         }
     }
 
@@ -235,19 +266,33 @@ impl Engine {
         Ok(route.is_some())
     }
 
-    /// Finds out why the headers differed. Only here does the cost grow with the number of ranks.
+    /// Finds out why the headers differed, and refuses the call unless ranks differ only in whether they wait for it.
+    /// Only here does the cost grow with the number of ranks.
     #[cold]
-    fn investigate(&self, call: &Call, local: Result<()>, note: &dyn Display) -> Result<Error> {
+    fn investigate(
+        &mut self,
+        call: &Call,
+        local: Result<()>,
+        note: &dyn Display,
+    ) -> Outcome<Route> {
         let team = self.team();
-        let calls: Vec<_> =
-            team.all_gather(call.header())?.into_iter().map(Call::from_header).collect();
+        let waiting = |call: Call| match call.mode {
+            Mode::Enqueued => Call { mode: Mode::Blocking, ..call },
+            _ => call,
+        };
+        let calls = team.all_gather(call.header())?.into_iter().map(Call::from_header);
+        let (calls, call) = (Vec::from_iter(calls.map(waiting)), &waiting(*call));
+        if calls.iter().all(|other| other == call) {
+            self.is_mixed = true;
+            return Ok(self.host.choice().map_or(Route::Mpi, |choice| choice.route));
+        }
         match team.confirm(local) {
             Ok(()) => {}
-            Err(Stop::Broken(error)) => return Err(error),
             Err(Stop::Refused(error)) => {
-                return Ok(error
-                    .blaming((0..calls.len()).filter(|&rank| calls[rank].failed && !call.failed)));
+                let failed = (0..calls.len()).filter(|&rank| calls[rank].failed && !call.failed);
+                return Err(Stop::Refused(error.blaming(failed)));
             }
+            Err(broken) => return Err(broken),
         }
         let only_digests =
             calls.iter().all(|other| Call { digest: call.digest, ..*other } == *call);
@@ -257,7 +302,7 @@ impl Engine {
             let Some((rank, note)) = team.first_text(unknown)? else { break };
             notes.insert(calls[rank].digest, note);
         }
-        Ok(mismatch::mismatch(&calls, &notes))
+        Err(Stop::Refused(mismatch::mismatch(&calls, &notes)))
     }
 
     /// Collective, inside an agreed call.
@@ -276,7 +321,7 @@ impl Engine {
         if self.devices.is_none() {
             let (_timer, team) = (Timer::of(Phase::SetUp), self.team());
             let device = team.confirm(self.member.placement.device())?;
-            self.devices = Some(Devices::set_up(team, &self.host, device)?);
+            self.devices = Some(Devices::set_up(team, &self.member, &self.host, device)?);
         }
         Ok(self.devices.as_ref().expect("they were just set up"))
     }
@@ -303,33 +348,27 @@ impl Engine {
         if member.job.gpu_may_be_gone.load(Ordering::Relaxed) {
             std::mem::forget(self.devices.take());
         }
-        self.devices.iter_mut().for_each(|devices| devices.unmap(kind == ErrorKind::PeerLeft));
         if member.settings.stats && member.job.rank == 0 {
             lock(&member.job.report)
                 .add(&self.stats().with_messages(member.link.control().messages.traffic));
         }
         self.ended.get_or_insert_with(|| member.comm().ended());
-        let enqueued = self
-            .devices
-            .as_ref()
-            .and_then(Devices::enqueued)
-            .filter(|_| kind == ErrorKind::PeerLeft);
         let host = std::mem::replace(&mut self.host, Host::new(member.comm()));
-        let resources = (host, self.devices.take(), self.download_buffer.take());
+        let resources = (host, self.download_buffer.take());
         #[cfg(feature = "mpi")]
         let resources = (resources, self.lent.take());
+        let (mut devices, is_orderly) = (self.devices.take(), kind == ErrorKind::PeerLeft);
+        let is_busy = is_orderly && devices.as_ref().is_some_and(|it| !it.watch().is_done());
         let leave = move || {
+            if let Some(devices) = &mut devices {
+                is_orderly.then(|| devices.watch().see_out());
+                devices.unmap(is_orderly && devices.watch().is_done());
+            }
             member.leave(notice);
-            member.job.close(member.link.clone(), Box::new(resources));
+            member.job.close(member.link.clone(), Box::new((resources, devices)));
         };
-        // Once they have all notices the peers abort NCCL, so this one waits for this rank's kernels.
-        match enqueued {
-            None => leave(),
-            Some(work) => self.member.job.cleanup.in_background(move || {
-                let _ = work.end.synchronize();
-                leave();
-            }),
-        }
+        // Once they have all notices the peers free what this rank's kernels use.
+        if is_busy { self.member.job.cleanup.in_background(leave) } else { leave() }
     }
 
     /// After a panic in the middle of a call, nothing is known about the other ranks.

@@ -10,7 +10,7 @@ use super::calls::Engine;
 use crate::backend::device::download::{DownloadBuffer, terms};
 use crate::backend::device::routes::prepare;
 use crate::model::buffer::{Place, Raw};
-use crate::model::call::{Call, Collective, MemoryKind};
+use crate::model::call::{Call, Collective, MemoryKind, Mode};
 use crate::model::describe::{Arguments, DeviceArrays};
 use crate::model::packing::Packings;
 use crate::model::placement::Placement;
@@ -87,7 +87,8 @@ fn check(x: Raw, y: Raw) -> Result<Option<DeviceArrays>> {
             return Ok(Some(DeviceArrays {
                 ordinal,
                 streams: [stream, second],
-                only_enqueues: false,
+                mode: Mode::Blocking,
+                is_started: false,
             }));
         }
         _ => {

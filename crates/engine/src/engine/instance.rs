@@ -156,7 +156,7 @@ impl Instance {
             // SAFETY: the arrays keep their streams alive.
             unsafe { mark.record_raw(stream) }?;
         }
-        Ok(DeviceArrays { streams: [side.raw(); 2], ..arrays })
+        Ok(DeviceArrays { streams: [side.raw(); 2], is_started: true, ..arrays })
     }
 }
 

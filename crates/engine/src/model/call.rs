@@ -61,6 +61,10 @@ collectives! {
     IndexedHalo => "indexed halo",
     GatherField => "gather of a field",
     ScatterField => "scatter of a field",
+    Capture => "capture",
+    Launch => "launch of a graph",
+    FirstExchange => "first halo exchange on the GPU",
+    Exchange => "halo exchange",
 }
 
 /// Where a call's arrays live.
@@ -68,6 +72,15 @@ collectives! {
 pub(crate) enum MemoryKind {
     Host,
     Device,
+}
+
+/// What a call on device arrays has done when it returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Blocking,
+    /// Other ranks may block in the same call.
+    Enqueued,
+    Captured,
 }
 
 /// What must be equal on all ranks. A call's number is not part of it: every call is compared, so
@@ -82,6 +95,7 @@ pub(crate) struct Call {
     pub count: u64,
     pub order: Order,
     pub memory: MemoryKind,
+    pub mode: Mode,
     /// A [`digest`] of whatever else must be equal.
     pub digest: u32,
     /// This rank can't go on. It still joins the agreement, or the others would wait for it.
@@ -99,6 +113,7 @@ impl Call {
             count: 0,
             order: Order::C,
             memory: MemoryKind::Host,
+            mode: Mode::Blocking,
             digest: 0,
             failed: false,
         }
@@ -113,16 +128,26 @@ impl Call {
             u8::from(self.order == Order::Fortran),
             u8::from(self.memory == MemoryKind::Device),
             u8::from(self.failed),
-            0,
+            self.mode as u8,
             0,
         ];
         let last = u64::from(self.root.unwrap_or(u32::MAX)) << 32 | u64::from(self.digest);
         [u64::from_le_bytes(small), self.count, last]
     }
 
+    /// As call `number`, in words. An exchange has no number, but keeps its halo's own count where a root would be.
+    pub fn numbered(&self, number: u64) -> String {
+        match self.root {
+            Some(count) if self.collective == Collective::Exchange => {
+                format!("exchange {count} of the halo from call {}", self.digest)
+            }
+            _ => format!("{self} (call {number})"),
+        }
+    }
+
     /// The inverse of [`header`](Self::header).
     pub fn from_header([small, count, last]: Header) -> Self {
-        let [collective, element, op, fortran, device, failed, ..] =
+        let [collective, element, op, fortran, device, failed, mode, _] =
             small.to_le_bytes().map(usize::from);
         Self {
             collective: Collective::ALL.get(collective).copied().unwrap_or(Collective::Init),
@@ -132,6 +157,7 @@ impl Call {
             count,
             order: if fortran == 0 { Order::C } else { Order::Fortran },
             memory: if device == 0 { MemoryKind::Host } else { MemoryKind::Device },
+            mode: [Mode::Blocking, Mode::Enqueued, Mode::Captured][mode.min(2)],
             digest: last as u32,
             failed: failed != 0,
         }
@@ -172,6 +198,7 @@ mod tests {
                 count: random.u64(..),
                 order: if random.bool() { Order::C } else { Order::Fortran },
                 memory: if random.bool() { MemoryKind::Host } else { MemoryKind::Device },
+                mode: [Mode::Blocking, Mode::Enqueued, Mode::Captured][random.usize(..3)],
                 digest: random.u32(..),
                 failed: random.bool(),
             };

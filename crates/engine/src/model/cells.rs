@@ -186,20 +186,18 @@ pub(crate) const GHOSTS: usize = 1;
 pub(crate) struct Edge {
     pub peer: usize,
     pub cells: [Cells; 2],
-    /// Where they lie in a field that has been packed: all edges' owned cells, and then all their ghosts.
-    pub packed: [Cells; 2],
+    /// Where they start in a field that has been packed: all edges' owned cells, and then all their ghosts.
+    pub first: [usize; 2],
 }
 
 impl Edge {
     /// In order of rank, which is the order in which they are accumulated.
-    pub fn all(size: usize, cells: std::collections::BTreeMap<usize, [Cells; 2]>) -> Box<[Self]> {
+    pub fn all(cells: std::collections::BTreeMap<usize, [Cells; 2]>) -> Box<[Self]> {
         let mut at = [0, cells.values().map(|cells| cells[OWNED].len).sum()];
         let edge = |(peer, cells): (usize, [Cells; 2])| {
-            let packed = [OWNED, GHOSTS].map(|kind| {
-                at[kind] += cells[kind].len;
-                Cells::consecutive(size, at[kind] - cells[kind].len..at[kind])
-            });
-            Self { peer, cells, packed }
+            let first = at;
+            at = [OWNED, GHOSTS].map(|kind| first[kind] + cells[kind].len);
+            Self { peer, cells, first }
         };
         cells.into_iter().map(edge).collect()
     }

@@ -31,6 +31,10 @@ pub enum DeviceRoute {
     Ipc,
     /// Through pinned host memory.
     Staged,
+    /// Kernels that meet each other: among threads, or between the GPUs of one node.
+    Peer,
+    /// On each GPU that ranks share, and through NCCL between the GPUs.
+    IpcNccl,
 }
 
 /// What [`Config::thread_level`] asks of MPI.
@@ -69,6 +73,7 @@ pub struct Config {
     pub(super) thread_level: Option<ThreadLevel>,
     pub(super) unreceived_limit: Option<usize>,
     pub(super) ranks_per_node: Option<usize>,
+    pub(super) ranks_per_gpu: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -89,7 +94,7 @@ impl Config {
         Self { host_route: Some(route), ..self }
     }
 
-    /// `ALLCOMM_DEVICE_ROUTE`: `auto` (the default), `nccl`, `ipc` or `staged`. Naming a route makes
+    /// `ALLCOMM_DEVICE_ROUTE`: `auto` (the default), `nccl`, `peer`, `ipc`, `ipc+nccl` or `staged`. Naming a route makes
     /// `init` open the GPU, and fail if the route can't serve.
     pub fn device_route(self, route: DeviceRoute) -> Self {
         Self { device_route: Some(route), ..self }
@@ -171,6 +176,12 @@ impl Config {
     #[doc(hidden)]
     pub fn ranks_per_node(self, ranks: usize) -> Self {
         Self { ranks_per_node: Some(ranks), ..self }
+    }
+
+    /// For tests: ranks act as if each so many had a GPU of their own.
+    #[doc(hidden)]
+    pub fn ranks_per_gpu(self, ranks: usize) -> Self {
+        Self { ranks_per_gpu: Some(ranks), ..self }
     }
 
     /// For tests: a simulated GPU.

@@ -8,7 +8,7 @@ use allcomm_types::plan::{Pattern, Plan};
 use allcomm_types::{Element, ElementType, Error, Op, Reduction, Result};
 
 use super::buffer::{Place, Raw};
-use super::call::{Call, Collective, MemoryKind, digest};
+use super::call::{Call, Collective, MemoryKind, Mode, digest};
 use super::packing::Packings;
 
 /// The arguments of a collective. A buffer that this rank has no use for is not looked at.
@@ -51,8 +51,10 @@ pub(crate) struct DeviceArrays {
     pub ordinal: usize,
     /// The streams of the two buffers, often the same.
     pub streams: [RawStream; 2],
-    /// The call may return with its work still in those streams.
-    pub only_enqueues: bool,
+    /// Whether the call may return with its work still in those streams.
+    pub mode: Mode,
+    /// It runs beside the program, which may meanwhile make any driver call.
+    pub is_started: bool,
 }
 
 impl Work<'_> {
@@ -187,7 +189,12 @@ impl<'a> Arguments<'a> {
                     return Err(Error::invalid("the source and the destination overlap"));
                 }
                 call.memory = MemoryKind::Device;
-                Some(DeviceArrays { ordinal, streams: [from, to], only_enqueues: false })
+                Some(DeviceArrays {
+                    ordinal,
+                    streams: [from, to],
+                    mode: Mode::Blocking,
+                    is_started: false,
+                })
             }
             (from, to) => return Err(wrong_places(from, to)),
         };

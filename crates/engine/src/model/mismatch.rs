@@ -5,7 +5,7 @@ use std::fmt::{self, Write};
 
 use allcomm_types::{Error, ErrorKind};
 
-use super::call::{Call, MemoryKind};
+use super::call::{Call, MemoryKind, Mode};
 
 /// The most groups of like-minded ranks, and the most runs of ranks in one, that a message lists.
 const MAX_GROUPS: usize = 4;
@@ -51,7 +51,15 @@ pub(crate) fn mismatch(calls: &[Call], notes: &Notes) -> Error {
     let names: Vec<_> = fields.iter().filter(|field| field.0).map(|field| field.1).collect();
     if collective {
         let said = calls.iter().map(|call| format!("called {call}"));
-        return compare(said, "all ranks must call the same collectives in the same order");
+        return compare(
+            said.enumerate(),
+            "all ranks must call the same collectives in the same order",
+        );
+    }
+    if differ(|a, b| (a.mode == Mode::Captured) != (b.mode == Mode::Captured)) {
+        let verb = |call: &Call| if call.mode == Mode::Captured { "captured" } else { "called" };
+        let said = calls.iter().map(|call| format!("{} {call}", verb(call)));
+        return compare(said.enumerate(), "all ranks must capture the same calls");
     }
     if names.is_empty() {
         fn line(note: &str, index: usize) -> &str {
@@ -66,7 +74,7 @@ pub(crate) fn mismatch(calls: &[Call], notes: &Notes) -> Error {
             Some(note) => format!("passed {}", line(note, index)),
             None => format!("passed something else (#{:08x})", call.digest),
         });
-        return compare(said, &format!("all ranks must pass the same {name}"));
+        return compare(said.enumerate(), &format!("all ranks must pass the same {name}"));
     }
     let said = calls.iter().map(|call| {
         let mut text = match call.element {
@@ -88,13 +96,14 @@ pub(crate) fn mismatch(calls: &[Call], notes: &Notes) -> Error {
         );
         text
     });
-    compare(said, &format!("all ranks must pass the same {}", names.join(" and ")))
+    compare(said.enumerate(), &format!("all ranks must pass the same {}", names.join(" and ")))
 }
 
 /// Groups the ranks by what each `said`, the odd ones out first, and blames all but the largest group.
-fn compare(said: impl Iterator<Item = String>, advice: &str) -> Error {
+pub(crate) fn compare(said: impl Iterator<Item = (usize, String)>, advice: &str) -> Error {
     let mut groups = BTreeMap::<String, Vec<usize>>::new();
-    said.enumerate().for_each(|(rank, words)| groups.entry(words).or_default().push(rank));
+    said.for_each(|(rank, words)| groups.entry(words).or_default().push(rank));
+    groups.values_mut().for_each(|ranks| ranks.sort_unstable());
     let mut groups: Vec<_> = groups.into_iter().collect();
     groups.sort_by_key(|(_, ranks)| (ranks.len(), std::cmp::Reverse(ranks[0])));
     let mut blamed: Vec<_> =

@@ -8,8 +8,8 @@ use allcomm_types::{ElementType, Error, ErrorKind, Reduction, Result};
 
 use super::config::{DeviceRoute, HostRoute};
 
-/// The most ranks that one kernel of the `ipc` route can serve.
-pub(crate) const IPC_RANKS: usize = allcomm_device::driver::MAX_LISTED;
+/// The most ranks that one of our kernels can serve.
+pub(crate) const IPC_RANKS: usize = allcomm_device::kernel::MAX_LISTED;
 
 /// The way that a call's data travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,12 +27,24 @@ pub enum Route {
     Ipc,
     /// Device arrays, through pinned host memory.
     Staged,
+    /// Device arrays, by kernels that meet each other on one GPU, or across those of a node.
+    Peer,
+    /// Device arrays, on each GPU that ranks share and through NCCL between the GPUs.
+    IpcNccl,
 }
 
 impl Route {
     /// Every route.
-    pub const ALL: &[Self] =
-        &[Self::Shm, Self::Mpi, Self::ShmMpi, Self::Nccl, Self::Ipc, Self::Staged];
+    pub const ALL: &[Self] = &[
+        Self::Shm,
+        Self::Mpi,
+        Self::ShmMpi,
+        Self::Nccl,
+        Self::Ipc,
+        Self::Staged,
+        Self::Peer,
+        Self::IpcNccl,
+    ];
 }
 
 impl fmt::Display for Route {
@@ -44,6 +56,8 @@ impl fmt::Display for Route {
             Self::Nccl => "nccl",
             Self::Ipc => "ipc",
             Self::Staged => "staged",
+            Self::Peer => "peer",
+            Self::IpcNccl => "ipc+nccl",
         })
     }
 }
@@ -119,34 +133,66 @@ pub(crate) struct DeviceFacts {
     pub ranks: usize,
     /// The number of different GPUs that the ranks use.
     pub gpus: usize,
+    /// The most ranks on one of them.
+    pub fullest: usize,
     pub nodes: usize,
-    /// Why the first choice, NCCL or IPC, can't be used, once that is known.
-    pub failure: Option<String>,
+    pub are_threads: bool,
+    pub reproducible: bool,
+    /// The routes whose set-up has been tried, and why each failed.
+    pub failures: Vec<(Route, String)>,
+}
+
+impl DeviceFacts {
+    /// Why `route` can't serve, if it can't.
+    fn objection(&self, route: Route) -> Option<String> {
+        let &Self { ranks, gpus, fullest, nodes, .. } = self;
+        if let Some((_, why)) = self.failures.iter().find(|failure| failure.0 == route) {
+            return Some(why.clone());
+        }
+        let is_small = nodes == 1 && ranks <= IPC_RANKS;
+        let serves = match route {
+            Route::Ipc if !is_small || gpus > 1 => "on one GPU",
+            // A kernel that waits would use up its process's turn.
+            Route::Peer if !is_small || (fullest > 1 && !self.are_threads) => {
+                "of one node, as threads or with a GPU each"
+            }
+            Route::IpcNccl if fullest > IPC_RANKS => "on each GPU",
+            Route::IpcNccl if self.reproducible => {
+                return Some("it folds on each GPU first, which is not reproducible".into());
+            }
+            _ => return None,
+        };
+        Some(format!("it serves up to {IPC_RANKS} ranks {serves}, and {}", self.layout()))
+    }
+
+    fn layout(&self) -> String {
+        format!("{} ranks on {} node(s) use {} GPU(s)", self.ranks, self.nodes, self.gpus)
+    }
 }
 
 /// The route that a communicator sets up for device arrays. Each serves every call.
 pub(crate) fn for_devices(facts: &DeviceFacts) -> Result<Choice> {
-    let &DeviceFacts { wanted, ranks, gpus, nodes, .. } = facts;
-    let sharing = format!("{ranks} ranks on {nodes} node(s) use {gpus} GPU(s)");
-    let suits_ipc = gpus == 1 && nodes == 1 && ranks <= IPC_RANKS;
-    match (wanted, &facts.failure) {
-        (DeviceRoute::Staged, _) => choose(Route::Staged, "it was asked for"),
-        (DeviceRoute::Nccl, Some(why)) => refuse(Route::Nccl, why),
-        (DeviceRoute::Nccl, None) => choose(Route::Nccl, "it was asked for"),
-        (DeviceRoute::Ipc, Some(why)) => refuse(Route::Ipc, why),
-        (DeviceRoute::Ipc, None) if suits_ipc => choose(Route::Ipc, "it was asked for"),
-        (DeviceRoute::Ipc, None) => refuse(
-            Route::Ipc,
-            &format!("it serves up to {IPC_RANKS} ranks on one GPU, and {sharing}"),
-        ),
-        (DeviceRoute::Auto, Some(why)) => choose(Route::Staged, why),
-        (DeviceRoute::Auto, None) if gpus == ranks => {
-            choose(Route::Nccl, "each rank has a GPU of its own")
-        }
-        (DeviceRoute::Auto, None) if suits_ipc => choose(Route::Ipc, "all ranks share one GPU"),
-        (DeviceRoute::Auto, None) => {
-            choose(Route::Staged, format!("{sharing}, which suits neither NCCL nor IPC"))
-        }
+    let route = match facts.wanted {
+        DeviceRoute::Auto => return fastest_for_devices(facts),
+        DeviceRoute::Nccl => Route::Nccl,
+        DeviceRoute::Peer => Route::Peer,
+        DeviceRoute::Ipc => Route::Ipc,
+        DeviceRoute::IpcNccl => Route::IpcNccl,
+        DeviceRoute::Staged => Route::Staged,
+    };
+    facts.objection(route).map_or(choose(route, "it was asked for"), |why| refuse(route, &why))
+}
+
+fn fastest_for_devices(facts: &DeviceFacts) -> Result<Choice> {
+    let (route, why) = match facts.gpus {
+        gpus if gpus == facts.ranks => (Route::Nccl, "each rank has a GPU of its own".into()),
+        1 if facts.are_threads => (Route::Peer, "all ranks are threads that share one GPU".into()),
+        1 => (Route::Ipc, "all ranks share one GPU".into()),
+        _ => (Route::IpcNccl, facts.layout()),
+    };
+    match facts.objection(route) {
+        None => choose(route, why),
+        Some(objection) => choose(Route::Staged, format!("{route} can't serve: {objection}")),
     }
 }
 
@@ -183,28 +229,51 @@ mod tests {
     fn device_routes() {
         use DeviceRoute::*;
         let table = [
-            // wanted, ranks, GPUs, nodes, the first choice works
+            // wanted, ranks, GPUs, nodes, threads, the route if the first choice works
             (Auto, 1, 1, 1, true, Some(Route::Nccl)),
-            (Auto, 4, 4, 2, true, Some(Route::Nccl)),
-            (Auto, 4, 4, 1, false, Some(Route::Staged)),
-            (Auto, 4, 1, 1, true, Some(Route::Ipc)),
-            (Auto, 4, 1, 1, false, Some(Route::Staged)),
+            (Auto, 4, 4, 2, false, Some(Route::Nccl)),
+            (Auto, 4, 4, 1, true, Some(Route::Nccl)),
+            (Auto, 4, 1, 1, false, Some(Route::Ipc)),
+            (Auto, 4, 1, 1, true, Some(Route::Peer)),
             (Auto, 65, 1, 1, true, Some(Route::Staged)),
-            (Auto, 4, 1, 2, true, Some(Route::Staged)),
-            (Auto, 4, 2, 1, true, Some(Route::Staged)),
-            (Auto, 4, 3, 1, true, Some(Route::Staged)),
-            (Auto, 16, 4, 2, true, Some(Route::Staged)),
-            (Staged, 4, 4, 1, true, Some(Route::Staged)),
-            (Nccl, 4, 1, 1, true, Some(Route::Nccl)),
-            (Nccl, 4, 4, 1, false, None),
-            (Ipc, 1, 1, 1, true, Some(Route::Ipc)),
-            (Ipc, 4, 2, 1, true, None),
-            (Ipc, 4, 1, 1, false, None),
+            (Auto, 4, 1, 2, false, Some(Route::Staged)),
+            (Auto, 4, 2, 1, true, Some(Route::IpcNccl)),
+            (Auto, 4, 3, 1, false, Some(Route::IpcNccl)),
+            (Auto, 1024, 16, 4, false, Some(Route::IpcNccl)),
+            (Auto, 130, 2, 1, false, Some(Route::Staged)),
+            (Staged, 4, 4, 1, false, Some(Route::Staged)),
+            (Nccl, 4, 1, 1, false, Some(Route::Nccl)),
+            (Ipc, 1, 1, 1, false, Some(Route::Ipc)),
+            (Ipc, 4, 2, 1, false, None),
+            (Peer, 4, 4, 1, false, Some(Route::Peer)),
+            (Peer, 4, 2, 1, true, Some(Route::Peer)),
+            (Peer, 4, 2, 1, false, None),
+            (Peer, 4, 4, 2, false, None),
+            (IpcNccl, 4, 1, 1, false, Some(Route::IpcNccl)),
         ];
-        for (wanted, ranks, gpus, nodes, works, expected) in table {
-            let facts =
-                DeviceFacts { wanted, ranks, gpus, nodes, failure: (!works).then(|| "no".into()) };
-            assert_eq!(for_devices(&facts).ok().map(|choice| choice.route), expected, "{facts:?}");
+        let route = |facts: &DeviceFacts| for_devices(facts).ok().map(|choice| choice.route);
+        for (wanted, ranks, gpus, nodes, are_threads, expected) in table {
+            let (fullest, reproducible, failures) =
+                (usize::div_ceil(ranks, gpus), false, Vec::new());
+            let mut facts = DeviceFacts {
+                wanted,
+                ranks,
+                gpus,
+                fullest,
+                nodes,
+                are_threads,
+                reproducible,
+                failures,
+            };
+            assert_eq!(route(&facts), expected, "{facts:?}");
+            let fallback = (wanted == Auto).then_some(Route::Staged);
+            let in_order = DeviceFacts { reproducible: true, ..facts.clone() };
+            assert_eq!(
+                route(&in_order),
+                if expected == Some(Route::IpcNccl) { fallback } else { expected }
+            );
+            facts.failures.extend(expected.map(|route| (route, "no".into())));
+            assert_eq!(route(&facts), fallback, "{facts:?}");
         }
     }
 

@@ -16,7 +16,9 @@ const HOST_ROUTES: &[(&str, HostRoute)] =
 const DEVICE_ROUTES: &[(&str, DeviceRoute)] = &[
     ("auto", DeviceRoute::Auto),
     ("nccl", DeviceRoute::Nccl),
+    ("peer", DeviceRoute::Peer),
     ("ipc", DeviceRoute::Ipc),
+    ("ipc+nccl", DeviceRoute::IpcNccl),
     ("staged", DeviceRoute::Staged),
 ];
 pub(crate) const THREAD_LEVELS: &[(&str, ThreadLevel)] = &[
@@ -47,6 +49,7 @@ pub(crate) struct Settings {
     pub thread_level: ThreadLevel,
     pub unreceived_limit: usize,
     pub ranks_per_node: Option<usize>,
+    pub ranks_per_gpu: Option<usize>,
 }
 
 impl Default for Settings {
@@ -109,6 +112,7 @@ impl Settings {
                 .unwrap_or_default(),
             unreceived_limit: unreceived.unwrap_or(node_memory() / 2),
             ranks_per_node: config.ranks_per_node,
+            ranks_per_gpu: config.ranks_per_gpu,
         })
     }
 

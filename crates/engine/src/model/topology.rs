@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 /// The ranks of a communicator, grouped by node. Nodes are numbered in the order of their first
 /// ranks, and a node's ranks may be anywhere in the communicator.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Topology {
     node_of: Vec<u32>,
     /// Each rank's place in the list of all ranks sorted by node.

@@ -10,23 +10,33 @@ use allcomm_shm::duplex::Duplex;
 use allcomm_types::{Error, ErrorKind, Reduction, Result};
 use rustc_hash::FxHashMap;
 
-use super::lane::{Flow, Header, Lane};
-use crate::model::cells::{Cells, Edge, OWNED};
+use super::lane::{AtHand, Flow, Header, Lane};
+use crate::model::cells::{Edge, OWNED};
 use crate::model::stats::Traffic;
 use crate::transport::comm::Comm;
 
 /// The caller's fields, on the host.
 #[derive(Clone, Copy)]
-pub(crate) struct Fields<'a> {
-    pub addresses: &'a [*mut u8],
-    /// They hold only the edges' cells.
-    pub are_packed: bool,
+pub(crate) enum Fields<'a> {
+    Whole(&'a [*mut u8]),
+    /// Only the edges' cells, of `count` fields whose elements have that `size`. Those of an edge are in one piece, in
+    /// an order that its neighbour shares.
+    Packed {
+        start: *mut u8,
+        size: usize,
+        count: usize,
+    },
 }
 
 impl<'a> Fields<'a> {
     #[inline]
-    fn cells(self, edge: &'a Edge, kind: usize) -> (&'a Cells, &'a [*mut u8]) {
-        (if self.are_packed { &edge.packed[kind] } else { &edge.cells[kind] }, self.addresses)
+    fn cells(self, edge: &'a Edge, kind: usize) -> AtHand<'a> {
+        match self {
+            Self::Whole(addresses) => AtHand::Scattered(&edge.cells[kind], addresses),
+            Self::Packed { start, size, count } => {
+                AtHand::Packed(start.wrapping_add(edge.first[kind] * count * size), size)
+            }
+        }
     }
 }
 
@@ -123,7 +133,7 @@ impl Halos {
     ) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
         let exchange = self.slots[slot].as_mut().expect("the halo keeps its slot");
-        exchange.make_room(header.fields, &self.lanes)?;
+        exchange.make_room(header.carried(), &self.lanes)?;
         (exchange.header, exchange.is_attended) = (header, stays);
         self.moving.push(slot);
         let [sent, received] = header.kinds();
@@ -131,8 +141,10 @@ impl Halos {
             for (payload, kind, sends) in
                 [(&mut flow.out, sent, true), (&mut flow.incoming, received, false)]
             {
-                payload.reset(edge.cells[kind].len() * usize::from(header.fields), exchange.size);
-                traffic.of(sends).count(payload.bytes(), Default::default());
+                let cells = edge.cells[kind].len();
+                payload.reset(cells * usize::from(header.carried()), exchange.size);
+                let bytes = cells * usize::from(header.fields) * exchange.size;
+                traffic.of(sends).count(bytes, Default::default());
             }
             flow.begin(&mut self.lanes[flow.lane], comm)?;
         }

@@ -34,12 +34,42 @@ pub(crate) struct Header {
     pub halo: u32,
     pub fields: u16,
     /// Zero for an exchange, and for its reverse one more than the operator.
-    action: u16,
+    action: u8,
+    flags: u8,
 }
 
 impl Header {
+    /// The fields are on a GPU.
+    const ON_GPU: u8 = 1;
+    const CAPTURED: u8 = 2;
+    /// No cells follow.
+    const GREETS: u8 = 4;
+
     pub fn new(halo: u32, fields: u16, op: Option<Op>) -> Self {
-        Self { halo, fields, action: op.map_or(0, |op| op as u16 + 1) }
+        Self { halo, fields, action: op.map_or(0, |op| op as u8 + 1), flags: 0 }
+    }
+
+    pub fn on_gpu(self, is_captured: bool) -> Self {
+        Self { flags: Self::ON_GPU | if is_captured { Self::CAPTURED } else { 0 }, ..self }
+    }
+
+    pub fn as_greeting(self) -> Self {
+        Self { flags: self.flags | Self::GREETS, ..self }
+    }
+
+    pub fn is_on_gpu(self) -> bool {
+        self.flags & Self::ON_GPU != 0
+    }
+
+    /// The fields whose cells follow it.
+    #[inline]
+    pub fn carried(self) -> u16 {
+        if self.flags & Self::GREETS == 0 { self.fields } else { 0 }
+    }
+
+    #[inline]
+    pub fn folds(self) -> bool {
+        self.action != 0
     }
 
     /// The kinds of cell that are sent and received.
@@ -55,7 +85,12 @@ impl std::fmt::Display for Header {
             None => f.write_str("exchanges")?,
             Some(op) => write!(f, "accumulates the {op} of")?,
         }
-        write!(f, " {} field(s) on the halo from call {}", self.fields, self.halo)
+        let place = match self.flags & (Self::ON_GPU | Self::CAPTURED) {
+            0 => "",
+            Self::ON_GPU => " on the GPU",
+            _ => " on the GPU, into a graph",
+        };
+        write!(f, " {} field(s) on the halo from call {}{place}", self.fields, self.halo)
     }
 }
 
@@ -77,7 +112,30 @@ impl Lane {
 }
 
 /// Some cells of the caller's fields.
-pub(super) type AtHand<'a> = Option<(&'a Cells, &'a [*mut u8])>;
+#[derive(Clone, Copy)]
+pub(super) enum AtHand<'a> {
+    Scattered(&'a Cells, &'a [*mut u8]),
+    /// One after another from this address, each of this size.
+    Packed(*mut u8, usize),
+}
+
+impl AtHand<'_> {
+    /// As [`Cells::copy`].
+    #[inline]
+    unsafe fn copy<const PACKS: bool>(self, range: Range<usize>, packed: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Scattered(cells, fields) => cells.copy::<PACKS>(fields, range, packed),
+                Self::Packed(start, size) => {
+                    let own = start.add(range.start * size);
+                    let (src, dst) = if PACKS { (own, packed) } else { (packed, own) };
+                    src.copy_to_nonoverlapping(dst, range.len() * size);
+                }
+            }
+        }
+    }
+}
 
 /// One direction of an edge. Lengths count the cells of all fields.
 #[derive(Default)]
@@ -200,12 +258,12 @@ impl Flow {
         lane: &Lane,
         comm: &Comm,
         header: Header,
-        (cells, fields): (&Cells, &[*mut u8]),
+        cells: AtHand,
     ) -> Result<()> {
         let out = &mut self.out;
         // SAFETY: the caller's promise, and the buffer has room and is kept until the transfers end.
         unsafe {
-            cells.copy::<true>(fields, out.moved..out.len, out.at(out.moved));
+            cells.copy::<true>(out.moved..out.len, out.at(out.moved));
             let (start, bytes) = (out.at(0).sub(HEADER), HEADER + out.bytes());
             start.cast::<Header>().write(header);
             for at in (0..bytes).step_by(PIECE).filter(|_| lane.rings.is_none()) {
@@ -226,7 +284,7 @@ impl Flow {
         &mut self,
         lane: &mut Lane,
         header: Header,
-        at_hand: AtHand,
+        at_hand: Option<AtHand>,
     ) -> Result<bool> {
         let out = &mut self.out;
         let rings = match &mut lane.rings {
@@ -241,9 +299,7 @@ impl Flow {
         let has_room = rings.write_with(record.start == 0, HEADER + bytes, |start| unsafe {
             start.cast::<Header>().write(header);
             match at_hand {
-                Some((cells, fields)) => {
-                    cells.copy::<true>(fields, record.clone(), start.add(HEADER))
-                }
+                Some(cells) => cells.copy::<true>(record.clone(), start.add(HEADER)),
                 None => packed.copy_to_nonoverlapping(start.add(HEADER), bytes),
             }
         });
@@ -260,7 +316,7 @@ impl Flow {
         &mut self,
         lane: &mut Lane,
         header: Header,
-        at_hand: AtHand,
+        at_hand: Option<AtHand>,
     ) -> Result<Result<bool, Header>> {
         let (incoming, mut has_moved) = (&mut self.incoming, false);
         if lane.rings.is_none() && !incoming.is_over && incoming.test()? {
@@ -271,14 +327,10 @@ impl Flow {
             }
             (incoming.moved, has_moved) = (if incoming.is_over { incoming.len } else { 0 }, true);
         }
-        if let Some((cells, fields)) = at_hand.filter(|_| self.delivered < incoming.moved) {
+        if let Some(cells) = at_hand.filter(|_| self.delivered < incoming.moved) {
             // SAFETY: the caller's promise, and those cells have come into the buffer.
             unsafe {
-                cells.copy::<false>(
-                    fields,
-                    self.delivered..incoming.moved,
-                    incoming.at(self.delivered),
-                )
+                cells.copy::<false>(self.delivered..incoming.moved, incoming.at(self.delivered))
             };
             self.delivered = incoming.moved;
         }
@@ -297,9 +349,7 @@ impl Flow {
             // SAFETY: the caller's promise, the buffer has room, and the record is only read.
             unsafe {
                 match at_hand {
-                    Some((cells, fields)) => {
-                        cells.copy::<false>(fields, record.clone(), packed.as_ptr().cast_mut())
-                    }
+                    Some(cells) => cells.copy::<false>(record.clone(), packed.as_ptr().cast_mut()),
                     None => incoming
                         .at(record.start)
                         .copy_from_nonoverlapping(packed.as_ptr(), packed.len()),

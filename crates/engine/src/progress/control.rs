@@ -253,6 +253,13 @@ impl Control {
         self.gave_up.get().or(first.map(|notice| &notice.cause))
     }
 
+    /// The cause from a rank that has failed, this one included, as against one that has only left.
+    pub fn failure(&self) -> Option<&Error> {
+        let mut notices = self.peers.own.iter().chain(self.peers.notices.values());
+        let has_failed = |it: &&Notice| !it.orderly || it.cause.kind() != ErrorKind::PeerLeft;
+        notices.find(has_failed).map(|notice| &notice.cause)
+    }
+
     /// The error of a rank that is known to have given up waiting.
     pub fn timeout(&self) -> Option<&Error> {
         let mut causes =

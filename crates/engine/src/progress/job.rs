@@ -160,13 +160,18 @@ impl Job {
     /// Lists a communicator, which must later be [closed](Self::close) exactly once.
     pub fn open(&self, owner: Weak<dyn Closable>, link: &Arc<Link>) {
         self.collect_some();
-        self.watch(&link.comm.heartbeat, Arc::downgrade(link));
-        self.unreleased.fetch_add(1, SeqCst);
+        self.adopt(link);
         let mut open = lock(&self.open);
         if open.len() == open.capacity() {
             open.retain(|owner| owner.strong_count() > 0);
         }
         open.push(owner);
+    }
+
+    /// The same for one that another communicator owns, and will close.
+    pub fn adopt(&self, link: &Arc<Link>) {
+        self.watch(&link.comm.heartbeat, Arc::downgrade(link));
+        self.unreleased.fetch_add(1, SeqCst);
     }
 
     /// Takes over a link that this rank has left.

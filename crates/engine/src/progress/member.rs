@@ -1,12 +1,13 @@
 //! What never changes about one rank's membership of a communicator.
 
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use allcomm_types::Error;
 
 use super::control::Control;
 use super::job::Job;
-use super::link::Link;
+use super::link::{Guard, Link};
 use super::notice::Notice;
 use crate::model::placement::Placement;
 use crate::model::settings::Settings;
@@ -25,6 +26,9 @@ pub(crate) struct Member {
     pub topology: Arc<Topology>,
     pub placement: Arc<Placement>,
     rings: OnceLock<Arc<Rings>>,
+    /// The halo exchanges that another thread has yet to make.
+    pub(super) deferred_exchanges: AtomicUsize,
+    has_told: AtomicBool,
 }
 
 impl Member {
@@ -36,7 +40,8 @@ impl Member {
         placement: Arc<Placement>,
     ) -> Self {
         let link = Arc::new(Link::new(comm, &settings, job.cleanup.clone()));
-        Self { job, link, settings, topology, placement, rings: OnceLock::new() }
+        let (rings, deferred_exchanges, has_told) = Default::default();
+        Self { job, link, settings, topology, placement, rings, deferred_exchanges, has_told }
     }
 
     /// This rank's membership of the group of `members`, whose `comm` that is.
@@ -88,6 +93,16 @@ impl Member {
         self.placement.cores == 0
     }
 
+    /// Has whatever is still under way kept moving after the call returns.
+    #[inline]
+    pub fn hand_over(&self, mut control: Guard) {
+        if control.needs_polling() {
+            self.job.register(&self.link, &mut control);
+            drop(control);
+            self.job.alarm.ring();
+        }
+    }
+
     /// Tells the others that this rank makes no more calls. Never waits.
     pub fn leave(&self, notice: Notice) {
         let mut control = self.link.control();
@@ -131,10 +146,22 @@ impl Member {
         format!(" (in this group, {})", pairs.join(", "))
     }
 
+    /// Whether the program has been told that the communicator has ended.
+    pub fn has_told(&self) -> bool {
+        self.has_told.load(Relaxed)
+    }
+
+    /// Notes an `error` that the program gets.
+    #[cold]
+    pub fn tell(&self, error: &Error, is_refusal: bool) {
+        self.job.note(error, is_refusal);
+        self.has_told.fetch_or(self.link.gave_up.get().is_some(), Relaxed);
+    }
+
     /// An error as the program gets it.
     #[cold]
     pub fn present(&self, error: Error, is_refusal: bool) -> Error {
-        self.job.note(&error, is_refusal);
+        self.tell(&error, is_refusal);
         if error.ranks().is_empty() {
             return error;
         }

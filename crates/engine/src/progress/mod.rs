@@ -5,9 +5,10 @@
 //! packets, and gives up if a notice falls short of the call that it is in. It then sends the same cause in
 //! its own notice, so the cause spreads even where a rank writes to few others.
 
-mod clock;
+pub(crate) mod clock;
 mod control;
 pub(crate) mod deadline;
+pub(crate) mod exchanges;
 pub(crate) mod job;
 pub(crate) mod link;
 pub(crate) mod member;

@@ -6,10 +6,11 @@ use allcomm_types::{Error, Result};
 
 use super::communicator::Communicator;
 use super::operation::{Operation, Standing};
+use crate::backend::device::backlog::allow_foreign;
 use crate::backend::segments::allocate_share;
 use crate::engine::{exact, varying};
 use crate::model::buffer::Raw;
-use crate::model::call::{Call, Collective};
+use crate::model::call::{Call, Collective, Mode};
 use crate::model::describe::{Arguments, Work};
 use crate::model::parts::Parts;
 use crate::model::route::Route;
@@ -39,16 +40,24 @@ impl Communicator {
         }
     }
 
-    /// A [`collective`](Self::collective) on device arrays that may return with its work in their streams.
+    /// A [`collective`](Self::collective) on device arrays that returns with its work in their streams. If they
+    /// `are_foreign`, a graph can't keep them.
     ///
     /// # Safety
-    /// As for that, until the streams have got past the work.
-    pub unsafe fn enqueue(&self, arguments: &Arguments) -> Result<()> {
+    /// As for that, until the streams have got past the work, and for as long as a graph that captures it is launched.
+    pub unsafe fn enqueue(&self, arguments: &Arguments, are_foreign: bool) -> Result<()> {
         let mut call = arguments.call();
-        let mut work = arguments.uniform(&mut call, self.rank(), self.size());
-        if let Some(arrays) = work.as_mut().ok().and_then(|work| work.device.as_mut()) {
-            arrays.only_enqueues = true;
-        }
+        let work = arguments.uniform(&mut call, self.rank(), self.size()).and_then(|mut work| {
+            if let Some(arrays) = &mut work.device {
+                arrays.mode = Mode::Enqueued;
+                if are_foreign {
+                    let device = self.member().placement.device_at(arrays.ordinal)?;
+                    // SAFETY: the arrays keep their streams alive.
+                    unsafe { allow_foreign(device, arrays.streams[1]) }?;
+                }
+            }
+            Ok(work)
+        });
         self.perform(&call, |engine| engine.run(&call, work))
     }
 

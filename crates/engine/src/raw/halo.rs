@@ -4,23 +4,23 @@
 //! communicator, and spreads with its close notice.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use allcomm_device::driver::RawStream;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{ElementType, Error, Layout, Op, Reduction, Result};
 
 use super::communicator::Communicator;
-use crate::backend::device::mirror::{Mirror, OnDevice};
+use crate::backend::device::backlog::{allow_foreign, capture_of};
+use crate::backend::device::halos::{DeviceHalo, Exchange, Part};
 use crate::model::buffer::{Place, Raw};
+use crate::model::call::{Call, Collective, Mode};
 use crate::model::cells::Edge;
 use crate::model::decomposition::Decomposition;
+use crate::model::outcome::{Outcome, Stop};
 use crate::model::packing::Packings;
 use crate::p2p::halos::Fields;
 use crate::p2p::lane::Header;
-use crate::p2p::messages::Messages;
-use crate::progress::link::Guard;
-use crate::progress::message_wait::{self, Label};
+use crate::progress::exchanges::{Exchanges, verb};
 
 /// Which cells of a field are its rank's own.
 pub(super) enum Interior {
@@ -37,37 +37,25 @@ pub struct Halo {
     pub(super) element: ElementType,
     pub(super) field: Layout,
     pub(super) owned: Interior,
-    edges: Arc<[Edge]>,
-    slot: usize,
+    lanes: Arc<Exchanges>,
     /// The exchange that has been started, and not finished.
     started: Option<(Header, Option<Reduction>)>,
     arguments: FieldLists,
-    mirror: Option<Mirror>,
+    on_device: DeviceHalo,
 }
 
 /// The fields of the call in progress. The lists are kept so that none allocates.
 #[derive(Default)]
 struct FieldLists {
-    /// The fields, their copies if they are strided, or their mirrors.
-    on_host: Vec<*mut u8>,
-    on_device: Vec<OnDevice>,
+    /// The fields, or their copies if they are strided.
+    addresses: Vec<*mut u8>,
+    /// Theirs, if they are on a GPU.
+    streams: Vec<RawStream>,
     copies: Vec<Packings>,
 }
 
 // SAFETY: the addresses are used only during the call that notes them.
 unsafe impl Send for FieldLists {}
-
-impl FieldLists {
-    #[inline]
-    fn fields(&self) -> Fields<'_> {
-        Fields { addresses: &self.on_host, are_packed: !self.on_device.is_empty() }
-    }
-}
-
-#[inline]
-fn verb(folds: bool) -> &'static str {
-    if folds { "halo accumulation" } else { "halo exchange" }
-}
 
 impl Halo {
     pub(super) fn new(
@@ -78,21 +66,10 @@ impl Halo {
         owned: Interior,
         edges: Arc<[Edge]>,
     ) -> Result<Self> {
-        let slot =
-            world.member().link.control().messages.halos.add(edges.clone(), element.size())?;
-        let arguments = FieldLists { on_host: Vec::with_capacity(1), ..FieldLists::default() };
-        Ok(Self {
-            world,
-            id,
-            element,
-            field,
-            owned,
-            edges,
-            slot,
-            started: None,
-            arguments,
-            mirror: None,
-        })
+        let lanes = Arc::new(Exchanges::new(world.instance.member.clone(), edges, element.size())?);
+        let arguments = FieldLists { addresses: Vec::with_capacity(1), ..FieldLists::default() };
+        let on_device = DeviceHalo::new(lanes.clone(), element);
+        Ok(Self { world, id, element, field, owned, lanes, started: None, arguments, on_device })
     }
 
     /// That of this rank's fields.
@@ -110,12 +87,39 @@ impl Halo {
         fields: impl Iterator<Item = Raw<'a>>,
         op: Option<Op>,
     ) -> Result<()> {
-        // SAFETY: the caller's promise, and the exchange is attended to its end.
+        // SAFETY: the caller's promise.
         self.call(op.is_some(), |halo| unsafe {
             let (header, reduction) = halo.prepare(fields, op, true)?;
-            let control = halo.begin(header, reduction, true)?;
-            halo.complete(control, reduction, true)?;
-            halo.write_back(reduction)
+            if header.is_on_gpu() {
+                return halo.run_on_device((header, reduction), Part::Whole, Mode::Blocking);
+            }
+            halo.lanes.exchange(header, Fields::Whole(&halo.arguments.addresses), reduction)?;
+            halo.arguments.copies.iter_mut().for_each(|copy| copy.write_back());
+            Ok(())
+        })
+    }
+
+    /// An [`exchange`](Self::exchange) of device fields that returns with its work in their streams. If they
+    /// `are_foreign`, a graph can't keep them.
+    ///
+    /// # Safety
+    /// As for that, until the streams have got past the work, and for as long as a graph that captures it is launched.
+    pub unsafe fn enqueue<'a>(
+        &mut self,
+        fields: impl Iterator<Item = Raw<'a>>,
+        op: Option<Op>,
+        are_foreign: bool,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.call(op.is_some(), |halo| unsafe {
+            let (header, reduction) = halo.prepare(fields, op, true)?;
+            let Some(&stream) = halo.arguments.streams.last() else {
+                return Err(halo.invalid("passed no field on a GPU".into()).into());
+            };
+            are_foreign
+                .then(|| allow_foreign(halo.world.member().placement.device()?, stream))
+                .transpose()?;
+            halo.run_on_device((header, reduction), Part::Whole, Mode::Enqueued)
         })
     }
 
@@ -131,7 +135,10 @@ impl Halo {
         // SAFETY: the caller's promise.
         self.call(op.is_some(), |halo| unsafe {
             let (header, reduction) = halo.prepare(fields, op, false)?;
-            halo.world.hand_over(halo.begin(header, reduction, false)?);
+            match header.is_on_gpu() {
+                true => halo.run_on_device((header, reduction), Part::Start, Mode::Blocking)?,
+                false => halo.lanes.start(header, Fields::Whole(&halo.arguments.addresses))?,
+            }
             halo.started = Some((header, reduction));
             Ok(())
         })
@@ -149,32 +156,46 @@ impl Halo {
         self.call(reduction.is_some(), |halo| unsafe {
             let (count, started) = (halo.note(fields, true)?, header.fields);
             if count != started {
-                return Err(halo.invalid(format!(
-                    "started with {started} field(s), but finishes with {count}"
-                )));
+                let what = format!("started with {started} field(s), but finishes with {count}");
+                return Err(halo.invalid(what).into());
             }
-            halo.complete(halo.world.member().link.control(), reduction, false)?;
-            halo.write_back(reduction)
+            match (header.is_on_gpu(), halo.arguments.streams.is_empty()) {
+                (true, false) => {
+                    return halo.run_on_device((header, reduction), Part::Finish, Mode::Blocking);
+                }
+                (false, true) => {
+                    halo.lanes.finish(Fields::Whole(&halo.arguments.addresses), reduction)?
+                }
+                _ => {
+                    return Err(halo
+                        .invalid("started and finishes in different kinds of memory".into())
+                        .into());
+                }
+            }
+            halo.arguments.copies.iter_mut().for_each(|copy| copy.write_back());
+            Ok(())
         })
     }
 
     #[inline]
-    fn call(&mut self, folds: bool, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    fn call(&mut self, folds: bool, body: impl FnOnce(&mut Self) -> Outcome<()>) -> Result<()> {
         let verb = verb(folds);
         self.world.instance.enter().map_err(|error| error.during(verb))?;
         let _timer = Timer::call(verb, Phase::Copies);
-        let outcome = self.world.member().comm().check_thread().and_then(|()| body(self));
+        let allowed = self.world.member().comm().check_thread().map_err(Stop::Broken);
+        let outcome = allowed.and_then(|()| body(self));
         self.arguments.copies.clear();
-        outcome.map_err(|error| self.give_up(verb, error))
+        outcome.map_err(|stop| self.explain(verb, stop))
     }
 
+    /// Only a capture on a route that can't be captured is refused, and that is the same on all ranks.
     #[cold]
-    fn give_up(&self, verb: &'static str, error: Error) -> Error {
-        let member = self.world.member();
-        let mut control = member.link.control();
-        control.messages.halos.fail(&error);
-        member.give_up(&mut control, &error);
-        member.present(error.during(verb), false)
+    fn explain(&self, verb: &'static str, stop: Stop) -> Error {
+        if let Stop::Broken(error) = &stop {
+            self.lanes.give_up(error);
+        }
+        let (Stop::Refused(error) | Stop::Broken(error)) = stop;
+        self.world.member().present(error.during(verb), false)
     }
 
     #[cold]
@@ -206,15 +227,15 @@ impl Halo {
         }))
     }
 
-    /// Checks the `fields`, and finds or makes their form on the host. Returns their number.
+    /// Checks the `fields`, and packs those that are strided. Returns their number.
     #[inline]
     unsafe fn note<'a>(
         &mut self,
         fields: impl Iterator<Item = Raw<'a>>,
         are_written: bool,
     ) -> Result<u16> {
-        self.arguments.on_host.clear();
-        self.arguments.on_device.clear();
+        self.arguments.addresses.clear();
+        self.arguments.streams.clear();
         for mut raw in fields {
             self.check("field", &raw, &self.field)?;
             if raw.place == Place::Strided {
@@ -224,56 +245,23 @@ impl Halo {
                 self.arguments.copies.push(unsafe { Packings::new(self.element, src, dst) });
             }
             match raw.place {
-                Place::Host => self.arguments.on_host.push(raw.address),
+                Place::Host => {}
                 Place::Device { ordinal, stream } => {
-                    self.note_on_device(raw.address, ordinal, stream)?
+                    self.world.member().placement.device_at(ordinal)?;
+                    self.arguments.streams.push(stream);
                 }
                 other => return Err(other.unusable()),
             }
+            self.arguments.addresses.push(raw.address);
         }
-        let (on_host, on_device) = (self.arguments.on_host.len(), self.arguments.on_device.len());
-        let count = u16::try_from(on_host + on_device)
-            .map_err(|_| self.invalid(format!("passed more than {} fields", u16::MAX)))?;
-        if on_device > 0 {
-            if on_host > 0 {
-                return Err(
-                    self.invalid("passed fields on the host and on the GPU in one call".into())
-                );
-            }
-            let mirror = match self.mirror.take().filter(|mirror| mirror.fields >= on_device) {
-                Some(mirror) => mirror,
-                None => Mirror::new(
-                    self.world.member().placement.device()?,
-                    &self.edges,
-                    self.element.size(),
-                    on_device,
-                )?,
-            };
-            self.arguments.on_host.extend((0..on_device).map(|index| mirror.on_host(index)));
-            self.mirror = Some(mirror);
+        let count = self.arguments.addresses.len();
+        if ![0, count].contains(&self.arguments.streams.len()) {
+            return Err(self.invalid("passed fields on the host and on the GPU in one call".into()));
         }
-        Ok(count)
+        u16::try_from(count)
+            .map_err(|_| self.invalid(format!("passed more than {} fields", u16::MAX)))
     }
 
-    fn note_on_device(
-        &mut self,
-        address: *mut u8,
-        ordinal: usize,
-        stream: RawStream,
-    ) -> Result<()> {
-        self.world
-            .member()
-            .placement
-            .device_at(ordinal)
-            .map(|_| self.arguments.on_device.push((address, stream)))
-    }
-
-    #[inline]
-    fn mirror(&self) -> Option<&Mirror> {
-        self.mirror.as_ref().filter(|_| !self.arguments.on_device.is_empty())
-    }
-
-    /// Has what is to be sent at hand on the host.
     #[inline]
     unsafe fn prepare<'a>(
         &mut self,
@@ -289,105 +277,44 @@ impl Halo {
         }
         let reduction = op.map(|op| Reduction::new(self.element, op)).transpose()?;
         self.started = None;
-        // SAFETY: the callers' promise, and the fields have been checked by the time of the download.
-        unsafe {
-            let header = Header::new(self.id, self.note(fields, are_written)?, op);
-            self.mirror()
-                .map(|mirror| mirror.download(&self.arguments.on_device, header.kinds()[0]))
-                .transpose()?;
-            Ok((header, reduction))
-        }
-    }
-
-    #[inline]
-    unsafe fn begin(
-        &self,
-        header: Header,
-        reduction: Option<Reduction>,
-        stays: bool,
-    ) -> Result<Guard<'_>> {
-        let mut control = self.world.member().link.control();
-        if control.open()?.halos.is_moving(self.slot) {
-            // The last exchange was never finished, and still has the buffers.
-            control = self.wait(control, reduction, [None; 2])?;
-        }
-        let Messages { halos, outbox, traffic, .. } = control.open()?;
-        // SAFETY: the fields have been checked and counted, and the callers vouch for the rest.
-        unsafe {
-            halos.begin((self.slot, header), self.arguments.fields(), stays, &outbox.comm, traffic)
-        }?;
-        Ok(control)
-    }
-
-    #[inline]
-    unsafe fn complete(
-        &self,
-        mut control: Guard,
-        reduction: Option<Reduction>,
-        has_stayed: bool,
-    ) -> Result<()> {
-        let (fields, start) =
-            (self.arguments.fields(), self.world.member().settings.stats.then(Instant::now));
-        // A GPU folds for itself.
-        let folds = reduction.filter(|_| !fields.are_packed);
-        control.open()?;
-        let mut control = self.wait(
-            control,
+        // SAFETY: the callers' promise.
+        let header = Header::new(self.id, unsafe { self.note(fields, are_written) }?, op);
+        Ok((
+            if self.arguments.streams.is_empty() { header } else { header.on_gpu(false) },
             reduction,
-            [has_stayed.then_some(fields), folds.is_none().then_some(fields)],
-        )?;
-        if let Some(reduction) = folds {
-            // SAFETY: it is over, and the fields are those that the callers have checked.
-            unsafe { control.messages.halos.accumulate(self.slot, fields.addresses, reduction) };
-        }
-        start.inspect(|start| control.messages.traffic.add_wait(false, start.elapsed()));
-        self.world.hand_over(control);
-        Ok(())
+        ))
     }
 
-    /// Attends the exchange with the `fields` of the call in progress, or none.
-    #[inline]
-    fn wait<'a>(
-        &'a self,
-        control: Guard<'a>,
-        reduction: Option<Reduction>,
-        fields: [Option<Fields>; 2],
-    ) -> Result<Guard<'a>> {
-        let (slot, verb, _timer) =
-            (self.slot, verb(reduction.is_some()), Timer::of(Phase::Waiting));
-        let label =
-            |messages: &Messages| Label { verb, peer: messages.halos.awaited(slot), tag: None };
-        let attend = |Messages { halos, outbox, activity, .. }: &mut Messages| {
-            // SAFETY: `note` has checked the fields, which are borrowed until the call returns.
-            unsafe { halos.attend(slot, fields, &outbox.comm, activity) }
-                .map(|is_over| is_over.then_some(()))
-                .transpose()
-        };
-        let (control, outcome) =
-            message_wait::until_with(self.world.member(), control, [false, true], label, attend);
-        outcome.flatten().map(|()| control)
-    }
-
-    #[inline]
-    unsafe fn write_back(&mut self, reduction: Option<Reduction>) -> Result<()> {
-        // SAFETY: the callers' fields can be written, and have been checked.
-        unsafe {
-            self.arguments.copies.iter_mut().for_each(|copy| copy.write_back());
-            self.mirror()
-                .map_or(Ok(()), |mirror| mirror.upload(&self.arguments.on_device, reduction))
+    /// It takes its place among the communicator's collectives, whose route it shares. The first sets that up.
+    unsafe fn run_on_device(
+        &mut self,
+        (header, reduction): (Header, Option<Reduction>),
+        part: Part,
+        mode: Mode,
+    ) -> Outcome<()> {
+        let (mut engine, FieldLists { addresses, streams, .. }) =
+            (self.world.instance.engine()?, &self.arguments);
+        engine.expect_working()?;
+        // SAFETY: the fields keep their streams alive.
+        let capture =
+            unsafe { capture_of(self.world.member().placement.device()?, streams, mode) }?;
+        let header = header.on_gpu(capture.is_some());
+        if engine.devices().is_none_or(|(_, devices)| !devices.has_halos) {
+            // A neighbour whose fields are on the host would never join the collective.
+            self.lanes.greet(header)?;
+            let call = Call::bare(Collective::FirstExchange);
+            engine.perform(&call, |engine| {
+                engine.agree(&call, Ok(()), &"")?;
+                engine.set_up_host()?;
+                engine.set_up_devices()?;
+                let (team, devices) = engine.devices().expect("they were just set up");
+                devices.set_up_halos(team)
+            })?;
         }
-    }
-}
-
-impl Drop for Halo {
-    fn drop(&mut self) {
-        let member = self.world.member();
-        if !member.job.origin.is_inherited() {
-            member.link.control().messages.halos.remove(self.slot);
-            if let Some(mirror) = self.mirror.take() {
-                // Freeing on a GPU waits for all its work.
-                member.job.cleanup.in_background(move || drop(mirror));
-            }
-        }
+        let (team, devices) = engine.devices().expect("they have been set up");
+        let exchange =
+            Exchange { header, reduction, part, mode, fields: addresses, streams, capture };
+        // SAFETY: the callers' promise, and the fields have been checked.
+        unsafe { self.on_device.run(team, devices, exchange) }
     }
 }

@@ -128,7 +128,7 @@ impl Communicator {
                 member.link.control().messages.halos.use_rings(peer, rings);
             }
         }
-        let edges = Edge::all(element.size(), cells).into();
+        let edges = Edge::all(cells).into();
         team.confirm(Halo::new(
             self.share(),
             team.history.number() as u32,

@@ -144,17 +144,6 @@ impl Communicator {
         }
     }
 
-    /// Has whatever is still under way kept moving after the call returns.
-    #[inline]
-    pub(super) fn hand_over(&self, mut control: Guard) {
-        if control.needs_polling() {
-            let member = self.member();
-            member.job.register(&member.link, &mut control);
-            drop(control);
-            member.job.alarm.ring();
-        }
-    }
-
     /// Sends or receives, and returns the number of elements.
     ///
     /// # Safety
@@ -186,7 +175,7 @@ impl Communicator {
             let started =
                 self.begin(&mut control, &side, Some(&end), (true, early_spins(self.member())));
             let (control, outcome) = self.complete(control, &side, started);
-            self.hand_over(control);
+            self.member().hand_over(control);
             outcome.inspect(|_| packings.write_back())
         }
     }
@@ -218,7 +207,7 @@ impl Communicator {
             );
             let (control, received) = self.complete(control, &receive, receiving);
             let (control, sent) = self.complete(control, &send, sending);
-            self.hand_over(control);
+            self.member().hand_over(control);
             received.inspect(|_| packings.write_back()).and_then(|len| sent.map(|_| len))
         }
     }
@@ -235,7 +224,7 @@ impl Communicator {
                 let mut control = self.member().link.control();
                 // SAFETY: the caller's promise, and the operation keeps the copy as long.
                 let started = unsafe { self.begin(&mut control, &side, Some(&end), (false, 0)) };
-                self.hand_over(control);
+                self.member().hand_over(control);
                 match started {
                     Started::Over(outcome) => Standing::Over(outcome),
                     Started::At(slot) => {

@@ -7,6 +7,7 @@ mod collectives;
 mod communicator;
 mod copy;
 mod fields;
+mod graph;
 mod groups;
 mod halo;
 mod halo_plans;
@@ -24,6 +25,7 @@ mod threads;
 
 pub use allcomm_shm::Share;
 pub use communicator::Communicator;
+pub use graph::{Capturing, Graph};
 pub use halo::Halo;
 pub use info::Info;
 pub use messages::{Mode, Side};

@@ -8,7 +8,7 @@ use std::sync::atomic::{
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
-use allcomm_types::lock;
+use allcomm_types::{Error, Result, lock};
 
 /// The buffers of a dropped request.
 pub type Orphan = Box<dyn Any + Send>;
@@ -38,19 +38,26 @@ impl Cleanup {
         }
     }
 
-    /// Runs a `release` that may wait for a GPU or other ranks, on a thread that the job's end waits for.
-    /// With no thread to be had, it runs here.
-    pub fn in_background<F: FnOnce() + Send + 'static>(self: &Arc<Self>, release: F) {
+    /// Runs `body` on a thread of that `name`, which the job's end waits for.
+    pub fn spawn(self: &Arc<Self>, name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
         self.running.fetch_add(1, Relaxed);
-        let (this, (sender, receiver)) = (self.clone(), mpsc::channel::<F>());
-        let spawned = thread::Builder::new().name("allcomm-release".into()).spawn(move || {
-            receiver.into_iter().for_each(|release| release());
+        let this = self.clone();
+        let spawned = thread::Builder::new().name(name.into()).spawn(move || {
+            body();
             this.running.fetch_sub(1, Release);
         });
+        self.running.fetch_sub(spawned.is_err().into(), Release);
+        spawned.map(drop).map_err(|error| Error::io("starting a thread", error))
+    }
+
+    /// Runs a `release` that may wait for a GPU or other ranks, on such a thread. With none to be had, it runs here.
+    pub fn in_background<F: FnOnce() + Send + 'static>(self: &Arc<Self>, release: F) {
+        let (sender, receiver) = mpsc::channel::<F>();
+        let _ = self
+            .spawn("allcomm-release", move || receiver.into_iter().for_each(|release| release()));
         if let Err(mpsc::SendError(release)) = sender.send(release) {
             release();
         }
-        self.running.fetch_sub(spawned.is_err().into(), Release);
     }
 
     /// Whether nothing is running in the background.

@@ -1,16 +1,22 @@
 //! The simulated driver, and a test's handle on it.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
+use std::thread;
+use std::time::Duration;
 
 use allcomm_device::Device;
 use allcomm_device::driver::{
-    Direction, Driver, Fold, Identity, IpcHandle, Listed, MAX_LISTED, RawContext, RawEvent,
-    RawStream, Sources,
+    Attached, Direction, Driver, Flag, Identity, IpcHandle, RawContext, RawEvent, RawGraph,
+    RawStream,
 };
+use allcomm_device::kernel::Kernel;
 use allcomm_types::{Error, ErrorKind, Result, lock};
 
+use crate::kernels::Launched;
 use crate::memory::DeviceMemory;
-use crate::queues::{Queues, Work};
+use crate::queues::Queues;
+use crate::work::{Mark, Work};
 
 /// A test's handle on a simulated GPU.
 #[derive(Clone, Debug)]
@@ -51,8 +57,16 @@ impl Sim {
             fails_after: None,
             has_ipc: false,
             other_contexts: Vec::new(),
+            captures: HashMap::new(),
+            graphs: HashMap::new(),
+            handles: 0,
         };
-        let gpu = Arc::new(Gpu { identity, state: Mutex::new(state) });
+        let gpu = Arc::new_cyclic(|this| Gpu {
+            identity,
+            state: Mutex::new(state),
+            this: this.clone(),
+            pump: Once::new(),
+        });
         Self { device: Device::from_driver(gpu.clone()), gpu }
     }
 
@@ -96,6 +110,16 @@ impl Sim {
 struct Gpu {
     identity: Identity,
     state: Mutex<GpuState>,
+    this: Weak<Self>,
+    pump: Once,
+}
+
+/// A graph, or as much of one as has been captured.
+#[derive(Debug, Default)]
+struct Recorded {
+    id: u64,
+    work: Vec<Work>,
+    attached: Vec<Attached>,
 }
 
 #[derive(Debug)]
@@ -105,11 +129,54 @@ struct GpuState {
     fails_after: Option<u64>,
     has_ipc: bool,
     other_contexts: Vec<usize>,
+    /// By stream, and by handle.
+    captures: HashMap<RawStream, Recorded>,
+    graphs: HashMap<usize, Recorded>,
+    handles: usize,
+}
+
+impl GpuState {
+    fn push(&mut self, stream: RawStream, work: Work) {
+        match self.captures.get_mut(&stream) {
+            Some(capture) => capture.work.push(work),
+            None => self.queues.push(stream, work),
+        }
+    }
+
+    fn end_of(&self, stream: RawStream) -> Result<Mark> {
+        match self.captures.contains_key(&stream) {
+            true => Err(Error::new(ErrorKind::Device, "the stream is being captured")),
+            false => Ok(self.queues.end_of(stream)),
+        }
+    }
 }
 
 impl Gpu {
     fn state(&self) -> MutexGuard<'_, GpuState> {
         lock(&self.state)
+    }
+
+    /// Runs work until `mark` is reached, letting other threads in while that is blocked.
+    fn reach(&self, mark: Mark) {
+        while !self.state().queues.reach(mark) {
+            thread::yield_now();
+        }
+    }
+
+    fn drain_all(&self) {
+        let ends = self.state().queues.ends();
+        ends.into_iter().for_each(|mark| self.reach(mark));
+    }
+
+    /// Has a thread keep the streams moving, once they deal with the host or other processes behind the driver's back.
+    fn start_pump(&self) {
+        let this = self.this.clone();
+        let pump = move || {
+            while this.upgrade().map(|gpu| gpu.state().queues.pump()).is_some() {
+                thread::sleep(Duration::from_micros(100));
+            }
+        };
+        self.pump.call_once(|| drop(thread::spawn(pump)));
     }
 
     /// The start of every call that can fail.
@@ -140,9 +207,8 @@ impl Driver for Gpu {
     }
 
     unsafe fn free(&self, address: *mut u8) {
-        let mut state = self.state();
-        state.queues.drain_all();
-        state.memory.free(address);
+        self.drain_all();
+        self.state().memory.free(address);
     }
 
     fn other_contexts(&self) -> Vec<usize> {
@@ -150,7 +216,7 @@ impl Driver for Gpu {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.state().queues.drain_all();
+        self.drain_all();
         Ok(())
     }
 
@@ -176,9 +242,18 @@ impl Driver for Gpu {
     }
 
     unsafe fn unpin(&self, host: *mut u8) {
-        let mut state = self.state();
-        let range = state.memory.unpin(host);
-        assert!(!state.queues.copy_within(range), "memory was unpinned under a pending copy");
+        let range = self.state().memory.unpin(host);
+        let is_used = self.state().queues.copy_within(range);
+        assert!(!is_used, "memory was unpinned under a pending copy");
+        self.drain_all();
+    }
+
+    unsafe fn address_on_device(&self, host: *mut u8) -> Result<*mut u8> {
+        self.enter().map(|_| host)
+    }
+
+    fn enable_peer(&self, _: usize) -> Result<()> {
+        Err(Error::new(ErrorKind::Device, "simulated GPUs can't reach each other"))
     }
 
     fn create_stream(&self) -> Result<RawStream> {
@@ -190,15 +265,23 @@ impl Driver for Gpu {
     }
 
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
-        let queues = &mut self.enter()?.queues;
-        Ok(queues.poll(queues.end_of(stream)))
+        let mut state = self.enter()?;
+        state.end_of(stream).map(|end| state.queues.poll(end))
+    }
+
+    unsafe fn stream_id(&self, stream: RawStream) -> Result<u64> {
+        Ok(stream.0 as u64)
+    }
+
+    unsafe fn stream_is_captured(&self, stream: RawStream) -> bool {
+        self.state().captures.contains_key(&stream)
     }
 
     // As in CUDA, a wait that fails leaves no work running.
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
         let outcome = self.enter().map(drop);
-        let queues = &mut self.state().queues;
-        queues.reach(queues.end_of(stream));
+        let end = self.state().end_of(stream)?;
+        self.reach(end);
         outcome
     }
 
@@ -227,8 +310,8 @@ impl Driver for Gpu {
 
     unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
         let outcome = self.enter().map(drop);
-        let queues = &mut self.state().queues;
-        queues.reach(queues.mark_of(event));
+        let mark = self.state().queues.mark_of(event);
+        self.reach(mark);
         outcome
     }
 
@@ -240,16 +323,17 @@ impl Driver for Gpu {
         bytes: usize,
         stream: RawStream,
     ) -> Result<()> {
-        let GpuState { queues, memory, .. } = &mut *self.enter()?;
-        let src = memory.locate(src, bytes, direction != Direction::Up);
-        let dst = memory.locate(dst, bytes, direction != Direction::Down);
-        queues.push(stream, Work::Copy { src, dst, bytes });
+        let mut state = self.enter()?;
+        let src = state.memory.locate(src, bytes, direction != Direction::Up);
+        let dst = state.memory.locate(dst, bytes, direction != Direction::Down);
+        state.push(stream, Work::Copy { src, dst, bytes });
         Ok(())
     }
 
     unsafe fn zero(&self, dst: *mut u8, bytes: usize, stream: RawStream) -> Result<()> {
-        let GpuState { queues, memory, .. } = &mut *self.enter()?;
-        queues.push(stream, Work::Zero { dst: memory.locate(dst, bytes, true), bytes });
+        let mut state = self.enter()?;
+        let dst = state.memory.locate(dst, bytes, true);
+        state.push(stream, Work::Zero { dst, bytes });
         Ok(())
     }
 
@@ -257,30 +341,60 @@ impl Driver for Gpu {
         self.enter().map(drop)
     }
 
-    unsafe fn fold(&self, fold: &Fold, stream: RawStream) -> Result<()> {
-        let GpuState { queues, memory, .. } = &mut *self.enter()?;
-        let &Fold { reduction, bytes, .. } = fold;
-        assert!(fold.destinations.len() <= MAX_LISTED);
-        let locate = |address| memory.locate(address, bytes, true);
-        let sources = match fold.sources {
-            Sources::Listed(listed) => listed.iter().copied().map(locate).collect(),
-            Sources::Strided { first, stride, count } => {
-                (0..count).map(|index| locate(first.wrapping_add(index * stride))).collect()
-            }
-        };
-        let destinations = fold.destinations.iter().map(|&dst| locate(dst)).collect();
-        queues.push(stream, Work::Fold { reduction, sources, destinations, bytes });
+    unsafe fn launch(&self, kernel: Kernel, stream: RawStream) -> Result<()> {
+        matches!(kernel, Kernel::Meeting(_)).then(|| self.start_pump());
+        let mut state = self.enter()?;
+        let work = Work::Kernel(Launched::new(kernel, &state.memory));
+        state.push(stream, work);
         Ok(())
     }
 
-    unsafe fn copy_listed(&self, listed: &Listed, stream: RawStream) -> Result<()> {
-        let GpuState { queues, memory, .. } = &mut *self.enter()?;
-        let (count, size, packs) = (listed.count, listed.size as usize, listed.packs);
-        let scattered = memory.locate(listed.scattered, size, true);
-        let indices = memory.locate(listed.indices.cast(), count * size_of::<usize>(), true);
-        let packed = memory.locate(listed.packed, count * size, true);
-        queues.push(stream, Work::Listed { scattered, indices, packed, count, size, packs });
+    unsafe fn signal(&self, flags: &[Flag], stream: RawStream) -> Result<()> {
+        self.start_pump();
+        let mut state = self.enter()?;
+        flags.iter().for_each(|&flag| state.push(stream, Work::Flag(flag)));
         Ok(())
+    }
+
+    unsafe fn capture_id(&self, stream: RawStream) -> Result<Option<u64>> {
+        Ok(self.state().captures.get(&stream).map(|capture| capture.id))
+    }
+
+    unsafe fn attach_to_capture(&self, stream: RawStream, object: Attached) -> Result<()> {
+        self.state().captures.get_mut(&stream).expect("it is not captured").attached.push(object);
+        Ok(())
+    }
+
+    unsafe fn begin_capture(&self, stream: RawStream) -> Result<()> {
+        let mut state = self.enter()?;
+        state.end_of(stream)?;
+        state.handles += 1;
+        let id = state.handles as u64;
+        state.captures.insert(stream, Recorded { id, ..Recorded::default() });
+        Ok(())
+    }
+
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
+        let mut state = self.state();
+        let graph = state.captures.remove(&stream).expect("it is not captured");
+        let handle = graph.id as usize;
+        state.graphs.insert(handle, graph);
+        Ok(RawGraph(handle))
+    }
+
+    unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
+        let mut state = self.enter()?;
+        state.graphs[&graph.0].work.clone().into_iter().for_each(|work| state.push(stream, work));
+        Ok(())
+    }
+
+    unsafe fn destroy_graph(&self, graph: RawGraph) {
+        let (gone, gpu) = (self.state().graphs.remove(&graph.0), self.this.upgrade());
+        // As in CUDA, what is attached goes later, after the launches.
+        thread::spawn(move || {
+            gpu.inspect(|gpu| gpu.drain_all());
+            drop(gone);
+        });
     }
 }
 

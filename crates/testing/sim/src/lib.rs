@@ -11,7 +11,10 @@
 //! No setting of the product selects it; a test hands it over in code.
 
 mod gpu;
+mod kernels;
+mod meeting;
 mod memory;
 mod queues;
+mod work;
 
 pub use gpu::Sim;

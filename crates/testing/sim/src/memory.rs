@@ -13,6 +13,11 @@ pub const POISON: u8 = 0xDB;
 /// Set in every device address. No 64-bit CPU maps or ignores this bit.
 const ON_DEVICE: usize = 1 << 55;
 
+/// The host memory behind a device address.
+pub fn behind<T>(address: *const T) -> *mut T {
+    (address as usize & !ON_DEVICE) as *mut T
+}
+
 const CAPACITY: usize = 4 << 30;
 
 #[derive(Debug, Default)]

@@ -4,44 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use allcomm_device::driver::{RawEvent, RawStream};
-use allcomm_reduce::Stores;
-use allcomm_types::Reduction;
 
-/// Addresses are those of the host memory behind them.
-#[derive(Debug)]
-pub enum Work {
-    Copy {
-        src: usize,
-        dst: usize,
-        bytes: usize,
-    },
-    Zero {
-        dst: usize,
-        bytes: usize,
-    },
-    Fold {
-        reduction: Reduction,
-        sources: Vec<usize>,
-        destinations: Vec<usize>,
-        bytes: usize,
-    },
-    Listed {
-        scattered: usize,
-        indices: usize,
-        packed: usize,
-        count: usize,
-        size: usize,
-        packs: bool,
-    },
-    Wait(Mark),
-}
-
-/// The moment at which a stream has done so many pieces of work.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Mark {
-    stream: usize,
-    done: u64,
-}
+use crate::work::{Mark, Work};
 
 #[derive(Debug)]
 struct Queue {
@@ -139,16 +103,25 @@ impl Queues {
         self.is_reached(mark)
     }
 
-    /// Runs what `mark` depends on, and nothing else.
-    pub fn reach(&mut self, mark: Mark) {
-        while !self.is_reached(mark) {
-            self.run_next(mark.stream);
-        }
+    /// Runs what `mark` depends on, and nothing else. Returns false if that waits for another rank or the host.
+    pub fn reach(&mut self, mark: Mark) -> bool {
+        while !self.is_reached(mark) && self.run_next(mark.stream) {}
+        self.is_reached(mark)
     }
 
-    pub fn drain_all(&mut self) {
-        while let Some((&stream, _)) = self.streams.iter().find(|(_, q)| !q.pending.is_empty()) {
-            self.run_next(stream);
+    pub fn ends(&self) -> Vec<Mark> {
+        let busy = self.streams.iter().filter(|(_, queue)| !queue.pending.is_empty());
+        busy.map(|(&stream, queue)| Mark { stream, done: queue.done + queue.pending.len() as u64 })
+            .collect()
+    }
+
+    /// Runs the streams as far as their last work that others can see without asking the driver.
+    pub fn pump(&mut self) {
+        let mut next = 0;
+        while let Some((&stream, queue)) = self.streams.range(next..).next() {
+            let visible = queue.pending.iter().rposition(Work::signals).map_or(0, |last| last + 1);
+            self.reach(Mark { stream, done: queue.done + visible as u64 });
+            next = stream + 1;
         }
     }
 
@@ -160,34 +133,23 @@ impl Queues {
         }
     }
 
-    fn run_next(&mut self, stream: usize) {
-        let queue = self.streams.get_mut(&stream).expect("the caller found it");
-        let Some(work) = queue.pending.pop_front() else { return };
-        queue.done += 1;
-        // SAFETY: the contract of `Driver` keeps the memory valid until the work is complete.
-        unsafe {
-            match work {
-                Work::Wait(mark) => self.reach(mark),
-                Work::Zero { dst, bytes } => (dst as *mut u8).write_bytes(0, bytes),
-                Work::Copy { src, dst, bytes } => (src as *const u8).copy_to(dst as _, bytes),
-                Work::Listed { scattered, indices, packed, count, size, packs } => {
-                    for at in 0..count {
-                        let pair = [
-                            scattered + (indices as *const usize).add(at).read() * size,
-                            packed + at * size,
-                        ];
-                        (pair[usize::from(!packs)] as *const u8)
-                            .copy_to(pair[usize::from(packs)] as _, size);
-                    }
-                }
-                Work::Fold { reduction, sources, destinations, bytes } => {
-                    let sources: Vec<_> = sources.iter().map(|&at| at as *const u8).collect();
-                    let mut result = vec![0u8; bytes];
-                    let (ranks, at) = (sources.len(), result.as_mut_ptr());
-                    allcomm_reduce::fold(reduction, ranks, &sources, at, bytes, Stores::Cached);
-                    destinations.iter().for_each(|&dst| at.copy_to(dst as _, bytes));
-                }
-            }
+    /// Returns whether there was any that could run.
+    fn run_next(&mut self, stream: usize) -> bool {
+        let Some(mut work) = self.streams.get_mut(&stream).and_then(|it| it.pending.pop_front())
+        else {
+            return false;
+        };
+        let is_over = match work {
+            Work::Wait(mark) => self.reach(mark),
+            // SAFETY: the contract of `Driver` keeps the memory valid until the work is complete.
+            _ => unsafe { work.run() },
+        };
+        let queue = self.streams.get_mut(&stream).expect("it was just found");
+        if is_over {
+            queue.done += 1
+        } else {
+            queue.pending.push_front(work)
         }
+        is_over
     }
 }

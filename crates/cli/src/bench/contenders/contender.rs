@@ -9,6 +9,15 @@ pub trait Contender {
     /// Runs the case once. The result is complete on return.
     fn call(&mut self, arrays: &mut Arrays) -> Result<()>;
 
+    /// Whether [`enqueue`](Self::enqueue) returns with its work still in the arrays' stream.
+    fn enqueues(&self) -> bool {
+        false
+    }
+
+    fn enqueue(&mut self, arrays: &mut Arrays) -> Result<()> {
+        self.call(arrays)
+    }
+
     /// Whether it only shows what the hardware allows, and so has no result to check.
     fn is_reference(&self) -> bool {
         false

@@ -57,12 +57,19 @@ pub struct PlainNccl<'a> {
 
 impl Contender for PlainNccl<'_> {
     fn call(&mut self, arrays: &mut Arrays) -> Result<()> {
+        self.enqueue(arrays).and_then(|()| cuda::wait(self.stream))
+    }
+
+    fn enqueues(&self) -> bool {
+        true
+    }
+
+    fn enqueue(&mut self, arrays: &mut Arrays) -> Result<()> {
         let [src, dst] = arrays.on_device();
         assert_eq!([src.len(), dst.len()], self.case.lens());
         let operands = self.case.operands(src.as_mut_ptr(), dst.as_mut_ptr());
-        // SAFETY: the lengths are the case's, all ranks take the same turns, and the next line waits.
-        unsafe { self.nccl.enqueue(self.case.collective, operands, self.stream) }?;
-        cuda::wait(self.stream)
+        // SAFETY: the lengths are the case's, all ranks take the same turns, and the arrays are freed in stream order.
+        unsafe { self.nccl.enqueue(self.case.collective, operands, self.stream) }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allcomm::{Communicator, Result, Stream};
+use allcomm::{Communicator, Device, Result, Stream};
 
 use super::contender::Contender;
 use super::device::{AfterKernel, CopyMpi, DeviceCopy, PcieFloor, PlainNccl};
@@ -10,6 +10,7 @@ use super::host::LocalCopy;
 use super::host::PlainMpi;
 use crate::bench::arrays::Arrays;
 use crate::bench::collectives::Case;
+use crate::bench::cuda;
 use crate::bench::nccl::Nccl;
 use crate::bench::peer::{ArrayKind, Peer};
 use crate::job::Job;
@@ -41,6 +42,17 @@ impl Contender for Ours<'_> {
     fn call(&mut self, arrays: &mut Arrays) -> Result<()> {
         (self.case.collective.ours)(self.world, arrays)
     }
+
+    fn enqueues(&self) -> bool {
+        true
+    }
+
+    fn enqueue(&mut self, arrays: &mut Arrays) -> Result<()> {
+        self.case.collective.enqueued.expect("the command line was checked")(
+            self.world,
+            arrays.on_device(),
+        )
+    }
 }
 
 /// A launch's contenders, and what they keep from case to case.
@@ -63,7 +75,8 @@ impl<'a> Contenders<'a> {
         if memory != ArrayKind::Device {
             return Ok(Self { world, peers, nccl: None, stream: None });
         }
-        let stream = job.together(world.device().and_then(|device| device.new_stream()))?;
+        let open = |device: Device| cuda::bind(&device).and_then(|()| device.new_stream());
+        let stream = job.together(world.device().and_then(open))?;
         let nccl = peers.contains(&Peer::Nccl).then(|| Nccl::join(job, world, stream.device()));
         Ok(Self { world, peers, nccl, stream: Some(stream) })
     }

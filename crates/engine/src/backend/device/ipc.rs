@@ -1,4 +1,4 @@
-//! The `ipc` route, for ranks that all share one GPU: rank 0, the *leader*, maps the others' arrays and
+//! Blocking calls on the `ipc` route, for ranks that all share one GPU: rank 0, the *leader*, maps the others' arrays and
 //! does all the work. Processes take turns on a GPU, so the fewer touch it the better.
 //!
 //! After the agreement the ranks gather *buffer descriptors*, which say where their buffers are. The leader runs the
@@ -18,7 +18,8 @@ use std::mem::take;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allcomm_device::driver::{Direction, Fold, IpcHandle, Sources};
+use allcomm_device::driver::{Direction, IpcHandle};
+use allcomm_device::kernel::{Fold, Kernel, Sources};
 use allcomm_device::{Device, Mapping, Slab, SlabRef, Stream};
 use allcomm_fallback::HostCollectives;
 use allcomm_shm::AddressSpace;
@@ -346,11 +347,12 @@ impl Ipc {
                     .pattern
                     .fold
                     .map_or_else(|| copying(sources[0], destinations, bytes), Ok)?;
-                let fold =
-                    Fold { reduction, sources: Sources::Listed(sources), destinations, bytes };
+                let fold = Fold::new(reduction, Sources::Listed(sources), destinations, bytes);
                 if bytes > 0 {
                     // SAFETY: each piece lies in a buffer or the scratch of a rank whose plan is valid.
-                    unsafe { self.stream.device().driver().fold(&fold, self.stream.raw()) }?;
+                    unsafe {
+                        self.stream.device().driver().launch(Kernel::Fold(&fold), self.stream.raw())
+                    }?;
                 }
             }
         }

@@ -1,165 +1,222 @@
-//! A halo's cells of device fields, packed on the GPU and copied to pinned memory, where the exchange runs.
+//! A halo's cells of device fields, and the kernels that pack them, unpack them and fold them.
+//!
+//! Packed, they are all edges' owned cells and then all their ghosts, each cell with its fields side by side. So what goes
+//! to one neighbour is in one piece, however many fields there are.
 
-use std::iter::zip;
+use std::array::from_fn;
 use std::ops::Range;
+use std::ptr::null;
+use std::sync::OnceLock;
 
-use allcomm_device::driver::{Direction, Fold, Listed, RawStream, Sources};
+use allcomm_device::driver::{Direction, RawStream};
+use allcomm_device::kernel::{Accumulation, Face, Faces, Fields, Guard, Kernel};
 use allcomm_device::{Allocation, Device, Pinned};
 use allcomm_types::{Reduction, Result};
 
 use crate::model::cells::{Edge, GHOSTS, OWNED};
 
-/// Each field has a part of `host` and of `packed`, laid out as [`Edge::packed`] says.
-pub(crate) struct Mirror {
-    device: Device,
-    size: usize,
-    /// Where each kind of cell lies in a part.
-    kinds: [Range<usize>; 2],
-    /// The owned cells, cut so that none comes twice in a range.
-    distinct: Vec<Range<usize>>,
-    /// Where each packed cell lies in a field.
-    indices: Allocation,
-    /// Behind each field's part there is as much again, for folds.
-    packed: Allocation,
-    host: Pinned,
-    pub fields: usize,
+/// Where and how a kernel runs.
+#[derive(Clone, Copy)]
+pub(super) struct Launch {
+    pub stream: RawStream,
+    pub guard: Guard,
+    /// From an outbox to its twin, for faces that are packed in those.
+    pub half: usize,
 }
 
-/// A field's address and stream.
-pub(crate) type OnDevice = (*mut u8, RawStream);
+impl Launch {
+    pub fn on(stream: RawStream) -> Self {
+        Self { stream, guard: Guard::NONE, half: 0 }
+    }
+}
+
+/// The `unsafe` methods need fields that have the edges' cells, at most [`room`](Self::room) of them, and memory that
+/// stays valid until the work is over.
+#[derive(Debug)]
+pub(crate) struct Mirror {
+    device: Device,
+    /// The bytes of an element.
+    pub size: usize,
+    pub room: usize,
+    /// Where each kind of cell lies among the packed ones.
+    kinds: [Range<usize>; 2],
+    /// Four lists: where each packed cell lies in a field, and the three of an [`Accumulation`].
+    lists: Allocation,
+    starts: [usize; 4],
+    packed: Allocation,
+    host: OnceLock<Pinned>,
+}
 
 impl Mirror {
-    pub fn new(device: &Device, edges: &[Edge], size: usize, fields: usize) -> Result<Self> {
-        let (mut list, mut distinct) = (Vec::new(), Vec::new());
-        for cells in edges.iter().map(|edge| &edge.cells[OWNED]) {
-            distinct
-                .extend(cells.distinct().map(|run| list.len() + run.start..list.len() + run.end));
-            cells.list(&mut list);
+    pub fn new(device: &Device, edges: &[Edge], size: usize, room: usize) -> Result<Self> {
+        let mut indices = Vec::new();
+        edges.iter().for_each(|edge| edge.cells[OWNED].list(&mut indices));
+        let owned = indices.len();
+        edges.iter().for_each(|edge| edge.cells[GHOSTS].list(&mut indices));
+        // The sort is stable, so a cell takes its ghosts in the order of the edges.
+        let mut ghosts = Vec::from_iter(0..owned);
+        ghosts.sort_by_key(|&place| indices[place]);
+        let (mut owners, mut firsts) = (Vec::new(), vec![0]);
+        for run in ghosts.chunk_by(|&a, &b| indices[a] == indices[b]) {
+            firsts.push(firsts[owners.len()] + run.len());
+            owners.push(indices[run[0]]);
         }
-        let owned = list.len();
-        edges.iter().for_each(|edge| edge.cells[GHOSTS].list(&mut list));
-        let (bytes, stream) = (list.len() * size * fields, device.new_stream()?);
-        let indices = Allocation::new(device, size_of_val(&list[..]))?;
-        if !list.is_empty() {
-            // SAFETY: both hold the list, and the stream has drained, or died, before it is freed.
-            unsafe {
-                stream.copy(Direction::Up, list.as_ptr().cast(), indices.as_ptr(), indices.size())
-            }
+        let (cells, all) = (indices.len(), [indices, owners, firsts, ghosts]);
+        let (starts, all) = (from_fn(|list| all[..list].iter().map(Vec::len).sum()), all.concat());
+        let (lists, stream) =
+            (Allocation::new(device, size_of_val(&all[..]))?, device.new_stream()?);
+        // SAFETY: both hold the lists, and the stream has drained, or died, before they are freed.
+        unsafe { stream.copy(Direction::Up, all.as_ptr().cast(), lists.as_ptr(), lists.size()) }
             .and(stream.synchronize())?;
-        }
-        let (packed, host) =
-            (Allocation::new(device, 2 * bytes)?, Pinned::new(device, bytes.max(1))?);
+        let (packed, kinds) =
+            (Allocation::new(device, cells * size * room)?, [0..owned, owned..cells]);
         Ok(Self {
             device: device.clone(),
             size,
-            kinds: [0..owned, owned..list.len()],
-            distinct,
-            indices,
+            room,
+            kinds,
+            lists,
+            starts,
             packed,
-            host,
-            fields,
+            host: OnceLock::new(),
         })
     }
 
-    fn part_bytes(&self) -> usize {
-        self.kinds[GHOSTS].end * self.size
+    fn list(&self, number: usize) -> *const usize {
+        self.lists.as_ptr().cast::<usize>().wrapping_add(self.starts[number])
     }
 
-    /// The packed form of field `index`.
-    pub fn on_host(&self, index: usize) -> *mut u8 {
-        self.host.as_ptr().wrapping_add(index * self.part_bytes())
+    /// Where cell `index` is packed on the device, with so many `fields`.
+    pub fn packed(&self, index: usize, fields: usize) -> *mut u8 {
+        self.packed.as_ptr().wrapping_add(index * fields * self.size)
     }
 
-    /// The copy between those `cells` of a field and a `part` on the device.
-    fn listed(&self, field: *mut u8, cells: &Range<usize>, part: *mut u8, packs: bool) -> Listed {
-        let (indices, packed) = (
-            self.indices.as_ptr().cast::<usize>().wrapping_add(cells.start),
-            part.wrapping_add(cells.start * self.size),
-        );
-        Listed {
-            scattered: field,
-            indices,
-            packed,
-            count: cells.len(),
-            size: self.size as u32,
-            packs,
+    /// Where all cells are packed on the host.
+    pub fn on_host(&self) -> Result<*mut u8> {
+        if let Some(host) = self.host.get() {
+            return Ok(host.as_ptr());
         }
+        Pinned::new(&self.device, self.packed.size())
+            .map(|host| self.host.get_or_init(|| host).as_ptr())
     }
 
-    /// Enqueues `work` for each field, with its parts on the device and on the host, and waits for all of it.
-    fn run(
-        &self,
-        fields: &[OnDevice],
-        work: impl Fn(OnDevice, *mut u8, *mut u8) -> Result<()>,
-    ) -> Result<()> {
-        assert!(fields.len() <= self.fields);
-        let on_device =
-            |index: usize| self.packed.as_ptr().wrapping_add(2 * index * self.part_bytes());
-        let enqueued = zip(0.., fields)
-            .try_for_each(|(index, &field)| work(field, on_device(index), self.on_host(index)));
-        // SAFETY: the fields keep their streams alive.
-        let drained = fields
-            .iter()
-            .map(|&(_, stream)| unsafe { self.device.driver().synchronize_stream(stream) });
-        drained.fold(enqueued, Result::and)
-    }
-
-    /// Brings one `kind` of cell to the host, after the streams' earlier work.
-    ///
-    /// # Safety
-    /// The fields have the edges' cells, and can be read.
-    pub unsafe fn download(&self, fields: &[OnDevice], kind: usize) -> Result<()> {
-        let (driver, cells) = (self.device.driver(), &self.kinds[kind]);
-        self.run(if cells.is_empty() { &[] } else { fields }, |(field, stream), part, host| {
-            let listed = self.listed(field, cells, part, true);
-            // SAFETY: the caller's promise, both parts have room, and `run` waits.
-            unsafe {
-                driver.copy_listed(&listed, stream)?;
-                driver.copy(
-                    Direction::Down,
-                    listed.packed,
-                    host.add(cells.start * self.size),
-                    cells.len() * self.size,
-                    stream,
-                )
-            }
+    /// As many as a kernel takes at a time, with the bytes before them in a packed cell.
+    fn batches(&self, fields: &[*mut u8]) -> impl Iterator<Item = (Fields, usize)> {
+        let (stride, size) = (fields.len() as u32, self.size as u32);
+        fields.chunks(Fields::MAX).enumerate().map(move |(index, batch)| {
+            let addresses = from_fn(|at| batch.get(at).copied().unwrap_or_default());
+            (
+                Fields { addresses, count: batch.len() as u32, stride, size },
+                index * Fields::MAX * self.size,
+            )
         })
     }
 
-    /// Writes the ghosts from the host, or else folds into the owned cells with a `reduction`.
-    ///
-    /// # Safety
-    /// The fields have the edges' cells, and can be written.
-    pub unsafe fn upload(&self, fields: &[OnDevice], reduction: Option<Reduction>) -> Result<()> {
-        let (driver, cells) =
-            (self.device.driver(), &self.kinds[if reduction.is_some() { OWNED } else { GHOSTS }]);
-        let (at, bytes) = (cells.start * self.size, cells.len() * self.size);
-        // SAFETY: the caller's promise, the parts have room, no cell is written twice at once, and `run` waits.
-        self.run(
-            if cells.is_empty() { &[] } else { fields },
-            |(field, stream), part, host| unsafe {
-                driver.copy(Direction::Up, host.add(at), part.wrapping_add(at), bytes, stream)?;
-                let Some(reduction) = reduction else {
-                    return driver.copy_listed(&self.listed(field, cells, part, false), stream);
+    /// Enqueues the copies between `faces` of the fields and their packed cells.
+    pub unsafe fn copy_faces(
+        &self,
+        fields: &[*mut u8],
+        faces: impl Iterator<Item = Face> + Clone,
+        packs: bool,
+        launch: Launch,
+    ) -> Result<()> {
+        self.batches(fields).try_for_each(|(fields, skip)| {
+            let faces =
+                faces.clone().map(|face| Face { packed: face.packed.wrapping_add(skip), ..face });
+            // SAFETY: the caller's promise.
+            unsafe { self.launch_faces((fields, self.list(0)), faces, packs, launch) }
+        })
+    }
+
+    /// The same for `faces` that count the elements which are packed here.
+    pub unsafe fn copy_packed(
+        &self,
+        faces: impl Iterator<Item = Face>,
+        packs: bool,
+        launch: Launch,
+    ) -> Result<()> {
+        let (fields, _) = self.batches(&[self.packed.as_ptr()]).next().expect("there is one");
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_faces((fields, null()), faces, packs, launch) }
+    }
+
+    unsafe fn launch_faces(
+        &self,
+        (fields, indices): (Fields, *const usize),
+        faces: impl Iterator<Item = Face>,
+        packs: bool,
+        Launch { stream, guard, half }: Launch,
+    ) -> Result<()> {
+        let mut faces = faces.filter(|face| face.cells > 0).peekable();
+        while faces.peek().is_some() {
+            let faces = from_fn(|_| faces.next().unwrap_or_default());
+            let all = Faces { guard, fields, indices, half, packs, faces };
+            // SAFETY: the callers' promise.
+            unsafe { self.device.driver().launch(Kernel::Faces(&all), stream) }?;
+        }
+        Ok(())
+    }
+
+    fn whole(&self, kind: usize, fields: usize) -> impl Iterator<Item = Face> + Clone {
+        let (first, cells) = (self.kinds[kind].start, self.kinds[kind].len());
+        std::iter::once(Face { first, cells, packed: self.packed(first, fields), meetings: null() })
+    }
+
+    /// Enqueues the packing of one `kind` of cell.
+    pub unsafe fn pack(&self, fields: &[*mut u8], kind: usize, launch: Launch) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.copy_faces(fields, self.whole(kind, fields.len()), true, launch) }
+    }
+
+    /// Enqueues the writing of the packed ghosts, or else with a `reduction` the fold into the owned cells.
+    pub unsafe fn unpack(
+        &self,
+        fields: &[*mut u8],
+        reduction: Option<Reduction>,
+        launch: Launch,
+    ) -> Result<()> {
+        let Some(reduction) = reduction else {
+            // SAFETY: the caller's promise, and no ghost comes twice.
+            return unsafe {
+                self.copy_faces(fields, self.whole(GHOSTS, fields.len()), false, launch)
+            };
+        };
+        self.batches(fields).filter(|_| !self.kinds[OWNED].is_empty()).try_for_each(
+            |(fields, skip)| {
+                let all = Accumulation {
+                    guard: launch.guard,
+                    fields,
+                    owners: self.list(1),
+                    starts: self.list(2),
+                    ghosts: self.list(3),
+                    packed: self.packed.as_ptr().wrapping_add(skip),
+                    count: self.starts[2] - self.starts[1],
+                    element: reduction.element() as u32,
+                    op: reduction.op() as u32,
                 };
-                self.distinct.iter().try_for_each(|run| {
-                    let totals =
-                        self.listed(field, run, part.wrapping_add(self.part_bytes()), true);
-                    let sources =
-                        Sources::Listed(&[totals.packed, part.wrapping_add(run.start * self.size)]);
-                    driver.copy_listed(&totals, stream)?;
-                    driver.fold(
-                        &Fold {
-                            reduction,
-                            sources,
-                            destinations: &[totals.packed],
-                            bytes: run.len() * self.size,
-                        },
-                        stream,
-                    )?;
-                    driver.copy_listed(&Listed { packs: false, ..totals }, stream)
-                })
+                // SAFETY: the caller's promise.
+                unsafe { self.device.driver().launch(Kernel::Accumulation(&all), launch.stream) }
             },
         )
+    }
+
+    /// Enqueues the copy of one `kind` of packed cell to or from the host.
+    pub unsafe fn carry(
+        &self,
+        direction: Direction,
+        kind: usize,
+        fields: usize,
+        stream: RawStream,
+    ) -> Result<()> {
+        let (cells, cell) = (&self.kinds[kind], fields * self.size);
+        let (on_device, on_host) =
+            (self.packed(cells.start, fields), self.on_host()?.wrapping_add(cells.start * cell));
+        let (src, dst) =
+            if direction == Direction::Down { (on_device, on_host) } else { (on_host, on_device) };
+        match cells.len() * cell {
+            0 => Ok(()),
+            // SAFETY: the caller's promise, and both sides have room.
+            bytes => unsafe { self.device.driver().copy(direction, src, dst, bytes, stream) },
+        }
     }
 }

@@ -3,11 +3,21 @@
 //! A communicator makes its device route at its first device call, so a program that never passes
 //! a device array never loads CUDA.
 
+pub(crate) mod backlog;
 pub(crate) mod download;
-pub(crate) mod enqueued;
+mod gpus;
+pub(crate) mod halos;
 mod ipc;
-pub(crate) mod mirror;
+mod ipc_nccl;
+mod meetings;
+mod mirror;
 mod nccl;
 pub(crate) mod nccl_handle;
+mod peer;
+mod proxy;
+mod rendezvous;
 pub(crate) mod routes;
+mod signals;
+mod slabs;
 mod staged;
+mod watch;

@@ -5,139 +5,104 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
-use allcomm_device::driver::{Direction, Fold, RawStream, Sources};
-use allcomm_device::{Allocation, Device, Event};
+use allcomm_device::driver::{Direction, RawStream};
+use allcomm_device::kernel::{Fold, Kernel, Sources};
+use allcomm_device::{Allocation, Device};
 use allcomm_nccl_sys as sys;
 use allcomm_types::plan::{Plan, Ranks};
 use allcomm_types::{ElementType, Op, Reduction, Result};
 
-use super::enqueued::Enqueued;
 use super::nccl_handle::{NcclHandle, call};
 use crate::backend::pairwise::{self, Wire};
-use crate::model::describe::DeviceArrays;
 use crate::model::outcome::Outcome;
 use crate::progress::team::Team;
-use crate::progress::waiter::{Awaited, Waiter};
 use crate::sys::cleanup::Cleanup;
 
 /// The device scratch for pairwise folds, in bytes: a round then lasts many launch latencies even
 /// over NVLink.
 const CHUNK: usize = 32 << 20;
 
-/// A failed transfer leaves its kernel waiting, so only a long wait need ask about errors.
-const POLLS_PER_ERROR_CHECK: u32 = 1024;
+/// How many milliseconds the driver gets to report that a graph is gone, which it does from a thread of its own.
+const GRAPHS_GO: usize = 200;
 
+#[derive(Debug)]
 pub(super) struct Nccl {
-    /// `None` once aborted, after which no call is made.
-    handle: Option<Arc<NcclHandle>>,
+    pub handle: Arc<NcclHandle>,
     cleanup: Arc<Cleanup>,
     device: Device,
-    /// Orders the destination's stream after the source's.
-    joint: Event,
     reproducible: bool,
     scratch_size: usize,
-    /// Made by the first pairwise fold.
-    scratch: Option<Allocation>,
-    /// Made by the first call that only enqueues.
-    pub enqueued: Option<Arc<Enqueued>>,
 }
 
 impl Nccl {
-    pub fn set_up(team: Team, device: &Device) -> Outcome<Self> {
-        let (settings, joint) = (&team.member.settings, team.confirm(Event::new(device))?);
-        Ok(Self {
-            handle: Some(Arc::new(NcclHandle::connect(team, device)?)),
+    /// Collective. Only the ranks that have a `place`, which is a rank and a size, get one.
+    pub fn set_up(
+        team: Team,
+        device: &Device,
+        place: Option<(usize, usize)>,
+    ) -> Outcome<Option<Self>> {
+        let (settings, handle) = (&team.member.settings, NcclHandle::connect(team, device, place)?);
+        Ok(handle.zip(place).map(|(handle, (_, size))| Self {
+            handle: Arc::new(handle),
             cleanup: team.member.job.cleanup.clone(),
             device: device.clone(),
-            joint,
             reproducible: settings.reproducible,
-            scratch_size: pairwise::scratch_size(
-                settings.chunk_size.unwrap_or(CHUNK),
-                team.comm().size(),
-            ),
-            scratch: None,
-            enqueued: None,
-        })
+            scratch_size: pairwise::scratch_size(settings.chunk_size.unwrap_or(CHUNK), size),
+        }))
     }
 
-    fn handle(&self) -> &Arc<NcclHandle> {
-        self.handle.as_ref().expect("an abort ends the communicator")
+    fn scratch(&self) -> Option<&Allocation> {
+        self.handle.scratch.get()
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        self.scratch.as_ref().map_or(0, Allocation::size)
+        self.scratch().map_or(0, Allocation::size)
     }
 
-    /// Runs `plan` on the destination's stream, after the source's.
-    ///
-    /// # Safety
-    /// `plan` is valid, all ranks pass matching ones, and the streams are live.
-    pub unsafe fn run(
-        &mut self,
-        team: Team,
-        plan: &Plan,
-        DeviceArrays { streams, only_enqueues, .. }: DeviceArrays,
-    ) -> Outcome<()> {
-        let native = plan.pattern.fold.and_then(|reduction| self.native(reduction, plan.size));
-        if plan.pattern.fold.is_some() && native.is_none() && self.scratch.is_none() {
-            let scratch = self
-                .device
-                .driver()
-                .load_kernels()
-                .and_then(|()| Allocation::new(&self.device, self.scratch_size));
-            self.scratch = Some(team.confirm(scratch)?);
-        }
-        let (stream, heartbeat) = (streams[1], &team.comm().heartbeat);
-        if only_enqueues && self.enqueued.is_none() {
-            let handle = self.handle().clone();
-            let health = Box::new(move || handle.health());
-            // With no watch to be had, the call waits.
-            self.enqueued = Enqueued::watch(&self.device, heartbeat.limits, health).ok();
-        }
-        // SAFETY: the caller's promise. On return the work is over, or both streams are behind it.
-        unsafe {
-            // NCCL connects to a peer when it first needs to, and blocks meanwhile.
-            let enqueued = heartbeat.blocking(|| self.enqueue(plan, native, streams));
-            let outcome = enqueued.and_then(|()| match &self.enqueued {
-                Some(enqueued) if only_enqueues => enqueued.note(streams),
-                _ => self.wait(stream, &mut team.waiter()),
-            });
-            if let Err(error) = &outcome {
-                // Aborting makes NCCL's kernels give up, and with them the caller's buffers. It waits for the
-                // peers on this node, so they hear first.
-                team.member.fail(error);
-                heartbeat.blocking(|| {
-                    self.enqueued.take().inspect(|enqueued| enqueued.stop());
-                    self.handle = None;
-                    let _ = self.device.driver().synchronize_stream(stream);
-                });
-            }
-            Ok(outcome?)
-        }
+    /// Whether `plan` is the first that folds pairwise.
+    pub fn lacks_scratch(&self, plan: &Plan) -> bool {
+        let is_pairwise = |reduction| self.native(reduction, plan.size).is_none();
+        self.scratch().is_none() && plan.pattern.fold.is_some_and(is_pairwise)
     }
 
-    unsafe fn enqueue(
+    /// Collective, for ranks that have `this` and those that don't. All get it or none.
+    pub fn make_scratch(this: Option<&Self>, team: Team) -> Outcome<()> {
+        let make = |this: &Self| {
+            this.device.driver().load_kernels()?;
+            Allocation::new(&this.device, this.scratch_size)
+        };
+        if let Some((this, scratch)) = this.zip(team.confirm(this.map(make).transpose())?) {
+            this.handle.scratch.get_or_init(|| scratch);
+        }
+        Ok(())
+    }
+
+    /// Has `body` enqueue transfers on `stream`. NCCL connects to a peer when it first needs to, and blocks meanwhile.
+    #[inline]
+    pub fn transfer(
         &self,
-        plan: &Plan,
-        native: Option<Native>,
-        [from, on]: [RawStream; 2],
+        team: Team,
+        stream: RawStream,
+        body: impl FnOnce(&mut NcclWire) -> Result<()>,
     ) -> Result<()> {
-        let (library, handle, stream) =
-            (self.handle().library, self.handle().raw, on.0 as sys::cudaStream_t);
-        let (src, dst) = (plan.src.cast::<c_void>(), plan.dst.cast::<c_void>());
-        let mut wire = NcclWire { nccl: self, stream: on, grouping: false };
         let _current = self.device.make_current()?;
-        // SAFETY: the promise made to `run`.
-        unsafe {
-            if let Some(earlier) = &self.enqueued {
-                // It may be on another stream, and using the scratch memory.
-                earlier.end.hold(on)?;
-            }
-            if from != on {
-                self.joint.record_raw(from)?;
-                self.joint.hold(on)?;
-            }
+        let run = |raw| body(&mut NcclWire { nccl: self, raw, stream, grouping: false });
+        team.comm().heartbeat.blocking(|| self.handle.with(run))
+    }
+
+    /// # Safety
+    /// `plan` is valid until its work is over, all ranks pass matching ones, and `stream` is live. It doesn't
+    /// [lack scratch](Self::lacks_scratch).
+    pub unsafe fn enqueue(&self, team: Team, plan: &Plan, stream: RawStream) -> Result<()> {
+        let (library, native) =
+            (self.handle.library, plan.pattern.fold.and_then(|it| self.native(it, plan.size)));
+        let (src, dst) = (plan.src.cast::<c_void>(), plan.dst.cast::<c_void>());
+        // SAFETY: the caller's promise.
+        self.transfer(team, stream, |wire| unsafe {
+            let (handle, stream) = (wire.raw, stream.0 as sys::cudaStream_t);
             let (pattern, bytes) = (plan.pattern, sys::ncclUint8);
             match (pattern.fold, native, pattern.from, pattern.to) {
                 _ if plan.block == 0 => Ok(()),
@@ -161,10 +126,10 @@ impl Nccl {
                     }
                 }
                 (Some(reduction), ..) => {
-                    let scratch = self.scratch.as_ref().expect("`run` made it");
-                    pairwise::fold(&mut wire, plan, reduction, scratch.as_ptr(), scratch.size())
+                    let scratch = self.scratch().expect("the caller has made it");
+                    pairwise::fold(wire, plan, reduction, scratch.as_ptr(), scratch.size())
                 }
-                _ if pattern.personal || plan.varying.is_some() => pairwise::relay(&mut wire, plan),
+                _ if pattern.personal || plan.varying.is_some() => pairwise::relay(wire, plan),
                 (.., Ranks::All, Ranks::All) => {
                     call!(library, ncclAllGather(src, dst, plan.block, bytes, handle, stream))
                 }
@@ -174,22 +139,7 @@ impl Nccl {
                         ncclBroadcast(src, dst, plan.block, bytes, root as i32, handle, stream)
                     )
                 }
-                _ => pairwise::relay(&mut wire, plan),
-            }
-        }
-    }
-
-    /// Polls instead of synchronising, so that the deadline and NCCL's own errors are noticed.
-    unsafe fn wait(&self, stream: RawStream, waiter: &mut Waiter) -> Result<()> {
-        let mut polls = 0u32;
-        waiter.until(Awaited::Unknown, || {
-            polls = polls.wrapping_add(1);
-            // SAFETY: the stream and the communicator are live.
-            unsafe {
-                if polls.is_multiple_of(POLLS_PER_ERROR_CHECK) {
-                    self.handle().health()?;
-                }
-                self.device.driver().stream_is_idle(stream)
+                _ => pairwise::relay(wire, plan),
             }
         })
     }
@@ -226,25 +176,19 @@ impl Nccl {
     }
 }
 
-// Aborting may wait for peers to close their connections, which each does in its own time.
+// Aborting may wait for peers to close their connections, which each does in its own time. If a graph is left, the last
+// one aborts it.
 impl Drop for Nccl {
     fn drop(&mut self) {
-        let (handle, enqueued, scratch) =
-            (self.handle.take(), self.enqueued.take(), self.scratch.take());
+        let handle = self.handle.clone();
         self.cleanup.in_background(move || {
-            if let Some(enqueued) = enqueued {
-                // If that fails or never ends, the watch ends the job.
-                let _ = enqueued.end.synchronize();
-                enqueued.stop();
+            for _ in (0..GRAPHS_GO).take_while(|_| handle.has_graphs()) {
+                thread::sleep(Duration::from_millis(1));
             }
-            drop((handle, scratch));
+            if !handle.has_graphs() {
+                handle.abort();
+            }
         });
-    }
-}
-
-impl std::fmt::Debug for Nccl {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Nccl").field("device", &self.device).finish_non_exhaustive()
     }
 }
 
@@ -256,8 +200,9 @@ struct Native {
 }
 
 /// NCCL's point-to-point calls and our kernel, on one stream, as a [`Wire`].
-struct NcclWire<'a> {
+pub(super) struct NcclWire<'a> {
     nccl: &'a Nccl,
+    raw: sys::ncclComm_t,
     stream: RawStream,
     grouping: bool,
 }
@@ -266,10 +211,10 @@ impl NcclWire<'_> {
     fn group(&mut self) -> Result<(&'static sys::Nccl, sys::ncclComm_t, sys::cudaStream_t)> {
         if !self.grouping {
             // SAFETY: `flush` ends the group.
-            unsafe { call!(self.nccl.handle().library, ncclGroupStart()) }?;
+            unsafe { call!(self.nccl.handle.library, ncclGroupStart()) }?;
             self.grouping = true;
         }
-        Ok((self.nccl.handle().library, self.nccl.handle().raw, self.stream.0 as _))
+        Ok((self.nccl.handle.library, self.raw, self.stream.0 as _))
     }
 }
 
@@ -295,7 +240,7 @@ impl Wire for NcclWire<'_> {
             return Ok(());
         }
         // SAFETY: a group was started.
-        unsafe { call!(self.nccl.handle().library, ncclGroupEnd()) }
+        unsafe { call!(self.nccl.handle.library, ncclGroupEnd()) }
     }
 
     unsafe fn copy(&mut self, src: *const u8, dst: *mut u8, bytes: usize) -> Result<()> {
@@ -315,14 +260,11 @@ impl Wire for NcclWire<'_> {
         dst: *mut u8,
         bytes: usize,
     ) -> Result<()> {
-        let sources = Sources::Strided { first, stride, count };
+        let destinations = [dst];
+        let fold =
+            Fold::new(reduction, Sources::Strided { first, stride, count }, &destinations, bytes);
         // SAFETY: the contract of `Wire`.
-        unsafe {
-            self.nccl
-                .device
-                .driver()
-                .fold(&Fold { reduction, sources, destinations: &[dst], bytes }, self.stream)
-        }
+        unsafe { self.nccl.device.driver().launch(Kernel::Fold(&fold), self.stream) }
     }
 }
 

@@ -6,8 +6,9 @@
 
 use std::ffi::CStr;
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, Once, Weak};
+use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError, RwLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,7 @@ use allcomm_types::{Error, ErrorKind, Result, lock};
 use crate::model::call::digest;
 use crate::model::outcome::Outcome;
 use crate::progress::team::Team;
+use crate::sys::cleanup::Cleanup;
 use crate::sys::exit::HOOKS;
 use crate::sys::output::warn_once;
 
@@ -60,21 +62,32 @@ pub(crate) fn version() -> Result<String> {
     load().map(|(_, code)| format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
 }
 
-/// A live communicator. Dropping it aborts it, which may wait for the peers on this node to do the same.
+/// A communicator. Dropping it aborts it, which may wait for the peers on this node to do the same.
 pub(super) struct NcclHandle {
     pub library: &'static sys::Nccl,
-    pub raw: sys::ncclComm_t,
+    /// Null once it has been aborted.
+    raw: RwLock<sys::ncclComm_t>,
     device: Device,
+    is_aborting: AtomicBool,
+    /// For pairwise folds. It is freed after the abort, since freeing waits for the kernels.
+    pub scratch: OnceLock<Allocation>,
+    /// Each graph that uses it holds a clone. An abort waits until NCCL has seen them destroyed.
+    pub graphs: Arc<()>,
 }
 
 // SAFETY: NCCL allows any thread to use a communicator, one at a time.
 unsafe impl Send for NcclHandle {}
-// SAFETY: the only safe method is `health`, which NCCL lets any thread call at any time.
+// SAFETY: NCCL lets any thread ask about errors at any time, and the lock keeps an abort from every other use.
 unsafe impl Sync for NcclHandle {}
 
 impl NcclHandle {
-    /// Collective. A communicator that has carried a collective and a send on every rank.
-    pub fn connect(team: Team, device: &Device) -> Outcome<Self> {
+    /// Collective. A communicator that has carried a collective and a send, for the ranks that have a `place` in
+    /// it: a rank and a size. Rank 0 has one.
+    pub fn connect(
+        team: Team,
+        device: &Device,
+        place: Option<(usize, usize)>,
+    ) -> Outcome<Option<Self>> {
         let (first_version, comm) = (team.broadcast(digest(version().ok()), 0)?, team.comm());
         let mut id = sys::ncclUniqueId { internal: [0; 128] };
         let mut begin = || {
@@ -95,9 +108,11 @@ impl NcclHandle {
         let library = team.confirm(begin())?;
         id.internal = team.broadcast(id.internal, 0)?;
         let (wanted, (sender, receiver)) = (Arc::new(()), mpsc::channel());
-        let (device, place, is_wanted) =
-            (device.clone(), (comm.rank as i32, comm.size() as i32), Arc::downgrade(&wanted));
-        let start = move || drop(sender.send(Self::start(library, device, id, place, &is_wanted)));
+        let (device, is_wanted) = (device.clone(), Arc::downgrade(&wanted));
+        let start = move |(rank, size)| {
+            Self::start(library, device, id, (rank as i32, size as i32), &is_wanted)
+        };
+        let start = move || drop(sender.send(place.map(start).transpose()));
         let spawned = thread::Builder::new().name("allcomm-nccl".into()).spawn(start);
         team.confirm(spawned.map_err(|error| Error::io("starting a thread", error)))?;
         let (mut handle, began, limits) = (None, Instant::now(), comm.heartbeat.limits);
@@ -135,7 +150,7 @@ impl NcclHandle {
             team.member.job.cleanup.in_background(move || drop((receiver, handle)));
             return Err(stop);
         }
-        Ok(handle.expect("every rank has one"))
+        Ok(handle.expect("every rank has heard from its thread"))
     }
 
     fn start(
@@ -150,7 +165,15 @@ impl NcclHandle {
         let current = device.make_current()?;
         // SAFETY: the context is current, and all ranks pass the same id.
         unsafe { call!(library, ncclCommInitRank(&mut raw, size, id, rank)) }?;
-        let handle = Self { library, raw, device: device.clone() };
+        let (is_aborting, scratch, graphs) = Default::default();
+        let handle = Self {
+            library,
+            raw: RwLock::new(raw),
+            device: device.clone(),
+            is_aborting,
+            scratch,
+            graphs,
+        };
         let (src, on) = (memory.as_ptr().cast(), stream.raw().0 as sys::cudaStream_t);
         let (dst, byte) = (memory.as_ptr().wrapping_add(256).cast(), sys::ncclUint8);
         // SAFETY: the memory outlives the handle, whose end stops the kernels, or else the work.
@@ -173,23 +196,63 @@ impl NcclHandle {
         Ok(handle)
     }
 
+    /// Runs `body` on the live communicator.
+    #[inline]
+    pub fn with<T>(&self, body: impl FnOnce(sys::ncclComm_t) -> Result<T>) -> Result<T> {
+        match self.raw.try_read() {
+            Ok(raw) if !raw.is_null() => body(*raw),
+            _ => Err(Error::new(ErrorKind::Device, "NCCL has been aborted")),
+        }
+    }
+
     /// Asks NCCL whether a transfer has failed.
     pub fn health(&self) -> Result<()> {
         let mut code = sys::ncclSuccess;
         // SAFETY: the communicator is live, and `code` can be written.
-        unsafe { call!(self.library, ncclCommGetAsyncError(self.raw, &mut code)) }?;
+        self.with(|raw| unsafe { call!(self.library, ncclCommGetAsyncError(raw, &mut code)) })?;
         check(self.library, code, "a transfer of NCCL's")
+    }
+
+    pub fn has_graphs(&self) -> bool {
+        Arc::strong_count(&self.graphs) > 1
+    }
+
+    /// Makes its kernels give up. The job's end waits for that, unless a graph could hold it up for good.
+    pub fn abort_in_background(self: &Arc<Self>, cleanup: &Arc<Cleanup>) {
+        if self.is_aborting.swap(true, Relaxed) {
+            return;
+        }
+        let this = self.clone();
+        match self.has_graphs() {
+            true => drop(
+                thread::Builder::new().name("allcomm-release".into()).spawn(move || this.abort()),
+            ),
+            false => cleanup.in_background(move || this.abort()),
+        }
+    }
+
+    pub fn abort(&self) {
+        static ABORTING: Mutex<()> = Mutex::new(());
+        // A second abort waits here until the first is over.
+        let mut place = self.raw.write().unwrap_or_else(PoisonError::into_inner);
+        let raw = std::mem::take(&mut *place);
+        let _turn =
+            load().is_ok_and(|(_, version)| version < CONCURRENT_ABORTS).then(|| lock(&ABORTING));
+        if let (Ok(_current), false) = (self.device.make_current(), raw.is_null()) {
+            // SAFETY: the communicator is live, and nothing else has it.
+            unsafe { self.library.ncclCommAbort(raw) };
+        }
     }
 }
 
 impl Drop for NcclHandle {
     fn drop(&mut self) {
-        static ABORTING: Mutex<()> = Mutex::new(());
-        let _turn =
-            load().is_ok_and(|(_, version)| version < CONCURRENT_ABORTS).then(|| lock(&ABORTING));
-        if let Ok(_current) = self.device.make_current() {
-            // SAFETY: the communicator is live, and nothing else has it.
-            unsafe { self.library.ncclCommAbort(self.raw) };
-        }
+        self.abort();
+    }
+}
+
+impl std::fmt::Debug for NcclHandle {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("NcclHandle").field("device", &self.device).finish_non_exhaustive()
     }
 }

@@ -2,19 +2,28 @@
 
 use std::sync::Arc;
 
-use allcomm_device::Device;
+use allcomm_device::{Capture, Device, Executable, Launching};
 use allcomm_fallback::Stager;
-use allcomm_types::Result;
 use allcomm_types::plan::Plan;
+use allcomm_types::{Error, ErrorKind, Result};
 
-use super::enqueued::Enqueued;
+use super::backlog::{Backlog, capture_of};
 use super::ipc::Ipc;
+use super::ipc_nccl::IpcNccl;
+use super::meetings::Meetings;
 use super::nccl::Nccl;
-use super::staged::{self, Rounds};
+use super::peer::Peer;
+use super::proxy::Proxy;
+use super::rendezvous::Rendezvous;
+use super::staged::{self, Background, LaterRounds, Rounds};
+use super::watch::Watch;
+use super::{gpus, signals};
 use crate::backend::host::routes::Host;
+use crate::model::call::{Call, Mode};
 use crate::model::describe::DeviceArrays;
 use crate::model::outcome::{Outcome, Stop};
 use crate::model::route::{self, Choice, DeviceFacts, Route};
+use crate::progress::member::Member;
 use crate::progress::team::Team;
 
 #[derive(Debug)]
@@ -22,98 +31,290 @@ pub(crate) struct Devices {
     pub choice: Choice,
     /// The number of different GPUs that the ranks use.
     pub gpus: usize,
+    /// Whether halos have been [set up](Self::set_up_halos).
+    pub has_halos: bool,
     backend: DeviceBackend,
+    pub(super) backlog: Backlog,
+    rendezvous: Rendezvous,
+    proxy: Option<Proxy>,
 }
 
+/// Two routes have one algorithm for calls that wait, and set up another at the first that doesn't.
 #[derive(Debug)]
 enum DeviceBackend {
     Nccl(Nccl),
-    Ipc(Ipc),
-    Staged(Stager),
+    Peer(Peer),
+    IpcNccl(IpcNccl),
+    Ipc(Ipc, Option<Peer>),
+    Staged(Stager, Option<Option<Arc<Background>>>),
+}
+
+/// What carries a halo's cells.
+#[derive(Clone, Copy)]
+pub(super) enum HaloRoute<'a> {
+    Slabs(&'a Peer),
+    Nccl(&'a Nccl),
+    Pinned,
 }
 
 impl Devices {
     /// Once all ranks are known to have a GPU.
-    pub fn set_up(team: Team, host: &Host, device: &Device) -> Outcome<Self> {
-        let mut uuids = team.all_gather(device.uuid())?;
-        uuids.sort_unstable();
-        uuids.dedup();
-        let (wanted, nodes) = (team.member.settings.device_route, team.member.topology.nodes());
+    pub fn set_up(team: Team, member: &Arc<Member>, host: &Host, device: &Device) -> Outcome<Self> {
+        let ((groups, gpus), comm) = (gpus::survey(team, device)?, team.comm());
         let mut facts = DeviceFacts {
-            wanted,
-            ranks: team.comm().size(),
-            gpus: uuids.len(),
-            nodes,
-            failure: None,
+            wanted: member.settings.device_route,
+            ranks: comm.size(),
+            gpus,
+            fullest: groups.node_sizes().max().unwrap_or(1),
+            nodes: member.topology.nodes(),
+            are_threads: comm.fabric().is_some(),
+            reproducible: member.settings.reproducible,
+            failures: Vec::new(),
         };
-        loop {
+        let (backlog, rendezvous) =
+            (team.confirm(Backlog::new(member, device))?, Rendezvous::set_up(team)?);
+        let (choice, backend) = loop {
             let choice = route::for_devices(&facts).map_err(Stop::Refused)?;
             let backend = match choice.route {
-                Route::Nccl => Nccl::set_up(team, device).map(DeviceBackend::Nccl),
-                Route::Ipc => Ipc::set_up(team, device).map(DeviceBackend::Ipc),
-                _ => Ok(DeviceBackend::Staged(staged::set_up(team, host, device)?)),
+                Route::Nccl => Nccl::set_up(team, device, Some((comm.rank, comm.size())))
+                    .map(|nccl| DeviceBackend::Nccl(nccl.expect("it has a place"))),
+                Route::Peer => Peer::set_up(team, device, gpus == 1).map(DeviceBackend::Peer),
+                Route::IpcNccl => {
+                    IpcNccl::set_up(team, device, groups.clone()).map(DeviceBackend::IpcNccl)
+                }
+                Route::Ipc => Ipc::set_up(team, device).map(|ipc| DeviceBackend::Ipc(ipc, None)),
+                _ => Ok(DeviceBackend::Staged(staged::set_up(team, host, device)?, None)),
             };
             match backend {
-                Err(Stop::Refused(error)) => facts.failure = Some(error.to_string()),
-                backend => return Ok(Self { choice, gpus: facts.gpus, backend: backend? }),
+                Err(Stop::Refused(error)) => facts.failures.push((choice.route, error.to_string())),
+                backend => break (choice, backend?),
             }
-        }
+        };
+        let (slabs, nccl) = match &backend {
+            DeviceBackend::Nccl(nccl) => (None, Some(nccl)),
+            DeviceBackend::Peer(peer) => (Some(&peer.slabs), None),
+            DeviceBackend::IpcNccl(both) => (Some(&both.slabs), both.nccl.as_ref()),
+            _ => (None, None),
+        };
+        slabs.inspect(|&slabs| _ = backlog.watch.slabs.set(slabs.clone()));
+        nccl.inspect(|nccl| _ = backlog.watch.nccl.set(nccl.handle.clone()));
+        Ok(Self { choice, gpus, has_halos: false, backend, backlog, rendezvous, proxy: None })
     }
 
-    /// Lets go of the other ranks' memory, before this one leaves.
+    /// Collective.
+    fn set_up_slabs(&mut self, team: Team) -> Outcome<()> {
+        if let DeviceBackend::Ipc(_, none @ None) = &mut self.backend {
+            let peer = none.insert(Peer::set_up(team, &self.backlog.device, true)?);
+            self.backlog.watch.slabs.get_or_init(|| peer.slabs.clone());
+        }
+        Ok(())
+    }
+
+    /// Collective. After it, an exchange needs only its neighbours.
+    pub fn set_up_halos(&mut self, team: Team) -> Outcome<()> {
+        team.confirm(self.backlog.device.driver().load_kernels())?;
+        self.set_up_slabs(team).map(|()| self.has_halos = true)
+    }
+
+    pub(super) fn for_halo(&mut self) -> (HaloRoute<'_>, &mut Backlog, &Rendezvous) {
+        let route = match &self.backend {
+            DeviceBackend::Peer(peer) | DeviceBackend::Ipc(_, Some(peer)) => HaloRoute::Slabs(peer),
+            DeviceBackend::Nccl(nccl) => HaloRoute::Nccl(nccl),
+            _ => HaloRoute::Pinned,
+        };
+        (route, &mut self.backlog, &self.rendezvous)
+    }
+
+    pub(super) fn for_proxy(
+        &mut self,
+        team: Team,
+    ) -> Result<(&mut Proxy, &mut Backlog, &Rendezvous)> {
+        let proxy = match &mut self.proxy {
+            Some(proxy) => proxy,
+            none => none.insert(Proxy::start(
+                team.member,
+                &self.backlog.device,
+                self.backlog.watch.clone(),
+            )?),
+        };
+        Ok((proxy, &mut self.backlog, &self.rendezvous))
+    }
+
+    /// Lets go of the other ranks' memory and of the proxy, before this one leaves. If that is `orderly`, its work is over.
     pub fn unmap(&mut self, orderly: bool) {
-        if let DeviceBackend::Ipc(ipc) = &mut self.backend {
-            ipc.unmap(orderly);
+        match &mut self.backend {
+            DeviceBackend::Ipc(ipc, _) => ipc.unmap(orderly),
+            DeviceBackend::Staged(_, background) => drop(background.take()),
+            _ => {}
         }
+        self.backlog.watch.slabs.get().inspect(|slabs| slabs.unmap(orderly));
+        self.proxy = None;
     }
 
-    /// The work that calls have left in streams, if any have.
-    pub fn enqueued(&self) -> Option<Arc<Enqueued>> {
-        if let DeviceBackend::Nccl(nccl) = &self.backend { nccl.enqueued.clone() } else { None }
+    /// The work that calls have left in streams.
+    #[inline]
+    pub fn watch(&self) -> &Arc<Watch> {
+        &self.backlog.watch
+    }
+
+    /// Waits for that work.
+    pub fn synchronize(&self, team: Team) -> Result<()> {
+        self.backlog.wait(team)
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        match &self.backend {
-            DeviceBackend::Ipc(ipc) => ipc.scratch_bytes(),
+        let own = match &self.backend {
+            DeviceBackend::Ipc(ipc, _) => ipc.scratch_bytes(),
             DeviceBackend::Nccl(nccl) => nccl.scratch_bytes(),
-            DeviceBackend::Staged(stager) => stager.scratch_bytes(),
-        }
+            DeviceBackend::Peer(_) => 0,
+            DeviceBackend::IpcNccl(both) => both.nccl.as_ref().map_or(0, Nccl::scratch_bytes),
+            DeviceBackend::Staged(stager, background) => {
+                stager.scratch_bytes()
+                    + background.iter().flatten().map(|it| it.ring.own_bytes()).sum::<usize>()
+            }
+        };
+        own + self.backlog.watch.slabs.get().map_or(0, |slabs| slabs.own_bytes())
     }
 
+    /// Refuses unless the route's work can be replayed, which that of the host and of flags with fixed values can't.
+    pub fn allow_capture(&self) -> Outcome<()> {
+        let Choice { route, why } = &self.choice;
+        if matches!(route, Route::Peer | Route::Nccl) {
+            return Ok(());
+        }
+        let message = format!(
+            "a graph can hold calls on the peer and nccl routes, but this communicator takes {route} ({why})"
+        );
+        Err(Stop::Refused(Error::new(ErrorKind::Unavailable, message)))
+    }
+
+    /// Enqueues a replay, on which the ranks have agreed.
+    pub fn launch(&mut self, team: Team, graph: &Executable) -> Result<()> {
+        let _launching = self.rendezvous.is_needed().then(Launching::begin);
+        // SAFETY: the graph keeps its stream, and the caller has found that it isn't being captured.
+        unsafe { self.backlog.enqueue(&[graph.stream().raw()], None, |_| graph.launch()) }?;
+        self.rendezvous.meet(team, 0..team.comm().size()).map_err(|error| self.watch().fail(error))
+    }
+
+    /// Runs or enqueues `call`. Where some ranks enqueue it, `all_wait` is false on all.
+    ///
     /// # Safety
-    /// `plan` is valid, all ranks pass matching ones, and [`prepare`] has accepted `arrays`.
+    /// `plan` is valid until its work is over, all ranks pass matching ones, and [`prepare`] has accepted `arrays`
+    /// and returned `capture`.
     pub unsafe fn run(
         &mut self,
-        team: Team,
-        host: &mut Host,
-        plan: &Plan,
-        arrays: DeviceArrays,
+        (team, host): (Team, &mut Host),
+        (call, plan): (&Call, &Plan),
+        (arrays, capture): (DeviceArrays, Option<Arc<Capture>>),
+        all_wait: bool,
     ) -> Outcome<Route> {
-        let mut rounds = Rounds { host, waiter: team.waiter() };
+        if let Some(capture) = &capture {
+            self.allow_capture()?;
+            plan.sends().then(|| capture.keep_memory(plan.src));
+            plan.receives().then(|| capture.keep_memory(plan.dst));
+        }
+        let (route, mut rounds) = (self.choice.route, Rounds { host, waiter: team.waiter() });
+        match &mut self.backend {
+            DeviceBackend::Nccl(nccl) if nccl.lacks_scratch(plan) => {
+                Nccl::make_scratch(Some(nccl), team)?
+            }
+            DeviceBackend::Ipc(..) if !all_wait => self.set_up_slabs(team)?,
+            DeviceBackend::Staged(_, none @ None) if !all_wait => {
+                *none = Some(Background::set_up(team, &self.backlog.device)?);
+            }
+            _ => {}
+        }
         // SAFETY: the caller's promise. The agreement was the barrier that the stager needs.
         unsafe {
             match &mut self.backend {
-                DeviceBackend::Nccl(nccl) => nccl.run(team, plan, arrays)?,
-                DeviceBackend::Ipc(ipc) => ipc.run(plan, &mut rounds)?,
-                DeviceBackend::Staged(stager) => stager.run(plan, &mut rounds)?,
+                DeviceBackend::Ipc(ipc, _) if all_wait => ipc.run(plan, &mut rounds)?,
+                DeviceBackend::Staged(stager, _) if all_wait => stager.run(plan, &mut rounds)?,
+                DeviceBackend::Staged(stager, Some(None)) => {
+                    team.confirm(drain(&self.backlog.device, arrays))?;
+                    stager.run(plan, &mut rounds)?;
+                }
+                _ => {
+                    let mut outcome =
+                        self.enqueue((team, &mut rounds), (call, plan), (arrays, capture));
+                    if arrays.mode == Mode::Blocking {
+                        outcome = outcome.and_then(|()| self.backlog.wait(team));
+                        outcome.is_err().then(|| self.backlog.let_go(team, arrays.streams[1]));
+                    }
+                    outcome?;
+                }
             }
         }
-        Ok(self.choice.route)
+        Ok(route)
+    }
+
+    unsafe fn enqueue(
+        &mut self,
+        (team, rounds): (Team, &mut Rounds),
+        (call, plan): (&Call, &Plan),
+        (arrays, capture): (DeviceArrays, Option<Arc<Capture>>),
+    ) -> Result<()> {
+        if matches!(self.backend, DeviceBackend::Staged(..)) {
+            self.for_proxy(team)?;
+        }
+        let Self { backend, backlog, rendezvous, proxy, .. } = self;
+        let (device, call) = (&backlog.device.clone(), Call { mode: Mode::Blocking, ..*call });
+        let header = signals::header(&call, team.history.number());
+        let holds_all_ranks = plan.size == team.member.job.ranks && !arrays.is_started;
+        // SAFETY: the promise made to `run`.
+        unsafe {
+            backlog.enqueue(&arrays.streams, capture, |turn| match (backend, proxy) {
+                _ if plan.block == 0 => Ok(()),
+                (DeviceBackend::Nccl(nccl), _) => nccl.enqueue(team, plan, turn.stream),
+                (DeviceBackend::Peer(peer) | DeviceBackend::Ipc(_, Some(peer)), _) => {
+                    let slabs = &peer.slabs.clone();
+                    peer.enqueue(
+                        plan,
+                        &mut Meetings { team, slabs, rendezvous, turn, header, holds_all_ranks },
+                        rounds,
+                    )
+                }
+                (DeviceBackend::IpcNccl(both), _) => {
+                    let (slabs, holds_all_ranks) = (&*both.slabs, false);
+                    both.enqueue(
+                        plan,
+                        &mut Meetings { team, slabs, rendezvous, turn, header, holds_all_ranks },
+                    )
+                }
+                (DeviceBackend::Staged(_, Some(Some(background))), Some(proxy)) => {
+                    let stream = turn.stream;
+                    let mut rounds =
+                        LaterRounds { team, call, background, proxy, rendezvous, stream };
+                    allcomm_fallback::enqueue(&background.ring, plan, (device, stream), &mut rounds)
+                }
+                _ => unreachable!("the route has been set up for enqueued calls"),
+            })
+        }
     }
 }
 
-/// This rank's part before the agreement, so that its failures join it: waits for the streams of arrays on
-/// its `device`, unless the route runs on them.
+/// This rank's part before the agreement, so that its failures join it. It finds the capture that the call joins, and for
+/// a blocking call waits for the arrays' streams, unless the route runs on them.
 pub(crate) fn prepare(
     devices: Option<&Devices>,
     device: &Device,
     arrays: DeviceArrays,
-) -> Result<()> {
-    if devices.is_some_and(|devices| devices.choice.route == Route::Nccl) {
-        return Ok(());
-    }
-    let [from, to] = arrays.streams;
+) -> Result<Option<Arc<Capture>>> {
     // SAFETY: the buffers are borrowed for the call, and keep their streams alive.
+    let capture = unsafe { capture_of(device, &arrays.streams, arrays.mode) }?;
+    let uses_host = |devices: &Devices| matches!(devices.choice.route, Route::Ipc | Route::Staged);
+    if arrays.mode == Mode::Blocking && devices.is_none_or(uses_host) {
+        // SAFETY: as above.
+        unsafe { drain(device, arrays) }?;
+        devices.map_or(Ok(()), |devices| devices.watch().check())?;
+    }
+    Ok(capture)
+}
+
+/// # Safety
+/// The streams are live.
+unsafe fn drain(device: &Device, arrays: DeviceArrays) -> Result<()> {
+    let [from, to] = arrays.streams;
+    // SAFETY: the caller's promise.
     unsafe {
         device.driver().synchronize_stream(from)?;
         if to == from { Ok(()) } else { device.driver().synchronize_stream(to) }

@@ -1,15 +1,27 @@
 //! The `staged` route: gives the fallback crate its pinned memory and its host exchange.
+//!
+//! Enqueued calls exchange on the proxy's thread, through a duplicate of the communicator. So the program's later calls
+//! don't wait for them.
 
+use std::sync::{Arc, Mutex};
+
+use allcomm_device::driver::RawStream;
 use allcomm_device::{Device, Pinned};
-use allcomm_fallback::{HostCollectives, Ring, Stager};
+use allcomm_fallback::{HostCollectives, LaterCollectives, Ring, Stager};
 use allcomm_shm::{Header, Segment};
-use allcomm_types::Result;
 use allcomm_types::plan::Plan;
+use allcomm_types::{Error, ErrorKind, Result, lock};
 
+use super::proxy::Proxy;
+use super::rendezvous::Rendezvous;
 use crate::backend::host::routes::Host;
 use crate::backend::segments::share_file;
+use crate::model::call::Call;
+use crate::model::history::History;
 use crate::model::outcome::{Outcome, Stop};
 use crate::model::route::Route;
+use crate::progress::member::Member;
+use crate::progress::notice::Notice;
 use crate::progress::team::Team;
 use crate::progress::waiter::Waiter;
 
@@ -46,5 +58,103 @@ impl HostCollectives for Rounds<'_, '_> {
     unsafe fn run(&mut self, plan: &Plan) -> Result<()> {
         // SAFETY: the contract of `HostCollectives`. The call as a whole has been agreed.
         unsafe { self.host.run(&Header::default(), plan, &mut self.waiter) }.map(drop)
+    }
+}
+
+/// The ring and the duplicate of enqueued calls.
+#[derive(Debug)]
+pub(super) struct Background {
+    pub ring: Ring,
+    duplicate: Mutex<Duplicate>,
+}
+
+#[derive(Debug)]
+struct Duplicate {
+    member: Member,
+    host: Host,
+    /// Each round is a call.
+    history: History,
+}
+
+impl Background {
+    /// Collective. `None` if MPI forbids some rank a second thread.
+    pub fn set_up(team: Team, device: &Device) -> Outcome<Option<Arc<Self>>> {
+        if team.first((!team.comm().is_threaded()).then_some(0u8))?.is_some() {
+            return Ok(None);
+        }
+        let (all, chunk) = (Vec::from_iter(0..team.comm().size()), team.member.settings.chunk_size);
+        let ring = team.confirm(Ring::private(device, Ring::slot_size(all.len(), false, chunk)))?;
+        let comm = team.comm().split(&all, team.history.number())?.expect("it is a member");
+        let member = team.member.of_group(comm, &all);
+        member.job.adopt(&member.link);
+        let mut duplicate =
+            Duplicate { host: Host::new(member.comm()), member, history: History::new() };
+        duplicate.host =
+            Host::set_up(Team { member: &duplicate.member, history: &duplicate.history })?;
+        Ok(Some(Arc::new(Self { ring, duplicate: Mutex::new(duplicate) })))
+    }
+}
+
+impl Duplicate {
+    /// # Safety
+    /// As for [`HostCollectives::run`].
+    unsafe fn run(&mut self, call: &Call, plan: &Plan, is_ready: Result<()>) -> Result<()> {
+        let heartbeat = &self.member.comm().heartbeat;
+        self.history.begin(call);
+        heartbeat.begin(call.collective, self.history.number());
+        let waiter = Waiter::new(&self.member, &self.history);
+        // SAFETY: the caller's promise.
+        let outcome =
+            is_ready.and_then(|()| unsafe { Rounds { host: &mut self.host, waiter }.run(plan) });
+        outcome.inspect_err(|error| self.member.fail(error)).inspect(|()| heartbeat.end())
+    }
+}
+
+impl Drop for Duplicate {
+    fn drop(&mut self) {
+        let (member, rank) = (&self.member, self.member.comm().rank);
+        let cause =
+            Error::new(ErrorKind::PeerLeft, format!("rank {rank} has left")).blaming([rank]);
+        let misses = self.history.number() + 1;
+        member.leave(Notice { misses, cause, orderly: true, waited: Default::default() });
+        let host = std::mem::replace(&mut self.host, Host::new(member.comm()));
+        member.job.close(member.link.clone(), Box::new(host));
+    }
+}
+
+/// The rounds of one enqueued call.
+pub(super) struct LaterRounds<'a> {
+    pub team: Team<'a>,
+    pub call: Call,
+    pub background: &'a Arc<Background>,
+    pub proxy: &'a mut Proxy,
+    pub rendezvous: &'a Rendezvous,
+    pub stream: RawStream,
+}
+
+/// A plan within the ring.
+struct Round(Plan<'static>);
+
+// SAFETY: the ring goes with it.
+unsafe impl Send for Round {}
+
+impl LaterCollectives for LaterRounds<'_> {
+    unsafe fn run_later(&mut self, plan: Plan<'static>) -> Result<u32> {
+        let (background, round) = (self.background.clone(), Round(plan));
+        let (call, number) = (self.call, self.team.history.number());
+        let task = move |is_ready| {
+            let round = &round;
+            // SAFETY: the contract of `LaterCollectives`.
+            unsafe { lock(&background.duplicate).run(&call, &round.0, is_ready) }
+                .map_err(|error| error.during(call.numbered(number)))
+        };
+        // SAFETY: the stream is the call's.
+        let number = unsafe { self.proxy.run_after(self.stream, task) }?;
+        self.rendezvous.meet(self.team, 0..plan.size).map(|()| number)
+    }
+
+    fn hold(&mut self, number: u32) -> Result<()> {
+        // SAFETY: the stream is the call's.
+        unsafe { self.proxy.hold(self.stream, number) }
     }
 }

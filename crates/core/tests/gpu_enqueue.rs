@@ -1,0 +1,177 @@
+//! Enqueued calls on every route: they never wait for a stream, and never leave one waiting for good.
+
+mod common;
+
+use std::time::Duration;
+
+use allcomm::{Communicator, Config, DeviceArray, DeviceRoute, ErrorKind, Halo, Op, Stream};
+use common::gpus::{Gate, REAL, SIMULATED, Setting, ring};
+use common::{fails, still_works};
+
+/// Every form, each reading the result of one before, on two streams. `meanwhile` comes before any wait.
+fn chain(
+    world: &Communicator,
+    streams: &[Stream; 2],
+    halo: &mut Halo<u64>,
+    before: impl Fn(),
+    meanwhile: impl Fn(),
+) {
+    let (me, size, len) = (world.rank() as u64, world.size(), halo.layout().len() / 2);
+    let array = |stream: usize, blocks| {
+        DeviceArray::from_slice(&streams[stream], &vec![me + 1; blocks * len]).unwrap()
+    };
+    let [mut a, mut b, mut c] = [0, 1, 1].map(|stream| array(stream, 1));
+    let ([mut all, mut other], mut field) = ([0, 1].map(|stream| array(stream, size)), array(0, 2));
+    // Nobody copies or allocates from here on, which the driver could queue behind a stream that is held.
+    still_works(world);
+    before();
+    halo.enqueue_exchange(&mut field).unwrap();
+    halo.enqueue_accumulate(&mut field, Op::Sum).unwrap();
+    world.enqueue_all_gather(&field.view(..len).unwrap(), &mut all).unwrap();
+    world.enqueue_all_to_all(&all, &mut other).unwrap();
+    world.enqueue_reduce_scatter(&other, &mut a, Op::Sum).unwrap();
+    world.enqueue_reduce(&a, &mut b, Op::Max, 1).unwrap();
+    world.enqueue_broadcast(&mut b, 1).unwrap();
+    world.enqueue_reduce_in_place(&mut c, Op::Sum, 0).unwrap();
+    world.enqueue_gather(&c, &mut all, 0).unwrap();
+    world.enqueue_scatter(&all, &mut a, 0).unwrap();
+    world.enqueue_all_reduce_in_place(&mut a, Op::Sum).unwrap();
+    world.enqueue_all_reduce(&b, &mut c, Op::Sum).unwrap();
+    world.enqueue_all_gather_in_place(&mut other).unwrap();
+    still_works(world);
+    meanwhile();
+    world.synchronize().unwrap();
+    let total = (1..=size as u64).sum::<u64>();
+    assert!(a.to_vec().unwrap() == vec![2 * total - 1; len]);
+    assert!(c.to_vec().unwrap() == vec![2 * total * size as u64; len]);
+    let owned = (1..=size as u64).flat_map(|value| vec![2 * value; len]);
+    assert!(other.to_vec().unwrap().into_iter().eq(owned));
+}
+
+fn never_wait(settings: &[Setting]) {
+    for setting in settings {
+        setting.run(Config::new(), |world| {
+            let streams = [(); 2].map(|()| world.device().unwrap().new_stream().unwrap());
+            let gates = [(); 2].map(|()| Gate::new(&streams[0]));
+            let mut halos = [3, 70_000].map(|len| ring(&world, len));
+            for (halo, gate) in halos.iter_mut().zip(&gates) {
+                chain(&world, &streams, halo, || (), || ());
+                let open = || {
+                    assert!(!streams[0].is_idle().unwrap());
+                    gate.open();
+                };
+                chain(&world, &streams, halo, || gate.hold(&streams[0]), open);
+            }
+        });
+    }
+}
+
+#[test]
+fn no_form_waits_for_a_stream() {
+    never_wait(SIMULATED);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_no_form_waits_for_a_stream() {
+    never_wait(REAL);
+}
+
+#[test]
+fn work_outlives_its_communicator() {
+    for setting in SIMULATED {
+        setting.run(Config::new(), |world| {
+            let stream = world.device().unwrap().new_stream().unwrap();
+            let (gate, size) = (Gate::new(&stream), world.size() as u64);
+            let (mut halo, mut array) =
+                (ring(&world, 1), DeviceArray::from_slice(&stream, &[1u64, 0]).unwrap());
+            for is_held in [false, true] {
+                is_held.then(|| gate.hold(&stream));
+                world.enqueue_all_reduce_in_place(&mut array, Op::Sum).unwrap();
+                halo.enqueue_exchange(&mut array).unwrap();
+            }
+            drop((halo, world));
+            gate.open();
+            assert_eq!(array.to_vec().unwrap(), [size * size; 2]);
+        });
+    }
+}
+
+/// The last rank's stream stands still. The others only wait for their own, so nothing but the watch can free them.
+fn with_a_stuck_stream(world: Communicator, setting: Setting) {
+    let (stream, last) = (world.device().unwrap().new_stream().unwrap(), world.size() - 1);
+    let (gate, mut array) =
+        (Gate::new(&stream), DeviceArray::from_slice(&stream, &[1u64; 9]).unwrap());
+    world.enqueue_all_reduce_in_place(&mut array, Op::Sum).unwrap();
+    world.synchronize().unwrap();
+    (world.rank() == last).then(|| gate.hold(&stream));
+    for _ in 0..3 {
+        world.enqueue_all_reduce_in_place(&mut array, Op::Sum).unwrap();
+    }
+    if world.rank() == last {
+        assert!(world.synchronize().is_err());
+        return;
+    }
+    stream.synchronize().unwrap();
+    let error = world.barrier().unwrap_err();
+    let is_named = error.ranks() == [last]
+        || setting.per_gpu < setting.ranks
+        || setting.route == DeviceRoute::Nccl;
+    assert!(is_named, "{error:?}");
+    fails::<()>(Err(error), ErrorKind::Timeout, &["no longer works", "ALLCOMM_TIMEOUT"]);
+    let line = format!("rank {} has its stream back\n", world.rank());
+    eprint!("{line}");
+}
+
+fn stuck_streams(settings: &[Setting]) {
+    for &setting in settings {
+        let config =
+            Config::new().timeout(Duration::from_secs(if setting.is_real { 4 } else { 2 }));
+        if setting.are_threads {
+            let outcome = setting.on_threads(config, |world| with_a_stuck_stream(world, setting));
+            outcome.map(|outcome| fails(outcome, ErrorKind::Timeout, &[]));
+            continue;
+        }
+        setting.job().mostly_idle().test_outcome(
+            || with_a_stuck_stream(setting.join(config), setting),
+            |outcome| {
+                outcome.assert_failure();
+                outcome.assert_mentions("rank 0 has its stream back");
+                assert!(!outcome.output().contains("panicked"), "{}", outcome.output());
+            },
+        );
+    }
+}
+
+#[test]
+fn a_stuck_stream_is_named_and_the_others_go_on() {
+    stuck_streams(SIMULATED);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_a_stuck_stream_is_named_and_the_others_go_on() {
+    stuck_streams(&[REAL[0], REAL[3], REAL[4], REAL[5]]);
+}
+
+#[test]
+fn neighbours_on_the_host_and_on_a_gpu_are_a_mismatch() {
+    for (setting, is_first) in SIMULATED[..4].iter().flat_map(|it| [(it, true), (it, false)]) {
+        setting.run(Config::new(), |world| {
+            let (stream, mut halo) =
+                (world.device().unwrap().new_stream().unwrap(), ring(&world, 1));
+            let mut field = DeviceArray::zeros(&stream, 2).unwrap();
+            (!is_first).then(|| halo.exchange(&mut field).unwrap());
+            world.barrier().unwrap();
+            let outcome = match world.rank() {
+                0 => halo.exchange(&mut [0; 2]),
+                _ => halo.enqueue_exchange(&mut field),
+            };
+            let error = outcome.and_then(|()| world.barrier()).unwrap_err().to_string();
+            assert!(
+                error.contains("on the GPU") && error.contains("the same exchanges"),
+                "{error}"
+            );
+        });
+    }
+}

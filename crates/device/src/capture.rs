@@ -1,0 +1,107 @@
+//! Keeping alive what a CUDA graph uses, whoever captures it.
+//!
+//! Each capture that our work joins gets a [`Capture`], which the driver holds until the graph, all its copies and
+//! all their launches are over. It holds the objects that the work needs. It also knows the arrays' addresses, so an
+//! array that is dropped first hands its memory to the capture instead of freeing it.
+
+use std::any::Any;
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use allcomm_types::{Result, lock};
+
+use crate::device::Device;
+use crate::driver::RawStream;
+
+type Kept = Arc<dyn Any + Send + Sync>;
+
+/// What one graph needs.
+#[derive(Debug)]
+pub struct Capture {
+    id: u64,
+    /// It was begun by safe code, so it may use no memory that it can't keep.
+    pub(crate) is_ours: AtomicBool,
+    addresses: Mutex<BTreeSet<usize>>,
+    kept: Mutex<Vec<Kept>>,
+}
+
+type Captures = Mutex<Vec<Weak<Capture>>>;
+
+impl Capture {
+    /// The capture that work on `stream` would join, if any.
+    ///
+    /// # Safety
+    /// `stream` is live.
+    #[inline]
+    pub unsafe fn of(device: &Device, stream: RawStream) -> Result<Option<Arc<Self>>> {
+        // SAFETY: the caller's promise.
+        let Some(id) = unsafe { device.driver().capture_id(stream) }? else { return Ok(None) };
+        if let Some(known) = device.captures().into_iter().find(|capture| capture.id == id) {
+            return Ok(Some(known));
+        }
+        let (is_ours, addresses, kept) = Default::default();
+        let capture = Arc::new(Self { id, is_ours, addresses, kept });
+        // SAFETY: the caller's promise, and the stream is being captured.
+        unsafe { device.driver().attach_to_capture(stream, Box::new(capture.clone())) }?;
+        let mut all = lock(device.attachments().captures.get_or_init(Captures::default));
+        all.retain(|capture| capture.strong_count() > 0);
+        all.push(Arc::downgrade(&capture));
+        Ok(Some(capture))
+    }
+
+    /// Different for each capture of a process.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Whether it may use only memory that it can keep.
+    pub fn is_ours(&self) -> bool {
+        self.is_ours.load(Relaxed)
+    }
+
+    /// Keeps `object` for as long as the graph can run.
+    pub fn keep(&self, object: Kept) {
+        let mut kept = lock(&self.kept);
+        if !kept.iter().any(|other| Arc::ptr_eq(other, &object)) {
+            kept.push(object);
+        }
+    }
+
+    /// The same for the array, region or tensor that `address` lies in.
+    pub fn keep_memory(&self, address: *const u8) {
+        lock(&self.addresses).insert(address as usize);
+    }
+}
+
+/// The captures that use some memory.
+pub(crate) struct Users(Vec<Arc<Capture>>);
+
+impl Users {
+    /// Drops the memory's `owner` after the last of them.
+    pub fn keep(self, owner: impl Any + Send + Sync) {
+        let owner: Kept = Arc::new(owner);
+        self.0.iter().for_each(|capture| lock(&capture.kept).push(owner.clone()));
+    }
+}
+
+impl Device {
+    #[inline]
+    fn captures(&self) -> Vec<Arc<Capture>> {
+        match self.attachments().captures.get::<Captures>() {
+            Some(all) if !self.origin().is_inherited() => {
+                lock(all).iter().filter_map(Weak::upgrade).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// The graphs that use memory in `range`, if any do.
+    #[inline]
+    pub(crate) fn graphs_using(&self, range: Range<usize>) -> Option<Users> {
+        let mut users = self.captures();
+        users.retain(|capture| lock(&capture.addresses).range(range.clone()).next().is_some());
+        (!users.is_empty()).then_some(Users(users))
+    }
+}

@@ -1,0 +1,72 @@
+//! The driver's calls for graphs. Each needs the context current, and a stream that is live.
+
+use std::ffi::c_void;
+use std::{ptr, thread};
+
+use allcomm_cuda_sys as sys;
+use allcomm_types::Result;
+
+use super::status::{call, check};
+use crate::driver::{Attached, RawGraph, RawStream};
+
+/// The id and the graph of the capture that `stream` is part of.
+#[inline]
+pub(super) unsafe fn capture_of(
+    api: &sys::Cuda,
+    stream: RawStream,
+) -> Result<Option<(u64, sys::CUgraph)>> {
+    let (mut status, mut id, mut graph) = (sys::CU_STREAM_CAPTURE_STATUS_NONE, 0, ptr::null_mut());
+    let (nodes, count) = (ptr::null_mut(), ptr::null_mut());
+    // SAFETY: the caller's promise, and the outputs can be written or are optional.
+    unsafe {
+        call!(
+            api,
+            cuStreamGetCaptureInfo_v2(
+                stream.0 as _,
+                &mut status,
+                &mut id,
+                &mut graph,
+                nodes,
+                count
+            )
+        )
+    }?;
+    if status == sys::CU_STREAM_CAPTURE_STATUS_INVALIDATED {
+        check(api, sys::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "the stream's capture")?;
+    }
+    Ok((status == sys::CU_STREAM_CAPTURE_STATUS_ACTIVE).then_some((id, graph)))
+}
+
+pub(super) unsafe fn attach(api: &sys::Cuda, stream: RawStream, object: Attached) -> Result<()> {
+    /// The driver's thread may make no driver call, which a drop would. With no thread to be had, it leaks.
+    unsafe extern "C" fn release(object: *mut c_void) {
+        let address = object as usize;
+        // SAFETY: it came from `Box::into_raw`, and the driver calls this once.
+        let free = move || drop(unsafe { Box::from_raw(address as *mut Attached) });
+        drop(thread::Builder::new().name("allcomm-release".into()).spawn(free));
+    }
+    let (object, mut handle) = (Box::into_raw(Box::new(object)).cast(), ptr::null_mut());
+    let is_unordered = sys::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
+    // SAFETY: the caller's promise. The graph takes over the only reference, and a failure leaks it.
+    unsafe {
+        let graph = capture_of(api, stream)?.map_or(ptr::null_mut(), |(_, graph)| graph);
+        call!(api, cuUserObjectCreate(&mut handle, object, Some(release), 1, is_unordered))?;
+        call!(api, cuGraphRetainUserObject(graph, handle, 1, sys::CU_GRAPH_USER_OBJECT_MOVE))
+    }
+}
+
+/// Ends the capture. The graph is uploaded now, so that its first launch is as quick as the others.
+pub(super) unsafe fn finish(api: &sys::Cuda, stream: RawStream) -> Result<RawGraph> {
+    let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
+    // SAFETY: the caller's promise, and each handle is used only between its making and its destruction.
+    unsafe {
+        call!(api, cuStreamEndCapture(stream.0 as _, &mut graph))?;
+        let made = call!(api, cuGraphInstantiateWithFlags(&mut executable, graph, 0));
+        api.cuGraphDestroy(graph);
+        made?;
+        call!(api, cuGraphUpload(executable, stream.0 as _)).inspect_err(|_| {
+            api.cuGraphExecDestroy(executable);
+        })?;
+    }
+    Ok(RawGraph(executable as usize))
+}

@@ -1,0 +1,199 @@
+// The one kernel that waits for other ranks. It is one block, so all ranks' are resident together.
+//
+// Each pair of ranks counts its meetings. A rank *arrives* by writing its header and then its count to the peer's board,
+// and *waits* until the peer's count on its own board has caught up. A peer is at most one meeting ahead, so there are two
+// places for a header, and two for the data of a short call. The counts are on the GPU, so a replay advances them.
+
+constexpr unsigned SHORT = 64 << 10;
+constexpr unsigned BOARD = 8 << 10;
+static_assert(sizeof(Board) <= BOARD);
+
+// Polls between two looks at the clock and the host's memory: about 0.1 ms.
+constexpr unsigned PATIENCE = 256;
+// How long the other peers are given, once one is seen to differ, so that the report can list them all.
+constexpr u64 STRAGGLERS_NS = 100000000;
+
+struct Payload {
+  const char* src;
+  char* dst;
+  unsigned sent, skip, block, first_sender, senders, element, op;
+  bool is_present, folds;
+};
+
+struct Meeting {
+  Guard guard;
+  Status* status;
+  unsigned* done;
+  u64 peers, timeout_ns, header[4];
+  unsigned ticket, rank, size;
+  bool arrives, waits, ends_call, shares_gpu;
+  Payload payload;
+  Board* boards[MAX_PEERS];
+};
+
+__device__ __forceinline__ u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+__device__ __forceinline__ void fence(const Meeting& meeting) {
+  if (meeting.shares_gpu) __threadfence();
+  else __threadfence_system();
+}
+
+__device__ __forceinline__ char* data_of(const Meeting& meeting, unsigned rank, unsigned shorts) {
+  return (char*)meeting.boards[rank] + BOARD + shorts % 2 * SHORT;
+}
+
+// The threads for which `is_set` holds, among the first 64.
+__device__ inline u64 ranks_with(bool is_set) {
+  __shared__ u64 ranks;
+  __syncthreads();
+  if (threadIdx.x == 0) ranks = 0;
+  __syncthreads();
+  if (is_set) atomicOr(&ranks, 1ull << threadIdx.x);
+  __syncthreads();
+  return ranks;
+}
+
+// Thread i waits for peer i. Returns whether all came with this rank's header, and otherwise closes the board.
+__device__ __forceinline__ bool wait(const Meeting& meeting, bool has_peer, unsigned count) {
+  Board* board = meeting.guard.board;
+  volatile Status* status = meeting.status;
+  const unsigned peer = threadIdx.x;
+  bool is_missing = has_peer, differs = false, stops = false;
+  u64 start = 0, header[4];
+  for (unsigned polls = 1;; polls++) {
+    if (is_missing && int(fresh(board->arrived[peer]) - count) >= 0) {
+      fence(meeting);
+      is_missing = false;
+#pragma unroll
+      for (int i = 0; i < 4; i++) header[i] = fresh(board->headers[peer][count % 2][i]);
+#pragma unroll
+      for (int i = 0; i < 4; i++) differs |= header[i] != meeting.header[i];
+    }
+    if (!__syncthreads_or(is_missing)) break;
+    if (polls % PATIENCE) continue;
+    const u64 missing = ranks_with(is_missing), odd = ranks_with(differs);
+    if (threadIdx.x == 0) {
+      const u64 now = nanoseconds();
+      start = start ? start : now;
+      status->waits = unsigned(start);
+      status->awaited = missing;
+      if (status->aborts) close(board, ABORTED, 0);
+      else if (!odd && now - start > meeting.timeout_ns) close(board, TIMEOUT, missing);
+      stops = fresh(board->gate) & CLOSED || (odd && now - start > STRAGGLERS_NS);
+    }
+    if (__syncthreads_or(stops)) break;
+  }
+  if (start) status->awaited = 0;
+  if (!__syncthreads_or(is_missing || differs)) return true;
+  const u64 odd = ranks_with(differs), compared = ranks_with(has_peer && !is_missing);
+  if (odd && has_peer && !is_missing) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) status->headers[peer][i] = header[i];
+    __threadfence_system();
+  }
+  __syncthreads();
+  if (odd && threadIdx.x == 0) {
+    status->compared = compared;
+    close(board, MISMATCH, odd);
+  }
+  return false;
+}
+
+// By one thread, once its own board is closed or about to be.
+__device__ __forceinline__ void give_up(const Meeting& meeting) {
+  Board* board = meeting.guard.board;
+  volatile Status* status = meeting.status;
+  if (status->failure) return;
+  while (!(fresh(board->gate) & CLOSED)) {}
+  __threadfence();
+  const unsigned failure = fresh(board->failure);
+  const u64 blamed = fresh(board->blamed);
+  const unsigned sharers = meeting.shares_gpu ? meeting.size : 0;
+#pragma unroll 1
+  for (unsigned rank = 0; rank < sharers; rank++) close(meeting.boards[rank], failure, blamed);
+  // Only blocks that are running are counted, and those wait for nothing.
+#pragma unroll 1
+  for (unsigned rank = 0; rank < sharers; rank++)
+    while (fresh(meeting.boards[rank]->gate) != CLOSED) {}
+#pragma unroll
+  for (int i = 0; i < 4; i++) status->header[i] = meeting.header[i];
+  status->blamed = blamed;
+  __threadfence_system();
+  status->failure = failure;
+  __threadfence_system();
+}
+
+template <typename Rule> __device__ __forceinline__ void fold_short(const Meeting& meeting, unsigned shorts) {
+  typedef typename Rule::Stored Stored;
+  const Payload& payload = meeting.payload;
+#pragma unroll 1
+  for (unsigned at = threadIdx.x * sizeof(Stored); at < payload.block; at += blockDim.x * sizeof(Stored)) {
+    typename Rule::Wide total;
+#pragma unroll 1
+    for (unsigned first = 0; first < payload.senders; first += 4) {
+      // Four loads are under way at once.
+      Stored values[4];
+#pragma unroll
+      for (unsigned i = 0; i < 4; i++)
+        values[i] = *(const Stored*)(data_of(meeting, min(first + i, payload.senders - 1), shorts) + payload.skip + at);
+#pragma unroll 1
+      for (unsigned rank = first; rank < min(first + 4, payload.senders); rank++) {
+        total = rank ? Rule::combine(total, Rule::widen(values[0]), payload.op) : Rule::widen(values[0]);
+        values[0] = values[1], values[1] = values[2], values[2] = values[3];
+      }
+    }
+    *(Stored*)(payload.dst + at) = Rule::narrow(total, payload.op, payload.senders);
+  }
+}
+
+__device__ __forceinline__ void receive(const Meeting& meeting, unsigned shorts) {
+  const Payload& payload = meeting.payload;
+  if (!payload.folds) {
+#pragma unroll 1
+    for (unsigned i = 0; i < payload.senders; i++) {
+      const char* src = data_of(meeting, payload.first_sender + i, shorts) + payload.skip;
+      copy_piece({src, payload.dst + i * payload.block, payload.block});
+    }
+  } else if (payload.senders) {
+    switch (payload.element) {
+#define FOLD_SHORT(number, name, ...) case number: return fold_short<__VA_ARGS__>(meeting, shorts);
+      FOR_EACH_ELEMENT(FOLD_SHORT)
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(512) meet(const Meeting meeting) {
+  Board* board = meeting.guard.board;
+  const unsigned peer = threadIdx.x, shorts = board->shorts;
+  const bool has_peer = peer < MAX_PEERS && meeting.peers >> peer & 1;
+  const unsigned count = has_peer ? board->met[peer] + meeting.arrives : 0;
+  bool is_well = !__syncthreads_or(threadIdx.x == 0 && (fresh(board->gate) & CLOSED) | !holds(meeting.guard));
+  if (is_well && meeting.arrives) {
+    copy_piece({meeting.payload.src, data_of(meeting, meeting.rank, shorts), meeting.payload.sent});
+    __syncthreads();
+    if (has_peer) {
+      Board* theirs = meeting.boards[peer];
+#pragma unroll
+      for (int i = 0; i < 4; i++) fresh(theirs->headers[meeting.rank][count % 2][i]) = meeting.header[i];
+      fence(meeting);
+      fresh(theirs->arrived[meeting.rank]) = board->met[peer] = count;
+    }
+  }
+  if (!meeting.waits) return;
+  is_well = is_well && wait(meeting, has_peer, count);
+  if (is_well && meeting.payload.is_present) receive(meeting, shorts);
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+  if (!is_well) give_up(meeting);
+  board->shorts = shorts + meeting.payload.is_present;
+  if (!meeting.ends_call) return;
+  board->holder = 0;
+  if (meeting.done) {
+    __threadfence();
+    fresh(*meeting.done) = meeting.ticket;
+  }
+}

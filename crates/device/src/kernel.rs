@@ -1,0 +1,317 @@
+//! What the kernels take. Each `repr(C)` structure has a twin of the same name in `cuda/*.cuh`, where the
+//! protocols are explained. All addresses are the GPU's.
+
+use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use allcomm_types::Reduction;
+
+/// The most addresses that one [`Fold`] can list, as sources or as destinations, and the most ranks that can meet.
+pub const MAX_LISTED: usize = 64;
+
+/// The most bytes that a rank brings to a [`Meeting`].
+pub const SHORT: usize = 64 << 10;
+
+/// The bytes of a [`Board`], and of the two places for a short call's data that follow it.
+pub const BOARD: usize = (8 << 10) + 2 * SHORT;
+
+/// What the ranks that meet compare.
+pub type Header = [u64; 4];
+
+/// A rank's state on the GPU, which starts as zeros.
+#[repr(C)]
+#[allow(missing_docs, reason = "only kernels use the fields")]
+pub struct Board {
+    pub gate: u32,
+    pub holder: u32,
+    pub failure: u32,
+    pub shorts: u32,
+    pub blamed: u64,
+    pub met: [u32; MAX_LISTED],
+    pub arrived: [u32; MAX_LISTED],
+    pub headers: [[Header; 2]; MAX_LISTED],
+}
+
+/// Why a rank's kernels have given up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// A peer came with another header.
+    Mismatch = 1,
+    /// A peer didn't come.
+    Timeout,
+    /// Two calls ran at once.
+    Overlap,
+    /// The host said so.
+    Aborted,
+}
+
+impl Failure {
+    /// In the order of their numbers.
+    pub const ALL: [Self; 4] = [Self::Mismatch, Self::Timeout, Self::Overlap, Self::Aborted];
+}
+
+/// What a rank's kernels and its host tell each other, in pinned memory. Sets of ranks have a bit for each.
+#[repr(C)]
+pub struct Status {
+    /// Set by the host, to end any wait.
+    pub aborts: AtomicU32,
+    /// A [`Failure`], written after all that describes it, or zero.
+    pub failure: AtomicU32,
+    /// Changes with each long wait.
+    pub waits: AtomicU32,
+    /// The ranks that a kernel is being kept waiting for.
+    pub awaited: AtomicU64,
+    /// Those that were absent, or differed.
+    pub blamed: AtomicU64,
+    /// Those whose `headers` were seen, if one of them differed.
+    pub compared: AtomicU64,
+    /// This rank's own, at the failure.
+    pub header: [AtomicU64; 4],
+    /// By rank.
+    pub headers: [[AtomicU64; 4]; MAX_LISTED],
+}
+
+/// Makes a kernel do nothing once its rank has given up.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Guard {
+    /// Null if it runs in any case.
+    pub board: *mut Board,
+    /// Not zero, and different for each call.
+    pub call: u32,
+}
+
+impl Guard {
+    /// For a kernel that runs in any case.
+    pub const NONE: Self = Self { board: null_mut(), call: 0 };
+}
+
+/// The inputs of a [`Fold`], in rank order.
+#[derive(Clone, Copy, Debug)]
+pub enum Sources<'a> {
+    /// At these addresses.
+    Listed(&'a [*const u8]),
+    /// Evenly spaced.
+    #[allow(missing_docs)]
+    Strided { first: *const u8, stride: usize, count: usize },
+}
+
+/// A left fold of device arrays, with the same bits as on the CPU, written to several places.
+#[derive(Clone, Copy, Debug)]
+pub struct Fold<'a> {
+    /// The arithmetic.
+    pub reduction: Reduction,
+    /// The inputs.
+    pub sources: Sources<'a>,
+    /// Each receives the result, and is either one of the sources or disjoint from them all.
+    pub destinations: &'a [*mut u8],
+    /// The length of each.
+    pub bytes: usize,
+    /// What an average divides by.
+    pub ranks: usize,
+    /// Whether it runs.
+    pub guard: Guard,
+}
+
+impl<'a> Fold<'a> {
+    /// One that runs in any case, and has a source for each rank.
+    pub fn new(
+        reduction: Reduction,
+        sources: Sources<'a>,
+        destinations: &'a [*mut u8],
+        bytes: usize,
+    ) -> Self {
+        let ranks = match sources {
+            Sources::Listed(listed) => listed.len(),
+            Sources::Strided { count, .. } => count,
+        };
+        Self { reduction, sources, destinations, bytes, ranks, guard: Guard::NONE }
+    }
+}
+
+/// One copy, between ranges that don't overlap.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Piece {
+    pub src: *const u8,
+    pub dst: *mut u8,
+    pub bytes: usize,
+}
+
+/// Several copies at once.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Pieces {
+    /// Whether they run.
+    pub guard: Guard,
+    /// Up to the first that is empty.
+    pub pieces: [Piece; 16],
+}
+
+/// Some fields of a halo's exchange. Where they are packed, each cell has its fields side by side.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Fields {
+    /// The first `count` are used.
+    pub addresses: [*mut u8; Self::MAX],
+    /// Not zero.
+    pub count: u32,
+    /// The fields in the whole exchange.
+    pub stride: u32,
+    /// The bytes of an element.
+    pub size: u32,
+}
+
+impl Fields {
+    /// The most that one kernel takes.
+    pub const MAX: usize = 32;
+}
+
+/// The cells that a rank shares with one neighbour.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Face {
+    /// Where they start in the list of indices.
+    pub first: usize,
+    /// Their number.
+    pub cells: usize,
+    /// Where they are packed.
+    pub packed: *mut u8,
+    /// Unless null, a count in [`Board::met`]. For its odd meetings they are packed a `half` further on.
+    pub meetings: *const u32,
+}
+
+/// Copies between the cells of fields and packed ones.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Faces {
+    /// Whether they run.
+    pub guard: Guard,
+    /// The arrays.
+    pub fields: Fields,
+    /// Where each cell lies in a field; null if they lie in order. If the fields are written, none comes twice.
+    pub indices: *const usize,
+    /// See [`Face::meetings`].
+    pub half: usize,
+    /// Whether the packed cells are the ones written.
+    pub packs: bool,
+    /// Up to the first that is empty.
+    pub faces: [Face; 32],
+}
+
+/// Folds packed ghosts into their owners.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Accumulation {
+    /// Whether it runs.
+    pub guard: Guard,
+    /// The arrays.
+    pub fields: Fields,
+    /// Where each of `count` different cells lies in a field.
+    pub owners: *const usize,
+    /// Where each one's ghosts start in the next list, and then the length of that.
+    pub starts: *const usize,
+    /// The ghosts' places among the packed cells, in the order of the fold.
+    pub ghosts: *const usize,
+    /// The packed cells.
+    pub packed: *const u8,
+    /// The number of owners.
+    pub count: usize,
+    /// An `ElementType`.
+    pub element: u32,
+    /// An `Op`, other than the average.
+    pub op: u32,
+}
+
+/// A short collective, which a [`Meeting`] of all ranks runs by itself.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Payload {
+    /// What this rank sends.
+    pub src: *const u8,
+    /// Gets a block from each sender, or their fold.
+    pub dst: *mut u8,
+    /// The bytes of `src`, at most [`SHORT`].
+    pub sent: u32,
+    /// Where this rank's block lies in what each sender sends.
+    pub skip: u32,
+    /// The bytes of a block.
+    pub block: u32,
+    /// The first rank that sends; for a fold, 0.
+    pub first_sender: u32,
+    /// How many do, or 0 if this rank receives nothing.
+    pub senders: u32,
+    /// An `ElementType`, if it folds.
+    pub element: u32,
+    /// An `Op`, likewise.
+    pub op: u32,
+    /// Whether there is a payload at all.
+    pub is_present: bool,
+    /// Whether the blocks are folded.
+    pub folds: bool,
+}
+
+impl Payload {
+    /// For a meeting that only meets.
+    pub const NONE: Self = Self {
+        src: null(),
+        dst: null_mut(),
+        sent: 0,
+        skip: 0,
+        block: 0,
+        first_sender: 0,
+        senders: 0,
+        element: 0,
+        op: 0,
+        is_present: false,
+        folds: false,
+    };
+}
+
+/// Holds a stream until some peers' streams have come to the same point.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Meeting {
+    /// It has a board.
+    pub guard: Guard,
+    /// This rank's.
+    pub status: *mut Status,
+    /// Unless null, gets `ticket` at the end of the call, even after a failure.
+    pub done: *mut u32,
+    /// A bit for each.
+    pub peers: u64,
+    /// How long it waits for them.
+    pub timeout_ns: u64,
+    /// What theirs must equal.
+    pub header: Header,
+    /// See `done`.
+    pub ticket: u32,
+    /// This rank's place in `boards`.
+    pub rank: u32,
+    /// Their number.
+    pub size: u32,
+    /// The first half of a meeting: it tells the peers, and never waits.
+    pub arrives: bool,
+    /// The second half.
+    pub waits: bool,
+    /// It is the call's last kernel.
+    pub ends_call: bool,
+    /// All boards are on one GPU.
+    pub shares_gpu: bool,
+    /// The data that travels with it.
+    pub payload: Payload,
+    /// Every rank's.
+    pub boards: [*mut Board; MAX_LISTED],
+}
+
+/// A kernel and its argument.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Kernel<'a> {
+    Fold(&'a Fold<'a>),
+    Pieces(&'a Pieces),
+    Faces(&'a Faces),
+    Accumulation(&'a Accumulation),
+    Meeting(&'a Meeting),
+}

@@ -1,0 +1,223 @@
+//! A communicator's work in streams: keeping its calls in one order, and waiting for them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use allcomm_device::driver::{Flag, RawStream};
+use allcomm_device::{Capture, Device, Event};
+use allcomm_types::{Error, Result};
+
+use super::watch::Watch;
+use crate::model::call::Mode;
+use crate::model::mismatch::RankList;
+use crate::progress::member::Member;
+use crate::progress::team::Team;
+use crate::progress::waiter::Awaited;
+
+/// A GPU that has failed writes no ticket, so a long wait asks the driver too, and NCCL.
+const POLLS_PER_ERROR_CHECK: u32 = 4096;
+
+#[derive(Debug)]
+pub(super) struct Backlog {
+    pub device: Device,
+    pub watch: Arc<Watch>,
+    /// The calls begun so far.
+    calls: u32,
+    /// The stream of the last ticket.
+    last_stream: Option<u64>,
+    /// Puts one stream behind another.
+    joint: Event,
+    /// Where the last call that was captured ends, with its capture's id and its stream.
+    captured: (Event, Option<(u64, RawStream)>),
+    is_watched: bool,
+}
+
+/// One call's place in a stream.
+pub(super) struct Turn {
+    pub stream: RawStream,
+    pub capture: Option<Arc<Capture>>,
+    /// Not zero.
+    pub call: u32,
+    /// Where to write what at its end, until some work has been enqueued that will.
+    pub ticket: Option<(*mut u32, u32)>,
+}
+
+/// The capture that a call in this `mode` joins, if its arrays' `streams` are part of one.
+///
+/// # Safety
+/// They are live.
+#[inline]
+pub(crate) unsafe fn capture_of(
+    device: &Device,
+    streams: &[RawStream],
+    mode: Mode,
+) -> Result<Option<Arc<Capture>>> {
+    let (&last, others) = streams.split_last().expect("an array has a stream");
+    // SAFETY: the caller's promise.
+    let of = |stream| unsafe { Capture::of(device, stream) };
+    let capture = of(last)?;
+    for &other in others.iter().filter(|&&other| other != last) {
+        if of(other)?.map(|it| it.id()) != capture.as_ref().map(|it| it.id()) {
+            return Err(Error::invalid(
+                "the arrays are on different streams, which are not part of one graph capture",
+            ));
+        }
+    }
+    match capture {
+        Some(_) if mode == Mode::Blocking => Err(Error::invalid(
+            "the stream is being captured, so this call can't wait for it; use an enqueue_ form",
+        )),
+        capture => Ok(capture),
+    }
+}
+
+/// Fails if `stream` is part of a capture that safe code has begun, whose graph could outlive another library's array.
+///
+/// # Safety
+/// It is live.
+pub(crate) unsafe fn allow_foreign(device: &Device, stream: RawStream) -> Result<()> {
+    // SAFETY: the caller's promise.
+    match unsafe { Capture::of(device, stream) }? {
+        Some(capture) if capture.is_ours() => Err(Error::invalid(
+            "a graph can't keep another library's array alive; use a DeviceArray, or capture with that library",
+        )),
+        _ => Ok(()),
+    }
+}
+
+impl Backlog {
+    pub fn new(member: &Arc<Member>, device: &Device) -> Result<Self> {
+        Ok(Self {
+            device: device.clone(),
+            watch: Arc::new(Watch::new(member.clone(), device)?),
+            calls: 0,
+            last_stream: None,
+            joint: Event::new(device)?,
+            captured: (Event::new(device)?, None),
+            is_watched: false,
+        })
+    }
+
+    /// Has `work` enqueue a call on the last of `streams`, behind them all and behind the earlier calls, which may be
+    /// using the same scratch memory. Their later work comes after it. An error ends the communicator.
+    ///
+    /// # Safety
+    /// The streams are live, and part of that `capture`.
+    #[inline]
+    pub unsafe fn enqueue(
+        &mut self,
+        streams: &[RawStream],
+        capture: Option<Arc<Capture>>,
+        work: impl FnOnce(&mut Turn) -> Result<()>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let outcome = unsafe {
+            self.begin(streams, capture)
+                .and_then(|mut turn| work(&mut turn).and_then(|()| self.end(streams, turn)))
+        };
+        outcome.map_err(|error| self.watch.fail(error))
+    }
+
+    #[inline]
+    unsafe fn begin(
+        &mut self,
+        streams: &[RawStream],
+        capture: Option<Arc<Capture>>,
+    ) -> Result<Turn> {
+        if !self.is_watched {
+            self.watch.start()?;
+            self.is_watched = true;
+        }
+        let (stream, driver) = (streams[streams.len() - 1], self.device.driver());
+        let (done, issued) = (self.watch.words.on_device(0), self.watch.issued.load(Relaxed));
+        // SAFETY: the caller's promise, and the watch's words outlive its work.
+        unsafe {
+            for &other in streams.iter().filter(|&&other| other != stream) {
+                self.joint.record_raw(other).and_then(|()| self.joint.hold(stream))?;
+            }
+            if let Some(capture) = &capture {
+                capture.keep(self.watch.clone());
+                self.watch.slabs.get().inspect(|slabs| slabs.is_captured.store(true, Relaxed));
+                self.watch.nccl.get().inspect(|nccl| capture.keep(nccl.graphs.clone()));
+                if self.captured.1.is_some_and(|(id, last)| id == capture.id() && last != stream) {
+                    self.captured.0.hold(stream)?;
+                }
+            } else {
+                let id = Some(driver.stream_id(stream)?);
+                if std::mem::replace(&mut self.last_stream, id) != id && !self.watch.is_done() {
+                    driver.signal(&[Flag::Wait(done, issued)], stream)?;
+                }
+            }
+        }
+        self.calls = self.calls.wrapping_add(1).max(1);
+        let ticket = capture.is_none().then_some((done, issued.wrapping_add(1)));
+        Ok(Turn { stream, capture, call: self.calls, ticket })
+    }
+
+    #[inline]
+    unsafe fn end(&mut self, streams: &[RawStream], turn: Turn) -> Result<()> {
+        // SAFETY: as in `begin`.
+        unsafe {
+            if let Some((done, ticket)) = turn.ticket {
+                self.device.driver().signal(&[Flag::Write(done, ticket)], turn.stream)?;
+            }
+            match &turn.capture {
+                Some(capture) => {
+                    self.captured.0.record_raw(turn.stream)?;
+                    self.captured.1 = Some((capture.id(), turn.stream));
+                }
+                None => _ = self.watch.issued.fetch_add(1, Relaxed),
+            }
+            let mut others = streams.iter().filter(|&&other| other != turn.stream).peekable();
+            if others.peek().is_some() {
+                self.joint.record_raw(turn.stream)?;
+            }
+            others.try_for_each(|&other| self.joint.hold(other))
+        }
+    }
+
+    /// Waits for all that has been enqueued. An error ends the communicator.
+    pub fn wait(&self, team: Team) -> Result<()> {
+        let (watch, mut polls) = (&*self.watch, 0u32);
+        watch.is_attended.store(true, Relaxed);
+        let outcome = team.waiter().until(Awaited::Unknown, || {
+            polls = polls.wrapping_add(1);
+            if polls.is_multiple_of(POLLS_PER_ERROR_CHECK) {
+                watch.health()?;
+            }
+            // A failure is known before its ticket is written.
+            let is_done = watch.is_done();
+            watch.check().map(|()| is_done)
+        });
+        let outcome = outcome.map_err(|error| watch.fail(self.blame(error)));
+        watch.is_attended.store(outcome.is_err(), Relaxed);
+        outcome
+    }
+
+    /// The stream knows whom it waits for, even if that rank's host has answered the liveness probe.
+    #[cold]
+    fn blame(&self, error: Error) -> Error {
+        match self.watch.awaited() {
+            absent if error.ranks().is_empty() && !absent.is_empty() => {
+                let message = format!("{error}; the stream waits for {}", RankList(&absent));
+                Error::new(error.kind(), message).blaming(absent)
+            }
+            _ => error,
+        }
+    }
+
+    /// After a failure, waits until the work on `stream` has let go of a blocking call's arrays.
+    ///
+    /// # Safety
+    /// It is live.
+    #[cold]
+    pub unsafe fn let_go(&self, team: Team, stream: RawStream) {
+        // SAFETY: the caller's promise. A stream that fails has no work left.
+        let drain = || drop(unsafe { self.device.driver().synchronize_stream(stream) });
+        if self.watch.nccl.get().is_some() {
+            team.comm().heartbeat.blocking(drain)
+        } else {
+            drain()
+        }
+    }
+}

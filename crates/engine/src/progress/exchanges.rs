@@ -1,0 +1,196 @@
+//! One halo's exchanges over the host's lanes: beginning them, and waiting for them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Instant;
+
+use allcomm_types::trace::{Phase, Timer};
+use allcomm_types::{Error, Reduction, Result};
+
+use super::clock::Clock;
+use super::link::Guard;
+use super::member::Member;
+use super::message_wait::{self, Label};
+use crate::model::cells::Edge;
+use crate::p2p::halos::Fields;
+use crate::p2p::lane::Header;
+use crate::p2p::messages::Messages;
+
+/// What errors and the timeline call an exchange.
+#[inline]
+pub(crate) fn verb(folds: bool) -> &'static str {
+    if folds { "halo accumulation" } else { "halo exchange" }
+}
+
+/// The `unsafe` methods need fields that have the edges' cells, are as many as the header says, can be read, and
+/// unless only started can be written. Nothing else uses them during the call.
+pub(crate) struct Exchanges {
+    pub member: Arc<Member>,
+    pub edges: Arc<[Edge]>,
+    slot: usize,
+}
+
+/// An exchange that another thread will make. Until then, later ones on the communicator wait.
+pub(crate) struct Deferred(Arc<Exchanges>);
+
+impl Exchanges {
+    /// For cells of that `size`, along `edges` that all have lanes.
+    pub fn new(member: Arc<Member>, edges: Arc<[Edge]>, size: usize) -> Result<Self> {
+        let slot = member.link.control().messages.halos.add(edges.clone(), size)?;
+        Ok(Self { member, edges, slot })
+    }
+
+    #[inline]
+    pub unsafe fn exchange(
+        &self,
+        header: Header,
+        fields: Fields,
+        reduction: Option<Reduction>,
+    ) -> Result<()> {
+        self.await_deferred();
+        // SAFETY: the caller's promise.
+        unsafe { self.complete(self.begin(header, fields, true)?, fields, reduction, true) }
+    }
+
+    /// Compares headers with the neighbours, and moves no cells.
+    pub fn greet(&self, header: Header) -> Result<()> {
+        self.await_deferred();
+        let none = Fields::Whole(&[]);
+        // SAFETY: a greeting uses no field.
+        let control = unsafe { self.begin(header.as_greeting(), none, true) }?;
+        self.member.hand_over(self.wait(control, header.folds(), [Some(none); 2])?);
+        Ok(())
+    }
+
+    pub unsafe fn start(&self, header: Header, fields: Fields) -> Result<()> {
+        self.await_deferred();
+        // SAFETY: the caller's promise.
+        self.member.hand_over(unsafe { self.begin(header, fields, false) }?);
+        Ok(())
+    }
+
+    pub unsafe fn finish(&self, fields: Fields, reduction: Option<Reduction>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.complete(self.member.link.control(), fields, reduction, false) }
+    }
+
+    /// Takes the next place in the order of exchanges. Those that are deferred are made in their own order.
+    pub fn defer(self: &Arc<Self>) -> Deferred {
+        self.member.deferred_exchanges.fetch_add(1, Relaxed);
+        Deferred(self.clone())
+    }
+
+    /// They keep the deadline themselves.
+    #[inline]
+    fn await_deferred(&self) {
+        let mut clock = None::<Clock>;
+        while self.member.deferred_exchanges.load(Acquire) > 0 {
+            clock.get_or_insert_default().rest();
+            clock.get_or_insert_default().tick();
+        }
+    }
+
+    #[inline]
+    unsafe fn begin(&self, header: Header, fields: Fields, stays: bool) -> Result<Guard<'_>> {
+        let mut control = self.member.link.control();
+        if control.open()?.halos.is_moving(self.slot) {
+            // The last exchange was never finished, and still has the buffers.
+            control = self.wait(control, header.folds(), [None; 2])?;
+        }
+        let Messages { halos, outbox, traffic, .. } = control.open()?;
+        // SAFETY: the callers' promise.
+        unsafe { halos.begin((self.slot, header), fields, stays, &outbox.comm, traffic) }?;
+        Ok(control)
+    }
+
+    #[inline]
+    unsafe fn complete(
+        &self,
+        mut control: Guard,
+        fields: Fields,
+        reduction: Option<Reduction>,
+        has_stayed: bool,
+    ) -> Result<()> {
+        let start = self.member.settings.stats.then(Instant::now);
+        // A GPU folds for itself.
+        let folds = match fields {
+            Fields::Whole(addresses) => reduction.map(|reduction| (addresses, reduction)),
+            Fields::Packed { .. } => None,
+        };
+        control.open()?;
+        let attended = [has_stayed.then_some(fields), folds.is_none().then_some(fields)];
+        let mut control = self.wait(control, reduction.is_some(), attended)?;
+        if let Some((addresses, reduction)) = folds {
+            // SAFETY: it is over, and the callers vouch for the fields.
+            unsafe { control.messages.halos.accumulate(self.slot, addresses, reduction) };
+        }
+        start.inspect(|start| control.messages.traffic.add_wait(false, start.elapsed()));
+        self.member.hand_over(control);
+        Ok(())
+    }
+
+    /// Attends the exchange with the `fields` of the call in progress, or none.
+    #[inline]
+    fn wait<'a>(
+        &'a self,
+        control: Guard<'a>,
+        folds: bool,
+        fields: [Option<Fields>; 2],
+    ) -> Result<Guard<'a>> {
+        let (slot, verb, _timer) = (self.slot, verb(folds), Timer::of(Phase::Waiting));
+        let label =
+            |messages: &Messages| Label { verb, peer: messages.halos.awaited(slot), tag: None };
+        let attend = |Messages { halos, outbox, activity, .. }: &mut Messages| {
+            // SAFETY: the fields are borrowed until the call returns, and its caller vouches for them.
+            unsafe { halos.attend(slot, fields, &outbox.comm, activity) }
+                .map(|is_over| is_over.then_some(()))
+                .transpose()
+        };
+        let (control, outcome) =
+            message_wait::until_with(&self.member, control, [false, true], label, attend);
+        outcome.flatten().map(|()| control)
+    }
+
+    /// Ends the communicator after an `error` in an exchange.
+    #[cold]
+    pub fn give_up(&self, error: &Error) {
+        let mut control = self.member.link.control();
+        control.messages.halos.fail(error);
+        self.member.give_up(&mut control, error);
+    }
+}
+
+impl Drop for Exchanges {
+    fn drop(&mut self) {
+        if !self.member.job.origin.is_inherited() {
+            self.member.link.control().messages.halos.remove(self.slot);
+        }
+    }
+}
+
+impl Deferred {
+    /// As [`Exchanges::exchange`].
+    pub unsafe fn exchange(
+        self,
+        header: Header,
+        fields: Fields,
+        reduction: Option<Reduction>,
+    ) -> Result<()> {
+        let lanes = &*self.0;
+        // SAFETY: the caller's promise.
+        let outcome = unsafe {
+            lanes
+                .begin(header, fields, true)
+                .and_then(|control| lanes.complete(control, fields, reduction, true))
+        };
+        outcome
+            .map_err(|error| error.during(verb(header.folds())))
+            .inspect_err(|error| lanes.give_up(error))
+    }
+}
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        self.0.member.deferred_exchanges.fetch_sub(1, Release);
+    }
+}

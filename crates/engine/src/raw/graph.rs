@@ -1,0 +1,79 @@
+//! Capturing enqueued calls, replaying them, and waiting for work in streams.
+
+use allcomm_device::{Executable, Recording, Stream};
+use allcomm_types::{Error, Result};
+
+use super::communicator::Communicator;
+use crate::backend::device::backlog::capture_of;
+use crate::model::call::{Call, Collective, Mode};
+
+/// A capture that is under way. Dropping it ends it.
+#[derive(Debug)]
+pub struct Capturing {
+    world: Communicator,
+    id: u32,
+    recording: Recording,
+}
+
+/// One rank's graph. It keeps its communicator open.
+#[derive(Debug)]
+pub struct Graph {
+    executable: Executable,
+    /// The number of the call that began its capture.
+    id: u32,
+    world: Communicator,
+}
+
+impl Communicator {
+    /// Collective. Work on `stream` is recorded from now on.
+    pub fn begin_capture(&self, stream: &Stream) -> Result<Capturing> {
+        let call = Call::bare(Collective::Capture);
+        self.perform(&call, |engine| {
+            engine.agree(&call, self.expect_free(stream), &"")?;
+            engine.set_up_host()?;
+            engine.set_up_devices()?.allow_capture()?;
+            let (id, recording) = (engine.team().history.number() as u32, Recording::begin(stream));
+            Ok(Capturing { world: self.share(), id, recording: engine.team().confirm(recording)? })
+        })
+    }
+
+    /// Fails unless `stream` is on this rank's GPU, and not being captured.
+    fn expect_free(&self, stream: &Stream) -> Result<()> {
+        let device = self.member().placement.device_at(stream.device().ordinal())?;
+        // SAFETY: the stream is live.
+        match unsafe { capture_of(device, &[stream.raw()], Mode::Enqueued) }? {
+            Some(_) => Err(Error::invalid("the stream is being captured already")),
+            None => Ok(()),
+        }
+    }
+
+    /// Waits for the work that this rank has enqueued.
+    pub fn synchronize(&self) -> Result<()> {
+        self.instance.engine()?.synchronize()
+    }
+}
+
+impl Capturing {
+    /// Ends the capture.
+    pub fn finish(self) -> Result<Graph> {
+        let executable = self.recording.finish().map_err(|error| error.during("capture"))?;
+        Ok(Graph { executable, id: self.id, world: self.world })
+    }
+}
+
+impl Graph {
+    /// Collective. Enqueues a replay.
+    pub fn launch(&self) -> Result<()> {
+        let call = Call { digest: self.id, ..Call::bare(Collective::Launch) };
+        self.world.perform(&call, |engine| {
+            let note = format_args!("graph=that from call {}", self.id);
+            engine.agree(&call, self.world.expect_free(self.stream()), &note)?;
+            Ok(engine.launch(&self.executable)?)
+        })
+    }
+
+    /// The stream that it runs on.
+    pub fn stream(&self) -> &Stream {
+        self.executable.stream()
+    }
+}

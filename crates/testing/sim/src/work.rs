@@ -1,0 +1,61 @@
+//! What a stream can be given to do.
+
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+use allcomm_device::driver::{Flag, has_reached};
+
+use crate::kernels::Launched;
+
+/// The moment at which a stream has done so many pieces of work.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mark {
+    pub stream: usize,
+    pub done: u64,
+}
+
+/// The addresses of copies are those of the host memory behind them.
+#[derive(Clone, Debug)]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "a box would show in the tests that count allocations"
+)]
+pub enum Work {
+    Copy { src: usize, dst: usize, bytes: usize },
+    Zero { dst: usize, bytes: usize },
+    Kernel(Launched),
+    Flag(Flag),
+    Wait(Mark),
+}
+
+// SAFETY: the addresses belong to the GPU, not to a thread.
+unsafe impl Send for Work {}
+
+impl Work {
+    /// Whether the host or another rank can see that it has run.
+    pub fn signals(&self) -> bool {
+        matches!(self, Self::Flag(_) | Self::Kernel(Launched::Meeting(..)))
+    }
+
+    /// Returns whether it is over, or else must be run again.
+    ///
+    /// # Safety
+    /// Its memory is valid.
+    pub unsafe fn run(&mut self) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match *self {
+                Self::Zero { dst, bytes } => (dst as *mut u8).write_bytes(0, bytes),
+                Self::Copy { src, dst, bytes } => (src as *const u8).copy_to(dst as _, bytes),
+                Self::Kernel(ref mut kernel) => return kernel.run(),
+                Self::Flag(Flag::Write(word, value)) => {
+                    AtomicU32::from_ptr(word).store(value, SeqCst)
+                }
+                Self::Flag(Flag::Wait(word, value)) => {
+                    return has_reached(AtomicU32::from_ptr(word).load(SeqCst), value);
+                }
+                Self::Wait(_) => unreachable!("the queues follow marks"),
+            }
+        }
+        true
+    }
+}
