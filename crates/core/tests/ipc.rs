@@ -37,7 +37,7 @@ fn it_is_taken_only_where_it_works() {
         let me = allcomm::init().unwrap().rank();
         let table = [
             (if me == 2 { Sim::new(0) } else { Sim::sharing(0) }, "has no IPC"),
-            (Sim::numbered(0, me as u8 / 2), "2 GPU"),
+            (Sim::numbered(0, me as u8 / 2), "use 2 GPU"),
         ];
         for (sim, why) in table {
             let config = Config::new().open_device(sim.device());

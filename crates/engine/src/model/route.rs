@@ -192,7 +192,9 @@ fn fastest_for_devices(facts: &DeviceFacts) -> Result<Choice> {
     };
     match facts.objection(route) {
         None => choose(route, why),
-        Some(objection) => choose(Route::Staged, format!("{route} can't serve: {objection}")),
+        Some(objection) => {
+            choose(Route::Staged, format!("{why}, but {route} can't serve: {objection}"))
+        }
     }
 }
 

@@ -171,7 +171,7 @@ impl Drop for Exchanges {
 impl Deferred {
     /// As [`Exchanges::exchange`].
     pub unsafe fn exchange(
-        self,
+        &self,
         header: Header,
         fields: Fields,
         reduction: Option<Reduction>,

@@ -34,6 +34,8 @@ pub(crate) enum Awaited<'a> {
     Relay(usize),
     /// Ranks that only the library in use knows.
     Unknown,
+    /// Work in a stream, whose watch keeps the deadline. The ranks that it waits for need not be in any call.
+    Stream,
 }
 
 /// The waits of one call.
@@ -90,7 +92,7 @@ impl<'a> Waiter<'a> {
         mut done: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
         let (patience, _timer) = match awaited {
-            Awaited::Unknown => (GPU_PATIENCE, Timer::of(Phase::Network)),
+            Awaited::Unknown | Awaited::Stream => (GPU_PATIENCE, Timer::of(Phase::Network)),
             _ => (1, Timer::of(Phase::Waiting)),
         };
         let spins = u64::from(allcomm_shm::Wait::spins(self)) * patience;
@@ -148,7 +150,7 @@ impl<'a> Waiter<'a> {
             job.fail(&error);
             return Err(error);
         }
-        self.keep_deadlines(awaited)
+        if matches!(awaited, Awaited::Stream) { Ok(()) } else { self.keep_deadlines(awaited) }
     }
 
     fn keep_deadlines(&mut self, awaited: Awaited) -> Result<()> {
@@ -167,7 +169,7 @@ impl<'a> Waiter<'a> {
                 Awaited::Node(node) => absent
                     .extend(node.absent().map(|local| self.member.topology.node_ranks()[local])),
                 Awaited::Relay(rank) => absent.push(rank),
-                Awaited::Unknown => {}
+                Awaited::Unknown | Awaited::Stream => {}
             }
         }
         let last_calls =

@@ -1,6 +1,7 @@
 //! What can't be freed where it is finished with.
 
 use std::any::Any;
+use std::ops::Deref;
 use std::sync::atomic::{
     AtomicBool, AtomicUsize,
     Ordering::{Acquire, Relaxed, Release},
@@ -8,6 +9,7 @@ use std::sync::atomic::{
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
+use allcomm_types::process::Origin;
 use allcomm_types::{Error, Result, lock};
 
 /// The buffers of a dropped request.
@@ -63,5 +65,37 @@ impl Cleanup {
     /// Whether nothing is running in the background.
     pub fn is_done(&self) -> bool {
         self.running.load(Acquire) == 0
+    }
+}
+
+/// GPU or pinned memory, which is freed in the background. Freeing waits for all streams, and they may be waiting for the
+/// thread that drops this.
+#[derive(Debug)]
+pub(crate) struct FreedAside<T: Send + 'static> {
+    memory: Option<T>,
+    cleanup: Arc<Cleanup>,
+    origin: Origin,
+}
+
+impl<T: Send + 'static> FreedAside<T> {
+    pub fn new(memory: T, cleanup: &Arc<Cleanup>) -> Arc<Self> {
+        Arc::new(Self { memory: Some(memory), cleanup: cleanup.clone(), origin: Origin::here() })
+    }
+}
+
+impl<T: Send + 'static> Deref for FreedAside<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.memory.as_ref().expect("only the drop takes it")
+    }
+}
+
+impl<T: Send + 'static> Drop for FreedAside<T> {
+    fn drop(&mut self) {
+        match self.memory.take() {
+            memory if self.origin.is_inherited() => std::mem::forget(memory),
+            memory => self.cleanup.in_background(move || drop(memory)),
+        }
     }
 }

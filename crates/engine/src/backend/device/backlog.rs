@@ -9,7 +9,6 @@ use allcomm_types::{Error, Result};
 
 use super::watch::Watch;
 use crate::model::call::Mode;
-use crate::model::mismatch::RankList;
 use crate::progress::member::Member;
 use crate::progress::team::Team;
 use crate::progress::waiter::Awaited;
@@ -178,32 +177,32 @@ impl Backlog {
 
     /// Waits for all that has been enqueued. An error ends the communicator.
     pub fn wait(&self, team: Team) -> Result<()> {
-        let (watch, mut polls) = (&*self.watch, 0u32);
-        watch.is_attended.store(true, Relaxed);
-        let outcome = team.waiter().until(Awaited::Unknown, || {
-            polls = polls.wrapping_add(1);
-            if polls.is_multiple_of(POLLS_PER_ERROR_CHECK) {
-                watch.health()?;
-            }
-            // A failure is known before its ticket is written.
-            let is_done = watch.is_done();
-            watch.check().map(|()| is_done)
-        });
-        let outcome = outcome.map_err(|error| watch.fail(self.blame(error)));
-        watch.is_attended.store(outcome.is_err(), Relaxed);
-        outcome
+        self.attend(team, false)
     }
 
-    /// The stream knows whom it waits for, even if that rank's host has answered the liveness probe.
-    #[cold]
-    fn blame(&self, error: Error) -> Error {
-        match self.watch.awaited() {
-            absent if error.ranks().is_empty() && !absent.is_empty() => {
-                let message = format!("{error}; the stream waits for {}", RankList(&absent));
-                Error::new(error.kind(), message).blaming(absent)
-            }
-            _ => error,
-        }
+    /// The same in a blocking collective. NCCL doesn't say whom it waits for, but there a liveness probe can.
+    pub fn wait_with_all(&self, team: Team) -> Result<()> {
+        self.attend(team, self.watch.slabs.get().is_none() && self.watch.nccl.get().is_some())
+    }
+
+    fn attend(&self, team: Team, probes: bool) -> Result<()> {
+        let (watch, mut polls) = (&*self.watch, 0u32);
+        watch.is_attended.store(true, Relaxed);
+        watch.is_timed.store(probes, Relaxed);
+        let outcome =
+            team.waiter().until(if probes { Awaited::Unknown } else { Awaited::Stream }, || {
+                polls = polls.wrapping_add(1);
+                if polls.is_multiple_of(POLLS_PER_ERROR_CHECK) {
+                    watch.health()?;
+                }
+                // A failure is known before its ticket is written.
+                let is_done = watch.is_done();
+                watch.check().map(|()| is_done)
+            });
+        let outcome = outcome.map_err(|error| watch.fail(error));
+        watch.is_timed.store(false, Relaxed);
+        watch.is_attended.store(outcome.is_err(), Relaxed);
+        outcome
     }
 
     /// After a failure, waits until the work on `stream` has let go of a blocking call's arrays.

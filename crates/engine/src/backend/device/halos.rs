@@ -31,6 +31,7 @@ use crate::p2p::halos::Fields;
 use crate::p2p::lane::Header;
 use crate::progress::exchanges::Exchanges;
 use crate::progress::team::Team;
+use crate::sys::cleanup::FreedAside;
 
 /// How much of an exchange a call makes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,7 +57,7 @@ pub(crate) struct Exchange<'a> {
 pub(crate) struct DeviceHalo {
     lanes: Arc<Exchanges>,
     element: ElementType,
-    mirror: Option<Arc<Mirror>>,
+    mirror: Option<Arc<FreedAside<Mirror>>>,
     /// Its exchanges so far, by which kernels tell graphs apart.
     count: u32,
 }
@@ -67,7 +68,7 @@ impl DeviceHalo {
     }
 
     /// One with room for so many `fields`.
-    fn mirror(&mut self, devices: &Devices, fields: usize) -> Result<Arc<Mirror>> {
+    fn mirror(&mut self, devices: &Devices, fields: usize) -> Result<Arc<FreedAside<Mirror>>> {
         if self.mirror.as_ref().is_none_or(|mirror| mirror.room < fields) {
             let mirror = Mirror::new(
                 &devices.backlog.device,
@@ -75,17 +76,9 @@ impl DeviceHalo {
                 self.element.size(),
                 fields,
             )?;
-            self.release();
-            self.mirror = Some(Arc::new(mirror));
+            self.mirror = Some(FreedAside::new(mirror, &self.lanes.member.job.cleanup));
         }
         Ok(self.mirror.clone().expect("it was just made"))
-    }
-
-    /// Freeing on a GPU waits for all its work.
-    fn release(&mut self) {
-        if let Some(mirror) = self.mirror.take() {
-            self.lanes.member.job.cleanup.in_background(move || drop(mirror));
-        }
     }
 
     /// # Safety
@@ -107,7 +100,7 @@ impl DeviceHalo {
         let mirror = self.mirror(devices, exchange.fields.len())?;
         exchange.capture.iter().for_each(|capture| capture.keep(mirror.clone()));
         let cells = Cells { mirror: &mirror, edges: &self.lanes.edges, exchange: &exchange };
-        self.count = self.count.wrapping_add(1);
+        self.count = self.count.wrapping_add((exchange.part != Part::Finish).into());
         // SAFETY: the caller's promise. The mirror's memory is freed only behind the GPU's work.
         let outcome = unsafe {
             match devices.for_halo().0 {
@@ -212,18 +205,9 @@ impl DeviceHalo {
     }
 }
 
-impl Drop for DeviceHalo {
-    fn drop(&mut self) {
-        if self.lanes.member.job.origin.is_inherited() {
-            std::mem::forget(self.mirror.take());
-        }
-        self.release();
-    }
-}
-
 /// The methods need what [`DeviceHalo::run`] does.
 struct Cells<'a> {
-    mirror: &'a Arc<Mirror>,
+    mirror: &'a Arc<FreedAside<Mirror>>,
     edges: &'a [Edge],
     exchange: &'a Exchange<'a>,
 }

@@ -19,8 +19,8 @@ use crate::progress::member::Member;
 const READY: usize = 0;
 const OVER: usize = 32;
 
-/// It is told whether it may run, or else why not.
-type Task = Box<dyn FnOnce(Result<()>) -> Result<()> + Send>;
+/// It is run once, and told whether it may, or else why not. What it holds is dropped only once the stream can go on.
+type Task = Box<dyn FnMut(Result<()>) -> Result<()> + Send>;
 
 /// The thread ends once this is dropped and its tasks are over.
 #[derive(Debug)]
@@ -37,7 +37,7 @@ impl Proxy {
             (Arc::new(Words::new(device, 8 * OVER)?), mpsc::channel::<(u32, Task)>());
         let shared = words.clone();
         member.job.cleanup.spawn("allcomm-proxy", move || {
-            for (number, task) in queue {
+            for (number, mut task) in queue {
                 let mut clock = Clock::default();
                 while !has_reached(shared.at(READY).load(Acquire), number) && watch.check().is_ok()
                 {
@@ -58,7 +58,7 @@ impl Proxy {
     pub unsafe fn run_after(
         &mut self,
         stream: RawStream,
-        task: impl FnOnce(Result<()>) -> Result<()> + Send + 'static,
+        task: impl FnMut(Result<()>) -> Result<()> + Send + 'static,
     ) -> Result<u32> {
         self.count = self.count.wrapping_add(1);
         let sent = self.tasks.send((self.count, Box::new(task)));

@@ -237,7 +237,7 @@ impl Devices {
                     let mut outcome =
                         self.enqueue((team, &mut rounds), (call, plan), (arrays, capture));
                     if arrays.mode == Mode::Blocking {
-                        outcome = outcome.and_then(|()| self.backlog.wait(team));
+                        outcome = outcome.and_then(|()| self.backlog.wait_with_all(team));
                         outcome.is_err().then(|| self.backlog.let_go(team, arrays.streams[1]));
                     }
                     outcome?;

@@ -24,6 +24,7 @@ use crate::progress::member::Member;
 use crate::progress::notice::Notice;
 use crate::progress::team::Team;
 use crate::progress::waiter::Waiter;
+use crate::sys::cleanup::FreedAside;
 
 /// The ring is shared where host arrays go through shared memory and every rank can pin it.
 pub(super) fn set_up(team: Team, host: &Host, device: &Device) -> Outcome<Stager> {
@@ -64,7 +65,7 @@ impl HostCollectives for Rounds<'_, '_> {
 /// The ring and the duplicate of enqueued calls.
 #[derive(Debug)]
 pub(super) struct Background {
-    pub ring: Ring,
+    pub ring: Arc<FreedAside<Ring>>,
     duplicate: Mutex<Duplicate>,
 }
 
@@ -91,6 +92,7 @@ impl Background {
             Duplicate { host: Host::new(member.comm()), member, history: History::new() };
         duplicate.host =
             Host::set_up(Team { member: &duplicate.member, history: &duplicate.history })?;
+        let ring = FreedAside::new(ring, &team.member.job.cleanup);
         Ok(Some(Arc::new(Self { ring, duplicate: Mutex::new(duplicate) })))
     }
 }

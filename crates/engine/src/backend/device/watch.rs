@@ -1,7 +1,8 @@
 //! Keeps watch over a communicator's work in streams, and ends it if it fails.
 //!
 //! Each call's work ends by writing a *ticket* to pinned memory, so following it takes no driver call. A thread looks
-//! now and then, since the program may be blocked in the driver, waiting for a stream that waits for a lost rank.
+//! now and then, since the program may be blocked in the driver, waiting for a stream that waits for a lost rank. It
+//! stays out of the driver, where it could be kept waiting for that same stream.
 
 use std::sync::atomic::{
     AtomicBool, AtomicU32,
@@ -29,6 +30,9 @@ const TICK: Duration = Duration::from_millis(100);
 /// How long work that stands still is given once a rank has failed, in case it doesn't need that rank.
 const ABANDONED: Duration = Duration::from_secs(1);
 
+/// What a call that waits for the work is given to report the deadline itself, which it does in more detail.
+const HEAD_START: Duration = Duration::from_secs(3);
+
 /// Whatever holds this keeps all that the work uses, as a graph does.
 #[derive(Debug)]
 pub(crate) struct Watch {
@@ -37,8 +41,10 @@ pub(crate) struct Watch {
     pub(super) words: Words,
     /// That of the last call that was enqueued.
     pub(super) issued: AtomicU32,
-    /// A call is waiting for the work, and keeps the deadline itself.
+    /// A call is waiting for the work, and will return its failure.
     pub(super) is_attended: AtomicBool,
+    /// That call keeps the deadline itself.
+    pub(super) is_timed: AtomicBool,
     pub(super) slabs: OnceLock<Arc<Slabs>>,
     pub(super) nccl: OnceLock<Arc<NcclHandle>>,
     /// It has no work, so asking about it only shows a GPU that has failed.
@@ -59,9 +65,20 @@ struct Stall {
 
 impl Watch {
     pub(super) fn new(member: Arc<Member>, device: &Device) -> Result<Self> {
-        let (issued, is_attended, slabs, nccl, failure, has_spoken) = Default::default();
+        let (issued, is_attended, is_timed, slabs, nccl, failure, has_spoken) = Default::default();
         let (words, idle) = (Words::new(device, 4)?, device.new_stream()?);
-        Ok(Self { member, words, issued, is_attended, slabs, nccl, idle, failure, has_spoken })
+        Ok(Self {
+            member,
+            words,
+            issued,
+            is_attended,
+            is_timed,
+            slabs,
+            nccl,
+            idle,
+            failure,
+            has_spoken,
+        })
     }
 
     /// Starts the thread, which ends with the watch.
@@ -104,7 +121,7 @@ impl Watch {
     }
 
     /// The ranks that the work is known to be waiting for.
-    pub fn awaited(&self) -> Vec<usize> {
+    fn awaited(&self) -> Vec<usize> {
         let Some(slabs) = self.slabs.get() else { return Vec::new() };
         members(slabs.signals.awaited().0).map(|peer| slabs.ranks[peer]).collect()
     }
@@ -144,6 +161,9 @@ impl Watch {
         while !self.is_done() && self.check().is_ok() {
             clock.rest();
             clock.tick();
+            if let Some(Err(error)) = clock.is_napping().then(|| self.health()) {
+                self.fail(error);
+            }
         }
         if let Some(error) = self.check().err().filter(|_| !self.member.has_told()) {
             self.speak(&error);
@@ -169,18 +189,21 @@ impl Watch {
             *stall = Stall { place, ..Stall::default() };
             return Ok(());
         }
-        self.health()?;
+        nccl.map_or(Ok(()), |nccl| nccl.health())?;
         if let Some(cause) = self.peers_failure() {
             stall.abandoned += TICK;
             return if stall.abandoned < ABANDONED { Ok(()) } else { Err(cause) };
         }
         // A stream that is busy with the program's own work is the other ranks' to time.
-        if self.is_attended.load(Relaxed) || awaited == 0 && nccl.is_none() {
+        if awaited == 0 && nccl.is_none() {
             return Ok(());
         }
         stall.waited += TICK;
         let limits = self.member.settings.limits;
-        let Some(overdue) = stall.deadline.check(limits, stall.waited, None)? else {
+        let is_timed = self.is_timed.load(Relaxed);
+        let waited =
+            stall.waited.saturating_sub(if is_timed { HEAD_START } else { Duration::ZERO });
+        let Some(overdue) = stall.deadline.check(limits, waited, None)? else {
             return Ok(());
         };
         let (absent, limit) = (self.awaited(), overdue.limit);
@@ -190,6 +213,7 @@ impl Watch {
             RankList(&absent).to_string()
         };
         match slabs.map(|slabs| &slabs.signals) {
+            _ if !overdue.is_final && is_timed => Ok(()),
             _ if !overdue.is_final => {
                 let rank = self.member.comm().rank;
                 warn(&format!("rank {rank}: enqueued work has waited {limit:?} for {whom}"));
