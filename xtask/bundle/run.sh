@@ -93,7 +93,8 @@ stage_check() {
 }
 
 stage_gpu() {
-    local filter=(--ignored gpu_ --skip hosts_)
+    # One at a time: a test that frees memory waits for the streams that another holds.
+    local filter=(--ignored gpu_ --skip hosts_ --test-threads 1)
     for binary in tests/*; do
         # The harness calls a run of no tests a success.
         if "$binary" --list "${filter[@]}" | grep ': test$' >/dev/null; then
@@ -122,6 +123,10 @@ stage_sanitize() {
         # NCCL probes for kernels with calls that fail by design. A call of ours that fails, fails the check.
         with_nccl_on 2 "$sanitizer" --error-exitcode 1 --report-api-errors no \
             ./allcomm check --memory device --require-gpu --quick
+        step "$sanitizer on threads" "$sanitizer" --error-exitcode 1 --report-api-errors no \
+            ./allcomm check --memory device --quick --threads 3
+        step "$sanitizer on replays" env REPLAYS=2000 "$sanitizer" --error-exitcode 1 --report-api-errors no \
+            tests/allcomm-gpu_graph --ignored million
     else
         verdict FAIL 0 "compute-sanitizer (not on PATH or under CUDA_HOME)"
     fi
@@ -130,6 +135,7 @@ stage_sanitize() {
 stage_examples() {
     on 2 examples/poisson
     on 2 examples/poisson --device
+    step "examples/poisson on threads" examples/poisson --device --threads 4
 }
 
 stage_bench() {
@@ -137,6 +143,7 @@ stage_bench() {
     on 8 ./allcomm bench all-reduce
     on 8 ./allcomm bench halo
     on 4 ./allcomm bench all-reduce --memory device
+    step "replays on threads" ./allcomm bench all-reduce --memory device --threads 4 --graph
 }
 
 echo "$launcher; cores: $cores; GPUs: $gpus"

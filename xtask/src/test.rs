@@ -72,6 +72,10 @@ pub fn run(mut options: &[&str]) -> Result {
         }
         let mut command = cargo_test();
         command.args(["--tests", "--", "--ignored", tag]);
+        if *tag == "gpu_" {
+            // A test that frees memory waits for the streams that another holds.
+            command.args(["--test-threads", "1"]);
+        }
         // A test with several tags runs once, under its last.
         for (other_index, (other, available)) in kinds.iter().enumerate() {
             if other_index > index || available.is_err() {

@@ -54,24 +54,26 @@ impl Node {
             }
             return Ok(report);
         };
-        let mut solves = [[[0.0; 2]; SOLVES]; 2];
+        let mut solves = [[(0.0, None); SOLVES]; 2];
         for turn in 0..2 * SOLVES {
             let output = self.output(run, [&run.command, peer_command][turn % 2], seconds)?;
             let number = |label| {
-                output
-                    .lines()
-                    .find_map(|line| line.strip_prefix(label)?.parse::<f64>().ok())
-                    .ok_or("it printed no time")
+                output.lines().find_map(|line| line.strip_prefix(label)?.parse::<f64>().ok())
             };
-            solves[turn % 2][turn / 2] =
-                [number("seconds in all: ")? * 1e6, number("share of communication: ")?];
+            solves[turn % 2][turn / 2] = (
+                number("seconds in all: ").ok_or("it printed no time")? * 1e6,
+                number("share of communication: "),
+            );
         }
-        let [[time_us, share], [theirs, their_share]] = solves.map(|mut solves| {
-            *solves.select_nth_unstable_by(SOLVES / 2, |a, b| a[0].total_cmp(&b[0])).1
+        let [(time_us, share), (theirs, their_share)] = solves.map(|mut solves| {
+            *solves.select_nth_unstable_by(SOLVES / 2, |a, b| a.0.total_cmp(&b.0)).1
         });
         let peers = vec![PeerTime { name: "mpi".into(), time_us: theirs, thread_level: None }];
         let rest = [("communication_share", share), ("mpi_communication_share", their_share)];
-        let rest = rest.into_iter().map(|(name, share)| (name.into(), share.into())).collect();
+        let rest = rest
+            .into_iter()
+            .filter_map(|(name, share)| Some((name.into(), share?.into())))
+            .collect();
         let row = Row { collective: "whole solve".into(), bytes: 0, time_us, peers, rest };
         Ok(Report { rows: vec![row], ..Report::default() })
     }

@@ -20,7 +20,8 @@ pub struct Run {
 
 fn run(section: &'static str, label: &str, ranks: usize, command: &str) -> Run {
     let label = format!("{label}, {ranks} rank{}", if ranks == 1 { "" } else { "s" });
-    let needs_gpu = command.contains("--memory device") || command.contains("gpu_arrays");
+    let needs_gpu =
+        ["--memory device", "--device", "gpu_arrays"].iter().any(|it| command.contains(it));
     Run {
         section,
         label,
@@ -111,7 +112,16 @@ pub fn all() -> Vec<Run> {
             });
         }
     }
+    for ranks in [1, 2, 4] {
+        let [ours, plain] =
+            ["examples/poisson", "./plain-poisson"].map(|it| format!("{it} --grid 96 --device"));
+        runs.push(Run {
+            peer_command: Some(plain),
+            ..run("The solver", "on the GPU", ranks, &ours)
+        });
+    }
     runs.extend([
+        gpu("ipc, enqueued", 2, "", "--enqueue --peers copy-mpi-pinned --sizes 8,1KiB,1MiB,64MiB"),
         gpu("staged", 4, STAGED, "--peers copy-mpi,pcie-floor --sizes 1KiB,1MiB,8MiB,64MiB"),
         gpu("ipc", 4, "", "--peers copy-mpi,device-copy --sizes 1KiB,1MiB,8MiB,64MiB"),
         gpu("nccl", 1, "", "--peers nccl --sizes 1KiB,1MiB,8MiB,64MiB"),

@@ -43,10 +43,14 @@ mod poisson {
     fn solve(ranks: usize, grid: usize) -> Report {
         let outcome = Job::new(ranks).run(example("poisson"), &["--grid", &grid.to_string()]);
         outcome.assert_success();
+        report(&outcome.stdout)
+    }
+
+    fn report(output: &str) -> Report {
         let number = |label| {
-            let rest = outcome.stdout.lines().find_map(|line| line.strip_prefix(label));
+            let rest = output.lines().find_map(|line| line.strip_prefix(label));
             let number = rest.and_then(|rest| rest.split_whitespace().next()?.parse().ok());
-            number.unwrap_or_else(|| panic!("no number after {label:?}:\n{}", outcome.output()))
+            number.unwrap_or_else(|| panic!("no number after {label:?}:\n{output}"))
         };
         Report { iterations: number("iterations:"), error: number("error:") }
     }
@@ -69,6 +73,28 @@ mod poisson {
                     "{case}: an error of {error}"
                 );
             }
+        }
+    }
+
+    fn solve_on_threads(line: &str) -> Report {
+        let output =
+            std::process::Command::new(example("poisson")).args(line.split(' ')).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        report(&String::from_utf8(output.stdout).unwrap())
+    }
+
+    #[test]
+    fn threads_give_the_answer_of_processes() {
+        assert_eq!(solve_on_threads("--grid 17 --threads 3").error, solve(3, 17).error);
+    }
+
+    /// On one point the residual is zero at once, and the rest of the batch must not divide by it.
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn gpu_solves_in_the_stream_give_the_answer_of_the_cpu() {
+        for (threads, grid) in [(1, 1), (1, 17), (4, 17), (12, 17)] {
+            let found = solve_on_threads(&format!("--device --grid {grid} --threads {threads}"));
+            assert!(relative_eq!(found.error, solve(1, grid).error, max_relative = 1e-5));
         }
     }
 

@@ -35,8 +35,8 @@ pub unsafe fn enqueue(
     exchange: &mut impl LaterCollectives,
 ) -> Result<()> {
     assert!(plan.varying.is_none() && !ring.is_shared());
-    // SAFETY: the caller's promise. The stream's order keeps a slot's download, exchange and upload apart from the next.
     let copy = |direction| {
+        // SAFETY: the caller's promise. The stream's order keeps a slot's download, exchange and upload apart from the next.
         move |(src, dst, len)| unsafe { device.driver().copy(direction, src, dst, len, stream) }
     };
     let rounds =

@@ -2,7 +2,9 @@
 
 use allcomm::{Communicator, DeviceArray, HostArray, Result, SharedArray, Stream};
 
+use super::collectives::Case;
 use super::cuda::Pinned;
+use super::kernels;
 use super::values::Inputs;
 
 pub enum Arrays {
@@ -19,6 +21,8 @@ pub enum Arrays {
         dst: DeviceArray<f64>,
         /// Where inputs are made and results checked.
         mirror: Pinned,
+        /// Where kernels count the right results, if they do that work instead.
+        count: Option<DeviceArray<u64>>,
     },
 }
 
@@ -37,8 +41,18 @@ impl Arrays {
             src: DeviceArray::zeros(stream, src)?,
             dst: DeviceArray::zeros(stream, dst)?,
             mirror: Pinned::zeros(stream.device(), src.max(dst))?,
+            count: None,
         };
         stream.synchronize().map(|()| arrays)
+    }
+
+    /// Has kernels make the inputs and check the results, as in a program that keeps its data on the GPU. A pass of the
+    /// CPU over long arrays empties its caches, and the next call's time is then mostly that of fetching code.
+    pub fn stay_on_gpu(&mut self) -> Result<()> {
+        if let Self::Device { src, count, .. } = self {
+            *count = Some(kernels::load().and_then(|_| DeviceArray::zeros(src.stream(), 1))?);
+        }
+        Ok(())
     }
 
     /// Collective.
@@ -51,6 +65,10 @@ impl Arrays {
         match self {
             Self::Host { src, .. } => inputs.fill(src),
             Self::Shared { src, .. } => inputs.fill(src),
+            Self::Device { src, count: Some(_), .. } => {
+                kernels::fill(src, inputs.of(inputs.rank(), 0))?;
+                src.stream().synchronize()?;
+            }
             Self::Device { src, mirror, .. } => {
                 let values = &mut mirror[..src.len()];
                 inputs.fill(values);
@@ -58,6 +76,21 @@ impl Arrays {
             }
         }
         Ok(())
+    }
+
+    /// The verdict on every element of the destination.
+    pub fn check(&mut self, case: &Case, inputs: &Inputs) -> Result<Result<()>> {
+        if let Self::Device { dst, count: Some(count), .. } = self {
+            count.copy_from_slice(&[0])?;
+            for block in 0..dst.len() / case.block {
+                let values = dst.view(block * case.block..(block + 1) * case.block)?;
+                kernels::count_right(values, (case.collective.expected)(inputs, block), count)?;
+            }
+            if count.to_vec()? == [dst.len() as u64] {
+                return Ok(Ok(()));
+            }
+        }
+        self.result().map(|values| case.check(inputs, values))
     }
 
     /// The destination's values.

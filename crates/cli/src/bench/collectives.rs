@@ -22,7 +22,7 @@ pub struct Collective {
     /// Bus bandwidth over algorithm bandwidth for this many ranks, as nccl-tests defines it.
     bus_factor: fn(f64) -> f64,
     /// What belongs in a block of a rank's destination.
-    expected: fn(&Inputs, usize) -> Ramp,
+    pub expected: fn(&Inputs, usize) -> Ramp,
     pub ours: fn(&Communicator, &mut Arrays) -> Result<()>,
     pub enqueued: Option<Enqueued>,
     /// Safety: all ranks call it, on host buffers of their case's lengths.

@@ -1,5 +1,6 @@
 //! Runs the cases that the command line names, and prints the report.
 
+use std::collections::HashSet;
 use std::process::ExitCode;
 
 use allcomm::{Communicator, Config, Result, Route};
@@ -89,9 +90,16 @@ fn benchmark(
     }
     resources::warn_if_oversubscribed(job);
     let contenders = Contenders::new(job, world, arguments.memory, &peers)?;
+    // Between processes that share a GPU, a kernel would cost the next call a turn on it.
+    let gpus = job.all_gather(contenders.stream().map_or([0; 16], |stream| stream.device().uuid()));
+    let has_gpu_to_itself =
+        job.meeting().is_some() || HashSet::<_>::from_iter(&gpus).len() == gpus.len();
     let mut rows = Vec::new();
     for case in &cases {
         let mut arrays = job.together(Arrays::new(case.lens(), contenders.stream()))?;
+        if has_gpu_to_itself {
+            job.together(arrays.stay_on_gpu())?;
+        }
         let mut entries = job.together(contenders.entries(case))?;
         if let Some(stream) = contenders.stream().filter(|_| arguments.after_kernel) {
             entries = entries.into_iter().map(|entry| entry.after_kernel(stream)).collect();

@@ -3,20 +3,19 @@
 //! Each takes a device or a stream, which proves that the driver is loaded. A rank has one
 //! thread and one GPU, so a context that has been made current stays so.
 
-use std::cell::Cell;
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::c_int;
 use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::slice;
 
-use allcomm::{Device, DeviceArray, DeviceViewMut, Error, ErrorKind, Result, Stream};
+use allcomm::{Device, DeviceArray, Error, ErrorKind, Result, Stream};
 use allcomm_cuda_sys::{self as sys, CUresult};
 
-fn cuda() -> &'static sys::Cuda {
+pub fn cuda() -> &'static sys::Cuda {
     sys::load().expect("opening the device loaded it")
 }
 
-fn check(code: CUresult, function: &str) -> Result<()> {
+pub fn check(code: CUresult, function: &str) -> Result<()> {
     match code {
         sys::CUDA_SUCCESS => Ok(()),
         _ => Err(Error::new(
@@ -79,79 +78,6 @@ pub fn copy_within(src: &DeviceArray<f64>, dst: &mut DeviceArray<f64>) -> Result
         cuda().cuMemcpyDtoDAsync_v2(dst.as_mut_ptr() as _, src.as_ptr() as _, bytes, stream)
     };
     check(code, "cuMemcpyDtoDAsync").and(wait(src.stream()))
-}
-
-/// Loads the kernel of `step.cu` once for each thread, since ranks that are threads may each have their own context.
-pub fn load_step() -> Result<sys::CUfunction> {
-    const PTX: &str = concat!(include_str!("step.ptx"), "\0");
-    const NAME: &CStr = c"step";
-    thread_local!(static KERNEL: Cell<sys::CUfunction> = const { Cell::new(ptr::null_mut()) });
-    let (mut module, mut kernel) = (ptr::null_mut(), KERNEL.get());
-    if kernel.is_null() {
-        // SAFETY: the context is current, both texts end in a NUL, and the outputs can be written.
-        unsafe {
-            check(cuda().cuModuleLoadData(&mut module, PTX.as_ptr().cast()), "cuModuleLoadData")?;
-            check(
-                cuda().cuModuleGetFunction(&mut kernel, module, NAME.as_ptr()),
-                "cuModuleGetFunction",
-            )?;
-        }
-        KERNEL.set(kernel);
-    }
-    Ok(kernel)
-}
-
-/// The arguments of that kernel.
-#[derive(Default)]
-struct Step {
-    src: (*mut f64, usize),
-    dst: (*const f64, usize),
-    block: usize,
-    notes: *mut f64,
-    change: f64,
-}
-
-impl Step {
-    /// # Safety
-    /// Each block of both arrays has a `head` of so many elements, and the notes have room for those of `dst`.
-    unsafe fn launch(&self, head: usize, stream: &Stream) -> Result<()> {
-        fn at<T>(value: &T) -> *mut c_void {
-            ptr::from_ref(value).cast_mut().cast()
-        }
-        let Self { src, dst, block, notes, change } = self;
-        let mut all =
-            [at(&src.0), at(&src.1), at(&dst.0), at(&dst.1), at(block), at(notes), at(change)];
-        let (kernel, stream, all, none) =
-            (load_step()?, stream.as_raw().cast(), all.as_mut_ptr(), ptr::null_mut());
-        // SAFETY: the context is current, the arguments are the kernel's, and the caller vouches for the memory.
-        check(
-            unsafe {
-                cuda().cuLaunchKernel(kernel, 1, 1, 1, head as u32, 1, 1, 0, stream, all, none)
-            },
-            "cuLaunchKernel",
-        )
-    }
-}
-
-/// Enqueues a kernel that does nothing.
-pub fn launch_kernel(stream: &Stream) -> Result<()> {
-    // SAFETY: there are no blocks.
-    unsafe { Step::default().launch(1, stream) }
-}
-
-/// Enqueues a kernel that copies the `head` of each `block` of `dst` to `notes`, and adds a `change` to those of `src`.
-pub fn launch_step(
-    [src, dst]: [&mut DeviceArray<f64>; 2],
-    (block, head): (usize, usize),
-    mut notes: DeviceViewMut<f64>,
-    change: f64,
-) -> Result<()> {
-    assert!(head <= block && notes.len() == dst.len() / block * head);
-    let (sources, results) =
-        ((src.as_mut_ptr(), src.len() / block), (dst.as_ptr(), dst.len() / block));
-    let step = Step { src: sources, dst: results, block, notes: notes.as_mut_ptr(), change };
-    // SAFETY: the lengths have been checked, and all three are freed in the order of that one stream.
-    unsafe { step.launch(head, src.stream()) }
 }
 
 /// Device memory straight from the driver.

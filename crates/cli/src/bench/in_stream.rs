@@ -13,7 +13,7 @@ use super::arrays::Arrays;
 use super::barrier::Barrier;
 use super::collectives::Case;
 use super::contenders::Entry;
-use super::cuda;
+use super::kernels;
 use super::measure::{Timing, median, take_turns};
 use crate::job::Job;
 
@@ -49,7 +49,7 @@ impl Bursts<'_> {
     ) -> Result<(Vec<Timing>, f64)> {
         let notes = DeviceArray::zeros(self.stream, STEPS * self.noted());
         let mut notes =
-            self.job.together(notes.and_then(|notes| cuda::load_step().map(|_| notes)))?;
+            self.job.together(notes.and_then(|notes| kernels::load().map(|_| notes)))?;
         let mut graphs = Vec::new();
         for (index, entry) in entries.iter_mut().enumerate() {
             let graph = (replays && entry.contender.enqueues())
@@ -110,7 +110,7 @@ impl Bursts<'_> {
         (0..steps).try_for_each(|step| {
             let change = if step == 0 { 1.0 - steps as f64 } else { 1.0 };
             let notes = notes.view_mut(step * noted..(step + 1) * noted)?;
-            cuda::launch_step(self.arrays.on_device(), (self.case.block, head), notes, change)?;
+            kernels::step(self.arrays.on_device(), (self.case.block, head), notes, change)?;
             entry.contender.enqueue(self.arrays)
         })
     }

@@ -13,6 +13,7 @@ mod cuda;
 mod exact;
 mod halo;
 mod in_stream;
+mod kernels;
 mod machine;
 mod measure;
 mod nccl;

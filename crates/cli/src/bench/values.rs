@@ -16,8 +16,8 @@ const SLOPES: usize = 16;
 /// The values `first`, `first + step`, and so on.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Ramp {
-    first: f64,
-    step: f64,
+    pub first: f64,
+    pub step: f64,
 }
 
 impl Ramp {

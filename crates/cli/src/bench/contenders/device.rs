@@ -11,6 +11,7 @@ use super::host::PlainMpi;
 use crate::bench::arrays::{Arrays, zeros};
 use crate::bench::collectives::Case;
 use crate::bench::cuda::{self, Pinned};
+use crate::bench::kernels;
 use crate::bench::nccl::Nccl;
 
 /// Copy down, MPI, copy up, through host buffers that are made once.
@@ -136,7 +137,7 @@ pub struct AfterKernel<'a> {
 
 impl Contender for AfterKernel<'_> {
     fn call(&mut self, arrays: &mut Arrays) -> Result<()> {
-        cuda::launch_kernel(self.stream)?;
+        kernels::idle(self.stream)?;
         self.inner.call(arrays)
     }
 

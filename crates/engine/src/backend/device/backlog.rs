@@ -16,6 +16,9 @@ use crate::progress::waiter::Awaited;
 /// A GPU that has failed writes no ticket, so a long wait asks the driver too, and NCCL.
 const POLLS_PER_ERROR_CHECK: u32 = 4096;
 
+/// The looks at the ticket in one poll, which then takes about half a microsecond, as a question to the driver does.
+const LOOKS: usize = 12;
+
 #[derive(Debug)]
 pub(super) struct Backlog {
     pub device: Device,
@@ -196,7 +199,10 @@ impl Backlog {
                     watch.health()?;
                 }
                 // A failure is known before its ticket is written.
-                let is_done = watch.is_done();
+                let is_done = (0..LOOKS).any(|_| {
+                    std::hint::spin_loop();
+                    watch.is_done()
+                });
                 watch.check().map(|()| is_done)
             });
         let outcome = outcome.map_err(|error| watch.fail(error));

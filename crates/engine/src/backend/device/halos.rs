@@ -216,11 +216,10 @@ impl Cells<'_> {
     /// Does nothing at a start, which leaves the cells that have come in the mirror.
     unsafe fn unpack(&self, launch: Launch) -> Result<()> {
         let &Exchange { fields, reduction, part, .. } = self.exchange;
-        // SAFETY: the caller's promise.
-        if part == Part::Start {
-            Ok(())
-        } else {
-            unsafe { self.mirror.unpack(fields, reduction, launch) }
+        match part {
+            Part::Start => Ok(()),
+            // SAFETY: the caller's promise.
+            _ => unsafe { self.mirror.unpack(fields, reduction, launch) },
         }
     }
 
