@@ -165,6 +165,8 @@ fn a_bad_argument_says_what_is_accepted() {
         ("broadcast --threads 0", "from 1 to 1024"),
         ("broadcast --threads 2 --peers mpi", "mpi needs MPI"),
         ("send-recv --threads 1", "two ranks or more"),
+        ("broadcast --graph", "--graph needs --memory device"),
+        ("send-recv --enqueue --memory device", "can't be enqueued"),
         ("broadcast --peers gloo", "copy-mpi"),
         ("broadcast --peers nccl", "nccl needs --memory device"),
     ] {

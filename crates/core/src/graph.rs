@@ -17,7 +17,7 @@ pub struct Graph(raw::Graph);
 impl Communicator {
     /// Records the work that `body` puts in `stream`, and runs none of it. All ranks call it together.
     ///
-    /// That work is any `enqueue_` calls on arrays of that stream, and kernels of your own, whose arrays you must keep. A call
+    /// That work is any `enqueue_` calls of this communicator and its halos on arrays of that stream, and kernels of your own, whose arrays you must keep. A call
     /// that would wait for the stream is an error.
     ///
     /// ```no_run

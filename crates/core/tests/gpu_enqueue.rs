@@ -5,6 +5,7 @@ mod common;
 use std::time::Duration;
 
 use allcomm::{Communicator, Config, DeviceArray, DeviceRoute, ErrorKind, Halo, Op, Stream};
+use allcomm_sim::Sim;
 use common::gpus::{Gate, REAL, SIMULATED, Setting, ring};
 use common::{fails, still_works};
 
@@ -75,6 +76,75 @@ fn no_form_waits_for_a_stream() {
 #[ignore = "needs a GPU"]
 fn gpu_no_form_waits_for_a_stream() {
     never_wait(REAL);
+}
+
+/// A kernel that waited for a peer's would come before it.
+fn share_one_stream(setting: Setting) {
+    let shared = std::sync::OnceLock::new();
+    setting.run(Config::new(), |world| {
+        let (device, size) = (world.device().unwrap(), world.size() as u64);
+        let [own, default] = [device.new_stream().unwrap(), device.default_stream()];
+        let shared = shared.get_or_init(|| device.new_stream().unwrap());
+        for ([from, to], len) in [[&own; 2], [&default; 2], [shared; 2], [shared, &own]]
+            .into_iter()
+            .zip([1, 70_000, 3, 9])
+        {
+            let (src, mut dst) = (
+                DeviceArray::from_slice(from, &vec![1; len]).unwrap(),
+                DeviceArray::zeros(to, len).unwrap(),
+            );
+            world.all_reduce(&src, &mut dst, Op::Sum).unwrap();
+            world
+                .enqueue_all_reduce_in_place(&mut dst, Op::Sum)
+                .and_then(|()| world.synchronize())
+                .unwrap();
+            assert!(dst.to_vec().unwrap() == vec![size * size; len]);
+        }
+    });
+}
+
+#[test]
+fn threads_may_share_a_stream() {
+    SIMULATED[..4].iter().copied().for_each(share_one_stream);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_threads_may_share_a_stream() {
+    REAL[..3].iter().copied().for_each(share_one_stream);
+}
+
+#[test]
+fn whichever_driver_call_fails_no_stream_hangs_and_no_wrong_result_passes() {
+    let mut failures = 0;
+    for (route, calls) in [DeviceRoute::Peer, DeviceRoute::Staged]
+        .into_iter()
+        .flat_map(|route| (0..14).map(move |calls| (route, calls)))
+    {
+        let (sim, ready) = (Sim::sharing(calls), std::sync::Barrier::new(3));
+        let config = Config::new()
+            .open_device(sim.device())
+            .device_route(route)
+            .timeout(Duration::from_secs(20));
+        let outcomes = allcomm::run_threads_with(3, config, |world| {
+            let stream = sim.device().new_stream()?;
+            let mut array = DeviceArray::from_slice(&stream, &vec![1u64; 70_000])?;
+            world
+                .enqueue_all_reduce_in_place(&mut array, Op::Sum)
+                .and_then(|()| world.synchronize())?;
+            ready.wait().is_leader().then(|| sim.fail_after(calls));
+            let outcome = world
+                .enqueue_all_reduce_in_place(&mut array, Op::Sum)
+                .and_then(|()| world.synchronize());
+            ready.wait();
+            sim.defuse();
+            let values = array.to_vec()?;
+            assert!(outcome.is_err() || values == vec![9; 70_000]);
+            Ok(outcome.is_err())
+        });
+        failures += usize::from(outcomes.unwrap().contains(&true));
+    }
+    assert!(failures > 14, "{failures}");
 }
 
 #[test]
@@ -151,7 +221,7 @@ fn a_stuck_stream_is_named_and_the_others_go_on() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_a_stuck_stream_is_named_and_the_others_go_on() {
-    stuck_streams(&[REAL[0], REAL[3], REAL[4], REAL[5]]);
+    stuck_streams(&[REAL[0], REAL[3], REAL[4], REAL[5], REAL[6]]);
 }
 
 #[test]

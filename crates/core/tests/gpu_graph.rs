@@ -48,7 +48,7 @@ fn new_stream(world: &Communicator) -> Stream {
 
 /// A graph whose launches the communicator knows nothing of, as with one that the program captures itself.
 fn own_graph(stream: &Stream, body: impl FnOnce() -> Result<()>) -> Executable {
-    let recording = Recording::begin(stream).unwrap();
+    let recording = Recording::begin(stream, None).unwrap();
     body().and_then(|()| recording.finish()).unwrap()
 }
 
@@ -58,6 +58,7 @@ const LENGTHS: [usize; 2] = [5, 70_000];
 fn replays(setting: Setting) {
     setting.run(Config::new(), |world| {
         let ([stream, other], size) = ([(); 2].map(|()| new_stream(&world)), world.size() as u64);
+        let group = world.duplicate().unwrap();
         let mut graphs = LENGTHS.map(|len| {
             let (mut halo, mut field) = (
                 ring(&world, len),
@@ -69,6 +70,12 @@ fn replays(setting: Setting) {
                     InvalidArgument,
                     &["enqueue_"],
                 );
+                fails(
+                    group.enqueue_broadcast(&mut field, 0),
+                    InvalidArgument,
+                    &["another communicator"],
+                );
+                assert!(field.to_vec().is_err());
                 halo.enqueue_exchange(&mut field)?;
                 halo.enqueue_accumulate(&mut field, Op::Sum)?;
                 world.enqueue_all_reduce_in_place(&mut field, Op::BitOr)?;
@@ -79,7 +86,10 @@ fn replays(setting: Setting) {
         let mut plain = DeviceArray::from_slice(&other, &[1u64; 3]).unwrap();
         for round in 1..=3 {
             for (graph, halo, field, len) in &mut graphs {
-                graph.launch().unwrap();
+                let mut started = DeviceArray::from_slice(&stream, &vec![5; 2 * *len]).unwrap();
+                let exchange = halo.start_accumulate(&started, Op::Sum).unwrap();
+                graph.launch().and_then(|()| exchange.finish(&mut started)).unwrap();
+                assert_eq!(started.to_vec().unwrap()[0], 10);
                 world.enqueue_all_reduce_in_place(&mut plain, Op::Sum).unwrap();
                 halo.exchange(field).unwrap();
                 assert!(field.to_vec().unwrap() == vec![(2 * size).pow(round); 2 * *len]);

@@ -121,7 +121,11 @@ fn each_rank_has_its_own_statistics_and_line_in_the_timeline() {
 
 #[test]
 fn threads_share_a_gpu() {
-    for (wanted, route) in [(DeviceRoute::Auto, Route::Ipc), (DeviceRoute::Staged, Route::Staged)] {
+    for (wanted, route) in [
+        (DeviceRoute::Auto, Route::Peer),
+        (DeviceRoute::Ipc, Route::Ipc),
+        (DeviceRoute::Staged, Route::Staged),
+    ] {
         let config = Config::new().open_device(Sim::sharing(3).device()).device_route(wanted);
         on_threads(3, config, |world| {
             let (stream, me) = (world.device().unwrap().new_stream().unwrap(), world.rank());

@@ -7,7 +7,7 @@
 use std::any::Any;
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use allcomm_types::{Result, lock};
@@ -21,8 +21,7 @@ type Kept = Arc<dyn Any + Send + Sync>;
 #[derive(Debug)]
 pub struct Capture {
     id: u64,
-    /// It was begun by safe code, so it may use no memory that it can't keep.
-    pub(crate) is_ours: AtomicBool,
+    pub(crate) owner: AtomicUsize,
     addresses: Mutex<BTreeSet<usize>>,
     kept: Mutex<Vec<Kept>>,
 }
@@ -41,8 +40,8 @@ impl Capture {
         if let Some(known) = device.captures().into_iter().find(|capture| capture.id == id) {
             return Ok(Some(known));
         }
-        let (is_ours, addresses, kept) = Default::default();
-        let capture = Arc::new(Self { id, is_ours, addresses, kept });
+        let (owner, addresses, kept) = Default::default();
+        let capture = Arc::new(Self { id, owner, addresses, kept });
         // SAFETY: the caller's promise, and the stream is being captured.
         unsafe { device.driver().attach_to_capture(stream, Box::new(capture.clone())) }?;
         let mut all = lock(device.attachments().captures.get_or_init(Captures::default));
@@ -56,9 +55,9 @@ impl Capture {
         self.id
     }
 
-    /// Whether it may use only memory that it can keep.
-    pub fn is_ours(&self) -> bool {
-        self.is_ours.load(Relaxed)
+    /// What names the communicator that began it, unless the program did.
+    pub fn owner(&self) -> Option<usize> {
+        Some(self.owner.load(Relaxed)).filter(|&owner| owner != 0)
     }
 
     /// Keeps `object` for as long as the graph can run.

@@ -13,8 +13,8 @@ use crate::stream::Stream;
 pub struct Recording(Option<Stream>);
 
 impl Recording {
-    /// From now on, work on `stream` is recorded and not run.
-    pub fn begin(stream: &Stream) -> Result<Self> {
+    /// From now on, work on `stream` is recorded and not run. See [`Capture::owner`] for the `owner`.
+    pub fn begin(stream: &Stream, owner: Option<usize>) -> Result<Self> {
         if stream.raw() == RawStream::default() {
             return Err(Error::invalid(
                 "the default stream can't be captured; make one with Device::new_stream",
@@ -22,10 +22,10 @@ impl Recording {
         }
         // SAFETY: the stream is live.
         unsafe {
-            stream.device().driver().begin_capture(stream.raw())?;
+            stream.between_copies(|| stream.device().driver().begin_capture(stream.raw()))?;
             let recording = Self(Some(stream.clone()));
             let capture = Capture::of(stream.device(), stream.raw())?;
-            capture.inspect(|capture| capture.is_ours.store(true, Relaxed));
+            capture.zip(owner).inspect(|(capture, owner)| capture.owner.store(*owner, Relaxed));
             Ok(recording)
         }
     }

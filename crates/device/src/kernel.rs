@@ -297,6 +297,8 @@ pub struct Meeting {
     pub waits: bool,
     /// It is the call's last kernel.
     pub ends_call: bool,
+    /// It gives up, whatever else it would do.
+    pub quits: bool,
     /// All boards are on one GPU.
     pub shares_gpu: bool,
     /// The data that travels with it.

@@ -2,9 +2,9 @@
 
 use std::any::Any;
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
-use allcomm_types::{Error, Result};
+use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::capture::Capture;
 use crate::device::Device;
@@ -22,6 +22,8 @@ struct StreamState {
     owned: bool,
     /// Another library's object, which owns it.
     owner: Option<Owner>,
+    /// Keeps a capture from beginning under a copy to or from the host, whose memory a graph couldn't keep.
+    copies: RwLock<()>,
 }
 
 impl Device {
@@ -33,13 +35,25 @@ impl Device {
     /// A new stream, which doesn't synchronise with the default one.
     pub fn new_stream(&self) -> Result<Stream> {
         let raw = self.driver().create_stream()?;
-        Ok(Stream(Arc::new(StreamState { device: self.clone(), raw, owned: true, owner: None })))
+        Ok(Stream(Arc::new(StreamState {
+            device: self.clone(),
+            raw,
+            owned: true,
+            owner: None,
+            copies: RwLock::default(),
+        })))
     }
 }
 
 impl Stream {
     fn borrowed(device: &Device, raw: RawStream) -> Self {
-        Self(Arc::new(StreamState { device: device.clone(), raw, owned: false, owner: None }))
+        Self(Arc::new(StreamState {
+            device: device.clone(),
+            raw,
+            owned: false,
+            owner: None,
+            copies: RwLock::default(),
+        }))
     }
 
     /// Wraps another library's `CUstream` or `cudaStream_t`, without owning it.
@@ -63,7 +77,13 @@ impl Stream {
         owner: impl Any + Send + Sync,
     ) -> Self {
         let (raw, owner) = (RawStream::from_foreign(raw.0), Some(Owner::new(owner)));
-        Self(Arc::new(StreamState { device: device.clone(), raw, owned: false, owner }))
+        Self(Arc::new(StreamState {
+            device: device.clone(),
+            raw,
+            owned: false,
+            owner,
+            copies: RwLock::default(),
+        }))
     }
 
     /// The `CUstream`, for launching kernels of your own.
@@ -169,6 +189,13 @@ impl Stream {
         unsafe { self.device().driver().copy(direction, src, dst, bytes, self.raw()) }
     }
 
+    /// Runs `body` while no other thread is in [`copy_now`](Self::copy_now).
+    pub(crate) fn between_copies(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.device().origin().check()?;
+        let _alone = self.0.copies.write().unwrap_or_else(PoisonError::into_inner);
+        body()
+    }
+
     /// Copies, and waits for the stream.
     ///
     /// # Safety
@@ -180,6 +207,14 @@ impl Stream {
         dst: *mut u8,
         bytes: usize,
     ) -> Result<()> {
+        self.device().origin().check()?;
+        let _copying = self.0.copies.read().unwrap_or_else(PoisonError::into_inner);
+        if self.is_captured() {
+            return Err(Error::new(
+                ErrorKind::Device,
+                "the stream is being captured, so a copy can't wait for it",
+            ));
+        }
         // SAFETY: the caller keeps both ranges until this returns, when the stream has drained or died.
         unsafe { self.copy(direction, src, dst, bytes) }?;
         self.synchronize()

@@ -2,10 +2,9 @@
 
 use allcomm::{Communicator, DeviceArray, HostArray, Result, SharedArray, Stream};
 
-use super::collectives::Case;
 use super::cuda::Pinned;
 use super::kernels;
-use super::values::Inputs;
+use super::values::{Inputs, Ramp};
 
 pub enum Arrays {
     Host {
@@ -79,18 +78,22 @@ impl Arrays {
     }
 
     /// The verdict on every element of the destination.
-    pub fn check(&mut self, case: &Case, inputs: &Inputs) -> Result<Result<()>> {
+    pub fn check(
+        &mut self,
+        inputs: &Inputs,
+        expected: fn(&Inputs, usize) -> Ramp,
+    ) -> Result<Result<()>> {
         if let Self::Device { dst, count: Some(count), .. } = self {
             count.copy_from_slice(&[0])?;
-            for block in 0..dst.len() / case.block {
-                let values = dst.view(block * case.block..(block + 1) * case.block)?;
-                kernels::count_right(values, (case.collective.expected)(inputs, block), count)?;
+            for block in 0..dst.len() / inputs.block {
+                let values = dst.view(block * inputs.block..(block + 1) * inputs.block)?;
+                kernels::count_right(values, expected(inputs, block), count)?;
             }
             if count.to_vec()? == [dst.len() as u64] {
                 return Ok(Ok(()));
             }
         }
-        self.result().map(|values| case.check(inputs, values))
+        self.result().map(|values| inputs.check(values, expected))
     }
 
     /// The destination's values.

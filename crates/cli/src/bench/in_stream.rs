@@ -100,7 +100,7 @@ impl Bursts<'_> {
         if is_ours {
             return world.capture(stream, || self.enqueue(entry, notes)).map(Replay::Ours);
         }
-        let recording = Recording::begin(stream)?;
+        let recording = Recording::begin(stream, None)?;
         self.enqueue(entry, notes).and_then(|()| recording.finish()).map(Replay::Theirs)
     }
 

@@ -137,7 +137,7 @@ impl<'a> Measurement<'a> {
         self.barrier.wait();
         let verdict = match entry.contender.is_reference() {
             true => Ok(()),
-            false => arrays.check(self.case, &inputs)?,
+            false => arrays.check(&inputs, self.case.collective.expected)?,
         };
         Ok((elapsed.as_secs_f64(), verdict))
     }

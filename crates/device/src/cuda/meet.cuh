@@ -26,7 +26,7 @@ struct Meeting {
   unsigned* done;
   u64 peers, timeout_ns, header[4];
   unsigned ticket, rank, size;
-  bool arrives, waits, ends_call, shares_gpu;
+  bool arrives, waits, ends_call, quits, shares_gpu;
   Payload payload;
   Board* boards[MAX_PEERS];
 };
@@ -171,6 +171,7 @@ extern "C" __global__ void __launch_bounds__(512) meet(const Meeting meeting) {
   const unsigned peer = threadIdx.x, shorts = board->shorts;
   const bool has_peer = peer < MAX_PEERS && meeting.peers >> peer & 1;
   const unsigned count = has_peer ? board->met[peer] + meeting.arrives : 0;
+  if (meeting.quits && threadIdx.x == 0) close(board, ABORTED, 0);
   bool is_well = !__syncthreads_or(threadIdx.x == 0 && (fresh(board->gate) & CLOSED) | !holds(meeting.guard));
   if (is_well && meeting.arrives) {
     copy_piece({meeting.payload.src, data_of(meeting, meeting.rank, shorts), meeting.payload.sent});

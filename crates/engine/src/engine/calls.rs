@@ -13,7 +13,7 @@ use allcomm_types::{Error, ErrorKind, Result, lock};
 use crate::backend::device::download::DownloadBuffer;
 use crate::backend::device::routes::{self as device, Devices};
 use crate::backend::host::routes::Host;
-use crate::model::call::{Call, Mode};
+use crate::model::call::{Call, MemoryKind, Mode};
 use crate::model::describe::{Arguments, Work};
 use crate::model::history::History;
 use crate::model::mismatch::{self, MAX_NOTES, Notes};
@@ -152,7 +152,11 @@ impl Engine {
         self.moved = None;
         // A call from the wrong thread can't reach the others, so it leaves this rank out of step.
         let allowed = self.comm().check_thread().map_err(Stop::Broken);
-        let value = allowed.and_then(|()| body(self)).map_err(|stop| self.explain(stop));
+        // The call may have waited for a stream, and read what failed work had left in it.
+        let sound = |this: &Self| this.devices.as_ref().map_or(Ok(()), |it| it.watch().check());
+        let value =
+            allowed.and_then(|()| body(self)).and_then(|value| Ok(sound(self).map(|()| value)?));
+        let value = value.map_err(|stop| self.explain(stop));
         self.comm().heartbeat.end();
         let value = value?;
         if let Some((route, bytes)) = self.moved {
@@ -195,15 +199,19 @@ impl Engine {
         let (mut call, mut capture) = (*call, None);
         let work = work.and_then(|work| {
             if let Some(arrays) = work.device {
-                let device = self.member.placement.device_at(arrays.ordinal)?;
-                capture = device::prepare(self.devices.as_ref(), device, arrays)?;
+                capture = device::prepare(self.devices.as_ref(), &self.member, arrays)?;
                 call.mode = if capture.is_some() { Mode::Captured } else { arrays.mode };
             }
             Ok(work)
         });
         let shape = work.as_ref().map(|work| work.shape).unwrap_or_default();
         self.is_mixed = false;
-        let Work { plan, device, .. } = self.agree(&call, work, &shape)?;
+        // Even unchecked, the ranks must find out whether they all wait, unless that makes no difference.
+        let is_nccl = self.devices.as_ref().is_some_and(|it| it.choice.route == Route::Nccl);
+        self.host.insists = call.memory == MemoryKind::Device && !is_nccl;
+        let agreed = self.agree(&call, work, &shape);
+        self.host.insists = false;
+        let Work { plan, device, .. } = agreed?;
         self.set_up_host()?;
         let Some(arrays) = device else {
             return Ok((self.on_host(&call, &plan, Ok(()), &shape)?, plan));

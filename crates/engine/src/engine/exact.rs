@@ -13,7 +13,7 @@ use crate::model::buffer::{Place, Raw};
 use crate::model::call::{Call, Collective, MemoryKind, Mode};
 use crate::model::describe::{Arguments, DeviceArrays};
 use crate::model::packing::Packings;
-use crate::model::placement::Placement;
+use crate::progress::member::Member;
 
 /// # Safety
 /// `x` and `y` describe buffers of `f64` that can be read.
@@ -29,7 +29,7 @@ pub(crate) unsafe fn perform(
     let memory = if x.place == Place::Host { MemoryKind::Host } else { MemoryKind::Device };
     let (call, mut total) = (Call { memory, ..Call::bare(collective) }, Accumulator::default());
     engine.perform(&call, |engine| {
-        let added = add(&mut total, &engine.member.placement, &mut engine.download_buffer, x, y);
+        let added = add(&mut total, &engine.member, &mut engine.download_buffer, x, y);
         let words = total.words_mut();
         let sum = Arguments::new::<i64>(
             Collective::AllReduce,
@@ -47,24 +47,24 @@ pub(crate) unsafe fn perform(
 /// Adds this rank's terms to `total`.
 fn add(
     total: &mut Accumulator,
-    placement: &Placement,
+    member: &Member,
     buffer: &mut Option<DownloadBuffer>,
     x: Raw,
     y: Option<Raw>,
 ) -> Result<()> {
     let Some(arrays) = check(x, y.unwrap_or(x))? else {
         // SAFETY: both are host arrays of this length, borrowed for the call.
-        placement.adder.add(total, unsafe { terms(x.address, y.map(|y| y.address), x.len) });
+        member.placement.adder.add(total, unsafe { terms(x.address, y.map(|y| y.address), x.len) });
         return Ok(());
     };
-    let device = placement.device_at(arrays.ordinal)?;
-    prepare(None, device, arrays)?;
+    let device = member.placement.device_at(arrays.ordinal)?;
+    prepare(None, member, arrays)?;
     let buffer = match buffer {
         Some(buffer) => buffer,
         empty => empty.insert(DownloadBuffer::new(device)?),
     };
     // SAFETY: both are device arrays of this length, borrowed for the call, and their streams have drained.
-    unsafe { buffer.add(total, &placement.adder, x, y) }
+    unsafe { buffer.add(total, &member.placement.adder, x, y) }
 }
 
 /// Checks that `x` and `y` pair up element by element, and says where they are if on a GPU.

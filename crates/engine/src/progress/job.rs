@@ -8,6 +8,7 @@
 //! communicator keeps them all moving, since the awaited rank may first be waiting for one of them.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::atomic::{
     AtomicBool, AtomicU8, AtomicUsize,
@@ -32,6 +33,8 @@ use crate::transport::heartbeat::Heartbeat;
 const REFUSED: u8 = 1;
 /// Another rank has left.
 const ABANDONED: u8 = 2;
+
+thread_local!(static MAKES_PROGRESS: Cell<bool> = const { Cell::new(true) });
 
 /// The program's end of a communicator.
 pub(crate) trait Closable: Send + Sync {
@@ -192,8 +195,16 @@ impl Job {
         }
     }
 
+    /// For a thread that must not move device messages, which takes driver calls.
+    pub fn leave_progress_to_others() {
+        MAKES_PROGRESS.set(false);
+    }
+
     /// Polls the busy links, and returns whether anything happened.
     pub fn progress(&self) -> bool {
+        if !MAKES_PROGRESS.get() {
+            return false;
+        }
         let (Ok(mut busy), mut moved) = (self.busy.try_lock(), false) else { return false };
         busy.retain(|link| {
             let Some(link) = link.upgrade() else { return false };

@@ -74,6 +74,11 @@ impl Member {
         control.messages.outbox.use_rings(rings.clone());
     }
 
+    /// Not zero, and different for each that is alive.
+    pub fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
     pub fn rings(&self) -> Option<&Rings> {
         self.rings.get().map(Arc::as_ref)
     }

@@ -32,16 +32,19 @@ impl Communicator {
             engine.agree(&call, self.expect_free(stream), &"")?;
             engine.set_up_host()?;
             engine.set_up_devices()?.allow_capture()?;
-            let (id, recording) = (engine.team().history.number() as u32, Recording::begin(stream));
+            let (id, recording) = (
+                engine.team().history.number() as u32,
+                Recording::begin(stream, Some(self.member().id())),
+            );
             Ok(Capturing { world: self.share(), id, recording: engine.team().confirm(recording)? })
         })
     }
 
     /// Fails unless `stream` is on this rank's GPU, and not being captured.
     fn expect_free(&self, stream: &Stream) -> Result<()> {
-        let device = self.member().placement.device_at(stream.device().ordinal())?;
+        self.member().placement.device_at(stream.device().ordinal())?;
         // SAFETY: the stream is live.
-        match unsafe { capture_of(device, &[stream.raw()], Mode::Enqueued) }? {
+        match unsafe { capture_of(self.member(), &[stream.raw()], Mode::Enqueued) }? {
             Some(_) => Err(Error::invalid("the stream is being captured already")),
             None => Ok(()),
         }

@@ -296,8 +296,7 @@ impl Halo {
             (self.world.instance.engine()?, &self.arguments);
         engine.expect_working()?;
         // SAFETY: the fields keep their streams alive.
-        let capture =
-            unsafe { capture_of(self.world.member().placement.device()?, streams, mode) }?;
+        let capture = unsafe { capture_of(self.world.member(), streams, mode) }?;
         let header = header.on_gpu(capture.is_some());
         if engine.devices().is_none_or(|(_, devices)| !devices.has_halos) {
             // A neighbour whose fields are on the host would never join the collective.

@@ -9,6 +9,7 @@ use std::sync::atomic::{
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
+use allcomm_device::Device;
 use allcomm_types::process::Origin;
 use allcomm_types::{Error, Result, lock};
 
@@ -68,18 +69,22 @@ impl Cleanup {
     }
 }
 
-/// GPU or pinned memory, which is freed in the background. Freeing waits for all streams, and they may be waiting for the
-/// thread that drops this.
+/// GPU or pinned memory, which is freed in the background, once all streams have done their work so far. They may be
+/// waiting for the thread that drops this.
 #[derive(Debug)]
 pub(crate) struct FreedAside<T: Send + 'static> {
-    memory: Option<T>,
+    memory: Option<(T, Device)>,
     cleanup: Arc<Cleanup>,
     origin: Origin,
 }
 
 impl<T: Send + 'static> FreedAside<T> {
-    pub fn new(memory: T, cleanup: &Arc<Cleanup>) -> Arc<Self> {
-        Arc::new(Self { memory: Some(memory), cleanup: cleanup.clone(), origin: Origin::here() })
+    pub fn new(memory: T, device: &Device, cleanup: &Arc<Cleanup>) -> Arc<Self> {
+        Arc::new(Self {
+            memory: Some((memory, device.clone())),
+            cleanup: cleanup.clone(),
+            origin: Origin::here(),
+        })
     }
 }
 
@@ -87,7 +92,7 @@ impl<T: Send + 'static> Deref for FreedAside<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        self.memory.as_ref().expect("only the drop takes it")
+        &self.memory.as_ref().expect("only the drop takes it").0
     }
 }
 
@@ -95,7 +100,10 @@ impl<T: Send + 'static> Drop for FreedAside<T> {
     fn drop(&mut self) {
         match self.memory.take() {
             memory if self.origin.is_inherited() => std::mem::forget(memory),
-            memory => self.cleanup.in_background(move || drop(memory)),
+            // A GPU that fails has no work left.
+            memory => self.cleanup.in_background(move || {
+                drop(memory.inspect(|it| drop(it.1.driver().synchronize())))
+            }),
         }
     }
 }

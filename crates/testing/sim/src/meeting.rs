@@ -46,6 +46,7 @@ pub unsafe fn run(meeting: &Meeting, began: &mut Option<Instant>) -> bool {
         let (board, status) = (|rank: usize| &mut *behind(meeting.boards[rank]), &*meeting.status);
         let half = BOARD - 2 * SHORT + board(rank).shorts as usize % 2 * SHORT;
         let data = |rank: usize| behind(meeting.boards[rank]).cast::<u8>().add(half);
+        meeting.quits.then(|| close(board(rank), Failure::Aborted as u32, 0));
         if began.is_none() && admits(meeting.guard) && meeting.arrives {
             (payload.sent > 0)
                 .then(|| behind(payload.src).copy_to(data(rank), payload.sent as usize));

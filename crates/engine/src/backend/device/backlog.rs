@@ -50,10 +50,11 @@ pub(super) struct Turn {
 /// They are live.
 #[inline]
 pub(crate) unsafe fn capture_of(
-    device: &Device,
+    member: &Member,
     streams: &[RawStream],
     mode: Mode,
 ) -> Result<Option<Arc<Capture>>> {
+    let device = member.placement.device()?;
     let (&last, others) = streams.split_last().expect("an array has a stream");
     // SAFETY: the caller's promise.
     let of = |stream| unsafe { Capture::of(device, stream) };
@@ -69,6 +70,12 @@ pub(crate) unsafe fn capture_of(
         Some(_) if mode == Mode::Blocking => Err(Error::invalid(
             "the stream is being captured, so this call can't wait for it; use an enqueue_ form",
         )),
+        // Its launches would be neither watched nor kept in order.
+        Some(capture) if capture.owner().is_some_and(|owner| owner != member.id()) => {
+            Err(Error::invalid(
+                "the stream is being captured by another communicator, whose graph can hold only its own calls",
+            ))
+        }
         capture => Ok(capture),
     }
 }
@@ -80,7 +87,7 @@ pub(crate) unsafe fn capture_of(
 pub(crate) unsafe fn allow_foreign(device: &Device, stream: RawStream) -> Result<()> {
     // SAFETY: the caller's promise.
     match unsafe { Capture::of(device, stream) }? {
-        Some(capture) if capture.is_ours() => Err(Error::invalid(
+        Some(capture) if capture.owner().is_some() => Err(Error::invalid(
             "a graph can't keep another library's array alive; use a DeviceArray, or capture with that library",
         )),
         _ => Ok(()),
@@ -112,12 +119,25 @@ impl Backlog {
         capture: Option<Arc<Capture>>,
         work: impl FnOnce(&mut Turn) -> Result<()>,
     ) -> Result<()> {
+        let is_captured = capture.is_some();
         // SAFETY: the caller's promise.
-        let outcome = unsafe {
-            self.begin(streams, capture)
-                .and_then(|mut turn| work(&mut turn).and_then(|()| self.end(streams, turn)))
-        };
-        outcome.map_err(|error| self.watch.fail(error))
+        unsafe {
+            let begun = self.begin(streams, capture);
+            let outcome =
+                begun.and_then(|mut turn| work(&mut turn).and_then(|()| self.end(streams, turn)));
+            outcome.map_err(|error| self.abandon(error, streams, is_captured))
+        }
+    }
+
+    /// Ends the communicator in the middle of a call.
+    #[cold]
+    unsafe fn abandon(&self, error: Error, streams: &[RawStream], is_captured: bool) -> Error {
+        let error = self.watch.fail(error);
+        if let Some(slabs) = self.watch.slabs.get().filter(|_| !is_captured) {
+            // SAFETY: the promise made to `enqueue`.
+            streams.iter().for_each(|&stream| unsafe { slabs.quit(self.calls, stream) });
+        }
+        error
     }
 
     #[inline]

@@ -57,28 +57,37 @@ pub(crate) struct Exchange<'a> {
 pub(crate) struct DeviceHalo {
     lanes: Arc<Exchanges>,
     element: ElementType,
-    mirror: Option<Arc<FreedAside<Mirror>>>,
+    /// The second is for graphs, which may be launched while a started exchange has cells in the first.
+    mirrors: [Option<Arc<FreedAside<Mirror>>>; 2],
     /// Its exchanges so far, by which kernels tell graphs apart.
     count: u32,
 }
 
 impl DeviceHalo {
     pub fn new(lanes: Arc<Exchanges>, element: ElementType) -> Self {
-        Self { lanes, element, mirror: None, count: 0 }
+        Self { lanes, element, mirrors: [None, None], count: 0 }
     }
 
-    /// One with room for so many `fields`.
-    fn mirror(&mut self, devices: &Devices, fields: usize) -> Result<Arc<FreedAside<Mirror>>> {
-        if self.mirror.as_ref().is_none_or(|mirror| mirror.room < fields) {
-            let mirror = Mirror::new(
-                &devices.backlog.device,
-                &self.lanes.edges,
-                self.element.size(),
-                fields,
-            )?;
-            self.mirror = Some(FreedAside::new(mirror, &self.lanes.member.job.cleanup));
+    /// One with room for the `exchange`.
+    fn mirror(
+        &mut self,
+        devices: &Devices,
+        exchange: &Exchange,
+    ) -> Result<Arc<FreedAside<Mirror>>> {
+        let (kept, fields) =
+            (&mut self.mirrors[usize::from(exchange.capture.is_some())], exchange.fields.len());
+        if let Some(mirror) = kept.as_ref().filter(|mirror| mirror.room >= fields) {
+            return Ok(mirror.clone());
         }
-        Ok(self.mirror.clone().expect("it was just made"))
+        let mirror =
+            Mirror::new(&devices.backlog.device, &self.lanes.edges, self.element.size(), fields)?;
+        Ok(kept
+            .insert(FreedAside::new(
+                mirror,
+                &devices.backlog.device,
+                &self.lanes.member.job.cleanup,
+            ))
+            .clone())
     }
 
     /// # Safety
@@ -97,7 +106,7 @@ impl DeviceHalo {
         if self.lanes.edges.is_empty() {
             return Ok(());
         }
-        let mirror = self.mirror(devices, exchange.fields.len())?;
+        let mirror = self.mirror(devices, &exchange)?;
         exchange.capture.iter().for_each(|capture| capture.keep(mirror.clone()));
         let cells = Cells { mirror: &mirror, edges: &self.lanes.edges, exchange: &exchange };
         self.count = self.count.wrapping_add((exchange.part != Part::Finish).into());

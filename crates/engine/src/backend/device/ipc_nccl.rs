@@ -8,17 +8,21 @@
 //! 4. The GPU's ranks meet again, and copy their blocks out.
 //!
 //! Every GPU has places for as many ranks as the fullest, so that the leaders' blocks are equally long.
+//!
+//! NCCL runs even if a GPU's ranks have given up, and then sends what is wrong. So with the last window the leaders also
+//! reduce a *verdict*, which each rank copies to its watch.
 
 use std::sync::Arc;
 
 use allcomm_device::Device;
-use allcomm_device::kernel::{Fold, Payload, Piece, Sources};
+use allcomm_device::kernel::{Fold, Guard, Payload, Piece, Sources};
 use allcomm_types::plan::{Pattern, Plan, Ranks};
-use allcomm_types::{Op, Reduction, Result};
+use allcomm_types::{ElementType, Op, Reduction, Result};
 
 use super::meetings::Meetings;
 use super::nccl::Nccl;
-use super::slabs::Slabs;
+use super::slabs::{self, Slabs};
+use super::watch::Watch;
 use crate::model::outcome::Outcome;
 use crate::model::topology::Topology;
 use crate::progress::team::Team;
@@ -121,7 +125,7 @@ impl IpcNccl {
         let least = 64 * gpus.nodes() * places * places;
         let area = team.member.settings.chunk_size.unwrap_or(AREA).max(least).next_multiple_of(256);
         let leads = gpus.local_rank() == LEADER;
-        let scratch = if leads { 3 * area } else { 0 };
+        let scratch = if leads { 3 * area + 256 } else { 0 };
         let slabs =
             Arc::new(Slabs::set_up(team, device, (gpus.node_ranks().to_vec(), true), scratch)?);
         let nccl = Nccl::set_up(team, device, leads.then_some((gpus.node(), gpus.nodes())))?;
@@ -131,15 +135,18 @@ impl IpcNccl {
 
     /// # Safety
     /// `plan` is valid until its work is over, and all ranks pass matching ones.
-    pub unsafe fn enqueue(&self, plan: &Plan, work: &mut Meetings) -> Result<()> {
+    pub unsafe fn enqueue(&self, plan: &Plan, work: &mut Meetings, watch: &Watch) -> Result<()> {
         let (blocks, me) = (Arrangement::new(&self.gpus, self.places, plan.pattern), plan.rank);
-        let [input, partial, output] =
-            [0, 1, 2].map(|index| self.slabs.scratch(LEADER, index * self.area));
+        let [input, partial, output, verdict] =
+            [0, 1, 2, 3].map(|index| self.slabs.scratch(LEADER, index * self.area));
         let leaders = Plan {
             pattern: blocks.among_leaders()?,
             ..Plan::empty(self.gpus.node(), self.gpus.nodes())
         };
         for window in plan.windows(self.area / blocks.len() / 64 * 64) {
+            let is_last = window.at + window.len == plan.block;
+            let told =
+                is_last.then_some(Piece { src: verdict, dst: watch.verdict_word(), bytes: 4 });
             let outgoing = (0..plan.outgoing_blocks()).filter(|_| plan.sends()).map(|to| {
                 let piece = plan.outgoing(to).clip(window);
                 let dst = input.wrapping_add(blocks.input(me, to) * window.len);
@@ -173,13 +180,32 @@ impl IpcNccl {
                     let plan =
                         Plan { block: blocks.joined() * window.len, src, dst: output, ..leaders };
                     nccl.enqueue(work.team, &plan, work.turn.stream)?;
+                    is_last.then(|| self.judge(nccl, verdict, work)).transpose()?;
                 }
                 work.meet(self.slabs.all())?;
-                work.copy(incoming)?;
+                work.copy(incoming.chain(told))?;
             }
         }
         // SAFETY: there is no payload.
         unsafe { work.end(0, Payload::NONE) }
+    }
+
+    /// Enqueues finding out whether the ranks of any GPU have given up.
+    unsafe fn judge(&self, nccl: &Nccl, verdict: *mut u8, work: &Meetings) -> Result<()> {
+        let own = Piece { src: self.slabs.failure_word(), dst: verdict, bytes: 4 };
+        let pattern = Pattern::all_reduce(Reduction::new(ElementType::U32, Op::Max)?);
+        let plan = Plan {
+            pattern,
+            block: 4,
+            src: verdict,
+            dst: verdict,
+            ..Plan::empty(self.gpus.node(), self.gpus.nodes())
+        };
+        // SAFETY: the caller is the leader, between the two meetings.
+        unsafe {
+            slabs::copy(&self.slabs.device, Guard::NONE, [own].into_iter(), work.turn.stream)?;
+            nccl.enqueue(work.team, &plan, work.turn.stream)
+        }
     }
 }
 

@@ -20,7 +20,8 @@ pub(super) struct Meetings<'a> {
     pub rendezvous: &'a Rendezvous,
     pub turn: &'a mut Turn,
     pub header: Header,
-    /// Every thread that is a rank is inside this call, so none can stall the driver while it is enqueued.
+    /// Every thread that is a rank is inside this call, on streams of its own. So nothing that one enqueues can hold back
+    /// another's launch.
     pub holds_all_ranks: bool,
 }
 
@@ -77,25 +78,16 @@ impl Meetings<'_> {
         payload: Payload,
         ends_call: bool,
     ) -> Result<()> {
-        let (slabs, mut boards) = (self.slabs, [null_mut(); MAX_LISTED]);
-        (0..slabs.ranks.len()).for_each(|peer| boards[peer] = slabs.board(peer));
+        let (slabs, header) = (self.slabs, self.header);
         let (done, ticket) = self.turn.ticket.take_if(|_| ends_call).unwrap_or_default();
         let meeting = Meeting {
-            guard: self.guard(),
-            status: kernels.status_on_device(),
             done,
             peers,
-            timeout_ns: kernels.timeout.as_nanos() as u64,
-            header: self.header,
+            header,
             ticket,
-            rank: slabs.own as u32,
-            size: slabs.ranks.len() as u32,
-            arrives: true,
-            waits: true,
             ends_call,
-            shares_gpu: slabs.share_gpu,
             payload,
-            boards,
+            ..slabs.meeting(kernels, self.turn.call)
         };
         // SAFETY: the caller's promise, and the slabs keep the rest.
         let launch = |meeting: &Meeting| unsafe {

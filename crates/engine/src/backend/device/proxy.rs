@@ -1,23 +1,20 @@
 //! A thread that does the host's part of enqueued work: the exchange between a download and an upload.
 //!
 //! Each task has a number. The stream writes that to one word when the task's data is *ready* in pinned memory, and waits
-//! for another word to say that the task is *over*. The thread makes no driver call, so it never waits behind a stream. It
-//! writes the second word whatever becomes of the task.
+//! for another word to say that the task is *over*. The thread keeps out of the driver, where it could wait behind that
+//! stream. After a failure the watch writes the second word.
 
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::{Arc, mpsc};
 
+use allcomm_device::Device;
 use allcomm_device::driver::{Flag, RawStream, has_reached};
-use allcomm_device::{Device, Words};
 use allcomm_types::{Error, ErrorKind, Result};
 
-use super::watch::Watch;
+use super::watch::{OVER, READY, Watch};
 use crate::progress::clock::Clock;
+use crate::progress::job::Job;
 use crate::progress::member::Member;
-
-/// The words, in cache lines of their own.
-const READY: usize = 0;
-const OVER: usize = 32;
 
 /// It is run once, and told whether it may, or else why not. What it holds is dropped only once the stream can go on.
 type Task = Box<dyn FnMut(Result<()>) -> Result<()> + Send>;
@@ -27,28 +24,30 @@ type Task = Box<dyn FnMut(Result<()>) -> Result<()> + Send>;
 pub(super) struct Proxy {
     device: Device,
     tasks: mpsc::Sender<(u32, Task)>,
-    words: Arc<Words>,
-    count: u32,
+    watch: Arc<Watch>,
 }
 
 impl Proxy {
     pub fn start(member: &Member, device: &Device, watch: Arc<Watch>) -> Result<Self> {
-        let (words, (tasks, queue)) =
-            (Arc::new(Words::new(device, 8 * OVER)?), mpsc::channel::<(u32, Task)>());
-        let shared = words.clone();
+        let (tasks, queue) = mpsc::channel::<(u32, Task)>();
+        let proxy = Self { device: device.clone(), tasks, watch: watch.clone() };
         member.job.cleanup.spawn("allcomm-proxy", move || {
+            Job::leave_progress_to_others();
             for (number, mut task) in queue {
                 let mut clock = Clock::default();
-                while !has_reached(shared.at(READY).load(Acquire), number) && watch.check().is_ok()
+                while !has_reached(watch.words.at(READY).load(Acquire), number)
+                    && watch.check().is_ok()
                 {
                     clock.rest();
                     clock.tick();
                 }
-                let _ = task(watch.check()).map_err(|error| watch.fail(error));
-                shared.at(OVER).store(number, Release);
+                match task(watch.check()) {
+                    Ok(()) => watch.words.at(OVER).store(number, Release),
+                    Err(error) => drop(watch.fail(error)),
+                }
             }
         })?;
-        Ok(Self { device: device.clone(), tasks, words, count: 0 })
+        Ok(proxy)
     }
 
     /// Has `task` run after the work so far on `stream`, and returns its number.
@@ -60,12 +59,12 @@ impl Proxy {
         stream: RawStream,
         task: impl FnMut(Result<()>) -> Result<()> + Send + 'static,
     ) -> Result<u32> {
-        self.count = self.count.wrapping_add(1);
-        let sent = self.tasks.send((self.count, Box::new(task)));
+        let number = self.watch.tasks.fetch_add(1, SeqCst).wrapping_add(1);
+        let sent = self.tasks.send((number, Box::new(task)));
         sent.map_err(|_| Error::new(ErrorKind::Io, "the thread for enqueued work has ended"))?;
-        let ready = [Flag::Write(self.words.on_device(READY), self.count)];
+        let ready = [Flag::Write(self.watch.words.on_device(READY), number)];
         // SAFETY: the caller's promise, and unpinning the words waits for the stream.
-        unsafe { self.device.driver().signal(&ready, stream) }.map(|()| self.count)
+        unsafe { self.device.driver().signal(&ready, stream) }.map(|()| number)
     }
 
     /// Holds the later work on `stream` until task `number` is over.
@@ -75,7 +74,9 @@ impl Proxy {
     pub unsafe fn hold(&self, stream: RawStream, number: u32) -> Result<()> {
         // SAFETY: as in `run_after`.
         unsafe {
-            self.device.driver().signal(&[Flag::Wait(self.words.on_device(OVER), number)], stream)
+            self.device
+                .driver()
+                .signal(&[Flag::Wait(self.watch.words.on_device(OVER), number)], stream)
         }
     }
 }

@@ -6,11 +6,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{
-    AtomicU32,
+    AtomicU32, AtomicUsize,
     Ordering::{Acquire, Relaxed, Release},
 };
 
-use allcomm_device::driver::has_reached;
+use allcomm_device::driver::{RawStream, has_reached};
 use allcomm_types::Result;
 
 use crate::backend::segments::share_among_all_threads;
@@ -20,15 +20,25 @@ use crate::progress::waiter::Awaited;
 /// Between two looks for a peer that has failed outside a collective, which a waiter doesn't notice.
 const POLLS: u32 = 4096;
 
-/// For each rank, the steps that it has enqueued with each other.
 #[derive(Debug)]
-pub(super) struct Rendezvous(Option<Arc<Vec<Vec<AtomicU32>>>>);
+pub(super) struct Rendezvous(Option<Arc<Vec<Row>>>);
+
+/// What one rank writes.
+#[derive(Debug)]
+#[repr(align(128))]
+struct Row {
+    /// The steps that it has enqueued with each other.
+    counts: Vec<AtomicU32>,
+    /// Those of its present call. They start as the default one.
+    streams: [AtomicUsize; 2],
+}
 
 impl Rendezvous {
     /// Collective. Between processes it does nothing.
     pub fn set_up(team: Team) -> Result<Self> {
         // The padding keeps the rows out of each other's cache lines.
-        let row = |_| Vec::from_iter((0..team.comm().size() + 32).map(|_| AtomicU32::new(0)));
+        let counts = || Vec::from_iter((0..team.comm().size() + 32).map(|_| AtomicU32::new(0)));
+        let row = |_| Row { counts: counts(), streams: Default::default() };
         let make = || Vec::from_iter((0..team.comm().size()).map(row));
         share_among_all_threads(team, "rendezvous", make).map(Self)
     }
@@ -37,26 +47,48 @@ impl Rendezvous {
         self.0.is_some()
     }
 
+    /// Comes before a call's agreement.
+    pub fn name_streams(&self, rank: usize, streams: [RawStream; 2]) {
+        let words = self.0.iter().flat_map(|rows| rows[rank].streams.iter().zip(streams));
+        // An unchanged line stays in the readers' caches.
+        for (word, stream) in words.filter(|(word, stream)| word.load(Relaxed) != stream.0) {
+            word.store(stream.0, Relaxed);
+        }
+    }
+
+    /// Whether no other rank's work could come behind that on the streams of `rank`, as it might on the default stream.
+    /// It comes after the agreement, and before the first step.
+    pub fn has_own_streams(&self, rank: usize) -> bool {
+        let Some(rows) = &self.0 else { return true };
+        let streams = |row: &Row| row.streams.each_ref().map(|stream| stream.load(Relaxed));
+        let (own, default) = (streams(&rows[rank]), RawStream::default().0);
+        rows.iter().enumerate().all(|(other, row)| {
+            streams(row)
+                .iter()
+                .all(|stream| *stream != default && (other == rank || !own.contains(stream)))
+        })
+    }
+
     /// Tells `peers`, and doesn't wait for them.
     pub fn arrive(&self, rank: usize, peers: impl Iterator<Item = usize>) {
-        if let Some(counts) = &self.0 {
-            for count in peers.map(|peer| &counts[rank][peer]) {
+        if let Some(rows) = &self.0 {
+            for count in peers.map(|peer| &rows[rank].counts[peer]) {
                 count.store(count.load(Relaxed).wrapping_add(1), Release);
             }
         }
     }
 
     pub fn meet(&self, team: Team, mut peers: impl Iterator<Item = usize> + Clone) -> Result<()> {
-        let Some(counts) = &self.0 else { return Ok(()) };
+        let Some(rows) = &self.0 else { return Ok(()) };
         let (rank, mut waiter, mut polls) = (team.comm().rank, team.waiter(), 0u32);
         self.arrive(rank, peers.clone());
         peers.try_for_each(|peer| {
-            let ours = counts[rank][peer].load(Relaxed);
+            let ours = rows[rank].counts[peer].load(Relaxed);
             waiter.until(Awaited::Relay(peer), || {
                 polls = polls.wrapping_add(1);
                 let failure = || team.member.link.control().failure().cloned();
                 let failure = polls.is_multiple_of(POLLS).then(failure).flatten();
-                match has_reached(counts[peer][rank].load(Acquire), ours) {
+                match has_reached(rows[peer].counts[rank].load(Acquire), ours) {
                     true => Ok(true),
                     false => failure.map_or(Ok(false), Err),
                 }

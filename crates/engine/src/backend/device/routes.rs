@@ -191,9 +191,11 @@ impl Devices {
     /// Enqueues a replay, on which the ranks have agreed.
     pub fn launch(&mut self, team: Team, graph: &Executable) -> Result<()> {
         let _launching = self.rendezvous.is_needed().then(Launching::begin);
+        // The ticket waits for the graph, so it comes after all ranks' graphs in a queue that they share.
+        let launch =
+            || graph.launch().and_then(|()| self.rendezvous.meet(team, 0..team.comm().size()));
         // SAFETY: the graph keeps its stream, and the caller has found that it isn't being captured.
-        unsafe { self.backlog.enqueue(&[graph.stream().raw()], None, |_| graph.launch()) }?;
-        self.rendezvous.meet(team, 0..team.comm().size()).map_err(|error| self.watch().fail(error))
+        unsafe { self.backlog.enqueue(&[graph.stream().raw()], None, |_| launch()) }
     }
 
     /// Runs or enqueues `call`. Where some ranks enqueue it, `all_wait` is false on all.
@@ -258,8 +260,11 @@ impl Devices {
         }
         let Self { backend, backlog, rendezvous, proxy, .. } = self;
         let (device, call) = (&backlog.device.clone(), Call { mode: Mode::Blocking, ..*call });
+        let watch = &backlog.watch.clone();
         let header = signals::header(&call, team.history.number());
-        let holds_all_ranks = plan.size == team.member.job.ranks && !arrays.is_started;
+        let holds_all_ranks = plan.size == team.member.job.ranks
+            && !arrays.is_started
+            && rendezvous.has_own_streams(plan.rank);
         // SAFETY: the promise made to `run`.
         unsafe {
             backlog.enqueue(&arrays.streams, capture, |turn| match (backend, proxy) {
@@ -278,6 +283,7 @@ impl Devices {
                     both.enqueue(
                         plan,
                         &mut Meetings { team, slabs, rendezvous, turn, header, holds_all_ranks },
+                        watch,
                     )
                 }
                 (DeviceBackend::Staged(_, Some(Some(background))), Some(proxy)) => {
@@ -296,11 +302,13 @@ impl Devices {
 /// a blocking call waits for the arrays' streams, unless the route runs on them.
 pub(crate) fn prepare(
     devices: Option<&Devices>,
-    device: &Device,
+    member: &Member,
     arrays: DeviceArrays,
 ) -> Result<Option<Arc<Capture>>> {
+    let device = member.placement.device_at(arrays.ordinal)?;
+    devices.inspect(|devices| devices.rendezvous.name_streams(member.comm().rank, arrays.streams));
     // SAFETY: the buffers are borrowed for the call, and keep their streams alive.
-    let capture = unsafe { capture_of(device, &arrays.streams, arrays.mode) }?;
+    let capture = unsafe { capture_of(member, &arrays.streams, arrays.mode) }?;
     let uses_host = |devices: &Devices| matches!(devices.choice.route, Route::Ipc | Route::Staged);
     if arrays.mode == Mode::Blocking && devices.is_none_or(uses_host) {
         // SAFETY: as above.

@@ -4,6 +4,7 @@
 //! waits would use up its turn. Their streams write and wait for *flags* in pinned memory instead: each pair of ranks counts
 //! its meetings, and each rank has a row of words to which its peers write their counts.
 
+use std::sync::Arc;
 use std::sync::atomic::{
     AtomicU32, AtomicU64,
     Ordering::{Acquire, Relaxed, SeqCst},
@@ -53,39 +54,56 @@ impl Signals {
     pub fn check(&self, rank: usize, ranks: &[usize]) -> Result<()> {
         match self {
             Self::Kernels(kernels) => match kernels.status().failure.load(Acquire) {
-                0 => Ok(()),
+                0 => check_quitter(&kernels.quitter),
                 number => Err(kernels.explain(Failure::ALL[number as usize - 1], rank, ranks)),
             },
-            Self::Flags(flags) => match flags.words.at(FAILED).load(SeqCst).checked_sub(1) {
-                None => Ok(()),
-                Some(rank) => Err(Error::new(
-                    ErrorKind::PeerFailed,
-                    format!("rank {rank} gave up its enqueued work"),
-                )
-                .blaming([rank as usize])),
-            },
+            Self::Flags(flags) => check_quitter(flags.words.at(QUITTER)),
         }
     }
 
     /// Ends the waits so far. A peer's late flag can undo that, so it is repeated until the stream has drained.
     pub fn release(&self, rank: usize) {
         match self {
-            Self::Kernels(kernels) => kernels.status().aborts.store(1, SeqCst),
+            // Kernels that give up by themselves tell each other.
+            Self::Kernels(kernels) if kernels.status().failure.load(Acquire) != 0 => {}
+            Self::Kernels(kernels) => {
+                note_quitter(&kernels.quitter, rank);
+                kernels.status().aborts.store(1, SeqCst);
+            }
             Self::Flags(flags) => flags.release(rank),
         }
     }
 }
 
+/// A *quitter* is a word that holds one more than the first rank to let its stream go. That stream may then pass on data
+/// that is wrong, so the word is written first, and read after any result.
+fn note_quitter(word: &AtomicU32, rank: usize) {
+    let _ = word.compare_exchange(0, rank as u32 + 1, SeqCst, SeqCst);
+}
+
+#[inline]
+fn check_quitter(word: &AtomicU32) -> Result<()> {
+    let Some(rank) = word.load(SeqCst).checked_sub(1) else { return Ok(()) };
+    let message = format!("rank {rank} gave up its enqueued work");
+    Err(Error::new(ErrorKind::PeerFailed, message).blaming([rank as usize]))
+}
+
 #[derive(Debug)]
 pub(super) struct Kernels {
     words: Words,
+    /// Threads share it.
+    quitter: Arc<AtomicU32>,
     pub timeout: Duration,
 }
 
 impl Kernels {
-    pub fn new(device: &Device, timeout: Option<Duration>) -> Result<Self> {
+    pub fn new(
+        device: &Device,
+        timeout: Option<Duration>,
+        quitter: Arc<AtomicU32>,
+    ) -> Result<Self> {
         let timeout = timeout.unwrap_or(LONGEST_WAIT).min(LONGEST_WAIT);
-        Ok(Self { words: Words::new(device, size_of::<Status>())?, timeout })
+        Ok(Self { words: Words::new(device, size_of::<Status>())?, quitter, timeout })
     }
 
     #[inline]
@@ -146,8 +164,8 @@ fn name(header: &[AtomicU64; 4]) -> String {
     Call::from_header([first, second, third]).numbered(number)
 }
 
-/// The word that holds one more than the first rank to give up. Rows follow it.
-const FAILED: usize = 0;
+/// The first word. Rows follow it.
+const QUITTER: usize = 0;
 
 #[derive(Debug)]
 pub(super) struct Flags {
@@ -177,6 +195,10 @@ impl Flags {
         Ok(Self { words, rows: rows.collect(), own, counts })
     }
 
+    pub fn failure_word(&self) -> *const u32 {
+        self.words.on_device(QUITTER)
+    }
+
     pub fn meetings_with(&self, peer: usize) -> u32 {
         self.counts[peer].load(Relaxed)
     }
@@ -199,9 +221,8 @@ impl Flags {
         })
     }
 
-    /// The stream will go on to tell the peers of data that is wrong, so first they are told of that.
     fn release(&self, rank: usize) {
-        let _ = self.words.at(FAILED).compare_exchange(0, rank as u32 + 1, SeqCst, SeqCst);
+        note_quitter(self.words.at(QUITTER), rank);
         for peer in (0..self.rows.len()).filter(|&peer| peer != self.own) {
             self.words.at(self.rows[self.own] + peer).store(self.counts[peer].load(SeqCst), SeqCst);
         }

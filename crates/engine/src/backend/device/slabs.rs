@@ -3,11 +3,14 @@
 //! A slab is a board, for the kernels that meet, and then scratch memory that its route lays out.
 
 use std::mem::{forget, offset_of, take};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use allcomm_device::driver::{Direction, IpcHandle, RawStream};
-use allcomm_device::kernel::{BOARD, Board, Guard, Kernel, Piece, Pieces, SHORT};
+use allcomm_device::kernel::{
+    BOARD, Board, Guard, Kernel, MAX_LISTED, Meeting, Payload, Piece, Pieces, SHORT,
+};
 use allcomm_device::{Device, Mapping, Slab, SlabRef, Stream};
 use allcomm_types::{Error, ErrorKind, Result, lock};
 use bytemuck::{Pod, Zeroable};
@@ -80,9 +83,15 @@ impl Slabs {
         let starts = team.confirm(ranks.iter().map(reach).collect())?;
         let signals = match share_gpu && threads.is_none() {
             true => Signals::Flags(Flags::set_up(team, device, &ranks, own)?),
-            false => Signals::Kernels(
-                team.confirm(Kernels::new(device, team.member.settings.limits.timeout))?,
-            ),
+            false => {
+                let quitter = share_among_threads(team, "quitter", AtomicU32::default)?;
+                let timeout = team.member.settings.limits.timeout;
+                Signals::Kernels(team.confirm(Kernels::new(
+                    device,
+                    timeout,
+                    quitter.unwrap_or_default(),
+                ))?)
+            }
         };
         let (device, mappings, is_captured) = (device.clone(), Mutex::new(mappings), false.into());
         let slabs = Self {
@@ -151,6 +160,52 @@ impl Slabs {
     /// Where short calls will put their data.
     fn token_at(&self, peer: usize, index: usize) -> *mut u8 {
         (self.starts[peer] + BOARD - SHORT + 8 * index) as *mut u8
+    }
+
+    /// A whole meeting with nobody, in a `call`.
+    #[inline]
+    pub fn meeting(&self, kernels: &Kernels, call: u32) -> Meeting {
+        let mut boards = [null_mut(); MAX_LISTED];
+        (0..self.ranks.len()).for_each(|peer| boards[peer] = self.board(peer));
+        Meeting {
+            guard: Guard { board: boards[self.own], call },
+            status: kernels.status_on_device(),
+            done: null_mut(),
+            peers: 0,
+            timeout_ns: kernels.timeout.as_nanos() as u64,
+            header: [0; 4],
+            ticket: 0,
+            rank: self.own as u32,
+            size: self.ranks.len() as u32,
+            arrives: true,
+            waits: true,
+            ends_call: false,
+            quits: false,
+            shares_gpu: self.share_gpu,
+            payload: Payload::NONE,
+            boards,
+        }
+    }
+
+    /// Ends a `call` that could be enqueued only in part. The stream goes on only once no peer is in its arrays.
+    ///
+    /// # Safety
+    /// It is live.
+    #[cold]
+    pub unsafe fn quit(&self, call: u32, stream: RawStream) {
+        if let Signals::Kernels(kernels) = &self.signals {
+            let meeting = Meeting { quits: true, ..self.meeting(kernels, call) };
+            // SAFETY: the caller's promise. If this fails too, the GPU is lost for all.
+            let _ = unsafe { self.device.driver().launch(Kernel::Meeting(&meeting), stream) };
+        }
+    }
+
+    /// The word that is not zero once a peer has given up, for the GPU.
+    pub fn failure_word(&self) -> *const u8 {
+        match &self.signals {
+            Signals::Kernels(_) => (self.starts[self.own] + offset_of!(Board, failure)) as _,
+            Signals::Flags(flags) => flags.failure_word().cast(),
+        }
     }
 
     pub fn all(&self) -> u64 {

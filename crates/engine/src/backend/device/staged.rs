@@ -92,7 +92,7 @@ impl Background {
             Duplicate { host: Host::new(member.comm()), member, history: History::new() };
         duplicate.host =
             Host::set_up(Team { member: &duplicate.member, history: &duplicate.history })?;
-        let ring = FreedAside::new(ring, &team.member.job.cleanup);
+        let ring = FreedAside::new(ring, device, &team.member.job.cleanup);
         Ok(Some(Arc::new(Self { ring, duplicate: Mutex::new(duplicate) })))
     }
 }

@@ -6,7 +6,7 @@
 
 use std::sync::atomic::{
     AtomicBool, AtomicU32,
-    Ordering::{Acquire, Relaxed},
+    Ordering::{Acquire, Relaxed, SeqCst},
 };
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
@@ -30,8 +30,16 @@ const TICK: Duration = Duration::from_millis(100);
 /// How long work that stands still is given once a rank has failed, in case it doesn't need that rank.
 const ABANDONED: Duration = Duration::from_secs(1);
 
-/// What a call that waits for the work is given to report the deadline itself, which it does in more detail.
+/// What the proxy, or a call that waits for the work, is given to report the deadline itself, which it does in more detail.
 const HEAD_START: Duration = Duration::from_secs(3);
+
+/// How long a rank that has seen a peer give up waits for its notice, which says why.
+const NOTICE_MILLISECONDS: usize = 100;
+
+/// The words after the ticket. The proxy's two have cache lines of their own.
+const VERDICT: usize = 1;
+pub(super) const READY: usize = 32;
+pub(super) const OVER: usize = 64;
 
 /// Whatever holds this keeps all that the work uses, as a graph does.
 #[derive(Debug)]
@@ -41,6 +49,8 @@ pub(crate) struct Watch {
     pub(super) words: Words,
     /// That of the last call that was enqueued.
     pub(super) issued: AtomicU32,
+    /// The number of the proxy's last task.
+    pub(super) tasks: AtomicU32,
     /// A call is waiting for the work, and will return its failure.
     pub(super) is_attended: AtomicBool,
     /// That call keeps the deadline itself.
@@ -65,12 +75,14 @@ struct Stall {
 
 impl Watch {
     pub(super) fn new(member: Arc<Member>, device: &Device) -> Result<Self> {
-        let (issued, is_attended, is_timed, slabs, nccl, failure, has_spoken) = Default::default();
-        let (words, idle) = (Words::new(device, 4)?, device.new_stream()?);
+        let (issued, tasks, is_attended, is_timed, slabs, nccl, failure, has_spoken) =
+            Default::default();
+        let (words, idle) = (Words::new(device, 8 * OVER)?, device.new_stream()?);
         Ok(Self {
             member,
             words,
             issued,
+            tasks,
             is_attended,
             is_timed,
             slabs,
@@ -107,11 +119,20 @@ impl Watch {
             return Err(failure.clone());
         }
         let Some(slabs) = self.slabs.get() else { return Ok(()) };
-        slabs.signals.check(self.member.comm().rank, &slabs.ranks).map_err(|error| {
+        let is_spoilt = self.words.at(VERDICT).load(Acquire) != 0;
+        let spoilt =
+            || Error::new(ErrorKind::PeerFailed, "a rank on another GPU gave up its enqueued work");
+        let own = slabs.signals.check(self.member.comm().rank, &slabs.ranks);
+        own.and_then(|()| if is_spoilt { Err(spoilt()) } else { Ok(()) }).map_err(|error| {
             // A peer that has let its stream go says why in its notice.
-            let cause = (error.kind() == ErrorKind::PeerFailed).then(|| self.peers_failure());
+            let cause = (error.kind() == ErrorKind::PeerFailed).then(|| self.await_peers_failure());
             self.fail(cause.flatten().unwrap_or(error))
         })
+    }
+
+    /// Where the GPU writes anything but zero if a result has come from ranks that had given up.
+    pub(super) fn verdict_word(&self) -> *mut u8 {
+        self.words.on_device(VERDICT).cast()
     }
 
     /// Asks NCCL and the driver for errors, after which no ticket would come.
@@ -126,19 +147,33 @@ impl Watch {
         members(slabs.signals.awaited().0).map(|peer| slabs.ranks[peer]).collect()
     }
 
+    /// Reading packets may move device messages, so it is left to the watchdog, for the next time.
     fn peers_failure(&self) -> Option<Error> {
-        let mut control = self.member.link.control();
-        // If MPI fails here, the deadline still holds.
-        let _ = control.poll(false);
+        let (Member { job, link, .. }, mut control) =
+            (&*self.member, self.member.link.try_control()?);
+        job.register(link, &mut control);
+        job.alarm.ring();
         control.failure().cloned()
     }
 
-    /// Ends the communicator, lets its streams go, and returns the first cause. Never waits.
+    #[cold]
+    fn await_peers_failure(&self) -> Option<Error> {
+        (0..NOTICE_MILLISECONDS).find_map(|_| {
+            self.peers_failure().or_else(|| {
+                thread::sleep(Duration::from_millis(1));
+                None
+            })
+        })
+    }
+
+    /// Ends the communicator, lets its streams go, and returns the first cause.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
         let cause = self.failure.get_or_init(|| error);
-        // The others hear the cause before they can meet a consequence.
-        self.member.give_up(&mut self.member.link.control(), cause);
+        // The others should hear the cause before a consequence. But a thread that has the lock may be waiting in the driver.
+        let control = self.member.link.try_control();
+        control.is_none().then(|| self.release());
+        self.member.give_up(&mut control.unwrap_or_else(|| self.member.link.control()), cause);
         self.release();
         cause.clone()
     }
@@ -146,6 +181,7 @@ impl Watch {
     fn release(&self) {
         self.slabs.get().inspect(|slabs| slabs.signals.release(self.member.comm().rank));
         self.nccl.get().inspect(|nccl| nccl.abort_in_background(&self.member.job.cleanup));
+        self.words.at(OVER).store(self.tasks.load(SeqCst), SeqCst);
     }
 
     /// Prints a failure that no call has returned. The program may never make another, and use wrong results.
@@ -184,7 +220,8 @@ impl Watch {
     fn inspect(&self, stall: &mut Stall) -> Result<()> {
         let (slabs, nccl) = (self.slabs.get(), self.nccl.get());
         let (awaited, step) = slabs.map_or((0, 0), |slabs| slabs.signals.awaited());
-        let place = (self.words.at(0).load(Relaxed), step);
+        let [done, ready, over] = [0, READY, OVER].map(|word| self.words.at(word).load(Relaxed));
+        let (place, awaits_proxy) = ((done, step.wrapping_add(over)), !has_reached(over, ready));
         if place != stall.place || awaited == 0 && self.is_done() {
             *stall = Stall { place, ..Stall::default() };
             return Ok(());
@@ -195,12 +232,12 @@ impl Watch {
             return if stall.abandoned < ABANDONED { Ok(()) } else { Err(cause) };
         }
         // A stream that is busy with the program's own work is the other ranks' to time.
-        if awaited == 0 && nccl.is_none() {
+        if awaited == 0 && nccl.is_none() && !awaits_proxy {
             return Ok(());
         }
         stall.waited += TICK;
         let limits = self.member.settings.limits;
-        let is_timed = self.is_timed.load(Relaxed);
+        let is_timed = self.is_timed.load(Relaxed) || awaits_proxy;
         let waited =
             stall.waited.saturating_sub(if is_timed { HEAD_START } else { Duration::ZERO });
         let Some(overdue) = stall.deadline.check(limits, waited, None)? else {

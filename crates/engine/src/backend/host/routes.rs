@@ -21,6 +21,8 @@ pub(crate) struct Host {
     choice: Option<Choice>,
     /// Whether headers are compared. If not, every verdict is `Agreed`.
     checks: bool,
+    /// They are compared for now, in any case.
+    pub insists: bool,
     backend: HostBackend,
 }
 
@@ -34,7 +36,12 @@ enum HostBackend {
 impl Host {
     /// Just enough to agree on a first call. It allocates next to nothing.
     pub fn new(comm: &Comm) -> Self {
-        Self { choice: None, checks: true, backend: HostBackend::Flat(Flat::new(comm, None)) }
+        Self {
+            choice: None,
+            checks: true,
+            insists: false,
+            backend: HostBackend::Flat(Flat::new(comm, None)),
+        }
     }
 
     pub fn set_up(team: Team) -> Outcome<Self> {
@@ -66,7 +73,7 @@ impl Host {
         };
         // Only MPI has anything to gain from leaving the comparison out.
         let checks = settings.check || choice.route == Route::Shm || comm.fabric().is_some();
-        Ok(Self { choice: Some(choice), checks, backend })
+        Ok(Self { choice: Some(choice), checks, insists: false, backend })
     }
 
     #[inline]
@@ -80,7 +87,7 @@ impl Host {
 
     #[inline]
     pub fn checks(&self) -> bool {
-        self.checks
+        self.checks || self.insists
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -102,7 +109,7 @@ impl Host {
         plan: &Plan,
         waiter: &mut Waiter,
     ) -> Result<Option<Route>> {
-        let compared = self.checks.then_some(header);
+        let compared = self.checks().then_some(header);
         // SAFETY: the caller's promise.
         let (verdict, route) = unsafe {
             match &mut self.backend {
