@@ -36,7 +36,7 @@ impl Communicator {
     ///
     /// # Errors
     /// [`Unavailable`](crate::ErrorKind::Unavailable) on all ranks, before `body` is called, unless the route is `peer` or
-    /// `nccl`. A call in `body` on a cudarc slice is an error too, since the graph can't keep that alive.
+    /// `nccl`, or if more ranks share a GPU than `CUDA_DEVICE_MAX_CONNECTIONS`, which is 8 by default. A call in `body` on a cudarc slice is an error too, since the graph can't keep that alive.
     pub fn capture<E: From<Error>>(
         &self,
         stream: &Stream,

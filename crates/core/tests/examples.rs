@@ -92,7 +92,7 @@ mod poisson {
     #[test]
     #[ignore = "needs a GPU"]
     fn gpu_solves_in_the_stream_give_the_answer_of_the_cpu() {
-        for (threads, grid) in [(1, 1), (1, 17), (4, 17), (12, 17)] {
+        for (threads, grid) in [(1, 1), (1, 17), (8, 17), (12, 17)] {
             let found = solve_on_threads(&format!("--device --grid {grid} --threads {threads}"));
             assert!(relative_eq!(found.error, solve(1, grid).error, max_relative = 1e-5));
         }

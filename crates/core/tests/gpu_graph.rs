@@ -103,6 +103,14 @@ fn replays(setting: Setting) {
     });
 }
 
+#[test]
+fn more_threads_than_any_gpu_has_queues_are_refused() {
+    Setting { ranks: 33, per_gpu: 33, ..SIMULATED[0] }.run(Config::new(), |world| {
+        let outcome = world.capture(&new_stream(&world), || -> Result<()> { unreachable!() });
+        fails(outcome, Unavailable, &["33 ranks", "CUDA_DEVICE_MAX_CONNECTIONS"]);
+    });
+}
+
 fn refusals(setting: Setting) {
     setting.run(Config::new(), |world| {
         let (stream, mut halo) = (new_stream(&world), ring(&world, 1));
@@ -249,7 +257,7 @@ fn overlap(setting: Setting) {
     });
 }
 
-/// The program's own capture, in CUDA's strictest mode, with its own arrays. `REPLAYS` overrides their number.
+/// The program's own capture, in a mode that forbids its thread to allocate, with its own arrays. `REPLAYS` overrides their number.
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_a_million_replays_with_random_delays() {
@@ -286,7 +294,7 @@ fn gpu_a_million_replays_with_random_delays() {
                 }
                 .unwrap();
             };
-            stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+            stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
             enqueue_stir(&mut field, &mut seed);
             halo.enqueue_exchange(&mut field).unwrap();
             enqueue_stir(&mut field, &mut seed);

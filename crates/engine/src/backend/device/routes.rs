@@ -31,6 +31,8 @@ pub(crate) struct Devices {
     pub choice: Choice,
     /// The number of different GPUs that the ranks use.
     pub gpus: usize,
+    /// The most ranks on one of them.
+    fullest: usize,
     /// Whether halos have been [set up](Self::set_up_halos).
     pub has_halos: bool,
     backend: DeviceBackend,
@@ -98,7 +100,16 @@ impl Devices {
         };
         slabs.inspect(|&slabs| _ = backlog.watch.slabs.set(slabs.clone()));
         nccl.inspect(|nccl| _ = backlog.watch.nccl.set(nccl.handle.clone()));
-        Ok(Self { choice, gpus, has_halos: false, backend, backlog, rendezvous, proxy: None })
+        Ok(Self {
+            choice,
+            gpus,
+            fullest: facts.fullest,
+            has_halos: false,
+            backend,
+            backlog,
+            rendezvous,
+            proxy: None,
+        })
     }
 
     /// Collective.
@@ -178,13 +189,20 @@ impl Devices {
 
     /// Refuses unless the route's work can be replayed, which that of the host and of flags with fixed values can't.
     pub fn allow_capture(&self) -> Outcome<()> {
-        let Choice { route, why } = &self.choice;
-        if matches!(route, Route::Peer | Route::Nccl) {
-            return Ok(());
-        }
-        let message = format!(
-            "a graph can hold calls on the peer and nccl routes, but this communicator takes {route} ({why})"
-        );
+        let (Choice { route, why }, sharers) = (&self.choice, self.fullest);
+        let message = match route {
+            Route::Nccl => return Ok(()),
+            Route::Peer if sharers <= hardware_queues() => return Ok(()),
+            // A whole graph goes into a queue, and holds back another rank's behind it.
+            Route::Peer => format!(
+                "the graphs of {sharers} ranks on one GPU would wait for each other in its {} hardware queues; set \
+                 CUDA_DEVICE_MAX_CONNECTIONS to at least the ranks, which may be up to 32",
+                hardware_queues()
+            ),
+            _ => format!(
+                "a graph can hold calls on the peer and nccl routes, but this communicator takes {route} ({why})"
+            ),
+        };
         Err(Stop::Refused(Error::new(ErrorKind::Unavailable, message)))
     }
 
@@ -296,6 +314,13 @@ impl Devices {
             })
         }
     }
+}
+
+/// How many streams the driver runs apart from each other.
+fn hardware_queues() -> usize {
+    let asked =
+        std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok().and_then(|text| text.trim().parse().ok());
+    asked.unwrap_or(8).clamp(1, 32)
 }
 
 /// This rank's part before the agreement, so that its failures join it. It finds the capture that the call joins, and for
