@@ -112,8 +112,6 @@ pub struct Identity {
 pub enum Flag {
     /// Writes this value, after its earlier work.
     Write(*mut u32, u32),
-    /// The same without a memory barrier, for a reader that relies on nothing that the work has written to host memory.
-    Mark(*mut u32, u32),
     /// Holds its later work until the word has [reached](has_reached) this value.
     Wait(*mut u32, u32),
 }

@@ -32,7 +32,7 @@ const FUNCTIONS: &[&str] = &[
 ];
 
 /// Flags that the functions take as plain integers.
-const FLAGS: &str = "CU(stream|streamWaitValue|streamWriteValue|event|ipcMem|userObject|userObjectRetain)_flags|CU_MEMHOSTREGISTER_(PORTABLE|DEVICEMAP)";
+const FLAGS: &str = "CU(stream|event|ipcMem|userObject|userObjectRetain)_flags|CU_MEMHOSTREGISTER_(PORTABLE|DEVICEMAP)";
 
 pub fn generate() -> Result {
     let include = wheel("nvidia-cuda-runtime-cu12", VERSION)?.join("nvidia/cuda_runtime/include");

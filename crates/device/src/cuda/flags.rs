@@ -12,25 +12,15 @@ const BATCH: usize = 16;
 /// # Safety
 /// The context is current, and the contract of `Driver::signal` holds.
 pub(super) unsafe fn signal(api: &sys::Cuda, flags: &[Flag], stream: RawStream) -> Result<()> {
-    // SAFETY: these are plain numbers.
+    // SAFETY: these are plain numbers. No flags mean a write behind a barrier, and a wait for at least the value.
     let mut batch: [sys::CUstreamBatchMemOpParams; BATCH] = unsafe { std::mem::zeroed() };
     flags.chunks(BATCH).try_for_each(|flags| {
         for (operation, &flag) in batch.iter_mut().zip(flags) {
-            // Writes and waits have one layout.
-            let (Flag::Write(address, value)
-            | Flag::Mark(address, value)
-            | Flag::Wait(address, value)) = flag;
-            (operation.writeValue.operation, operation.writeValue.flags) = match flag {
-                Flag::Write(..) => {
-                    (sys::CU_STREAM_MEM_OP_WRITE_VALUE_32, sys::CU_STREAM_WRITE_VALUE_DEFAULT)
-                }
-                Flag::Mark(..) => (
-                    sys::CU_STREAM_MEM_OP_WRITE_VALUE_32,
-                    sys::CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER,
-                ),
-                Flag::Wait(..) => {
-                    (sys::CU_STREAM_MEM_OP_WAIT_VALUE_32, sys::CU_STREAM_WAIT_VALUE_GEQ)
-                }
+            // The two kinds have one layout.
+            let (Flag::Write(address, value) | Flag::Wait(address, value)) = flag;
+            operation.writeValue.operation = match flag {
+                Flag::Write(..) => sys::CU_STREAM_MEM_OP_WRITE_VALUE_32,
+                Flag::Wait(..) => sys::CU_STREAM_MEM_OP_WAIT_VALUE_32,
             };
             operation.writeValue.address = address as _;
             operation.writeValue.__bindgen_anon_1.value = value;

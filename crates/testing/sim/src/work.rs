@@ -47,7 +47,7 @@ impl Work {
                 Self::Zero { dst, bytes } => (dst as *mut u8).write_bytes(0, bytes),
                 Self::Copy { src, dst, bytes } => (src as *const u8).copy_to(dst as _, bytes),
                 Self::Kernel(ref mut kernel) => return kernel.run(),
-                Self::Flag(Flag::Write(word, value) | Flag::Mark(word, value)) => {
+                Self::Flag(Flag::Write(word, value)) => {
                     AtomicU32::from_ptr(word).store(value, SeqCst)
                 }
                 Self::Flag(Flag::Wait(word, value)) => {

@@ -181,9 +181,7 @@ impl Backlog {
         // SAFETY: as in `begin`.
         unsafe {
             if let Some((done, ticket)) = turn.ticket {
-                // The other routes leave cells or failures in host memory.
-                let write = if self.is_nccl() { Flag::Mark } else { Flag::Write };
-                self.device.driver().signal(&[write(done, ticket)], turn.stream)?;
+                self.device.driver().signal(&[Flag::Write(done, ticket)], turn.stream)?;
             }
             match &turn.capture {
                 Some(capture) => {
@@ -200,10 +198,6 @@ impl Backlog {
         }
     }
 
-    fn is_nccl(&self) -> bool {
-        self.watch.slabs.get().is_none() && self.watch.nccl.get().is_some()
-    }
-
     /// Waits for all that has been enqueued. An error ends the communicator.
     pub fn wait(&self, team: Team) -> Result<()> {
         self.attend(team, false)
@@ -211,7 +205,7 @@ impl Backlog {
 
     /// The same in a blocking collective. NCCL doesn't say whom it waits for, but there a liveness probe can.
     pub fn wait_with_all(&self, team: Team) -> Result<()> {
-        self.attend(team, self.is_nccl())
+        self.attend(team, self.watch.slabs.get().is_none() && self.watch.nccl.get().is_some())
     }
 
     fn attend(&self, team: Team, probes: bool) -> Result<()> {
