@@ -133,6 +133,7 @@ stage_sanitize() {
 }
 
 stage_examples() {
+    on 2 examples/particles
     on 2 examples/poisson
     on 2 examples/poisson --device
     step "examples/poisson on threads" examples/poisson --device --threads 4
@@ -142,6 +143,7 @@ stage_bench() {
     on 2 ./allcomm bench all-reduce
     on 8 ./allcomm bench all-reduce
     on 8 ./allcomm bench halo
+    on 8 ./allcomm bench composite
     on 4 ./allcomm bench all-reduce --memory device
     step "replays on threads" ./allcomm bench all-reduce --memory device --threads 4 --graph
 }

@@ -89,6 +89,7 @@ pub fn all() -> Vec<Run> {
         runs.push(bench("Other collectives", "host", ranks, "", others));
     }
     runs.push(bench("Other collectives", "host", 2, "", "send-recv --peers mpi"));
+    runs.push(bench("Composite calls", "host", 8, "", "composite"));
     for mpi in [None, Some("mpich")] {
         let label = if mpi.is_some() { "MPICH 5" } else { "the node's MPI" };
         let short = |name, ranks, sizes| {

@@ -1,7 +1,7 @@
 //! The blocking collectives, as users call them.
 
 use allcomm_engine::raw::{Arguments, Collective};
-use allcomm_types::{Element, Op, Result};
+use allcomm_types::{Op, Plain, Reducible, Result};
 
 use crate::buffer::{Buffer, BufferMut};
 use crate::communicator::Communicator;
@@ -22,7 +22,7 @@ impl Communicator {
     /// assert_eq!(total[1], 2.0 * world.size() as f64);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn all_reduce<T: Element>(
+    pub fn all_reduce<T: Reducible>(
         &self,
         src: &(impl Buffer<T> + ?Sized),
         dst: &mut (impl BufferMut<T> + ?Sized),
@@ -42,7 +42,7 @@ impl Communicator {
     /// assert_eq!(highest, [world.size() - 1; 3]);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn all_reduce_in_place<T: Element>(
+    pub fn all_reduce_in_place<T: Reducible>(
         &self,
         buffer: &mut (impl BufferMut<T> + ?Sized),
         op: Op,
@@ -57,7 +57,7 @@ impl Communicator {
     /// assert_eq!(world.all_reduce_scalar(1, allcomm::Op::Sum)?, world.size());
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn all_reduce_scalar<T: Element>(&self, value: T, op: Op) -> Result<T> {
+    pub fn all_reduce_scalar<T: Reducible>(&self, value: T, op: Op) -> Result<T> {
         let mut value = [value];
         self.all_reduce_in_place(&mut value, op).map(|()| value[0])
     }
@@ -71,7 +71,7 @@ impl Communicator {
     /// assert!(ranks.into_iter().eq(0..world.size()));
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn all_gather<T: Element>(
+    pub fn all_gather<T: Plain>(
         &self,
         part: &(impl Buffer<T> + ?Sized),
         whole: &mut (impl BufferMut<T> + ?Sized),
@@ -93,7 +93,7 @@ impl Communicator {
     /// assert!(ones.iter().all(|&one| one == 1));
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn all_gather_in_place<T: Element>(
+    pub fn all_gather_in_place<T: Plain>(
         &self,
         whole: &mut (impl BufferMut<T> + ?Sized),
     ) -> Result<()> {
@@ -110,7 +110,7 @@ impl Communicator {
     /// assert_eq!(part, [world.size(); 2]);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn reduce_scatter<T: Element>(
+    pub fn reduce_scatter<T: Reducible>(
         &self,
         whole: &(impl Buffer<T> + ?Sized),
         part: &mut (impl BufferMut<T> + ?Sized),
@@ -131,7 +131,7 @@ impl Communicator {
     /// assert_eq!(grid, [64, 64, 32]);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn broadcast<T: Element>(
+    pub fn broadcast<T: Plain>(
         &self,
         buffer: &mut (impl BufferMut<T> + ?Sized),
         root: usize,
@@ -151,7 +151,7 @@ impl Communicator {
     /// assert!(world.rank() != 0 || total[1] == 2 * world.size());
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn reduce<T: Element>(
+    pub fn reduce<T: Reducible>(
         &self,
         src: &(impl Buffer<T> + ?Sized),
         dst: &mut (impl BufferMut<T> + ?Sized),
@@ -171,7 +171,7 @@ impl Communicator {
     /// assert_eq!(hits[0], if world.rank() == 0 { world.size() } else { 1 });
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn reduce_in_place<T: Element>(
+    pub fn reduce_in_place<T: Reducible>(
         &self,
         buffer: &mut (impl BufferMut<T> + ?Sized),
         op: Op,
@@ -190,7 +190,7 @@ impl Communicator {
     /// }
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn reduce_scalar<T: Element>(&self, value: T, op: Op, root: usize) -> Result<Option<T>> {
+    pub fn reduce_scalar<T: Reducible>(&self, value: T, op: Op, root: usize) -> Result<Option<T>> {
         let mut value = [value];
         self.reduce_in_place(&mut value, op, root)
             .map(|()| (self.rank() == root).then_some(value[0]))
@@ -206,7 +206,7 @@ impl Communicator {
     /// assert!(ranks.is_sorted());
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn gather<T: Element>(
+    pub fn gather<T: Plain>(
         &self,
         part: &(impl Buffer<T> + ?Sized),
         whole: &mut (impl BufferMut<T> + ?Sized),
@@ -226,7 +226,7 @@ impl Communicator {
     /// assert_eq!(mine, [world.rank()]);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn scatter<T: Element>(
+    pub fn scatter<T: Plain>(
         &self,
         whole: &(impl Buffer<T> + ?Sized),
         part: &mut (impl BufferMut<T> + ?Sized),
@@ -246,7 +246,7 @@ impl Communicator {
     /// assert!(dst.into_iter().eq(0..world.size()));
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn all_to_all<T: Element>(
+    pub fn all_to_all<T: Plain>(
         &self,
         src: &(impl Buffer<T> + ?Sized),
         dst: &mut (impl BufferMut<T> + ?Sized),

@@ -2,7 +2,7 @@
 
 use allcomm_device::DeviceArray;
 use allcomm_engine::raw::{Arguments, Collective};
-use allcomm_types::{Element, Op, Result};
+use allcomm_types::{Op, Plain, Reducible, Result};
 
 use crate::buffer::{BufferMut, OnDevice};
 use crate::communicator::Communicator;
@@ -26,7 +26,7 @@ use crate::communicator::Communicator;
 /// # Ok::<(), allcomm::Error>(())
 /// ```
 impl Communicator {
-    fn enqueue<T: Element, S: OnDevice<T>>(
+    fn enqueue<T: Plain, S: OnDevice<T>>(
         &self,
         (collective, op, root): (Collective, Option<Op>, Option<usize>),
         src: Option<&S>,
@@ -48,7 +48,7 @@ impl Communicator {
     }
 
     /// Enqueues an [`all_reduce`](Self::all_reduce).
-    pub fn enqueue_all_reduce<T: Element>(
+    pub fn enqueue_all_reduce<T: Reducible>(
         &self,
         src: &impl OnDevice<T>,
         dst: &mut (impl OnDevice<T> + BufferMut<T>),
@@ -58,7 +58,7 @@ impl Communicator {
     }
 
     /// Enqueues an [`all_reduce_in_place`](Self::all_reduce_in_place).
-    pub fn enqueue_all_reduce_in_place<T: Element>(
+    pub fn enqueue_all_reduce_in_place<T: Reducible>(
         &self,
         buffer: &mut (impl OnDevice<T> + BufferMut<T>),
         op: Op,
@@ -66,8 +66,28 @@ impl Communicator {
         self.enqueue((Collective::AllReduce, Some(op), None), None::<&DeviceArray<T>>, buffer)
     }
 
+    /// Enqueues a [`scan`](Self::scan).
+    pub fn enqueue_scan<T: Reducible>(
+        &self,
+        src: &impl OnDevice<T>,
+        dst: &mut (impl OnDevice<T> + BufferMut<T>),
+        op: Op,
+    ) -> Result<()> {
+        self.enqueue((Collective::Scan, Some(op), None), Some(src), dst)
+    }
+
+    /// Enqueues an [`exclusive_scan`](Self::exclusive_scan).
+    pub fn enqueue_exclusive_scan<T: Reducible>(
+        &self,
+        src: &impl OnDevice<T>,
+        dst: &mut (impl OnDevice<T> + BufferMut<T>),
+        op: Op,
+    ) -> Result<()> {
+        self.enqueue((Collective::ExclusiveScan, Some(op), None), Some(src), dst)
+    }
+
     /// Enqueues an [`all_gather`](Self::all_gather).
-    pub fn enqueue_all_gather<T: Element>(
+    pub fn enqueue_all_gather<T: Plain>(
         &self,
         part: &impl OnDevice<T>,
         whole: &mut (impl OnDevice<T> + BufferMut<T>),
@@ -76,7 +96,7 @@ impl Communicator {
     }
 
     /// Enqueues a [`reduce_scatter`](Self::reduce_scatter).
-    pub fn enqueue_reduce_scatter<T: Element>(
+    pub fn enqueue_reduce_scatter<T: Reducible>(
         &self,
         whole: &impl OnDevice<T>,
         part: &mut (impl OnDevice<T> + BufferMut<T>),
@@ -86,7 +106,7 @@ impl Communicator {
     }
 
     /// Enqueues a [`broadcast`](Self::broadcast).
-    pub fn enqueue_broadcast<T: Element>(
+    pub fn enqueue_broadcast<T: Plain>(
         &self,
         buffer: &mut (impl OnDevice<T> + BufferMut<T>),
         root: usize,
@@ -95,7 +115,7 @@ impl Communicator {
     }
 
     /// Enqueues an [`all_gather_in_place`](Self::all_gather_in_place).
-    pub fn enqueue_all_gather_in_place<T: Element>(
+    pub fn enqueue_all_gather_in_place<T: Plain>(
         &self,
         whole: &mut (impl OnDevice<T> + BufferMut<T>),
     ) -> Result<()> {
@@ -103,7 +123,7 @@ impl Communicator {
     }
 
     /// Enqueues a [`reduce`](Self::reduce).
-    pub fn enqueue_reduce<T: Element>(
+    pub fn enqueue_reduce<T: Reducible>(
         &self,
         src: &impl OnDevice<T>,
         dst: &mut (impl OnDevice<T> + BufferMut<T>),
@@ -114,7 +134,7 @@ impl Communicator {
     }
 
     /// Enqueues a [`reduce_in_place`](Self::reduce_in_place).
-    pub fn enqueue_reduce_in_place<T: Element>(
+    pub fn enqueue_reduce_in_place<T: Reducible>(
         &self,
         buffer: &mut (impl OnDevice<T> + BufferMut<T>),
         op: Op,
@@ -124,7 +144,7 @@ impl Communicator {
     }
 
     /// Enqueues a [`gather`](Self::gather).
-    pub fn enqueue_gather<T: Element>(
+    pub fn enqueue_gather<T: Plain>(
         &self,
         part: &impl OnDevice<T>,
         whole: &mut (impl OnDevice<T> + BufferMut<T>),
@@ -134,7 +154,7 @@ impl Communicator {
     }
 
     /// Enqueues a [`scatter`](Self::scatter).
-    pub fn enqueue_scatter<T: Element>(
+    pub fn enqueue_scatter<T: Plain>(
         &self,
         whole: &impl OnDevice<T>,
         part: &mut (impl OnDevice<T> + BufferMut<T>),
@@ -144,7 +164,7 @@ impl Communicator {
     }
 
     /// Enqueues an [`all_to_all`](Self::all_to_all).
-    pub fn enqueue_all_to_all<T: Element>(
+    pub fn enqueue_all_to_all<T: Plain>(
         &self,
         src: &impl OnDevice<T>,
         dst: &mut (impl OnDevice<T> + BufferMut<T>),

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use allcomm_engine::raw::{self, Axis, Decomposition, Stencil};
-use allcomm_types::{Element, Order, Result};
+use allcomm_types::{Datatype, Order, Plain, Result};
 
 use crate::communicator::Communicator;
 use crate::halo::Halo;
@@ -168,8 +168,10 @@ impl<const N: usize> Grid<N> {
     /// # Errors
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument), naming the rank, if a block that has a neighbour is
     /// thinner than the halo.
-    pub fn halo<T: Element>(&self, width: impl Width<N>, stencil: Stencil) -> Result<Halo<T>> {
-        self.world.grid_halo(&self.cut, T::TYPE, &width.by_axis(), stencil).map(Halo::new)
+    pub fn halo<T: Plain>(&self, width: impl Width<N>, stencil: Stencil) -> Result<Halo<T>> {
+        self.world
+            .grid_halo(&self.cut, Datatype::of::<T>(), &width.by_axis(), stencil)
+            .map(Halo::new)
     }
 }
 

@@ -5,7 +5,7 @@ use std::iter::once;
 use std::marker::PhantomData;
 
 use allcomm_engine::raw::{self, Raw};
-use allcomm_types::{Element, Layout, Op, Result};
+use allcomm_types::{Datatype, Layout, Op, Plain, Reducible, Result};
 
 use crate::buffer::{Buffer, BufferMut, OnDevice};
 use crate::communicator::Communicator;
@@ -23,7 +23,7 @@ use crate::communicator::Communicator;
 ///
 /// Neighbours have their fields both on the host or both on a GPU. A communicator's first exchange on a GPU sets up
 /// its route, so all ranks make that one together.
-pub struct Halo<T: Element> {
+pub struct Halo<T: Plain> {
     raw: raw::Halo,
     element: PhantomData<T>,
 }
@@ -44,9 +44,9 @@ pub struct Halo<T: Element> {
 /// Dropping it never waits. The neighbours still get their cells, and this rank's are thrown away.
 #[must_use = "only finishing an exchange writes its result"]
 #[derive(Debug)]
-pub struct Exchange<'a, T: Element>(&'a mut Halo<T>);
+pub struct Exchange<'a, T: Plain>(&'a mut Halo<T>);
 
-impl<T: Element> Halo<T> {
+impl<T: Plain> Halo<T> {
     pub(crate) fn new(raw: raw::Halo) -> Self {
         Self { raw, element: PhantomData }
     }
@@ -73,7 +73,7 @@ impl<T: Element> Halo<T> {
     /// For an id that nobody owns, [`InvalidArgument`](crate::ErrorKind::InvalidArgument) on that rank and
     /// [`PeerFailed`](crate::ErrorKind::PeerFailed) on the others.
     pub fn indexed(world: &Communicator, owned_count: usize, ghost_ids: &[usize]) -> Result<Self> {
-        world.raw.indexed_halo(T::TYPE, owned_count, ghost_ids).map(Self::new)
+        world.raw.indexed_halo(Datatype::of::<T>(), owned_count, ghost_ids).map(Self::new)
     }
 
     /// The shape, order and length of this rank's fields, ghosts included.
@@ -128,12 +128,18 @@ impl<T: Element> Halo<T> {
     /// assert_eq!(charge[0], if world.rank() == 0 { world.size() } else { 0 });
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn accumulate(&mut self, field: &mut (impl BufferMut<T> + ?Sized), op: Op) -> Result<()> {
+    pub fn accumulate(&mut self, field: &mut (impl BufferMut<T> + ?Sized), op: Op) -> Result<()>
+    where
+        T: Reducible,
+    {
         self.run(once(field.raw_mut()), Some(op))
     }
 
     /// [`accumulate`](Self::accumulate) for several fields.
-    pub fn accumulate_many(&mut self, fields: &mut [impl BufferMut<T>], op: Op) -> Result<()> {
+    pub fn accumulate_many(&mut self, fields: &mut [impl BufferMut<T>], op: Op) -> Result<()>
+    where
+        T: Reducible,
+    {
         self.run(fields.iter_mut().map(|field| field.raw_mut()), Some(op))
     }
 
@@ -185,7 +191,10 @@ impl<T: Element> Halo<T> {
         &mut self,
         field: &mut (impl OnDevice<T> + BufferMut<T>),
         op: Op,
-    ) -> Result<()> {
+    ) -> Result<()>
+    where
+        T: Reducible,
+    {
         self.enqueue(&mut [field], Some(op))
     }
 
@@ -194,7 +203,10 @@ impl<T: Element> Halo<T> {
         &mut self,
         fields: &mut [impl OnDevice<T> + BufferMut<T>],
         op: Op,
-    ) -> Result<()> {
+    ) -> Result<()>
+    where
+        T: Reducible,
+    {
         self.enqueue(fields, Some(op))
     }
 
@@ -229,7 +241,10 @@ impl<T: Element> Halo<T> {
         &mut self,
         field: &(impl Buffer<T> + ?Sized),
         op: Op,
-    ) -> Result<Exchange<'_, T>> {
+    ) -> Result<Exchange<'_, T>>
+    where
+        T: Reducible,
+    {
         self.start(once(field.raw()), Some(op))
     }
 
@@ -238,7 +253,10 @@ impl<T: Element> Halo<T> {
         &mut self,
         fields: &[impl Buffer<T>],
         op: Op,
-    ) -> Result<Exchange<'_, T>> {
+    ) -> Result<Exchange<'_, T>>
+    where
+        T: Reducible,
+    {
         self.start(fields.iter().map(|field| field.raw()), Some(op))
     }
 
@@ -277,7 +295,7 @@ impl<T: Element> Halo<T> {
     }
 }
 
-impl<T: Element> Exchange<'_, T> {
+impl<T: Plain> Exchange<'_, T> {
     /// Waits for the neighbours' cells, and writes them to `field`.
     pub fn finish(self, field: &mut (impl BufferMut<T> + ?Sized)) -> Result<()> {
         // SAFETY: it is a buffer of `T` that describes itself, and is borrowed mutably.
@@ -291,8 +309,8 @@ impl<T: Element> Exchange<'_, T> {
     }
 }
 
-impl<T: Element> fmt::Debug for Halo<T> {
+impl<T: Plain> fmt::Debug for Halo<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Halo({} of {})", self.layout(), T::TYPE)
+        write!(f, "Halo({} of {})", self.layout(), Datatype::of::<T>())
     }
 }

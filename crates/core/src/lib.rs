@@ -20,6 +20,8 @@
 mod buffer;
 mod collectives;
 mod communicator;
+mod counted;
+mod custom;
 mod enqueue;
 mod exact;
 mod graph;
@@ -28,13 +30,19 @@ mod groups;
 mod halo;
 mod interop;
 mod local;
+mod many;
 mod non_blocking;
 mod point_to_point;
 mod request;
+mod scan;
 mod shaped;
 mod shared_array;
 mod start;
+#[cfg(feature = "serde-1")]
+mod values;
 mod varying;
+mod waits;
+mod wildcards;
 
 pub use allcomm_device::{
     Contents, Device, DeviceArray, DeviceBuffer, DeviceView, DeviceViewMut, IntoDevice,
@@ -46,7 +54,7 @@ pub use allcomm_engine::raw::{
 };
 pub use allcomm_types::trace::{Phase, Profile};
 pub use allcomm_types::{
-    Element, ElementType, Error, ErrorKind, HostArray, Layout, Op, Order, Result,
+    Element, ElementType, Error, ErrorKind, HostArray, Layout, Op, Order, Plain, Reducible, Result,
 };
 pub use buffer::{Buffer, BufferMut, OnDevice, Owned};
 pub use communicator::Communicator;
@@ -54,7 +62,8 @@ pub use graph::Graph;
 pub use grid::{Grid, GridBuilder, Width};
 pub use halo::{Exchange, Halo};
 pub use local::layout_of;
-pub use request::{Request, Requests, wait_all};
+pub use request::Request;
 pub use shaped::CutAxis;
 pub use shared_array::SharedArray;
 pub use start::{init, init_with, run_threads, run_threads_with};
+pub use waits::{Requests, wait_all, wait_any, wait_any_timeout};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use allcomm_types::{Element, Layout, Result};
+use allcomm_types::{Datatype, Layout, Plain, Result};
 
 use crate::buffer::{Buffer, BufferMut};
 use crate::communicator::Communicator;
@@ -12,7 +12,7 @@ use crate::communicator::Communicator;
 /// ```
 /// assert_eq!(allcomm::layout_of(&vec![0.0; 6]).shape(), [6]);
 /// ```
-pub fn layout_of<T: Element>(buffer: &(impl Buffer<T> + ?Sized)) -> Layout {
+pub fn layout_of<T: Plain>(buffer: &(impl Buffer<T> + ?Sized)) -> Layout {
     let raw = buffer.raw();
     if raw.shape.is_empty() { raw.len.into() } else { Layout::new(raw.shape, raw.order) }
 }
@@ -28,7 +28,7 @@ impl Communicator {
     /// assert_eq!(dst, [0, 0, 2, 3]);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn copy<T: Element>(
+    pub fn copy<T: Plain>(
         &self,
         src: &(impl Buffer<T> + ?Sized),
         range: Range<usize>,
@@ -36,7 +36,7 @@ impl Communicator {
         at: usize,
     ) -> Result<()> {
         // SAFETY: the buffers describe themselves, and are borrowed.
-        unsafe { self.raw.copy(T::TYPE, [src.raw(), dst.raw_mut()], range, at) }
+        unsafe { self.raw.copy(Datatype::of::<T>(), [src.raw(), dst.raw_mut()], range, at) }
             .map_err(|error| error.during("copy"))
     }
 }

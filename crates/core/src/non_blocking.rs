@@ -1,7 +1,7 @@
 //! The non-blocking collectives, as users call them.
 
 use allcomm_engine::raw::{Arguments, Collective};
-use allcomm_types::{Element, Op};
+use allcomm_types::{Op, Plain, Reducible};
 
 use crate::buffer::{BufferMut, Owned};
 use crate::communicator::Communicator;
@@ -24,7 +24,7 @@ impl Communicator {
     /// assert_eq!(total, [world.size(); 4]);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn start_all_reduce<T: Element, S: Owned<T>, D: Owned<T> + BufferMut<T>>(
+    pub fn start_all_reduce<T: Reducible, S: Owned<T>, D: Owned<T> + BufferMut<T>>(
         &self,
         src: S,
         dst: D,
@@ -46,7 +46,7 @@ impl Communicator {
     /// assert_eq!(request.wait()?, [0]);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn start_all_reduce_in_place<T: Element, B: Owned<T> + BufferMut<T>>(
+    pub fn start_all_reduce_in_place<T: Reducible, B: Owned<T> + BufferMut<T>>(
         &self,
         buffer: B,
         op: Op,
@@ -66,7 +66,7 @@ impl Communicator {
     /// assert!(ranks.into_iter().eq(0..world.size()));
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn start_all_gather<T: Element, S: Owned<T>, D: Owned<T> + BufferMut<T>>(
+    pub fn start_all_gather<T: Plain, S: Owned<T>, D: Owned<T> + BufferMut<T>>(
         &self,
         part: S,
         whole: D,
@@ -89,7 +89,7 @@ impl Communicator {
     /// assert_eq!(request.wait()?.1, [world.size()]);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn start_reduce_scatter<T: Element, S: Owned<T>, D: Owned<T> + BufferMut<T>>(
+    pub fn start_reduce_scatter<T: Reducible, S: Owned<T>, D: Owned<T> + BufferMut<T>>(
         &self,
         whole: S,
         part: D,
@@ -109,7 +109,7 @@ impl Communicator {
     /// assert_eq!(world.start_broadcast(vec![world.rank()], 0).wait()?, [0]);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn start_broadcast<T: Element, B: Owned<T> + BufferMut<T>>(
+    pub fn start_broadcast<T: Plain, B: Owned<T> + BufferMut<T>>(
         &self,
         buffer: B,
         root: usize,
@@ -120,5 +120,20 @@ impl Communicator {
                 Arguments::new::<T>(Collective::Broadcast, None, buffer.raw_mut()).root(root),
             )
         })
+    }
+
+    /// Starts a [`barrier`](Self::barrier), which is over once every rank has called one. Like any collective it has
+    /// `ALLCOMM_TIMEOUT` for that, not counting the time in [`Request::wait_timeout`] or [`wait_any_timeout`](crate::wait_any_timeout).
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let mut all_done = world.start_barrier();
+    /// while !all_done.test()? {
+    ///     // Serve the other ranks' messages.
+    /// }
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn start_barrier(&self) -> Request<()> {
+        Request::new((), |()| self.raw.start_barrier())
     }
 }

@@ -1,7 +1,7 @@
 //! Sends and receives, as users call them.
 
-use allcomm_engine::raw::{Message, Mode, Side};
-use allcomm_types::{Element, Result};
+use allcomm_engine::raw::{Mode, Side};
+use allcomm_types::{Plain, Result};
 
 use crate::buffer::{Buffer, BufferMut, Owned};
 use crate::communicator::Communicator;
@@ -34,7 +34,7 @@ impl Communicator {
     /// assert_eq!(world.receive(&mut room, world.rank(), 7)?, 3);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn send<T: Element>(
+    pub fn send<T: Plain>(
         &self,
         src: &(impl Buffer<T> + ?Sized),
         to: impl Into<Option<usize>>,
@@ -44,7 +44,7 @@ impl Communicator {
     }
 
     /// [`send`](Self::send), always waiting until a receive has accepted the message.
-    pub fn send_synchronous<T: Element>(
+    pub fn send_synchronous<T: Plain>(
         &self,
         src: &(impl Buffer<T> + ?Sized),
         to: impl Into<Option<usize>>,
@@ -54,7 +54,7 @@ impl Communicator {
     }
 
     /// Receives into the start of `dst`, and returns the number of elements.
-    pub fn receive<T: Element>(
+    pub fn receive<T: Plain>(
         &self,
         dst: &mut (impl BufferMut<T> + ?Sized),
         from: impl Into<Option<usize>>,
@@ -75,7 +75,7 @@ impl Communicator {
     /// assert_eq!(len, if rank == 0 { 0 } else { 100 });
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn send_receive<T: Element, U: Element>(
+    pub fn send_receive<T: Plain, U: Plain>(
         &self,
         src: &(impl Buffer<T> + ?Sized),
         to: impl Into<Option<usize>>,
@@ -86,23 +86,6 @@ impl Communicator {
         let send = Side::new::<T>(Mode::Send, src.raw(), to, tag);
         // SAFETY: the buffers describe themselves, and are borrowed.
         unsafe { self.raw.exchange(send, Side::new::<U>(Mode::Receive, dst.raw_mut(), from, tag)) }
-    }
-
-    /// Waits for a message that no receive has taken, and describes it. Here `None` matches any rank, or
-    /// any tag. The next receive from its source with its tag gets that message. A probe for any rank
-    /// gives an error once for each rank that has failed, and for good when all have left.
-    ///
-    /// ```
-    /// # let world = allcomm::init()?;
-    /// world.send(&[0.5; 12], world.rank(), 3)?;
-    /// let message = world.probe(None, None)?;
-    /// let mut values = vec![0.0; message.len()];
-    /// world.receive(&mut values, message.source(), message.tag())?;
-    /// assert_eq!(values, [0.5; 12]);
-    /// # Ok::<(), allcomm::Error>(())
-    /// ```
-    pub fn probe(&self, from: Option<usize>, tag: Option<u32>) -> Result<Message> {
-        self.raw.probe(from, tag)
     }
 
     /// Starts a [`send`](Self::send). From a GPU, even a short one lasts until it is received.
@@ -124,7 +107,7 @@ impl Communicator {
     /// assert_eq!(ghost, face);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn start_send<T: Element, B: Owned<T>>(
+    pub fn start_send<T: Plain, B: Owned<T>>(
         &self,
         src: B,
         to: impl Into<Option<usize>>,
@@ -137,7 +120,7 @@ impl Communicator {
     }
 
     /// Starts a [`send_synchronous`](Self::send_synchronous).
-    pub fn start_send_synchronous<T: Element, B: Owned<T>>(
+    pub fn start_send_synchronous<T: Plain, B: Owned<T>>(
         &self,
         src: B,
         to: impl Into<Option<usize>>,
@@ -151,7 +134,7 @@ impl Communicator {
 
     /// Starts a [`receive`](Self::receive). [`Request::finish`] gives the message's length. Dropping
     /// the request withdraws the receive, unless a message has matched it.
-    pub fn start_receive<T: Element, B: Owned<T> + BufferMut<T>>(
+    pub fn start_receive<T: Plain, B: Owned<T> + BufferMut<T>>(
         &self,
         dst: B,
         from: impl Into<Option<usize>>,

@@ -2,8 +2,9 @@
 
 use std::fmt;
 use std::mem::{ManuallyDrop, MaybeUninit};
+use std::time::Duration;
 
-use allcomm_engine::raw::Operation;
+use allcomm_engine::raw::{self, Message, Operation};
 use allcomm_types::Result;
 
 /// A non-blocking operation, from one of [`Communicator`](crate::Communicator)'s `start_` methods.
@@ -39,7 +40,7 @@ use allcomm_types::Result;
 pub struct Request<B: Send + 'static> {
     /// Always initialised. The wrapper keeps a move from asserting exclusive access to a `Box`.
     buffers: MaybeUninit<B>,
-    operation: Operation,
+    pub(crate) operation: Operation,
 }
 
 impl<B: Send + 'static> Request<B> {
@@ -55,6 +56,25 @@ impl<B: Send + 'static> Request<B> {
     /// Whether the operation is complete. Never waits, and a message that is only tested has no deadline.
     pub fn test(&mut self) -> Result<bool> {
         self.operation.outcome(false).transpose().map(|len| len.is_some())
+    }
+
+    /// A [`test`](Self::test) that waits up to `timeout`. If that passes, the operation goes on. `ALLCOMM_TIMEOUT` and its warning
+    /// don't apply meanwhile, so the wait may be longer than that.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let mut request = world.start_receive(vec![0u8], world.rank(), 0);
+    /// assert!(!request.wait_timeout(std::time::Duration::from_millis(1))?, "nothing has been sent");
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Result<bool> {
+        raw::wait_any(|visitor| visitor(0, &mut self.operation), Some(timeout));
+        self.test()
+    }
+
+    /// The message that a receive has taken or refused, once a test or a wait has found it over.
+    pub fn message(&self) -> Option<Message> {
+        self.operation.message()
     }
 
     /// Waits for the operation, and gives back its buffers.
@@ -84,10 +104,6 @@ impl<B: Send + 'static> Request<B> {
         // SAFETY: the operation is over and holds nothing more, and the request is never dropped or used again.
         unsafe { request.buffers.assume_init_read() }
     }
-
-    fn finish_if(&mut self, waits: bool) -> Result<()> {
-        if waits || self.operation.failed_to_start() { self.finish().map(drop) } else { Ok(()) }
-    }
 }
 
 impl<B: Send + 'static> Drop for Request<B> {
@@ -111,98 +127,3 @@ impl<B: Send + 'static> fmt::Debug for Request<B> {
         write!(f, "Request({:?})", self.operation)
     }
 }
-
-/// Waits for several requests, of any kinds, and gives back their buffers in the same arrangement.
-///
-/// It takes an array, a `Vec` or a tuple of up to twelve, nested at will. A `&mut Request` stays with
-/// the caller, and yields its [length](Request::finish). If one could not start, its error is returned
-/// at once, since the others may depend on it. Otherwise it waits for all, and returns the first error.
-///
-/// ```
-/// # let world = allcomm::init()?;
-/// let sum = world.start_all_reduce_in_place(vec![1usize], allcomm::Op::Sum);
-/// let news = world.start_broadcast(vec![0.5], 0);
-/// let (sum, news) = allcomm::wait_all((sum, news))?;
-/// assert_eq!((sum[0], news[0]), (world.size(), 0.5));
-/// # Ok::<(), allcomm::Error>(())
-/// ```
-pub fn wait_all<R: Requests>(mut requests: R) -> Result<R::Output> {
-    requests.finish_all(false)?;
-    requests.finish_all(true).map(|()| requests.output())
-}
-
-/// What [`wait_all`] takes. Sealed.
-pub trait Requests: sealed::Finish {
-    /// The buffers, arranged as the requests were.
-    type Output;
-
-    #[doc(hidden)]
-    fn output(self) -> Self::Output;
-}
-
-mod sealed {
-    pub trait Finish {
-        /// Every wait advances all operations, so they can be waited for one by one. Unless it
-        /// `waits`, it only looks for a failure to start.
-        #[doc(hidden)]
-        fn finish_all(&mut self, waits: bool) -> super::Result<()>;
-    }
-}
-use sealed::Finish;
-
-fn finish_each<R: Finish>(requests: &mut [R], waits: bool) -> Result<()> {
-    let mut first = Ok(());
-    for request in requests {
-        first = first.and(request.finish_all(waits));
-    }
-    first
-}
-
-macro_rules! requests {
-    ($([$($generics:tt)*] $type:ty => $output:ty, |$this:pat_param, $waits:ident| $finish:expr, $unwrap:expr;)*) => {$(
-        #[allow(non_snake_case, unused_mut, reason = "a tuple's fields go by their types' names")]
-        impl<$($generics)*> Finish for $type {
-            fn finish_all(&mut self, $waits: bool) -> Result<()> {
-                let $this = self;
-                $finish
-            }
-        }
-
-        #[allow(non_snake_case, reason = "a tuple's fields go by their types' names")]
-        impl<$($generics)*> Requests for $type {
-            type Output = $output;
-
-            fn output(self) -> $output {
-                let $this = self;
-                $unwrap
-            }
-        }
-    )*};
-}
-
-requests! {
-    [B: Send + 'static] Request<B> => B, |one, waits| one.finish_if(waits), one.recover();
-    [B: Send + 'static] &mut Request<B> => usize, |one, waits| one.finish_if(waits),
-        one.finish().expect("it has succeeded");
-    [R: Requests, const N: usize] [R; N] => [R::Output; N], |all, waits| finish_each(all, waits), all.map(R::output);
-    [R: Requests] Vec<R> => Vec<R::Output>, |all, waits| finish_each(all, waits),
-        all.into_iter().map(R::output).collect();
-    [R: Requests] Option<R> => Option<R::Output>, |one, waits| finish_each(one.as_mut_slice(), waits),
-        one.map(R::output);
-}
-
-macro_rules! tuples {
-    ($last:ident) => {};
-    ($first:ident $($rest:ident)+) => {
-        requests! {
-            [$first: Requests, $($rest: Requests),+] ($first, $($rest),+)
-                => ($first::Output, $($rest::Output),+),
-                |($first, $($rest),+), waits|
-                    $first.finish_all(waits)$(.and($rest.finish_all(waits)))+,
-                ($first.output(), $($rest.output()),+);
-        }
-        tuples!($($rest)+);
-    };
-}
-
-tuples!(A B C D E F G H I J K L);

@@ -3,7 +3,7 @@
 //! The ranks' parts lie along the *slowest* axis: the first in C order, and the last in Fortran order.
 
 use allcomm_engine::raw::{Arguments, Collective, Raw};
-use allcomm_types::{Element, Error, Layout, Op, Order, Result};
+use allcomm_types::{Error, Layout, Op, Order, Plain, Reducible, Result};
 
 use crate::buffer::{Buffer, Writable};
 use crate::communicator::Communicator;
@@ -38,7 +38,7 @@ fn reshaped(raw: Raw, change: impl FnOnce(&mut Vec<usize>) -> Result<()>) -> Res
 /// Collectives that return a new array, in the input's order and where the input lives; see
 /// [`Buffer::Array`]. An array of one axis counts as C order. Below, `P` is the number of ranks.
 impl Communicator {
-    fn shaped<T: Element, B: Buffer<T> + ?Sized>(
+    fn shaped<T: Plain, B: Buffer<T> + ?Sized>(
         &self,
         (collective, op): (Collective, Option<Op>),
         src: &B,
@@ -61,7 +61,7 @@ impl Communicator {
     /// assert_eq!(world.all_reduce_shaped(&[1usize, 1], allcomm::Op::Sum)?[1], world.size());
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn all_reduce_shaped<T: Element, B: Buffer<T> + ?Sized>(
+    pub fn all_reduce_shaped<T: Reducible, B: Buffer<T> + ?Sized>(
         &self,
         src: &B,
         op: Op,
@@ -83,7 +83,7 @@ impl Communicator {
     /// assert_eq!(whole.layout().shape(), [world.size(), 2, 5]);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn all_gather_shaped<T: Element, B: Buffer<T> + ?Sized>(
+    pub fn all_gather_shaped<T: Plain, B: Buffer<T> + ?Sized>(
         &self,
         part: &B,
         new_axes: usize,
@@ -110,7 +110,7 @@ impl Communicator {
     /// assert_eq!(row.layout().shape(), [5]);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn reduce_scatter_shaped<T: Element, B: Buffer<T> + ?Sized>(
+    pub fn reduce_scatter_shaped<T: Reducible, B: Buffer<T> + ?Sized>(
         &self,
         whole: &B,
         op: Op,

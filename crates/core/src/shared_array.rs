@@ -7,7 +7,7 @@ use std::{fmt, slice};
 use allcomm_device::{Device, Pinned};
 use allcomm_engine::raw::Share;
 use allcomm_types::trace::{Phase, Timer};
-use allcomm_types::{Element, Layout, Result};
+use allcomm_types::{Datatype, Element, Layout, Plain, Result};
 
 use crate::communicator::Communicator;
 
@@ -39,14 +39,14 @@ impl Communicator {
     /// assert_eq!(field[0], world.size() as f64);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn shared_array<T: Element>(&self, layout: impl Into<Layout>) -> Result<SharedArray<T>> {
+    pub fn shared_array<T: Plain>(&self, layout: impl Into<Layout>) -> Result<SharedArray<T>> {
         let layout = layout.into();
-        let memory = self.raw.shared_memory(layout.bytes(T::TYPE))?;
+        let memory = self.raw.shared_memory(layout.bytes(Datatype::of::<T>()))?;
         Ok(SharedArray { pinned: None, memory, layout, element: PhantomData })
     }
 }
 
-impl<T: Element> SharedArray<T> {
+impl<T: Plain> SharedArray<T> {
     /// The shape and memory order.
     #[inline]
     pub fn layout(&self) -> &Layout {
@@ -79,17 +79,17 @@ impl<T: Element> SharedArray<T> {
     }
 }
 
-impl<T: Element> Deref for SharedArray<T> {
+impl<T: Plain> Deref for SharedArray<T> {
     type Target = [T];
 
     #[inline]
     fn deref(&self) -> &[T] {
-        // SAFETY: the memory holds the elements, any bits are a `T`, and no other process writes it.
+        // SAFETY: the memory holds the elements, which began as zeros or are numbers, and no other process writes it.
         unsafe { slice::from_raw_parts(self.memory.as_ptr().cast(), self.layout.len()) }
     }
 }
 
-impl<T: Element> DerefMut for SharedArray<T> {
+impl<T: Plain> DerefMut for SharedArray<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: the memory holds the elements, and no other rank reads it unless a call has borrowed it.
@@ -97,8 +97,8 @@ impl<T: Element> DerefMut for SharedArray<T> {
     }
 }
 
-impl<T: Element> fmt::Debug for SharedArray<T> {
+impl<T: Plain> fmt::Debug for SharedArray<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "SharedArray({} x {})", self.layout, T::TYPE)
+        write!(f, "SharedArray({} x {})", self.layout, Datatype::of::<T>())
     }
 }

@@ -1,7 +1,7 @@
 //! The collectives whose parts differ in length.
 
 use allcomm_engine::raw::{Arguments, Collective, Parts};
-use allcomm_types::{Element, Result};
+use allcomm_types::{Plain, Result};
 
 use crate::buffer::{Buffer, BufferMut};
 use crate::communicator::Communicator;
@@ -27,7 +27,7 @@ impl Communicator {
     /// assert!(dst.iter().all(|&value| value == 1.0));
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn all_to_all_varying<T: Element>(
+    pub fn all_to_all_varying<T: Plain>(
         &self,
         src: &(impl Buffer<T> + ?Sized),
         sent: Parts,
@@ -50,7 +50,7 @@ impl Communicator {
     /// assert!(all.iter().all(|&value| value == 0.5));
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn all_gather_varying<T: Element>(
+    pub fn all_gather_varying<T: Plain>(
         &self,
         part: &(impl Buffer<T> + ?Sized),
         whole: &mut (impl BufferMut<T> + ?Sized),
@@ -72,7 +72,7 @@ impl Communicator {
     /// assert!(world.rank() != 0 || whole[..2] == [7, -1]);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn gather_varying<T: Element>(
+    pub fn gather_varying<T: Plain>(
         &self,
         part: &(impl Buffer<T> + ?Sized),
         whole: &mut (impl BufferMut<T> + ?Sized),
@@ -95,7 +95,7 @@ impl Communicator {
     /// assert_eq!(part[0], 3);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    pub fn scatter_varying<T: Element>(
+    pub fn scatter_varying<T: Plain>(
         &self,
         whole: &(impl Buffer<T> + ?Sized),
         parts: Parts,

@@ -31,6 +31,26 @@ fn the_transpose_is_right_on_uneven_shares() {
     }
 }
 
+#[test]
+fn no_particle_is_lost_and_the_energy_is_that_of_one_rank() {
+    let run = |ranks| {
+        let outcome =
+            Job::new(ranks).run(example("particles"), &["--sites", "12", "--steps", "60"]);
+        outcome.assert_success();
+        outcome.assert_mentions("particles: 1728 of 1728");
+        assert_eq!(outcome.stdout.contains("migrations: 0\n"), ranks == 1, "{}", outcome.stdout);
+        let after = |label| outcome.stdout.lines().filter_map(move |line| line.split_once(label));
+        let energies = Vec::from_iter(after("energy ").map(|(_, it)| it.parse::<f64>().unwrap()));
+        (energies, after(", number").map(|(fastest, _)| fastest.to_string()).collect::<String>())
+    };
+    let (energies, fastest) = run(1);
+    assert!(energies.len() == 3 && fastest.starts_with("fastest: "));
+    assert!(abs_diff_eq!(energies[2], energies[0], epsilon = 0.01), "it drifts: {energies:?}");
+    for ranks in [2, 5] {
+        assert_eq!(run(ranks), (energies.clone(), fastest.clone()), "{ranks} ranks");
+    }
+}
+
 #[cfg(feature = "cudarc-019")]
 mod poisson {
     use super::*;

@@ -5,7 +5,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 
-use allcomm_types::{Element, Error, HostArray, Layout, Result};
+use allcomm_types::{Datatype, Error, HostArray, Layout, Plain, Result};
 
 use crate::buffer::DeviceBuffer;
 use crate::device::Device;
@@ -58,17 +58,18 @@ impl Drop for ForeignMemory {
     }
 }
 
-impl<T: Element> DeviceArray<T> {
+impl<T: Plain> DeviceArray<T> {
     /// An array whose elements have any values.
     #[doc(hidden)]
     pub fn uninitialized(stream: &Stream, layout: Layout) -> Result<Self> {
-        Self::from_buffer(DeviceBuffer::new(stream, layout.bytes(T::TYPE)?)?, layout)
+        Self::from_buffer(DeviceBuffer::new(stream, layout.bytes(Datatype::of::<T>())?)?, layout)
     }
 
     /// The same in memory that no other process can map, as another library's is.
     #[doc(hidden)]
     pub fn unpooled(stream: &Stream, len: usize) -> Result<Self> {
-        let memory = Allocation::new(stream.device(), Layout::from(len).bytes(T::TYPE)?)?;
+        let memory =
+            Allocation::new(stream.device(), Layout::from(len).bytes(Datatype::of::<T>())?)?;
         // SAFETY: the allocation holds the elements.
         unsafe {
             Self::foreign(stream, stream.device().ordinal(), memory.as_ptr(), len.into(), memory)
@@ -87,7 +88,7 @@ impl<T: Element> DeviceArray<T> {
         stream.expect_on(ordinal).and_then(|()| expect_aligned::<T>(address))?;
         let foreign = ForeignMemory {
             address: address as usize,
-            bytes: layout.bytes(T::TYPE)?,
+            bytes: layout.bytes(Datatype::of::<T>())?,
             stream: stream.clone(),
             owner: Owner::new(owner),
         };
@@ -97,8 +98,11 @@ impl<T: Element> DeviceArray<T> {
     /// Gives a type and a layout to the bytes of `buffer`, which must be as many as those need.
     pub fn from_buffer(buffer: DeviceBuffer, layout: impl Into<Layout>) -> Result<Self> {
         let (layout, size) = (layout.into(), buffer.size());
-        if layout.bytes(T::TYPE)? != size {
-            return Err(Error::invalid(format!("{size} bytes are not {layout} x {}", T::TYPE)));
+        if layout.bytes(Datatype::of::<T>())? != size {
+            return Err(Error::invalid(format!(
+                "{size} bytes are not {layout} x {}",
+                Datatype::of::<T>()
+            )));
         }
         Ok(Self { storage: Storage::Pooled(buffer), layout, element: PhantomData })
     }
@@ -111,12 +115,12 @@ impl<T: Element> DeviceArray<T> {
     /// An array of zeros, from `pool`.
     pub fn zeros_in(stream: &Stream, layout: impl Into<Layout>, pool: &Pool) -> Result<Self> {
         let layout = layout.into();
-        let mut buffer = DeviceBuffer::new_in(stream, layout.bytes(T::TYPE)?, pool)?;
+        let mut buffer = DeviceBuffer::new_in(stream, layout.bytes(Datatype::of::<T>())?, pool)?;
         if buffer.size() > 0 {
             stream.lend_to_capture(buffer.as_ptr())?;
             // SAFETY: the memory is this buffer's, and is not reused before the stream gets past this.
             unsafe {
-                stream.device().driver().zero(buffer.as_mut_ptr(), buffer.size(), stream.raw())
+                stream.device().driver().fill(buffer.as_mut_ptr(), 0, buffer.size(), stream.raw())
             }?;
         }
         Self::from_buffer(buffer, layout)
@@ -235,8 +239,8 @@ impl<T: Element> DeviceArray<T> {
     }
 }
 
-impl<T: Element> fmt::Debug for DeviceArray<T> {
+impl<T: Plain> fmt::Debug for DeviceArray<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DeviceArray({} x {} on {:?})", self.layout, T::TYPE, self.device())
+        write!(f, "DeviceArray({} x {} on {:?})", self.layout, Datatype::of::<T>(), self.device())
     }
 }

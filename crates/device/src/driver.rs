@@ -195,7 +195,7 @@ pub trait Driver: Debug + Send + Sync {
         bytes: usize,
         stream: RawStream,
     ) -> Result<()>;
-    unsafe fn zero(&self, dst: *mut u8, bytes: usize, stream: RawStream) -> Result<()>;
+    unsafe fn fill(&self, dst: *mut u8, value: u8, bytes: usize, stream: RawStream) -> Result<()>;
 
     unsafe fn signal(&self, flags: &[Flag], stream: RawStream) -> Result<()>;
 

@@ -99,7 +99,7 @@ impl Driver for InheritedDriver {
         unsafe fn event_is_done(RawEvent) -> bool;
         unsafe fn synchronize_event(RawEvent) -> ();
         unsafe fn copy(Direction, *const u8, *mut u8, usize, RawStream) -> ();
-        unsafe fn zero(*mut u8, usize, RawStream) -> ();
+        unsafe fn fill(*mut u8, u8, usize, RawStream) -> ();
         fn load_kernels() -> ();
         unsafe fn launch(Kernel, RawStream) -> ();
         unsafe fn signal(&[Flag], RawStream) -> ();

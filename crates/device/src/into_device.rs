@@ -1,6 +1,6 @@
 //! Putting an array on a GPU, wherever it is now.
 
-use allcomm_types::{Element, HostArray, Result, zeroed_vec};
+use allcomm_types::{HostArray, Plain, Result, zeroed_vec};
 
 use crate::array::DeviceArray;
 use crate::stream::Stream;
@@ -9,7 +9,7 @@ use crate::stream::Stream;
 const PIECE: usize = 8 << 20;
 
 /// An array that can be put on a GPU. Sealed.
-pub trait IntoDevice<T: Element>: sealed::Sealed {
+pub trait IntoDevice<T: Plain>: sealed::Sealed {
     /// The same values and layout, on `stream`. An array that is already on that GPU is not copied.
     fn into_device(self, stream: &Stream) -> Result<DeviceArray<T>>;
 }
@@ -21,27 +21,28 @@ mod sealed {
     impl<T> Sealed for super::DeviceArray<T> {}
 }
 
-impl<T: Element> IntoDevice<T> for &[T] {
+impl<T: Plain> IntoDevice<T> for &[T] {
     fn into_device(self, stream: &Stream) -> Result<DeviceArray<T>> {
         DeviceArray::from_slice(stream, self)
     }
 }
 
-impl<T: Element> IntoDevice<T> for &HostArray<T> {
+impl<T: Plain> IntoDevice<T> for &HostArray<T> {
     fn into_device(self, stream: &Stream) -> Result<DeviceArray<T>> {
         let mut array = DeviceArray::from_slice(stream, self)?;
         array.reshape(self.layout()).map(|()| array)
     }
 }
 
-impl<T: Element> IntoDevice<T> for DeviceArray<T> {
+impl<T: Plain> IntoDevice<T> for DeviceArray<T> {
     fn into_device(mut self, stream: &Stream) -> Result<DeviceArray<T>> {
         if self.device() == stream.device() {
             return self.set_stream(stream).map(|()| self);
         }
         let mut copy = DeviceArray::uninitialized(stream, self.layout().clone())?;
-        let mut room = zeroed_vec(self.len().min(PIECE / size_of::<T>()))?;
-        for start in (0..self.len()).step_by(PIECE / size_of::<T>()) {
+        let most = PIECE.div_ceil(size_of::<T>());
+        let mut room = zeroed_vec(self.len().min(most))?;
+        for start in (0..self.len()).step_by(most) {
             let range = start..self.len().min(start + room.len());
             let piece = &mut room[..range.len()];
             self.view(range.clone())?.copy_to_slice(piece)?;

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
 use allcomm_types::process::Origin;
-use allcomm_types::{Element, Layout, Result};
+use allcomm_types::{Datatype, Element, Layout, Plain, Result};
 
 use crate::pool::{Block, PinnedPool};
 
@@ -21,18 +21,26 @@ pub struct PinnedArray<T> {
     element: PhantomData<T>,
 }
 
-impl<T: Element> PinnedArray<T> {
+impl<T: Plain> PinnedArray<T> {
     /// `len` zeros from `pool`, which is usually [`Device::pinned_pool`](crate::Device::pinned_pool).
     pub fn zeros(pool: &PinnedPool, len: usize) -> Result<Self> {
-        let mut array = Self::uninitialized(pool, len)?;
-        array.fill(T::default());
+        let array = Self::allocate(pool, len)?;
+        // SAFETY: the block holds that many elements, and zeros are a value of any plain type.
+        unsafe { array.elements().cast::<T>().write_bytes(0, len) };
         Ok(array)
     }
 
     /// An array that holds whatever its memory last did.
     #[doc(hidden)]
-    pub fn uninitialized(pool: &PinnedPool, len: usize) -> Result<Self> {
-        let block = Block::new(&pool.0, Layout::from(len).bytes(T::TYPE)?, None)?;
+    pub fn uninitialized(pool: &PinnedPool, len: usize) -> Result<Self>
+    where
+        T: Element,
+    {
+        Self::allocate(pool, len)
+    }
+
+    fn allocate(pool: &PinnedPool, len: usize) -> Result<Self> {
+        let block = Block::new(&pool.0, Layout::from(len).bytes(Datatype::of::<T>())?, None)?;
         Ok(Self { block, origin: Origin::here(), element: PhantomData })
     }
 
@@ -43,16 +51,16 @@ impl<T: Element> PinnedArray<T> {
     }
 }
 
-impl<T: Element> Deref for PinnedArray<T> {
+impl<T: Plain> Deref for PinnedArray<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the block is ours and aligned, pinned memory starts as zeros, and any bits are a `T`.
+        // SAFETY: the block is ours and aligned, and was zeroed unless any bits are a `T`.
         unsafe { self.elements().as_ref() }
     }
 }
 
-impl<T: Element> DerefMut for PinnedArray<T> {
+impl<T: Plain> DerefMut for PinnedArray<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: the block is ours, aligned and initialised, and the array is borrowed exclusively.
         unsafe { self.elements().as_mut() }

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 
-use allcomm_types::{Element, Error, Result};
+use allcomm_types::{Datatype, Error, Plain, Result};
 
 use crate::driver::Direction;
 use crate::stream::Stream;
@@ -28,11 +28,11 @@ unsafe impl<T: Sync> Send for DeviceView<'_, T> {}
 // SAFETY: a shared view only reads, as a `&[T]` does, and its stream is `Sync`.
 unsafe impl<T: Sync> Sync for DeviceView<'_, T> {}
 
-impl<'a, T: Element> DeviceView<'a, T> {
+impl<'a, T: Plain> DeviceView<'a, T> {
     /// A view of memory that another library owns.
     ///
     /// # Safety
-    /// `address` is aligned to the size of `T` (of its parts, if complex) and holds `len` elements
+    /// `address` is aligned for `T` and holds `len` elements
     /// on `stream`'s GPU. For `'a`, they stay allocated and nothing writes them, except work
     /// enqueued on `stream` before the view is used. They also stay allocated until work that is enqueued
     /// on the view is over, and for as long as a graph that has captured such work is launched.
@@ -87,8 +87,12 @@ impl<'a, T: Element> DeviceView<'a, T> {
     pub fn copy_to_slice(&self, values: &mut [T]) -> Result<()> {
         self.expect_len(values.len())?;
         let (src, dst) = (self.address.cast(), values.as_mut_ptr().cast());
-        // SAFETY: both sides hold this many bytes, and any bits are a valid `Element`.
-        unsafe { self.stream.copy_now(Direction::Down, src, dst, size_of_val(values)) }
+        // SAFETY: both sides hold this many bytes, and whatever came is made into values before anything reads it.
+        unsafe {
+            let copied = self.stream.copy_now(Direction::Down, src, dst, size_of_val(values));
+            Datatype::of::<T>().repair(dst, self.len);
+            copied
+        }
     }
 
     /// Copies the elements to the host.
@@ -102,12 +106,12 @@ impl<'a, T: Element> DeviceView<'a, T> {
         if other == self.len {
             return Ok(());
         }
-        let (len, element) = (self.len, T::TYPE);
+        let (len, element) = (self.len, Datatype::of::<T>());
         Err(Error::invalid(format!("can't copy between {len} x {element} and {other} x {element}")))
     }
 }
 
-impl<'a, T: Element> DeviceViewMut<'a, T> {
+impl<'a, T: Plain> DeviceViewMut<'a, T> {
     /// A view of memory that another library owns.
     ///
     /// # Safety
@@ -166,9 +170,12 @@ impl<'a, T: Element> DeviceViewMut<'a, T> {
     }
 }
 
-pub(crate) fn expect_aligned<T: Element>(address: *const u8) -> Result<()> {
+pub(crate) fn expect_aligned<T: Plain>(address: *const u8) -> Result<()> {
     if address.cast::<T>().is_aligned() {
         return Ok(());
     }
-    Err(Error::invalid(format!("the address {address:p} is not aligned for {}", T::TYPE)))
+    Err(Error::invalid(format!(
+        "the address {address:p} is not aligned for {}",
+        Datatype::of::<T>()
+    )))
 }

@@ -46,7 +46,7 @@ fn capture(stream: &Stream, meanwhile: impl FnOnce(&AtomicBool) + Send) {
     // SAFETY: the stream and the array outlive the graph's one launch, and the outputs can be written.
     unsafe {
         cuda(c"cuStreamBeginCapture_v2", [raw, GLOBAL.0 as usize, 0]);
-        device.driver().zero(array.as_mut_ptr(), 32, stream.raw()).unwrap();
+        device.driver().fill(array.as_mut_ptr(), 0, 32, stream.raw()).unwrap();
         thread::scope(|scope| {
             let other = thread::Builder::new().name("allcomm-test".into());
             other.spawn_scoped(scope, || meanwhile(&is_over)).unwrap();
@@ -70,7 +70,7 @@ fn every_method(device: &Device, handle: &str) {
     // SAFETY: all lies within the two allocations, and is waited for.
     unsafe {
         here.write(21);
-        driver.zero(there, 1 << 20, stream.raw()).unwrap();
+        driver.fill(there, 0, 1 << 20, stream.raw()).unwrap();
         for bytes in [1, 99, 1 << 20] {
             stream.copy(Direction::Up, here, there, bytes).unwrap();
         }
@@ -181,7 +181,7 @@ fn gpu_releasing_memory_waits_for_every_stream() {
             let start = Instant::now();
             for _ in 0..200 {
                 // SAFETY: the allocation is that long, and outlives the work.
-                unsafe { device.driver().zero(memory.as_ptr(), 1 << 30, stream.raw()) }.unwrap();
+                unsafe { device.driver().fill(memory.as_ptr(), 0, 1 << 30, stream.raw()) }.unwrap();
             }
             assert!(!stream.is_idle().unwrap(), "the work took only {:?}", start.elapsed());
             release();

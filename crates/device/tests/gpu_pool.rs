@@ -148,7 +148,7 @@ fn gpu_a_block_freed_on_one_threads_stream_is_safe_on_another() {
         let mut buffer = allocate(&per_thread_stream(&device));
         for _ in 0..200 {
             // SAFETY: the buffer is that long, and is freed in the order of that stream.
-            unsafe { driver.zero(buffer.as_mut_ptr(), SIZE, PER_THREAD) }.unwrap();
+            unsafe { driver.fill(buffer.as_mut_ptr(), 0, SIZE, PER_THREAD) }.unwrap();
         }
     };
     // SAFETY: CUDA's own streams last as long as the context.

@@ -42,7 +42,7 @@ fn collectives_messages_and_halos_run_on_every_route() {
                 assert!(theirs == vec![before; len] && mine == vec![10; len]);
             }
             let (mut halo, mut field) =
-                (world.indexed_halo(ElementType::U64, 1, &[before])?, [rank, 9]);
+                (world.indexed_halo(ElementType::U64.into(), 1, &[before])?, [rank, 9]);
             // SAFETY: it has the halo's two elements.
             unsafe { halo.exchange([raw(&mut field)].into_iter(), None) }?;
             assert_eq!(field, [rank, before]);

@@ -115,6 +115,7 @@ impl Ring {
     pub(crate) fn arrival(&self, plan: &Plan, from: usize, slot: usize, window: Span) -> *const u8 {
         let (start, index) = match (self.is_shared(), plan.pattern.fold) {
             (true, None) => (self.payload(from, slot), plan.outgoing_index(plan.rank)),
+            (true, Some(_)) if plan.pattern.scan.is_some() => (self.payload(plan.rank, slot), 0),
             (true, Some(_)) => (self.result(slot), plan.outgoing_index(plan.rank)),
             (false, _) => (self.result(slot), plan.incoming_index(from)),
         };

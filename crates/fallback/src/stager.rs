@@ -10,7 +10,7 @@
 
 use allcomm_device::driver::Direction;
 use allcomm_device::{CopyStream, Device};
-use allcomm_reduce::{AddressList, Stores, fold};
+use allcomm_reduce::{AddressList, Stores, fold, scan};
 use allcomm_types::Result;
 use allcomm_types::plan::{Plan, Span, Varying};
 
@@ -149,18 +149,16 @@ impl Stager {
         let Some(reduction) = plan.pattern.fold else { return Ok(()) };
         let (piece, result) = self.ring.folded_by(plan, slot, window);
         let payload = |from| self.ring.payload(from, slot).wrapping_add(piece.at).cast_const();
-        // Only GPUs read the result, so it bypasses the cache, which makes a call a quarter faster.
-        // SAFETY: every rank's download is complete, and the ranks' results are disjoint.
+        let sources = self.sources.of((0..plan.size).map(payload));
+        // SAFETY: every rank's download is complete, and the ranks' pieces are disjoint.
         unsafe {
-            fold(
-                reduction,
-                plan.size,
-                self.sources.of((0..plan.size).map(payload)),
-                result,
-                piece.len,
-                Stores::Streaming,
-            )
-        };
+            match plan.pattern.scan {
+                // Each rank's result replaces its payload.
+                Some(_) => scan(plan, reduction, sources, |to| payload(to).cast_mut(), piece.len),
+                // Only GPUs read the result, so it bypasses the cache, which makes a call a quarter faster.
+                None => fold(reduction, plan.size, sources, result, piece.len, Stores::Streaming),
+            }
+        }
         if plan.pattern.personal {
             return Ok(());
         }

@@ -66,7 +66,7 @@ pub unsafe fn deliver(
     };
     if let Some(reduction) = plan.pattern.fold {
         let (piece, sources) =
-            (plan.incoming(0).clip(window), sources.of((0..plan.size).map(block)));
+            (plan.incoming(0).clip(window), sources.of((0..plan.operands(plan.rank)).map(block)));
         // SAFETY: every source holds the window; only this rank's own can be the destination.
         return unsafe {
             fold(reduction, plan.size, sources, plan.dst_at(piece), piece.len, stores)

@@ -150,3 +150,21 @@ mod x86 {
         }
     }
 }
+
+/// Fills `bytes` at `dst` with copies of `element`, a number.
+///
+/// # Safety
+/// They can be written, and are a whole number of elements.
+pub unsafe fn repeat(element: &[u8], dst: *mut u8, bytes: usize) {
+    let mut filled = element.len().min(bytes);
+    // SAFETY: each copy doubles what has been filled, or fills the rest.
+    unsafe {
+        element.as_ptr().copy_to_nonoverlapping(dst, filled);
+        while filled < bytes {
+            // From a page on, the source stays in the first-level cache.
+            let len = filled.min(bytes - filled).min(4096 / element.len() * element.len());
+            dst.copy_to_nonoverlapping(dst.add(filled), len);
+            filled += len;
+        }
+    }
+}

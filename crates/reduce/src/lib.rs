@@ -5,9 +5,13 @@ mod copy;
 pub mod exact;
 mod fold;
 mod isa;
+mod locate;
 mod rules;
+mod scan;
 
 pub use blocks::{AddressList, deliver, pack};
-pub use copy::{Stores, copy};
+pub use copy::{Stores, copy, repeat};
 pub use fold::{fold, fold_and_echo};
 pub use isa::{Isa, prefetch, prefetch_to_write};
+pub use locate::locate;
+pub use scan::scan;

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use allcomm_reduce::{Stores, copy, deliver, fold_and_echo, pack, prefetch_to_write};
+use allcomm_reduce::{Stores, copy, deliver, fold_and_echo, pack, prefetch_to_write, scan};
 use allcomm_types::plan::{Plan, Span};
 use allcomm_types::{Reduction, Result};
 
@@ -229,7 +229,7 @@ impl Node {
     ///
     /// A share goes to its folder in a fastbox, and the result comes back in the same lines, so a window
     /// takes two steps. If all ranks lend, nothing goes out; the result is then written once, to the
-    /// outbox, and a window takes one step.
+    /// outbox, and a window takes one step. A scan has a result for each receiver, so it always uses fastboxes.
     unsafe fn shared_fold(
         &mut self,
         header: &Header,
@@ -260,15 +260,18 @@ impl Node {
                 self.take_loans(plan)?;
                 is_all_lent = self.loans.count() == plan.size;
             }
-            let outbox = is_all_lent.then(|| self.outbox(share));
+            let outbox = (is_all_lent && plan.pattern.scan.is_none()).then(|| self.outbox(share));
             // SAFETY: equal headers mean that every peer has sent its share of this window, or lent it.
             unsafe { self.fold_share(plan, window, reduction, outbox, stores) };
             let _same_headers = self.step(header, wait)?;
             self.fastboxes.trade();
             for from in plan.peers().filter(|_| plan.receives()) {
                 let piece = plan.folded_by(from, window);
-                let result =
-                    if is_all_lent { self.inbox(from, share) } else { self.fastboxes.with(from) };
+                let result = if outbox.is_some() {
+                    self.inbox(from, share)
+                } else {
+                    self.fastboxes.with(from)
+                };
                 // SAFETY: the step brought that rank's result, and the share lies in `dst`.
                 unsafe { copy(result, plan.dst_at(piece), piece.len, stores) };
             }
@@ -294,6 +297,11 @@ impl Node {
             Some(source) => source.wrapping_add(mine.at),
             None => fastboxes.with(from).cast_const(),
         }));
+        if plan.pattern.scan.is_some() {
+            let result = |to| if to == plan.rank { plan.dst_at(mine) } else { fastboxes.with(to) };
+            // SAFETY: each place holds a share, and a fastbox is the source of no other rank.
+            return unsafe { scan(plan, reduction, sources, result, mine.len) };
+        }
         let receivers = plan.peers().filter(|to| plan.receivers().contains(to));
         let echoes = match outbox {
             Some(outbox) => self.echoes.of([outbox.cast_const()].into_iter()),

@@ -1,10 +1,9 @@
 //! The element types, as Rust types and as run-time values.
 
-use std::alloc::{Layout, alloc_zeroed};
+use std::any::TypeId;
 use std::fmt;
-use std::ptr::NonNull;
 
-use crate::error::{Error, Result};
+use crate::plain::Plain;
 
 /// The type of an array's elements, as a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -99,46 +98,66 @@ mod sealed {
     pub trait Sealed {}
 }
 
-/// A type that arrays can hold: 8- to 64-bit integers, `usize`, `f16`, `bf16`, `f32`, `f64`,
+/// A type that has arithmetic: 8- to 64-bit integers, `usize`, `f16`, `bf16`, `f32`, `f64`,
 /// `Complex32` and `Complex64`. Sealed: each is free of padding, and any bits are a value of it.
-pub trait Element: sealed::Sealed + Copy + Default + fmt::Debug + Send + Sync + 'static {
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not one of allcomm's numbers",
+    note = "those are the integers of 8 to 64 bits, `usize`, the floats and the complex numbers"
+)]
+pub trait Element:
+    sealed::Sealed + Plain + Copy + Default + fmt::Debug + Send + Sync + 'static
+{
     /// This type as a value.
     const TYPE: ElementType;
 }
 
-/// `len` zeros, or an error where `vec!` would abort. Large ones cost nothing until they are touched.
-pub fn zeroed_vec<T: Element>(len: usize) -> Result<Vec<T>> {
-    let refused = || {
-        let doing = format!("allocating {len} x {} on the host", T::TYPE);
-        Error::io(&doing, std::io::ErrorKind::OutOfMemory)
-    };
-    let layout = Layout::array::<T>(len).map_err(|_| refused())?;
-    if len == 0 {
-        return Ok(Vec::new());
-    }
-    // SAFETY: the layout is not empty, and is a `Vec`'s; zero bits are a value of any element.
-    unsafe {
-        let address = NonNull::new(alloc_zeroed(layout)).ok_or_else(refused)?;
-        Ok(Vec::from_raw_parts(address.as_ptr().cast(), len, len))
-    }
-}
+/// A type that has an [`Op`](crate::Op): an [`Element`], or `bool`, whose and, or and xor are `BitAnd`, `BitOr` and
+/// `BitXor`. Sealed.
+#[diagnostic::on_unimplemented(
+    message = "allcomm has no `Op` for `{Self}`",
+    label = "only numbers and `bool` have one",
+    note = "`all_reduce_with` takes a closure as the operator, for structs and arrays too"
+)]
+pub trait Reducible: sealed::Sealed + Plain {}
+
+#[diagnostic::do_not_recommend]
+impl<T: Element> Reducible for T {}
+impl sealed::Sealed for bool {}
+impl Reducible for bool {}
 
 macro_rules! elements {
-    ($($rust:ty => $value:expr),* $(,)?) => {$(
-        impl sealed::Sealed for $rust {}
-        impl Element for $rust {
-            const TYPE: ElementType = $value;
+    ($($(#[$feature:meta])? $rust:ty => $value:expr),* $(,)?) => {
+        $(
+            $(#[$feature])?
+            const _: () = {
+                impl sealed::Sealed for $rust {}
+                impl Element for $rust {
+                    const TYPE: ElementType = $value;
+                }
+                assert!(size_of::<$rust>() == <$rust as Element>::TYPE.size());
+            };
+        )*
+
+        /// Which of them a type is, if any.
+        #[inline(always)]
+        pub(crate) fn number_of(id: TypeId) -> Option<ElementType> {
+            $(
+                $(#[$feature])?
+                if id == TypeId::of::<$rust>() {
+                    return Some($value);
+                }
+            )*
+            None
         }
-        const _: () = assert!(size_of::<$rust>() == <$rust as Element>::TYPE.size());
-    )*};
+    };
 }
 
 elements! {
     i8 => I8, i16 => I16, i32 => I32, i64 => I64,
     u8 => U8, u16 => U16, u32 => U32, u64 => U64, usize => U64,
     f32 => F32, f64 => F64,
+    #[cfg(feature = "half-2")] half::f16 => F16,
+    #[cfg(feature = "half-2")] half::bf16 => Bf16,
+    #[cfg(feature = "num-complex-04")] num_complex::Complex32 => Complex32,
+    #[cfg(feature = "num-complex-04")] num_complex::Complex64 => Complex64,
 }
-#[cfg(feature = "half-2")]
-elements!(half::f16 => F16, half::bf16 => Bf16);
-#[cfg(feature = "num-complex-04")]
-elements!(num_complex::Complex32 => Complex32, num_complex::Complex64 => Complex64);

@@ -2,9 +2,9 @@
 
 use std::ops::{Deref, DerefMut};
 
-use crate::element::{Element, zeroed_vec};
 use crate::error::Result;
 use crate::layout::Layout;
+use crate::plain::{Plain, zeroed_vec};
 
 /// A contiguous array in host memory, with a shape and a memory order. It dereferences to a slice
 /// of its elements in that order.
@@ -22,7 +22,7 @@ pub struct HostArray<T> {
     layout: Layout,
 }
 
-impl<T: Element> HostArray<T> {
+impl<T: Plain> HostArray<T> {
     /// An array of zeros. `layout` is a length, a shape or a [`Layout`].
     pub fn zeros(layout: impl Into<Layout>) -> Result<Self> {
         let layout = layout.into();
@@ -46,7 +46,7 @@ impl<T: Element> HostArray<T> {
     }
 }
 
-impl<T: Element> From<Vec<T>> for HostArray<T> {
+impl<T: Plain> From<Vec<T>> for HostArray<T> {
     fn from(values: Vec<T>) -> Self {
         Self { layout: values.len().into(), values }
     }

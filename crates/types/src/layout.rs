@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::element::ElementType;
+use crate::datatype::Datatype;
 use crate::error::{Error, ErrorKind, Result};
 
 /// Which axis varies fastest in memory.
@@ -81,7 +81,8 @@ impl Layout {
 
     /// The size of an array with this layout, if one can exist.
     #[doc(hidden)]
-    pub fn bytes(&self, element: ElementType) -> Result<usize> {
+    pub fn bytes(&self, element: impl Into<Datatype>) -> Result<usize> {
+        let element = element.into();
         let bytes = self.len().saturating_mul(element.size());
         if bytes > isize::MAX as usize {
             let message = format!("an array of {self} x {element} is larger than any memory");
@@ -138,6 +139,7 @@ impl fmt::Display for Layout {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::element::ElementType;
 
     #[test]
     fn a_shape_that_overflows_is_out_of_memory_and_not_a_small_array() {

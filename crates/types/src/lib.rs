@@ -1,19 +1,23 @@
 //! The vocabulary that the allcomm crates share. Programs use it through the `allcomm` crate.
 
+mod datatype;
 mod element;
 mod error;
 mod host_array;
 mod layout;
 mod op;
+mod plain;
 pub mod plan;
 pub mod process;
 mod sync;
 pub mod trace;
 pub mod units;
 
-pub use element::{Element, ElementType, zeroed_vec};
+pub use datatype::{Datatype, Signature};
+pub use element::{Element, ElementType, Reducible};
 pub use error::{Error, ErrorKind, Result};
 pub use host_array::HostArray;
 pub use layout::{Layout, Order};
 pub use op::{Op, Reduction};
+pub use plain::{Plain, zero, zeroed_vec};
 pub use sync::lock;

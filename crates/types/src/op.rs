@@ -1,6 +1,7 @@
 //! Reduction operators, and which element types have them.
 
 use std::fmt;
+use std::ops::Range;
 use std::str::FromStr;
 
 use crate::element::ElementType;
@@ -30,11 +31,11 @@ pub enum Op {
     /// The sum divided by the number of ranks; not for integers. Parses from `avg`, `average` and
     /// `mean`.
     Avg,
-    /// Bitwise and, for integers. Parses from `&`, `bitand` and `band`.
+    /// Bitwise and, for integers and `bool`. Parses from `&`, `bitand` and `band`.
     BitAnd,
-    /// Bitwise or, for integers. Parses from `|`, `bitor` and `bor`.
+    /// Bitwise or, for integers and `bool`. Parses from `|`, `bitor` and `bor`.
     BitOr,
-    /// Bitwise exclusive or, for integers. Parses from `^`, `bitxor` and `bxor`.
+    /// Bitwise exclusive or, for integers and `bool`. Parses from `^`, `bitxor` and `bxor`.
     BitXor,
 }
 
@@ -51,6 +52,28 @@ impl Op {
             Min | Max => !element.is_complex(),
             Avg => !element.is_integer(),
             BitAnd | BitOr | BitXor => element.is_integer(),
+        }
+    }
+
+    /// The bits of the element that leaves others as they are.
+    pub(crate) fn identity(self, element: ElementType) -> u128 {
+        use ElementType::*;
+        let bits = 8 * element.size();
+        let (ones, sign) = (u128::MAX >> (128 - bits), 1 << (bits - 1));
+        let (one, highest, lowest) = match element {
+            I8 | I16 | I32 | I64 => (1, sign - 1, sign),
+            U8 | U16 | U32 | U64 => (1, ones, 0),
+            F16 => (0x3c00, 0x7c00, 0xfc00),
+            Bf16 => (0x3f80, 0x7f80, 0xff80),
+            F32 | Complex32 => (0x3f80 << 16, 0x7f80 << 16, 0xff80 << 16),
+            F64 | Complex64 => (0x3ff0 << 48, 0x7ff0 << 48, 0xfff0 << 48),
+        };
+        match self {
+            Sum | Avg | BitOr | BitXor => 0,
+            Prod => one,
+            Min => highest,
+            Max => lowest,
+            BitAnd => ones,
         }
     }
 
@@ -114,6 +137,20 @@ impl Reduction {
     /// Whether any order and grouping of the operands gives the same bits.
     pub fn is_order_free(self) -> bool {
         self.element.is_integer() || matches!(self.op, Min | Max)
+    }
+
+    /// Whether it accumulates in a wider type, so that a fold can't go on from a stored result.
+    pub fn rounds_once(self) -> bool {
+        matches!(self.element, ElementType::F16 | ElementType::Bf16)
+    }
+
+    /// How to turn each of `count` blocks into the fold of all up to it, in place: in this order, the fold of each
+    /// range replaces its last block.
+    pub fn prefix_folds(self, count: usize) -> impl Iterator<Item = Range<usize>> {
+        (0..count).map(move |step| match self.rounds_once() {
+            true => 0..count - step,
+            false => step.saturating_sub(1)..step + 1,
+        })
     }
 
     /// What to apply to a subset of the ranks: an average is a sum until all of them are in.

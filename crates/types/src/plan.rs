@@ -13,6 +13,7 @@
 //! | all-reduce     | all     | all       | no                        | yes   |
 //! | reduce         | all     | root      | no                        | yes   |
 //! | reduce-scatter | all     | all       | yes                       | yes   |
+//! | scan           | all     | all       | no                        | a prefix |
 //!
 //! A long call runs in *rounds*, each of which handles the same *window* of every block.
 
@@ -55,6 +56,15 @@ pub enum Ranks {
     Only(usize),
 }
 
+/// Which ranks' blocks a receiver folds, if not all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scan {
+    /// Those up to its own.
+    Inclusive,
+    /// Those before its own. Rank 0 receives nothing.
+    Exclusive,
+}
+
 /// One row of the table above.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pattern {
@@ -66,12 +76,14 @@ pub struct Pattern {
     pub personal: bool,
     /// How a receiver combines its blocks; it keeps them side by side if this is `None`.
     pub fold: Option<Reduction>,
+    /// Of a fold that gives each receiver a prefix. It is never in place.
+    pub scan: Option<Scan>,
 }
 
 #[allow(missing_docs, reason = "the names are those of the table")]
 impl Pattern {
     pub const ALL_GATHER: Self =
-        Self { from: Ranks::All, to: Ranks::All, personal: false, fold: None };
+        Self { from: Ranks::All, to: Ranks::All, personal: false, fold: None, scan: None };
     pub const ALL_TO_ALL: Self = Self { personal: true, ..Self::ALL_GATHER };
 
     pub const fn broadcast(root: usize) -> Self {
@@ -96,6 +108,16 @@ impl Pattern {
 
     pub const fn reduce_scatter(reduction: Reduction) -> Self {
         Self { fold: Some(reduction), ..Self::ALL_TO_ALL }
+    }
+
+    pub const fn scan(reduction: Reduction, scan: Scan) -> Self {
+        Self { scan: Some(scan), ..Self::all_reduce(reduction) }
+    }
+
+    /// The reduction, if all receivers get the same result of it.
+    #[inline]
+    pub fn common_fold(&self) -> Option<Reduction> {
+        self.fold.filter(|_| !self.personal && self.scan.is_none())
     }
 }
 
@@ -157,7 +179,33 @@ impl Plan<'_> {
     /// The ranks that receive.
     #[inline]
     pub fn receivers(&self) -> Range<usize> {
-        self.range(self.pattern.to)
+        if self.is_exclusive() { 1..self.size } else { self.range(self.pattern.to) }
+    }
+
+    #[inline]
+    fn is_exclusive(&self) -> bool {
+        self.pattern.scan == Some(Scan::Exclusive)
+    }
+
+    /// How many ranks' blocks, from the first on, a fold combines for rank `to`.
+    #[inline]
+    pub fn operands(&self, to: usize) -> usize {
+        match self.pattern.scan {
+            None => self.size,
+            Some(scan) => to + usize::from(scan == Scan::Inclusive),
+        }
+    }
+
+    /// Whether this rank's result is a fold of nothing. No route writes that, but the call does.
+    #[inline]
+    pub fn gets_identity(&self) -> bool {
+        self.is_exclusive() && self.rank == 0
+    }
+
+    /// Whether the call writes this rank's `dst`.
+    #[inline]
+    pub fn writes(&self) -> bool {
+        self.receives() || self.gets_identity()
     }
 
     #[inline]

@@ -52,6 +52,8 @@ pub struct Arguments {
 /// Benchmarks with arguments of their own.
 #[derive(clap::Subcommand, Debug)]
 pub(super) enum OtherBenchmark {
+    /// Time scans, extremes with their ranks, closures, unknown counts and many arrays, beside MPI's fastest way
+    Composite(super::composite::Arguments),
     /// Time exact_sum and exact_dot beside plain sums
     ExactSum(super::exact::Arguments),
     /// Time the halo exchange of a periodic 3-D grid, packing included, beside MPI's fastest way
@@ -67,6 +69,7 @@ impl Arguments {
     pub fn validate(&self) -> Result<()> {
         match &self.other {
             Some(OtherBenchmark::ExactSum(arguments)) => return arguments.validate(),
+            Some(OtherBenchmark::Composite(arguments)) => return arguments.timing.ranks.validate(),
             Some(OtherBenchmark::Halo(arguments)) => return arguments.timing.ranks.validate(),
             Some(OtherBenchmark::PingPong(arguments)) => return arguments.timing.ranks.validate(),
             Some(OtherBenchmark::Pool) | None => {}

@@ -17,7 +17,7 @@ use super::options::TimingOptions;
 use super::peer::{ArrayKind, Peer};
 use super::place::Place;
 use super::report::{Report, Row};
-use super::{exact, halo, ping_pong, pool, resources, steps};
+use super::{composite, exact, halo, ping_pong, pool, resources, steps};
 use crate::job::Job;
 use crate::{node, output};
 
@@ -26,6 +26,11 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     match &arguments.other {
         Some(OtherBenchmark::ExactSum(arguments)) => return exact::run(arguments),
         Some(OtherBenchmark::Pool) => return pool::run(),
+        Some(OtherBenchmark::Composite(calls)) => {
+            return report(&calls.timing, |job, barrier, world| {
+                composite::benchmark(job, barrier, world, calls)
+            });
+        }
         Some(OtherBenchmark::Halo(halo)) => {
             return report(&halo.timing, |job, barrier, world| {
                 halo::benchmark(job, barrier, world, halo)

@@ -8,6 +8,7 @@ mod arrays;
 mod barrier;
 mod collectives;
 mod command;
+mod composite;
 mod contenders;
 mod cuda;
 mod exact;

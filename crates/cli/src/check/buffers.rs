@@ -105,7 +105,9 @@ impl Buffers {
         self.slack.clear();
         for (index, blocks) in incoming.iter().enumerate().filter(|_| case.fault.is_none()) {
             let result = match case.op {
-                Some(op) => values(blocks[0]).fold(op, blocks[0].to, &mut self.slack),
+                Some(op) => {
+                    values(blocks[0]).fold(op, (blocks[0].to, case.operands(rank)), &mut self.slack)
+                }
                 None => values(blocks[0]).block(blocks[0]),
             };
             tile(&result, size, &mut self.after[place(&self.dst, &self.received, index)]);
@@ -172,12 +174,21 @@ impl Values<'_> {
     }
 
     /// The fold of all ranks' blocks for `to`.
-    fn fold(&self, op: Op, to: Option<usize>, slack: &mut Vec<Slack>) -> Vec<Bits> {
+    fn fold(
+        &self,
+        op: Op,
+        (to, operands): (Option<usize>, usize),
+        slack: &mut Vec<Slack>,
+    ) -> Vec<Bits> {
         let element = self.case.element;
         let format = Format::of(element).filter(|_| self.any_order);
         self.columns(op, to, |column| {
             slack.extend(format.map(|format| Slack::of(format, element.is_complex(), op, column)));
-            reference::fold(element, op, column)
+            if operands == 0 {
+                reference::identity(element, op)
+            } else {
+                reference::fold(element, op, &column[..operands])
+            }
         })
     }
 

@@ -23,6 +23,8 @@ pub enum Collective {
     GatherVarying,
     ScatterVarying,
     AllToAllVarying,
+    Scan,
+    ExclusiveScan,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +63,8 @@ impl Collective {
             Self::GatherVarying => ("gather_varying", All, Root, false, false),
             Self::ScatterVarying => ("scatter_varying", Root, All, true, false),
             Self::AllToAllVarying => ("all_to_all_varying", All, All, true, false),
+            Self::Scan => ("scan", All, All, false, true),
+            Self::ExclusiveScan => ("exclusive_scan", All, All, false, true),
         };
         Flow { name, senders, receivers, personal, folds }
     }
@@ -68,6 +72,10 @@ impl Collective {
     /// Whether its blocks differ in length, and lie where the caller says.
     pub fn varies(self) -> bool {
         self.flow().name.ends_with("_varying")
+    }
+
+    pub fn is_scan(self) -> bool {
+        matches!(self, Self::Scan | Self::ExclusiveScan)
     }
 
     pub fn has_root(self) -> bool {
@@ -153,7 +161,7 @@ impl Case {
         }
     }
 
-    /// For each place in `rank`'s destination, in order, the blocks that are combined there.
+    /// For each place in `rank`'s destination, in order, the blocks that may be combined there.
     pub fn incoming(&self, rank: usize) -> Vec<Vec<Block>> {
         let flow = self.collective.flow();
         let to = flow.personal.then_some(rank);
@@ -165,10 +173,22 @@ impl Case {
         }
     }
 
+    /// How many of those, from the first on, a fold takes for `rank`.
+    pub fn operands(&self, rank: usize) -> usize {
+        match self.collective {
+            Collective::Scan => rank + 1,
+            Collective::ExclusiveScan => rank,
+            _ => self.ranks,
+        }
+    }
+
     /// Whether all ranks must end with the same destination.
     pub fn replicates(&self) -> bool {
         let flow = self.collective.flow();
-        self.fault.is_none() && flow.receivers == Who::All && !flow.personal
+        self.fault.is_none()
+            && flow.receivers == Who::All
+            && !flow.personal
+            && !self.collective.is_scan()
     }
 
     /// Whether the order of the operands can change the result.

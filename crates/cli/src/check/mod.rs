@@ -4,13 +4,14 @@
 //! (`case`) dealt from the `table`. For each, a rank lays out its `buffers`: what they hold before
 //! the call, and what they must hold afterwards, which it works out alone from seeded `inputs` by
 //! the `reference` arithmetic. The `runner` makes the call. `sequences` cover what takes several
-//! calls. The ranks pool their findings apart from the library, so that the verdict doesn't depend
+//! calls, and `composite` the calls that fit no row of the table. The ranks pool their findings apart from the library, so that the verdict doesn't depend
 //! on the code that it judges.
 
 mod barrier;
 mod buffers;
 mod case;
 mod command;
+mod composite;
 mod digest;
 mod inputs;
 mod number;
@@ -20,6 +21,7 @@ mod report;
 mod runner;
 mod scope;
 mod sequences;
+mod storage;
 mod survey;
 mod table;
 mod target;

@@ -11,7 +11,8 @@ use super::case::{Case, Collective};
 use super::digest::digest;
 use super::report::Verdict;
 use super::runner::Runner;
-use super::sequences::{Host, Sequence, Sequences, Storage};
+use super::sequences::{Sequence, Sequences};
+use super::storage::{Host, Storage};
 use super::survey::Survey;
 use super::table::Table;
 use super::target::Target;
@@ -64,8 +65,8 @@ impl Pass {
         // Cases with tiny and with default chunks. On a GPU that ranks share, any operation waits
         // about 0.6 ms for its turn, and a call of NCCL's takes 12 ms or more.
         let (tiny, default) = match target.device {
-            // The whole table: 550 rows at 32 lengths.
-            None => (550 * 32, 150),
+            // The whole table: 702 rows at 32 lengths.
+            None => (702 * 32, 150),
             Some(Route::Nccl) if survey.shares_gpus => (550, 40),
             Some(Route::IpcNccl) if survey.has_one_gpu => (200, 30),
             Some(Route::Peer) => (2400, 150),
@@ -168,7 +169,11 @@ impl Pass {
         let long = 5 * self.table.chunk.unwrap_or(1 << 20).max(1024) / size_of::<u64>() + 3;
         match &stream {
             _ if self.reproducible => Ok(()),
-            None => Self::run_sequences(&Sequences { world, storage: &Host, long }, &[], findings),
+            None => Self::run_sequences(
+                &Sequences { world, storage: &Host, long },
+                &Sequences::on_host(),
+                findings,
+            ),
             Some(storage) => {
                 let enqueued = [("enqueued calls", Sequences::enqueued as fn(&_) -> _)];
                 Self::run_sequences(&Sequences { world, storage, long }, &enqueued, findings)
@@ -182,7 +187,7 @@ impl Pass {
         more: &[Sequence<'a, S>],
         findings: &mut Findings,
     ) -> Result<()> {
-        for (name, sequence) in Sequences::all().iter().chain(more) {
+        for (name, sequence) in Sequences::all().iter().chain(&Sequences::composite()).chain(more) {
             findings.cases += 1;
             sequence(sequences)
                 .map_err(|what| Error::new(ErrorKind::Mismatch, format!("{name}: {what}")))?;
@@ -200,7 +205,7 @@ impl Pass {
             Route::IpcNccl => true,
             _ => false,
         };
-        delegated && case.rounds() && !self.reproducible
+        delegated && case.rounds() && !self.reproducible && !case.collective.is_scan()
     }
 
     fn judge_route(&self, case: &Case, found: Option<Route>) -> Result<(), String> {

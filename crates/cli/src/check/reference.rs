@@ -31,6 +31,22 @@ pub fn fold(element: ElementType, op: Op, column: &[Bits]) -> Bits {
     (re | im << format.width()) & mask(element)
 }
 
+/// The fold of no operands.
+pub fn identity(element: ElementType, op: Op) -> Bits {
+    let (all, format) = (mask(element), Format::of(element));
+    let is_signed = integer(element, all) < 0;
+    match (op, format) {
+        (Op::Prod, Some(format)) => format.encode(1.0),
+        (Op::Min, Some(format)) => format.encode(f64::INFINITY),
+        (Op::Max, Some(format)) => format.encode(f64::NEG_INFINITY),
+        (Op::Prod, None) => 1,
+        (Op::Min, None) if is_signed => all / 2,
+        (Op::Max, None) if is_signed => all / 2 + 1,
+        (Op::Min | Op::BitAnd, None) => all,
+        _ => 0,
+    }
+}
+
 fn combine_integers(op: Op, a: i128, b: i128) -> i128 {
     match op {
         Op::Sum => a.wrapping_add(b),

@@ -165,6 +165,8 @@ fn enqueue<T: Element>(
         (Collective::Reduce, true, Some(op)) => world.enqueue_reduce_in_place(dst, op, root),
         (Collective::Gather, ..) => world.enqueue_gather(src, dst, root),
         (Collective::Scatter, ..) => world.enqueue_scatter(src, dst, root),
+        (Collective::Scan, _, Some(op)) => world.enqueue_scan(src, dst, op),
+        (Collective::ExclusiveScan, _, Some(op)) => world.enqueue_exclusive_scan(src, dst, op),
         (Collective::AllToAll, ..) => world.enqueue_all_to_all(src, dst),
         _ => unreachable!("there is no such call as {case}"),
     }
@@ -192,6 +194,8 @@ fn call<T: Element>(
         (Collective::Gather, ..) => world.gather(src, dst, root),
         (Collective::Scatter, ..) => world.scatter(src, dst, root),
         (Collective::AllToAll, ..) => world.all_to_all(src, dst),
+        (Collective::Scan, _, Some(op)) => world.scan(src, dst, op),
+        (Collective::ExclusiveScan, _, Some(op)) => world.exclusive_scan(src, dst, op),
         (Collective::AllGatherVarying, ..) => world.all_gather_varying(src, dst, received),
         (Collective::GatherVarying, ..) => world.gather_varying(src, dst, received, root),
         (Collective::ScatterVarying, ..) => world.scatter_varying(src, sent, dst, root),

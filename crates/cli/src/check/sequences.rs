@@ -2,79 +2,11 @@
 //!
 //! Each *sequence* is written once, for host and device arrays, and fails with what it found.
 
-use std::error::Error;
-
 use allcomm::{
-    Buffer, BufferMut, Communicator, CutAxis, DeviceArray, ErrorKind, HostArray, Layout, Op, Order,
-    Owned, Result, Stream, wait_all,
+    Communicator, CutAxis, DeviceArray, ErrorKind, Layout, Op, Order, Result, Stream, wait_all,
 };
 
-type Outcome = Result<(), Box<dyn Error>>;
-
-/// Where a sequence's arrays are.
-pub trait Storage {
-    type Array: Owned<u64> + BufferMut<u64> + Buffer<u64, Array = Self::Array>;
-    fn store(&self, values: &[u64], layout: Layout) -> Result<Self::Array>;
-    fn load(array: &Self::Array) -> Result<(Vec<u64>, Layout)>;
-}
-
-pub struct Host;
-
-impl Storage for Host {
-    type Array = HostArray<u64>;
-
-    fn store(&self, values: &[u64], layout: Layout) -> Result<Self::Array> {
-        let mut array = HostArray::from(values.to_vec());
-        array.reshape(layout).map(|()| array)
-    }
-
-    fn load(array: &Self::Array) -> Result<(Vec<u64>, Layout)> {
-        Ok((array.to_vec(), array.layout().clone()))
-    }
-}
-
-impl Storage for Stream {
-    type Array = DeviceArray<u64>;
-
-    fn store(&self, values: &[u64], layout: Layout) -> Result<Self::Array> {
-        let mut array = DeviceArray::from_slice(self, values)?;
-        array.reshape(layout).map(|()| array)
-    }
-
-    fn load(array: &Self::Array) -> Result<(Vec<u64>, Layout)> {
-        Ok((array.to_vec()?, array.layout().clone()))
-    }
-}
-
-/// What a destination holds before a call.
-const BLANK: u64 = u64::MAX;
-
-fn values(rank: usize, len: usize) -> Vec<u64> {
-    (0..len as u64).map(|index| (rank as u64 + 1) << 32 | index).collect()
-}
-
-fn sums(ranks: impl Iterator<Item = usize>, len: usize) -> Vec<u64> {
-    let add = |sum: Vec<u64>, rank| sum.iter().zip(values(rank, len)).map(|(a, b)| a + b).collect();
-    ranks.fold(vec![0; len], add)
-}
-
-fn equal<T: PartialEq + std::fmt::Debug>(what: &str, found: T, expected: T) -> Outcome {
-    match found == expected {
-        true => Ok(()),
-        false => Err(format!("{what}: expected {expected:?}, found {found:?}").into()),
-    }
-}
-
-fn holds<S: Storage>(array: &S::Array, expected: &[u64]) -> Outcome {
-    let found = S::load(array)?.0;
-    equal("the length", found.len(), expected.len())?;
-    let wrong = (0..found.len()).find(|&at| found[at] != expected[at]).unwrap_or(0);
-    equal(&format!("element {wrong} of {}", found.len()), found.get(wrong), expected.get(wrong))
-}
-
-fn flat<S: Storage>(storage: &S, values: &[u64]) -> Result<S::Array> {
-    storage.store(values, values.len().into())
-}
+use super::storage::{BLANK, Host, Outcome, Storage, equal, flat, holds, sums, values};
 
 /// The sequences of one pass.
 pub struct Sequences<'a, S> {
@@ -101,7 +33,7 @@ impl<'a, S: Storage> Sequences<'a, S> {
     }
 
     /// This rank, and its neighbours in a ring.
-    fn ranks(&self) -> [usize; 3] {
+    pub fn ranks(&self) -> [usize; 3] {
         let (rank, size) = (self.world.rank(), self.world.size());
         [rank, (rank + 1) % size, (rank + size - 1) % size]
     }

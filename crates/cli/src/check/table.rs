@@ -28,6 +28,8 @@ const FORMS: &[(Collective, bool)] = &[
     (Collective::GatherVarying, false),
     (Collective::ScatterVarying, false),
     (Collective::AllToAllVarying, false),
+    (Collective::Scan, false),
+    (Collective::ExclusiveScan, false),
 ];
 
 /// A type of each size, for long arrays.
@@ -98,7 +100,9 @@ impl Table {
         for &form in forms {
             for &element in elements {
                 if form.0.flow().folds {
-                    let ops = Op::ALL.iter().filter(|&&op| defined(element, op));
+                    let ops = Op::ALL.iter().filter(|&&op| {
+                        defined(element, op) && !(op == Op::Avg && form.0.is_scan())
+                    });
                     rows.extend(ops.map(|&op| self.row(form, element, Some(op))));
                 } else if !self.only_folds {
                     rows.push(self.row(form, element, None));
@@ -221,9 +225,9 @@ mod tests {
         let pairs: HashSet<_> = valid(96).iter().map(|case| (case.element, case.op)).collect();
         assert_eq!(pairs.len(), 82 + 14);
 
-        let cases = valid(560);
+        let cases = valid(710);
         let row = |case: &Case| (case.collective, case.in_place, case.element, case.op);
-        assert_eq!(cases.iter().map(row).collect::<HashSet<_>>().len(), 5 * 82 + 10 * 14);
+        assert_eq!(cases.iter().map(row).collect::<HashSet<_>>().len(), 5 * 82 + 2 * 76 + 10 * 14);
         assert!([0, 1].iter().all(|&count| cases.iter().any(|case| case.count == count)));
         let broadcasts = cases.iter().filter(|case| case.collective == Collective::Broadcast);
         assert!(broadcasts.map(|case| case.root).collect::<HashSet<_>>().len() > 2);

@@ -4,28 +4,28 @@ use std::sync::Arc;
 
 use allcomm_device::{DeviceArray, DeviceView, DeviceViewMut, PinnedArray};
 use allcomm_engine::raw::{Place, Raw};
-use allcomm_types::{Element, HostArray, Layout, Result};
+use allcomm_types::{HostArray, Layout, Plain, Result};
 
 use super::traits::{OnDevice, Owned, Readable, Writable};
 use crate::shared_array::SharedArray;
 
-impl<T: Element> Owned<T> for Vec<T> {}
-impl<T: Element> Owned<T> for PinnedArray<T> {}
-impl<T: Element> Owned<T> for DeviceArray<T> {}
-impl<T: Element, B: Readable<T> + Send + ?Sized + 'static> Owned<T> for Box<B> {}
-impl<T: Element, B: Readable<T> + Send + Sync + ?Sized + 'static> Owned<T> for Arc<B> {}
+impl<T: Plain> Owned<T> for Vec<T> {}
+impl<T: Plain> Owned<T> for PinnedArray<T> {}
+impl<T: Plain> Owned<T> for DeviceArray<T> {}
+impl<T: Plain, B: Readable<T> + Send + ?Sized + 'static> Owned<T> for Box<B> {}
+impl<T: Plain, B: Readable<T> + Send + Sync + ?Sized + 'static> Owned<T> for Arc<B> {}
 
-impl<T: Element> OnDevice<T> for DeviceArray<T> {}
-impl<T: Element> OnDevice<T> for DeviceView<'_, T> {}
-impl<T: Element> OnDevice<T> for DeviceViewMut<'_, T> {}
-impl<T: Element, B: OnDevice<T>> OnDevice<T> for &mut B {}
+impl<T: Plain> OnDevice<T> for DeviceArray<T> {}
+impl<T: Plain> OnDevice<T> for DeviceView<'_, T> {}
+impl<T: Plain> OnDevice<T> for DeviceViewMut<'_, T> {}
+impl<T: Plain, B: OnDevice<T>> OnDevice<T> for &mut B {}
 
-fn of_view<T: Element>(view: DeviceView<'_, T>) -> Raw<'_> {
+fn of_view<T: Plain>(view: DeviceView<'_, T>) -> Raw<'_> {
     let (ordinal, stream) = (view.stream().device().ordinal(), view.stream().raw());
     Raw::flat(view.as_ptr(), view.len(), Place::Device { ordinal, stream })
 }
 
-impl<T: Element> Readable<T> for [T] {
+impl<T: Plain> Readable<T> for [T] {
     type Fresh = HostArray<T>;
 
     fn fresh(&self, layout: Layout) -> Result<HostArray<T>> {
@@ -38,7 +38,7 @@ impl<T: Element> Readable<T> for [T] {
     }
 }
 
-impl<T: Element> Writable<T> for [T] {
+impl<T: Plain> Writable<T> for [T] {
     #[inline]
     fn raw_mut(&mut self) -> Raw<'_> {
         Raw::flat(self.as_mut_ptr(), self.len(), Place::Host)
@@ -48,7 +48,7 @@ impl<T: Element> Writable<T> for [T] {
 /// A type that is a buffer by way of another.
 macro_rules! forward {
     ($([$($generics:tt)*] $type:ty => $inner:ty;)*) => {$(
-        impl<T: Element, $($generics)*> Readable<T> for $type where $inner: Readable<T> {
+        impl<T: Plain, $($generics)*> Readable<T> for $type where $inner: Readable<T> {
             type Fresh = <$inner as Readable<T>>::Fresh;
 
             #[inline]
@@ -75,7 +75,7 @@ macro_rules! forward_mut {
     ($([$($generics:tt)*] $type:ty => $inner:ty;)*) => {$(
         forward!([$($generics)*] $type => $inner;);
 
-        impl<T: Element, $($generics)*> Writable<T> for $type where $inner: Writable<T> {
+        impl<T: Plain, $($generics)*> Writable<T> for $type where $inner: Writable<T> {
             #[inline]
             fn raw_mut(&mut self) -> Raw<'_> {
                 <$inner>::raw_mut(self)
@@ -103,9 +103,9 @@ forward_mut! {
 
 macro_rules! shaped_on_host {
     ($($type:ty),*) => {$(
-        impl<T: Element> Owned<T> for $type {}
+        impl<T: Plain> Owned<T> for $type {}
 
-        impl<T: Element> Readable<T> for $type {
+        impl<T: Plain> Readable<T> for $type {
             type Fresh = HostArray<T>;
 
             fn fresh(&self, layout: Layout) -> Result<HostArray<T>> {
@@ -118,7 +118,7 @@ macro_rules! shaped_on_host {
             }
         }
 
-        impl<T: Element> Writable<T> for $type {
+        impl<T: Plain> Writable<T> for $type {
             #[inline]
             fn raw_mut(&mut self) -> Raw<'_> {
                 Raw::flat(self.as_mut_ptr(), self.len(), Place::Host).laid_out(self.layout())
@@ -129,7 +129,7 @@ macro_rules! shaped_on_host {
 
 shaped_on_host!(HostArray<T>, SharedArray<T>);
 
-impl<T: Element> Readable<T> for DeviceView<'_, T> {
+impl<T: Plain> Readable<T> for DeviceView<'_, T> {
     type Fresh = DeviceArray<T>;
 
     fn fresh(&self, layout: Layout) -> Result<DeviceArray<T>> {
@@ -144,7 +144,7 @@ impl<T: Element> Readable<T> for DeviceView<'_, T> {
 /// Device memory is never behind a Rust reference, so one description serves for both uses.
 macro_rules! on_device {
     ($($type:ty => |$buffer:ident| $raw:expr;)*) => {$(
-        impl<T: Element> Readable<T> for $type {
+        impl<T: Plain> Readable<T> for $type {
             type Fresh = DeviceArray<T>;
 
             fn fresh(&self, layout: Layout) -> Result<DeviceArray<T>> {
@@ -157,7 +157,7 @@ macro_rules! on_device {
             }
         }
 
-        impl<T: Element> Writable<T> for $type {
+        impl<T: Plain> Writable<T> for $type {
             fn raw_mut(&mut self) -> Raw<'_> {
                 Readable::<T>::raw(self)
             }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use allcomm_device::driver::RawStream;
 use allcomm_device::{Device, DeviceArray, Stream};
 use allcomm_engine::raw::{Place, Raw};
-use allcomm_types::{Element, Layout, Result};
+use allcomm_types::{Layout, Plain, Result};
 use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
 };
@@ -36,9 +36,9 @@ fn adopt(stream: &Arc<CudaStream>) -> Result<Stream> {
 
 macro_rules! readable {
     ($($type:ty),*) => {$(
-        impl<T: Element> OnDevice<T> for $type {}
+        impl<T: Plain> OnDevice<T> for $type {}
 
-        impl<T: Element> Readable<T> for $type {
+        impl<T: Plain> Readable<T> for $type {
             type Fresh = DeviceArray<T>;
 
             fn fresh(&self, layout: Layout) -> Result<DeviceArray<T>> {
@@ -65,7 +65,7 @@ macro_rules! readable {
 
 macro_rules! writable {
     ($($type:ty),*) => {$(
-        impl<T: Element> Writable<T> for $type {
+        impl<T: Plain> Writable<T> for $type {
             fn note_write(&mut self) {
                 let stream = DeviceSlice::stream(self).clone();
                 drop(self.device_ptr_mut(&stream));
@@ -84,4 +84,4 @@ macro_rules! writable {
 readable!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
 writable!(CudaSlice<T>, CudaViewMut<'_, T>);
 
-impl<T: Element> Owned<T> for CudaSlice<T> {}
+impl<T: Plain> Owned<T> for CudaSlice<T> {}

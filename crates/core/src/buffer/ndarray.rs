@@ -3,7 +3,7 @@
 use std::iter::zip;
 
 use allcomm_engine::raw::{Place, Raw};
-use allcomm_types::{Element, Layout, Order, Result, zeroed_vec};
+use allcomm_types::{Layout, Order, Plain, Result, zeroed_vec};
 use ndarray::{Array, ArrayBase, ArrayD, Data, DataMut, Dimension, IxDyn, ShapeBuilder};
 
 use super::traits::{Owned, Readable, Writable};
@@ -31,7 +31,7 @@ fn describe<'a, T>(first: *const T, shape: &'a [usize], strides: &'a [isize]) ->
     if len == 0 || dense.is_some() { raw } else { Raw { strides, place: Place::Strided, ..raw } }
 }
 
-impl<T: Element, S: Data<Elem = T>, D: Dimension> Readable<T> for ArrayBase<S, D> {
+impl<T: Plain, S: Data<Elem = T>, D: Dimension> Readable<T> for ArrayBase<S, D> {
     type Fresh = ArrayD<T>;
 
     fn raw(&self) -> Raw<'_> {
@@ -45,7 +45,7 @@ impl<T: Element, S: Data<Elem = T>, D: Dimension> Readable<T> for ArrayBase<S, D
     }
 }
 
-impl<T: Element, S: DataMut<Elem = T>, D: Dimension> Writable<T> for ArrayBase<S, D> {
+impl<T: Plain, S: DataMut<Elem = T>, D: Dimension> Writable<T> for ArrayBase<S, D> {
     fn raw_mut(&mut self) -> Raw<'_> {
         // This may copy a shared array, and so change its strides.
         let first = self.as_mut_ptr();
@@ -53,4 +53,4 @@ impl<T: Element, S: DataMut<Elem = T>, D: Dimension> Writable<T> for ArrayBase<S
     }
 }
 
-impl<T: Element, D: Dimension + 'static> Owned<T> for Array<T, D> {}
+impl<T: Plain, D: Dimension + 'static> Owned<T> for Array<T, D> {}

@@ -1,7 +1,7 @@
 //! What a call accepts as an array.
 
 use allcomm_engine::raw::Raw;
-use allcomm_types::{Element, Layout, Result};
+use allcomm_types::{Layout, Plain, Result};
 
 /// An array of `T` that a call can read. Sealed.
 ///
@@ -16,7 +16,14 @@ use allcomm_types::{Element, Layout, Result};
 ///
 /// A strided ndarray is copied to contiguous memory, and a destination back again. It counts as
 /// Fortran order if its first stride is smaller than its last.
-pub trait Buffer<T: Element>: Readable<T> {
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a buffer that allcomm can read",
+    label = "not a slice, array, `Vec` or device array of plain values",
+    note = "pass one value as `&[value]`, or use a `_scalar` call",
+    note = "an element is a number, a `bool`, an array of numbers, or a `#[repr(C)]` struct with no padding that derives `bytemuck::Pod`",
+    note = "a `String`, a map or a `Vec` of `Vec`s can go by `send_value`, `broadcast_value` and their kin (feature `serde-1`)"
+)]
+pub trait Buffer<T: Plain>: Readable<T> {
     /// What the calls that allocate their result return for this input: a [`HostArray`](crate::HostArray), a
     /// [`DeviceArray`](crate::DeviceArray) on the same stream, or for an ndarray an `ArrayD`.
     type Array: BufferMut<T>;
@@ -26,17 +33,30 @@ pub trait Buffer<T: Element>: Readable<T> {
 }
 
 /// An array of `T` that a call can write. Sealed; see [`Buffer`].
-pub trait BufferMut<T: Element>: Buffer<T> + Writable<T> {}
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a buffer that allcomm can write",
+    label = "not a mutable slice, array, `Vec` or device array of plain values",
+    note = "pass one value as `std::slice::from_mut(&mut value)`, or use a `_scalar` call",
+    note = "an element is a number, a `bool`, an array of numbers, or a `#[repr(C)]` struct with no padding that derives `bytemuck::Pod`",
+    note = "a `String`, a map or a `Vec` of `Vec`s can go by `receive_value`, `broadcast_value` and their kin (feature `serde-1`)"
+)]
+pub trait BufferMut<T: Plain>: Buffer<T> + Writable<T> {}
 
 /// A buffer that a [`Request`](crate::Request) can own, because its elements stay where they are when
 /// it moves: a `Vec`, [`HostArray`](crate::HostArray), [`DeviceArray`](crate::DeviceArray), `CudaSlice` or ndarray `Array`, or any buffer
 /// in a `Box` or an `Arc`. Sealed.
-pub trait Owned<T: Element>: Buffer<T> + Send + 'static {}
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a buffer that a request can own",
+    note = "a `start_` call takes a `Vec`, a `HostArray` or a `DeviceArray` by value, or any buffer in a `Box` or an `Arc`"
+)]
+pub trait Owned<T: Plain>: Buffer<T> + Send + 'static {}
 
 /// A buffer that is on a GPU. Sealed.
-pub trait OnDevice<T: Element>: Buffer<T> {}
+#[diagnostic::on_unimplemented(message = "`{Self}` is not an array on a GPU")]
+pub trait OnDevice<T: Plain>: Buffer<T> {}
 
-impl<T: Element, B: Readable<T> + ?Sized> Buffer<T> for B {
+#[diagnostic::do_not_recommend]
+impl<T: Plain, B: Readable<T> + ?Sized> Buffer<T> for B {
     type Array = B::Fresh;
 
     fn allocate_like(&self, layout: Layout) -> Result<B::Fresh> {
@@ -44,7 +64,8 @@ impl<T: Element, B: Readable<T> + ?Sized> Buffer<T> for B {
     }
 }
 
-impl<T: Element, B: Writable<T> + ?Sized> BufferMut<T> for B {}
+#[diagnostic::do_not_recommend]
+impl<T: Plain, B: Writable<T> + ?Sized> BufferMut<T> for B {}
 
 // These are public only in name: this module is private, which is what seals those above.
 pub trait Readable<T> {

@@ -415,8 +415,8 @@ impl Driver for Cuda {
         }
     }
 
-    unsafe fn zero(&self, dst: *mut u8, bytes: usize, stream: RawStream) -> Result<()> {
-        bound!(self on stream, cuMemsetD8Async(dst as _, 0, bytes, stream.0 as _))
+    unsafe fn fill(&self, dst: *mut u8, value: u8, bytes: usize, stream: RawStream) -> Result<()> {
+        bound!(self on stream, cuMemsetD8Async(dst as _, value, bytes, stream.0 as _))
     }
 
     fn load_kernels(&self) -> Result<()> {

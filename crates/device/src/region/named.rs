@@ -61,7 +61,7 @@ impl Region {
         Self::register(name, device, size, |stream, _| {
             let slab = Slab::new(device, size)?;
             // SAFETY: the slab is that long, and freeing it would wait.
-            unsafe { device.driver().zero(slab.as_ptr(), size, stream.raw()) }?;
+            unsafe { device.driver().fill(slab.as_ptr(), 0, size, stream.raw()) }?;
             stream.synchronize()?;
             Ok((slab.handle()?, Backing::Own(slab)))
         })

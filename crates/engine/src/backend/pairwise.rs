@@ -92,12 +92,28 @@ pub(crate) unsafe fn fold(
                 |to| Some((plan.src_at(piece(to)), piece(to).len)),
                 |from| Some((place(from), mine.len)),
             )?;
-            wire.fold(reduction, plan.size, scratch, stride, result, mine.len)?;
+            let result_of = |to| match plan.pattern.scan {
+                Some(_) => place(plan.operands(to) - 1),
+                None => result,
+            };
+            if plan.pattern.scan.is_none() {
+                wire.fold(reduction, plan.size, scratch, stride, result, mine.len)?;
+            } else {
+                for ranks in reduction.prefix_folds(plan.operands(plan.size - 1)) {
+                    let (first, last) = (place(ranks.start), place(ranks.end - 1));
+                    wire.fold(reduction, ranks.len(), first, stride, last, mine.len)?;
+                }
+                plan.receives().then(|| wire.copy(result_of(me), result, mine.len)).transpose()?;
+            }
             if !plan.pattern.personal {
                 exchange(
                     wire,
                     plan,
-                    |to| plan.receivers().contains(&to).then_some((result, mine.len)),
+                    |to| {
+                        plan.receivers()
+                            .contains(&to)
+                            .then(|| (result_of(to).cast_const(), mine.len))
+                    },
                     |from| plan.receives().then(|| (plan.dst_at(piece(from)), piece(from).len)),
                 )?;
             }

@@ -6,15 +6,17 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use allcomm_device::Executable;
+use allcomm_reduce::repeat;
 use allcomm_types::plan::Plan;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, ErrorKind, Result, lock};
 
+use super::scratch::Scratch;
 use crate::backend::device::download::DownloadBuffer;
 use crate::backend::device::routes::{self as device, Devices};
 use crate::backend::host::routes::Host;
-use crate::model::call::{Call, MemoryKind, Mode};
-use crate::model::describe::{Arguments, Work};
+use crate::model::call::{Call, MemoryKind, Mode, Spelled};
+use crate::model::describe::{Arguments, Shape, Work};
 use crate::model::history::History;
 use crate::model::mismatch::{self, MAX_NOTES, Notes};
 use crate::model::outcome::{Outcome, Stop};
@@ -36,6 +38,8 @@ pub(crate) struct Engine {
     /// Where the device arrays of exact sums come to the host.
     pub download_buffer: Option<DownloadBuffer>,
     pub tables: Tables,
+    /// Of the calls that are made of several runs.
+    pub scratch: Scratch,
     /// The MPI communicator that the program may use.
     #[cfg(feature = "mpi")]
     pub lent: Option<OwnedHandle>,
@@ -60,6 +64,7 @@ impl Engine {
             devices: None,
             download_buffer: None,
             tables: Tables::default(),
+            scratch: Scratch::default(),
             #[cfg(feature = "mpi")]
             lent: None,
             history,
@@ -89,6 +94,7 @@ impl Engine {
         stats.scratch_bytes =
             self.host.scratch_bytes() + self.devices.as_ref().map_or(0, Devices::scratch_bytes);
         stats.scratch_bytes += self.download_buffer.as_ref().map_or(0, DownloadBuffer::size);
+        stats.scratch_bytes += self.scratch.size();
         stats
     }
 
@@ -182,12 +188,28 @@ impl Engine {
     pub fn run(&mut self, call: &Call, work: Result<Work>) -> Outcome<()> {
         let (route, plan) = match work {
             Ok(Work { plan, device: None, shape }) if self.host.choice().is_some() => {
-                (self.on_host(call, &plan, Ok(()), &shape)?, plan)
+                (self.run_on_host(call, &plan, &shape)?, plan)
             }
             work => self.agree_then_run(call, work)?,
         };
         self.moved = Some((route, plan.bytes()));
         Ok(())
+    }
+
+    #[inline]
+    fn run_on_host(&mut self, call: &Call, plan: &Plan, note: &dyn Display) -> Outcome<Route> {
+        let route = self.on_host(call, plan, Ok(()), note)?;
+        if plan.gets_identity() {
+            let (identity, size) = call.identity();
+            // SAFETY: the plan is valid, and what it writes is one block on the host.
+            unsafe { repeat(&identity[..size], plan.dst, plan.block) };
+        }
+        Ok(route)
+    }
+
+    /// Counts a call of several runs as one that moved so many `bytes`, by the route of the last.
+    pub fn count_as(&mut self, bytes: usize) {
+        self.moved = self.moved.map(|(route, _)| (route, bytes));
     }
 
     /// The calls whose data can't travel with the headers: device calls, failed ones, and the first.
@@ -204,7 +226,7 @@ impl Engine {
             }
             Ok(work)
         });
-        let shape = work.as_ref().map(|work| work.shape).unwrap_or_default();
+        let shape = work.as_ref().map_or(Shape::FLAT, |work| work.shape);
         self.is_mixed = false;
         // Even unchecked, the ranks must find out whether they all wait, unless that makes no difference.
         let is_nccl = self.devices.as_ref().is_some_and(|it| it.choice.route == Route::Nccl);
@@ -214,7 +236,7 @@ impl Engine {
         let Work { plan, device, .. } = agreed?;
         self.set_up_host()?;
         let Some(arrays) = device else {
-            return Ok((self.on_host(&call, &plan, Ok(()), &shape)?, plan));
+            return Ok((self.run_on_host(&call, &plan, &shape)?, plan));
         };
         self.set_up_devices()?;
         let team = Team { member: &self.member, history: &self.history };
@@ -288,7 +310,7 @@ impl Engine {
             Mode::Enqueued => Call { mode: Mode::Blocking, ..call },
             _ => call,
         };
-        let calls = team.all_gather(call.header())?.into_iter().map(Call::from_header);
+        let calls = team.all_gather(Spelled::of(call))?.into_iter().map(Spelled::call);
         let (calls, call) = (Vec::from_iter(calls.map(waiting)), &waiting(*call));
         if calls.iter().all(|other| other == call) {
             self.is_mixed = true;
@@ -362,7 +384,7 @@ impl Engine {
         }
         self.ended.get_or_insert_with(|| member.comm().ended());
         let host = std::mem::replace(&mut self.host, Host::new(member.comm()));
-        let resources = (host, self.download_buffer.take());
+        let resources = (host, self.download_buffer.take(), std::mem::take(&mut self.scratch));
         #[cfg(feature = "mpi")]
         let resources = (resources, self.lent.take());
         let (mut devices, is_orderly) = (self.devices.take(), kind == ErrorKind::PeerLeft);

@@ -24,7 +24,7 @@ pub(crate) unsafe fn perform(
     mut y: Option<Raw>,
 ) -> Result<f64> {
     // SAFETY: the caller's promise.
-    let _copies = unsafe { Packings::new(ElementType::F64, Some(&mut x), y.as_mut()) };
+    let _copies = unsafe { Packings::new(&ElementType::F64.into(), Some(&mut x), y.as_mut()) };
     // Neither the lengths nor the accumulator's are compared: they may differ, and it can't.
     let memory = if x.place == Place::Host { MemoryKind::Host } else { MemoryKind::Device };
     let (call, mut total) = (Call { memory, ..Call::bare(collective) }, Accumulator::default());

@@ -8,10 +8,11 @@ use allcomm_device::{Event, Stream};
 use allcomm_types::plan::Plan;
 use allcomm_types::{Error, Result, lock};
 
+use super::batch::Batch;
 use super::calls::Engine;
 use super::queue::{Queue, Task, Ticket};
 use crate::model::call::Call;
-use crate::model::describe::{Arguments, DeviceArrays, Shape, Work};
+use crate::model::describe::{DeviceArrays, Shape, Work};
 use crate::model::stats::Stats;
 use crate::progress::job::Closable;
 use crate::progress::member::Member;
@@ -40,6 +41,8 @@ pub(crate) struct Queued {
     call: Call,
     work: Result<(Plan<'static>, Option<DeviceArrays>)>,
     shape: Box<[usize]>,
+    /// If it is of many arrays.
+    batch: Option<Batch>,
     /// Where the arrays' streams had got to at the start.
     marks: Option<[Event; 2]>,
 }
@@ -102,17 +105,18 @@ impl Instance {
         collectives.with_messages(self.member.link.control().messages.traffic)
     }
 
-    /// Queues a collective, and gives the length of a rank's part.
+    /// Queues a collective whose blocks are all equally long.
     ///
     /// # Safety
     /// The buffers' memory stays valid, and otherwise unused, until the call is over.
     pub unsafe fn start(
         self: &Arc<Self>,
-        arguments: &Arguments,
-    ) -> Result<(Ticket<Queued>, usize)> {
+        call: Call,
+        work: Result<Work>,
+        batch: Option<Batch>,
+    ) -> Result<Ticket<Queued>> {
         self.enter()?;
-        let (comm, queue, mut call) = (self.member.comm(), &self.parts.queue, arguments.call());
-        let work = arguments.uniform(&mut call, comm.rank, comm.size());
+        let (comm, queue) = (self.member.comm(), &self.parts.queue);
         let has_worker = match comm.is_threaded() {
             true => queue.ensure_worker(&self.member.job.recorder),
             false => Err(Error::invalid(
@@ -123,17 +127,18 @@ impl Instance {
         if let Err(error) = has_worker {
             return Err(self.engine()?.refuse(&call, error));
         }
-        let shape = work.as_ref().map(|work| work.shape.0.into()).unwrap_or_default();
+        let shape = if let Ok(Work { shape: Shape::Axes(axes), .. }) = work {
+            axes.into()
+        } else {
+            Box::default()
+        };
         let mut marks = None;
         let work = work.and_then(|Work { plan, device, .. }| {
             let device = device.map(|arrays| self.move_aside(arrays, &mut marks)).transpose()?;
             let Plan { pattern, rank, size, block, src, dst, .. } = plan;
             Ok((Plan { pattern, rank, size, block, src, dst, varying: None }, device))
         });
-        Ok((
-            queue.push(Queued { owner: self.clone(), call, work, shape, marks }),
-            call.count as usize,
-        ))
+        Ok(queue.push(Queued { owner: self.clone(), call, work, shape, batch, marks }))
     }
 
     /// Marks the work so far on the arrays' streams, and moves the arrays to the side stream.
@@ -162,7 +167,7 @@ impl Instance {
 
 impl Task for Queued {
     fn run(&mut self) -> Result<()> {
-        let (shape, parts) = (Shape(&self.shape), &self.owner.parts);
+        let (shape, parts) = (Shape::Axes(&self.shape), &self.owner.parts);
         let work = self.work.clone().and_then(|(plan, device)| {
             for (arrays, marks) in device.iter().zip(&self.marks) {
                 // SAFETY: the owner keeps the side stream.
@@ -173,7 +178,11 @@ impl Task for Queued {
         let (mut stats, mut engine) = (lock(&parts.stats_before), self.owner.lock_engine());
         *stats = engine.stats();
         drop(stats);
-        let outcome = engine.perform(&self.call, |engine| engine.run(&self.call, work));
+        let outcome = engine.perform(&self.call, |engine| match &self.batch {
+            // SAFETY: the promise made to `start`.
+            Some(batch) => unsafe { batch.run(engine, &self.call, work) },
+            None => engine.run(&self.call, work),
+        });
         lock(&parts.side).1.extend(self.marks.take());
         outcome
     }

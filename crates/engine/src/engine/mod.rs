@@ -1,7 +1,11 @@
 //! The life of a collective call: describe, agree, route, run, record.
 
+pub(crate) mod batch;
 pub(crate) mod calls;
+pub(crate) mod counted;
+pub(crate) mod custom;
 pub(crate) mod exact;
 pub(crate) mod instance;
 pub(crate) mod queue;
+mod scratch;
 pub(crate) mod varying;

@@ -57,17 +57,24 @@ fn run(
     let (mut work, summaries) = (work?, tables.summaries.as_chunks::<3>().0);
     let first_in = |order: Order| summaries.iter().position(|summary| summary[2] == order as u64);
     if let (Some(c), Some(fortran)) = (first_in(Order::C), first_in(Order::Fortran)) {
-        let message = format!(
-            "rank {c} passed C order, rank {fortran} Fortran order; all ranks must pass the same"
-        );
-        let blamed = [c.min(fortran), c.max(fortran)];
-        return Err(Stop::Refused(Error::new(ErrorKind::Mismatch, message).blaming(blamed)));
+        return Err(mixed_orders(c, fortran));
     }
     if summaries.iter().fold(0u64, |total, summary| total.wrapping_add(summary[0])) != 0 {
         return Err(Stop::Refused(find_pair(engine.team(), call, &work.plan)?));
     }
     work.plan.block = summaries.iter().map(|summary| summary[1] as usize).fold(0, usize::max);
     engine.run(call, Ok(work))
+}
+
+/// The refusal of a call in which these two ranks pass those orders.
+#[cold]
+pub(super) fn mixed_orders(c: usize, fortran: usize) -> Stop {
+    let message = format!(
+        "rank {c} passed C order, rank {fortran} Fortran order; all ranks must pass the same"
+    );
+    Stop::Refused(
+        Error::new(ErrorKind::Mismatch, message).blaming([c.min(fortran), c.max(fortran)]),
+    )
 }
 
 /// This rank's checksum, and its longest outgoing part.

@@ -4,8 +4,8 @@
 use std::fmt;
 
 use allcomm_device::driver::RawStream;
-use allcomm_types::plan::{Pattern, Plan};
-use allcomm_types::{Element, ElementType, Error, Op, Reduction, Result};
+use allcomm_types::plan::{Pattern, Plan, Scan};
+use allcomm_types::{Datatype, ElementType, Error, Op, Plain, Reduction, Result};
 
 use super::buffer::{Place, Raw};
 use super::call::{Call, Collective, MemoryKind, Mode, digest};
@@ -17,7 +17,7 @@ pub struct Arguments<'a> {
     /// One that takes arrays.
     pub collective: Collective,
     /// Of both buffers.
-    pub element: ElementType,
+    pub element: Datatype,
     /// Of a reduction.
     pub op: Option<Op>,
     /// Of a collective that has one.
@@ -36,13 +36,25 @@ pub(crate) struct Work<'a> {
     pub shape: Shape<'a>,
 }
 
-/// The axes behind a call's digest; none if the array is as good as flat.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Shape<'a>(pub &'a [usize]);
+/// What is behind a call's digest.
+#[derive(Clone, Copy)]
+pub(crate) enum Shape<'a> {
+    /// None if the array is as good as flat.
+    Axes(&'a [usize]),
+    Other(&'a dyn fmt::Display),
+}
+
+impl Shape<'_> {
+    pub const FLAT: Self = Self::Axes(&[]);
+}
 
 impl fmt::Display for Shape<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.is_empty() { f.write_str("shape=flat") } else { write!(f, "shape={:?}", self.0) }
+        match self {
+            Self::Axes([]) => f.write_str("shape=flat"),
+            Self::Axes(axes) => write!(f, "shape={axes:?}"),
+            Self::Other(other) => other.fmt(f),
+        }
     }
 }
 
@@ -57,17 +69,18 @@ pub(crate) struct DeviceArrays {
     pub is_started: bool,
 }
 
-impl Work<'_> {
-    pub fn barrier(rank: usize, size: usize) -> Self {
-        Self { plan: Plan::empty(rank, size), device: None, shape: Shape(&[]) }
+impl<'a> Work<'a> {
+    #[inline]
+    pub fn on_host(plan: Plan<'a>) -> Self {
+        Self { plan, device: None, shape: Shape::FLAT }
     }
 }
 
 impl<'a> Arguments<'a> {
     /// With no operator and no root.
     #[inline]
-    pub fn new<T: Element>(collective: Collective, src: Option<Raw<'a>>, dst: Raw<'a>) -> Self {
-        Self { collective, element: T::TYPE, op: None, root: None, src, dst }
+    pub fn new<T: Plain>(collective: Collective, src: Option<Raw<'a>>, dst: Raw<'a>) -> Self {
+        Self { collective, element: Datatype::of::<T>(), op: None, root: None, src, dst }
     }
 
     /// With an operator.
@@ -100,7 +113,7 @@ impl<'a> Arguments<'a> {
     #[inline]
     pub(crate) unsafe fn pack(&mut self) -> Packings {
         // SAFETY: the caller's promise.
-        unsafe { Packings::new(self.element, self.src.as_mut(), Some(&mut self.dst)) }
+        unsafe { Packings::new(&self.element, self.src.as_mut(), Some(&mut self.dst)) }
     }
 
     /// The call as far as it is known without looking at the buffers.
@@ -116,17 +129,33 @@ impl<'a> Arguments<'a> {
         if root >= size {
             return Err(Error::invalid(format!("root {root} is not one of the {size} ranks")));
         }
-        let reduction =
-            || Reduction::new(self.element, self.op.expect("a reduction has an operator"));
+        if self.op == Some(Op::Avg)
+            && matches!(self.collective, Collective::Scan | Collective::ExclusiveScan)
+        {
+            return Err(Error::invalid("a scan has no average; scan the sum, and divide"));
+        }
+        let reduction = || self.element.reduction(self.op.expect("a reduction has an operator"));
+        use Collective as C;
         Ok(match self.collective {
-            Collective::AllReduce => Pattern::all_reduce(reduction()?),
-            Collective::ReduceScatter => Pattern::reduce_scatter(reduction()?),
-            Collective::Reduce => Pattern::reduce(reduction()?, root),
-            Collective::AllGather | Collective::AllGatherVarying => Pattern::ALL_GATHER,
-            Collective::AllToAll | Collective::AllToAllVarying => Pattern::ALL_TO_ALL,
-            Collective::Gather | Collective::GatherVarying => Pattern::gather(root),
-            Collective::Scatter | Collective::ScatterVarying => Pattern::scatter(root),
-            Collective::Broadcast => Pattern::broadcast(root),
+            C::AllReduce | C::AllReduceMany => Pattern::all_reduce(reduction()?),
+            C::MaxWithRank | C::MinWithRank => Pattern::all_reduce(reduction()?),
+            // No route runs this, which has only to have the lengths of a fold.
+            C::AllReduceWith => Pattern::all_reduce(Reduction::new(ElementType::U8, Op::BitOr)?),
+            C::Scan => Pattern::scan(reduction()?, Scan::Inclusive),
+            C::ExclusiveScan => Pattern::scan(reduction()?, Scan::Exclusive),
+            C::ReduceScatter => Pattern::reduce_scatter(reduction()?),
+            C::Reduce => Pattern::reduce(reduction()?, root),
+            C::AllGather | C::AllGatherVarying | C::AllGatherCounted | C::AllGatherValue => {
+                Pattern::ALL_GATHER
+            }
+            C::AllToAll | C::AllToAllVarying | C::AllToAllCounted | C::AllToAllSparse => {
+                Pattern::ALL_TO_ALL
+            }
+            C::Gather | C::GatherVarying | C::GatherCounted | C::GatherValue => {
+                Pattern::gather(root)
+            }
+            C::Scatter | C::ScatterVarying => Pattern::scatter(root),
+            C::Broadcast | C::BroadcastValue => Pattern::broadcast(root),
             other => unreachable!("{other} takes no arrays"),
         })
     }
@@ -145,11 +174,10 @@ impl<'a> Arguments<'a> {
         };
         let fits = |buffer: Raw, blocks: usize| blocks.checked_mul(count) == Some(buffer.len);
         let src = self.src.filter(|_| plan.sends());
-        if src.is_some_and(|src| !fits(src, outgoing)) || (plan.receives() && !fits(dst, incoming))
-        {
+        if src.is_some_and(|src| !fits(src, outgoing)) || (plan.writes() && !fits(dst, incoming)) {
             return Err(self.wrong_lengths(outgoing, incoming));
         }
-        if let Some(src) = src.filter(|_| plan.receives() && plan.pattern.fold.is_some())
+        if let Some(src) = src.filter(|_| plan.writes() && plan.pattern.fold.is_some())
             && !plan.pattern.personal
             && src.order_matters()
             && dst.order_matters()
@@ -175,7 +203,7 @@ impl<'a> Arguments<'a> {
         let pattern = self.pattern(size)?;
         let plan = Plan { pattern, src: src.address, dst: dst.address, ..Plan::empty(rank, size) };
         let (src, dst) =
-            (if plan.sends() { src } else { dst }, if plan.receives() { dst } else { src });
+            (if plan.sends() { src } else { dst }, if plan.writes() { dst } else { src });
         let device = match (src.place, dst.place) {
             (Place::Host, Place::Host) => None,
             (
@@ -184,7 +212,7 @@ impl<'a> Arguments<'a> {
             ) if ordinal == other => {
                 // Views of one region can overlap, which borrowed host buffers never do.
                 let end = |raw: Raw| raw.address.wrapping_add(raw.len * self.element.size());
-                let uses_both = self.src.is_some() && plan.sends() && plan.receives();
+                let uses_both = self.src.is_some() && plan.sends() && plan.writes();
                 if uses_both && src.address.max(dst.address) < end(src).min(end(dst)) {
                     return Err(Error::invalid("the source and the destination overlap"));
                 }
@@ -207,9 +235,9 @@ impl<'a> Arguments<'a> {
         // With a root, the only buffer that every rank has is the one that holds a block.
         let (block, other) = if pattern.personal { (dst, src) } else { (src, dst) };
         let compared = if block.order_matters() || self.root.is_some() { block } else { other };
-        let mut shape = Shape(&[]);
+        let mut shape = Shape::FLAT;
         if compared.order_matters() {
-            shape = Shape(compared.shape);
+            shape = Shape::Axes(compared.shape);
             (call.order, call.digest) = (compared.order, digest(compared.shape) as u32);
         }
         Ok(Work { plan, device, shape })

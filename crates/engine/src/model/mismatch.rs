@@ -76,9 +76,20 @@ pub(crate) fn mismatch(calls: &[Call], notes: &Notes) -> Error {
         });
         return compare(said.enumerate(), &format!("all ranks must pass the same {name}"));
     }
+    let mut elements = Vec::from_iter(calls.iter().filter_map(|call| call.element));
+    elements.dedup();
+    elements.truncate(MAX_NOTES);
+    let are_counted = calls.iter().any(|call| call.count > 0);
     let said = calls.iter().map(|call| {
         let mut text = match call.element {
-            Some(element) => format!("passed {} x {element}", call.count),
+            Some(element) => {
+                let name = element.name_among(elements.iter().copied());
+                if are_counted {
+                    format!("passed {} x {name}", call.count)
+                } else {
+                    format!("passed {name}")
+                }
+            }
             None => "passed arrays".into(),
         };
         let mut add = |differs: bool, words: Option<String>| {
@@ -127,7 +138,7 @@ mod tests {
 
     #[test]
     fn the_message_names_the_ranks_and_only_what_differs() {
-        let (element, op) = (Some(ElementType::F64), Some(Op::Sum));
+        let (element, op) = (Some(ElementType::F64.into()), Some(Op::Sum));
         let usual = Call { element, op, count: 1000, ..Call::bare(Collective::AllReduce) };
         let table = [
             (
@@ -160,7 +171,7 @@ mod tests {
     fn the_message_stays_short_for_many_ranks() {
         let call = |count| Call {
             count,
-            element: Some(ElementType::U8),
+            element: Some(ElementType::U8.into()),
             ..Call::bare(Collective::AllGather)
         };
         let calls: Vec<_> = (0..10_000).map(|rank| call(rank % 100)).collect();

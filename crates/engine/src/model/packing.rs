@@ -1,9 +1,10 @@
-//! Contiguous copies of strided host arrays, which back ends never see as raw memory.
+//! Contiguous copies of the host arrays that back ends never see as raw memory: strided ones, and destinations of a type
+//! in which not all bits are a value.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
-use allcomm_types::{ElementType, Order};
+use allcomm_types::{Datatype, Order};
 
 use super::buffer::{Place, Raw};
 use super::walk::{self, Stride};
@@ -18,7 +19,7 @@ thread_local! {
     static SPARE: RefCell<Vec<Box<Packing>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// The copies behind a call's source and destination, where those are strided.
+/// The copies behind a call's source and destination, where those need one.
 #[derive(Default)]
 pub(crate) struct Packings {
     src: Option<Box<Packing>>,
@@ -26,18 +27,25 @@ pub(crate) struct Packings {
 }
 
 impl Packings {
-    /// Points each strided buffer at a copy, which lasts as long as the result. The destination is
+    /// Points each such buffer at a copy, which lasts as long as the result. The destination is
     /// copied too, because a call may leave parts of it alone.
     ///
     /// # Safety
     /// The buffers can be read.
     #[inline]
-    pub unsafe fn new(element: ElementType, src: Option<&mut Raw>, dst: Option<&mut Raw>) -> Self {
-        let pack = |raw: Option<&mut Raw>| {
+    pub unsafe fn new(element: &Datatype, src: Option<&mut Raw>, dst: Option<&mut Raw>) -> Self {
+        let pack = |raw: Option<&mut Raw>, is_written| {
+            let raw = raw.filter(|raw| Self::are_needed(element, raw, is_written))?;
             // SAFETY: the caller's promise.
-            unsafe { Packing::new(raw.filter(|raw| raw.place == Place::Strided)?, element.size()) }
+            unsafe { Packing::new(raw, element) }
         };
-        Self { src: pack(src), dst: pack(dst) }
+        Self { src: pack(src, false), dst: pack(dst, true) }
+    }
+
+    #[inline]
+    pub fn are_needed(element: &Datatype, raw: &Raw, is_written: bool) -> bool {
+        raw.place == Place::Strided
+            || is_written && element.is_restricted() && raw.place == Place::Host
     }
 
     /// # Safety
@@ -46,7 +54,7 @@ impl Packings {
     pub unsafe fn write_back(&mut self) {
         if let Some(packing) = &mut self.dst {
             // SAFETY: the caller's promise.
-            unsafe { packing.array.unpack(0..packing.len, packing.values.as_mut_ptr().cast()) }
+            unsafe { packing.write_back() }
         }
     }
 }
@@ -71,6 +79,7 @@ const WORD: usize = size_of::<u128>();
 #[derive(Default)]
 struct Packing {
     array: Strided,
+    element: Option<Datatype>,
     len: usize,
     /// Only its capacity is used.
     values: Vec<u128>,
@@ -80,15 +89,17 @@ impl Packing {
     /// # Safety
     /// `raw` can be read.
     #[cold]
-    unsafe fn new(raw: &mut Raw, element_size: usize) -> Option<Box<Self>> {
+    unsafe fn new(raw: &mut Raw, element: &Datatype) -> Option<Box<Self>> {
+        let element_size = element.size();
         let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
         let mut packing = spare.ok().flatten().unwrap_or_default();
         let words = raw.len.saturating_mul(element_size).div_ceil(WORD);
         if packing.values.try_reserve_exact(words).is_err() {
-            raw.place = Place::Unusable("it is strided, and there is no memory to pack it in");
+            raw.place =
+                Place::Unusable("it needs a contiguous copy, and there is no memory for one");
             return None;
         }
-        packing.len = raw.len;
+        (packing.len, packing.element) = (raw.len, Some(*element));
         packing.array.describe(raw, element_size);
         let packed = packing.values.as_mut_ptr().cast();
         // SAFETY: the caller's promise, and there is room for the elements.
@@ -96,9 +107,20 @@ impl Packing {
         (raw.address, raw.strides, raw.place) = (packed, &[], Place::Host);
         Some(packing)
     }
+
+    /// # Safety
+    /// As for [`Packings::write_back`].
+    unsafe fn write_back(&mut self) {
+        let packed = self.values.as_mut_ptr().cast();
+        // SAFETY: the caller's promise, and the copy has all the elements.
+        unsafe {
+            self.element.inspect(|element| element.repair(packed, self.len));
+            self.array.unpack(0..self.len, packed);
+        }
+    }
 }
 
-/// Where the elements of a strided array lie.
+/// Where the elements of a host array lie.
 #[derive(Default)]
 pub(crate) struct Strided {
     /// The address of the first.
@@ -108,15 +130,21 @@ pub(crate) struct Strided {
 }
 
 impl Strided {
-    pub fn describe(&mut self, raw: &Raw, element_size: usize) -> &Self {
+    pub fn of(raw: &Raw, element_size: usize) -> Self {
+        let mut array = Self::default();
+        array.describe(raw, element_size);
+        array
+    }
+
+    fn describe(&mut self, raw: &Raw, element_size: usize) {
         (self.origin, self.element_size) = (raw.address.expose_provenance(), element_size);
         let strides = raw.strides.iter().map(|stride| stride.wrapping_mul(element_size as isize));
         self.axes.clear();
+        self.axes.extend(raw.strides.is_empty().then_some((raw.len, element_size as isize)));
         self.axes.extend(raw.shape.iter().copied().zip(strides).filter(|axis| axis.0 != 1));
         if raw.order == Order::Fortran {
             self.axes.reverse();
         }
-        self
     }
 
     /// # Safety

@@ -1,5 +1,6 @@
 //! The counts and offsets of the collectives whose parts differ in length.
 
+use allcomm_reduce::AddressList;
 use allcomm_types::plan::{Plan, Span};
 use allcomm_types::{Error, Result};
 
@@ -60,9 +61,43 @@ pub(crate) struct Tables {
     pub incoming: Vec<Span>,
     by_offset: Vec<usize>,
     pub summaries: Vec<u64>,
+    pub sources: AddressList,
 }
 
 impl Tables {
+    /// Makes the outgoing spans those of `parts`: a rank and a count each, which follow each other in a source of `len`.
+    pub fn fill_sparse(
+        &mut self,
+        parts: &[(usize, usize)],
+        len: usize,
+        (ranks, size): (usize, usize),
+    ) -> Result<()> {
+        const UNNAMED: Span = Span { at: usize::MAX, len: 0 };
+        self.outgoing.clear();
+        self.outgoing.resize(ranks, UNNAMED);
+        let mut end = 0usize;
+        for &(rank, count) in parts {
+            let (at, span) = (end, self.outgoing.get_mut(rank));
+            end = end.saturating_add(count);
+            let problem = match span {
+                None => format!("is not one of the {ranks} ranks"),
+                Some(span) if *span != UNNAMED => "is named twice".into(),
+                Some(_) if end > len => {
+                    format!(
+                        "gets {count} elements from {at} on, past the end of the source, which holds {len}"
+                    )
+                }
+                Some(span) => {
+                    *span = Span { at: at * size, len: count * size };
+                    continue;
+                }
+            };
+            return Err(Error::invalid(format!("the destination, rank {rank}, {problem}")));
+        }
+        self.outgoing.iter_mut().filter(|span| **span == UNNAMED).for_each(|span| span.at = 0);
+        Ok(())
+    }
+
     /// A side without `Parts` is one part: its whole buffer.
     pub fn fill(
         &mut self,

@@ -4,7 +4,7 @@
 use std::fmt;
 
 use allcomm_types::plan::{Pattern, Ranks};
-use allcomm_types::{ElementType, Error, ErrorKind, Reduction, Result};
+use allcomm_types::{Error, ErrorKind, Reduction, Result};
 
 use super::config::{DeviceRoute, HostRoute};
 
@@ -114,7 +114,7 @@ pub(crate) fn for_hosts(facts: &HostFacts) -> Result<Choice> {
 #[inline]
 pub(crate) fn splits_by_node(pattern: &Pattern, reproducible: bool) -> bool {
     match (pattern.fold, pattern.from) {
-        _ if pattern.personal || pattern.to != Ranks::All => false,
+        _ if pattern.personal || pattern.to != Ranks::All || pattern.scan.is_some() => false,
         (None, from) => from != Ranks::All,
         (Some(reduction), _) => allows_tree(reduction, reproducible),
     }
@@ -123,8 +123,7 @@ pub(crate) fn splits_by_node(pattern: &Pattern, reproducible: bool) -> bool {
 /// Whether partial results may be combined in any order, rather than all values at once in rank order.
 #[inline]
 pub(crate) fn allows_tree(reduction: Reduction, reproducible: bool) -> bool {
-    let rounds_once = matches!(reduction.element(), ElementType::F16 | ElementType::Bf16);
-    reduction.is_order_free() || !(reproducible || rounds_once)
+    reduction.is_order_free() || !(reproducible || reduction.rounds_once())
 }
 
 #[derive(Clone, Debug)]
@@ -200,7 +199,8 @@ fn fastest_for_devices(facts: &DeviceFacts) -> Result<Choice> {
 
 #[cfg(test)]
 mod tests {
-    use allcomm_types::Op;
+    use allcomm_types::plan::Scan;
+    use allcomm_types::{ElementType, Op};
 
     use super::*;
 
@@ -289,6 +289,7 @@ mod tests {
             (all_reduce(F16, Op::Sum), false, false),
             (all_reduce(F16, Op::Max), true, true),
             (all_reduce(U8, Op::Prod), true, true),
+            (Pattern::scan(Reduction::new(U8, Op::Sum).unwrap(), Scan::Inclusive), false, false),
             (Pattern::broadcast(1), true, true),
             (Pattern::ALL_GATHER, false, false),
             (Pattern::scatter(0), false, false),

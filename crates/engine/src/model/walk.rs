@@ -16,16 +16,38 @@ const AHEAD: usize = 32;
 /// A length, and a stride in bytes. Lists of them start with the slowest.
 pub(crate) type Stride = (usize, isize);
 
+/// The bytes of an element, as a constant where they are a number's.
+trait Size: Copy {
+    fn get(self) -> usize;
+}
+
+#[derive(Clone, Copy)]
+struct Fixed<const BYTES: usize>;
+
+impl<const BYTES: usize> Size for Fixed<BYTES> {
+    #[inline(always)]
+    fn get(self) -> usize {
+        BYTES
+    }
+}
+
+impl Size for usize {
+    #[inline(always)]
+    fn get(self) -> usize {
+        self
+    }
+}
+
 /// Calls the form of a function for the `size` of an element.
 macro_rules! sized {
-    ($size:expr, $function:ident $arguments:tt) => {
+    ($size:expr, $function:ident($($argument:expr),*)) => {
         match $size {
-            1 => $function::<1, PACKS> $arguments,
-            2 => $function::<2, PACKS> $arguments,
-            4 => $function::<4, PACKS> $arguments,
-            8 => $function::<8, PACKS> $arguments,
-            16 => $function::<16, PACKS> $arguments,
-            size => unreachable!("no element has {size} bytes"),
+            1 => $function::<PACKS>(Fixed::<1>, $($argument),*),
+            2 => $function::<PACKS>(Fixed::<2>, $($argument),*),
+            4 => $function::<PACKS>(Fixed::<4>, $($argument),*),
+            8 => $function::<PACKS>(Fixed::<8>, $($argument),*),
+            16 => $function::<PACKS>(Fixed::<16>, $($argument),*),
+            size => $function::<PACKS>(size, $($argument),*),
         }
     };
 }
@@ -51,14 +73,15 @@ pub(crate) unsafe fn listed<const PACKS: bool>(
     first: *mut u8,
     packed: *mut u8,
 ) -> *mut u8 {
-    unsafe fn each<const SIZE: usize, const PACKS: bool>(
+    unsafe fn each<const PACKS: bool>(
+        size: impl Size,
         indices: &[usize],
         first: *mut u8,
         packed: *mut u8,
     ) -> *mut u8 {
         // SAFETY: each index is that of an element of the array.
         indices.iter().fold(packed, |next, index| unsafe {
-            run::<PACKS>(first.add(index * SIZE), next, SIZE)
+            run::<PACKS>(first.add(index * size.get()), next, size.get())
         })
     }
     // SAFETY: the module's condition, which the caller meets.
@@ -91,7 +114,8 @@ fn step(first: *mut u8, index: usize, stride: isize) -> *mut u8 {
 }
 
 /// Cuts a `range` into the end of one slice along the slowest axis, whole slices, and the start of another.
-unsafe fn part<const SIZE: usize, const PACKS: bool>(
+unsafe fn part<const PACKS: bool>(
+    size: impl Size,
     axes: &[Stride],
     range: Range<usize>,
     first: *mut u8,
@@ -105,24 +129,25 @@ unsafe fn part<const SIZE: usize, const PACKS: bool>(
             return packed;
         }
         if range.len() == len * inner {
-            return whole::<SIZE, PACKS>((len, stride), rest, first, packed);
+            return whole::<PACKS>(size, (len, stride), rest, first, packed);
         }
         let (start, end) = (range.start.div_ceil(inner), range.end / inner);
         if range.start < start * inner {
             let before = (start - 1) * inner;
             let head = range.start - before..inner.min(range.end - before);
-            packed = part::<SIZE, PACKS>(rest, head, step(first, start - 1, stride), packed);
+            packed = part::<PACKS>(size, rest, head, step(first, start - 1, stride), packed);
         }
         if start > end {
             return packed;
         }
         packed =
-            whole::<SIZE, PACKS>((end - start, stride), rest, step(first, start, stride), packed);
-        part::<SIZE, PACKS>(rest, 0..range.end - end * inner, step(first, end, stride), packed)
+            whole::<PACKS>(size, (end - start, stride), rest, step(first, start, stride), packed);
+        part::<PACKS>(size, rest, 0..range.end - end * inner, step(first, end, stride), packed)
     }
 }
 
-unsafe fn whole<const SIZE: usize, const PACKS: bool>(
+unsafe fn whole<const PACKS: bool>(
+    size: impl Size,
     (len, stride): Stride,
     rest: &[Stride],
     first: *mut u8,
@@ -135,7 +160,7 @@ unsafe fn whole<const SIZE: usize, const PACKS: bool>(
             [row] => ((len, stride), row),
             [next, ref rest @ ..] => {
                 return (0..len).fold(packed, |packed, index| {
-                    whole::<SIZE, PACKS>(next, rest, step(first, index, stride), packed)
+                    whole::<PACKS>(size, next, rest, step(first, index, stride), packed)
                 });
             }
         };
@@ -144,7 +169,7 @@ unsafe fn whole<const SIZE: usize, const PACKS: bool>(
             true => (0..bytes).step_by(64).for_each(|at| prefetch(address.wrapping_add(at))),
             false => prefetch_to_write(address, bytes),
         };
-        match (stride == SIZE as isize, len * SIZE) {
+        match (stride == size.get() as isize, len * size.get()) {
             (true, bytes @ ..=PREFETCHED_ROW) if apart > FAR => {
                 let ahead = (AHEAD / bytes.div_ceil(64)).max(1);
                 rows.fold(packed, |packed, row| {
@@ -158,7 +183,7 @@ unsafe fn whole<const SIZE: usize, const PACKS: bool>(
                     if stride > FAR {
                         fetch(step(row, index + AHEAD, stride), 1);
                     }
-                    run::<PACKS>(step(row, index, stride), packed, SIZE)
+                    run::<PACKS>(step(row, index, stride), packed, size.get())
                 })
             }),
         }

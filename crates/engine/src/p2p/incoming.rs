@@ -82,11 +82,11 @@ impl Incoming {
 
     /// What takes the pieces of a message that has no receive, if any are coming.
     pub fn discarding(packet: Packet, piece: usize) -> Option<Self> {
-        let message = Message::of(&packet.envelope);
-        let (peer, tag, element) = (message.source(), message.tag(), message.element());
+        let message = Message::of(packet);
+        let (peer, tag, element) = (message.source(), message.tag(), message.element);
         let (address, order, axes, device) = (std::ptr::null_mut(), None, Axes::default(), None);
         let mut incoming = Self::new(
-            &End { peer, tag, element, order, axes, address, len: 0, device },
+            &End { peer, tag, takes_any_tag: false, element, order, axes, address, len: 0, device },
             None,
             false,
         );
@@ -96,8 +96,8 @@ impl Incoming {
 
     fn discard(&mut self, packet: Packet, piece: usize) {
         if packet.envelope.kind == IN_PIECES {
-            let message = Message::of(&packet.envelope);
-            self.bytes = message.len() * message.element().size();
+            let message = Message::of(packet);
+            self.bytes = message.len() * message.element.size();
             (self.id, self.piece) = (packet.envelope.id, piece);
             self.source = PieceSource::Discarded(vec![0; piece.min(self.bytes)]);
         }
@@ -112,7 +112,8 @@ impl Incoming {
         stages: &mut Stages,
         outbox: &Outbox,
     ) -> Reply {
-        let (message, (payload, axes)) = (Message::of(&packet.envelope), Axes::split(packet));
+        let (message, (payload, axes)) = (Message::of(packet), Axes::split(packet));
+        (self.end.peer, self.end.tag) = (message.source(), message.tag());
         if let Err(error) = self.check(message) {
             self.error = Some(error);
             self.discard(packet, piece);
@@ -187,9 +188,11 @@ impl Incoming {
     #[inline]
     fn check(&self, message: Message) -> Result<()> {
         let End { element, len, order, .. } = self.end;
-        let (sent, kind) = (message.len(), message.element());
+        let (sent, kind) = (message.len(), message.element);
         let problem = match (message.order, order) {
             _ if kind != element || sent > len => {
+                let [kind, element] =
+                    [kind, element].map(|it| it.name_among([kind, element].into_iter()));
                 format!("the message is {sent} x {kind}, but the buffer holds {len} x {element}")
             }
             (Some(theirs), Some(ours)) if theirs != ours => {

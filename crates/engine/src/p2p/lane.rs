@@ -21,6 +21,9 @@ use crate::transport::comm::{Comm, Transfer, tags};
 /// The bytes of cells in a record of a ring: the most, since 16 KiB was a tenth slower for faces of 32 KiB.
 const RECORD: usize = 32 << 10;
 
+/// The most bytes in a cell, which any record has room for.
+pub(crate) const MAX_CELL: usize = RECORD / 2;
+
 /// The bytes in a transfer. Each buffer takes at least this much address space.
 const PIECE: usize = 512 << 10;
 

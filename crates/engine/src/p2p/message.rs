@@ -2,29 +2,35 @@
 
 use std::fmt;
 
-use allcomm_types::{ElementType, Order};
+use allcomm_types::{Datatype, ElementType, Order, Plain, Signature};
 
-use crate::transport::packet::Envelope;
+use super::wire::OTHER;
+use crate::transport::packet::Packet;
 
-/// A message that is waiting to be received, as `probe` finds it.
+/// A message, as a probe finds it or a receive has taken it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Message {
     source: usize,
     tag: u32,
     len: usize,
-    element: ElementType,
+    pub(super) element: Datatype,
     pub(super) order: Option<Order>,
 }
 
 impl Message {
     #[inline]
-    pub(super) fn of(envelope: &Envelope) -> Self {
+    pub(super) fn of(Packet { envelope, body }: Packet) -> Self {
         let detail = usize::from(envelope.detail);
+        let signature =
+            || bytemuck::pod_read_unaligned(&body[body.len() - size_of::<Signature>()..]);
         Self {
             source: envelope.from as usize,
             tag: envelope.tag,
             len: envelope.number as usize,
-            element: ElementType::ALL[detail & 63],
+            element: match envelope.detail & 63 {
+                OTHER => Datatype::Other(signature(), None),
+                number => ElementType::ALL[usize::from(number)].into(),
+            },
             order: [None, Some(Order::C), Some(Order::Fortran)][detail >> 6],
         }
     }
@@ -49,9 +55,14 @@ impl Message {
         self.len == 0
     }
 
-    /// The type of its elements.
+    /// The type of its elements if they are numbers, and else `U8`.
     pub fn element(&self) -> ElementType {
-        self.element
+        if let Datatype::Number(number) = self.element { number } else { ElementType::U8 }
+    }
+
+    /// Whether its elements are of type `T`.
+    pub fn holds<T: Plain>(&self) -> bool {
+        self.element == Datatype::of::<T>()
     }
 }
 

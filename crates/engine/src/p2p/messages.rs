@@ -1,18 +1,18 @@
 //! One rank's sends and receives on one communicator: matching them, and keeping them moving.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use allcomm_types::{Error, Result};
 use rustc_hash::FxHashMap;
 
 use super::departures::Departures;
+use super::entry::{Entry, Stand};
 use super::halos::Halos;
 use super::incoming::Incoming;
 use super::message::Message;
 use super::outgoing::{self, MAX_HELD, Outgoing};
-use super::queues::Queues;
-use super::stage::{Stage, Stages};
+use super::posted::Posted;
+use super::stage::Stages;
 use super::unexpected::Unexpected;
 use super::wire::{
     self, Context, EAGER, EMPTIED, End, FILLED, IDS, Manner, OFFERS_BUFFER, REPLY, Reply, STREAMED,
@@ -39,27 +39,6 @@ pub(crate) enum Started {
     At(Slot),
 }
 
-#[derive(Default)]
-enum Stand {
-    #[default]
-    Free,
-    Out(Outgoing),
-    In(Incoming),
-    Over(Result<usize>),
-}
-
-/// The fields are dropped in this order, so that transfers let go of memory before it is freed.
-#[derive(Default)]
-struct Entry {
-    pending: VecDeque<Transfer>,
-    stand: Stand,
-    /// Set if nobody will collect the outcome.
-    orphan: Option<Orphan>,
-    is_moving: bool,
-    /// Whether it [was behind](Messages::is_behind) another when it began.
-    is_behind: bool,
-}
-
 pub(crate) struct Messages {
     pub outbox: Outbox,
     pub halos: Halos,
@@ -69,8 +48,7 @@ pub(crate) struct Messages {
     entries: Vec<Entry>,
     free: Vec<Slot>,
     unfinished: usize,
-    /// Receives that no message has matched.
-    posted: Queues<Slot>,
+    posted: Posted<Slot>,
     unexpected: Unexpected,
     /// The operations that must be polled, oldest first.
     moving: Vec<Slot>,
@@ -86,7 +64,7 @@ pub(crate) struct Messages {
 
 impl Messages {
     pub fn new(outbox: Outbox, settings: &Settings, cleanup: Arc<Cleanup>) -> Self {
-        let (traffic, activity, entries, free, unfinished, posted, moving) = Default::default();
+        let (traffic, activity, entries, free, unfinished, moving) = Default::default();
         let (sends_by_id, last_id, departed, left, stages) = Default::default();
         let (unexpected, piece) =
             (Unexpected::new(settings.unreceived_limit), settings.chunk_size.unwrap_or(PIECE));
@@ -98,7 +76,7 @@ impl Messages {
             entries,
             free,
             unfinished,
-            posted,
+            posted: Posted::new(),
             unexpected,
             moving,
             sends_by_id,
@@ -122,7 +100,7 @@ impl Messages {
             self.entries.push(Entry::default());
             self.entries.len() - 1
         });
-        self.entries[slot].stand = stand;
+        (self.entries[slot].stand, self.entries[slot].message) = (stand, None);
         self.unfinished += 1;
         slot
     }
@@ -150,10 +128,7 @@ impl Messages {
     }
 
     fn next_id(&mut self, end: &End, manner: Manner) -> Result<u16> {
-        if manner.blocks
-            && end.peer == self.outbox.comm.rank
-            && self.posted.first(end.key()).is_none()
-        {
+        if manner.blocks && end.peer == self.outbox.comm.rank && !self.posted.takes(end.key()) {
             return Err(Error::invalid(
                 "this send to oneself would wait for ever for its receive; use send_receive, or start the receive first",
             ));
@@ -174,18 +149,18 @@ impl Messages {
     #[inline]
     pub unsafe fn receive(&mut self, end: &End, blocks: bool) -> Result<Started> {
         if let Some(cause) = self.departed.of(end.peer)
-            && self.unexpected.find(Some(end.peer), Some(end.tag)).is_none()
+            && self.unexpected.find(Some(end.peer), end.wanted().1).is_none()
         {
             return Err(cause.clone());
         }
         let stage = self.stages.take(end, self.piece, false)?;
         let slot = self.insert(Stand::In(Incoming::new(end, stage, blocks)));
-        match self.unexpected.pop(end.key()) {
+        match self.unexpected.take(end.wanted()) {
             Some(stored) => {
                 self.accept(slot, stored.packet());
                 self.unexpected.recycle(stored);
             }
-            None => self.posted.push(end.key(), slot),
+            None => self.posted.push(end, slot),
         }
         Ok(Started::At(slot))
     }
@@ -196,6 +171,7 @@ impl Messages {
         self.is_idle()
             && self.unexpected.is_empty()
             && end.device.is_none()
+            && end.wanted() == (Some(end.peer), Some(end.tag))
             && self.outbox.is_near(end.peer)
     }
 
@@ -222,10 +198,12 @@ impl Messages {
     /// The oldest unexpected message from `peer` with `tag`, where `None` is any. An error if none can come,
     /// and for any peer once for each that has failed.
     pub fn probe(&mut self, peer: Option<usize>, tag: Option<u32>) -> Option<Result<Message>> {
-        self.unexpected.find(peer, tag).map(Ok).or_else(|| {
-            self.departed.hear_of_threads(&self.outbox.comm);
-            self.departed.for_probe(peer, self.outbox.comm.size()).map(Err)
-        })
+        self.unexpected.find(peer, tag).map(Ok).or_else(|| self.none_can_come(peer).map(Err))
+    }
+
+    fn none_can_come(&mut self, peer: Option<usize>) -> Option<Error> {
+        self.departed.hear_of_threads(&self.outbox.comm);
+        self.departed.for_probe(peer, self.outbox.comm.size())
     }
 
     /// The messages that are waiting for a receive, in words: those from `peer` if there are any.
@@ -280,6 +258,7 @@ impl Messages {
         if packet.envelope.id != 0 {
             wire::notify(&mut self.outbox, packet.from(), REPLY, packet.envelope.id, reply as u8);
         }
+        self.entries[slot].message = Some(Message::of(packet));
         if packet.envelope.kind != EAGER {
             self.entries[slot].is_behind = self.is_behind(slot);
         }
@@ -290,7 +269,7 @@ impl Messages {
     #[cold]
     fn discard(&mut self, packet: Packet) {
         if self.left.replace(false) == Some(true) {
-            let (rank, message) = (self.outbox.comm.rank, Message::of(&packet.envelope));
+            let (rank, message) = (self.outbox.comm.rank, Message::of(packet));
             warn(&format!("rank {rank} left a communicator without receiving {message}"));
         }
         if let Some(incoming) = Incoming::discarding(packet, self.piece) {
@@ -327,6 +306,11 @@ impl Messages {
         self.outbox.flush(self.left.is_some())?;
         self.activity += u64::from(self.outbox.held() < held);
         self.halos.advance(&self.outbox.comm, &mut self.activity);
+        while let Some(slot) = self.posted.first_of_any_rank()
+            && let Some(error) = self.none_can_come(None)
+        {
+            self.try_cancel(slot, &error);
+        }
         let mut index = 0;
         while let Some(&slot) = self.moving.get(index) {
             if self.step(slot) {
@@ -394,10 +378,16 @@ impl Messages {
         Some(outcome)
     }
 
+    /// The message of the receive that has just been [collected](Self::collect) from `slot`.
+    #[inline]
+    pub fn message_in(&self, slot: Slot) -> Option<Message> {
+        self.entries[slot].message
+    }
+
     /// Takes a receive off the list of those posted, if it is still there.
     fn unpost(&mut self, slot: Slot) -> bool {
         let Stand::In(incoming) = &self.entries[slot].stand else { return false };
-        self.posted.remove(incoming.end.key(), |&posted| posted == slot).is_some()
+        self.posted.remove(&incoming.end, slot)
     }
 
     /// Keeps `buffers` until the operation is over. A receive that is not yet matched is withdrawn.
@@ -470,32 +460,14 @@ impl Messages {
                 };
             }
         }
-        for slot in Vec::from_iter(self.posted.iter().copied()) {
+        for slot in self.posted.all() {
             self.try_cancel(slot, cause);
         }
         self.peer_left(self.outbox.comm.rank, cause, true);
-        while let Some(stored) = self.unexpected.pop_oldest() {
+        while let Some(stored) = self.unexpected.take((None, None)) {
             self.discard(stored.packet());
         }
         self.unexpected = Unexpected::default();
-    }
-}
-
-/// An operation's end, its stage, and for a send its id.
-type Unfinished<'a> = (&'a End, &'a mut Option<Box<Stage>>, Option<u16>);
-
-impl Stand {
-    #[inline]
-    fn parts(&mut self) -> Option<Unfinished<'_>> {
-        match self {
-            Self::Out(outgoing) => Some((&outgoing.end, &mut outgoing.stage, Some(outgoing.id))),
-            Self::In(incoming) => Some((&incoming.end, &mut incoming.stage, None)),
-            _ => None,
-        }
-    }
-
-    fn take_piece(&mut self, packet: Packet) -> bool {
-        if let Self::In(incoming) = self { incoming.take_piece(packet) } else { false }
     }
 }
 

@@ -19,12 +19,14 @@
 //! The exchanges of halos need no matching, and have [lanes](lane) of their own.
 
 mod departures;
+mod entry;
 pub(crate) mod halos;
 mod incoming;
 pub(crate) mod lane;
 pub(crate) mod message;
 pub(crate) mod messages;
 mod outgoing;
+mod posted;
 mod queues;
 mod stage;
 mod unexpected;

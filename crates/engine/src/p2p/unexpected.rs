@@ -57,7 +57,7 @@ impl Unexpected {
         let (bytes, mut copy) =
             (self.bytes + body.len() + OVERHEAD, self.spare.pop().unwrap_or_default());
         let state = || {
-            let (bytes, latest) = (Bytes(bytes), Message::of(&envelope));
+            let (bytes, latest) = (Bytes(bytes), Message::of(Packet { envelope, body }));
             format!(
                 "{bytes} of messages are waiting for rank {rank} to receive them, the latest {latest}"
             )
@@ -82,15 +82,18 @@ impl Unexpected {
     }
 
     #[inline]
-    pub fn pop(&mut self, key: Key) -> Option<StoredPacket> {
+    fn pop(&mut self, key: Key) -> Option<StoredPacket> {
         let stored = if self.count == 0 { None } else { self.queues.pop(key) }?;
         (self.count, self.bytes) = (self.count - 1, self.bytes - stored.body.len() - OVERHEAD);
         Some(stored)
     }
 
-    pub fn pop_oldest(&mut self) -> Option<StoredPacket> {
-        let Envelope { from, tag, .. } = self.queues.iter().next()?.envelope;
-        self.pop((from, tag))
+    /// Takes what [`find`](Self::find) finds.
+    #[inline]
+    pub fn take(&mut self, (peer, tag): (Option<usize>, Option<u32>)) -> Option<StoredPacket> {
+        let found = || self.find(peer, tag).map(|message| (message.source(), message.tag()));
+        let (peer, tag) = peer.zip(tag).or_else(found)?;
+        self.pop((peer as u32, tag))
     }
 
     #[inline]
@@ -101,25 +104,23 @@ impl Unexpected {
         }
     }
 
-    fn from(&self, peer: Option<usize>) -> impl Iterator<Item = &Envelope> + Clone {
-        let envelopes = self.queues.iter().map(|stored| &stored.envelope);
-        envelopes.filter(move |envelope| peer.is_none_or(|peer| peer == envelope.from as usize))
+    fn from(&self, peer: Option<usize>) -> impl Iterator<Item = Packet<'_>> + Clone {
+        let packets = self.queues.iter().map(StoredPacket::packet);
+        packets.filter(move |packet| peer.is_none_or(|peer| peer == packet.from()))
     }
 
     /// The oldest from `peer` with `tag`, where `None` is any.
     pub fn find(&self, peer: Option<usize>, tag: Option<u32>) -> Option<Message> {
-        let envelope = match peer.zip(tag) {
-            Some((peer, tag)) => {
-                self.queues.first((peer as u32, tag)).map(|stored| &stored.envelope)
-            }
-            None => self.from(peer).find(|envelope| tag.is_none_or(|tag| tag == envelope.tag)),
+        let packet = match peer.zip(tag) {
+            Some((peer, tag)) => self.queues.first((peer as u32, tag)).map(StoredPacket::packet),
+            None => self.from(peer).find(|packet| tag.is_none_or(|tag| tag == packet.envelope.tag)),
         };
-        envelope.map(Message::of)
+        packet.map(Message::of)
     }
 
     /// Whether `peer` can do nothing until this rank receives from it.
     pub fn blocks(&self, peer: usize) -> bool {
-        self.from(Some(peer)).any(|envelope| envelope.blocks != 0)
+        self.from(Some(peer)).any(|packet| packet.envelope.blocks != 0)
     }
 
     /// Those from `peer` if there are any, or else all, in words.

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use allcomm_device::Device;
 use allcomm_device::driver::RawStream;
 use allcomm_types::plan::Span;
-use allcomm_types::{ElementType, Order};
+use allcomm_types::{Datatype, Order};
 
 use crate::model::buffer::Raw;
 use crate::sys::exit::or_abort;
@@ -16,7 +16,8 @@ use crate::transport::packet::{Envelope, MAX_BODY, Packet};
 /// The kinds of packet from here on are those of messages.
 pub(crate) const FIRST_KIND: u8 = 16;
 /// These four begin a message. They have its length in `number`, its element type and memory order in
-/// `detail`, and its [`Axes`] at the end of the body. With `blocks`, the sender can't receive meanwhile.
+/// `detail`, and its [`Axes`] at the end of the body. For a type that is not a number, its signature takes
+/// their place. With `blocks`, the sender can't receive meanwhile.
 pub(super) const EAGER: u8 = FIRST_KIND;
 pub(super) const IN_PIECES: u8 = FIRST_KIND + 1;
 pub(super) const OFFERS_BUFFER: u8 = FIRST_KIND + 2;
@@ -42,6 +43,9 @@ pub(super) const WINDOW: usize = 64;
 
 const MAX_AXES: usize = 8;
 
+/// In `detail`, for a type that is not a number.
+pub(super) const OTHER: u8 = 63;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Reply {
     /// The receiver has the data.
@@ -60,13 +64,16 @@ impl Reply {
     }
 }
 
-/// The fastest axes of an array whose order matters, the fastest first.
+/// The fastest axes of an array whose order matters, the fastest first, or the signature of its type.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Axes([u32; MAX_AXES], u8);
 
 impl Axes {
     #[inline]
-    pub fn of(raw: &Raw) -> Self {
+    pub fn of(raw: &Raw, element: &Datatype) -> Self {
+        if let Datatype::Other(signature, _) = element {
+            return Self(bytemuck::cast(*signature), MAX_AXES as u8);
+        }
         let (mut axes, count) = (Self::default(), raw.shape.len());
         if raw.order_matters() {
             axes.1 = count.min(MAX_AXES) as u8;
@@ -107,12 +114,16 @@ impl Axes {
     }
 }
 
+pub(crate) const ANY: usize = usize::MAX;
+
 /// This rank's checked end of a message.
 #[derive(Clone)]
 pub(crate) struct End {
+    /// [`ANY`] in a receive from any rank, until a message has matched it.
     pub peer: usize,
     pub tag: u32,
-    pub element: ElementType,
+    pub takes_any_tag: bool,
+    pub element: Datatype,
     /// Of an array whose order matters.
     pub order: Option<Order>,
     pub axes: Axes,
@@ -146,6 +157,12 @@ impl End {
         (self.peer as u32, self.tag)
     }
 
+    /// The peer and the tag of the messages that a receive takes, where `None` is any.
+    #[inline]
+    pub fn wanted(&self) -> (Option<usize>, Option<u32>) {
+        ((self.peer != ANY).then_some(self.peer), (!self.takes_any_tag).then_some(self.tag))
+    }
+
     /// Whether its send must wait for a reply.
     #[inline]
     pub fn needs_reply(&self, manner: Manner) -> bool {
@@ -154,7 +171,9 @@ impl End {
 
     #[inline]
     pub(super) fn envelope(&self, kind: u8, id: u16, manner: Manner) -> Envelope {
-        let detail = self.element as u8 | self.order.map_or(0, |order| 1 + order as u8) << 6;
+        let element =
+            if let Datatype::Number(number) = self.element { number as u8 } else { OTHER };
+        let detail = element | self.order.map_or(0, |order| 1 + order as u8) << 6;
         let (number, tag, axes, blocks) =
             (self.len as u64, self.tag, self.axes.1, (manner.blocks && id != 0).into());
         Envelope { kind, number, tag, detail, id, axes, blocks, ..Envelope::default() }

@@ -28,6 +28,8 @@ pub(crate) struct Member {
     rings: OnceLock<Arc<Rings>>,
     /// The halo exchanges that another thread has yet to make.
     pub(super) deferred_exchanges: AtomicUsize,
+    /// How many waits of the program's for a started collective have a deadline of their own, which replaces ours.
+    pub patience: Arc<AtomicUsize>,
     has_told: AtomicBool,
 }
 
@@ -40,8 +42,18 @@ impl Member {
         placement: Arc<Placement>,
     ) -> Self {
         let link = Arc::new(Link::new(comm, &settings, job.cleanup.clone()));
-        let (rings, deferred_exchanges, has_told) = Default::default();
-        Self { job, link, settings, topology, placement, rings, deferred_exchanges, has_told }
+        let (rings, deferred_exchanges, patience, has_told) = Default::default();
+        Self {
+            job,
+            link,
+            settings,
+            topology,
+            placement,
+            rings,
+            deferred_exchanges,
+            patience,
+            has_told,
+        }
     }
 
     /// This rank's membership of the group of `members`, whose `comm` that is.

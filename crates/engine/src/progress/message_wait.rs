@@ -131,6 +131,40 @@ pub(crate) fn until_with<'a, T>(
     (control, Err(error))
 }
 
+/// The pauses of a wait whose caller does the polling, with the link unlocked.
+#[derive(Default)]
+pub(crate) struct Pauses {
+    turns: u32,
+    activity: u64,
+    wait: LongWait,
+}
+
+impl Pauses {
+    /// One pause in a wait for a message of `member`'s, or else for collectives. Only with a `label` does it keep the
+    /// deadlines, and an error has then ended the communicator.
+    pub fn take(&mut self, member: Option<&Member>, label: Option<Label>) -> Result<()> {
+        let activity = member.map_or(0, |member| member.link.control().messages.activity);
+        if activity != self.activity {
+            *self = Self { activity, ..Self::default() };
+        }
+        self.turns = self.turns.saturating_add(1);
+        if self.turns <= SPINS && member.is_some_and(|member| !member.shares_core()) {
+            return Ok(());
+        }
+        match member.zip(label) {
+            Some((member, label)) => {
+                self.wait.look_around(member, label, false).inspect_err(|error| {
+                    member.job.fail(error);
+                    member.give_up(&mut member.link.control(), error);
+                })?
+            }
+            None => self.wait.clock.tick(),
+        }
+        self.wait.clock.rest();
+        Ok(())
+    }
+}
+
 #[derive(Default)]
 struct LongWait {
     clock: Clock,

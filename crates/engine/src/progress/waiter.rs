@@ -1,5 +1,6 @@
 //! How a rank waits for others in a collective, when it warns, and when it gives up.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use allcomm_shm::Node;
@@ -7,7 +8,7 @@ use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::clock::{Clock, SPINS};
-use super::deadline::{Overdue, speaks};
+use super::deadline::{Deadline, Overdue, speaks};
 use super::member::Member;
 use crate::model::history::History;
 use crate::model::mismatch::RankList;
@@ -44,6 +45,8 @@ pub(crate) struct Waiter<'a> {
     history: &'a History,
     shares_core: bool,
     clock: Clock,
+    /// How much of the wait the program has spent under a deadline of its own.
+    excused: Duration,
     next_liveness_check: Duration,
 }
 
@@ -51,7 +54,14 @@ impl<'a> Waiter<'a> {
     #[inline]
     pub fn new(member: &'a Member, history: &'a History) -> Self {
         let (shares_core, clock) = (member.shares_core(), Clock::default());
-        Self { member, history, shares_core, clock, next_liveness_check: LIVENESS_PERIOD }
+        Self {
+            member,
+            history,
+            shares_core,
+            clock,
+            excused: Duration::ZERO,
+            next_liveness_check: LIVENESS_PERIOD,
+        }
     }
 
     #[inline]
@@ -113,6 +123,7 @@ impl<'a> Waiter<'a> {
     fn pause(&mut self, turn: u64, awaited: Awaited) -> Result<()> {
         if turn == 0 {
             (self.clock, self.next_liveness_check) = (Clock::default(), LIVENESS_PERIOD);
+            self.excused = Duration::ZERO;
         }
         if !self.shares_core
             || turn % TURNS_PER_POLL == TURNS_PER_POLL - 1
@@ -155,10 +166,13 @@ impl<'a> Waiter<'a> {
 
     fn keep_deadlines(&mut self, awaited: Awaited) -> Result<()> {
         let (comm, clock) = (self.member.comm(), &mut self.clock);
+        if self.member.patience.load(Relaxed) > 0 {
+            (self.excused, clock.deadline) = (clock.waited, Deadline::default());
+        }
         let sees_all = matches!(awaited, Awaited::Node(node) if node.size() == comm.size());
         let link = (!sees_all).then_some(&*self.member.link);
         let Some(Overdue { limit, is_final, silent }) =
-            clock.deadline.check(comm.heartbeat.limits, clock.waited, link)?
+            clock.deadline.check(comm.heartbeat.limits, clock.waited - self.excused, link)?
         else {
             return Ok(());
         };

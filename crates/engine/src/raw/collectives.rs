@@ -1,17 +1,22 @@
 //! The collectives.
 
 use allcomm_shm::Share;
+use allcomm_types::plan::Plan;
 use allcomm_types::trace::{Phase, Timer};
-use allcomm_types::{Error, Result};
+use allcomm_types::{Datatype, Error, Op, Result};
 
 use super::communicator::Communicator;
 use super::operation::{Operation, Standing};
 use crate::backend::device::backlog::allow_foreign;
 use crate::backend::segments::allocate_share;
+use crate::engine::batch::Batch;
+use crate::engine::counted::{self, Allocate, Sent};
+use crate::engine::custom::{self, Operator};
 use crate::engine::{exact, varying};
 use crate::model::buffer::Raw;
 use crate::model::call::{Call, Collective, Mode};
 use crate::model::describe::{Arguments, Work};
+use crate::model::packing::Packings;
 use crate::model::parts::Parts;
 use crate::model::route::Route;
 
@@ -67,12 +72,91 @@ impl Communicator {
     /// As for that, until the operation is over, or has been abandoned with whatever owns the buffers.
     pub unsafe fn start(&self, mut arguments: Arguments) -> Operation {
         // SAFETY: the caller's promise, and the operation keeps the copies as long.
-        let (packings, started) = unsafe { (arguments.pack(), self.instance.start(&arguments)) };
-        let progress = started.map_or_else(
-            |error| Standing::Over(Err(error)),
-            |(ticket, len)| Standing::Collective(ticket, len),
-        );
+        unsafe {
+            let (packings, mut call) = (arguments.pack(), arguments.call());
+            let work = arguments.uniform(&mut call, self.rank(), self.size());
+            self.queue((call, work, None), packings)
+        }
+    }
+
+    /// # Safety
+    /// The work's buffers are valid until the operation is over.
+    unsafe fn queue(
+        &self,
+        (call, work, batch): (Call, Result<Work>, Option<Batch>),
+        packings: Packings,
+    ) -> Operation {
+        // SAFETY: the caller's promise.
+        let progress = match unsafe { self.instance.start(call, work, batch) } {
+            Ok(ticket) => {
+                Standing::Collective(ticket, call.count as usize, self.member().patience.clone())
+            }
+            Err(error) => Standing::Over(Err(error)),
+        };
         Operation::new(&self.instance, progress, packings)
+    }
+
+    /// An all-reduce of host arrays with an `operator` that no route has.
+    ///
+    /// # Safety
+    /// As for [`collective`](Self::collective), and for the operator's places too. A closure is safe to call as its type describes.
+    pub unsafe fn custom(&self, arguments: Arguments, operator: Operator) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            arguments.packed(|arguments| {
+                custom::perform(&mut *self.instance.engine()?, arguments, operator)
+            })
+        }
+    }
+
+    /// An all-reduce of each of the `arrays`, in place.
+    ///
+    /// # Safety
+    /// Each is a destination as [`collective`](Self::collective) needs it.
+    pub unsafe fn many<'a>(
+        &self,
+        reduction: (Datatype, Op),
+        arrays: impl ExactSizeIterator<Item = Raw<'a>>,
+    ) -> Result<()> {
+        let (batch, call, work) = Batch::describe(reduction, arrays, (self.rank(), self.size()));
+        // SAFETY: the caller's promise.
+        self.perform(&call, |engine| unsafe { batch.run(engine, &call, work) })
+    }
+
+    /// Starts a call of [`many`](Self::many).
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start), for each.
+    pub unsafe fn start_many<'a>(
+        &self,
+        reduction: (Datatype, Op),
+        arrays: impl ExactSizeIterator<Item = Raw<'a>>,
+    ) -> Operation {
+        let (batch, call, work) = Batch::describe(reduction, arrays, (self.rank(), self.size()));
+        // SAFETY: the caller's promise.
+        unsafe { self.queue((call, work, Some(batch)), Packings::default()) }
+    }
+
+    /// A collective that finds out what this rank receives, and has it allocated. It returns the number of elements from each
+    /// sender, and leaves any bits in them.
+    ///
+    /// # Safety
+    /// The source is as [`collective`](Self::collective) needs it, and so is what `allocate` gives as a destination.
+    pub unsafe fn counted(
+        &self,
+        mut arguments: Arguments,
+        sent: Sent,
+        allocate: Allocate,
+    ) -> Result<Vec<usize>> {
+        // SAFETY: the caller's promise.
+        let _copy = unsafe { Packings::new(&arguments.element, arguments.src.as_mut(), None) };
+        counted::perform(&mut *self.instance.engine()?, &arguments, sent, allocate)
+    }
+
+    /// Makes an error in any rank's `local` outcome, at the end of a `collective`, an error on all.
+    pub fn confirm<T>(&self, collective: Collective, local: Result<T>) -> Result<T> {
+        let call = Call::bare(collective);
+        self.perform(&call, |engine| engine.agree(&call, local, &""))
     }
 
     /// Takes part in a call that this rank can't make, so that the others hear of its `error`.
@@ -85,9 +169,15 @@ impl Communicator {
 
     /// Returns once every rank has called it.
     pub fn barrier(&self) -> Result<()> {
-        let (call, work) =
-            (Call::bare(Collective::Barrier), Work::barrier(self.rank(), self.size()));
-        self.perform(&call, |engine| engine.run(&call, Ok(work)))
+        let (call, plan) = (Call::bare(Collective::Barrier), Plan::empty(self.rank(), self.size()));
+        self.perform(&call, |engine| engine.run(&call, Ok(Work::on_host(plan))))
+    }
+
+    /// Starts a [`barrier`](Self::barrier).
+    pub fn start_barrier(&self) -> Operation {
+        let (call, plan) = (Call::bare(Collective::Barrier), Plan::empty(self.rank(), self.size()));
+        // SAFETY: it has no buffers.
+        unsafe { self.queue((call, Ok(Work::on_host(plan)), None), Packings::default()) }
     }
 
     /// The exact sum of `x`, or of its products with `y`.

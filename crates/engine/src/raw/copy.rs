@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use allcomm_device::driver::Direction;
 use allcomm_types::trace::{Phase, Timer};
-use allcomm_types::{ElementType, Error, Result, zeroed_vec};
+use allcomm_types::{Datatype, Error, Result, zeroed_vec};
 
 use super::communicator::Communicator;
 use crate::model::buffer::{Place, Raw};
-use crate::model::packing::Strided;
+use crate::model::packing::{Packings, Strided};
 
 impl Communicator {
     /// Copies a `range` of `src`'s elements into `dst` from index `at` on.
@@ -17,7 +17,7 @@ impl Communicator {
     /// As for [`collective`](Self::collective).
     pub unsafe fn copy(
         &self,
-        element: ElementType,
+        element: Datatype,
         [mut src, mut dst]: [Raw; 2],
         range: Range<usize>,
         at: usize,
@@ -31,15 +31,16 @@ impl Communicator {
         }
         let mut from = src.address.wrapping_add(range.start * size);
         let mut to = dst.address.wrapping_add(at * size);
-        let is_strided = [src, dst].map(|raw| raw.place == Place::Strided);
-        let mut packed = zeroed_vec::<u8>(if is_strided.contains(&true) { len * size } else { 0 })?;
+        let is_packed = [(src, false), (dst, true)]
+            .map(|(raw, is_written)| Packings::are_needed(&element, &raw, is_written));
+        let mut packed = zeroed_vec::<u8>(if is_packed.contains(&true) { len * size } else { 0 })?;
         let room = packed.as_mut_ptr();
-        if is_strided[0] {
+        if is_packed[0] {
             // SAFETY: the range lies in the source, and there is room for it.
-            unsafe { Strided::default().describe(&src, size).pack(range, room) };
+            unsafe { Strided::of(&src, size).pack(range, room) };
             (from, src.place) = (room, Place::Host);
         }
-        if is_strided[1] {
+        if is_packed[1] {
             (to, dst.place) = (room, Place::Host);
         }
         let mut gpu = None;
@@ -68,8 +69,9 @@ impl Communicator {
                     .and(driver.synchronize_stream(stream))?,
                 None => from.copy_to(to, len * size),
             }
-            if is_strided[1] {
-                Strided::default().describe(&dst, size).unpack(at..at + len, room);
+            if is_packed[1] {
+                element.repair(room, len);
+                Strided::of(&dst, size).unpack(at..at + len, room);
             }
         }
         Ok(())

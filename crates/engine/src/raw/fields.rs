@@ -26,7 +26,7 @@ impl Scratch {
 struct Transit<'a> {
     raw: Raw<'a>,
     parts: Vec<Cells>,
-    /// Unless it is in one piece on the host.
+    /// Unless it is in one piece on the host, and takes any bits.
     copy: Option<Scratch>,
     packed: Scratch,
 }
@@ -153,7 +153,7 @@ impl Halo {
         parts: Vec<Cells>,
     ) -> Result<Transit<'a>> {
         self.check(name, &raw, layout)?;
-        let mut copy = (raw.place != Place::Host)
+        let mut copy = (raw.place != Place::Host || self.element.is_restricted())
             .then(|| Scratch::new(raw.len, self.element.size()))
             .transpose()?;
         if let Some(copy) = &mut copy {

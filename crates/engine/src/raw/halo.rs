@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use allcomm_device::driver::RawStream;
 use allcomm_types::trace::{Phase, Timer};
-use allcomm_types::{ElementType, Error, Layout, Op, Reduction, Result};
+use allcomm_types::{Datatype, Error, Layout, Op, Reduction, Result};
 
 use super::communicator::Communicator;
 use crate::backend::device::backlog::{allow_foreign, capture_of};
@@ -34,7 +34,7 @@ pub struct Halo {
     pub(super) world: Communicator,
     /// The number of the call that made it.
     pub(super) id: u32,
-    pub(super) element: ElementType,
+    pub(super) element: Datatype,
     pub(super) field: Layout,
     pub(super) owned: Interior,
     lanes: Arc<Exchanges>,
@@ -47,7 +47,7 @@ pub struct Halo {
 /// The fields of the call in progress. The lists are kept so that none allocates.
 #[derive(Default)]
 struct FieldLists {
-    /// The fields, or their copies if they are strided.
+    /// The fields, or their copies where they need one.
     addresses: Vec<*mut u8>,
     /// Theirs, if they are on a GPU.
     streams: Vec<RawStream>,
@@ -61,7 +61,7 @@ impl Halo {
     pub(super) fn new(
         world: Communicator,
         id: u32,
-        element: ElementType,
+        element: Datatype,
         field: Layout,
         owned: Interior,
         edges: Arc<[Edge]>,
@@ -188,7 +188,7 @@ impl Halo {
         outcome.map_err(|stop| self.explain(verb, stop))
     }
 
-    /// Only a capture on a route that can't be captured is refused, and that is the same on all ranks.
+    /// Only what the route can't do is refused, and that is the same on all ranks.
     #[cold]
     fn explain(&self, verb: &'static str, stop: Stop) -> Error {
         if let Stop::Broken(error) = &stop {
@@ -227,7 +227,7 @@ impl Halo {
         }))
     }
 
-    /// Checks the `fields`, and packs those that are strided. Returns their number.
+    /// Checks the `fields`, and copies those that need it. Returns their number.
     #[inline]
     unsafe fn note<'a>(
         &mut self,
@@ -238,11 +238,11 @@ impl Halo {
         self.arguments.streams.clear();
         for mut raw in fields {
             self.check("field", &raw, &self.field)?;
-            if raw.place == Place::Strided {
+            if Packings::are_needed(&self.element, &raw, are_written) {
                 let (src, dst) =
                     if are_written { (None, Some(&mut raw)) } else { (Some(&mut raw), None) };
                 // SAFETY: the callers' promise.
-                self.arguments.copies.push(unsafe { Packings::new(self.element, src, dst) });
+                self.arguments.copies.push(unsafe { Packings::new(&self.element, src, dst) });
             }
             match raw.place {
                 Place::Host => {}
@@ -275,7 +275,7 @@ impl Halo {
                     .into(),
             ));
         }
-        let reduction = op.map(|op| Reduction::new(self.element, op)).transpose()?;
+        let reduction = op.map(|op| self.element.reduction(op)).transpose()?;
         self.started = None;
         // SAFETY: the callers' promise.
         let header = Header::new(self.id, unsafe { self.note(fields, are_written) }?, op);

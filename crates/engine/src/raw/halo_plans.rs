@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use allcomm_shm::duplex::Duplex;
 use allcomm_types::trace::{Phase, Timer};
-use allcomm_types::{ElementType, Error, Layout, Order, Result};
+use allcomm_types::{Datatype, Error, Layout, Order, Result};
 use rustc_hash::FxHashMap;
 
 use super::communicator::Communicator;
@@ -14,6 +14,7 @@ use crate::model::call::{Call, Collective, digest};
 use crate::model::cells::{Cells, Edge, GHOSTS, OWNED};
 use crate::model::decomposition::{Axis, Decomposition, Stencil};
 use crate::model::outcome::Outcome;
+use crate::p2p::lane::MAX_CELL;
 use crate::progress::sparse::KeyRanges;
 use crate::progress::team::Team;
 
@@ -25,7 +26,13 @@ fn describe(axes: &[Axis], order: Order) -> String {
     format!("cells={cells:?}\nperiodic={periodic:?}\nranks={ranks:?}\norder={order}")
 }
 
-fn layout(shape: &[usize], order: Order, element: ElementType) -> Result<Layout> {
+fn layout(shape: &[usize], order: Order, element: Datatype) -> Result<Layout> {
+    if element.size() > MAX_CELL {
+        let size = element.size();
+        return Err(Error::invalid(format!(
+            "{element} has {size} bytes, but a halo's cell at most {MAX_CELL}"
+        )));
+    }
     let layout = Layout::new(shape, order);
     layout.bytes(element).map(|_| layout)
 }
@@ -43,7 +50,7 @@ impl Communicator {
     pub fn grid_halo(
         &self,
         grid: &Arc<Decomposition>,
-        element: ElementType,
+        element: Datatype,
         widths: &[usize],
         stencil: Stencil,
     ) -> Result<Halo> {
@@ -80,7 +87,7 @@ impl Communicator {
     /// The halo of a rank that owns so many cells, and needs those with `ghost_ids`.
     pub fn indexed_halo(
         &self,
-        element: ElementType,
+        element: Datatype,
         owned: usize,
         ghost_ids: &[usize],
     ) -> Result<Halo> {
@@ -101,7 +108,7 @@ impl Communicator {
     fn connect(
         &self,
         team: Team,
-        element: ElementType,
+        element: Datatype,
         field: Layout,
         owned: Interior,
         cells: BTreeMap<usize, [Cells; 2]>,

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use allcomm_device::Stream;
 pub use allcomm_device::gpu_holding;
+use allcomm_types::plan::Plan;
 use allcomm_types::{ElementType, Op, Result};
 
 use super::communicator::Communicator;
@@ -198,7 +199,7 @@ impl Interposer {
         let plain = signature.call();
         let mut call = plain;
         let work = match signature.collective {
-            Collective::Barrier => Some(Work::barrier(rank, size)),
+            Collective::Barrier => Some(Work::on_host(Plan::empty(rank, size))),
             _ => arrays.and_then(|arrays| {
                 signature
                     .arguments(arrays, self.place(arrays).ok()?, size)
@@ -257,8 +258,10 @@ impl Signature {
     #[inline]
     fn call(&self) -> Call {
         let Self { collective, element, op, root, count } = *self;
-        let (element, root) =
-            ((collective != Collective::Barrier).then_some(element), root.map(|root| root as u32));
+        let (element, root) = (
+            (collective != Collective::Barrier).then_some(element.into()),
+            root.map(|root| root as u32),
+        );
         Call { element, op, root, count: count as u64, ..Call::bare(collective) }
     }
 
@@ -274,7 +277,7 @@ impl Signature {
         let raw = |address: *const u8, blocks: usize| Raw::flat(address, blocks * count, place);
         Arguments {
             collective,
-            element,
+            element: element.into(),
             op,
             root,
             src: src.map(|src| raw(src, sent)),

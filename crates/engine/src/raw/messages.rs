@@ -1,7 +1,9 @@
 //! Sends and receives.
 
+use std::time::{Duration, Instant};
+
 use allcomm_device::driver::Direction;
-use allcomm_types::{Element, ElementType, Error, Result};
+use allcomm_types::{Datatype, Error, Plain, Result};
 
 use super::communicator::Communicator;
 use super::operation::{Operation, Standing};
@@ -9,9 +11,9 @@ use crate::model::buffer::{Place, Raw};
 use crate::model::packing::Packings;
 use crate::p2p::message::Message;
 use crate::p2p::messages::Started;
-use crate::p2p::wire::{Axes, End, MAX_UNANSWERED, Manner};
+use crate::p2p::wire::{ANY, Axes, End, MAX_UNANSWERED, Manner};
 use crate::progress::link::Guard;
-use crate::progress::message_wait::{self, Label, early_spins};
+use crate::progress::message_wait::{self, Label, Pauses, early_spins};
 
 /// What one end of a message does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,31 +32,47 @@ pub struct Side<'a> {
     /// What it does.
     pub mode: Mode,
     /// Of the buffer.
-    pub element: ElementType,
+    pub element: Datatype,
     /// The buffer.
     pub raw: Raw<'a>,
     /// `None` is nobody.
     pub peer: Option<usize>,
     /// Any number.
     pub tag: u32,
+    /// Whether a receive takes any rank in place of its peer, and any tag.
+    takes_any: [bool; 2],
 }
 
 impl<'a> Side<'a> {
     /// With the element type of `T`.
     #[inline]
-    pub fn new<T: Element>(
+    pub fn new<T: Plain>(
         mode: Mode,
         raw: Raw<'a>,
         peer: impl Into<Option<usize>>,
         tag: u32,
     ) -> Self {
-        Self { mode, element: T::TYPE, raw, peer: peer.into(), tag }
+        Self {
+            mode,
+            element: Datatype::of::<T>(),
+            raw,
+            peer: peer.into(),
+            tag,
+            takes_any: [false; 2],
+        }
+    }
+
+    /// A receive for which `None` is any rank, or any tag.
+    pub fn wildcard<T: Plain>(raw: Raw<'a>, from: Option<usize>, tag: Option<u32>) -> Self {
+        let exact = Self::new::<T>(Mode::Receive, raw, from.unwrap_or(0), tag.unwrap_or(0));
+        Self { takes_any: [from.is_none(), tag.is_none()], ..exact }
     }
 
     #[inline]
     fn label(&self) -> Label {
         let verb = if self.mode == Mode::Receive { "receive" } else { "send" };
-        Label { verb, peer: self.peer, tag: Some(self.tag) }
+        let [any_rank, any_tag] = self.takes_any;
+        Label { verb, peer: self.peer.filter(|_| !any_rank), tag: (!any_tag).then_some(self.tag) }
     }
 
     /// # Safety
@@ -64,7 +82,7 @@ impl<'a> Side<'a> {
         let (raw, receives) = (Some(&mut self.raw), self.mode == Mode::Receive);
         let (src, dst) = if receives { (None, raw) } else { (raw, None) };
         // SAFETY: the caller's promise.
-        unsafe { Packings::new(self.element, src, dst) }
+        unsafe { Packings::new(&self.element, src, dst) }
     }
 }
 
@@ -81,7 +99,17 @@ impl Communicator {
 
     #[inline]
     fn end(&self, side: &Side) -> Result<Option<End>> {
-        let &Side { element, ref raw, peer: Some(peer), tag, .. } = side else { return Ok(None) };
+        let &Side {
+            element,
+            ref raw,
+            peer: Some(peer),
+            tag,
+            takes_any: [any_rank, takes_any_tag],
+            ..
+        } = side
+        else {
+            return Ok(None);
+        };
         let check = || {
             self.check(Some(peer))?;
             let device = match raw.place {
@@ -92,10 +120,11 @@ impl Communicator {
                 }
                 other => return Err(other.unusable()),
             };
-            let (order, axes) = (raw.order_matters().then_some(raw.order), Axes::of(raw));
+            let (order, axes) = (raw.order_matters().then_some(raw.order), Axes::of(raw, &element));
             Ok(Some(End {
-                peer,
+                peer: if any_rank { ANY } else { peer },
                 tag,
+                takes_any_tag,
                 element,
                 order,
                 axes,
@@ -237,14 +266,44 @@ impl Communicator {
         Operation::new(&self.instance, progress, packings)
     }
 
-    /// Waits for a message that no receive has taken. Here `None` is any rank, or any tag.
-    pub fn probe(&self, from: Option<usize>, tag: Option<u32>) -> Result<Message> {
-        let (member, label) = (self.member(), Label { verb: "probe", peer: from, tag });
+    /// Waits for a message that no receive has taken. Here `None` is any rank, or any tag. Errors begin with the `verb`.
+    pub fn probe(
+        &self,
+        verb: &'static str,
+        from: Option<usize>,
+        tag: Option<u32>,
+    ) -> Result<Message> {
+        let (member, label) = (self.member(), Label { verb, peer: from, tag });
         self.check(from).map_err(|error| error.during(label))?;
         let mut control = member.link.control();
         control.open().map_err(|error| error.during(label))?;
         let (control, found) =
             message_wait::until(member, control, label, |messages| messages.probe(from, tag));
         found.flatten().map_err(|error| message_wait::present(member, &control, label, error))
+    }
+
+    /// A [`probe`](Self::probe) with a `timeout` in place of our deadline, after which it gives `None`.
+    pub fn probe_timeout(
+        &self,
+        from: Option<usize>,
+        tag: Option<u32>,
+        timeout: Duration,
+    ) -> Result<Option<Message>> {
+        let (member, label) = (self.member(), Label { verb: "probe", peer: from, tag });
+        self.check(from).map_err(|error| error.during(label))?;
+        let (start, mut pauses) = (Instant::now(), Pauses::default());
+        loop {
+            let mut control = member.link.control();
+            let found =
+                control.poll(false).and_then(|_| control.open()?.probe(from, tag).transpose());
+            let found =
+                found.map_err(|error| message_wait::present(member, &control, label, error))?;
+            member.job.progress();
+            member.hand_over(control);
+            if found.is_some() || start.elapsed() >= timeout {
+                return Ok(found);
+            }
+            pauses.take(Some(member), None)?;
+        }
     }
 }

@@ -22,6 +22,7 @@ mod pairing;
 #[cfg(feature = "mpi")]
 mod processes;
 mod threads;
+mod waits;
 
 pub use allcomm_shm::Share;
 pub use communicator::Communicator;
@@ -31,7 +32,10 @@ pub use info::Info;
 pub use messages::{Mode, Side};
 pub use operation::Operation;
 pub use threads::run_threads;
+pub use waits::{Visitor, wait_any};
 
+pub use crate::engine::counted::Sent;
+pub use crate::engine::custom::Operator;
 pub use crate::model::buffer::{Place, Raw};
 pub use crate::model::call::Collective;
 pub use crate::model::config::{Config, DeviceRoute, HostRoute, ThreadLevel};

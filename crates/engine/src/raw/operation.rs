@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use allcomm_types::Result;
 use allcomm_types::process::Origin;
@@ -9,6 +10,7 @@ use allcomm_types::process::Origin;
 use crate::engine::instance::{Instance, Queued};
 use crate::engine::queue::Ticket;
 use crate::model::packing::Packings;
+use crate::p2p::message::Message;
 use crate::p2p::messages::Slot;
 use crate::progress::message_wait::{self, Label};
 use crate::sys::output::report_unheard;
@@ -16,13 +18,17 @@ use crate::sys::output::report_unheard;
 /// An operation that has been started. With any outcome it has let go of its buffers; one that can't, ends
 /// the job. An outcome is the number of elements in a message, or in each rank's part of a collective.
 pub struct Operation {
-    progress: Standing,
+    pub(super) progress: Standing,
     packings: Packings,
     origin: Origin,
+    message: Option<Message>,
+    /// How often a wait for any of several has found it over.
+    pub(super) seen_over: u32,
 }
 
 pub(super) enum Standing {
-    Collective(Ticket<Queued>, usize),
+    /// With the length of a rank's part, and its communicator's [patience](crate::progress::member::Member::patience).
+    Collective(Ticket<Queued>, usize, Arc<AtomicUsize>),
     /// It keeps the communicator open.
     Message(Arc<Instance>, Label, Slot),
     Over(Result<usize>),
@@ -33,7 +39,7 @@ pub(super) enum Standing {
 impl Operation {
     #[inline]
     pub(super) fn new(instance: &Instance, progress: Standing, packings: Packings) -> Self {
-        Self { progress, packings, origin: instance.member.job.origin }
+        Self { progress, packings, origin: instance.member.job.origin, message: None, seen_over: 0 }
     }
 
     /// Whether it has an error that has been there from the start, and has not been reported.
@@ -47,12 +53,11 @@ impl Operation {
     /// For a message, on a thread that may not call MPI: an error would mean that the buffers are free.
     #[inline]
     pub fn outcome(&mut self, waits: bool) -> Option<Result<usize>> {
-        let outcome = match &mut self.progress {
+        let outcome = match &self.progress {
             Standing::Reported(outcome) => return Some(outcome.clone()),
             Standing::Over(outcome) => outcome.clone(),
             _ if self.origin.is_inherited() => return Some(self.origin.check().map(|()| 0)),
-            Standing::Collective(ticket, len) => ticket.outcome(waits)?.map(|()| *len),
-            Standing::Message(owner, label, slot) => message_outcome(owner, *label, *slot, waits)?,
+            _ => self.collect(waits)?,
         };
         if outcome.is_ok() {
             // SAFETY: the destination was lent until now, and the operation is over.
@@ -62,12 +67,42 @@ impl Operation {
         Some(outcome)
     }
 
+    /// Takes the outcome of one that is under way.
+    #[inline]
+    fn collect(&mut self, waits: bool) -> Option<Result<usize>> {
+        match &mut self.progress {
+            Standing::Collective(ticket, len, _) => Some(ticket.outcome(waits)?.map(|()| *len)),
+            Standing::Message(owner, label, slot) => {
+                let (outcome, message) = message_outcome(owner, *label, *slot, waits)?;
+                self.message = message;
+                Some(outcome)
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether its [`outcome`](Self::outcome) is there, which stays unreported.
+    pub(super) fn is_over(&mut self, waits: bool) -> bool {
+        if self.origin.is_inherited() {
+            return true;
+        }
+        if let Some(outcome) = self.collect(waits) {
+            self.progress = Standing::Over(outcome);
+        }
+        matches!(self.progress, Standing::Over(_) | Standing::Reported(_))
+    }
+
+    /// The message that a receive has matched, once the receive is over.
+    pub fn message(&self) -> Option<Message> {
+        self.message
+    }
+
     /// Lets it go on unattended. The owner of its `buffers` is dropped once it is over, and an error printed.
     pub fn abandon(&mut self, buffers: impl Send + 'static) {
         let buffers = (buffers, std::mem::take(&mut self.packings));
         match std::mem::replace(&mut self.progress, Standing::Reported(Ok(0))) {
             progress if self.origin.is_inherited() => std::mem::forget(progress),
-            Standing::Collective(ticket, _) => ticket.abandon(Box::new(buffers)),
+            Standing::Collective(ticket, ..) => ticket.abandon(Box::new(buffers)),
             Standing::Message(owner, _, slot) => {
                 owner.member.link.control().messages.abandon(slot, Box::new(buffers));
                 owner.member.job.cleanup.free_orphans();
@@ -84,23 +119,21 @@ fn message_outcome(
     label: Label,
     slot: Slot,
     waits: bool,
-) -> Option<Result<usize>> {
+) -> Option<(Result<usize>, Option<Message>)> {
     let member = &*owner.member;
     member.comm().check_thread().expect("a request was moved to another thread");
     member.job.cleanup.free_orphans();
     let mut control = member.link.control();
     if waits {
-        return Some(message_wait::wait_for(member, control, label, slot).1);
+        let (control, outcome) = message_wait::wait_for(member, control, label, slot);
+        return Some((outcome, control.messages.message_in(slot)));
     }
     // If MPI fails here, it does so again in a wait, which can act on it.
     let _ = control.poll(false);
     member.job.progress();
-    Some(
-        control
-            .messages
-            .collect(slot)?
-            .map_err(|error| message_wait::present(member, &control, label, error)),
-    )
+    let outcome = control.messages.collect(slot)?;
+    let outcome = outcome.map_err(|error| message_wait::present(member, &control, label, error));
+    Some((outcome, control.messages.message_in(slot)))
 }
 
 impl fmt::Debug for Operation {

@@ -330,10 +330,10 @@ impl Driver for Gpu {
         Ok(())
     }
 
-    unsafe fn zero(&self, dst: *mut u8, bytes: usize, stream: RawStream) -> Result<()> {
+    unsafe fn fill(&self, dst: *mut u8, value: u8, bytes: usize, stream: RawStream) -> Result<()> {
         let mut state = self.enter()?;
         let dst = state.memory.locate(dst, bytes, true);
-        state.push(stream, Work::Zero { dst, bytes });
+        state.push(stream, Work::Fill { dst, value, bytes });
         Ok(())
     }
 

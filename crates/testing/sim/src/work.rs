@@ -21,7 +21,7 @@ pub struct Mark {
 )]
 pub enum Work {
     Copy { src: usize, dst: usize, bytes: usize },
-    Zero { dst: usize, bytes: usize },
+    Fill { dst: usize, value: u8, bytes: usize },
     Kernel(Launched),
     Flag(Flag),
     Wait(Mark),
@@ -44,7 +44,7 @@ impl Work {
         // SAFETY: the caller's promise.
         unsafe {
             match *self {
-                Self::Zero { dst, bytes } => (dst as *mut u8).write_bytes(0, bytes),
+                Self::Fill { dst, value, bytes } => (dst as *mut u8).write_bytes(value, bytes),
                 Self::Copy { src, dst, bytes } => (src as *const u8).copy_to(dst as _, bytes),
                 Self::Kernel(ref mut kernel) => return kernel.run(),
                 Self::Flag(Flag::Write(word, value)) => {

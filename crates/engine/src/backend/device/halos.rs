@@ -15,7 +15,7 @@ use std::sync::Arc;
 use allcomm_device::Capture;
 use allcomm_device::driver::{Direction, RawStream};
 use allcomm_device::kernel::{Face, Payload};
-use allcomm_types::{ElementType, Reduction, Result};
+use allcomm_types::{Datatype, Error, Reduction, Result};
 
 use super::meetings::Meetings;
 use super::mirror::{Launch, Mirror};
@@ -26,7 +26,7 @@ use super::signals::{self, Signals};
 use crate::backend::pairwise::Wire;
 use crate::model::call::{Call, Collective, Mode};
 use crate::model::cells::Edge;
-use crate::model::outcome::Outcome;
+use crate::model::outcome::{Outcome, Stop};
 use crate::p2p::halos::Fields;
 use crate::p2p::lane::Header;
 use crate::progress::exchanges::Exchanges;
@@ -56,7 +56,7 @@ pub(crate) struct Exchange<'a> {
 /// What a halo keeps for device fields.
 pub(crate) struct DeviceHalo {
     lanes: Arc<Exchanges>,
-    element: ElementType,
+    element: Datatype,
     /// The second is for graphs, which may be launched while a started exchange has cells in the first.
     mirrors: [Option<Arc<FreedAside<Mirror>>>; 2],
     /// Its exchanges so far, by which kernels tell graphs apart.
@@ -64,7 +64,7 @@ pub(crate) struct DeviceHalo {
 }
 
 impl DeviceHalo {
-    pub fn new(lanes: Arc<Exchanges>, element: ElementType) -> Self {
+    pub fn new(lanes: Arc<Exchanges>, element: Datatype) -> Self {
         Self { lanes, element, mirrors: [None, None], count: 0 }
     }
 
@@ -102,6 +102,15 @@ impl DeviceHalo {
         if let Some(capture) = &exchange.capture {
             devices.allow_capture()?;
             exchange.fields.iter().for_each(|&field| capture.keep_memory(field));
+        }
+        if let (HaloRoute::Slabs(peer), element) = (devices.for_halo().0, self.element)
+            && element.size() > peer.outbox
+        {
+            let message = format!(
+                "ALLCOMM_CHUNK_SIZE leaves {} bytes for each neighbour, less than one {element}",
+                peer.outbox
+            );
+            return Err(Stop::Refused(Error::invalid(message)));
         }
         if self.lanes.edges.is_empty() {
             return Ok(());

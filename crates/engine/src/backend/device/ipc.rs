@@ -329,11 +329,11 @@ impl Ipc {
         let mut destinations = [std::ptr::null_mut(); IPC_RANKS];
         for incoming in 0..plan.incoming_blocks() {
             let sender = plan.senders().start + incoming;
-            let senders =
-                if plan.pattern.fold.is_some() { plan.senders() } else { sender..sender + 1 };
-            for outgoing in 0..plan.outgoing_blocks() {
-                let receivers =
-                    if plan.pattern.personal { outgoing..outgoing + 1 } else { plan.receivers() };
+            let are_alike = !plan.pattern.personal && plan.pattern.scan.is_none();
+            for to in plan.receivers().take(if are_alike { 1 } else { plan.size }) {
+                let (outgoing, folds) = (plan.outgoing_index(to), plan.pattern.fold.is_some());
+                let senders = if folds { 0..plan.operands(to) } else { sender..sender + 1 };
+                let receivers = if are_alike { plan.receivers() } else { to..to + 1 };
                 let (sources, destinations) =
                     (&mut sources[..senders.len()], &mut destinations[..receivers.len()]);
                 let bytes = self.piece(plan, [sender, 0, outgoing], window).1;

@@ -7,6 +7,8 @@
 //! 3. The leaders run the same collective over NCCL, each for all its ranks, into the *output*.
 //! 4. The GPU's ranks meet again, and copy their blocks out.
 //!
+//! A scan is an all-gather, which the leader puts in rank order in the partial. Each rank then folds its prefix from there.
+//!
 //! Every GPU has places for as many ranks as the fullest, so that the leaders' blocks are equally long.
 //!
 //! NCCL runs even if a GPU's ranks have given up, and then sends what is wrong. So with the last window the leaders also
@@ -54,6 +56,7 @@ struct Arrangement<'a> {
 
 impl<'a> Arrangement<'a> {
     fn new(gpus: &'a Topology, places: usize, pattern: Pattern) -> Self {
+        let pattern = if pattern.scan.is_some() { Pattern::ALL_GATHER } else { pattern };
         let senders = if pattern.from == Ranks::All { places } else { 1 };
         Self { gpus, pattern, senders, receivers: if pattern.personal { places } else { 1 } }
     }
@@ -108,12 +111,12 @@ impl<'a> Arrangement<'a> {
             Op::Avg => Reduction::new(fold.element(), Op::Sum),
             _ => Ok(fold),
         };
-        let Pattern { from, to, personal, fold } = self.pattern;
+        let Pattern { from, to, fold, .. } = self.pattern;
         Ok(Pattern {
             from: by_gpu(from),
             to: by_gpu(to),
-            personal,
             fold: fold.map(sum).transpose()?,
+            ..self.pattern
         })
     }
 }
@@ -143,6 +146,8 @@ impl IpcNccl {
             pattern: blocks.among_leaders()?,
             ..Plan::empty(self.gpus.node(), self.gpus.nodes())
         };
+        let size = plan.size;
+        let scanned = plan.pattern.scan.and(plan.pattern.fold);
         for window in plan.windows(self.area / blocks.len() / 64 * 64) {
             let is_last = window.at + window.len == plan.block;
             let told =
@@ -153,7 +158,7 @@ impl IpcNccl {
                 Piece { src: plan.src_at(piece), dst, bytes: piece.len }
             });
             let senders = plan.senders().take(plan.incoming_blocks());
-            let incoming = senders.filter(|_| plan.receives()).map(|from| {
+            let incoming = senders.filter(|_| plan.receives() && scanned.is_none()).map(|from| {
                 let piece = plan.incoming(from).clip(window);
                 let src = output.wrapping_add(blocks.output(from, me) * window.len);
                 Piece { src, dst: plan.dst_at(piece), bytes: piece.len }
@@ -165,7 +170,7 @@ impl IpcNccl {
                 work.meet(self.slabs.all())?;
                 if let Some(nccl) = &self.nccl {
                     let stride = blocks.outgoing() * window.len;
-                    if let Some(reduction) = plan.pattern.fold {
+                    if let Some(reduction) = blocks.pattern.fold {
                         let sources = Sources::Strided {
                             first: input,
                             stride,
@@ -176,13 +181,26 @@ impl IpcNccl {
                             ..Fold::new(reduction, sources, &[partial], stride)
                         })?;
                     }
-                    let src = if plan.pattern.fold.is_some() { partial } else { input };
+                    let src = if blocks.pattern.fold.is_some() { partial } else { input };
                     let plan =
                         Plan { block: blocks.joined() * window.len, src, dst: output, ..leaders };
                     nccl.enqueue(work.team, &plan, work.turn.stream)?;
+                    work.copy((0..size).filter(|_| scanned.is_some()).map(|from| Piece {
+                        src: output.wrapping_add(blocks.output(from, me) * window.len),
+                        dst: partial.wrapping_add(from * window.len),
+                        bytes: window.len,
+                    }))?;
                     is_last.then(|| self.judge(nccl, verdict, work)).transpose()?;
                 }
                 work.meet(self.slabs.all())?;
+                if let Some(reduction) = scanned.filter(|_| plan.receives()) {
+                    let sources = Sources::Strided {
+                        first: partial,
+                        stride: window.len,
+                        count: plan.operands(me),
+                    };
+                    work.fold(Fold::new(reduction, sources, &[plan.dst_at(window)], window.len))?;
+                }
                 work.copy(incoming.chain(told))?;
             }
         }

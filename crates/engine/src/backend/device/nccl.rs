@@ -64,8 +64,7 @@ impl Nccl {
 
     /// Whether `plan` is the first that folds pairwise.
     pub fn lacks_scratch(&self, plan: &Plan) -> bool {
-        let is_pairwise = |reduction| self.native(reduction, plan.size).is_none();
-        self.scratch().is_none() && plan.pattern.fold.is_some_and(is_pairwise)
+        self.scratch().is_none() && plan.pattern.fold.is_some() && self.native(plan).is_none()
     }
 
     /// Collective, for ranks that have `this` and those that don't. All get it or none.
@@ -97,8 +96,7 @@ impl Nccl {
     /// `plan` is valid until its work is over, all ranks pass matching ones, and `stream` is live. It doesn't
     /// [lack scratch](Self::lacks_scratch).
     pub unsafe fn enqueue(&self, team: Team, plan: &Plan, stream: RawStream) -> Result<()> {
-        let (library, native) =
-            (self.handle.library, plan.pattern.fold.and_then(|it| self.native(it, plan.size)));
+        let (library, native) = (self.handle.library, self.native(plan));
         let (src, dst) = (plan.src.cast::<c_void>(), plan.dst.cast::<c_void>());
         // SAFETY: the caller's promise.
         self.transfer(team, stream, |wire| unsafe {
@@ -144,15 +142,16 @@ impl Nccl {
         })
     }
 
-    /// How NCCL computes `reduction`, where it may.
-    fn native(&self, reduction: Reduction, ranks: usize) -> Option<Native> {
+    /// How NCCL computes the fold of `plan`, where it may.
+    fn native(&self, plan: &Plan) -> Option<Native> {
         use ElementType::*;
+        let reduction = plan.pattern.fold.filter(|_| plan.pattern.scan.is_none())?;
         let element = reduction.element();
         let op = match reduction.op() {
             _ if self.reproducible => return None,
             Op::Sum => sys::ncclSum,
             // NCCL 2.27 misses the last elements of an average over one rank.
-            Op::Avg if ranks == 1 => sys::ncclSum,
+            Op::Avg if plan.size == 1 => sys::ncclSum,
             Op::Avg => sys::ncclAvg,
             Op::Prod if !element.is_complex() => sys::ncclProd,
             Op::Min if element.is_integer() => sys::ncclMin,

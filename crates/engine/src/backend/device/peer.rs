@@ -115,8 +115,8 @@ impl Peer {
             work.meet(self.slabs.all())?;
             let source = |from: usize| theirs[from][0] as *const u8;
             let whole = Span { at: 0, len: plan.block };
-            match plan.pattern.fold {
-                Some(reduction) if !plan.pattern.personal => {
+            match plan.pattern.common_fold() {
+                Some(reduction) => {
                     let (share, mut destinations) =
                         (whole.share(plan.rank, plan.size), [null_mut(); MAX_LISTED]);
                     for (destination, to) in destinations.iter_mut().zip(plan.receivers()) {
@@ -126,12 +126,12 @@ impl Peer {
                     fold(
                         work,
                         reduction,
-                        source,
+                        (0..plan.size).map(source),
                         &destinations[..plan.receivers().len()],
                         share.len,
                     )
                 }
-                _ => receive(plan, whole, source, work),
+                None => receive(plan, whole, source, work),
             }
         }
     }
@@ -154,15 +154,15 @@ impl Peer {
         unsafe {
             work.copy(outgoing)?;
             work.meet(all)?;
-            let shares = !self.slabs.share_gpu && !plan.pattern.personal;
-            let Some(reduction) = plan.pattern.fold.filter(|_| shares) else {
+            let Some(reduction) = plan.pattern.common_fold().filter(|_| !self.slabs.share_gpu)
+            else {
                 let source = |from| half(from, plan.outgoing_index(me) * window.len).cast_const();
                 return receive(plan, window, source, work);
             };
             let (results, share) =
                 (self.next_half(), |rank| Span { at: 0, ..window }.share(rank, plan.size));
             let source = |from| half(from, share(me).at).cast_const();
-            fold(work, reduction, source, &[results(me, 0)], share(me).len)?;
+            fold(work, reduction, (0..plan.size).map(source), &[results(me, 0)], share(me).len)?;
             work.meet(all)?;
             work.copy((0..plan.size).filter(|_| plan.receives()).map(|from| Piece {
                 src: results(from, 0),
@@ -185,7 +185,11 @@ fn short(plan: &Plan, team: Team) -> Option<Payload> {
         skip: (plan.outgoing_index(plan.rank) * plan.block) as u32,
         block: plan.block as u32,
         first_sender: plan.senders().start as u32,
-        senders: if plan.receives() { plan.senders().len() as u32 } else { 0 },
+        senders: if plan.receives() {
+            plan.senders().len().min(plan.operands(plan.rank)) as u32
+        } else {
+            0
+        },
         element: fold.map_or(0, |fold| fold.element() as u32),
         op: fold.map_or(0, |fold| fold.op() as u32),
         is_present: true,
@@ -193,16 +197,16 @@ fn short(plan: &Plan, team: Team) -> Option<Payload> {
     })
 }
 
-/// Enqueues the fold of so many `bytes` at each rank's `source`.
+/// Enqueues the fold of so many `bytes` at each of the `operands`.
 unsafe fn fold(
     work: &Meetings,
     reduction: Reduction,
-    source: impl Fn(usize) -> *const u8,
+    operands: impl ExactSizeIterator<Item = *const u8>,
     destinations: &[*mut u8],
     bytes: usize,
 ) -> Result<()> {
-    let (size, mut sources) = (work.slabs.ranks.len(), [null(); MAX_LISTED]);
-    (0..size).for_each(|from| sources[from] = source(from));
+    let (size, mut sources) = (operands.len(), [null(); MAX_LISTED]);
+    sources.iter_mut().zip(operands).for_each(|(source, operand)| *source = operand);
     // SAFETY: the callers vouch for the addresses.
     unsafe {
         work.fold(Fold::new(reduction, Sources::Listed(&sources[..size]), destinations, bytes))
@@ -224,7 +228,13 @@ unsafe fn receive(
     unsafe {
         match plan.pattern.fold {
             _ if !plan.receives() => Ok(()),
-            Some(reduction) => fold(work, reduction, &source, &[piece(0).dst], window.len),
+            Some(reduction) => fold(
+                work,
+                reduction,
+                (0..plan.operands(plan.rank)).map(&source),
+                &[piece(0).dst],
+                window.len,
+            ),
             None => work.copy(plan.senders().map(piece)),
         }
     }

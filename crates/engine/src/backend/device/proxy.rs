@@ -10,6 +10,7 @@ use std::sync::{Arc, mpsc};
 use allcomm_device::Device;
 use allcomm_device::driver::{Flag, RawStream, has_reached};
 use allcomm_types::{Error, ErrorKind, Result};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::watch::{OVER, READY, Watch};
 use crate::progress::clock::Clock;
@@ -18,6 +19,16 @@ use crate::progress::member::Member;
 
 /// It is run once, and told whether it may, or else why not. What it holds is dropped only once the stream can go on.
 type Task = Box<dyn FnMut(Result<()>) -> Result<()> + Send>;
+
+/// A rank that waits for its stream spins in the driver. If it is bound to one CPU, a thread that needs that CPU makes a short
+/// call take 5 ms instead of 0.23, so this one may use any that the job may.
+fn leave_lone_cpu() {
+    if sched_getaffinity(None).is_ok_and(|cpus| cpus.count() == 1) {
+        let mut all = CpuSet::new();
+        (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
+        let _ = sched_setaffinity(None, &all);
+    }
+}
 
 /// The thread ends once this is dropped and its tasks are over.
 #[derive(Debug)]
@@ -33,6 +44,7 @@ impl Proxy {
         let proxy = Self { device: device.clone(), tasks, watch: watch.clone() };
         member.job.cleanup.spawn("allcomm-proxy", move || {
             Job::leave_progress_to_others();
+            leave_lone_cpu();
             for (number, mut task) in queue {
                 let mut clock = Clock::default();
                 while !has_reached(watch.words.at(READY).load(Acquire), number)

@@ -17,7 +17,7 @@ use super::proxy::Proxy;
 use super::rendezvous::Rendezvous;
 use super::staged::{self, Background, LaterRounds, Rounds};
 use super::watch::Watch;
-use super::{gpus, signals};
+use super::{gpus, identity, signals};
 use crate::backend::host::routes::Host;
 use crate::model::call::{Call, Mode};
 use crate::model::describe::DeviceArrays;
@@ -231,7 +231,7 @@ impl Devices {
         if let Some(capture) = &capture {
             self.allow_capture()?;
             plan.sends().then(|| capture.keep_memory(plan.src));
-            plan.receives().then(|| capture.keep_memory(plan.dst));
+            plan.writes().then(|| capture.keep_memory(plan.dst));
         }
         let (route, mut rounds) = (self.choice.route, Rounds { host, waiter: team.waiter() });
         match &mut self.backend {
@@ -246,11 +246,21 @@ impl Devices {
         }
         // SAFETY: the caller's promise. The agreement was the barrier that the stager needs.
         unsafe {
+            let device = &self.backlog.device;
+            let fill = || match plan.gets_identity() {
+                true => identity::fill(call, plan, (device, arrays.streams[1]))
+                    .and(drain(device, arrays)),
+                false => Ok(()),
+            };
             match &mut self.backend {
-                DeviceBackend::Ipc(ipc, _) if all_wait => ipc.run(plan, &mut rounds)?,
-                DeviceBackend::Staged(stager, _) if all_wait => stager.run(plan, &mut rounds)?,
+                DeviceBackend::Ipc(ipc, _) if all_wait => {
+                    fill().and_then(|()| ipc.run(plan, &mut rounds))?
+                }
+                DeviceBackend::Staged(stager, _) if all_wait => {
+                    fill().and_then(|()| stager.run(plan, &mut rounds))?
+                }
                 DeviceBackend::Staged(stager, Some(None)) => {
-                    team.confirm(drain(&self.backlog.device, arrays))?;
+                    team.confirm(drain(device, arrays).and_then(|()| fill()))?;
                     stager.run(plan, &mut rounds)?;
                 }
                 _ => {
@@ -285,32 +295,54 @@ impl Devices {
             && rendezvous.has_own_streams(plan.rank);
         // SAFETY: the promise made to `run`.
         unsafe {
-            backlog.enqueue(&arrays.streams, capture, |turn| match (backend, proxy) {
-                _ if plan.block == 0 => Ok(()),
-                (DeviceBackend::Nccl(nccl), _) => nccl.enqueue(team, plan, turn.stream),
-                (DeviceBackend::Peer(peer) | DeviceBackend::Ipc(_, Some(peer)), _) => {
-                    let slabs = &peer.slabs.clone();
-                    peer.enqueue(
-                        plan,
-                        &mut Meetings { team, slabs, rendezvous, turn, header, holds_all_ranks },
-                        rounds,
-                    )
+            backlog.enqueue(&arrays.streams, capture, |turn| {
+                identity::fill(&call, plan, (device, turn.stream))?;
+                match (backend, proxy) {
+                    _ if plan.block == 0 => Ok(()),
+                    (DeviceBackend::Nccl(nccl), _) => nccl.enqueue(team, plan, turn.stream),
+                    (DeviceBackend::Peer(peer) | DeviceBackend::Ipc(_, Some(peer)), _) => {
+                        let slabs = &peer.slabs.clone();
+                        peer.enqueue(
+                            plan,
+                            &mut Meetings {
+                                team,
+                                slabs,
+                                rendezvous,
+                                turn,
+                                header,
+                                holds_all_ranks,
+                            },
+                            rounds,
+                        )
+                    }
+                    (DeviceBackend::IpcNccl(both), _) => {
+                        let (slabs, holds_all_ranks) = (&*both.slabs, false);
+                        both.enqueue(
+                            plan,
+                            &mut Meetings {
+                                team,
+                                slabs,
+                                rendezvous,
+                                turn,
+                                header,
+                                holds_all_ranks,
+                            },
+                            watch,
+                        )
+                    }
+                    (DeviceBackend::Staged(_, Some(Some(background))), Some(proxy)) => {
+                        let stream = turn.stream;
+                        let mut rounds =
+                            LaterRounds { team, call, background, proxy, rendezvous, stream };
+                        allcomm_fallback::enqueue(
+                            &background.ring,
+                            plan,
+                            (device, stream),
+                            &mut rounds,
+                        )
+                    }
+                    _ => unreachable!("the route has been set up for enqueued calls"),
                 }
-                (DeviceBackend::IpcNccl(both), _) => {
-                    let (slabs, holds_all_ranks) = (&*both.slabs, false);
-                    both.enqueue(
-                        plan,
-                        &mut Meetings { team, slabs, rendezvous, turn, header, holds_all_ranks },
-                        watch,
-                    )
-                }
-                (DeviceBackend::Staged(_, Some(Some(background))), Some(proxy)) => {
-                    let stream = turn.stream;
-                    let mut rounds =
-                        LaterRounds { team, call, background, proxy, rendezvous, stream };
-                    allcomm_fallback::enqueue(&background.ring, plan, (device, stream), &mut rounds)
-                }
-                _ => unreachable!("the route has been set up for enqueued calls"),
             })
         }
     }

@@ -61,7 +61,7 @@ impl Slabs {
             let (slab, stream) = (Slab::new(device, BOARD + scratch)?, device.new_stream()?);
             device.driver().load_kernels()?;
             // SAFETY: the slab is that long, and freeing it waits.
-            unsafe { device.driver().zero(slab.as_ptr(), BOARD, stream.raw()) }?;
+            unsafe { device.driver().fill(slab.as_ptr(), 0, BOARD, stream.raw()) }?;
             stream.synchronize()?;
             threads.iter().for_each(|kept| lock(kept).push(SlabRef::clone(&slab)));
             let handle = if threads.is_some() { [0; _] } else { slab.handle()? };
@@ -245,7 +245,7 @@ impl Slabs {
 ///
 /// # Safety
 /// As for `Driver::launch`.
-pub(super) unsafe fn copy(
+pub(crate) unsafe fn copy(
     device: &Device,
     guard: Guard,
     pieces: impl Iterator<Item = Piece>,

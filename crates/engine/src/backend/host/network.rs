@@ -92,6 +92,7 @@ impl Network {
             match (pattern.fold, pattern.from) {
                 (Some(reduction), _)
                     if reaches_all
+                        && pattern.scan.is_none()
                         && allows_tree(reduction, self.reproducible)
                         && !is_complex_product(reduction)
                         && (plan.size.is_power_of_two() || !is_long) =>

@@ -1,0 +1,114 @@
+//! Probes, and receives that don't know the sender, the tag or the length.
+
+use std::time::Duration;
+
+use allcomm_engine::raw::{Message, Side};
+use allcomm_types::{Plain, Result, zeroed_vec};
+
+use crate::buffer::{BufferMut, Owned};
+use crate::communicator::Communicator;
+use crate::request::Request;
+
+/// Messages from anybody. In all of these calls `None` matches any rank, or any tag, and the oldest such message is meant.
+///
+/// Waiting for any rank gives an error once for each rank that has failed, after which the communicator goes on, and for good
+/// when all have left.
+impl Communicator {
+    /// Waits for a message that no receive has taken, and describes it. The next receive from its source with its tag gets it.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// world.send(&[0.5; 12], world.rank(), 3)?;
+    /// let message = world.probe(None, None)?;
+    /// let mut values = vec![0.0; message.len()];
+    /// world.receive(&mut values, message.source(), message.tag())?;
+    /// assert_eq!(values, [0.5; 12]);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn probe(&self, from: Option<usize>, tag: Option<u32>) -> Result<Message> {
+        self.raw.probe("probe", from, tag)
+    }
+
+    /// A [`probe`](Self::probe) that doesn't wait.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// assert_eq!(world.try_probe(None, Some(99))?, None);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn try_probe(&self, from: Option<usize>, tag: Option<u32>) -> Result<Option<Message>> {
+        self.probe_timeout(from, tag, Duration::ZERO)
+    }
+
+    /// A [`probe`](Self::probe) that gives `None` after `timeout`, and the communicator goes on. `ALLCOMM_TIMEOUT` and its warning
+    /// don't apply, so `Duration::MAX` waits for as long as a rank that could send is there.
+    pub fn probe_timeout(
+        &self,
+        from: Option<usize>,
+        tag: Option<u32>,
+        timeout: Duration,
+    ) -> Result<Option<Message>> {
+        self.raw.probe_timeout(from, tag, timeout)
+    }
+
+    /// A [`receive`](Self::receive) that says what it took.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// # world.send(&[2.5], world.rank(), 4)?;
+    /// let mut result = [0.0];
+    /// let message = world.receive_any(&mut result, None, None)?;
+    /// assert_eq!((message.source(), message.tag(), message.len()), (world.rank(), 4, 1));
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn receive_any<T: Plain>(
+        &self,
+        dst: &mut (impl BufferMut<T> + ?Sized),
+        from: Option<usize>,
+        tag: Option<u32>,
+    ) -> Result<Message> {
+        let message = self.raw.probe("receive", from, tag)?;
+        self.receive(dst, message.source(), message.tag()).map(|_| message)
+    }
+
+    /// [`receive_any`](Self::receive_any) into a new `Vec` of the message's length. If there is no memory for that, the message stays.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// # world.send(&[1u8, 2, 3], world.rank(), 0)?;
+    /// let (bytes, _message) = world.receive_vec::<u8>(Some(world.rank()), Some(0))?;
+    /// assert_eq!(bytes, [1, 2, 3]);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn receive_vec<T: Plain>(
+        &self,
+        from: Option<usize>,
+        tag: Option<u32>,
+    ) -> Result<(Vec<T>, Message)> {
+        let message = self.raw.probe("receive", from, tag)?;
+        let mut values = zeroed_vec(if message.holds::<T>() { message.len() } else { 0 })?;
+        self.receive(&mut values, message.source(), message.tag()).map(|_| (values, message))
+    }
+
+    /// Starts a [`receive_any`](Self::receive_any). [`Request::message`] says what it took. A message goes to the oldest
+    /// started receive that matches it, of this kind or any other.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let mut request = world.start_receive_any(vec![0; 8], None, None);
+    /// world.send(&[1, 2], world.rank(), 5)?;
+    /// assert_eq!((request.finish()?, request.message().map(|message| message.tag())), (2, Some(5)));
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn start_receive_any<T: Plain, B: Owned<T> + BufferMut<T>>(
+        &self,
+        dst: B,
+        from: Option<usize>,
+        tag: Option<u32>,
+    ) -> Request<B> {
+        // SAFETY: the request owns it.
+        Request::new(dst, |dst| unsafe {
+            self.raw.start_transfer(Side::wildcard::<T>(dst.raw_mut(), from, tag))
+        })
+    }
+}

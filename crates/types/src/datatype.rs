@@ -1,0 +1,217 @@
+//! Any [`Plain`] type as a value, which ranks can compare and name.
+
+use std::any::{TypeId, type_name};
+use std::fmt;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::element::{ElementType, number_of};
+use crate::error::{Error, Result};
+use crate::op::{Op, Reduction};
+use crate::plain::{Plain, Repair};
+
+/// The type of a buffer's elements.
+#[derive(Clone, Copy, Debug)]
+pub enum Datatype {
+    /// One that has arithmetic.
+    Number(ElementType),
+    /// Any other. Only a type of this rank's own has a way to repair its values.
+    Other(Signature, Option<Repair>),
+}
+
+/// What other ranks learn of a type that is not a number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Signature {
+    /// In bytes.
+    pub size: u32,
+    /// Of its size and its full name.
+    pub hash: u32,
+    /// The end of that name, filled up with zeros.
+    name: [u8; 24],
+}
+
+impl Signature {
+    /// With constant arguments, the compiler works all of this out.
+    #[inline(always)]
+    fn new(full_name: &str, size: u32) -> Self {
+        // FNV-1a, which unlike the standard hasher is the same in every build.
+        let mix = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+        let (hash, mut name) = (full_name.bytes().fold(0x811c_9dc5 ^ size, mix), [0; _]);
+        let end = &full_name.as_bytes()[full_name.len().saturating_sub(name.len())..];
+        name[..end.len()].copy_from_slice(end);
+        if end.len() < full_name.len() {
+            name[0] = CUT;
+        }
+        Self { size, hash, name }
+    }
+
+    /// That of a type of which only the `hash` is known, and whose arrays are counted in bytes.
+    pub fn of_bytes(hash: u32) -> Self {
+        Self { hash, ..Self::new("byte", 1) }
+    }
+}
+
+/// Stands for the start of a name that is too long.
+const CUT: u8 = b'~';
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = String::from_utf8_lossy(&self.name);
+        let name = name.trim_end_matches('\0');
+        let rest = name.strip_prefix(char::from(CUT));
+        // Part of a module's name is of no use, unless it is inside brackets.
+        match rest.map(|rest| (rest, rest.split_once("::").filter(|_| !rest.ends_with(['>', ']']))))
+        {
+            None => f.write_str(name)?,
+            Some((_, Some((_, path)))) => f.write_str(path)?,
+            Some((rest, None)) => write!(f, "...{rest}")?,
+        }
+        if f.alternate() { write!(f, " ({} bytes, #{:08x})", self.size, self.hash) } else { Ok(()) }
+    }
+}
+
+impl Datatype {
+    /// That of `T`.
+    #[inline(always)]
+    pub fn of<T: Plain>() -> Self {
+        const {
+            assert!(size_of::<T>() > 0, "allcomm can't send a type that has no bytes");
+            assert!(size_of::<T>() <= u32::MAX as usize, "allcomm's elements are under 4 GiB");
+            assert!(align_of::<T>() <= 256, "allcomm's elements are aligned to at most 256 bytes");
+        }
+        match number_of(TypeId::of::<T>()) {
+            Some(number) => Self::Number(number),
+            None => Self::Other(
+                Signature::new(type_name::<T>(), size_of::<T>() as u32),
+                T::allcomm_repair(),
+            ),
+        }
+    }
+
+    /// The size of one element in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Number(number) => number.size(),
+            Self::Other(signature, _) => signature.size as usize,
+        }
+    }
+
+    /// Whether some bits are not a value, so that what arrives must be [repaired](Self::repair).
+    #[inline]
+    pub fn is_restricted(&self) -> bool {
+        matches!(self, Self::Other(_, Some(_)))
+    }
+
+    /// Makes values of whatever bits `len` elements have.
+    ///
+    /// # Safety
+    /// That many can be read and written on the host from `first` on, which need not be aligned.
+    #[inline]
+    pub unsafe fn repair(&self, first: *mut u8, len: usize) {
+        if let Self::Other(_, Some(repair)) = self {
+            // SAFETY: the caller's promise.
+            unsafe { repair(first, len) };
+        }
+    }
+
+    /// Refuses an operator that the type doesn't have.
+    #[inline]
+    pub fn reduction(&self, op: Op) -> Result<Reduction> {
+        match *self {
+            Self::Number(number) => Reduction::new(number, op),
+            _ => self.logical(op),
+        }
+    }
+
+    fn logical(&self, op: Op) -> Result<Reduction> {
+        let has = match (*self == Self::of::<bool>(), op) {
+            (true, Op::BitAnd | Op::BitOr | Op::BitXor) => {
+                return Reduction::new(ElementType::U8, op);
+            }
+            (true, _) => "bitand, bitor, bitxor",
+            (false, _) => "no operators",
+        };
+        Err(Error::invalid(format!("{op} is not defined for {self}, which has {has}")))
+    }
+
+    /// The element that `op`, which the type has, leaves others alone with. Its bytes come first.
+    pub fn identity(&self, op: Op) -> [u8; 16] {
+        let bits = match *self {
+            Self::Number(number) => op.identity(number),
+            Self::Other(..) => (op == Op::BitAnd).into(),
+        };
+        bits.to_le_bytes()
+    }
+
+    /// Its name, with what tells it apart from any of the `others` that look the same.
+    pub fn name_among(&self, mut others: impl Iterator<Item = Self>) -> String {
+        let name = self.to_string();
+        let has_namesake = others.any(|other| other != *self && other.to_string() == name);
+        if has_namesake { format!("{self:#}") } else { name }
+    }
+}
+
+impl PartialEq for Datatype {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Number(ours), Self::Number(theirs)) => ours == theirs,
+            (Self::Other(ours, _), Self::Other(theirs, _)) => ours == theirs,
+            _ => false,
+        }
+    }
+}
+
+impl Eq for Datatype {}
+
+impl From<ElementType> for Datatype {
+    #[inline]
+    fn from(number: ElementType) -> Self {
+        Self::Number(number)
+    }
+}
+
+impl fmt::Display for Datatype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(f),
+            Self::Other(signature, _) => signature.fmt(f),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_name_keeps_its_end() {
+        let table = [
+            ("[f64; 3]", "[f64; 3]"),
+            ("simulation::particles::Particle", "particles::Particle"),
+            ("sim::AParticleWithAVeryLongName", "...rticleWithAVeryLongName"),
+            ("simulation::Pair<simulation::Atom>", "...:Pair<simulation::Atom>"),
+        ];
+        for (full, shown) in table {
+            assert_eq!(Signature::new(full, 8).to_string(), shown);
+        }
+        let [one, two] = ["one::particles::of::a::gas::Atom", "two::particles::of::a::gas::Atom"]
+            .map(|name| Datatype::Other(Signature::new(name, 8), None));
+        assert_eq!(one.to_string(), two.to_string());
+        assert_ne!(one.name_among([two].into_iter()), two.name_among([one].into_iter()));
+    }
+
+    #[test]
+    fn only_bits_that_are_no_value_are_repaired() {
+        let (mut flags, mut letters) = ([0u8, 1, 2, 255], [0x41u32, 0xd800]);
+        // SAFETY: each holds that many elements.
+        unsafe {
+            Datatype::of::<bool>().repair(flags.as_mut_ptr(), 4);
+            Datatype::of::<char>().repair(letters.as_mut_ptr().cast(), 2);
+        }
+        assert_eq!((flags, letters), ([0, 1, 1, 1], [0x41, 0]));
+        assert!(!Datatype::of::<[f64; 3]>().is_restricted());
+    }
+}
