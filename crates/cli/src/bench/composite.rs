@@ -149,13 +149,12 @@ impl Case<'_> {
                 None if is_scan => world.scan(src, dst, Op::Sum)?,
                 None => world.all_reduce_with(src, dst, |a: f64, b| a + b)?,
                 // SAFETY: as above the methods.
-                Some(_) if is_scan => {
-                    _ = unsafe { ffi::MPI_Scan(from, to, count, DOUBLE, SUM, WORLD) }
-                }
-                // SAFETY: as above the methods.
-                Some(all) => {
-                    _ = unsafe { ffi::MPI_Allreduce(from, to, count, DOUBLE, all[way - 1], WORLD) }
-                }
+                Some(all) => unsafe {
+                    match is_scan {
+                        true => ffi::MPI_Scan(from, to, count, DOUBLE, SUM, WORLD),
+                        false => ffi::MPI_Allreduce(from, to, count, DOUBLE, all[way - 1], WORLD),
+                    };
+                },
             }
             Ok(())
         });
