@@ -235,3 +235,13 @@ fn halos_and_ping_pong_run_beside_mpi_or_on_threads() {
         }
     }
 }
+
+#[test]
+fn composite_calls_run_beside_mpi() {
+    let line = "bench composite --sizes 8,64KiB --seconds 0.002 --json";
+    let outcome = Job::new(3).run(PROGRAM, &Vec::from_iter(line.split(' ')));
+    outcome.assert_success();
+    let report: Value = serde_json::from_str(&outcome.stdout).unwrap();
+    assert!(list(&report["rows"]).len() >= 5 * 2);
+    assert!(list(&report["rows"]).iter().all(|row| peer_names(row) == ["mpi"]));
+}

@@ -31,11 +31,28 @@ macro_rules! on_both {
 
 on_both! {
     replays_mix_with_plain_calls, gpu_replays_mix_with_plain_calls: replays where |it| it.captures();
+    scans_replay, gpu_scans_replay: scans where |it| it.captures();
     other_routes_refuse, gpu_other_routes_refuse: refusals where |it| !it.captures() && it.per_gpu == it.ranks;
     drops_come_in_any_order, gpu_drops_come_in_any_order: drops where |it| it.captures() && (it.are_threads || it.route == DeviceRoute::Nccl);
     different_replays_are_named, gpu_different_replays_are_named: different_replays where on_peer_threads;
     a_rank_that_never_replays_is_named, gpu_a_rank_that_never_replays_is_named: absent_replay where on_peer_threads;
     replays_that_overlap_are_caught, gpu_replays_that_overlap_are_caught: overlap where on_peer_threads;
+}
+
+fn scans(setting: Setting) {
+    setting.run(Config::new(), |world| {
+        let (stream, rank) = (new_stream(&world), world.rank() as u64);
+        for len in LENGTHS {
+            let [ones, mut counts, mut before] =
+                [(); 3].map(|()| DeviceArray::from_slice(&stream, &vec![1u64; len]).unwrap());
+            let graph = world.capture(&stream, || {
+                world.enqueue_scan(&ones, &mut counts, Op::Sum)?;
+                world.enqueue_exclusive_scan(&counts, &mut before, Op::Prod)
+            });
+            graph.unwrap().launch().and_then(|()| world.synchronize()).unwrap();
+            assert!(before.to_vec().unwrap() == vec![(1..=rank).product::<u64>(); len]);
+        }
+    });
 }
 
 fn on_peer_threads(setting: &Setting) -> bool {

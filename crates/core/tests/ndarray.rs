@@ -91,3 +91,12 @@ fn views_serve_in_every_kind_of_call() {
         assert_eq!(grid.column(1), arr1(&[1, 100 * me + 11, 100 * me + 21, 0]));
     });
 }
+
+#[test]
+fn strided_views_take_any_plain_type() {
+    on_host_routes(2, |world| {
+        let mut grid = numbered(world.rank(), false).mapv(|it| [it as u8; 3]);
+        world.broadcast(&mut grid.column_mut(2), 1).unwrap();
+        assert_eq!((grid[(3, 2)], grid[(3, 1)]), ([132; 3], [100 * world.rank() as u8 + 31; 3]));
+    });
+}

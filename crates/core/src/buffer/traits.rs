@@ -16,6 +16,37 @@ use allcomm_types::{Layout, Plain, Result};
 ///
 /// A strided ndarray is copied to contiguous memory, and a destination back again. It counts as
 /// Fortran order if its first stride is smaller than its last.
+///
+/// The elements are [`Plain`]:
+///
+/// ```
+/// #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+/// #[repr(C)]
+/// struct Atom { mass: f64, kind: u64 }
+/// allcomm::init()?.broadcast(&mut [Atom { mass: 1.0, kind: 1 }], 0)?;
+/// # Ok::<(), allcomm::Error>(())
+/// ```
+///
+/// A struct with padding is not, with the derive or without it, and one value is no buffer:
+///
+/// ```compile_fail,E0080
+/// #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+/// #[repr(C)]
+/// struct Atom { mass: f64, kind: u8 }
+/// ```
+///
+/// ```compile_fail,E0277
+/// #[derive(Clone, Copy)]
+/// #[repr(C)]
+/// struct Atom { mass: f64, kind: u8 }
+/// allcomm::init()?.broadcast(&mut [Atom { mass: 1.0, kind: 1 }], 0)?;
+/// # Ok::<(), allcomm::Error>(())
+/// ```
+///
+/// ```compile_fail,E0277
+/// allcomm::init()?.broadcast(&mut 1.0, 0)?;
+/// # Ok::<(), allcomm::Error>(())
+/// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a buffer that allcomm can read",
     label = "not a slice, array, `Vec` or device array of plain values",
