@@ -67,3 +67,4 @@ pub use shaped::CutAxis;
 pub use shared_array::SharedArray;
 pub use start::{init, init_with, run_threads, run_threads_with};
 pub use waits::{Requests, wait_all, wait_any, wait_any_timeout};
+pub use wildcards::Source;

@@ -72,6 +72,12 @@ impl<B: Send + 'static> Request<B> {
         self.test()
     }
 
+    /// Withdraws a receive that no message has matched, and says whether it did. It is then over, with no elements and no
+    /// [`message`](Self::message). Anything else goes on. Dropping a receive withdraws it too, but discards a message that has matched.
+    pub fn cancel(&mut self) -> bool {
+        self.operation.cancel()
+    }
+
     /// The message that a receive has taken or refused, once a test or a wait has found it over.
     pub fn message(&self) -> Option<Message> {
         self.operation.message()

@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::communicator::Communicator;
+use crate::wildcards::Source;
 
 /// A byte of an encoded value, so that ranks can tell one from an array of bytes.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -139,7 +140,7 @@ impl Communicator {
     /// ```
     /// # let world = allcomm::init()?;
     /// world.send_value(&("relax", 300), world.rank(), 1)?;
-    /// let ((task, _steps), _message) = world.receive_value::<(String, u32)>(None, Some(1))?;
+    /// let ((task, _steps), _message) = world.receive_value::<(String, u32)>(world.rank(), Some(1))?;
     /// assert_eq!(task, "relax");
     /// # Ok::<(), allcomm::Error>(())
     /// ```
@@ -160,11 +161,11 @@ impl Communicator {
         self.send(&notice, to, tag).and(Err(error))
     }
 
-    /// Receives what [`send_value`](Self::send_value) sent, as [`receive_any`](Self::receive_any) does: `None` is any rank, or any tag. A
+    /// Receives what [`send_value`](Self::send_value) sent, as [`receive_any`](Self::receive_any) does. A
     /// value that fails to decode is a [`Mismatch`](ErrorKind::Mismatch), and is discarded.
     pub fn receive_value<T: DeserializeOwned>(
         &self,
-        from: Option<usize>,
+        from: impl Into<Source>,
         tag: Option<u32>,
     ) -> Result<(T, Message)> {
         let (encoded, message) = self.receive_vec(from, tag)?;

@@ -9,10 +9,33 @@ use crate::buffer::{BufferMut, Owned};
 use crate::communicator::Communicator;
 use crate::request::Request;
 
-/// Messages from anybody. In all of these calls `None` matches any rank, or any tag, and the oldest such message is meant.
+/// Whom a receive is from. A `usize` converts to it. An `Option` doesn't, since `None` is nobody to
+/// [`receive`](Communicator::receive) and in a [`Grid`](crate::Grid)'s neighbours.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// Any rank.
+    Any,
+    /// This rank.
+    Rank(usize),
+}
+
+impl From<usize> for Source {
+    fn from(rank: usize) -> Self {
+        Self::Rank(rank)
+    }
+}
+
+impl Source {
+    fn rank(self) -> Option<usize> {
+        if let Self::Rank(rank) = self { Some(rank) } else { None }
+    }
+}
+
+/// Messages from anybody. A tag of `None` matches any, as does a probe's rank, and the oldest such message is meant.
 ///
 /// Waiting for any rank gives an error once for each rank that has failed, after which the communicator goes on, and for good
-/// when all have left.
+/// when all have left. Past 256 ranks not every rank hears of every other's end, so only a deadline ends such a wait.
 impl Communicator {
     /// Waits for a message that no receive has taken, and describes it. The next receive from its source with its tag gets it.
     ///
@@ -41,7 +64,7 @@ impl Communicator {
     }
 
     /// A [`probe`](Self::probe) that gives `None` after `timeout`, and the communicator goes on. `ALLCOMM_TIMEOUT` and its warning
-    /// don't apply, so `Duration::MAX` waits for as long as a rank that could send is there.
+    /// don't apply, so it may be longer than those.
     pub fn probe_timeout(
         &self,
         from: Option<usize>,
@@ -57,17 +80,17 @@ impl Communicator {
     /// # let world = allcomm::init()?;
     /// # world.send(&[2.5], world.rank(), 4)?;
     /// let mut result = [0.0];
-    /// let message = world.receive_any(&mut result, None, None)?;
+    /// let message = world.receive_any(&mut result, allcomm::Source::Any, None)?;
     /// assert_eq!((message.source(), message.tag(), message.len()), (world.rank(), 4, 1));
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn receive_any<T: Plain>(
         &self,
         dst: &mut (impl BufferMut<T> + ?Sized),
-        from: Option<usize>,
+        from: impl Into<Source>,
         tag: Option<u32>,
     ) -> Result<Message> {
-        let message = self.raw.probe("receive", from, tag)?;
+        let message = self.raw.probe("receive", from.into().rank(), tag)?;
         self.receive(dst, message.source(), message.tag()).map(|_| message)
     }
 
@@ -76,16 +99,16 @@ impl Communicator {
     /// ```
     /// # let world = allcomm::init()?;
     /// # world.send(&[1u8, 2, 3], world.rank(), 0)?;
-    /// let (bytes, _message) = world.receive_vec::<u8>(Some(world.rank()), Some(0))?;
+    /// let (bytes, _message) = world.receive_vec::<u8>(world.rank(), Some(0))?;
     /// assert_eq!(bytes, [1, 2, 3]);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn receive_vec<T: Plain>(
         &self,
-        from: Option<usize>,
+        from: impl Into<Source>,
         tag: Option<u32>,
     ) -> Result<(Vec<T>, Message)> {
-        let message = self.raw.probe("receive", from, tag)?;
+        let message = self.raw.probe("receive", from.into().rank(), tag)?;
         let mut values = zeroed_vec(if message.holds::<T>() { message.len() } else { 0 })?;
         self.receive(&mut values, message.source(), message.tag()).map(|_| (values, message))
     }
@@ -95,7 +118,7 @@ impl Communicator {
     ///
     /// ```
     /// # let world = allcomm::init()?;
-    /// let mut request = world.start_receive_any(vec![0; 8], None, None);
+    /// let mut request = world.start_receive_any(vec![0; 8], allcomm::Source::Any, None);
     /// world.send(&[1, 2], world.rank(), 5)?;
     /// assert_eq!((request.finish()?, request.message().map(|message| message.tag())), (2, Some(5)));
     /// # Ok::<(), allcomm::Error>(())
@@ -103,12 +126,12 @@ impl Communicator {
     pub fn start_receive_any<T: Plain, B: Owned<T> + BufferMut<T>>(
         &self,
         dst: B,
-        from: Option<usize>,
+        from: impl Into<Source>,
         tag: Option<u32>,
     ) -> Request<B> {
         // SAFETY: the request owns it.
         Request::new(dst, |dst| unsafe {
-            self.raw.start_transfer(Side::wildcard::<T>(dst.raw_mut(), from, tag))
+            self.raw.start_transfer(Side::wildcard::<T>(dst.raw_mut(), from.into().rank(), tag))
         })
     }
 }

@@ -69,7 +69,7 @@ fn bad_arguments_are_refused_on_all_ranks() {
     on_host_routes(2, |world| {
         let rank = world.rank();
         fails(world.max_with_rank(Complex64::ONE), InvalidArgument, &["max", "not defined"]);
-        fails(world.scan_scalar(1.0, Op::Avg), InvalidArgument, &["avg"]);
+        fails(world.scan_scalar(1.0, Op::Avg), InvalidArgument, &["no average"]);
         let kind = if rank == 1 { InvalidArgument } else { PeerFailed };
         let outcome = world.max_with_rank_by_element(&[1; 2], &mut [0; 2], &mut [0; 2][rank..]);
         fails(outcome, kind, &["list of ranks 1"]);

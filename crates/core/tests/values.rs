@@ -5,6 +5,7 @@ mod common;
 use std::collections::BTreeMap;
 
 use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed};
+use allcomm::Source;
 use common::{fails, on_host_routes, on_threads_and_processes, still_works};
 use serde::{Deserialize, Serialize};
 
@@ -36,7 +37,7 @@ fn values_of_different_lengths_arrive_whole() {
         match rank {
             1 => world.send_value(&all[1], 0, 7).unwrap(),
             0 => {
-                let (value, message) = world.receive_value::<Task>(None, None).unwrap();
+                let (value, message) = world.receive_value::<Task>(Source::Any, None).unwrap();
                 assert_eq!((&value, message.source(), message.tag()), (&all[1], 1, 7));
             }
             _ => {}
@@ -71,7 +72,7 @@ fn a_bad_message_is_an_error_at_its_receive_and_the_next_arrives() {
             world.send_value("text", 1, 0).and(world.send(&[1u8], 1, 0)).unwrap();
             world.send_value(&Task::Stop, 1, 0).unwrap();
         } else {
-            let receive = || world.receive_value::<Task>(Some(0), Some(0));
+            let receive = || world.receive_value::<Task>(0, Some(0));
             fails(receive(), PeerFailed, &["rank 0 failed", "can't be encoded"]);
             fails(receive(), Mismatch, &["can't be decoded"]);
             fails(receive(), Mismatch, &["u8"]);

@@ -7,7 +7,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use allcomm::ErrorKind::{PeerLeft, Timeout};
-use allcomm::{run_threads_with, wait_any, wait_any_timeout};
+use allcomm::{Source, run_threads_with, wait_any, wait_any_timeout};
 use common::{fails, host_routes, on_host_routes, on_threads_and_processes, still_works};
 
 const MOMENT: Duration = Duration::from_millis(5);
@@ -19,7 +19,7 @@ fn each_senders_messages_come_in_order_whatever_their_tags_and_lengths() {
         if world.rank() == 0 {
             let mut next = [0; 3];
             for _ in 0..40 {
-                let (values, it) = world.receive_vec::<usize>(None, None).unwrap();
+                let (values, it) = world.receive_vec::<usize>(Source::Any, None).unwrap();
                 let index = next[it.source()];
                 assert_eq!((it.tag(), values), (9 - index as u32 % 4, message(it.source(), index)));
                 next[it.source()] += 1;
@@ -45,7 +45,9 @@ fn a_message_goes_to_the_oldest_receive_that_matches() {
             (Some(peer), Some(1)),
             (Some(peer), None),
         ];
-        let requests = patterns.map(|(from, tag)| world.start_receive_any(vec![9], from, tag));
+        let requests = patterns.map(|(from, tag)| {
+            world.start_receive_any(vec![9usize], from.map_or(Source::Any, Source::Rank), tag)
+        });
         world.barrier().unwrap();
         for (value, tag) in [1, 1, 1, 2, 2].into_iter().enumerate() {
             world.send(&[value], peer, tag).unwrap();
@@ -88,7 +90,7 @@ fn a_wait_may_give_up_sooner_or_last_longer_than_the_timeout() {
                 sleep(TIMEOUT * 3 / 2);
                 return world.start_barrier().wait();
             }
-            let mut request = [world.start_receive_any(vec![0], None, Some(1))];
+            let mut request = [world.start_receive_any(vec![0], Source::Any, Some(1))];
             assert_eq!(world.probe_timeout(None, None, MOMENT)?, None);
             assert_eq!(wait_any_timeout(&mut request, MOMENT), None);
             has_given_up.wait();
@@ -110,9 +112,9 @@ fn a_wait_may_give_up_sooner_or_last_longer_than_the_timeout() {
 fn a_wait_for_anybody_ends_when_all_have_left_or_at_the_timeout() {
     on_host_routes(3, |world| match world.rank() {
         0 => {
-            assert_eq!(world.receive_any(&mut [0], None, None).unwrap().source(), 2);
+            assert_eq!(world.receive_any(&mut [0], Source::Any, None).unwrap().source(), 2);
             fails(world.probe_timeout(None, None, Duration::MAX), PeerLeft, &[]);
-            fails(world.start_receive_any(vec![0], None, None).wait(), PeerLeft, &[]);
+            fails(world.start_receive_any(vec![0], Source::Any, None).wait(), PeerLeft, &[]);
         }
         1 => {}
         _ => {
@@ -123,7 +125,7 @@ fn a_wait_for_anybody_ends_when_all_have_left_or_at_the_timeout() {
     let has_timed_out = Barrier::new(2);
     let outcome = run_threads_with(2, allcomm::Config::new().timeout(40 * MOMENT), |world| {
         if world.rank() == 0 {
-            let mut requests = [world.start_receive_any(vec![0], None, None)];
+            let mut requests = [world.start_receive_any(vec![0], Source::Any, None)];
             let index = wait_any(&mut requests);
             has_timed_out.wait();
             return requests[index.unwrap()].finish().map(drop);
@@ -132,4 +134,17 @@ fn a_wait_for_anybody_ends_when_all_have_left_or_at_the_timeout() {
         Ok(())
     });
     fails(outcome, Timeout, &["any rank"]);
+}
+
+#[test]
+fn a_cancelled_receive_loses_no_message() {
+    on_host_routes(1, |world| {
+        let mut early = world.start_receive_any(vec![0], Source::Any, None);
+        assert!(early.cancel() && early.recover() == [0]);
+        let mut late = world.start_receive_any(vec![0], Source::Any, None);
+        world.send(&[7], 0, 0).unwrap();
+        world.send(&[8], 0, 1).unwrap();
+        assert_eq!(world.receive_vec::<i32>(Source::Any, Some(1)).unwrap().0, [8]);
+        assert!(!late.cancel() && late.wait().unwrap() == [7]);
+    });
 }

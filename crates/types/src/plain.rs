@@ -15,8 +15,8 @@ use crate::error::{Error, Result};
 /// Ranks compare the type's size and its full name. Its size is at least 1 byte, and its alignment at most 256.
 ///
 /// A type in which not all bits are a value, such as `bool`, or a struct or enum that derives `NoUninit`,
-/// `CheckedBitPattern` and `Zeroable`, is checked as it arrives on the host, at the cost of a copy. Bits that only a
-/// kernel could have made then become `true` in a `bool`, and zeros in anything else.
+/// `CheckedBitPattern` and `Zeroable`, is checked as it arrives on the host, at the cost of a copy. Other bits, which a
+/// GPU's memory may hold, then become `true` in a `bool`, and zeros in anything else. cudarc's slices can't receive it.
 #[diagnostic::on_unimplemented(
     message = "allcomm can't send `{Self}` as plain bytes",
     label = "this may have padding or pointers in it",

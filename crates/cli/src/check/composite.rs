@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allcomm::{ErrorKind, Halo, Op, Parts, Result, wait_all, wait_any};
+use allcomm::{ErrorKind, Halo, Op, Parts, Result, Source, wait_all, wait_any};
 use bytemuck::{Pod, Zeroable};
 
 use super::sequences::{Sequence, Sequences};
@@ -150,8 +150,9 @@ impl<'a, S: Storage> Sequences<'a, S> {
         // Until here, the others' messages belong to the sequences before.
         world.start_barrier().wait()?;
         let (room, len) = (self.long / p + 1, |from: usize| [1, self.long / p + 1][from % 2]);
-        let receive =
-            |_| Ok(world.start_receive_any(flat(self.storage, &vec![BLANK; room])?, None, None));
+        let receive = |_| {
+            Ok(world.start_receive_any(flat(self.storage, &vec![BLANK; room])?, Source::Any, None))
+        };
         let mut receives = (0..p).map(receive).collect::<Result<Vec<_>>>()?;
         let send =
             |to| Ok(world.start_send(flat(self.storage, &values(me, len(me)))?, to, me as u32));
@@ -245,8 +246,8 @@ impl<'a> Sequences<'a, Host> {
         equal("all ranks'", world.all_gather_value(&value(me))?, all)?;
         world.send_value(&Some(me), next, 5)?;
         world.send_value("text", next, 5)?;
-        equal("the message", world.receive_value(None, Some(5))?.0, Some(previous))?;
-        let outcome = world.receive_value::<u32>(Some(previous), Some(5));
+        equal("the message", world.receive_value(Source::Any, Some(5))?.0, Some(previous))?;
+        let outcome = world.receive_value::<u32>(previous, Some(5));
         equal("the outcome", outcome.map_err(|error| error.kind()), Err(ErrorKind::Mismatch))
     }
 
@@ -262,6 +263,6 @@ impl<'a> Sequences<'a, Host> {
         world.barrier()?;
         (0..2).try_for_each(|_| world.send(&values(me, 1), next, 6))?;
         equal("the first", request.wait()?, values(previous, 1))?;
-        equal("the second", world.receive_vec(None, Some(6))?.0, values(previous, 1))
+        equal("the second", world.receive_vec(Source::Any, Some(6))?.0, values(previous, 1))
     }
 }

@@ -11,6 +11,7 @@ use allcomm_device::driver::RawStream;
 use allcomm_device::{Device, DeviceArray, Stream};
 use allcomm_engine::raw::{Place, Raw};
 use allcomm_types::{Layout, Plain, Result};
+use bytemuck::AnyBitPattern;
 use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
 };
@@ -65,7 +66,8 @@ macro_rules! readable {
 
 macro_rules! writable {
     ($($type:ty),*) => {$(
-        impl<T: Plain> Writable<T> for $type {
+        // cudarc downloads without a check, so all bits must be a value.
+        impl<T: Plain + AnyBitPattern> Writable<T> for $type {
             fn note_write(&mut self) {
                 let stream = DeviceSlice::stream(self).clone();
                 drop(self.device_ptr_mut(&stream));
@@ -84,4 +86,4 @@ macro_rules! writable {
 readable!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
 writable!(CudaSlice<T>, CudaViewMut<'_, T>);
 
-impl<T: Plain> Owned<T> for CudaSlice<T> {}
+impl<T: Plain + AnyBitPattern> Owned<T> for CudaSlice<T> {}

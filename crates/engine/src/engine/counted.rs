@@ -55,8 +55,11 @@ pub(crate) fn perform(
             }
             .map(|()| work)
         });
-    let (call, order) =
-        (Call { digest: 0, order: Order::C, ..call }, src.order_matters().then_some(src.order));
+    // With no count in the header, only this shows that two types with one hash differ in size.
+    let (call, order) = (
+        Call { digest: size as u32, order: Order::C, ..call },
+        src.order_matters().then_some(src.order),
+    );
     let outcome = engine.perform(&call, |engine| {
         let Ok(work) = work else { return engine.run(&call, work).map(|()| Vec::new()) };
         let routes = matches!(sent, Sent::Sparse(_)) && !engine.host().is_on(Route::Shm);

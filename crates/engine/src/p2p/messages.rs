@@ -390,17 +390,24 @@ impl Messages {
         self.posted.remove(&incoming.end, slot)
     }
 
+    /// Ends a receive that is not yet matched, and frees its slot. Says whether it was one.
+    pub fn withdraw(&mut self, slot: Slot) -> bool {
+        let was_posted = self.unpost(slot);
+        if was_posted {
+            self.finish(slot, Err(Error::invalid("withdrawn")));
+            self.collect(slot);
+        }
+        was_posted
+    }
+
     /// Keeps `buffers` until the operation is over. A receive that is not yet matched is withdrawn.
     /// Makes no MPI call.
     pub fn abandon(&mut self, slot: Slot, buffers: Orphan) {
-        if self.unpost(slot) {
-            self.finish(slot, Err(Error::invalid("withdrawn")));
-            self.collect(slot);
-        } else if let Some(outcome) = self.collect(slot) {
+        if !self.withdraw(slot) {
+            let Some(outcome) = self.collect(slot) else {
+                return self.entries[slot].orphan = Some(buffers);
+            };
             outcome.err().inspect(report_unheard);
-        } else {
-            self.entries[slot].orphan = Some(buffers);
-            return;
         }
         self.cleanup.free_later(buffers);
     }

@@ -277,6 +277,10 @@ impl Communicator {
         self.check(from).map_err(|error| error.during(label))?;
         let mut control = member.link.control();
         control.open().map_err(|error| error.during(label))?;
+        // Though all others have left, this rank may have sent itself a message.
+        if from.is_none() {
+            control.poll(false).map_err(|error| error.during(label))?;
+        }
         let (control, found) =
             message_wait::until(member, control, label, |messages| messages.probe(from, tag));
         found.flatten().map_err(|error| message_wait::present(member, &control, label, error))

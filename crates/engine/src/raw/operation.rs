@@ -22,6 +22,7 @@ pub struct Operation {
     packings: Packings,
     origin: Origin,
     message: Option<Message>,
+    was_over_at_once: bool,
     /// How often a wait for any of several has found it over.
     pub(super) seen_over: u32,
 }
@@ -39,12 +40,14 @@ pub(super) enum Standing {
 impl Operation {
     #[inline]
     pub(super) fn new(instance: &Instance, progress: Standing, packings: Packings) -> Self {
-        Self { progress, packings, origin: instance.member.job.origin, message: None, seen_over: 0 }
+        let (origin, was_over_at_once) =
+            (instance.member.job.origin, matches!(progress, Standing::Over(_)));
+        Self { progress, packings, origin, message: None, was_over_at_once, seen_over: 0 }
     }
 
     /// Whether it has an error that has been there from the start, and has not been reported.
     pub fn failed_to_start(&self) -> bool {
-        matches!(self.progress, Standing::Over(Err(_)))
+        self.was_over_at_once && matches!(self.progress, Standing::Over(Err(_)))
     }
 
     /// The outcome, or `None` if it is not over and this may not wait.
@@ -95,6 +98,17 @@ impl Operation {
     /// The message that a receive has matched, once the receive is over.
     pub fn message(&self) -> Option<Message> {
         self.message
+    }
+
+    /// Withdraws a receive that no message has matched, and says whether it did.
+    pub fn cancel(&mut self) -> bool {
+        let Standing::Message(owner, _, slot) = &self.progress else { return false };
+        let is_withdrawn =
+            !self.origin.is_inherited() && owner.member.link.control().messages.withdraw(*slot);
+        if is_withdrawn {
+            self.progress = Standing::Reported(Ok(0));
+        }
+        is_withdrawn
     }
 
     /// Lets it go on unattended. The owner of its `buffers` is dropped once it is over, and an error printed.
