@@ -94,6 +94,17 @@ pub enum Direction {
     Within,
 }
 
+/// Equally long runs of bytes at equal distances.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rows {
+    /// The length of each.
+    pub bytes: usize,
+    /// From the start of one to that of the next.
+    pub stride: isize,
+    /// How many there are.
+    pub count: usize,
+}
+
 /// What identifies a GPU.
 #[derive(Clone, Debug)]
 pub struct Identity {
@@ -195,6 +206,17 @@ pub trait Driver: Debug + Send + Sync {
         bytes: usize,
         stream: RawStream,
     ) -> Result<()>;
+    /// The rows lie alike on both sides.
+    unsafe fn copy_rows(
+        &self,
+        direction: Direction,
+        (src, dst): (*const u8, *mut u8),
+        rows: Rows,
+        stream: RawStream,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { copy_each_row(self, direction, (src, dst), rows, stream) }
+    }
     unsafe fn fill(&self, dst: *mut u8, value: u8, bytes: usize, stream: RawStream) -> Result<()>;
 
     unsafe fn signal(&self, flags: &[Flag], stream: RawStream) -> Result<()>;
@@ -212,4 +234,20 @@ pub trait Driver: Debug + Send + Sync {
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph>;
     unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()>;
     unsafe fn destroy_graph(&self, graph: RawGraph);
+}
+
+/// [`Driver::copy_rows`], with a copy for each row.
+pub(crate) unsafe fn copy_each_row(
+    driver: &(impl Driver + ?Sized),
+    direction: Direction,
+    (src, dst): (*const u8, *mut u8),
+    Rows { bytes, stride, count }: Rows,
+    stream: RawStream,
+) -> Result<()> {
+    (0..count as isize).map(|row| row * stride).try_for_each(|at| {
+        // SAFETY: the caller vouches for each row.
+        unsafe {
+            driver.copy(direction, src.wrapping_offset(at), dst.wrapping_offset(at), bytes, stream)
+        }
+    })
 }

@@ -1,145 +1,116 @@
-//! The way of every call: to allcomm, to the real MPI, or to the communicator's error handler.
+//! The way of every call on arrays: to allcomm, to the real MPI with its device buffers staged, or to an error handler.
 
 use std::ffi::{c_int, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::mem;
+use std::panic::catch_unwind;
 use std::time::Instant;
 
-use allcomm_engine::raw::interpose::{self, Disposition};
-use allcomm_types::{Error, ErrorKind, Result};
-use mpi::ffi::{self, MPI_Comm};
+use mpi::ffi;
 
-use crate::buffers::Buffers;
-use crate::call::Call;
-use crate::handles::Types;
-use crate::layer::{self, Layer};
-use crate::tally::Why;
+use crate::call::{Call, Form, Kind};
+use crate::errors::{explain, guarded, raise};
+use crate::staging::{Staged, Swaps};
+use crate::takeover::Takeover;
+use crate::{handles, layer, memory, requests};
 
-// A C++ program's error handler may throw.
-unsafe extern "C-unwind" {
-    fn PMPI_Comm_call_errhandler(comm: MPI_Comm, code: c_int) -> c_int;
-}
+/// Makes the call in MPI.
+type Real<'a> = &'a mut dyn FnMut(Swaps) -> c_int;
 
-/// A source, which may be `MPI_IN_PLACE`, and a destination.
-type Pointers = (*const c_void, *mut c_void);
-
-/// Makes a call that `describe` puts into words, and that `real` hands to MPI with the given pointers.
+/// Makes a call on these `buffers`, whose arguments `describe` collects if they are needed.
 ///
 /// # Safety
 /// The arguments are those of an MPI call, and as valid as MPI needs them to be.
 #[inline(always)]
 pub unsafe fn intercept(
-    comm: MPI_Comm,
-    pointers: Pointers,
-    describe: impl FnOnce(&Types) -> Result<Call, Why>,
-    real: impl FnOnce(*const c_void, *mut c_void) -> c_int,
+    kind: Kind,
+    buffers: &[*mut c_void],
+    describe: impl FnOnce() -> Call,
+    mut real: impl FnMut(Swaps) -> c_int,
 ) -> c_int {
-    let Ok(Some(layer)) = catch_unwind(layer::get) else { return real(pointers.0, pointers.1) };
+    if !kind.is_collective()
+        && !buffers.iter().any(|&it| memory::may_be_on_gpu(it))
+        && !requests::are_any_freed()
+    {
+        return real(Swaps::default());
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        let code = if kind.is_collective() {
+            collective(&mut describe(), &mut real)
+        } else {
+            pass(&describe(), &mut real)
+        };
+        requests::reap();
+        code
+    }
+}
+
+unsafe fn collective(call: &mut Call, real: Real) -> c_int {
+    let Ok(Some(layer)) = catch_unwind(layer::get) else { return real(Swaps::default()) };
     // The error handler is left out, since the default one would end the parent's job.
     if layer.takes_over
         && let Err(error) = layer.origin.check()
     {
         return explain(error);
     }
-    let (start, mut buffers) = (layer.tally.as_ref().map(|tally| (tally, Instant::now())), None);
-    // SAFETY: the caller's promise.
-    let interposed = || unsafe { interpose(layer, comm, pointers, describe, &mut buffers) };
-    let passed = match guarded(interposed) {
-        Ok(passed) => passed,
-        // SAFETY: only a live communicator gets this far.
-        Err(code) => return unsafe { raise(comm, code) },
+    let (start, comm) = (layer.tally.as_ref().map(|tally| (tally, Instant::now())), call.comm);
+    let mut takeover = Takeover::new(layer, call);
+    // SAFETY: the caller's promise, and only a live communicator can fail.
+    let (passed, code) = unsafe {
+        let passed = match guarded(|| takeover.run()) {
+            Ok(passed) => passed,
+            Err(code) => return raise(comm, code),
+        };
+        let code = match (passed, takeover.swaps()) {
+            (None, _) => 0,
+            (Some(_), None) => pass(takeover.call(), real),
+            (Some(_), Some(swaps)) => real(swaps),
+        };
+        match code {
+            0 => (
+                passed,
+                guarded(|| takeover.finish()).map_or_else(|code| raise(comm, code), |()| 0),
+            ),
+            _ => (passed, code),
+        }
     };
-    let (src, dst) = buffers.as_ref().map_or(pointers, Buffers::for_mpi);
-    let mut code = if passed.is_some() { real(src, dst) } else { 0 };
-    if let (0, Some(buffers)) = (code, &buffers)
-        && let Err(failure) = guarded(|| buffers.write_back())
-    {
-        // SAFETY: there are buffers only for a call on a live communicator.
-        code = unsafe { raise(comm, failure) };
-    }
     if let Some((tally, start)) = start {
         tally.add(passed, start.elapsed());
     }
     code
 }
 
-/// Has allcomm make the call, or says why MPI must. Leaves in `buffers` the memory that either uses.
-#[inline(always)]
-unsafe fn interpose(
-    layer: &Layer,
-    comm: MPI_Comm,
-    pointers: Pointers,
-    describe: impl FnOnce(&Types) -> Result<Call, Why>,
-    buffers: &mut Option<Buffers>,
-) -> Result<Option<Why>> {
-    let call = match describe(&layer.types) {
-        _ if !layer.takes_over => return Ok(Some(Why::Off)),
-        // SAFETY: the constant is never written.
-        _ if comm == unsafe { ffi::RSMPI_COMM_NULL } || comm.0 as usize == 0 => {
-            return Ok(Some(Why::Invalid));
-        }
-        Err(why) => return Ok(Some(why)),
-        Ok(call) => call,
-    };
-    // SAFETY: the caller's promise.
-    unsafe { interpose_call(layer, comm, pointers, &call, buffers) }
-}
-
-unsafe fn interpose_call(
-    layer: &Layer,
-    comm: MPI_Comm,
-    pointers: Pointers,
-    call: &Call,
-    buffers: &mut Option<Buffers>,
-) -> Result<Option<Why>> {
-    // SAFETY: the program may not free a communicator during a call on it.
-    let state = unsafe { layer.communicators.state(comm) }?;
-    let buffers = match (&state.interposer, Buffers::of(call, pointers, state.place)) {
-        (&Err(why @ Why::Intercommunicator), _) | (_, Err(why)) => return Ok(Some(why)),
-        (_, Ok(made)) => buffers.insert(made),
-    };
-    let why = match &state.interposer {
-        Err(why) => *why,
-        Ok(interposer) => {
-            let mut is_usable =
-                buffers.is_readable && buffers.adapt(call, |gpu| interposer.takes_gpu(gpu)).is_ok();
-            loop {
-                // SAFETY: `adapt` has made the pieces fit, and the program vouches for their lengths.
-                match unsafe {
-                    interposer.call(&call.signature, is_usable.then(|| buffers.for_allcomm()))
-                }? {
-                    Disposition::Done => return Ok(None),
-                    Disposition::Declined => break Why::Declined,
-                    Disposition::MixedMemory => is_usable = buffers.bring_to_host(1).is_ok(),
-                }
-            }
-        }
-    };
-    if buffers.gpu().is_some() {
-        buffers.bring_to_host(1)?;
+/// Hands the call to MPI, with its device buffers staged unless that takes them.
+unsafe fn pass(call: &Call, real: Real) -> c_int {
+    let is_on_gpu = |address| !matches!(call.kind, Kind::Barrier) && memory::may_be_on_gpu(address);
+    if !((is_on_gpu(call.src.address) || is_on_gpu(call.dst.address)) && layer::stages()) {
+        return real(Swaps::default());
     }
-    Ok(Some(why))
-}
-
-/// Runs `work`, and makes its error or panic an MPI error class.
-#[inline(always)]
-fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T, c_int> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(|_| ffi::MPI_ERR_INTERN as c_int)?.map_err(explain)
-}
-
-#[cold]
-fn explain(error: Error) -> c_int {
-    interpose::report(&format!("{error:?}"));
-    let class = match error.kind() {
-        ErrorKind::Mismatch => ffi::MPI_ERR_NOT_SAME,
-        ErrorKind::OutOfMemory => ffi::MPI_ERR_NO_MEM,
-        _ => ffi::MPI_ERR_OTHER,
-    };
-    class as c_int
-}
-
-#[cold]
-unsafe fn raise(comm: MPI_Comm, code: c_int) -> c_int {
-    // SAFETY: the callers pass a live communicator.
-    unsafe { PMPI_Comm_call_errhandler(comm, code) };
-    code
+    // SAFETY: the caller's promise, only a live communicator can fail, and any bits are a status.
+    unsafe {
+        let prepare = |staged: Staged| {
+            if call.form == Form::Persistent {
+                Ok(staged)
+            } else {
+                staged.prepare().map(|()| staged)
+            }
+        };
+        let staged = match guarded(|| Staged::new(call)?.map(prepare).transpose()) {
+            Ok(Some(staged)) => staged,
+            Ok(None) => return real(Swaps::default()),
+            Err(code) => return raise(call.comm, code),
+        };
+        let mut own = mem::zeroed();
+        let status = handles::is_ignored(call.status).then_some(&raw mut own);
+        let code = real(Swaps { status, ..staged.swaps(call) });
+        let finish = || match call.request.at(0, ffi::RSMPI_Request_f2c) {
+            None => staged.finish(status.unwrap_or(call.status)),
+            Some(request) => requests::keep(request, staged, call.form == Form::Started),
+        };
+        if code == 0 {
+            guarded(finish).map_or_else(|code| raise(call.comm, code), |()| 0)
+        } else {
+            code
+        }
+    }
 }

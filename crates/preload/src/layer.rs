@@ -18,6 +18,8 @@ pub struct Layer {
     pub types: Types,
     pub communicators: Communicators,
     pub takes_over: bool,
+    /// The MPI takes CUDA's pointers.
+    pub is_cuda_aware: bool,
     pub origin: Origin,
     /// Only where it will be printed.
     pub tally: Option<Tally>,
@@ -33,6 +35,11 @@ pub fn get() -> Option<&'static Layer> {
         None => start(),
         layer => layer.filter(|_| !ENDED.load(Ordering::Relaxed)),
     }
+}
+
+/// Whether MPI is running, and can't be handed CUDA's pointers.
+pub fn stages() -> bool {
+    std::panic::catch_unwind(get).ok().flatten().is_some_and(|layer| !layer.is_cuda_aware)
 }
 
 /// Every rank is here, which no later call promises. So this is where we make our one communicator.
@@ -56,11 +63,19 @@ fn start() -> Option<&'static Layer> {
             ffi::PMPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, ptr::null_mut());
             ffi::PMPI_Comm_rank(ffi::RSMPI_COMM_WORLD, &mut rank);
         }
-        let interpose::Switches { takes_over, stats } =
+        let interpose::Switches { takes_over, stats, cuda_aware } =
             interpose::attach().unwrap_or_else(|error| give_up(&error.to_string()));
         let tally = (stats && rank == 0).then(Tally::default);
-        let (types, communicators) = (Types::new(), Communicators::new());
-        Layer { types, communicators, takes_over, origin: Origin::here(), tally }
+        let is_cuda_aware = cuda_aware.unwrap_or_else(libraries::is_mpi_cuda_aware);
+        let communicators = Communicators::new(is_cuda_aware);
+        Layer {
+            types: Types::new(),
+            communicators,
+            takes_over,
+            is_cuda_aware,
+            origin: Origin::here(),
+            tally,
+        }
     };
     (started != 0 && finalized == 0).then(|| LAYER.get_or_init(make))
 }

@@ -2,6 +2,9 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_int, c_void};
+use std::ops::Range;
+use std::slice;
+use std::sync::OnceLock;
 
 use allcomm_engine::raw::interpose::gpu_holding;
 
@@ -37,16 +40,61 @@ fn paths() -> Vec<CString> {
     paths
 }
 
+/// The last of the program's own segments, which holds its variables.
+pub fn data_of_program() -> Range<usize> {
+    let mut data = 0..0;
+    any(|program| {
+        // SAFETY: the loader gives that many headers.
+        let headers =
+            unsafe { slice::from_raw_parts(program.dlpi_phdr, program.dlpi_phnum.into()) };
+        if let Some(last) = headers.iter().rfind(|header| header.p_type == libc::PT_LOAD) {
+            let start = (program.dlpi_addr + last.p_vaddr) as usize;
+            data = start..start + last.p_memsz as usize;
+        }
+        true
+    });
+    data
+}
+
+/// The address of `name` in the library at `path` or in those that it links to. Python's modules keep theirs out of the global scope.
+fn symbol_in(path: &CStr, name: &CStr) -> Option<*mut c_void> {
+    // SAFETY: the names are C strings, nothing new is loaded, and the handle is closed once after its use.
+    unsafe {
+        let library = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        if library.is_null() {
+            return None;
+        }
+        let address = libc::dlsym(library, name.as_ptr());
+        libc::dlclose(library);
+        (!address.is_null()).then_some(address)
+    }
+}
+
+/// The address of `name` in the last library that has it. This one comes before MPI's.
+#[cold]
+pub fn symbol(name: &CStr) -> Option<*mut c_void> {
+    paths().iter().rev().find_map(|path| symbol_in(path, name))
+}
+
+/// Gives the CUDA GPU whose memory an address is in.
+type GpuOf = fn(*const u8) -> Option<usize>;
+
 /// The GPU runtimes that a pointer may come from.
 #[derive(Clone, Copy)]
 pub struct GpuRuntimes {
-    /// Gives the CUDA GPU whose memory an address is in.
-    pub cuda: Option<fn(*const u8) -> Option<usize>>,
+    cuda: Option<GpuOf>,
     pub has_other: bool,
 }
 
 impl GpuRuntimes {
-    pub const NONE: Self = Self { cuda: None, has_other: false };
+    const NONE: Self = Self { cuda: None, has_other: false };
+
+    /// CUDA's, which is kept loaded once it has been found.
+    #[inline]
+    pub fn cuda() -> Option<GpuOf> {
+        static FOUND: OnceLock<GpuOf> = OnceLock::new();
+        FOUND.get().copied().or_else(|| Self::loaded().cuda.map(|cuda| *FOUND.get_or_init(|| cuda)))
+    }
 
     /// A runtime can be loaded at any time, so each call asks the loader whether anything has been.
     #[inline]
@@ -81,17 +129,21 @@ impl GpuRuntimes {
 /// A library that is, or links to, an MPI with another ABI than this build's.
 ///
 /// Open MPI and its derivatives export their world as a symbol, and MPICH's family doesn't. Each library is
-/// asked by itself: our own MPI is loaded too, and Python's modules keep theirs out of the global scope.
+/// asked by itself, since our own MPI is loaded too.
 pub fn other_mpi() -> Option<CString> {
-    // SAFETY: the names are C strings, nothing new is loaded, and the handle is closed once after its use.
-    paths().into_iter().find(|path| unsafe {
-        let library = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        if library.is_null() {
-            return false;
-        }
-        let has = |symbol: &CStr| !libc::dlsym(library, symbol.as_ptr()).is_null();
-        let is_other = has(c"PMPI_Init") && has(c"ompi_mpi_comm_world") != cfg!(open_mpi);
-        libc::dlclose(library);
-        is_other
+    paths().into_iter().find(|path| {
+        let has = |name| symbol_in(path, name).is_some();
+        has(c"PMPI_Init") && has(c"ompi_mpi_comm_world") != cfg!(open_mpi)
     })
+}
+
+/// Whether the MPI says that it takes CUDA's pointers. Cray's and MVAPICH do once their variables ask for it.
+pub fn is_mpi_cuda_aware() -> bool {
+    // SAFETY: Open MPI and MPICH both give the function this type.
+    let ask = |query| unsafe { std::mem::transmute::<*mut c_void, extern "C" fn() -> c_int>(query)() } != 0;
+    let is_on =
+        |name| !cfg!(open_mpi) && std::env::var(name).is_ok_and(|value| value.trim() == "1");
+    symbol(c"MPIX_Query_cuda_support").is_some_and(ask)
+        || is_on("MPICH_GPU_SUPPORT_ENABLED")
+        || is_on("MV2_USE_CUDA")
 }

@@ -9,6 +9,10 @@ use std::time::Duration;
 pub enum Why {
     Arithmetic,
     Declined,
+    NotBlocking,
+    Lacking,
+    BetweenNodes,
+    GpuAware,
     Intercommunicator,
     OneRank,
     NoSharedNode,
@@ -19,9 +23,13 @@ pub enum Why {
 }
 
 /// In the order of [`Why`].
-const REASONS: [&str; 9] = [
+const REASONS: [&str; 13] = [
     "a user's operator, or a type or operator that allcomm lacks",
-    "a derived type, or AMD's or Intel's GPU runtime, on some rank",
+    "a long array with gaps, or AMD's or Intel's GPU runtime, on some rank",
+    "non-blocking, or the making of a persistent request",
+    "MPI_Alltoallw, or among neighbours",
+    "a call that is taken only inside one node",
+    "a call that is taken only on the host, and MPI reaches the GPU",
     "an intercommunicator",
     "MPI is faster: one rank",
     "MPI is faster: no two ranks share memory",

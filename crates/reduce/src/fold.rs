@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use crate::copy::{Stores, end_streaming, stream_tile};
 use crate::isa::{Isa, Level, prefetch};
-use crate::rules::{And, Avg, Complex, Max, Min, Operator, Or, Prod, Stored, Sum, Xor};
+use crate::rules::{And, Avg, Complex, Located, Max, Min, Operator, Or, Prod, Stored, Sum, Xor};
 
 /// Bytes folded at a time: four AVX-512 registers or eight AVX2 ones, so that the accumulators stay
 /// in registers and the loop over the sources is amortised.
@@ -91,7 +91,22 @@ unsafe fn dispatch(reduction: Reduction, operands: &FoldOperands) {
                 U32 => u32, U64 => u64, F16 => f16, Bf16 => bf16, F32 => f32, F64 => f64)
         };
     }
+    macro_rules! located {
+        ($op:ty) => {
+            match (reduction.element(), reduction.index()) {
+                (F32, Some(I32)) => kernel!(Located<f32, i32, 0>, $op),
+                (F64, Some(I32)) => kernel!(Located<f64, i32, 4>, $op),
+                (I32, Some(I32)) => kernel!(Located<i32, i32, 0>, $op),
+                (I64, Some(I32)) => kernel!(Located<i64, i32, 4>, $op),
+                (F32, Some(F32)) => kernel!(Located<f32, f32, 0>, $op),
+                (F64, Some(F64)) => kernel!(Located<f64, f64, 0>, $op),
+                pair => unreachable!("no kernel for {pair:?}"),
+            }
+        };
+    }
     let kernel: unsafe fn(&FoldOperands) = match reduction.op() {
+        Op::Min if reduction.index().is_some() => located!(Min),
+        Op::Max if reduction.index().is_some() => located!(Max),
         Op::Sum => by_type!(Sum; I8 | U8 => u8, I16 | U16 => u16, I32 | U32 => u32,
             I64 | U64 => u64, F16 => f16, Bf16 => bf16, F32 | Complex32 => f32,
             F64 | Complex64 => f64),

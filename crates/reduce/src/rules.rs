@@ -3,6 +3,7 @@
 //! CPUs and GPUs disagree on the sign and payload of a NaN that arithmetic makes, so every NaN that
 //! leaves a fold is the canonical one: positive, quiet, with no payload.
 
+use std::hint::select_unpredictable;
 use std::ops::{BitAnd, BitOr, BitXor};
 
 use half::slice::HalfFloatSliceExt;
@@ -37,6 +38,53 @@ pub(crate) struct Xor;
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Complex<F>(F, F);
+
+/// A value and its index, with the padding that C gives them.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Located<V, I, const PADDING: usize>(V, I, [u8; PADDING]);
+
+impl<V: Copy + PartialOrd, I: Copy + PartialOrd, const PADDING: usize> Located<V, I, PADDING> {
+    /// The one whose value `beats` the other's, or is a NaN, or else the one with the lower index.
+    #[inline(always)]
+    fn winner(self, other: Self, beats: impl Fn(V, V) -> bool) -> Self {
+        let is_nan = |value: V| value.partial_cmp(&value).is_none();
+        let wins = |a: V, b: V| beats(a, b) | (is_nan(a) & !is_nan(b));
+        let yields = wins(other.0, self.0) | (!wins(self.0, other.0) & (other.1 < self.1));
+        let value = select_unpredictable(yields, other.0, self.0);
+        Self(value, select_unpredictable(yields, other.1, self.1), [0; PADDING])
+    }
+}
+
+impl<V: Copy, I: Copy, const PADDING: usize> Stored for Located<V, I, PADDING> {
+    type Wide = Self;
+    #[inline(always)]
+    fn widen<const N: usize>(values: [Self; N]) -> [Self; N] {
+        values
+    }
+    #[inline(always)]
+    fn narrow<const N: usize>(values: [Self; N]) -> [Self; N] {
+        values
+    }
+}
+
+impl<V: Copy + PartialOrd, I: Copy + PartialOrd, const P: usize> Operator<Located<V, I, P>>
+    for Min
+{
+    #[inline(always)]
+    fn combine(left: Located<V, I, P>, right: Located<V, I, P>) -> Located<V, I, P> {
+        left.winner(right, |a, b| a < b)
+    }
+}
+
+impl<V: Copy + PartialOrd, I: Copy + PartialOrd, const P: usize> Operator<Located<V, I, P>>
+    for Max
+{
+    #[inline(always)]
+    fn combine(left: Located<V, I, P>, right: Located<V, I, P>) -> Located<V, I, P> {
+        left.winner(right, |a, b| a > b)
+    }
+}
 
 macro_rules! operator {
     ($op:ty, $wide:ty, $combine:expr) => {

@@ -1,7 +1,7 @@
 //! Host collectives and messages inside one node, over shared memory. Knows neither MPI nor CUDA.
 //!
 //! [`Segment`] is the memory, [`steps`] the protocol that orders access to it, and [`Node`] runs
-//! any [`Plan`](allcomm_types::plan::Plan) on the two. Messages go through a [`ring`], and a [`Mesh`] holds
+//! any [`Plan`](allcomm_types::plan::Plan) on the two, or lets a sender run ahead in an eager call. Messages go through a [`ring`], and a [`Mesh`] holds
 //! those of a node.
 
 mod address_space;
@@ -9,6 +9,7 @@ mod algorithms;
 mod arena;
 mod direct;
 pub mod duplex;
+mod eager;
 mod fastboxes;
 mod fork;
 mod handover;
@@ -24,6 +25,7 @@ mod tuning;
 
 pub use address_space::{AddressSpace, Visit};
 pub use arena::{Share, process_token};
+pub use eager::Halt;
 pub use handover::{Claim, Offer, SocketName};
 pub use mesh::{Borrowed, Mesh, RemoteBuffer, RingReader, RingWriter};
 pub use node::{Header, Node, Verdict, Wait};

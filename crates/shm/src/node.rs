@@ -4,6 +4,7 @@
 //! payload, and then a row of [fastboxes](crate::fastboxes). A payload of up to [`INLINE`] bytes goes in the line
 //! itself, so that a small call's flag, header and data cross between cores together.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
@@ -13,6 +14,7 @@ use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::address_space::AddressSpace;
 use crate::arena::{Loan, Loans, process_token};
+use crate::eager::Eager;
 use crate::fastboxes::Fastboxes;
 use crate::liveness::Process;
 use crate::remote::Remote;
@@ -54,9 +56,12 @@ struct Line {
     loan: Loan,
     /// The rest is used in the first slot only. These two name its owner, from before the first step.
     process: Process,
+    /// In the second slot it names the node instead.
     token: u64,
     /// The step in which its owner gave up waiting, or 0.
     gave_up_in: AtomicU64,
+    /// Its owner's last [chain](Node::chain), once it has signed off, or 0.
+    signature: AtomicU64,
 }
 
 #[derive(Debug)]
@@ -89,6 +94,11 @@ impl Slots {
         // SAFETY: `Node` passes only its ranks, whose lines are mapped; the field is atomic.
         unsafe { &(*self.line(rank, 0)).gave_up_in }
     }
+
+    fn signature(&self, rank: usize) -> &AtomicU64 {
+        // SAFETY: `Node` passes only its ranks, whose lines are mapped; the field is atomic.
+        unsafe { &(*self.line(rank, 0)).signature }
+    }
 }
 
 impl Flags for Slots {
@@ -111,6 +121,7 @@ pub struct Node {
     rank: usize,
     size: usize,
     pub(crate) tuning: Tuning,
+    pub(crate) eager: Eager,
     pub(crate) sources: AddressList,
     pub(crate) echoes: AddressList,
     pub(crate) fastboxes: Fastboxes,
@@ -125,8 +136,12 @@ impl Node {
     /// A payload of this many bytes always fits, whatever the tuning.
     pub const MIN_PAYLOAD: usize = 16 << 10;
 
-    /// The bytes of shared memory that each rank contributes.
-    pub fn area(size: usize, tuning: Tuning) -> usize {
+    /// The size of the segment for so many ranks. The room for eager calls has no pages until it is used.
+    pub fn extent(size: usize, tuning: Tuning) -> usize {
+        size * (Self::area(size, tuning) + Eager::AREA)
+    }
+
+    fn area(size: usize, tuning: Tuning) -> usize {
         2 * Self::slot(size, tuning) + Fastboxes::row(size, tuning.share(size))
     }
 
@@ -134,7 +149,7 @@ impl Node {
         (size_of::<Line>() + tuning.chunk(size).max(Self::MIN_PAYLOAD)).next_multiple_of(4096)
     }
 
-    /// Joins the others on a fresh segment of `size` [areas](Self::area). All ranks pass the same
+    /// Joins the others on a fresh segment of that [extent](Self::extent). All ranks pass the same
     /// `size` and `tuning`, and none takes a step before all have joined. Ranks that are `threads` pass one
     /// address space, and their [`Wait`] fails on all of them once it has on one.
     pub fn new(
@@ -144,7 +159,7 @@ impl Node {
         threads: Option<Arc<AddressSpace>>,
     ) -> Result<Self> {
         let area = Self::area(size, tuning);
-        if rank >= size || segment.size() != size * area {
+        if rank >= size || segment.size() != Self::extent(size, tuning) {
             return Err(Error::new(ErrorKind::Io, "the shared memory is not of the agreed size"));
         }
         segment.reserve(rank * area..(rank + 1) * area)?;
@@ -156,6 +171,7 @@ impl Node {
         unsafe {
             (*slots.line(rank, 0)).process = Process::this();
             (*slots.line(rank, 0)).token = process_token();
+            (*slots.line(rank, 1)).token = RandomState::new().hash_one(process_token());
         }
         let (steps, sources) = (Steps::new(rank, size), AddressList::default());
         Ok(Self {
@@ -164,6 +180,7 @@ impl Node {
             rank,
             size,
             tuning,
+            eager: Eager::new(size * area),
             sources,
             echoes: AddressList::default(),
             fastboxes,
@@ -224,6 +241,35 @@ impl Node {
         Ok(if agreed { Verdict::Agreed } else { Verdict::Differed })
     }
 
+    #[inline]
+    pub(crate) fn segment(&self) -> &Segment {
+        &self.slots.segment
+    }
+
+    /// The header of `rank`, if it is waiting in the step that this rank has yet to take.
+    pub(crate) fn next_header(&self, rank: usize) -> Option<Header> {
+        let parity = self.steps.writing();
+        (self.slots.load(rank, parity, Ordering::Acquire) == self.steps.number() + 1)
+            // SAFETY: it can't write that slot again before this rank has taken the step.
+            .then(|| unsafe { (*self.slots.line(rank, parity)).header })
+    }
+
+    /// Says that this rank makes no more calls. Returns a rank that has said so after other eager calls than this one's.
+    pub fn sign_off(&self) -> Option<usize> {
+        let own = self.chain() | 1;
+        self.slots.signature(self.rank).store(own, Ordering::SeqCst);
+        (0..self.size)
+            .find(|&rank| ![0, own].contains(&self.slots.signature(rank).load(Ordering::SeqCst)))
+    }
+
+    /// Takes that back, before the ranks agree to use the node again. Returns a number that is the same on ranks that have
+    /// taken the same steps on the same node.
+    pub fn sign_on(&self) -> u64 {
+        self.slots.signature(self.rank).store(0, Ordering::SeqCst);
+        // SAFETY: all have joined, and it is never written again.
+        unsafe { (*self.slots.line(0, 1)).token }.wrapping_add(self.steps.number())
+    }
+
     #[cold]
     fn give_up(&self) {
         self.slots.gave_up_in(self.rank).store(self.steps.number(), Ordering::Relaxed);
@@ -257,7 +303,14 @@ impl Node {
 
     /// The ranks that this one is waiting for.
     pub fn absent(&self) -> impl Iterator<Item = usize> {
-        (0..self.size).filter(|&rank| self.steps.is_absent(&self.slots, rank))
+        (0..self.size).filter(|&rank| self.is_absent(rank))
+    }
+
+    fn is_absent(&self, rank: usize) -> bool {
+        match self.eager.awaited {
+            Some((awaited, number)) => rank == awaited && !self.has_published(rank, number),
+            None => self.steps.is_absent(&self.slots, rank),
+        }
     }
 
     /// A rank that this one is waiting for, and whose process has died. It costs a few system calls for
@@ -268,7 +321,7 @@ impl Node {
         self.absent().find(|&rank| {
             process(self.rank).outlives(process(rank))
                 // It may have taken its step between the first look and its end.
-                && self.steps.is_absent(&self.slots, rank)
+                && self.is_absent(rank)
         })
     }
 }

@@ -1,6 +1,7 @@
 //! The sizes at which the algorithms change, derived from the machine's caches.
 
 use std::fs;
+use std::sync::LazyLock;
 
 use allcomm_types::units::parse_bytes;
 use bytemuck::{Pod, Zeroable};
@@ -31,8 +32,9 @@ const DIRECT_FROM: usize = 32 << 10;
 impl Tuning {
     /// The sizes for `ranks` ranks on this machine.
     pub fn detect(ranks: usize) -> Self {
-        let private = cache_size(2).unwrap_or(1 << 20);
-        let shared = cache_size(3).unwrap_or(8 << 20);
+        static CACHES: LazyLock<[usize; 2]> =
+            LazyLock::new(|| [cache_size(2).unwrap_or(1 << 20), cache_size(3).unwrap_or(8 << 20)]);
+        let [private, shared] = *CACHES;
         Self {
             // Two slots, the piece of the input and the piece of the result share the private cache.
             chunk: (private / 8).clamp(128 << 10, 512 << 10).max(ranks * 4096),

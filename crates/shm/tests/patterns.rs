@@ -162,7 +162,7 @@ impl Case {
 
 /// Each rank maps the segment for itself, as a process would.
 fn mappings(size: usize, tuning: Tuning) -> Vec<Segment> {
-    let segment = Segment::create(size * Node::area(size, tuning)).unwrap();
+    let segment = Segment::create(Node::extent(size, tuning)).unwrap();
     let offer = Offer::new().unwrap();
     let claims: Vec<_> = (0..size).map(|_| Claim::new(offer.name()).unwrap()).collect();
     offer.serve(&segment).unwrap();

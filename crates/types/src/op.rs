@@ -115,13 +115,31 @@ impl FromStr for Op {
 pub struct Reduction {
     element: ElementType,
     op: Op,
+    index: Option<ElementType>,
 }
 
 impl Reduction {
     /// Refuses a pair that makes no sense.
     #[inline]
     pub fn new(element: ElementType, op: Op) -> Result<Self> {
-        if op.supports(element) { Ok(Self { element, op }) } else { Err(undefined(element, op)) }
+        if op.supports(element) {
+            Ok(Self { element, op, index: None })
+        } else {
+            Err(undefined(element, op))
+        }
+    }
+
+    /// A minimum or maximum of C structs of a value and an `index`, as MPI has them. A tie goes to the lower index. Only the
+    /// `shm` route runs it.
+    #[inline]
+    pub fn located(self, index: ElementType) -> Self {
+        Self { index: Some(index), ..self }
+    }
+
+    /// The type that follows each value, if it is [located](Self::located).
+    #[inline]
+    pub fn index(self) -> Option<ElementType> {
+        self.index
     }
 
     /// The type of the operands.

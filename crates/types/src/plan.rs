@@ -137,7 +137,7 @@ pub struct Plan<'a> {
     pub size: usize,
     /// The length of a block in bytes, or of the longest on any rank where they vary.
     pub block: usize,
-    /// Where the blocks lie, if their lengths vary. Varying blocks are never folded.
+    /// Where the blocks lie, if their lengths vary. Only the `shm` route folds varying blocks.
     pub varying: Option<Varying<'a>>,
     /// The send buffer; unused on a rank that doesn't send.
     pub src: *const u8,

@@ -22,7 +22,7 @@ use super::status::{call, check, ready};
 use super::{flags, graphs};
 use crate::driver::{
     Attached, CaptureMode, Current, Direction, Driver, Flag, Identity, IpcHandle, RawContext,
-    RawEvent, RawGraph, RawStream,
+    RawEvent, RawGraph, RawStream, Rows, copy_each_row,
 };
 use crate::interlock::stalling;
 use crate::kernel::Kernel;
@@ -413,6 +413,37 @@ impl Driver for Cuda {
                 bound!(self on stream, cuMemcpyDtoDAsync_v2(dst as _, src as _, bytes, raw))
             }
         }
+    }
+
+    unsafe fn copy_rows(
+        &self,
+        direction: Direction,
+        (src, dst): (*const u8, *mut u8),
+        rows: Rows,
+        stream: RawStream,
+    ) -> Result<()> {
+        let pitch = usize::try_from(rows.stride).unwrap_or(0);
+        let kind =
+            |on_host| if on_host { sys::CU_MEMORYTYPE_HOST } else { sys::CU_MEMORYTYPE_DEVICE };
+        let copy = sys::CUDA_MEMCPY2D {
+            srcMemoryType: kind(direction == Direction::Up),
+            srcDevice: src as _,
+            srcPitch: pitch,
+            dstMemoryType: kind(direction == Direction::Down),
+            dstHost: dst.cast(),
+            dstPitch: pitch,
+            Height: rows.count,
+            ..two_rows_up(src, dst, rows.bytes)
+        };
+        // The driver refuses rows in several allocations, and too wide a pitch.
+        if rows.count > 1
+            && pitch >= rows.bytes
+            && bound!(self on stream, cuMemcpy2DAsync_v2(&copy, stream.0 as _)).is_ok()
+        {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { copy_each_row(self, direction, (src, dst), rows, stream) }
     }
 
     unsafe fn fill(&self, dst: *mut u8, value: u8, bytes: usize, stream: RawStream) -> Result<()> {

@@ -14,6 +14,8 @@ use allcomm_types::{Error, ErrorKind, Result, lock};
 use super::scratch::Scratch;
 use crate::backend::device::download::DownloadBuffer;
 use crate::backend::device::routes::{self as device, Devices};
+#[cfg(all(feature = "mpi", feature = "cuda"))]
+use crate::backend::host::eager::Eager;
 use crate::backend::host::routes::Host;
 use crate::model::call::{Call, MemoryKind, Mode, Spelled};
 use crate::model::describe::{Arguments, Shape, Work};
@@ -121,6 +123,11 @@ impl Engine {
         let Some(error) = cause else { return Ok(()) };
         self.member.tell(error, false);
         Err(error.clone().during("the communicator no longer works"))
+    }
+
+    #[cfg(all(feature = "mpi", feature = "cuda"))]
+    pub fn has_ended(&self) -> bool {
+        self.ended.is_some() || self.member.link.gave_up.get().is_some()
     }
 
     /// Waits for the work in streams.
@@ -296,6 +303,14 @@ impl Engine {
         Ok(route.is_some())
     }
 
+    /// What an interposer's eager call runs on, if all ranks share memory.
+    #[inline]
+    #[cfg(all(feature = "mpi", feature = "cuda"))]
+    pub fn eager(&mut self) -> Option<Eager<'_>> {
+        let team = Team { member: &self.member, history: &self.history };
+        Some(Eager::new(self.host.node()?, team, (&mut self.tables.sources, &mut self.moved)))
+    }
+
     /// Finds out why the headers differed, and refuses the call unless ranks differ only in whether they wait for it.
     /// Only here does the cost grow with the number of ranks.
     #[cold]
@@ -381,6 +396,12 @@ impl Engine {
         if member.settings.stats && member.job.rank == 0 {
             lock(&member.job.report)
                 .add(&self.stats().with_messages(member.link.control().messages.traffic));
+        }
+        if kind == ErrorKind::PeerLeft
+            && self.ended.is_none()
+            && member.link.gave_up.get().is_none()
+        {
+            self.host.retire(&member);
         }
         self.ended.get_or_insert_with(|| member.comm().ended());
         let host = std::mem::replace(&mut self.host, Host::new(member.comm()));

@@ -110,6 +110,17 @@ pub(crate) fn mismatch(calls: &[Call], notes: &Notes) -> Error {
     compare(said.enumerate(), &format!("all ranks must pass the same {}", names.join(" and ")))
 }
 
+/// The error for two ranks whose calls differed where neither waited for the other.
+pub(crate) fn unlike_calls(a: usize, b: usize) -> Error {
+    let ranks = [a.min(b), a.max(b)];
+    let message = format!(
+        "{} made different calls, in which neither waited for the other, as when both are the root of a broadcast; all ranks must \
+         call the same collectives in the same order",
+        RankList(&ranks)
+    );
+    Error::new(ErrorKind::Mismatch, message).blaming(ranks)
+}
+
 /// Groups the ranks by what each `said`, the odd ones out first, and blames all but the largest group.
 pub(crate) fn compare(said: impl Iterator<Item = (usize, String)>, advice: &str) -> Error {
     let mut groups = BTreeMap::<String, Vec<usize>>::new();

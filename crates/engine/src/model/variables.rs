@@ -11,6 +11,7 @@ const PREFIX: &str = "ALLCOMM_";
 const KNOWN: &[&str] = &[
     "CHECK",
     "CHUNK_SIZE",
+    "CUDA_AWARE",
     "DEVICE",
     "DEVICE_ROUTE",
     "HOST_ROUTE",

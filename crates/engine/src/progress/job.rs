@@ -23,6 +23,7 @@ use allcomm_types::{Error, ErrorKind, lock};
 
 use super::control::Control;
 use super::link::Link;
+use super::spares::Spares;
 use crate::model::stats::Report;
 use crate::sys::cleanup::Cleanup;
 use crate::sys::output::warn;
@@ -85,6 +86,7 @@ pub(crate) struct Job {
     pub timing: OnceLock<Timing>,
     pub timeline: OnceLock<Timeline>,
     pub report: Mutex<Report>,
+    pub spares: Spares,
     /// A rank has timed out or died, so the job must end in failure whatever `main` returns.
     pub failure: OnceLock<Error>,
     /// How the latest call went: [`REFUSED`] or [`ABANDONED`] if it failed because of another rank.
@@ -119,6 +121,7 @@ impl Job {
             timing,
             timeline,
             report,
+            spares: Spares::default(),
             failure,
             let_down,
             gpu_may_be_gone,

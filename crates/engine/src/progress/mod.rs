@@ -14,6 +14,7 @@ pub(crate) mod link;
 pub(crate) mod member;
 pub(crate) mod message_wait;
 pub(crate) mod notice;
+pub(crate) mod spares;
 pub(crate) mod sparse;
 pub(crate) mod team;
 pub(crate) mod waiter;

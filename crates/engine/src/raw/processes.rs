@@ -217,7 +217,7 @@ impl Communicator {
                     "ranks that are threads have no MPI communicator",
                 ))
             };
-            let (native, heartbeat) = (comm.port().ok_or_else(none)?.native, &comm.heartbeat);
+            let (native, heartbeat) = (comm.port().ok_or_else(none)?.native(), &comm.heartbeat);
             let lent = match &mut engine.lent {
                 Some(lent) => lent,
                 empty => {

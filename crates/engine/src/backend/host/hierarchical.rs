@@ -63,6 +63,10 @@ impl Hierarchical {
         }
     }
 
+    pub fn into_node(self) -> Node {
+        self.node
+    }
+
     pub fn scratch_bytes(&self) -> usize {
         self.node.scratch_bytes() + self.network.scratch_bytes()
     }

@@ -5,6 +5,8 @@
 //! then carries its data: in shared memory, over the network, or through both.
 
 mod agreement;
+#[cfg(all(feature = "mpi", feature = "cuda"))]
+pub(crate) mod eager;
 mod flat;
 mod hierarchical;
 mod network;

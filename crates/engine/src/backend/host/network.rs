@@ -73,7 +73,7 @@ impl Network {
             let scratch = Scratch { address: scratch, len };
             // SAFETY: the caller's promise.
             let native =
-                || unsafe { collectives::run(port.native, plan, scratch, self.reproducible) };
+                || unsafe { collectives::run(port.native(), plan, scratch, self.reproducible) };
             if let Some(outcome) = comm.heartbeat.blocking(native) {
                 return outcome;
             }

@@ -8,8 +8,11 @@ use super::flat::Flat;
 use super::hierarchical::Hierarchical;
 use super::network::Network;
 use crate::backend::segments::{share_among_threads, share_memory};
+use crate::model::call::digest;
+use crate::model::mismatch::unlike_calls;
 use crate::model::outcome::{Outcome, Stop};
 use crate::model::route::{self, Choice, HostFacts, Route};
+use crate::progress::member::Member;
 use crate::progress::team::Team;
 use crate::progress::waiter::Waiter;
 use crate::sys::output::warn_once;
@@ -90,6 +93,27 @@ impl Host {
         self.checks || self.insists
     }
 
+    /// All the ranks, if they are on the `shm` route.
+    #[inline]
+    #[cfg(all(feature = "mpi", feature = "cuda"))]
+    pub fn node(&mut self) -> Option<&mut Node> {
+        if let HostBackend::Shm(node) = &mut self.backend { Some(node) } else { None }
+    }
+
+    /// Ends the use of a route that has never failed, and keeps its shared memory for a later communicator.
+    pub fn retire(&mut self, member: &Member) {
+        let node = match std::mem::replace(self, Self::new(member.comm())).backend {
+            HostBackend::Shm(node) => node,
+            HostBackend::Hierarchical(hierarchical) => hierarchical.into_node(),
+            HostBackend::Flat(_) => return,
+        };
+        match node.sign_off() {
+            Some(other) => member.job.fail(&unlike_calls(member.comm().rank, other)),
+            None if node.chain() == 0 => member.job.spares.keep(node_key(member), node),
+            None => {}
+        }
+    }
+
     pub fn scratch_bytes(&self) -> usize {
         match &self.backend {
             HostBackend::Shm(node) => node.scratch_bytes(),
@@ -124,14 +148,29 @@ impl Host {
     }
 }
 
+/// What a spare node must have in common with the one that `member` needs.
+fn node_key(Member { link, topology, settings, .. }: &Member) -> u64 {
+    let ranks = topology.node_ranks().iter().map(|&rank| link.comm.world_ranks[rank]);
+    digest((Vec::from_iter(ranks), settings.chunk_size))
+}
+
 fn join_node(team: Team) -> Outcome<Node> {
     let (topology, chunk) = (&team.member.topology, team.member.settings.chunk_size);
     let (rank, size) = (topology.local_rank(), topology.node_ranks().len());
+    let spare = team.member.job.spares.take(node_key(team.member));
+    let (names, mut of_node) =
+        (team.all_gather(spare.as_ref().map_or(0, Node::sign_on))?, vec![None; topology.nodes()]);
+    let is_common = |(rank, &name): (usize, &u64)| {
+        name != 0 && *of_node[topology.node_of(rank)].get_or_insert(name) == name
+    };
+    if let Some(spare) = spare.filter(|_| names.iter().enumerate().all(is_common)) {
+        return Ok(spare);
+    }
     // The first rank's, because the cores of one node may differ.
     let own = (rank == 0).then(|| chunk.map_or_else(|| Tuning::detect(size), Tuning::scaled));
     let tuning = team.of_leader(own.unwrap_or(Tuning::scaled(0)))?;
     let threads = share_among_threads(team, "address space", || AddressSpace::new(size))?;
-    share_memory(team, "slots", size * Node::area(size, tuning), |segment| {
+    share_memory(team, "slots", Node::extent(size, tuning), |segment| {
         Node::new(segment, (rank, size), tuning, threads)
     })
 }

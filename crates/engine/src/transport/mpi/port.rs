@@ -5,6 +5,7 @@
 //! in which each rank gives each of them a few tags of its own.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use allcomm_types::{Result, lock};
 
@@ -15,8 +16,7 @@ use super::runtime;
 #[derive(Debug)]
 pub(crate) struct Port {
     private: Handle,
-    /// Of the same ranks, for MPI's own collectives.
-    pub native: Handle,
+    native: AtomicUsize,
     /// Where `private` is shared: each rank's number in it and its first tag, and this rank's first tag.
     shared: Option<(Box<[[i32; 2]]>, i32)>,
     pub is_threaded: bool,
@@ -41,18 +41,34 @@ pub(crate) fn free_tags(first: i32) {
 impl Port {
     /// It takes over `private`.
     pub fn new(private: Handle) -> Self {
-        Self { private, native: private, shared: None, is_threaded: runtime::get().is_threaded() }
+        let (native, is_threaded) = (private.to_raw().into(), runtime::get().is_threaded());
+        Self { private, native, shared: None, is_threaded }
     }
 
     /// For the ranks of `native`, which have these `addresses` in `world`.
     #[cfg(feature = "cuda")]
     pub fn shared(world: Handle, native: Handle, addresses: Box<[[i32; 2]]>, rank: usize) -> Self {
         let own_tags = addresses[rank][1];
-        Self { native, shared: Some((addresses, own_tags)), ..Self::new(world) }
+        Self {
+            native: native.to_raw().into(),
+            shared: Some((addresses, own_tags)),
+            ..Self::new(world)
+        }
+    }
+
+    /// A communicator of the same ranks, for MPI's own collectives.
+    pub fn native(&self) -> Handle {
+        Handle(mpi::ffi::MPI_Comm(self.native.load(Relaxed) as _))
+    }
+
+    /// Serves another of the program's communicators, which has the same ranks.
+    #[cfg(feature = "cuda")]
+    pub fn move_to(&self, native: Handle) {
+        self.native.store(native.to_raw(), Relaxed);
     }
 
     pub fn split(&self, place: Option<(usize, usize)>) -> Result<Option<Self>> {
-        Ok(self.native.split(place)?.map(Self::new))
+        Ok(self.native().split(place)?.map(Self::new))
     }
 
     /// # Safety

@@ -1,4 +1,4 @@
-//! A non-blocking transfer of bytes.
+//! A non-blocking transfer of bytes. It goes to the profiling interface, below the preload.
 
 use std::mem::MaybeUninit;
 
@@ -29,7 +29,7 @@ impl Request {
         // SAFETY: the caller's promise.
         unsafe {
             let (mut request, byte) = (ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_UINT8_T);
-            call!(MPI_Isend(src.cast(), count(bytes), byte, to, tag, comm.0, &mut request))?;
+            call!(PMPI_Isend(src.cast(), count(bytes), byte, to, tag, comm.0, &mut request))?;
             Ok(Self(request))
         }
     }
@@ -51,7 +51,7 @@ impl Request {
         unsafe {
             let (mut request, byte) = (ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_UINT8_T);
             let from = from.unwrap_or(ffi::RSMPI_ANY_SOURCE);
-            call!(MPI_Irecv(dst.cast(), count(bytes), byte, from, tag, comm.0, &mut request))?;
+            call!(PMPI_Irecv(dst.cast(), count(bytes), byte, from, tag, comm.0, &mut request))?;
             Ok(Self(request))
         }
     }
@@ -61,7 +61,7 @@ impl Request {
     pub fn test(&mut self) -> Result<bool> {
         let mut done = 0;
         // SAFETY: the request is live or null.
-        unsafe { call!(MPI_Test(&mut self.0, &mut done, ffi::RSMPI_STATUS_IGNORE)) }?;
+        unsafe { call!(PMPI_Test(&mut self.0, &mut done, ffi::RSMPI_STATUS_IGNORE)) }?;
         Ok(done != 0)
     }
 
@@ -71,7 +71,7 @@ impl Request {
         let (mut done, mut bytes, mut status) = (0, 0, MaybeUninit::uninit());
         // SAFETY: the request is live, and a test that succeeds fills the status.
         unsafe {
-            call!(MPI_Test(&mut self.0, &mut done, status.as_mut_ptr()))?;
+            call!(PMPI_Test(&mut self.0, &mut done, status.as_mut_ptr()))?;
             if done == 0 {
                 return Ok(None);
             }
@@ -84,7 +84,7 @@ impl Request {
     #[inline]
     pub fn wait(&mut self) -> Result<()> {
         // SAFETY: the request is live or null.
-        unsafe { call!(MPI_Wait(&mut self.0, ffi::RSMPI_STATUS_IGNORE)) }
+        unsafe { call!(PMPI_Wait(&mut self.0, ffi::RSMPI_STATUS_IGNORE)) }
     }
 
     /// Ends a receive of a message short enough to need nothing more from its sender.
@@ -92,8 +92,8 @@ impl Request {
         let mut status = MaybeUninit::uninit();
         // SAFETY: the request is live.
         unsafe {
-            ffi::MPI_Cancel(&mut self.0);
-            ffi::MPI_Wait(&mut self.0, status.as_mut_ptr());
+            ffi::PMPI_Cancel(&mut self.0);
+            ffi::PMPI_Wait(&mut self.0, status.as_mut_ptr());
         }
     }
 }

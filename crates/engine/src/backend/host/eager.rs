@@ -1,0 +1,294 @@
+//! Collectives in which a sender doesn't wait, for the preload: MPI's don't, and programs' speed depends on that.
+//!
+//! A sender has returned by the time that a difference shows, so that breaks the communicator. A receiver may have more room than
+//! its sender uses, which the standard forbids and MPI runs.
+
+use std::collections::BTreeSet;
+
+use allcomm_reduce::{AddressList, Stores, copy, deliver, pack};
+use allcomm_shm::{Halt, Node};
+use allcomm_types::plan::{Pattern, Plan, Ranks, Span};
+use allcomm_types::{Error, ErrorKind, Result};
+
+use crate::model::call::Call;
+use crate::model::mismatch::{compare, unlike_calls};
+use crate::model::route::Route;
+use crate::progress::team::Team;
+use crate::progress::waiter::{Awaited, Waiter};
+use crate::sys::exit::or_abort;
+use crate::sys::output::warn_once;
+use crate::transport::comm::{Transfer, tags};
+
+/// The longest block that is sent eagerly. A longer one gains more from being cut into rounds, or copied only once.
+pub const MAX_EAGER: usize = 64 << 10;
+
+/// The most that a receiver of an eager fold reads. Past it, sharing the fold among the ranks is quicker.
+const MAX_FOLDED: usize = 64 << 10;
+
+/// MPI counts in `int`s.
+const PIECE: usize = 1 << 30;
+
+/// The bytes that one rank has for another, or its room for another's.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Part {
+    pub address: *mut u8,
+    pub len: usize,
+}
+
+/// Whether a fold of blocks of this length among so many `ranks` is eager.
+#[inline]
+pub(crate) fn folds_eagerly(block: usize, ranks: usize) -> bool {
+    block.saturating_mul(ranks - 1) <= MAX_FOLDED
+}
+
+/// One eager call, among all of a communicator's ranks.
+pub(crate) struct Eager<'a> {
+    node: &'a mut Node,
+    team: Team<'a>,
+    sources: &'a mut AddressList,
+    moved: &'a mut Option<(Route, usize)>,
+}
+
+impl<'a> Eager<'a> {
+    #[inline]
+    pub fn new(
+        node: &'a mut Node,
+        team: Team<'a>,
+        (sources, moved): (&'a mut AddressList, &'a mut Option<(Route, usize)>),
+    ) -> Self {
+        Self { node, team, sources, moved }
+    }
+
+    /// A hash of the eager calls so far, which the next step must compare.
+    #[inline]
+    pub fn chain(&self) -> u64 {
+        self.node.chain()
+    }
+
+    /// A reduction to a root, or a scan.
+    ///
+    /// # Safety
+    /// `plan` is valid, follows from `call`, and [folds eagerly](folds_eagerly).
+    #[inline]
+    pub unsafe fn fold(self, call: &Call, plan: &Plan) -> Result<()> {
+        let (mut waiter, whole) = (self.team.waiter(), Span { at: 0, len: plan.block });
+        let is_read = plan.receivers().any(|to| to != plan.rank && plan.rank < plan.operands(to));
+        let fill = |payload| {
+            // SAFETY: the plan is valid, and the payload has room for a block.
+            is_read.then(|| unsafe { pack(plan, whole, payload) });
+            Ok(())
+        };
+        let halted = |halt| explain(halt, plan.rank);
+        let len = if is_read { plan.block } else { 0 };
+        self.node.publish((&call.header(), true), len, fill, &mut waiter).map_err(halted)?;
+        let senders = 0..if plan.receives() { plan.operands(plan.rank) } else { 0 };
+        senders.clone().for_each(|from| self.node.expect_from(from));
+        for from in senders {
+            let (count, _) = self.node.receive_from(from, &mut waiter).map_err(halted)?;
+            // The chain has compared this too, but only through a hash.
+            if count != call.header()[1] {
+                return Err(unlike_calls(from, plan.rank));
+            }
+        }
+        // SAFETY: each sender has packed a block of this length.
+        unsafe {
+            deliver(plan, whole, |from| self.node.payload_of(from), self.sources, Stores::Cached)
+        };
+        *self.moved = Some((Route::Shm, plan.block));
+        Ok(())
+    }
+
+    /// Tells all ranks the root's count of bytes, and returns that. If it is at most [`MAX_EAGER`], `transfer` gets the place of the
+    /// bytes and their number, to fill on the root and to read elsewhere.
+    #[inline]
+    pub fn broadcast(
+        self,
+        call: &Call,
+        mut transfer: impl FnMut(*mut u8, usize) -> Result<()>,
+    ) -> Result<usize> {
+        let (mut waiter, rank) = (self.team.waiter(), self.node.rank());
+        let (root, mut len) = (call.root.expect("it has a root") as usize, call.count as usize);
+        let sent = if rank == root && len <= MAX_EAGER { len } else { 0 };
+        let fill = |payload| if sent > 0 { transfer(payload, sent) } else { Ok(()) };
+        let halted = |halt| explain(halt, rank);
+        self.node.publish((&call.header(), false), sent, fill, &mut waiter).map_err(halted)?;
+        if rank != root {
+            let (count, payload) = self.node.receive_from(root, &mut waiter).map_err(halted)?;
+            len = fit(count as usize, len, [root, rank])?;
+            if (1..=MAX_EAGER).contains(&len) {
+                transfer(payload.cast_mut(), len)?;
+            }
+        }
+        *self.moved = (len <= MAX_EAGER).then_some((Route::Shm, len));
+        Ok(len)
+    }
+
+    /// A gather, scatter or all-to-all, in which only its two ends know a part's length. There is an `outgoing` part for each receiver
+    /// and an `incoming` one for each sender, or none on a rank that isn't one. The incoming ones get the lengths that came.
+    ///
+    /// A payload is a word for each other receiver, with its part's length and place, and then the short parts. Long ones go as MPI's
+    /// messages, which a receiver copies once.
+    ///
+    /// # Safety
+    /// The outgoing parts can be read and the incoming ones written, and only this rank's own two may be the same.
+    #[inline]
+    pub unsafe fn exchange(
+        self,
+        call: &Call,
+        pattern: Pattern,
+        outgoing: &[Part],
+        incoming: &mut [Part],
+    ) -> Result<()> {
+        let (mut waiter, rank, size) = (self.team.waiter(), self.node.rank(), self.node.size());
+        let (plan, comm) = (Plan { pattern, ..Plan::empty(rank, size) }, self.team.comm());
+        let (senders, receivers) = (plan.senders(), plan.receivers());
+        let word_of = |from: usize, to: usize| {
+            if pattern.to == Ranks::All { to - usize::from(to > from) } else { 0 }
+        };
+        let words = if pattern.to == Ranks::All { size - 1 } else { 1 };
+        let is_short = |len: usize| {
+            len <= MAX_EAGER && len.saturating_add(72).saturating_mul(words) <= Node::MAX_EAGER
+        };
+        let sent = || receivers.clone().zip(outgoing).filter(|&(to, _)| to != rank);
+        let after = |at: usize, len: usize| match len {
+            _ if !is_short(len) => [0, at],
+            ..64 => [at, at + len],
+            _ => [at.next_multiple_of(64), at.next_multiple_of(64) + len],
+        };
+        let fill = |payload: *mut u8| {
+            sent().fold(8 * words, |end, (to, part)| {
+                let [at, end] = after(end, part.len);
+                // SAFETY: the payload is aligned, and has been measured in the same way.
+                unsafe {
+                    payload
+                        .cast::<usize>()
+                        .add(word_of(rank, to))
+                        .write(part.len << PLACE_BITS | at);
+                    copy(
+                        part.address,
+                        payload.add(at),
+                        if at > 0 { part.len } else { 0 },
+                        Stores::Cached,
+                    );
+                }
+                end
+            });
+            Ok(())
+        };
+        let (len, halted) = (
+            sent().fold(8 * words * usize::from(plan.sends()), |end, (_, part)| {
+                after(end, part.len)[1]
+            }),
+            |halt| explain(halt, rank),
+        );
+        self.node.publish((&call.header(), false), len, fill, &mut waiter).map_err(halted)?;
+
+        let mut long = Long::default();
+        let pieces = |Part { address, len }| {
+            (0..len).step_by(PIECE).map(move |at| (address.wrapping_add(at), PIECE.min(len - at)))
+        };
+        let mut receive = |long: &mut Long| {
+            senders.clone().take(incoming.len()).for_each(|from| self.node.expect_from(from));
+            // Each rank starts with another peer.
+            for from in plan.peers().filter(|from| plan.receives() && senders.contains(from)) {
+                let part = &mut incoming[from - senders.start];
+                let payload = self.node.receive_from(from, &mut waiter).map_err(halted)?.1;
+                // SAFETY: its sender is in the same call, and the part has room for what `fit` accepts.
+                unsafe {
+                    let word = payload.cast::<usize>().add(word_of(from, rank)).read();
+                    part.len = fit(word >> PLACE_BITS, part.len, [from, rank])?;
+                    match word % (1 << PLACE_BITS) {
+                        0 => pieces(*part).try_for_each(|(dst, len)| {
+                            comm.receive(Some(from), tags::PAIRWISE, dst, len)
+                                .map(|it| long.0.push((it, from)))
+                        })?,
+                        at => copy(payload.add(at), part.address, part.len, Stores::Cached),
+                    }
+                }
+            }
+            if plan.sends() && plan.receives() {
+                let (src, dst) =
+                    (outgoing[rank - receivers.start], &mut incoming[rank - senders.start]);
+                dst.len = fit(src.len, dst.len, [rank; 2])?;
+                // SAFETY: it fits, and the two are the same or apart.
+                unsafe { copy(src.address, dst.address, dst.len, Stores::Cached) };
+            }
+            Ok(())
+        };
+        let long_sent = sent().filter(|(_, part)| !is_short(part.len));
+        let outcome = long_sent
+            .flat_map(|(to, &part)| pieces(part).map(move |piece| (to, piece)))
+            .try_for_each(|(to, (src, len))| {
+                // SAFETY: the transfer is complete by the end of the call, or the job ends.
+                unsafe { comm.send(to, tags::PAIRWISE, src, len) }.map(|it| long.0.push((it, to)))
+            });
+        let outcome = outcome.and_then(|()| receive(&mut long));
+        long.finish(outcome, &mut waiter)?;
+        let total = |parts: &[Part]| parts.iter().map(|part| part.len).sum::<usize>();
+        *self.moved = Some((Route::Shm, total(outgoing).max(total(incoming))));
+        Ok(())
+    }
+}
+
+/// A part's place in its payload, which is 0 for a long one, takes this many bits of its word.
+const PLACE_BITS: u32 = Node::MAX_EAGER.ilog2() + 1;
+
+/// The transfers of long parts, each with its peer.
+#[derive(Default)]
+struct Long(Vec<(Transfer, usize)>);
+
+impl Long {
+    /// MPI holds the program's memory, so while there are any an error ends the job.
+    #[inline]
+    fn finish(self, so_far: Result<()>, waiter: &mut Waiter) -> Result<()> {
+        if self.0.is_empty() {
+            return so_far;
+        }
+        or_abort(so_far);
+        for (mut transfer, peer) in self.0 {
+            or_abort(waiter.until(Awaited::Relay(peer), || transfer.test()));
+        }
+        Ok(())
+    }
+}
+
+/// The bytes that are `sent`, if they fit in the `room` that their receiver has.
+#[inline]
+pub(crate) fn fit(sent: usize, room: usize, ranks: [usize; 2]) -> Result<usize> {
+    #[cold]
+    fn misfit(sent: usize, room: usize, [from, to]: [usize; 2]) -> Result<usize> {
+        let words = format!("rank {from} sends {sent} bytes to rank {to}, which expects {room}");
+        if sent > room {
+            let message = format!("{words}; senders and receivers must give the same counts");
+            return Err(
+                Error::new(ErrorKind::Mismatch, message).blaming(BTreeSet::from([from, to]))
+            );
+        }
+        warn_once!(
+            "in a collective, {words}; they are delivered, but the MPI standard asks for equal counts"
+        );
+        Ok(sent)
+    }
+    if sent == room { Ok(sent) } else { misfit(sent, room, ranks) }
+}
+
+#[cold]
+fn explain(halt: Halt, own: usize) -> Error {
+    let (rank, headers) = match halt {
+        Halt::Failed(error) => return error,
+        Halt::Differed { rank, headers } => (rank, headers),
+    };
+    let [theirs, ours] = headers.map(Call::from_header).map(|call| {
+        let op = call.op.map(|op| format!(" with {op}")).unwrap_or_default();
+        let root = call.root.map(|root| format!(" with root {root}")).unwrap_or_default();
+        format!("called {call}{op}{root}")
+    });
+    if theirs == ours {
+        return unlike_calls(rank, own);
+    }
+    compare(
+        [(rank, theirs), (own, ours)].into_iter(),
+        "all ranks must make the same calls in the same order",
+    )
+}

@@ -1,0 +1,31 @@
+//! The shared memory of a rank's closed communicators, for later ones of the same ranks.
+//!
+//! Making, handing over and mapping a segment takes a hundred times as long as a duplicate of MPI's, and libraries make
+//! and free those all the time.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
+use allcomm_shm::Node;
+use allcomm_types::lock;
+
+/// Enough for a library that makes a duplicate, rows and columns in each call.
+const MOST: usize = 4;
+
+/// The latest first, each under a hash of its ranks and settings.
+#[derive(Default)]
+pub(crate) struct Spares(Mutex<VecDeque<(u64, Node)>>);
+
+impl Spares {
+    pub fn keep(&self, key: u64, node: Node) {
+        let mut spares = lock(&self.0);
+        spares.truncate(MOST - 1);
+        spares.push_front((key, node));
+    }
+
+    pub fn take(&self, key: u64) -> Option<Node> {
+        let mut spares = lock(&self.0);
+        let index = spares.iter().position(|spare| spare.0 == key)?;
+        spares.remove(index).map(|spare| spare.1)
+    }
+}

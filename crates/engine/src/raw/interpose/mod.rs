@@ -1,0 +1,12 @@
+//! allcomm under another program's MPI calls: what `allcomm-preload` needs, and no user does.
+
+mod calls;
+mod interposer;
+mod world;
+
+pub use allcomm_device::gpu_holding;
+pub use calls::{Arrays, Disposition, Signature};
+pub use interposer::{Interposer, Wishes};
+pub use world::{Switches, attach, report, survey_world};
+
+pub use crate::backend::host::eager::{MAX_EAGER, Part};

@@ -1,0 +1,184 @@
+//! From the lines of `calls.txt` to the source of the entry points, which `src/entries.rs` includes.
+
+use std::collections::HashSet;
+
+use crate::arguments::Argument;
+
+/// One of MPI's functions.
+struct Function<'a> {
+    /// A `Kind`, or in lower case a function of `requests` or `refusal`.
+    action: &'a str,
+    /// Without `MPI_`.
+    name: String,
+    form: &'static str,
+    arguments: Vec<Argument>,
+}
+
+/// The entry points of `table` whose names are among the `words` of `mpi.h`.
+pub fn generate(table: &str, words: &HashSet<&str>) -> String {
+    let (mut code, is_open_mpi) = (String::new(), words.contains("allcomm_cfg_open_mpi"));
+    for line in table.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
+        let [action, names, roles] = line.split('|').map(str::trim).collect::<Vec<_>>()[..] else {
+            panic!("not three columns: {line}")
+        };
+        for (name, form, roles) in names.split(' ').flat_map(|name| forms(action, name, roles)) {
+            for (suffix, is_large) in [("", false), ("_c", true)] {
+                let arguments = roles
+                    .iter()
+                    .enumerate()
+                    .map(|(at, role)| Argument::new(role, at, is_large))
+                    .collect();
+                let function =
+                    Function { action, name: format!("{name}{suffix}"), form, arguments };
+                // Open MPI 4 has the persistent collectives as extensions, in C alone.
+                match ["MPI", "MPIX"]
+                    .into_iter()
+                    .find(|it| words.contains(&*format!("P{it}_{}", function.name)))
+                {
+                    Some("MPI") if !is_large => {
+                        code += &(function.in_c("MPI") + &function.in_fortran(is_open_mpi))
+                    }
+                    Some(prefix) => code += &function.in_c(prefix),
+                    None => {}
+                }
+            }
+        }
+    }
+    code
+}
+
+/// The name, `Form` and arguments of each form that `name` stands for.
+fn forms<'a>(
+    action: &str,
+    name: &str,
+    roles: &'a str,
+) -> Vec<(String, &'static str, Vec<&'a str>)> {
+    let (base, roles) = (
+        name.trim_start_matches("[I]").trim_end_matches("[_init]"),
+        Vec::from_iter(roles.split(' ')),
+    );
+    let ending_in = |more: &[&'a str]| {
+        roles.iter().filter(|&&role| role != "status").chain(more).copied().collect()
+    };
+    let last: &[_] =
+        if ["Send", "Receive"].contains(&action) { &["started"] } else { &["info", "started"] };
+    let mut forms = vec![(base.to_owned(), "Blocking", roles.clone())];
+    forms.extend(
+        name.starts_with("[I]")
+            .then(|| (format!("I{}", base.to_lowercase()), "Started", ending_in(&["started"]))),
+    );
+    forms.extend(
+        name.ends_with("[_init]").then(|| (format!("{base}_init"), "Persistent", ending_in(last))),
+    );
+    forms
+}
+
+impl Function<'_> {
+    fn list(&self, item: impl Fn(&Argument) -> Option<String>) -> String {
+        self.arguments.iter().filter_map(item).map(|item| item + ", ").collect()
+    }
+
+    fn takes_requests(&self) -> bool {
+        self.action.starts_with(char::is_lowercase) && self.action != "refuse"
+    }
+
+    /// An expression that makes the call, with `value` for an argument as C has it, and a function `real` in scope.
+    fn body(&self, value: impl Fn(&Argument) -> String) -> String {
+        let Self { action, name, form, .. } = self;
+        let set = |it: &Argument| {
+            String::from_iter(
+                it.fields.iter().map(|field| format!("it.{field} = ({}).into(); ", value(it))),
+            )
+        };
+        let fields = String::from_iter(self.arguments.iter().map(set));
+        let passed = self.list(|it| {
+            Some(match it.role {
+                "src" | "dst" | "status" => {
+                    format!("swaps.{}.map_or({}, |it| it.cast())", it.role, it.name)
+                }
+                "statuses" => "statuses".into(),
+                _ => it.name.clone(),
+            })
+        });
+        let buffers =
+            self.list(|it| ["src", "dst", "buffer"].contains(&it.role).then(|| value(it)));
+        let of_role = |roles: &[&str]| self.arguments.iter().find(|it| roles.contains(&it.role));
+        match *action {
+            "refuse" => {
+                let owner = of_role(&["win", "file", "comm"]);
+                let owner = owner.map_or("None".into(), |it| {
+                    format!("{}({})", &it.c_type["MPI_".len()..], value(it))
+                });
+                format!(
+                    "refusal::check(\"MPI_{name}\", &[{buffers}], || Owner::{owner}).unwrap_or_else(|| real({passed}))"
+                )
+            }
+            _ if self.takes_requests() => {
+                let own = of_role(&["request"])
+                    .map(|it| format!("let mut one = {}; it.handles = &raw mut one; ", it.name));
+                format!(
+                    "let mut it = Requests::ONE; {fields}{} requests::{action}(&it, |statuses| real({passed}))",
+                    own.unwrap_or_default()
+                )
+            }
+            _ => format!(
+                "intercept(Kind::{action}, &[{buffers}], move || {{ let mut it = Call::new(Kind::{action}, Form::{form}); {fields}it }}, \
+                 move |swaps: Swaps| real({passed}))"
+            ),
+        }
+    }
+
+    fn in_c(&self, prefix: &str) -> String {
+        let (name, parameters) =
+            (&self.name, self.list(|it| Some(format!("{}: {}", it.name, it.c_type))));
+        format!(
+            "in_c!({prefix}_{name}, \"P{prefix}_{name}\", real, ({parameters}) {{ {} }});\n",
+            self.body(|it| it.name.clone())
+        )
+    }
+
+    /// Open MPI's Fortran calls all go straight to `PMPI_*`. MPICH's do only in `mpi_f08`, and only if they have no buffer.
+    fn in_fortran(&self, is_open_mpi: bool) -> String {
+        let (name, lower) = (&self.name, self.name.to_lowercase());
+        let (f08, has) =
+            (format!("mpi_{lower}_f08_"), |role| self.arguments.iter().any(|it| it.role == role));
+        let (mut symbols, mut real) = (vec![f08.clone()], f08);
+        if is_open_mpi {
+            // Its `mpi_f08` goes through `ompi_*_f`, but for the calls that have a logical.
+            symbols.truncate(has("flag").into());
+            symbols.extend(["", "_", "__"].map(|end| format!("mpi_{lower}{end}")));
+            symbols.extend([format!("MPI_{}", name.to_uppercase()), format!("ompi_{lower}_f")]);
+            real = format!("pmpi_{lower}_");
+        } else if ["src", "dst", "buffer"].into_iter().any(has) {
+            return String::new();
+        }
+        let names = self.list(|it| Some(it.name.clone()));
+        let body = match self.takes_requests() {
+            false => self.body(Argument::converted),
+            true => {
+                let address = |role| {
+                    self.arguments
+                        .iter()
+                        .find(|it| it.role == role)
+                        .map_or("null_mut()", |it| &it.name)
+                };
+                let [number, index, outcount] = ["number", "index", "outcount"].map(address);
+                let handles = address(if has("request") { "request" } else { "requests" });
+                let passed = self.list(|it| {
+                    Some(match it.role {
+                        "request" => "*handles".into(),
+                        "requests" => "handles".into(),
+                        "statuses" => format!("fortran::statuses({})", it.name),
+                        _ => it.converted(),
+                    })
+                });
+                format!(
+                    "if requests::are_all_mpis() {{ real({names}) }} else {{ fortran::with_requests(({number}, {handles}, {}), \
+                     [{outcount}, {index}], |handles| MPI_{name}({passed})) }}",
+                    has("requests")
+                )
+            }
+        };
+        format!("in_fortran!({symbols:?}, c{real:?}, real, ({names}) {{ {body} }});\n")
+    }
+}
