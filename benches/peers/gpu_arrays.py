@@ -1,10 +1,11 @@
-"""Times sums of GPU arrays from Python, by the method and in the JSON of `allcomm bench`.
+"""Times calls on GPU arrays from Python, by the method and in the JSON of `allcomm bench`.
 
     mpirun -n 4 -x LD_PRELOAD=liballcomm_preload.so python3 gpu_arrays.py mpi4py BYTES
     mpirun -n 4 -x LD_PRELOAD=liballcomm_preload.so python3 gpu_arrays.py gloo BYTES
+    mpirun -n 2 -x LD_PRELOAD=liballcomm_preload.so python3 gpu_arrays.py sendrecv BYTES
 
 Our side is mpi4py's Allreduce on the GPU array. The peer is get, Allreduce and set over MPI
-itself, or PyTorch's Gloo.
+itself, or PyTorch's Gloo. With `sendrecv`, both sides pass the array round a ring instead.
 """
 
 import ctypes
@@ -52,7 +53,21 @@ def gloo(array: cupy.ndarray) -> Callable[[], object]:
     return lambda: torch.distributed.all_reduce(tensor)
 
 
-def timed(call: Callable[[], object], array: cupy.ndarray, first: int) -> float:
+def rings(array: cupy.ndarray, result: cupy.ndarray) -> list[Callable[[], object]]:
+    after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    mine, theirs = np.empty(array.size), np.empty(array.size)
+
+    def by_hand() -> None:
+        array.get(out=mine)
+        world.Sendrecv(mine, after, recvbuf=theirs, source=before)
+        result.set(theirs)
+
+    return [lambda: world.Sendrecv(array, after, recvbuf=result, source=before), by_hand]
+
+
+def timed(
+    call: Callable[[], object], array: cupy.ndarray, result: cupy.ndarray, first: int
+) -> float:
     ramp = np.arange(first, first + array.size, dtype=np.float64)
     array.set(ramp + world.rank)
     cupy.cuda.Device().synchronize()
@@ -62,7 +77,8 @@ def timed(call: Callable[[], object], array: cupy.ndarray, first: int) -> float:
     cupy.cuda.Device().synchronize()
     elapsed = time.perf_counter() - start
     world.Barrier()
-    if not np.array_equal(array.get(), (ramp + (world.size - 1) / 2) * world.size):
+    total, passed = (ramp + (world.size - 1) / 2) * world.size, ramp + (world.rank - 1) % world.size
+    if not np.array_equal(result.get(), total if result is array else passed):
         print("wrong result", file=sys.stderr, flush=True)
         world.Abort(1)
     return max(world.allgather(elapsed)) * 1e6
@@ -70,11 +86,16 @@ def timed(call: Callable[[], object], array: cupy.ndarray, first: int) -> float:
 
 def main(peer: str, size: int) -> None:
     array = cupy.empty(size // 8)
-    theirs = {"mpi4py": through_the_host, "gloo": gloo}[peer](array)
-    calls = [lambda: world.Allreduce(MPI.IN_PLACE, array), theirs]
-    times = [timed(calls[turn % 2], array, turn) for turn in range(2 * (ROUNDS + 1))]
+    if peer == "sendrecv":
+        name, result = "send-recv", cupy.empty_like(array)
+        calls = rings(array, result)
+    else:
+        name, result = "all-reduce", array
+        theirs = {"mpi4py": through_the_host, "gloo": gloo}[peer](array)
+        calls = [lambda: world.Allreduce(MPI.IN_PLACE, array), theirs]
+    times = [timed(calls[turn % 2], array, result, turn) for turn in range(2 * (ROUNDS + 1))]
     ours, peers = statistics.median(times[2::2]), statistics.median(times[3::2])
-    row = {"collective": "all-reduce", "bytes": size, "time_us": ours}
+    row = {"collective": name, "bytes": size, "time_us": ours}
     if world.rank == 0:
         print(json.dumps({"rows": [{**row, "peers": [{"name": peer, "time_us": peers}]}]}))
 

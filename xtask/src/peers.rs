@@ -16,13 +16,15 @@ pub fn add(mpi: &Mpi, workspace: &Workspace, bundle: &Path) -> Result {
     let (sources, peers) = (cargo::root().join("benches/peers"), bundle.join("peers"));
     fs::create_dir_all(&peers)?;
     fs::copy(sources.join("gpu_arrays.py"), peers.join("gpu_arrays.py"))?;
-    execute(
-        mpi.compiler()
-            .arg("-O3")
-            .arg(sources.join("preload.c"))
-            .arg("-o")
-            .arg(peers.join("preload")),
-    )?;
+    for name in ["preload", "back_to_back"] {
+        execute(
+            mpi.compiler()
+                .arg("-O3")
+                .arg(sources.join(name).with_extension("c"))
+                .arg("-o")
+                .arg(peers.join(name)),
+        )?;
+    }
     for (name, requirement) in WHEELS {
         let home = workspace.target_dir.join("peers").join(name);
         let prefix = home.join("prefix");

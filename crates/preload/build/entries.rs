@@ -122,7 +122,7 @@ impl Function<'_> {
                 )
             }
             _ => format!(
-                "intercept(Kind::{action}, &[{buffers}], move || {{ let mut it = Call::new(Kind::{action}, Form::{form}); {fields}it }}, \
+                "intercept::<{{ Kind::{action} as usize }}>(&[{buffers}], move || {{ let mut it = Call::new(Kind::{action}, Form::{form}); {fields}it }}, \
                  move |swaps: Swaps| real({passed}))"
             ),
         }

@@ -30,7 +30,7 @@ impl Side {
     ///
     /// # Safety
     /// The lists are that long, and the types null or live.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn blocks(
         &self,
         count: usize,
@@ -39,24 +39,29 @@ impl Side {
         let has_one_type = matches!(self.datatypes, Handles::None);
         let common = (count > 0 && has_one_type).then(|| measure(self.datatype)).flatten();
         // SAFETY: the caller's promise.
-        (0..count).map(move |index| unsafe {
-            let count = usize::try_from(self.counts.at(index).unwrap_or(self.count)).ok()?;
-            let (datatype, measure) = match self.datatypes.at(index, ffi::RSMPI_Type_f2c) {
-                None => (self.datatype, common?),
-                Some(datatype) if count == 0 => (datatype, Measure::BYTE),
-                Some(datatype) => (datatype, measure(datatype)?),
-            };
-            isize::try_from(count.checked_mul(measure.size)?).ok()?;
-            let offset =
-                self.offsets.at(index).unwrap_or((index as i64).wrapping_mul(self.count)) as isize;
-            let offset = if has_one_type { offset.wrapping_mul(measure.extent) } else { offset };
-            Some(Block {
-                address: self.address.cast::<u8>().wrapping_offset(offset),
-                count,
-                datatype,
-                measure,
-            })
-        })
+        (0..count).map(
+            #[inline(always)]
+            move |index| unsafe {
+                let count = usize::try_from(self.counts.at(index).unwrap_or(self.count)).ok()?;
+                let (datatype, measure) = match self.datatypes.at(index, ffi::RSMPI_Type_f2c) {
+                    None => (self.datatype, common?),
+                    Some(datatype) if count == 0 => (datatype, Measure::BYTE),
+                    Some(datatype) => (datatype, measure(datatype)?),
+                };
+                isize::try_from(count.checked_mul(measure.size)?).ok()?;
+                let offset =
+                    self.offsets.at(index).unwrap_or((index as i64).wrapping_mul(self.count))
+                        as isize;
+                let offset =
+                    if has_one_type { offset.wrapping_mul(measure.extent) } else { offset };
+                Some(Block {
+                    address: self.address.cast::<u8>().wrapping_offset(offset),
+                    count,
+                    datatype,
+                    measure,
+                })
+            },
+        )
     }
 }
 

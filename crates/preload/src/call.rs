@@ -34,6 +34,32 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// By number, which a constant parameter can be.
+    pub const ALL: [Self; 19] = {
+        use Kind::*;
+        [
+            Send,
+            Receive,
+            Exchange,
+            Replace,
+            Update,
+            Convert,
+            Barrier,
+            Broadcast,
+            Gather,
+            Scatter,
+            AllGather,
+            AllToAll,
+            Reduce,
+            AllReduce,
+            ReduceScatter,
+            Scan,
+            ExclusiveScan,
+            NeighbourAllGather,
+            NeighbourAllToAll,
+        ]
+    };
+
     #[inline]
     pub fn is_collective(self) -> bool {
         self >= Self::Barrier

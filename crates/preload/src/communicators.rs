@@ -117,7 +117,7 @@ impl Communicators {
     ///
     /// # Safety
     /// `comm` is live, and stays so while the result is used.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn state<'a>(&self, comm: MPI_Comm) -> Result<&'a State> {
         let freed = FREED.load(Relaxed);
         // SAFETY: the caller's promise, and an attribute is a state until its communicator is freed.

@@ -16,7 +16,7 @@ impl Block {
     ///
     /// # Safety
     /// Its type is live.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn as_run(&self) -> Option<*mut u8> {
         match self.len() {
             len if self.measure.is_plain || len == 0 => Some(self.address),
@@ -37,7 +37,7 @@ impl Block {
     ///
     /// # Safety
     /// Both are valid for that.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn transfer(
         &self,
         packed: *mut u8,

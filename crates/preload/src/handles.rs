@@ -138,13 +138,13 @@ impl Types {
         types
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&self, datatype: MPI_Datatype) -> Option<(Kind, ElementType)> {
         self.0.iter().find(|row| row.0 == datatype).map(|row| (row.1, row.2))
     }
 
     /// `None` also for a pair that MPI forbids, so that MPI reports it.
-    #[inline]
+    #[inline(always)]
     pub fn arithmetic(&self, datatype: MPI_Datatype, op: MPI_Op) -> Option<Arithmetic> {
         let index = allcomm_operators.iter().position(|&known| known == op)?;
         let ((kind, element), op) = (self.find(datatype)?, OPS[index]);
@@ -174,7 +174,7 @@ impl Types {
     ///
     /// # Safety
     /// The handle is null or live.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn measure(&self, datatype: MPI_Datatype) -> Option<Measure> {
         match self.0[..COMMONEST].iter().find(|row| row.0 == datatype) {
             Some(row) => Some(Measure::plain(row.2.size())),

@@ -9,8 +9,10 @@ use mpi::ffi;
 
 use crate::call::{Call, Form, Kind};
 use crate::errors::{explain, guarded, raise};
+use crate::libraries::GpuRuntimes;
 use crate::staging::{Staged, Swaps};
 use crate::takeover::Takeover;
+use crate::tally::Why;
 use crate::{handles, layer, memory, requests};
 
 /// Makes the call in MPI.
@@ -21,31 +23,43 @@ type Real<'a> = &'a mut dyn FnMut(Swaps) -> c_int;
 /// # Safety
 /// The arguments are those of an MPI call, and as valid as MPI needs them to be.
 #[inline(always)]
-pub unsafe fn intercept(
-    kind: Kind,
+pub unsafe fn intercept<const KIND: usize>(
     buffers: &[*mut c_void],
     describe: impl FnOnce() -> Call,
     mut real: impl FnMut(Swaps) -> c_int,
 ) -> c_int {
-    if !kind.is_collective()
-        && !buffers.iter().any(|&it| memory::may_be_on_gpu(it))
-        && !requests::are_any_freed()
-    {
+    let kind = Kind::ALL[KIND];
+    let is_on_host =
+        || !buffers.iter().any(|&it| memory::may_be_on_gpu(it)) && !requests::are_any_freed();
+    if !kind.is_collective() && (GpuRuntimes::are_surely_none() || is_on_host()) {
         return real(Swaps::default());
     }
     // SAFETY: the caller's promise.
     unsafe {
-        let code = if kind.is_collective() {
-            collective(&mut describe(), &mut real)
-        } else {
-            pass(&describe(), &mut real)
+        let mut call = describe();
+        let code = match (kind.is_collective(), call.form) {
+            (true, Form::Blocking) => collective::<KIND>(&mut call, &mut real),
+            (true, _) => counted(&call, &mut real),
+            (false, _) => pass(&call, &mut real),
         };
         requests::reap();
         code
     }
 }
 
-unsafe fn collective(call: &mut Call, real: Real) -> c_int {
+/// Passes a collective that doesn't block, and counts it.
+unsafe fn counted(call: &Call, real: Real) -> c_int {
+    let tally = catch_unwind(layer::get).ok().flatten().and_then(|layer| layer.tally.as_ref());
+    let start = tally.map(|tally| (tally, Instant::now()));
+    // SAFETY: the caller's promise.
+    let code = unsafe { pass(call, real) };
+    start.inspect(|(tally, start)| tally.add(Some(Why::NotBlocking), start.elapsed()));
+    code
+}
+
+/// Each kind has its own copy of the way to a short call, inlined whole, which keeps the arguments in registers.
+#[inline(never)]
+unsafe fn collective<const KIND: usize>(call: &mut Call, real: Real) -> c_int {
     let Ok(Some(layer)) = catch_unwind(layer::get) else { return real(Swaps::default()) };
     // The error handler is left out, since the default one would end the parent's job.
     if layer.takes_over
@@ -57,7 +71,10 @@ unsafe fn collective(call: &mut Call, real: Real) -> c_int {
     let mut takeover = Takeover::new(layer, call);
     // SAFETY: the caller's promise, and only a live communicator can fail.
     let (passed, code) = unsafe {
-        let passed = match guarded(|| takeover.run()) {
+        let passed = match guarded(
+            #[inline(always)]
+            || takeover.run(Kind::ALL[KIND]),
+        ) {
             Ok(passed) => passed,
             Err(code) => return raise(comm, code),
         };

@@ -11,7 +11,7 @@ use mpi::ffi::{self, MPI_Comm};
 
 use crate::communicators::Communicators;
 use crate::handles::{self, Types};
-use crate::libraries;
+use crate::libraries::{self, GpuRuntimes};
 use crate::tally::Tally;
 
 pub struct Layer {
@@ -47,6 +47,7 @@ pub fn after_init() {
     if get().is_some_and(|layer| layer.takes_over) {
         interpose::survey_world().unwrap_or_else(|error| give_up(&error.to_string()));
     }
+    GpuRuntimes::note_start();
 }
 
 /// `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`, the newest first. Starting right

@@ -5,6 +5,7 @@ use std::ffi::{CStr, CString, c_int, c_void};
 use std::ops::Range;
 use std::slice;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicPtr, Ordering::Acquire};
 
 use allcomm_engine::raw::interpose::gpu_holding;
 
@@ -86,8 +87,19 @@ pub struct GpuRuntimes {
     pub has_other: bool,
 }
 
+/// The link from the last library at the start to the next, and the runtimes until there is one.
+static AT_START: OnceLock<(&AtomicPtr<c_void>, GpuRuntimes)> = OnceLock::new();
+
 impl GpuRuntimes {
     const NONE: Self = Self { cuda: None, has_other: false };
+
+    /// Whether it is known at a glance that there are none.
+    #[inline]
+    pub fn are_surely_none() -> bool {
+        AT_START.get().is_some_and(|(next, runtimes)| {
+            runtimes.cuda.is_none() && !runtimes.has_other && next.load(Acquire).is_null()
+        })
+    }
 
     /// CUDA's, which is kept loaded once it has been found.
     #[inline]
@@ -96,9 +108,28 @@ impl GpuRuntimes {
         FOUND.get().copied().or_else(|| Self::loaded().cuda.map(|cuda| *FOUND.get_or_init(|| cuda)))
     }
 
-    /// A runtime can be loaded at any time, so each call asks the loader whether anything has been.
+    /// A runtime can be loaded at any time, so each call looks whether anything has been.
     #[inline]
     pub fn loaded() -> Self {
+        match AT_START.get() {
+            Some(&(next, runtimes)) if next.load(Acquire).is_null() => runtimes,
+            _ => Self::ask_loader(),
+        }
+    }
+
+    /// Notes the last library that is loaded once MPI has started, and keeps it loaded. The loader links a later one behind it, and
+    /// reading that link takes 1 ns where asking takes 20.
+    pub fn note_start() {
+        let Some(last) = paths().pop() else { return };
+        // SAFETY: nothing new is loaded. glibc's handle is a `link_map`, whose fourth word is the next one's address.
+        let next = unsafe {
+            let library = libc::dlopen(last.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+            (!library.is_null()).then(|| AtomicPtr::from_ptr(library.cast::<*mut c_void>().add(3)))
+        };
+        next.map(|next| AT_START.set((next, Self::find())));
+    }
+
+    fn ask_loader() -> Self {
         thread_local! {
             /// The number of libraries ever loaded, and the answer at that number.
             static LAST: Cell<(u64, GpuRuntimes)> = const { Cell::new((0, GpuRuntimes::NONE)) };

@@ -11,7 +11,6 @@
 //! that no receiver met is found within a lap, at the next [step](crate::steps), or when the last rank signs off.
 
 use std::ops::Range;
-use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -29,9 +28,10 @@ const INLINE: usize = 88;
 /// The records start a rank's area, and its segments start on a page of any size.
 const FIRST_SEGMENT: usize = 64 << 10;
 
-/// How many calls ahead a rank asks for its own record's line. A call ends with a locked instruction, which would
-/// otherwise wait for the line to come back from its last reader.
-const READIED: u64 = 4;
+/// How many calls ahead a rank asks for the line of its own record, and for that of a sender's. A line takes about two short calls to
+/// come.
+const READIED: u64 = 8;
+const FETCHED: u64 = 3;
 
 /// The first 24 bytes of a payload share a cache line with the rest.
 #[repr(C, align(128))]
@@ -121,7 +121,7 @@ impl Node {
 
     /// Begins an eager call, and has `fill` write its payload of `len` bytes. The middle word of the `header` is compared only if
     /// the call `has_common_count`.
-    #[inline]
+    #[inline(always)]
     pub fn publish(
         &mut self,
         (header, has_common_count): (&Header, bool),
@@ -188,7 +188,7 @@ impl Node {
 
     /// The middle word of `rank`'s header in the call that this rank has published, and its payload. That can be read until this rank
     /// publishes again.
-    #[inline]
+    #[inline(always)]
     pub fn receive_from(
         &mut self,
         rank: usize,
@@ -197,9 +197,11 @@ impl Node {
         let number = self.eager.published;
         // SAFETY: only this rank writes its records.
         let header = unsafe { (*self.record(self.rank(), number)).header };
-        let found = self.read(rank, number, &header, wait)?;
-        prefetch(self.record(rank, number + 1).cast());
-        Ok(found)
+        // Only from a sender that is ahead, since this would slow one that has yet to write the line.
+        if self.has_published(rank, number) {
+            prefetch(self.record(rank, number + FETCHED).cast());
+        }
+        self.read(rank, number, &header, wait)
     }
 
     /// That payload again, once it has been [received](Self::receive_from).
@@ -217,7 +219,7 @@ impl Node {
     }
 
     /// Compares `rank`'s record of that `number` with this rank's, which is less than a lap old.
-    #[inline]
+    #[inline(always)]
     fn read(
         &mut self,
         rank: usize,
@@ -227,17 +229,17 @@ impl Node {
     ) -> Result<(u64, *const u8), Halt> {
         self.await_record(rank, number, header, wait)?;
         // SAFETY: both are published, and neither is overwritten before this rank has published again.
-        let [theirs, ours] = [rank, self.rank()].map(|rank| unsafe {
-            let record = self.record(rank, number);
-            ((*record).chain, ptr::read(&raw const (*record).header), (*record).at)
-        });
+        let contents =
+            |record: *mut Record| unsafe { ((*record).chain, (*record).header, (*record).at) };
+        let (theirs, ours) =
+            (contents(self.record(rank, number)), contents(self.record(self.rank(), number)));
         if (theirs.0, theirs.1[0], theirs.1[2]) != (ours.0, ours.1[0], ours.1[2]) {
             return Err(Halt::Differed { rank, headers: [theirs.1, ours.1] });
         }
         Ok((theirs.1[1], self.eager_at(rank, theirs.2 as usize)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn await_record(
         &mut self,
         rank: usize,
@@ -246,8 +248,19 @@ impl Node {
         wait: &mut impl Wait,
     ) -> Result<(), Halt> {
         if self.has_published(rank, number) {
-            return Ok(());
+            Ok(())
+        } else {
+            self.wait_for_record(rank, number, header, wait)
         }
+    }
+
+    fn wait_for_record(
+        &mut self,
+        rank: usize,
+        number: u64,
+        header: &Header,
+        wait: &mut impl Wait,
+    ) -> Result<(), Halt> {
         let (_timer, mut spins, mut turn) = (Timer::of(Phase::Waiting), wait.spins(), 0);
         self.eager.awaited = Some((rank, number));
         while !self.has_published(rank, number) {

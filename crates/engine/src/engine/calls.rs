@@ -116,7 +116,7 @@ impl Engine {
     }
 
     /// Fails if the communicator has ended, as enqueued work that has failed makes it do.
-    #[inline]
+    #[inline(always)]
     pub fn expect_working(&self) -> Result<()> {
         let failure = self.devices.as_ref().and_then(|devices| devices.watch().check().err());
         let cause = self.ended.as_ref().or(self.member.link.gave_up.get()).or(failure.as_ref());
@@ -151,7 +151,7 @@ impl Engine {
     }
 
     /// Numbers a call, runs its `body`, and records how it went.
-    #[inline]
+    #[inline(always)]
     pub fn perform<T>(
         &mut self,
         call: &Call,
@@ -167,8 +167,11 @@ impl Engine {
         let allowed = self.comm().check_thread().map_err(Stop::Broken);
         // The call may have waited for a stream, and read what failed work had left in it.
         let sound = |this: &Self| this.devices.as_ref().map_or(Ok(()), |it| it.watch().check());
-        let value =
-            allowed.and_then(|()| body(self)).and_then(|value| Ok(sound(self).map(|()| value)?));
+        let value = match allowed {
+            Ok(()) => body(self),
+            Err(stop) => Err(stop),
+        };
+        let value = value.and_then(|value| Ok(sound(self).map(|()| value)?));
         let value = value.map_err(|stop| self.explain(stop));
         self.comm().heartbeat.end();
         let value = value?;

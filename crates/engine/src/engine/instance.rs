@@ -1,5 +1,6 @@
 //! One rank's communicator, as the program, its requests and the job share it.
 
+use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
@@ -25,13 +26,24 @@ pub(crate) struct Instance {
 
 struct Collectives {
     /// Locked for the length of a call, which also keeps the exit handler out.
-    engine: Mutex<Engine>,
+    engine: UnsafeCell<Mutex<Engine>>,
     queue: Arc<Queue<Queued>>,
     /// The statistics from before the queued call that has the engine, which may wait for long.
     stats_before: Mutex<Stats>,
     /// Where queued device calls run, so that they neither wait for the caller's later kernels nor delay them,
     /// and events for reuse.
     side: Mutex<(Option<Stream>, Vec<[Event; 2]>)>,
+}
+
+// SAFETY: the cell is shared as its mutex is, but for `with_engine_alone`, whose caller has it to itself.
+unsafe impl Sync for Collectives {}
+
+impl Collectives {
+    #[inline(always)]
+    fn engine(&self) -> &Mutex<Engine> {
+        // SAFETY: nobody has it to itself while another may use it.
+        unsafe { &*self.engine.get() }
+    }
 }
 
 /// A non-blocking collective.
@@ -54,7 +66,7 @@ impl Instance {
     pub fn new(member: Member) -> Arc<Self> {
         let member = Arc::new(member);
         let (engine, (stats_before, side)) =
-            (Mutex::new(Engine::new(member.clone())), Default::default());
+            (Mutex::new(Engine::new(member.clone())).into(), Default::default());
         let parts = ManuallyDrop::new(Box::new(Collectives {
             engine,
             queue: Queue::new(),
@@ -74,7 +86,7 @@ impl Instance {
     }
 
     /// The engine, for a blocking call, which comes after those that have been started.
-    #[inline]
+    #[inline(always)]
     pub fn engine(&self) -> Result<MutexGuard<'_, Engine>> {
         self.enter()?;
         if !self.parts.queue.is_empty() {
@@ -83,9 +95,30 @@ impl Instance {
         Ok(self.lock_engine())
     }
 
-    #[inline]
+    /// Runs `body` on the engine without locking it. Unlocking would wait until an eager call's record has been stored.
+    ///
+    /// # Safety
+    /// No call has ever been started, and meanwhile nothing else uses or closes the communicator.
+    #[inline(always)]
+    #[cfg(all(feature = "mpi", feature = "cuda"))]
+    pub unsafe fn with_engine_alone<T>(&self, body: impl FnOnce(&mut Engine) -> T) -> T {
+        struct Unwinding<'a>(&'a mut Engine);
+        impl Drop for Unwinding<'_> {
+            fn drop(&mut self) {
+                self.0.poison();
+            }
+        }
+        // SAFETY: the caller's promise.
+        let engine = unsafe { &mut *self.parts.engine.get() }.get_mut();
+        let guard = Unwinding(engine.unwrap_or_else(|poisoned| poisoned.into_inner()));
+        let value = body(guard.0);
+        std::mem::forget(guard);
+        value
+    }
+
+    #[inline(always)]
     fn lock_engine(&self) -> MutexGuard<'_, Engine> {
-        self.parts.engine.lock().unwrap_or_else(|poisoned| {
+        self.parts.engine().lock().unwrap_or_else(|poisoned| {
             let mut engine = poisoned.into_inner();
             engine.poison();
             engine
@@ -97,7 +130,7 @@ impl Instance {
             return Stats::default();
         }
         let before = lock(&self.parts.stats_before);
-        let collectives = match self.parts.engine.try_lock() {
+        let collectives = match self.parts.engine().try_lock() {
             Err(TryLockError::WouldBlock) => before.clone(),
             Err(TryLockError::Poisoned(engine)) => engine.get_ref().stats(),
             Ok(engine) => engine.stats(),
@@ -191,7 +224,7 @@ impl Task for Queued {
 impl Closable for Instance {
     fn try_close(&self) -> bool {
         let is_free = self.parts.queue.is_empty();
-        match self.parts.engine.try_lock() {
+        match self.parts.engine().try_lock() {
             Ok(mut engine) if is_free => engine.close("exited"),
             Err(TryLockError::Poisoned(poisoned)) if is_free => {
                 let mut engine = poisoned.into_inner();

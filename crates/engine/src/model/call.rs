@@ -138,7 +138,7 @@ impl Call {
 
     /// Elements that are not numbers are counted in bytes, so that equal headers mean equal lengths even if two types'
     /// hashes collide.
-    #[inline]
+    #[inline(always)]
     pub fn header(&self) -> Header {
         let (element, hash, count) = match &self.element {
             None => (u8::MAX, 0, self.count),

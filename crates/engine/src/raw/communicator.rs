@@ -36,7 +36,7 @@ impl Communicator {
         &self.instance.member
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn perform<T>(
         &self,
         call: &Call,

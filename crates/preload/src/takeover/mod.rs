@@ -12,7 +12,7 @@ use allcomm_engine::raw::interpose::{Arrays, Disposition, Interposer, Signature}
 use allcomm_types::Result;
 
 use crate::blocks::Block;
-use crate::call::{Call, Form, Handles, Kind, Side};
+use crate::call::{Call, Handles, Kind, Side};
 use crate::communicators::State;
 use crate::flat::Copies;
 use crate::layer::Layer;
@@ -63,7 +63,7 @@ struct Ranks<'a> {
 }
 
 impl<'a> Takeover<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn new(layer: &'a Layer, call: &'a mut Call) -> Self {
         Self {
             layer,
@@ -87,28 +87,29 @@ impl<'a> Takeover<'a> {
     }
 
     /// Gives the program its result, if that is in a mirror.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn finish(&self) -> Result<()> {
         let filled = |block: usize| self.filled.get(block).copied().unwrap_or(usize::MAX);
         // SAFETY: the call is over.
         self.staged.as_ref().map_or(Ok(()), |staged| unsafe { staged.0.upload(filled) })
     }
 
-    #[inline]
-    pub unsafe fn run(&mut self) -> Passed {
+    #[inline(always)]
+    pub unsafe fn run(&mut self, kind: Kind) -> Passed {
         use Kind::*;
-        let Call { kind, form, op, comm, .. } = *self.call;
+        let Call { op, comm, .. } = *self.call;
         let arithmetic =
             kind.is_reduction().then(|| self.layer.types.arithmetic(self.call.dst.datatype, op));
         let has_types = !matches!(self.call.dst.datatypes, Handles::None);
         match () {
             () if !self.layer.takes_over => return Ok(Some(Why::Off)),
-            () if form != Form::Blocking => return Ok(Some(Why::NotBlocking)),
             () if kind >= NeighbourAllGather || has_types => return Ok(Some(Why::Lacking)),
             () if self.call.lacks_comm() => return Ok(Some(Why::Invalid)),
             () if matches!(arithmetic, Some(None)) => return Ok(Some(Why::Arithmetic)),
             // MPI hands the first rank's integers on as they are.
-            () if matches!(kind, Scan | ExclusiveScan) && arithmetic.flatten().is_some_and(|it| it.on_truths) => {
+            () if matches!(kind, Scan | ExclusiveScan)
+                && arithmetic.flatten().is_some_and(|it| it.on_truths) =>
+            {
                 return Ok(Some(Why::Arithmetic));
             }
             () => {}
@@ -166,7 +167,9 @@ impl<'a> Takeover<'a> {
                 root.is_none_or(|root| kind != Scatter || root == rank),
                 root.is_none_or(|root| root == rank),
             );
-            self.locate([sends, receives || matches!(kind, Broadcast | Scatter)]);
+            if !GpuRuntimes::are_surely_none() {
+                self.locate([sends, receives || matches!(kind, Broadcast | Scatter)]);
+            }
             if is_host_only {
                 self.bring_to_host()?;
             }
@@ -177,12 +180,12 @@ impl<'a> Takeover<'a> {
                         .call(&signature, Some(Arrays { src: None, dst: nowhere, gpu: None }))
                         .map(|_| None)
                 }
-                (_, Some(arithmetic)) => self.reduce(ranks, signature, arithmetic),
+                (_, Some(arithmetic)) => self.reduce(kind, ranks, signature, arithmetic),
                 (Broadcast, _) => self.broadcast(ranks, signature),
-                (Gather | Scatter, _) => self.exchange(ranks, signature),
-                (AllToAll, _) if is_varying => self.exchange(ranks, signature),
+                (Gather | Scatter, _) => self.exchange(kind, ranks, signature),
+                (AllToAll, _) if is_varying => self.exchange(kind, ranks, signature),
                 _ if is_varying => self.gather_parts(ranks, signature),
-                _ => self.move_blocks(ranks, signature),
+                _ => self.move_blocks(kind, ranks, signature),
             }
         }
     }
@@ -209,7 +212,7 @@ impl<'a> Takeover<'a> {
     }
 
     /// Goes on with mirrors of the buffers that are on a GPU.
-    #[inline]
+    #[inline(always)]
     unsafe fn bring_to_host(&mut self) -> Result<()> {
         // SAFETY: the caller's promise.
         if self.is_on_gpu() { unsafe { self.stage() } } else { Ok(()) }
@@ -231,7 +234,7 @@ impl<'a> Takeover<'a> {
     }
 
     /// The GPU that the buffers can stay on: this rank's, if it has all that the rank `uses`.
-    #[inline]
+    #[inline(always)]
     fn common_gpu(&self, ranks: Ranks, uses: [bool; 2]) -> Option<usize> {
         let gpu = self.gpus[1].or(self.gpus[0])?;
         let has_all = self.gpus.iter().zip(uses).all(|(&it, is_used)| !is_used || it == Some(gpu));
@@ -239,7 +242,7 @@ impl<'a> Takeover<'a> {
     }
 
     /// So many `blocks` of a side with one count, as one. `None` if MPI refuses that.
-    #[inline]
+    #[inline(always)]
     unsafe fn whole(&self, side: &Side, blocks: usize) -> Option<Block> {
         let count = usize::try_from(side.count).ok()?.checked_mul(blocks)?;
         // SAFETY: the caller's promise.
@@ -256,7 +259,7 @@ impl<'a> Takeover<'a> {
 
     /// Makes the call with all ranks. `arrays` gives this rank's, on the GPU that it is told or else on the host, or `None` to decline.
     /// If they can't stay on that GPU, it gives [`ON_HOST`].
-    #[inline]
+    #[inline(always)]
     unsafe fn with_all(
         &mut self,
         (ranks, uses): (Ranks, [bool; 2]),

@@ -5,13 +5,13 @@ use allcomm_types::plan::Span;
 
 use super::{ON_HOST, Passed, Ranks, Takeover, valid};
 use crate::blocks::Block;
-use crate::call::{Kind, Side};
+use crate::call::Kind;
 
 /// Longer data with gaps are left to MPI, which packs, moves and unpacks them all at once.
 const MAX_PACKED: usize = 64 << 10;
 
 impl Takeover<'_> {
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn broadcast(&mut self, ranks: Ranks, mut signature: Signature) -> Passed {
         // SAFETY: the caller's promise. The root reads its block, and the others write as much of theirs as it has.
         unsafe {
@@ -51,10 +51,14 @@ impl Takeover<'_> {
     }
 
     /// An all-gather or an all-to-all of equal blocks.
-    #[inline]
-    pub(super) unsafe fn move_blocks(&mut self, ranks: Ranks, mut signature: Signature) -> Passed {
-        let (in_place, is_personal) =
-            (self.call.src.is_in_place(), self.call.kind == Kind::AllToAll);
+    #[inline(always)]
+    pub(super) unsafe fn move_blocks(
+        &mut self,
+        kind: Kind,
+        ranks: Ranks,
+        mut signature: Signature,
+    ) -> Passed {
+        let (in_place, is_personal) = (self.call.src.is_in_place(), kind == Kind::AllToAll);
         let sent = if is_personal { ranks.size } else { 1 };
         // SAFETY: the caller's promise, and each copy is as long as its block.
         unsafe {
@@ -155,16 +159,21 @@ impl Takeover<'_> {
     }
 
     /// A gather or a scatter of any kind, or an all-to-all of varying parts, on the host.
-    #[inline]
-    pub(super) unsafe fn exchange(&mut self, ranks: Ranks, signature: Signature) -> Passed {
-        let (kind, Ranks { rank, size, .. }, layer) = (self.call.kind, ranks, self.layer);
+    #[inline(always)]
+    pub(super) unsafe fn exchange(
+        &mut self,
+        kind: Kind,
+        ranks: Ranks,
+        signature: Signature,
+    ) -> Passed {
+        let (Ranks { rank, size, .. }, layer) = (ranks, self.layer);
         let all = if signature.root.is_none_or(|root| root == rank) { size } else { 0 };
         let [sent, received] = if kind == Kind::Gather {
             [1, all]
         } else {
             [all, if kind == Kind::Scatter { 1 } else { size }]
         };
-        let [keeps_src, keeps_dst] = [&self.call.src, &self.call.dst].map(Side::is_in_place);
+        let [keeps_src, keeps_dst] = [self.call.src.is_in_place(), self.call.dst.is_in_place()];
         let may_keep = if kind == Kind::Scatter { [false, all > 0] } else { [all > 0, false] };
         valid!(
             ((may_keep[0] || sent == 0 || !keeps_src)

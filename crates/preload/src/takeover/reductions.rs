@@ -19,20 +19,20 @@ struct Operands {
 }
 
 impl Takeover<'_> {
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn reduce(
         &mut self,
+        kind: Kind,
         ranks: Ranks,
         signature: Signature,
         arithmetic: Arithmetic,
     ) -> Passed {
-        let (kind, Ranks { rank, size, .. }, in_place) =
-            (self.call.kind, ranks, self.call.src.is_in_place());
+        let (Ranks { rank, size, .. }, in_place) = (ranks, self.call.src.is_in_place());
         let bytes = |count: i64| {
             usize::try_from(count)
                 .ok()?
                 .checked_mul(arithmetic.size)
-                .filter(|&len| len <= isize::MAX as usize / size)
+                .filter(|&len| len.saturating_mul(size) <= isize::MAX as usize)
         };
         let mut lists = self.call.is_varying().then(|| ranks.state.lists.borrow_mut());
         let (mut signature, mut own) =
@@ -92,7 +92,7 @@ impl Takeover<'_> {
     }
 
     /// The buffers, with copies of those that can't be used as they are. If the result will be in one, that is `copy`.
-    #[inline]
+    #[inline(always)]
     unsafe fn arrays(
         &mut self,
         Operands { arithmetic, read, written }: Operands,

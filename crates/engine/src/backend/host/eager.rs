@@ -70,7 +70,7 @@ impl<'a> Eager<'a> {
     ///
     /// # Safety
     /// `plan` is valid, follows from `call`, and [folds eagerly](folds_eagerly).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn fold(self, call: &Call, plan: &Plan) -> Result<()> {
         let (mut waiter, whole) = (self.team.waiter(), Span { at: 0, len: plan.block });
         let is_read = plan.receivers().any(|to| to != plan.rank && plan.rank < plan.operands(to));
@@ -101,7 +101,7 @@ impl<'a> Eager<'a> {
 
     /// Tells all ranks the root's count of bytes, and returns that. If it is at most [`MAX_EAGER`], `transfer` gets the place of the
     /// bytes and their number, to fill on the root and to read elsewhere.
-    #[inline]
+    #[inline(always)]
     pub fn broadcast(
         self,
         call: &Call,
@@ -132,7 +132,7 @@ impl<'a> Eager<'a> {
     ///
     /// # Safety
     /// The outgoing parts can be read and the incoming ones written, and only this rank's own two may be the same.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn exchange(
         self,
         call: &Call,

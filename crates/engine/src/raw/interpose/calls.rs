@@ -78,15 +78,34 @@ impl Interposer {
     /// # Safety
     /// The arrays are as long as MPI needs them to be for this call. One with parts or located values is
     /// [in one node](Self::is_in_one_node), and it and a scan are on the host.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn call(
         &self,
         signature: &Signature,
         arrays: Option<Arrays>,
     ) -> Result<Disposition> {
+        // SAFETY: the caller's promise.
+        self.with_engine(
+            #[inline(always)]
+            |engine| unsafe { self.call_on(engine, signature, arrays) },
+        )
+    }
+
+    #[inline(always)]
+    fn with_engine<T>(&self, body: impl FnOnce(&mut Engine) -> T) -> T {
         runtime::vouch_for_this_thread();
-        let (mut engine, place) =
-            (self.world.instance.engine()?, (self.world.rank(), self.world.size()));
+        // SAFETY: an interposer is not `Sync`, and starts no call. Only `MPI_Finalize` closes it, which no call may overlap.
+        unsafe { self.world.instance.with_engine_alone(body) }
+    }
+
+    #[inline(always)]
+    unsafe fn call_on(
+        &self,
+        engine: &mut Engine,
+        signature: &Signature,
+        arrays: Option<Arrays>,
+    ) -> Result<Disposition> {
+        let place = (self.world.rank(), self.world.size());
         let own = signature.parts.map(|parts| [Span { at: 0, len: parts[place.0].len }]);
         let work = arrays.and_then(|arrays| {
             let device = arrays.gpu.map(|gpu| self.on_device(gpu)).transpose().ok()?;
@@ -99,14 +118,16 @@ impl Interposer {
         let memory =
             if work.is_some() && on_host.is_none() { MemoryKind::Device } else { MemoryKind::Host };
         let call = Call { digest: plain.digest | u32::from(work.is_none()), memory, ..plain };
-        engine.perform(&call, |engine| {
-            match (engine.run_if_agreed(&call, on_host.map(|work| work.plan))?, work) {
+        engine.perform(
+            &call,
+            #[inline(always)]
+            |engine| match (engine.run_if_agreed(&call, on_host.map(|work| work.plan))?, work) {
                 (false, _) => reconcile(engine, signature, &plain, work.is_none()),
                 (true, None) => Ok(Disposition::Declined),
                 (true, Some(_)) if on_host.is_some() => Ok(Disposition::Done),
                 (true, Some(work)) => engine.run(&call, Ok(work)).map(|()| Disposition::Done),
-            }
-        })
+            },
+        )
     }
 
     /// Whether it makes eager calls, in which a sender doesn't wait.
@@ -124,35 +145,50 @@ impl Interposer {
             && folds_eagerly(signature.block, self.world.size())
     }
 
-    #[inline]
+    #[inline(always)]
     fn eagerly<T>(&self, call: &Call, body: impl FnOnce(Eager) -> Result<T>) -> Result<T> {
-        runtime::vouch_for_this_thread();
-        self.world
-            .perform(call, |engine| Ok(body(engine.eager().expect("the interposer is eager"))?))
+        self.with_engine(
+            #[inline(always)]
+            |engine| {
+                engine.perform(
+                    call,
+                    #[inline(always)]
+                    |engine| Ok(body(engine.eager().expect("the interposer is eager"))?),
+                )
+            },
+        )
     }
 
     /// # Safety
     /// As for [`call`](Self::call), on the host.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn fold_eagerly(&self, signature: &Signature, arrays: Arrays) -> Result<()> {
         let (call, plan) = (
             signature.call(),
             signature.plan(arrays, (self.world.rank(), self.world.size()), None),
         );
         // SAFETY: the caller's promise.
-        self.eagerly(&call, |eager| unsafe { eager.fold(&call, &plan) })
+        self.eagerly(
+            &call,
+            #[inline(always)]
+            |eager| unsafe { eager.fold(&call, &plan) },
+        )
     }
 
     /// Returns the root's count of bytes, for which this rank has the room. If it is at most [`MAX_EAGER`](super::MAX_EAGER),
     /// `transfer` gets their place and number, to fill on the root and to read elsewhere. If not, a [`call`](Self::call) must follow.
-    #[inline]
+    #[inline(always)]
     pub fn broadcast_eagerly(
         &self,
         signature: &Signature,
         transfer: impl FnMut(*mut u8, usize) -> Result<()>,
     ) -> Result<usize> {
         let call = signature.call();
-        self.eagerly(&call, |eager| eager.broadcast(&call, transfer))
+        self.eagerly(
+            &call,
+            #[inline(always)]
+            |eager| eager.broadcast(&call, transfer),
+        )
     }
 
     /// A gather, scatter or all-to-all of any lengths. There is an `outgoing` part for each receiver and an `incoming` one for each
@@ -160,7 +196,7 @@ impl Interposer {
     ///
     /// # Safety
     /// The outgoing parts can be read and the incoming ones written, and only this rank's own two may be the same.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn exchange_eagerly(
         &self,
         signature: &Signature,
@@ -169,9 +205,11 @@ impl Interposer {
     ) -> Result<()> {
         let call = signature.call();
         // SAFETY: the caller's promise.
-        self.eagerly(&call, |eager| unsafe {
-            eager.exchange(&call, signature.pattern(), outgoing, incoming)
-        })
+        self.eagerly(
+            &call,
+            #[inline(always)]
+            |eager| unsafe { eager.exchange(&call, signature.pattern(), outgoing, incoming) },
+        )
     }
 }
 
@@ -217,7 +255,7 @@ impl fmt::Display for Note<'_> {
 }
 
 impl Signature<'_> {
-    #[inline]
+    #[inline(always)]
     fn call(&self) -> Call {
         let Self { collective, reduction, root, block, parts } = *self;
         let (element, index) =
@@ -236,7 +274,7 @@ impl Signature<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn pattern(&self) -> Pattern {
         let (root, reduction) =
             (self.root.unwrap_or(0), || self.reduction.expect("the call has one"));
@@ -256,7 +294,7 @@ impl Signature<'_> {
     }
 
     /// Where there are parts, this rank's `own` is the whole of the other buffer.
-    #[inline]
+    #[inline(always)]
     fn plan<'a>(
         &'a self,
         Arrays { src, dst, .. }: Arrays,

@@ -87,7 +87,7 @@ pub(crate) fn check_origin() -> Result<()> {
 /// Lets this thread call MPI, because the program is doing so.
 #[inline]
 pub(crate) fn vouch_for_this_thread() {
-    ATTACHED.set(true);
+    ATTACHED.with(|attached| attached.set(true));
 }
 
 #[inline]
