@@ -106,6 +106,15 @@ stage_gpu() {
     for ranks in 1 2 4; do
         with_nccl_on $ranks ./allcomm check --memory device --require-gpu
     done
+    # Each rank's shell expands these. Only rank 0 prints.
+    # shellcheck disable=SC2016
+    local keep='hashes=$("$@") && if [ -n "$hashes" ]; then echo "$hashes" >"$0"; fi'
+    local folder
+    folder=$(mktemp -d)
+    on 3 sh -c "$keep" "$folder/plain" ./random 1 1000
+    on 3 sh -c "$keep" "$folder/staged" env LD_PRELOAD="$PWD/liballcomm_preload.so" ./random 1 1000 gpu
+    step "a random MPI program gives the same results on the GPU" cmp "$folder/plain" "$folder/staged"
+    rm -r "$folder"
     step "1 thread on the GPU" ./allcomm check --memory device --require-gpu --threads 1
     # NCCL refuses threads that share a GPU.
     step "4 threads on the GPU" ./allcomm check --memory device --threads 4

@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::cargo::{self, Target, Workspace};
-use crate::process::Result;
+use crate::process::{Result, execute};
 use crate::{peers, setup};
 
 const SCRIPTS: &[(&str, &str)] = &[
@@ -33,6 +33,8 @@ pub fn run(with_peers: bool) -> Result {
     for (source, place) in SCRIPTS {
         fs::copy(cargo::root().join(source), bundle.join(place))?;
     }
+    let random = cargo::root().join("crates/preload/tests/programs/random.c");
+    execute(mpi.compiler().arg("-O1").arg(random).arg("-o").arg(bundle.join("random")))?;
     for (program, place) in programs.iter().zip(&places) {
         cargo::strip(program, &bundle.join(place))?;
         eprintln!("  bundle/{place}");

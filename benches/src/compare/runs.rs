@@ -85,6 +85,12 @@ pub fn all() -> Vec<Run> {
         run("Passed through", "scalars under C", 1, "{preload} peers/preload {seconds}"),
     ];
     for ranks in [8, 2] {
+        runs.push(run(
+            "Preloaded, back to back",
+            "under C",
+            ranks,
+            "{preload} peers/back_to_back {seconds}",
+        ));
         let others = "all-gather reduce-scatter broadcast reduce gather scatter all-to-all";
         runs.push(bench("Other collectives", "host", ranks, "", others));
     }
@@ -127,6 +133,7 @@ pub fn all() -> Vec<Run> {
         gpu("ipc", 4, "", "--peers copy-mpi,device-copy --sizes 1KiB,1MiB,8MiB,64MiB"),
         gpu("nccl", 1, "", "--peers nccl --sizes 1KiB,1MiB,8MiB,64MiB"),
         run("From Python", "ipc", 4, &python("mpi4py", 8_000_000)),
+        run("From Python", "a ring", 2, &python("sendrecv", 8 << 20)),
         run("From Python", "staged", 4, &format!("{STAGED} {}", python("gloo", 64 << 20))),
         bench("Ten times the size", "host", 8, "", "all-reduce --peers copy --sizes 64MiB,640MiB"),
         bench(

@@ -1,47 +1,12 @@
 //! Runs C, Fortran and Python programs with the library and without.
 
-use std::path::{Path, PathBuf};
+mod common;
+
+use std::path::Path;
 use std::process::Command;
 
-use allcomm_launch::{Job, Launcher, Outcome, Scratch, mpi_crawls};
-
-fn library() -> PathBuf {
-    std::env::current_exe().unwrap().with_file_name("liballcomm_preload.so")
-}
-
-fn source(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs").join(name)
-}
-
-fn build(name: &str, flags: &[&str]) -> (Scratch, PathBuf) {
-    let (scratch, mpicc) = (Scratch::new().unwrap(), Launcher::find().unwrap().compiler().unwrap());
-    let wrapper = if name.ends_with(".c") { "mpicc" } else { "mpifort" };
-    let compiler = mpicc.to_str().unwrap().replace("mpicc", wrapper);
-    let program = scratch.path().join("program");
-    let output = Command::new(compiler)
-        .arg(source(name))
-        .args(flags)
-        .arg("-o")
-        .arg(&program)
-        .output()
-        .unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    (scratch, program)
-}
-
-fn ranks() -> usize {
-    if mpi_crawls(3) { 2 } else { 3 }
-}
-
-fn preloaded(job: Job) -> Job {
-    job.env("LD_PRELOAD", library()).env("ALLCOMM_STATS", "1")
-}
-
-/// The first number on the line of the statistics that has `label`.
-fn calls(text: &str, label: &str) -> usize {
-    let line = text.lines().find(|line| line.contains(label));
-    line.and_then(|line| line.split_whitespace().find_map(|word| word.parse().ok())).unwrap_or(0)
-}
+use allcomm_launch::{Job, Outcome, mpi_crawls};
+use common::{build, calls, library, preloaded, ranks, source};
 
 /// The program prints the same both ways, and all its calls are counted under `label`.
 #[track_caller]
@@ -104,9 +69,10 @@ fn tell(program: &Path, story: &str, variables: &[(&str, &str)]) -> Outcome {
 fn valid_programs_are_not_broken() {
     let (_scratch, program) = build("stories.c", &["-pthread"]);
     let table = [
-        ("types", vec![("derived type", 2 * ranks() + 1), ("user's operator", 2), ("shm  ", 2)]),
+        ("types", vec![("user's operator", 1), ("shm  ", 2 * ranks() + 4)]),
         ("communicators", vec![("intercommunicator", 1), ("too many", 34 + ranks() % 2 + 2)]),
         ("progress", vec![("shm  ", 2)]),
+        ("ahead", vec![("shm  ", 21)]),
         ("threads", vec![("shm  ", 150)]),
         ("serialized", vec![("shm  ", 150)]),
         ("callback", vec![("shm  ", 2)]),
@@ -143,6 +109,43 @@ fn wrong_programs_are_reported() {
         assert_eq!(outcome.status.success(), succeeds, "{}", outcome.output());
     }
     assert_eq!(std::fs::read_to_string(trace).unwrap().matches("\"barrier\"").count(), 2 * ranks());
+}
+
+#[test]
+fn calls_that_differ_are_reported_though_a_sender_has_gone_on() {
+    let (_scratch, program) = build("stories.c", &["-pthread"]);
+    let table = [
+        ("long", "rank 0 sends 8 bytes to rank 1, which expects 4"),
+        ("part", "rank 1 sends 8 bytes to rank 0, which expects 4"),
+        ("no root", "with root 1"),
+        ("operator", "with max"),
+        ("other call", "rank 0 called all_reduce"),
+        ("roots", "made different calls"),
+        ("roots, a barrier", "the same earlier calls"),
+        ("roots, a receiver", "made different calls"),
+        ("roots for ever", "with root 1"),
+    ];
+    for (fault, words) in table {
+        let outcome = preloaded(Job::new(2)).run(&program, &["eager", fault]);
+        outcome.assert_failure();
+        outcome.assert_mentions(words);
+        assert!(!outcome.stderr.contains(": not "), "{fault}:\n{}", outcome.stderr);
+    }
+}
+
+#[test]
+fn a_broadcast_into_more_room_is_delivered_with_one_warning() {
+    let (_scratch, program) = build("stories.c", &["-pthread"]);
+    for route in ["shm", "mpi"] {
+        let outcome = tell(&program, "room", &[("ALLCOMM_HOST_ROUTE", route)]);
+        outcome.assert_success();
+        assert_eq!(
+            outcome.stderr.matches("they are delivered").count(),
+            ranks() - 1,
+            "{}",
+            outcome.stderr
+        );
+    }
 }
 
 #[test]

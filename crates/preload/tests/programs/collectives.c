@@ -63,7 +63,7 @@ int main(int argc, char **argv) {
     CASES(float complex, MPI_C_FLOAT_COMPLEX, MPI_SUM)
 
     uint64_t *digests = calloc(size, sizeof digest);
-    MPI_Gather(&digest, 1, MPI_UINT64_T, digests, 1, MPI_UINT64_T, 0, MPI_COMM_WORLD);
+    PMPI_Gather(&digest, 1, MPI_UINT64_T, digests, 1, MPI_UINT64_T, 0, MPI_COMM_WORLD);
     for (int r = 0; r < size && rank == 0; r++) printf("digest %016llx\n", (unsigned long long)digests[r]);
     if (rank == 0) printf("calls %d\n", calls);
     return MPI_Finalize();

@@ -38,6 +38,23 @@ def results(source: Callable[[Any], Any], destination: Callable[[Any], Any]) -> 
     return sums
 
 
+def messages(place: Callable[[Any], Any]) -> list[Any]:
+    """The calls that reach MPI, or our host routes, through a mirror."""
+    after, before = (rank + 1) % size, (rank - 1) % size
+    mine = place(np.arange(12.0).reshape(4, 3) + rank)
+    ring, started, total, prefix = (place(np.zeros((4, 3))) for _ in range(4))
+    gathered, parts = place(np.zeros((size, 4, 3))), place(np.zeros(size * 12))
+    world.Sendrecv(mine, after, recvbuf=ring, source=before)
+    requests = [world.Irecv(started), world.Isend(mine, after), world.Iallreduce(mine, total)]
+    MPI.Request.Waitall(requests)
+    world.Scan(mine, prefix)
+    world.Gather(mine, gathered, root=0)
+    world.Allgatherv([mine, rank + 1], [parts, [other + 1 for other in range(size)]])
+    column = MPI.DOUBLE.Create_vector(4, 1, 3).Commit()
+    world.Bcast([mine, 1, column], root=0)
+    return [it.tolist() for it in (ring, started, total, prefix, gathered, parts, mine)]
+
+
 expected = results(np.array, np.array)
 if sys.argv[1:] == ["gpu"]:
     import cupy
@@ -47,12 +64,15 @@ if sys.argv[1:] == ["gpu"]:
         if results(*places) != expected:
             print(f"rank {rank}: wrong results with {places}", flush=True)
             world.Abort(1)
+    if messages(cupy.array) != messages(np.array):
+        print(f"rank {rank}: wrong results in staged calls", flush=True)
+        world.Abort(3)
     alone = cupy.zeros(3)
     MPI.COMM_SELF.Allreduce(cupy.ones(3), alone)
     if float(alone.sum()) != 3:
         world.Abort(2)
 
 everyone = np.empty((size, len(expected)))
-world.Gather(np.array(expected), everyone)
+world.Igather(np.array(expected), everyone).Wait()
 if rank == 0:
     print(everyone.tolist(), f"calls {len(expected)}", sep="\n")

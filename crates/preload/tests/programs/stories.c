@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -154,9 +155,10 @@ static void children(void) {
     EXPECT(count_ranks(WORLD) == size && count_ranks(unused) == size);
 }
 
-/* Rank 1 alone loads a library, between two calls on memory that is not on the stack. */
+/* Rank 1 alone loads a library, between two calls on memory that might be a GPU's. */
 static void load(const char *library) {
-    static int ones[2] = {1, 1};
+    int *ones = mmap(NULL, 8, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    ones[0] = ones[1] = 1;
     MPI_Allreduce(MPI_IN_PLACE, ones, 1, MPI_INT, MPI_SUM, WORLD);
     EXPECT(rank != 1 || dlopen(library, RTLD_NOW));
     MPI_Allreduce(MPI_IN_PLACE, ones + 1, 1, MPI_INT, MPI_SUM, WORLD);
@@ -199,6 +201,62 @@ static void errors(void) {
     EXPECT(handled == MPI_ERR_NOT_SAME && sum[0] == 0 && count_ranks(WORLD) == size);
 }
 
+/* Receivers offer more room than is sent, which is wrong by the standard, and Open MPI runs. */
+static void room(void) {
+    enum { ROOM = 100000 };
+    static int data[ROOM];
+    for (int sent = 3; sent < ROOM; sent *= 150) {
+        for (int i = 0; i < ROOM; i++) data[i] = rank ? -1 : i;
+        MPI_Bcast(data, rank ? ROOM : sent, MPI_INT, 0, WORLD);
+        EXPECT(data[sent - 1] == sent - 1 && (rank == 0 || data[sent] == -1));
+    }
+}
+
+/* The root makes its calls before any other rank has begun them. */
+static void ahead(void) {
+    int value = 0;
+    MPI_Barrier(WORLD);
+    if (rank) MPI_Recv(NULL, 0, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+    for (int i = 0; i < 20; i++) value = rank ? -1 : i, MPI_Bcast(&value, 1, MPI_INT, 0, WORLD), EXPECT(value == i);
+    for (int to = 1; to < size && rank == 0; to++) MPI_Send(NULL, 0, MPI_INT, to, 0, WORLD);
+}
+
+/* Wrong calls in which somebody doesn't wait. No receiver may be given wrong data. */
+static void eager(const char *fault) {
+    int data[2] = {rank, rank}, all[64];
+    MPI_Barrier(WORLD);
+    if (!strcmp(fault, "long")) MPI_Bcast(data, rank ? 1 : 2, MPI_INT, 0, WORLD), EXPECT(rank == 0);
+    if (!strcmp(fault, "part")) MPI_Gather(data, rank ? 2 : 1, MPI_INT, all, 1, MPI_INT, 0, WORLD), EXPECT(rank != 0);
+    if (!strcmp(fault, "no root")) MPI_Bcast(data, 1, MPI_INT, (rank + 1) % size, WORLD), EXPECT(0);
+    if (!strcmp(fault, "operator")) MPI_Reduce(data, all, 1, MPI_INT, rank ? MPI_MAX : MPI_SUM, 0, WORLD), EXPECT(rank != 0);
+    if (!strcmp(fault, "other call")) rank ? MPI_Bcast(data, 1, MPI_INT, 0, WORLD) : count_ranks(WORLD), EXPECT(0);
+    if (strncmp(fault, "roots", 5) == 0) MPI_Bcast(data, 1, MPI_INT, rank, WORLD);
+    if (!strcmp(fault, "roots, a barrier")) MPI_Barrier(WORLD), EXPECT(0);
+    if (!strcmp(fault, "roots, a receiver")) MPI_Bcast(data, 1, MPI_INT, 0, WORLD), EXPECT(rank == 0);
+    for (int i = 0; !strcmp(fault, "roots for ever"); i++) MPI_Bcast(data, 1, MPI_INT, rank, WORLD), EXPECT(i < 200);
+}
+
+/* With the stand-in for the CUDA driver. */
+static void device(const char *path) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+    int *at, value = 7, code, window[1];
+    MPI_Request request;
+    MPI_Win win;
+    MPI_File file;
+    ((int (*)(int))dlsym(driver, "cuInit"))(0), ((int (*)(int **, size_t))dlsym(driver, "cuMemAlloc_v2"))(&at, 4);
+    /* A receive that is freed has still arrived once the program can know that it has. */
+    MPI_Irecv(at, 1, MPI_INT, (rank + 1) % size, 0, WORLD, &request), MPI_Request_free(&request), MPI_Barrier(WORLD);
+    MPI_Ssend(&value, 1, MPI_INT, (rank + size - 1) % size, 0, WORLD), MPI_Barrier(WORLD), value = 0;
+    ((int (*)(int *, int *, size_t))dlsym(driver, "cuMemcpyDtoH_v2"))(&value, at, 4);
+    EXPECT(value == 7);
+    MPI_Win_create(window, 4, 4, MPI_INFO_NULL, WORLD, &win), MPI_Win_set_errhandler(win, MPI_ERRORS_RETURN), MPI_Win_fence(0, win);
+    EXPECT(MPI_Put(at, 1, MPI_INT, 0, 0, 1, MPI_INT, win) == MPI_ERR_BUFFER && MPI_Put(&value, 1, MPI_INT, rank, 0, 1, MPI_INT, win) == 0);
+    MPI_Win_fence(0, win), MPI_Win_free(&win);
+    MPI_File_open(WORLD, path, MPI_MODE_CREATE | MPI_MODE_WRONLY, MPI_INFO_NULL, &file);
+    code = MPI_File_write_at(file, 0, at, 1, MPI_INT, MPI_STATUS_IGNORE), MPI_File_close(&file);
+    EXPECT(code == MPI_ERR_BUFFER && window[0] == 7);
+}
+
 int main(int argc, char **argv) {
 #define IS(story) (strcmp(argv[1], story) == 0)
     int level;
@@ -213,6 +271,10 @@ int main(int argc, char **argv) {
     if (IS("contexts")) contexts();
     if (IS("children")) children();
     if (IS("load")) load(argv[2]);
+    if (IS("room")) room();
+    if (IS("ahead")) ahead();
+    if (IS("eager")) eager(argv[2]);
+    if (IS("device")) device(argv[2]);
     if (IS("callback")) callback();
     if (IS("errors")) errors();
     if (IS("mismatch")) rank ? count_ranks(WORLD) : MPI_Barrier(WORLD);

@@ -201,7 +201,7 @@ impl<'a> Eager<'a> {
                     match word % (1 << PLACE_BITS) {
                         0 => pieces(*part).try_for_each(|(dst, len)| {
                             comm.receive(Some(from), tags::PAIRWISE, dst, len)
-                                .map(|it| long.0.push((it, from)))
+                                .map(|it| long.0.push(it))
                         })?,
                         at => copy(payload.add(at), part.address, part.len, Stores::Cached),
                     }
@@ -221,7 +221,7 @@ impl<'a> Eager<'a> {
             .flat_map(|(to, &part)| pieces(part).map(move |piece| (to, piece)))
             .try_for_each(|(to, (src, len))| {
                 // SAFETY: the transfer is complete by the end of the call, or the job ends.
-                unsafe { comm.send(to, tags::PAIRWISE, src, len) }.map(|it| long.0.push((it, to)))
+                unsafe { comm.send(to, tags::PAIRWISE, src, len) }.map(|it| long.0.push(it))
             });
         let outcome = outcome.and_then(|()| receive(&mut long));
         long.finish(outcome, &mut waiter)?;
@@ -234,9 +234,9 @@ impl<'a> Eager<'a> {
 /// A part's place in its payload, which is 0 for a long one, takes this many bits of its word.
 const PLACE_BITS: u32 = Node::MAX_EAGER.ilog2() + 1;
 
-/// The transfers of long parts, each with its peer.
+/// The transfers of long parts.
 #[derive(Default)]
-struct Long(Vec<(Transfer, usize)>);
+struct Long(Vec<Transfer>);
 
 impl Long {
     /// MPI holds the program's memory, so while there are any an error ends the job.
@@ -246,8 +246,8 @@ impl Long {
             return so_far;
         }
         or_abort(so_far);
-        for (mut transfer, peer) in self.0 {
-            or_abort(waiter.until(Awaited::Relay(peer), || transfer.test()));
+        for mut transfer in self.0 {
+            or_abort(waiter.until(Awaited::Unknown, || transfer.test()));
         }
         Ok(())
     }

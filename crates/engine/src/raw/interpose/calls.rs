@@ -228,7 +228,8 @@ fn reconcile(
     let dst = most.as_mut_ptr().cast();
     let plan =
         Plan { pattern, block: size_of_val(&most), src: dst, dst, ..Plan::empty(rank, size) };
-    let note = Note(signature, engine.team().history.earlier());
+    let note =
+        Note(signature, format!("{} (#{:08x})", engine.team().history.earlier(), plain.digest));
     let count = if signature.collective == Collective::Broadcast { 0 } else { plain.count };
     engine.on_host(&Call { count, ..*plain }, &plan, Ok(()), &note)?;
     let ([declined, sent, longest, _], shortest) = (most, !most[3]);
