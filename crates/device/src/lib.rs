@@ -36,7 +36,7 @@ pub use capture::Capture;
 pub use copy_stream::CopyStream;
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
-pub use cuda::pointers::gpu_holding;
+pub use cuda::pointers::{gpu_holding, is_managed};
 pub use device::Device;
 #[doc(hidden)]
 pub use graph::{Executable, Recording};

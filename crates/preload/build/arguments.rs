@@ -32,6 +32,9 @@ const ROLES: &[(&str, &str, &str, &[&str])] = &[
     ("rtypes", "*const MPI_Datatype", "", &["dst.datatypes"]),
     ("op", "MPI_Op", "", &["op"]),
     ("root", "c_int", "", &["root"]),
+    ("source", "c_int", "", &["root"]),
+    ("sposition", "*const c_int", "*const i64", &["src.offsets"]),
+    ("rposition", "*const c_int", "*const i64", &["dst.offsets"]),
     ("comm", "MPI_Comm", "", &["comm"]),
     // What a call on arrays gives back.
     ("status", "*mut MPI_Status", "", &["status"]),

@@ -6,7 +6,7 @@ use crate::arguments::Argument;
 
 /// One of MPI's functions.
 struct Function<'a> {
-    /// A `Kind`, or in lower case a function of `requests` or `refusal`.
+    /// A `Kind`, in lower case a function of `requests` or `refusal`, or the path of a function that is handed the whole call.
     action: &'a str,
     /// Without `MPI_`.
     name: String,
@@ -79,7 +79,9 @@ impl Function<'_> {
     }
 
     fn takes_requests(&self) -> bool {
-        self.action.starts_with(char::is_lowercase) && self.action != "refuse"
+        self.action.starts_with(char::is_lowercase)
+            && self.action != "refuse"
+            && !self.action.contains("::")
     }
 
     /// An expression that makes the call, with `value` for an argument as C has it, and a function `real` in scope.
@@ -113,6 +115,7 @@ impl Function<'_> {
                     "refusal::check(\"MPI_{name}\", &[{buffers}], || Owner::{owner}).unwrap_or_else(|| real({passed}))"
                 )
             }
+            _ if action.contains("::") => format!("{action}(|| real({passed}))"),
             _ if self.takes_requests() => {
                 let own = of_role(&["request"])
                     .map(|it| format!("let mut one = {}; it.handles = &raw mut one; ", it.name));

@@ -72,6 +72,8 @@ pub struct Uses {
     /// The call reads the destination, or may leave some of its blocks as they are.
     pub keeps_dst: bool,
     pub writes_dst: bool,
+    /// A bit for each block of the destination that belongs to no neighbour.
+    pub left_alone: u64,
 }
 
 impl Uses {
@@ -93,11 +95,22 @@ impl Uses {
         let is_root = root == if is_inter == 0 { rank } else { handles::ROOT };
         let (leaf, all, in_place) =
             (usize::from(root >= 0), if is_root { peers } else { 0 }, src.is_in_place());
+        let mut left_alone = 0;
         let (reads, writes) = match kind {
             Barrier => (0, 0),
             Send => (1, 0),
             Receive | Replace => (0, 1),
-            Exchange | Update | Convert | AllReduce | Scan | ExclusiveScan => (1, 1),
+            // SAFETY: the constant is never written.
+            Exchange => (1, usize::from(root != unsafe { ffi::RSMPI_PROC_NULL })),
+            Update | Convert => {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    narrow_packed(&mut src, &call.dst, comm);
+                    narrow_packed(&mut dst, &call.src, comm);
+                }
+                (1, 1)
+            }
+            AllReduce | Scan | ExclusiveScan => (1, 1),
             Broadcast => (0, leaf.max(is_root.into())),
             Gather => (leaf, all),
             Scatter => (all, leaf),
@@ -116,7 +129,7 @@ impl Uses {
             }
             NeighbourAllGather | NeighbourAllToAll => {
                 // SAFETY: the caller's promise.
-                let [sources, destinations] = unsafe { degrees(comm, rank) };
+                let [sources, destinations] = unsafe { degrees(comm, rank, &mut left_alone) };
                 (
                     if kind == NeighbourAllGather { destinations.min(1) } else { destinations },
                     sources,
@@ -134,12 +147,30 @@ impl Uses {
             dst: used(dst, writes),
             keeps_dst: keeps || in_place || only_reads,
             writes_dst: !only_reads,
+            left_alone,
         }
     }
 }
 
-/// How many neighbours `rank` receives from and sends to.
-unsafe fn degrees(comm: MPI_Comm, rank: c_int) -> [usize; 2] {
+/// If `packed` has a position, cuts it down to the bytes from there on that the `other` side takes.
+unsafe fn narrow_packed(packed: &mut Side, other: &Side, comm: MPI_Comm) {
+    // SAFETY: the caller's arguments are valid, and the output can be written.
+    unsafe {
+        let Some(position) = packed.offsets.at(0) else { return };
+        let bytes =
+            Measure::of(other.datatype).map(|it| other.count.saturating_mul(it.size as i64));
+        let mut most = 0;
+        packed.count = packed.count.saturating_sub(position);
+        if bytes.is_some_and(|bytes| (1..1 << 30).contains(&bytes))
+            && ffi::PMPI_Pack_size(other.count as c_int, other.datatype, comm, &mut most) == 0
+        {
+            packed.count = packed.count.min(most.into());
+        }
+    }
+}
+
+/// How many neighbours `rank` receives from and sends to. Those past a grid's closed edges get their bits in `absent`.
+unsafe fn degrees(comm: MPI_Comm, rank: c_int, absent: &mut u64) -> [usize; 2] {
     let ([mut topology, mut sources, mut destinations], [cartesian, graph, distributed]) =
         ([0; 3], handles::TOPOLOGIES);
     // SAFETY: the caller's communicator is live, and every output can be written.
@@ -147,6 +178,13 @@ unsafe fn degrees(comm: MPI_Comm, rank: c_int) -> [usize; 2] {
         ffi::PMPI_Topo_test(comm, &mut topology);
         if topology == cartesian {
             ffi::PMPI_Cartdim_get(comm, &mut sources);
+            for axis in 0..sources.min(32) {
+                let [mut before, mut after] = [0; 2];
+                ffi::PMPI_Cart_shift(comm, axis, 1, &mut before, &mut after);
+                let [before, after] =
+                    [before, after].map(|it| u64::from(it == ffi::RSMPI_PROC_NULL));
+                *absent |= (before | after << 1) << (2 * axis);
+            }
             (sources, destinations) = (2 * sources, 2 * sources);
         } else if topology == graph {
             ffi::PMPI_Graph_neighbors_count(comm, rank, &mut sources);

@@ -36,6 +36,10 @@ static ORPHANS: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 thread_local! {
     /// The last lookup: asking MPI would be half the cost of passing a call through.
     static LAST: Cell<Option<(MPI_Comm, u64, *const State)>> = const { Cell::new(None) };
+
+    /// While the program frees a communicator: the states whose attributes MPI has deleted. The program's own callbacks may
+    /// come after that, and make collectives.
+    static DYING: RefCell<Option<Vec<(MPI_Comm, usize)>>> = const { RefCell::new(None) };
 }
 
 pub struct State {
@@ -137,6 +141,11 @@ impl Communicators {
         unsafe {
             ffi::PMPI_Comm_get_attr(comm, self.key, (&raw mut state).cast(), &mut found);
             if found == 0 {
+                let of_comm = |all: &Vec<(_, usize)>| Some(all.iter().find(|it| it.0 == comm)?.1);
+                if let Ok(Some(state)) = DYING.try_with(|it| it.borrow().as_ref().and_then(of_comm))
+                {
+                    return Ok(state as _);
+                }
                 state = Box::into_raw(Box::new(self.new_state(comm)?));
                 ffi::PMPI_Comm_set_attr(comm, self.key, state.cast());
             }
@@ -209,8 +218,36 @@ impl Communicators {
     }
 }
 
-unsafe extern "C" fn on_free(_: MPI_Comm, _: c_int, state: *mut c_void, _: *mut c_void) -> c_int {
-    lock(&ORPHANS).push(state as usize);
+/// `MPI_Comm_free` and its like.
+pub fn free(real: impl FnOnce() -> c_int) -> c_int {
+    // A destructor may free a communicator after the thread's variables have gone.
+    let Ok(outer) = DYING.try_with(|dying| dying.borrow().as_ref().map(Vec::len)) else {
+        return real();
+    };
+    DYING.with_borrow_mut(|dying| _ = dying.get_or_insert_default());
+    let code = real();
+    DYING.with_borrow_mut(|dying| {
+        let own = dying.iter_mut().flat_map(|all| all.drain(outer.unwrap_or(0)..));
+        own.for_each(|(_, state)| orphan(state));
+        dying.take_if(|_| outer.is_none());
+    });
+    code
+}
+
+fn orphan(state: usize) {
+    lock(&ORPHANS).push(state);
     FREED.fetch_add(1, Relaxed);
+}
+
+unsafe extern "C" fn on_free(
+    comm: MPI_Comm,
+    _: c_int,
+    state: *mut c_void,
+    _: *mut c_void,
+) -> c_int {
+    let keep = |all: &mut Vec<_>| all.push((comm, state as usize));
+    if DYING.try_with(|dying| dying.borrow_mut().as_mut().map(keep)).ok().flatten().is_none() {
+        orphan(state as usize);
+    }
     0
 }

@@ -24,7 +24,7 @@ use crate::intercept::intercept;
 use crate::refusal::{self, Owner};
 use crate::requests::{self, Requests};
 use crate::staging::Swaps;
-use crate::{fortran, layer};
+use crate::{communicators, fortran, layer};
 
 type Address = *mut c_void;
 

@@ -57,7 +57,10 @@ impl Block {
         // SAFETY: the caller's promise, and the constant is never written.
         let code = unsafe {
             let (Self { address, datatype, .. }, comm) = (*self, ffi::RSMPI_COMM_SELF);
-            match (c_int::try_from(len), len.is_multiple_of(self.measure.size)) {
+            // MPICH refuses to pack from `MPI_BOTTOM`.
+            let suits_mpi =
+                len.is_multiple_of(self.measure.size) && (foreign || !address.is_null());
+            match (c_int::try_from(len), suits_mpi) {
                 _ if len == 0 => 0,
                 (Ok(len), true) if unpacks => ffi::PMPI_Unpack(
                     packed.cast(),
@@ -82,7 +85,9 @@ impl Block {
                         packed,
                         |packed, (at, rows)| {
                             let run = |row: usize| {
-                                address.wrapping_offset(at + row as isize * rows.stride)
+                                let offset = at + row as isize * rows.stride;
+                                let run = address.expose_provenance().wrapping_add_signed(offset);
+                                std::ptr::with_exposed_provenance_mut(run)
                             };
                             (0..rows.count)
                                 .fold(packed, |packed, row| copy(run(row), packed, rows.bytes))

@@ -105,7 +105,9 @@ unsafe fn pass(call: &Call, real: Real) -> c_int {
     }
     // SAFETY: the caller's promise, only a live communicator can fail, and any bits are a status.
     unsafe {
-        let prepare = |staged: Staged| {
+        let prepare = |mut staged: Staged| {
+            // MPI doesn't say how much of a receiver's room the root has filled.
+            staged.keeps_dst |= call.kind == Kind::Broadcast;
             if call.form == Form::Persistent {
                 Ok(staged)
             } else {

@@ -12,6 +12,7 @@ use mpi::ffi::{self, MPI_Comm};
 use crate::communicators::Communicators;
 use crate::handles::{self, Types};
 use crate::libraries::{self, GpuRuntimes};
+use crate::requests;
 use crate::tally::Tally;
 
 pub struct Layer {
@@ -82,6 +83,8 @@ fn start() -> Option<&'static Layer> {
 }
 
 unsafe extern "C" fn on_finalize(_: MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
+    // SAFETY: the program is in a call to MPI.
+    unsafe { requests::reap() };
     ENDED.store(true, Ordering::Relaxed);
     if let Some(Layer { tally: Some(tally), origin, .. }) = LAYER.get()
         && !origin.is_inherited()

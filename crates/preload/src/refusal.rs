@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use allcomm_engine::raw::interpose;
+use allcomm_engine::raw::interpose::{self, is_managed};
 use mpi::ffi::{self, MPI_Comm, MPI_File, MPI_Win};
 
 use crate::errors::raise;
@@ -32,8 +32,8 @@ pub unsafe fn check(
     buffers: &[*mut c_void],
     owner: impl FnOnce() -> Owner,
 ) -> Option<c_int> {
-    let gpu =
-        buffers.iter().find_map(|&buffer| memory::gpu_of(buffer)).filter(|_| layer::stages())?;
+    let is_out_of_reach = |buffer: *mut c_void| !is_managed(buffer.cast()) && layer::stages();
+    let gpu = buffers.iter().find_map(|&it| memory::gpu_of(it).filter(|_| is_out_of_reach(it)))?;
     interpose::report(&format!(
         "{function} was given memory of GPU {gpu}, but this MPI is not CUDA-aware, and only two-sided and collective calls are staged \
          through the host; copy the array to the host first, or set ALLCOMM_CUDA_AWARE=1 if the MPI does take it"

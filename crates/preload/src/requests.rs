@@ -160,21 +160,20 @@ fn fail(code: c_int) -> c_int {
 }
 
 pub unsafe fn start(it: &Requests, real: impl FnOnce(*mut MPI_Status) -> c_int) -> c_int {
-    if !are_all_mpis() {
-        // SAFETY: the caller's promise, and MPI refuses to start one that is active.
-        unsafe {
-            let mut taken = it.take();
-            let mut idle = taken.iter_mut().map(|it| &mut it.1).filter(|it| !it.is_active);
-            let prepared = guarded(|| {
-                idle.try_for_each(|it| it.staged.prepare().map(|()| it.is_active = true))
-            });
-            it.give_back(taken);
-            if let Err(code) = prepared {
-                return fail(code);
-            }
-        }
+    if are_all_mpis() {
+        return real(it.statuses);
     }
-    real(it.statuses)
+    // SAFETY: the caller's promise, and MPI refuses to start one that is active.
+    unsafe {
+        let mut taken = it.take();
+        let mut idle = taken.iter_mut().map(|it| &mut it.1).filter(|it| !it.is_active);
+        let prepared =
+            guarded(|| idle.try_for_each(|it| it.staged.prepare().map(|()| it.is_active = true)));
+        // Open MPI changes the handle of a buffered send whose last message has yet to leave.
+        let code = prepared.map(|()| real(it.statuses));
+        it.give_back(taken);
+        code.unwrap_or_else(fail)
+    }
 }
 
 /// Any of the waits and tests.
@@ -218,6 +217,15 @@ pub unsafe fn free(it: &Requests, real: impl FnOnce(*mut MPI_Status) -> c_int) -
             _ => real(it.statuses),
         }
     }
+}
+
+/// A call from which the program may learn that a freed request is over, though it has no buffer and no request.
+#[inline]
+pub unsafe fn learn(real: impl FnOnce() -> c_int) -> c_int {
+    let code = real();
+    // SAFETY: the program is in a call to MPI.
+    unsafe { reap() };
+    code
 }
 
 /// Finishes the freed requests that are over. It follows each call from which the program could learn that they are.

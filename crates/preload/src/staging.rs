@@ -21,8 +21,9 @@ pub struct Swaps {
 pub struct Staged {
     src: Option<Mirror>,
     dst: Option<Mirror>,
-    keeps_dst: bool,
+    pub keeps_dst: bool,
     writes_dst: bool,
+    left_alone: u64,
     /// A status says how much of the destination has been written.
     pub is_receive: bool,
 }
@@ -38,7 +39,7 @@ impl Staged {
         }
         // SAFETY: the caller's promise.
         unsafe {
-            let Uses { src, dst, keeps_dst, writes_dst } = Uses::of(call);
+            let Uses { src, dst, keeps_dst, writes_dst, left_alone } = Uses::of(call);
             // MPICH's `MPI_Isendrecv` leaves its status empty.
             let lacks_status = call.kind == Kind::Exchange && call.form != Form::Blocking;
             let (src, dst, keeps_dst) =
@@ -49,6 +50,7 @@ impl Staged {
                 dst,
                 keeps_dst,
                 writes_dst,
+                left_alone,
                 is_receive,
             }))
         }
@@ -88,7 +90,10 @@ impl Staged {
                 ffi::PMPI_Test_cancelled(&status, &mut is_cancelled);
                 ffi::PMPI_Get_elements_x(&status, ffi::RSMPI_UINT8_T, &mut bytes);
             }
-            self.upload(|_| if is_cancelled != 0 { 0 } else { bytes as usize })
+            let is_left_alone = |block| block < 64 && self.left_alone >> block & 1 == 1;
+            self.upload(
+                |block| if is_cancelled != 0 || is_left_alone(block) { 0 } else { bytes as usize },
+            )
         }
     }
 }

@@ -75,6 +75,7 @@ fn valid_programs_are_not_broken() {
         ("ahead", vec![("shm  ", 21)]),
         ("threads", vec![("shm  ", 150)]),
         ("serialized", vec![("shm  ", 150)]),
+        ("odd", vec![]),
         ("callback", vec![("shm  ", 2)]),
     ];
     for (story, counts) in table {

@@ -80,3 +80,9 @@ fn one_sided_and_file_calls_say_why_they_refuse() {
     outcome.assert_failure();
     outcome.assert_mentions("Segmentation fault");
 }
+
+#[test]
+fn staging_moves_all_that_mpi_would_and_nothing_else() {
+    let ((_scratch, program), driver) = (build("stories.c", &["-pthread"]), driver());
+    with_driver(Job::new(2), &driver).run(&program, &["mirrors"]).assert_success();
+}

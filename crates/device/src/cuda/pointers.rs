@@ -1,6 +1,6 @@
 //! Telling a GPU's memory from the host's, in a program that may never load CUDA.
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_uint, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
@@ -37,21 +37,33 @@ pub fn gpu_holding() -> Option<fn(*const u8) -> Option<usize>> {
     Some(ask_driver)
 }
 
+/// Whether `address`, which [`gpu_holding`] has found on a GPU, is in managed memory, which the CPU can use too.
+pub fn is_managed(address: *const u8) -> bool {
+    gpu_holding().is_some() && attributes([sys::CU_POINTER_ATTRIBUTE_IS_MANAGED], address) != [0]
+}
+
 fn ask_driver(address: *const u8) -> Option<usize> {
-    let mut asked =
-        [sys::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, sys::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
-    let (mut kind, mut ordinal): (c_uint, c_int) = (0, 0);
-    let mut values = [(&raw mut kind).cast::<c_void>(), (&raw mut ordinal).cast()];
-    // SAFETY: `gpu_holding` found the function, and each value has its attribute's type. For host memory,
-    // or before the driver is started, `kind` stays 0.
+    let asked = [sys::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, sys::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
+    let [kind, ordinal] = attributes(asked, address);
+    (kind == sys::CU_MEMORYTYPE_DEVICE).then_some(ordinal as usize)
+}
+
+/// For host memory, or before the driver is started, they are 0.
+fn attributes<const N: usize>(
+    mut asked: [CUpointer_attribute; N],
+    address: *const u8,
+) -> [c_uint; N] {
+    let mut values = [0; N];
+    let mut places = values.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
+    // SAFETY: `gpu_holding` has found the function, and the callers ask for nothing longer than an `int`.
     unsafe {
         let function = GET_ATTRIBUTES.load(Ordering::Acquire);
         std::mem::transmute::<*mut c_void, GetAttributes>(function)(
-            2,
+            N as c_uint,
             asked.as_mut_ptr(),
-            values.as_mut_ptr(),
+            places.as_mut_ptr(),
             address as _,
         )
     };
-    (kind == sys::CU_MEMORYTYPE_DEVICE).then_some(ordinal as usize)
+    values
 }

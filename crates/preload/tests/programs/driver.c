@@ -38,8 +38,14 @@ int cuMemcpy2DAsync_v2(Copy *it) {
     return 0;
 }
 
-/* The memory's type, and its GPU. */
-int cuPointerGetAttributes(int n, int *asked, int **values, char *at) { return (void)n, (void)asked, *values[0] = 2 * on_device(at), 0; }
+/* It passes for managed memory. */
+int managed[1];
+
+/* The memory's type and its GPU, or whether it is managed. */
+int cuPointerGetAttributes(int n, int *asked, int **values, char *at) {
+    int is_managed = at == (char *)managed;
+    return (void)n, *values[0] = asked[0] == 2 ? 2 * (on_device(at) || is_managed) : is_managed, 0;
+}
 
 #define GIVES(name, type, value) int name(type *it) { return *it = value, 0; }
 GIVES(cuDeviceGetCount, int, 1) GIVES(cuDeviceGet, int, 0) GIVES(cuDriverGetVersion, int, 13000) GIVES(cuDeviceGetName, char, 0)

@@ -251,10 +251,69 @@ static void device(const char *path) {
     EXPECT(value == 7);
     MPI_Win_create(window, 4, 4, MPI_INFO_NULL, WORLD, &win), MPI_Win_set_errhandler(win, MPI_ERRORS_RETURN), MPI_Win_fence(0, win);
     EXPECT(MPI_Put(at, 1, MPI_INT, 0, 0, 1, MPI_INT, win) == MPI_ERR_BUFFER && MPI_Put(&value, 1, MPI_INT, rank, 0, 1, MPI_INT, win) == 0);
-    MPI_Win_fence(0, win), MPI_Win_free(&win);
+    MPI_Win_fence(0, win), EXPECT(MPI_Get(dlsym(driver, "managed"), 1, MPI_INT, rank, 0, 1, MPI_INT, win) == 0);
+    MPI_Win_fence(0, win), MPI_Win_free(&win), EXPECT(*(int *)dlsym(driver, "managed") == 7);
     MPI_File_open(WORLD, path, MPI_MODE_CREATE | MPI_MODE_WRONLY, MPI_INFO_NULL, &file);
     code = MPI_File_write_at(file, 0, at, 1, MPI_INT, MPI_STATUS_IGNORE), MPI_File_close(&file);
     EXPECT(code == MPI_ERR_BUFFER && window[0] == 7);
+}
+
+static int (*copy_up)(int *, int *, size_t), (*copy_down)(int *, int *, size_t);
+static void poke(int *at, int value) { copy_up(at, &value, 4); }
+static int peek(int *at) { int value; return copy_down(&value, at, 4), value; }
+
+/* Staging must move all that MPI would, and nothing else. Two ranks, with the stand-in for the CUDA driver. */
+static void mirrors(void) {
+    enum { LONG = 1 << 16 };
+    static char attached[16 * LONG];
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+    int *at, host[LONG] = {5, 6}, peer = 1 - rank, position = 8;
+    MPI_Request request;
+    MPI_Comm line;
+    copy_up = dlsym(driver, "cuMemcpyHtoD_v2"), copy_down = dlsym(driver, "cuMemcpyDtoH_v2");
+    ((int (*)(int))dlsym(driver, "cuInit"))(0), ((int (*)(int **, size_t))dlsym(driver, "cuMemAlloc_v2"))(&at, 4 * LONG);
+    /* A ghost past a closed edge, which a kernel writes meanwhile. */
+    MPI_Cart_create(WORLD, 1, &size, &(int){0}, 0, &line), poke(at + 2 + rank, 0);
+    MPI_Ineighbor_allgather(host, 1, MPI_INT, at + 2, 1, MPI_INT, line, &request), poke(at + 2 + rank, 9);
+    MPI_Wait(&request, MPI_STATUS_IGNORE), EXPECT(peek(at + 2 + rank) == 9 && peek(at + 2 + peer) == 5);
+    poke(at + 1, 1), poke(at + 4, 4), MPI_Pack(host, 2, MPI_INT, at, 4 * LONG, &position, WORLD);
+    EXPECT(position == 16 && peek(at + 1) == 1 && peek(at + 2) == 5 && peek(at + 3) == 6 && peek(at + 4) == 4);
+    position = 12, MPI_Unpack(at, 4 * LONG, &position, host, 2, MPI_INT, WORLD), EXPECT(host[0] == 6 && host[1] == 4);
+    /* A probe shows that a freed receive is over. */
+    if (rank) MPI_Irecv(at, 1, MPI_INT, 0, 1, WORLD, &request), MPI_Request_free(&request), poke(at, 0);
+    MPI_Barrier(WORLD);
+    if (rank) MPI_Probe(0, 2, WORLD, MPI_STATUS_IGNORE), EXPECT(peek(at) == 6), MPI_Recv(NULL, 0, MPI_INT, 0, 2, WORLD, MPI_STATUS_IGNORE);
+    else usleep(20000), MPI_Ssend(host, 1, MPI_INT, 1, 1, WORLD), MPI_Send(NULL, 0, MPI_INT, 1, 2, WORLD);
+    /* Buffered sends that start again before the last has left. */
+    MPI_Buffer_attach(attached, sizeof attached), MPI_Bsend_init(at, LONG, MPI_INT, peer, 3, WORLD, &request);
+    for (int i = 0; i < 3 && rank == 0; i++) poke(at, i), MPI_Start(&request), MPI_Wait(&request, MPI_STATUS_IGNORE);
+    MPI_Barrier(WORLD), MPI_Request_free(&request);
+    for (int i = 0; i < 3 && rank; i++) MPI_Recv(host, LONG, MPI_INT, 0, 3, WORLD, MPI_STATUS_IGNORE), EXPECT(host[0] == i);
+#ifdef OPEN_MPI
+    poke(at, rank), poke(at + 1, 77), MPI_Ibcast(at, 1 + rank, MPI_INT, 0, WORLD, &request), MPI_Wait(&request, MPI_STATUS_IGNORE);
+    EXPECT(peek(at) == 0 && peek(at + 1) == 77);
+#endif
+}
+
+static int on_free(MPI_Comm comm, int key, void *value, void *extra) { return (void)key, (void)value, (void)extra, count_ranks(comm) != size; }
+
+/* Addresses in a type, and a collective on a communicator that is being freed, whose handle then goes to other ranks. */
+static void odd(void) {
+    int data[2] = {rank, rank}, key;
+    MPI_Aint address;
+    MPI_Datatype absolute;
+    MPI_Comm comm;
+    MPI_Get_address(data + 1, &address), MPI_Type_create_hindexed(1, &(int){1}, &address, MPI_INT, &absolute), MPI_Type_commit(&absolute);
+    MPI_Bcast(MPI_BOTTOM, 1, absolute, 1, WORLD), EXPECT(data[0] == rank && data[1] == 1);
+#ifdef OPEN_MPI /* In MPICH the communicator is gone by then. */
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_free, &key, NULL);
+    for (int i = 0; i < 70; i++) {
+        MPI_Comm_dup(WORLD, &comm), MPI_Comm_set_attr(comm, key, NULL), MPI_Barrier(comm), MPI_Comm_free(&comm);
+        MPI_Comm_split(WORLD, rank == 0, 0, &comm), EXPECT(count_ranks(comm) == (rank ? size - 1 : 1)), MPI_Comm_free(&comm);
+    }
+#else
+    (void)key, (void)comm, (void)on_free;
+#endif
 }
 
 int main(int argc, char **argv) {
@@ -275,6 +334,8 @@ int main(int argc, char **argv) {
     if (IS("ahead")) ahead();
     if (IS("eager")) eager(argv[2]);
     if (IS("device")) device(argv[2]);
+    if (IS("mirrors")) mirrors();
+    if (IS("odd")) odd();
     if (IS("callback")) callback();
     if (IS("errors")) errors();
     if (IS("mismatch")) rank ? count_ranks(WORLD) : MPI_Barrier(WORLD);

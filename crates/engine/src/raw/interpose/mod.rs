@@ -4,7 +4,7 @@ mod calls;
 mod interposer;
 mod world;
 
-pub use allcomm_device::gpu_holding;
+pub use allcomm_device::{gpu_holding, is_managed};
 pub use calls::{Arrays, Disposition, Signature};
 pub use interposer::{Interposer, Wishes};
 pub use world::{Switches, attach, report, survey_world};
