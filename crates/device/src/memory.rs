@@ -68,13 +68,16 @@ impl Pages {
         let size = size.max(1).checked_next_multiple_of(page_size());
         let size = size.ok_or(io::ErrorKind::OutOfMemory)?;
         let access = libc::PROT_READ | libc::PROT_WRITE;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_POPULATE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: the kernel picks the address, so no other mapping is replaced.
         let address = unsafe { libc::mmap(ptr::null_mut(), size, access, flags, -1, 0) };
         if address == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
         let pages = Self { address: address as usize, size };
+        // The kernel then copies from them, for MPI, without looking up each small page. Pinning brings them in.
+        // SAFETY: the range is the new mapping, and the advice changes no contents.
+        unsafe { libc::madvise(address, size, libc::MADV_HUGEPAGE) };
         // SAFETY: the range is exactly the new mapping, and this process's view of it doesn't change.
         match unsafe { libc::madvise(address, size, libc::MADV_DONTFORK) } {
             0 => Ok(pages),

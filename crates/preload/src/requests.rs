@@ -234,9 +234,12 @@ pub unsafe fn learn(real: impl FnOnce() -> c_int) -> c_int {
 /// The program is in a call to MPI.
 #[inline]
 pub unsafe fn reap() {
-    if !are_any_freed() {
-        return;
-    }
+    // SAFETY: the caller's promise.
+    are_any_freed().then(|| unsafe { finish_freed() });
+}
+
+#[cold]
+unsafe fn finish_freed() {
     // SAFETY: only we have these requests, and any bits are a status.
     lock(&FREED).retain_mut(|(handle, pending)| unsafe {
         let (mut request, mut is_over, mut status) =

@@ -182,8 +182,10 @@ impl<'a> Takeover<'a> {
                 }
                 (_, Some(arithmetic)) => self.reduce(kind, ranks, signature, arithmetic),
                 (Broadcast, _) => self.broadcast(ranks, signature),
-                (Gather | Scatter, _) => self.exchange(kind, ranks, signature),
-                (AllToAll, _) if is_varying => self.exchange(kind, ranks, signature),
+                (Gather | Scatter, _) if !is_varying => self.root_blocks(kind, ranks, signature),
+                (Gather | Scatter | AllToAll, _) if is_varying => {
+                    self.exchange(kind, ranks, signature)
+                }
                 _ if is_varying => self.gather_parts(ranks, signature),
                 _ => self.move_blocks(kind, ranks, signature),
             }

@@ -5,7 +5,8 @@ use allcomm_types::plan::Span;
 
 use super::{ON_HOST, Passed, Ranks, Takeover, valid};
 use crate::blocks::Block;
-use crate::call::Kind;
+use crate::call::{Call, Kind, Side};
+use crate::datatypes::Measure;
 
 /// Longer data with gaps are left to MPI, which packs, moves and unpacks them all at once.
 const MAX_PACKED: usize = 64 << 10;
@@ -158,6 +159,57 @@ impl Takeover<'_> {
         }
     }
 
+    /// Lists so many `blocks` of a side, if they are valid and of a predefined type. That halves the cost of a short call.
+    #[inline(always)]
+    unsafe fn list_plain(&self, side: &Side, blocks: usize, parts: &mut Vec<Part>) -> bool {
+        // SAFETY: the caller's promise.
+        let measure = (blocks > 0).then(|| unsafe { self.layer.types.measure(side.datatype) });
+        let Some(Some(Measure { size, is_plain: true, .. })) = measure else { return blocks == 0 };
+        for index in 0..blocks {
+            // SAFETY: the lists have an entry for each block.
+            let (count, offset) = unsafe { (side.counts.at(index), side.offsets.at(index)) };
+            let Ok(count) = u32::try_from(count.unwrap_or(side.count)) else { return false };
+            let offset = offset.map_or(index * count as usize, |offset| offset as usize);
+            let address = side.address.cast::<u8>().wrapping_add(offset.wrapping_mul(size));
+            parts.push(Part { address, len: count as usize * size });
+        }
+        true
+    }
+
+    /// A gather or a scatter of equal blocks on the host. Long ones are cut into rounds, with all ranks waiting.
+    #[inline(always)]
+    pub(super) unsafe fn root_blocks(
+        &mut self,
+        kind: Kind,
+        ranks: Ranks,
+        signature: Signature,
+    ) -> Passed {
+        let (Call { src, dst, .. }, is_root) = (&*self.call, signature.root == Some(ranks.rank));
+        let (own, all) = if kind == Kind::Gather { (src, dst) } else { (dst, src) };
+        // SAFETY: the caller's promise.
+        unsafe {
+            let block = valid!(self.whole(if is_root { all } else { own }, 1)).len();
+            if block <= MAX_EAGER {
+                return self.exchange(kind, ranks, signature);
+            }
+            let all = if is_root { Some(valid!(self.whole(all, ranks.size))) } else { None };
+            let own =
+                if is_root && own.is_in_place() { None } else { Some(valid!(self.whole(own, 1))) };
+            let all = all.map_or(Some(std::ptr::null_mut()), |all| all.as_run());
+            let own = match own {
+                Some(own) => own.as_run().filter(|_| own.len() == block),
+                None => all.map(|all| all.wrapping_add(ranks.rank * block)),
+            };
+            let arrays = own.zip(all).map(|(own, all)| {
+                let (src, dst) = if kind == Kind::Gather { (own, all) } else { (all, own) };
+                Arrays { src: Some(src), dst, gpu: None }
+            });
+            self.with_all((ranks, [true; 2]), &mut Signature { block, ..signature }, |_, _| {
+                Ok(arrays)
+            })
+        }
+    }
+
     /// A gather or a scatter of any kind, or an all-to-all of varying parts, on the host.
     #[inline(always)]
     pub(super) unsafe fn exchange(
@@ -187,6 +239,17 @@ impl Takeover<'_> {
         (outgoing.clear(), incoming.clear());
         // SAFETY: the caller's promise, and each copy is as long as its block.
         unsafe {
+            let is_usual = !(foreign || keeps_src || keeps_dst) && self.staged.is_none();
+            if is_usual
+                && self.list_plain(src, sent, outgoing)
+                && self.list_plain(dst, received, incoming)
+            {
+                return ranks
+                    .interposer
+                    .exchange_eagerly(&signature, outgoing, incoming)
+                    .map(|()| None);
+            }
+            (outgoing.clear(), incoming.clear());
             let run = |block: &Block| block.as_run().filter(|_| !foreign || block.len() == 0);
             for block in
                 src.blocks(if src.is_in_place() { 0 } else { sent }, |it| layer.types.measure(it))

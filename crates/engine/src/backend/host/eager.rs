@@ -142,91 +142,88 @@ impl<'a> Eager<'a> {
     ) -> Result<()> {
         let (mut waiter, rank, size) = (self.team.waiter(), self.node.rank(), self.node.size());
         let (plan, comm) = (Plan { pattern, ..Plan::empty(rank, size) }, self.team.comm());
-        let (senders, receivers) = (plan.senders(), plan.receivers());
+        let (senders, first_to) = (plan.senders(), plan.receivers().start);
         let word_of = |from: usize, to: usize| {
             if pattern.to == Ranks::All { to - usize::from(to > from) } else { 0 }
         };
         let words = if pattern.to == Ranks::All { size - 1 } else { 1 };
-        let is_short = |len: usize| {
-            len <= MAX_EAGER && len.saturating_add(72).saturating_mul(words) <= Node::MAX_EAGER
+        // The place of a part that follows `end`, and its own end.
+        let after = |end: usize, len: usize| match len {
+            ..64 if words <= Node::MAX_EAGER / 136 => [end, end + len],
+            _ if len > MAX_EAGER || (len + 72).saturating_mul(words) > Node::MAX_EAGER => [0, end],
+            _ => [end.next_multiple_of(64), end.next_multiple_of(64) + len],
         };
-        let sent = || receivers.clone().zip(outgoing).filter(|&(to, _)| to != rank);
-        let after = |at: usize, len: usize| match len {
-            _ if !is_short(len) => [0, at],
-            ..64 => [at, at + len],
-            _ => [at.next_multiple_of(64), at.next_multiple_of(64) + len],
-        };
+        let (mut len, mut has_long, mut totals) = (0, false, [0; 2]);
+        for (to, part) in (first_to..).zip(outgoing) {
+            totals[0] += part.len;
+            if to != rank {
+                let [at, end] = after(len.max(8 * words), part.len);
+                (len, has_long) = (end, has_long | (at == 0));
+            }
+        }
         let fill = |payload: *mut u8| {
-            sent().fold(8 * words, |end, (to, part)| {
-                let [at, end] = after(end, part.len);
-                // SAFETY: the payload is aligned, and has been measured in the same way.
-                unsafe {
-                    payload
-                        .cast::<usize>()
-                        .add(word_of(rank, to))
-                        .write(part.len << PLACE_BITS | at);
-                    copy(
-                        part.address,
-                        payload.add(at),
-                        if at > 0 { part.len } else { 0 },
-                        Stores::Cached,
-                    );
-                }
-                end
-            });
-            Ok(())
-        };
-        let (len, halted) = (
-            sent().fold(8 * words * usize::from(plan.sends()), |end, (_, part)| {
-                after(end, part.len)[1]
-            }),
-            |halt| explain(halt, rank),
-        );
-        self.node.publish((&call.header(), false), len, fill, &mut waiter).map_err(halted)?;
-
-        let mut long = Long::default();
-        let pieces = |Part { address, len }| {
-            (0..len).step_by(PIECE).map(move |at| (address.wrapping_add(at), PIECE.min(len - at)))
-        };
-        let mut receive = |long: &mut Long| {
-            senders.clone().take(incoming.len()).for_each(|from| self.node.expect_from(from));
-            // Each rank starts with another peer.
-            for from in plan.peers().filter(|from| plan.receives() && senders.contains(from)) {
-                let part = &mut incoming[from - senders.start];
-                let payload = self.node.receive_from(from, &mut waiter).map_err(halted)?.1;
-                // SAFETY: its sender is in the same call, and the part has room for what `fit` accepts.
-                unsafe {
-                    let word = payload.cast::<usize>().add(word_of(from, rank)).read();
-                    part.len = fit(word >> PLACE_BITS, part.len, [from, rank])?;
-                    match word % (1 << PLACE_BITS) {
-                        0 => pieces(*part).try_for_each(|(dst, len)| {
-                            comm.receive(Some(from), tags::PAIRWISE, dst, len)
-                                .map(|it| long.0.push(it))
-                        })?,
-                        at => copy(payload.add(at), part.address, part.len, Stores::Cached),
+            let mut end = 8 * words;
+            for (to, part) in (first_to..).zip(outgoing) {
+                if to != rank {
+                    let at;
+                    [at, end] = after(end, part.len);
+                    let len = if at > 0 { part.len } else { 0 };
+                    // SAFETY: the payload is aligned, and has been measured in the same way.
+                    unsafe {
+                        let word = payload.cast::<usize>().add(word_of(rank, to));
+                        word.write(part.len << PLACE_BITS | at);
+                        copy(part.address, payload.add(at), len, Stores::Cached);
                     }
                 }
             }
-            if plan.sends() && plan.receives() {
-                let (src, dst) =
-                    (outgoing[rank - receivers.start], &mut incoming[rank - senders.start]);
-                dst.len = fit(src.len, dst.len, [rank; 2])?;
-                // SAFETY: it fits, and the two are the same or apart.
-                unsafe { copy(src.address, dst.address, dst.len, Stores::Cached) };
-            }
             Ok(())
         };
-        let long_sent = sent().filter(|(_, part)| !is_short(part.len));
-        let outcome = long_sent
-            .flat_map(|(to, &part)| pieces(part).map(move |piece| (to, piece)))
-            .try_for_each(|(to, (src, len))| {
+        let halted = |halt| explain(halt, rank);
+        self.node.publish((&call.header(), false), len, fill, &mut waiter).map_err(halted)?;
+
+        let mut long = Long(Vec::new());
+        for (to, &part) in (first_to..).zip(if has_long { outgoing } else { &[] }) {
+            if to != rank && after(1, part.len)[0] == 0 {
                 // SAFETY: the transfer is complete by the end of the call, or the job ends.
-                unsafe { comm.send(to, tags::PAIRWISE, src, len) }.map(|it| long.0.push(it))
-            });
-        let outcome = outcome.and_then(|()| receive(&mut long));
-        long.finish(outcome, &mut waiter)?;
-        let total = |parts: &[Part]| parts.iter().map(|part| part.len).sum::<usize>();
-        *self.moved = Some((Route::Shm, total(outgoing).max(total(incoming))));
+                long.start(part, |src, len| unsafe { comm.send(to, tags::PAIRWISE, src, len) });
+            }
+        }
+        let count = incoming.len();
+        if count > 2 {
+            senders.clone().for_each(|from| self.node.expect_from(from));
+        }
+        // Each rank starts with another peer, and a rank that is a sender ends with itself.
+        let mut index = if count > 1 { rank } else { 0 };
+        for _ in 0..count {
+            index = if index + 1 < count { index + 1 } else { 0 };
+            let (from, part) = (senders.start + index, &mut incoming[index]);
+            let (src, len) = if from == rank {
+                let own = outgoing[rank - first_to];
+                (Some(own.address.cast_const()), own.len)
+            } else {
+                let record = self.node.receive_from(from, &mut waiter);
+                let payload = record.map_err(|halt| long.fail(halted(halt)))?.1;
+                // SAFETY: its sender is in the same call.
+                let word = unsafe { payload.cast::<usize>().add(word_of(from, rank)).read() };
+                let at = word % (1 << PLACE_BITS);
+                ((at > 0).then(|| payload.wrapping_add(at)), word >> PLACE_BITS)
+            };
+            part.len = fit(len, part.len, [from, rank]).map_err(|error| long.fail(error))?;
+            totals[1] += len;
+            // SAFETY: the part has room for what `fit` accepts, and only this rank's own two may be the same.
+            unsafe {
+                match src {
+                    Some(src) => copy(src, part.address, len, Stores::Cached),
+                    None => long.start(*part, |dst, len| {
+                        comm.receive(Some(from), tags::PAIRWISE, dst, len)
+                    }),
+                }
+            }
+        }
+        if !long.0.is_empty() {
+            long.finish(&mut waiter);
+        }
+        *self.moved = Some((Route::Shm, totals[0].max(totals[1])));
         Ok(())
     }
 }
@@ -234,22 +231,27 @@ impl<'a> Eager<'a> {
 /// A part's place in its payload, which is 0 for a long one, takes this many bits of its word.
 const PLACE_BITS: u32 = Node::MAX_EAGER.ilog2() + 1;
 
-/// The transfers of long parts.
-#[derive(Default)]
+/// The transfers of long parts. MPI holds the program's memory, so while there are any an error ends the job.
 struct Long(Vec<Transfer>);
 
 impl Long {
-    /// MPI holds the program's memory, so while there are any an error ends the job.
-    #[inline]
-    fn finish(self, so_far: Result<()>, waiter: &mut Waiter) -> Result<()> {
-        if self.0.is_empty() {
-            return so_far;
+    #[inline(never)]
+    fn start(&mut self, part: Part, start: impl Fn(*mut u8, usize) -> Result<Transfer>) {
+        for at in (0..part.len).step_by(PIECE) {
+            self.0.push(or_abort(start(part.address.wrapping_add(at), PIECE.min(part.len - at))));
         }
-        or_abort(so_far);
+    }
+
+    #[cold]
+    fn fail(&self, error: Error) -> Error {
+        if self.0.is_empty() { error } else { or_abort(Err(error)) }
+    }
+
+    #[inline(never)]
+    fn finish(self, waiter: &mut Waiter) {
         for mut transfer in self.0 {
             or_abort(waiter.until(Awaited::Unknown, || transfer.test()));
         }
-        Ok(())
     }
 }
 
