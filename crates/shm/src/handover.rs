@@ -14,6 +14,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 
 use allcomm_types::{Error, Result};
 use rustix::io::Errno;
@@ -55,17 +56,24 @@ impl Offer {
     /// Sends `segment` to every claim made so far.
     pub fn serve(self, segment: &Segment) -> Result<()> {
         let failed = |error| Error::io("sending shared memory over a Unix socket", error);
+        while let Some(peer) = self.accept()? {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [segment.file()]);
+            control.push(SendAncillaryMessage::ScmRights(&files));
+            net::sendmsg(&peer, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)
+                .map_err(failed)?;
+        }
+        Ok(())
+    }
+
+    /// The socket of the next claim that has been made. Those of other users are closed.
+    pub fn accept(&self) -> Result<Option<UnixStream>> {
         loop {
-            let peer = match net::accept_with(&self.listener, SocketFlags::CLOEXEC) {
-                Err(Errno::AGAIN) => return Ok(()),
-                peer => peer.map_err(failed)?,
-            };
-            if same_user(&peer).is_ok() {
-                let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-                let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [segment.file()]);
-                control.push(SendAncillaryMessage::ScmRights(&files));
-                net::sendmsg(&peer, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)
-                    .map_err(failed)?;
+            match net::accept_with(&self.listener, SocketFlags::CLOEXEC) {
+                Ok(peer) if same_user(&peer).is_ok() => return Ok(Some(peer.into())),
+                Ok(_) => {}
+                Err(Errno::AGAIN) => return Ok(None),
+                Err(error) => return Err(Error::io("accepting on a Unix socket", error)),
             }
         }
     }
@@ -83,7 +91,7 @@ impl Claim {
             net::connect(&owner, &address(name)?)?;
             same_user(&owner).map(|()| Self(owner))
         };
-        connect().map_err(|error| Error::io("connecting to the node's first rank", error))
+        connect().map_err(|error| Error::io("connecting over a Unix socket", error))
     }
 
     /// Maps the segment that the owner has served.
@@ -104,6 +112,12 @@ impl Claim {
         });
         // The kernel drops a descriptor for which this process has no room.
         Segment::map(file.ok_or_else(|| Error::io(DOING, Errno::MFILE))?)
+    }
+}
+
+impl From<Claim> for UnixStream {
+    fn from(claim: Claim) -> Self {
+        claim.0.into()
     }
 }
 

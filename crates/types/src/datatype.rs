@@ -89,6 +89,11 @@ impl Datatype {
         }
     }
 
+    /// A type that is known only by its `name`, in which any bits are a value.
+    pub fn named(name: &str, size: std::num::NonZeroU32) -> Self {
+        Self::Other(Signature::new(name, size.get()), None)
+    }
+
     /// The size of one element in bytes.
     #[inline]
     pub fn size(&self) -> usize {

@@ -1,33 +1,18 @@
-//! The cache, and the leases on its buffers.
-//!
-//! Every rank of a node has the same entries in the same slots, and takes the same decisions. Ranks may
-//! end their leases at different times, so each request begins by pooling which slots are taken.
+//! The cache as the ranks of a node use it together, and the leases on its buffers.
 
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 
-use allcomm::{Communicator, Device, Element, Error, ErrorKind, Layout, Op, Result, SharedArray};
+use allcomm::{Communicator, Device, Element, Layout, Op, Result, SharedArray};
 
 use crate::agreement;
 
-/// The most entries: a bit for each, and the size, fit in the cache line that ranks wait on anyway.
-const SLOTS: usize = 128;
-
-struct Entry {
-    bytes: usize,
-    /// The number of the request that last took it.
-    used: u64,
-    /// `None` while it is leased.
-    array: Option<SharedArray<u8>>,
-}
+type Buffers = allcomm_types::cache::Cache<SharedArray<u8>>;
 
 pub(crate) struct Cache {
-    limit: usize,
     /// The job's number for each rank of the node.
     ranks: Vec<usize>,
-    slots: Vec<Option<Entry>>,
-    hits: u64,
-    misses: u64,
+    buffers: Buffers,
 }
 
 /// A cache's contents and use at one moment.
@@ -62,39 +47,32 @@ impl CacheStats {
 
 impl Cache {
     pub fn new(limit: usize, ranks: Vec<usize>) -> Self {
-        Self { limit, ranks, slots: Vec::new(), hits: 0, misses: 0 }
-    }
-
-    fn entries(&self) -> impl Iterator<Item = (usize, &Entry)> + Clone {
-        self.slots.iter().enumerate().filter_map(|(slot, entry)| Some((slot, entry.as_ref()?)))
+        Self { ranks, buffers: Buffers::new(limit) }
     }
 
     pub fn stats(&self) -> CacheStats {
-        let mut sizes: Vec<_> = self.entries().map(|(_, entry)| entry.bytes).collect();
-        sizes.sort_unstable();
-        CacheStats { sizes, hits: self.hits, misses: self.misses }
+        CacheStats {
+            sizes: self.buffers.sizes(),
+            hits: self.buffers.hits,
+            misses: self.buffers.misses,
+        }
     }
 
     /// The slots that any rank of the node has leased, if they all ask for the same `bytes`.
     fn leased_on(&self, node: &Communicator, bytes: usize) -> Result<u128> {
-        let leased = self.entries().filter(|(_, entry)| entry.array.is_none());
-        let mine = leased.fold(0u128, |slots, (slot, _)| slots | 1 << slot);
-        let mut any = [bytes as u64, !(bytes as u64), mine as u64, (mine >> 64) as u64];
+        let mut any = self.buffers.summary(bytes);
         node.all_reduce_in_place(&mut any, Op::BitOr)?;
-        if any[0] & any[1] != 0 {
-            return Err(agreement::differing((node, Some(&self.ranks)), "size in bytes", bytes)?);
+        match Buffers::leased(any) {
+            Some(leased) => Ok(leased),
+            None => Err(agreement::differing((node, Some(&self.ranks)), "size in bytes", bytes)?),
         }
-        Ok(u128::from(any[2]) | u128::from(any[3]) << 64)
     }
 
     /// The longest request that would succeed. All ranks of the node call it together.
     pub fn unleased_bytes(&self, node: &Communicator) -> Result<usize> {
-        let leased = self.leased_on(node, 0)?;
-        let held = self.entries().filter(|(slot, _)| leased >> slot & 1 == 1);
-        Ok(self.limit - held.map(|(_, entry)| entry.bytes).sum::<usize>())
+        Ok(self.buffers.unleased_bytes(self.leased_on(node, 0)?))
     }
 
-    /// A slot, and its buffer of `bytes`.
     fn take(
         &mut self,
         node: &Communicator,
@@ -102,58 +80,12 @@ impl Cache {
         bytes: usize,
     ) -> Result<(usize, SharedArray<u8>)> {
         let leased = self.leased_on(node, bytes)?;
-        let is_free = |slot: usize| leased >> slot & 1 == 0;
-        let hit = self.entries().find(|&(slot, entry)| entry.bytes == bytes && is_free(slot));
-        let slot = match hit.map(|(slot, _)| slot) {
-            Some(slot) => {
-                self.hits += 1;
-                slot
-            }
-            None => {
-                let slot = self.make_room(bytes, is_free)?;
-                let mut array = node.shared_array(bytes)?;
-                let pinned = device.map_or(Ok(()), |device| array.pin(device));
-                agreement::confirm((node, Some(&self.ranks)), ("size in bytes", bytes), pinned)?;
-                self.slots[slot] = Some(Entry { bytes, used: 0, array: Some(array) });
-                self.misses += 1;
-                slot
-            }
-        };
-        let entry = self.slots[slot].as_mut().expect("it was just found or made");
-        entry.used = self.hits + self.misses;
-        Ok((slot, entry.array.take().expect("it is free")))
-    }
-
-    /// Evicts until `bytes` more fit, and returns an empty slot. If they can't, it evicts nothing.
-    fn make_room(&mut self, bytes: usize, is_free: impl Fn(usize) -> bool) -> Result<usize> {
-        let fits = |cache: &Self, counts: &dyn Fn(usize) -> bool| {
-            let sizes =
-                cache.entries().filter(|&(slot, _)| counts(slot)).map(|(_, entry)| entry.bytes);
-            sizes.clone().count() < SLOTS && bytes <= cache.limit - sizes.sum::<usize>()
-        };
-        if !fits(self, &|slot| !is_free(slot)) {
-            let limit = self.limit;
-            let why = match bytes > limit {
-                true => format!("the cache's limit is {limit} bytes; see Worker::with_limit"),
-                false => {
-                    format!("leases hold too many of the cache's {limit} bytes or {SLOTS} entries")
-                }
-            };
-            return Err(Error::new(
-                ErrorKind::OutOfMemory,
-                format!("no room for {bytes} bytes: {why}"),
-            ));
-        }
-        while !fits(self, &|_| true) {
-            let free = self.entries().filter(|&(slot, _)| is_free(slot));
-            let (oldest, _) =
-                free.min_by_key(|(_, entry)| entry.used).expect("without them it fits");
-            self.slots[oldest] = None;
-        }
-        Ok(self.slots.iter().position(Option::is_none).unwrap_or_else(|| {
-            self.slots.push(None);
-            self.slots.len() - 1
-        }))
+        self.buffers.take(bytes, leased, || {
+            let mut array = node.shared_array(bytes)?;
+            let pinned = device.map_or(Ok(()), |device| array.pin(device));
+            agreement::confirm((node, Some(&self.ranks)), ("size in bytes", bytes), pinned)
+                .map(|()| array)
+        })
     }
 }
 
@@ -210,8 +142,9 @@ impl<T: Element> DerefMut for Lease<'_, T> {
 
 impl<T: Element> Drop for Lease<'_, T> {
     fn drop(&mut self) {
-        if let Some(entry) = &mut self.cache.borrow_mut().slots[self.slot] {
-            entry.array = self.array.take().and_then(|array| array.cast(entry.bytes).ok());
+        let bytes = size_of_val(&**self);
+        if let Some(Ok(array)) = self.array.take().map(|array| array.cast(bytes)) {
+            self.cache.borrow_mut().buffers.put_back(self.slot, array);
         }
     }
 }

@@ -95,6 +95,12 @@ impl Tensor {
         &self.shape
     }
 
+    /// In elements, unless they are those of C order.
+    #[doc(hidden)]
+    pub fn strides(&self) -> Option<&[i64]> {
+        self.strides.as_deref()
+    }
+
     /// Whether its producer forbids writing.
     pub fn is_read_only(&self) -> bool {
         self.is_read_only

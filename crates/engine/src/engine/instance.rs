@@ -69,7 +69,7 @@ impl Instance {
             (Mutex::new(Engine::new(member.clone())).into(), Default::default());
         let parts = ManuallyDrop::new(Box::new(Collectives {
             engine,
-            queue: Queue::new(),
+            queue: Queue::new(Arc::downgrade(&member)),
             stats_before,
             side,
         }));

@@ -7,14 +7,16 @@
 use std::collections::VecDeque;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread;
 
 use allcomm_types::trace::Recorder;
 use allcomm_types::{Error, Result, lock};
 
+use crate::progress::member::Member;
 use crate::sys::cleanup::Orphan;
 use crate::sys::exit::abort;
+use crate::sys::interrupt;
 use crate::sys::output::report_unheard;
 
 /// A call that is waiting its turn.
@@ -27,6 +29,8 @@ pub(crate) struct Queue<T> {
     unfinished: AtomicUsize,
     state: Mutex<Tasks<T>>,
     changed: Condvar,
+    /// Whose calls they are. A signal that comes during a wait for the worker ends them.
+    member: Weak<Member>,
 }
 
 /// Calls are numbered from 0 in the order started.
@@ -49,7 +53,7 @@ pub(crate) struct Ticket<T> {
 }
 
 impl<T: Task> Queue<T> {
-    pub fn new() -> Arc<Self> {
+    pub fn new(member: Weak<Member>) -> Arc<Self> {
         let (waiting, started, finished, is_running, failures, orphans, has_worker, is_closed) =
             Default::default();
         let tasks = Tasks {
@@ -62,7 +66,12 @@ impl<T: Task> Queue<T> {
             has_worker,
             is_closed,
         };
-        Arc::new(Self { unfinished: 0.into(), state: Mutex::new(tasks), changed: Condvar::new() })
+        Arc::new(Self {
+            unfinished: 0.into(),
+            state: Mutex::new(tasks),
+            changed: Condvar::new(),
+            member,
+        })
     }
 
     pub fn ensure_worker(self: &Arc<Self>, recorder: &Arc<Recorder>) -> Result<()> {
@@ -115,7 +124,7 @@ impl<T: Task> Queue<T> {
         while !done(&state) {
             let next = if state.is_running { None } else { state.waiting.pop_front() };
             let Some(mut task) = next else {
-                state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+                state = self.wait_for_change(state);
                 continue;
             };
             state.is_running = true;
@@ -130,6 +139,22 @@ impl<T: Task> Queue<T> {
             state = lock(&self.state);
         }
         state
+    }
+
+    fn wait_for_change<'a>(&'a self, state: MutexGuard<'a, Tasks<T>>) -> MutexGuard<'a, Tasks<T>> {
+        if !state.is_running {
+            return self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+        let waited = self.changed.wait_timeout(state, interrupt::PERIOD);
+        let (state, waited) = waited.unwrap_or_else(PoisonError::into_inner);
+        if !waited.timed_out() {
+            return state;
+        }
+        drop(state);
+        if let (Err(error), Some(member)) = (interrupt::check(), self.member.upgrade()) {
+            member.give_up(&mut member.link.control(), &error);
+        }
+        lock(&self.state)
     }
 
     fn finish(&self, outcome: Result<()>) {

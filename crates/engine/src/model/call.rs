@@ -33,6 +33,13 @@ macro_rules! collectives {
     };
 }
 
+impl Collective {
+    /// The one that errors call by that `name`.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|it| it.name() == name)
+    }
+}
+
 collectives! {
     Init => "init",
     Info => "info",

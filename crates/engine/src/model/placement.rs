@@ -33,10 +33,13 @@ impl Placement {
     }
 
     /// Makes GPU `ordinal` this rank's, unless it has one. Returns whether it is.
-    #[cfg(all(feature = "mpi", feature = "cuda"))]
     pub fn settle_on(&self, ordinal: usize) -> bool {
         let opened = || Device::open(ordinal).ok().map(|device| self.device.get_or_init(|| device));
         self.device.get().or_else(opened).is_some_and(|device| device.ordinal() == ordinal)
+    }
+
+    pub fn has_device(&self) -> bool {
+        self.device.get().is_some()
     }
 
     pub fn device(&self) -> Result<&Device> {
@@ -72,11 +75,15 @@ impl Placement {
 }
 
 /// The cores that this thread may run on.
-#[cfg(feature = "mpi")]
 pub(crate) fn cpu_mask() -> [u64; 16] {
     let allowed = rustix::thread::sched_getaffinity(None).ok();
     let is_allowed = |cpu: usize| allowed.is_none_or(|set| set.is_set(cpu));
     std::array::from_fn(|word| {
         (0..64).map(|bit| u64::from(is_allowed(64 * word + bit)) << bit).sum()
     })
+}
+
+/// How many of the `masks` of a node's ranks have a core in common with this rank's `own`, which is among them.
+pub(crate) fn sharers<'a>(own: &[u64], masks: impl Iterator<Item = &'a [u64]>) -> usize {
+    masks.filter(|other| own.iter().zip(*other).any(|(a, b)| a & b != 0)).count().max(1)
 }

@@ -18,6 +18,7 @@ const KNOWN: &[&str] = &[
     "POOL_SIZE",
     "REPRODUCIBLE",
     "STATS",
+    "STORE",
     "TAKE_OVER",
     "THREAD_LEVEL",
     "TIMEOUT",

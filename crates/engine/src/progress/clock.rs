@@ -3,7 +3,10 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
+use allcomm_types::Result;
+
 use super::deadline::Deadline;
+use crate::sys::interrupt;
 
 /// Polls before the first yield, about 10 us. A rank that shares its core yields at once: there
 /// the peer that it waits for can't run until it does.
@@ -23,6 +26,8 @@ pub(crate) struct Clock {
     pub waited: Duration,
     /// How much of that had passed when something last happened.
     stirred_at: Duration,
+    /// And when the front end was last asked for signals.
+    asked_at: Duration,
     pub deadline: Deadline,
 }
 
@@ -32,6 +37,15 @@ impl Clock {
         let now = Instant::now();
         self.waited +=
             self.last.replace(now).map_or(Duration::ZERO, |last| now - last).min(MAX_GAP);
+    }
+
+    /// Fails if the front end wants the wait to end. No link may be locked.
+    pub fn check_signals(&mut self) -> Result<()> {
+        if self.waited - self.asked_at < interrupt::PERIOD {
+            return Ok(());
+        }
+        self.asked_at = self.waited;
+        interrupt::check()
     }
 
     /// Notes that packets are moving, which naps would slow to a crawl.

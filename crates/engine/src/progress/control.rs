@@ -45,6 +45,8 @@ struct Peers {
     notices: BTreeMap<usize, Notice>,
     /// The ranks that have answered the latest liveness probe.
     present: Vec<usize>,
+    /// How many of the job's lost processes have been looked at.
+    lost: usize,
 }
 
 impl Peers {
@@ -54,14 +56,7 @@ impl Peers {
         match packet.envelope.kind {
             FIRST_KIND.. => return messages.handle(packet),
             CLOSE => {
-                let notice = Notice::decode(packet);
-                messages.peer_left(packet.from(), &notice.cause, notice.orderly);
-                messages.halos.peer_left(
-                    packet.from(),
-                    &notice.cause,
-                    notice.orderly.then_some(packet.envelope.tag),
-                );
-                self.notices.insert(packet.from(), notice);
+                self.note(messages, packet.from(), Notice::decode(packet), packet.envelope.tag)
             }
             ASK if in_collective && self.own.is_none() => {
                 return notify(messages, packet.from(), HERE);
@@ -70,6 +65,12 @@ impl Peers {
             _ => {}
         }
         Ok(())
+    }
+
+    fn note(&mut self, messages: &mut Messages, rank: usize, notice: Notice, exchanges: u32) {
+        messages.peer_left(rank, &notice.cause, notice.orderly);
+        messages.halos.peer_left(rank, &notice.cause, notice.orderly.then_some(exchanges));
+        self.notices.insert(rank, notice);
     }
 }
 
@@ -151,8 +152,16 @@ impl Control {
             return Ok(false);
         }
         let (activity, mut read) = (self.messages.activity, 0);
+        let lost = self.comm().lost_from(self.peers.lost);
         while read < BATCH && self.read(true, in_collective)? {
             read += 1;
+        }
+        // All that those have sent has now been read.
+        for rank in lost.into_iter().filter(|_| read < BATCH) {
+            self.peers.lost += 1;
+            if let Some(rank) = rank.filter(|&rank| !self.has_heard_from(rank)) {
+                self.peers.note(&mut self.messages, rank, Notice::of_lost(rank), 0);
+            }
         }
         self.advance().map(|()| read > 0 || self.messages.activity != activity)
     }
@@ -241,6 +250,10 @@ impl Control {
 
     pub fn has_heard_from(&self, rank: usize) -> bool {
         self.peers.notices.contains_key(&rank)
+    }
+
+    pub fn has_lost(&self, rank: usize) -> bool {
+        self.peers.notices.get(&rank).is_some_and(|notice| notice.misses == u64::MAX)
     }
 
     /// The cause from a rank that takes no part in call `number`. A failure explains more than the

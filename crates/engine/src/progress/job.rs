@@ -155,7 +155,6 @@ impl Job {
     }
 
     /// Keeps the job from ending while `make` makes a communicator.
-    #[cfg(feature = "mpi")]
     pub fn opening<T>(&self, make: impl FnOnce() -> T) -> T {
         self.unreleased.fetch_add(1, SeqCst);
         let made = make();
@@ -269,15 +268,27 @@ impl Job {
         owners.iter().filter(|owner| !owner.try_close()).for_each(|owner| owner.give_up(cause));
     }
 
+    /// Ends all communicators, and fails the job.
+    pub fn break_open(&self, cause: &Error) {
+        self.fail(cause);
+        let owners: Vec<_> = lock(&self.open).iter().filter_map(Weak::upgrade).collect();
+        owners.iter().for_each(|owner| owner.give_up(cause));
+    }
+
     /// Frees what is left of the closed links, once no rank polls any more.
     pub fn forsake(&self) {
         drop(std::mem::take(&mut *lock(&self.closed)));
     }
 
     /// Whether every communicator is closed and released.
-    #[cfg(feature = "mpi")]
     pub fn is_over(&self) -> bool {
         self.unreleased.load(SeqCst) == 0 && self.cleanup.is_done()
+    }
+
+    /// Whether this rank has nothing under way that another may be waiting for.
+    pub fn owes_nothing(&self) -> bool {
+        let is_idle = |closed: &Closed| closed.link.control().messages.is_idle();
+        self.cleanup.is_done() && lock(&self.closed).iter().all(is_idle)
     }
 
     /// Adds this rank to the timeline, if one was asked for.

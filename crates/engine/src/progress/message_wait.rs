@@ -141,7 +141,7 @@ pub(crate) struct Pauses {
 
 impl Pauses {
     /// One pause in a wait for a message of `member`'s, or else for collectives. Only with a `label` does it keep the
-    /// deadlines, and an error has then ended the communicator.
+    /// deadlines, and an error has then ended the communicator. Without one, an error is a signal.
     pub fn take(&mut self, member: Option<&Member>, label: Option<Label>) -> Result<()> {
         let activity = member.map_or(0, |member| member.link.control().messages.activity);
         if activity != self.activity {
@@ -158,7 +158,10 @@ impl Pauses {
                     member.give_up(&mut member.link.control(), error);
                 })?
             }
-            None => self.wait.clock.tick(),
+            None => {
+                self.wait.clock.tick();
+                self.wait.clock.check_signals()?
+            }
         }
         self.wait.clock.rest();
         Ok(())
@@ -176,9 +179,13 @@ impl LongWait {
     fn look_around(&mut self, member: &Member, label: Label, has_read: bool) -> Result<()> {
         let (rank, link, clock) = (member.comm().rank, &*member.link, &mut self.clock);
         link.gave_up.get().map_or(Ok(()), |error| Err(error.clone()))?;
+        // Only a whole poll finds the ranks whose processes have ended.
+        let has_read = has_read
+            | (link.comm.switch().is_some() && link.control().poll(label.is_exchange())?);
         // The job is going to fail, so nothing is gained by waiting out a deadline of our own.
         link.control().timeout().map_or(Ok(()), |timeout| Err(timeout.clone()))?;
         clock.tick();
+        clock.check_signals()?;
         if member.job.progress() | has_read {
             clock.stir();
         }

@@ -37,6 +37,13 @@ impl Notice {
         Self { misses: number, cause, orderly: false, waited: Duration::ZERO }
     }
 
+    /// What stands in for that of a rank whose process has ended without one. Nothing is known of its calls.
+    pub fn of_lost(rank: usize) -> Self {
+        let message = format!("the process of rank {rank} has died");
+        let cause = Error::new(ErrorKind::PeerLeft, message).blaming([rank]);
+        Self { misses: u64::MAX, cause, orderly: false, waited: Duration::ZERO }
+    }
+
     pub(super) fn encode(&self) -> (Envelope, Vec<u8>) {
         let ranks = self.cause.ranks().iter().take(EVERYONE);
         let envelope = Envelope {

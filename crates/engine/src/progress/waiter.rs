@@ -10,6 +10,7 @@ use allcomm_types::{Error, ErrorKind, Result};
 use super::clock::{Clock, SPINS};
 use super::deadline::{Deadline, Overdue, speaks};
 use super::member::Member;
+use super::notice::Notice;
 use crate::model::history::History;
 use crate::model::mismatch::RankList;
 use crate::sys::output::warn;
@@ -48,6 +49,7 @@ pub(crate) struct Waiter<'a> {
     /// How much of the wait the program has spent under a deadline of its own.
     excused: Duration,
     next_liveness_check: Duration,
+    has_seen_loss: bool,
 }
 
 impl<'a> Waiter<'a> {
@@ -61,6 +63,7 @@ impl<'a> Waiter<'a> {
             clock,
             excused: Duration::ZERO,
             next_liveness_check: LIVENESS_PERIOD,
+            has_seen_loss: false,
         }
     }
 
@@ -123,7 +126,7 @@ impl<'a> Waiter<'a> {
     fn pause(&mut self, turn: u64, awaited: Awaited) -> Result<()> {
         if turn == 0 {
             (self.clock, self.next_liveness_check) = (Clock::default(), LIVENESS_PERIOD);
-            self.excused = Duration::ZERO;
+            (self.excused, self.has_seen_loss) = (Duration::ZERO, false);
         }
         if !self.shares_core
             || turn % TURNS_PER_POLL == TURNS_PER_POLL - 1
@@ -154,10 +157,17 @@ impl<'a> Waiter<'a> {
         if job.progress() | moved {
             self.clock.stir();
         }
+        // What it sent before its end has had one more look since.
+        if let Awaited::Relay(rank) = awaited
+            && control.has_lost(rank)
+            && std::mem::replace(&mut self.has_seen_loss, true)
+        {
+            lost = Some(rank);
+        }
         drop(control);
+        self.clock.check_signals()?;
         if let Some(rank) = lost {
-            let message = format!("the process of rank {rank} has died");
-            let error = Error::new(ErrorKind::PeerLeft, message).blaming([rank]);
+            let error = Notice::of_lost(rank).cause;
             job.fail(&error);
             return Err(error);
         }

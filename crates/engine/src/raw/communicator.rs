@@ -6,12 +6,13 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use allcomm_device::Device;
-use allcomm_types::Result;
+use allcomm_types::{Error, Result};
 
 use crate::engine::calls::Engine;
 use crate::engine::instance::Instance;
 use crate::model::call::Call;
 use crate::model::outcome::Outcome;
+use crate::model::route::Route;
 use crate::model::stats::Stats;
 use crate::progress::member::Member;
 
@@ -76,6 +77,26 @@ impl Communicator {
     pub fn device(&self) -> Result<Device> {
         self.instance.enter()?;
         self.member().placement.device().cloned()
+    }
+
+    /// Makes GPU `ordinal` this rank's, unless it has one.
+    pub fn settle_on(&self, ordinal: usize) {
+        self.member().placement.settle_on(ordinal);
+    }
+
+    /// Whether its device route is set up, and has the ranks meet in their streams at no cost. It waits for started calls.
+    pub fn prefers_enqueued(&self) -> Result<bool> {
+        let mut engine = self.instance.engine()?;
+        Ok(engine
+            .devices()
+            .is_some_and(|it| matches!(it.1.choice.route, Route::Nccl | Route::Peer)))
+    }
+
+    /// Ends the communicator, and tells the other ranks that this one has failed with `error`.
+    pub fn give_up(&self, error: &Error) {
+        if self.instance.enter().is_ok() {
+            self.member().give_up(&mut self.member().link.control(), error);
+        }
     }
 
     /// This rank's calls so far.

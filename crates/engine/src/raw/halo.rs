@@ -72,6 +72,11 @@ impl Halo {
         Ok(Self { world, id, element, field, owned, lanes, started: None, arguments, on_device })
     }
 
+    /// That of its cells.
+    pub fn element(&self) -> Datatype {
+        self.element
+    }
+
     /// That of this rank's fields.
     pub fn layout(&self) -> &Layout {
         &self.field

@@ -72,7 +72,9 @@ impl Communicator {
             )
         });
         let or_none = |text: Result<String>| text.unwrap_or_else(|error| format!("none: {error}"));
-        let mpi = "none: the ranks are threads".into();
+        let mpi =
+            if member.comm().fabric().is_some() { "none: the ranks are threads" } else { "none" }
+                .into();
         #[cfg(feature = "mpi")]
         let mpi = member.comm().port().map_or(mpi, |_| {
             let level = format!("{:?}", runtime::get().level).to_uppercase();

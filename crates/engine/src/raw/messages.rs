@@ -62,6 +62,12 @@ impl<'a> Side<'a> {
         }
     }
 
+    /// With another element type.
+    #[inline]
+    pub fn of(self, element: Datatype) -> Self {
+        Self { element, ..self }
+    }
+
     /// A receive for which `None` is any rank, or any tag.
     pub fn wildcard<T: Plain>(raw: Raw<'a>, from: Option<usize>, tag: Option<u32>) -> Self {
         let exact = Self::new::<T>(Mode::Receive, raw, from.unwrap_or(0), tag.unwrap_or(0));

@@ -15,6 +15,7 @@ mod info;
 #[cfg(all(feature = "mpi", feature = "cuda"))]
 pub mod interpose;
 mod join;
+mod local;
 mod messages;
 mod operation;
 #[cfg(feature = "mpi")]
@@ -29,6 +30,7 @@ pub use communicator::Communicator;
 pub use graph::{Capturing, Graph};
 pub use halo::Halo;
 pub use info::Info;
+pub use local::{Listener, fail_all, wind_down};
 pub use messages::{Mode, Side};
 pub use operation::Operation;
 pub use threads::run_threads;
@@ -45,3 +47,4 @@ pub use crate::model::parts::Parts;
 pub use crate::model::route::Route;
 pub use crate::model::stats::{Stats, Usage};
 pub use crate::p2p::message::Message;
+pub use crate::sys::interrupt::on_long_waits;

@@ -16,7 +16,7 @@ use super::pairing::Arrival;
 use crate::model::call::{Call, Collective};
 use crate::model::config::{Config, ThreadLevel};
 use crate::model::outcome::{Outcome, Stop};
-use crate::model::placement::{Placement, cpu_mask};
+use crate::model::placement::{Placement, cpu_mask, sharers};
 use crate::model::settings::Settings;
 use crate::model::topology::Topology;
 use crate::progress::job::Job;
@@ -88,6 +88,16 @@ fn wind_down(status: c_int) {
     }
 }
 
+/// Ends the job, if this process is one of several in MPI's.
+pub(super) fn fail(why: &str) {
+    if let Some(Ok(job)) = JOB.get()
+        && job.ranks > 1
+        && !job.origin.is_inherited()
+    {
+        abort(1, &format!("ending the job: rank {} failed: {why}", job.rank));
+    }
+}
+
 /// Makes blocking calls that belong to no communicator yet, under the watchdog.
 pub(super) fn watched<T>(job: &Job, limits: Limits, calls: impl FnOnce() -> T) -> T {
     let heartbeat = Arc::new(Heartbeat::new(limits));
@@ -113,11 +123,7 @@ impl Survey {
         Ok(Self {
             ranks: comm.all_gather([job.rank as u32, node[0][16] as u32])?,
             local_rank: node.iter().take_while(|other| other[16] != rank).count(),
-            sharers: node
-                .iter()
-                .filter(|other| mask.iter().zip(*other).any(|(a, b)| a & b != 0))
-                .count()
-                .max(1),
+            sharers: sharers(&mask, node.iter().map(|other| &other[..])),
         })
     }
 
@@ -168,6 +174,17 @@ impl Communicator {
     pub unsafe fn from_fortran(fortran: i32, config: Config) -> Result<Self> {
         // SAFETY: the caller's promise, and MPI is running by the time of the conversion.
         unsafe { Self::from_raw(|| Handle::raw_of_fortran(fortran), config) }
+    }
+
+    /// A communicator of these `ranks` of the launcher's, which alone make the call. MPI must be running.
+    pub fn of_world_ranks(ranks: &[usize], config: Config) -> Result<Self> {
+        let mut own = None;
+        Self::adopt(
+            config,
+            false,
+            || Ok(own.insert(OwnedHandle(Handle::of_world_ranks(ranks)?)).0),
+            |_| Ok(()),
+        )
     }
 
     fn adopt(

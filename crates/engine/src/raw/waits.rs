@@ -28,8 +28,8 @@ impl Drop for Patient {
 }
 
 /// Waits until one of the operations that `visit` shows has an outcome that has not been reported, and returns its index.
-/// Of several, it is the one that has been passed over most often. `None` means that all have been reported, or that the
-/// `timeout` has passed. That replaces our own deadline.
+/// Of several, it is the one that has been passed over most often. `None` means that all have been reported, that a signal
+/// has come, or that the `timeout` has passed. That replaces our own deadline.
 pub fn wait_any(mut visit: impl FnMut(Visitor), timeout: Option<Duration>) -> Option<usize> {
     let (start, mut pauses, mut patient) = (Instant::now(), Pauses::default(), Vec::new());
     visit(&mut |_, operation| {
@@ -64,6 +64,10 @@ pub fn wait_any(mut visit: impl FnMut(Visitor), timeout: Option<Duration>) -> Op
             return chosen.map(|(_, index)| index.0);
         }
         let (member, label) = watched.unzip();
-        has_failed = pauses.take(member.as_deref(), label.filter(|_| timeout.is_none())).is_err();
+        let label = label.filter(|_| timeout.is_none());
+        has_failed = pauses.take(member.as_deref(), label).is_err();
+        if has_failed && label.is_none() {
+            return None;
+        }
     }
 }

@@ -1,7 +1,8 @@
-//! What the engine asks of the process: warnings, the end of the job, limits, clean-up and the timeline.
+//! What the engine asks of the process: warnings, the end of the job, signals, limits, clean-up and the timeline.
 
 pub(crate) mod cleanup;
 pub(crate) mod exit;
+pub(crate) mod interrupt;
 pub(crate) mod limits;
 pub(crate) mod output;
 pub(crate) mod timeline;

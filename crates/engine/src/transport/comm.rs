@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use allcomm_types::{Error, ErrorKind, Result};
+use allcomm_types::{Error, ErrorKind, Result, lock};
 
 use super::heartbeat::Heartbeat;
 #[cfg(feature = "mpi")]
 use super::mpi::{self, runtime};
+use super::sockets::Switch;
 use super::threads::{self, Fabric};
 use crate::model::call::digest;
 use crate::sys::limits::Limits;
@@ -32,6 +33,7 @@ pub(crate) enum Carrier {
     #[cfg(feature = "mpi")]
     Mpi(mpi::port::Port),
     Threads(Arc<Fabric>),
+    Sockets(Arc<Switch>),
 }
 
 #[derive(Debug)]
@@ -51,6 +53,8 @@ pub(crate) enum Transfer {
     #[cfg(feature = "mpi")]
     Mpi(mpi::request::Request),
     Threads(threads::Transfer),
+    /// A send that needed no receive.
+    Sent,
 }
 
 impl Comm {
@@ -67,11 +71,20 @@ impl Comm {
     /// What the ranks share, if they are threads.
     #[inline]
     pub fn fabric(&self) -> Option<&Arc<Fabric>> {
-        match &self.carrier {
-            #[cfg(feature = "mpi")]
-            Carrier::Mpi(_) => None,
-            Carrier::Threads(fabric) => Some(fabric),
-        }
+        if let Carrier::Threads(fabric) = &self.carrier { Some(fabric) } else { None }
+    }
+
+    #[inline]
+    pub fn switch(&self) -> Option<&Switch> {
+        if let Carrier::Sockets(switch) = &self.carrier { Some(switch) } else { None }
+    }
+
+    /// The job's processes that are known to have ended, from the `first` on, each with its rank if it has one here.
+    #[inline]
+    pub fn lost_from(&self, first: usize) -> Vec<Option<usize>> {
+        let rank_of = |lost: &u32| self.world_ranks.iter().position(|rank| rank == lost);
+        self.switch()
+            .map_or_else(Vec::new, |it| lock(&it.lost)[first..].iter().map(rank_of).collect())
     }
 
     #[inline]
@@ -86,7 +99,7 @@ impl Comm {
         match &self.carrier {
             #[cfg(feature = "mpi")]
             Carrier::Mpi(port) => port.is_threaded,
-            Carrier::Threads(_) => true,
+            _ => true,
         }
     }
 
@@ -105,7 +118,7 @@ impl Comm {
         match &self.carrier {
             #[cfg(feature = "mpi")]
             Carrier::Mpi(port) => port.is_threaded || runtime::is_attached(),
-            Carrier::Threads(_) => true,
+            _ => true,
         }
     }
 
@@ -117,6 +130,7 @@ impl Comm {
             Carrier::Threads(_) => {
                 Error::new(ErrorKind::Unavailable, "this rank of run_threads has returned")
             }
+            Carrier::Sockets(_) => Error::new(ErrorKind::Unavailable, "the process is exiting"),
         }
     }
 
@@ -131,6 +145,7 @@ impl Comm {
                 self.heartbeat.blocking(|| port.split(place))?.map(Carrier::Mpi)
             }
             Carrier::Threads(fabric) => Some(Carrier::Threads(fabric.clone())),
+            Carrier::Sockets(switch) => Some(Carrier::Sockets(switch.clone())),
         };
         Ok(carrier.zip(rank).map(|(carrier, rank)| {
             let world_ranks = match members.iter().copied().eq(0..self.size()) {
@@ -170,6 +185,10 @@ impl Comm {
                         (Some(self.rank), self.world_ranks[to] as usize, (self.context, tag));
                     Ok(Transfer::Threads(fabric.start(true, path, src, bytes)))
                 }
+                Carrier::Sockets(switch) => {
+                    let path = (self.rank, self.world_ranks[to] as usize, (self.context, tag));
+                    switch.send(path, src, bytes).map(|()| Transfer::Sent)
+                }
             }
         }
     }
@@ -196,6 +215,10 @@ impl Comm {
                     let path = (from, self.world_ranks[self.rank] as usize, (self.context, tag));
                     Ok(Transfer::Threads(fabric.start(false, path, dst, bytes)))
                 }
+                Carrier::Sockets(switch) => {
+                    let path = (from, 0, (self.context, tag));
+                    Ok(Transfer::Threads(switch.arrivals.start(false, path, dst, bytes)))
+                }
             }
         }
     }
@@ -209,6 +232,7 @@ impl Transfer {
             #[cfg(feature = "mpi")]
             Self::Mpi(request) => request.test(),
             Self::Threads(transfer) => Ok(transfer.moved().is_some()),
+            Self::Sent => Ok(true),
         }
     }
 
@@ -219,12 +243,13 @@ impl Transfer {
             #[cfg(feature = "mpi")]
             Self::Mpi(request) => request.received(),
             Self::Threads(transfer) => Ok(transfer.moved()),
+            Self::Sent => Ok(Some(0)),
         }
     }
 
     /// Whether dropping it gives its memory back. MPI may keep hold of that.
     pub fn withdraws_on_drop(&self) -> bool {
-        matches!(self, Self::Threads(_))
+        matches!(self, Self::Threads(_) | Self::Sent)
     }
 
     /// Ends a receive of a message short enough to need nothing more from its sender.

@@ -1,4 +1,4 @@
-//! Bytes between ranks: over MPI or between threads, and inside a node through rings in shared memory.
+//! Bytes between ranks: over MPI, over Unix sockets or between threads, and inside a node through rings in shared memory.
 
 pub(crate) mod channel;
 pub(crate) mod comm;
@@ -7,4 +7,5 @@ pub(crate) mod heartbeat;
 pub(crate) mod mpi;
 pub(crate) mod packet;
 pub(crate) mod rings;
+pub(crate) mod sockets;
 pub(crate) mod threads;

@@ -33,6 +33,8 @@ struct Posting {
     address: usize,
     len: usize,
     moved: OnceLock<usize>,
+    /// The bytes of a send from another process.
+    _owned: Vec<u8>,
 }
 
 /// Dropping one withdraws it.
@@ -61,7 +63,31 @@ impl Fabric {
         len: usize,
     ) -> Transfer {
         let address = address.expose_provenance();
-        let end = Arc::new(Posting { sends, from, address, len, moved: OnceLock::new() });
+        let end = Arc::new(Posting {
+            sends,
+            from,
+            address,
+            len,
+            moved: OnceLock::new(),
+            _owned: Vec::new(),
+        });
+        // SAFETY: the caller's promise.
+        let is_listed = unsafe { self.post(&end, (to, key)) };
+        Transfer { end, listed: is_listed.then(|| (self.clone(), to, key)) }
+    }
+
+    /// Has `bytes` wait for their receive in the first table.
+    pub fn deliver(&self, from: usize, key: Key, bytes: Vec<u8>) {
+        let (from, address, len) = (Some(from), bytes.as_ptr().expose_provenance(), bytes.len());
+        let end =
+            Posting { sends: true, from, address, len, moved: OnceLock::new(), _owned: bytes };
+        // SAFETY: it owns its bytes.
+        unsafe { self.post(&Arc::new(end), (0, key)) };
+    }
+
+    /// Matches one `end`, or else lists it and returns true.
+    unsafe fn post(&self, end: &Arc<Posting>, (to, key): (usize, Key)) -> bool {
+        let Posting { sends, from, .. } = **end;
         let mut table = lock(&self.tables[to]);
         let waiting = table.entry(key).or_default();
         let matches = |other: &Arc<Posting>| {
@@ -70,17 +96,17 @@ impl Fabric {
         let Some(other) = waiting.iter().position(matches).and_then(|index| waiting.remove(index))
         else {
             waiting.push_back(end.clone());
-            return Transfer { end, listed: Some((self.clone(), to, key)) };
+            return true;
         };
         if waiting.is_empty() {
             table.remove(&key);
         }
-        let (src, dst) = if sends { (&end, &other) } else { (&other, &end) };
+        let (src, dst) = if sends { (end, &other) } else { (&other, end) };
         let len = src.len.min(dst.len);
         // SAFETY: the caller's promise, and the other end can't be withdrawn while the table is locked.
         unsafe { copy(src.address as _, dst.address as _, len, Stores::Cached) };
         [src, dst].into_iter().for_each(|end| _ = end.moved.set(len));
-        Transfer { end, listed: None }
+        false
     }
 
     /// The value that the first rank to ask for `key` makes. [`forget`](Self::forget) it once all have.

@@ -246,14 +246,14 @@ impl Wire for Transfers<'_, '_> {
         Ok(())
     }
 
-    /// MPI holds the caller's memory, so its transfers can't fail. Those of threads are withdrawn.
+    /// MPI holds the caller's memory, so its transfers can't fail. Others are withdrawn.
     fn flush(&mut self) -> Result<()> {
         self.pending.drain(..).try_for_each(|(mut transfer, peer)| match &mut transfer {
             #[cfg(feature = "mpi")]
             Transfer::Mpi(request) => {
                 or_abort(self.waiter.member().comm().heartbeat.blocking(|| request.wait()).map(Ok))
             }
-            Transfer::Threads(_) => self.waiter.until(Awaited::Relay(peer), || transfer.test()),
+            _ => self.waiter.until(Awaited::Relay(peer), || transfer.test()),
         })
     }
 

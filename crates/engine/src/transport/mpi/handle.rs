@@ -1,5 +1,7 @@
 //! MPI's communicators: our private ones, and those that come from other code or go to it.
 
+use std::collections::BTreeSet;
+
 use allcomm_types::{Error, Result};
 use bytemuck::Pod;
 use mpi::ffi;
@@ -91,6 +93,29 @@ impl Handle {
             call!(MPI_Comm_create(self.0, group, raw)).and(call!(MPI_Group_free(&mut group)))
         })?;
         Ok(made.expect("a duplicate is never null"))
+    }
+
+    /// Collective over these `ranks` of the world, this one among them.
+    pub fn of_world_ranks(ranks: &[usize]) -> Result<Self> {
+        let ((own, size), distinct) = (Self::world().place()?, BTreeSet::from_iter(ranks));
+        if distinct.len() < ranks.len()
+            || !ranks.contains(&own)
+            || ranks.iter().any(|&rank| rank >= size)
+        {
+            return Err(Error::invalid(format!(
+                "{ranks:?} is not a group of {size} ranks that has rank {own}"
+            )));
+        }
+        let ranks = Vec::from_iter(ranks.iter().map(|&rank| rank as i32));
+        // SAFETY: the ranks are the world's, and each group is freed once.
+        let made = Self::make(|raw| unsafe {
+            let [mut all, mut group] = [ffi::RSMPI_GROUP_EMPTY; 2];
+            call!(MPI_Comm_group(Self::world().0, &mut all))?;
+            call!(MPI_Group_incl(all, ranks.len() as i32, ranks.as_ptr(), &mut group))?;
+            let made = call!(MPI_Comm_create_group(Self::world().0, group, 0, raw));
+            made.and(call!(MPI_Group_free(&mut group))).and(call!(MPI_Group_free(&mut all)))
+        })?;
+        Ok(made.expect("this rank is in the group"))
     }
 
     /// Collective: a duplicate whose errors end the job, as other libraries expect.

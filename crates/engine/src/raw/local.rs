@@ -1,0 +1,180 @@
+//! Ranks as the processes of one node, with no MPI. Each makes a [`Listener`], and they pass the addresses round by any means.
+//!
+//! Each such communicator is a job of its own, so any processes can form one while the others do something else.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Once, OnceLock};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use allcomm_shm::{Offer, SocketName};
+use allcomm_types::process::Origin;
+use allcomm_types::trace::Recorder;
+use allcomm_types::{Error, ErrorKind, Result, lock};
+use bytemuck::{Pod, Zeroable};
+
+use super::communicator::Communicator;
+use super::join::{join, resolve};
+use crate::model::call::{Collective, digest};
+use crate::model::config::Config;
+use crate::model::placement::{Placement, cpu_mask, sharers};
+use crate::model::topology::Topology;
+use crate::progress::job::Job;
+use crate::progress::member::Member;
+use crate::progress::watchdog;
+use crate::sys::interrupt;
+use crate::transport::comm::{Carrier, Comm};
+use crate::transport::sockets::Switch;
+
+/// The jobs that have yet to end.
+static RUNNING: Mutex<Vec<Arc<Running>>> = Mutex::new(Vec::new());
+
+/// Where the first was made.
+static ORIGIN: OnceLock<Origin> = OnceLock::new();
+
+/// The most ranks that any job has found on this process's cores. They are there for a smaller one too.
+static SHARERS: AtomicUsize = AtomicUsize::new(0);
+
+/// Those of this process. A forked child has none, and may have the lock held for ever.
+fn running() -> Vec<Arc<Running>> {
+    ORIGIN.get().filter(|it| !it.is_inherited()).map_or_else(Vec::new, |_| lock(&RUNNING).clone())
+}
+
+struct Running {
+    job: Arc<Job>,
+    placement: Arc<Placement>,
+    reported: Once,
+}
+
+impl Running {
+    fn report(&self) {
+        self.reported.call_once(|| (self.job.write_timeline(), self.job.print_report()).0);
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Address {
+    /// Differs between versions, and between compilers whose hashes do.
+    build: u64,
+    /// Of the kernel and the network namespace, in which a socket's name holds.
+    node: u64,
+    name: SocketName,
+    cpus: [u64; 16],
+}
+
+/// One rank's socket, to which only the same user's processes can connect.
+#[derive(Debug)]
+pub struct Listener(Offer);
+
+impl Listener {
+    /// Starts to listen.
+    pub fn new() -> Result<Self> {
+        ORIGIN.get_or_init(Origin::here).check()?;
+        Offer::new().map(Self)
+    }
+
+    fn own(&self) -> Address {
+        let node = (
+            fs::read("/proc/sys/kernel/random/boot_id").ok(),
+            fs::read_link("/proc/self/ns/net").ok(),
+        );
+        let (build, node) = (digest(env!("CARGO_PKG_VERSION")), digest(node));
+        Address { build, node, name: self.0.name(), cpus: cpu_mask() }
+    }
+
+    /// What the other ranks need to know.
+    pub fn address(&self) -> Vec<u8> {
+        bytemuck::bytes_of(&self.own()).into()
+    }
+
+    fn parse(&self, addresses: &[Vec<u8>]) -> Result<Vec<Address>> {
+        let build = self.own().build;
+        let parse = |(rank, bytes): (usize, &Vec<u8>)| {
+            let address = bytemuck::try_pod_read_unaligned::<Address>(bytes).ok();
+            address.filter(|it| it.build == build).ok_or_else(|| {
+                let message = format!(
+                    "rank {rank} has another build of allcomm; install the same for all ranks"
+                );
+                Error::new(ErrorKind::Mismatch, message).blaming([rank])
+            })
+        };
+        addresses.iter().enumerate().map(parse).collect()
+    }
+
+    /// The ranks among those at `addresses` that are on another node.
+    pub fn out_of_reach(&self, addresses: &[Vec<u8>]) -> Result<Vec<usize>> {
+        let (all, node) = (self.parse(addresses)?, self.own().node);
+        Ok((0..all.len()).filter(|&rank| all[rank].node != node).collect())
+    }
+
+    /// Joins the ranks that have these `addresses`, this one's among them.
+    pub fn join(&self, addresses: &[Vec<u8>], config: Config) -> Result<Communicator> {
+        let during = |error: Error| error.during(Collective::Init);
+        let (all, (mut settings, resolved)) =
+            (self.parse(addresses).map_err(during)?, resolve(config));
+        let names = Vec::from_iter(all.iter().map(|it| it.name));
+        let absent = || during(Error::invalid("another process has been given this one's rank"));
+        let rank = names.iter().position(|&name| name == self.0.name()).ok_or_else(absent)?;
+        let switch =
+            Switch::connect(&self.0, (rank, &names), settings.limits.timeout).map_err(during)?;
+        let found = sharers(&all[rank].cpus, all.iter().map(|it| &it.cpus[..]));
+        let earlier = SHARERS.fetch_max(found, Relaxed);
+        // A process has one timeline, which its first job writes.
+        settings.trace.take_if(|_| earlier > 0);
+        let job = Job::new((rank, all.len()), Recorder::of_process(), Arc::default());
+        let placement = Arc::new(Placement::new(rank, found.max(earlier), &settings, false));
+        let ranks = (0..all.len() as u32).collect();
+        let comm = Comm::new(Carrier::Sockets(switch.clone()), rank, ranks, settings.limits);
+        let topology = Arc::new(Topology::new(rank, all.iter().map(|_| 0)));
+        let member =
+            Member::new(job.clone(), comm, Arc::new(settings), topology, placement.clone());
+        let running = Arc::new(Running { job: job.clone(), placement, reported: Once::new() });
+        lock(&RUNNING).push(running.clone());
+        job.opening(|| {
+            let builder = thread::Builder::new().name("allcomm-watch".into());
+            let spawned = builder.spawn(move || serve(running, &switch));
+            spawned.map_err(|error| during(Error::io("starting the watchdog thread", error)))?;
+            join(member, resolved, true, |_| Ok(()))
+        })
+    }
+}
+
+/// Watches over a job until every rank has left all its communicators.
+fn serve(running: Arc<Running>, switch: &Switch) {
+    let job = &running.job;
+    watchdog::run(std::slice::from_ref(job), || (job.collect(usize::MAX), job.is_over()).1);
+    running.report();
+    switch.shut();
+    lock(&RUNNING).retain(|other| !Arc::ptr_eq(other, &running));
+}
+
+/// Ends all of the process's communicators, and tells the other ranks that this one `failed` in that way. It ends an MPI job.
+pub fn fail_all(failed: &str) {
+    for Running { job, .. } in running().iter().map(Arc::as_ref) {
+        job.break_open(&Error::new(ErrorKind::Io, failed));
+    }
+    #[cfg(feature = "mpi")]
+    super::processes::fail(failed);
+}
+
+/// At the process's exit: closes the communicators that have no MPI, and waits until the other ranks need nothing more from
+/// this one. With a GPU that is once they have closed too, since their kernels may be reading its memory.
+pub fn wind_down() -> Result<()> {
+    let (running, start) = (running(), Instant::now());
+    loop {
+        let is_done = |Running { job, placement, .. }: &Running| {
+            let is_closed = job.close_open();
+            job.progress();
+            job.collect(usize::MAX);
+            let has_done = if placement.has_device() { job.is_over() } else { job.owes_nothing() };
+            job.failure.get().is_some() || (is_closed && has_done)
+        };
+        if running.iter().filter(|running| !is_done(running)).count() == 0 {
+            running.iter().for_each(|running| running.report());
+            return Ok(());
+        }
+        interrupt::check()?;
+        thread::sleep((start.elapsed() / 16).min(Duration::from_millis(5)));
+    }
+}

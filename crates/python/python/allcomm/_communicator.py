@@ -1,0 +1,82 @@
+"""The communicator: its groups, its shared arrays and its end."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy
+from numpy.typing import DTypeLike, NDArray
+
+from . import _native
+from ._arrays import Shape, bytes_of, is_fortran
+from ._collectives import Collectives
+from ._messages import Messages
+
+
+class Communicator(Collectives, Messages):
+    """One rank's handle on a group of ranks, from `allcomm.init`.
+
+    Calls take any array with the buffer protocol or DLPack, with no copy. On a GPU they are ordered
+    on the current stream of the array's library.
+    """
+
+    def duplicate(self) -> "Communicator":
+        """Another communicator of the same ranks, whose calls never meet this one's."""
+        return Communicator(self._handle.duplicate())
+
+    def split(self, color: int, key: int = 0) -> "Communicator":
+        """The ranks that pass the same `color`, in order of `key` and then of rank."""
+        with self._together("split"):
+            return Communicator(self._handle.split(color, key))
+
+    def split_by_node(self) -> "Communicator":
+        """The ranks on this rank's node."""
+        return Communicator(self._handle.split_by_node())
+
+    def subset(self, ranks: Iterable[int]) -> "Communicator | None":
+        """The listed ranks, for those among them. All ranks call it."""
+        with self._together("subset"):
+            handle = self._handle.subset(list(ranks))
+        return Communicator(handle) if handle else None
+
+    def shared_array(
+        self, shape: Shape, dtype: DTypeLike = float, order: str = "C", *, pinned: bool = False
+    ) -> NDArray[Any]:
+        """Zeros that collectives read in place, which saves a copy. All ranks call it."""
+        with self._together("shared_array"):
+            memory = _native.Memory(self._handle, bytes_of(shape, dtype, order), pinned)
+        return numpy.ndarray(shape, dtype, memory, order="F" if is_fortran(order) else "C")
+
+    def gpu(self) -> int:
+        """The number of this rank's GPU. Unless it has one, that is its local rank's turn."""
+        return self._handle.gpu()
+
+    def synchronize(self) -> None:
+        """Waits for the work that calls have left in GPU streams, and raises if that has failed."""
+        self._handle.synchronize()
+
+    def info(self) -> str:
+        """A table of the job, its routes and their reasons. All ranks call it."""
+        return self._handle.info()
+
+    def stats(self) -> dict[str, tuple[int, int]]:
+        """This rank's calls and bytes so far: by route, and as messages "sent" and "received"."""
+        return self._handle.stats()
+
+    def abort(self, why: str) -> None:
+        """Ends the communicator. Calls on any rank that wait for this one raise, and say why."""
+        self._handle.abort(why)
+
+    def close(self) -> None:
+        """Leaves the communicator, as dropping it does. It never waits."""
+        self._handle.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            self.abort(f"{type(error).__name__}: {error}")
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<allcomm.Communicator: rank {self.rank} of {self.size}>"

@@ -1,0 +1,77 @@
+"""Operations that have been started, and what a receive learns of its message."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Final, NamedTuple
+
+from . import _native
+from ._errors import Error
+
+
+class Wildcard(enum.Enum):
+    ANY = enum.auto()
+
+
+ANY: Final = Wildcard.ANY
+"""In a receive or a probe: any rank, or any tag."""
+
+
+class Message(NamedTuple):
+    """Who sent a message, its tag, and how many elements it has."""
+
+    source: int | None
+    tag: int
+    length: int
+
+
+class Request:
+    """An operation that has been started. Leave its arrays alone until it is over.
+
+    It keeps them alive. If it is dropped, the operation goes on, and an error is printed.
+    """
+
+    __slots__ = ("_operation", "_path", "message")
+
+    def __init__(
+        self, operation: _native.Operation, path: tuple[int | None, int] | None = None
+    ) -> None:
+        self._operation, self._path = operation, path
+        self.message: Message | None = None
+        """What a receive has taken, once it is over."""
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Waits until it is over, or for `timeout` seconds, and says whether it is over."""
+        outcome = self._operation.wait(timeout)
+        if outcome and (path := outcome[1] or self._path):
+            self.message = Message(*path, outcome[0])
+        return outcome is not None
+
+    def test(self) -> bool:
+        """Whether it is over."""
+        return self.wait(0)
+
+    def cancel(self) -> bool:
+        """Withdraws a receive that no message has matched, and says whether it did."""
+        if is_withdrawn := self._operation.cancel():
+            self._path = None
+        return is_withdrawn
+
+
+def wait_all(requests: Iterable[Request]) -> None:
+    """Waits for all, even if some fail, and then raises the first error."""
+    errors = []
+    for request in requests:
+        try:
+            request.wait()
+        except Error as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def wait_any(requests: Sequence[Request], timeout: float | None = None) -> int | None:
+    """The index of one that ends. `None` if all have been waited for, or after `timeout`."""
+    index = _native.wait_any([request._operation for request in requests], timeout)
+    if index is not None:
+        requests[index].wait()
+    return index

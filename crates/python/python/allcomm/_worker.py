@@ -1,0 +1,48 @@
+"""A cache of shared arrays by byte size."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy
+from numpy.typing import DTypeLike, NDArray
+
+from . import _native
+from ._arrays import Shape, bytes_of, is_fortran
+from ._communicator import Communicator
+from ._errors import MismatchError
+
+
+class CacheStats(NamedTuple):
+    """The bytes of each buffer in a cache, and the requests that reused one and that made one."""
+
+    sizes: list[int]
+    hits: int
+    misses: int
+
+
+class Worker:
+    """One rank, with shared buffers of up to `limit` bytes in all. All ranks make it together."""
+
+    def __init__(
+        self, world: Communicator, limit: int = 256 << 20, *, pinned: bool = False
+    ) -> None:
+        self.world, self.node = world, world.split_by_node()
+        with world._together("all_reduce"):
+            self._cache = _native.Cache(self.node._handle, operator.index(limit), pinned)
+            bounds = numpy.array([limit, -limit], numpy.int64)
+        most, least = abs(world.all_reduce(bounds, "max"))
+        if most != least:
+            raise MismatchError(f"the ranks' limits go from {least} to {most}, and must be equal")
+
+    def shared(self, shape: Shape, dtype: DTypeLike = float, order: str = "C") -> NDArray[Any]:
+        """A shared array, holding whatever it last held. The node's ranks ask for as many bytes.
+
+        Its buffer goes back to the cache once it and all its views are gone.
+        """
+        with self.node._together("all_reduce"):
+            memory = self._cache.take(bytes_of(shape, dtype, order))
+        return numpy.ndarray(shape, dtype, memory, order="F" if is_fortran(order) else "C")
+
+    def cache(self) -> CacheStats:
+        """What the cache holds, and how it has been used."""
+        return CacheStats(*self._cache.stats())

@@ -1,0 +1,187 @@
+//! Grids and halos.
+
+use std::sync::{Arc, Mutex};
+
+use allcomm_engine::raw::{self, Axis, Communicator, Decomposition, Place, Raw, Stencil};
+use allcomm_types::{Datatype, Error, Layout, Order, Result};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+
+use crate::array::Array;
+use crate::collectives::{enqueues, operator};
+use crate::handle::Handle;
+use crate::wait::{call, mistake};
+
+/// How a grid is cut among the ranks.
+#[pyclass(frozen, module = "allcomm._native")]
+pub struct Cut(Arc<Decomposition>, Py<Handle>);
+
+impl Cut {
+    fn expect_axes(&self, given: usize) -> PyResult<()> {
+        let axes = self.0.axes().len();
+        (given == axes)
+            .then_some(())
+            .ok_or_else(|| mistake(format!("the grid has {axes} axes, and not {given}")))
+    }
+
+    fn expect_rank(&self, rank: usize) -> PyResult<()> {
+        let ranks: usize = self.0.axes().iter().map(|axis| axis.ranks).product();
+        (rank < ranks)
+            .then_some(())
+            .ok_or_else(|| mistake(format!("{rank} is not one of the {ranks} ranks")))
+    }
+}
+
+#[pymethods]
+impl Cut {
+    /// Each axis is its cells, whether it is periodic, and its ranks or 0.
+    #[new]
+    fn new(
+        handle: Bound<Handle>,
+        axes: Vec<(usize, bool, usize)>,
+        is_fortran: bool,
+    ) -> PyResult<Self> {
+        let axis = |(cells, is_periodic, ranks)| Axis { cells, is_periodic, ranks };
+        let (axes, order) = (
+            Vec::from_iter(axes.into_iter().map(axis)),
+            if is_fortran { Order::Fortran } else { Order::C },
+        );
+        Ok(Self(handle.get().call(handle.py(), |world| world.grid(&axes, order))?, handle.unbind()))
+    }
+
+    /// For each axis: its ranks, the place of `rank` among them, its first cell, and the end of its cells.
+    fn block(&self, rank: usize) -> PyResult<Vec<(usize, usize, usize, usize)>> {
+        self.expect_rank(rank)?;
+        let axes = self.0.axes().iter().zip(self.0.coordinates(rank)).zip(self.0.owned(rank));
+        Ok(axes.map(|((axis, at), cells)| (axis.ranks, at, cells.start, cells.end)).collect())
+    }
+
+    fn owner(&self, cell: Vec<usize>) -> PyResult<Option<usize>> {
+        self.expect_axes(cell.len()).map(|()| self.0.owner(&cell))
+    }
+
+    fn neighbour(&self, rank: usize, steps: Vec<isize>) -> PyResult<Option<usize>> {
+        self.expect_rank(rank)
+            .and(self.expect_axes(steps.len()))
+            .map(|()| self.0.neighbour(rank, &steps))
+    }
+
+    /// For cells `like` those of an array.
+    fn halo(
+        &self,
+        py: Python,
+        like: Array,
+        widths: Vec<usize>,
+        has_corners: bool,
+    ) -> PyResult<Halo> {
+        self.expect_axes(widths.len())?;
+        let (stencil, element) =
+            (if has_corners { Stencil::Box } else { Stencil::Star }, like.element);
+        self.1.get().call(py, |world| {
+            Ok(Halo::of(world, world.grid_halo(&self.0, element, &widths, stencil)?))
+        })
+    }
+}
+
+#[pyclass(frozen, module = "allcomm._native")]
+pub struct Halo {
+    plan: Mutex<raw::Halo>,
+    world: Handle,
+    element: Datatype,
+    layout: Layout,
+}
+
+impl Halo {
+    fn of(world: &Communicator, plan: raw::Halo) -> Self {
+        let (element, layout) = (plan.element(), plan.layout().clone());
+        Self { plan: Mutex::new(plan), world: Handle::new(world.share()), element, layout }
+    }
+
+    fn raw<'a>(
+        &self,
+        world: &Communicator,
+        array: &'a Array,
+        is_written: bool,
+    ) -> PyResult<Raw<'a>> {
+        if array.element != self.element {
+            let (theirs, ours) = (array.element, self.element);
+            return Err(PyTypeError::new_err(format!(
+                "the array holds {theirs}, and the halo {ours}"
+            )));
+        }
+        array.raw(world, self.layout.order(), is_written)
+    }
+
+    fn with_plan(
+        &self,
+        py: Python,
+        body: impl FnOnce(&mut raw::Halo) -> Result<()>,
+    ) -> PyResult<()> {
+        let in_use = |_| Error::invalid("another thread is using the halo");
+        call(py, || body(&mut *self.plan.try_lock().map_err(in_use)?))
+    }
+}
+
+#[pymethods]
+impl Halo {
+    #[new]
+    fn indexed(
+        handle: &Bound<Handle>,
+        like: Array,
+        owned: usize,
+        ghosts: Vec<usize>,
+    ) -> PyResult<Self> {
+        let element = like.element;
+        handle.get().call(handle.py(), |world| {
+            Ok(Self::of(world, world.indexed_halo(element, owned, &ghosts)?))
+        })
+    }
+
+    fn shape(&self) -> Vec<usize> {
+        self.layout.shape().into()
+    }
+
+    /// The `"whole"` of an exchange, its `"start"` or its `"finish"`. With an `op`, it is an accumulation.
+    fn exchange(
+        &self,
+        py: Python,
+        part: &str,
+        fields: Vec<Array>,
+        op: Option<&str>,
+    ) -> PyResult<()> {
+        let (world, op) = (self.world.world(py)?, op.map(operator).transpose()?);
+        let raws = fields.iter().map(|field| self.raw(&world, field, part != "start"));
+        let raws = raws.collect::<PyResult<Vec<_>>>()?.into_iter();
+        // SAFETY: the fields have the halo's type and keep their memory until the call is over, or their release is ordered after it.
+        self.with_plan(py, |plan| unsafe {
+            match part {
+                "start" => plan.start(raws, op),
+                "finish" => plan.finish(raws),
+                _ if !fields.is_empty() && enqueues(&world, &fields)? => {
+                    plan.enqueue(raws, op, true)
+                }
+                _ => plan.exchange(raws, op),
+            }
+        })
+    }
+
+    /// To the root's `whole` if it `gathers`, and else from that.
+    fn redistribute(
+        &self,
+        py: Python,
+        gathers: bool,
+        field: Array,
+        whole: Option<Array>,
+        root: usize,
+    ) -> PyResult<()> {
+        let world = self.world.world(py)?;
+        let field = self.raw(&world, &field, !gathers)?;
+        let whole =
+            whole.as_ref().filter(|_| root == world.rank()).map(|it| self.raw(&world, it, gathers));
+        let whole = whole.transpose()?.unwrap_or(Raw::flat(&0u128, 0, Place::Host));
+        // SAFETY: both have the halo's type, and keep their memory until the call is over. Each is copied before the other is written.
+        self.with_plan(py, |plan| unsafe {
+            if gathers { plan.gather(field, whole, root) } else { plan.scatter(whole, field, root) }
+        })
+    }
+}

@@ -1,0 +1,43 @@
+//! `allcomm._native`: the engine's untyped entry, for the Python package around it. `_native.pyi` lists what it has.
+//!
+//! An argument that can't be used raises one of Python's own exceptions before the call begins, and the package then tells the
+//! other ranks. All that the engine reports is an `allcomm.Error`.
+
+mod array;
+mod collectives;
+mod grid;
+mod handle;
+mod messages;
+mod request;
+mod shared;
+mod start;
+mod wait;
+
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    #[cfg(feature = "mpi")]
+    #[pymodule_export]
+    use crate::start::{from_fortran, init_mpi, of_world_ranks};
+    #[pymodule_export]
+    use crate::{
+        collectives::{barrier, collective, counted, exact, many, varying, with_rank},
+        grid::{Cut, Halo},
+        handle::Handle,
+        messages::{exchange, probe, start_transfer, transfer},
+        request::{Operation, wait_any},
+        shared::{Cache, Memory},
+        start::{Listener, Settings, fail_all, wind_down},
+    };
+
+    #[pymodule_export]
+    const HAS_MPI: bool = cfg!(feature = "mpi");
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        allcomm_engine::raw::on_long_waits(crate::wait::is_interrupted);
+        Ok(())
+    }
+}

@@ -1,0 +1,88 @@
+//! Operations that have been started.
+
+use std::sync::{Mutex, MutexGuard};
+
+use allcomm_engine::raw;
+use allcomm_types::{Error, Result, lock};
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+
+use crate::array::Array;
+use crate::wait::{call, duration};
+
+#[pyclass(frozen, module = "allcomm._native")]
+pub struct Operation {
+    started: Mutex<raw::Operation>,
+    /// A capsule of its arrays. Unlike them it can be dropped on any thread, where that is put off until one has the GIL.
+    arrays: Mutex<Option<Py<PyCapsule>>>,
+}
+
+impl Operation {
+    /// Has `start` begin it on the `arrays`, which it then keeps.
+    pub fn start<const N: usize>(
+        py: Python,
+        arrays: [Option<Array>; N],
+        start: impl FnOnce(&[Option<Array>; N]) -> PyResult<raw::Operation>,
+    ) -> PyResult<Self> {
+        const NAME: &std::ffi::CStr = c"allcomm.arrays";
+        let capsule = PyCapsule::new_with_value(py, arrays, NAME)?;
+        // SAFETY: the capsule has just been given a value of this type.
+        let started = start(unsafe { capsule.pointer_checked(Some(NAME))?.cast().as_ref() })?;
+        Ok(Self { started: Mutex::new(started), arrays: Mutex::new(Some(capsule.unbind())) })
+    }
+
+    fn started(&self) -> Result<MutexGuard<'_, raw::Operation>> {
+        self.started
+            .try_lock()
+            .map_err(|_| Error::invalid("the request is being waited for, or is listed twice"))
+    }
+}
+
+#[pymethods]
+impl Operation {
+    /// Its count of elements, with the source and the tag of what a receive has matched. `None` if it isn't over by the `timeout`.
+    fn wait(
+        &self,
+        py: Python,
+        timeout: Option<f64>,
+    ) -> PyResult<Option<(usize, Option<(usize, u32)>)>> {
+        let timeout = duration(timeout)?;
+        let outcome = call(py, || {
+            let mut started = self.started()?;
+            if timeout.is_some_and(|timeout| !timeout.is_zero()) {
+                raw::wait_any(|visit| visit(0, &mut started), timeout);
+            }
+            let count = started.outcome(timeout.is_none()).transpose()?;
+            Ok(count.map(|count| (count, started.message().map(|it| (it.source(), it.tag())))))
+        })?;
+        let _arrays = lock(&self.arrays).take_if(|_| outcome.is_some());
+        Ok(outcome)
+    }
+
+    fn cancel(&self, py: Python) -> PyResult<bool> {
+        call(py, || Ok(self.started()?.cancel()))
+    }
+}
+
+impl Drop for Operation {
+    fn drop(&mut self) {
+        lock(&self.started).abandon(lock(&self.arrays).take());
+    }
+}
+
+/// The index of one that is over and has not been waited for.
+#[pyfunction]
+pub fn wait_any(
+    py: Python,
+    operations: Vec<Py<Operation>>,
+    timeout: Option<f64>,
+) -> PyResult<Option<usize>> {
+    let timeout = duration(timeout)?;
+    call(py, || {
+        let mut all = operations.iter().map(|it| it.get().started()).collect::<Result<Vec<_>>>()?;
+        Ok(raw::wait_any(
+            |visit| all.iter_mut().enumerate().for_each(|(at, it)| visit(at, it)),
+            timeout,
+        ))
+    })
+}

@@ -1,0 +1,75 @@
+"""Running a test's body, or a script, as the ranks of a job."""
+
+import functools
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import allcomm
+import pytest
+
+HERE = Path(__file__).parent
+EXAMPLES = HERE.parent / "examples"
+SECONDS = 240
+
+
+def start(command: list[Any], **variables: str) -> subprocess.Popen[str]:
+    path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+    env = {"ALLCOMM_TIMEOUT": "60s", **os.environ, "PYTHONPATH": path, **variables}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+    return subprocess.Popen(list(map(str, command)), env=env, text=True, **pipes)
+
+
+def finish(job: subprocess.Popen[str], succeeds: bool = True) -> tuple[str, str]:
+    try:
+        out, err = job.communicate(timeout=SECONDS)
+    finally:
+        job.terminate()
+    assert (job.returncode == 0) == succeeds, f"status {job.returncode}\n{out}\n{err}"
+    return out, err
+
+
+def launcher(size: int) -> list[Any]:
+    return [sys.executable, "-m", "allcomm", "-n", size]
+
+
+def torchrun(size: int) -> list[Any]:
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", *local, "--nproc-per-node", size]
+
+
+def run(size: int, code: str, succeeds: bool = True, **variables: str) -> tuple[str, str]:
+    """Runs `code`, in which `world` is the communicator."""
+    preamble = "import allcomm, numpy, os, signal, sys, time\nworld = allcomm.init()\n"
+    return finish(start([*launcher(size), "-c", preamble + code], **variables), succeeds)
+
+
+def on_ranks(*sizes: int, **variables: str) -> Callable[[Callable[..., None]], Callable[[], None]]:
+    """Makes a test of a function that each rank calls with its communicator."""
+
+    def decorate(body: Callable[..., None]) -> Callable[[], None]:
+        def test() -> None:
+            module = body.__module__
+            for size in sizes:
+                run(size, f"import {module}\n{module}.{body.__name__}.body(world)", **variables)
+
+        functools.update_wrapper(test, body)
+        del test.__wrapped__
+        test.body = body
+        return test
+
+    return decorate
+
+
+@contextmanager
+def mistake_of(world: allcomm.Communicator, rank: int, words: str) -> Iterator[None]:
+    """A call in which `rank` does wrong. All must hear why, and the communicator go on."""
+    kind = allcomm.InvalidArgumentError if world.rank == rank else allcomm.PeerFailedError
+    with pytest.raises(kind, match=words) as raised:
+        yield
+    assert raised.value.ranks == (() if world.rank == rank else (rank,))
+    assert world.all_reduce_scalar(1) == world.size

@@ -1,0 +1,201 @@
+"""Every collective against NumPy's own result, and every kind of array."""
+
+import array
+import math
+
+import allcomm
+import numpy as np
+import pytest
+from ranks import mistake_of, on_ranks
+
+FOLDS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+TYPES = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]
+
+
+def views(values: np.ndarray) -> list[np.ndarray]:
+    """The same values, of 3 axes, laid out in each way."""
+    padded = np.zeros([2 * axis for axis in values.shape], values.dtype)[::2, 1::2, ::-2]
+    padded[...] = values
+    mixed = values.transpose(1, 0, 2).copy().transpose(1, 0, 2)
+    return [values.copy(), padded, mixed]
+
+
+def check_all(world: allcomm.Communicator, dtype: str, length: int, layout: int) -> None:
+    rank, size, root = world.rank, world.size, world.size - 1
+    data = np.random.default_rng(length).integers(1, 4, (size, size, 2, length)).astype(dtype)
+    total = data.sum(0, dtype)
+
+    def given(values: np.ndarray) -> np.ndarray:
+        return views(values)[layout]
+
+    def room(like: np.ndarray) -> np.ndarray:
+        return given(np.zeros_like(like))
+
+    same = np.testing.assert_array_equal
+    for op, fold in FOLDS.items():
+        if dtype[0] != "c" or op in ("sum", "prod"):
+            same(world.all_reduce(given(data[rank]), op), fold.reduce(data, dtype=dtype))
+    mine, part = given(data[rank]), given(data[rank, :1])
+    same(world.all_reduce(mine, out=room(total)), total)
+    same(world.all_reduce(again := given(data[rank]), out=again), total)
+    same(world.reduce(given(data[rank]), root=root), total if rank == root else None)
+    same(world.broadcast(given(data[rank]), root), data[root])
+    same(world.all_gather(part, room(total)), data[:, 0])
+    same(world.gather(part, room(total), root), data[:, 0] if rank == root else None)
+    same(world.scatter(mine, room(part), root)[0], data[root, rank])
+    same(world.reduce_scatter(mine, room(part))[0], total[rank])
+    same(world.all_to_all(mine, room(total)), data[:, rank])
+    same(world.scan(mine, room(total)), data[: rank + 1].sum(0, dtype))
+    same(world.exclusive_scan(mine, room(total)), data[:rank].sum(0, dtype))
+    same(mine, data[rank])
+    whole = data[:, 0].copy() * (np.arange(size) == rank)[:, None, None]
+    same(world.all_gather(whole[rank] if rank else whole[0].copy(), whole), data[:, 0])
+
+
+@on_ranks(1, 3)
+def test_every_collective_type_and_layout(world: allcomm.Communicator) -> None:
+    for index, dtype in enumerate(TYPES):
+        for layout, length in enumerate(np.roll([0, 3, 20_000], index)):
+            check_all(world, dtype, int(length), layout)
+    assert set(world.stats()) == {"shm"}
+
+
+@on_ranks(3, ALLCOMM_HOST_ROUTE="mpi")
+def test_the_sockets_alone_carry_every_call(world: allcomm.Communicator) -> None:
+    check_all(world, "f8", 3, 0)
+    check_all(world, "f2", 100_000, 1)
+    after, before = (world.rank + 1) % 3, (world.rank - 1) % 3
+    world.send_receive(np.full(1 << 20, world.rank), after, got := np.zeros(1 << 20, int), before)
+    assert (got == before).all() and "shm" not in world.stats()
+
+
+@on_ranks(3)
+def test_fortran_order_never_moves_an_element(world: allcomm.Communicator) -> None:
+    values = np.arange(6.0).reshape(2, 3)
+    mine = np.asfortranarray(values + world.rank)
+    whole = world.all_gather(mine, np.zeros((3, 2, 3), order="F"))
+    assert (whole == values + np.arange(3)[:, None, None]).all()
+    assert (world.all_reduce(mine, out=np.zeros((2, 3))) == 3 * values + 3).all()
+    assert (world.all_reduce(mine) == 3 * values + 3).all()
+    with pytest.raises(allcomm.MismatchError, match="order") as raised:
+        world.all_reduce(values if world.rank == 1 else mine)
+    assert raised.value.ranks == (1,)
+
+
+@on_ranks(3)
+def test_varying_parts_scalars_and_objects(world: allcomm.Communicator) -> None:
+    rank, counts = world.rank, np.arange(3)
+    mine, whole = np.full(rank, rank), np.repeat(counts, counts)
+    assert (world.all_gather_varying(mine, whole * 0, counts) == whole).all()
+    gathered = world.gather_varying(mine, whole * 0, counts, root=1)
+    assert (gathered == whole).all() if rank == 1 else gathered is None
+    assert (world.scatter_varying(whole, mine * 0, counts, root=2) == mine).all()
+    got = world.all_to_all_varying(whole + 10 * rank, np.zeros(3 * rank, int), counts, [rank] * 3)
+    assert (got == np.repeat(10 * counts + rank, rank)).all()
+    assert world.all_reduce_scalar(rank + 0.5, " Max ") == 2.5
+    assert world.all_reduce_scalar(rank == 1, "bitor") is True
+    assert (world.scan_scalar(2), world.exclusive_scan_scalar(2)) == (2 * rank + 2, 2 * rank)
+    assert (world.max_with_rank(min(rank, 1)), world.min_with_rank(-1.0)) == ((1, 1), (-1.0, 0))
+    assert world.broadcast_object({"rank": rank}, 2) == {"rank": 2}
+    assert world.all_gather_object("x" * rank) == ["", "x", "xx"]
+    assert world.gather_object(None, 1) == ([None] * 3 if rank == 1 else None)
+    world.all_reduce_many(many := [np.ones(2), np.ones((2, 4))[:, ::2]])
+    assert [each.sum() for each in many] == [6, 12]
+    terms = np.random.default_rng(0).normal(size=(3, 500)) * 10.0 ** np.arange(-250, 250)
+    assert world.exact_sum(terms[rank, ::-1]) == math.fsum(terms.flat)
+    assert world.exact_dot(terms[rank], np.full(500, 2.0)) == 2 * math.fsum(terms.flat)
+
+
+@on_ranks(2)
+def test_any_buffer_moves(world: allcomm.Communicator) -> None:
+    assert world.all_reduce(array.array("i", [1, 2])).tolist() == [2, 4]
+    assert world.all_reduce(np.array(1.5)) == 3
+    assert world.broadcast(b"ab" if world.rank == 0 else bytearray(2)) == b"ab"
+    flags = np.broadcast_to(True, 4) if world.rank == 0 else np.zeros(4, bool)
+    assert world.broadcast(flags).all()
+    atom = np.dtype([("Origin", "f8", 3), ("id", "i4")])
+    atoms = world.all_gather(np.array([(0, world.rank)], atom), np.zeros(2, atom))
+    assert atoms["id"].tolist() == [0, 1]
+
+    class OnlyDlpack:
+        def __init__(self, values: np.ndarray) -> None:
+            self.__dlpack__, self.__dlpack_device__ = values.__dlpack__, values.__dlpack_device__
+
+    world.all_reduce(OnlyDlpack((values := np.ones(4))[::2]))
+    assert values.tolist() == [2, 1, 2, 1]
+
+
+@on_ranks(3)
+def test_a_mistake_on_one_rank_raises_on_all(world: allcomm.Communicator) -> None:
+    good = np.ones(4)
+    wrong = {
+        "read-only": np.frombuffer(bytes(32)),
+        "list is not an array": [1.0] * 4,
+        "no array": None,
+        "Python objects": np.ones(4, object),
+        "not aligned": np.frombuffer(bytearray(33), offset=1),
+        "whole elements": np.ones(4, "f8,i4")["f0"],
+        "elements overlap": np.lib.stride_tricks.as_strided(good, [4], [0]),
+        "not defined for >d": np.ones(4, ">f8"),
+        "DLPack": np.zeros(4, "datetime64[s]"),
+    }
+    for words, bad in wrong.items():
+        with mistake_of(world, 1, words):
+            world.all_reduce(bad if world.rank == 1 else good)
+    calls = {
+        "not an operator": lambda bad: world.all_reduce(good, "add up" if bad else "sum"),
+        "needs an operator": lambda bad: world.all_reduce(good, None if bad else "sum"),
+        "overlap": lambda bad: world.all_reduce(good[:2], out=good[1:3] if bad else good[2:]),
+        "another f32": lambda bad: world.all_reduce(good, out=np.ones(4, "f4" if bad else "f8")),
+        "root": lambda bad: world.broadcast(good, -1 if bad else 0),
+        "3 times": lambda bad: world.all_gather(good, np.ones(11 if bad else 12)),
+        "needs a source": lambda bad: world.scatter(None, good, 2),
+        "counts": lambda bad: world.gather_varying(good, np.ones(12), None, 2),
+        "float64": lambda bad: world.exact_sum(np.ones(4, "f4" if bad else "f8")),
+        "pickle|local": lambda bad: world.all_gather_object((lambda: 0) if bad else 0),
+        "color": lambda bad: world.split("red" if bad else 0),
+        "size": lambda bad: world.all_reduce_scalar([1, 2] if bad else 1),
+        "negative": lambda bad: world.shared_array(-1 if bad else 1),
+        "stencil": lambda bad: grid.halo(1, "cross" if bad else "STAR"),
+        "is read-only": lambda bad: world.start_all_reduce(wrong["read-only"] if bad else good).wait(),
+    }
+    grid = allcomm.Grid(world, [9])
+    for words, call in calls.items():
+        with mistake_of(world, 2, words):
+            call(world.rank == 2)
+    assert good.tolist() == [1] * 4
+    with pytest.raises(allcomm.MismatchError, match="rank 0 passed 3 x f64") as raised:
+        world.all_reduce(np.ones(4 if world.rank else 3))
+    assert raised.value.ranks == (0,)
+
+
+@on_ranks(4)
+def test_groups(world: allcomm.Communicator) -> None:
+    with world.split(world.rank % 2, -world.rank) as half:
+        assert half.all_gather_object(world.rank) == [world.rank % 2 + 2, world.rank % 2]
+    with pytest.raises(allcomm.InvalidArgumentError, match="closed"):
+        half.barrier()
+    some = world.subset([3, 0])
+    assert some.all_reduce_scalar(world.rank) == 3 if world.rank in (0, 3) else some is None
+    assert world.duplicate().split_by_node().size == 4 and "shm" in world.info()
+    assert allcomm.init().all_reduce_scalar(1) == 4
+
+
+@on_ranks(2)
+def test_shared_arrays_and_their_cache(world: allcomm.Communicator) -> None:
+    field = world.shared_array((300, 200), "f4", "f")
+    assert field.flags.f_contiguous and not field.any()
+    field += 1
+    assert (world.all_reduce(field) == 2).all() and world.shared_array(0).size == 0
+    worker = allcomm.Worker(world, limit=2000)
+    worker.shared(100)[:] = 7
+    kept = worker.shared((10, 10))[:1]
+    assert (kept == 7).all() and worker.cache() == ([800], 1, 1)
+    if world.rank == 0:
+        del kept
+    other = worker.shared(200, "f4")
+    assert worker.cache() == ([800, 800], 1, 2) and not other.any()
+    with pytest.raises(allcomm.OutOfMemoryError, match="leases"):
+        worker.shared(100)
+    with pytest.raises(allcomm.MismatchError):
+        worker.shared(world.rank)

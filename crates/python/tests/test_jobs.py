@@ -1,0 +1,142 @@
+"""How jobs start, fail and end."""
+
+import os
+import pickle
+import signal
+import socket
+import sys
+import time
+
+import allcomm
+import pytest
+from allcomm import _native
+from ranks import EXAMPLES, finish, launcher, run, start
+
+WAITS = {
+    "collective": "world.barrier()",
+    "receive": "world.receive(numpy.zeros(1), 1)",
+    "started": "request = world.start_barrier(); time.sleep(0.1); request.wait()",
+    "any": "allcomm.wait_any([world.start_barrier()])",
+    "probe": "world.probe(timeout=100)",
+    "set-up": "allcomm.init()",
+}
+
+
+def test_the_heat_example_prints_the_same_on_any_number_of_ranks() -> None:
+    alone, _ = finish(start([sys.executable, EXAMPLES / "heat.py", "--cells", 50]))
+    assert alone.startswith("total heat 1")
+    assert finish(start([*launcher(4), EXAMPLES / "heat.py", "--cells", 50]))[0] == alone
+
+
+@pytest.mark.parametrize("others", ["world.barrier()", "time.sleep(1000)"])
+def test_an_uncaught_exception_ends_the_job_with_its_traceback(others: str) -> None:
+    _, err = run(3, f"world.barrier()\nif world.rank == 1: {{}}['lost']\n{others}", succeeds=False)
+    assert "Traceback" in err and "KeyError: 'lost'" in err and "so the job ends" in err
+    assert ("rank 1 failed: KeyError" in err) == ("barrier" in others)
+
+
+@pytest.mark.parametrize("wait", ["collective", "receive", "started"])
+@pytest.mark.parametrize("end", ["os._exit(0)", "sys.exit()"])
+def test_a_rank_that_ends_is_named(wait: str, end: str) -> None:
+    out, _ = run(2, f"""if world.rank: {end}
+try: {WAITS[wait]}
+except allcomm.PeerLeftError as error: print(error.ranks)""")
+    assert out == "(1,)\n"
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_ctrl_c_interrupts_a_wait(wait: str) -> None:
+    code = f"""import allcomm, numpy, os, time
+world = allcomm.init()
+if world.rank: time.sleep(1000)
+print(os.getpid(), flush=True)
+{WAITS[wait]}"""
+    job = start([*launcher(2), "-c", code])
+    rank = int(job.stdout.readline())
+    time.sleep(0.3)
+    os.kill(rank, signal.SIGINT)
+    assert "KeyboardInterrupt" in finish(job, succeeds=False)[1]
+
+
+def test_a_handler_that_returns_leaves_the_wait_alone() -> None:
+    out, _ = run(2, """def handler(*_):
+    try: world.barrier()
+    except allcomm.InvalidArgumentError as error: print(error)
+signal.signal(signal.SIGALRM, handler)
+time.sleep(0.5) if world.rank else signal.setitimer(signal.ITIMER_REAL, 0.1)
+assert world.all_reduce_scalar(1) == 2""")
+    assert "handler can't use allcomm" in out
+
+
+def test_a_timeout_names_the_absent_rank() -> None:
+    out, _ = run(3, """world = allcomm.init(timeout=0.3)
+if world.rank == 2: time.sleep(1); sys.exit()
+try: world.barrier()
+except TimeoutError as error: os.write(1, b"%r" % (error.ranks,))""")
+    assert out == "(2,)(2,)"
+
+
+def test_a_forked_child_is_refused_and_harms_nothing() -> None:
+    run(2, """if not (child := os.fork()):
+    try: world.barrier()
+    except allcomm.InvalidArgumentError: sys.exit(7)
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+assert world.all_reduce_scalar(1) == 2""")
+
+
+def test_a_long_send_that_was_dropped_arrives_before_its_sender_exits() -> None:
+    run(2, """if world.rank: world.start_send(numpy.ones(1 << 20), 0); sys.exit()
+time.sleep(0.3)
+world.receive(got := numpy.zeros(1 << 20), 1)
+assert got.all()""")
+
+
+def test_closed_communicators_leave_no_threads_or_descriptors() -> None:
+    run(2, """def held(): return [len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd")]
+before = held()
+for _ in range(20): allcomm.init().barrier()
+deadline = time.monotonic() + 20
+while held() != before: assert time.monotonic() < deadline, (held(), before); time.sleep(0.05)""")
+
+
+def test_the_launcher_says_what_is_wrong_and_leaves_no_rank_behind() -> None:
+    assert "1 to 1024 ranks" in finish(start([*launcher(0), "x.py"]), succeeds=False)[1]
+    assert "name a script" in finish(start(launcher(2)), succeeds=False)[1]
+    out, _ = finish(start([*launcher(1), "-c", "import sys; print(sys.argv[1:])", "-n", "a b"]))
+    assert out == "['-n', 'a b']\n"
+    job = start([*launcher(2), "-c", "import time; print(flush=True); time.sleep(1000)"])
+    job.stdout.readline()
+    job.kill()
+    # The pipes close only once the ranks have gone.
+    finish(job, succeeds=False)
+
+
+def test_ranks_on_other_nodes_or_of_other_builds_are_told_what_to_do() -> None:
+    listener, settings = _native.Listener(), _native.Settings(1.0, None, None)
+    own = listener.address()
+    with pytest.raises(allcomm.UnavailableError, match="other nodes.*mpirun") as raised:
+        allcomm._stores.connect(listener, [own, own[:8] + bytes(8) + own[16:]], settings)
+    assert pickle.loads(pickle.dumps(raised.value)).ranks == (1,)
+    with pytest.raises(allcomm.MismatchError, match="rank 1 has another build"):
+        allcomm._stores.connect(listener, [own, bytes(8) + own[8:]], settings)
+
+
+@pytest.mark.skipif(allcomm.HAS_MPI, reason="this build has MPI")
+def test_an_mpi_launcher_is_not_taken_for_a_world_of_one() -> None:
+    job = start([sys.executable, "-c", "import allcomm; allcomm.init()"], PMI_SIZE="4")
+    assert "--features=mpi" in finish(job, succeeds=False)[1]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can be another user")
+def test_another_users_process_does_not_get_in() -> None:
+    listener, other = _native.Listener(), _native.Listener()
+    name = f"\0allcomm-{int.from_bytes(listener.address()[16:32], 'little'):032x}"
+    with socket.socket(socket.AF_UNIX) as stranger:
+        os.seteuid(65534)
+        try:
+            stranger.connect(name)
+        finally:
+            os.seteuid(0)
+        stranger.send((1).to_bytes(4, "little"))
+        with pytest.raises(allcomm.TimeoutError, match="rank 1 to connect"):
+            listener.join([listener.address(), other.address()], _native.Settings(0.2, None, None))

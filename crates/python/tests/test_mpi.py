@@ -1,0 +1,46 @@
+"""Under an MPI launcher. `MPI_LAUNCHER` is its command up to the number of ranks."""
+
+import os
+import shlex
+import sys
+
+import allcomm
+import pytest
+from ranks import finish, start
+
+pytestmark = pytest.mark.skipif("MPI_LAUNCHER" not in os.environ, reason="no MPI_LAUNCHER is set")
+needs_mpi = pytest.mark.skipif(not allcomm.HAS_MPI, reason="this build has no MPI")
+
+
+def mpirun(code: str, succeeds: bool = True) -> tuple[str, str]:
+    command = [*shlex.split(os.environ["MPI_LAUNCHER"]), 3, sys.executable, "-c", code]
+    return finish(start(command), succeeds)
+
+
+@needs_mpi
+def test_the_launchers_ranks_are_the_world() -> None:
+    mpirun("""import allcomm, test_collectives
+world = allcomm.init()
+assert world.size == 3 and "MPI_THREAD_MULTIPLE" in world.info()
+test_collectives.check_all(world, "f8", 1000, 1)
+if world.rank:
+    group = allcomm._native.of_world_ranks([2, 1], allcomm._native.Settings(None, None, None))
+    assert allcomm.Communicator(group).all_gather_object(world.rank) == [2, 1]""")
+
+
+@needs_mpi
+def test_an_uncaught_exception_ends_the_job() -> None:
+    code = "import allcomm, time\nif allcomm.init().rank == 1: {}['lost']\ntime.sleep(1000)"
+    _, err = mpirun(code, succeeds=False)
+    assert "Traceback" in err and "rank 1 failed: KeyError" in err
+
+
+def test_a_communicator_of_mpi4pys() -> None:
+    mpirun("""from mpi4py import MPI
+import allcomm, pytest
+rank = MPI.COMM_WORLD.rank
+some = MPI.COMM_WORLD.Split(rank > 0, -rank)
+world = allcomm.from_mpi4py(some)
+some.Free()
+assert world.all_gather_object(rank) == ([2, 1] if rank else [0])
+with pytest.raises(allcomm.InvalidArgumentError, match="not a live"): allcomm.from_mpi4py(some)""")

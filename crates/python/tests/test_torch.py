@@ -1,0 +1,173 @@
+"""The back end of torch.distributed. `TEST_DEVICE=cuda` puts the tensors on a GPU."""
+
+import copy
+import os
+import time
+from datetime import timedelta
+
+import allcomm
+import pytest
+from ranks import EXAMPLES, HERE, finish, on_ranks, start, torchrun
+
+torch = pytest.importorskip("torch")
+dist, nn = torch.distributed, torch.nn
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+
+
+def join(**options: object) -> None:
+    import allcomm.torch  # noqa: F401
+
+    torch.set_default_device(DEVICE)
+    dist.init_process_group("allcomm", **options)
+
+
+def same(got: object, expected: object) -> None:
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def collectives(group: object, is_async: bool, dtype: object) -> None:
+    rank, size, root = group.rank(), group.size(), dist.get_global_rank(group, 1)
+    data = (torch.arange(size * size * 6).view(size, size, 3, 2) % 5).to(dtype)
+    total, mine = data.sum(0).to(dtype), data[rank]
+
+    def call(function: object, *arguments: object, **options: object) -> object:
+        work = function(*arguments, group=group, async_op=is_async, **options)
+        assert not is_async or work.wait()
+        return arguments[0]
+
+    def room(like: object) -> object:
+        return torch.zeros_like(like.mT, memory_format=torch.contiguous_format).mT
+
+    def parts() -> list[object]:
+        return list(room(mine))
+
+    same(call(dist.all_reduce, room(mine).copy_(mine)), total)
+    same(call(dist.all_reduce, mine.clone(), dist.ReduceOp.MAX), data.amax(0))
+    same(call(dist.reduce, mine.clone(), root), total if rank == 1 else mine)
+    same(call(dist.broadcast, mine.clone(), root), data[1])
+    same(call(dist.all_gather, parts(), mine[0]), list(data[:, 0]))
+    whole = mine.clone()
+    call(dist.all_gather_into_tensor, whole.flatten(0, 1), whole[rank])
+    same(whole, torch.stack([data[other, other] for other in range(size)]))
+    call(dist.gather, mine[0], gathered := parts() if rank == 1 else None, root)
+    same(gathered, list(data[:, 0]) if rank == 1 else None)
+    same(call(dist.scatter, room(mine[0]), list(mine) if rank == 1 else None, root), data[1, rank])
+    same(call(dist.reduce_scatter, room(mine[0]), list(mine)), total[rank])
+    whole = mine.clone()
+    same(call(dist.reduce_scatter_tensor, whole[rank], whole.flatten(0, 1)), total[rank])
+    same(call(dist.all_to_all_single, room(mine), mine), data[:, rank])
+    same(call(dist.all_to_all, parts(), list(mine)), list(data[:, rank]))
+    rows = torch.arange(size).repeat_interleave(torch.arange(size)).to(dtype)
+    got = call(dist.all_to_all_single, rows.new_zeros(size * rank), rows, [rank] * size, [*range(size)])
+    same(got, torch.full_like(got, rank))
+
+
+@on_ranks(3)
+def test_collectives_messages_and_objects(world: allcomm.Communicator) -> None:
+    join()
+    rank, some = world.rank, dist.new_group([0, 2])
+    for is_async in (False, True):
+        for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.bool):
+            collectives(dist.group.WORLD, is_async, dtype)
+        if rank != 1:
+            collectives(some, is_async, torch.float64)
+    dist.all_reduce(mean := torch.tensor(1.0 + rank), dist.ReduceOp.AVG)
+    dist.all_reduce(scaled := torch.ones(2), dist._make_nccl_premul_sum(0.5))
+    dist.broadcast(tiny := torch.full([2], 1.0 + rank).to(torch.float8_e4m3fn), 2)
+    dist.all_reduce(sparse := torch.eye(3)[rank].to_sparse())
+    assert [mean.item(), scaled[0].item(), tiny[0].item(), sparse.sum().item()] == [2, 1.5, 3, 3]
+    dist.all_gather_object(objects := [None] * 3, {"rank": rank})
+    dist.broadcast_object_list(values := [rank, "x" * rank], 2)
+    assert objects == [{"rank": other} for other in range(3)] and values == [2, "xx"]
+    sent, got = torch.full([300, 200], rank), torch.zeros(200, 300, dtype=torch.int64).T
+    ring = [dist.P2POp(dist.isend, sent, (rank + 1) % 3), dist.P2POp(dist.irecv, got, (rank - 1) % 3)]
+    assert all(work.wait() for work in dist.batch_isend_irecv(ring))
+    same(got, sent - rank + (rank - 1) % 3)
+    if rank:
+        dist.send(sent, 0)
+    else:
+        assert {(dist.recv(got), got[0, 0].item()) for _ in range(2)} == {(1, 1), (2, 2)}
+    with pytest.raises(allcomm.MismatchError, match="rank 1 passed 2 x f32"):
+        dist.all_reduce(torch.ones(2 if rank == 1 else 3))
+    with pytest.raises(RuntimeError, match="2 tensors, for 3 ranks"):
+        parts = [torch.ones(1) for _ in range(2 if rank else 3)]
+        dist.all_gather(parts, torch.ones(1), async_op=True).get_future().wait()
+    # Calls that have not been waited for don't hold the caller, so groups may be used in any order.
+    groups = [dist.group.WORLD, dist.new_group()][:: 1 if rank else -1]
+    works = [dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in groups]
+    assert [work.get_future().wait()[0].item() for work in works] == [3, 3]
+    hasty = dist.new_group(timeout=timedelta(seconds=2))
+    if rank == 2:
+        time.sleep(3)
+    else:
+        with pytest.raises(TimeoutError, match="timed out"):
+            (work := dist.barrier(hasty, async_op=True)).wait(timedelta(seconds=0.01))
+        with pytest.raises(allcomm.TimeoutError, match="rank 2"):
+            work.wait()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def train(model: object, batches: object) -> None:
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+
+@on_ranks(4)
+def test_ddp_fsdp2_and_meshes_train_as_one_process_does(world: allcomm.Communicator) -> None:
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    join(**({"device_id": torch.device("cuda", 0)} if DEVICE == "cuda" else {}))
+    torch.manual_seed(0)
+    fresh = nn.Sequential(nn.Linear(7, 64), nn.Tanh(), nn.Linear(64, 64), nn.Linear(64, 3))
+    batches, alone = torch.randn(4, 4, 5, 7), copy.deepcopy(fresh)
+    train(alone, batches)
+    expected, own = list(alone.parameters()), batches[:, world.rank]
+
+    train(ddp := nn.parallel.DistributedDataParallel(copy.deepcopy(fresh), bucket_cap_mb=0.001), own)
+    torch.testing.assert_close(list(ddp.parameters()), expected)
+    # This hook makes calls inside futures' callbacks, and waits for them there.
+    state = power.PowerSGDState(None, start_powerSGD_iter=2)
+    ddp.register_comm_hook(state, power.powerSGD_hook)
+    train(ddp, own)
+    assert len(set(world.all_gather_object(ddp.module[2].weight.sum().item()))) == 1
+
+    square = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("copies", "shards"))
+    for mesh in (init_device_mesh(DEVICE, (4,)), square):
+        model = copy.deepcopy(fresh)
+        for module in (model[0], model[2], model):
+            fully_shard(module, mesh=mesh)
+        train(model, own)
+        torch.testing.assert_close([each.full_tensor() for each in model.parameters()], expected)
+    spread = distribute_tensor(batches, square, [Shard(0), Shard(1)])
+    same(spread.redistribute(square, [Replicate(), Shard(2)]).full_tensor(), batches)
+    dist.destroy_process_group()
+
+
+def test_the_training_example_has_gloos_losses_under_torchrun() -> None:
+    def losses(backend: str) -> list[float]:
+        command = [*torchrun(2), EXAMPLES / "train.py", "--backend", backend]
+        out, _ = finish(start(command + ["--gpu"] * (DEVICE == "cuda"), GLOO_SOCKET_IFNAME="lo"))
+        return [float(line.split()[-1]) for line in out.splitlines() if line.startswith("step")]
+
+    ours = losses("allcomm")
+    assert ours == pytest.approx(losses("gloo"), abs=2e-6) and ours[4] < ours[0] / 2
+
+
+def test_init_finds_torchruns_ranks_and_takes_tensors() -> None:
+    finish(start([*torchrun(2), HERE / "test_torch.py"]))
+
+
+if __name__ == "__main__":
+    world = allcomm.init()
+    weights = torch.ones(2, 3, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+    assert world.all_reduce(weights).sum() == 12
+    assert world.all_reduce(torch.tensor([world.rank == 1], device=DEVICE), "bitor").item()
+    with pytest.raises(allcomm.InvalidArgumentError, match="conjugate"):
+        world.all_reduce(torch.ones(1, dtype=torch.cfloat, device=DEVICE).conj())

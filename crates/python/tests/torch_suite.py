@@ -1,0 +1,77 @@
+"""Runs the suite in PyTorch's wheel against allcomm and Gloo, and compares the outcomes.
+
+python torch_suite.py [-k PART_OF_A_NAME] [--backend NAME]
+
+It fails if Gloo passes a test that allcomm fails. The suite skips some by the back end's name, and
+those are listed. Ranks are forked and not spawned, which saves importing PyTorch for each test.
+"""
+
+import argparse
+import collections
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import unittest
+
+
+def run(backend: str, part: str) -> dict[str, list[str]]:
+    """Each test's outcome, and the reason."""
+    os.environ |= {"BACKEND": backend, "WORLD_SIZE": "3", "GLOO_SOCKET_IFNAME": "lo"}
+    # With fewer GPUs than ranks, the suite would skip every test.
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    import allcomm.torch  # noqa: F401
+    from torch.testing._internal.common_distributed import DistTestCases
+
+    for feature in ("gpu", "cuda", "ddp", "subgroup"):
+        DistTestCases.backend_feature[feature].add("allcomm")
+    from torch.testing._internal.distributed import distributed_test as suite
+
+    class Tests(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
+        def setUp(self) -> None:
+            super().setUp()
+            self._start_processes(multiprocessing.get_context("fork").Process)
+
+    outcomes = {}
+    Tests.setUpClass()
+    for name in unittest.defaultTestLoader.getTestCaseNames(Tests):
+        if part in name:
+            Tests(name).run(result := unittest.TestResult())
+            faults = [text for _, text in result.errors + result.failures]
+            skips = [why for _, why in result.skipped]
+            outcome = "failed" if faults else "skipped" if skips else "passed"
+            outcomes[name] = [outcome, "".join(faults + skips)]
+    return outcomes
+
+
+def in_a_process(backend: str, part: str) -> dict[str, list[str]]:
+    with tempfile.NamedTemporaryFile("r") as file:
+        command = [sys.executable, __file__, "-k", part, "--backend", backend, "--json", file.name]
+        subprocess.run(command, check=True, capture_output=True)
+        return json.load(file)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-k", default="")
+    parser.add_argument("--backend", help="run only this one")
+    parser.add_argument("--json", default="/dev/stdout", help="for its outcomes")
+    options = parser.parse_args()
+    if options.backend:
+        with open(options.json, "w") as file:
+            json.dump(run(options.backend, options.k), file, indent=1)
+        return 0
+    ours, gloos = (in_a_process(backend, options.k) for backend in ("allcomm", "gloo"))
+    for backend, outcomes in (("allcomm", ours), ("gloo", gloos)):
+        print(backend, dict(collections.Counter(outcome for outcome, _ in outcomes.values())))
+    only_gloo = [it for it in ours if gloos[it][0] == "passed" and ours[it][0] != "passed"]
+    for name in only_gloo:
+        print(f"{name}: {': '.join(ours[name])}")
+    passes_some = any(outcome == "passed" for outcome, _ in ours.values())
+    return not passes_some or any(ours[name][0] == "failed" for name in only_gloo)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
