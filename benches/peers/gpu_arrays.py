@@ -81,7 +81,7 @@ def timed(
     if not np.array_equal(result.get(), total if result is array else passed):
         print("wrong result", file=sys.stderr, flush=True)
         world.Abort(1)
-    return max(world.allgather(elapsed)) * 1e6
+    return float(max(world.allgather(elapsed))) * 1e6
 
 
 def main(peer: str, size: int) -> None:

@@ -120,10 +120,12 @@ stage_gpu() {
     step "4 threads on the GPU" ./allcomm check --memory device --threads 4
 }
 
-# It needs PyTorch, NumPy, CuPy and mpi4py.
+# It needs PyTorch, NumPy, CuPy, JAX and mpi4py.
 stage_python() {
     step "DLPack and regions, with Python" "$python" test_interop.py ./liballcomm_bridge.so
     on 3 env LD_PRELOAD="$PWD/liballcomm_preload.so" "$python" collectives.py gpu
+    step "the Python package" env TEST_DEVICE=cuda PYTHONPATH="$PWD/python/site" \
+        "$python" -m pytest -q -rs python/tests
 }
 
 stage_sanitize() {

@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::cargo::{self, Target, Workspace};
 use crate::process::{Result, execute};
-use crate::{peers, setup};
+use crate::{peers, python, setup};
 
 const SCRIPTS: &[(&str, &str)] = &[
     ("xtask/bundle/run.sh", "run"),
@@ -39,6 +39,7 @@ pub fn run(with_peers: bool) -> Result {
         cargo::strip(program, &bundle.join(place))?;
         eprintln!("  bundle/{place}");
     }
+    python::add_to(&bundle)?;
     if with_peers {
         peers::add(&mpi, &workspace, &bundle)?;
     }
@@ -52,6 +53,7 @@ fn place(Target { package, kind, name, .. }: &Target, with_peers: bool) -> Optio
         ("allcomm-cli" | "allcomm-launch", "bin") => Some(name.clone()),
         ("allcomm-benches", "bin") if with_peers => Some(name.clone()),
         ("allcomm", "example") => Some(format!("examples/{name}")),
+        ("allcomm-python", _) => None,
         (_, "cdylib") => Some(format!("lib{name}.so")),
         (_, "test") if name.starts_with("gpu") => Some(format!("tests/{package}-{name}")),
         _ => None,

@@ -11,6 +11,7 @@ mod package;
 mod peers;
 mod process;
 mod profile;
+mod python;
 mod setup;
 mod system;
 mod test;

@@ -8,6 +8,7 @@ use allcomm_launch::Scratch;
 
 use crate::cargo::{self, Workspace};
 use crate::process::{Result, capture, execute};
+use crate::python::Environment;
 use crate::setup::{self, Mpi};
 
 pub fn run() -> Result {
@@ -17,7 +18,12 @@ pub fn run() -> Result {
     if packages.exists() {
         fs::remove_dir_all(&packages)?;
     }
-    execute(mpi.cargo("package").args(["--workspace", "--allow-dirty"]))?;
+    execute(mpi.cargo("package").args([
+        "--workspace",
+        "--exclude",
+        "allcomm-python",
+        "--allow-dirty",
+    ]))?;
 
     // Patches stand in for the registry that the packages would be in.
     let (version, mut patches) = (env!("CARGO_PKG_VERSION"), "[patch.crates-io]\n".to_owned());
@@ -50,6 +56,11 @@ pub fn run() -> Result {
     stranger.install(&["--config", &config, "--path", &cli.to_string_lossy()])?;
     stranger.depend_on(&format!("git = {url:?}"), &[], true)?;
     stranger.install(&["--git", &url, "allcomm-cli"])?;
+    let python = Environment::new()?;
+    let wheel = format!("git+{url}#subdirectory=crates/python");
+    execute(python.install(stranger.target_dir, "").arg(wheel))?;
+    let sums = "import allcomm; assert allcomm.init().all_reduce_scalar(1) == 2";
+    execute(python.run("allcomm").args(["-n", "2", "-c", sums]))?;
     eprintln!("The packages, and the last commit by its git URL, work outside the checkout.");
     Ok(())
 }

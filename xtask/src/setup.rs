@@ -14,7 +14,6 @@ use crate::system::{self, Need};
 /// An MPI that can both build and launch.
 pub struct Mpi {
     launcher: Launcher,
-    /// The variables that make builds and programs use it.
     variables: Vec<(&'static str, OsString)>,
 }
 
@@ -23,10 +22,19 @@ impl Mpi {
         self.launcher.flavor()
     }
 
+    pub fn launcher(&self) -> &Path {
+        self.launcher.path()
+    }
+
+    /// Those that make builds and programs use it.
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, OsString)> {
+        self.variables.iter().cloned()
+    }
+
     /// `cargo SUBCOMMAND` against this MPI.
     pub fn cargo(&self, subcommand: &str) -> Command {
         let mut command = cargo::command(subcommand);
-        command.envs(self.variables.iter().cloned());
+        command.envs(self.variables());
         command
     }
 
@@ -93,7 +101,7 @@ pub fn libclang() -> Result {
     if has_libclang() { Ok(()) } else { system::install(&[Need::Libclang]) }
 }
 
-/// Makes sure of rustfmt and clippy, and of ruff under the target folder.
+/// Makes sure of rustfmt and clippy, and of ruff and mypy under the target folder.
 pub fn lint_tools() -> Result {
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if capture(cargo::command(subcommand).arg("--version")).is_err() {
@@ -103,8 +111,10 @@ pub fn lint_tools() -> Result {
         }
     }
     let tools = cargo::Workspace::read()?.target_dir.join("python-lint");
-    if !tools.join("bin/ruff").exists() {
-        execute(pip_install()?.args(["ruff", "--target"]).arg(tools))?;
+    if !tools.join("bin/mypy").exists() {
+        execute(
+            pip_install()?.args(["ruff", "mypy", "numpy", "--upgrade", "--target"]).arg(tools),
+        )?;
     }
     Ok(())
 }

@@ -15,6 +15,7 @@ pub enum Need {
     Libclang,
     Iproute2,
     Pip,
+    Venv,
     Gfortran,
     Mpi4py,
     Ucx,
@@ -46,6 +47,7 @@ impl Need {
             Self::Mpi4py => {
                 ("mpi4py", ["python3-mpi4py python3-numpy", "", "", "python-mpi4py python-numpy"])
             }
+            Self::Venv => ("venv", ["python3-venv", "python3", "python3", "python"]),
             Self::Pip => ("pip", ["python3-pip", "python3-pip", "python3-pip", "python-pip"]),
         }
     }

@@ -12,9 +12,9 @@ use libloading::Library;
 
 use crate::cargo::{self, Workspace};
 use crate::process::{Result, capture, execute};
-use crate::setup;
 use crate::system::{self, Need};
 use crate::usage::unknown;
+use crate::{python, setup};
 
 const MPI_PACKAGES: [&str; 6] = [
     "-pallcomm",
@@ -26,16 +26,20 @@ const MPI_PACKAGES: [&str; 6] = [
 ];
 
 pub fn run(mut options: &[&str]) -> Result {
-    let (mut heavy, mut wanted) = (false, None);
+    let (mut heavy, mut wanted, mut torch) = (false, None, None);
     while !options.is_empty() {
         match options {
             ["--heavy", rest @ ..] => (heavy, options) = (true, rest),
             ["--mpi", "openmpi", rest @ ..] => (wanted, options) = (Some(Flavor::OpenMpi), rest),
             ["--mpi", "mpich", rest @ ..] => (wanted, options) = (Some(Flavor::Mpich), rest),
+            ["--torch", version, rest @ ..] => (torch, options) = (Some(*version), rest),
             _ => return Err(unknown(options)),
         }
     }
     let mpi = setup::prepare(wanted)?;
+    if torch.is_some() {
+        return python::available().and_then(|()| python::test(&mpi, torch, gpu().is_ok()));
+    }
     // SAFETY: UCX's initialisers have no preconditions, and it is never unloaded.
     if unsafe { Library::new("libucp.so.0") }.map(std::mem::forget).is_err() {
         system::install(&[Need::Ucx])?;
@@ -85,6 +89,11 @@ pub fn run(mut options: &[&str]) -> Result {
         execute(&mut command)?;
     }
 
+    match python::available() {
+        _ if wanted.is_some() => {}
+        Ok(()) => python::test(&mpi, None, false)?,
+        Err(why) => eprintln!("SKIPPED the Python package's tests: {why}"),
+    }
     for (tag, available) in kinds {
         if let Err(why) = available {
             eprintln!("SKIPPED the {tag} tests: {why}");

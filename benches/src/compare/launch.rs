@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, thread};
 
-use allcomm_launch::{Job, Launcher, find_program};
+use allcomm_launch::{Job, Launcher, find_program, hosts_available};
 
 use crate::error::Result;
 use crate::results::{PeerTime, Report, Row};
@@ -39,6 +39,7 @@ impl Node {
         match run.mpi {
             _ if run.ranks > self.cores => Some(format!("the node has {} cores", self.cores)),
             _ if run.needs_gpu && !self.has_gpu => Some("the node has no GPU".into()),
+            _ if run.nodes > 1 => hosts_available().err(),
             Some(mpi) if !self.bundle.join("peers").join(mpi).exists() => {
                 Some(format!("the bundle has no {mpi}"))
             }
@@ -96,6 +97,10 @@ impl Node {
         } else if env::var_os(SINGLE_COPY).is_none() && may_trace() {
             job = job.launcher_env(SINGLE_COPY, "cma");
         }
+        if run.nodes > 1 {
+            job =
+                job.hosts(&Vec::from_iter((0..run.ranks).map(|rank| rank * run.nodes / run.ranks)));
+        }
         let fill = |word: &str| match word {
             "{seconds}" => seconds.to_string(),
             // The user's own: Open MPI puts its folder, and perhaps another, first on the ranks' `PATH`.
@@ -106,6 +111,20 @@ impl Node {
         let words: Vec<_> = command.split_whitespace().map(fill).collect();
         let mut arguments = vec!["-C", folder.to_str().ok_or("the bundle's path is not UTF-8")?];
         arguments.extend(words.iter().map(String::as_str));
+        if command.contains("-m allcomm") {
+            let output = Command::new("timeout")
+                .arg(DEADLINE.as_secs().to_string())
+                .arg("env")
+                .args(arguments)
+                .output()?;
+            let failure =
+                || format!("{}: {}", output.status, String::from_utf8_lossy(&output.stderr).trim());
+            return if output.status.success() {
+                Ok(String::from_utf8(output.stdout)?)
+            } else {
+                Err(failure().into())
+            };
+        }
         let outcome = job.capture("/usr/bin/env".as_ref(), &arguments)?;
         match outcome.status.success() {
             true => Ok(outcome.stdout),

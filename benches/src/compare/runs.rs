@@ -10,7 +10,9 @@ pub struct Run {
     /// An MPI in the bundle's `peers`, in place of the node's.
     pub mpi: Option<&'static str>,
     pub needs_gpu: bool,
-    /// For `env`, in the bundle's folder. `{seconds}`, `{python}` and `{preload}` are filled in.
+    /// The network namespaces that the ranks are spread over, if more than one.
+    pub nodes: usize,
+    /// For `env`, in the bundle's folder. `{seconds}`, `{python}` and `{preload}` are filled in. With `-m allcomm` it needs no MPI.
     pub command: String,
     /// For a solver, which prints its time and no JSON: the peer's command.
     pub peer_command: Option<String>,
@@ -21,12 +23,13 @@ pub struct Run {
 fn run(section: &'static str, label: &str, ranks: usize, command: &str) -> Run {
     let label = format!("{label}, {ranks} rank{}", if ranks == 1 { "" } else { "s" });
     let needs_gpu =
-        ["--memory device", "--device", "gpu_arrays"].iter().any(|it| command.contains(it));
+        ["--memory device", "--device", "gpu_arrays", "cuda"].iter().any(|it| command.contains(it));
     Run {
         section,
         label,
         ranks,
         mpi: None,
+        nodes: 1,
         needs_gpu,
         command: command.into(),
         peer_command: None,
@@ -67,6 +70,16 @@ pub fn all() -> Vec<Run> {
     let python = |peer: &str, bytes: usize| {
         format!("{{preload}} {{python}} peers/gpu_arrays.py {peer} {bytes}")
     };
+    let nodes = |nodes| {
+        let calls = "all-reduce all-gather reduce-scatter broadcast --sizes 8,1KiB,32KiB,1MiB,8MiB";
+        Run { nodes, ..bench("Between nodes", &format!("{nodes} nodes"), 4 * nodes, "", calls) }
+    };
+    const PACKAGE: &str = "PYTHONPATH=python/site {python}";
+    let torch = |section, label, arguments: &str| {
+        let command =
+            format!("{PACKAGE} -m allcomm -n 4 peers/from_python.py {{seconds}} {arguments}");
+        run(section, label, 4, &command)
+    };
     let mut runs = vec![
         all_reduce("the node's MPI", 8),
         Run { mpi: Some("openmpi"), ..all_reduce("Open MPI 5", 8) },
@@ -75,7 +88,9 @@ pub fn all() -> Vec<Run> {
         all_reduce("the node's MPI", 16),
         mode("shared arrays", "", "--memory shared --peers mpi,copy"),
         mode("reproducible", "ALLCOMM_REPRODUCIBLE=1", ""),
-        mode("the mpi route", "ALLCOMM_HOST_ROUTE=mpi", ""),
+        bench("Between nodes", "the mpi route", 8, "ALLCOMM_HOST_ROUTE=mpi", "all-reduce"),
+        nodes(2),
+        nodes(4),
         run(
             "Other modes",
             "preloaded under C",
@@ -132,6 +147,16 @@ pub fn all() -> Vec<Run> {
         gpu("staged", 4, STAGED, "--peers copy-mpi,pcie-floor --sizes 1KiB,1MiB,8MiB,64MiB"),
         gpu("ipc", 4, "", "--peers copy-mpi,device-copy --sizes 1KiB,1MiB,8MiB,64MiB"),
         gpu("nccl", 1, "", "--peers nccl --sizes 1KiB,1MiB,8MiB,64MiB"),
+        run(
+            "From Python",
+            "NumPy",
+            8,
+            &format!("{PACKAGE} peers/from_python.py {{seconds}} numpy"),
+        ),
+        torch("PyTorch", "on the CPU", "gloo cpu"),
+        torch("PyTorch", "on the GPU", "gloo cuda"),
+        torch("Training", "on the CPU", "ddp cpu 32 256"),
+        torch("Training", "on the GPU", "ddp cuda 32 1024 8192"),
         run("From Python", "ipc", 4, &python("mpi4py", 8_000_000)),
         run("From Python", "a ring", 2, &python("sendrecv", 8 << 20)),
         run("From Python", "staged", 4, &format!("{STAGED} {}", python("gloo", 64 << 20))),
@@ -150,7 +175,8 @@ pub fn all() -> Vec<Run> {
 #[test]
 fn every_host_benchmark_with_short_sizes_is_repeated_single_threaded() {
     for run in all() {
-        let is_host_bench = run.command.contains("allcomm bench") && !run.needs_gpu;
+        let is_host_bench =
+            run.command.contains("allcomm bench") && !run.needs_gpu && run.nodes == 1;
         let expected = (is_host_bench && run.section != "Ten times the size")
             .then(|| format!("ALLCOMM_THREAD_LEVEL=single {}", run.command));
         let found =

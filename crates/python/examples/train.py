@@ -33,7 +33,7 @@ for step in range(1, options.steps + 1):
     batch = torch.randn(64, 32)
     loss = nn.functional.mse_loss(model(batch), teacher(batch))
     optimizer.zero_grad()
-    loss.backward()  # type: ignore[no-untyped-call]
+    loss.backward()
     optimizer.step()
     if step % 10 == 0:
         dist.all_reduce(total := loss.detach())

@@ -66,7 +66,12 @@ impl<'a, 'py> FromPyObject<'a, 'py> for Array {
                     ffi::PyBUF_RECORDS_RO,
                 ) == 0 =>
                 {
-                    return Self::of_buffer(Buffer(view));
+                    let array = Self::of_buffer(Buffer(view))?;
+                    if let Datatype::Other(_, None) = array.element {
+                        py.import("allcomm._arrays")?
+                            .call_method1("refuse_hidden_fields", (object,))?;
+                    }
+                    return Ok(array);
                 }
                 _ => Some(PyErr::fetch(py)),
             }
@@ -164,12 +169,13 @@ impl Array {
         .checked()
     }
 
-    /// Room on the host for as many elements as this has.
+    /// Room on the host for an array of this shape, and of this order if it has one.
     pub fn scratch(&self) -> PyResult<Self> {
         let mut words =
             allcomm_types::zeroed_vec::<u64>(self.bytes().div_ceil(8)).map_err(mistake)?;
-        let (address, shape) = (words.as_mut_ptr().expose_provenance(), vec![self.len()]);
-        let (strides, _owner) = (Vec::new(), Owner::Scratch(words));
+        let (address, shape) = (words.as_mut_ptr().expose_provenance(), self.shape.clone());
+        let strides = if self.is_dense(Order::Fortran) { self.strides.clone() } else { Vec::new() };
+        let _owner = Owner::Scratch(words);
         Ok(Self {
             address,
             shape,

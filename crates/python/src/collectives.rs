@@ -8,7 +8,7 @@ use pyo3::types::PyBytes;
 use crate::array::{Array, common_element, overlap};
 use crate::handle::{Handle, named};
 use crate::request::Operation;
-use crate::wait::{begin, call, mistake};
+use crate::wait::{begin, call, mistake, take_has_entered};
 
 pub fn operator(name: &str) -> PyResult<Op> {
     name.parse().map_err(mistake)
@@ -36,6 +36,17 @@ fn arguments<'a>(
     let keeps_places = matches!(collective, AllReduce | Reduce | Broadcast | Scan | ExclusiveScan);
     let is_fortran = |array: &Array| array.is_dense(Order::Fortran) && !array.is_dense(Order::C);
     let order = if keeps_places && arrays().all(is_fortran) { Order::Fortran } else { Order::C };
+    let has_root = matches!(
+        collective,
+        Reduce | Broadcast | Gather | Scatter | GatherVarying | ScatterVarying
+    );
+    let sends = !matches!(collective, Scatter | ScatterVarying) || root == Some(world.rank());
+    if has_root != root.is_some() {
+        return Err(mistake(format!("{collective} needs a root")));
+    }
+    if src.is_none() && sends && !matches!(collective, AllReduce | Reduce | Broadcast) {
+        return Err(mistake(format!("{collective} needs a source")));
+    }
     let mut src = src.as_ref().map(|src| src.raw(world, order, false)).transpose()?;
     // A root's routes leave its array on the GPU as it is.
     let is_kept = |dst: &Array| {
@@ -77,19 +88,19 @@ fn arguments<'a>(
     {
         return Err(mistake(format!("{collective} needs an operator, such as \"sum\"")));
     }
-    if src.is_none()
-        && !matches!(collective, AllReduce | Reduce | Broadcast | AllGather | Gather)
-        && root.is_none_or(|root| root == world.rank())
-    {
-        return Err(mistake(format!("{collective} needs a source")));
-    }
     Ok(Arguments { collective, element, op, root, src, dst })
+}
+
+/// For a first argument, before the others are converted. It saves the package a call.
+fn begin_with<'py>(handle: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Handle>> {
+    take_has_entered();
+    Ok(handle.cast()?.clone())
 }
 
 /// One whose parts are all equally long. If it only `starts`, it gives the operation.
 #[pyfunction]
 pub fn collective(
-    handle: &Bound<Handle>,
+    #[pyo3(from_py_with = begin_with)] handle: Bound<Handle>,
     name: &str,
     src: Option<Array>,
     dst: Option<Array>,

@@ -83,9 +83,9 @@ impl Cut {
     }
 }
 
-#[pyclass(frozen, module = "allcomm._native")]
+#[pyclass(frozen, weakref, module = "allcomm._native")]
 pub struct Halo {
-    plan: Mutex<raw::Halo>,
+    plan: Mutex<Option<raw::Halo>>,
     world: Handle,
     element: Datatype,
     layout: Layout,
@@ -94,7 +94,7 @@ pub struct Halo {
 impl Halo {
     fn of(world: &Communicator, plan: raw::Halo) -> Self {
         let (element, layout) = (plan.element(), plan.layout().clone());
-        Self { plan: Mutex::new(plan), world: Handle::new(world.share()), element, layout }
+        Self { plan: Mutex::new(Some(plan)), world: Handle::new(world.share()), element, layout }
     }
 
     fn raw<'a>(
@@ -118,7 +118,8 @@ impl Halo {
         body: impl FnOnce(&mut raw::Halo) -> Result<()>,
     ) -> PyResult<()> {
         let in_use = |_| Error::invalid("another thread is using the halo");
-        call(py, || body(&mut *self.plan.try_lock().map_err(in_use)?))
+        let closed = || Error::invalid("the communicator has been closed");
+        call(py, || body(self.plan.try_lock().map_err(in_use)?.as_mut().ok_or_else(closed)?))
     }
 }
 
@@ -135,6 +136,11 @@ impl Halo {
         handle.get().call(handle.py(), |world| {
             Ok(Self::of(world, world.indexed_halo(element, owned, &ghosts)?))
         })
+    }
+
+    fn close(&self, py: Python) {
+        self.world.close(py);
+        py.detach(|| self.plan.try_lock().map(|mut plan| drop(plan.take())).ok());
     }
 
     fn shape(&self) -> Vec<usize> {

@@ -95,7 +95,7 @@ impl Handle {
         py.detach(move || world.map(|world| world.give_up(&Error::invalid(why))));
     }
 
-    fn close(&self, py: Python) {
+    pub fn close(&self, py: Python) {
         let world = lock(&self.0).take();
         py.detach(|| drop(world));
     }

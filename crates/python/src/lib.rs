@@ -27,6 +27,7 @@ mod _native {
         request::{Operation, wait_any},
         shared::{Cache, Memory},
         start::{Listener, Settings, fail_all, wind_down},
+        wait::take_has_entered,
     };
 
     #[pymodule_export]

@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 
 thread_local! {
     static IS_IN_CALL: Cell<bool> = const { Cell::new(false) };
+    static HAS_ENTERED: Cell<bool> = const { Cell::new(false) };
     /// What a handler has raised during the call.
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
 }
@@ -18,6 +19,12 @@ thread_local! {
 pub fn is_interrupted() -> bool {
     let raised = IS_IN_CALL.get().then(|| Python::try_attach(|py| py.check_signals().err()));
     raised.flatten().flatten().map(|error| RAISED.set(Some(error))).is_some()
+}
+
+/// Whether this thread has made a [`call`] since it last asked.
+#[pyfunction]
+pub fn take_has_entered() -> bool {
+    HAS_ENTERED.take()
 }
 
 /// A closure that holds addresses. It never leaves its thread.
@@ -48,6 +55,7 @@ pub fn call<T: Send>(py: Python, body: impl FnOnce() -> Result<T>) -> PyResult<T
             "a signal's handler can't use allcomm while the call that it has interrupted waits";
         return Err(exception(py, Error::invalid(why)));
     }
+    HAS_ENTERED.set(true);
     let (in_call, body) = (InCall, OnThisThread(body));
     let outcome = py.detach(move || body.run());
     drop(in_call);

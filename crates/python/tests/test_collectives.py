@@ -77,6 +77,9 @@ def test_fortran_order_never_moves_an_element(world: allcomm.Communicator) -> No
     assert (whole == values + np.arange(3)[:, None, None]).all()
     assert (world.all_reduce(mine, out=np.zeros((2, 3))) == 3 * values + 3).all()
     assert (world.all_reduce(mine) == 3 * values + 3).all()
+    mine.flags.writeable = world.rank > 0
+    assert (world.broadcast(mine) == 3 * values + 3).all()
+    mine = mine.copy("F")
     with pytest.raises(allcomm.MismatchError, match="order") as raised:
         world.all_reduce(values if world.rank == 1 else mine)
     assert raised.value.ranks == (1,)
@@ -137,6 +140,7 @@ def test_a_mistake_on_one_rank_raises_on_all(world: allcomm.Communicator) -> Non
         "whole elements": np.ones(4, "f8,i4")["f0"],
         "elements overlap": np.lib.stride_tricks.as_strided(good, [4], [0]),
         "not defined for >d": np.ones(4, ">f8"),
+        "hides some": np.zeros(4, [("x", "f8"), ("o", "O")])[["x"]],
         "DLPack": np.zeros(4, "datetime64[s]"),
     }
     for words, bad in wrong.items():
@@ -150,6 +154,9 @@ def test_a_mistake_on_one_rank_raises_on_all(world: allcomm.Communicator) -> Non
         "root": lambda bad: world.broadcast(good, -1 if bad else 0),
         "3 times": lambda bad: world.all_gather(good, np.ones(11 if bad else 12)),
         "needs a source": lambda bad: world.scatter(None, good, 2),
+        "needs a root": lambda bad: world.broadcast(good, None if bad else 0),
+        "root is None": lambda bad: world.broadcast_object(5, None if bad else 0),
+        "all_gather needs a": lambda bad: world.all_gather(None if bad else good, np.ones(12)),
         "counts": lambda bad: world.gather_varying(good, np.ones(12), None, 2),
         "float64": lambda bad: world.exact_sum(np.ones(4, "f4" if bad else "f8")),
         "pickle|local": lambda bad: world.all_gather_object((lambda: 0) if bad else 0),
@@ -157,7 +164,9 @@ def test_a_mistake_on_one_rank_raises_on_all(world: allcomm.Communicator) -> Non
         "size": lambda bad: world.all_reduce_scalar([1, 2] if bad else 1),
         "negative": lambda bad: world.shared_array(-1 if bad else 1),
         "stencil": lambda bad: grid.halo(1, "cross" if bad else "STAR"),
-        "is read-only": lambda bad: world.start_all_reduce(wrong["read-only"] if bad else good).wait(),
+        "is read-only": lambda bad: world.start_all_reduce(
+            wrong["read-only"] if bad else good
+        ).wait(),
     }
     grid = allcomm.Grid(world, [9])
     for words, call in calls.items():

@@ -38,9 +38,12 @@ def test_an_uncaught_exception_ends_the_job_with_its_traceback(others: str) -> N
 @pytest.mark.parametrize("wait", ["collective", "receive", "started"])
 @pytest.mark.parametrize("end", ["os._exit(0)", "sys.exit()"])
 def test_a_rank_that_ends_is_named(wait: str, end: str) -> None:
-    out, _ = run(2, f"""if world.rank: {end}
+    out, _ = run(
+        2,
+        f"""if world.rank: {end}
 try: {WAITS[wait]}
-except allcomm.PeerLeftError as error: print(error.ranks)""")
+except allcomm.PeerLeftError as error: print(error.ranks)""",
+    )
     assert out == "(1,)\n"
 
 
@@ -59,44 +62,89 @@ print(os.getpid(), flush=True)
 
 
 def test_a_handler_that_returns_leaves_the_wait_alone() -> None:
-    out, _ = run(2, """def handler(*_):
+    out, _ = run(
+        2,
+        """def handler(*_):
     try: world.barrier()
     except allcomm.InvalidArgumentError as error: print(error)
 signal.signal(signal.SIGALRM, handler)
 time.sleep(0.5) if world.rank else signal.setitimer(signal.ITIMER_REAL, 0.1)
-assert world.all_reduce_scalar(1) == 2""")
+assert world.all_reduce_scalar(1) == 2""",
+    )
     assert "handler can't use allcomm" in out
 
 
+def test_a_handler_that_raises_after_a_short_call_makes_no_call_of_its_own() -> None:
+    run(
+        2,
+        """def stop(*_): raise ValueError("preempted")
+signal.signal(signal.SIGALRM, stop)
+values = numpy.ones(1)
+world.barrier()
+time.sleep(0.02) if world.rank else signal.setitimer(signal.ITIMER_REAL, 0.01)
+try: world.all_reduce(values); time.sleep(0.1)
+except ValueError as error: assert str(error) == "preempted"
+try: assert world.all_reduce_scalar(1) == 2
+except allcomm.Error as error: assert "interrupted" in str(error)""",
+    )
+
+
+def test_leaving_with_a_halo_or_a_started_call_holds_nobody() -> None:
+    run(
+        2,
+        """halo = allcomm.Grid(world, [4]).halo()
+world.barrier()
+if world.rank: world.close(); time.sleep(1); sys.exit()
+try: world.barrier()
+except allcomm.PeerLeftError as error: assert "dropped" in str(error)""",
+    )
+    code = (
+        "if world.rank: held = world.start_barrier(); sys.exit(1)\nworld.receive(bytearray(1), 1)"
+    )
+    assert "exited with calls under way" in run(2, code, succeeds=False)[1]
+
+
 def test_a_timeout_names_the_absent_rank() -> None:
-    out, _ = run(3, """world = allcomm.init(timeout=0.3)
+    out, _ = run(
+        3,
+        """world = allcomm.init(timeout=0.3)
 if world.rank == 2: time.sleep(1); sys.exit()
 try: world.barrier()
-except TimeoutError as error: os.write(1, b"%r" % (error.ranks,))""")
+except TimeoutError as error: os.write(1, b"%r" % (error.ranks,))""",
+    )
     assert out == "(2,)(2,)"
 
 
 def test_a_forked_child_is_refused_and_harms_nothing() -> None:
-    run(2, """if not (child := os.fork()):
+    run(
+        2,
+        """if not (child := os.fork()):
     try: world.barrier()
     except allcomm.InvalidArgumentError: sys.exit(7)
 assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
-assert world.all_reduce_scalar(1) == 2""")
+assert world.all_reduce_scalar(1) == 2""",
+    )
 
 
 def test_a_long_send_that_was_dropped_arrives_before_its_sender_exits() -> None:
-    run(2, """if world.rank: world.start_send(numpy.ones(1 << 20), 0); sys.exit()
+    run(
+        2,
+        """if world.rank: world.start_send(numpy.ones(1 << 20), 0); sys.exit()
 time.sleep(0.3)
 world.receive(got := numpy.zeros(1 << 20), 1)
-assert got.all()""")
+assert got.all()""",
+    )
 
 
 def test_closed_communicators_leave_no_threads_or_descriptors() -> None:
-    run(2, """def held(): return [len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd")]
+    run(
+        2,
+        """def held(): return [len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd")]
 before = held()
 for _ in range(20): allcomm.init().barrier()
 deadline = time.monotonic() + 20
-while held() != before: assert time.monotonic() < deadline, (held(), before); time.sleep(0.05)""")
+while held() != before: assert time.monotonic() < deadline, (held(), before); time.sleep(0.05)""",
+    )
 
 
 def test_the_launcher_says_what_is_wrong_and_leaves_no_rank_behind() -> None:

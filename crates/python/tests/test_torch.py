@@ -58,7 +58,9 @@ def collectives(group: object, is_async: bool, dtype: object) -> None:
     same(call(dist.all_to_all_single, room(mine), mine), data[:, rank])
     same(call(dist.all_to_all, parts(), list(mine)), list(data[:, rank]))
     rows = torch.arange(size).repeat_interleave(torch.arange(size)).to(dtype)
-    got = call(dist.all_to_all_single, rows.new_zeros(size * rank), rows, [rank] * size, [*range(size)])
+    got = call(
+        dist.all_to_all_single, rows.new_zeros(size * rank), rows, [rank] * size, [*range(size)]
+    )
     same(got, torch.full_like(got, rank))
 
 
@@ -80,7 +82,10 @@ def test_collectives_messages_and_objects(world: allcomm.Communicator) -> None:
     dist.broadcast_object_list(values := [rank, "x" * rank], 2)
     assert objects == [{"rank": other} for other in range(3)] and values == [2, "xx"]
     sent, got = torch.full([300, 200], rank), torch.zeros(200, 300, dtype=torch.int64).T
-    ring = [dist.P2POp(dist.isend, sent, (rank + 1) % 3), dist.P2POp(dist.irecv, got, (rank - 1) % 3)]
+    ring = [
+        dist.P2POp(dist.isend, sent, (rank + 1) % 3),
+        dist.P2POp(dist.irecv, got, (rank - 1) % 3),
+    ]
     assert all(work.wait() for work in dist.batch_isend_irecv(ring))
     same(got, sent - rank + (rank - 1) % 3)
     if rank:
@@ -130,7 +135,9 @@ def test_ddp_fsdp2_and_meshes_train_as_one_process_does(world: allcomm.Communica
     train(alone, batches)
     expected, own = list(alone.parameters()), batches[:, world.rank]
 
-    train(ddp := nn.parallel.DistributedDataParallel(copy.deepcopy(fresh), bucket_cap_mb=0.001), own)
+    train(
+        ddp := nn.parallel.DistributedDataParallel(copy.deepcopy(fresh), bucket_cap_mb=0.001), own
+    )
     torch.testing.assert_close(list(ddp.parameters()), expected)
     # This hook makes calls inside futures' callbacks, and waits for them there.
     state = power.PowerSGDState(None, start_powerSGD_iter=2)
@@ -169,5 +176,8 @@ if __name__ == "__main__":
     weights = torch.ones(2, 3, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
     assert world.all_reduce(weights).sum() == 12
     assert world.all_reduce(torch.tensor([world.rank == 1], device=DEVICE), "bitor").item()
+    (freed := torch.ones(100, device=DEVICE)[10:]).untyped_storage().resize_(0)
+    with pytest.raises(allcomm.InvalidArgumentError, match="freed"):
+        world.all_reduce(freed)
     with pytest.raises(allcomm.InvalidArgumentError, match="conjugate"):
         world.all_reduce(torch.ones(1, dtype=torch.cfloat, device=DEVICE).conj())

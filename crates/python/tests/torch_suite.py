@@ -2,8 +2,9 @@
 
 python torch_suite.py [-k PART_OF_A_NAME] [--backend NAME]
 
-It fails if Gloo passes a test that allcomm fails. The suite skips some by the back end's name, and
-those are listed. Ranks are forked and not spawned, which saves importing PyTorch for each test.
+The suite skips many tests for any name but Gloo's, so it is told that, and handed allcomm's groups.
+This fails if Gloo passes a test that allcomm doesn't, except for the known differences. Ranks are
+forked and not spawned, which saves importing PyTorch for each test.
 """
 
 import argparse
@@ -15,18 +16,30 @@ import subprocess
 import sys
 import tempfile
 import unittest
+from collections.abc import Callable
+
+KNOWN = {
+    "test_monitored_barrier": "PyTorch has monitored_barrier for Gloo alone",
+    "test_get_backend": "it expects Gloo's name",
+    "test_ddp_logging_data_cpu": "newer releases log every plug-in's name as custom",
+    "test_barrier_timeout": "it expects Gloo's wording of the timeout",
+}
 
 
 def run(backend: str, part: str) -> dict[str, list[str]]:
     """Each test's outcome, and the reason."""
-    os.environ |= {"BACKEND": backend, "WORLD_SIZE": "3", "GLOO_SOCKET_IFNAME": "lo"}
+    os.environ |= {"BACKEND": "gloo", "WORLD_SIZE": "3", "GLOO_SOCKET_IFNAME": "lo"}
     # With fewer GPUs than ranks, the suite would skip every test.
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     import allcomm.torch  # noqa: F401
-    from torch.testing._internal.common_distributed import DistTestCases
+    import torch.distributed as dist
 
-    for feature in ("gpu", "cuda", "ddp", "subgroup"):
-        DistTestCases.backend_feature[feature].add("allcomm")
+    def on_backend(make: Callable[..., object]) -> Callable[..., object]:
+        return lambda *arguments, **options: make(*arguments, **options | {"backend": backend})
+
+    dist.init_process_group, dist.new_group = map(
+        on_backend, (dist.init_process_group, dist.new_group)
+    )
     from torch.testing._internal.distributed import distributed_test as suite
 
     class Tests(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
@@ -67,10 +80,12 @@ def main() -> int:
     for backend, outcomes in (("allcomm", ours), ("gloo", gloos)):
         print(backend, dict(collections.Counter(outcome for outcome, _ in outcomes.values())))
     only_gloo = [it for it in ours if gloos[it][0] == "passed" and ours[it][0] != "passed"]
+    known = {
+        name: why for name in only_gloo for start, why in KNOWN.items() if name.startswith(start)
+    }
     for name in only_gloo:
-        print(f"{name}: {': '.join(ours[name])}")
-    passes_some = any(outcome == "passed" for outcome, _ in ours.values())
-    return not passes_some or any(ours[name][0] == "failed" for name in only_gloo)
+        print(f"{name}: {known.get(name) or ': '.join(ours[name])}")
+    return len(known) < len(only_gloo) or all(outcome != "passed" for outcome, _ in ours.values())
 
 
 if __name__ == "__main__":

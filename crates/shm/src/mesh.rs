@@ -10,7 +10,7 @@
 //! through the kernel. A sender that gives up first *revokes* what it has lent through that ring.
 
 use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::{slice, thread};
 
@@ -20,7 +20,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::remote::{Remote, Sender};
 use crate::ring::{Head, Tail, Words};
-use crate::segment::Segment;
+use crate::segment::{Segment, numa_node};
 
 /// The most rings that one rank writes at a time, over all communicators.
 const MAX_RINGS: usize = 256;
@@ -46,6 +46,8 @@ struct Padded<T>(T);
 #[repr(C)]
 struct Directory {
     doorbell: Padded<AtomicU64>,
+    /// Where its owner runs.
+    numa_node: AtomicU32,
     /// No ring from this index on has been used.
     used: AtomicUsize,
     /// Zero for a ring that is free.
@@ -107,7 +109,9 @@ impl Mesh {
         segment.close_file();
         segment.hide_from_dumps();
         let remote = Remote::new(size)?;
-        Ok(Arc::new(Self { segment, rank, size, remote, opening: Mutex::new(()) }))
+        let mesh = Self { segment, rank, size, remote, opening: Mutex::new(()) };
+        mesh.directory(rank).numa_node.store(numa_node(), Relaxed);
+        Ok(Arc::new(mesh))
     }
 
     #[inline]
@@ -134,6 +138,11 @@ impl Mesh {
         let (_opening, directory) = (lock(&self.opening), self.directory(self.rank));
         let index = directory.keys.iter().position(|key| key.load(Acquire) == 0)?;
         let at = self.ring_at(self.rank, index);
+        // A reader that polls memory of another socket pays for each miss, where a writer's stores are posted.
+        match self.directory(to).numa_node.load(Relaxed) {
+            node if node == numa_node() => {}
+            node => _ = self.segment.prefer(at.offset..at.offset + RING_STRIDE, node),
+        }
         self.segment.reserve(at.offset..at.offset + RING_STRIDE).ok()?;
         let [state, holders] = &at.header().state.0;
         for (word, value) in [

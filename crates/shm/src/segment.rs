@@ -136,6 +136,26 @@ impl Segment {
         }
     }
 
+    /// Has the pages of `range` that are yet to be reserved come from that NUMA `node`, if the system allows.
+    pub(crate) fn prefer(&self, range: Range<usize>, node: u32) -> bool {
+        const MPOL_PREFERRED: usize = 1;
+        assert!(range.end <= self.size());
+        let (first, mask) =
+            (self.as_ptr().wrapping_add(range.start), 1u64.checked_shl(node).unwrap_or(0));
+        // SAFETY: the range is mapped, a policy changes no contents, and the kernel reads one bit fewer than it is told.
+        unsafe {
+            libc::syscall(
+                libc::SYS_mbind,
+                first,
+                range.len(),
+                MPOL_PREFERRED,
+                &mask,
+                65usize,
+                0usize,
+            ) == 0
+        }
+    }
+
     /// Keeps a sparse segment out of core dumps, which would fill it.
     pub(crate) fn hide_from_dumps(&self) {
         // SAFETY: this advice changes no contents.
@@ -189,4 +209,38 @@ impl Drop for Mmap {
             let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
         }
     }
+}
+
+/// The NUMA node that this thread is running on.
+pub(crate) fn numa_node() -> u32 {
+    let mut node = 0u32;
+    // SAFETY: it writes that one number.
+    unsafe { libc::syscall(libc::SYS_getcpu, 0usize, &mut node, 0usize) };
+    node
+}
+
+#[test]
+fn a_preferred_node_holds_for_every_mapping_of_those_pages_alone() {
+    let page = allcomm_types::process::page_size();
+    let segment = Segment::create(2 * page).unwrap();
+    let other = Segment::open(segment.locator().unwrap()).unwrap();
+    if !segment.prefer(page..2 * page, numa_node()) {
+        return eprintln!("SKIPPED: this system doesn't allow mbind");
+    }
+    let policy_at = |at: usize| {
+        let (mut mode, mut mask, of_address) = (0i32, [0u64; 16], 2usize);
+        // SAFETY: both outputs can be written, and the address is mapped.
+        unsafe {
+            libc::syscall(
+                libc::SYS_get_mempolicy,
+                &mut mode,
+                &mut mask,
+                1024usize,
+                other.as_ptr().add(at),
+                of_address,
+            )
+        };
+        (mode, mask[0])
+    };
+    assert_eq!([0, page].map(policy_at), [(0, 0), (1, 1 << numa_node())]);
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Instant;
 
-use allcomm::{Communicator, Config, ElementType, Error, ErrorKind, Op, Result, Route};
+use allcomm::{Communicator, Config, Error, ErrorKind, Op, Result, Route};
 
 use super::barrier;
 use super::buffers::Buffers;
@@ -199,9 +199,7 @@ impl Pass {
     fn may_reorder(&self, case: &Case) -> bool {
         let complex_product = case.element.is_complex() && case.op == Some(Op::Prod);
         let delegated = match self.target.reducer() {
-            Route::Mpi => !is_half(case) && !complex_product,
-            Route::ShmMpi => !is_half(case),
-            Route::Nccl => !complex_product,
+            Route::Mpi | Route::ShmMpi | Route::Nccl => !complex_product,
             Route::IpcNccl => true,
             _ => false,
         };
@@ -210,10 +208,12 @@ impl Pass {
 
     fn judge_route(&self, case: &Case, found: Option<Route>) -> Result<(), String> {
         let expected = self.target.device.unwrap_or(self.target.host);
-        // Across nodes, the other calls go to MPI alone once they are long.
+        // Across nodes, the other calls may go to MPI alone.
         let always_splits = match case.collective {
-            Collective::AllReduceScalar | Collective::Broadcast => true,
-            Collective::AllReduce => !(case.rounds() && (self.reproducible || is_half(case))),
+            Collective::AllReduceScalar | Collective::Broadcast | Collective::AllGather => true,
+            Collective::AllReduce | Collective::Reduce | Collective::ReduceScatter => {
+                !case.rounds() || self.may_reorder(case)
+            }
             _ => false,
         };
         match found {
@@ -223,10 +223,6 @@ impl Pass {
             None => Err(format!("expected the {expected} route, found none")),
         }
     }
-}
-
-fn is_half(case: &Case) -> bool {
-    matches!(case.element, ElementType::F16 | ElementType::Bf16)
 }
 
 impl fmt::Display for Pass {

@@ -1,19 +1,23 @@
 //! The collectives whose parts differ in length.
 //!
-//! They take two passes. In the first, the ranks gather each one's memory order, its longest part,
-//! which sets the rounds, and a checksum. A rank adds a hash of (sender, receiver, length) for each part
+//! They take two passes. In the first, the ranks combine their memory orders, their longest parts,
+//! which set the rounds, and a checksum. A rank adds a hash of (sender, receiver, length) for each part
 //! that it sends and subtracts one for each that it expects, so the total is zero if all pairs agree.
 
-use allcomm_types::plan::{Plan, Span, Varying};
-use allcomm_types::{Error, ErrorKind, Order, Result};
+use std::array::from_fn;
+
+use allcomm_types::plan::{Pattern, Plan, Span, Varying};
+use allcomm_types::{ElementType, Error, ErrorKind, Op, Order, Reduction, Result};
 
 use super::calls::Engine;
-use crate::model::buffer::{Place, Raw};
-use crate::model::call::{Call, Collective};
+use crate::model::call::Call;
 use crate::model::describe::{Arguments, Work};
 use crate::model::outcome::{Outcome, Stop};
 use crate::model::parts::{Parts, Tables};
 use crate::progress::team::Team;
+
+/// Up to this many ranks, one all-gather of their summaries is quicker than two all-reduces.
+const MOST_GATHERED: usize = 32;
 
 /// The `parts` are those of the source and of the destination, where those have any.
 pub(crate) fn perform(
@@ -39,31 +43,58 @@ fn run(
     order: Option<Order>,
     work: Result<Work>,
 ) -> Outcome<()> {
-    let (rank, size) = (engine.comm().rank, engine.comm().size());
+    let rank = engine.comm().rank;
     let varying = Some(Varying { outgoing: &tables.outgoing, incoming: &tables.incoming });
     let work = work.map(|work| Work { plan: Plan { varying, ..work.plan }, ..work });
     let [checksum, longest] = work.as_ref().map_or([0; 2], |work| summarize(&work.plan));
-    let mine = [checksum, longest, order.map_or(u64::MAX, |order| order as u64)];
-    tables.summaries.resize(3 * size, 0);
-    let all = Raw::flat(tables.summaries.as_mut_ptr(), 3 * size, Place::Host);
-    let gather = Arguments::new::<u64>(
-        Collective::AllGather,
-        Some(Raw::flat(mine.as_ptr(), 3, Place::Host)),
-        all,
-    );
-    let first = work.clone().and_then(|_| gather.uniform(&mut gather.call(), rank, size));
-    engine.run(call, first)?;
-
-    let (mut work, summaries) = (work?, tables.summaries.as_chunks::<3>().0);
-    let first_in = |order: Order| summaries.iter().position(|summary| summary[2] == order as u64);
-    if let (Some(c), Some(fortran)) = (first_in(Order::C), first_in(Order::Fortran)) {
-        return Err(mixed_orders(c, fortran));
+    let [c, fortran] =
+        [Order::C, Order::Fortran].map(|it| if order == Some(it) { !(rank as u64) } else { 0 });
+    let local = work.as_ref().map(drop).map_err(Error::clone);
+    let [checksum, longest, c, fortran] =
+        combine(engine, (call, local), [checksum, longest, c, fortran], &mut tables.summaries)?;
+    let mut work = work?;
+    if c != 0 && fortran != 0 {
+        return Err(mixed_orders(!c as usize, !fortran as usize));
     }
-    if summaries.iter().fold(0u64, |total, summary| total.wrapping_add(summary[0])) != 0 {
+    if checksum != 0 {
         return Err(Stop::Refused(find_pair(engine.team(), call, &work.plan)?));
     }
-    work.plan.block = summaries.iter().map(|summary| summary[1] as usize).fold(0, usize::max);
+    work.plan.block = longest as usize;
     engine.run(call, Ok(work))
+}
+
+/// The sum of all ranks' first words, and the greatest of each other word. A rank that has a `local` error refuses the call.
+fn combine(
+    engine: &mut Engine,
+    (call, local): (&Call, Result<()>),
+    mut words: [u64; 4],
+    all: &mut Vec<u64>,
+) -> Outcome<[u64; 4]> {
+    let place = Plan::empty(engine.comm().rank, engine.comm().size());
+    if place.size > MOST_GATHERED {
+        for (op, words) in [Op::Sum, Op::Max].into_iter().zip(<[_; 2]>::from(words.split_at_mut(1)))
+        {
+            let (pattern, dst) = (
+                Pattern::all_reduce(Reduction::new(ElementType::U64, op)?),
+                words.as_mut_ptr().cast(),
+            );
+            let plan = Plan { pattern, block: size_of_val(words), src: dst, dst, ..place };
+            engine.run(call, local.clone().map(|()| Work::on_host(plan)))?;
+        }
+        return Ok(words);
+    }
+    all.resize(words.len() * place.size, 0);
+    let plan = Plan {
+        block: size_of_val(&words),
+        src: words.as_ptr().cast(),
+        dst: all.as_mut_ptr().cast(),
+        ..place
+    };
+    engine.run(call, local.map(|()| Work::on_host(plan)))?;
+    let both = |a: [u64; 4], b: &[u64; 4]| {
+        from_fn(|at| if at == 0 { a[0].wrapping_add(b[0]) } else { a[at].max(b[at]) })
+    };
+    Ok(all.as_chunks().0.iter().fold([0; 4], both))
 }
 
 /// The refusal of a call in which these two ranks pass those orders.

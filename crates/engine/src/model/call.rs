@@ -19,6 +19,14 @@ macro_rules! collectives {
         impl Collective {
             const ALL: &[Self] = &[$(Self::$variant,)*];
 
+            /// The one that errors call by that `name`.
+            pub fn named(name: &str) -> Option<Self> {
+                match name {
+                    $($name => Some(Self::$variant),)*
+                    _ => None,
+                }
+            }
+
             #[inline]
             pub(crate) fn name(self) -> &'static str {
                 [$($name,)*][self as usize]
@@ -31,13 +39,6 @@ macro_rules! collectives {
             }
         }
     };
-}
-
-impl Collective {
-    /// The one that errors call by that `name`.
-    pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.iter().copied().find(|it| it.name() == name)
-    }
 }
 
 collectives! {

@@ -14,6 +14,7 @@ pub(crate) mod parts;
 pub(crate) mod placement;
 pub(crate) mod route;
 pub(crate) mod settings;
+pub(crate) mod stages;
 pub(crate) mod stats;
 pub(crate) mod topology;
 pub(crate) mod variables;

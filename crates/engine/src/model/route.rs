@@ -3,8 +3,7 @@
 
 use std::fmt;
 
-use allcomm_types::plan::{Pattern, Ranks};
-use allcomm_types::{Error, ErrorKind, Reduction, Result};
+use allcomm_types::{Error, ErrorKind, Result};
 
 use super::config::{DeviceRoute, HostRoute};
 
@@ -109,23 +108,6 @@ pub(crate) fn for_hosts(facts: &HostFacts) -> Result<Choice> {
     }
 }
 
-/// Whether a call that is too long to piggyback on its header runs in two levels, rather than on MPI
-/// alone. It does where that sends less between nodes and keeps to the arithmetic rules.
-#[inline]
-pub(crate) fn splits_by_node(pattern: &Pattern, reproducible: bool) -> bool {
-    match (pattern.fold, pattern.from) {
-        _ if pattern.personal || pattern.to != Ranks::All || pattern.scan.is_some() => false,
-        (None, from) => from != Ranks::All,
-        (Some(reduction), _) => allows_tree(reduction, reproducible),
-    }
-}
-
-/// Whether partial results may be combined in any order, rather than all values at once in rank order.
-#[inline]
-pub(crate) fn allows_tree(reduction: Reduction, reproducible: bool) -> bool {
-    reduction.is_order_free() || !(reproducible || reduction.rounds_once())
-}
-
 #[derive(Clone, Debug)]
 pub(crate) struct DeviceFacts {
     pub wanted: DeviceRoute,
@@ -199,9 +181,6 @@ fn fastest_for_devices(facts: &DeviceFacts) -> Result<Choice> {
 
 #[cfg(test)]
 mod tests {
-    use allcomm_types::plan::Scan;
-    use allcomm_types::{ElementType, Op};
-
     use super::*;
 
     #[test]
@@ -276,27 +255,6 @@ mod tests {
             );
             facts.failures.extend(expected.map(|route| (route, "no".into())));
             assert_eq!(route(&facts), fallback, "{facts:?}");
-        }
-    }
-
-    #[test]
-    fn two_levels_never_change_a_promised_rounding() {
-        use ElementType::*;
-        let all_reduce = |element, op| Pattern::all_reduce(Reduction::new(element, op).unwrap());
-        let table = [
-            // splits by default, and in reproducible mode
-            (all_reduce(F64, Op::Sum), true, false),
-            (all_reduce(F16, Op::Sum), false, false),
-            (all_reduce(F16, Op::Max), true, true),
-            (all_reduce(U8, Op::Prod), true, true),
-            (Pattern::scan(Reduction::new(U8, Op::Sum).unwrap(), Scan::Inclusive), false, false),
-            (Pattern::broadcast(1), true, true),
-            (Pattern::ALL_GATHER, false, false),
-            (Pattern::scatter(0), false, false),
-        ];
-        for (pattern, default, reproducible) in table {
-            let splits = [false, true].map(|mode| splits_by_node(&pattern, mode));
-            assert_eq!(splits, [default, reproducible], "{pattern:?}");
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A communicator's control state: it reads the packets, and knows who has left and who is waiting.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -44,7 +44,7 @@ struct Peers {
     own: Option<Notice>,
     notices: BTreeMap<usize, Notice>,
     /// The ranks that have answered the latest liveness probe.
-    present: Vec<usize>,
+    present: BTreeSet<usize>,
     /// How many of the job's lost processes have been looked at.
     lost: usize,
 }
@@ -61,7 +61,7 @@ impl Peers {
             ASK if in_collective && self.own.is_none() => {
                 return notify(messages, packet.from(), HERE);
             }
-            HERE => self.present.push(packet.from()),
+            HERE => _ = self.present.insert(packet.from()),
             _ => {}
         }
         Ok(())
@@ -280,19 +280,22 @@ impl Control {
         causes.find(|cause| cause.kind() == ErrorKind::Timeout)
     }
 
-    /// Asks every other rank whether it is waiting too. Unless it `is_first`, only those that have yet to answer.
-    pub fn probe_liveness(&mut self, is_first: bool) -> Result<()> {
+    /// Asks its audience, or `everyone`, whether they are waiting too. Unless it `is_first`, only those that have yet to answer.
+    pub fn probe_liveness(&mut self, is_first: bool, everyone: bool) -> Result<()> {
         if is_first {
             self.peers.present.clear();
         }
-        self.silent().into_iter().try_for_each(|to| notify(&mut self.messages, to, ASK))
+        self.silent(everyone).into_iter().try_for_each(|to| notify(&mut self.messages, to, ASK))
     }
 
     /// The ranks that have not answered.
-    pub fn silent(&self) -> Vec<usize> {
-        let answered =
-            |rank: &usize| self.peers.present.contains(rank) || self.has_heard_from(*rank);
-        self.audience().into_iter().filter(|rank| !answered(rank)).collect()
+    pub fn silent(&self, everyone: bool) -> Vec<usize> {
+        let (rank, size) = (self.comm().rank, self.comm().size());
+        let mut asked = if everyone { (0..size).collect() } else { self.audience() };
+        asked.retain(|other| {
+            *other != rank && !self.peers.present.contains(other) && !self.has_heard_from(*other)
+        });
+        asked
     }
 
     /// Shuts the channel if this rank and all that write to it have left. Then returns whether

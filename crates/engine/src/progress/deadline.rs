@@ -1,4 +1,7 @@
 //! When one wait is due a warning or its end, and the liveness probe that finds out whom to blame.
+//!
+//! Past [`EVERYONE`] ranks, a probe goes only to a rank's few neighbours. Those of an absent rank then name it, and their notices reach
+//! all. A rank that is out of time and has still heard nothing asks everyone.
 
 use std::time::Duration;
 
@@ -7,6 +10,7 @@ use allcomm_types::Result;
 use super::link::Link;
 use super::notice::EVERYONE;
 use crate::sys::limits::Limits;
+use crate::transport::comm::Comm;
 
 /// How long the others get to answer a liveness probe, at most.
 const ANSWER_TIME: Duration = Duration::from_secs(2);
@@ -20,6 +24,7 @@ const ASKS: u32 = 3;
 pub(crate) struct Deadline {
     warned: bool,
     asks: u32,
+    asks_everyone: bool,
     asked_at: Duration,
 }
 
@@ -44,11 +49,11 @@ impl Deadline {
             .warn_after
             .filter(|&after| !self.warned && limits.timeout.is_none_or(|end| after < end));
         let Some(limit) = warning.or(limits.timeout) else { return Ok(None) };
-        let link = link.filter(|link| link.comm.size() <= EVERYONE);
         let lead = ANSWER_TIME.min(limit / 2);
         // A probe that comes late still gets its time, or it would blame ranks that are there.
         let due = match (link, self.asks) {
             (None, _) => limit,
+            (Some(_), 0) if self.asks_everyone => self.asked_at + lead,
             (Some(_), 0) => limit - lead,
             (Some(_), _) => self.asked_at + lead / ASKS,
         };
@@ -57,15 +62,27 @@ impl Deadline {
         }
         if let Some(link) = link.filter(|_| self.asks < ASKS) {
             (self.asks, self.asked_at) = (self.asks + 1, waited);
-            return link.control().probe_liveness(self.asks == 1).map(|()| None);
+            return link
+                .control()
+                .probe_liveness(self.asks == 1, self.asks_everyone)
+                .map(|()| None);
+        }
+        let silent = link.map(|link| link.control().silent(self.asks_everyone));
+        let is_partial =
+            link.is_some_and(|link| link.comm.size() > EVERYONE) && !self.asks_everyone;
+        if is_partial && warning.is_none() && silent.as_ref().is_some_and(Vec::is_empty) {
+            (self.asks, self.asks_everyone, self.asked_at) = (0, true, waited);
+            return Ok(None);
         }
         *self = Self { warned: true, ..Self::default() };
-        let silent = link.map(|link| link.control().silent());
         Ok(Some(Overdue { limit, is_final: warning.is_none(), silent }))
     }
 }
 
-/// One warning is enough: that of the first rank that is not `absent`.
-pub(super) fn speaks(rank: usize, absent: &[usize]) -> bool {
-    (0..rank).all(|lower| absent.contains(&lower))
+/// One warning is enough: that of the first rank that is not `absent`, or among many that of the one after each.
+pub(super) fn speaks(comm: &Comm, absent: &[usize]) -> bool {
+    match comm.size() {
+        ..=EVERYONE => (0..comm.rank).all(|lower| absent.contains(&lower)),
+        size => absent.contains(&((comm.rank + size - 1) % size)),
+    }
 }

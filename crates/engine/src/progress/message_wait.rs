@@ -217,7 +217,7 @@ impl LongWait {
                 format!("rank {rank} gave up after {limit:?} (ALLCOMM_TIMEOUT) in a {label}{why}");
             return Err(Error::new(ErrorKind::Timeout, message).blaming(blamed));
         }
-        if silent.is_none_or(|silent| speaks(rank, &silent)) {
+        if silent.is_none_or(|silent| speaks(member.comm(), &silent)) {
             warn(&format!(
                 "{label}: rank {rank} has waited {limit:?}{why}{}",
                 member.legend(&blamed)

@@ -7,7 +7,7 @@ use allcomm_types::{Error, ErrorKind};
 use crate::transport::packet::{Envelope, MAX_BODY, Packet};
 
 /// Up to this many ranks, each writes to all the others. Beyond it that would cost too many
-/// connections, so a notice goes to a logarithmic number and there is no liveness probe.
+/// connections, so a notice goes to a logarithmic number.
 pub(super) const EVERYONE: usize = 256;
 
 /// The kinds of error that a notice can carry.

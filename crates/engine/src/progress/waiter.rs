@@ -83,6 +83,12 @@ impl<'a> Waiter<'a> {
         Ok(())
     }
 
+    /// The same where all are with one `peer`.
+    #[inline]
+    pub fn finish_with<T>(&mut self, flight: &mut InFlight<T>, peer: usize) -> Result<()> {
+        self.until(Awaited::Relay(peer), || Ok(flight.first_unfinished()?.is_none()))
+    }
+
     /// Whether `rank` is heard to leave `within` that time.
     #[cold]
     pub fn hears_from(&self, rank: usize, within: Duration) -> bool {
@@ -216,7 +222,7 @@ impl<'a> Waiter<'a> {
                 format!("gave up after {limit:?} (ALLCOMM_TIMEOUT) of waiting for {whom}");
             return Err(Error::new(ErrorKind::Timeout, message).blaming(absent));
         }
-        if !knows_all || speaks(comm.rank, &absent) {
+        if !knows_all || speaks(comm, &absent) {
             let (rank, call) = (comm.rank, self.history.current());
             let legend = self.member.legend(&absent);
             warn(&format!("{call}: rank {rank} has waited {limit:?} for {whom}{legend}"));

@@ -131,7 +131,7 @@ impl Stall {
                 "Timeout: gave up after {limit:?} (ALLCOMM_TIMEOUT) of waiting for {whom}"
             ));
         }
-        if link.zip(silent).is_none_or(|(link, absent)| speaks(link.comm.rank, &absent)) {
+        if link.zip(silent).is_none_or(|(link, absent)| speaks(&link.comm, &absent)) {
             warn(&format!("{}: MPI or NCCL has waited {limit:?} for {whom}", heartbeat.current()));
         }
     }

@@ -99,6 +99,11 @@ impl Communicator {
         }
     }
 
+    /// If the ranks are threads: how many transfers this one has sent where MPI would carry them, and their bytes.
+    pub fn transfers(&self) -> Option<[u64; 2]> {
+        Some(self.member().comm().fabric()?.sent_by(self.member().job.rank))
+    }
+
     /// This rank's calls so far.
     pub fn stats(&self) -> Stats {
         self.instance.stats()

@@ -96,8 +96,8 @@ impl Communicator {
             ("host arrays", format!("{}: {}", host.route, host.why)),
         ];
         if host.route == Route::ShmMpi {
-            let rule = "mpi for long calls other than all_reduce and broadcast, and for long float sums \
-                        and products in half precision or reproducible mode";
+            let rule = "mpi where each two ranks have 16 KiB or more for each other, in gathers, scatters, all-to-alls and \
+                        folds in rank order";
             rows.push(("", rule.into()));
         }
         let device_route = devices.as_ref().map(|(choice, _)| choice.route).map_err(Error::clone);

@@ -26,6 +26,9 @@ use crate::sys::interrupt;
 use crate::transport::comm::{Carrier, Comm};
 use crate::transport::sockets::Switch;
 
+/// How long an exiting process waits for others. It may be failing, and they may be waiting for its end.
+const GRACE: Duration = Duration::from_secs(5);
+
 /// The jobs that have yet to end.
 static RUNNING: Mutex<Vec<Arc<Running>>> = Mutex::new(Vec::new());
 
@@ -159,7 +162,7 @@ pub fn fail_all(failed: &str) {
 }
 
 /// At the process's exit: closes the communicators that have no MPI, and waits until the other ranks need nothing more from
-/// this one. With a GPU that is once they have closed too, since their kernels may be reading its memory.
+/// this one, or for a few seconds. With a GPU that is once they have closed too, since their kernels may be reading its memory.
 pub fn wind_down() -> Result<()> {
     let (running, start) = (running(), Instant::now());
     loop {
@@ -170,7 +173,11 @@ pub fn wind_down() -> Result<()> {
             let has_done = if placement.has_device() { job.is_over() } else { job.owes_nothing() };
             job.failure.get().is_some() || (is_closed && has_done)
         };
-        if running.iter().filter(|running| !is_done(running)).count() == 0 {
+        if running.iter().filter(|running| !is_done(running)).count() == 0
+            || start.elapsed() > GRACE
+        {
+            let cause = Error::new(ErrorKind::Io, "it has exited with calls under way");
+            running.iter().for_each(|running| running.job.give_up_open(&cause));
             running.iter().for_each(|running| running.report());
             return Ok(());
         }

@@ -181,6 +181,7 @@ impl Comm {
                 #[cfg(feature = "mpi")]
                 Carrier::Mpi(port) => port.send(to, tag, src, bytes).map(Transfer::Mpi),
                 Carrier::Threads(fabric) => {
+                    fabric.count(self.world_ranks[self.rank] as usize, bytes);
                     let path =
                         (Some(self.rank), self.world_ranks[to] as usize, (self.context, tag));
                     Ok(Transfer::Threads(fabric.start(true, path, src, bytes)))

@@ -5,6 +5,7 @@
 
 use std::any::Any;
 use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use allcomm_reduce::{Stores, copy};
@@ -21,6 +22,8 @@ pub(crate) struct Fabric {
     tables: Box<[Mutex<Table>]>,
     /// The ranks that have returned an error. Their close notices went before that was known.
     pub failures: Mutex<Vec<(u32, Error)>>,
+    /// The transfers that each rank has sent, and their bytes.
+    sent: Box<[[AtomicU64; 2]]>,
     /// What a rank is handing to the others.
     shared: Mutex<HashMap<u64, Arc<dyn Any + Send + Sync>>>,
 }
@@ -48,7 +51,8 @@ pub(crate) struct Transfer {
 impl Fabric {
     pub fn new(ranks: usize) -> Arc<Self> {
         let tables = (0..ranks).map(|_| Mutex::default()).collect();
-        Arc::new(Self { tables, failures: Mutex::default(), shared: Mutex::default() })
+        let sent = (0..ranks).map(|_| Default::default()).collect();
+        Arc::new(Self { tables, sent, failures: Mutex::default(), shared: Mutex::default() })
     }
 
     /// Starts one end of a transfer to rank `to`.
@@ -74,6 +78,18 @@ impl Fabric {
         // SAFETY: the caller's promise.
         let is_listed = unsafe { self.post(&end, (to, key)) };
         Transfer { end, listed: is_listed.then(|| (self.clone(), to, key)) }
+    }
+
+    /// Counts a transfer of so many `bytes` from that rank.
+    pub fn count(&self, rank: usize, bytes: usize) {
+        self.sent[rank]
+            .iter()
+            .zip([1, bytes])
+            .for_each(|(total, more)| _ = total.fetch_add(more as u64, Relaxed));
+    }
+
+    pub fn sent_by(&self, rank: usize) -> [u64; 2] {
+        self.sent[rank].each_ref().map(|total| total.load(Relaxed))
     }
 
     /// Has `bytes` wait for their receive in the first table.

@@ -23,6 +23,8 @@ def export(array: Array) -> tuple[object, int | None, bool, bool]:
     if torch and isinstance(array, torch.Tensor):
         if type(array) is not torch.Tensor and not torch._C._has_storage(array):
             raise TypeError(f"a {type(array).__name__} has no memory of its own")
+        if array.storage_offset() and array.numel() and not array.untyped_storage().nbytes():
+            raise ValueError("the tensor's storage has been freed")
         if array.is_conj() or array.is_neg():
             raise ValueError("the tensor is a lazy conjugate or negation; resolve it first")
         # The public ways to both take several times as long as a short collective.
@@ -46,6 +48,17 @@ def export(array: Array) -> tuple[object, int | None, bool, bool]:
     return capsule, None, is_read_only, is_bool
 
 
+def refuse_hidden_fields(array: Array) -> None:
+    """Elements travel whole, so a view of some fields would overwrite the others."""
+    if isinstance(array, numpy.ndarray) and isinstance(base := array.base, numpy.ndarray):
+        ours, theirs = array.dtype, base.dtype
+        is_narrower = ours.names and set(theirs.names or ()) > set(ours.names)
+        if theirs.hasobject or (is_narrower and ours.itemsize == theirs.itemsize):
+            raise ValueError(
+                "the array is a view that hides some of its base's fields; pass a copy"
+            )
+
+
 def empty_of(dtype: Any) -> Array:
     """An array with no elements, of a type of NumPy's or PyTorch's."""
     torch = sys.modules.get("torch")
@@ -60,6 +73,10 @@ def bytes_of(shape: Shape, dtype: Any, order: str) -> int:
         raise TypeError("an array of Python objects can't be shared")
     nothing = numpy.empty((), dtype, "F" if is_fortran(order) else "C")
     return math.prod(numpy.broadcast_to(nothing, shape).shape) * nothing.itemsize
+
+
+def array_in(memory: Any, shape: Shape, dtype: Any, order: str) -> numpy.ndarray[Any, Any]:
+    return numpy.ndarray(shape, dtype, memory, order="F" if is_fortran(order) else "C")
 
 
 def is_fortran(order: str) -> bool:

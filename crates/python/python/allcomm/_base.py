@@ -1,5 +1,7 @@
 """What every part of a communicator has: its ranks, and the way of a mistake to the others."""
 
+import pickle
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -7,10 +9,13 @@ from typing import NoReturn
 from . import _native
 from ._errors import Error, InvalidArgumentError
 
+_MISTAKES = TypeError, ValueError, OverflowError, BufferError, AttributeError, pickle.PickleError
+
 
 class Base:
     def __init__(self, handle: _native.Handle) -> None:
         self._handle = handle
+        self._halos = weakref.WeakSet[_native.Halo]()
         rank, size, node_ranks, node_count = handle.place()
         self.rank: int = rank
         self.size: int = size
@@ -22,22 +27,23 @@ class Base:
 
     def _refuse(self, collective: str, mistake: Exception) -> NoReturn:
         """Raises, once the other ranks know that this one can't make its call."""
-        if not isinstance(mistake, Error):
-            try:
-                self._handle.refuse(collective, describe(mistake))
-            except InvalidArgumentError as error:
+        try:
+            self._handle.refuse(collective, describe(mistake))
+        except Error as error:
+            if isinstance(mistake, _MISTAKES) and not isinstance(mistake, Error):
                 raise error.with_traceback(None) from None
-            except Error:
-                # The communicator has ended, perhaps because a signal's handler has raised this.
-                pass
         raise mistake
 
     @contextmanager
     def _together(self, collective: str) -> Iterator[None]:
         """For the checks before a collective, and that itself."""
+        _native.take_has_entered()
         try:
             yield
         except Exception as mistake:
+            # After that, it is the engine's error or one from a signal's handler.
+            if _native.take_has_entered():
+                raise
             self._refuse(collective, mistake)
 
     @contextmanager
@@ -45,7 +51,7 @@ class Base:
         """For a call that the other ranks take no part in."""
         try:
             yield
-        except (TypeError, ValueError, OverflowError, BufferError) as mistake:
+        except _MISTAKES as mistake:
             if isinstance(mistake, Error):
                 raise
             raise InvalidArgumentError(f"{call}: {describe(mistake)}") from None

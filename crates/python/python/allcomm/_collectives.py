@@ -37,6 +37,8 @@ class Collectives(Base):
         try:
             return _native.collective(self._handle, name, src, dst, op, root, starts)
         except Exception as mistake:
+            if _native.take_has_entered():
+                raise
             self._refuse(name, mistake)
 
     def barrier(self) -> None:
@@ -187,6 +189,8 @@ class Collectives(Base):
 
     def _objects(self, name: str, value: object, root: int | None) -> list[Any]:
         with self._together(name):
+            if root is None and name != "all_gather_value":
+                raise TypeError("the root is None")
             parts = _native.counted(self._handle, name, pickle.dumps(value, -1), root)
         return [pickle.loads(part) for part in parts]
 

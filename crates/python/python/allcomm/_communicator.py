@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
-import numpy
 from numpy.typing import DTypeLike, NDArray
 
 from . import _native
-from ._arrays import Shape, bytes_of, is_fortran
+from ._arrays import Shape, array_in, bytes_of
 from ._collectives import Collectives
 from ._messages import Messages
 
@@ -44,7 +43,7 @@ class Communicator(Collectives, Messages):
         """Zeros that collectives read in place, which saves a copy. All ranks call it."""
         with self._together("shared_array"):
             memory = _native.Memory(self._handle, bytes_of(shape, dtype, order), pinned)
-        return numpy.ndarray(shape, dtype, memory, order="F" if is_fortran(order) else "C")
+        return array_in(memory, shape, dtype, order)
 
     def gpu(self) -> int:
         """The number of this rank's GPU. Unless it has one, that is its local rank's turn."""
@@ -67,7 +66,9 @@ class Communicator(Collectives, Messages):
         self._handle.abort(why)
 
     def close(self) -> None:
-        """Leaves the communicator, as dropping it does. It never waits."""
+        """Leaves the communicator, as dropping it and its halos does. It never waits."""
+        for halo in list(self._halos):
+            halo.close()
         self._handle.close()
 
     def __enter__(self) -> Self:

@@ -20,6 +20,7 @@ class Halo:
 
     def __init__(self, world: Communicator, plan: _native.Halo, owned: tuple[slice, ...]) -> None:
         self._world, self._plan = world, plan
+        world._halos.add(plan)
         self.shape: tuple[int, ...] = tuple(plan.shape())
         self.owned: tuple[slice, ...] = owned
 

@@ -25,9 +25,10 @@ class Message(NamedTuple):
 
 
 class Request:
-    """An operation that has been started. Leave its arrays alone until it is over.
+    """An operation that has been started. Pass its arrays to no other call until it is over.
 
-    It keeps them alive. If it is dropped, the operation goes on, and an error is printed.
+    It keeps them alive, and a result is there only after `wait`. If it is dropped, the operation
+    goes on for the other ranks' sake, and an error is printed.
     """
 
     __slots__ = ("_operation", "_path", "message")

@@ -77,6 +77,8 @@ def connect(
     """The ranks at those addresses. Raises `UnavailableError` if they are on several nodes."""
     if far := listener.out_of_reach(addresses):
         way = "start" if _native.HAS_MPI else f"{BUILD_WITH_MPI}, and start"
-        message = f"init: ranks {far} are on other nodes, which needs MPI; {way} the job with mpirun"
+        message = (
+            f"init: ranks {far} are on other nodes, which needs MPI; {way} the job with mpirun"
+        )
         raise UnavailableError(message, far)
     return listener.join(addresses, settings)

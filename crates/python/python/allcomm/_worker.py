@@ -7,7 +7,7 @@ import numpy
 from numpy.typing import DTypeLike, NDArray
 
 from . import _native
-from ._arrays import Shape, bytes_of, is_fortran
+from ._arrays import Shape, array_in, bytes_of
 from ._communicator import Communicator
 from ._errors import MismatchError
 
@@ -41,7 +41,7 @@ class Worker:
         """
         with self.node._together("all_reduce"):
             memory = self._cache.take(bytes_of(shape, dtype, order))
-        return numpy.ndarray(shape, dtype, memory, order="F" if is_fortran(order) else "C")
+        return array_in(memory, shape, dtype, order)
 
     def cache(self) -> CacheStats:
         """What the cache holds, and how it has been used."""

@@ -1,12 +1,17 @@
 //! The `mpi` route: the network alone, with every rank on an equal footing.
 
-use allcomm_reduce::{AddressList, Stores, deliver, pack};
-use allcomm_shm::{Header, Verdict};
-use allcomm_types::Result;
-use allcomm_types::plan::{Plan, Span};
+use std::sync::Arc;
 
-use super::agreement::{self, Agreement, Payloads};
+use allcomm_reduce::AddressList;
+use allcomm_shm::{Header, Segment, Verdict};
+use allcomm_types::Result;
+use allcomm_types::plan::Plan;
+
+use super::agreement::{Agreement, Payloads};
 use super::network::Network;
+use super::two_level::TwoLevel;
+use crate::model::stages::{self, Layout};
+use crate::model::topology::Topology;
 use crate::progress::waiter::Waiter;
 use crate::transport::comm::Comm;
 
@@ -15,12 +20,19 @@ pub(super) struct Flat {
     agreement: Agreement,
     /// `None` before set-up, when only headers travel.
     pub network: Option<Network>,
+    /// With each rank as a node, for the calls that would otherwise take a message for each rank; made at the first.
+    two_level: Option<Box<TwoLevel>>,
     sources: AddressList,
 }
 
 impl Flat {
     pub fn new(comm: &Comm, network: Option<Network>) -> Self {
-        Self { agreement: Agreement::flat(comm), network, sources: AddressList::default() }
+        Self {
+            agreement: Agreement::flat(comm),
+            network,
+            two_level: None,
+            sources: AddressList::default(),
+        }
     }
 
     /// # Safety
@@ -31,30 +43,50 @@ impl Flat {
         plan: &Plan,
         waiter: &mut Waiter,
     ) -> Result<Verdict> {
-        if let Some(header) = header {
-            let (payload, whole) = (agreement::piggybacked(plan), Span { at: 0, len: plan.block });
-            let len = payload.unwrap_or(0);
-            if payload.is_some() {
-                // SAFETY: the plan is valid, and the outbox has room for a payload that piggybacks.
-                unsafe { pack(plan, whole, self.agreement.outbox()) };
-            }
-            let verdict =
-                self.agreement.exchange(header, Verdict::Agreed, Payloads::ByRank(len), waiter)?;
-            if verdict == Verdict::Differed {
-                return Ok(verdict);
-            }
-            if payload.is_some() {
-                let payloads = self.agreement.outbox().cast_const();
-                let payload = |from| {
-                    payloads.wrapping_add(agreement::rotated(from, plan.rank, plan.size) * len)
+        let settings = &waiter.member().settings;
+        // SAFETY: the caller's promise, and the outbox has room for a payload that piggybacks.
+        unsafe {
+            if let Some(header) = header {
+                let payloads =
+                    Payloads::of(plan, |it| stages::folds_in_pairs(it, settings.reproducible));
+                payloads.inspect(|it| it.pack(plan, self.agreement.outbox()));
+                let carried = (payloads.unwrap_or(Payloads::NONE), plan.rank..plan.rank + 1);
+                let verdict =
+                    self.agreement.exchange((header, Verdict::Agreed), carried, waiter)?;
+                let Some(payloads) = payloads.filter(|_| verdict == Verdict::Agreed) else {
+                    return if verdict == Verdict::Agreed {
+                        self.run_agreed(plan, waiter)
+                    } else {
+                        Ok(verdict)
+                    };
                 };
-                // SAFETY: equal headers mean that every rank's payload has this length.
-                unsafe { deliver(plan, whole, payload, &mut self.sources, Stores::Cached) };
+                payloads.deliver(plan, (self.agreement.outbox(), |rank| rank), &mut self.sources);
                 return Ok(verdict);
+            }
+            self.run_agreed(plan, waiter)
+        }
+    }
+
+    unsafe fn run_agreed(&mut self, plan: &Plan, waiter: &mut Waiter) -> Result<Verdict> {
+        let (network, settings) =
+            (self.network.as_mut().expect("the route is set up"), &waiter.member().settings);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Some(outcome) = network.run_in_mpi(plan, waiter) {
+                return outcome.map(|()| Verdict::Agreed);
+            }
+            let layout = Layout { nodes: plan.size, fullest: 1 };
+            match (stages::choose(plan, layout, settings.reproducible), &mut self.two_level) {
+                (None, _) => network.run(plan, None, waiter)?,
+                (Some(stages), Some(two_level)) => two_level.run(stages, plan, network, waiter)?,
+                (Some(stages), none) => {
+                    let topology = Arc::new(Topology::new(plan.rank, 0..plan.size as u32));
+                    let made =
+                        TwoLevel::new(topology, None, Segment::private(stages::AREA)?, settings);
+                    none.insert(Box::new(made)).run(stages, plan, network, waiter)?
+                }
             }
         }
-        let network = self.network.as_mut().expect("the route is set up");
-        // SAFETY: the caller's promise.
-        unsafe { network.run(plan, None, waiter) }.map(|()| Verdict::Agreed)
+        Ok(Verdict::Agreed)
     }
 }

@@ -5,9 +5,12 @@
 //! then carries its data: in shared memory, over the network, or through both.
 
 mod agreement;
+mod butterfly;
 #[cfg(all(feature = "mpi", feature = "cuda"))]
 pub(crate) mod eager;
 mod flat;
 mod hierarchical;
 mod network;
 pub(crate) mod routes;
+mod transposed;
+mod two_level;

@@ -4,13 +4,16 @@
 //! An all-reduce always takes transfers, so that every rank gets the same bits: each element is folded
 //! once and then copied, or by two partners from the same operands in the same order.
 
+use std::ops::Range;
+
 use allcomm_reduce::{AddressList, Stores, copy, fold};
 use allcomm_types::plan::{Plan, Ranks, Span};
-use allcomm_types::{Error, Op, Reduction, Result};
+use allcomm_types::{Error, Reduction, Result};
 
+use super::butterfly;
 use crate::backend::pairwise::{self, Wire};
-use crate::model::route::allows_tree;
 use crate::model::settings::Settings;
+use crate::model::stages::{WORTH_A_TRANSFER, folds_in_pairs};
 use crate::progress::waiter::{Awaited, Waiter};
 use crate::sys::exit::or_abort;
 use crate::transport::comm::{Transfer, tags};
@@ -23,10 +26,6 @@ const CHUNK: usize = 4 << 20;
 /// With many ranks the chunk grows, so that each rank's piece stays this many bytes, up to a limit.
 const PIECE: usize = 128 << 10;
 const MAX_CHUNK: usize = 32 << 20;
-
-/// A transfer costs about as much as moving this many bytes more. So a butterfly stops halving here, and a
-/// rank talks to every other only if each gets this much.
-const WORTH_A_TRANSFER: usize = 16 << 10;
 
 #[derive(Debug)]
 pub(super) struct Network {
@@ -54,7 +53,35 @@ impl Network {
         self.scratch.capacity() * size_of::<u128>()
     }
 
-    /// Runs `plan` among `ranks`, or else among all of the communicator's.
+    /// Runs `plan` as MPI's own collective, or returns `None` on all ranks if it is not for MPI.
+    ///
+    /// # Safety
+    /// `plan` is valid, and all ranks pass matching ones.
+    #[cfg_attr(not(feature = "mpi"), expect(unused_variables))]
+    pub unsafe fn run_in_mpi(&mut self, plan: &Plan, waiter: &Waiter) -> Option<Result<()>> {
+        #[cfg(feature = "mpi")]
+        if let (comm, Some(port)) = (waiter.member().comm(), waiter.member().comm().port()) {
+            let len = pairwise::scratch_size(self.chunk, plan.size);
+            let scratch = Scratch { address: self.scratch.as_mut_ptr().cast(), len };
+            // SAFETY: the caller's promise.
+            return comm.heartbeat.blocking(|| unsafe {
+                collectives::run(port.native(), plan, scratch, self.reproducible)
+            });
+        }
+        None
+    }
+
+    /// Transfers between `ranks`, or else between all of the communicator's. An average divides by `size`.
+    pub fn among<'a, 'w>(
+        &'a mut self,
+        ranks: Option<&'a [usize]>,
+        size: usize,
+        waiter: &'a mut Waiter<'w>,
+    ) -> Transfers<'a, 'w> {
+        Transfers { waiter, ranks, size, pending: &mut self.pending, sources: &mut self.sources }
+    }
+
+    /// Runs `plan` by transfers, among `ranks` or else among all of the communicator's.
     ///
     /// # Safety
     /// `plan` is valid, has this rank's place among those, and matches theirs.
@@ -66,25 +93,7 @@ impl Network {
     ) -> Result<()> {
         let (scratch, len) =
             (self.scratch.as_mut_ptr().cast(), pairwise::scratch_size(self.chunk, plan.size));
-        #[cfg(feature = "mpi")]
-        if let (comm, None) = (waiter.member().comm(), ranks)
-            && let Some(port) = comm.port()
-        {
-            let scratch = Scratch { address: scratch, len };
-            // SAFETY: the caller's promise.
-            let native =
-                || unsafe { collectives::run(port.native(), plan, scratch, self.reproducible) };
-            if let Some(outcome) = comm.heartbeat.blocking(native) {
-                return outcome;
-            }
-        }
-        let mut wire = Transfers {
-            waiter,
-            ranks,
-            size: plan.size,
-            pending: &mut self.pending,
-            sources: &mut self.sources,
-        };
+        let (reproducible, mut wire) = (self.reproducible, self.among(ranks, plan.size, waiter));
         let (pattern, is_long) = (plan.pattern, plan.block >= plan.size * WORTH_A_TRANSFER);
         let reaches_all = pattern.to == Ranks::All && !pattern.personal && plan.size > 1;
         // SAFETY: the caller's promise, and the scratch memory has room for any `scratch_size`.
@@ -93,8 +102,7 @@ impl Network {
                 (Some(reduction), _)
                     if reaches_all
                         && pattern.scan.is_none()
-                        && allows_tree(reduction, self.reproducible)
-                        && !is_complex_product(reduction)
+                        && folds_in_pairs(reduction, reproducible)
                         && (plan.size.is_power_of_two() || !is_long) =>
                 {
                     plan.windows(len)
@@ -110,13 +118,8 @@ impl Network {
     }
 }
 
-/// In another order such a product can turn an infinity into NaN, so this route keeps it in rank order.
-fn is_complex_product(reduction: Reduction) -> bool {
-    reduction.element().is_complex() && reduction.op() == Op::Prod
-}
-
 /// The transport's transfers as a [`Wire`].
-struct Transfers<'a, 'w> {
+pub(super) struct Transfers<'a, 'w> {
     waiter: &'a mut Waiter<'w>,
     ranks: Option<&'a [usize]>,
     size: usize,
@@ -140,6 +143,38 @@ impl Transfers<'_, '_> {
             (sent.len > 0).then(|| self.send(peer, src.add(sent.at), sent.len)).transpose()?;
         }
         self.flush()
+    }
+
+    /// [`swap`](Self::swap), of so many bytes at each address.
+    pub unsafe fn trade(
+        &mut self,
+        peer: usize,
+        sent: (*const u8, usize),
+        received: (*mut u8, usize),
+    ) -> Result<()> {
+        let whole = |len| Span { at: 0, len };
+        // SAFETY: the caller's promise.
+        unsafe { self.swap(peer, (sent.0, whole(sent.1)), (received.0, whole(received.1))) }
+    }
+
+    /// An all-gather in place, in which a member's bytes run from its `start` to that of the next.
+    ///
+    /// # Safety
+    /// Those lie in the `buffer`, and all members pass the same lengths.
+    pub unsafe fn all_gather(
+        &mut self,
+        (me, members): (usize, usize),
+        buffer: *mut u8,
+        start: impl Fn(usize) -> usize,
+    ) -> Result<()> {
+        let bytes = |run: Range<usize>| Span {
+            at: start(run.start),
+            len: start(run.end) - start(run.start),
+        };
+        // SAFETY: the caller's promise. What a client gets back has its own bytes as they were.
+        butterfly::rounds(me, members).try_for_each(|it| unsafe {
+            self.swap(it.peer, (buffer, bytes(it.sent)), (buffer, bytes(it.received)))
+        })
     }
 
     /// An all-reduce of `window` among pairs, in `log2 P` rounds. While what they share is long, partners keep

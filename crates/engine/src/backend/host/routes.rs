@@ -12,6 +12,7 @@ use crate::model::call::digest;
 use crate::model::mismatch::unlike_calls;
 use crate::model::outcome::{Outcome, Stop};
 use crate::model::route::{self, Choice, HostFacts, Route};
+use crate::model::stages::AREA;
 use crate::progress::member::Member;
 use crate::progress::team::Team;
 use crate::progress::waiter::Waiter;
@@ -68,7 +69,10 @@ impl Host {
             Some(node) if nodes == 1 => HostBackend::Shm(node),
             Some(node) => HostBackend::Hierarchical(Box::new(Hierarchical::new(
                 topology.clone(),
-                node,
+                (
+                    node,
+                    share_memory(team, "area", AREA, |mut area| Ok((area.close_file(), area).1))?,
+                ),
                 network()?,
                 settings,
             ))),

@@ -33,7 +33,7 @@ def _root(opts: Any) -> int:
     return int(getattr(opts, "rootRank", opts or 0))
 
 
-class Group(_Base):  # type: ignore[misc]
+class Group(_Base):
     """A group's ranks. A process group's methods may be given a tensor for a list of one."""
 
     def __init__(self, world: Communicator) -> None:
@@ -41,64 +41,75 @@ class Group(_Base):  # type: ignore[misc]
         self._world, self._queue = world, Queue()
 
     def _each(
-        self, call: Callable[..., None], outs: Sequence[Any], inputs: Sequence[Any], opts: Any, *rest: Any
-    ) -> Work:
-        """Makes a `call` for each output and its input, which are tensors or lists of them."""
+        self,
+        call: Callable[..., None],
+        outs: Sequence[Any],
+        inputs: Sequence[Any],
+        opts: Any,
+        *rest: Any,
+    ) -> Work | None:
+        """Makes a `call` for each output and its input, which are tensors or lists of them.
+
+        As with NCCL, a caller that has not asked for `async_op` may get no work.
+        """
         world, sides = self._world, (outs, inputs) if inputs else (outs,)
 
         def body() -> None:
             for arguments in zip(*sides, strict=True):
                 call(world, *arguments, *rest)
 
-        results = [tensor for each in outs for tensor in _listed(each)]
-        return self._queue.run(body, results, [it for each in inputs for it in _listed(each)], opts)
+        if self._queue.lets_through(opts):
+            body()
+            return None
+        results, given = ([it for each in side for it in _listed(each)] for side in (outs, inputs))
+        return self._queue.submit(body, results, given, opts)
 
-    def barrier(self, opts: Any = None) -> Work:
-        return self._queue.run(self._world.barrier, [], [], opts)
+    def barrier(self, opts: Any = None) -> Work | None:
+        return self._each(lambda world, _: world.barrier(), [[]], (), opts)
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
         return self._each(_tensors.all_reduce, _listed(tensors), (), opts, _op(opts))
 
-    def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
+    def reduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
         op = getattr(opts, "reduceOp", dist.ReduceOp.SUM)
         return self._each(_tensors.reduce, _listed(tensors), (), opts, op, _root(opts))
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work | None:
         return self._each(_tensors.broadcast, _listed(tensors), (), opts, _root(opts))
 
-    def allgather(self, outs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work:
+    def allgather(self, outs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work | None:
         lists = [outs] if isinstance(tensors, Tensor) else outs
         return self._each(_tensors.all_gather, lists, _listed(tensors), opts)
 
-    def allgather_coalesced(self, outs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work:
+    def allgather_coalesced(self, outs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work | None:
         return self._each(_tensors.all_gather, list(zip(*outs, strict=True)), tensors, opts)
 
-    def all_gather_single(self, outs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
+    def all_gather_single(self, outs: Tensors, tensors: Tensors, opts: Any = None) -> Work | None:
         return self._each(_tensors.all_gather_single, _listed(outs), _listed(tensors), opts)
 
-    def gather(self, outs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work:
+    def gather(self, outs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work | None:
         return self._each(_tensors.gather, outs or [[]], tensors, opts, _root(opts))
 
-    def gather_single(self, out: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+    def gather_single(self, out: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
         return self._each(_tensors.gather_single, [out], [tensor], opts, _root(opts))
 
-    def scatter(self, outs: Tensors, tensors: list[Tensors], opts: Any = None) -> Work:
+    def scatter(self, outs: Tensors, tensors: list[Tensors], opts: Any = None) -> Work | None:
         return self._each(_tensors.scatter, outs, tensors or [[]], opts, _root(opts))
 
-    def reduce_scatter(self, outs: Tensors, tensors: list[Tensors], opts: Any = None) -> Work:
+    def reduce_scatter(self, outs: Tensors, tensors: list[Tensors], opts: Any = None) -> Work | None:
         lists = [tensors] if isinstance(outs, Tensor) else tensors
         return self._each(_tensors.reduce_scatter, _listed(outs), lists, opts, _op(opts))
 
-    def reduce_scatter_single(self, outs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
+    def reduce_scatter_single(self, outs: Tensors, tensors: Tensors, opts: Any = None) -> Work | None:
         call = _tensors.reduce_scatter_single
         return self._each(call, _listed(outs), _listed(tensors), opts, _op(opts))
 
-    def alltoall(self, outs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
+    def alltoall(self, outs: Tensors, tensors: Tensors, opts: Any = None) -> Work | None:
         return self._each(_tensors.all_to_all, [outs], [tensors], opts)
 
     def all_to_all_single(
         self, out: Tensor, tensor: Tensor, received: list[int], sent: list[int], opts: Any = None
-    ) -> Work:
+    ) -> Work | None:
         return self._each(_tensors.all_to_all_single, [out], [tensor], opts, (received, sent))
 
     allreduce_coalesced = allreduce_sparse = allreduce
@@ -131,6 +142,9 @@ class Group(_Base):  # type: ignore[misc]
 
     def getBackendName(self) -> str:
         return NAME
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._queue.calls
 
     if not _IS_BACKEND:
         # A process group asks its back ends for these, and this one has none.

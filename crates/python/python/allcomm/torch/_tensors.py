@@ -10,17 +10,10 @@ from torch.distributed import ReduceOp
 
 from .._communicator import Communicator
 
-_OPERATORS = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.PREMUL_SUM: "sum",
-    ReduceOp.AVG: "avg",
-    ReduceOp.PRODUCT: "prod",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
-    ReduceOp.BAND: "bitand",
-    ReduceOp.BOR: "bitor",
-    ReduceOp.BXOR: "bitxor",
-}
+_NAMES = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
+_NAMES |= {"BAND": "bitand", "BOR": "bitor", "BXOR": "bitxor", "PREMUL_SUM": "scaled"}
+# By number, since comparing PyTorch's enumerations takes microseconds.
+_OPERATORS = {int(getattr(ReduceOp, theirs)): ours for theirs, ours in _NAMES.items()}
 _ON_BOOLS = {"sum": "bitor", "max": "bitor", "prod": "bitand", "min": "bitand"}
 
 
@@ -28,7 +21,7 @@ def flat(tensor: Tensor) -> Tensor:
     """Its elements in one run: a view if they are one, and else a copy."""
     if tensor.requires_grad or tensor.dim() != 1 or not tensor.is_contiguous():
         tensor = tensor.detach().contiguous().view(-1)
-    return tensor.resolve_conj().resolve_neg()
+    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 
 
 def moved(tensor: Tensor) -> Tensor:
@@ -39,7 +32,7 @@ def moved(tensor: Tensor) -> Tensor:
 
 def store(run: Tensor, tensor: Tensor) -> None:
     """Gives a tensor the elements of a run, unless that is a view of it."""
-    if run.data_ptr() != tensor.data_ptr():
+    if run is not tensor and run.data_ptr() != tensor.data_ptr():
         tensor.detach().copy_(run.view(tensor.dtype).view(tensor.shape))
 
 
@@ -60,10 +53,9 @@ def _apart(src: Tensor, dst: Tensor) -> Tensor:
 
 def _operands(tensor: Tensor, op: Any) -> tuple[Tensor, str]:
     """What to reduce, and with which of our operators."""
-    kind, run = getattr(op, "op", op), flat(tensor)
-    if kind == ReduceOp.PREMUL_SUM:
-        run = (run * op.__getstate__()[1]).to(run.dtype)
-    name = _OPERATORS[kind]
+    name, run = _OPERATORS[int(getattr(op, "op", op))], flat(tensor)
+    if name == "scaled":
+        name, run = "sum", (run * op.__getstate__()[1]).to(run.dtype)
     return run, _ON_BOOLS.get(name, name) if run.dtype is torch.bool else name
 
 

@@ -1,4 +1,4 @@
-"""A group's calls in order, on a thread if the caller doesn't wait, and PyTorch's claims on them."""
+"""A group's calls in order, on a thread unless the caller waits, and PyTorch's claims on them."""
 
 import concurrent.futures
 import contextlib
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._errors import TimeoutError
+from .._errors import InvalidArgumentError, TimeoutError
 from .._requests import Request
 
 _NO_TIMEOUT = timedelta(0)
@@ -25,18 +25,21 @@ def _timed_out(timeout: timedelta | None) -> TimeoutError:
     return TimeoutError(f"wait: the operation has timed out after {_seconds(timeout):g}s")
 
 
-class Work(dist.Work):  # type: ignore[misc,unused-ignore]
+class Work(dist.Work):
     """A collective. It is over on the host once its work on the GPU has been enqueued."""
 
     def __init__(self, outputs: list[Tensor], stream: torch.cuda.Stream | None = None) -> None:
         super().__init__()
         self._outputs, self._stream = outputs, stream
+        self._thread_id: Callable[[], int] = int
         self._event: torch.cuda.Event | None = None
         self._outcome: concurrent.futures.Future[None] | None = None
         self._future: torch.futures.Future[Any] | None = None
 
     def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
         if self._outcome:
+            if self._thread_id() == threading.get_ident() and not self._outcome.done():
+                raise InvalidArgumentError("a future's callback can't wait for a later collective")
             if not concurrent.futures.wait([self._outcome], _seconds(timeout)).done:
                 raise _timed_out(timeout)
             self._outcome.result()
@@ -82,7 +85,7 @@ class Work(dist.Work):  # type: ignore[misc,unused-ignore]
         return self._future
 
 
-class Transfer(dist.Work):  # type: ignore[misc,unused-ignore]
+class Transfer(dist.Work):
     """A send or a receive. `finish` is what is left to do once it is over."""
 
     def __init__(self, request: Request, tensor: Tensor, finish: Callable[[], object]) -> None:
@@ -119,27 +122,33 @@ class Queue:
 
     def __init__(self) -> None:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "allcomm", self._note_thread)
-        self._thread_id = 0
+        self._thread_id = self.calls = 0
         self._last: concurrent.futures.Future[None] | None = None
         self._side_streams: dict[torch.device, torch.cuda.Stream] = {}
 
     def _note_thread(self) -> None:
         self._thread_id = threading.get_ident()
 
-    def run(
+    def lets_through(self, opts: Any) -> bool:
+        """Counts a call, and says whether its caller waits for it and can just make it."""
+        self.calls += 1
+        if getattr(opts, "asyncOp", True):
+            return False
+        return not self._last or self._last.done() or threading.get_ident() == self._thread_id
+
+    def submit(
         self, body: Callable[[], object], outputs: list[Tensor], inputs: list[Tensor], opts: Any
     ) -> Work:
-        """Runs `body`, which uses these tensors, now or later as the options ask."""
+        """Runs `body`, which uses these tensors, after the earlier calls."""
         waits = not getattr(opts, "asyncOp", True)
         device = next((it.device for it in (*outputs, *inputs) if it.is_cuda), None)
         stream = torch.cuda.current_stream(device) if device else None
-        # A future's callback may make a call and wait for it. Whichever thread runs the callback,
-        # that call then comes straight after the one whose future it is.
-        is_next = not self._last or self._last.done()
-        if (waits and is_next) or threading.get_ident() == self._thread_id:
+        # A future's callback may make a call and wait for it. If it was attached before the group's
+        # next call, its own then comes straight after the one whose future it is, on any thread.
+        if threading.get_ident() == self._thread_id:
             body()
             work = Work(outputs, stream)
-            work._event = None if waits or not stream else stream.record_event()
+            work._event = stream.record_event() if stream else None
             return work
         side = None
         if stream:
@@ -149,7 +158,8 @@ class Queue:
                 if tensor.is_cuda and not tensor.is_sparse:
                     tensor.record_stream(side)
         work, ready = Work(outputs, side), stream.record_event() if stream else None
-        work._outcome = outcome = concurrent.futures.Future()
+        outcome = work._outcome = concurrent.futures.Future[None]()
+        work._thread_id = lambda: self._thread_id
         is_inference = torch.is_inference_mode_enabled()
 
         def later() -> None:
