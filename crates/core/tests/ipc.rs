@@ -94,3 +94,26 @@ fn a_context_on_another_gpu_draws_a_warning() {
         outcome.assert_mentions("uses GPU 1, but this process already has a context on GPU 0");
     });
 }
+
+#[test]
+fn arrays_that_cannot_be_mapped_go_through_the_host_or_a_scratch_by_length() {
+    Job::new(3).test(|| {
+        let sim = Sim::sharing(1);
+        let world = allcomm::init_with(Config::new().open_device(sim.device())).unwrap();
+        let (stream, me) = (sim.device().new_stream().unwrap(), world.rank() as u64);
+        let table =
+            [(9, Route::Staged), (1 << 18, Route::Ipc), (3 << 20, Route::Ipc), (9, Route::Staged)];
+        for (len, route) in table {
+            let values = Vec::from_iter((0..len).map(|at| at + me));
+            let mut array = match me {
+                1 => DeviceArray::unpooled(&stream, values.len()),
+                _ => DeviceArray::zeros(&stream, values.len()),
+            }
+            .unwrap();
+            array.copy_from_slice(&values).unwrap();
+            world.all_reduce_in_place(&mut array, Op::Sum).unwrap();
+            assert!(array.to_vec().unwrap().into_iter().eq((0..len).map(|at| 3 * at + 3)));
+            assert_eq!(world.stats().last_route(), Some(route));
+        }
+    });
+}

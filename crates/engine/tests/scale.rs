@@ -53,7 +53,7 @@ fn call(world: &Communicator, index: usize) -> Result<()> {
                 _ => world.varying(arguments, parts.map(|counts| counts.map(Parts::packed))),
             }?
         };
-        assert!(dst.iter().enumerate().all(|(at, &it)| it == expected(at)), "{}", CALLS[index]);
+        assert!(dst.iter().enumerate().all(|(at, &it)| it == expected(at)), "call {index}");
         Ok(())
     };
     let (summed, equal) = ((Some(Op::Sum), None), [None; 2]);
@@ -113,9 +113,13 @@ fn call(world: &Communicator, index: usize) -> Result<()> {
                 &|at| all[at],
             )
         }
-        _ => run(ReduceScatter, summed, [8 * size, 8], equal, &|at| {
-            total + (size * (8 * rank + at)) as f64
-        }),
+        _ => {
+            let (op, len) = if index == 11 { (Op::Sum, 8) } else { (Op::Avg, 1024) };
+            run(ReduceScatter, (Some(op), None), [len * size, len], equal, &|at| {
+                (total + (size * (len * rank + at)) as f64)
+                    / if op == Op::Avg { size as f64 } else { 1.0 }
+            })
+        }
     }
 }
 
@@ -177,6 +181,17 @@ fn any_number_of_nodes_gives_the_right_results() {
         for reproducible in [false, true] {
             costs(ranks, per_node, reproducible);
         }
+    }
+}
+
+#[test]
+fn among_a_few_nodes_a_reduce_scatter_sends_only_the_other_nodes_blocks() {
+    for (per_node, blocks) in [(4, 4), (2, 6)] {
+        let sent = run_threads(8, Config::new().ranks_per_node(per_node), |world| {
+            let before = world.transfers().unwrap()[1];
+            call(&world, CALLS.len()).map(|()| world.transfers().unwrap()[1] - before)
+        });
+        assert_eq!(sent.unwrap()[0] / 8192, blocks);
     }
 }
 

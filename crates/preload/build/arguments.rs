@@ -81,7 +81,7 @@ impl Argument {
             "*mut MPI_Request" if self.role == "started" => {
                 format!("Handles::Fortran({name}.cast())")
             }
-            pointer if pointer.starts_with('*') => format!("({name} as {pointer})"),
+            pointer if pointer.starts_with('*') => format!("{name} as {pointer}"),
             "MPI_Datatype" => format!("fortran::datatype({name})"),
             handle => format!("ffi::RS{handle}_f2c(*{name}.cast())"),
         }

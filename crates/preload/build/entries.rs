@@ -89,7 +89,7 @@ impl Function<'_> {
         let Self { action, name, form, .. } = self;
         let set = |it: &Argument| {
             String::from_iter(
-                it.fields.iter().map(|field| format!("it.{field} = ({}).into(); ", value(it))),
+                it.fields.iter().map(|field| format!("it.{field} = From::from({}); ", value(it))),
             )
         };
         let fields = String::from_iter(self.arguments.iter().map(set));

@@ -118,8 +118,8 @@ impl Uses {
             AllToAll => (peers, peers),
             Reduce => (leaf, is_root.into()),
             ReduceScatter => {
-                // SAFETY: there is a count for each rank.
                 let count = |rank: c_int| {
+                    // SAFETY: the program passes a count for each rank.
                     unsafe { call.src.counts.at(rank as usize) }.unwrap_or(call.src.count)
                 };
                 (src.count, src.counts) =

@@ -179,9 +179,8 @@ unsafe fn contents(
         #[cfg(not(large_counts))]
         ffi::PMPI_Type_get_contents(datatype, a as _, b as _, d as _, int, address, kind);
     }
-    let mut numbers = Vec::from_iter(
-        ints.iter().map(|&it| it as isize).chain(addresses.iter().map(|&it| it as isize)),
-    );
+    let mut numbers =
+        Vec::from_iter(ints.iter().map(|&it| it as isize).chain(addresses.iter().copied()));
     let at = match combiner {
         Combiner::Subarray => 1,
         Combiner::Darray => 3,

@@ -65,8 +65,8 @@ pub unsafe fn datatype(handle: *mut c_void) -> ffi::MPI_Datatype {
 
 /// A status lies alike in both languages.
 pub fn statuses(address: *mut c_void) -> *mut MPI_Status {
-    // SAFETY: the constant is never written.
     if handles::is_ignored(address.cast()) {
+        // SAFETY: the constant is never written.
         unsafe { ffi::RSMPI_STATUSES_IGNORE }
     } else {
         address.cast()

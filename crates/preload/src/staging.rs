@@ -68,8 +68,8 @@ impl Staged {
     /// Downloads what the call reads.
     pub unsafe fn prepare(&self) -> Result<()> {
         let sides = [(&self.src, true), (&self.dst, self.keeps_dst)];
-        // SAFETY: the caller's promise.
         sides.into_iter().try_for_each(|(mirror, needed)| {
+            // SAFETY: the caller's promise.
             mirror.iter().try_for_each(|it| unsafe { it.prepare(needed) })
         })
     }

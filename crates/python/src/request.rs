@@ -38,6 +38,9 @@ impl Operation {
     }
 }
 
+/// A source and a tag.
+type Envelope = (usize, u32);
+
 #[pymethods]
 impl Operation {
     /// Its count of elements, with the source and the tag of what a receive has matched. `None` if it isn't over by the `timeout`.
@@ -45,7 +48,7 @@ impl Operation {
         &self,
         py: Python,
         timeout: Option<f64>,
-    ) -> PyResult<Option<(usize, Option<(usize, u32)>)>> {
+    ) -> PyResult<Option<(usize, Option<Envelope>)>> {
         let timeout = duration(timeout)?;
         let outcome = call(py, || {
             let mut started = self.started()?;

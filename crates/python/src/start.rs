@@ -62,8 +62,8 @@ pub fn init_mpi(py: Python, settings: &Settings) -> PyResult<Handle> {
 #[cfg(feature = "mpi")]
 #[pyfunction]
 pub fn from_fortran(py: Python, handle: i32, settings: &Settings) -> PyResult<Handle> {
-    // SAFETY: the package's promise.
     call(py, || {
+        // SAFETY: the package's promise.
         unsafe { raw::Communicator::from_fortran(handle, settings.0.clone()) }.map(Handle::new)
     })
 }

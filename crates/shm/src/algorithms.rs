@@ -89,7 +89,8 @@ impl Node {
         unsafe {
             // A fold in place has just read its destination, and bypassing the cache then takes twice as long.
             let is_cached = plan.pattern.fold.is_some() && plan.in_place();
-            let streams = !is_cached && plan.incoming_blocks() * plan.block >= self.tuning.streaming_from;
+            let streams =
+                !is_cached && plan.incoming_blocks() * plan.block >= self.tuning.streaming_from;
             let stores = if streams { Stores::Streaming } else { Stores::Cached };
             if self.reading_pays(plan)
                 && let Some(verdict) = self.relay_directly(header, plan, stores, wait)?

@@ -134,7 +134,7 @@ pub struct Node {
 
 impl Node {
     /// A payload of this many bytes always fits, whatever the tuning.
-    pub const MIN_PAYLOAD: usize = 16 << 10;
+    pub const MIN_PAYLOAD: usize = 32 << 10;
 
     /// The size of the segment for so many ranks. The room for eager calls has no pages until it is used.
     pub fn extent(size: usize, tuning: Tuning) -> usize {

@@ -236,7 +236,8 @@ impl Takeover<'_> {
         let (src, dst) = (if swaps { &self.call.dst } else { &self.call.src }, &self.call.dst);
         let lists = &mut *ranks.state.lists.borrow_mut();
         let (outgoing, incoming, mut unpacks) = (&mut lists.outgoing, &mut lists.incoming, false);
-        (outgoing.clear(), incoming.clear());
+        outgoing.clear();
+        incoming.clear();
         // SAFETY: the caller's promise, and each copy is as long as its block.
         unsafe {
             let is_usual = !(foreign || keeps_src || keeps_dst) && self.staged.is_none();
@@ -249,7 +250,8 @@ impl Takeover<'_> {
                     .exchange_eagerly(&signature, outgoing, incoming)
                     .map(|()| None);
             }
-            (outgoing.clear(), incoming.clear());
+            outgoing.clear();
+            incoming.clear();
             let run = |block: &Block| block.as_run().filter(|_| !foreign || block.len() == 0);
             for block in
                 src.blocks(if src.is_in_place() { 0 } else { sent }, |it| layer.types.measure(it))

@@ -5,7 +5,8 @@
 //! kernels and waits for them, and the ranks meet again.
 //!
 //! A buffer that is not in one of our slabs can't be mapped. Its rank copies it through a scratch slab,
-//! a window at a time, and each window then takes two meetings.
+//! a window at a time, and each window then takes two meetings. Each such copy costs a turn on the GPU, and one to the host doesn't,
+//! so short calls with such buffers are left to `staged`.
 //!
 //! Threads need no mappings: the leader uses their arrays where they are.
 //!
@@ -31,6 +32,7 @@ use bytemuck::{Pod, Zeroable};
 use super::staged::Rounds;
 use crate::backend::pairwise;
 use crate::backend::segments::share_among_threads;
+use crate::model::config::DeviceRoute;
 use crate::model::outcome::Outcome;
 use crate::model::route::IPC_RANKS;
 use crate::progress::team::Team;
@@ -42,11 +44,18 @@ const LEADER: usize = 0;
 /// The bytes of scratch in each direction. A window costs every rank a turn on the GPU, about 140 us.
 const CHUNK: usize = 16 << 20;
 
+/// The same in a second scratch slab, which a rank allocates at its first call that the other would cut into windows.
+const WIDE_CHUNK: usize = 64 << 20;
+
+/// Up to this many bytes, going through the host is quicker than through the scratch.
+const QUICKER_STAGED: usize = 1 << 20;
+
 /// How long a rank whose meeting has failed waits to hear that the leader's has too.
 const LEADER_FOLLOWS: Duration = Duration::from_secs(5);
 
 /// The values of [`SlabAddress::slab`] that are no slab's id.
 const IN_SCRATCH: u64 = 0;
+const IN_WIDE_SCRATCH: u64 = u64::MAX - 1;
 const AT_ADDRESS: u64 = u64::MAX;
 
 /// Where a buffer is.
@@ -57,6 +66,12 @@ struct SlabAddress {
     /// Within the slab, or the leader's own address.
     offset: usize,
     handle: IpcHandle,
+}
+
+impl SlabAddress {
+    fn is_copied(&self) -> bool {
+        matches!(self.slab, IN_SCRATCH | IN_WIDE_SCRATCH)
+    }
 }
 
 /// Followed, if blocks vary, by a span for each rank in the source and then in the destination.
@@ -77,7 +92,11 @@ pub(super) struct Ipc {
     threads: Option<Arc<AddressSpace>>,
     /// Half for each side. The leader needs none.
     scratch: Option<Slab>,
+    wide_scratch: Option<Slab>,
     half: usize,
+    /// Whether the settings leave the route, and the width of a window, to us.
+    may_stage: bool,
+    may_widen: bool,
     held_slabs: Vec<SlabRef>,
     /// On the leader: by rank and slab.
     mappings: HashMap<(usize, u64), Mapping>,
@@ -103,10 +122,21 @@ impl Ipc {
             let handle = scratch.as_ref().map_or(Ok([0; _]), |scratch| scratch.handle())?;
             let (held_slabs, mappings, descriptors, starts) = Default::default();
             let stream = device.new_stream()?;
-            Ok((
-                Self { stream, threads, scratch, half, held_slabs, mappings, descriptors, starts },
-                handle,
-            ))
+            let settings = &team.member.settings;
+            let ipc = Self {
+                wide_scratch: None,
+                may_stage: settings.device_route == DeviceRoute::Auto,
+                may_widen: settings.chunk_size.is_none(),
+                stream,
+                threads,
+                scratch,
+                half,
+                held_slabs,
+                mappings,
+                descriptors,
+                starts,
+            };
+            Ok((ipc, handle))
         };
         let (mut ipc, handle): (_, IpcHandle) = team.confirm(begin())?;
         let handles = team.all_gather(handle)?;
@@ -119,7 +149,7 @@ impl Ipc {
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        self.scratch.as_ref().map_or(0, |scratch| scratch.size())
+        self.scratch.iter().chain(&self.wide_scratch).map(|scratch| scratch.size()).sum()
     }
 
     /// Comes before an `orderly` close notice, after which the others may free what is mapped here. Unmapping
@@ -131,18 +161,22 @@ impl Ipc {
             std::mem::forget((
                 take(&mut self.mappings),
                 take(&mut self.held_slabs),
-                self.scratch.take(),
+                [self.scratch.take(), self.wide_scratch.take()],
             ));
         }
     }
 
+    /// Returns `false`, on all ranks and before anything is written, for a call that is left to `staged`.
+    ///
     /// # Safety
     /// `plan` is valid, no work on its buffers is pending, and all ranks pass matching plans.
-    pub unsafe fn run(&mut self, plan: &Plan, host: &mut Rounds) -> Result<()> {
+    pub unsafe fn run(&mut self, plan: &Plan, host: &mut Rounds) -> Result<bool> {
         if plan.block == 0 {
-            return Ok(());
+            return Ok(true);
         }
-        let descriptor = self.write_descriptor(plan);
+        let blocks = plan.outgoing_blocks().max(plan.incoming_blocks());
+        let bytes = blocks.saturating_mul(plan.block);
+        let descriptor = self.write_descriptor(plan, bytes);
         let (stride, meeting) =
             (self.descriptors.len() / plan.size, Plan::empty(plan.rank, plan.size));
         let all = self.descriptors.as_mut_ptr();
@@ -153,16 +187,16 @@ impl Ipc {
         unsafe {
             let gather = Plan { src, dst: all.cast(), block, ..meeting };
             self.meet(&gather, host)?;
+            let places = (0..plan.size).flat_map(|rank| self.descriptor(plan, rank).locations);
+            let room = places.filter(SlabAddress::is_copied).map(|it| self.room(&it)).min();
+            let copies = room.is_some();
+            if copies && self.may_stage && bytes <= QUICKER_STAGED {
+                return Ok(false);
+            }
             if plan.rank == LEADER {
                 self.map(plan)?;
             }
-            let is_copied =
-                |rank| self.descriptor(plan, rank).locations.iter().any(|it| it.slab == IN_SCRATCH);
-            let copies = (0..plan.size).any(is_copied);
-            let blocks = plan.outgoing_blocks().max(plan.incoming_blocks());
-            for window in
-                plan.windows(if copies { self.half / blocks / 64 * 64 } else { plan.block })
-            {
+            for window in plan.windows(room.map_or(plan.block, |room| room / blocks / 64 * 64)) {
                 if copies {
                     self.drained(self.copy_side(plan, &descriptor, 0, window))?;
                     self.meet(&meeting, host)?;
@@ -174,18 +208,37 @@ impl Ipc {
                     let visit = self.threads.as_ref().map(|space| space.visit(LEADER));
                     if matches!(visit, Some(None)) {
                         // A thread has given up, and the wait finds out why.
-                        return host.waiter.until(Awaited::Unknown, || Ok(false));
+                        return host.waiter.until(Awaited::Unknown, || Ok(false)).map(|()| true);
                     }
                     self.drained(self.launch(plan, window))?;
                 }
                 self.meet(&meeting, host)?;
-                if descriptor.locations[1].slab == IN_SCRATCH {
+                if descriptor.locations[1].is_copied() {
                     self.drained(self.copy_side(plan, &descriptor, 1, window))?;
                 }
             }
         }
         self.held_slabs.retain(|slab| !descriptor.retired.contains(&slab.id()));
-        Ok(())
+        Ok(true)
+    }
+
+    /// The bytes for each side in the scratch that a copied buffer names.
+    fn room(&self, place: &SlabAddress) -> usize {
+        if place.slab == IN_SCRATCH { self.half } else { WIDE_CHUNK }
+    }
+
+    /// Where a side of so many `bytes` is copied to. Without memory for the wide scratch, the other one serves.
+    fn scratch_for(&mut self, side: usize, bytes: usize) -> SlabAddress {
+        let is_long = bytes > self.half;
+        if is_long && take(&mut self.may_widen) {
+            self.wide_scratch = Slab::new(self.stream.device(), 2 * WIDE_CHUNK).ok();
+        }
+        match self.wide_scratch.as_ref().filter(|_| is_long).and_then(|it| it.handle().ok()) {
+            Some(handle) => {
+                SlabAddress { slab: IN_WIDE_SCRATCH, offset: side * WIDE_CHUNK, handle }
+            }
+            None => SlabAddress { slab: IN_SCRATCH, offset: side * self.half, handle: [0; _] },
+        }
     }
 
     /// An error is passed on only once the leader can no longer write this rank's array.
@@ -215,19 +268,19 @@ impl Ipc {
         enqueued.and(self.stream.synchronize())
     }
 
-    fn write_descriptor(&mut self, plan: &Plan) -> Descriptor {
+    fn write_descriptor(&mut self, plan: &Plan, bytes: usize) -> Descriptor {
         let mut descriptor = Descriptor::zeroed();
         let retired = self.held_slabs.iter().filter(|slab| slab.is_retired());
         descriptor.retired.iter_mut().zip(retired).for_each(|(id, slab)| *id = slab.id());
         let stride = WORDS + if plan.varying.is_some() { 4 * plan.size } else { 0 };
         self.descriptors.resize(plan.size * stride, 0);
-        let (ours, spans) = self.descriptors[plan.rank * stride..][..stride].split_at_mut(WORDS);
+        let ours = plan.rank * stride;
         for (side, address) in [plan.src, plan.dst.cast_const()].into_iter().enumerate() {
             let (place, mut is_empty) = (&mut descriptor.locations[side], true);
             for (index, span) in blocks_of(plan, side).enumerate() {
                 is_empty &= span.len == 0;
                 if plan.varying.is_some() {
-                    spans[2 * (side * plan.size + index)..][..2]
+                    self.descriptors[ours + WORDS + 2 * (side * plan.size + index)..][..2]
                         .copy_from_slice(&[span.at, span.len]);
                 }
             }
@@ -241,9 +294,11 @@ impl Ipc {
                 if self.held_slabs.iter().all(|held| held.id() != slab.id()) {
                     self.held_slabs.push(slab);
                 }
+            } else {
+                *place = self.scratch_for(side, bytes);
             }
         }
-        ours.copy_from_slice(bytemuck::cast_slice(&[descriptor]));
+        self.descriptors[ours..][..WORDS].copy_from_slice(bytemuck::cast_slice(&[descriptor]));
         descriptor
     }
 
@@ -271,7 +326,6 @@ impl Ipc {
                         new.insert(Mapping::open(self.stream.device(), &handle)?).as_ptr()
                     }
                 };
-                let offset = if slab == IN_SCRATCH { side * self.half } else { offset };
                 self.starts[rank][side] = start as usize + offset;
             }
         }
@@ -286,14 +340,14 @@ impl Ipc {
         side: usize,
         window: Span,
     ) -> Result<()> {
-        let Some(scratch) =
-            self.scratch.as_ref().filter(|_| descriptor.locations[side].slab == IN_SCRATCH)
-        else {
-            return Ok(());
+        let SlabAddress { slab, offset, .. } = descriptor.locations[side];
+        let scratch = match (slab, &self.scratch, &self.wide_scratch) {
+            (IN_SCRATCH, Some(scratch), _) | (IN_WIDE_SCRATCH, _, Some(scratch)) => scratch,
+            _ => return Ok(()),
         };
         blocks_of(plan, side).enumerate().try_for_each(|(index, span)| {
             let piece = span.clip(window);
-            let place = scratch.as_ptr().wrapping_add(side * self.half + index * window.len);
+            let place = scratch.as_ptr().wrapping_add(offset + index * window.len);
             let (src, dst) = match side {
                 0 => (plan.src_at(piece), place),
                 _ => (place.cast_const(), plan.dst_at(piece)),
@@ -317,7 +371,7 @@ impl Ipc {
                 Span { at: words[0], len: words[1] }
             }
         };
-        let is_copied = self.descriptor(plan, rank).locations[side].slab == IN_SCRATCH;
+        let is_copied = self.descriptor(plan, rank).locations[side].is_copied();
         let (piece, start) = (span.clip(window), self.starts[rank][side] as *mut u8);
         (start.wrapping_add(if is_copied { index * window.len } else { piece.at }), piece.len)
     }

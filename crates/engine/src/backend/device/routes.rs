@@ -36,6 +36,8 @@ pub(crate) struct Devices {
     /// Whether halos have been [set up](Self::set_up_halos).
     pub has_halos: bool,
     backend: DeviceBackend,
+    /// For the calls that `ipc` leaves to it, from the first of them.
+    short_calls: Option<Stager>,
     pub(super) backlog: Backlog,
     rendezvous: Rendezvous,
     proxy: Option<Proxy>,
@@ -106,6 +108,7 @@ impl Devices {
             fullest: facts.fullest,
             has_halos: false,
             backend,
+            short_calls: None,
             backlog,
             rendezvous,
             proxy: None,
@@ -175,7 +178,9 @@ impl Devices {
 
     pub fn scratch_bytes(&self) -> usize {
         let own = match &self.backend {
-            DeviceBackend::Ipc(ipc, _) => ipc.scratch_bytes(),
+            DeviceBackend::Ipc(ipc, _) => {
+                ipc.scratch_bytes() + self.short_calls.as_ref().map_or(0, Stager::scratch_bytes)
+            }
             DeviceBackend::Nccl(nccl) => nccl.scratch_bytes(),
             DeviceBackend::Peer(_) => 0,
             DeviceBackend::IpcNccl(both) => both.nccl.as_ref().map_or(0, Nccl::scratch_bytes),
@@ -254,7 +259,14 @@ impl Devices {
             };
             match &mut self.backend {
                 DeviceBackend::Ipc(ipc, _) if all_wait => {
-                    fill().and_then(|()| ipc.run(plan, &mut rounds))?
+                    if !fill().and_then(|()| ipc.run(plan, &mut rounds))? {
+                        let stager = match &mut self.short_calls {
+                            Some(stager) => stager,
+                            none => none.insert(staged::set_up(team, rounds.host, device)?),
+                        };
+                        stager.run(plan, &mut rounds)?;
+                        return Ok(Route::Staged);
+                    }
                 }
                 DeviceBackend::Staged(stager, _) if all_wait => {
                     fill().and_then(|()| stager.run(plan, &mut rounds))?

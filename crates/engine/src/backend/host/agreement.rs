@@ -20,7 +20,8 @@ use crate::progress::waiter::Waiter;
 use crate::transport::comm::{Comm, InFlight, tags};
 
 /// The most bytes that piggyback, which cost about as much as the extra rounds of a separate collective would.
-const PIGGYBACK: usize = Node::MIN_PAYLOAD;
+/// They pass from node to node, where a round costs the most.
+pub(super) const PIGGYBACK: usize = Node::MIN_PAYLOAD;
 
 /// What piggybacks: so many bytes from each rank that sends.
 #[derive(Clone, Copy)]
@@ -41,16 +42,16 @@ pub(super) enum Merge {
 impl Payloads {
     pub const NONE: Self = Self { len: 0, merge: Merge::Gathered };
 
-    /// Those of `plan`, if they piggyback. Its fold, if it has one, may be made in pairs if it `is_tree`.
+    /// Those of `plan`, if they come to `most` bytes or fewer, which is within [`PIGGYBACK`]. Its fold, if it has one, may be made in pairs if it `is_tree`.
     #[inline]
-    pub fn of(plan: &Plan, is_tree: impl FnOnce(Reduction) -> bool) -> Option<Self> {
+    pub fn of(plan: &Plan, most: usize, is_tree: impl FnOnce(Reduction) -> bool) -> Option<Self> {
         let merge = match (plan.pattern.fold, plan.pattern.from) {
             (Some(it), _) if plan.pattern.scan.is_none() && is_tree(it) => Merge::Folded(it),
             (_, Ranks::Only(root)) => Merge::OfRoot(root),
             _ => Merge::Gathered,
         };
         let payloads = Self { len: plan.outgoing_blocks().saturating_mul(plan.block), merge };
-        (payloads.merged(plan.size) <= PIGGYBACK).then_some(payloads)
+        (payloads.merged(plan.size) <= most.min(PIGGYBACK)).then_some(payloads)
     }
 
     /// The bytes of those of so many `ranks`.

@@ -47,8 +47,9 @@ impl Flat {
         // SAFETY: the caller's promise, and the outbox has room for a payload that piggybacks.
         unsafe {
             if let Some(header) = header {
-                let payloads =
-                    Payloads::of(plan, |it| stages::folds_in_pairs(it, settings.reproducible));
+                let payloads = Payloads::of(plan, stages::WORTH_A_TRANSFER, |it| {
+                    stages::folds_in_pairs(it, settings.reproducible)
+                });
                 payloads.inspect(|it| it.pack(plan, self.agreement.outbox()));
                 let carried = (payloads.unwrap_or(Payloads::NONE), plan.rank..plan.rank + 1);
                 let verdict =

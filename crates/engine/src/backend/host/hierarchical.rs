@@ -10,7 +10,7 @@ use allcomm_shm::{Header, Node, Segment, Verdict};
 use allcomm_types::Result;
 use allcomm_types::plan::Plan;
 
-use super::agreement::{Agreement, Merge, Payloads};
+use super::agreement::{Agreement, Merge, PIGGYBACK, Payloads};
 use super::network::Network;
 use super::two_level::TwoLevel;
 use crate::model::route::Route;
@@ -64,7 +64,8 @@ impl Hierarchical {
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(header) = header {
-                let payloads = Payloads::of(plan, |it| stages::folds_in_pairs(it, reproducible));
+                let payloads =
+                    Payloads::of(plan, PIGGYBACK, |it| stages::folds_in_pairs(it, reproducible));
                 let verdict = self.agree(header, plan, payloads, waiter)?;
                 if verdict == Verdict::Differed || payloads.is_some() {
                     return Ok((verdict, Route::ShmMpi));

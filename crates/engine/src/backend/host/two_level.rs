@@ -16,7 +16,7 @@ use allcomm_types::{ElementType, Op, Reduction, Result};
 use super::network::Network;
 use super::transposed::{Rows, Transposed};
 use crate::model::settings::Settings;
-use crate::model::stages::{AREA, Layout, Stages};
+use crate::model::stages::{AREA, FEW, Layout, Stages};
 use crate::model::topology::Topology;
 use crate::progress::waiter::Waiter;
 
@@ -43,6 +43,8 @@ pub(super) struct TwoLevel {
     /// The number of lanes, and on the ranks that have one, its ranks in order of node.
     lanes: usize,
     lane: Vec<usize>,
+    /// Whether the nodes are few, and have equal runs of the ranks.
+    scatters: bool,
     wide: Vec<f32>,
     transposed: Transposed,
     offsets: Vec<usize>,
@@ -79,11 +81,12 @@ impl TwoLevel {
         let (round, min_lane) =
             settings.chunk_size.map_or((ROUND, MIN_LANE), |chunk| (chunk / 64 * 256, 64));
         let (wide, transposed, offsets, spans) = Default::default();
+        let (nodes, fullest) = (topology.nodes(), topology.node_sizes().fold(0, usize::max));
         Self {
-            layout: Layout {
-                nodes: topology.nodes(),
-                fullest: topology.node_sizes().fold(0, usize::max),
-            },
+            layout: Layout { nodes, fullest },
+            scatters: nodes <= FEW
+                && topology.node_sizes().all(|size| size == fullest)
+                && (0..nodes * fullest).all(|rank| topology.position(rank) == rank),
             lanes: topology.node_sizes().fold(MAX_LANES, usize::min),
             round: round.min(AREA / 2),
             rounds: 0,
@@ -188,11 +191,21 @@ impl TwoLevel {
                     )?;
                 }
                 if let Some(lane) = lane {
-                    let own =
+                    let mut own =
                         self.across(Pattern::all_reduce(partial), area, whole.share(lane, lanes));
+                    // Each node needs only its own ranks' blocks back.
+                    if self.scatters
+                        && plan.pattern.personal
+                        && lanes == 1
+                        && window.len == plan.size * plan.block
+                    {
+                        own.pattern = Pattern::reduce_scatter(partial);
+                        own.block /= own.size;
+                        own.dst = area.add(own.rank * own.block);
+                    }
                     network.run(&own, Some(&self.lane), waiter)?;
                     if reduction.op() == Op::Avg {
-                        fold(reduction, plan.size, &[own.src], own.dst, own.block, Stores::Cached);
+                        fold(reduction, plan.size, &[own.dst], own.dst, own.block, Stores::Cached);
                     }
                 }
                 self.step(waiter)?;
