@@ -74,6 +74,7 @@ impl Node {
         let rest = rest
             .into_iter()
             .filter_map(|(name, share)| Some((name.into(), share?.into())))
+            .chain([("ranks".into(), run.ranks.into())])
             .collect();
         let row = Row { collective: "whole solve".into(), bytes: 0, time_us, peers, rest };
         Ok(Report { rows: vec![row], ..Report::default() })

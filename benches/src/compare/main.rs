@@ -75,6 +75,7 @@ fn render(results: &Results, out: &Path) -> Result {
         let name = section.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "-");
         plot::draw(&out.join(format!("{name}.svg")), section, &series)?;
     }
+    plot::draw_scaling(&out.join("solver-scaling.svg"), &results.solves(runs::SCALING))?;
     match io::stdout().write_all(text.as_bytes()) {
         // The reader has gone, as `head` does.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),

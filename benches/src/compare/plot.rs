@@ -1,4 +1,4 @@
-//! One section as an SVG: how many times as fast we are, by size.
+//! One section as an SVG: how many times as fast we are, by size or by ranks.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -65,6 +65,37 @@ pub fn draw(file: &Path, title: &str, all: &[Series]) -> Result {
     Ok(page.present()?)
 }
 
+/// Both solvers' speeds by ranks, in units of plain MPI's on the fewest. Draws nothing for a single solve.
+pub fn draw_scaling(file: &Path, solves: &[(u32, [f64; 2])]) -> Result {
+    let [(_, [_, unit]), .., (most, _)] = *solves else { return Ok(()) };
+    let top = solves.iter().flat_map(|it| it.1).map(|time| unit / time).fold(1.0, f64::max) * 1.1;
+    let page = SVGBackend::new(file, (760, 420)).into_drawing_area();
+    page.fill(&WHITE)?;
+    let mut chart = ChartBuilder::on(&page)
+        .caption("The Poisson solver's speed-up, by ranks", ("sans-serif", 20))
+        .margin(16)
+        .x_label_area_size(30)
+        .y_label_area_size(40)
+        .build_cartesian_2d(0..most, 0.0..top)?;
+    chart
+        .configure_mesh()
+        .light_line_style(TRANSPARENT)
+        .bold_line_style(BLACK.mix(0.1))
+        .label_style(("sans-serif", 16))
+        .y_label_formatter(&|speed| format!("{speed}x"))
+        .draw()?;
+    for (side, (name, color)) in ["allcomm", "plain MPI"].into_iter().zip(COLORS).enumerate() {
+        let line = solves.iter().map(|(ranks, times)| (*ranks, unit / times[side]));
+        chart
+            .draw_series(LineSeries::new(line, color.stroke_width(2).filled()).point_size(3))?
+            .label(name)
+            .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], color.stroke_width(2)));
+    }
+    let mut legend = chart.configure_series_labels();
+    legend.position(SeriesLabelPosition::UpperLeft).label_font(("sans-serif", 15)).draw()?;
+    Ok(page.present()?)
+}
+
 #[test]
 fn a_plot_names_its_sizes_and_series() {
     let point = |column| crate::results::Point { column, time_us: 1.0, ratio: 2.5 };
@@ -73,6 +104,8 @@ fn a_plot_names_its_sizes_and_series() {
     let file = std::env::temp_dir().join(format!("allcomm-plot-{}.svg", std::process::id()));
     draw(&file, "Sums", &[series]).unwrap();
     let text = std::fs::read_to_string(&file).unwrap();
+    draw_scaling(&file, &[(1, [9.0, 10.0]), (4, [2.0, 3.0])]).unwrap();
+    assert!(std::fs::read_to_string(&file).unwrap().contains("plain MPI"));
     std::fs::remove_file(file).unwrap();
     assert!(
         ["Sums", "8 B", "1 KiB", "2 ranks, copy"].iter().all(|word| text.contains(word)),

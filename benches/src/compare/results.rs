@@ -115,6 +115,16 @@ pub struct Point {
 }
 
 impl Results {
+    /// The ranks of each solve in a `section`, with our time and the peer's.
+    pub fn solves(&self, section: &str) -> Vec<(u32, [f64; 2])> {
+        let solve = |record: &Record| {
+            let Outcome::Measured(Report { rows, .. }) = &record.outcome else { return None };
+            let row = rows.first()?;
+            Some((row.rest.get("ranks")?.as_u64()? as u32, [row.time_us, row.time_of("mpi")?]))
+        };
+        self.runs.iter().filter(|record| record.section == section).filter_map(solve).collect()
+    }
+
     pub fn new() -> Self {
         Self { format_version: FORMAT_VERSION, runs: Vec::new() }
     }

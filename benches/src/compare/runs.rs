@@ -3,6 +3,9 @@
 /// The default sizes at which the locks of `MPI_THREAD_MULTIPLE` show in a call's time.
 const SHORT_SIZES: &str = "8,1KiB,32KiB";
 
+/// The section whose picture is of ranks, and not of sizes.
+pub const SCALING: &str = "Solver scaling";
+
 pub struct Run {
     pub section: &'static str,
     pub label: String,
@@ -50,6 +53,12 @@ fn bench(
     let single_threaded = (!run.needs_gpu && !arguments.contains("--sizes"))
         .then(|| format!("ALLCOMM_THREAD_LEVEL=single {command} --sizes {SHORT_SIZES}"));
     Run { single_threaded, ..run }
+}
+
+fn solver(section: &'static str, label: &str, ranks: usize, arguments: &str) -> Run {
+    let [ours, plain] =
+        ["examples/poisson", "./plain-poisson"].map(|it| format!("{it} {arguments}"));
+    Run { peer_command: Some(plain), ..run(section, label, ranks, &ours) }
 }
 
 pub fn all() -> Vec<Run> {
@@ -124,24 +133,14 @@ pub fn all() -> Vec<Run> {
             short("halo", 8, "128,512,2KiB,8KiB,32KiB"),
         ]);
         for grid in [32, 64, 192] {
-            let [ours, plain] =
-                ["examples/poisson", "./plain-poisson"].map(|it| format!("{it} --grid {grid}"));
             let label = format!("grid of {grid}{}", if mpi.is_some() { ", MPICH 5" } else { "" });
-            runs.push(Run {
-                mpi,
-                peer_command: Some(plain),
-                ..run("The solver", &label, 16, &ours)
-            });
+            runs.push(Run { mpi, ..solver("The solver", &label, 16, &format!("--grid {grid}")) });
         }
     }
-    for ranks in [1, 2, 4] {
-        let [ours, plain] =
-            ["examples/poisson", "./plain-poisson"].map(|it| format!("{it} --grid 96 --device"));
-        runs.push(Run {
-            peer_command: Some(plain),
-            ..run("The solver", "on the GPU", ranks, &ours)
-        });
-    }
+    runs.extend([1, 2, 4, 8, 16].map(|ranks| solver(SCALING, "grid of 48", ranks, "--grid 48")));
+    runs.extend(
+        [1, 2, 4].map(|ranks| solver("The solver", "on the GPU", ranks, "--grid 96 --device")),
+    );
     runs.extend([
         gpu("ipc, enqueued", 2, "", "--enqueue --peers copy-mpi-pinned --sizes 8,1KiB,1MiB,64MiB"),
         gpu("staged", 4, STAGED, "--peers copy-mpi,pcie-floor --sizes 1KiB,1MiB,8MiB,64MiB"),
