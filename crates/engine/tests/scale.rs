@@ -215,3 +215,23 @@ fn a_timeout_names_the_absent_rank_among_hundreds() {
         assert_eq!(outcome.unwrap_err().ranks(), [ABSENT]);
     }
 }
+
+#[test]
+fn one_long_part_of_an_all_gather_has_the_rounds_to_itself() {
+    const LONG: usize = 1 << 17;
+    let counts = Vec::from_iter((0..64).map(|rank| if rank == 9 { LONG } else { 1 }));
+    let sent = run_threads(64, Config::new().ranks_per_node(8), |world| {
+        let (mut src, mut dst) =
+            (vec![world.rank() as u64; counts[world.rank()]], vec![0u64; LONG + 63]);
+        let arguments =
+            Arguments::new::<u64>(Collective::AllGatherVarying, Some(raw(&mut src)), raw(&mut dst));
+        let before = world.transfers().unwrap()[0];
+        // SAFETY: both arrays are this function's own.
+        unsafe { world.varying(arguments, [None, Some(Parts::packed(&counts))]) }?;
+        let ranks = (0..64).flat_map(|rank| std::iter::repeat_n(rank as u64, counts[rank]));
+        assert!(dst.into_iter().eq(ranks));
+        Ok(world.transfers().unwrap()[0] - before)
+    });
+    // Three agreements and two rounds, each among 8 nodes.
+    assert!(sent.unwrap().into_iter().all(|messages| messages <= 5 * 3));
+}

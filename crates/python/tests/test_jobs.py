@@ -136,6 +136,18 @@ assert got.all()""",
     )
 
 
+def test_a_sender_outwaits_a_slow_receiver_and_says_if_it_gives_up() -> None:
+    code = """world = allcomm.init(timeout={})
+if world.rank:
+    for number in range(1000): world.send(numpy.full(128, number), 0)
+    sys.exit()
+time.sleep({})
+"""
+    check = "for number in range(1000): world.receive(got := numpy.zeros(128, int), 1); assert got[0] == number"
+    run(2, code.format(60, 6) + check)
+    assert "so they are lost" in run(2, code.format(1, 3))[1]
+
+
 def test_closed_communicators_leave_no_threads_or_descriptors() -> None:
     run(
         2,

@@ -1,7 +1,7 @@
 //! When one wait is due a warning or its end, and the liveness probe that finds out whom to blame.
 //!
 //! Past [`EVERYONE`] ranks, a probe goes only to a rank's few neighbours. Those of an absent rank then name it, and their notices reach
-//! all. A rank that is out of time and has still heard nothing asks everyone.
+//! all. A rank that is out of time and has still heard nothing asks everyone, and so does rank 0 before a warning.
 
 use std::time::Duration;
 
@@ -68,9 +68,12 @@ impl Deadline {
                 .map(|()| None);
         }
         let silent = link.map(|link| link.control().silent(self.asks_everyone));
-        let is_partial =
-            link.is_some_and(|link| link.comm.size() > EVERYONE) && !self.asks_everyone;
-        if is_partial && warning.is_none() && silent.as_ref().is_some_and(Vec::is_empty) {
+        let asks_further =
+            |link: &Link| link.comm.size() > EVERYONE && (warning.is_none() || link.comm.rank == 0);
+        if !self.asks_everyone
+            && link.is_some_and(asks_further)
+            && silent.as_ref().is_some_and(Vec::is_empty)
+        {
             (self.asks, self.asks_everyone, self.asked_at) = (0, true, waited);
             return Ok(None);
         }
@@ -82,7 +85,9 @@ impl Deadline {
 /// One warning is enough: that of the first rank that is not `absent`, or among many that of the one after each.
 pub(super) fn speaks(comm: &Comm, absent: &[usize]) -> bool {
     match comm.size() {
-        ..=EVERYONE => (0..comm.rank).all(|lower| absent.contains(&lower)),
-        size => absent.contains(&((comm.rank + size - 1) % size)),
+        size if size > EVERYONE && !absent.is_empty() => {
+            absent.contains(&((comm.rank + size - 1) % size))
+        }
+        _ => (0..comm.rank).all(|lower| absent.contains(&lower)),
     }
 }

@@ -285,10 +285,10 @@ impl Job {
         self.unreleased.load(SeqCst) == 0 && self.cleanup.is_done()
     }
 
-    /// Whether this rank has nothing under way that another may be waiting for.
+    /// Whether the closed communicators have no message under way that another rank may be waiting for.
     pub fn owes_nothing(&self) -> bool {
         let is_idle = |closed: &Closed| closed.link.control().messages.is_idle();
-        self.cleanup.is_done() && lock(&self.closed).iter().all(is_idle)
+        lock(&self.closed).iter().all(is_idle)
     }
 
     /// Adds this rank to the timeline, if one was asked for.

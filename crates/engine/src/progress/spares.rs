@@ -6,24 +6,27 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
-use allcomm_shm::Node;
+use allcomm_shm::{Node, Segment};
 use allcomm_types::lock;
 
 /// Enough for a library that makes a duplicate, rows and columns in each call.
 const MOST: usize = 4;
 
+/// What a node's ranks share: their slots, and among several nodes their area.
+pub(crate) type NodeMemory = (Node, Option<Segment>);
+
 /// The latest first, each under a hash of its ranks and settings.
 #[derive(Default)]
-pub(crate) struct Spares(Mutex<VecDeque<(u64, Node)>>);
+pub(crate) struct Spares(Mutex<VecDeque<(u64, NodeMemory)>>);
 
 impl Spares {
-    pub fn keep(&self, key: u64, node: Node) {
+    pub fn keep(&self, key: u64, memory: NodeMemory) {
         let mut spares = lock(&self.0);
         spares.truncate(MOST - 1);
-        spares.push_front((key, node));
+        spares.push_front((key, memory));
     }
 
-    pub fn take(&self, key: u64) -> Option<Node> {
+    pub fn take(&self, key: u64) -> Option<NodeMemory> {
         let mut spares = lock(&self.0);
         let index = spares.iter().position(|spare| spare.0 == key)?;
         spares.remove(index).map(|spare| spare.1)

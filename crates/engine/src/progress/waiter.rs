@@ -193,7 +193,7 @@ impl<'a> Waiter<'a> {
             return Ok(());
         };
         let knows_all = sees_all || silent.is_some();
-        let mut absent = silent.unwrap_or_default();
+        let mut absent = silent.clone().unwrap_or_default();
         if absent.is_empty() {
             match awaited {
                 Awaited::Node(node) => absent
@@ -222,7 +222,7 @@ impl<'a> Waiter<'a> {
                 format!("gave up after {limit:?} (ALLCOMM_TIMEOUT) of waiting for {whom}");
             return Err(Error::new(ErrorKind::Timeout, message).blaming(absent));
         }
-        if !knows_all || speaks(comm, &absent) {
+        if !knows_all || speaks(comm, silent.as_ref().unwrap_or(&absent)) {
             let (rank, call) = (comm.rank, self.history.current());
             let legend = self.member.legend(&absent);
             warn(&format!("{call}: rank {rank} has waited {limit:?} for {whom}{legend}"));

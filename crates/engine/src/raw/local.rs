@@ -23,10 +23,12 @@ use crate::progress::job::Job;
 use crate::progress::member::Member;
 use crate::progress::watchdog;
 use crate::sys::interrupt;
+use crate::sys::limits::Limits;
+use crate::sys::output::warn;
 use crate::transport::comm::{Carrier, Comm};
 use crate::transport::sockets::Switch;
 
-/// How long an exiting process waits for others. It may be failing, and they may be waiting for its end.
+/// How long an exiting process waits for others, except to take its messages. It may be failing, and they may be waiting for its end.
 const GRACE: Duration = Duration::from_secs(5);
 
 /// The jobs that have yet to end.
@@ -46,10 +48,40 @@ fn running() -> Vec<Arc<Running>> {
 struct Running {
     job: Arc<Job>,
     placement: Arc<Placement>,
+    limits: Limits,
+    warned: Once,
     reported: Once,
 }
 
 impl Running {
+    /// Closes what it can, and returns whether a process that has `waited` so long may exit.
+    fn lets_go(&self, waited: Duration) -> bool {
+        let job = &self.job;
+        let is_closed = job.close_open();
+        job.progress();
+        job.collect(usize::MAX);
+        if job.failure.get().is_some() {
+            return true;
+        }
+        if job.owes_nothing() {
+            // Other ranks' kernels may be reading this one's memory until they have closed too.
+            let is_free =
+                if self.placement.has_device() { job.is_over() } else { job.cleanup.is_done() };
+            return (is_closed && is_free) || waited > GRACE;
+        }
+        let (rank, what) = (job.rank, "at its exit for its messages to be taken");
+        if let Some(limit) = self.limits.warn_after.filter(|&limit| waited > limit) {
+            self.warned.call_once(|| warn(&format!("rank {rank} has waited {limit:?} {what}")));
+        }
+        let Some(limit) = self.limits.timeout.filter(|&limit| waited > limit) else { return false };
+        let message = format!(
+            "rank {rank} gave up after {limit:?} (ALLCOMM_TIMEOUT) of waiting {what}, so they are lost"
+        );
+        warn(&message);
+        job.fail(&Error::new(ErrorKind::Timeout, message));
+        true
+    }
+
     fn report(&self) {
         self.reported.call_once(|| (self.job.write_timeline(), self.job.print_report()).0);
     }
@@ -130,9 +162,10 @@ impl Listener {
         let ranks = (0..all.len() as u32).collect();
         let comm = Comm::new(Carrier::Sockets(switch.clone()), rank, ranks, settings.limits);
         let topology = Arc::new(Topology::new(rank, all.iter().map(|_| 0)));
+        let (limits, [warned, reported]) = (settings.limits, [Once::new(), Once::new()]);
         let member =
             Member::new(job.clone(), comm, Arc::new(settings), topology, placement.clone());
-        let running = Arc::new(Running { job: job.clone(), placement, reported: Once::new() });
+        let running = Arc::new(Running { job: job.clone(), placement, limits, warned, reported });
         lock(&RUNNING).push(running.clone());
         job.opening(|| {
             let builder = thread::Builder::new().name("allcomm-watch".into());
@@ -161,21 +194,11 @@ pub fn fail_all(failed: &str) {
     super::processes::fail(failed);
 }
 
-/// At the process's exit: closes the communicators that have no MPI, and waits until the other ranks need nothing more from
-/// this one, or for a few seconds. With a GPU that is once they have closed too, since their kernels may be reading its memory.
+/// At the process's exit: closes the communicators that have no MPI, and waits until the other ranks need nothing more from this one.
 pub fn wind_down() -> Result<()> {
     let (running, start) = (running(), Instant::now());
     loop {
-        let is_done = |Running { job, placement, .. }: &Running| {
-            let is_closed = job.close_open();
-            job.progress();
-            job.collect(usize::MAX);
-            let has_done = if placement.has_device() { job.is_over() } else { job.owes_nothing() };
-            job.failure.get().is_some() || (is_closed && has_done)
-        };
-        if running.iter().filter(|running| !is_done(running)).count() == 0
-            || start.elapsed() > GRACE
-        {
+        if running.iter().filter(|running| !running.lets_go(start.elapsed())).count() == 0 {
             let cause = Error::new(ErrorKind::Io, "it has exited with calls under way");
             running.iter().for_each(|running| running.job.give_up_open(&cause));
             running.iter().for_each(|running| running.report());

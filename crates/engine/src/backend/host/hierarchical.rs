@@ -17,6 +17,7 @@ use crate::model::route::Route;
 use crate::model::settings::Settings;
 use crate::model::stages;
 use crate::model::topology::Topology;
+use crate::progress::spares::NodeMemory;
 use crate::progress::waiter::Waiter;
 
 #[derive(Debug)]
@@ -44,8 +45,8 @@ impl Hierarchical {
         }
     }
 
-    pub fn into_node(self) -> Node {
-        self.two_level.node.expect("the ranks share nodes")
+    pub fn into_memory(self) -> NodeMemory {
+        (self.two_level.node.expect("the ranks share nodes"), Some(self.two_level.area))
     }
 
     pub fn scratch_bytes(&self) -> usize {

@@ -14,6 +14,7 @@ use crate::model::outcome::{Outcome, Stop};
 use crate::model::route::{self, Choice, HostFacts, Route};
 use crate::model::stages::AREA;
 use crate::progress::member::Member;
+use crate::progress::spares::NodeMemory;
 use crate::progress::team::Team;
 use crate::progress::waiter::Waiter;
 use crate::sys::output::warn_once;
@@ -66,13 +67,10 @@ impl Host {
         }
         let network = || team.confirm(Network::new(ranks, settings));
         let backend = match node {
-            Some(node) if nodes == 1 => HostBackend::Shm(node),
-            Some(node) => HostBackend::Hierarchical(Box::new(Hierarchical::new(
+            Some((node, None)) => HostBackend::Shm(node),
+            Some((node, Some(area))) => HostBackend::Hierarchical(Box::new(Hierarchical::new(
                 topology.clone(),
-                (
-                    node,
-                    share_memory(team, "area", AREA, |mut area| Ok((area.close_file(), area).1))?,
-                ),
+                (node, area),
                 network()?,
                 settings,
             ))),
@@ -106,14 +104,14 @@ impl Host {
 
     /// Ends the use of a route that has never failed, and keeps its shared memory for a later communicator.
     pub fn retire(&mut self, member: &Member) {
-        let node = match std::mem::replace(self, Self::new(member.comm())).backend {
-            HostBackend::Shm(node) => node,
-            HostBackend::Hierarchical(hierarchical) => hierarchical.into_node(),
+        let (node, area) = match std::mem::replace(self, Self::new(member.comm())).backend {
+            HostBackend::Shm(node) => (node, None),
+            HostBackend::Hierarchical(hierarchical) => hierarchical.into_memory(),
             HostBackend::Flat(_) => return,
         };
         match node.sign_off() {
             Some(other) => member.job.fail(&unlike_calls(member.comm().rank, other)),
-            None if node.chain() == 0 => member.job.spares.keep(node_key(member), node),
+            None if node.chain() == 0 => member.job.spares.keep(node_key(member), (node, area)),
             None => {}
         }
     }
@@ -155,15 +153,17 @@ impl Host {
 /// What a spare node must have in common with the one that `member` needs.
 fn node_key(Member { link, topology, settings, .. }: &Member) -> u64 {
     let ranks = topology.node_ranks().iter().map(|&rank| link.comm.world_ranks[rank]);
-    digest((Vec::from_iter(ranks), settings.chunk_size))
+    digest((Vec::from_iter(ranks), settings.chunk_size, topology.nodes() > 1))
 }
 
-fn join_node(team: Team) -> Outcome<Node> {
+fn join_node(team: Team) -> Outcome<NodeMemory> {
     let (topology, chunk) = (&team.member.topology, team.member.settings.chunk_size);
     let (rank, size) = (topology.local_rank(), topology.node_ranks().len());
     let spare = team.member.job.spares.take(node_key(team.member));
-    let (names, mut of_node) =
-        (team.all_gather(spare.as_ref().map_or(0, Node::sign_on))?, vec![None; topology.nodes()]);
+    let (names, mut of_node) = (
+        team.all_gather(spare.as_ref().map_or(0, |(node, _)| node.sign_on()))?,
+        vec![None; topology.nodes()],
+    );
     let is_common = |(rank, &name): (usize, &u64)| {
         name != 0 && *of_node[topology.node_of(rank)].get_or_insert(name) == name
     };
@@ -174,7 +174,9 @@ fn join_node(team: Team) -> Outcome<Node> {
     let own = (rank == 0).then(|| chunk.map_or_else(|| Tuning::detect(size), Tuning::scaled));
     let tuning = team.of_leader(own.unwrap_or(Tuning::scaled(0)))?;
     let threads = share_among_threads(team, "address space", || AddressSpace::new(size))?;
-    share_memory(team, "slots", Node::extent(size, tuning), |segment| {
+    let node = share_memory(team, "slots", Node::extent(size, tuning), |segment| {
         Node::new(segment, (rank, size), tuning, threads)
-    })
+    })?;
+    let area = || share_memory(team, "area", AREA, |mut area| Ok((area.close_file(), area).1));
+    Ok((node, (topology.nodes() > 1).then(area).transpose()?))
 }

@@ -35,7 +35,7 @@ pub(super) struct TwoLevel {
     pub layout: Layout,
     /// `None` where each rank counts as a node.
     pub node: Option<Node>,
-    area: Segment,
+    pub area: Segment,
     rounds: usize,
     /// [`ROUND`] and [`MIN_LANE`], unless the chunk size is set.
     round: usize,
@@ -298,8 +298,14 @@ impl TwoLevel {
         waiter: &mut Waiter,
     ) -> Result<()> {
         let topology = self.topology.clone();
-        for window in plan.windows((self.round / plan.size / 64).max(1) * 64) {
-            let (area, (lanes, lane)) = (self.next_half(), self.lanes_for(window.len * plan.size));
+        let mut at = 0;
+        while at < plan.block {
+            // Parts that have ended leave their room to the others.
+            let parts = (0..plan.size).filter(|&rank| plan.incoming(rank).len > at).count().max(1);
+            let window =
+                Span { at, len: ((self.round / parts / 64).max(1) * 64).min(plan.block - at) };
+            at += window.len;
+            let (area, (lanes, lane)) = (self.next_half(), self.lanes_for(window.len * parts));
             let piece = |part: Span, lane| part.clip(window.share(lane, lanes));
             let index = |rank, lane| lane * plan.size + topology.position(rank);
             let all = || (0..lanes).flat_map(|lane| (0..plan.size).map(move |rank| (rank, lane)));
