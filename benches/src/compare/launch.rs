@@ -112,7 +112,7 @@ impl Node {
         let words: Vec<_> = command.split_whitespace().map(fill).collect();
         let mut arguments = vec!["-C", folder.to_str().ok_or("the bundle's path is not UTF-8")?];
         arguments.extend(words.iter().map(String::as_str));
-        if command.contains("-m allcomm") {
+        if ["-m allcomm", "--threads"].iter().any(|it| command.contains(it)) {
             let output = Command::new("timeout")
                 .arg(DEADLINE.as_secs().to_string())
                 .arg("env")

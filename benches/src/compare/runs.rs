@@ -15,7 +15,7 @@ pub struct Run {
     pub needs_gpu: bool,
     /// The network namespaces that the ranks are spread over, if more than one.
     pub nodes: usize,
-    /// For `env`, in the bundle's folder. `{seconds}`, `{python}` and `{preload}` are filled in. With `-m allcomm` it needs no MPI.
+    /// For `env`, in the bundle's folder. `{seconds}`, `{python}` and `{preload}` are filled in. With `-m allcomm` or `--threads` it needs no launcher.
     pub command: String,
     /// For a solver, which prints its time and no JSON: the peer's command.
     pub peer_command: Option<String>,
@@ -141,8 +141,22 @@ pub fn all() -> Vec<Run> {
     runs.extend(
         [1, 2, 4].map(|ranks| solver("The solver", "on the GPU", ranks, "--grid 96 --device")),
     );
+    let processes = solver("The solver", "on the GPU as threads", 4, "--grid 96 --device");
+    runs.push(Run { command: format!("{} --threads 4", processes.command), ..processes });
+    let in_stream = |label, ranks, arguments| Run {
+        section: "In the stream",
+        ..gpu(label, ranks, "", arguments)
+    };
     runs.extend([
-        gpu("ipc, enqueued", 2, "", "--enqueue --peers copy-mpi-pinned --sizes 8,1KiB,1MiB,64MiB"),
+        in_stream("peer, enqueued", 4, "--threads 4 --enqueue --peers device-copy"),
+        in_stream("peer, replayed", 4, "--threads 4 --graph --peers device-copy"),
+        in_stream(
+            "ipc, enqueued",
+            2,
+            "--enqueue --peers copy-mpi-pinned --sizes 8,1KiB,1MiB,64MiB",
+        ),
+        in_stream("nccl, enqueued", 1, "--enqueue --peers nccl"),
+        in_stream("nccl, replayed", 1, "--graph --peers nccl"),
         gpu("staged", 4, STAGED, "--peers copy-mpi,pcie-floor --sizes 1KiB,1MiB,8MiB,64MiB"),
         gpu("ipc", 4, "", "--peers copy-mpi,device-copy --sizes 1KiB,1MiB,8MiB,64MiB"),
         gpu("nccl", 1, "", "--peers nccl --sizes 1KiB,1MiB,8MiB,64MiB"),
