@@ -156,6 +156,9 @@ fn grows_slowly(sizes: &[usize], per_node: usize) {
                 let factor = if index < GROWING { 2 } else { 8 };
                 let most = if index < GROWING {
                     2 * costs[0][0] + 4
+                } else if reproducible && index == 11 {
+                    // The agreement, and four lanes that each transpose and hand back.
+                    9 * u64::from((ranks[1] / per_node).ilog2())
                 } else {
                     5 * u64::from(ranks[1].ilog2())
                 };

@@ -5,7 +5,36 @@ use std::ffi::c_int;
 use allcomm_device::driver::Rows;
 use mpi::ffi::{self, MPI_Datatype};
 
-use crate::handles::{self, Combiner};
+// From `handles.c`.
+unsafe extern "C" {
+    #[link_name = "allcomm_combiner"]
+    safe fn combiner_of(mpis: c_int) -> Combiner;
+    #[link_name = "allcomm_order_c"]
+    safe static ORDER_C: c_int;
+    /// By block, cyclic, and the default argument.
+    #[link_name = "allcomm_distributions"]
+    safe static DISTRIBUTIONS: [c_int; 3];
+}
+
+/// How a type was made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+#[allow(dead_code, reason = "C makes the values")]
+enum Combiner {
+    Predefined,
+    /// A duplicate, perhaps resized.
+    Same,
+    Contiguous,
+    Vector,
+    Hvector,
+    Indexed,
+    Hindexed,
+    IndexedBlock,
+    HindexedBlock,
+    Struct,
+    Subarray,
+    Darray,
+}
 
 #[derive(Clone, Copy)]
 pub struct Measure {
@@ -147,10 +176,7 @@ unsafe fn envelope(datatype: MPI_Datatype) -> (Combiner, [usize; 4]) {
         #[cfg(not(large_counts))]
         ffi::PMPI_Type_get_envelope(datatype, &mut ints, &mut addresses, &mut types, &mut combiner);
     }
-    (
-        handles::combiner(combiner),
-        [ints as usize, addresses as usize, *large as usize, types as usize],
-    )
+    (combiner_of(combiner), [ints as usize, addresses as usize, *large as usize, types as usize])
 }
 
 /// The arguments that made a type: the numbers in the order of its constructor's, and the types, which are to be freed.
@@ -216,9 +242,7 @@ unsafe fn decode(datatype: MPI_Datatype) -> (Layout, isize) {
     };
     let count = n.first().map_or(0, |&count| count as usize);
     let in_order = |axes: usize, order: isize| {
-        (0..axes).map(
-            move |axis| if order == handles::ORDER_C as isize { axis } else { axes - 1 - axis },
-        )
+        (0..axes).map(move |axis| if order == ORDER_C as isize { axis } else { axes - 1 - axis })
     };
     match combiner {
         Predefined => unreachable!("it has no contents"),
@@ -246,7 +270,7 @@ unsafe fn decode(datatype: MPI_Datatype) -> (Layout, isize) {
         }
         Darray => {
             let (axes, [by_block, cyclic, default]) =
-                (n[2] as usize, handles::DISTRIBUTIONS.map(|it| it as isize));
+                (n[2] as usize, DISTRIBUTIONS.map(|it| it as isize));
             let of = |list: usize, axis: usize| n[3 + list * axes + axis];
             let along = |axis: usize| {
                 let [len, distribution, argument, ranks] = [0, 1, 2, 3].map(|list| of(list, axis));

@@ -14,47 +14,20 @@ unsafe extern "C" {
     fn allcomm_each_type(add: extern "C" fn(*mut c_void, MPI_Datatype, Kind), to: *mut c_void);
     fn allcomm_create_key(on_delete: OnDelete, key: *mut c_int) -> c_int;
     safe static allcomm_operators: [MPI_Op; 12];
-    #[link_name = "allcomm_combiner"]
-    pub safe fn combiner(mpis: c_int) -> Combiner;
     /// Whether it stands for no status, or no statuses, in either language.
     #[link_name = "allcomm_is_ignored"]
     pub safe fn is_ignored(status: *const MPI_Status) -> bool;
     #[link_name = "allcomm_root"]
     pub safe static ROOT: c_int;
-    #[link_name = "allcomm_order_c"]
-    pub safe static ORDER_C: c_int;
     /// Cartesian, a graph and a distributed graph.
     #[link_name = "allcomm_topologies"]
     pub safe static TOPOLOGIES: [c_int; 3];
-    /// By block, cyclic, and the default argument.
-    #[link_name = "allcomm_distributions"]
-    pub safe static DISTRIBUTIONS: [c_int; 3];
     #[link_name = "allcomm_in_place"]
     pub safe static IN_PLACE: *mut c_void;
 }
 
 pub const ERR_IN_STATUS: c_int = ffi::MPI_ERR_IN_STATUS as c_int;
 pub const ERR_PENDING: c_int = ffi::MPI_ERR_PENDING as c_int;
-
-/// How a type was made.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(C)]
-#[allow(dead_code, reason = "C makes the values")]
-pub enum Combiner {
-    Predefined,
-    /// A duplicate, perhaps resized.
-    Same,
-    Contiguous,
-    Vector,
-    Hvector,
-    Indexed,
-    Hindexed,
-    IndexedBlock,
-    HindexedBlock,
-    Struct,
-    Subarray,
-    Darray,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]

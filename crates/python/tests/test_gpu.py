@@ -66,9 +66,8 @@ def test_jax_arrays_are_sources(world: allcomm.Communicator) -> None:
 
 @on_ranks(2, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
 def test_torchs_expandable_memory_and_streams(world: allcomm.Communicator) -> None:
-    import torch
-
     import allcomm.torch  # noqa: F401
+    import torch
 
     torch.distributed.init_process_group("allcomm")
     for length in (1 << 10, 1 << 24, 1 << 23):

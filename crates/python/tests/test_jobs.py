@@ -143,7 +143,9 @@ if world.rank:
     sys.exit()
 time.sleep({})
 """
-    check = "for number in range(1000): world.receive(got := numpy.zeros(128, int), 1); assert got[0] == number"
+    check = """for number in range(1000):
+    world.receive(got := numpy.zeros(128, int), 1)
+    assert got[0] == number"""
     run(2, code.format(60, 6) + check)
     assert "so they are lost" in run(2, code.format(1, 3))[1]
 

@@ -18,15 +18,12 @@ use allcomm_reduce::{prefetch, prefetch_to_write};
 use allcomm_types::Error;
 use allcomm_types::trace::{Phase, Timer};
 
+use crate::eager_state::{Eager, FIRST_SEGMENT, SEGMENT, SEGMENTS};
 use crate::node::{Header, Node, Wait};
 
 const RECORDS: u64 = 128;
 const HALF_LAP: u64 = RECORDS / 2;
-const SEGMENTS: usize = 4;
 const INLINE: usize = 88;
-
-/// The records start a rank's area, and its segments start on a page of any size.
-const FIRST_SEGMENT: usize = 64 << 10;
 
 /// How many calls ahead a rank asks for the line of its own record, and for that of a sender's. A line takes about two short calls to
 /// come.
@@ -64,32 +61,9 @@ impl From<Error> for Halt {
     }
 }
 
-/// One rank's position in the protocol.
-#[derive(Debug, Default)]
-pub(crate) struct Eager {
-    /// Where rank 0's area starts in the segment of shared memory.
-    first: usize,
-    published: u64,
-    chain: u64,
-    /// The bytes of payloads, with what was skipped at the ends of segments.
-    written: usize,
-    /// The last call that used each segment.
-    users: [u64; SEGMENTS],
-    /// The rank that this one is waiting for, and the number of its record.
-    pub awaited: Option<(usize, u64)>,
-}
-
-impl Eager {
-    pub const AREA: usize = FIRST_SEGMENT + SEGMENTS * Node::MAX_EAGER;
-
-    pub fn new(first: usize) -> Self {
-        Self { first, ..Self::default() }
-    }
-}
-
 impl Node {
     /// The most bytes in an eager call's payload.
-    pub const MAX_EAGER: usize = 128 << 10;
+    pub const MAX_EAGER: usize = SEGMENT;
 
     /// A hash of this rank's eager calls, and zero before the first.
     #[inline]

@@ -10,6 +10,7 @@ mod arena;
 mod direct;
 pub mod duplex;
 mod eager;
+mod eager_state;
 mod fastboxes;
 mod fork;
 mod handover;

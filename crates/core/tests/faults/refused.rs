@@ -91,8 +91,9 @@ pub fn no_shared_memory(stage: Stage, me: usize) {
     }
     for (culprit, limit, cause) in table {
         let limit = (me == culprit).then(limit);
+        // No closed communicator has left memory for this chunk size.
         let [auto, forced] = [HostRoute::Auto, HostRoute::Shm]
-            .map(|route| stage.join(Config::new().host_route(route)));
+            .map(|route| stage.join(Config::new().host_route(route).chunk_size(12_800)));
         drop(limit);
         let rank = Rank { stage: Stage { route: Route::Mpi, ..stage }, ..auto.unwrap() };
         rank.works();

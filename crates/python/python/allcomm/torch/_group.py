@@ -81,7 +81,9 @@ class Group(_Base):
         lists = [outs] if isinstance(tensors, Tensor) else outs
         return self._each(_tensors.all_gather, lists, _listed(tensors), opts)
 
-    def allgather_coalesced(self, outs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work | None:
+    def allgather_coalesced(
+        self, outs: list[Tensors], tensors: Tensors, opts: Any = None
+    ) -> Work | None:
         return self._each(_tensors.all_gather, list(zip(*outs, strict=True)), tensors, opts)
 
     def all_gather_single(self, outs: Tensors, tensors: Tensors, opts: Any = None) -> Work | None:
@@ -96,11 +98,15 @@ class Group(_Base):
     def scatter(self, outs: Tensors, tensors: list[Tensors], opts: Any = None) -> Work | None:
         return self._each(_tensors.scatter, outs, tensors or [[]], opts, _root(opts))
 
-    def reduce_scatter(self, outs: Tensors, tensors: list[Tensors], opts: Any = None) -> Work | None:
+    def reduce_scatter(
+        self, outs: Tensors, tensors: list[Tensors], opts: Any = None
+    ) -> Work | None:
         lists = [tensors] if isinstance(outs, Tensor) else tensors
         return self._each(_tensors.reduce_scatter, _listed(outs), lists, opts, _op(opts))
 
-    def reduce_scatter_single(self, outs: Tensors, tensors: Tensors, opts: Any = None) -> Work | None:
+    def reduce_scatter_single(
+        self, outs: Tensors, tensors: Tensors, opts: Any = None
+    ) -> Work | None:
         call = _tensors.reduce_scatter_single
         return self._each(call, _listed(outs), _listed(tensors), opts, _op(opts))
 
