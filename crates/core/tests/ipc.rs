@@ -103,7 +103,13 @@ fn arrays_that_cannot_be_mapped_go_through_the_host_or_a_scratch_by_length() {
         let (stream, me) = (sim.device().new_stream().unwrap(), world.rank() as u64);
         let table =
             [(9, Route::Staged), (1 << 18, Route::Ipc), (3 << 20, Route::Ipc), (9, Route::Staged)];
-        for (len, route) in table {
+        let unpinned = world.duplicate().unwrap();
+        let cases = table.map(|(len, route)| (&world, len, route));
+        for (index, (world, len, route)) in
+            cases.into_iter().chain([(&unpinned, 9, Route::Ipc); 2]).enumerate()
+        {
+            // A rank that can't pin memory leaves all with the scratch.
+            sim.refuse_to_pin(index >= table.len() && me == 2);
             let values = Vec::from_iter((0..len).map(|at| at + me));
             let mut array = match me {
                 1 => DeviceArray::unpooled(&stream, values.len()),

@@ -39,14 +39,14 @@ def cupy_calls(world: allcomm.Communicator) -> None:
     world.synchronize()
 
 
-@pytest.mark.parametrize("route", ["ipc", "staged", "nccl"])
+@pytest.mark.parametrize("route", ["auto", "ipc", "staged", "nccl"])
 def test_cupy_arrays_on_their_stream(route: str) -> None:
     # NCCL takes ranks on one GPU only if it thinks that they are on different hosts.
     code = f"""os.environ["NCCL_HOSTID"] = f"rank-{{world.rank}}"
 os.environ["ALLCOMM_DEVICE_ROUTE"] = "{route}"
 import test_gpu
 test_gpu.cupy_calls(world := allcomm.init())
-assert "{route}" in world.stats()"""
+assert {dict(auto={"ipc", "staged"}).get(route, {route})} <= set(world.stats())"""
     run(2, code, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 

@@ -148,6 +148,7 @@ time.sleep({})
     assert got[0] == number"""
     run(2, code.format(60, 6) + check)
     assert "so they are lost" in run(2, code.format(1, 3))[1]
+    assert run(2, code.format(60, 1) + "os._exit(0)")[1] == ""
 
 
 def test_closed_communicators_leave_no_threads_or_descriptors() -> None:

@@ -159,6 +159,7 @@ impl Control {
         // All that those have sent has now been read.
         for rank in lost.into_iter().filter(|_| read < BATCH) {
             self.peers.lost += 1;
+            rank.inspect(|&rank| self.messages.outbox.forsake(rank));
             if let Some(rank) = rank.filter(|&rank| !self.has_heard_from(rank)) {
                 self.peers.note(&mut self.messages, rank, Notice::of_lost(rank), 0);
             }

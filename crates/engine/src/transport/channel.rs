@@ -44,6 +44,8 @@ pub(crate) struct Outbox {
     paths: Vec<Path>,
     /// The local ranks whose rings have a backlog.
     behind: Vec<usize>,
+    /// Those whose processes have ended.
+    gone: Vec<usize>,
     /// For the `Comm`, from a thread that may not use it.
     deferred: VecDeque<(usize, Vec<u8>)>,
     sending: VecDeque<InFlight<Vec<u8>>>,
@@ -56,8 +58,19 @@ pub(crate) struct Outbox {
 
 impl Outbox {
     pub fn new(comm: Arc<Comm>) -> Self {
-        let (rings, paths, behind, deferred, sending, spare) = Default::default();
-        Self { comm, rings, paths, behind, deferred, sending, sweep_at: SPARE, spare, held: 0 }
+        let (rings, paths, behind, gone, deferred, sending, spare) = Default::default();
+        Self {
+            comm,
+            rings,
+            paths,
+            behind,
+            gone,
+            deferred,
+            sending,
+            sweep_at: SPARE,
+            spare,
+            held: 0,
+        }
     }
 
     /// Comes before the first message.
@@ -180,10 +193,16 @@ impl Outbox {
         self.flush_comm(thorough)
     }
 
+    /// From now on, what the ring to `rank` has no room for is dropped. Its process has ended.
+    pub fn forsake(&mut self, rank: usize) {
+        self.gone.extend(self.local_rank(rank));
+    }
+
     fn flush_rings(&mut self) {
         for index in (0..self.behind.len()).rev() {
+            let is_gone = self.gone.contains(&self.behind[index]);
             while let Path::Ring(ring, backlog) = &mut self.paths[self.behind[index]] {
-                match backlog.front().map(|packet| ring.write([packet])) {
+                match backlog.front().map(|packet| is_gone || ring.write([packet])) {
                     Some(true) => {
                         backlog.pop_front().into_iter().for_each(|packet| self.recycle(packet))
                     }

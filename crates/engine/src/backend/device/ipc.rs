@@ -95,7 +95,7 @@ pub(super) struct Ipc {
     wide_scratch: Option<Slab>,
     half: usize,
     /// Whether the settings leave the route, and the width of a window, to us.
-    may_stage: bool,
+    pub may_stage: bool,
     may_widen: bool,
     held_slabs: Vec<SlabRef>,
     /// On the leader: by rank and slab.
@@ -190,7 +190,9 @@ impl Ipc {
             let places = (0..plan.size).flat_map(|rank| self.descriptor(plan, rank).locations);
             let room = places.filter(SlabAddress::is_copied).map(|it| self.room(&it)).min();
             let copies = room.is_some();
-            if copies && self.may_stage && bytes <= QUICKER_STAGED {
+            let retires =
+                || (0..plan.size).any(|rank| self.descriptor(plan, rank).retired != [0; 4]);
+            if copies && self.may_stage && bytes <= QUICKER_STAGED && !retires() {
                 return Ok(false);
             }
             if plan.rank == LEADER {

@@ -259,10 +259,17 @@ impl Devices {
             };
             match &mut self.backend {
                 DeviceBackend::Ipc(ipc, _) if all_wait => {
-                    if !fill().and_then(|()| ipc.run(plan, &mut rounds))? {
+                    fill()?;
+                    while !ipc.run(plan, &mut rounds)? {
                         let stager = match &mut self.short_calls {
                             Some(stager) => stager,
-                            none => none.insert(staged::set_up(team, rounds.host, device)?),
+                            none => match staged::set_up(team, rounds.host, device) {
+                                Err(Stop::Refused(_)) => {
+                                    ipc.may_stage = false;
+                                    continue;
+                                }
+                                made => none.insert(made?),
+                            },
                         };
                         stager.run(plan, &mut rounds)?;
                         return Ok(Route::Staged);
