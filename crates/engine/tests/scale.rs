@@ -154,14 +154,10 @@ fn grows_slowly(sizes: &[usize], per_node: usize) {
                 let is_ordered = index == 7 || (reproducible && (1..5).contains(&index));
                 let slack = 64 * if is_ordered { ranks[1] } else { per_node } as u64;
                 let factor = if index < GROWING { 2 } else { 8 };
-                let most = if index < GROWING {
-                    2 * costs[0][0] + 4
-                } else if reproducible && index == 11 {
-                    // The agreement, and four lanes that each transpose and hand back.
-                    9 * u64::from((ranks[1] / per_node).ilog2())
-                } else {
-                    5 * u64::from(ranks[1].ilog2())
-                };
+                // Butterflies: a varying call has three agreements and its data. A fold in rank order has one, and then two in each lane.
+                let may_transpose = is_ordered || (reproducible && index == 11);
+                let butterflies = if may_transpose { 1 + 2 * per_node.min(4) } else { 4 };
+                let most = butterflies as u64 * u64::from((ranks[1] / per_node).ilog2());
                 assert!(costs[1][0] <= most, "the messages of {name}: {row:?}");
                 assert!(
                     costs[1][1] <= factor * costs[0][1] + slack,
