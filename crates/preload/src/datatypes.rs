@@ -205,8 +205,9 @@ unsafe fn contents(
         #[cfg(not(large_counts))]
         ffi::PMPI_Type_get_contents(datatype, a as _, b as _, d as _, int, address, kind);
     }
-    let mut numbers =
-        Vec::from_iter(ints.iter().map(|&it| it as isize).chain(addresses.iter().copied()));
+    let mut numbers = Vec::from_iter(ints.iter().map(|&it| it as isize));
+    #[allow(clippy::unnecessary_cast, reason = "MPICH's `MPI_Aint` is a `long`")]
+    numbers.extend(addresses.iter().map(|&it| it as isize));
     let at = match combiner {
         Combiner::Subarray => 1,
         Combiner::Darray => 3,
