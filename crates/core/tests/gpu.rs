@@ -7,7 +7,7 @@ use std::sync::Arc;
 use allcomm::{Communicator, Config, DeviceArray, DeviceRoute, Grid, Op, Stencil, Stream};
 use allcomm_launch::in_rank;
 use common::{gpu_job, on_threads};
-use cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
 
 const LEN: usize = 300_000;
@@ -204,3 +204,15 @@ fn gpu_a_capture_outlasts_enqueued_work() {
         world.all_reduce_in_place(&mut array, Op::Sum).unwrap();
     });
 }
+
+/// Code that is generic over elements needs no other bound to write to a slice, or to lend one.
+const _: fn(&Communicator, CudaSlice<f32>) -> allcomm::Result<()> = {
+    fn generic<T: allcomm::Element>(
+        world: &Communicator,
+        mut slice: CudaSlice<T>,
+    ) -> allcomm::Result<()> {
+        world.all_reduce_in_place(&mut slice, Op::Sum)?;
+        world.start_send(slice, 0, 0).wait().map(drop)
+    }
+    generic
+};

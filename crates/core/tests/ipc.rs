@@ -104,6 +104,8 @@ fn arrays_that_cannot_be_mapped_go_through_the_host_or_a_scratch_by_length() {
         let table =
             [(9, Route::Staged), (1 << 18, Route::Ipc), (3 << 20, Route::Ipc), (9, Route::Staged)];
         let unpinned = world.duplicate().unwrap();
+        let mut pooled = DeviceArray::<u64>::zeros(&stream, 1).unwrap();
+        unpinned.all_reduce_in_place(&mut pooled, Op::Sum).unwrap();
         let cases = table.map(|(len, route)| (&world, len, route));
         for (index, (world, len, route)) in
             cases.into_iter().chain([(&unpinned, 9, Route::Ipc); 2]).enumerate()

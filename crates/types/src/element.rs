@@ -96,6 +96,10 @@ impl fmt::Display for ElementType {
 
 mod sealed {
     pub trait Sealed {}
+
+    /// Lets code that is generic over elements write to cudarc's slices.
+    pub trait AnyBits: bytemuck::AnyBitPattern {}
+    impl<T: bytemuck::AnyBitPattern> AnyBits for T {}
 }
 
 /// A type that has arithmetic: 8- to 64-bit integers, `usize`, `f16`, `bf16`, `f32`, `f64`,
@@ -105,7 +109,7 @@ mod sealed {
     note = "those are the integers of 8 to 64 bits, `usize`, the floats and the complex numbers"
 )]
 pub trait Element:
-    sealed::Sealed + Plain + Copy + Default + fmt::Debug + Send + Sync + 'static
+    sealed::Sealed + sealed::AnyBits + Plain + Copy + Default + fmt::Debug + Send + Sync + 'static
 {
     /// This type as a value.
     const TYPE: ElementType;
