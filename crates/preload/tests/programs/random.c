@@ -246,6 +246,10 @@ static void reductions(MPI_Op users) {
     MPI_Datatype type = width == 1 ? MPI_INT : width == 2 ? MPI_2INT : MPI_LONG_INT;
     MPI_Request request;
     for (int i = 0; i < size && way == 5; i++) total += counts[i] = length();
+#ifdef MPICH
+    /* MPICH 4.0 crashes in a reduce in place to any other root. */
+    if (in_place) root = 0;
+#endif
     in_place &= way < 4 && (way != 1 || rank == root);
     int *src = in_place ? MPI_IN_PLACE : buffer(total * width), *dst = buffer(total * width), mine = made - 1;
     switch (way) {
