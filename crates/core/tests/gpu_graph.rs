@@ -363,3 +363,19 @@ fn stirred(ranks: usize, len: usize, replays: usize) -> Vec<u64> {
     };
     (0..len).map(cell).collect()
 }
+
+#[test]
+fn a_copy_during_a_capture_is_refused_to_the_program_and_held_for_our_threads() {
+    let stream = allcomm_sim::Sim::new(1).device().new_stream().unwrap();
+    let array = DeviceArray::from_slice(&stream, &[5u8]).unwrap();
+    let recording = Recording::begin(&stream, None).unwrap();
+    assert!(array.to_vec().unwrap_err().to_string().contains("being captured"));
+    thread::scope(|scope| {
+        let ours = thread::Builder::new().name("allcomm-test".into());
+        let copy = ours.spawn_scoped(scope, || array.to_vec()).unwrap();
+        thread::sleep(Duration::from_millis(100));
+        assert!(!copy.is_finished());
+        recording.finish().unwrap();
+        assert_eq!(copy.join().unwrap().unwrap(), [5]);
+    });
+}

@@ -4,6 +4,7 @@
 //! [`driver::Driver`] is plain Rust, and is tested without a GPU over a simulated driver.
 
 mod array;
+mod background;
 mod buffer;
 mod capture;
 mod copy_stream;

@@ -6,6 +6,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use allcomm_types::{Error, ErrorKind, Result};
 
+use crate::background::wait_for_capture;
 use crate::capture::Capture;
 use crate::device::Device;
 use crate::driver::{Direction, RawEvent, RawStream};
@@ -208,6 +209,7 @@ impl Stream {
         bytes: usize,
     ) -> Result<()> {
         self.device().origin().check()?;
+        wait_for_capture(|| self.is_captured())?;
         let _copying = self.0.copies.read().unwrap_or_else(PoisonError::into_inner);
         if self.is_captured() {
             return Err(Error::new(

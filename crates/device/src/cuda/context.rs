@@ -9,8 +9,7 @@
 
 use std::ffi::{CStr, c_char};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
-use std::{fmt, ptr, thread};
+use std::{fmt, ptr};
 
 use allcomm_cuda_sys as sys;
 use allcomm_types::process::Origin;
@@ -20,6 +19,7 @@ use allcomm_types::{Error, ErrorKind, Result};
 use super::kernels::Kernels;
 use super::status::{call, check, ready};
 use super::{flags, graphs};
+use crate::background::wait_for_capture;
 use crate::driver::{
     Attached, CaptureMode, Current, Direction, Driver, Flag, Identity, IpcHandle, RawContext,
     RawEvent, RawGraph, RawStream, Rows, copy_each_row,
@@ -123,9 +123,6 @@ impl fmt::Debug for Cuda {
     }
 }
 
-/// How long a thread of ours waits for a capture, whose own thread may in turn be waiting for it.
-const LONGEST_CAPTURE: Duration = Duration::from_secs(30);
-
 impl Cuda {
     /// Makes the context current for a call on `stream`. The program's own threads may mean their work
     /// to be captured; ours never do, and wait.
@@ -165,25 +162,6 @@ impl Cuda {
             None => Kernels::load(self.api).map(|kernels| self.kernels.get_or_init(|| kernels)),
         })
     }
-}
-
-#[cold]
-fn wait_for_capture(is_captured: impl Fn() -> bool) -> Result<()> {
-    let is_background =
-        |name: &str| name.starts_with("allcomm-") && !name.starts_with("allcomm-rank");
-    let is_ours = thread::current().name().is_some_and(is_background);
-    let start = Instant::now();
-    while is_ours && is_captured() {
-        if start.elapsed() > LONGEST_CAPTURE {
-            let message = format!(
-                "the array's stream is still part of a CUDA graph capture after {LONGEST_CAPTURE:?}; \
-                 end the capture first, or put the array on another stream"
-            );
-            return Err(Error::new(ErrorKind::Device, message));
-        }
-        thread::sleep(Duration::from_micros(200));
-    }
-    Ok(())
 }
 
 /// Binds the context and makes a driver call whose handles and addresses the caller vouches for.
