@@ -83,9 +83,10 @@ impl Report {
 }
 
 impl Row {
-    /// Rounding to whole elements for each rank makes a collective's 8 bytes up to 128.
-    fn column(&self) -> usize {
-        let is_rounded = (1..=128).contains(&self.bytes) && !self.collective.starts_with("halo");
+    /// Rounding to whole elements for each rank makes a collective's first size, 8 bytes, up to 128.
+    fn column(&self, first: &Self) -> usize {
+        let is_short = (1..=128).contains(&self.bytes) && !self.collective.starts_with("halo");
+        let is_rounded = is_short && self.bytes == first.bytes;
         if is_rounded { 8 } else { self.bytes }
     }
 
@@ -178,7 +179,7 @@ impl Record {
                 let point = |row: &Row| {
                     let theirs = row.time_of(&peer.name)?;
                     Some(Point {
-                        column: row.column(),
+                        column: row.column(&rows[0]),
                         time_us: row.time_us,
                         ratio: theirs / row.time_us,
                     })

@@ -67,11 +67,8 @@ fn a_stored_file_shows_its_losses_and_what_was_not_run() {
     let run = |outcome: &str| {
         format!(r#"{{"section":"S","label":"2 ranks","command":"","outcome":{outcome}}}"#)
     };
-    let measured = run(&format!(
-        r#"{{"measured":{{"rows":[{},{}]}}}}"#,
-        row(16, 2, 1),
-        row(1024, 1500, 12000)
-    ));
+    let measured =
+        run(&format!(r#"{{"measured":{{"rows":[{},{}]}}}}"#, row(16, 2, 1), row(64, 1500, 12000)));
     let file =
         format!(r#"{{"format_version":1,"runs":[{measured},{}]}}"#, run(r#"{"not_run":"no GPU"}"#));
     let text = markdown(&Results::parse(&file).unwrap());
