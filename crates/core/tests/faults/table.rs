@@ -150,6 +150,8 @@ pub const UNCHECKED_AND_STUCK: Fault = Fault {
 /// The culprit's error stays its own, and it holds on to the communicator.
 pub const UNCHECKED_BAD_ARGUMENT: Fault = Fault {
     act: |rank| {
+        // By then some rank is inside MPI. Those that are still in their node's step just get the error.
+        thread::sleep(Duration::from_secs(1));
         rank.make(Call { collective: Collective::Broadcast(99), ..rank.stage.call(4) });
         compute(rank);
     },
