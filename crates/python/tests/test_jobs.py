@@ -49,7 +49,9 @@ except allcomm.PeerLeftError as error: print(error.ranks)""",
 
 @pytest.mark.parametrize("wait", WAITS)
 def test_ctrl_c_interrupts_a_wait(wait: str) -> None:
-    code = f"""import allcomm, numpy, os, time
+    # A shell starts its background jobs with the signal ignored.
+    code = f"""import allcomm, numpy, os, signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
 world = allcomm.init()
 if world.rank: time.sleep(1000)
 print(os.getpid(), flush=True)
