@@ -6,7 +6,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use allcomm_types::{Error, ErrorKind, Result};
 
-use crate::background::wait_for_capture;
+use crate::background::{is_background, wait_for_capture};
 use crate::capture::Capture;
 use crate::device::Device;
 use crate::driver::{Direction, RawEvent, RawStream};
@@ -209,14 +209,18 @@ impl Stream {
         bytes: usize,
     ) -> Result<()> {
         self.device().origin().check()?;
-        wait_for_capture(|| self.is_captured())?;
-        let _copying = self.0.copies.read().unwrap_or_else(PoisonError::into_inner);
-        if self.is_captured() {
-            return Err(Error::new(
-                ErrorKind::Device,
-                "the stream is being captured, so a copy can't wait for it",
-            ));
-        }
+        let _copying = loop {
+            let copying = self.0.copies.read().unwrap_or_else(PoisonError::into_inner);
+            if !self.is_captured() {
+                break copying;
+            }
+            drop(copying);
+            if !is_background() {
+                let message = "the stream is being captured, so a copy can't wait for it";
+                return Err(Error::new(ErrorKind::Device, message));
+            }
+            wait_for_capture(|| self.is_captured())?;
+        };
         // SAFETY: the caller keeps both ranges until this returns, when the stream has drained or died.
         unsafe { self.copy(direction, src, dst, bytes) }?;
         self.synchronize()
