@@ -23,6 +23,7 @@ use crate::model::history::History;
 use crate::model::mismatch::{self, MAX_NOTES, Notes};
 use crate::model::outcome::{Outcome, Stop};
 use crate::model::parts::Tables;
+use crate::model::repeats::Repeats;
 use crate::model::route::Route;
 use crate::model::stats::Stats;
 use crate::progress::member::Member;
@@ -46,6 +47,7 @@ pub(crate) struct Engine {
     #[cfg(feature = "mpi")]
     pub lent: Option<OwnedHandle>,
     history: History,
+    repeats: Repeats,
     stats: Stats,
     /// The route and the bytes of the call in progress, once it has moved any.
     moved: Option<(Route, usize)>,
@@ -70,6 +72,7 @@ impl Engine {
             #[cfg(feature = "mpi")]
             lent: None,
             history,
+            repeats: Repeats::default(),
             stats,
             moved: None,
             is_mixed: false,
@@ -103,8 +106,22 @@ impl Engine {
     /// A collective whose blocks are all equally long.
     #[inline]
     pub fn collective(&mut self, arguments: &Arguments) -> Result<()> {
+        let Some((&call, plan)) = self.repeats.find(arguments) else {
+            return self.new_collective(arguments);
+        };
+        self.perform(&call, |engine| {
+            engine.moved = Some((engine.run_on_host(&call, &plan, &Shape::FLAT)?, plan.bytes()));
+            Ok(())
+        })
+    }
+
+    #[inline(never)]
+    fn new_collective(&mut self, arguments: &Arguments) -> Result<()> {
         let mut call = arguments.call();
         let work = arguments.uniform(&mut call, self.comm().rank, self.comm().size());
+        if let (Ok(work), Some(_)) = (&work, self.host.choice()) {
+            self.repeats.keep(arguments, &call, &work.plan);
+        }
         self.perform(&call, |engine| engine.run(&call, work))
     }
 

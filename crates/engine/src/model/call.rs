@@ -18,6 +18,7 @@ macro_rules! collectives {
 
         impl Collective {
             const ALL: &[Self] = &[$(Self::$variant,)*];
+            const NAMES: &[&str] = &[$($name,)*];
 
             /// The one that errors call by that `name`.
             pub fn named(name: &str) -> Option<Self> {
@@ -29,7 +30,7 @@ macro_rules! collectives {
 
             #[inline]
             pub(crate) fn name(self) -> &'static str {
-                [$($name,)*][self as usize]
+                Self::NAMES[self as usize]
             }
         }
 

@@ -60,16 +60,14 @@ impl Packings {
 }
 
 impl Drop for Packings {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // In this order, a repeated call gets the same two back in the same roles.
-        for packing in [self.dst.take(), self.src.take()].into_iter().flatten() {
-            let _ = SPARE.try_with(|spare| {
-                let mut spare = spare.borrow_mut();
-                if spare.len() < KEPT && packing.values.capacity() <= KEPT_BYTES / WORD {
-                    spare.push(packing);
-                }
-            });
+        if let Some(packing) = self.dst.take() {
+            packing.keep();
+        }
+        if let Some(packing) = self.src.take() {
+            packing.keep();
         }
     }
 }
@@ -106,6 +104,16 @@ impl Packing {
         unsafe { packing.array.pack(0..raw.len, packed) };
         (raw.address, raw.strides, raw.place) = (packed, &[], Place::Host);
         Some(packing)
+    }
+
+    #[cold]
+    fn keep(self: Box<Self>) {
+        let _ = SPARE.try_with(|spare| {
+            let mut spare = spare.borrow_mut();
+            if spare.len() < KEPT && self.values.capacity() <= KEPT_BYTES / WORD {
+                spare.push(self);
+            }
+        });
     }
 
     /// # Safety
