@@ -90,6 +90,21 @@ fn threads_pass_the_same_checks_with_no_mpi() {
 }
 
 #[test]
+fn threads_pass_on_pretend_nodes_that_meet_in_groups() {
+    // Three nodes in one group, and five, of which one goes through a proxy.
+    for (threads, per_node) in [(9, 3), (20, 4)] {
+        let (config, ranks) =
+            (Config::new().ranks_per_node(per_node), Ranks { threads: Some(threads) });
+        let report =
+            check(&config, Scope { host: true, quick: true, ranks, ..Scope::default() }).unwrap();
+        assert_eq!(report.verdicts().filter(|it| it.0.to_string().contains("shm+mpi")).count(), 4);
+        for (title, verdict) in report.verdicts() {
+            assert!(matches!(verdict, Verdict::Passed { .. }), "{title}: {verdict:?}");
+        }
+    }
+}
+
+#[test]
 fn threads_fail_with_the_reason() {
     for (line, variables, reason) in [
         ("--threads 0", &[][..], "from 1 to 1024"),
@@ -154,6 +169,12 @@ fn hosts_in_an_uneven_placement_pass() {
 #[ignore = "needs network namespaces"]
 fn hosts_in_an_interleaved_placement_pass() {
     passes_across_hosts(&[0, 1, 2, 1, 0], BOTH_ROUTES);
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_that_meet_in_a_group_out_of_order_pass() {
+    passes_across_hosts(&[0, 1, 1, 0], BOTH_ROUTES);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use allcomm::ErrorKind::{InvalidArgument, PeerFailed, PeerLeft, Timeout, Unavailable};
 use allcomm::{Config, DeviceArray, DeviceRoute, Op, Route, run_threads, run_threads_with};
-use allcomm_launch::Scratch;
+use allcomm_launch::{Job, Scratch};
 use allcomm_sim::Sim;
 use common::{fails, host_routes, on_threads, still_works};
 
@@ -33,6 +33,22 @@ fn values_come_in_rank_order_and_mpi_is_never_started() {
         InvalidArgument,
         &["CHUNK"],
     );
+}
+
+#[test]
+fn among_hundreds_a_warning_names_the_late_rank() {
+    let body = || {
+        let config = Config::new().ranks_per_node(8).warn_after(Some(Duration::from_secs(3)));
+        on_threads(264, config, |world| {
+            std::thread::sleep(Duration::from_secs(if world.rank() == 137 { 8 } else { 0 }));
+            world.barrier().unwrap();
+        })
+    };
+    Job::new(1).test_outcome(body, |outcome| {
+        outcome.assert_success();
+        outcome.assert_mentions("rank 138 has waited 3s for rank 137,");
+        assert!(outcome.stderr.matches("has waited").count() <= 2, "{}", outcome.stderr);
+    });
 }
 
 #[test]

@@ -154,10 +154,14 @@ fn grows_slowly(sizes: &[usize], per_node: usize) {
                 let is_ordered = index == 7 || (reproducible && (1..5).contains(&index));
                 let slack = 64 * if is_ordered { ranks[1] } else { per_node } as u64;
                 let factor = if index < GROWING { 2 } else { 8 };
-                // Butterflies: a varying call has three agreements and its data. A fold in rank order has one, and then two in each lane.
+                // A varying call has three agreements and a butterfly of data. A fold in rank order has one, and then two butterflies in
+                // each lane. An agreement among nodes sends three messages for two rounds of a butterfly.
                 let may_transpose = is_ordered || (reproducible && index == 11);
-                let butterflies = if may_transpose { 1 + 2 * per_node.min(4) } else { 4 };
-                let most = butterflies as u64 * u64::from((ranks[1] / per_node).ilog2());
+                let (agreements, butterflies) =
+                    if may_transpose { (1, 2 * per_node.min(4) as u64) } else { (3, 1) };
+                let rounds = u64::from((ranks[1] / per_node).ilog2());
+                let most = agreements * (rounds + if per_node > 1 { rounds / 2 } else { 0 })
+                    + butterflies * rounds;
                 assert!(costs[1][0] <= most, "the messages of {name}: {row:?}");
                 assert!(
                     costs[1][1] <= factor * costs[0][1] + slack,
@@ -176,7 +180,7 @@ fn messages_grow_with_the_logarithm_of_the_nodes() {
 
 #[test]
 fn any_number_of_nodes_gives_the_right_results() {
-    for (ranks, per_node) in [(11, 1), (13, 2), (23, 4), (37, 3)] {
+    for (ranks, per_node) in [(11, 1), (13, 2), (23, 4), (37, 3), (44, 4), (94, 5)] {
         for reproducible in [false, true] {
             costs(ranks, per_node, reproducible);
         }
@@ -190,7 +194,36 @@ fn among_a_few_nodes_a_reduce_scatter_sends_only_the_other_nodes_blocks() {
             let before = world.transfers().unwrap()[1];
             call(&world, CALLS.len()).map(|()| world.transfers().unwrap()[1] - before)
         });
-        assert_eq!(sent.unwrap()[0] / 8192, blocks);
+        assert_eq!(sent.unwrap()[..per_node].iter().sum::<u64>() / 8192, blocks);
+    }
+}
+
+#[test]
+fn one_rank_in_another_call_is_found_whether_or_not_the_calls_are_repeats() {
+    // Ranks on their own, leaders, one group, and two rounds of groups with a proxy.
+    for (ranks, per_node) in [(6, 1), (7, 2), (8, 4), (36, 4)] {
+        let outcome = run_threads(ranks, Config::new().ranks_per_node(per_node), |world| {
+            let sum = |len: usize| {
+                let mut ones = vec![1u32; len];
+                let arguments = Arguments::new::<u32>(Collective::AllReduce, None, raw(&mut ones));
+                // SAFETY: the array is this function's own.
+                unsafe { world.collective(arguments.op(Op::Sum)) }.map(|()| ones)
+            };
+            let mut random = fastrand::Rng::with_seed(7);
+            for odd in (0..ranks).cycle().take(100) {
+                // The long ones are mostly new, and take the places of the others in the tables.
+                let mut len =
+                    || if random.bool() { random.usize(1..4) } else { random.usize(4..10_000) };
+                let (usual, other) = (len(), len());
+                if usual != other {
+                    let error = sum(if world.rank() == odd { other } else { usual }).unwrap_err();
+                    assert_eq!((error.kind(), error.ranks()), (ErrorKind::Mismatch, &[odd][..]));
+                }
+                assert_eq!(sum(usual)?, vec![ranks as u32; usual]);
+            }
+            Ok(())
+        });
+        outcome.unwrap();
     }
 }
 

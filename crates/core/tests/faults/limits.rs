@@ -13,6 +13,11 @@ impl Limit {
         Self::new(libc::RLIMIT_FSIZE, 4096)
     }
 
+    /// Enough for a node's slots, but not for its area.
+    pub fn no_large_files() -> Self {
+        Self::new(libc::RLIMIT_FSIZE, 6 << 20)
+    }
+
     /// No descriptor beyond those that are open.
     pub fn no_descriptors() -> Self {
         let lowest_free = std::os::fd::AsRawFd::as_raw_fd(&fs::File::open("/dev/null").unwrap());

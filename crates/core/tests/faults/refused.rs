@@ -88,6 +88,8 @@ pub fn no_shared_memory(stage: Stage, me: usize) {
     if stage.hosts.is_empty() {
         // Between hosts, MPI needs descriptors too.
         table.push((2, Limit::no_descriptors, "Too many open files"));
+    } else {
+        table.push((1, Limit::no_large_files, "File too large"));
     }
     for (culprit, limit, cause) in table {
         let limit = (me == culprit).then(limit);

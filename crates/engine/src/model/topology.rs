@@ -1,6 +1,7 @@
 //! Which ranks share a node.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 /// The ranks of a communicator, grouped by node. Nodes are numbered in the order of their first
 /// ranks, and a node's ranks may be anywhere in the communicator.
@@ -60,6 +61,21 @@ impl Topology {
     /// How many ranks there are on the nodes before `node`.
     pub fn start(&self, node: usize) -> usize {
         self.starts[node]
+    }
+
+    /// The positions of the ranks on a run of `nodes`.
+    pub fn positions(&self, nodes: Range<usize>) -> Range<usize> {
+        self.start(nodes.start)..self.start(nodes.end)
+    }
+
+    /// The rank that has that `position`, found by a search.
+    pub fn rank_at(&self, position: usize) -> usize {
+        self.position.iter().position(|&at| at as usize == position).expect("a rank has it")
+    }
+
+    /// Whether each node has a run of the ranks, which are then their own positions.
+    pub fn is_in_order(&self) -> bool {
+        self.node_of.is_sorted()
     }
 
     /// How many ranks each node has.

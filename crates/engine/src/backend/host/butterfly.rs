@@ -31,6 +31,80 @@ pub(super) fn rounds(me: usize, members: usize) -> impl DoubleEndedIterator<Item
     before.into_iter().chain(swaps).chain(one_way(!is_client, all))
 }
 
+/// The most members in one of the [`groups`].
+pub(super) const RADIX: usize = 4;
+
+/// A member of a group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Party {
+    pub member: usize,
+    /// The members whose data it brings.
+    pub held: Range<usize>,
+    /// A run with all the members whose results depend on what it takes away.
+    pub served: Range<usize>,
+}
+
+impl Party {
+    pub fn sends_to(&self, other: &Self) -> bool {
+        !self.held.is_empty() && !other.served.is_empty()
+    }
+}
+
+/// The same in about `log4 n` rounds, in each of which this member is in a group that talks all to all.
+pub(super) fn groups(me: usize, members: usize) -> Vec<Vec<Party>> {
+    let slots = if members <= RADIX { members } else { 1 << members.ilog2() };
+    let (extra, all, none) = (members - slots, 0..members, 0..0);
+    let (first, own) = (|slot: usize| slot + slot.min(extra), |member| member..member + 1);
+    let party = |member, held, served| Party { member, held, served };
+    let ([proxy, client], is_paired) = ([me & !1, me | 1], me < 2 * extra);
+    let (slot, mut stride) = (if is_paired { me / 2 } else { me - extra }, 1);
+    let mut groups = Vec::new();
+    while stride < slots && !(is_paired && me == client) {
+        let width = stride * RADIX.min(slots / stride);
+        let of_run = |start: usize| {
+            let slot = start + slot % stride;
+            let served = if width == slots { first(slot)..first(slot + 1) } else { all.clone() };
+            party(first(slot), first(start)..first(start + stride), served)
+        };
+        groups.push((slot / width * width..).take(width).step_by(stride).map(of_run).collect());
+        stride = width;
+    }
+    if is_paired {
+        let before =
+            [party(proxy, own(proxy), all.clone()), party(client, own(client), none.clone())];
+        groups.insert(0, before.into());
+        groups.push(vec![party(proxy, all, own(proxy)), party(client, none, own(client))]);
+    }
+    groups
+}
+
+#[test]
+fn groups_bring_every_member_all_and_look_the_same_to_their_parties() {
+    for members in (2..70).chain([1000]) {
+        let all = Vec::from_iter((0..members).map(|me| groups(me, members)));
+        for (me, own) in all.iter().enumerate() {
+            assert!(own.len() as u32 <= members.ilog2().div_ceil(2) + 2);
+            let (mut held, mut served) = (me..me + 1, 0..members);
+            for group in own {
+                assert!(
+                    group.len() <= RADIX && group.iter().all(|it| all[it.member].contains(group))
+                );
+                let ours = group.iter().find(|it| it.member == me).unwrap();
+                assert_eq!(ours.held, held);
+                let fed = group.iter().filter(|it| ours.sends_to(it));
+                assert!(fed.flat_map(|it| it.served.clone()).all(|it| served.contains(&it)));
+                let heard = group.iter().filter(|it| it.sends_to(ours)).map(|it| it.held.clone());
+                let join = |run: Range<usize>, next: Range<usize>| {
+                    assert_eq!(run.end, next.start);
+                    run.start..next.end
+                };
+                (held, served) = (heard.reduce(join).unwrap_or_default(), ours.served.clone());
+            }
+            assert_eq!((held, served), (0..members, me..me + 1));
+        }
+    }
+}
+
 #[test]
 fn every_member_ends_up_with_all_and_its_peers_agree() {
     for members in (1..40).chain([1000]) {

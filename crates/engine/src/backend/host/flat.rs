@@ -1,5 +1,7 @@
 //! The `mpi` route: the network alone, with every rank on an equal footing.
 
+use std::convert::identity;
+use std::iter::once;
 use std::sync::Arc;
 
 use allcomm_reduce::AddressList;
@@ -7,8 +9,9 @@ use allcomm_shm::{Header, Segment, Verdict};
 use allcomm_types::Result;
 use allcomm_types::plan::Plan;
 
-use super::agreement::{Agreement, Payloads};
+use super::agreement::Agreement;
 use super::network::Network;
+use super::payloads::Payloads;
 use super::two_level::TwoLevel;
 use crate::model::stages::{self, Layout};
 use crate::model::topology::Topology;
@@ -47,22 +50,23 @@ impl Flat {
         // SAFETY: the caller's promise, and the outbox has room for a payload that piggybacks.
         unsafe {
             if let Some(header) = header {
-                let payloads = Payloads::of(plan, stages::WORTH_A_TRANSFER, |it| {
+                let payloads = Payloads::of(plan, (stages::WORTH_A_TRANSFER, identity), |it| {
                     stages::folds_in_pairs(it, settings.reproducible)
                 });
-                payloads.inspect(|it| it.pack(plan, self.agreement.outbox()));
+                self.agreement.envelopes.open(header);
+                payloads.inspect(|it| it.pack(plan, self.agreement.envelopes.outbox()));
                 let carried = (payloads.unwrap_or(Payloads::NONE), plan.rank..plan.rank + 1);
-                let verdict =
-                    self.agreement.exchange((header, Verdict::Agreed), carried, waiter)?;
-                let Some(payloads) = payloads.filter(|_| verdict == Verdict::Agreed) else {
-                    return if verdict == Verdict::Agreed {
-                        self.run_agreed(plan, waiter)
-                    } else {
-                        Ok(verdict)
-                    };
-                };
-                payloads.deliver(plan, (self.agreement.outbox(), |rank| rank), &mut self.sources);
-                return Ok(verdict);
+                if self.agreement.exchange(Verdict::Agreed, carried, waiter)? == Verdict::Differed {
+                    return Ok(Verdict::Differed);
+                }
+                if let Some(payloads) = payloads {
+                    let whole = (
+                        payloads.span(&(0..plan.size)),
+                        self.agreement.envelopes.outbox().cast_const(),
+                    );
+                    payloads.deliver(plan, (once(whole), identity), &mut self.sources);
+                    return Ok(Verdict::Agreed);
+                }
             }
             self.run_agreed(plan, waiter)
         }

@@ -8,9 +8,12 @@ mod agreement;
 mod butterfly;
 #[cfg(all(feature = "mpi", feature = "cuda"))]
 pub(crate) mod eager;
+mod envelopes;
 mod flat;
 mod hierarchical;
 mod network;
+mod node_agreement;
+mod payloads;
 pub(crate) mod routes;
 mod transposed;
 mod two_level;

@@ -5,16 +5,18 @@
 //! several at a time. A step of the node comes before and after the trade. Rounds use the area's halves in turn, so one can be filled
 //! while a rank still reads the other.
 
+mod folds;
+
 use std::ops::Range;
 use std::sync::Arc;
 
-use allcomm_reduce::{Stores, copy, fold, narrow, widen};
+use allcomm_reduce::{Stores, copy};
 use allcomm_shm::{Header, Node, Segment};
+use allcomm_types::Result;
 use allcomm_types::plan::{Pattern, Plan, Span, Varying};
-use allcomm_types::{ElementType, Op, Reduction, Result};
 
 use super::network::Network;
-use super::transposed::{Rows, Transposed};
+use super::transposed::Transposed;
 use crate::model::settings::Settings;
 use crate::model::stages::{AREA, FEW, Layout, Stages};
 use crate::model::topology::Topology;
@@ -51,23 +53,6 @@ pub(super) struct TwoLevel {
     spans: [Vec<Span>; 2],
 }
 
-/// Those of `bytes`, each at most `width` long.
-fn windows(bytes: usize, width: usize) -> impl Iterator<Item = Span> {
-    (0..bytes).step_by(width).map(move |at| Span { at, len: width.min(bytes - at) })
-}
-
-/// Where this rank's result of a fold meets a `window` of the whole source: the piece of `dst`, and its place in the window.
-fn result_in(plan: &Plan, window: Span) -> (Span, usize) {
-    let own = plan.outgoing(plan.rank);
-    let first = own.at.max(window.at);
-    let len = (own.at + own.len).min(window.at + window.len).saturating_sub(first);
-    if len > 0 && plan.receives() {
-        (Span { at: first - own.at, len }, first - window.at)
-    } else {
-        Default::default()
-    }
-}
-
 impl TwoLevel {
     /// The `area` has [`AREA`] bytes.
     pub fn new(
@@ -86,7 +71,7 @@ impl TwoLevel {
             layout: Layout { nodes, fullest },
             scatters: nodes <= FEW
                 && topology.node_sizes().all(|size| size == fullest)
-                && (0..nodes * fullest).all(|rank| topology.position(rank) == rank),
+                && topology.is_in_order(),
             lanes: topology.node_sizes().fold(MAX_LANES, usize::min),
             round: round.min(AREA / 2),
             rounds: 0,
@@ -122,6 +107,9 @@ impl TwoLevel {
         // SAFETY: the caller's promise.
         unsafe {
             match stages {
+                Stages::TreeFold(reduction) if self.scatters && plan.pattern.personal => {
+                    self.reduce_scatter(plan, reduction, network, waiter)
+                }
                 Stages::TreeFold(reduction) => self.tree_fold(plan, reduction, network, waiter),
                 Stages::OrderedFold(reduction) => {
                     self.ordered_fold(plan, reduction, network, waiter)
@@ -154,106 +142,6 @@ impl TwoLevel {
         let (dst, place) =
             (buffer.wrapping_add(piece.at), Plan::empty(self.topology.node(), self.layout.nodes));
         Plan { pattern, block: piece.len, src: dst, dst, ..place }
-    }
-
-    unsafe fn tree_fold(
-        &mut self,
-        plan: &Plan,
-        given: Reduction,
-        network: &mut Network,
-        waiter: &mut Waiter,
-    ) -> Result<()> {
-        let widens = given.rounds_once() && !given.is_order_free();
-        let reduction = if widens { Reduction::new(ElementType::F32, given.op())? } else { given };
-        let (growth, partial) = (1 + usize::from(widens), reduction.partial());
-        for window in windows(plan.outgoing_blocks() * plan.block, self.round / growth) {
-            let (area, whole) = (self.next_half(), Span { at: 0, len: growth * window.len });
-            let ((lanes, lane), mut src) = (self.lanes_for(whole.len), plan.src_at(window));
-            // SAFETY: the window lies in `src` and fits in the area, and all ranks cut alike.
-            unsafe {
-                if widens {
-                    self.wide.resize(self.wide.len().max(window.len / 2), 0.0);
-                    widen(given.element(), src, self.wide.as_mut_ptr().cast(), window.len);
-                    src = self.wide.as_ptr().cast();
-                }
-                for (root, piece) in (0..lanes).map(|lane| (lane, whole.share(lane, lanes))) {
-                    let (src, dst) = (src.add(piece.at), area.add(piece.at));
-                    let Some(node) = &mut self.node else {
-                        copy(src, dst, piece.len, Stores::Cached);
-                        continue;
-                    };
-                    let (pattern, place) =
-                        (Pattern::reduce(partial, root), Plan::empty(node.rank(), node.size()));
-                    let _agreed = node.run(
-                        &Header::default(),
-                        &Plan { pattern, block: piece.len, src, dst, ..place },
-                        waiter,
-                    )?;
-                }
-                if let Some(lane) = lane {
-                    let mut own =
-                        self.across(Pattern::all_reduce(partial), area, whole.share(lane, lanes));
-                    // Each node needs only its own ranks' blocks back.
-                    if self.scatters
-                        && plan.pattern.personal
-                        && lanes == 1
-                        && window.len == plan.size * plan.block
-                    {
-                        own.pattern = Pattern::reduce_scatter(partial);
-                        own.block /= own.size;
-                        own.dst = area.add(own.rank * own.block);
-                    }
-                    network.run(&own, Some(&self.lane), waiter)?;
-                    if reduction.op() == Op::Avg {
-                        fold(reduction, plan.size, &[own.dst], own.dst, own.block, Stores::Cached);
-                    }
-                }
-                self.step(waiter)?;
-                match result_in(plan, window) {
-                    (Span { len: 0, .. }, _) => {}
-                    (piece, at) if widens => {
-                        narrow(given.element(), area.add(2 * at), plan.dst_at(piece), piece.len)
-                    }
-                    (piece, at) => {
-                        copy(area.add(at), plan.dst_at(piece), piece.len, Stores::Cached)
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    unsafe fn ordered_fold(
-        &mut self,
-        plan: &Plan,
-        reduction: Reduction,
-        network: &mut Network,
-        waiter: &mut Waiter,
-    ) -> Result<()> {
-        let (local, width) =
-            (self.topology.local_rank(), (self.round / self.layout.fullest / 64).max(1) * 64);
-        for window in windows(plan.outgoing_blocks() * plan.block, width) {
-            let (area, (lanes, lane)) =
-                (self.next_half(), self.lanes_for(window.len * self.layout.fullest));
-            let row = |local: usize| area.wrapping_add(local * window.len);
-            // SAFETY: the window lies in `src`, and the area has a row for each of the node's ranks.
-            unsafe {
-                copy(plan.src_at(window), row(local), window.len, Stores::Cached);
-                self.step(waiter)?;
-                if let Some(columns) = lane.map(|lane| Span { at: 0, ..window }.share(lane, lanes))
-                {
-                    let rows =
-                        Rows { first: area.add(columns.at), stride: window.len, len: columns.len };
-                    let wire = &mut network.among(Some(&self.lane), plan.size, waiter);
-                    self.transposed.fold(wire, &self.topology, (plan, reduction), rows)?;
-                }
-                self.step(waiter)?;
-                let (piece, at) = result_in(plan, window);
-                let results = row(if plan.pattern.scan.is_some() { local } else { 0 });
-                copy(results.add(at), plan.dst_at(piece), piece.len, Stores::Cached);
-            }
-        }
-        Ok(())
     }
 
     unsafe fn broadcast(
