@@ -104,7 +104,8 @@ impl<'job> Barrier<'job> {
         let round = mine.load(Relaxed) + 1;
         mine.store(round, Release);
         let mut spins = 0;
-        while arrivals.iter().any(|theirs| theirs.0.load(Acquire) < round) {
+        // Counting lets the cache misses overlap, so the ranks leave closer together.
+        while arrivals.iter().filter(|theirs| theirs.0.load(Acquire) < round).count() > 0 {
             if spins < SPINS {
                 spins += 1;
                 hint::spin_loop();
