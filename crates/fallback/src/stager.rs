@@ -21,6 +21,10 @@ use crate::ring::{DEPTH, Ring};
 /// rounds ago, so every rank must have finished that round's uploads.
 const AHEAD: usize = 2;
 
+/// A download of up to this many bytes instead starts when the one before it ends. The GPU runs all of one process's copies
+/// before the next one's, so two at once would hold up the others' first, for a large part of so short a call.
+const SHORT_ROUND: usize = 256 << 10;
+
 /// The host collectives among the same ranks.
 pub trait HostCollectives {
     /// Runs `plan` on host memory. No rank returns before all have entered.
@@ -69,27 +73,32 @@ impl Stager {
     }
 
     unsafe fn pipeline(&mut self, plan: &Plan, exchange: &mut impl HostCollectives) -> Result<()> {
-        let windows = plan.windows(self.ring.width(plan)).enumerate();
+        let width = self.ring.width(plan);
+        let (windows, is_short) =
+            (plan.windows(width).enumerate(), width * plan.outgoing_blocks() <= SHORT_ROUND);
         let mut coming = windows.clone();
+        let mut download_next = |this: &Self, is_due: bool| {
+            let Some((round, window)) = is_due.then(|| coming.next()).flatten() else {
+                return Ok(());
+            };
+            // SAFETY: the loop asks for a download only once its slot is free.
+            unsafe { this.download(plan, round % DEPTH, window) }
+        };
         // SAFETY: a slot is refilled only after an exchange that every rank entered with the uploads
         // from that slot complete, and is read only after its download is.
         unsafe {
-            for (round, window) in coming.by_ref().take(AHEAD) {
-                self.download(plan, round % DEPTH, window)?;
-            }
+            (0..AHEAD).try_for_each(|round| download_next(self, round == 0 || !is_short))?;
             for (round, window) in windows {
                 let slot = round % DEPTH;
                 if round + AHEAD >= DEPTH {
                     self.up.wait(round + AHEAD)?;
                 }
-                self.down.wait(round)?;
+                self.down.wait(round).and_then(|()| download_next(self, is_short))?;
                 match self.ring.is_shared() {
                     true => exchange.run(&Plan::empty(plan.rank, plan.size))?,
                     false => self.exchange_privately(plan, slot, window, exchange)?,
                 }
-                if let Some((round, window)) = coming.next() {
-                    self.download(plan, round % DEPTH, window)?;
-                }
+                download_next(self, !is_short)?;
                 if self.ring.is_shared() {
                     self.fold_in_ring(plan, slot, window, exchange)?;
                 }

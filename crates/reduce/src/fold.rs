@@ -5,7 +5,7 @@ use allcomm_types::{ElementType, Op, Reduction};
 use half::{bf16, f16};
 
 use crate::copy::{Stores, end_streaming, stream_tile};
-use crate::isa::{Isa, Level, prefetch};
+use crate::isa::{Isa, Level, prefetch_near};
 use crate::rules::{And, Avg, Complex, Located, Max, Min, Operator, Or, Prod, Stored, Sum, Xor};
 
 /// Bytes folded at a time: four AVX-512 registers or eight AVX2 ones, so that the accumulators stay
@@ -14,7 +14,7 @@ const TILE: usize = 256;
 
 /// How far ahead of a source's read position to prefetch, in bytes. The sources sit in other
 /// cores' caches, and the hardware prefetcher starts afresh at every page.
-const PREFETCH: usize = 1024;
+const PREFETCH: usize = 512;
 
 /// Writes the left fold of `sources`, each `bytes` long, to `dst`. An average divides by `ranks`.
 ///
@@ -167,6 +167,11 @@ unsafe fn tiles<T: Stored, O: Operator<T::Wide>, const N: usize>(
 ) -> usize {
     let &FoldOperands { ranks, sources, dst, echoes, bytes, streams, .. } = operands;
     let tile = size_of::<[T; N]>();
+    for &source in sources.iter().filter(|_| tile == TILE) {
+        (0..PREFETCH.min(bytes))
+            .step_by(64)
+            .for_each(|line| prefetch_near(source.wrapping_add(line)));
+    }
     while at + tile <= bytes {
         // SAFETY: the tile lies within `bytes`, and is read from every source before it is written.
         unsafe {
@@ -202,7 +207,7 @@ unsafe fn load<T: Stored, const N: usize>(
     // Past the end lie lines that another core may be writing; fetching them would slow it down.
     if size_of::<[T; N]>() == TILE && at + PREFETCH < bytes {
         for line in (0..TILE).step_by(64) {
-            prefetch(source.wrapping_add(at + PREFETCH + line));
+            prefetch_near(source.wrapping_add(at + PREFETCH + line));
         }
     }
     // SAFETY: the caller keeps the tile within the source.

@@ -63,6 +63,19 @@ pub fn prefetch(address: *const u8) {
     let _ = address;
 }
 
+/// The same into the first-level cache, for a line that is read a moment later.
+#[inline(always)]
+pub(crate) fn prefetch_near(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as in `prefetch`.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// Starts taking `bytes` at `address` out of other cores' caches, so that a later write needn't wait.
 #[inline]
 pub fn prefetch_to_write(address: *const u8, bytes: usize) {
