@@ -5,7 +5,7 @@ use allcomm_types::{ElementType, Op, Reduction};
 use half::{bf16, f16};
 
 use crate::copy::{Stores, end_streaming, stream_tile};
-use crate::isa::{Isa, Level, prefetch_near};
+use crate::isa::{Isa, Level, prefetch, prefetch_near};
 use crate::rules::{And, Avg, Complex, Located, Max, Min, Operator, Or, Prod, Stored, Sum, Xor};
 
 /// Bytes folded at a time: four AVX-512 registers or eight AVX2 ones, so that the accumulators stay
@@ -14,7 +14,11 @@ const TILE: usize = 256;
 
 /// How far ahead of a source's read position to prefetch, in bytes. The sources sit in other
 /// cores' caches, and the hardware prefetcher starts afresh at every page.
-const PREFETCH: usize = 512;
+const PREFETCH: usize = 1024;
+
+/// A fold of up to this many bytes is all start: it asks for every source's first lines at once, and then looks half as far ahead, into
+/// the first-level cache. That takes a tenth off an all-reduce of 1 to 32 KiB on 8 Xeon cores.
+const SHORT: usize = 8 << 10;
 
 /// Writes the left fold of `sources`, each `bytes` long, to `dst`. An average divides by `ranks`.
 ///
@@ -167,8 +171,8 @@ unsafe fn tiles<T: Stored, O: Operator<T::Wide>, const N: usize>(
 ) -> usize {
     let &FoldOperands { ranks, sources, dst, echoes, bytes, streams, .. } = operands;
     let tile = size_of::<[T; N]>();
-    for &source in sources.iter().filter(|_| tile == TILE) {
-        (0..PREFETCH.min(bytes))
+    for &source in sources.iter().filter(|_| tile == TILE && bytes <= SHORT) {
+        (0..bytes.min(PREFETCH / 2))
             .step_by(64)
             .for_each(|line| prefetch_near(source.wrapping_add(line)));
     }
@@ -205,10 +209,10 @@ unsafe fn load<T: Stored, const N: usize>(
     bytes: usize,
 ) -> [T::Wide; N] {
     // Past the end lie lines that another core may be writing; fetching them would slow it down.
-    if size_of::<[T; N]>() == TILE && at + PREFETCH < bytes {
-        for line in (0..TILE).step_by(64) {
-            prefetch_near(source.wrapping_add(at + PREFETCH + line));
-        }
+    let ahead = if bytes <= SHORT { PREFETCH / 2 } else { PREFETCH };
+    if size_of::<[T; N]>() == TILE && at + ahead < bytes {
+        let lines = (0..TILE).step_by(64).map(|line| source.wrapping_add(at + ahead + line));
+        if bytes <= SHORT { lines.for_each(prefetch_near) } else { lines.for_each(prefetch) }
     }
     // SAFETY: the caller keeps the tile within the source.
     T::widen(unsafe { source.add(at).cast::<[T; N]>().read_unaligned() })
