@@ -21,8 +21,8 @@ use crate::ring::{DEPTH, Ring};
 /// rounds ago, so every rank must have finished that round's uploads.
 const AHEAD: usize = 2;
 
-/// A download of up to this many bytes instead starts when the one before it ends. The GPU runs all of one process's copies
-/// before the next one's, so two at once would hold up the others' first, for a large part of so short a call.
+/// In rounds of up to this many bytes, a download starts only when the one before it ends, which is later than [`AHEAD`] allows. The GPU
+/// runs all of one process's copies before the next one's, so two at once would hold up the other ranks' first.
 const SHORT_ROUND: usize = 256 << 10;
 
 /// The host collectives among the same ranks.

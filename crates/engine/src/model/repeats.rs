@@ -38,7 +38,7 @@ impl Key {
     #[inline]
     fn place(&self) -> usize {
         let kind = 5 * self.collective as usize + 3 * self.op.map_or(0, |op| op as usize);
-        (kind + self.element as usize + self.dst % 13) % KEPT
+        (kind + self.element as usize + self.dst % 13 + self.root.unwrap_or(0) % KEPT) % KEPT
     }
 }
 

@@ -64,9 +64,11 @@ impl Agreement {
                 unsafe { envelopes.send(comm, *peer, verdict, payloads.span(sent).len) }?;
             }
             // While the first message is on its way, and before any can be taken in.
-            for (index, round) in rounds.iter().enumerate().filter(|_| index == 0) {
-                if !round.received.is_empty() {
-                    envelopes.post(comm, round.peer, index)?;
+            if index == 0 {
+                for (each, round) in
+                    rounds.iter().enumerate().filter(|it| !it.1.received.is_empty())
+                {
+                    envelopes.post(comm, round.peer, each)?;
                 }
             }
             envelopes.sent(*peer, waiter)?;

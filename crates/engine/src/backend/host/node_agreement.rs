@@ -24,7 +24,7 @@ const MOST_RANKS: usize = 32;
 
 #[derive(Debug)]
 pub(super) struct NodeAgreement {
-    /// What the node's ranks show in each step, in the order of the ranks.
+    /// What the node's ranks show each other in each step.
     steps: Vec<Shown>,
     speaker: Speaker,
     /// Whether the blocks of a fold lie in the order of the positions.
@@ -36,15 +36,16 @@ pub(super) struct NodeAgreement {
 enum Speaker {
     Silent,
     Leader(Agreement),
-    /// Of the party that has this rank's number, in each group.
+    /// It speaks with the party that has its number, in each group.
     OfParty(Envelopes),
 }
 
-/// A group, with runs of positions in place of nodes, and each other party named by the rank that speaks with this node.
+/// A group, in whose step the node's rank `d` shows the payloads of party `d`. Runs are of positions, and a party's member is the rank that
+/// speaks for it with this node. The first step, whose parties are the node's ranks, and a leader's step have no use for members.
 #[derive(Debug)]
 struct Shown {
     parties: Vec<Party>,
-    /// This node's party.
+    /// The party whose `served` ranks the payloads are for.
     own: usize,
 }
 

@@ -81,6 +81,9 @@ impl Tree {
 impl TwoLevel {
     /// Folds the node's ranks' sources into `dst`, in the area. Each folds its own of the `pieces`, which come out side by side.
     /// A step must follow before one reads what another has folded.
+    ///
+    /// # Safety
+    /// The pieces lie in the source and fit at `dst`, the first is the longest, and all ranks cut alike.
     unsafe fn fold_in_node(
         &mut self,
         (tree, mut src): (Tree, *const u8),
@@ -105,15 +108,19 @@ impl TwoLevel {
             }
         }
         src = if tree.growth == 1 { src } else { self.wide.as_ptr().cast() };
-        // SAFETY: the pieces lie in the source and fit at `dst`, the first is the longest, and all ranks cut alike.
+        // SAFETY: the caller's promise.
         unsafe {
             let Some(node) = &mut self.node else {
                 copy(src.add(outgoing[0].at), dst, own.len, Stores::Cached);
                 return Ok(());
             };
             let (pattern, block) = (Pattern::reduce_scatter(tree.wide.partial()), outgoing[0].len);
-            let varying = Some(Varying { outgoing, incoming: &[own] });
-            let plan = Plan { pattern, block, varying, src, dst, ..Plan::empty(local, locals) };
+            let (first, varying) = (outgoing[0].at, Some(Varying { outgoing, incoming: &[own] }));
+            let mut plan = Plan { pattern, block, varying, src, dst, ..Plan::empty(local, locals) };
+            // Only equal blocks with no gaps are read in place from a shared array.
+            if (0..locals).all(|it| outgoing[it] == Span { at: first + it * block, len: block }) {
+                plan = Plan { varying: None, src: src.add(first), dst: dst.add(own.at), ..plan };
+            }
             node.run(&Header::default(), &plan, waiter).map(drop)
         }
     }
@@ -132,7 +139,15 @@ impl TwoLevel {
             let (lanes, lane) = self.lanes_for(whole.len);
             // SAFETY: the window lies in `src` and fits in the area, and all ranks cut alike.
             unsafe {
-                self.fold_in_node((tree, plan.src), |it| window.share(it, locals), area, waiter)?;
+                // Equal shares, and then the few bytes that are left.
+                let even = window.len - window.len % (64 * locals);
+                for part in [Span { at: 0, len: even }, Span { at: even, len: window.len - even }] {
+                    let (pieces, dst) =
+                        (|it| window.clip(part).share(it, locals), area.add(tree.growth * part.at));
+                    (part.len > 0)
+                        .then(|| self.fold_in_node((tree, plan.src), pieces, dst, waiter))
+                        .transpose()?;
+                }
                 self.step(waiter)?;
                 if let Some(piece) = lane.map(|lane| whole.share(lane, lanes)) {
                     let own = self.across(Pattern::all_reduce(tree.wide.partial()), area, piece);

@@ -45,7 +45,7 @@ pub(super) struct TwoLevel {
     /// The number of lanes, and on the ranks that have one, its ranks in order of node.
     lanes: usize,
     lane: Vec<usize>,
-    /// Whether the nodes are few, and have equal runs of the ranks.
+    /// Whether the nodes are few, and have equal runs of the ranks, a widened cache line for each of which fits in a round.
     scatters: bool,
     wide: Vec<f32>,
     transposed: Transposed,
@@ -70,6 +70,7 @@ impl TwoLevel {
         Self {
             layout: Layout { nodes, fullest },
             scatters: nodes <= FEW
+                && 128 * nodes * fullest <= AREA / 2
                 && topology.node_sizes().all(|size| size == fullest)
                 && topology.is_in_order(),
             lanes: topology.node_sizes().fold(MAX_LANES, usize::min),
@@ -107,7 +108,12 @@ impl TwoLevel {
         // SAFETY: the caller's promise.
         unsafe {
             match stages {
-                Stages::TreeFold(reduction) if self.scatters && plan.pattern.personal => {
+                // It takes a step for each node, which has to save some bytes.
+                Stages::TreeFold(reduction)
+                    if self.scatters
+                        && plan.pattern.personal
+                        && 4 * plan.bytes() >= self.min_lane =>
+                {
                     self.reduce_scatter(plan, reduction, network, waiter)
                 }
                 Stages::TreeFold(reduction) => self.tree_fold(plan, reduction, network, waiter),
