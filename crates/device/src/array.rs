@@ -86,6 +86,8 @@ impl<T: Plain> DeviceArray<T> {
         owner: impl Any + Send + Sync,
     ) -> Result<Self> {
         stream.expect_on(ordinal).and_then(|()| expect_aligned::<T>(address))?;
+        // The owner, or another process, can read the memory.
+        stream.hand_out();
         let foreign = ForeignMemory {
             address: address as usize,
             bytes: layout.bytes(Datatype::of::<T>())?,
@@ -115,12 +117,12 @@ impl<T: Plain> DeviceArray<T> {
     /// An array of zeros, from `pool`.
     pub fn zeros_in(stream: &Stream, layout: impl Into<Layout>, pool: &Pool) -> Result<Self> {
         let layout = layout.into();
-        let mut buffer = DeviceBuffer::new_in(stream, layout.bytes(Datatype::of::<T>())?, pool)?;
+        let buffer = DeviceBuffer::new_in(stream, layout.bytes(Datatype::of::<T>())?, pool)?;
         if buffer.size() > 0 {
-            stream.lend_to_capture(buffer.as_ptr())?;
+            stream.lend_to_capture(buffer.address())?;
             // SAFETY: the memory is this buffer's, and is not reused before the stream gets past this.
             unsafe {
-                stream.device().driver().fill(buffer.as_mut_ptr(), 0, buffer.size(), stream.raw())
+                stream.device().driver().fill(buffer.address(), 0, buffer.size(), stream.raw())
             }?;
         }
         Self::from_buffer(buffer, layout)
@@ -169,7 +171,7 @@ impl<T: Plain> DeviceArray<T> {
         match &mut self.storage {
             Storage::Pooled(buffer) => buffer.set_stream(stream),
             Storage::Foreign(it) => {
-                stream.wait_for(&it.stream).map(|()| it.stream = stream.clone())
+                stream.take_over_from(&it.stream).map(|()| it.stream = stream.clone())
             }
         }
     }
@@ -179,11 +181,16 @@ impl<T: Plain> DeviceArray<T> {
         self.stream().device()
     }
 
-    /// The device address, for kernels that read the array.
+    /// The device address, for kernels that read the array. Taking it counts as a call of [`Stream::as_raw`].
     #[inline]
     pub fn as_ptr(&self) -> *const T {
+        self.as_view().as_ptr()
+    }
+
+    #[inline]
+    fn address(&self) -> *const T {
         match &self.storage {
-            Storage::Pooled(buffer) => buffer.as_ptr().cast(),
+            Storage::Pooled(buffer) => buffer.address().cast(),
             Storage::Foreign(foreign) => foreign.address as *const T,
         }
     }
@@ -197,14 +204,13 @@ impl<T: Plain> DeviceArray<T> {
     #[inline]
     pub fn as_view(&self) -> DeviceView<'_, T> {
         // SAFETY: the memory is this array's, and the view borrows it.
-        unsafe { DeviceView::from_raw_parts(self.as_ptr(), self.len(), self.stream()) }
+        unsafe { DeviceView::of_own(self.address(), self.len(), self.stream()) }
     }
 
     /// All the elements, in memory order.
     #[inline]
     pub fn as_view_mut(&mut self) -> DeviceViewMut<'_, T> {
-        // SAFETY: the memory is this array's, and the view borrows it exclusively.
-        unsafe { DeviceViewMut::from_raw_parts(self.as_mut_ptr(), self.len(), self.stream()) }
+        DeviceViewMut::exclusive(self.as_view())
     }
 
     /// The elements in `range`, counted in memory order.

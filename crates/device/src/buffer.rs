@@ -76,32 +76,39 @@ impl DeviceBuffer {
 
     /// Moves it to another stream of its GPU, behind the work so far on its own.
     pub fn set_stream(&mut self, stream: &Stream) -> Result<()> {
-        stream.wait_for(self.stream())?;
+        stream.take_over_from(self.stream())?;
         self.block.stream = Some(stream.clone());
         Ok(())
     }
 
-    /// The device address, which is aligned to 256 bytes, or null if nothing is allocated.
+    /// The device address, which is aligned to 256 bytes, or null if nothing is allocated. Taking it counts as a call
+    /// of [`Stream::as_raw`].
     #[inline]
     pub fn as_ptr(&self) -> *const u8 {
+        self.stream().hand_out();
+        self.address()
+    }
+
+    /// As [`DeviceView::address`].
+    #[inline]
+    pub(crate) fn address(&self) -> *mut u8 {
         self.block.as_ptr()
     }
 
     /// The device address, for kernels that write.
     pub fn as_mut_ptr(&mut self) -> *mut u8 {
-        self.block.as_ptr()
+        self.as_ptr().cast_mut()
     }
 
     /// The bytes in use.
     pub fn as_view(&self) -> DeviceView<'_, u8> {
         // SAFETY: the memory is this buffer's, and the view borrows it.
-        unsafe { DeviceView::from_raw_parts(self.as_ptr(), self.size, self.stream()) }
+        unsafe { DeviceView::of_own(self.address(), self.size, self.stream()) }
     }
 
     /// The bytes in use.
     pub fn as_view_mut(&mut self) -> DeviceViewMut<'_, u8> {
-        // SAFETY: the memory is this buffer's, and the view borrows it exclusively.
-        unsafe { DeviceViewMut::from_raw_parts(self.block.as_ptr(), self.size, self.stream()) }
+        DeviceViewMut::exclusive(self.as_view())
     }
 
     /// Overwrites it with `bytes`, which must be as many.

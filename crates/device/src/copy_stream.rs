@@ -1,5 +1,7 @@
 //! What every pipeline through pinned memory is built on: copies that are enqueued ahead, and waited for one by one.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use allcomm_types::Result;
 
 use crate::driver::{Direction, RawStream};
@@ -12,6 +14,8 @@ use crate::stream::{Event, Stream};
 pub struct CopyStream<const SLOTS: usize> {
     stream: Stream,
     ends: [Event; SLOTS],
+    /// The raw stream whose results it copies: the last that it [followed](Self::follow), or else its own.
+    source: AtomicUsize,
 }
 
 impl<const SLOTS: usize> CopyStream<SLOTS> {
@@ -19,7 +23,8 @@ impl<const SLOTS: usize> CopyStream<SLOTS> {
     pub fn new(stream: Stream) -> Result<Self> {
         let ends: Vec<_> =
             (0..SLOTS).map(|_| Event::new(stream.device())).collect::<Result<_>>()?;
-        Ok(Self { stream, ends: ends.try_into().expect("there is one for each slot") })
+        let source = AtomicUsize::new(stream.raw().0);
+        Ok(Self { stream, source, ends: ends.try_into().expect("there is one for each slot") })
     }
 
     /// Puts later copies behind the work so far on `other`. No piece is under way.
@@ -27,6 +32,7 @@ impl<const SLOTS: usize> CopyStream<SLOTS> {
     /// # Safety
     /// `other` is live.
     pub unsafe fn follow(&self, other: RawStream) -> Result<()> {
+        self.source.store(other.0, Relaxed);
         let joint = &self.ends[0];
         // SAFETY: the caller's promise, and this keeps its own stream.
         unsafe { joint.record_raw(other).and_then(|()| joint.hold(self.stream.raw())) }
@@ -68,14 +74,23 @@ impl<const SLOTS: usize> CopyStream<SLOTS> {
         unsafe { self.add(direction, src, dst, bytes) }.and_then(|()| self.end(index))
     }
 
-    /// Whether the last piece in the slot of piece `index` is done.
+    /// Whether the last piece in the slot of piece `index` is done. It fails if the piece may hold the results of
+    /// enqueued work that has failed.
     pub fn is_done(&self, index: usize) -> Result<bool> {
-        self.drained_on_error(self.ends[index % SLOTS].is_done())
+        if !self.drained_on_error(self.ends[index % SLOTS].is_done())? {
+            return Ok(false);
+        }
+        self.drained_on_error(self.stream.device().ledger().try_check(&[self.source()]))
     }
 
     /// Waits until [`is_done`](Self::is_done).
     pub fn wait(&self, index: usize) -> Result<()> {
-        self.drained_on_error(self.ends[index % SLOTS].synchronize())
+        self.drained_on_error(self.ends[index % SLOTS].synchronize())?;
+        self.drained_on_error(self.stream.device().ledger().check(&[self.source()]))
+    }
+
+    fn source(&self) -> RawStream {
+        RawStream(self.source.load(Relaxed))
     }
 
     /// Waits for every copy. A stream that fails has none left.

@@ -11,6 +11,7 @@ use allcomm_types::{Error, ErrorKind, Result, lock};
 use crate::cuda::{count, open};
 use crate::driver::{Current, Driver};
 use crate::fork::InheritedDriver;
+use crate::ledger::Ledger;
 
 /// A GPU, through its primary context: the one that the CUDA runtime, cudarc, CuPy and PyTorch
 /// use too. Cloning is cheap.
@@ -20,6 +21,7 @@ pub struct Device(Arc<DeviceState>);
 struct DeviceState {
     driver: InheritedDriver,
     attachments: Attachments,
+    ledger: Ledger,
 }
 
 /// What the modules above this one keep for each device.
@@ -81,7 +83,11 @@ impl Device {
     #[doc(hidden)]
     pub fn from_driver(driver: Arc<dyn Driver>) -> Self {
         let driver = InheritedDriver { real: driver, origin: Origin::here() };
-        Self(Arc::new(DeviceState { driver, attachments: Attachments::default() }))
+        Self(Arc::new(DeviceState {
+            driver,
+            attachments: Attachments::default(),
+            ledger: Ledger::default(),
+        }))
     }
 
     #[doc(hidden)]
@@ -99,6 +105,13 @@ impl Device {
     #[inline]
     pub(crate) fn attachments(&self) -> &Attachments {
         &self.0.attachments
+    }
+
+    /// The work that communicators have left in its streams. A forked child must not use it.
+    #[doc(hidden)]
+    #[inline]
+    pub fn ledger(&self) -> &Ledger {
+        &self.0.ledger
     }
 
     /// For libraries that use the calling thread's context. Their calls too are then clear of graph captures.

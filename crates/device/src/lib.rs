@@ -20,6 +20,9 @@ mod interlock;
 mod into_device;
 #[doc(hidden)]
 pub mod kernel;
+mod launch_order;
+#[doc(hidden)]
+pub mod ledger;
 mod memory;
 mod pinned_array;
 mod pool;
@@ -44,6 +47,8 @@ pub use graph::{Executable, Recording};
 #[doc(hidden)]
 pub use interlock::Launching;
 pub use into_device::IntoDevice;
+#[doc(hidden)]
+pub use launch_order::{LaunchOrder, Reservation};
 #[doc(hidden)]
 pub use memory::{Allocation, Pinned};
 pub use pinned_array::PinnedArray;

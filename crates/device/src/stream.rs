@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use allcomm_types::{Error, ErrorKind, Result};
@@ -13,6 +14,9 @@ use crate::driver::{Direction, RawEvent, RawStream};
 use crate::fork::Owner;
 
 /// A queue of work on a GPU. Every device array belongs to one. Cloning is cheap.
+///
+/// If a communicator's enqueued work fails, its stream fails with it: waits for the stream, copies of its arrays and calls
+/// that take them return the error from then on.
 #[derive(Clone, Debug)]
 pub struct Stream(Arc<StreamState>);
 
@@ -25,6 +29,8 @@ struct StreamState {
     owner: Option<Owner>,
     /// Keeps a capture from beginning under a copy to or from the host, whose memory a graph couldn't keep.
     copies: RwLock<()>,
+    /// Whether code that is not ours may read its arrays.
+    is_handed_out: AtomicBool,
 }
 
 impl Device {
@@ -36,10 +42,12 @@ impl Device {
     /// A new stream, which doesn't synchronise with the default one.
     pub fn new_stream(&self) -> Result<Stream> {
         let raw = self.driver().create_stream()?;
+        self.ledger().open(raw);
         Ok(Stream(Arc::new(StreamState {
             device: self.clone(),
             raw,
             owned: true,
+            is_handed_out: AtomicBool::new(false),
             owner: None,
             copies: RwLock::default(),
         })))
@@ -52,6 +60,7 @@ impl Stream {
             device: device.clone(),
             raw,
             owned: false,
+            is_handed_out: AtomicBool::new(true),
             owner: None,
             copies: RwLock::default(),
         }))
@@ -82,14 +91,60 @@ impl Stream {
             device: device.clone(),
             raw,
             owned: false,
+            is_handed_out: AtomicBool::new(true),
             owner,
             copies: RwLock::default(),
         }))
     }
 
     /// The `CUstream`, for launching kernels of your own.
+    ///
+    /// allcomm can't give such a kernel an error. So from now on a failure of enqueued work on this stream ends the
+    /// process, unless the program has set `Config::will_synchronize`. The same holds once it has taken the address of an
+    /// array on this stream.
+    ///
+    /// # Panics
+    /// Without that setting, if enqueued work on the stream has already failed, and no call has returned the error.
     pub fn as_raw(&self) -> *mut c_void {
+        self.hand_out();
         self.0.raw.0 as *mut c_void
+    }
+
+    /// Comes before code that is not ours gets the means to read the stream's arrays. It panics as
+    /// [`as_raw`](Self::as_raw) does.
+    #[inline]
+    pub(crate) fn hand_out(&self) {
+        if self.is_handed_out() || self.device().origin().is_inherited() {
+            return;
+        }
+        if let Err(error) = self.device().ledger().hand_out(self.raw()) {
+            panic!("{error}");
+        }
+        self.0.is_handed_out.store(true, Ordering::Release);
+    }
+
+    #[inline]
+    fn is_handed_out(&self) -> bool {
+        self.0.is_handed_out.load(Ordering::Acquire)
+    }
+
+    /// Readies this stream for an array that comes from `old`, whose address the program may have.
+    pub(crate) fn take_over_from(&self, old: &Stream) -> Result<()> {
+        self.wait_for(old)?;
+        if old.is_handed_out() {
+            self.device().ledger().hand_out(self.raw())?;
+            self.0.is_handed_out.store(true, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    /// Fails if enqueued work in `source` has failed, and has a later failure of that work reach this stream too.
+    #[doc(hidden)]
+    pub fn depend_on(&self, source: RawStream) -> Result<()> {
+        let ledger = self.device().ledger();
+        ledger.check(&[source])?;
+        ledger.inherit(self.raw(), source);
+        Ok(())
     }
 
     /// The GPU that it runs on.
@@ -98,14 +153,25 @@ impl Stream {
         &self.0.device
     }
 
-    /// Waits for all work enqueued so far.
+    /// Waits for all work enqueued so far, and returns the error of any that has failed.
     pub fn synchronize(&self) -> Result<()> {
+        self.wait()?;
+        self.device().ledger().check(&[self.raw()])
+    }
+
+    /// Waits for all work enqueued so far, whatever its results.
+    fn wait(&self) -> Result<()> {
         // SAFETY: the handle lives as long as `self`.
         unsafe { self.device().driver().synchronize_stream(self.raw()) }
     }
 
-    /// Whether all work enqueued so far is complete. Never waits.
+    /// Whether all work enqueued so far is complete, or the error of any that has failed. Never waits.
     pub fn is_idle(&self) -> Result<bool> {
+        Ok(self.has_drained()? && self.device().ledger().try_check(&[self.raw()])?)
+    }
+
+    /// Whether all work enqueued so far is over, whatever its results.
+    pub(crate) fn has_drained(&self) -> Result<bool> {
         // SAFETY: the handle lives as long as `self`.
         unsafe { self.device().driver().stream_is_idle(self.raw()) }
     }
@@ -113,6 +179,13 @@ impl Stream {
     /// Puts this stream's later work behind all that is enqueued on `other`, which is on the same GPU.
     /// Call it before dropping an array that a kernel on another stream than its own still uses.
     pub fn wait_for(&self, other: &Stream) -> Result<()> {
+        self.queue_behind(other)?;
+        self.device().ledger().inherit(self.raw(), other.raw());
+        Ok(())
+    }
+
+    /// [`wait_for`](Self::wait_for), where the later work uses none of the results on `other`.
+    pub(crate) fn queue_behind(&self, other: &Stream) -> Result<()> {
         if self.device() != other.device() {
             return Err(Error::invalid("the two streams are on different GPUs"));
         }
@@ -141,7 +214,7 @@ impl Stream {
     /// Like [`synchronize`](Self::synchronize), for waits that the program didn't ask for. It keeps
     /// away from a captured stream, by waiting for the whole GPU.
     pub(crate) fn drain(&self) -> Result<()> {
-        if self.is_captured() { self.device().driver().synchronize() } else { self.synchronize() }
+        if self.is_captured() { self.device().driver().synchronize() } else { self.wait() }
     }
 
     pub(crate) fn expect_on(&self, ordinal: usize) -> Result<()> {
@@ -237,7 +310,8 @@ impl Eq for Stream {}
 
 impl Drop for StreamState {
     fn drop(&mut self) {
-        if self.owned {
+        if self.owned && !self.device.origin().is_inherited() {
+            self.device.ledger().close(self.raw);
             // SAFETY: this was its last user. The driver lets enqueued work finish.
             unsafe { self.device.driver().destroy_stream(self.raw) }
         }

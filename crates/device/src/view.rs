@@ -36,8 +36,20 @@ impl<'a, T: Plain> DeviceView<'a, T> {
     /// on `stream`'s GPU. For `'a`, they stay allocated and nothing writes them, except work
     /// enqueued on `stream` before the view is used. They also stay allocated until work that is enqueued
     /// on the view is over, and for as long as a graph that has captured such work is launched.
+    ///
+    /// The memory's owner can read it, so this counts as a call of [`Stream::as_raw`].
     #[inline]
     pub unsafe fn from_raw_parts(address: *const T, len: usize, stream: &'a Stream) -> Self {
+        stream.hand_out();
+        Self { address, len, stream }
+    }
+
+    /// A view of one of our own arrays.
+    ///
+    /// # Safety
+    /// As for [`from_raw_parts`](Self::from_raw_parts).
+    #[inline]
+    pub(crate) unsafe fn of_own(address: *const T, len: usize, stream: &'a Stream) -> Self {
         Self { address, len, stream }
     }
 
@@ -58,9 +70,17 @@ impl<'a, T: Plain> DeviceView<'a, T> {
         self.stream
     }
 
-    /// The device address.
+    /// The device address. Taking it counts as a call of [`Stream::as_raw`].
     #[inline]
     pub fn as_ptr(&self) -> *const T {
+        self.stream.hand_out();
+        self.address
+    }
+
+    /// The device address, for code of ours that asks the stream for failures before it trusts what it has read.
+    #[doc(hidden)]
+    #[inline]
+    pub fn address(&self) -> *const T {
         self.address
     }
 
@@ -118,11 +138,12 @@ impl<'a, T: Plain> DeviceViewMut<'a, T> {
     /// As for [`DeviceView::from_raw_parts`], and nothing else reads the elements either.
     #[inline]
     pub unsafe fn from_raw_parts(address: *mut T, len: usize, stream: &'a Stream) -> Self {
+        stream.hand_out();
         Self::exclusive(DeviceView { address, len, stream })
     }
 
     #[inline]
-    fn exclusive(view: DeviceView<'a, T>) -> Self {
+    pub(crate) fn exclusive(view: DeviceView<'a, T>) -> Self {
         Self { view, exclusive: PhantomData }
     }
 
@@ -136,9 +157,9 @@ impl<'a, T: Plain> DeviceViewMut<'a, T> {
         self.view.is_empty()
     }
 
-    /// The device address.
+    /// The device address. Taking it counts as a call of [`Stream::as_raw`].
     pub fn as_mut_ptr(&mut self) -> *mut T {
-        self.view.address.cast_mut()
+        self.view.as_ptr().cast_mut()
     }
 
     /// The same elements, for reading.
@@ -164,7 +185,7 @@ impl<'a, T: Plain> DeviceViewMut<'a, T> {
     /// Overwrites the elements with `values`, which must be as many.
     pub fn copy_from_slice(&mut self, values: &[T]) -> Result<()> {
         self.view.expect_len(values.len())?;
-        let (src, dst) = (values.as_ptr().cast(), self.as_mut_ptr().cast());
+        let (src, dst) = (values.as_ptr().cast(), self.view.address.cast_mut().cast());
         // SAFETY: both sides hold this many bytes.
         unsafe { self.view.stream.copy_now(Direction::Up, src, dst, size_of_val(values)) }
     }

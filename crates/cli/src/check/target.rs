@@ -25,8 +25,7 @@ impl Target {
             Some(Route::IpcNccl) => DeviceRoute::IpcNccl,
             Some(_) => DeviceRoute::Staged,
         };
-        // The refused cases need the check on.
-        let config = base.clone().host_route(host).device_route(device).checked();
+        let config = base.clone().host_route(host).device_route(device);
         self.ranks_per_gpu.into_iter().fold(config, Config::ranks_per_gpu)
     }
 

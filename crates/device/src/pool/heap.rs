@@ -53,7 +53,7 @@ impl StreamCache {
     fn is_idle(&self) -> bool {
         match &self.end {
             Some(end) => end.is_done().unwrap_or(false),
-            None => !self.stream.is_captured() && self.stream.is_idle().unwrap_or(false),
+            None => !self.stream.is_captured() && self.stream.has_drained().unwrap_or(false),
         }
     }
 
@@ -63,7 +63,7 @@ impl StreamCache {
             // SAFETY: the stream is live.
             (Some(end), Some(stream)) => unsafe { end.hold(stream.raw()) },
             (Some(end), None) => end.synchronize(),
-            (None, Some(stream)) if !self.stream.is_captured() => stream.wait_for(&self.stream),
+            (None, Some(stream)) if !self.stream.is_captured() => stream.queue_behind(&self.stream),
             (None, _) => self.stream.drain(),
         }
     }

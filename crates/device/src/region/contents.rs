@@ -62,7 +62,12 @@ impl<T: Element> Source for HostArray<T> {
 }
 
 fn of_view<T: Element>(view: DeviceView<'_, T>) -> Result<Part<'_>> {
-    let (address, len, stream) = (view.as_ptr().cast(), view.len() * size_of::<T>(), view.stream());
+    // Other processes read the region, so wrong data must not reach it at all.
+    if !view.stream().is_captured() {
+        view.stream().synchronize()?;
+    }
+    let (address, len, stream) =
+        (view.address().cast(), view.len() * size_of::<T>(), view.stream());
     Ok(Part {
         address,
         len,

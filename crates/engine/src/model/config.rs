@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use allcomm_device::Device;
+use allcomm_nccl_sys::Nccl;
 
 /// The route for host arrays.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,9 +55,9 @@ pub enum ThreadLevel {
 
 /// Settings for `init_with` and `run_threads_with`.
 ///
-/// Each has a method and an environment variable. A method wins over its variable, and an empty
+/// Each has a method, and all but the two that are promises have an environment variable. A method wins over its variable, and an empty
 /// variable counts as unset. In values, letter case and spaces don't matter. All settings but the
-/// device, the trace, the thread level and the limit on unreceived messages must be the same on every rank.
+/// device, the trace, the thread level, the limit on unreceived messages and `will_synchronize` must be the same on every rank.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Config {
@@ -66,6 +67,7 @@ pub struct Config {
     pub(super) warn_after: Option<Option<Duration>>,
     pub(super) reproducible: Option<bool>,
     pub(super) check: Option<bool>,
+    pub(super) will_synchronize: bool,
     pub(super) stats: Option<bool>,
     pub(super) trace: Option<PathBuf>,
     pub(super) chunk_size: Option<usize>,
@@ -74,12 +76,24 @@ pub struct Config {
     pub(super) unreceived_limit: Option<usize>,
     pub(super) ranks_per_node: Option<usize>,
     pub(super) ranks_per_gpu: Option<usize>,
+    pub(super) devices: Vec<Device>,
+    pub(super) nccl: Option<NcclLibrary>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum DeviceChoice {
     Ordinal(usize),
     Open(Device),
+}
+
+/// What stands in for the NCCL that would be loaded.
+#[derive(Clone, Copy)]
+pub(crate) struct NcclLibrary(pub &'static Nccl);
+
+impl std::fmt::Debug for NcclLibrary {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("NcclLibrary")
+    }
 }
 
 impl Config {
@@ -119,7 +133,7 @@ impl Config {
     }
 
     /// Don't compare calls where that takes messages over MPI. In shared memory the comparison is
-    /// free, and stays on. `ALLCOMM_CHECK=0` only gives a warning, since safe code must stay safe.
+    /// free, and stays on.
     ///
     /// # Safety
     /// With the check off, all ranks must make matching, valid calls. Otherwise MPI may write past
@@ -131,6 +145,16 @@ impl Config {
     /// The default: compare every call.
     pub fn checked(self) -> Self {
         Self { check: Some(true), ..self }
+    }
+
+    /// Promises that the program calls `Communicator::synchronize`, and heeds its error, before it trusts the result of an
+    /// `enqueue_` call or of a graph.
+    ///
+    /// allcomm can't give an error to a kernel of yours or to another library. So by default, if enqueued work fails where
+    /// such code could read its results, the process ends before the stream goes on. With this promise the process lives,
+    /// the stream goes on with wrong data, and `synchronize` returns the error.
+    pub fn will_synchronize(self, on: bool) -> Self {
+        Self { will_synchronize: on, ..self }
     }
 
     /// `ALLCOMM_STATS=1`: time every call, and print on standard error at exit a table by route, and
@@ -188,5 +212,17 @@ impl Config {
     #[doc(hidden)]
     pub fn open_device(self, device: Device) -> Self {
         Self { device: Some(DeviceChoice::Open(device)), ..self }
+    }
+
+    /// For tests: a simulated GPU for each rank of a node.
+    #[doc(hidden)]
+    pub fn open_devices(self, devices: Vec<Device>) -> Self {
+        Self { devices, ..self }
+    }
+
+    /// For tests: a stand-in for NCCL.
+    #[doc(hidden)]
+    pub fn open_nccl(self, library: &'static Nccl) -> Self {
+        Self { nccl: Some(NcclLibrary(library)), ..self }
     }
 }

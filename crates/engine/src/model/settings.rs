@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use allcomm_device::Device;
 use allcomm_types::Result;
 use allcomm_types::process::node_memory;
 use allcomm_types::units::{Bytes, parse_bytes, parse_duration};
 
-use super::config::{Config, DeviceChoice, DeviceRoute, HostRoute, ThreadLevel};
+use super::config::{Config, DeviceChoice, DeviceRoute, HostRoute, NcclLibrary, ThreadLevel};
 use super::variables::{SWITCH, Variables};
 use crate::sys::limits::Limits;
 
@@ -41,6 +42,7 @@ pub(crate) struct Settings {
     pub check: bool,
     /// The variable asks for no checks, which only `unsafe` code may.
     pub ignores_check: bool,
+    pub will_synchronize: bool,
     pub stats: bool,
     pub trace: Option<PathBuf>,
     pub chunk_size: Option<usize>,
@@ -50,6 +52,8 @@ pub(crate) struct Settings {
     pub unreceived_limit: usize,
     pub ranks_per_node: Option<usize>,
     pub ranks_per_gpu: Option<usize>,
+    devices: Vec<Device>,
+    pub nccl: Option<NcclLibrary>,
 }
 
 impl Default for Settings {
@@ -101,6 +105,7 @@ impl Settings {
             reproducible: switch("REPRODUCIBLE", config.reproducible)?.unwrap_or(false),
             check: config.check.unwrap_or(true),
             ignores_check: config.check.is_none() && switch("CHECK", None)? == Some(false),
+            will_synchronize: config.will_synchronize,
             stats: switch("STATS", config.stats)?.unwrap_or(false),
             trace: config.trace.or_else(trace),
             chunk_size: size("CHUNK_SIZE", config.chunk_size, &chunks, |bytes| {
@@ -113,7 +118,15 @@ impl Settings {
             unreceived_limit: unreceived.unwrap_or(node_memory() / 2),
             ranks_per_node: config.ranks_per_node,
             ranks_per_gpu: config.ranks_per_gpu,
+            devices: config.devices,
+            nccl: config.nccl,
         })
+    }
+
+    /// The GPU that the rank of that number on its node has been given, if any.
+    pub fn device_of(&self, local_rank: usize) -> Option<DeviceChoice> {
+        let listed = self.devices.get(local_rank).cloned();
+        listed.map(DeviceChoice::Open).or_else(|| self.device.clone())
     }
 
     /// The settings that must be equal on all ranks, one `NAME=value` a line.

@@ -1,0 +1,381 @@
+//! Which streams hold communicators' work that is not yet known to be right, and which hold work that has failed.
+//!
+//! When enqueued work fails, its stream goes on with wrong data, and CUDA knows of no error. So each GPU has a ledger, in
+//! which the engine enters the work that it leaves in a stream. Every read of ours consults the ledger after its copy.
+//!
+//! A failure belongs to the stream, since any later work there may have used the wrong data. A stream of ours keeps it
+//! for good. The default stream and other libraries' streams can't be replaced, so they keep it only until the
+//! communicator's `synchronize` has returned it.
+//!
+//! A stream is *private* while it is ours, and neither its handle nor the address of an array on it has been handed out.
+//! Only then is every read one of ours.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread;
+use std::time::Duration;
+
+use allcomm_types::{Error, Result, lock};
+
+use crate::driver::{RawStream, has_reached};
+
+/// The time between two looks at work that is [unconfirmed](Verdict::Unconfirmed).
+const CONFIRMATION_POLL: Duration = Duration::from_millis(1);
+
+/// One communicator's work in streams. Its calls are numbered by tickets, and end in that order.
+pub trait Watched: Send + Sync {
+    /// What has become of the calls up to `ticket`, or with none of the graphs that the program launches itself. It
+    /// waits for nothing, and takes no lock.
+    fn verdict(&self, ticket: Option<u32>) -> Verdict;
+
+    /// Ends the communicator, whose work lies in a stream behind work that has failed.
+    fn fail_behind(&self, cause: &Error);
+}
+
+/// What is known of some work.
+#[derive(Debug)]
+pub enum Verdict {
+    /// It is over, and its results are right.
+    Right,
+    /// Some of it has yet to run, and what has run is right.
+    Running,
+    /// Some of it has run, but another rank may have failed meanwhile. That will soon be known.
+    Unconfirmed,
+    /// Its results may be wrong.
+    Failed(Arc<Failure>),
+}
+
+/// Why a communicator's work has failed, and what the program knows of that.
+#[derive(Debug)]
+pub struct Failure {
+    /// The cause.
+    pub error: Error,
+    /// Whether the program has promised to call `synchronize` before it trusts a result.
+    pub will_synchronize: bool,
+    /// Whether a read or a call has returned the error.
+    pub is_heard: AtomicBool,
+    /// Whether the communicator's `synchronize` has returned the error.
+    pub is_synchronized: AtomicBool,
+}
+
+/// The kind of work that an entry stands for.
+#[derive(Clone, Debug)]
+pub enum Pending {
+    /// The call with this ticket, which has not returned, and so can return a failure itself.
+    Call(u32),
+    /// The calls up to this ticket, which have returned.
+    Results(u32),
+    /// A graph that the program has captured itself, and may launch at any time while this object lives.
+    Graph(Weak<()>),
+}
+
+impl Pending {
+    fn is_over(&self, confirmed: u32) -> bool {
+        match self {
+            Self::Call(ticket) | Self::Results(ticket) => has_reached(confirmed, *ticket),
+            Self::Graph(graph) => graph.strong_count() == 0,
+        }
+    }
+}
+
+/// What a failure has reached.
+#[derive(Default)]
+pub struct Damage {
+    /// Whether code that is not ours could read wrong results.
+    pub is_exposed: bool,
+    /// The other communicators that have work in the same streams.
+    pub behind: Vec<Weak<dyn Watched>>,
+}
+
+#[derive(Clone)]
+struct Entry {
+    /// Later entries have higher ones.
+    serial: u64,
+    stream: RawStream,
+    work: Weak<dyn Watched>,
+    pending: Pending,
+    /// A copy, since the failure outlives its communicator.
+    failure: Option<Arc<Failure>>,
+}
+
+impl Entry {
+    fn verdict(&self) -> Verdict {
+        if let Some(failure) = &self.failure {
+            return Verdict::Failed(failure.clone());
+        }
+        match (self.work.upgrade(), &self.pending) {
+            (Some(work), Pending::Results(ticket)) => work.verdict(Some(*ticket)),
+            (Some(work), Pending::Graph(graph)) if graph.strong_count() > 0 => work.verdict(None),
+            _ => Verdict::Right,
+        }
+    }
+
+    fn holds_results(&self) -> bool {
+        !matches!(self.pending, Pending::Call(_))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ownership {
+    /// The program's, and private.
+    Private,
+    /// The program's, made by us, and not private.
+    HandedOut,
+}
+
+#[derive(Default)]
+struct Books {
+    entries: Vec<Entry>,
+    next_serial: u64,
+    /// The streams that we made for the program.
+    ours: HashMap<RawStream, Ownership>,
+}
+
+impl Books {
+    /// Adds `entry`, or brings the one of its stream, its work and its kind up to date.
+    fn enter(&mut self, entry: Entry) {
+        let same = self.entries.iter_mut().find(|known| {
+            known.stream == entry.stream
+                && known.work.ptr_eq(&entry.work)
+                && std::mem::discriminant(&known.pending) == std::mem::discriminant(&entry.pending)
+        });
+        let Some(known) = same else {
+            self.next_serial += 1;
+            self.entries.push(Entry { serial: self.next_serial, ..entry });
+            return;
+        };
+        let is_older = matches!(
+            (&known.pending, &entry.pending),
+            (Pending::Results(known), Pending::Results(new)) if has_reached(*known, *new)
+        );
+        if !is_older {
+            known.pending = entry.pending;
+        }
+        known.failure = known.failure.take().or(entry.failure);
+    }
+}
+
+/// One GPU's.
+#[derive(Default)]
+pub struct Ledger {
+    /// It spares a program that enqueues nothing the lock.
+    has_entries: AtomicBool,
+    books: Mutex<Books>,
+}
+
+impl Ledger {
+    #[inline]
+    fn is_empty(&self) -> bool {
+        !self.has_entries.load(Ordering::Acquire)
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut Books) -> T) -> T {
+        let mut books = lock(&self.books);
+        let value = change(&mut books);
+        self.has_entries.store(!books.entries.is_empty(), Ordering::Release);
+        value
+    }
+
+    /// Notes that `streams` hold some of `work`.
+    pub fn enter(&self, streams: &[RawStream], work: &Weak<dyn Watched>, pending: Pending) {
+        self.update(|books| {
+            for &stream in streams {
+                let pending = pending.clone();
+                books.enter(Entry {
+                    serial: 0,
+                    stream,
+                    work: work.clone(),
+                    pending,
+                    failure: None,
+                });
+            }
+        });
+    }
+
+    /// Comes before the call with `ticket` is launched. If other communicators' work is in its `streams`, this fails
+    /// where that has failed, and makes sure that a later failure reaches the call.
+    #[inline]
+    pub fn admit(
+        &self,
+        streams: &[RawStream],
+        work: &Weak<dyn Watched>,
+        ticket: u32,
+    ) -> Result<()> {
+        if self.is_empty() {
+            return Ok(());
+        }
+        let is_ahead = |entry: &Entry| streams.contains(&entry.stream) && !entry.work.ptr_eq(work);
+        if !lock(&self.books).entries.iter().any(is_ahead) {
+            return Ok(());
+        }
+        self.enter(streams, work, Pending::Call(ticket));
+        self.check_others(streams, Some(work))
+    }
+
+    /// Forgets the calls of `work` up to `confirmed`, which are right.
+    pub fn retire(&self, work: &Weak<dyn Watched>, confirmed: u32) {
+        if self.is_empty() {
+            return;
+        }
+        let is_over = |entry: &Entry| {
+            entry.failure.is_none() && entry.work.ptr_eq(work) && entry.pending.is_over(confirmed)
+        };
+        self.update(|books| books.entries.retain(|entry| !is_over(entry)));
+    }
+
+    /// Marks the streams in which `work` has results past the ticket `confirmed`.
+    pub fn fail(&self, work: &Weak<dyn Watched>, confirmed: u32, failure: &Arc<Failure>) -> Damage {
+        self.retire(work, confirmed);
+        self.update(|books| {
+            let mut damage = Damage::default();
+            let mut spoiled = Vec::new();
+            books.entries.retain(|entry| entry.holds_results() || !entry.work.ptr_eq(work));
+            for entry in books.entries.iter_mut().filter(|entry| entry.work.ptr_eq(work)) {
+                entry.failure = Some(failure.clone());
+                let is_private = books.ours.get(&entry.stream) == Some(&Ownership::Private);
+                damage.is_exposed |= !is_private || matches!(entry.pending, Pending::Graph(_));
+                spoiled.push(entry.stream);
+            }
+            for entry in &books.entries {
+                if entry.failure.is_none() && spoiled.contains(&entry.stream) {
+                    damage.behind.push(entry.work.clone());
+                }
+            }
+            damage
+        })
+    }
+
+    /// Fails if the work that has run in `streams` may have left wrong data.
+    #[inline]
+    pub fn check(&self, streams: &[RawStream]) -> Result<()> {
+        self.check_others(streams, None)
+    }
+
+    /// [`check`](Self::check), for a communicator that knows the state of its `own` work.
+    #[inline]
+    pub fn check_others(
+        &self,
+        streams: &[RawStream],
+        own: Option<&Weak<dyn Watched>>,
+    ) -> Result<()> {
+        if self.is_empty() {
+            return Ok(());
+        }
+        self.settle(streams, own).map_err(|failure| report(&failure))
+    }
+
+    /// [`check`](Self::check), without waiting. Returns whether the answer is known.
+    #[inline]
+    pub(crate) fn try_check(&self, streams: &[RawStream]) -> Result<bool> {
+        if self.is_empty() {
+            return Ok(true);
+        }
+        self.review(streams, None).map_err(|failure| report(&failure))
+    }
+
+    fn settle(
+        &self,
+        streams: &[RawStream],
+        own: Option<&Weak<dyn Watched>>,
+    ) -> Result<(), Arc<Failure>> {
+        while !self.review(streams, own)? {
+            thread::sleep(CONFIRMATION_POLL);
+        }
+        Ok(())
+    }
+
+    /// Returns whether no work is unconfirmed. Each verdict is asked for outside the lock, because letting go of a
+    /// communicator may wait for the GPU.
+    fn review(
+        &self,
+        streams: &[RawStream],
+        own: Option<&Weak<dyn Watched>>,
+    ) -> Result<bool, Arc<Failure>> {
+        let mut is_confirmed = true;
+        let mut last_serial = 0;
+        loop {
+            let books = lock(&self.books);
+            let next = books.entries.iter().find(|entry| {
+                entry.serial > last_serial
+                    && entry.holds_results()
+                    && streams.contains(&entry.stream)
+                    && own.is_none_or(|own| !entry.work.ptr_eq(own))
+            });
+            let Some(entry) = next.cloned() else { return Ok(is_confirmed) };
+            let is_ours = books.ours.contains_key(&entry.stream);
+            drop(books);
+            last_serial = entry.serial;
+            match entry.verdict() {
+                Verdict::Right | Verdict::Running => {}
+                Verdict::Unconfirmed => is_confirmed = false,
+                Verdict::Failed(failure)
+                    if is_ours || !failure.is_synchronized.load(Ordering::Relaxed) =>
+                {
+                    return Err(failure);
+                }
+                Verdict::Failed(_) => {
+                    self.update(|books| books.entries.retain(|other| other.serial != entry.serial));
+                }
+            }
+        }
+    }
+
+    /// Notes that later work in `stream` may use the results so far in `source`. A failure that `synchronize` has returned
+    /// is not passed on, so that a program can rescue the arrays that it knows to be right.
+    pub(crate) fn inherit(&self, stream: RawStream, source: RawStream) {
+        if self.is_empty() {
+            return;
+        }
+        let is_passed_on = |entry: &&Entry| {
+            let is_known = |failure: &Arc<Failure>| failure.is_synchronized.load(Ordering::Relaxed);
+            entry.stream == source
+                && entry.holds_results()
+                && !entry.failure.as_ref().is_some_and(is_known)
+        };
+        self.update(|books| {
+            let inherited: Vec<_> = books.entries.iter().filter(is_passed_on).cloned().collect();
+            for entry in inherited {
+                books.enter(Entry { stream, ..entry });
+            }
+        });
+    }
+
+    /// Notes a stream that we have made.
+    pub(crate) fn open(&self, stream: RawStream) {
+        lock(&self.books).ours.insert(stream, Ownership::Private);
+    }
+
+    /// Forgets a stream that is about to be destroyed, since the driver reuses its handle.
+    pub(crate) fn close(&self, stream: RawStream) {
+        self.update(|books| {
+            books.ours.remove(&stream);
+            books.entries.retain(|entry| entry.stream != stream);
+        });
+    }
+
+    /// Notes that `stream` is no longer private. Fails if it holds wrong data, which the program neither knows of nor
+    /// has promised to ask about.
+    pub(crate) fn hand_out(&self, stream: RawStream) -> Result<()> {
+        if let Some(ownership) = lock(&self.books).ours.get_mut(&stream) {
+            *ownership = Ownership::HandedOut;
+        }
+        match self.settle(&[stream], None) {
+            Err(failure)
+                if !failure.will_synchronize && !failure.is_heard.load(Ordering::Relaxed) =>
+            {
+                Err(report(&failure))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cold]
+fn report(failure: &Failure) -> Error {
+    failure.is_heard.store(true, Ordering::Relaxed);
+    failure
+        .error
+        .clone()
+        .during("enqueued work has failed, so the arrays on its stream may be wrong")
+}
