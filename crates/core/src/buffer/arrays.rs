@@ -22,7 +22,7 @@ impl<T: Plain, B: OnDevice<T>> OnDevice<T> for &mut B {}
 
 fn of_view<T: Plain>(view: DeviceView<'_, T>) -> Raw<'_> {
     let (ordinal, stream) = (view.stream().device().ordinal(), view.stream().raw());
-    Raw::flat(view.as_ptr(), view.len(), Place::Device { ordinal, stream })
+    Raw::flat(view.address(), view.len(), Place::Device { ordinal, stream })
 }
 
 impl<T: Plain> Readable<T> for [T] {
