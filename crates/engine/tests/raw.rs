@@ -2,9 +2,11 @@
 
 use std::sync::mpsc;
 use std::thread::{self, ThreadId};
+use std::time::Duration;
 
 use allcomm_engine::raw::{
-    Arguments, Collective, Communicator, Config, HostRoute, Mode, Place, Raw, Side, run_threads,
+    Arguments, Collective, Communicator, Config, HostRoute, Listener, Mode, Place, Raw, Route,
+    Side, run_threads,
 };
 use allcomm_types::{ElementType, ErrorKind, Op, Result};
 
@@ -92,4 +94,35 @@ fn an_abandoned_buffer_is_freed_by_the_program_with_no_lock_held() {
         Ok(())
     };
     run_threads(2, Config::new(), run).unwrap();
+}
+
+/// Eight ranks with room for two claims in a socket's queue are like 500 ranks on a system with the old default.
+#[test]
+#[ignore = "needs root"]
+fn hosts_with_short_socket_queues_still_share_memory() {
+    const RANKS: usize = 8;
+    let be_rank = |listener: &Listener, addresses: &[Vec<u8>]| {
+        let config = Config::new().timeout(Some(Duration::from_secs(60)));
+        let world = listener.join(addresses, config).unwrap();
+        let mut values = [world.rank()];
+        sum(&world, &mut values).unwrap();
+        assert_eq!(values, [28]);
+        assert_eq!(world.host_route(), Route::Shm);
+    };
+    let in_own_namespace = || {
+        // SAFETY: it only moves this thread, and those that it starts, to a new network namespace.
+        assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
+        // The setting belongs to the namespace.
+        std::fs::write("/proc/sys/net/core/somaxconn", "1").unwrap();
+        let listeners = Vec::from_iter((0..RANKS).map(|_| Listener::new().unwrap()));
+        let addresses = Vec::from_iter(listeners.iter().map(Listener::address));
+        thread::scope(|scope| {
+            for listener in listeners.iter().rev() {
+                scope.spawn(|| be_rank(listener, &addresses));
+                // The later ranks find the earlier ones' queues full.
+                thread::sleep(Duration::from_millis(20));
+            }
+        });
+    };
+    thread::scope(|scope| scope.spawn(in_own_namespace).join().unwrap());
 }

@@ -8,6 +8,9 @@
 //! 3. the owner [serves](Offer::serve) the claims;
 //! 4. each of the others [takes](Claim::take) its segment.
 //!
+//! The kernel queues only about `net.core.somaxconn` claims, which is 128 on older systems. Ranks that
+//! find the queue full go through stages 2 to 4 again.
+//!
 //! The socket's name is abstract, so it vanishes with the process. Any local user can connect to such
 //! a name, so both ends check that the other runs as the same user.
 
@@ -54,7 +57,7 @@ impl Offer {
     }
 
     /// Sends `segment` to every claim made so far.
-    pub fn serve(self, segment: &Segment) -> Result<()> {
+    pub fn serve(&self, segment: &Segment) -> Result<()> {
         let failed = |error| Error::io("sending shared memory over a Unix socket", error);
         while let Some(peer) = self.accept()? {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -84,12 +87,16 @@ impl Offer {
 pub struct Claim(OwnedFd);
 
 impl Claim {
-    /// Connects to the offer.
-    pub fn new(name: SocketName) -> Result<Self> {
-        let connect = || -> io::Result<Self> {
+    /// Connects to the offer, or returns `None` if the owner must first accept earlier claims.
+    pub fn new(name: SocketName) -> Result<Option<Self>> {
+        let connect = || -> io::Result<Option<Self>> {
             let owner = socket()?;
-            net::connect(&owner, &address(name)?)?;
-            same_user(&owner).map(|()| Self(owner))
+            match net::connect(&owner, &address(name)?) {
+                Err(Errno::AGAIN) => return Ok(None),
+                connected => connected?,
+            }
+            same_user(&owner)?;
+            Ok(Some(Self(owner)))
         };
         connect().map_err(|error| Error::io("connecting over a Unix socket", error))
     }
@@ -153,7 +160,7 @@ mod tests {
     #[test]
     fn a_claim_maps_the_owners_memory_and_outlives_it() {
         let (segment, offer) = (Segment::create(4096).unwrap(), Offer::new().unwrap());
-        let claim = Claim::new(offer.name()).unwrap();
+        let claim = Claim::new(offer.name()).unwrap().unwrap();
         offer.serve(&segment).unwrap();
         // SAFETY: the segment is 4096 bytes long, and nothing else uses it.
         unsafe { segment.as_ptr().add(4095).write(7) };
@@ -167,7 +174,8 @@ mod tests {
     #[test]
     fn a_claim_that_is_never_served_fails_without_waiting() {
         let offer = Offer::new().unwrap();
-        let (name, claim) = (offer.name(), Claim::new(offer.name()).unwrap());
+        let name = offer.name();
+        let claim = Claim::new(name).unwrap().unwrap();
         assert!(claim.take().unwrap_err().to_string().contains("receiving shared memory"));
         drop(offer);
         assert!(Claim::new(name).unwrap_err().to_string().contains("connecting"));

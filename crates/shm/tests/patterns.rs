@@ -164,7 +164,7 @@ impl Case {
 fn mappings(size: usize, tuning: Tuning) -> Vec<Segment> {
     let segment = Segment::create(Node::extent(size, tuning)).unwrap();
     let offer = Offer::new().unwrap();
-    let claims: Vec<_> = (0..size).map(|_| Claim::new(offer.name()).unwrap()).collect();
+    let claims: Vec<_> = (0..size).map(|_| Claim::new(offer.name()).unwrap().unwrap()).collect();
     offer.serve(&segment).unwrap();
     claims.into_iter().map(|claim| claim.take().unwrap()).collect()
 }

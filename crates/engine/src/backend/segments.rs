@@ -60,11 +60,27 @@ pub(super) fn share_file<T>(
     let owner = team.confirm((team.member.topology.local_rank() == 0).then(create).transpose())?;
     let name =
         team.of_leader(owner.as_ref().map_or(SocketName::default(), |(_, offer)| offer.name()))?;
-    let claim = team.confirm(owner.is_none().then(|| Claim::new(name)).transpose())?;
-    let own = team.confirm(
-        owner.map(|(segment, offer)| offer.serve(&segment).map(|()| segment)).transpose(),
-    )?;
-    let segment = own.map_or_else(|| claim.expect("a rank owns or claims").take(), Ok);
+    // A socket queues only so many claims, so a large node takes several rounds. Each serves at least one rank.
+    let mut taken = None;
+    for _ in 0..team.comm().size() {
+        let must_claim = owner.is_none() && taken.is_none();
+        let claim = team.confirm(if must_claim { Claim::new(name) } else { Ok(None) })?;
+        team.confirm(owner.as_ref().map_or(Ok(()), |(segment, offer)| offer.serve(segment)))?;
+        let was_turned_away = must_claim && claim.is_none();
+        if let Some(claim) = claim {
+            taken = Some(claim.take());
+        }
+        if team.first(was_turned_away.then_some(0u8))?.is_none() {
+            break;
+        }
+    }
+    let segment = match (owner, taken) {
+        (Some((segment, _)), _) => Ok(segment),
+        (None, Some(taken)) => taken,
+        (None, None) => {
+            Err(Error::new(ErrorKind::Io, "other processes keep the socket for shared memory busy"))
+        }
+    };
     team.confirm(segment.and_then(finish))
 }
 

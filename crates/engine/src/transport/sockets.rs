@@ -52,15 +52,21 @@ impl Switch {
             stream.set_nonblocking(false).and(stream.set_write_timeout(timeout)).map_err(failed)
         };
         let mut peers = Vec::from_iter(names.iter().map(|_| None));
+        let start = Instant::now();
         for (earlier, &name) in names[..rank].iter().enumerate() {
-            let claim =
-                Claim::new(name).map_err(|error| error.during(format_args!("rank {earlier}")));
-            let mut stream = UnixStream::from(claim?);
+            // Its queue may be full. It empties that once it has connected to the ranks before it, as rank 0 has from the start.
+            let mut stream = loop {
+                match Claim::new(name)
+                    .map_err(|error| error.during(format_args!("rank {earlier}")))?
+                {
+                    Some(claim) => break UnixStream::from(claim),
+                    None => pause_for(&[earlier], start, timeout)?,
+                }
+            };
             prepare(&stream)?;
             stream.write_all(&(rank as u32).to_le_bytes()).map_err(failed)?;
             peers[earlier] = Some((stream, Mutex::new(())));
         }
-        let start = Instant::now();
         loop {
             let absent = Vec::from_iter((rank + 1..names.len()).filter(|&it| peers[it].is_none()));
             if absent.is_empty() {
@@ -76,15 +82,8 @@ impl Switch {
                 let later = absent.iter().find(|&&it| it == u32::from_le_bytes(later) as usize);
                 let twice = || Error::invalid("two processes have been given the same rank");
                 peers[*later.ok_or_else(twice)?] = Some((stream, Mutex::new(())));
-            } else if let Some(limit) = timeout.filter(|&limit| start.elapsed() > limit) {
-                let message = format!(
-                    "gave up after {limit:?} of waiting for {} to connect",
-                    RankList(&absent)
-                );
-                return Err(Error::new(ErrorKind::Timeout, message).blaming(absent));
             } else {
-                interrupt::check()?;
-                thread::sleep((start.elapsed() / 16).min(interrupt::PERIOD));
+                pause_for(&absent, start, timeout)?;
             }
         }
         let switch = Arc::new(Self { peers, arrivals: Fabric::new(1), lost: Mutex::default() });
@@ -163,4 +162,16 @@ impl Switch {
     pub fn shut(&self) {
         self.peers.iter().flatten().for_each(|(stream, _)| _ = stream.shutdown(Shutdown::Both));
     }
+}
+
+/// One turn of a wait for the `absent` ranks to connect, which began at `start`.
+fn pause_for(absent: &[usize], start: Instant, timeout: Option<Duration>) -> Result<()> {
+    if let Some(limit) = timeout.filter(|&limit| start.elapsed() > limit) {
+        let ranks = RankList(absent);
+        let message = format!("gave up after {limit:?} of waiting for {ranks} to connect");
+        return Err(Error::new(ErrorKind::Timeout, message).blaming(absent.iter().copied()));
+    }
+    interrupt::check()?;
+    thread::sleep((start.elapsed() / 16).min(interrupt::PERIOD));
+    Ok(())
 }
