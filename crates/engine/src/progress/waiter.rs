@@ -202,14 +202,12 @@ impl<'a> Waiter<'a> {
                 Awaited::Unknown | Awaited::Stream => {}
             }
         }
-        let last_calls =
-            format!("last calls on this communicator were: {}", self.history.earlier());
         let mut whom = match absent[..] {
             [] if knows_all => "a transfer that every rank has entered; a GPU is still busy with \
                                 earlier work, or the network has stalled"
                 .into(),
-            [] => format!("the other ranks, whose {last_calls}"),
-            _ => format!("{}, whose {last_calls}", RankList(&absent)),
+            [] => format!("the other ranks, {}", self.own_calls()),
+            _ => format!("{}, {}", RankList(&absent), self.own_calls()),
         };
         let control = self.member.link.control();
         if let Some(&sender) = absent.iter().find(|&&rank| control.messages.is_blocking(rank)) {
@@ -228,6 +226,12 @@ impl<'a> Waiter<'a> {
             warn(&format!("{call}: rank {rank} has waited {limit:?} for {whom}{legend}"));
         }
         Ok(())
+    }
+
+    /// This rank's earlier calls. Those of an absent rank are not known, and may be fewer or others.
+    fn own_calls(&self) -> String {
+        let rank = self.member.comm().rank;
+        format!("after rank {rank}'s own calls on this communicator: {}", self.history.earlier())
     }
 }
 
