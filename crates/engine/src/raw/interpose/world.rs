@@ -54,7 +54,7 @@ pub fn survey_world() -> Result<()> {
 /// There is no deadline unless the variable sets one.
 pub(super) fn config() -> Config {
     let is_set = environment("ALLCOMM_TIMEOUT").is_some_and(|text| !text.trim().is_empty());
-    if is_set { Config::new() } else { Config::new().timeout(None) }.checked()
+    if is_set { Config::new() } else { Config::new().timeout(None) }
 }
 
 /// Prints `text` on standard error, and lets the launcher read it, since an abort may follow.
