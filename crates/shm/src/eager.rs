@@ -7,23 +7,36 @@
 //! Twice a lap a rank waits for all to have published the record of half a lap ago, which frees the next half. Before it
 //! reuses a segment, it waits for all to be past the last call that used that.
 //!
+//! A rank that is far behind may be waiting for a message that this one sends later. So if it makes no call for a while, this rank
+//! stops waiting for room, and puts its records in its [`Backlog`]. A word after its ring gives the last record that it has put there.
+//! Records are published in order, so one that is not in the ring and is no later than that is in the backlog.
+//!
 //! A record holds a *chain*: a hash of all its rank's eager calls. Whoever reads a record compares that, so a difference
 //! that no receiver met is found within a lap, at the next [step](crate::steps), or when the last rank signs off.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::{Duration, Instant};
 
 use allcomm_reduce::{prefetch, prefetch_to_write};
 use allcomm_types::Error;
 use allcomm_types::trace::{Phase, Timer};
 
+use crate::backlog::Backlog;
 use crate::eager_state::{Eager, FIRST_SEGMENT, SEGMENT, SEGMENTS};
 use crate::node::{Header, Node, Wait};
 
 const RECORDS: u64 = 128;
 const HALF_LAP: u64 = RECORDS / 2;
 const INLINE: usize = 88;
+
+/// The bytes of a ring, after which comes the number of its rank's last record in the backlog.
+const RING: usize = RECORDS as usize * size_of::<Record>();
+
+/// A rank has stalled if it publishes nothing between two looks this far apart. One that is only slow holds the others back, which
+/// keeps their calls in the ring.
+const STALL: Duration = Duration::from_millis(5);
 
 /// How many calls ahead a rank asks for the line of its own record, and for that of a sender's. A line takes about two short calls to
 /// come.
@@ -39,6 +52,22 @@ struct Record {
     at: u32,
     header: Header,
     inline: [u8; INLINE],
+}
+
+/// What ranks compare of a record, wherever that is.
+#[derive(Clone, Copy)]
+struct Summary {
+    chain: u32,
+    header: Header,
+}
+
+/// What a rank waits for another's record for.
+#[derive(Clone, Copy, PartialEq)]
+enum Need {
+    Data,
+    Room,
+    /// Room in the ring, where the backlog would do.
+    RoomUnlessStalled,
 }
 
 /// Why an eager call ends the node's use.
@@ -82,10 +111,47 @@ impl Node {
         self.eager_at(rank, (number % RECORDS) as usize * size_of::<Record>()).cast()
     }
 
+    /// Lets this rank run further ahead than its ring allows. All ranks pass one file, before their first eager call.
+    pub fn use_backlog(&mut self, backlog: Backlog) {
+        self.eager.backlog = Some(backlog);
+    }
+
+    fn backlog(&mut self) -> &mut Backlog {
+        self.eager.backlog.as_mut().expect("all ranks have one if any has used it")
+    }
+
+    /// Whether this rank is waiting for a sender's data in an eager call.
+    pub fn awaits_data(&self) -> bool {
+        self.eager.awaited.is_some() && self.eager.awaits_data
+    }
+
+    /// The number of the record that is in the place of `number` in `rank`'s ring.
+    #[inline]
+    fn number_in_ring(&self, rank: usize, number: u64) -> u64 {
+        // SAFETY: the record is mapped, and the field is atomic.
+        unsafe { &(*self.record(rank, number)).number }.load(Acquire)
+    }
+
+    #[inline]
+    fn is_in_ring(&self, rank: usize, number: u64) -> bool {
+        self.number_in_ring(rank, number) == number
+    }
+
+    #[inline]
+    fn last_in_backlog(&self, rank: usize) -> &AtomicU64 {
+        // SAFETY: the word is mapped and aligned, and is only used as an atomic.
+        unsafe { AtomicU64::from_ptr(self.eager_at(rank, RING).cast()) }
+    }
+
     #[inline]
     pub(crate) fn has_published(&self, rank: usize, number: u64) -> bool {
-        // SAFETY: the record is mapped, and the field is atomic.
-        unsafe { &(*self.record(rank, number)).number }.load(Acquire) >= number
+        self.number_in_ring(rank, number) >= number
+            || self.last_in_backlog(rank).load(Acquire) >= number
+    }
+
+    fn last_published_by(&self, rank: usize) -> u64 {
+        let in_ring = (0..RECORDS).map(|place| self.number_in_ring(rank, place));
+        in_ring.fold(self.last_in_backlog(rank).load(Acquire), u64::max)
     }
 
     fn reserve_eager(&self, range: Range<usize>) -> Result<(), Error> {
@@ -104,26 +170,33 @@ impl Node {
         wait: &mut impl Wait,
     ) -> Result<(), Halt> {
         let number = self.eager.published + 1;
-        if number % HALF_LAP == 1 {
-            self.free_half_a_lap(header, wait)?;
-        }
         let record = self.record(self.rank(), number);
+        let has_record =
+            number < self.eager.room_until || self.free_half_a_lap(len, header, wait)?;
+        // The payload's place in this rank's area, or `None` if the call goes in the backlog.
         let at = match len {
-            ..=INLINE => {
+            _ if !has_record => None,
+            ..=INLINE => Some(
                 record.addr() - self.eager_at(self.rank(), 0).addr()
-                    + std::mem::offset_of!(Record, inline)
-            }
+                    + std::mem::offset_of!(Record, inline),
+            ),
             _ => self.allot(len, header, wait)?,
         };
-        fill(self.eager_at(self.rank(), at))?;
+        let payload = match at {
+            Some(at) => self.eager_at(self.rank(), at),
+            None => self.backlog().outbox(len),
+        };
+        fill(payload)?;
         let words = [header[0], if has_common_count { header[1] } else { 0 }, header[2]];
         let mix = |chain: u64, word: u64| {
             (chain.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         };
         self.eager.chain = words.into_iter().fold(self.eager.chain | 1, mix);
+        self.eager.header = *header;
+        let Some(at) = at else { return self.publish_in_backlog(len) };
         // SAFETY: all ranks have done with the record of a lap ago.
         unsafe {
-            ((*record).chain, (*record).at) = ((self.eager.chain >> 32) as u32, at as u32);
+            ((*record).chain, (*record).at) = (self.own_summary().chain, at as u32);
             (*record).header = *header;
             (*record).number.store(number, Release);
         }
@@ -133,15 +206,72 @@ impl Node {
     }
 
     #[cold]
-    fn free_half_a_lap(&mut self, header: &Header, wait: &mut impl Wait) -> Result<(), Halt> {
-        let Some(earlier) = (self.eager.published + 1).checked_sub(HALF_LAP) else {
-            return Ok(self.reserve_eager(0..RECORDS as usize * size_of::<Record>())?);
-        };
-        (0..self.size()).try_for_each(|rank| self.read(rank, earlier, header, wait).map(drop))
+    fn publish_in_backlog(&mut self, len: usize) -> Result<(), Halt> {
+        let number = self.eager.published + 1;
+        let Summary { chain, header } = self.own_summary();
+        self.backlog().append(number, header, chain, len)?;
+        self.last_in_backlog(self.rank()).store(number, Release);
+        self.eager.published = number;
+        Ok(())
     }
 
-    /// Finds room for a payload in a segment.
-    fn allot(&mut self, len: usize, header: &Header, wait: &mut impl Wait) -> Result<usize, Halt> {
+    /// That of this rank's latest record.
+    #[inline]
+    fn own_summary(&self) -> Summary {
+        Summary { chain: (self.eager.chain >> 32) as u32, header: self.eager.header }
+    }
+
+    /// Waits for the half of the ring that the next record belongs in. Returns false if that record, with its payload of `len` bytes,
+    /// goes in the backlog instead.
+    #[cold]
+    fn free_half_a_lap(
+        &mut self,
+        len: usize,
+        header: &Header,
+        wait: &mut impl Wait,
+    ) -> Result<bool, Halt> {
+        let first = self.eager.published / HALF_LAP * HALF_LAP + 1;
+        if first == 1 {
+            self.reserve_eager(0..RING + size_of::<AtomicU64>())?;
+        } else {
+            let earlier = first - HALF_LAP;
+            if !self.await_room(earlier, len, header, wait)? {
+                return Ok(false);
+            }
+            // Once this rank has published `first`, in its backlog, the others may overwrite their records of `earlier`.
+            if self.eager.published < first {
+                let ours = self.summary_of(self.rank(), earlier)?;
+                for rank in 0..self.size() {
+                    compare(rank, self.summary_of(rank, earlier)?, ours)?;
+                }
+            }
+            // No rank compares a record from more than half a lap before its own last.
+            if let Some(backlog) = &mut self.eager.backlog {
+                backlog.clear_before(earlier.saturating_sub(HALF_LAP));
+            }
+        }
+        self.eager.room_until = first + HALF_LAP;
+        Ok(true)
+    }
+
+    /// That of a record which `rank` has published, and may not yet overwrite.
+    fn summary_of(&mut self, rank: usize, number: u64) -> Result<Summary, Error> {
+        if self.is_in_ring(rank, number) {
+            let record = self.record(rank, number);
+            // SAFETY: it is published, and not overwritten before this rank has published again.
+            return Ok(unsafe { Summary { chain: (*record).chain, header: (*record).header } });
+        }
+        let entry = self.backlog().entry(rank, number)?;
+        Ok(Summary { chain: entry.chain, header: entry.header })
+    }
+
+    /// Finds room for a payload in a segment, or returns `None` if the call goes in the backlog.
+    fn allot(
+        &mut self,
+        len: usize,
+        header: &Header,
+        wait: &mut impl Wait,
+    ) -> Result<Option<usize>, Halt> {
         assert!(len <= Self::MAX_EAGER);
         let (mut start, len) = (self.eager.written, len.next_multiple_of(128));
         if start % Self::MAX_EAGER + len > Self::MAX_EAGER {
@@ -153,11 +283,14 @@ impl Node {
             _ if !start.is_multiple_of(Self::MAX_EAGER) => {}
             0 => self.reserve_eager(at..at + Self::MAX_EAGER)?,
             // This rank has made a call for each other segment since, so it doesn't wait for itself.
-            user => (0..self.size())
-                .try_for_each(|rank| self.await_record(rank, user + 1, header, wait))?,
+            user => {
+                if !self.await_room(user + 1, len, header, wait)? {
+                    return Ok(None);
+                }
+            }
         }
         (self.eager.written, self.eager.users[segment]) = (start + len, self.eager.published + 1);
-        Ok(at)
+        Ok(Some(at))
     }
 
     /// The middle word of `rank`'s header in the call that this rank has published, and its payload. That can be read until this rank
@@ -169,21 +302,41 @@ impl Node {
         wait: &mut impl Wait,
     ) -> Result<(u64, *const u8), Halt> {
         let number = self.eager.published;
-        // SAFETY: only this rank writes its records.
-        let header = unsafe { (*self.record(self.rank(), number)).header };
-        // Only from a sender that is ahead, since this would slow one that has yet to write the line.
-        if self.has_published(rank, number) {
+        if self.is_in_ring(rank, number) {
+            // Only from a sender that is ahead, since this would slow one that has yet to write the line.
             prefetch(self.record(rank, number + FETCHED).cast());
+        } else {
+            let header = self.eager.header;
+            self.wait_for_record(rank, number, Need::Data, &header, wait)?;
+            if !self.is_in_ring(rank, number) {
+                return self.receive_from_backlog(rank);
+            }
         }
-        self.read(rank, number, &header, wait)
+        let record = self.record(rank, number);
+        // SAFETY: it is published, and not overwritten before this rank has published again.
+        let (chain, header, at) = unsafe { ((*record).chain, (*record).header, (*record).at) };
+        compare(rank, Summary { chain, header }, self.own_summary())?;
+        Ok((header[1], self.eager_at(rank, at as usize)))
+    }
+
+    #[cold]
+    fn receive_from_backlog(&mut self, rank: usize) -> Result<(u64, *const u8), Halt> {
+        let number = self.eager.published;
+        let entry = self.backlog().entry(rank, number)?;
+        compare(rank, Summary { chain: entry.chain, header: entry.header }, self.own_summary())?;
+        self.backlog().fetch(rank, &entry)?;
+        Ok((entry.header[1], self.backlog().payload_of(rank)))
     }
 
     /// That payload again, once it has been [received](Self::receive_from).
     #[inline]
     pub fn payload_of(&self, rank: usize) -> *const u8 {
-        assert!(self.has_published(rank, self.eager.published));
+        let number = self.eager.published;
+        if !self.is_in_ring(rank, number) {
+            return self.eager.backlog.as_ref().expect("it has been received").payload_of(rank);
+        }
         // SAFETY: it is published, and not overwritten before this rank has published again.
-        self.eager_at(rank, unsafe { (*self.record(rank, self.eager.published)).at } as usize)
+        self.eager_at(rank, unsafe { (*self.record(rank, number)).at } as usize)
     }
 
     /// Starts fetching `rank`'s record, so that the cache misses for several senders overlap.
@@ -192,51 +345,49 @@ impl Node {
         prefetch(self.record(rank, self.eager.published).cast());
     }
 
-    /// Compares `rank`'s record of that `number` with this rank's, which is less than a lap old.
-    #[inline(always)]
-    fn read(
+    /// Waits for all ranks to have published `number`. Returns false instead if one has stalled, and the backlog has room for the next
+    /// call with its payload of `len` bytes.
+    fn await_room(
         &mut self,
-        rank: usize,
         number: u64,
+        len: usize,
         header: &Header,
         wait: &mut impl Wait,
-    ) -> Result<(u64, *const u8), Halt> {
-        self.await_record(rank, number, header, wait)?;
-        // SAFETY: both are published, and neither is overwritten before this rank has published again.
-        let contents =
-            |record: *mut Record| unsafe { ((*record).chain, (*record).header, (*record).at) };
-        let (theirs, ours) =
-            (contents(self.record(rank, number)), contents(self.record(self.rank(), number)));
-        if (theirs.0, theirs.1[0], theirs.1[2]) != (ours.0, ours.1[0], ours.1[2]) {
-            return Err(Halt::Differed { rank, headers: [theirs.1, ours.1] });
+    ) -> Result<bool, Halt> {
+        let next = self.eager.published + 1;
+        let has_backlog = self.eager.backlog.as_ref().is_some_and(|it| it.has_room(next, len));
+        let need = if has_backlog { Need::RoomUnlessStalled } else { Need::Room };
+        for rank in 0..self.size() {
+            if self.has_published(rank, number) {
+                continue;
+            }
+            let is_still_stalled =
+                self.eager.stalled.is_some_and(|(stalled, due)| !self.has_published(stalled, due));
+            if has_backlog && is_still_stalled {
+                return Ok(false);
+            }
+            self.wait_for_record(rank, number, need, header, wait)?;
+            if !self.has_published(rank, number) {
+                return Ok(false);
+            }
         }
-        Ok((theirs.1[1], self.eager_at(rank, theirs.2 as usize)))
+        Ok(true)
     }
 
-    #[inline(always)]
-    fn await_record(
-        &mut self,
-        rank: usize,
-        number: u64,
-        header: &Header,
-        wait: &mut impl Wait,
-    ) -> Result<(), Halt> {
-        if self.has_published(rank, number) {
-            Ok(())
-        } else {
-            self.wait_for_record(rank, number, header, wait)
-        }
-    }
-
+    /// Waits until `rank` has published `number`, or has stalled if the `need` allows that.
     fn wait_for_record(
         &mut self,
         rank: usize,
         number: u64,
+        need: Need,
         header: &Header,
         wait: &mut impl Wait,
     ) -> Result<(), Halt> {
         let (_timer, mut spins, mut turn) = (Timer::of(Phase::Waiting), wait.spins(), 0);
+        let mut looked_at = None;
+        let mut last_seen = None;
         self.eager.awaited = Some((rank, number));
+        self.eager.awaits_data = need == Need::Data;
         while !self.has_published(rank, number) {
             if spins > 0 {
                 spins -= 1;
@@ -249,10 +400,32 @@ impl Node {
             {
                 return Err(Halt::Differed { rank, headers: [theirs, *header] });
             }
+            if need == Need::RoomUnlessStalled
+                && looked_at.get_or_insert_with(Instant::now).elapsed() >= STALL
+            {
+                let last = self.last_published_by(rank);
+                if last_seen == Some(last) {
+                    self.eager.stalled = Some((rank, last + 1));
+                    break;
+                }
+                last_seen = Some(last);
+                looked_at = None;
+            }
             wait.idle(turn, self)?;
             turn += 1;
         }
         self.eager.awaited = None;
         Ok(())
+    }
+}
+
+/// Compares `rank`'s record with this rank's of the same number. The middle word of a header may differ.
+#[inline(always)]
+fn compare(rank: usize, theirs: Summary, ours: Summary) -> Result<(), Halt> {
+    let compared = |it: Summary| (it.chain, it.header[0], it.header[2]);
+    if compared(theirs) == compared(ours) {
+        Ok(())
+    } else {
+        Err(Halt::Differed { rank, headers: [theirs.header, ours.header] })
     }
 }

@@ -1,5 +1,7 @@
 //! What a rank keeps between [eager calls](crate::eager), and the size of its area for them.
 
+use crate::backlog::Backlog;
+
 pub(crate) const SEGMENTS: usize = 4;
 
 /// The bytes of each.
@@ -15,12 +17,21 @@ pub(crate) struct Eager {
     pub first: usize,
     pub published: u64,
     pub chain: u64,
+    /// The header of the call that was published last.
+    pub header: [u64; 3],
+    /// The ring is known to have room for the records before this number.
+    pub room_until: u64,
     /// The bytes of payloads, with what was skipped at the ends of segments.
     pub written: usize,
     /// The last call that used each segment.
     pub users: [u64; SEGMENTS],
     /// The rank that this one is waiting for, and the number of its record.
     pub awaited: Option<(usize, u64)>,
+    /// That wait is for the record's data, and not for room.
+    pub awaits_data: bool,
+    pub backlog: Option<Backlog>,
+    /// The rank that was last found to have stalled, and the first record that it had yet to publish.
+    pub stalled: Option<(usize, u64)>,
 }
 
 impl Eager {

@@ -7,6 +7,7 @@
 mod address_space;
 mod algorithms;
 mod arena;
+mod backlog;
 mod direct;
 pub mod duplex;
 mod eager;
@@ -26,6 +27,7 @@ mod tuning;
 
 pub use address_space::{AddressSpace, Visit};
 pub use arena::{Share, process_token};
+pub use backlog::Backlog;
 pub use eager::Halt;
 pub use handover::{Claim, Offer, SocketName};
 pub use mesh::{Borrowed, Mesh, RemoteBuffer, RingReader, RingWriter};

@@ -185,6 +185,11 @@ impl Segment {
         self.file.as_ref().expect("it is closed only after set-up").as_fd()
     }
 
+    /// Gives up the mapping, and keeps the descriptor.
+    pub(crate) fn into_file(self) -> OwnedFd {
+        self.file.expect("it is closed only after set-up")
+    }
+
     /// Gives up the descriptor, after which only the mapping can be used.
     pub fn close_file(&mut self) {
         self.file = None;
