@@ -51,7 +51,12 @@ const ROLES: &[(&str, &str, &str, &[&str])] = &[
     ("buffer", "Address", "", &[]),
     ("win", "MPI_Win", "", &[]),
     ("file", "MPI_File", "", &[]),
+    // Of the calls that make a communicator.
+    ("made", "*mut MPI_Comm", "", &[]),
     // Only handed on.
+    ("group", "MPI_Group", "", &[]),
+    ("logical", "c_int", "", &[]),
+    ("logicals", "Address", "", &[]),
     ("int", "c_int", "", &[]),
     ("length", "c_int", "i64", &[]),
     ("aint", "i64", "", &[]),
@@ -77,7 +82,7 @@ impl Argument {
         match self.c_type {
             "Address" => format!("fortran::buffer({name})"),
             "c_int" => format!("*{name}.cast::<c_int>()"),
-            "*const MPI_Datatype" => format!("Handles::Fortran({name}.cast())"),
+            "*const MPI_Datatype" | "*mut MPI_Comm" => format!("Handles::Fortran({name}.cast())"),
             "*mut MPI_Request" if self.role == "started" => {
                 format!("Handles::Fortran({name}.cast())")
             }

@@ -30,16 +30,19 @@ pub fn generate(table: &str, words: &HashSet<&str>) -> String {
                     .collect();
                 let function =
                     Function { action, name: format!("{name}{suffix}"), form, arguments };
-                // Open MPI 4 has the persistent collectives as extensions, in C alone.
-                match ["MPI", "MPIX"]
-                    .into_iter()
-                    .find(|it| words.contains(&*format!("P{it}_{}", function.name)))
-                {
-                    Some("MPI") if !is_large => {
-                        code += &(function.in_c("MPI") + &function.in_fortran(is_open_mpi))
+                let is_declared = words.contains(&*format!("PMPI_{}", function.name));
+                if is_open_mpi && !is_large && function.is_new_in_open_mpi_5() {
+                    code += &function.in_c("in_c_if_found", "MPI");
+                    code += &function.in_fortran(is_open_mpi);
+                    // Open MPI 4 has these as extensions, in C alone.
+                    if function.is_persistent_collective() {
+                        code += &function.in_c("in_c_if_found", "MPIX");
                     }
-                    Some(prefix) => code += &function.in_c(prefix),
-                    None => {}
+                } else if is_declared {
+                    code += &function.in_c("in_c", "MPI");
+                    if !is_large {
+                        code += &function.in_fortran(is_open_mpi);
+                    }
                 }
             }
         }
@@ -76,6 +79,16 @@ fn forms<'a>(
 impl Function<'_> {
     fn list(&self, item: impl Fn(&Argument) -> Option<String>) -> String {
         self.arguments.iter().filter_map(item).map(|item| item + ", ").collect()
+    }
+
+    fn is_persistent_collective(&self) -> bool {
+        self.form == "Persistent" && !["Send", "Receive"].contains(&self.action)
+    }
+
+    /// Open MPI 4 and 5 have one ABI and one library name, so a build for either must load with the other, and stand in for its calls.
+    fn is_new_in_open_mpi_5(&self) -> bool {
+        let messages = ["Isendrecv", "Isendrecv_replace", "Psend_init", "Precv_init"];
+        self.is_persistent_collective() || messages.contains(&&*self.name)
     }
 
     fn takes_requests(&self) -> bool {
@@ -115,6 +128,10 @@ impl Function<'_> {
                     "refusal::check(\"MPI_{name}\", &[{buffers}], || Owner::{owner}).unwrap_or_else(|| real({passed}))"
                 )
             }
+            "creation::create" => {
+                let made = of_role(&["made"]).expect("the call makes a communicator");
+                format!("{action}(From::from({}), || real({passed}))", value(made))
+            }
             _ if action.contains("::") => format!("{action}(|| real({passed}))"),
             _ if self.takes_requests() => {
                 let own = of_role(&["request"])
@@ -131,11 +148,14 @@ impl Function<'_> {
         }
     }
 
-    fn in_c(&self, prefix: &str) -> String {
+    /// Its entry point under that `prefix`, as a use of one of the macros in `src/entries.rs`.
+    fn in_c(&self, macro_name: &str, prefix: &str) -> String {
         let (name, parameters) =
             (&self.name, self.list(|it| Some(format!("{}: {}", it.name, it.c_type))));
+        // A name that is looked up is a C string, and one that is linked is not.
+        let kind = if macro_name == "in_c" { "" } else { "c" };
         format!(
-            "in_c!({prefix}_{name}, \"P{prefix}_{name}\", real, ({parameters}) {{ {} }});\n",
+            "{macro_name}!({prefix}_{name}, {kind}\"P{prefix}_{name}\", real, ({parameters}) {{ {} }});\n",
             self.body(|it| it.name.clone())
         )
     }
@@ -148,7 +168,7 @@ impl Function<'_> {
         let (mut symbols, mut real) = (vec![f08.clone()], f08);
         if is_open_mpi {
             // Its `mpi_f08` goes through `ompi_*_f`, but for the calls that have a logical.
-            symbols.truncate(has("flag").into());
+            symbols.truncate(["flag", "logical", "logicals"].into_iter().any(has).into());
             symbols.extend(["", "_", "__"].map(|end| format!("mpi_{lower}{end}")));
             symbols.extend([format!("MPI_{}", name.to_uppercase()), format!("ompi_{lower}_f")]);
             real = format!("pmpi_{lower}_");

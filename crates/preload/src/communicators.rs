@@ -1,14 +1,17 @@
-//! Our state for each of the program's communicators. It is made at the first collective, and hangs on the
-//! communicator as an attribute, so that MPI frees it with that. Its interposer is then kept for a later communicator of the same ranks.
+//! Our state for each of the program's communicators. It hangs on the communicator as an attribute, so that MPI frees it with that. Its
+//! interposer is then kept for a later communicator of the same ranks.
+//!
+//! Making the state waits for all ranks. Inside a node, where a sender may run ahead from its first call, it is therefore made together
+//! with the communicator. Otherwise it is made at the first collective.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 
-use allcomm_engine::raw::interpose::{Interposer, Part, Wishes};
+use allcomm_engine::raw::interpose::{self, Interposer, Part, Wishes};
 use allcomm_types::plan::Span;
 use allcomm_types::{Result, lock};
 use mpi::ffi::{self, MPI_Comm, MPI_Group};
@@ -24,7 +27,11 @@ const MOST: usize = 64;
 /// The most interposers that are kept without a communicator.
 const MOST_SPARES: usize = 8;
 
+/// The most that are set up and have had no collective yet, so that those which never have one leave room for the others.
+const MOST_UNUSED: usize = 16;
+
 static TAKEN: AtomicUsize = AtomicUsize::new(0);
+static UNUSED: AtomicUsize = AtomicUsize::new(0);
 
 /// Counts the states that have been freed, since MPI then reuses their handles.
 static FREED: AtomicU64 = AtomicU64::new(0);
@@ -48,6 +55,16 @@ pub struct State {
     pub interposer: Result<Interposer, Why>,
     pub lists: RefCell<Lists>,
     group: Group,
+    /// It counts in [`UNUSED`].
+    is_unused: Cell<bool>,
+}
+
+impl State {
+    fn stop_counting_as_unused(&self) {
+        if self.is_unused.replace(false) {
+            UNUSED.fetch_sub(1, Relaxed);
+        }
+    }
 }
 
 /// Room for the description of one call, kept so that none allocates.
@@ -84,6 +101,30 @@ impl Group {
         }
     }
 
+    /// Whether all its ranks are among these of `MPI_COMM_WORLD`, which are in order.
+    fn is_among(&self, world_ranks: &[c_int]) -> bool {
+        let mut size = 0;
+        // SAFETY: the group is live, and the output can be written.
+        unsafe { ffi::PMPI_Group_size(self.0, &mut size) };
+        if size as usize > world_ranks.len() {
+            return false;
+        }
+        let ranks = Vec::from_iter(0..size);
+        let mut in_world = ranks.clone();
+        // SAFETY: the groups are live, both lists have `size` ranks, and the constant is never written.
+        unsafe {
+            let world = Self::of(ffi::RSMPI_COMM_WORLD);
+            ffi::PMPI_Group_translate_ranks(
+                self.0,
+                size,
+                ranks.as_ptr(),
+                world.0,
+                in_world.as_mut_ptr(),
+            );
+        }
+        in_world.iter().all(|rank| world_ranks.binary_search(rank).is_ok())
+    }
+
     /// Whether it has ranks from outside `MPI_COMM_WORLD`.
     fn has_strangers(&self) -> bool {
         // SAFETY: the groups are live, every output can be written, and the constants are never written.
@@ -109,12 +150,43 @@ pub struct Communicators {
     is_cuda_aware: bool,
     /// The latest first.
     spares: Mutex<VecDeque<(Group, Interposer)>>,
+    /// The world's ranks on this node.
+    node: OnceLock<Vec<c_int>>,
 }
 
 impl Communicators {
     pub fn new(is_cuda_aware: bool) -> Self {
         let key = handles::create_key(on_free).expect("MPI has a key to spare");
-        Self { key, is_cuda_aware, spares: Mutex::default() }
+        Self { key, is_cuda_aware, spares: Mutex::default(), node: OnceLock::new() }
+    }
+
+    /// Collective over `comm`, which has just been made: sets it up if it is inside this node, and all its ranks have room.
+    ///
+    /// # Safety
+    /// `comm` is live.
+    pub unsafe fn set_up_early(&self, comm: MPI_Comm) -> Result<()> {
+        let known = self.node.get();
+        // There is no answer for the communicators that our own survey of the world makes.
+        let surveyed = || interpose::ranks_of_node().map(|node| self.node.get_or_init(|| node));
+        let Some(node) = known.or_else(surveyed) else { return Ok(()) };
+        self.retire_orphans();
+        let mut is_inter = 0;
+        // SAFETY: the communicator is live, and the output can be written.
+        unsafe {
+            ffi::PMPI_Comm_test_inter(comm, &mut is_inter);
+            if is_inter != 0 || self.attribute(comm).is_some() || !Group::of(comm).is_among(node) {
+                return Ok(());
+            }
+            let has_room = TAKEN.load(Relaxed) < MOST && UNUSED.load(Relaxed) < MOST_UNUSED;
+            let state = self.new_state(comm, has_room)?;
+            // Whatever keeps it from being taken over may have changed by its first collective.
+            if state.interposer.is_ok() {
+                state.is_unused.set(true);
+                UNUSED.fetch_add(1, Relaxed);
+                self.attach(comm, state);
+            }
+        }
+        Ok(())
     }
 
     /// Collective over `comm` the first time.
@@ -136,26 +208,43 @@ impl Communicators {
 
     unsafe fn look_up(&self, comm: MPI_Comm) -> Result<*const State> {
         self.retire_orphans();
-        let (mut state, mut found) = (ptr::null_mut::<State>(), 0);
-        // SAFETY: the caller's promise, and every output can be written.
+        // SAFETY: the communicator is live, and its attribute is a state until it is freed.
         unsafe {
-            ffi::PMPI_Comm_get_attr(comm, self.key, (&raw mut state).cast(), &mut found);
-            if found == 0 {
-                let of_comm = |all: &Vec<(_, usize)>| Some(all.iter().find(|it| it.0 == comm)?.1);
-                if let Ok(Some(state)) = DYING.try_with(|it| it.borrow().as_ref().and_then(of_comm))
-                {
-                    return Ok(state as _);
-                }
-                state = Box::into_raw(Box::new(self.new_state(comm)?));
-                ffi::PMPI_Comm_set_attr(comm, self.key, state.cast());
+            if let Some(state) = self.attribute(comm) {
+                (*state).stop_counting_as_unused();
+                return Ok(state);
             }
+            let of_comm = |all: &Vec<(_, usize)>| Some(all.iter().find(|it| it.0 == comm)?.1);
+            if let Ok(Some(state)) = DYING.try_with(|it| it.borrow().as_ref().and_then(of_comm)) {
+                return Ok(state as _);
+            }
+            let state = self.new_state(comm, TAKEN.load(Relaxed) < MOST)?;
+            Ok(self.attach(comm, state))
         }
-        Ok(state)
+    }
+
+    /// # Safety
+    /// `comm` is live.
+    unsafe fn attribute(&self, comm: MPI_Comm) -> Option<*const State> {
+        let mut state = ptr::null::<State>();
+        let mut found = 0;
+        // SAFETY: the communicator is live, and both outputs can be written.
+        unsafe { ffi::PMPI_Comm_get_attr(comm, self.key, (&raw mut state).cast(), &mut found) };
+        (found != 0).then_some(state)
+    }
+
+    /// # Safety
+    /// `comm` is live.
+    unsafe fn attach(&self, comm: MPI_Comm, state: State) -> *const State {
+        let state = Box::into_raw(Box::new(state));
+        // SAFETY: the communicator is live, and the key's callback expects a boxed state.
+        unsafe { ffi::PMPI_Comm_set_attr(comm, self.key, state.cast()) };
+        state
     }
 
     /// Every rank of `comm` comes to the same decision.
     #[cold]
-    unsafe fn new_state(&self, comm: MPI_Comm) -> Result<State> {
+    unsafe fn new_state(&self, comm: MPI_Comm, has_room: bool) -> Result<State> {
         let [mut rank, mut size, mut is_inter] = [0; 3];
         // SAFETY: the caller's promise, every output can be written, and a spare has the same group.
         let (interposer, group) = unsafe {
@@ -169,12 +258,7 @@ impl Communicators {
                 () if size <= 1 => Err(Why::OneRank),
                 // Those may not have this library.
                 () if spare.is_none() && group.has_strangers() => Err(Why::Spawned),
-                () => match Interposer::new(
-                    comm.0 as usize,
-                    TAKEN.load(Relaxed) < MOST,
-                    self.wishes(),
-                    spare,
-                )? {
+                () => match Interposer::new(comm.0 as usize, has_room, self.wishes(), spare)? {
                     None => Err(Why::TooMany),
                     Some(it) if it.adds_only_checks(|| GpuRuntimes::cuda().is_some())? => {
                         Err(Why::NoSharedNode)
@@ -190,6 +274,7 @@ impl Communicators {
             interposer,
             lists: RefCell::default(),
             group,
+            is_unused: Cell::new(false),
         })
     }
 
@@ -208,7 +293,9 @@ impl Communicators {
         let orphans = std::mem::take(&mut *lock(&ORPHANS));
         for state in orphans {
             // SAFETY: the attribute was a boxed state, and MPI deletes it once.
-            let State { interposer, group, .. } = *unsafe { Box::from_raw(state as *mut State) };
+            let state = unsafe { Box::from_raw(state as *mut State) };
+            state.stop_counting_as_unused();
+            let State { interposer, group, .. } = *state;
             let Ok(interposer) = interposer else { continue };
             TAKEN.fetch_sub(1, Relaxed);
             let mut spares = lock(&self.spares);

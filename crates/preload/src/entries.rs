@@ -16,15 +16,17 @@ use std::panic::catch_unwind;
 use std::ptr::null_mut;
 
 use mpi::ffi::{
-    self, MPI_Comm, MPI_Datatype, MPI_File, MPI_Info, MPI_Op, MPI_Request, MPI_Status, MPI_Win,
+    self, MPI_Comm, MPI_Datatype, MPI_File, MPI_Group, MPI_Info, MPI_Op, MPI_Request, MPI_Status,
+    MPI_Win,
 };
 
 use crate::call::{Call, Form, Handles, Kind};
 use crate::intercept::intercept;
+use crate::libraries::Function;
 use crate::refusal::{self, Owner};
 use crate::requests::{self, Requests};
 use crate::staging::Swaps;
-use crate::{communicators, fortran, layer};
+use crate::{communicators, creation, errors, fortran, layer};
 
 type Address = *mut c_void;
 
@@ -44,6 +46,24 @@ macro_rules! in_c {
     };
 }
 
+/// [`in_c`] for a function that the loaded release of MPI may lack.
+#[cfg(open_mpi)]
+macro_rules! in_c_if_found {
+    ($name:ident, $symbol:literal, $real:ident, ($($argument:ident: $type:ty,)*) $body:block) => {
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> c_int {
+            type Real = unsafe extern "C-unwind" fn($($type),*) -> c_int;
+            static FUNCTION: Function = Function::new($symbol);
+            let Some(address) = FUNCTION.find() else { return errors::lacking($symbol) };
+            // SAFETY: the function has the arguments of this one, and the program's promise to MPI holds.
+            unsafe {
+                let $real = std::mem::transmute::<Address, Real>(address);
+                $body
+            }
+        }
+    };
+}
+
 /// Defines the `$names`, whose `$body` may call MPI's Fortran function of that `$symbol` as `$real`.
 macro_rules! in_fortran {
     ([$($name:literal),*], $symbol:literal, $real:ident, $arguments:tt $body:block) => {
@@ -56,12 +76,13 @@ macro_rules! in_fortran {
         #[allow(clippy::too_many_arguments)]
         unsafe extern "C-unwind" fn body($($argument: Address,)* error: *mut c_int) {
             let $real = |$($argument: Address),*| {
-                static FUNCTION: fortran::Function = fortran::Function::new($symbol);
+                static FUNCTION: Function = Function::new($symbol);
+                let Some(address) = FUNCTION.find() else { return errors::lacking($symbol) };
                 let mut code = 0;
                 // SAFETY: it takes the arguments of this function, by address.
                 unsafe {
                     type Real = unsafe extern "C-unwind" fn($($argument: Address,)* &mut c_int);
-                    std::mem::transmute::<Address, Real>(FUNCTION.address())($($argument,)* &mut code)
+                    std::mem::transmute::<Address, Real>(address)($($argument,)* &mut code)
                 };
                 code
             };

@@ -1,6 +1,6 @@
 //! Our errors and panics as MPI's.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use allcomm_engine::raw::interpose;
@@ -39,4 +39,21 @@ pub unsafe fn raise(comm: MPI_Comm, code: c_int) -> c_int {
     // SAFETY: the caller's promise.
     unsafe { PMPI_Comm_call_errhandler(comm, code) };
     code
+}
+
+/// [`raise`] for an error that belongs to no communicator that we know, so that the world's handler gets it. MPI must be running.
+#[cold]
+pub fn raise_on_world(code: c_int) -> c_int {
+    // SAFETY: the world is live while MPI runs, and the constant is never written.
+    unsafe { raise(ffi::RSMPI_COMM_WORLD, code) }
+}
+
+/// The error of a call whose `function` the loaded MPI doesn't have.
+#[cold]
+pub fn lacking(function: &CStr) -> c_int {
+    let function = function.to_string_lossy();
+    interpose::report(&format!(
+        "the loaded MPI has no {function}; run the program with the release of MPI that it was built for"
+    ));
+    raise_on_world(ffi::MPI_ERR_UNSUPPORTED_OPERATION as c_int)
 }

@@ -1,33 +1,11 @@
-//! Fortran's arguments as C has them, and MPI's own Fortran functions.
+//! Fortran's arguments as C has them.
 
-use std::ffi::{CStr, c_int, c_void};
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::ffi::{c_int, c_void};
 use std::{ptr, slice};
 
 use mpi::ffi::{self, MPI_Request, MPI_Status};
 
-use crate::{handles, libraries};
-
-/// One of MPI's, which is found at its first call, since the library doesn't link to MPI's Fortran.
-pub struct Function(&'static CStr, AtomicPtr<c_void>);
-
-impl Function {
-    pub const fn new(symbol: &'static CStr) -> Self {
-        Self(symbol, AtomicPtr::new(ptr::null_mut()))
-    }
-
-    #[inline]
-    pub fn address(&self) -> *mut c_void {
-        if self.1.load(Relaxed).is_null() {
-            let found = libraries::symbol(self.0);
-            self.1.store(
-                found.unwrap_or_else(|| panic!("no loaded library has {:?}", self.0)),
-                Relaxed,
-            );
-        }
-        self.1.load(Relaxed)
-    }
-}
+use crate::handles;
 
 /// Open MPI's `MPI_IN_PLACE` and `MPI_BOTTOM` are variables, known by their addresses.
 #[cfg(open_mpi)]

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use allcomm_engine::raw::interpose;
+use allcomm_types::Result;
 use allcomm_types::process::Origin;
 use mpi::ffi::{self, MPI_Comm};
 
@@ -45,10 +46,20 @@ pub fn stages() -> bool {
 
 /// Every rank is here, which no later call promises. So this is where we make our one communicator.
 pub fn after_init() {
-    if get().is_some_and(|layer| layer.takes_over) {
-        interpose::survey_world().unwrap_or_else(|error| give_up(&error.to_string()));
+    if let Some(layer) = get() {
+        join_world(layer).unwrap_or_else(|error| give_up(&error.to_string()));
     }
     GpuRuntimes::note_start();
+}
+
+fn join_world(layer: &Layer) -> Result<()> {
+    interpose::compare_switches(layer.takes_over)?;
+    if !layer.takes_over {
+        return Ok(());
+    }
+    interpose::survey_world()?;
+    // SAFETY: MPI is running, all ranks are in `MPI_Init`, and the constant is never written.
+    unsafe { layer.communicators.set_up_early(ffi::RSMPI_COMM_WORLD) }
 }
 
 /// `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`, the newest first. Starting right

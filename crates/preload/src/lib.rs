@@ -10,6 +10,7 @@
 mod blocks;
 mod call;
 mod communicators;
+mod creation;
 mod datatypes;
 mod entries;
 mod errors;

@@ -3,9 +3,10 @@
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ops::Range;
-use std::slice;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicPtr, Ordering::Acquire};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::{ptr, slice};
 
 use allcomm_engine::raw::interpose::gpu_holding;
 
@@ -73,8 +74,29 @@ fn symbol_in(path: &CStr, name: &CStr) -> Option<*mut c_void> {
 
 /// The address of `name` in the last library that has it. This one comes before MPI's.
 #[cold]
-pub fn symbol(name: &CStr) -> Option<*mut c_void> {
+fn symbol(name: &CStr) -> Option<*mut c_void> {
     paths().iter().rev().find_map(|path| symbol_in(path, name))
+}
+
+/// One of MPI's functions that is found at its first call: a Fortran one, which this library doesn't link to, or one that the loaded
+/// release of MPI may lack.
+pub struct Function {
+    name: &'static CStr,
+    address: AtomicPtr<c_void>,
+}
+
+impl Function {
+    pub const fn new(name: &'static CStr) -> Self {
+        Self { name, address: AtomicPtr::new(ptr::null_mut()) }
+    }
+
+    #[inline]
+    pub fn find(&self) -> Option<*mut c_void> {
+        if self.address.load(Relaxed).is_null() {
+            self.address.store(symbol(self.name)?, Relaxed);
+        }
+        Some(self.address.load(Relaxed))
+    }
 }
 
 /// Gives the CUDA GPU whose memory an address is in.
@@ -170,11 +192,20 @@ pub fn other_mpi() -> Option<CString> {
 
 /// Whether the MPI says that it takes CUDA's pointers. Cray's and MVAPICH do once their variables ask for it.
 pub fn is_mpi_cuda_aware() -> bool {
+    let find = |name: &CStr| {
+        // SAFETY: the name is a C string. This library links to MPI, which is therefore in the global scope.
+        let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
+        (!address.is_null()).then_some(address)
+    };
     // SAFETY: Open MPI and MPICH both give the function this type.
     let ask = |query| unsafe { std::mem::transmute::<*mut c_void, extern "C" fn() -> c_int>(query)() } != 0;
+    // Open MPI 4's query tells only how it was built. This variable holds the MCA parameter of its name, which conda-forge turns off.
+    // SAFETY: it is a C `bool`, which is not written once MPI has started.
+    let is_switched_off =
+        find(c"opal_cuda_support").is_some_and(|it| unsafe { *it.cast::<u8>() } == 0);
     let is_on =
         |name| !cfg!(open_mpi) && std::env::var(name).is_ok_and(|value| value.trim() == "1");
-    symbol(c"MPIX_Query_cuda_support").is_some_and(ask)
+    (find(c"MPIX_Query_cuda_support").is_some_and(ask) && !is_switched_off)
         || is_on("MPICH_GPU_SUPPORT_ENABLED")
         || is_on("MV2_USE_CUDA")
 }

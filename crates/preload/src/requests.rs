@@ -12,7 +12,7 @@ use std::{mem, ptr};
 use allcomm_types::{Result, lock};
 use mpi::ffi::{self, MPI_Request, MPI_Status};
 
-use crate::errors::{explain, guarded, raise};
+use crate::errors::{explain, guarded, raise_on_world};
 use crate::handles::{self, ERR_IN_STATUS, ERR_PENDING};
 use crate::staging::Staged;
 
@@ -153,12 +153,6 @@ pub unsafe fn keep(request: MPI_Request, staged: Staged, is_active: bool) -> Res
     Ok(())
 }
 
-/// A request has no communicator that we could ask, so the world's handler gets the error.
-fn fail(code: c_int) -> c_int {
-    // SAFETY: MPI is running, and the constant is never written.
-    unsafe { raise(ffi::RSMPI_COMM_WORLD, code) }
-}
-
 pub unsafe fn start(it: &Requests, real: impl FnOnce(*mut MPI_Status) -> c_int) -> c_int {
     if are_all_mpis() {
         return real(it.statuses);
@@ -172,7 +166,7 @@ pub unsafe fn start(it: &Requests, real: impl FnOnce(*mut MPI_Status) -> c_int) 
         // Open MPI changes the handle of a buffered send whose last message has yet to leave.
         let code = prepared.map(|()| real(it.statuses));
         it.give_back(taken);
-        code.unwrap_or_else(fail)
+        code.unwrap_or_else(raise_on_world)
     }
 }
 
@@ -200,7 +194,7 @@ unsafe fn complete_staged(it: &Requests, real: &mut dyn FnMut(*mut MPI_Status) -
         let finished = guarded(|| taken.iter_mut().try_for_each(finish));
         it.give_back(taken);
         reap();
-        finished.map_or_else(fail, |()| code)
+        finished.map_or_else(raise_on_world, |()| code)
     }
 }
 
@@ -240,16 +234,27 @@ pub unsafe fn reap() {
 
 #[cold]
 unsafe fn finish_freed() {
+    let mut failure = None;
     // SAFETY: only we have these requests, and any bits are a status.
     lock(&FREED).retain_mut(|(handle, pending)| unsafe {
         let (mut request, mut is_over, mut status) =
             (ffi::MPI_Request(*handle as _), 0, mem::zeroed());
         ffi::PMPI_Request_get_status(request, &mut is_over, &mut status);
         if is_over != 0 {
-            let _ = pending.finish(&status).map_err(explain);
+            if let Err(error) = pending.finish(&status) {
+                failure = Some(error);
+            }
             ffi::PMPI_Request_free(&mut request);
             FREED_COUNT.fetch_sub(1, Relaxed);
         }
         is_over == 0
     });
+    // No call of the program's can return this error, and its array lacks data that it will take to be there.
+    if let Some(error) = failure {
+        explain(
+            error.during("a freed request's data could not be put on the GPU, so the job ends"),
+        );
+        // SAFETY: MPI is running, and the constant is never written.
+        unsafe { ffi::PMPI_Abort(ffi::RSMPI_COMM_WORLD, 1) };
+    }
 }

@@ -70,9 +70,12 @@ fn valid_programs_are_not_broken() {
     let (_scratch, program) = build("stories.c", &["-pthread"]);
     let table = [
         ("types", vec![("user's operator", 1), ("shm  ", 2 * ranks() + 4)]),
-        ("communicators", vec![("intercommunicator", 1), ("too many", 34 + ranks() % 2 + 2)]),
+        ("communicators", vec![("intercommunicator", 1), ("too many", 35 + ranks() % 2 + 2)]),
         ("progress", vec![("shm  ", 2)]),
         ("ahead", vec![("shm  ", 21)]),
+        ("first", vec![("shm  ", 14), ("too many", 0)]),
+        ("far", vec![("shm  ", 4 * (5000 + 750 + 1 + 256))]),
+        ("awake", vec![("shm  ", 2)]),
         ("threads", vec![("shm  ", 150)]),
         ("serialized", vec![("shm  ", 150)]),
         ("odd", vec![]),
@@ -97,7 +100,7 @@ fn wrong_programs_are_reported() {
     let (scratch, program) = build("stories.c", &["-pthread"]);
     let (warn, trace) = (("ALLCOMM_WARN_AFTER", "500ms"), scratch.path().join("trace.json"));
     let table = [
-        ("errors", ("ALLCOMM_CHECK", "0"), true, "rank 1 passed 2 x i32"),
+        ("errors", warn, true, "rank 1 passed 2 x i32"),
         ("mismatch", warn, false, "rank 0 called barrier"),
         ("late", warn, true, "has waited 500ms for rank 1"),
         ("late", ("ALLCOMM_TIMEOUT", "1s"), false, "gave up after 1s"),
@@ -131,6 +134,48 @@ fn calls_that_differ_are_reported_though_a_sender_has_gone_on() {
         outcome.assert_failure();
         outcome.assert_mentions(words);
         assert!(!outcome.stderr.contains(": not "), "{fault}:\n{}", outcome.stderr);
+    }
+}
+
+#[test]
+fn a_sender_that_must_wait_says_why_the_program_hangs() {
+    let (_scratch, program) = build("stories.c", &["-pthread"]);
+    let table = [
+        ("first", "shm", "in a communicator's first collective"),
+        ("full", "shm", "for rank 1, after rank 0's own calls on this communicator: broadcast"),
+        ("not eager", "mpi", "for rank 1, after rank 0's own calls on this communicator: none"),
+    ];
+    for (place, route, words) in table {
+        let job = Job::new(2).env("ALLCOMM_TIMEOUT", "1s").env("ALLCOMM_HOST_ROUTE", route);
+        let outcome = preloaded(job).run(&program, &["held", place]);
+        outcome.assert_failure();
+        outcome.assert_mentions(words);
+        outcome.assert_mentions("a message that this one sends after the call");
+    }
+}
+
+#[test]
+fn ranks_that_differ_in_taking_over_are_refused() {
+    let (_scratch, program) = build("stories.c", &["-pthread"]);
+    let job = Job::new(2).rank_env(1, "ALLCOMM_TAKE_OVER", "0");
+    let outcome = preloaded(job).run(&program, &["types"]);
+    outcome.assert_failure();
+    outcome.assert_mentions("ranks 0 and 1 differ in ALLCOMM_TAKE_OVER");
+}
+
+/// Open MPI 4 and 5 each lack some of the other's functions, and the loader refuses a library that links to one that is missing.
+#[test]
+#[cfg(open_mpi)]
+fn one_build_serves_open_mpi_4_and_5() {
+    let symbols = |which: &str| {
+        let output = Command::new("nm").args(["-D", which]).arg(library()).output().unwrap();
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let needed = symbols("--undefined-only");
+    let defined = symbols("--defined-only");
+    assert!(needed.contains("PMPI_Allreduce\n") && !needed.contains("MPIX_"), "{needed}");
+    for name in ["MPIX_Bcast_init", "MPI_Bcast_init", "MPI_Isendrecv", "MPI_Psend_init"] {
+        assert!(defined.contains(name) && !needed.contains(name), "{name}");
     }
 }
 

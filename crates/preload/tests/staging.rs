@@ -86,3 +86,22 @@ fn staging_moves_all_that_mpi_would_and_nothing_else() {
     let ((_scratch, program), driver) = (build("stories.c", &["-pthread"]), driver());
     with_driver(Job::new(2), &driver).run(&program, &["mirrors"]).assert_success();
 }
+
+/// conda-forge's Open MPI 4.1 is like that.
+#[test]
+#[cfg(open_mpi)]
+fn an_open_mpi_whose_cuda_support_is_switched_off_gets_copies() {
+    let (_scratch, program) = build("stories.c", &["-pthread", "-DCLAIMS_CUDA", "-rdynamic"]);
+    let driver = driver();
+    let job = with_driver(Job::new(2), &driver).env("OMPI_MCA_opal_cuda_support", "0");
+    job.run(&program, &["mirrors"]).assert_success();
+}
+
+#[test]
+#[cfg(open_mpi)]
+fn a_cuda_aware_open_mpi_gets_copies_for_the_reductions_that_it_lacks() {
+    let (_scratch, program) = build("stories.c", &["-pthread"]);
+    let driver = driver();
+    let job = with_driver(Job::new(2), &driver).env("ALLCOMM_CUDA_AWARE", "1");
+    job.run(&program, &["reductions"]).assert_success();
+}

@@ -28,9 +28,14 @@ impl History {
         self.number
     }
 
+    /// The collective of the call in progress, or else of the last.
+    pub fn collective(&self) -> Collective {
+        self.calls[self.number as usize % REMEMBERED].collective
+    }
+
     /// The call in progress, as errors begin: `all_reduce (call 41)`.
     pub fn current(&self) -> String {
-        name_call(self.calls[self.number as usize % REMEMBERED].collective, self.number)
+        name_call(self.collective(), self.number)
     }
 
     /// The calls before the one in progress, latest first.

@@ -1,5 +1,6 @@
 //! The time of one wait, and how it spends that time: spin, then yield, then sleep.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,20 @@ const MAX_NAP: Duration = Duration::from_millis(1);
 
 /// A longer gap between two ticks means that this rank was itself suspended, and doesn't count.
 const MAX_GAP: Duration = Duration::from_secs(1);
+
+/// The waits stand in for those of another program's MPI calls.
+static SERVES_MPI_PROGRAM: AtomicBool = AtomicBool::new(false);
+
+/// From now on no wait naps, as none of MPI's does. Another rank's one-sided call may need this rank to poll MPI, which doesn't tell
+/// us when it has served one.
+#[cfg(all(feature = "mpi", feature = "cuda"))]
+pub(crate) fn serve_mpi_program() {
+    SERVES_MPI_PROGRAM.store(true, Relaxed);
+}
+
+pub(super) fn serves_mpi_program() -> bool {
+    SERVES_MPI_PROGRAM.load(Relaxed)
+}
 
 #[derive(Default)]
 pub(crate) struct Clock {
@@ -54,7 +69,7 @@ impl Clock {
     }
 
     pub fn is_napping(&self) -> bool {
-        self.waited - self.stirred_at > SLEEP_AFTER
+        self.waited - self.stirred_at > SLEEP_AFTER && !serves_mpi_program()
     }
 
     /// Gives up the CPU between two polls.

@@ -7,10 +7,11 @@ use allcomm_shm::Node;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, ErrorKind, Result};
 
-use super::clock::{Clock, SPINS};
+use super::clock::{Clock, SPINS, serves_mpi_program};
 use super::deadline::{Deadline, Overdue, speaks};
 use super::member::Member;
 use super::notice::Notice;
+use crate::model::call::Collective;
 use crate::model::history::History;
 use crate::model::mismatch::RankList;
 use crate::sys::output::warn;
@@ -26,6 +27,10 @@ const TURNS_PER_POLL: u64 = 16;
 
 /// How often to ask the kernel whether an awaited process has died.
 const LIVENESS_PERIOD: Duration = Duration::from_millis(200);
+
+/// Why an MPI program may hang with us, and not without.
+pub(crate) const SENDS_AFTERWARDS: &str = "if an absent rank is waiting for a message that this one sends after the call, the \
+    program is wrong by the MPI standard, which lets any collective wait for all ranks; send first, or use the non-blocking collective";
 
 /// Whom a wait is for.
 #[derive(Clone, Copy)]
@@ -215,6 +220,9 @@ impl<'a> Waiter<'a> {
             whom +=
                 &format!("; rank {sender} is waiting for rank {} to receive {messages}", comm.rank);
         }
+        if self.mpi_might_not_wait(awaited) {
+            whom += &format!("; {SENDS_AFTERWARDS}");
+        }
         if is_final {
             let message =
                 format!("gave up after {limit:?} (ALLCOMM_TIMEOUT) of waiting for {whom}");
@@ -226,6 +234,17 @@ impl<'a> Waiter<'a> {
             warn(&format!("{call}: rank {rank} has waited {limit:?} for {whom}{legend}"));
         }
         Ok(())
+    }
+
+    /// Whether the program's own MPI might have let this rank go on without the others.
+    fn mpi_might_not_wait(&self, awaited: Awaited) -> bool {
+        use Collective::*;
+        let needs_all = matches!(
+            self.history.collective(),
+            Barrier | AllReduce | AllGather | AllToAll | ReduceScatter
+        );
+        let needs_data = matches!(awaited, Awaited::Node(node) if node.awaits_data());
+        serves_mpi_program() && !needs_all && !needs_data
     }
 
     /// This rank's earlier calls. Those of an absent rank are not known, and may be fewer or others.

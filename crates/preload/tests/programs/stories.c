@@ -1,5 +1,6 @@
 /* Valid programs that a careless layer would break, and wrong ones that it should report. */
 
+#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <mpi.h>
 #include <pthread.h>
@@ -7,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -221,6 +223,77 @@ static void ahead(void) {
     for (int to = 1; to < size && rank == 0; to++) MPI_Send(NULL, 0, MPI_INT, to, 0, WORLD);
 }
 
+/* Rank `leader` makes `calls` of `count` integers, and then sends a message that rank `follower` awaits before its own. The standard
+ * forbids that, and Open MPI runs it. The data flow from the leader: in broadcasts, or in reductions and gathers in turn. */
+static void lead(MPI_Comm comm, int calls, int count, int towards_follower) {
+    enum { leader = 0, follower = 1, MOST = 4096 };
+    static int data[MOST], all[8 * MOST];
+    if (rank == follower) MPI_Recv(NULL, 0, MPI_INT, leader, 0, comm, MPI_STATUS_IGNORE);
+    for (int call = 0; call < calls; call++) {
+        for (int i = 0; i < count; i++) data[i] = call + i + rank;
+        if (!towards_follower) {
+            MPI_Bcast(data, count, MPI_INT, leader, comm);
+            for (int i = 0; i < count; i++) EXPECT(data[i] == call + i);
+        } else if (call % 2) {
+            MPI_Reduce(data, all, count, MPI_INT, MPI_SUM, follower, comm);
+            for (int i = 0; i < count && rank == follower; i++) EXPECT(all[i] == size * (call + i) + size * (size - 1) / 2);
+        } else {
+            MPI_Gather(data, count, MPI_INT, all, count, MPI_INT, follower, comm);
+            for (int i = 0; i < size * count && rank == follower; i++) EXPECT(all[i] == call + i % count + i / count);
+        }
+    }
+    if (rank == leader) MPI_Send(NULL, 0, MPI_INT, follower, 0, comm);
+}
+
+/* The same from a communicator's first collective, however that was made. */
+static void first(void) {
+    MPI_Comm made[6];
+    MPI_Group all;
+    lead(WORLD, 1, 1, 0);
+    MPI_Comm_group(WORLD, &all);
+    MPI_Comm_dup(WORLD, made);
+    MPI_Comm_split(WORLD, 0, rank, made + 1);
+    MPI_Comm_create_group(WORLD, all, 0, made + 2);
+    MPI_Cart_create(WORLD, 1, &size, &(int){0}, 0, made + 3);
+    MPI_Cart_sub(made[3], &(int){1}, made + 4);
+    MPI_Dist_graph_create_adjacent(WORLD, 0, &rank, &rank, 0, &rank, &rank, MPI_INFO_NULL, 0, made + 5);
+    for (int i = 0; i < 6; i++) lead(made[i], 2, 1, i % 2);
+    /* Communicators that have no collective leave room for one that has. */
+    for (int i = 0; i < 100; i++) MPI_Comm_dup(WORLD, made);
+    EXPECT(count_ranks(*made) == size);
+}
+
+/* The first of each pair fills the ring of records, and the second the room for payloads. In all, a backlog is filled three times over. */
+static void far(void) {
+    for (int round = 0; round < 4; round++) {
+        lead(WORLD, 5000, 1, round % 2);
+        lead(WORLD, 750, 4096, round % 2);
+        /* Once the follower has kept up for a while, the backlog is emptied. */
+        MPI_Barrier(WORLD);
+        for (int i = 0; i < 256; i++) MPI_Bcast(&(int){0}, 1, MPI_INT, 0, WORLD);
+    }
+}
+
+/* Where the leader can't go on, the report must say why. */
+static void held(const char *where) {
+    MPI_Comm comm = WORLD;
+    MPI_Request request;
+    if (!strcmp(where, "first")) MPI_Comm_idup(WORLD, &comm, &request), MPI_Wait(&request, MPI_STATUS_IGNORE);
+    lead(comm, 2000, 4096, 0);
+}
+
+/* Rank 1 waits in a collective, and must go on serving MPI as MPI's own wait would. */
+static void awake(void) {
+    struct rusage before, after;
+    MPI_Barrier(WORLD);
+    if (rank == 0) usleep(500000);
+    getrusage(RUSAGE_THREAD, &before);
+    MPI_Barrier(WORLD);
+    getrusage(RUSAGE_THREAD, &after);
+    /* Each nap is a voluntary switch, and there would be hundreds. Yielding is not one. */
+    EXPECT(after.ru_nvcsw - before.ru_nvcsw < 20);
+}
+
 /* Wrong calls in which somebody doesn't wait. No receiver may be given wrong data. */
 static void eager(const char *fault) {
     int data[2] = {rank, rank}, all[64];
@@ -295,6 +368,29 @@ static void mirrors(void) {
 #endif
 }
 
+#ifdef CLAIMS_CUDA
+/* As in an Open MPI 4 that was built with CUDA, whether or not that is switched on. */
+int MPIX_Query_cuda_support(void) { return 1; }
+#endif
+
+/* The reductions in which a CUDA-aware Open MPI would read the GPU's memory with the CPU. Two ranks, with the stand-in for the driver. */
+static void reductions(void) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+    int *at, ones[2] = {1, 1};
+    MPI_Request request;
+    copy_up = dlsym(driver, "cuMemcpyHtoD_v2"), copy_down = dlsym(driver, "cuMemcpyDtoH_v2");
+    ((int (*)(int))dlsym(driver, "cuInit"))(0), ((int (*)(int **, size_t))dlsym(driver, "cuMemAlloc_v2"))(&at, 16);
+    poke(at, 1 + rank), poke(at + 1, 10 + rank);
+    MPI_Iallreduce(at, at + 2, 1, MPI_INT, MPI_SUM, WORLD, &request), MPI_Wait(&request, MPI_STATUS_IGNORE);
+    EXPECT(peek(at + 2) == 3);
+    MPI_Reduce_scatter(at, at + 2, ones, MPI_INT, MPI_MAX, WORLD);
+    EXPECT(peek(at + 2) == (rank ? 11 : 2));
+    MPI_Iscan(at + 1, at + 2, 1, MPI_INT, MPI_SUM, WORLD, &request), MPI_Wait(&request, MPI_STATUS_IGNORE);
+    EXPECT(peek(at + 2) == (rank ? 21 : 10));
+    MPI_Reduce_local(at, at + 1, 1, MPI_INT, MPI_SUM);
+    EXPECT(peek(at + 1) == 11 + 2 * rank);
+}
+
 static int on_free(MPI_Comm comm, int key, void *value, void *extra) { return (void)key, (void)value, (void)extra, count_ranks(comm) != size; }
 
 /* Addresses in a type, and a collective on a communicator that is being freed, whose handle then goes to other ranks. */
@@ -332,6 +428,11 @@ int main(int argc, char **argv) {
     if (IS("load")) load(argv[2]);
     if (IS("room")) room();
     if (IS("ahead")) ahead();
+    if (IS("first")) first();
+    if (IS("far")) far();
+    if (IS("held")) held(argv[2]);
+    if (IS("awake")) awake();
+    if (IS("reductions")) reductions();
     if (IS("eager")) eager(argv[2]);
     if (IS("device")) device(argv[2]);
     if (IS("mirrors")) mirrors();

@@ -6,12 +6,14 @@
 use std::collections::BTreeSet;
 
 use allcomm_reduce::{AddressList, Stores, copy, deliver, pack};
-use allcomm_shm::{Halt, Node};
+use allcomm_shm::{Backlog, Halt, Node};
 use allcomm_types::plan::{Pattern, Plan, Ranks, Span};
 use allcomm_types::{Error, ErrorKind, Result};
 
+use crate::backend::segments::share_file;
 use crate::model::call::Call;
 use crate::model::mismatch::{compare, unlike_calls};
+use crate::model::outcome::Stop;
 use crate::model::route::Route;
 use crate::progress::team::Team;
 use crate::progress::waiter::{Awaited, Waiter};
@@ -58,6 +60,18 @@ impl<'a> Eager<'a> {
         (sources, moved): (&'a mut AddressList, &'a mut Option<(Route, usize)>),
     ) -> Self {
         Self { node, team, sources, moved }
+    }
+
+    /// Collective: lets senders run far ahead. If the system refuses on any rank, they all run only as far as their rings allow.
+    pub fn set_up_backlog(self) -> Result<()> {
+        let rank = self.node.rank();
+        let extent = Backlog::extent(self.node.size());
+        match share_file(self.team, extent, |segment| Ok(Backlog::new(segment, rank))) {
+            Ok(backlog) => self.node.use_backlog(backlog),
+            Err(Stop::Refused(_)) => {}
+            Err(Stop::Broken(error)) => return Err(error),
+        }
+        Ok(())
     }
 
     /// A hash of the eager calls so far, which the next step must compare.

@@ -6,8 +6,9 @@ use allcomm_device::Stream;
 use allcomm_types::Result;
 use bytemuck::{Pod, Zeroable};
 
+use super::arrival::await_all;
 use super::world::{WORLD, config, survey_world};
-use crate::model::call::digest;
+use crate::model::call::{Call, Collective, digest};
 use crate::model::config::HostRoute;
 use crate::model::route::Route;
 use crate::raw::communicator::Communicator;
@@ -83,6 +84,7 @@ impl Interposer {
             first_tag: first_tag.map_or(-1, |tag| tag as i16),
             wishes: [wishes.has_foreign_gpu, wishes.has_aware_mpi].map(u8::from),
         };
+        await_all(native, job.rank, limits);
         let all = watched(&job, limits, || native.all_gather(own))?;
         let [has_foreign_gpu, has_aware_mpi] =
             [0, 1].map(|wish| all.iter().any(|it| it.wishes[wish] != 0));
@@ -107,6 +109,11 @@ impl Interposer {
             survey.member(job, (port, rank), all.iter().map(|it| it.rank as usize), settings);
         let world = join(member, resolved, false, |_| Ok(()))?;
         let is_in_one_node = world.instance.engine()?.host().is_on(Route::Shm);
+        if is_in_one_node {
+            world.perform(&Call::bare(Collective::Init), |engine| {
+                Ok(engine.eager().expect("the ranks share memory").set_up_backlog()?)
+            })?;
+        }
         Ok(Some(Self { world, stream: OnceLock::new(), id, is_in_one_node, wishes }))
     }
 

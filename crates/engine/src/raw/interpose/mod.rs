@@ -1,5 +1,6 @@
 //! allcomm under another program's MPI calls: what `allcomm-preload` needs, and no user does.
 
+mod arrival;
 mod calls;
 mod interposer;
 mod world;
@@ -7,6 +8,6 @@ mod world;
 pub use allcomm_device::{gpu_holding, is_managed};
 pub use calls::{Arrays, Disposition, Signature};
 pub use interposer::{Interposer, Wishes};
-pub use world::{Switches, attach, report, survey_world};
+pub use world::{Switches, attach, compare_switches, ranks_of_node, report, survey_world};
 
 pub use crate::backend::host::eager::{MAX_EAGER, Part};

@@ -3,10 +3,11 @@
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
-use allcomm_types::Result;
+use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::model::config::Config;
 use crate::model::variables::{SWITCH, Variables, environment};
+use crate::progress::clock;
 use crate::raw::join::resolve;
 use crate::raw::processes::{self, IS_INTERPOSED, Survey, watched};
 use crate::sys::output;
@@ -29,6 +30,7 @@ pub(super) static WORLD: OnceLock<(Handle, Survey)> = OnceLock::new();
 /// Joins the MPI that the program has started.
 pub fn attach() -> Result<Switches> {
     IS_INTERPOSED.store(true, Relaxed);
+    clock::serve_mpi_program();
     runtime::vouch_for_this_thread();
     processes::attach(None)?;
     let switch = |name| Variables(&environment).choice(name, None, SWITCH);
@@ -49,6 +51,28 @@ pub fn survey_world() -> Result<()> {
         let _ = WORLD.set(watched(&job, resolve(config()).0.limits, survey)?);
     }
     Ok(())
+}
+
+/// Collective over `MPI_COMM_WORLD`: fails unless all ranks take calls over, or none does.
+pub fn compare_switches(takes_over: bool) -> Result<()> {
+    let job = processes::attach(None)?;
+    let limits = resolve(config()).0.limits;
+    let all = watched(&job, limits, || Handle::world().all_gather(u8::from(takes_over)))?;
+    match all.iter().position(|&switch| switch != all[0]) {
+        None => Ok(()),
+        Some(rank) => Err(Error::new(
+            ErrorKind::Mismatch,
+            format!("ranks 0 and {rank} differ in ALLCOMM_TAKE_OVER; set it alike on all ranks"),
+        )),
+    }
+}
+
+/// The world's ranks on this node, in order, once the world has been [surveyed](survey_world).
+pub fn ranks_of_node() -> Option<Vec<i32>> {
+    let (world, survey) = WORLD.get()?;
+    let [_, own_node] = survey.ranks[world.place().ok()?.0];
+    let neighbours = survey.ranks.iter().filter(|[_, node]| *node == own_node);
+    Some(neighbours.map(|[rank, _]| *rank as i32).collect())
 }
 
 /// There is no deadline unless the variable sets one.
