@@ -107,7 +107,7 @@ fn hosts_with_short_socket_queues_still_share_memory() {
         let mut values = [world.rank()];
         sum(&world, &mut values).unwrap();
         assert_eq!(values, [28]);
-        assert_eq!(world.host_route(), Route::Shm);
+        assert_eq!(world.info().unwrap().host_route(), Route::Shm);
     };
     let in_own_namespace = || {
         // SAFETY: it only moves this thread, and those that it starts, to a new network namespace.
