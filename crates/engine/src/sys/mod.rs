@@ -3,6 +3,7 @@
 pub(crate) mod cleanup;
 pub(crate) mod exit;
 pub(crate) mod interrupt;
+pub(crate) mod launcher;
 pub(crate) mod limits;
 pub(crate) mod output;
 pub(crate) mod timeline;

@@ -6,7 +6,6 @@
 
 pub(crate) mod collectives;
 pub(crate) mod handle;
-mod launcher;
 pub(crate) mod port;
 pub(crate) mod request;
 pub(crate) mod runtime;

@@ -16,10 +16,10 @@ use allcomm_types::{Error, ErrorKind, Result};
 use mpi::ffi;
 
 use super::handle::Handle;
-use super::launcher;
 use super::status::call;
 use crate::model::config::ThreadLevel;
 use crate::sys::exit::{self, Hooks};
+use crate::sys::launcher;
 
 #[derive(Debug)]
 pub(crate) struct Runtime {
@@ -139,7 +139,7 @@ impl Runtime {
             .map_or(ThreadLevel::Single, |level| level.0);
         let (rank, ranks) = Handle::world().place()?;
         if attachment.checks_launcher {
-            launcher::check(ranks, &library, |name| std::env::var(name).ok())?;
+            launcher::check(ranks, &library)?;
         }
         // SAFETY: MPI is running, and the callbacks are plain functions. `MPI_Finalize` begins by deleting
         // the attributes of `MPI_COMM_SELF`.
