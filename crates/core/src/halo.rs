@@ -41,7 +41,8 @@ pub struct Halo<T: Plain> {
 /// exchange.finish(&mut field);
 /// ```
 ///
-/// Dropping it never waits. The neighbours still get their cells, and this rank's are thrown away.
+/// Dropping it never waits. The neighbours still get their cells, and this rank's are thrown away. For an accumulation
+/// that loses what the neighbours have added, so the job ends in failure.
 #[must_use = "only finishing an exchange writes its result"]
 #[derive(Debug)]
 pub struct Exchange<'a, T: Plain>(&'a mut Halo<T>);
@@ -81,10 +82,17 @@ impl<T: Plain> Halo<T> {
         self.raw.layout()
     }
 
+    /// The halo, with no exchange started. This borrow shows that any [`Exchange`] has been finished, dropped or forgotten.
+    #[inline]
+    fn idle(&mut self) -> &mut raw::Halo {
+        self.raw.abandon();
+        &mut self.raw
+    }
+
     #[inline]
     fn run<'a>(&mut self, fields: impl Iterator<Item = Raw<'a>>, op: Option<Op>) -> Result<()> {
         // SAFETY: each is a buffer of `T` that describes itself, and that the caller has borrowed mutably.
-        unsafe { self.raw.exchange(fields, op) }
+        unsafe { self.idle().exchange(fields, op) }
     }
 
     fn start<'a>(
@@ -93,7 +101,7 @@ impl<T: Plain> Halo<T> {
         op: Option<Op>,
     ) -> Result<Exchange<'_, T>> {
         // SAFETY: each is a buffer of `T` that describes itself, and that the caller has borrowed.
-        unsafe { self.raw.start(fields, op) }.map(|()| Exchange(self))
+        unsafe { self.idle().start(fields, op) }.map(|()| Exchange(self))
     }
 
     /// Gives each ghost its owner's value. Ghosts past a closed edge, or that the stencil leaves out, are left alone.
@@ -152,7 +160,7 @@ impl<T: Plain> Halo<T> {
         // SAFETY: each is a buffer of `T` that describes itself. Their later uses and their release follow their
         // streams and any graph.
         unsafe {
-            self.raw.enqueue(fields.iter_mut().map(|field| field.raw_mut()), op, are_foreign)
+            self.idle().enqueue(fields.iter_mut().map(|field| field.raw_mut()), op, are_foreign)
         }?;
         fields.iter_mut().for_each(|field| field.note_write());
         Ok(())

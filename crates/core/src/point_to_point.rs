@@ -15,7 +15,9 @@ use crate::request::Request;
 ///
 /// A message may be shorter than the buffer, whose rest is left alone. One that is longer, or of another
 /// element type or memory order, is a [`Mismatch`](crate::ErrorKind::Mismatch): nothing is written, and
-/// the message is discarded. If both have several axes and their rows would not line up, there is a warning.
+/// the message is discarded. So is one whose rows would not line up with the buffer's, if both have several axes.
+///
+/// A message that is never received makes the job fail, unless the receiver [discards](Self::discard) it.
 impl Communicator {
     /// The side's buffer came from `raw`, or for a receive from `raw_mut`.
     #[inline]
@@ -133,7 +135,7 @@ impl Communicator {
     }
 
     /// Starts a [`receive`](Self::receive). [`Request::finish`] gives the message's length. Dropping
-    /// the request withdraws the receive, unless a message has matched it.
+    /// the request withdraws the receive. If a message has matched it, that is lost, and the job will fail.
     pub fn start_receive<T: Plain, B: Owned<T> + BufferMut<T>>(
         &self,
         dst: B,

@@ -10,8 +10,9 @@ use allcomm_types::Result;
 /// A non-blocking operation, from one of [`Communicator`](crate::Communicator)'s `start_` methods.
 ///
 /// It owns its buffers `B`, and [`wait`](Self::wait) gives them back. Every error is reported by the
-/// request, a bad argument too. Dropping a request never waits: the operation goes on, its buffers
-/// are freed when it ends, and an error is printed. Forgetting one leaks them. If MPI was started
+/// request, a bad argument too. Dropping a request never waits: the operation goes on, and its buffers
+/// are freed when it ends. If it fails then, or is a receive that has a message, the job ends in failure.
+/// Forgetting one leaks the buffers. If MPI was started
 /// without `MPI_THREAD_MULTIPLE`, testing or waiting on another thread panics.
 ///
 /// So nothing can touch a buffer in flight:
@@ -73,7 +74,7 @@ impl<B: Send + 'static> Request<B> {
     }
 
     /// Withdraws a receive that no message has matched, and says whether it did. It is then over, with no elements and no
-    /// [`message`](Self::message). Anything else goes on. Dropping a receive withdraws it too, but discards a message that has matched.
+    /// [`message`](Self::message). Anything else goes on. Dropping a receive withdraws it too, but loses a message that has matched.
     pub fn cancel(&mut self) -> bool {
         self.operation.cancel()
     }

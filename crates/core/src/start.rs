@@ -13,8 +13,8 @@ use crate::communicator::Communicator;
 /// the process exits. It may be called again, for another communicator of all ranks.
 ///
 /// The ranks' calls are paired in the order made. So call it on one thread, and give other threads a
-/// [`duplicate`](Communicator::duplicate) each. Calls from several threads get a warning, or a
-/// [`Mismatch`](crate::ErrorKind::Mismatch) where they have surely crossed.
+/// [`duplicate`](Communicator::duplicate) each. It is a [`Mismatch`](crate::ErrorKind::Mismatch) if the threads that
+/// meet have different names, or if two threads of a process have the same name and make the call at the same place.
 #[track_caller]
 pub fn init() -> Result<Communicator> {
     init_with(Config::new())
@@ -49,7 +49,7 @@ pub fn init_with(config: Config) -> Result<Communicator> {
 /// # Errors
 /// A rank that fails, panics or returns early gives an error at once to those that wait for it. When all have
 /// ended, this returns the first cause rather than those consequences. A timeout is an error even if the
-/// ranks ignore it.
+/// ranks ignore it, and so is a message that is lost.
 ///
 /// # Panics
 /// With the panic of a rank, if that is the first cause.

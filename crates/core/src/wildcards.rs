@@ -34,8 +34,8 @@ impl Source {
 
 /// Messages from anybody. A tag of `None` matches any, as does a probe's rank, and the oldest such message is meant.
 ///
-/// Waiting for any rank gives an error once for each rank that has failed, after which the communicator goes on, and for good
-/// when all have left. Past 256 ranks not every rank hears of every other's end, so only a deadline ends such a wait.
+/// Waiting for any rank gives an error once for each rank that has failed or died, after which the communicator goes on, and for
+/// good when all have left.
 impl Communicator {
     /// Waits for a message that no receive has taken, and describes it. The next receive from its source with its tag gets it.
     ///
@@ -111,6 +111,26 @@ impl Communicator {
         let message = self.raw.probe("receive", from.into().rank(), tag)?;
         let mut values = zeroed_vec(if message.holds::<T>() { message.len() } else { 0 })?;
         self.receive(&mut values, message.source(), message.tag()).map(|_| (values, message))
+    }
+
+    /// Waits for a message as [`receive_any`](Self::receive_any) does, and throws it away, whatever its type and length. Its send
+    /// succeeds.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// # world.send(&[1u8, 2, 3], world.rank(), 9)?;
+    /// assert_eq!(world.discard(allcomm::Source::Any, Some(9))?.len(), 3);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn discard(&self, from: impl Into<Source>, tag: Option<u32>) -> Result<Message> {
+        self.raw.discard(from.into().rank(), tag)
+    }
+
+    /// Says that the messages that this rank has not received when it leaves this communicator are of no use, as when a search
+    /// has found its answer. Otherwise one that is left behind makes the job fail. A send that is still waiting for its
+    /// receive by then gets [`PeerLeft`](crate::ErrorKind::PeerLeft), as does any that comes later.
+    pub fn discard_rest(&self) {
+        self.raw.discard_rest();
     }
 
     /// Starts a [`receive_any`](Self::receive_any). [`Request::message`] says what it took. A message goes to the oldest

@@ -9,6 +9,7 @@
 //! A long message stays where it is, and the receiver copies it once: as a thread directly, and as a process
 //! through the kernel. A sender that gives up first *revokes* what it has lent through that ring.
 
+use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
@@ -18,6 +19,7 @@ use allcomm_reduce::{Stores, copy, prefetch, prefetch_to_write};
 use allcomm_types::{Result, lock};
 use bytemuck::{Pod, Zeroable};
 
+use crate::liveness::Process;
 use crate::remote::{Remote, Sender};
 use crate::ring::{Head, Tail, Words};
 use crate::segment::{Segment, numa_node};
@@ -48,6 +50,8 @@ struct Directory {
     doorbell: Padded<AtomicU64>,
     /// Where its owner runs.
     numa_node: AtomicU32,
+    /// Its owner, which writes this once, before the ranks confirm the mesh to each other.
+    process: UnsafeCell<Process>,
     /// No ring from this index on has been used.
     used: AtomicUsize,
     /// Zero for a ring that is free.
@@ -111,13 +115,22 @@ impl Mesh {
         let remote = Remote::new(size)?;
         let mesh = Self { segment, rank, size, remote, opening: Mutex::new(()) };
         mesh.directory(rank).numa_node.store(numa_node(), Relaxed);
+        // SAFETY: only this rank writes its directory's process, and none reads it until all have joined.
+        unsafe { mesh.directory(rank).process.get().write(Process::this()) };
         Ok(Arc::new(mesh))
+    }
+
+    /// Whether the process of `rank` is known to have ended. It is asked only once all ranks have joined.
+    pub fn has_died(&self, rank: usize) -> bool {
+        // SAFETY: a process is plain integers, and is no longer written once its rank has joined.
+        let process_of = |rank| unsafe { self.directory(rank).process.get().read() };
+        !self.is_same_process(rank) && process_of(self.rank).outlives(process_of(rank))
     }
 
     #[inline]
     fn directory(&self, rank: usize) -> &Directory {
         assert!(rank < self.size);
-        // SAFETY: each area starts with a directory, which holds only atomics and starts as zeros.
+        // SAFETY: each area starts with a directory, which starts as zeros, and holds only atomics and a cell.
         unsafe { &*self.segment.as_ptr().add(rank * AREA).cast() }
     }
 

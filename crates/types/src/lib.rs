@@ -2,6 +2,7 @@
 
 pub mod cache;
 mod datatype;
+mod digest;
 mod element;
 mod error;
 mod host_array;
@@ -15,6 +16,7 @@ pub mod trace;
 pub mod units;
 
 pub use datatype::{Datatype, Signature};
+pub use digest::digest;
 pub use element::{Element, ElementType, Reducible};
 pub use error::{Error, ErrorKind, Result};
 pub use host_array::HostArray;

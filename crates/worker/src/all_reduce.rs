@@ -1,6 +1,5 @@
 //! The all-reduce through a cached buffer.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 
 use allcomm::{Buffer, BufferMut, Element, Error, ErrorKind, Layout, Op, Result, layout_of};
@@ -86,7 +85,7 @@ impl Worker {
             (limit.min(PIECE) / size_of::<T>()).max(1)
         };
         let shape = Some(&layout).filter(|layout| order_matters(layout));
-        let shape = BuildHasherDefault::<DefaultHasher>::new().hash_one(shape) as usize;
+        let shape = allcomm_types::digest(shape) as usize;
         let run = || {
             agreement::confirm((world, None), ("length", len), local)?;
             let mut lease = agreement::confirm(

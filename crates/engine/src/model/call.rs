@@ -1,9 +1,9 @@
 //! A call as plain data, and the fixed-size header in which ranks compare it.
 
 use std::fmt;
-use std::hash::{DefaultHasher, Hash, Hasher};
 
 use allcomm_shm::Header;
+pub(crate) use allcomm_types::digest;
 use allcomm_types::{Datatype, ElementType, Op, Order, Signature};
 use bytemuck::{Pod, Zeroable};
 
@@ -232,13 +232,6 @@ impl fmt::Display for Call {
             _ => self.collective.fmt(f),
         }
     }
-}
-
-/// A hash that is the same in every process of one program.
-pub(crate) fn digest(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ pub(crate) mod outcome;
 pub(crate) mod packing;
 pub(crate) mod parts;
 pub(crate) mod placement;
+pub(crate) mod protocol;
 pub(crate) mod repeats;
 pub(crate) mod route;
 pub(crate) mod settings;

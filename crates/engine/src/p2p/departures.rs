@@ -21,6 +21,11 @@ impl Departures {
         self.causes.insert(rank, cause.clone());
     }
 
+    /// Counts the `cause` of a rank that has been [added](Self::add) as a failure, whatever its kind.
+    pub fn add_failure(&mut self, cause: &Error) {
+        self.untold.push_back(cause.clone());
+    }
+
     #[inline]
     pub fn of(&self, rank: usize) -> Option<&Error> {
         self.causes.get(&rank)

@@ -29,6 +29,7 @@ pub(super) struct Entry {
     pub stand: Stand,
     /// Set if nobody will collect the outcome.
     pub orphan: Option<Orphan>,
+    pub sends: bool,
     pub is_moving: bool,
     /// Whether it was behind another when it began.
     pub is_behind: bool,

@@ -8,13 +8,13 @@ use allcomm_shm::Borrowed;
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::message::Message;
+use super::shape::Shape;
 use super::stage::{DEPTH, PeerStage, Stage, Stages};
 use super::wire::{
-    self, Axes, Context, EAGER, EMPTIED, End, IN_PIECES, MAX_IN_RING, OFFERS_BUFFER, OFFERS_STAGE,
-    Reply, Step, WINDOW,
+    self, Context, EAGER, EMPTIED, End, IN_PIECES, MAX_IN_RING, OFFERS_BUFFER, OFFERS_STAGE, Reply,
+    Step, WINDOW,
 };
 use crate::sys::exit::or_abort;
-use crate::sys::output::warn_once;
 use crate::transport::channel::Outbox;
 use crate::transport::packet::{Envelope, Packet};
 
@@ -83,13 +83,19 @@ impl Incoming {
     /// What takes the pieces of a message that has no receive, if any are coming.
     pub fn discarding(packet: Packet, piece: usize) -> Option<Self> {
         let message = Message::of(packet);
-        let (peer, tag, element) = (message.source(), message.tag(), message.element);
-        let (address, order, axes, device) = (std::ptr::null_mut(), None, Axes::default(), None);
-        let mut incoming = Self::new(
-            &End { peer, tag, takes_any_tag: false, element, order, axes, address, len: 0, device },
-            None,
-            false,
-        );
+        let end = End {
+            peer: message.source(),
+            tag: message.tag(),
+            takes_any_tag: false,
+            element: message.element,
+            order: None,
+            shape: Shape::default(),
+            must_fill: false,
+            address: std::ptr::null_mut(),
+            len: 0,
+            device: None,
+        };
+        let mut incoming = Self::new(&end, None, false);
         incoming.discard(packet, piece);
         (incoming.bytes > 0).then_some(incoming)
     }
@@ -112,19 +118,13 @@ impl Incoming {
         stages: &mut Stages,
         outbox: &Outbox,
     ) -> Reply {
-        let (message, (payload, axes)) = (Message::of(packet), Axes::split(packet));
+        let message = Message::of(packet);
+        let (payload, shape) = wire::split(packet);
         (self.end.peer, self.end.tag) = (message.source(), message.tag());
-        if let Err(error) = self.check(message) {
+        if let Err(error) = self.check(message, &shape) {
             self.error = Some(error);
             self.discard(packet, piece);
             return Reply::Refused;
-        }
-        if !axes.line_up(&self.end.axes) {
-            let [sent, own] = [axes, self.end.axes].map(|axes| axes.shape(message.order));
-            warn_once!(
-                "rank {} receives {message}, of shape {sent:?}, into shape {own:?}; the rows don't line up",
-                outbox.comm.rank
-            );
         }
         (self.id, self.len) = (packet.envelope.id, message.len());
         if packet.envelope.kind != EAGER {
@@ -186,17 +186,25 @@ impl Incoming {
     }
 
     #[inline]
-    fn check(&self, message: Message) -> Result<()> {
-        let End { element, len, order, .. } = self.end;
+    fn check(&self, message: Message, shape: &Shape) -> Result<()> {
+        let End { element, len, order, must_fill, shape: ref room, .. } = self.end;
         let (sent, kind) = (message.len(), message.element);
         let problem = match (message.order, order) {
-            _ if kind != element || sent > len => {
+            _ if kind != element || sent > len || (must_fill && sent < len) => {
                 let [kind, element] =
                     [kind, element].map(|it| it.name_among([kind, element].into_iter()));
                 format!("the message is {sent} x {kind}, but the buffer holds {len} x {element}")
             }
             (Some(theirs), Some(ours)) if theirs != ours => {
                 format!("the message is in {theirs} order, but the buffer in {ours} order")
+            }
+            // Where neither has an order, each has at most one long axis.
+            (Some(order), _) | (_, Some(order))
+                if sent > 0 && !shape.lines_up_with(room, order) =>
+            {
+                format!(
+                    "the message has the shape {shape}, but the buffer {room}, so their rows don't line up"
+                )
             }
             _ => return Ok(()),
         };

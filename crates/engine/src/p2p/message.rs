@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use allcomm_types::{Datatype, ElementType, Order, Plain, Signature};
+use allcomm_types::{Datatype, ElementType, Error, ErrorKind, Order, Plain, Signature};
 
 use super::wire::OTHER;
 use crate::transport::packet::Packet;
@@ -33,6 +33,16 @@ impl Message {
             },
             order: [None, Some(Order::C), Some(Order::Fortran)][detail >> 6],
         }
+    }
+
+    /// The loss that it is when a receive has taken it, and the program never looks.
+    #[cold]
+    pub(crate) fn dropped(self) -> Error {
+        let text = format!(
+            "a receive that was dropped had taken {self}; wait for a receive, or cancel it first, \
+             and call discard for a message that is of no use"
+        );
+        Error::new(ErrorKind::Mismatch, text)
     }
 
     /// The rank that sent it.

@@ -28,6 +28,8 @@ pub(crate) mod messages;
 mod outgoing;
 mod posted;
 mod queues;
+pub(crate) mod shape;
 mod stage;
+mod tally;
 mod unexpected;
 pub(crate) mod wire;

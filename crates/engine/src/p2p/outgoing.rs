@@ -5,7 +5,7 @@ use allcomm_types::{Error, ErrorKind, Result};
 
 use super::stage::{DEPTH, Stage};
 use super::wire::{
-    self, Context, EAGER, End, FILLED, IN_PIECES, MAX_IN_RING, MAX_UNANSWERED, Manner,
+    self, Context, EAGER, End, FILLED, IN_PIECES, MAX_IN_RING, MAX_TRAILER, MAX_UNANSWERED, Manner,
     OFFERS_BUFFER, OFFERS_STAGE, Reply, STREAMED, Step, WINDOW,
 };
 use crate::sys::exit::or_abort;
@@ -43,7 +43,8 @@ pub(super) unsafe fn announce(
         }
         _ => (IN_PIECES, &[][..]),
     };
-    let body = [payload, bytemuck::cast_slice(end.axes.as_slice())];
+    let mut room = [0; MAX_TRAILER];
+    let body = [payload, end.trailer(&mut room)];
     outbox.send(end.peer, end.envelope(kind, id, manner), body)?;
     outbox.ring(end.peer).filter(|_| manner.blocks).inspect(|ring| ring.prepare(payload.len()));
     Ok(kind)
@@ -89,8 +90,8 @@ impl Outgoing {
         if self.reply.is_none() && *self.reply.insert(reply) == Reply::Refused {
             let (peer, len, element) = (self.end.peer, self.end.len, self.end.element);
             let message = format!(
-                "rank {peer} refused {len} x {element}: its buffer is too short, or of another \
-                 type or memory order"
+                "rank {peer} refused {len} x {element}: its buffer is of another length, \
+                 type, shape or memory order"
             );
             self.error.get_or_insert(Error::new(ErrorKind::PeerFailed, message).blaming([peer]));
         }
@@ -129,6 +130,13 @@ impl Outgoing {
                     self.move_pieces(context, pieces);
                 }
                 self.freed == pieces
+            }
+            (OFFERS_STAGE, Some(Reply::Taken)) => {
+                // The receiver has discarded it, while the first pieces may still be on their way down.
+                if let Some(Err(error)) = self.stage.as_ref().map(|stage| stage.copies.drain()) {
+                    self.spoil(error);
+                }
+                true
             }
             _ => true,
         };

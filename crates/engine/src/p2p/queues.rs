@@ -1,5 +1,7 @@
 //! A queue for each peer and tag, in which every operation costs the same however much is waiting.
 
+use std::collections::TryReserveError;
+
 use rustc_hash::FxHashMap;
 
 /// A peer and a tag.
@@ -44,6 +46,13 @@ impl<T> Queues<T> {
     #[inline]
     fn at(&mut self, index: u32) -> Option<&mut Item<T>> {
         self.items.get_mut(index as usize)
+    }
+
+    /// Makes sure that the next [`push`](Self::push) needs no memory.
+    #[inline]
+    pub fn try_reserve(&mut self) -> Result<(), TryReserveError> {
+        self.items.try_reserve(usize::from(self.free == NONE))?;
+        self.ends.try_reserve(1)
     }
 
     #[inline]

@@ -1,5 +1,7 @@
 //! The messages that have arrived before their receives, and the limit on their memory.
 
+use std::collections::TryReserveError;
+
 use allcomm_types::units::Bytes;
 use allcomm_types::{Error, ErrorKind, Result};
 
@@ -15,6 +17,9 @@ const OVERHEAD: usize = 128;
 
 /// Up to this many buffers are kept for reuse. A longer queue gets buffers that only just fit.
 const SPARE: usize = 64;
+
+/// The bytes that a long queue holds back. Small messages can take the very last of the memory, and reporting that needs some.
+const RESERVE: usize = 4 << 20;
 
 /// The most messages that a report lists.
 const LISTED: usize = 3;
@@ -36,6 +41,8 @@ impl StoredPacket {
 pub(super) struct Unexpected {
     queues: Queues<StoredPacket>,
     spare: Vec<Vec<u8>>,
+    /// Only its capacity is used: the [`RESERVE`].
+    reserve: Vec<u8>,
     count: usize,
     bytes: usize,
     limit: usize,
@@ -63,7 +70,8 @@ impl Unexpected {
             )
         };
         let room = if self.count < SPARE { body.len().max(MAX_BODY) } else { body.len() };
-        if bytes > self.limit || copy.try_reserve_exact(room).is_err() {
+        if bytes > self.limit || self.make_room(&mut copy, room).is_err() {
+            self.reserve = Vec::new();
             let why = if bytes > self.limit {
                 "the limit is ALLCOMM_UNRECEIVED_LIMIT"
             } else {
@@ -79,6 +87,15 @@ impl Unexpected {
         (self.count, self.bytes) = (self.count + 1, bytes);
         self.queues.push((envelope.from, envelope.tag), StoredPacket { envelope, body: copy });
         Ok(())
+    }
+
+    /// Has the memory ready for one more message, whose `copy` needs so many `bytes`.
+    fn make_room(&mut self, copy: &mut Vec<u8>, bytes: usize) -> Result<(), TryReserveError> {
+        if self.count >= SPARE {
+            self.reserve.try_reserve_exact(RESERVE)?;
+        }
+        self.queues.try_reserve()?;
+        copy.try_reserve_exact(bytes)
     }
 
     #[inline]

@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use allcomm_device::Device;
 use allcomm_device::driver::RawStream;
 use allcomm_types::plan::Span;
-use allcomm_types::{Datatype, Order};
+use allcomm_types::{Datatype, Order, Signature};
 
-use crate::model::buffer::Raw;
+use super::shape::{MAX_AXES, Shape};
 use crate::sys::exit::or_abort;
 use crate::transport::channel::{MAX_RING_BODY, Outbox};
 use crate::transport::comm::{Transfer, tags};
@@ -16,8 +16,8 @@ use crate::transport::packet::{Envelope, MAX_BODY, Packet};
 /// The kinds of packet from here on are those of messages.
 pub(crate) const FIRST_KIND: u8 = 16;
 /// These four begin a message. They have its length in `number`, its element type and memory order in
-/// `detail`, and its [`Axes`] at the end of the body. For a type that is not a number, its signature takes
-/// their place. With `blocks`, the sender can't receive meanwhile.
+/// `detail`, and a *trailer* at the end of the body: its [`Shape`], and then its type's signature unless that is
+/// a number. With `blocks`, the sender can't receive meanwhile.
 pub(super) const EAGER: u8 = FIRST_KIND;
 pub(super) const IN_PIECES: u8 = FIRST_KIND + 1;
 pub(super) const OFFERS_BUFFER: u8 = FIRST_KIND + 2;
@@ -28,12 +28,15 @@ pub(super) const STREAMED: u8 = FIRST_KIND + 5;
 pub(super) const FILLED: u8 = FIRST_KIND + 6;
 pub(super) const EMPTIED: u8 = FIRST_KIND + 7;
 
+/// The most bytes in a trailer.
+pub(super) const MAX_TRAILER: usize = size_of::<[u32; MAX_AXES]>() + size_of::<Signature>();
+
 /// The most bytes that can be sent with no receive.
-pub(crate) const MAX_UNANSWERED: usize = MAX_BODY - size_of::<[u32; MAX_AXES]>();
+pub(crate) const MAX_UNANSWERED: usize = MAX_BODY - MAX_TRAILER;
 
 /// The most bytes in a packet through a ring.
 pub(super) const MAX_IN_RING: usize = 32 << 10;
-const _: () = assert!(MAX_IN_RING + size_of::<[u32; MAX_AXES]>() <= MAX_RING_BODY);
+const _: () = assert!(MAX_IN_RING + MAX_TRAILER <= MAX_RING_BODY);
 
 /// Ids run from 1 to this, because MPI promises no tag above 32767.
 pub(super) const IDS: u16 = 32_000;
@@ -41,14 +44,12 @@ pub(super) const IDS: u16 = 32_000;
 /// The most pieces of a host buffer that are under way at a time.
 pub(super) const WINDOW: usize = 64;
 
-const MAX_AXES: usize = 8;
-
 /// In `detail`, for a type that is not a number.
 pub(super) const OTHER: u8 = 63;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Reply {
-    /// The receiver has the data.
+    /// The receiver has the data, or has discarded it on purpose.
     Taken,
     InPieces,
     Streamed,
@@ -64,54 +65,13 @@ impl Reply {
     }
 }
 
-/// The fastest axes of an array whose order matters, the fastest first, or the signature of its type.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Axes([u32; MAX_AXES], u8);
-
-impl Axes {
-    #[inline]
-    pub fn of(raw: &Raw, element: &Datatype) -> Self {
-        if let Datatype::Other(signature, _) = element {
-            return Self(bytemuck::cast(*signature), MAX_AXES as u8);
-        }
-        let (mut axes, count) = (Self::default(), raw.shape.len());
-        if raw.order_matters() {
-            axes.1 = count.min(MAX_AXES) as u8;
-            for (index, axis) in axes.0.iter_mut().enumerate().take(count) {
-                *axis =
-                    raw.shape[if raw.order == Order::C { count - 1 - index } else { index }] as u32;
-            }
-        }
-        axes
-    }
-
-    #[inline]
-    pub(super) fn as_slice(&self) -> &[u32] {
-        &self.0[..self.1.into()]
-    }
-
-    /// What a message's first packet holds besides its axes, and those.
-    #[inline]
-    pub(super) fn split(packet: Packet<'_>) -> (&[u8], Self) {
-        let mut axes = Self([0; _], packet.envelope.axes);
-        let (payload, bytes) = packet.body.split_at(packet.body.len() - 4 * usize::from(axes.1));
-        if !bytes.is_empty() {
-            bytemuck::cast_slice_mut(&mut axes.0)[..bytes.len()].copy_from_slice(bytes);
-        }
-        (payload, axes)
-    }
-
-    /// Whether each row of one array lands in one row of the other. The slowest axes may differ.
-    #[inline]
-    pub(super) fn line_up(&self, other: &Self) -> bool {
-        let inner = usize::from(self.1.min(other.1).saturating_sub(1));
-        inner == 0 || self.0[..inner] == other.0[..inner]
-    }
-
-    pub(super) fn shape(&self, order: Option<Order>) -> Vec<u32> {
-        let axes = self.as_slice().iter().copied();
-        if order == Some(Order::C) { axes.rev().collect() } else { axes.collect() }
-    }
+/// The first packet of a message, taken apart: what it carries, and the message's shape.
+#[inline]
+pub(super) fn split(packet: Packet<'_>) -> (&[u8], Shape) {
+    let is_number = packet.envelope.detail & OTHER != OTHER;
+    let end = packet.body.len() - if is_number { 0 } else { size_of::<Signature>() };
+    let start = end - size_of::<u32>() * usize::from(packet.envelope.axes);
+    (&packet.body[..start], Shape::from_bytes(&packet.body[start..end]))
 }
 
 pub(crate) const ANY: usize = usize::MAX;
@@ -126,7 +86,9 @@ pub(crate) struct End {
     pub element: Datatype,
     /// Of an array whose order matters.
     pub order: Option<Order>,
-    pub axes: Axes,
+    pub shape: Shape,
+    /// A receive takes only a message that fills its buffer.
+    pub must_fill: bool,
     pub address: *mut u8,
     /// In elements.
     pub len: usize,
@@ -169,13 +131,28 @@ impl End {
         manner.synchronous || self.device.is_some() || self.bytes() > MAX_UNANSWERED
     }
 
+    /// The end of its message's first packet. It may be put together in the `room`.
+    #[inline]
+    pub(super) fn trailer<'a>(&'a self, room: &'a mut [u8; MAX_TRAILER]) -> &'a [u8] {
+        let shape = self.shape.bytes();
+        let Datatype::Other(signature, _) = &self.element else { return shape };
+        let trailer = &mut room[..shape.len() + size_of::<Signature>()];
+        trailer[..shape.len()].copy_from_slice(shape);
+        trailer[shape.len()..].copy_from_slice(bytemuck::bytes_of(signature));
+        trailer
+    }
+
     #[inline]
     pub(super) fn envelope(&self, kind: u8, id: u16, manner: Manner) -> Envelope {
         let element =
             if let Datatype::Number(number) = self.element { number as u8 } else { OTHER };
         let detail = element | self.order.map_or(0, |order| 1 + order as u8) << 6;
-        let (number, tag, axes, blocks) =
-            (self.len as u64, self.tag, self.axes.1, (manner.blocks && id != 0).into());
+        let (number, tag, axes, blocks) = (
+            self.len as u64,
+            self.tag,
+            self.shape.axes().len() as u8,
+            (manner.blocks && id != 0).into(),
+        );
         Envelope { kind, number, tag, detail, id, axes, blocks, ..Envelope::default() }
     }
 }

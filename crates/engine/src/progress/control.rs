@@ -1,27 +1,36 @@
 //! A communicator's control state: it reads the packets, and knows who has left and who is waiting.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use allcomm_types::{Error, ErrorKind, Result};
+use allcomm_types::{Error, ErrorKind, Result, lock};
 
-use super::notice::{Notice, audience_of};
+use super::alarm::Alarm;
+use super::notice::Notice;
+use super::peers::{Peers, Waiting};
 use crate::p2p::messages::{Messages, Started};
-use crate::p2p::wire::{End, FIRST_KIND};
-use crate::sys::output::report_unheard;
+use crate::p2p::wire::End;
 use crate::transport::channel::Inbox;
 use crate::transport::comm::Comm;
-use crate::transport::packet::{Envelope, Packet};
-
-/// Its `tag` counts the halo exchanges that the sender has begun with the receiver.
-const CLOSE: u8 = 0;
-/// The liveness probe: "Are you waiting in a collective too?"
-const ASK: u8 = 1;
-const HERE: u8 = 2;
+use crate::transport::packet::Packet;
 
 /// The most packets read in one poll, so that a flood can't keep a rank from its own call.
 const BATCH: usize = 1024;
+
+/// The watchdog's ticks between two [inquiries](Control::inquire) of a rank that is waiting, and of one that only tests
+/// between other work. One takes about 10 us for each process of the node.
+const WAITER_PERIOD: u32 = 2;
+const TESTER_PERIOD: u32 = 20;
+
+/// What may still be on its way when all ranks have left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Remains {
+    Nothing,
+    /// The transfers of calls that were cut short. Every rank knows that there may be some.
+    Strays,
+    /// Some ranks can't tell, because one has died, or left a halo's exchange unanswered.
+    Unknown,
+}
 
 #[derive(Debug)]
 pub(crate) struct Control {
@@ -37,59 +46,39 @@ pub(crate) struct Control {
     is_shut: bool,
     /// The messages that were waiting for a receive when this rank left.
     left_behind: Option<String>,
-}
-
-#[derive(Debug, Default)]
-struct Peers {
-    own: Option<Notice>,
-    notices: BTreeMap<usize, Notice>,
-    /// The ranks that have answered the latest liveness probe.
-    present: BTreeSet<usize>,
     /// How many of the job's lost processes have been looked at.
     lost: usize,
-}
-
-impl Peers {
-    /// Only a rank that is waiting `in_collective`, or in a halo's exchange, answers a liveness probe.
-    #[inline]
-    fn take(&mut self, messages: &mut Messages, packet: Packet, in_collective: bool) -> Result<()> {
-        match packet.envelope.kind {
-            FIRST_KIND.. => return messages.handle(packet),
-            CLOSE => {
-                self.note(messages, packet.from(), Notice::decode(packet), packet.envelope.tag)
-            }
-            ASK if in_collective && self.own.is_none() => {
-                return notify(messages, packet.from(), HERE);
-            }
-            HERE => _ = self.present.insert(packet.from()),
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn note(&mut self, messages: &mut Messages, rank: usize, notice: Notice, exchanges: u32) {
-        messages.peer_left(rank, &notice.cause, notice.orderly);
-        messages.halos.peer_left(rank, &notice.cause, notice.orderly.then_some(exchanges));
-        self.notices.insert(rank, notice);
-    }
-}
-
-fn notify(messages: &mut Messages, to: usize, kind: u8) -> Result<()> {
-    messages.outbox.send(to, Envelope { kind, ..Envelope::default() }, [&[], &[]])
+    /// The ranks whose processes have ended, while their last packets may be unread.
+    ended: Vec<usize>,
+    alarm: Arc<Alarm>,
+    /// The ticks at the last whole poll, at the last inquiry, and in the last long wait for a message.
+    polled_at: u32,
+    inquired_at: u32,
+    waited_at: Option<u32>,
 }
 
 impl Control {
-    pub(super) fn new(inbox: Inbox, messages: Messages, gave_up: Arc<OnceLock<Error>>) -> Self {
-        let peers = Peers::default();
+    pub(super) fn new(
+        inbox: Inbox,
+        messages: Messages,
+        gave_up: Arc<OnceLock<Error>>,
+        alarm: Arc<Alarm>,
+    ) -> Self {
         Self {
+            peers: Peers::new(&messages.outbox.comm),
             inbox,
             messages,
             is_registered: false,
             reports_waits: false,
-            peers,
             gave_up,
             is_shut: false,
             left_behind: None,
+            lost: 0,
+            ended: Vec::new(),
+            polled_at: alarm.ticks(),
+            inquired_at: alarm.ticks(),
+            waited_at: None,
+            alarm,
         }
     }
 
@@ -97,8 +86,69 @@ impl Control {
         &self.messages.outbox.comm
     }
 
-    fn audience(&self) -> Vec<usize> {
-        audience_of(self.comm().rank, self.comm().size(), self.messages.halos.neighbours())
+    /// Comes before a send to `peer`, or a wait for a message from it.
+    #[inline]
+    pub fn contact(&mut self, peer: Option<usize>) -> Result<()> {
+        peer.map_or(Ok(()), |peer| self.peers.contact(&mut self.messages, peer))
+    }
+
+    /// Polls if that was last done before the watchdog's last tick. A short send waits for nothing, so without this a
+    /// rank that only sends would never hear that its receiver has left.
+    #[inline]
+    pub fn catch_up(&mut self) -> Result<()> {
+        if self.polled_at == self.alarm.ticks() { Ok(()) } else { self.poll(false).map(drop) }
+    }
+
+    /// Now and then looks for ends that no notice would tell this rank of, for one that is `waiting` or testing for
+    /// the `peer`, or for anybody. The next poll acts on them.
+    #[inline]
+    pub fn inquire(&mut self, peer: Option<usize>, waiting: Waiting) -> Result<()> {
+        let now = self.alarm.ticks();
+        if waiting == Waiting::ForMessage {
+            self.waited_at = Some(now);
+        }
+        let period = if waiting == Waiting::Not { TESTER_PERIOD } else { WAITER_PERIOD };
+        if now.wrapping_sub(self.inquired_at) < period || self.has_left() {
+            return Ok(());
+        }
+        self.inquired_at = now;
+        self.find_dead();
+        if peer.is_none() { self.contact_possible_senders() } else { Ok(()) }
+    }
+
+    #[cold]
+    fn find_dead(&mut self) {
+        // A socket that closes tells of a death by itself.
+        if self.comm().switch().is_none() {
+            let is_silent = |rank: usize| !self.peers.notices.contains_key(&rank);
+            self.ended.extend(self.inbox.dead_ranks(is_silent));
+        }
+    }
+
+    /// In a large communicator, has the ranks whose ends would end a wait for anybody send their notices here.
+    #[cold]
+    fn contact_possible_senders(&mut self) -> Result<()> {
+        let comm = self.messages.outbox.comm.clone();
+        // Threads that return an error have left in order by then, and so have told only their audiences.
+        let failed = comm.fabric().map(|fabric| lock(&fabric.failures).clone());
+        for (failed, _) in failed.unwrap_or_default() {
+            self.contact(comm.world_ranks.iter().position(|&rank| rank == failed))?;
+        }
+        if self.peers.has_only_strangers_left() {
+            (0..comm.size()).try_for_each(|rank| self.contact(Some(rank)))?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn waiting(&self, in_collective: bool) -> Waiting {
+        if in_collective {
+            return Waiting::InCollective;
+        }
+        match self.waited_at {
+            Some(tick) if self.alarm.ticks().wrapping_sub(tick) <= 1 => Waiting::ForMessage,
+            _ => Waiting::Not,
+        }
     }
 
     /// What starts a send or a receive, unless this rank has left.
@@ -133,7 +183,7 @@ impl Control {
         for _ in 0..if self.open()?.is_alone(end) { spins } else { 0 } {
             // SAFETY: the caller's promise.
             let take = |packet: Packet| match unsafe { self.messages.receive_from(packet, end) } {
-                None => self.peers.take(&mut self.messages, packet, false).map(|()| None),
+                None => self.peers.take(&mut self.messages, packet, Waiting::Not).map(|()| None),
                 outcome => Ok(outcome),
             };
             match self.inbox.read_ring(take).transpose().inspect_err(|error| self.give_up(error))? {
@@ -151,20 +201,24 @@ impl Control {
         if self.is_shut {
             return Ok(false);
         }
-        let (activity, mut read) = (self.messages.activity, 0);
-        let lost = self.comm().lost_from(self.peers.lost);
+        let activity = self.messages.activity;
+        self.polled_at = self.alarm.ticks();
+        let lost = self.comm().lost_from(self.lost);
+        self.lost += lost.len();
+        self.ended.extend(lost.into_iter().flatten());
+        let mut read = 0;
         while read < BATCH && self.read(true, in_collective)? {
             read += 1;
         }
-        // All that those have sent has now been read.
-        for rank in lost.into_iter().filter(|_| read < BATCH) {
-            self.peers.lost += 1;
-            rank.inspect(|&rank| self.messages.outbox.forsake(rank));
-            if let Some(rank) = rank.filter(|&rank| !self.has_heard_from(rank)) {
-                self.peers.note(&mut self.messages, rank, Notice::of_lost(rank), 0);
+        // All that the ended processes have sent has now been read.
+        if read < BATCH {
+            for rank in self.ended.drain(..) {
+                self.peers.note_lost(&mut self.messages, rank);
             }
         }
-        self.advance().map(|()| read > 0 || self.messages.activity != activity)
+        let has_written = self.peers.call_roll(&mut self.messages)?;
+        self.advance()?;
+        Ok(read > 0 || has_written || self.messages.activity != activity)
     }
 
     /// One step of a wait for a message, in which the time to look for a second packet would add to the
@@ -182,7 +236,7 @@ impl Control {
     fn advance(&mut self) -> Result<()> {
         self.messages.advance()?;
         match self.messages.halos.unheard.take() {
-            Some(error) if self.has_left() => report_unheard(&error),
+            Some(error) if self.has_left() => self.messages.losses.add_dropped(&error),
             Some(error) => self.give_up(&error),
             None => {}
         }
@@ -191,7 +245,8 @@ impl Control {
 
     #[inline]
     fn read(&mut self, asks_comm: bool, in_collective: bool) -> Result<bool> {
-        let mut take = |packet: Packet| self.peers.take(&mut self.messages, packet, in_collective);
+        let waiting = self.waiting(in_collective);
+        let mut take = |packet: Packet| self.peers.take(&mut self.messages, packet, waiting);
         let mut taken = self.inbox.read_ring(&mut take);
         if taken.is_none() && asks_comm {
             taken = self.inbox.read_comm(take)?;
@@ -213,16 +268,7 @@ impl Control {
         }
         self.left_behind = self.messages.unreceived(None);
         self.messages.leave(self.gave_up.get().unwrap_or(&notice.cause), notice.orderly);
-        let (envelope, body) = self.peers.own.insert(notice).encode();
-        for to in self.audience() {
-            let tag = self.messages.halos.begun_with(to);
-            // If MPI fails here, the others still have their deadline.
-            let _ = self.messages.outbox.send(
-                to,
-                Envelope { kind: CLOSE, tag, ..envelope },
-                [&body, &[]],
-            );
-        }
+        self.peers.leave(&mut self.messages, notice);
     }
 
     /// The messages that are waiting for a receive, or were when this rank left, in words.
@@ -254,7 +300,12 @@ impl Control {
     }
 
     pub fn has_lost(&self, rank: usize) -> bool {
-        self.peers.notices.get(&rank).is_some_and(|notice| notice.misses == u64::MAX)
+        self.peers.notices.get(&rank).is_some_and(Notice::is_of_lost)
+    }
+
+    /// The error for a rank that is known to have died.
+    pub fn death(&self) -> Option<&Error> {
+        self.peers.notices.values().find(|notice| notice.is_of_lost()).map(|notice| &notice.cause)
     }
 
     /// The cause from a rank that takes no part in call `number`. A failure explains more than the
@@ -281,43 +332,39 @@ impl Control {
         causes.find(|cause| cause.kind() == ErrorKind::Timeout)
     }
 
-    /// Asks its audience, or `everyone`, whether they are waiting too. Unless it `is_first`, only those that have yet to answer.
-    pub fn probe_liveness(&mut self, is_first: bool, everyone: bool) -> Result<()> {
+    /// Asks its audience, or `everyone`, whether they are `waiting` too. Unless it `is_first`, only those that have yet to answer.
+    pub fn probe_liveness(
+        &mut self,
+        is_first: bool,
+        everyone: bool,
+        waiting: Waiting,
+    ) -> Result<()> {
         if is_first {
-            self.peers.present.clear();
+            self.peers.begin_probe();
         }
-        self.silent(everyone).into_iter().try_for_each(|to| notify(&mut self.messages, to, ASK))
+        self.peers.probe(&mut self.messages, everyone, waiting)
     }
 
     /// The ranks that have not answered.
     pub fn silent(&self, everyone: bool) -> Vec<usize> {
-        let (rank, size) = (self.comm().rank, self.comm().size());
-        let mut asked = if everyone { (0..size).collect() } else { self.audience() };
-        asked.retain(|other| {
-            *other != rank && !self.peers.present.contains(other) && !self.has_heard_from(*other)
-        });
-        asked
+        self.peers.silent(&self.messages, everyone)
     }
 
-    /// Shuts the channel if this rank and all that write to it have left. Then returns whether
-    /// nothing can be in flight, so that the communicator may be freed: MPI reuses a freed one's
-    /// context, and would hand a stray message to its successor.
-    pub fn shut_if_deserted(&mut self) -> Option<bool> {
-        let own = self.peers.own.as_ref()?;
-        if !self.messages.is_idle() || self.peers.notices.len() < self.audience().len() {
+    /// Shuts the channel if every rank has left, and then returns what may still be in flight. MPI reuses a freed
+    /// communicator's context, and would hand a stray message to its successor.
+    pub(super) fn shut_if_deserted(&mut self) -> Option<Remains> {
+        if !self.messages.is_idle() || !self.peers.have_all_left() {
             return None;
         }
         self.inbox.shut();
         self.messages.outbox.shut();
         self.is_shut = true;
-        Some(
-            self.messages.halos.shut()
-                && self
-                    .peers
-                    .notices
-                    .values()
-                    .chain([own])
-                    .all(|other| other.orderly && other.misses == own.misses),
-        )
+        let are_halos_level = self.messages.halos.shut();
+        Some(match self.peers.is_tidy() {
+            _ if self.death().is_some() => Remains::Unknown,
+            true if are_halos_level => Remains::Nothing,
+            true => Remains::Unknown,
+            false => Remains::Strays,
+        })
     }
 }

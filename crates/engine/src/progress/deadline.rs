@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use allcomm_types::Result;
 
+use super::audience::EVERYONE;
 use super::link::Link;
-use super::notice::EVERYONE;
+use super::peers::Waiting;
 use crate::sys::limits::Limits;
 use crate::transport::comm::Comm;
 
@@ -45,6 +46,17 @@ impl Deadline {
         waited: Duration,
         link: Option<&Link>,
     ) -> Result<Option<Overdue>> {
+        self.check_as(Waiting::InCollective, limits, waited, link)
+    }
+
+    /// [`check`](Self::check), where the ranks that are `waiting` in that way count as present.
+    pub(super) fn check_as(
+        &mut self,
+        waiting: Waiting,
+        limits: Limits,
+        waited: Duration,
+        link: Option<&Link>,
+    ) -> Result<Option<Overdue>> {
         let warning = limits
             .warn_after
             .filter(|&after| !self.warned && limits.timeout.is_none_or(|end| after < end));
@@ -64,7 +76,7 @@ impl Deadline {
             (self.asks, self.asked_at) = (self.asks + 1, waited);
             return link
                 .control()
-                .probe_liveness(self.asks == 1, self.asks_everyone)
+                .probe_liveness(self.asks == 1, self.asks_everyone, waiting)
                 .map(|()| None);
         }
         let silent = link.map(|link| link.control().silent(self.asks_everyone));

@@ -156,6 +156,7 @@ impl Exchanges {
     pub fn give_up(&self, error: &Error) {
         let mut control = self.member.link.control();
         control.messages.halos.fail(error);
+        self.member.note_death(&control, error);
         self.member.give_up(&mut control, error);
     }
 }

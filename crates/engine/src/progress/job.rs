@@ -15,25 +15,30 @@ use std::sync::atomic::{
     Ordering::{Relaxed, SeqCst},
 };
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::thread::Thread;
 
 use allcomm_types::process::Origin;
 use allcomm_types::trace::{Recorder, Timing};
 use allcomm_types::{Error, ErrorKind, lock};
 
-use super::control::Control;
+use super::alarm::Alarm;
+use super::control::{Control, Remains};
 use super::link::Link;
 use super::spares::Spares;
 use crate::model::stats::Report;
 use crate::sys::cleanup::Cleanup;
+use crate::sys::losses::Losses;
 use crate::sys::output::warn;
 use crate::sys::timeline::Timeline;
+use crate::transport::comm::Sweep;
 use crate::transport::heartbeat::Heartbeat;
 
 /// Another rank had an error in the call, and may go on.
 const REFUSED: u8 = 1;
 /// Another rank has left.
 const ABANDONED: u8 = 2;
+
+/// The most closed communicators that making or closing another looks at, so that dropping thousands is not quadratic.
+const COLLECTED_AT_ONCE: usize = 16;
 
 thread_local!(static MAKES_PROGRESS: Cell<bool> = const { Cell::new(true) });
 
@@ -43,26 +48,6 @@ pub(crate) trait Closable: Send + Sync {
     fn try_close(&self) -> bool;
     /// Ends those calls, and tells the other ranks why.
     fn give_up(&self, cause: &Error);
-}
-
-/// How the ranks of a process call on their watchdog.
-#[derive(Debug, Default)]
-pub(crate) struct Alarm {
-    pub thread: OnceLock<Thread>,
-    /// An operation has been started since the watchdog last looked.
-    pub has_rung: AtomicBool,
-    /// It won't look soon.
-    pub is_dozing: AtomicBool,
-}
-
-impl Alarm {
-    #[inline]
-    pub fn ring(&self) {
-        if !self.has_rung.load(Relaxed) {
-            self.has_rung.store(true, SeqCst);
-            self.thread.get().filter(|_| self.is_dozing.load(SeqCst)).map(Thread::unpark);
-        }
-    }
 }
 
 /// A communicator's blocking calls, and its link unless it is still being made.
@@ -89,6 +74,7 @@ pub(crate) struct Job {
     pub spares: Spares,
     /// A rank has timed out or died, so the job must end in failure whatever `main` returns.
     pub failure: OnceLock<Error>,
+    pub losses: Arc<Losses>,
     /// How the latest call went: [`REFUSED`] or [`ABANDONED`] if it failed because of another rank.
     pub let_down: AtomicU8,
     /// The program may have reset its GPU by now, as many do before `MPI_Finalize`.
@@ -97,6 +83,8 @@ pub(crate) struct Job {
     pub(super) to_watch: Mutex<Vec<Watched>>,
     open: Mutex<Vec<Weak<dyn Closable>>>,
     closed: Mutex<VecDeque<Closed>>,
+    /// The closed communicators that may have stray transfers, and are freed once those have been taken.
+    sweeps: Mutex<VecDeque<Sweep>>,
     busy: Mutex<Vec<Weak<Link>>>,
     /// The communicators that are being made, or whose links are not yet freed.
     unreleased: AtomicUsize,
@@ -108,28 +96,27 @@ impl Job {
         recorder: Arc<Recorder>,
         alarm: Arc<Alarm>,
     ) -> Arc<Self> {
-        let (cleanup, timing, timeline, report, failure, let_down, gpu_may_be_gone) =
-            Default::default();
-        let (to_watch, open, closed, busy, unreleased) = Default::default();
         Arc::new(Self {
             rank,
             ranks,
             origin: Origin::here(),
-            cleanup,
+            cleanup: Arc::default(),
             recorder,
             alarm,
-            timing,
-            timeline,
-            report,
+            timing: OnceLock::new(),
+            timeline: OnceLock::new(),
+            report: Mutex::default(),
             spares: Spares::default(),
-            failure,
-            let_down,
-            gpu_may_be_gone,
-            to_watch,
-            open,
-            closed,
-            busy,
-            unreleased,
+            failure: OnceLock::new(),
+            losses: Arc::new(Losses::of_rank(rank)),
+            let_down: AtomicU8::new(0),
+            gpu_may_be_gone: AtomicBool::new(false),
+            to_watch: Mutex::default(),
+            open: Mutex::default(),
+            closed: Mutex::default(),
+            sweeps: Mutex::default(),
+            busy: Mutex::default(),
+            unreleased: AtomicUsize::new(0),
         })
     }
 
@@ -146,12 +133,8 @@ impl Job {
 
     /// Has the watchdog time the blocking calls of `heartbeat`.
     pub fn watch(&self, heartbeat: &Arc<Heartbeat>, link: Weak<Link>) {
-        let mut to_watch = lock(&self.to_watch);
-        // A `Weak` keeps its allocation, and a thousand communicators can come and go between two ticks.
-        if to_watch.len() == to_watch.capacity() {
-            to_watch.retain(|watched| watched.0.strong_count() > 0);
-        }
-        to_watch.push((Arc::downgrade(heartbeat), link));
+        let watched = (Arc::downgrade(heartbeat), link);
+        push_weak(&self.to_watch, watched, |watched| watched.0.strong_count());
     }
 
     /// Keeps the job from ending while `make` makes a communicator.
@@ -164,13 +147,10 @@ impl Job {
 
     /// Lists a communicator, which must later be [closed](Self::close) exactly once.
     pub fn open(&self, owner: Weak<dyn Closable>, link: &Arc<Link>) {
-        self.collect_some();
+        self.collect(COLLECTED_AT_ONCE);
+        self.sweep();
         self.adopt(link);
-        let mut open = lock(&self.open);
-        if open.len() == open.capacity() {
-            open.retain(|owner| owner.strong_count() > 0);
-        }
-        open.push(owner);
+        push_weak(&self.open, owner, Weak::strong_count);
     }
 
     /// The same for one that another communicator owns, and will close.
@@ -181,11 +161,14 @@ impl Job {
 
     /// Takes over a link that this rank has left.
     pub fn close(&self, link: Arc<Link>, resources: Box<dyn Any + Send>) {
+        if let Some(error) = link.gave_up.get().filter(|_| !link.has_told.load(Relaxed)) {
+            self.losses.add(error.clone().during("no call returned a communicator's error"));
+        }
         self.register(&link, &mut link.control());
         let may_collect = link.comm.allows_this_thread();
         lock(&self.closed).push_back(Closed { link, _resources: resources });
         if may_collect {
-            self.collect_some();
+            self.collect(COLLECTED_AT_ONCE);
         }
     }
 
@@ -193,7 +176,7 @@ impl Job {
     #[inline]
     pub fn register(&self, link: &Arc<Link>, control: &mut Control) {
         if !std::mem::replace(&mut control.is_registered, true) {
-            lock(&self.busy).push(Arc::downgrade(link));
+            push_weak(&self.busy, Arc::downgrade(link), Weak::strong_count);
         }
     }
 
@@ -219,9 +202,16 @@ impl Job {
         moved
     }
 
-    /// [`collect`](Self::collect), on few enough links that dropping thousands at once is not quadratic.
-    fn collect_some(&self) {
-        self.collect(16);
+    /// Moves some of the sweeps on. Only a rank that makes a communicator needs MPI's old ones back, so a job
+    /// that is about to end in its error sends nothing for this.
+    fn sweep(&self) {
+        let mut sweeps = lock(&self.sweeps);
+        for _ in 0..COLLECTED_AT_ONCE.min(sweeps.len()) {
+            let mut sweep = sweeps.pop_front().expect("it is not empty");
+            if !sweep.advance() {
+                sweeps.push_back(sweep);
+            }
+        }
     }
 
     /// Looks at up to `most` closed links, in turn, and frees those that every rank has left. Returns whether
@@ -232,16 +222,23 @@ impl Job {
             let mut control = link.control();
             let polled = control.poll(false);
             moved |= polled.as_ref().is_ok_and(|&moved| moved);
-            control.timeout().or(polled.as_ref().err()).inspect(|cause| self.fail(cause));
-            let quiet = control.shut_if_deserted();
-            if quiet.is_some() && control.reports_waits {
+            // MPI can't be finalized without a rank, whether or not a call has missed it.
+            let death = control.death().filter(|_| link.comm.switch().is_none());
+            if let Some(cause) = control.timeout().or(death).or(polled.as_ref().err()) {
+                self.fail(cause);
+            }
+            let Some(remains) = control.shut_if_deserted() else { return false };
+            if control.reports_waits {
                 lock(&self.report).waits = control.waits();
             }
-            if quiet == Some(true) {
+            match remains {
                 // SAFETY: its owner is closed, its channel is shut, and the callers are allowed threads.
-                unsafe { link.comm.free() };
+                Remains::Nothing => unsafe { link.comm.free() },
+                // SAFETY: as above, and every rank has had the same notices, so all sweep.
+                Remains::Strays => lock(&self.sweeps).extend(unsafe { link.comm.sweep() }),
+                Remains::Unknown => {}
             }
-            quiet.is_some()
+            true
         };
         // Releasing GPU memory waits for the GPU, so it happens outside the lock.
         let (mut deserted, mut all) = (Vec::new(), lock(&self.closed));
@@ -300,6 +297,16 @@ impl Job {
     pub fn print_report(&self) {
         lock(&self.report).take().inspect(|report| warn(report));
     }
+}
+
+/// Adds to a list of weak references, and drops the dead ones before it grows. A `Weak` keeps its allocation, and
+/// thousands of communicators can come and go between two looks at a list.
+fn push_weak<T>(list: &Mutex<Vec<T>>, weak: T, strong_count: impl Fn(&T) -> usize) {
+    let mut list = lock(list);
+    if list.len() == list.capacity() {
+        list.retain(|weak| strong_count(weak) > 0);
+    }
+    list.push(weak);
 }
 
 impl std::fmt::Debug for Job {

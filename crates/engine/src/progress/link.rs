@@ -1,14 +1,14 @@
 //! The part of a communicator that outlives it, until the other ranks have left too.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use allcomm_types::{Error, lock};
 
+use super::alarm::Alarm;
 use super::control::Control;
-use crate::model::settings::Settings;
 use crate::p2p::messages::Messages;
-use crate::sys::cleanup::Cleanup;
-use crate::transport::channel::{Inbox, Outbox};
+use crate::transport::channel::Inbox;
 use crate::transport::comm::Comm;
 
 pub(crate) type Guard<'a> = MutexGuard<'a, Control>;
@@ -20,14 +20,16 @@ pub(crate) struct Link {
     control: Mutex<Control>,
     /// What ended the communicator, if that happened outside a collective.
     pub gave_up: Arc<OnceLock<Error>>,
+    /// The program has had an error from a call since then.
+    pub(super) has_told: AtomicBool,
 }
 
 impl Link {
-    pub fn new(comm: Comm, settings: &Settings, cleanup: Arc<Cleanup>) -> Self {
-        let (comm, gave_up) = (Arc::new(comm), Arc::<OnceLock<_>>::default());
-        let messages = Messages::new(Outbox::new(comm.clone()), settings, cleanup);
-        let control = Control::new(Inbox::new(comm.clone()), messages, gave_up.clone());
-        Self { comm, control: Mutex::new(control), gave_up }
+    pub fn new(messages: Messages, alarm: Arc<Alarm>) -> Self {
+        let comm = messages.outbox.comm.clone();
+        let gave_up = Arc::<OnceLock<_>>::default();
+        let control = Control::new(Inbox::new(comm.clone()), messages, gave_up.clone(), alarm);
+        Self { comm, control: Mutex::new(control), gave_up, has_told: AtomicBool::new(false) }
     }
 
     #[inline]

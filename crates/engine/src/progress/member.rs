@@ -1,6 +1,6 @@
 //! What never changes about one rank's membership of a communicator.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use allcomm_types::Error;
@@ -12,11 +12,10 @@ use super::notice::Notice;
 use crate::model::placement::Placement;
 use crate::model::settings::Settings;
 use crate::model::topology::Topology;
+use crate::p2p::messages::Messages;
+use crate::transport::channel::Outbox;
 use crate::transport::comm::Comm;
 use crate::transport::rings::Rings;
-
-/// The most ranks whose numbers in the world a report gives.
-const MAX_LEGEND: usize = 8;
 
 #[derive(Debug)]
 pub(crate) struct Member {
@@ -30,7 +29,6 @@ pub(crate) struct Member {
     pub(super) deferred_exchanges: AtomicUsize,
     /// How many waits of the program's for a started collective have a deadline of their own, which replaces ours.
     pub patience: Arc<AtomicUsize>,
-    has_told: AtomicBool,
 }
 
 impl Member {
@@ -41,18 +39,17 @@ impl Member {
         topology: Arc<Topology>,
         placement: Arc<Placement>,
     ) -> Self {
-        let link = Arc::new(Link::new(comm, &settings, job.cleanup.clone()));
-        let (rings, deferred_exchanges, patience, has_told) = Default::default();
+        let outbox = Outbox::new(Arc::new(comm));
+        let messages = Messages::new(outbox, &settings, job.cleanup.clone(), job.losses.clone());
         Self {
+            link: Arc::new(Link::new(messages, job.alarm.clone())),
             job,
-            link,
             settings,
             topology,
             placement,
-            rings,
-            deferred_exchanges,
-            patience,
-            has_told,
+            rings: OnceLock::new(),
+            deferred_exchanges: AtomicUsize::new(0),
+            patience: Arc::default(),
         }
     }
 
@@ -143,36 +140,27 @@ impl Member {
 
     /// What this rank and `ranks` are in the world, if that differs, to go at the end of a report.
     pub fn legend(&self, ranks: &[usize]) -> String {
-        let (own, world) = (self.comm().rank, &self.comm().world_ranks);
-        let mut named: Vec<_> = ranks
-            .iter()
-            .copied()
-            .filter(|&rank| rank < world.len())
-            .take(MAX_LEGEND)
-            .chain([own])
-            .collect();
-        named.sort_unstable();
-        named.dedup();
-        if named.iter().all(|&rank| world[rank] as usize == rank) {
-            return String::new();
-        }
-        let pairs: Vec<_> = named
-            .iter()
-            .map(|&rank| format!("rank {rank} is world rank {}", world[rank]))
-            .collect();
-        format!(" (in this group, {})", pairs.join(", "))
+        self.comm().legend(ranks)
     }
 
     /// Whether the program has been told that the communicator has ended.
     pub fn has_told(&self) -> bool {
-        self.has_told.load(Relaxed)
+        self.link.has_told.load(Relaxed)
     }
 
     /// Notes an `error` that the program gets.
     #[cold]
     pub fn tell(&self, error: &Error, is_refusal: bool) {
         self.job.note(error, is_refusal);
-        self.has_told.fetch_or(self.link.gave_up.get().is_some(), Relaxed);
+        self.link.has_told.fetch_or(self.link.gave_up.get().is_some(), Relaxed);
+    }
+
+    /// Fails the job if the `error` that the program is about to get comes of a rank's death.
+    #[cold]
+    pub fn note_death(&self, control: &Control, error: &Error) {
+        if error.ranks().iter().any(|&rank| control.has_lost(rank)) {
+            self.job.fail(error);
+        }
     }
 
     /// An error as the program gets it.

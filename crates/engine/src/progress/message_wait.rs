@@ -8,8 +8,9 @@ use allcomm_types::{Error, ErrorKind, Result};
 
 use super::clock::{Clock, SPINS};
 use super::deadline::{Overdue, speaks};
-use super::link::Guard;
+use super::link::{Guard, Link};
 use super::member::Member;
+use super::peers::Waiting;
 use crate::model::mismatch::RankList;
 use crate::p2p::messages::{Messages, Slot};
 use crate::sys::exit::abort;
@@ -160,6 +161,10 @@ impl Pauses {
             }
             None => {
                 self.wait.clock.tick();
+                if let Some(member) = member.filter(|_| self.wait.clock.is_napping()) {
+                    // An error in sending comes again in the caller's poll.
+                    let _ = member.link.control().inquire(None, Waiting::ForMessage);
+                }
                 self.wait.clock.check_signals()?
             }
         }
@@ -179,9 +184,15 @@ impl LongWait {
     fn look_around(&mut self, member: &Member, label: Label, has_read: bool) -> Result<()> {
         let (rank, link, clock) = (member.comm().rank, &*member.link, &mut self.clock);
         link.gave_up.get().map_or(Ok(()), |error| Err(error.clone()))?;
+        let waiting = if label.is_exchange() { Waiting::InCollective } else { Waiting::ForMessage };
+        let mut has_read = has_read;
+        if clock.is_napping() {
+            link.control().inquire(label.peer, waiting)?;
+        }
         // Only a whole poll finds the ranks whose processes have ended.
-        let has_read = has_read
-            | (link.comm.switch().is_some() && link.control().poll(label.is_exchange())?);
+        if clock.is_napping() || link.comm.switch().is_some() {
+            has_read |= link.control().poll(label.is_exchange())?;
+        }
         // The job is going to fail, so nothing is gained by waiting out a deadline of our own.
         link.control().timeout().map_or(Ok(()), |timeout| Err(timeout.clone()))?;
         clock.tick();
@@ -190,8 +201,9 @@ impl LongWait {
             clock.stir();
         }
         let limits = member.comm().heartbeat.limits;
-        let mut overdue =
-            clock.deadline.check(limits, clock.waited, label.is_exchange().then_some(link))?;
+        // Only where the wait is not for one rank is there any need to find out whom to blame.
+        let probed = (label.is_exchange() || label.peer.is_none()).then_some(link);
+        let mut overdue = clock.deadline.check_as(waiting, limits, clock.waited, probed)?;
         if clock.waited >= MUTUAL_AFTER && !std::mem::replace(&mut self.has_looked_for_mutual, true)
         {
             let warns = limits.warn_after.is_some_and(|after| after > MUTUAL_AFTER)
@@ -205,7 +217,9 @@ impl LongWait {
         let Some(Overdue { limit, is_final, silent }) = overdue else { return Ok(()) };
         let (mut why, mut blamed) =
             (diagnose(member, &link.control().messages, label), Vec::from_iter(label.peer));
-        if let Some(silent) = silent
+        if let Some(silent) = silent.as_ref().filter(|_| !label.is_exchange()) {
+            blamed = possible_senders(link, silent, &mut why);
+        } else if let Some(silent) = silent
             .as_ref()
             .filter(|silent| !silent.is_empty() && !blamed.iter().any(|peer| silent.contains(peer)))
         {
@@ -217,7 +231,7 @@ impl LongWait {
                 format!("rank {rank} gave up after {limit:?} (ALLCOMM_TIMEOUT) in a {label}{why}");
             return Err(Error::new(ErrorKind::Timeout, message).blaming(blamed));
         }
-        if silent.is_none_or(|silent| speaks(member.comm(), &silent)) {
+        if !label.is_exchange() || silent.is_none_or(|silent| speaks(member.comm(), &silent)) {
             warn(&format!(
                 "{label}: rank {rank} has waited {limit:?}{why}{}",
                 member.legend(&blamed)
@@ -225,6 +239,22 @@ impl LongWait {
         }
         Ok(())
     }
+}
+
+/// The ranks that a wait for anybody blames: the `silent` ones, which are not waiting themselves, or else all that
+/// are left. It adds them to the report.
+fn possible_senders(link: &Link, silent: &[usize], report: &mut String) -> Vec<usize> {
+    if !silent.is_empty() {
+        *report += &format!("; nothing has come from {}", RankList(silent));
+        return silent.to_vec();
+    }
+    let control = link.control();
+    let is_there = |&rank: &usize| rank != link.comm.rank && !control.has_heard_from(rank);
+    let waiting = Vec::from_iter((0..link.comm.size()).filter(is_there));
+    if !waiting.is_empty() {
+        *report += &format!("; all that could send are waiting too: {}", RankList(&waiting));
+    }
+    waiting
 }
 
 fn is_mutual(messages: &Messages, label: Label) -> bool {
@@ -273,11 +303,12 @@ pub(crate) fn wait_for<'a>(
 #[cold]
 pub(crate) fn present(member: &Member, control: &Guard, label: Label, mut error: Error) -> Error {
     let rank = member.comm().rank;
+    member.note_death(control, &error);
     if error.kind() == ErrorKind::Timeout && error.ranks() == [rank] && label.peer != Some(rank) {
         let why =
             control.unreceived().map(|list| format!("; rank {rank} has yet to receive {list}"));
         error = Error::new(ErrorKind::Timeout, format!("{error}{}", why.unwrap_or_default()))
-            .blaming(label.peer);
+            .blaming(label.peer.map_or_else(|| control.silent(true), |peer| vec![peer]));
     }
     member
         .present(error.during(label), label.peer.is_some_and(|peer| !control.has_heard_from(peer)))

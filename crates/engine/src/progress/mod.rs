@@ -5,6 +5,8 @@
 //! packets, and gives up if a notice falls short of the call that it is in. It then sends the same cause in
 //! its own notice, so the cause spreads even where a rank writes to few others.
 
+pub(crate) mod alarm;
+mod audience;
 pub(crate) mod clock;
 mod control;
 pub(crate) mod deadline;
@@ -14,6 +16,8 @@ pub(crate) mod link;
 pub(crate) mod member;
 pub(crate) mod message_wait;
 pub(crate) mod notice;
+pub(crate) mod peers;
+mod roll_call;
 pub(crate) mod spares;
 pub(crate) mod sparse;
 pub(crate) mod team;

@@ -1,14 +1,14 @@
-//! The close notice, and the ranks that get it.
+//! The close notice, which is a rank's last word on a communicator.
 
 use std::time::Duration;
 
 use allcomm_types::{Error, ErrorKind};
+use bytemuck::{Pod, Zeroable};
 
 use crate::transport::packet::{Envelope, MAX_BODY, Packet};
 
-/// Up to this many ranks, each writes to all the others. Beyond it that would cost too many
-/// connections, so a notice goes to a logarithmic number.
-pub(super) const EVERYONE: usize = 256;
+/// The most ranks that a notice blames.
+const MAX_BLAMED: usize = 256;
 
 /// The kinds of error that a notice can carry.
 const CAUSES: [ErrorKind; 3] = [ErrorKind::PeerLeft, ErrorKind::PeerFailed, ErrorKind::Timeout];
@@ -24,6 +24,16 @@ pub(crate) struct Notice {
     pub orderly: bool,
     /// How long it has waited for other ranks, where that is timed.
     pub waited: Duration,
+}
+
+/// What a notice says to one rank alone.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Postscript {
+    /// The halo exchanges that the two ranks have begun with each other.
+    pub exchanges: u64,
+    /// How many of that rank's short messages have arrived. Any later ones are lost.
+    pub arrivals: u64,
 }
 
 impl Notice {
@@ -44,8 +54,14 @@ impl Notice {
         Self { misses: u64::MAX, cause, orderly: false, waited: Duration::ZERO }
     }
 
+    /// Whether it stands in for that of a rank that has died.
+    pub fn is_of_lost(&self) -> bool {
+        self.misses == u64::MAX
+    }
+
+    /// The packet, but for the [`Postscript`] that goes in front of its body.
     pub(super) fn encode(&self) -> (Envelope, Vec<u8>) {
-        let ranks = self.cause.ranks().iter().take(EVERYONE);
+        let ranks = self.cause.ranks().iter().take(MAX_BLAMED);
         let envelope = Envelope {
             number: self.misses,
             detail: CAUSES.iter().position(|&kind| kind == self.cause.kind()).unwrap_or(0) as u8,
@@ -55,62 +71,20 @@ impl Notice {
         };
         let ranks = ranks.flat_map(|&rank| (rank as u32).to_le_bytes());
         let waited = (self.waited.as_nanos() as u64).to_le_bytes().into_iter();
-        (
-            envelope,
-            waited.chain(ranks).chain(self.cause.to_string().into_bytes()).take(MAX_BODY).collect(),
-        )
+        let body = waited.chain(ranks).chain(self.cause.to_string().into_bytes());
+        (envelope, body.take(MAX_BODY - size_of::<Postscript>()).collect())
     }
 
-    pub(super) fn decode(packet: Packet) -> Self {
+    pub(super) fn decode(packet: Packet) -> (Self, Postscript) {
         let Envelope { number, detail, blocks, id, .. } = packet.envelope;
-        let (&waited, rest) = packet.body.split_first_chunk().expect("a notice has a time");
+        let (postscript, body) = packet.body.split_at(size_of::<Postscript>());
+        let (&waited, rest) = body.split_first_chunk().expect("a notice has a time");
         let waited = Duration::from_nanos(u64::from_le_bytes(waited));
         let (ranks, text) = rest.split_at(4 * usize::from(id));
         let ranks = ranks.as_chunks().0.iter().map(|&rank| u32::from_le_bytes(rank) as usize);
         let cause =
             Error::new(CAUSES[usize::from(detail)], String::from_utf8_lossy(text)).blaming(ranks);
-        Self { misses: number, cause, orderly: blocks != 0, waited }
-    }
-}
-
-/// The ranks that `rank` writes to, which are also those that write to it. Its halos' `neighbours` are among them.
-pub(super) fn audience_of(
-    rank: usize,
-    size: usize,
-    neighbours: impl IntoIterator<Item = usize>,
-) -> Vec<usize> {
-    let mut ranks: Vec<_> = match size <= EVERYONE {
-        true => (0..size).collect(),
-        false => (0..=(size - 1).ilog2())
-            .flat_map(|bit| [rank + (1 << bit), rank + size - (1 << bit)])
-            .collect(),
-    };
-    ranks.extend(neighbours);
-    ranks.iter_mut().for_each(|other| *other %= size);
-    ranks.retain(|&other| other != rank);
-    ranks.sort_unstable();
-    ranks.dedup();
-    ranks
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn audiences_are_mutual_and_small_in_a_large_job() {
-        for size in [1, 2, 5, EVERYONE + 1, 512, 1000] {
-            for rank in (0..size).step_by(7) {
-                let audience = audience_of(rank, size, None);
-                assert!(
-                    audience.iter().all(|&other| audience_of(other, size, None).contains(&rank))
-                );
-                assert!(if size <= EVERYONE {
-                    audience.len() == size - 1
-                } else {
-                    audience.len() <= 20
-                });
-            }
-        }
+        let notice = Self { misses: number, cause, orderly: blocks != 0, waited };
+        (notice, bytemuck::pod_read_unaligned(postscript))
     }
 }

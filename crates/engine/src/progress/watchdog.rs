@@ -17,7 +17,7 @@ use super::deadline::{Deadline, Overdue, speaks};
 use super::job::{Job, Watched};
 use super::link::Link;
 use crate::model::mismatch::RankList;
-use crate::sys::exit::abort;
+use crate::sys::exit::{abort, abort_on_panic};
 use crate::sys::output::warn;
 use crate::transport::heartbeat::Heartbeat;
 
@@ -33,6 +33,10 @@ const ABANDONED: Duration = Duration::from_secs(1);
 
 /// Serves `jobs`, which share one alarm, on this thread until `is_over`.
 pub(crate) fn run(jobs: &[Arc<Job>], is_over: impl Fn() -> bool) {
+    abort_on_panic(|| serve(jobs, is_over));
+}
+
+fn serve(jobs: &[Arc<Job>], is_over: impl Fn() -> bool) {
     let (alarm, mut watches) = (&jobs[0].alarm, Vec::new());
     let (mut stirred, mut ticked) = (None, Instant::now());
     alarm.thread.get_or_init(thread::current);
@@ -48,6 +52,7 @@ pub(crate) fn run(jobs: &[Arc<Job>], is_over: impl Fn() -> bool) {
         if ticked.elapsed() >= TICK {
             // A late tick keeps its place, unless the whole job was suspended.
             ticked = if ticked.elapsed() < 2 * TICK { ticked + TICK } else { Instant::now() };
+            alarm.tick();
             for job in jobs {
                 watches.extend(lock(&job.to_watch).drain(..).map(|watched| Watch {
                     watched,
@@ -117,7 +122,7 @@ impl Stall {
             return;
         }
         let Ok(Some(Overdue { limit, is_final, silent })) =
-            self.deadline.check(heartbeat.limits, self.waited, link)
+            self.deadline.check(heartbeat.call_limits(), self.waited, link)
         else {
             return;
         };

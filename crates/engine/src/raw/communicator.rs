@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::Duration;
 
 use allcomm_device::Device;
 use allcomm_types::{Error, Result};
@@ -96,7 +97,13 @@ impl Communicator {
     pub fn give_up(&self, error: &Error) {
         if self.instance.enter().is_ok() {
             self.member().give_up(&mut self.member().link.control(), error);
+            self.member().tell(error, false);
         }
+    }
+
+    /// Replaces the timeout of this rank's later collectives. `None` brings back that of the settings.
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        self.member().comm().heartbeat.set_timeout(timeout);
     }
 
     /// If the ranks are threads: how many transfers this one has sent where MPI would carry them, and their bytes.

@@ -182,6 +182,26 @@ impl Halo {
         })
     }
 
+    /// Gives up the exchange that was last [started](Self::start), if it is unfinished. The neighbours still get their
+    /// cells. What they have sent for an accumulation is lost, which will fail the job.
+    #[inline]
+    pub fn abandon(&mut self) {
+        if self.started.take().is_some_and(|(header, _)| header.folds()) {
+            self.lose_accumulation();
+        }
+    }
+
+    #[cold]
+    fn lose_accumulation(&self) {
+        let member = self.world.member();
+        // An error that has ended the communicator speaks for itself.
+        if !member.job.origin.is_inherited() && member.link.gave_up.get().is_none() {
+            member.job.losses.add(Error::invalid(
+                "a halo's accumulation was started and never finished, so the neighbours' ghosts were not added",
+            ));
+        }
+    }
+
     #[inline]
     fn call(&mut self, folds: bool, body: impl FnOnce(&mut Self) -> Outcome<()>) -> Result<()> {
         let verb = verb(folds);
@@ -281,7 +301,13 @@ impl Halo {
             ));
         }
         let reduction = op.map(|op| self.element.reduction(op)).transpose()?;
-        self.started = None;
+        if self.started.is_some() {
+            return Err(self.invalid(
+                "began an exchange before it had finished the last one that it started on this halo; finish \
+                 that first, or start the fields together"
+                    .into(),
+            ));
+        }
         // SAFETY: the callers' promise.
         let header = Header::new(self.id, unsafe { self.note(fields, are_written) }?, op);
         Ok((
@@ -320,5 +346,11 @@ impl Halo {
             Exchange { header, reduction, part, mode, fields: addresses, streams, capture };
         // SAFETY: the callers' promise, and the fields have been checked.
         unsafe { self.on_device.run(team, devices, exchange) }
+    }
+}
+
+impl Drop for Halo {
+    fn drop(&mut self) {
+        self.abandon();
     }
 }

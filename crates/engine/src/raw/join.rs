@@ -13,7 +13,7 @@ use crate::model::settings::Settings;
 use crate::model::variables::{environment, misspelt};
 use crate::progress::member::Member;
 use crate::progress::team::Team;
-use crate::sys::output::{warn, warn_once};
+use crate::sys::output::warn;
 use crate::sys::timeline::{self, Timeline};
 
 /// The settings, or the defaults and an error. A rank whose settings are bad carries on, to tell the others.
@@ -34,7 +34,7 @@ pub(super) fn join(
     let world = Communicator::new(member);
     let member @ Member { job, settings, placement, .. } = world.member();
     if world.rank() == 0 {
-        warn_of_variables(settings);
+        warn_of_variables();
     }
     if settings.stats || settings.trace.is_some() {
         job.timing.get_or_init(Timing::start);
@@ -65,16 +65,11 @@ pub(super) fn join(
     Ok(world)
 }
 
-fn warn_of_variables(settings: &Settings) {
+fn warn_of_variables() {
     static LOOKED: std::sync::Once = std::sync::Once::new();
     LOOKED.call_once(|| {
         std::env::vars_os()
             .filter_map(|(name, _)| misspelt(name.to_str()?))
             .for_each(|text| warn(&text))
     });
-    if settings.ignores_check {
-        warn_once!(
-            "ALLCOMM_CHECK=0 is ignored, since unchecked calls can write out of bounds; Config::unchecked turns the check off"
-        );
-    }
 }

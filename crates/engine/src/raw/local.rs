@@ -18,6 +18,7 @@ use super::join::{join, resolve};
 use crate::model::call::{Collective, digest};
 use crate::model::config::Config;
 use crate::model::placement::{Placement, cpu_mask, sharers};
+use crate::model::protocol::{self, PROTOCOL};
 use crate::model::topology::Topology;
 use crate::progress::job::Job;
 use crate::progress::member::Member;
@@ -34,7 +35,10 @@ const GRACE: Duration = Duration::from_secs(5);
 /// The jobs that have yet to end.
 static RUNNING: Mutex<Vec<Arc<Running>>> = Mutex::new(Vec::new());
 
-/// Where the first was made.
+/// The first failure or loss of a job that has ended.
+static PAST_FAILURE: OnceLock<Error> = OnceLock::new();
+
+/// Where the first job was made.
 static ORIGIN: OnceLock<Origin> = OnceLock::new();
 
 /// The most ranks that any job has found on this process's cores. They are there for a smaller one too.
@@ -83,6 +87,9 @@ impl Running {
     }
 
     fn report(&self) {
+        if let Some(cause) = self.job.failure.get().or(self.job.losses.first()) {
+            PAST_FAILURE.get_or_init(|| cause.clone());
+        }
         self.reported.call_once(|| (self.job.write_timeline(), self.job.print_report()).0);
     }
 }
@@ -90,8 +97,8 @@ impl Running {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Address {
-    /// Differs between versions, and between compilers whose hashes do.
-    build: u64,
+    /// The build's [`PROTOCOL`] is the first byte, here as in every other build.
+    protocol: [u8; 8],
     /// Of the kernel and the network namespace, in which a socket's name holds.
     node: u64,
     name: SocketName,
@@ -114,8 +121,12 @@ impl Listener {
             fs::read("/proc/sys/kernel/random/boot_id").ok(),
             fs::read_link("/proc/self/ns/net").ok(),
         );
-        let (build, node) = (digest(env!("CARGO_PKG_VERSION")), digest(node));
-        Address { build, node, name: self.0.name(), cpus: cpu_mask() }
+        Address {
+            protocol: [PROTOCOL; 8],
+            node: digest(node),
+            name: self.0.name(),
+            cpus: cpu_mask(),
+        }
     }
 
     /// What the other ranks need to know.
@@ -123,14 +134,11 @@ impl Listener {
         bytemuck::bytes_of(&self.own()).into()
     }
 
-    fn parse(&self, addresses: &[Vec<u8>]) -> Result<Vec<Address>> {
-        let build = self.own().build;
+    fn parse(addresses: &[Vec<u8>]) -> Result<Vec<Address>> {
+        protocol::compare(addresses.iter().map(|bytes| bytes.first().copied().unwrap_or(0)))?;
         let parse = |(rank, bytes): (usize, &Vec<u8>)| {
-            let address = bytemuck::try_pod_read_unaligned::<Address>(bytes).ok();
-            address.filter(|it| it.build == build).ok_or_else(|| {
-                let message = format!(
-                    "rank {rank} has another build of allcomm; install the same for all ranks"
-                );
+            bytemuck::try_pod_read_unaligned::<Address>(bytes).map_err(|_| {
+                let message = format!("what rank {rank} has given is not an address of allcomm's");
                 Error::new(ErrorKind::Mismatch, message).blaming([rank])
             })
         };
@@ -139,15 +147,30 @@ impl Listener {
 
     /// The ranks among those at `addresses` that are on another node.
     pub fn out_of_reach(&self, addresses: &[Vec<u8>]) -> Result<Vec<usize>> {
-        let (all, node) = (self.parse(addresses)?, self.own().node);
+        let (all, node) = (Self::parse(addresses)?, self.own().node);
         Ok((0..all.len()).filter(|&rank| all[rank].node != node).collect())
     }
 
     /// Joins the ranks that have these `addresses`, this one's among them.
     pub fn join(&self, addresses: &[Vec<u8>], config: Config) -> Result<Communicator> {
+        self.join_group(addresses, &Vec::from_iter(0..addresses.len()), config)
+    }
+
+    /// [`join`](Self::join), for some of the launcher's ranks. Errors give their `world_ranks` too, and a rank takes
+    /// the GPU that it would have in the world.
+    ///
+    /// # Panics
+    /// Unless there is one for each address.
+    pub fn join_group(
+        &self,
+        addresses: &[Vec<u8>],
+        world_ranks: &[usize],
+        config: Config,
+    ) -> Result<Communicator> {
+        assert_eq!(addresses.len(), world_ranks.len());
         let during = |error: Error| error.during(Collective::Init);
         let (all, (mut settings, resolved)) =
-            (self.parse(addresses).map_err(during)?, resolve(config));
+            (Self::parse(addresses).map_err(during)?, resolve(config));
         let names = Vec::from_iter(all.iter().map(|it| it.name));
         let absent = || during(Error::invalid("another process has been given this one's rank"));
         let rank = names.iter().position(|&name| name == self.0.name()).ok_or_else(absent)?;
@@ -158,9 +181,11 @@ impl Listener {
         // A process has one timeline, which its first job writes.
         settings.trace.take_if(|_| earlier > 0);
         let job = Job::new((rank, all.len()), Recorder::of_process(), Arc::default());
-        let placement = Arc::new(Placement::new(rank, found.max(earlier), &settings, false));
+        let placement =
+            Arc::new(Placement::new(world_ranks[rank], found.max(earlier), &settings, false));
         let ranks = (0..all.len() as u32).collect();
-        let comm = Comm::new(Carrier::Sockets(switch.clone()), rank, ranks, settings.limits);
+        let mut comm = Comm::new(Carrier::Sockets(switch.clone()), rank, ranks, settings.limits);
+        comm.launched_ranks = Some(world_ranks.into());
         let topology = Arc::new(Topology::new(rank, all.iter().map(|_| 0)));
         let (limits, [warned, reported]) = (settings.limits, [Once::new(), Once::new()]);
         let member =
@@ -195,6 +220,9 @@ pub fn fail_all(failed: &str) {
 }
 
 /// At the process's exit: closes the communicators that have no MPI, and waits until the other ranks need nothing more from this one.
+///
+/// # Errors
+/// The process must exit with a failure: a job has seen a timeout or a death, or has lost data, or a signal has come.
 pub fn wind_down() -> Result<()> {
     let (running, start) = (running(), Instant::now());
     loop {
@@ -202,7 +230,8 @@ pub fn wind_down() -> Result<()> {
             let cause = Error::new(ErrorKind::Io, "it has exited with calls under way");
             running.iter().for_each(|running| running.job.give_up_open(&cause));
             running.iter().for_each(|running| running.report());
-            return Ok(());
+            let is_own = ORIGIN.get().is_some_and(|origin| !origin.is_inherited());
+            return PAST_FAILURE.get().filter(|_| is_own).cloned().map_or(Ok(()), Err);
         }
         interrupt::check()?;
         thread::sleep((start.elapsed() / 16).min(Duration::from_millis(5)));

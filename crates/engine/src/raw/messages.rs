@@ -10,10 +10,12 @@ use super::operation::{Operation, Standing};
 use crate::model::buffer::{Place, Raw};
 use crate::model::packing::Packings;
 use crate::p2p::message::Message;
-use crate::p2p::messages::Started;
-use crate::p2p::wire::{ANY, Axes, End, MAX_UNANSWERED, Manner};
+use crate::p2p::messages::{Messages, Started};
+use crate::p2p::shape::Shape;
+use crate::p2p::wire::{ANY, End, MAX_UNANSWERED, Manner};
 use crate::progress::link::Guard;
 use crate::progress::message_wait::{self, Label, Pauses, early_spins};
+use crate::progress::peers::Waiting;
 
 /// What one end of a message does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +43,7 @@ pub struct Side<'a> {
     pub tag: u32,
     /// Whether a receive takes any rank in place of its peer, and any tag.
     takes_any: [bool; 2],
+    must_fill: bool,
 }
 
 impl<'a> Side<'a> {
@@ -59,6 +62,7 @@ impl<'a> Side<'a> {
             peer: peer.into(),
             tag,
             takes_any: [false; 2],
+            must_fill: false,
         }
     }
 
@@ -66,6 +70,11 @@ impl<'a> Side<'a> {
     #[inline]
     pub fn of(self, element: Datatype) -> Self {
         Self { element, ..self }
+    }
+
+    /// A receive that refuses a message unless it fills the buffer, for a front end that returns no length.
+    pub fn whole(self) -> Self {
+        Self { must_fill: true, ..self }
     }
 
     /// A receive for which `None` is any rank, or any tag.
@@ -126,14 +135,14 @@ impl Communicator {
                 }
                 other => return Err(other.unusable()),
             };
-            let (order, axes) = (raw.order_matters().then_some(raw.order), Axes::of(raw, &element));
             Ok(Some(End {
                 peer: if any_rank { ANY } else { peer },
                 tag,
                 takes_any_tag,
                 element,
-                order,
-                axes,
+                order: raw.order_matters().then_some(raw.order),
+                shape: Shape::new(raw.shape),
+                must_fill: side.must_fill,
                 address: raw.address,
                 len: raw.len,
                 device,
@@ -154,13 +163,14 @@ impl Communicator {
     ) -> Started {
         let Some(end) = end else { return Started::Over(Ok(0)) };
         let manner = Manner { synchronous: side.mode == Mode::Synchronous, blocks };
-        // SAFETY: the caller's promise.
-        let started = unsafe {
-            match side.mode {
-                Mode::Receive => control.receive(end, blocks, spins),
-                _ => control.open().and_then(|messages| messages.send(end, manner)),
+        // SAFETY: the caller keeps the buffer valid, and otherwise unused, until the operation is over.
+        let started = control.contact(end.wanted().0).and_then(|()| unsafe {
+            if side.mode == Mode::Receive {
+                return control.receive(end, blocks, spins);
             }
-        };
+            control.catch_up()?;
+            control.open()?.send(end, manner)
+        });
         started.unwrap_or_else(|error| {
             Started::Over(Err(message_wait::present(self.member(), control, side.label(), error)))
         })
@@ -269,7 +279,9 @@ impl Communicator {
             }
             other => Standing::Over(other.map(|_| 0)),
         };
-        Operation::new(&self.instance, progress, packings)
+        let mut operation = Operation::new(&self.instance, progress, packings);
+        operation.receives = side.mode == Mode::Receive;
+        operation
     }
 
     /// Waits for a message that no receive has taken. Here `None` is any rank, or any tag. Errors begin with the `verb`.
@@ -279,17 +291,42 @@ impl Communicator {
         from: Option<usize>,
         tag: Option<u32>,
     ) -> Result<Message> {
-        let (member, label) = (self.member(), Label { verb, peer: from, tag });
+        self.find(Label { verb, peer: from, tag }, |_, _| {})
+    }
+
+    /// Waits for a message as a [`probe`](Self::probe) does, and throws it away.
+    pub fn discard(&self, from: Option<usize>, tag: Option<u32>) -> Result<Message> {
+        self.find(Label { verb: "discard", peer: from, tag }, Messages::discard)
+    }
+
+    /// Says that the messages that this rank has not received when it leaves the communicator are of no use.
+    pub fn discard_rest(&self) {
+        if self.instance.enter().is_ok() {
+            self.member().link.control().messages.discard_rest();
+        }
+    }
+
+    /// Waits for a message that fits the `label` and that no receive has taken, and gives it to `act`.
+    fn find(&self, label: Label, act: impl FnOnce(&mut Messages, Message)) -> Result<Message> {
+        let member = self.member();
+        let Label { peer: from, tag, .. } = label;
         self.check(from).map_err(|error| error.during(label))?;
         let mut control = member.link.control();
-        control.open().map_err(|error| error.during(label))?;
-        // Though all others have left, this rank may have sent itself a message.
-        if from.is_none() {
-            control.poll(false).map_err(|error| error.during(label))?;
-        }
-        let (control, found) =
+        let mut prepare = || {
+            control.open()?;
+            control.contact(from)?;
+            // Though all others have left, this rank may have sent itself a message.
+            if from.is_none() { control.poll(false).map(drop) } else { Ok(()) }
+        };
+        prepare().map_err(|error| message_wait::present(member, &control, label, error))?;
+        let (mut control, found) =
             message_wait::until(member, control, label, |messages| messages.probe(from, tag));
-        found.flatten().map_err(|error| message_wait::present(member, &control, label, error))
+        let message = found
+            .flatten()
+            .map_err(|error| message_wait::present(member, &control, label, error))?;
+        act(&mut control.messages, message);
+        member.hand_over(control);
+        Ok(message)
     }
 
     /// A [`probe`](Self::probe) with a `timeout` in place of our deadline, after which it gives `None`.
@@ -304,10 +341,14 @@ impl Communicator {
         let (start, mut pauses) = (Instant::now(), Pauses::default());
         loop {
             let mut control = member.link.control();
+            let mut look = || {
+                control.contact(from)?;
+                control.inquire(from, Waiting::Not)?;
+                control.poll(false)?;
+                control.open()?.probe(from, tag).transpose()
+            };
             let found =
-                control.poll(false).and_then(|_| control.open()?.probe(from, tag).transpose());
-            let found =
-                found.map_err(|error| message_wait::present(member, &control, label, error))?;
+                look().map_err(|error| message_wait::present(member, &control, label, error))?;
             member.job.progress();
             member.hand_over(control);
             if found.is_some() || start.elapsed() >= timeout {

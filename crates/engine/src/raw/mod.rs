@@ -23,6 +23,8 @@ mod operation;
 mod pairing;
 #[cfg(feature = "mpi")]
 mod processes;
+#[cfg(feature = "mpi")]
+mod survey;
 mod threads;
 mod waits;
 

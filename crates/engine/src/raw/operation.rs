@@ -4,16 +4,17 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use allcomm_types::Result;
 use allcomm_types::process::Origin;
+use allcomm_types::{ErrorKind, Result};
 
 use crate::engine::instance::{Instance, Queued};
 use crate::engine::queue::Ticket;
 use crate::model::packing::Packings;
 use crate::p2p::message::Message;
 use crate::p2p::messages::Slot;
+use crate::progress::job::Job;
 use crate::progress::message_wait::{self, Label};
-use crate::sys::output::report_unheard;
+use crate::progress::peers::Waiting;
 
 /// An operation that has been started. With any outcome it has let go of its buffers; one that can't, ends
 /// the job. An outcome is the number of elements in a message, or in each rank's part of a collective.
@@ -23,6 +24,9 @@ pub struct Operation {
     origin: Origin,
     message: Option<Message>,
     was_over_at_once: bool,
+    pub(super) receives: bool,
+    /// Its job, which hears of what is lost if it is dropped. A message that is under way has that from its communicator.
+    job: Option<Arc<Job>>,
     /// How often a wait for any of several has found it over.
     pub(super) seen_over: u32,
 }
@@ -40,9 +44,18 @@ pub(super) enum Standing {
 impl Operation {
     #[inline]
     pub(super) fn new(instance: &Instance, progress: Standing, packings: Packings) -> Self {
-        let (origin, was_over_at_once) =
-            (instance.member.job.origin, matches!(progress, Standing::Over(_)));
-        Self { progress, packings, origin, message: None, was_over_at_once, seen_over: 0 }
+        let job = &instance.member.job;
+        let may_lose = matches!(progress, Standing::Collective(..) | Standing::Over(Err(_)));
+        Self {
+            was_over_at_once: matches!(progress, Standing::Over(_)),
+            progress,
+            packings,
+            origin: job.origin,
+            message: None,
+            receives: false,
+            job: may_lose.then(|| job.clone()),
+            seen_over: 0,
+        }
     }
 
     /// Whether it has an error that has been there from the start, and has not been reported.
@@ -90,6 +103,9 @@ impl Operation {
             return true;
         }
         if let Some(outcome) = self.collect(waits) {
+            if let Standing::Message(owner, ..) = &self.progress {
+                self.job = Some(owner.member.job.clone());
+            }
             self.progress = Standing::Over(outcome);
         }
         matches!(self.progress, Standing::Over(_) | Standing::Reported(_))
@@ -111,7 +127,8 @@ impl Operation {
         is_withdrawn
     }
 
-    /// Lets it go on unattended. The owner of its `buffers` is dropped once it is over, and an error printed.
+    /// Lets it go on unattended. The owner of its `buffers` is dropped once it is over. If it fails, or is a
+    /// receive that has a message, the job will fail.
     pub fn abandon(&mut self, buffers: impl Send + 'static) {
         let buffers = (buffers, std::mem::take(&mut self.packings));
         match std::mem::replace(&mut self.progress, Standing::Reported(Ok(0))) {
@@ -121,8 +138,20 @@ impl Operation {
                 owner.member.link.control().messages.abandon(slot, Box::new(buffers));
                 owner.member.job.cleanup.free_orphans();
             }
-            Standing::Over(Err(error)) => report_unheard(&error),
-            Standing::Over(Ok(_)) | Standing::Reported(_) => {}
+            Standing::Over(outcome) => self.write_off(outcome),
+            Standing::Reported(_) => {}
+        }
+    }
+
+    /// Records the loss, if there is one, in an `outcome` that the program has not been given.
+    fn write_off(&self, outcome: Result<usize>) {
+        let Some(job) = &self.job else { return };
+        match (self.message, outcome) {
+            (Some(message), _) => job.losses.add(message.dropped()),
+            // Nothing was on its way, so the drop is the same as one that had come earlier and withdrawn it.
+            (None, Err(error)) if self.receives && error.kind() != ErrorKind::InvalidArgument => {}
+            (None, Err(error)) => job.losses.add_dropped(&error),
+            (None, Ok(_)) => {}
         }
     }
 }
@@ -143,6 +172,7 @@ fn message_outcome(
         return Some((outcome, control.messages.message_in(slot)));
     }
     // If MPI fails here, it does so again in a wait, which can act on it.
+    let _ = control.inquire(label.peer, Waiting::Not);
     let _ = control.poll(false);
     member.job.progress();
     let outcome = control.messages.collect(slot)?;

@@ -1,108 +1,150 @@
-//! Noticing that ranks have paired up the wrong calls of `init`.
+//! Making sure that ranks pair the right calls of `init`.
 //!
-//! Calls are paired in the order in which each process makes them. If several threads call it, as a test binary
-//! does, that order is left to chance. A call is known by its thread's name and its place in the source.
+//! Calls are paired in the order in which each process makes them. If several threads call it, as a test binary does, that
+//! order is left to chance. So a pairing holds only if all its threads have the same name, and nothing else in their
+//! processes could be taken for them. Where two threads have the same name, their places in the source must tell them apart.
 
 use std::panic::Location;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, ThreadId};
 
 use allcomm_types::{Error, ErrorKind, lock};
 
 use crate::model::call::digest;
 use crate::model::outcome::{Outcome, Stop};
+use crate::progress::member::Member;
 use crate::progress::team::Team;
-use crate::sys::output::warn_once;
 
 const ADVICE: &str = "ranks pair their calls of init by order of arrival, so make them on one thread and give the others a \
     duplicate each; run a test binary with --test-threads=1, or use run_threads";
 
-/// Digests of a thread's name, and of a place.
-type Identity = [u64; 2];
-
-/// The most earlier calls that are remembered.
+/// The most callers that are remembered.
 const REMEMBERED: usize = 256;
 
-struct Record {
+/// A thread that has called `init` at one place, once or more, or is waiting to.
+struct Caller {
     thread: ThreadId,
-    identity: Identity,
-    /// `None` while it waits for its turn, and then what it was paired with.
-    partners: Option<Vec<Identity>>,
+    /// Digests of the thread's name, and of the place.
+    name: u64,
+    place: u64,
+    /// It has been paired with a call at another place, so only its name has vouched for that pairing.
+    goes_by_name: bool,
+    /// The communicators that it has been given, once it has had any.
+    given: Option<Vec<Weak<Member>>>,
 }
 
-static CALLS: Mutex<Vec<Record>> = Mutex::new(Vec::new());
+impl Caller {
+    /// Whether other ranks could take the `other` for this one.
+    fn is_confused_with(&self, other: &Self) -> bool {
+        let is_alike = self.name == other.name && (self.goes_by_name || self.place == other.place);
+        is_alike && self.thread != other.thread
+    }
+}
+
+/// The oldest first.
+static CALLERS: Mutex<Vec<Caller>> = Mutex::new(Vec::new());
 
 /// One call of `init`.
-pub(super) struct Arrival(Identity);
+pub(super) struct Arrival {
+    name: String,
+    place: u64,
+}
 
 impl Arrival {
     pub fn new(place: &Location) -> Self {
-        let (thread, mut calls) = (thread::current(), lock(&CALLS));
-        let identity = [digest(thread.name()), digest(place)];
-        let oldest = calls
-            .iter()
-            .position(|call| call.partners.is_some())
-            .filter(|_| calls.len() >= REMEMBERED);
-        oldest.map(|index| calls.remove(index));
-        calls.push(Record { thread: thread.id(), identity, partners: None });
-        Self(identity)
+        let arrival = Self { name: thread_name(), place: digest(place) };
+        arrival.index_in(&mut lock(&CALLERS));
+        arrival
     }
 
-    fn settle(&self, partners: Vec<Identity>) {
-        let is_own =
-            |call: &&mut Record| call.thread == thread::current().id() && call.partners.is_none();
-        lock(&CALLS)
-            .iter_mut()
-            .find(is_own)
-            .into_iter()
-            .for_each(|call| call.partners = Some(partners.clone()));
+    /// Finds this caller in the list, or else adds it.
+    fn index_in(&self, callers: &mut Vec<Caller>) -> usize {
+        let thread = thread::current().id();
+        let is_own = |caller: &Caller| caller.thread == thread && caller.place == self.place;
+        callers.iter().position(is_own).unwrap_or_else(|| {
+            if callers.len() == REMEMBERED {
+                callers.remove(0);
+            }
+            let name = digest(&self.name);
+            callers.push(Caller {
+                thread,
+                name,
+                place: self.place,
+                goes_by_name: false,
+                given: None,
+            });
+            callers.len() - 1
+        })
     }
 
-    /// Refuses a pairing that is surely wrong, and warns of one that may be.
+    /// Refuses a pairing that may be wrong.
     pub fn check(&self, team: Team) -> Outcome<()> {
-        let all = team.all_gather(self.0)?;
-        let mut partners =
-            Vec::from_iter(all.iter().copied().filter(|&identity| identity != self.0));
-        partners.sort_unstable();
-        partners.dedup();
-        let (this, calls) = (thread::current(), lock(&CALLS));
-        let mut rivals = calls.iter().filter(|call| call.thread != this.id());
-        // Another thread here makes a partner's very call, and is waiting to, or was paired with this one's.
-        let is_crossed = |call: &Record| {
-            partners.contains(&call.identity)
-                && call.partners.as_ref().is_none_or(|theirs| theirs.contains(&self.0))
-        };
-        let is_wrong = rivals.clone().any(is_crossed);
-        let is_doubtful = partners.iter().any(|partner| partner[0] != self.0[0])
-            || rivals.any(|call| call.identity == self.0 || !partners.is_empty());
-        drop(calls);
-        self.settle(partners);
-        let name = this.name().unwrap_or("unnamed");
-        if let Some((rank, name)) = team.first_text(is_wrong.then_some(name))? {
-            let other =
-                all.iter().position(|&identity| identity != all[rank]).expect("it has a partner");
+        if team.comm().size() == 1 {
+            return Ok(());
+        }
+        let all = team.all_gather([digest(&self.name), self.place])?;
+        if let Some(other) = all.iter().position(|[name, _]| *name != all[0][0]) {
+            let name_of = |rank| team.first_text((team.comm().rank == rank).then_some(&self.name));
+            let [first, second] = [name_of(0)?, name_of(other)?].map(|it| it.unwrap_or_default().1);
             let message = format!(
-                "rank {rank} called it on thread {name:?}, and met rank {other}'s call from a different thread; {ADVICE}"
+                "rank 0 called it on thread {first:?}, and met rank {other}'s call from a different thread, \
+                 {second:?}; {ADVICE}"
             );
             return Err(Stop::Refused(
-                Error::new(ErrorKind::Mismatch, message)
-                    .blaming([rank.min(other), rank.max(other)]),
+                Error::new(ErrorKind::Mismatch, message).blaming([0, other]),
             ));
         }
-        if let Some((rank, name)) = team
-            .first_text((is_doubtful && all.len() > 1).then_some(name))?
-            .filter(|_| team.comm().rank == 0)
-        {
-            warn_once!(
-                "init on thread {name:?} of rank {rank} may have met other threads' calls; {ADVICE}"
-            );
+        let goes_by_name = all.iter().any(|[_, place]| *place != self.place);
+        let has_twin = self.find_twins(team.member, goes_by_name);
+        match team.first(has_twin.then_some(0u8))? {
+            None => Ok(()),
+            Some((rank, _)) => Err(Stop::Refused(self.twins_error(rank))),
         }
-        Ok(())
+    }
+
+    /// Returns whether this call and another thread's could be taken for each other. If that one has been given a
+    /// communicator, its results may be wrong, so that ends, and the job will fail.
+    fn find_twins(&self, member: &Member, goes_by_name: bool) -> bool {
+        let mut callers = lock(&CALLERS);
+        let index = self.index_in(&mut callers);
+        callers[index].goes_by_name |= goes_by_name;
+        let own = &callers[index];
+        let doubted = callers.iter().filter(|other| other.is_confused_with(own));
+        for given in doubted.filter_map(|other| other.given.as_ref()) {
+            let error = self.twins_error(member.comm().rank).during("init");
+            for earlier in given.iter().filter_map(Weak::upgrade) {
+                earlier.give_up(&mut earlier.link.control(), &error);
+            }
+            member
+                .job
+                .losses
+                .add(error.during("an earlier communicator may have mixed up threads"));
+        }
+        callers.iter().any(|other| own.is_confused_with(other) || other.is_confused_with(own))
+    }
+
+    fn twins_error(&self, rank: usize) -> Error {
+        let message = format!(
+            "rank {rank} has called it on two threads named {:?}, which the other ranks can't tell apart; {ADVICE}",
+            self.name
+        );
+        Error::new(ErrorKind::Mismatch, message).blaming([rank])
+    }
+
+    /// Notes the communicator that the call has made.
+    pub fn remember(&self, member: &Arc<Member>) {
+        let mut callers = lock(&CALLERS);
+        let index = self.index_in(&mut callers);
+        let given = callers[index].given.get_or_insert_default();
+        given.retain(|earlier| earlier.strong_count() > 0);
+        given.push(Arc::downgrade(member));
     }
 }
 
-impl Drop for Arrival {
-    fn drop(&mut self) {
-        self.settle(Vec::new());
+/// Rust names the main thread only in a program of its own, and not under Python or C.
+fn thread_name() -> String {
+    if rustix::thread::gettid() == rustix::process::getpid() {
+        return "main".into();
     }
+    thread::current().name().unwrap_or("unnamed").into()
 }

@@ -13,19 +13,15 @@ use allcomm_types::{Error, ErrorKind, Result, lock};
 use super::communicator::Communicator;
 use super::join::{join, resolve};
 use super::pairing::Arrival;
+pub(super) use super::survey::Survey;
 use crate::model::call::{Call, Collective};
 use crate::model::config::{Config, ThreadLevel};
 use crate::model::outcome::{Outcome, Stop};
-use crate::model::placement::{Placement, cpu_mask, sharers};
-use crate::model::settings::Settings;
-use crate::model::topology::Topology;
 use crate::progress::job::Job;
-use crate::progress::member::Member;
 use crate::progress::team::Team;
 use crate::progress::watchdog;
-use crate::sys::exit::abort;
+use crate::sys::exit::{self, abort};
 use crate::sys::limits::Limits;
-use crate::transport::comm::{Carrier, Comm};
 use crate::transport::heartbeat::Heartbeat;
 use crate::transport::mpi::handle::{Handle, OwnedHandle};
 use crate::transport::mpi::port::Port;
@@ -82,7 +78,11 @@ fn wind_down(status: c_int) {
     job.print_report();
     // The cause is repeated, because the program may have dropped it or not yet printed it.
     match failure {
-        _ if is_over && (failing || failure.is_none()) => {}
+        _ if is_over && (failing || failure.is_none()) => {
+            if job.losses.first().is_some() {
+                exit::fail_at_exit();
+            }
+        }
         Some(cause) => abort(status, &format!("ending the job: {cause:?}")),
         None => abort(status, "ending the job: this rank has failed, and others have not finished"),
     }
@@ -105,49 +105,6 @@ pub(super) fn watched<T>(job: &Job, limits: Limits, calls: impl FnOnce() -> T) -
     heartbeat.blocking(calls)
 }
 
-/// Where the ranks of an MPI communicator are.
-pub(super) struct Survey {
-    /// Each rank's number in the world, and a label for its node.
-    pub ranks: Vec<[u32; 2]>,
-    pub local_rank: usize,
-    /// The ranks that have a core in common with this one, itself included.
-    pub sharers: usize,
-}
-
-impl Survey {
-    /// Collective.
-    pub fn of(comm: Handle, job: &Job) -> Result<Self> {
-        let (rank, mask) = (comm.place()?.0 as u64, cpu_mask());
-        let node: Vec<[u64; 17]> = comm
-            .gather_on_node(std::array::from_fn(|word| mask.get(word).copied().unwrap_or(rank)))?;
-        Ok(Self {
-            ranks: comm.all_gather([job.rank as u32, node[0][16] as u32])?,
-            local_rank: node.iter().take_while(|other| other[16] != rank).count(),
-            sharers: sharers(&mask, node.iter().map(|other| &other[..])),
-        })
-    }
-
-    /// The membership of the surveyed ranks at `indices`, among which this one is `rank`.
-    pub fn member(
-        &self,
-        job: Arc<Job>,
-        (port, rank): (Port, usize),
-        indices: impl Iterator<Item = usize> + Clone,
-        settings: Settings,
-    ) -> Member {
-        let column = |column: usize| indices.clone().map(move |index| self.ranks[index][column]);
-        let comm = Comm::new(Carrier::Mpi(port), rank, column(0).collect(), settings.limits);
-        let placement = Placement::new(self.local_rank, self.sharers, &settings, true);
-        Member::new(
-            job,
-            comm,
-            Arc::new(settings),
-            Arc::new(Topology::new(rank, column(1))),
-            Arc::new(placement),
-        )
-    }
-}
-
 impl Communicator {
     /// Joins all the ranks that the launcher started, for a call at that `place` in the program.
     pub fn init(config: Config, place: &Location) -> Result<Self> {
@@ -155,7 +112,9 @@ impl Communicator {
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         runtime::check_origin().map_err(|error| error.during(Collective::Init))?;
         let (arrival, _turn) = (Arrival::new(place), lock(&ONE_AT_A_TIME));
-        Self::adopt(config, true, || Ok(Handle::world()), |team| arrival.check(team))
+        let world = Self::adopt(config, true, || Ok(Handle::world()), |team| arrival.check(team))?;
+        arrival.remember(&world.instance.member);
+        Ok(world)
     }
 
     /// A communicator of the ranks of C's `MPI_Comm`, which `raw` gives once MPI is known to be running.

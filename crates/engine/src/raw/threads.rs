@@ -14,7 +14,8 @@ use crate::model::config::Config;
 use crate::model::placement::Placement;
 use crate::model::settings::Settings;
 use crate::model::topology::Topology;
-use crate::progress::job::{Alarm, Job};
+use crate::progress::alarm::Alarm;
+use crate::progress::job::Job;
 use crate::progress::member::Member;
 use crate::progress::watchdog;
 use crate::transport::comm::{Carrier, Comm};
@@ -115,7 +116,11 @@ pub fn run_threads<T: Send>(
     match failures.into_iter().min_by_key(|failure| failure.0) {
         Some((_, Err(panic))) => panic::resume_unwind(panic),
         Some((_, Ok(error))) => error.map(|_| values),
-        None => jobs.iter().find_map(|job| job.failure.get().cloned()).map_or(Ok(values), Err),
+        None => {
+            let failure = jobs.iter().find_map(|job| job.failure.get());
+            let loss = jobs.iter().find_map(|job| job.losses.first());
+            failure.or(loss).cloned().map_or(Ok(values), Err)
+        }
     }
 }
 

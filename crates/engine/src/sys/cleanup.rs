@@ -13,6 +13,8 @@ use allcomm_device::Device;
 use allcomm_types::process::Origin;
 use allcomm_types::{Error, Result, lock};
 
+use super::exit::abort_on_panic;
+
 /// The buffers of a dropped request.
 pub type Orphan = Box<dyn Any + Send>;
 
@@ -46,7 +48,7 @@ impl Cleanup {
         self.running.fetch_add(1, Relaxed);
         let this = self.clone();
         let spawned = thread::Builder::new().name(name.into()).spawn(move || {
-            body();
+            abort_on_panic(body);
             this.running.fetch_sub(1, Release);
         });
         self.running.fetch_sub(spawned.is_err().into(), Release);
@@ -106,4 +108,19 @@ impl<T: Send + 'static> Drop for FreedAside<T> {
             }),
         }
     }
+}
+
+#[test]
+fn a_panic_on_a_helper_thread_ends_the_process() {
+    const IS_CHILD: &str = "PANICS_ON_A_HELPER";
+    if std::env::var_os(IS_CHILD).is_some() {
+        Arc::<Cleanup>::default().in_background(|| panic!("out of luck"));
+        return thread::sleep(std::time::Duration::from_secs(20));
+    }
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", thread::current().name().unwrap()]).env(IS_CHILD, "1");
+    let output = child.output().unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1), "{errors}");
+    assert!(errors.contains("the thread allcomm-release has panicked"), "{errors}");
 }

@@ -1,6 +1,7 @@
 //! Ending the job, where an error can't be returned because a library or a peer holds the caller's memory.
 
 use std::ffi::c_int;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
@@ -51,4 +52,38 @@ pub(crate) fn abort(status: c_int, why: &str) -> ! {
 #[inline]
 pub(crate) fn or_abort<T>(result: Result<T>) -> T {
     result.unwrap_or_else(|error| abort(1, &format!("{error}; ending the job")))
+}
+
+/// Runs the `body` of one of our own threads. A panic there ends the job, which would otherwise wait for that thread's work.
+pub(crate) fn abort_on_panic(body: impl FnOnce()) {
+    if panic::catch_unwind(AssertUnwindSafe(body)).is_err() {
+        let thread = thread::current();
+        let name = thread.name().unwrap_or_default();
+        abort(1, &format!("ending the job: the thread {name} has panicked"));
+    }
+}
+
+/// Has glibc call `handler` with the exit status, ahead of the exit handlers that have been registered so far.
+#[cfg(feature = "mpi")]
+pub(crate) fn on_exit(handler: extern "C" fn(c_int, *mut libc::c_void)) {
+    unsafe extern "C" {
+        fn on_exit(
+            handler: extern "C" fn(c_int, *mut libc::c_void),
+            argument: *mut libc::c_void,
+        ) -> c_int;
+    }
+    // SAFETY: the handler is a safe function, so it can make no use of its null argument.
+    unsafe { on_exit(handler, std::ptr::null_mut()) };
+}
+
+/// Lets the process run to its end, and then turns an exit status of 0 into 1.
+#[cfg(feature = "mpi")]
+pub(crate) fn fail_at_exit() {
+    extern "C" fn fail(status: c_int, _: *mut libc::c_void) {
+        if status == 0 {
+            // SAFETY: glibc lets an exit handler call `exit`, which runs the remaining handlers with the new status.
+            unsafe { libc::exit(1) }
+        }
+    }
+    on_exit(fail);
 }

@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use allcomm_shm::{Borrowed, RemoteBuffer, RingReader, RingWriter};
-use allcomm_types::Result;
+use allcomm_types::{Error, Result};
 
 use super::comm::{Comm, InFlight, tags};
 use super::packet::{ENVELOPE, Envelope, MAX_BODY, Packet};
@@ -151,7 +151,9 @@ impl Outbox {
         let envelope = self.seal(envelope, body);
         let len = ENVELOPE + usize::from(envelope.len);
         let room = if self.held < SPARE * BUFFER { len.max(BUFFER) } else { len };
-        let mut packet = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(room));
+        let mut packet = self.spare.pop().unwrap_or_default();
+        let reserved = packet.try_reserve_exact(room);
+        reserved.map_err(|error| Error::io("keeping a message until it can leave", error))?;
         [bytemuck::bytes_of(&envelope), body[0], body[1]]
             .iter()
             .for_each(|part| packet.extend_from_slice(part));
@@ -303,6 +305,11 @@ impl Inbox {
                 self.readers.extend(found.map(|reader| (place, reader)));
             }
         }
+    }
+
+    /// The ranks of this node whose processes have ended, among those that are `suspected`.
+    pub fn dead_ranks(&self, suspected: impl Fn(usize) -> bool) -> Vec<usize> {
+        self.rings.as_ref().map_or_else(Vec::new, |rings| rings.dead_ranks(suspected))
     }
 
     /// Has a receive ready for the `Comm`'s next packet, so that MPI need not buffer that.

@@ -1,5 +1,6 @@
 //! A group of ranks with a context of its own, and transfers of bytes within it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use allcomm_types::{Error, ErrorKind, Result, lock};
@@ -11,6 +12,9 @@ use super::sockets::Switch;
 use super::threads::{self, Fabric};
 use crate::model::call::digest;
 use crate::sys::limits::Limits;
+
+/// The most ranks whose numbers in the world a report gives.
+const MAX_LEGEND: usize = 8;
 
 /// The tags of a [`Comm`].
 pub(crate) mod tags {
@@ -41,6 +45,8 @@ pub(crate) struct Comm {
     pub rank: usize,
     /// Each rank's number in the whole job.
     pub world_ranks: Arc<[u32]>,
+    /// Where the job is a group of the launcher's ranks: the launcher's number for each of the job's.
+    pub launched_ranks: Option<Arc<[usize]>>,
     /// A hash that tells it from the other groups of the communicator that `init` made.
     pub context: u64,
     pub carrier: Carrier,
@@ -57,10 +63,43 @@ pub(crate) enum Transfer {
     Sent,
 }
 
+/// The taking of the stray transfers that a failure has left on a communicator, which is then freed.
+#[derive(Debug)]
+pub(crate) enum Sweep {
+    #[cfg(feature = "mpi")]
+    Mpi(mpi::sweep::Sweep),
+}
+
+impl Sweep {
+    /// Returns whether it is over. It never waits, and needs a thread that may start transfers.
+    pub fn advance(&mut self) -> bool {
+        match *self {
+            #[cfg(feature = "mpi")]
+            Self::Mpi(ref mut sweep) => sweep.advance(),
+        }
+    }
+}
+
 impl Comm {
     pub fn new(carrier: Carrier, rank: usize, world_ranks: Arc<[u32]>, limits: Limits) -> Self {
         let heartbeat = Arc::new(Heartbeat::new(limits));
-        Self { rank, world_ranks, context: digest("world"), carrier, heartbeat }
+        let context = digest("world");
+        Self { rank, world_ranks, launched_ranks: None, context, carrier, heartbeat }
+    }
+
+    /// What this rank and `ranks` are in the world, if that differs, to go at the end of a report.
+    pub fn legend(&self, ranks: &[usize]) -> String {
+        let in_world = |rank: usize| {
+            let in_job = self.world_ranks[rank] as usize;
+            self.launched_ranks.as_ref().map_or(in_job, |launched| launched[in_job])
+        };
+        let valid = ranks.iter().copied().filter(|&rank| rank < self.size());
+        let named = BTreeSet::from_iter(valid.take(MAX_LEGEND).chain([self.rank]));
+        if named.iter().all(|&rank| in_world(rank) == rank) {
+            return String::new();
+        }
+        let pair = |&rank: &usize| format!("rank {rank} is world rank {}", in_world(rank));
+        format!(" (in this group, {})", Vec::from_iter(named.iter().map(pair)).join(", "))
     }
 
     #[inline]
@@ -153,7 +192,8 @@ impl Comm {
                 false => members.iter().map(|&member| self.world_ranks[member]).collect(),
             };
             let context = digest((self.context, number, members[0]));
-            Self { context, ..Self::new(carrier, rank, world_ranks, self.heartbeat.limits) }
+            let group = Self::new(carrier, rank, world_ranks, self.heartbeat.limits);
+            Self { context, launched_ranks: self.launched_ranks.clone(), ..group }
         }))
     }
 
@@ -163,6 +203,24 @@ impl Comm {
         #[cfg(feature = "mpi")]
         // SAFETY: the caller's promise.
         self.port().inspect(|port| unsafe { port.free() });
+    }
+
+    /// [`free`](Self::free), where transfers may be on their way that no rank will receive. Returns what is left to do.
+    ///
+    /// # Safety
+    /// It is never used again, and every rank makes this call in place of `free`.
+    pub unsafe fn sweep(&self) -> Option<Sweep> {
+        match &self.carrier {
+            #[cfg(feature = "mpi")]
+            // SAFETY: the caller never uses it again, and all ranks sweep.
+            Carrier::Mpi(port) => unsafe { port.sweep() }.map(Sweep::Mpi),
+            // A thread withdraws its own transfers.
+            Carrier::Threads(_) => None,
+            Carrier::Sockets(switch) => {
+                switch.arrivals.drop_context(self.context);
+                None
+            }
+        }
     }
 
     /// # Safety

@@ -3,8 +3,11 @@
 //! The caller pays two plain stores: it makes a counter odd on the way in and even on the way out, and the
 //! watchdog times how long an odd value stays.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
+use allcomm_types::lock;
 use allcomm_types::trace::{Phase, Timer};
 
 use crate::model::call::{Call, Collective};
@@ -15,6 +18,8 @@ use crate::sys::limits::Limits;
 #[derive(Debug)]
 pub(crate) struct Heartbeat {
     pub limits: Limits,
+    /// What a front end has put in the place of the timeout, for collectives.
+    own_timeout: Mutex<Option<Duration>>,
     counter: AtomicU64,
     collective: AtomicU64,
     /// Twice the call's number, and one more once this rank has done its part.
@@ -24,7 +29,17 @@ pub(crate) struct Heartbeat {
 impl Heartbeat {
     pub fn new(limits: Limits) -> Self {
         let [counter, collective, number] = Default::default();
-        Self { limits, counter, collective, number }
+        Self { limits, own_timeout: Mutex::default(), counter, collective, number }
+    }
+
+    /// Replaces the timeout of later collectives. `None` brings back that of the settings.
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        *lock(&self.own_timeout) = timeout;
+    }
+
+    /// How long a collective may wait.
+    pub fn call_limits(&self) -> Limits {
+        Limits { timeout: lock(&self.own_timeout).or(self.limits.timeout), ..self.limits }
     }
 
     /// Notes the call to name in a report.

@@ -2,9 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// The longest body on any path. With its envelope and MPI's own header it stays under 4 KiB, up to which
-/// MPI libraries deliver a message without the sender's further help.
-pub(crate) const MAX_BODY: usize = 4000;
+/// The longest body on any path. MPI libraries deliver up to 4 KiB, their own header included, without the sender's
+/// further help. Only a message of structs that has several axes and is nearly as long as it may be goes past that.
+pub(crate) const MAX_BODY: usize = 4032;
 
 pub(crate) const ENVELOPE: usize = size_of::<Envelope>();
 

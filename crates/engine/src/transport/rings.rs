@@ -39,6 +39,13 @@ impl Rings {
         Some(self.places[self.local_rank(rank)?])
     }
 
+    /// The ranks of this node whose processes have ended, among those that are `suspected`.
+    pub fn dead_ranks(&self, suspected: impl Fn(usize) -> bool) -> Vec<usize> {
+        let ranks = self.topology.node_ranks().iter().zip(&self.places);
+        let dead = ranks.filter(|&(&rank, &place)| suspected(rank) && self.mesh.has_died(place));
+        dead.map(|(&rank, _)| rank).collect()
+    }
+
     /// By local rank.
     pub fn places(&self) -> &[usize] {
         &self.places

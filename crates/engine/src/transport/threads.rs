@@ -101,6 +101,11 @@ impl Fabric {
         unsafe { self.post(&Arc::new(end), (0, key)) };
     }
 
+    /// Drops what has been [delivered](Self::deliver) for a communicator that has ended.
+    pub fn drop_context(&self, context: u64) {
+        lock(&self.tables[0]).retain(|key, _| key.0 != context);
+    }
+
     /// Matches one `end`, or else lists it and returns true.
     unsafe fn post(&self, end: &Arc<Posting>, (to, key): (usize, Key)) -> bool {
         let Posting { sends, from, .. } = **end;

@@ -10,3 +10,4 @@ pub(crate) mod port;
 pub(crate) mod request;
 pub(crate) mod runtime;
 mod status;
+pub(crate) mod sweep;

@@ -5,18 +5,21 @@
 //! in which each rank gives each of them a few tags of its own.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use allcomm_types::{Result, lock};
 
 use super::handle::Handle;
 use super::request::Request;
 use super::runtime;
+use super::sweep::Sweep;
 
 #[derive(Debug)]
 pub(crate) struct Port {
     private: Handle,
     native: AtomicUsize,
+    /// How many of MPI's own collectives this rank has entered.
+    collectives: AtomicU64,
     /// Where `private` is shared: each rank's number in it and its first tag, and this rank's first tag.
     shared: Option<(Box<[[i32; 2]]>, i32)>,
     pub is_threaded: bool,
@@ -42,7 +45,7 @@ impl Port {
     /// It takes over `private`.
     pub fn new(private: Handle) -> Self {
         let (native, is_threaded) = (private.to_raw().into(), runtime::get().is_threaded());
-        Self { private, native, shared: None, is_threaded }
+        Self { private, native, collectives: AtomicU64::new(0), shared: None, is_threaded }
     }
 
     /// For the ranks of `native`, which have these `addresses` in `world`.
@@ -56,8 +59,9 @@ impl Port {
         }
     }
 
-    /// A communicator of the same ranks, for MPI's own collectives.
+    /// A communicator of the same ranks, for one of MPI's own collectives. One thread at a time makes those.
     pub fn native(&self) -> Handle {
+        self.collectives.store(self.collectives.load(Relaxed) + 1, Relaxed);
         Handle(mpi::ffi::MPI_Comm(self.native.load(Relaxed) as _))
     }
 
@@ -79,6 +83,18 @@ impl Port {
             // SAFETY: the caller's promise.
             None => unsafe { self.private.free() },
         }
+    }
+
+    /// `None` where the communicator is shared, and so its tags are never given out again.
+    ///
+    /// # Safety
+    /// It is never used again, and every rank makes this call in place of `free`.
+    pub unsafe fn sweep(&self) -> Option<Sweep> {
+        if self.shared.is_some() {
+            return None;
+        }
+        // SAFETY: the caller gives up the communicator, as all ranks do.
+        Some(unsafe { Sweep::new(self.private, self.collectives.load(Relaxed)) })
     }
 
     #[inline]

@@ -1,16 +1,24 @@
 //! A non-blocking transfer of bytes. It goes to the profiling interface, below the preload.
 
 use std::mem::MaybeUninit;
+use std::sync::Mutex;
 
-use allcomm_types::Result;
+use allcomm_types::{Result, lock};
 use mpi::ffi;
 
 use super::handle::Handle;
 use super::status::call;
 
+/// The requests that were dropped unfinished, until their communicator is swept.
+static ABANDONED: Mutex<Vec<Request>> = Mutex::new(Vec::new());
+
 /// An `MPI_Request`. Dropping one neither waits for it nor ends it.
 #[derive(Debug)]
-pub(crate) struct Request(ffi::MPI_Request);
+pub(crate) struct Request {
+    raw: ffi::MPI_Request,
+    comm: Handle,
+    receives: bool,
+}
 
 // SAFETY: a handle is only a name. `Comm::check_thread` keeps threads from MPI where it must.
 unsafe impl Send for Request {}
@@ -30,7 +38,7 @@ impl Request {
         unsafe {
             let (mut request, byte) = (ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_UINT8_T);
             call!(PMPI_Isend(src.cast(), count(bytes), byte, to, tag, comm.0, &mut request))?;
-            Ok(Self(request))
+            Ok(Self { raw: request, comm, receives: false })
         }
     }
 
@@ -52,7 +60,7 @@ impl Request {
             let (mut request, byte) = (ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_UINT8_T);
             let from = from.unwrap_or(ffi::RSMPI_ANY_SOURCE);
             call!(PMPI_Irecv(dst.cast(), count(bytes), byte, from, tag, comm.0, &mut request))?;
-            Ok(Self(request))
+            Ok(Self { raw: request, comm, receives: true })
         }
     }
 
@@ -61,7 +69,7 @@ impl Request {
     pub fn test(&mut self) -> Result<bool> {
         let mut done = 0;
         // SAFETY: the request is live or null.
-        unsafe { call!(PMPI_Test(&mut self.0, &mut done, ffi::RSMPI_STATUS_IGNORE)) }?;
+        unsafe { call!(PMPI_Test(&mut self.raw, &mut done, ffi::RSMPI_STATUS_IGNORE)) }?;
         Ok(done != 0)
     }
 
@@ -71,7 +79,7 @@ impl Request {
         let (mut done, mut bytes, mut status) = (0, 0, MaybeUninit::uninit());
         // SAFETY: the request is live, and a test that succeeds fills the status.
         unsafe {
-            call!(PMPI_Test(&mut self.0, &mut done, status.as_mut_ptr()))?;
+            call!(PMPI_Test(&mut self.raw, &mut done, status.as_mut_ptr()))?;
             if done == 0 {
                 return Ok(None);
             }
@@ -84,7 +92,7 @@ impl Request {
     #[inline]
     pub fn wait(&mut self) -> Result<()> {
         // SAFETY: the request is live or null.
-        unsafe { call!(PMPI_Wait(&mut self.0, ffi::RSMPI_STATUS_IGNORE)) }
+        unsafe { call!(PMPI_Wait(&mut self.raw, ffi::RSMPI_STATUS_IGNORE)) }
     }
 
     /// Ends a receive of a message short enough to need nothing more from its sender.
@@ -92,8 +100,29 @@ impl Request {
         let mut status = MaybeUninit::uninit();
         // SAFETY: the request is live.
         unsafe {
-            ffi::PMPI_Cancel(&mut self.0);
-            ffi::PMPI_Wait(&mut self.0, status.as_mut_ptr());
+            ffi::PMPI_Cancel(&mut self.raw);
+            ffi::PMPI_Wait(&mut self.raw, status.as_mut_ptr());
+        }
+    }
+
+    /// The requests on `comm` that were dropped unfinished. Those that receive are asked to end, and do unless
+    /// a message has matched them.
+    pub fn take_abandoned(comm: Handle) -> Vec<Self> {
+        let mut taken = Vec::from_iter(lock(&ABANDONED).extract_if(.., |it| it.comm == comm));
+        for request in taken.iter_mut().filter(|request| request.receives) {
+            // SAFETY: the request is live, as only those are abandoned.
+            unsafe { ffi::PMPI_Cancel(&mut request.raw) };
+        }
+        taken
+    }
+}
+
+impl Drop for Request {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the constant is never written.
+        if self.raw != unsafe { ffi::RSMPI_REQUEST_NULL } {
+            lock(&ABANDONED).push(Self { ..*self });
         }
     }
 }

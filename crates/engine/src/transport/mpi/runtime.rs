@@ -163,13 +163,8 @@ impl Runtime {
     /// Exit handlers run in reverse, so this is called again after loading a library that must still work
     /// while we wind down.
     fn exit_first(&self) {
-        // glibc's, and unlike `atexit` it passes the exit status.
-        unsafe extern "C" {
-            fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-        }
         if self.is_ours {
-            // SAFETY: the handler is a plain function that ignores its argument.
-            unsafe { on_exit(on_process_exit, ptr::null_mut()) };
+            exit::on_exit(on_process_exit);
         }
     }
 

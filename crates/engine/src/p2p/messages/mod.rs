@@ -1,5 +1,7 @@
 //! One rank's sends and receives on one communicator: matching them, and keeping them moving.
 
+mod endings;
+
 use std::sync::Arc;
 
 use allcomm_types::{Error, Result};
@@ -13,17 +15,16 @@ use super::message::Message;
 use super::outgoing::{self, MAX_HELD, Outgoing};
 use super::posted::Posted;
 use super::stage::Stages;
+use super::tally::Tally;
 use super::unexpected::Unexpected;
 use super::wire::{
-    self, Context, EAGER, EMPTIED, End, FILLED, IDS, Manner, OFFERS_BUFFER, REPLY, Reply, STREAMED,
-    Step,
+    self, Context, EAGER, EMPTIED, End, FILLED, IDS, Manner, REPLY, Reply, STREAMED, Step,
 };
 use crate::model::settings::Settings;
 use crate::model::stats::Traffic;
-use crate::sys::cleanup::{Cleanup, Orphan};
-use crate::sys::output::{report_unheard, warn};
+use crate::sys::cleanup::Cleanup;
+use crate::sys::losses::Losses;
 use crate::transport::channel::Outbox;
-use crate::transport::comm::Transfer;
 use crate::transport::packet::{Envelope, Packet};
 
 /// The bytes in a piece: long enough that its microseconds of overhead don't show, and short enough
@@ -55,36 +56,47 @@ pub(crate) struct Messages {
     sends_by_id: FxHashMap<u16, Slot>,
     last_id: u16,
     departed: Departures,
-    /// Once this rank has left: whether a message that it never received is still worth a warning.
-    left: Option<bool>,
+    has_left: bool,
+    /// It has left because of an error or a panic.
+    has_failed: bool,
+    /// Whether a message that this rank never receives is a loss. It isn't if the program says so, or has failed.
+    wants_all: bool,
+    pub losses: Arc<Losses>,
+    /// Kept only where the ranks are connected by sockets.
+    tally: Option<Tally>,
     piece: usize,
     stages: Stages,
     cleanup: Arc<Cleanup>,
 }
 
 impl Messages {
-    pub fn new(outbox: Outbox, settings: &Settings, cleanup: Arc<Cleanup>) -> Self {
-        let (traffic, activity, entries, free, unfinished, moving) = Default::default();
-        let (sends_by_id, last_id, departed, left, stages) = Default::default();
-        let (unexpected, piece) =
-            (Unexpected::new(settings.unreceived_limit), settings.chunk_size.unwrap_or(PIECE));
+    pub fn new(
+        outbox: Outbox,
+        settings: &Settings,
+        cleanup: Arc<Cleanup>,
+        losses: Arc<Losses>,
+    ) -> Self {
         Self {
+            tally: outbox.comm.switch().map(|_| Tally::default()),
             outbox,
             halos: Halos::default(),
-            traffic,
-            activity,
-            entries,
-            free,
-            unfinished,
+            traffic: Traffic::default(),
+            activity: 0,
+            entries: Vec::new(),
+            free: Vec::new(),
+            unfinished: 0,
             posted: Posted::new(),
-            unexpected,
-            moving,
-            sends_by_id,
-            last_id,
-            departed,
-            left,
-            piece,
-            stages,
+            unexpected: Unexpected::new(settings.unreceived_limit),
+            moving: Vec::new(),
+            sends_by_id: FxHashMap::default(),
+            last_id: 0,
+            departed: Departures::default(),
+            has_left: false,
+            has_failed: false,
+            wants_all: true,
+            losses,
+            piece: settings.chunk_size.unwrap_or(PIECE),
+            stages: Stages::default(),
             cleanup,
         }
     }
@@ -100,7 +112,10 @@ impl Messages {
             self.entries.push(Entry::default());
             self.entries.len() - 1
         });
-        (self.entries[slot].stand, self.entries[slot].message) = (stand, None);
+        let entry = &mut self.entries[slot];
+        entry.sends = matches!(stand, Stand::Out(_));
+        entry.message = None;
+        entry.stand = stand;
         self.unfinished += 1;
         slot
     }
@@ -117,6 +132,9 @@ impl Messages {
         // SAFETY: the caller's promise.
         let kind =
             unsafe { outgoing::announce(&mut self.outbox, end, id, manner, stage.as_deref()) }?;
+        if let Some(tally) = self.tally.as_mut().filter(|_| id == 0) {
+            tally.count_send(end.peer);
+        }
         if id == 0 && self.outbox.held() <= MAX_HELD {
             self.traffic.sent.count(end.bytes(), Default::default());
             return Ok(Started::Over(Ok(end.len)));
@@ -183,6 +201,7 @@ impl Messages {
     pub unsafe fn receive_from(&mut self, packet: Packet, end: &End) -> Option<Result<usize>> {
         let Envelope { kind, from, tag, id, .. } = packet.envelope;
         (kind == EAGER && (from, tag) == end.key()).then(|| {
+            self.count_arrival(packet);
             let mut incoming = Incoming::new(end, None, true);
             let reply = incoming.accept(packet, self.piece, &mut self.stages, &self.outbox);
             if id != 0 {
@@ -237,16 +256,33 @@ impl Messages {
                 let takes = |&slot: &Slot| self.entries[slot].stand.take_piece(packet);
                 self.activity += u64::from(self.moving.iter().any(takes));
             }
-            _ if self.left.is_some() => self.discard(packet),
-            _ => match self.posted.pop((envelope.from, envelope.tag)) {
-                Some(slot) => self.accept(slot, packet),
-                None => self.unexpected.push(packet, self.outbox.comm.rank).inspect_err(|_| {
-                    self.left = Some(false);
-                    self.discard(packet);
-                })?,
-            },
+            _ if self.has_left => self.turn_away(packet),
+            _ => return self.match_or_keep(packet),
         }
         Ok(())
+    }
+
+    #[inline]
+    fn match_or_keep(&mut self, packet: Packet) -> Result<()> {
+        self.count_arrival(packet);
+        if let Some(slot) = self.posted.pop((packet.envelope.from, packet.envelope.tag)) {
+            self.accept(slot, packet);
+            return Ok(());
+        }
+        let kept = self.unexpected.push(packet, self.outbox.comm.rank);
+        if kept.is_err() {
+            self.has_left = true;
+            self.wants_all = false;
+            self.drain(packet);
+        }
+        kept
+    }
+
+    #[inline]
+    fn count_arrival(&mut self, packet: Packet) {
+        if let Some(tally) = self.tally.as_mut().filter(|_| packet.envelope.id == 0) {
+            tally.count_arrival(packet.from());
+        }
     }
 
     #[inline]
@@ -263,21 +299,6 @@ impl Messages {
             self.entries[slot].is_behind = self.is_behind(slot);
         }
         self.set_moving(slot);
-    }
-
-    /// Takes the pieces of a message that arrives too late, so that MPI lets its sender go.
-    #[cold]
-    fn discard(&mut self, packet: Packet) {
-        if self.left.replace(false) == Some(true) {
-            let (rank, message) = (self.outbox.comm.rank, Message::of(packet));
-            warn(&format!("rank {rank} left a communicator without receiving {message}"));
-        }
-        if let Some(incoming) = Incoming::discarding(packet, self.piece) {
-            let slot = self.insert(Stand::In(incoming));
-            self.entries[slot].orphan = Some(Box::new(()));
-            self.entries[slot].is_behind = self.is_behind(slot);
-            self.set_moving(slot);
-        }
     }
 
     #[inline]
@@ -303,7 +324,7 @@ impl Messages {
     #[inline]
     pub fn advance(&mut self) -> Result<()> {
         let held = self.outbox.held();
-        self.outbox.flush(self.left.is_some())?;
+        self.outbox.flush(self.has_left)?;
         self.activity += u64::from(self.outbox.held() < held);
         self.halos.advance(&self.outbox.comm, &mut self.activity);
         while let Some(slot) = self.posted.first_of_any_rank()
@@ -361,9 +382,8 @@ impl Messages {
         id.map(|id| self.sends_by_id.remove(&id));
         (entry.stand, entry.is_behind) = (Stand::Over(outcome), false);
         self.unfinished -= 1;
-        if let Some(orphan) = entry.orphan.take() {
-            self.cleanup.free_later(orphan);
-            self.collect(slot).and_then(Result::err).inspect(report_unheard);
+        if entry.orphan.is_some() || self.has_left {
+            self.finish_unattended(slot);
         }
     }
 
@@ -382,99 +402,6 @@ impl Messages {
     #[inline]
     pub fn message_in(&self, slot: Slot) -> Option<Message> {
         self.entries[slot].message
-    }
-
-    /// Takes a receive off the list of those posted, if it is still there.
-    fn unpost(&mut self, slot: Slot) -> bool {
-        let Stand::In(incoming) = &self.entries[slot].stand else { return false };
-        self.posted.remove(&incoming.end, slot)
-    }
-
-    /// Ends a receive that is not yet matched, and frees its slot. Says whether it was one.
-    pub fn withdraw(&mut self, slot: Slot) -> bool {
-        let was_posted = self.unpost(slot);
-        if was_posted {
-            self.finish(slot, Err(Error::invalid("withdrawn")));
-            self.collect(slot);
-        }
-        was_posted
-    }
-
-    /// Keeps `buffers` until the operation is over. A receive that is not yet matched is withdrawn.
-    /// Makes no MPI call.
-    pub fn abandon(&mut self, slot: Slot, buffers: Orphan) {
-        if !self.withdraw(slot) {
-            let Some(outcome) = self.collect(slot) else {
-                return self.entries[slot].orphan = Some(buffers);
-            };
-            outcome.err().inspect(report_unheard);
-        }
-        self.cleanup.free_later(buffers);
-    }
-
-    /// Ends an operation with `error` if it is unfinished. Returns false if MPI holds its buffer.
-    pub fn try_cancel(&mut self, slot: Slot, error: &Error) -> bool {
-        let entry = &mut self.entries[slot];
-        let Some((_, stage, _)) = entry.stand.parts() else { return true };
-        if stage.is_none() && !entry.pending.iter().all(Transfer::withdraws_on_drop) {
-            return false;
-        }
-        entry.pending.clear();
-        // MPI or the peer may still use the stage.
-        stage.take().into_iter().for_each(|stage| drop(Box::leak(stage).copies.drain()));
-        if let Stand::Out(Outgoing { kind: OFFERS_BUFFER, end, .. }) = &entry.stand {
-            self.outbox.revoke(end.peer);
-        }
-        if std::mem::take(&mut entry.is_moving) {
-            self.moving.retain(|&other| other != slot);
-        }
-        self.unpost(slot);
-        self.finish(slot, Err(error.clone()));
-        true
-    }
-
-    /// Fails what waits for `peer` to begin something. What it has matched goes on if it left in order.
-    pub fn peer_left(&mut self, peer: usize, cause: &Error, orderly: bool) {
-        for slot in 0..if self.unfinished > 0 { self.entries.len() } else { 0 } {
-            if self.entries[slot].stand.parts().is_none_or(|(end, ..)| end.peer != peer) {
-                continue;
-            }
-            if self.unpost(slot) {
-                self.finish(slot, Err(cause.clone()));
-            } else if (orderly || !self.try_cancel(slot, cause))
-                && let Stand::Out(outgoing) = &mut self.entries[slot].stand
-            {
-                outgoing.give_up(cause);
-                self.set_moving(slot);
-            }
-        }
-        self.departed.add(peer, cause);
-    }
-
-    /// From now on no message is received. An `orderly` rank reports one that it leaves behind.
-    pub fn leave(&mut self, cause: &Error, orderly: bool) {
-        self.left.get_or_insert(orderly);
-        if !orderly {
-            self.halos.fail(cause);
-            // The peers cancel their ends too, and only MPI's transfers go on without them.
-            for slot in 0..self.entries.len() {
-                match &self.entries[slot].stand {
-                    Stand::Out(outgoing) if !outgoing.is_in_transfers() => {
-                        self.try_cancel(slot, cause)
-                    }
-                    Stand::In(incoming) if incoming.needs_packets() => self.try_cancel(slot, cause),
-                    _ => false,
-                };
-            }
-        }
-        for slot in self.posted.all() {
-            self.try_cancel(slot, cause);
-        }
-        self.peer_left(self.outbox.comm.rank, cause, true);
-        while let Some(stored) = self.unexpected.take((None, None)) {
-            self.discard(stored.packet());
-        }
-        self.unexpected = Unexpected::default();
     }
 }
 

@@ -1,0 +1,145 @@
+//! Giving MPI back a communicator that has ended in an error.
+//!
+//! A collective that was cut short leaves *strays*: sends that no rank will receive. MPI reuses a freed communicator's
+//! context, and would hand them to its successor. So each rank first sends every other a *fence*, and receives whatever
+//! comes under any tag. Messages don't overtake each other, so once all fences are in, no stray is left.
+//!
+//! The strays of MPI's own collectives can't be received. A fence therefore says how many of those its rank has entered,
+//! and if the counts differ the communicator is kept.
+
+use std::mem::MaybeUninit;
+
+use allcomm_types::Result;
+use mpi::ffi;
+
+use super::handle::Handle;
+use super::request::Request;
+use super::status::call;
+
+/// The highest tag that MPI promises, which nothing else has.
+const FENCE: i32 = 32_767;
+
+/// One rank's part in sweeping a communicator.
+#[derive(Debug)]
+pub(crate) struct Sweep {
+    comm: Handle,
+    /// The collectives that this rank has entered. The fences are sent from here.
+    collectives: Box<u64>,
+    /// The ranks whose fences have yet to come. It is `None` until this rank has sent its own.
+    awaited: Option<usize>,
+    are_counts_equal: bool,
+    /// This rank's fences, and the transfers that it had abandoned.
+    unfinished: Vec<Request>,
+    arrivals: Vec<Arrival>,
+}
+
+/// A stray or a fence that is being received.
+#[derive(Debug)]
+struct Arrival {
+    request: Request,
+    bytes: Vec<u8>,
+    is_fence: bool,
+}
+
+impl Sweep {
+    /// It makes no call into MPI until it is advanced.
+    ///
+    /// # Safety
+    /// Nothing else uses `comm` again, and all its ranks sweep it.
+    pub unsafe fn new(comm: Handle, collectives: u64) -> Self {
+        Self {
+            comm,
+            collectives: Box::new(collectives),
+            awaited: None,
+            are_counts_equal: true,
+            unfinished: Vec::new(),
+            arrivals: Vec::new(),
+        }
+    }
+
+    /// Returns whether the sweep is over, after which it is not advanced again. If MPI fails, the communicator is kept.
+    pub fn advance(&mut self) -> bool {
+        match self.take_strays() {
+            Ok(false) => false,
+            Ok(true) if self.are_counts_equal => {
+                // SAFETY: the promise made to `new`, and no transfer is left on it.
+                unsafe { self.comm.free() };
+                true
+            }
+            Ok(true) | Err(_) => true,
+        }
+    }
+
+    /// Returns whether all have been taken.
+    fn take_strays(&mut self) -> Result<bool> {
+        let mut awaited = match self.awaited {
+            Some(awaited) => awaited,
+            None => self.send_fences()?,
+        };
+        while let Some(arrival) = self.receive_next()? {
+            awaited -= usize::from(arrival.is_fence);
+            self.arrivals.push(arrival);
+        }
+        self.awaited = Some(awaited);
+        for index in (0..self.arrivals.len()).rev() {
+            if self.arrivals[index].request.test()? {
+                let Arrival { bytes, is_fence, .. } = self.arrivals.swap_remove(index);
+                self.are_counts_equal &= !is_fence || bytes == self.collectives.to_ne_bytes();
+            }
+        }
+        for index in (0..self.unfinished.len()).rev() {
+            if self.unfinished[index].test()? {
+                self.unfinished.swap_remove(index);
+            }
+        }
+        Ok(awaited == 0 && self.arrivals.is_empty() && self.unfinished.is_empty())
+    }
+
+    /// Returns their number. A rank sends itself one too, as it may have strays of its own.
+    fn send_fences(&mut self) -> Result<usize> {
+        // Receives are cancelled first, so that none takes a stray that a probe has found.
+        self.unfinished = Request::take_abandoned(self.comm);
+        let (_, size) = self.comm.place()?;
+        let count = bytemuck::bytes_of(&*self.collectives);
+        for to in 0..size as i32 {
+            // SAFETY: the count never changes, and the drop leaks it if a send is unfinished.
+            let fence = unsafe { Request::send(self.comm, to, FENCE, count.as_ptr(), count.len()) };
+            self.unfinished.push(fence?);
+        }
+        Ok(size)
+    }
+
+    /// Starts to receive the oldest message, if one has come.
+    fn receive_next(&self) -> Result<Option<Arrival>> {
+        let mut has_come = 0;
+        let mut status = MaybeUninit::uninit();
+        let mut len = 0;
+        // SAFETY: the communicator is live, the constants are never written, and a probe that succeeds fills the status.
+        let status = unsafe {
+            let (any_rank, any_tag) = (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG);
+            call!(PMPI_Iprobe(any_rank, any_tag, self.comm.0, &mut has_come, status.as_mut_ptr()))?;
+            if has_come == 0 {
+                return Ok(None);
+            }
+            call!(MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut len))?;
+            status.assume_init()
+        };
+        let mut bytes = allcomm_types::zeroed_vec::<u8>(len as usize)?;
+        let (from, tag) = (Some(status.MPI_SOURCE), status.MPI_TAG);
+        // SAFETY: nothing else receives on the communicator, so the probed message matches, and it fits. The drop
+        // leaks the bytes if the receive is unfinished.
+        let request =
+            unsafe { Request::receive(self.comm, from, tag, bytes.as_mut_ptr(), bytes.len()) }?;
+        Ok(Some(Arrival { request, bytes, is_fence: tag == FENCE }))
+    }
+}
+
+impl Drop for Sweep {
+    /// Leaks the memory that MPI may still hold.
+    fn drop(&mut self) {
+        if !self.unfinished.is_empty() {
+            Box::leak(std::mem::take(&mut self.collectives));
+        }
+        self.arrivals.drain(..).for_each(std::mem::forget);
+    }
+}
