@@ -8,7 +8,7 @@ use allcomm_types::{Error, ErrorKind, Result, lock};
 use super::heartbeat::Heartbeat;
 #[cfg(feature = "mpi")]
 use super::mpi::{self, runtime};
-use super::sockets::Switch;
+use super::sockets::{Sending, Switch};
 use super::threads::{self, Fabric};
 use crate::model::call::digest;
 use crate::sys::limits::Limits;
@@ -59,8 +59,8 @@ pub(crate) enum Transfer {
     #[cfg(feature = "mpi")]
     Mpi(mpi::request::Request),
     Threads(threads::Transfer),
-    /// A send that needed no receive.
-    Sent,
+    /// A send on a socket, which needs no receive.
+    Socket(Sending),
 }
 
 /// The taking of the stray transfers that a failure has left on a communicator, which is then freed.
@@ -246,7 +246,7 @@ impl Comm {
                 }
                 Carrier::Sockets(switch) => {
                     let path = (self.rank, self.world_ranks[to] as usize, (self.context, tag));
-                    switch.send(path, src, bytes).map(|()| Transfer::Sent)
+                    switch.send(path, src, bytes).map(Transfer::Socket)
                 }
             }
         }
@@ -291,7 +291,7 @@ impl Transfer {
             #[cfg(feature = "mpi")]
             Self::Mpi(request) => request.test(),
             Self::Threads(transfer) => Ok(transfer.moved().is_some()),
-            Self::Sent => Ok(true),
+            Self::Socket(sending) => Ok(sending.is_complete()),
         }
     }
 
@@ -302,13 +302,13 @@ impl Transfer {
             #[cfg(feature = "mpi")]
             Self::Mpi(request) => request.received(),
             Self::Threads(transfer) => Ok(transfer.moved()),
-            Self::Sent => Ok(Some(0)),
+            Self::Socket(_) => unreachable!("it is a send"),
         }
     }
 
     /// Whether dropping it gives its memory back. MPI may keep hold of that.
     pub fn withdraws_on_drop(&self) -> bool {
-        matches!(self, Self::Threads(_) | Self::Sent)
+        matches!(self, Self::Threads(_) | Self::Socket(_))
     }
 
     /// Ends a receive of a message short enough to need nothing more from its sender.

@@ -1,19 +1,26 @@
 //! Transfers between the processes of one node that have no MPI, over a Unix socket for each pair.
 //!
-//! They set up shared memory and carry notices, so they are made for simplicity. A send writes a frame and is then complete. A
-//! thread reads every frame as it comes, and hands it to the matching that [threads](super::threads) use.
+//! They set up shared memory and carry notices, so they are made for simplicity. A thread reads every frame as it comes, and hands it to
+//! the matching that [threads](super::threads) use.
+//!
+//! No socket ever blocks, because a sender may hold its link's lock, and the other process may be stopped. A send writes what its socket
+//! takes, and leaves a copy of the rest to the thread. The thread keeps half a frame until more comes, and serves the others meanwhile.
 
+use std::collections::VecDeque;
 use std::io::{self, IoSlice, Read, Write};
 use std::net::Shutdown;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 use std::{slice, thread};
 
 use allcomm_shm::{Claim, Offer, SocketName};
-use allcomm_types::{Error, ErrorKind, Result, lock};
+use allcomm_types::{Error, ErrorKind, Result, lock, zeroed_vec};
 use bytemuck::{Pod, Zeroable};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::io::Errno;
+use rustix::net::{self, SendFlags};
 
 use super::threads::{Fabric, Key};
 use crate::model::mismatch::RankList;
@@ -29,11 +36,111 @@ struct Frame {
     from: u32,
 }
 
+/// The end of a frame, for which its socket had no room.
+#[derive(Debug)]
+struct Unsent {
+    bytes: Vec<u8>,
+    written: usize,
+    /// Dropping it completes the send.
+    _pending: Arc<()>,
+}
+
+/// A send, which needs the caller's memory no more. It is complete once it is all with the kernel, and so outlives this process.
+#[derive(Debug, Default)]
+pub(crate) struct Sending(Weak<()>);
+
+impl Sending {
+    pub fn is_complete(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+}
+
+#[derive(Debug)]
+struct Peer {
+    stream: UnixStream,
+    /// The oldest first. Whoever writes to the socket holds this lock.
+    unsent: Mutex<VecDeque<Unsent>>,
+}
+
+impl Peer {
+    fn new(stream: UnixStream) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        Ok(Self { stream, unsent: Mutex::default() })
+    }
+
+    /// Writes as much as the socket takes, and returns how much that is. What is for a rank that has gone counts as written.
+    fn write(&self, parts: &[IoSlice]) -> io::Result<usize> {
+        match net::sendmsg(&self.stream, parts, &mut Default::default(), SendFlags::NOSIGNAL) {
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            Err(Errno::PIPE | Errno::CONNRESET) => Ok(parts.iter().map(|part| part.len()).sum()),
+            written => Ok(written?),
+        }
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        let mut unsent = lock(&self.unsent);
+        while let Some(oldest) = unsent.front_mut() {
+            oldest.written += self.write(&[IoSlice::new(&oldest.bytes[oldest.written..])])?;
+            if oldest.written < oldest.bytes.len() {
+                break;
+            }
+            unsent.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Ends the connection, which both ranks' threads then see.
+    fn close(&self) {
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+}
+
+/// The frame that is coming from one peer.
+struct Arriving {
+    frame: Frame,
+    /// There is none until the frame's own bytes have come.
+    body: Option<Vec<u8>>,
+    /// How many bytes have come of the body, or else of the frame.
+    filled: usize,
+}
+
+impl Arriving {
+    fn new() -> Self {
+        Self { frame: Frame::zeroed(), body: None, filled: 0 }
+    }
+
+    /// Reads what has come, and returns the frame and its body if they are now whole.
+    fn read(&mut self, mut stream: &UnixStream) -> io::Result<Option<(Frame, Vec<u8>)>> {
+        loop {
+            let room = match &mut self.body {
+                Some(body) => &mut body[self.filled..],
+                None => &mut bytemuck::bytes_of_mut(&mut self.frame)[self.filled..],
+            };
+            if room.is_empty() {
+                self.filled = 0;
+                if let Some(body) = self.body.take() {
+                    return Ok(Some((self.frame, body)));
+                }
+                self.body = Some(zeroed_vec(self.frame.len as usize).map_err(io::Error::other)?);
+                continue;
+            }
+            match stream.read(room) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(len) => self.filled += len,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
 /// One rank's sockets.
 #[derive(Debug)]
 pub(crate) struct Switch {
-    /// By rank in the job, each with the lock of its writers.
-    peers: Vec<Option<(UnixStream, Mutex<()>)>>,
+    /// By rank in the job.
+    peers: Vec<Option<Peer>>,
+    /// Tells the thread that there is something to write.
+    wakeup: OwnedFd,
     /// With one table, this rank's.
     pub arrivals: Arc<Fabric>,
     /// The ranks whose sockets have closed, in that order.
@@ -48,9 +155,6 @@ impl Switch {
         timeout: Option<Duration>,
     ) -> Result<Arc<Self>> {
         let failed = |error| Error::io("connecting the ranks over Unix sockets", error);
-        let prepare = |stream: &UnixStream| {
-            stream.set_nonblocking(false).and(stream.set_write_timeout(timeout)).map_err(failed)
-        };
         let mut peers = Vec::from_iter(names.iter().map(|_| None));
         let start = Instant::now();
         for (earlier, &name) in names[..rank].iter().enumerate() {
@@ -63,9 +167,9 @@ impl Switch {
                     None => pause_for(&[earlier], start, timeout)?,
                 }
             };
-            prepare(&stream)?;
+            // A new socket has room for this.
             stream.write_all(&(rank as u32).to_le_bytes()).map_err(failed)?;
-            peers[earlier] = Some((stream, Mutex::new(())));
+            peers[earlier] = Some(Peer::new(stream).map_err(failed)?);
         }
         loop {
             let absent = Vec::from_iter((rank + 1..names.len()).filter(|&it| peers[it].is_none()));
@@ -78,48 +182,64 @@ impl Switch {
                     .set_read_timeout(timeout)
                     .and_then(|()| stream.read_exact(&mut later))
                     .map_err(failed)?;
-                prepare(&stream)?;
                 let later = absent.iter().find(|&&it| it == u32::from_le_bytes(later) as usize);
                 let twice = || Error::invalid("two processes have been given the same rank");
-                peers[*later.ok_or_else(twice)?] = Some((stream, Mutex::new(())));
+                peers[*later.ok_or_else(twice)?] = Some(Peer::new(stream).map_err(failed)?);
             } else {
                 pause_for(&absent, start, timeout)?;
             }
         }
-        let switch = Arc::new(Self { peers, arrivals: Fabric::new(1), lost: Mutex::default() });
+        Self::start(peers)
+    }
+
+    fn start(peers: Vec<Option<Peer>>) -> Result<Arc<Self>> {
+        let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(|error| Error::io("making an eventfd", error))?;
+        let switch =
+            Arc::new(Self { peers, wakeup, arrivals: Fabric::new(1), lost: Mutex::default() });
         let reader = switch.clone();
         let spawned =
             thread::Builder::new().name("allcomm-sockets".into()).spawn(move || reader.serve());
         spawned.map(|_| switch).map_err(|error| Error::io("starting a thread", error))
     }
 
-    /// Reads until all sockets have closed.
+    /// Reads and writes until all sockets have closed.
     fn serve(&self) {
         let peers = self.peers.iter().enumerate();
-        let mut open = Vec::from_iter(peers.filter_map(|(rank, it)| Some((rank, &it.as_ref()?.0))));
+        let mut open = Vec::from_iter(
+            peers.filter_map(|(rank, peer)| Some((rank, peer.as_ref()?, Arriving::new()))),
+        );
         while !open.is_empty() {
-            let mut events = Vec::from_iter(open.iter().map(|it| PollFd::new(it.1, PollFlags::IN)));
+            let mut watched = vec![PollFd::new(&self.wakeup, PollFlags::IN)];
+            for &(_, peer, _) in &open {
+                let mut wanted = PollFlags::IN;
+                wanted.set(PollFlags::OUT, !lock(&peer.unsent).is_empty());
+                watched.push(PollFd::new(&peer.stream, wanted));
+            }
             // A signal leaves no events.
-            let _ = poll(&mut events, None);
-            let mut events = events.iter().map(PollFd::revents);
-            open.retain(|&(rank, stream)| {
-                let is_open =
-                    events.next().is_some_and(|it| it.is_empty()) || self.read(stream).is_ok();
-                if !is_open {
-                    lock(&self.lost).push(rank as u32);
+            let _ = poll(&mut watched, None);
+            if !watched[0].revents().is_empty() {
+                let _ = rustix::io::read(&self.wakeup, &mut [0; size_of::<u64>()]);
+            }
+            let mut events = watched[1..].iter().map(PollFd::revents);
+            open.retain_mut(|(rank, peer, arriving)| {
+                let is_quiet = events.next().is_some_and(|it| it.is_empty());
+                if is_quiet || self.serve_one(peer, arriving).is_ok() {
+                    return true;
                 }
-                is_open
+                peer.close();
+                lock(&peer.unsent).clear();
+                lock(&self.lost).push(*rank as u32);
+                false
             });
         }
     }
 
-    fn read(&self, mut stream: &UnixStream) -> io::Result<()> {
-        let mut frame = Frame::zeroed();
-        stream.read_exact(bytemuck::bytes_of_mut(&mut frame))?;
-        let mut bytes = vec![0; frame.len as usize];
-        stream.read_exact(&mut bytes)?;
-        self.arrivals.deliver(frame.from as usize, (frame.context, frame.tag), bytes);
-        Ok(())
+    fn serve_one(&self, peer: &Peer, arriving: &mut Arriving) -> io::Result<()> {
+        if let Some((frame, body)) = arriving.read(&peer.stream)? {
+            self.arrivals.deliver(frame.from as usize, (frame.context, frame.tag), body);
+        }
+        peer.flush()
     }
 
     /// Sends to the job's rank `to`. What is for a rank that has gone is dropped, and whoever waits for that rank finds out.
@@ -131,36 +251,48 @@ impl Switch {
         (from, to, key): (usize, usize, Key),
         src: *const u8,
         len: usize,
-    ) -> Result<()> {
+    ) -> Result<Sending> {
         // SAFETY: the caller's promise.
         let bytes = if len == 0 { &[] } else { unsafe { slice::from_raw_parts(src, len) } };
-        let Some((stream, writers)) = &self.peers[to] else {
+        let Some(peer) = &self.peers[to] else {
             self.arrivals.deliver(from, key, bytes.to_vec());
-            return Ok(());
+            return Ok(Sending::default());
         };
         let frame = Frame { context: key.0, len: len as u64, tag: key.1, from: from as u32 };
-        let (mut parts, _turn) =
-            ([bytemuck::bytes_of(&frame), bytes].map(IoSlice::new), lock(writers));
+        self.write_or_keep(peer, [bytemuck::bytes_of(&frame), bytes]).map_err(|error| {
+            // Half a frame may have gone.
+            peer.close();
+            Error::io(&format!("sending to rank {to} of the job"), error)
+        })
+    }
+
+    fn write_or_keep(&self, peer: &Peer, parts: [&[u8]; 2]) -> io::Result<Sending> {
+        let mut parts = parts.map(IoSlice::new);
         let mut rest = &mut parts[..];
-        while !rest.is_empty() {
-            use rustix::{io::Errno, net};
-            match net::sendmsg(stream, rest, &mut Default::default(), net::SendFlags::NOSIGNAL) {
-                Ok(sent) => IoSlice::advance_slices(&mut rest, sent),
-                Err(Errno::INTR) => {}
-                Err(Errno::PIPE | Errno::CONNRESET) => break,
-                Err(error) => {
-                    // Half a frame may have gone.
-                    let _ = stream.shutdown(Shutdown::Both);
-                    return Err(Error::io(&format!("sending to rank {to} of the job"), error));
-                }
+        let mut unsent = lock(&peer.unsent);
+        if unsent.is_empty() {
+            let written = peer.write(rest)?;
+            IoSlice::advance_slices(&mut rest, written);
+            if rest.is_empty() {
+                return Ok(Sending::default());
             }
+            // The thread next looks at the queue once the lock is free.
+            rustix::io::write(&self.wakeup, &1u64.to_ne_bytes())?;
         }
-        Ok(())
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(rest.iter().map(|part| part.len()).sum())?;
+        for part in rest {
+            bytes.extend_from_slice(part);
+        }
+        let pending = Arc::new(());
+        let sending = Sending(Arc::downgrade(&pending));
+        unsent.push_back(Unsent { bytes, written: 0, _pending: pending });
+        Ok(sending)
     }
 
     /// Closes the sockets, which ends the thread.
     pub fn shut(&self) {
-        self.peers.iter().flatten().for_each(|(stream, _)| _ = stream.shutdown(Shutdown::Both));
+        self.peers.iter().flatten().for_each(Peer::close);
     }
 }
 
@@ -174,4 +306,71 @@ fn pause_for(absent: &[usize], start: Instant, timeout: Option<Duration>) -> Res
     interrupt::check()?;
     thread::sleep((start.elapsed() / 16).min(interrupt::PERIOD));
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KEY: Key = (7, 3);
+
+    fn eventually(what: &str, has_happened: impl Fn() -> bool) {
+        let start = Instant::now();
+        while !has_happened() {
+            assert!(start.elapsed() < Duration::from_secs(30), "{what}");
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    fn send(switch: &Switch, from: usize, to: usize, bytes: &[u8]) -> Sending {
+        // SAFETY: the slice is borrowed for the call.
+        unsafe { switch.send((from, to, KEY), bytes.as_ptr(), bytes.len()) }.unwrap()
+    }
+
+    fn receive(switch: &Switch, from: usize, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        // SAFETY: the vector outlives the transfer, and is not used meanwhile.
+        let transfer =
+            unsafe { switch.arrivals.start(false, (Some(from), 0, KEY), bytes.as_mut_ptr(), len) };
+        eventually("the frame arrives", || transfer.moved() == Some(len));
+        bytes
+    }
+
+    /// Rank 1 is like a process that is stopped in the middle of a frame, and later goes on.
+    #[test]
+    fn a_stopped_rank_holds_up_neither_a_send_nor_other_ranks() {
+        let peer = |stream| Some(Peer::new(stream).unwrap());
+        let (to_stopped, mut stopped) = UnixStream::pair().unwrap();
+        let (to_third, from_third) = UnixStream::pair().unwrap();
+        let first = Switch::start(vec![None, peer(to_stopped), peer(to_third)]).unwrap();
+        let third = Switch::start(vec![peer(from_third), None, None]).unwrap();
+
+        let frame = Frame { context: KEY.0, len: 2, tag: KEY.1, from: 1 };
+        stopped.write_all(&[bytemuck::bytes_of(&frame), &[5]].concat()).unwrap();
+        let long = Vec::from_iter((0..4 << 20).map(|index| (index % 251) as u8));
+        let sends = [send(&first, 0, 1, &long), send(&first, 0, 1, &[]), send(&first, 0, 1, &[9])];
+        send(&third, 2, 0, &long);
+        assert!(receive(&first, 2, long.len()) == long);
+        assert!(!sends.iter().any(Sending::is_complete));
+
+        stopped.write_all(&[6]).unwrap();
+        let second = Switch::start(vec![peer(stopped), None, None]).unwrap();
+        assert!(receive(&second, 0, long.len()) == long);
+        assert_eq!(receive(&second, 0, 0), []);
+        assert_eq!(receive(&second, 0, 1), [9]);
+        assert_eq!(receive(&first, 1, 2), [5, 6]);
+        eventually("the sends complete", || sends.iter().all(Sending::is_complete));
+        first.shut();
+    }
+
+    #[test]
+    fn a_send_that_waits_ends_with_its_peer() {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let switch = Switch::start(vec![None, Some(Peer::new(ours).unwrap())]).unwrap();
+        let sending = send(&switch, 0, 1, &vec![0; 4 << 20]);
+        assert!(!sending.is_complete());
+        drop(theirs);
+        eventually("the peer is lost", || *lock(&switch.lost) == [1]);
+        assert!(sending.is_complete() && send(&switch, 0, 1, &[1]).is_complete());
+    }
 }
