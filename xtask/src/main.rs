@@ -5,7 +5,6 @@ mod bench;
 mod bundle;
 mod cargo;
 mod codegen;
-mod compat;
 mod demo;
 mod package;
 mod peers;
@@ -33,7 +32,6 @@ fn main() -> ExitCode {
         ["bundle", "--peers"] => bundle::run(true),
         ["api"] => api::run(false),
         ["api", "--write"] => api::run(true),
-        ["compat"] => compat::run(),
         ["package"] => package::run(),
         ["codegen", ref what @ ..] => codegen::run(what),
         ["setup"] => setup::prepare(None).map(drop),

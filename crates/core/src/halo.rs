@@ -104,7 +104,8 @@ impl<T: Plain> Halo<T> {
         unsafe { self.idle().start(fields, op) }.map(|()| Exchange(self))
     }
 
-    /// Gives each ghost its owner's value. Ghosts past a closed edge, or that the stencil leaves out, are left alone.
+    /// Gives each ghost its owner's value. Ghosts that the stencil leaves out are left alone, and so are those past a
+    /// closed edge, except that a [`Box`](crate::Stencil::Box) fills those that lie beside a neighbour's block.
     pub fn exchange(&mut self, field: &mut (impl BufferMut<T> + ?Sized)) -> Result<()> {
         self.run(once(field.raw_mut()), None)
     }
@@ -122,7 +123,8 @@ impl<T: Plain> Halo<T> {
         self.run(fields.iter_mut().map(|field| field.raw_mut()), None)
     }
 
-    /// The reverse of [`exchange`](Self::exchange): folds each ghost into its owner, and leaves the ghosts alone.
+    /// The reverse of [`exchange`](Self::exchange): folds each ghost into the cell that it is filled from, and leaves the
+    /// ghosts alone.
     ///
     /// A cell takes its ghosts in order of rank, and one rank's in an order that depends only on the plan, so the bits
     /// are the same on every run, on the host and on a GPU. Any operator but the average serves.

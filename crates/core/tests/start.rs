@@ -9,18 +9,10 @@ use allcomm_launch::Job;
 use common::{fails, still_works};
 
 #[test]
-fn the_variable_does_not_turn_the_check_off() {
-    let body = || {
-        let (world, mut bytes) = (allcomm::init().unwrap(), vec![7u8; 1 << 20]);
-        let len = if world.rank() == 0 { bytes.len() } else { 100 };
-        bytes.fill(world.rank() as u8);
-        fails(world.broadcast(&mut bytes[..len], 0), Mismatch, &["100 x u8"]);
-        assert!(bytes.iter().all(|&byte| byte == world.rank() as u8));
-    };
-    let job = Job::new(2).env("ALLCOMM_CHECK", "0").env("ALLCOMM_HOST_ROUTE", "mpi");
-    job.env("ALLCOMM_TIMOUT", "1s").test_outcome(body, |outcome| {
+fn a_misspelt_variable_is_named() {
+    let body = || still_works(&allcomm::init().unwrap());
+    Job::new(2).env("ALLCOMM_TIMOUT", "1s").test_outcome(body, |outcome| {
         outcome.assert_success();
-        outcome.assert_mentions("ALLCOMM_CHECK=0 is ignored");
         outcome.assert_mentions(
             "ALLCOMM_TIMOUT is not a setting, and is ignored; the nearest is ALLCOMM_TIMEOUT",
         );
@@ -43,19 +35,28 @@ fn init_on(name: &str) -> allcomm::Result<allcomm::Communicator> {
 }
 
 #[test]
-fn calls_that_cross_between_threads_draw_a_warning_and_then_an_error() {
-    let body = || {
+fn calls_that_cross_between_threads_are_refused() {
+    Job::new(2).test(|| {
         let me = allcomm::init().unwrap().rank();
         still_works(&init_on("same").unwrap());
-        // Until each rank has made the other's call too, they may just name their threads differently.
-        init_on(["left", "right"][me]).unwrap();
-        let words = ["from a different thread", "--test-threads=1"];
-        assert_eq!(fails(init_on(["right", "left"][me]), Mismatch, &words).ranks(), [0, 1]);
+        let words = [r#"on thread "left""#, r#"a different thread, "right""#, "--test-threads=1"];
+        assert_eq!(fails(init_on(["left", "right"][me]), Mismatch, &words).ranks(), [0, 1]);
+        still_works(&init_on("another").unwrap());
+    });
+}
+
+#[test]
+fn a_second_thread_that_looks_like_the_first_is_refused_and_fails_the_job() {
+    let body = || {
+        let first = init_on("worker").unwrap();
+        let words = [r#"two threads named "worker""#];
+        fails(init_on("worker"), Mismatch, &words);
+        fails(first.barrier(), Mismatch, &words);
+        println!("both were refused");
     };
     Job::new(2).test_outcome(body, |outcome| {
-        outcome.assert_success();
-        outcome.assert_mentions(
-            r#"init on thread "left" of rank 0 may have met other threads' calls"#,
-        );
+        outcome.assert_failure();
+        outcome.assert_mentions("both were refused");
+        outcome.assert_mentions("an earlier communicator may have mixed up threads");
     });
 }

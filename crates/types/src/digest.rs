@@ -13,6 +13,6 @@ pub fn digest(value: impl Hash) -> u64 {
 
 #[test]
 fn every_compiler_gives_these_digests() {
-    assert_eq!(digest("world"), 0);
-    assert_eq!(digest((7u64, [2usize, 3].as_slice(), Some(1u32))), 0);
+    assert_eq!(digest("world"), 0x4010_d769_2b13_ec24);
+    assert_eq!(digest((7u64, [2usize, 3].as_slice(), Some(1u32))), 0x44c2_5b3d_f22f_22e6);
 }

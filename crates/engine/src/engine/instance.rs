@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
-use allcomm_device::{Event, Stream};
+use allcomm_device::{Event, Reservation, Stream};
 use allcomm_types::plan::Plan;
 use allcomm_types::{Error, Result, lock};
 
@@ -57,6 +57,8 @@ pub(crate) struct Queued {
     batch: Option<Batch>,
     /// Where the arrays' streams had got to at the start.
     marks: Option<[Event; 2]>,
+    /// Its place among the rank's launches, if it is on a GPU.
+    reservation: Option<Reservation>,
 }
 
 // SAFETY: the plan points into buffers that are `Send`, and that nothing else uses until it is over.
@@ -171,7 +173,9 @@ impl Instance {
             let Plan { pattern, rank, size, block, src, dst, .. } = plan;
             Ok((Plan { pattern, rank, size, block, src, dst, varying: None }, device))
         });
-        Ok(queue.push(Queued { owner: self.clone(), call, work, shape, batch, marks }))
+        let is_on_device = matches!(work, Ok((_, Some(_))));
+        let reservation = is_on_device.then(|| self.member.job.launches.reserve(self.member.id()));
+        Ok(queue.push(Queued { owner: self.clone(), call, work, shape, batch, marks, reservation }))
     }
 
     /// Marks the work so far on the arrays' streams, and moves the arrays to the side stream.
@@ -191,6 +195,7 @@ impl Instance {
             None => [Event::new(device)?, Event::new(device)?],
         });
         for (mark, stream) in marks.iter().zip(arrays.streams) {
+            side.depend_on(stream)?;
             // SAFETY: the arrays keep their streams alive.
             unsafe { mark.record_raw(stream) }?;
         }
@@ -217,6 +222,7 @@ impl Task for Queued {
             None => engine.run(&self.call, work),
         });
         lock(&parts.side).1.extend(self.marks.take());
+        self.reservation = None;
         outcome
     }
 }

@@ -16,6 +16,7 @@ use std::sync::atomic::{
 };
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use allcomm_device::LaunchOrder;
 use allcomm_types::process::Origin;
 use allcomm_types::trace::{Recorder, Timing};
 use allcomm_types::{Error, ErrorKind, lock};
@@ -72,6 +73,8 @@ pub(crate) struct Job {
     pub timeline: OnceLock<Timeline>,
     pub report: Mutex<Report>,
     pub spares: Spares,
+    /// The order in which this rank's started calls on device arrays reach the driver.
+    pub launches: Arc<LaunchOrder>,
     /// A rank has timed out or died, so the job must end in failure whatever `main` returns.
     pub failure: OnceLock<Error>,
     pub losses: Arc<Losses>,
@@ -107,6 +110,7 @@ impl Job {
             timeline: OnceLock::new(),
             report: Mutex::default(),
             spares: Spares::default(),
+            launches: Arc::default(),
             failure: OnceLock::new(),
             losses: Arc::new(Losses::of_rank(rank)),
             let_down: AtomicU8::new(0),
