@@ -7,7 +7,10 @@ use crate::buffer::{Buffer, Writable};
 use crate::communicator::Communicator;
 
 /// Collectives that return what came, and how much from whom. The parts lie in rank order in a new flat array, where the input
-/// lives; see [`Buffer::Array`]. Elements count in memory order, and shapes are not compared.
+/// lives; see [`Buffer::Array`]. Elements count in memory order.
+///
+/// Inputs with several axes may differ only in the slowest: rows of 3 and rows of 4 are a
+/// [`Mismatch`](crate::ErrorKind::Mismatch). A flat or empty input goes with any.
 impl Communicator {
     /// `None` on a rank that doesn't receive.
     pub(crate) fn counted<T: Plain, B: Buffer<T> + ?Sized>(

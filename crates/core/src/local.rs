@@ -7,7 +7,8 @@ use allcomm_types::{Datatype, Layout, Plain, Result};
 use crate::buffer::{Buffer, BufferMut};
 use crate::communicator::Communicator;
 
-/// The shape and memory order of any buffer. It moves no data.
+/// The shape and memory order of any buffer. It moves no data. Where an ndarray's strides [leave its order open](Buffer), it
+/// gives one that fits them, and the calls that would depend on that refuse the array.
 ///
 /// ```
 /// assert_eq!(allcomm::layout_of(&vec![0.0; 6]).shape(), [6]);

@@ -21,18 +21,35 @@ pub enum CutAxis {
     DropIfOne,
 }
 
-/// Applies `change` to `raw`'s axes, the slowest first.
-fn reshaped(raw: Raw, change: impl FnOnce(&mut Vec<usize>) -> Result<()>) -> Result<Layout> {
+/// Applies `change` to the axes of `raw`, the slowest in that `order` first.
+fn reshaped(
+    raw: Raw,
+    order: Order,
+    change: impl Fn(&mut Vec<usize>) -> Result<()>,
+) -> Result<Layout> {
     let mut axes = if raw.shape.is_empty() { vec![raw.len] } else { raw.shape.to_vec() };
     let flip = |axes: &mut [usize]| {
-        if raw.order == Order::Fortran {
+        if order == Order::Fortran {
             axes.reverse();
         }
     };
     flip(&mut axes);
     change(&mut axes)?;
     flip(&mut axes);
-    Ok(Layout::new(axes, raw.order))
+    Ok(Layout::new(axes, order))
+}
+
+/// The layout of a call's result. If the order of `raw` is a guess, both orders must give the same.
+fn result_layout(raw: Raw, change: impl Fn(&mut Vec<usize>) -> Result<()>) -> Result<Layout> {
+    if !raw.is_order_guessed {
+        return reshaped(raw, raw.order, change);
+    }
+    raw.expect_known_order()?;
+    match [Order::C, Order::Fortran].map(|order| reshaped(raw, order, &change)) {
+        [Ok(c), Ok(fortran)] if c.shape() == fortran.shape() => Ok(c),
+        [Err(error), Err(_)] => Err(error),
+        _ => Err(raw.unknown_order()),
+    }
 }
 
 /// Collectives that return a new array, in the input's order and where the input lives; see
@@ -42,10 +59,10 @@ impl Communicator {
         &self,
         (collective, op): (Collective, Option<Op>),
         src: &B,
-        change: impl FnOnce(&mut Vec<usize>) -> Result<()>,
+        change: impl Fn(&mut Vec<usize>) -> Result<()>,
     ) -> Result<B::Array> {
         let raw = src.raw();
-        match reshaped(raw, change).and_then(|layout| src.allocate_like(layout)) {
+        match result_layout(raw, change).and_then(|layout| src.allocate_like(layout)) {
             Ok(mut dst) => {
                 let arguments = Arguments::new::<T>(collective, Some(raw), dst.raw_mut());
                 self.collective(Arguments { op, ..arguments }).map(|()| dst)

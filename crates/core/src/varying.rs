@@ -7,7 +7,10 @@ use crate::buffer::{Buffer, BufferMut};
 use crate::communicator::Communicator;
 
 /// Collectives with a count for each rank. Senders' and receivers' counts are compared before anything
-/// is written. Offsets count elements in memory order, and shapes are not compared.
+/// is written. Counts and offsets are of elements, in memory order.
+///
+/// If any source has several axes, all arrays that have several may differ only in the slowest, and a rank that passes two
+/// such arrays must cut them into whole rows. A flat or empty array goes with any.
 impl Communicator {
     fn varying(&self, arguments: Arguments, parts: [Option<Parts>; 2]) -> Result<()> {
         // SAFETY: a buffer describes itself, and is borrowed for as long as its description.

@@ -1,4 +1,9 @@
 //! ndarray's arrays and views as buffers.
+//!
+//! ndarray keeps strides, and no order. An array is in Fortran order if the strides of all its axes grow from the first to
+//! the last, and any other is read as it is indexed, in C order. But slicing an axis down to one element sets its stride to
+//! zero, so a view may look like Fortran order only because an axis is short. Its order is then a *guess*, and calls whose
+//! result would depend on it refuse the view.
 
 use std::iter::zip;
 
@@ -8,27 +13,71 @@ use ndarray::{Array, ArrayBase, ArrayD, Data, DataMut, Dimension, IxDyn, ShapeBu
 
 use super::traits::{Owned, Readable, Writable};
 
+#[derive(Clone, Copy)]
+struct Axis {
+    len: usize,
+    step: usize,
+}
+
+impl Axis {
+    /// Whether it varies faster in memory than `other`, and would at any length. An axis of one element has the step of the
+    /// next slower one.
+    fn is_faster_than(self, other: Self) -> bool {
+        let wins_tie = self.step == other.step && self.len <= 1 && other.len > 1;
+        self.step > 0 && (self.step < other.step || wins_tie)
+    }
+}
+
+enum Reading {
+    Certain(Order),
+    Guessed(Order),
+}
+
+fn reading(shape: &[usize], strides: &[isize]) -> Reading {
+    if shape.len() < 2 {
+        return Reading::Certain(Order::C);
+    }
+    let axes = zip(shape, strides).map(|(&len, stride)| Axis { len, step: stride.unsigned_abs() });
+    let with_steps = axes.clone().filter(|axis| axis.step > 0);
+    let long = with_steps.clone().filter(|axis| axis.len > 1);
+    if !long.clone().is_sorted_by(|a, b| a.is_faster_than(*b)) {
+        Reading::Certain(Order::C)
+    } else if axes.is_sorted_by(|a, b| a.is_faster_than(*b)) {
+        Reading::Certain(Order::Fortran)
+    } else if long.count() > 1 {
+        // A short axis that is out of line doesn't prove C order, since `insert_axis` gives any new axis a stride of one.
+        Reading::Guessed(Order::Fortran)
+    } else if with_steps.is_sorted_by(|a, b| !b.is_faster_than(*a)) {
+        Reading::Guessed(Order::C)
+    } else {
+        Reading::Certain(Order::C)
+    }
+}
+
+/// Whether these lengths and strides, from the fastest axis on, leave no gaps.
+fn is_dense<'a>(axes: impl Iterator<Item = (&'a usize, &'a isize)>) -> bool {
+    let mut expected = 1;
+    for (&len, &stride) in axes.filter(|(len, _)| **len > 1) {
+        if stride != expected {
+            return false;
+        }
+        expected *= len as isize;
+    }
+    true
+}
+
 fn describe<'a, T>(first: *const T, shape: &'a [usize], strides: &'a [isize]) -> Raw<'a> {
     let len = shape.iter().product();
-    let axes = || zip(shape, strides).filter(|(len, _)| **len > 1);
-    let next = |expected, (&len, &stride): (&usize, &isize)| {
-        (stride == expected).then(|| expected * len as isize)
+    let (order, is_order_guessed) = match reading(shape, strides) {
+        Reading::Certain(order) => (order, false),
+        Reading::Guessed(order) => (order, true),
     };
-    // A slice of an array keeps that array's order.
-    let mut steps = axes().map(|(_, stride)| stride.unsigned_abs());
-    let (order, dense) = match (steps.next(), steps.next_back()) {
-        (Some(first), Some(last)) if first < last => (Order::Fortran, axes().try_fold(1, next)),
-        // One long axis lies alike in both orders, but the other strides tell how the array was made.
-        (_, None)
-            if zip(shape, strides).try_fold(1, next).is_some()
-                && zip(shape, strides).rev().try_fold(1, next).is_none() =>
-        {
-            (Order::Fortran, Some(0))
-        }
-        _ => (Order::C, axes().rev().try_fold(1, next)),
+    let is_dense = match order {
+        Order::C => is_dense(zip(shape, strides).rev()),
+        Order::Fortran => is_dense(zip(shape, strides)),
     };
-    let raw = Raw { shape, order, ..Raw::flat(first, len, Place::Host) };
-    if len == 0 || dense.is_some() { raw } else { Raw { strides, place: Place::Strided, ..raw } }
+    let raw = Raw { shape, order, is_order_guessed, ..Raw::flat(first, len, Place::Host) };
+    if len == 0 || is_dense { raw } else { Raw { strides, place: Place::Strided, ..raw } }
 }
 
 impl<T: Plain, S: Data<Elem = T>, D: Dimension> Readable<T> for ArrayBase<S, D> {

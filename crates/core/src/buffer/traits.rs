@@ -14,8 +14,11 @@ use allcomm_types::{Layout, Plain, Result};
 /// A device buffer carries its stream. A call waits for that stream's earlier work, and is
 /// complete on return.
 ///
-/// A strided ndarray is copied to contiguous memory, and a destination back again. It counts as
-/// Fortran order if its first stride is smaller than its last.
+/// A strided ndarray is copied to contiguous memory, and a destination back again. An ndarray is in Fortran
+/// order if its strides grow from each axis to the next, and any other is read as it is indexed, in C order. An axis that is
+/// broadcast, or has under two elements, can leave that open. A call whose result would depend on it then gives
+/// [`InvalidArgument`](crate::ErrorKind::InvalidArgument); one that pairs elements by their index, such as an all-reduce
+/// between arrays of one shape, works.
 ///
 /// The elements are [`Plain`]:
 ///

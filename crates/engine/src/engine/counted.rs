@@ -8,13 +8,14 @@ use allcomm_types::plan::{Pattern, Plan, Ranks, Span, Varying};
 use allcomm_types::{ElementType, Op, Order, Reduction, Result};
 
 use super::calls::Engine;
-use super::varying::mixed_orders;
+use super::varying::compare_rows;
 use crate::model::buffer::Raw;
 use crate::model::call::Call;
 use crate::model::describe::{Arguments, Work};
 use crate::model::outcome::Outcome;
 use crate::model::parts::{Parts, Tables};
 use crate::model::route::Route;
+use crate::model::rows::KeyRange;
 use crate::progress::sparse::KeyRanges;
 
 /// How a source is cut.
@@ -31,8 +32,8 @@ pub enum Sent<'a> {
 /// Gives the address of room for so many elements, where the source is and on its stream.
 pub type Allocate<'a> = &'a mut dyn FnMut(usize) -> Result<*mut u8>;
 
-/// What a sender tells a receiver: the bytes of its part, those of the sender's longest, and the sender's rank plus one if
-/// it passed C order, or Fortran order. All but the first are of use only as the greatest of all ranks'.
+/// What a sender tells a receiver: the bytes of its part, those of the sender's longest, and the two words of the
+/// sender's [`KeyRange`]. All but the first are of use only as the greatest of all ranks'.
 type Summary = [u64; 4];
 
 /// Returns the number of elements from each sender, or nothing on a rank that doesn't receive. The arguments'
@@ -56,14 +57,11 @@ pub(crate) fn perform(
             .map(|()| work)
         });
     // With no count in the header, only this shows that two types with one hash differ in size.
-    let (call, order) = (
-        Call { digest: size as u32, order: Order::C, ..call },
-        src.order_matters().then_some(src.order),
-    );
+    let call = Call { digest: size as u32, order: Order::C, ..call };
     let outcome = engine.perform(&call, |engine| {
         let Ok(work) = work else { return engine.run(&call, work).map(|()| Vec::new()) };
         let routes = matches!(sent, Sent::Sparse(_)) && !engine.host().is_on(Route::Shm);
-        let longest = hear_lengths(engine, &mut tables, (&call, &work.plan), order, routes)?;
+        let longest = hear_lengths(engine, &mut tables, (&call, &work.plan), src, routes)?;
         let (incoming, plan) = (&tables.incoming, work.plan);
         let total =
             incoming.iter().fold(0usize, |total, span| total.saturating_add(span.len)) / size;
@@ -86,13 +84,13 @@ fn hear_lengths(
     engine: &mut Engine,
     Tables { outgoing, incoming, summaries, .. }: &mut Tables,
     (call, plan): (&Call, &Plan),
-    order: Option<Order>,
+    source: Raw,
     routes: bool,
 ) -> Outcome<usize> {
     let (rank, size) = (plan.rank, plan.size);
     let longest = outgoing.iter().map(|span| span.len as u64).max().unwrap_or(0);
-    let [c, fortran] =
-        [Order::C, Order::Fortran].map(|it| u64::from(order == Some(it)) * (rank as u64 + 1));
+    let arrays = [Some(source), None];
+    let KeyRange([high, low]) = KeyRange::of(&arrays);
     let (pattern, told, heard) = match plan.pattern.personal {
         _ if routes => (Pattern::all_reduce(Reduction::new(ElementType::U64, Op::Max)?), 1, 1),
         true => (Pattern::ALL_TO_ALL, size, size),
@@ -101,7 +99,7 @@ fn hear_lengths(
     summaries.resize((told + heard) * 4, 0);
     let (ours, theirs) = summaries.as_chunks_mut().0.split_at_mut(told);
     for (to, summary) in ours.iter_mut().enumerate() {
-        *summary = [outgoing.get(to).map_or(0, |span| span.len as u64), longest, c, fortran];
+        *summary = [outgoing.get(to).map_or(0, |span| span.len as u64), longest, high, low];
     }
     let (src, dst, block) =
         (ours.as_ptr().cast(), theirs.as_mut_ptr().cast(), size_of::<Summary>());
@@ -109,11 +107,10 @@ fn hear_lengths(
         call,
         Ok(Work::on_host(Plan { pattern, src, dst, block, ..Plan::empty(rank, size) })),
     )?;
-    let greatest = |word: usize| {
-        theirs.iter().map(|summary: &Summary| summary[word] as usize).max().unwrap_or(0)
-    };
-    if let Some((c, fortran)) = greatest(2).checked_sub(1).zip(greatest(3).checked_sub(1)) {
-        return Err(mixed_orders(c, fortran));
+    let greatest =
+        |word: usize| theirs.iter().map(|summary: &Summary| summary[word]).max().unwrap_or(0);
+    if !KeyRange([greatest(2), greatest(3)]).is_one_key() {
+        compare_rows(engine.team(), &arrays)?;
     }
     incoming.clear();
     let span = |summary: &Summary| Span { at: 0, len: summary[0] as usize };
@@ -136,5 +133,5 @@ fn hear_lengths(
         span.at = at;
         at.saturating_add(span.len)
     });
-    Ok(greatest(1))
+    Ok(greatest(1) as usize)
 }

@@ -11,6 +11,7 @@ use allcomm_types::plan::{Pattern, Plan, Span, Varying};
 use allcomm_types::{Datatype, Error, Result};
 
 use super::calls::Engine;
+use crate::model::buffer::Raw;
 use crate::model::call::Call;
 use crate::model::describe::{Arguments, Work};
 use crate::model::outcome::Outcome;
@@ -56,7 +57,12 @@ pub(crate) unsafe fn perform(
             "the source holds {} x {} and the list of ranks {len}; they must be equally long",
             call.count, arguments.element
         ))),
-        _ => Ok(work),
+        // The list of ranks is flat.
+        Operator::WithRank(..) => {
+            arguments.src.iter().try_for_each(Raw::expect_known_order)?;
+            arguments.dst.expect_known_order().map(|()| work)
+        }
+        Operator::Closure(_) => Ok(work),
     });
     let mut tables = std::mem::take(&mut engine.tables);
     let outcome = engine.perform(&call, |engine| {

@@ -69,6 +69,10 @@ fn add(
 
 /// Checks that `x` and `y` pair up element by element, and says where they are if on a GPU.
 fn check(x: Raw, y: Raw) -> Result<Option<DeviceArrays>> {
+    if x.shape != y.shape {
+        x.expect_known_order()?;
+        y.expect_known_order()?;
+    }
     let problem = match (x.place, y.place) {
         (place @ Place::Unusable(_), _) | (_, place @ Place::Unusable(_)) => {
             return Err(place.unusable());

@@ -1,6 +1,6 @@
 //! The collectives whose parts differ in length.
 //!
-//! They take two passes. In the first, the ranks combine their memory orders, their longest parts,
+//! They take two passes. In the first, the ranks combine the keys of their rows, their longest parts,
 //! which set the rounds, and a checksum. A rank adds a hash of (sender, receiver, length) for each part
 //! that it sends and subtracts one for each that it expects, so the total is zero if all pairs agree.
 
@@ -10,14 +10,23 @@ use allcomm_types::plan::{Pattern, Plan, Span, Varying};
 use allcomm_types::{ElementType, Error, ErrorKind, Op, Order, Reduction, Result};
 
 use super::calls::Engine;
+use crate::model::buffer::Raw;
 use crate::model::call::Call;
 use crate::model::describe::{Arguments, Work};
 use crate::model::outcome::{Outcome, Stop};
 use crate::model::parts::{Parts, Tables};
+use crate::model::rows::{self, KeyRange, Sketch};
 use crate::progress::team::Team;
 
 /// Up to this many ranks, one all-gather of their summaries is quicker than two all-reduces.
 const MOST_GATHERED: usize = 32;
+
+/// What a rank tells the others: its checksum, the bytes of its longest part, whether its source has rows, and the two
+/// words of its [`KeyRange`].
+type Summary = [u64; 5];
+
+/// A rank's source and its destination, where it uses them.
+pub(super) type Arrays<'a> = [Option<Raw<'a>>; 2];
 
 /// The `parts` are those of the source and of the destination, where those have any.
 pub(crate) fn perform(
@@ -26,12 +35,23 @@ pub(crate) fn perform(
     parts: [Option<Parts>; 2],
 ) -> Result<()> {
     let (mut call, mut tables) = (arguments.call(), std::mem::take(&mut engine.tables));
-    let work = (arguments.locate(&mut call, engine.comm().rank, engine.comm().size()))
-        .and_then(|work| tables.fill(arguments, &work.plan, parts).map(|()| work));
+    let mut arrays = [None; 2];
+    let located = arguments.locate(&mut call, engine.comm().rank, engine.comm().size());
+    let work = located.and_then(|work| {
+        tables.fill(arguments, &work.plan, parts)?;
+        let src = arguments.src.filter(|_| work.plan.sends());
+        let dst = Some(arguments.dst).filter(|_| work.plan.receives());
+        if let (Some(src), Some(dst)) = (src.filter(rows::has_rows), dst.filter(rows::has_rows)) {
+            let size = arguments.element.size();
+            rows::check_whole_rows("source", &src, &tables.outgoing, size)?;
+            rows::check_whole_rows("destination", &dst, &tables.incoming, size)?;
+        }
+        arrays = [src, dst];
+        Ok(work)
+    });
     // Shapes may differ, and with them whether a rank's order matters at all.
-    let order = (call.digest != 0).then_some(call.order);
     let call = Call { digest: 0, order: Order::C, ..call };
-    let outcome = engine.perform(&call, |engine| run(engine, &mut tables, &call, order, work));
+    let outcome = engine.perform(&call, |engine| run(engine, &mut tables, &call, &arrays, work));
     engine.tables = tables;
     outcome
 }
@@ -40,21 +60,22 @@ fn run(
     engine: &mut Engine,
     tables: &mut Tables,
     call: &Call,
-    order: Option<Order>,
+    arrays: &Arrays,
     work: Result<Work>,
 ) -> Outcome<()> {
-    let rank = engine.comm().rank;
     let varying = Some(Varying { outgoing: &tables.outgoing, incoming: &tables.incoming });
     let work = work.map(|work| Work { plan: Plan { varying, ..work.plan }, ..work });
     let [checksum, longest] = work.as_ref().map_or([0; 2], |work| summarize(&work.plan));
-    let [c, fortran] =
-        [Order::C, Order::Fortran].map(|it| if order == Some(it) { !(rank as u64) } else { 0 });
+    let sends_rows = u64::from(arrays[0].as_ref().is_some_and(rows::has_rows));
+    let KeyRange([high, low]) = KeyRange::of(arrays);
     let local = work.as_ref().map(drop).map_err(Error::clone);
-    let [checksum, longest, c, fortran] =
-        combine(engine, (call, local), [checksum, longest, c, fortran], &mut tables.summaries)?;
+    let summary = [checksum, longest, sends_rows, high, low];
+    let [checksum, longest, sends_rows, high, low] =
+        combine(engine, (call, local), summary, &mut tables.summaries)?;
     let mut work = work?;
-    if c != 0 && fortran != 0 {
-        return Err(mixed_orders(!c as usize, !fortran as usize));
+    let keys = KeyRange([high, low]);
+    if keys.has_both_orders() || (sends_rows != 0 && !keys.is_one_key()) {
+        compare_rows(engine.team(), arrays)?;
     }
     if checksum != 0 {
         return Err(Stop::Refused(find_pair(engine.team(), call, &work.plan)?));
@@ -67,9 +88,9 @@ fn run(
 fn combine(
     engine: &mut Engine,
     (call, local): (&Call, Result<()>),
-    mut words: [u64; 4],
+    mut words: Summary,
     all: &mut Vec<u64>,
-) -> Outcome<[u64; 4]> {
+) -> Outcome<Summary> {
     let place = Plan::empty(engine.comm().rank, engine.comm().size());
     if place.size > MOST_GATHERED {
         for (op, words) in [Op::Sum, Op::Max].into_iter().zip(<[_; 2]>::from(words.split_at_mut(1)))
@@ -91,21 +112,17 @@ fn combine(
         ..place
     };
     engine.run(call, local.map(|()| Work::on_host(plan)))?;
-    let both = |a: [u64; 4], b: &[u64; 4]| {
+    let both = |a: Summary, b: &Summary| {
         from_fn(|at| if at == 0 { a[0].wrapping_add(b[0]) } else { a[at].max(b[at]) })
     };
-    Ok(all.as_chunks().0.iter().fold([0; 4], both))
+    Ok(all.as_chunks().0.iter().fold(Summary::default(), both))
 }
 
-/// The refusal of a call in which these two ranks pass those orders.
+/// Refuses the call on all ranks unless their arrays line up. It is for calls in which the keys differ, which is rare.
 #[cold]
-pub(super) fn mixed_orders(c: usize, fortran: usize) -> Stop {
-    let message = format!(
-        "rank {c} passed C order, rank {fortran} Fortran order; all ranks must pass the same"
-    );
-    Stop::Refused(
-        Error::new(ErrorKind::Mismatch, message).blaming([c.min(fortran), c.max(fortran)]),
-    )
+pub(super) fn compare_rows(team: Team, arrays: &Arrays) -> Outcome<()> {
+    let sketches = team.all_gather(arrays.map(Sketch::of))?;
+    rows::compare(&sketches).map_err(Stop::Refused)
 }
 
 /// This rank's checksum, and its longest outgoing part.

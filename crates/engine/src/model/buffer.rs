@@ -1,7 +1,7 @@
 //! The plain description that every kind of array reduces to.
 
 use allcomm_device::driver::RawStream;
-use allcomm_types::{Error, Layout, Order};
+use allcomm_types::{Error, Layout, Order, Result};
 
 /// A borrowed buffer without its type.
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +16,8 @@ pub struct Raw<'a> {
     pub strides: &'a [isize],
     /// That of its shape.
     pub order: Order,
+    /// Whether its strides leave its order open, so that the same view of a larger array might have the other.
+    pub is_order_guessed: bool,
     /// Where it is.
     pub place: Place,
 }
@@ -57,6 +59,7 @@ impl<'a> Raw<'a> {
             shape: &[],
             strides: &[],
             order: Order::C,
+            is_order_guessed: false,
             place,
         }
     }
@@ -71,5 +74,30 @@ impl<'a> Raw<'a> {
     #[inline]
     pub fn order_matters(&self) -> bool {
         self.len > 0 && self.shape.iter().filter(|&&axis| axis > 1).count() > 1
+    }
+
+    /// Fails if the sequence of its elements rests on a guess. A call needs this unless it pairs each element with the
+    /// one at the same index, in an array of the same shape and order.
+    #[inline]
+    pub fn expect_known_order(&self) -> Result<()> {
+        if self.is_order_guessed && self.order_matters() {
+            Err(self.unknown_order())
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The error for a call whose result would depend on a guessed order.
+    #[cold]
+    pub fn unknown_order(&self) -> Error {
+        let advice = match self.order_matters() {
+            true => "pass its `as_standard_layout()` for C order, leave out that axis",
+            false => "leave out that axis",
+        };
+        Error::invalid(format!(
+            "an array of shape {:?} could be in C or in Fortran order, since an axis is broadcast or \
+             has under two elements; {advice}, or pass a HostArray, which states its order",
+            self.shape
+        ))
     }
 }

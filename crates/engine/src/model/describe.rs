@@ -10,6 +10,7 @@ use allcomm_types::{Datatype, ElementType, Error, Op, Plain, Reduction, Result};
 use super::buffer::{Place, Raw};
 use super::call::{Call, Collective, MemoryKind, Mode, digest};
 use super::packing::Packings;
+use super::rows;
 
 /// The arguments of a collective. A buffer that this rank has no use for is not looked at.
 #[derive(Clone, Copy, Debug)]
@@ -160,6 +161,23 @@ impl<'a> Arguments<'a> {
         })
     }
 
+    /// Whether each element of the result has the index of the elements that it is made of.
+    fn is_elementwise(&self) -> bool {
+        use Collective as C;
+        matches!(
+            self.collective,
+            C::AllReduce
+                | C::AllReduceMany
+                | C::AllReduceWith
+                | C::MaxWithRank
+                | C::MinWithRank
+                | C::Reduce
+                | C::Scan
+                | C::ExclusiveScan
+                | C::Broadcast
+        )
+    }
+
     /// Checks the arguments of a collective whose blocks are all equally long, and completes `call`.
     #[inline]
     pub(crate) fn uniform(&self, call: &mut Call, rank: usize, size: usize) -> Result<Work<'a>> {
@@ -177,16 +195,17 @@ impl<'a> Arguments<'a> {
         if src.is_some_and(|src| !fits(src, outgoing)) || (plan.writes() && !fits(dst, incoming)) {
             return Err(self.wrong_lengths(outgoing, incoming));
         }
-        if let Some(src) = src.filter(|_| plan.writes() && plan.pattern.fold.is_some())
-            && !plan.pattern.personal
-            && src.order_matters()
-            && dst.order_matters()
-            && src.shape != dst.shape
+        if let Some(src) = src.filter(|src| plan.writes() && src.shape.len() > 1)
+            && rows::has_rows(&dst)
         {
-            let (from, to) = (src.shape, dst.shape);
-            return Err(Error::invalid(format!(
-                "the source has shape {from:?}, the destination {to:?}"
-            )));
+            if !self.is_elementwise() {
+                rows::check_equal_parts(&src, &dst, count)?;
+            } else if src.order_matters() && dst.order_matters() && src.shape != dst.shape {
+                let (from, to) = (src.shape, dst.shape);
+                return Err(Error::invalid(format!(
+                    "the source has shape {from:?}, the destination {to:?}"
+                )));
+            }
         }
         call.count = count as u64;
         plan.block = count * self.element.size();
@@ -226,6 +245,13 @@ impl<'a> Arguments<'a> {
             }
             (from, to) => return Err(wrong_places(from, to)),
         };
+        // The ranks compare shapes and orders, so a guess does no harm between arrays of one shape.
+        if (src.is_order_guessed || dst.is_order_guessed)
+            && !(self.is_elementwise() && src.shape == dst.shape)
+        {
+            src.expect_known_order()?;
+            dst.expect_known_order()?;
+        }
         if src.order_matters() && dst.order_matters() && src.order != dst.order {
             let (from, to) = (src.order, dst.order);
             return Err(Error::invalid(format!(

@@ -29,6 +29,11 @@ impl Communicator {
                 "{range:?} of {from} elements don't fit at {at} in {to}"
             )));
         }
+        let is_elementwise = len == src.len && src.shape == dst.shape && src.order == dst.order;
+        if len > 0 && !is_elementwise {
+            src.expect_known_order()?;
+            dst.expect_known_order()?;
+        }
         let mut from = src.address.wrapping_add(range.start * size);
         let mut to = dst.address.wrapping_add(at * size);
         let is_packed = [(src, false), (dst, true)]

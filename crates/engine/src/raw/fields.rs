@@ -153,6 +153,11 @@ impl Halo {
         parts: Vec<Cells>,
     ) -> Result<Transit<'a>> {
         self.check(name, &raw, layout)?;
+        if raw.shape != layout.shape() {
+            raw.expect_known_order()?;
+        }
+        // An array of the layout's shape has been found to be in the layout's order.
+        let raw = Raw { is_order_guessed: false, ..raw };
         let mut copy = (raw.place != Place::Host || self.element.is_restricted())
             .then(|| Scratch::new(raw.len, self.element.size()))
             .transpose()?;
