@@ -14,6 +14,7 @@ use crate::backend::device::slabs;
 use crate::model::buffer::{Place, Raw};
 use crate::model::call::{Call, Collective, digest};
 use crate::model::describe::{Arguments, Shape, Work};
+use crate::model::fallible;
 use crate::model::outcome::Outcome;
 use crate::model::packing::Strided;
 
@@ -41,8 +42,7 @@ impl Batch {
         arrays: impl ExactSizeIterator<Item = Raw<'a>>,
         (rank, size): (usize, usize),
     ) -> (Self, Call, Result<Work<'static>>) {
-        let mut batch =
-            Self { element, arrays: Vec::with_capacity(arrays.len()), layouts: Vec::new() };
+        let mut batch = Self { element, arrays: Vec::new(), layouts: Vec::new() };
         let (collective, dst) =
             (Collective::AllReduceMany, Raw::flat::<u8>(std::ptr::null(), 0, Place::Host));
         let all = Arguments { collective, element, op: Some(op), root: None, src: None, dst };
@@ -56,7 +56,11 @@ impl Batch {
     }
 
     /// Returns the number of all their elements, and where they are.
-    fn add<'a>(&mut self, arrays: impl Iterator<Item = Raw<'a>>) -> Result<(usize, Place)> {
+    fn add<'a>(
+        &mut self,
+        arrays: impl ExactSizeIterator<Item = Raw<'a>>,
+    ) -> Result<(usize, Place)> {
+        self.arrays = fallible::with_capacity(arrays.len())?;
         let (mut total, mut first) = (0usize, None);
         for (index, raw) in arrays.enumerate() {
             let (place, strided) = match raw.place {
@@ -78,7 +82,7 @@ impl Batch {
             };
             match self.layouts.last_mut() {
                 Some((last, count)) if *last == layout => *count += 1,
-                _ => self.layouts.push((layout, 1)),
+                _ => fallible::push(&mut self.layouts, (layout, 1))?,
             }
             self.arrays.push(Array { address: raw.address, len: raw.len, strided });
             total = total.saturating_add(raw.len);

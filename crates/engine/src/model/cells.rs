@@ -3,9 +3,10 @@
 use std::iter::zip;
 use std::ops::Range;
 
-use allcomm_types::Order;
+use allcomm_types::{Order, Result};
 use rustc_hash::FxHashSet;
 
+use super::fallible::out_of_memory;
 use super::walk::{self, Stride};
 
 /// Cells of a field, in an order, none of them twice.
@@ -13,7 +14,8 @@ use super::walk::{self, Stride};
 enum Run {
     /// From the byte at which the first lies.
     Block(usize, Box<[Stride]>),
-    Listed(Box<[usize]>),
+    /// Those at its place in the list of indices.
+    Listed,
 }
 
 /// Cells of a field, in an order.
@@ -23,12 +25,14 @@ pub(crate) struct Cells {
     size: usize,
     /// Each with its place in the order.
     runs: Vec<(Run, Range<usize>)>,
+    /// The index of each cell, if the runs are [listed](Run::Listed). Either all are, or none.
+    indices: Vec<usize>,
     len: usize,
 }
 
 impl Cells {
     pub fn none(size: usize) -> Self {
-        Self { size, runs: Vec::new(), len: 0 }
+        Self { size, runs: Vec::new(), indices: Vec::new(), len: 0 }
     }
 
     pub fn consecutive(size: usize, range: Range<usize>) -> Self {
@@ -76,21 +80,25 @@ impl Cells {
         }
     }
 
-    pub fn listed(size: usize, mut indices: &[usize]) -> Self {
-        if let [first, .., last] = *indices
+    pub fn listed(size: usize, indices: Vec<usize>) -> Result<Self> {
+        if let [first, .., last] = indices[..]
             && indices.iter().copied().eq(first..last + 1)
         {
-            return Self::consecutive(size, first..last + 1);
+            return Ok(Self::consecutive(size, first..last + 1));
         }
         let mut cells = Self::none(size);
-        while !indices.is_empty() {
+        while cells.len < indices.len() {
             let mut seen = FxHashSet::default();
-            let (run, rest) =
-                indices.split_at(indices.iter().take_while(|&&index| seen.insert(index)).count());
-            cells.add(Run::Listed(run.into()), run.len());
-            indices = rest;
+            for &index in &indices[cells.len..] {
+                seen.try_reserve(1).map_err(out_of_memory)?;
+                if !seen.insert(index) {
+                    break;
+                }
+            }
+            cells.runs.try_reserve(1).map_err(out_of_memory)?;
+            cells.add(Run::Listed, seen.len());
         }
-        cells
+        Ok(Self { indices, ..cells })
     }
 
     fn add(&mut self, run: Run, len: usize) {
@@ -108,25 +116,22 @@ impl Cells {
         self.runs.iter().map(|(_, place)| place.clone())
     }
 
-    /// Appends the index of each.
+    /// Appends the index of each. It allocates nothing if `indices` has room for them.
     pub fn list(&self, indices: &mut Vec<usize>) {
+        indices.extend(&self.indices);
         for (run, _) in &self.runs {
-            match run {
-                Run::Listed(listed) => indices.extend(listed),
-                Run::Block(first, axes) => {
-                    let bytes = axes.iter().fold(vec![*first], |outer, &(len, stride)| {
-                        outer
-                            .iter()
-                            .flat_map(|at| {
-                                (0..len).map(move |index| {
-                                    at.wrapping_add_signed(index as isize * stride)
-                                })
-                            })
-                            .collect()
-                    });
-                    indices.extend(bytes.iter().map(|at| at / self.size));
-                }
+            if let Run::Block(first, axes) = run {
+                self.list_block(*first, axes, indices);
             }
+        }
+    }
+
+    fn list_block(&self, first: usize, axes: &[Stride], indices: &mut Vec<usize>) {
+        let Some((&(len, stride), inner)) = axes.split_first() else {
+            return indices.push(first / self.size);
+        };
+        for index in 0..len {
+            self.list_block(first.wrapping_add_signed(index as isize * stride), inner, indices);
         }
     }
 
@@ -166,7 +171,8 @@ impl Cells {
                         Run::Block(first, axes) => {
                             walk::strided::<PACKS>(self.size, axes, part, field.add(*first), packed)
                         }
-                        Run::Listed(indices) => {
+                        Run::Listed => {
+                            let indices = &self.indices[place.clone()];
                             walk::listed::<PACKS>(self.size, &indices[part], field, packed)
                         }
                     }

@@ -10,6 +10,7 @@ use allcomm_types::Result;
 use bytemuck::Pod;
 
 use super::team::Team;
+use crate::model::fallible::{self, out_of_memory};
 
 /// The most bytes in one transfer.
 const PIECE: usize = 1 << 30;
@@ -55,16 +56,17 @@ impl KeyRanges {
     ) -> Result<Vec<T>> {
         let ahead = |record: &T| (key(record) as u128 + self.total - self.own.start) % self.total;
         for (round, &span) in self.spans.iter().enumerate().rev() {
-            let leaving = Vec::from_iter(records.extract_if(.., |record| ahead(record) >= span));
-            let (coming, most) =
-                (team.pass(vec![leaving.len()], 1, 1 << round)?[0], PIECE / size_of::<T>());
+            let leaves = |record: &T| ahead(record) >= span;
+            let mut leaving =
+                fallible::with_capacity(records.iter().filter(|it| leaves(it)).count())?;
+            leaving.extend(records.extract_if(.., |record| leaves(record)));
+            let coming = team.pass(vec![leaving.len()], 1, 1 << round)?[0];
+            records.try_reserve_exact(coming).map_err(out_of_memory)?;
+            let most = PIECE / size_of::<T>();
             for at in (0..leaving.len().max(coming)).step_by(most) {
-                let piece = leaving.iter().skip(at).take(most).copied().collect();
-                records.extend(team.pass(
-                    piece,
-                    coming.saturating_sub(at).min(most),
-                    1 << round,
-                )?);
+                let piece = fallible::collect(leaving.iter().skip(at).take(most).copied())?;
+                let expected = coming.saturating_sub(at).min(most);
+                records.extend(team.pass(piece, expected, 1 << round)?);
             }
         }
         Ok(records)

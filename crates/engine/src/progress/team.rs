@@ -10,6 +10,7 @@ use bytemuck::Pod;
 
 use super::member::Member;
 use super::waiter::Waiter;
+use crate::model::fallible::out_of_memory;
 use crate::model::history::History;
 use crate::model::outcome::{Outcome, Stop};
 use crate::transport::comm::{Comm, InFlight, tags};
@@ -84,10 +85,13 @@ impl<'a> Team<'a> {
         distance: usize,
     ) -> Result<Vec<T>> {
         let sent = values.len();
+        values.try_reserve_exact(coming).map_err(out_of_memory)?;
         values.resize(sent + coming, T::zeroed());
         let mut flight = InFlight::new(values);
         self.shift(&mut flight, self.comm().size() - distance, [0..sent, sent..sent + coming])?;
-        Ok(flight.into_memory().split_off(sent))
+        let mut values = flight.into_memory();
+        values.drain(..sent);
+        Ok(values)
     }
 
     /// Every rank's `value`.

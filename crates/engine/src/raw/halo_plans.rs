@@ -13,6 +13,7 @@ use super::halo::{Halo, Interior};
 use crate::model::call::{Call, Collective, digest};
 use crate::model::cells::{Cells, Edge, GHOSTS, OWNED};
 use crate::model::decomposition::{Axis, Decomposition, Stencil};
+use crate::model::fallible::{self, out_of_memory};
 use crate::model::outcome::Outcome;
 use crate::p2p::lane::MAX_CELL;
 use crate::progress::sparse::KeyRanges;
@@ -94,12 +95,10 @@ impl Communicator {
         let call = Call { element: Some(element), ..Call::bare(Collective::IndexedHalo) };
         self.perform(&call, |engine| {
             let _timer = Timer::of(Phase::SetUp);
-            let field = engine.agree(
-                &call,
-                layout(&[owned.saturating_add(ghost_ids.len())], Order::C, element),
-                &"",
-            )?;
-            let cells = find_owners(engine.team(), element.size(), owned, ghost_ids)?;
+            let local = layout(&[owned.saturating_add(ghost_ids.len())], Order::C, element)
+                .and_then(|field| Ok((field, requests(self.rank(), ghost_ids)?)));
+            let (field, asking) = engine.agree(&call, local, &"")?;
+            let cells = find_owners(engine.team(), element.size(), owned, ghost_ids, asking)?;
             self.connect(engine.team(), element, field, Interior::First(owned), cells)
         })
     }
@@ -147,12 +146,31 @@ impl Communicator {
     }
 }
 
+/// What a rank asks of the owner of a ghost: its own rank, how many of its earlier ghosts have that id, the ghost's
+/// index, and the id.
+type Request = [usize; 4];
+
+/// In the order in which the cells travel. Repeats of an id go last, so that a list falls into few runs with no cell twice.
+fn requests(rank: usize, ghost_ids: &[usize]) -> Result<Vec<Request>> {
+    let mut requests = fallible::with_capacity(ghost_ids.len())?;
+    let mut seen = FxHashMap::<usize, usize>::default();
+    for (index, &id) in ghost_ids.iter().enumerate() {
+        seen.try_reserve(1).map_err(out_of_memory)?;
+        let repeats = seen.entry(id).or_default();
+        requests.push([rank, *repeats, index, id]);
+        *repeats += 1;
+    }
+    requests.sort_unstable();
+    Ok(requests)
+}
+
 /// Sends each id to its owner, which answers each rank that asks with the first id that it owns.
 fn find_owners(
     team: Team,
     size: usize,
     owned: usize,
     ghost_ids: &[usize],
+    asking: Vec<Request>,
 ) -> Outcome<BTreeMap<usize, [Cells; 2]>> {
     let (rank, ids) = (team.comm().rank, KeyRanges::new(team, owned)?);
     let unowned = ghost_ids.iter().position(|&id| id as u128 >= ids.total).map(|index| {
@@ -164,28 +182,24 @@ fn find_owners(
     });
     team.confirm(unowned.map_or(Ok(()), Err))?;
 
-    // Repeats of an id go last, so that a list falls into few runs with no cell twice.
-    let mut seen = FxHashMap::<usize, usize>::default();
-    let mut repeats = |id| *seen.entry(id).and_modify(|count| *count += 1).or_default();
-    let mut asking = Vec::from_iter(
-        ghost_ids.iter().enumerate().map(|(index, &id)| [rank, repeats(id), index, id]),
-    );
-    asking.sort_unstable();
-    let (mut asked, first) =
-        (ids.route(team, asking.clone(), |&[.., id]| id)?, ids.own.start as usize);
+    let first = ids.own.start as usize;
+    let mut asked = ids.route(team, fallible::collect(asking.iter().copied())?, |&[.., id]| id)?;
     asked.sort_unstable();
     let mut lists = BTreeMap::<usize, [Vec<usize>; 2]>::new();
-    asked.iter().for_each(|&[peer, .., id]| lists.entry(peer).or_default()[OWNED].push(id - first));
+    for [peer, .., id] in asked {
+        fallible::push(&mut lists.entry(peer).or_default()[OWNED], id - first)?;
+    }
 
     let answers = lists.keys().map(|&peer| [first, rank, peer]).collect();
     let mut owners = KeyRanges::of_ranks(team).route(team, answers, |&[_, _, peer]| peer)?;
     owners.sort_unstable();
     for [.., index, id] in asking {
         let [_, owner, _] = owners[owners.partition_point(|&[first, ..]| first <= id) - 1];
-        lists.entry(owner).or_default()[GHOSTS].push(owned + index);
+        fallible::push(&mut lists.entry(owner).or_default()[GHOSTS], owned + index)?;
     }
-    Ok(lists
-        .into_iter()
-        .map(|(peer, lists)| (peer, lists.map(|list| Cells::listed(size, &list))))
-        .collect())
+    let mut cells = BTreeMap::new();
+    for (peer, [ours, ghosts]) in lists {
+        cells.insert(peer, [Cells::listed(size, ours)?, Cells::listed(size, ghosts)?]);
+    }
+    Ok(cells)
 }
