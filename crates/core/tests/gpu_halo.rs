@@ -16,6 +16,8 @@ use fastrand::Rng;
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Owned(usize),
+    /// A cell past a closed edge that the rank sets, and that a box shares like an owned one. Its id is past the grid's.
+    Wall(usize),
     Ghost(usize),
     Unused,
 }
@@ -90,10 +92,14 @@ fn matches_serial<H: Home>(
     let serial = |field, with_ghosts: bool| {
         let mut sums = vec![0u64; total];
         for (rank, roles) in roles.iter().enumerate() {
-            for (place, role) in roles.iter().enumerate() {
-                if let (Role::Owned(id), _) | (Role::Ghost(id), true) = (*role, with_ghosts) {
-                    sums[id] = sums[id].wrapping_add(initial(rank, field, place));
-                }
+            for (place, &role) in roles.iter().enumerate() {
+                let id = match role {
+                    Role::Owned(id) | Role::Wall(id) => id,
+                    Role::Ghost(id) if with_ghosts => id,
+                    _ => continue,
+                };
+                sums.resize(sums.len().max(id + 1), 0);
+                sums[id] = sums[id].wrapping_add(initial(rank, field, place));
             }
         }
         sums
@@ -114,7 +120,9 @@ fn matches_serial<H: Home>(
         for (index, field) in fields.iter().enumerate() {
             let (whole, mut expected) = (serial(index, accumulates), fresh(index));
             for (value, role) in expected.iter_mut().zip(&roles[me]) {
-                if let (Role::Owned(id), true) | (Role::Ghost(id), false) = (*role, accumulates) {
+                if let (Role::Owned(id) | Role::Wall(id), true) | (Role::Ghost(id), false) =
+                    (*role, accumulates)
+                {
                     *value = whole[id];
                 }
             }
@@ -128,7 +136,7 @@ fn matches_serial<H: Home>(
     let (mut whole, mut field) =
         (home.put(&vec![0; if me == root { total } else { 0 }]), home.put(&fresh(1)));
     halo.gather(&home.put(&fresh(0)), &mut whole, root).unwrap();
-    assert!(me != root || H::get(&whole) == serial(0, false), "{halo:?}");
+    assert!(me != root || H::get(&whole) == serial(0, false)[..total], "{halo:?}");
     halo.scatter(&whole, &mut field, root).unwrap();
     let expected = roles[me]
         .iter()
@@ -165,20 +173,30 @@ fn random_grid<const N: usize>(
         let owned = grid.owned_by(rank);
         let shape: [usize; N] = from_fn(|axis| owned[axis].len() + 2 * widths[axis]);
         let role = |mut place: usize| {
-            let (mut id, mut stride, mut outside) = (0, 1, 0);
+            // A cell's index in the grid, and in the grid with its walls around it.
+            let (mut id, mut stride) = (0, 1);
+            let (mut walled_id, mut walled_stride) = (0, 1);
+            let mut is_wall = false;
+            let mut outside = 0;
             for axis in fastest_first {
                 let at = (owned[axis].start + place % shape[axis]) as isize - widths[axis] as isize;
                 let wrapped = at.rem_euclid(cells[axis] as isize);
-                if wrapped != at && !periodic[axis] {
-                    return Role::Unused;
-                }
-                outside += usize::from(!owned[axis].contains(&(at as usize)));
-                (id, stride, place) =
-                    (id + wrapped as usize * stride, stride * cells[axis], place / shape[axis]);
+                let is_past_edge = wrapped != at && !periodic[axis];
+                is_wall |= is_past_edge;
+                outside += usize::from(!is_past_edge && !owned[axis].contains(&(at as usize)));
+                id += wrapped as usize * stride;
+                stride *= cells[axis];
+                let walled = if is_past_edge { at } else { wrapped } + widths[axis] as isize;
+                walled_id += walled as usize * walled_stride;
+                walled_stride *= cells[axis] + 2 * widths[axis];
+                place /= shape[axis];
             }
+            let wall_id = stride + walled_id;
             match outside {
+                _ if stencil == Stencil::Star && (is_wall || outside > 1) => Role::Unused,
+                0 if is_wall => Role::Wall(wall_id),
                 0 => Role::Owned(id),
-                2.. if stencil == Stencil::Star => Role::Unused,
+                _ if is_wall => Role::Ghost(wall_id),
                 _ => Role::Ghost(id),
             }
         };
@@ -236,6 +254,56 @@ fn on_threads_of_every_route() {
     for ranks in [1, 2, 3, 4, 6, 7, 12] {
         for config in host_routes() {
             on_threads(ranks, config, |world| random_halos(&world, &Host, 6));
+        }
+    }
+}
+
+/// Three steps of a 9-point stencil between mirrors, which each rank sets beside its own cells. Returns rank 0's whole grid.
+fn smooth_between_mirrors(ranks: [usize; 2], periodic: [bool; 2]) -> Vec<u64> {
+    const CELLS: [usize; 2] = [6, 7];
+    let run = |world: Communicator| {
+        let grid = Grid::builder(CELLS).periodic(periodic).ranks(ranks).build(&world)?;
+        let mut halo = grid.halo::<u64>(1, Stencil::Box)?;
+        let owned = grid.owned();
+        let [rows, columns] = grid.owned().map(|cells| cells.len() + 2);
+        // The owned row or column that a place mirrors, or is. A neighbour's has none.
+        let image = |axis: usize, place: usize| {
+            let nearest = place.clamp(1, owned[axis].len());
+            let is_wall = [0, CELLS[axis] + 1].contains(&(owned[axis].start + place));
+            (nearest == place || (is_wall && !periodic[axis])).then_some(nearest)
+        };
+        let mut whole = Vec::from_iter((0..CELLS[0] * CELLS[1]).map(|at| initial(0, 0, at) >> 32));
+        let mut field = vec![0; rows * columns];
+        halo.scatter(&whole, &mut field, 0)?;
+        for _step in 0..3 {
+            for at in 0..field.len() {
+                if let (Some(row), Some(column)) = (image(0, at / columns), image(1, at % columns))
+                {
+                    field[at] = field[row * columns + column];
+                }
+            }
+            halo.exchange(&mut field)?;
+            let old = field.clone();
+            for at in (1..rows - 1).flat_map(|row| row * columns + 1..(row + 1) * columns - 1) {
+                let three = |middle: usize| old[middle - 1] + old[middle] + old[middle + 1];
+                field[at] = three(at - columns) + three(at) + three(at + columns);
+            }
+        }
+        halo.gather(&field, &mut whole, 0).map(|()| whole)
+    };
+    allcomm::run_threads(ranks[0] * ranks[1], run).unwrap().swap_remove(0)
+}
+
+#[test]
+fn a_box_stencil_between_walls_is_the_same_on_any_ranks() {
+    let alone = smooth_between_mirrors([1, 1], [false; 2]);
+    // Between mirrors, each step counts every cell nine times.
+    let before: u64 = (0..alone.len()).map(|at| initial(0, 0, at) >> 32).sum();
+    assert_eq!(alone.iter().sum::<u64>(), 9 * 9 * 9 * before);
+    for periodic in [[false, false], [true, false]] {
+        let alone = smooth_between_mirrors([1, 1], periodic);
+        for ranks in [[2, 1], [1, 3], [3, 2]] {
+            assert_eq!(smooth_between_mirrors(ranks, periodic), alone, "{ranks:?}, {periodic:?}");
         }
     }
 }

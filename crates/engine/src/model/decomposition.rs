@@ -20,7 +20,8 @@ pub(crate) const MAX_AXES: usize = 4;
 pub enum Stencil {
     /// Those across a face, as for the 7-point stencil.
     Star,
-    /// Those across edges and corners too, as for the 27-point stencil.
+    /// Those across edges and corners too, as for the 27-point stencil. Ghosts past a closed edge belong to the rank
+    /// whose block they touch, so those that lie beside a neighbour's block get that neighbour's values.
     Box,
 }
 
@@ -256,6 +257,26 @@ impl Decomposition {
             .collect())
     }
 
+    /// For each axis, the cells of `rank`'s fields that an exchange across other axes covers: the owned ones, and for a
+    /// box the walls past a closed edge. A neighbour across other axes has the same coordinate on this one, so the same span.
+    fn spans_along_faces(
+        &self,
+        rank: usize,
+        shape: &[usize],
+        widths: &[usize],
+        stencil: Stencil,
+    ) -> Vec<Range<usize>> {
+        let coordinates = self.coordinates(rank);
+        let span = |(index, axis): (usize, &Axis)| {
+            let left_out = |side: isize| {
+                let is_wall = axis.step(coordinates[index], side).is_none();
+                if is_wall && stencil == Stencil::Box { 0 } else { widths[index] }
+            };
+            left_out(-1)..shape[index] - left_out(1)
+        };
+        self.axes.iter().enumerate().map(span).collect()
+    }
+
     /// What `rank` shares with each neighbour, in fields of that `shape` whose elements have that `size`.
     ///
     /// Both ends go through the directions of travel in one order, so the sides can't swap where the neighbour on
@@ -272,6 +293,7 @@ impl Decomposition {
         let (axis, width) = (self.axes[fastest], widths[fastest]);
         let interleaves =
             axis.is_periodic && axis.ranks <= 2 && axis.cells / axis.ranks >= 2 * width;
+        let along = self.spans_along_faces(rank, shape, widths, stencil);
         let mut shared = BTreeMap::new();
         for direction in indices(&vec![3; shape.len()]) {
             let mut steps = Vec::from_iter(direction.iter().map(|&index| index as isize - 1));
@@ -293,20 +315,16 @@ impl Decomposition {
             for (kind, sign) in [(OWNED, 1), (GHOSTS, -1)] {
                 let towards = Vec::from_iter(steps.iter().map(|step| step * sign));
                 let Some(peer) = self.neighbour(rank, &towards) else { continue };
-                let range = |((&step, &extent), &width): ((&isize, &usize), &usize)| {
-                    let inset = if kind == OWNED { width } else { 0 };
-                    match step {
-                        0 => width..extent - width,
-                        -1 => inset..inset + width,
-                        _ => extent - inset - width..extent - inset,
-                    }
+                let inset = |axis: usize| if kind == OWNED { widths[axis] } else { 0 };
+                let range = |axis: usize| match towards[axis] {
+                    0 => along[axis].clone(),
+                    -1 => inset(axis)..inset(axis) + widths[axis],
+                    _ => shape[axis] - inset(axis) - widths[axis]..shape[axis] - inset(axis),
                 };
                 let cells =
                     shared.entry(peer).or_insert_with(|| [Cells::none(size), Cells::none(size)]);
-                cells[kind].add_block(
-                    (shape, self.order),
-                    &Vec::from_iter(zip(zip(&towards, shape), widths).map(range)),
-                );
+                cells[kind]
+                    .add_block((shape, self.order), &Vec::from_iter((0..shape.len()).map(range)));
                 if follows_opposite && interleaves {
                     cells[kind].interleave(1 + usize::from(width > 1));
                 }
