@@ -1,71 +1,29 @@
-//! Any value that serde can encode, as CBOR.
-//!
-//! That format describes itself, so it takes all that serde's attributes can ask for, and a value of another type fails to
-//! decode where one that doesn't would give nonsense.
+//! The calls that take any value that serde can encode.
 
 use allcomm_engine::raw::{Collective, Message, Sent};
-use allcomm_types::{Error, ErrorKind, Result};
-use bytemuck::{Pod, Zeroable};
+use allcomm_types::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::checked::{Encoded, decode, encode, encode_failure};
 use crate::communicator::Communicator;
 use crate::wildcards::Source;
 
-/// A byte of an encoded value, so that ranks can tell one from an array of bytes.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(transparent)]
-struct Encoded(u8);
-
-/// It begins a message that has its sender's error in place of a value. No value of CBOR begins with it.
-const FAILED: u8 = 0xff;
-
-fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<Encoded>> {
-    let mut bytes = Vec::new();
-    ciborium::into_writer(value, &mut bytes).map_err(|error| {
-        let why = match error {
-            ciborium::ser::Error::Value(why) => why,
-            other => other.to_string(),
-        };
-        Error::invalid(format!("a {} can't be encoded: {why}", std::any::type_name::<T>()))
-    })?;
-    Ok(bytemuck::cast_vec(bytes))
-}
-
-fn decode<T: DeserializeOwned>(encoded: &[Encoded], sender: usize) -> Result<T> {
-    let (kind, what) = match bytemuck::cast_slice::<_, u8>(encoded) {
-        [FAILED, why @ ..] => (
-            ErrorKind::PeerFailed,
-            format!("rank {sender} failed: {}", String::from_utf8_lossy(why)),
-        ),
-        bytes => {
-            let why = match ciborium::from_reader(bytes) {
-                Ok(value) => return Ok(value),
-                Err(ciborium::de::Error::Semantic(_, why)) => why,
-                Err(ciborium::de::Error::RecursionLimitExceeded) => {
-                    "it is nested more than 256 deep".into()
-                }
-                Err(other) => other.to_string(),
-            };
-            (
-                ErrorKind::Mismatch,
-                format!(
-                    "rank {sender}'s value can't be decoded as a {}: {why}",
-                    std::any::type_name::<T>()
-                ),
-            )
-        }
-    };
-    Err(Error::new(kind, what).blaming([sender]))
-}
-
 /// Calls for any value that serde can encode, with the feature `serde-1`. [`Plain`](crate::Plain) data is much faster as an array.
 ///
+/// A value arrives as it was sent, or gives a [`Mismatch`](crate::ErrorKind::Mismatch). The receiver's type need not be the
+/// sender's if it holds the same data: a `String` takes a `&str`, a `Vec` a slice, a `u32` any integer that fits, and a
+/// `serde_json::Value` a struct. Structs and enums must have the same names, which `#[serde(rename)]` can give them.
+///
+/// Only what a type's `Serialize` writes can arrive. So a `#[serde(skip)]` field gets its default, and of two variants of an
+/// untagged enum that write the same data, the first arrives.
+///
 /// In a collective, a value that any rank fails to encode or decode is an error on all, and the communicator goes on. Values
-/// nest up to 256 deep. As in JSON, `Some(None)` and `Some(())` arrive as `None`.
+/// nest up to 256 deep. Decoding needs room in the address space for four times a collection's elements, or gives
+/// [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
 impl Communicator {
     /// The values of the ranks that send, on a rank that receives.
-    fn values<T: DeserializeOwned>(
+    fn values<T: Serialize + DeserializeOwned>(
         &self,
         call: (Collective, Option<usize>),
         encoded: Result<Vec<Encoded>>,
@@ -154,16 +112,13 @@ impl Communicator {
             Ok(encoded) => return self.send(&encoded, to, tag),
             Err(error) => error.during("send_value"),
         };
-        // Short enough to need no receive.
-        let notice = Vec::from_iter(
-            [FAILED].into_iter().chain(error.to_string().bytes().take(1024)).map(Encoded),
-        );
-        self.send(&notice, to, tag).and(Err(error))
+        self.send(&encode_failure(&error), to, tag).and(Err(error))
     }
 
     /// Receives what [`send_value`](Self::send_value) sent, as [`receive_any`](Self::receive_any) does. A
-    /// value that fails to decode is a [`Mismatch`](ErrorKind::Mismatch), and is discarded.
-    pub fn receive_value<T: DeserializeOwned>(
+    /// value that fails to decode is a [`Mismatch`](crate::ErrorKind::Mismatch), and is discarded. If there is no memory
+    /// to receive its bytes, the message stays. `T` is `Serialize` so that a doubtful value can be compared with what was sent.
+    pub fn receive_value<T: Serialize + DeserializeOwned>(
         &self,
         from: impl Into<Source>,
         tag: Option<u32>,

@@ -1,6 +1,9 @@
 //! Values of any serde type, and those that fail to encode or decode.
 
+#[path = "../common/mod.rs"]
 mod common;
+mod exactness;
+mod limits;
 
 use std::collections::BTreeMap;
 

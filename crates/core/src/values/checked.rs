@@ -1,0 +1,99 @@
+//! A value as a message, and the check that what is decoded is what was sent.
+//!
+//! A message is the name of the sender's type, and then the value. Where the receiver has the same type and the decoder has
+//! no [`Doubt`], that is all. Otherwise the receiver encodes what it has decoded, and compares the two.
+
+use std::any::type_name;
+
+use allcomm_types::{Error, ErrorKind, Result};
+use bytemuck::{Pod, Zeroable};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::decoder::{Decoder, Doubt};
+use super::encoder::Encoder;
+use super::fingerprint::{Likeness, fingerprint};
+use super::format::{Coded, Failure, Reader, Tag, malformed};
+
+/// A byte of an encoded value, so that ranks can tell one from an array of bytes.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Encoded(u8);
+
+/// It begins a message that has its sender's error in place of a value. It is no [`Tag`].
+const FAILED: u8 = u8::MAX;
+
+/// The bytes of such an error that are sent, which are few enough to need no receive.
+const MOST_REPORTED: usize = 1024;
+
+/// A reference encodes as what it refers to.
+fn name_of<T: ?Sized>() -> &'static str {
+    type_name::<T>().trim_start_matches('&')
+}
+
+pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<Encoded>> {
+    let mut encoder = Encoder::new();
+    match encoder.name(name_of::<T>()).and_then(|()| value.serialize(&mut encoder)) {
+        Ok(()) => Ok(bytemuck::cast_vec(encoder.into_bytes())),
+        Err(failure) => {
+            let what = format_args!("a {} can't be encoded", name_of::<T>());
+            Err(failure.into_error(ErrorKind::InvalidArgument, what))
+        }
+    }
+}
+
+/// The message that gives a receiver this `error` of its sender's.
+pub fn encode_failure(error: &Error) -> Vec<Encoded> {
+    let text = error.to_string();
+    [FAILED].into_iter().chain(text.bytes().take(MOST_REPORTED)).map(Encoded).collect()
+}
+
+pub fn decode<T: Serialize + DeserializeOwned>(encoded: &[Encoded], sender: usize) -> Result<T> {
+    let bytes = bytemuck::cast_slice(encoded);
+    if let [FAILED, why @ ..] = bytes {
+        let message = format!("rank {sender} failed: {}", String::from_utf8_lossy(why));
+        return Err(Error::new(ErrorKind::PeerFailed, message).blaming([sender]));
+    }
+    let explain = |failure: Failure, sent_as: Option<&str>| {
+        let mut what = format!("rank {sender}'s value can't be decoded as a {}", name_of::<T>());
+        if let Some(other) = sent_as.filter(|&name| name != name_of::<T>()) {
+            what += &format!(", having been sent as a {other}");
+        }
+        match failure.into_error(ErrorKind::Mismatch, what) {
+            error if error.kind() == ErrorKind::Mismatch => error.blaming([sender]),
+            error => error,
+        }
+    };
+    let mut input = Reader(bytes);
+    let sent_as = read_name(&mut input).map_err(|failure| explain(failure, None))?;
+    decode_exactly(input, sent_as == name_of::<T>())
+        .map_err(|failure| explain(failure, Some(sent_as)))
+}
+
+fn read_name<'a>(input: &mut Reader<'a>) -> Coded<&'a str> {
+    if input.tag()? == Tag::Name { input.text() } else { Err(malformed()) }
+}
+
+fn decode_exactly<T: Serialize + DeserializeOwned>(sent: Reader, is_same_type: bool) -> Coded<T> {
+    let mut decoder = Decoder::new(sent, is_same_type);
+    let value = T::deserialize(&mut decoder)?;
+    if !decoder.input.0.is_empty() {
+        return Err(Failure::new("part of it would be left over"));
+    }
+    let likeness = match decoder.doubt {
+        Doubt::None => return Ok(value),
+        Doubt::Data if !is_same_type => Likeness::Data,
+        Doubt::Data | Doubt::Types => Likeness::Types,
+    };
+    let mut encoder = Encoder::new();
+    value.serialize(&mut encoder)?;
+    let arrived = encoder.into_bytes();
+    let print = |bytes| fingerprint(&mut Reader(bytes), likeness);
+    if arrived == sent.0 || print(&arrived)? == print(sent.0)? {
+        return Ok(value);
+    }
+    Err(Failure::new(
+        "it would arrive changed, as when a number is rounded, a field is left out or filled in, or an \
+         untagged enum takes another variant; receive the type that was sent, and give enums a tag",
+    ))
+}

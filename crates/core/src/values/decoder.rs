@@ -1,0 +1,433 @@
+//! Reading a value in our [format](super::format).
+//!
+//! The decoder refuses a struct or an enum of another name, an option in place of none or the reverse, and anything that is
+//! left over. Where a type takes something other than it asked for, or asks for anything, the decoder can't tell what
+//! becomes of the data, and notes a [`Doubt`].
+
+use std::any::type_name;
+
+use serde::de::value::BorrowedStrDeserializer;
+use serde::de::{self, DeserializeSeed, Deserializer, Visitor};
+
+use super::budget::Budget;
+use super::format::{Coded, Failure, Reader, Tag, malformed, with_numbers};
+use super::numbers::NumberItems;
+
+/// How far the decoded value may differ from the encoded one, unknown to the decoder.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Doubt {
+    /// Each part was taken as what it is.
+    None,
+    /// Something may have been rounded, left out or filled in.
+    Data,
+    /// Serde has set part of it aside, as for an untagged enum, so not even names and types have been compared.
+    Types,
+}
+
+pub struct Decoder<'de> {
+    pub input: Reader<'de>,
+    pub doubt: Doubt,
+    /// A type that encodes one thing and asks for another is not refused its own values.
+    is_same_type: bool,
+    budget: Budget,
+}
+
+#[cold]
+fn left_over(left: usize, len: usize) -> Failure {
+    Failure::new(format_args!("it has {len} elements where {} are expected", len - left))
+}
+
+impl<'de> Decoder<'de> {
+    pub fn new(input: Reader<'de>, is_same_type: bool) -> Self {
+        let doubt = if is_same_type { Doubt::None } else { Doubt::Data };
+        Self { input, doubt, is_same_type, budget: Budget::new() }
+    }
+
+    #[inline]
+    fn note(&mut self, doubt: Doubt) {
+        self.doubt = self.doubt.max(doubt);
+    }
+
+    /// Gives the `visitor` whatever comes next. Names are passed over, and a variant is a string or a map of one entry.
+    fn visit<V: Visitor<'de>>(&mut self, visitor: V) -> Coded<V::Value> {
+        let mut tag = self.input.tag()?;
+        while tag == Tag::Name {
+            self.input.bytes()?;
+            tag = self.input.tag()?;
+        }
+        match tag {
+            Tag::Unit => visitor.visit_unit(),
+            Tag::False | Tag::True => visitor.visit_bool(tag == Tag::True),
+            Tag::None => visitor.visit_none(),
+            Tag::Some => visitor.visit_some(self),
+            Tag::Char => visitor.visit_char(self.input.text()?.parse().map_err(|_| malformed())?),
+            Tag::Str | Tag::UnitVariant => {
+                let text = self.input.text()?;
+                self.budget.spend(text.len())?;
+                visitor.visit_borrowed_str(text)
+            }
+            Tag::Bytes => {
+                let bytes = self.input.bytes()?;
+                self.budget.spend(bytes.len())?;
+                visitor.visit_borrowed_bytes(bytes)
+            }
+            Tag::Variant => {
+                let name = Some(self.input.text()?);
+                visitor.visit_map(VariantAsMap { name, decoder: self })
+            }
+            Tag::Seq => self.visit_items(|items| visitor.visit_seq(items)),
+            Tag::Map => self.visit_items(|items| visitor.visit_map(items)),
+            Tag::Numbers => self.visit_numbers(visitor),
+            _ => self.input.number(tag)?.deserialize_any(visitor),
+        }
+    }
+
+    #[inline]
+    fn visit_items<T>(&mut self, visit: impl FnOnce(&mut Items<'_, 'de>) -> Coded<T>) -> Coded<T> {
+        // It may be put in a box.
+        self.budget.spend(size_of::<T>())?;
+        let len = self.input.length()?;
+        let promised = self.budget.promised;
+        let mut items = Items { decoder: self, len, left: len };
+        let value = visit(&mut items)?;
+        items.decoder.budget.promised = promised;
+        if items.left == 0 { Ok(value) } else { Err(left_over(items.left, len)) }
+    }
+
+    #[inline]
+    fn visit_numbers<V: Visitor<'de>>(&mut self, visitor: V) -> Coded<V::Value> {
+        let numbers = self.input.numbers()?;
+        let len = numbers.len();
+        let promised = self.budget.promised;
+        let mut items = NumberItems::new(numbers, &mut self.budget);
+        let value = visitor.visit_seq(&mut items)?;
+        let left = items.numbers.len();
+        self.budget.promised = promised;
+        if left == 0 { Ok(value) } else { Err(left_over(left, len)) }
+    }
+
+    /// For a type that asks for a value with no name, and with one of the `usual` tags.
+    #[inline]
+    fn unnamed<V: Visitor<'de>>(&mut self, usual: &[Tag], visitor: V) -> Coded<V::Value> {
+        match self.input.peek()? {
+            tag if usual.contains(&tag) => self.visit(visitor),
+            Tag::Name | Tag::None | Tag::Some => self.unexpected(visitor),
+            _ => {
+                self.note(Doubt::Data);
+                self.visit(visitor)
+            }
+        }
+    }
+
+    /// Reads the `name` that a type asks for, if that comes next.
+    #[inline]
+    fn takes_name(&mut self, name: &str) -> Coded<bool> {
+        let mut ahead = self.input;
+        let is_next = ahead.tag()? == Tag::Name && ahead.bytes()? == name.as_bytes();
+        if is_next {
+            self.input = ahead;
+        }
+        Ok(is_next)
+    }
+
+    /// For a value that is of another type than the `visitor` asked for.
+    #[cold]
+    fn unexpected<V: Visitor<'de>>(&mut self, visitor: V) -> Coded<V::Value> {
+        if self.is_same_type {
+            self.note(Doubt::Data);
+            return self.visit(visitor);
+        }
+        let found = match self.input.tag()? {
+            Tag::Name => self.input.text()?.into(),
+            tag => format!("{tag:?}").to_lowercase(),
+        };
+        Err(de::Error::invalid_type(de::Unexpected::Other(&found), &visitor))
+    }
+
+    /// For the map of a struct that has these `fields`.
+    #[inline]
+    fn fields<V: Visitor<'de>>(&mut self, fields: &[&str], visitor: V) -> Coded<V::Value> {
+        let mut ahead = self.input;
+        if ahead.tag()? != Tag::Map || ahead.length()? != fields.len() {
+            self.note(Doubt::Data);
+        }
+        self.unnamed(&[Tag::Map], visitor)
+    }
+}
+
+macro_rules! deserialize_numbers {
+    ($($type:ident $tag:ident $serialize:ident $deserialize:ident $visit:ident),*) => {$(
+        #[inline]
+        fn $deserialize<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
+            let mut ahead = self.input;
+            if ahead.tag()? != Tag::$tag {
+                return self.unnamed(&[], visitor);
+            }
+            let number = ahead.number(Tag::$tag)?;
+            self.input = ahead;
+            number.$deserialize(visitor)
+        }
+    )*};
+}
+
+macro_rules! deserialize_unnamed {
+    ($($method:ident => $($tag:ident)|*,)*) => {$(
+        #[inline]
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
+            self.unnamed(&[$(Tag::$tag),*], visitor)
+        }
+    )*};
+}
+
+impl<'de> Deserializer<'de> for &mut Decoder<'de> {
+    type Error = Failure;
+
+    with_numbers!(deserialize_numbers);
+
+    deserialize_unnamed! {
+        deserialize_bool => False | True,
+        deserialize_char => Char,
+        deserialize_str => Str,
+        deserialize_string => Str,
+        deserialize_bytes => Bytes,
+        deserialize_byte_buf => Bytes,
+        deserialize_unit => Unit,
+        deserialize_seq => Seq | Numbers,
+        deserialize_map => Map,
+    }
+
+    fn is_human_readable(&self) -> bool {
+        false
+    }
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
+        // `Content` is the private type in which serde's derive sets data aside. Its name is the only sign of that.
+        let is_set_aside = type_name::<V::Value>().contains("::content::Content");
+        self.note(if is_set_aside { Doubt::Types } else { Doubt::Data });
+        self.visit(visitor)
+    }
+
+    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
+        self.deserialize_any(visitor)
+    }
+
+    #[inline]
+    fn deserialize_identifier<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
+        let mut ahead = self.input;
+        if ahead.tag()? != Tag::Str {
+            return self.deserialize_any(visitor);
+        }
+        let name = ahead.text()?;
+        self.input = ahead;
+        visitor.visit_borrowed_str(name)
+    }
+
+    #[inline]
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
+        match self.input.peek()? {
+            Tag::None | Tag::Some => self.visit(visitor),
+            _ => self.unexpected(visitor),
+        }
+    }
+
+    #[inline]
+    fn deserialize_tuple<V: Visitor<'de>>(self, _len: usize, visitor: V) -> Coded<V::Value> {
+        self.deserialize_seq(visitor)
+    }
+
+    fn deserialize_unit_struct<V: Visitor<'de>>(self, name: &str, visitor: V) -> Coded<V::Value> {
+        match self.takes_name(name)? {
+            true => self.deserialize_unit(visitor),
+            false => self.unexpected(visitor),
+        }
+    }
+
+    #[inline]
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        name: &str,
+        visitor: V,
+    ) -> Coded<V::Value> {
+        if !self.takes_name(name)? {
+            if !self.is_same_type {
+                return self.unexpected(visitor);
+            }
+            self.note(Doubt::Data);
+        }
+        visitor.visit_newtype_struct(self)
+    }
+
+    #[inline]
+    fn deserialize_tuple_struct<V: Visitor<'de>>(
+        self,
+        name: &str,
+        _len: usize,
+        visitor: V,
+    ) -> Coded<V::Value> {
+        match self.takes_name(name)? {
+            true => self.deserialize_seq(visitor),
+            false => self.unexpected(visitor),
+        }
+    }
+
+    #[inline]
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        name: &str,
+        fields: &[&str],
+        visitor: V,
+    ) -> Coded<V::Value> {
+        match self.takes_name(name)? {
+            true => self.fields(fields, visitor),
+            false => self.unexpected(visitor),
+        }
+    }
+
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        name: &str,
+        _variants: &[&str],
+        visitor: V,
+    ) -> Coded<V::Value> {
+        if !self.takes_name(name)? {
+            if !self.is_same_type || self.input.peek()? != Tag::Name {
+                return self.unexpected(visitor);
+            }
+            // The enum is renamed in one direction only.
+            self.input.tag()?;
+            self.input.bytes()?;
+        }
+        match self.input.peek()? {
+            Tag::UnitVariant | Tag::Variant => {
+                let has_value = self.input.tag()? == Tag::Variant;
+                visitor.visit_enum(Variant { decoder: self, has_value })
+            }
+            _ => self.unexpected(visitor),
+        }
+    }
+}
+
+/// The elements of a sequence, or the entries of a map.
+struct Items<'a, 'de> {
+    decoder: &'a mut Decoder<'de>,
+    len: usize,
+    left: usize,
+}
+
+impl<'de> Items<'_, 'de> {
+    #[inline]
+    fn next<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Coded<Option<S::Value>> {
+        if self.left == 0 {
+            return Ok(None);
+        }
+        if self.left == self.len {
+            self.decoder.budget.promise::<S::Value>(self.len)?;
+        }
+        self.left -= 1;
+        seed.deserialize(&mut *self.decoder).map(Some)
+    }
+}
+
+impl<'de> de::SeqAccess<'de> for Items<'_, 'de> {
+    type Error = Failure;
+
+    #[inline]
+    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Coded<Option<S::Value>> {
+        self.next(seed)
+    }
+
+    #[inline]
+    fn size_hint(&self) -> Option<usize> {
+        Some(self.left)
+    }
+}
+
+impl<'de> de::MapAccess<'de> for Items<'_, 'de> {
+    type Error = Failure;
+
+    #[inline]
+    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Coded<Option<S::Value>> {
+        self.next(seed)
+    }
+
+    #[inline]
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Coded<S::Value> {
+        if self.left + 1 == self.len {
+            self.decoder.budget.promise::<S::Value>(self.len)?;
+        }
+        seed.deserialize(&mut *self.decoder)
+    }
+
+    #[inline]
+    fn size_hint(&self) -> Option<usize> {
+        Some(self.left)
+    }
+}
+
+/// An enum's variant, whose name comes next.
+struct Variant<'a, 'de> {
+    decoder: &'a mut Decoder<'de>,
+    has_value: bool,
+}
+
+impl<'a, 'de> Variant<'a, 'de> {
+    fn value(self) -> Coded<&'a mut Decoder<'de>> {
+        match self.has_value {
+            true => Ok(self.decoder),
+            false => Err(Failure::new("a variant that should hold a value has none")),
+        }
+    }
+}
+
+impl<'de> de::EnumAccess<'de> for Variant<'_, 'de> {
+    type Error = Failure;
+    type Variant = Self;
+
+    fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Coded<(S::Value, Self)> {
+        let name = BorrowedStrDeserializer::<Failure>::new(self.decoder.input.text()?);
+        Ok((seed.deserialize(name)?, self))
+    }
+}
+
+impl<'de> de::VariantAccess<'de> for Variant<'_, 'de> {
+    type Error = Failure;
+
+    fn unit_variant(self) -> Coded<()> {
+        match self.has_value {
+            true => Err(Failure::new("a variant that should hold nothing has a value")),
+            false => Ok(()),
+        }
+    }
+
+    fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Coded<S::Value> {
+        seed.deserialize(self.value()?)
+    }
+
+    fn tuple_variant<V: Visitor<'de>>(self, _len: usize, visitor: V) -> Coded<V::Value> {
+        self.value()?.deserialize_seq(visitor)
+    }
+
+    fn struct_variant<V: Visitor<'de>>(self, fields: &[&str], visitor: V) -> Coded<V::Value> {
+        self.value()?.fields(fields, visitor)
+    }
+}
+
+/// A variant that holds a value, for a type that asked for anything.
+struct VariantAsMap<'a, 'de> {
+    /// Until it has been read.
+    name: Option<&'de str>,
+    decoder: &'a mut Decoder<'de>,
+}
+
+impl<'de> de::MapAccess<'de> for VariantAsMap<'_, 'de> {
+    type Error = Failure;
+
+    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Coded<Option<S::Value>> {
+        let key = self.name.take().map(BorrowedStrDeserializer::new);
+        key.map(|key| seed.deserialize(key)).transpose()
+    }
+
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Coded<S::Value> {
+        seed.deserialize(&mut *self.decoder)
+    }
+}

@@ -1,0 +1,231 @@
+//! The bytes of a value: a [`Tag`], and then what that calls for.
+//!
+//! Numbers are little-endian, at their full width. A *length* is one byte, or [`LONG`] and a `u64`. A *text* is a length and
+//! so many bytes of UTF-8. A struct is a name, and a map from the texts of its fields.
+
+use std::fmt::{self, Display};
+
+use allcomm_types::{Error, ErrorKind};
+use bytemuck::CheckedBitPattern;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, CheckedBitPattern)]
+#[repr(u8)]
+pub enum Tag {
+    Unit,
+    False,
+    True,
+    None,
+    /// A value follows.
+    Some,
+    /// A text of one character follows.
+    Char,
+    /// A text follows.
+    Str,
+    /// A length and so many bytes follow.
+    Bytes,
+    /// The text of a struct's or an enum's name follows, and then its value.
+    Name,
+    /// The text of its name follows.
+    UnitVariant,
+    /// The text of its name follows, and then its value.
+    Variant,
+    /// A length and so many values follow. Tuples and arrays are sequences too.
+    Seq,
+    /// A length and so many pairs of values follow.
+    Map,
+    /// A sequence of numbers of one type: their tag follows, a length, and so many with no tags.
+    Numbers,
+    I8,
+    I16,
+    I32,
+    I64,
+    I128,
+    U8,
+    U16,
+    U32,
+    U64,
+    U128,
+    F32,
+    F64,
+}
+
+/// The first byte of a length that needs more than one.
+pub const LONG: u8 = u8::MAX;
+
+/// Calls a macro with each number's type and tag, and serde's three methods for it.
+macro_rules! with_numbers {
+    ($macro:ident) => {
+        $macro! {
+            i8 I8 serialize_i8 deserialize_i8 visit_i8,
+            i16 I16 serialize_i16 deserialize_i16 visit_i16,
+            i32 I32 serialize_i32 deserialize_i32 visit_i32,
+            i64 I64 serialize_i64 deserialize_i64 visit_i64,
+            i128 I128 serialize_i128 deserialize_i128 visit_i128,
+            u8 U8 serialize_u8 deserialize_u8 visit_u8,
+            u16 U16 serialize_u16 deserialize_u16 visit_u16,
+            u32 U32 serialize_u32 deserialize_u32 visit_u32,
+            u64 U64 serialize_u64 deserialize_u64 visit_u64,
+            u128 U128 serialize_u128 deserialize_u128 visit_u128,
+            f32 F32 serialize_f32 deserialize_f32 visit_f32,
+            f64 F64 serialize_f64 deserialize_f64 visit_f64
+        }
+    };
+}
+pub(super) use with_numbers;
+
+/// Why a value can't be encoded or decoded, as the error type that serde asks for.
+#[derive(Debug)]
+pub struct Failure(Error);
+
+pub type Coded<T> = Result<T, Failure>;
+
+impl Failure {
+    #[cold]
+    pub fn new(why: impl Display) -> Self {
+        Self(Error::invalid(why.to_string()))
+    }
+
+    #[cold]
+    pub fn out_of_memory(bytes: usize) -> Self {
+        let why = format!("there is no memory for {bytes} more bytes");
+        Self(Error::new(ErrorKind::OutOfMemory, why))
+    }
+
+    /// The error that says `what` failed, and why. It is of the `usual` kind unless memory ran out.
+    pub fn into_error(self, usual: ErrorKind, what: impl Display) -> Error {
+        let kind = if self.0.kind() == ErrorKind::OutOfMemory { self.0.kind() } else { usual };
+        Error::new(kind, format!("{what}: {self}"))
+    }
+}
+
+impl Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+impl serde::ser::Error for Failure {
+    fn custom<T: Display>(why: T) -> Self {
+        Self::new(why)
+    }
+}
+
+impl serde::de::Error for Failure {
+    fn custom<T: Display>(why: T) -> Self {
+        Self::new(why)
+    }
+}
+
+/// For bytes that no encoder of ours has written.
+#[cold]
+pub fn malformed() -> Failure {
+    Failure::new("its bytes are not an encoded value")
+}
+
+impl Tag {
+    /// The bytes of a number.
+    #[inline]
+    pub fn width(self) -> Coded<usize> {
+        macro_rules! widths {
+            ($($type:ident $tag:ident $serialize:ident $deserialize:ident $visit:ident),*) => {
+                match self {
+                    $(Self::$tag => Ok(size_of::<$type>()),)*
+                    _ => Err(malformed()),
+                }
+            };
+        }
+        with_numbers!(widths)
+    }
+}
+
+/// A number of any type, which has as many bytes as its tag calls for.
+#[derive(Clone, Copy)]
+pub struct Number<'a> {
+    pub tag: Tag,
+    pub bytes: &'a [u8],
+}
+
+impl Number<'_> {
+    #[inline]
+    pub fn array<const WIDTH: usize>(self) -> Coded<[u8; WIDTH]> {
+        self.bytes.try_into().map_err(|_| malformed())
+    }
+}
+
+/// What follows [`Tag::Numbers`].
+pub struct Numbers<'a> {
+    tag: Tag,
+    chunks: std::slice::ChunksExact<'a, u8>,
+}
+
+impl<'a> Iterator for Numbers<'a> {
+    type Item = Number<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Number<'a>> {
+        Some(Number { tag: self.tag, bytes: self.chunks.next()? })
+    }
+
+    #[inline]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.chunks.size_hint()
+    }
+}
+
+impl ExactSizeIterator for Numbers<'_> {}
+
+/// The bytes that are yet to be read.
+#[derive(Clone, Copy)]
+pub struct Reader<'a>(pub &'a [u8]);
+
+impl<'a> Reader<'a> {
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Coded<&'a [u8]> {
+        self.0.split_off(..len).ok_or_else(malformed)
+    }
+
+    #[inline]
+    pub fn peek(mut self) -> Coded<Tag> {
+        self.tag()
+    }
+
+    #[inline]
+    pub fn tag(&mut self) -> Coded<Tag> {
+        bytemuck::checked::try_cast(self.take(1)?[0]).map_err(|_| malformed())
+    }
+
+    #[inline]
+    pub fn length(&mut self) -> Coded<usize> {
+        match self.take(1)?[0] {
+            LONG => Ok(u64::from_le_bytes(self.number(Tag::U64)?.array()?) as usize),
+            short => Ok(short.into()),
+        }
+    }
+
+    #[inline]
+    pub fn bytes(&mut self) -> Coded<&'a [u8]> {
+        let len = self.length()?;
+        self.take(len)
+    }
+
+    #[inline]
+    pub fn text(&mut self) -> Coded<&'a str> {
+        str::from_utf8(self.bytes()?).map_err(|_| malformed())
+    }
+
+    /// The number whose `tag` has just been read.
+    #[inline]
+    pub fn number(&mut self, tag: Tag) -> Coded<Number<'a>> {
+        Ok(Number { tag, bytes: self.take(tag.width()?)? })
+    }
+
+    #[inline]
+    pub fn numbers(&mut self) -> Coded<Numbers<'a>> {
+        let tag = self.tag()?;
+        let width = tag.width()?;
+        let bytes = self.length()?.saturating_mul(width);
+        Ok(Numbers { tag, chunks: self.take(bytes)?.chunks_exact(width) })
+    }
+}
