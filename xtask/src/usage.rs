@@ -17,7 +17,6 @@ usage: cargo xtask TASK
     --peers             also the peers, and bundle/compare, which is what `bench` runs
   api                   build the docs, and compare the public API with api.txt
     --write             rewrite that file
-
   package               make the packages, and use them and the git URL from outside the checkout
   codegen [WHAT]        regenerate the cuda, nccl or ucx bindings, the ptx, or all
   setup                 install MPI and libclang if missing, as the tasks above do
