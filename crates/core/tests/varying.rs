@@ -121,3 +121,15 @@ fn a_destinations_rows_are_its_sources() {
         still_works(&world);
     });
 }
+
+/// So many ranks combine their summaries in another way.
+#[test]
+fn rows_are_compared_among_many_ranks() {
+    common::on_threads(33, allcomm::Config::new(), |world| {
+        let parts = Parts::packed(&[6; 33]);
+        let mut whole = [0u8; 6 * 33];
+        world.all_gather_varying(&array(&[2, 3], Order::C), &mut whole, parts).unwrap();
+        let part = array(if world.rank() == 32 { &[3, 2] } else { &[2, 3] }, Order::C);
+        fails(world.all_gather_varying(&part, &mut whole, parts), Mismatch, &["rank 32 passed"]);
+    });
+}

@@ -90,7 +90,7 @@ fn hear_lengths(
     let (rank, size) = (plan.rank, plan.size);
     let longest = outgoing.iter().map(|span| span.len as u64).max().unwrap_or(0);
     let arrays = [Some(source), None];
-    let KeyRange([high, low]) = KeyRange::of(&arrays);
+    let [high, low] = KeyRange::of(&arrays).0.map(u64::from);
     let (pattern, told, heard) = match plan.pattern.personal {
         _ if routes => (Pattern::all_reduce(Reduction::new(ElementType::U64, Op::Max)?), 1, 1),
         true => (Pattern::ALL_TO_ALL, size, size),
@@ -109,7 +109,7 @@ fn hear_lengths(
     )?;
     let greatest =
         |word: usize| theirs.iter().map(|summary: &Summary| summary[word]).max().unwrap_or(0);
-    if !KeyRange([greatest(2), greatest(3)]).is_one_key() {
+    if !KeyRange([greatest(2) as u32, greatest(3) as u32]).is_one_key() {
         compare_rows(engine.team(), &arrays)?;
     }
     incoming.clear();

@@ -4,10 +4,9 @@
 //! which set the rounds, and a checksum. A rank adds a hash of (sender, receiver, length) for each part
 //! that it sends and subtracts one for each that it expects, so the total is zero if all pairs agree.
 
-use std::array::from_fn;
-
 use allcomm_types::plan::{Pattern, Plan, Span, Varying};
 use allcomm_types::{ElementType, Error, ErrorKind, Op, Order, Reduction, Result};
+use bytemuck::{Pod, Zeroable};
 
 use super::calls::Engine;
 use crate::model::buffer::Raw;
@@ -21,9 +20,28 @@ use crate::progress::team::Team;
 /// Up to this many ranks, one all-gather of their summaries is quicker than two all-reduces.
 const MOST_GATHERED: usize = 32;
 
-/// What a rank tells the others: its checksum, the bytes of its longest part, whether its source has rows, and the two
-/// words of its [`KeyRange`].
-type Summary = [u64; 5];
+/// What a rank tells the others. In shared memory, its 32 bytes fit the cache line of the call's header.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Summary {
+    checksum: u64,
+    /// The bytes of its longest part.
+    longest: u64,
+    /// One if its source has rows, and else zero.
+    sends_rows: u64,
+    keys: KeyRange,
+}
+
+impl Summary {
+    fn join(self, other: &Self) -> Self {
+        Self {
+            checksum: self.checksum.wrapping_add(other.checksum),
+            longest: self.longest.max(other.longest),
+            sends_rows: self.sends_rows.max(other.sends_rows),
+            keys: self.keys.join(other.keys),
+        }
+    }
+}
 
 /// A rank's source and its destination, where it uses them.
 pub(super) type Arrays<'a> = [Option<Raw<'a>>; 2];
@@ -67,13 +85,11 @@ fn run(
     let work = work.map(|work| Work { plan: Plan { varying, ..work.plan }, ..work });
     let [checksum, longest] = work.as_ref().map_or([0; 2], |work| summarize(&work.plan));
     let sends_rows = u64::from(arrays[0].as_ref().is_some_and(rows::has_rows));
-    let KeyRange([high, low]) = KeyRange::of(arrays);
+    let ours = Summary { checksum, longest, sends_rows, keys: KeyRange::of(arrays) };
     let local = work.as_ref().map(drop).map_err(Error::clone);
-    let summary = [checksum, longest, sends_rows, high, low];
-    let [checksum, longest, sends_rows, high, low] =
-        combine(engine, (call, local), summary, &mut tables.summaries)?;
+    let Summary { checksum, longest, sends_rows, keys } =
+        combine(engine, (call, local), ours, &mut tables.summaries)?;
     let mut work = work?;
-    let keys = KeyRange([high, low]);
     if keys.has_both_orders() || (sends_rows != 0 && !keys.is_one_key()) {
         compare_rows(engine.team(), arrays)?;
     }
@@ -84,38 +100,37 @@ fn run(
     engine.run(call, Ok(work))
 }
 
-/// The sum of all ranks' first words, and the greatest of each other word. A rank that has a `local` error refuses the call.
+/// [Joins](Summary::join) all ranks' summaries. A rank that has a `local` error refuses the call.
 fn combine(
     engine: &mut Engine,
     (call, local): (&Call, Result<()>),
-    mut words: Summary,
+    ours: Summary,
     all: &mut Vec<u64>,
 ) -> Outcome<Summary> {
     let place = Plan::empty(engine.comm().rank, engine.comm().size());
     if place.size > MOST_GATHERED {
-        for (op, words) in [Op::Sum, Op::Max].into_iter().zip(<[_; 2]>::from(words.split_at_mut(1)))
-        {
-            let (pattern, dst) = (
-                Pattern::all_reduce(Reduction::new(ElementType::U64, op)?),
-                words.as_mut_ptr().cast(),
-            );
+        let mut sum = [ours.checksum];
+        let [high, low] = ours.keys.0.map(u64::from);
+        let mut greatest = [ours.longest, ours.sends_rows, high, low];
+        for (op, words) in [(Op::Sum, &mut sum[..]), (Op::Max, &mut greatest[..])] {
+            let pattern = Pattern::all_reduce(Reduction::new(ElementType::U64, op)?);
+            let dst = words.as_mut_ptr().cast();
             let plan = Plan { pattern, block: size_of_val(words), src: dst, dst, ..place };
             engine.run(call, local.clone().map(|()| Work::on_host(plan)))?;
         }
-        return Ok(words);
+        let [longest, sends_rows, high, low] = greatest;
+        let keys = KeyRange([high as u32, low as u32]);
+        return Ok(Summary { checksum: sum[0], longest, sends_rows, keys });
     }
-    all.resize(words.len() * place.size, 0);
+    all.resize(size_of::<Summary>() / size_of::<u64>() * place.size, 0);
     let plan = Plan {
-        block: size_of_val(&words),
-        src: words.as_ptr().cast(),
+        block: size_of::<Summary>(),
+        src: (&raw const ours).cast(),
         dst: all.as_mut_ptr().cast(),
         ..place
     };
     engine.run(call, local.map(|()| Work::on_host(plan)))?;
-    let both = |a: Summary, b: &Summary| {
-        from_fn(|at| if at == 0 { a[0].wrapping_add(b[0]) } else { a[at].max(b[at]) })
-    };
-    Ok(all.as_chunks().0.iter().fold(Summary::default(), both))
+    Ok(bytemuck::cast_slice(all).iter().fold(Summary::zeroed(), Summary::join))
 }
 
 /// Refuses the call on all ranks unless their arrays line up. It is for calls in which the keys differ, which is rare.

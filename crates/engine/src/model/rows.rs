@@ -17,7 +17,7 @@ use super::call::digest;
 const MOST_AXES: usize = 16;
 
 /// The bit of a [`key`] that is set for Fortran order.
-const FORTRAN: u64 = 1 << 63;
+const FORTRAN: u32 = 1 << 31;
 
 const ADVICE: &str = "arrays that are cut or joined may differ only in their slowest axis; to ignore \
                       their shapes, pass them flat";
@@ -89,25 +89,28 @@ pub(crate) fn check_whole_rows(name: &str, raw: &Raw, parts: &[Span], size: usiz
 }
 
 /// Stands for the order and the inner axes of an array that has rows.
-fn key(raw: &Raw) -> u64 {
+fn key(raw: &Raw) -> u32 {
     match raw.order {
-        Order::C => digest(&raw.shape[1..]) & !FORTRAN,
-        Order::Fortran => digest(&raw.shape[..raw.shape.len() - 1]) | FORTRAN,
+        Order::C => digest(&raw.shape[1..]) as u32 & !FORTRAN,
+        Order::Fortran => digest(&raw.shape[..raw.shape.len() - 1]) as u32 | FORTRAN,
     }
 }
 
 /// The greatest [`key`] of some arrays and the complement of the least, or zeros if none has rows. The ranks take the
 /// greatest of each word, and so find out in passing whether all their arrays are alike.
-#[derive(Clone, Copy)]
-pub(crate) struct KeyRange(pub [u64; 2]);
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(crate) struct KeyRange(pub [u32; 2]);
 
 impl KeyRange {
     pub fn of(arrays: &[Option<Raw>]) -> Self {
-        let mut words = [0; 2];
-        for key in arrays.iter().flatten().filter(|raw| has_rows(raw)).map(key) {
-            words = [words[0].max(key), words[1].max(!key)];
-        }
-        Self(words)
+        let keys = arrays.iter().flatten().filter(|raw| has_rows(raw)).map(key);
+        keys.map(|key| Self([key, !key])).fold(Self::zeroed(), Self::join)
+    }
+
+    /// That of the arrays of both.
+    pub fn join(self, other: Self) -> Self {
+        Self([self.0[0].max(other.0[0]), self.0[1].max(other.0[1])])
     }
 
     /// Whether all arrays have one key, and so line up.
