@@ -4,8 +4,6 @@
 //! up* if their inner axes are equal, from the fastest on, for as many as both have: (2, 5) lines up with (6, 5) and with
 //! (3, 2, 5). An array with one axis or no elements has no rows, and lines up with any.
 
-use std::iter::zip;
-
 use allcomm_types::plan::Span;
 use allcomm_types::{Error, ErrorKind, Layout, Order, Result};
 use bytemuck::{Pod, Zeroable};
@@ -27,18 +25,18 @@ pub(crate) fn has_rows(raw: &Raw) -> bool {
     raw.shape.len() > 1 && raw.len > 0
 }
 
-/// The inner axes of an array that has rows, the fastest first.
-fn inner_axes(shape: &[usize], order: Order) -> impl Iterator<Item = usize> {
-    let last = shape.len() - 1;
-    (0..last).map(move |index| if order == Order::C { shape[last - index] } else { shape[index] })
-}
-
 fn row_length(shape: &[usize], order: Order) -> usize {
     if order == Order::C { shape[shape.len() - 1] } else { shape[0] }
 }
 
-fn line_up(first: &Raw, second: &Raw, order: Order) -> bool {
-    zip(inner_axes(first.shape, order), inner_axes(second.shape, order)).all(|(a, b)| a == b)
+/// Whether arrays of these shapes line up, if both are read in that `order`.
+#[inline]
+pub(crate) fn shapes_line_up<T: PartialEq>(first: &[T], second: &[T], order: Order) -> bool {
+    let inner = first.len().min(second.len()).saturating_sub(1);
+    match order {
+        Order::C => first[first.len() - inner..] == second[second.len() - inner..],
+        Order::Fortran => first[..inner] == second[..inner],
+    }
 }
 
 /// Checks one rank's arrays in a call that moves parts of `count` elements. Both have rows, and if the order of both
@@ -53,7 +51,7 @@ pub(crate) fn check_equal_parts(src: &Raw, dst: &Raw, count: usize) -> Result<()
     if src_row == count || dst_row == count {
         return Ok(());
     }
-    if !line_up(src, dst, order) {
+    if !shapes_line_up(src.shape, dst.shape, order) {
         return Err(Error::invalid(format!(
             "the source has shape {:?} and the destination {:?}, whose rows don't line up in {order} \
              order; {ADVICE}",
@@ -197,7 +195,8 @@ pub(crate) fn compare(sketches: &[[Sketch; 2]]) -> Result<()> {
     }
     // Arrays that line up with one that has the most axes line up with each other.
     let reference = arrays.iter().rev().max_by_key(|it| it.raw.shape.len()).expect("one has rows");
-    let misfit = |order| arrays.iter().find(|it| !line_up(&reference.raw, &it.raw, order));
+    let misfit =
+        |order| arrays.iter().find(|it| !shapes_line_up(reference.raw.shape, it.raw.shape, order));
     if orders.iter().any(|&order| misfit(order).is_none()) {
         return Ok(());
     }

@@ -48,7 +48,7 @@ impl KeyRanges {
     }
 
     /// Gives each rank the records whose keys it owns, in no useful order. All keys are below the total. Collective.
-    pub fn route<T: Pod>(
+    pub fn route<T: Pod + Send>(
         &self,
         team: Team,
         mut records: Vec<T>,

@@ -40,7 +40,7 @@ impl<'a> Team<'a> {
     }
 
     /// Sends one range of the values to the rank at `distance` before, and fills another from the one after.
-    fn shift<T: Pod>(
+    fn shift<T: Pod + Send>(
         &self,
         flight: &mut InFlight<Vec<T>>,
         distance: usize,
@@ -78,7 +78,7 @@ impl<'a> Team<'a> {
     }
 
     /// Gives `values` to the rank at `distance` after, and returns the `coming` that the one before gives.
-    pub(super) fn pass<T: Pod>(
+    pub(super) fn pass<T: Pod + Send>(
         &self,
         mut values: Vec<T>,
         coming: usize,
@@ -95,7 +95,7 @@ impl<'a> Team<'a> {
     }
 
     /// Every rank's `value`.
-    pub fn all_gather<T: Pod>(&self, value: T) -> Result<Vec<T>> {
+    pub fn all_gather<T: Pod + Send>(&self, value: T) -> Result<Vec<T>> {
         let size = self.comm().size();
         let mut flight = InFlight::new(vec![value; size]);
         for distance in self.distances() {
@@ -108,7 +108,7 @@ impl<'a> Team<'a> {
     }
 
     /// What each rank has for this one, where `values` has one for each. It takes `P` rounds.
-    pub fn all_to_all<T: Pod>(&self, values: &[T]) -> Result<Vec<T>> {
+    pub fn all_to_all<T: Pod + Send>(&self, values: &[T]) -> Result<Vec<T>> {
         let (rank, size, mut received) = (self.comm().rank, self.comm().size(), values.to_vec());
         for distance in 1..size {
             let mut flight = InFlight::new(vec![values[(rank + size - distance) % size]; 2]);
@@ -119,7 +119,7 @@ impl<'a> Team<'a> {
     }
 
     /// The first rank that has a `value`, and that.
-    pub fn first<T: Pod>(&self, value: Option<T>) -> Result<Option<(usize, T)>> {
+    pub fn first<T: Pod + Send>(&self, value: Option<T>) -> Result<Option<(usize, T)>> {
         // The rank leads, most significant byte first, so that the smaller message wins.
         let rank = value.map_or(u64::MAX, |_| self.comm().rank as u64).to_be_bytes();
         let own = [&rank, bytemuck::bytes_of(&value.unwrap_or_else(T::zeroed))].concat();
@@ -137,12 +137,12 @@ impl<'a> Team<'a> {
     }
 
     /// `root`'s `value`.
-    pub fn broadcast<T: Pod>(&self, value: T, root: usize) -> Result<T> {
+    pub fn broadcast<T: Pod + Send>(&self, value: T, root: usize) -> Result<T> {
         Ok(self.first((self.comm().rank == root).then_some(value))?.expect("the root has one").1)
     }
 
     /// The `value` of the first rank of this rank's node.
-    pub fn of_leader<T: Pod>(&self, value: T) -> Result<T> {
+    pub fn of_leader<T: Pod + Send>(&self, value: T) -> Result<T> {
         match &*self.member.topology {
             topology if topology.nodes() == 1 => self.broadcast(value, 0),
             topology => Ok(self.all_gather(value)?[topology.node_ranks()[0]]),
