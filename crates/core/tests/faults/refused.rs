@@ -64,19 +64,19 @@ pub fn no_memory(stage: Stage, me: usize, culprit: usize) {
 pub fn differing_settings(stage: Stage, me: usize, culprit: usize) {
     let other_route = if stage.route == Route::Mpi { HostRoute::Auto } else { HostRoute::Mpi };
     let table = [
-        ("HOST_ROUTE", Config::new().host_route(other_route)),
-        ("DEVICE_ROUTE", Config::new().device_route(DeviceRoute::Staged)),
-        ("TIMEOUT", Config::new().timeout(None)),
-        ("WARN_AFTER", Config::new().warn_after(None)),
-        ("REPRODUCIBLE", Config::new().reproducible(true)),
+        ("ALLCOMM_HOST_ROUTE", Config::new().host_route(other_route)),
+        ("ALLCOMM_DEVICE_ROUTE", Config::new().device_route(DeviceRoute::Staged)),
+        ("ALLCOMM_TIMEOUT", Config::new().timeout(None)),
+        ("ALLCOMM_WARN_AFTER", Config::new().warn_after(None)),
+        ("ALLCOMM_REPRODUCIBLE", Config::new().reproducible(true)),
         // SAFETY: no communicator comes of it.
-        ("CHECK", unsafe { Config::new().unchecked() }),
-        ("STATS", Config::new().stats(true)),
-        ("CHUNK_SIZE", Config::new().chunk_size(4096)),
+        ("Config::unchecked", unsafe { Config::new().unchecked() }),
+        ("ALLCOMM_STATS", Config::new().stats(true)),
+        ("ALLCOMM_CHUNK_SIZE", Config::new().chunk_size(4096)),
     ];
     let join = |odd| stage.join(if me == culprit { odd } else { Config::new() });
     for (name, odd) in table {
-        let words = ["init: ", &format!("rank {culprit} passed ALLCOMM_{name}=")];
+        let words = ["init: ", &format!("rank {culprit} passed {name}=")];
         assert_eq!(fails(join(odd), Mismatch, &words).ranks(), [culprit]);
     }
     one_fails(join(Config::new().chunk_size(1)), [me, culprit], InvalidArgument, "CHUNK_SIZE");

@@ -66,7 +66,7 @@ pub struct Config {
     pub(super) timeout: Option<Option<Duration>>,
     pub(super) warn_after: Option<Option<Duration>>,
     pub(super) reproducible: Option<bool>,
-    pub(super) check: Option<bool>,
+    pub(super) is_unchecked: bool,
     pub(super) will_synchronize: bool,
     pub(super) stats: Option<bool>,
     pub(super) trace: Option<PathBuf>,
@@ -139,12 +139,7 @@ impl Config {
     /// With the check off, all ranks must make matching, valid calls. Otherwise MPI may write past
     /// a buffer or wait until the deadline.
     pub unsafe fn unchecked(self) -> Self {
-        Self { check: Some(false), ..self }
-    }
-
-    /// The default: compare every call.
-    pub fn checked(self) -> Self {
-        Self { check: Some(true), ..self }
+        Self { is_unchecked: true, ..self }
     }
 
     /// Promises that the program calls `Communicator::synchronize`, and heeds its error, before it trusts the result of an

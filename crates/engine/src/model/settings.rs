@@ -40,8 +40,6 @@ pub(crate) struct Settings {
     pub limits: Limits,
     pub reproducible: bool,
     pub check: bool,
-    /// The variable asks for no checks, which only `unsafe` code may.
-    pub ignores_check: bool,
     pub will_synchronize: bool,
     pub stats: bool,
     pub trace: Option<PathBuf>,
@@ -103,8 +101,7 @@ impl Settings {
                 warn_after: wait("WARN_AFTER", config.warn_after, 60)?,
             },
             reproducible: switch("REPRODUCIBLE", config.reproducible)?.unwrap_or(false),
-            check: config.check.unwrap_or(true),
-            ignores_check: config.check.is_none() && switch("CHECK", None)? == Some(false),
+            check: !config.is_unchecked,
             will_synchronize: config.will_synchronize,
             stats: switch("STATS", config.stats)?.unwrap_or(false),
             trace: config.trace.or_else(trace),
@@ -141,11 +138,11 @@ impl Settings {
             ("TIMEOUT", wait(self.limits.timeout)),
             ("WARN_AFTER", wait(self.limits.warn_after)),
             ("REPRODUCIBLE", word(SWITCH, self.reproducible)),
-            ("CHECK", word(SWITCH, self.check)),
             ("STATS", word(SWITCH, self.stats)),
             ("CHUNK_SIZE", self.chunk_size.map_or("auto".into(), |bytes| bytes.to_string())),
         ];
-        lines.map(|(name, value)| format!("ALLCOMM_{name}={value}")).join("\n")
+        let variables = lines.map(|(name, value)| format!("ALLCOMM_{name}={value}")).join("\n");
+        format!("{variables}\nConfig::unchecked={}", word(SWITCH, !self.check))
     }
 }
 
@@ -167,7 +164,6 @@ mod tests {
         assert_eq!(set("ALLCOMM_CHUNK_SIZE", "1 kib").chunk_size, Some(1024));
         assert_eq!(set("ALLCOMM_CHUNK_SIZE", " Auto").chunk_size, None);
         assert_eq!(set("ALLCOMM_THREAD_LEVEL", "Single").thread_level, ThreadLevel::Single);
-        assert!(set("ALLCOMM_CHECK", "0").check, "only unsafe code turns the check off");
         assert!(set("ALLCOMM_REPRODUCIBLE", "1").reproducible);
     }
 

@@ -9,7 +9,6 @@ const PREFIX: &str = "ALLCOMM_";
 
 /// Those of all the crates.
 const KNOWN: &[&str] = &[
-    "CHECK",
     "CHUNK_SIZE",
     "CUDA_AWARE",
     "DEVICE",
