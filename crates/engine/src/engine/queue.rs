@@ -15,9 +15,9 @@ use allcomm_types::{Error, Result, lock};
 
 use crate::progress::member::Member;
 use crate::sys::cleanup::Orphan;
-use crate::sys::exit::abort;
+use crate::sys::exit::{abort, abort_on_panic};
 use crate::sys::interrupt;
-use crate::sys::output::report_unheard;
+use crate::sys::losses::Losses;
 
 /// A call that is waiting its turn.
 pub(crate) trait Task: Send + 'static {
@@ -31,6 +31,8 @@ pub(crate) struct Queue<T> {
     changed: Condvar,
     /// Whose calls they are. A signal that comes during a wait for the worker ends them.
     member: Weak<Member>,
+    /// Takes the errors of dropped requests, which may outlive the member.
+    losses: Arc<Losses>,
 }
 
 /// Calls are numbered from 0 in the order started.
@@ -66,7 +68,9 @@ impl<T: Task> Queue<T> {
             has_worker,
             is_closed,
         };
+        let losses = member.upgrade().expect("the caller has the member").job.losses.clone();
         Arc::new(Self {
+            losses,
             unfinished: 0.into(),
             state: Mutex::new(tasks),
             changed: Condvar::new(),
@@ -82,7 +86,8 @@ impl<T: Task> Queue<T> {
                 recorder.enter();
                 drop(queue.work_until(|state| state.is_closed));
             };
-            let spawned = thread::Builder::new().name("allcomm-queue".into()).spawn(work);
+            let spawned =
+                thread::Builder::new().name("allcomm-queue".into()).spawn(|| abort_on_panic(work));
             spawned.map_err(|error| Error::io("starting a thread", error))?;
             state.has_worker = true;
         }
@@ -165,7 +170,7 @@ impl<T: Task> Queue<T> {
         match (outcome, &orphan) {
             (Ok(()), _) => {}
             (Err(error), None) => state.failures.push((number, error)),
-            (Err(error), Some(_)) => report_unheard(&error),
+            (Err(error), Some(_)) => self.losses.add_dropped(&error),
         }
         (state.finished, state.is_running) = (number + 1, false);
         self.unfinished.fetch_sub(1, Ordering::Release);
@@ -194,7 +199,7 @@ impl<T: Task> Ticket<T> {
         if state.finished <= self.number {
             state.orphans.push_back((self.number, buffers));
         } else if let Some(error) = self.take_failure(&mut state) {
-            report_unheard(&error);
+            self.queue.losses.add_dropped(&error);
         }
     }
 

@@ -8,8 +8,6 @@ use std::os::fd::FromRawFd;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use allcomm_types::Error;
-
 /// Writes a line in one piece, so that the ranks' lines don't mix. It takes no lock, because the thread
 /// that the watchdog reports on may hold that of `std::io::stderr`.
 pub(crate) fn warn(text: &str) {
@@ -26,11 +24,6 @@ macro_rules! warn_once {
     }};
 }
 pub(crate) use warn_once;
-
-/// Speaks for a request that was dropped before it could report `error`.
-pub(crate) fn report_unheard(error: &Error) {
-    warn(&format!("a request that was dropped failed: {error}"));
-}
 
 /// Gives the launcher a moment to read what this rank has written. MPICH's discards the rest when
 /// it hears of an abort.
