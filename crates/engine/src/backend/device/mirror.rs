@@ -14,6 +14,7 @@ use allcomm_device::{Allocation, Device, Pinned};
 use allcomm_types::{Reduction, Result};
 
 use crate::model::cells::{Edge, GHOSTS, OWNED};
+use crate::model::fallible;
 
 /// Where and how a kernel runs.
 #[derive(Clone, Copy)]
@@ -49,20 +50,27 @@ pub(crate) struct Mirror {
 
 impl Mirror {
     pub fn new(device: &Device, edges: &[Edge], size: usize, room: usize) -> Result<Self> {
-        let mut indices = Vec::new();
+        let cells = edges.iter().flat_map(|edge| &edge.cells).map(|cells| cells.len()).sum();
+        let mut indices = fallible::with_capacity(cells)?;
         edges.iter().for_each(|edge| edge.cells[OWNED].list(&mut indices));
         let owned = indices.len();
         edges.iter().for_each(|edge| edge.cells[GHOSTS].list(&mut indices));
-        // The sort is stable, so a cell takes its ghosts in the order of the edges.
-        let mut ghosts = Vec::from_iter(0..owned);
-        ghosts.sort_by_key(|&place| indices[place]);
-        let (mut owners, mut firsts) = (Vec::new(), vec![0]);
+        // A cell takes its ghosts in the order of the edges. A stable sort would allocate.
+        let mut ghosts = fallible::collect(0..owned)?;
+        ghosts.sort_unstable_by_key(|&place| (indices[place], place));
+        let mut owners = Vec::new();
+        let mut firsts = vec![0];
         for run in ghosts.chunk_by(|&a, &b| indices[a] == indices[b]) {
-            firsts.push(firsts[owners.len()] + run.len());
-            owners.push(indices[run[0]]);
+            let end = firsts[owners.len()] + run.len();
+            fallible::push(&mut firsts, end)?;
+            fallible::push(&mut owners, indices[run[0]])?;
         }
-        let (cells, all) = (indices.len(), [indices, owners, firsts, ghosts]);
-        let (starts, all) = (from_fn(|list| all[..list].iter().map(Vec::len).sum()), all.concat());
+        let parts = [indices, owners, firsts, ghosts];
+        let starts = from_fn(|list| parts[..list].iter().map(Vec::len).sum());
+        let mut all: Vec<usize> = fallible::with_capacity(parts.iter().map(Vec::len).sum())?;
+        for part in parts {
+            all.extend(part);
+        }
         let (lists, stream) =
             (Allocation::new(device, size_of_val(&all[..]))?, device.new_stream()?);
         // SAFETY: both hold the lists, and the stream has drained, or died, before they are freed.
