@@ -13,8 +13,9 @@ use crate::communicator::Communicator;
 /// Later work on either stream comes after it. They never wait for a stream, though a communicator's first sets up its
 /// route. One rank may enqueue a call that another waits for.
 ///
-/// If the work then fails or passes the deadline, the streams go on, the communicator ends, and its next call returns
-/// the error. So trust a result once [`synchronize`](Self::synchronize) has returned `Ok`.
+/// If the work then fails or passes the deadline, the communicator ends. Its next call returns the error, and so does every
+/// read of ours from those streams. If other code could read them, as a kernel of yours or cudarc can, the process ends
+/// before the streams go on, unless the program has set [`Config::will_synchronize`](crate::Config::will_synchronize).
 ///
 /// ```no_run
 /// # let world = allcomm::init()?;

@@ -1,13 +1,17 @@
 //! Enqueued calls on every route: they never wait for a stream, and never leave one waiting for good.
 
 mod common;
+#[path = "gpu_enqueue/failures.rs"]
+mod failures;
+#[path = "gpu_enqueue/nccl.rs"]
+mod nccl;
 
 use std::time::Duration;
 
-use allcomm::{Communicator, Config, DeviceArray, DeviceRoute, ErrorKind, Halo, Op, Stream};
+use allcomm::{Communicator, Config, DeviceArray, DeviceRoute, Halo, Op, Stream};
 use allcomm_sim::Sim;
 use common::gpus::{Gate, REAL, SIMULATED, Setting, ring};
-use common::{fails, still_works};
+use common::still_works;
 
 /// Every form, each reading the result of one before, on two streams. `meanwhile` comes before any wait.
 fn chain(
@@ -138,8 +142,7 @@ fn whichever_driver_call_fails_no_stream_hangs_and_no_wrong_result_passes() {
                 .and_then(|()| world.synchronize());
             ready.wait();
             sim.defuse();
-            let values = array.to_vec()?;
-            assert!(outcome.is_err() || values == vec![9; 70_000]);
+            assert!(outcome.is_err() || array.to_vec()? == vec![9; 70_000]);
             Ok(outcome.is_err())
         });
         failures += usize::from(outcomes.unwrap().contains(&true));
@@ -165,63 +168,6 @@ fn work_outlives_its_communicator() {
             assert_eq!(array.to_vec().unwrap(), [size * size; 2]);
         });
     }
-}
-
-/// The last rank's stream stands still. The others only wait for their own, so nothing but the watch can free them.
-fn with_a_stuck_stream(world: Communicator, setting: Setting) {
-    let (stream, last) = (world.device().unwrap().new_stream().unwrap(), world.size() - 1);
-    let (gate, mut array) =
-        (Gate::new(&stream), DeviceArray::from_slice(&stream, &[1u64; 9]).unwrap());
-    world.enqueue_all_reduce_in_place(&mut array, Op::Sum).unwrap();
-    world.synchronize().unwrap();
-    (world.rank() == last).then(|| gate.hold(&stream));
-    for _ in 0..3 {
-        world.enqueue_all_reduce_in_place(&mut array, Op::Sum).unwrap();
-    }
-    if world.rank() == last {
-        assert!(world.synchronize().is_err());
-        return;
-    }
-    stream.synchronize().unwrap();
-    let error = world.barrier().unwrap_err();
-    let is_named = error.ranks() == [last]
-        || setting.per_gpu < setting.ranks
-        || setting.route == DeviceRoute::Nccl;
-    assert!(is_named, "{error:?}");
-    fails::<()>(Err(error), ErrorKind::Timeout, &["no longer works", "ALLCOMM_TIMEOUT"]);
-    let line = format!("rank {} has its stream back\n", world.rank());
-    eprint!("{line}");
-}
-
-fn stuck_streams(settings: &[Setting]) {
-    for &setting in settings {
-        let config =
-            Config::new().timeout(Duration::from_secs(if setting.is_real { 4 } else { 2 }));
-        if setting.are_threads {
-            let outcome = setting.on_threads(config, |world| with_a_stuck_stream(world, setting));
-            outcome.map(|outcome| fails(outcome, ErrorKind::Timeout, &[]));
-            continue;
-        }
-        setting.job().mostly_idle().test_outcome(
-            || with_a_stuck_stream(setting.join(config), setting),
-            |outcome| {
-                outcome.assert_failure();
-                outcome.assert_mentions("rank 0 has its stream back");
-                assert!(!outcome.output().contains("panicked"), "{}", outcome.output());
-            },
-        );
-    }
-}
-
-#[test]
-fn a_stuck_stream_is_named_and_the_others_go_on() {
-    stuck_streams(SIMULATED);
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_a_stuck_stream_is_named_and_the_others_go_on() {
-    stuck_streams(&[REAL[0], REAL[3], REAL[4], REAL[5], REAL[6]]);
 }
 
 #[test]

@@ -224,26 +224,29 @@ fn twins(
 
 fn different_replays(setting: Setting) {
     for len in LENGTHS {
-        setting.run(Config::new(), |world| {
+        setting.run(Config::new().will_synchronize(true), |world| {
             let stream = new_stream(&world);
-            let (graphs, array) = twins(&world, [&stream; 2], len);
+            let (graphs, mut array) = twins(&world, [&stream; 2], len);
             graphs[usize::from(world.rank() == 1)].launch().unwrap();
-            assert!(array.to_vec().unwrap() == vec![1; len]);
+            fails(array.to_vec(), Mismatch, &["enqueued work has failed"]);
             let error = world.synchronize().unwrap_err();
             assert!(error.ranks() == [1], "{error:?}");
             fails::<()>(Err(error), Mismatch, &["must replay the same graphs"]);
+            array.set_stream(&new_stream(&world)).unwrap();
+            assert!(array.to_vec().unwrap() == vec![1; len]);
         });
     }
 }
 
 fn absent_replay(setting: Setting) {
     let gone = std::sync::Barrier::new(setting.ranks);
-    let outcome = setting.on_threads(Config::new().timeout(Duration::from_secs(1)), |world| {
+    let config = Config::new().timeout(Duration::from_secs(1)).will_synchronize(true);
+    let outcome = setting.on_threads(config, |world| {
         let stream = new_stream(&world);
-        let (graphs, array) = twins(&world, [&stream; 2], LENGTHS[1]);
+        let (graphs, mut array) = twins(&world, [&stream; 2], LENGTHS[1]);
         if world.rank() != 2 {
             graphs[0].launch().unwrap();
-            assert!(array.to_vec().unwrap() == vec![1; LENGTHS[1]]);
+            fails(array.to_vec(), Timeout, &["enqueued work has failed"]);
         }
         let outcome = world.synchronize();
         gone.wait();
@@ -253,6 +256,8 @@ fn absent_replay(setting: Setting) {
                     .ranks(),
                 [2]
             );
+            array.set_stream(&new_stream(&world)).unwrap();
+            assert!(array.to_vec().unwrap() == vec![1; LENGTHS[1]]);
         }
     });
     outcome.map(|outcome| fails(outcome, Timeout, &["rank 2"]));
@@ -261,12 +266,14 @@ fn absent_replay(setting: Setting) {
 /// The first graph can't end, since no other rank launches it.
 fn overlap(setting: Setting) {
     let gone = std::sync::Barrier::new(setting.ranks);
-    setting.run(Config::new(), |world| {
+    setting.run(Config::new().will_synchronize(true), |world| {
         let streams = [(); 2].map(|()| new_stream(&world));
         let (graphs, _array) = twins(&world, streams.each_ref(), LENGTHS[0]);
         if world.rank() == 0 {
             graphs.iter().for_each(|graph| graph.launch().unwrap());
-            streams.iter().for_each(|stream| stream.synchronize().unwrap());
+            for stream in &streams {
+                fails(stream.synchronize(), InvalidArgument, &["two calls at once"]);
+            }
         }
         let outcome = world.synchronize();
         gone.wait();

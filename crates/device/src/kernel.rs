@@ -53,7 +53,7 @@ impl Failure {
 /// What a rank's kernels and its host tell each other, in pinned memory. Sets of ranks have a bit for each.
 #[repr(C)]
 pub struct Status {
-    /// Set by the host, to end any wait.
+    /// Set by the host, to end any wait, and to let a kernel that has given up return.
     pub aborts: AtomicU32,
     /// A [`Failure`], written after all that describes it, or zero.
     pub failure: AtomicU32,

@@ -65,16 +65,22 @@ impl LaunchOrder {
         lock(&self.line).waiting.first().is_none_or(|first| first.number >= place)
     }
 
-    /// Lets the calls behind `place` go ahead.
-    pub fn leave(&self, place: u64) {
+    /// Lets the calls behind the started one that `communicator` is running go ahead.
+    pub fn note_launch(&self, communicator: usize) {
+        self.remove_first(|call| call.communicator == communicator);
+    }
+
+    fn remove_first(&self, is_it: impl Fn(&Started) -> bool) {
         let mut line = lock(&self.line);
-        line.waiting.retain(|call| call.number != place);
+        if let Some(index) = line.waiting.iter().position(is_it) {
+            line.waiting.remove(index);
+        }
         self.has_waiting.store(!line.waiting.is_empty(), Ordering::Release);
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.order.leave(self.number);
+        self.order.remove_first(|call| call.number == self.number);
     }
 }

@@ -66,7 +66,8 @@ pub enum Pending {
     Call(u32),
     /// The calls up to this ticket, which have returned.
     Results(u32),
-    /// A graph that the program has captured itself, and may launch at any time while this object lives.
+    /// A graph that the program has captured itself, and may launch at any time while it holds this object,
+    /// which otherwise only its communicator does.
     Graph(Weak<()>),
 }
 
@@ -74,7 +75,7 @@ impl Pending {
     fn is_over(&self, confirmed: u32) -> bool {
         match self {
             Self::Call(ticket) | Self::Results(ticket) => has_reached(confirmed, *ticket),
-            Self::Graph(graph) => graph.strong_count() == 0,
+            Self::Graph(graph) => graph.strong_count() <= 1,
         }
     }
 }
@@ -106,7 +107,7 @@ impl Entry {
         }
         match (self.work.upgrade(), &self.pending) {
             (Some(work), Pending::Results(ticket)) => work.verdict(Some(*ticket)),
-            (Some(work), Pending::Graph(graph)) if graph.strong_count() > 0 => work.verdict(None),
+            (Some(work), Pending::Graph(graph)) if graph.strong_count() > 1 => work.verdict(None),
             _ => Verdict::Right,
         }
     }

@@ -50,7 +50,7 @@ pub const ncclFloat8e5m2: ncclDataType_t = 11;
 pub const ncclNumTypes: ncclDataType_t = 12;
 pub type ncclDataType_t = ::std::ffi::c_uint;
 pub struct Nccl {
-    __library: ::libloading::Library,
+    pub __library: ::libloading::Library,
     pub ncclGetVersion: unsafe extern "C" fn(version: *mut ::std::ffi::c_int) -> ncclResult_t,
     pub ncclGetUniqueId: unsafe extern "C" fn(uniqueId: *mut ncclUniqueId) -> ncclResult_t,
     pub ncclCommInitRank: unsafe extern "C" fn(
@@ -59,6 +59,7 @@ pub struct Nccl {
         commId: ncclUniqueId,
         rank: ::std::ffi::c_int,
     ) -> ncclResult_t,
+    pub ncclCommFinalize: unsafe extern "C" fn(comm: ncclComm_t) -> ncclResult_t,
     pub ncclCommDestroy: unsafe extern "C" fn(comm: ncclComm_t) -> ncclResult_t,
     pub ncclCommAbort: unsafe extern "C" fn(comm: ncclComm_t) -> ncclResult_t,
     pub ncclGetErrorString: unsafe extern "C" fn(result: ncclResult_t) -> *const ::std::ffi::c_char,
@@ -146,6 +147,7 @@ impl Nccl {
         let ncclGetVersion = unsafe { __library.get(b"ncclGetVersion\0") }.map(|sym| *sym)?;
         let ncclGetUniqueId = unsafe { __library.get(b"ncclGetUniqueId\0") }.map(|sym| *sym)?;
         let ncclCommInitRank = unsafe { __library.get(b"ncclCommInitRank\0") }.map(|sym| *sym)?;
+        let ncclCommFinalize = unsafe { __library.get(b"ncclCommFinalize\0") }.map(|sym| *sym)?;
         let ncclCommDestroy = unsafe { __library.get(b"ncclCommDestroy\0") }.map(|sym| *sym)?;
         let ncclCommAbort = unsafe { __library.get(b"ncclCommAbort\0") }.map(|sym| *sym)?;
         let ncclGetErrorString =
@@ -167,6 +169,7 @@ impl Nccl {
             ncclGetVersion,
             ncclGetUniqueId,
             ncclCommInitRank,
+            ncclCommFinalize,
             ncclCommDestroy,
             ncclCommAbort,
             ncclGetErrorString,
@@ -197,6 +200,9 @@ impl Nccl {
         rank: ::std::ffi::c_int,
     ) -> ncclResult_t {
         unsafe { (self.ncclCommInitRank)(comm, nranks, commId, rank) }
+    }
+    pub unsafe fn ncclCommFinalize(&self, comm: ncclComm_t) -> ncclResult_t {
+        unsafe { (self.ncclCommFinalize)(comm) }
     }
     pub unsafe fn ncclCommDestroy(&self, comm: ncclComm_t) -> ncclResult_t {
         unsafe { (self.ncclCommDestroy)(comm) }

@@ -22,27 +22,47 @@ const NAMES: [&str; 2] = ["libnccl.so.2", "libnccl.so"];
 /// If no library with all the functions of [`Nccl`] is found. The text names each library that was
 /// looked for, with the loader's reason.
 pub fn load() -> Result<&'static Nccl, &'static str> {
-    static NCCL: OnceLock<Result<Nccl, String>> = OnceLock::new();
-    NCCL.get_or_init(|| open(&NAMES)).as_ref().map_err(String::as_str)
+    loaded().as_ref().map_err(|failure| failure.why.as_str())
 }
 
-fn open(names: &[&str]) -> Result<Nccl, String> {
+/// Whether the loader finds a library of NCCL's, even one that is too old or damaged to [`load`].
+pub fn is_installed() -> bool {
+    loaded().as_ref().err().is_none_or(|failure| failure.was_found)
+}
+
+struct LoadFailure {
+    why: String,
+    was_found: bool,
+}
+
+fn loaded() -> &'static Result<Nccl, LoadFailure> {
+    static NCCL: OnceLock<Result<Nccl, LoadFailure>> = OnceLock::new();
+    NCCL.get_or_init(|| open(&NAMES))
+}
+
+fn open(names: &[&str]) -> Result<Nccl, LoadFailure> {
     let mut reasons = Vec::new();
+    let mut was_found = false;
     for &name in names {
         // SAFETY: NCCL's initialisers have no preconditions, and its functions keep their
         // signatures throughout version 2.
-        match unsafe { Nccl::new(name) } {
+        let error = match unsafe { Nccl::new(name) } {
             Ok(nccl) => return Ok(nccl),
-            // libloading's own text says only which call failed; the loader's is its source.
-            Err(error) => reasons.push(error.source().unwrap_or(&error).to_string()),
-        }
+            Err(error) => error,
+        };
+        // libloading's own text says only which call failed; the loader's is its source.
+        let reason = error.source().unwrap_or(&error).to_string();
+        // In any language, the reason starts with the file at fault, which is a whole path once it has been found.
+        was_found |= !reason.starts_with(&format!("{name}: "));
+        reasons.push(reason);
     }
-    Err(format!(
-        "NCCL could not be loaded: looked for {} ({}); install it, or add its folder to \
-         LD_LIBRARY_PATH",
+    let why = format!(
+        "NCCL could not be loaded: looked for {} ({}); install 2.14 or later, or add its folder to \
+         LD_LIBRARY_PATH (pip's is site-packages/nvidia/nccl/lib)",
         names.join(" and "),
         reasons.join("; ")
-    ))
+    );
+    Err(LoadFailure { why, was_found })
 }
 
 #[cfg(test)]
@@ -65,7 +85,10 @@ mod tests {
 
     #[test]
     fn the_error_gives_the_reason_for_each_name() {
-        let why = open(&["libnccl-absent.so", "libc.so.6"]).err().unwrap();
+        assert!(!open(&["libnccl-absent.so"]).err().unwrap().was_found);
+        let LoadFailure { why, was_found } =
+            open(&["libnccl-absent.so", "libc.so.6"]).err().unwrap();
+        assert!(was_found);
         assert!(why.contains("libnccl-absent.so: cannot open"), "{why}");
         assert!(why.contains("undefined symbol: nccl"), "{why}");
     }

@@ -9,10 +9,11 @@ use crate::process::Result;
 const VERSION: &str = "2.28.3";
 
 /// Loading fails unless the library has every one, so list only those in use.
-const FUNCTIONS: [&str; 17] = [
+const FUNCTIONS: [&str; 18] = [
     "ncclGetVersion",
     "ncclGetUniqueId",
     "ncclCommInitRank",
+    "ncclCommFinalize",
     "ncclCommDestroy",
     "ncclCommAbort",
     "ncclCommGetAsyncError",
@@ -43,6 +44,8 @@ pub fn generate() -> Result {
         .clang_arg(format!("-I{}", include.display()))
         .allowlist_function(FUNCTIONS.join("|"))
         .generate()?;
+    // The simulated GPU fills a table with functions of its own.
+    let bindings = bindings.to_string().replacen("    __library:", "    pub __library:", 1);
     let text = format!(
         "//! Declarations of NCCL {VERSION}, made by `cargo xtask codegen`. Do not edit.\n\n{bindings}"
     );

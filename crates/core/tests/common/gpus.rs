@@ -17,6 +17,14 @@ pub fn gpu_job(ranks: usize, route: &str) -> Job {
     (0..ranks).fold(job, |job, rank| job.rank_env(rank, "NCCL_HOSTID", format!("rank-{rank}")))
 }
 
+/// Gives each `per_gpu` of so many `ranks`, which are threads, a simulated GPU, and joins those by the stand-in NCCL.
+pub fn with_gpus(config: Config, ranks: usize, per_gpu: usize) -> (Config, Vec<Sim>) {
+    let gpus = 0..ranks.div_ceil(per_gpu);
+    let sims: Vec<_> = gpus.map(|gpu| Sim::numbered(gpu as u64, gpu as u8)).collect();
+    let devices = (0..ranks).map(|rank| sims[rank / per_gpu].device()).collect();
+    (config.open_devices(devices).open_nccl(allcomm_sim::nccl()), sims)
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Setting {
     pub route: DeviceRoute,
@@ -42,6 +50,8 @@ pub const SIMULATED: &[Setting] = &[
     simulated(Staged, 3, 3, true),
     simulated(Ipc, 3, 3, false),
     simulated(Staged, 2, 2, false),
+    simulated(Nccl, 3, 1, true),
+    simulated(IpcNccl, 3, 2, true),
 ];
 
 pub const REAL: &[Setting] = &[
@@ -60,13 +70,15 @@ impl Setting {
         matches!(self.route, Peer | Nccl)
     }
 
-    fn config(self, config: Config) -> Config {
+    pub fn config(self, config: Config) -> Config {
         let config = config.device_route(self.route).ranks_per_gpu(self.per_gpu);
         if self.is_real {
-            config
-        } else {
-            config.open_device(Sim::sharing(self.ranks as u64).device())
+            return config;
         }
+        if matches!(self.route, Nccl | IpcNccl) {
+            return with_gpus(config, self.ranks, self.per_gpu).0;
+        }
+        config.open_device(Sim::sharing(self.ranks as u64).device())
     }
 
     pub fn job(self) -> Job {

@@ -12,6 +12,8 @@ static_assert(sizeof(Board) <= BOARD);
 constexpr unsigned PATIENCE = 256;
 // How long the other peers are given, once one is seen to differ, so that the report can list them all.
 constexpr u64 STRAGGLERS_NS = 100000000;
+// How long a kernel that has given up waits for a host that doesn't answer. One that runs answers within seconds.
+constexpr u64 LONGEST_HOLD_NS = 3600 * 1000000000ull;
 
 struct Payload {
   const char* src;
@@ -127,6 +129,14 @@ __device__ __forceinline__ void give_up(const Meeting& meeting) {
   __threadfence_system();
 }
 
+// By one thread, after it has given up. The stream must not go on before the host has marked its results as wrong, or has
+// ended the process.
+__device__ __forceinline__ void hold(const Meeting& meeting) {
+  volatile Status* status = meeting.status;
+  const u64 start = nanoseconds();
+  while (!status->aborts && nanoseconds() - start < LONGEST_HOLD_NS) {}
+}
+
 template <typename Rule> __device__ __forceinline__ void fold_short(const Meeting& meeting, unsigned shorts) {
   typedef typename Rule::Stored Stored;
   const Payload& payload = meeting.payload;
@@ -189,7 +199,10 @@ extern "C" __global__ void __launch_bounds__(512) meet(const Meeting meeting) {
   if (is_well && meeting.payload.is_present) receive(meeting, shorts);
   __syncthreads();
   if (threadIdx.x > 0) return;
-  if (!is_well) give_up(meeting);
+  if (!is_well) {
+    give_up(meeting);
+    hold(meeting);
+  }
   board->shorts = shorts + meeting.payload.is_present;
   if (!meeting.ends_call) return;
   board->holder = 0;

@@ -139,6 +139,9 @@ impl Engine {
         let cause = self.ended.as_ref().or(self.member.link.gave_up.get()).or(failure.as_ref());
         let Some(error) = cause else { return Ok(()) };
         self.member.tell(error, false);
+        if let Some(devices) = &self.devices {
+            devices.watch().note_heard();
+        }
         Err(error.clone().during("the communicator no longer works"))
     }
 
@@ -149,9 +152,14 @@ impl Engine {
 
     /// Waits for the work in streams.
     pub fn synchronize(&self) -> Result<()> {
-        self.expect_working().map_err(|error| error.during("synchronize"))?;
-        let outcome = self.devices.as_ref().map_or(Ok(()), |it| it.synchronize(self.team()));
-        outcome.map_err(|error| self.member.present(error.during("synchronize"), false))
+        let outcome = self.expect_working().and_then(|()| {
+            let Some(devices) = &self.devices else { return Ok(()) };
+            devices.synchronize(self.team()).map_err(|error| self.member.present(error, false))
+        });
+        if let (Err(_), Some(devices)) = (&outcome, &self.devices) {
+            devices.watch().note_synchronized();
+        }
+        outcome.map_err(|error| error.during("synchronize"))
     }
 
     /// The device route, once it is set up.
@@ -203,7 +211,10 @@ impl Engine {
         let is_broken = matches!(stop, Stop::Broken(_));
         let (Stop::Refused(error) | Stop::Broken(error)) = stop;
         if is_broken {
-            self.devices.iter_mut().for_each(|devices| devices.unmap(false));
+            if let Some(devices) = &mut self.devices {
+                devices.watch().note_heard();
+                devices.unmap(false);
+            }
             self.member.fail(&error);
         }
         let error = self.member.present(error.during(self.history.current()), !is_broken);
@@ -429,10 +440,17 @@ impl Engine {
         #[cfg(feature = "mpi")]
         let resources = (resources, self.lent.take());
         let (mut devices, is_orderly) = (self.devices.take(), kind == ErrorKind::PeerLeft);
-        let is_busy = is_orderly && devices.as_ref().is_some_and(|it| !it.watch().is_done());
+        if let Some(devices) = &devices {
+            devices.watch().close();
+        }
+        let is_busy = devices.as_ref().is_some_and(|it| !it.watch().is_settled());
+        if is_busy && !is_orderly {
+            // The watch then fails the work soon, unless it ends by itself.
+            member.leave(notice.clone());
+        }
         let leave = move || {
             if let Some(devices) = &mut devices {
-                is_orderly.then(|| devices.watch().see_out());
+                devices.watch().see_out();
                 devices.unmap(is_orderly && devices.watch().is_done());
             }
             member.leave(notice);

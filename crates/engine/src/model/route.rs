@@ -119,16 +119,19 @@ pub(crate) struct DeviceFacts {
     pub nodes: usize,
     pub are_threads: bool,
     pub reproducible: bool,
-    /// The routes whose set-up has been tried, and why each failed.
+    /// The routes whose set-up has been tried, and why each failed. NCCL's part of `ipc+nccl` counts as `nccl`.
     pub failures: Vec<(Route, String)>,
+    /// Whether any rank has a library of NCCL's, once NCCL has failed.
+    pub has_nccl: bool,
 }
 
 impl DeviceFacts {
     /// Why `route` can't serve, if it can't.
     fn objection(&self, route: Route) -> Option<String> {
         let &Self { ranks, gpus, fullest, nodes, .. } = self;
-        if let Some((_, why)) = self.failures.iter().find(|failure| failure.0 == route) {
-            return Some(why.clone());
+        let nccl_failure = self.failure_of(Route::Nccl).filter(|_| route == Route::IpcNccl);
+        if let Some(why) = self.failure_of(route).or(nccl_failure) {
+            return Some(why.into());
         }
         let is_small = nodes == 1 && ranks <= IPC_RANKS;
         let serves = match route {
@@ -144,6 +147,10 @@ impl DeviceFacts {
             _ => return None,
         };
         Some(format!("it serves up to {IPC_RANKS} ranks {serves}, and {}", self.layout()))
+    }
+
+    fn failure_of(&self, route: Route) -> Option<&str> {
+        self.failures.iter().find(|failure| failure.0 == route).map(|failure| failure.1.as_str())
     }
 
     fn layout(&self) -> String {
@@ -164,7 +171,26 @@ pub(crate) fn for_devices(facts: &DeviceFacts) -> Result<Choice> {
     facts.objection(route).map_or(choose(route, "it was asked for"), |why| refuse(route, &why))
 }
 
+/// Whether the kernels of `route` wait for other ranks' with no help from the host. The ranks must then launch them in one
+/// order, and only a notice tells a rank that a peer has given up. Threads on `peer` launch no kernel that waits before its
+/// peers', and see their failures in memory.
+pub(crate) fn kernels_wait_unaided(route: Route, facts: &DeviceFacts) -> bool {
+    match route {
+        Route::Nccl | Route::IpcNccl => facts.ranks > 1,
+        Route::Peer => facts.ranks > 1 && !facts.are_threads,
+        _ => false,
+    }
+}
+
 fn fastest_for_devices(facts: &DeviceFacts) -> Result<Choice> {
+    // Whoever has installed NCCL expects its speed, and `staged` would hide the fault for the length of a job.
+    if let Some(why) = facts.failure_of(Route::Nccl).filter(|_| facts.has_nccl && facts.ranks > 1) {
+        let message = format!(
+            "NCCL is installed, but doesn't work: {why}. NCCL_DEBUG=WARN may say more. To pass device arrays through \
+             host memory instead, which is slower, set ALLCOMM_DEVICE_ROUTE=staged"
+        );
+        return Err(Error::new(ErrorKind::Unavailable, message));
+    }
     let (route, why) = match facts.gpus {
         gpus if gpus == facts.ranks => (Route::Nccl, "each rank has a GPU of its own".into()),
         1 if facts.are_threads => (Route::Peer, "all ranks are threads that share one GPU".into()),
@@ -245,6 +271,7 @@ mod tests {
                 are_threads,
                 reproducible,
                 failures,
+                has_nccl: false,
             };
             assert_eq!(route(&facts), expected, "{facts:?}");
             let fallback = (wanted == Auto).then_some(Route::Staged);
@@ -255,6 +282,12 @@ mod tests {
             );
             facts.failures.extend(expected.map(|route| (route, "no".into())));
             assert_eq!(route(&facts), fallback, "{facts:?}");
+            if matches!(expected, Some(Route::Nccl | Route::IpcNccl)) {
+                facts.failures = vec![(Route::Nccl, "no".into())];
+                assert_eq!(route(&facts), fallback, "{facts:?}");
+                facts.has_nccl = true;
+                assert_eq!(route(&facts), fallback.filter(|_| ranks == 1), "{facts:?}");
+            }
         }
     }
 }

@@ -87,7 +87,7 @@ impl Communicator {
             ("GPUs", or_none(gpu)),
             ("allcomm", env!("CARGO_PKG_VERSION").into()),
             ("MPI", mpi),
-            ("NCCL", or_none(nccl_handle::version())),
+            ("NCCL", or_none(nccl_handle::version(&member.settings))),
             ("settings", member.settings.common().replace("ALLCOMM_", "").replace('\n', " ")),
             (
                 "messages",

@@ -1,6 +1,8 @@
 //! The simulated driver, and a test's handle on it.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 use std::thread;
 use std::time::Duration;
@@ -15,6 +17,7 @@ use allcomm_types::{Error, ErrorKind, Result, lock};
 
 use crate::kernels::Launched;
 use crate::memory::DeviceMemory;
+use crate::nccl_kernel::{NcclKernel, Turns};
 use crate::queues::Queues;
 use crate::work::{Mark, Work};
 
@@ -60,12 +63,14 @@ impl Sim {
             captures: HashMap::new(),
             graphs: HashMap::new(),
             handles: 0,
+            nccl_turns: Arc::default(),
         };
         let gpu = Arc::new_cyclic(|this| Gpu {
             identity,
             state: Mutex::new(state),
             this: this.clone(),
             pump: Once::new(),
+            nccl: NcclState::default(),
         });
         Self { device: Device::from_driver(gpu.clone()), gpu }
     }
@@ -104,14 +109,51 @@ impl Sim {
     pub fn is_idle(&self) -> bool {
         self.gpu.state().queues.are_empty()
     }
+
+    /// Makes NCCL fail to start on it.
+    pub fn break_nccl(&self) {
+        self.gpu.nccl.is_broken.store(true, SeqCst);
+    }
+
+    /// Makes the next of NCCL's launches on it spend so long in the driver first.
+    pub fn delay_nccl_launch(&self, delay: Duration) {
+        *lock(&self.gpu.nccl.delay) = delay;
+    }
+
+    /// How many of NCCL's kernels have been launched on it.
+    pub fn nccl_launches(&self) -> usize {
+        self.gpu.state().nccl_turns.launched.load(SeqCst)
+    }
+
+    /// The calls that have ended NCCL's communicators on it: `finalize`, `destroy` or `abort`.
+    pub fn nccl_endings(&self) -> Vec<&'static str> {
+        lock(&self.gpu.nccl.endings).clone()
+    }
+
+    /// How many CPUs the proxy thread of its last NCCL communicator would have inherited.
+    pub fn nccl_proxy_cpus(&self) -> usize {
+        self.gpu.nccl.proxy_cpus.load(SeqCst)
+    }
 }
 
+/// What a test and the stand-in NCCL tell each other about one GPU.
+#[derive(Debug, Default)]
+pub(crate) struct NcclState {
+    pub is_broken: AtomicBool,
+    delay: Mutex<Duration>,
+    pub endings: Mutex<Vec<&'static str>>,
+    pub proxy_cpus: AtomicUsize,
+}
+
+thread_local!(static CURRENT: RefCell<Weak<Gpu>> = const { RefCell::new(Weak::new()) });
+
 #[derive(Debug)]
-struct Gpu {
+pub(crate) struct Gpu {
     identity: Identity,
     state: Mutex<GpuState>,
     this: Weak<Self>,
     pump: Once,
+    pub nccl: NcclState,
 }
 
 /// A graph, or as much of one as has been captured.
@@ -133,14 +175,18 @@ struct GpuState {
     captures: HashMap<RawStream, Recorded>,
     graphs: HashMap<usize, Recorded>,
     handles: usize,
+    nccl_turns: Arc<Turns>,
 }
 
 impl GpuState {
-    fn push(&mut self, stream: RawStream, work: Work) {
-        match self.captures.get_mut(&stream) {
-            Some(capture) => capture.work.push(work),
-            None => self.queues.push(stream, work),
+    fn push(&mut self, stream: RawStream, mut work: Work) {
+        if let Some(capture) = self.captures.get_mut(&stream) {
+            return capture.work.push(work);
         }
+        if let Work::Nccl(kernel) = &mut work {
+            kernel.launch(&self.nccl_turns);
+        }
+        self.queues.push(stream, work);
     }
 
     fn end_of(&self, stream: RawStream) -> Result<Mark> {
@@ -152,6 +198,24 @@ impl GpuState {
 }
 
 impl Gpu {
+    /// The one whose context this thread has last made current.
+    pub fn current() -> Option<Arc<Self>> {
+        CURRENT.with_borrow(Weak::upgrade)
+    }
+
+    /// The host memory behind so many `bytes` of device memory.
+    pub fn locate(&self, address: *const u8, bytes: usize) -> usize {
+        self.state().memory.locate(address, bytes, true)
+    }
+
+    pub fn launch_nccl(&self, kernel: NcclKernel, stream: RawStream) -> Result<()> {
+        let delay = std::mem::take(&mut *lock(&self.nccl.delay));
+        thread::sleep(delay);
+        self.start_pump();
+        self.enter()?.push(stream, Work::Nccl(kernel));
+        Ok(())
+    }
+
     fn state(&self) -> MutexGuard<'_, GpuState> {
         lock(&self.state)
     }
@@ -195,6 +259,8 @@ impl Driver for Gpu {
     }
 
     fn bind(&self) -> Result<Option<RawContext>> {
+        // A thread that is ending may have lost its variables.
+        let _ = CURRENT.try_with(|current| current.replace(self.this.clone()));
         self.enter().map(|_| None)
     }
 

@@ -39,6 +39,7 @@ impl Launched {
     pub fn new(kernel: Kernel, memory: &DeviceMemory) -> Self {
         let locate = |address: *const u8, bytes| match bytes {
             0 => behind(address),
+            _ if memory.is_pinned(address, bytes) => address.cast_mut(),
             _ => memory.locate(address, bytes, true) as *mut u8,
         };
         match kernel {

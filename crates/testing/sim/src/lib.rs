@@ -8,13 +8,16 @@
 //!   its allocation panics.
 //! - Any call can be [made to fail](Sim::fail_after).
 //!
-//! No setting of the product selects it; a test hands it over in code.
+//! A [stand-in for NCCL](nccl()) joins several of them. No setting of the product selects either; a test hands them over in code.
 
 mod gpu;
 mod kernels;
 mod meeting;
 mod memory;
+mod nccl;
+mod nccl_kernel;
 mod queues;
 mod work;
 
 pub use gpu::Sim;
+pub use nccl::nccl;

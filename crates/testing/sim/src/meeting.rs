@@ -124,6 +124,10 @@ pub unsafe fn run(meeting: &Meeting, began: &mut Option<Instant>) -> bool {
                 Stores::Cached,
             );
         }
+        if failure != 0 && status.aborts.load(SeqCst) == 0 {
+            // It holds its stream until the host lets it go.
+            return false;
+        }
         board(rank).shorts += u32::from(payload.is_present);
         if meeting.ends_call {
             board(rank).holder = 0;

@@ -91,6 +91,12 @@ impl DeviceMemory {
         host as usize..self.pinned.remove(&(host as usize)).expect("it was never pinned")
     }
 
+    /// Whether the bytes at `address` are pinned, so that a kernel can use them too.
+    pub fn is_pinned(&self, address: *const u8, bytes: usize) -> bool {
+        let start = address as usize;
+        self.pinned.range(..=start).next_back().is_some_and(|(_, &end)| start + bytes <= end)
+    }
+
     /// Where the bytes at `address` really are.
     pub fn locate(&self, address: *const u8, bytes: usize, on_device: bool) -> usize {
         let address = address as usize;

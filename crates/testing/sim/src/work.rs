@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use allcomm_device::driver::{Flag, has_reached};
 
 use crate::kernels::Launched;
+use crate::nccl_kernel::NcclKernel;
 
 /// The moment at which a stream has done so many pieces of work.
 #[derive(Clone, Copy, Debug, Default)]
@@ -23,6 +24,7 @@ pub enum Work {
     Copy { src: usize, dst: usize, bytes: usize },
     Fill { dst: usize, value: u8, bytes: usize },
     Kernel(Launched),
+    Nccl(NcclKernel),
     Flag(Flag),
     Wait(Mark),
 }
@@ -33,7 +35,7 @@ unsafe impl Send for Work {}
 impl Work {
     /// Whether the host or another rank can see that it has run.
     pub fn signals(&self) -> bool {
-        matches!(self, Self::Flag(_) | Self::Kernel(Launched::Meeting(..)))
+        matches!(self, Self::Flag(_) | Self::Nccl(_) | Self::Kernel(Launched::Meeting(..)))
     }
 
     /// Returns whether it is over, or else must be run again.
@@ -47,6 +49,7 @@ impl Work {
                 Self::Fill { dst, value, bytes } => (dst as *mut u8).write_bytes(value, bytes),
                 Self::Copy { src, dst, bytes } => (src as *const u8).copy_to(dst as _, bytes),
                 Self::Kernel(ref mut kernel) => return kernel.run(),
+                Self::Nccl(ref mut kernel) => return kernel.run(),
                 Self::Flag(Flag::Write(word, value)) => {
                     AtomicU32::from_ptr(word).store(value, SeqCst)
                 }

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use allcomm_device::driver::{Flag, RawStream};
+use allcomm_device::ledger::Pending;
 use allcomm_device::{Capture, Device, Event};
 use allcomm_types::{Error, Result};
 
-use super::watch::Watch;
+use super::watch::{DONE, Watch};
+use super::watchman;
 use crate::model::call::Mode;
 use crate::progress::member::Member;
 use crate::progress::team::Team;
@@ -18,6 +20,10 @@ const POLLS_PER_ERROR_CHECK: u32 = 4096;
 
 /// The looks at the ticket in one poll, which then takes about half a microsecond, as a question to the driver does.
 const LOOKS: usize = 12;
+
+/// After so many polls, a rank that has one CPU yields it between polls. Between GPUs of one node a short call is over
+/// by then, and needs no proxy thread of NCCL's.
+const POLLS_BEFORE_YIELDING: u32 = 32;
 
 #[derive(Debug)]
 pub(super) struct Backlog {
@@ -98,7 +104,7 @@ impl Backlog {
     pub fn new(member: &Arc<Member>, device: &Device) -> Result<Self> {
         Ok(Self {
             device: device.clone(),
-            watch: Arc::new(Watch::new(member.clone(), device)?),
+            watch: Watch::new(member.clone(), device)?,
             calls: 0,
             last_stream: None,
             joint: Event::new(device)?,
@@ -110,6 +116,8 @@ impl Backlog {
     /// Has `work` enqueue a call on the last of `streams`, behind them all and behind the earlier calls, which may be
     /// using the same scratch memory. Their later work comes after it. An error ends the communicator.
     ///
+    /// Unless the `mode` is blocking, the call will return with its work in the streams, and so it goes in the ledger.
+    ///
     /// # Safety
     /// The streams are live, and part of that `capture`.
     #[inline]
@@ -117,6 +125,7 @@ impl Backlog {
         &mut self,
         streams: &[RawStream],
         capture: Option<Arc<Capture>>,
+        mode: Mode,
         work: impl FnOnce(&mut Turn) -> Result<()>,
     ) -> Result<()> {
         let is_captured = capture.is_some();
@@ -125,8 +134,15 @@ impl Backlog {
             let begun = self.begin(streams, capture);
             let outcome =
                 begun.and_then(|mut turn| work(&mut turn).and_then(|()| self.end(streams, turn)));
-            outcome.map_err(|error| self.abandon(error, streams, is_captured))
+            outcome.map_err(|error| self.abandon(error, streams, is_captured))?;
         }
+        if mode == Mode::Blocking || is_captured {
+            return Ok(());
+        }
+        let watch = &self.watch;
+        watch.ledger().enter(streams, &watch.id, Pending::Results(watch.issued.load(Relaxed)));
+        // A failure that has come before the entry has not reached it, so this call must return it.
+        watch.check()
     }
 
     /// Ends the communicator in the middle of a call.
@@ -147,11 +163,24 @@ impl Backlog {
         capture: Option<Arc<Capture>>,
     ) -> Result<Turn> {
         if !self.is_watched {
-            self.watch.start()?;
+            watchman::start(&self.watch)?;
             self.is_watched = true;
         }
         let (stream, driver) = (streams[streams.len() - 1], self.device.driver());
-        let (done, issued) = (self.watch.words.on_device(0), self.watch.issued.load(Relaxed));
+        let (done, issued) = (self.watch.words.on_device(DONE), self.watch.issued.load(Relaxed));
+        let watch = &self.watch;
+        match &capture {
+            None => {
+                watch.ledger().admit(streams, &watch.id, issued.wrapping_add(1))?;
+                watch.keep_lease()?;
+            }
+            Some(capture) if capture.owner().is_none() => {
+                capture.keep(watch.own_graphs.clone());
+                let graph = Pending::Graph(Arc::downgrade(&watch.own_graphs));
+                watch.ledger().enter(streams, &watch.id, graph);
+            }
+            Some(_) => {}
+        }
         // SAFETY: the caller's promise, and the watch's words outlive its work.
         unsafe {
             for &other in streams.iter().filter(|&&other| other != stream) {
@@ -210,7 +239,9 @@ impl Backlog {
 
     fn attend(&self, team: Team, probes: bool) -> Result<()> {
         let (watch, mut polls) = (&*self.watch, 0u32);
-        watch.is_attended.store(true, Relaxed);
+        // NCCL's proxy thread, which moves the data between nodes, may have no other CPU than this one.
+        let shares_cpu_with_proxy = watch.nccl.get().is_some() && team.member.placement.cores <= 1;
+        let spins = if team.member.topology.nodes() > 1 { 1 } else { POLLS_BEFORE_YIELDING };
         watch.is_timed.store(probes, Relaxed);
         let outcome =
             team.waiter().until(if probes { Awaited::Unknown } else { Awaited::Stream }, || {
@@ -218,16 +249,19 @@ impl Backlog {
                 if polls.is_multiple_of(POLLS_PER_ERROR_CHECK) {
                     watch.health()?;
                 }
+                if shares_cpu_with_proxy && polls > spins {
+                    std::thread::yield_now();
+                }
                 // A failure is known before its ticket is written.
                 let is_done = (0..LOOKS).any(|_| {
                     std::hint::spin_loop();
                     watch.is_done()
                 });
-                watch.check().map(|()| is_done)
+                watch.check()?;
+                if is_done { watch.confirm() } else { Ok(false) }
             });
         let outcome = outcome.map_err(|error| watch.fail(error));
         watch.is_timed.store(false, Relaxed);
-        watch.is_attended.store(outcome.is_err(), Relaxed);
         outcome
     }
 
@@ -237,6 +271,7 @@ impl Backlog {
     /// It is live.
     #[cold]
     pub unsafe fn let_go(&self, team: Team, stream: RawStream) {
+        self.watch.await_release();
         // SAFETY: the caller's promise. A stream that fails has no work left.
         let drain = || drop(unsafe { self.device.driver().synchronize_stream(stream) });
         if self.watch.nccl.get().is_some() {

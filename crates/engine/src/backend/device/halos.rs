@@ -116,6 +116,7 @@ impl DeviceHalo {
             return Ok(());
         }
         let mirror = self.mirror(devices, &exchange)?;
+        devices.await_turn(team)?;
         exchange.capture.iter().for_each(|capture| capture.keep(mirror.clone()));
         let cells = Cells { mirror: &mirror, edges: &self.lanes.edges, exchange: &exchange };
         self.count = self.count.wrapping_add((exchange.part != Part::Finish).into());
@@ -150,7 +151,7 @@ impl DeviceHalo {
         let (route, backlog, rendezvous) = devices.for_halo();
         // SAFETY: the promise made to `run`.
         unsafe {
-            backlog.enqueue(streams, capture.clone(), |turn| match route {
+            backlog.enqueue(streams, capture.clone(), mode, |turn| match route {
                 HaloRoute::Slabs(peer) if part != Part::Finish => {
                     let header = signals::header(&call, team.history.number());
                     let mut work = Meetings {
@@ -164,7 +165,10 @@ impl DeviceHalo {
                     cells.through_outboxes(peer, &mut work)
                 }
                 HaloRoute::Nccl(nccl) if part != Part::Finish => {
-                    cells.over_nccl(team, nccl, turn.stream)
+                    let neighbours = cells.edges.iter().map(|edge| edge.peer);
+                    rendezvous.launch_in_step(team, turn, neighbours, |stream| {
+                        cells.over_nccl(team, nccl, stream)
+                    })
                 }
                 _ => cells.unpack(Launch::on(turn.stream)),
             })?;
@@ -193,7 +197,7 @@ impl DeviceHalo {
             // Otherwise MPI forbids the thread, and the call waits.
             if mode != Mode::Blocking && team.comm().is_threaded() {
                 let (proxy, backlog, rendezvous) = devices.for_proxy(team)?;
-                return backlog.enqueue(streams, None, |turn| {
+                return backlog.enqueue(streams, None, mode, |turn| {
                     download(turn.stream)?;
                     let (deferred, mirror) = (self.lanes.defer(), mirror.clone());
                     let task = move |is_ready: Result<()>| {
@@ -207,7 +211,7 @@ impl DeviceHalo {
             }
             let (_, backlog, rendezvous) = devices.for_halo();
             if part != Part::Finish {
-                backlog.enqueue(streams, None, |turn| download(turn.stream))?;
+                backlog.enqueue(streams, None, Mode::Blocking, |turn| download(turn.stream))?;
                 rendezvous.arrive(team.comm().rank, peers);
                 backlog.wait(team)?;
             }
@@ -217,7 +221,7 @@ impl DeviceHalo {
                 Part::Finish => self.lanes.finish(packed(mirror)?, reduction)?,
             }
             backlog
-                .enqueue(streams, None, |turn| upload(turn.stream))
+                .enqueue(streams, None, Mode::Blocking, |turn| upload(turn.stream))
                 .and_then(|()| backlog.wait(team))
         }
     }

@@ -122,18 +122,24 @@ impl<'a> Arrangement<'a> {
 }
 
 impl IpcNccl {
-    /// Collective, for ranks that are grouped by `gpus`.
+    /// Collective, for ranks that are grouped by `gpus`. It must be [connected](Self::connect) before any call.
     pub fn set_up(team: Team, device: &Device, gpus: Topology) -> Outcome<Self> {
         let places = gpus.node_sizes().max().expect("there is a GPU");
         let least = 64 * gpus.nodes() * places * places;
         let area = team.member.settings.chunk_size.unwrap_or(AREA).max(least).next_multiple_of(256);
-        let leads = gpus.local_rank() == LEADER;
-        let scratch = if leads { 3 * area + 256 } else { 0 };
+        let scratch = if gpus.local_rank() == LEADER { 3 * area + 256 } else { 0 };
         let slabs =
             Arc::new(Slabs::set_up(team, device, (gpus.node_ranks().to_vec(), true), scratch)?);
-        let nccl = Nccl::set_up(team, device, leads.then_some((gpus.node(), gpus.nodes())))?;
-        Nccl::make_scratch(nccl.as_ref(), team)?;
-        Ok(Self { slabs, nccl, gpus, places, area })
+        Ok(Self { slabs, nccl: None, gpus, places, area })
+    }
+
+    /// Collective. Starts NCCL among the leaders.
+    pub fn connect(mut self, team: Team) -> Outcome<Self> {
+        let leads = self.gpus.local_rank() == LEADER;
+        let place = leads.then_some((self.gpus.node(), self.gpus.nodes()));
+        self.nccl = Nccl::set_up(team, &self.slabs.device, place)?;
+        Nccl::make_scratch(self.nccl.as_ref(), team)?;
+        Ok(self)
     }
 
     /// # Safety
@@ -184,7 +190,7 @@ impl IpcNccl {
                     let src = if blocks.pattern.fold.is_some() { partial } else { input };
                     let plan =
                         Plan { block: blocks.joined() * window.len, src, dst: output, ..leaders };
-                    nccl.enqueue(work.team, &plan, work.turn.stream)?;
+                    self.among_leaders(nccl, &plan, work)?;
                     work.copy((0..size).filter(|_| scanned.is_some()).map(|from| Piece {
                         src: output.wrapping_add(blocks.output(from, me) * window.len),
                         dst: partial.wrapping_add(from * window.len),
@@ -222,8 +228,19 @@ impl IpcNccl {
         // SAFETY: the caller is the leader, between the two meetings.
         unsafe {
             slabs::copy(&self.slabs.device, Guard::NONE, [own].into_iter(), work.turn.stream)?;
-            nccl.enqueue(work.team, &plan, work.turn.stream)
+            self.among_leaders(nccl, &plan, work)
         }
+    }
+
+    /// # Safety
+    /// As for [`Nccl::enqueue`], on the call's stream.
+    unsafe fn among_leaders(&self, nccl: &Nccl, plan: &Plan, work: &Meetings) -> Result<()> {
+        let ranks = 0..work.team.comm().size();
+        let leaders = ranks.filter(|&rank| self.gpus.local_rank_of(rank) == LEADER);
+        work.rendezvous.launch_in_step(work.team, work.turn, leaders, |stream| {
+            // SAFETY: the caller vouches for the plan, and the turn's stream is live.
+            unsafe { nccl.enqueue(work.team, plan, stream) }
+        })
     }
 }
 

@@ -3,6 +3,7 @@
 //! A communicator makes its device route at its first device call, so a program that never passes
 //! a device array never loads CUDA.
 
+mod affinity;
 pub(crate) mod backlog;
 pub(crate) mod download;
 mod gpus;
@@ -10,6 +11,7 @@ pub(crate) mod halos;
 mod identity;
 mod ipc;
 mod ipc_nccl;
+mod lease;
 mod meetings;
 mod mirror;
 mod nccl;
@@ -22,3 +24,4 @@ mod signals;
 pub(crate) mod slabs;
 mod staged;
 mod watch;
+mod watchman;

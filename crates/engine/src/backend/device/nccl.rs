@@ -4,7 +4,7 @@
 //! mode, the types and operators that NCCL lacks, and float minima and maxima, where it drops NaNs.
 
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -18,8 +18,10 @@ use allcomm_types::{ElementType, Op, Reduction, Result};
 use super::nccl_handle::{NcclHandle, call};
 use crate::backend::pairwise::{self, Wire};
 use crate::model::outcome::Outcome;
+use crate::progress::link::Link;
 use crate::progress::team::Team;
 use crate::sys::cleanup::Cleanup;
+use crate::sys::exit::abort_on_panic;
 
 /// The device scratch for pairwise folds, in bytes: a round then lasts many launch latencies even
 /// over NVLink.
@@ -28,10 +30,14 @@ const CHUNK: usize = 32 << 20;
 /// How many milliseconds the driver gets to report that a graph is gone, which it does from a thread of its own.
 const GRAPHS_GO: usize = 200;
 
+/// How long the end of a job waits for NCCL to close.
+const LONGEST_CLOSE: Duration = Duration::from_secs(30);
+
 #[derive(Debug)]
 pub(super) struct Nccl {
     pub handle: Arc<NcclHandle>,
     cleanup: Arc<Cleanup>,
+    link: Arc<Link>,
     device: Device,
     reproducible: bool,
     scratch_size: usize,
@@ -48,6 +54,7 @@ impl Nccl {
         Ok(handle.zip(place).map(|(handle, (_, size))| Self {
             handle: Arc::new(handle),
             cleanup: team.member.job.cleanup.clone(),
+            link: team.member.link.clone(),
             device: device.clone(),
             reproducible: settings.reproducible,
             scratch_size: pairwise::scratch_size(settings.chunk_size.unwrap_or(CHUNK), size),
@@ -175,20 +182,37 @@ impl Nccl {
     }
 }
 
-// Aborting may wait for peers to close their connections, which each does in its own time. If a graph is left, the last
-// one aborts it.
+// It is dropped once every rank has left. Closing may wait for peers to close their connections, which each does in its
+// own time. If a graph is left, the last one closes it.
 impl Drop for Nccl {
     fn drop(&mut self) {
         let handle = self.handle.clone();
+        let link = self.link.clone();
         self.cleanup.in_background(move || {
+            if link.control().failure().is_none() {
+                handle.note_orderly();
+            }
             for _ in (0..GRAPHS_GO).take_while(|_| handle.has_graphs()) {
                 thread::sleep(Duration::from_millis(1));
             }
             if !handle.has_graphs() {
-                handle.abort();
+                close_or_leave_behind(handle);
             }
         });
     }
+}
+
+/// A peer that never drops its last graph never closes its connections, and must not keep this rank from its exit.
+fn close_or_leave_behind(handle: Arc<NcclHandle>) {
+    let (is_closing, closed) = mpsc::channel::<()>();
+    let close = move || {
+        handle.close();
+        drop(handle);
+        drop(is_closing);
+    };
+    // With no thread to be had, the closure is dropped, and the handle closes with its last owner.
+    let _ = thread::Builder::new().name("allcomm-release".into()).spawn(|| abort_on_panic(close));
+    let _ = closed.recv_timeout(LONGEST_CLOSE);
 }
 
 #[derive(Clone, Copy)]

@@ -16,11 +16,13 @@ use allcomm_device::{Allocation, Device};
 use allcomm_nccl_sys as sys;
 use allcomm_types::{Error, ErrorKind, Result, lock};
 
+use super::affinity::leave_lone_cpu;
 use crate::model::call::digest;
 use crate::model::outcome::Outcome;
+use crate::model::settings::Settings;
 use crate::progress::team::Team;
 use crate::sys::cleanup::Cleanup;
-use crate::sys::exit::HOOKS;
+use crate::sys::exit::{HOOKS, abort_on_panic};
 use crate::sys::output::warn_once;
 
 /// How often the ranks compare notes while NCCL starts.
@@ -50,24 +52,41 @@ pub(super) fn check(library: &sys::Nccl, code: sys::ncclResult_t, function: &str
     Err(Error::new(ErrorKind::Device, format!("{function} failed: {summary} {detail}").trim()))
 }
 
-fn load() -> Result<(&'static sys::Nccl, i32)> {
-    let (library, mut code) =
-        (sys::load().map_err(|why| Error::new(ErrorKind::Unavailable, why))?, 0);
+fn load(settings: &Settings) -> Result<&'static sys::Nccl> {
+    match settings.nccl {
+        Some(stand_in) => Ok(stand_in.0),
+        None => sys::load().map_err(|why| Error::new(ErrorKind::Unavailable, why)),
+    }
+}
+
+/// Whether there is a library of NCCL's, be it one that works or not.
+pub(super) fn is_installed(settings: &Settings) -> bool {
+    settings.nccl.is_some() || sys::is_installed()
+}
+
+fn version_code(library: &sys::Nccl) -> Result<i32> {
+    let mut code = 0;
     // SAFETY: `code` can be written.
-    unsafe { call!(library, ncclGetVersion(&mut code)) }.map(|()| (library, code))
+    unsafe { call!(library, ncclGetVersion(&mut code)) }?;
+    Ok(code)
 }
 
 /// The version of the NCCL that can be loaded, such as `2.28.3`.
-pub(crate) fn version() -> Result<String> {
-    load().map(|(_, code)| format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
+pub(crate) fn version(settings: &Settings) -> Result<String> {
+    let code = version_code(load(settings)?)?;
+    Ok(format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
 }
 
-/// A communicator. Dropping it aborts it, which may wait for the peers on this node to do the same.
+/// A communicator. Dropping it [closes](Self::close) it, which may wait for the peers on this node to do the same.
 pub(super) struct NcclHandle {
     pub library: &'static sys::Nccl,
-    /// Null once it has been aborted.
+    /// Null once it has been closed.
     raw: RwLock<sys::ncclComm_t>,
     device: Device,
+    /// Every rank has left with its work done.
+    is_orderly: AtomicBool,
+    /// Its work has failed, and the watch will abort it when the other ranks have had time to hear of that.
+    is_condemned: AtomicBool,
     is_aborting: AtomicBool,
     /// For pairwise folds. It is freed after the abort, since freeing waits for the kernels.
     pub scratch: OnceLock<Allocation>,
@@ -88,10 +107,13 @@ impl NcclHandle {
         device: &Device,
         place: Option<(usize, usize)>,
     ) -> Outcome<Option<Self>> {
-        let (first_version, comm) = (team.broadcast(digest(version().ok()), 0)?, team.comm());
+        let settings = &team.member.settings;
+        let comm = team.comm();
+        let first_version = team.broadcast(digest(version(settings).ok()), 0)?;
         let mut id = sys::ncclUniqueId { internal: [0; 128] };
         let mut begin = || {
-            let ((library, _), version) = (load()?, version()?);
+            let library = load(settings)?;
+            let version = version(settings)?;
             if digest(Some(&version)) != first_version {
                 return Err(Error::new(
                     ErrorKind::Unavailable,
@@ -160,19 +182,22 @@ impl NcclHandle {
         (rank, size): (i32, i32),
         is_wanted: &Weak<()>,
     ) -> Result<Self> {
+        // NCCL's proxy threads take this thread's CPUs.
+        leave_lone_cpu();
         let (stream, memory, mut raw) =
             (device.new_stream()?, Allocation::new(&device, 512)?, ptr::null_mut());
         let current = device.make_current()?;
         // SAFETY: the context is current, and all ranks pass the same id.
         unsafe { call!(library, ncclCommInitRank(&mut raw, size, id, rank)) }?;
-        let (is_aborting, scratch, graphs) = Default::default();
         let handle = Self {
             library,
             raw: RwLock::new(raw),
             device: device.clone(),
-            is_aborting,
-            scratch,
-            graphs,
+            is_orderly: AtomicBool::new(false),
+            is_condemned: AtomicBool::new(false),
+            is_aborting: AtomicBool::new(false),
+            scratch: OnceLock::new(),
+            graphs: Arc::new(()),
         };
         let (src, on) = (memory.as_ptr().cast(), stream.raw().0 as sys::cudaStream_t);
         let (dst, byte) = (memory.as_ptr().wrapping_add(256).cast(), sys::ncclUint8);
@@ -217,6 +242,41 @@ impl NcclHandle {
         Arc::strong_count(&self.graphs) > 1
     }
 
+    /// Keeps [`close`](Self::close) from aborting it before the watch does.
+    pub fn condemn(&self) {
+        self.is_condemned.store(true, Relaxed);
+    }
+
+    /// Notes that every rank has left with its work done.
+    pub fn note_orderly(&self) {
+        self.is_orderly.store(true, Relaxed);
+    }
+
+    /// Frees it, unless it is condemned. An abort drops what the proxy has yet to send, so after an orderly end it is
+    /// finalized instead. Otherwise that could wait for good.
+    pub fn close(&self) {
+        if self.is_condemned.load(Relaxed) {
+            return;
+        }
+        if !self.is_orderly.load(Relaxed) {
+            return self.abort();
+        }
+        let mut place = self.raw.write().unwrap_or_else(PoisonError::into_inner);
+        let raw = std::mem::take(&mut *place);
+        let Ok(_current) = self.device.make_current() else { return };
+        if raw.is_null() {
+            return;
+        }
+        // SAFETY: the communicator is live, nothing else has it, and exactly one call frees it.
+        unsafe {
+            if self.library.ncclCommFinalize(raw) == sys::ncclSuccess {
+                self.library.ncclCommDestroy(raw);
+            } else {
+                self.library.ncclCommAbort(raw);
+            }
+        }
+    }
+
     /// Makes its kernels give up. The job's end waits for that, unless a graph could hold it up for good.
     pub fn abort_in_background(self: &Arc<Self>, cleanup: &Arc<Cleanup>) {
         if self.is_aborting.swap(true, Relaxed) {
@@ -225,19 +285,21 @@ impl NcclHandle {
         let this = self.clone();
         match self.has_graphs() {
             true => drop(
-                thread::Builder::new().name("allcomm-release".into()).spawn(move || this.abort()),
+                thread::Builder::new()
+                    .name("allcomm-release".into())
+                    .spawn(move || abort_on_panic(|| this.abort())),
             ),
             false => cleanup.in_background(move || this.abort()),
         }
     }
 
-    pub fn abort(&self) {
+    fn abort(&self) {
         static ABORTING: Mutex<()> = Mutex::new(());
         // A second abort waits here until the first is over.
         let mut place = self.raw.write().unwrap_or_else(PoisonError::into_inner);
         let raw = std::mem::take(&mut *place);
-        let _turn =
-            load().is_ok_and(|(_, version)| version < CONCURRENT_ABORTS).then(|| lock(&ABORTING));
+        let is_old = version_code(self.library).is_ok_and(|version| version < CONCURRENT_ABORTS);
+        let _turn = is_old.then(|| lock(&ABORTING));
         if let (Ok(_current), false) = (self.device.make_current(), raw.is_null()) {
             // SAFETY: the communicator is live, and nothing else has it.
             unsafe { self.library.ncclCommAbort(raw) };
@@ -247,7 +309,8 @@ impl NcclHandle {
 
 impl Drop for NcclHandle {
     fn drop(&mut self) {
-        self.abort();
+        *self.is_condemned.get_mut() = false;
+        self.close();
     }
 }
 

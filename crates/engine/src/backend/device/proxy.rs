@@ -10,8 +10,8 @@ use std::sync::{Arc, mpsc};
 use allcomm_device::Device;
 use allcomm_device::driver::{Flag, RawStream, has_reached};
 use allcomm_types::{Error, ErrorKind, Result};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use super::affinity::leave_lone_cpu;
 use super::watch::{OVER, READY, Watch};
 use crate::progress::clock::Clock;
 use crate::progress::job::Job;
@@ -19,16 +19,6 @@ use crate::progress::member::Member;
 
 /// It is run once, and told whether it may, or else why not. What it holds is dropped only once the stream can go on.
 type Task = Box<dyn FnMut(Result<()>) -> Result<()> + Send>;
-
-/// A rank that waits for its stream spins in the driver. If it is bound to one CPU, a thread that needs that CPU makes a short
-/// call take 5 ms instead of 0.23, so this one may use any that the job may.
-fn leave_lone_cpu() {
-    if sched_getaffinity(None).is_ok_and(|cpus| cpus.count() == 1) {
-        let mut all = CpuSet::new();
-        (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
-        let _ = sched_setaffinity(None, &all);
-    }
-}
 
 /// The thread ends once this is dropped and its tasks are over.
 #[derive(Debug)]

@@ -10,9 +10,11 @@ use std::sync::atomic::{
     Ordering::{Acquire, Relaxed, Release},
 };
 
+use allcomm_device::Launching;
 use allcomm_device::driver::{RawStream, has_reached};
 use allcomm_types::Result;
 
+use super::backlog::Turn;
 use crate::backend::segments::share_among_all_threads;
 use crate::progress::team::Team;
 use crate::progress::waiter::Awaited;
@@ -67,6 +69,24 @@ impl Rendezvous {
                 .iter()
                 .all(|stream| *stream != default && (other == rank || !own.contains(stream)))
         })
+    }
+
+    /// Has `launch` enqueue kernels that wait for those of `peers`, and returns once the peers have launched theirs. So no
+    /// rank goes back to the program, which may stall the driver, while a kernel waits for one that is yet to be launched.
+    #[inline]
+    pub fn launch_in_step(
+        &self,
+        team: Team,
+        turn: &Turn,
+        peers: impl Iterator<Item = usize> + Clone,
+        launch: impl FnOnce(RawStream) -> Result<()>,
+    ) -> Result<()> {
+        if !self.is_needed() || turn.capture.is_some() {
+            return launch(turn.stream);
+        }
+        let _launching = Launching::begin();
+        launch(turn.stream)?;
+        self.meet(team, peers)
     }
 
     /// Tells `peers`, and doesn't wait for them.

@@ -10,6 +10,7 @@ use allcomm_types::{Error, ErrorKind, Result};
 use super::backlog::{Backlog, capture_of};
 use super::ipc::Ipc;
 use super::ipc_nccl::IpcNccl;
+use super::lease::Lease;
 use super::meetings::Meetings;
 use super::nccl::Nccl;
 use super::peer::Peer;
@@ -17,7 +18,7 @@ use super::proxy::Proxy;
 use super::rendezvous::Rendezvous;
 use super::staged::{self, Background, LaterRounds, Rounds};
 use super::watch::Watch;
-use super::{gpus, identity, signals};
+use super::{gpus, identity, nccl_handle, signals};
 use crate::backend::host::routes::Host;
 use crate::model::call::{Call, Mode};
 use crate::model::describe::DeviceArrays;
@@ -25,6 +26,8 @@ use crate::model::outcome::{Outcome, Stop};
 use crate::model::route::{self, Choice, DeviceFacts, Route};
 use crate::progress::member::Member;
 use crate::progress::team::Team;
+use crate::progress::waiter::Awaited;
+use crate::sys::output::warn_once;
 
 #[derive(Debug)]
 pub(crate) struct Devices {
@@ -33,6 +36,8 @@ pub(crate) struct Devices {
     pub gpus: usize,
     /// The most ranks on one of them.
     fullest: usize,
+    /// Whether its launches [keep the program's order](route::kernels_wait_unaided) with those of other communicators.
+    is_ordered: bool,
     /// Whether halos have been [set up](Self::set_up_halos).
     pub has_halos: bool,
     backend: DeviceBackend,
@@ -74,26 +79,51 @@ impl Devices {
             are_threads: comm.fabric().is_some(),
             reproducible: member.settings.reproducible,
             failures: Vec::new(),
+            has_nccl: false,
         };
         let (backlog, rendezvous) =
             (team.confirm(Backlog::new(member, device))?, Rendezvous::set_up(team)?);
         let (choice, backend) = loop {
             let choice = route::for_devices(&facts).map_err(Stop::Refused)?;
+            if route::kernels_wait_unaided(choice.route, &facts) {
+                await_earlier_launches(team)?;
+            }
+            let mut attempted = choice.route;
             let backend = match choice.route {
                 Route::Nccl => Nccl::set_up(team, device, Some((comm.rank, comm.size())))
                     .map(|nccl| DeviceBackend::Nccl(nccl.expect("it has a place"))),
                 Route::Peer => Peer::set_up(team, device, gpus == 1).map(DeviceBackend::Peer),
                 Route::IpcNccl => {
-                    IpcNccl::set_up(team, device, groups.clone()).map(DeviceBackend::IpcNccl)
+                    IpcNccl::set_up(team, device, groups.clone()).and_then(|unconnected| {
+                        attempted = Route::Nccl;
+                        unconnected.connect(team).map(DeviceBackend::IpcNccl)
+                    })
                 }
                 Route::Ipc => Ipc::set_up(team, device).map(|ipc| DeviceBackend::Ipc(ipc, None)),
                 _ => Ok(DeviceBackend::Staged(staged::set_up(team, host, device)?, None)),
             };
             match backend {
-                Err(Stop::Refused(error)) => facts.failures.push((choice.route, error.to_string())),
+                Err(Stop::Refused(error)) => {
+                    if attempted == Route::Nccl {
+                        let is_installed = nccl_handle::is_installed(&member.settings);
+                        facts.has_nccl = team.first(is_installed.then_some(0u8))?.is_some();
+                    }
+                    facts.failures.push((attempted, error.to_string()));
+                }
                 backend => break (choice, backend?),
             }
         };
+        if comm.rank == 0 && comm.size() > 1 && !facts.failures.is_empty() && gpus > 1 {
+            warn_once!(
+                "device arrays will pass through host memory, which is slower: {}. To choose that without this \
+                 warning, set ALLCOMM_DEVICE_ROUTE=staged",
+                choice.why
+            );
+        }
+        let is_ordered = route::kernels_wait_unaided(choice.route, &facts);
+        if is_ordered {
+            backlog.watch.lease.get_or_init(Lease::new);
+        }
         let (slabs, nccl) = match &backend {
             DeviceBackend::Nccl(nccl) => (None, Some(nccl)),
             DeviceBackend::Peer(peer) => (Some(&peer.slabs), None),
@@ -106,6 +136,7 @@ impl Devices {
             choice,
             gpus,
             fullest: facts.fullest,
+            is_ordered,
             has_halos: false,
             backend,
             short_calls: None,
@@ -113,6 +144,12 @@ impl Devices {
             rendezvous,
             proxy: None,
         })
+    }
+
+    /// Waits until this communicator's present call may be launched.
+    #[inline]
+    pub(super) fn await_turn(&self, team: Team) -> Result<()> {
+        if self.is_ordered { await_earlier_launches(team) } else { Ok(()) }
     }
 
     /// Collective.
@@ -213,12 +250,13 @@ impl Devices {
 
     /// Enqueues a replay, on which the ranks have agreed.
     pub fn launch(&mut self, team: Team, graph: &Executable) -> Result<()> {
+        self.await_turn(team)?;
         let _launching = self.rendezvous.is_needed().then(Launching::begin);
         // The ticket waits for the graph, so it comes after all ranks' graphs in a queue that they share.
         let launch =
             || graph.launch().and_then(|()| self.rendezvous.meet(team, 0..team.comm().size()));
         // SAFETY: the graph keeps its stream, and the caller has found that it isn't being captured.
-        unsafe { self.backlog.enqueue(&[graph.stream().raw()], None, |_| launch()) }
+        unsafe { self.backlog.enqueue(&[graph.stream().raw()], None, Mode::Enqueued, |_| launch()) }
     }
 
     /// Runs or enqueues `call`. Where some ranks enqueue it, `all_wait` is false on all.
@@ -238,6 +276,11 @@ impl Devices {
             plan.sends().then(|| capture.keep_memory(plan.src));
             plan.writes().then(|| capture.keep_memory(plan.dst));
         }
+        let launches = &team.member.job.launches;
+        if arrays.is_started && !self.is_ordered {
+            launches.note_launch(team.member.id());
+        }
+        self.await_turn(team)?;
         let (route, mut rounds) = (self.choice.route, Rounds { host, waiter: team.waiter() });
         match &mut self.backend {
             DeviceBackend::Nccl(nccl) if nccl.lacks_scratch(plan) => {
@@ -285,6 +328,9 @@ impl Devices {
                 _ => {
                     let mut outcome =
                         self.enqueue((team, &mut rounds), (call, plan), (arrays, capture));
+                    if arrays.is_started && self.is_ordered {
+                        launches.note_launch(team.member.id());
+                    }
                     if arrays.mode == Mode::Blocking {
                         outcome = outcome.and_then(|()| self.backlog.wait_with_all(team));
                         outcome.is_err().then(|| self.backlog.let_go(team, arrays.streams[1]));
@@ -314,11 +360,15 @@ impl Devices {
             && rendezvous.has_own_streams(plan.rank);
         // SAFETY: the promise made to `run`.
         unsafe {
-            backlog.enqueue(&arrays.streams, capture, |turn| {
+            backlog.enqueue(&arrays.streams, capture, arrays.mode, |turn| {
                 identity::fill(&call, plan, (device, turn.stream))?;
                 match (backend, proxy) {
                     _ if plan.block == 0 => Ok(()),
-                    (DeviceBackend::Nccl(nccl), _) => nccl.enqueue(team, plan, turn.stream),
+                    (DeviceBackend::Nccl(nccl), _) => {
+                        rendezvous.launch_in_step(team, turn, 0..plan.size, |stream| {
+                            nccl.enqueue(team, plan, stream)
+                        })
+                    }
                     (DeviceBackend::Peer(peer) | DeviceBackend::Ipc(_, Some(peer)), _) => {
                         let slabs = &peer.slabs.clone();
                         peer.enqueue(
@@ -367,6 +417,17 @@ impl Devices {
     }
 }
 
+/// Waits until the calls that the program has started before this one, on the rank's other communicators, are launched.
+/// Each of those keeps its own deadline.
+#[inline]
+fn await_earlier_launches(team: Team) -> Result<()> {
+    let launches = &team.member.job.launches;
+    match launches.place_of(team.member.id()) {
+        Some(place) => team.waiter().until(Awaited::Stream, || Ok(launches.is_due(place))),
+        None => Ok(()),
+    }
+}
+
 /// How many streams the driver runs apart from each other.
 fn hardware_queues() -> usize {
     let asked =
@@ -375,7 +436,8 @@ fn hardware_queues() -> usize {
 }
 
 /// This rank's part before the agreement, so that its failures join it. It finds the capture that the call joins, and for
-/// a blocking call waits for the arrays' streams, unless the route runs on them.
+/// a blocking call waits for the arrays' streams, unless the route runs on them. It fails if they hold the results of
+/// work that has failed.
 pub(crate) fn prepare(
     devices: Option<&Devices>,
     member: &Member,
@@ -391,9 +453,12 @@ pub(crate) fn prepare(
         unsafe { drain(device, arrays) }?;
         devices.map_or(Ok(()), |devices| devices.watch().check())?;
     }
+    device.ledger().check_others(&arrays.streams, devices.map(|devices| &devices.watch().id))?;
     Ok(capture)
 }
 
+/// Waits for the arrays' streams, and fails if enqueued work in them has.
+///
 /// # Safety
 /// The streams are live.
 unsafe fn drain(device: &Device, arrays: DeviceArrays) -> Result<()> {
@@ -401,6 +466,9 @@ unsafe fn drain(device: &Device, arrays: DeviceArrays) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
         device.driver().synchronize_stream(from)?;
-        if to == from { Ok(()) } else { device.driver().synchronize_stream(to) }
+        if to != from {
+            device.driver().synchronize_stream(to)?;
+        }
     }
+    device.ledger().check(&arrays.streams)
 }

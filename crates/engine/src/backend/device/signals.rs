@@ -61,21 +61,27 @@ impl Signals {
         }
     }
 
-    /// Ends the waits so far. A peer's late flag can undo that, so it is repeated until the stream has drained.
-    pub fn release(&self, rank: usize) {
+    /// Tells the peers that share memory with this `rank` that it has given up.
+    pub fn announce_failure(&self, rank: usize) {
         match self {
             // Kernels that give up by themselves tell each other.
             Self::Kernels(kernels) if kernels.status().failure.load(Acquire) != 0 => {}
-            Self::Kernels(kernels) => {
-                note_quitter(&kernels.quitter, rank);
-                kernels.status().aborts.store(1, SeqCst);
-            }
-            Self::Flags(flags) => flags.release(rank),
+            Self::Kernels(kernels) => note_quitter(&kernels.quitter, rank),
+            Self::Flags(flags) => note_quitter(flags.words.at(QUITTER), rank),
+        }
+    }
+
+    /// Ends the waits so far, and the hold of a kernel that has given up. A peer's late flag can undo that, so it is
+    /// repeated until the stream has drained.
+    pub fn release(&self) {
+        match self {
+            Self::Kernels(kernels) => kernels.status().aborts.store(1, SeqCst),
+            Self::Flags(flags) => flags.release(),
         }
     }
 }
 
-/// A *quitter* is a word that holds one more than the first rank to let its stream go. That stream may then pass on data
+/// A *quitter* is a word that holds one more than the first rank to give up. That stream may then pass on data
 /// that is wrong, so the word is written first, and read after any result.
 fn note_quitter(word: &AtomicU32, rank: usize) {
     let _ = word.compare_exchange(0, rank as u32 + 1, SeqCst, SeqCst);
@@ -221,8 +227,7 @@ impl Flags {
         })
     }
 
-    fn release(&self, rank: usize) {
-        note_quitter(self.words.at(QUITTER), rank);
+    fn release(&self) {
         for peer in (0..self.rows.len()).filter(|&peer| peer != self.own) {
             self.words.at(self.rows[self.own] + peer).store(self.counts[peer].load(SeqCst), SeqCst);
         }

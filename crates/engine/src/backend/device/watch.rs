@@ -1,42 +1,44 @@
-//! Keeps watch over a communicator's work in streams, and ends it if it fails.
+//! What is known of a communicator's work in streams, and what happens when it fails.
 //!
-//! Each call's work ends by writing a *ticket* to pinned memory, so following it takes no driver call. A thread looks
-//! now and then, since the program may be blocked in the driver, waiting for a stream that waits for a lost rank. It
-//! stays out of the driver, where it could be kept waiting for that same stream.
+//! Each call's work ends by writing a *ticket* to pinned memory, so following it takes no driver call. A call is *done* once
+//! its ticket is written, and *confirmed* once no failure can have spoiled its result.
+//!
+//! Work that fails holds its stream until the watch *releases* it. Before that, the watch marks the streams in the GPU's
+//! ledger, fails the other communicators that have work there, and tells the other ranks. If code that is not ours could
+//! read the wrong results, the process ends instead.
 
 use std::sync::atomic::{
     AtomicBool, AtomicU32,
-    Ordering::{Acquire, Relaxed, SeqCst},
+    Ordering::{AcqRel, Acquire, Relaxed, SeqCst},
 };
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allcomm_device::driver::has_reached;
+use allcomm_device::ledger::{Failure, Ledger, Verdict, Watched};
 use allcomm_device::{Device, Stream, Words};
 use allcomm_types::{Error, ErrorKind, Result};
 
+use super::lease::{self, Lease};
 use super::nccl_handle::NcclHandle;
-use super::signals::{Signals, members};
+use super::signals::Signals;
 use super::slabs::Slabs;
-use crate::model::mismatch::RankList;
 use crate::progress::clock::Clock;
-use crate::progress::deadline::Deadline;
 use crate::progress::member::Member;
 use crate::sys::output::warn;
-
-const TICK: Duration = Duration::from_millis(100);
-
-/// How long work that stands still is given once a rank has failed, in case it doesn't need that rank.
-const ABANDONED: Duration = Duration::from_secs(1);
-
-/// What the proxy, or a call that waits for the work, is given to report the deadline itself, which it does in more detail.
-const HEAD_START: Duration = Duration::from_secs(3);
 
 /// How long a rank that has seen a peer give up waits for its notice, which says why.
 const NOTICE_MILLISECONDS: usize = 100;
 
-/// The words after the ticket. The proxy's two have cache lines of their own.
+/// How long the peers' watchmen get to see a failure in shared memory, before this rank's stream lets theirs go on.
+const FLAGS_GRACE: Duration = Duration::from_millis(400);
+
+/// MPI may need a few turns to deliver a packet that has arrived.
+const POLLS_TO_HEAR: usize = 4;
+
+/// The words of the ticket, and of `ipc+nccl`'s verdict. The proxy's two have cache lines of their own.
+pub(super) const DONE: usize = 0;
 const VERDICT: usize = 1;
 pub(super) const READY: usize = 32;
 pub(super) const OVER: usize = 64;
@@ -44,87 +46,151 @@ pub(super) const OVER: usize = 64;
 /// Whatever holds this keeps all that the work uses, as a graph does.
 #[derive(Debug)]
 pub(crate) struct Watch {
-    member: Arc<Member>,
-    /// The first is the ticket of the last call that is over.
+    pub(super) member: Arc<Member>,
     pub(super) words: Words,
-    /// That of the last call that was enqueued.
+    /// The ticket of the last call that was enqueued.
     pub(super) issued: AtomicU32,
+    /// The ticket of the last call that is confirmed.
+    confirmed: AtomicU32,
     /// The number of the proxy's last task.
     pub(super) tasks: AtomicU32,
-    /// A call is waiting for the work, and will return its failure.
-    pub(super) is_attended: AtomicBool,
-    /// That call keeps the deadline itself.
+    /// A call that is waiting for the work keeps the deadline itself.
     pub(super) is_timed: AtomicBool,
     pub(super) slabs: OnceLock<Arc<Slabs>>,
     pub(super) nccl: OnceLock<Arc<NcclHandle>>,
+    /// Set on the routes where only a notice shows that a peer has given up.
+    pub(super) lease: OnceLock<Lease>,
+    /// Each graph that the program has captured itself holds a clone.
+    pub(super) own_graphs: Arc<()>,
+    /// How the ledger knows this watch.
+    pub(super) id: Weak<dyn Watched>,
+    this: Weak<Self>,
     /// It has no work, so asking about it only shows a GPU that has failed.
     idle: Stream,
-    failure: OnceLock<Error>,
-    has_spoken: AtomicBool,
-}
-
-/// Work that stands still. Times are counted in ticks, which leaves out any suspension of the whole job.
-#[derive(Default)]
-struct Stall {
-    /// Where it stands.
-    place: (u32, u32),
-    waited: Duration,
-    abandoned: Duration,
-    deadline: Deadline,
+    failure: OnceLock<Arc<Failure>>,
+    is_released: AtomicBool,
+    /// Whether `synchronize` has returned an error, which may have been before the work failed.
+    is_synchronized: AtomicBool,
+    /// The program has dropped the communicator, and so can no longer call `synchronize`.
+    is_closed: AtomicBool,
 }
 
 impl Watch {
-    pub(super) fn new(member: Arc<Member>, device: &Device) -> Result<Self> {
-        let (issued, tasks, is_attended, is_timed, slabs, nccl, failure, has_spoken) =
-            Default::default();
-        let (words, idle) = (Words::new(device, 8 * OVER)?, device.new_stream()?);
-        Ok(Self {
+    pub(super) fn new(member: Arc<Member>, device: &Device) -> Result<Arc<Self>> {
+        let words = Words::new(device, 8 * OVER)?;
+        let idle = device.new_stream()?;
+        Ok(Arc::new_cyclic(|this: &Weak<Self>| Self {
             member,
             words,
-            issued,
-            tasks,
-            is_attended,
-            is_timed,
-            slabs,
-            nccl,
+            issued: AtomicU32::new(0),
+            confirmed: AtomicU32::new(0),
+            tasks: AtomicU32::new(0),
+            is_timed: AtomicBool::new(false),
+            slabs: OnceLock::new(),
+            nccl: OnceLock::new(),
+            lease: OnceLock::new(),
+            own_graphs: Arc::new(()),
+            id: this.clone(),
+            this: this.clone(),
             idle,
-            failure,
-            has_spoken,
-        })
+            failure: OnceLock::new(),
+            is_released: AtomicBool::new(false),
+            is_synchronized: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
+        }))
     }
 
-    /// Starts the thread, which ends with the watch.
-    pub(super) fn start(self: &Arc<Self>) -> Result<()> {
-        let (watch, mut stall) = (Arc::downgrade(self), Stall::default());
-        let run = move || {
-            thread::sleep(TICK);
-            while Weak::upgrade(&watch).map(|watch| watch.tick(&mut stall)).is_some() {
-                thread::sleep(TICK);
-            }
-        };
-        let spawned = thread::Builder::new().name("allcomm-stream".into()).spawn(run);
-        spawned.map(drop).map_err(|error| Error::io("starting a thread", error))
+    #[inline]
+    pub(super) fn ledger(&self) -> &Ledger {
+        self.idle.device().ledger()
     }
 
-    /// Whether all that the host has enqueued is over. Graphs that the program launches itself don't count.
+    /// The ticket of the last call that is done.
+    #[inline]
+    pub(super) fn done(&self) -> u32 {
+        self.words.at(DONE).load(Acquire)
+    }
+
+    /// Whether all that the host has enqueued is done. Graphs that the program launches itself don't count.
     #[inline]
     pub fn is_done(&self) -> bool {
-        has_reached(self.words.at(0).load(Acquire), self.issued.load(Relaxed))
+        has_reached(self.done(), self.issued.load(Relaxed))
+    }
+
+    /// Whether all that the host has enqueued is confirmed.
+    pub fn is_settled(&self) -> bool {
+        matches!(self.verdict(Some(self.issued.load(Relaxed))), Verdict::Right)
+    }
+
+    #[inline]
+    pub(super) fn has_own_graphs(&self) -> bool {
+        Arc::strong_count(&self.own_graphs) > 1
+    }
+
+    #[inline]
+    pub(super) fn confirm_up_to(&self, ticket: u32) {
+        let advance = |confirmed| (!has_reached(confirmed, ticket)).then_some(ticket);
+        let _ = self.confirmed.fetch_update(AcqRel, Acquire, advance);
+    }
+
+    /// Takes the confirmed calls out of the ledger.
+    pub(super) fn retire(&self) {
+        self.ledger().retire(&self.id, self.confirmed.load(Acquire));
+    }
+
+    /// For a call that has found the work done: whether that is confirmed. If not, the next try will tell.
+    #[inline]
+    pub(super) fn confirm(&self) -> Result<bool> {
+        let ticket = if self.has_own_graphs() { None } else { Some(self.issued.load(Relaxed)) };
+        match self.verdict(ticket) {
+            Verdict::Right | Verdict::Running => Ok(true),
+            Verdict::Unconfirmed => self.listen().map(|()| false),
+            Verdict::Failed(failure) => Err(failure.error.clone()),
+        }
+    }
+
+    /// Comes before a launch, so that its result will seldom have to wait for a renewal.
+    #[inline]
+    pub(super) fn keep_lease(&self) -> Result<()> {
+        if self.lease.get().is_some_and(Lease::is_expiring) { self.listen() } else { Ok(()) }
+    }
+
+    /// Renews the lease, or fails if a rank has. It is for a thread that is making one of the communicator's calls.
+    #[cold]
+    fn listen(&self) -> Result<()> {
+        let Some(lease) = self.lease.get() else { return Ok(()) };
+        let began = Instant::now();
+        let mut control = self.member.link.control();
+        for _ in 0..POLLS_TO_HEAR {
+            control.poll(false)?;
+        }
+        if let Some(cause) = control.failure() {
+            return Err(cause.clone());
+        }
+        lease.renew(began);
+        Ok(())
+    }
+
+    /// Fails if the GPU or a peer has written that some work was given up.
+    #[inline]
+    fn check_signals(&self) -> Result<()> {
+        let Some(slabs) = self.slabs.get() else { return Ok(()) };
+        slabs.signals.check(self.member.comm().rank, &slabs.ranks)?;
+        if self.words.at(VERDICT).load(Acquire) != 0 {
+            let message = "a rank on another GPU gave up its enqueued work";
+            return Err(Error::new(ErrorKind::PeerFailed, message));
+        }
+        Ok(())
     }
 
     /// Fails, and ends the communicator, if some work has failed. The caller doesn't hold the link's control.
     #[inline]
     pub fn check(&self) -> Result<()> {
         if let Some(failure) = self.failure.get() {
-            return Err(failure.clone());
+            return Err(failure.error.clone());
         }
-        let Some(slabs) = self.slabs.get() else { return Ok(()) };
-        let is_spoilt = self.words.at(VERDICT).load(Acquire) != 0;
-        let spoilt =
-            || Error::new(ErrorKind::PeerFailed, "a rank on another GPU gave up its enqueued work");
-        let own = slabs.signals.check(self.member.comm().rank, &slabs.ranks);
-        own.and_then(|()| if is_spoilt { Err(spoilt()) } else { Ok(()) }).map_err(|error| {
-            // A peer that has let its stream go says why in its notice.
+        self.check_signals().map_err(|error| {
+            // A peer that has given up says why in its notice.
             let cause = (error.kind() == ErrorKind::PeerFailed).then(|| self.await_peers_failure());
             self.fail(cause.flatten().unwrap_or(error))
         })
@@ -141,16 +207,10 @@ impl Watch {
         self.idle.is_idle().map(drop)
     }
 
-    /// The ranks that the work is known to be waiting for.
-    fn awaited(&self) -> Vec<usize> {
-        let Some(slabs) = self.slabs.get() else { return Vec::new() };
-        members(slabs.signals.awaited().0).map(|peer| slabs.ranks[peer]).collect()
-    }
-
     /// Reading packets may move device messages, so it is left to the watchdog, for the next time.
-    fn peers_failure(&self) -> Option<Error> {
-        let (Member { job, link, .. }, mut control) =
-            (&*self.member, self.member.link.try_control()?);
+    pub(super) fn peers_failure(&self) -> Option<Error> {
+        let Member { job, link, .. } = &*self.member;
+        let mut control = link.try_control()?;
         job.register(link, &mut control);
         job.alarm.ring();
         control.failure().cloned()
@@ -166,105 +226,175 @@ impl Watch {
         })
     }
 
-    /// Ends the communicator, lets its streams go, and returns the first cause.
+    /// Ends the communicator, has its streams released, and returns the first cause.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
-        let cause = self.failure.get_or_init(|| error);
+        let candidate = Arc::new(Failure {
+            error,
+            will_synchronize: self.member.settings.will_synchronize,
+            is_heard: AtomicBool::new(false),
+            is_synchronized: AtomicBool::new(self.is_synchronized.load(Relaxed)),
+        });
+        let failure = self.failure.get_or_init(|| candidate.clone());
+        if Arc::ptr_eq(failure, &candidate) {
+            self.contain(failure);
+        } else if self.is_released.load(Acquire) {
+            // A peer's late flag can undo a release.
+            self.release();
+        }
+        failure.error.clone()
+    }
+
+    /// Makes sure that nobody will take the work's results for right, and then releases its streams.
+    fn contain(&self, failure: &Arc<Failure>) {
+        let cause = &failure.error;
+        let damage = self.ledger().fail(&self.id, self.confirmed.load(Acquire), failure);
+        if let Some(nccl) = self.nccl.get() {
+            nccl.condemn();
+        }
         // The others should hear the cause before a consequence. But a thread that has the lock may be waiting in the driver.
-        let control = self.member.link.try_control();
-        control.is_none().then(|| self.release());
-        self.member.give_up(&mut control.unwrap_or_else(|| self.member.link.control()), cause);
-        self.release();
-        cause.clone()
-    }
-
-    fn release(&self) {
-        self.slabs.get().inspect(|slabs| slabs.signals.release(self.member.comm().rank));
-        self.nccl.get().inspect(|nccl| nccl.abort_in_background(&self.member.job.cleanup));
-        self.words.at(OVER).store(self.tasks.load(SeqCst), SeqCst);
-    }
-
-    /// Prints a failure that no call has returned. The program may never make another, and use wrong results.
-    fn speak(&self, error: &Error) {
-        if !self.member.has_told() && !self.has_spoken.swap(true, Relaxed) {
-            warn(&format!("rank {}: enqueued work failed: {error:?}", self.member.comm().rank));
+        let mut has_told_peers = false;
+        if let Some(mut control) = self.member.link.try_control() {
+            self.member.give_up(&mut control, cause);
+            has_told_peers = true;
+        }
+        if let Some(slabs) = self.slabs.get() {
+            slabs.signals.announce_failure(self.member.comm().rank);
+        }
+        let will_be_asked = failure.will_synchronize && !self.is_closed.load(Relaxed);
+        if damage.is_exposed && !will_be_asked {
+            self.end_process(cause);
+        }
+        let behind: Vec<_> = damage.behind.iter().filter_map(Weak::upgrade).collect();
+        self.release_after(self.grace(!behind.is_empty()));
+        for other in &behind {
+            other.fail_behind(cause);
+        }
+        if !has_told_peers {
+            self.member.give_up(&mut self.member.link.control(), cause);
         }
     }
 
-    /// Waits until the work is over or has failed, for a communicator that is closing.
+    /// How long the streams must stay held, so that no other rank goes on with wrong data before it knows of the failure.
+    fn grace(&self, has_work_behind: bool) -> Duration {
+        if has_work_behind || self.lease.get().is_some() {
+            return lease::grace(self.member.job.ranks.max(self.member.comm().size()));
+        }
+        match self.slabs.get().map(|slabs| &slabs.signals) {
+            Some(Signals::Flags(_)) => FLAGS_GRACE,
+            // Kernels that give up take their peers' kernels with them, and a proxy sends nothing after a failure.
+            Some(Signals::Kernels(_)) | None => Duration::ZERO,
+        }
+    }
+
+    /// It doesn't go through MPI, which can take longer to end a process than the other ranks hold their streams.
+    fn end_process(&self, cause: &Error) -> ! {
+        warn(&format!(
+            "rank {}: enqueued work failed: {cause:?}; other code could read its results, so the process ends. To get \
+             the error instead, set will_synchronize, and call synchronize before you trust a result",
+            self.member.job.rank
+        ));
+        // SAFETY: `_exit` runs none of the process's code, and so needs nothing of it.
+        unsafe { libc::_exit(1) }
+    }
+
+    fn release_after(&self, grace: Duration) {
+        if grace.is_zero() {
+            return self.release();
+        }
+        let this = self.this.upgrade().expect("a watch that is being dropped doesn't fail");
+        self.member.job.cleanup.in_background(move || {
+            thread::sleep(grace);
+            this.release();
+        });
+    }
+
+    fn release(&self) {
+        if let Some(slabs) = self.slabs.get() {
+            slabs.signals.release();
+        }
+        if let Some(nccl) = self.nccl.get() {
+            nccl.abort_in_background(&self.member.job.cleanup);
+        }
+        self.words.at(OVER).store(self.tasks.load(SeqCst), SeqCst);
+        self.is_released.store(true, SeqCst);
+    }
+
+    /// Waits until work that has failed no longer holds its streams. It returns at once if none has.
+    pub(super) fn await_release(&self) {
+        while self.failure.get().is_some() && !self.is_released.load(Acquire) {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Notes that a call is returning the error that has ended the communicator.
+    #[cold]
+    pub fn note_heard(&self) {
+        if let Some(failure) = self.failure.get() {
+            failure.is_heard.store(true, Relaxed);
+        }
+    }
+
+    /// Notes that `synchronize` is returning it.
+    #[cold]
+    pub fn note_synchronized(&self) {
+        self.is_synchronized.store(true, SeqCst);
+        if let Some(failure) = self.failure.get() {
+            failure.is_heard.store(true, Relaxed);
+            failure.is_synchronized.store(true, Relaxed);
+        }
+    }
+
+    /// Notes that the program has dropped the communicator.
+    pub fn close(&self) {
+        self.is_closed.store(true, Relaxed);
+    }
+
+    /// Waits until the work is confirmed or has failed, for a communicator that is closing.
     pub fn see_out(&self) {
         let mut clock = Clock::default();
-        while !self.is_done() && self.check().is_ok() {
+        while self.check().is_ok() && !self.is_settled() {
             clock.rest();
             clock.tick();
             if let Some(Err(error)) = clock.is_napping().then(|| self.health()) {
                 self.fail(error);
             }
         }
-        if let Some(error) = self.check().err().filter(|_| !self.member.has_told()) {
-            self.speak(&error);
-            self.member.job.fail(&error);
+        self.retire();
+        let Some(failure) = self.failure.get() else { return };
+        // The job fails if the link has given up and the program was never told, which a read may have done.
+        self.member.give_up(&mut self.member.link.control(), &failure.error);
+        if failure.is_heard.load(Relaxed) && !self.member.has_told() {
+            self.member.tell(&failure.error, false);
         }
     }
+}
 
-    fn tick(&self, stall: &mut Stall) {
-        if let Err(error) = self.check().and_then(|()| self.inspect(stall)) {
-            let is_attended = self.is_attended.load(Relaxed);
-            let error = self.fail(error);
-            if !is_attended {
-                self.speak(&error);
-            }
+impl Watched for Watch {
+    #[inline]
+    fn verdict(&self, ticket: Option<u32>) -> Verdict {
+        // A failure shows before any ticket that it has spoiled, so the ticket is read first.
+        let done = self.done();
+        let failure = self.failure.get();
+        let is_sound = failure.is_none() && self.check_signals().is_ok();
+        let is_trusted = is_sound && self.lease.get().is_none_or(Lease::is_valid);
+        if is_trusted {
+            self.confirm_up_to(done);
         }
+        let confirmed = self.confirmed.load(Acquire);
+        if ticket.is_some_and(|ticket| has_reached(confirmed, ticket)) {
+            return Verdict::Right;
+        }
+        if let Some(failure) = failure {
+            return Verdict::Failed(failure.clone());
+        }
+        let has_nothing_new = is_sound && ticket.is_some() && has_reached(confirmed, done);
+        if is_trusted || has_nothing_new { Verdict::Running } else { Verdict::Unconfirmed }
     }
 
-    fn inspect(&self, stall: &mut Stall) -> Result<()> {
-        let (slabs, nccl) = (self.slabs.get(), self.nccl.get());
-        let (awaited, step) = slabs.map_or((0, 0), |slabs| slabs.signals.awaited());
-        let [done, ready, over] = [0, READY, OVER].map(|word| self.words.at(word).load(Relaxed));
-        let (place, awaits_proxy) = ((done, step.wrapping_add(over)), !has_reached(over, ready));
-        if place != stall.place || awaited == 0 && self.is_done() {
-            *stall = Stall { place, ..Stall::default() };
-            return Ok(());
-        }
-        nccl.map_or(Ok(()), |nccl| nccl.health())?;
-        if let Some(cause) = self.peers_failure() {
-            stall.abandoned += TICK;
-            return if stall.abandoned < ABANDONED { Ok(()) } else { Err(cause) };
-        }
-        // A stream that is busy with the program's own work is the other ranks' to time.
-        if awaited == 0 && nccl.is_none() && !awaits_proxy {
-            return Ok(());
-        }
-        stall.waited += TICK;
-        let limits = self.member.settings.limits;
-        let is_timed = self.is_timed.load(Relaxed) || awaits_proxy;
-        let waited =
-            stall.waited.saturating_sub(if is_timed { HEAD_START } else { Duration::ZERO });
-        let Some(overdue) = stall.deadline.check(limits, waited, None)? else {
-            return Ok(());
-        };
-        let (absent, limit) = (self.awaited(), overdue.limit);
-        let whom = if absent.is_empty() {
-            "the other ranks".into()
-        } else {
-            RankList(&absent).to_string()
-        };
-        match slabs.map(|slabs| &slabs.signals) {
-            _ if !overdue.is_final && is_timed => Ok(()),
-            _ if !overdue.is_final => {
-                let rank = self.member.comm().rank;
-                warn(&format!("rank {rank}: enqueued work has waited {limit:?} for {whom}"));
-                Ok(())
-            }
-            // A kernel keeps its own deadline, and knows its call.
-            Some(Signals::Kernels(_)) if awaited != 0 => Ok(()),
-            _ => Err(Error::new(
-                ErrorKind::Timeout,
-                format!(
-                    "enqueued work gave up after {limit:?} (ALLCOMM_TIMEOUT) of waiting for {whom}"
-                ),
-            )
-            .blaming(absent)),
-        }
+    fn fail_behind(&self, cause: &Error) {
+        // Its ranks are numbered in the other communicator.
+        let message = format!("another communicator's work in the same stream failed: {cause}");
+        self.fail(Error::new(cause.kind(), message));
     }
 }

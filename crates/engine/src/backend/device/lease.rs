@@ -1,0 +1,64 @@
+//! How long a rank may trust its GPU's results without listening for other ranks' failures.
+//!
+//! An NCCL kernel that is aborted stops waiting, but goes on sending. Its peers' kernels then finish on wrong data, and
+//! nothing on their GPUs shows it. An extra collective for each call would show it, at twice the cost of a short one. So the
+//! ranks use time instead:
+//!
+//! - A rank whose work fails sends its notice at once, and lets its kernels go only a [grace] later.
+//! - A rank trusts a result only while it holds a *lease*, which lasts [`TERM`] from a moment at which no notice had come.
+//!
+//! The term is shorter than the grace, so wrong data can't arrive during a lease. A rank that is suspended for longer than
+//! the term finds its lease over, and listens before it trusts anything.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+/// What is left of the grace is the time for a notice to travel.
+const TERM: Duration = Duration::from_millis(600);
+
+const SHORTEST_GRACE: Duration = Duration::from_secs(1);
+
+/// In a large job a notice is passed on from rank to rank, by each one's watch.
+const GRACE_PER_HOP: Duration = Duration::from_millis(300);
+
+/// How long a rank of a communicator of that `size` holds its streams after it has sent the notice of a failure.
+pub(super) fn grace(size: usize) -> Duration {
+    (GRACE_PER_HOP * size.ilog2()).max(SHORTEST_GRACE)
+}
+
+#[derive(Debug)]
+pub(super) struct Lease {
+    epoch: Instant,
+    /// The nanoseconds from the epoch to the last moment at which no notice had come.
+    renewed: AtomicU64,
+}
+
+impl Lease {
+    /// For a communicator that has launched nothing yet.
+    pub fn new() -> Self {
+        Self { epoch: Instant::now(), renewed: AtomicU64::new(0) }
+    }
+
+    /// Notes that no notice of a failure had come by `moment`.
+    pub fn renew(&self, moment: Instant) {
+        let since_epoch = moment.saturating_duration_since(self.epoch);
+        self.renewed.fetch_max(since_epoch.as_nanos() as u64, Relaxed);
+    }
+
+    #[inline]
+    fn age(&self) -> Duration {
+        let renewed = Duration::from_nanos(self.renewed.load(Relaxed));
+        self.epoch.elapsed().saturating_sub(renewed)
+    }
+
+    #[inline]
+    pub fn is_valid(&self) -> bool {
+        self.age() < TERM
+    }
+
+    /// Whether too little of the term is left for the watch to take over the renewals.
+    #[inline]
+    pub fn is_expiring(&self) -> bool {
+        self.age() > TERM / 4
+    }
+}
