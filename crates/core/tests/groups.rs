@@ -2,7 +2,7 @@
 
 mod common;
 
-use allcomm::ErrorKind::{InvalidArgument, Mismatch, Mpi};
+use allcomm::ErrorKind::{InvalidArgument, Mismatch, Mpi, PeerLeft};
 use allcomm::{Communicator, Config};
 use allcomm_launch::{Job, mpi_crawls};
 use common::{fails, footprint, on_threads_and_processes, still_works};
@@ -74,6 +74,50 @@ fn ten_thousand_groups_leak_nothing_and_unused_ones_are_small() {
         let (kib, descriptors) = footprint();
         println!("{} bytes each", kib.saturating_sub(after.0) * 1024 / held.len() as u64);
         assert!(kib <= after.0 + 16 * held.len() as u64 && descriptors <= after.1, "{kib} KiB");
+    });
+}
+
+#[test]
+fn groups_that_end_in_an_error_are_given_back_to_mpi() {
+    Job::new(2).test(|| {
+        for world in common::host_worlds() {
+            let fail_many = |count| {
+                for number in 0..count {
+                    let group = world.duplicate().unwrap();
+                    if number % 2 == 0 {
+                        still_works(&group);
+                    }
+                    // The rank that stays has sent its part by the time that it hears.
+                    if world.rank() == number / 2 % 2 {
+                        fails(group.all_reduce_scalar(9, allcomm::Op::Sum), PeerLeft, &[]);
+                    }
+                }
+                // Both MPIs number their communicators, and take the first number that is free.
+                world.duplicate().unwrap().fortran_handle().unwrap() & 0xffff
+            };
+            let before = fail_many(20);
+            let after = fail_many(if mpi_crawls(2) { 60 } else { 400 });
+            assert!(after < before + 20, "from {before} to {after}");
+        }
+    });
+}
+
+#[test]
+fn a_group_of_the_programs_own_takes_its_ranks_gpus() {
+    use mpi::traits::{AsRaw, Communicator as _};
+    Job::new(4).test(|| {
+        let universe = mpi::initialize().unwrap();
+        let rank = universe.world().rank();
+        let color = mpi::topology::Color::with_value(rank / 2);
+        let half = universe.world().split_by_color_with_key(color, -rank).unwrap();
+        let gpus = Vec::from_iter((0..4).map(|gpu| allcomm_sim::Sim::numbered(0, gpu).device()));
+        let gpu_of = |group: Communicator| group.device().unwrap().ordinal() as i32;
+        let config = || Config::new().open_devices(gpus.clone());
+        // SAFETY: the handle is live.
+        let adopt = || unsafe { Communicator::from_raw(half.as_raw().0 as usize, config()) };
+        assert_eq!(gpu_of(adopt().unwrap()), rank, "before a world has been made");
+        assert_eq!(gpu_of(allcomm::init_with(config()).unwrap()), rank);
+        assert_eq!(gpu_of(adopt().unwrap()), rank);
     });
 }
 

@@ -109,7 +109,7 @@ fn a_wait_on_one_communicator_moves_the_messages_of_another() {
 
 #[test]
 fn a_rank_that_leaves_fails_only_what_needs_it() {
-    let body = || {
+    Job::new(3).test(|| {
         let world = allcomm::init().unwrap();
         match world.rank() {
             0 => {
@@ -123,10 +123,6 @@ fn a_rank_that_leaves_fails_only_what_needs_it() {
             1 => assert_eq!(world.receive(&mut vec![0; LONG], 0, 0).unwrap(), LONG),
             _ => world.probe(Some(0), None).and_then(|_| world.send(&[1], 0, 0)).unwrap(),
         }
-    };
-    Job::new(3).test_outcome(body, |outcome| {
-        outcome.assert_success();
-        outcome.assert_mentions("without receiving 300000 x i32 from rank 0 with tag 5");
     });
 }
 
@@ -189,5 +185,59 @@ fn a_gpu_that_fails_at_any_point_never_passes_for_a_message() {
             }
             assert!(failures >= 10, "{failures}");
         }
+    });
+}
+
+fn rows_must_line_up<T: allcomm::Plain + PartialEq + std::fmt::Debug>(
+    world: &Communicator,
+    value: T,
+) {
+    let array = |shape| HostArray::<T>::zeros(Layout::new(shape, Order::C)).unwrap();
+    // The longest that needs no receive, with all that a packet can say of it.
+    let rows = 3968 / size_of::<T>() / 2;
+    let table = [
+        ([2, 3], [4, 3], true),
+        ([rows, 2], [rows, 2], true),
+        ([2, 3], [3, 2], false),
+        ([1, 3], [3, 2], false),
+        ([2, 2], [3, 3], false),
+    ];
+    let peer = 1 - world.rank();
+    for (sent, room, fits) in table {
+        let (mut src, mut dst) = (array(sent), array(room));
+        src.fill(value);
+        world.send(&src, peer, 0).unwrap();
+        let outcome = world.receive(&mut dst, peer, 0);
+        if fits {
+            assert_eq!(dst[..outcome.unwrap()], src[..]);
+        } else {
+            let words = format!("the shape {sent:?}, but the buffer {room:?}");
+            assert_eq!(fails(outcome, Mismatch, &[&words]).ranks(), [peer]);
+            assert!(!dst.contains(&value));
+        }
+    }
+}
+
+#[test]
+fn a_message_whose_rows_do_not_line_up_is_refused_whatever_its_type() {
+    on_threads_and_processes(2, |world| {
+        rows_must_line_up(&world, 7u8);
+        rows_must_line_up(&world, true);
+        rows_must_line_up(&world, [0.5, 1.5]);
+    });
+}
+
+#[test]
+#[cfg(feature = "ndarray-017")]
+fn a_view_whose_order_is_a_guess_passes_only_to_its_like() {
+    use ndarray::{Array, ShapeBuilder, s};
+    common::on_host_routes(1, |world| {
+        let field = Array::from_shape_fn((2, 3, 4).f(), |(i, j, k)| 100 * i + 10 * j + k);
+        let mut ghosts = Array::zeros((2, 3, 4).f());
+        let face = field.slice(s![.., .., 1..2]);
+        world.send_receive(&face, 0, &mut ghosts.slice_mut(s![.., .., 3..4]), 0, 0).unwrap();
+        assert_eq!(ghosts.slice(s![.., .., 3..4]), face);
+        let words = ["could be in C or in Fortran order", "as_standard_layout"];
+        fails(world.send_receive(&face, 0, &mut [0usize; 6], 0, 0), Mismatch, &words);
     });
 }

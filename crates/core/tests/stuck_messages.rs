@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use allcomm::ErrorKind::{InvalidArgument, OutOfMemory, PeerFailed, Timeout};
-use allcomm::{Communicator, Config, HostArray, Layout, Order, run_threads, run_threads_with};
+use allcomm::{Communicator, Config, run_threads, run_threads_with};
 use allcomm_launch::{Job, Scratch, in_rank};
 use common::{fails, host_routes, on_host_routes, still_works};
 use mpi::traits::CommunicatorCollectives;
@@ -92,6 +92,7 @@ fn a_quarter_of_a_gibibyte_of_unreceived_messages_draws_one_warning() {
             world.send(&[0u8], 0, 7).unwrap();
         } else {
             world.receive(&mut [0u8], 1, 7).unwrap();
+            world.discard_rest();
         }
     };
     output_of(2, flood, |output| {
@@ -164,20 +165,6 @@ fn an_error_in_a_group_gives_the_world_ranks() {
         let half = world.split(world.rank() / 2, 0).unwrap();
         let error = half.broadcast(&mut vec![0; 1 + half.rank()], 0).unwrap_err().to_string();
         assert_eq!(error.contains("rank 1 is world rank 3"), world.rank() >= 2, "{error}");
-    });
-}
-
-#[test]
-fn rows_that_do_not_line_up_draw_one_warning() {
-    let pass = |world: Communicator| {
-        let array = |shape| HostArray::<u8>::zeros(Layout::new(shape, Order::C)).unwrap();
-        for (from, into) in [([2, 3], [4, 3]), ([2, 3], [3, 2]), ([2, 2], [3, 3])] {
-            world.send_receive(&array(from), 0, &mut array(into), 0, 0).unwrap();
-        }
-    };
-    output_of(1, pass, |output| {
-        assert!(output.contains("of shape [2, 3], into shape [3, 2]"), "{output}");
-        assert_eq!(output.matches("line up").count(), 1, "{output}");
     });
 }
 

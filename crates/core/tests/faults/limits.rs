@@ -18,6 +18,14 @@ impl Limit {
         Self::new(libc::RLIMIT_FSIZE, 6 << 20)
     }
 
+    /// Room for 32 MiB more than the process has mapped.
+    pub fn little_memory() -> Self {
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        let mapped = status.split_whitespace().skip_while(|&word| word != "VmSize:").nth(1);
+        let kib: u64 = mapped.unwrap().parse().unwrap();
+        Self::new(libc::RLIMIT_AS, (kib << 10) + (32 << 20))
+    }
+
     /// No descriptor beyond those that are open.
     pub fn no_descriptors() -> Self {
         let lowest_free = std::os::fd::AsRawFd::as_raw_fd(&fs::File::open("/dev/null").unwrap());

@@ -3,7 +3,9 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod fatal;
+mod gone;
 mod limits;
+mod lost;
 mod mismatch;
 mod refused;
 #[expect(dead_code, reason = "the real GPUs' stages are for `gpu_faults.rs`")]

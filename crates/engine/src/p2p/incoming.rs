@@ -198,6 +198,18 @@ impl Incoming {
             (Some(theirs), Some(ours)) if theirs != ours => {
                 format!("the message is in {theirs} order, but the buffer in {ours} order")
             }
+            // Between equal shapes, each element keeps its index whether or not the guess is right.
+            _ if (shape.is_order_guessed || room.is_order_guessed)
+                && shape.axes() != room.axes() =>
+            {
+                let (end, guessed) =
+                    if room.is_order_guessed { ("buffer", room) } else { ("message", shape) };
+                format!(
+                    "the {end} has the shape {guessed}, and could be in C or in Fortran order, since an axis \
+                     is broadcast or has under two elements; give both ends the same shape, leave out that \
+                     axis, or pass its `as_standard_layout()`"
+                )
+            }
             // Where neither has an order, each has at most one long axis.
             (Some(order), _) | (_, Some(order))
                 if sent > 0 && !shape.lines_up_with(room, order) =>

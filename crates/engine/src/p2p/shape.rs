@@ -4,19 +4,34 @@ use std::fmt;
 
 use allcomm_types::{Order, digest};
 
+use crate::model::buffer::Raw;
+
 /// The most axes that a packet has room for.
 pub(super) const MAX_AXES: usize = 8;
+
+/// The bit of a [summary](Shape::summary) for an order that is a guess.
+const GUESSED: u8 = 0x80;
 
 /// The axes of an array that has two or more, and none for a flat one.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Shape {
     axes: [u32; MAX_AXES],
     count: u8,
+    /// The array's order matters, and its strides leave that open.
+    pub is_order_guessed: bool,
 }
 
 impl Shape {
     #[inline]
-    pub fn new(axes: &[usize]) -> Self {
+    pub fn of(raw: &Raw) -> Self {
+        Self {
+            is_order_guessed: raw.is_order_guessed && raw.order_matters(),
+            ..Self::new(raw.shape)
+        }
+    }
+
+    #[inline]
+    fn new(axes: &[usize]) -> Self {
         let mut shape = Self::default();
         if axes.len() < 2 {
             return shape;
@@ -35,14 +50,22 @@ impl Shape {
         shape
     }
 
-    /// The inverse of [`bytes`](Self::bytes).
+    /// What an envelope says of it: the number of axes, and whether the order is a guess.
     #[inline]
-    pub(super) fn from_bytes(bytes: &[u8]) -> Self {
-        let mut shape = Self { count: (bytes.len() / size_of::<u32>()) as u8, ..Self::default() };
+    pub(super) fn summary(&self) -> u8 {
+        self.count | if self.is_order_guessed { GUESSED } else { 0 }
+    }
+
+    /// Takes the shape with that [`summary`](Self::summary) off the end of `body`, and returns the rest too.
+    #[inline]
+    pub(super) fn split_off(body: &[u8], summary: u8) -> (&[u8], Self) {
+        let count = summary & !GUESSED;
+        let mut shape = Self { axes: [0; _], count, is_order_guessed: summary & GUESSED != 0 };
+        let (rest, bytes) = body.split_at(body.len() - size_of::<u32>() * usize::from(count));
         if !bytes.is_empty() {
             bytemuck::cast_slice_mut(&mut shape.axes)[..bytes.len()].copy_from_slice(bytes);
         }
-        shape
+        (rest, shape)
     }
 
     #[inline]

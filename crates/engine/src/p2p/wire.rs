@@ -70,8 +70,7 @@ impl Reply {
 pub(super) fn split(packet: Packet<'_>) -> (&[u8], Shape) {
     let is_number = packet.envelope.detail & OTHER != OTHER;
     let end = packet.body.len() - if is_number { 0 } else { size_of::<Signature>() };
-    let start = end - size_of::<u32>() * usize::from(packet.envelope.axes);
-    (&packet.body[..start], Shape::from_bytes(&packet.body[start..end]))
+    Shape::split_off(&packet.body[..end], packet.envelope.axes)
 }
 
 pub(crate) const ANY: usize = usize::MAX;
@@ -147,12 +146,8 @@ impl End {
         let element =
             if let Datatype::Number(number) = self.element { number as u8 } else { OTHER };
         let detail = element | self.order.map_or(0, |order| 1 + order as u8) << 6;
-        let (number, tag, axes, blocks) = (
-            self.len as u64,
-            self.tag,
-            self.shape.axes().len() as u8,
-            (manner.blocks && id != 0).into(),
-        );
+        let (number, tag, axes, blocks) =
+            (self.len as u64, self.tag, self.shape.summary(), (manner.blocks && id != 0).into());
         Envelope { kind, number, tag, detail, id, axes, blocks, ..Envelope::default() }
     }
 }

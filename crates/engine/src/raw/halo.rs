@@ -231,6 +231,9 @@ impl Halo {
     /// Fails unless `raw` is flat and as long as `layout`, or has its shape and order.
     #[inline]
     pub(super) fn check(&self, name: &str, raw: &Raw, layout: &Layout) -> Result<()> {
+        if raw.is_order_guessed && raw.shape != layout.shape() {
+            raw.expect_known_order()?;
+        }
         let is_shaped = raw.shape.len() > 1 && layout.shape().len() > 1;
         if raw.len == layout.len()
             && (!is_shaped

@@ -141,7 +141,7 @@ impl Communicator {
                 takes_any_tag,
                 element,
                 order: raw.order_matters().then_some(raw.order),
-                shape: Shape::new(raw.shape),
+                shape: Shape::of(raw),
                 must_fill: side.must_fill,
                 address: raw.address,
                 len: raw.len,
