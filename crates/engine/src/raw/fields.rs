@@ -153,10 +153,7 @@ impl Halo {
         parts: Vec<Cells>,
     ) -> Result<Transit<'a>> {
         self.check(name, &raw, layout)?;
-        if raw.shape != layout.shape() {
-            raw.expect_known_order()?;
-        }
-        // An array of the layout's shape has been found to be in the layout's order.
+        // The check lets a guess pass only where it is the layout's own order.
         let raw = Raw { is_order_guessed: false, ..raw };
         let mut copy = (raw.place != Place::Host || self.element.is_restricted())
             .then(|| Scratch::new(raw.len, self.element.size()))
