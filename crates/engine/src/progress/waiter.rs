@@ -192,8 +192,11 @@ impl<'a> Waiter<'a> {
         }
         let sees_all = matches!(awaited, Awaited::Node(node) if node.size() == comm.size());
         let link = (!sees_all).then_some(&*self.member.link);
-        let Some(Overdue { limit, is_final, silent }) =
-            clock.deadline.check(comm.heartbeat.limits, clock.waited - self.excused, link)?
+        let Some(Overdue { limit, is_final, silent }) = clock.deadline.check(
+            comm.heartbeat.call_limits(),
+            clock.waited - self.excused,
+            link,
+        )?
         else {
             return Ok(());
         };

@@ -51,6 +51,7 @@ fn running() -> Vec<Arc<Running>> {
 
 struct Running {
     job: Arc<Job>,
+    switch: Arc<Switch>,
     placement: Arc<Placement>,
     limits: Limits,
     warned: Once,
@@ -61,6 +62,8 @@ impl Running {
     /// Closes what it can, and returns whether a process that has `waited` so long may exit.
     fn lets_go(&self, waited: Duration) -> bool {
         let job = &self.job;
+        // A close notice that is still in its socket may say that a message of this rank's was never received.
+        self.switch.catch_up();
         let is_closed = job.close_open();
         job.progress();
         job.collect(usize::MAX);
@@ -190,11 +193,12 @@ impl Listener {
         let (limits, [warned, reported]) = (settings.limits, [Once::new(), Once::new()]);
         let member =
             Member::new(job.clone(), comm, Arc::new(settings), topology, placement.clone());
-        let running = Arc::new(Running { job: job.clone(), placement, limits, warned, reported });
+        let running =
+            Arc::new(Running { job: job.clone(), switch, placement, limits, warned, reported });
         lock(&RUNNING).push(running.clone());
         job.opening(|| {
             let builder = thread::Builder::new().name("allcomm-watch".into());
-            let spawned = builder.spawn(move || serve(running, &switch));
+            let spawned = builder.spawn(move || serve(running));
             spawned.map_err(|error| during(Error::io("starting the watchdog thread", error)))?;
             join(member, resolved, true, |_| Ok(()))
         })
@@ -202,11 +206,11 @@ impl Listener {
 }
 
 /// Watches over a job until every rank has left all its communicators.
-fn serve(running: Arc<Running>, switch: &Switch) {
+fn serve(running: Arc<Running>) {
     let job = &running.job;
     watchdog::run(std::slice::from_ref(job), || (job.collect(usize::MAX), job.is_over()).1);
     running.report();
-    switch.shut();
+    running.switch.shut();
     lock(&RUNNING).retain(|other| !Arc::ptr_eq(other, &running));
 }
 

@@ -11,20 +11,24 @@ use std::io::{self, IoSlice, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::{Duration, Instant};
-use std::{slice, thread};
+use std::{mem, slice, thread};
 
 use allcomm_shm::{Claim, Offer, SocketName};
 use allcomm_types::{Error, ErrorKind, Result, lock, zeroed_vec};
 use bytemuck::{Pod, Zeroable};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
 
 use super::threads::{Fabric, Key};
 use crate::model::mismatch::RankList;
+use crate::sys::exit::abort_on_panic;
 use crate::sys::interrupt;
+
+/// The longest that [`Switch::catch_up`] waits, since another rank may send without a pause.
+const CATCH_UP: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -139,8 +143,10 @@ impl Arriving {
 pub(crate) struct Switch {
     /// By rank in the job.
     peers: Vec<Option<Peer>>,
-    /// Tells the thread that there is something to write.
+    /// Tells the thread that there is something to write, or somebody to catch up for.
     wakeup: OwnedFd,
+    /// The thread drops these once it has read all that there is. `None` once it has ended.
+    catching_up: Mutex<Option<Vec<mpsc::Sender<()>>>>,
     /// With one table, this rank's.
     pub arrivals: Arc<Fabric>,
     /// The ranks whose sockets have closed, in that order.
@@ -195,11 +201,17 @@ impl Switch {
     fn start(peers: Vec<Option<Peer>>) -> Result<Arc<Self>> {
         let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|error| Error::io("making an eventfd", error))?;
-        let switch =
-            Arc::new(Self { peers, wakeup, arrivals: Fabric::new(1), lost: Mutex::default() });
+        let switch = Arc::new(Self {
+            peers,
+            wakeup,
+            catching_up: Mutex::new(Some(Vec::new())),
+            arrivals: Fabric::new(1),
+            lost: Mutex::default(),
+        });
         let reader = switch.clone();
-        let spawned =
-            thread::Builder::new().name("allcomm-sockets".into()).spawn(move || reader.serve());
+        let spawned = thread::Builder::new()
+            .name("allcomm-sockets".into())
+            .spawn(move || abort_on_panic(|| reader.serve()));
         spawned.map(|_| switch).map_err(|error| Error::io("starting a thread", error))
     }
 
@@ -209,7 +221,9 @@ impl Switch {
         let mut open = Vec::from_iter(
             peers.filter_map(|(rank, peer)| Some((rank, peer.as_ref()?, Arriving::new()))),
         );
+        let mut catching_up = Vec::new();
         while !open.is_empty() {
+            catching_up.extend(lock(&self.catching_up).iter_mut().flat_map(mem::take));
             let mut watched = vec![PollFd::new(&self.wakeup, PollFlags::IN)];
             for &(_, peer, _) in &open {
                 let mut wanted = PollFlags::IN;
@@ -217,7 +231,10 @@ impl Switch {
                 watched.push(PollFd::new(&peer.stream, wanted));
             }
             // A signal leaves no events.
-            let _ = poll(&mut watched, None);
+            let at_once = Timespec::default();
+            if poll(&mut watched, (!catching_up.is_empty()).then_some(&at_once)) == Ok(0) {
+                catching_up.clear();
+            }
             if !watched[0].revents().is_empty() {
                 let _ = rustix::io::read(&self.wakeup, &mut [0; size_of::<u64>()]);
             }
@@ -233,6 +250,23 @@ impl Switch {
                 false
             });
         }
+        *lock(&self.catching_up) = None;
+    }
+
+    fn wake_thread(&self) {
+        // It fails only if the thread has been woken 2^64 times since it last looked.
+        let _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
+    }
+
+    /// Waits until all whole frames that are in the sockets now are among the arrivals.
+    pub fn catch_up(&self) {
+        let (sender, receiver) = mpsc::channel();
+        match &mut *lock(&self.catching_up) {
+            Some(waiting) => waiting.push(sender),
+            None => return,
+        }
+        self.wake_thread();
+        let _ = receiver.recv_timeout(CATCH_UP);
     }
 
     fn serve_one(&self, peer: &Peer, arriving: &mut Arriving) -> io::Result<()> {
@@ -277,7 +311,7 @@ impl Switch {
                 return Ok(Sending::default());
             }
             // The thread next looks at the queue once the lock is free.
-            rustix::io::write(&self.wakeup, &1u64.to_ne_bytes())?;
+            self.wake_thread();
         }
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(rest.iter().map(|part| part.len()).sum())?;
@@ -361,6 +395,21 @@ mod tests {
         assert_eq!(receive(&first, 1, 2), [5, 6]);
         eventually("the sends complete", || sends.iter().all(Sending::is_complete));
         first.shut();
+    }
+
+    #[test]
+    fn catching_up_delivers_what_has_been_written() {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        let switch = Switch::start(vec![None, Some(Peer::new(ours).unwrap())]).unwrap();
+        let frames = [Frame { context: KEY.0, len: 0, tag: KEY.1, from: 1 }; 1000];
+        theirs.write_all(bytemuck::cast_slice(&frames)).unwrap();
+        switch.catch_up();
+        for _ in frames {
+            // SAFETY: an empty receive touches no memory.
+            let transfer =
+                unsafe { switch.arrivals.start(false, (Some(1), 0, KEY), [].as_ptr(), 0) };
+            assert_eq!(transfer.moved(), Some(0));
+        }
     }
 
     #[test]
