@@ -11,7 +11,6 @@ use allcomm_types::{Error, Result};
 use bytemuck::{Pod, Zeroable};
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::node::Header;
 use crate::segment::Segment;
 
 /// The most calls in a rank's backlog, and the most bytes of their payloads.
@@ -25,7 +24,7 @@ const REGION: u64 = TABLE + MAX_BYTES;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Entry {
-    pub header: Header,
+    pub header: [u64; 3],
     pub chain: u32,
     len: u32,
     /// Where the payload is in the file.
@@ -80,7 +79,7 @@ impl Backlog {
     pub(crate) fn append(
         &mut self,
         number: u64,
-        header: Header,
+        header: [u64; 3],
         chain: u32,
         len: usize,
     ) -> Result<()> {
