@@ -79,7 +79,11 @@ impl<'a> Waiter<'a> {
 
     /// Waits for the transfers of `flight`, whose peers these are.
     #[inline]
-    pub fn finish<T>(&mut self, flight: &mut InFlight<T>, peers: [usize; 2]) -> Result<()> {
+    pub fn finish<T: Send + 'static>(
+        &mut self,
+        flight: &mut InFlight<T>,
+        peers: [usize; 2],
+    ) -> Result<()> {
         for (index, peer) in peers.into_iter().enumerate() {
             self.until(Awaited::Relay(peer), || {
                 Ok(flight.first_unfinished()?.is_none_or(|first| first > index))
@@ -90,7 +94,11 @@ impl<'a> Waiter<'a> {
 
     /// The same where all are with one `peer`.
     #[inline]
-    pub fn finish_with<T>(&mut self, flight: &mut InFlight<T>, peer: usize) -> Result<()> {
+    pub fn finish_with<T: Send + 'static>(
+        &mut self,
+        flight: &mut InFlight<T>,
+        peer: usize,
+    ) -> Result<()> {
         self.until(Awaited::Relay(peer), || Ok(flight.first_unfinished()?.is_none()))
     }
 
