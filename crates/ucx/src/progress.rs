@@ -6,12 +6,13 @@
 
 use std::future::poll_fn;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Poll, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use allcomm_types::{Error, Result, lock};
+use allcomm_types::{Error, ErrorKind, Result, lock};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::sys::process::{EXIT_LOCK, check_process, is_forked};
@@ -39,6 +40,8 @@ struct TaskState<T> {
     last_polled: Option<Instant>,
     /// The thread is waiting on the worker, whose events a future would take from it.
     is_armed: bool,
+    /// The thread has panicked, so the task may be in any state, and a future that parked would never be woken.
+    has_panicked: bool,
 }
 
 /// A task, and the thread that advances it while no future does.
@@ -52,11 +55,18 @@ impl<T: Task> Progress<T> {
     pub fn start(task: T) -> Result<Arc<Self>> {
         let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|error| Error::io("making an eventfd", error))?;
-        let state =
-            Mutex::new(TaskState { task, parked: Vec::new(), last_polled: None, is_armed: false });
+        let state = Mutex::new(TaskState {
+            task,
+            parked: Vec::new(),
+            last_polled: None,
+            is_armed: false,
+            has_panicked: false,
+        });
         let progress = Arc::new(Self { state, wakeup });
         let (own, thread) = (progress.clone(), thread::Builder::new().name("allcomm-ucx".into()));
-        thread.spawn(move || own.run()).map_err(|error| Error::io("starting a thread", error))?;
+        thread
+            .spawn(move || own.run_until_panic())
+            .map_err(|error| Error::io("starting a thread", error))?;
         Ok(progress)
     }
 
@@ -88,6 +98,10 @@ impl<T: Task> Progress<T> {
             check_process()?;
             let (exit_guard, mut state, now) =
                 (EXIT_LOCK.read(), lock(&self.state), Instant::now());
+            if state.has_panicked {
+                let message = "allcomm-ucx's thread has panicked, so this endpoint or listener no longer works";
+                return Poll::Ready(Err(Error::new(ErrorKind::Io, message)));
+            }
             let mut value = done(&mut state.task);
             let moved = value.is_some() || state.task.advance();
             value = value.or_else(|| done(&mut state.task));
@@ -113,6 +127,14 @@ impl<T: Task> Progress<T> {
             value.map_or(Poll::Pending, Poll::Ready)
         })
         .await
+    }
+
+    fn run_until_panic(&self) {
+        if catch_unwind(AssertUnwindSafe(|| self.run())).is_err() {
+            let mut state = lock(&self.state);
+            state.has_panicked = true;
+            wake_all(state);
+        }
     }
 
     fn run(&self) {
@@ -150,5 +172,31 @@ impl<T: Task> Progress<T> {
 fn wake_all<T>(mut state: MutexGuard<TaskState<T>>) {
     let parked = std::mem::take(&mut state.parked);
     drop(state);
-    parked.into_iter().for_each(Waker::wake);
+    for waker in parked {
+        // One executor's panic, which has been printed, must not leave the other futures asleep.
+        let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+    }
+}
+
+#[test]
+fn a_panic_on_the_thread_fails_the_futures() {
+    struct Panics;
+    impl Task for Panics {
+        fn advance(&mut self) -> bool {
+            false
+        }
+        /// Only the thread asks for this.
+        fn worker(&mut self) -> Option<&mut Worker> {
+            panic!("on purpose")
+        }
+        fn poll_timeout(&self) -> Option<Duration> {
+            None
+        }
+    }
+    let progress = Progress::start(Panics).unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let never = progress.until(|_| None::<Result<()>>);
+    let outcome =
+        runtime.block_on(async { tokio::time::timeout(Duration::from_secs(30), never).await });
+    assert!(outcome.unwrap().unwrap_err().to_string().contains("has panicked"));
 }

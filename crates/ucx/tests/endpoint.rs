@@ -3,10 +3,12 @@
 mod common;
 
 use std::pin::pin;
+use std::process::Command;
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
+use allcomm_launch::Scratch;
 use allcomm_sim::Sim;
 use allcomm_ucx::ErrorKind::{InvalidArgument, Mismatch, PeerFailed, PeerLeft, Unavailable};
 use allcomm_ucx::{Array, DeviceArray, Endpoint, Frame, HostArray, Layout, Options, Order, Ucx};
@@ -193,11 +195,37 @@ fn frames_of_every_kind_and_where_they_are_received() {
             InvalidArgument,
             "fits",
         );
-        #[cfg(feature = "serde-1")]
-        assert_eq!(
-            Frame::from_value(&("step", 3)).unwrap().to_value::<(String, u8)>().unwrap().1,
-            3
-        );
+    });
+}
+
+#[test]
+#[cfg(feature = "serde-1")]
+fn values_arrive_as_they_were_or_are_refused() {
+    let mut random = fastrand::Rng::with_seed(3);
+    let floats = Vec::from_iter((0..1000).map(|_| random.f64() * 1e-7));
+    let value = (String::from("step"), Some(3u8), None::<f32>, floats);
+    assert_eq!(Frame::from_value(&value).unwrap().to_value().ok(), Some(value));
+    fails(Frame::from_value(&[Some(f64::NAN)]), InvalidArgument, "JSON has no NaN");
+    fails(Frame::from_value(&(1, f32::INFINITY)), InvalidArgument, "JSON has no inf");
+    fails(Frame::from_value(&vec![Some(None::<u8>)]), InvalidArgument, "Some(None)");
+    fails(Frame::from_value(&1e300).unwrap().to_value::<f32>(), InvalidArgument, "out of range");
+    let longer = Frame::from_value(&([1, 2, 3], 4)).unwrap();
+    fails(longer.to_value::<([u8; 2], u8)>(), InvalidArgument, "deserializing");
+}
+
+#[test]
+fn an_exit_waits_for_a_dropped_endpoint_to_close() {
+    run(60, async {
+        let (_server, endpoint) = with_server(&start(Options::new()), async |endpoint| {
+            for number in 0..100 {
+                endpoint.send([vec![number as u32; 500].into()]).await.unwrap();
+            }
+        })
+        .await;
+        for number in 0..100 {
+            assert_eq!(next(&endpoint).await.unwrap(), [number; 500]);
+        }
+        assert_eq!(next(&endpoint).await, None);
     });
 }
 
@@ -232,5 +260,41 @@ fn an_idle_endpoint_uses_no_cpu_under_any_executor() {
         endpoint.send([]).await.unwrap();
         let millis = next(&endpoint).await.unwrap()[0];
         assert!(millis < 100, "{millis} ms of CPU");
+    });
+}
+
+/// One connection's descriptors go to another's while UCX may still have events for them.
+#[test]
+fn many_threads_connect_and_close_at_once() {
+    if std::env::var_os("CLOSES_SLOWLY").is_none() {
+        let scratch = Scratch::new().unwrap();
+        let library = scratch.path().join("slow_close.so");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/slow_close.c");
+        let mut compiler = Command::new("cc");
+        compiler.args(["-shared", "-fPIC", source, "-o"]).arg(&library);
+        assert!(compiler.status().unwrap().success());
+        let mut again = Command::new(std::env::current_exe().unwrap());
+        again.args(["--exact", std::thread::current().name().unwrap()]);
+        let output = again.env("CLOSES_SLOWLY", "1").env("LD_PRELOAD", library).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        return;
+    }
+    let churn = |thread: u32| {
+        run(60, async {
+            for round in 0..10 {
+                let (client, server) = pair(Options::new()).await;
+                client.send([vec![thread, round].into()]).await.unwrap();
+                assert_eq!(next(&server).await.unwrap(), [thread, round]);
+                if round % 2 == 0 {
+                    let (first, second) = tokio::join!(client.close(), server.close());
+                    first.and(second).unwrap();
+                }
+            }
+        })
+    };
+    std::thread::scope(|scope| {
+        for thread in 0..6 {
+            scope.spawn(move || churn(thread));
+        }
     });
 }

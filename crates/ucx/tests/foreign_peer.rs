@@ -106,6 +106,17 @@ fn a_close_in_mid_message_is_an_error() {
 }
 
 #[test]
+fn a_peer_of_another_protocol_is_refused() {
+    run(60, async {
+        let listener = start(Options::new()).listen("127.0.0.1:0").unwrap();
+        let client = RawClient::connect(listener.local_addr());
+        client.send(PACKET, &[9 << 8, 1, 0, 8, 7]);
+        let server = listener.accept().await.unwrap();
+        fails(server.receive().await, PeerFailed, "it is of protocol 9");
+    });
+}
+
+#[test]
 fn connecting_to_a_silent_port_times_out() {
     run(20, async {
         let silent = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -21,7 +21,7 @@ use crate::transport::worker::Worker;
 /// withdrawn. A message that a dropped receive had begun goes to the next receive.
 ///
 /// If the peer dies, what is pending fails with [`PeerLeft`](ErrorKind::PeerLeft). Dropping the endpoint
-/// closes it in the background, for up to 5 s or until the process ends. In a forked child every call
+/// closes it in the background, for up to 5 s, which the process's exit waits for. In a forked child every call
 /// fails, and a drop does nothing.
 pub struct Endpoint(Arc<Progress<Connection>>);
 

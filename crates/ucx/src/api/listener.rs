@@ -14,7 +14,7 @@ use crate::api::endpoint::Endpoint;
 use crate::model::options::Options;
 use crate::progress::{Progress, Task};
 use crate::protocol::connection::Connection;
-use crate::sys::{self, check, ucp, with_address};
+use crate::sys::{self, check, descriptors, ucp, with_address};
 use crate::transport::channel::Peer;
 use crate::transport::context::Context;
 use crate::transport::worker::Worker;
@@ -121,6 +121,7 @@ impl Listener {
                 conn_handler,
                 ..Default::default()
             };
+            let _turn = descriptors::opening();
             check(
                 // SAFETY: the worker and the list outlive UCX's listener, and `listener` can be written.
                 unsafe { ucp().ucp_listener_create(worker.handle(), &params, &mut listener) },

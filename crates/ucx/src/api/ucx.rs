@@ -1,6 +1,5 @@
 //! Starts UCX, and makes listeners and endpoints.
 
-use std::ffi::CStr;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, Mutex};
 
@@ -56,8 +55,7 @@ impl Ucx {
 
     /// The library's version, such as `1.13.1`.
     pub fn version(&self) -> String {
-        // SAFETY: UCX returns a NUL-terminated string in static memory.
-        unsafe { CStr::from_ptr(sys::ucp().ucp_get_version_string()) }.to_string_lossy().into()
+        sys::version().into()
     }
 
     /// Whether device frames go straight to UCX, rather than through pinned memory.

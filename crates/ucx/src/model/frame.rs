@@ -4,7 +4,7 @@ use std::any::Any;
 use std::{fmt, slice};
 
 use allcomm_device::driver::Direction;
-use allcomm_device::{DeviceArray, DeviceBuffer, DeviceView, PinnedArray, Stream};
+use allcomm_device::{DeviceArray, DeviceBuffer, PinnedArray, Stream};
 use allcomm_types::{Element, Error, HostArray, Result, zeroed_vec};
 
 /// One part of a message, on the host or a GPU. It is made from a `Vec`, [`HostArray`], [`PinnedArray`],
@@ -18,23 +18,34 @@ pub struct Frame {
     owner: Box<dyn Any + Send + Sync>,
 }
 
-macro_rules! frames {
-    ($([$($generics:tt)*] $type:ty => |$it:ident| $len:expr, $stream:expr;)*) => {$(
-        impl<$($generics)*> From<$type> for Frame {
-            fn from(mut $it: $type) -> Self {
-                let (len, stream) = ($len, $stream);
-                Self { address: $it.as_mut_ptr() as usize, len, stream, owner: Box::new($it) }
+macro_rules! host_frames {
+    ($($type:ty),*) => {$(
+        impl<T: Element> From<$type> for Frame {
+            fn from(mut elements: $type) -> Self {
+                let len = size_of_val(&*elements);
+                let address = elements.as_mut_ptr() as usize;
+                Self { address, len, stream: None, owner: Box::new(elements) }
             }
         }
     )*};
 }
 
-frames! {
-    [T: Element] Vec<T> => |it| size_of_val(&*it), None;
-    [T: Element] HostArray<T> => |it| size_of_val(&*it), None;
-    [T: Element] PinnedArray<T> => |it| size_of_val(&*it), None;
-    [T: Element] DeviceArray<T> => |it| it.len() * size_of::<T>(), Some(it.stream().clone());
-    [] DeviceBuffer => |it| it.size(), Some(it.stream().clone());
+host_frames!(Vec<T>, HostArray<T>, PinnedArray<T>);
+
+impl<T: Element> From<DeviceArray<T>> for Frame {
+    fn from(array: DeviceArray<T>) -> Self {
+        let address = array.as_view().address() as usize;
+        let len = array.len() * size_of::<T>();
+        Self { address, len, stream: Some(array.stream().clone()), owner: Box::new(array) }
+    }
+}
+
+impl From<DeviceBuffer> for Frame {
+    fn from(buffer: DeviceBuffer) -> Self {
+        let address = buffer.as_view().address() as usize;
+        let len = buffer.size();
+        Self { address, len, stream: Some(buffer.stream().clone()), owner: Box::new(buffer) }
+    }
 }
 
 /// Copies the elements.
@@ -112,9 +123,9 @@ impl Frame {
             _ if self.len == 0 => {}
             (None, None) => self.as_mut_slice::<u8>()?.copy_from_slice(src.as_slice()?),
             (Some(_), Some(_)) => self.copy_from(&src.to_vec::<u8>()?.into())?,
-            // SAFETY: the owner holds the bytes, on that stream.
-            (Some(stream), None) => unsafe { DeviceView::from_raw_parts(from, src.len, stream) }
-                .copy_to_slice(self.as_mut_slice()?)?,
+            // SAFETY: both hold the bytes, and the stream has drained, or died, by the end.
+            (Some(stream), None) => unsafe { stream.copy(Direction::Down, from, to, self.len) }
+                .and(stream.synchronize())?,
             // SAFETY: both hold the bytes, and the stream has drained, or died, by the end.
             (None, Some(stream)) => unsafe { stream.copy(Direction::Up, from, to, self.len) }
                 .and(stream.synchronize())?,
@@ -123,9 +134,12 @@ impl Frame {
     }
 
     /// A frame that holds `value` as JSON. Needs the feature `serde-1`.
+    ///
+    /// # Errors
+    /// `InvalidArgument` for what JSON would change: NaN, an infinity, `Some(None)` or `Some(())`.
     #[cfg(feature = "serde-1")]
     pub fn from_value(value: &impl serde::Serialize) -> Result<Self> {
-        serde_json::to_vec(value)
+        super::json::encode(value)
             .map(Self::from)
             .map_err(|error| Error::invalid(format!("serializing: {error}")))
     }

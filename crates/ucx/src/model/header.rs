@@ -2,7 +2,7 @@
 //!
 //! | bytes | what |
 //! |---|---|
-//! | 16 | the *prefix*: 1 if the sender is closing, seven of padding, and a `u64` count of frames |
+//! | 16 | the *prefix*: 1 if the sender is closing, the number of its protocol, six of padding, and a `u64` count of frames |
 //! | the count, rounded up to 8 | for each frame, 1 if it is on a GPU |
 //! | 8 a frame | each frame's size, as a `u64` |
 //!
@@ -11,6 +11,9 @@
 use allcomm_types::{Error, ErrorKind, Result};
 
 pub(crate) const PREFIX: usize = 16;
+
+/// It goes up with each change to what is on the wire. Its place in the prefix never changes.
+const PROTOCOL: u8 = 0;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
@@ -47,7 +50,8 @@ pub(crate) fn encode(
     bytes: &mut Vec<u8>,
 ) {
     let count = infos.as_ref().map_or(0, ExactSizeIterator::len);
-    bytes.extend([infos.is_none().into(), count as u64].map(u64::to_le_bytes).as_flattened());
+    bytes.extend([infos.is_none().into(), PROTOCOL, 0, 0, 0, 0, 0, 0]);
+    bytes.extend((count as u64).to_le_bytes());
     let infos = infos.into_iter().flatten();
     bytes.extend(infos.clone().map(|info| u8::from(info.on_device)));
     bytes.extend(&[0; 8][..count.next_multiple_of(8) - count]);
@@ -56,6 +60,12 @@ pub(crate) fn encode(
 
 /// The number of frames and the length of the table that follows, or `None` if the peer is closing.
 pub(crate) fn parse_prefix(bytes: &[u8; PREFIX], limits: Limits) -> Result<Option<(usize, usize)>> {
+    let protocol = bytes[1];
+    if protocol != PROTOCOL {
+        return Err(malformed(format!(
+            "it is of protocol {protocol}, and this side speaks {PROTOCOL}; build both with one release of allcomm-ucx"
+        )));
+    }
     let count = u64::from_le_bytes(bytes.as_chunks().0[1]);
     match bytes[0] {
         1 => Ok(None),

@@ -15,15 +15,14 @@ use crate::progress::Task;
 use crate::protocol::matching::Matcher;
 use crate::protocol::operation::{Operation, poll};
 use crate::protocol::writer::Writer;
+use crate::sys::descriptors;
+use crate::sys::process::{LINGER, Lingering};
 use crate::transport::channel::{Channel, Peer, RawBuffer, Tag};
 use crate::transport::context::{Context, make_current};
 use crate::transport::worker::Worker;
 
 /// The default of `Options::connect_timeout`. It allows for four lost SYNs, or a very busy listener.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// How long a dropped endpoint goes on delivering what was sent.
-const LINGER: Duration = Duration::from_secs(5);
 
 /// How long UCX gets to give up a transfer once the endpoint has ended.
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -55,6 +54,8 @@ pub(crate) struct Connection {
     /// This side's close has succeeded.
     has_closed: bool,
     is_dropped: bool,
+    /// Keeps the process from exiting until a dropped endpoint has closed.
+    lingering: Option<Lingering>,
     deadline: Option<Instant>,
     /// While a client connects: since when, and for how long it may.
     connecting: Option<(Instant, Duration)>,
@@ -108,6 +109,7 @@ impl Connection {
             is_closing: false,
             has_closed: false,
             is_dropped: false,
+            lingering: None,
             deadline: None,
             connecting,
         })
@@ -150,6 +152,9 @@ impl Connection {
         let id = self.enqueue(Outgoing::Close);
         self.sent.remove(&id);
         (self.is_dropped, self.deadline) = (true, Some(Instant::now() + LINGER));
+        if self.worker.is_some() {
+            self.lingering = Some(Lingering::new());
+        }
     }
 
     pub fn begin_receive(&mut self) -> u64 {
@@ -231,6 +236,7 @@ impl Connection {
         let error = self.channel.ended.get().expect("it has just ended");
         if self.is_dropped || self.awaits_reading() {
             self.worker = None;
+            self.lingering = None;
             (self.writing, self.close_notice) = (None, None);
             self.matcher.stop(error.clone());
         }
@@ -258,7 +264,8 @@ impl Task for Connection {
         let mut moved = self.advance_writing() | self.advance_reading();
         if !moved {
             // UCX may complete a request and yet report no progress.
-            moved = self.worker.as_mut().is_some_and(Worker::progress);
+            let mut progress = || self.worker.as_mut().is_some_and(Worker::progress);
+            moved = if channel.is_ending() { descriptors::closing(progress) } else { progress() };
             moved |= self.advance_writing() | self.advance_reading();
         }
         moved |= self.poll_close_notice();

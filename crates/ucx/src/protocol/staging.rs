@@ -55,7 +55,10 @@ pub(crate) async fn prepare(channel: &Channel, frame: &Frame) -> Result<Option<S
     }
     let event = Event::new(stream.device())?;
     event.record(stream)?;
-    wait_for(channel, || event.is_done()).await.map(|()| None)
+    wait_for(channel, || event.is_done()).await?;
+    // UCX must not be handed the result of enqueued work that has failed.
+    stream.device().ledger().check(&[stream.raw()])?;
+    Ok(None)
 }
 
 /// Overwrites a frame of at most one piece with as many `bytes`, after its stream's earlier work.

@@ -10,7 +10,9 @@ use rustix::net::SocketAddrAny;
 
 use super::bindings::*;
 
-static LIBRARY: LazyLock<Result<Ucp>> = LazyLock::new(|| open("libucp.so.0"));
+pub(super) const NAME: &str = "libucp.so.0";
+
+static LIBRARY: LazyLock<Result<Ucp>> = LazyLock::new(|| open(NAME));
 
 fn open(name: &str) -> Result<Ucp> {
     // SAFETY: UCX's initialisers have no preconditions, and its functions keep their signatures.
@@ -33,6 +35,12 @@ pub fn load() -> Result<&'static Ucp> {
 #[inline]
 pub fn ucp() -> &'static Ucp {
     LIBRARY.as_ref().expect("UCX is loaded")
+}
+
+/// That of the loaded library, such as `1.13.1`.
+pub fn version() -> &'static str {
+    // SAFETY: UCX returns a NUL-terminated string in static memory.
+    unsafe { CStr::from_ptr(ucp().ucp_get_version_string()) }.to_str().unwrap_or_default()
 }
 
 #[inline]

@@ -1,17 +1,41 @@
-//! Keeps a forked child, and the threads of an exiting process, out of UCX.
+//! Keeps a forked child, and the threads of an exiting process, out of UCX. The exit first waits for dropped endpoints to close.
 //!
 //! A forked child shares its parent's sockets and eventfd, and may have copied a lock that was held. So
 //! every way in checks the [`Origin`] first.
 
-use std::sync::{OnceLock, RwLock};
+use std::sync::{Condvar, Mutex, OnceLock, RwLock};
 use std::thread;
 use std::time::Duration;
 
-use allcomm_types::Result;
 use allcomm_types::process::Origin;
+use allcomm_types::{Result, lock};
 
 /// Whoever makes a worker progress holds this, and an exiting process takes it for good.
 pub(crate) static EXIT_LOCK: RwLock<()> = RwLock::new(());
+
+/// How long a dropped endpoint goes on delivering what was sent.
+pub(crate) const LINGER: Duration = Duration::from_secs(5);
+
+/// How many are doing so.
+static LINGERING: Mutex<usize> = Mutex::new(0);
+static LINGERING_FELL: Condvar = Condvar::new();
+
+/// Counts one dropped endpoint, which the process's exit waits for.
+pub(crate) struct Lingering(());
+
+impl Lingering {
+    pub fn new() -> Self {
+        *lock(&LINGERING) += 1;
+        Self(())
+    }
+}
+
+impl Drop for Lingering {
+    fn drop(&mut self) {
+        *lock(&LINGERING) -= 1;
+        LINGERING_FELL.notify_all();
+    }
+}
 
 /// The process that started UCX, which alone may use it.
 static ORIGIN: OnceLock<Origin> = OnceLock::new();
@@ -31,6 +55,7 @@ pub(crate) fn stop_threads_at_exit() {
         if is_forked() {
             return;
         }
+        drop(LINGERING_FELL.wait_timeout_while(lock(&LINGERING), LINGER, |count| *count > 0));
         // The holder may be this very thread, in an allocator.
         for _ in 0..1000 {
             match EXIT_LOCK.try_write() {

@@ -15,7 +15,7 @@ use allcomm_device::Device;
 use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::model::header::cut_short;
-use crate::sys::{self, check, parse_request, ucp, with_address};
+use crate::sys::{self, check, descriptors, parse_request, ucp, with_address};
 use crate::transport::worker::Worker;
 
 #[derive(Clone, Copy)]
@@ -113,6 +113,7 @@ impl Channel {
             )
             .map(|()| channel.endpoint.store(endpoint as usize, Relaxed))
         };
+        let _turn = descriptors::opening();
         match peer {
             Peer::At(address) => with_address(address, |sockaddr| {
                 let flags = sys::UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
@@ -131,6 +132,13 @@ impl Channel {
     pub fn check_peer(&self) -> Result<()> {
         check(self.status.load(Relaxed), "the peer is gone")
             .map_err(|error| Error::new(ErrorKind::PeerLeft, error.to_string()))
+    }
+
+    /// Whether either side has begun to close, so that UCX may close its socket.
+    pub fn is_ending(&self) -> bool {
+        self.ended.get().is_some()
+            || self.peer_has_closed.load(Relaxed)
+            || self.status.load(Relaxed) != sys::UCS_OK
     }
 
     /// Closes the endpoint at once, which ends its transfers with errors.

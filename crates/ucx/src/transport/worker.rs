@@ -5,7 +5,7 @@ use std::ptr;
 
 use allcomm_types::Result;
 
-use crate::sys::{self, check, parse_request, ucp};
+use crate::sys::{self, check, descriptors, parse_request, ucp};
 use crate::transport::context::{Context, make_current};
 
 /// Only one thread at a time may use it, which the lock around its owner sees to.
@@ -18,6 +18,7 @@ impl Worker {
             (sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(), ptr::null_mut());
         let thread_mode = sys::UCS_THREAD_MODE_SERIALIZED;
         let params = sys::ucp_worker_params_t { field_mask, thread_mode, ..Default::default() };
+        let _turn = descriptors::opening();
         check(
             // SAFETY: the context is never destroyed, and `handle` can be written.
             unsafe { ucp().ucp_worker_create(context.handle(), &params, &mut handle) },

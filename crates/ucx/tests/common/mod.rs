@@ -4,7 +4,6 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
-use std::sync::Mutex;
 use std::time::Duration;
 
 use allcomm_ucx::{Endpoint, ErrorKind, Options, Ucx};
@@ -17,9 +16,6 @@ pub fn start(options: Options) -> Ucx {
 }
 
 pub fn run(seconds: u64, test: impl Future<Output = ()>) {
-    // UCX 1.13 can give a closed socket's late event to another worker, which has since been given its descriptor.
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     runtime.block_on(async {
         tokio::time::timeout(Duration::from_secs(seconds), test).await.unwrap()
