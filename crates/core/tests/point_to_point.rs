@@ -189,7 +189,7 @@ fn a_gpu_that_fails_at_any_point_never_passes_for_a_message() {
 }
 
 fn rows_must_line_up<T: allcomm::Plain + PartialEq + std::fmt::Debug>(
-    world: &Communicator,
+    world: &allcomm::Communicator,
     value: T,
 ) {
     let array = |shape| HostArray::<T>::zeros(Layout::new(shape, Order::C)).unwrap();
@@ -233,7 +233,7 @@ fn a_view_whose_order_is_a_guess_passes_only_to_its_like() {
     use ndarray::{Array, ShapeBuilder, s};
     common::on_host_routes(1, |world| {
         let field = Array::from_shape_fn((2, 3, 4).f(), |(i, j, k)| 100 * i + 10 * j + k);
-        let mut ghosts = Array::zeros((2, 3, 4).f());
+        let mut ghosts = Array::<usize, _>::zeros((2, 3, 4).f());
         let face = field.slice(s![.., .., 1..2]);
         world.send_receive(&face, 0, &mut ghosts.slice_mut(s![.., .., 3..4]), 0, 0).unwrap();
         assert_eq!(ghosts.slice(s![.., .., 3..4]), face);

@@ -5,6 +5,7 @@ use std::fmt;
 use allcomm_types::{Order, digest};
 
 use crate::model::buffer::Raw;
+use crate::model::rows::shapes_line_up;
 
 /// The most axes that a packet has room for.
 pub(super) const MAX_AXES: usize = 8;
@@ -83,13 +84,9 @@ impl Shape {
     #[inline]
     pub(super) fn lines_up_with(&self, other: &Self, order: Order) -> bool {
         let (ours, theirs) = (self.axes(), other.axes());
-        let inner = ours.len().min(theirs.len()).saturating_sub(1);
-        let have_equal_rows = match order {
-            Order::C => ours[ours.len() - inner..] == theirs[theirs.len() - inner..],
-            Order::Fortran => ours[..inner] == theirs[..inner],
-        };
         let is_long = |axis: &&u32| **axis != 1;
-        have_equal_rows || ours.iter().filter(is_long).eq(theirs.iter().filter(is_long))
+        shapes_line_up(ours, theirs, order)
+            || ours.iter().filter(is_long).eq(theirs.iter().filter(is_long))
     }
 }
 
