@@ -97,6 +97,7 @@ fn a_wait_may_give_up_sooner_or_last_longer_than_the_timeout() {
             assert!(world.probe_timeout(None, None, Duration::MAX)?.is_some());
             world.receive(&mut [0], 1, 0)?;
             assert_eq!(wait_any_timeout(&mut request, Duration::MAX), Some(0));
+            assert_eq!(request[0].finish()?, 1);
             assert!(world.start_barrier().wait_timeout(Duration::MAX)?);
             Ok(())
         })
