@@ -11,7 +11,7 @@ use allcomm_types::{Datatype, ElementType, Order};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyType};
 use pyo3::{ffi, intern};
 
 use crate::wait::mistake;
@@ -19,8 +19,8 @@ use crate::wait::mistake;
 /// It keeps the array's memory where it is, and must be dropped with the GIL.
 pub struct Array {
     pub element: Datatype,
-    address: usize,
-    shape: Vec<usize>,
+    pub address: usize,
+    pub shape: Vec<usize>,
     /// In elements; empty in C order.
     strides: Vec<isize>,
     pub place: Place,
@@ -66,12 +66,7 @@ impl<'a, 'py> FromPyObject<'a, 'py> for Array {
                     ffi::PyBUF_RECORDS_RO,
                 ) == 0 =>
                 {
-                    let array = Self::of_buffer(Buffer(view))?;
-                    if let Datatype::Other(_, None) = array.element {
-                        py.import("allcomm._arrays")?
-                            .call_method1("refuse_hidden_fields", (object,))?;
-                    }
-                    return Ok(array);
+                    return Self::of_buffer(&object, Buffer(view));
                 }
                 _ => Some(PyErr::fetch(py)),
             }
@@ -89,8 +84,9 @@ impl<'a, 'py> FromPyObject<'a, 'py> for Array {
 
 impl Array {
     /// # Safety
-    /// The view has been filled, with strides and a format.
-    unsafe fn of_buffer(buffer: Buffer) -> PyResult<Self> {
+    /// The `object` has filled the view, with strides and a format.
+    unsafe fn of_buffer(object: &Bound<PyAny>, buffer: Buffer) -> PyResult<Self> {
+        refuse_masked(object)?;
         let view = &*buffer.0;
         // SAFETY: the lists are null or have an entry for each axis, and the format is null or a string.
         let (shape, strides, format) = unsafe {
@@ -101,7 +97,7 @@ impl Array {
             let format = if view.format.is_null() { c"B" } else { CStr::from_ptr(view.format) };
             (list(view.shape), list(view.strides), format)
         };
-        let element = element_of(&format.to_string_lossy(), view.itemsize as usize)?;
+        let element = element_of(object, &format.to_string_lossy(), view.itemsize as usize)?;
         let steps =
             || shape.iter().zip(strides).map(|(&len, &stride)| if len > 1 { stride } else { 0 });
         if steps().any(|stride| stride % view.itemsize != 0) {
@@ -128,11 +124,11 @@ impl Array {
     fn of_dlpack(object: &Bound<PyAny>) -> PyResult<Self> {
         static EXPORT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let export = EXPORT.import(object.py(), "allcomm._arrays", "export")?;
-        let (capsule, stream, is_read_only, is_bool): (
+        let (capsule, stream, is_read_only, true_type): (
             Bound<PyCapsule>,
             Option<usize>,
             bool,
-            bool,
+            Option<String>,
         ) = export.call1((object,))?.extract()?;
         let (name, used, is_versioned) = match capsule.is_valid_checked(Some(c"dltensor")) {
             true => (c"dltensor", c"used_dltensor", false),
@@ -150,9 +146,13 @@ impl Array {
         };
         let tensor = tensor.map_err(mistake)?;
         let strides = tensor.strides().unwrap_or_default().iter().map(|&stride| stride as isize);
-        let is_bool = is_bool && tensor.element() == ElementType::U8;
+        let element = match true_type.as_deref().filter(|_| tensor.element() == ElementType::U8) {
+            None => tensor.element().into(),
+            Some("bool") => Datatype::of::<bool>(),
+            Some(name) => Datatype::named(name, NonZeroU32::MIN),
+        };
         Self {
-            element: if is_bool { Datatype::of::<bool>() } else { tensor.element().into() },
+            element,
             address: tensor.as_ptr().expose_provenance(),
             shape: tensor.shape().into(),
             strides: unless_dense(tensor.shape(), strides),
@@ -263,8 +263,24 @@ fn unless_dense(
     if is_c { Vec::new() } else { strides.collect() }
 }
 
-/// The type that a `format` of Python's `struct` module stands for. All that is no number travels as bytes.
-fn element_of(format: &str, size: usize) -> PyResult<Datatype> {
+/// A masked array's buffer has only its values, the masked ones among them.
+#[inline]
+fn refuse_masked(object: &Bound<PyAny>) -> PyResult<()> {
+    static NDARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    let py = object.py();
+    let ndarray = NDARRAY.import(py, "numpy", "ndarray")?;
+    let class = object.get_type();
+    if class.is(ndarray) || !class.is_subclass(ndarray)? || !class.hasattr(intern!(py, "mask"))? {
+        return Ok(());
+    }
+    Err(PyTypeError::new_err(
+        "a masked array would lose its mask; pass array.filled(value), with the operator's identity \
+         in a reduction, or pass its data and its mask in a call each",
+    ))
+}
+
+/// The type of the `object`'s elements, given their `format` of Python's `struct` module. All that is no number travels as bytes.
+fn element_of(object: &Bound<PyAny>, format: &str, size: usize) -> PyResult<Datatype> {
     use ElementType::*;
     let native = ['@', '=', if cfg!(target_endian = "little") { '<' } else { '>' }];
     let candidates: &[_] = match format.trim_start_matches(native) {
@@ -281,17 +297,16 @@ fn element_of(format: &str, size: usize) -> PyResult<Datatype> {
         }
         _ => &[],
     };
-    match candidates.iter().find(|number| number.size() == size) {
-        Some(&number) => Ok(number.into()),
-        None => match u32::try_from(size).ok().and_then(NonZeroU32::new) {
-            Some(size) => {
-                // NumPy spells one type in several ways, by how well the array is aligned.
-                let name = format.replace(native, "").replace("l:", "q:").replace("L:", "Q:");
-                Ok(Datatype::named(&name, size))
-            }
-            None => Err(mistake(format!("an element can't have {size} bytes"))),
-        },
+    if let Some(&number) = candidates.iter().find(|number| number.size() == size) {
+        return Ok(number.into());
     }
+    let Some(size) = u32::try_from(size).ok().and_then(NonZeroU32::new) else {
+        return Err(mistake(format!("an element can't have {size} bytes")));
+    };
+    static NAME_OF: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let name_of = NAME_OF.import(object.py(), "allcomm._arrays", "name_of_element")?;
+    let name: String = name_of.call1((object, format))?.extract()?;
+    Ok(Datatype::named(&name, size))
 }
 
 /// Their common element type.

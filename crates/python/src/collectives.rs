@@ -14,6 +14,12 @@ pub fn operator(name: &str) -> PyResult<Op> {
     name.parse().map_err(mistake)
 }
 
+/// The usual name of an operator, however it is spelt.
+#[pyfunction]
+pub fn operator_name(name: &str) -> PyResult<String> {
+    Ok(operator(name)?.to_string())
+}
+
 /// Whether a call on these `arrays` should return with its work in their streams.
 pub fn enqueues<'a>(
     world: &Communicator,
@@ -109,7 +115,7 @@ pub fn collective(
     starts: bool,
 ) -> PyResult<Option<Operation>> {
     let (py, collective, mut arrays) = (handle.py(), named(name)?, [src, dst]);
-    let world = handle.get().world(py)?;
+    let world = handle.get().for_collective(py)?;
     // A broadcast's root is a receiver too.
     if let [None, Some(array @ Array { is_read_only: true, place: Place::Host, .. })] = &arrays
         && (collective, root) == (Collective::Broadcast, Some(world.rank()))
@@ -145,7 +151,7 @@ pub fn varying(
     counts: [Option<Vec<usize>>; 2],
     root: Option<usize>,
 ) -> PyResult<()> {
-    let (py, world) = (handle.py(), handle.get().world(handle.py())?);
+    let (py, world) = (handle.py(), handle.get().for_collective(handle.py())?);
     let arguments = arguments(&world, (named(name)?, None, root), &arrays)?;
     let parts = counts.each_ref().map(|counts| counts.as_deref().map(Parts::packed));
     let is_root = root.is_none_or(|root| root == world.rank());
@@ -176,9 +182,9 @@ pub fn counted<'py>(
         Ok(all.as_mut_ptr())
     };
     // SAFETY: Python's bytes never change, and the room is as long as was asked.
-    let counts = handle
-        .get()
-        .call(handle.py(), |it| unsafe { it.counted(arguments, Sent::Whole, &mut allocate) })?;
+    let counts = handle.get().collective(handle.py(), |it| unsafe {
+        it.counted(arguments, Sent::Whole, &mut allocate)
+    })?;
     let mut rest = &all[..];
     let part =
         |count| PyBytes::new(handle.py(), rest.split_off(..count).expect("the counts add up"));
@@ -189,7 +195,7 @@ pub fn counted<'py>(
 #[pyfunction]
 pub fn with_rank(handle: &Bound<Handle>, op: &str, src: Array, dst: Array) -> PyResult<Vec<usize>> {
     let (py, world, mut ranks) =
-        (handle.py(), handle.get().world(handle.py())?, vec![0; dst.len()]);
+        (handle.py(), handle.get().for_collective(handle.py())?, vec![0; dst.len()]);
     let (collective, arrays) = (named(&format!("{op}_with_rank"))?, [Some(src), Some(dst)]);
     let arguments = arguments(&world, (collective, Some(op), None), &arrays)?;
     if arguments.element.reduction(Op::Max).is_err() {
@@ -202,7 +208,7 @@ pub fn with_rank(handle: &Bound<Handle>, op: &str, src: Array, dst: Array) -> Py
 
 #[pyfunction]
 pub fn many(handle: &Bound<Handle>, arrays: Vec<Array>, op: &str) -> PyResult<()> {
-    let (py, world) = (handle.py(), handle.get().world(handle.py())?);
+    let (py, world) = (handle.py(), handle.get().for_collective(handle.py())?);
     let element =
         if arrays.is_empty() { ElementType::F64.into() } else { common_element(&arrays)? };
     let raws = arrays.iter().map(|array| array.raw(&world, Order::C, true));
@@ -222,22 +228,24 @@ pub fn barrier(handle: &Bound<Handle>, starts: bool) -> PyResult<Option<Operatio
     let (py, handle) = (handle.py(), handle.get());
     match starts {
         true => {
-            let world = handle.world(py)?;
+            let world = handle.for_collective(py)?;
             Operation::start(py, [], |_| begin(py, || world.start_barrier())).map(Some)
         }
-        false => handle.call(py, Communicator::barrier).map(|()| None),
+        false => handle.collective(py, Communicator::barrier).map(|()| None),
     }
 }
 
 /// The exact sum of `x`, or of its products with `y`.
 #[pyfunction]
 pub fn exact(handle: &Bound<Handle>, x: Array, y: Option<Array>) -> PyResult<f64> {
-    let (py, world) = (handle.py(), handle.get().world(handle.py())?);
+    let (py, world) = (handle.py(), handle.get().for_collective(handle.py())?);
     let element = common_element(y.iter().chain([&x]))?;
     if element != ElementType::F64.into() {
         return Err(mistake(format!("it takes float64, and not {element}")));
     }
-    let is_fortran = y.iter().chain([&x]).all(|array| array.is_dense(Order::Fortran));
+    // Elements pair up in C order. Only between arrays of one shape does Fortran's give the same pairs.
+    let is_fortran = x.is_dense(Order::Fortran)
+        && y.as_ref().is_none_or(|y| y.shape == x.shape && y.is_dense(Order::Fortran));
     let order = if is_fortran { Order::Fortran } else { Order::C };
     let (x, y) = (
         x.raw(&world, order, false)?,

@@ -3,13 +3,14 @@
 use std::sync::{Arc, Mutex};
 
 use allcomm_engine::raw::{self, Axis, Communicator, Decomposition, Place, Raw, Stencil};
-use allcomm_types::{Datatype, Error, Layout, Order, Result};
+use allcomm_types::{Datatype, Error, Layout, Order, Result, lock};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::collectives::{enqueues, operator};
-use crate::handle::Handle;
+use crate::handle::{Handle, refuse_thread};
+use crate::owner::Owner;
 use crate::wait::{call, mistake};
 
 /// How a grid is cut among the ranks.
@@ -46,7 +47,10 @@ impl Cut {
             Vec::from_iter(axes.into_iter().map(axis)),
             if is_fortran { Order::Fortran } else { Order::C },
         );
-        Ok(Self(handle.get().call(handle.py(), |world| world.grid(&axes, order))?, handle.unbind()))
+        Ok(Self(
+            handle.get().collective(handle.py(), |world| world.grid(&axes, order))?,
+            handle.unbind(),
+        ))
     }
 
     /// For each axis: its ranks, the place of `rank` among them, its first cell, and the end of its cells.
@@ -77,8 +81,12 @@ impl Cut {
         self.expect_axes(widths.len())?;
         let (stencil, element) =
             (if has_corners { Stencil::Box } else { Stencil::Star }, like.element);
-        self.1.get().call(py, |world| {
-            Ok(Halo::of(world, world.grid_halo(&self.0, element, &widths, stencil)?))
+        let handle = self.1.get();
+        handle.collective(py, |world| {
+            Ok(Halo::of(
+                handle.sibling(world),
+                world.grid_halo(&self.0, element, &widths, stencil)?,
+            ))
         })
     }
 }
@@ -87,14 +95,25 @@ impl Cut {
 pub struct Halo {
     plan: Mutex<Option<raw::Halo>>,
     world: Handle,
+    /// The thread that makes its exchanges. Those of different halos never meet.
+    owner: Owner,
+    /// The addresses of the fields that the last exchange was started with, until it is finished.
+    started_with: Mutex<Vec<usize>>,
     element: Datatype,
     layout: Layout,
 }
 
 impl Halo {
-    fn of(world: &Communicator, plan: raw::Halo) -> Self {
+    fn of(world: Handle, plan: raw::Halo) -> Self {
         let (element, layout) = (plan.element(), plan.layout().clone());
-        Self { plan: Mutex::new(Some(plan)), world: Handle::new(world.share()), element, layout }
+        Self {
+            plan: Mutex::new(Some(plan)),
+            world,
+            owner: Owner::default(),
+            started_with: Mutex::default(),
+            element,
+            layout,
+        }
     }
 
     fn raw<'a>(
@@ -110,6 +129,19 @@ impl Halo {
             )));
         }
         array.raw(world, self.layout.order(), is_written)
+    }
+
+    /// Refuses other `fields` than those of the start, which would be given those fields' ghosts.
+    fn check_finish(&self, fields: &[Array]) -> PyResult<()> {
+        let started_with = std::mem::take(&mut *lock(&self.started_with));
+        // The engine reports a finish with no start, and one with more or fewer fields.
+        match started_with.iter().zip(fields).position(|(&start, field)| start != field.address) {
+            None => Ok(()),
+            Some(index) => Err(mistake(format!(
+                "field {index} is not the one that the exchange was started with; pass finish the \
+                 same arrays, in the same order"
+            ))),
+        }
     }
 
     fn with_plan(
@@ -133,9 +165,15 @@ impl Halo {
         ghosts: Vec<usize>,
     ) -> PyResult<Self> {
         let element = like.element;
-        handle.get().call(handle.py(), |world| {
-            Ok(Self::of(world, world.indexed_halo(element, owned, &ghosts)?))
+        let py = handle.py();
+        let handle = handle.get();
+        handle.collective(py, |world| {
+            Ok(Self::of(handle.sibling(world), world.indexed_halo(element, owned, &ghosts)?))
         })
+    }
+
+    fn claim(&self) {
+        self.owner.claim();
     }
 
     fn close(&self, py: Python) {
@@ -156,6 +194,12 @@ impl Halo {
         op: Option<&str>,
     ) -> PyResult<()> {
         let (world, op) = (self.world.world(py)?, op.map(operator).transpose()?);
+        if !self.owner.admits_this_thread() && world.size() > 1 {
+            return Err(refuse_thread(py, &world, "this halo's exchanges"));
+        }
+        if part == "finish" {
+            self.check_finish(&fields)?;
+        }
         let raws = fields.iter().map(|field| self.raw(&world, field, part != "start"));
         let raws = raws.collect::<PyResult<Vec<_>>>()?.into_iter();
         // SAFETY: the fields have the halo's type and keep their memory until the call is over, or their release is ordered after it.
@@ -168,6 +212,18 @@ impl Halo {
                 }
                 _ => plan.exchange(raws, op),
             }
+        })?;
+        if part == "start" {
+            *lock(&self.started_with) = fields.iter().map(|field| field.address).collect();
+        }
+        Ok(())
+    }
+
+    fn abandon(&self, py: Python) -> PyResult<()> {
+        lock(&self.started_with).clear();
+        self.with_plan(py, |plan| {
+            plan.abandon();
+            Ok(())
         })
     }
 
@@ -180,7 +236,7 @@ impl Halo {
         whole: Option<Array>,
         root: usize,
     ) -> PyResult<()> {
-        let world = self.world.world(py)?;
+        let world = self.world.for_collective(py)?;
         let field = self.raw(&world, &field, !gathers)?;
         let whole =
             whole.as_ref().filter(|_| root == world.rank()).map(|it| self.raw(&world, it, gathers));

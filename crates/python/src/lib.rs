@@ -5,9 +5,11 @@
 
 mod array;
 mod collectives;
+mod exit;
 mod grid;
 mod handle;
 mod messages;
+mod owner;
 mod request;
 mod shared;
 mod start;
@@ -20,13 +22,16 @@ mod _native {
     use crate::start::{from_fortran, init_mpi, of_world_ranks};
     #[pymodule_export]
     use crate::{
-        collectives::{barrier, collective, counted, exact, many, varying, with_rank},
+        collectives::{
+            barrier, collective, counted, exact, many, operator_name, varying, with_rank,
+        },
+        exit::{fail_all, fail_at_exit, note_failure, print_failure, wind_down},
         grid::{Cut, Halo},
         handle::Handle,
-        messages::{exchange, probe, start_transfer, transfer},
+        messages::{discard, exchange, probe, start_receive, start_send, transfer},
         request::{Operation, wait_any},
         shared::{Cache, Memory},
-        start::{Listener, Settings, fail_all, wind_down},
+        start::{Listener, Settings, mpi_launcher},
         wait::take_has_entered,
     };
 

@@ -33,28 +33,61 @@ pub fn transfer(
     call(py, || unsafe { world.transfer(side) })
 }
 
-/// For a receive that `is_wild`, `None` is any rank or any tag.
-#[pyfunction]
-pub fn start_transfer(
+/// Starts the end of a message that `side_of` makes of the `array`.
+fn start(
     handle: &Bound<Handle>,
     array: Array,
-    sends: bool,
-    peer: Option<usize>,
-    tag: Option<u32>,
-    is_wild: bool,
+    side_of: impl for<'a> FnOnce(&Communicator, &'a Array) -> PyResult<Side<'a>>,
 ) -> PyResult<Operation> {
-    let (py, world) = (handle.py(), handle.get().world(handle.py())?);
+    let py = handle.py();
+    let world = handle.get().world(py)?;
     Operation::start(py, [Some(array)], |[array]| {
-        let array = array.as_ref().expect("it was just given");
-        let side = match (tag, is_wild && !sends) {
-            (_, true) => Side::wildcard::<u8>(array.raw(&world, Order::C, true)?, peer, tag)
-                .of(array.element),
-            (Some(tag), false) => side(&world, array, sends, (peer, tag))?,
-            (None, false) => return Err(mistake("the tag is missing")),
-        };
-        // SAFETY: the operation keeps the array until it is over.
+        let side = side_of(&world, array.as_ref().expect("it was just given"))?;
+        // SAFETY: the operation keeps the array's memory until it is over.
         begin(py, || unsafe { world.start_transfer(side) })
     })
+}
+
+#[pyfunction]
+pub fn start_send(
+    handle: &Bound<Handle>,
+    array: Array,
+    to: Option<usize>,
+    tag: u32,
+) -> PyResult<Operation> {
+    start(handle, array, |world, array| side(world, array, true, (to, tag)))
+}
+
+/// If it `is_wild`, `None` is any rank or any tag. If it `must_fill` the array, a shorter message is refused.
+#[pyfunction]
+pub fn start_receive(
+    handle: &Bound<Handle>,
+    array: Array,
+    source: Option<usize>,
+    tag: Option<u32>,
+    is_wild: bool,
+    must_fill: bool,
+) -> PyResult<Operation> {
+    start(handle, array, |world, array| {
+        let receive = if is_wild {
+            Side::wildcard::<u8>(array.raw(world, Order::C, true)?, source, tag).of(array.element)
+        } else {
+            let tag = tag.ok_or_else(|| mistake("the tag is missing"))?;
+            side(world, array, false, (source, tag))?
+        };
+        Ok(if must_fill { receive.whole() } else { receive })
+    })
+}
+
+/// Drops a message, and returns its source, its tag and its count. `None` is any rank or any tag.
+#[pyfunction]
+pub fn discard(
+    handle: &Bound<Handle>,
+    source: Option<usize>,
+    tag: Option<u32>,
+) -> PyResult<(usize, u32, usize)> {
+    let message = handle.get().call(handle.py(), |world| world.discard(source, tag))?;
+    Ok((message.source(), message.tag(), message.len()))
 }
 
 #[pyfunction]

@@ -44,7 +44,7 @@ impl Memory {
     #[new]
     fn new(handle: &Bound<Handle>, bytes: usize, is_pinned: bool) -> PyResult<Self> {
         let shared =
-            handle.get().call(handle.py(), |world| Shared::new(world, bytes, is_pinned))?;
+            handle.get().collective(handle.py(), |world| Shared::new(world, bytes, is_pinned))?;
         Ok(Self { shared: Some(shared), bytes, lease: None })
     }
 
@@ -96,7 +96,7 @@ impl Cache {
     }
 
     fn take(&self, py: Python, bytes: usize) -> PyResult<Memory> {
-        let (slot, shared) = self.node.get().call(py, |node| {
+        let (slot, shared) = self.node.get().collective(py, |node| {
             let mut buffers = lock(&self.buffers);
             lock(&self.returned).drain(..).for_each(|(slot, shared)| buffers.put_back(slot, shared));
             let mut any = buffers.summary(bytes);

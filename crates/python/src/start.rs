@@ -1,4 +1,4 @@
-//! The first communicator, and the end of the process.
+//! The first communicator.
 
 use allcomm_engine::raw::{self, Config};
 use pyo3::prelude::*;
@@ -17,13 +17,19 @@ impl Settings {
         timeout: Option<f64>,
         device: Option<usize>,
         reproducible: Option<bool>,
+        will_synchronize: bool,
     ) -> PyResult<Self> {
-        let mut config = Config::new();
+        let mut config = Config::new().will_synchronize(will_synchronize);
         if timeout.is_some() {
             config = config.timeout(duration(timeout)?);
         }
         config = device.into_iter().fold(config, Config::device);
         Ok(Self(reproducible.into_iter().fold(config, Config::reproducible)))
+    }
+
+    /// In seconds, from its variable if none was given. It is infinite if there is no limit.
+    fn timeout(&self) -> f64 {
+        raw::timeout_of(self.0.clone()).map_or(f64::INFINITY, |timeout| timeout.as_secs_f64())
     }
 }
 
@@ -45,8 +51,15 @@ impl Listener {
         self.0.out_of_reach(&addresses).map_err(|error| exception(py, error))
     }
 
-    fn join(&self, py: Python, addresses: Vec<Vec<u8>>, settings: &Settings) -> PyResult<Handle> {
-        call(py, || self.0.join(&addresses, settings.0.clone()).map(Handle::new))
+    /// `members` are the ranks in the world of those at the `addresses`.
+    fn join(
+        &self,
+        py: Python,
+        addresses: Vec<Vec<u8>>,
+        members: Vec<usize>,
+        settings: &Settings,
+    ) -> PyResult<Handle> {
+        call(py, || self.0.join_group(&addresses, &members, settings.0.clone()).map(Handle::new))
     }
 }
 
@@ -74,12 +87,9 @@ pub fn of_world_ranks(py: Python, ranks: Vec<usize>, settings: &Settings) -> PyR
     call(py, || raw::Communicator::of_world_ranks(&ranks, settings.0.clone()).map(Handle::new))
 }
 
+/// The MPI launcher that has started this process: in words, and with its number of ranks if it gives that.
 #[pyfunction]
-pub fn fail_all(py: Python, why: &str) {
-    py.detach(|| raw::fail_all(why));
-}
-
-#[pyfunction]
-pub fn wind_down(py: Python) -> PyResult<()> {
-    call(py, raw::wind_down)
+pub fn mpi_launcher() -> Option<(String, Option<usize>)> {
+    let launcher = raw::Launcher::detect()?;
+    Some((launcher.to_string(), launcher.ranks()))
 }

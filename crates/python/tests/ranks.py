@@ -16,10 +16,16 @@ HERE = Path(__file__).parent
 EXAMPLES = HERE.parent / "examples"
 SECONDS = 240
 
+ON_NCCL = os.environ.get("TEST_ROUTE") == "nccl"
+"""Whether GPU arrays take the route of ranks that have a GPU each, on which calls are enqueued."""
+
+NCCL = {"ALLCOMM_DEVICE_ROUTE": "nccl", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
 
 def start(command: list[Any], **variables: str) -> subprocess.Popen[str]:
-    path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
-    env = {"ALLCOMM_TIMEOUT": "60s", **os.environ, "PYTHONPATH": path, **variables}
+    env = {"ALLCOMM_TIMEOUT": "60s", **os.environ, **(NCCL if ON_NCCL else {}), **variables}
+    folders = [HERE, os.environ.get("PYTHONPATH")]
+    env["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, folders)))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
     return subprocess.Popen(list(map(str, command)), env=env, text=True, **pipes)
 
@@ -48,14 +54,32 @@ def run(size: int, code: str, succeeds: bool = True, **variables: str) -> tuple[
     return finish(start([*launcher(size), "-c", preamble + code], **variables), succeeds)
 
 
-def on_ranks(*sizes: int, **variables: str) -> Callable[[Callable[..., None]], Callable[[], None]]:
-    """Makes a test of a function that each rank calls with its communicator."""
+def fails_at_exit(size: int, code: str, words: str, **variables: str) -> str:
+    """Runs `code`, to whose end all ranks must get. The job must fail nonetheless, with `words`."""
+    # No rank exits before all are done, since the launcher would then end the others.
+    before = "apart = allcomm.init(timeout=60)\n"
+    out, err = run(size, f"{before}{code}\napart.barrier()", succeeds=False, **variables)
+    assert words in err and "ending the job" in err and "Traceback" not in err, err
+    return out
+
+
+def on_ranks(
+    *sizes: int, fails_with: str = "", **variables: str
+) -> Callable[[Callable[..., None]], Callable[[], None]]:
+    """Makes a test of a function that each rank calls with its communicator.
+
+    With `fails_with`, all ranks must get to the body's end, and the job then fail with that.
+    """
 
     def decorate(body: Callable[..., None]) -> Callable[[], None]:
         def test() -> None:
             module = body.__module__
+            code = f"import {module}\n{module}.{body.__name__}.body(world)"
             for size in sizes:
-                run(size, f"import {module}\n{module}.{body.__name__}.body(world)", **variables)
+                if fails_with:
+                    fails_at_exit(size, code, fails_with, **variables)
+                else:
+                    run(size, code, **variables)
 
         functools.update_wrapper(test, body)
         del test.__wrapped__

@@ -139,7 +139,7 @@ def test_a_mistake_on_one_rank_raises_on_all(world: allcomm.Communicator) -> Non
         "not aligned": np.frombuffer(bytearray(33), offset=1),
         "whole elements": np.ones(4, "f8,i4")["f0"],
         "elements overlap": np.lib.stride_tricks.as_strided(good, [4], [0]),
-        "not defined for >d": np.ones(4, ">f8"),
+        "not defined for >f8": np.ones(4, ">f8"),
         "hides some": np.zeros(4, [("x", "f8"), ("o", "O")])[["x"]],
         "DLPack": np.zeros(4, "datetime64[s]"),
     }
@@ -208,3 +208,79 @@ def test_shared_arrays_and_their_cache(world: allcomm.Communicator) -> None:
         worker.shared(100)
     with pytest.raises(allcomm.MismatchError):
         worker.shared(world.rank)
+
+
+@on_ranks(4)
+def test_integers_never_wrap(world: allcomm.Communicator) -> None:
+    random = np.random.default_rng(1)
+    cases = [[2**62] * 4, [-(2**63)] * 4, [2**64 - 1, -1, 2**63, 0], [2**32, -1, 1, -(2**32)]]
+    cases += random.integers(-(2**63), 2**63, (20, 4)).tolist()
+    for values in cases:
+        mine = values[world.rank]
+        for op, fold in (("sum", sum), (" Product", math.prod)):
+            assert world.all_reduce_scalar(mine, op) == fold(values)
+            assert world.scan_scalar(mine, op) == fold(values[: world.rank + 1])
+            assert world.exclusive_scan_scalar(mine, op) == fold(values[: world.rank])
+    assert world.all_reduce_scalar(np.int8(100) if world.rank else 100) == 400
+    with mistake_of(world, 1, "more than 64 bits"):
+        world.all_reduce_scalar(2**64 if world.rank == 1 else 1)
+    with pytest.raises(allcomm.MismatchError):
+        world.all_reduce_scalar(2, "prod" if world.rank else "sum")
+
+
+@on_ranks(2)
+def test_only_equal_records_pass_for_each_other(world: allcomm.Communicator) -> None:
+    def record(formats: list[object], names: str = "ab", offsets: object = (0, 8)) -> np.dtype:
+        fields = {"names": list(names), "formats": formats, "offsets": offsets, "itemsize": 24}
+        return np.dtype(fields)
+
+    types = [record([a, b]) for a in ("<f8", ">f8") for b in ("<f8", ">f8")]
+    types += [record(["f8", "f8"], names) for names in ("ba", "al", "aq", "a<", "a=")]
+    types += [record(["f8", "f8"], offsets=(0, 16)), record(["f8", "i8"])]
+    types += [record(["f8", ("f4", shape)]) for shape in ((1, 2), (2, 1))]
+    types += [record(["f8", [("c", order + "i4")]]) for order in "<>"]
+    for ours in types:
+        for theirs in types:
+            values = np.ones(2, theirs if world.rank else ours)
+            if ours is not theirs:
+                with pytest.raises(allcomm.MismatchError, match="element type"):
+                    world.broadcast(values)
+        # NumPy's format for one type depends on the array's alignment.
+        room = np.frombuffer(bytearray(48 + world.rank), ours, offset=world.rank)
+        room["a" if "a" in ours.names else "b"] = 5 - world.rank
+        assert (world.broadcast(room)["a"] == 5).all()
+
+
+@on_ranks(2)
+def test_a_mask_is_never_dropped(world: allcomm.Communicator) -> None:
+    values = np.ma.array([1.0, 99.0], mask=[False, True])
+    with mistake_of(world, 1, "filled"):
+        world.all_reduce(values if world.rank else np.ones(2))
+    for masked in (np.ma.masked, np.ma.array(7, mask=True)):
+        with mistake_of(world, 1, "mask"):
+            world.all_reduce_scalar(masked if world.rank else 1)
+    assert world.all_reduce(values.filled(0)).tolist() == [2, 0]
+    assert world.broadcast(np.ones(1, [("mask", "f8")]).view(np.recarray)).mask == 1
+
+
+@on_ranks(2)
+def test_rows_line_up_and_no_order_is_guessed(world: allcomm.Communicator) -> None:
+    x, y = np.arange(6.0).reshape(2, 3), np.arange(6.0) ** 2
+    for order in "CF":
+        assert world.exact_dot(np.asarray(x, order=order), y) == 2 * x.ravel() @ y
+    for shape in ((2, 2, 2), (2, 2, 1), (2, 1, 2)):
+        whole = np.arange(math.prod(shape)).reshape(shape).transpose(1, 0, 2)
+        if len(whole) == 2:
+            got = world.all_to_all(whole, np.zeros(whole.size, int))
+            assert got.tolist() == 2 * whole[world.rank].ravel().tolist()
+    with pytest.raises(allcomm.Error, match="shape|rows"):
+        world.all_gather(x, np.zeros((6, 2)))
+    with pytest.raises(allcomm.Error, match="shape|rows"):
+        world.all_gather_varying(np.ones((3, 4) if world.rank else (4, 3)), np.ones(24), [12, 12])
+    for dtype in ("f8", "?", "f4,i4"):
+        if world.rank:
+            world.send(np.ones((2, 3), dtype), 0)
+        else:
+            with pytest.raises(allcomm.MismatchError, match="shape|rows"):
+                world.receive(np.zeros((3, 2), dtype), 1)
+    world.barrier()

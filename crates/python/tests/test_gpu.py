@@ -6,7 +6,7 @@ import sys
 import allcomm
 import numpy as np
 import pytest
-from ranks import EXAMPLES, finish, launcher, mistake_of, on_ranks, run, start
+from ranks import EXAMPLES, NCCL, finish, launcher, mistake_of, on_ranks, run, start
 
 pytestmark = pytest.mark.skipif(os.environ.get("TEST_DEVICE") != "cuda", reason="needs a GPU")
 
@@ -41,13 +41,10 @@ def cupy_calls(world: allcomm.Communicator) -> None:
 
 @pytest.mark.parametrize("route", ["auto", "ipc", "staged", "nccl"])
 def test_cupy_arrays_on_their_stream(route: str) -> None:
-    # NCCL takes ranks on one GPU only if it thinks that they are on different hosts.
-    code = f"""os.environ["NCCL_HOSTID"] = f"rank-{{world.rank}}"
-os.environ["ALLCOMM_DEVICE_ROUTE"] = "{route}"
-import test_gpu
-test_gpu.cupy_calls(world := allcomm.init())
+    code = f"""import test_gpu
+test_gpu.cupy_calls(world)
 assert {dict(auto={"ipc", "staged"}).get(route, {route})} <= set(world.stats())"""
-    run(2, code, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    run(2, code, **NCCL | {"ALLCOMM_DEVICE_ROUTE": route})
 
 
 @on_ranks(2, XLA_PYTHON_CLIENT_PREALLOCATE="false")
@@ -81,6 +78,50 @@ def test_torchs_expandable_memory_and_streams(world: allcomm.Communicator) -> No
             assert work.wait() and (values == 6).all()
         del values, work
         torch.cuda.empty_cache()
+
+
+# Each defines `ones`, `reduce`, `hold`, `read` and `synchronize`. The timeout is for the held call.
+LIBRARIES = {
+    "torch": """import allcomm.torch, datetime, torch, torch.distributed as dist
+options = allcomm.torch.Options(will_synchronize=PROMISE)
+dist.init_process_group("allcomm", timeout=datetime.timedelta(seconds=8), pg_options=options)
+ones, reduce = lambda: torch.ones(1000, device="cuda"), dist.all_reduce
+hold, read, synchronize = torch.cuda._sleep, lambda x: x.cpu()[0].item(), allcomm.torch.synchronize
+""",
+    "cupy": """import cupy
+world = allcomm.init(timeout=8, will_synchronize=PROMISE)
+ones, reduce, read = lambda: cupy.ones(1000), world.all_reduce, lambda x: x.get()[0].item()
+spin = "long long start = clock64(); while (clock64() - start < n); y = 0"
+kernel, done = cupy.ElementwiseKernel("int64 n", "int64 y", spin), cupy.zeros(1, "i8")
+hold, synchronize = lambda cycles: kernel(cycles, done), world.synchronize
+""",
+}
+
+# It takes about 15 s.
+HELD_STREAM = """hold(1)
+for _ in range(2):
+    reduce(x := ones())
+    assert read(x) == 3
+x = ones()
+if world.rank == 1: hold(30_000_000_000)
+reduce(x)
+"""
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_nothing_reads_the_result_of_failed_work(library: str) -> None:
+    code = LIBRARIES[library].replace("PROMISE", "False") + HELD_STREAM
+    out, err = run(3, code + "print(read(x), flush=True)", succeeds=False, **NCCL)
+    assert set(out.split()) <= {"3.0"} and "enqueued work failed" in err, (out, err)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_program_that_will_synchronize_gets_the_error(library: str) -> None:
+    code = LIBRARIES[library].replace("PROMISE", "True") + HELD_STREAM
+    code += """try: synchronize(); print(read(x), flush=True)
+except allcomm.Error: print("raised", flush=True)"""
+    out, err = run(3, code, succeeds=False, **NCCL)
+    assert set(out.split()) == {"raised"} and "the process ends" not in err, (out, err)
 
 
 def test_the_heat_example_prints_the_same_as_on_the_cpu() -> None:

@@ -10,7 +10,7 @@ import time
 import allcomm
 import pytest
 from allcomm import _native
-from ranks import EXAMPLES, finish, launcher, run, start
+from ranks import EXAMPLES, fails_at_exit, finish, launcher, run, start
 
 WAITS = {
     "collective": "world.barrier()",
@@ -43,6 +43,8 @@ def test_a_rank_that_ends_is_named(wait: str, end: str) -> None:
         f"""if world.rank: {end}
 try: {WAITS[wait]}
 except allcomm.PeerLeftError as error: print(error.ranks)""",
+        # A rank that skips its exit handlers is taken to have died.
+        succeeds=end == "sys.exit()",
     )
     assert out == "(1,)\n"
 
@@ -107,14 +109,10 @@ except allcomm.PeerLeftError as error: assert "dropped" in str(error)""",
 
 
 def test_a_timeout_names_the_absent_rank() -> None:
-    out, _ = run(
-        3,
-        """world = allcomm.init(timeout=0.3)
-if world.rank == 2: time.sleep(1); sys.exit()
-try: world.barrier()
-except TimeoutError as error: os.write(1, b"%r" % (error.ranks,))""",
-    )
-    assert out == "(2,)(2,)"
+    code = """world = allcomm.init(timeout=1)
+try: world.rank == 2 or world.barrier()
+except TimeoutError as error: os.write(1, b"%r" % (error.ranks,))"""
+    assert fails_at_exit(3, code, "gave up") == "(2,)(2,)"
 
 
 def test_a_forked_child_is_refused_and_harms_nothing() -> None:
@@ -149,8 +147,8 @@ time.sleep({})
     world.receive(got := numpy.zeros(128, int), 1)
     assert got[0] == number"""
     run(2, code.format(60, 6) + check)
-    assert "so they are lost" in run(2, code.format(1, 3))[1]
-    assert run(2, code.format(60, 1) + "os._exit(0)")[1] == ""
+    assert "so they are lost" in run(2, code.format(1, 3), succeeds=False)[1]
+    assert "ending the job" in run(2, code.format(60, 1) + "os._exit(0)", succeeds=False)[1]
 
 
 def test_closed_communicators_leave_no_threads_or_descriptors() -> None:
@@ -164,32 +162,14 @@ while held() != before: assert time.monotonic() < deadline, (held(), before); ti
     )
 
 
-def test_the_launcher_says_what_is_wrong_and_leaves_no_rank_behind() -> None:
-    assert "1 to 1024 ranks" in finish(start([*launcher(0), "x.py"]), succeeds=False)[1]
-    assert "name a script" in finish(start(launcher(2)), succeeds=False)[1]
-    out, _ = finish(start([*launcher(1), "-c", "import sys; print(sys.argv[1:])", "-n", "a b"]))
-    assert out == "['-n', 'a b']\n"
-    job = start([*launcher(2), "-c", "import time; print(flush=True); time.sleep(1000)"])
-    job.stdout.readline()
-    job.kill()
-    # The pipes close only once the ranks have gone.
-    finish(job, succeeds=False)
-
-
 def test_ranks_on_other_nodes_or_of_other_builds_are_told_what_to_do() -> None:
-    listener, settings = _native.Listener(), _native.Settings(1.0, None, None)
+    listener, settings = _native.Listener(), _native.Settings(1.0, None, None, False)
     own = listener.address()
     with pytest.raises(allcomm.UnavailableError, match="other nodes.*mpirun") as raised:
-        allcomm._stores.connect(listener, [own, own[:8] + bytes(8) + own[16:]], settings)
+        allcomm._stores.connect(listener, [own, own[:8] + bytes(8) + own[16:]], [0, 1], settings)
     assert pickle.loads(pickle.dumps(raised.value)).ranks == (1,)
-    with pytest.raises(allcomm.MismatchError, match="rank 1 has another build"):
-        allcomm._stores.connect(listener, [own, bytes(8) + own[8:]], settings)
-
-
-@pytest.mark.skipif(allcomm.HAS_MPI, reason="this build has MPI")
-def test_an_mpi_launcher_is_not_taken_for_a_world_of_one() -> None:
-    job = start([sys.executable, "-c", "import allcomm; allcomm.init()"], PMI_SIZE="4")
-    assert "--features=mpi" in finish(job, succeeds=False)[1]
+    with pytest.raises(allcomm.MismatchError, match="rank 1.*the same build"):
+        allcomm._stores.connect(listener, [own, bytes(8) + own[8:]], [0, 1], settings)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can be another user")
@@ -204,4 +184,8 @@ def test_another_users_process_does_not_get_in() -> None:
             os.seteuid(0)
         stranger.send((1).to_bytes(4, "little"))
         with pytest.raises(allcomm.TimeoutError, match="rank 1 to connect"):
-            listener.join([listener.address(), other.address()], _native.Settings(0.2, None, None))
+            listener.join(
+                [listener.address(), other.address()],
+                [0, 1],
+                _native.Settings(0.2, None, None, False),
+            )

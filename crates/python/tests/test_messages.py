@@ -86,6 +86,8 @@ def test_halos_of_grids_and_meshes(world: allcomm.Communicator) -> None:
         halo.scatter(np.asarray(whole, order=order), first)
         second[halo.owned] = whole[grid.owned]
         halo.exchange(first)
+        halo.start_exchange(first * 0)
+        halo.abandon()
         halo.start_exchange(second)
         halo.finish(second)
         assert (first == expected).all() and (second == expected).all()

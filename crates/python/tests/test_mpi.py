@@ -24,7 +24,8 @@ world = allcomm.init()
 assert world.size == 3 and "MPI_THREAD_MULTIPLE" in world.info()
 test_collectives.check_all(world, "f8", 1000, 1)
 if world.rank:
-    group = allcomm._native.of_world_ranks([2, 1], allcomm._native.Settings(None, None, None))
+    settings = allcomm._native.Settings(None, None, None, False)
+    group = allcomm._native.of_world_ranks([2, 1], settings)
     assert allcomm.Communicator(group).all_gather_object(world.rank) == [2, 1]""")
 
 
@@ -33,6 +34,24 @@ def test_an_uncaught_exception_ends_the_job() -> None:
     code = "import allcomm, time\nif allcomm.init().rank == 1: {}['lost']\ntime.sleep(1000)"
     _, err = mpirun(code, succeeds=False)
     assert "Traceback" in err and "rank 1 failed: KeyError" in err
+
+
+@needs_mpi
+def test_a_lost_message_fails_the_job() -> None:
+    code = """import allcomm
+world = allcomm.init()
+if world.rank == 1: world.send(b"lost", 0)
+if world.rank == 2: world.send(b"lost", 1)
+if world.rank == 1: request = world.start_receive(bytearray(4), 2)
+if world.rank == 0: world.discard(1)
+world.barrier()"""
+    assert "ending the job" in mpirun(code, succeeds=False)[1]
+
+
+@needs_mpi
+def test_a_launcher_that_mpi_does_not_know_makes_no_world_of_one() -> None:
+    job = start([sys.executable, "-c", "import allcomm; allcomm.init()"], PALS_RANKID="1")
+    assert "PALS started several ranks" in finish(job, succeeds=False)[1]
 
 
 def test_a_communicator_of_mpi4pys() -> None:

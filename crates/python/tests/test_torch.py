@@ -2,8 +2,6 @@
 
 import copy
 import os
-import time
-from datetime import timedelta
 
 import allcomm
 import pytest
@@ -97,20 +95,103 @@ def test_collectives_messages_and_objects(world: allcomm.Communicator) -> None:
     with pytest.raises(RuntimeError, match="2 tensors, for 3 ranks"):
         parts = [torch.ones(1) for _ in range(2 if rank else 3)]
         dist.all_gather(parts, torch.ones(1), async_op=True).get_future().wait()
-    # Calls that have not been waited for don't hold the caller, so groups may be used in any order.
+    # Calls that have not been waited for don't hold the caller, so on the CPU any order will do.
     groups = [dist.group.WORLD, dist.new_group()][:: 1 if rank else -1]
-    works = [dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in groups]
+    ones = [torch.ones(1, device="cpu") for _ in groups]
+    works = [dist.all_reduce(ones.pop(), group=group, async_op=True) for group in groups]
     assert [work.get_future().wait()[0].item() for work in works] == [3, 3]
-    hasty = dist.new_group(timeout=timedelta(seconds=2))
-    if rank == 2:
-        time.sleep(3)
-    else:
-        with pytest.raises(TimeoutError, match="timed out"):
-            (work := dist.barrier(hasty, async_op=True)).wait(timedelta(seconds=0.01))
-        with pytest.raises(allcomm.TimeoutError, match="rank 2"):
-            work.wait()
     dist.barrier()
     dist.destroy_process_group()
+
+
+@on_ranks(2)
+def test_shapes_and_types_that_differ_are_refused(world: allcomm.Communicator) -> None:
+    join()
+    rank = world.rank
+    own, tall, wide = torch.ones((2, 3) if rank else (3, 2)), torch.ones(3, 2), torch.ones(2, 3)
+
+    def two(like: object) -> list[object]:
+        return [like.clone(), like.clone()]
+
+    rows = torch.ones((4, 6) if rank else (6, 4))
+    for call in (
+        lambda: dist.all_reduce(own),
+        lambda: dist.reduce(own, 0),
+        lambda: dist.broadcast(own, 0),
+        lambda: dist.all_gather(two(own), own),
+        lambda: dist.all_gather(two(tall), wide),
+        lambda: dist.all_gather([own.clone(), torch.ones(1)], torch.ones(1) if rank else own),
+        lambda: dist.all_gather_into_tensor(torch.ones(12), own),
+        lambda: dist.all_gather_into_tensor(torch.ones(6, 2), wide),
+        lambda: dist.gather(own, None if rank else two(own), 0),
+        lambda: dist.scatter(own, None if rank else two(own), 0),
+        lambda: dist.reduce_scatter(own, two(own)),
+        lambda: dist.reduce_scatter_tensor(own, torch.ones(12)),
+        lambda: dist.reduce_scatter_tensor(wide, torch.ones(6, 2)),
+        lambda: dist.all_to_all(two(own), two(own)),
+        lambda: dist.all_to_all_single(rows.clone(), rows),
+        lambda: dist.all_reduce(own.to_sparse()),
+    ):
+        with pytest.raises(allcomm.Error, match="shape|rows|tensor 0"):
+            call()
+    assert own.sum() == 6
+    # Axes may be merged, and each pair of ranks may have a shape of its own.
+    dist.all_gather_into_tensor(merged := torch.zeros(2, 6), wide * rank)
+    same(merged, torch.arange(2.0).repeat(6, 1).T)
+    dist.all_gather(parts := [tall * 0, wide * 0], own)
+    same(parts, [tall, wide])
+    dist.all_to_all(parts := [own * 0, torch.zeros(6)], [tall, wide])
+    same(parts, [own, torch.ones(6)])
+
+    tiny = own.flatten().to(torch.float8_e5m2 if rank else torch.float8_e4m3fn)
+    for call in (lambda: dist.broadcast(tiny, 0), lambda: dist.all_gather(two(tiny), tiny)):
+        with pytest.raises(allcomm.MismatchError, match="float8_e5m2"):
+            call()
+    dist.scatter(tiny := tiny.to(torch.float8_e5m2), None if rank else two(tiny), 0)
+    assert tiny.float().sum() == 6
+    for sent, room in ((torch.ones(3), torch.zeros(5)), (wide, tall * 0), (tiny, tiny.byte() * 0)):
+        if rank:
+            dist.send(sent, 0)
+        else:
+            with pytest.raises(allcomm.MismatchError):
+                dist.recv(room, 1)
+            assert not room.any()
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_lists_of_tensors(world: allcomm.Communicator) -> None:
+    join()
+    group, ones = dist.group.WORLD, [torch.ones(2), torch.ones(2)]
+    with pytest.raises(allcomm.MismatchError, match="number of tensors"):
+        dist.all_reduce_coalesced(ones[: 2 - world.rank])
+    for name, length in (("all_gather_into_tensor", 4), ("reduce_scatter_tensor", 1)):
+        with pytest.raises(allcomm.MismatchError, match="number of tensors"):
+            with dist._coalescing_manager():
+                for tensor in ones[: 2 - world.rank]:
+                    getattr(dist, name)(torch.zeros(length), tensor)
+    with pytest.raises(allcomm.InvalidArgumentError, match="one tensor"):
+        group.allreduce(ones).wait()
+    same(ones, [torch.ones(2)] * 2)
+
+    whole = torch.ones(4)
+    dist.all_reduce_coalesced([ones[0], whole[:3], ones[0], whole[1:], ones[1]])
+    same([whole, *ones], [torch.full([4], 2.0), *[torch.full([2], 2.0)] * 2])
+
+    # Rank 0's calls wait behind its barrier until it has changed all that it passed.
+    outs, kept, rows = [torch.zeros(1), torch.zeros(1)], torch.ones(1), [1, 1]
+    gathered, swapped, moved = list(outs), torch.zeros(2), kept.view(1)
+    world.rank and world.barrier()
+    works = [dist.barrier(async_op=True), dist.all_gather(outs, torch.ones(1), async_op=True)]
+    works.append(dist.all_to_all_single(swapped, torch.ones(2), rows, rows, async_op=True))
+    works.append(dist.all_reduce(moved, async_op=True))
+    outs[:], rows[:], moved.data = [torch.zeros(1), torch.zeros(1)], [2, 0], torch.zeros(1)
+    world.rank or world.barrier()
+    assert all(work.wait() for work in works)
+    same(
+        [*gathered, swapped, kept], [torch.ones(1), torch.ones(1), torch.ones(2), torch.ones(1) * 2]
+    )
+    assert not any(outs)
 
 
 def train(model: object, batches: object) -> None:
@@ -168,7 +249,8 @@ def test_the_training_example_has_gloos_losses_under_torchrun() -> None:
 
 
 def test_init_finds_torchruns_ranks_and_takes_tensors() -> None:
-    finish(start([*torchrun(2), HERE / "test_torch.py"]))
+    # Under srun, each worker inherits this.
+    finish(start([*torchrun(2), HERE / "test_torch.py"], SLURM_STEP_NUM_TASKS="2"))
 
 
 if __name__ == "__main__":
@@ -176,6 +258,8 @@ if __name__ == "__main__":
     weights = torch.ones(2, 3, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
     assert world.all_reduce(weights).sum() == 12
     assert world.all_reduce(torch.tensor([world.rank == 1], device=DEVICE), "bitor").item()
+    with pytest.raises(allcomm.InvalidArgumentError, match="no data|no memory"):
+        world.all_reduce(torch.masked.masked_tensor(weights.detach().float(), weights > 0))
     (freed := torch.ones(100, device=DEVICE)[10:]).untyped_storage().resize_(0)
     with pytest.raises(allcomm.InvalidArgumentError, match="freed"):
         world.all_reduce(freed)

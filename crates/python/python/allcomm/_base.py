@@ -1,22 +1,26 @@
-"""What every part of a communicator has: its ranks, and the way of a mistake to the others."""
+"""What every part of a communicator has: its ranks, and calls that tell the others of a mistake."""
 
 import pickle
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from . import _native
+from ._arrays import Array
 from ._errors import Error, InvalidArgumentError
 
 _MISTAKES = TypeError, ValueError, OverflowError, BufferError, AttributeError, pickle.PickleError
 
+Place: TypeAlias = tuple[int, int, list[int], int]
+"""A rank, the number of ranks, the ranks on its node, and the number of nodes."""
+
 
 class Base:
-    def __init__(self, handle: _native.Handle) -> None:
+    def __init__(self, handle: _native.Handle, place: Place | None = None) -> None:
         self._handle = handle
         self._halos = weakref.WeakSet[_native.Halo]()
-        rank, size, node_ranks, node_count = handle.place()
+        rank, size, node_ranks, node_count = place or handle.place()
         self.rank: int = rank
         self.size: int = size
         self.node_ranks: tuple[int, ...] = tuple(node_ranks)
@@ -45,6 +49,29 @@ class Base:
             if _native.take_has_entered():
                 raise
             self._refuse(collective, mistake)
+
+    def _run(
+        self,
+        name: str,
+        src: Array,
+        dst: Array,
+        op: str | None = None,
+        root: int | None = None,
+        starts: bool = False,
+    ) -> Any:
+        try:
+            return _native.collective(self._handle, name, src, dst, op, root, starts)
+        except Exception as mistake:
+            if _native.take_has_entered():
+                raise
+            self._refuse(name, mistake)
+
+    def _objects(self, name: str, value: object, root: int | None) -> list[Any]:
+        with self._together(name):
+            if root is None and name != "all_gather_value":
+                raise TypeError("the root is None")
+            parts = _native.counted(self._handle, name, pickle.dumps(value, -1), root)
+        return [pickle.loads(part) for part in parts]
 
     @contextmanager
     def _alone(self, call: str) -> Iterator[None]:

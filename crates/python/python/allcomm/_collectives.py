@@ -1,12 +1,11 @@
 """A communicator's collectives."""
 
-import pickle
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy
 
-from . import _native
+from . import _native, _scalars
 from ._arrays import Array
 from ._base import Base
 from ._requests import Request
@@ -23,23 +22,9 @@ class Collectives(Base):
 
     An operator is "sum", "prod", "min", "max", "avg", "bitand", "bitor" or "bitxor". An array with
     a part for each rank has them one after another, in C order. A call returns its destination.
-    """
 
-    def _run(
-        self,
-        name: str,
-        src: Array,
-        dst: Array,
-        op: str | None = None,
-        root: int | None = None,
-        starts: bool = False,
-    ) -> Any:
-        try:
-            return _native.collective(self._handle, name, src, dst, op, root, starts)
-        except Exception as mistake:
-            if _native.take_has_entered():
-                raise
-            self._refuse(name, mistake)
+    One thread makes a communicator's collectives: see `claim`.
+    """
 
     def barrier(self) -> None:
         """Returns once every rank has called it."""
@@ -107,28 +92,27 @@ class Collectives(Base):
         self._run("exclusive_scan", array, out, op)
         return out
 
-    def _scalar(self, name: str, value: Number, op: str) -> Number:
-        with self._together(name):
-            src = numpy.array(value).reshape(1)
-        self._run(name, src, dst := numpy.empty_like(src), op)
-        result: Number = dst.item()
-        return result
-
     def all_reduce_scalar(self, value: Number, op: str = "sum") -> Number:
-        """Combines one number of each rank's. All pass the same type: 0 is not 0.0."""
-        return self._scalar("all_reduce", value, op)
+        """Combines one number of each rank's. All pass the same type: 0 is not 0.0.
+
+        Each integer has at most 64 bits, and their sum or product as many as it needs.
+        """
+        result: Number = _scalars.reduce(self, "all_reduce", value, op)
+        return result
 
     def scan_scalar(self, value: Number, op: str = "sum") -> Number:
         """A scan of one number."""
-        return self._scalar("scan", value, op)
+        result: Number = _scalars.reduce(self, "scan", value, op)
+        return result
 
     def exclusive_scan_scalar(self, value: Number, op: str = "sum") -> Number:
         """An exclusive scan of one number: with counts, where this rank's items start."""
-        return self._scalar("exclusive_scan", value, op)
+        result: Number = _scalars.reduce(self, "exclusive_scan", value, op)
+        return result
 
     def _with_rank(self, op: str, value: Real) -> tuple[Real, int]:
         with self._together(f"{op}_with_rank"):
-            src = numpy.array(value).reshape(1)
+            src = _scalars.array_of(value)
             [rank] = _native.with_rank(self._handle, op, src, dst := numpy.empty_like(src))
         return dst.item(), rank
 
@@ -186,13 +170,6 @@ class Collectives(Base):
         """An all-to-all with so many elements to and from each rank."""
         self._varying("all_to_all_varying", [array, out], [send_counts, receive_counts])
         return out
-
-    def _objects(self, name: str, value: object, root: int | None) -> list[Any]:
-        with self._together(name):
-            if root is None and name != "all_gather_value":
-                raise TypeError("the root is None")
-            parts = _native.counted(self._handle, name, pickle.dumps(value, -1), root)
-        return [pickle.loads(part) for part in parts]
 
     def broadcast_object(self, value: T | None, root: int = 0) -> T:
         """A copy of the root's value, which can be anything that pickles."""

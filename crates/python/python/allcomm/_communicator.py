@@ -45,6 +45,18 @@ class Communicator(Collectives, Messages):
             memory = _native.Memory(self._handle, bytes_of(shape, dtype, order), pinned)
         return array_in(memory, shape, dtype, order)
 
+    def claim(self) -> None:
+        """Makes this thread the one that makes the collectives, and the exchanges of the halos.
+
+        Ranks pair those calls by order, so one from another thread ends the communicator and fails
+        the job. At first they belong to the thread that called `init`, or for any other
+        communicator or a halo, to the first thread that makes one. All ranks must change threads
+        at the same point in their calls. Any thread may send and receive.
+        """
+        self._handle.claim()
+        for halo in list(self._halos):
+            halo.claim()
+
     def gpu(self) -> int:
         """The number of this rank's GPU. Unless it has one, that is its local rank's turn."""
         return self._handle.gpu()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
-from . import _native
+from . import _exit, _native
 from ._arrays import Array, choice, empty_of, is_fortran
 from ._base import describe
 from ._communicator import Communicator
@@ -21,6 +21,7 @@ class Halo:
     def __init__(self, world: Communicator, plan: _native.Halo, owned: tuple[slice, ...]) -> None:
         self._world, self._plan = world, plan
         world._halos.add(plan)
+        _exit.halos.add(plan)
         self.shape: tuple[int, ...] = tuple(plan.shape())
         self.owned: tuple[slice, ...] = owned
 
@@ -43,7 +44,7 @@ class Halo:
             raise InvalidArgumentError(why) from mistake
 
     def exchange(self, *fields: Array) -> None:
-        """Gives the ghosts their owners' values. Those past a closed edge are left alone."""
+        """Gives the ghosts their owners' values. A rank sets the walls beside its own cells."""
         self._exchange("whole", fields, None)
 
     def accumulate(self, *fields: Array, op: str = "sum") -> None:
@@ -59,8 +60,12 @@ class Halo:
         self._exchange("start", fields, str(op))
 
     def finish(self, *fields: Array) -> None:
-        """Ends what has been started, into as many fields."""
+        """Ends what has been started, into the same fields. Until then no other can start."""
         self._exchange("finish", fields, None)
+
+    def abandon(self) -> None:
+        """Gives up the exchange that has been started. For an accumulation, that fails the job."""
+        self._plan.abandon()
 
     def gather(self, field: Array, whole: Array | None = None, root: int = 0) -> None:
         """Copies all ranks' own cells to their places in the root's `whole`."""

@@ -28,7 +28,8 @@ class Request:
     """An operation that has been started. Pass its arrays to no other call until it is over.
 
     It keeps them alive, and a result is there only after `wait`. If it is dropped, the operation
-    goes on for the other ranks' sake, and an error is printed.
+    goes on for the other ranks' sake. The job then fails if the operation does, or if it is a
+    receive that has matched a message.
     """
 
     __slots__ = ("_operation", "_path", "message")

@@ -2,69 +2,123 @@
 
 import importlib
 import itertools
+import math
 import os
 import sys
+import threading
+import weakref
+from datetime import timedelta
 from typing import Any
 
-from . import _native, _stores
+from . import _exit, _launchers, _native, _nccl, _stores
 from ._communicator import Communicator
-from ._errors import InvalidArgumentError, UnavailableError
-from ._exit import watch_for_exceptions
+from ._errors import InvalidArgumentError, MismatchError, UnavailableError
 
-STORE = "ALLCOMM_STORE"
-"""The variable in which `python -m allcomm` names the folder of its store."""
+_ONE_THREAD = (
+    "ranks pair their calls of init by order, so make them all on the main thread, and give each "
+    "other thread a duplicate()"
+)
 
-# Those that Open MPI, MPICH's family and Slurm give the number of ranks in.
-_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+# PyTorch's stores need a limit.
+_LONGEST_RENDEZVOUS = timedelta(days=365)
 
 _calls = itertools.count()
 
-
-def _number(variable: str) -> int:
-    try:
-        return int(os.environ[variable])
-    except (KeyError, ValueError):
-        found = os.environ.get(variable)
-        raise InvalidArgumentError(f"init: {variable} is {found!r}, and not a number") from None
-
-
-def is_under_mpi() -> bool:
-    return any(variable in os.environ for variable in _MPI_SIZES)
+# The threads that have asked to join a job of several ranks, and what they have been given.
+_threads: list[threading.Thread] = []
+_worlds = weakref.WeakSet[Communicator]()
 
 
 def init(
-    *, timeout: float | None = None, device: int | None = None, reproducible: bool | None = None
+    *,
+    timeout: float | None = None,
+    device: int | None = None,
+    reproducible: bool | None = None,
+    will_synchronize: bool = False,
 ) -> Communicator:
     """Joins the ranks of `python -m allcomm`, torchrun or mpirun. Else it is a world of one.
 
     `timeout` is how many seconds a call waits for other ranks, or `math.inf`. `device` is this
     rank's GPU; by default it is that of the first array on one. With `reproducible`, every
     reduction is a left fold in rank order. Each is otherwise taken from its `ALLCOMM_` variable.
+
+    If work that a call has left in a GPU stream fails, the process ends before anything can read
+    its results. With `will_synchronize` it goes on: the program promises to call `synchronize`,
+    which raises the error, before it uses any.
+
+    One thread makes all of a process's calls of `init`. In a child of a rank, such as a worker of
+    a `spawn` pool that imports the main module again, every call of the communicator raises.
     """
-    settings = _native.Settings(timeout, device, reproducible)
-    has_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    is_launched = STORE in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
-    if _native.HAS_MPI and is_under_mpi() and not is_launched:
-        return opened(_native.init_mpi(settings))
-    if not has_rank:
-        variable = next((name for name in _MPI_SIZES if name in os.environ), None)
-        if variable and _number(variable) > 1:
-            raise UnavailableError(
-                f"init: an MPI launcher has started this process ({variable} is set), but this "
-                f"allcomm has no MPI; use `python -m allcomm`, or {_stores.BUILD_WITH_MPI}"
-            )
-        listener = _native.Listener()
-        return opened(listener.join([listener.address()], settings))
-    rank, size = _number("RANK"), _number("WORLD_SIZE")
-    if not 0 <= rank < size:
-        raise InvalidArgumentError(f"init: RANK is {rank}, and WORLD_SIZE {size}")
-    store: _stores.Store
-    if STORE in os.environ:
-        store = _stores.Folder(os.environ[STORE])
-    else:
-        store, _, _ = next(importlib.import_module("torch.distributed").rendezvous("env://"))
-    name = f"allcomm-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_calls)}"
-    return opened(_stores.join(store, name, (rank, size), settings, timeout))
+    settings = _native.Settings(timeout, device, reproducible, will_synchronize)
+    if ancestor := _launchers.joined_ancestor():
+        pid, place = ancestor
+        why = (
+            f"this process is a child of rank {place[0]} (process {pid}), and not a rank itself; "
+            "communicate in the parent, or start the child as a job with `python -m allcomm`"
+        )
+        return Communicator(_native.Handle.absent(why), place)
+    load_nccl_if_named()
+    launcher = _launchers.mpi_launcher()
+    if launcher and _native.HAS_MPI:
+        _admit_this_thread()
+        return _paired(_native.init_mpi(settings))
+    rank, size = _launchers.rank_and_size() or (0, 1)
+    if size > 1:
+        _admit_this_thread()
+        name = f"allcomm-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_calls)}"
+        timeout = settings.timeout()
+        meeting = _stores.Meeting(_store(timeout), name, rank, range(size), timeout)
+        return _paired(meeting.join(settings))
+    if launcher and launcher[1] != 1:
+        raise UnavailableError(
+            f"init: {launcher[0]} has started this process, but this allcomm has no MPI; "
+            f"use `python -m allcomm`, or {_stores.BUILD_WITH_MPI}"
+        )
+    listener = _native.Listener()
+    return opened(listener.join([listener.address()], [0], settings))
+
+
+def load_nccl_if_named() -> None:
+    """A route that is named is set up in `init`, and not at the first array on a GPU."""
+    if "nccl" in os.environ.get("ALLCOMM_DEVICE_ROUTE", "").lower():
+        _nccl.load()
+
+
+def _store(timeout: float) -> _stores.Store:
+    if path := os.environ.get(_launchers.STORE):
+        return _stores.Log(path)
+    limit = timedelta(seconds=timeout) if math.isfinite(timeout) else _LONGEST_RENDEZVOUS
+    rendezvous = importlib.import_module("torch.distributed").rendezvous("env://", timeout=limit)
+    store: _stores.Store = next(rendezvous)[0]
+    return store
+
+
+def _admit_this_thread() -> None:
+    """Fails the job if a second thread has called `init`, since the first may be wrongly paired."""
+    if threading.current_thread() not in _threads:
+        _threads.append(threading.current_thread())
+    if len(_threads) > 1:
+        why = f"init: threads {_threads[0].name!r} and {_threads[1].name!r} have both called it"
+        _native.note_failure(why)
+        for world in list(_worlds):
+            world.abort(why)
+        raise InvalidArgumentError(f"{why}; {_ONE_THREAD}")
+
+
+def _paired(handle: _native.Handle) -> Communicator:
+    """The communicator, once the ranks have made sure that the same thread has joined on each."""
+    world = opened(handle)
+    _worlds.add(world)
+    _admit_this_thread()
+    thread = threading.current_thread()
+    try:
+        name = "the main one" if thread is threading.main_thread() else repr(thread.name)
+        handle.agree_on("init", f"thread={name}")
+    except MismatchError as error:
+        raise MismatchError(f"{error}; {_ONE_THREAD}", error.ranks) from None
+    if world.size > 1:
+        _launchers.note_joined(handle.place())
+    return world
 
 
 def from_mpi4py(
@@ -73,22 +127,28 @@ def from_mpi4py(
     timeout: float | None = None,
     device: int | None = None,
     reproducible: bool | None = None,
+    will_synchronize: bool = False,
 ) -> Communicator:
     """A communicator of the ranks of one of mpi4py's, which all call it. That stays theirs.
 
-    Without MPI in this build they must be on one node, and mpi4py only introduces them.
+    Without MPI in this build they must be on one node, and mpi4py only introduces them. The
+    options are those of `init`.
     """
-    settings, mpi = _native.Settings(timeout, device, reproducible), sys.modules.get("mpi4py.MPI")
+    settings = _native.Settings(timeout, device, reproducible, will_synchronize)
+    mpi = sys.modules.get("mpi4py.MPI")
     if not mpi or not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
         raise InvalidArgumentError(f"from_mpi4py: {comm!r} is not a live intracommunicator")
+    load_nccl_if_named()
     if _native.HAS_MPI:
         return opened(_native.from_fortran(comm.py2f(), settings))
     listener = _native.Listener()
-    return opened(_stores.connect(listener, comm.allgather(listener.address()), settings))
+    addresses = comm.allgather(listener.address())
+    members = comm.allgather(mpi.COMM_WORLD.rank)
+    return opened(_stores.connect(listener, addresses, members, settings))
 
 
 def opened(handle: _native.Handle) -> Communicator:
     world = Communicator(handle)
     if world.size > 1:
-        watch_for_exceptions()
+        _exit.watch()
     return world

@@ -4,44 +4,29 @@
 >>> torch.distributed.init_process_group("allcomm")
 """
 
-import functools
-import os
-from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from .. import _native, _start, _stores
-from .._errors import UnavailableError
+from .._errors import InvalidArgumentError
 from ._group import NAME, Group
+from ._joining import Options, create
 
-__all__ = ["register"]
+__all__ = ["Options", "register", "synchronize"]
 
 
 def register() -> None:
     """Makes the back end known. Importing this module does that, and so does PyTorch from 2.14."""
-    dist.Backend.register_backend(NAME, _create, devices=["cpu", "cuda"])
+    dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
 
 
-def _create(store: Any, rank: int, size: int, timeout: timedelta) -> Group:
-    # A store outlasts a group that is destroyed, and a job that torchrun restarts.
-    attempt = f"allcomm-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    name, seconds = f"{attempt}-{store.add(f'{attempt}-joins-{rank}', 1)}", timeout.total_seconds()
-    settings = _native.Settings(seconds, None, None)
-    try:
-        handle = _stores.join(store, name, (rank, size), settings, seconds)
-    except UnavailableError as error:
-        if not (error.ranks and _native.HAS_MPI and _start.is_under_mpi()):
-            raise
-        ranks = _stores.all_gather(store, f"{name}-mpi", (rank, size), str(_mpi_rank()), seconds)
-        handle = _native.of_world_ranks([int(text) for text in ranks], settings)
-    return Group(_start.opened(handle))
-
-
-@functools.cache
-def _mpi_rank() -> int:
-    """Starts MPI. The first group on several nodes is the default one, which has all ranks."""
-    return _native.init_mpi(_native.Settings(None, None, None)).place()[0]
+def synchronize(group: Any = None) -> None:
+    """Waits for this rank's collectives in a group, and raises if one has failed on the GPU."""
+    backend = (group or dist.group.WORLD)._get_backend(torch.device("cuda"))
+    if not isinstance(backend, Group):
+        raise InvalidArgumentError(f"synchronize: the group's back end is not {NAME}")
+    backend.synchronize()
 
 
 register()

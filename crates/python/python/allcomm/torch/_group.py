@@ -1,6 +1,8 @@
 """The class that PyTorch calls: its methods, under their names in each release."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,8 +11,9 @@ from torch import Tensor
 
 from .._communicator import Communicator
 from .._requests import ANY, Wildcard
-from . import _tensors
-from ._work import Queue, Transfer, Work
+from . import _barrier, _coalesced, _tensors
+from ._queue import Queue
+from ._work import Transfer, Work, seconds
 
 NAME = "allcomm"
 
@@ -25,115 +28,134 @@ def _listed(tensors: Tensor | Sequence[Tensor]) -> Tensors:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
-def _op(opts: Any) -> Any:
-    return dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+def _op(opts: Any) -> _tensors.Operator:
+    op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+    return _tensors.operator_of(op)
 
 
 def _root(opts: Any) -> int:
     return int(getattr(opts, "rootRank", opts or 0))
 
 
+def _refuse_list(world: Communicator, outs: Any, name: str) -> None:
+    why = "it takes one tensor of each rank's; make a call for each, or use a coalesced call"
+    world._refuse(name, ValueError(why))
+
+
 class Group(_Base):
-    """A group's ranks. A process group's methods may be given a tensor for a list of one."""
+    """These `members` of the world. Its methods may be given a tensor for a list of one."""
 
-    def __init__(self, world: Communicator) -> None:
+    def __init__(self, world: Communicator, members: Sequence[int], timeout: float) -> None:
         super().__init__(world.rank, world.size)
-        self._world, self._queue = world, Queue()
+        self._world = world
+        self._members = members
+        self._timeout = timeout
+        self._queue = Queue(world, members)
 
-    def _each(
-        self,
-        call: Callable[..., None],
-        outs: Sequence[Any],
-        inputs: Sequence[Any],
-        opts: Any,
-        *rest: Any,
+    def _once(
+        self, call: Any, opts: Any, outs: Sequence[Any], inputs: Sequence[Any], *rest: Any
     ) -> Work | None:
-        """Makes a `call` for each output and its input, which are tensors or lists of them.
+        """Makes a `call` on the one entry of `outs`, and that of `inputs` unless it is in place.
 
-        As with NCCL, a caller that has not asked for `async_op` may get no work.
+        Gloo takes a longer list for one tensor on each of a rank's GPUs, and NCCL refuses it.
         """
-        world, sides = self._world, (outs, inputs) if inputs else (outs,)
+        if len(outs) != 1 or len(inputs) > 1:
+            return self._queue.run(_refuse_list, opts, outs, call.__name__)
+        return self._queue.run(call, opts, *outs, *inputs, *rest)
 
-        def body() -> None:
-            for arguments in zip(*sides, strict=True):
-                call(world, *arguments, *rest)
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work | None:
+        if opts is None or isinstance(opts, timedelta):
+            opts = SimpleNamespace(timeout=opts or timeout)
+        return self._wait_for_gpu(_barrier.barrier, opts)
 
-        if self._queue.lets_through(opts):
-            body()
-            return None
-        results, given = ([it for each in side for it in _listed(each)] for side in (outs, inputs))
-        return self._queue.submit(body, results, given, opts)
+    def synchronize(self) -> None:
+        self._wait_for_gpu(_barrier.synchronize, SimpleNamespace(asyncOp=False, timeout=None))
 
-    def barrier(self, opts: Any = None) -> Work | None:
-        return self._each(lambda world, _: world.barrier(), [[]], (), opts)
+    def _wait_for_gpu(self, call: Any, opts: Any) -> Work | None:
+        marks = _barrier.mark_current_streams()
+        limit = seconds(opts.timeout) or self._timeout
+        return self._queue.run(call, opts, marks, self._queue.side_streams, limit)
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        return self._each(_tensors.all_reduce, _listed(tensors), (), opts, _op(opts))
+        return self._once(_tensors.all_reduce, opts, _listed(tensors), (), _op(opts))
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work | None:
+        return self._queue.run(_coalesced.all_reduce, opts, _listed(tensors), _op(opts))
 
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        op = getattr(opts, "reduceOp", dist.ReduceOp.SUM)
-        return self._each(_tensors.reduce, _listed(tensors), (), opts, op, _root(opts))
+        op = _op(getattr(opts, "reduceOp", None))
+        return self._once(_tensors.reduce, opts, _listed(tensors), (), op, _root(opts))
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        return self._each(_tensors.broadcast, _listed(tensors), (), opts, _root(opts))
+        return self._once(_tensors.broadcast, opts, _listed(tensors), (), _root(opts))
 
     def allgather(self, outs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work | None:
         lists = [outs] if isinstance(tensors, Tensor) else outs
-        return self._each(_tensors.all_gather, lists, _listed(tensors), opts)
+        return self._once(_tensors.all_gather, opts, lists, _listed(tensors))
 
     def allgather_coalesced(
         self, outs: list[Tensors], tensors: Tensors, opts: Any = None
     ) -> Work | None:
-        return self._each(_tensors.all_gather, list(zip(*outs, strict=True)), tensors, opts)
+        return self._queue.run(_coalesced.all_gather, opts, outs, tensors)
 
-    def all_gather_single(self, outs: Tensors, tensors: Tensors, opts: Any = None) -> Work | None:
-        return self._each(_tensors.all_gather_single, _listed(outs), _listed(tensors), opts)
+    def all_gather_single(self, out: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
+        return self._queue.run(_tensors.all_gather_single, opts, out, tensor)
+
+    def all_gather_single_coalesced(
+        self, outs: Tensors, tensors: Tensors, opts: Any = None
+    ) -> Work | None:
+        return self._queue.run(_coalesced.all_gather_single, opts, outs, tensors)
 
     def gather(self, outs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work | None:
-        return self._each(_tensors.gather, outs or [[]], tensors, opts, _root(opts))
+        return self._once(_tensors.gather, opts, outs or [[]], tensors, _root(opts))
 
     def gather_single(self, out: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
-        return self._each(_tensors.gather_single, [out], [tensor], opts, _root(opts))
+        return self._queue.run(_tensors.gather_single, opts, out, tensor, _root(opts))
 
     def scatter(self, outs: Tensors, tensors: list[Tensors], opts: Any = None) -> Work | None:
-        return self._each(_tensors.scatter, outs, tensors or [[]], opts, _root(opts))
+        return self._once(_tensors.scatter, opts, outs, tensors or [[]], _root(opts))
 
     def reduce_scatter(
         self, outs: Tensors, tensors: list[Tensors], opts: Any = None
     ) -> Work | None:
         lists = [tensors] if isinstance(outs, Tensor) else tensors
-        return self._each(_tensors.reduce_scatter, _listed(outs), lists, opts, _op(opts))
+        return self._once(_tensors.reduce_scatter, opts, _listed(outs), lists, _op(opts))
 
-    def reduce_scatter_single(
+    def reduce_scatter_single(self, out: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
+        return self._queue.run(_tensors.reduce_scatter_single, opts, out, tensor, _op(opts))
+
+    def reduce_scatter_single_coalesced(
         self, outs: Tensors, tensors: Tensors, opts: Any = None
     ) -> Work | None:
-        call = _tensors.reduce_scatter_single
-        return self._each(call, _listed(outs), _listed(tensors), opts, _op(opts))
+        return self._queue.run(_coalesced.reduce_scatter_single, opts, outs, tensors, _op(opts))
 
     def alltoall(self, outs: Tensors, tensors: Tensors, opts: Any = None) -> Work | None:
-        return self._each(_tensors.all_to_all, [outs], [tensors], opts)
+        return self._queue.run(_tensors.all_to_all, opts, outs, tensors)
 
     def all_to_all_single(
         self, out: Tensor, tensor: Tensor, received: list[int], sent: list[int], opts: Any = None
     ) -> Work | None:
-        return self._each(_tensors.all_to_all_single, [out], [tensor], opts, (received, sent))
+        return self._queue.run(_tensors.all_to_all_single, opts, out, tensor, received, sent)
 
-    allreduce_coalesced = allreduce_sparse = allreduce
-    all_gather_single_coalesced = all_gather_single
-    reduce_scatter_single_coalesced = reduce_scatter_single
+    allreduce_sparse = allreduce
     # The names before 2.13.
-    _allgather_base = allgather_into_tensor_coalesced = all_gather_single
-    _reduce_scatter_base = reduce_scatter_tensor_coalesced = reduce_scatter_single
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
     def send(self, tensors: Tensors, to: int, tag: int) -> Transfer:
         [tensor] = tensors
-        return Transfer(self._world.start_send(_tensors.moved(tensor), to, tag), tensor, list)
+        request = self._world.start_send(_tensors.dense(tensor), to, tag)
+        return Transfer(request, tensor, self._members)
 
     def recv(self, tensors: Tensors, source: int | Wildcard, tag: int) -> Transfer:
         [tensor] = tensors
-        request = self._world.start_receive(run := _tensors.moved(tensor), source, tag)
-        return Transfer(request, tensor, lambda: _tensors.store(run, tensor))
+        run = _tensors.dense(tensor)
+        # PyTorch has no way to tell the program that a message was shorter.
+        request = self._world._start_receive(run, source, tag, must_fill=True)
+        return Transfer(request, tensor, self._members, lambda: _tensors.store(run, tensor))
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Transfer:
         return self.recv(tensors, ANY, tag)

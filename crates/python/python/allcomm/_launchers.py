@@ -1,0 +1,67 @@
+"""What the environment says of how this process was started."""
+
+import json
+import os
+
+from . import _native
+from ._base import Place
+from ._errors import InvalidArgumentError
+
+STORE = "ALLCOMM_STORE"
+"""The variable in which `python -m allcomm` gives the path of its store."""
+
+# A rank sets this once it has joined, for its children to inherit. It is not a setting.
+_JOINED = "_ALLCOMM_JOINED"
+
+
+def _number(variable: str) -> int:
+    try:
+        return int(os.environ[variable])
+    except ValueError:
+        found = os.environ[variable]
+        raise InvalidArgumentError(f"init: {variable} is {found!r}, and not a number") from None
+
+
+def rank_and_size() -> tuple[int, int] | None:
+    """Those that torchrun, and launchers like it, give."""
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        return None
+    rank = _number("RANK")
+    size = _number("WORLD_SIZE")
+    if not 0 <= rank < size:
+        raise InvalidArgumentError(f"init: RANK is {rank}, and WORLD_SIZE {size}")
+    return rank, size
+
+
+def mpi_launcher() -> tuple[str, int | None] | None:
+    """The MPI launcher whose rank this process is: in words, and its number of ranks if known.
+
+    Under `srun torchrun` every worker inherits srun's variables, but it is torchrun that srun takes
+    for its rank.
+    """
+    if STORE in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
+        return None
+    return _native.mpi_launcher()
+
+
+def _identity() -> list[str | None]:
+    """What `init` goes by. A launcher that a rank runs for a job of its own changes it."""
+    if _native.HAS_MPI and mpi_launcher():
+        return []
+    store = [STORE] if STORE in os.environ else ["MASTER_ADDR", "MASTER_PORT"]
+    return [os.environ.get(variable) for variable in [*store, "RANK", "WORLD_SIZE"]]
+
+
+def note_joined(place: Place) -> None:
+    """Tells the children that this process starts from now on that its rank is taken."""
+    os.environ[_JOINED] = json.dumps([os.getpid(), _identity(), place])
+
+
+def joined_ancestor() -> tuple[int, Place] | None:
+    """The id and the place of a process that has taken the rank which this one has inherited."""
+    if _JOINED not in os.environ:
+        return None
+    pid, identity, place = json.loads(os.environ[_JOINED])
+    if pid == os.getpid() or identity != _identity():
+        return None
+    return pid, tuple(place)

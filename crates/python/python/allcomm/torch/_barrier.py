@@ -1,0 +1,52 @@
+"""A barrier that also waits for the GPU, as that of PyTorch's NCCL back end does."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from .. import _native
+from .._communicator import Communicator
+from .._errors import TimeoutError
+
+_LONGEST_PAUSE = 0.001
+
+
+def mark_current_streams() -> list[torch.cuda.Event]:
+    """The end of the work so far in this thread's stream on each GPU that the process uses."""
+    if not torch.cuda.is_initialized():
+        return []
+    used = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+    return [torch.cuda.current_stream(device).record_event() for device in used]
+
+
+def barrier(
+    world: Communicator,
+    marks: Sequence[torch.cuda.Event],
+    side_streams: Mapping[torch.device, torch.cuda.Stream],
+    timeout: float,
+) -> None:
+    """Returns once every rank's GPU has got past its `marks` and the group's earlier calls."""
+    if marks or side_streams:
+        synchronize(world, marks, side_streams, timeout)
+    world.barrier()
+
+
+def synchronize(
+    world: Communicator,
+    marks: Sequence[torch.cuda.Event],
+    side_streams: Mapping[torch.device, torch.cuda.Stream],
+    timeout: float,
+) -> None:
+    """This rank's part of a `barrier`. It polls, so that Ctrl-C and the `timeout` work."""
+    start = time.monotonic()
+    for mark in [*marks, *(stream.record_event() for stream in list(side_streams.values()))]:
+        while not mark.query():
+            waited = time.monotonic() - start
+            if waited > timeout:
+                why = f"gave up after {timeout:g}s of waiting for earlier work on this rank's GPU"
+                _native.note_failure(why)
+                world.abort(why)
+                raise TimeoutError(why, [world.rank])
+            time.sleep(min(waited / 8, _LONGEST_PAUSE))
+    world.synchronize()

@@ -1,0 +1,106 @@
+"""Forming a group, whose members alone take part, from the store that PyTorch gives it."""
+
+import functools
+import hashlib
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from .. import _launchers, _native, _start
+from .._errors import Error, MismatchError, TimeoutError, UnavailableError
+from .._stores import Meeting
+from ._group import NAME, Group
+
+_SAME_LIST = "all ranks must call new_group with the same list of ranks, in the same order of calls"
+
+# The name under which the latest default group of ours has met, which is the same on all ranks.
+_default_name = ""
+
+
+@dataclass(frozen=True)
+class Options:
+    """For the `pg_options` of `init_process_group` or `new_group`.
+
+    If a collective fails in a GPU stream, the process ends before anything can read its results.
+    With `will_synchronize` it goes on: the program promises to call `allcomm.torch.synchronize`,
+    which raises the error, before it uses any result of that group's.
+    """
+
+    will_synchronize: bool = False
+
+
+class _Subgroup(Meeting):
+    """Only ranks with the same list meet. Each also posts its list, to show where those differ."""
+
+    def _list_key(self, member: int) -> str | None:
+        """A group's name comes round again with the next default group, but that one's doesn't."""
+        is_known = _default_name and NAME in dist.get_backend()
+        return f"{_default_name}-list-{member}" if is_known else None
+
+    def post_list(self) -> None:
+        if key := self._list_key(self.rank):
+            self.store.set(key, str(self.members))
+
+    def excuse_of(self, member: int) -> Error | None:
+        key = self._list_key(member)
+        if key and self.store.check([key]):
+            theirs = self.store.get(key).decode()
+            if theirs != str(self.members):
+                said = f"rank {member} passed {theirs}, rank {self.rank} passed {self.members}"
+                return MismatchError(f"new_group: {said}; {_SAME_LIST}", [member])
+        return None
+
+    def timed_out(self, absent: list[int]) -> Error:
+        waited = f"gave up after {self.timeout:g}s of waiting for ranks {absent} of {self.members}"
+        return TimeoutError(f"new_group: {waited}; {_SAME_LIST}", absent)
+
+
+def create(group: Any, options: Any) -> Group:
+    """`group` is PyTorch's description of it, and `options` its `pg_options`."""
+    global _default_name
+    is_default = not group.global_ranks_in_group
+    members = list(group.global_ranks_in_group or range(group.group_size))
+    rank = members[group.group_rank]
+    timeout = group.timeout.total_seconds()
+    will_synchronize = isinstance(options, Options) and options.will_synchronize
+    settings = _native.Settings(timeout, None, None, will_synchronize)
+    name = _meeting_name(group.store, rank, members)
+    meeting: Meeting
+    if is_default:
+        _default_name = name
+        meeting = Meeting(group.store, name, rank, members, timeout)
+    else:
+        meeting = _Subgroup(group.store, name, rank, members, timeout)
+        meeting.post_list()
+    _start.load_nccl_if_named()
+    try:
+        handle = meeting.join(settings)
+    except UnavailableError as error:
+        world_size = len(members) if is_default else dist.get_world_size()
+        if not (error.ranks and _are_mpi_ranks(world_size)):
+            raise
+        mpi_ranks = meeting.all_gather("mpi", str(_mpi_rank()))
+        handle = _native.of_world_ranks([int(text) for text in mpi_ranks], settings)
+    return Group(_start.opened(handle), members, timeout)
+
+
+def _meeting_name(store: Any, rank: int, members: list[int]) -> str:
+    """A store outlasts a group that is destroyed, and a job that torchrun restarts."""
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    digest = hashlib.blake2b(str(members).encode(), digest_size=8).hexdigest()
+    prefix = f"allcomm-{restarts}-{digest}"
+    return f"{prefix}-{store.add(f'{prefix}-joins-{rank}', 1)}"
+
+
+def _are_mpi_ranks(world_size: int) -> bool:
+    """Whether PyTorch's ranks are an MPI launcher's, and not workers that those have started."""
+    launcher = _launchers.mpi_launcher()
+    return _native.HAS_MPI and launcher is not None and launcher[1] in (None, world_size)
+
+
+@functools.cache
+def _mpi_rank() -> int:
+    """Starts MPI. The first group on several nodes is the default one, which has all ranks."""
+    return _native.init_mpi(_native.Settings(None, None, None, False)).place()[0]

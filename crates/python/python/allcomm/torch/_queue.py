@@ -1,0 +1,149 @@
+"""Making a group's collectives: at once if the caller waits, and else on a thread and a stream."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _exit, _native
+from .._communicator import Communicator
+from .._errors import Error, InvalidArgumentError
+from ._order import Lane, is_gpu_busy
+from ._work import Work, blame_world_ranks, seconds, unheard
+
+Call = Callable[..., None]
+"""It takes the communicator, then its outputs, and then its other arguments."""
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors_in(item)
+
+
+def _gpu_of(arguments: Sequence[Any]) -> torch.device | None:
+    return next((tensor.device for tensor in _tensors_in(arguments) if tensor.is_cuda), None)
+
+
+def _as_it_is_now(value: Any) -> Any:
+    """A copy that stays the same if the caller refills a list, or gives a tensor other memory."""
+    if isinstance(value, Tensor):
+        return value if value.is_sparse else value.detach()
+    if type(value) in (list, tuple):
+        return [_as_it_is_now(item) for item in value]
+    return value
+
+
+class Queue:
+    """The collectives of a group of these `members`, which are ranks of the world."""
+
+    def __init__(self, world: Communicator, members: Sequence[int]) -> None:
+        self._world = world
+        self._members = members
+        self._lane = Lane(world.abort)
+        self._in_call = threading.Lock()
+        self.side_streams: dict[torch.device, torch.cuda.Stream] = {}
+        self.calls = 0
+        # PyTorch makes one program's calls from several threads, such as that of autograd.
+        world._handle.admit_all_threads()
+
+    def run(self, call: Call, opts: Any, *arguments: Any) -> Work | None:
+        """As with NCCL, a caller that has not asked for `async_op` may get no work."""
+        self.calls += 1
+        lane = self._lane
+        waits = not getattr(opts, "asyncOp", True)
+        timeout = seconds(getattr(opts, "timeout", None))
+        if lane.holds_up():
+            return self._run_in_callback(call, arguments, timeout)
+        if waits and not lane.turns and not (is_gpu_busy() and _gpu_of(arguments)):
+            self._make(call, arguments, timeout)
+            return None
+        work = self._run_later(call, arguments, timeout)
+        if waits:
+            work.wait()
+        return work
+
+    def _make(self, call: Call, arguments: Sequence[Any], timeout: float | None) -> None:
+        if not self._in_call.acquire(blocking=False):
+            why = (
+                "two threads have made collectives of one process group at once, so the ranks may "
+                "pair the wrong calls; give each thread a group of its own"
+            )
+            _native.note_failure(why)
+            self._world.abort(why)
+            raise InvalidArgumentError(why)
+        try:
+            if timeout:
+                self._world._handle.set_timeout(timeout)
+            call(self._world, *arguments)
+        except Error as error:
+            blame_world_ranks(error, self._members)
+            raise
+        finally:
+            self._in_call.release()
+            if timeout:
+                with contextlib.suppress(Error):
+                    self._world._handle.set_timeout(None)
+
+    def _run_in_callback(self, call: Call, arguments: Sequence[Any], timeout: float | None) -> Work:
+        """A future's callback may make a call and wait for it.
+
+        If it was attached before the program's next call, its own then comes straight after the
+        one whose future it is, whichever thread runs it.
+        """
+        device = _gpu_of(arguments)
+        self._lane.catch_up(device is not None)
+        self._make(call, arguments, timeout)
+        stream = torch.cuda.current_stream(device) if device else None
+        work = Work(list(_tensors_in(arguments[0])), stream)
+        work.succeed()
+        return work
+
+    def _run_later(self, call: Call, arguments: Sequence[Any], timeout: float | None) -> Work:
+        side = ready = None
+        if device := _gpu_of(arguments):
+            if device not in self.side_streams:
+                self.side_streams[device] = torch.cuda.Stream(device)
+            side = self.side_streams[device]
+            for tensor in _tensors_in(arguments):
+                if tensor.is_cuda and not tensor.is_sparse:
+                    tensor.record_stream(side)
+            ready = torch.cuda.current_stream(device).record_event()
+        work = Work(list(_tensors_in(arguments[0])), side)
+        kept = _as_it_is_now(arguments)
+        is_inference = torch.is_inference_mode_enabled()
+
+        def later() -> None:
+            try:
+                with torch.inference_mode(is_inference):
+                    if side and ready:
+                        with torch.cuda.stream(side):
+                            side.wait_event(ready)
+                            self._make(call, kept, timeout)
+                    else:
+                        self._make(call, kept, timeout)
+                work.succeed()
+            except Exception as error:
+                work.fail(error)
+
+        work.turn = self._lane.push(device is not None, later)
+        return work
+
+    def close(self) -> None:
+        """Waits for the calls that have been made."""
+        self._lane.close()
+
+
+def _report_unheard() -> None:
+    for error in list(unheard.values()):
+        _native.note_failure(f"a collective that was never waited for failed: {error}")
+
+
+_exit.before_wind_down.append(_report_unheard)
+os.register_at_fork(after_in_child=unheard.clear)

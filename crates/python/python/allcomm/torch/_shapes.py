@@ -1,0 +1,74 @@
+"""Checks of the shapes in lists of tensors, which travel joined, so that the engine sees none."""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy
+from torch import Tensor
+
+from .._communicator import Communicator
+
+_MAX_AXES = 8
+
+# Having a type of its own, an exchange of shapes can't be paired with a call of the program's.
+_SHAPE = numpy.dtype([("shape", numpy.int64, _MAX_AXES)])
+
+Shapes = numpy.ndarray[Any, Any]
+
+
+def _steps(shape: Sequence[int]) -> set[int]:
+    """The numbers of elements in a row, a plane and so on, up to the whole."""
+    return {1, *itertools.accumulate(reversed(shape), operator.mul)}
+
+
+def line_up(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether one shape is the other with some axes merged, as (6, 4) and (24,) are (2, 3, 4).
+
+    Shapes of different sizes pass, since the engine reports those.
+    """
+    if a == b or math.prod(a) != math.prod(b) or 0 in a:
+        return True
+    return _steps(a) <= _steps(b) or _steps(b) <= _steps(a)
+
+
+def check_own(tensor: Tensor, part: Tensor) -> None:
+    """Refuses a `tensor` that doesn't fit this rank's `part` in a list."""
+    if tensor.numel() != part.numel() or not line_up(tensor.shape, part.shape):
+        raise ValueError(
+            f"the tensor has shape {list(tensor.shape)}, and this rank's in the list "
+            f"{list(part.shape)}"
+        )
+
+
+def agree(world: Communicator, name: str, tensors: Sequence[Tensor]) -> None:
+    """Raises on every rank unless all pass lists of the same shapes and types."""
+    lines = [f"number of tensors={len(tensors)}"]
+    lines += [f"tensor {at}={list(it.shape)} of {it.dtype}" for at, it in enumerate(tensors)]
+    world._handle.agree_on(name, "\n".join(lines))
+
+
+def of(tensors: Iterable[Tensor]) -> Shapes:
+    """Their shapes, to be sent. Of a tensor with too many axes, the slowest are merged."""
+    rows = []
+    for tensor in tensors:
+        axes = (1,) * _MAX_AXES + tuple(axis for axis in tensor.shape if axis != 1)
+        rows.append((math.prod(axes[: 1 - _MAX_AXES]), *axes[1 - _MAX_AXES :]))
+    return numpy.array(rows, numpy.int64).reshape(-1).view(_SHAPE)
+
+
+def room(count: int) -> Shapes:
+    return numpy.empty(count, _SHAPE)
+
+
+def check_sent(sent: Shapes, outs: Sequence[Tensor], first_sender: int = 0) -> None:
+    """Refuses `outs` that don't fit the shapes that consecutive ranks have `sent`."""
+    for sender, (axes, out) in enumerate(zip(sent["shape"].tolist(), outs, strict=True)):
+        shape = tuple(axis for axis in axes if axis != 1)
+        if not line_up(shape, out.shape):
+            raise ValueError(
+                f"the group's rank {first_sender + sender} sends a tensor of shape {list(shape)} "
+                f"into one of shape {list(out.shape)}; the rows don't line up"
+            )

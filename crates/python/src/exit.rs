@@ -1,0 +1,74 @@
+//! The end of the process, whose exit status must show a failure that the program has ignored.
+
+use std::ffi::{c_int, c_void};
+use std::io::Write;
+use std::sync::OnceLock;
+
+use allcomm_engine::raw;
+use allcomm_types::process::Origin;
+use pyo3::prelude::*;
+
+use crate::request::abandon_all;
+use crate::wait::call;
+
+/// The first cause, and the process that it is about. A forked child has a copy.
+static FAILURE: OnceLock<(String, Origin)> = OnceLock::new();
+
+fn failure() -> Option<&'static str> {
+    let (cause, origin) = FAILURE.get()?;
+    if origin.is_inherited() { None } else { Some(cause) }
+}
+
+/// Makes the job fail at this process's exit, for a `cause` that the engine doesn't know of.
+#[pyfunction]
+pub fn note_failure(cause: String) {
+    FAILURE.get_or_init(|| (cause, Origin::here()));
+}
+
+#[pyfunction]
+pub fn fail_all(py: Python, why: &str) {
+    py.detach(|| raw::fail_all(why));
+}
+
+/// Drops the requests, closes the communicators, and returns whether the job has failed.
+#[pyfunction]
+pub fn wind_down(py: Python) -> PyResult<bool> {
+    abandon_all();
+    call(py, || {
+        if let Err(cause) = raw::wind_down() {
+            note_failure(cause.to_string());
+        }
+        Ok(failure().is_some())
+    })
+}
+
+/// Prints why the job has failed, in one piece, since other ranks may be printing too.
+#[pyfunction]
+pub fn print_failure() {
+    if let Some(cause) = failure() {
+        let line = format!("allcomm: ending the job: {cause}\n");
+        let _ = std::io::stderr().write_all(line.as_bytes());
+    }
+}
+
+/// Has an exit with status 0 print the failure and exit with 1.
+///
+/// Python's own exit handlers can't change the status. This one runs after the interpreter has ended, and so after the
+/// program's files have been flushed.
+#[pyfunction]
+pub fn fail_at_exit() {
+    // These are glibc's, in which a handler may call `exit` again. The remaining handlers then run with the new status.
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+        fn exit(status: c_int) -> !;
+    }
+    extern "C" fn correct_status(status: c_int, _: *mut c_void) {
+        if status & 0xff == 0 && failure().is_some() {
+            print_failure();
+            // SAFETY: glibc allows a nested call on the thread that is exiting.
+            unsafe { exit(1) }
+        }
+    }
+    // SAFETY: the handler is a plain function that ignores its argument, and Python never unloads an extension.
+    unsafe { on_exit(correct_status, std::ptr::null_mut()) };
+}
