@@ -124,8 +124,15 @@ stage_gpu() {
 stage_python() {
     step "DLPack and regions, with Python" "$python" test_interop.py ./liballcomm_bridge.so
     on 3 env LD_PRELOAD="$PWD/liballcomm_preload.so" "$python" collectives.py gpu
-    step "the Python package" env TEST_DEVICE=cuda PYTHONPATH="$PWD/python/site" \
-        "$python" -m pytest -q -rs python/tests
+    local file
+    for file in python/tests/test_*.py; do
+        step "$file" env TEST_DEVICE=cuda PYTHONPATH="$PWD/python/site" "$python" -m pytest -q -rs "$file"
+    done
+    # Ranks on one GPU take ipc, where calls block. With a GPU each they take nccl.
+    for file in python/tests/test_{gpu,torch*}.py; do
+        step "$file on nccl" env TEST_DEVICE=cuda TEST_ROUTE=nccl \
+            PYTHONPATH="$PWD/python/site" "$python" -m pytest -q -rs "$file"
+    done
 }
 
 stage_sanitize() {

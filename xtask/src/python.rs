@@ -11,6 +11,8 @@ use crate::process::{Result, capture, execute};
 use crate::setup::{self, Mpi};
 use crate::system::{self, Need};
 
+const TORCH_TESTS: &[&str] = &["test_torch.py", "test_torch_groups.py"];
+
 fn source() -> PathBuf {
     cargo::root().join("crates/python")
 }
@@ -81,9 +83,12 @@ pub fn test(mpi: &Mpi, torch: Option<&str>, has_gpu: bool) -> Result {
         command
     };
     if torch.is_some() {
-        execute(&mut pytest(&["test_torch.py"]))?;
+        execute(&mut pytest(TORCH_TESTS))?;
         if has_gpu {
-            execute(pytest(&["test_torch.py"]).env("TEST_DEVICE", "cuda"))?;
+            // Ranks on one GPU take `ipc`, where calls block. With a GPU each they take `nccl`.
+            for route in ["auto", "nccl"] {
+                execute(pytest(TORCH_TESTS).env("TEST_DEVICE", "cuda").env("TEST_ROUTE", route))?;
+            }
         }
         return execute(python.run("torch_suite").env("PYTHONPATH", source().join("tests")));
     }
