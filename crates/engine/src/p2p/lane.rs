@@ -194,10 +194,10 @@ impl Payload {
         *wholes = wholes.wrapping_add(self.is_over.into());
     }
 
-    /// Stops using the buffer, or leaks it if MPI won't.
+    /// Stops using the buffer, or gives it up if MPI won't.
     pub fn withdraw(&mut self) {
-        if !self.transfers.iter().all(Transfer::withdraws_on_drop) {
-            std::mem::forget(std::mem::take(&mut self.buffer));
+        if let Some(held) = self.transfers.iter().find(|it| !it.withdraws_on_drop()) {
+            held.keep_aside(Box::new(std::mem::take(&mut self.buffer)));
         }
         self.transfers.clear();
     }

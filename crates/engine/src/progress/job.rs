@@ -222,6 +222,7 @@ impl Job {
     /// anything happened.
     pub fn collect(&self, most: usize) -> bool {
         let mut moved = false;
+        let mut sweeps = Vec::new();
         let mut is_deserted = |link: &Link| {
             let mut control = link.control();
             let polled = control.poll(false);
@@ -238,8 +239,9 @@ impl Job {
             match remains {
                 // SAFETY: its owner is closed, its channel is shut, and the callers are allowed threads.
                 Remains::Nothing => unsafe { link.comm.free() },
-                // SAFETY: as above, and every rank has had the same notices, so all sweep.
-                Remains::Strays => lock(&self.sweeps).extend(unsafe { link.comm.sweep() }),
+                // SAFETY: as above, and every rank has had the same notices, so all sweep. The sweep is listed
+                // only once the resources have been dropped, with their transfers.
+                Remains::Strays => sweeps.extend(unsafe { link.comm.sweep() }),
                 Remains::Unknown => {}
             }
             true
@@ -253,6 +255,7 @@ impl Job {
         drop(all);
         let count = deserted.len();
         drop(deserted);
+        lock(&self.sweeps).extend(sweeps);
         self.unreleased.fetch_sub(count, SeqCst);
         moved
     }

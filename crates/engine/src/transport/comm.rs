@@ -1,5 +1,6 @@
 //! A group of ranks with a context of its own, and transfers of bytes within it.
 
+use std::any::Any;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -208,7 +209,8 @@ impl Comm {
     /// [`free`](Self::free), where transfers may be on their way that no rank will receive. Returns what is left to do.
     ///
     /// # Safety
-    /// It is never used again, and every rank makes this call in place of `free`.
+    /// It is never used again, and every rank makes this call in place of `free`. Its transfers have been dropped
+    /// by the time that the sweep is advanced.
     pub unsafe fn sweep(&self) -> Option<Sweep> {
         match &self.carrier {
             #[cfg(feature = "mpi")]
@@ -311,6 +313,17 @@ impl Transfer {
         matches!(self, Self::Threads(_) | Self::Socket(_))
     }
 
+    /// For one that doesn't [withdraw](Self::withdraws_on_drop): keeps the `memory` that it uses until its communicator
+    /// has been swept, or else for good.
+    #[cold]
+    pub fn keep_aside(&self, memory: Box<dyn Any + Send>) {
+        match self {
+            #[cfg(feature = "mpi")]
+            Self::Mpi(request) => request.keep_aside(memory),
+            _ => std::mem::forget(memory),
+        }
+    }
+
     /// Ends a receive of a message short enough to need nothing more from its sender.
     pub fn cancel(self) {
         #[cfg(feature = "mpi")]
@@ -320,14 +333,14 @@ impl Transfer {
     }
 }
 
-/// A transfer with the memory that it uses, which is leaked if MPI may still hold it.
+/// A transfer with the memory that it uses, which is kept aside if MPI may still hold it.
 #[derive(Debug)]
-pub(crate) struct InFlight<T> {
+pub(crate) struct InFlight<T: Send + 'static> {
     transfers: [Option<Transfer>; 2],
     memory: Option<T>,
 }
 
-impl<T> InFlight<T> {
+impl<T: Send + 'static> InFlight<T> {
     /// Moving `memory` must not move the bytes that the transfers use.
     #[inline]
     pub fn new(memory: T) -> Self {
@@ -367,10 +380,10 @@ impl<T> InFlight<T> {
     }
 }
 
-impl<T> Drop for InFlight<T> {
+impl<T: Send + 'static> Drop for InFlight<T> {
     fn drop(&mut self) {
-        if !self.transfers.iter().flatten().all(Transfer::withdraws_on_drop) {
-            std::mem::forget(self.memory.take());
+        if let Some(held) = self.transfers.iter().flatten().find(|it| !it.withdraws_on_drop()) {
+            held.keep_aside(Box::new(self.memory.take()));
         }
     }
 }

@@ -88,7 +88,7 @@ impl Port {
     /// `None` where the communicator is shared, and so its tags are never given out again.
     ///
     /// # Safety
-    /// It is never used again, and every rank makes this call in place of `free`.
+    /// As for `Comm::sweep`.
     pub unsafe fn sweep(&self) -> Option<Sweep> {
         if self.shared.is_some() {
             return None;

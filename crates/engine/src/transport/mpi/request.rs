@@ -1,5 +1,6 @@
 //! A non-blocking transfer of bytes. It goes to the profiling interface, below the preload.
 
+use std::any::Any;
 use std::mem::MaybeUninit;
 use std::sync::Mutex;
 
@@ -11,6 +12,9 @@ use super::status::call;
 
 /// The requests that were dropped unfinished, until their communicator is swept.
 static ABANDONED: Mutex<Vec<Request>> = Mutex::new(Vec::new());
+
+/// The memory that those may use, by communicator.
+static KEPT: Mutex<Vec<(Handle, Box<dyn Any + Send>)>> = Mutex::new(Vec::new());
 
 /// An `MPI_Request`. Dropping one neither waits for it nor ends it.
 #[derive(Debug)]
@@ -103,6 +107,19 @@ impl Request {
             ffi::PMPI_Cancel(&mut self.raw);
             ffi::PMPI_Wait(&mut self.raw, status.as_mut_ptr());
         }
+    }
+
+    /// Keeps `memory`, which this transfer uses, until it is [freed](Self::free_kept).
+    pub fn keep_aside(&self, memory: Box<dyn Any + Send>) {
+        lock(&KEPT).push((self.comm, memory));
+    }
+
+    /// Frees what has been kept for the transfers on `comm`.
+    ///
+    /// # Safety
+    /// All of those have ended.
+    pub unsafe fn free_kept(comm: Handle) {
+        lock(&KEPT).retain(|(owner, _)| *owner != comm);
     }
 
     /// The requests on `comm` that were dropped unfinished. Those that receive are asked to end, and do unless

@@ -45,7 +45,7 @@ impl Sweep {
     /// It makes no call into MPI until it is advanced.
     ///
     /// # Safety
-    /// Nothing else uses `comm` again, and all its ranks sweep it.
+    /// Nothing else uses `comm` again, and all its ranks sweep it. Before the first advance, every request on it has been dropped.
     pub unsafe fn new(comm: Handle, collectives: u64) -> Self {
         Self {
             comm,
@@ -60,14 +60,18 @@ impl Sweep {
     /// Returns whether the sweep is over, after which it is not advanced again. If MPI fails, the communicator is kept.
     pub fn advance(&mut self) -> bool {
         match self.take_strays() {
-            Ok(false) => false,
-            Ok(true) if self.are_counts_equal => {
-                // SAFETY: the promise made to `new`, and no transfer is left on it.
-                unsafe { self.comm.free() };
-                true
-            }
-            Ok(true) | Err(_) => true,
+            Ok(false) => return false,
+            Ok(true) => {}
+            Err(_) => return true,
         }
+        // SAFETY: the promise made to `new`, and no transfer of ours is left on the communicator.
+        unsafe {
+            Request::free_kept(self.comm);
+            if self.are_counts_equal {
+                self.comm.free();
+            }
+        }
+        true
     }
 
     /// Returns whether all have been taken.
