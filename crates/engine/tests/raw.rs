@@ -103,7 +103,7 @@ fn hosts_with_short_socket_queues_still_share_memory() {
     const RANKS: usize = 8;
     let be_rank = |listener: &Listener, addresses: &[Vec<u8>]| {
         let config = Config::new().timeout(Some(Duration::from_secs(60)));
-        let world = listener.join(addresses, config).unwrap();
+        let world = listener.join_group(addresses, &Vec::from_iter(0..RANKS), config).unwrap();
         let mut values = [world.rank()];
         sum(&world, &mut values).unwrap();
         assert_eq!(values, [28]);

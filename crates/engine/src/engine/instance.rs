@@ -243,7 +243,7 @@ impl Closable for Instance {
     }
 
     fn give_up(&self, cause: &Error) {
-        self.member.give_up(&mut self.member.link.control(), cause);
+        self.member.give_up_for_program(cause);
     }
 }
 

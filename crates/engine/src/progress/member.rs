@@ -155,6 +155,13 @@ impl Member {
         self.link.has_told.fetch_or(self.link.gave_up.get().is_some(), Relaxed);
     }
 
+    /// Ends the communicator because of an `error` that is the program's own, and so needs no report.
+    #[cold]
+    pub fn give_up_for_program(&self, error: &Error) {
+        self.link.has_told.store(true, Relaxed);
+        self.give_up(&mut self.link.control(), error);
+    }
+
     /// Fails the job if the `error` that the program is about to get comes of a rank's death.
     #[cold]
     pub fn note_death(&self, control: &Control, error: &Error) {

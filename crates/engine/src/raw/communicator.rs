@@ -96,8 +96,7 @@ impl Communicator {
     /// Ends the communicator, and tells the other ranks that this one has failed with `error`.
     pub fn give_up(&self, error: &Error) {
         if self.instance.enter().is_ok() {
-            self.member().give_up(&mut self.member().link.control(), error);
-            self.member().tell(error, false);
+            self.member().give_up_for_program(error);
         }
     }
 

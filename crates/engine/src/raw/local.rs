@@ -154,13 +154,8 @@ impl Listener {
         Ok((0..all.len()).filter(|&rank| all[rank].node != node).collect())
     }
 
-    /// Joins the ranks that have these `addresses`, this one's among them.
-    pub fn join(&self, addresses: &[Vec<u8>], config: Config) -> Result<Communicator> {
-        self.join_group(addresses, &Vec::from_iter(0..addresses.len()), config)
-    }
-
-    /// [`join`](Self::join), for some of the launcher's ranks. Errors give their `world_ranks` too, and a rank takes
-    /// the GPU that it would have in the world.
+    /// Joins the ranks that have these `addresses`, this one's among them. They may be only some of the launcher's, so
+    /// errors give their `world_ranks` too, and a rank takes the GPU that it would have in the world.
     ///
     /// # Panics
     /// Unless there is one for each address.
