@@ -11,7 +11,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
-use allcomm_engine::raw::interpose::{self, Interposer, Part, Wishes};
+use allcomm_engine::raw::interpose::{Interposer, Part, Wishes};
 use allcomm_types::plan::Span;
 use allcomm_types::{Result, lock};
 use mpi::ffi::{self, MPI_Comm, MPI_Group};
@@ -160,15 +160,18 @@ impl Communicators {
         Self { key, is_cuda_aware, spares: Mutex::default(), node: OnceLock::new() }
     }
 
+    /// From now on, communicators of these `ranks` of the world, which are in order, are [set up early](Self::set_up_early).
+    pub fn know_node(&self, ranks: Vec<c_int>) {
+        self.node.get_or_init(|| ranks);
+    }
+
     /// Collective over `comm`, which has just been made: sets it up if it is inside this node, and all its ranks have room.
     ///
     /// # Safety
     /// `comm` is live.
     pub unsafe fn set_up_early(&self, comm: MPI_Comm) -> Result<()> {
-        let known = self.node.get();
-        // There is no answer for the communicators that our own survey of the world makes.
-        let surveyed = || interpose::ranks_of_node().map(|node| self.node.get_or_init(|| node));
-        let Some(node) = known.or_else(surveyed) else { return Ok(()) };
+        // It is not yet known for the communicators that our own survey of the world makes.
+        let Some(node) = self.node.get() else { return Ok(()) };
         self.retire_orphans();
         let mut is_inter = 0;
         // SAFETY: the communicator is live, and the output can be written.

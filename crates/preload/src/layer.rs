@@ -58,6 +58,7 @@ fn join_world(layer: &Layer) -> Result<()> {
         return Ok(());
     }
     interpose::survey_world()?;
+    layer.communicators.know_node(interpose::ranks_of_node().expect("the world is surveyed"));
     // SAFETY: MPI is running, all ranks are in `MPI_Init`, and the constant is never written.
     unsafe { layer.communicators.set_up_early(ffi::RSMPI_COMM_WORLD) }
 }

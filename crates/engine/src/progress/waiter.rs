@@ -252,7 +252,7 @@ impl<'a> Waiter<'a> {
         use Collective::*;
         let needs_all = matches!(
             self.history.collective(),
-            Barrier | AllReduce | AllGather | AllToAll | ReduceScatter
+            Init | Barrier | AllReduce | AllGather | AllToAll | ReduceScatter
         );
         let needs_data = matches!(awaited, Awaited::Node(node) if node.awaits_data());
         serves_mpi_program() && !needs_all && !needs_data

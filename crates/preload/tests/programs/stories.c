@@ -3,6 +3,9 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <mpi.h>
+#ifdef OPEN_MPI
+#include <mpi-ext.h>
+#endif
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -263,7 +266,7 @@ static void first(void) {
     EXPECT(count_ranks(*made) == size);
 }
 
-/* The first of each pair fills the ring of records, and the second the room for payloads. In all, a backlog is filled three times over. */
+/* The first of each pair fills the ring of records, and the second the room for payloads. In all they need three backlogs. */
 static void far(void) {
     for (int round = 0; round < 4; round++) {
         lead(WORLD, 5000, 1, round % 2);
@@ -387,6 +390,12 @@ static void reductions(void) {
     EXPECT(peek(at + 2) == (rank ? 11 : 2));
     MPI_Iscan(at + 1, at + 2, 1, MPI_INT, MPI_SUM, WORLD, &request), MPI_Wait(&request, MPI_STATUS_IGNORE);
     EXPECT(peek(at + 2) == (rank ? 21 : 10));
+#if defined(OPEN_MPI) && OMPI_MAJOR_VERSION < 5
+#define MPI_Allreduce_init MPIX_Allreduce_init
+#endif
+    MPI_Allreduce_init(at, at + 3, 1, MPI_INT, MPI_PROD, WORLD, MPI_INFO_NULL, &request), MPI_Start(&request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE), MPI_Request_free(&request);
+    EXPECT(peek(at + 3) == 2);
     MPI_Reduce_local(at, at + 1, 1, MPI_INT, MPI_SUM);
     EXPECT(peek(at + 1) == 11 + 2 * rank);
 }
