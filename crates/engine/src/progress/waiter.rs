@@ -50,6 +50,8 @@ pub(crate) struct Waiter<'a> {
     member: &'a Member,
     history: &'a History,
     shares_core: bool,
+    /// The most polls before a wait starts to yield.
+    most_spins: u64,
     clock: Clock,
     /// How much of the wait the program has spent under a deadline of its own.
     excused: Duration,
@@ -65,11 +67,18 @@ impl<'a> Waiter<'a> {
             member,
             history,
             shares_core,
+            most_spins: u64::MAX,
             clock,
             excused: Duration::ZERO,
             next_liveness_check: LIVENESS_PERIOD,
             has_seen_loss: false,
         }
+    }
+
+    /// For waits on a thread that may need this rank's CPU.
+    #[inline]
+    pub fn spinning_at_most(self, polls: u64) -> Self {
+        Self { most_spins: polls, ..self }
     }
 
     #[inline]
@@ -127,7 +136,7 @@ impl<'a> Waiter<'a> {
             Awaited::Unknown | Awaited::Stream => (GPU_PATIENCE, Timer::of(Phase::Network)),
             _ => (1, Timer::of(Phase::Waiting)),
         };
-        let spins = u64::from(allcomm_shm::Wait::spins(self)) * patience;
+        let spins = (u64::from(allcomm_shm::Wait::spins(self)) * patience).min(self.most_spins);
         for poll in 0u64.. {
             if done()? {
                 break;
