@@ -1,7 +1,7 @@
 //! Fortran's arguments as C has them.
 
 use std::ffi::{c_int, c_void};
-use std::{ptr, slice};
+use std::slice;
 
 use mpi::ffi::{self, MPI_Request, MPI_Status};
 
@@ -27,7 +27,7 @@ pub fn buffer(address: *mut c_void) -> *mut c_void {
     });
     match SPECIAL.iter().position(|addresses| addresses.contains(&address.addr())) {
         Some(0) if !address.is_null() => handles::IN_PLACE,
-        Some(_) => ptr::null_mut(),
+        Some(_) => std::ptr::null_mut(),
         None => address,
     }
 }
