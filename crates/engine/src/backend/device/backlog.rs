@@ -13,7 +13,7 @@ use super::watchman;
 use crate::model::call::Mode;
 use crate::progress::member::Member;
 use crate::progress::team::Team;
-use crate::progress::waiter::Awaited;
+use crate::progress::waiter::{Awaited, Waiter};
 
 /// A GPU that has failed writes no ticket, so a long wait asks the driver too, and NCCL.
 const POLLS_PER_ERROR_CHECK: u32 = 4096;
@@ -21,9 +21,9 @@ const POLLS_PER_ERROR_CHECK: u32 = 4096;
 /// The looks at the ticket in one poll, which then takes about half a microsecond, as a question to the driver does.
 const LOOKS: usize = 12;
 
-/// After so many polls, a rank that has one CPU yields it between polls. Between GPUs of one node a short call is over
-/// by then, and needs no proxy thread of NCCL's.
-const POLLS_BEFORE_YIELDING: u32 = 32;
+/// After so many polls, about 60 us, a rank that has one CPU yields it to NCCL's proxy thread. Between the GPUs of one node
+/// a short call is over by then, and seldom needs the proxy.
+const POLLS_BEFORE_YIELDING: u64 = 128;
 
 #[derive(Debug)]
 pub(super) struct Backlog {
@@ -237,20 +237,27 @@ impl Backlog {
         self.attend(team, self.watch.slabs.get().is_none() && self.watch.nccl.get().is_some())
     }
 
+    /// NCCL's proxy thread, which moves the data between nodes, may have no other CPU than this rank's.
+    #[inline]
+    fn waiter<'a>(&self, team: Team<'a>) -> Waiter<'a> {
+        let member = team.member;
+        let has_proxy = self.watch.nccl.get().is_some() && member.comm().size() > 1;
+        if !has_proxy || member.placement.cores > 1 {
+            return team.waiter();
+        }
+        let polls = if member.topology.nodes() > 1 { 0 } else { POLLS_BEFORE_YIELDING };
+        team.waiter().spinning_at_most(polls)
+    }
+
     fn attend(&self, team: Team, probes: bool) -> Result<()> {
         let (watch, mut polls) = (&*self.watch, 0u32);
-        // NCCL's proxy thread, which moves the data between nodes, may have no other CPU than this one.
-        let shares_cpu_with_proxy = watch.nccl.get().is_some() && team.member.placement.cores <= 1;
-        let spins = if team.member.topology.nodes() > 1 { 1 } else { POLLS_BEFORE_YIELDING };
         watch.is_timed.store(probes, Relaxed);
-        let outcome =
-            team.waiter().until(if probes { Awaited::Unknown } else { Awaited::Stream }, || {
+        let outcome = self.waiter(team).until(
+            if probes { Awaited::Unknown } else { Awaited::Stream },
+            || {
                 polls = polls.wrapping_add(1);
                 if polls.is_multiple_of(POLLS_PER_ERROR_CHECK) {
                     watch.health()?;
-                }
-                if shares_cpu_with_proxy && polls > spins {
-                    std::thread::yield_now();
                 }
                 // A failure is known before its ticket is written.
                 let is_done = (0..LOOKS).any(|_| {
@@ -259,7 +266,8 @@ impl Backlog {
                 });
                 watch.check()?;
                 if is_done { watch.confirm() } else { Ok(false) }
-            });
+            },
+        );
         let outcome = outcome.map_err(|error| watch.fail(error));
         watch.is_timed.store(false, Relaxed);
         outcome
