@@ -2,8 +2,10 @@
 
 mod common;
 
-use allcomm::{Config, DeviceArray, ErrorKind, HostRoute, Op};
+use allcomm::dlpack::Tensor;
+use allcomm::{Config, DeviceArray, DeviceRoute, ErrorKind, HostRoute, Layout, Op, Order};
 use allcomm_launch::Job;
+use allcomm_sim::Sim;
 use common::simulated;
 
 #[test]
@@ -55,5 +57,28 @@ fn whichever_driver_call_fails_no_rank_hangs_or_gets_a_wrong_result() {
                 }
             }
         }
+    });
+}
+
+/// PyTorch exports a row of either order with the strides (1, 1), as we do one in Fortran order.
+#[test]
+fn an_imported_row_is_not_joined_in_a_guessed_order() {
+    let config = Config::new().open_device(Sim::new(0).device()).device_route(DeviceRoute::Staged);
+    common::on_threads(2, config, |world| {
+        let stream = world.device().unwrap().new_stream().unwrap();
+        let import = |order| {
+            let mut row = DeviceArray::from_slice(&stream, &[world.rank() as u32; 3]).unwrap();
+            row.reshape(Layout::new([1, 3], order)).unwrap();
+            Tensor::try_from(row).unwrap().into_device_array::<u32>(&stream).unwrap()
+        };
+        let joined = world.all_gather_shaped(&import(Order::C), 0).unwrap();
+        assert_eq!(joined.layout(), &Layout::from([2, 3]));
+
+        let mut unknown = import(Order::Fortran);
+        assert!(world.all_gather_shaped(&unknown, 0).unwrap_err().to_string().contains("order"));
+        unknown.reshape([1, 3]).unwrap();
+        let joined = world.all_gather_shaped(&unknown, 0).unwrap();
+        assert_eq!(joined.layout(), &Layout::from([2, 3]));
+        assert_eq!(joined.to_vec().unwrap(), [0, 0, 0, 1, 1, 1]);
     });
 }

@@ -31,6 +31,8 @@ use crate::view::{DeviceView, DeviceViewMut, expect_aligned};
 pub struct DeviceArray<T> {
     storage: Storage,
     layout: Layout,
+    /// It came from a tensor whose strides left its order open.
+    pub(crate) is_order_guessed: bool,
     element: PhantomData<T>,
 }
 
@@ -94,7 +96,12 @@ impl<T: Plain> DeviceArray<T> {
             stream: stream.clone(),
             owner: Owner::new(owner),
         };
-        Ok(Self { storage: Storage::Foreign(foreign), layout, element: PhantomData })
+        Ok(Self {
+            storage: Storage::Foreign(foreign),
+            layout,
+            is_order_guessed: false,
+            element: PhantomData,
+        })
     }
 
     /// Gives a type and a layout to the bytes of `buffer`, which must be as many as those need.
@@ -106,7 +113,12 @@ impl<T: Plain> DeviceArray<T> {
                 Datatype::of::<T>()
             )));
         }
-        Ok(Self { storage: Storage::Pooled(buffer), layout, element: PhantomData })
+        Ok(Self {
+            storage: Storage::Pooled(buffer),
+            layout,
+            is_order_guessed: false,
+            element: PhantomData,
+        })
     }
 
     /// An array of zeros, from the GPU's default pool. `layout` is a length, a shape or a [`Layout`].
@@ -154,7 +166,15 @@ impl<T: Plain> DeviceArray<T> {
 
     /// Gives the same elements another layout, which must have as many.
     pub fn reshape(&mut self, layout: impl Into<Layout>) -> Result<()> {
-        self.layout.reshape(layout.into())
+        self.layout.reshape(layout.into())?;
+        self.is_order_guessed = false;
+        Ok(())
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_order_guessed(&self) -> bool {
+        self.is_order_guessed
     }
 
     /// The stream that orders access to the array.

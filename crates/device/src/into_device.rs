@@ -40,6 +40,7 @@ impl<T: Plain> IntoDevice<T> for DeviceArray<T> {
             return self.set_stream(stream).map(|()| self);
         }
         let mut copy = DeviceArray::uninitialized(stream, self.layout().clone())?;
+        copy.is_order_guessed = self.is_order_guessed;
         let most = PIECE.div_ceil(size_of::<T>());
         let mut room = zeroed_vec(self.len().min(most))?;
         for start in (0..self.len()).step_by(most) {

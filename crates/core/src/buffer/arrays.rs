@@ -167,5 +167,8 @@ macro_rules! on_device {
 
 on_device! {
     DeviceViewMut<'_, T> => |view| of_view(view.as_view());
-    DeviceArray<T> => |array| of_view(array.as_view()).laid_out(array.layout());
+    DeviceArray<T> => |array| Raw {
+        is_order_guessed: array.is_order_guessed(),
+        ..of_view(array.as_view()).laid_out(array.layout())
+    };
 }

@@ -112,23 +112,37 @@ impl Tensor {
     }
 
     /// The shape and order, or an error if it is contiguous in neither order. No strides mean C order,
-    /// and that of an axis of length 1 may be anything.
+    /// and that of an axis of length 1 may be anything. Where the strides leave the order open, it is C.
     pub fn layout(&self) -> Result<Layout> {
-        let (shape, Some(strides)) = (&self.shape, &self.strides) else {
-            return Ok(self.shape[..].into());
+        Ok(Layout::new(&self.shape, self.known_order()?.unwrap_or(Order::C)))
+    }
+
+    /// `None` if the strides fit both orders, and don't tell how the array was made.
+    fn known_order(&self) -> Result<Option<Order>> {
+        let shape = &self.shape;
+        let Some(strides) = self.strides.as_ref().filter(|_| !shape.is_empty()) else {
+            return Ok(Some(Order::C));
         };
-        let orders = [Order::C, Order::Fortran].map(|order| (order, dense_strides(shape, order)));
-        let fits = |dense: &[i64]| {
+        let fits = |order| {
+            let dense = dense_strides(shape, order);
             shape.contains(&0)
                 || (0..shape.len()).all(|axis| shape[axis] == 1 || strides[axis] == dense[axis])
         };
-        // Where both orders fit, the other strides may still tell how the array was made.
-        let exact = orders.iter().find(|(_, dense)| dense == strides);
-        match exact.or_else(|| orders.iter().find(|(_, dense)| fits(dense))) {
-            Some(&(order, _)) => Ok(Layout::new(shape, order)),
-            None => Err(Error::invalid(format!(
+        match (fits(Order::C), fits(Order::Fortran)) {
+            (false, false) => Err(Error::invalid(format!(
                 "the tensor is not contiguous: its shape is {shape:?}, and its strides {strides:?}"
             ))),
+            (true, false) => Ok(Some(Order::C)),
+            (false, true) => Ok(Some(Order::Fortran)),
+            (true, true) if shape.len() == 1 => Ok(Some(Order::C)),
+            (true, true) => {
+                // PyTorch gives a stride of one to every axis of under two elements, in either order.
+                let is_telling = (0..shape.len()).all(|axis| shape[axis] > 1 || strides[axis] != 1);
+                let is_exact = |order: &Order| dense_strides(shape, *order) == *strides;
+                let exact: Vec<_> =
+                    [Order::C, Order::Fortran].into_iter().filter(is_exact).collect();
+                Ok(if is_telling && exact.len() == 1 { Some(exact[0]) } else { None })
+            }
         }
     }
 
@@ -194,11 +208,18 @@ impl Tensor {
 
     /// The same memory as an array, if it may be written. Dropping that waits for `stream`, and then
     /// gives the tensor back.
+    ///
+    /// If the strides leave the order open, as those of one row or column can, calls whose result would depend on it refuse
+    /// the array until [`reshape`](DeviceArray::reshape) has named it.
     pub fn into_device_array<T: Element>(self, stream: &Stream) -> Result<DeviceArray<T>> {
         self.expect_writable()?;
         let (layout, ordinal) = (self.layout_of::<T>()?, self.ordinal()?);
+        let is_order_guessed = self.known_order()?.is_none();
+        let address = self.address as *mut u8;
         // SAFETY: the elements are writable and on that GPU, and the tensor that keeps them becomes the owner.
-        unsafe { DeviceArray::foreign(stream, ordinal, self.address as *mut u8, layout, self) }
+        let mut array = unsafe { DeviceArray::foreign(stream, ordinal, address, layout, self) }?;
+        array.is_order_guessed = is_order_guessed;
+        Ok(array)
     }
 }
 

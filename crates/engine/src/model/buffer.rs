@@ -96,7 +96,8 @@ impl<'a> Raw<'a> {
         };
         Error::invalid(format!(
             "an array of shape {:?} could be in C or in Fortran order, since an axis is broadcast or \
-             has under two elements; {advice}, or pass a HostArray, which states its order",
+             has under two elements; {advice}, or pass a HostArray, which states its order (for an imported \
+             DeviceArray, `reshape` states it)",
             self.shape
         ))
     }
