@@ -22,12 +22,9 @@ fn either_order_works_and_a_mix_is_refused() {
             let outcome = world.all_reduce(&a, &mut numbered(0, !fortran), Op::Sum);
             fails(outcome, InvalidArgument, &["order"]);
         }
-        for (shape, fortran, whole) in [
-            ((5, 1), true, [5, 2]),
-            ((1, 5), true, [1, 10]),
-            ((5, 1), false, [10, 1]),
-            ((1, 5), false, [2, 5]),
-        ] {
+        for (shape, fortran, whole) in
+            [((5, 1), true, [5, 2]), ((5, 1), false, [10, 1]), ((1, 5), false, [2, 5])]
+        {
             let part = Array2::<u8>::zeros(shape.set_f(fortran));
             assert_eq!(world.all_gather_shaped(&part, 0).unwrap().shape(), whole);
         }
@@ -129,6 +126,19 @@ fn a_permuted_view_is_read_as_it_is_indexed_or_refused() {
             InvalidArgument,
             &["broadcast"],
         );
+    });
+}
+
+#[test]
+fn a_vector_with_a_new_first_axis_is_not_taken_for_fortran_order() {
+    common::on_threads(2, allcomm::Config::new(), |world| {
+        let row = arr1(&[world.rank(), 7, 8]).insert_axis(Axis(0));
+        fails(world.all_gather_shaped(&row, 0), InvalidArgument, &["shape [1, 3]", "HostArray"]);
+        let mut whole = Array2::zeros((2, 3));
+        world.all_gather(&row, &mut whole).unwrap();
+        assert_eq!(whole, ndarray::arr2(&[[0, 7, 8], [1, 7, 8]]));
+        let sum = world.all_reduce_shaped(&row, Op::Sum).unwrap();
+        assert_eq!(sum, ndarray::arr2(&[[1, 14, 16]]).into_dyn());
     });
 }
 

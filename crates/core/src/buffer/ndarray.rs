@@ -42,6 +42,9 @@ fn reading(shape: &[usize], strides: &[isize]) -> Reading {
     let long = with_steps.clone().filter(|axis| axis.len > 1);
     if !long.clone().is_sorted_by(|a, b| a.is_faster_than(*b)) {
         Reading::Certain(Order::C)
+    } else if matches!((shape, strides), ([1, _], [1, _])) {
+        // A row in Fortran order has the strides of a vector to which `insert_axis` has given a first axis.
+        Reading::Guessed(Order::Fortran)
     } else if axes.is_sorted_by(|a, b| a.is_faster_than(*b)) {
         Reading::Certain(Order::Fortran)
     } else if long.count() > 1 {
