@@ -16,7 +16,8 @@ use crate::wildcards::Source;
 /// `serde_json::Value` a struct. Structs and enums must have the same names, which `#[serde(rename)]` can give them.
 ///
 /// Only what a type's `Serialize` writes can arrive. So a `#[serde(skip)]` field gets its default, and of two variants of an
-/// untagged enum that write the same data, the first arrives.
+/// untagged enum that write the same data, the first arrives. Serde writes a list and a set alike, so a set takes a list
+/// that has no repeats, and its order is lost.
 ///
 /// In a collective, a value that any rank fails to encode or decode is an error on all, and the communicator goes on. Values
 /// nest up to 256 deep. Decoding needs room in the address space for four times a collection's elements, or gives

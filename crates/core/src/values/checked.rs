@@ -10,7 +10,8 @@ use bytemuck::{Pod, Zeroable};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::decoder::{Decoder, Doubt};
+use super::decoder::Decoder;
+use super::doubts::Doubt;
 use super::encoder::Encoder;
 use super::fingerprint::{Likeness, fingerprint};
 use super::format::{Coded, Failure, Reader, Tag, malformed};
@@ -75,15 +76,15 @@ fn read_name<'a>(input: &mut Reader<'a>) -> Coded<&'a str> {
 }
 
 fn decode_exactly<T: Serialize + DeserializeOwned>(sent: Reader, is_same_type: bool) -> Coded<T> {
-    let mut decoder = Decoder::new(sent, is_same_type);
+    let mut decoder = Decoder::new(sent);
     let value = T::deserialize(&mut decoder)?;
     if !decoder.input.0.is_empty() {
         return Err(Failure::new("part of it would be left over"));
     }
-    let likeness = match decoder.doubt {
-        Doubt::None => return Ok(value),
-        Doubt::Data if !is_same_type => Likeness::Data,
-        Doubt::Data | Doubt::Types => Likeness::Types,
+    let likeness = match decoder.doubts.worst {
+        Doubt::None if is_same_type => return Ok(value),
+        Doubt::None | Doubt::Data if !is_same_type => Likeness::Data,
+        _ => Likeness::Types,
     };
     let mut encoder = Encoder::new();
     value.serialize(&mut encoder)?;
@@ -93,7 +94,8 @@ fn decode_exactly<T: Serialize + DeserializeOwned>(sent: Reader, is_same_type: b
         return Ok(value);
     }
     Err(Failure::new(
-        "it would arrive changed, as when a number is rounded, a field is left out or filled in, or an \
-         untagged enum takes another variant; receive the type that was sent, and give enums a tag",
+        "it would arrive changed, as when a number is rounded, a field is left out or filled in, a \
+         struct or an enum has another name, or an untagged enum takes another variant; receive the \
+         type that was sent, and give enums a tag",
     ))
 }

@@ -1,34 +1,20 @@
 //! Reading a value in our [format](super::format).
 //!
-//! The decoder refuses a struct or an enum of another name, an option in place of none or the reverse, and anything that is
-//! left over. Where a type takes something other than it asked for, or asks for anything, the decoder can't tell what
-//! becomes of the data, and notes a [`Doubt`].
-
-use std::any::type_name;
+//! The decoder refuses anything that is left over. Where a type takes something other than it asked for, or asks for
+//! anything, the decoder can't tell what becomes of the data, and notes a [`Doubt`]. It can't refuse such a value itself,
+//! since a type may well write one thing and read another, as with `#[serde(try_from)]`.
 
 use serde::de::value::BorrowedStrDeserializer;
 use serde::de::{self, DeserializeSeed, Deserializer, Visitor};
 
 use super::budget::Budget;
-use super::format::{Coded, Failure, Reader, Tag, malformed, with_numbers};
-use super::numbers::NumberItems;
-
-/// How far the decoded value may differ from the encoded one, unknown to the decoder.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Doubt {
-    /// Each part was taken as what it is.
-    None,
-    /// Something may have been rounded, left out or filled in.
-    Data,
-    /// Serde has set part of it aside, as for an untagged enum, so not even names and types have been compared.
-    Types,
-}
+use super::doubts::{Doubt, Doubts};
+use super::format::{Coded, Failure, Numbers, Reader, Tag, malformed, with_numbers};
+use super::numbers::{NumberItems, visit_number};
 
 pub struct Decoder<'de> {
     pub input: Reader<'de>,
-    pub doubt: Doubt,
-    /// A type that encodes one thing and asks for another is not refused its own values.
-    is_same_type: bool,
+    pub doubts: Doubts,
     budget: Budget,
 }
 
@@ -38,23 +24,13 @@ fn left_over(left: usize, len: usize) -> Failure {
 }
 
 impl<'de> Decoder<'de> {
-    pub fn new(input: Reader<'de>, is_same_type: bool) -> Self {
-        let doubt = if is_same_type { Doubt::None } else { Doubt::Data };
-        Self { input, doubt, is_same_type, budget: Budget::new() }
-    }
-
-    #[inline]
-    fn note(&mut self, doubt: Doubt) {
-        self.doubt = self.doubt.max(doubt);
+    pub fn new(input: Reader<'de>) -> Self {
+        Self { input, doubts: Doubts::default(), budget: Budget::new() }
     }
 
     /// Gives the `visitor` whatever comes next. Names are passed over, and a variant is a string or a map of one entry.
     fn visit<V: Visitor<'de>>(&mut self, visitor: V) -> Coded<V::Value> {
-        let mut tag = self.input.tag()?;
-        while tag == Tag::Name {
-            self.input.bytes()?;
-            tag = self.input.tag()?;
-        }
+        let tag = self.input.tag_after_names()?;
         match tag {
             Tag::Unit => visitor.visit_unit(),
             Tag::False | Tag::True => visitor.visit_bool(tag == Tag::True),
@@ -77,8 +53,11 @@ impl<'de> Decoder<'de> {
             }
             Tag::Seq => self.visit_items(|items| visitor.visit_seq(items)),
             Tag::Map => self.visit_items(|items| visitor.visit_map(items)),
-            Tag::Numbers => self.visit_numbers(visitor),
-            _ => self.input.number(tag)?.deserialize_any(visitor),
+            Tag::Numbers => {
+                let numbers = self.input.numbers()?;
+                self.visit_numbers(numbers, visitor)
+            }
+            _ => visit_number(self.input.number(tag)?, visitor),
         }
     }
 
@@ -95,11 +74,14 @@ impl<'de> Decoder<'de> {
     }
 
     #[inline]
-    fn visit_numbers<V: Visitor<'de>>(&mut self, visitor: V) -> Coded<V::Value> {
-        let numbers = self.input.numbers()?;
+    fn visit_numbers<V: Visitor<'de>>(
+        &mut self,
+        numbers: Numbers<'de>,
+        visitor: V,
+    ) -> Coded<V::Value> {
         let len = numbers.len();
         let promised = self.budget.promised;
-        let mut items = NumberItems::new(numbers, &mut self.budget);
+        let mut items = NumberItems::new(numbers, &mut self.budget, &mut self.doubts);
         let value = visitor.visit_seq(&mut items)?;
         let left = items.numbers.len();
         self.budget.promised = promised;
@@ -113,7 +95,7 @@ impl<'de> Decoder<'de> {
             tag if usual.contains(&tag) => self.visit(visitor),
             Tag::Name | Tag::None | Tag::Some => self.unexpected(visitor),
             _ => {
-                self.note(Doubt::Data);
+                self.doubts.note(Doubt::Data);
                 self.visit(visitor)
             }
         }
@@ -133,15 +115,16 @@ impl<'de> Decoder<'de> {
     /// For a value that is of another type than the `visitor` asked for.
     #[cold]
     fn unexpected<V: Visitor<'de>>(&mut self, visitor: V) -> Coded<V::Value> {
-        if self.is_same_type {
-            self.note(Doubt::Data);
-            return self.visit(visitor);
-        }
-        let found = match self.input.tag()? {
-            Tag::Name => self.input.text()?.into(),
-            tag => format!("{tag:?}").to_lowercase(),
-        };
-        Err(de::Error::invalid_type(de::Unexpected::Other(&found), &visitor))
+        self.doubts.note(Doubt::Types);
+        self.visit(visitor)
+    }
+
+    /// Runs `visit` inside an option or a newtype that the sender didn't write.
+    fn assume_wrapper<T>(&mut self, visit: impl FnOnce(&mut Self) -> Coded<T>) -> Coded<T> {
+        self.doubts.assume_wrapper()?;
+        let value = visit(self);
+        self.doubts.close_wrapper();
+        value
     }
 
     /// For the map of a struct that has these `fields`.
@@ -149,7 +132,7 @@ impl<'de> Decoder<'de> {
     fn fields<V: Visitor<'de>>(&mut self, fields: &[&str], visitor: V) -> Coded<V::Value> {
         let mut ahead = self.input;
         if ahead.tag()? != Tag::Map || ahead.length()? != fields.len() {
-            self.note(Doubt::Data);
+            self.doubts.note(Doubt::Data);
         }
         self.unnamed(&[Tag::Map], visitor)
     }
@@ -165,7 +148,7 @@ macro_rules! deserialize_numbers {
             }
             let number = ahead.number(Tag::$tag)?;
             self.input = ahead;
-            number.$deserialize(visitor)
+            visitor.$visit($type::from_le_bytes(number.array()?))
         }
     )*};
 }
@@ -192,7 +175,6 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
         deserialize_bytes => Bytes,
         deserialize_byte_buf => Bytes,
         deserialize_unit => Unit,
-        deserialize_seq => Seq | Numbers,
         deserialize_map => Map,
     }
 
@@ -201,9 +183,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
     }
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
-        // `Content` is the private type in which serde's derive sets data aside. Its name is the only sign of that.
-        let is_set_aside = type_name::<V::Value>().contains("::content::Content");
-        self.note(if is_set_aside { Doubt::Types } else { Doubt::Data });
+        self.doubts.note_any::<V::Value>();
         self.visit(visitor)
     }
 
@@ -224,10 +204,25 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
 
     #[inline]
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
-        match self.input.peek()? {
-            Tag::None | Tag::Some => self.visit(visitor),
-            _ => self.unexpected(visitor),
+        if matches!(self.input.peek()?, Tag::None | Tag::Some) {
+            return self.visit(visitor);
         }
+        let mut ahead = self.input;
+        match ahead.tag_after_names()? {
+            Tag::None | Tag::Some | Tag::Unit => self.unexpected(visitor),
+            _ => self.assume_wrapper(|decoder| visitor.visit_some(decoder)),
+        }
+    }
+
+    #[inline]
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
+        if self.input.peek()? != Tag::Bytes {
+            return self.unnamed(&[Tag::Seq, Tag::Numbers], visitor);
+        }
+        self.doubts.note(Doubt::Data);
+        self.input.tag()?;
+        let numbers = Numbers::of_bytes(self.input.bytes()?);
+        self.visit_numbers(numbers, visitor)
     }
 
     #[inline]
@@ -248,13 +243,10 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
         name: &str,
         visitor: V,
     ) -> Coded<V::Value> {
-        if !self.takes_name(name)? {
-            if !self.is_same_type {
-                return self.unexpected(visitor);
-            }
-            self.note(Doubt::Data);
+        match self.takes_name(name)? {
+            true => visitor.visit_newtype_struct(self),
+            false => self.assume_wrapper(|decoder| visitor.visit_newtype_struct(decoder)),
         }
-        visitor.visit_newtype_struct(self)
     }
 
     #[inline]
@@ -289,21 +281,19 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
         _variants: &[&str],
         visitor: V,
     ) -> Coded<V::Value> {
-        if !self.takes_name(name)? {
-            if !self.is_same_type || self.input.peek()? != Tag::Name {
-                return self.unexpected(visitor);
-            }
-            // The enum is renamed in one direction only.
-            self.input.tag()?;
-            self.input.bytes()?;
+        let is_as_asked =
+            self.takes_name(name)? && matches!(self.input.peek()?, Tag::UnitVariant | Tag::Variant);
+        if !is_as_asked {
+            self.doubts.note(Doubt::Types);
         }
-        match self.input.peek()? {
-            Tag::UnitVariant | Tag::Variant => {
-                let has_value = self.input.tag()? == Tag::Variant;
-                visitor.visit_enum(Variant { decoder: self, has_value })
-            }
-            _ => self.unexpected(visitor),
-        }
+        let mut ahead = self.input;
+        let has_value = match ahead.tag_after_names()? {
+            Tag::Variant => true,
+            Tag::UnitVariant | Tag::Str => false,
+            _ => return self.unexpected(visitor),
+        };
+        self.input = ahead;
+        visitor.visit_enum(Variant { decoder: self, has_value })
     }
 }
 
@@ -414,7 +404,7 @@ impl<'de> de::VariantAccess<'de> for Variant<'_, 'de> {
 
 /// A variant that holds a value, for a type that asked for anything.
 struct VariantAsMap<'a, 'de> {
-    /// Until it has been read.
+    /// The variant's name, until it has been read.
     name: Option<&'de str>,
     decoder: &'a mut Decoder<'de>,
 }

@@ -2,13 +2,7 @@
 
 use serde::ser::{self, Serialize};
 
-use super::format::{Coded, Failure, LONG, Tag, with_numbers};
-
-/// How deep sequences, maps, structs and variants may nest. Every level takes stack, here and at the receiver.
-const MOST_CONTAINERS: usize = 256;
-
-/// The same for options and newtypes, of which a level of a list or a tree often has two.
-const MOST_WRAPPERS: usize = 2 * MOST_CONTAINERS;
+use super::format::{Coded, Failure, LONG, MOST_CONTAINERS, MOST_WRAPPERS, Tag, with_numbers};
 
 /// Enough for a short value and its type's name, which then allocate once.
 const FIRST_CAPACITY: usize = 256;
@@ -18,8 +12,9 @@ const SLOW_GROWTH: usize = 16;
 
 pub struct Encoder {
     bytes: Vec<u8>,
-    /// Those that are open.
+    /// How many sequences, maps, structs and variants are open.
     containers: usize,
+    /// How many options and newtypes are open.
     wrappers: usize,
 }
 

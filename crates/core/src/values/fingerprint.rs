@@ -4,12 +4,13 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
-use super::format::{Coded, Number, Reader, Tag};
+use super::format::{Coded, Number, Numbers, Reader, Tag};
 
 /// What two values must have in common.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Likeness {
-    /// The data, as JSON would hold it. Names of types, widths of numbers and a `Some` around a value don't count.
+    /// The data, as JSON would hold it. Names of types, widths of numbers and a `Some` around a value don't count, and
+    /// bytes are a sequence of numbers.
     Data,
     /// The data, and all their types.
     Types,
@@ -19,7 +20,7 @@ fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
-/// Of the value that comes next in `input`, which it reads.
+/// Reads the value that comes next in `input`, and returns its hash.
 pub fn fingerprint(input: &mut Reader, likeness: Likeness) -> Coded<u64> {
     let is_loose = likeness == Likeness::Data;
     let tag = input.tag()?;
@@ -32,6 +33,7 @@ pub fn fingerprint(input: &mut Reader, likeness: Likeness) -> Coded<u64> {
             if is_loose && inner != hash(Tag::Unit) { inner } else { hash((tag, inner)) }
         }
         Tag::Char | Tag::UnitVariant if is_loose => hash((Tag::Str, input.bytes()?)),
+        Tag::Bytes if is_loose => of_numbers(Numbers::of_bytes(input.bytes()?), likeness)?,
         Tag::Char | Tag::UnitVariant | Tag::Str | Tag::Bytes => hash((tag, input.bytes()?)),
         Tag::Name => {
             let name = input.bytes()?;
@@ -54,15 +56,17 @@ pub fn fingerprint(input: &mut Reader, likeness: Likeness) -> Coded<u64> {
             }
             hash((tag, sum))
         }
-        Tag::Numbers => {
-            let mut sum = 0u64;
-            for number in input.numbers()? {
-                sum = sum.wrapping_add(of_number(number, likeness)?);
-            }
-            hash((Tag::Seq, sum))
-        }
+        Tag::Numbers => of_numbers(input.numbers()?, likeness)?,
         _ => of_number(input.number(tag)?, likeness)?,
     })
+}
+
+fn of_numbers(numbers: Numbers, likeness: Likeness) -> Coded<u64> {
+    let mut sum = 0u64;
+    for number in numbers {
+        sum = sum.wrapping_add(of_number(number, likeness)?);
+    }
+    Ok(hash((Tag::Seq, sum)))
 }
 
 fn of_number(number: Number, likeness: Likeness) -> Coded<u64> {

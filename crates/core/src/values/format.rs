@@ -52,6 +52,12 @@ pub enum Tag {
 /// The first byte of a length that needs more than one.
 pub const LONG: u8 = u8::MAX;
 
+/// How deep sequences, maps, structs and variants may nest. Every level takes stack, at the sender and at the receiver.
+pub const MOST_CONTAINERS: usize = 256;
+
+/// The same for options and newtypes, of which a level of a list or a tree often has two.
+pub const MOST_WRAPPERS: usize = 2 * MOST_CONTAINERS;
+
 /// Calls a macro with each number's type and tag, and serde's three methods for it.
 macro_rules! with_numbers {
     ($macro:ident) => {
@@ -160,6 +166,12 @@ pub struct Numbers<'a> {
     chunks: std::slice::ChunksExact<'a, u8>,
 }
 
+impl<'a> Numbers<'a> {
+    pub fn of_bytes(bytes: &'a [u8]) -> Self {
+        Self { tag: Tag::U8, chunks: bytes.chunks_exact(1) }
+    }
+}
+
 impl<'a> Iterator for Numbers<'a> {
     type Item = Number<'a>;
 
@@ -213,6 +225,17 @@ impl<'a> Reader<'a> {
     #[inline]
     pub fn text(&mut self) -> Coded<&'a str> {
         str::from_utf8(self.bytes()?).map_err(|_| malformed())
+    }
+
+    /// Passes over the names of types, and reads the tag of the value that they stand before.
+    #[inline]
+    pub fn tag_after_names(&mut self) -> Coded<Tag> {
+        let mut tag = self.tag()?;
+        while tag == Tag::Name {
+            self.bytes()?;
+            tag = self.tag()?;
+        }
+        Ok(tag)
     }
 
     /// The number whose `tag` has just been read.

@@ -8,6 +8,7 @@ mod budget;
 mod calls;
 mod checked;
 mod decoder;
+mod doubts;
 mod encoder;
 mod fingerprint;
 mod format;

@@ -1,6 +1,8 @@
 //! A value arrives as it was sent, or gives a `Mismatch`.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::ffi::CString;
 use std::fmt::Debug;
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -9,7 +11,7 @@ use allcomm::ErrorKind::Mismatch;
 use allcomm::Result;
 use fastrand::Rng;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Value, json};
 
 use crate::common::fails;
@@ -192,4 +194,109 @@ fn so_is_its_own_type_if_that_would() {
     }
     refused::<Forgetful>(&Forgetful { unread: 7, unsent: 2 });
     refused::<Forgetful>(&Forgetful { unread: 0, unsent: 0 });
+}
+
+types! {
+    /// It is written under its own name, and read under that of the type that it is made from.
+    #[serde(from = "Position")]
+    struct Checked { x: f64, y: f64 }
+
+    #[serde(from = "UncheckedRoot")]
+    struct Root(Tree);
+    struct UncheckedRoot(Tree);
+
+    enum Level { Low, High }
+
+    /// Each field is written as one of serde's types and read as another, as JSON and CBOR allow.
+    struct Handwritten {
+        #[serde(serialize_with = "without_some")]
+        date: Option<String>,
+        #[serde(serialize_with = "as_text")]
+        level: Level,
+        #[serde(serialize_with = "as_bytes")]
+        blob: Vec<u8>,
+        #[serde(deserialize_with = "from_optional_meters")]
+        lengths: Vec<f64>,
+    }
+
+    struct Onion(Option<Box<Onion>>);
+}
+
+impl From<Position> for Checked {
+    fn from(Position { x, y }: Position) -> Self {
+        Self { x, y }
+    }
+}
+
+impl From<UncheckedRoot> for Root {
+    fn from(root: UncheckedRoot) -> Self {
+        Self(root.0)
+    }
+}
+
+fn without_some<S: Serializer>(text: &Option<String>, to: S) -> Result<S::Ok, S::Error> {
+    match text {
+        Some(text) => to.serialize_str(text),
+        None => to.serialize_none(),
+    }
+}
+
+fn as_text<S: Serializer>(level: &Level, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_str(&format_args!("{level:?}"))
+}
+
+fn as_bytes<S: Serializer>(bytes: &[u8], to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_bytes(bytes)
+}
+
+fn from_optional_meters<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<f64>, D::Error> {
+    let lengths = Vec::<Option<Meters>>::deserialize(from)?;
+    Ok(lengths.into_iter().flatten().map(|length| length.0).collect())
+}
+
+#[test]
+fn a_type_may_write_one_thing_and_read_another() {
+    for date in [None, Some("2001-02-03".into())] {
+        survives(Handwritten { date, level: Level::High, blob: vec![3, 1], lengths: vec![0.5] });
+    }
+    survives(Root(Tree::Floats(vec![0.5])));
+}
+
+#[test]
+fn a_type_that_is_read_through_another_arrives_from_a_slice() {
+    let checked = [Checked { x: 1.0, y: 2.0 }];
+    assert_eq!(arrives_as::<Vec<Checked>>(&checked[..]).unwrap(), checked);
+}
+
+#[test]
+fn bytes_are_a_sequence_of_u8() {
+    assert_eq!(arrives_as::<CString>(&vec![3u8, 1]).unwrap().as_bytes(), [3, 1]);
+    assert_eq!(arrives_as::<Vec<u8>>(c"ab").unwrap(), b"ab");
+    assert_eq!(arrives_as::<Cow<[u8]>>(&b"ab"[..]).unwrap(), &b"ab"[..]);
+    refused::<[u8; 1]>(c"ab");
+    refused::<BTreeSet<u8>>(c"aa");
+}
+
+#[test]
+fn what_the_sender_did_not_write_is_never_added() {
+    refused::<Level>("Low");
+    refused::<Option<Option<u8>>>(&Some(3u8));
+    refused::<Vec<Option<u8>>>(&vec![3u8]);
+    // Each layer of this type asks for another, and reads nothing.
+    refused::<Onion>(&3u8);
+    refused::<Vec<Onion>>(&vec![3u8]);
+}
+
+/// Two builds of one program may differ like this.
+#[test]
+fn a_type_of_the_same_name_may_not_round() {
+    let sent = {
+        types! { struct Samples(Vec<f64>); }
+        Samples(vec![1e300])
+    };
+    {
+        types! { struct Samples(Vec<f32>); }
+        assert_eq!(std::any::type_name::<Samples>(), std::any::type_name_of_val(&sent));
+        refused::<Samples>(&sent);
+    }
 }
