@@ -110,6 +110,12 @@ impl<T: Task> Queue<T> {
         self.unfinished.load(Ordering::Acquire) == 0
     }
 
+    /// The error of the oldest call that has failed, and whose outcome has not been taken.
+    pub fn first_failure(&self) -> Option<Error> {
+        let state = lock(&self.state);
+        state.failures.iter().min_by_key(|failure| failure.0).map(|failure| failure.1.clone())
+    }
+
     /// Waits for every call started.
     #[cold]
     pub fn drain(&self) {
