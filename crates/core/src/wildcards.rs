@@ -127,8 +127,8 @@ impl Communicator {
     }
 
     /// Says that the messages that this rank has not received when it leaves this communicator are of no use, as when a search
-    /// has found its answer. Otherwise one that is left behind makes the job fail. A send that is still waiting for its
-    /// receive by then gets [`PeerLeft`](crate::ErrorKind::PeerLeft), as does any that comes later.
+    /// has found its answer. Their sends succeed, and so do all later ones. Without this call, one that is left behind
+    /// makes the job fail.
     pub fn discard_rest(&self) {
         self.raw.discard_rest();
     }

@@ -16,7 +16,10 @@ const MANY: usize = 257;
 /// A rank that is no power of two away from rank 0, either way round.
 const STRANGER: usize = 100;
 
-/// Has rank 1 of three die where the launcher doesn't see it, and rank 0 `wait` for it with no timeout. Rank 2 stays.
+/// A tag that no wait takes.
+const CHATTER: u32 = 9;
+
+/// Has rank 1 of three die where the launcher doesn't see it, and rank 0 `wait` for it with no timeout. Rank 2 chatters.
 fn notices_a_death(wait: fn(&Communicator, &mut allcomm::Halo<u8>) -> Result<()>) {
     let body = || {
         let world = allcomm::init_with(Config::new().timeout(None)).unwrap();
@@ -29,7 +32,11 @@ fn notices_a_death(wait: fn(&Communicator, &mut allcomm::Halo<u8>) -> Result<()>
             }
             // SAFETY: `raise` touches no memory.
             1 => drop(unsafe { libc::raise(libc::SIGKILL) }),
-            _ => std::thread::sleep(Duration::from_secs(300)),
+            // Packets that keep coming must not hide the death.
+            _ => loop {
+                std::thread::sleep(Duration::from_millis(5));
+                let _ = world.send(&[0u8], 0, CHATTER);
+            },
         }
     };
     let job = Job::new(3).wrap(&["sh", "-c", r#""$@" || exec sleep 300"#, "sh"]);
@@ -49,9 +56,9 @@ fn a_halo_exchange_notices_a_killed_neighbour() {
 #[test]
 fn a_wait_for_a_message_notices_a_killed_rank() {
     notices_a_death(|world, _| world.receive(&mut [0], 1, 0).map(drop));
-    notices_a_death(|world, _| world.receive_any(&mut [0], Source::Any, None).map(drop));
+    notices_a_death(|world, _| world.receive_any(&mut [0], Source::Any, Some(0)).map(drop));
     notices_a_death(|world, _| {
-        let mut request = world.start_receive_any(vec![0], Source::Any, None);
+        let mut request = world.start_receive_any(vec![0], Source::Any, Some(0));
         request.wait_timeout(Duration::MAX).map(drop)
     });
 }

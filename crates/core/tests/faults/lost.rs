@@ -158,6 +158,45 @@ fn a_message_of_any_length_can_be_discarded() {
 }
 
 #[test]
+fn every_send_to_a_rank_that_discards_the_rest_succeeds() {
+    on_threads_and_processes(2, |world| {
+        if world.rank() == 1 {
+            world.discard_rest();
+            return world.barrier().unwrap();
+        }
+        let early = [3, LONG].map(|len| world.start_send_synchronous(vec![1; len], 1, 0));
+        world.barrier().unwrap();
+        allcomm::wait_all(early).unwrap();
+        fails(world.probe(Some(1), None), PeerLeft, &[]);
+        world.send(&[1], 1, 0).and_then(|()| world.send(&vec![1; LONG], 1, 0)).unwrap();
+    });
+}
+
+#[test]
+fn what_is_still_held_at_the_end_counts_as_dropped() {
+    loses(InvalidArgument, &["accumulation was started and never finished"], |world| {
+        let halo = Box::leak(Box::new(Halo::indexed(world, 1, &[1 - world.rank()])?));
+        halo.start_accumulate(&[1, 2], Op::Sum).map(drop)
+    });
+    loses(Mismatch, &["a request that was dropped failed"], |world| {
+        std::mem::forget(world.start_broadcast(vec![0; 1 + world.rank()], 0));
+        world.barrier()
+    });
+}
+
+#[test]
+fn a_sender_whose_backlog_takes_all_memory_gets_an_error() {
+    Job::new(1).test(|| {
+        let world = allcomm::init().unwrap();
+        world.discard_rest();
+        let limit = Limit::little_memory();
+        let outcome = (0u64..).try_for_each(|number| world.send(&[number; 100], 0, 0));
+        drop(limit);
+        fails(outcome, OutOfMemory, &[]);
+    });
+}
+
+#[test]
 fn a_message_from_a_gpu_can_be_discarded() {
     Job::new(2).test(|| {
         let (world, sim, stream) = simulated(Config::new());

@@ -17,6 +17,7 @@ use crate::model::describe::{DeviceArrays, Shape, Work};
 use crate::model::stats::Stats;
 use crate::progress::job::Closable;
 use crate::progress::member::Member;
+use crate::sys::losses::ErrorKeeper;
 
 pub(crate) struct Instance {
     pub member: Arc<Member>,
@@ -178,6 +179,13 @@ impl Instance {
         Ok(queue.push(Queued { owner: self.clone(), call, work, shape, batch, marks, reservation }))
     }
 
+    /// Leaves the job to find out whether the program ever waits for the started calls that have failed.
+    fn hand_over_failures(&self) {
+        if self.parts.queue.first_failure().is_some() {
+            self.member.job.losses.watch(Arc::<Queue<Queued>>::downgrade(&self.parts.queue));
+        }
+    }
+
     /// Marks the work so far on the arrays' streams, and moves the arrays to the side stream.
     fn move_aside(
         &self,
@@ -227,6 +235,12 @@ impl Task for Queued {
     }
 }
 
+impl ErrorKeeper for Queue<Queued> {
+    fn unreported(&self) -> Option<Error> {
+        self.first_failure()
+    }
+}
+
 impl Closable for Instance {
     fn try_close(&self) -> bool {
         let is_free = self.parts.queue.is_empty();
@@ -239,6 +253,11 @@ impl Closable for Instance {
             }
             _ => return false,
         }
+        // The program still holds the halo, but can no longer finish with it.
+        if self.member.accumulations.load(Relaxed) > 0 {
+            self.member.lose_accumulation();
+        }
+        self.hand_over_failures();
         true
     }
 
@@ -253,6 +272,7 @@ impl Drop for Instance {
             // A call that a panic cut short must not be reported to the others as complete.
             drop(self.lock_engine());
             self.parts.queue.close();
+            self.hand_over_failures();
             // SAFETY: they are not used again.
             unsafe { ManuallyDrop::drop(&mut self.parts) };
         }

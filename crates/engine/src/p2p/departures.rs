@@ -1,6 +1,6 @@
 //! The ranks that have left a communicator, and what to tell the operations that need them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use allcomm_types::{Error, ErrorKind, lock};
 
@@ -9,6 +9,8 @@ use crate::transport::comm::Comm;
 #[derive(Default)]
 pub(super) struct Departures {
     causes: BTreeMap<usize, Error>,
+    /// Those of them that have said that any more messages are of no use.
+    pub discarders: BTreeSet<usize>,
     /// The failures among those that no probe for any rank has reported.
     untold: VecDeque<Error>,
     /// How many of the threads' failures have been looked at.

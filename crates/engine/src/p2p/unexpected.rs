@@ -8,6 +8,7 @@ use allcomm_types::{Error, ErrorKind, Result};
 use super::message::Message;
 use super::queues::{Key, Queues};
 use crate::sys::output::warn;
+use crate::sys::reserve::Reserve;
 use crate::transport::packet::{Envelope, MAX_BODY, Packet};
 
 const WARN_FROM: usize = 256 << 20;
@@ -17,9 +18,6 @@ const OVERHEAD: usize = 128;
 
 /// Up to this many buffers are kept for reuse. A longer queue gets buffers that only just fit.
 const SPARE: usize = 64;
-
-/// The bytes that a long queue holds back. Small messages can take the very last of the memory, and reporting that needs some.
-const RESERVE: usize = 4 << 20;
 
 /// The most messages that a report lists.
 const LISTED: usize = 3;
@@ -41,8 +39,8 @@ impl StoredPacket {
 pub(super) struct Unexpected {
     queues: Queues<StoredPacket>,
     spare: Vec<Vec<u8>>,
-    /// Only its capacity is used: the [`RESERVE`].
-    reserve: Vec<u8>,
+    /// Held once the queue is long.
+    reserve: Reserve,
     count: usize,
     bytes: usize,
     limit: usize,
@@ -71,7 +69,7 @@ impl Unexpected {
         };
         let room = if self.count < SPARE { body.len().max(MAX_BODY) } else { body.len() };
         if bytes > self.limit || self.make_room(&mut copy, room).is_err() {
-            self.reserve = Vec::new();
+            self.reserve.release();
             let why = if bytes > self.limit {
                 "the limit is ALLCOMM_UNRECEIVED_LIMIT"
             } else {
@@ -92,7 +90,7 @@ impl Unexpected {
     /// Has the memory ready for one more message, whose `copy` needs so many `bytes`.
     fn make_room(&mut self, copy: &mut Vec<u8>, bytes: usize) -> Result<(), TryReserveError> {
         if self.count >= SPARE {
-            self.reserve.try_reserve_exact(RESERVE)?;
+            self.reserve.hold()?;
         }
         self.queues.try_reserve()?;
         copy.try_reserve_exact(bytes)

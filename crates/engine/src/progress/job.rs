@@ -266,10 +266,12 @@ impl Job {
         owners.iter().filter(|owner| !owner.try_close()).count() == 0
     }
 
-    /// Ends the communicators that calls are still using.
-    pub fn give_up_open(&self, cause: &Error) {
-        let owners: Vec<_> = lock(&self.open).iter().filter_map(Weak::upgrade).collect();
-        owners.iter().filter(|owner| !owner.try_close()).for_each(|owner| owner.give_up(cause));
+    /// Ends the communicators that calls are still using, and returns whether there were any.
+    pub fn give_up_open(&self, cause: &Error) -> bool {
+        let mut owners: Vec<_> = lock(&self.open).iter().filter_map(Weak::upgrade).collect();
+        owners.retain(|owner| !owner.try_close());
+        owners.iter().for_each(|owner| owner.give_up(cause));
+        !owners.is_empty()
     }
 
     /// Ends all communicators, and fails the job.

@@ -27,6 +27,8 @@ pub(crate) struct Member {
     rings: OnceLock<Arc<Rings>>,
     /// The halo exchanges that another thread has yet to make.
     pub(super) deferred_exchanges: AtomicUsize,
+    /// The halos' accumulations that have been started, and neither finished nor given up.
+    pub accumulations: AtomicUsize,
     /// How many waits of the program's for a started collective have a deadline of their own, which replaces ours.
     pub patience: Arc<AtomicUsize>,
 }
@@ -49,6 +51,7 @@ impl Member {
             placement,
             rings: OnceLock::new(),
             deferred_exchanges: AtomicUsize::new(0),
+            accumulations: AtomicUsize::new(0),
             patience: Arc::default(),
         }
     }
@@ -160,6 +163,17 @@ impl Member {
     pub fn give_up_for_program(&self, error: &Error) {
         self.link.has_told.store(true, Relaxed);
         self.give_up(&mut self.link.control(), error);
+    }
+
+    /// Records that an accumulation will never be finished.
+    #[cold]
+    pub fn lose_accumulation(&self) {
+        // An error that has ended the communicator speaks for itself.
+        if !self.job.origin.is_inherited() && self.link.gave_up.get().is_none() {
+            self.job.losses.add(Error::invalid(
+                "a halo's accumulation was started and never finished, so the neighbours' ghosts were not added",
+            ));
+        }
     }
 
     /// Fails the job if the `error` that the program is about to get comes of a rank's death.

@@ -19,6 +19,9 @@ use crate::sys::output::warn;
 /// Two ranks that are both in a send to the other for this long are told so, ahead of the usual warning.
 const MUTUAL_AFTER: Duration = Duration::from_secs(1);
 
+/// A wait that has lasted this long starts to look for ranks that have died. Short ones must not pay for that.
+const INQUIRE_AFTER: Duration = Duration::from_millis(20);
+
 /// An operation, as its errors begin: `receive from rank 2 (tag 5)`.
 #[derive(Clone, Copy)]
 pub(crate) struct Label {
@@ -161,7 +164,7 @@ impl Pauses {
             }
             None => {
                 self.wait.clock.tick();
-                if let Some(member) = member.filter(|_| self.wait.clock.is_napping()) {
+                if let Some(member) = member.filter(|_| self.wait.clock.waited >= INQUIRE_AFTER) {
                     // An error in sending comes again in the caller's poll.
                     let _ = member.link.control().inquire(None, Waiting::ForMessage);
                 }
@@ -186,11 +189,12 @@ impl LongWait {
         link.gave_up.get().map_or(Ok(()), |error| Err(error.clone()))?;
         let waiting = if label.is_exchange() { Waiting::InCollective } else { Waiting::ForMessage };
         let mut has_read = has_read;
-        if clock.is_napping() {
+        let inquires = clock.waited >= INQUIRE_AFTER;
+        if inquires {
             link.control().inquire(label.peer, waiting)?;
         }
         // Only a whole poll finds the ranks whose processes have ended.
-        if clock.is_napping() || link.comm.switch().is_some() {
+        if inquires || link.comm.switch().is_some() {
             has_read |= link.control().poll(label.is_exchange())?;
         }
         // The job is going to fail, so nothing is gained by waiting out a deadline of our own.

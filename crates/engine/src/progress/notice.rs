@@ -30,10 +30,12 @@ pub(crate) struct Notice {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Postscript {
-    /// The halo exchanges that the two ranks have begun with each other.
-    pub exchanges: u64,
     /// How many of that rank's short messages have arrived. Any later ones are lost.
     pub arrivals: u64,
+    /// The halo exchanges that the two ranks have begun with each other.
+    pub exchanges: u32,
+    /// It is 1 if all messages to the rank that leaves are discarded on purpose.
+    pub discards_rest: u32,
 }
 
 impl Notice {

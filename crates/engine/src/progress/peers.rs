@@ -106,8 +106,11 @@ impl Peers {
         postscript: Option<Postscript>,
     ) {
         let postscript = postscript.filter(|_| notice.orderly);
+        if postscript.is_some_and(|it| it.discards_rest == 1) {
+            messages.note_discarder(rank);
+        }
         messages.peer_left(rank, &notice.cause, notice.orderly);
-        messages.halos.peer_left(rank, &notice.cause, postscript.map(|it| it.exchanges as u32));
+        messages.halos.peer_left(rank, &notice.cause, postscript.map(|it| it.exchanges));
         if let Some(postscript) = postscript {
             messages.check_arrivals(rank, postscript.arrivals);
         }
@@ -158,8 +161,11 @@ impl Peers {
         let (envelope, body) = notice.encode();
         let envelope = Envelope { kind: CLOSE, ..envelope };
         for &to in ranks {
-            let exchanges = messages.halos.begun_with(to).into();
-            let postscript = Postscript { exchanges, arrivals: messages.arrivals_from(to) };
+            let postscript = Postscript {
+                arrivals: messages.arrivals_from(to),
+                exchanges: messages.halos.begun_with(to),
+                discards_rest: messages.discards_rest().into(),
+            };
             // If MPI fails here, the others still have their deadline.
             let _ = messages.outbox.send(to, envelope, [bytemuck::bytes_of(&postscript), &body]);
         }

@@ -4,6 +4,7 @@
 //! communicator, and spreads with its close notice.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use allcomm_device::driver::RawStream;
 use allcomm_types::trace::{Phase, Timer};
@@ -145,6 +146,9 @@ impl Halo {
                 false => halo.lanes.start(header, Fields::Whole(&halo.arguments.addresses))?,
             }
             halo.started = Some((header, reduction));
+            if header.folds() {
+                halo.world.member().accumulations.fetch_add(1, Relaxed);
+            }
             Ok(())
         })
     }
@@ -154,7 +158,7 @@ impl Halo {
     /// # Safety
     /// As for [`exchange`](Self::exchange).
     pub unsafe fn finish<'a>(&mut self, fields: impl Iterator<Item = Raw<'a>>) -> Result<()> {
-        let Some((header, reduction)) = self.started.take() else {
+        let Some((header, reduction)) = self.take_started() else {
             return Err(Error::invalid("no exchange has been started on this halo"));
         };
         // SAFETY: the caller's promise, and their number is checked.
@@ -186,20 +190,18 @@ impl Halo {
     /// cells. What they have sent for an accumulation is lost, which will fail the job.
     #[inline]
     pub fn abandon(&mut self) {
-        if self.started.take().is_some_and(|(header, _)| header.folds()) {
-            self.lose_accumulation();
+        if self.take_started().is_some_and(|(header, _)| header.folds()) {
+            self.world.member().lose_accumulation();
         }
     }
 
-    #[cold]
-    fn lose_accumulation(&self) {
-        let member = self.world.member();
-        // An error that has ended the communicator speaks for itself.
-        if !member.job.origin.is_inherited() && member.link.gave_up.get().is_none() {
-            member.job.losses.add(Error::invalid(
-                "a halo's accumulation was started and never finished, so the neighbours' ghosts were not added",
-            ));
+    #[inline]
+    fn take_started(&mut self) -> Option<(Header, Option<Reduction>)> {
+        let (header, reduction) = self.started.take()?;
+        if header.folds() {
+            self.world.member().accumulations.fetch_sub(1, Relaxed);
         }
+        Some((header, reduction))
     }
 
     #[inline]

@@ -227,8 +227,12 @@ pub fn wind_down() -> Result<()> {
     loop {
         if running.iter().filter(|running| !running.lets_go(start.elapsed())).count() == 0 {
             let cause = Error::new(ErrorKind::Io, "it has exited with calls under way");
-            running.iter().for_each(|running| running.job.give_up_open(&cause));
-            running.iter().for_each(|running| running.report());
+            for running in &running {
+                if running.job.give_up_open(&cause) && running.job.failure.get().is_none() {
+                    running.job.losses.add(cause.clone());
+                }
+                running.report();
+            }
             let is_own = ORIGIN.get().is_some_and(|origin| !origin.is_inherited());
             return PAST_FAILURE.get().filter(|_| is_own).cloned().map_or(Ok(()), Err);
         }

@@ -79,7 +79,7 @@ fn wind_down(status: c_int) {
     // The cause is repeated, because the program may have dropped it or not yet printed it.
     match failure {
         _ if is_over && (failing || failure.is_none()) => {
-            if job.losses.first().is_some() {
+            if job.losses.settle().is_some() {
                 exit::fail_at_exit();
             }
         }

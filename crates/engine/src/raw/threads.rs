@@ -78,7 +78,7 @@ pub fn run_threads<T: Send>(
                     job.give_up_open(&cause);
                     lock(&fabric.failures).push((job.rank as u32, cause));
                 }
-                Err(_) => job.give_up_open(&failed("panicked".into())),
+                Err(_) => _ = job.give_up_open(&failed("panicked".into())),
             }
             poll_until(|| job.close_open());
             // The others may need what this rank has left under way.
@@ -118,7 +118,7 @@ pub fn run_threads<T: Send>(
         Some((_, Ok(error))) => error.map(|_| values),
         None => {
             let failure = jobs.iter().find_map(|job| job.failure.get());
-            let loss = jobs.iter().find_map(|job| job.losses.first());
+            let loss = jobs.iter().find_map(|job| job.losses.settle());
             failure.or(loss).cloned().map_or(Ok(values), Err)
         }
     }

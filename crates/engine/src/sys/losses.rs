@@ -2,11 +2,16 @@
 //!
 //! A loss makes the job end in failure. It doesn't end the job early, since the ranks may be doing work that is sound.
 
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, Weak};
 
-use allcomm_types::Error;
+use allcomm_types::{Error, lock};
 
 use super::output::warn;
+
+/// What keeps the errors of requests until the program asks for them.
+pub(crate) trait ErrorKeeper: Send + Sync {
+    fn unreported(&self) -> Option<Error>;
+}
 
 /// One rank's record of losses. It keeps the first, as one mistake in a loop can make millions.
 #[derive(Debug)]
@@ -14,11 +19,13 @@ pub(crate) struct Losses {
     /// Among all the job's ranks.
     rank: usize,
     first: OnceLock<Error>,
+    /// Those whose requests have outlived their communicators.
+    keepers: Mutex<Vec<Weak<dyn ErrorKeeper>>>,
 }
 
 impl Losses {
     pub fn of_rank(rank: usize) -> Self {
-        Self { rank, first: OnceLock::new() }
+        Self { rank, first: OnceLock::new(), keepers: Mutex::default() }
     }
 
     /// Records a loss, and prints it if it is the first.
@@ -34,6 +41,22 @@ impl Losses {
     #[cold]
     pub fn add_dropped(&self, error: &Error) {
         self.add(error.clone().during("a request that was dropped failed"));
+    }
+
+    /// Has [`settle`](Self::settle) look at the `keeper`, unless all its requests have been dropped by then.
+    pub fn watch(&self, keeper: Weak<dyn ErrorKeeper>) {
+        let mut keepers = lock(&self.keepers);
+        keepers.retain(|other| other.strong_count() > 0);
+        keepers.push(keeper);
+    }
+
+    /// At the end of the job: counts the requests that are still held as dropped, and returns the first loss.
+    pub fn settle(&self) -> Option<&Error> {
+        let keepers = std::mem::take(&mut *lock(&self.keepers));
+        if let Some(error) = keepers.iter().find_map(|keeper| keeper.upgrade()?.unreported()) {
+            self.add_dropped(&error);
+        }
+        self.first()
     }
 
     pub fn first(&self) -> Option<&Error> {

@@ -7,4 +7,5 @@ pub(crate) mod launcher;
 pub(crate) mod limits;
 pub(crate) mod losses;
 pub(crate) mod output;
+pub(crate) mod reserve;
 pub(crate) mod timeline;

@@ -6,7 +6,7 @@
 //!
 //! Rings need no call into MPI, so any thread can serve them. What a thread may not give to MPI waits here.
 
-use std::collections::VecDeque;
+use std::collections::{TryReserveError, VecDeque};
 use std::sync::Arc;
 
 use allcomm_shm::{Borrowed, RemoteBuffer, RingReader, RingWriter};
@@ -15,6 +15,7 @@ use allcomm_types::{Error, Result};
 use super::comm::{Comm, InFlight, tags};
 use super::packet::{ENVELOPE, Envelope, MAX_BODY, Packet};
 use super::rings::Rings;
+use crate::sys::reserve::Reserve;
 
 /// The longest body in a ring.
 pub(crate) const MAX_RING_BODY: usize = RingWriter::MAX_RECORD - ENVELOPE;
@@ -54,6 +55,7 @@ pub(crate) struct Outbox {
     spare: Vec<Vec<u8>>,
     /// The memory of the packets that have yet to leave.
     held: usize,
+    reserve: Reserve,
 }
 
 impl Outbox {
@@ -70,6 +72,7 @@ impl Outbox {
             sweep_at: SPARE,
             spare,
             held: 0,
+            reserve: Reserve::default(),
         }
     }
 
@@ -150,10 +153,10 @@ impl Outbox {
     fn send_copy(&mut self, to: usize, envelope: Envelope, body: [&[u8]; 2]) -> Result<()> {
         let envelope = self.seal(envelope, body);
         let len = ENVELOPE + usize::from(envelope.len);
-        let room = if self.held < SPARE * BUFFER { len.max(BUFFER) } else { len };
-        let mut packet = self.spare.pop().unwrap_or_default();
-        let reserved = packet.try_reserve_exact(room);
-        reserved.map_err(|error| Error::io("keeping a message until it can leave", error))?;
+        let mut packet = self.make_room(to, len).map_err(|error| {
+            self.reserve.release();
+            Error::io("keeping a message until it can leave", error)
+        })?;
         [bytemuck::bytes_of(&envelope), body[0], body[1]]
             .iter()
             .for_each(|part| packet.extend_from_slice(part));
@@ -169,6 +172,25 @@ impl Outbox {
         assert!(len <= BUFFER);
         self.deferred.push_back((to, packet));
         self.flush_comm(false)
+    }
+
+    /// A buffer for a packet of `len` bytes, for which the queues on the way to rank `to` then have a place.
+    fn make_room(&mut self, to: usize, len: usize) -> Result<Vec<u8>, TryReserveError> {
+        let is_burst = self.held >= SPARE * BUFFER;
+        if is_burst {
+            self.reserve.hold()?;
+        }
+        if let Some(local) = self.local_rank(to)
+            && let Some(Path::Ring(_, backlog)) = self.paths.get_mut(local)
+        {
+            backlog.try_reserve(1)?;
+        } else {
+            self.deferred.try_reserve(1)?;
+            self.sending.try_reserve(self.deferred.len() + 1)?;
+        }
+        let mut packet = self.spare.pop().unwrap_or_default();
+        packet.try_reserve_exact(if is_burst { len } else { len.max(BUFFER) })?;
+        Ok(packet)
     }
 
     fn recycle(&mut self, mut packet: Vec<u8>) {

@@ -3,8 +3,8 @@
 //! A loss makes the job fail, because no call is left that could return its error. These are losses:
 //!
 //! - A rank leaves without receiving a short message. The send of any other is still under way, and gets an error.
-//! - The program drops a receive that a message has matched, or a send that fails. So it does those that it has not
-//!   waited for when its rank leaves.
+//! - The program drops a receive that a message has matched, or a send that fails. A request that is still held when
+//!   its rank leaves counts as dropped.
 
 use allcomm_types::{Error, ErrorKind};
 
@@ -44,13 +44,28 @@ impl Messages {
 
     /// Says that the messages that this rank has not received when it leaves are of no use.
     pub fn discard_rest(&mut self) {
-        self.wants_all = false;
+        self.discards_rest = true;
+    }
+
+    /// For this rank's close notice: whether sends to it succeed from now on, and are thrown away.
+    pub fn discards_rest(&self) -> bool {
+        self.discards_rest && !self.has_failed
+    }
+
+    /// Notes that `peer`, which is about to [leave](Self::peer_left), discards what it has not received.
+    pub fn note_discarder(&mut self, peer: usize) {
+        self.departed.discarders.insert(peer);
+    }
+
+    /// Whether a message that this rank never receives is a loss. After a failure there is an error already.
+    fn wants_all(&self) -> bool {
+        !self.discards_rest && !self.has_failed
     }
 
     /// Takes the first packet of a message that this rank has left without receiving.
     #[cold]
     pub(super) fn turn_away(&mut self, packet: Packet) {
-        if self.wants_all && packet.envelope.id == 0 && self.losses.first().is_none() {
+        if self.wants_all() && packet.envelope.id == 0 && self.losses.first().is_none() {
             let (rank, message) = (self.outbox.comm.rank, Message::of(packet));
             let what = format!("rank {rank} left a communicator without receiving {message}");
             self.lose(&what, [rank, packet.from()]);
@@ -77,7 +92,7 @@ impl Messages {
 
     /// For this rank's close notice: how many of the short messages of `peer` have arrived.
     pub fn arrivals_from(&self, peer: usize) -> u64 {
-        let tally = self.tally.as_ref().filter(|_| self.wants_all);
+        let tally = self.tally.as_ref().filter(|_| self.wants_all());
         tally.map_or(ALL_ARRIVED, |tally| tally.arrivals_from(peer))
     }
 
@@ -186,7 +201,11 @@ impl Messages {
             } else if (orderly || !self.try_cancel(slot, cause))
                 && let Stand::Out(outgoing) = &mut self.entries[slot].stand
             {
-                outgoing.give_up(cause);
+                if self.departed.discarders.contains(&peer) {
+                    outgoing.hear(Reply::Taken);
+                } else {
+                    outgoing.give_up(cause);
+                }
                 self.set_moving(slot);
             }
         }
@@ -197,7 +216,9 @@ impl Messages {
     pub fn leave(&mut self, cause: &Error, orderly: bool) {
         self.has_left = true;
         self.has_failed = !orderly || cause.kind() != ErrorKind::PeerLeft;
-        self.wants_all &= !self.has_failed;
+        if self.discards_rest() {
+            self.note_discarder(self.outbox.comm.rank);
+        }
         if !self.has_failed {
             (0..self.entries.len()).for_each(|slot| self.write_off(slot));
         }

@@ -59,8 +59,8 @@ pub(crate) struct Messages {
     has_left: bool,
     /// It has left because of an error or a panic.
     has_failed: bool,
-    /// Whether a message that this rank never receives is a loss. It isn't if the program says so, or has failed.
-    wants_all: bool,
+    /// The program has said that the messages that it leaves behind are of no use.
+    discards_rest: bool,
     pub losses: Arc<Losses>,
     /// Kept only where the ranks are connected by sockets.
     tally: Option<Tally>,
@@ -93,7 +93,7 @@ impl Messages {
             departed: Departures::default(),
             has_left: false,
             has_failed: false,
-            wants_all: true,
+            discards_rest: false,
             losses,
             piece: settings.chunk_size.unwrap_or(PIECE),
             stages: Stages::default(),
@@ -125,7 +125,8 @@ impl Messages {
     #[inline]
     pub unsafe fn send(&mut self, end: &End, manner: Manner) -> Result<Started> {
         if let Some(cause) = self.departed.of(end.peer) {
-            return Err(cause.clone());
+            let is_discarded = self.departed.discarders.contains(&end.peer);
+            return if is_discarded { Ok(Started::Over(Ok(end.len))) } else { Err(cause.clone()) };
         }
         let id = if end.needs_reply(manner) { self.next_id(end, manner)? } else { 0 };
         let stage = self.stages.take(end, self.piece, self.outbox.is_near(end.peer))?;
@@ -272,7 +273,7 @@ impl Messages {
         let kept = self.unexpected.push(packet, self.outbox.comm.rank);
         if kept.is_err() {
             self.has_left = true;
-            self.wants_all = false;
+            self.has_failed = true;
             self.drain(packet);
         }
         kept
