@@ -1,5 +1,6 @@
 """The back end of torch.distributed. `TEST_DEVICE=cuda` puts the tensors on a GPU."""
 
+import contextlib
 import copy
 import os
 
@@ -151,7 +152,9 @@ def test_shapes_and_types_that_differ_are_refused(world: allcomm.Communicator) -
     assert tiny.float().sum() == 6
     for sent, room in ((torch.ones(3), torch.zeros(5)), (wide, tall * 0), (tiny, tiny.byte() * 0)):
         if rank:
-            dist.send(sent, 0)
+            # A send from a GPU waits for its receive, and so hears of the refusal.
+            with contextlib.suppress(allcomm.PeerFailedError):
+                dist.send(sent, 0)
         else:
             with pytest.raises(allcomm.MismatchError):
                 dist.recv(room, 1)

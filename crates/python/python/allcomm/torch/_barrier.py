@@ -27,21 +27,18 @@ def barrier(
     timeout: float,
 ) -> None:
     """Returns once every rank's GPU has got past its `marks` and the group's earlier calls."""
-    if marks or side_streams:
-        synchronize(world, marks, side_streams, timeout)
+    events = [*marks, *(stream.record_event() for stream in list(side_streams.values()))]
+    if events:
+        _wait_for(events, world, timeout)
+        world.synchronize()
     world.barrier()
 
 
-def synchronize(
-    world: Communicator,
-    marks: Sequence[torch.cuda.Event],
-    side_streams: Mapping[torch.device, torch.cuda.Stream],
-    timeout: float,
-) -> None:
-    """This rank's part of a `barrier`. It polls, so that Ctrl-C and the `timeout` work."""
+def _wait_for(events: Sequence[torch.cuda.Event], world: Communicator, timeout: float) -> None:
+    """It polls, so that Ctrl-C and the `timeout` work."""
     start = time.monotonic()
-    for mark in [*marks, *(stream.record_event() for stream in list(side_streams.values()))]:
-        while not mark.query():
+    for event in events:
+        while not event.query():
             waited = time.monotonic() - start
             if waited > timeout:
                 why = f"gave up after {timeout:g}s of waiting for earlier work on this rank's GPU"
@@ -49,4 +46,3 @@ def synchronize(
                 world.abort(why)
                 raise TimeoutError(why, [world.rank])
             time.sleep(min(waited / 8, _LONGEST_PAUSE))
-    world.synchronize()

@@ -66,15 +66,12 @@ class Group(_Base):
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work | None:
         if opts is None or isinstance(opts, timedelta):
             opts = SimpleNamespace(timeout=opts or timeout)
-        return self._wait_for_gpu(_barrier.barrier, opts)
-
-    def synchronize(self) -> None:
-        self._wait_for_gpu(_barrier.synchronize, SimpleNamespace(asyncOp=False, timeout=None))
-
-    def _wait_for_gpu(self, call: Any, opts: Any) -> Work | None:
         marks = _barrier.mark_current_streams()
         limit = seconds(opts.timeout) or self._timeout
-        return self._queue.run(call, opts, marks, self._queue.side_streams, limit)
+        return self._queue.run(_barrier.barrier, opts, marks, self._queue.side_streams, limit)
+
+    def synchronize(self) -> None:
+        self._queue.run(lambda world, _: world.synchronize(), SimpleNamespace(asyncOp=False), [])
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
         return self._once(_tensors.all_reduce, opts, _listed(tensors), (), _op(opts))
