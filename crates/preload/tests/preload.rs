@@ -74,7 +74,7 @@ fn valid_programs_are_not_broken() {
         ("progress", vec![("shm  ", 2)]),
         ("ahead", vec![("shm  ", 21)]),
         ("first", vec![("shm  ", 14), ("too many", 0)]),
-        ("far", vec![("shm  ", 4 * (5000 + 750 + 1 + 256))]),
+        ("far", vec![("shm  ", 4 * (5000 + 750) + 2 * (1 + 256))]),
         ("awake", vec![("shm  ", 2)]),
         ("threads", vec![("shm  ", 150)]),
         ("serialized", vec![("shm  ", 150)]),

@@ -2,8 +2,9 @@
 //!
 //! The backlogs of a node are one sparse file in memory. It is read and written by system calls and never mapped, so it takes no
 //! address space, and no memory until it is used. Each rank writes only its own region: a table of [`Entry`]s, indexed by the call's
-//! number, and then the payloads, one after the other.
+//! number, and then the payloads, one after the other. Both go round, over what the slowest rank has done with.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
@@ -17,8 +18,24 @@ use crate::segment::Segment;
 const MAX_CALLS: u64 = 1 << 20;
 const MAX_BYTES: u64 = 16 << 20;
 
-const TABLE: u64 = MAX_CALLS * size_of::<Entry>() as u64;
-const REGION: u64 = TABLE + MAX_BYTES;
+/// The table has more entries than that, since a rank compares calls that it has left up to a lap of the ring behind.
+const ENTRIES: u64 = MAX_CALLS + 128;
+const TABLE: u64 = ENTRIES * size_of::<Entry>() as u64;
+
+/// A payload is never split, so one that starts near the end of the room for them goes on into this many bytes more.
+const MAX_PAYLOAD: u64 = 1 << 20;
+const REGION: u64 = TABLE + MAX_BYTES + MAX_PAYLOAD;
+
+/// The room of payloads is taken back in batches of about this many bytes.
+const BATCH: u64 = 64 << 10;
+
+/// Payloads that follow each other in a rank's backlog.
+#[derive(Debug)]
+struct Batch {
+    last_call: u64,
+    /// The bytes that the rank had written by the end of that call.
+    end: u64,
+}
 
 /// One call.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -41,10 +58,17 @@ struct Line([u8; 128]);
 pub struct Backlog {
     file: File,
     rank: usize,
-    /// The numbers of the first and the last call in this rank's backlog, unless that is empty.
-    calls: Option<(u64, u64)>,
-    /// The bytes of their payloads.
-    bytes: u64,
+    /// The bytes of all the payloads that this rank has written, and of those whose room has been taken back.
+    written: u64,
+    freed: u64,
+    /// The rest, the oldest first.
+    batches: VecDeque<Batch>,
+    /// Every rank is known to have published this call.
+    slowest: u64,
+    /// The last call that this rank has appended, if its region has any pages.
+    last_call: Option<u64>,
+    /// The rank that was last found to have stalled, and the first call that it had yet to publish.
+    pub(crate) stalled: Option<(usize, u64)>,
     /// For each rank, the payload that was last fetched from it. This rank's is also where its next payload is written.
     payloads: Vec<Vec<Line>>,
 }
@@ -58,16 +82,34 @@ impl Backlog {
     /// Keeps the file of a fresh `segment` of that extent, and gives up its mapping.
     pub fn new(segment: Segment, rank: usize) -> Self {
         let payloads = vec![Vec::new(); segment.size() / REGION as usize];
-        Self { file: segment.into_file().into(), rank, calls: None, bytes: 0, payloads }
+        Self {
+            file: segment.into_file().into(),
+            rank,
+            written: 0,
+            freed: 0,
+            batches: VecDeque::new(),
+            slowest: 0,
+            last_call: None,
+            stalled: None,
+            payloads,
+        }
     }
 
     pub(crate) fn has_room(&self, number: u64, len: usize) -> bool {
-        let has_entry = self.calls.is_none_or(|(first, _)| number - first < MAX_CALLS);
-        has_entry && self.bytes + len as u64 <= MAX_BYTES
+        number - self.slowest <= MAX_CALLS && self.written + len as u64 - self.freed <= MAX_BYTES
+    }
+
+    /// Takes back the room of the calls before `slowest`, which every rank has published.
+    pub(crate) fn reclaim(&mut self, slowest: u64) {
+        self.slowest = slowest;
+        while let Some(batch) = self.batches.front().filter(|batch| batch.last_call < slowest) {
+            self.freed = batch.end;
+            self.batches.pop_front();
+        }
     }
 
     fn place_of(rank: usize, number: u64) -> u64 {
-        rank as u64 * REGION + number % MAX_CALLS * size_of::<Entry>() as u64
+        rank as u64 * REGION + number % ENTRIES * size_of::<Entry>() as u64
     }
 
     /// Where to write the payload of `len` bytes for the next [`append`](Self::append).
@@ -84,15 +126,20 @@ impl Backlog {
         len: usize,
     ) -> Result<()> {
         let failed = |error| Error::io("keeping a call for a rank that is far behind", error);
-        let at = self.rank as u64 * REGION + TABLE + self.bytes;
+        assert!(len as u64 <= MAX_PAYLOAD);
+        let at = self.rank as u64 * REGION + TABLE + self.written % MAX_BYTES;
         let entry = Entry { header, chain, len: len as u32, at };
         let payload = room_in(&mut self.payloads[self.rank], len);
         self.file.write_all_at(payload, at).map_err(failed)?;
         let place = Self::place_of(self.rank, number);
         self.file.write_all_at(bytemuck::bytes_of(&entry), place).map_err(failed)?;
-        let first = self.calls.map_or(number, |(first, _)| first);
-        self.calls = Some((first, number));
-        self.bytes += len as u64;
+        self.written += len as u64;
+        self.last_call = Some(number);
+        let batch = Batch { last_call: number, end: self.written };
+        match self.batches.back_mut() {
+            Some(newest) if newest.end / BATCH == batch.end / BATCH => *newest = batch,
+            _ => self.batches.push_back(batch),
+        }
         Ok(())
     }
 
@@ -114,10 +161,9 @@ impl Backlog {
         self.payloads[rank].as_ptr().cast()
     }
 
-    /// Empties this rank's backlog and frees its memory, if all its calls are before that `number`.
+    /// Frees the memory of this rank's backlog, if all its calls are before that `number`.
     pub(crate) fn clear_before(&mut self, number: u64) {
-        if self.calls.take_if(|&mut (_, last)| last < number).is_some() {
-            self.bytes = 0;
+        if self.last_call.take_if(|last| *last < number).is_some() {
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             // If this fails, the pages are used again, or go with the file.
             let _ = fallocate(&self.file, flags, self.rank as u64 * REGION, REGION);

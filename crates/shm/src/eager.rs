@@ -65,9 +65,8 @@ struct Summary {
 #[derive(Clone, Copy, PartialEq)]
 enum Need {
     Data,
-    Room,
-    /// Room in the ring, where the backlog would do.
-    RoomUnlessStalled,
+    /// Room for the next call, with its payload of so many bytes.
+    Room(usize),
 }
 
 /// Why an eager call ends the node's use.
@@ -113,7 +112,7 @@ impl Node {
 
     /// Lets this rank run further ahead than its ring allows. All ranks pass one file, before their first eager call.
     pub fn use_backlog(&mut self, backlog: Backlog) {
-        self.eager.backlog = Some(backlog);
+        self.eager.backlog = Some(Box::new(backlog));
     }
 
     fn backlog(&mut self) -> &mut Backlog {
@@ -354,19 +353,16 @@ impl Node {
         header: &Header,
         wait: &mut impl Wait,
     ) -> Result<bool, Halt> {
-        let next = self.eager.published + 1;
-        let has_backlog = self.eager.backlog.as_ref().is_some_and(|it| it.has_room(next, len));
-        let need = if has_backlog { Need::RoomUnlessStalled } else { Need::Room };
         for rank in 0..self.size() {
             if self.has_published(rank, number) {
                 continue;
             }
-            let is_still_stalled =
-                self.eager.stalled.is_some_and(|(stalled, due)| !self.has_published(stalled, due));
-            if has_backlog && is_still_stalled {
+            let stalled = self.eager.backlog.as_ref().and_then(|backlog| backlog.stalled);
+            let is_still_stalled = stalled.is_some_and(|(it, due)| !self.has_published(it, due));
+            if is_still_stalled && self.backlog_takes(len) {
                 return Ok(false);
             }
-            self.wait_for_record(rank, number, need, header, wait)?;
+            self.wait_for_record(rank, number, Need::Room(len), header, wait)?;
             if !self.has_published(rank, number) {
                 return Ok(false);
             }
@@ -374,7 +370,18 @@ impl Node {
         Ok(true)
     }
 
-    /// Waits until `rank` has published `number`, or has stalled if the `need` allows that.
+    /// Whether the backlog has room for the next call, with its payload of `len` bytes.
+    fn backlog_takes(&mut self, len: usize) -> bool {
+        let next = self.eager.published + 1;
+        let Some(backlog) = &self.eager.backlog else { return false };
+        if !backlog.has_room(next, len) {
+            let slowest = (0..self.size()).map(|rank| self.last_published_by(rank)).min();
+            self.backlog().reclaim(slowest.expect("a node has ranks"));
+        }
+        self.backlog().has_room(next, len)
+    }
+
+    /// Waits until `rank` has published `number`. A wait for room also ends if that rank has stalled, and the backlog takes the call.
     fn wait_for_record(
         &mut self,
         rank: usize,
@@ -400,12 +407,12 @@ impl Node {
             {
                 return Err(Halt::Differed { rank, headers: [theirs, *header] });
             }
-            if need == Need::RoomUnlessStalled
+            if let Need::Room(len) = need
                 && looked_at.get_or_insert_with(Instant::now).elapsed() >= STALL
             {
                 let last = self.last_published_by(rank);
-                if last_seen == Some(last) {
-                    self.eager.stalled = Some((rank, last + 1));
+                if last_seen == Some(last) && self.backlog_takes(len) {
+                    self.backlog().stalled = Some((rank, last + 1));
                     break;
                 }
                 last_seen = Some(last);

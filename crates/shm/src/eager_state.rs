@@ -29,9 +29,7 @@ pub(crate) struct Eager {
     pub awaited: Option<(usize, u64)>,
     /// That wait is for the record's data, and not for room.
     pub awaits_data: bool,
-    pub backlog: Option<Backlog>,
-    /// The rank that was last found to have stalled, and the first record that it had yet to publish.
-    pub stalled: Option<(usize, u64)>,
+    pub backlog: Option<Box<Backlog>>,
 }
 
 impl Eager {

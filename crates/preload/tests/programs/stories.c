@@ -271,7 +271,9 @@ static void far(void) {
     for (int round = 0; round < 4; round++) {
         lead(WORLD, 5000, 1, round % 2);
         lead(WORLD, 750, 4096, round % 2);
-        /* Once the follower has kept up for a while, the backlog is emptied. */
+        /* In the first two rounds the leader goes straight on, so that it must use the room that the follower frees. */
+        if (round < 2) continue;
+        /* Once the follower has kept up for a while, the backlog's memory is freed. */
         MPI_Barrier(WORLD);
         for (int i = 0; i < 256; i++) MPI_Bcast(&(int){0}, 1, MPI_INT, 0, WORLD);
     }
