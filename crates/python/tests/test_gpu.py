@@ -111,7 +111,7 @@ reduce(x)
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_nothing_reads_the_result_of_failed_work(library: str) -> None:
     code = LIBRARIES[library].replace("PROMISE", "False") + HELD_STREAM
-    out, err = run(3, code + "print(read(x), flush=True)", succeeds=False, **NCCL)
+    out, err = run(3, code + "os.write(1, b'%r ' % read(x))", succeeds=False, **NCCL)
     assert set(out.split()) <= {"3.0"} and "enqueued work failed" in err, (out, err)
 
 
@@ -119,7 +119,7 @@ def test_nothing_reads_the_result_of_failed_work(library: str) -> None:
 def test_a_program_that_will_synchronize_gets_the_error(library: str) -> None:
     code = LIBRARIES[library].replace("PROMISE", "True") + HELD_STREAM
     code += """try: synchronize(); print(read(x), flush=True)
-except allcomm.Error: print("raised", flush=True)"""
+except allcomm.Error: os.write(1, b"raised ")"""
     out, err = run(3, code, succeeds=False, **NCCL)
     assert set(out.split()) == {"raised"} and "the process ends" not in err, (out, err)
 

@@ -29,6 +29,17 @@ def test_what_is_lost_fails_the_job(loss: str) -> None:
     fails_at_exit(2, code + "try: world.barrier()\nexcept allcomm.Error: pass", words)
 
 
+@pytest.mark.parametrize("pause", [0, 0.02, 0.5])
+def test_a_short_message_to_a_rank_that_has_exited_fails_the_job(pause: float) -> None:
+    code = f"""pid = world.broadcast_object(os.getpid())
+if world.rank:
+    while os.path.exists(f"/proc/{{pid}}"): time.sleep(0.001)
+    time.sleep({pause})
+    world.send(b"late", 0)"""
+    err = run(2, code, succeeds=False)[1]
+    assert "PeerLeftError" in err or "without receiving 1 message(s)" in err, err
+
+
 @on_ranks(2)
 def test_a_message_can_be_discarded_and_a_receive_left_unmatched(
     world: allcomm.Communicator,

@@ -86,7 +86,7 @@ def test_threads_that_receive_objects_lose_none(world: allcomm.Communicator) -> 
 
 @pytest.mark.parametrize("mistake", ["starts again", "finishes another"])
 def test_ghosts_never_reach_another_field(mistake: str) -> None:
-    code = f"""import allcomm, numpy
+    code = f"""import allcomm, numpy, os
 world = allcomm.init()
 halo = allcomm.Grid(world, [4], True).halo()
 a, b = numpy.full(4, 1.0), numpy.full(4, 2.0)
@@ -94,7 +94,7 @@ try:
     halo.start_exchange(b)
     if {mistake == "starts again"}: halo.start_exchange(a); halo.finish(b)
     else: halo.finish(a)
-except allcomm.Error: print(a.tolist(), b.tolist(), flush=True)
+except allcomm.Error: os.write(1, b"%r %r\\n" % (a.tolist(), b.tolist()))
 raise SystemExit(3)"""
     out, _ = finish(start([*launcher(2), "-c", code]), succeeds=False)
     assert set(out.splitlines()) == {f"{[1.0] * 4} {[2.0] * 4}"}

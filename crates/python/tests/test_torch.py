@@ -145,7 +145,9 @@ def test_shapes_and_types_that_differ_are_refused(world: allcomm.Communicator) -
     same(parts, [own, torch.ones(6)])
 
     tiny = own.flatten().to(torch.float8_e5m2 if rank else torch.float8_e4m3fn)
-    for call in (lambda: dist.broadcast(tiny, 0), lambda: dist.all_gather(two(tiny), tiny)):
+    # Newer releases of dist.broadcast hand the back end only the bytes of such a tensor.
+    group = dist.group.WORLD
+    for call in (lambda: group.broadcast([tiny]).wait(), lambda: dist.all_gather(two(tiny), tiny)):
         with pytest.raises(allcomm.MismatchError, match="float8_e5m2"):
             call()
     dist.scatter(tiny := tiny.to(torch.float8_e5m2), None if rank else two(tiny), 0)
