@@ -178,7 +178,8 @@ impl<'a> Waiter<'a> {
         }
         // This also keeps the program's own MPI transfers moving, which a peer may be waiting for.
         let mut control = link.control();
-        let moved = control.poll(true)?;
+        // A rank that waits for its own stream may be the one that others wait for, so it answers no liveness probe.
+        let moved = control.poll(!matches!(awaited, Awaited::Stream))?;
         if let Some(cause) = control.cause_missing(self.history.number()) {
             return Err(cause.clone());
         }
