@@ -45,7 +45,7 @@ if world.rank == 2: world.send(b"lost", 1)
 if world.rank == 1: request = world.start_receive(bytearray(4), 2)
 if world.rank == 0: world.discard(1)
 world.barrier()"""
-    assert "ending the job" in mpirun(code, succeeds=False)[1]
+    assert "a receive that was dropped" in mpirun(code, succeeds=False)[1]
 
 
 @needs_mpi
