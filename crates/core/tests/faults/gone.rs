@@ -73,8 +73,14 @@ fn the_timeout_of_a_wait_for_anybody_names_the_ranks_that_are_not_waiting() {
             has_timed_out.wait();
             outcome.map(drop)
         }
-        1 => Ok(drop(world.probe_timeout(Some(0), None, Duration::MAX))),
-        2 => Ok(drop(has_timed_out.wait())),
+        1 => {
+            fails(world.probe_timeout(Some(0), None, Duration::MAX), Timeout, &[]);
+            Ok(())
+        }
+        2 => {
+            has_timed_out.wait();
+            Ok(())
+        }
         _ => Ok(()),
     });
     assert_eq!(fails(outcome, Timeout, &["nothing has come from rank 2"]).ranks(), [2]);

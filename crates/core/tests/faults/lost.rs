@@ -17,7 +17,10 @@ const LONG: usize = 300_000;
 #[track_caller]
 fn loses(kind: ErrorKind, words: &[&str], body: impl Fn(&Communicator) -> Result<()> + Sync) {
     for config in host_routes() {
-        let run = |world| Ok(body(&world).expect("no call reports it"));
+        let run = |world| {
+            body(&world).expect("no call reports it");
+            Ok(())
+        };
         fails(allcomm::run_threads_with(2, config, run), kind, words);
     }
 }
@@ -60,8 +63,14 @@ fn a_send_to_a_rank_that_has_left_fails_or_else_the_job_does() {
 #[test]
 fn a_dropped_request_that_fails() {
     let words = ["a request that was dropped failed"];
-    loses(InvalidArgument, &words, |world| Ok(drop(world.start_send(vec![1], 9, 0))));
-    loses(InvalidArgument, &words, |world| Ok(drop(world.start_receive(vec![1], 9, 0))));
+    loses(InvalidArgument, &words, |world| {
+        drop(world.start_send(vec![1], 9, 0));
+        Ok(())
+    });
+    loses(InvalidArgument, &words, |world| {
+        drop(world.start_receive(vec![1], 9, 0));
+        Ok(())
+    });
     loses(Mismatch, &words, |world| {
         drop(world.start_broadcast(vec![0; 1 + world.rank()], 0));
         world.barrier()

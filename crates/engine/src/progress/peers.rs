@@ -91,8 +91,14 @@ impl Peers {
 
     /// Notes that the process of `rank` has ended, once all that it sent has been read.
     pub fn note_lost(&mut self, messages: &mut Messages, rank: usize) {
-        messages.outbox.forsake(rank);
+        let had_backlog = messages.outbox.forsake(rank);
         if !self.notices.contains_key(&rank) {
+            if had_backlog {
+                let cause = Notice::of_lost(rank).cause;
+                messages
+                    .losses
+                    .add(cause.during("messages that had been sent could not be delivered"));
+            }
             self.audience.add(rank);
             self.note(messages, rank, Notice::of_lost(rank), None);
         }

@@ -217,9 +217,12 @@ impl Outbox {
         self.flush_comm(thorough)
     }
 
-    /// From now on, what the ring to `rank` has no room for is dropped. Its process has ended.
-    pub fn forsake(&mut self, rank: usize) {
-        self.gone.extend(self.local_rank(rank));
+    /// From now on, what the ring to `rank` has no room for is dropped. Its process has ended. Returns whether the ring
+    /// had such a backlog.
+    pub fn forsake(&mut self, rank: usize) -> bool {
+        let Some(local) = self.local_rank(rank) else { return false };
+        self.gone.push(local);
+        self.behind.contains(&local)
     }
 
     fn flush_rings(&mut self) {
