@@ -35,6 +35,11 @@ const ROLES: &[(&str, &str, &str, &[&str])] = &[
     ("source", "c_int", "", &["root"]),
     ("sposition", "*const c_int", "*const i64", &["src.offsets"]),
     ("rposition", "*const c_int", "*const i64", &["dst.offsets"]),
+    // The size of a packed buffer and the position in it, where those are `MPI_Aint`s.
+    ("ssize", "i64", "", &["src.count"]),
+    ("rsize", "i64", "", &["dst.count"]),
+    ("soffset", "*const i64", "", &["src.offsets"]),
+    ("roffset", "*const i64", "", &["dst.offsets"]),
     ("comm", "MPI_Comm", "", &["comm"]),
     // What a call on arrays gives back.
     ("status", "*mut MPI_Status", "", &["status"]),
@@ -63,6 +68,7 @@ const ROLES: &[(&str, &str, &str, &[&str])] = &[
     ("datatype", "MPI_Datatype", "", &[]),
     ("info", "MPI_Info", "", &[]),
     ("pointer", "Address", "", &[]),
+    ("string", "Address", "", &[]),
 ];
 
 impl Argument {
@@ -81,7 +87,7 @@ impl Argument {
         let name = &self.name;
         match self.c_type {
             "Address" => format!("fortran::buffer({name})"),
-            "c_int" => format!("*{name}.cast::<c_int>()"),
+            integer @ ("c_int" | "i64") => format!("*{name}.cast::<{integer}>()"),
             "*const MPI_Datatype" | "*mut MPI_Comm" => format!("Handles::Fortran({name}.cast())"),
             "*mut MPI_Request" if self.role == "started" => {
                 format!("Handles::Fortran({name}.cast())")

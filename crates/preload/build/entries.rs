@@ -202,6 +202,7 @@ impl Function<'_> {
                 )
             }
         };
-        format!("in_fortran!({symbols:?}, c{real:?}, real, ({names}) {{ {body} }});\n")
+        let lengths = self.list(|it| (it.role == "string").then(|| format!("{}_length", it.name)));
+        format!("in_fortran!({symbols:?}, c{real:?}, real, ({names}; {lengths}) {{ {body} }});\n")
     }
 }

@@ -152,7 +152,8 @@ impl Uses {
     }
 }
 
-/// If `packed` has a position, cuts it down to the bytes from there on that the `other` side takes.
+/// If `packed` has a position, cuts it down to the bytes from there on that the `other` side takes. With 64-bit addresses, no type is
+/// longer in `external32` than in the native form.
 unsafe fn narrow_packed(packed: &mut Side, other: &Side, comm: MPI_Comm) {
     // SAFETY: the caller's arguments are valid, and the output can be written.
     unsafe {

@@ -224,13 +224,18 @@ impl Call {
         self.comm == unsafe { ffi::RSMPI_COMM_NULL } || self.comm.0 as usize == 0
     }
 
-    /// Whether a CUDA-aware Open MPI would reduce its arrays on the CPU where they are. Its component that first copies them to the host
-    /// has only the blocking reductions with one count.
-    pub fn reduces_unstaged_in_open_mpi(&self) -> bool {
+    /// Whether a CUDA-aware Open MPI would reduce or convert its arrays on the CPU where they are. Its component that first copies them
+    /// to the host has only the blocking reductions with one count.
+    pub fn computes_unstaged_in_open_mpi(&self) -> bool {
+        // Only the calls that pack to or unpack from an external form have a wide position.
+        let is_external = matches!(
+            (self.kind, self.src.offsets, self.dst.offsets),
+            (Kind::Update, _, List::Wide(_)) | (Kind::Convert, List::Wide(_), _)
+        );
         // `MPI_Pack`, which is of the same kind, has a position.
         let is_reduce_local = self.kind == Kind::Update && !self.dst.offsets.is_given();
         let is_covered = self.form == Form::Blocking && !self.is_varying();
-        is_reduce_local || (self.kind.is_reduction() && !is_covered)
+        is_external || is_reduce_local || (self.kind.is_reduction() && !is_covered)
     }
 
     /// Whether it is a form with a count for each rank.

@@ -64,7 +64,8 @@ macro_rules! in_c_if_found {
     };
 }
 
-/// Defines the `$names`, whose `$body` may call MPI's Fortran function of that `$symbol` as `$real`.
+/// Defines the `$names`, whose `$body` may call MPI's Fortran function of that `$symbol` as `$real`. After the arguments and a
+/// semicolon come the lengths of any strings, which Fortran passes by value after the error code.
 macro_rules! in_fortran {
     ([$($name:literal),*], $symbol:literal, $real:ident, $arguments:tt $body:block) => {
         const _: () = {
@@ -72,17 +73,17 @@ macro_rules! in_fortran {
             $(in_fortran!(@name $name, $arguments);)*
         };
     };
-    (@body $symbol:literal, $real:ident, ($($argument:ident,)*) $body:block) => {
+    (@body $symbol:literal, $real:ident, ($($argument:ident,)* $(; $($length:ident,)*)?) $body:block) => {
         #[allow(clippy::too_many_arguments)]
-        unsafe extern "C-unwind" fn body($($argument: Address,)* error: *mut c_int) {
+        unsafe extern "C-unwind" fn body($($argument: Address,)* error: *mut c_int, $($($length: usize,)*)?) {
             let $real = |$($argument: Address),*| {
                 static FUNCTION: Function = Function::new($symbol);
                 let Some(address) = FUNCTION.find() else { return errors::lacking($symbol) };
                 let mut code = 0;
                 // SAFETY: it takes the arguments of this function, by address.
                 unsafe {
-                    type Real = unsafe extern "C-unwind" fn($($argument: Address,)* &mut c_int);
-                    std::mem::transmute::<Address, Real>(address)($($argument,)* &mut code)
+                    type Real = unsafe extern "C-unwind" fn($($argument: Address,)* &mut c_int, $($($length: usize,)*)?);
+                    std::mem::transmute::<Address, Real>(address)($($argument,)* &mut code, $($($length,)*)?)
                 };
                 code
             };
@@ -93,12 +94,12 @@ macro_rules! in_fortran {
             };
         }
     };
-    (@name $name:literal, ($($argument:ident,)*)) => {
+    (@name $name:literal, ($($argument:ident,)* $(; $($length:ident,)*)?)) => {
         const _: () = {
             #[unsafe(export_name = $name)]
-            unsafe extern "C-unwind" fn entry($($argument: Address,)* error: *mut c_int) {
+            unsafe extern "C-unwind" fn entry($($argument: Address,)* error: *mut c_int, $($($length: usize,)*)?) {
                 // SAFETY: the program's promise to MPI.
-                unsafe { body($($argument,)* error) }
+                unsafe { body($($argument,)* error, $($($length,)*)?) }
             }
         };
     };

@@ -100,7 +100,7 @@ unsafe fn collective<const KIND: usize>(call: &mut Call, real: Real) -> c_int {
 /// Hands the call to MPI, with its device buffers staged unless that takes them.
 unsafe fn pass(call: &Call, real: Real) -> c_int {
     let is_on_gpu = |address| !matches!(call.kind, Kind::Barrier) && memory::may_be_on_gpu(address);
-    let needs_host = || layer::stages() || (cfg!(open_mpi) && call.reduces_unstaged_in_open_mpi());
+    let needs_host = || layer::stages() || (cfg!(open_mpi) && call.computes_unstaged_in_open_mpi());
     if !((is_on_gpu(call.src.address) || is_on_gpu(call.dst.address)) && needs_host()) {
         return real(Swaps::default());
     }

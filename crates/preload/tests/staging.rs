@@ -87,6 +87,17 @@ fn staging_moves_all_that_mpi_would_and_nothing_else() {
     with_driver(Job::new(2), &driver).run(&program, &["mirrors"]).assert_success();
 }
 
+#[test]
+fn packing_to_an_external_form_is_staged() {
+    let (_scratch, program) = build("stories.c", &["-pthread"]);
+    let driver = driver();
+    let job = || with_driver(Job::new(1), &driver);
+    job().run(&program, &["external"]).assert_success();
+    if cfg!(open_mpi) {
+        job().env("ALLCOMM_CUDA_AWARE", "1").run(&program, &["external"]).assert_success();
+    }
+}
+
 /// conda-forge's Open MPI 4.1 is like that.
 #[test]
 #[cfg(open_mpi)]

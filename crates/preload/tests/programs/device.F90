@@ -38,6 +38,7 @@ program device
 #endif
   integer :: rank, other, error, way, which, done, indices(2), host(2)
   integer, pointer, contiguous :: src(:), dst(:)
+  integer(MPI_ADDRESS_KIND) :: position
   type(c_ptr) :: at
   logical :: flag
 
@@ -92,5 +93,12 @@ program device
   call MPI_Scan(dst, src, 1, MPI_INTEGER, MPI_SUM, MPI_COMM_WORLD, error)
   call copy_down(host, src, 8_c_size_t)
   if (host(1) /= 141 * (rank + 1)) call MPI_Abort(MPI_COMM_WORLD, 8, error)
+  call copy_up(dst, [-1, -1], 8_c_size_t)
+  position = 4
+  call MPI_Pack_external('external32', src, 1, MPI_INTEGER, dst, 8_MPI_ADDRESS_KIND, position, error)
+  position = 0
+  call MPI_Unpack_external('external32', dst, 8_MPI_ADDRESS_KIND, position, src, 2, MPI_INTEGER, error)
+  call copy_down(host, src, 8_c_size_t)
+  if (any(host /= [-1, 141 * (rank + 1)]) .or. position /= 8) call MPI_Abort(MPI_COMM_WORLD, 9, error)
   call MPI_Finalize(error)
 end program

@@ -1,6 +1,7 @@
 /* Valid programs that a careless layer would break, and wrong ones that it should report. */
 
 #define _GNU_SOURCE
+#include <arpa/inet.h>
 #include <dlfcn.h>
 #include <mpi.h>
 #ifdef OPEN_MPI
@@ -373,6 +374,23 @@ static void mirrors(void) {
 #endif
 }
 
+/* Packing to big-endian bytes, from and into device memory. With the stand-in for the driver. */
+static void external(void) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+    int *at;
+    MPI_Aint position = 4;
+    copy_up = dlsym(driver, "cuMemcpyHtoD_v2"), copy_down = dlsym(driver, "cuMemcpyDtoH_v2");
+    ((int (*)(int))dlsym(driver, "cuInit"))(0), ((int (*)(int **, size_t))dlsym(driver, "cuMemAlloc_v2"))(&at, 32);
+    for (int i = 0; i < 8; i++) poke(at + i, i + 1);
+    int *packed = at + 4;
+    MPI_Pack_external("external32", at, 2, MPI_INT, packed, 16, &position);
+    EXPECT(position == 12 && peek(packed) == 5 && peek(packed + 3) == 8);
+    EXPECT(peek(packed + 1) == (int)htonl(1) && peek(packed + 2) == (int)htonl(2));
+    position = 8;
+    MPI_Unpack_external("external32", packed, 16, &position, at + 2, 1, MPI_INT);
+    EXPECT(position == 12 && peek(at + 2) == 2 && peek(at + 3) == 4);
+}
+
 #ifdef CLAIMS_CUDA
 /* As in an Open MPI 4 that was built with CUDA, whether or not that is switched on. */
 int MPIX_Query_cuda_support(void) { return 1; }
@@ -444,6 +462,7 @@ int main(int argc, char **argv) {
     if (IS("held")) held(argv[2]);
     if (IS("awake")) awake();
     if (IS("reductions")) reductions();
+    if (IS("external")) external();
     if (IS("eager")) eager(argv[2]);
     if (IS("device")) device(argv[2]);
     if (IS("mirrors")) mirrors();
