@@ -33,7 +33,7 @@ const MOST_UNUSED: usize = 16;
 static TAKEN: AtomicUsize = AtomicUsize::new(0);
 static UNUSED: AtomicUsize = AtomicUsize::new(0);
 
-/// Counts the states that have been freed, since MPI then reuses their handles.
+/// Goes up whenever a state is freed, since MPI then reuses its handle.
 static FREED: AtomicU64 = AtomicU64::new(0);
 
 /// Those states, until the next lookup takes them apart. MPICH may delete an attribute from inside its progress
@@ -335,6 +335,8 @@ unsafe extern "C" fn on_free(
     state: *mut c_void,
     _: *mut c_void,
 ) -> c_int {
+    // MPI may give the handle to another thread before `free` has orphaned the state, so no thread's last lookup may outlive this call.
+    FREED.fetch_add(1, Relaxed);
     let keep = |all: &mut Vec<_>| all.push((comm, state as usize));
     if DYING.try_with(|dying| dying.borrow_mut().as_mut().map(keep)).ok().flatten().is_none() {
         orphan(state as usize);

@@ -205,6 +205,14 @@ fn threads_make_communicators_while_others_are_set_up() {
 }
 
 #[test]
+fn a_handle_that_is_reused_at_once_gets_its_own_state() {
+    let (_scratch, program) = build("stories.c", &["-pthread", "-DPAUSES_IN_FREE", "-rdynamic"]);
+    let outcome = preloaded(Job::new(2)).run(&program, &["reuse"]);
+    outcome.assert_success();
+    assert_eq!(calls(&outcome.stderr, "taken over"), 20, "{}", outcome.stderr);
+}
+
+#[test]
 fn a_forked_child_leaves_the_job_alone() {
     let (_scratch, program) = build("stories.c", &["-pthread"]);
     let outcome = tell(&program, "children", &[]);

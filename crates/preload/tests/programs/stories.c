@@ -391,6 +391,41 @@ static void external(void) {
     EXPECT(position == 12 && peek(at + 2) == 2 && peek(at + 3) == 4);
 }
 
+#ifdef PAUSES_IN_FREE
+static void (*after_free)(void);
+
+/* Runs `after_free` once MPI has let go of the handle, and before the preload's call has returned, as another thread may. */
+int PMPI_Comm_free(MPI_Comm *comm) {
+    int (*real)(MPI_Comm *) = dlsym(RTLD_NEXT, "PMPI_Comm_free");
+    void (*then)(void) = after_free;
+    after_free = NULL;
+    int code = real(comm);
+    if (then) then();
+    return code;
+}
+
+static void broadcast_in_reverse(void) {
+    MPI_Comm reversed;
+    int value = rank;
+    MPI_Comm_split(WORLD, 0, -rank, &reversed);
+    MPI_Bcast(&value, 1, MPI_INT, 0, reversed);
+    EXPECT(value == size - 1);
+    MPI_Comm_free(&reversed);
+}
+
+/* A new communicator gets the handle of one that is still being freed, and must not get its state. */
+static void reuse(void) {
+    for (int round = 0; round < 10; round++) {
+        MPI_Comm old;
+        MPI_Comm_split(WORLD, 0, rank, &old);
+        EXPECT(count_ranks(old) == size);
+        after_free = broadcast_in_reverse;
+        MPI_Comm_free(&old);
+        EXPECT(!after_free);
+    }
+}
+#endif
+
 #ifdef CLAIMS_CUDA
 /* As in an Open MPI 4 that was built with CUDA, whether or not that is switched on. */
 int MPIX_Query_cuda_support(void) { return 1; }
@@ -463,6 +498,9 @@ int main(int argc, char **argv) {
     if (IS("awake")) awake();
     if (IS("reductions")) reductions();
     if (IS("external")) external();
+#ifdef PAUSES_IN_FREE
+    if (IS("reuse")) reuse();
+#endif
     if (IS("eager")) eager(argv[2]);
     if (IS("device")) device(argv[2]);
     if (IS("mirrors")) mirrors();
