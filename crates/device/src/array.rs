@@ -89,7 +89,7 @@ impl<T: Plain> DeviceArray<T> {
     ) -> Result<Self> {
         stream.expect_on(ordinal).and_then(|()| expect_aligned::<T>(address))?;
         // The owner, or another process, can read the memory.
-        stream.hand_out();
+        stream.try_hand_out()?;
         let foreign = ForeignMemory {
             address: address as usize,
             bytes: layout.bytes(Datatype::of::<T>())?,

@@ -6,7 +6,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use allcomm_types::lock;
+use allcomm_types::{Error, ErrorKind, lock};
 
 /// One rank's calls on device arrays that have been started, and have yet to be launched.
 #[derive(Debug, Default)]
@@ -20,6 +20,8 @@ struct Line {
     /// Oldest first.
     waiting: Vec<Started>,
     next_number: u64,
+    /// The last call that another had to wait for.
+    last_awaited: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -36,6 +38,22 @@ pub struct Reservation {
 }
 
 impl LaunchOrder {
+    /// What a program must do, in the words of a warning or an error.
+    pub const RULE: &str = "on this route every rank must make its calls on device arrays in the same order, across all \
+        its communicators and threads";
+
+    /// Adds the likely cause to the `error` of a call that has waited for another, or has kept one waiting.
+    #[cold]
+    pub fn explain(error: Error) -> Error {
+        if error.kind() != ErrorKind::Timeout || error.to_string().contains(Self::RULE) {
+            return error;
+        }
+        error.during(format!(
+            "calls on two communicators were in line to be launched ({})",
+            Self::RULE
+        ))
+    }
+
     /// Gives the last place to a call that the program is starting on `communicator`.
     pub fn reserve(self: &Arc<Self>, communicator: usize) -> Reservation {
         let mut line = lock(&self.line);
@@ -62,7 +80,11 @@ impl LaunchOrder {
 
     /// Whether every call before `place` has been launched, or has failed.
     pub fn is_due(&self, place: u64) -> bool {
-        lock(&self.line).waiting.first().is_none_or(|first| first.number >= place)
+        let mut line = lock(&self.line);
+        let first = line.waiting.first().map(|first| first.number);
+        let Some(awaited) = first.filter(|&first| first < place) else { return true };
+        line.last_awaited = Some(awaited);
+        false
     }
 
     /// Lets the calls behind the started one that `communicator` is running go ahead.
@@ -76,6 +98,13 @@ impl LaunchOrder {
             line.waiting.remove(index);
         }
         self.has_waiting.store(!line.waiting.is_empty(), Ordering::Release);
+    }
+}
+
+impl Reservation {
+    /// Whether its call is the last that has kept another waiting.
+    pub fn was_awaited(&self) -> bool {
+        lock(&self.order.line).last_awaited == Some(self.number)
     }
 }
 

@@ -11,7 +11,7 @@
 //! Only then is every read one of ours.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::Duration;
@@ -31,6 +31,10 @@ pub trait Watched: Send + Sync {
 
     /// Ends the communicator, whose work lies in a stream behind work that has failed.
     fn fail_behind(&self, cause: &Error);
+
+    /// Waits until the other ranks have been sent the notice of a failure with this `cause`. If that takes too long, and
+    /// the work could send them wrong data unnoticed, the process ends.
+    fn await_own_notice(&self, cause: &Error);
 }
 
 /// What is known of some work.
@@ -87,6 +91,15 @@ pub struct Damage {
     pub is_exposed: bool,
     /// The other communicators that have work in the same streams.
     pub behind: Vec<Weak<dyn Watched>>,
+}
+
+/// When a communicator last found no other's work in its streams. It spares the next calls on them the lock, which the
+/// threads of all ranks on the GPU share.
+#[derive(Debug, Default)]
+pub struct Clearance {
+    streams: Vec<RawStream>,
+    /// That of the newest entry at the time.
+    serial: u64,
 }
 
 #[derive(Clone)]
@@ -162,6 +175,8 @@ impl Books {
 pub struct Ledger {
     /// It spares a program that enqueues nothing the lock.
     has_entries: AtomicBool,
+    /// That of the newest entry.
+    serial: AtomicU64,
     books: Mutex<Books>,
 }
 
@@ -175,7 +190,14 @@ impl Ledger {
         let mut books = lock(&self.books);
         let value = change(&mut books);
         self.has_entries.store(!books.entries.is_empty(), Ordering::Release);
+        self.serial.store(books.next_serial, Ordering::Release);
         value
+    }
+
+    /// Whether `streams` are those of the `clearance`, and no stream has had a new entry since.
+    #[inline]
+    pub fn is_still_clear(&self, streams: &[RawStream], clearance: &Clearance) -> bool {
+        clearance.serial == self.serial.load(Ordering::Acquire) && clearance.streams == streams
     }
 
     /// Notes that `streams` hold some of `work`.
@@ -202,14 +224,19 @@ impl Ledger {
         streams: &[RawStream],
         work: &Weak<dyn Watched>,
         ticket: u32,
+        clearance: &mut Clearance,
     ) -> Result<()> {
-        if self.is_empty() {
+        if self.is_empty() || self.is_still_clear(streams, clearance) {
             return Ok(());
         }
         let is_ahead = |entry: &Entry| streams.contains(&entry.stream) && !entry.work.ptr_eq(work);
-        if !lock(&self.books).entries.iter().any(is_ahead) {
+        let books = lock(&self.books);
+        if !books.entries.iter().any(is_ahead) {
+            clearance.serial = books.next_serial;
+            streams.clone_into(&mut clearance.streams);
             return Ok(());
         }
+        drop(books);
         self.enter(streams, work, Pending::Call(ticket));
         self.check_others(streams, Some(work))
     }
@@ -340,6 +367,13 @@ impl Ledger {
                 books.enter(Entry { stream, ..entry });
             }
         });
+    }
+
+    /// Forgets the work in `stream`, which is over, and whose results no later work there will use.
+    pub fn clear(&self, stream: RawStream) {
+        if !self.is_empty() {
+            self.update(|books| books.entries.retain(|entry| entry.stream != stream));
+        }
     }
 
     /// Notes a stream that we have made.

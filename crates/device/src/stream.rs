@@ -114,13 +114,20 @@ impl Stream {
     /// [`as_raw`](Self::as_raw) does.
     #[inline]
     pub(crate) fn hand_out(&self) {
-        if self.is_handed_out() || self.device().origin().is_inherited() {
-            return;
-        }
-        if let Err(error) = self.device().ledger().hand_out(self.raw()) {
+        if let Err(error) = self.try_hand_out() {
             panic!("{error}");
         }
+    }
+
+    /// [`hand_out`](Self::hand_out), for a caller that can return the error.
+    #[inline]
+    pub(crate) fn try_hand_out(&self) -> Result<()> {
+        if self.is_handed_out() || self.device().origin().is_inherited() {
+            return Ok(());
+        }
+        self.device().ledger().hand_out(self.raw())?;
         self.0.is_handed_out.store(true, Ordering::Release);
+        Ok(())
     }
 
     #[inline]
@@ -132,8 +139,7 @@ impl Stream {
     pub(crate) fn take_over_from(&self, old: &Stream) -> Result<()> {
         self.wait_for(old)?;
         if old.is_handed_out() {
-            self.device().ledger().hand_out(self.raw())?;
-            self.0.is_handed_out.store(true, Ordering::Release);
+            self.try_hand_out()?;
         }
         Ok(())
     }
@@ -178,9 +184,17 @@ impl Stream {
 
     /// Puts this stream's later work behind all that is enqueued on `other`, which is on the same GPU.
     /// Call it before dropping an array that a kernel on another stream than its own still uses.
+    ///
+    /// It returns the error of enqueued work on `other` that has failed, if other code could read this stream's arrays
+    /// and so [`as_raw`](Self::as_raw) would panic.
     pub fn wait_for(&self, other: &Stream) -> Result<()> {
         self.queue_behind(other)?;
-        self.device().ledger().inherit(self.raw(), other.raw());
+        let ledger = self.device().ledger();
+        ledger.inherit(self.raw(), other.raw());
+        // Nothing later asks the ledger before other code reads such a stream.
+        if self.is_handed_out() {
+            ledger.hand_out(self.raw())?;
+        }
         Ok(())
     }
 

@@ -277,6 +277,71 @@ fn a_pointer_is_refused_after_a_failure_that_nobody_has_heard_of() {
     outcome.map(|outcome| fails(outcome, Timeout, &[]));
 }
 
+/// Runs `body` on rank 0 of two, whose work on a private stream will fail.
+fn on_a_doomed_rank(body: impl Fn(&Communicator, Doomed) + Sync) {
+    let (config, _) = with_gpus(impatient(SIMULATED[0]).device_route(DeviceRoute::Peer), 2, 2);
+    let outcome = allcomm::run_threads_with(2, config, |world| {
+        let alone = world.split(world.rank(), 0)?;
+        let doomed = Doomed::new(&world, Form::Collective, |_| ());
+        if is_last(&world) {
+            assert!(world.synchronize().is_err());
+        } else {
+            body(&alone, doomed);
+        }
+        Ok(())
+    });
+    fails(outcome, Timeout, &[]);
+}
+
+#[test]
+fn failed_results_do_not_move_unnoticed_to_a_stream_that_other_code_reads() {
+    on_a_doomed_rank(|alone, mut doomed| {
+        read_behind_our_back(doomed.array.as_view().address(), &doomed.stream);
+        is_refused(doomed.array.set_stream(&alone.device().unwrap().default_stream()));
+    });
+}
+
+#[test]
+fn importing_a_tensor_onto_a_failed_stream_returns_the_error() {
+    on_a_doomed_rank(|alone, doomed| {
+        read_behind_our_back(doomed.array.as_view().address(), &doomed.stream);
+        let fresh = alone.device().unwrap().new_stream().unwrap();
+        let tensor = Tensor::try_from(DeviceArray::from_slice(&fresh, &[7u64]).unwrap()).unwrap();
+        is_refused(tensor.into_device_array::<u64>(&doomed.stream));
+    });
+}
+
+#[test]
+fn a_started_call_that_inherits_a_failure_does_not_pass_it_to_later_ones() {
+    on_a_doomed_rank(|alone, doomed| {
+        is_refused(alone.start_all_reduce_in_place(doomed.array, Op::Sum).wait());
+        let fresh = alone.device().unwrap().new_stream().unwrap();
+        let array = DeviceArray::from_slice(&fresh, &[7u64]).unwrap();
+        let array = alone.start_all_reduce_in_place(array, Op::Sum).wait().unwrap();
+        assert_eq!(array.to_vec().unwrap(), [7]);
+    });
+}
+
+#[test]
+fn a_graph_of_the_programs_own_is_guarded_after_its_stream_is_dropped() {
+    let body = |world: Communicator| {
+        let stream = world.device().unwrap().new_stream().unwrap();
+        let mut array = DeviceArray::from_slice(&stream, &[1u64]).unwrap();
+        world.all_reduce_in_place(&mut array, Op::Max).unwrap();
+        let recording = Recording::begin(&stream, None).unwrap();
+        world.enqueue_all_reduce_in_place(&mut array, Op::Sum).unwrap();
+        let _graph = recording.finish().unwrap();
+        // The graph here keeps its stream, so the ledger is made to forget that as a drop would.
+        stream.device().ledger().clear(stream.raw());
+        let _doomed = Doomed::new(&world, Form::Collective, |_| ());
+        println!("synchronize gave {:?}", world.synchronize());
+    };
+    in_a_job(SIMULATED[0], impatient(SIMULATED[0]), body, |outcome| {
+        outcome.assert_failure();
+        outcome.assert_mentions("other code could read its results, so the process ends");
+    });
+}
+
 /// A program can't replace it, and may go on with another communicator.
 #[test]
 fn the_default_stream_works_again_once_synchronize_has_returned_the_error() {

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use allcomm::ErrorKind::Unavailable;
+use allcomm::ErrorKind::{Timeout, Unavailable};
 use allcomm::{Communicator, Config, DeviceArray, DeviceRoute, Op, Result, Route};
 use allcomm_launch::Job;
 use allcomm_sim::Sim;
@@ -114,6 +114,27 @@ fn an_orderly_close_finalizes_and_destroys() {
     }
 }
 
+/// No watchdog is left to renew the lease by then.
+#[test]
+fn work_that_ends_long_after_its_ranks_have_returned_is_confirmed() {
+    let (config, sims) = with_gpus(Config::new(), 2, 1);
+    thread::scope(|scope| {
+        on_threads(2, config, |world| {
+            let mut array = ones(&world);
+            let gate = Gate::new(array.stream());
+            world.all_reduce_in_place(&mut array, Op::Max).unwrap();
+            gate.hold(array.stream());
+            world.enqueue_all_reduce_in_place(&mut array, Op::Sum).unwrap();
+            scope.spawn(move || {
+                thread::sleep(Duration::from_millis(1200));
+                gate.open();
+                assert_eq!(array.to_vec().unwrap(), [2; 2]);
+            });
+        });
+    });
+    assert_eq!(sims[0].nccl_endings(), ["finalize", "destroy"]);
+}
+
 /// A thread that returned first could free memory, which waits for its kernel and holds back the other's launch.
 #[test]
 fn no_thread_returns_before_its_peers_have_launched() {
@@ -189,6 +210,20 @@ fn gpu_the_calls_of_all_communicators_are_launched_in_the_programs_order() {
     for setting in [REAL[5], REAL[6]] {
         setting.run(Config::new(), |world| launch_on_three_communicators(world, |_| ()));
     }
+}
+
+#[test]
+fn calls_that_are_started_in_crossed_orders_time_out_with_the_rule() {
+    let (config, _) = with_gpus(Config::new().timeout(Duration::from_secs(2)), 2, 1);
+    let outcome = allcomm::run_threads_with(2, config, |world| {
+        let groups = [world.duplicate()?, world.duplicate()?];
+        let order = if world.rank() == 0 { [0, 1] } else { [1, 0] };
+        let [first, second] =
+            order.map(|group| groups[group].start_all_reduce_in_place(ones(&world), Op::Sum));
+        // The rank that gives up first frees the other's first call, which may then succeed.
+        first.wait().and(second.wait()).map(drop)
+    });
+    fails(outcome, Timeout, &["in the same order"]);
 }
 
 /// The order matters only where kernels wait for each other.

@@ -201,6 +201,7 @@ impl Tensor {
     pub fn as_view<'a, T: Element>(&'a self, stream: &'a Stream) -> Result<DeviceView<'a, T>> {
         let len = self.layout_of::<T>()?.len();
         stream.expect_on(self.ordinal()?)?;
+        stream.try_hand_out()?;
         self.viewed_on.get_or_init(|| stream.device().clone());
         // SAFETY: they are aligned, of that type and on that GPU, and the tensor keeps them.
         Ok(unsafe { DeviceView::from_raw_parts(self.as_ptr().cast(), len, stream) })

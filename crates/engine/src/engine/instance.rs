@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
-use allcomm_device::{Event, Reservation, Stream};
+use allcomm_device::{Event, LaunchOrder, Reservation, Stream};
 use allcomm_types::plan::Plan;
 use allcomm_types::{Error, Result, lock};
 
@@ -31,9 +31,28 @@ struct Collectives {
     queue: Arc<Queue<Queued>>,
     /// The statistics from before the queued call that has the engine, which may wait for long.
     stats_before: Mutex<Stats>,
-    /// Where queued device calls run, so that they neither wait for the caller's later kernels nor delay them,
-    /// and events for reuse.
-    side: Mutex<(Option<Stream>, Vec<[Event; 2]>)>,
+    side: Mutex<Side>,
+}
+
+/// Where queued device calls run, so that they neither wait for the caller's later kernels nor delay them.
+#[derive(Default)]
+struct Side {
+    stream: Option<Stream>,
+    spare_marks: Vec<[Event; 2]>,
+    /// The calls that have marks, and are not over.
+    calls: usize,
+}
+
+impl Side {
+    /// Takes back the `marks` of a call that is over. The stream has inherited the pending work of the calls' arrays, and
+    /// a failure of that must not outlast those calls.
+    fn finish(&mut self, marks: [Event; 2]) {
+        self.spare_marks.push(marks);
+        self.calls -= 1;
+        if let (Some(stream), 0) = (&self.stream, self.calls) {
+            stream.device().ledger().clear(stream.raw());
+        }
+    }
 }
 
 // SAFETY: the cell is shared as its mutex is, but for `with_engine_alone`, whose caller has it to itself.
@@ -192,16 +211,17 @@ impl Instance {
         arrays: DeviceArrays,
         marks: &mut Option<[Event; 2]>,
     ) -> Result<DeviceArrays> {
-        let (device, (side, spare)) =
-            (self.member.placement.device_at(arrays.ordinal)?, &mut *lock(&self.parts.side));
-        let side = match side {
+        let device = self.member.placement.device_at(arrays.ordinal)?;
+        let Side { stream, spare_marks, calls } = &mut *lock(&self.parts.side);
+        let side = match stream {
             Some(side) => side,
             none => none.insert(device.new_stream()?),
         };
-        let marks = marks.insert(match spare.pop() {
+        let marks = marks.insert(match spare_marks.pop() {
             Some(marks) => marks,
             None => [Event::new(device)?, Event::new(device)?],
         });
+        *calls += 1;
         for (mark, stream) in marks.iter().zip(arrays.streams) {
             side.depend_on(stream)?;
             // SAFETY: the arrays keep their streams alive.
@@ -229,9 +249,13 @@ impl Task for Queued {
             Some(batch) => unsafe { batch.run(engine, &self.call, work) },
             None => engine.run(&self.call, work),
         });
-        lock(&parts.side).1.extend(self.marks.take());
-        self.reservation = None;
-        outcome
+        if let Some(marks) = self.marks.take() {
+            lock(&parts.side).finish(marks);
+        }
+        match (outcome, self.reservation.take()) {
+            (Err(error), Some(place)) if place.was_awaited() => Err(LaunchOrder::explain(error)),
+            (outcome, _) => outcome,
+        }
     }
 }
 

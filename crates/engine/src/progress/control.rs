@@ -55,6 +55,8 @@ pub(crate) struct Control {
     polled_at: u32,
     inquired_at: u32,
     waited_at: Option<u32>,
+    /// How many polls have read all that had arrived.
+    whole_polls: u64,
 }
 
 impl Control {
@@ -78,6 +80,7 @@ impl Control {
             polled_at: alarm.ticks(),
             inquired_at: alarm.ticks(),
             waited_at: None,
+            whole_polls: 0,
             alarm,
         }
     }
@@ -212,6 +215,7 @@ impl Control {
         }
         // All that the ended processes have sent has now been read.
         if read < BATCH {
+            self.whole_polls += 1;
             for rank in self.ended.drain(..) {
                 self.peers.note_lost(&mut self.messages, rank);
             }
@@ -219,6 +223,16 @@ impl Control {
         let has_written = self.peers.call_roll(&mut self.messages)?;
         self.advance()?;
         Ok(read > 0 || has_written || self.messages.activity != activity)
+    }
+
+    /// How many polls have read all that had arrived, and that their thread was allowed to read.
+    pub fn whole_polls(&self) -> u64 {
+        self.whole_polls
+    }
+
+    /// Whether every rank has left, so that nothing more is read.
+    pub fn is_shut(&self) -> bool {
+        self.is_shut
     }
 
     /// One step of a wait for a message, in which the time to look for a second packet would add to the

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use allcomm_device::driver::{Flag, RawStream};
-use allcomm_device::ledger::Pending;
+use allcomm_device::ledger::{Clearance, Pending};
 use allcomm_device::{Capture, Device, Event};
 use allcomm_types::{Error, Result};
 
@@ -38,6 +38,7 @@ pub(super) struct Backlog {
     /// Where the last call that was captured ends, with its capture's id and its stream.
     captured: (Event, Option<(u64, RawStream)>),
     is_watched: bool,
+    clearance: Clearance,
 }
 
 /// One call's place in a stream.
@@ -110,7 +111,18 @@ impl Backlog {
             joint: Event::new(device)?,
             captured: (Event::new(device)?, None),
             is_watched: false,
+            clearance: Clearance::default(),
         })
+    }
+
+    /// Fails if `streams` hold the results of another communicator's work that has failed.
+    #[inline]
+    pub fn check_others(&self, streams: &[RawStream]) -> Result<()> {
+        let ledger = self.watch.ledger();
+        if ledger.is_still_clear(streams, &self.clearance) {
+            return Ok(());
+        }
+        ledger.check_others(streams, Some(&self.watch.id))
     }
 
     /// Has `work` enqueue a call on the last of `streams`, behind them all and behind the earlier calls, which may be
@@ -171,7 +183,8 @@ impl Backlog {
         let watch = &self.watch;
         match &capture {
             None => {
-                watch.ledger().admit(streams, &watch.id, issued.wrapping_add(1))?;
+                let ticket = issued.wrapping_add(1);
+                watch.ledger().admit(streams, &watch.id, ticket, &mut self.clearance)?;
                 watch.keep_lease()?;
             }
             Some(capture) if capture.owner().is_none() => {

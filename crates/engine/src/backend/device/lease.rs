@@ -4,11 +4,14 @@
 //! nothing on their GPUs shows it. An extra collective for each call would show it, at twice the cost of a short one. So the
 //! ranks use time instead:
 //!
-//! - A rank whose work fails sends its notice at once, and lets its kernels go only a [grace] later.
+//! - A rank whose work fails lets its kernels go only a [grace] after it has sent its notice.
 //! - A rank trusts a result only while it holds a *lease*, which lasts [`TERM`] from a moment at which no notice had come.
 //!
 //! The term is shorter than the grace, so wrong data can't arrive during a lease. A rank that is suspended for longer than
 //! the term finds its lease over, and listens before it trusts anything.
+//!
+//! Where the notice can't be sent, or some rank couldn't read it outside its own calls, the process ends and NCCL is never
+//! aborted. A dead process sends nothing.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -31,12 +34,14 @@ pub(super) struct Lease {
     epoch: Instant,
     /// The nanoseconds from the epoch to the last moment at which no notice had come.
     renewed: AtomicU64,
+    /// Whether every rank can send and read notices while its program is outside our calls.
+    pub do_notices_travel: bool,
 }
 
 impl Lease {
     /// For a communicator that has launched nothing yet.
-    pub fn new() -> Self {
-        Self { epoch: Instant::now(), renewed: AtomicU64::new(0) }
+    pub fn new(do_notices_travel: bool) -> Self {
+        Self { epoch: Instant::now(), renewed: AtomicU64::new(0), do_notices_travel }
     }
 
     /// Notes that no notice of a failure had come by `moment`.

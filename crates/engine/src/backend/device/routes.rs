@@ -1,8 +1,9 @@
 //! Making a communicator's device route, and running a call on it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use allcomm_device::{Capture, Device, Executable, Launching};
+use allcomm_device::{Capture, Device, Executable, LaunchOrder, Launching};
 use allcomm_fallback::Stager;
 use allcomm_types::plan::Plan;
 use allcomm_types::{Error, ErrorKind, Result};
@@ -27,7 +28,7 @@ use crate::model::route::{self, Choice, DeviceFacts, Route};
 use crate::progress::member::Member;
 use crate::progress::team::Team;
 use crate::progress::waiter::Awaited;
-use crate::sys::output::warn_once;
+use crate::sys::output::{warn, warn_once};
 
 #[derive(Debug)]
 pub(crate) struct Devices {
@@ -86,6 +87,7 @@ impl Devices {
         let (choice, backend) = loop {
             let choice = route::for_devices(&facts).map_err(Stop::Refused)?;
             if route::kernels_wait_unaided(choice.route, &facts) {
+                // Setting up launches kernels that wait for the other ranks, so it needs the call's place in the order.
                 await_earlier_launches(team)?;
             }
             let mut attempted = choice.route;
@@ -122,7 +124,8 @@ impl Devices {
         }
         let is_ordered = route::kernels_wait_unaided(choice.route, &facts);
         if is_ordered {
-            backlog.watch.lease.get_or_init(Lease::new);
+            let lacks_threads = team.first((!comm.is_threaded()).then_some(0u8))?.is_some();
+            backlog.watch.lease.get_or_init(|| Lease::new(!lacks_threads));
         }
         let (slabs, nccl) = match &backend {
             DeviceBackend::Nccl(nccl) => (None, Some(nccl)),
@@ -422,10 +425,21 @@ impl Devices {
 #[inline]
 fn await_earlier_launches(team: Team) -> Result<()> {
     let launches = &team.member.job.launches;
-    match launches.place_of(team.member.id()) {
-        Some(place) => team.waiter().until(Awaited::Stream, || Ok(launches.is_due(place))),
-        None => Ok(()),
-    }
+    let Some(place) = launches.place_of(team.member.id()) else { return Ok(()) };
+    let began = Instant::now();
+    let mut warn_after = team.member.settings.limits.warn_after;
+    let outcome = team.waiter().until(Awaited::Stream, || {
+        if let Some(limit) = warn_after.take_if(|limit| began.elapsed() > *limit) {
+            warn(&format!(
+                "{}: rank {} has waited {limit:?} for a call that it started earlier on another communicator; {}",
+                team.history.current(),
+                team.comm().rank,
+                LaunchOrder::RULE
+            ));
+        }
+        Ok(launches.is_due(place))
+    });
+    outcome.map_err(LaunchOrder::explain)
 }
 
 /// How many streams the driver runs apart from each other.
@@ -453,7 +467,10 @@ pub(crate) fn prepare(
         unsafe { drain(device, arrays) }?;
         devices.map_or(Ok(()), |devices| devices.watch().check())?;
     }
-    device.ledger().check_others(&arrays.streams, devices.map(|devices| &devices.watch().id))?;
+    match devices {
+        Some(devices) => devices.backlog.check_others(&arrays.streams)?,
+        None => device.ledger().check(&arrays.streams)?,
+    }
     Ok(capture)
 }
 

@@ -25,11 +25,23 @@ use super::nccl_handle::NcclHandle;
 use super::signals::Signals;
 use super::slabs::Slabs;
 use crate::progress::clock::Clock;
+use crate::progress::link::Guard;
 use crate::progress::member::Member;
 use crate::sys::output::warn;
 
 /// How long a rank that has seen a peer give up waits for its notice, which says why.
 const NOTICE_MILLISECONDS: usize = 100;
+
+/// How long a rank tries to send its own notice, which takes a lock that a thread may hold while it waits in the driver.
+const SENDING_MILLISECONDS: usize = 3000;
+
+/// Why a failure ends the process.
+const IS_EXPOSED: &str = "other code could read its results, so the process ends. To get the error instead, set \
+    will_synchronize, and call synchronize before you trust a result";
+const LACKS_THREADS: &str = "without MPI_THREAD_MULTIPLE the other ranks could take what an aborted NCCL sends for a \
+    result, so the process ends. To get the error instead, start MPI with that level on every rank";
+const IS_UNANNOUNCED: &str = "the other ranks could not be told, and could take what an aborted NCCL sends for a \
+    result, so the process ends";
 
 /// How long the peers' watchmen get to see a failure in shared memory, before this rank's stream lets theirs go on.
 const FLAGS_GRACE: Duration = Duration::from_millis(400);
@@ -68,6 +80,8 @@ pub(crate) struct Watch {
     /// It has no work, so asking about it only shows a GPU that has failed.
     idle: Stream,
     failure: OnceLock<Arc<Failure>>,
+    /// Whether the notice of the failure has been sent.
+    has_told_peers: AtomicBool,
     is_released: AtomicBool,
     /// Whether `synchronize` has returned an error, which may have been before the work failed.
     is_synchronized: AtomicBool,
@@ -94,6 +108,7 @@ impl Watch {
             this: this.clone(),
             idle,
             failure: OnceLock::new(),
+            has_told_peers: AtomicBool::new(false),
             is_released: AtomicBool::new(false),
             is_synchronized: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
@@ -253,26 +268,38 @@ impl Watch {
             nccl.condemn();
         }
         // The others should hear the cause before a consequence. But a thread that has the lock may be waiting in the driver.
-        let mut has_told_peers = false;
         if let Some(mut control) = self.member.link.try_control() {
-            self.member.give_up(&mut control, cause);
-            has_told_peers = true;
+            self.tell_peers(&mut control, cause);
         }
         if let Some(slabs) = self.slabs.get() {
             slabs.signals.announce_failure(self.member.comm().rank);
         }
         let will_be_asked = failure.will_synchronize && !self.is_closed.load(Relaxed);
-        if damage.is_exposed && !will_be_asked {
-            self.end_process(cause);
+        // The ledger forgets a stream that is dropped, but a graph that was captured there can be launched on any other.
+        if (damage.is_exposed || self.has_own_graphs()) && !will_be_asked {
+            self.end_process(cause, IS_EXPOSED);
+        }
+        if self.nccl_lease().is_some_and(|lease| !lease.do_notices_travel) {
+            self.end_process(cause, LACKS_THREADS);
         }
         let behind: Vec<_> = damage.behind.iter().filter_map(Weak::upgrade).collect();
-        self.release_after(self.grace(!behind.is_empty()));
+        self.release_after_grace(&behind);
         for other in &behind {
             other.fail_behind(cause);
         }
-        if !has_told_peers {
-            self.member.give_up(&mut self.member.link.control(), cause);
+        if !self.has_told_peers.load(Acquire) {
+            self.tell_peers(&mut self.member.link.control(), cause);
         }
+    }
+
+    fn tell_peers(&self, control: &mut Guard, cause: &Error) {
+        self.member.give_up(control, cause);
+        self.has_told_peers.store(true, SeqCst);
+    }
+
+    /// The lease, if this rank has NCCL kernels that send to other ranks.
+    fn nccl_lease(&self) -> Option<&Lease> {
+        self.nccl.get().and(self.lease.get())
     }
 
     /// How long the streams must stay held, so that no other rank goes on with wrong data before it knows of the failure.
@@ -288,22 +315,26 @@ impl Watch {
     }
 
     /// It doesn't go through MPI, which can take longer to end a process than the other ranks hold their streams.
-    fn end_process(&self, cause: &Error) -> ! {
-        warn(&format!(
-            "rank {}: enqueued work failed: {cause:?}; other code could read its results, so the process ends. To get \
-             the error instead, set will_synchronize, and call synchronize before you trust a result",
-            self.member.job.rank
-        ));
+    fn end_process(&self, cause: &Error, why: &str) -> ! {
+        warn(&format!("rank {}: enqueued work failed: {cause:?}; {why}", self.member.job.rank));
         // SAFETY: `_exit` runs none of the process's code, and so needs nothing of it.
         unsafe { libc::_exit(1) }
     }
 
-    fn release_after(&self, grace: Duration) {
+    /// The grace starts once this communicator, and those with work `behind` its own, have sent their notices.
+    fn release_after_grace(&self, behind: &[Arc<dyn Watched>]) {
+        let grace = self.grace(!behind.is_empty());
         if grace.is_zero() {
             return self.release();
         }
         let this = self.this.upgrade().expect("a watch that is being dropped doesn't fail");
+        let behind = behind.to_vec();
         self.member.job.cleanup.in_background(move || {
+            let cause = &this.failure.get().expect("only work that has failed is released").error;
+            this.await_own_notice(cause);
+            for other in &behind {
+                other.await_own_notice(cause);
+            }
             thread::sleep(grace);
             this.release();
         });
@@ -356,7 +387,10 @@ impl Watch {
         while self.check().is_ok() && !self.is_settled() {
             clock.rest();
             clock.tick();
-            if let Some(Err(error)) = clock.is_napping().then(|| self.health()) {
+            // The watchdog of ranks that are threads ends with them, and so may no longer read the packets.
+            if clock.is_napping()
+                && let Err(error) = self.health().and_then(|()| self.keep_lease())
+            {
                 self.fail(error);
             }
         }
@@ -396,5 +430,18 @@ impl Watched for Watch {
         // Its ranks are numbered in the other communicator.
         let message = format!("another communicator's work in the same stream failed: {cause}");
         self.fail(Error::new(cause.kind(), message));
+    }
+
+    fn await_own_notice(&self, cause: &Error) {
+        for _ in 0..SENDING_MILLISECONDS {
+            if self.has_told_peers.load(Acquire) {
+                return;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        // The other routes show a failure in the memory that the ranks share, or send nothing after it.
+        if self.nccl_lease().is_some() {
+            self.end_process(cause, IS_UNANNOUNCED);
+        }
     }
 }

@@ -27,8 +27,8 @@ const ABANDONED: Duration = Duration::from_secs(1);
 /// What the proxy, or a call that waits for the work, is given to report the deadline itself, which it does in more detail.
 const HEAD_START: Duration = Duration::from_secs(3);
 
-/// The watchdog reads a link's packets within one tick of being asked to, and so surely within this many.
-const TICKS_TO_HEAR: usize = 2;
+/// MPI may use one poll to take in a packet that has arrived, and deliver it only at the next.
+const POLLS_TO_HEAR: u64 = 2;
 
 /// How often the link's lock is tried in one tick, a millisecond apart.
 const LOCK_TRIES: usize = 10;
@@ -54,7 +54,7 @@ pub(super) fn start(watch: &Arc<Watch>) -> Result<()> {
 #[derive(Default)]
 struct Watchman {
     stall: Stall,
-    /// The last few times that it has asked the watchdog to read the link's packets.
+    /// The times that it has asked the watchdog to read the link's packets, and has yet to see that done.
     requests: VecDeque<Request>,
 }
 
@@ -62,6 +62,8 @@ struct Request {
     made: Instant,
     /// The ticket of the last call that was over by then.
     done: u32,
+    /// The link's count of whole polls by then.
+    polls: u64,
 }
 
 /// Work that stands still. Times are counted in ticks, which leaves out any suspension of the whole job.
@@ -88,7 +90,8 @@ impl Watchman {
     fn renew_lease(&mut self, watch: &Watch) -> Result<()> {
         let Some(lease) = watch.lease.get() else { return Ok(()) };
         let member = &watch.member;
-        let request = Request { done: watch.done(), made: Instant::now() };
+        let done = watch.done();
+        let made = Instant::now();
         for _ in 0..LOCK_TRIES {
             let Some(mut control) = member.link.try_control() else {
                 thread::sleep(Duration::from_millis(1));
@@ -99,14 +102,19 @@ impl Watchman {
             }
             // Reading packets may move device messages, so it is left to the watchdog.
             member.job.register(&member.link, &mut control);
-            self.requests.push_back(request);
+            let polls = control.whole_polls();
+            // The same polls will answer both, so the later request is the one to keep.
+            self.requests.retain(|request| request.polls != polls);
+            self.requests.push_back(Request { made, done, polls });
+            // Only the count shows that the packets were read, since the watchdog may be stuck in the driver.
+            while let Some(request) = self.requests.front()
+                && (control.is_shut() || polls - request.polls >= POLLS_TO_HEAR)
+            {
+                lease.renew(request.made);
+                watch.confirm_up_to(request.done);
+                self.requests.pop_front();
+            }
             break;
-        }
-        if self.requests.len() > TICKS_TO_HEAR
-            && let Some(heard) = self.requests.pop_front()
-        {
-            lease.renew(heard.made);
-            watch.confirm_up_to(heard.done);
         }
         Ok(())
     }
