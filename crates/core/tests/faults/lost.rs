@@ -129,6 +129,12 @@ fn a_dropped_accumulation() {
 }
 
 #[test]
+fn a_timeline_that_cannot_be_written() {
+    let outcome = allcomm::run_threads_with(1, Config::new().trace("/dev/full"), |_| Ok(()));
+    fails(outcome, ErrorKind::Io, &["writing /dev/full (ALLCOMM_TRACE)"]);
+}
+
+#[test]
 fn a_loss_fails_a_job_of_processes_once_all_have_done_their_work() {
     for owns_mpi in [false, true] {
         let body = || {

@@ -299,7 +299,10 @@ impl Job {
 
     /// Adds this rank to the timeline, if one was asked for.
     pub fn write_timeline(&self) {
-        self.timeline.get().inspect(|timeline| timeline.finish(self.rank, &self.recorder));
+        let Some(timeline) = self.timeline.get() else { return };
+        if let Err(error) = timeline.finish(self.rank, &self.recorder) {
+            self.losses.add(error);
+        }
     }
 
     /// Prints the statistics, if they were asked for.

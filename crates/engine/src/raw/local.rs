@@ -90,10 +90,13 @@ impl Running {
     }
 
     fn report(&self) {
+        self.reported.call_once(|| {
+            self.job.write_timeline();
+            self.job.print_report();
+        });
         if let Some(cause) = self.job.failure.get().or(self.job.losses.first()) {
             PAST_FAILURE.get_or_init(|| cause.clone());
         }
-        self.reported.call_once(|| (self.job.write_timeline(), self.job.print_report()).0);
     }
 }
 

@@ -44,10 +44,10 @@ impl Timeline {
     }
 
     /// Adds the events of `rank`.
-    pub fn finish(&self, rank: usize, recorder: &Recorder) {
-        if let Err(error) = self.append(rank, &self.render(rank, recorder), File::lock) {
-            warn(&format!("rank {rank} can't write to ALLCOMM_TRACE: {error}"));
-        }
+    pub fn finish(&self, rank: usize, recorder: &Recorder) -> Result<()> {
+        let written = self.append(rank, &self.render(rank, recorder), File::lock);
+        let doing = format!("writing {} (ALLCOMM_TRACE)", self.path.display());
+        written.map_err(|error| Error::io(&doing, error))
     }
 
     fn render(&self, rank: usize, recorder: &Recorder) -> String {
