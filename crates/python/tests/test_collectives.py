@@ -1,6 +1,8 @@
 """Every collective against NumPy's own result, and every kind of array."""
 
 import array
+import functools
+import itertools
 import math
 
 import allcomm
@@ -284,3 +286,25 @@ def test_rows_line_up_and_no_order_is_guessed(world: allcomm.Communicator) -> No
             with pytest.raises(allcomm.MismatchError, match="shape|rows"):
                 world.receive(np.zeros((3, 2), dtype), 1)
     world.barrier()
+
+
+@on_ranks(3)
+def test_integers_of_any_range_meet_each_other_and_no_array(world: allcomm.Communicator) -> None:
+    rank = world.rank
+    folds = {"max": max, "min": min}
+    folds |= {"bitand": int.__and__, "bitor": int.__or__, "bitxor": int.__xor__}
+    edges = [-(2**63), -1, 0, 1, 2**63, 2**64 - 1]
+    for values in itertools.product(edges, edges, [-1, 0, 2**63]):
+        for op, fold in folds.items():
+            assert world.all_reduce_scalar(values[rank], op) == functools.reduce(fold, values)
+        assert world.max_with_rank(values[rank]) == (max(values), values.index(max(values)))
+        assert world.min_with_rank(values[rank]) == (min(values), values.index(min(values)))
+    assert world.scan_scalar([-1, 2**63, 1][rank], "max") == (2**63 if rank else -1)
+    for op, identity in {"min": 2**63 - 1, "max": -(2**63), "bitand": -1, "bitor": 0}.items():
+        assert world.exclusive_scan_scalar(5, op) == (5 if rank else identity)
+    with pytest.raises(allcomm.InvalidArgumentError, match="avg"):
+        world.all_reduce_scalar(1, "avg")
+    pair = np.array([1, 2])
+    with pytest.raises(allcomm.MismatchError):
+        world.all_reduce_scalar(5) if rank else world.all_reduce(pair)
+    assert pair.tolist() == [1, 2]

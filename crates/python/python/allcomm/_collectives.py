@@ -110,19 +110,13 @@ class Collectives(Base):
         result: Number = _scalars.reduce(self, "exclusive_scan", value, op)
         return result
 
-    def _with_rank(self, op: str, value: Real) -> tuple[Real, int]:
-        with self._together(f"{op}_with_rank"):
-            src = _scalars.array_of(value)
-            [rank] = _native.with_rank(self._handle, op, src, dst := numpy.empty_like(src))
-        return dst.item(), rank
-
     def max_with_rank(self, value: Real) -> tuple[Real, int]:
         """The greatest of the ranks' numbers, and the lowest rank that has it."""
-        return self._with_rank("max", value)
+        return _scalars.with_rank(self, "max", value)
 
     def min_with_rank(self, value: Real) -> tuple[Real, int]:
         """The least of the ranks' numbers, and the lowest rank that has it."""
-        return self._with_rank("min", value)
+        return _scalars.with_rank(self, "min", value)
 
     def exact_sum(self, array: Array) -> float:
         """The sum of all ranks' float64 elements, rounded once, whatever the number of ranks."""
