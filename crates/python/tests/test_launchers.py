@@ -78,7 +78,8 @@ def test_a_rank_can_launch_a_job_of_its_own() -> None:
 @pytest.mark.skipif(allcomm.HAS_MPI, reason="this build has MPI")
 def test_an_mpi_launcher_is_not_taken_for_a_world_of_one(variables: str) -> None:
     job = start(INIT, **dict(pair.split("=") for pair in variables.split()))
-    assert "--features=mpi" in finish(job, succeeds=False)[1]
+    _, err = finish(job, succeeds=False)
+    assert "--features=mpi" in err and "unset that variable" in err
 
 
 @pytest.mark.skipif(allcomm.HAS_MPI, reason="this build has MPI")

@@ -28,9 +28,9 @@ for value in (1, 100): threading.Thread(target=work, args=[value]).start()"""
 
 
 def test_one_thread_other_than_the_main_one_can_be_the_rank() -> None:
-    code = """import allcomm, threading
+    code = """import allcomm, os, threading
 def work(): print(allcomm.init().all_reduce_scalar(1), end="")
-threading.Thread(target=work).start()"""
+threading.Thread(target=work, name=f"worker-{os.getpid()}").start()"""
     assert finish(start([*launcher(2), "-c", code]))[0] == "22"
 
 

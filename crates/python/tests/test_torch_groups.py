@@ -2,11 +2,13 @@
 
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 import allcomm
 import pytest
-from ranks import on_ranks, run
+from ranks import finish, launcher, on_ranks, run, start
 from test_torch import DEVICE, dist, join, torch
 
 JOIN = "from test_torch import *\njoin()\n"
@@ -92,6 +94,107 @@ def test_a_barrier_waits_for_every_ranks_gpu(world: allcomm.Communicator) -> Non
         work = dist.barrier(async_op=is_async)
         assert not is_async or work.wait()
         assert done.query()
+
+
+@on_ranks(2)
+def test_callbacks_calls_in_other_groups_and_discards(world: allcomm.Communicator) -> None:
+    join()
+    other = dist.new_group()
+    for is_async in (False, True):
+        x, y, z = (torch.tensor(value, device="cpu") for value in (1, 10, 1000))
+
+        def follow(_: object, y: object = y) -> None:
+            dist.all_reduce(y, group=other, async_op=True).wait()
+
+        # Rank 0 attaches the callback before its call is over, and rank 1 afterwards.
+        time.sleep(0.3 * world.rank)
+        first = dist.all_reduce(x, async_op=True)
+        world.rank and first.wait()
+        followed = first.get_future().then(follow)
+        work = dist.all_reduce(z, group=other, async_op=is_async)
+        followed.wait()
+        assert not is_async or work.wait()
+        assert [x, y, z] == [2, 20, 2000]
+
+    if world.rank:
+        for value in range(3):
+            dist.send(torch.tensor(value, device="cpu"), 0, other)
+    else:
+        assert allcomm.torch.discard(1, other) == 1
+        dist.recv(x, 1, other)
+        assert x == 1
+        allcomm.torch.discard_rest(other)
+    dist.barrier()
+
+
+@on_ranks(2, fails_with="attached after")
+def test_a_late_callback_makes_no_call(world: allcomm.Communicator) -> None:
+    join()
+    other = dist.new_group()
+    world.rank and world.barrier()
+    first = dist.barrier(async_op=True)
+    if world.rank == 0:
+        dist.barrier(other, async_op=True)
+        followed = first.get_future().then(lambda _: dist.barrier(other))
+        world.barrier()
+        with pytest.raises(RuntimeError, match="attached after"):
+            followed.wait()
+    first.wait()
+
+
+@on_ranks(2, fails_with="two threads")
+def test_two_threads_calls_do_not_queue_in_one_group(world: allcomm.Communicator) -> None:
+    join()
+    with ThreadPoolExecutor(1) as pool:
+        # Threads may take turns.
+        dist.barrier(async_op=True).wait()
+        pool.submit(dist.barrier, async_op=True).result().wait()
+        if world.rank == 0:
+            dist.barrier(async_op=True)
+            with pytest.raises(allcomm.InvalidArgumentError, match="two threads"):
+                pool.submit(dist.barrier, async_op=True).result()
+    world.barrier()
+
+
+@on_ranks(2, fails_with="never waited for")
+def test_an_abort_and_a_failing_program_do_not_wait_long(world: allcomm.Communicator) -> None:
+    from allcomm.torch import _order
+
+    join(timeout=timedelta(seconds=50))
+    other = dist.new_group()
+    if world.rank == 0:
+        _order._SECONDS_AT_EXIT = 0.5
+        began = time.monotonic()
+        dist.barrier(async_op=True).get_future()
+        behind = dist.barrier(other, async_op=True)
+        other.abort()
+        with pytest.raises(RuntimeError, match="aborted|closed"):
+            behind.wait(timedelta(seconds=10))
+        dist.barrier(async_op=True)
+        with pytest.raises(SystemExit):
+            try:
+                raise SystemExit(3)
+            finally:
+                dist.destroy_process_group()
+        assert time.monotonic() - began < 20
+    world.barrier()
+
+
+def test_a_child_that_imports_the_main_module_does_not_join(tmp_path: Path) -> None:
+    (script := tmp_path / "child.py").write_text("""import allcomm.torch, multiprocessing, pytest
+import datetime, torch.distributed as dist
+dist.init_process_group("allcomm", timeout=datetime.timedelta(seconds=60))
+group = dist.new_group()
+def work():
+    assert dist.get_rank() == 1
+    with pytest.raises(RuntimeError, match="child of rank 1"): dist.barrier(group)
+if __name__ == "__main__":
+    if dist.get_rank():
+        (child := multiprocessing.get_context("spawn").Process(target=work)).start()
+        child.join()
+        assert child.exitcode == 0
+    dist.barrier()""")
+    finish(start([*launcher(2), script]))
 
 
 def test_an_exit_does_not_hang_on_a_call_that_is_under_way() -> None:

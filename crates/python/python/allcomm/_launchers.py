@@ -2,6 +2,7 @@
 
 import json
 import os
+from typing import TypeAlias
 
 from . import _native
 from ._base import Place
@@ -12,6 +13,9 @@ STORE = "ALLCOMM_STORE"
 
 # A rank sets this once it has joined, for its children to inherit. It is not a setting.
 _JOINED = "_ALLCOMM_JOINED"
+
+Ancestor: TypeAlias = tuple[int, Place]
+"""A process's id, and its place in the job."""
 
 
 def _number(variable: str) -> int:
@@ -57,7 +61,7 @@ def note_joined(place: Place) -> None:
     os.environ[_JOINED] = json.dumps([os.getpid(), _identity(), place])
 
 
-def joined_ancestor() -> tuple[int, Place] | None:
+def joined_ancestor() -> Ancestor | None:
     """The id and the place of a process that has taken the rank which this one has inherited."""
     if _JOINED not in os.environ:
         return None

@@ -51,12 +51,8 @@ def init(
     """
     settings = _native.Settings(timeout, device, reproducible, will_synchronize)
     if ancestor := _launchers.joined_ancestor():
-        pid, place = ancestor
-        why = (
-            f"this process is a child of rank {place[0]} (process {pid}), and not a rank itself; "
-            "communicate in the parent, or start the child as a job with `python -m allcomm`"
-        )
-        return Communicator(_native.Handle.absent(why), place)
+        _, place = ancestor
+        return Communicator(handle_of_child(ancestor), place)
     load_nccl_if_named()
     launcher = _launchers.mpi_launcher()
     if launcher and _native.HAS_MPI:
@@ -72,10 +68,20 @@ def init(
     if launcher and launcher[1] != 1:
         raise UnavailableError(
             f"init: {launcher[0]} has started this process, but this allcomm has no MPI; "
-            f"use `python -m allcomm`, or {_stores.BUILD_WITH_MPI}"
+            f"use `python -m allcomm`, or {_stores.BUILD_WITH_MPI}. To run each process as one "
+            "rank on purpose, unset that variable"
         )
     listener = _native.Listener()
     return opened(listener.join([listener.address()], [0], settings))
+
+
+def handle_of_child(ancestor: _launchers.Ancestor) -> _native.Handle:
+    """One whose calls all raise, for a process that has inherited its `ancestor`'s rank."""
+    pid, place = ancestor
+    return _native.Handle.absent(
+        f"this process is a child of rank {place[0]} (process {pid}), and not a rank itself; "
+        "communicate in the parent, or start the child as a job with `python -m allcomm`"
+    )
 
 
 def load_nccl_if_named() -> None:
@@ -105,8 +111,18 @@ def _admit_this_thread() -> None:
         raise InvalidArgumentError(f"{why}; {_ONE_THREAD}")
 
 
+def _has_rivals() -> bool:
+    """Whether there are threads like this one, other than the main one, that may call `init`."""
+    this = threading.current_thread()
+    others = set(threading.enumerate()) - {this, threading.main_thread()}
+    return any(other.daemon == this.daemon for other in others)
+
+
 def _paired(handle: _native.Handle) -> Communicator:
-    """The communicator, once the ranks have made sure that the same thread has joined on each."""
+    """The communicator, once the ranks have made sure that the same thread has joined on each.
+
+    Threads go by their names, which matter only if some rank has several that could be confused.
+    """
     world = opened(handle)
     _worlds.add(world)
     _admit_this_thread()
@@ -115,7 +131,11 @@ def _paired(handle: _native.Handle) -> Communicator:
         name = "the main one" if thread is threading.main_thread() else repr(thread.name)
         handle.agree_on("init", f"thread={name}")
     except MismatchError as error:
-        raise MismatchError(f"{error}; {_ONE_THREAD}", error.ranks) from None
+        try:
+            # These are equal only if no rank has rivals.
+            handle.agree_on("init", f"rivals={world.rank if _has_rivals() else None}")
+        except MismatchError:
+            raise MismatchError(f"{error}; {_ONE_THREAD}", error.ranks) from None
     if world.size > 1:
         _launchers.note_joined(handle.place())
     return world

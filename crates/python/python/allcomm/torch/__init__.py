@@ -4,6 +4,7 @@
 >>> torch.distributed.init_process_group("allcomm")
 """
 
+import contextlib
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from .._errors import InvalidArgumentError
 from ._group import NAME, Group
 from ._joining import Options, create
 
-__all__ = ["Options", "register", "synchronize"]
+__all__ = ["Options", "discard", "discard_rest", "register", "synchronize"]
 
 
 def register() -> None:
@@ -21,12 +22,30 @@ def register() -> None:
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
 
 
+def _backend_of(group: Any, call: str) -> Group:
+    group = group or dist.group.WORLD
+    for device in ("cuda", "cpu"):
+        # PyTorch raises this if the group has no back end for the device.
+        with contextlib.suppress(RuntimeError):
+            backend = group._get_backend(torch.device(device))
+            if isinstance(backend, Group):
+                return backend
+    raise InvalidArgumentError(f"{call}: the group's back end is not {NAME}")
+
+
 def synchronize(group: Any = None) -> None:
     """Waits for this rank's collectives in a group, and raises if one has failed on the GPU."""
-    backend = (group or dist.group.WORLD)._get_backend(torch.device("cuda"))
-    if not isinstance(backend, Group):
-        raise InvalidArgumentError(f"synchronize: the group's back end is not {NAME}")
-    backend.synchronize()
+    _backend_of(group, "synchronize").synchronize()
+
+
+def discard(src: int | None = None, group: Any = None, tag: int = 0) -> int:
+    """Waits for a message as `dist.recv` does, drops it on purpose, and returns its sender."""
+    return _backend_of(group, "discard").discard(src, tag)
+
+
+def discard_rest(group: Any = None) -> None:
+    """Says that the messages which are unreceived when this rank leaves a group are of no use."""
+    _backend_of(group, "discard_rest").discard_rest()
 
 
 register()

@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._communicator import Communicator
+from .._errors import Error, InvalidArgumentError
 from .._requests import ANY, Wildcard
 from . import _barrier, _coalesced, _tensors
 from ._queue import Queue
-from ._work import Transfer, Work, seconds
+from ._work import Transfer, Work, blame_world_ranks, seconds
 
 NAME = "allcomm"
 
@@ -157,12 +158,29 @@ class Group(_Base):
     def recv_anysource(self, tensors: Tensors, tag: int) -> Transfer:
         return self.recv(tensors, ANY, tag)
 
+    def discard(self, source: int | None, tag: int) -> int:
+        """The `source`, and the sender that it returns, are ranks of the world."""
+        if source is not None and source not in self._members:
+            raise InvalidArgumentError(f"discard: rank {source} is not one of {self._members}")
+        try:
+            message = self._world.discard(
+                ANY if source is None else self._members.index(source), tag
+            )
+        except Error as error:
+            blame_world_ranks(error, self._members)
+            raise
+        assert message.source is not None
+        return self._members[message.source]
+
+    def discard_rest(self) -> None:
+        self._world.discard_rest()
+
     def shutdown(self) -> None:
         self._queue.close()
         self._world.close()
 
     def abort(self) -> None:
-        self._world.abort("the process group was aborted")
+        self._queue.abort("the process group was aborted")
         self.shutdown()
 
     def getBackendName(self) -> str:

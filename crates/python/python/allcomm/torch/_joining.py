@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .. import _launchers, _native, _start
+from .._communicator import Communicator
 from .._errors import Error, MismatchError, TimeoutError, UnavailableError
 from .._stores import Meeting
 from ._group import NAME, Group
@@ -17,6 +18,9 @@ _SAME_LIST = "all ranks must call new_group with the same list of ranks, in the 
 
 # The name under which the latest default group of ours has met, which is the same on all ranks.
 _default_name = ""
+
+# The process whose place in the default group this one has inherited.
+_ancestor: _launchers.Ancestor | None = None
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,16 @@ class _Subgroup(Meeting):
 
 def create(group: Any, options: Any) -> Group:
     """`group` is PyTorch's description of it, and `options` its `pg_options`."""
-    global _default_name
+    global _default_name, _ancestor
     is_default = not group.global_ranks_in_group
     members = list(group.global_ranks_in_group or range(group.group_size))
     rank = members[group.group_rank]
     timeout = group.timeout.total_seconds()
+    if is_default:
+        _ancestor = _ancestor_in(group.store, rank)
+    if _ancestor:
+        place = (group.group_rank, len(members), list(range(len(members))), 1)
+        return Group(Communicator(_start.handle_of_child(_ancestor), place), members, timeout)
     will_synchronize = isinstance(options, Options) and options.will_synchronize
     settings = _native.Settings(timeout, None, None, will_synchronize)
     name = _meeting_name(group.store, rank, members)
@@ -83,7 +92,23 @@ def create(group: Any, options: Any) -> Group:
             raise
         mpi_ranks = meeting.all_gather("mpi", str(_mpi_rank()))
         handle = _native.of_world_ranks([int(text) for text in mpi_ranks], settings)
+    if is_default and len(members) > 1:
+        group.store.set(_taken_key(rank, os.getpid()), "")
+        _launchers.note_joined(handle.place())
     return Group(_start.opened(handle), members, timeout)
+
+
+def _taken_key(rank: int, pid: int) -> str:
+    return f"allcomm-rank-{rank}-is-process-{pid}"
+
+
+def _ancestor_in(store: Any, rank: int) -> _launchers.Ancestor | None:
+    """The ancestor that has this `rank`. A rank's children may form a job with another `store`."""
+    ancestor = _launchers.joined_ancestor()
+    if ancestor is None:
+        return None
+    pid, _ = ancestor
+    return ancestor if store.check([_taken_key(rank, pid)]) else None
 
 
 def _meeting_name(store: Any, rank: int, members: list[int]) -> str:

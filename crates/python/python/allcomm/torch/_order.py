@@ -5,14 +5,17 @@ groups together: their kernels wait for the other ranks', so ranks that launched
 orders could each wait for ever in a different one. Calls on the CPU don't wait for other groups'.
 
 A call that has to wait its turn, or whose caller doesn't wait for it, runs on its group's thread.
-The callbacks of its future run there too, as part of its turn.
+The callbacks of its future run there too, as part of its turn. They may make calls in any group,
+and on a rank where the call was over already they have run at once, on the program's thread. For
+the order to be the same on both, a thread's later calls wait for those whose futures it has taken.
 """
 
 import itertools
 import os
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from queue import SimpleQueue
 
@@ -31,6 +34,11 @@ class Turn:
     lane: "Lane"
     number: int
     is_on_gpu: bool
+    after: list["Turn"]
+    """The calls of any group whose callbacks come first."""
+    is_over: bool = False
+    overtaken_by: Collection["Lane"] = ()
+    """The groups in which calls were made after this one, and before its future was taken."""
 
 
 class _Process:
@@ -41,11 +49,15 @@ class _Process:
         self.numbers = itertools.count()
         self.on_gpu = deque[Turn]()
         self.busy_lanes = set[Lane]()
+        self.latest_calls: dict[Lane, int] = {}
 
 
 class _Thread(threading.local):
-    turn: Turn | None = None
-    """That of the call that it is running, or whose callbacks it is."""
+    def __init__(self) -> None:
+        self.turn: Turn | None = None
+        """That of the call that it is running, or whose callbacks it is."""
+        self.with_futures: list[Turn] = []
+        """The calls whose futures it has taken. Some may be over."""
 
 
 def _has_before(turns: deque[Turn], turn: Turn) -> bool:
@@ -57,29 +69,55 @@ def is_gpu_busy() -> bool:
     return bool(_process.on_gpu)
 
 
-class Lane:
-    """One group's calls that are not over. `abort` ends them with an error, given a reason."""
+def is_in_callback() -> bool:
+    """Whether this thread is in a callback, which later calls may be waiting for."""
+    return _thread.turn is not None
 
-    def __init__(self, abort: Callable[[str], None]) -> None:
-        self.abort = abort
+
+def expect_callbacks(turn: Turn) -> None:
+    """Has this thread's later calls, in all groups, wait for the callbacks of that `turn`."""
+    latest_calls = _process.latest_calls.copy()
+    turn.overtaken_by = [lane for lane, number in latest_calls.items() if number > turn.number]
+    _thread.with_futures = [*due_callbacks(), turn]
+
+
+def due_callbacks() -> list[Turn]:
+    """The turns that this thread's next call must wait for, whatever its group."""
+    if _thread.with_futures:
+        _thread.with_futures = [turn for turn in _thread.with_futures if not turn.is_over]
+    return _thread.with_futures
+
+
+class Lane:
+    """One group's calls that are not over. `end_group` makes them fail, given a reason."""
+
+    def __init__(self, end_group: Callable[[str], None]) -> None:
         self.turns = deque[Turn]()
+        self._end_group = end_group
+        self._is_aborted = False
         self._inbox = SimpleQueue[tuple[Turn, Callable[[], None]] | None]()
         self._thread: threading.Thread | None = None
 
-    def holds_up(self) -> bool:
-        """Whether this thread is in a callback that the group's later calls may be waiting for."""
-        turn = _thread.turn
-        return turn is not None and (turn.lane is self or turn.is_on_gpu)
+    def note_call(self) -> None:
+        """For each call that is not a callback's, whether or not it takes a turn."""
+        _process.latest_calls[self] = next(_process.numbers)
+
+    def has_overtaken_callback(self) -> bool:
+        """Whether this thread's callback was attached after a later call in this group."""
+        assert _thread.turn
+        return self in _thread.turn.overtaken_by
 
     def catch_up(self, is_on_gpu: bool) -> None:
-        """In such a callback, waits until a call can come straight after the callback's own."""
+        """In a callback, waits until a call can come straight after the callback's own."""
         assert _thread.turn
         self._wait_for_earlier(_thread.turn, is_on_gpu)
 
     def _wait_for_earlier(self, turn: Turn, is_on_gpu: bool) -> None:
         with _process.changed:
-            while _has_before(self.turns, turn) or (
-                is_on_gpu and _has_before(_process.on_gpu, turn)
+            while not self._is_aborted and (
+                _has_before(self.turns, turn)
+                or (is_on_gpu and _has_before(_process.on_gpu, turn))
+                or not all(earlier.is_over for earlier in turn.after)
             ):
                 _process.changed.wait()
 
@@ -90,7 +128,7 @@ class Lane:
                 thread = threading.Thread(target=self._serve, name="allcomm", daemon=True)
                 thread.start()
                 self._thread = thread
-            turn = Turn(self, next(_process.numbers), is_on_gpu)
+            turn = Turn(self, next(_process.numbers), is_on_gpu, due_callbacks())
             self._inbox.put((turn, run))
             self.turns.append(turn)
             _process.busy_lanes.add(self)
@@ -112,25 +150,47 @@ class Lane:
         finally:
             _thread.turn = None
             with _process.changed:
+                turn.is_over = True
+                # Otherwise each turn would keep all the earlier ones alive.
+                turn.after = []
                 self.turns.popleft()
                 if not self.turns:
                     _process.busy_lanes.discard(self)
                 if turn.is_on_gpu:
-                    _process.on_gpu.popleft()
+                    _process.on_gpu.remove(turn)
                 _process.changed.notify_all()
 
+    def abort(self, why: str) -> None:
+        """Ends the group. Its calls fail at once, without waiting for other groups'."""
+        self._end_group(why)
+        with _process.changed:
+            self._is_aborted = True
+            _process.changed.notify_all()
+
     def close(self) -> None:
-        """Waits for the calls that have been made."""
+        """Waits for the calls that have been made, but only briefly if the program is failing."""
+        _process.latest_calls.pop(self, None)
         thread, self._thread = self._thread, None
-        if thread:
-            self._inbox.put(None)
-            if not self.holds_up():
-                thread.join()
+        if not thread:
+            return
+        self._inbox.put(None)
+        if is_in_callback():
+            return
+        is_failing = self._is_aborted or sys.exception() is not None
+        thread.join(_SECONDS_AT_EXIT if is_failing else None)
+        if thread.is_alive() and not self._is_aborted:
+            self.abort(
+                f"it has destroyed the group after {sys.exception()!r}, with calls under way"
+            )
+            thread.join(_SECONDS_AT_EXIT)
 
 
 def refuse_deadlock(awaited: Turn) -> None:
     """Raises if this thread is in a callback that the `awaited` call is itself waiting for."""
-    if _thread.turn and awaited.lane.holds_up() and awaited.number > _thread.turn.number:
+    turn = _thread.turn
+    if turn is None or awaited.number <= turn.number:
+        return
+    if awaited.lane is turn.lane or turn.is_on_gpu or turn in awaited.after:
         raise InvalidArgumentError("a future's callback can't wait for a later collective")
 
 
@@ -146,6 +206,7 @@ def _forget_calls() -> None:
     """A forked child has none of the threads that were to run them."""
     global _process
     _process = _Process()
+    _thread.with_futures = []
 
 
 _process = _Process()

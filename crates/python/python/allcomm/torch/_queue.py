@@ -3,8 +3,9 @@
 import contextlib
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,11 +13,21 @@ from torch import Tensor
 from .. import _exit, _native
 from .._communicator import Communicator
 from .._errors import Error, InvalidArgumentError
-from ._order import Lane, is_gpu_busy
+from ._order import Lane, due_callbacks, is_gpu_busy, is_in_callback
 from ._work import Work, blame_world_ranks, seconds, unheard
 
 Call = Callable[..., None]
 """It takes the communicator, then its outputs, and then its other arguments."""
+
+_TWO_THREADS = (
+    "two threads have made collectives of one process group at once, so the ranks may pair the "
+    "wrong calls; give each thread a group of its own"
+)
+
+_LATE_CALLBACK = (
+    "a future's callback has made a collective, but was attached after a later one of that group, "
+    "so the ranks may pair the wrong calls; call get_future().then() straight after its own call"
+)
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:
@@ -40,6 +51,34 @@ def _as_it_is_now(value: Any) -> Any:
     return value
 
 
+class _Callers:
+    """The program's threads whose calls have yet to be made.
+
+    Threads that Python has not started don't count: they are autograd's, which act for the thread
+    that has called `backward`.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._calls = Counter[threading.Thread]()
+
+    def add(self, thread: threading.Thread) -> bool:
+        """Counts a call, unless another thread has one. It returns whether the call may be made."""
+        if isinstance(thread, threading._DummyThread):
+            return True
+        with self._lock:
+            if self._calls and thread not in self._calls:
+                return False
+            self._calls[thread] += 1
+        return True
+
+    def remove(self, thread: threading.Thread) -> None:
+        with self._lock:
+            self._calls[thread] -= 1
+            if self._calls[thread] <= 0:
+                del self._calls[thread]
+
+
 class Queue:
     """The collectives of a group of these `members`, which are ranks of the world."""
 
@@ -48,6 +87,7 @@ class Queue:
         self._members = members
         self._lane = Lane(world.abort)
         self._in_call = threading.Lock()
+        self._callers = _Callers()
         self.side_streams: dict[torch.device, torch.cuda.Stream] = {}
         self.calls = 0
         # PyTorch makes one program's calls from several threads, such as that of autograd.
@@ -59,9 +99,11 @@ class Queue:
         lane = self._lane
         waits = not getattr(opts, "asyncOp", True)
         timeout = seconds(getattr(opts, "timeout", None))
-        if lane.holds_up():
+        if is_in_callback():
             return self._run_in_callback(call, arguments, timeout)
-        if waits and not lane.turns and not (is_gpu_busy() and _gpu_of(arguments)):
+        lane.note_call()
+        is_behind = lane.turns or due_callbacks() or (is_gpu_busy() and _gpu_of(arguments))
+        if waits and not is_behind:
             self._make(call, arguments, timeout)
             return None
         work = self._run_later(call, arguments, timeout)
@@ -69,15 +111,15 @@ class Queue:
             work.wait()
         return work
 
+    def _refuse(self, why: str) -> NoReturn:
+        """Ends the group and fails the job, since the ranks' calls may be in different orders."""
+        _native.note_failure(why)
+        self.abort(why)
+        raise InvalidArgumentError(why)
+
     def _make(self, call: Call, arguments: Sequence[Any], timeout: float | None) -> None:
         if not self._in_call.acquire(blocking=False):
-            why = (
-                "two threads have made collectives of one process group at once, so the ranks may "
-                "pair the wrong calls; give each thread a group of its own"
-            )
-            _native.note_failure(why)
-            self._world.abort(why)
-            raise InvalidArgumentError(why)
+            self._refuse(_TWO_THREADS)
         try:
             if timeout:
                 self._world._handle.set_timeout(timeout)
@@ -97,6 +139,8 @@ class Queue:
         If it was attached before the program's next call, its own then comes straight after the
         one whose future it is, whichever thread runs it.
         """
+        if self._lane.has_overtaken_callback():
+            self._refuse(_LATE_CALLBACK)
         device = _gpu_of(arguments)
         self._lane.catch_up(device is not None)
         self._make(call, arguments, timeout)
@@ -118,8 +162,11 @@ class Queue:
         work = Work(list(_tensors_in(arguments[0])), side)
         kept = _as_it_is_now(arguments)
         is_inference = torch.is_inference_mode_enabled()
+        caller = threading.current_thread()
+        if not self._callers.add(caller):
+            self._refuse(_TWO_THREADS)
 
-        def later() -> None:
+        def make() -> None:
             try:
                 with torch.inference_mode(is_inference):
                     if side and ready:
@@ -128,12 +175,21 @@ class Queue:
                             self._make(call, kept, timeout)
                     else:
                         self._make(call, kept, timeout)
+            finally:
+                self._callers.remove(caller)
+
+        def later() -> None:
+            try:
+                make()
                 work.succeed()
             except Exception as error:
                 work.fail(error)
 
         work.turn = self._lane.push(device is not None, later)
         return work
+
+    def abort(self, why: str) -> None:
+        self._lane.abort(why)
 
     def close(self) -> None:
         """Waits for the calls that have been made."""

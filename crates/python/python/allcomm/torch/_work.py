@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._errors import Error, TimeoutError
 from .._requests import Request
-from ._order import Turn, refuse_deadlock
+from ._order import Turn, expect_callbacks, refuse_deadlock
 
 NO_TIMEOUT = timedelta(0)
 
@@ -87,6 +87,8 @@ class Work(dist.Work):
 
     def get_future(self) -> torch.futures.Future[Any]:
         if self._future is None:
+            if self.turn:
+                expect_callbacks(self.turn)
             stream, outputs = self._stream, self._outputs
             over: Any = torch.futures.Future(devices=[stream.device] if stream else None)
             # PyTorch's C++ sees an error only if a callback has raised it.
