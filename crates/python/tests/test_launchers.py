@@ -24,6 +24,15 @@ def test_the_launcher_says_what_is_wrong() -> None:
     assert out == "['-n', 'a b']\n"
 
 
+def test_the_stores_port_is_kept_for_rank_0() -> None:
+    code = """import os, socket
+address = ("127.0.0.1", int(os.environ["MASTER_PORT"]))
+try: socket.socket().bind(address)
+except OSError: print("taken")
+socket.create_server(address)"""
+    assert finish(start([*launcher(1), "-c", code]))[0] == "taken\n"
+
+
 @pytest.mark.parametrize("end", [None, signal.SIGTERM, signal.SIGKILL])
 def test_the_launcher_leaves_no_process_and_no_file(end: int | None, tmp_path: Path) -> None:
     code = LEAVES_A_CHILD + ("time.sleep(1000)" if end else "")

@@ -66,18 +66,15 @@ pub(crate) enum Transfer {
 
 /// The taking of the stray transfers that a failure has left on a communicator, which is then freed.
 #[derive(Debug)]
-pub(crate) enum Sweep {
-    #[cfg(feature = "mpi")]
-    Mpi(mpi::sweep::Sweep),
-}
+pub(crate) struct Sweep(#[cfg(feature = "mpi")] mpi::sweep::Sweep);
 
 impl Sweep {
     /// Returns whether it is over. It never waits, and needs a thread that may start transfers.
     pub fn advance(&mut self) -> bool {
-        match *self {
-            #[cfg(feature = "mpi")]
-            Self::Mpi(ref mut sweep) => sweep.advance(),
-        }
+        #[cfg(feature = "mpi")]
+        return self.0.advance();
+        #[cfg(not(feature = "mpi"))]
+        true
     }
 }
 
@@ -215,7 +212,7 @@ impl Comm {
         match &self.carrier {
             #[cfg(feature = "mpi")]
             // SAFETY: the caller never uses it again, and all ranks sweep.
-            Carrier::Mpi(port) => unsafe { port.sweep() }.map(Sweep::Mpi),
+            Carrier::Mpi(port) => unsafe { port.sweep() }.map(Sweep),
             // A thread withdraws its own transfers.
             Carrier::Threads(_) => None,
             Carrier::Sockets(switch) => {

@@ -31,10 +31,16 @@ def parse() -> tuple[int, list[str]]:
     return given.ranks, command
 
 
-def variables(size: int) -> dict[str, str]:
+def reserve_port() -> socket.socket:
+    """A socket that keeps a port from other programs, while rank 0 can still listen on it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
+def variables(size: int, port: int) -> dict[str, str]:
     """Those of torchrun, so that `init_process_group` works too."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
     threads = max(1, len(os.sched_getaffinity(0)) // size)
     return {
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
@@ -52,7 +58,9 @@ def main() -> int:
     command += [sys.executable, *arguments]
     stops: list[int] = []
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    supervisor = _supervisor.start_child(command, variables(size), True, signal.SIGTERM)
+    holder = reserve_port()
+    environment = variables(size, holder.getsockname()[1])
+    supervisor = _supervisor.start_child(command, environment, True, signal.SIGTERM)
 
     def stop(number: int, _: object) -> None:
         stops.append(number)
@@ -66,6 +74,7 @@ def main() -> int:
         pid, status = os.wait()
     for number in _supervisor.stop_signals():
         signal.signal(number, signal.SIG_IGN)
+    holder.close()
     supervisor.returncode = os.waitstatus_to_exitcode(status)
     return _supervisor.exit_status(-stops[0] if stops else supervisor.returncode)
 
