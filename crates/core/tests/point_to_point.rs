@@ -204,7 +204,8 @@ fn rows_must_line_up<T: allcomm::Plain + PartialEq + std::fmt::Debug>(
     ];
     let peer = 1 - world.rank();
     for (sent, room, fits) in table {
-        let (mut src, mut dst) = (array(sent), array(room));
+        let mut src = array(sent);
+        let mut dst = array(room);
         src.fill(value);
         world.send(&src, peer, 0).unwrap();
         let outcome = world.receive(&mut dst, peer, 0);

@@ -92,7 +92,8 @@ fn among_many(
     wait: fn(&Communicator) -> Result<()>,
 ) -> Error {
     let timeout = Duration::from_secs(60);
-    let (has_waited, seen) = (Barrier::new(MANY - 1), std::sync::OnceLock::new());
+    let has_waited = Barrier::new(MANY - 1);
+    let seen = std::sync::OnceLock::new();
     let body = |world: Communicator| {
         if world.rank() == STRANGER {
             return fault(world);

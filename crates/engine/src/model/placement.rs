@@ -28,7 +28,8 @@ impl Placement {
     pub fn new(local_rank: usize, sharers: usize, settings: &Settings, owns_process: bool) -> Self {
         // This is less than the mask holds under a container's CPU quota.
         let cores = std::thread::available_parallelism().map_or(1, usize::from) / sharers;
-        let (adder, choice) = (Adder::new(cores), settings.device_of(local_rank));
+        let adder = Adder::new(cores);
+        let choice = settings.device_of(local_rank);
         Self { cores, adder, local_rank, owns_process, choice, device: OnceLock::new() }
     }
 
