@@ -42,7 +42,7 @@ def test_a_lost_message_fails_the_job() -> None:
 world = allcomm.init()
 if world.rank == 1: world.send(b"lost", 0)
 if world.rank == 2: world.send(b"lost", 1)
-if world.rank == 1: request = world.start_receive(bytearray(4), 2)
+if world.rank == 1: world.probe(2); request = world.start_receive(bytearray(4), 2)
 if world.rank == 0: world.discard(1)
 world.barrier()"""
     assert "a receive that was dropped" in mpirun(code, succeeds=False)[1]
