@@ -95,7 +95,9 @@ def test_collectives_messages_and_objects(world: allcomm.Communicator) -> None:
         dist.all_reduce(torch.ones(2 if rank == 1 else 3))
     with pytest.raises(RuntimeError, match="2 tensors, for 3 ranks"):
         parts = [torch.ones(1) for _ in range(2 if rank else 3)]
-        dist.all_gather(parts, torch.ones(1), async_op=True).get_future().wait()
+        work = dist.all_gather(parts, torch.ones(1), async_op=True)
+        work.get_future().wait()
+    assert work.exception()
     # Calls that have not been waited for don't hold the caller, so on the CPU any order will do.
     groups = [dist.group.WORLD, dist.new_group()][:: 1 if rank else -1]
     ones = [torch.ones(1, device="cpu") for _ in groups]

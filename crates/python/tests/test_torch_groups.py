@@ -211,6 +211,8 @@ work = dist.broadcast(x, 0, async_op=True)
 if world.rank and len(x) == 1: assert work.wait() and x == 0"""
     run(2, JOIN + code.format(0))
     assert "never waited for" in run(2, JOIN + code.format(1), succeeds=False)[1]
+    code = "dist.all_reduce(torch.ones(1 + world.rank), async_op=True).get_future().then(id)"
+    assert "never waited for" in run(2, JOIN + code, succeeds=False)[1]
 
 
 def test_workers_that_another_launcher_has_started_are_not_mpis_ranks(

@@ -79,7 +79,10 @@ class Work(dist.Work):
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return _hear(self._outcome) if self._outcome.done() else None
+        if not self._outcome.done():
+            return None
+        unheard.pop(self._outcome, None)
+        return self._outcome.exception()
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -95,7 +98,8 @@ class Work(dist.Work):
             self._future = over.then(lambda over: over.value())
 
             def complete(outcome: concurrent.futures.Future[None]) -> None:
-                if error := _hear(outcome):
+                # Nothing tells us whether the future is waited for, so its error stays unheard.
+                if error := outcome.exception():
                     over.set_exception(error)
                     return
                 with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
@@ -103,12 +107,6 @@ class Work(dist.Work):
 
             self._outcome.add_done_callback(complete)
         return self._future
-
-
-def _hear(outcome: concurrent.futures.Future[None]) -> BaseException | None:
-    """The error of a call that is over, which the program is then taken to know."""
-    unheard.pop(outcome, None)
-    return outcome.exception()
 
 
 class Transfer(dist.Work):
