@@ -83,7 +83,8 @@ pub fn test(mpi: &Mpi, torch: Option<&str>, has_gpu: bool) -> Result {
         command
     };
     if torch.is_some() {
-        execute(&mut pytest(TORCH_TESTS))?;
+        // PyTorch's PowerSGD hook fails on CPU tensors if it sees a GPU.
+        execute(pytest(TORCH_TESTS).env("CUDA_VISIBLE_DEVICES", ""))?;
         if has_gpu {
             // Ranks on one GPU take `ipc`, where calls block. With a GPU each they take `nccl`.
             for route in ["auto", "nccl"] {
