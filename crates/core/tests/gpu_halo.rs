@@ -174,8 +174,10 @@ fn random_grid<const N: usize>(
         let shape: [usize; N] = from_fn(|axis| owned[axis].len() + 2 * widths[axis]);
         let role = |mut place: usize| {
             // A cell's index in the grid, and in the grid with its walls around it.
-            let (mut id, mut stride) = (0, 1);
-            let (mut walled_id, mut walled_stride) = (0, 1);
+            let mut id = 0;
+            let mut stride = 1;
+            let mut walled_id = 0;
+            let mut walled_stride = 1;
             let mut is_wall = false;
             let mut outside = 0;
             for axis in fastest_first {

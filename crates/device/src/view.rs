@@ -185,7 +185,8 @@ impl<'a, T: Plain> DeviceViewMut<'a, T> {
     /// Overwrites the elements with `values`, which must be as many.
     pub fn copy_from_slice(&mut self, values: &[T]) -> Result<()> {
         self.view.expect_len(values.len())?;
-        let (src, dst) = (values.as_ptr().cast(), self.view.address.cast_mut().cast());
+        let src = values.as_ptr().cast();
+        let dst = self.view.address.cast_mut().cast();
         // SAFETY: both sides hold this many bytes.
         unsafe { self.view.stream.copy_now(Direction::Up, src, dst, size_of_val(values)) }
     }

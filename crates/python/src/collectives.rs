@@ -151,7 +151,8 @@ pub fn varying(
     counts: [Option<Vec<usize>>; 2],
     root: Option<usize>,
 ) -> PyResult<()> {
-    let (py, world) = (handle.py(), handle.get().for_collective(handle.py())?);
+    let py = handle.py();
+    let world = handle.get().for_collective(py)?;
     let arguments = arguments(&world, (named(name)?, None, root), &arrays)?;
     let parts = counts.each_ref().map(|counts| counts.as_deref().map(Parts::packed));
     let is_root = root.is_none_or(|root| root == world.rank());
@@ -208,7 +209,8 @@ pub fn with_rank(handle: &Bound<Handle>, op: &str, src: Array, dst: Array) -> Py
 
 #[pyfunction]
 pub fn many(handle: &Bound<Handle>, arrays: Vec<Array>, op: &str) -> PyResult<()> {
-    let (py, world) = (handle.py(), handle.get().for_collective(handle.py())?);
+    let py = handle.py();
+    let world = handle.get().for_collective(py)?;
     let element =
         if arrays.is_empty() { ElementType::F64.into() } else { common_element(&arrays)? };
     let raws = arrays.iter().map(|array| array.raw(&world, Order::C, true));
@@ -238,7 +240,8 @@ pub fn barrier(handle: &Bound<Handle>, starts: bool) -> PyResult<Option<Operatio
 /// The exact sum of `x`, or of its products with `y`.
 #[pyfunction]
 pub fn exact(handle: &Bound<Handle>, x: Array, y: Option<Array>) -> PyResult<f64> {
-    let (py, world) = (handle.py(), handle.get().for_collective(handle.py())?);
+    let py = handle.py();
+    let world = handle.get().for_collective(py)?;
     let element = common_element(y.iter().chain([&x]))?;
     if element != ElementType::F64.into() {
         return Err(mistake(format!("it takes float64, and not {element}")));

@@ -201,7 +201,8 @@ impl<'a> Arguments<'a> {
             if !self.is_elementwise() {
                 rows::check_equal_parts(&src, &dst, count)?;
             } else if src.order_matters() && dst.order_matters() && src.shape != dst.shape {
-                let (from, to) = (src.shape, dst.shape);
+                let from = src.shape;
+                let to = dst.shape;
                 return Err(Error::invalid(format!(
                     "the source has shape {from:?}, the destination {to:?}"
                 )));

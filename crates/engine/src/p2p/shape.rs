@@ -83,7 +83,8 @@ impl Shape {
     /// slowest axes may differ, and so may axes of length 1. A flat array fits any.
     #[inline]
     pub(super) fn lines_up_with(&self, other: &Self, order: Order) -> bool {
-        let (ours, theirs) = (self.axes(), other.axes());
+        let ours = self.axes();
+        let theirs = other.axes();
         let is_long = |axis: &&u32| **axis != 1;
         shapes_line_up(ours, theirs, order)
             || ours.iter().filter(is_long).eq(theirs.iter().filter(is_long))

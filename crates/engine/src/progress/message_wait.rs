@@ -184,11 +184,10 @@ struct LongWait {
 
 impl LongWait {
     #[cold]
-    fn look_around(&mut self, member: &Member, label: Label, has_read: bool) -> Result<()> {
+    fn look_around(&mut self, member: &Member, label: Label, mut has_read: bool) -> Result<()> {
         let (rank, link, clock) = (member.comm().rank, &*member.link, &mut self.clock);
         link.gave_up.get().map_or(Ok(()), |error| Err(error.clone()))?;
         let waiting = if label.is_exchange() { Waiting::InCollective } else { Waiting::ForMessage };
-        let mut has_read = has_read;
         let inquires = clock.waited >= INQUIRE_AFTER;
         if inquires {
             link.control().inquire(label.peer, waiting)?;

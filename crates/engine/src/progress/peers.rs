@@ -148,7 +148,8 @@ impl Peers {
 
     /// Sends this rank's `notice`. That of its own failure goes to everyone, since any rank may be waiting for anybody.
     pub fn leave(&mut self, messages: &mut Messages, notice: Notice) {
-        let (rank, size) = (messages.outbox.comm.rank, messages.outbox.comm.size());
+        let rank = messages.outbox.comm.rank;
+        let size = messages.outbox.comm.size();
         for neighbour in messages.halos.neighbours() {
             self.audience.add(neighbour);
         }
@@ -188,7 +189,8 @@ impl Peers {
             }
             self.roll_call.is_tidy &= self.are_notices_tidy();
         }
-        let (rank, size) = (messages.outbox.comm.rank, messages.outbox.comm.size());
+        let rank = messages.outbox.comm.rank;
+        let size = messages.outbox.comm.size();
         let mut has_written = false;
         while let Some(round) = self.roll_call.next_round() {
             let detail = self.roll_call.is_tidy.into();

@@ -153,7 +153,8 @@ impl Listener {
 
     /// The ranks among those at `addresses` that are on another node.
     pub fn out_of_reach(&self, addresses: &[Vec<u8>]) -> Result<Vec<usize>> {
-        let (all, node) = (Self::parse(addresses)?, self.own().node);
+        let all = Self::parse(addresses)?;
+        let node = self.own().node;
         Ok((0..all.len()).filter(|&rank| all[rank].node != node).collect())
     }
 

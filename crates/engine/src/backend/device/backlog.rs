@@ -179,7 +179,8 @@ impl Backlog {
             self.is_watched = true;
         }
         let (stream, driver) = (streams[streams.len() - 1], self.device.driver());
-        let (done, issued) = (self.watch.words.on_device(DONE), self.watch.issued.load(Relaxed));
+        let done = self.watch.words.on_device(DONE);
+        let issued = self.watch.issued.load(Relaxed);
         let watch = &self.watch;
         match &capture {
             None => {

@@ -66,7 +66,8 @@ impl Messages {
     #[cold]
     pub(super) fn turn_away(&mut self, packet: Packet) {
         if self.wants_all() && packet.envelope.id == 0 && self.losses.first().is_none() {
-            let (rank, message) = (self.outbox.comm.rank, Message::of(packet));
+            let rank = self.outbox.comm.rank;
+            let message = Message::of(packet);
             let what = format!("rank {rank} left a communicator without receiving {message}");
             self.lose(&what, [rank, packet.from()]);
         }

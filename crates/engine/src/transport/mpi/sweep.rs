@@ -120,7 +120,8 @@ impl Sweep {
         let mut len = 0;
         // SAFETY: the communicator is live, the constants are never written, and a probe that succeeds fills the status.
         let status = unsafe {
-            let (any_rank, any_tag) = (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG);
+            let any_rank = ffi::RSMPI_ANY_SOURCE;
+            let any_tag = ffi::RSMPI_ANY_TAG;
             call!(PMPI_Iprobe(any_rank, any_tag, self.comm.0, &mut has_come, status.as_mut_ptr()))?;
             if has_come == 0 {
                 return Ok(None);
@@ -129,7 +130,8 @@ impl Sweep {
             status.assume_init()
         };
         let mut bytes = allcomm_types::zeroed_vec::<u8>(len as usize)?;
-        let (from, tag) = (Some(status.MPI_SOURCE), status.MPI_TAG);
+        let from = Some(status.MPI_SOURCE);
+        let tag = status.MPI_TAG;
         // SAFETY: nothing else receives on the communicator, so the probed message matches, and it fits. The drop
         // leaks the bytes if the receive is unfinished.
         let request =
