@@ -53,13 +53,12 @@ impl GpuHalo {
         assert_eq!(field.len(), self.shape.iter().product());
         let cuda = sys::load().map_err(Error::other)?;
         for face in &mut self.faces {
-            let (axis, depth) = (face.number / 2, usize::from(!is_up));
+            let axis = face.number / 2;
+            let depth = usize::from(!is_up);
             let index = if face.number % 2 == 0 { depth } else { self.shape[axis] - 1 - depth };
             let [first, len, rows, pitch] = plane(self.shape, axis, index);
-            let (host, device) = (
-                face.buffers[usize::from(is_up)].as_mut_ptr(),
-                field.as_mut_ptr().wrapping_add(first),
-            );
+            let host = face.buffers[usize::from(is_up)].as_mut_ptr();
+            let device = field.as_mut_ptr().wrapping_add(first);
             // SAFETY: it is plain numbers. The plane lies in the field and fits the buffer, which the next exchange uses
             // only after the stream has drained.
             let code = unsafe {
@@ -69,15 +68,19 @@ impl GpuHalo {
                     ..std::mem::zeroed()
                 };
                 if is_up {
-                    (copy.srcMemoryType, copy.srcHost, copy.srcPitch) =
-                        (sys::CU_MEMORYTYPE_HOST, host.cast(), 8 * len);
-                    (copy.dstMemoryType, copy.dstDevice, copy.dstPitch) =
-                        (sys::CU_MEMORYTYPE_DEVICE, device as _, 8 * pitch);
+                    copy.srcMemoryType = sys::CU_MEMORYTYPE_HOST;
+                    copy.srcHost = host.cast();
+                    copy.srcPitch = 8 * len;
+                    copy.dstMemoryType = sys::CU_MEMORYTYPE_DEVICE;
+                    copy.dstDevice = device as _;
+                    copy.dstPitch = 8 * pitch;
                 } else {
-                    (copy.dstMemoryType, copy.dstHost, copy.dstPitch) =
-                        (sys::CU_MEMORYTYPE_HOST, host.cast(), 8 * len);
-                    (copy.srcMemoryType, copy.srcDevice, copy.srcPitch) =
-                        (sys::CU_MEMORYTYPE_DEVICE, device as _, 8 * pitch);
+                    copy.dstMemoryType = sys::CU_MEMORYTYPE_HOST;
+                    copy.dstHost = host.cast();
+                    copy.dstPitch = 8 * len;
+                    copy.srcMemoryType = sys::CU_MEMORYTYPE_DEVICE;
+                    copy.srcDevice = device as _;
+                    copy.srcPitch = 8 * pitch;
                 }
                 cuda.cuMemcpy2DAsync_v2(&copy, field.stream().as_raw().cast())
             };
@@ -97,7 +100,8 @@ impl GpuHalo {
         // SAFETY: MPI is running, neighbours' faces are alike, and the buffers are kept until all requests are over.
         unsafe {
             let mut requests = vec![ffi::RSMPI_REQUEST_NULL; 2 * self.faces.len()];
-            let (double, world) = (ffi::RSMPI_DOUBLE, ffi::RSMPI_COMM_WORLD);
+            let double = ffi::RSMPI_DOUBLE;
+            let world = ffi::RSMPI_COMM_WORLD;
             for (Face { neighbour, buffers: [out, incoming], .. }, pair) in
                 self.faces.iter_mut().zip(requests.chunks_mut(2))
             {

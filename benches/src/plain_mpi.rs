@@ -105,7 +105,9 @@ impl<'a> Grid<'a, 3> {
 
     pub fn owned(&self) -> [Range<usize>; 3] {
         from_fn(|axis| {
-            let (cells, ranks, (at, _)) = (self.cells[axis], self.ranks[axis], self.along(axis));
+            let cells = self.cells[axis];
+            let ranks = self.ranks[axis];
+            let (at, _) = self.along(axis);
             let start = |at: usize| at * (cells / ranks) + at.min(cells % ranks);
             start(at)..start(at + 1)
         })
@@ -113,16 +115,16 @@ impl<'a> Grid<'a, 3> {
 
     /// Times each way of exchanging, and keeps the fastest.
     pub fn halo<T>(&self, width: usize, _: Stencil) -> Result<Halo> {
-        let (block, rank) =
-            (Block { owned: self.owned().map(|cells| cells.len()), width }, self.world.rank());
+        let block = Block { owned: self.owned().map(|cells| cells.len()), width };
+        let rank = self.world.rank();
         let neighbours = from_fn(|face| match (self.along(face / 2), face % 2) {
             ((at, apart), 0) => (at > 0).then(|| rank - apart),
             ((at, apart), _) => (at + 1 < self.ranks[face / 2]).then_some(rank + apart),
         });
         // SAFETY: the solver drops it before the communicator, and neighbours' faces are alike.
         let mut halo = unsafe { PlainHalo::new(block, neighbours) };
-        let (mut field, mut fastest) =
-            (vec![0.0; block.shape().iter().product()], (f64::INFINITY, WAYS[0]));
+        let mut field = vec![0.0; block.shape().iter().product()];
+        let mut fastest = (f64::INFINITY, WAYS[0]);
         for way in WAYS.repeat(TRIALS) {
             let mut time = 0.0;
             for _ in 0..EXCHANGES {

@@ -9,7 +9,8 @@ use allcomm_launch::{Launcher, Scratch};
 
 #[test]
 fn ranks_get_the_python_that_is_first_on_the_users_path() {
-    let (scratch, launcher) = (Scratch::new().unwrap(), Launcher::find().unwrap());
+    let scratch = Scratch::new().unwrap();
+    let launcher = Launcher::find().unwrap();
     let [script, python] = ["run", "python3"].map(|name| scratch.path().join(name));
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../xtask/bundle/run.sh");
     fs::copy(source, &script).unwrap();

@@ -21,7 +21,8 @@ pub fn run(writes: bool) -> Result {
     execute(
         doc.args(cargo::EVERYTHING).args(["--lib", "--no-deps"]).env("RUSTDOCFLAGS", "-D warnings"),
     )?;
-    let (pages, mut lines) = (Workspace::read()?.target_dir.join("doc"), BTreeSet::new());
+    let pages = Workspace::read()?.target_dir.join("doc");
+    let mut lines = BTreeSet::new();
     for name in CRATES {
         let all = fs::read_to_string(pages.join(name).join("all.html"))?;
         for page in between(&all, "<li><a href=\"", "\"").filter(|link| link.ends_with(".html")) {

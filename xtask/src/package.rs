@@ -12,8 +12,9 @@ use crate::python::Environment;
 use crate::setup::{self, Mpi};
 
 pub fn run() -> Result {
-    let (mpi, target_dir, scratch) =
-        (setup::prepare(None)?, Workspace::read()?.target_dir, Scratch::new()?);
+    let mpi = setup::prepare(None)?;
+    let target_dir = Workspace::read()?.target_dir;
+    let scratch = Scratch::new()?;
     let packages = target_dir.join("package");
     if packages.exists() {
         fs::remove_dir_all(&packages)?;
@@ -26,7 +27,8 @@ pub fn run() -> Result {
     ]))?;
 
     // Patches stand in for the registry that the packages would be in.
-    let (version, mut patches) = (env!("CARGO_PKG_VERSION"), "[patch.crates-io]\n".to_owned());
+    let version = env!("CARGO_PKG_VERSION");
+    let mut patches = "[patch.crates-io]\n".to_owned();
     for file in fs::read_dir(&packages)? {
         let file = file?.file_name().to_string_lossy().into_owned();
         if let Some(name) = file.strip_suffix(&format!("-{version}.crate")) {
@@ -41,8 +43,8 @@ pub fn run() -> Result {
     }
     let config = scratch.path().join("patches.toml");
     fs::write(&config, patches)?;
-    let (config, cli) =
-        (config.to_string_lossy(), scratch.path().join(format!("allcomm-cli-{version}")));
+    let config = config.to_string_lossy();
+    let cli = scratch.path().join(format!("allcomm-cli-{version}"));
     let url = format!("file://{}", cargo::root().display());
     let stranger =
         Stranger { mpi: &mpi, home: scratch.path(), target_dir: &target_dir.join("stranger") };

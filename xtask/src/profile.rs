@@ -7,7 +7,9 @@ use crate::process::Result;
 use crate::{setup, test};
 
 pub fn run(mut options: &[&str]) -> Result {
-    let (mut ranks, mut nodes, mut passed_on) = (2, 1, vec!["profile"]);
+    let mut ranks = 2;
+    let mut nodes = 1;
+    let mut passed_on = vec!["profile"];
     let count = |name: &str, text: &str| {
         let count = text.parse().ok().filter(|&count: &usize| count > 0);
         count.ok_or_else(|| format!("{name} is {text:?}, but must be a number above 0"))
@@ -22,7 +24,8 @@ pub fn run(mut options: &[&str]) -> Result {
     if nodes > ranks {
         return Err(format!("{ranks} rank(s) can't fill {nodes} nodes").into());
     }
-    let (mpi, workspace) = (setup::prepare(None)?, Workspace::read()?);
+    let mpi = setup::prepare(None)?;
+    let workspace = Workspace::read()?;
     let mut job = mpi.job(ranks).deadline(Duration::from_secs(3600));
     if nodes > 1 {
         test::hosts(mpi.flavor())

@@ -101,8 +101,8 @@ pub fn test(mpi: &Mpi, torch: Option<&str>, has_gpu: bool) -> Result {
 
 /// Installs the optimised wheel and pytest into `bundle`, with the tests and the examples. NumPy is left to the node.
 pub fn add_to(bundle: &Path) -> Result {
-    let (folder, target_dir) =
-        (bundle.join("python"), Workspace::read()?.target_dir.join("python"));
+    let folder = bundle.join("python");
+    let target_dir = Workspace::read()?.target_dir.join("python");
     let install = || -> Result<Command> {
         let mut command = setup::pip_install()?;
         command.args(["--no-compile", "--target"]).arg(folder.join("site"));

@@ -26,7 +26,9 @@ const MPI_PACKAGES: [&str; 6] = [
 ];
 
 pub fn run(mut options: &[&str]) -> Result {
-    let (mut heavy, mut wanted, mut torch) = (false, None, None);
+    let mut heavy = false;
+    let mut wanted = None;
+    let mut torch = None;
     while !options.is_empty() {
         match options {
             ["--heavy", rest @ ..] => (heavy, options) = (true, rest),
@@ -47,7 +49,8 @@ pub fn run(mut options: &[&str]) -> Result {
     if find_program("gfortran").is_none() {
         system::install(&[Need::Gfortran])?;
     }
-    let (python, target_dir) = (mpi4py(mpi.flavor()), Workspace::read()?.target_dir);
+    let python = mpi4py(mpi.flavor());
+    let target_dir = Workspace::read()?.target_dir;
     let cargo_test = || {
         let mut command = mpi.cargo("test");
         command.envs(python.iter().map(|python| ("PYTHON", python)));

@@ -44,7 +44,9 @@ fn seconds(text: &str) -> Result<f64> {
 }
 
 fn measure(options: &Options) -> Result<Results> {
-    let (node, mut runs, mut results) = (Node::survey()?, runs::all(), Results::new());
+    let node = Node::survey()?;
+    let mut runs = runs::all();
+    let mut results = Results::new();
     let is_wanted = |text: &str| options.only.iter().any(|word| text.contains(word));
     runs.retain(|run| options.only.is_empty() || is_wanted(run.section) || is_wanted(&run.label));
     if runs.is_empty() {

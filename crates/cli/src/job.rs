@@ -61,7 +61,8 @@ impl<'a> Job<'a> {
             }
             return;
         }
-        let (src, dst) = (mine.as_ptr().cast(), values.as_mut_ptr().cast());
+        let src = mine.as_ptr().cast();
+        let dst = values.as_mut_ptr().cast();
         let count = mine.len() as c_int;
         // SAFETY: both buffers hold `count` elements.
         unsafe { ffi::MPI_Allreduce(src, dst, count, ffi::RSMPI_DOUBLE, ffi::RSMPI_MAX, WORLD) };
@@ -76,8 +77,10 @@ impl<'a> Job<'a> {
                 .map(|it| **it)
                 .collect();
         }
-        let (mut all, bytes) = (vec![value; self.ranks], size_of::<T>() as c_int);
-        let (src, dst) = ((&raw const value).cast(), all.as_mut_ptr().cast());
+        let mut all = vec![value; self.ranks];
+        let bytes = size_of::<T>() as c_int;
+        let src = (&raw const value).cast();
+        let dst = all.as_mut_ptr().cast();
         // SAFETY: `all` has room for each rank's bytes, and any bits are a valid `T`.
         unsafe { ffi::MPI_Allgather(src, bytes, BYTE, dst, bytes, BYTE, WORLD) };
         all
@@ -88,11 +91,14 @@ impl<'a> Job<'a> {
         if self.meeting.is_some() {
             return self.all_gather(value);
         }
-        let (src, bytes, mut ranks) = ((&raw const value).cast(), size_of::<T>() as c_int, 0);
+        let src = (&raw const value).cast();
+        let bytes = size_of::<T>() as c_int;
+        let mut ranks = 0;
         // SAFETY: zero bits are a valid handle to overwrite, `all` has room for each rank's bytes,
         // and any bits are a valid `T`.
         unsafe {
-            let (mut node, shared) = (mem::zeroed(), ffi::RSMPI_COMM_TYPE_SHARED);
+            let mut node = mem::zeroed();
+            let shared = ffi::RSMPI_COMM_TYPE_SHARED;
             ffi::MPI_Comm_split_type(WORLD, shared, 0, ffi::RSMPI_INFO_NULL, &mut node);
             ffi::MPI_Comm_size(node, &mut ranks);
             let mut all = vec![value; ranks as usize];

@@ -94,7 +94,8 @@ mod tests {
     #[test]
     fn threads_exchange_values_with_no_mpi() {
         let run = THREADS.run(Config::new(), |job, _| {
-            let (mut most, mut text) = ([job.rank as f64, -(job.rank as f64)], [job.rank; 2]);
+            let mut most = [job.rank as f64, -(job.rank as f64)];
+            let mut text = [job.rank; 2];
             job.maximize(&mut most);
             job.broadcast(&mut text, 2);
             Ok((most, text, job.all_gather(job.rank), job.first_to_deny(job.rank == 0)))

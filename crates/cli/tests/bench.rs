@@ -59,7 +59,8 @@ fn json_has_the_real_sizes_and_the_bandwidths_of_nccl_tests() {
         ("all-to-all", [24, 1032], 2.0 / 3.0),
         ("send-recv", [8, 1024], 1.0),
     ];
-    let (rows, summaries) = (list(&report["rows"]), list(&report["summaries"]));
+    let rows = list(&report["rows"]);
+    let summaries = list(&report["summaries"]);
     assert_eq!((rows.len(), summaries.len()), (18, 18));
     let tables = rows.chunks(2).zip(summaries.chunks(2));
     for ((name, sizes, bus_factor), (rows, summaries)) in expected.into_iter().zip(tables) {

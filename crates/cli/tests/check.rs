@@ -93,8 +93,8 @@ fn threads_pass_the_same_checks_with_no_mpi() {
 fn threads_pass_on_pretend_nodes_that_meet_in_groups() {
     // Three nodes in one group, and five, of which one goes through a proxy.
     for (threads, per_node) in [(9, 3), (20, 4)] {
-        let (config, ranks) =
-            (Config::new().ranks_per_node(per_node), Ranks { threads: Some(threads) });
+        let config = Config::new().ranks_per_node(per_node);
+        let ranks = Ranks { threads: Some(threads) };
         let report =
             check(&config, Scope { host: true, quick: true, ranks, ..Scope::default() }).unwrap();
         assert_eq!(report.verdicts().filter(|it| it.0.to_string().contains("shm+mpi")).count(), 4);
@@ -130,7 +130,8 @@ fn threads_are_refused_under_a_launcher() {
 fn threads_pass_staged_ipc_and_peer_on_a_simulated_gpu() {
     for threads in [1, 2, 3] {
         let config = Config::new().open_device(Sim::sharing(threads as u64).device());
-        let (ranks, quick) = (Ranks { threads: Some(threads) }, threads != 2);
+        let ranks = Ranks { threads: Some(threads) };
+        let quick = threads != 2;
         let scope = Scope { staged: true, ipc: true, quick, ranks, ..Scope::default() };
         let report = check(&config, scope).unwrap();
         assert_eq!(report.verdicts().count(), if threads == 1 { 10 } else { 12 });

@@ -19,8 +19,10 @@ fn share(len: usize, rank: usize, ranks: usize) -> Range<usize> {
 
 /// From this rank's rows of a matrix to its rows of the transpose.
 fn transpose(world: &Communicator, mine: &[f64], [rows, columns]: [usize; 2]) -> Result<Vec<f64>> {
-    let (me, ranks) = (world.rank(), world.size());
-    let (height, width) = (share(rows, me, ranks).len(), share(columns, me, ranks).len());
+    let me = world.rank();
+    let ranks = world.size();
+    let height = share(rows, me, ranks).len();
+    let width = share(columns, me, ranks).len();
 
     // Column by column, so that what each rank is to get lies together.
     let column = |column| mine.iter().skip(column).step_by(columns).copied();
@@ -28,7 +30,8 @@ fn transpose(world: &Communicator, mine: &[f64], [rows, columns]: [usize; 2]) ->
     let sent: Vec<_> = (0..ranks).map(|to| height * share(columns, to, ranks).len()).collect();
     let received: Vec<_> = (0..ranks).map(|from| share(rows, from, ranks).len() * width).collect();
     let mut incoming = vec![0.0; rows * width];
-    let (sent, received) = (Parts::packed(&sent), Parts::packed(&received));
+    let sent = Parts::packed(&sent);
+    let received = Parts::packed(&received);
     world.all_to_all_varying(&outgoing, sent, &mut incoming, received)?;
 
     // Each rank has sent a stretch of each new row.
@@ -44,7 +47,8 @@ fn transpose(world: &Communicator, mine: &[f64], [rows, columns]: [usize; 2]) ->
 
 fn main() -> Result<()> {
     let world = allcomm::init()?;
-    let (me, ranks) = (world.rank(), world.size());
+    let me = world.rank();
+    let ranks = world.size();
     let entry = |row: usize, column: usize| (row * COLUMNS + column) as f64;
     let row = |row| (0..COLUMNS).map(move |column| entry(row, column));
     let mine: Vec<_> = share(ROWS, me, ranks).flat_map(row).collect();

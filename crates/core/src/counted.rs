@@ -19,7 +19,8 @@ impl Communicator {
         src: &B,
         sent: Sent,
     ) -> Result<Option<(B::Array, Vec<usize>)>> {
-        let (raw, mut received) = (src.raw(), None);
+        let raw = src.raw();
+        let mut received = None;
         let arguments = Arguments { root, ..Arguments::new::<T>(collective, Some(raw), raw) };
         let mut allocate =
             |len: usize| Ok(received.insert(src.allocate_like(len.into())?).raw_mut().address);

@@ -125,7 +125,8 @@ impl Communicator {
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn max_with_rank<T: Element>(&self, value: T) -> Result<(T, usize)> {
-        let (mut best, mut rank) = ([value], [0]);
+        let mut best = [value];
+        let mut rank = [0];
         self.max_with_rank_by_element(&[value], &mut best, &mut rank).map(|()| (best[0], rank[0]))
     }
 
@@ -137,7 +138,8 @@ impl Communicator {
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn min_with_rank<T: Element>(&self, value: T) -> Result<(T, usize)> {
-        let (mut best, mut rank) = ([value], [0]);
+        let mut best = [value];
+        let mut rank = [0];
         self.min_with_rank_by_element(&[value], &mut best, &mut rank).map(|()| (best[0], rank[0]))
     }
 

@@ -97,7 +97,8 @@ impl Communicator {
     ) -> Request<(S, D)> {
         // SAFETY: the request owns them.
         Request::new((whole, part), |(whole, part)| unsafe {
-            let (src, dst) = (Some(S::raw(whole)), part.raw_mut());
+            let src = Some(S::raw(whole));
+            let dst = part.raw_mut();
             self.raw.start(Arguments::new::<T>(Collective::ReduceScatter, src, dst).op(op))
         })
     }

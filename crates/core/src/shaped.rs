@@ -133,9 +133,11 @@ impl Communicator {
         op: Op,
         cut_axis: CutAxis,
     ) -> Result<B::Array> {
-        let (ranks, order) = (self.size(), whole.raw().order);
+        let ranks = self.size();
+        let order = whole.raw().order;
         self.shaped((Collective::ReduceScatter, Some(op)), whole, |axes| {
-            let (len, axis) = (axes[0], if order == Order::C { 0 } else { axes.len() - 1 });
+            let len = axes[0];
+            let axis = if order == Order::C { 0 } else { axes.len() - 1 };
             if len % ranks != 0 {
                 return Err(Error::invalid(format!(
                     "axis {axis}, the slowest in {order} order, has length {len}, which can't be \

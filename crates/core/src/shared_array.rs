@@ -65,7 +65,8 @@ impl<T: Plain> SharedArray<T> {
     /// Lets `device` copy to and from it at the full speed of the bus. Not a collective call.
     pub fn pin(&mut self, device: &Device) -> Result<()> {
         if self.pinned.is_none() && !self.is_empty() {
-            let (_timer, bytes) = (Timer::call("pin", Phase::SetUp), size_of_val(&**self));
+            let _timer = Timer::call("pin", Phase::SetUp);
+            let bytes = size_of_val(&**self);
             // SAFETY: the memory outlives the pin, and no other array has a page of it.
             self.pinned =
                 Some(unsafe { Pinned::existing(device, self.memory.as_ptr(), bytes, ()) }?);

@@ -14,7 +14,8 @@ use num_complex::Complex64;
 #[test]
 fn on_all_ranks() {
     on_host_routes(3, |world| {
-        let (src, mut dst) = ([1.0; 6], [7.0; 5]);
+        let src = [1.0; 6];
+        let mut dst = [7.0; 5];
         let refused = |result, words| fails(result, InvalidArgument, words);
         refused(world.all_reduce(&src, &mut dst, Op::Sum), &["6 x f64", "equally long"]);
         refused(world.all_gather(&src, &mut dst), &["3 times as long"]);
@@ -34,7 +35,8 @@ fn on_all_ranks() {
 fn on_one_rank() {
     on_host_routes(3, |world| {
         for len in [1, 100, 1_000_000] {
-            let (src, mut dst) = (vec![1u32; len], vec![7; len + world.rank() % 2]);
+            let src = vec![1u32; len];
+            let mut dst = vec![7; len + world.rank() % 2];
             let result = world.all_reduce(&src, &mut dst, Op::Sum);
             if world.rank() == 1 {
                 fails(result, InvalidArgument, &["equally long"]);

@@ -43,7 +43,8 @@ fn a_nan_wins_zeros_have_signs_and_a_tie_goes_to_the_lowest_rank() {
         for len in [table.len(), 30_001] {
             let rows = || table.iter().cycle().take(len);
             let mine = Vec::from_iter(rows().map(|row| row.0[world.rank()]));
-            let (mut best, mut ranks) = (vec![0.0; len], vec![9; len]);
+            let mut best = vec![0.0; len];
+            let mut ranks = vec![9; len];
             world.max_with_rank_by_element(&mine, &mut best, &mut ranks).unwrap();
             assert!(
                 rows()

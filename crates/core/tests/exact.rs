@@ -17,7 +17,8 @@ use num_traits::{Float, ToPrimitive};
 fn reference(x: &[f64], y: &[f64]) -> f64 {
     const SCALE: i32 = 2200;
     let product = |(x, y): (&f64, &f64)| {
-        let ((x, x_unit, x_sign), (y, y_unit, y_sign)) = (x.integer_decode(), y.integer_decode());
+        let (x, x_unit, x_sign) = x.integer_decode();
+        let (y, y_unit, y_sign) = y.integer_decode();
         (BigInt::from(x) * y * (x_sign * y_sign)) << (SCALE + i32::from(x_unit + y_unit))
     };
     BigRational::new_raw(zip(x, y).map(product).sum(), BigInt::from(1) << SCALE).to_f64().unwrap()
@@ -47,11 +48,13 @@ fn assert_bits(result: allcomm::Result<f64>, expected: f64) {
 fn random_splits(world: &Communicator, random: &mut Rng) {
     for fields in [1020..1026, 900..1100, 0..3, 0..1000] {
         // Terms of any size that cancel, and between them those that are left.
-        let (noise, scale) = (values(random, 700, 0..2047), values(random, 700, 0..2047));
+        let noise = values(random, 700, 0..2047);
+        let scale = values(random, 700, 0..2047);
         let minus = noise.iter().map(|value| -value).collect();
         let x = [noise, values(random, 900, fields), minus].concat();
         let y = [scale.clone(), values(random, 900, 1000..1030), scale].concat();
-        let (sum, dot) = (reference(&x, &vec![1.0; x.len()]), reference(&x, &y));
+        let sum = reference(&x, &vec![1.0; x.len()]);
+        let dot = reference(&x, &y);
         for _ in 0..5 {
             let mine = part(world, random, x.len());
             assert_bits(world.exact_sum(&x[mine.clone()]), sum);
@@ -61,7 +64,9 @@ fn random_splits(world: &Communicator, random: &mut Rng) {
 }
 
 fn edge_cases(world: &Communicator, random: &mut Rng) {
-    let (max, infinity, half_ulp) = (f64::MAX, f64::INFINITY, f64::EPSILON / 2.0);
+    let max = f64::MAX;
+    let infinity = f64::INFINITY;
+    let half_ulp = f64::EPSILON / 2.0;
     let table: [(&[f64], f64); 9] = [
         (&[], 0.0),
         (&[-0.0, -0.0], -0.0),
@@ -94,7 +99,8 @@ fn any_split_gives_the_correctly_rounded_result() {
 #[test]
 fn ranks_that_differ_get_an_error_that_names_the_call() {
     on_host_routes(3, |world| {
-        let (odd, x) = (world.rank() == 1, [1.0; 4]);
+        let odd = world.rank() == 1;
+        let x = [1.0; 4];
         let result = if odd { world.exact_dot(&x, &x) } else { world.exact_sum(&x) };
         fails(result, Mismatch, &["rank 1 called exact_dot,", "called exact_sum;"]);
         let result = world.exact_dot(&x, &x[usize::from(odd)..]);

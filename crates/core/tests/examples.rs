@@ -129,7 +129,8 @@ mod poisson {
 
     #[test]
     fn only_exact_residuals_are_the_same_on_any_number_of_ranks() {
-        let (exact, plain) = (residuals(1, &["--exact"]), residuals(1, &[]));
+        let exact = residuals(1, &["--exact"]);
+        let plain = residuals(1, &[]);
         for ranks in [2, 3, 5] {
             assert_eq!(residuals(ranks, &["--exact"]), exact, "{ranks} ranks");
             assert_ne!(residuals(ranks, &[]), plain, "{ranks} ranks");

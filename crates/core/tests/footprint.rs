@@ -52,7 +52,8 @@ const PARTS: [usize; 4] = [1, 300, 50_000, 3 << 20];
 fn repeats_for_free<B: BufferMut<f64>>(world: &Communicator, zeros: impl Fn(usize) -> B) {
     let mut scratch = None;
     for len in PARTS {
-        let (mut part, mut whole) = (zeros(len), zeros(len * world.size()));
+        let mut part = zeros(len);
+        let mut whole = zeros(len * world.size());
         let calls = || {
             world.all_reduce_in_place(&mut whole, Op::Sum).unwrap();
             world.all_reduce_in_place(&mut part, Op::Max).unwrap();
@@ -106,7 +107,8 @@ fn exact_sums() {
 fn halo_is_free<B: Owned<f64> + BufferMut<f64>>(world: &Communicator, make: impl Fn(usize) -> B) {
     let peer = 1 - world.rank();
     for len in [10, 300_000] {
-        let (mut faces, mut ghosts) = ([make(len), make(len)], [make(len), make(len)]);
+        let mut faces = [make(len), make(len)];
+        let mut ghosts = [make(len), make(len)];
         let mut counts = [0; 300];
         for count in &mut counts {
             let before = ALLOCATIONS.get();

@@ -33,7 +33,8 @@ fn succeeds(child: i32) -> bool {
 fn its_calls_fail_and_what_it_drops_stays_whole_in_the_parent() {
     Job::new(2).test(|| {
         let (world, _sim, stream) = simulated(Config::new());
-        let (me, mut shared) = (world.rank(), world.shared_array::<usize>(LONG).unwrap());
+        let me = world.rank();
+        let mut shared = world.shared_array::<usize>(LONG).unwrap();
         shared.fill(1);
         let array = DeviceArray::from_slice(&stream, &[2; 10]).unwrap();
         let receive = world.start_receive(vec![0; LONG], 1 - me, 0);

@@ -101,7 +101,8 @@ fn own_arrays(world: &Communicator, streams: &[Arc<CudaStream>; 2]) {
 }
 
 fn cudarc_slices(world: &Communicator, [first, second]: &[Arc<CudaStream>; 2]) {
-    let (size, part) = (world.size(), LEN / 4 - 1);
+    let size = world.size();
+    let part = LEN / 4 - 1;
     let [mut src, mut dst] = [(); 2].map(|()| first.alloc_zeros::<f64>(LEN).unwrap());
     for (stream, value) in [(first, 2.0), (second, 5.0)] {
         // cudarc tracks a slice's use on another stream, and the call must honour that too.
@@ -118,7 +119,8 @@ fn cudarc_slices(world: &Communicator, [first, second]: &[Arc<CudaStream>; 2]) {
 
 /// Sends, halos, started calls and enqueued ones come after the kernel too.
 fn other_forms(world: &Communicator, [first, second]: &[Arc<CudaStream>; 2]) {
-    let (me, size) = (world.rank(), world.size());
+    let me = world.rank();
+    let size = world.size();
     let [mut src, mut dst] = [first, second].map(|stream| stream.alloc_zeros::<f64>(LEN).unwrap());
     slow_fill!(first, &mut src, 1.0);
     world.send_receive(&src, (me + 1) % size, &mut dst, (me + size - 1) % size, 0).unwrap();

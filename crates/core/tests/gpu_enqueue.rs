@@ -21,12 +21,15 @@ fn chain(
     before: impl Fn(),
     meanwhile: impl Fn(),
 ) {
-    let (me, size, len) = (world.rank() as u64, world.size(), halo.layout().len() / 2);
+    let me = world.rank() as u64;
+    let size = world.size();
+    let len = halo.layout().len() / 2;
     let array = |stream: usize, blocks| {
         DeviceArray::from_slice(&streams[stream], &vec![me + 1; blocks * len]).unwrap()
     };
     let [mut a, mut b, mut c] = [0, 1, 1].map(|stream| array(stream, 1));
-    let ([mut all, mut other], mut field) = ([0, 1].map(|stream| array(stream, size)), array(0, 2));
+    let [mut all, mut other] = [0, 1].map(|stream| array(stream, size));
+    let mut field = array(0, 2);
     // Nobody copies or allocates from here on, which the driver could queue behind a stream that is held.
     still_works(world);
     before();
@@ -86,17 +89,16 @@ fn gpu_no_form_waits_for_a_stream() {
 fn share_one_stream(setting: Setting) {
     let shared = std::sync::OnceLock::new();
     setting.run(Config::new(), |world| {
-        let (device, size) = (world.device().unwrap(), world.size() as u64);
+        let device = world.device().unwrap();
+        let size = world.size() as u64;
         let [own, default] = [device.new_stream().unwrap(), device.default_stream()];
         let shared = shared.get_or_init(|| device.new_stream().unwrap());
         for ([from, to], len) in [[&own; 2], [&default; 2], [shared; 2], [shared, &own]]
             .into_iter()
             .zip([1, 70_000, 3, 9])
         {
-            let (src, mut dst) = (
-                DeviceArray::from_slice(from, &vec![1; len]).unwrap(),
-                DeviceArray::zeros(to, len).unwrap(),
-            );
+            let src = DeviceArray::from_slice(from, &vec![1; len]).unwrap();
+            let mut dst = DeviceArray::zeros(to, len).unwrap();
             world.all_reduce(&src, &mut dst, Op::Sum).unwrap();
             world
                 .enqueue_all_reduce_in_place(&mut dst, Op::Sum)
@@ -125,7 +127,8 @@ fn whichever_driver_call_fails_no_stream_hangs_and_no_wrong_result_passes() {
         .into_iter()
         .flat_map(|route| (0..14).map(move |calls| (route, calls)))
     {
-        let (sim, ready) = (Sim::sharing(calls), std::sync::Barrier::new(3));
+        let sim = Sim::sharing(calls);
+        let ready = std::sync::Barrier::new(3);
         let config = Config::new()
             .open_device(sim.device())
             .device_route(route)
@@ -155,9 +158,10 @@ fn work_outlives_its_communicator() {
     for setting in SIMULATED {
         setting.run(Config::new(), |world| {
             let stream = world.device().unwrap().new_stream().unwrap();
-            let (gate, size) = (Gate::new(&stream), world.size() as u64);
-            let (mut halo, mut array) =
-                (ring(&world, 1), DeviceArray::from_slice(&stream, &[1u64, 0]).unwrap());
+            let gate = Gate::new(&stream);
+            let size = world.size() as u64;
+            let mut halo = ring(&world, 1);
+            let mut array = DeviceArray::from_slice(&stream, &[1u64, 0]).unwrap();
             for is_held in [false, true] {
                 is_held.then(|| gate.hold(&stream));
                 world.enqueue_all_reduce_in_place(&mut array, Op::Sum).unwrap();
@@ -174,8 +178,8 @@ fn work_outlives_its_communicator() {
 fn neighbours_on_the_host_and_on_a_gpu_are_a_mismatch() {
     for (setting, is_first) in SIMULATED[..4].iter().flat_map(|it| [(it, true), (it, false)]) {
         setting.run(Config::new(), |world| {
-            let (stream, mut halo) =
-                (world.device().unwrap().new_stream().unwrap(), ring(&world, 1));
+            let stream = world.device().unwrap().new_stream().unwrap();
+            let mut halo = ring(&world, 1);
             let mut field = DeviceArray::zeros(&stream, 2).unwrap();
             (!is_first).then(|| halo.exchange(&mut field).unwrap());
             world.barrier().unwrap();

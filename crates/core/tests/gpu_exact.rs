@@ -21,7 +21,8 @@ fn device_arrays(world: &Communicator, [first, second]: [&Stream; 2]) {
         let len = if world.rank() == 1 { len / 3 } else { len };
         let [x, y] = [(); 2].map(|()| (0..len).map(|_| random.f64() - 0.5).collect::<Vec<_>>());
         let on_device = |stream, values| DeviceArray::from_slice(stream, values).unwrap();
-        let (device_x, device_y) = (on_device(first, &x), on_device(second, &y));
+        let device_x = on_device(first, &x);
+        let device_y = on_device(second, &y);
         assert_bits(world.exact_sum(&device_x), world.exact_sum(&x).unwrap());
         assert_bits(world.exact_dot(&device_x, &device_y), world.exact_dot(&x, &y).unwrap());
         assert_bits(world.exact_dot(&device_x, &device_x), world.exact_dot(&x, &x).unwrap());

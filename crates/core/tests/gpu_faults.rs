@@ -70,7 +70,8 @@ fn all_reduce_after(rank: &Rank, prepare: fn(&Rank)) {
     let start = Instant::now();
     let result = rank.world.all_reduce_in_place(&mut array, Op::Sum);
     rank.stream.synchronize().unwrap();
-    let (me, early) = (rank.world.rank(), start.elapsed() < HOLD / 2);
+    let me = rank.world.rank();
+    let early = start.elapsed() < HOLD / 2;
     say(&format!("rank {me} has its stream back, early={early}: {result:?}"));
 }
 
@@ -80,7 +81,8 @@ fn hold_stream(rank: &Rank) {
         thread::sleep(HOLD);
     }
     let _current = rank.stream.device().make_current().unwrap();
-    let (stream, nothing) = (rank.stream.as_raw().cast(), std::ptr::null_mut());
+    let stream = rank.stream.as_raw().cast();
+    let nothing = std::ptr::null_mut();
     // SAFETY: the stream is live, and the function ignores its argument.
     unsafe { cudarc::driver::result::stream::launch_host_function(stream, sleep, nothing) }
         .unwrap();

@@ -41,7 +41,8 @@ on_both! {
 
 fn scans(setting: Setting) {
     setting.run(Config::new(), |world| {
-        let (stream, rank) = (new_stream(&world), world.rank() as u64);
+        let stream = new_stream(&world);
+        let rank = world.rank() as u64;
         for len in LENGTHS {
             let [ones, mut counts, mut before] =
                 [(); 3].map(|()| DeviceArray::from_slice(&stream, &vec![1u64; len]).unwrap());
@@ -74,13 +75,12 @@ const LENGTHS: [usize; 2] = [5, 70_000];
 
 fn replays(setting: Setting) {
     setting.run(Config::new(), |world| {
-        let ([stream, other], size) = ([(); 2].map(|()| new_stream(&world)), world.size() as u64);
+        let [stream, other] = [(); 2].map(|()| new_stream(&world));
+        let size = world.size() as u64;
         let group = world.duplicate().unwrap();
         let mut graphs = LENGTHS.map(|len| {
-            let (mut halo, mut field) = (
-                ring(&world, len),
-                DeviceArray::from_slice(&stream, &vec![1u64; 2 * len]).unwrap(),
-            );
+            let mut halo = ring(&world, len);
+            let mut field = DeviceArray::from_slice(&stream, &vec![1u64; 2 * len]).unwrap();
             let graph = world.capture(&stream, || {
                 fails(
                     world.all_reduce_in_place(&mut field, Op::Sum),
@@ -130,13 +130,15 @@ fn more_threads_than_any_gpu_has_queues_are_refused() {
 
 fn refusals(setting: Setting) {
     setting.run(Config::new(), |world| {
-        let (stream, mut halo) = (new_stream(&world), ring(&world, 1));
+        let stream = new_stream(&world);
+        let mut halo = ring(&world, 1);
         fails(
             world.capture(&stream, || -> Result<()> { unreachable!() }),
             Unavailable,
             &["peer and nccl"],
         );
-        let (mut array, mut zeros) = (DeviceArray::from_slice(&stream, &[1u64; 2]).unwrap(), None);
+        let mut array = DeviceArray::from_slice(&stream, &[1u64; 2]).unwrap();
+        let mut zeros = None;
         let graph = own_graph(&stream, || {
             fails(
                 world.enqueue_all_reduce_in_place(&mut array, Op::Sum),
@@ -167,7 +169,8 @@ fn drops(setting: Setting) {
         for (index, order) in
             orders.into_iter().take(if setting.are_threads { 6 } else { 2 }).enumerate()
         {
-            let (group, len) = (world.duplicate().unwrap(), LENGTHS[index % 2]);
+            let group = world.duplicate().unwrap();
+            let len = LENGTHS[index % 2];
             let [mut src, mut dst] =
                 [(); 2].map(|()| DeviceArray::zeros_in(&stream, 2 * len, &pool).unwrap());
             src.copy_from_slice(&vec![1u64; 2 * len]).unwrap();
@@ -176,7 +179,9 @@ fn drops(setting: Setting) {
                 halo.enqueue_exchange(&mut src)
                     .and_then(|()| group.enqueue_all_reduce(&src, &mut dst, Op::Sum))
             });
-            let (mut graph, mut src, mut group) = (Some(graph), Some(src), Some((group, halo)));
+            let mut graph = Some(graph);
+            let mut src = Some(src);
+            let mut group = Some((group, halo));
             let mut others = Vec::new();
             for victim in order {
                 // Freeing memory would stall a rank's launch while another's graph waits for it.
@@ -295,11 +300,12 @@ fn gpu_a_million_replays_with_random_delays() {
             // SAFETY: there is one stream.
             unsafe { context.disable_event_tracking() };
             let module = context.load_module(include_str!("stir.ptx").into()).unwrap();
-            let (stream, stir) =
-                (context.new_stream().unwrap(), module.load_function("stir").unwrap());
+            let stream = context.new_stream().unwrap();
+            let stir = module.load_function("stir").unwrap();
             let [mut field, mut seed] =
                 [2 * len, 1].map(|len| stream.alloc_zeros::<u64>(len).unwrap());
-            let (mut halo, rank) = (ring(&world, len), world.rank());
+            let mut halo = ring(&world, len);
+            let rank = world.rank();
             let enqueue_stir = |field: &mut CudaSlice<u64>, seed: &mut CudaSlice<u64>| {
                 let shape = LaunchConfig {
                     grid_dim: (1, 1, 1),
@@ -355,7 +361,8 @@ fn stirred(ranks: usize, len: usize, replays: usize) -> Vec<u64> {
         (own ^ ghost >> 7).wrapping_mul(31).wrapping_add((rank + at) as u64)
     };
     let cell = |at| {
-        let (mut sum, mut ghosts) = (0, vec![0; ranks]);
+        let mut sum = 0;
+        let mut ghosts = vec![0; ranks];
         for _ in 0..replays {
             let owned = |rank| stir(sum, ghosts[rank], rank, at);
             let (owned, mut total): ([u64; 4], u64) =

@@ -85,8 +85,8 @@ fn matches_serial<H: Home>(
     total: usize,
     random: &mut Rng,
 ) {
-    let (me, count) =
-        (world.rank(), [1, 1, 2, 2, 3, 3, 3, 34][random.usize(..if total < 2000 { 8 } else { 7 })]);
+    let me = world.rank();
+    let count = [1, 1, 2, 2, 3, 3, 3, 34][random.usize(..if total < 2000 { 8 } else { 7 })];
     assert_eq!(halo.layout().len(), roles[me].len());
     let fresh = |field| Vec::from_iter((0..roles[me].len()).map(|place| initial(me, field, place)));
     let serial = |field, with_ghosts: bool| {
@@ -118,7 +118,8 @@ fn matches_serial<H: Home>(
         }
         .unwrap();
         for (index, field) in fields.iter().enumerate() {
-            let (whole, mut expected) = (serial(index, accumulates), fresh(index));
+            let whole = serial(index, accumulates);
+            let mut expected = fresh(index);
             for (value, role) in expected.iter_mut().zip(&roles[me]) {
                 if let (Role::Owned(id) | Role::Wall(id), true) | (Role::Ghost(id), false) =
                     (*role, accumulates)
@@ -133,8 +134,8 @@ fn matches_serial<H: Home>(
         }
     }
     let root = random.usize(..world.size());
-    let (mut whole, mut field) =
-        (home.put(&vec![0; if me == root { total } else { 0 }]), home.put(&fresh(1)));
+    let mut whole = home.put(&vec![0; if me == root { total } else { 0 }]);
+    let mut field = home.put(&fresh(1));
     halo.gather(&home.put(&fresh(0)), &mut whole, root).unwrap();
     assert!(me != root || H::get(&whole) == serial(0, false)[..total], "{halo:?}");
     halo.scatter(&whole, &mut field, root).unwrap();
@@ -151,7 +152,8 @@ fn random_grid<const N: usize>(
     random: &mut Rng,
     most: usize,
 ) {
-    let (mut ranks, mut left) = ([1; N], world.size());
+    let mut ranks = [1; N];
+    let mut left = world.size();
     for factor in 2..=world.size() {
         while left % factor == 0 {
             ranks[random.usize(..N)] *= factor;
@@ -162,10 +164,8 @@ fn random_grid<const N: usize>(
         (from_fn(|_| random.usize(..=3)), from_fn(|_| random.bool()));
     let cells: [usize; N] =
         from_fn(|axis| ranks[axis] * widths[axis].max(1) + random.usize(..most));
-    let (order, stencil) = (
-        [Order::C, Order::Fortran][random.usize(..2)],
-        [Stencil::Star, Stencil::Box][random.usize(..2)],
-    );
+    let order = [Order::C, Order::Fortran][random.usize(..2)];
+    let stencil = [Stencil::Star, Stencil::Box][random.usize(..2)];
     let grid =
         Grid::builder(cells).periodic(periodic).ranks(ranks).order(order).build(world).unwrap();
     let fastest_first: [usize; N] = from_fn(|at| if order == Order::C { N - 1 - at } else { at });
@@ -219,7 +219,8 @@ fn random_grid<const N: usize>(
 fn random_mesh(world: &Communicator, home: &impl Home, random: &mut Rng, most: usize) {
     let counts =
         Vec::from_iter((0..world.size()).map(|_| random.usize(..most) * random.usize(..3).min(1)));
-    let (total, mut first) = (counts.iter().sum(), 0);
+    let total = counts.iter().sum();
+    let mut first = 0;
     let mut ghosts = |_| {
         let len = if total == 0 { 0 } else { random.usize(..most) * random.usize(..3).min(1) };
         let mut ids = Vec::from_iter((0..len).map(|_| random.usize(..total)));

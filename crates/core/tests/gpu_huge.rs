@@ -26,9 +26,12 @@ fn operand(rank: usize, window: &Range<usize>) -> Vec<u8> {
 }
 
 fn reduces_and_gathers(world: &Communicator, route: Route) {
-    let (stream, size) = (world.device().unwrap().new_stream().unwrap(), world.size());
+    let stream = world.device().unwrap().new_stream().unwrap();
+    let size = world.size();
     let zeros = |len: usize| DeviceArray::<u8>::zeros(&stream, len).unwrap();
-    let (mut src, mut total, mut whole) = (zeros(LEN), zeros(LEN), zeros(size * LEN));
+    let mut src = zeros(LEN);
+    let mut total = zeros(LEN);
+    let mut whole = zeros(size * LEN);
     for window in windows() {
         let values = operand(world.rank(), &window);
         src.view_mut(window).unwrap().copy_from_slice(&values).unwrap();

@@ -76,8 +76,10 @@ fn bool_has_three_operators() {
 
 fn on_a_gpu(setting: Setting) {
     setting.run(Config::new(), |world| {
-        let (rank, size) = (world.rank(), world.size());
-        let (stream, next) = (world.device().unwrap().new_stream().unwrap(), (rank + 1) % size);
+        let rank = world.rank();
+        let size = world.size();
+        let stream = world.device().unwrap().new_stream().unwrap();
+        let next = (rank + 1) % size;
         let ghosts = [5 * next + 3, 5 * next];
         let mut halo = Halo::<Atom>::indexed(&world, 5, &ghosts).unwrap();
         let mut host = Vec::from_iter((5 * rank..5 * rank + 7).map(atom));

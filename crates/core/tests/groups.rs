@@ -28,7 +28,8 @@ fn ranks_are_numbered_by_key_or_by_position() {
         fails(world.subset(&[1, 1]), InvalidArgument, &["listed twice"]);
         fails(world.subset(&[me / 3]), Mismatch, &["rank 3 passed ranks=[1]"]);
 
-        let (copy, next) = (world.duplicate().unwrap(), (me + 1) % 4);
+        let copy = world.duplicate().unwrap();
+        let next = (me + 1) % 4;
         world.send(&[1], next, 0).and_then(|()| copy.send(&[2, 2], next, 0)).unwrap();
         assert_eq!(copy.receive(&mut [0; 2], (me + 3) % 4, 0).unwrap(), 2);
         assert_eq!(world.receive(&mut [0; 2], (me + 3) % 4, 0).unwrap(), 1);
@@ -67,7 +68,8 @@ fn ten_thousand_groups_leak_nothing_and_unused_ones_are_small() {
             }
             footprint()
         };
-        let (before, after) = (churn(1000), churn(if mpi_crawls(2) { 200 } else { 10_000 }));
+        let before = churn(1000);
+        let after = churn(if mpi_crawls(2) { 200 } else { 10_000 });
         assert!(after.0 <= before.0 + 2048 && after.1 <= before.1, "from {before:?} to {after:?}");
 
         let held: Vec<_> = (0..1000).map(|_| world.duplicate().unwrap()).collect();
@@ -126,13 +128,15 @@ fn communicators_in_use_hold_no_descriptors() {
     Job::new(2).test(|| {
         let world = allcomm::init().unwrap();
         let used = |_| {
-            let (group, peer) = (world.duplicate().unwrap(), 1 - world.rank());
+            let group = world.duplicate().unwrap();
+            let peer = 1 - world.rank();
             still_works(&group);
             assert_eq!(group.send_receive(&[1], peer, &mut [0], peer, 0).unwrap(), 1);
             assert_eq!(group.stats().last_route(), Some(allcomm::Route::Shm));
             group
         };
-        let (_first, before) = (used(0), footprint().1);
+        let _first = used(0);
+        let before = footprint().1;
         let _held = Vec::from_iter((0..600).map(used));
         assert_eq!(footprint().1, before);
     });

@@ -254,8 +254,8 @@ fn a_neighbour_that_has_left_is_named() {
 #[test]
 fn a_rank_that_is_stuck_is_named_by_all() {
     for config in host_routes() {
-        let (done, config) =
-            (std::sync::Barrier::new(6), config.timeout(Duration::from_millis(700)));
+        let done = std::sync::Barrier::new(6);
+        let config = config.timeout(Duration::from_millis(700));
         let outcome = allcomm::run_threads_with(6, config, |world| {
             let (mut halo, mut field) = ring(&world, 1);
             let outcome =
@@ -274,7 +274,8 @@ fn a_rank_that_is_stuck_is_named_by_all() {
 fn an_error_in_a_started_exchange_is_passed_on_before_its_finish() {
     on_host_routes(3, |world| {
         let grid = Grid::new(&world, [3 * LONG], [false]).unwrap();
-        let (mut halo, mut field) = (grid.halo(LONG, Stencil::Star).unwrap(), vec![0; 3 * LONG]);
+        let mut halo = grid.halo(LONG, Stencil::Star).unwrap();
+        let mut field = vec![0; 3 * LONG];
         match world.rank() {
             0 => {
                 _ = fails((0..2).try_for_each(|_| halo.exchange(&mut field)), PeerLeft, &["rank 2"])

@@ -41,9 +41,12 @@ impl<T: Element + PartialEq> Kind<T> {
     }
 
     fn reductions(&self, world: &Communicator) {
-        let (rank, size) = (world.rank(), world.size());
-        let (len, mut folded) = (Self::LEN.div_ceil(size), self.folded_tile(size));
-        let (mut whole, mut part) = (tiled(&self.tile(rank), size * len), tiled(&folded[..1], len));
+        let rank = world.rank();
+        let size = world.size();
+        let len = Self::LEN.div_ceil(size);
+        let mut folded = self.folded_tile(size);
+        let mut whole = tiled(&self.tile(rank), size * len);
+        let mut part = tiled(&folded[..1], len);
 
         world.reduce_scatter(&whole, &mut part, self.op).unwrap();
         world.all_reduce_in_place(&mut whole, self.op).unwrap();
@@ -53,7 +56,8 @@ impl<T: Element + PartialEq> Kind<T> {
     }
 
     fn broadcast(&self, world: &Communicator) {
-        let (mut array, root) = (tiled(&self.tile(world.rank()), Self::LEN), world.size() - 1);
+        let mut array = tiled(&self.tile(world.rank()), Self::LEN);
+        let root = world.size() - 1;
         world.broadcast(&mut array, root).unwrap();
         assert_tiled(&array, &self.tile(root), "broadcast");
     }

@@ -13,7 +13,8 @@ fn memory_that_is_given_up_is_unmapped_and_then_freed() {
     Job::new(3).test(|| {
         let sim = Sim::sharing(1);
         let world = allcomm::init_with(Config::new().open_device(sim.device())).unwrap();
-        let (stream, mut most) = (sim.device().new_stream().unwrap(), None);
+        let stream = sim.device().new_stream().unwrap();
+        let mut most = None;
         for round in 0..50u32 {
             let pool = Pool::new(stream.device(), PoolSize::new()).unwrap();
             let mut array = DeviceArray::zeros_in(&stream, 100, &pool).unwrap();
@@ -100,7 +101,8 @@ fn arrays_that_cannot_be_mapped_go_through_the_host_or_a_scratch_by_length() {
     Job::new(3).test(|| {
         let sim = Sim::sharing(1);
         let world = allcomm::init_with(Config::new().open_device(sim.device())).unwrap();
-        let (stream, me) = (sim.device().new_stream().unwrap(), world.rank() as u64);
+        let stream = sim.device().new_stream().unwrap();
+        let me = world.rank() as u64;
         let table =
             [(9, Route::Staged), (1 << 18, Route::Ipc), (3 << 20, Route::Ipc), (9, Route::Staged)];
         let unpinned = world.duplicate().unwrap();

@@ -28,7 +28,8 @@ fn either_order_works_and_a_mix_is_refused() {
             let part = Array2::<u8>::zeros(shape.set_f(fortran));
             assert_eq!(world.all_gather_shaped(&part, 0).unwrap().shape(), whole);
         }
-        let (mine, parts) = (numbered(0, world.rank() == 0), allcomm::Parts::packed(&[24; 2]));
+        let mine = numbered(0, world.rank() == 0);
+        let parts = allcomm::Parts::packed(&[24; 2]);
         fails(world.all_gather_varying(&mine, &mut [0; 48], parts), Mismatch, &["Fortran order"]);
         let outcome = world.all_reduce_in_place(&mut numbered(0, world.rank() == 0), Op::Sum);
         fails(outcome, Mismatch, &["in Fortran order"]);
@@ -41,7 +42,8 @@ fn any_view_is_packed_and_written_back_and_its_gaps_are_kept() {
         let mut random = Rng::with_seed(5);
         for _ in 0..300 {
             let shape = (random.usize(1..6), random.usize(1..6), random.usize(1..6));
-            let (me, fortran) = (world.rank() as u16, random.bool());
+            let me = world.rank() as u16;
+            let fortran = random.bool();
             let entry = |(i, j, k)| (36 * i + 6 * j + k) as u16;
             let make =
                 |rank: u16| Array::from_shape_fn(shape.set_f(fortran), |at| entry(at) + rank);
@@ -49,7 +51,8 @@ fn any_view_is_packed_and_written_back_and_its_gaps_are_kept() {
                 Slice::new(random.isize(0..2), None, random.choice([1, 1, 2, -1, -3]).unwrap())
             });
             let cut = |axis: ndarray::AxisDescription| cuts[axis.axis.0];
-            let (mut array, mut expected) = (make(me), make(me));
+            let mut array = make(me);
+            let mut expected = make(me);
             world.all_reduce_in_place(&mut array.slice_each_axis_mut(cut), Op::Sum).unwrap();
             expected.slice_each_axis_mut(cut).assign(&(make(0) + make(1)).slice_each_axis(cut));
             assert_eq!(array, expected, "{cuts:?}");
@@ -60,7 +63,8 @@ fn any_view_is_packed_and_written_back_and_its_gaps_are_kept() {
 #[test]
 fn views_serve_in_every_kind_of_call() {
     on_host_routes(2, |world| {
-        let (me, peer) = (world.rank(), 1 - world.rank());
+        let me = world.rank();
+        let peer = 1 - world.rank();
         let mut grid = numbered(me, false);
         let (edge, mut ghost) = grid.multi_slice_mut((s![.., 4], s![.., 0]));
         world.send_receive(&edge, peer, &mut ghost, peer, 0).unwrap();
@@ -75,7 +79,8 @@ fn views_serve_in_every_kind_of_call() {
         assert_eq!(sum.wait().unwrap(), arr1(&[10, 6, 2]));
 
         for (fortran, expected) in [(false, [2, 4, 10]), (true, [10, 20, 30])] {
-            let (whole, mut copy) = (numbered(0, fortran), Array1::zeros(7));
+            let whole = numbered(0, fortran);
+            let mut copy = Array1::zeros(7);
             world
                 .copy(&whole.slice(s![.., ..;2]), 1..4, &mut copy.slice_mut(s![..;-2]), 1)
                 .unwrap();

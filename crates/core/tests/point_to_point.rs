@@ -73,7 +73,8 @@ fn a_synchronous_send_lasts_until_its_receive() {
 #[test]
 fn thousands_of_messages_wait_in_order() {
     on_threads_and_processes(2, |world| {
-        let (peer, len) = (1 - world.rank(), |number: usize| 1 + number % 7 * 100);
+        let peer = 1 - world.rank();
+        let len = |number: usize| 1 + number % 7 * 100;
         let send = |number| world.start_send(vec![number; len(number)], peer, number as u32 % 2);
         let sends: Vec<_> = (0..2000).map(send).collect();
         let mut room = [0usize; 700];
@@ -90,7 +91,8 @@ fn a_wait_on_one_communicator_moves_the_messages_of_another() {
     Job::new(2).env("ALLCOMM_TIMEOUT", "20s").test(|| {
         // Without threads, so that the watchdog can't be what moves them.
         let _universe = mpi::initialize().unwrap();
-        let (first, second) = (allcomm::init().unwrap(), allcomm::init().unwrap());
+        let first = allcomm::init().unwrap();
+        let second = allcomm::init().unwrap();
         still_works(&second);
         if first.rank() == 0 {
             let receive = first.start_receive(vec![0; LONG], 1, 0);
@@ -129,8 +131,10 @@ fn a_rank_that_leaves_fails_only_what_needs_it() {
 #[test]
 fn every_length_arrives_whole_by_each_way_that_a_message_can_take() {
     on_threads_and_processes(3, |world| {
-        let (me, edges) = (world.rank(), [1, 3968, 32 << 10, 128 << 10, 1 << 20]);
-        let (to, from) = ((me + 1) % 3, (me + 2) % 3);
+        let me = world.rank();
+        let edges = [1, 3968, 32 << 10, 128 << 10, 1 << 20];
+        let to = (me + 1) % 3;
+        let from = (me + 2) % 3;
         for len in edges.into_iter().flat_map(|edge| edge - 1..=edge + 1) {
             let message = |rank| Vec::from_iter((0..len).map(|at: usize| (at % 251 + rank) as u8));
             let mut room = vec![255; len + 1];
@@ -163,7 +167,8 @@ fn a_gpu_that_fails_at_any_point_never_passes_for_a_message() {
     Job::new(2).test(|| {
         for route in [HostRoute::Shm, HostRoute::Mpi] {
             let (world, sim, stream) = simulated(Config::new().host_route(route).chunk_size(512));
-            let (me, values) = (world.rank(), Vec::from_iter(0..600u64));
+            let me = world.rank();
+            let values = Vec::from_iter(0..600u64);
             let mut failures = 0;
             for (culprit, calls) in (0..2).flat_map(|rank| (0..40).map(move |calls| (rank, calls)))
             {

@@ -16,7 +16,8 @@ const LONG: usize = 300_000;
 #[test]
 fn a_collective_advances_while_its_caller_makes_no_call() {
     on_threads_and_processes(2, |world| {
-        let (src, dst) = (Arc::new(vec![1; LONG]), vec![0; LONG]);
+        let src = Arc::new(vec![1; LONG]);
+        let dst = vec![0; LONG];
         let request = world.start_all_reduce(src.clone(), dst, Op::Sum);
         // The request lets go of its source only when the call is over.
         drop(request);

@@ -20,7 +20,8 @@ fn an_array_serves_any_communicator_whoever_has_dropped_theirs() {
         let me = world.rank();
         let array = world.shared_array::<usize>(LEN + me).unwrap();
         assert!(array.iter().all(|&value| value == 0));
-        let (mut array, mut private) = (Some(array).filter(|_| me != 1), vec![0; LEN]);
+        let mut array = Some(array).filter(|_| me != 1);
+        let mut private = vec![0; LEN];
         let half = world.split(me / 2, 0).unwrap();
         for group in [&world, &half] {
             sums(group, array.as_mut().map_or(&mut private, |array| &mut array[me..]));

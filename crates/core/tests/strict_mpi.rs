@@ -33,7 +33,8 @@ unsafe fn reduce(
     // SAFETY: the caller's promise, so `dst` holds that many elements.
     unsafe {
         let real: Reduce = std::mem::transmute(libc::dlsym(libc::RTLD_NEXT, name.as_ptr()));
-        let (code, mut rank) = (real(src, dst, count, datatype, op, comm), 0);
+        let code = real(src, dst, count, datatype, op, comm);
+        let mut rank = 0;
         ffi::MPI_Comm_rank(comm, &mut rank);
         if name == c"PMPI_Allreduce" && datatype == ffi::RSMPI_DOUBLE && count > 0 {
             *dst.cast::<u64>() ^= rank as u64;

@@ -144,7 +144,8 @@ fn threads_share_a_gpu() {
     ] {
         let config = Config::new().open_device(Sim::sharing(3).device()).device_route(wanted);
         on_threads(3, config, |world| {
-            let (stream, me) = (world.device().unwrap().new_stream().unwrap(), world.rank());
+            let stream = world.device().unwrap().new_stream().unwrap();
+            let me = world.rank();
             let mut ghost = DeviceArray::<usize>::zeros(&stream, LONG).unwrap();
             let mut array = DeviceArray::from_slice(&stream, &vec![me; LONG]).unwrap();
             world.send_receive(&array, (me + 1) % 3, &mut ghost, (me + 2) % 3, 0).unwrap();
@@ -205,11 +206,13 @@ impl Drop for Slow {
 fn later_calls_do_not_make_a_consequence_the_first_cause() {
     for unwraps in [false, true] {
         let outcome = allcomm::run_threads(2, |world| {
-            let (_slow, world) = ((world.rank() == 1).then(|| Slow), world);
+            let _slow = (world.rank() == 1).then(|| Slow);
+            let world = world;
             if world.rank() == 1 {
                 return Err(allcomm::Error::invalid("the cause"));
             }
-            let (first, second) = (world.barrier(), world.barrier());
+            let first = world.barrier();
+            let second = world.barrier();
             assert!(!unwraps || second.is_ok(), "a consequence");
             fails(world.send(&[0], 2, 0), InvalidArgument, &["2 ranks"]);
             first
@@ -221,7 +224,8 @@ fn later_calls_do_not_make_a_consequence_the_first_cause() {
 #[test]
 fn an_earlier_refusal_does_not_hide_the_first_cause() {
     let outcome = allcomm::run_threads(3, |world| {
-        let (_slow, world) = ((world.rank() == 1).then(|| Slow), world);
+        let _slow = (world.rank() == 1).then(|| Slow);
+        let world = world;
         world.broadcast(&mut [0], if world.rank() == 0 { 9 } else { 0 }).unwrap_err();
         if world.rank() == 1 { Err(allcomm::Error::invalid("the cause")) } else { world.barrier() }
     });

@@ -9,7 +9,8 @@ use common::{fails, on_host_routes, still_works};
 #[test]
 fn bad_parts_are_named_and_nothing_is_written() {
     on_host_routes(3, |world| {
-        let (me, mut dst) = (world.rank(), [9u8; 6]);
+        let me = world.rank();
+        let mut dst = [9u8; 6];
         let table = [
             (Parts::packed(&[2, 2]), "2 counts, but there are 3 ranks"),
             (Parts::new(&[2; 3], &[0; 4]), "4 offsets"),
@@ -23,7 +24,8 @@ fn bad_parts_are_named_and_nothing_is_written() {
         }
         // The totals agree, but not the pairs.
         let received = if me == 2 { [1, 3, 2] } else { [2; 3] };
-        let (sent, received) = (Parts::packed(&[2; 3]), Parts::packed(&received));
+        let sent = Parts::packed(&[2; 3]);
+        let received = Parts::packed(&received);
         let outcome = world.all_to_all_varying(&[1; 6], sent, &mut dst, received);
         let words = ["rank 0 sends 2 x u8 to rank 2, which expects 1"];
         assert_eq!(fails(outcome, Mismatch, &words).ranks(), [0, 2]);

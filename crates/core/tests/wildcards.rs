@@ -63,7 +63,8 @@ fn no_request_is_passed_over_for_long() {
             let request = world.start_receive(vec![0], 0, 0);
             world.send(&[1], 0, 0).map(|()| request).unwrap()
         };
-        let (mut requests, mut served) = ([(); 3].map(|()| answered()), [0; 3]);
+        let mut requests = [(); 3].map(|()| answered());
+        let mut served = [0; 3];
         for _ in 0..30 {
             let index = wait_any(&mut requests).unwrap();
             std::mem::replace(&mut requests[index], answered()).wait().unwrap();

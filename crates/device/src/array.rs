@@ -106,7 +106,8 @@ impl<T: Plain> DeviceArray<T> {
 
     /// Gives a type and a layout to the bytes of `buffer`, which must be as many as those need.
     pub fn from_buffer(buffer: DeviceBuffer, layout: impl Into<Layout>) -> Result<Self> {
-        let (layout, size) = (layout.into(), buffer.size());
+        let layout = layout.into();
+        let size = buffer.size();
         if layout.bytes(Datatype::of::<T>())? != size {
             return Err(Error::invalid(format!(
                 "{size} bytes are not {layout} x {}",

@@ -17,7 +17,8 @@ pub(crate) fn is_background() -> bool {
 /// Returns at once on the program's own threads.
 #[cold]
 pub(crate) fn wait_for_capture(is_captured: impl Fn() -> bool) -> Result<()> {
-    let (is_ours, start) = (is_background(), Instant::now());
+    let is_ours = is_background();
+    let start = Instant::now();
     while is_ours && is_captured() {
         if start.elapsed() > LONGEST_CAPTURE {
             let message = format!(

@@ -59,7 +59,8 @@ impl DeviceBuffer {
     }
 
     fn move_to(&mut self, capacity: usize) -> Result<()> {
-        let (stream, block) = (self.stream(), &self.block);
+        let stream = self.stream();
+        let block = &self.block;
         let new = Block::new(&block.pool, capacity, Some(stream))?;
         [block, &new].iter().try_for_each(|block| stream.lend_to_capture(block.as_ptr()))?;
         // SAFETY: both hold `size` bytes, and neither is reused before the stream gets past this.

@@ -41,7 +41,8 @@ pub(crate) fn stalling<T>(call: impl FnOnce() -> T) -> T {
     /// After this long it goes ahead, since the launches may be waiting for this very thread.
     const PATIENCE: Duration = Duration::from_secs(1);
     static TURN: Mutex<()> = Mutex::new(());
-    let (_turn, start) = (allcomm_types::lock(&TURN), Instant::now());
+    let _turn = allcomm_types::lock(&TURN);
+    let start = Instant::now();
     STATE.fetch_or(STALL, SeqCst);
     while STATE.load(SeqCst) != STALL && start.elapsed() < PATIENCE {
         thread::yield_now();

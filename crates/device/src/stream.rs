@@ -86,7 +86,8 @@ impl Stream {
         raw: RawStream,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        let (raw, owner) = (RawStream::from_foreign(raw.0), Some(Owner::new(owner)));
+        let raw = RawStream::from_foreign(raw.0);
+        let owner = Some(Owner::new(owner));
         Self(Arc::new(StreamState {
             device: device.clone(),
             raw,

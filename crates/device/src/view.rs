@@ -106,7 +106,8 @@ impl<'a, T: Plain> DeviceView<'a, T> {
     /// Copies the elements to `values`, which must be as many.
     pub fn copy_to_slice(&self, values: &mut [T]) -> Result<()> {
         self.expect_len(values.len())?;
-        let (src, dst) = (self.address.cast(), values.as_mut_ptr().cast());
+        let src = self.address.cast();
+        let dst = values.as_mut_ptr().cast();
         // SAFETY: both sides hold this many bytes, and whatever came is made into values before anything reads it.
         unsafe {
             let copied = self.stream.copy_now(Direction::Down, src, dst, size_of_val(values));
@@ -126,7 +127,8 @@ impl<'a, T: Plain> DeviceView<'a, T> {
         if other == self.len {
             return Ok(());
         }
-        let (len, element) = (self.len, Datatype::of::<T>());
+        let len = self.len;
+        let element = Datatype::of::<T>();
         Err(Error::invalid(format!("can't copy between {len} x {element} and {other} x {element}")))
     }
 }

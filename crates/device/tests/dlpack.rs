@@ -34,7 +34,8 @@ fn import<T>(
     change: impl FnOnce(&mut Versioned),
     take: impl FnOnce(Tensor) -> Result<T>,
 ) -> Result<T> {
-    let (deletions, mut data) = (AtomicUsize::new(0), [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0]);
+    let deletions = AtomicUsize::new(0);
+    let mut data = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0];
     let mut managed = Versioned {
         version: [1, 3],
         deletions: &deletions,

@@ -39,9 +39,12 @@ unsafe fn cuda(name: &CStr, [a, b, c]: [usize; 3]) {
 
 /// Captures the zeroing of an array on `stream`, while a thread named like ours runs `meanwhile`.
 fn capture(stream: &Stream, meanwhile: impl FnOnce(&AtomicBool) + Send) {
-    let (device, raw, is_over) = (stream.device(), stream.raw().0, AtomicBool::new(false));
+    let device = stream.device();
+    let raw = stream.raw().0;
+    let is_over = AtomicBool::new(false);
     let mut array = DeviceArray::from_slice(stream, &[1u8; 64]).unwrap();
-    let (mut graph, mut runnable) = (0usize, 0usize);
+    let mut graph = 0usize;
+    let mut runnable = 0usize;
     device.driver().bind().unwrap();
     // SAFETY: the stream and the array outlive the graph's one launch, and the outputs can be written.
     unsafe {
@@ -62,10 +65,13 @@ fn capture(stream: &Stream, meanwhile: impl FnOnce(&AtomicBool) + Send) {
 }
 
 fn every_method(device: &Device, handle: &str) {
-    let (driver, stream) = (device.driver(), device.new_stream().unwrap());
-    let (memory, host) =
-        (Allocation::new(device, 1 << 20).unwrap(), Pinned::new(device, 1 << 20).unwrap());
-    let (there, here, event) = (memory.as_ptr(), host.as_ptr(), Event::new(device).unwrap());
+    let driver = device.driver();
+    let stream = device.new_stream().unwrap();
+    let memory = Allocation::new(device, 1 << 20).unwrap();
+    let host = Pinned::new(device, 1 << 20).unwrap();
+    let there = memory.as_ptr();
+    let here = host.as_ptr();
+    let event = Event::new(device).unwrap();
     let reduction = Reduction::new(ElementType::U8, Op::Sum).unwrap();
     // SAFETY: all lies within the two allocations, and is waited for.
     unsafe {
@@ -112,7 +118,8 @@ fn with_a_region(body: impl FnOnce(&Device, &str)) {
 
 /// A stream that synchronises with the default one. It is never destroyed.
 fn blocking_stream(device: &Device) -> Stream {
-    let (_current, mut raw) = (device.make_current().unwrap(), ptr::null_mut());
+    let _current = device.make_current().unwrap();
+    let mut raw = ptr::null_mut();
     // SAFETY: the context is current, and the stream is made in it.
     unsafe {
         assert_eq!(sys::load().unwrap().cuStreamCreate(&mut raw, sys::CU_STREAM_DEFAULT), 0);
@@ -168,10 +175,10 @@ fn gpu_pools_and_our_threads_keep_off_a_captured_stream() {
 #[ignore = "needs a GPU"]
 fn gpu_releasing_memory_waits_for_every_stream() {
     with_a_region(|device, handle| {
-        let (stream, memory) =
-            (device.new_stream().unwrap(), Allocation::new(device, 1 << 30).unwrap());
-        let (small, mapped) =
-            (Allocation::new(device, 1), Region::open("theirs", device, handle, 8));
+        let stream = device.new_stream().unwrap();
+        let memory = Allocation::new(device, 1 << 30).unwrap();
+        let small = Allocation::new(device, 1);
+        let mapped = Region::open("theirs", device, handle, 8);
         let releases: [Box<dyn FnOnce()>; 3] = [
             Box::new(|| drop(small.unwrap())),
             Box::new(|| drop(mapped.unwrap())),

@@ -38,7 +38,8 @@ fn refused(outcome: Result<impl Debug>) {
 
 /// `check` runs in the child, once that has dropped everything.
 fn use_and_drop_everything(device: &Device, name: &str, check: impl FnOnce()) {
-    let (stream, owner) = (device.new_stream().unwrap(), Arc::new(()));
+    let stream = device.new_stream().unwrap();
+    let owner = Arc::new(());
     let pool = Pool::new(device, PoolSize::new()).unwrap();
     let mut array = DeviceArray::zeros_in(&stream, 3, &pool).unwrap();
     array.copy_from_slice(&[1u8, 2, 3]).unwrap();
@@ -101,8 +102,10 @@ fn gpu_a_child_leaves_its_parent_alone() {
 
 #[test]
 fn a_child_waits_for_no_lock_of_a_thread_that_it_lacks() {
-    let (device, is_over) = (Sim::new(0).device(), AtomicBool::new(false));
-    let (stream, pool) = (device.new_stream().unwrap(), device.pool().unwrap());
+    let device = Sim::new(0).device();
+    let is_over = AtomicBool::new(false);
+    let stream = device.new_stream().unwrap();
+    let pool = device.pool().unwrap();
     let allocate = || DeviceBuffer::new(&stream, 1);
     let outcome = thread::scope(|scope| {
         scope.spawn(|| {
@@ -128,7 +131,8 @@ fn a_child_waits_for_no_lock_of_a_thread_that_it_lacks() {
 
 #[test]
 fn pinned_memory_is_whole_pages_that_a_child_lacks() {
-    let (device, page) = (Sim::new(0).device(), page_size());
+    let device = Sim::new(0).device();
+    let page = page_size();
     let pinned = Pinned::new(&device, page + 1).unwrap();
     assert_eq!((pinned.as_ptr().addr() % page, pinned.size()), (0, 2 * page));
     // SAFETY: it changes nothing, and fails for a range that is not mapped.

@@ -14,7 +14,8 @@ fn limited(device: &Device, maximum: usize) -> Pool {
 }
 
 fn resizing(device: &Device) {
-    let (stream, pool) = (device.new_stream().unwrap(), limited(device, 1 << 20));
+    let stream = device.new_stream().unwrap();
+    let pool = limited(device, 1 << 20);
     let mut buffer = DeviceBuffer::new_in(&stream, 0, &pool).unwrap();
     assert_eq!((buffer.as_ptr().is_null(), pool.reserved_bytes()), (true, 0));
     drop((stream, pool));
@@ -29,8 +30,8 @@ fn resizing(device: &Device) {
 }
 
 fn limits(device: &Device) {
-    let (streams, pool) =
-        ([(); 2].map(|()| device.new_stream().unwrap()), limited(device, 1 << 23));
+    let streams = [(); 2].map(|()| device.new_stream().unwrap());
+    let pool = limited(device, 1 << 23);
     let allocate = |number: usize, size| DeviceBuffer::new_in(&streams[number % 2], size, &pool);
     let small: Vec<_> = (0..1024).map(|number| allocate(number, 8192).unwrap()).collect();
     assert!(allocate(0, 1).is_err());
@@ -48,7 +49,8 @@ fn limits(device: &Device) {
 }
 
 fn statistics(device: &Device) {
-    let (stream, outer) = (device.default_stream(), limited(device, 1 << 20));
+    let stream = device.default_stream();
+    let outer = limited(device, 1 << 20);
     let figures = |pool: &Pool| {
         let [bytes, count] = [pool.stats().bytes, pool.stats().count];
         [(bytes.current, count.current), (bytes.peak, count.peak), (bytes.total, count.total)]
@@ -65,14 +67,16 @@ fn statistics(device: &Device) {
 
 /// Zeroing is left pending on each array that is dropped, and must never reach the block's next owner.
 fn streams_never_collide(device: &Device, seed: u64) {
-    let (mut random, pool) = (fastrand::Rng::with_seed(seed), limited(device, 64 << 10));
+    let mut random = fastrand::Rng::with_seed(seed);
+    let pool = limited(device, 64 << 10);
     let hidden = device.new_stream().unwrap();
     // SAFETY: it outlives all that is made on it.
     let foreign = unsafe { Stream::from_raw(device, hidden.as_raw()) };
     let streams = [device.default_stream(), device.new_stream().unwrap(), foreign];
     let mut kept = Vec::<(u8, DeviceArray<u8>)>::new();
     for value in 1..=255 {
-        let (len, stream) = (random.usize(1..4000), random.choice(&streams).unwrap());
+        let len = random.usize(1..4000);
+        let stream = random.choice(&streams).unwrap();
         let mut array = DeviceArray::zeros_in(stream, len, &pool).unwrap();
         if random.bool() {
             array.copy_from_slice(&vec![value; len]).unwrap();
@@ -141,7 +145,8 @@ fn the_default_stream_stands_in_for_cudas_special_handles() {
 fn gpu_a_block_freed_on_one_threads_stream_is_safe_on_another() {
     const SIZE: usize = 1 << 30;
     let device = Device::open(0).unwrap();
-    let (pool, driver) = (limited(&device, SIZE), device.driver());
+    let pool = limited(&device, SIZE);
+    let driver = device.driver();
     let allocate = |stream: &Stream| DeviceBuffer::new_in(stream, SIZE, &pool).unwrap();
     // Leaves tens of milliseconds of zeroing on this thread's own stream.
     let free_while_busy = || {

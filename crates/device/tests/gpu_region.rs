@@ -14,8 +14,8 @@ fn refused<T: std::fmt::Debug>(outcome: Result<T>, words: &str) {
 }
 
 fn contents(device: &Device, name: &str) {
-    let (region, stream) =
-        (Region::create(name, device, 90).unwrap(), device.new_stream().unwrap());
+    let region = Region::create(name, device, 90).unwrap();
+    let stream = device.new_stream().unwrap();
     let array = DeviceArray::from_slice(&stream, &[3u16, 4]).unwrap();
     let on_host = Tensor::from(HostArray::from(vec![5u16]));
     let on_gpu = Tensor::try_from(DeviceArray::from_slice(&stream, &[6u16]).unwrap()).unwrap();

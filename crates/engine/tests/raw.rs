@@ -29,9 +29,11 @@ fn collectives_messages_and_halos_run_on_every_route() {
         [Config::new(), Config::new().host_route(HostRoute::Mpi), Config::new().ranks_per_node(2)]
     {
         let run = |world: Communicator| {
-            let (rank, before) = (world.rank(), (world.rank() + 4) % 5);
+            let rank = world.rank();
+            let before = (world.rank() + 4) % 5;
             for len in [1, 100_000] {
-                let (mut mine, mut theirs) = (vec![rank; len], vec![9; len]);
+                let mut mine = vec![rank; len];
+                let mut theirs = vec![9; len];
                 let send = Side::new::<usize>(Mode::Send, raw(&mut mine), (rank + 1) % 5, 0);
                 // SAFETY: both vectors outlive the call.
                 unsafe {
@@ -43,8 +45,8 @@ fn collectives_messages_and_halos_run_on_every_route() {
                 sum(&world.duplicate()?, &mut mine)?;
                 assert!(theirs == vec![before; len] && mine == vec![10; len]);
             }
-            let (mut halo, mut field) =
-                (world.indexed_halo(ElementType::U64.into(), 1, &[before])?, [rank, 9]);
+            let mut halo = world.indexed_halo(ElementType::U64.into(), 1, &[before])?;
+            let mut field = [rank, 9];
             // SAFETY: it has the halo's two elements.
             unsafe { halo.exchange([raw(&mut field)].into_iter(), None) }?;
             assert_eq!(field, [rank, before]);

@@ -31,7 +31,8 @@ fn raw<T>(values: &mut [T]) -> Raw<'static> {
 /// Makes one of the [`CALLS`], and checks its result.
 fn call(world: &Communicator, index: usize) -> Result<()> {
     use Collective::*;
-    let (rank, size) = (world.rank(), world.size());
+    let rank = world.rank();
+    let size = world.size();
     let value = |rank: usize, at: usize| (rank * 3 + at) as f64;
     let sum = |ranks: usize, at: usize| (0..ranks).map(|rank| value(rank, at)).sum::<f64>();
     let run = |collective,
@@ -39,8 +40,8 @@ fn call(world: &Communicator, index: usize) -> Result<()> {
                lengths: [usize; 2],
                parts: [Option<&[usize]>; 2],
                expected: &dyn Fn(usize) -> f64| {
-        let (mut src, mut dst) =
-            (Vec::from_iter((0..lengths[0]).map(|at| value(rank, at))), vec![0.0; lengths[1]]);
+        let mut src = Vec::from_iter((0..lengths[0]).map(|at| value(rank, at)));
+        let mut dst = vec![0.0; lengths[1]];
         let arguments = Arguments {
             op,
             root,
@@ -56,8 +57,10 @@ fn call(world: &Communicator, index: usize) -> Result<()> {
         assert!(dst.iter().enumerate().all(|(at, &it)| it == expected(at)), "call {index}");
         Ok(())
     };
-    let (summed, equal) = ((Some(Op::Sum), None), [None; 2]);
-    let (total, prefix) = (sum(size, 0), sum(rank + 1, 0));
+    let summed = (Some(Op::Sum), None);
+    let equal = [None; 2];
+    let total = sum(size, 0);
+    let prefix = sum(rank + 1, 0);
     let all_reduce =
         |len| run(AllReduce, summed, [len; 2], equal, &|at| total + (size * at) as f64);
     match index {
@@ -214,7 +217,8 @@ fn one_rank_in_another_call_is_found_whether_or_not_the_calls_are_repeats() {
                 // The long ones are mostly new, and take the places of the others in the tables.
                 let mut len =
                     || if random.bool() { random.usize(1..4) } else { random.usize(4..10_000) };
-                let (usual, other) = (len(), len());
+                let usual = len();
+                let other = len();
                 if usual != other {
                     let error = sum(if world.rank() == odd { other } else { usual }).unwrap_err();
                     assert_eq!((error.kind(), error.ranks()), (ErrorKind::Mismatch, &[odd][..]));
@@ -253,8 +257,8 @@ fn one_long_part_of_an_all_gather_has_the_rounds_to_itself() {
     const LONG: usize = 1 << 17;
     let counts = Vec::from_iter((0..64).map(|rank| if rank == 9 { LONG } else { 1 }));
     let sent = run_threads(64, Config::new().ranks_per_node(8), |world| {
-        let (mut src, mut dst) =
-            (vec![world.rank() as u64; counts[world.rank()]], vec![0u64; LONG + 63]);
+        let mut src = vec![world.rank() as u64; counts[world.rank()]];
+        let mut dst = vec![0u64; LONG + 63];
         let arguments =
             Arguments::new::<u64>(Collective::AllGatherVarying, Some(raw(&mut src)), raw(&mut dst));
         let before = world.transfers().unwrap()[0];

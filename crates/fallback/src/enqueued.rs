@@ -46,7 +46,8 @@ pub unsafe fn enqueue(
         let mut begun = None;
         if let Some((slot, window)) = round {
             copies::download(ring, plan, (slot, window), copy(Direction::Down))?;
-            let (src, dst) = (ring.payload(plan.rank, slot), ring.result(slot));
+            let src = ring.payload(plan.rank, slot);
+            let dst = ring.result(slot);
             let on_host = Plan {
                 pattern: plan.pattern,
                 block: window.len,

@@ -125,7 +125,8 @@ impl Ring {
 
 #[test]
 fn the_ranks_parts_of_a_shared_ring_are_whole_pages_that_cover_it() {
-    let (slot, mut end) = (Ring::slot_size(3, true, Some(1)), 0);
+    let slot = Ring::slot_size(3, true, Some(1));
+    let mut end = 0;
     for rank in 0..3 {
         let (size, part) = Ring::shared_extent(rank, 3, slot);
         assert!(part.start == end && part.len() >= DEPTH * slot);

@@ -47,8 +47,8 @@ pub struct Stager {
 impl Stager {
     /// A pipeline through `ring`.
     pub fn new(device: &Device, ring: Ring) -> Result<Self> {
-        let (down, up) =
-            (CopyStream::new(device.new_stream()?)?, CopyStream::new(device.new_stream()?)?);
+        let down = CopyStream::new(device.new_stream()?)?;
+        let up = CopyStream::new(device.new_stream()?)?;
         Ok(Self { down, up, ring, sources: AddressList::default(), spans: Default::default() })
     }
 
@@ -74,8 +74,8 @@ impl Stager {
 
     unsafe fn pipeline(&mut self, plan: &Plan, exchange: &mut impl HostCollectives) -> Result<()> {
         let width = self.ring.width(plan);
-        let (windows, is_short) =
-            (plan.windows(width).enumerate(), width * plan.outgoing_blocks() <= SHORT_ROUND);
+        let windows = plan.windows(width).enumerate();
+        let is_short = width * plan.outgoing_blocks() <= SHORT_ROUND;
         let mut coming = windows.clone();
         let mut download_next = |this: &Self, is_due: bool| {
             let Some((round, window)) = is_due.then(|| coming.next()).flatten() else {
@@ -142,7 +142,8 @@ impl Stager {
             }
             Varying { outgoing, incoming }
         });
-        let (src, dst) = (self.ring.payload(plan.rank, slot), self.ring.result(slot));
+        let src = self.ring.payload(plan.rank, slot);
+        let dst = self.ring.result(slot);
         // SAFETY: the window was cut so that all blocks fit in either slot, the same on all ranks.
         unsafe { exchange.run(&Plan { block: window.len, varying, src, dst, ..*plan }) }
     }

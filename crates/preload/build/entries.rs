@@ -16,7 +16,8 @@ struct Function<'a> {
 
 /// The entry points of `table` whose names are among the `words` of `mpi.h`.
 pub fn generate(table: &str, words: &HashSet<&str>) -> String {
-    let (mut code, is_open_mpi) = (String::new(), words.contains("allcomm_cfg_open_mpi"));
+    let mut code = String::new();
+    let is_open_mpi = words.contains("allcomm_cfg_open_mpi");
     for line in table.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
         let [action, names, roles] = line.split('|').map(str::trim).collect::<Vec<_>>()[..] else {
             panic!("not three columns: {line}")
@@ -56,10 +57,8 @@ fn forms<'a>(
     name: &str,
     roles: &'a str,
 ) -> Vec<(String, &'static str, Vec<&'a str>)> {
-    let (base, roles) = (
-        name.trim_start_matches("[I]").trim_end_matches("[_init]"),
-        Vec::from_iter(roles.split(' ')),
-    );
+    let base = name.trim_start_matches("[I]").trim_end_matches("[_init]");
+    let roles = Vec::from_iter(roles.split(' '));
     let ending_in = |more: &[&'a str]| {
         roles.iter().filter(|&&role| role != "status").chain(more).copied().collect()
     };
@@ -150,8 +149,8 @@ impl Function<'_> {
 
     /// Its entry point under that `prefix`, as a use of one of the macros in `src/entries.rs`.
     fn in_c(&self, macro_name: &str, prefix: &str) -> String {
-        let (name, parameters) =
-            (&self.name, self.list(|it| Some(format!("{}: {}", it.name, it.c_type))));
+        let name = &self.name;
+        let parameters = self.list(|it| Some(format!("{}: {}", it.name, it.c_type)));
         // A name that is looked up is a C string, and one that is linked is not.
         let kind = if macro_name == "in_c" { "" } else { "c" };
         format!(
@@ -162,10 +161,12 @@ impl Function<'_> {
 
     /// Open MPI's Fortran calls all go straight to `PMPI_*`. MPICH's do only in `mpi_f08`, and only if they have no buffer.
     fn in_fortran(&self, is_open_mpi: bool) -> String {
-        let (name, lower) = (&self.name, self.name.to_lowercase());
-        let (f08, has) =
-            (format!("mpi_{lower}_f08_"), |role| self.arguments.iter().any(|it| it.role == role));
-        let (mut symbols, mut real) = (vec![f08.clone()], f08);
+        let name = &self.name;
+        let lower = self.name.to_lowercase();
+        let f08 = format!("mpi_{lower}_f08_");
+        let has = |role| self.arguments.iter().any(|it| it.role == role);
+        let mut symbols = vec![f08.clone()];
+        let mut real = f08;
         if is_open_mpi {
             // Its `mpi_f08` goes through `ompi_*_f`, but for the calls that have a logical.
             symbols.truncate(["flag", "logical", "logicals"].into_iter().any(has).into());

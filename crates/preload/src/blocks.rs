@@ -93,8 +93,9 @@ impl Uses {
             peers as usize
         };
         let is_root = root == if is_inter == 0 { rank } else { handles::ROOT };
-        let (leaf, all, in_place) =
-            (usize::from(root >= 0), if is_root { peers } else { 0 }, src.is_in_place());
+        let leaf = usize::from(root >= 0);
+        let all = if is_root { peers } else { 0 };
+        let in_place = src.is_in_place();
         let mut left_alone = 0;
         let (reads, writes) = match kind {
             Barrier => (0, 0),
@@ -122,8 +123,8 @@ impl Uses {
                     // SAFETY: the program passes a count for each rank.
                     unsafe { call.src.counts.at(rank as usize) }.unwrap_or(call.src.count)
                 };
-                (src.count, src.counts) =
-                    ((0..size).map(count).fold(0, i64::saturating_add), List::None);
+                src.count = (0..size).map(count).fold(0, i64::saturating_add);
+                src.counts = List::None;
                 dst.count = if in_place { src.count } else { count(rank) };
                 (1, 1)
             }
@@ -172,8 +173,8 @@ unsafe fn narrow_packed(packed: &mut Side, other: &Side, comm: MPI_Comm) {
 
 /// How many neighbours `rank` receives from and sends to. Those past a grid's closed edges get their bits in `absent`.
 unsafe fn degrees(comm: MPI_Comm, rank: c_int, absent: &mut u64) -> [usize; 2] {
-    let ([mut topology, mut sources, mut destinations], [cartesian, graph, distributed]) =
-        ([0; 3], handles::TOPOLOGIES);
+    let [mut topology, mut sources, mut destinations] = [0; 3];
+    let [cartesian, graph, distributed] = handles::TOPOLOGIES;
     // SAFETY: the caller's communicator is live, and every output can be written.
     unsafe {
         ffi::PMPI_Topo_test(comm, &mut topology);

@@ -195,7 +195,8 @@ impl Call {
         // SAFETY: the constants are never written.
         let (datatype, op, comm) =
             unsafe { (ffi::RSMPI_UINT8_T, ffi::RSMPI_SUM, ffi::RSMPI_COMM_SELF) };
-        let (address, datatypes) = (ptr::null_mut(), Handles::None);
+        let address = ptr::null_mut();
+        let datatypes = Handles::None;
         let side = Side {
             address,
             count: 0,

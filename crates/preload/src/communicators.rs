@@ -129,8 +129,9 @@ impl Group {
     fn has_strangers(&self) -> bool {
         // SAFETY: the groups are live, every output can be written, and the constants are never written.
         unsafe {
-            let (world, mut rest, mut strangers) =
-                (Self::of(ffi::RSMPI_COMM_WORLD), Self(ffi::RSMPI_GROUP_EMPTY), 0);
+            let world = Self::of(ffi::RSMPI_COMM_WORLD);
+            let mut rest = Self(ffi::RSMPI_GROUP_EMPTY);
+            let mut strangers = 0;
             ffi::PMPI_Group_difference(self.0, world.0, &mut rest.0);
             ffi::PMPI_Group_size(rest.0, &mut strangers);
             strangers > 0

@@ -160,7 +160,9 @@ impl Layout {
 
 /// How a type was made, and from how many integers, addresses, large counts and types.
 unsafe fn envelope(datatype: MPI_Datatype) -> (Combiner, [usize; 4]) {
-    let ([mut ints, mut addresses, mut types], mut combiner, large) = ([0; 3], 0, &mut 0i64);
+    let [mut ints, mut addresses, mut types] = [0; 3];
+    let mut combiner = 0;
+    let large = &mut 0i64;
     // SAFETY: the callers pass a live type, and every output can be written.
     unsafe {
         // The older form refuses a type that was made with large counts.
@@ -185,9 +187,13 @@ unsafe fn contents(
     combiner: Combiner,
     [a, b, c, d]: [usize; 4],
 ) -> (Vec<isize>, Vec<MPI_Datatype>) {
-    let (mut ints, mut addresses, large, mut types) =
-        (vec![0 as c_int; a], vec![0; b], &mut vec![0i64; c], vec![datatype; d]);
-    let (int, address, kind) = (ints.as_mut_ptr(), addresses.as_mut_ptr(), types.as_mut_ptr());
+    let mut ints = vec![0 as c_int; a];
+    let mut addresses = vec![0; b];
+    let large = &mut vec![0i64; c];
+    let mut types = vec![datatype; d];
+    let int = ints.as_mut_ptr();
+    let address = addresses.as_mut_ptr();
+    let kind = types.as_mut_ptr();
     // SAFETY: the callers pass a live derived type, and each list is as long as its envelope says.
     unsafe {
         #[cfg(large_counts)]
@@ -257,8 +263,8 @@ unsafe fn decode(datatype: MPI_Datatype) -> (Layout, isize) {
         Indexed | Hindexed | IndexedBlock | HindexedBlock | Struct => {
             let (lengths, offsets) = n[1..].split_at(n.len() - 1 - count);
             for (index, offset) in offsets.iter().enumerate() {
-                let ((item, extent), len) =
-                    (&items[index % items.len()], lengths[index % lengths.len()]);
+                let (item, extent) = &items[index % items.len()];
+                let len = lengths[index % lengths.len()];
                 let unit = if matches!(combiner, Indexed | IndexedBlock) { *extent } else { 1 };
                 layout.repeat(item, offset * unit, len, *extent);
             }
@@ -270,8 +276,8 @@ unsafe fn decode(datatype: MPI_Datatype) -> (Layout, isize) {
             layout = Layout::of_array(items.remove(0), axes);
         }
         Darray => {
-            let (axes, [by_block, cyclic, default]) =
-                (n[2] as usize, DISTRIBUTIONS.map(|it| it as isize));
+            let axes = n[2] as usize;
+            let [by_block, cyclic, default] = DISTRIBUTIONS.map(|it| it as isize);
             let of = |list: usize, axis: usize| n[3 + list * axes + axis];
             let along = |axis: usize| {
                 let [len, distribution, argument, ranks] = [0, 1, 2, 3].map(|list| of(list, axis));

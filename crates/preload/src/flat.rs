@@ -56,7 +56,8 @@ impl Block {
         }
         // SAFETY: the caller's promise, and the constant is never written.
         let code = unsafe {
-            let (Self { address, datatype, .. }, comm) = (*self, ffi::RSMPI_COMM_SELF);
+            let Self { address, datatype, .. } = *self;
+            let comm = ffi::RSMPI_COMM_SELF;
             // MPICH refuses to pack from `MPI_BOTTOM`.
             let suits_mpi =
                 len.is_multiple_of(self.measure.size) && (foreign || !address.is_null());

@@ -120,7 +120,8 @@ impl Types {
     #[inline(always)]
     pub fn arithmetic(&self, datatype: MPI_Datatype, op: MPI_Op) -> Option<Arithmetic> {
         let index = allcomm_operators.iter().position(|&known| known == op)?;
-        let ((kind, element), op) = (self.find(datatype)?, OPS[index]);
+        let (kind, element) = self.find(datatype)?;
+        let op = OPS[index];
         let second = match kind {
             Kind::RealAndInt | Kind::SignedAndInt => Some(ElementType::I32),
             Kind::TwoReals => Some(element),

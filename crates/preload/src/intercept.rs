@@ -67,7 +67,8 @@ unsafe fn collective<const KIND: usize>(call: &mut Call, real: Real) -> c_int {
     {
         return explain(error);
     }
-    let (start, comm) = (layer.tally.as_ref().map(|tally| (tally, Instant::now())), call.comm);
+    let start = layer.tally.as_ref().map(|tally| (tally, Instant::now()));
+    let comm = call.comm;
     let mut takeover = Takeover::new(layer, call);
     // SAFETY: the caller's promise, and only a live communicator can fail.
     let (passed, code) = unsafe {

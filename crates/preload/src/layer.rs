@@ -67,7 +67,9 @@ fn join_world(layer: &Layer) -> Result<()> {
 /// after `MPI_Init` therefore puts our end after any of the program's callbacks, which may still communicate.
 #[cold]
 fn start() -> Option<&'static Layer> {
-    let (mut started, mut finalized, mut rank) = (0, 0, 0);
+    let mut started = 0;
+    let mut finalized = 0;
+    let mut rank = 0;
     // SAFETY: these two calls are allowed at any time.
     unsafe { (ffi::PMPI_Initialized(&mut started), ffi::PMPI_Finalized(&mut finalized)) };
     let make = || {

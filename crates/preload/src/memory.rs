@@ -28,7 +28,8 @@ static FIXED: LazyLock<(usize, Range<usize>)> = LazyLock::new(|| {
 /// Whether `address` is known to be on the host without asking anybody.
 #[inline]
 pub fn is_surely_on_host(address: *mut c_void) -> bool {
-    let ((heap, data), at) = (&*FIXED, address.addr());
+    let (heap, data) = &*FIXED;
+    let at = address.addr();
     // SAFETY: with 0 it only reads a variable.
     (at >= *heap && at < unsafe { libc::sbrk(0) }.addr())
         || data.contains(&at)
@@ -50,7 +51,9 @@ pub fn may_be_on_gpu(address: *mut c_void) -> bool {
 
 #[cold]
 fn find_stack() -> Range<usize> {
-    let (mut attributes, mut start, mut size) = (MaybeUninit::uninit(), ptr::null_mut(), 0);
+    let mut attributes = MaybeUninit::uninit();
+    let mut start = ptr::null_mut();
+    let mut size = 0;
     // SAFETY: every output can be written, and the attributes are used only once they have been made.
     unsafe {
         if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) == 0 {

@@ -73,7 +73,8 @@ impl Mirror {
                 .collect()
         };
         let Some::<Vec<_>>(blocks) = blocks else { return Ok(None) };
-        let (all, is_scattered) = (|| rows(&blocks, |_| usize::MAX), side.address.is_null());
+        let all = || rows(&blocks, |_| usize::MAX);
+        let is_scattered = side.address.is_null();
         let gpu = match is_scattered {
             true => all().flat_map(runs).find_map(|run| memory::gpu_of(pointer(run).cast())),
             false => memory::gpu_of(side.address),
@@ -87,17 +88,18 @@ impl Mirror {
             return Ok(None);
         };
         // The data keep their alignment.
-        let (stream, start) = (stream_on(gpu)?, first & !63);
-        let (len, data) =
-            (end.abs_diff(start), all().map(|(_, it)| it.bytes * it.count).sum::<usize>());
+        let stream = stream_on(gpu)?;
+        let start = first & !63;
+        let len = end.abs_diff(start);
+        let data = all().map(|(_, it)| it.bytes * it.count).sum::<usize>();
         let (address, _memory): (_, Box<dyn Send>) = if len > SPARSE_FROM.max(4 * data) {
             Segment::private(len).map(|it| (it.as_ptr(), Box::new(it) as _))?
         } else {
             PinnedArray::<u8>::uninitialized(stream.device().pinned_pool(), len)
                 .map(|mut it| (it.as_mut_ptr(), Box::new(it) as _))?
         };
-        let (shift, span) =
-            (address.expose_provenance() as isize - start, (first, end.abs_diff(first)));
+        let shift = address.expose_provenance() as isize - start;
+        let span = (first, end.abs_diff(first));
         Ok(Some(Self { blocks, shift, span, is_scattered, stream, _memory }))
     }
 
@@ -111,7 +113,8 @@ impl Mirror {
     /// # Safety
     /// The program has lent MPI the buffer, and MPI is not using the mirror.
     pub unsafe fn prepare(&self, needed: bool) -> Result<()> {
-        let (stream, (first, len)) = (self.stream.device().default_stream(), self.span);
+        let stream = self.stream.device().default_stream();
+        let (first, len) = self.span;
         let copies = || rows(&self.blocks, |_| usize::MAX).count();
         // SAFETY: the caller's promise. The driver refuses a span that is not all in one allocation.
         unsafe {

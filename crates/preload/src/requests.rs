@@ -139,7 +139,8 @@ pub fn are_any_freed() -> bool {
 pub unsafe fn keep(request: MPI_Request, staged: Staged, is_active: bool) -> Result<()> {
     // SAFETY: the request is live, any bits are a status, and the outputs can be written.
     unsafe {
-        let (mut is_over, mut status) = (0, mem::zeroed());
+        let mut is_over = 0;
+        let mut status = mem::zeroed();
         // MPI may have one handle for all that are complete from the start.
         if is_active
             && ffi::PMPI_Request_get_status(request, &mut is_over, &mut status) == 0
@@ -237,8 +238,9 @@ unsafe fn finish_freed() {
     let mut failure = None;
     // SAFETY: only we have these requests, and any bits are a status.
     lock(&FREED).retain_mut(|(handle, pending)| unsafe {
-        let (mut request, mut is_over, mut status) =
-            (ffi::MPI_Request(*handle as _), 0, mem::zeroed());
+        let mut request = ffi::MPI_Request(*handle as _);
+        let mut is_over = 0;
+        let mut status = mem::zeroed();
         ffi::PMPI_Request_get_status(request, &mut is_over, &mut status);
         if is_over != 0 {
             if let Err(error) = pending.finish(&status) {

@@ -42,8 +42,9 @@ impl Staged {
             let Uses { src, dst, keeps_dst, writes_dst, left_alone } = Uses::of(call);
             // MPICH's `MPI_Isendrecv` leaves its status empty.
             let lacks_status = call.kind == Kind::Exchange && call.form != Form::Blocking;
-            let (src, dst, keeps_dst) =
-                (Mirror::new(src)?, Mirror::new(dst)?, keeps_dst || lacks_status);
+            let src = Mirror::new(src)?;
+            let dst = Mirror::new(dst)?;
+            let keeps_dst = keeps_dst || lacks_status;
             let is_receive = !keeps_dst && matches!(call.kind, Kind::Receive | Kind::Exchange);
             Ok((src.is_some() || dst.is_some()).then_some(Self {
                 src,
@@ -82,7 +83,8 @@ impl Staged {
 
     /// Uploads what MPI has written, in an operation that ended with `status`. That is looked at only for a receive.
     pub unsafe fn finish(&self, status: *const MPI_Status) -> Result<()> {
-        let (mut is_cancelled, mut bytes) = (0, -1);
+        let mut is_cancelled = 0;
+        let mut bytes = -1;
         // SAFETY: the caller's promise. Fortran aligns a status only as an integer.
         unsafe {
             if self.is_receive {

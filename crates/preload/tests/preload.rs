@@ -53,8 +53,8 @@ fn fortran_gives_the_same_results() {
 #[test]
 #[ignore = "needs mpi4py"]
 fn mpi4py_gives_the_same_results() {
-    let (python, script) =
-        (std::env::var("PYTHON").unwrap_or("python3".into()), source("collectives.py"));
+    let python = std::env::var("PYTHON").unwrap_or("python3".into());
+    let script = source("collectives.py");
     compare(|| Job::new(3), (python.as_ref(), &[script.to_str().unwrap()]), "shm  ");
 }
 
@@ -98,7 +98,8 @@ fn valid_programs_are_not_broken() {
 #[test]
 fn wrong_programs_are_reported() {
     let (scratch, program) = build("stories.c", &["-pthread"]);
-    let (warn, trace) = (("ALLCOMM_WARN_AFTER", "500ms"), scratch.path().join("trace.json"));
+    let warn = ("ALLCOMM_WARN_AFTER", "500ms");
+    let trace = scratch.path().join("trace.json");
     let table = [
         ("errors", warn, true, "rank 1 passed 2 x i32"),
         ("mismatch", warn, false, "rank 0 called barrier"),
@@ -223,7 +224,8 @@ fn a_forked_child_leaves_the_job_alone() {
 
 /// Builds a library beside `program` that has only these `symbols`, and returns its path.
 fn stand_in(program: &Path, name: &str, symbols: &str) -> String {
-    let (source, library) = (program.with_file_name("library.c"), program.with_file_name(name));
+    let source = program.with_file_name("library.c");
+    let library = program.with_file_name(name);
     std::fs::write(&source, format!("int {symbols};")).unwrap();
     let built = Command::new("cc").arg("-shared").arg(source).arg("-o").arg(&library).status();
     assert!(built.unwrap().success());

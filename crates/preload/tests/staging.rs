@@ -33,7 +33,8 @@ fn with_driver(job: Job, driver: &Scratch) -> Job {
 
 #[test]
 fn random_programs_give_the_results_of_plain_mpi_on_the_host() {
-    let ((_scratch, program), driver) = (build("random.c", &["-O1"]), driver());
+    let (_scratch, program) = build("random.c", &["-O1"]);
+    let driver = driver();
     for (ranks, seed, route) in [(2, "1", "shm"), (ranks(), "2", "shm"), (ranks(), "3", "mpi")] {
         let job = || Job::new(ranks).env("ALLCOMM_HOST_ROUTE", route);
         let plain = job().run(&program, &[seed, "700"]);
@@ -67,7 +68,8 @@ fn fortran_completes_staged_requests_in_every_way() {
 
 #[test]
 fn one_sided_and_file_calls_say_why_they_refuse() {
-    let ((scratch, program), driver) = (build("stories.c", &["-pthread"]), driver());
+    let (scratch, program) = build("stories.c", &["-pthread"]);
+    let driver = driver();
     let file = scratch.path().join("file");
     let outcome =
         with_driver(Job::new(2), &driver).run(&program, &["device", file.to_str().unwrap()]);
@@ -83,7 +85,8 @@ fn one_sided_and_file_calls_say_why_they_refuse() {
 
 #[test]
 fn staging_moves_all_that_mpi_would_and_nothing_else() {
-    let ((_scratch, program), driver) = (build("stories.c", &["-pthread"]), driver());
+    let (_scratch, program) = build("stories.c", &["-pthread"]);
+    let driver = driver();
     with_driver(Job::new(2), &driver).run(&program, &["mirrors"]).assert_success();
 }
 

@@ -104,10 +104,12 @@ impl Array {
             return Err(mistake("the array's strides are not whole elements; pass a copy"));
         }
         let strides = steps().map(|stride| stride / view.itemsize);
-        let (address, is_read_only) = (view.buf.expose_provenance(), view.readonly != 0);
+        let address = view.buf.expose_provenance();
+        let is_read_only = view.readonly != 0;
         let shape = Vec::from_iter(shape.iter().map(|&len| len as usize));
         let strides = unless_dense(&shape, strides);
-        let (place, _owner) = (Place::Host, Owner::Buffer(buffer));
+        let place = Place::Host;
+        let _owner = Owner::Buffer(buffer);
         Self {
             element,
             address,
@@ -173,7 +175,8 @@ impl Array {
     pub fn scratch(&self) -> PyResult<Self> {
         let mut words =
             allcomm_types::zeroed_vec::<u64>(self.bytes().div_ceil(8)).map_err(mistake)?;
-        let (address, shape) = (words.as_mut_ptr().expose_provenance(), self.shape.clone());
+        let address = words.as_mut_ptr().expose_provenance();
+        let shape = self.shape.clone();
         let strides = if self.is_dense(Order::Fortran) { self.strides.clone() } else { Vec::new() };
         let _owner = Owner::Scratch(words);
         Ok(Self {

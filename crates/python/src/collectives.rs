@@ -114,7 +114,9 @@ pub fn collective(
     root: Option<usize>,
     starts: bool,
 ) -> PyResult<Option<Operation>> {
-    let (py, collective, mut arrays) = (handle.py(), named(name)?, [src, dst]);
+    let py = handle.py();
+    let collective = named(name)?;
+    let mut arrays = [src, dst];
     let world = handle.get().for_collective(py)?;
     // A broadcast's root is a receiver too.
     if let [None, Some(array @ Array { is_read_only: true, place: Place::Host, .. })] = &arrays
@@ -176,7 +178,8 @@ pub fn counted<'py>(
     bytes: &[u8],
     root: Option<usize>,
 ) -> PyResult<Vec<Bound<'py, PyBytes>>> {
-    let (src, mut all) = (Raw::flat(bytes.as_ptr(), bytes.len(), Place::Host), Vec::new());
+    let src = Raw::flat(bytes.as_ptr(), bytes.len(), Place::Host);
+    let mut all = Vec::new();
     let arguments = Arguments { root, ..Arguments::new::<u8>(named(name)?, Some(src), src) };
     let mut allocate = |len| {
         all = allcomm_types::zeroed_vec::<u8>(len)?;
@@ -195,9 +198,11 @@ pub fn counted<'py>(
 /// The first rank that has each result.
 #[pyfunction]
 pub fn with_rank(handle: &Bound<Handle>, op: &str, src: Array, dst: Array) -> PyResult<Vec<usize>> {
-    let (py, world, mut ranks) =
-        (handle.py(), handle.get().for_collective(handle.py())?, vec![0; dst.len()]);
-    let (collective, arrays) = (named(&format!("{op}_with_rank"))?, [Some(src), Some(dst)]);
+    let py = handle.py();
+    let world = handle.get().for_collective(handle.py())?;
+    let mut ranks = vec![0; dst.len()];
+    let collective = named(&format!("{op}_with_rank"))?;
+    let arrays = [Some(src), Some(dst)];
     let arguments = arguments(&world, (collective, Some(op), None), &arrays)?;
     if arguments.element.reduction(Op::Max).is_err() {
         return Err(mistake(format!("{} has no order", arguments.element)));
@@ -214,7 +219,8 @@ pub fn many(handle: &Bound<Handle>, arrays: Vec<Array>, op: &str) -> PyResult<()
     let element =
         if arrays.is_empty() { ElementType::F64.into() } else { common_element(&arrays)? };
     let raws = arrays.iter().map(|array| array.raw(&world, Order::C, true));
-    let (raws, op) = (raws.collect::<PyResult<Vec<_>>>()?, operator(op)?);
+    let raws = raws.collect::<PyResult<Vec<_>>>()?;
+    let op = operator(op)?;
     let mut sorted =
         Vec::from_iter(raws.iter().filter(|raw| raw.len > 0 && raw.place == Place::Host));
     sorted.sort_unstable_by_key(|raw| raw.address);
@@ -227,7 +233,8 @@ pub fn many(handle: &Bound<Handle>, arrays: Vec<Array>, op: &str) -> PyResult<()
 
 #[pyfunction]
 pub fn barrier(handle: &Bound<Handle>, starts: bool) -> PyResult<Option<Operation>> {
-    let (py, handle) = (handle.py(), handle.get());
+    let py = handle.py();
+    let handle = handle.get();
     match starts {
         true => {
             let world = handle.for_collective(py)?;
@@ -250,10 +257,8 @@ pub fn exact(handle: &Bound<Handle>, x: Array, y: Option<Array>) -> PyResult<f64
     let is_fortran = x.is_dense(Order::Fortran)
         && y.as_ref().is_none_or(|y| y.shape == x.shape && y.is_dense(Order::Fortran));
     let order = if is_fortran { Order::Fortran } else { Order::C };
-    let (x, y) = (
-        x.raw(&world, order, false)?,
-        y.as_ref().map(|y| y.raw(&world, order, false)).transpose()?,
-    );
+    let x = x.raw(&world, order, false)?;
+    let y = y.as_ref().map(|y| y.raw(&world, order, false)).transpose()?;
     // SAFETY: the arrays hold `f64`, and keep their memory until the call is over.
     call(py, || unsafe { world.exact(x, y) })
 }

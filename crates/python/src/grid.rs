@@ -43,10 +43,8 @@ impl Cut {
         is_fortran: bool,
     ) -> PyResult<Self> {
         let axis = |(cells, is_periodic, ranks)| Axis { cells, is_periodic, ranks };
-        let (axes, order) = (
-            Vec::from_iter(axes.into_iter().map(axis)),
-            if is_fortran { Order::Fortran } else { Order::C },
-        );
+        let axes = Vec::from_iter(axes.into_iter().map(axis));
+        let order = if is_fortran { Order::Fortran } else { Order::C };
         Ok(Self(
             handle.get().collective(handle.py(), |world| world.grid(&axes, order))?,
             handle.unbind(),
@@ -79,8 +77,8 @@ impl Cut {
         has_corners: bool,
     ) -> PyResult<Halo> {
         self.expect_axes(widths.len())?;
-        let (stencil, element) =
-            (if has_corners { Stencil::Box } else { Stencil::Star }, like.element);
+        let stencil = if has_corners { Stencil::Box } else { Stencil::Star };
+        let element = like.element;
         let handle = self.1.get();
         handle.collective(py, |world| {
             Ok(Halo::of(
@@ -105,7 +103,8 @@ pub struct Halo {
 
 impl Halo {
     fn of(world: Handle, plan: raw::Halo) -> Self {
-        let (element, layout) = (plan.element(), plan.layout().clone());
+        let element = plan.element();
+        let layout = plan.layout().clone();
         Self {
             plan: Mutex::new(Some(plan)),
             world,
@@ -123,7 +122,8 @@ impl Halo {
         is_written: bool,
     ) -> PyResult<Raw<'a>> {
         if array.element != self.element {
-            let (theirs, ours) = (array.element, self.element);
+            let theirs = array.element;
+            let ours = self.element;
             return Err(PyTypeError::new_err(format!(
                 "the array holds {theirs}, and the halo {ours}"
             )));
@@ -193,7 +193,8 @@ impl Halo {
         fields: Vec<Array>,
         op: Option<&str>,
     ) -> PyResult<()> {
-        let (world, op) = (self.world.world(py)?, op.map(operator).transpose()?);
+        let world = self.world.world(py)?;
+        let op = op.map(operator).transpose()?;
         if !self.owner.admits_this_thread() && world.size() > 1 {
             return Err(refuse_thread(py, &world, "this halo's exchanges"));
         }

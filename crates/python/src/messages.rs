@@ -27,7 +27,8 @@ pub fn transfer(
     sends: bool,
     path: (Option<usize>, u32),
 ) -> PyResult<usize> {
-    let (py, world) = (handle.py(), handle.get().world(handle.py())?);
+    let py = handle.py();
+    let world = handle.get().world(handle.py())?;
     let side = side(&world, &array, sends, path)?;
     // SAFETY: the array keeps its memory until the call is over.
     call(py, || unsafe { world.transfer(side) })
@@ -97,7 +98,8 @@ pub fn exchange(
     peers: [Option<usize>; 2],
     tag: u32,
 ) -> PyResult<usize> {
-    let (py, world) = (handle.py(), handle.get().world(handle.py())?);
+    let py = handle.py();
+    let world = handle.get().world(handle.py())?;
     let send = side(&world, &arrays[0], true, (peers[0], tag))?;
     let receive = side(&world, &arrays[1], false, (peers[1], tag))?;
     if overlap([(&send.raw, send.element), (&receive.raw, receive.element)]) {

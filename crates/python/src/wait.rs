@@ -56,7 +56,8 @@ pub fn call<T: Send>(py: Python, body: impl FnOnce() -> Result<T>) -> PyResult<T
         return Err(exception(py, Error::invalid(why)));
     }
     HAS_ENTERED.set(true);
-    let (in_call, body) = (InCall, OnThisThread(body));
+    let in_call = InCall;
+    let body = OnThisThread(body);
     let outcome = py.detach(move || body.run());
     drop(in_call);
     RAISED.take().map_or_else(|| outcome.map_err(|error| exception(py, error)), Err)

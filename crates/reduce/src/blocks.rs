@@ -65,8 +65,8 @@ pub unsafe fn deliver(
         false => payload(from).wrapping_add(plan.outgoing_index(plan.rank) * window.len),
     };
     if let Some(reduction) = plan.pattern.fold {
-        let (piece, sources) =
-            (plan.incoming(0).clip(window), sources.of((0..plan.operands(plan.rank)).map(block)));
+        let piece = plan.incoming(0).clip(window);
+        let sources = sources.of((0..plan.operands(plan.rank)).map(block));
         // SAFETY: every source holds the window; only this rank's own can be the destination.
         return unsafe {
             fold(reduction, plan.size, sources, plan.dst_at(piece), piece.len, stores)

@@ -40,7 +40,8 @@ pub(crate) unsafe fn stream_tile<T>(tile: &T, dst: *mut u8) {
     for at in (0..size_of::<T>()).step_by(16) {
         // SAFETY: these 16 bytes lie in the tile, and the caller has aligned room for them at `dst`.
         unsafe {
-            let (src, dst) = (std::ptr::from_ref(tile).cast::<u8>().add(at), dst.add(at));
+            let src = std::ptr::from_ref(tile).cast::<u8>().add(at);
+            let dst = dst.add(at);
             #[cfg(target_arch = "x86_64")]
             {
                 use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
@@ -139,7 +140,8 @@ mod x86 {
         for (isa, stores) in Isa::available().flat_map(both) {
             for (offset, bytes) in (0..70).flat_map(|at| [0, 1, 63, 64, 200, 4097].map(|n| (at, n)))
             {
-                let (mut dst, mut expected) = (vec![0u8; 5000], vec![0u8; 5000]);
+                let mut dst = vec![0u8; 5000];
+                let mut expected = vec![0u8; 5000];
                 expected[offset..][..bytes].copy_from_slice(&src[3..][..bytes]);
                 // SAFETY: both ranges lie within their vectors.
                 unsafe {

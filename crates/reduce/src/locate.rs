@@ -22,7 +22,8 @@ pub unsafe fn locate(
     len: usize,
 ) {
     use ElementType::*;
-    let (element, found) = (reduction.element(), Found { sources, values, ranks, len });
+    let element = reduction.element();
+    let found = Found { sources, values, ranks, len };
     // SAFETY: the caller's promise, and each type of bits has the element's size.
     unsafe {
         fold(reduction, sources.len(), sources, values, len * element.size(), Stores::Cached);
@@ -89,7 +90,8 @@ unsafe fn tiles<T: Bits, const N: usize>(
         // SAFETY: the tile lies within `len`.
         let load =
             |all: *const u8| unsafe { all.cast::<T>().add(at).cast::<[T; N]>().read_unaligned() };
-        let (best, mut ranks) = (load(found.values), [0; N]);
+        let best = load(found.values);
+        let mut ranks = [0; N];
         for (rank, &source) in found.sources.iter().enumerate().rev() {
             let theirs = load(source);
             for lane in 0..N {

@@ -34,7 +34,8 @@ pub unsafe fn scan(
     }
     let mut totals = MaybeUninit::<[[u128; TILE / 16]; 2]>::uninit();
     let totals = totals.as_mut_ptr().cast::<u8>();
-    let (total, lag) = (|count: usize| totals.wrapping_add(count % 2 * TILE), 1 - plan.operands(0));
+    let total = |count: usize| totals.wrapping_add(count % 2 * TILE);
+    let lag = 1 - plan.operands(0);
     for at in (0..bytes).step_by(TILE) {
         let len = TILE.min(bytes - at);
         for (rank, source) in sources.iter().enumerate() {

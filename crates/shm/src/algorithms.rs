@@ -186,7 +186,8 @@ impl Node {
         plan: &Plan,
         wait: &mut impl Wait,
     ) -> Result<Verdict> {
-        let (whole, len) = (Span { at: 0, len: plan.block }, plan.outgoing_blocks() * plan.block);
+        let whole = Span { at: 0, len: plan.block };
+        let len = plan.outgoing_blocks() * plan.block;
         // SAFETY: the plan is valid, and the outbox has room for `len` bytes.
         unsafe { pack(plan, whole, self.outbox(len)) };
         let verdict = self.step(header, wait)?;
@@ -244,7 +245,8 @@ impl Node {
         let share =
             self.tuning.share(plan.size).min(plan.block.div_ceil(plan.size).next_multiple_of(64));
         // Even in place, a share is overwritten only after the step that follows its fold.
-        let (lends, mut is_all_lent) = (self.lend(plan, true), false);
+        let lends = self.lend(plan, true);
+        let mut is_all_lent = false;
         for window in plan.windows(plan.size * share) {
             for to in plan.peers().filter(|_| !lends) {
                 let piece = plan.folded_by(to, window);
@@ -294,7 +296,8 @@ impl Node {
         outbox: Option<*mut u8>,
         stores: Stores,
     ) {
-        let (mine, fastboxes) = (plan.folded_by(plan.rank, window), &self.fastboxes);
+        let mine = plan.folded_by(plan.rank, window);
+        let fastboxes = &self.fastboxes;
         let sources = self.sources.of((0..plan.size).map(|from| match self.loans.source(from) {
             _ if from == plan.rank => plan.src_at(mine),
             Some(source) => source.wrapping_add(mine.at),

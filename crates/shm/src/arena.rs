@@ -76,7 +76,8 @@ impl Share {
         mut members: Vec<u64>,
     ) -> Result<Self> {
         let start = Self::extent(&sizes[..rank]).expect("the whole doesn't overflow");
-        let (range, id) = (start..start + sizes[rank], segment.locator()?[3]);
+        let range = start..start + sizes[rank];
+        let id = segment.locator()?[3];
         segment.reserve(0..size_of::<usize>()).and_then(|()| segment.reserve(range.clone()))?;
         segment.close_file();
         members.sort_unstable();

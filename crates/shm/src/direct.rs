@@ -56,7 +56,8 @@ impl Node {
         }
         self.take_loans(plan)?;
         let receive = |from: usize| {
-            let (span, payload) = (plan.incoming(from), self.inbox(from, len).cast::<Sender>());
+            let span = plan.incoming(from);
+            let payload = self.inbox(from, len).cast::<Sender>();
             // SAFETY: equal headers mean that every sender wrote such a payload, and a block as long
             // as the span, which lies in `dst`.
             unsafe {

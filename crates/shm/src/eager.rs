@@ -195,7 +195,8 @@ impl Node {
         let Some(at) = at else { return self.publish_in_backlog(len) };
         // SAFETY: all ranks have done with the record of a lap ago.
         unsafe {
-            ((*record).chain, (*record).at) = (self.own_summary().chain, at as u32);
+            (*record).chain = self.own_summary().chain;
+            (*record).at = at as u32;
             (*record).header = *header;
             (*record).number.store(number, Release);
         }
@@ -272,7 +273,8 @@ impl Node {
         wait: &mut impl Wait,
     ) -> Result<Option<usize>, Halt> {
         assert!(len <= Self::MAX_EAGER);
-        let (mut start, len) = (self.eager.written, len.next_multiple_of(128));
+        let mut start = self.eager.written;
+        let len = len.next_multiple_of(128);
         if start % Self::MAX_EAGER + len > Self::MAX_EAGER {
             start = start.next_multiple_of(Self::MAX_EAGER);
         }
@@ -288,7 +290,8 @@ impl Node {
                 }
             }
         }
-        (self.eager.written, self.eager.users[segment]) = (start + len, self.eager.published + 1);
+        self.eager.written = start + len;
+        self.eager.users[segment] = self.eager.published + 1;
         Ok(Some(at))
     }
 
@@ -390,7 +393,9 @@ impl Node {
         header: &Header,
         wait: &mut impl Wait,
     ) -> Result<(), Halt> {
-        let (_timer, mut spins, mut turn) = (Timer::of(Phase::Waiting), wait.spins(), 0);
+        let _timer = Timer::of(Phase::Waiting);
+        let mut spins = wait.spins();
+        let mut turn = 0;
         let mut looked_at = None;
         let mut last_seen = None;
         self.eager.awaited = Some((rank, number));

@@ -42,7 +42,8 @@ impl Offer {
     /// Starts to listen.
     pub fn new() -> Result<Self> {
         let listen = || -> io::Result<Self> {
-            let (listener, mut name) = (socket()?, SocketName::default());
+            let listener = socket()?;
+            let mut name = SocketName::default();
             rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty())?;
             net::bind(&listener, &address(name)?)?;
             net::listen(&listener, libc::SOMAXCONN)?;
@@ -61,7 +62,8 @@ impl Offer {
         let failed = |error| Error::io("sending shared memory over a Unix socket", error);
         while let Some(peer) = self.accept()? {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-            let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [segment.file()]);
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            let files = [segment.file()];
             control.push(SendAncillaryMessage::ScmRights(&files));
             net::sendmsg(&peer, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)
                 .map_err(failed)?;
@@ -142,7 +144,8 @@ fn same_user(peer: &OwnedFd) -> io::Result<()> {
     // rustix's wrapper assumes a non-zero pid, which a peer in another pid namespace doesn't have.
     let mut credentials = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
     let mut len = size_of::<libc::ucred>() as libc::socklen_t;
-    let (fd, out) = (std::os::fd::AsRawFd::as_raw_fd(peer), (&raw mut credentials).cast());
+    let fd = std::os::fd::AsRawFd::as_raw_fd(peer);
+    let out = (&raw mut credentials).cast();
     // SAFETY: `SO_PEERCRED` writes a `ucred`, and `len` is its size.
     if unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) } != 0 {
         return Err(io::Error::last_os_error());
@@ -159,7 +162,8 @@ mod tests {
 
     #[test]
     fn a_claim_maps_the_owners_memory_and_outlives_it() {
-        let (segment, offer) = (Segment::create(4096).unwrap(), Offer::new().unwrap());
+        let segment = Segment::create(4096).unwrap();
+        let offer = Offer::new().unwrap();
         let claim = Claim::new(offer.name()).unwrap().unwrap();
         offer.serve(&segment).unwrap();
         // SAFETY: the segment is 4096 bytes long, and nothing else uses it.

@@ -28,7 +28,9 @@ fn stat(process: &str) -> Option<Stat> {
     let text = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
     // The second field is a name in brackets, which may itself hold spaces and brackets.
     let fields: Vec<_> = text.rsplit_once(") ")?.1.split(' ').collect();
-    let (state, threads, started) = (*fields.first()?, *fields.get(17)?, fields.get(19)?);
+    let state = *fields.first()?;
+    let threads = *fields.get(17)?;
+    let started = fields.get(19)?;
     Some(Stat {
         pid: text.split(' ').next()?.parse().ok()?,
         // A process whose first thread has ended is shown as a zombie too.
@@ -67,8 +69,8 @@ impl Process {
 #[test]
 fn a_process_is_dead_from_its_end_whether_or_not_it_is_reaped() {
     let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
-    let (this, Stat { pid, started, .. }) =
-        (Process::this(), stat(&child.id().to_string()).unwrap());
+    let this = Process::this();
+    let Stat { pid, started, .. } = stat(&child.id().to_string()).unwrap();
     let other = Process { pid, started, ..this };
     assert!(!this.outlives(this) && !this.outlives(other) && !this.outlives(Process::default()));
     assert!(this.outlives(Process { started: started + 1, ..other }), "its pid was reused");

@@ -148,7 +148,8 @@ impl Mesh {
 
     /// Opens the one ring to rank `to` in `context`, which is a hash. `None` if there is no room or memory.
     pub fn open(self: &Arc<Self>, context: u64, to: usize) -> Option<RingWriter> {
-        let (_opening, directory) = (lock(&self.opening), self.directory(self.rank));
+        let _opening = lock(&self.opening);
+        let directory = self.directory(self.rank);
         let index = directory.keys.iter().position(|key| key.load(Acquire) == 0)?;
         let at = self.ring_at(self.rank, index);
         // A reader that polls memory of another socket pays for each miss, where a writer's stores are posted.
@@ -181,7 +182,8 @@ impl Mesh {
     /// # Safety
     /// No earlier call has found that ring.
     pub unsafe fn find(self: &Arc<Self>, context: u64, from: usize) -> Option<RingReader> {
-        let (directory, wanted) = (self.directory(from), key(context, self.rank));
+        let directory = self.directory(from);
+        let wanted = key(context, self.rank);
         let mut keys = directory.keys.iter().take(directory.used.load(Relaxed));
         let index = keys.position(|key| key.load(Acquire) == wanted)?;
         let ring = Ring { mesh: self.clone(), owner: from, index, at: self.ring_at(from, index) };
@@ -197,8 +199,8 @@ impl Mesh {
     /// `len` bytes can be written at `dst`.
     pub unsafe fn read(&self, buffer: RemoteBuffer, dst: *mut u8, len: usize) -> Borrowed {
         let [owner, index] = buffer.ring.map(|number| number as usize);
-        let (at, src) =
-            (self.ring_at(owner, index), std::ptr::with_exposed_provenance(buffer.address));
+        let at = self.ring_at(owner, index);
+        let src = std::ptr::with_exposed_provenance(buffer.address);
         let state = &at.header().state.0[0];
         if state.compare_exchange(IDLE, READING, Acquire, Relaxed).is_err() {
             return Borrowed::Revoked;
@@ -338,7 +340,8 @@ impl RingWriter {
     #[inline]
     pub fn write_with(&mut self, len: usize, fill: impl FnOnce(*mut u8)) -> bool {
         assert!(len <= Self::MAX_RECORD);
-        let (at, lines) = (&self.ring.at, (8 + len).div_ceil(LINE));
+        let at = &self.ring.at;
+        let lines = (8 + len).div_ceil(LINE);
         self.tail.write(at, lines as u64, |line| {
             // Stores would ask for their lines a few at a time. This makes a halo of 512 B faces a third faster.
             prefetch_to_write(at.line(line + 1), (lines - 1) * LINE);
@@ -363,7 +366,8 @@ impl RingWriter {
     /// What the reader needs to [read](Mesh::read) the memory at `address`.
     pub fn lend(&self, address: *const u8) -> RemoteBuffer {
         let Ring { mesh, owner, index, .. } = &self.ring;
-        let (sender, address) = (mesh.remote.sender(), address.expose_provenance());
+        let sender = mesh.remote.sender();
+        let address = address.expose_provenance();
         RemoteBuffer { sender, address, ring: [*owner as u32, *index as u32] }
     }
 
@@ -416,11 +420,13 @@ mod tests {
 
     #[test]
     fn records_of_any_length_arrive_whole_even_if_their_data_looks_like_stamps() {
-        let ([a, b], mut random) = (pair(), fastrand::Rng::with_seed(5));
+        let [a, b] = pair();
+        let mut random = fastrand::Rng::with_seed(5);
         let mut writer = a.open(7 << 20, 1).unwrap();
         // SAFETY: it is found once.
         let mut reader = unsafe { b.find(7 << 20, 0) }.unwrap();
-        let (mut sent, mut position) = (std::collections::VecDeque::new(), 0);
+        let mut sent = std::collections::VecDeque::new();
+        let mut position = 0;
         for _ in 0..5000 {
             let words =
                 random.usize(..=[4, 40, RingWriter::MAX_RECORD / 8][random.clone().usize(..3)]);
@@ -454,7 +460,9 @@ mod tests {
 
     #[test]
     fn a_revoked_buffer_is_not_read() {
-        let ([a, b], src, mut dst) = (pair(), [7u8; 4], [0u8; 4]);
+        let [a, b] = pair();
+        let src = [7u8; 4];
+        let mut dst = [0u8; 4];
         let writer = a.open(1 << 20, 1).unwrap();
         // SAFETY: both are four bytes long, and the ring is held.
         let read =

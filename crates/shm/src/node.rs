@@ -173,7 +173,8 @@ impl Node {
             (*slots.line(rank, 0)).token = process_token();
             (*slots.line(rank, 1)).token = RandomState::new().hash_one(process_token());
         }
-        let (steps, sources) = (Steps::new(rank, size), AddressList::default());
+        let steps = Steps::new(rank, size);
+        let sources = AddressList::default();
         Ok(Self {
             slots,
             steps,
@@ -224,7 +225,9 @@ impl Node {
         // SAFETY: the protocol lets this rank write its slot of this parity.
         unsafe { (*self.slots.line(self.rank, self.steps.writing())).header = *header };
         self.steps.publish(&self.slots);
-        let (_timer, mut spins, mut turn) = (Timer::of(Phase::Waiting), wait.spins(), 0);
+        let _timer = Timer::of(Phase::Waiting);
+        let mut spins = wait.spins();
+        let mut turn = 0;
         while self.steps.absent(&self.slots) != 0 {
             if spins > 0 {
                 spins -= 1;

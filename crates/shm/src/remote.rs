@@ -29,7 +29,8 @@ impl Remote {
         let mut proof = [0; 8];
         rustix::rand::getrandom(&mut proof, rustix::rand::GetRandomFlags::empty())
             .map_err(|error| Error::io("drawing a random number", error))?;
-        let (pid, proof) = (std::process::id() as _, Box::new(u64::from_ne_bytes(proof)));
+        let pid = std::process::id() as _;
+        let proof = Box::new(u64::from_ne_bytes(proof));
         Ok(Self { pid, proof, proven: (0..ranks).map(|_| false.into()).collect() })
     }
 
@@ -49,7 +50,8 @@ impl Remote {
         dst: *mut u8,
         len: usize,
     ) -> bool {
-        let (pid, [proof, at]) = (sender.pid as libc::pid_t, sender.proof);
+        let pid = sender.pid as libc::pid_t;
+        let [proof, at] = sender.proof;
         if !self.proven[rank].load(Relaxed) {
             let mut found = !proof;
             // SAFETY: `found` has room for eight bytes.

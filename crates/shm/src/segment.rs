@@ -61,7 +61,8 @@ impl Segment {
 
     /// Memory that no other process can map, for which a lack of descriptors is no obstacle.
     pub fn private(len: usize) -> Result<Self> {
-        let (len, access) = (len.max(1), ProtFlags::READ | ProtFlags::WRITE);
+        let len = len.max(1);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks the address, so nothing is mapped over.
         let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, flags) }
@@ -70,7 +71,8 @@ impl Segment {
     }
 
     fn of(file: Option<OwnedFd>, base: *mut u8, len: usize) -> Self {
-        let (is_private, origin) = (file.is_none(), Origin::here());
+        let is_private = file.is_none();
+        let origin = Origin::here();
         let base = NonNull::new(base).expect("mmap never picks address 0");
         let mapping = Arc::new(Mmap { base, len, is_private, origin });
         Self { file, base: base.as_ptr().expose_provenance(), mapping }
@@ -123,7 +125,8 @@ impl Segment {
         }
         let failed = |error| Error::io("reserving shared memory", error);
         if let Some(file) = &self.file {
-            let (at, len) = (range.start as u64, range.len() as u64);
+            let at = range.start as u64;
+            let len = range.len() as u64;
             retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), at, len))
                 .map_err(failed)?;
         }
@@ -140,8 +143,8 @@ impl Segment {
     pub(crate) fn prefer(&self, range: Range<usize>, node: u32) -> bool {
         const MPOL_PREFERRED: usize = 1;
         assert!(range.end <= self.size());
-        let (first, mask) =
-            (self.as_ptr().wrapping_add(range.start), 1u64.checked_shl(node).unwrap_or(0));
+        let first = self.as_ptr().wrapping_add(range.start);
+        let mask = 1u64.checked_shl(node).unwrap_or(0);
         // SAFETY: the range is mapped, a policy changes no contents, and the kernel reads one bit fewer than it is told.
         unsafe {
             libc::syscall(
@@ -233,7 +236,9 @@ fn a_preferred_node_holds_for_every_mapping_of_those_pages_alone() {
         return eprintln!("SKIPPED: this system doesn't allow mbind");
     }
     let policy_at = |at: usize| {
-        let (mut mode, mut mask, of_address) = (0i32, [0u64; 16], 2usize);
+        let mut mode = 0i32;
+        let mut mask = [0u64; 16];
+        let of_address = 2usize;
         // SAFETY: both outputs can be written, and the address is mapped.
         unsafe {
             libc::syscall(

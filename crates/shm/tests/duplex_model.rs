@@ -36,7 +36,8 @@ impl End {
 
     /// Writes as early as the protocol lets it.
     fn run(&self) {
-        let (mut rounds, mut written) = (RoundCounts::default(), 0);
+        let mut rounds = RoundCounts::default();
+        let mut written = 0;
         let data = |slot: usize| &self.slots[slot ^ self.rank].1;
         for round in 0..ROUNDS {
             // SAFETY: loom runs one thread at a time, and panics before an access that races.

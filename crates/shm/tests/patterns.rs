@@ -62,8 +62,8 @@ struct Case {
 
 impl Case {
     fn draw(random: &mut Rng, size: usize, chunk: usize) -> Self {
-        let (sum, root) =
-            (Reduction::new(ElementType::F64, Op::Sum).unwrap(), random.usize(..size));
+        let sum = Reduction::new(ElementType::F64, Op::Sum).unwrap();
+        let root = random.usize(..size);
         let patterns = [
             Pattern::broadcast(root),
             Pattern::ALL_GATHER,
@@ -116,7 +116,8 @@ impl Case {
 
     /// A buffer that holds `blocks` and ends in a gap. Varying blocks lie in reverse, with gaps.
     fn lay_out(&self, blocks: &[Vec<f64>]) -> (Vec<f64>, Vec<Span>) {
-        let (mut buffer, mut spans) = (Vec::new(), vec![Span::default(); blocks.len()]);
+        let mut buffer = Vec::new();
+        let mut spans = vec![Span::default(); blocks.len()];
         for turn in 0..blocks.len() {
             let index = if self.varying { blocks.len() - 1 - turn } else { turn };
             buffer.extend(self.varying.then_some(GAP));
@@ -141,7 +142,8 @@ impl Case {
             dst[own.at / WORD..][..own.len / WORD].copy_from_slice(&self.block(rank, rank));
             outgoing[0].at = 0;
         }
-        let (before, address) = (dst.clone(), dst.as_mut_ptr().cast::<u8>());
+        let before = dst.clone();
+        let address = dst.as_mut_ptr().cast::<u8>();
         let plan = Plan {
             pattern: self.pattern,
             rank,
@@ -174,7 +176,8 @@ fn on_many_nodes(turns: usize, turn: impl Fn(&mut Node, usize, &mut Rng, &mut Dr
     let nodes = [(1, 64), (2, 64), (2, 1024), (3, 384), (4, 1000), (7, 512)];
     for ((size, chunk), lends) in nodes.into_iter().flat_map(|node| [(node, false), (node, true)]) {
         let threads = lends.then(|| Arc::new(AddressSpace::new(size)));
-        let (tuning, joined) = (Tuning::scaled(chunk), Barrier::new(size));
+        let tuning = Tuning::scaled(chunk);
+        let joined = Barrier::new(size);
         let be_rank = |rank, segment| {
             let mut node = Node::new(segment, (rank, size), tuning, threads.clone()).unwrap();
             let mut random = Rng::with_seed((size * chunk) as u64);
@@ -202,7 +205,8 @@ fn every_pattern_gives_the_serial_result() {
 fn differing_headers_leave_buffers_untouched_and_ranks_in_step() {
     on_many_nodes(500, |node, chunk, random, wait| {
         let [usual, other] = [(); 2].map(|()| Case::draw(random, node.size(), chunk));
-        let (odd_rank, mut odd_header) = (random.usize(..node.size()), [0; 3]);
+        let odd_rank = random.usize(..node.size());
+        let mut odd_header = [0; 3];
         odd_header[random.usize(..3)] = 1 << random.u8(..64);
         let verdict = match node.rank() == odd_rank {
             true => other.run(node, &odd_header, wait),

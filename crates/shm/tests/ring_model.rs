@@ -47,7 +47,8 @@ impl Words for Model {
 }
 
 fn write_all(ring: &Model) {
-    let (mut tail, mut position) = (Tail::default(), 0);
+    let mut tail = Tail::default();
+    let mut position = 0;
     for (number, lines) in RECORDS.into_iter().enumerate() {
         let fill = |first: usize| {
             for (offset, (word, data)) in ring.lines[first..][..lines as usize].iter().enumerate() {
@@ -70,7 +71,8 @@ fn check(weakens: Option<(&'static str, Ordering)>) {
     loom::model(move || {
         #[expect(clippy::arc_with_non_send_sync, reason = "loom's threads take turns")]
         let ring = Arc::new(Model { lines: Default::default(), head: AtomicU64::new(0), weakens });
-        let (theirs, mut head) = (ring.clone(), Head::default());
+        let theirs = ring.clone();
+        let mut head = Head::default();
         let writer = thread::spawn(move || write_all(&theirs));
         for (number, expected) in RECORDS.into_iter().enumerate() {
             let take = |first: usize, lines: u64| {

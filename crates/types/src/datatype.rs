@@ -37,7 +37,8 @@ impl Signature {
     fn new(full_name: &str, size: u32) -> Self {
         // FNV-1a, which unlike the standard hasher is the same in every build.
         let mix = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
-        let (hash, mut name) = (full_name.bytes().fold(0x811c_9dc5 ^ size, mix), [0; _]);
+        let hash = full_name.bytes().fold(0x811c_9dc5 ^ size, mix);
+        let mut name = [0; _];
         let end = &full_name.as_bytes()[full_name.len().saturating_sub(name.len())..];
         name[..end.len()].copy_from_slice(end);
         if end.len() < full_name.len() {
@@ -210,7 +211,8 @@ mod tests {
 
     #[test]
     fn only_bits_that_are_no_value_are_repaired() {
-        let (mut flags, mut letters) = ([0u8, 1, 2, 255], [0x41u32, 0xd800]);
+        let mut flags = [0u8, 1, 2, 255];
+        let mut letters = [0x41u32, 0xd800];
         // SAFETY: each holds that many elements.
         unsafe {
             Datatype::of::<bool>().repair(flags.as_mut_ptr(), 4);

@@ -95,7 +95,8 @@ impl Layout {
     #[doc(hidden)]
     pub fn reshape(&mut self, other: Layout) -> Result<()> {
         if other.len() != self.len() {
-            let (from, to) = (self.len(), other.len());
+            let from = self.len();
+            let to = other.len();
             return Err(Error::invalid(format!(
                 "can't reshape {self}, which has {from} elements, to {other}, which has {to}"
             )));

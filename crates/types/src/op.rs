@@ -59,7 +59,8 @@ impl Op {
     pub(crate) fn identity(self, element: ElementType) -> u128 {
         use ElementType::*;
         let bits = 8 * element.size();
-        let (ones, sign) = (u128::MAX >> (128 - bits), 1 << (bits - 1));
+        let ones = u128::MAX >> (128 - bits);
+        let sign = 1 << (bits - 1);
         let (one, highest, lowest) = match element {
             I8 | I16 | I32 | I64 => (1, sign - 1, sign),
             U8 | U16 | U32 | U64 => (1, ones, 0),

@@ -159,8 +159,8 @@ impl Plan<'_> {
     /// A plan that moves nothing: a barrier.
     #[inline]
     pub fn empty(rank: usize, size: usize) -> Self {
-        let (pattern, nowhere) =
-            (Pattern::ALL_GATHER, std::ptr::dangling_mut::<u128>().cast::<u8>());
+        let pattern = Pattern::ALL_GATHER;
+        let nowhere = std::ptr::dangling_mut::<u128>().cast::<u8>();
         Self { pattern, rank, size, block: 0, varying: None, src: nowhere, dst: nowhere }
     }
 

@@ -51,8 +51,10 @@ impl Profile {
     /// assert_eq!((sum, profile.time(Phase::Network).as_nanos()), (2, 0));
     /// ```
     pub fn of<T>(work: impl FnOnce() -> T) -> (T, Self) {
-        let (_timing, before) = (Timing::start(), TOTALS.get());
-        let (value, after) = (work(), TOTALS.get());
+        let _timing = Timing::start();
+        let before = TOTALS.get();
+        let value = work();
+        let after = TOTALS.get();
         (value, Self(std::array::from_fn(|phase| after.0[phase] - before.0[phase])))
     }
 
@@ -220,7 +222,8 @@ fn open(phase: Phase, call: Option<&'static str>) -> Option<Open> {
 #[cold]
 fn close(&Open { call, outer, start }: &Open) {
     let now = Instant::now();
-    let (phase, duration) = (switch(outer, now), now - start);
+    let phase = switch(outer, now);
+    let duration = now - start;
     let name = call.or(phase.filter(|_| duration >= NOTABLE).map(Phase::name));
     if let Some(name) = name {
         let thread = THREAD.with(|&thread| thread);
@@ -243,7 +246,8 @@ fn a_moment_counts_once_and_the_timeline_is_bounded() {
         let _timer = Timer::of(phase);
         std::thread::sleep(Duration::from_millis(2));
     };
-    let (recorder, _timing) = (Arc::<Recorder>::default(), Timing::start());
+    let recorder = Arc::<Recorder>::default();
+    let _timing = Timing::start();
     recorder.enter();
     recorder.keep_events();
     let start = Instant::now();

@@ -55,7 +55,8 @@ pub struct Bytes(pub usize);
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let power = (self.0.max(1).ilog2() / 10).min(4);
-        let (scale, unit) = (1 << (10 * power), ["B", "KiB", "MiB", "GiB", "TiB"][power as usize]);
+        let scale = 1 << (10 * power);
+        let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power as usize];
         let decimals = usize::from(!self.0.is_multiple_of(scale));
         f.pad(&format!("{:.decimals$} {unit}", self.0 as f64 / scale as f64))
     }

@@ -28,14 +28,16 @@ async fn exchange(
     leads: bool,
     (_, bytes, count, answered): (&str, usize, u64, bool),
 ) -> Result<f64> {
-    let (mut frames, start) = (vec![Frame::from(vec![0u64; bytes / 8])], Instant::now());
+    let mut frames = vec![Frame::from(vec![0u64; bytes / 8])];
+    let start = Instant::now();
     for number in 0..count {
         for sends in
             [leads, !leads].into_iter().take(if answered || number == count - 1 { 2 } else { 1 })
         {
             if sends {
                 let words = frames[0].as_mut_slice()?;
-                (words[0], words[bytes / 8 - 1]) = (number, number);
+                words[0] = number;
+                words[bytes / 8 - 1] = number;
                 frames = peer.send(frames).await?;
             } else {
                 frames[0].as_mut_slice()?[0] = u64::MAX;

@@ -63,7 +63,8 @@ impl<T: Task> Progress<T> {
             has_panicked: false,
         });
         let progress = Arc::new(Self { state, wakeup });
-        let (own, thread) = (progress.clone(), thread::Builder::new().name("allcomm-ucx".into()));
+        let own = progress.clone();
+        let thread = thread::Builder::new().name("allcomm-ucx".into());
         thread
             .spawn(move || own.run_until_panic())
             .map_err(|error| Error::io("starting a thread", error))?;
@@ -96,8 +97,9 @@ impl<T: Task> Progress<T> {
         let mut last_activity = None;
         poll_fn(|context| {
             check_process()?;
-            let (exit_guard, mut state, now) =
-                (EXIT_LOCK.read(), lock(&self.state), Instant::now());
+            let exit_guard = EXIT_LOCK.read();
+            let mut state = lock(&self.state);
+            let now = Instant::now();
             if state.has_panicked {
                 let message = "allcomm-ucx's thread has panicked, so this endpoint or listener no longer works";
                 return Poll::Ready(Err(Error::new(ErrorKind::Io, message)));
@@ -141,7 +143,8 @@ impl<T: Task> Progress<T> {
         loop {
             let exit_guard = EXIT_LOCK.read();
             let mut state = lock(&self.state);
-            let (mut descriptor, mut timeout) = (None, Some(BACKOFF));
+            let mut descriptor = None;
+            let mut timeout = Some(BACKOFF);
             if state.last_polled.is_none_or(|when| when.elapsed() > BACKOFF) {
                 let moved = state.task.advance();
                 let Some(worker) = state.task.worker() else { return wake_all(state) };
@@ -152,7 +155,8 @@ impl<T: Task> Progress<T> {
                     thread::yield_now();
                     continue;
                 }
-                (state.is_armed, timeout) = (true, state.task.poll_timeout());
+                state.is_armed = true;
+                timeout = state.task.poll_timeout();
             }
             drop((state, exit_guard));
             // SAFETY: the descriptor is only polled, never read or closed. If another thread destroys the

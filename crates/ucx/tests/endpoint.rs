@@ -24,7 +24,8 @@ fn clients_do_not_mix_and_outlive_the_listener() {
     run(60, async {
         let ucx = start(Options::new());
         let listener = ucx.listen("127.0.0.1:0").unwrap();
-        let (address, mut ends) = (listener.local_addr(), Vec::new());
+        let address = listener.local_addr();
+        let mut ends = Vec::new();
         assert!(ucx.listen(address).is_err());
         for _ in 0..20 {
             ends.push((ucx.connect(address).await.unwrap(), listener.accept().await.unwrap()));
@@ -150,7 +151,8 @@ fn limits_hold_before_any_allocation() {
 #[test]
 fn frames_of_every_kind_and_where_they_are_received() {
     run(60, async {
-        let (device, layout) = (Sim::new(2).device(), Layout::new([3, 2], Order::Fortran));
+        let device = Sim::new(2).device();
+        let layout = Layout::new([3, 2], Order::Fortran);
         let message = || {
             // Its zeroing is still in the stream.
             let zeros = DeviceArray::<f32>::zeros(&device.new_stream().unwrap(), &layout).unwrap();
@@ -246,8 +248,8 @@ fn an_idle_endpoint_uses_no_cpu_under_any_executor() {
     };
     run(60, async {
         let (_server, endpoint) = with_server(&start(Options::new()), async |endpoint| {
-            let (before, waker) =
-                (cpu_time(), Waker::from(Arc::new(Unpark(std::thread::current()))));
+            let before = cpu_time();
+            let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
             let mut receive = pin!(endpoint.receive());
             while receive.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() {
                 std::thread::park();

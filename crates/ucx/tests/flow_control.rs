@@ -92,7 +92,8 @@ fn a_receive_that_is_not_polled_holds_no_send_up() {
 #[test]
 fn a_message_that_came_early_is_received_like_any_other() {
     run(60, async {
-        let (device, size) = (Sim::new(3).device(), 64 << 10);
+        let device = Sim::new(3).device();
+        let size = 64 << 10;
         let stream = device.new_stream().unwrap();
         let on_device =
             |number| Frame::from(DeviceBuffer::from_slice(&stream, &bytes(number, size)).unwrap());

@@ -26,8 +26,10 @@ struct RawClient(sys::Ucp, sys::ucp_worker_h, sys::ucp_ep_h);
 impl RawClient {
     fn connect(address: SocketAddr) -> Self {
         let address = SocketAddrAny::from(address);
-        let (mut config, mut context) = (null_mut(), null_mut());
-        let (mut worker, mut endpoint) = (null_mut(), null_mut());
+        let mut config = null_mut();
+        let mut context = null_mut();
+        let mut worker = null_mut();
+        let mut endpoint = null_mut();
         let features = sys::ucp_params_t {
             field_mask: sys::UCP_PARAM_FIELD_FEATURES.into(),
             features: (sys::UCP_FEATURE_TAG | sys::UCP_FEATURE_WAKEUP).into(),
@@ -61,7 +63,8 @@ impl RawClient {
     fn send(&self, tag: u64, words: &[u64]) {
         let Self(ucp, worker, endpoint) = self;
         let bytes = Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes())).leak();
-        let (op_attr_mask, start) = (sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL, Instant::now());
+        let op_attr_mask = sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+        let start = Instant::now();
         let params = sys::ucp_request_param_t { op_attr_mask, ..Default::default() };
         // SAFETY: the handles and the bytes are never freed, and the request is checked to be one.
         unsafe {

@@ -27,11 +27,12 @@ fn a_child_is_refused_and_the_parent_goes_on() {
         let ucx = start(Options::new());
         let listener = ucx.listen("127.0.0.1:0").unwrap();
         let address = listener.local_addr();
-        let (client, server) =
-            (ucx.connect(address).await.unwrap(), listener.accept().await.unwrap());
+        let client = ucx.connect(address).await.unwrap();
+        let server = listener.accept().await.unwrap();
         let long = vec![9u8; 8 << 20];
         let mut send = Box::pin(client.send([long.clone().into()]));
-        let (mut receive, mut accept) = (Box::pin(client.receive()), Box::pin(listener.accept()));
+        let mut receive = Box::pin(client.receive());
+        let mut accept = Box::pin(listener.accept());
         let connect = ucx.connect(address);
         assert!(poll(send.as_mut()).is_pending() && poll(receive.as_mut()).is_pending());
         assert!(poll(accept.as_mut()).is_pending());

@@ -36,7 +36,8 @@ pub(crate) fn confirm<T>(
 pub(crate) fn differing((ranks, numbers): Group, name: &str, value: usize) -> Result<Error> {
     let values = ranks.all_gather_shaped(&[value], 0)?;
     let odd = values.iter().position(|&other| other != values[0]).unwrap_or(0);
-    let (theirs, first) = (values[odd], values[0]);
+    let theirs = values[odd];
+    let first = values[0];
     let [odd, leader] = [odd, 0].map(|rank| numbers.map_or(rank, |numbers| numbers[rank]));
     let message = format!(
         "rank {odd}'s {name} is {theirs}, but rank {leader}'s is {first}; all must be the same"

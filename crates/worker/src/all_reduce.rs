@@ -76,7 +76,8 @@ impl Worker {
         dst: &mut D,
         fetch: impl Fn(&D, Range<usize>, &mut [T]) -> Result<()>,
     ) -> Result<()> {
-        let (world, len) = (&self.world, layout.len());
+        let world = &self.world;
+        let len = layout.len();
         let limit =
             world.all_reduce_scalar(self.cache.borrow().unleased_bytes(&self.node)?, Op::Min)?;
         let room = if len <= limit / size_of::<T>() {

@@ -30,7 +30,8 @@ fn sums_and_products<B: BufferMut<f64>>(worker: &Worker, store: impl Fn(&[f64]) 
     };
     for (len, cached) in [(32, 256), (0, 0), (1300, LIMIT)] {
         let input = Vec::from_iter((0..len as u32).map(|at| f64::from(at % 32)));
-        let (src, mut dst) = (store(&input), store(&vec![-1.0; len]));
+        let src = store(&input);
+        let mut dst = store(&vec![-1.0; len]);
         assert!(len != 32 || !worker.cache().sizes().contains(&cached));
         worker.all_reduce(&src, "+".parse().unwrap(), &mut dst).unwrap();
         assert_eq!(worker.cache().sizes().contains(&cached), worker.spans_nodes());
@@ -43,7 +44,8 @@ fn sums_and_products<B: BufferMut<f64>>(worker: &Worker, store: impl Fn(&[f64]) 
     assert!(worker.spans_nodes() || worker.cache().sizes().is_empty());
 
     let is_odd = worker.rank() == 1;
-    let (src, mut dst) = (store(&[1.0; 1300]), store(&vec![7.0; 1300 + usize::from(is_odd)]));
+    let src = store(&[1.0; 1300]);
+    let mut dst = store(&vec![7.0; 1300 + usize::from(is_odd)]);
     fails(worker.all_reduce_in_place(&mut dst, Op::Sum), Mismatch, "1301");
     fails(
         worker.all_reduce(&src, Op::Sum, &mut dst),
@@ -79,7 +81,8 @@ fn hosts_uneven_and_interleaved() {
         );
         everything(simulated);
 
-        let (_lease, mut ones) = (worker.shared(&[0u8; 4000]).unwrap(), [1usize; 100]);
+        let _lease = worker.shared(&[0u8; 4000]).unwrap();
+        let mut ones = [1usize; 100];
         worker.all_reduce_in_place(&mut ones, Op::Sum).unwrap();
         assert_eq!(ones, [4; 100]);
         if worker.rank() != 1 {
@@ -134,7 +137,8 @@ fn leases_are_exclusive_and_all_ranks_evict_alike() {
 fn ten_thousand_sizes_stay_under_the_limit_and_leak_nothing() {
     Job::new(2).env("CUDA_VISIBLE_DEVICES", "").test(|| {
         let worker = Worker::with_limit(allcomm::init().unwrap(), 1 << 20).unwrap();
-        let (array, mut descriptors) = (vec![0u8; 10_000], None);
+        let array = vec![0u8; 10_000];
+        let mut descriptors = None;
         for len in 0..10_000 {
             worker.shared(&array[..len]).unwrap().fill(1);
             assert!(worker.cache().bytes() <= 1 << 20);

@@ -61,7 +61,8 @@ fn compile(nvrtc: &Library, path: &Path) -> Result<String> {
         let destroy = nvrtc.get::<Destroy>("nvrtcDestroyProgram")?;
         check(create(&mut program, source.as_ptr(), c_name.as_ptr(), 0, ptr::null(), ptr::null()))?;
         let code = compile(program, options.len() as c_int, options.as_ptr());
-        let (log, ptx) = (text(nvrtc, program, "ProgramLog"), text(nvrtc, program, "PTX"));
+        let log = text(nvrtc, program, "ProgramLog");
+        let ptx = text(nvrtc, program, "PTX");
         destroy(&mut program);
         eprint!("{}", log?);
         check(code).map_err(|error| format!("{name} does not compile: {error}"))?;

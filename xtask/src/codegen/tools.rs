@@ -29,7 +29,8 @@ pub fn declarations(library: &str) -> Result<bindgen::Builder> {
 /// Downloads and unpacks a Python wheel under the target folder, once, and returns where it lies.
 pub fn wheel(name: &str, version: &str) -> Result<PathBuf> {
     let folder = Workspace::read()?.target_dir.join(format!("wheels/{name}-{version}"));
-    let (partial, unpacked) = (folder.join("partial"), folder.join("unpacked"));
+    let partial = folder.join("partial");
+    let unpacked = folder.join("unpacked");
     if unpacked.exists() {
         return Ok(unpacked);
     }

@@ -52,18 +52,23 @@ impl<'job> Barrier<'job> {
     }
 
     fn of_processes(job: &'job Job<'job>) -> Self {
-        let (mut rank, mut ranks, mut unit) = (0, 0, 0);
+        let mut rank = 0;
+        let mut ranks = 0;
+        let mut unit = 0;
         let mut base = ptr::null_mut::<u8>();
         // SAFETY: MPI is running, zero bits are a valid handle to overwrite, and every output can be
         // written. The window has a spare slot for alignment, which comes out the same on all ranks
         // because mappings start on a page. It is only accessed atomically, and lives until `free`.
         unsafe {
-            let (world, info) = (ffi::RSMPI_COMM_WORLD, ffi::RSMPI_INFO_NULL);
-            let (mut node, mut window) = (mem::zeroed(), mem::zeroed());
+            let world = ffi::RSMPI_COMM_WORLD;
+            let info = ffi::RSMPI_INFO_NULL;
+            let mut node = mem::zeroed();
+            let mut window = mem::zeroed();
             ffi::MPI_Comm_split_type(world, ffi::RSMPI_COMM_TYPE_SHARED, 0, info, &mut node);
             ffi::MPI_Comm_rank(node, &mut rank);
             ffi::MPI_Comm_size(node, &mut ranks);
-            let (local_rank, ranks) = (rank as usize, ranks as usize);
+            let local_rank = rank as usize;
+            let ranks = ranks as usize;
 
             let slots = if local_rank == 0 { ranks + 1 } else { 0 };
             let mut bytes = (slots * size_of::<Arrivals>()) as ffi::MPI_Aint;
@@ -124,7 +129,8 @@ impl<'job> Barrier<'job> {
         let mut found: c_int = 0;
         // SAFETY: the communicator is live, and `found` can be written.
         unsafe {
-            let (source, tag) = (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_ANY_TAG);
+            let source = ffi::RSMPI_ANY_SOURCE;
+            let tag = ffi::RSMPI_ANY_TAG;
             ffi::MPI_Iprobe(source, tag, node, &mut found, ffi::RSMPI_STATUS_IGNORE);
         }
     }

@@ -265,9 +265,10 @@ impl Operands {
         comm: ncclComm_t,
         stream: cudaStream_t,
     ) -> ncclResult_t {
-        let (n, at) = (self.block, |buffer: *mut c_void, index| {
+        let n = self.block;
+        let at = |buffer: *mut c_void, index| {
             buffer.cast::<f64>().wrapping_add(index * self.block).cast()
-        });
+        };
         // SAFETY: each transfer is one block, at an index that its buffer has, and the handles are
         // live. The group's end reports any error within it.
         unsafe {

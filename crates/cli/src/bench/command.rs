@@ -112,7 +112,8 @@ fn benchmark(
         if arguments.memory == ArrayKind::Shared {
             entries[0].arrays = Some(job.together(Arrays::shared(case.lens(), world))?);
         }
-        let (arrays, seconds) = (&mut arrays, arguments.timing.seconds);
+        let arrays = &mut arrays;
+        let seconds = arguments.timing.seconds;
         let (timings, held) =
             match contenders.stream().filter(|_| arguments.enqueue || arguments.graph) {
                 Some(stream) => Bursts { job, barrier, world, stream, case, arrays }
@@ -157,7 +158,8 @@ fn cases(arguments: &Arguments, place: Place) -> Result<Vec<Case>> {
 /// The host memory that this rank's arrays take in `case`.
 fn host_bytes(case: &Case, memory: ArrayKind, peers: &[Peer]) -> usize {
     let [src, dst] = case.lens().map(|len| len * size_of::<f64>());
-    let (both, larger) = (src + dst, src.max(dst));
+    let both = src + dst;
+    let larger = src.max(dst);
     let ours = if memory == ArrayKind::Device { larger } else { both };
     let theirs = peers.iter().map(|peer| match peer {
         Peer::Mpi if memory == ArrayKind::Shared => both,

@@ -140,11 +140,13 @@ fn holds(values: &[f64], first: usize, value: impl Fn(usize) -> f64) -> bool {
 impl Case<'_> {
     fn sums(&mut self, way: usize, first: usize, timed: Timed) -> bool {
         let Self { call, world, src, dst, operators, .. } = self;
-        let (rank, is_scan) = (world.rank(), *call == Call::Scan);
+        let rank = world.rank();
+        let is_scan = *call == Call::Scan;
         fill(src, first, |index| input(rank, index));
         timed(&mut || {
-            let (from, to, count) =
-                (src.as_ptr().cast(), dst.as_mut_ptr().cast(), src.len() as c_int);
+            let from = src.as_ptr().cast();
+            let to = dst.as_mut_ptr().cast();
+            let count = src.len() as c_int;
             match operators.filter(|_| way > 0) {
                 None if is_scan => world.scan(src, dst, Op::Sum)?,
                 None => world.all_reduce_with(src, dst, |a: f64, b| a + b)?,
@@ -165,7 +167,8 @@ impl Case<'_> {
     /// The winner changes from one element to the next, among the first ranks.
     fn with_rank(&mut self, way: usize, first: usize, timed: Timed) -> bool {
         let Self { world, src, dst, ranks, pairs: [ours, best], .. } = self;
-        let (rank, mask) = (world.rank(), (1 << world.size().ilog2()) - 1);
+        let rank = world.rank();
+        let mask = (1 << world.size().ilog2()) - 1;
         let value = |index: usize| input(usize::from(index & mask == rank), index);
         if way == 0 {
             fill(src, first, value);
@@ -180,8 +183,9 @@ impl Case<'_> {
             .zip(first..)
             .for_each(|(pair, index)| *pair = Located(value(index), rank as c_int));
         timed(&mut || {
-            let (from, to, count) =
-                (ours.as_ptr().cast(), best.as_mut_ptr().cast(), ours.len() as c_int);
+            let from = ours.as_ptr().cast();
+            let to = best.as_mut_ptr().cast();
+            let count = ours.len() as c_int;
             // SAFETY: as above the methods.
             unsafe {
                 ffi::MPI_Allreduce(from, to, count, allcomm_double_int(), allcomm_maxloc(), WORLD)
@@ -199,11 +203,13 @@ impl Case<'_> {
         let Self {
             world, src, dst, counts, tables: [sent, sent_at, received, received_at], ..
         } = self;
-        let (rank, share) = (world.rank(), self.len.div_ceil(world.size()));
+        let rank = world.rank();
+        let share = self.len.div_ceil(world.size());
         let count = |from: usize, to: usize| share - 1 + (from + to + first) % 3;
         counts.iter_mut().enumerate().fold(0, |at, (to, place)| {
             *place = count(rank, to);
-            (sent[to], sent_at[to]) = (*place as c_int, at as c_int);
+            sent[to] = *place as c_int;
+            sent_at[to] = at as c_int;
             fill(&mut src[at..][..*place], first + to, |index| input(rank, index));
             at + *place
         });
@@ -229,7 +235,8 @@ impl Case<'_> {
                     *place = at;
                     at + count
                 });
-                let (from, to) = (src.as_ptr().cast(), dst.as_mut_ptr().cast());
+                let from = src.as_ptr().cast();
+                let to = dst.as_mut_ptr().cast();
                 let [sent, sent_at, received, received_at] =
                     [&sent, &sent_at, &received, &received_at].map(|it| it.as_ptr());
                 ffi::MPI_Alltoallv(
@@ -258,7 +265,8 @@ impl Case<'_> {
 
     fn many(&mut self, way: usize, first: usize, timed: Timed) -> bool {
         let Self { world, arrays, .. } = self;
-        let (rank, size) = (world.rank(), world.size());
+        let rank = world.rank();
+        let size = world.size();
         arrays
             .iter_mut()
             .zip(first..)
@@ -347,8 +355,10 @@ pub fn benchmark(
         operator
     };
     let operators = job.meeting().is_none().then(|| [0, 1].map(create));
-    let (mut rows, route, seconds, ranks) =
-        (Vec::new(), steps::route(world)?, arguments.timing.seconds, job.ranks);
+    let mut rows = Vec::new();
+    let route = steps::route(world)?;
+    let seconds = arguments.timing.seconds;
+    let ranks = job.ranks;
     for &call in calls {
         for (name, pace) in call.names().into_iter().zip([Pace::OneByOne, Pace::BackToBack]) {
             for len in sizes(call).iter().map(|bytes| bytes.div_ceil(8)) {

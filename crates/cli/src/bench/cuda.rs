@@ -27,7 +27,8 @@ pub fn check(code: CUresult, function: &str) -> Result<()> {
 
 /// Makes the GPU's primary context this thread's.
 pub fn bind(device: &Device) -> Result<()> {
-    let (mut handle, mut context) = (0, ptr::null_mut());
+    let mut handle = 0;
+    let mut context = ptr::null_mut();
     // SAFETY: both outputs can be written. The context is never released, as allcomm's hold on it isn't.
     unsafe {
         check(cuda().cuDeviceGet(&mut handle, device.ordinal() as c_int), "cuDeviceGet")?;
@@ -45,8 +46,10 @@ pub unsafe fn copy_down(src: &DeviceArray<f64>, dst: &mut [f64], stream: &Stream
     if src.is_empty() {
         return Ok(());
     }
-    let (bytes, stream) = (size_of_val(dst), stream.as_raw().cast());
-    let (src, dst) = (src.as_ptr() as sys::CUdeviceptr, dst.as_mut_ptr().cast());
+    let bytes = size_of_val(dst);
+    let stream = stream.as_raw().cast();
+    let src = src.as_ptr() as sys::CUdeviceptr;
+    let dst = dst.as_mut_ptr().cast();
     // SAFETY: both hold this many bytes, and the caller keeps them.
     check(unsafe { cuda().cuMemcpyDtoHAsync_v2(dst, src, bytes, stream) }, "cuMemcpyDtoHAsync")
 }
@@ -60,8 +63,10 @@ pub unsafe fn copy_up(src: &[f64], dst: &mut DeviceArray<f64>, stream: &Stream) 
     if src.is_empty() {
         return Ok(());
     }
-    let (bytes, stream) = (size_of_val(src), stream.as_raw().cast());
-    let (src, dst) = (src.as_ptr().cast(), dst.as_mut_ptr() as sys::CUdeviceptr);
+    let bytes = size_of_val(src);
+    let stream = stream.as_raw().cast();
+    let src = src.as_ptr().cast();
+    let dst = dst.as_mut_ptr() as sys::CUdeviceptr;
     // SAFETY: both hold this many bytes, and the caller keeps them.
     check(unsafe { cuda().cuMemcpyHtoDAsync_v2(dst, src, bytes, stream) }, "cuMemcpyHtoDAsync")
 }
@@ -72,7 +77,8 @@ pub fn copy_within(src: &DeviceArray<f64>, dst: &mut DeviceArray<f64>) -> Result
     if src.is_empty() {
         return Ok(());
     }
-    let (bytes, stream) = (src.len() * size_of::<f64>(), src.stream().as_raw().cast());
+    let bytes = src.len() * size_of::<f64>();
+    let stream = src.stream().as_raw().cast();
     // SAFETY: both hold this many bytes, and the next line waits.
     let code = unsafe {
         cuda().cuMemcpyDtoDAsync_v2(dst.as_mut_ptr() as _, src.as_ptr() as _, bytes, stream)
@@ -115,7 +121,8 @@ impl Pinned {
     pub fn zeros(device: &Device, len: usize) -> Result<Self> {
         bind(device)?;
         // The driver gives no address for zero bytes, and an empty slice still needs one.
-        let (mut address, bytes) = (ptr::null_mut(), len.max(1) * size_of::<f64>());
+        let mut address = ptr::null_mut();
+        let bytes = len.max(1) * size_of::<f64>();
         // SAFETY: the context is current, and on success `address` holds `bytes` bytes.
         unsafe {
             check(cuda().cuMemHostAlloc(&mut address, bytes, 0), "cuMemHostAlloc")?;

@@ -163,7 +163,8 @@ fn on_threads(x: &[f64], y: Option<&[f64]>, threads: usize) -> f64 {
     if threads == 1 {
         return vectorised(x, y);
     }
-    let (half, middle) = (threads / 2, x.len() / threads * (threads / 2));
+    let half = threads / 2;
+    let middle = x.len() / threads * (threads / 2);
     let (left, right) = rayon_core::join(
         || on_threads(&x[..middle], y.map(|y| &y[..middle]), half),
         || on_threads(&x[middle..], y.map(|y| &y[middle..]), threads - half),
@@ -186,7 +187,8 @@ fn vectorised(x: &[f64], y: Option<&[f64]>) -> f64 {
 
 #[inline(always)]
 fn in_lanes(x: &[f64], y: Option<&[f64]>) -> f64 {
-    let ((rows, tail), mut sums) = (x.as_chunks::<LANES>(), [0.0; LANES]);
+    let (rows, tail) = x.as_chunks::<LANES>();
+    let mut sums = [0.0; LANES];
     if let Some(y) = y {
         for (x, y) in zip(rows, y.as_chunks::<LANES>().0) {
             for lane in 0..LANES {

@@ -106,14 +106,12 @@ impl Steps for Cube {
         for (face, owner) in self.neighbours.into_iter().flatten().enumerate() {
             let across =
                 (block.owned[0] * block.shape()[face / 2 + 1..].iter().product::<usize>()) as u64;
-            let (first, mut wrong) = (
-                if face % 2 == 0 {
-                    first(owner) + across
-                } else {
-                    first(owner).wrapping_sub(across)
-                },
-                0,
-            );
+            let first = if face % 2 == 0 {
+                first(owner) + across
+            } else {
+                first(owner).wrapping_sub(across)
+            };
+            let mut wrong = 0;
             block.runs(&block.region(face, true), |run, _| {
                 wrong |= field[run.clone()]
                     .iter()
@@ -145,8 +143,9 @@ pub fn benchmark(
         resources::require_memory(job, "halo", face_bytes(block), field + 12 * face_bytes(block))?;
     }
     resources::warn_if_oversubscribed(job);
-    let (mut tables, route, seconds) =
-        ([Vec::new(), Vec::new()], steps::route(world)?, arguments.timing.seconds);
+    let mut tables = [Vec::new(), Vec::new()];
+    let route = steps::route(world)?;
+    let seconds = arguments.timing.seconds;
     for block in blocks {
         let mut cube = Cube::new(job, world, block)?;
         for (rows, (name, pace)) in tables

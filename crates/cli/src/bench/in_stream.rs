@@ -56,13 +56,16 @@ impl Bursts<'_> {
                 .then(|| self.capture(index == 0, entry, &mut notes));
             graphs.push(self.job.together(graph.transpose())?);
         }
-        let (names, mut held, mut bursts) =
-            (entries.iter().map(|it| it.name.clone()).collect(), Vec::new(), 0);
+        let names = entries.iter().map(|it| it.name.clone()).collect();
+        let mut held = Vec::new();
+        let mut bursts = 0;
         let timings = take_turns(self.job, names, seconds, |index, count| {
-            let (entry, case) = (&mut entries[index], self.case);
+            let entry = &mut entries[index];
+            let case = self.case;
             let context =
                 format!("{} of {} by {}", case.collective.name, Bytes(case.bytes), entry.name);
-            let ([mut hosts, mut times], mut verdict) = ([Vec::new(), Vec::new()], Ok(()));
+            let [mut hosts, mut times] = [Vec::new(), Vec::new()];
+            let mut verdict = Ok(());
             for _ in 0..count {
                 bursts += 1;
                 let burst = self.burst(bursts, entry, graphs[index].as_ref(), &mut notes);
@@ -96,7 +99,8 @@ impl Bursts<'_> {
         entry: &mut Entry,
         notes: &mut DeviceArray<f64>,
     ) -> Result<Replay> {
-        let (world, stream) = (self.world, self.stream);
+        let world = self.world;
+        let stream = self.stream;
         if is_ours {
             return world.capture(stream, || self.enqueue(entry, notes)).map(Replay::Ours);
         }
@@ -106,7 +110,9 @@ impl Bursts<'_> {
 
     /// The inputs count up to those that were filled in.
     fn enqueue(&mut self, entry: &mut Entry, notes: &mut DeviceArray<f64>) -> Result<()> {
-        let (steps, head, noted) = (steps_of(entry), self.head(), self.noted());
+        let steps = steps_of(entry);
+        let head = self.head();
+        let noted = self.noted();
         (0..steps).try_for_each(|step| {
             let change = if step == 0 { 1.0 - steps as f64 } else { 1.0 };
             let notes = notes.view_mut(step * noted..(step + 1) * noted)?;
@@ -123,7 +129,8 @@ impl Bursts<'_> {
         graph: Option<&Replay>,
         notes: &mut DeviceArray<f64>,
     ) -> Result<(f64, f64, Result<()>)> {
-        let (inputs, steps) = (self.case.inputs(number), steps_of(entry));
+        let inputs = self.case.inputs(number);
+        let steps = steps_of(entry);
         self.arrays.fill(&inputs)?;
         self.barrier.line_up();
         let start = Instant::now();
@@ -139,7 +146,9 @@ impl Bursts<'_> {
         if entry.contender.is_reference() {
             return Ok((held, elapsed, Ok(())));
         }
-        let (notes, head, noted) = (notes.to_vec()?, self.head(), self.noted());
+        let notes = notes.to_vec()?;
+        let head = self.head();
+        let noted = self.noted();
         let last = self.arrays.result()?;
         let verdict = self
             .case
@@ -178,7 +187,8 @@ fn a_stale_result_in_the_middle_of_a_burst_is_caught() {
 
     let case = Case::new(Collective::named("all-reduce").unwrap(), 24, Place { rank: 0, ranks: 4 })
         .unwrap();
-    let (mut notes, last) = ([0.0, 0.0, 2.0, 12.0, 6.0, 16.0], [10.0, 20.0, 30.0]);
+    let mut notes = [0.0, 0.0, 2.0, 12.0, 6.0, 16.0];
+    let last = [10.0, 20.0, 30.0];
     check_notes(&case, &notes, 2, &last).unwrap();
     notes[5] = notes[3];
     assert!(check_notes(&case, &notes, 2, &last).unwrap_err().to_string().contains("12, not 16"));

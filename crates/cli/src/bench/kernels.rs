@@ -16,7 +16,8 @@ const RAMP_THREADS: usize = 256;
 pub fn load() -> Result<[CUfunction; 2]> {
     const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
     thread_local!(static KERNELS: Cell<[CUfunction; 2]> = const { Cell::new([null_mut(); 2]) });
-    let (mut module, mut kernels) = (null_mut(), KERNELS.get());
+    let mut module = null_mut();
+    let mut kernels = KERNELS.get();
     if kernels[0].is_null() {
         // SAFETY: the texts end in a NUL, and the outputs can be written.
         unsafe {
@@ -45,8 +46,10 @@ unsafe fn launch(
     stream: &Stream,
     arguments: &mut [*mut c_void],
 ) -> Result<()> {
-    let (blocks, threads, stream, all) =
-        (blocks as u32, threads as u32, stream.as_raw().cast(), arguments.as_mut_ptr());
+    let blocks = blocks as u32;
+    let threads = threads as u32;
+    let stream = stream.as_raw().cast();
+    let all = arguments.as_mut_ptr();
     // SAFETY: the caller's promise.
     check(
         unsafe {
@@ -69,10 +72,8 @@ pub fn step(
     mut notes: DeviceViewMut<f64>,
     change: f64,
 ) -> Result<()> {
-    let (blocks, addresses) = (
-        [src.len() / block, dst.len() / block],
-        [src.as_mut_ptr(), dst.as_mut_ptr(), notes.as_mut_ptr()],
-    );
+    let blocks = [src.len() / block, dst.len() / block];
+    let addresses = [src.as_mut_ptr(), dst.as_mut_ptr(), notes.as_mut_ptr()];
     assert!(head <= block && notes.len() == blocks[1] * head);
     let mut all = [
         at(&addresses[0]),
@@ -109,11 +110,10 @@ unsafe fn along(
     Ramp { first, step }: Ramp,
     count: *mut u64,
 ) -> Result<()> {
-    let (address, len) = (values.as_ptr(), values.len());
-    let (shape, mut all) = (
-        [len.div_ceil(RAMP_THREADS).max(1), RAMP_THREADS],
-        [at(&address), at(&len), at(&first), at(&step), at(&count)],
-    );
+    let address = values.as_ptr();
+    let len = values.len();
+    let shape = [len.div_ceil(RAMP_THREADS).max(1), RAMP_THREADS];
+    let mut all = [at(&address), at(&len), at(&first), at(&step), at(&count)];
     // SAFETY: the arguments are those of `ramp`, and the callers vouch for the memory.
     unsafe { launch(load()?[1], shape, values.stream(), &mut all) }
 }

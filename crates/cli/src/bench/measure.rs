@@ -102,7 +102,8 @@ impl<'a> Measurement<'a> {
 
     /// The slowest rank's time for each of `calls` calls.
     fn batch(&mut self, entry: &mut Entry, calls: usize) -> Result<Vec<f64>> {
-        let (mut times, mut verdict) = (Vec::with_capacity(calls), Ok(()));
+        let mut times = Vec::with_capacity(calls);
+        let mut verdict = Ok(());
         let context = format!(
             "{} of {} by {}",
             self.case.collective.name,

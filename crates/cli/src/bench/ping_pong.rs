@@ -49,15 +49,19 @@ impl Steps for Pair<'_> {
         mut timed: impl FnMut(&mut dyn FnMut() -> Result<()>),
     ) -> Result<()> {
         let Self { world, sent, received, .. } = self;
-        let (peer, count, mut wrong) = (world.rank() ^ 1, sent.len() as c_int, 0);
+        let peer = world.rank() ^ 1;
+        let count = sent.len() as c_int;
+        let mut wrong = 0;
         for sender in (0..2).filter(|_| peer < world.size()) {
-            let (first, sends) = (number << 33 | (sender as u64) << 32, sender == world.rank() % 2);
+            let first = number << 33 | (sender as u64) << 32;
+            let sends = sender == world.rank() % 2;
             if sends {
                 sent.iter_mut().zip(first..).for_each(|(word, value)| *word = value);
             }
             timed(&mut || {
-                let (src, dst, rank) =
-                    (sent.as_ptr().cast(), received.as_mut_ptr().cast(), peer as c_int);
+                let src = sent.as_ptr().cast();
+                let dst = received.as_mut_ptr().cast();
+                let rank = peer as c_int;
                 match (way, sends) {
                     (0, true) => world.send(sent, peer, 0)?,
                     (0, false) => _ = world.receive(received, peer, 0)?,
@@ -95,7 +99,9 @@ pub fn benchmark(
         .iter()
         .try_for_each(|&bytes| resources::require_memory(job, "ping-pong", bytes, 2 * bytes))?;
     resources::warn_if_oversubscribed(job);
-    let (mut rows, route, seconds) = (Vec::new(), steps::route(world)?, arguments.timing.seconds);
+    let mut rows = Vec::new();
+    let route = steps::route(world)?;
+    let seconds = arguments.timing.seconds;
     for len in arguments.sizes.iter().map(|bytes| bytes.div_ceil(8)) {
         let mut pair = Pair {
             world,

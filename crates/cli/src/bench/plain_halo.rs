@@ -60,7 +60,8 @@ impl Block {
         [planes, rows, cells]: &Region,
         mut visit: impl FnMut(Range<usize>, Range<usize>),
     ) {
-        let ([_, height, length], mut packed) = (self.shape(), 0);
+        let [_, height, length] = self.shape();
+        let mut packed = 0;
         for plane in planes.clone() {
             let starts = rows.clone().map(|row| (plane * height + row) * length + cells.start);
             let mut run = |start: usize, len: usize| {
@@ -105,7 +106,8 @@ impl PlainHalo {
     pub unsafe fn new(block: Block, neighbours: [Option<usize>; 6]) -> Self {
         let ends = |ghosts: bool| {
             let end = |face: usize| {
-                let (peer, region) = (neighbours[face]? as c_int, block.region(face, ghosts));
+                let peer = neighbours[face]? as c_int;
+                let region = block.region(face, ghosts);
                 let [shape, lens, starts] = [
                     block.shape(),
                     region.clone().map(|cells| cells.len()),
@@ -114,7 +116,8 @@ impl PlainHalo {
                 .map(|list| list.map(|number| number as c_int));
                 // SAFETY: MPI is running, the lists have three entries, and the handle can be written.
                 let subarray = unsafe {
-                    let (mut subarray, order) = (DOUBLE, ffi::MPI_ORDER_C as c_int);
+                    let mut subarray = DOUBLE;
+                    let order = ffi::MPI_ORDER_C as c_int;
                     ffi::MPI_Type_create_subarray(
                         3,
                         shape.as_ptr(),
@@ -127,10 +130,8 @@ impl PlainHalo {
                     ffi::MPI_Type_commit(&mut subarray);
                     subarray
                 };
-                let (len, tag) = (
-                    region.iter().map(Range::len).product(),
-                    (face ^ usize::from(ghosts)) as c_int,
-                );
+                let len = region.iter().map(Range::len).product();
+                let tag = (face ^ usize::from(ghosts)) as c_int;
                 Some(End { peer, tag, region, packed: std::ptr::null_mut(), len, subarray })
             };
             let mut ends =
@@ -150,7 +151,8 @@ impl PlainHalo {
             for (index, (end, request)) in
                 receives.iter().chain(&sends).zip(&mut persistent).enumerate()
             {
-                let (address, count) = (end.packed.cast(), end.len as c_int);
+                let address = end.packed.cast();
+                let count = end.len as c_int;
                 match index < requests.len() / 2 {
                     true => ffi::MPI_Recv_init(
                         address, count, DOUBLE, end.peer, end.tag, WORLD, request,
@@ -167,19 +169,22 @@ impl PlainHalo {
 
     /// All ranks use the same `way`.
     pub fn exchange(&mut self, field: &mut [f64], way: Way) {
-        let (block, [planes, height, length]) = (self.block, self.block.shape());
+        let block = self.block;
+        let [planes, height, length] = self.block.shape();
         assert_eq!(field.len(), planes * height * length);
-        let (first, faces) = (field.as_mut_ptr(), self.sends.len());
+        let first = field.as_mut_ptr();
+        let faces = self.sends.len();
         let is_packed = |end: &End| way != Way::Types && !(way == Way::Planes && end.tag < 2);
         // SAFETY: MPI's constants never change.
         let double = unsafe { DOUBLE };
         // Where two ends are merged, the second makes the call for both.
         let operands = |ends: &[End], index: usize| {
-            let (end, joins) = (&ends[index], |other: &&End| {
+            let end = &ends[index];
+            let joins = |other: &&End| {
                 way == Way::Merged
                     && other.peer == ends[index].peer
                     && other.tag == ends[index].tag ^ 1
-            });
+            };
             let (address, count, datatype) = match ends.iter().find(joins) {
                 Some(other) if other.tag > end.tag => return None,
                 Some(other) => (other.packed, 2 * end.len, double),

@@ -30,12 +30,14 @@ pub fn run() -> Result<ExitCode> {
     println!("One allocation and its free, {BLOCKS} at a time, on {device:?}\n");
     println!("{:>9} {:>10} {:>15} {:>8}", "size", "pool us", "cuMemAlloc us", "ratio");
     for size in SIZES {
-        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        let mut ours = Vec::new();
+        let mut theirs = Vec::new();
         for _ in 0..ROUNDS {
             ours.push(round(|| DeviceBuffer::new(&stream, size))?);
             theirs.push(round(|| cuda::Allocation::new(&device, size))?);
         }
-        let (ours, theirs) = (median(&mut ours) * 1e6, median(&mut theirs) * 1e6);
+        let ours = median(&mut ours) * 1e6;
+        let theirs = median(&mut theirs) * 1e6;
         println!("{:>9} {ours:>10.3} {theirs:>15.2} {:>8.1}", Bytes(size), theirs / ours);
     }
     Ok(ExitCode::SUCCESS)

@@ -161,7 +161,8 @@ impl fmt::Display for Report {
         }
         for table in tables(&self.rows) {
             let shared = if self.memory == ArrayKind::Shared { ", in shared arrays" } else { "" };
-            let (name, side) = (table[0].collective, self.memory.memory());
+            let name = table[0].collective;
+            let side = self.memory.memory();
             write!(f, "\n\n{name}, {} on the {side}{shared}", self.element)?;
             write_aligned(f, &cells(table))?;
         }

@@ -21,7 +21,8 @@ pub fn warn_if_oversubscribed(job: &Job) {
 
 /// Collective. Refuses a `size` at which each rank needs its `bytes`, if some node lacks them.
 pub fn require_memory(job: &Job, name: &str, size: usize, bytes: usize) -> Result<()> {
-    let (needed, memory) = (job.all_gather_in_node(bytes).iter().sum::<usize>(), node::memory());
+    let needed = job.all_gather_in_node(bytes).iter().sum::<usize>();
+    let memory = node::memory();
     job.together(match needed <= memory {
         true => Ok(()),
         false => Err(error::invalid(format!(
@@ -38,7 +39,8 @@ pub fn require_memory(job: &Job, name: &str, size: usize, bytes: usize) -> Resul
 fn a_size_is_refused_if_the_ranks_of_a_node_together_lack_the_memory() {
     allcomm_launch::Job::new(2).test(|| {
         let _world = allcomm::init().unwrap();
-        let (job, half) = (Job::of_processes().unwrap(), node::memory() / 2);
+        let job = Job::of_processes().unwrap();
+        let half = node::memory() / 2;
         require_memory(&job, "gather", 8 << 30, half).unwrap();
         let error = require_memory(&job, "gather", 8 << 30, 2 * half).unwrap_err().to_string();
         assert!(error.ends_with("keep --sizes under 4 GiB"), "{error}");

@@ -43,7 +43,8 @@ pub fn measure(
 ) -> Result<(Vec<Timing>, Option<String>)> {
     let mut number = 0;
     let mut timings = take_turns(job, steps.ways(), seconds, |way, calls| {
-        let (mut times, mut verdict) = (Vec::with_capacity(calls), Ok(()));
+        let mut times = Vec::with_capacity(calls);
+        let mut verdict = Ok(());
         let run = |communicate: &mut dyn FnMut() -> Result<()>| {
             communicate().unwrap_or_else(|error| job.abort(&error))
         };

@@ -72,7 +72,8 @@ impl Inputs {
         for (block, values) in dst.chunks(self.block).enumerate() {
             let ramp = expected(self, block);
             if let Some(index) = ramp.first_mismatch(values) {
-                let (found, expected) = (values[index], ramp.at(index));
+                let found = values[index];
+                let expected = ramp.at(index);
                 let index = block * self.block + index;
                 let message = format!("wrong result: element {index} is {found}, not {expected}");
                 return Err(Error::new(ErrorKind::Mismatch, message));

@@ -50,7 +50,8 @@ impl BlockLayout {
     /// Several blocks that vary lie in reverse, with gaps.
     fn new<'a>(case: &Case, rank: usize, blocks: impl Iterator<Item = &'a Block>) -> Self {
         let counts: Vec<_> = blocks.map(|&block| case.len_of(block, rank)).collect();
-        let (mut offsets, mut len) = (vec![0; counts.len()], 0);
+        let mut offsets = vec![0; counts.len()];
+        let mut len = 0;
         let scatters = case.collective.varies() && counts.len() > 1;
         for turn in 0..counts.len() {
             let index = if scatters { counts.len() - 1 - turn } else { turn };
@@ -64,7 +65,8 @@ impl BlockLayout {
 impl Buffers {
     /// With `any_order`, a fold may differ from the serial one by its rounding.
     pub fn set(&mut self, case: &Case, rank: usize, any_order: bool) {
-        let (outgoing, incoming) = (case.outgoing(rank), case.incoming(rank));
+        let outgoing = case.outgoing(rank);
+        let incoming = case.incoming(rank);
         let size = case.element.size();
         let excess = match case.fault {
             Some(Fault::Length(culprit)) if culprit.is_none_or(|culprit| culprit == rank) => size,
@@ -125,7 +127,8 @@ impl Buffers {
         if found == self.after {
             return Ok(());
         }
-        let (element, size) = (case.element, case.element.size());
+        let element = case.element;
+        let size = case.element.size();
         let allowed = |at: usize, expected, found| match Format::of(element) {
             Some(format) if !self.slack.is_empty() && self.dst.contains(&at) => {
                 self.slack[(at - self.dst.start) / size % PERIOD].allows(format, expected, found)
@@ -281,7 +284,8 @@ mod tests {
     #[test]
     fn a_refused_call_may_write_nothing() {
         let refused = Case { fault: Some(Fault::Length(Some(0))), ..CASE };
-        let (valid, buffers) = (laid_out(&CASE, false), laid_out(&refused, false));
+        let valid = laid_out(&CASE, false);
+        let buffers = laid_out(&refused, false);
         assert_eq!(buffers.judge(&refused, &buffers.before), Ok(()));
         let mut found = buffers.before.clone();
         found[buffers.dst.clone()].copy_from_slice(&valid.after[valid.dst.clone()]);

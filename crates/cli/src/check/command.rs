@@ -44,7 +44,8 @@ impl Arguments {
 /// Runs the subcommand.
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let &Arguments { memory, require_gpu, quick, ranks } = arguments;
-    let (host, device) = (memory != Some(Memory::Device), memory != Some(Memory::Host));
+    let host = memory != Some(Memory::Device);
+    let device = memory != Some(Memory::Host);
     let scope =
         Scope { host, staged: device, ipc: device, nccl: device, require_gpu, quick, ranks };
     let report = check(&Config::new(), scope)?;

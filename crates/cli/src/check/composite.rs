@@ -36,7 +36,9 @@ impl<'a, S: Storage> Sequences<'a, S> {
     }
 
     fn structs(&self) -> Outcome {
-        let (world, [me, next, previous], p) = (self.world, self.ranks(), self.world.size());
+        let world = self.world;
+        let [me, next, previous] = self.ranks();
+        let p = self.world.size();
         for len in [1, 50, self.long / p] {
             let mine =
                 flat(self.storage, &Vec::from_iter((0..p).flat_map(|to| records(me, to, len))))?;
@@ -72,7 +74,9 @@ impl<'a, S: Storage> Sequences<'a, S> {
     }
 
     fn bools(&self) -> Outcome {
-        let (world, me, p) = (self.world, self.world.rank(), self.world.size());
+        let world = self.world;
+        let me = self.world.rank();
+        let p = self.world.size();
         let mine = flat(self.storage, &[true, false, me == 0])?;
         let mut dst = flat(self.storage, &[false; 3])?;
         for (op, expected) in [
@@ -88,7 +92,9 @@ impl<'a, S: Storage> Sequences<'a, S> {
     }
 
     fn counted(&self) -> Outcome {
-        let (world, me, p) = (self.world, self.world.rank(), self.world.size());
+        let world = self.world;
+        let me = self.world.rank();
+        let p = self.world.size();
         for most in [0, 3, self.long / p] {
             let len = |from: usize, to: usize| (from + 2 * to + 1) % 3 * most / 2;
             let is = |(array, counts): (S::Array<Record>, Vec<usize>), to| {
@@ -115,7 +121,9 @@ impl<'a, S: Storage> Sequences<'a, S> {
 
     /// Each rank sends to the next, and the odd ones to rank 0 too.
     fn sparse(&self) -> Outcome {
-        let (world, me, p) = (self.world, self.world.rank(), self.world.size());
+        let world = self.world;
+        let me = self.world.rank();
+        let p = self.world.size();
         let parts = |from: usize| {
             let first = (from % 2 == 1 && from + 1 < p).then_some((0, from));
             Vec::from_iter([((from + 1) % p, self.long / p + from)].into_iter().chain(first))
@@ -132,12 +140,15 @@ impl<'a, S: Storage> Sequences<'a, S> {
     }
 
     fn many(&self) -> Outcome {
-        let (world, me, p) = (self.world, self.world.rank(), self.world.size());
+        let world = self.world;
+        let me = self.world.rank();
+        let p = self.world.size();
         let lens = Vec::from_iter((0..70).chain([self.long / p]));
         let mine = || {
             lens.iter().map(|&len| flat(self.storage, &values(me, len))).collect::<Result<Vec<_>>>()
         };
-        let (started, mut blocking) = (world.start_all_reduce_many(mine()?, Op::Sum), mine()?);
+        let started = world.start_all_reduce_many(mine()?, Op::Sum);
+        let mut blocking = mine()?;
         world.all_reduce_many(&mut blocking, Op::Sum)?;
         let all = blocking.into_iter().chain(started.wait()?);
         all.zip(lens.iter().cycle())
@@ -146,21 +157,25 @@ impl<'a, S: Storage> Sequences<'a, S> {
 
     /// Every rank sends to every rank, under its own number as the tag.
     fn wildcards(&self) -> Outcome {
-        let (world, me, p) = (self.world, self.world.rank(), self.world.size());
+        let world = self.world;
+        let me = self.world.rank();
+        let p = self.world.size();
         // Until here, the others' messages belong to the sequences before.
         world.start_barrier().wait()?;
-        let (room, len) = (self.long / p + 1, |from: usize| [1, self.long / p + 1][from % 2]);
+        let room = self.long / p + 1;
+        let len = |from: usize| [1, self.long / p + 1][from % 2];
         let receive = |_| {
             Ok(world.start_receive_any(flat(self.storage, &vec![BLANK; room])?, Source::Any, None))
         };
         let mut receives = (0..p).map(receive).collect::<Result<Vec<_>>>()?;
         let send =
             |to| Ok(world.start_send(flat(self.storage, &values(me, len(me)))?, to, me as u32));
-        let (sends, mut senders) = ((0..p).map(send).collect::<Result<Vec<_>>>()?, Vec::new());
+        let sends = (0..p).map(send).collect::<Result<Vec<_>>>()?;
+        let mut senders = Vec::new();
         while let Some(index) = wait_any(&mut receives) {
             let mut request = receives.swap_remove(index);
-            let (received, message) =
-                (request.finish()?, request.message().ok_or("a receive gave no message")?);
+            let received = request.finish()?;
+            let message = request.message().ok_or("a receive gave no message")?;
             let from = message.source();
             equal("the tag and the length", (message.tag() as usize, received), (from, len(from)))?;
             holds::<S>(
@@ -188,7 +203,9 @@ impl<'a> Sequences<'a, Host> {
     }
 
     fn closures(&self) -> Outcome {
-        let (world, me, p) = (self.world, self.world.rank(), self.world.size());
+        let world = self.world;
+        let me = self.world.rank();
+        let p = self.world.size();
         // Any other order or grouping gives other bits.
         let op = |a: Record, b: Record| Record {
             from: a.from.wrapping_mul(31) ^ b.from,
@@ -209,13 +226,16 @@ impl<'a> Sequences<'a, Host> {
     }
 
     fn with_rank(&self) -> Outcome {
-        let (world, me, p) = (self.world, self.world.rank(), self.world.size());
+        let world = self.world;
+        let me = self.world.rank();
+        let p = self.world.size();
         let value = |rank: usize, index: usize| ((rank + index) * (index % 5) % 3) as f32;
         for (len, is_max) in
             [1, 70, self.long + 1].into_iter().flat_map(|len| [(len, true), (len, false)])
         {
-            let (src, mut dst, mut ranks) =
-                (Vec::from_iter((0..len).map(|at| value(me, at))), vec![-1.0; len], vec![p; len]);
+            let src = Vec::from_iter((0..len).map(|at| value(me, at)));
+            let mut dst = vec![-1.0; len];
+            let mut ranks = vec![p; len];
             match is_max {
                 true => world.max_with_rank_by_element(&src, &mut dst, &mut ranks)?,
                 false => world.min_with_rank_by_element(&src, &mut dst, &mut ranks)?,
@@ -223,10 +243,8 @@ impl<'a> Sequences<'a, Host> {
             let best = |at| {
                 (0..p).min_by_key(|&rank| value(rank, at) as i32 * if is_max { -1 } else { 1 })
             };
-            let (found, expected) = (
-                |at: usize| Some((dst[at], ranks[at])),
-                |at| best(at).map(|rank| (value(rank, at), rank)),
-            );
+            let found = |at: usize| Some((dst[at], ranks[at]));
+            let expected = |at| best(at).map(|rank| (value(rank, at), rank));
             let wrong = (0..len).find(|&at| found(at) != expected(at)).unwrap_or(0);
             equal(&format!("element {wrong} of {len}"), found(wrong), expected(wrong))?;
         }
@@ -234,7 +252,9 @@ impl<'a> Sequences<'a, Host> {
     }
 
     fn serde_values(&self) -> Outcome {
-        let (world, [me, next, previous], p) = (self.world, self.ranks(), self.world.size());
+        let world = self.world;
+        let [me, next, previous] = self.ranks();
+        let p = self.world.size();
         let value = |rank: usize| ("x".repeat(100 * rank), Some(rank));
         let all = Vec::from_iter((0..p).map(value));
         equal("the root's", world.broadcast_value(Some(&value(me)), p - 1)?, value(p - 1))?;
@@ -252,7 +272,8 @@ impl<'a> Sequences<'a, Host> {
     }
 
     fn timeouts(&self) -> Outcome {
-        let (world, [me, next, previous]) = (self.world, self.ranks());
+        let world = self.world;
+        let [me, next, previous] = self.ranks();
         let mut request = world.start_receive(vec![BLANK], previous, 6);
         equal("a receive with no send", request.wait_timeout(Duration::from_millis(1))?, false)?;
         equal(

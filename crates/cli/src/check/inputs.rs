@@ -27,7 +27,8 @@ pub fn fill(column: &mut [Bits], element: ElementType, op: Op, any_order: bool, 
     }
     for part in 0..1 + u32::from(element.is_complex()) {
         let trap = random.u8(..16);
-        let (one, other) = (random.usize(..column.len()), random.usize(..column.len()));
+        let one = random.usize(..column.len());
+        let other = random.usize(..column.len());
         for (rank, value) in column.iter_mut().enumerate() {
             let bits = match trap {
                 0 => format.sign() * Bits::from(rank != one || random.bool()),
@@ -85,7 +86,8 @@ impl Floats {
 
     /// A zero, an infinity or a NaN, of either sign. The NaN may signal, and carry a payload.
     fn special(&self, random: &mut Rng) -> Bits {
-        let (infinity, noise) = (self.format.infinity(), self.subnormal(random));
+        let infinity = self.format.infinity();
+        let noise = self.subnormal(random);
         let sign = noise & self.format.sign();
         [sign, sign | infinity, sign | self.format.nan(), noise | infinity | 1][random.usize(..4)]
     }

@@ -149,7 +149,8 @@ impl Pass {
             findings.record(&"barrier", barrier::holds_for(job, world, late));
         }
         let stream = self.target.device.map(|_| world.device()?.new_stream()).transpose()?;
-        let (mut runner, mut buffers) = (Runner::new(world, stream.as_ref())?, Buffers::default());
+        let mut runner = Runner::new(world, stream.as_ref())?;
+        let mut buffers = Buffers::default();
         for (index, case) in cases.iter().enumerate() {
             let any_order = self.may_reorder(case);
             buffers.set(case, world.rank(), any_order);

@@ -33,7 +33,8 @@ pub fn fold(element: ElementType, op: Op, column: &[Bits]) -> Bits {
 
 /// The fold of no operands.
 pub fn identity(element: ElementType, op: Op) -> Bits {
-    let (all, format) = (mask(element), Format::of(element));
+    let all = mask(element);
+    let format = Format::of(element);
     let is_signed = integer(element, all) < 0;
     match (op, format) {
         (Op::Prod, Some(format)) => format.encode(1.0),
@@ -72,7 +73,8 @@ impl Slack {
     /// relative to the sum or the product of the operands' magnitudes. An underflow adds up to half
     /// of the least subnormal, which later factors enlarge.
     pub fn of(format: Format, complex: bool, op: Op, column: &[Bits]) -> Self {
-        let (ranks, least) = (column.len() as f64, format.decode(1));
+        let ranks = column.len() as f64;
+        let least = format.decode(1);
         let twice = |roundings: f64| 2.0 * (roundings * format.roundoff().ln_1p()).exp_m1();
         let operands = || column.iter().map(|&bits| format.parts(bits));
         // Each count of roundings has one to spare, for the evaluation of the bound itself.
@@ -99,7 +101,8 @@ impl Slack {
     /// Whether `found` is near enough. Infinities, and zeros made of zeros, must match exactly.
     /// Which NaN comes out is up to the library that did the arithmetic.
     pub fn allows(self, format: Format, expected: Bits, found: Bits) -> bool {
-        let (expected, found) = (format.parts(expected), format.parts(found));
+        let expected = format.parts(expected);
+        let found = format.parts(found);
         (0..2).all(|part| match (expected[part], found[part], self.0[part]) {
             (expected, found, _) if expected.is_nan() => found.is_nan(),
             (expected, found, slack) if expected.is_infinite() || slack == 0.0 => {
@@ -160,7 +163,8 @@ mod tests {
             (Op::Prod, &[1.5, 2.0], 3.000002, false),
         ];
         for (op, operands, found, allowed) in table {
-            let (format, column) = (Format::F32, floats(Format::F32, operands));
+            let format = Format::F32;
+            let column = floats(Format::F32, operands);
             let slack = Slack::of(format, false, op, &column);
             let verdict = slack.allows(format, fold(F32, op, &column), format.encode(found));
             assert_eq!(verdict, allowed, "{found} as the {op} of {operands:?}");
@@ -173,7 +177,8 @@ mod tests {
         for element in [F32, F64, Complex32, Complex64] {
             let format = Format::of(element).unwrap();
             for (op, ranks) in [Op::Sum, Op::Prod, Op::Avg].into_iter().zip([3, 5, 64]) {
-                let (mut column, mut differences) = (vec![0; ranks], 0);
+                let mut column = vec![0; ranks];
+                let mut differences = 0;
                 for _ in 0..2000 {
                     super::super::inputs::fill(&mut column, element, op, true, &mut random);
                     let expected = fold(element, op, &column);

@@ -61,7 +61,9 @@ impl Report {
     }
 
     pub(super) fn summary(&self) -> String {
-        let (mut passed, mut failed, mut skipped) = (0, 0, 0);
+        let mut passed = 0;
+        let mut failed = 0;
+        let mut skipped = 0;
         for line in &self.lines {
             match line.verdict {
                 Verdict::Passed { .. } => passed += 1,

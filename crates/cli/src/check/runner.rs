@@ -124,8 +124,9 @@ fn typed<T: Element + bytemuck::Pod>(
             }
         }
         Image::Device(mut array) => {
-            let (base, stream, size) =
-                (array.as_mut_ptr(), array.as_view().stream(), size_of::<T>());
+            let base = array.as_mut_ptr();
+            let stream = array.as_view().stream();
+            let size = size_of::<T>();
             let at = |offset| base.wrapping_add(offset).cast::<T>();
             // SAFETY: the array is borrowed exclusively, and a case's buffers lie apart within it,
             // each a whole number of elements from its aligned start.

@@ -34,7 +34,8 @@ impl<'a, S: Storage> Sequences<'a, S> {
 
     /// This rank, and its neighbours in a ring.
     pub fn ranks(&self) -> [usize; 3] {
-        let (rank, size) = (self.world.rank(), self.world.size());
+        let rank = self.world.rank();
+        let size = self.world.size();
         [rank, (rank + 1) % size, (rank + size - 1) % size]
     }
 
@@ -53,7 +54,8 @@ impl<'a, S: Storage> Sequences<'a, S> {
 
     /// A receive passes over other tags, and takes its own in the order sent.
     fn tags(&self) -> Outcome {
-        let (world, [me, next, previous]) = (self.world, self.ranks());
+        let world = self.world;
+        let [me, next, previous] = self.ranks();
         let send =
             |tag, len| Ok(world.start_send(flat(self.storage, &values(me, len))?, next, tag));
         let sends: Result<Vec<_>> =
@@ -70,7 +72,8 @@ impl<'a, S: Storage> Sequences<'a, S> {
     }
 
     fn refusals(&self) -> Outcome {
-        let (world, [me, next, previous]) = (self.world, self.ranks());
+        let world = self.world;
+        let [me, next, previous] = self.ranks();
         for (len, room, is_signed) in
             [(3, 2, false), (self.long, self.long - 1, false), (600, 600, true)]
         {
@@ -93,8 +96,10 @@ impl<'a, S: Storage> Sequences<'a, S> {
 
     /// All kinds at once, with a host request among them.
     fn requests(&self) -> Outcome {
-        let (world, [me, next, previous]) = (self.world, self.ranks());
-        let (size, len) = (world.size(), self.long / world.size() + 1);
+        let world = self.world;
+        let [me, next, previous] = self.ranks();
+        let size = world.size();
+        let len = self.long / world.size() + 1;
         let mine = |len| flat(self.storage, &values(me, len));
         let blank = |len| flat(self.storage, &vec![BLANK; len]);
         let (ghost, (_, sum), highest, (_, whole), (_, part), news, _) = wait_all((
@@ -115,7 +120,8 @@ impl<'a, S: Storage> Sequences<'a, S> {
     }
 
     fn groups(&self) -> Outcome {
-        let (world, me) = (self.world, self.world.rank());
+        let world = self.world;
+        let me = self.world.rank();
         let mut members: Vec<_> = (0..world.size()).filter(|rank| rank % 2 == me % 2).collect();
         members.reverse();
         let group = world.split(me % 2, -(me as isize))?;
@@ -125,7 +131,9 @@ impl<'a, S: Storage> Sequences<'a, S> {
     }
 
     fn shapes(&self) -> Outcome {
-        let (world, me, p) = (self.world, self.world.rank(), self.world.size());
+        let world = self.world;
+        let me = self.world.rank();
+        let p = self.world.size();
         for order in [Order::C, Order::Fortran] {
             let layout = |shape: &[usize]| match order {
                 Order::C => Layout::new(shape, order),
@@ -158,11 +166,14 @@ impl<'a, S: Storage> Sequences<'a, S> {
 impl Sequences<'_, Stream> {
     /// A chain of calls that only enqueue, each reading the last one's result on another stream.
     pub fn enqueued(&self) -> Outcome {
-        let (world, me, p) = (self.world, self.world.rank(), self.world.size());
-        let (other, len) = (self.storage.device().new_stream()?, self.long / p + 1);
+        let world = self.world;
+        let me = self.world.rank();
+        let p = self.world.size();
+        let other = self.storage.device().new_stream()?;
+        let len = self.long / p + 1;
         let src = flat(self.storage, &values(me, p * len))?;
-        let (mut part, mut whole) =
-            (DeviceArray::zeros(&other, len)?, DeviceArray::zeros(self.storage, p * len)?);
+        let mut part = DeviceArray::zeros(&other, len)?;
+        let mut whole = DeviceArray::zeros(self.storage, p * len)?;
         let mut highest = DeviceArray::zeros(&other, p * len)?;
         world.enqueue_reduce_scatter(&src, &mut part, Op::Sum)?;
         world.enqueue_all_gather(&part, &mut whole)?;

@@ -53,7 +53,8 @@ impl Survey {
             };
             let repeats =
                 |mine| HashSet::<u64>::from_iter(job.all_gather(mine)).len() < survey.ranks;
-            let (uuid, host) = (uuid.ok(), std::env::var_os("NCCL_HOSTID"));
+            let uuid = uuid.ok();
+            let host = std::env::var_os("NCCL_HOSTID");
             survey.shares_gpus = repeats(digest(uuid));
             survey.has_one_gpu = job.all_gather(digest(uuid)).windows(2).all(|it| it[0] == it[1]);
             survey.nccl_refuses = repeats(digest((uuid, host)));
@@ -63,7 +64,8 @@ impl Survey {
 
     pub fn targets(&self, scope: Scope) -> Vec<Target> {
         let shared = if self.nodes == 1 { Route::Shm } else { Route::ShmMpi };
-        let (staged, nccl) = (Some(Route::Staged), Some(Route::Nccl));
+        let staged = Some(Route::Staged);
+        let nccl = Some(Route::Nccl);
         let table = [
             (scope.host, shared, None),
             (scope.host, Route::Mpi, None),
@@ -72,7 +74,8 @@ impl Survey {
             (scope.ipc && self.has_one_gpu && self.nodes == 1, self.auto, Some(Route::Ipc)),
             (scope.nccl, self.auto, nccl),
         ];
-        let (are_threads, has_gpus) = (scope.ranks.threads.is_some(), self.no_gpu.is_none());
+        let are_threads = scope.ranks.threads.is_some();
+        let has_gpus = self.no_gpu.is_none();
         let suits_peer = scope.ipc && has_gpus && self.nodes == 1 && self.ranks <= MAX_LISTED;
         let in_two_levels = scope.nccl && has_gpus && self.shares_gpus && self.ranks <= MAX_LISTED;
         let splits_one_gpu = self.has_one_gpu && self.ranks > 2 && !self.nccl_refuses;

@@ -64,11 +64,14 @@ pub struct Table {
 impl Table {
     pub fn cases(&self) -> Vec<Case> {
         let mut random = Rng::with_seed(self.seed);
-        let (rows, mut lengths) = (self.rows(FORMS, &mut random), self.lengths());
+        let rows = self.rows(FORMS, &mut random);
+        let mut lengths = self.lengths();
         random.shuffle(&mut lengths);
         let deal = |index: usize| {
-            let (round, row) = (index / rows.len(), index % rows.len());
-            let (case, length) = (rows[row], lengths[(round + row) % lengths.len()]);
+            let round = index / rows.len();
+            let row = index % rows.len();
+            let case = rows[row];
+            let length = lengths[(round + row) % lengths.len()];
             Case { count: count(&case, length), root: index % self.ranks, ..case }
         };
         let mut cases: Vec<_> = (0..self.budget).map(deal).collect();
@@ -89,7 +92,8 @@ impl Table {
     }
 
     fn row(&self, form: (Collective, bool), element: ElementType, op: Option<Op>) -> Case {
-        let ((collective, in_place), ranks) = (form, self.ranks);
+        let (collective, in_place) = form;
+        let ranks = self.ranks;
         Case { collective, in_place, element, op, count: 1, root: 0, ranks, fault: None, seed: 0 }
     }
 
@@ -122,7 +126,8 @@ impl Table {
     /// Each is the bytes of a source at which some algorithm changes, and elements to add to a block.
     fn lengths(&self) -> Vec<(usize, isize)> {
         // An all-reduce piggybacks with a payload for each rank, or else for each of two or more nodes.
-        let (piggybacked, by_node) = (PIGGYBACKED / self.ranks, PIGGYBACKED / 2);
+        let piggybacked = PIGGYBACKED / self.ranks;
+        let by_node = PIGGYBACKED / 2;
         let edges = match self.chunk {
             None => vec![piggybacked, by_node, 64 << 10, 128 << 10, 512 << 10, 2 << 20, 4 << 20],
             // 16 and 64 bytes are vectors, and five chunks go round the staging ring.
@@ -195,7 +200,8 @@ fn defined(element: ElementType, op: Op) -> bool {
 }
 
 fn count(case: &Case, (source_bytes, extra): (usize, isize)) -> usize {
-    let (flow, size) = (case.collective.flow(), case.element.size());
+    let flow = case.collective.flow();
+    let size = case.element.size();
     let outgoing = if flow.personal { case.ranks } else { 1 };
     let most = outgoing.max(case.incoming(0).len());
     ((source_bytes / outgoing).min(LONGEST / most) / size).saturating_add_signed(extra)

@@ -27,7 +27,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         Dtype::I64 => typed::<i64>(&worker, arguments),
     }?;
     if worker.rank() == 0 {
-        let (json, trace) = (arguments.json.display(), arguments.trace.display());
+        let json = arguments.json.display();
+        let trace = arguments.trace.display();
         output::print(&report)?;
         std::fs::write(&arguments.json, output::to_json(&report))
             .map_err(|error| error::io(&format!("writing {json}"), error))?;
@@ -54,7 +55,9 @@ fn measure<T: Number, B: BufferMut<T>>(
     arguments: &Arguments,
     zeros: impl Fn() -> Result<B>,
 ) -> Result<Report> {
-    let (world, mut src, mut dst) = (worker.world(), zeros()?, zeros()?);
+    let world = worker.world();
+    let mut src = zeros()?;
+    let mut dst = zeros()?;
     let len = layout_of(&src).len();
     let mut mirror = HostArray::<T>::zeros(len)?;
     let mut reductions = Vec::new();

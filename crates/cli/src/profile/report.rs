@@ -64,8 +64,9 @@ pub struct Report {
 impl Report {
     pub fn new(worker: &Worker, arguments: &Arguments, shared: Calls, all_reduce: Calls) -> Self {
         let &Arguments { dtype, memory, iterations, .. } = arguments;
-        let (ranks, nodes, shape) =
-            (worker.size(), worker.world().node_count(), arguments.shape.clone());
+        let ranks = worker.size();
+        let nodes = worker.world().node_count();
+        let shape = arguments.shape.clone();
         Self {
             format_version: FORMAT_VERSION,
             ranks,

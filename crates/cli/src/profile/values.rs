@@ -50,8 +50,8 @@ impl Inputs {
     }
 
     fn stream<T: Number>(&self, rank: usize) -> impl FnMut() -> T + use<T> {
-        let ([low, high], mut random) =
-            (self.range, Rng::with_seed(self.iteration << 32 | rank as u64));
+        let [low, high] = self.range;
+        let mut random = Rng::with_seed(self.iteration << 32 | rank as u64);
         move || T::narrow(low + (high - low) * random.f64())
     }
 
@@ -82,7 +82,8 @@ impl Inputs {
 
 #[test]
 fn rounding_passes_and_a_wrong_sum_does_not() {
-    let (inputs, mut ranks) = (Inputs::new([-1.0, 1.0], 3, 2), [[0f32; 50]; 2]);
+    let inputs = Inputs::new([-1.0, 1.0], 3, 2);
+    let mut ranks = [[0f32; 50]; 2];
     ranks.iter_mut().enumerate().for_each(|(rank, values)| inputs.fill(rank, values));
     let mut sums: Vec<_> = ranks[0].iter().zip(ranks[1]).map(|(a, b)| a + b).collect();
     inputs.check(&sums).unwrap();

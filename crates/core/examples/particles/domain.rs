@@ -38,7 +38,8 @@ impl<'a> Domain<'a> {
 
     /// The positions of the other ranks' particles that may be within reach of this rank's.
     pub fn ghosts(&self, particles: &[Particle]) -> Result<HostArray<[f64; 3]>> {
-        let (mut copies, owned) = (Vec::new(), self.cells());
+        let mut copies = Vec::new();
+        let owned = self.cells();
         for particle in particles {
             let around = self.space.around(self.space.cell_of(particle.position));
             let beyond =

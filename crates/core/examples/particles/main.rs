@@ -32,14 +32,16 @@ struct Options {
 }
 
 fn main() -> Result<()> {
-    let (options, world) = (Options::parse(), allcomm::init()?);
+    let options = Options::parse();
+    let world = allcomm::init()?;
     let space = Space::new(options.sites.into());
     let domain = Domain::new(&world, space)?;
     let mut particles = space.crystal(domain.cells());
     let first_id = world.exclusive_scan_scalar(particles.len(), Op::Sum)?;
     particles.iter_mut().zip(first_id..).for_each(|(particle, id)| particle.id = id);
 
-    let (mut forces, mut migrations) = (space.forces(&particles, &domain.ghosts(&particles)?), 0);
+    let mut forces = space.forces(&particles, &domain.ghosts(&particles)?);
+    let mut migrations = 0;
     for step in 0..=options.steps {
         if step > 0 {
             // Velocity Verlet.

@@ -64,22 +64,28 @@ impl Backend for Cpu {
 #[with_simd(apply = Arch::new())]
 #[inline(always)]
 fn apply_on<S: Simd>(_simd: S, block: Block, p: &[f64], ap: &mut [f64]) -> f64 {
-    let (dy, dz, mut sums) = (block.shape[2], block.plane_len(), [0.0; LANES]);
+    let dy = block.shape[2];
+    let dz = block.plane_len();
+    let mut sums = [0.0; LANES];
     let len = dz - 2 * (dy + 1);
     for at in block.span().step_by(dz) {
         // Slices of one length free the loop of bounds checks.
         let row = |start: usize| &p[start..][..len];
-        let (centre, out) = (row(at), &mut ap[at..][..len]);
-        let (west, east) = (row(at - 1), row(at + 1));
-        let (south, north) = (row(at - dy), row(at + dy));
-        let (down, up) = (row(at - dz), row(at + dz));
+        let centre = row(at);
+        let out = &mut ap[at..][..len];
+        let west = row(at - 1);
+        let east = row(at + 1);
+        let south = row(at - dy);
+        let north = row(at + dy);
+        let down = row(at - dz);
+        let up = row(at + dz);
         for i in 0..len {
             let around = (west[i] + east[i]) + (south[i] + north[i]) + (down[i] + up[i]);
             out[i] = 6.0 * centre[i] - around;
         }
         out.chunks_exact_mut(dy).for_each(|row| row[dy - 2..].fill(0.0));
-        let ((centre, centre_tail), (out, out_tail)) =
-            (centre.as_chunks::<LANES>(), out.as_chunks::<LANES>());
+        let (centre, centre_tail) = centre.as_chunks::<LANES>();
+        let (out, out_tail) = out.as_chunks::<LANES>();
         let mut add = |p: &[f64], ap: &[f64]| {
             zip(&mut sums, zip(p, ap)).for_each(|(sum, (p, ap))| *sum += p * ap)
         };
@@ -92,7 +98,8 @@ fn apply_on<S: Simd>(_simd: S, block: Block, p: &[f64], ap: &mut [f64]) -> f64 {
 #[with_simd(update_residual = Arch::new())]
 #[inline(always)]
 fn update_residual_on<S: Simd>(_simd: S, alpha: f64, ap: &[f64], r: &mut [f64]) -> f64 {
-    let ((ap, ap_tail), (r, r_tail)) = (ap.as_chunks::<LANES>(), r.as_chunks_mut::<LANES>());
+    let (ap, ap_tail) = ap.as_chunks::<LANES>();
+    let (r, r_tail) = r.as_chunks_mut::<LANES>();
     let mut sums = [0.0; LANES];
     for (ap, r) in zip(ap, r) {
         *r = std::array::from_fn(|lane| r[lane] - alpha * ap[lane]);
@@ -106,6 +113,7 @@ fn update_residual_on<S: Simd>(_simd: S, alpha: f64, ap: &[f64], r: &mut [f64]) 
 #[inline(always)]
 fn advance_on<S: Simd>(_simd: S, alpha: f64, beta: f64, r: &[f64], x: &mut [f64], p: &mut [f64]) {
     for (r, (x, p)) in zip(r, zip(x, p)) {
-        (*x, *p) = (*x + alpha * *p, r + beta * *p);
+        *x = *x + alpha * *p;
+        *p = r + beta * *p;
     }
 }

@@ -71,8 +71,8 @@ impl Gpu {
             [c"apply", c"update_residual", c"advance"]
                 .map(|name| module::get_function(kernels, name.into()))
         };
-        let (stream, blocks) =
-            (device.new_stream()?, block.span().len().div_ceil(POINTS * THREADS).min(BLOCKS));
+        let stream = device.new_stream()?;
+        let blocks = block.span().len().div_ceil(POINTS * THREADS).min(BLOCKS);
         let parts = DeviceArray::zeros(&stream, blocks + 1)?;
         Ok(Self {
             block,
@@ -100,7 +100,8 @@ impl Gpu {
         assert!(arrays.iter().all(is_field), "not fields of this block");
         let Range { start, end } = self.block.span();
         let mut all = [&[argument(&start), argument(&end)][..], &arguments].concat();
-        let (grid, block) = ((self.parts.len() as u32 - 1, 1, 1), (THREADS as u32, 1, 1));
+        let grid = (self.parts.len() as u32 - 1, 1, 1);
+        let block = (THREADS as u32, 1, 1);
         // SAFETY: the caller's promise, and a field has a plane on each side of the span.
         Ok(unsafe { launch_kernel(kernel, grid, block, 0, self.stream.as_raw().cast(), &mut all) }?)
     }
@@ -112,8 +113,10 @@ impl Gpu {
     }
 
     pub fn enqueue_apply(&mut self, p: &Array, ap: &mut Array, p_ap: DeviceViewMut<f64>) -> Result {
-        let ([_, rows, row], sum) = (self.block.shape.map(|len| len as u32), self.sum(p_ap));
-        let (from, to) = (p.as_ptr(), ap.as_mut_ptr());
+        let [_, rows, row] = self.block.shape.map(|len| len as u32);
+        let sum = self.sum(p_ap);
+        let from = p.as_ptr();
+        let to = ap.as_mut_ptr();
         let arguments =
             [argument(&rows), argument(&row), argument(&from), argument(&to), argument(&sum)];
         // SAFETY: they are those of `apply`.
@@ -127,7 +130,9 @@ impl Gpu {
         r: &mut Array,
         rr: DeviceViewMut<f64>,
     ) -> Result {
-        let (from, to, sum) = (ap.as_ptr(), r.as_mut_ptr(), self.sum(rr));
+        let from = ap.as_ptr();
+        let to = r.as_mut_ptr();
+        let sum = self.sum(rr);
         let arguments = [argument(&alpha), argument(&from), argument(&to), argument(&sum)];
         // SAFETY: they are those of `update_residual`.
         unsafe { self.launch(self.update_residual, &[ap, r], arguments) }
@@ -140,7 +145,8 @@ impl Gpu {
         x: &mut Array,
         p: &mut Array,
     ) -> Result {
-        let (from, [x_to, p_to]) = (r.as_ptr(), [x.as_mut_ptr(), p.as_mut_ptr()]);
+        let from = r.as_ptr();
+        let [x_to, p_to] = [x.as_mut_ptr(), p.as_mut_ptr()];
         let arguments =
             [argument(&alpha), argument(&beta), argument(&from), argument(&x_to), argument(&p_to)];
         // SAFETY: they are those of `advance`.

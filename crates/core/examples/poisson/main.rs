@@ -71,12 +71,14 @@ fn run(world: &Communicator, options: &Options) -> Result {
     let grid = Grid::new(world, [n; 3], [false; 3])?;
     let block = Block::new(n, grid.owned());
     if world.rank() == 0 {
-        let ([a, b, c], place) = (grid.ranks(), if options.device { "GPU" } else { "CPU" });
+        let [a, b, c] = grid.ranks();
+        let place = if options.device { "GPU" } else { "CPU" };
         println!("grid: {n} x {n} x {n}");
         println!("ranks: {}, on the {place}, as {a} x {b} x {c}", world.size());
     }
 
-    let (rhs, exact) = (problem::right_hand_side(block), options.exact);
+    let rhs = problem::right_hand_side(block);
+    let exact = options.exact;
     let solution = match options.device.then(|| Gpu::new(block, &world.device()?)).transpose()? {
         None => solver::solve(world, &grid, &mut Cpu::new(block), &rhs, exact)?,
         // An exact sum is made on the host.

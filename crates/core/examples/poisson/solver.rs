@@ -39,8 +39,10 @@ pub fn solve<B: Backend>(
     exact: bool,
 ) -> Result<Solution> {
     let mut halo = grid.halo::<f64>(1, Stencil::Star)?;
-    let (mut x, mut ap) = (backend.zeros(rhs.len())?, backend.zeros(rhs.len())?);
-    let (mut r, mut p) = (backend.upload(rhs)?, backend.upload(rhs)?);
+    let mut x = backend.zeros(rhs.len())?;
+    let mut ap = backend.zeros(rhs.len())?;
+    let mut r = backend.upload(rhs)?;
+    let mut p = backend.upload(rhs)?;
     // u · v over the whole grid: the only arithmetic whose rounding can depend on the number of ranks.
     let dot = |own_part: f64, u: &B::Array, v: &B::Array| match exact {
         true => world.exact_dot(u, v),
@@ -50,9 +52,12 @@ pub fn solve<B: Backend>(
     // The first exchange of device arrays sets their route up, so it comes before the clock starts.
     halo.exchange(&mut p)?;
     let first_rr = dot(backend.update_residual(0.0, &ap, &mut r)?, &r, &r)?;
-    let (mut rr, mut residuals, mut communication) = (first_rr, Vec::new(), Duration::ZERO);
+    let mut rr = first_rr;
+    let mut residuals = Vec::new();
+    let mut communication = Duration::ZERO;
 
-    let (limit, start) = (most_iterations(grid), Instant::now());
+    let limit = most_iterations(grid);
+    let start = Instant::now();
     while residuals.len() < limit {
         let own_part = backend.apply(&p, &mut ap)?;
         let alpha = rr / timed(&mut communication, || dot(own_part, &p, &ap))?;

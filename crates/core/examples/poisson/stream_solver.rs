@@ -47,10 +47,14 @@ impl Solver<'_> {
 
 /// Solves Ax = `rhs`, starting from zero. All ranks call it together.
 pub fn solve(world: &Communicator, grid: &Grid<3>, gpu: Gpu, rhs: &[f64]) -> Result<Solution> {
-    let (stream, halo) = (gpu.stream.clone(), grid.halo(1, Stencil::Star)?);
-    let (zeros, copy) =
-        (|len| DeviceArray::zeros(&stream, len), || DeviceArray::from_slice(&stream, rhs));
-    let (x, ap, p_ap, rr) = (zeros(rhs.len())?, zeros(rhs.len())?, zeros(1)?, zeros(BATCH)?);
+    let stream = gpu.stream.clone();
+    let halo = grid.halo(1, Stencil::Star)?;
+    let zeros = |len| DeviceArray::zeros(&stream, len);
+    let copy = || DeviceArray::from_slice(&stream, rhs);
+    let x = zeros(rhs.len())?;
+    let ap = zeros(rhs.len())?;
+    let p_ap = zeros(1)?;
+    let rr = zeros(BATCH)?;
     let mut solver = Solver { world, gpu, halo, x, r: copy()?, p: copy()?, ap, p_ap, rr };
 
     // The first calls set the route up, so they come before the clock starts.
@@ -65,7 +69,9 @@ pub fn solve(world: &Communicator, grid: &Grid<3>, gpu: Gpu, rhs: &[f64]) -> Res
         graph => Some(graph?),
     };
 
-    let (mut residuals, limit, start) = (Vec::new(), most_iterations(grid), Instant::now());
+    let mut residuals = Vec::new();
+    let limit = most_iterations(grid);
+    let start = Instant::now();
     while residuals.len() < limit {
         match &graph {
             Some(graph) => graph.launch()?,

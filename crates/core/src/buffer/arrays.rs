@@ -21,7 +21,8 @@ impl<T: Plain> OnDevice<T> for DeviceViewMut<'_, T> {}
 impl<T: Plain, B: OnDevice<T>> OnDevice<T> for &mut B {}
 
 fn of_view<T: Plain>(view: DeviceView<'_, T>) -> Raw<'_> {
-    let (ordinal, stream) = (view.stream().device().ordinal(), view.stream().raw());
+    let ordinal = view.stream().device().ordinal();
+    let stream = view.stream().raw();
     Raw::flat(view.address(), view.len(), Place::Device { ordinal, stream })
 }
 

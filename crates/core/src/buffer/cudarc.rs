@@ -74,7 +74,8 @@ macro_rules! writable {
             }
 
             fn raw_mut(&mut self) -> Raw<'_> {
-                let (stream, len) = (DeviceSlice::stream(self).clone(), self.len());
+                let stream = DeviceSlice::stream(self).clone();
+                let len = self.len();
                 let (address, guard) = self.device_ptr_mut(&stream);
                 forget(guard);
                 Raw::flat(address as *const T, len, place(&stream))

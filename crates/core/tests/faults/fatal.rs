@@ -54,7 +54,8 @@ const AT_ONCE: Duration = Duration::from_secs(3);
 
 /// Makes a call that should fail, and reports it. The error goes no further.
 pub fn call(rank: Rank) {
-    let (me, start) = (rank.world.rank(), Instant::now());
+    let me = rank.world.rank();
+    let start = Instant::now();
     let Effect { result, value } = rank.make(rank.stage.call(LENGTHS[1]));
     let Err(error) = result else { return say(&format!("rank {me} got a result")) };
     if error.kind() != ErrorKind::Timeout && start.elapsed() > AT_ONCE {
@@ -62,7 +63,9 @@ pub fn call(rank: Rank) {
     }
     let later = rank.world.barrier().err().filter(|later| later.kind() == error.kind());
     let ended = later.is_some_and(|later| later.to_string().contains("no longer works"));
-    let (kind, blamed, untouched) = (error.kind(), error.ranks(), value == Some(UNTOUCHED));
+    let kind = error.kind();
+    let blamed = error.ranks();
+    let untouched = value == Some(UNTOUCHED);
     say(&format!("rank {me} got {kind:?} {blamed:?} untouched={untouched} ended={ended}: {error}"));
 }
 
@@ -127,7 +130,8 @@ impl Fault {
     }
 
     fn judge(self, stage: Stage, outcome: &Outcome) {
-        let (output, culprit) = (outcome.output(), self.culprit);
+        let output = outcome.output();
+        let culprit = self.culprit;
         let began = after("fault at ", &output).next().expect("the job never got to the fault");
         let took = now() - began.parse::<f64>().unwrap();
         assert!(took < self.ends_within, "the job ended {took:.1} s after the fault");

@@ -8,7 +8,8 @@ use crate::stage::{Call, Effect, LENGTHS, Rank, UNTOUCHED};
 
 /// The others' call, the odd rank's, and what the error says.
 fn table(usual: Call) -> Vec<(Call, Call, Vec<String>)> {
-    let (len, to) = (usual.len, |collective| Call { collective, ..usual });
+    let len = usual.len;
+    let to = |collective| Call { collective, ..usual };
     let counts = |odd: usize| format!("passed {odd} x u32|passed {len} x u32|same count");
     let long = LENGTHS[2] + 2;
     let rows = [
@@ -32,7 +33,8 @@ fn table(usual: Call) -> Vec<(Call, Call, Vec<String>)> {
 
 /// Runs the table, with each rank in turn as the odd one.
 pub fn every_kind(rank: &Rank) {
-    let (me, size) = (rank.world.rank(), rank.world.size());
+    let me = rank.world.rank();
+    let size = rank.world.size();
     for len in LENGTHS {
         for (row, (usual, odd, words)) in table(rank.stage.call(len)).into_iter().enumerate() {
             // Of two ranks, the second counts as the odd one.

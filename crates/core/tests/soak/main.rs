@@ -50,7 +50,8 @@ fn dawdle(random: &mut Rng) {
 fn soak(world: &Communicator, memory: impl Memory, route: Route, chunk: Option<usize>, calls: u64) {
     return_long_buffers_when_freed();
     let calls = if mpi_crawls(world.size()) { calls.min(CRAWLING_CALLS) } else { calls };
-    let (dealer, start) = (Dealer::new(world, &memory, chunk), Instant::now());
+    let dealer = Dealer::new(world, &memory, chunk);
+    let start = Instant::now();
     let mut delays = Rng::with_seed(world.rank() as u64);
     let mut refusals_in = |numbers: std::ops::Range<u64>| {
         numbers
@@ -58,8 +59,10 @@ fn soak(world: &Communicator, memory: impl Memory, route: Route, chunk: Option<u
             .filter(|&number| dealer.play(number).is_err())
             .count()
     };
-    let (early, before) = (refusals_in(0..calls / 4), footprint());
-    let (late, after) = (refusals_in(calls / 4..calls), footprint());
+    let early = refusals_in(0..calls / 4);
+    let before = footprint();
+    let late = refusals_in(calls / 4..calls);
+    let after = footprint();
 
     let figures = format!(
         "soak: {route}, chunk {chunk:?}, rank {} of {}: {calls} calls, {} refused, {:.1?}, \

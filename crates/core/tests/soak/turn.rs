@@ -93,13 +93,16 @@ fn player<'a, T: Number, M: Memory>(
     memory: &'a M,
     chunk: Option<usize>,
 ) -> Player<'a> {
-    let (rank, size, table) = (world.rank(), world.size(), calls::table::<T, M>());
+    let rank = world.rank();
+    let size = world.size();
+    let table = calls::table::<T, M>();
     let mut random = Rng::with_seed(0);
     let pool: Vec<_> =
         (0..2 * STARTS + LONGEST / size_of::<T>()).map(|_| T::draw(&mut random)).collect();
     Box::new(move |mut deal| {
         let (name, row) = table[deal.random.usize(..table.len())];
-        let (pool, start) = (&pool[..], deal.random.usize(..STARTS));
+        let pool = &pool[..];
+        let start = deal.random.usize(..STARTS);
         let mut turn =
             Turn { world, rank, size, memory, chunk, pool, start, name, deal, struck: None };
         let outcome = row(&mut turn);
@@ -224,7 +227,8 @@ impl<'a, T: Number, M: Memory> Turn<'a, T, M> {
     ) -> Result<()> {
         let mut buffer = self.memory.store(before);
         let outcome = self.call(|world| call(world, &mut buffer));
-        let (after, expected) = (M::load(buffer), if outcome.is_ok() { result } else { before });
+        let after = M::load(buffer);
+        let expected = if outcome.is_ok() { result } else { before };
         assert!(after == expected, "{self}: the buffer is wrong after {outcome:?}");
         outcome
     }
@@ -236,7 +240,8 @@ impl<'a, T: Number, M: Memory> Turn<'a, T, M> {
         result: &[T],
         call: impl FnOnce(&Communicator, &M::Array<T>, &mut M::Array<T>) -> Result<()>,
     ) -> Result<()> {
-        let (src, len) = (self.memory.store(source), result.len());
+        let src = self.memory.store(source);
+        let len = result.len();
         let len = len + usize::from(self.commits(LongResult));
         let outcome = self.in_place(&self.noise(len), result, |world, dst| call(world, &src, dst));
         assert!(M::load(src) == source, "{self}: the source changed");

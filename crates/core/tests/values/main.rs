@@ -33,7 +33,8 @@ fn task(rank: usize) -> Task {
 #[test]
 fn values_of_different_lengths_arrive_whole() {
     on_threads_and_processes(3, |world| {
-        let (rank, all) = (world.rank(), Vec::from_iter((0..3).map(task)));
+        let rank = world.rank();
+        let all = Vec::from_iter((0..3).map(task));
         assert_eq!(world.all_gather_value(&all[rank]).unwrap(), all);
         assert_eq!(world.gather_value(&all[rank], 2).unwrap(), (rank == 2).then(|| all.clone()));
         assert_eq!(world.broadcast_value(Some(&all[rank]), 1).unwrap(), all[1]);

@@ -47,7 +47,8 @@ pub(crate) fn count() -> Result<usize> {
 }
 
 fn start() -> Result<usize> {
-    let (api, mut count) = (load()?, 0);
+    let api = load()?;
+    let mut count = 0;
     // SAFETY: any thread may start the driver, and `count` can be written.
     unsafe { call!(api, cuInit(0)).and_then(|()| call!(api, cuDeviceGetCount(&mut count))) }
         .map_err(|error| unavailable(&format!("libcuda.so.1 found no usable GPU: {error}")))?;
@@ -61,8 +62,12 @@ fn unsigned(byte: c_char) -> u8 {
 
 /// Retains the primary context of a GPU that [`count`] has counted.
 pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Driver>> {
-    let (api, mut device, mut version, mut context) = (load()?, 0, 0, ptr::null_mut());
-    let (mut name, mut uuid) = ([0 as c_char; 256], sys::CUuuid { bytes: [0; 16] });
+    let api = load()?;
+    let mut device = 0;
+    let mut version = 0;
+    let mut context = ptr::null_mut();
+    let mut name = [0 as c_char; 256];
+    let mut uuid = sys::CUuuid { bytes: [0; 16] };
     // SAFETY: the driver is initialised, each output can be written, and the name keeps a final NUL.
     let name = unsafe {
         call!(api, cuDeviceGet(&mut device, ordinal as i32))?;
@@ -72,7 +77,8 @@ pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Driver>> {
         call!(api, cuDevicePrimaryCtxRetain(&mut context, device))?;
         CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned()
     };
-    let (uuid, version) = (uuid.bytes.map(unsigned), version as u32);
+    let uuid = uuid.bytes.map(unsigned);
+    let version = version as u32;
     let identity =
         Identity { ordinal, uuid, name, cuda_version: (version / 1000, version % 1000 / 10) };
     Ok(Arc::new(Cuda { api, identity, context, kernels: OnceLock::new(), anchor: OnceLock::new() }))
@@ -208,7 +214,9 @@ impl Driver for Cuda {
 
     fn other_contexts(&self) -> Vec<usize> {
         let is_active = |&ordinal: &usize| {
-            let (mut device, mut flags, mut active) = (0, 0, 0);
+            let mut device = 0;
+            let mut flags = 0;
+            let mut active = 0;
             // SAFETY: the driver is initialised, and a call that fails leaves `active` at 0.
             unsafe {
                 self.api.cuDeviceGet(&mut device, ordinal as i32);
@@ -230,7 +238,8 @@ impl Driver for Cuda {
     }
 
     fn allocate(&self, bytes: usize) -> Result<*mut u8> {
-        let (mut address, ordinal) = (0, self.identity.ordinal);
+        let mut address = 0;
+        let ordinal = self.identity.ordinal;
         bound!(self, cuMemAlloc_v2(&mut address, bytes)).map_err(|error| {
             error.during(format!("allocating {} on GPU {ordinal}", Bytes(bytes)))
         })?;
@@ -251,7 +260,9 @@ impl Driver for Cuda {
     fn import(&self, handle: &IpcHandle) -> Result<(*mut u8, usize)> {
         let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as c_char) };
         let flags = sys::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
-        let (mut address, mut start, mut size) = (0, 0, 0);
+        let mut address = 0;
+        let mut start = 0;
+        let mut size = 0;
         bound!(self, cuIpcOpenMemHandle_v2(&mut address, handle, flags))?;
         // SAFETY: it was just mapped, and is used no more.
         let close = |_: &Error| unsafe { self.close_import(address as *mut u8) };
@@ -281,7 +292,9 @@ impl Driver for Cuda {
     }
 
     fn enable_peer(&self, ordinal: usize) -> Result<()> {
-        let (mut device, mut peer, _current) = (0, ptr::null_mut(), Current::new(self)?);
+        let mut device = 0;
+        let mut peer = ptr::null_mut();
+        let _current = Current::new(self)?;
         bound!(self, cuDeviceGet(&mut device, ordinal as i32))?;
         bound!(self, cuDevicePrimaryCtxRetain(&mut peer, device))?;
         // SAFETY: this context is current, and the other is retained for good.
@@ -292,7 +305,8 @@ impl Driver for Cuda {
     }
 
     fn create_stream(&self) -> Result<RawStream> {
-        let (mut stream, flags) = (ptr::null_mut(), sys::CU_STREAM_NON_BLOCKING);
+        let mut stream = ptr::null_mut();
+        let flags = sys::CU_STREAM_NON_BLOCKING;
         bound!(self, cuStreamCreate(&mut stream, flags))?;
         Ok(RawStream(stream as usize))
     }
@@ -323,7 +337,8 @@ impl Driver for Cuda {
     }
 
     fn create_event(&self) -> Result<RawEvent> {
-        let (mut event, flags) = (ptr::null_mut(), sys::CU_EVENT_DISABLE_TIMING);
+        let mut event = ptr::null_mut();
+        let flags = sys::CU_EVENT_DISABLE_TIMING;
         bound!(self, cuEventCreate(&mut event, flags))?;
         Ok(RawEvent(event as usize))
     }

@@ -25,7 +25,8 @@ pub(super) unsafe fn signal(api: &sys::Cuda, flags: &[Flag], stream: RawStream) 
             operation.writeValue.address = address as _;
             operation.writeValue.__bindgen_anon_1.value = value;
         }
-        let (stream, count) = (stream.0 as _, flags.len() as u32);
+        let stream = stream.0 as _;
+        let count = flags.len() as u32;
         // SAFETY: the caller's promise, and so many operations have been filled in.
         unsafe { call!(api, cuStreamBatchMemOp_v2(stream, count, batch.as_mut_ptr(), 0)) }
     })

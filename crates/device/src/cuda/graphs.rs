@@ -15,8 +15,11 @@ pub(super) unsafe fn capture_of(
     api: &sys::Cuda,
     stream: RawStream,
 ) -> Result<Option<(u64, sys::CUgraph)>> {
-    let (mut status, mut id, mut graph) = (sys::CU_STREAM_CAPTURE_STATUS_NONE, 0, ptr::null_mut());
-    let (nodes, count) = (ptr::null_mut(), ptr::null_mut());
+    let mut status = sys::CU_STREAM_CAPTURE_STATUS_NONE;
+    let mut id = 0;
+    let mut graph = ptr::null_mut();
+    let nodes = ptr::null_mut();
+    let count = ptr::null_mut();
     // SAFETY: the caller's promise, and the outputs can be written or are optional.
     unsafe {
         call!(
@@ -45,7 +48,8 @@ pub(super) unsafe fn attach(api: &sys::Cuda, stream: RawStream, object: Attached
         let free = move || drop(unsafe { Box::from_raw(address as *mut Attached) });
         drop(thread::Builder::new().name("allcomm-release".into()).spawn(free));
     }
-    let (object, mut handle) = (Box::into_raw(Box::new(object)).cast(), ptr::null_mut());
+    let object = Box::into_raw(Box::new(object)).cast();
+    let mut handle = ptr::null_mut();
     let is_unordered = sys::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
     // SAFETY: the caller's promise. The graph takes over the only reference, and a failure leaks it.
     unsafe {
@@ -57,7 +61,8 @@ pub(super) unsafe fn attach(api: &sys::Cuda, stream: RawStream, object: Attached
 
 /// Ends the capture. The graph is uploaded now, so that its first launch is as quick as the others.
 pub(super) unsafe fn finish(api: &sys::Cuda, stream: RawStream) -> Result<RawGraph> {
-    let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
+    let mut graph = ptr::null_mut();
+    let mut executable = ptr::null_mut();
     // SAFETY: the caller's promise, and each handle is used only between its making and its destruction.
     unsafe {
         call!(api, cuStreamEndCapture(stream.0 as _, &mut graph))?;

@@ -150,8 +150,10 @@ impl Kernels {
             return Ok(());
         }
         let [blocks, rows, threads] = [blocks, rows, threads].map(|count| count as u32);
-        let (mut arguments, stream) = ([argument.cast_mut().cast()], stream.0 as _);
-        let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
+        let mut arguments = [argument.cast_mut().cast()];
+        let stream = stream.0 as _;
+        let arguments = arguments.as_mut_ptr();
+        let extra = ptr::null_mut();
         // SAFETY: each kernel gets its own argument, which the launch only copies, and the caller vouches for that.
         unsafe {
             call!(

@@ -126,7 +126,8 @@ impl Tensor {
     /// A `DLManagedTensorVersioned`, whose new owner must call its deleter once.
     pub fn into_versioned(self) -> *mut c_void {
         let flags = if self.is_read_only { abi::READ_ONLY } else { 0 };
-        let (version, context) = (abi::VERSION, ptr::null_mut());
+        let version = abi::VERSION;
+        let context = ptr::null_mut();
         self.export(|tensor| Versioned { version, context, deleter: Some(delete), flags, tensor })
     }
 

@@ -65,9 +65,10 @@ impl Tensor {
         layout: Layout,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        let (shape, strides) =
-            (layout.shape().to_vec(), Some(dense_strides(layout.shape(), layout.order())));
-        let (address, element) = (address as usize, T::TYPE);
+        let shape = layout.shape().to_vec();
+        let strides = Some(dense_strides(layout.shape(), layout.order()));
+        let address = address as usize;
+        let element = T::TYPE;
         Self {
             address,
             location,
@@ -214,7 +215,8 @@ impl Tensor {
     /// the array until [`reshape`](DeviceArray::reshape) has named it.
     pub fn into_device_array<T: Element>(self, stream: &Stream) -> Result<DeviceArray<T>> {
         self.expect_writable()?;
-        let (layout, ordinal) = (self.layout_of::<T>()?, self.ordinal()?);
+        let layout = self.layout_of::<T>()?;
+        let ordinal = self.ordinal()?;
         let is_order_guessed = self.known_order()?.is_none();
         let address = self.address as *mut u8;
         // SAFETY: the elements are writable and on that GPU, and the tensor that keeps them becomes the owner.

@@ -83,11 +83,15 @@ impl Heap {
     pub fn new(device: &Device, size: PoolSize, is_pinned: bool) -> Result<Self> {
         let PoolSize { initial, maximum } = size;
         if initial > maximum {
-            let (initial, maximum) = (Bytes(initial), Bytes(maximum));
+            let initial = Bytes(initial);
+            let maximum = Bytes(maximum);
             let message = format!("a pool can't start at {initial}, past its maximum of {maximum}");
             return Err(Error::invalid(message));
         }
-        let (device, slabs, common, caches) = (device.clone(), vec![], FreeList::default(), vec![]);
+        let device = device.clone();
+        let slabs = vec![];
+        let common = FreeList::default();
+        let caches = vec![];
         // A request of exactly the maximum must fit.
         let maximum = maximum.min(isize::MAX as usize).next_multiple_of(ALIGNMENT);
         let mut heap = Self { device, is_pinned, maximum, slabs, reserved: 0, common, caches };
@@ -126,7 +130,8 @@ impl Heap {
         }
         if let Some(stream) = stream.filter(|stream| !stream.is_captured()) {
             self.caches.iter().try_for_each(|cache| cache.precede(Some(stream)))?;
-            let (own, mut all) = (self.cache(stream)?, std::mem::take(&mut self.common));
+            let own = self.cache(stream)?;
+            let mut all = std::mem::take(&mut self.common);
             self.caches.iter_mut().for_each(|cache| all.absorb(&mut cache.free));
             let run = all.take(len);
             self.caches[own].free = all;
@@ -165,7 +170,8 @@ impl Heap {
 
     #[cold]
     fn exhausted(&self, size: usize) -> Error {
-        let (held, maximum) = (self.reserved, self.maximum);
+        let held = self.reserved;
+        let maximum = self.maximum;
         let message = format!(
             "can't allocate {size} bytes from a pool that holds {held} bytes, and may hold {maximum}"
         );

@@ -50,13 +50,16 @@ impl Pool {
     }
 
     fn around(device: &Device, heap: Heap) -> Self {
-        let (device, heap) = (device.clone(), Arc::new(Mutex::new(heap)));
+        let device = device.clone();
+        let heap = Arc::new(Mutex::new(heap));
         Self(Arc::new(Scope { device, heap, stats: Mutex::default(), outer: None }))
     }
 
     /// The same memory, with statistics of its own. What is allocated through it counts here too.
     pub fn scope(&self) -> Self {
-        let (device, heap, stats) = (self.0.device.clone(), self.0.heap.clone(), Mutex::default());
+        let device = self.0.device.clone();
+        let heap = self.0.heap.clone();
+        let stats = Mutex::default();
         Self(Arc::new(Scope { device, heap, stats, outer: Some(self.clone()) }))
     }
 

@@ -31,7 +31,8 @@ macro_rules! on_the_host {
     ($([$($generics:tt)*] $type:ty),*) => {$(
         impl<T: Element, $($generics)*> Source for $type {
             fn bytes(&self) -> Result<Part<'_>> {
-                let (address, len) = (self.as_ptr().cast(), size_of_val(&self[..]));
+                let address = self.as_ptr().cast();
+                let len = size_of_val(&self[..]);
                 Ok(Part { address, len, location: Location::Host, stream: None })
             }
         }
@@ -51,7 +52,8 @@ fn expect_c_order(layout: &Layout) -> Result<()> {
 
 impl<T: Element> Source for HostArray<T> {
     fn bytes(&self) -> Result<Part<'_>> {
-        let (address, len) = (self.as_ptr().cast(), size_of_val(&self[..]));
+        let address = self.as_ptr().cast();
+        let len = size_of_val(&self[..]);
         expect_c_order(self.layout()).map(|()| Part {
             address,
             len,
@@ -66,8 +68,9 @@ fn of_view<T: Element>(view: DeviceView<'_, T>) -> Result<Part<'_>> {
     if !view.stream().is_captured() {
         view.stream().synchronize()?;
     }
-    let (address, len, stream) =
-        (view.address().cast(), view.len() * size_of::<T>(), view.stream());
+    let address = view.address().cast();
+    let len = view.len() * size_of::<T>();
+    let stream = view.stream();
     Ok(Part {
         address,
         len,

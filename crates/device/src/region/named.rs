@@ -151,7 +151,8 @@ impl Region {
 
     /// The address of `len` bytes from `offset` on, if the region has them.
     fn locate(&self, offset: usize, len: usize) -> Result<*mut u8> {
-        let (name, size) = (self.name(), self.size());
+        let name = self.name();
+        let size = self.size();
         if offset.checked_add(len).is_none_or(|end| end > size) {
             return Err(Error::invalid(format!(
                 "region {name:?}: {len} bytes from {offset} on pass its end, at {size}"
@@ -169,8 +170,8 @@ impl Region {
     pub fn fill(&self, offset: usize, parts: &[&dyn Contents]) -> Result<usize> {
         let parts: Vec<_> = parts.iter().map(|part| part.bytes()).collect::<Result<_>>()?;
         let total = parts.iter().fold(0usize, |total, part| total.saturating_add(part.len));
-        let (mut dst, here) =
-            (self.locate(offset, total)?, Location::Device(self.device().ordinal()));
+        let mut dst = self.locate(offset, total)?;
+        let here = Location::Device(self.device().ordinal());
         for (index, part) in parts.iter().enumerate() {
             let overlaps = part.address < dst.wrapping_add(total)
                 && dst.cast_const() < part.address.wrapping_add(part.len);
@@ -209,7 +210,8 @@ impl Region {
     ) -> Result<HostArray<T>> {
         let layout = layout.into();
         let bytes = layout.bytes(T::TYPE)?;
-        let (src, mut array) = (self.locate(offset, bytes)?, HostArray::<T>::zeros(layout)?);
+        let src = self.locate(offset, bytes)?;
+        let mut array = HostArray::<T>::zeros(layout)?;
         // SAFETY: both hold that many bytes, and any bits are a `T`.
         unsafe { self.0.stream.copy_now(Direction::Down, src, array.as_mut_ptr().cast(), bytes) }?;
         Ok(array)

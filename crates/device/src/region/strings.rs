@@ -29,7 +29,8 @@ pub(super) fn decode(
     available: usize,
     mut fetch: impl FnMut(usize, usize) -> Result<Vec<u8>>,
 ) -> Result<Vec<Vec<u8>>> {
-    let (mut fetched, mut at) = (Vec::new(), 0);
+    let mut fetched = Vec::new();
+    let mut at = 0;
     let mut next = |index: usize, len: usize| {
         let left = available - at;
         if len > left {

@@ -73,7 +73,8 @@ pub(crate) unsafe fn fold(
     scratch: *mut u8,
     scratch_len: usize,
 ) -> Result<()> {
-    let (me, stride) = (plan.rank, scratch_len / plan.size);
+    let me = plan.rank;
+    let stride = scratch_len / plan.size;
     let place = |from: usize| scratch.wrapping_add(from * stride);
     for window in plan.windows(if plan.pattern.personal { stride } else { scratch_len }) {
         let piece = |owner| plan.folded_by(owner, window);
@@ -100,7 +101,8 @@ pub(crate) unsafe fn fold(
                 wire.fold(reduction, plan.size, scratch, stride, result, mine.len)?;
             } else {
                 for ranks in reduction.prefix_folds(plan.operands(plan.size - 1)) {
-                    let (first, last) = (place(ranks.start), place(ranks.end - 1));
+                    let first = place(ranks.start);
+                    let last = place(ranks.end - 1);
                     wire.fold(reduction, ranks.len(), first, stride, last, mine.len)?;
                 }
                 plan.receives().then(|| wire.copy(result_of(me), result, mine.len)).transpose()?;

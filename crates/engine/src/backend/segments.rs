@@ -31,7 +31,8 @@ pub(super) fn share_among_all_threads<T: Send + Sync + 'static>(
 ) -> Result<Option<Arc<T>>> {
     let Some(fabric) = team.comm().fabric() else { return Ok(None) };
     let key = digest((team.comm().context, team.history.number(), purpose));
-    let (value, all_have_it) = (fabric.share(key, make), team.first(None::<u8>));
+    let value = fabric.share(key, make);
+    let all_have_it = team.first(None::<u8>);
     fabric.forget(key);
     all_have_it.map(|_| Some(value))
 }
@@ -101,8 +102,8 @@ pub(crate) fn set_up_rings(team: Team) -> Outcome<()> {
 
 /// So many `bytes` of zeros for this rank's own array. If it `is_shared`, the node's other ranks map them too.
 pub(crate) fn allocate_share(team: Team, bytes: usize, is_shared: bool) -> Outcome<Share> {
-    let (wishes, topology) =
-        (team.all_gather([bytes as u64, process_token()])?, &team.member.topology);
+    let wishes = team.all_gather([bytes as u64, process_token()])?;
+    let topology = &team.member.topology;
     let (sizes, members): (Vec<_>, _) = topology
         .node_ranks()
         .iter()

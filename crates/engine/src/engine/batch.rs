@@ -43,8 +43,8 @@ impl Batch {
         (rank, size): (usize, usize),
     ) -> (Self, Call, Result<Work<'static>>) {
         let mut batch = Self { element, arrays: Vec::new(), layouts: Vec::new() };
-        let (collective, dst) =
-            (Collective::AllReduceMany, Raw::flat::<u8>(std::ptr::null(), 0, Place::Host));
+        let collective = Collective::AllReduceMany;
+        let dst = Raw::flat::<u8>(std::ptr::null(), 0, Place::Host);
         let all = Arguments { collective, element, op: Some(op), root: None, src: None, dst };
         let mut call = all.call();
         let work = batch.add(arrays).and_then(|(len, place)| {
@@ -61,7 +61,8 @@ impl Batch {
         arrays: impl ExactSizeIterator<Item = Raw<'a>>,
     ) -> Result<(usize, Place)> {
         self.arrays = fallible::with_capacity(arrays.len())?;
-        let (mut total, mut first) = (0usize, None);
+        let mut total = 0usize;
+        let mut first = None;
         for (index, raw) in arrays.enumerate() {
             let (place, strided) = match raw.place {
                 Place::Unusable(_) => return Err(raw.place.unusable()),
@@ -127,7 +128,8 @@ impl Batch {
     ) -> Result<()> {
         let size = self.element.size();
         let pieces = self.arrays.iter().scan(packed, |next, array| {
-            let (bytes, own) = (array.len * size, array.address);
+            let bytes = array.len * size;
+            let own = array.address;
             let packed = std::mem::replace(next, next.wrapping_add(bytes));
             let (src, dst) = if PACKS { (own, packed) } else { (packed, own) };
             Some(Piece { src, dst, bytes })

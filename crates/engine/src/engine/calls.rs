@@ -61,7 +61,8 @@ pub(crate) struct Engine {
 impl Engine {
     pub fn new(member: Arc<Member>) -> Self {
         let host = Host::new(member.comm());
-        let (history, stats) = (History::new(), Stats::default());
+        let history = History::new();
+        let stats = Stats::default();
         Self {
             member,
             host,
@@ -256,7 +257,8 @@ impl Engine {
         call: &Call,
         work: Result<Work<'a>>,
     ) -> Outcome<(Route, Plan<'a>)> {
-        let (mut call, mut capture) = (*call, None);
+        let mut call = *call;
+        let mut capture = None;
         let work = work.and_then(|work| {
             if let Some(arrays) = work.device {
                 capture = device::prepare(self.devices.as_ref(), &self.member, arrays)?;
@@ -293,10 +295,8 @@ impl Engine {
         if !self.host.checks() {
             return Ok(local?);
         }
-        let (call, plan) = (
-            Call { failed: local.is_err(), ..*call },
-            Plan::empty(self.comm().rank, self.comm().size()),
-        );
+        let call = Call { failed: local.is_err(), ..*call };
+        let plan = Plan::empty(self.comm().rank, self.comm().size());
         self.on_host(&call, &plan, local.as_ref().map(drop).map_err(Error::clone), note)?;
         // If all ranks fail, their headers are equal, and each has its own error to report.
         local.map_err(Stop::Refused)
@@ -357,7 +357,8 @@ impl Engine {
             _ => call,
         };
         let calls = team.all_gather(Spelled::of(call))?.into_iter().map(Spelled::call);
-        let (calls, call) = (Vec::from_iter(calls.map(waiting)), &waiting(*call));
+        let calls = Vec::from_iter(calls.map(waiting));
+        let call = &waiting(*call);
         if calls.iter().all(|other| other == call) {
             self.is_mixed = true;
             return Ok(self.host.choice().map_or(Route::Mpi, |choice| choice.route));
@@ -372,7 +373,8 @@ impl Engine {
         }
         let only_digests =
             calls.iter().all(|other| Call { digest: call.digest, ..*other } == *call);
-        let (note, mut notes) = (note.to_string(), Notes::new());
+        let note = note.to_string();
+        let mut notes = Notes::new();
         while only_digests && notes.len() < MAX_NOTES {
             let unknown = Some(note.as_str()).filter(|_| !notes.contains_key(&call.digest));
             let Some((rank, note)) = team.first_text(unknown)? else { break };
@@ -395,7 +397,8 @@ impl Engine {
     /// Collective, inside an agreed call, after the host's set-up.
     pub fn set_up_devices(&mut self) -> Outcome<&Devices> {
         if self.devices.is_none() {
-            let (_timer, team) = (Timer::of(Phase::SetUp), self.team());
+            let _timer = Timer::of(Phase::SetUp);
+            let team = self.team();
             let device = team.confirm(self.member.placement.device())?;
             self.devices = Some(Devices::set_up(team, &self.member, &self.host, device)?);
         }
@@ -407,7 +410,8 @@ impl Engine {
         if std::mem::replace(&mut self.closed, true) {
             return;
         }
-        let (member, rank) = (self.member.clone(), self.comm().rank);
+        let member = self.member.clone();
+        let rank = self.comm().rank;
         let (kind, how) = if std::thread::panicking() {
             (ErrorKind::PeerFailed, "panicked")
         } else {
@@ -439,7 +443,8 @@ impl Engine {
         let resources = (host, self.download_buffer.take(), std::mem::take(&mut self.scratch));
         #[cfg(feature = "mpi")]
         let resources = (resources, self.lent.take());
-        let (mut devices, is_orderly) = (self.devices.take(), kind == ErrorKind::PeerLeft);
+        let mut devices = self.devices.take();
+        let is_orderly = kind == ErrorKind::PeerLeft;
         if let Some(devices) = &devices {
             devices.watch().close();
         }

@@ -44,9 +44,11 @@ pub(crate) fn perform(
     sent: Sent,
     allocate: Allocate,
 ) -> Result<Vec<usize>> {
-    let (src, size) = (arguments.src.expect("it has a source"), arguments.element.size());
+    let src = arguments.src.expect("it has a source");
+    let size = arguments.element.size();
     let arguments = Arguments { dst: Raw::flat(src.address, 0, src.place), ..*arguments };
-    let (mut call, mut tables) = (arguments.call(), std::mem::take(&mut engine.tables));
+    let mut call = arguments.call();
+    let mut tables = std::mem::take(&mut engine.tables);
     let work =
         arguments.locate(&mut call, engine.comm().rank, engine.comm().size()).and_then(|work| {
             match sent {
@@ -62,7 +64,8 @@ pub(crate) fn perform(
         let Ok(work) = work else { return engine.run(&call, work).map(|()| Vec::new()) };
         let routes = matches!(sent, Sent::Sparse(_)) && !engine.host().is_on(Route::Shm);
         let longest = hear_lengths(engine, &mut tables, (&call, &work.plan), src, routes)?;
-        let (incoming, plan) = (&tables.incoming, work.plan);
+        let incoming = &tables.incoming;
+        let plan = work.plan;
         let total =
             incoming.iter().fold(0usize, |total, span| total.saturating_add(span.len)) / size;
         let dst = if plan.receives() { allocate(total) } else { Ok(plan.dst) };
@@ -87,7 +90,8 @@ fn hear_lengths(
     source: Raw,
     routes: bool,
 ) -> Outcome<usize> {
-    let (rank, size) = (plan.rank, plan.size);
+    let rank = plan.rank;
+    let size = plan.size;
     let longest = outgoing.iter().map(|span| span.len as u64).max().unwrap_or(0);
     let arrays = [Some(source), None];
     let [high, low] = KeyRange::of(&arrays).0.map(u64::from);
@@ -101,8 +105,9 @@ fn hear_lengths(
     for (to, summary) in ours.iter_mut().enumerate() {
         *summary = [outgoing.get(to).map_or(0, |span| span.len as u64), longest, high, low];
     }
-    let (src, dst, block) =
-        (ours.as_ptr().cast(), theirs.as_mut_ptr().cast(), size_of::<Summary>());
+    let src = ours.as_ptr().cast();
+    let dst = theirs.as_mut_ptr().cast();
+    let block = size_of::<Summary>();
     engine.run(
         call,
         Ok(Work::on_host(Plan { pattern, src, dst, block, ..Plan::empty(rank, size) })),
@@ -117,8 +122,8 @@ fn hear_lengths(
     match plan.pattern.from {
         _ if routes => {
             let parts = outgoing.iter().enumerate().filter(|(_, span)| span.len > 0);
-            let (records, team) =
-                (parts.map(|(to, span)| [to, rank, span.len]).collect(), engine.team());
+            let records = parts.map(|(to, span)| [to, rank, span.len]).collect();
+            let team = engine.team();
             incoming.resize(size, Span::default());
             for [_, from, len] in
                 KeyRanges::of_ranks(team).route(team, records, |record: &[usize; 3]| record[0])?

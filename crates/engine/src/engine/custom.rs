@@ -102,7 +102,8 @@ impl Fold<'_> {
         let all = engine.scratch.on_host((size + 1) * block);
         let gather = |dst| Plan { pattern: Pattern::ALL_GATHER, dst, ..self.work.plan };
         engine.run(self.call, all.clone().map(|all| Work { plan: gather(all), ..self.work }))?;
-        let (all, elements) = (all?, Span { at: 0, len: self.call.count as usize });
+        let all = all?;
+        let elements = Span { at: 0, len: self.call.count as usize };
         // SAFETY: the scratch memory has each rank's block, and room for one more.
         unsafe {
             if let Operator::WithRank(..) = self.operator {
@@ -116,9 +117,10 @@ impl Fold<'_> {
     }
 
     unsafe fn shared(&self, engine: &mut Engine, tables: &mut Tables) -> Outcome<()> {
-        let (Plan { rank, size: ranks, src, dst, .. }, size) =
-            (self.work.plan, self.element.size());
-        let (len, chunk) = (self.call.count as usize, engine.member.settings.chunk_size);
+        let Plan { rank, size: ranks, src, dst, .. } = self.work.plan;
+        let size = self.element.size();
+        let len = self.call.count as usize;
+        let chunk = engine.member.settings.chunk_size;
         let share =
             (chunk.map_or(SHARE, |chunk| chunk / ranks) / size).clamp(1, len.div_ceil(ranks));
         let all = engine.scratch.on_host(ranks * share * size);
@@ -131,10 +133,8 @@ impl Fold<'_> {
         };
         for at in (0..len).step_by(ranks * share) {
             let window = Span { at: 0, len: (ranks * share).min(len - at) };
-            let (of, is_whole) = (
-                |rank| window.clip(Span { at: rank * share, len: share }),
-                window.len == ranks * share,
-            );
+            let of = |rank| window.clip(Span { at: rank * share, len: share });
+            let is_whole = window.len == ranks * share;
             let in_bytes =
                 |span: Span, size: usize| Span { at: span.at * size, len: span.len * size };
             let list = |spans: &mut Vec<Span>, span: &dyn Fn(usize) -> Span| {

@@ -27,7 +27,8 @@ pub(crate) unsafe fn perform(
     let _copies = unsafe { Packings::new(&ElementType::F64.into(), Some(&mut x), y.as_mut()) };
     // Neither the lengths nor the accumulator's are compared: they may differ, and it can't.
     let memory = if x.place == Place::Host { MemoryKind::Host } else { MemoryKind::Device };
-    let (call, mut total) = (Call { memory, ..Call::bare(collective) }, Accumulator::default());
+    let call = Call { memory, ..Call::bare(collective) };
+    let mut total = Accumulator::default();
     engine.perform(&call, |engine| {
         let added = add(&mut total, &engine.member, &mut engine.download_buffer, x, y);
         let words = total.words_mut();

@@ -87,8 +87,8 @@ unsafe impl Send for Queued {}
 impl Instance {
     pub fn new(member: Member) -> Arc<Self> {
         let member = Arc::new(member);
-        let (engine, (stats_before, side)) =
-            (Mutex::new(Engine::new(member.clone())).into(), Default::default());
+        let engine = Mutex::new(Engine::new(member.clone())).into();
+        let (stats_before, side) = Default::default();
         let parts = ManuallyDrop::new(Box::new(Collectives {
             engine,
             queue: Queue::new(Arc::downgrade(&member)),
@@ -171,7 +171,8 @@ impl Instance {
         batch: Option<Batch>,
     ) -> Result<Ticket<Queued>> {
         self.enter()?;
-        let (comm, queue) = (self.member.comm(), &self.parts.queue);
+        let comm = self.member.comm();
+        let queue = &self.parts.queue;
         let has_worker = match comm.is_threaded() {
             true => queue.ensure_worker(&self.member.job.recorder),
             false => Err(Error::invalid(
@@ -233,7 +234,8 @@ impl Instance {
 
 impl Task for Queued {
     fn run(&mut self) -> Result<()> {
-        let (shape, parts) = (Shape::Axes(&self.shape), &self.owner.parts);
+        let shape = Shape::Axes(&self.shape);
+        let parts = &self.owner.parts;
         let work = self.work.clone().and_then(|(plan, device)| {
             for (arrays, marks) in device.iter().zip(&self.marks) {
                 // SAFETY: the owner keeps the side stream.
@@ -241,7 +243,8 @@ impl Task for Queued {
             }
             Ok(Work { plan, device, shape })
         });
-        let (mut stats, mut engine) = (lock(&parts.stats_before), self.owner.lock_engine());
+        let mut stats = lock(&parts.stats_before);
+        let mut engine = self.owner.lock_engine();
         *stats = engine.stats();
         drop(stats);
         let outcome = engine.perform(&self.call, |engine| match &self.batch {

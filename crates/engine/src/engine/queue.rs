@@ -81,7 +81,8 @@ impl<T: Task> Queue<T> {
     pub fn ensure_worker(self: &Arc<Self>, recorder: &Arc<Recorder>) -> Result<()> {
         let mut state = lock(&self.state);
         if !state.has_worker {
-            let (queue, recorder) = (self.clone(), recorder.clone());
+            let queue = self.clone();
+            let recorder = recorder.clone();
             let work = move || {
                 recorder.enter();
                 drop(queue.work_until(|state| state.is_closed));
@@ -178,7 +179,8 @@ impl<T: Task> Queue<T> {
             (Err(error), None) => state.failures.push((number, error)),
             (Err(error), Some(_)) => self.losses.add_dropped(&error),
         }
-        (state.finished, state.is_running) = (number + 1, false);
+        state.finished = number + 1;
+        state.is_running = false;
         self.unfinished.fetch_sub(1, Ordering::Release);
         drop(state);
         self.changed.notify_all();

@@ -52,7 +52,8 @@ pub(crate) fn perform(
     arguments: &Arguments,
     parts: [Option<Parts>; 2],
 ) -> Result<()> {
-    let (mut call, mut tables) = (arguments.call(), std::mem::take(&mut engine.tables));
+    let mut call = arguments.call();
+    let mut tables = std::mem::take(&mut engine.tables);
     let mut arrays = [None; 2];
     let located = arguments.locate(&mut call, engine.comm().rank, engine.comm().size());
     let work = located.and_then(|work| {
@@ -151,7 +152,8 @@ fn summarize(plan: &Plan) -> [u64; 2] {
     let hash = |from: usize, to: usize, span: Span| {
         mix(mix(!((from as u64) << 32 | to as u64)) ^ span.len as u64)
     };
-    let (mut checksum, mut longest) = (0u64, 0);
+    let mut checksum = 0u64;
+    let mut longest = 0;
     for to in plan.receivers().filter(|_| plan.sends()) {
         checksum = checksum.wrapping_add(hash(plan.rank, to, plan.outgoing(to)));
         longest = longest.max(plan.outgoing(to).len);
@@ -175,7 +177,8 @@ fn find_pair(team: Team, call: &Call, plan: &Plan) -> Result<Error> {
     let found = team.all_gather(pairs.find(differs).unwrap_or_default())?;
     let to = found.iter().position(differs).expect("equal lengths cancel");
     let [from, sent, expected] = found[to];
-    let (sent, expected) = (sent / element.size(), expected / element.size());
+    let sent = sent / element.size();
+    let expected = expected / element.size();
     let message = format!(
         "rank {from} sends {sent} x {element} to rank {to}, which expects {expected}; senders and \
          receivers must give the same counts"

@@ -217,7 +217,8 @@ impl Spelled {
     }
 
     pub fn call(self) -> Call {
-        let (call, Self(_, signature)) = (Call::from_header(self.0), self);
+        let call = Call::from_header(self.0);
+        let Self(_, signature) = self;
         let Some(count) = call.count.checked_div(signature.size.into()) else { return call };
         Call { element: Some(Datatype::Other(signature, None)), count, ..call }
     }

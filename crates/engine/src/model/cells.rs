@@ -51,14 +51,17 @@ impl Cells {
         if order == Order::C {
             fastest_first.reverse();
         }
-        let (mut axes, mut first, mut stride) = (Vec::<Stride>::new(), 0, self.size);
+        let mut axes = Vec::<Stride>::new();
+        let mut first = 0;
+        let mut stride = self.size;
         for (extent, range) in fastest_first {
             match axes.last_mut() {
                 _ if range.len() == 1 => {}
                 Some((len, inner)) if *len * *inner as usize == stride => *len *= range.len(),
                 _ => axes.push((range.len(), stride as isize)),
             }
-            (first, stride) = (first + range.start * stride, stride * extent);
+            first = first + range.start * stride;
+            stride = stride * extent;
         }
         axes.reverse();
         self.add(Run::Block(first, axes.into()), ranges.iter().map(Range::len).product());
@@ -72,10 +75,8 @@ impl Cells {
             && strides.len() > axes
         {
             let (outer, inner) = strides.split_at(strides.len() - axes);
-            (*strides, place.end) = (
-                [outer, &[(2, second.wrapping_sub(*first) as isize)], inner].concat().into(),
-                self.len,
-            );
+            *strides = [outer, &[(2, second.wrapping_sub(*first) as isize)], inner].concat().into();
+            place.end = self.len;
             self.runs.pop();
         }
     }

@@ -44,7 +44,8 @@ impl Axis {
     }
 
     fn owner(&self, cell: usize) -> usize {
-        let (thin, thick_ranks) = (self.cells / self.ranks, self.cells % self.ranks);
+        let thin = self.cells / self.ranks;
+        let thick_ranks = self.cells % self.ranks;
         if cell < thick_ranks * (thin + 1) {
             cell / (thin + 1)
         } else {
@@ -106,10 +107,8 @@ impl Decomposition {
     /// Of the cuts that are allowed, takes that with the fewest cells on faces between nodes, then between ranks, and
     /// then that which cuts the slow axes most.
     pub(crate) fn new(axes: &[Axis], order: Order, topology: &Topology) -> Result<Self> {
-        let (ranks, cells) = (
-            topology.node_sizes().sum::<usize>(),
-            Vec::from_iter(axes.iter().map(|axis| axis.cells)),
-        );
+        let ranks = topology.node_sizes().sum::<usize>();
+        let cells = Vec::from_iter(axes.iter().map(|axis| axis.cells));
         if !(1..=MAX_AXES).contains(&axes.len()) {
             return Err(Error::invalid(format!(
                 "a grid has 1 to {MAX_AXES} axes, not {}",
@@ -140,7 +139,8 @@ impl Decomposition {
                 })
                 .sum()
         };
-        let (mut best, shapes) = (None, factorings(tile_size, axes.len()));
+        let mut best = None;
+        let shapes = factorings(tile_size, axes.len());
         for tiles in factorings(ranks / tile_size, axes.len()) {
             for tile in &shapes {
                 let counts = Vec::from_iter(zip(&tiles, tile).map(|(tiles, tile)| tiles * tile));
@@ -194,26 +194,28 @@ impl Decomposition {
             "{rank} is not one of the grid's {} ranks",
             self.rank_at.len()
         );
-        let (position, tile_size) =
-            (self.position_of[rank] as usize, self.tile.iter().product::<usize>());
-        let (mut outer, mut inner, mut coordinates) =
-            (position / tile_size, position % tile_size, [0; _]);
+        let position = self.position_of[rank] as usize;
+        let tile_size = self.tile.iter().product::<usize>();
+        let mut outer = position / tile_size;
+        let mut inner = position % tile_size;
+        let mut coordinates = [0; _];
         for (index, (axis, tile)) in zip(&self.axes, &self.tile).enumerate().rev() {
             let tiles = axis.ranks / tile;
             coordinates[index] = outer % tiles * tile + inner % tile;
-            (outer, inner) = (outer / tiles, inner / tile);
+            outer = outer / tiles;
+            inner = inner / tile;
         }
         coordinates
     }
 
     fn rank_of(&self, coordinates: impl Iterator<Item = Option<usize>>) -> Option<usize> {
-        let (mut outer, mut inner, mut tile_size) = (0, 0, 1);
+        let mut outer = 0;
+        let mut inner = 0;
+        let mut tile_size = 1;
         for ((axis, tile), at) in zip(zip(&self.axes, &self.tile), coordinates) {
-            (outer, inner, tile_size) = (
-                outer * (axis.ranks / tile) + at? / tile,
-                inner * tile + at? % tile,
-                tile_size * tile,
-            );
+            outer = outer * (axis.ranks / tile) + at? / tile;
+            inner = inner * tile + at? % tile;
+            tile_size = tile_size * tile;
         }
         Some(self.rank_at[outer * tile_size + inner] as usize)
     }
@@ -290,7 +292,8 @@ impl Decomposition {
         // The two faces of the fastest axis have their cache lines and pages in common. If they go to one rank, they are
         // interleaved, so that one pass serves both.
         let fastest = if self.order == Order::C { shape.len() - 1 } else { 0 };
-        let (axis, width) = (self.axes[fastest], widths[fastest]);
+        let axis = self.axes[fastest];
+        let width = widths[fastest];
         let interleaves =
             axis.is_periodic && axis.ranks <= 2 && axis.cells / axis.ranks >= 2 * width;
         let along = self.spans_along_faces(rank, shape, widths, stencil);

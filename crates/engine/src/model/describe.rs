@@ -182,8 +182,10 @@ impl<'a> Arguments<'a> {
     #[inline]
     pub(crate) fn uniform(&self, call: &mut Call, rank: usize, size: usize) -> Result<Work<'a>> {
         let mut work = self.locate(call, rank, size)?;
-        let (plan, dst) = (&mut work.plan, self.dst);
-        let (outgoing, incoming) = (plan.outgoing_blocks(), plan.incoming_blocks());
+        let plan = &mut work.plan;
+        let dst = self.dst;
+        let outgoing = plan.outgoing_blocks();
+        let incoming = plan.incoming_blocks();
         let count = match self.src {
             Some(src) if plan.sends() && outgoing == 1 => src.len,
             _ if incoming == 1 => dst.len,
@@ -219,7 +221,8 @@ impl<'a> Arguments<'a> {
     /// Checks all but the lengths, and leaves the plan's block length at zero.
     #[inline]
     pub(crate) fn locate(&self, call: &mut Call, rank: usize, size: usize) -> Result<Work<'a>> {
-        let (src, dst) = (self.src.unwrap_or(self.dst), self.dst);
+        let src = self.src.unwrap_or(self.dst);
+        let dst = self.dst;
         let pattern = self.pattern(size)?;
         let plan = Plan { pattern, src: src.address, dst: dst.address, ..Plan::empty(rank, size) };
         let (src, dst) =
@@ -254,7 +257,8 @@ impl<'a> Arguments<'a> {
             dst.expect_known_order()?;
         }
         if src.order_matters() && dst.order_matters() && src.order != dst.order {
-            let (from, to) = (src.order, dst.order);
+            let from = src.order;
+            let to = dst.order;
             return Err(Error::invalid(format!(
                 "the source is in {from} order, the destination in {to} order"
             )));
@@ -265,14 +269,16 @@ impl<'a> Arguments<'a> {
         let mut shape = Shape::FLAT;
         if compared.order_matters() {
             shape = Shape::Axes(compared.shape);
-            (call.order, call.digest) = (compared.order, digest(compared.shape) as u32);
+            call.order = compared.order;
+            call.digest = digest(compared.shape) as u32;
         }
         Ok(Work { plan, device, shape })
     }
 
     #[cold]
     fn wrong_lengths(&self, outgoing: usize, incoming: usize) -> Error {
-        let (element, dst) = (self.element, self.dst.len);
+        let element = self.element;
+        let dst = self.dst.len;
         let Some(Raw { len: src, .. }) = self.src else {
             return Error::invalid(format!(
                 "{dst} x {element} can't be cut into {incoming} equal parts, one for each rank"

@@ -38,8 +38,10 @@ impl fmt::Display for RankList<'_> {
 pub(crate) fn mismatch(calls: &[Call], notes: &Notes) -> Error {
     let differ = |field: fn(&Call, &Call) -> bool| calls.iter().any(|call| field(call, &calls[0]));
     let collective = differ(|a, b| a.collective != b.collective);
-    let (op, root) = (differ(|a, b| a.op != b.op), differ(|a, b| a.root != b.root));
-    let (order, memory) = (differ(|a, b| a.order != b.order), differ(|a, b| a.memory != b.memory));
+    let op = differ(|a, b| a.op != b.op);
+    let root = differ(|a, b| a.root != b.root);
+    let order = differ(|a, b| a.order != b.order);
+    let memory = differ(|a, b| a.memory != b.memory);
     let fields = [
         (differ(|a, b| a.count != b.count), "count"),
         (differ(|a, b| a.element != b.element), "element type"),
@@ -149,7 +151,8 @@ mod tests {
 
     #[test]
     fn the_message_names_the_ranks_and_only_what_differs() {
-        let (element, op) = (Some(ElementType::F64.into()), Some(Op::Sum));
+        let element = Some(ElementType::F64.into());
+        let op = Some(Op::Sum);
         let usual = Call { element, op, count: 1000, ..Call::bare(Collective::AllReduce) };
         let table = [
             (

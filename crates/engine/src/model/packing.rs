@@ -97,12 +97,15 @@ impl Packing {
                 Place::Unusable("it needs a contiguous copy, and there is no memory for one");
             return None;
         }
-        (packing.len, packing.element) = (raw.len, Some(*element));
+        packing.len = raw.len;
+        packing.element = Some(*element);
         packing.array.describe(raw, element_size);
         let packed = packing.values.as_mut_ptr().cast();
         // SAFETY: the caller's promise, and there is room for the elements.
         unsafe { packing.array.pack(0..raw.len, packed) };
-        (raw.address, raw.strides, raw.place) = (packed, &[], Place::Host);
+        raw.address = packed;
+        raw.strides = &[];
+        raw.place = Place::Host;
         Some(packing)
     }
 
@@ -145,7 +148,8 @@ impl Strided {
     }
 
     fn describe(&mut self, raw: &Raw, element_size: usize) {
-        (self.origin, self.element_size) = (raw.address.expose_provenance(), element_size);
+        self.origin = raw.address.expose_provenance();
+        self.element_size = element_size;
         let strides = raw.strides.iter().map(|stride| stride.wrapping_mul(element_size as isize));
         self.axes.clear();
         self.axes.extend(raw.strides.is_empty().then_some((raw.len, element_size as isize)));

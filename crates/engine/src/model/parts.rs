@@ -77,7 +77,8 @@ impl Tables {
         self.outgoing.resize(ranks, UNNAMED);
         let mut end = 0usize;
         for &(rank, count) in parts {
-            let (at, span) = (end, self.outgoing.get_mut(rank));
+            let at = end;
+            let span = self.outgoing.get_mut(rank);
             end = end.saturating_add(count);
             let problem = match span {
                 None => format!("is not one of the {ranks} ranks"),

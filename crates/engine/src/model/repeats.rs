@@ -28,7 +28,8 @@ impl Key {
         let is_flat = |raw: &Raw| matches!(raw.place, Place::Host) && raw.shape.len() < 2;
         match *element {
             Datatype::Number(element) if is_flat(dst) && src.as_ref().is_none_or(is_flat) => {
-                let (src, dst) = (src.as_ref().map(|src| src.len), dst.len);
+                let src = src.as_ref().map(|src| src.len);
+                let dst = dst.len;
                 Some(Self { collective, element, op, root, src, dst })
             }
             _ => None,
@@ -74,7 +75,9 @@ impl Repeats {
 #[test]
 fn a_repeat_is_described_as_it_would_be_afresh() {
     use Collective::*;
-    let (mut random, mut repeats, mut found) = (fastrand::Rng::with_seed(1), Repeats::default(), 0);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut repeats = Repeats::default();
+    let mut found = 0;
     let memory = [0u64; 64];
     for _ in 0..100_000 {
         let collective =
@@ -83,7 +86,8 @@ fn a_repeat_is_described_as_it_would_be_afresh() {
             let (len, shape) = [(2, &[][..]), (4, &[4]), (4, &[2, 2])][random.usize(..3)];
             Raw { shape, ..Raw::flat(&memory[random.usize(..60)], len, Place::Host) }
         };
-        let (src, dst) = (raw(), raw());
+        let src = raw();
+        let dst = raw();
         let arguments = Arguments {
             element: [ElementType::U64, ElementType::F32][random.usize(..2)].into(),
             op: Some([Op::Sum, Op::BitOr][random.usize(..2)]),

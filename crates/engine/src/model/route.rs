@@ -260,8 +260,9 @@ mod tests {
         ];
         let route = |facts: &DeviceFacts| for_devices(facts).ok().map(|choice| choice.route);
         for (wanted, ranks, gpus, nodes, are_threads, expected) in table {
-            let (fullest, reproducible, failures) =
-                (usize::div_ceil(ranks, gpus), false, Vec::new());
+            let fullest = usize::div_ceil(ranks, gpus);
+            let reproducible = false;
+            let failures = Vec::new();
             let mut facts = DeviceFacts {
                 wanted,
                 ranks,

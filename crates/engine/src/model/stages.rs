@@ -53,7 +53,8 @@ pub(crate) fn choose(
     Layout { nodes, fullest }: Layout,
     reproducible: bool,
 ) -> Option<Stages> {
-    let (pattern, shares_nodes) = (plan.pattern, fullest > 1);
+    let pattern = plan.pattern;
+    let shares_nodes = fullest > 1;
     let cuts = if pattern.fold.is_some() && !pattern.personal { plan.size } else { 1 };
     let is_short = plan.block / cuts < WORTH_A_TRANSFER;
     if plan.block == 0 || 64 * plan.size > AREA / 2 || !(shares_nodes || (is_short && nodes > FEW))
@@ -92,7 +93,8 @@ fn stages_by_call_length_and_layout() {
 
     let [sum, halves, bytes] =
         [F64, F16, U8].map(|element| Reduction::new(element, Op::Sum).unwrap());
-    let (short, long) = (1 << 10, 8 << 20);
+    let short = 1 << 10;
+    let long = 8 << 20;
     let table = [
         // pattern, block, nodes, ranks on each, reproducible
         (Pattern::all_reduce(sum), long, 2, 4, false, Some(TreeFold(sum))),

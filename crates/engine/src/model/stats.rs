@@ -121,7 +121,8 @@ impl fmt::Display for Stats {
         let routes = Route::ALL.iter().map(Route::to_string).zip(self.usage);
         let messages = [("sent".into(), self.sent()), ("received".into(), self.received())];
         for (route, usage) in routes.chain(messages).filter(|(_, usage)| usage.calls > 0) {
-            let (bytes, seconds) = (Bytes(usage.bytes as usize), usage.time.as_secs_f64());
+            let bytes = Bytes(usage.bytes as usize);
+            let seconds = usage.time.as_secs_f64();
             write!(f, "\n{route:<8} {:>12} {bytes:>12} {seconds:>12.6}", usage.calls)?;
         }
         Ok(())

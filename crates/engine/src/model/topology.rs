@@ -20,7 +20,8 @@ pub(crate) struct Topology {
 impl Topology {
     /// From a label for each rank, equal for ranks on one node.
     pub fn new(rank: usize, labels: impl Iterator<Item = u32>) -> Self {
-        let (mut numbers, mut starts) = (HashMap::new(), vec![0]);
+        let mut numbers = HashMap::new();
+        let mut starts = vec![0];
         let (node_of, mut position): (Vec<u32>, Vec<u32>) = labels
             .map(|label| {
                 let node = *numbers.entry(label).or_insert_with(|| {

@@ -131,7 +131,8 @@ unsafe fn part<const PACKS: bool>(
         if range.len() == len * inner {
             return whole::<PACKS>(size, (len, stride), rest, first, packed);
         }
-        let (start, end) = (range.start.div_ceil(inner), range.end / inner);
+        let start = range.start.div_ceil(inner);
+        let end = range.end / inner;
         if range.start < start * inner {
             let before = (start - 1) * inner;
             let head = range.start - before..inner.min(range.end - before);
@@ -194,7 +195,8 @@ unsafe fn whole<const PACKS: bool>(
 mod tests {
     #[test]
     fn any_range_of_any_axes_is_packed_in_order() {
-        let (mut random, mut array) = (fastrand::Rng::with_seed(3), Vec::from_iter(0..1u32 << 18));
+        let mut random = fastrand::Rng::with_seed(3);
+        let mut array = Vec::from_iter(0..1u32 << 18);
         for _ in 0..2000 {
             let axes = Vec::from_iter((0..random.usize(..=4)).map(|_| {
                 (
@@ -209,7 +211,8 @@ mod tests {
                     .collect()
             });
             let [a, b] = [(); 2].map(|()| random.usize(..=expected.len()));
-            let (range, mut packed) = (a.min(b)..a.max(b), vec![0u32; a.abs_diff(b)]);
+            let range = a.min(b)..a.max(b);
+            let mut packed = vec![0u32; a.abs_diff(b)];
             let axes = Vec::from_iter(axes.iter().map(|&(len, stride)| (len, 4 * stride)));
             // SAFETY: four axes reach under 2^17 elements from the middle, and the range has room.
             unsafe {

@@ -134,7 +134,8 @@ impl Halos {
         self.failure.clone().map_or(Ok(()), Err)?;
         let exchange = self.slots[slot].as_mut().expect("the halo keeps its slot");
         exchange.make_room(header.carried(), &self.lanes)?;
-        (exchange.header, exchange.is_attended) = (header, stays);
+        exchange.header = header;
+        exchange.is_attended = stays;
         self.moving.push(slot);
         let [sent, received] = header.kinds();
         for (edge, flow) in exchange.edges.iter().zip(&mut exchange.flows) {
@@ -149,7 +150,8 @@ impl Halos {
             flow.begin(&mut self.lanes[flow.lane], comm)?;
         }
         for (edge, flow) in exchange.edges.iter().zip(&mut exchange.flows) {
-            let (lane, cells) = (&mut self.lanes[flow.lane], fields.cells(edge, sent));
+            let lane = &mut self.lanes[flow.lane];
+            let cells = fields.cells(edge, sent);
             // SAFETY: the caller's promise.
             unsafe {
                 let has_rings = lane.rings.is_some();
@@ -194,7 +196,8 @@ impl Halos {
         let Exchange { edges, flows, size, .. } =
             self.slots[slot].as_mut().expect("the halo keeps its slot");
         for (edge, flow) in edges.iter().zip(flows) {
-            let (cells, totals) = (&edge.cells[OWNED], flow.out.at(0));
+            let cells = &edge.cells[OWNED];
+            let totals = flow.out.at(0);
             for (index, field) in fields.chunks(1).enumerate() {
                 for run in cells.distinct() {
                     let theirs = flow.incoming.at(index * cells.len() + run.start);
@@ -305,9 +308,12 @@ impl Exchange {
         comm: &Comm,
         activity: &mut u64,
     ) -> Result<bool> {
-        let (header, [sent, received]) = (self.header, self.header.kinds());
+        let header = self.header;
+        let [sent, received] = self.header.kinds();
         loop {
-            let (before, mut is_over, mut departure) = (*activity, true, None);
+            let before = *activity;
+            let mut is_over = true;
+            let mut departure = None;
             for (edge, flow) in self.edges.iter().zip(&mut self.flows) {
                 let lane = &mut lanes[flow.lane];
                 if lane.rings.is_some() || comm.allows_this_thread() {
@@ -330,8 +336,8 @@ impl Exchange {
                     *activity += u64::from(has_sent | has_received);
                 }
                 if !flow.is_over() {
-                    (is_over, departure) =
-                        (false, departure.or_else(|| flow.departure(lane).cloned()));
+                    is_over = false;
+                    departure = departure.or_else(|| flow.departure(lane).cloned());
                 }
             }
             if is_over || *activity == before {

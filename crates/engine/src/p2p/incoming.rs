@@ -62,7 +62,11 @@ impl Incoming {
     #[inline]
     pub fn new(end: &End, stage: Option<Box<Stage>>, blocks: bool) -> Self {
         let [len, bytes, posted, arrived, copied, freed] = [0; 6];
-        let (end, source, id, piece, error) = (end.clone(), PieceSource::Transfers, 0, 1, None);
+        let end = end.clone();
+        let source = PieceSource::Transfers;
+        let id = 0;
+        let piece = 1;
+        let error = None;
         Self {
             end,
             stage,
@@ -104,7 +108,8 @@ impl Incoming {
         if packet.envelope.kind == IN_PIECES {
             let message = Message::of(packet);
             self.bytes = message.len() * message.element.size();
-            (self.id, self.piece) = (packet.envelope.id, piece);
+            self.id = packet.envelope.id;
+            self.piece = piece;
             self.source = PieceSource::Discarded(vec![0; piece.min(self.bytes)]);
         }
     }
@@ -120,22 +125,28 @@ impl Incoming {
     ) -> Reply {
         let message = Message::of(packet);
         let (payload, shape) = wire::split(packet);
-        (self.end.peer, self.end.tag) = (message.source(), message.tag());
+        self.end.peer = message.source();
+        self.end.tag = message.tag();
         if let Err(error) = self.check(message, &shape) {
             self.error = Some(error);
             self.discard(packet, piece);
             return Reply::Refused;
         }
-        (self.id, self.len) = (packet.envelope.id, message.len());
+        self.id = packet.envelope.id;
+        self.len = message.len();
         if packet.envelope.kind != EAGER {
-            (self.bytes, self.piece) = (self.len * self.end.element.size(), piece);
+            self.bytes = self.len * self.end.element.size();
+            self.piece = piece;
             return self.choose_source(packet.envelope, payload, stages, outbox);
         }
         if !payload.is_empty() {
             let mut dst = self.end.address;
             if let Some(stage) = &self.stage {
-                (dst, self.bytes, self.piece) = (stage.slot(0, 0), payload.len(), payload.len());
-                (self.posted, self.arrived) = (1, 1);
+                dst = stage.slot(0, 0);
+                self.bytes = payload.len();
+                self.piece = payload.len();
+                self.posted = 1;
+                self.arrived = 1;
             }
             // SAFETY: the message fits in the buffer, and so any payload fits in its stage.
             unsafe { payload.as_ptr().copy_to_nonoverlapping(dst, payload.len()) };
@@ -170,7 +181,8 @@ impl Incoming {
             Borrowed::Denied
         };
         if borrowed == Borrowed::Denied {
-            (self.source, self.piece) = (PieceSource::Stream, MAX_IN_RING);
+            self.source = PieceSource::Stream;
+            self.piece = MAX_IN_RING;
             return Reply::Streamed;
         }
         if borrowed == Borrowed::Revoked {
@@ -188,7 +200,8 @@ impl Incoming {
     #[inline]
     fn check(&self, message: Message, shape: &Shape) -> Result<()> {
         let End { element, len, order, must_fill, shape: ref room, .. } = self.end;
-        let (sent, kind) = (message.len(), message.element);
+        let sent = message.len();
+        let kind = message.element;
         let problem = match (message.order, order) {
             _ if kind != element || sent > len || (must_fill && sent < len) => {
                 let [kind, element] =
@@ -299,7 +312,8 @@ impl Incoming {
                 (_, Some(stage)) => stage.slot(self.posted, self.piece),
                 (_, None) => self.end.address.wrapping_add(span.at),
             };
-            let (from, tag) = (Some(self.end.peer), wire::piece_tag(self.id));
+            let from = Some(self.end.peer);
+            let tag = wire::piece_tag(self.id);
             // SAFETY: the memory is unused until the piece is freed, and both ends cut alike.
             let receiving = unsafe { context.outbox.comm.receive(from, tag, dst, span.len) };
             context.pending.push_back(or_abort(receiving));
@@ -312,7 +326,8 @@ impl Incoming {
     }
 
     fn deliver(&mut self, context: &mut Context) {
-        let (stage, piece) = (self.stage.as_deref(), self.piece);
+        let stage = self.stage.as_deref();
+        let piece = self.piece;
         for index in self.copied..self.arrived {
             let span = wire::piece_of(self.bytes, piece, index);
             let dst = self.end.address.wrapping_add(span.at);

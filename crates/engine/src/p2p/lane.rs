@@ -167,7 +167,10 @@ impl Payload {
     /// There is room for `len` cells of that `size`.
     #[inline]
     pub fn reset(&mut self, len: usize, size: usize) {
-        (self.len, self.size, self.moved, self.is_over) = (len, size, 0, false);
+        self.len = len;
+        self.size = size;
+        self.moved = 0;
+        self.is_over = false;
     }
 
     #[inline]
@@ -190,7 +193,8 @@ impl Payload {
 
     #[inline]
     fn note_record(&mut self, record: Range<usize>, wholes: &mut u32) {
-        (self.moved, self.is_over) = (record.end, record.end == self.len);
+        self.moved = record.end;
+        self.is_over = record.end == self.len;
         *wholes = wholes.wrapping_add(self.is_over.into());
     }
 
@@ -242,7 +246,9 @@ impl Flow {
     /// Takes its turn, after its payloads have been reset, and has MPI ready for the neighbour's.
     #[inline]
     pub fn begin(&mut self, lane: &mut Lane, comm: &Comm) -> Result<()> {
-        (self.turn, self.delivered, lane.begun) = (lane.begun, 0, lane.begun.wrapping_add(1));
+        self.turn = lane.begun;
+        self.delivered = 0;
+        lane.begun = lane.begun.wrapping_add(1);
         if lane.rings.is_none() {
             let start = self.incoming.at(0).wrapping_sub(HEADER);
             for at in (0..HEADER + self.incoming.bytes()).step_by(PIECE) {
@@ -267,7 +273,8 @@ impl Flow {
         // SAFETY: the caller's promise, and the buffer has room and is kept until the transfers end.
         unsafe {
             cells.copy::<true>(out.moved..out.len, out.at(out.moved));
-            let (start, bytes) = (out.at(0).sub(HEADER), HEADER + out.bytes());
+            let start = out.at(0).sub(HEADER);
+            let bytes = HEADER + out.bytes();
             start.cast::<Header>().write(header);
             for at in (0..bytes).step_by(PIECE).filter(|_| lane.rings.is_none()) {
                 out.transfers.push_back(comm.send(
@@ -297,7 +304,8 @@ impl Flow {
             Some(rings) => rings,
         };
         let record = out.next_record();
-        let (bytes, packed) = (record.len() * out.size, out.at(record.start));
+        let bytes = record.len() * out.size;
+        let packed = out.at(record.start);
         // SAFETY: the record is aligned and has room. With no cells at hand, they have been packed.
         let has_room = rings.write_with(record.start == 0, HEADER + bytes, |start| unsafe {
             start.cast::<Header>().write(header);
@@ -321,14 +329,16 @@ impl Flow {
         header: Header,
         at_hand: Option<AtHand>,
     ) -> Result<Result<bool, Header>> {
-        let (incoming, mut has_moved) = (&mut self.incoming, false);
+        let incoming = &mut self.incoming;
+        let mut has_moved = false;
         if lane.rings.is_none() && !incoming.is_over && incoming.test()? {
             // SAFETY: the first piece has come.
             let theirs = unsafe { incoming.at(0).sub(HEADER).cast::<Header>().read() };
             if theirs != header {
                 return Ok(Err(theirs));
             }
-            (incoming.moved, has_moved) = (if incoming.is_over { incoming.len } else { 0 }, true);
+            incoming.moved = if incoming.is_over { incoming.len } else { 0 };
+            has_moved = true;
         }
         if let Some(cells) = at_hand.filter(|_| self.delivered < incoming.moved) {
             // SAFETY: the caller's promise, and those cells have come into the buffer.
@@ -342,7 +352,8 @@ impl Flow {
         else {
             return Ok(Ok(has_moved));
         };
-        let (record, size) = (incoming.next_record(), incoming.size);
+        let record = incoming.next_record();
+        let size = incoming.size;
         let take = |bytes: &[u8]| {
             let theirs = bytemuck::pod_read_unaligned(&bytes[..HEADER]);
             if theirs != header {

@@ -27,7 +27,8 @@ pub(super) unsafe fn announce(
     manner: Manner,
     stage: Option<&Stage>,
 ) -> Result<u8> {
-    let (ring, lent) = (outbox.ring(end.peer), &mut None);
+    let ring = outbox.ring(end.peer);
+    let lent = &mut None;
     let most = if ring.is_some() { MAX_IN_RING } else { MAX_UNANSWERED };
     let (kind, payload) = match (stage, ring) {
         (Some(Stage { locator: Some(locator), .. }), _) => {
@@ -70,7 +71,8 @@ impl Outgoing {
     /// For a message that has been [announced](announce).
     #[inline]
     pub fn new(end: &End, id: u16, kind: u8, stage: Option<Box<Stage>>) -> Self {
-        let (end, reply) = (end.clone(), (id == 0).then_some(Reply::Taken));
+        let end = end.clone();
+        let reply = (id == 0).then_some(Reply::Taken);
         Self {
             id,
             stage,
@@ -88,7 +90,9 @@ impl Outgoing {
     #[inline]
     pub fn hear(&mut self, reply: Reply) {
         if self.reply.is_none() && *self.reply.insert(reply) == Reply::Refused {
-            let (peer, len, element) = (self.end.peer, self.end.len, self.end.element);
+            let peer = self.end.peer;
+            let len = self.end.len;
+            let element = self.end.element;
             let message = format!(
                 "rank {peer} refused {len} x {element}: its buffer is of another length, \
                  type, shape or memory order"
@@ -173,12 +177,15 @@ impl Outgoing {
             context.pending.pop_front();
             self.freed += 1;
         }
-        let (address, bytes, piece) = (self.end.address, self.end.bytes(), context.piece);
+        let address = self.end.address;
+        let bytes = self.end.bytes();
+        let piece = context.piece;
         let room = pieces.min(self.freed + if self.stage.is_some() { DEPTH } else { WINDOW });
         for index in self.fetched..room {
             let span = wire::piece_of(bytes, piece, index);
             let Some(stage) = self.stage.as_ref().filter(|_| !self.is_spoiled) else { break };
-            let (src, dst) = (address.wrapping_add(span.at), stage.slot(index, piece));
+            let src = address.wrapping_add(span.at);
+            let dst = stage.slot(index, piece);
             // SAFETY: the piece lies in the buffer, and the slot's last piece is finished with.
             let fetched = unsafe { stage.copies.copy(index, Direction::Down, src, dst, span.len) };
             fetched.unwrap_or_else(|error| self.spoil(error));
@@ -199,8 +206,8 @@ impl Outgoing {
             if self.reply == Some(Reply::FromStage) {
                 wire::notify(context.outbox, peer, FILLED, self.id, self.is_spoiled.into());
             } else {
-                let (tag, len) =
-                    (wire::piece_tag(self.id), if self.is_spoiled { 0 } else { span.len });
+                let tag = wire::piece_tag(self.id);
+                let len = if self.is_spoiled { 0 } else { span.len };
                 // SAFETY: the memory is not changed or given back until the piece is freed.
                 let sending = unsafe { context.outbox.comm.send(peer, tag, src, len) };
                 context.pending.push_back(or_abort(sending));

@@ -57,8 +57,8 @@ impl<T> Queues<T> {
 
     #[inline]
     pub fn push(&mut self, key: Key, value: T) {
-        let (item, mut index) =
-            (Item { value: Some(value), next: NONE, older: self.newest, newer: NONE }, self.free);
+        let item = Item { value: Some(value), next: NONE, older: self.newest, newer: NONE };
+        let mut index = self.free;
         match self.at(index) {
             Some(free) => self.free = std::mem::replace(free, item).next,
             None => {
@@ -85,9 +85,11 @@ impl<T> Queues<T> {
     #[inline]
     pub fn remove(&mut self, key: Key, is_it: impl Fn(&T) -> bool) -> Option<T> {
         let ends = self.ends.get_mut(&key)?;
-        let (mut before, mut index) = (NONE, ends[0]);
+        let mut before = NONE;
+        let mut index = ends[0];
         while !self.items.get(index as usize)?.value.as_ref().is_some_and(&is_it) {
-            (before, index) = (index, self.items[index as usize].next);
+            before = index;
+            index = self.items[index as usize].next;
         }
         let vacant = Item { value: None, next: self.free, older: NONE, newer: NONE };
         let Item { value, next, older, newer } =
@@ -123,10 +125,12 @@ impl<T> Queues<T> {
 
 #[test]
 fn it_behaves_as_one_list_searched_from_the_front() {
-    let (mut random, mut queues, mut list) =
-        (fastrand::Rng::with_seed(4), Queues::default(), Vec::new());
+    let mut random = fastrand::Rng::with_seed(4);
+    let mut queues = Queues::default();
+    let mut list = Vec::new();
     for value in 0..20_000 {
-        let (key, parity) = ((random.u32(..3), random.u32(..3)), random.u32(..3));
+        let key = (random.u32(..3), random.u32(..3));
+        let parity = random.u32(..3);
         let is_it = |value: &u32| value % 2 != parity;
         if random.usize(..40) >= list.len() {
             queues.push(key, value);

@@ -59,10 +59,11 @@ impl Unexpected {
 
     /// Keeps a copy of `packet` for `rank`, which is this one.
     pub fn push(&mut self, Packet { envelope, body }: Packet, rank: usize) -> Result<()> {
-        let (bytes, mut copy) =
-            (self.bytes + body.len() + OVERHEAD, self.spare.pop().unwrap_or_default());
+        let bytes = self.bytes + body.len() + OVERHEAD;
+        let mut copy = self.spare.pop().unwrap_or_default();
         let state = || {
-            let (bytes, latest) = (Bytes(bytes), Message::of(Packet { envelope, body }));
+            let bytes = Bytes(bytes);
+            let latest = Message::of(Packet { envelope, body });
             format!(
                 "{bytes} of messages are waiting for rank {rank} to receive them, the latest {latest}"
             )
@@ -82,7 +83,8 @@ impl Unexpected {
             warn(&format!("{}; receive them sooner, or use send_synchronous", state()));
         }
         copy.extend_from_slice(body);
-        (self.count, self.bytes) = (self.count + 1, bytes);
+        self.count = self.count + 1;
+        self.bytes = bytes;
         self.queues.push((envelope.from, envelope.tag), StoredPacket { envelope, body: copy });
         Ok(())
     }
@@ -99,7 +101,8 @@ impl Unexpected {
     #[inline]
     fn pop(&mut self, key: Key) -> Option<StoredPacket> {
         let stored = if self.count == 0 { None } else { self.queues.pop(key) }?;
-        (self.count, self.bytes) = (self.count - 1, self.bytes - stored.body.len() - OVERHEAD);
+        self.count = self.count - 1;
+        self.bytes = self.bytes - stored.body.len() - OVERHEAD;
         Some(stored)
     }
 

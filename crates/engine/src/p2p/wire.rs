@@ -146,8 +146,10 @@ impl End {
         let element =
             if let Datatype::Number(number) = self.element { number as u8 } else { OTHER };
         let detail = element | self.order.map_or(0, |order| 1 + order as u8) << 6;
-        let (number, tag, axes, blocks) =
-            (self.len as u64, self.tag, self.shape.summary(), (manner.blocks && id != 0).into());
+        let number = self.len as u64;
+        let tag = self.tag;
+        let axes = self.shape.summary();
+        let blocks = (manner.blocks && id != 0).into();
         Envelope { kind, number, tag, detail, id, axes, blocks, ..Envelope::default() }
     }
 }

@@ -73,7 +73,8 @@ impl Deadline {
             return Ok(None);
         }
         if let Some(link) = link.filter(|_| self.asks < ASKS) {
-            (self.asks, self.asked_at) = (self.asks + 1, waited);
+            self.asks = self.asks + 1;
+            self.asked_at = waited;
             return link
                 .control()
                 .probe_liveness(self.asks == 1, self.asks_everyone, waiting)
@@ -86,7 +87,9 @@ impl Deadline {
             && link.is_some_and(asks_further)
             && silent.as_ref().is_some_and(Vec::is_empty)
         {
-            (self.asks, self.asks_everyone, self.asked_at) = (0, true, waited);
+            self.asks = 0;
+            self.asks_everyone = true;
+            self.asked_at = waited;
             return Ok(None);
         }
         *self = Self { warned: true, ..Self::default() };

@@ -137,7 +137,9 @@ impl Exchanges {
         folds: bool,
         fields: [Option<Fields>; 2],
     ) -> Result<Guard<'a>> {
-        let (slot, verb, _timer) = (self.slot, verb(folds), Timer::of(Phase::Waiting));
+        let slot = self.slot;
+        let verb = verb(folds);
+        let _timer = Timer::of(Phase::Waiting);
         let label =
             |messages: &Messages| Label { verb, peer: messages.halos.awaited(slot), tag: None };
         let attend = |Messages { halos, outbox, activity, .. }: &mut Messages| {

@@ -247,7 +247,8 @@ impl Job {
             true
         };
         // Releasing GPU memory waits for the GPU, so it happens outside the lock.
-        let (mut deserted, mut all) = (Vec::new(), lock(&self.closed));
+        let mut deserted = Vec::new();
+        let mut all = lock(&self.closed);
         for _ in 0..most.min(all.len()) {
             let closed = all.pop_front().expect("it is not empty");
             if is_deserted(&closed.link) { deserted.push(closed) } else { all.push_back(closed) }

@@ -81,7 +81,8 @@ impl Member {
 
     /// Comes before the first message, if at all.
     pub fn use_rings(&self, rings: Arc<Rings>) {
-        let (rings, mut control) = (self.rings.get_or_init(|| rings), self.link.control());
+        let rings = self.rings.get_or_init(|| rings);
+        let mut control = self.link.control();
         control.inbox.use_rings(rings.clone());
         control.messages.outbox.use_rings(rings.clone());
     }

@@ -93,7 +93,8 @@ pub(crate) fn until_with<'a, T>(
     mut done: impl FnMut(&mut Messages) -> Option<T>,
 ) -> (Guard<'a>, Result<T>) {
     let patience = if member.shares_core() { 0 } else { SPINS };
-    let (mut spins, mut wait) = (patience, None);
+    let mut spins = patience;
+    let mut wait = None;
     let mut activity = control.messages.activity;
     let error = loop {
         if let Some(value) = done(&mut control.messages) {
@@ -104,7 +105,8 @@ pub(crate) fn until_with<'a, T>(
             Err(error) => break error,
         };
         if std::mem::replace(&mut activity, control.messages.activity) != activity {
-            (spins, wait) = (patience, None);
+            spins = patience;
+            wait = None;
         } else if spins > 0 {
             spins -= 1;
             if !has_read {
@@ -185,7 +187,9 @@ struct LongWait {
 impl LongWait {
     #[cold]
     fn look_around(&mut self, member: &Member, label: Label, mut has_read: bool) -> Result<()> {
-        let (rank, link, clock) = (member.comm().rank, &*member.link, &mut self.clock);
+        let rank = member.comm().rank;
+        let link = &*member.link;
+        let clock = &mut self.clock;
         link.gave_up.get().map_or(Ok(()), |error| Err(error.clone()))?;
         let waiting = if label.is_exchange() { Waiting::InCollective } else { Waiting::ForMessage };
         let inquires = clock.waited >= INQUIRE_AFTER;
@@ -218,8 +222,8 @@ impl LongWait {
             }));
         }
         let Some(Overdue { limit, is_final, silent }) = overdue else { return Ok(()) };
-        let (mut why, mut blamed) =
-            (diagnose(member, &link.control().messages, label), Vec::from_iter(label.peer));
+        let mut why = diagnose(member, &link.control().messages, label);
+        let mut blamed = Vec::from_iter(label.peer);
         if let Some(silent) = silent.as_ref().filter(|_| !label.is_exchange()) {
             blamed = possible_senders(link, silent, &mut why);
         } else if let Some(silent) = silent
@@ -266,7 +270,8 @@ fn is_mutual(messages: &Messages, label: Label) -> bool {
 
 /// What this rank knows of why an operation is stuck, to go at the end of a report.
 fn diagnose(member: &Member, messages: &Messages, label: Label) -> String {
-    let (rank, mut why) = (member.comm().rank, String::new());
+    let rank = member.comm().rank;
+    let mut why = String::new();
     if let Some(list) = messages.unreceived(label.peer) {
         why += &format!("; rank {rank} has yet to receive {list}");
     }

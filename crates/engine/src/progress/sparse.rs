@@ -25,7 +25,8 @@ pub(crate) struct KeyRanges {
 impl KeyRanges {
     /// Each rank owns its own number.
     pub fn of_ranks(team: Team) -> Self {
-        let (rank, size) = (team.comm().rank as u128, team.comm().size() as u128);
+        let rank = team.comm().rank as u128;
+        let size = team.comm().size() as u128;
         Self {
             own: rank..rank + 1,
             total: size,
@@ -35,8 +36,11 @@ impl KeyRanges {
 
     /// This rank owns `count` keys. Collective.
     pub fn new(team: Team, count: usize) -> Result<Self> {
-        let (rank, size) = (team.comm().rank, team.comm().size());
-        let (mut span, mut to_the_end, mut spans) = (count as u128, count as u128, Vec::new());
+        let rank = team.comm().rank;
+        let size = team.comm().size();
+        let mut span = count as u128;
+        let mut to_the_end = count as u128;
+        let mut spans = Vec::new();
         for distance in team.distances() {
             let next = team.pass(vec![span, to_the_end], 2, size - distance)?;
             spans.push(span);

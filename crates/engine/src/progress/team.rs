@@ -47,14 +47,12 @@ impl<'a> Team<'a> {
         [sent, received]: [Range<usize>; 2],
     ) -> Result<()> {
         let comm = self.comm();
-        let (to, from) = (
-            (comm.rank + comm.size() - distance) % comm.size(),
-            (comm.rank + distance) % comm.size(),
-        );
+        let to = (comm.rank + comm.size() - distance) % comm.size();
+        let from = (comm.rank + distance) % comm.size();
         let values = flight.memory();
         assert!(sent.end <= received.start && received.end <= values.len());
-        let (start, bytes) =
-            (values.as_mut_ptr(), |range: &Range<usize>| range.len() * size_of::<T>());
+        let start = values.as_mut_ptr();
+        let bytes = |range: &Range<usize>| range.len() * size_of::<T>();
         // SAFETY: the ranges lie apart in memory that the flight keeps, and both ends pass equal lengths.
         unsafe {
             if !received.is_empty() {
@@ -109,7 +107,9 @@ impl<'a> Team<'a> {
 
     /// What each rank has for this one, where `values` has one for each. It takes `P` rounds.
     pub fn all_to_all<T: Pod + Send>(&self, values: &[T]) -> Result<Vec<T>> {
-        let (rank, size, mut received) = (self.comm().rank, self.comm().size(), values.to_vec());
+        let rank = self.comm().rank;
+        let size = self.comm().size();
+        let mut received = values.to_vec();
         for distance in 1..size {
             let mut flight = InFlight::new(vec![values[(rank + size - distance) % size]; 2]);
             self.shift(&mut flight, distance, [0..1, 1..2])?;
@@ -123,7 +123,8 @@ impl<'a> Team<'a> {
         // The rank leads, most significant byte first, so that the smaller message wins.
         let rank = value.map_or(u64::MAX, |_| self.comm().rank as u64).to_be_bytes();
         let own = [&rank, bytemuck::bytes_of(&value.unwrap_or_else(T::zeroed))].concat();
-        let (len, mut flight) = (own.len(), InFlight::new(own.repeat(2)));
+        let len = own.len();
+        let mut flight = InFlight::new(own.repeat(2));
         for distance in self.distances() {
             self.shift(&mut flight, distance, [0..len, len..2 * len])?;
             let both = flight.memory();

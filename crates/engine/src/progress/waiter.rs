@@ -62,7 +62,8 @@ pub(crate) struct Waiter<'a> {
 impl<'a> Waiter<'a> {
     #[inline]
     pub fn new(member: &'a Member, history: &'a History) -> Self {
-        let (shares_core, clock) = (member.shares_core(), Clock::default());
+        let shares_core = member.shares_core();
+        let clock = Clock::default();
         Self {
             member,
             history,
@@ -114,7 +115,8 @@ impl<'a> Waiter<'a> {
     /// Whether `rank` is heard to leave `within` that time.
     #[cold]
     pub fn hears_from(&self, rank: usize, within: Duration) -> bool {
-        let (link, mut clock) = (&self.member.link, Clock::default());
+        let link = &self.member.link;
+        let mut clock = Clock::default();
         while clock.waited < within
             && link.control().poll(false).is_ok()
             && !link.control().has_heard_from(rank)
@@ -153,8 +155,10 @@ impl<'a> Waiter<'a> {
     #[cold]
     fn pause(&mut self, turn: u64, awaited: Awaited) -> Result<()> {
         if turn == 0 {
-            (self.clock, self.next_liveness_check) = (Clock::default(), LIVENESS_PERIOD);
-            (self.excused, self.has_seen_loss) = (Duration::ZERO, false);
+            self.clock = Clock::default();
+            self.next_liveness_check = LIVENESS_PERIOD;
+            self.excused = Duration::ZERO;
+            self.has_seen_loss = false;
         }
         if !self.shares_core
             || turn % TURNS_PER_POLL == TURNS_PER_POLL - 1
@@ -204,9 +208,11 @@ impl<'a> Waiter<'a> {
     }
 
     fn keep_deadlines(&mut self, awaited: Awaited) -> Result<()> {
-        let (comm, clock) = (self.member.comm(), &mut self.clock);
+        let comm = self.member.comm();
+        let clock = &mut self.clock;
         if self.member.patience.load(Relaxed) > 0 {
-            (self.excused, clock.deadline) = (clock.waited, Deadline::default());
+            self.excused = clock.waited;
+            clock.deadline = Deadline::default();
         }
         let sees_all = matches!(awaited, Awaited::Node(node) if node.size() == comm.size());
         let link = (!sees_all).then_some(&*self.member.link);
@@ -250,7 +256,8 @@ impl<'a> Waiter<'a> {
             return Err(Error::new(ErrorKind::Timeout, message).blaming(absent));
         }
         if !knows_all || speaks(comm, silent.as_ref().unwrap_or(&absent)) {
-            let (rank, call) = (comm.rank, self.history.current());
+            let rank = comm.rank;
+            let call = self.history.current();
             let legend = self.member.legend(&absent);
             warn(&format!("{call}: rank {rank} has waited {limit:?} for {whom}{legend}"));
         }

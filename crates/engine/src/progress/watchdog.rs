@@ -37,8 +37,10 @@ pub(crate) fn run(jobs: &[Arc<Job>], is_over: impl Fn() -> bool) {
 }
 
 fn serve(jobs: &[Arc<Job>], is_over: impl Fn() -> bool) {
-    let (alarm, mut watches) = (&jobs[0].alarm, Vec::new());
-    let (mut stirred, mut ticked) = (None, Instant::now());
+    let alarm = &jobs[0].alarm;
+    let mut watches = Vec::new();
+    let mut stirred = None;
+    let mut ticked = Instant::now();
     alarm.thread.get_or_init(thread::current);
     while !is_over() {
         let period =
@@ -85,7 +87,8 @@ impl Watch {
         let Some(heartbeat) = self.watched.0.upgrade() else { return false };
         let counter = heartbeat.counter();
         if counter % 2 == 0 || counter != self.counter {
-            (self.counter, self.stall) = (counter, Stall::default());
+            self.counter = counter;
+            self.stall = Stall::default();
             return true;
         }
         let link = self

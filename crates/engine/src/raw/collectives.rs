@@ -73,7 +73,8 @@ impl Communicator {
     pub unsafe fn start(&self, mut arguments: Arguments) -> Operation {
         // SAFETY: the caller's promise, and the operation keeps the copies as long.
         unsafe {
-            let (packings, mut call) = (arguments.pack(), arguments.call());
+            let packings = arguments.pack();
+            let mut call = arguments.call();
             let work = arguments.uniform(&mut call, self.rank(), self.size());
             self.queue((call, work, None), packings)
         }
@@ -169,13 +170,15 @@ impl Communicator {
 
     /// Returns once every rank has called it.
     pub fn barrier(&self) -> Result<()> {
-        let (call, plan) = (Call::bare(Collective::Barrier), Plan::empty(self.rank(), self.size()));
+        let call = Call::bare(Collective::Barrier);
+        let plan = Plan::empty(self.rank(), self.size());
         self.perform(&call, |engine| engine.run(&call, Ok(Work::on_host(plan))))
     }
 
     /// Starts a [`barrier`](Self::barrier).
     pub fn start_barrier(&self) -> Operation {
-        let (call, plan) = (Call::bare(Collective::Barrier), Plan::empty(self.rank(), self.size()));
+        let call = Call::bare(Collective::Barrier);
+        let plan = Plan::empty(self.rank(), self.size());
         // SAFETY: it has no buffers.
         unsafe { self.queue((call, Ok(Work::on_host(plan)), None), Packings::default()) }
     }
@@ -199,7 +202,8 @@ impl Communicator {
     pub fn shared_memory(&self, bytes: Result<usize>) -> Result<Share> {
         let call = Call::bare(Collective::SharedArray);
         self.perform(&call, |engine| {
-            let (bytes, _timer) = (engine.agree(&call, bytes, &"")?, Timer::of(Phase::SetUp));
+            let bytes = engine.agree(&call, bytes, &"")?;
+            let _timer = Timer::of(Phase::SetUp);
             engine.set_up_host()?;
             // Threads read any array in place.
             allocate_share(

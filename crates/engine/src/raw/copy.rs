@@ -22,9 +22,12 @@ impl Communicator {
         range: Range<usize>,
         at: usize,
     ) -> Result<()> {
-        let (_timer, len, size) = (Timer::call("copy", Phase::Copies), range.len(), element.size());
+        let _timer = Timer::call("copy", Phase::Copies);
+        let len = range.len();
+        let size = element.size();
         if range.start > range.end || range.end > src.len || at > dst.len || len > dst.len - at {
-            let (from, to) = (src.len, dst.len);
+            let from = src.len;
+            let to = dst.len;
             return Err(Error::invalid(format!(
                 "{range:?} of {from} elements don't fit at {at} in {to}"
             )));
@@ -43,10 +46,12 @@ impl Communicator {
         if is_packed[0] {
             // SAFETY: the range lies in the source, and there is room for it.
             unsafe { Strided::of(&src, size).pack(range, room) };
-            (from, src.place) = (room, Place::Host);
+            from = room;
+            src.place = Place::Host;
         }
         if is_packed[1] {
-            (to, dst.place) = (room, Place::Host);
+            to = room;
+            dst.place = Place::Host;
         }
         let mut gpu = None;
         for place in [src.place, dst.place].into_iter().filter(|&place| place != Place::Host) {

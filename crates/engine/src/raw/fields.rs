@@ -58,11 +58,14 @@ impl Halo {
         whole: Raw,
         root: usize,
     ) -> Result<()> {
-        let (world, element, size) = (&self.world, self.element, self.element.size());
+        let world = &self.world;
+        let element = self.element;
+        let size = self.element.size();
         let own = match &self.owned {
             Interior::First(count) => Cells::consecutive(size, 0..*count),
             Interior::Block(_, widths) => {
-                let (shape, order) = (self.field.shape(), self.field.order());
+                let shape = self.field.shape();
+                let order = self.field.order();
                 let inside = shape.iter().zip(widths).map(|(extent, &width)| width..extent - width);
                 Cells::block(size, (shape, order), &Vec::from_iter(inside))
             }
@@ -87,8 +90,8 @@ impl Halo {
             };
             Ok((engine.team().confirm(sides())?, counts))
         })?;
-        let (mut parts, gathers) =
-            ([None, Some(Parts::packed(&counts))], collective == Collective::GatherField);
+        let mut parts = [None, Some(Parts::packed(&counts))];
+        let gathers = collective == Collective::GatherField;
         if !gathers {
             sides.reverse();
             parts.reverse();

@@ -32,10 +32,8 @@ impl Communicator {
             engine.agree(&call, self.expect_free(stream), &"")?;
             engine.set_up_host()?;
             engine.set_up_devices()?.allow_capture()?;
-            let (id, recording) = (
-                engine.team().history.number() as u32,
-                Recording::begin(stream, Some(self.member().id())),
-            );
+            let id = engine.team().history.number() as u32;
+            let recording = Recording::begin(stream, Some(self.member().id()));
             Ok(Capturing { world: self.share(), id, recording: engine.team().confirm(recording)? })
         })
     }

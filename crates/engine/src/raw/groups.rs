@@ -58,7 +58,8 @@ impl Communicator {
 
     /// The listed `ranks`, for those among them.
     pub fn subset(&self, ranks: &[usize]) -> Result<Option<Self>> {
-        let (size, mut listed) = (self.size(), vec![false; self.size()]);
+        let size = self.size();
+        let mut listed = vec![false; self.size()];
         let local = ranks.iter().try_for_each(|&rank| {
             match listed.get_mut(rank).map(|listed| std::mem::replace(listed, true)) {
                 None => Err(Error::invalid(format!("{rank} is not one of the {size} ranks"))),

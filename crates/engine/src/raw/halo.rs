@@ -163,7 +163,8 @@ impl Halo {
         };
         // SAFETY: the caller's promise, and their number is checked.
         self.call(reduction.is_some(), |halo| unsafe {
-            let (count, started) = (halo.note(fields, true)?, header.fields);
+            let count = halo.note(fields, true)?;
+            let started = header.fields;
             if count != started {
                 let what = format!("started with {started} field(s), but finishes with {count}");
                 return Err(halo.invalid(what).into());
@@ -244,7 +245,9 @@ impl Halo {
         {
             return Ok(());
         }
-        let (shape, order, len) = (layout.shape(), layout.order(), layout.len());
+        let shape = layout.shape();
+        let order = layout.order();
+        let len = layout.len();
         Err(self.invalid(match is_shaped {
             true => format!(
                 "passed a {name} of shape {:?} in {} order, but needs {shape:?} in {order} order",
@@ -328,8 +331,8 @@ impl Halo {
         part: Part,
         mode: Mode,
     ) -> Outcome<()> {
-        let (mut engine, FieldLists { addresses, streams, .. }) =
-            (self.world.instance.engine()?, &self.arguments);
+        let mut engine = self.world.instance.engine()?;
+        let FieldLists { addresses, streams, .. } = &self.arguments;
         engine.expect_working()?;
         // SAFETY: the fields keep their streams alive.
         let capture = unsafe { capture_of(self.world.member(), streams, mode) }?;

@@ -112,8 +112,8 @@ impl Communicator {
         owned: Interior,
         cells: BTreeMap<usize, [Cells; 2]>,
     ) -> Outcome<Halo> {
-        let (member, context) =
-            (self.member(), digest((team.comm().context, "halos", team.history.number())));
+        let member = self.member();
+        let context = digest((team.comm().context, "halos", team.history.number()));
         let new = Vec::from_iter(
             cells.keys().filter(|&&peer| member.link.control().messages.halos.add_lane(peer)),
         );
@@ -172,9 +172,11 @@ fn find_owners(
     ghost_ids: &[usize],
     asking: Vec<Request>,
 ) -> Outcome<BTreeMap<usize, [Cells; 2]>> {
-    let (rank, ids) = (team.comm().rank, KeyRanges::new(team, owned)?);
+    let rank = team.comm().rank;
+    let ids = KeyRanges::new(team, owned)?;
     let unowned = ghost_ids.iter().position(|&id| id as u128 >= ids.total).map(|index| {
-        let (id, total) = (ghost_ids[index], ids.total);
+        let id = ghost_ids[index];
+        let total = ids.total;
         Error::invalid(format!(
             "ghost {index} of rank {rank} has the id {id}, but the ranks own {total} cells in all"
         ))

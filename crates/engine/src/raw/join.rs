@@ -39,7 +39,8 @@ pub(super) fn join(
     if settings.stats || settings.trace.is_some() {
         job.timing.get_or_init(Timing::start);
     }
-    let (needs_route, common) = (settings.device_route != DeviceRoute::Auto, settings.common());
+    let needs_route = settings.device_route != DeviceRoute::Auto;
+    let common = settings.common();
     let prepare = |origin| {
         resolved?;
         (needs_route || settings.device.is_some()).then(|| placement.device()).transpose()?;

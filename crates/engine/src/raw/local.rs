@@ -76,7 +76,8 @@ impl Running {
                 if self.placement.has_device() { job.is_over() } else { job.cleanup.is_done() };
             return (is_closed && is_free) || waited > GRACE;
         }
-        let (rank, what) = (job.rank, "at its exit for its messages to be taken");
+        let rank = job.rank;
+        let what = "at its exit for its messages to be taken";
         if let Some(limit) = self.limits.warn_after.filter(|&limit| waited > limit) {
             self.warned.call_once(|| warn(&format!("rank {rank} has waited {limit:?} {what}")));
         }
@@ -171,8 +172,8 @@ impl Listener {
     ) -> Result<Communicator> {
         assert_eq!(addresses.len(), world_ranks.len());
         let during = |error: Error| error.during(Collective::Init);
-        let (all, (mut settings, resolved)) =
-            (Self::parse(addresses).map_err(during)?, resolve(config));
+        let all = Self::parse(addresses).map_err(during)?;
+        let (mut settings, resolved) = resolve(config);
         let names = Vec::from_iter(all.iter().map(|it| it.name));
         let absent = || during(Error::invalid("another process has been given this one's rank"));
         let rank = names.iter().position(|&name| name == self.0.name()).ok_or_else(absent)?;
@@ -189,7 +190,8 @@ impl Listener {
         let mut comm = Comm::new(Carrier::Sockets(switch.clone()), rank, ranks, settings.limits);
         comm.launched_ranks = Some(world_ranks.into());
         let topology = Arc::new(Topology::new(rank, all.iter().map(|_| 0)));
-        let (limits, [warned, reported]) = (settings.limits, [Once::new(), Once::new()]);
+        let limits = settings.limits;
+        let [warned, reported] = [Once::new(), Once::new()];
         let member =
             Member::new(job.clone(), comm, Arc::new(settings), topology, placement.clone());
         let running =
@@ -227,7 +229,8 @@ pub fn fail_all(failed: &str) {
 /// # Errors
 /// The process must exit with a failure: a job has seen a timeout or a death, or has lost data, or a signal has come.
 pub fn wind_down() -> Result<()> {
-    let (running, start) = (running(), Instant::now());
+    let running = running();
+    let start = Instant::now();
     loop {
         if running.iter().filter(|running| !running.lets_go(start.elapsed())).count() == 0 {
             let cause = Error::new(ErrorKind::Io, "it has exited with calls under way");

@@ -94,7 +94,8 @@ impl<'a> Side<'a> {
     /// The buffer is valid.
     #[inline]
     unsafe fn pack(&mut self) -> Packings {
-        let (raw, receives) = (Some(&mut self.raw), self.mode == Mode::Receive);
+        let raw = Some(&mut self.raw);
+        let receives = self.mode == Mode::Receive;
         let (src, dst) = if receives { (None, raw) } else { (raw, None) };
         // SAFETY: the caller's promise.
         unsafe { Packings::new(&self.element, src, dst) }
@@ -205,7 +206,8 @@ impl Communicator {
             && let Some((device, stream)) = end.device.take()
         {
             downloaded = [0u8; MAX_UNANSWERED];
-            let (driver, src) = (device.driver(), end.address);
+            let driver = device.driver();
+            let src = end.address;
             end.address = downloaded.as_mut_ptr();
             // SAFETY: both hold the message, and the stream has drained, or died, by the end.
             unsafe {
@@ -232,8 +234,10 @@ impl Communicator {
     pub unsafe fn exchange(&self, mut send: Side, mut receive: Side) -> Result<usize> {
         // SAFETY: the caller's promise, and both operations are completed here.
         unsafe {
-            let (_copy, mut packings) = (send.pack(), receive.pack());
-            let (out, incoming) = (self.end(&send)?, self.end(&receive)?);
+            let _copy = send.pack();
+            let mut packings = receive.pack();
+            let out = self.end(&send)?;
+            let incoming = self.end(&receive)?;
             if out.is_none() && incoming.is_none() {
                 return Ok(0);
             }
@@ -336,9 +340,11 @@ impl Communicator {
         tag: Option<u32>,
         timeout: Duration,
     ) -> Result<Option<Message>> {
-        let (member, label) = (self.member(), Label { verb: "probe", peer: from, tag });
+        let member = self.member();
+        let label = Label { verb: "probe", peer: from, tag };
         self.check(from).map_err(|error| error.during(label))?;
-        let (start, mut pauses) = (Instant::now(), Pauses::default());
+        let start = Instant::now();
+        let mut pauses = Pauses::default();
         loop {
             let mut control = member.link.control();
             let mut look = || {

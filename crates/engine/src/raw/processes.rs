@@ -60,13 +60,16 @@ fn wind_down(status: c_int) {
     let Some(Ok(job)) = JOB.get() else { return };
     job.gpu_may_be_gone.store(IS_INTERPOSED.load(Relaxed), Relaxed);
     job.write_timeline();
-    let (failing, mut deadline, mut stirred) = (status != 0, None, Instant::now());
+    let failing = status != 0;
+    let mut deadline = None;
+    let mut stirred = Instant::now();
     let (failure, is_over) = loop {
         job.close_open();
         if job.collect(usize::MAX) {
             stirred = Instant::now();
         }
-        let (failure, is_over) = (job.failure.get(), job.is_over());
+        let failure = job.failure.get();
+        let is_over = job.is_over();
         let is_late = (failing || failure.is_some())
             && Instant::now() > *deadline.get_or_insert_with(|| Instant::now() + GRACE);
         // Ranks that have closed their communicators may have yet to report the timeout.
@@ -111,7 +114,8 @@ impl Communicator {
         // Two threads must not duplicate `MPI_COMM_WORLD` at once.
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         runtime::check_origin().map_err(|error| error.during(Collective::Init))?;
-        let (arrival, _turn) = (Arrival::new(place), lock(&ONE_AT_A_TIME));
+        let arrival = Arrival::new(place);
+        let _turn = lock(&ONE_AT_A_TIME);
         let world = Self::adopt(config, true, || Ok(Handle::world()), |team| arrival.check(team))?;
         arrival.remember(&world.instance.member);
         Ok(world)
@@ -152,8 +156,8 @@ impl Communicator {
         parent: impl FnOnce() -> Result<Handle>,
         check: impl FnOnce(Team) -> Outcome<()>,
     ) -> Result<Self> {
-        let ((settings, resolved), during_init) =
-            (resolve(config), |error: Error| error.during(Collective::Init));
+        let (settings, resolved) = resolve(config);
+        let during_init = |error: Error| error.during(Collective::Init);
         let job = attach(may_start.then_some(settings.thread_level)).map_err(during_init)?;
         job.opening(|| {
             let survey = || {
@@ -184,7 +188,8 @@ impl Communicator {
     }
 
     fn with_handle<T>(&self, convert: impl FnOnce(Handle, &Heartbeat) -> Result<T>) -> Result<T> {
-        let (call, comm) = (Call::bare(Collective::Handle), self.member().comm());
+        let call = Call::bare(Collective::Handle);
+        let comm = self.member().comm();
         self.perform(&call, |engine| {
             engine.agree(&call, Ok(()), &"")?;
             let none = || {
@@ -193,7 +198,8 @@ impl Communicator {
                     "ranks that are threads have no MPI communicator",
                 ))
             };
-            let (native, heartbeat) = (comm.port().ok_or_else(none)?.native(), &comm.heartbeat);
+            let native = comm.port().ok_or_else(none)?.native();
+            let heartbeat = &comm.heartbeat;
             let lent = match &mut engine.lent {
                 Some(lent) => lent,
                 empty => {

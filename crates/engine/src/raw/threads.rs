@@ -43,14 +43,16 @@ pub fn run_threads<T: Send>(
     }
     let (settings, resolved) = resolve(config);
     resolved.map_err(during)?;
-    let (settings, fabric, alarm) =
-        (Arc::new(settings), Fabric::new(ranks), Arc::<Alarm>::default());
+    let settings = Arc::new(settings);
+    let fabric = Fabric::new(ranks);
+    let alarm = Arc::<Alarm>::default();
     let jobs = Vec::from_iter(
         (0..ranks).map(|rank| Job::new((rank, ranks), Arc::default(), alarm.clone())),
     );
     let world_ranks = Arc::from_iter(0..ranks as u32);
-    let (all_started, is_over, ended) =
-        (OnceLock::<bool>::new(), AtomicBool::new(false), AtomicUsize::new(0));
+    let all_started = OnceLock::<bool>::new();
+    let is_over = AtomicBool::new(false);
+    let ended = AtomicUsize::new(0);
     let run_rank = |job: &Arc<Job>| {
         all_started.wait().then(|| {
             job.recorder.enter();
@@ -104,7 +106,8 @@ pub fn run_threads<T: Send>(
     });
     let outcomes = outcomes.map_err(|error| during(Error::io("starting a thread", error)))?;
     wind_down(&jobs);
-    let (mut values, mut failures) = (Vec::new(), Vec::new());
+    let mut values = Vec::new();
+    let mut failures = Vec::new();
     for outcome in outcomes {
         match outcome.unwrap_or_else(|panic| panic::resume_unwind(panic)).expect("all have started")
         {

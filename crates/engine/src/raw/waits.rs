@@ -31,7 +31,9 @@ impl Drop for Patient {
 /// Of several, it is the one that has been passed over most often. `None` means that all have been reported, that a signal
 /// has come, or that the `timeout` has passed. That replaces our own deadline.
 pub fn wait_any(mut visit: impl FnMut(Visitor), timeout: Option<Duration>) -> Option<usize> {
-    let (start, mut pauses, mut patient) = (Instant::now(), Pauses::default(), Vec::new());
+    let start = Instant::now();
+    let mut pauses = Pauses::default();
+    let mut patient = Vec::new();
     visit(&mut |_, operation| {
         if let (Standing::Collective(.., patience), Some(_)) = (&operation.progress, timeout) {
             patient.push(Patient::new(patience));
@@ -39,7 +41,9 @@ pub fn wait_any(mut visit: impl FnMut(Visitor), timeout: Option<Duration>) -> Op
     });
     let mut has_failed = false;
     loop {
-        let (mut chosen, mut is_pending, mut watched) = (None, false, None);
+        let mut chosen = None;
+        let mut is_pending = false;
+        let mut watched = None;
         visit(&mut |index, operation| {
             // A collective keeps its own deadline, and the first message keeps that of the rest.
             let is_watched =

@@ -61,7 +61,8 @@ impl Timeline {
             r#"{{"ph":"M","name":"process_name","pid":{pid},"args":{{"name":"rank {rank}{note}"}}}}"#
         );
         for Interval { name, thread, start, duration } in events {
-            let (at, duration) = (self.anchor.1 + micros(start - self.anchor.0), micros(duration));
+            let at = self.anchor.1 + micros(start - self.anchor.0);
+            let duration = micros(duration);
             let tid = thread + 1;
             let place = format_args!(r#""pid":{pid},"tid":{tid},"ts":{at:.3},"dur":{duration:.3}"#);
             let _ = write!(text, ",\n{{\"ph\":\"X\",\"name\":\"{name}\",{place}}}");

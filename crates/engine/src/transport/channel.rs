@@ -248,7 +248,9 @@ impl Outbox {
             return Ok(());
         }
         while let Some((to, packet)) = self.deferred.pop_front() {
-            let (src, len, mut flight) = (packet.as_ptr(), packet.len(), InFlight::new(packet));
+            let src = packet.as_ptr();
+            let len = packet.len();
+            let mut flight = InFlight::new(packet);
             // SAFETY: the buffer is not touched or freed until the transfer is seen to end.
             flight.add(unsafe { self.comm.send(to, tags::PACKETS, src, len) }?);
             self.sending.push_back(flight);

@@ -77,7 +77,8 @@ impl Heartbeat {
     /// Runs `call` under the watchdog. Not to be nested.
     #[inline]
     pub fn blocking<T>(&self, call: impl FnOnce() -> T) -> T {
-        let (_timer, counter) = (Timer::of(Phase::Network), self.counter());
+        let _timer = Timer::of(Phase::Network);
+        let counter = self.counter();
         self.counter.store(counter + 1, Relaxed);
         let result = call();
         self.counter.store(counter + 2, Relaxed);

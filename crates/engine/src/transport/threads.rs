@@ -94,7 +94,9 @@ impl Fabric {
 
     /// Has `bytes` wait for their receive in the first table.
     pub fn deliver(&self, from: usize, key: Key, bytes: Vec<u8>) {
-        let (from, address, len) = (Some(from), bytes.as_ptr().expose_provenance(), bytes.len());
+        let from = Some(from);
+        let address = bytes.as_ptr().expose_provenance();
+        let len = bytes.len();
         let end =
             Posting { sends: true, from, address, len, moved: OnceLock::new(), _owned: bytes };
         // SAFETY: it owns its bytes.

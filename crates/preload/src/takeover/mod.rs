@@ -116,7 +116,8 @@ impl<'a> Takeover<'a> {
         }
         // SAFETY: the program may not free a communicator during a call on it.
         let state = unsafe { self.layer.communicators.state(comm) }?;
-        let ((rank, size), arithmetic) = (state.place, arithmetic.flatten());
+        let (rank, size) = state.place;
+        let arithmetic = arithmetic.flatten();
         let interposer = match &state.interposer {
             Ok(interposer) => interposer,
             Err(why) => return Ok(Some(*why)),
@@ -163,10 +164,8 @@ impl<'a> Takeover<'a> {
         };
         // SAFETY: the caller's promise.
         unsafe {
-            let (sends, receives) = (
-                root.is_none_or(|root| kind != Scatter || root == rank),
-                root.is_none_or(|root| root == rank),
-            );
+            let sends = root.is_none_or(|root| kind != Scatter || root == rank);
+            let receives = root.is_none_or(|root| root == rank);
             if !GpuRuntimes::are_surely_none() {
                 self.locate([sends, receives || matches!(kind, Broadcast | Scatter)]);
             }

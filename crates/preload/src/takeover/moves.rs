@@ -16,8 +16,8 @@ impl Takeover<'_> {
     pub(super) unsafe fn broadcast(&mut self, ranks: Ranks, mut signature: Signature) -> Passed {
         // SAFETY: the caller's promise. The root reads its block, and the others write as much of theirs as it has.
         unsafe {
-            let (mut block, unpacks) =
-                (valid!(self.whole(&self.call.dst, 1)), signature.root != Some(ranks.rank));
+            let mut block = valid!(self.whole(&self.call.dst, 1));
+            let unpacks = signature.root != Some(ranks.rank);
             signature.block = block.len();
             if ranks.interposer.is_eager() {
                 let transfer = |payload, len| {
@@ -27,7 +27,9 @@ impl Takeover<'_> {
                 };
                 signature.block = ranks.interposer.broadcast_eagerly(&signature, transfer)?;
             }
-            let (mut passed, mut copy, is_short) = (None, None, signature.block <= MAX_PACKED);
+            let mut passed = None;
+            let mut copy = None;
+            let is_short = signature.block <= MAX_PACKED;
             if !ranks.interposer.is_eager() || signature.block > MAX_EAGER {
                 passed = self.with_all((ranks, [false, true]), &mut signature, |this, gpu| {
                     block.address = this.call.dst.address.cast();
@@ -59,27 +61,28 @@ impl Takeover<'_> {
         ranks: Ranks,
         mut signature: Signature,
     ) -> Passed {
-        let (in_place, is_personal) = (self.call.src.is_in_place(), kind == Kind::AllToAll);
+        let in_place = self.call.src.is_in_place();
+        let is_personal = kind == Kind::AllToAll;
         let sent = if is_personal { ranks.size } else { 1 };
         // SAFETY: the caller's promise, and each copy is as long as its block.
         unsafe {
             let mut dst = valid!(self.whole(&self.call.dst, ranks.size));
             let src = if in_place { None } else { Some(valid!(self.whole(&self.call.src, sent))) };
-            let (block, mut copy) = (dst.len() / ranks.size, None);
+            let block = dst.len() / ranks.size;
+            let mut copy = None;
             signature.block = block;
             let passed =
                 self.with_all((ranks, [!in_place, true]), &mut signature, |this, gpu| {
                     dst.address = this.call.dst.address.cast();
                     let src = src.map(|src| Block { address: this.call.src.address.cast(), ..src });
-                    let (from, to) = (src.map(|src| src.as_run()), dst.as_run());
+                    let from = src.map(|src| src.as_run());
+                    let to = dst.as_run();
                     let overlap = from.flatten().zip(to).is_some_and(|(from, to)| {
                         from.max(to)
                             < from.wrapping_add(sent * block).min(to.wrapping_add(dst.len()))
                     });
-                    let (has_gaps, copies_src) = (
-                        to.is_none() || from == Some(None),
-                        overlap || from == Some(None) || (in_place && is_personal),
-                    );
+                    let has_gaps = to.is_none() || from == Some(None);
+                    let copies_src = overlap || from == Some(None) || (in_place && is_personal);
                     match () {
                         () if src.is_some_and(|src| src.len() != sent * block)
                             || (has_gaps && dst.len() > MAX_PACKED) =>
@@ -112,19 +115,19 @@ impl Takeover<'_> {
 
     /// An all-gather of varying parts, on the host.
     pub(super) unsafe fn gather_parts(&mut self, ranks: Ranks, signature: Signature) -> Passed {
-        let (spans, side) = (&mut ranks.state.lists.borrow_mut().spans, self.call.dst);
+        let spans = &mut ranks.state.lists.borrow_mut().spans;
+        let side = self.call.dst;
         spans.clear();
         // SAFETY: the caller's promise, and each copy is as long as what it stands for.
         unsafe {
-            let (mut is_flat, mut total) = (true, 0usize);
+            let mut is_flat = true;
+            let mut total = 0usize;
             for block in side.blocks(ranks.size, |it| self.layer.types.measure(it)) {
                 let block = valid!(block);
                 let run =
                     block.as_run().and_then(|run| run.addr().checked_sub(side.address.addr()));
-                (is_flat, total) = (
-                    is_flat && (run.is_some() || block.len() == 0),
-                    total.saturating_add(block.len()),
-                );
+                is_flat = is_flat && (run.is_some() || block.len() == 0);
+                total = total.saturating_add(block.len());
                 spans.push(Span { at: run.unwrap_or(0), len: block.len() });
             }
             let layer = self.layer;
@@ -133,7 +136,8 @@ impl Takeover<'_> {
                 true => valid!(blocks().nth(ranks.rank)),
                 false => valid!(self.whole(&self.call.src, 1)),
             };
-            let (mut dst, run) = (side.address.cast::<u8>(), src.as_run());
+            let mut dst = side.address.cast::<u8>();
+            let run = src.as_run();
             let declines = src.len() != spans[ranks.rank].len
                 || ((!is_flat || run.is_none()) && total > MAX_PACKED);
             if !is_flat && !declines {
@@ -184,7 +188,8 @@ impl Takeover<'_> {
         ranks: Ranks,
         signature: Signature,
     ) -> Passed {
-        let (Call { src, dst, .. }, is_root) = (&*self.call, signature.root == Some(ranks.rank));
+        let Call { src, dst, .. } = &*self.call;
+        let is_root = signature.root == Some(ranks.rank);
         let (own, all) = if kind == Kind::Gather { (src, dst) } else { (dst, src) };
         // SAFETY: the caller's promise.
         unsafe {
@@ -218,7 +223,8 @@ impl Takeover<'_> {
         ranks: Ranks,
         signature: Signature,
     ) -> Passed {
-        let (Ranks { rank, size, .. }, layer) = (ranks, self.layer);
+        let Ranks { rank, size, .. } = ranks;
+        let layer = self.layer;
         let all = if signature.root.is_none_or(|root| root == rank) { size } else { 0 };
         let [sent, received] = if kind == Kind::Gather {
             [1, all]
@@ -232,10 +238,14 @@ impl Takeover<'_> {
                 && (may_keep[1] || received == 0 || !keeps_dst))
                 .then_some(())
         );
-        let (swaps, foreign) = (keeps_src && kind == Kind::AllToAll, self.is_foreign);
-        let (src, dst) = (if swaps { &self.call.dst } else { &self.call.src }, &self.call.dst);
+        let swaps = keeps_src && kind == Kind::AllToAll;
+        let foreign = self.is_foreign;
+        let src = if swaps { &self.call.dst } else { &self.call.src };
+        let dst = &self.call.dst;
         let lists = &mut *ranks.state.lists.borrow_mut();
-        let (outgoing, incoming, mut unpacks) = (&mut lists.outgoing, &mut lists.incoming, false);
+        let outgoing = &mut lists.outgoing;
+        let incoming = &mut lists.incoming;
+        let mut unpacks = false;
         outgoing.clear();
         incoming.clear();
         // SAFETY: the caller's promise, and each copy is as long as its block.

@@ -27,7 +27,8 @@ impl Takeover<'_> {
         signature: Signature,
         arithmetic: Arithmetic,
     ) -> Passed {
-        let (Ranks { rank, size, .. }, in_place) = (ranks, self.call.src.is_in_place());
+        let Ranks { rank, size, .. } = ranks;
+        let in_place = self.call.src.is_in_place();
         let bytes = |count: i64| {
             usize::try_from(count)
                 .ok()?
@@ -35,8 +36,8 @@ impl Takeover<'_> {
                 .filter(|&len| len.saturating_mul(size) <= isize::MAX as usize)
         };
         let mut lists = self.call.is_varying().then(|| ranks.state.lists.borrow_mut());
-        let (mut signature, mut own) =
-            (Signature { block: valid!(bytes(self.call.dst.count)), ..signature }, None);
+        let mut signature = Signature { block: valid!(bytes(self.call.dst.count)), ..signature };
+        let mut own = None;
         let mut read = signature.block * if kind == Kind::ReduceScatter { size } else { 1 };
         if let Some(spans) = lists.as_mut().map(|lists| &mut lists.spans) {
             spans.clear();
@@ -44,9 +45,11 @@ impl Takeover<'_> {
                 // SAFETY: there is a count for each rank.
                 let len = valid!(unsafe { self.call.src.counts.at(part) }.and_then(bytes));
                 spans.push(Span { at: read, len });
-                (read, signature.block) = (read + len, signature.block.max(len));
+                read = read + len;
+                signature.block = signature.block.max(len);
             }
-            (own, signature.parts) = (Some(spans[rank].len), Some(&spans[..]));
+            own = Some(spans[rank].len);
+            signature.parts = Some(&spans[..]);
         }
         let is_leaf = signature.root.is_some_and(|root| root != rank);
         let written = if is_leaf || (kind == Kind::ExclusiveScan && rank == 0) {
@@ -54,13 +57,15 @@ impl Takeover<'_> {
         } else {
             own.unwrap_or(signature.block)
         };
-        let (src, dst) = (if in_place { &self.call.dst } else { &self.call.src }, &self.call.dst);
+        let src = if in_place { &self.call.dst } else { &self.call.src };
+        let dst = &self.call.dst;
         let is_there =
             |side: &Side, len| len == 0 || !(side.address.is_null() || side.is_in_place());
         valid!(
             (is_there(src, read) && is_there(dst, written) && !(is_leaf && in_place)).then_some(())
         );
-        let (operands, mut copy) = (Operands { arithmetic, read, written }, None);
+        let operands = Operands { arithmetic, read, written };
+        let mut copy = None;
         // SAFETY: the caller's promise, and a copy of the result is as long as it.
         unsafe {
             let passed = if ranks.interposer.folds_eagerly(&signature) {
@@ -99,7 +104,8 @@ impl Takeover<'_> {
         gpu: Option<usize>,
         copy: &mut Option<*mut u8>,
     ) -> Result<Arrays> {
-        let (element, in_place) = (arithmetic.reduction.element(), self.call.src.is_in_place());
+        let element = arithmetic.reduction.element();
+        let in_place = self.call.src.is_in_place();
         let mut dst = self.call.dst.address.cast::<u8>();
         let mut src = if in_place { dst } else { self.call.src.address.cast() };
         let align = element.size() >> usize::from(element.is_complex());

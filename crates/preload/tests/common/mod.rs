@@ -16,7 +16,8 @@ pub fn source(name: &str) -> PathBuf {
 }
 
 pub fn build(name: &str, flags: &[&str]) -> (Scratch, PathBuf) {
-    let (scratch, mpicc) = (Scratch::new().unwrap(), Launcher::find().unwrap().compiler().unwrap());
+    let scratch = Scratch::new().unwrap();
+    let mpicc = Launcher::find().unwrap().compiler().unwrap();
     let wrapper = if name.ends_with(".c") { "mpicc" } else { "mpifort" };
     let compiler = mpicc.to_str().unwrap().replace("mpicc", wrapper);
     let program = scratch.path().join("program");

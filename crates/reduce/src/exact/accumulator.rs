@@ -53,9 +53,11 @@ impl Accumulator {
     #[inline(always)]
     pub(super) fn add_scaled(&mut self, integer: i128, unit: i32) {
         let position = (unit - UNIT) as u32;
-        let (first, shift) = ((position / DIGIT) as usize, position % DIGIT);
+        let first = (position / DIGIT) as usize;
+        let shift = position % DIGIT;
         // The shift may not fit in 128 bits, so the lowest digit is taken off first.
-        let (low, high) = ((integer as u32) << shift, integer >> (DIGIT - shift));
+        let low = (integer as u32) << shift;
+        let high = integer >> (DIGIT - shift);
         let limbs = &mut self.words[..LIMBS][first..first + 5];
         limbs[0] += i64::from(low);
         limbs[1] += i64::from(high as u32);
@@ -78,7 +80,8 @@ impl Accumulator {
         if !(x.is_finite() && y.is_finite()) {
             return self.add_non_finite(x * y);
         }
-        let ((x, x_unit), (y, y_unit)) = (decompose(x), decompose(y));
+        let (x, x_unit) = decompose(x);
+        let (y, y_unit) = decompose(y);
         self.add_scaled(i128::from(x) * i128::from(y), x_unit + y_unit);
     }
 
@@ -102,7 +105,8 @@ impl Accumulator {
         let mut carry = 0;
         for limb in &mut self.words[..LIMBS - 1] {
             let sum = *limb + carry;
-            (*limb, carry) = (i64::from(sum as u32), sum >> DIGIT);
+            *limb = i64::from(sum as u32);
+            carry = sum >> DIGIT;
         }
         self.words[LIMBS - 1] += carry;
     }
@@ -139,10 +143,12 @@ fn nearest(digits: &[i64]) -> f64 {
     // Three digits hold the significand and the half bit below it, wherever those start.
     let unit = (leading - FRACTION_BITS as i32).max(MIN_UNIT);
     let half = (unit - 1 - UNIT) as u32;
-    let (first, shift) = ((half / DIGIT) as usize, half % DIGIT);
+    let first = (half / DIGIT) as usize;
+    let shift = half % DIGIT;
     let window = (digits[first..first + 3].iter().rev())
         .fold(0, |window, &digit| window << DIGIT | digit as u128);
-    let (significand, has_half) = ((window >> shift >> 1) as u64, window >> shift & 1 == 1);
+    let significand = (window >> shift >> 1) as u64;
+    let has_half = window >> shift & 1 == 1;
     let has_more = window & ((1 << shift) - 1) != 0 || digits[..first].iter().any(|&low| low != 0);
     let up = has_half && (has_more || significand & 1 == 1);
     // The leading bit adds one to the exponent field, as does a carry out of the rounding. That
@@ -153,7 +159,8 @@ fn nearest(digits: &[i64]) -> f64 {
 /// A finite `value` as integer x 2^unit.
 #[inline(always)]
 fn decompose(value: f64) -> (i64, i32) {
-    let (magnitude, sign) = (significand(value) as i64, value.to_bits() as i64 >> 63);
+    let magnitude = significand(value) as i64;
+    let sign = value.to_bits() as i64 >> 63;
     ((magnitude ^ sign) - sign, unit_of(exponent_field(value)))
 }
 

@@ -57,7 +57,8 @@ fn share(total: &mut Accumulator, terms: Terms, threads: usize) {
     if threads == 1 {
         return blocks::add(Isa::best(), total, terms);
     }
-    let (half, mut rest) = (threads / 2, Accumulator::default());
+    let half = threads / 2;
+    let mut rest = Accumulator::default();
     let (left, right) = terms.split_at(terms.len() / threads * half);
     rayon_core::join(|| share(total, left, half), || share(&mut rest, right, threads - half));
     total.merge(&rest);

@@ -37,7 +37,8 @@ impl Extent {
     #[inline(always)]
     pub fn of(values: &[f64]) -> Option<Self> {
         // The upper halves suffice, and AVX2 has no 64-bit minimum. Less one, a zero wraps around.
-        let (mut low, mut high) = (u32::MAX, 0);
+        let mut low = u32::MAX;
+        let mut high = 0;
         for value in values {
             let magnitude = value.to_bits() << 1;
             low = low.min((magnitude.wrapping_sub(1) >> 32) as u32);

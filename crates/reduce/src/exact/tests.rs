@@ -22,7 +22,8 @@ const INF: f64 = f64::INFINITY;
 fn reference(x: &[f64], y: &[f64]) -> f64 {
     const SCALE: i32 = 2200;
     let product = |(x, y): (&f64, &f64)| {
-        let ((x, x_unit, x_sign), (y, y_unit, y_sign)) = (x.integer_decode(), y.integer_decode());
+        let (x, x_unit, x_sign) = x.integer_decode();
+        let (y, y_unit, y_sign) = y.integer_decode();
         (BigInt::from(x) * y * (x_sign * y_sign)) << (SCALE + i32::from(x_unit + y_unit))
     };
     BigRational::new_raw(zip(x, y).map(product).sum(), BigInt::from(1) << SCALE).to_f64().unwrap()
@@ -33,7 +34,9 @@ fn check(terms: Terms, expected: f64) {
     for isa in Isa::available() {
         let mut total = Accumulator::default();
         blocks::add(isa, &mut total, terms);
-        let (sum, name, len) = (total.round(), isa.name(), terms.len());
+        let sum = total.round();
+        let name = isa.name();
+        let len = terms.len();
         assert!(sum.to_bits() == expected.to_bits(), "{name}, {len}: {sum:e}, not {expected:e}");
     }
 }
@@ -41,7 +44,8 @@ fn check(terms: Terms, expected: f64) {
 /// Checks the rounded sum, then takes it off and checks what is left, down to the last bit.
 #[track_caller]
 fn check_every_bit(mut x: Vec<f64>, y: Option<Vec<f64>>) {
-    let (products, mut y) = (y.is_some(), y.unwrap_or_else(|| vec![1.0; x.len()]));
+    let products = y.is_some();
+    let mut y = y.unwrap_or_else(|| vec![1.0; x.len()]);
     loop {
         let expected = reference(&x, &y);
         check(if products { Terms::Products(&x, &y) } else { Terms::Values(&x) }, expected);
@@ -71,7 +75,8 @@ fn sums_and_products_of_every_width_and_magnitude() {
         for low in [0, random.u64(..=2046 - span).min(120), 1023 - span / 2, 2046 - span] {
             let len = random.usize(1..if span % 50 == 0 { 1100 } else { 80 });
             let x = values(&mut random, len, low, span);
-            let (y_span, y_low) = (random.u64(..40), random.u64(..2000));
+            let y_span = random.u64(..40);
+            let y_low = random.u64(..2000);
             check_every_bit(x.clone(), Some(values(&mut random, len, y_low, y_span)));
             check_every_bit(x, None);
         }
@@ -82,7 +87,8 @@ fn sums_and_products_of_every_width_and_magnitude() {
 fn products_at_the_edge_of_underflow() {
     let mut random = Rng::with_seed(2);
     for low in 480..580 {
-        let (x, y) = (values(&mut random, 40, low, 1), values(&mut random, 40, low, 1));
+        let x = values(&mut random, 40, low, 1);
+        let y = values(&mut random, 40, low, 1);
         check_every_bit(x, Some(y));
     }
 }

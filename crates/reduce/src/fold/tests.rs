@@ -8,11 +8,14 @@ use ElementType::*;
 fn folded(isa: Isa, reduction: Reduction, inputs: &[Vec<u8>]) -> Vec<u8> {
     let mut result = vec![0xA5; inputs[0].len()];
     let sources: Vec<_> = inputs.iter().map(|input| input.as_ptr()).collect();
-    let (ranks, dst, bytes) = (inputs.len(), result.as_mut_ptr(), result.len());
+    let ranks = inputs.len();
+    let dst = result.as_mut_ptr();
+    let bytes = result.len();
     // With an odd number of inputs, so that both kinds of store are tried.
     let streams = ranks % 2 == 1 && dst.addr().is_multiple_of(16);
     let mut echo = vec![0x5A; bytes];
-    let (sources, echoes) = (&sources, &[echo.as_mut_ptr().cast_const()]);
+    let sources = &sources;
+    let echoes = &[echo.as_mut_ptr().cast_const()];
     // SAFETY: the inputs, the result and its echo are separate and equally long.
     unsafe {
         dispatch(reduction, &FoldOperands { isa, ranks, sources, dst, echoes, bytes, streams })
@@ -48,7 +51,8 @@ fn integers_wrap_and_keep_their_sign() {
 
 #[test]
 fn min_and_max_propagate_nan_and_order_zeros() {
-    let (odd_nan, nan) = (f64::from_bits(0xfff0_0000_0000_0123), f64::from_bits(0x7ff8 << 48));
+    let odd_nan = f64::from_bits(0xfff0_0000_0000_0123);
+    let nan = f64::from_bits(0x7ff8 << 48);
     for op in [Op::Min, Op::Max, Op::Sum] {
         check(F64, op, &[odd_nan, 1.0, f64::NEG_INFINITY], nan);
         check(F64, op, &[0.0, odd_nan, 2.0], nan);
@@ -82,7 +86,8 @@ fn random_bits_fold_alike_on_every_instruction_set_and_at_every_position() {
     let mut random = fastrand::Rng::with_seed(1);
     for &element in ElementType::ALL {
         for reduction in Op::ALL.iter().filter_map(|&op| Reduction::new(element, op).ok()) {
-            let (size, ranks) = (element.size(), random.usize(1..6));
+            let size = element.size();
+            let ranks = random.usize(1..6);
             let mut inputs = vec![vec![0u8; size * random.usize(300..700)]; ranks];
             inputs.iter_mut().for_each(|input| random.fill(input));
             let one = |at: usize| {
@@ -100,7 +105,8 @@ fn random_bits_fold_alike_on_every_instruction_set_and_at_every_position() {
 
 #[test]
 fn the_destination_may_be_a_source() {
-    let (first, mut second) = (vec![1.5f64; 100], vec![2.0f64; 100]);
+    let first = vec![1.5f64; 100];
+    let mut second = vec![2.0f64; 100];
     let dst = cast_slice_mut::<_, u8>(&mut second).as_mut_ptr();
     let sources = [cast_slice::<_, u8>(&first).as_ptr(), dst];
     // SAFETY: both arrays hold 800 bytes.

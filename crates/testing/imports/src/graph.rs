@@ -19,12 +19,14 @@ impl Imports {
     ///
     /// If one of its files can't be read or parsed.
     pub fn read(root: &Path) -> Self {
-        let (modules, folder) = (modules::read(root), root.with_file_name(""));
+        let modules = modules::read(root);
+        let folder = root.with_file_name("");
         let file_of = |module: &Segments| {
             let file = modules[module].file.strip_prefix(&folder);
             file.expect("modules lie below the root").display().to_string()
         };
-        let (mut resolver, mut edges) = (Resolver::new(&modules), BTreeMap::new());
+        let mut resolver = Resolver::new(&modules);
+        let mut edges = BTreeMap::new();
         for (from, module) in &modules {
             let imported: &mut BTreeMap<_, _> = edges.entry(file_of(from)).or_default();
             let mut add = |to, path: String| {
@@ -97,7 +99,8 @@ impl Imports {
     }
 
     fn shortest_cycle<'a>(&'a self, start: &'a str) -> Option<Vec<&'a str>> {
-        let (mut walks, mut seen) = (VecDeque::from([vec![start]]), BTreeSet::new());
+        let mut walks = VecDeque::from([vec![start]]);
+        let mut seen = BTreeSet::new();
         while let Some(walk) = walks.pop_front() {
             for next in self.edges[*walk.last()?].keys() {
                 if next == start {

@@ -33,7 +33,8 @@ pub struct Module {
 
 /// Reads the crate whose root is the file `root`.
 pub fn read(root: &Path) -> Modules {
-    let (mut modules, folder) = (Modules::new(), root.with_file_name(""));
+    let mut modules = Modules::new();
+    let folder = root.with_file_name("");
     Reader { modules: &mut modules, path: Vec::new(), file: root.into(), folder }.read_file();
     modules
 }

@@ -61,7 +61,8 @@ impl<'a> Resolver<'a> {
             "super" => return vec![Target::Module(path[..path.len().saturating_sub(1)].into())],
             _ => {}
         }
-        let (module, mut found) = (&self.modules[path], Vec::new());
+        let module = &self.modules[path];
+        let mut found = Vec::new();
         let child = [path, &[name.into()]].concat();
         if self.modules.contains_key(&child) {
             found.push(Target::Module(child));

@@ -89,7 +89,8 @@ fn a_cycle_inside_one_layer_is_told_once() {
 
 #[test]
 fn globs_that_lead_in_a_circle_are_a_cycle() {
-    let (a, b) = ("pub use crate::b::*; fn f() { Vec::new() }", "pub use crate::a::*;");
+    let a = "pub use crate::b::*; fn f() { Vec::new() }";
+    let b = "pub use crate::a::*;";
     assert_eq!(read(&[("lib.rs", "mod a; mod b;"), ("a.rs", a), ("b.rs", b)]).cycles().len(), 1);
 }
 

@@ -70,7 +70,8 @@ impl Hosts {
         hosts.ip(&format!("-n {switch} link add name bridge0 up type bridge"))?;
         let mut table = String::from("127.0.0.1 localhost\n");
         for index in 0..count {
-            let (host, address) = (hosts.name(index), format!("10.77.0.{}", index + 1));
+            let host = hosts.name(index);
+            let address = format!("10.77.0.{}", index + 1);
             hosts.add_namespace(&host)?;
             hosts.ip(&format!(
                 "-n {switch} link add name port{index} up master bridge0 \

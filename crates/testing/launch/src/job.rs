@@ -138,7 +138,8 @@ impl Job {
         let end =
             self.launch(program, args, File::create(&out)?.into(), File::create(&err)?.into());
         let read = |path| fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        let (stdout, stderr) = (read(&out)?, read(&err)?);
+        let stdout = read(&out)?;
+        let stderr = read(&err)?;
         match end {
             Ok((status, elapsed)) => Ok(Outcome { status, stdout, stderr, elapsed }),
             Err(error) => Err(io::Error::new(error.kind(), format!("{error}\n{stdout}{stderr}"))),

@@ -455,7 +455,8 @@ impl Driver for Gpu {
     }
 
     unsafe fn destroy_graph(&self, graph: RawGraph) {
-        let (gone, gpu) = (self.state().graphs.remove(&graph.0), self.this.upgrade());
+        let gone = self.state().graphs.remove(&graph.0);
+        let gpu = self.this.upgrade();
         // As in CUDA, what is attached goes later, after the launches.
         thread::spawn(move || {
             gpu.inspect(|gpu| gpu.drain_all());
@@ -474,8 +475,10 @@ mod tests {
     /// Copies an array down on a second stream while the first is zeroing it.
     fn read_while_zeroing(seed: u64, ordered: bool) -> u8 {
         let device = Sim::new(seed).device();
-        let (first, second) = (device.new_stream().unwrap(), device.new_stream().unwrap());
-        let (array, mut seen) = (DeviceArray::<u8>::zeros(&first, 1).unwrap(), 1);
+        let first = device.new_stream().unwrap();
+        let second = device.new_stream().unwrap();
+        let array = DeviceArray::<u8>::zeros(&first, 1).unwrap();
+        let mut seen = 1;
         // SAFETY: the array and `seen` outlive the wait.
         unsafe {
             if ordered {

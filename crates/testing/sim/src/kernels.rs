@@ -54,8 +54,10 @@ impl Launched {
                 };
                 let destinations =
                     fold.destinations.iter().map(|&dst| locate(dst, fold.bytes)).collect();
-                let (guard, reduction, ranks, bytes) =
-                    (fold.guard, fold.reduction, fold.ranks, fold.bytes);
+                let guard = fold.guard;
+                let reduction = fold.reduction;
+                let ranks = fold.ranks;
+                let bytes = fold.bytes;
                 Self::Fold { guard, reduction, ranks, sources, destinations, bytes }
             }
             Kernel::Pieces(all) => {
@@ -121,7 +123,8 @@ fn pairs(
     packed: *const u8,
     place: usize,
 ) -> impl Iterator<Item = [*mut u8; 2]> {
-    let (size, stride) = (fields.size as usize, fields.stride as usize);
+    let size = fields.size as usize;
+    let stride = fields.stride as usize;
     (0..fields.count as usize).map(move |field| {
         let own = behind(fields.addresses[field]).wrapping_add(index * size);
         [own, behind(packed).wrapping_add((place * stride + field) * size)]

@@ -14,7 +14,8 @@ const STRAGGLERS: Duration = Duration::from_millis(100);
 
 fn close(board: &mut Board, failure: u32, blamed: u64) {
     if board.failure == 0 {
-        (board.failure, board.blamed) = (failure, blamed);
+        board.failure = failure;
+        board.blamed = blamed;
     }
 }
 
@@ -36,14 +37,16 @@ pub unsafe fn admits(guard: Guard) -> bool {
 /// # Safety
 /// Its memory is valid.
 pub unsafe fn run(meeting: &Meeting, began: &mut Option<Instant>) -> bool {
-    let (rank, payload) = (meeting.rank as usize, meeting.payload);
+    let rank = meeting.rank as usize;
+    let payload = meeting.payload;
     let peers = || (0..MAX_LISTED).filter(|peer| meeting.peers >> peer & 1 == 1);
     let set = |test: &dyn Fn(usize) -> bool| {
         peers().filter(|&peer| test(peer)).map(|peer| 1 << peer).sum::<u64>()
     };
     // SAFETY: the caller's promise. No reference to a board outlives the next use of that board.
     unsafe {
-        let (board, status) = (|rank: usize| &mut *behind(meeting.boards[rank]), &*meeting.status);
+        let board = |rank: usize| &mut *behind(meeting.boards[rank]);
+        let status = &*meeting.status;
         let half = BOARD - 2 * SHORT + board(rank).shorts as usize % 2 * SHORT;
         let data = |rank: usize| behind(meeting.boards[rank]).cast::<u8>().add(half);
         meeting.quits.then(|| close(board(rank), Failure::Aborted as u32, 0));
@@ -85,7 +88,8 @@ pub unsafe fn run(meeting: &Meeting, began: &mut Option<Instant>) -> bool {
         } else if missing != 0 && began.elapsed() > Duration::from_nanos(meeting.timeout_ns) {
             close(board(rank), Failure::Timeout as u32, missing);
         }
-        let (failure, blamed) = (board(rank).failure, board(rank).blamed);
+        let failure = board(rank).failure;
+        let blamed = board(rank).blamed;
         status.awaited.store(if failure == 0 { missing } else { 0 }, SeqCst);
         if failure == 0 && missing != 0 {
             return false;
@@ -93,7 +97,8 @@ pub unsafe fn run(meeting: &Meeting, began: &mut Option<Instant>) -> bool {
         status.waits.fetch_add(1, SeqCst);
         let source =
             |index: u32| data((payload.first_sender + index) as usize).add(payload.skip as usize);
-        let (dst, block) = (behind(payload.dst), payload.block as usize);
+        let dst = behind(payload.dst);
+        let block = payload.block as usize;
         if failure != 0 && status.failure.load(SeqCst) == 0 {
             (0..meeting.size as usize)
                 .filter(|_| meeting.shares_gpu)

@@ -78,7 +78,8 @@ impl DeviceMemory {
         if self.refuses_to_pin {
             return Err(Error::new(ErrorKind::OutOfMemory, "no more memory can be pinned"));
         }
-        let (start, end) = (host as usize, host as usize + bytes);
+        let start = host as usize;
+        let end = host as usize + bytes;
         if self.pinned.range(..end).next_back().is_some_and(|(_, &other)| other > start) {
             return Err(Error::new(ErrorKind::Device, "part of the range is already pinned"));
         }

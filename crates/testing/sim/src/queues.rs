@@ -31,7 +31,8 @@ pub struct Queues {
 
 impl Queues {
     pub fn new(seed: u64) -> Self {
-        let (streams, random) = ([(0, Queue::new())].into(), fastrand::Rng::with_seed(seed));
+        let streams = [(0, Queue::new())].into();
+        let random = fastrand::Rng::with_seed(seed);
         // CUDA gives the handles up to 2 meanings of their own.
         Self { streams, events: BTreeMap::new(), handles: 2, random }
     }

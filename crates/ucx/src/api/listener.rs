@@ -106,7 +106,8 @@ impl Listener {
         options: Arc<Options>,
         address: SocketAddr,
     ) -> Result<Self> {
-        let (worker, requests) = (Worker::new(context)?, Arc::<Requests>::default());
+        let worker = Worker::new(context)?;
+        let requests = Arc::<Requests>::default();
         let mut listener = ptr::null_mut();
         with_address(address, |sockaddr| {
             let fields = sys::UCP_LISTENER_PARAM_FIELD_SOCK_ADDR

@@ -83,7 +83,8 @@ impl Ucx {
         &self,
         address: A,
     ) -> impl Future<Output = Result<Endpoint>> + use<A> {
-        let (ucx, addresses) = (self.clone(), resolve(address));
+        let ucx = self.clone();
+        let addresses = resolve(address);
         async move {
             let mut failure = no_address();
             for address in addresses? {

@@ -42,10 +42,11 @@ impl Array {
     pub fn from_frames(frames: impl IntoIterator<Item = Frame>) -> Result<Self> {
         let mut frames = frames.into_iter();
         let mut parse = || {
-            let (description, data) =
-                (frames.next().filter(|it| it.len() <= MAX_DESCRIPTION)?, frames.next()?);
+            let description = frames.next().filter(|it| it.len() <= MAX_DESCRIPTION)?;
+            let data = frames.next()?;
             let mut words = str::from_utf8(description.as_slice().ok()?).ok()?.split(' ');
-            let (element, order) = (words.next()?, words.next()?);
+            let element = words.next()?;
+            let order = words.next()?;
             let &element = ElementType::ALL.iter().find(|it| it.name() == element)?;
             let order =
                 [Order::C, Order::Fortran].into_iter().find(|it| it.to_string() == order)?;

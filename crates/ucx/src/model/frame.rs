@@ -118,7 +118,8 @@ impl Frame {
     /// Overwrites it with a frame that is as long.
     pub(crate) fn copy_from(&mut self, src: &Self) -> Result<()> {
         assert_eq!(self.len, src.len);
-        let (from, to) = (src.address as *const u8, self.address as *mut u8);
+        let from = src.address as *const u8;
+        let to = self.address as *mut u8;
         match (&src.stream, &self.stream) {
             _ if self.len == 0 => {}
             (None, None) => self.as_mut_slice::<u8>()?.copy_from_slice(src.as_slice()?),

@@ -137,7 +137,8 @@ mod tests {
 
     /// Valid headers come back as they were, and mutants of them never panic or pass a limit.
     fn fuzz(rounds: usize) {
-        let (mut random, mut accepted) = (fastrand::Rng::with_seed(7), 0);
+        let mut random = fastrand::Rng::with_seed(7);
+        let mut accepted = 0;
         for _ in 0..rounds {
             let count = random.usize(..=LIMITS.frames);
             let info = |_| FrameInfo {

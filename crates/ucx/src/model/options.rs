@@ -97,7 +97,8 @@ impl Options {
 
     /// A frame for a receive that brings no buffers.
     pub(crate) fn allocate(&self, info: FrameInfo) -> Result<Frame> {
-        let (on_device, size) = (self.receives_on_device(info), info.size);
+        let on_device = self.receives_on_device(info);
+        let size = info.size;
         let frame = match (&self.allocators[usize::from(on_device)], &self.device, on_device) {
             (Some(allocate), ..) => catch_unwind(AssertUnwindSafe(|| allocate(size)))
                 .unwrap_or_else(|_| Err(Error::invalid("the allocator panicked")))?,

@@ -121,7 +121,8 @@ impl Connection {
     }
 
     pub fn enqueue(&mut self, outgoing: Outgoing) -> u64 {
-        let (id, closes) = (self.next_id(), matches!(outgoing, Outgoing::Close));
+        let id = self.next_id();
+        let closes = matches!(outgoing, Outgoing::Close);
         let refusal = match self.channel.ended.get() {
             Some(_) if closes && self.either_has_closed() => Some(Ok(Vec::new())),
             _ if self.is_closing && !closes => Some(Err(closed())),
@@ -151,7 +152,8 @@ impl Connection {
     pub fn linger(&mut self) {
         let id = self.enqueue(Outgoing::Close);
         self.sent.remove(&id);
-        (self.is_dropped, self.deadline) = (true, Some(Instant::now() + LINGER));
+        self.is_dropped = true;
+        self.deadline = Some(Instant::now() + LINGER);
         if self.worker.is_some() {
             self.lingering = Some(Lingering::new());
         }
@@ -176,9 +178,10 @@ impl Connection {
         if self.writer.is_some()
             && let Some((id, outgoing)) = self.queue.pop_front()
         {
-            let (mut writer, closes) =
-                (self.writer.take().expect("it is idle"), matches!(outgoing, Outgoing::Close));
-            let (channel, is_too_late) = (self.channel.clone(), self.peer_has_closed());
+            let mut writer = self.writer.take().expect("it is idle");
+            let closes = matches!(outgoing, Outgoing::Close);
+            let channel = self.channel.clone();
+            let is_too_late = self.peer_has_closed();
             self.writing = Some(Box::pin(async move {
                 let outcome = match outgoing {
                     Outgoing::Connect => channel.flush().await.map(|()| Vec::new()),
@@ -237,7 +240,8 @@ impl Connection {
         if self.is_dropped || self.awaits_reading() {
             self.worker = None;
             self.lingering = None;
-            (self.writing, self.close_notice) = (None, None);
+            self.writing = None;
+            self.close_notice = None;
             self.matcher.stop(error.clone());
         }
         self.queue.clear();

@@ -146,7 +146,8 @@ impl Matcher {
             }
             self.start_reading(is_sending);
             let Some((reader, read)) = poll(&mut self.reading) else { return moved };
-            (self.reader, moved) = (Some(reader), true);
+            self.reader = Some(reader);
+            moved = true;
             match read {
                 Ok(ReadResult::Header(Some(infos))) => self.header = Some(infos),
                 Ok(ReadResult::Header(None)) => self.end = Some(Ok(Arrival::Closing)),
@@ -184,7 +185,8 @@ impl Matcher {
         if let Some(Err(error)) = buffers.as_ref().map(|buffers| expect_fit(buffers, sizes)) {
             return Some(Ok(Arrival::Mismatch(error, id)));
         }
-        let (channel, options) = (self.channel.clone(), &*self.options);
+        let channel = self.channel.clone();
+        let options = &*self.options;
         let allocate_all = |infos: &[FrameInfo]| {
             infos.iter().map(|&info| options.allocate(info)).collect::<Result<Vec<_>>>()
         };
@@ -260,7 +262,9 @@ impl Matcher {
 
     /// Drops the reader, once the worker is gone. Receives get `why` after what has arrived.
     pub fn stop(&mut self, why: Error) {
-        (self.reading, self.reader, self.header) = (None, None, None);
+        self.reading = None;
+        self.reader = None;
+        self.header = None;
         self.end.get_or_insert(Err(why));
     }
 }
@@ -275,7 +279,8 @@ fn expect_fit(buffers: &[Frame], sizes: impl Iterator<Item = usize> + Clone) -> 
     if room.clone().eq(sizes.clone()) {
         return Ok(());
     }
-    let (theirs, ours) = (Vec::from_iter(sizes.take(16)), Vec::from_iter(room.take(16)));
+    let theirs = Vec::from_iter(sizes.take(16));
+    let ours = Vec::from_iter(room.take(16));
     let message = format!("the message's frames have {theirs:?} bytes, but the buffers {ours:?}");
     Err(Error::new(ErrorKind::Mismatch, message))
 }

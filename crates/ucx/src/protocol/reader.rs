@@ -26,7 +26,8 @@ impl Reader {
 
     /// `None` if the peer is closing.
     pub async fn read_header(&mut self) -> Result<Option<Vec<FrameInfo>>> {
-        let (mut prefix, limits) = ([0; PREFIX], self.limits);
+        let mut prefix = [0; PREFIX];
+        let limits = self.limits;
         self.read_exactly(&mut prefix).await?;
         let Some((count, len)) = header::parse_prefix(&prefix, limits)? else { return Ok(None) };
         let mut table = zeroed_vec(len)?;

@@ -27,7 +27,9 @@ pub(crate) const PACKET: usize = 7168;
 pub(crate) const PIECE: usize = 4 << 20;
 
 pub(crate) fn pieces(frame: &Frame) -> impl Iterator<Item = RawBuffer> + use<> {
-    let (address, len, on_device) = (frame.address, frame.len(), frame.is_on_device());
+    let address = frame.address;
+    let len = frame.len();
+    let on_device = frame.is_on_device();
     (0..len).step_by(PIECE).map(move |at| RawBuffer {
         address: address + at,
         len: PIECE.min(len - at),
@@ -114,8 +116,8 @@ impl Staging {
         piece: RawBuffer,
         direction: Direction,
     ) -> Result<()> {
-        let (slot, there) =
-            (self.pair[index % 2][..piece.len].as_mut_ptr(), piece.address as *mut u8);
+        let slot = self.pair[index % 2][..piece.len].as_mut_ptr();
+        let there = piece.address as *mut u8;
         let (src, dst) = if direction == Direction::Down { (there, slot) } else { (slot, there) };
         // SAFETY: both ranges have `piece.len` bytes, the caller keeps UCX out of the slot and the frame
         // alive, and dropping `self` waits for the copy.

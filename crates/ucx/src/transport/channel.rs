@@ -145,7 +145,8 @@ impl Channel {
     pub fn end(&self, why: Error) {
         self.ended.get_or_init(|| why);
         let endpoint = self.endpoint.swap(0, Relaxed);
-        let (op_attr_mask, flags) = (sys::UCP_OP_ATTR_FIELD_FLAGS, sys::UCP_EP_CLOSE_FLAG_FORCE);
+        let op_attr_mask = sys::UCP_OP_ATTR_FIELD_FLAGS;
+        let flags = sys::UCP_EP_CLOSE_FLAG_FORCE;
         let params = sys::ucp_request_param_t { op_attr_mask, flags, ..Default::default() };
         // SAFETY: the endpoint is live, and is not used again. A request may be freed before it ends.
         unsafe {

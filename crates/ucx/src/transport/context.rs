@@ -28,7 +28,9 @@ impl Context {
     pub fn new(options: &Options) -> Result<Self> {
         // UCX's CUDA transports look for a context as they start.
         let _current = make_current(&options.device)?;
-        let (ucp, mut config, mut handle) = (sys::load()?, ptr::null_mut(), ptr::null_mut());
+        let ucp = sys::load()?;
+        let mut config = ptr::null_mut();
+        let mut handle = ptr::null_mut();
         let params = sys::ucp_params_t {
             field_mask: (sys::UCP_PARAM_FIELD_FEATURES | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED)
                 .into(),
@@ -55,7 +57,8 @@ impl Context {
                 |(name, _): &(&String, _)| std::env::var_os(format!("UCX_{name}")).is_none();
             let started =
                 options.transport.iter().filter(is_unset).try_for_each(set).and_then(|()| {
-                    let (major, minor) = (sys::UCP_API_MAJOR, sys::UCP_API_MINOR);
+                    let major = sys::UCP_API_MAJOR;
+                    let minor = sys::UCP_API_MINOR;
                     check(
                         ucp.ucp_init_version(major, minor, &params, config, &mut handle),
                         "starting UCX",

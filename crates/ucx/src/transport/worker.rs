@@ -14,8 +14,8 @@ pub(crate) struct Worker(usize);
 impl Worker {
     pub fn new(context: &Context) -> Result<Self> {
         let _current = make_current(&context.direct)?;
-        let (field_mask, mut handle) =
-            (sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(), ptr::null_mut());
+        let field_mask = sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE.into();
+        let mut handle = ptr::null_mut();
         let thread_mode = sys::UCS_THREAD_MODE_SERIALIZED;
         let params = sys::ucp_worker_params_t { field_mask, thread_mode, ..Default::default() };
         let _turn = descriptors::opening();

@@ -178,7 +178,8 @@ impl Backlog {
             watchman::start(&self.watch)?;
             self.is_watched = true;
         }
-        let (stream, driver) = (streams[streams.len() - 1], self.device.driver());
+        let stream = streams[streams.len() - 1];
+        let driver = self.device.driver();
         let done = self.watch.words.on_device(DONE);
         let issued = self.watch.issued.load(Relaxed);
         let watch = &self.watch;
@@ -264,7 +265,8 @@ impl Backlog {
     }
 
     fn attend(&self, team: Team, probes: bool) -> Result<()> {
-        let (watch, mut polls) = (&*self.watch, 0u32);
+        let watch = &*self.watch;
+        let mut polls = 0u32;
         watch.is_timed.store(probes, Relaxed);
         let outcome = self.waiter(team).until(
             if probes { Awaited::Unknown } else { Awaited::Stream },

@@ -74,8 +74,8 @@ impl DeviceHalo {
         devices: &Devices,
         exchange: &Exchange,
     ) -> Result<Arc<FreedAside<Mirror>>> {
-        let (kept, fields) =
-            (&mut self.mirrors[usize::from(exchange.capture.is_some())], exchange.fields.len());
+        let kept = &mut self.mirrors[usize::from(exchange.capture.is_some())];
+        let fields = exchange.fields.len();
         if let Some(mirror) = kept.as_ref().filter(|mirror| mirror.room >= fields) {
             return Ok(mirror.clone());
         }
@@ -177,9 +177,10 @@ impl DeviceHalo {
     }
 
     unsafe fn through_host(&self, team: Team, devices: &mut Devices, cells: &Cells) -> Result<()> {
-        let (&Exchange { header, reduction, part, mode, fields, streams, .. }, mirror) =
-            (cells.exchange, cells.mirror);
-        let ([sent, received], count) = (header.kinds(), fields.len());
+        let &Exchange { header, reduction, part, mode, fields, streams, .. } = cells.exchange;
+        let mirror = cells.mirror;
+        let [sent, received] = header.kinds();
+        let count = fields.len();
         let peers = cells.edges.iter().map(|edge| edge.peer);
         let packed = move |mirror: &Mirror| {
             mirror.on_host().map(|start| Fields::Packed { start, size: mirror.size, count })
@@ -199,7 +200,8 @@ impl DeviceHalo {
                 let (proxy, backlog, rendezvous) = devices.for_proxy(team)?;
                 return backlog.enqueue(streams, None, mode, |turn| {
                     download(turn.stream)?;
-                    let (deferred, mirror) = (self.lanes.defer(), mirror.clone());
+                    let deferred = self.lanes.defer();
+                    let mirror = mirror.clone();
                     let task = move |is_ready: Result<()>| {
                         is_ready
                             .and_then(|()| deferred.exchange(header, packed(&mirror)?, reduction))
@@ -246,7 +248,8 @@ impl Cells<'_> {
     }
 
     unsafe fn over_nccl(&self, team: Team, nccl: &Nccl, stream: RawStream) -> Result<()> {
-        let (fields, [sent, received]) = (self.exchange.fields, self.exchange.header.kinds());
+        let fields = self.exchange.fields;
+        let [sent, received] = self.exchange.header.kinds();
         let piece = |edge: &Edge, kind: usize| {
             (
                 self.mirror.packed(edge.first[kind], fields.len()),
@@ -258,8 +261,8 @@ impl Cells<'_> {
             self.mirror.pack(fields, sent, Launch::on(stream))?;
             nccl.transfer(team, stream, |wire| {
                 for edge in self.edges {
-                    let ((src, outgoing), (dst, incoming)) =
-                        (piece(edge, sent), piece(edge, received));
+                    let (src, outgoing) = piece(edge, sent);
+                    let (dst, incoming) = piece(edge, received);
                     if edge.peer == team.comm().rank {
                         wire.copy(src, dst, outgoing)?;
                         continue;
@@ -276,16 +279,18 @@ impl Cells<'_> {
     /// Cells go straight between fields and outboxes where they can. Faces that take several rounds go by way of the mirror,
     /// and so do cells that are kept for a fold or a finish.
     unsafe fn through_outboxes(&self, peer: &Peer, work: &mut Meetings) -> Result<()> {
-        let (&Exchange { fields, reduction, part, header, .. }, mirror) =
-            (self.exchange, self.mirror);
-        let ([sent, received], count, own) = (header.kinds(), fields.len(), peer.slabs.own);
+        let &Exchange { fields, reduction, part, header, .. } = self.exchange;
+        let mirror = self.mirror;
+        let [sent, received] = header.kinds();
+        let count = fields.len();
+        let own = peer.slabs.own;
         let launch = Launch { stream: work.turn.stream, guard: work.guard(), half: peer.outbox };
         let width = peer.outbox / mirror.size;
         let rounds_of =
             |edge: &Edge| (edge.cells[0].len().max(edge.cells[1].len()) * count).div_ceil(width);
         let rounds = self.edges.iter().map(rounds_of).max().unwrap_or(0);
-        let (packs_fields, unpacks_fields) =
-            (rounds == 1, rounds == 1 && reduction.is_none() && part == Part::Whole);
+        let packs_fields = rounds == 1;
+        let unpacks_fields = rounds == 1 && reduction.is_none() && part == Part::Whole;
         // SAFETY: the caller's promise. Each round fits an outbox, which its reader left before the pair's last meeting.
         unsafe {
             (!packs_fields).then(|| mirror.pack(fields, sent, launch)).transpose()?;
@@ -306,8 +311,10 @@ impl Cells<'_> {
                                 (outbox.wrapping_add(parity * peer.outbox), null())
                             }
                         };
-                        let (first, cells) = (edge.first[kind], edge.cells[kind].len());
-                        let (skip, elements) = (round * width, cells * count);
+                        let first = edge.first[kind];
+                        let cells = edge.cells[kind].len();
+                        let skip = round * width;
+                        let elements = cells * count;
                         match uses_fields {
                             true => Face { first, cells, packed, meetings },
                             false => Face {

@@ -20,7 +20,8 @@ pub(super) unsafe fn fill(
     if !plan.gets_identity() || plan.block == 0 {
         return Ok(());
     }
-    let ((identity, size), driver) = (call.identity(), device.driver());
+    let (identity, size) = call.identity();
+    let driver = device.driver();
     let mut filled = 0;
     // SAFETY: the caller's promise, and all that is written lies in the block.
     unsafe {

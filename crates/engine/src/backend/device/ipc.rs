@@ -113,7 +113,8 @@ impl Ipc {
             team.comm().size(),
         );
         let threads = share_among_threads(team, "ipc", || AddressSpace::new(1))?;
-        let (leads, maps) = (team.comm().rank == LEADER, threads.is_none());
+        let leads = team.comm().rank == LEADER;
+        let maps = threads.is_none();
         let begin = || {
             if leads {
                 device.driver().load_kernels()?;
@@ -177,11 +178,11 @@ impl Ipc {
         let blocks = plan.outgoing_blocks().max(plan.incoming_blocks());
         let bytes = blocks.saturating_mul(plan.block);
         let descriptor = self.write_descriptor(plan, bytes);
-        let (stride, meeting) =
-            (self.descriptors.len() / plan.size, Plan::empty(plan.rank, plan.size));
+        let stride = self.descriptors.len() / plan.size;
+        let meeting = Plan::empty(plan.rank, plan.size);
         let all = self.descriptors.as_mut_ptr();
-        let (src, block) =
-            (all.wrapping_add(plan.rank * stride).cast(), stride * size_of::<usize>());
+        let src = all.wrapping_add(plan.rank * stride).cast();
+        let block = stride * size_of::<usize>();
         // SAFETY: the caller's promise. The descriptors are gathered in place, the leader works only between
         // two meetings, and a rank touches its scratch only outside them.
         unsafe {
@@ -278,7 +279,8 @@ impl Ipc {
         self.descriptors.resize(plan.size * stride, 0);
         let ours = plan.rank * stride;
         for (side, address) in [plan.src, plan.dst.cast_const()].into_iter().enumerate() {
-            let (place, mut is_empty) = (&mut descriptor.locations[side], true);
+            let place = &mut descriptor.locations[side];
+            let mut is_empty = true;
             for (index, span) in blocks_of(plan, side).enumerate() {
                 is_empty &= span.len == 0;
                 if plan.varying.is_some() {
@@ -287,7 +289,8 @@ impl Ipc {
                 }
             }
             if is_empty || plan.rank == LEADER || self.threads.is_some() {
-                (place.slab, place.offset) = (AT_ADDRESS, address as usize);
+                place.slab = AT_ADDRESS;
+                place.offset = address as usize;
             } else if let Some(slab) = self.stream.device().slab_holding(address)
                 && let Ok(handle) = slab.handle()
             {
@@ -374,7 +377,8 @@ impl Ipc {
             }
         };
         let is_copied = self.descriptor(plan, rank).locations[side].is_copied();
-        let (piece, start) = (span.clip(window), self.starts[rank][side] as *mut u8);
+        let piece = span.clip(window);
+        let start = self.starts[rank][side] as *mut u8;
         (start.wrapping_add(if is_copied { index * window.len } else { piece.at }), piece.len)
     }
 
@@ -387,11 +391,12 @@ impl Ipc {
             let sender = plan.senders().start + incoming;
             let are_alike = !plan.pattern.personal && plan.pattern.scan.is_none();
             for to in plan.receivers().take(if are_alike { 1 } else { plan.size }) {
-                let (outgoing, folds) = (plan.outgoing_index(to), plan.pattern.fold.is_some());
+                let outgoing = plan.outgoing_index(to);
+                let folds = plan.pattern.fold.is_some();
                 let senders = if folds { 0..plan.operands(to) } else { sender..sender + 1 };
                 let receivers = if are_alike { plan.receivers() } else { to..to + 1 };
-                let (sources, destinations) =
-                    (&mut sources[..senders.len()], &mut destinations[..receivers.len()]);
+                let sources = &mut sources[..senders.len()];
+                let destinations = &mut destinations[..receivers.len()];
                 let bytes = self.piece(plan, [sender, 0, outgoing], window).1;
                 for (source, rank) in sources.iter_mut().zip(senders.clone()) {
                     *source = self.piece(plan, [rank, 0, outgoing], window).0;

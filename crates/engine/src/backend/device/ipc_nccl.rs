@@ -145,7 +145,8 @@ impl IpcNccl {
     /// # Safety
     /// `plan` is valid until its work is over, and all ranks pass matching ones.
     pub unsafe fn enqueue(&self, plan: &Plan, work: &mut Meetings, watch: &Watch) -> Result<()> {
-        let (blocks, me) = (Arrangement::new(&self.gpus, self.places, plan.pattern), plan.rank);
+        let blocks = Arrangement::new(&self.gpus, self.places, plan.pattern);
+        let me = plan.rank;
         let [input, partial, output, verdict] =
             [0, 1, 2, 3].map(|index| self.slabs.scratch(LEADER, index * self.area));
         let leaders = Plan {
@@ -255,8 +256,8 @@ fn each_block_comes_out_where_its_receiver_looks() {
         Pattern::scatter(3),
     ];
     for pattern in patterns {
-        let (blocks, plan) =
-            (Arrangement::new(&gpus, 3, pattern), Plan { pattern, ..Plan::empty(0, 6) });
+        let blocks = Arrangement::new(&gpus, 3, pattern);
+        let plan = Plan { pattern, ..Plan::empty(0, 6) };
         let leaders = Plan {
             pattern: blocks.among_leaders().unwrap(),
             block: blocks.joined(),
@@ -269,8 +270,8 @@ fn each_block_comes_out_where_its_receiver_looks() {
                 Some((from, plan.outgoing_index(to)));
         }
         for (from, to) in pairs() {
-            let (sent, received) =
-                (leaders.outgoing(gpus.node_of(to)), leaders.incoming(gpus.node_of(from)));
+            let sent = leaders.outgoing(gpus.node_of(to));
+            let received = leaders.incoming(gpus.node_of(from));
             let at = blocks.output(from, to) - received.at;
             assert!(at < received.len && received.at + received.len <= blocks.len());
             assert_eq!(

@@ -54,7 +54,8 @@ impl Meetings<'_> {
                 self.by_kernel(kernels, peers, Payload::NONE, false)
             },
             Signals::Flags(flags) => {
-                let (mut all, mut len) = ([Flag::Wait(null_mut(), 0); 2 * MAX_LISTED], 0);
+                let mut all = [Flag::Wait(null_mut(), 0); 2 * MAX_LISTED];
+                let mut len = 0;
                 flags.meeting(peers).for_each(|flag| (all[len], len) = (flag, len + 1));
                 // SAFETY: the slabs keep the flags.
                 unsafe { self.slabs.device.driver().signal(&all[..len], self.turn.stream) }
@@ -78,7 +79,8 @@ impl Meetings<'_> {
         payload: Payload,
         ends_call: bool,
     ) -> Result<()> {
-        let (slabs, header) = (self.slabs, self.header);
+        let slabs = self.slabs;
+        let header = self.header;
         let (done, ticket) = self.turn.ticket.take_if(|_| ends_call).unwrap_or_default();
         let meeting = Meeting {
             done,

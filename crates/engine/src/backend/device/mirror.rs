@@ -71,13 +71,13 @@ impl Mirror {
         for part in parts {
             all.extend(part);
         }
-        let (lists, stream) =
-            (Allocation::new(device, size_of_val(&all[..]))?, device.new_stream()?);
+        let lists = Allocation::new(device, size_of_val(&all[..]))?;
+        let stream = device.new_stream()?;
         // SAFETY: both hold the lists, and the stream has drained, or died, before they are freed.
         unsafe { stream.copy(Direction::Up, all.as_ptr().cast(), lists.as_ptr(), lists.size()) }
             .and(stream.synchronize())?;
-        let (packed, kinds) =
-            (Allocation::new(device, cells * size * room)?, [0..owned, owned..cells]);
+        let packed = Allocation::new(device, cells * size * room)?;
+        let kinds = [0..owned, owned..cells];
         Ok(Self {
             device: device.clone(),
             size,
@@ -110,7 +110,8 @@ impl Mirror {
 
     /// As many as a kernel takes at a time, with the bytes before them in a packed cell.
     fn batches(&self, fields: &[*mut u8]) -> impl Iterator<Item = (Fields, usize)> {
-        let (stride, size) = (fields.len() as u32, self.size as u32);
+        let stride = fields.len() as u32;
+        let size = self.size as u32;
         fields.chunks(Fields::MAX).enumerate().map(move |(index, batch)| {
             let addresses = from_fn(|at| batch.get(at).copied().unwrap_or_default());
             (
@@ -166,7 +167,8 @@ impl Mirror {
     }
 
     fn whole(&self, kind: usize, fields: usize) -> impl Iterator<Item = Face> + Clone {
-        let (first, cells) = (self.kinds[kind].start, self.kinds[kind].len());
+        let first = self.kinds[kind].start;
+        let cells = self.kinds[kind].len();
         std::iter::once(Face { first, cells, packed: self.packed(first, fields), meetings: null() })
     }
 
@@ -216,9 +218,10 @@ impl Mirror {
         fields: usize,
         stream: RawStream,
     ) -> Result<()> {
-        let (cells, cell) = (&self.kinds[kind], fields * self.size);
-        let (on_device, on_host) =
-            (self.packed(cells.start, fields), self.on_host()?.wrapping_add(cells.start * cell));
+        let cells = &self.kinds[kind];
+        let cell = fields * self.size;
+        let on_device = self.packed(cells.start, fields);
+        let on_host = self.on_host()?.wrapping_add(cells.start * cell);
         let (src, dst) =
             if direction == Direction::Down { (on_device, on_host) } else { (on_host, on_device) };
         match cells.len() * cell {

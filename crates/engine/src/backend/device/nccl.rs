@@ -50,7 +50,8 @@ impl Nccl {
         device: &Device,
         place: Option<(usize, usize)>,
     ) -> Outcome<Option<Self>> {
-        let (settings, handle) = (&team.member.settings, NcclHandle::connect(team, device, place)?);
+        let settings = &team.member.settings;
+        let handle = NcclHandle::connect(team, device, place)?;
         Ok(handle.zip(place).map(|(handle, (_, size))| Self {
             handle: Arc::new(handle),
             cleanup: team.member.job.cleanup.clone(),
@@ -103,12 +104,16 @@ impl Nccl {
     /// `plan` is valid until its work is over, all ranks pass matching ones, and `stream` is live. It doesn't
     /// [lack scratch](Self::lacks_scratch).
     pub unsafe fn enqueue(&self, team: Team, plan: &Plan, stream: RawStream) -> Result<()> {
-        let (library, native) = (self.handle.library, self.native(plan));
-        let (src, dst) = (plan.src.cast::<c_void>(), plan.dst.cast::<c_void>());
+        let library = self.handle.library;
+        let native = self.native(plan);
+        let src = plan.src.cast::<c_void>();
+        let dst = plan.dst.cast::<c_void>();
         // SAFETY: the caller's promise.
         self.transfer(team, stream, |wire| unsafe {
-            let (handle, stream) = (wire.raw, stream.0 as sys::cudaStream_t);
-            let (pattern, bytes) = (plan.pattern, sys::ncclUint8);
+            let handle = wire.raw;
+            let stream = stream.0 as sys::cudaStream_t;
+            let pattern = plan.pattern;
+            let bytes = sys::ncclUint8;
             match (pattern.fold, native, pattern.from, pattern.to) {
                 _ if plan.block == 0 => Ok(()),
                 (_, Some(Native { datatype, size, op }), _, to) => {

@@ -129,15 +129,19 @@ impl NcclHandle {
         };
         let library = team.confirm(begin())?;
         id.internal = team.broadcast(id.internal, 0)?;
-        let (wanted, (sender, receiver)) = (Arc::new(()), mpsc::channel());
-        let (device, is_wanted) = (device.clone(), Arc::downgrade(&wanted));
+        let wanted = Arc::new(());
+        let (sender, receiver) = mpsc::channel();
+        let device = device.clone();
+        let is_wanted = Arc::downgrade(&wanted);
         let start = move |(rank, size)| {
             Self::start(library, device, id, (rank as i32, size as i32), &is_wanted)
         };
         let start = move || drop(sender.send(place.map(start).transpose()));
         let spawned = thread::Builder::new().name("allcomm-nccl".into()).spawn(start);
         team.confirm(spawned.map_err(|error| Error::io("starting a thread", error)))?;
-        let (mut handle, began, limits) = (None, Instant::now(), comm.heartbeat.limits);
+        let mut handle = None;
+        let began = Instant::now();
+        let limits = comm.heartbeat.limits;
         let outcome = loop {
             let is_past = |limit: &Duration| began.elapsed() > *limit;
             if let Some(limit) = limits.warn_after.filter(is_past).filter(|_| handle.is_none()) {
@@ -184,8 +188,9 @@ impl NcclHandle {
     ) -> Result<Self> {
         // NCCL's proxy threads take this thread's CPUs.
         leave_lone_cpu();
-        let (stream, memory, mut raw) =
-            (device.new_stream()?, Allocation::new(&device, 512)?, ptr::null_mut());
+        let stream = device.new_stream()?;
+        let memory = Allocation::new(&device, 512)?;
+        let mut raw = ptr::null_mut();
         let current = device.make_current()?;
         // SAFETY: the context is current, and all ranks pass the same id.
         unsafe { call!(library, ncclCommInitRank(&mut raw, size, id, rank)) }?;
@@ -199,8 +204,10 @@ impl NcclHandle {
             scratch: OnceLock::new(),
             graphs: Arc::new(()),
         };
-        let (src, on) = (memory.as_ptr().cast(), stream.raw().0 as sys::cudaStream_t);
-        let (dst, byte) = (memory.as_ptr().wrapping_add(256).cast(), sys::ncclUint8);
+        let src = memory.as_ptr().cast();
+        let on = stream.raw().0 as sys::cudaStream_t;
+        let dst = memory.as_ptr().wrapping_add(256).cast();
+        let byte = sys::ncclUint8;
         // SAFETY: the memory outlives the handle, whose end stops the kernels, or else the work.
         unsafe {
             call!(library, ncclAllReduce(src, dst, 1, byte, sys::ncclMax, raw, on))?;

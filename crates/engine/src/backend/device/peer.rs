@@ -52,7 +52,8 @@ pub(super) struct Peer {
 impl Peer {
     /// Collective, for all ranks.
     pub fn set_up(team: Team, device: &Device, share_gpu: bool) -> Outcome<Self> {
-        let (size, chunk) = (team.comm().size(), team.member.settings.chunk_size);
+        let size = team.comm().size();
+        let chunk = team.member.settings.chunk_size;
         let outbox = scratch_size(chunk.unwrap_or(OUTBOXES), size) / size;
         let is_in_place = share_gpu && team.comm().fabric().is_some();
         let half = if is_in_place { 0 } else { scratch_size(chunk.unwrap_or(HALF), size) };
@@ -74,8 +75,8 @@ impl Peer {
         work: &mut Meetings,
         host: &mut impl HostCollectives,
     ) -> Result<()> {
-        let (all, by_kernels) =
-            (self.slabs.all(), matches!(self.slabs.signals, Signals::Kernels(_)));
+        let all = self.slabs.all();
+        let by_kernels = matches!(self.slabs.signals, Signals::Kernels(_));
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(payload) = short(plan, work.team).filter(|_| by_kernels) {
@@ -106,8 +107,9 @@ impl Peer {
             let src = if plan.sends() { plan.src_at(plan.outgoing(to)) } else { null() };
             *addresses = [src as usize, plan.dst as usize];
         }
-        let (src, dst, block) =
-            (ours.as_ptr().cast(), theirs.as_mut_ptr().cast(), size_of::<[usize; 2]>());
+        let src = ours.as_ptr().cast();
+        let dst = theirs.as_mut_ptr().cast();
+        let block = size_of::<[usize; 2]>();
         let pattern = Pattern::ALL_TO_ALL;
         // SAFETY: both lists have an entry for each rank. Between the two meetings, all ranks' arrays are the call's.
         unsafe {
@@ -117,8 +119,8 @@ impl Peer {
             let whole = Span { at: 0, len: plan.block };
             match plan.pattern.common_fold() {
                 Some(reduction) => {
-                    let (share, mut destinations) =
-                        (whole.share(plan.rank, plan.size), [null_mut(); MAX_LISTED]);
+                    let share = whole.share(plan.rank, plan.size);
+                    let mut destinations = [null_mut(); MAX_LISTED];
                     for (destination, to) in destinations.iter_mut().zip(plan.receivers()) {
                         *destination = (theirs[to][1] + share.at) as *mut u8;
                     }
@@ -138,14 +140,17 @@ impl Peer {
 
     /// Where each rank's next half starts.
     fn next_half(&mut self) -> impl Fn(usize, usize) -> *mut u8 + use<> {
-        let (slabs, start) = (self.slabs.clone(), 2 * self.slabs.ranks.len() * self.outbox);
+        let slabs = self.slabs.clone();
+        let start = 2 * self.slabs.ranks.len() * self.outbox;
         let start = start + self.parity * self.half;
         self.parity ^= 1;
         move |rank, at| slabs.scratch(rank, start + at)
     }
 
     unsafe fn window(&mut self, plan: &Plan, window: Span, work: &mut Meetings) -> Result<()> {
-        let (half, all, me) = (self.next_half(), self.slabs.all(), plan.rank);
+        let half = self.next_half();
+        let all = self.slabs.all();
+        let me = plan.rank;
         let outgoing = (0..plan.outgoing_blocks()).filter(|_| plan.sends()).map(|to| {
             let piece = plan.outgoing(to).clip(window);
             Piece { src: plan.src_at(piece), dst: half(me, to * window.len), bytes: piece.len }
@@ -159,8 +164,8 @@ impl Peer {
                 let source = |from| half(from, plan.outgoing_index(me) * window.len).cast_const();
                 return receive(plan, window, source, work);
             };
-            let (results, share) =
-                (self.next_half(), |rank| Span { at: 0, ..window }.share(rank, plan.size));
+            let results = self.next_half();
+            let share = |rank| Span { at: 0, ..window }.share(rank, plan.size);
             let source = |from| half(from, share(me).at).cast_const();
             fold(work, reduction, (0..plan.size).map(source), &[results(me, 0)], share(me).len)?;
             work.meet(all)?;
@@ -175,7 +180,8 @@ impl Peer {
 
 /// The plan as the payload of one meeting, if it is short. All ranks decide alike.
 fn short(plan: &Plan, team: Team) -> Option<Payload> {
-    let (fold, sent) = (plan.pattern.fold, plan.outgoing_blocks() * plan.block);
+    let fold = plan.pattern.fold;
+    let sent = plan.outgoing_blocks() * plan.block;
     let reads = plan.senders().len() * plan.block / fold.map_or(8, |fold| fold.element().size());
     let most = team.member.settings.chunk_size.unwrap_or(SHORT).min(SHORT);
     (plan.varying.is_none() && sent <= most && reads <= SHORT_READS).then(|| Payload {
@@ -205,7 +211,8 @@ unsafe fn fold(
     destinations: &[*mut u8],
     bytes: usize,
 ) -> Result<()> {
-    let (size, mut sources) = (operands.len(), [null(); MAX_LISTED]);
+    let size = operands.len();
+    let mut sources = [null(); MAX_LISTED];
     sources.iter_mut().zip(operands).for_each(|(source, operand)| *source = operand);
     // SAFETY: the callers vouch for the addresses.
     unsafe {

@@ -63,7 +63,8 @@ impl Rendezvous {
     pub fn has_own_streams(&self, rank: usize) -> bool {
         let Some(rows) = &self.0 else { return true };
         let streams = |row: &Row| row.streams.each_ref().map(|stream| stream.load(Relaxed));
-        let (own, default) = (streams(&rows[rank]), RawStream::default().0);
+        let own = streams(&rows[rank]);
+        let default = RawStream::default().0;
         rows.iter().enumerate().all(|(other, row)| {
             streams(row)
                 .iter()
@@ -100,7 +101,9 @@ impl Rendezvous {
 
     pub fn meet(&self, team: Team, mut peers: impl Iterator<Item = usize> + Clone) -> Result<()> {
         let Some(rows) = &self.0 else { return Ok(()) };
-        let (rank, mut waiter, mut polls) = (team.comm().rank, team.waiter(), 0u32);
+        let rank = team.comm().rank;
+        let mut waiter = team.waiter();
+        let mut polls = 0u32;
         self.arrive(rank, peers.clone());
         peers.try_for_each(|peer| {
             let ours = rows[rank].counts[peer].load(Relaxed);

@@ -70,7 +70,8 @@ pub(super) enum HaloRoute<'a> {
 impl Devices {
     /// Once all ranks are known to have a GPU.
     pub fn set_up(team: Team, member: &Arc<Member>, host: &Host, device: &Device) -> Outcome<Self> {
-        let ((groups, gpus), comm) = (gpus::survey(team, device)?, team.comm());
+        let (groups, gpus) = gpus::survey(team, device)?;
+        let comm = team.comm();
         let mut facts = DeviceFacts {
             wanted: member.settings.device_route,
             ranks: comm.size(),
@@ -82,8 +83,8 @@ impl Devices {
             failures: Vec::new(),
             has_nccl: false,
         };
-        let (backlog, rendezvous) =
-            (team.confirm(Backlog::new(member, device))?, Rendezvous::set_up(team)?);
+        let backlog = team.confirm(Backlog::new(member, device))?;
+        let rendezvous = Rendezvous::set_up(team)?;
         let (choice, backend) = loop {
             let choice = route::for_devices(&facts).map_err(Stop::Refused)?;
             if route::kernels_wait_unaided(choice.route, &facts) {
@@ -234,7 +235,8 @@ impl Devices {
 
     /// Refuses unless the route's work can be replayed, which that of the host and of flags with fixed values can't.
     pub fn allow_capture(&self) -> Outcome<()> {
-        let (Choice { route, why }, sharers) = (&self.choice, self.fullest);
+        let Choice { route, why } = &self.choice;
+        let sharers = self.fullest;
         let message = match route {
             Route::Nccl => return Ok(()),
             Route::Peer if sharers <= hardware_queues() => return Ok(()),
@@ -284,7 +286,8 @@ impl Devices {
             launches.note_launch(team.member.id());
         }
         self.await_turn(team)?;
-        let (route, mut rounds) = (self.choice.route, Rounds { host, waiter: team.waiter() });
+        let route = self.choice.route;
+        let mut rounds = Rounds { host, waiter: team.waiter() };
         match &mut self.backend {
             DeviceBackend::Nccl(nccl) if nccl.lacks_scratch(plan) => {
                 Nccl::make_scratch(Some(nccl), team)?
@@ -355,7 +358,8 @@ impl Devices {
             self.for_proxy(team)?;
         }
         let Self { backend, backlog, rendezvous, proxy, .. } = self;
-        let (device, call) = (&backlog.device.clone(), Call { mode: Mode::Blocking, ..*call });
+        let device = &backlog.device.clone();
+        let call = Call { mode: Mode::Blocking, ..*call };
         let watch = &backlog.watch.clone();
         let header = signals::header(&call, team.history.number());
         let holds_all_ranks = plan.size == team.member.job.ranks
@@ -388,7 +392,8 @@ impl Devices {
                         )
                     }
                     (DeviceBackend::IpcNccl(both), _) => {
-                        let (slabs, holds_all_ranks) = (&*both.slabs, false);
+                        let slabs = &*both.slabs;
+                        let holds_all_ranks = false;
                         both.enqueue(
                             plan,
                             &mut Meetings {

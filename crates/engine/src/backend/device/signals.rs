@@ -126,7 +126,8 @@ impl Kernels {
     fn explain(&self, failure: Failure, rank: usize, ranks: &[usize]) -> Error {
         let status = self.status();
         let blamed = Vec::from_iter(members(status.blamed.load(Relaxed)).map(|peer| ranks[peer]));
-        let (own, compared) = (name(&status.header), status.compared.load(Relaxed));
+        let own = name(&status.header);
+        let compared = status.compared.load(Relaxed);
         let advice = "all ranks must replay the same graphs, in the same order among their calls";
         match failure {
             _ if compared != 0 => {
@@ -141,7 +142,8 @@ impl Kernels {
             )
             .blaming(blamed),
             Failure::Timeout => {
-                let (limit, whom) = (self.timeout, RankList(&blamed));
+                let limit = self.timeout;
+                let whom = RankList(&blamed);
                 let message = format!(
                     "{own}: the GPU gave up after {limit:?} (ALLCOMM_TIMEOUT) of waiting for {whom}"
                 );
@@ -222,7 +224,8 @@ impl Flags {
     fn awaited(&self) -> (u64, u32) {
         let word = |owner: usize, writer| self.words.at(self.rows[owner] + writer).load(Relaxed);
         (0..self.rows.len()).fold((0, 0), |(awaited, sum): (u64, u32), peer| {
-            let (ours, theirs) = (word(peer, self.own), word(self.own, peer));
+            let ours = word(peer, self.own);
+            let theirs = word(self.own, peer);
             (awaited | u64::from(!has_reached(theirs, ours)) << peer, sum.wrapping_add(ours))
         })
     }

@@ -58,18 +58,21 @@ impl Slabs {
         let own = ranks.iter().position(|&rank| rank == team.comm().rank).expect("it is a peer");
         let threads = share_among_threads(team, "slabs", Mutex::<Vec<SlabRef>>::default)?;
         let begin = || {
-            let (slab, stream) = (Slab::new(device, BOARD + scratch)?, device.new_stream()?);
+            let slab = Slab::new(device, BOARD + scratch)?;
+            let stream = device.new_stream()?;
             device.driver().load_kernels()?;
             // SAFETY: the slab is that long, and freeing it waits.
             unsafe { device.driver().fill(slab.as_ptr(), 0, BOARD, stream.raw()) }?;
             stream.synchronize()?;
             threads.iter().for_each(|kept| lock(kept).push(SlabRef::clone(&slab)));
             let handle = if threads.is_some() { [0; _] } else { slab.handle()? };
-            let (start, ordinal) = (slab.as_ptr() as usize, device.ordinal());
+            let start = slab.as_ptr() as usize;
+            let ordinal = device.ordinal();
             Ok((slab, stream, SlabAddress { start, ordinal, handle }))
         };
         let (slab, stream, address) = team.confirm(begin())?;
-        let (addresses, mut mappings) = (team.all_gather(address)?, Vec::new());
+        let addresses = team.all_gather(address)?;
+        let mut mappings = Vec::new();
         let reach = |&rank: &usize| match addresses[rank] {
             SlabAddress { handle, .. } if threads.is_none() && rank != ranks[own] => {
                 mappings.push(Mapping::open(device, &handle)?);
@@ -93,7 +96,9 @@ impl Slabs {
                 ))?)
             }
         };
-        let (device, mappings, is_captured) = (device.clone(), Mutex::new(mappings), false.into());
+        let device = device.clone();
+        let mappings = Mutex::new(mappings);
+        let is_captured = false.into();
         let slabs = Self {
             device,
             ranks,
@@ -115,7 +120,8 @@ impl Slabs {
 
     /// A driver can report access between two GPUs that doesn't work, so each rank writes a token to each slab.
     fn write_tokens(&self, stream: &Stream) -> Result<()> {
-        let (token, own) = (Self::token(self.own), self.token_at(self.own, self.own));
+        let token = Self::token(self.own);
+        let own = self.token_at(self.own, self.own);
         let others = (0..self.ranks.len()).filter(|&peer| peer != self.own);
         // SAFETY: each place is this rank's to write, and the stream drains before the token goes.
         let enqueued = unsafe {

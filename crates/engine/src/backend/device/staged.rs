@@ -28,7 +28,9 @@ use crate::sys::cleanup::FreedAside;
 
 /// The ring is shared where host arrays go through shared memory and every rank can pin it.
 pub(super) fn set_up(team: Team, host: &Host, device: &Device) -> Outcome<Stager> {
-    let (rank, ranks, settings) = (team.comm().rank, team.comm().size(), &team.member.settings);
+    let rank = team.comm().rank;
+    let ranks = team.comm().size();
+    let settings = &team.member.settings;
     if host.is_on(Route::Shm) {
         let slot = Ring::slot_size(ranks, true, settings.chunk_size);
         let (size, own) = Ring::shared_extent(rank, ranks, slot);
@@ -83,7 +85,8 @@ impl Background {
         if team.first((!team.comm().is_threaded()).then_some(0u8))?.is_some() {
             return Ok(None);
         }
-        let (all, chunk) = (Vec::from_iter(0..team.comm().size()), team.member.settings.chunk_size);
+        let all = Vec::from_iter(0..team.comm().size());
+        let chunk = team.member.settings.chunk_size;
         let ring = team.confirm(Ring::private(device, Ring::slot_size(all.len(), false, chunk)))?;
         let comm = team.comm().split(&all, team.history.number())?.expect("it is a member");
         let member = team.member.of_group(comm, &all);
@@ -114,7 +117,8 @@ impl Duplicate {
 
 impl Drop for Duplicate {
     fn drop(&mut self) {
-        let (member, rank) = (&self.member, self.member.comm().rank);
+        let member = &self.member;
+        let rank = self.member.comm().rank;
         let cause =
             Error::new(ErrorKind::PeerLeft, format!("rank {rank} has left")).blaming([rank]);
         let misses = self.history.number() + 1;
@@ -142,8 +146,10 @@ unsafe impl Send for Round {}
 
 impl LaterCollectives for LaterRounds<'_> {
     unsafe fn run_later(&mut self, plan: Plan<'static>) -> Result<u32> {
-        let (background, round) = (self.background.clone(), Round(plan));
-        let (call, number) = (self.call, self.team.history.number());
+        let background = self.background.clone();
+        let round = Round(plan);
+        let call = self.call;
+        let number = self.team.history.number();
         let task = move |is_ready| {
             let round = &round;
             // SAFETY: the contract of `LaterCollectives`.

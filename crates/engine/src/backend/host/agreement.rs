@@ -57,7 +57,8 @@ impl Agreement {
         (payloads, mut held): (Payloads, Range<usize>),
         waiter: &mut Waiter,
     ) -> Result<Verdict> {
-        let (comm, Self { rounds, envelopes }) = (waiter.member().comm(), self);
+        let comm = waiter.member().comm();
+        let Self { rounds, envelopes } = self;
         for (index, Round { peer, sent, received }) in rounds.iter().enumerate() {
             if !sent.is_empty() {
                 // SAFETY: the outbox is next touched after `sent`.
@@ -80,9 +81,10 @@ impl Agreement {
                 verdict = Verdict::Differed;
                 continue;
             };
-            let (ours, len) = (envelopes.outbox(), payloads.span(received).len);
-            let (is_whole, is_before) =
-                (received.len() == comm.size(), received.start < held.start);
+            let ours = envelopes.outbox();
+            let len = payloads.span(received).len;
+            let is_whole = received.len() == comm.size();
+            let is_before = received.start < held.start;
             // SAFETY: equal headers mean equal payloads, and all of them together fit in a message.
             unsafe {
                 match payloads.merge {

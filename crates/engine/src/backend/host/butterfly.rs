@@ -14,9 +14,12 @@ pub(super) struct Round {
 }
 
 pub(super) fn rounds(me: usize, members: usize) -> impl DoubleEndedIterator<Item = Round> + Clone {
-    let (bits, all, own) = (members.ilog2(), 0..members, me..me + 1);
+    let bits = members.ilog2();
+    let all = 0..members;
+    let own = me..me + 1;
     let extra = members - (1 << bits);
-    let (is_paired, first) = (me < 2 * extra, move |slot: usize| slot + slot.min(extra));
+    let is_paired = me < 2 * extra;
+    let first = move |slot: usize| slot + slot.min(extra);
     let (is_client, slot) = if is_paired { (me % 2 == 1, me / 2) } else { (false, me - extra) };
     let one_way = |sends: bool, run: Range<usize>| {
         let (sent, received) = if sends { (run, 0..0) } else { (0..0, run) };
@@ -53,11 +56,16 @@ impl Party {
 /// The same in about `log4 n` rounds, in each of which this member is in a group that talks all to all.
 pub(super) fn groups(me: usize, members: usize) -> Vec<Vec<Party>> {
     let slots = if members <= RADIX { members } else { 1 << members.ilog2() };
-    let (extra, all, none) = (members - slots, 0..members, 0..0);
-    let (first, own) = (|slot: usize| slot + slot.min(extra), |member| member..member + 1);
+    let extra = members - slots;
+    let all = 0..members;
+    let none = 0..0;
+    let first = |slot: usize| slot + slot.min(extra);
+    let own = |member| member..member + 1;
     let party = |member, held, served| Party { member, held, served };
-    let ([proxy, client], is_paired) = ([me & !1, me | 1], me < 2 * extra);
-    let (slot, mut stride) = (if is_paired { me / 2 } else { me - extra }, 1);
+    let [proxy, client] = [me & !1, me | 1];
+    let is_paired = me < 2 * extra;
+    let slot = if is_paired { me / 2 } else { me - extra };
+    let mut stride = 1;
     let mut groups = Vec::new();
     while stride < slots && !(is_paired && me == client) {
         let width = stride * RADIX.min(slots / stride);
@@ -84,7 +92,8 @@ fn groups_bring_every_member_all_and_look_the_same_to_their_parties() {
         let all = Vec::from_iter((0..members).map(|me| groups(me, members)));
         for (me, own) in all.iter().enumerate() {
             assert!(own.len() as u32 <= members.ilog2().div_ceil(2) + 2);
-            let (mut held, mut served) = (me..me + 1, 0..members);
+            let mut held = me..me + 1;
+            let mut served = 0..members;
             for group in own {
                 assert!(
                     group.len() <= RADIX && group.iter().all(|it| all[it.member].contains(group))
@@ -98,7 +107,8 @@ fn groups_bring_every_member_all_and_look_the_same_to_their_parties() {
                     assert_eq!(run.end, next.start);
                     run.start..next.end
                 };
-                (held, served) = (heard.reduce(join).unwrap_or_default(), ours.served.clone());
+                held = heard.reduce(join).unwrap_or_default();
+                served = ours.served.clone();
             }
             assert_eq!((held, served), (0..members, me..me + 1));
         }

@@ -86,7 +86,8 @@ impl<'a> Eager<'a> {
     /// `plan` is valid, follows from `call`, and [folds eagerly](folds_eagerly).
     #[inline(always)]
     pub unsafe fn fold(self, call: &Call, plan: &Plan) -> Result<()> {
-        let (mut waiter, whole) = (self.team.waiter(), Span { at: 0, len: plan.block });
+        let mut waiter = self.team.waiter();
+        let whole = Span { at: 0, len: plan.block };
         let is_read = plan.receivers().any(|to| to != plan.rank && plan.rank < plan.operands(to));
         let fill = |payload| {
             // SAFETY: the plan is valid, and the payload has room for a block.
@@ -121,8 +122,10 @@ impl<'a> Eager<'a> {
         call: &Call,
         mut transfer: impl FnMut(*mut u8, usize) -> Result<()>,
     ) -> Result<usize> {
-        let (mut waiter, rank) = (self.team.waiter(), self.node.rank());
-        let (root, mut len) = (call.root.expect("it has a root") as usize, call.count as usize);
+        let mut waiter = self.team.waiter();
+        let rank = self.node.rank();
+        let root = call.root.expect("it has a root") as usize;
+        let mut len = call.count as usize;
         let sent = if rank == root && len <= MAX_EAGER { len } else { 0 };
         let fill = |payload| if sent > 0 { transfer(payload, sent) } else { Ok(()) };
         let halted = |halt| explain(halt, rank);
@@ -154,9 +157,13 @@ impl<'a> Eager<'a> {
         outgoing: &[Part],
         incoming: &mut [Part],
     ) -> Result<()> {
-        let (mut waiter, rank, size) = (self.team.waiter(), self.node.rank(), self.node.size());
-        let (plan, comm) = (Plan { pattern, ..Plan::empty(rank, size) }, self.team.comm());
-        let (senders, first_to) = (plan.senders(), plan.receivers().start);
+        let mut waiter = self.team.waiter();
+        let rank = self.node.rank();
+        let size = self.node.size();
+        let plan = Plan { pattern, ..Plan::empty(rank, size) };
+        let comm = self.team.comm();
+        let senders = plan.senders();
+        let first_to = plan.receivers().start;
         let word_of = |from: usize, to: usize| {
             if pattern.to == Ranks::All { to - usize::from(to > from) } else { 0 }
         };
@@ -167,12 +174,15 @@ impl<'a> Eager<'a> {
             _ if len > MAX_EAGER || (len + 72).saturating_mul(words) > Node::MAX_EAGER => [0, end],
             _ => [end.next_multiple_of(64), end.next_multiple_of(64) + len],
         };
-        let (mut len, mut has_long, mut totals) = (0, false, [0; 2]);
+        let mut len = 0;
+        let mut has_long = false;
+        let mut totals = [0; 2];
         for (to, part) in (first_to..).zip(outgoing) {
             totals[0] += part.len;
             if to != rank {
                 let [at, end] = after(len.max(8 * words), part.len);
-                (len, has_long) = (end, has_long | (at == 0));
+                len = end;
+                has_long = has_long | (at == 0);
             }
         }
         let fill = |payload: *mut u8| {
@@ -210,7 +220,8 @@ impl<'a> Eager<'a> {
         let mut index = if count > 1 { rank } else { 0 };
         for _ in 0..count {
             index = if index + 1 < count { index + 1 } else { 0 };
-            let (from, part) = (senders.start + index, &mut incoming[index]);
+            let from = senders.start + index;
+            let part = &mut incoming[index];
             let (src, len) = if from == rank {
                 let own = outgoing[rank - first_to];
                 (Some(own.address.cast_const()), own.len)

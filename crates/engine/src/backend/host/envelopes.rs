@@ -90,7 +90,8 @@ impl Envelopes {
         len: usize,
     ) -> Result<()> {
         let (code, len) = if so_far == Verdict::Agreed { (self.code, len) } else { (DIFFERS, 0) };
-        let (flight, mut start) = (&mut self.messages[0], PAYLOADS - 1);
+        let flight = &mut self.messages[0];
+        let mut start = PAYLOADS - 1;
         let buffer = &mut flight.memory().0;
         if code == SPELLED {
             start -= size_of::<Header>();

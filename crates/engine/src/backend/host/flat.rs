@@ -73,8 +73,8 @@ impl Flat {
     }
 
     unsafe fn run_agreed(&mut self, plan: &Plan, waiter: &mut Waiter) -> Result<Verdict> {
-        let (network, settings) =
-            (self.network.as_mut().expect("the route is set up"), &waiter.member().settings);
+        let network = self.network.as_mut().expect("the route is set up");
+        let settings = &waiter.member().settings;
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(outcome) = network.run_in_mpi(plan, waiter) {

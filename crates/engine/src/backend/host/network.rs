@@ -91,10 +91,12 @@ impl Network {
         ranks: Option<&[usize]>,
         waiter: &mut Waiter,
     ) -> Result<()> {
-        let (scratch, len) =
-            (self.scratch.as_mut_ptr().cast(), pairwise::scratch_size(self.chunk, plan.size));
-        let (reproducible, mut wire) = (self.reproducible, self.among(ranks, plan.size, waiter));
-        let (pattern, is_long) = (plan.pattern, plan.block >= plan.size * WORTH_A_TRANSFER);
+        let scratch = self.scratch.as_mut_ptr().cast();
+        let len = pairwise::scratch_size(self.chunk, plan.size);
+        let reproducible = self.reproducible;
+        let mut wire = self.among(ranks, plan.size, waiter);
+        let pattern = plan.pattern;
+        let is_long = plan.block >= plan.size * WORTH_A_TRANSFER;
         let reaches_all = pattern.to == Ranks::All && !pattern.personal && plan.size > 1;
         // SAFETY: the caller's promise, and the scratch memory has room for any `scratch_size`.
         unsafe {
@@ -189,8 +191,12 @@ impl Transfers<'_, '_> {
         window: Span,
         scratch: *mut u8,
     ) -> Result<()> {
-        let (me, rounds, nothing) = (plan.rank, plan.size.ilog2(), Span::default());
-        let (cube, mut total, mut span) = (1 << rounds, plan.src, window);
+        let me = plan.rank;
+        let rounds = plan.size.ilog2();
+        let nothing = Span::default();
+        let cube = 1 << rounds;
+        let mut total = plan.src;
+        let mut span = window;
         let client = Some(me + cube).filter(|&rank| rank < plan.size);
         let halvings = (window.len / WORTH_A_TRANSFER).max(1).ilog2().min(rounds);
         let halves =
@@ -215,16 +221,15 @@ impl Transfers<'_, '_> {
                 total = plan.dst;
             }
             for round in 0..rounds {
-                let (peer, [kept, given]) = (
-                    me ^ 1 << round,
-                    if round < halvings { halves(span, round) } else { [span; 2] },
-                );
+                let peer = me ^ 1 << round;
+                let [kept, given] = if round < halvings { halves(span, round) } else { [span; 2] };
                 self.swap(peer, (total, given), (scratch, start(kept)))?;
                 let mut operands = [total.add(kept.at), scratch];
                 operands.rotate_left(usize::from(peer < me));
                 let step = if round + 1 == rounds { reduction } else { reduction.partial() };
                 fold(step, plan.size, &operands, plan.dst_at(kept), kept.len, Stores::Cached);
-                (total, span) = (plan.dst, kept);
+                total = plan.dst;
+                span = kept;
             }
             for round in (0..halvings).rev() {
                 let [kept, given] = halves(

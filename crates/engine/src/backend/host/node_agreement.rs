@@ -80,7 +80,9 @@ impl Spans {
 
 impl NodeAgreement {
     pub fn new(topology: &Topology) -> Self {
-        let (me, nodes, local) = (topology.node(), topology.nodes(), topology.local_rank());
+        let me = topology.node();
+        let nodes = topology.nodes();
+        let local = topology.local_rank();
         let all = topology.positions(0..nodes);
         let party = |held| Party { member: 0, held, served: all.clone() };
         let ranks = topology.positions(me..me + 1).map(|at| party(at..at + 1)).collect();
@@ -91,8 +93,8 @@ impl NodeAgreement {
                     let own = parties.iter().position(|it| it.member == me).expect("it is a party");
                     for Party { member, held, served } in &mut parties {
                         *member = topology.rank_at(topology.start(*member) + own);
-                        (*held, *served) =
-                            (topology.positions(held.clone()), topology.positions(served.clone()));
+                        *held = topology.positions(held.clone());
+                        *served = topology.positions(served.clone());
                     }
                     steps.push(Shown { parties, own });
                 }
@@ -170,29 +172,33 @@ impl NodeAgreement {
         node: &Node,
         waiter: &mut Waiter,
     ) -> Result<Verdict> {
-        let (before, Shown { parties, own }) = (&self.steps[step - 1], &self.steps[step]);
+        let before = &self.steps[step - 1];
+        let Shown { parties, own } = &self.steps[step];
         let (Some(theirs), ours) = (parties.get(node.rank()), &parties[*own]) else {
             return Ok(verdict);
         };
-        let (comm, is_agreed) = (waiter.member().comm(), verdict == Verdict::Agreed);
+        let comm = waiter.member().comm();
+        let is_agreed = verdict == Verdict::Agreed;
         // SAFETY: the caller's promise. A node holds what it was shown, and serves no more than it did. Any span fits in an outbox.
         let mut merge = |span, dst| unsafe {
             is_agreed.then(|| {
                 spans.payloads.merge(spans.pieces(node, before), (span, dst), &mut self.sources)
             });
         };
-        let (sent, shown) =
-            (spans.of(&ours.held, &theirs.served), spans.of(&theirs.held, &ours.served));
+        let sent = spans.of(&ours.held, &theirs.served);
+        let shown = spans.of(&theirs.held, &ours.served);
         let heard = match &mut self.speaker {
             Speaker::Leader(agreement) => {
-                let (first, ranks) = (before.parties[0].held.start, before.parties.len());
+                let first = before.parties[0].held.start;
+                let ranks = before.parties.len();
                 merge(spans.payloads.span(&(first..first + ranks)), agreement.envelopes.outbox());
                 verdict =
                     agreement.exchange(verdict, (spans.payloads, first..first + ranks), waiter)?;
                 Some(agreement.envelopes.outbox().cast_const())
             }
             Speaker::OfParty(envelopes) if node.rank() != *own => {
-                let (peer, hears) = (theirs.member, theirs.sends_to(ours));
+                let peer = theirs.member;
+                let hears = theirs.sends_to(ours);
                 if ours.sends_to(theirs) {
                     merge(sent, envelopes.outbox());
                     // SAFETY: the outbox is next touched after `sent`.

@@ -118,7 +118,8 @@ impl Payloads {
         (pieces, position): (impl Iterator<Item = Piece> + Clone, impl Fn(usize) -> usize),
         sources: &mut AddressList,
     ) {
-        let (pieces, stores) = (pieces.filter(|piece| piece.0.len > 0), Stores::Cached);
+        let pieces = pieces.filter(|piece| piece.0.len > 0);
+        let stores = Stores::Cached;
         let payload = |from| {
             let at = self.span(&(position(from)..position(from) + 1)).at;
             let (had, start) =

@@ -50,10 +50,14 @@ impl Host {
     }
 
     pub fn set_up(team: Team) -> Outcome<Self> {
-        let (comm, settings, topology) =
-            (team.comm(), &team.member.settings, &team.member.topology);
-        let (wanted, ranks, nodes) = (settings.host_route, comm.size(), topology.nodes());
-        let (mut facts, mut node) = (HostFacts { wanted, ranks, nodes, shm_failure: None }, None);
+        let comm = team.comm();
+        let settings = &team.member.settings;
+        let topology = &team.member.topology;
+        let wanted = settings.host_route;
+        let ranks = comm.size();
+        let nodes = topology.nodes();
+        let mut facts = HostFacts { wanted, ranks, nodes, shm_failure: None };
+        let mut node = None;
         if route::for_hosts(&facts).map_err(Stop::Refused)?.route != Route::Mpi {
             match join_node(team) {
                 Ok(joined) => node = Some(joined),
@@ -157,13 +161,13 @@ fn node_key(Member { link, topology, settings, .. }: &Member) -> u64 {
 }
 
 fn join_node(team: Team) -> Outcome<NodeMemory> {
-    let (topology, chunk) = (&team.member.topology, team.member.settings.chunk_size);
-    let (rank, size) = (topology.local_rank(), topology.node_ranks().len());
+    let topology = &team.member.topology;
+    let chunk = team.member.settings.chunk_size;
+    let rank = topology.local_rank();
+    let size = topology.node_ranks().len();
     let spare = team.member.job.spares.take(node_key(team.member));
-    let (names, mut of_node) = (
-        team.all_gather(spare.as_ref().map_or(0, |(node, _)| node.sign_on()))?,
-        vec![None; topology.nodes()],
-    );
+    let names = team.all_gather(spare.as_ref().map_or(0, |(node, _)| node.sign_on()))?;
+    let mut of_node = vec![None; topology.nodes()];
     let is_common = |(rank, &name): (usize, &u64)| {
         name != 0 && *of_node[topology.node_of(rank)].get_or_insert(name) == name
     };

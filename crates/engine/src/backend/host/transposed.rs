@@ -68,8 +68,8 @@ fn room(buffer: &mut Vec<u128>, count: usize, len: usize) -> Rows {
 
 /// The columns that a node keeps and those that it gives away, of so many bytes. A single line stays whole on both.
 fn halves(round: &Round, len: usize) -> [Span; 2] {
-    let (all, keeps_second) =
-        (Span { at: 0, len }, usize::from(round.received.start < round.sent.start));
+    let all = Span { at: 0, len };
+    let keeps_second = usize::from(round.received.start < round.sent.start);
     if len <= 64 || round.sent.is_empty() || round.received.is_empty() {
         [all; 2]
     } else {
@@ -90,24 +90,28 @@ impl Transposed {
         own: Rows,
     ) -> Result<()> {
         let rows = |nodes: &Range<usize>| topology.start(nodes.start)..topology.start(nodes.end);
-        let (node, is_scan) = (topology.node(), plan.pattern.scan.is_some());
+        let node = topology.node();
+        let is_scan = plan.pattern.scan.is_some();
         // The last round of a node that has a client only hands back.
         let rounds = butterfly::rounds(node, topology.nodes())
             .filter(|it| it.sent.len().max(it.received.len()) < topology.nodes());
-        let (mut matrix, mut held) = (own, rows(&(node..node + 1)));
+        let mut matrix = own;
+        let mut held = rows(&(node..node + 1));
         let [next, last, packed] = &mut self.buffers;
         self.widths.clear();
         // SAFETY: each buffer is made as large as what goes in it, and two partners cut alike.
         unsafe {
             for round in rounds.clone() {
-                let ([kept, given], theirs) = (halves(&round, matrix.len), rows(&round.received));
+                let [kept, given] = halves(&round, matrix.len);
+                let theirs = rows(&round.received);
                 self.widths.push(matrix.len);
                 let both = if theirs.is_empty() {
                     held.clone()
                 } else {
                     held.start.min(theirs.start)..held.end.max(theirs.end)
                 };
-                let (count, grown) = (rows(&round.sent).len(), room(next, both.len(), kept.len));
+                let count = rows(&round.sent).len();
+                let grown = room(next, both.len(), kept.len);
                 let outgoing = room(packed, count, given.len);
                 matrix.from(0, given).copy_to(outgoing, count);
                 matrix
@@ -120,7 +124,8 @@ impl Transposed {
                     (incoming.first, theirs.len() * kept.len),
                 )?;
                 std::mem::swap(next, last);
-                (matrix, held) = (grown, both);
+                matrix = grown;
+                held = both;
             }
             if held.len() == plan.size {
                 let row = |rank| matrix.from(topology.position(rank), matrix.all()).first;
@@ -144,18 +149,20 @@ impl Transposed {
                 false => (0, 1),
             };
             for (round, &len) in rounds.rev().zip(self.widths.iter().rev()) {
-                let ([kept, given], theirs) = (halves(&round, len), rows(&round.received));
+                let [kept, given] = halves(&round, len);
+                let theirs = rows(&round.received);
                 let ours = if round.sent.is_empty() {
                     held.start..theirs.start
                 } else {
                     rows(&round.sent)
                 };
-                let ((our_first, count), (their_first, their_count)) =
-                    (results(&ours, &held), results(&theirs, &held));
+                let (our_first, count) = results(&ours, &held);
+                let (their_first, their_count) = results(&theirs, &held);
                 let [gives, gets] =
                     [round.sent.is_empty() || kept != given, theirs.is_empty() || kept != given]
                         .map(usize::from);
-                let (whole, incoming) = (room(next, count, len), room(packed, count, given.len));
+                let whole = room(next, count, len);
+                let incoming = room(packed, count, given.len);
                 let outgoing = (
                     matrix.from(their_first, matrix.all()).first.cast_const(),
                     gives * their_count * kept.len,
@@ -164,7 +171,8 @@ impl Transposed {
                 matrix.from(our_first, matrix.all()).copy_to(whole.from(0, kept), count);
                 incoming.copy_to(whole.from(0, given), gets * count);
                 std::mem::swap(next, last);
-                (matrix, held) = (whole, ours);
+                matrix = whole;
+                held = ours;
             }
             matrix.copy_to(own, results(&held, &held).1);
         }

@@ -381,7 +381,8 @@ impl Messages {
             self.stages.give_back(stage, outcome.is_ok(), &self.cleanup);
         }
         id.map(|id| self.sends_by_id.remove(&id));
-        (entry.stand, entry.is_behind) = (Stand::Over(outcome), false);
+        entry.stand = Stand::Over(outcome);
+        entry.is_behind = false;
         self.unfinished -= 1;
         if entry.orphan.is_some() || self.has_left {
             self.finish_unattended(slot);

@@ -163,10 +163,8 @@ impl Interposer {
     /// As for [`call`](Self::call), on the host.
     #[inline(always)]
     pub unsafe fn fold_eagerly(&self, signature: &Signature, arrays: Arrays) -> Result<()> {
-        let (call, plan) = (
-            signature.call(),
-            signature.plan(arrays, (self.world.rank(), self.world.size()), None),
-        );
+        let call = signature.call();
+        let plan = signature.plan(arrays, (self.world.rank(), self.world.size()), None);
         // SAFETY: the caller's promise.
         self.eagerly(
             &call,
@@ -221,8 +219,10 @@ fn reconcile(
     plain: &Call,
     declines: bool,
 ) -> Outcome<Disposition> {
-    let (rank, size) = (engine.comm().rank, engine.comm().size());
-    let (is_root, block) = (signature.root == Some(rank), signature.block as u64);
+    let rank = engine.comm().rank;
+    let size = engine.comm().size();
+    let is_root = signature.root == Some(rank);
+    let block = signature.block as u64;
     let mut most = [declines.into(), if is_root { block } else { 0 }, block, !block];
     let pattern = Pattern::all_reduce(Reduction::new(ElementType::U64, Op::Max)?);
     let dst = most.as_mut_ptr().cast();
@@ -232,7 +232,8 @@ fn reconcile(
         Note(signature, format!("{} (#{:08x})", engine.team().history.earlier(), plain.digest));
     let count = if signature.collective == Collective::Broadcast { 0 } else { plain.count };
     engine.on_host(&Call { count, ..*plain }, &plan, Ok(()), &note)?;
-    let ([declined, sent, longest, _], shortest) = (most, !most[3]);
+    let [declined, sent, longest, _] = most;
+    let shortest = !most[3];
     if sent == shortest && longest > sent {
         let root = signature.root.expect("it is a broadcast");
         return Ok(Disposition::Shorter(fit(sent as usize, signature.block, [root, rank])?));
@@ -277,8 +278,8 @@ impl Signature<'_> {
 
     #[inline(always)]
     fn pattern(&self) -> Pattern {
-        let (root, reduction) =
-            (self.root.unwrap_or(0), || self.reduction.expect("the call has one"));
+        let root = self.root.unwrap_or(0);
+        let reduction = || self.reduction.expect("the call has one");
         use Collective as C;
         match self.collective {
             C::AllReduce => Pattern::all_reduce(reduction()),

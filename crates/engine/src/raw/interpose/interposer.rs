@@ -102,8 +102,9 @@ impl Interposer {
             return Ok(spare);
         };
         let addresses: Box<[_]> = all.iter().map(|it| [it.rank, it.first_tag.into()]).collect();
-        let (id, rank, (settings, resolved)) =
-            (digest(&addresses), native.place()?.0, resolve(config()));
+        let id = digest(&addresses);
+        let rank = native.place()?.0;
+        let (settings, resolved) = resolve(config());
         let port = Port::shared(*world, native, addresses, rank);
         let member =
             survey.member(job, (port, rank), all.iter().map(|it| it.rank as usize), settings);
@@ -128,7 +129,8 @@ impl Interposer {
     /// Collective: whether host calls would only be MPI's own after a comparison, which nobody has asked for,
     /// and no rank `has_gpu`.
     pub fn adds_only_checks(&self, has_gpu: impl FnOnce() -> bool) -> Result<bool> {
-        let (settings, engine) = (&self.world.member().settings, self.world.instance.engine()?);
+        let settings = &self.world.member().settings;
+        let engine = self.world.instance.engine()?;
         let is_plain = engine.host().is_on(Route::Mpi)
             && settings.host_route == HostRoute::Auto
             && !settings.reproducible;

@@ -37,7 +37,8 @@ pub(crate) unsafe fn run(
     scratch: Scratch,
     reproducible: bool,
 ) -> Option<Result<()>> {
-    let (pattern, whole) = (plan.pattern, plan.block.saturating_mul(plan.size));
+    let pattern = plan.pattern;
+    let whole = plan.block.saturating_mul(plan.size);
     let is_broadcast = pattern.from != Ranks::All && !pattern.personal;
     let stood_in = if pattern.personal && pattern.from == Ranks::All { whole } else { plan.block };
     let fits = whole <= i32::MAX as usize && (is_broadcast || stood_in <= scratch.len);
@@ -66,10 +67,12 @@ pub(crate) unsafe fn run(
 /// # Safety
 /// As for [`run`], with a plan that only moves bytes, few enough for an `int`.
 unsafe fn relay(comm: ffi::MPI_Comm, plan: &Plan, scratch: *mut u8) -> Result<()> {
-    let (mut src, mut dst) = (plan.src.cast::<c_void>(), plan.dst.cast::<c_void>());
+    let mut src = plan.src.cast::<c_void>();
+    let mut dst = plan.dst.cast::<c_void>();
     // SAFETY: the caller's promise, and the constant is never written.
     unsafe {
-        let (n, byte) = (plan.block as i32, ffi::RSMPI_UINT8_T);
+        let n = plan.block as i32;
+        let byte = ffi::RSMPI_UINT8_T;
         if plan.in_place() && plan.pattern.from == Ranks::All {
             copy(plan.src, scratch, plan.outgoing_blocks() * plan.block, Stores::Cached);
             src = scratch.cast();
@@ -146,7 +149,8 @@ impl Native {
             plan.windows(if plan.pattern.personal { plan.block } else { scratch.len / 64 * 64 })
         {
             let dst = if plan.receives() { plan.dst_at(window) } else { std::ptr::null_mut() };
-            let (mut src, n) = (plan.src_at(window), (window.len / size) as i32);
+            let mut src = plan.src_at(window);
+            let n = (window.len / size) as i32;
             // SAFETY: the caller's promise; the window lies in both buffers, and fits the scratch memory.
             unsafe {
                 if plan.in_place() {

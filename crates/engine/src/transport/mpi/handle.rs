@@ -29,7 +29,8 @@ impl Handle {
     /// # Safety
     /// MPI is running, and the handle is null or stays live while the result is used.
     pub unsafe fn from_raw(raw: usize) -> Result<Self> {
-        let (comm, mut is_inter) = (ffi::MPI_Comm(raw as _), 0);
+        let comm = ffi::MPI_Comm(raw as _);
+        let mut is_inter = 0;
         // SAFETY: the caller's promise, and the constant is never written.
         unsafe {
             if raw == 0 || comm == ffi::RSMPI_COMM_NULL {
@@ -63,7 +64,8 @@ impl Handle {
 
     /// This rank, and the number of ranks.
     pub fn place(self) -> Result<(usize, usize)> {
-        let (mut rank, mut size) = (0, 0);
+        let mut rank = 0;
+        let mut size = 0;
         // SAFETY: the communicator is live, and both can be written.
         unsafe {
             call!(MPI_Comm_rank(self.0, &mut rank)).and(call!(MPI_Comm_size(self.0, &mut size)))
@@ -97,7 +99,8 @@ impl Handle {
 
     /// Collective over these `ranks` of the world, this one among them.
     pub fn of_world_ranks(ranks: &[usize]) -> Result<Self> {
-        let ((own, size), distinct) = (Self::world().place()?, BTreeSet::from_iter(ranks));
+        let (own, size) = Self::world().place()?;
+        let distinct = BTreeSet::from_iter(ranks);
         if distinct.len() < ranks.len()
             || !ranks.contains(&own)
             || ranks.iter().any(|&rank| rank >= size)
@@ -154,8 +157,9 @@ impl Handle {
     /// Collective: every rank's `value`.
     pub fn all_gather<T: Pod>(self, value: T) -> Result<Vec<T>> {
         let mut all = vec![value; self.place()?.1];
-        let (src, dst, n) =
-            ((&raw const value).cast(), all.as_mut_ptr().cast(), size_of::<T>() as i32);
+        let src = (&raw const value).cast();
+        let dst = all.as_mut_ptr().cast();
+        let n = size_of::<T>() as i32;
         // SAFETY: there is room for every rank's value, and any bits are a `T`.
         unsafe {
             call!(PMPI_Allgather(src, n, ffi::RSMPI_UINT8_T, dst, n, ffi::RSMPI_UINT8_T, self.0))

@@ -44,7 +44,8 @@ pub(crate) fn free_tags(first: i32) {
 impl Port {
     /// It takes over `private`.
     pub fn new(private: Handle) -> Self {
-        let (native, is_threaded) = (private.to_raw().into(), runtime::get().is_threaded());
+        let native = private.to_raw().into();
+        let is_threaded = runtime::get().is_threaded();
         Self { private, native, collectives: AtomicU64::new(0), shared: None, is_threaded }
     }
 
@@ -127,10 +128,8 @@ impl Port {
         dst: *mut u8,
         bytes: usize,
     ) -> Result<Request> {
-        let (from, first_tag) = (
-            from.map(|from| self.address(from)[0]),
-            self.shared.as_ref().map_or(0, |shared| shared.1),
-        );
+        let from = from.map(|from| self.address(from)[0]);
+        let first_tag = self.shared.as_ref().map_or(0, |shared| shared.1);
         // SAFETY: the caller's promise.
         unsafe { Request::receive(self.private, from, first_tag + tag, dst, bytes) }
     }

@@ -40,7 +40,8 @@ impl Request {
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe {
-            let (mut request, byte) = (ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_UINT8_T);
+            let mut request = ffi::RSMPI_REQUEST_NULL;
+            let byte = ffi::RSMPI_UINT8_T;
             call!(PMPI_Isend(src.cast(), count(bytes), byte, to, tag, comm.0, &mut request))?;
             Ok(Self { raw: request, comm, receives: false })
         }
@@ -61,7 +62,8 @@ impl Request {
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe {
-            let (mut request, byte) = (ffi::RSMPI_REQUEST_NULL, ffi::RSMPI_UINT8_T);
+            let mut request = ffi::RSMPI_REQUEST_NULL;
+            let byte = ffi::RSMPI_UINT8_T;
             let from = from.unwrap_or(ffi::RSMPI_ANY_SOURCE);
             call!(PMPI_Irecv(dst.cast(), count(bytes), byte, from, tag, comm.0, &mut request))?;
             Ok(Self { raw: request, comm, receives: true })
@@ -80,7 +82,9 @@ impl Request {
     /// [`test`](Self::test) for a receive, which gives the bytes that came, once.
     #[inline]
     pub fn received(&mut self) -> Result<Option<usize>> {
-        let (mut done, mut bytes, mut status) = (0, 0, MaybeUninit::uninit());
+        let mut done = 0;
+        let mut bytes = 0;
+        let mut status = MaybeUninit::uninit();
         // SAFETY: the request is live, and a test that succeeds fills the status.
         unsafe {
             call!(PMPI_Test(&mut self.raw, &mut done, status.as_mut_ptr()))?;

@@ -56,7 +56,10 @@ thread_local! {
 /// Starts MPI if nobody has, and checks that this thread may call it.
 pub(crate) fn attach(attachment: &JoinOptions) -> Result<&'static Runtime> {
     check_origin()?;
-    let (mut finalized, mut started, mut level, mut is_main) = (0, 0, 0, 0);
+    let mut finalized = 0;
+    let mut started = 0;
+    let mut level = 0;
+    let mut is_main = 0;
     // SAFETY: any thread may make these calls, the first two at any time.
     unsafe {
         call!(MPI_Finalized(&mut finalized))?;
@@ -114,7 +117,8 @@ pub(crate) fn wrong_thread() -> Error {
 
 impl Runtime {
     fn start(attachment: &JoinOptions) -> Result<Self> {
-        let (library, [mut started, mut given, mut key]) = (library_version()?, [0; 3]);
+        let library = library_version()?;
+        let [mut started, mut given, mut key] = [0; 3];
         // SAFETY: the constants are never written.
         let levels = unsafe {
             [
@@ -154,7 +158,9 @@ impl Runtime {
         }
         vouch_for_this_thread();
         exit::HOOKS.get_or_init(|| Hooks { abort, exit_first: || get().exit_first() });
-        let (is_ours, origin, wind_down) = (started == 0, Origin::here(), attachment.wind_down);
+        let is_ours = started == 0;
+        let origin = Origin::here();
+        let wind_down = attachment.wind_down;
         let runtime = Self { library, level, rank, ranks, is_ours, origin, wind_down };
         runtime.exit_first();
         Ok(runtime)
@@ -176,8 +182,8 @@ impl Runtime {
 
 fn library_version() -> Result<String> {
     // SAFETY: the constant is never written.
-    let (mut text, mut len) =
-        (vec![0u8; unsafe { ffi::RSMPI_MAX_LIBRARY_VERSION_STRING } as usize], 0);
+    let mut text = vec![0u8; unsafe { ffi::RSMPI_MAX_LIBRARY_VERSION_STRING } as usize];
+    let mut len = 0;
     // SAFETY: this call is allowed at any time, and the buffer is as long as MPI asks.
     unsafe { call!(MPI_Get_library_version(text.as_mut_ptr().cast(), &mut len)) }?;
     let text = String::from_utf8_lossy(&text);

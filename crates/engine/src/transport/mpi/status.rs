@@ -20,7 +20,8 @@ pub(super) fn check(code: c_int, function: &str) -> Result<()> {
 
 #[cold]
 fn failure(code: c_int, function: &str) -> Error {
-    let (mut text, mut len) = (vec![0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1], 0);
+    let mut text = vec![0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1];
+    let mut len = 0;
     // SAFETY: the buffer is as long as MPI asks.
     unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
     let text = String::from_utf8_lossy(&text[..len as usize]);

@@ -92,11 +92,14 @@ impl TwoLevel {
         waiter: &mut Waiter,
     ) -> Result<()> {
         let (local, locals) = self.node.as_ref().map_or((0, 1), |node| (node.rank(), node.size()));
-        let ([outgoing, _], mut end, mut own) = (&mut self.spans, 0, Span::default());
+        let [outgoing, _] = &mut self.spans;
+        let mut end = 0;
+        let mut own = Span::default();
         outgoing.clear();
         for (index, piece) in (0..locals).map(pieces).enumerate() {
             let place = Span { at: end, len: tree.growth * piece.len };
-            (own, end) = (if index == local { place } else { own }, end + place.len);
+            own = if index == local { place } else { own };
+            end = end + place.len;
             outgoing.push(if tree.growth == 1 { piece } else { place });
             if tree.growth > 1 {
                 self.wide.resize(self.wide.len().max(end / size_of::<f32>()), 0.0);
@@ -114,8 +117,10 @@ impl TwoLevel {
                 copy(src.add(outgoing[0].at), dst, own.len, Stores::Cached);
                 return Ok(());
             };
-            let (pattern, block) = (Pattern::reduce_scatter(tree.wide.partial()), outgoing[0].len);
-            let (first, varying) = (outgoing[0].at, Some(Varying { outgoing, incoming: &[own] }));
+            let pattern = Pattern::reduce_scatter(tree.wide.partial());
+            let block = outgoing[0].len;
+            let first = outgoing[0].at;
+            let varying = Some(Varying { outgoing, incoming: &[own] });
             let mut plan = Plan { pattern, block, varying, src, dst, ..Plan::empty(local, locals) };
             // Only equal blocks with no gaps are read in place from a shared array.
             if (0..locals).all(|it| outgoing[it] == Span { at: first + it * block, len: block }) {
@@ -133,17 +138,19 @@ impl TwoLevel {
         network: &mut Network,
         waiter: &mut Waiter,
     ) -> Result<()> {
-        let (tree, locals) = (Tree::of(reduction)?, self.topology.node_ranks().len());
+        let tree = Tree::of(reduction)?;
+        let locals = self.topology.node_ranks().len();
         for window in windows(plan.outgoing_blocks() * plan.block, self.round / tree.growth) {
-            let (area, whole) = (self.next_half(), Span { at: 0, len: tree.growth * window.len });
+            let area = self.next_half();
+            let whole = Span { at: 0, len: tree.growth * window.len };
             let (lanes, lane) = self.lanes_for(whole.len);
             // SAFETY: the window lies in `src` and fits in the area, and all ranks cut alike.
             unsafe {
                 // Equal shares, and then the few bytes that are left.
                 let even = window.len - window.len % (64 * locals);
                 for part in [Span { at: 0, len: even }, Span { at: even, len: window.len - even }] {
-                    let (pieces, dst) =
-                        (|it| window.clip(part).share(it, locals), area.add(tree.growth * part.at));
+                    let pieces = |it| window.clip(part).share(it, locals);
+                    let dst = area.add(tree.growth * part.at);
                     (part.len > 0)
                         .then(|| self.fold_in_node((tree, plan.src), pieces, dst, waiter))
                         .transpose()?;
@@ -169,9 +176,12 @@ impl TwoLevel {
         network: &mut Network,
         waiter: &mut Waiter,
     ) -> Result<()> {
-        let (tree, nodes, locals) = (Tree::of(reduction)?, self.layout.nodes, self.layout.fullest);
+        let tree = Tree::of(reduction)?;
+        let nodes = self.layout.nodes;
+        let locals = self.layout.fullest;
         for window in plan.windows((self.round / tree.growth / plan.size / 64).max(1) * 64) {
-            let (area, len) = (self.next_half(), tree.growth * window.len);
+            let area = self.next_half();
+            let len = tree.growth * window.len;
             let of_node = |node| Span { at: node * locals * len, len: locals * len };
             let (lanes, lane) = self.lanes_for(locals * len);
             // SAFETY: the windows lie in `src` and together fit in the area, and all ranks cut alike.
@@ -208,11 +218,11 @@ impl TwoLevel {
         network: &mut Network,
         waiter: &mut Waiter,
     ) -> Result<()> {
-        let (local, width) =
-            (self.topology.local_rank(), (self.round / self.layout.fullest / 64).max(1) * 64);
+        let local = self.topology.local_rank();
+        let width = (self.round / self.layout.fullest / 64).max(1) * 64;
         for window in windows(plan.outgoing_blocks() * plan.block, width) {
-            let (area, (lanes, lane)) =
-                (self.next_half(), self.lanes_for(window.len * self.layout.fullest));
+            let area = self.next_half();
+            let (lanes, lane) = self.lanes_for(window.len * self.layout.fullest);
             let row = |local: usize| area.wrapping_add(local * window.len);
             // SAFETY: the window lies in `src`, and the area has a row for each of the node's ranks.
             unsafe {

@@ -66,7 +66,8 @@ impl TwoLevel {
         let (round, min_lane) =
             settings.chunk_size.map_or((ROUND, MIN_LANE), |chunk| (chunk / 64 * 256, 64));
         let (wide, transposed, offsets, spans) = Default::default();
-        let (nodes, fullest) = (topology.nodes(), topology.node_sizes().fold(0, usize::max));
+        let nodes = topology.nodes();
+        let fullest = topology.node_sizes().fold(0, usize::max);
         Self {
             layout: Layout { nodes, fullest },
             scatters: nodes <= FEW
@@ -145,8 +146,8 @@ impl TwoLevel {
 
     /// A plan among the ranks of this rank's lane, in place.
     fn across(&self, pattern: Pattern, buffer: *mut u8, piece: Span) -> Plan<'static> {
-        let (dst, place) =
-            (buffer.wrapping_add(piece.at), Plan::empty(self.topology.node(), self.layout.nodes));
+        let dst = buffer.wrapping_add(piece.at);
+        let place = Plan::empty(self.topology.node(), self.layout.nodes);
         Plan { pattern, block: piece.len, src: dst, dst, ..place }
     }
 
@@ -157,9 +158,11 @@ impl TwoLevel {
         network: &mut Network,
         waiter: &mut Waiter,
     ) -> Result<()> {
-        let (home, is_root) = (self.topology.node_of(root), plan.rank == root);
+        let home = self.topology.node_of(root);
+        let is_root = plan.rank == root;
         for window in plan.windows(self.round) {
-            let (area, (lanes, lane)) = (self.next_half(), self.lanes_for(window.len));
+            let area = self.next_half();
+            let (lanes, lane) = self.lanes_for(window.len);
             // SAFETY: the window lies in `dst`, and on the root in `src`, and it fits in the area.
             unsafe {
                 is_root.then(|| copy(plan.src_at(window), area, window.len, Stores::Cached));
@@ -199,7 +202,8 @@ impl TwoLevel {
             let window =
                 Span { at, len: ((self.round / parts / 64).max(1) * 64).min(plan.block - at) };
             at += window.len;
-            let (area, (lanes, lane)) = (self.next_half(), self.lanes_for(window.len * parts));
+            let area = self.next_half();
+            let (lanes, lane) = self.lanes_for(window.len * parts);
             let piece = |part: Span, lane| part.clip(window.share(lane, lanes));
             let index = |rank, lane| lane * plan.size + topology.position(rank);
             let all = || (0..lanes).flat_map(|lane| (0..plan.size).map(move |rank| (rank, lane)));
@@ -253,9 +257,11 @@ impl TwoLevel {
         network: &mut Network,
         waiter: &mut Waiter,
     ) -> Result<()> {
-        let (topology, area) = (self.topology.clone(), self.next_half());
-        let (local, locals, nodes) =
-            (topology.local_rank(), topology.node_ranks().len(), topology.nodes());
+        let topology = self.topology.clone();
+        let area = self.next_half();
+        let local = topology.local_rank();
+        let locals = topology.node_ranks().len();
+        let nodes = topology.nodes();
         let length = |side: usize, local: usize, position: usize| {
             area.cast::<u32>().wrapping_add((side * locals + local) * plan.size + position)
         };
