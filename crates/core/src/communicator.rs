@@ -1,6 +1,9 @@
 //! The communicator, and what it knows of itself.
 
+use std::cell::Cell;
 use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
 
 use allcomm_device::Device;
 use allcomm_engine::raw::{self, Info, Stats};
@@ -22,12 +25,14 @@ use allcomm_types::Result;
 ///
 /// Dropping it never waits for another rank. In a forked child its calls fail, and dropping it does nothing.
 pub struct Communicator {
-    pub(crate) raw: raw::Communicator,
+    pub(crate) raw: Arc<raw::Communicator>,
+    /// Calls from two threads at once would meet the other ranks' in an order that is left to chance.
+    not_sync: PhantomData<Cell<()>>,
 }
 
 impl Communicator {
-    pub(crate) fn new(raw: raw::Communicator) -> Self {
-        Self { raw }
+    pub(crate) fn new(raw: Arc<raw::Communicator>) -> Self {
+        Self { raw, not_sync: PhantomData }
     }
 
     /// This rank's number, from 0.

@@ -31,7 +31,7 @@ use crate::halo::Halo;
 /// Along an axis, blocks differ by at most one cell, and the longer ones come first. A grid keeps its communicator
 /// open.
 pub struct Grid<const N: usize> {
-    world: raw::Communicator,
+    world: std::sync::Arc<raw::Communicator>,
     cut: Arc<Decomposition>,
 }
 

@@ -55,12 +55,12 @@ impl Communicator {
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn raw_handle(&self) -> Result<usize> {
-        Ok(self.raw.handles()?.0)
+        self.raw.raw_handle()
     }
 
     /// [`raw_handle`](Self::raw_handle), for Fortran.
     pub fn fortran_handle(&self) -> Result<i32> {
-        Ok(self.raw.handles()?.1)
+        self.raw.fortran_handle()
     }
 
     /// A new communicator of the `mpi` crate's, with the same ranks. Needs the feature `mpi-08`.

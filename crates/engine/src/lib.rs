@@ -16,4 +16,9 @@ mod backend;
 
 mod engine;
 
+mod bootstrap;
+
 pub mod raw;
+
+#[cfg(all(feature = "mpi", feature = "cuda"))]
+pub mod interpose;

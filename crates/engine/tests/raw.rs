@@ -1,6 +1,6 @@
 //! The untyped entry, on ranks that are threads. It needs no MPI.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
@@ -28,7 +28,7 @@ fn collectives_messages_and_halos_run_on_every_route() {
     for config in
         [Config::new(), Config::new().host_route(HostRoute::Mpi), Config::new().ranks_per_node(2)]
     {
-        let run = |world: Communicator| {
+        let run = |world: Arc<Communicator>| {
             let rank = world.rank();
             let before = (world.rank() + 4) % 5;
             for len in [1, 100_000] {
@@ -59,7 +59,7 @@ fn collectives_messages_and_halos_run_on_every_route() {
 }
 
 /// A buffer whose drop runs the program's code, as a DLPack deleter does, and that code takes our locks.
-struct Deleter(Vec<u8>, Communicator, mpsc::Sender<ThreadId>);
+struct Deleter(Vec<u8>, Arc<Communicator>, mpsc::Sender<ThreadId>);
 
 impl Drop for Deleter {
     fn drop(&mut self) {
@@ -70,7 +70,7 @@ impl Drop for Deleter {
 
 #[test]
 fn an_abandoned_buffer_is_freed_by_the_program_with_no_lock_held() {
-    let run = |world: Communicator| {
+    let run = |world: Arc<Communicator>| {
         let mut bytes = vec![0u8; 1 << 20];
         if world.rank() == 1 {
             world.barrier()?;

@@ -133,7 +133,8 @@ fn costs(ranks: usize, per_node: usize, reproducible: bool) -> Vec<[u64; 2]> {
         let cost = |index| {
             let before = world.transfers().unwrap();
             call(&world, index)
-                .map(|()| [0, 1].map(|it| world.transfers().unwrap()[it] - before[it]))
+                .map(|()| world.transfers().unwrap())
+                .map(|after| [after.count - before.count, after.bytes - before.bytes])
         };
         (0..CALLS.len()).map(cost).collect::<Result<Vec<_>>>()
     });
@@ -194,8 +195,8 @@ fn any_number_of_nodes_gives_the_right_results() {
 fn among_a_few_nodes_a_reduce_scatter_sends_only_the_other_nodes_blocks() {
     for (per_node, blocks) in [(4, 4), (2, 6)] {
         let sent = run_threads(8, Config::new().ranks_per_node(per_node), |world| {
-            let before = world.transfers().unwrap()[1];
-            call(&world, CALLS.len()).map(|()| world.transfers().unwrap()[1] - before)
+            let before = world.transfers().unwrap().bytes;
+            call(&world, CALLS.len()).map(|()| world.transfers().unwrap().bytes - before)
         });
         assert_eq!(sent.unwrap()[..per_node].iter().sum::<u64>() / 8192, blocks);
     }
@@ -261,12 +262,12 @@ fn one_long_part_of_an_all_gather_has_the_rounds_to_itself() {
         let mut dst = vec![0u64; LONG + 63];
         let arguments =
             Arguments::new::<u64>(Collective::AllGatherVarying, Some(raw(&mut src)), raw(&mut dst));
-        let before = world.transfers().unwrap()[0];
+        let before = world.transfers().unwrap().count;
         // SAFETY: both arrays are this function's own.
         unsafe { world.varying(arguments, [None, Some(Parts::packed(&counts))]) }?;
         let ranks = (0..64).flat_map(|rank| std::iter::repeat_n(rank as u64, counts[rank]));
         assert!(dst.into_iter().eq(ranks));
-        Ok(world.transfers().unwrap()[0] - before)
+        Ok(world.transfers().unwrap().count - before)
     });
     // Three agreements and two rounds, each among 8 nodes.
     assert!(sent.unwrap().into_iter().all(|messages| messages <= 5 * 3));

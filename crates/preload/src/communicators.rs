@@ -11,7 +11,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
-use allcomm_engine::raw::interpose::{Interposer, Part, Wishes};
+use allcomm_engine::interpose::{Interposer, Part, Wishes};
 use allcomm_types::plan::Span;
 use allcomm_types::{Result, lock};
 use mpi::ffi::{self, MPI_Comm, MPI_Group};

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use allcomm_engine::raw::interpose;
+use allcomm_engine::interpose;
 use allcomm_types::{Error, ErrorKind, Result};
 use mpi::ffi::{self, MPI_Comm};
 

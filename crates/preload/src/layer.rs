@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use allcomm_engine::raw::interpose;
+use allcomm_engine::interpose;
 use allcomm_types::Result;
 use allcomm_types::process::Origin;
 use mpi::ffi::{self, MPI_Comm};

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::{ptr, slice};
 
-use allcomm_engine::raw::interpose::gpu_holding;
+use allcomm_engine::interpose::gpu_holding;
 
 /// The beginnings of the file names of AMD's and Intel's GPU runtimes.
 const OTHER_GPU_RUNTIMES: [&[u8]; 3] = [b"libamdhip64", b"libhsa-runtime64", b"libze_loader"];

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use allcomm_engine::raw::interpose::{self, is_managed};
+use allcomm_engine::interpose::{self, is_managed};
 use mpi::ffi::{self, MPI_Comm, MPI_File, MPI_Win};
 
 use crate::errors::raise;

@@ -13,7 +13,7 @@ use crate::wait::{call, duration, exception, mistake};
 
 #[pyclass(frozen, module = "allcomm._native")]
 pub struct Handle {
-    world: Mutex<Option<Communicator>>,
+    world: Mutex<Option<Arc<Communicator>>>,
     /// The thread that makes its collectives.
     owner: Arc<Owner>,
     /// What a call raises if there is no communicator.
@@ -44,7 +44,7 @@ pub fn refuse_thread(py: Python, world: &Communicator, calls: &str) -> PyErr {
 }
 
 impl Handle {
-    pub fn new(world: Communicator) -> Self {
+    pub fn new(world: Arc<Communicator>) -> Self {
         Self { world: Mutex::new(Some(world)), owner: Arc::default(), why_absent: None }
     }
 
@@ -55,8 +55,8 @@ impl Handle {
 
     /// A share for one call, so that other threads can make theirs, or close it.
     #[inline]
-    pub fn world(&self, py: Python) -> PyResult<Communicator> {
-        let world = lock(&self.world).as_ref().map(Communicator::share);
+    pub fn world(&self, py: Python) -> PyResult<Arc<Communicator>> {
+        let world = lock(&self.world).clone();
         world.ok_or_else(|| {
             let why = self.why_absent.as_deref().unwrap_or("the communicator has been closed");
             exception(py, Error::invalid(why))
@@ -65,7 +65,7 @@ impl Handle {
 
     /// A share for one collective, which only the owner's thread may make.
     #[inline]
-    pub fn for_collective(&self, py: Python) -> PyResult<Communicator> {
+    pub fn for_collective(&self, py: Python) -> PyResult<Arc<Communicator>> {
         let world = self.world(py)?;
         if !self.owner.admits_this_thread() && world.size() > 1 {
             return Err(refuse_thread(py, &world, "this communicator's collectives"));
@@ -181,7 +181,7 @@ impl Handle {
 
     /// A signal's handler may call it.
     fn abort(&self, py: Python, why: &str) {
-        let world = lock(&self.world).as_ref().map(Communicator::share);
+        let world = lock(&self.world).clone();
         py.detach(move || world.map(|world| world.give_up(&Error::invalid(why))));
     }
 

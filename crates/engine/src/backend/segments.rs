@@ -29,12 +29,12 @@ pub(super) fn share_among_all_threads<T: Send + Sync + 'static>(
     purpose: impl Hash,
     make: impl FnOnce() -> T,
 ) -> Result<Option<Arc<T>>> {
-    let Some(fabric) = team.comm().fabric() else { return Ok(None) };
+    let Some(process) = team.comm().shared_process() else { return Ok(None) };
     let key = digest((team.comm().context, team.history.number(), purpose));
-    let value = fabric.share(key, make);
-    let all_have_it = team.first(None::<u8>);
-    fabric.forget(key);
-    all_have_it.map(|_| Some(value))
+    let value = process.share(key, make);
+    let all_have_it = team.barrier();
+    process.forget(key);
+    all_have_it.map(|()| Some(value))
 }
 
 /// Passes the node's segment of `size` bytes to `finish`. Threads have one mapping of it.

@@ -21,13 +21,14 @@ use crate::model::call::{Call, MemoryKind, Mode, Spelled};
 use crate::model::describe::{Arguments, Shape, Work};
 use crate::model::history::History;
 use crate::model::mismatch::{self, MAX_NOTES, Notes};
-use crate::model::outcome::{Outcome, Stop};
+use crate::model::outcome::{Outcome, Severity, Stop};
 use crate::model::parts::Tables;
 use crate::model::repeats::Repeats;
 use crate::model::route::Route;
 use crate::model::stats::Stats;
+use crate::progress::leaving::notice::Notice;
+use crate::progress::leaving::peers::Waiting;
 use crate::progress::member::Member;
-use crate::progress::notice::Notice;
 use crate::progress::team::Team;
 use crate::transport::comm::Comm;
 #[cfg(feature = "mpi")]
@@ -137,9 +138,9 @@ impl Engine {
     #[inline(always)]
     pub fn expect_working(&self) -> Result<()> {
         let failure = self.devices.as_ref().and_then(|devices| devices.watch().check().err());
-        let cause = self.ended.as_ref().or(self.member.link.gave_up.get()).or(failure.as_ref());
+        let cause = self.ended.as_ref().or(self.member.comm().failure.get()).or(failure.as_ref());
         let Some(error) = cause else { return Ok(()) };
-        self.member.tell(error, false);
+        self.member.note_reported(error, Severity::Broken);
         if let Some(devices) = &self.devices {
             devices.watch().note_heard();
         }
@@ -148,14 +149,16 @@ impl Engine {
 
     #[cfg(all(feature = "mpi", feature = "cuda"))]
     pub fn has_ended(&self) -> bool {
-        self.ended.is_some() || self.member.link.gave_up.get().is_some()
+        self.ended.is_some() || self.member.comm().failure.get().is_some()
     }
 
     /// Waits for the work in streams.
     pub fn synchronize(&self) -> Result<()> {
         let outcome = self.expect_working().and_then(|()| {
             let Some(devices) = &self.devices else { return Ok(()) };
-            devices.synchronize(self.team()).map_err(|error| self.member.present(error, false))
+            devices
+                .synchronize(self.team())
+                .map_err(|error| self.member.present(error, Severity::Broken))
         });
         if let (Err(_), Some(devices)) = (&outcome, &self.devices) {
             devices.watch().note_synchronized();
@@ -210,6 +213,7 @@ impl Engine {
     #[cold]
     fn explain(&mut self, stop: Stop) -> Error {
         let is_broken = matches!(stop, Stop::Broken(_));
+        let severity = if is_broken { Severity::Broken } else { Severity::Refused };
         let (Stop::Refused(error) | Stop::Broken(error)) = stop;
         if is_broken {
             if let Some(devices) = &mut self.devices {
@@ -218,7 +222,7 @@ impl Engine {
             }
             self.member.fail(&error);
         }
-        let error = self.member.present(error.during(self.history.current()), !is_broken);
+        let error = self.member.present(error.during(self.history.current()), severity);
         if is_broken { self.ended.insert(error).clone() } else { error }
     }
 
@@ -388,7 +392,7 @@ impl Engine {
         if self.host.choice().is_none() {
             let _timer = Timer::of(Phase::SetUp);
             // The first poll allocates, which would otherwise fall to the first call that is kept waiting.
-            self.member.link.control().poll(false)?;
+            self.member.link().poll(Waiting::Not)?;
             self.host = Host::set_up(self.team())?;
         }
         Ok(())
@@ -430,11 +434,11 @@ impl Engine {
         }
         if member.settings.stats && member.job.rank == 0 {
             lock(&member.job.report)
-                .add(&self.stats().with_messages(member.link.control().messages.traffic));
+                .add(&self.stats().with_messages(member.link().messages.traffic));
         }
         if kind == ErrorKind::PeerLeft
             && self.ended.is_none()
-            && member.link.gave_up.get().is_none()
+            && member.comm().failure.get().is_none()
         {
             self.host.retire(&member);
         }
@@ -459,7 +463,7 @@ impl Engine {
                 devices.unmap(is_orderly && devices.watch().is_done());
             }
             member.leave(notice);
-            member.job.close(member.link.clone(), Box::new((resources, devices)));
+            member.job.close(member.shared_link.clone(), Box::new((resources, devices)));
         };
         // Once they have all notices the peers free what this rank's kernels use.
         if is_busy { self.member.job.cleanup.in_background(leave) } else { leave() }

@@ -2,10 +2,10 @@
 
 pub(crate) mod batch;
 pub(crate) mod calls;
+pub(crate) mod communicator;
 pub(crate) mod counted;
 pub(crate) mod custom;
 pub(crate) mod exact;
-pub(crate) mod instance;
 pub(crate) mod queue;
 mod scratch;
 pub(crate) mod varying;

@@ -164,7 +164,7 @@ impl<T: Task> Queue<T> {
         }
         drop(state);
         if let (Err(error), Some(member)) = (interrupt::check(), self.member.upgrade()) {
-            member.give_up(&mut member.link.control(), &error);
+            member.give_up(&mut member.link(), &error);
         }
         lock(&self.state)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use allcomm_device::{Device, Slab};
 use allcomm_types::{Error, Result};
 
-use crate::sys::cleanup::{Cleanup, FreedAside};
+use crate::sys::cleanup::{Cleanup, FreedInBackground};
 
 /// More bytes than this are freed after their call.
 const KEPT: usize = 16 << 20;
@@ -14,7 +14,7 @@ const KEPT: usize = 16 << 20;
 pub(crate) struct Scratch {
     /// Only its capacity is used.
     host: Vec<u128>,
-    device: Option<Arc<FreedAside<Slab>>>,
+    device: Option<Arc<FreedInBackground<Slab>>>,
 }
 
 impl Scratch {
@@ -43,7 +43,7 @@ impl Scratch {
         }
         // A driver's allocation is slow, so there is room to grow.
         let slab = Slab::new(device, bytes.max(1).next_multiple_of(2 << 20))?;
-        Ok(self.device.insert(FreedAside::new(slab, device, cleanup)).as_ptr())
+        Ok(self.device.insert(FreedInBackground::new(slab, device, cleanup)).as_ptr())
     }
 
     /// After a call.

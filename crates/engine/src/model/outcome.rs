@@ -18,3 +18,12 @@ impl From<Error> for Stop {
         Self::Broken(error)
     }
 }
+
+/// Which of those two ways an error that the program gets has taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Severity {
+    /// The other ranks may go on.
+    Refused,
+    /// A rank has left, or the communicator has ended.
+    Broken,
+}

@@ -1,6 +1,7 @@
 //! What a rank has of its node: cores and a GPU. A communicator's groups inherit this from it.
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use allcomm_device::Device;
 use allcomm_reduce::exact::Adder;
@@ -10,6 +11,16 @@ use super::config::DeviceChoice;
 use super::settings::Settings;
 use crate::sys::output::warn;
 
+/// What a rank makes of the contexts that its process has on other GPUs than its own.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum OtherContexts {
+    /// The process is this rank's alone, so they are a mistake that wastes memory.
+    Warn,
+    /// The process has other ranks or other jobs, which may have opened them.
+    Expect,
+}
+
+/// One rank's cores and GPU.
 #[derive(Debug)]
 pub(crate) struct Placement {
     /// The cores that this rank may use without taking another's; 0 if it has to share one.
@@ -17,20 +28,24 @@ pub(crate) struct Placement {
     /// Does the local part of exact sums, on those cores.
     pub adder: Adder,
     local_rank: usize,
-    /// No other rank is a thread of this process.
-    owns_process: bool,
+    other_contexts: OtherContexts,
     choice: Option<DeviceChoice>,
     device: OnceLock<Device>,
 }
 
 impl Placement {
     /// For the rank of that number on its node, which has so many `sharers` of its cores.
-    pub fn new(local_rank: usize, sharers: usize, settings: &Settings, owns_process: bool) -> Self {
+    pub fn new(
+        local_rank: usize,
+        sharers: usize,
+        settings: &Settings,
+        other_contexts: OtherContexts,
+    ) -> Self {
         // This is less than the mask holds under a container's CPU quota.
         let cores = std::thread::available_parallelism().map_or(1, usize::from) / sharers;
         let adder = Adder::new(cores);
         let choice = settings.device_of(local_rank);
-        Self { cores, adder, local_rank, owns_process, choice, device: OnceLock::new() }
+        Self { cores, adder, local_rank, other_contexts, choice, device: OnceLock::new() }
     }
 
     /// Makes GPU `ordinal` this rank's, unless it has one. Returns whether it is.
@@ -52,7 +67,11 @@ impl Placement {
             Some(DeviceChoice::Ordinal(ordinal)) => Device::open(*ordinal)?,
             None => Device::open(self.local_rank % Device::count()?)?,
         };
-        for other in device.driver().other_contexts().into_iter().filter(|_| self.owns_process) {
+        let others = match self.other_contexts {
+            OtherContexts::Warn => device.driver().other_contexts(),
+            OtherContexts::Expect => Vec::new(),
+        };
+        for other in others {
             warn(&format!(
                 "this rank uses GPU {}, but this process already has a context on GPU {other}, which \
                  costs memory there; give other libraries Communicator::device, or set ALLCOMM_DEVICE",
@@ -75,16 +94,26 @@ impl Placement {
     }
 }
 
+/// A set of up to 1024 CPUs, with a bit for each.
+pub(crate) type CpuMask = [u64; 16];
+
 /// The cores that this thread may run on.
-pub(crate) fn cpu_mask() -> [u64; 16] {
+pub(crate) fn cpu_mask() -> CpuMask {
+    const BITS: usize = u64::BITS as usize;
     let allowed = rustix::thread::sched_getaffinity(None).ok();
     let is_allowed = |cpu: usize| allowed.is_none_or(|set| set.is_set(cpu));
     std::array::from_fn(|word| {
-        (0..64).map(|bit| u64::from(is_allowed(64 * word + bit)) << bit).sum()
+        (0..BITS).map(|bit| u64::from(is_allowed(BITS * word + bit)) << bit).sum()
     })
 }
 
 /// How many of the `masks` of a node's ranks have a core in common with this rank's `own`, which is among them.
-pub(crate) fn sharers<'a>(own: &[u64], masks: impl Iterator<Item = &'a [u64]>) -> usize {
-    masks.filter(|other| own.iter().zip(*other).any(|(a, b)| a & b != 0)).count().max(1)
+///
+/// If an earlier communicator of the process had more, it returns that number, since those ranks are there for a smaller one too.
+pub(crate) fn most_sharers<'a>(own: &CpuMask, masks: impl Iterator<Item = &'a CpuMask>) -> usize {
+    static MOST: AtomicUsize = AtomicUsize::new(1);
+    let overlaps =
+        |other: &&CpuMask| own.iter().zip(*other).any(|(ours, theirs)| ours & theirs != 0);
+    let found = masks.filter(overlaps).count();
+    MOST.fetch_max(found, Relaxed).max(found)
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use allcomm_types::{Error, ErrorKind, lock};
 
 use crate::transport::comm::Comm;
+use crate::transport::shared_process::RankFailure;
 
 #[derive(Default)]
 pub(super) struct Departures {
@@ -35,10 +36,11 @@ impl Departures {
 
     /// Notes the threads that left in order, and then returned an error.
     pub fn hear_of_threads(&mut self, comm: &Comm) {
-        let Some(fabric) = comm.fabric().filter(|_| !self.causes.is_empty()) else { return };
-        for (failed, cause) in &lock(&fabric.failures)[self.heard..] {
-            match comm.world_ranks.iter().position(|rank| rank == failed).map(|rank| self.of(rank))
-            {
+        let Some(process) = comm.shared_process().filter(|_| !self.causes.is_empty()) else {
+            return;
+        };
+        for RankFailure { rank, cause } in &lock(&process.failures)[self.heard..] {
+            match comm.rank_of(*rank).map(|rank| self.of(rank)) {
                 // Its messages come first.
                 Some(None) => return,
                 Some(Some(notice)) if notice.kind() == ErrorKind::PeerLeft => {

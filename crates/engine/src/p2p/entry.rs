@@ -10,7 +10,7 @@ use super::outgoing::Outgoing;
 use super::stage::Stage;
 use super::wire::End;
 use crate::sys::cleanup::Orphan;
-use crate::transport::comm::Transfer;
+use crate::transport::interface::Transfer;
 use crate::transport::packet::Packet;
 
 #[derive(Default)]

@@ -16,7 +16,8 @@ use allcomm_types::{Error, Op, Result};
 use bytemuck::{Pod, Zeroable};
 
 use crate::model::cells::{Cells, GHOSTS, OWNED};
-use crate::transport::comm::{Comm, Transfer, tags};
+use crate::transport::comm::{Comm, tags};
+use crate::transport::interface::Transfer;
 
 /// The bytes of cells in a record of a ring: the most, since 16 KiB was a tenth slower for faces of 32 KiB.
 const RECORD: usize = 32 << 10;
@@ -208,7 +209,7 @@ impl Payload {
 
     /// Returns whether a transfer has ended.
     fn test(&mut self) -> Result<bool> {
-        let has_ended = self.transfers.front_mut().map_or(Ok(false), Transfer::test)?;
+        let has_ended = self.transfers.front_mut().map_or(Ok(false), |transfer| transfer.test())?;
         if has_ended {
             self.transfers.pop_front();
             self.is_over = self.transfers.is_empty();

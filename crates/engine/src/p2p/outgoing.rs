@@ -122,7 +122,7 @@ impl Outgoing {
     pub fn advance(&mut self, context: &mut Context) -> Step {
         let is_sent = match (self.kind, self.reply) {
             (EAGER, _) if self.id == 0 => {
-                or_abort(context.outbox.flush(true));
+                or_abort(context.outbox.flush(crate::transport::channel::Flush::All));
                 context.outbox.held() <= MAX_HELD
             }
             (_, Some(Reply::Streamed)) => self.stream(context),

@@ -10,7 +10,8 @@ use allcomm_types::{Datatype, Order, Signature};
 use super::shape::{MAX_AXES, Shape};
 use crate::sys::exit::or_abort;
 use crate::transport::channel::{MAX_RING_BODY, Outbox};
-use crate::transport::comm::{Transfer, tags};
+use crate::transport::comm::tags;
+use crate::transport::interface::Transfer;
 use crate::transport::packet::{Envelope, MAX_BODY, Packet};
 
 /// The kinds of packet from here on are those of messages.

@@ -5,23 +5,30 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::thread::Thread;
 
-/// How ranks call on the watchdog, and the time that it keeps for them.
+/// How ranks wake the watchdog, and the time that it keeps for them.
 #[derive(Debug, Default)]
 pub(crate) struct Alarm {
-    pub thread: OnceLock<Thread>,
+    /// The watchdog's thread, once it runs.
+    pub(super) thread: OnceLock<Thread>,
     /// An operation has been started since the watchdog last looked.
-    pub has_rung: AtomicBool,
-    /// The watchdog won't look soon.
-    pub is_dozing: AtomicBool,
+    pub(super) has_rung: AtomicBool,
+    /// The watchdog is in a long sleep, and so must be woken.
+    pub(super) is_asleep: AtomicBool,
     ticks: AtomicU32,
 }
 
 impl Alarm {
+    /// Tells the watchdog that an operation is under way, which it must keep moving.
     #[inline]
     pub fn ring(&self) {
-        if !self.has_rung.load(Relaxed) {
-            self.has_rung.store(true, SeqCst);
-            self.thread.get().filter(|_| self.is_dozing.load(SeqCst)).map(Thread::unpark);
+        if self.has_rung.load(Relaxed) {
+            return;
+        }
+        self.has_rung.store(true, SeqCst);
+        if let Some(thread) = self.thread.get()
+            && self.is_asleep.load(SeqCst)
+        {
+            thread.unpark();
         }
     }
 

@@ -7,10 +7,12 @@ use std::time::Instant;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, Reduction, Result};
 
-use super::clock::Clock;
-use super::link::Guard;
+use super::leaving::peers::Waiting;
+use super::link::{LinkGuard, Sources};
 use super::member::Member;
-use super::message_wait::{self, Label};
+use super::waits::clock::Clock;
+use super::waits::label::{Flow, Label};
+use super::waits::message_wait;
 use crate::model::cells::Edge;
 use crate::p2p::halos::Fields;
 use crate::p2p::lane::Header;
@@ -36,7 +38,7 @@ pub(crate) struct Deferred(Arc<Exchanges>);
 impl Exchanges {
     /// For cells of that `size`, along `edges` that all have lanes.
     pub fn new(member: Arc<Member>, edges: Arc<[Edge]>, size: usize) -> Result<Self> {
-        let slot = member.link.control().messages.halos.add(edges.clone(), size)?;
+        let slot = member.link().messages.halos.add(edges.clone(), size)?;
         Ok(Self { member, edges, slot })
     }
 
@@ -57,8 +59,8 @@ impl Exchanges {
         self.await_deferred();
         let none = Fields::Whole(&[]);
         // SAFETY: a greeting uses no field.
-        let control = unsafe { self.begin(header.as_greeting(), none, true) }?;
-        self.member.hand_over(self.wait(control, header.folds(), [Some(none); 2])?);
+        let link = unsafe { self.begin(header.as_greeting(), none, true) }?;
+        self.member.hand_over(self.wait(link, header.folds(), [Some(none); 2])?);
         Ok(())
     }
 
@@ -71,7 +73,7 @@ impl Exchanges {
 
     pub unsafe fn finish(&self, fields: Fields, reduction: Option<Reduction>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.complete(self.member.link.control(), fields, reduction, false) }
+        unsafe { self.complete(self.member.link(), fields, reduction, false) }
     }
 
     /// Takes the next place in the order of exchanges. Those that are deferred are made in their own order.
@@ -91,22 +93,22 @@ impl Exchanges {
     }
 
     #[inline]
-    unsafe fn begin(&self, header: Header, fields: Fields, stays: bool) -> Result<Guard<'_>> {
-        let mut control = self.member.link.control();
-        if control.open()?.halos.is_moving(self.slot) {
+    unsafe fn begin(&self, header: Header, fields: Fields, stays: bool) -> Result<LinkGuard<'_>> {
+        let mut link = self.member.link();
+        if link.open()?.halos.is_moving(self.slot) {
             // The last exchange was never finished, and still has the buffers.
-            control = self.wait(control, header.folds(), [None; 2])?;
+            link = self.wait(link, header.folds(), [None; 2])?;
         }
-        let Messages { halos, outbox, traffic, .. } = control.open()?;
+        let Messages { halos, outbox, traffic, .. } = link.open()?;
         // SAFETY: the callers' promise.
         unsafe { halos.begin((self.slot, header), fields, stays, &outbox.comm, traffic) }?;
-        Ok(control)
+        Ok(link)
     }
 
     #[inline]
     unsafe fn complete(
         &self,
-        mut control: Guard,
+        mut link: LinkGuard,
         fields: Fields,
         reduction: Option<Reduction>,
         has_stayed: bool,
@@ -117,15 +119,15 @@ impl Exchanges {
             Fields::Whole(addresses) => reduction.map(|reduction| (addresses, reduction)),
             Fields::Packed { .. } => None,
         };
-        control.open()?;
+        link.open()?;
         let attended = [has_stayed.then_some(fields), folds.is_none().then_some(fields)];
-        let mut control = self.wait(control, reduction.is_some(), attended)?;
+        let mut link = self.wait(link, reduction.is_some(), attended)?;
         if let Some((addresses, reduction)) = folds {
             // SAFETY: it is over, and the callers vouch for the fields.
-            unsafe { control.messages.halos.accumulate(self.slot, addresses, reduction) };
+            unsafe { link.messages.halos.accumulate(self.slot, addresses, reduction) };
         }
-        start.inspect(|start| control.messages.traffic.add_wait(false, start.elapsed()));
-        self.member.hand_over(control);
+        start.inspect(|start| link.messages.traffic.add_wait(false, start.elapsed()));
+        self.member.hand_over(link);
         Ok(())
     }
 
@@ -133,40 +135,50 @@ impl Exchanges {
     #[inline]
     fn wait<'a>(
         &'a self,
-        control: Guard<'a>,
+        link: LinkGuard<'a>,
         folds: bool,
         fields: [Option<Fields>; 2],
-    ) -> Result<Guard<'a>> {
+    ) -> Result<LinkGuard<'a>> {
         let slot = self.slot;
         let verb = verb(folds);
         let _timer = Timer::of(Phase::Waiting);
-        let label =
-            |messages: &Messages| Label { verb, peer: messages.halos.awaited(slot), tag: None };
+        let label = |messages: &Messages| Label {
+            verb,
+            flow: Flow::Exchange,
+            peer: messages.halos.awaited(slot),
+            tag: None,
+        };
         let attend = |Messages { halos, outbox, activity, .. }: &mut Messages| {
             // SAFETY: the fields are borrowed until the call returns, and its caller vouches for them.
             unsafe { halos.attend(slot, fields, &outbox.comm, activity) }
                 .map(|is_over| is_over.then_some(()))
                 .transpose()
         };
-        let (control, outcome) =
-            message_wait::until_with(&self.member, control, [false, true], label, attend);
-        outcome.flatten().map(|()| control)
+        let (link, outcome) = message_wait::until_with(
+            &self.member,
+            link,
+            Sources::Rings,
+            Waiting::InCollective,
+            label,
+            attend,
+        );
+        outcome.flatten().map(|()| link)
     }
 
     /// Ends the communicator after an `error` in an exchange.
     #[cold]
     pub fn give_up(&self, error: &Error) {
-        let mut control = self.member.link.control();
-        control.messages.halos.fail(error);
-        self.member.note_death(&control, error);
-        self.member.give_up(&mut control, error);
+        let mut link = self.member.link();
+        link.messages.halos.fail(error);
+        self.member.note_death(&link, error);
+        self.member.give_up(&mut link, error);
     }
 }
 
 impl Drop for Exchanges {
     fn drop(&mut self) {
         if !self.member.job.origin.is_inherited() {
-            self.member.link.control().messages.halos.remove(self.slot);
+            self.member.link().messages.halos.remove(self.slot);
         }
     }
 }
@@ -184,7 +196,7 @@ impl Deferred {
         let outcome = unsafe {
             lanes
                 .begin(header, fields, true)
-                .and_then(|control| lanes.complete(control, fields, reduction, true))
+                .and_then(|link| lanes.complete(link, fields, reduction, true))
         };
         outcome
             .map_err(|error| error.during(verb(header.folds())))

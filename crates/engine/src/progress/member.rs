@@ -1,14 +1,14 @@
-//! What never changes about one rank's membership of a communicator.
+//! One rank's membership of a communicator: the facts that never change, and the way to its link.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use allcomm_types::Error;
+use allcomm_types::{Error, lock};
 
-use super::control::Control;
 use super::job::Job;
-use super::link::{Guard, Link};
-use super::notice::Notice;
+use super::leaving::notice::Notice;
+use super::link::{Link, LinkGuard, SharedLink};
+use crate::model::outcome::Severity;
 use crate::model::placement::Placement;
 use crate::model::settings::Settings;
 use crate::model::topology::Topology;
@@ -17,20 +17,23 @@ use crate::transport::channel::Outbox;
 use crate::transport::comm::Comm;
 use crate::transport::rings::Rings;
 
+/// What all threads that work for one rank's communicator share.
 #[derive(Debug)]
 pub(crate) struct Member {
     pub job: Arc<Job>,
-    pub link: Arc<Link>,
+    comm: Arc<Comm>,
+    /// The job keeps this after the member has gone, until the other ranks have left too.
+    pub shared_link: SharedLink,
     pub settings: Arc<Settings>,
     pub topology: Arc<Topology>,
     pub placement: Arc<Placement>,
     rings: OnceLock<Arc<Rings>>,
-    /// The halo exchanges that another thread has yet to make.
-    pub(super) deferred_exchanges: AtomicUsize,
-    /// The halos' accumulations that have been started, and neither finished nor given up.
+    /// The number of halo exchanges that another thread has yet to make.
+    pub deferred_exchanges: AtomicUsize,
+    /// The number of halo accumulations that have been started, and neither finished nor given up.
     pub accumulations: AtomicUsize,
-    /// How many waits of the program's for a started collective have a deadline of their own, which replaces ours.
-    pub patience: Arc<AtomicUsize>,
+    /// The number of the program's waits for a started collective that have a timeout of their own, which replaces ours.
+    pub timed_waits: Arc<AtomicUsize>,
 }
 
 impl Member {
@@ -41,27 +44,32 @@ impl Member {
         topology: Arc<Topology>,
         placement: Arc<Placement>,
     ) -> Self {
-        let outbox = Outbox::new(Arc::new(comm));
+        let comm = Arc::new(comm);
+        let outbox = Outbox::new(comm.clone());
         let messages = Messages::new(outbox, &settings, job.cleanup.clone(), job.losses.clone());
         Self {
-            link: Arc::new(Link::new(messages, job.alarm.clone())),
+            shared_link: Arc::new(Mutex::new(Link::new(messages, job.alarm.clone()))),
             job,
+            comm,
             settings,
             topology,
             placement,
             rings: OnceLock::new(),
             deferred_exchanges: AtomicUsize::new(0),
             accumulations: AtomicUsize::new(0),
-            patience: Arc::default(),
+            timed_waits: Arc::default(),
         }
     }
 
     /// This rank's membership of the group of `members`, whose `comm` that is.
     pub fn of_group(&self, comm: Comm, members: &[usize]) -> Self {
-        let nodes = members.iter().map(|&member| self.topology.node_of(member) as u32);
-        let is_same = members.iter().copied().eq(0..self.comm().size());
-        let topology =
-            if is_same { self.topology.clone() } else { Arc::new(Topology::new(comm.rank, nodes)) };
+        let is_duplicate = members.iter().copied().eq(0..self.comm.size());
+        let topology = if is_duplicate {
+            self.topology.clone()
+        } else {
+            let nodes = members.iter().map(|&member| self.topology.node_of(member) as u32);
+            Arc::new(Topology::new(comm.rank, nodes))
+        };
         let group = Self::new(
             self.job.clone(),
             comm,
@@ -69,27 +77,41 @@ impl Member {
             topology.clone(),
             self.placement.clone(),
         );
-        if let Some(rings) = self.rings.get() {
-            group.use_rings(if is_same {
-                rings.clone()
-            } else {
-                Arc::new(rings.of_group(members, topology))
-            });
+        match self.rings.get() {
+            Some(rings) if is_duplicate => group.use_rings(rings.clone()),
+            Some(rings) => group.use_rings(Arc::new(rings.of_group(members, topology))),
+            None => {}
         }
         group
     }
 
-    /// Comes before the first message, if at all.
-    pub fn use_rings(&self, rings: Arc<Rings>) {
-        let rings = self.rings.get_or_init(|| rings);
-        let mut control = self.link.control();
-        control.inbox.use_rings(rings.clone());
-        control.messages.outbox.use_rings(rings.clone());
-    }
-
-    /// Not zero, and different for each that is alive.
+    /// A number that is not zero, and differs for each member that is alive.
     pub fn id(&self) -> usize {
         std::ptr::from_ref(self).addr()
+    }
+
+    #[inline]
+    pub fn comm(&self) -> &Comm {
+        &self.comm
+    }
+
+    /// Locks the link.
+    #[inline]
+    pub fn link(&self) -> LinkGuard<'_> {
+        lock(&self.shared_link)
+    }
+
+    /// Locks the link, unless another thread has it, and so might be polling.
+    pub fn try_link(&self) -> Option<LinkGuard<'_>> {
+        self.shared_link.try_lock().ok()
+    }
+
+    /// Has messages inside the node go through `rings`. It is called before the first message, if at all.
+    pub fn use_rings(&self, rings: Arc<Rings>) {
+        let rings = self.rings.get_or_init(|| rings);
+        let mut link = self.link();
+        link.inbox.use_rings(rings.clone());
+        link.messages.outbox.use_rings(rings.clone());
     }
 
     pub fn rings(&self) -> Option<&Rings> {
@@ -100,99 +122,97 @@ impl Member {
         self.rings.get().is_some()
     }
 
-    #[inline]
-    pub fn comm(&self) -> &Comm {
-        &self.link.comm
-    }
-
     /// Whether a wait must yield at once, because the peer may need this core.
     #[inline]
     pub fn shares_core(&self) -> bool {
         self.placement.cores == 0
     }
 
-    /// Has whatever is still under way kept moving after the call returns.
+    /// Has the job poll the `link`, which the caller has locked, until it is idle.
     #[inline]
-    pub fn hand_over(&self, mut control: Guard) {
-        if control.needs_polling() {
-            self.job.register(&self.link, &mut control);
-            drop(control);
+    pub fn keep_polling(&self, link: &mut Link) {
+        self.job.register(&self.shared_link, link);
+    }
+
+    /// Unlocks the link at the end of a call, and has whatever is still under way kept moving.
+    #[inline]
+    pub fn hand_over(&self, mut link: LinkGuard) {
+        if link.needs_polling() {
+            self.keep_polling(&mut link);
+            drop(link);
             self.job.alarm.ring();
         }
     }
 
-    /// Tells the others that this rank makes no more calls. Never waits.
+    /// Tells the others that this rank makes no more calls. It never waits.
     pub fn leave(&self, notice: Notice) {
-        let mut control = self.link.control();
-        control.leave(notice);
-        self.job.register(&self.link, &mut control);
+        let mut link = self.link();
+        link.leave(notice);
+        self.keep_polling(&mut link);
     }
 
-    /// [`leave`](Self::leave), because of an `error` in the middle of a collective.
+    /// Leaves because of an `error` in the middle of a collective.
     #[cold]
     pub fn fail(&self, error: &Error) {
-        self.leave(Notice::failing(self.comm().rank, self.comm().heartbeat.number(), error));
+        self.leave(Notice::failing(self.comm.rank, self.comm.heartbeat.number(), error));
     }
 
     /// Ends the communicator because of an `error` outside a collective.
     #[cold]
-    pub fn give_up(&self, control: &mut Control, error: &Error) {
-        control.give_up(error);
-        self.job.register(&self.link, control);
+    pub fn give_up(&self, link: &mut Link, error: &Error) {
+        link.give_up(error);
+        self.keep_polling(link);
         self.job.alarm.ring();
-    }
-
-    /// What this rank and `ranks` are in the world, if that differs, to go at the end of a report.
-    pub fn legend(&self, ranks: &[usize]) -> String {
-        self.comm().legend(ranks)
-    }
-
-    /// Whether the program has been told that the communicator has ended.
-    pub fn has_told(&self) -> bool {
-        self.link.has_told.load(Relaxed)
-    }
-
-    /// Notes an `error` that the program gets.
-    #[cold]
-    pub fn tell(&self, error: &Error, is_refusal: bool) {
-        self.job.note(error, is_refusal);
-        self.link.has_told.fetch_or(self.link.gave_up.get().is_some(), Relaxed);
     }
 
     /// Ends the communicator because of an `error` that is the program's own, and so needs no report.
     #[cold]
     pub fn give_up_for_program(&self, error: &Error) {
-        self.link.has_told.store(true, Relaxed);
-        self.give_up(&mut self.link.control(), error);
+        self.comm.is_failure_reported.store(true, Relaxed);
+        self.give_up(&mut self.link(), error);
     }
 
-    /// Records that an accumulation will never be finished.
+    /// Whether the program has been told that the communicator has ended.
+    pub fn is_failure_reported(&self) -> bool {
+        self.comm.is_failure_reported.load(Relaxed)
+    }
+
+    /// Notes that the program is about to get this `error`.
     #[cold]
-    pub fn lose_accumulation(&self) {
-        // An error that has ended the communicator speaks for itself.
-        if !self.job.origin.is_inherited() && self.link.gave_up.get().is_none() {
-            self.job.losses.add(Error::invalid(
-                "a halo's accumulation was started and never finished, so the neighbours' ghosts were not added",
-            ));
+    pub fn note_reported(&self, error: &Error, severity: Severity) {
+        self.job.note_culprit(error, severity);
+        if self.comm.failure.get().is_some() {
+            self.comm.is_failure_reported.store(true, Relaxed);
         }
+    }
+
+    /// Notes that the program is about to get this `error`, and adds the world's numbers for the ranks that it blames.
+    #[cold]
+    pub fn present(&self, error: Error, severity: Severity) -> Error {
+        self.note_reported(&error, severity);
+        if error.ranks().is_empty() {
+            return error;
+        }
+        let message = format!("{error}{}", self.comm.legend(error.ranks()));
+        Error::new(error.kind(), message).blaming(error.ranks().iter().copied())
     }
 
     /// Fails the job if the `error` that the program is about to get comes of a rank's death.
     #[cold]
-    pub fn note_death(&self, control: &Control, error: &Error) {
-        if error.ranks().iter().any(|&rank| control.has_lost(rank)) {
+    pub fn note_death(&self, link: &Link, error: &Error) {
+        if error.ranks().iter().any(|&rank| link.has_lost(rank)) {
             self.job.fail(error);
         }
     }
 
-    /// An error as the program gets it.
+    /// Records that a halo's accumulation will never be finished.
     #[cold]
-    pub fn present(&self, error: Error, is_refusal: bool) -> Error {
-        self.tell(&error, is_refusal);
-        if error.ranks().is_empty() {
-            return error;
+    pub fn lose_accumulation(&self) {
+        // An error that has ended the communicator speaks for itself.
+        if !self.job.origin.is_inherited() && self.comm.failure.get().is_none() {
+            self.job.losses.add(Error::invalid(
+                "a halo's accumulation was started and never finished, so the neighbours' ghosts were not added",
+            ));
         }
-        let message = format!("{error}{}", self.legend(error.ranks()));
-        Error::new(error.kind(), message).blaming(error.ranks().iter().copied())
     }
 }

@@ -9,16 +9,17 @@ use allcomm_types::{Error, ErrorKind, Result};
 use bytemuck::Pod;
 
 use super::member::Member;
-use super::waiter::Waiter;
+use super::waits::waiter::Waiter;
 use crate::model::fallible::out_of_memory;
 use crate::model::history::History;
 use crate::model::outcome::{Outcome, Stop};
-use crate::transport::comm::{Comm, InFlight, tags};
+use crate::transport::comm::{Comm, tags};
+use crate::transport::in_flight::InFlight;
 
 /// Text, cut to a kilobyte or filled up with zeros.
 type Padded = [u8; 1024];
 
-/// The ranks of a communicator, inside one call.
+/// All ranks of a communicator, inside one call. It only borrows, and is what a route gets of the communicator.
 #[derive(Clone, Copy)]
 pub(crate) struct Team<'a> {
     pub member: &'a Member,
@@ -35,48 +36,45 @@ impl<'a> Team<'a> {
         Waiter::new(self.member, self.history)
     }
 
-    pub(super) fn distances(&self) -> impl Iterator<Item = usize> {
+    /// The powers of two below the number of ranks, one for each round.
+    pub fn distances(&self) -> impl Iterator<Item = usize> {
         (0..usize::BITS).map(|bit| 1 << bit).take_while(|&distance| distance < self.comm().size())
     }
 
-    /// Sends one range of the values to the rank at `distance` before, and fills another from the one after.
+    /// Sends the `sent` values to the rank at `distance` before this one, and fills the `received` ones from the rank
+    /// at that distance after.
     fn shift<T: Pod + Send>(
         &self,
         flight: &mut InFlight<Vec<T>>,
         distance: usize,
-        [sent, received]: [Range<usize>; 2],
+        sent: Range<usize>,
+        received: Range<usize>,
     ) -> Result<()> {
         let comm = self.comm();
         let to = (comm.rank + comm.size() - distance) % comm.size();
         let from = (comm.rank + distance) % comm.size();
         let values = flight.memory();
         assert!(sent.end <= received.start && received.end <= values.len());
-        let start = values.as_mut_ptr();
-        let bytes = |range: &Range<usize>| range.len() * size_of::<T>();
-        // SAFETY: the ranges lie apart in memory that the flight keeps, and both ends pass equal lengths.
-        unsafe {
-            if !received.is_empty() {
-                flight.add(comm.receive(
-                    Some(from),
-                    tags::TEAM,
-                    start.add(received.start).cast(),
-                    bytes(&received),
-                )?);
-            }
-            if !sent.is_empty() {
-                flight.add(comm.send(
-                    to,
-                    tags::TEAM,
-                    start.add(sent.start).cast(),
-                    bytes(&sent),
-                )?);
-            }
+        let first = values.as_mut_ptr();
+        if !received.is_empty() {
+            let dst = first.wrapping_add(received.start).cast();
+            let len = received.len() * size_of::<T>();
+            // SAFETY: the range lies in memory that the flight keeps, apart from what is sent, and the sender passes
+            // the same length.
+            flight.add(unsafe { comm.receive(Some(from), tags::TEAM, dst, len) }?);
         }
-        self.waiter().finish(flight, [if received.is_empty() { to } else { from }, to])
+        if !sent.is_empty() {
+            let src = first.wrapping_add(sent.start).cast();
+            let len = sent.len() * size_of::<T>();
+            // SAFETY: the range lies in memory that the flight keeps, apart from what is received.
+            flight.add(unsafe { comm.send(to, tags::TEAM, src, len) }?);
+        }
+        let first_peer = if received.is_empty() { to } else { from };
+        self.waiter().finish(flight, [first_peer, to])
     }
 
-    /// Gives `values` to the rank at `distance` after, and returns the `coming` that the one before gives.
-    pub(super) fn pass<T: Pod + Send>(
+    /// Gives `values` to the rank at `distance` after this one, and returns the `coming` values of the rank before.
+    pub fn pass<T: Pod + Send>(
         &self,
         mut values: Vec<T>,
         coming: usize,
@@ -86,7 +84,7 @@ impl<'a> Team<'a> {
         values.try_reserve_exact(coming).map_err(out_of_memory)?;
         values.resize(sent + coming, T::zeroed());
         let mut flight = InFlight::new(values);
-        self.shift(&mut flight, self.comm().size() - distance, [0..sent, sent..sent + coming])?;
+        self.shift(&mut flight, self.comm().size() - distance, 0..sent, sent..sent + coming)?;
         let mut values = flight.into_memory();
         values.drain(..sent);
         Ok(values)
@@ -98,7 +96,7 @@ impl<'a> Team<'a> {
         let mut flight = InFlight::new(vec![value; size]);
         for distance in self.distances() {
             let count = distance.min(size - distance);
-            self.shift(&mut flight, distance, [0..count, distance..distance + count])?;
+            self.shift(&mut flight, distance, 0..count, distance..distance + count)?;
         }
         let mut all = flight.into_memory();
         all.rotate_right(self.comm().rank);
@@ -112,13 +110,13 @@ impl<'a> Team<'a> {
         let mut received = values.to_vec();
         for distance in 1..size {
             let mut flight = InFlight::new(vec![values[(rank + size - distance) % size]; 2]);
-            self.shift(&mut flight, distance, [0..1, 1..2])?;
+            self.shift(&mut flight, distance, 0..1, 1..2)?;
             received[(rank + distance) % size] = flight.memory()[1];
         }
         Ok(received)
     }
 
-    /// The first rank that has a `value`, and that.
+    /// The first rank that has a `value`, with its value.
     pub fn first<T: Pod + Send>(&self, value: Option<T>) -> Result<Option<(usize, T)>> {
         // The rank leads, most significant byte first, so that the smaller message wins.
         let rank = value.map_or(u64::MAX, |_| self.comm().rank as u64).to_be_bytes();
@@ -126,7 +124,7 @@ impl<'a> Team<'a> {
         let len = own.len();
         let mut flight = InFlight::new(own.repeat(2));
         for distance in self.distances() {
-            self.shift(&mut flight, distance, [0..len, len..2 * len])?;
+            self.shift(&mut flight, distance, 0..len, len..2 * len)?;
             let both = flight.memory();
             if both[len..] < both[..len] {
                 both.copy_within(len.., 0);
@@ -137,20 +135,33 @@ impl<'a> Team<'a> {
         Ok(rank.map(|rank| (rank as usize, bytemuck::pod_read_unaligned(value))))
     }
 
-    /// `root`'s `value`.
+    /// The first rank on which the `condition` holds.
+    pub fn first_where(&self, condition: bool) -> Result<Option<usize>> {
+        Ok(self.first(condition.then_some(0u8))?.map(|(rank, _)| rank))
+    }
+
+    /// Returns once every rank has called it.
+    pub fn barrier(&self) -> Result<()> {
+        self.first_where(false).map(drop)
+    }
+
+    /// The `value` of rank `root`.
     pub fn broadcast<T: Pod + Send>(&self, value: T, root: usize) -> Result<T> {
-        Ok(self.first((self.comm().rank == root).then_some(value))?.expect("the root has one").1)
+        let own = (self.comm().rank == root).then_some(value);
+        let (_, value) = self.first(own)?.expect("the root has a value");
+        Ok(value)
     }
 
     /// The `value` of the first rank of this rank's node.
     pub fn of_leader<T: Pod + Send>(&self, value: T) -> Result<T> {
-        match &*self.member.topology {
-            topology if topology.nodes() == 1 => self.broadcast(value, 0),
-            topology => Ok(self.all_gather(value)?[topology.node_ranks()[0]]),
+        let topology = &self.member.topology;
+        if topology.nodes() == 1 {
+            return self.broadcast(value, 0);
         }
+        Ok(self.all_gather(value)?[topology.node_ranks()[0]])
     }
 
-    /// [`first`](Self::first) of some text, cut to a kilobyte.
+    /// The first rank that has a `text`, with its text cut to a kilobyte.
     pub fn first_text(&self, text: Option<&str>) -> Result<Option<(usize, String)>> {
         let pad = |text: &str| -> Padded {
             std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))

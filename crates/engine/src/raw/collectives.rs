@@ -5,11 +5,11 @@ use allcomm_types::plan::Plan;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Datatype, Error, Op, Result};
 
-use super::communicator::Communicator;
 use super::operation::{Operation, Standing};
 use crate::backend::device::backlog::allow_foreign;
 use crate::backend::segments::allocate_share;
 use crate::engine::batch::Batch;
+use crate::engine::communicator::Communicator;
 use crate::engine::counted::{self, Allocate, Sent};
 use crate::engine::custom::{self, Operator};
 use crate::engine::{exact, varying};
@@ -29,7 +29,7 @@ impl Communicator {
     #[inline]
     pub unsafe fn collective(&self, arguments: Arguments) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { arguments.packed(|arguments| self.instance.engine()?.collective(arguments)) }
+        unsafe { arguments.packed(|arguments| self.engine()?.collective(arguments)) }
     }
 
     /// A collective with `parts` for the source or the destination, or both.
@@ -39,9 +39,7 @@ impl Communicator {
     pub unsafe fn varying(&self, arguments: Arguments, parts: [Option<Parts>; 2]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            arguments.packed(|arguments| {
-                varying::perform(&mut *self.instance.engine()?, arguments, parts)
-            })
+            arguments.packed(|arguments| varying::perform(&mut *self.engine()?, arguments, parts))
         }
     }
 
@@ -88,13 +86,13 @@ impl Communicator {
         packings: Packings,
     ) -> Operation {
         // SAFETY: the caller's promise.
-        let progress = match unsafe { self.instance.start(call, work, batch) } {
+        let progress = match unsafe { self.queue_call(call, work, batch) } {
             Ok(ticket) => {
-                Standing::Collective(ticket, call.count as usize, self.member().patience.clone())
+                Standing::Collective(ticket, call.count as usize, self.member().timed_waits.clone())
             }
             Err(error) => Standing::Over(Err(error)),
         };
-        Operation::new(&self.instance, progress, packings)
+        Operation::new(self, progress, packings)
     }
 
     /// An all-reduce of host arrays with an `operator` that no route has.
@@ -104,9 +102,7 @@ impl Communicator {
     pub unsafe fn custom(&self, arguments: Arguments, operator: Operator) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            arguments.packed(|arguments| {
-                custom::perform(&mut *self.instance.engine()?, arguments, operator)
-            })
+            arguments.packed(|arguments| custom::perform(&mut *self.engine()?, arguments, operator))
         }
     }
 
@@ -151,7 +147,7 @@ impl Communicator {
     ) -> Result<Vec<usize>> {
         // SAFETY: the caller's promise.
         let _copy = unsafe { Packings::new(&arguments.element, arguments.src.as_mut(), None) };
-        counted::perform(&mut *self.instance.engine()?, &arguments, sent, allocate)
+        counted::perform(&mut *self.engine()?, &arguments, sent, allocate)
     }
 
     /// Makes an error in any rank's `local` outcome, at the end of a `collective`, an error on all.
@@ -163,8 +159,7 @@ impl Communicator {
     /// Takes part in a call that this rank can't make, so that the others hear of its `error`.
     #[cold]
     pub fn refuse(&self, collective: Collective, error: Error) -> Error {
-        self.instance
-            .engine()
+        self.engine()
             .map_or_else(|error| error, |mut engine| engine.refuse(&Call::bare(collective), error))
     }
 
@@ -190,7 +185,7 @@ impl Communicator {
     pub unsafe fn exact(&self, x: Raw, y: Option<Raw>) -> Result<f64> {
         let collective = if y.is_some() { Collective::ExactDot } else { Collective::ExactSum };
         // SAFETY: the caller's promise.
-        unsafe { exact::perform(&mut *self.instance.engine()?, collective, x, y) }
+        unsafe { exact::perform(&mut *self.engine()?, collective, x, y) }
     }
 
     /// The threads that this rank shares an exact sum of `len` terms between.
@@ -209,7 +204,7 @@ impl Communicator {
             allocate_share(
                 engine.team(),
                 bytes,
-                !engine.host().is_on(Route::Mpi) && engine.comm().fabric().is_none(),
+                !engine.host().is_on(Route::Mpi) && !engine.comm().ranks_are_threads(),
             )
         })
     }

@@ -6,7 +6,7 @@ use allcomm_device::driver::Direction;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Datatype, Error, Result, zeroed_vec};
 
-use super::communicator::Communicator;
+use crate::engine::communicator::Communicator;
 use crate::model::buffer::{Place, Raw};
 use crate::model::packing::{Packings, Strided};
 
@@ -56,7 +56,7 @@ impl Communicator {
         let mut gpu = None;
         for place in [src.place, dst.place].into_iter().filter(|&place| place != Place::Host) {
             let Place::Device { ordinal, stream } = place else { return Err(place.unusable()) };
-            self.instance.enter()?;
+            self.enter()?;
             let device = self.member().placement.device_at(ordinal)?;
             // SAFETY: the buffer keeps its stream alive.
             unsafe { device.driver().synchronize_stream(stream) }?;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use allcomm_types::Result;
 
-use super::communicator::Communicator;
-use super::join::resolve;
+use crate::bootstrap::start::Resolved;
+use crate::engine::communicator::Communicator;
 use crate::model::call::{Call, Collective, digest};
 use crate::model::config::Config;
 
@@ -13,8 +13,14 @@ use crate::model::config::Config;
 ///
 /// If a setting is bad this is the default, since the rank must still meet the others to tell them.
 pub fn timeout_of(config: Config) -> Option<Duration> {
-    let (settings, _) = resolve(config);
-    settings.limits.timeout
+    Resolved::from(config).settings.limits.timeout
+}
+
+/// Ends all of the process's communicators, and tells the other ranks that this one `failed` in that way. It ends an MPI job.
+pub fn fail_all(failed: &str) {
+    crate::bootstrap::sockets::running::fail(failed);
+    #[cfg(feature = "mpi")]
+    crate::bootstrap::mpi::process::fail(failed);
 }
 
 impl Communicator {

@@ -2,15 +2,16 @@
 
 use allcomm_device::{Executable, Recording, Stream};
 use allcomm_types::{Error, Result};
+use std::sync::Arc;
 
-use super::communicator::Communicator;
 use crate::backend::device::backlog::capture_of;
+use crate::engine::communicator::Communicator;
 use crate::model::call::{Call, Collective, Mode};
 
 /// A capture that is under way. Dropping it ends it.
 #[derive(Debug)]
 pub struct Capturing {
-    world: Communicator,
+    world: Arc<Communicator>,
     id: u32,
     recording: Recording,
 }
@@ -21,7 +22,7 @@ pub struct Graph {
     executable: Executable,
     /// The number of the call that began its capture.
     id: u32,
-    world: Communicator,
+    world: Arc<Communicator>,
 }
 
 impl Communicator {
@@ -50,7 +51,7 @@ impl Communicator {
 
     /// Waits for the work that this rank has enqueued.
     pub fn synchronize(&self) -> Result<()> {
-        self.instance.engine()?.synchronize()
+        self.engine()?.synchronize()
     }
 }
 

@@ -3,9 +3,11 @@
 //! A group takes its settings, GPU and knowledge of the nodes from its parent, and sets up its
 //! routes at its first call. Until then it holds little more than its transport's context.
 
+use std::sync::Arc;
+
 use allcomm_types::{Error, Result};
 
-use super::communicator::Communicator;
+use crate::engine::communicator::Communicator;
 use crate::model::call::{Call, Collective, digest};
 use crate::progress::team::Team;
 
@@ -16,7 +18,7 @@ impl Communicator {
         call: Call,
         (local, note): (Result<()>, &str),
         members: impl FnOnce(Team) -> Result<Vec<usize>>,
-    ) -> Result<Option<Self>> {
+    ) -> Result<Option<Arc<Self>>> {
         self.perform(&call, |engine| {
             engine.agree(&call, local, &note)?;
             let team = engine.team();
@@ -30,18 +32,18 @@ impl Communicator {
         &self,
         collective: Collective,
         members: impl FnOnce(Team) -> Result<Vec<usize>>,
-    ) -> Result<Self> {
+    ) -> Result<Arc<Self>> {
         let group = self.group(Call::bare(collective), (Ok(()), ""), members)?;
         Ok(group.expect("every rank is in a group"))
     }
 
     /// Another communicator of the same ranks.
-    pub fn duplicate(&self) -> Result<Self> {
+    pub fn duplicate(&self) -> Result<Arc<Self>> {
         self.partition(Collective::Duplicate, |_| Ok((0..self.size()).collect()))
     }
 
     /// The ranks that pass the same `color`, in order of `key` and then of rank.
-    pub fn split(&self, color: usize, key: isize) -> Result<Self> {
+    pub fn split(&self, color: usize, key: isize) -> Result<Arc<Self>> {
         self.partition(Collective::Split, |team| {
             let wishes = team.all_gather([color as isize, key])?;
             let mut members: Vec<_> =
@@ -52,12 +54,12 @@ impl Communicator {
     }
 
     /// The ranks on this rank's node.
-    pub fn split_by_node(&self) -> Result<Self> {
+    pub fn split_by_node(&self) -> Result<Arc<Self>> {
         self.partition(Collective::SplitByNode, |_| Ok(self.node_ranks().to_vec()))
     }
 
     /// The listed `ranks`, for those among them.
-    pub fn subset(&self, ranks: &[usize]) -> Result<Option<Self>> {
+    pub fn subset(&self, ranks: &[usize]) -> Result<Option<Arc<Self>>> {
         let size = self.size();
         let mut listed = vec![false; self.size()];
         let local = ranks.iter().try_for_each(|&rank| {

@@ -10,13 +10,14 @@ use allcomm_device::driver::RawStream;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Datatype, Error, Layout, Op, Reduction, Result};
 
-use super::communicator::Communicator;
 use crate::backend::device::backlog::{allow_foreign, capture_of};
 use crate::backend::device::halos::{DeviceHalo, Exchange, Part};
+use crate::engine::communicator::Communicator;
 use crate::model::buffer::{Place, Raw};
 use crate::model::call::{Call, Collective, Mode};
 use crate::model::cells::Edge;
 use crate::model::decomposition::Decomposition;
+use crate::model::outcome::Severity;
 use crate::model::outcome::{Outcome, Stop};
 use crate::model::packing::Packings;
 use crate::p2p::halos::Fields;
@@ -32,7 +33,7 @@ pub(super) enum Interior {
 
 /// One rank's plan of the cells that it shares with its neighbours.
 pub struct Halo {
-    pub(super) world: Communicator,
+    pub(super) world: Arc<Communicator>,
     /// The number of the call that made it.
     pub(super) id: u32,
     pub(super) element: Datatype,
@@ -60,14 +61,14 @@ unsafe impl Send for FieldLists {}
 
 impl Halo {
     pub(super) fn new(
-        world: Communicator,
+        world: Arc<Communicator>,
         id: u32,
         element: Datatype,
         field: Layout,
         owned: Interior,
         edges: Arc<[Edge]>,
     ) -> Result<Self> {
-        let lanes = Arc::new(Exchanges::new(world.instance.member.clone(), edges, element.size())?);
+        let lanes = Arc::new(Exchanges::new(world.member.clone(), edges, element.size())?);
         let arguments = FieldLists { addresses: Vec::with_capacity(1), ..FieldLists::default() };
         let on_device = DeviceHalo::new(lanes.clone(), element);
         Ok(Self { world, id, element, field, owned, lanes, started: None, arguments, on_device })
@@ -208,7 +209,7 @@ impl Halo {
     #[inline]
     fn call(&mut self, folds: bool, body: impl FnOnce(&mut Self) -> Outcome<()>) -> Result<()> {
         let verb = verb(folds);
-        self.world.instance.enter().map_err(|error| error.during(verb))?;
+        self.world.enter().map_err(|error| error.during(verb))?;
         let _timer = Timer::call(verb, Phase::Copies);
         let allowed = self.world.member().comm().check_thread().map_err(Stop::Broken);
         let outcome = allowed.and_then(|()| body(self));
@@ -223,7 +224,7 @@ impl Halo {
             self.lanes.give_up(error);
         }
         let (Stop::Refused(error) | Stop::Broken(error)) = stop;
-        self.world.member().present(error.during(verb), false)
+        self.world.member().present(error.during(verb), Severity::Broken)
     }
 
     #[cold]
@@ -331,7 +332,7 @@ impl Halo {
         part: Part,
         mode: Mode,
     ) -> Outcome<()> {
-        let mut engine = self.world.instance.engine()?;
+        let mut engine = self.world.engine()?;
         let FieldLists { addresses, streams, .. } = &self.arguments;
         engine.expect_working()?;
         // SAFETY: the fields keep their streams alive.

@@ -8,8 +8,8 @@ use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Datatype, Error, Layout, Order, Result};
 use rustc_hash::FxHashMap;
 
-use super::communicator::Communicator;
 use super::halo::{Halo, Interior};
+use crate::engine::communicator::Communicator;
 use crate::model::call::{Call, Collective, digest};
 use crate::model::cells::{Cells, Edge, GHOSTS, OWNED};
 use crate::model::decomposition::{Axis, Decomposition, Stencil};
@@ -115,7 +115,7 @@ impl Communicator {
         let member = self.member();
         let context = digest((team.comm().context, "halos", team.history.number()));
         let new = Vec::from_iter(
-            cells.keys().filter(|&&peer| member.link.control().messages.halos.add_lane(peer)),
+            cells.keys().filter(|&&peer| member.link().messages.halos.add_lane(peer)),
         );
         let near = new
             .into_iter()
@@ -131,7 +131,7 @@ impl Communicator {
             if let Some((writer, reader)) = writer.zip(reader).filter(|_| all_opened) {
                 // SAFETY: all ranks have opened their rings, so the peer does the same.
                 let rings = unsafe { Duplex::new(writer, reader) };
-                member.link.control().messages.halos.use_rings(peer, rings);
+                member.link().messages.halos.use_rings(peer, rings);
             }
         }
         let edges = Edge::all(cells).into();

@@ -5,13 +5,11 @@ use std::fmt;
 use allcomm_reduce::Isa;
 use allcomm_types::{Error, Result};
 
-use super::communicator::Communicator;
 use crate::backend::device::nccl_handle;
+use crate::engine::communicator::Communicator;
 use crate::model::call::{Call, Collective};
 use crate::model::outcome::Stop;
 use crate::model::route::Route;
-#[cfg(feature = "mpi")]
-use crate::transport::mpi::runtime;
 
 /// The job's ranks, nodes, GPUs and libraries, the routes that calls take, and why. It displays as
 /// a table.
@@ -72,21 +70,13 @@ impl Communicator {
             )
         });
         let or_none = |text: Result<String>| text.unwrap_or_else(|error| format!("none: {error}"));
-        let mpi =
-            if member.comm().fabric().is_some() { "none: the ranks are threads" } else { "none" }
-                .into();
-        #[cfg(feature = "mpi")]
-        let mpi = member.comm().port().map_or(mpi, |_| {
-            let level = format!("{:?}", runtime::get().level).to_uppercase();
-            format!("{}, at MPI_THREAD_{level}", runtime::get().library)
-        });
         let mut rows = vec![
             ("ranks", self.size().to_string()),
             ("nodes", format!("{}, with {each} rank(s) on each", self.node_count())),
             ("CPU", format!("{}; {cores}", Isa::best().name())),
             ("GPUs", or_none(gpu)),
             ("allcomm", env!("CARGO_PKG_VERSION").into()),
-            ("MPI", mpi),
+            ("MPI", member.comm().transport.describe_mpi()),
             ("NCCL", or_none(nccl_handle::version(&member.settings))),
             ("settings", member.settings.common().replace("ALLCOMM_", "").replace('\n', " ")),
             (

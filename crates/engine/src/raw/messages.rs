@@ -5,17 +5,18 @@ use std::time::{Duration, Instant};
 use allcomm_device::driver::Direction;
 use allcomm_types::{Datatype, Error, Plain, Result};
 
-use super::communicator::Communicator;
 use super::operation::{Operation, Standing};
+use crate::engine::communicator::Communicator;
 use crate::model::buffer::{Place, Raw};
 use crate::model::packing::Packings;
 use crate::p2p::message::Message;
 use crate::p2p::messages::{Messages, Started};
 use crate::p2p::shape::Shape;
 use crate::p2p::wire::{ANY, End, MAX_UNANSWERED, Manner};
-use crate::progress::link::Guard;
-use crate::progress::message_wait::{self, Label, Pauses, early_spins};
-use crate::progress::peers::Waiting;
+use crate::progress::leaving::peers::Waiting;
+use crate::progress::link::LinkGuard;
+use crate::progress::waits::label::{Flow, Label};
+use crate::progress::waits::message_wait::{self, Pauses, early_spins};
 
 /// What one end of a message does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,7 +88,13 @@ impl<'a> Side<'a> {
     fn label(&self) -> Label {
         let verb = if self.mode == Mode::Receive { "receive" } else { "send" };
         let [any_rank, any_tag] = self.takes_any;
-        Label { verb, peer: self.peer.filter(|_| !any_rank), tag: (!any_tag).then_some(self.tag) }
+        let flow = if self.mode == Mode::Receive { Flow::In } else { Flow::Out };
+        Label {
+            verb,
+            flow,
+            peer: self.peer.filter(|_| !any_rank),
+            tag: (!any_tag).then_some(self.tag),
+        }
     }
 
     /// # Safety
@@ -105,7 +112,7 @@ impl<'a> Side<'a> {
 impl Communicator {
     #[inline]
     fn check(&self, peer: Option<usize>) -> Result<()> {
-        self.instance.enter()?;
+        self.enter()?;
         self.member().comm().check_thread()?;
         match peer.is_none_or(|peer| peer < self.size()) {
             true => Ok(()),
@@ -157,7 +164,7 @@ impl Communicator {
     #[inline]
     unsafe fn begin(
         &self,
-        control: &mut Guard,
+        link: &mut LinkGuard,
         side: &Side,
         end: Option<&End>,
         (blocks, spins): (bool, u32),
@@ -165,28 +172,28 @@ impl Communicator {
         let Some(end) = end else { return Started::Over(Ok(0)) };
         let manner = Manner { synchronous: side.mode == Mode::Synchronous, blocks };
         // SAFETY: the caller keeps the buffer valid, and otherwise unused, until the operation is over.
-        let started = control.contact(end.wanted().0).and_then(|()| unsafe {
+        let started = link.contact(end.wanted().0).and_then(|()| unsafe {
             if side.mode == Mode::Receive {
-                return control.receive(end, blocks, spins);
+                return link.receive(end, blocks, spins);
             }
-            control.catch_up()?;
-            control.open()?.send(end, manner)
+            link.catch_up()?;
+            link.open()?.send(end, manner)
         });
         started.unwrap_or_else(|error| {
-            Started::Over(Err(message_wait::present(self.member(), control, side.label(), error)))
+            Started::Over(Err(message_wait::present(self.member(), link, side.label(), error)))
         })
     }
 
     #[inline]
     fn complete<'a>(
         &'a self,
-        control: Guard<'a>,
+        link: LinkGuard<'a>,
         side: &Side,
         started: Started,
-    ) -> (Guard<'a>, Result<usize>) {
+    ) -> (LinkGuard<'a>, Result<usize>) {
         match started {
-            Started::Over(outcome) => (control, outcome),
-            Started::At(slot) => message_wait::wait_for(self.member(), control, side.label(), slot),
+            Started::Over(outcome) => (link, outcome),
+            Started::At(slot) => message_wait::wait_for(self.member(), link, side.label(), slot),
         }
     }
 
@@ -216,13 +223,13 @@ impl Communicator {
                     .map_err(|error| error.during(side.label()))?;
             }
         }
-        let mut control = self.member().link.control();
+        let mut link = self.member().link();
         // SAFETY: the caller's promise, and the operation is completed here.
         unsafe {
             let started =
-                self.begin(&mut control, &side, Some(&end), (true, early_spins(self.member())));
-            let (control, outcome) = self.complete(control, &side, started);
-            self.member().hand_over(control);
+                self.begin(&mut link, &side, Some(&end), (true, early_spins(self.member())));
+            let (link, outcome) = self.complete(link, &side, started);
+            self.member().hand_over(link);
             outcome.inspect(|_| packings.write_back())
         }
     }
@@ -241,22 +248,22 @@ impl Communicator {
             if out.is_none() && incoming.is_none() {
                 return Ok(0);
             }
-            let mut control = self.member().link.control();
+            let mut link = self.member().link();
             // No packet is read between the two starts, so the peer's message finds its receive.
-            control.expect_from(receive.peer)?;
-            let sending = self.begin(&mut control, &send, out.as_ref(), (false, 0));
+            link.expect_from(receive.peer)?;
+            let sending = self.begin(&mut link, &send, out.as_ref(), (false, 0));
             if let Started::Over(Err(error)) = sending {
                 return Err(error);
             }
             let receiving = self.begin(
-                &mut control,
+                &mut link,
                 &receive,
                 incoming.as_ref(),
                 (false, early_spins(self.member())),
             );
-            let (control, received) = self.complete(control, &receive, receiving);
-            let (control, sent) = self.complete(control, &send, sending);
-            self.member().hand_over(control);
+            let (link, received) = self.complete(link, &receive, receiving);
+            let (link, sent) = self.complete(link, &send, sending);
+            self.member().hand_over(link);
             received.inspect(|_| packings.write_back()).and_then(|len| sent.map(|_| len))
         }
     }
@@ -270,20 +277,18 @@ impl Communicator {
         let packings = unsafe { side.pack() };
         let progress = match self.end(&side) {
             Ok(Some(end)) => {
-                let mut control = self.member().link.control();
+                let mut link = self.member().link();
                 // SAFETY: the caller's promise, and the operation keeps the copy as long.
-                let started = unsafe { self.begin(&mut control, &side, Some(&end), (false, 0)) };
-                self.member().hand_over(control);
+                let started = unsafe { self.begin(&mut link, &side, Some(&end), (false, 0)) };
+                self.member().hand_over(link);
                 match started {
                     Started::Over(outcome) => Standing::Over(outcome),
-                    Started::At(slot) => {
-                        Standing::Message(self.instance.clone(), side.label(), slot)
-                    }
+                    Started::At(slot) => Standing::Message(self.share(), side.label(), slot),
                 }
             }
             other => Standing::Over(other.map(|_| 0)),
         };
-        let mut operation = Operation::new(&self.instance, progress, packings);
+        let mut operation = Operation::new(self, progress, packings);
         operation.receives = side.mode == Mode::Receive;
         operation
     }
@@ -295,18 +300,18 @@ impl Communicator {
         from: Option<usize>,
         tag: Option<u32>,
     ) -> Result<Message> {
-        self.find(Label { verb, peer: from, tag }, |_, _| {})
+        self.find(Label { verb, flow: Flow::In, peer: from, tag }, |_, _| {})
     }
 
     /// Waits for a message as a [`probe`](Self::probe) does, and throws it away.
     pub fn discard(&self, from: Option<usize>, tag: Option<u32>) -> Result<Message> {
-        self.find(Label { verb: "discard", peer: from, tag }, Messages::discard)
+        self.find(Label { verb: "discard", flow: Flow::In, peer: from, tag }, Messages::discard)
     }
 
     /// Says that the messages that this rank has not received when it leaves the communicator are of no use.
     pub fn discard_rest(&self) {
-        if self.instance.enter().is_ok() {
-            self.member().link.control().messages.discard_rest();
+        if self.enter().is_ok() {
+            self.member().link().messages.discard_rest();
         }
     }
 
@@ -315,21 +320,20 @@ impl Communicator {
         let member = self.member();
         let Label { peer: from, tag, .. } = label;
         self.check(from).map_err(|error| error.during(label))?;
-        let mut control = member.link.control();
+        let mut link = member.link();
         let mut prepare = || {
-            control.open()?;
-            control.contact(from)?;
+            link.open()?;
+            link.contact(from)?;
             // Though all others have left, this rank may have sent itself a message.
-            if from.is_none() { control.poll(false).map(drop) } else { Ok(()) }
+            if from.is_none() { link.poll(Waiting::Not).map(drop) } else { Ok(()) }
         };
-        prepare().map_err(|error| message_wait::present(member, &control, label, error))?;
-        let (mut control, found) =
-            message_wait::until(member, control, label, |messages| messages.probe(from, tag));
-        let message = found
-            .flatten()
-            .map_err(|error| message_wait::present(member, &control, label, error))?;
-        act(&mut control.messages, message);
-        member.hand_over(control);
+        prepare().map_err(|error| message_wait::present(member, &link, label, error))?;
+        let (mut link, found) =
+            message_wait::until(member, link, label, |messages| messages.probe(from, tag));
+        let message =
+            found.flatten().map_err(|error| message_wait::present(member, &link, label, error))?;
+        act(&mut link.messages, message);
+        member.hand_over(link);
         Ok(message)
     }
 
@@ -341,22 +345,22 @@ impl Communicator {
         timeout: Duration,
     ) -> Result<Option<Message>> {
         let member = self.member();
-        let label = Label { verb: "probe", peer: from, tag };
+        let label = Label { verb: "probe", flow: Flow::In, peer: from, tag };
         self.check(from).map_err(|error| error.during(label))?;
         let start = Instant::now();
         let mut pauses = Pauses::default();
         loop {
-            let mut control = member.link.control();
+            let mut link = member.link();
             let mut look = || {
-                control.contact(from)?;
-                control.inquire(from, Waiting::Not)?;
-                control.poll(false)?;
-                control.open()?.probe(from, tag).transpose()
+                link.contact(from)?;
+                link.inquire(from, Waiting::Not)?;
+                link.poll(Waiting::Not)?;
+                link.open()?.probe(from, tag).transpose()
             };
             let found =
-                look().map_err(|error| message_wait::present(member, &control, label, error))?;
+                look().map_err(|error| message_wait::present(member, &link, label, error))?;
             member.job.progress();
-            member.hand_over(control);
+            member.hand_over(link);
             if found.is_some() || start.elapsed() >= timeout {
                 return Ok(found);
             }

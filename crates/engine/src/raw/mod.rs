@@ -13,33 +13,25 @@ mod groups;
 mod halo;
 mod halo_plans;
 mod info;
-#[cfg(all(feature = "mpi", feature = "cuda"))]
-pub mod interpose;
-mod join;
-mod local;
 mod messages;
+#[cfg(feature = "mpi")]
+mod mpi_handles;
 mod operation;
-#[cfg(feature = "mpi")]
-mod pairing;
-#[cfg(feature = "mpi")]
-mod processes;
-#[cfg(feature = "mpi")]
-mod survey;
-mod threads;
 mod waits;
 
 pub use allcomm_shm::Share;
-pub use communicator::Communicator;
-pub use front_end::timeout_of;
+pub use front_end::{fail_all, timeout_of};
 pub use graph::{Capturing, Graph};
 pub use halo::Halo;
 pub use info::Info;
-pub use local::{Listener, fail_all, wind_down};
 pub use messages::{Mode, Side};
 pub use operation::Operation;
-pub use threads::run_threads;
 pub use waits::{Visitor, wait_any};
 
+pub use crate::bootstrap::sockets::listener::Listener;
+pub use crate::bootstrap::sockets::running::wind_down;
+pub use crate::bootstrap::threads::run_threads;
+pub use crate::engine::communicator::Communicator;
 pub use crate::engine::counted::Sent;
 pub use crate::engine::custom::Operator;
 pub use crate::model::buffer::{Place, Raw};
@@ -53,3 +45,4 @@ pub use crate::model::stats::{Stats, Usage};
 pub use crate::p2p::message::Message;
 pub use crate::sys::interrupt::on_long_waits;
 pub use crate::sys::launcher::Launcher;
+pub use crate::transport::shared_process::Transfers;

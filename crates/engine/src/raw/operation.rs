@@ -7,14 +7,15 @@ use std::sync::atomic::AtomicUsize;
 use allcomm_types::process::Origin;
 use allcomm_types::{ErrorKind, Result};
 
-use crate::engine::instance::{Instance, Queued};
+use crate::engine::communicator::{Communicator, Queued};
 use crate::engine::queue::Ticket;
 use crate::model::packing::Packings;
 use crate::p2p::message::Message;
 use crate::p2p::messages::Slot;
 use crate::progress::job::Job;
-use crate::progress::message_wait::{self, Label};
-use crate::progress::peers::Waiting;
+use crate::progress::leaving::peers::Waiting;
+use crate::progress::waits::label::Label;
+use crate::progress::waits::message_wait;
 
 /// An operation that has been started. With any outcome it has let go of its buffers; one that can't, ends
 /// the job. An outcome is the number of elements in a message, or in each rank's part of a collective.
@@ -32,10 +33,10 @@ pub struct Operation {
 }
 
 pub(super) enum Standing {
-    /// With the length of a rank's part, and its communicator's [patience](crate::progress::member::Member::patience).
+    /// With the length of a rank's part, and its communicator's [patience](crate::progress::member::Member::timed_waits).
     Collective(Ticket<Queued>, usize, Arc<AtomicUsize>),
     /// It keeps the communicator open.
-    Message(Arc<Instance>, Label, Slot),
+    Message(Arc<Communicator>, Label, Slot),
     Over(Result<usize>),
     /// It is over, and the program has been told how.
     Reported(Result<usize>),
@@ -43,8 +44,8 @@ pub(super) enum Standing {
 
 impl Operation {
     #[inline]
-    pub(super) fn new(instance: &Instance, progress: Standing, packings: Packings) -> Self {
-        let job = &instance.member.job;
+    pub(super) fn new(world: &Communicator, progress: Standing, packings: Packings) -> Self {
+        let job = &world.member.job;
         let may_lose = matches!(progress, Standing::Collective(..) | Standing::Over(Err(_)));
         Self {
             was_over_at_once: matches!(progress, Standing::Over(_)),
@@ -120,7 +121,7 @@ impl Operation {
     pub fn cancel(&mut self) -> bool {
         let Standing::Message(owner, _, slot) = &self.progress else { return false };
         let is_withdrawn =
-            !self.origin.is_inherited() && owner.member.link.control().messages.withdraw(*slot);
+            !self.origin.is_inherited() && owner.member.link().messages.withdraw(*slot);
         if is_withdrawn {
             self.progress = Standing::Reported(Ok(0));
         }
@@ -135,7 +136,7 @@ impl Operation {
             progress if self.origin.is_inherited() => std::mem::forget(progress),
             Standing::Collective(ticket, ..) => ticket.abandon(Box::new(buffers)),
             Standing::Message(owner, _, slot) => {
-                owner.member.link.control().messages.abandon(slot, Box::new(buffers));
+                owner.member.link().messages.abandon(slot, Box::new(buffers));
                 owner.member.job.cleanup.free_orphans();
             }
             Standing::Over(outcome) => self.write_off(outcome),
@@ -158,7 +159,7 @@ impl Operation {
 
 #[inline]
 fn message_outcome(
-    owner: &Instance,
+    owner: &Communicator,
     label: Label,
     slot: Slot,
     waits: bool,
@@ -166,18 +167,18 @@ fn message_outcome(
     let member = &*owner.member;
     member.comm().check_thread().expect("a request was moved to another thread");
     member.job.cleanup.free_orphans();
-    let mut control = member.link.control();
+    let mut link = member.link();
     if waits {
-        let (control, outcome) = message_wait::wait_for(member, control, label, slot);
-        return Some((outcome, control.messages.message_in(slot)));
+        let (link, outcome) = message_wait::wait_for(member, link, label, slot);
+        return Some((outcome, link.messages.message_in(slot)));
     }
     // If MPI fails here, it does so again in a wait, which can act on it.
-    let _ = control.inquire(label.peer, Waiting::Not);
-    let _ = control.poll(false);
+    let _ = link.inquire(label.peer, Waiting::Not);
+    let _ = link.poll(Waiting::Not);
     member.job.progress();
-    let outcome = control.messages.collect(slot)?;
-    let outcome = outcome.map_err(|error| message_wait::present(member, &control, label, error));
-    Some((outcome, control.messages.message_in(slot)))
+    let outcome = link.messages.collect(slot)?;
+    let outcome = outcome.map_err(|error| message_wait::present(member, &link, label, error));
+    Some((outcome, link.messages.message_in(slot)))
 }
 
 impl fmt::Debug for Operation {

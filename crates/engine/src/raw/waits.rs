@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::operation::{Operation, Standing};
-use crate::progress::message_wait::Pauses;
+use crate::progress::waits::message_wait::Pauses;
 
 /// Is shown an operation, and the index that stands for it.
 pub type Visitor<'a> = &'a mut dyn FnMut(usize, &mut Operation);

@@ -18,11 +18,12 @@ use super::exit::abort_on_panic;
 /// The buffers of a dropped request.
 pub type Orphan = Box<dyn Any + Send>;
 
-/// One rank's.
+/// One rank's things that are waiting to be freed, and its threads that are freeing some.
 #[derive(Debug, Default)]
 pub(crate) struct Cleanup {
     orphans: Mutex<Vec<Orphan>>,
     has_orphans: AtomicBool,
+    /// The number of threads that the job's end waits for.
     running: AtomicUsize,
 }
 
@@ -34,7 +35,7 @@ impl Cleanup {
         self.has_orphans.store(true, Relaxed);
     }
 
-    /// For a thread of the program's that holds none of our locks.
+    /// Frees the orphans. The calling thread is the program's, and holds none of our locks.
     #[inline]
     pub fn free_orphans(&self) {
         if self.has_orphans.load(Relaxed) && self.has_orphans.swap(false, Relaxed) {
@@ -51,15 +52,21 @@ impl Cleanup {
             abort_on_panic(body);
             this.running.fetch_sub(1, Release);
         });
-        self.running.fetch_sub(spawned.is_err().into(), Release);
+        if spawned.is_err() {
+            self.running.fetch_sub(1, Release);
+        }
         spawned.map(drop).map_err(|error| Error::io("starting a thread", error))
     }
 
     /// Runs a `release` that may wait for a GPU or other ranks, on such a thread. With none to be had, it runs here.
     pub fn in_background<F: FnOnce() + Send + 'static>(self: &Arc<Self>, release: F) {
         let (sender, receiver) = mpsc::channel::<F>();
-        let _ = self
-            .spawn("allcomm-release", move || receiver.into_iter().for_each(|release| release()));
+        // If no thread can be started, the receiver is dropped, and the send gives the closure back.
+        let _ = self.spawn("allcomm-release", move || {
+            if let Ok(release) = receiver.recv() {
+                release();
+            }
+        });
         if let Err(mpsc::SendError(release)) = sender.send(release) {
             release();
         }
@@ -74,13 +81,13 @@ impl Cleanup {
 /// GPU or pinned memory, which is freed in the background, once all streams have done their work so far. They may be
 /// waiting for the thread that drops this.
 #[derive(Debug)]
-pub(crate) struct FreedAside<T: Send + 'static> {
+pub(crate) struct FreedInBackground<T: Send + 'static> {
     memory: Option<(T, Device)>,
     cleanup: Arc<Cleanup>,
     origin: Origin,
 }
 
-impl<T: Send + 'static> FreedAside<T> {
+impl<T: Send + 'static> FreedInBackground<T> {
     pub fn new(memory: T, device: &Device, cleanup: &Arc<Cleanup>) -> Arc<Self> {
         Arc::new(Self {
             memory: Some((memory, device.clone())),
@@ -90,7 +97,7 @@ impl<T: Send + 'static> FreedAside<T> {
     }
 }
 
-impl<T: Send + 'static> Deref for FreedAside<T> {
+impl<T: Send + 'static> Deref for FreedInBackground<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -98,15 +105,18 @@ impl<T: Send + 'static> Deref for FreedAside<T> {
     }
 }
 
-impl<T: Send + 'static> Drop for FreedAside<T> {
+impl<T: Send + 'static> Drop for FreedInBackground<T> {
     fn drop(&mut self) {
-        match self.memory.take() {
-            memory if self.origin.is_inherited() => std::mem::forget(memory),
-            // A GPU that fails has no work left.
-            memory => self.cleanup.in_background(move || {
-                drop(memory.inspect(|it| drop(it.1.driver().synchronize())))
-            }),
+        let Some((memory, device)) = self.memory.take() else { return };
+        if self.origin.is_inherited() {
+            std::mem::forget((memory, device));
+            return;
         }
+        self.cleanup.in_background(move || {
+            // A GPU that fails has no work left.
+            let _ = device.driver().synchronize();
+            drop(memory);
+        });
     }
 }
 

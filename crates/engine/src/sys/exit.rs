@@ -28,27 +28,30 @@ pub(crate) static HOOKS: OnceLock<Hooks> = OnceLock::new();
 pub(crate) fn soon(status: c_int) {
     let timer = thread::Builder::new().name("allcomm-exit".into()).spawn(move || {
         thread::sleep(LAST_RESORT);
-        // SAFETY: it runs none of the process's code.
+        // SAFETY: `_exit` runs none of the process's code.
         unsafe { libc::_exit(status) }
     });
     if timer.is_err() {
-        // SAFETY: it only starts a timer. A signal loses the status, so it is the second choice.
+        // SAFETY: `alarm` only starts a timer. A signal loses the status, so it is the second choice.
         unsafe { libc::alarm(LAST_RESORT.as_secs() as u32) };
     }
 }
 
 /// Prints `why`, and ends the whole job with a non-zero status.
 pub(crate) fn abort(status: c_int, why: &str) -> ! {
-    let status = if status & 0xff == 0 { 1 } else { status };
+    // The parent sees only the low byte.
+    let status = if status as u8 == 0 { 1 } else { status };
     soon(status);
     output::warn(why);
     output::drain();
-    HOOKS.get().inspect(|hooks| (hooks.abort)(status));
-    // SAFETY: it runs none of the process's code.
+    if let Some(hooks) = HOOKS.get() {
+        (hooks.abort)(status);
+    }
+    // SAFETY: `_exit` runs none of the process's code.
     unsafe { libc::_exit(status) }
 }
 
-/// For where other transfers may still hold the caller's memory.
+/// Ends the job on an error. It is for where other transfers may still hold the caller's memory.
 #[inline]
 pub(crate) fn or_abort<T>(result: Result<T>) -> T {
     result.unwrap_or_else(|error| abort(1, &format!("{error}; ending the job")))

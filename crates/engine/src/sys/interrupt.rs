@@ -16,9 +16,10 @@ pub fn on_long_waits(is_interrupted: fn() -> bool) {
     HOOK.get_or_init(|| is_interrupted);
 }
 
+/// Fails if the front end wants the wait to end.
 pub(crate) fn check() -> Result<()> {
-    match HOOK.get().is_some_and(|is_interrupted| is_interrupted()) {
-        true => Err(Error::new(ErrorKind::Io, "a signal interrupted the wait")),
-        false => Ok(()),
+    if HOOK.get().is_some_and(|is_interrupted| is_interrupted()) {
+        return Err(Error::new(ErrorKind::Io, "a signal interrupted the wait"));
     }
+    Ok(())
 }

@@ -7,24 +7,31 @@ use std::fmt;
 
 use allcomm_types::{Error, ErrorKind, Result};
 
+/// An environment variable, and the launcher that sets it.
+#[derive(Clone, Copy)]
+struct Sign {
+    variable: &'static str,
+    launcher: &'static str,
+}
+
 /// The variables with the number of ranks, of the launchers that are often run inside another's job.
-const INNER_SIZES: [(&str, &str); 2] = [
-    ("OMPI_COMM_WORLD_SIZE", "Open MPI's mpirun"),
-    ("PMI_SIZE", "a PMI launcher, such as MPICH's mpiexec"),
+const INNER_SIZES: [Sign; 2] = [
+    Sign { variable: "OMPI_COMM_WORLD_SIZE", launcher: "Open MPI's mpirun" },
+    Sign { variable: "PMI_SIZE", launcher: "a PMI launcher, such as MPICH's mpiexec" },
 ];
 
-const SLURM_SIZE: (&str, &str) = ("SLURM_STEP_NUM_TASKS", "srun");
+const SLURM_SIZE: Sign = Sign { variable: "SLURM_STEP_NUM_TASKS", launcher: "srun" };
 
 /// The variables with this process's rank, of the launchers that may not give the number of ranks.
-const RANKS: [(&str, &str); 4] = [
-    ("PALS_RANKID", "the mpiexec of PALS"),
-    ("PMIX_RANK", "a PMIx launcher"),
-    ("PMI_RANK", "a PMI launcher"),
-    ("PMI_ID", "a PMI launcher"),
+const RANKS: [Sign; 4] = [
+    Sign { variable: "PALS_RANKID", launcher: "the mpiexec of PALS" },
+    Sign { variable: "PMIX_RANK", launcher: "a PMIx launcher" },
+    Sign { variable: "PMI_RANK", launcher: "a PMI launcher" },
+    Sign { variable: "PMI_ID", launcher: "a PMI launcher" },
 ];
 
 /// The number of ranks on this node.
-const PALS_LOCAL_SIZE: (&str, &str) = ("PALS_LOCAL_SIZE", "the mpiexec of PALS");
+const PALS_LOCAL_SIZE: Sign = Sign { variable: "PALS_LOCAL_SIZE", launcher: "the mpiexec of PALS" };
 
 /// How many ranks a launcher has started, as far as its variables tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,11 +58,11 @@ impl Launcher {
 
     fn described_by(lookup: impl Fn(&str) -> Option<String>) -> Option<Self> {
         let number = |variable| lookup(variable)?.trim().parse::<usize>().ok();
-        let counted = |(variable, name)| {
+        let counted = |Sign { variable, launcher: name }| {
             let size = Size::Exactly(number(variable)?);
             Some(Self { variable, name, size })
         };
-        let at_least = |least: usize, size, (variable, name)| {
+        let at_least = |least: usize, size, Sign { variable, launcher: name }| {
             let is_enough = number(variable)? >= least;
             is_enough.then_some(Self { variable, name, size })
         };

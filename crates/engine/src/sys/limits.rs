@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// `None` is for ever.
+/// When a wait warns, and when it gives up. `None` is never.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub warn_after: Option<Duration>,

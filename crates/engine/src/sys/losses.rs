@@ -16,10 +16,10 @@ pub(crate) trait ErrorKeeper: Send + Sync {
 /// One rank's record of losses. It keeps the first, as one mistake in a loop can make millions.
 #[derive(Debug)]
 pub(crate) struct Losses {
-    /// Among all the job's ranks.
+    /// This rank's number in the whole job.
     rank: usize,
     first: OnceLock<Error>,
-    /// Those whose requests have outlived their communicators.
+    /// The keepers whose requests have outlived their communicators.
     keepers: Mutex<Vec<Weak<dyn ErrorKeeper>>>,
 }
 

@@ -8,6 +8,9 @@ use std::os::fd::FromRawFd;
 use std::thread;
 use std::time::{Duration, Instant};
 
+/// The longest that [`drain`] waits.
+const DRAIN_TIME: Duration = Duration::from_millis(500);
+
 /// Writes a line in one piece, so that the ranks' lines don't mix. It takes no lock, because the thread
 /// that the watchdog reports on may hold that of `std::io::stderr`.
 pub(crate) fn warn(text: &str) {
@@ -35,7 +38,7 @@ pub(crate) fn drain() {
     };
     let start = Instant::now();
     while [libc::STDOUT_FILENO, libc::STDERR_FILENO].into_iter().any(has_unread)
-        && start.elapsed() < Duration::from_millis(500)
+        && start.elapsed() < DRAIN_TIME
     {
         thread::sleep(Duration::from_millis(1));
     }

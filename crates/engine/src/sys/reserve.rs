@@ -2,16 +2,16 @@
 
 use std::collections::TryReserveError;
 
-/// Enough for the error, the close notices, and the program's own report.
+/// This is enough for the error, the close notices, and the program's own report.
 const BYTES: usize = 4 << 20;
 
-/// For a queue of small allocations, which can take the very last of the memory. It is never touched, so it costs only
+/// Memory to free when a queue of small allocations has taken the very last of the rest. It is never touched, so it costs only
 /// address space.
 #[derive(Debug, Default)]
 pub(crate) struct Reserve(Vec<u8>);
 
 impl Reserve {
-    /// Does nothing if it is held already.
+    /// Allocates the reserve, unless it is held already.
     #[inline]
     pub fn hold(&mut self) -> Result<(), TryReserveError> {
         self.0.try_reserve_exact(BYTES)

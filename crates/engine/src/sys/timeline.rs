@@ -16,13 +16,16 @@ use allcomm_types::{Error, Result};
 
 use super::output::warn;
 
+/// What closes the list of events. Each rank writes over it, and then writes it again.
 const END: &str = "\n]\n";
 
 #[derive(Debug)]
 pub(crate) struct Timeline {
     path: PathBuf,
-    /// A moment, and how many microseconds it is after the start of the job's timeline.
-    anchor: (Instant, f64),
+    /// The moment at which this rank opened the timeline.
+    opened: Instant,
+    /// How many microseconds that is after the start of the job's timeline.
+    offset: f64,
 }
 
 /// The wall clock in nanoseconds, which is what relates one node's events to another's.
@@ -40,7 +43,8 @@ impl Timeline {
         let failed =
             |error| Error::io(&format!("opening {} (ALLCOMM_TRACE)", path.display()), error);
         let path = open(path, empties).and_then(|_| std::path::absolute(path)).map_err(failed)?;
-        Ok(Self { path, anchor: (Instant::now(), (now() as i64 - origin as i64) as f64 / 1e3) })
+        let offset = (now() as i64 - origin as i64) as f64 / 1e3;
+        Ok(Self { path, opened: Instant::now(), offset })
     }
 
     /// Adds the events of `rank`.
@@ -61,7 +65,7 @@ impl Timeline {
             r#"{{"ph":"M","name":"process_name","pid":{pid},"args":{{"name":"rank {rank}{note}"}}}}"#
         );
         for Interval { name, thread, start, duration } in events {
-            let at = self.anchor.1 + micros(start - self.anchor.0);
+            let at = self.offset + micros(start - self.opened);
             let duration = micros(duration);
             let tid = thread + 1;
             let place = format_args!(r#""pid":{pid},"tid":{tid},"ts":{at:.3},"dur":{duration:.3}"#);

@@ -1,4 +1,4 @@
-//! The eager channel: packets between any two ranks, in memory that we own.
+//! The packet channel: packets between any two ranks, in memory that we own.
 //!
 //! Owning both ends is what makes it safe to stop waiting, and sending never waits. A pair of ranks on one
 //! node moves to a ring at its first message, and stays there. Other packets share one tag of the [`Comm`].
@@ -12,7 +12,8 @@ use std::sync::Arc;
 use allcomm_shm::{Borrowed, RemoteBuffer, RingReader, RingWriter};
 use allcomm_types::{Error, Result};
 
-use super::comm::{Comm, InFlight, tags};
+use super::comm::{Comm, tags};
+use super::in_flight::InFlight;
 use super::packet::{ENVELOPE, Envelope, MAX_BODY, Packet};
 use super::rings::Rings;
 use crate::sys::reserve::Reserve;
@@ -20,63 +21,80 @@ use crate::sys::reserve::Reserve;
 /// The longest body in a ring.
 pub(crate) const MAX_RING_BODY: usize = RingWriter::MAX_RECORD - ENVELOPE;
 
+/// The size of a buffer that takes any packet on the transport.
 const BUFFER: usize = ENVELOPE + MAX_BODY;
 
-/// The buffers kept for reuse. A longer burst of packets gets buffers that only just fit.
+/// The most buffers that are kept for reuse. A longer burst of packets gets buffers that only just fit.
 const SPARE: usize = 64;
 
 /// What MPI and the allocator are taken to spend on a packet, in bytes.
 const OVERHEAD: usize = 512;
 
+/// How packets get to one rank of this node.
 #[derive(Debug, Default)]
 enum Path {
+    /// No message has been sent to it yet.
     #[default]
     Untried,
-    /// With the packets for which it has had no room.
-    Ring(RingWriter, VecDeque<Vec<u8>>),
-    Comm,
+    Ring {
+        writer: RingWriter,
+        /// The packets for which the ring has had no room.
+        backlog: VecDeque<Vec<u8>>,
+    },
+    /// No ring could be made, so packets take the transport.
+    Transport,
 }
 
+/// Which of the packets on the transport a flush looks at.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Flush {
+    /// It stops at the first that has yet to leave.
+    Oldest,
+    All,
+}
+
+/// The sending end of a communicator's packet channel.
 #[derive(Debug)]
 pub(crate) struct Outbox {
     pub comm: Arc<Comm>,
     rings: Option<Arc<Rings>>,
-    /// By local rank, from the first message on.
+    /// The path to each local rank. The list is empty until the first message.
     paths: Vec<Path>,
     /// The local ranks whose rings have a backlog.
     behind: Vec<usize>,
-    /// Those whose processes have ended.
+    /// The local ranks whose processes have ended.
     gone: Vec<usize>,
-    /// For the `Comm`, from a thread that may not use it.
+    /// Packets and their receivers, which wait for a thread that may use the transport.
     deferred: VecDeque<(usize, Vec<u8>)>,
+    /// The packets that the transport has, the oldest first.
     sending: VecDeque<InFlight<Vec<u8>>>,
-    /// All of those are tested once there are this many, so that the cost for each stays constant.
-    sweep_at: usize,
+    /// All of `sending` is tested once it is this long, so that the cost for each packet stays constant.
+    test_all_at: usize,
+    /// Buffers for reuse.
     spare: Vec<Vec<u8>>,
-    /// The memory of the packets that have yet to leave.
+    /// The bytes taken up by the packets that have yet to leave.
     held: usize,
     reserve: Reserve,
 }
 
 impl Outbox {
     pub fn new(comm: Arc<Comm>) -> Self {
-        let (rings, paths, behind, gone, deferred, sending, spare) = Default::default();
         Self {
             comm,
-            rings,
-            paths,
-            behind,
-            gone,
-            deferred,
-            sending,
-            sweep_at: SPARE,
-            spare,
+            rings: None,
+            paths: Vec::new(),
+            behind: Vec::new(),
+            gone: Vec::new(),
+            deferred: VecDeque::new(),
+            sending: VecDeque::new(),
+            test_all_at: SPARE,
+            spare: Vec::new(),
             held: 0,
             reserve: Reserve::default(),
         }
     }
 
-    /// Comes before the first message.
+    /// Has packets to the ranks of this node go through `rings`. It is called before the first message.
     pub fn use_rings(&mut self, rings: Arc<Rings>) {
         self.rings = Some(rings);
     }
@@ -99,30 +117,43 @@ impl Outbox {
         if matches!(self.paths.get(local), None | Some(Path::Untried)) {
             self.open(local);
         }
-        if let Path::Ring(ring, _) = &self.paths[local] { Some(ring) } else { None }
+        match &self.paths[local] {
+            Path::Ring { writer, .. } => Some(writer),
+            Path::Untried | Path::Transport => None,
+        }
     }
 
     #[cold]
     fn open(&mut self, local: usize) {
         let rings = self.rings.as_ref().expect("the rank is local");
         self.paths.resize_with(rings.places().len(), Path::default);
-        let ring = rings.mesh.open(self.comm.context, rings.places()[local]);
-        self.paths[local] = ring.map_or(Path::Comm, |ring| Path::Ring(ring, VecDeque::new()));
+        self.paths[local] = match rings.mesh.open(self.comm.context, rings.places()[local]) {
+            Some(writer) => Path::Ring { writer, backlog: VecDeque::new() },
+            None => Path::Transport,
+        };
     }
 
     /// Takes back the buffers that have been lent to `rank`.
     pub fn revoke(&mut self, rank: usize) {
-        let place = self.rings.as_ref().and_then(|rings| rings.place(rank));
-        place.zip(self.ring(rank)).inspect(|(place, ring)| ring.revoke(*place));
+        if let Some(place) = self.rings.as_ref().and_then(|rings| rings.place(rank))
+            && let Some(ring) = self.ring(rank)
+        {
+            ring.revoke(place);
+        }
     }
 
+    /// Copies `len` bytes from a `buffer` that a rank of this node has lent.
+    ///
     /// # Safety
-    /// As for [`Mesh::read`](allcomm_shm::Mesh::read).
+    /// The buffer came through a ring of this channel, is that long, and has not been reported as read. `len` bytes can
+    /// be written at `dst`.
     pub unsafe fn borrow(&self, buffer: RemoteBuffer, dst: *mut u8, len: usize) -> Borrowed {
-        // SAFETY: the caller's promise.
-        unsafe { self.rings.as_ref().expect("it came through a ring").mesh.read(buffer, dst, len) }
+        let rings = self.rings.as_ref().expect("the offer came through a ring");
+        // SAFETY: the caller vouches for the buffer's origin and length, and for the destination. The rings are still held.
+        unsafe { rings.mesh.read(buffer, dst, len) }
     }
 
+    /// Fills in the fields of an envelope that belong to the channel.
     #[inline]
     fn seal(&self, envelope: Envelope, body: [&[u8]; 2]) -> Envelope {
         Envelope {
@@ -137,8 +168,9 @@ impl Outbox {
     pub fn try_send(&mut self, to: usize, envelope: Envelope, body: [&[u8]; 2]) -> bool {
         let envelope = self.seal(envelope, body);
         match self.local_rank(to).and_then(|local| self.paths.get_mut(local)) {
-            Some(Path::Ring(ring, backlog)) => {
-                backlog.is_empty() && ring.write([bytemuck::bytes_of(&envelope), body[0], body[1]])
+            Some(Path::Ring { writer, backlog }) => {
+                backlog.is_empty()
+                    && writer.write([bytemuck::bytes_of(&envelope), body[0], body[1]])
             }
             _ => false,
         }
@@ -157,21 +189,23 @@ impl Outbox {
             self.reserve.release();
             Error::io("keeping a message until it can leave", error)
         })?;
-        [bytemuck::bytes_of(&envelope), body[0], body[1]]
-            .iter()
-            .for_each(|part| packet.extend_from_slice(part));
+        for part in [bytemuck::bytes_of(&envelope), body[0], body[1]] {
+            packet.extend_from_slice(part);
+        }
         self.held += packet.capacity() + OVERHEAD;
         if let Some(local) = self.local_rank(to)
-            && let Some(Path::Ring(_, backlog)) = self.paths.get_mut(local)
+            && let Some(Path::Ring { backlog, .. }) = self.paths.get_mut(local)
         {
-            self.behind.extend(backlog.is_empty().then_some(local));
+            if backlog.is_empty() {
+                self.behind.push(local);
+            }
             backlog.push_back(packet);
             self.flush_rings();
             return Ok(());
         }
         assert!(len <= BUFFER);
         self.deferred.push_back((to, packet));
-        self.flush_comm(false)
+        self.flush_transport(Flush::Oldest)
     }
 
     /// A buffer for a packet of `len` bytes, for which the queues on the way to rank `to` then have a place.
@@ -181,7 +215,7 @@ impl Outbox {
             self.reserve.hold()?;
         }
         if let Some(local) = self.local_rank(to)
-            && let Some(Path::Ring(_, backlog)) = self.paths.get_mut(local)
+            && let Some(Path::Ring { backlog, .. }) = self.paths.get_mut(local)
         {
             backlog.try_reserve(1)?;
         } else {
@@ -207,19 +241,19 @@ impl Outbox {
         self.held
     }
 
-    /// Moves packets on. If it is `thorough`, it finds all that have left, and not only the oldest.
+    /// Moves packets on, and takes back the buffers of those that have left.
     #[inline]
-    pub fn flush(&mut self, thorough: bool) -> Result<()> {
+    pub fn flush(&mut self, extent: Flush) -> Result<()> {
         if self.held == 0 {
             return Ok(());
         }
         self.flush_rings();
-        self.flush_comm(thorough)
+        self.flush_transport(extent)
     }
 
-    /// From now on, what the ring to `rank` has no room for is dropped. Its process has ended. Returns whether the ring
-    /// had such a backlog.
-    pub fn forsake(&mut self, rank: usize) -> bool {
+    /// Notes that the process of `rank` has ended, so that what its ring has no room for is dropped. Returns whether the
+    /// ring has such a backlog.
+    pub fn note_dead(&mut self, rank: usize) -> bool {
         let Some(local) = self.local_rank(rank) else { return false };
         self.gone.push(local);
         self.behind.contains(&local)
@@ -227,23 +261,28 @@ impl Outbox {
 
     fn flush_rings(&mut self) {
         for index in (0..self.behind.len()).rev() {
-            let is_gone = self.gone.contains(&self.behind[index]);
-            while let Path::Ring(ring, backlog) = &mut self.paths[self.behind[index]] {
-                match backlog.front().map(|packet| is_gone || ring.write([packet])) {
-                    Some(true) => {
-                        backlog.pop_front().into_iter().for_each(|packet| self.recycle(packet))
-                    }
-                    Some(false) => break,
-                    None => {
-                        self.behind.swap_remove(index);
-                        break;
-                    }
-                }
+            if self.flush_ring(self.behind[index]) {
+                self.behind.swap_remove(index);
             }
         }
     }
 
-    fn flush_comm(&mut self, thorough: bool) -> Result<()> {
+    /// Writes what fits of the backlog for a `local` rank, and returns whether that was all of it.
+    fn flush_ring(&mut self, local: usize) -> bool {
+        let is_gone = self.gone.contains(&local);
+        while let Path::Ring { writer, backlog } = &mut self.paths[local]
+            && let Some(packet) = backlog.pop_front()
+        {
+            if !is_gone && !writer.write([&packet]) {
+                backlog.push_front(packet);
+                return false;
+            }
+            self.recycle(packet);
+        }
+        true
+    }
+
+    fn flush_transport(&mut self, extent: Flush) -> Result<()> {
         if !self.comm.allows_this_thread() {
             return Ok(());
         }
@@ -255,19 +294,19 @@ impl Outbox {
             flight.add(unsafe { self.comm.send(to, tags::PACKETS, src, len) }?);
             self.sending.push_back(flight);
         }
-        let sweeps = thorough || self.sending.len() >= self.sweep_at;
+        let tests_all = extent == Flush::All || self.sending.len() >= self.test_all_at;
         for _ in 0..self.sending.len() {
             let mut oldest = self.sending.pop_front().expect("there are that many");
-            match oldest.first_unfinished()? {
-                None => self.recycle(oldest.into_memory()),
-                Some(_) if sweeps => self.sending.push_back(oldest),
-                Some(_) => {
-                    self.sending.push_front(oldest);
-                    return Ok(());
-                }
+            if oldest.first_unfinished()?.is_none() {
+                self.recycle(oldest.into_memory());
+            } else if tests_all {
+                self.sending.push_back(oldest);
+            } else {
+                self.sending.push_front(oldest);
+                return Ok(());
             }
         }
-        self.sweep_at = SPARE.max(2 * self.sending.len());
+        self.test_all_at = SPARE.max(2 * self.sending.len());
         Ok(())
     }
 
@@ -277,16 +316,18 @@ impl Outbox {
     }
 }
 
+/// The receiving end of a communicator's packet channel.
 #[derive(Debug)]
 pub(crate) struct Inbox {
     comm: Arc<Comm>,
     rings: Option<Arc<Rings>>,
-    /// The rings found so far, each with its writer's place in the mesh, and the doorbell at that time.
+    /// The rings found so far, each with its writer's place in the mesh.
     readers: Vec<(usize, RingReader)>,
+    /// The mesh's doorbell at the last search for rings. A writer changes it when it opens one.
     doorbell: u64,
     /// The ring to look at first, so that a busy one can't starve the others.
     next: usize,
-    /// The `Comm`'s next packet, from the first poll on.
+    /// The buffer for the transport's next packet, which the first poll allocates.
     receiving: Option<InFlight<Vec<u8>>>,
     is_posted: bool,
 }
@@ -304,7 +345,7 @@ impl Inbox {
         }
     }
 
-    /// At most once.
+    /// Has the inbox look for packets in `rings` too. It is called at most once.
     pub fn use_rings(&mut self, rings: Arc<Rings>) {
         self.rings = Some(rings);
     }
@@ -339,7 +380,7 @@ impl Inbox {
         self.rings.as_ref().map_or_else(Vec::new, |rings| rings.dead_ranks(suspected))
     }
 
-    /// Has a receive ready for the `Comm`'s next packet, so that MPI need not buffer that.
+    /// Has a receive ready for the transport's next packet, so that MPI need not buffer that.
     #[inline]
     pub fn post(&mut self) -> Result<&mut InFlight<Vec<u8>>> {
         let flight = self.receiving.get_or_insert_with(|| InFlight::new(vec![0; BUFFER]));
@@ -352,10 +393,10 @@ impl Inbox {
         Ok(flight)
     }
 
-    /// Gives `take` a packet from the `Comm`, if one has arrived and this thread may ask. Either way MPI
+    /// Gives `take` a packet from the transport, if one has arrived and this thread may ask. Either way MPI
     /// makes progress.
     #[inline]
-    pub fn read_comm<T>(&mut self, take: impl FnOnce(Packet) -> T) -> Result<Option<T>> {
+    pub fn read_transport<T>(&mut self, take: impl FnOnce(Packet) -> T) -> Result<Option<T>> {
         if !self.comm.allows_this_thread() || self.post()?.first_unfinished()?.is_some() {
             return Ok(None);
         }
@@ -365,7 +406,10 @@ impl Inbox {
 
     /// Stops receiving, and lets go of the rings.
     pub fn shut(&mut self) {
-        self.receiving.take().map(InFlight::into_memory);
+        if let Some(receiving) = self.receiving.take() {
+            // This cancels the receive, where a drop would leave it posted.
+            receiving.into_memory();
+        }
         *self = Self::new(self.comm.clone());
     }
 }

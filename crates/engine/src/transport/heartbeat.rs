@@ -14,12 +14,13 @@ use crate::model::call::{Call, Collective};
 use crate::model::history::name_call;
 use crate::sys::limits::Limits;
 
-/// One thread at a time writes it.
+/// The call that a communicator is in. One thread at a time writes it, and the watchdog reads it.
 #[derive(Debug)]
 pub(crate) struct Heartbeat {
     pub limits: Limits,
-    /// What a front end has put in the place of the timeout, for collectives.
+    /// A timeout for collectives, which a front end has put in the place of that in `limits`.
     own_timeout: Mutex<Option<Duration>>,
+    /// This is odd during a blocking call into a library.
     counter: AtomicU64,
     collective: AtomicU64,
     /// Twice the call's number, and one more once this rank has done its part.
@@ -28,8 +29,13 @@ pub(crate) struct Heartbeat {
 
 impl Heartbeat {
     pub fn new(limits: Limits) -> Self {
-        let [counter, collective, number] = Default::default();
-        Self { limits, own_timeout: Mutex::default(), counter, collective, number }
+        Self {
+            limits,
+            own_timeout: Mutex::default(),
+            counter: AtomicU64::new(0),
+            collective: AtomicU64::new(0),
+            number: AtomicU64::new(0),
+        }
     }
 
     /// Replaces the timeout of later collectives. `None` brings back that of the settings.
@@ -49,6 +55,7 @@ impl Heartbeat {
         self.number.store(2 * number, Relaxed);
     }
 
+    /// Notes that this rank has done its part in the call.
     #[inline]
     pub fn end(&self) {
         self.number.store(self.number.load(Relaxed) | 1, Relaxed);
@@ -64,7 +71,7 @@ impl Heartbeat {
         self.number.load(Relaxed) / 2
     }
 
-    /// That call, as errors begin.
+    /// The name and the number of that call, as errors begin.
     pub fn current(&self) -> String {
         let call = Call::from_header([self.collective.load(Relaxed), 0, 0]);
         name_call(call.collective, self.number())
@@ -74,7 +81,7 @@ impl Heartbeat {
         self.counter.load(Relaxed)
     }
 
-    /// Runs `call` under the watchdog. Not to be nested.
+    /// Runs `call`, which blocks in a library, under the watchdog. Such calls must not be nested.
     #[inline]
     pub fn blocking<T>(&self, call: impl FnOnce() -> T) -> T {
         let _timer = Timer::of(Phase::Network);

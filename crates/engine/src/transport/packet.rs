@@ -1,4 +1,4 @@
-//! What travels on the eager channel: an envelope, and a body.
+//! What travels on the packet channel: an envelope, and a body.
 
 use bytemuck::{Pod, Zeroable};
 

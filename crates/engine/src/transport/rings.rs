@@ -15,12 +15,12 @@ pub(crate) struct Rings {
 }
 
 impl Rings {
-    /// For the communicator that made the mesh.
+    /// The rings of the communicator that made the mesh.
     pub fn new(mesh: Arc<Mesh>, topology: Arc<Topology>) -> Self {
         Self { mesh, places: (0..topology.node_ranks().len()).collect(), topology }
     }
 
-    /// For the group of `members`, whose `topology` that is.
+    /// The rings of the group of `members`, whose `topology` that is.
     pub fn of_group(&self, members: &[usize], topology: Arc<Topology>) -> Self {
         let places =
             topology.node_ranks().iter().filter_map(|&rank| self.place(members[rank])).collect();
@@ -46,7 +46,7 @@ impl Rings {
         dead.map(|(&rank, _)| rank).collect()
     }
 
-    /// By local rank.
+    /// The mesh's number for each local rank.
     pub fn places(&self) -> &[usize] {
         &self.places
     }

@@ -7,8 +7,8 @@
 mod moves;
 mod reductions;
 
+use allcomm_engine::interpose::{Arrays, Disposition, Interposer, Signature};
 use allcomm_engine::raw::Collective;
-use allcomm_engine::raw::interpose::{Arrays, Disposition, Interposer, Signature};
 use allcomm_types::Result;
 
 use crate::blocks::Block;

@@ -1,6 +1,6 @@
 //! The collectives that only move data. Ranks may pass different types, so they are compared in bytes.
 
-use allcomm_engine::raw::interpose::{Arrays, MAX_EAGER, Part, Signature};
+use allcomm_engine::interpose::{Arrays, MAX_EAGER, Part, Signature};
 use allcomm_types::plan::Span;
 
 use super::{ON_HOST, Passed, Ranks, Takeover, valid};

@@ -1,6 +1,6 @@
 //! The reductions and scans. MPI makes all ranks pass one predefined type.
 
-use allcomm_engine::raw::interpose::{Arrays, Signature};
+use allcomm_engine::interpose::{Arrays, Signature};
 use allcomm_types::Result;
 use allcomm_types::plan::Span;
 

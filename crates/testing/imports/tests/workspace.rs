@@ -28,7 +28,18 @@ fn assert_layers(root: &str, layers: &[&str]) {
 
 #[test]
 fn no_layer_of_the_engine_imports_a_higher_one() {
-    let layers = ["sys", "model", "transport", "p2p", "progress", "backend", "engine", "raw"];
+    let layers = [
+        "sys",
+        "model",
+        "transport",
+        "p2p",
+        "progress",
+        "backend",
+        "engine",
+        "bootstrap",
+        "raw",
+        "interpose",
+    ];
     assert_layers("crates/engine/src/lib.rs", &layers);
 }
 

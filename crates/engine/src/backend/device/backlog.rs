@@ -13,7 +13,7 @@ use super::watchman;
 use crate::model::call::Mode;
 use crate::progress::member::Member;
 use crate::progress::team::Team;
-use crate::progress::waiter::{Awaited, Waiter};
+use crate::progress::waits::waiter::{Awaited, Waiter};
 
 /// A GPU that has failed writes no ticket, so a long wait asks the driver too, and NCCL.
 const POLLS_PER_ERROR_CHECK: u32 = 4096;

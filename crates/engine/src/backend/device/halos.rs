@@ -31,7 +31,7 @@ use crate::p2p::halos::Fields;
 use crate::p2p::lane::Header;
 use crate::progress::exchanges::Exchanges;
 use crate::progress::team::Team;
-use crate::sys::cleanup::FreedAside;
+use crate::sys::cleanup::FreedInBackground;
 
 /// How much of an exchange a call makes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,7 +58,7 @@ pub(crate) struct DeviceHalo {
     lanes: Arc<Exchanges>,
     element: Datatype,
     /// The second is for graphs, which may be launched while a started exchange has cells in the first.
-    mirrors: [Option<Arc<FreedAside<Mirror>>>; 2],
+    mirrors: [Option<Arc<FreedInBackground<Mirror>>>; 2],
     /// Its exchanges so far, by which kernels tell graphs apart.
     count: u32,
 }
@@ -73,7 +73,7 @@ impl DeviceHalo {
         &mut self,
         devices: &Devices,
         exchange: &Exchange,
-    ) -> Result<Arc<FreedAside<Mirror>>> {
+    ) -> Result<Arc<FreedInBackground<Mirror>>> {
         let kept = &mut self.mirrors[usize::from(exchange.capture.is_some())];
         let fields = exchange.fields.len();
         if let Some(mirror) = kept.as_ref().filter(|mirror| mirror.room >= fields) {
@@ -82,7 +82,7 @@ impl DeviceHalo {
         let mirror =
             Mirror::new(&devices.backlog.device, &self.lanes.edges, self.element.size(), fields)?;
         Ok(kept
-            .insert(FreedAside::new(
+            .insert(FreedInBackground::new(
                 mirror,
                 &devices.backlog.device,
                 &self.lanes.member.job.cleanup,
@@ -231,7 +231,7 @@ impl DeviceHalo {
 
 /// The methods need what [`DeviceHalo::run`] does.
 struct Cells<'a> {
-    mirror: &'a Arc<FreedAside<Mirror>>,
+    mirror: &'a Arc<FreedInBackground<Mirror>>,
     edges: &'a [Edge],
     exchange: &'a Exchange<'a>,
 }

@@ -36,7 +36,7 @@ use crate::model::config::DeviceRoute;
 use crate::model::outcome::Outcome;
 use crate::model::route::IPC_RANKS;
 use crate::progress::team::Team;
-use crate::progress::waiter::Awaited;
+use crate::progress::waits::waiter::Awaited;
 use crate::sys::exit::abort;
 
 const LEADER: usize = 0;

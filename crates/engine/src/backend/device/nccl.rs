@@ -18,7 +18,7 @@ use allcomm_types::{ElementType, Op, Reduction, Result};
 use super::nccl_handle::{NcclHandle, call};
 use crate::backend::pairwise::{self, Wire};
 use crate::model::outcome::Outcome;
-use crate::progress::link::Link;
+use crate::progress::link::SharedLink;
 use crate::progress::team::Team;
 use crate::sys::cleanup::Cleanup;
 use crate::sys::exit::abort_on_panic;
@@ -37,7 +37,7 @@ const LONGEST_CLOSE: Duration = Duration::from_secs(30);
 pub(super) struct Nccl {
     pub handle: Arc<NcclHandle>,
     cleanup: Arc<Cleanup>,
-    link: Arc<Link>,
+    link: SharedLink,
     device: Device,
     reproducible: bool,
     scratch_size: usize,
@@ -55,7 +55,7 @@ impl Nccl {
         Ok(handle.zip(place).map(|(handle, (_, size))| Self {
             handle: Arc::new(handle),
             cleanup: team.member.job.cleanup.clone(),
-            link: team.member.link.clone(),
+            link: team.member.shared_link.clone(),
             device: device.clone(),
             reproducible: settings.reproducible,
             scratch_size: pairwise::scratch_size(settings.chunk_size.unwrap_or(CHUNK), size),
@@ -194,7 +194,7 @@ impl Drop for Nccl {
         let handle = self.handle.clone();
         let link = self.link.clone();
         self.cleanup.in_background(move || {
-            if link.control().failure().is_none() {
+            if allcomm_types::lock(&link).failure().is_none() {
                 handle.note_orderly();
             }
             for _ in (0..GRAPHS_GO).take_while(|_| handle.has_graphs()) {

@@ -55,7 +55,7 @@ impl Peer {
         let size = team.comm().size();
         let chunk = team.member.settings.chunk_size;
         let outbox = scratch_size(chunk.unwrap_or(OUTBOXES), size) / size;
-        let is_in_place = share_gpu && team.comm().fabric().is_some();
+        let is_in_place = share_gpu && team.comm().ranks_are_threads();
         let half = if is_in_place { 0 } else { scratch_size(chunk.unwrap_or(HALF), size) };
         let peers = (Vec::from_iter(0..size), share_gpu);
         let slabs = Arc::new(Slabs::set_up(team, device, peers, 2 * (size * outbox + half))?);

@@ -13,9 +13,9 @@ use allcomm_types::{Error, ErrorKind, Result};
 
 use super::affinity::leave_lone_cpu;
 use super::watch::{OVER, READY, Watch};
-use crate::progress::clock::Clock;
-use crate::progress::job::Job;
+use crate::progress::job::leave_progress_to_others;
 use crate::progress::member::Member;
+use crate::progress::waits::clock::Clock;
 
 /// It is run once, and told whether it may, or else why not. What it holds is dropped only once the stream can go on.
 type Task = Box<dyn FnMut(Result<()>) -> Result<()> + Send>;
@@ -33,7 +33,7 @@ impl Proxy {
         let (tasks, queue) = mpsc::channel::<(u32, Task)>();
         let proxy = Self { device: device.clone(), tasks, watch: watch.clone() };
         member.job.cleanup.spawn("allcomm-proxy", move || {
-            Job::leave_progress_to_others();
+            leave_progress_to_others();
             leave_lone_cpu();
             for (number, mut task) in queue {
                 let mut clock = Clock::default();

@@ -17,7 +17,7 @@ use allcomm_types::Result;
 use super::backlog::Turn;
 use crate::backend::segments::share_among_all_threads;
 use crate::progress::team::Team;
-use crate::progress::waiter::Awaited;
+use crate::progress::waits::waiter::Awaited;
 
 /// Between two looks for a peer that has failed outside a collective, which a waiter doesn't notice.
 const POLLS: u32 = 4096;
@@ -109,7 +109,7 @@ impl Rendezvous {
             let ours = rows[rank].counts[peer].load(Relaxed);
             waiter.until(Awaited::Relay(peer), || {
                 polls = polls.wrapping_add(1);
-                let failure = || team.member.link.control().failure().cloned();
+                let failure = || team.member.link().failure().cloned();
                 let failure = polls.is_multiple_of(POLLS).then(failure).flatten();
                 match has_reached(rows[peer].counts[rank].load(Acquire), ours) {
                     true => Ok(true),

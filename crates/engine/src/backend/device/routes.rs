@@ -27,7 +27,7 @@ use crate::model::outcome::{Outcome, Stop};
 use crate::model::route::{self, Choice, DeviceFacts, Route};
 use crate::progress::member::Member;
 use crate::progress::team::Team;
-use crate::progress::waiter::Awaited;
+use crate::progress::waits::waiter::Awaited;
 use crate::sys::output::{warn, warn_once};
 
 #[derive(Debug)]
@@ -78,7 +78,7 @@ impl Devices {
             gpus,
             fullest: groups.node_sizes().max().unwrap_or(1),
             nodes: member.topology.nodes(),
-            are_threads: comm.fabric().is_some(),
+            are_threads: comm.ranks_are_threads(),
             reproducible: member.settings.reproducible,
             failures: Vec::new(),
             has_nccl: false,

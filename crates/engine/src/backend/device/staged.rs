@@ -20,11 +20,11 @@ use crate::model::call::Call;
 use crate::model::history::History;
 use crate::model::outcome::{Outcome, Stop};
 use crate::model::route::Route;
+use crate::progress::leaving::notice::Notice;
 use crate::progress::member::Member;
-use crate::progress::notice::Notice;
 use crate::progress::team::Team;
-use crate::progress::waiter::Waiter;
-use crate::sys::cleanup::FreedAside;
+use crate::progress::waits::waiter::Waiter;
+use crate::sys::cleanup::FreedInBackground;
 
 /// The ring is shared where host arrays go through shared memory and every rank can pin it.
 pub(super) fn set_up(team: Team, host: &Host, device: &Device) -> Outcome<Stager> {
@@ -67,7 +67,7 @@ impl HostCollectives for Rounds<'_, '_> {
 /// The ring and the duplicate of enqueued calls.
 #[derive(Debug)]
 pub(super) struct Background {
-    pub ring: Arc<FreedAside<Ring>>,
+    pub ring: Arc<FreedInBackground<Ring>>,
     duplicate: Mutex<Duplicate>,
 }
 
@@ -90,12 +90,12 @@ impl Background {
         let ring = team.confirm(Ring::private(device, Ring::slot_size(all.len(), false, chunk)))?;
         let comm = team.comm().split(&all, team.history.number())?.expect("it is a member");
         let member = team.member.of_group(comm, &all);
-        member.job.adopt(&member.link);
+        member.job.adopt(&member.shared_link);
         let mut duplicate =
             Duplicate { host: Host::new(member.comm()), member, history: History::new() };
         duplicate.host =
             Host::set_up(Team { member: &duplicate.member, history: &duplicate.history })?;
-        let ring = FreedAside::new(ring, device, &team.member.job.cleanup);
+        let ring = FreedInBackground::new(ring, device, &team.member.job.cleanup);
         Ok(Some(Arc::new(Self { ring, duplicate: Mutex::new(duplicate) })))
     }
 }
@@ -124,7 +124,7 @@ impl Drop for Duplicate {
         let misses = self.history.number() + 1;
         member.leave(Notice { misses, cause, orderly: true, waited: Default::default() });
         let host = std::mem::replace(&mut self.host, Host::new(member.comm()));
-        member.job.close(member.link.clone(), Box::new(host));
+        member.job.close(member.shared_link.clone(), Box::new(host));
     }
 }
 

@@ -24,9 +24,11 @@ use super::lease::{self, Lease};
 use super::nccl_handle::NcclHandle;
 use super::signals::Signals;
 use super::slabs::Slabs;
-use crate::progress::clock::Clock;
-use crate::progress::link::Guard;
+use crate::model::outcome::Severity;
+use crate::progress::leaving::peers::Waiting;
+use crate::progress::link::Link;
 use crate::progress::member::Member;
+use crate::progress::waits::clock::Clock;
 use crate::sys::output::warn;
 
 /// How long a rank that has seen a peer give up waits for its notice, which says why.
@@ -175,11 +177,11 @@ impl Watch {
     fn listen(&self) -> Result<()> {
         let Some(lease) = self.lease.get() else { return Ok(()) };
         let began = Instant::now();
-        let mut control = self.member.link.control();
+        let mut link = self.member.link();
         for _ in 0..POLLS_TO_HEAR {
-            control.poll(false)?;
+            link.poll(Waiting::Not)?;
         }
-        if let Some(cause) = control.failure() {
+        if let Some(cause) = link.failure() {
             return Err(cause.clone());
         }
         lease.renew(began);
@@ -198,7 +200,7 @@ impl Watch {
         Ok(())
     }
 
-    /// Fails, and ends the communicator, if some work has failed. The caller doesn't hold the link's control.
+    /// Fails, and ends the communicator, if some work has failed. The caller doesn't hold the link's lock.
     #[inline]
     pub fn check(&self) -> Result<()> {
         if let Some(failure) = self.failure.get() {
@@ -224,11 +226,10 @@ impl Watch {
 
     /// Reading packets may move device messages, so it is left to the watchdog, for the next time.
     pub(super) fn peers_failure(&self) -> Option<Error> {
-        let Member { job, link, .. } = &*self.member;
-        let mut control = link.try_control()?;
-        job.register(link, &mut control);
-        job.alarm.ring();
-        control.failure().cloned()
+        let mut link = self.member.try_link()?;
+        self.member.keep_polling(&mut link);
+        self.member.job.alarm.ring();
+        link.failure().cloned()
     }
 
     #[cold]
@@ -268,8 +269,8 @@ impl Watch {
             nccl.condemn();
         }
         // The others should hear the cause before a consequence. But a thread that has the lock may be waiting in the driver.
-        if let Some(mut control) = self.member.link.try_control() {
-            self.tell_peers(&mut control, cause);
+        if let Some(mut link) = self.member.try_link() {
+            self.tell_peers(&mut link, cause);
         }
         if let Some(slabs) = self.slabs.get() {
             slabs.signals.announce_failure(self.member.comm().rank);
@@ -288,12 +289,12 @@ impl Watch {
             other.fail_behind(cause);
         }
         if !self.has_told_peers.load(Acquire) {
-            self.tell_peers(&mut self.member.link.control(), cause);
+            self.tell_peers(&mut self.member.link(), cause);
         }
     }
 
-    fn tell_peers(&self, control: &mut Guard, cause: &Error) {
-        self.member.give_up(control, cause);
+    fn tell_peers(&self, link: &mut Link, cause: &Error) {
+        self.member.give_up(link, cause);
         self.has_told_peers.store(true, SeqCst);
     }
 
@@ -397,9 +398,9 @@ impl Watch {
         self.retire();
         let Some(failure) = self.failure.get() else { return };
         // The job fails if the link has given up and the program was never told, which a read may have done.
-        self.member.give_up(&mut self.member.link.control(), &failure.error);
-        if failure.is_heard.load(Relaxed) && !self.member.has_told() {
-            self.member.tell(&failure.error, false);
+        self.member.give_up(&mut self.member.link(), &failure.error);
+        if failure.is_heard.load(Relaxed) && !self.member.is_failure_reported() {
+            self.member.note_reported(&failure.error, Severity::Broken);
         }
     }
 }

@@ -10,19 +10,16 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use allcomm_device::driver::has_reached;
-use allcomm_types::{Error, ErrorKind, Result};
+use allcomm_types::{Error, Result};
 
 use super::signals::{Signals, members};
 use super::watch::{OVER, READY, Watch};
 use crate::model::mismatch::RankList;
-use crate::progress::deadline::Deadline;
+use crate::progress::waits::blame::{Blame, Stalled};
+use crate::progress::waits::deadline::Deadline;
 use crate::sys::exit::abort_on_panic;
-use crate::sys::output::warn;
 
 const TICK: Duration = Duration::from_millis(100);
-
-/// How long work that stands still is given once a rank has failed, in case it doesn't need that rank.
-const ABANDONED: Duration = Duration::from_secs(1);
 
 /// What the proxy, or a call that waits for the work, is given to report the deadline itself, which it does in more detail.
 const HEAD_START: Duration = Duration::from_secs(3);
@@ -72,7 +69,6 @@ struct Stall {
     /// Where it stands.
     place: (u32, u32),
     waited: Duration,
-    abandoned: Duration,
     deadline: Deadline,
 }
 
@@ -93,22 +89,22 @@ impl Watchman {
         let done = watch.done();
         let made = Instant::now();
         for _ in 0..LOCK_TRIES {
-            let Some(mut control) = member.link.try_control() else {
+            let Some(mut link) = member.try_link() else {
                 thread::sleep(Duration::from_millis(1));
                 continue;
             };
-            if let Some(cause) = control.failure() {
+            if let Some(cause) = link.failure() {
                 return Err(cause.clone());
             }
             // Reading packets may move device messages, so it is left to the watchdog.
-            member.job.register(&member.link, &mut control);
-            let polls = control.whole_polls();
+            member.keep_polling(&mut link);
+            let polls = link.whole_polls();
             // The same polls will answer both, so the later request is the one to keep.
             self.requests.retain(|request| request.polls != polls);
             self.requests.push_back(Request { made, done, polls });
             // Only the count shows that the packets were read, since the watchdog may be stuck in the driver.
             while let Some(request) = self.requests.front()
-                && (control.is_shut() || polls - request.polls >= POLLS_TO_HEAR)
+                && (link.is_shut() || polls - request.polls >= POLLS_TO_HEAR)
             {
                 lease.renew(request.made);
                 watch.confirm_up_to(request.done);
@@ -134,46 +130,34 @@ impl Stall {
         }
         nccl.map_or(Ok(()), |nccl| nccl.health())?;
         if let Some(cause) = watch.peers_failure() {
-            self.abandoned += TICK;
-            return if self.abandoned < ABANDONED { Ok(()) } else { Err(cause) };
+            return if self.deadline.has_outlasted_failure(TICK) { Err(cause) } else { Ok(()) };
         }
         // A stream that is busy with the program's own work is the other ranks' to time.
         if awaited == 0 && nccl.is_none() && !awaits_proxy {
             return Ok(());
         }
         self.waited += TICK;
-        let limits = watch.member.settings.limits;
+        let mut limits = watch.member.settings.limits;
+        // A kernel keeps its own deadline, and knows its call.
+        if awaited != 0 && slabs.is_some_and(|slabs| matches!(slabs.signals, Signals::Kernels(_))) {
+            limits.warn_after =
+                limits.warn_after.filter(|&after| limits.timeout.is_none_or(|end| after < end));
+            limits.timeout = None;
+        }
         let is_timed = watch.is_timed.load(Relaxed) || awaits_proxy;
         let waited = self.waited.saturating_sub(if is_timed { HEAD_START } else { Duration::ZERO });
-        let Some(overdue) = self.deadline.check(limits, waited, None)? else {
-            return Ok(());
-        };
-        let limit = overdue.limit;
-        let absent: Vec<_> = match slabs {
-            Some(slabs) => members(awaited).map(|peer| slabs.ranks[peer]).collect(),
-            None => Vec::new(),
-        };
-        let whom = if absent.is_empty() {
-            "the other ranks".into()
-        } else {
-            RankList(&absent).to_string()
-        };
-        match slabs.map(|slabs| &slabs.signals) {
-            _ if !overdue.is_final && is_timed => Ok(()),
-            _ if !overdue.is_final => {
-                let rank = watch.member.comm().rank;
-                warn(&format!("rank {rank}: enqueued work has waited {limit:?} for {whom}"));
-                Ok(())
-            }
-            // A kernel keeps its own deadline, and knows its call.
-            Some(Signals::Kernels(_)) if awaited != 0 => Ok(()),
-            _ => Err(Error::new(
-                ErrorKind::Timeout,
-                format!(
-                    "enqueued work gave up after {limit:?} (ALLCOMM_TIMEOUT) of waiting for {whom}"
-                ),
-            )
-            .blaming(absent)),
-        }
+        self.deadline.enforce(limits, waited, None, |_| {
+            let absent: Vec<_> = match slabs {
+                Some(slabs) => members(awaited).map(|peer| slabs.ranks[peer]).collect(),
+                None => Vec::new(),
+            };
+            let whom = if absent.is_empty() {
+                "the other ranks".into()
+            } else {
+                RankList(&absent).to_string()
+            };
+            let stalled = Stalled::Stream { rank: watch.member.comm().rank };
+            Blame { ranks: absent, should_warn: !is_timed, ..Blame::new(stalled, whom) }
+        })
     }
 }

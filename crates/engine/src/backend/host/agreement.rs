@@ -16,7 +16,7 @@ use super::butterfly::{self, Round};
 use super::envelopes::Envelopes;
 use super::payloads::{Merge, Payloads};
 use crate::model::topology::Topology;
-use crate::progress::waiter::Waiter;
+use crate::progress::waits::waiter::Waiter;
 use crate::transport::comm::Comm;
 
 #[derive(Debug)]

@@ -16,10 +16,11 @@ use crate::model::mismatch::{compare, unlike_calls};
 use crate::model::outcome::Stop;
 use crate::model::route::Route;
 use crate::progress::team::Team;
-use crate::progress::waiter::{Awaited, Waiter};
+use crate::progress::waits::waiter::{Awaited, Waiter};
 use crate::sys::exit::or_abort;
 use crate::sys::output::warn_once;
-use crate::transport::comm::{Transfer, tags};
+use crate::transport::comm::tags;
+use crate::transport::interface::Transfer;
 
 /// The longest block that is sent eagerly. A longer one gains more from being cut into rounds, or copied only once.
 pub const MAX_EAGER: usize = 64 << 10;

@@ -8,8 +8,9 @@ use allcomm_shm::{Header, Verdict};
 use allcomm_types::Result;
 
 use super::payloads::PIGGYBACK;
-use crate::progress::waiter::Waiter;
-use crate::transport::comm::{Comm, InFlight, tags};
+use crate::progress::waits::waiter::Waiter;
+use crate::transport::comm::{Comm, tags};
+use crate::transport::in_flight::InFlight;
 
 /// The codes below this are places in the table.
 const KNOWN: u8 = 32;

@@ -15,7 +15,7 @@ use super::payloads::Payloads;
 use super::two_level::TwoLevel;
 use crate::model::stages::{self, Layout};
 use crate::model::topology::Topology;
-use crate::progress::waiter::Waiter;
+use crate::progress::waits::waiter::Waiter;
 use crate::transport::comm::Comm;
 
 #[derive(Debug)]

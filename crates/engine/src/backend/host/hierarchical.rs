@@ -16,8 +16,8 @@ use crate::model::route::Route;
 use crate::model::settings::Settings;
 use crate::model::stages;
 use crate::model::topology::Topology;
-use crate::progress::spares::NodeMemory;
-use crate::progress::waiter::Waiter;
+use crate::progress::job::spares::NodeMemory;
+use crate::progress::waits::waiter::Waiter;
 
 #[derive(Debug)]
 pub(super) struct Hierarchical {

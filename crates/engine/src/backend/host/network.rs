@@ -14,11 +14,10 @@ use super::butterfly;
 use crate::backend::pairwise::{self, Wire};
 use crate::model::settings::Settings;
 use crate::model::stages::{WORTH_A_TRANSFER, folds_in_pairs};
-use crate::progress::waiter::{Awaited, Waiter};
+use crate::progress::waits::waiter::{Awaited, Waiter};
 use crate::sys::exit::or_abort;
-use crate::transport::comm::{Transfer, tags};
-#[cfg(feature = "mpi")]
-use crate::transport::mpi::collectives::{self, Scratch};
+use crate::transport::comm::tags;
+use crate::transport::interface::{StandIn, Transfer};
 
 /// Reductions run this many bytes at a time, few enough to stay in the cache.
 const CHUNK: usize = 4 << 20;
@@ -57,18 +56,17 @@ impl Network {
     ///
     /// # Safety
     /// `plan` is valid, and all ranks pass matching ones.
-    #[cfg_attr(not(feature = "mpi"), expect(unused_variables))]
     pub unsafe fn run_in_mpi(&mut self, plan: &Plan, waiter: &Waiter) -> Option<Result<()>> {
-        #[cfg(feature = "mpi")]
-        if let (comm, Some(port)) = (waiter.member().comm(), waiter.member().comm().port()) {
-            let len = pairwise::scratch_size(self.chunk, plan.size);
-            let scratch = Scratch { address: self.scratch.as_mut_ptr().cast(), len };
-            // SAFETY: the caller's promise.
-            return comm.heartbeat.blocking(|| unsafe {
-                collectives::run(port.native(), plan, scratch, self.reproducible)
-            });
+        let comm = waiter.member().comm();
+        if !comm.capabilities.has_collectives {
+            return None;
         }
-        None
+        let len = pairwise::scratch_size(self.chunk, plan.size);
+        let stand_in = StandIn { address: self.scratch.as_mut_ptr().cast(), len };
+        // SAFETY: the caller's plan is valid and matches the others', and the scratch memory has room for any `scratch_size`.
+        comm.heartbeat.blocking(|| unsafe {
+            comm.transport.run_collective(plan, stand_in, self.reproducible)
+        })
     }
 
     /// Transfers between `ranks`, or else between all of the communicator's. An average divides by `size`.
@@ -288,13 +286,14 @@ impl Wire for Transfers<'_, '_> {
 
     /// MPI holds the caller's memory, so its transfers can't fail. Others are withdrawn.
     fn flush(&mut self) -> Result<()> {
-        self.pending.drain(..).try_for_each(|(mut transfer, peer)| match &mut transfer {
-            #[cfg(feature = "mpi")]
-            Transfer::Mpi(request) => {
-                or_abort(self.waiter.member().comm().heartbeat.blocking(|| request.wait()).map(Ok))
+        for (mut transfer, peer) in self.pending.drain(..) {
+            if transfer.withdraws_on_drop() {
+                self.waiter.until(Awaited::Relay(peer), || transfer.test())?;
+            } else {
+                or_abort(self.waiter.member().comm().heartbeat.blocking(|| transfer.wait()));
             }
-            _ => self.waiter.until(Awaited::Relay(peer), || transfer.test()),
-        })
+        }
+        Ok(())
     }
 
     unsafe fn copy(&mut self, src: *const u8, dst: *mut u8, bytes: usize) -> Result<()> {

@@ -17,7 +17,7 @@ use super::butterfly::{self, Party, RADIX};
 use super::envelopes::Envelopes;
 use super::payloads::{Merge, Payloads, Piece};
 use crate::model::topology::Topology;
-use crate::progress::waiter::Waiter;
+use crate::progress::waits::waiter::Waiter;
 
 /// A step among more ranks than this takes about as long as a message on a fast network.
 const MOST_RANKS: usize = 32;

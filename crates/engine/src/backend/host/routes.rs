@@ -13,10 +13,10 @@ use crate::model::mismatch::unlike_calls;
 use crate::model::outcome::{Outcome, Stop};
 use crate::model::route::{self, Choice, HostFacts, Route};
 use crate::model::stages::AREA;
+use crate::progress::job::spares::NodeMemory;
 use crate::progress::member::Member;
-use crate::progress::spares::NodeMemory;
 use crate::progress::team::Team;
-use crate::progress::waiter::Waiter;
+use crate::progress::waits::waiter::Waiter;
 use crate::sys::output::warn_once;
 use crate::transport::comm::Comm;
 
@@ -81,7 +81,7 @@ impl Host {
             None => HostBackend::Flat(Flat::new(comm, Some(network()?))),
         };
         // Only MPI has anything to gain from leaving the comparison out.
-        let checks = settings.check || choice.route == Route::Shm || comm.fabric().is_some();
+        let checks = settings.check || choice.route == Route::Shm || comm.ranks_are_threads();
         Ok(Self { choice: Some(choice), checks, insists: false, backend })
     }
 
@@ -155,8 +155,9 @@ impl Host {
 }
 
 /// What a spare node must have in common with the one that `member` needs.
-fn node_key(Member { link, topology, settings, .. }: &Member) -> u64 {
-    let ranks = topology.node_ranks().iter().map(|&rank| link.comm.world_ranks[rank]);
+fn node_key(member: &Member) -> u64 {
+    let Member { topology, settings, .. } = member;
+    let ranks = topology.node_ranks().iter().map(|&rank| member.comm().world_ranks[rank]);
     digest((Vec::from_iter(ranks), settings.chunk_size, topology.nodes() > 1))
 }
 

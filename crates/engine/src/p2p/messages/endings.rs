@@ -16,7 +16,6 @@ use crate::p2p::outgoing::Outgoing;
 use crate::p2p::unexpected::Unexpected;
 use crate::p2p::wire::{self, OFFERS_BUFFER, REPLY, Reply};
 use crate::sys::cleanup::Orphan;
-use crate::transport::comm::Transfer;
 use crate::transport::packet::Packet;
 
 /// In a close notice, the count of arrivals that no sender can have passed.
@@ -174,7 +173,7 @@ impl Messages {
     pub fn try_cancel(&mut self, slot: Slot, error: &Error) -> bool {
         let entry = &mut self.entries[slot];
         let Some((_, stage, _)) = entry.stand.parts() else { return true };
-        if stage.is_none() && !entry.pending.iter().all(Transfer::withdraws_on_drop) {
+        if stage.is_none() && !entry.pending.iter().all(|transfer| transfer.withdraws_on_drop()) {
             return false;
         }
         entry.pending.clear();

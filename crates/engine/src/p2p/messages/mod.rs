@@ -24,7 +24,7 @@ use crate::model::settings::Settings;
 use crate::model::stats::Traffic;
 use crate::sys::cleanup::Cleanup;
 use crate::sys::losses::Losses;
-use crate::transport::channel::Outbox;
+use crate::transport::channel::{Flush, Outbox};
 use crate::transport::packet::{Envelope, Packet};
 
 /// The bytes in a piece: long enough that its microseconds of overhead don't show, and short enough
@@ -77,7 +77,7 @@ impl Messages {
         losses: Arc<Losses>,
     ) -> Self {
         Self {
-            tally: outbox.comm.switch().map(|_| Tally::default()),
+            tally: (!outbox.comm.capabilities.ranks_end_together).then(Tally::default),
             outbox,
             halos: Halos::default(),
             traffic: Traffic::default(),
@@ -325,7 +325,7 @@ impl Messages {
     #[inline]
     pub fn advance(&mut self) -> Result<()> {
         let held = self.outbox.held();
-        self.outbox.flush(self.has_left)?;
+        self.outbox.flush(if self.has_left { Flush::All } else { Flush::Oldest })?;
         self.activity += u64::from(self.outbox.held() < held);
         self.halos.advance(&self.outbox.comm, &mut self.activity);
         while let Some(slot) = self.posted.first_of_any_rank()

@@ -12,6 +12,7 @@ use mpi::ffi;
 
 use super::handle::Handle;
 use super::status::call;
+use crate::transport::interface::StandIn;
 
 /// From blocks of this many bytes, a pairwise reduce-scatter beats MPI's reduce followed by a scatter.
 const PAIRWISE_SCATTER: usize = 8 << 10;
@@ -19,81 +20,95 @@ const PAIRWISE_SCATTER: usize = 8 << 10;
 /// Up to this many bytes, a pass over the result to give it our NaNs costs next to nothing.
 const CANONICAL: usize = 64 << 10;
 
-/// Memory that stands in for one buffer of a call in place.
-#[derive(Clone, Copy)]
-pub(crate) struct Scratch {
-    pub address: *mut u8,
-    /// The same on all ranks.
-    pub len: usize,
-}
+/// A reduction is cut into windows of whole cache lines, which never split an element.
+const CACHE_LINE: usize = 64;
 
 /// Runs `plan`, or returns `None` on all ranks if it is not for MPI.
 ///
 /// # Safety
-/// `plan` is valid and has `comm`'s rank and size, and all ranks pass matching ones.
-pub(crate) unsafe fn run(
+/// `plan` is valid and has `comm`'s rank and size, all ranks pass matching plans, and `stand_in` can be written.
+pub(super) unsafe fn run(
     comm: Handle,
     plan: &Plan,
-    scratch: Scratch,
+    stand_in: StandIn,
     reproducible: bool,
 ) -> Option<Result<()>> {
-    let pattern = plan.pattern;
-    let whole = plan.block.saturating_mul(plan.size);
-    let is_broadcast = pattern.from != Ranks::All && !pattern.personal;
-    let stood_in = if pattern.personal && pattern.from == Ranks::All { whole } else { plan.block };
-    let fits = whole <= i32::MAX as usize && (is_broadcast || stood_in <= scratch.len);
-    // SAFETY: the caller's promise, and what stands in fits the scratch memory.
-    unsafe {
-        match pattern.fold {
-            _ if plan.block == 0 => Some(call!(PMPI_Barrier(comm.0))),
-            _ if plan.varying.is_some() => None,
-            None => fits.then(|| relay(comm.0, plan, scratch.address)),
-            Some(reduction) => {
-                let suits = if pattern.personal {
-                    fits && plan.block < PAIRWISE_SCATTER
-                } else {
-                    pattern.to != Ranks::All
-                };
-                Some(
-                    Native::of(reduction)
-                        .filter(|_| suits && !reproducible)?
-                        .reduce(comm.0, plan, scratch),
-                )
-            }
-        }
+    if plan.block == 0 {
+        // SAFETY: the communicator is live.
+        return Some(unsafe { call!(PMPI_Barrier(comm.0)) });
     }
+    if plan.varying.is_some() {
+        return None;
+    }
+    let Some(reduction) = plan.pattern.fold else {
+        if !fits(plan, stand_in) {
+            return None;
+        }
+        // SAFETY: the caller's plan is valid and only moves bytes, and it has just been found to fit.
+        return Some(unsafe { relay(comm.0, plan, stand_in) });
+    };
+    let is_short_reduce_scatter =
+        plan.pattern.personal && plan.block < PAIRWISE_SCATTER && fits(plan, stand_in);
+    let is_reduce = !plan.pattern.personal && plan.pattern.to != Ranks::All;
+    if reproducible || !(is_short_reduce_scatter || is_reduce) {
+        return None;
+    }
+    let native = Native::of(reduction)?;
+    // SAFETY: the caller's plan is valid, and it is a reduce, or a reduce-scatter that fits.
+    Some(unsafe { native.reduce(comm.0, plan, stand_in) })
 }
 
+/// Whether the plan's bytes can be counted in an `int`, and the buffer that a call in place replaces fits `stand_in`.
+fn fits(plan: &Plan, stand_in: StandIn) -> bool {
+    let pattern = plan.pattern;
+    let whole = plan.block.saturating_mul(plan.size);
+    let replaced = match (pattern.from, pattern.personal) {
+        (Ranks::Only(_), false) => 0,
+        (Ranks::All, true) => whole,
+        _ => plan.block,
+    };
+    whole <= i32::MAX as usize && replaced <= stand_in.len
+}
+
+/// Runs a broadcast, a scatter, a gather, an all-gather or an all-to-all.
+///
 /// # Safety
-/// As for [`run`], with a plan that only moves bytes, few enough for an `int`.
-unsafe fn relay(comm: ffi::MPI_Comm, plan: &Plan, scratch: *mut u8) -> Result<()> {
+/// As for [`run`], with a plan that only moves bytes and that [`fits`].
+unsafe fn relay(comm: ffi::MPI_Comm, plan: &Plan, stand_in: StandIn) -> Result<()> {
+    let pattern = plan.pattern;
     let mut src = plan.src.cast::<c_void>();
     let mut dst = plan.dst.cast::<c_void>();
-    // SAFETY: the caller's promise, and the constant is never written.
+    if plan.in_place() && pattern.from == Ranks::All {
+        let outgoing = plan.outgoing_blocks() * plan.block;
+        // SAFETY: a valid plan's source has its outgoing blocks, and they fit the stand-in.
+        unsafe { copy(plan.src, stand_in.address, outgoing, Stores::Cached) };
+        src = stand_in.address.cast();
+    } else if plan.in_place() && pattern.personal {
+        dst = stand_in.address.cast();
+    }
+    let count = plan.block as i32;
+    // SAFETY: a valid plan's buffers have the blocks that these calls read and write, and no longer overlap.
     unsafe {
-        let n = plan.block as i32;
         let byte = ffi::RSMPI_UINT8_T;
-        if plan.in_place() && plan.pattern.from == Ranks::All {
-            copy(plan.src, scratch, plan.outgoing_blocks() * plan.block, Stores::Cached);
-            src = scratch.cast();
-        } else if plan.in_place() && plan.pattern.personal {
-            dst = scratch.cast();
-        }
-        match (plan.pattern.from, plan.pattern.to, plan.pattern.personal) {
-            (Ranks::Only(root), _, false) => {
+        match (pattern.from, pattern.to) {
+            (Ranks::Only(root), _) if pattern.personal => {
+                call!(PMPI_Scatter(src, count, byte, dst, count, byte, root as i32, comm))
+            }
+            (Ranks::Only(root), _) => {
                 if plan.sends() {
                     copy(plan.src, plan.dst, plan.block, Stores::Cached);
                 }
-                call!(PMPI_Bcast(dst, n, byte, root as i32, comm))
+                call!(PMPI_Bcast(dst, count, byte, root as i32, comm))
             }
-            (Ranks::Only(root), _, true) => {
-                call!(PMPI_Scatter(src, n, byte, dst, n, byte, root as i32, comm))
+            (Ranks::All, Ranks::Only(root)) => {
+                call!(PMPI_Gather(src, count, byte, dst, count, byte, root as i32, comm))
             }
-            (_, Ranks::Only(root), _) => {
-                call!(PMPI_Gather(src, n, byte, dst, n, byte, root as i32, comm))
+            (Ranks::All, Ranks::All) if pattern.personal => {
+                call!(PMPI_Alltoall(src, count, byte, dst, count, byte, comm))
             }
-            (.., false) => call!(PMPI_Allgather(src, n, byte, dst, n, byte, comm)),
-            (.., true) => call!(PMPI_Alltoall(src, n, byte, dst, n, byte, comm)),
+            (Ranks::All, Ranks::All) => {
+                call!(PMPI_Allgather(src, count, byte, dst, count, byte, comm))
+            }
         }
     }
 }
@@ -103,12 +118,15 @@ unsafe fn relay(comm: ffi::MPI_Comm, plan: &Plan, scratch: *mut u8) -> Result<()
 struct Native {
     reduction: Reduction,
     datatype: ffi::MPI_Datatype,
+    /// The bytes in one element of `datatype`.
     size: usize,
     op: ffi::MPI_Op,
 }
 
 impl Native {
-    /// Left out: 8- and 16-bit sums and products (Open MPI saturates them), unsigned minima and
+    /// MPI's form of a `reduction`, if it has a right one.
+    ///
+    /// That leaves out 8- and 16-bit sums and products (Open MPI saturates them), unsigned minima and
     /// maxima (wrong with the top bit set), those of floats (NaN and -0 depend on the position),
     /// half precision, and complex products (C treats infinities differently).
     fn of(reduction: Reduction) -> Option<Self> {
@@ -140,47 +158,43 @@ impl Native {
         Some(Self { reduction, datatype, size, op })
     }
 
+    /// Runs a reduce or a reduce-scatter.
+    ///
     /// # Safety
-    /// As for [`run`], with a reduce, or a reduce-scatter whose source fits the scratch memory.
-    unsafe fn reduce(self, comm: ffi::MPI_Comm, plan: &Plan, scratch: Scratch) -> Result<()> {
+    /// As for [`run`], with a reduce, or a reduce-scatter that [`fits`].
+    unsafe fn reduce(self, comm: ffi::MPI_Comm, plan: &Plan, stand_in: StandIn) -> Result<()> {
         let Self { reduction, datatype, size, op } = self;
         // Open MPI allocates a temporary as large as the call, and a large one falls out of the cache.
-        for window in
-            plan.windows(if plan.pattern.personal { plan.block } else { scratch.len / 64 * 64 })
-        {
+        let longest_window =
+            if plan.pattern.personal { plan.block } else { stand_in.len / CACHE_LINE * CACHE_LINE };
+        for window in plan.windows(longest_window) {
             let dst = if plan.receives() { plan.dst_at(window) } else { std::ptr::null_mut() };
             let mut src = plan.src_at(window);
-            let n = (window.len / size) as i32;
-            // SAFETY: the caller's promise; the window lies in both buffers, and fits the scratch memory.
+            if plan.in_place() {
+                let outgoing = plan.outgoing_blocks() * window.len;
+                // SAFETY: the window lies in the source, and was cut to fit the stand-in.
+                unsafe { copy(src, stand_in.address, outgoing, Stores::Cached) };
+                src = stand_in.address;
+            }
+            let count = (window.len / size) as i32;
+            // SAFETY: the window lies in both buffers of a valid plan, which no longer overlap.
             unsafe {
-                if plan.in_place() {
-                    copy(src, scratch.address, plan.outgoing_blocks() * window.len, Stores::Cached);
-                    src = scratch.address;
-                }
+                let from = src.cast();
+                let to = dst.cast();
                 match plan.pattern.to {
-                    Ranks::All => call!(PMPI_Reduce_scatter_block(
-                        src.cast(),
-                        dst.cast(),
-                        n,
-                        datatype,
-                        op,
-                        comm
-                    )),
-                    Ranks::Only(root) => call!(PMPI_Reduce(
-                        src.cast(),
-                        dst.cast(),
-                        n,
-                        datatype,
-                        op,
-                        root as i32,
-                        comm
-                    )),
-                }?;
-                // A fold of the result alone divides an average, and makes NaNs canonical.
-                let is_short_float = window.len <= CANONICAL && !reduction.element().is_integer();
-                if plan.receives() && (is_short_float || reduction.op() == Op::Avg) {
-                    fold(reduction, plan.size, &[dst], dst, window.len, Stores::Cached);
+                    Ranks::All => {
+                        call!(PMPI_Reduce_scatter_block(from, to, count, datatype, op, comm))
+                    }
+                    Ranks::Only(root) => {
+                        call!(PMPI_Reduce(from, to, count, datatype, op, root as i32, comm))
+                    }
                 }
+            }?;
+            // A fold of the result alone divides an average, and makes NaNs canonical.
+            let is_short_float = window.len <= CANONICAL && !reduction.element().is_integer();
+            if plan.receives() && (is_short_float || reduction.op() == Op::Avg) {
+                // SAFETY: MPI has just written the window of the destination.
+                unsafe { fold(reduction, plan.size, &[dst], dst, window.len, Stores::Cached) };
             }
         }
         Ok(())

@@ -17,31 +17,38 @@ unsafe impl Send for Handle {}
 // SAFETY: it is `Copy` and `Send`, and never changes.
 unsafe impl Sync for Handle {}
 
+/// What a rank asks for in a split.
+#[derive(Clone, Copy)]
+pub(crate) struct SplitKey {
+    pub color: usize,
+    /// The ranks of one colour are sorted by this.
+    pub order: usize,
+}
+
 impl Handle {
-    /// For use once MPI is running.
+    /// `MPI_COMM_WORLD`, for use once MPI is running.
     pub fn world() -> Self {
         // SAFETY: the constant is never written.
         Self(unsafe { ffi::RSMPI_COMM_WORLD })
     }
 
-    /// Checks that C's handle is that of an intracommunicator.
+    /// Takes C's handle, and checks that it is that of an intracommunicator.
     ///
     /// # Safety
     /// MPI is running, and the handle is null or stays live while the result is used.
     pub unsafe fn from_raw(raw: usize) -> Result<Self> {
         let comm = ffi::MPI_Comm(raw as _);
+        // SAFETY: the constant is never written.
+        if raw == 0 || comm == unsafe { ffi::RSMPI_COMM_NULL } {
+            return Err(Error::invalid("the communicator is null"));
+        }
         let mut is_inter = 0;
-        // SAFETY: the caller's promise, and the constant is never written.
-        unsafe {
-            if raw == 0 || comm == ffi::RSMPI_COMM_NULL {
-                return Err(Error::invalid("the communicator is null"));
-            }
-            call!(MPI_Comm_test_inter(comm, &mut is_inter))?;
+        // SAFETY: MPI is running, and the caller keeps a handle that is not null live.
+        unsafe { call!(MPI_Comm_test_inter(comm, &mut is_inter)) }?;
+        if is_inter != 0 {
+            return Err(Error::invalid("it is an intercommunicator; merge it first"));
         }
-        match is_inter {
-            0 => Ok(Self(comm)),
-            _ => Err(Error::invalid("it is an intercommunicator; merge it first")),
-        }
+        Ok(Self(comm))
     }
 
     /// C's handle for Fortran's.
@@ -49,7 +56,7 @@ impl Handle {
     /// # Safety
     /// MPI is running.
     pub unsafe fn raw_of_fortran(fortran: i32) -> usize {
-        // SAFETY: the caller's promise.
+        // SAFETY: the conversion needs only that MPI is running, which the caller has seen to.
         unsafe { ffi::RSMPI_Comm_f2c(fortran) }.0 as usize
     }
 
@@ -62,18 +69,21 @@ impl Handle {
         unsafe { ffi::RSMPI_Comm_c2f(self.0) }
     }
 
-    /// This rank, and the number of ranks.
-    pub fn place(self) -> Result<(usize, usize)> {
+    pub fn rank(self) -> Result<usize> {
         let mut rank = 0;
-        let mut size = 0;
-        // SAFETY: the communicator is live, and both can be written.
-        unsafe {
-            call!(MPI_Comm_rank(self.0, &mut rank)).and(call!(MPI_Comm_size(self.0, &mut size)))
-        }?;
-        Ok((rank as usize, size as usize))
+        // SAFETY: the communicator is live.
+        unsafe { call!(MPI_Comm_rank(self.0, &mut rank)) }?;
+        Ok(rank as usize)
     }
 
-    /// A communicator whose errors return, unless `make` gives none.
+    pub fn size(self) -> Result<usize> {
+        let mut size = 0;
+        // SAFETY: the communicator is live.
+        unsafe { call!(MPI_Comm_size(self.0, &mut size)) }?;
+        Ok(size as usize)
+    }
+
+    /// Has `make` create a communicator, and sets its errors to return. The result is `None` if this rank gets none.
     fn make(make: impl FnOnce(&mut ffi::MPI_Comm) -> Result<()>) -> Result<Option<Self>> {
         // SAFETY: the constants are never written, and the call gets the new, live communicator.
         unsafe {
@@ -99,7 +109,8 @@ impl Handle {
 
     /// Collective over these `ranks` of the world, this one among them.
     pub fn of_world_ranks(ranks: &[usize]) -> Result<Self> {
-        let (own, size) = Self::world().place()?;
+        let own = Self::world().rank()?;
+        let size = Self::world().size()?;
         let distinct = BTreeSet::from_iter(ranks);
         if distinct.len() < ranks.len()
             || !ranks.contains(&own)
@@ -129,13 +140,13 @@ impl Handle {
             .map(|()| made)
     }
 
-    /// Collective: the ranks that pass the same colour, in order of their keys.
-    pub fn split(self, place: Option<(usize, usize)>) -> Result<Option<Self>> {
+    /// Collective: the communicator of the ranks that pass the same colour. A rank that passes no key gets none.
+    pub fn split(self, key: Option<SplitKey>) -> Result<Option<Self>> {
         // SAFETY: the communicator is live, and the constant is never written.
         Self::make(|raw| unsafe {
-            let (color, key) =
-                place.map_or((ffi::RSMPI_UNDEFINED, 0), |(color, key)| (color as i32, key as i32));
-            call!(MPI_Comm_split(self.0, color, key, raw))
+            let color = key.map_or(ffi::RSMPI_UNDEFINED, |key| key.color as i32);
+            let order = key.map_or(0, |key| key.order as i32);
+            call!(MPI_Comm_split(self.0, color, order, raw))
         })
     }
 
@@ -156,13 +167,21 @@ impl Handle {
 
     /// Collective: every rank's `value`.
     pub fn all_gather<T: Pod>(self, value: T) -> Result<Vec<T>> {
-        let mut all = vec![value; self.place()?.1];
+        let mut all = vec![value; self.size()?];
         let src = (&raw const value).cast();
         let dst = all.as_mut_ptr().cast();
-        let n = size_of::<T>() as i32;
+        let len = size_of::<T>() as i32;
         // SAFETY: there is room for every rank's value, and any bits are a `T`.
         unsafe {
-            call!(PMPI_Allgather(src, n, ffi::RSMPI_UINT8_T, dst, n, ffi::RSMPI_UINT8_T, self.0))
+            call!(PMPI_Allgather(
+                src,
+                len,
+                ffi::RSMPI_UINT8_T,
+                dst,
+                len,
+                ffi::RSMPI_UINT8_T,
+                self.0
+            ))
         }?;
         Ok(all)
     }
@@ -170,7 +189,7 @@ impl Handle {
     /// # Safety
     /// No copy of it is used again.
     pub unsafe fn free(mut self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the communicator is live, and the caller uses no copy of the handle afterwards.
         unsafe { ffi::MPI_Comm_free(&mut self.0) };
     }
 }

@@ -4,10 +4,10 @@
 //! collectives drop the return code and don't check lengths. The collectives that `allcomm-preload` takes over
 //! are called by their `PMPI_` names, so that they never come back through it.
 
-pub(crate) mod collectives;
+mod collectives;
 pub(crate) mod handle;
 pub(crate) mod port;
-pub(crate) mod request;
+mod request;
 pub(crate) mod runtime;
 mod status;
-pub(crate) mod sweep;
+mod sweep;

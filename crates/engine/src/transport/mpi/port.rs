@@ -1,63 +1,108 @@
-//! Where a communicator's transfers go on MPI.
+//! The transport over MPI.
 //!
-//! Ours each have a private MPI communicator. Those under another program's MPI calls may not make one,
-//! since Open MPI can deadlock when threads allocate contexts at once. They share one copy of the world,
-//! in which each rank gives each of them a few tags of its own.
+//! Each of our communicators has a private MPI communicator. Those under another program's MPI calls may not make one,
+//! since Open MPI can deadlock when threads allocate contexts at once. They share one copy of the world, in which each
+//! rank gives each of them a few tags of its own.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use allcomm_types::{Result, lock};
+use allcomm_types::plan::Plan;
+use allcomm_types::{Error, Result, lock};
+use smallbox::smallbox;
 
-use super::handle::Handle;
+use super::handle::{Handle, SplitKey};
 use super::request::Request;
-use super::runtime;
-use super::sweep::Sweep;
+use super::sweep::MpiSweep;
+use super::{collectives, runtime};
+use crate::transport::comm::Comm;
+use crate::transport::interface::{Capabilities, Group, StandIn, Sweep, Transfer, Transport};
 
+/// MPI promises the tags below this.
+#[cfg(feature = "cuda")]
+const PROMISED_TAGS: i32 = 1 << 15;
+
+/// Where one rank of a group receives, in a private MPI communicator.
+#[derive(Clone, Copy, Debug, Hash)]
+pub(crate) struct Address {
+    pub rank: i32,
+    /// This is added to each of our tags.
+    pub first_tag: i32,
+}
+
+/// One group's place in MPI.
 #[derive(Debug)]
 pub(crate) struct Port {
+    /// The communicator that carries the transfers.
     private: Handle,
+    /// The raw handle of a communicator with exactly the group's ranks, for MPI's own collectives.
     native: AtomicUsize,
     /// How many of MPI's own collectives this rank has entered.
     collectives: AtomicU64,
-    /// Where `private` is shared: each rank's number in it and its first tag, and this rank's first tag.
-    shared: Option<(Box<[[i32; 2]]>, i32)>,
-    pub is_threaded: bool,
+    /// Each rank's address, where `private` is the shared copy of the world.
+    addresses: Option<Box<[Address]>>,
+    /// This rank's first tag.
+    first_tag: i32,
 }
 
-/// The first tags that are free in the shared world, and the first that has never been given out.
-static TAGS: Mutex<(Vec<i32>, i32)> = Mutex::new((Vec::new(), 0));
+/// The blocks of tags in the shared copy of the world, each named by its first tag.
+struct TagPool {
+    /// The blocks that have been given back.
+    free: Vec<i32>,
+    /// The first block that has never been given out.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    next: i32,
+}
+
+static TAGS: Mutex<TagPool> = Mutex::new(TagPool { free: Vec::new(), next: 0 });
 
 /// The first of `count` tags in the shared world, unless all that MPI promises are taken.
 #[cfg(feature = "cuda")]
 pub(crate) fn take_tags(count: i32) -> Option<i32> {
-    let (free, next) = &mut *lock(&TAGS);
-    free.pop()
-        .or_else(|| (*next + count <= 1 << 15).then(|| std::mem::replace(next, *next + count)))
+    let mut pool = lock(&TAGS);
+    if let Some(first) = pool.free.pop() {
+        return Some(first);
+    }
+    let first = pool.next;
+    if first + count > PROMISED_TAGS {
+        return None;
+    }
+    pool.next += count;
+    Some(first)
 }
 
-/// Nothing more can arrive under them.
+/// Gives back a block of tags under which nothing more can arrive.
 pub(crate) fn free_tags(first: i32) {
-    lock(&TAGS).0.push(first);
+    lock(&TAGS).free.push(first);
 }
 
 impl Port {
-    /// It takes over `private`.
+    /// A port that takes over the `private` communicator.
     pub fn new(private: Handle) -> Self {
-        let native = private.to_raw().into();
-        let is_threaded = runtime::get().is_threaded();
-        Self { private, native, collectives: AtomicU64::new(0), shared: None, is_threaded }
+        Self {
+            private,
+            native: AtomicUsize::new(private.to_raw()),
+            collectives: AtomicU64::new(0),
+            addresses: None,
+            first_tag: 0,
+        }
     }
 
-    /// For the ranks of `native`, which have these `addresses` in `world`.
+    /// A port for the ranks of `native`, which have these `addresses` in the shared `world`.
     #[cfg(feature = "cuda")]
-    pub fn shared(world: Handle, native: Handle, addresses: Box<[[i32; 2]]>, rank: usize) -> Self {
-        let own_tags = addresses[rank][1];
+    pub fn shared(world: Handle, native: Handle, addresses: Box<[Address]>, rank: usize) -> Self {
         Self {
-            native: native.to_raw().into(),
-            shared: Some((addresses, own_tags)),
+            native: AtomicUsize::new(native.to_raw()),
+            first_tag: addresses[rank].first_tag,
+            addresses: Some(addresses),
             ..Self::new(world)
         }
+    }
+
+    /// The port of `comm`, if MPI is its transport. It is for code that hands out or takes MPI's own handles.
+    pub fn of(comm: &Comm) -> Option<&Self> {
+        let transport: &dyn std::any::Any = &*comm.transport;
+        transport.downcast_ref()
     }
 
     /// A communicator of the same ranks, for one of MPI's own collectives. One thread at a time makes those.
@@ -66,71 +111,100 @@ impl Port {
         Handle(mpi::ffi::MPI_Comm(self.native.load(Relaxed) as _))
     }
 
-    /// Serves another of the program's communicators, which has the same ranks.
+    /// From now on it serves another of the program's communicators, which has the same ranks.
     #[cfg(feature = "cuda")]
     pub fn move_to(&self, native: Handle) {
         self.native.store(native.to_raw(), Relaxed);
     }
 
-    pub fn split(&self, place: Option<(usize, usize)>) -> Result<Option<Self>> {
-        Ok(self.native().split(place)?.map(Self::new))
+    #[inline]
+    fn address(&self, rank: usize) -> Address {
+        match &self.addresses {
+            Some(addresses) => addresses[rank],
+            None => Address { rank: rank as i32, first_tag: 0 },
+        }
     }
+}
 
-    /// # Safety
-    /// It is never used again, and nothing can still arrive on it.
-    pub unsafe fn free(&self) {
-        match self.shared {
-            Some((_, own_tags)) => free_tags(own_tags),
-            // SAFETY: the caller's promise.
-            None => unsafe { self.private.free() },
+impl Transport for Port {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            is_threaded: runtime::get().is_threaded(),
+            has_collectives: true,
+            connects_all_pairs: false,
+            reports_deaths: false,
+            ranks_end_together: true,
         }
     }
 
-    /// `None` where the communicator is shared, and so its tags are never given out again.
-    ///
-    /// # Safety
-    /// As for `Comm::sweep`.
-    pub unsafe fn sweep(&self) -> Option<Sweep> {
-        if self.shared.is_some() {
-            return None;
-        }
-        // SAFETY: the caller gives up the communicator, as all ranks do.
-        Some(unsafe { Sweep::new(self.private, self.collectives.load(Relaxed)) })
+    fn describe_mpi(&self) -> String {
+        let runtime = runtime::get();
+        let level = format!("{:?}", runtime.level).to_uppercase();
+        format!("{}, at MPI_THREAD_{level}", runtime.library)
     }
 
-    #[inline]
-    fn address(&self, rank: usize) -> [i32; 2] {
-        self.shared.as_ref().map_or([rank as i32, 0], |shared| shared.0[rank])
+    unsafe fn send(&self, to: usize, tag: i32, src: *const u8, len: usize) -> Result<Transfer> {
+        let to = self.address(to);
+        // SAFETY: the caller keeps the bytes valid and unchanged until the transfer is complete. None is ever withdrawn.
+        let request =
+            unsafe { Request::send(self.private, to.rank, to.first_tag + tag, src, len) }?;
+        Ok(smallbox!(request))
     }
 
-    /// # Safety
-    /// As for `Comm::send`.
-    #[inline]
-    pub unsafe fn send(
-        &self,
-        to: usize,
-        tag: i32,
-        src: *const u8,
-        bytes: usize,
-    ) -> Result<Request> {
-        let [to, first_tag] = self.address(to);
-        // SAFETY: the caller's promise.
-        unsafe { Request::send(self.private, to, first_tag + tag, src, bytes) }
-    }
-
-    /// # Safety
-    /// As for `Comm::receive`.
-    #[inline]
-    pub unsafe fn receive(
+    unsafe fn receive(
         &self,
         from: Option<usize>,
         tag: i32,
         dst: *mut u8,
-        bytes: usize,
-    ) -> Result<Request> {
-        let from = from.map(|from| self.address(from)[0]);
-        let first_tag = self.shared.as_ref().map_or(0, |shared| shared.1);
-        // SAFETY: the caller's promise.
-        unsafe { Request::receive(self.private, from, first_tag + tag, dst, bytes) }
+        len: usize,
+    ) -> Result<Transfer> {
+        let from = from.map(|from| self.address(from).rank);
+        let tag = self.first_tag + tag;
+        // SAFETY: the caller lends the bytes until the transfer is complete, and rules out a longer message.
+        let request = unsafe { Request::receive(self.private, from, tag, dst, len) }?;
+        Ok(smallbox!(request))
+    }
+
+    fn split(&self, group: Option<&Group>) -> Result<Option<Box<dyn Transport>>> {
+        // Groups have no rank in common, so the first rank of each tells it from the others.
+        let key = group.map(|group| SplitKey { color: group.in_job(0), order: group.rank });
+        let Some(private) = self.native().split(key)? else { return Ok(None) };
+        Ok(Some(Box::new(Self::new(private))))
+    }
+
+    fn ended(&self) -> Error {
+        runtime::finalized_error()
+    }
+
+    fn allows_this_thread(&self) -> bool {
+        runtime::is_attached()
+    }
+
+    unsafe fn run_collective(
+        &self,
+        plan: &Plan,
+        stand_in: StandIn,
+        reproducible: bool,
+    ) -> Option<Result<()>> {
+        // SAFETY: the caller's plan is valid for the group, whose ranks are those of the native communicator.
+        unsafe { collectives::run(self.native(), plan, stand_in, reproducible) }
+    }
+
+    unsafe fn free(&self) {
+        if self.addresses.is_some() {
+            free_tags(self.first_tag);
+        } else {
+            // SAFETY: the port owns the communicator, and the caller never uses the port again.
+            unsafe { self.private.free() };
+        }
+    }
+
+    unsafe fn sweep(&self) -> Option<Box<dyn Sweep>> {
+        // The shared world can't be swept, so the group's tags are never given out again.
+        if self.addresses.is_some() {
+            return None;
+        }
+        // SAFETY: the caller gives up the communicator and drops its transfers, as all ranks do.
+        Some(Box::new(unsafe { MpiSweep::new(self.private, self.collectives.load(Relaxed)) }))
     }
 }

@@ -9,11 +9,12 @@ use mpi::ffi;
 
 use super::handle::Handle;
 use super::status::call;
+use crate::transport::interface::Pending;
 
 /// The requests that were dropped unfinished, until their communicator is swept.
 static ABANDONED: Mutex<Vec<Request>> = Mutex::new(Vec::new());
 
-/// The memory that those may use, by communicator.
+/// The memory that the abandoned requests may use, with their communicator.
 static KEPT: Mutex<Vec<(Handle, Box<dyn Any + Send>)>> = Mutex::new(Vec::new());
 
 /// An `MPI_Request`. Dropping one neither waits for it nor ends it.
@@ -28,6 +29,8 @@ pub(crate) struct Request {
 unsafe impl Send for Request {}
 
 impl Request {
+    /// Starts a send.
+    ///
     /// # Safety
     /// The bytes stay valid and unchanged until the transfer completes.
     #[inline]
@@ -38,7 +41,7 @@ impl Request {
         src: *const u8,
         bytes: usize,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the bytes valid and unchanged while MPI reads them, and the constants are never written.
         unsafe {
             let mut request = ffi::RSMPI_REQUEST_NULL;
             let byte = ffi::RSMPI_UINT8_T;
@@ -60,7 +63,7 @@ impl Request {
         dst: *mut u8,
         bytes: usize,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller lends the bytes while MPI writes them, and rules out a message that would overrun them.
         unsafe {
             let mut request = ffi::RSMPI_REQUEST_NULL;
             let byte = ffi::RSMPI_UINT8_T;
@@ -70,58 +73,10 @@ impl Request {
         }
     }
 
-    /// Drives MPI, and says whether the transfer is complete. It then stays so.
-    #[inline]
-    pub fn test(&mut self) -> Result<bool> {
-        let mut done = 0;
-        // SAFETY: the request is live or null.
-        unsafe { call!(PMPI_Test(&mut self.raw, &mut done, ffi::RSMPI_STATUS_IGNORE)) }?;
-        Ok(done != 0)
-    }
-
-    /// [`test`](Self::test) for a receive, which gives the bytes that came, once.
-    #[inline]
-    pub fn received(&mut self) -> Result<Option<usize>> {
-        let mut done = 0;
-        let mut bytes = 0;
-        let mut status = MaybeUninit::uninit();
-        // SAFETY: the request is live, and a test that succeeds fills the status.
-        unsafe {
-            call!(PMPI_Test(&mut self.raw, &mut done, status.as_mut_ptr()))?;
-            if done == 0 {
-                return Ok(None);
-            }
-            call!(MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut bytes))?;
-        }
-        Ok(Some(bytes as usize))
-    }
-
-    /// Waits for the transfer, while all others make progress too.
-    #[inline]
-    pub fn wait(&mut self) -> Result<()> {
-        // SAFETY: the request is live or null.
-        unsafe { call!(PMPI_Wait(&mut self.raw, ffi::RSMPI_STATUS_IGNORE)) }
-    }
-
-    /// Ends a receive of a message short enough to need nothing more from its sender.
-    pub fn cancel(mut self) {
-        let mut status = MaybeUninit::uninit();
-        // SAFETY: the request is live.
-        unsafe {
-            ffi::PMPI_Cancel(&mut self.raw);
-            ffi::PMPI_Wait(&mut self.raw, status.as_mut_ptr());
-        }
-    }
-
-    /// Keeps `memory`, which this transfer uses, until it is [freed](Self::free_kept).
-    pub fn keep_aside(&self, memory: Box<dyn Any + Send>) {
-        lock(&KEPT).push((self.comm, memory));
-    }
-
     /// Frees what has been kept for the transfers on `comm`.
     ///
     /// # Safety
-    /// All of those have ended.
+    /// All of that communicator's transfers have ended.
     pub unsafe fn free_kept(comm: Handle) {
         lock(&KEPT).retain(|(owner, _)| *owner != comm);
     }
@@ -129,12 +84,59 @@ impl Request {
     /// The requests on `comm` that were dropped unfinished. Those that receive are asked to end, and do unless
     /// a message has matched them.
     pub fn take_abandoned(comm: Handle) -> Vec<Self> {
-        let mut taken = Vec::from_iter(lock(&ABANDONED).extract_if(.., |it| it.comm == comm));
+        let mut taken =
+            Vec::from_iter(lock(&ABANDONED).extract_if(.., |request| request.comm == comm));
         for request in taken.iter_mut().filter(|request| request.receives) {
             // SAFETY: the request is live, as only those are abandoned.
             unsafe { ffi::PMPI_Cancel(&mut request.raw) };
         }
         taken
+    }
+}
+
+impl Pending for Request {
+    #[inline]
+    fn test(&mut self) -> Result<bool> {
+        let mut done = 0;
+        // SAFETY: the request is live or null.
+        unsafe { call!(PMPI_Test(&mut self.raw, &mut done, ffi::RSMPI_STATUS_IGNORE)) }?;
+        Ok(done != 0)
+    }
+
+    fn received(&mut self) -> Result<Option<usize>> {
+        let mut done = 0;
+        let mut status = MaybeUninit::uninit();
+        // SAFETY: the request is live, and the status can be written.
+        unsafe { call!(PMPI_Test(&mut self.raw, &mut done, status.as_mut_ptr())) }?;
+        if done == 0 {
+            return Ok(None);
+        }
+        let mut bytes = 0;
+        // SAFETY: a test that finds the request complete has filled the status.
+        unsafe { call!(MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut bytes)) }?;
+        Ok(Some(bytes as usize))
+    }
+
+    fn withdraws_on_drop(&self) -> bool {
+        false
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        // SAFETY: the request is live or null.
+        unsafe { call!(PMPI_Wait(&mut self.raw, ffi::RSMPI_STATUS_IGNORE)) }
+    }
+
+    fn cancel(&mut self) {
+        let mut status = MaybeUninit::uninit();
+        // SAFETY: the request is live, since a transfer that is found complete is dropped and not cancelled.
+        unsafe {
+            ffi::PMPI_Cancel(&mut self.raw);
+            ffi::PMPI_Wait(&mut self.raw, status.as_mut_ptr());
+        }
+    }
+
+    fn keep_aside(&self, memory: Box<dyn Any + Send>) {
+        lock(&KEPT).push((self.comm, memory));
     }
 }
 

@@ -20,14 +20,16 @@ use super::status::call;
 use crate::model::config::ThreadLevel;
 use crate::sys::exit::{self, Hooks};
 use crate::sys::launcher;
+use crate::transport::comm::wrong_thread;
 
+/// The MPI library, once this process has joined it.
 #[derive(Debug)]
 pub(crate) struct Runtime {
     /// The first line of the library's version string.
     pub library: String,
     /// Below `Multiple`, only the thread that attached may call MPI.
     pub level: ThreadLevel,
-    /// In `MPI_COMM_WORLD`.
+    /// This process's rank in `MPI_COMM_WORLD`, and the size of that.
     pub rank: usize,
     pub ranks: usize,
     /// Whether we started MPI.
@@ -40,7 +42,7 @@ pub(crate) struct Runtime {
 pub(crate) struct JoinOptions {
     /// What to ask for if MPI has not been started; with `None` it must have been.
     pub level: Option<ThreadLevel>,
-    /// Under another program's MPI calls we are no judge of how it was launched.
+    /// Whether to refuse a world that is not the launcher's. Another program's MPI calls are not ours to judge.
     pub checks_launcher: bool,
     /// Closes every communicator, given the process's exit status.
     pub wind_down: fn(c_int),
@@ -54,32 +56,66 @@ thread_local! {
 }
 
 /// Starts MPI if nobody has, and checks that this thread may call it.
-pub(crate) fn attach(attachment: &JoinOptions) -> Result<&'static Runtime> {
+pub(crate) fn attach(options: &JoinOptions) -> Result<&'static Runtime> {
     check_origin()?;
-    let mut finalized = 0;
-    let mut started = 0;
-    let mut level = 0;
-    let mut is_main = 0;
-    // SAFETY: any thread may make these calls, the first two at any time.
-    unsafe {
-        call!(MPI_Finalized(&mut finalized))?;
-        if finalized != 0 || FINALIZED.load(Ordering::Acquire) {
-            return Err(finalized_error());
+    if is_finalized()? {
+        return Err(finalized_error());
+    }
+    if is_initialized()? {
+        let needs_main = matches!(thread_level()?, ThreadLevel::Single | ThreadLevel::Funneled);
+        if needs_main && !is_main_thread()? && !is_attached() {
+            return Err(wrong_thread());
         }
-        call!(MPI_Initialized(&mut started))?;
-        if started != 0 {
-            call!(MPI_Query_thread(&mut level))?;
-            call!(MPI_Is_thread_main(&mut is_main))?;
-            if is_main == 0 && level < ffi::RSMPI_THREAD_SERIALIZED && !is_attached() {
-                return Err(wrong_thread());
-            }
-        } else if attachment.level.is_none() {
-            return Err(Error::invalid("MPI has not been started; start it, or use allcomm::init"));
+    } else if options.level.is_none() {
+        return Err(Error::invalid("MPI has not been started; start it, or use allcomm::init"));
+    }
+    let runtime = RUNTIME.get_or_init(|| Runtime::start(options)).as_ref().map_err(Error::clone)?;
+    if runtime.is_threaded() || is_attached() { Ok(runtime) } else { Err(wrong_thread()) }
+}
+
+fn is_initialized() -> Result<bool> {
+    let mut flag = 0;
+    // SAFETY: any thread may make this call, at any time.
+    unsafe { call!(MPI_Initialized(&mut flag)) }?;
+    Ok(flag != 0)
+}
+
+fn is_finalized() -> Result<bool> {
+    let mut flag = 0;
+    // SAFETY: any thread may make this call, at any time.
+    unsafe { call!(MPI_Finalized(&mut flag)) }?;
+    Ok(flag != 0 || FINALIZED.load(Ordering::Acquire))
+}
+
+/// Whether this thread has started MPI, which is running.
+fn is_main_thread() -> Result<bool> {
+    let mut flag = 0;
+    // SAFETY: any thread may make this call.
+    unsafe { call!(MPI_Is_thread_main(&mut flag)) }?;
+    Ok(flag != 0)
+}
+
+/// MPI's constant for a thread level.
+fn constant_of(level: ThreadLevel) -> c_int {
+    // SAFETY: the constants are never written.
+    unsafe {
+        match level {
+            ThreadLevel::Single => ffi::RSMPI_THREAD_SINGLE,
+            ThreadLevel::Funneled => ffi::RSMPI_THREAD_FUNNELED,
+            ThreadLevel::Serialized => ffi::RSMPI_THREAD_SERIALIZED,
+            ThreadLevel::Multiple => ffi::RSMPI_THREAD_MULTIPLE,
         }
     }
-    let runtime =
-        RUNTIME.get_or_init(|| Runtime::start(attachment)).as_ref().map_err(Error::clone)?;
-    if runtime.is_threaded() || is_attached() { Ok(runtime) } else { Err(wrong_thread()) }
+}
+
+/// The level at which MPI is running.
+fn thread_level() -> Result<ThreadLevel> {
+    let mut given = 0;
+    // SAFETY: any thread may make this call.
+    unsafe { call!(MPI_Query_thread(&mut given)) }?;
+    let levels = [ThreadLevel::Multiple, ThreadLevel::Serialized, ThreadLevel::Funneled];
+    let found = levels.into_iter().find(|&level| constant_of(level) == given);
+    Ok(found.unwrap_or(ThreadLevel::Single))
 }
 
 /// Fails in a forked child of a process that has attached.
@@ -107,67 +143,39 @@ pub(crate) fn finalized_error() -> Error {
     Error::new(ErrorKind::Mpi, "MPI has been finalized, and can't be started again")
 }
 
-#[cold]
-pub(crate) fn wrong_thread() -> Error {
-    Error::invalid(
-        "MPI was started without MPI_THREAD_MULTIPLE, so only one thread may use allcomm; start it \
-         with that level, or leave starting it to allcomm::init with ALLCOMM_THREAD_LEVEL unset",
-    )
-}
-
 impl Runtime {
-    fn start(attachment: &JoinOptions) -> Result<Self> {
+    fn start(options: &JoinOptions) -> Result<Self> {
         let library = library_version()?;
-        let [mut started, mut given, mut key] = [0; 3];
-        // SAFETY: the constants are never written.
-        let levels = unsafe {
-            [
-                (ThreadLevel::Single, ffi::RSMPI_THREAD_SINGLE),
-                (ThreadLevel::Funneled, ffi::RSMPI_THREAD_FUNNELED),
-                (ThreadLevel::Serialized, ffi::RSMPI_THREAD_SERIALIZED),
-                (ThreadLevel::Multiple, ffi::RSMPI_THREAD_MULTIPLE),
-            ]
+        let is_ours = !is_initialized()?;
+        if is_ours {
+            let wanted = constant_of(options.level.unwrap_or_default());
+            let mut given = 0;
+            // SAFETY: MPI has not been started, and the `OnceLock` lets only one thread get here.
+            unsafe {
+                call!(MPI_Init_thread(ptr::null_mut(), ptr::null_mut(), wanted, &mut given))
+            }?;
+        }
+        let runtime = Self {
+            library,
+            level: thread_level()?,
+            rank: Handle::world().rank()?,
+            ranks: Handle::world().size()?,
+            is_ours,
+            origin: Origin::here(),
+            wind_down: options.wind_down,
         };
-        // SAFETY: the `OnceLock` lets one thread in, and every output can be written.
-        unsafe {
-            call!(MPI_Initialized(&mut started))?;
-            if started == 0 {
-                let wanted = levels[attachment.level.unwrap_or_default() as usize].1;
-                call!(MPI_Init_thread(ptr::null_mut(), ptr::null_mut(), wanted, &mut given))?;
-            }
-            call!(MPI_Query_thread(&mut given))?;
+        if options.checks_launcher {
+            launcher::check(runtime.ranks, &runtime.library)?;
         }
-        let level = levels
-            .iter()
-            .find(|level| level.1 == given)
-            .map_or(ThreadLevel::Single, |level| level.0);
-        let (rank, ranks) = Handle::world().place()?;
-        if attachment.checks_launcher {
-            launcher::check(ranks, &library)?;
-        }
-        // SAFETY: MPI is running, and the callbacks are plain functions. `MPI_Finalize` begins by deleting
-        // the attributes of `MPI_COMM_SELF`.
-        unsafe {
-            call!(MPI_Comm_create_keyval(
-                Some(never_copied),
-                Some(on_finalize),
-                &mut key,
-                ptr::null_mut()
-            ))?;
-            call!(MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, ptr::null_mut()))?;
-        }
+        hook_finalize()?;
         vouch_for_this_thread();
         exit::HOOKS.get_or_init(|| Hooks { abort, exit_first: || get().exit_first() });
-        let is_ours = started == 0;
-        let origin = Origin::here();
-        let wind_down = attachment.wind_down;
-        let runtime = Self { library, level, rank, ranks, is_ours, origin, wind_down };
         runtime.exit_first();
         Ok(runtime)
     }
 
-    /// Exit handlers run in reverse, so this is called again after loading a library that must still work
-    /// while we wind down.
+    /// Registers our exit handler, if MPI is ours to finalize. Handlers run in reverse order, so this is called again
+    /// after loading a library that must still work while we wind down.
     fn exit_first(&self) {
         if self.is_ours {
             exit::on_exit(on_process_exit);
@@ -177,6 +185,17 @@ impl Runtime {
     /// Whether any thread may call MPI at any time.
     pub fn is_threaded(&self) -> bool {
         self.level == ThreadLevel::Multiple
+    }
+}
+
+/// Has `MPI_Finalize` call [`on_finalize`], which it does as it deletes the attributes of `MPI_COMM_SELF`.
+fn hook_finalize() -> Result<()> {
+    let mut key = 0;
+    let nothing = ptr::null_mut();
+    // SAFETY: MPI is running, and the callbacks are plain functions that read none of their arguments.
+    unsafe {
+        call!(MPI_Comm_create_keyval(Some(never_copied), Some(on_finalize), &mut key, nothing))?;
+        call!(MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, nothing))
     }
 }
 
@@ -191,10 +210,10 @@ fn library_version() -> Result<String> {
     Ok(first.split_whitespace().collect::<Vec<_>>().join(" "))
 }
 
-/// Where this thread may not call MPI, the launcher notices our end instead.
+/// Has MPI end all ranks. Where this thread may not call MPI, the launcher notices our end instead.
 fn abort(status: c_int) {
-    if matches!(RUNTIME.get(), Some(Ok(runtime)) if !runtime.origin.is_inherited() && (runtime.is_threaded() || is_attached()))
-    {
+    let Some(Ok(runtime)) = RUNTIME.get() else { return };
+    if !runtime.origin.is_inherited() && (runtime.is_threaded() || is_attached()) {
         // SAFETY: MPI is attached, and allows this thread.
         unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, status) };
     }
@@ -207,7 +226,10 @@ extern "C" fn on_process_exit(status: c_int, _: *mut c_void) {
     }
 }
 
-/// `MPI_COMM_NULL_COPY_FN`, a macro that the bindings lack.
+/// Stands in for `MPI_COMM_NULL_COPY_FN`, a macro that the bindings lack.
+///
+/// # Safety
+/// `copied` can be written.
 unsafe extern "C" fn never_copied(
     _: ffi::MPI_Comm,
     _: c_int,
@@ -221,12 +243,7 @@ unsafe extern "C" fn never_copied(
     0
 }
 
-unsafe extern "C" fn on_finalize(
-    _: ffi::MPI_Comm,
-    _: c_int,
-    _: *mut c_void,
-    _: *mut c_void,
-) -> c_int {
+extern "C" fn on_finalize(_: ffi::MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
     // The `mpi` crate finalizes while unwinding, which would wait for the other ranks for ever.
     const PANIC: c_int = 101;
     wind_down(if thread::panicking() { PANIC } else { 0 });

@@ -15,13 +15,14 @@ use mpi::ffi;
 use super::handle::Handle;
 use super::request::Request;
 use super::status::call;
+use crate::transport::interface::{Pending, Sweep};
 
 /// The highest tag that MPI promises, which nothing else has.
 const FENCE: i32 = 32_767;
 
 /// One rank's part in sweeping a communicator.
 #[derive(Debug)]
-pub(crate) struct Sweep {
+pub(crate) struct MpiSweep {
     comm: Handle,
     /// The collectives that this rank has entered. The fences are sent from here.
     collectives: Box<u64>,
@@ -41,8 +42,8 @@ struct Arrival {
     is_fence: bool,
 }
 
-impl Sweep {
-    /// It makes no call into MPI until it is advanced.
+impl MpiSweep {
+    /// Prepares a sweep, which makes no call into MPI until it is advanced.
     ///
     /// # Safety
     /// Nothing else uses `comm` again, and all its ranks sweep it. Before the first advance, every request on it has been dropped.
@@ -57,24 +58,7 @@ impl Sweep {
         }
     }
 
-    /// Returns whether the sweep is over, after which it is not advanced again. If MPI fails, the communicator is kept.
-    pub fn advance(&mut self) -> bool {
-        match self.take_strays() {
-            Ok(false) => return false,
-            Ok(true) => {}
-            Err(_) => return true,
-        }
-        // SAFETY: the promise made to `new`, and no transfer of ours is left on the communicator.
-        unsafe {
-            Request::free_kept(self.comm);
-            if self.are_counts_equal {
-                self.comm.free();
-            }
-        }
-        true
-    }
-
-    /// Returns whether all have been taken.
+    /// Receives the strays that have come, and returns whether that is all of them.
     fn take_strays(&mut self) -> Result<bool> {
         let mut awaited = match self.awaited {
             Some(awaited) => awaited,
@@ -99,11 +83,11 @@ impl Sweep {
         Ok(awaited == 0 && self.arrivals.is_empty() && self.unfinished.is_empty())
     }
 
-    /// Returns their number. A rank sends itself one too, as it may have strays of its own.
+    /// Sends the fences, and returns their number. A rank sends itself one too, as it may have strays of its own.
     fn send_fences(&mut self) -> Result<usize> {
         // Receives are cancelled first, so that none takes a stray that a probe has found.
         self.unfinished = Request::take_abandoned(self.comm);
-        let (_, size) = self.comm.place()?;
+        let size = self.comm.size()?;
         let count = bytemuck::bytes_of(&*self.collectives);
         for to in 0..size as i32 {
             // SAFETY: the count never changes, and the drop leaks it if a send is unfinished.
@@ -140,12 +124,33 @@ impl Sweep {
     }
 }
 
-impl Drop for Sweep {
+impl Sweep for MpiSweep {
+    /// Returns whether the sweep is over, after which it is not advanced again. If MPI fails, the communicator is kept.
+    fn advance(&mut self) -> bool {
+        match self.take_strays() {
+            Ok(false) => return false,
+            Ok(true) => {}
+            Err(_) => return true,
+        }
+        // SAFETY: `new` was promised that nothing else uses the communicator, and the last transfer on it has ended.
+        unsafe {
+            Request::free_kept(self.comm);
+            if self.are_counts_equal {
+                self.comm.free();
+            }
+        }
+        true
+    }
+}
+
+impl Drop for MpiSweep {
     /// Leaks the memory that MPI may still hold.
     fn drop(&mut self) {
         if !self.unfinished.is_empty() {
             Box::leak(std::mem::take(&mut self.collectives));
         }
-        self.arrivals.drain(..).for_each(std::mem::forget);
+        for arrival in self.arrivals.drain(..) {
+            std::mem::forget(arrival);
+        }
     }
 }

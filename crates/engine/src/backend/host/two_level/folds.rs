@@ -11,7 +11,7 @@ use super::TwoLevel;
 use crate::backend::host::network::Network;
 use crate::backend::host::transposed::Rows;
 use crate::model::stages::FEW;
-use crate::progress::waiter::Waiter;
+use crate::progress::waits::waiter::Waiter;
 
 /// Those of `bytes`, each at most `width` long.
 fn windows(bytes: usize, width: usize) -> impl Iterator<Item = Span> {

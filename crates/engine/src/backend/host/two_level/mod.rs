@@ -20,7 +20,7 @@ use super::transposed::Transposed;
 use crate::model::settings::Settings;
 use crate::model::stages::{AREA, FEW, Layout, Stages};
 use crate::model::topology::Topology;
-use crate::progress::waiter::Waiter;
+use crate::progress::waits::waiter::Waiter;
 
 /// A few ranks are enough to fill a network link.
 const MAX_LANES: usize = 4;

@@ -1,0 +1,13 @@
+//! The start and the end of a job.
+//!
+//! Ranks can be MPI's processes, processes that are connected by Unix sockets, or threads. Each kind has a
+//! [`Bootstrap`](start::Bootstrap), which finds the other ranks and gives a transport, and an [`Ending`](end::Ending), which
+//! says how long a rank waits for the others when it is done. The steps themselves are the same for all:
+//! [`start`](start::start) and [`wind_down`](end::wind_down).
+
+mod end;
+#[cfg(feature = "mpi")]
+pub(crate) mod mpi;
+pub(crate) mod sockets;
+pub(crate) mod start;
+pub(crate) mod threads;

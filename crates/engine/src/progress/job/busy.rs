@@ -1,0 +1,53 @@
+//! A rank's *busy* links: those that have messages under way, or that the rank has left.
+//!
+//! A wait on any communicator keeps them all moving, since the awaited rank may first be waiting for one of them.
+
+use std::cell::Cell;
+use std::sync::{Arc, Mutex, Weak};
+
+use allcomm_types::lock;
+
+use super::weak_list;
+use crate::progress::leaving::peers::Waiting;
+use crate::progress::link::{Link, SharedLink};
+
+thread_local!(static MAKES_PROGRESS: Cell<bool> = const { Cell::new(true) });
+
+/// Keeps the calling thread from polling busy links. It is for a thread that must make no driver call, as moving a
+/// device message does.
+pub(crate) fn leave_progress_to_others() {
+    MAKES_PROGRESS.set(false);
+}
+
+#[derive(Default)]
+pub(super) struct BusyLinks(Mutex<Vec<Weak<Mutex<Link>>>>);
+
+impl BusyLinks {
+    /// Lists a link, unless it is listed. The caller holds the lock of `shared`, which gave it the `link`.
+    #[inline]
+    pub fn add(&self, shared: &SharedLink, link: &mut Link) {
+        if !link.is_registered {
+            link.is_registered = true;
+            let is_alive = |link: &Weak<_>| link.strong_count() > 0;
+            weak_list::push(&mut lock(&self.0), Arc::downgrade(shared), is_alive);
+        }
+    }
+
+    /// Polls the links that no other thread has, and takes the idle ones off the list. Returns whether anything happened.
+    pub fn poll(&self) -> bool {
+        if !MAKES_PROGRESS.get() {
+            return false;
+        }
+        let Ok(mut links) = self.0.try_lock() else { return false };
+        let mut has_moved = false;
+        links.retain(|weak| {
+            let Some(shared) = weak.upgrade() else { return false };
+            let Ok(mut link) = shared.try_lock() else { return true };
+            // An error can be ignored here, since whoever waits on that link meets it too.
+            has_moved |= link.poll(Waiting::Not).unwrap_or(false);
+            link.is_registered = link.needs_polling();
+            link.is_registered
+        });
+        has_moved
+    }
+}

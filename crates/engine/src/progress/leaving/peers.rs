@@ -1,0 +1,280 @@
+//! What a rank knows of the others on one communicator, and the packets by which it finds out.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allcomm_types::{ErrorKind, Result};
+
+use super::audience::Audience;
+use super::notice::{Notice, Postscript};
+use super::roll_call::RollCall;
+use crate::p2p::messages::Messages;
+use crate::p2p::wire::FIRST_KIND;
+use crate::transport::comm::Comm;
+use crate::transport::packet::{Envelope, Packet};
+
+/// A close notice.
+const CLOSE: u8 = 0;
+/// The liveness probe: "Are you waiting in a collective too?"
+const ASK: u8 = 1;
+/// The probe of a rank that waits for a message from anybody: "Are you waiting for anything?"
+const ASK_ANY: u8 = 2;
+/// The answer to both.
+const HERE: u8 = 3;
+/// "Count me in your audience."
+const HELLO: u8 = 4;
+/// A round of the [`RollCall`]. Its body is two bytes: the round, and 1 if all is tidy.
+const ROLL_CALL: u8 = 5;
+
+/// What a rank is waiting for, as far as a liveness probe cares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Waiting {
+    Not,
+    ForMessage,
+    /// In a collective, or in a halo's exchange.
+    InCollective,
+}
+
+/// Whom a liveness probe asks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// The rank's audience, and its halos' neighbours. In a small communicator that is every rank.
+    #[default]
+    Neighbours,
+    Everyone,
+}
+
+/// What one rank knows of the others on a communicator.
+#[derive(Debug)]
+pub(crate) struct Peers {
+    /// This rank's notice, once it has left.
+    pub own: Option<Notice>,
+    /// The notices that have come, by rank.
+    pub notices: BTreeMap<usize, Notice>,
+    audience: Audience,
+    roll_call: RollCall,
+    /// The ranks that have answered the latest liveness probe.
+    present: BTreeSet<usize>,
+}
+
+impl Peers {
+    pub fn new(comm: &Comm) -> Self {
+        Self {
+            own: None,
+            notices: BTreeMap::new(),
+            audience: Audience::of(comm),
+            roll_call: RollCall::among(comm.size()),
+            present: BTreeSet::new(),
+        }
+    }
+
+    /// Handles a packet of any kind. A liveness probe is answered as by a rank that is `waiting` in that way.
+    #[inline]
+    pub fn take(
+        &mut self,
+        messages: &mut Messages,
+        packet: Packet,
+        waiting: Waiting,
+    ) -> Result<()> {
+        if packet.envelope.kind >= FIRST_KIND {
+            return messages.handle(packet);
+        }
+        let from = packet.from();
+        if self.audience.add(from) {
+            self.send_notice(messages, &[from]);
+        }
+        let answers = match packet.envelope.kind {
+            CLOSE => {
+                let (notice, postscript) = Notice::decode(packet.body);
+                self.note(messages, from, notice, Some(postscript));
+                false
+            }
+            HERE => {
+                self.present.insert(from);
+                false
+            }
+            ROLL_CALL => {
+                self.roll_call.hear(packet.body[0].into(), packet.body[1] == 1);
+                false
+            }
+            ASK => waiting == Waiting::InCollective,
+            ASK_ANY => waiting != Waiting::Not,
+            // A hello has done its work, by adding its sender to the audience.
+            _ => false,
+        };
+        if answers && self.own.is_none() {
+            notify(messages, from, HERE)?;
+        }
+        Ok(())
+    }
+
+    /// Notes that the process of `rank` has ended, once all that it sent has been read.
+    pub fn note_lost(&mut self, messages: &mut Messages, rank: usize) {
+        let had_backlog = messages.outbox.note_dead(rank);
+        if !self.notices.contains_key(&rank) {
+            if had_backlog {
+                let cause = Notice::of_lost(rank).cause;
+                messages
+                    .losses
+                    .add(cause.during("messages that had been sent could not be delivered"));
+            }
+            self.audience.add(rank);
+            self.note(messages, rank, Notice::of_lost(rank), None);
+        }
+    }
+
+    fn note(
+        &mut self,
+        messages: &mut Messages,
+        rank: usize,
+        notice: Notice,
+        postscript: Option<Postscript>,
+    ) {
+        let postscript = postscript.filter(|_| notice.orderly);
+        if postscript.is_some_and(|postscript| postscript.discards_rest == 1) {
+            messages.note_discarder(rank);
+        }
+        messages.peer_left(rank, &notice.cause, notice.orderly);
+        messages.halos.peer_left(
+            rank,
+            &notice.cause,
+            postscript.map(|postscript| postscript.exchanges),
+        );
+        if let Some(postscript) = postscript {
+            messages.check_arrivals(rank, postscript.arrivals);
+        }
+        if notice.is_of_lost() {
+            messages.note_death(&notice.cause);
+        }
+        self.notices.insert(rank, notice);
+    }
+
+    /// Makes sure that this rank and `other` hear of each other's end. It comes before any message between them.
+    #[inline]
+    pub fn contact(&mut self, messages: &mut Messages, other: usize) -> Result<()> {
+        if !self.audience.is_partial || self.own.is_some() || !self.audience.add(other) {
+            return Ok(());
+        }
+        // The pair's later packets take the ring, and must not overtake this one.
+        messages.outbox.ring(other);
+        notify(messages, other, HELLO)
+    }
+
+    /// Whether some ranks could still send a message, though all that this one hears from have left.
+    pub fn has_only_strangers_left(&self) -> bool {
+        self.audience.is_partial && self.has_all_notices()
+    }
+
+    fn has_all_notices(&self) -> bool {
+        self.notices.len() == self.audience.ranks().len()
+    }
+
+    /// Sends this rank's `notice`. That of its own failure goes to everyone, since any rank may be waiting for anybody.
+    pub fn leave(&mut self, messages: &mut Messages, notice: Notice) {
+        let rank = messages.outbox.comm.rank;
+        let size = messages.outbox.comm.size();
+        for neighbour in messages.halos.neighbours() {
+            self.audience.add(neighbour);
+        }
+        if notice.cause.kind() == ErrorKind::PeerFailed && notice.cause.ranks() == [rank] {
+            for other in 0..size {
+                self.audience.add(other);
+            }
+        }
+        self.own = Some(notice);
+        self.send_notice(messages, &self.audience.ranks());
+    }
+
+    /// Sends this rank's notice to those `ranks`, if it has left.
+    fn send_notice(&self, messages: &mut Messages, ranks: &[usize]) {
+        let Some(notice) = &self.own else { return };
+        let body = notice.encode();
+        let envelope = Envelope { kind: CLOSE, ..Envelope::default() };
+        for &to in ranks {
+            let postscript = Postscript {
+                arrivals: messages.arrivals_from(to),
+                exchanges: messages.halos.begun_with(to),
+                discards_rest: messages.discards_rest().into(),
+            };
+            // If MPI fails here, the others still have their deadline.
+            let _ = messages.outbox.send(to, envelope, [bytemuck::bytes_of(&postscript), &body]);
+        }
+    }
+
+    /// Takes the roll call as far as it goes, and returns whether this rank has written in it.
+    pub fn call_roll(&mut self, messages: &mut Messages) -> Result<bool> {
+        if !self.audience.is_partial || self.own.is_none() {
+            return Ok(false);
+        }
+        if !self.roll_call.has_joined() {
+            if !self.has_all_notices() {
+                return Ok(false);
+            }
+            self.roll_call.is_tidy &= self.are_notices_tidy();
+        }
+        let rank = messages.outbox.comm.rank;
+        let size = messages.outbox.comm.size();
+        let mut has_written = false;
+        while let Some(round) = self.roll_call.next_round() {
+            let envelope = Envelope { kind: ROLL_CALL, ..Envelope::default() };
+            let body = [round as u8, self.roll_call.is_tidy.into()];
+            messages.outbox.send((rank + (1 << round)) % size, envelope, [&body, &[]])?;
+            has_written = true;
+        }
+        Ok(has_written)
+    }
+
+    /// Whether every rank has left, and this one has had its last packet.
+    pub fn have_all_left(&self) -> bool {
+        let is_called = !self.audience.is_partial || self.roll_call.is_over();
+        self.own.is_some() && is_called && self.has_all_notices()
+    }
+
+    /// Whether all left in order, and after the same call. Once [all have left](Self::have_all_left), every rank
+    /// has the same answer.
+    pub fn is_tidy(&self) -> bool {
+        if self.audience.is_partial { self.roll_call.is_tidy } else { self.are_notices_tidy() }
+    }
+
+    fn are_notices_tidy(&self) -> bool {
+        let Some(own) = &self.own else { return false };
+        self.notices.values().chain([own]).all(|other| other.orderly && other.misses == own.misses)
+    }
+
+    /// Forgets the answers to earlier liveness probes.
+    pub fn begin_probe(&mut self) {
+        self.present.clear();
+    }
+
+    /// Asks the [`silent`](Self::silent) ranks whether they are `waiting` too.
+    pub fn probe(&mut self, messages: &mut Messages, reach: Reach, waiting: Waiting) -> Result<()> {
+        if self.own.is_some() {
+            return Ok(());
+        }
+        let kind = if waiting == Waiting::InCollective { ASK } else { ASK_ANY };
+        for to in self.silent(messages, reach) {
+            self.audience.add(to);
+            notify(messages, to, kind)?;
+        }
+        Ok(())
+    }
+
+    /// The ranks within `reach` that have neither answered nor left.
+    pub fn silent(&self, messages: &Messages, reach: Reach) -> Vec<usize> {
+        let comm = &messages.outbox.comm;
+        let mut asked = BTreeSet::from_iter(messages.halos.neighbours());
+        match reach {
+            Reach::Everyone => asked.extend(0..comm.size()),
+            Reach::Neighbours => asked.extend(self.audience.ranks()),
+        }
+        let is_silent = |other: &usize| {
+            *other != comm.rank
+                && !self.present.contains(other)
+                && !self.notices.contains_key(other)
+        };
+        asked.into_iter().filter(is_silent).collect()
+    }
+}
+
+fn notify(messages: &mut Messages, to: usize, kind: u8) -> Result<()> {
+    messages.outbox.send(to, Envelope { kind, ..Envelope::default() }, [&[], &[]])
+}

@@ -1,0 +1,122 @@
+//! Leaving a communicator, and what the other ranks' close notices say.
+
+use std::time::Duration;
+
+use allcomm_types::{Error, ErrorKind};
+
+use super::{Link, Remains};
+use crate::progress::leaving::notice::Notice;
+
+impl Link {
+    /// Ends the communicator because of an `error` outside a collective.
+    #[cold]
+    pub fn give_up(&mut self, error: &Error) {
+        let comm = self.comm();
+        comm.failure.get_or_init(|| error.clone());
+        let notice = Notice::failing(comm.rank, comm.heartbeat.unfinished(), error);
+        self.leave(notice);
+    }
+
+    /// Tells the others, unless it has before, that this rank makes no more calls. It never waits.
+    pub fn leave(&mut self, notice: Notice) {
+        if self.has_left() {
+            return;
+        }
+        self.left_behind = self.messages.unreceived(None);
+        let cause = self.comm().failure.get().unwrap_or(&notice.cause).clone();
+        self.messages.leave(&cause, notice.orderly);
+        self.peers.leave(&mut self.messages, notice);
+    }
+
+    /// Whether this rank has left.
+    #[inline]
+    pub fn has_left(&self) -> bool {
+        self.peers.own.is_some()
+    }
+
+    /// Whether every rank has left, so that nothing more is read.
+    pub fn is_shut(&self) -> bool {
+        self.is_shut
+    }
+
+    /// The messages that are waiting for a receive, or were when this rank left, in words.
+    pub fn unreceived(&self) -> Option<String> {
+        self.left_behind.clone().or_else(|| self.messages.unreceived(None))
+    }
+
+    /// Each rank that has left in order, and how long it had waited for others.
+    pub fn waits(&self) -> Vec<(usize, Duration)> {
+        let own = self.peers.own.iter().map(|own| (self.comm().rank, own));
+        let all = own.chain(self.peers.notices.iter().map(|(&rank, notice)| (rank, notice)));
+        all.filter(|(_, notice)| notice.orderly)
+            .map(|(rank, notice)| (rank, notice.waited))
+            .collect()
+    }
+
+    /// Whether `rank` is known to have left.
+    pub fn has_heard_from(&self, rank: usize) -> bool {
+        self.peers.notices.contains_key(&rank)
+    }
+
+    /// Whether `rank` is known to have died.
+    pub fn has_lost(&self, rank: usize) -> bool {
+        self.peers.notices.get(&rank).is_some_and(Notice::is_of_lost)
+    }
+
+    /// The error for a rank that is known to have died.
+    pub fn death(&self) -> Option<&Error> {
+        let notice = self.peers.notices.values().find(|notice| notice.is_of_lost())?;
+        Some(&notice.cause)
+    }
+
+    /// The cause from a rank that takes no part in call `number`.
+    ///
+    /// A failure explains more than the departures that follow from it, so it is preferred.
+    pub fn cause_missing(&self, number: u64) -> Option<&Error> {
+        let missing = self.peers.notices.values().filter(|notice| notice.misses <= number);
+        let first = missing.min_by_key(|notice| {
+            (notice.misses, notice.orderly, notice.cause.kind() == ErrorKind::PeerLeft)
+        });
+        self.comm().failure.get().or(first.map(|notice| &notice.cause))
+    }
+
+    /// The cause from a rank that has failed, this one included, as against one that has only left.
+    pub fn failure(&self) -> Option<&Error> {
+        let has_failed =
+            |notice: &&Notice| !notice.orderly || notice.cause.kind() != ErrorKind::PeerLeft;
+        self.all_notices().find(has_failed).map(|notice| &notice.cause)
+    }
+
+    /// The error of a rank that is known to have given up waiting.
+    pub fn timeout(&self) -> Option<&Error> {
+        let mut causes = self.all_notices().map(|notice| &notice.cause);
+        causes.find(|cause| cause.kind() == ErrorKind::Timeout)
+    }
+
+    fn all_notices(&self) -> impl Iterator<Item = &Notice> {
+        self.peers.own.iter().chain(self.peers.notices.values())
+    }
+
+    /// Shuts the channel if every rank has left, and then returns what may still be in flight.
+    ///
+    /// That matters because MPI reuses a freed communicator's context, and would hand a stray message to its successor.
+    pub fn shut_if_deserted(&mut self) -> Option<Remains> {
+        if !self.messages.is_idle() || !self.peers.have_all_left() {
+            return None;
+        }
+        self.inbox.shut();
+        self.messages.outbox.shut();
+        self.is_shut = true;
+        let are_halos_level = self.messages.halos.shut();
+        let remains = if self.death().is_some() {
+            Remains::Unknown
+        } else if !self.peers.is_tidy() {
+            Remains::Strays
+        } else if are_halos_level {
+            Remains::Nothing
+        } else {
+            Remains::Unknown
+        };
+        Some(remains)
+    }
+}

@@ -1,0 +1,311 @@
+//! Waiting for a message or a halo's exchange, under the same deadlines as for a collective, and saying why one is stuck.
+
+use std::time::{Duration, Instant};
+
+use allcomm_types::trace::{Phase, Timer};
+use allcomm_types::{Error, ErrorKind, Result};
+
+use super::blame::{Blame, Stalled, is_first_to_warn};
+use super::clock::{Clock, SPINS};
+use super::deadline::{Deadline, Probe};
+use super::label::{Flow, Label};
+use crate::model::mismatch::RankList;
+use crate::model::outcome::Severity;
+use crate::p2p::messages::{Messages, Slot};
+use crate::progress::leaving::peers::{Reach, Waiting};
+use crate::progress::link::{Link, LinkGuard, Sources};
+use crate::progress::member::Member;
+use crate::sys::exit::abort;
+use crate::sys::output::warn;
+
+/// Two ranks that are both in a send to the other for this long are told so, ahead of the usual warning.
+const MUTUAL_AFTER: Duration = Duration::from_secs(1);
+
+/// A wait that has lasted this long starts to look for ranks that have died. Short ones must not pay for that.
+const INQUIRE_AFTER: Duration = Duration::from_millis(20);
+
+/// How often a blocking receive polls before it is posted. Only a posted one's wait is timed.
+#[inline]
+pub(crate) fn early_spins(member: &Member) -> u32 {
+    if member.settings.stats || Timer::is_on() {
+        0
+    } else if member.shares_core() {
+        1
+    } else {
+        SPINS
+    }
+}
+
+/// Polls until `done` has a value. An error has ended the communicator.
+#[inline]
+pub(crate) fn until<'a, T>(
+    member: &'a Member,
+    link: LinkGuard<'a>,
+    label: Label,
+    done: impl FnMut(&mut Messages) -> Option<T>,
+) -> (LinkGuard<'a>, Result<T>) {
+    let is_near = label.peer.is_some_and(|peer| link.messages.outbox.is_near(peer));
+    let sources = if is_near { Sources::Rings } else { Sources::RingsAndTransport };
+    let _timer = Timer::call(label.verb, Phase::Waiting);
+    until_with(member, link, sources, Waiting::ForMessage, |_| label, done)
+}
+
+/// [`until`], for a wait whose `label` may change.
+///
+/// While it spins it looks only at the `spin_sources`. It answers liveness probes as a rank that is `waiting` in that way.
+#[inline]
+pub(crate) fn until_with<'a, T>(
+    member: &'a Member,
+    mut link: LinkGuard<'a>,
+    spin_sources: Sources,
+    waiting: Waiting,
+    label: impl Fn(&Messages) -> Label,
+    mut done: impl FnMut(&mut Messages) -> Option<T>,
+) -> (LinkGuard<'a>, Result<T>) {
+    let all_spins = if member.shares_core() { 0 } else { SPINS };
+    let mut spins_left = all_spins;
+    let mut long_wait: Option<LongWait> = None;
+    let mut activity = link.messages.activity;
+    let error = loop {
+        if let Some(value) = done(&mut link.messages) {
+            return (link, Ok(value));
+        }
+        let sources = if spins_left > 0 { spin_sources } else { Sources::RingsAndTransport };
+        let has_read = match link.poll_once(sources, waiting) {
+            Ok(has_read) => has_read,
+            Err(error) => break error,
+        };
+        if link.messages.activity != activity {
+            // Data is moving, so the wait begins anew.
+            activity = link.messages.activity;
+            spins_left = all_spins;
+            long_wait = None;
+        } else if spins_left > 0 {
+            spins_left -= 1;
+            if !has_read {
+                std::hint::spin_loop();
+            }
+        } else if let Some(value) = done(&mut link.messages) {
+            return (link, Ok(value));
+        } else {
+            let wait = long_wait.get_or_insert_default();
+            let label = label(&link.messages);
+            drop(link);
+            let outcome = wait.look_around(member, label, has_read);
+            if !has_read {
+                wait.clock.rest();
+            }
+            link = member.link();
+            if let Err(error) = outcome {
+                break error;
+            }
+        }
+    };
+    // Another thread may have ended the communicator meanwhile, which need not fail the job.
+    if member.comm().failure.get().is_some()
+        && let Some(value) = done(&mut link.messages)
+    {
+        return (link, Ok(value));
+    }
+    member.job.fail(&error);
+    member.give_up(&mut link, &error);
+    (link, Err(error))
+}
+
+/// Waits for the operation in `slot`, which has let go of its buffer on return.
+#[inline]
+pub(crate) fn wait_for<'a>(
+    member: &'a Member,
+    link: LinkGuard<'a>,
+    label: Label,
+    slot: Slot,
+) -> (LinkGuard<'a>, Result<usize>) {
+    let start = member.settings.stats.then(Instant::now);
+    let (mut link, outcome) = until(member, link, label, |messages| messages.collect(slot));
+    let outcome = outcome.unwrap_or_else(|error| {
+        if !link.messages.try_cancel(slot, &error) {
+            abort(1, &format!("{label}: {error:?}; MPI holds the buffer, so the job ends"));
+        }
+        link.messages.collect(slot);
+        Err(error)
+    });
+    if let Some(start) = start {
+        link.messages.traffic.add_wait(label.flow == Flow::Out, start.elapsed());
+    }
+    let outcome = outcome.map_err(|error| present(member, &link, label, error));
+    (link, outcome)
+}
+
+/// The `error` of an operation, as the program gets it.
+///
+/// Another rank's timeout that blames this one is turned round: this rank was there, and waiting for its peer.
+#[cold]
+pub(crate) fn present(member: &Member, link: &Link, label: Label, mut error: Error) -> Error {
+    let rank = member.comm().rank;
+    member.note_death(link, &error);
+    if error.kind() == ErrorKind::Timeout && error.ranks() == [rank] && label.peer != Some(rank) {
+        let mut message = error.to_string();
+        if let Some(list) = link.unreceived() {
+            message += &format!("; rank {rank} has yet to receive {list}");
+        }
+        let blamed = label.peer.map_or_else(|| link.silent(Reach::Everyone), |peer| vec![peer]);
+        error = Error::new(ErrorKind::Timeout, message).blaming(blamed);
+    }
+    let is_peer_there = label.peer.is_some_and(|peer| !link.has_heard_from(peer));
+    let severity = if is_peer_there { Severity::Refused } else { Severity::Broken };
+    member.present(error.during(label), severity)
+}
+
+/// The pauses of a wait whose caller does the polling, with the link unlocked.
+#[derive(Default)]
+pub(crate) struct Pauses {
+    turns: u32,
+    /// The link's count of activity when the wait last began anew.
+    activity: u64,
+    wait: LongWait,
+}
+
+impl Pauses {
+    /// Takes one pause in a wait for a message of `member`'s, or with `None` for collectives.
+    ///
+    /// Only with a `label` does it keep the deadlines, and an error has then ended the communicator. Without one, an error
+    /// is a signal.
+    pub fn take(&mut self, member: Option<&Member>, label: Option<Label>) -> Result<()> {
+        let activity = member.map_or(0, |member| member.link().messages.activity);
+        if activity != self.activity {
+            *self = Self { activity, ..Self::default() };
+        }
+        self.turns = self.turns.saturating_add(1);
+        if self.turns <= SPINS && member.is_some_and(|member| !member.shares_core()) {
+            return Ok(());
+        }
+        if let (Some(member), Some(label)) = (member, label) {
+            if let Err(error) = self.wait.look_around(member, label, false) {
+                member.job.fail(&error);
+                member.give_up(&mut member.link(), &error);
+                return Err(error);
+            }
+        } else {
+            self.wait.clock.tick();
+            if let Some(member) = member
+                && self.wait.clock.waited >= INQUIRE_AFTER
+            {
+                // An error in sending comes again in the caller's poll.
+                let _ = member.link().inquire(None, Waiting::ForMessage);
+            }
+            self.wait.clock.check_signals()?;
+        }
+        self.wait.clock.rest();
+        Ok(())
+    }
+}
+
+/// The state of a wait that has used up its spins.
+#[derive(Default)]
+struct LongWait {
+    clock: Clock,
+    deadline: Deadline,
+    has_looked_for_mutual: bool,
+}
+
+impl LongWait {
+    /// Keeps the rank's other work moving, and fails if the wait must end. The link is not locked.
+    #[cold]
+    fn look_around(&mut self, member: &Member, label: Label, mut has_read: bool) -> Result<()> {
+        let comm = member.comm();
+        if let Some(failure) = comm.failure.get() {
+            return Err(failure.clone());
+        }
+        let inquires = self.clock.waited >= INQUIRE_AFTER;
+        if inquires {
+            member.link().inquire(label.peer, label.waiting())?;
+        }
+        // Only a whole poll finds the ranks whose processes have ended.
+        if inquires || comm.capabilities.reports_deaths {
+            has_read |= member.link().poll(label.waiting())?;
+        }
+        // The job is going to fail, so nothing is gained by waiting out a deadline of our own.
+        if let Some(timeout) = member.link().timeout() {
+            return Err(timeout.clone());
+        }
+        self.clock.tick();
+        self.clock.check_signals()?;
+        if member.job.progress() || has_read {
+            self.clock.note_activity();
+        }
+        self.keep_deadline(member, label)
+    }
+
+    fn keep_deadline(&mut self, member: &Member, label: Label) -> Result<()> {
+        let limits = member.comm().heartbeat.limits;
+        let waited = self.clock.waited;
+        // A wait for one rank knows whom to blame without asking.
+        let needs_probe = label.flow == Flow::Exchange || label.peer.is_none();
+        let probe = Probe { link: &member.shared_link, waiting: label.waiting() };
+        let probe = needs_probe.then_some(probe);
+        self.deadline.enforce(limits, waited, probe, |silent| blame(member, label, silent))?;
+
+        if waited >= MUTUAL_AFTER && !self.has_looked_for_mutual {
+            self.has_looked_for_mutual = true;
+            let would_warn_later = limits.warn_after.is_some_and(|after| after > MUTUAL_AFTER);
+            if would_warn_later && is_mutual(&member.link().messages, label) {
+                warn(&blame(member, label, None).warning(MUTUAL_AFTER));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Says why an operation is stuck. The `silent` ranks are those that are not waiting too, if the others were asked.
+fn blame(member: &Member, label: Label, silent: Option<Vec<usize>>) -> Blame {
+    let comm = member.comm();
+    let link = member.link();
+    let mut why = diagnose(&link, label);
+    let mut ranks = Vec::from_iter(label.peer);
+    let mut should_warn = true;
+    match silent {
+        None => {}
+        Some(silent) if label.flow == Flow::Exchange => {
+            should_warn = is_first_to_warn(comm, &silent);
+            let is_peer_silent = label.peer.is_some_and(|peer| silent.contains(&peer));
+            if !silent.is_empty() && !is_peer_silent {
+                why += &format!("; that rank is waiting too, unlike {}", RankList(&silent));
+                ranks = silent;
+            }
+        }
+        // The rest are waits for a message from anybody.
+        Some(silent) if !silent.is_empty() => {
+            why += &format!("; nothing has come from {}", RankList(&silent));
+            ranks = silent;
+        }
+        Some(_) => {
+            let is_there = |&rank: &usize| rank != comm.rank && !link.has_heard_from(rank);
+            ranks = (0..comm.size()).filter(is_there).collect();
+            if !ranks.is_empty() {
+                why += &format!("; all that could send are waiting too: {}", RankList(&ranks));
+            }
+        }
+    }
+    let stalled = Stalled::Operation { rank: comm.rank, label };
+    Blame { stalled, awaited: why, legend: comm.legend(&ranks), ranks, should_warn }
+}
+
+/// Whether this rank and its peer are each in a blocking send to the other.
+fn is_mutual(messages: &Messages, label: Label) -> bool {
+    label.flow == Flow::Out && label.peer.is_some_and(|peer| messages.is_blocking(peer))
+}
+
+/// What this rank knows by itself of why an operation is stuck, to go at the end of a report.
+fn diagnose(link: &Link, label: Label) -> String {
+    let mut why = String::new();
+    if let Some(list) = link.messages.unreceived(label.peer) {
+        why += &format!("; rank {} has yet to receive {list}", link.comm().rank);
+    }
+    if is_mutual(&link.messages, label) {
+        why += "; both ranks send first, and each waits for the other's receive: use send_receive, or start the receive first";
+    } else if !link.comm().is_threaded() {
+        why += "; without MPI_THREAD_MULTIPLE, a long message between nodes, from a GPU or on the mpi route moves \
+                only while both ranks are in calls to allcomm";
+    }
+    why
+}
