@@ -22,10 +22,10 @@ unsafe fn fold<T: Plain>(op: &impl Fn(T, T) -> T, sources: &[*const u8], dst: *m
             // Two loops, so that the compiler sees that the later ones are in place.
             match pass {
                 0 => (0..len).for_each(|at| {
-                    dst.add(at).write_unaligned(op(left.add(at).read_unaligned(), right(at)))
+                    dst.add(at).write_unaligned(op(left.add(at).read_unaligned(), right(at)));
                 }),
                 _ => (0..len).for_each(|at| {
-                    dst.add(at).write_unaligned(op(dst.add(at).read_unaligned(), right(at)))
+                    dst.add(at).write_unaligned(op(dst.add(at).read_unaligned(), right(at)));
                 }),
             }
         }

@@ -262,7 +262,7 @@ fn a_rank_that_is_stuck_is_named_by_all() {
                 (world.rank() != 2).then(|| (0..4).try_for_each(|_| halo.exchange(&mut field)));
             done.wait();
             outcome.into_iter().for_each(|outcome| {
-                assert_eq!(fails(outcome, Timeout, &["halo exchange", "rank 2"]).ranks(), [2])
+                assert_eq!(fails(outcome, Timeout, &["halo exchange", "rank 2"]).ranks(), [2]);
             });
             Ok(())
         });
@@ -278,14 +278,18 @@ fn an_error_in_a_started_exchange_is_passed_on_before_its_finish() {
         let mut field = vec![0; 3 * LONG];
         match world.rank() {
             0 => {
-                _ = fails((0..2).try_for_each(|_| halo.exchange(&mut field)), PeerLeft, &["rank 2"])
+                _ = fails(
+                    (0..2).try_for_each(|_| halo.exchange(&mut field)),
+                    PeerLeft,
+                    &["rank 2"],
+                );
             }
             1 => {
                 _ = fails(
                     halo.start_exchange(&field).and_then(|_| world.receive(&mut [0], 0, 0)),
                     PeerLeft,
                     &["rank 2"],
-                )
+                );
             }
             _ => {}
         }

@@ -42,7 +42,7 @@ fn among_hundreds_a_warning_names_the_late_rank() {
         on_threads(264, config, |world| {
             std::thread::sleep(Duration::from_secs(if world.rank() == 137 { 8 } else { 0 }));
             world.barrier().unwrap();
-        })
+        });
     };
     Job::new(1).test_outcome(body, |outcome| {
         outcome.assert_success();

@@ -121,7 +121,7 @@ fn a_wait_for_anybody_ends_when_all_have_left_or_at_the_timeout() {
         1 => {}
         _ => {
             sleep(10 * MOMENT);
-            world.send(&[1], 0, 0).unwrap()
+            world.send(&[1], 0, 0).unwrap();
         }
     });
     let has_timed_out = Barrier::new(2);

@@ -16,6 +16,8 @@ mod backend;
 
 mod engine;
 
+mod halo;
+
 mod bootstrap;
 
 pub mod raw;

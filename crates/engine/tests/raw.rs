@@ -42,7 +42,7 @@ fn collectives_messages_and_halos_run_on_every_route() {
                         Side::new::<usize>(Mode::Receive, raw(&mut theirs), before, 0),
                     )
                 }?;
-                sum(&world.duplicate()?, &mut mine)?;
+                sum(&*world.duplicate()?, &mut mine)?;
                 assert!(theirs == vec![before; len] && mine == vec![10; len]);
             }
             let mut halo = world.indexed_halo(ElementType::U64.into(), 1, &[before])?;

@@ -52,7 +52,7 @@ fn call(world: &Communicator, index: usize) -> Result<()> {
             match parts {
                 [None, None] => world.collective(arguments),
                 _ => world.varying(arguments, parts.map(|counts| counts.map(Parts::packed))),
-            }?
+            }?;
         };
         assert!(dst.iter().enumerate().all(|(at, &it)| it == expected(at)), "call {index}");
         Ok(())
@@ -245,7 +245,7 @@ fn a_timeout_names_the_absent_rank_among_hundreds() {
             let error = (world.rank() != ABSENT).then(|| world.barrier().unwrap_err());
             end.wait();
             error.inspect(|it| {
-                assert_eq!((it.kind(), it.ranks()), (ErrorKind::Timeout, &[ABSENT][..]), "{it}")
+                assert_eq!((it.kind(), it.ranks()), (ErrorKind::Timeout, &[ABSENT][..]), "{it}");
             });
             Ok(())
         });

@@ -114,15 +114,15 @@ impl Layout {
         match self.0.last_mut().filter(|_| rows.count == 1) {
             _ if rows.bytes == 0 || rows.count == 0 => {}
             Some((first, last)) if last.count == 1 && *first + last.bytes as isize == at => {
-                last.bytes += rows.bytes
+                last.bytes += rows.bytes;
             }
             Some((first, last)) if last.count == 1 && last.bytes == rows.bytes => {
-                (last.stride, last.count) = (at - *first, 2)
+                (last.stride, last.count) = (at - *first, 2);
             }
             Some((first, last))
                 if last.bytes == rows.bytes && *first + last.stride * last.count as isize == at =>
             {
-                last.count += 1
+                last.count += 1;
             }
             _ => self.0.push((at, rows)),
         }
@@ -132,13 +132,15 @@ impl Layout {
     fn repeat(&mut self, item: &Self, at: isize, count: isize, stride: isize) {
         match item.0[..] {
             [(first, rows)] if rows.count == 1 => {
-                self.push(at + first, Rows { stride, count: count as usize, ..rows })
+                self.push(at + first, Rows { stride, count: count as usize, ..rows });
             }
             [(first, rows)] if rows.stride * rows.count as isize == stride => {
-                self.push(at + first, Rows { count: rows.count * count as usize, ..rows })
+                self.push(at + first, Rows { count: rows.count * count as usize, ..rows });
             }
             _ => (0..count).for_each(|copy| {
-                item.0.iter().for_each(|&(first, rows)| self.push(at + copy * stride + first, rows))
+                item.0
+                    .iter()
+                    .for_each(|&(first, rows)| self.push(at + copy * stride + first, rows));
             }),
         }
     }

@@ -69,7 +69,7 @@ pub unsafe fn deliver(
         let sources = sources.of((0..plan.operands(plan.rank)).map(block));
         // SAFETY: every source holds the window; only this rank's own can be the destination.
         return unsafe {
-            fold(reduction, plan.size, sources, plan.dst_at(piece), piece.len, stores)
+            fold(reduction, plan.size, sources, plan.dst_at(piece), piece.len, stores);
         };
     }
     // Its own block first, while packing has left it in the cache.

@@ -24,7 +24,7 @@ pub unsafe fn copy(src: *const u8, dst: *mut u8, bytes: usize, stores: Stores) {
         match stores {
             #[cfg(target_arch = "x86_64")]
             _ if stores == Stores::Streaming || x86::trips_memcpy(src, dst, bytes) => {
-                x86::copy(crate::isa::Isa::best(), src, dst, bytes, stores)
+                x86::copy(crate::isa::Isa::best(), src, dst, bytes, stores);
             }
             _ => src.copy_to_nonoverlapping(dst, bytes),
         }

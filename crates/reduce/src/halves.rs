@@ -16,7 +16,7 @@ pub unsafe fn widen(element: ElementType, src: *const u8, wide: *mut u8, bytes: 
         let wide = slice::from_raw_parts_mut(wide.cast::<f32>(), bytes / 2);
         match element {
             ElementType::F16 => {
-                slice::from_raw_parts(src.cast::<f16>(), bytes / 2).convert_to_f32_slice(wide)
+                slice::from_raw_parts(src.cast::<f16>(), bytes / 2).convert_to_f32_slice(wide);
             }
             _ => slice::from_raw_parts(src.cast::<bf16>(), bytes / 2).convert_to_f32_slice(wide),
         }
@@ -34,7 +34,8 @@ pub unsafe fn narrow(element: ElementType, wide: *const u8, dst: *mut u8, bytes:
         let wide = slice::from_raw_parts(wide.cast::<f32>(), bytes / 2);
         match element {
             ElementType::F16 => {
-                slice::from_raw_parts_mut(dst.cast::<f16>(), bytes / 2).convert_from_f32_slice(wide)
+                slice::from_raw_parts_mut(dst.cast::<f16>(), bytes / 2)
+                    .convert_from_f32_slice(wide);
             }
             _ => slice::from_raw_parts_mut(dst.cast::<bf16>(), bytes / 2)
                 .convert_from_f32_slice(wide),

@@ -25,7 +25,7 @@ pub unsafe fn scan(
 ) {
     // SAFETY: the callers below pass pieces of the sources, of the results and of the totals.
     let fold = |sources: &[*const u8], dst, len| unsafe {
-        fold(reduction, plan.size, sources, dst, len, Stores::Cached)
+        fold(reduction, plan.size, sources, dst, len, Stores::Cached);
     };
     if reduction.rounds_once() {
         // From the last, whose source no lower rank needs.

@@ -195,7 +195,7 @@ impl Node {
             let mut sources = std::mem::take(&mut self.sources);
             // SAFETY: equal headers mean that every sender packed as much.
             unsafe {
-                deliver(plan, whole, |from| self.inbox(from, len), &mut sources, Stores::Cached)
+                deliver(plan, whole, |from| self.inbox(from, len), &mut sources, Stores::Cached);
             };
             self.sources = sources;
         }
@@ -252,7 +252,7 @@ impl Node {
                 let piece = plan.folded_by(to, window);
                 // SAFETY: the share lies in `src`, and fits in a fastbox.
                 unsafe {
-                    copy(plan.src_at(piece), self.fastboxes.with(to), piece.len, Stores::Cached)
+                    copy(plan.src_at(piece), self.fastboxes.with(to), piece.len, Stores::Cached);
                 };
             }
             if !is_all_lent {

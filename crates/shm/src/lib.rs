@@ -7,11 +7,9 @@
 mod address_space;
 mod algorithms;
 mod arena;
-mod backlog;
 mod direct;
 pub mod duplex;
 mod eager;
-mod eager_state;
 mod fastboxes;
 mod fork;
 mod handover;
@@ -27,8 +25,8 @@ mod tuning;
 
 pub use address_space::{AddressSpace, Visit};
 pub use arena::{Share, process_token};
-pub use backlog::Backlog;
-pub use eager::Halt;
+pub use eager::backlog::Backlog;
+pub use eager::calls::Halt;
 pub use handover::{Claim, Offer, SocketName};
 pub use mesh::{Borrowed, Mesh, RemoteBuffer, RingReader, RingWriter};
 pub use node::{Header, Node, Verdict, Wait};

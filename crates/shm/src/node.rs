@@ -14,7 +14,7 @@ use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::address_space::AddressSpace;
 use crate::arena::{Loan, Loans, process_token};
-use crate::eager_state::Eager;
+use crate::eager::state::Eager;
 use crate::fastboxes::Fastboxes;
 use crate::liveness::Process;
 use crate::remote::Remote;

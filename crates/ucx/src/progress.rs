@@ -119,9 +119,9 @@ impl<T: Task> Progress<T> {
             }
             drop(exit_guard);
             if moved {
-                wake_all(state)
+                wake_all(state);
             } else {
-                drop(state)
+                drop(state);
             }
             if value.is_none() && !parks {
                 context.waker().wake_by_ref();

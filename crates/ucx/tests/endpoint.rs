@@ -292,7 +292,7 @@ fn many_threads_connect_and_close_at_once() {
                     first.and(second).unwrap();
                 }
             }
-        })
+        });
     };
     std::thread::scope(|scope| {
         for thread in 0..6 {

@@ -46,7 +46,7 @@ pub fn measure(
         let mut times = Vec::with_capacity(calls);
         let mut verdict = Ok(());
         let run = |communicate: &mut dyn FnMut() -> Result<()>| {
-            communicate().unwrap_or_else(|error| job.abort(&error))
+            communicate().unwrap_or_else(|error| job.abort(&error));
         };
         barrier.line_up();
         let start = Instant::now();

@@ -54,7 +54,7 @@ fn finish_on_wrong_data(read: fn(&Communicator, &mut DeviceArray<u64>) -> Result
 fn a_peer_that_finishes_on_an_aborted_kernels_data_gets_an_error() {
     thread::scope(|scope| {
         scope.spawn(|| {
-            finish_on_wrong_data(|world, array| world.all_reduce_in_place(array, Op::Sum))
+            finish_on_wrong_data(|world, array| world.all_reduce_in_place(array, Op::Sum));
         });
         scope.spawn(|| {
             finish_on_wrong_data(|world, array| {

@@ -2,5 +2,5 @@
 
 pub(crate) mod device;
 pub(crate) mod host;
-mod pairwise;
+pub(crate) mod pairwise;
 pub(crate) mod segments;

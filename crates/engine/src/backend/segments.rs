@@ -15,7 +15,7 @@ use crate::sys::output::warn_once;
 use crate::transport::rings::Rings;
 
 /// One value for each node, if the ranks are threads. A communicator asks once for each `purpose`.
-pub(super) fn share_among_threads<T: Send + Sync + 'static>(
+pub(crate) fn share_among_threads<T: Send + Sync + 'static>(
     team: Team,
     purpose: &str,
     make: impl FnOnce() -> T,
@@ -24,7 +24,7 @@ pub(super) fn share_among_threads<T: Send + Sync + 'static>(
 }
 
 /// One value for all ranks that give the same `purpose`, if they are threads.
-pub(super) fn share_among_all_threads<T: Send + Sync + 'static>(
+pub(crate) fn share_among_all_threads<T: Send + Sync + 'static>(
     team: Team,
     purpose: impl Hash,
     make: impl FnOnce() -> T,
@@ -38,7 +38,7 @@ pub(super) fn share_among_all_threads<T: Send + Sync + 'static>(
 }
 
 /// Passes the node's segment of `size` bytes to `finish`. Threads have one mapping of it.
-pub(super) fn share_memory<T>(
+pub(crate) fn share_memory<T>(
     team: Team,
     purpose: &str,
     size: usize,
@@ -52,7 +52,7 @@ pub(super) fn share_memory<T>(
 }
 
 /// [`share_memory`], with a mapping for each rank.
-pub(super) fn share_file<T>(
+pub(crate) fn share_file<T>(
     team: Team,
     size: usize,
     finish: impl FnOnce(Segment) -> Result<T>,
@@ -93,7 +93,7 @@ pub(crate) fn set_up_rings(team: Team) -> Outcome<()> {
         Ok(mesh) => team.member.use_rings(Arc::new(Rings::new(mesh, topology.clone()))),
         Err(Stop::Refused(_)) if team.comm().rank > 0 => {}
         Err(Stop::Refused(error)) => {
-            warn_once!("messages inside a node take the slower way through MPI: {error}")
+            warn_once!("messages inside a node take the slower way through MPI: {error}");
         }
         Err(broken) => return Err(broken),
     }

@@ -14,8 +14,6 @@ use allcomm_types::{Error, ErrorKind, Result, lock};
 use super::scratch::Scratch;
 use crate::backend::device::download::DownloadBuffer;
 use crate::backend::device::routes::{self as device, Devices};
-#[cfg(all(feature = "mpi", feature = "cuda"))]
-use crate::backend::host::eager::Eager;
 use crate::backend::host::routes::Host;
 use crate::model::call::{Call, MemoryKind, Mode, Spelled};
 use crate::model::describe::{Arguments, Shape, Work};
@@ -37,7 +35,7 @@ use crate::transport::mpi::handle::OwnedHandle;
 #[derive(Debug)]
 pub(crate) struct Engine {
     pub member: Arc<Member>,
-    host: Host,
+    pub host: Host,
     devices: Option<Devices>,
     /// Where the device arrays of exact sums come to the host.
     pub download_buffer: Option<DownloadBuffer>,
@@ -47,15 +45,15 @@ pub(crate) struct Engine {
     /// The MPI communicator that the program may use.
     #[cfg(feature = "mpi")]
     pub lent: Option<OwnedHandle>,
-    history: History,
+    pub history: History,
     repeats: Repeats,
     stats: Stats,
     /// The route and the bytes of the call in progress, once it has moved any.
-    moved: Option<(Route, usize)>,
+    pub moved: Option<(Route, usize)>,
     /// The last agreement found ranks that enqueue a call and ranks that wait for it.
     is_mixed: bool,
     /// What every later call returns.
-    ended: Option<Error>,
+    pub ended: Option<Error>,
     closed: bool,
 }
 
@@ -145,11 +143,6 @@ impl Engine {
             devices.watch().note_heard();
         }
         Err(error.clone().during("the communicator no longer works"))
-    }
-
-    #[cfg(all(feature = "mpi", feature = "cuda"))]
-    pub fn has_ended(&self) -> bool {
-        self.ended.is_some() || self.member.comm().failure.get().is_some()
     }
 
     /// Waits for the work in streams.
@@ -322,28 +315,10 @@ impl Engine {
 
     /// Runs `plan` if all ranks pass the same `call`, and returns its route.
     #[inline]
-    fn compare(&mut self, call: &Call, plan: &Plan) -> Result<Option<Route>> {
+    pub fn compare(&mut self, call: &Call, plan: &Plan) -> Result<Option<Route>> {
         let mut waiter = Team { member: &self.member, history: &self.history }.waiter();
         // SAFETY: plans come from `describe`, which makes them valid and a function of the call.
         unsafe { self.host.run(&call.header(), plan, &mut waiter) }
-    }
-
-    /// For an interposer, to which a difference is not yet an error. The host's route is set up.
-    #[inline]
-    #[cfg(all(feature = "mpi", feature = "cuda"))]
-    pub fn run_if_agreed(&mut self, call: &Call, plan: Option<Plan>) -> Result<bool> {
-        let empty = Plan::empty(self.comm().rank, self.comm().size());
-        let route = self.compare(call, plan.as_ref().unwrap_or(&empty))?;
-        self.moved = route.zip(plan.map(|plan| plan.bytes()));
-        Ok(route.is_some())
-    }
-
-    /// What an interposer's eager call runs on, if all ranks share memory.
-    #[inline]
-    #[cfg(all(feature = "mpi", feature = "cuda"))]
-    pub fn eager(&mut self) -> Option<Eager<'_>> {
-        let team = Team { member: &self.member, history: &self.history };
-        Some(Eager::new(self.host.node()?, team, (&mut self.tables.sources, &mut self.moved)))
     }
 
     /// Finds out why the headers differed, and refuses the call unless ranks differ only in whether they wait for it.

@@ -10,8 +10,8 @@ use allcomm_types::plan::{Pattern, Plan, Scan, Span, Varying};
 use allcomm_types::{ElementType, Op, Reduction, Result};
 
 use super::interposer::Interposer;
-use crate::backend::host::eager::{Eager, Part, fit, folds_eagerly};
 use crate::engine::calls::Engine;
+use crate::interpose::eager::{Eager, Part, fit, folds_eagerly};
 use crate::model::call::{Call, Collective, MemoryKind, Mode};
 use crate::model::describe::{DeviceArrays, Work};
 use crate::model::outcome::Outcome;

@@ -2,6 +2,8 @@
 
 mod arrival;
 mod calls;
+mod eager;
+mod hooks;
 mod interposer;
 mod world;
 
@@ -10,4 +12,4 @@ pub use calls::{Arrays, Disposition, Signature};
 pub use interposer::{Interposer, Wishes};
 pub use world::{Switches, attach, compare_switches, ranks_of_node, report, survey_world};
 
-pub use crate::backend::host::eager::{MAX_EAGER, Part};
+pub use crate::interpose::eager::{MAX_EAGER, Part};

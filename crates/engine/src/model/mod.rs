@@ -2,9 +2,7 @@
 
 pub(crate) mod buffer;
 pub(crate) mod call;
-pub(crate) mod cells;
 pub(crate) mod config;
-pub(crate) mod decomposition;
 pub(crate) mod describe;
 pub(crate) mod fallible;
 pub(crate) mod history;
@@ -22,4 +20,4 @@ pub(crate) mod stages;
 pub(crate) mod stats;
 pub(crate) mod topology;
 pub(crate) mod variables;
-mod walk;
+pub(crate) mod walk;

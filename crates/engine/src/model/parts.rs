@@ -115,7 +115,7 @@ impl Tables {
             spans.clear();
             match (buffer, parts) {
                 (Some(raw), Some(parts)) => {
-                    parts.place((name, raw.len), (plan.size, size), spans)?
+                    parts.place((name, raw.len), (plan.size, size), spans)?;
                 }
                 (Some(raw), None) => spans.push(Span { at: 0, len: raw.len * size }),
                 (None, _) => {}

@@ -44,7 +44,7 @@ impl Departures {
                 // Its messages come first.
                 Some(None) => return,
                 Some(Some(notice)) if notice.kind() == ErrorKind::PeerLeft => {
-                    self.untold.push_back(cause.clone())
+                    self.untold.push_back(cause.clone());
                 }
                 _ => {}
             }

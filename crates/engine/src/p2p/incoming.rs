@@ -262,7 +262,7 @@ impl Incoming {
                     if self.bytes < UNCACHED_FROM { Stores::Cached } else { Stores::Streaming };
                 // SAFETY: the piece lies in the buffer, which is on the host.
                 unsafe {
-                    copy(packet.body.as_ptr(), self.end.address.add(span.at), span.len, stores)
+                    copy(packet.body.as_ptr(), self.end.address.add(span.at), span.len, stores);
                 };
                 self.arrive(true);
             }
@@ -342,7 +342,7 @@ impl Incoming {
                 match stage {
                     Some(stage) => {
                         self.error =
-                            stage.copies.copy(index, Direction::Up, src, dst, span.len).err()
+                            stage.copies.copy(index, Direction::Up, src, dst, span.len).err();
                     }
                     None => copy(src, dst, span.len, Stores::Cached),
                 }

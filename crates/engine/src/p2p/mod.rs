@@ -16,13 +16,11 @@
 //!
 //! A rank's packets arrive in order, so its close notice means that no more messages or replies will come.
 //!
-//! The exchanges of halos need no matching, and have [lanes](lane) of their own.
+//! The exchanges of halos need no matching, and have lanes of their own.
 
 mod departures;
 mod entry;
-pub(crate) mod halos;
 mod incoming;
-pub(crate) mod lane;
 pub(crate) mod message;
 pub(crate) mod messages;
 mod outgoing;

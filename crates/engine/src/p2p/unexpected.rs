@@ -83,7 +83,7 @@ impl Unexpected {
             warn(&format!("{}; receive them sooner, or use send_synchronous", state()));
         }
         copy.extend_from_slice(body);
-        self.count = self.count + 1;
+        self.count += 1;
         self.bytes = bytes;
         self.queues.push((envelope.from, envelope.tag), StoredPacket { envelope, body: copy });
         Ok(())
@@ -101,7 +101,7 @@ impl Unexpected {
     #[inline]
     fn pop(&mut self, key: Key) -> Option<StoredPacket> {
         let stored = if self.count == 0 { None } else { self.queues.pop(key) }?;
-        self.count = self.count - 1;
+        self.count -= 1;
         self.bytes = self.bytes - stored.body.len() - OVERHEAD;
         Some(stored)
     }

@@ -18,5 +18,4 @@ pub(crate) mod waits;
 
 pub(crate) mod team;
 
-pub(crate) mod exchanges;
 pub(crate) mod sparse;

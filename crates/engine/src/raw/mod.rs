@@ -6,12 +6,9 @@
 mod collectives;
 mod communicator;
 mod copy;
-mod fields;
 mod front_end;
 mod graph;
 mod groups;
-mod halo;
-mod halo_plans;
 mod info;
 mod messages;
 #[cfg(feature = "mpi")]
@@ -19,10 +16,10 @@ mod mpi_handles;
 mod operation;
 mod waits;
 
+pub use crate::halo::handle::Halo;
 pub use allcomm_shm::Share;
 pub use front_end::{fail_all, timeout_of};
 pub use graph::{Capturing, Graph};
-pub use halo::Halo;
 pub use info::Info;
 pub use messages::{Mode, Side};
 pub use operation::Operation;
@@ -34,10 +31,10 @@ pub use crate::bootstrap::threads::run_threads;
 pub use crate::engine::communicator::Communicator;
 pub use crate::engine::counted::Sent;
 pub use crate::engine::custom::Operator;
+pub use crate::halo::decomposition::{Axis, Decomposition, Stencil};
 pub use crate::model::buffer::{Place, Raw};
 pub use crate::model::call::Collective;
 pub use crate::model::config::{Config, DeviceRoute, HostRoute, ThreadLevel};
-pub use crate::model::decomposition::{Axis, Decomposition, Stencil};
 pub use crate::model::describe::Arguments;
 pub use crate::model::parts::Parts;
 pub use crate::model::route::Route;

@@ -45,7 +45,7 @@ impl Takeover<'_> {
                 // SAFETY: there is a count for each rank.
                 let len = valid!(unsafe { self.call.src.counts.at(part) }.and_then(bytes));
                 spans.push(Span { at: read, len });
-                read = read + len;
+                read += len;
                 signature.block = signature.block.max(len);
             }
             own = Some(spans[rank].len);
@@ -88,7 +88,7 @@ impl Takeover<'_> {
                         .step_by(16)
                         .for_each(|at| dst.add(at).copy_from_nonoverlapping(copy.add(at), 12)),
                     false => {
-                        bytes_at(dst, written).transfer(copy, written, [true, self.is_foreign])?
+                        bytes_at(dst, written).transfer(copy, written, [true, self.is_foreign])?;
                     }
                 }
             }

@@ -62,7 +62,7 @@ impl Launched {
             }
             Kernel::Pieces(all) => {
                 all.pieces.iter().for_each(|piece| {
-                    _ = [piece.src, piece.dst].map(|end| locate(end, piece.bytes))
+                    _ = [piece.src, piece.dst].map(|end| locate(end, piece.bytes));
                 });
                 Self::Pieces(*all)
             }

@@ -147,9 +147,9 @@ impl Queues {
         };
         let queue = self.streams.get_mut(&stream).expect("it was just found");
         if is_over {
-            queue.done += 1
+            queue.done += 1;
         } else {
-            queue.pending.push_front(work)
+            queue.pending.push_front(work);
         }
         is_over
     }

@@ -51,7 +51,7 @@ impl Work {
                 Self::Kernel(ref mut kernel) => return kernel.run(),
                 Self::Nccl(ref mut kernel) => return kernel.run(),
                 Self::Flag(Flag::Write(word, value)) => {
-                    AtomicU32::from_ptr(word).store(value, SeqCst)
+                    AtomicU32::from_ptr(word).store(value, SeqCst);
                 }
                 Self::Flag(Flag::Wait(word, value)) => {
                     return has_reached(AtomicU32::from_ptr(word).load(SeqCst), value);

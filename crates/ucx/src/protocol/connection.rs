@@ -287,10 +287,10 @@ impl Task for Connection {
         match (channel.ended.get(), self.is_dropped) {
             (Some(_), true) => self.deadline = Some(Instant::now()),
             (Some(_), false) if !is_stuck() || channel.awaits_gpu.load(Relaxed) => {
-                self.deadline = None
+                self.deadline = None;
             }
             (Some(_), false) => {
-                _ = self.deadline.get_or_insert_with(|| Instant::now() + CANCEL_TIMEOUT)
+                _ = self.deadline.get_or_insert_with(|| Instant::now() + CANCEL_TIMEOUT);
             }
             _ => {}
         }

@@ -44,7 +44,7 @@ impl Reader {
         for (index, &info) in infos.iter().enumerate().filter(|(_, info)| info.size > 0) {
             match (frames.as_mut().map(|frames| &mut frames[index]), staging::is_inline(info)) {
                 (Some(frame), true) if !frame.is_on_device() => {
-                    self.read_exactly(frame.as_mut_slice()?).await?
+                    self.read_exactly(frame.as_mut_slice()?).await?;
                 }
                 (frame, true) => {
                     let mut bytes = vec![0; info.size];

@@ -18,7 +18,7 @@ pub fn start(options: Options) -> Ucx {
 pub fn run(seconds: u64, test: impl Future<Output = ()>) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     runtime.block_on(async {
-        tokio::time::timeout(Duration::from_secs(seconds), test).await.unwrap()
+        tokio::time::timeout(Duration::from_secs(seconds), test).await.unwrap();
     });
 }
 

@@ -6,7 +6,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 ///
 /// A rank that waits for its stream spins in the driver. A thread that needs the rank's only CPU then makes a short call
 /// take 5 ms instead of 0.23.
-pub(super) fn leave_lone_cpu() {
+pub(crate) fn leave_lone_cpu() {
     if sched_getaffinity(None).is_ok_and(|cpus| cpus.count() == 1) {
         let mut all = CpuSet::new();
         (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));

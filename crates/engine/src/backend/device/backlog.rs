@@ -26,7 +26,7 @@ const LOOKS: usize = 12;
 const POLLS_BEFORE_YIELDING: u64 = 128;
 
 #[derive(Debug)]
-pub(super) struct Backlog {
+pub(crate) struct Backlog {
     pub device: Device,
     pub watch: Arc<Watch>,
     /// The calls begun so far.
@@ -42,7 +42,7 @@ pub(super) struct Backlog {
 }
 
 /// One call's place in a stream.
-pub(super) struct Turn {
+pub(crate) struct Turn {
     pub stream: RawStream,
     pub capture: Option<Arc<Capture>>,
     /// Not zero.
@@ -299,9 +299,9 @@ impl Backlog {
         // SAFETY: the caller's promise. A stream that fails has no work left.
         let drain = || drop(unsafe { self.device.driver().synchronize_stream(stream) });
         if self.watch.nccl.get().is_some() {
-            team.comm().heartbeat.blocking(drain)
+            team.comm().heartbeat.blocking(drain);
         } else {
-            drain()
+            drain();
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::progress::team::Team;
 
 /// Collective. The ranks grouped by GPU, as a topology's nodes, and the number of different GPUs. That is less than
 /// the number of groups only where containers or namespaces put one GPU on several nodes.
-pub(super) fn survey(team: Team, device: &Device) -> Result<(Topology, usize)> {
+pub(crate) fn survey(team: Team, device: &Device) -> Result<(Topology, usize)> {
     let member = team.member;
     let pretended = member.settings.ranks_per_gpu.map_or(0, |ranks| member.job.rank / ranks.max(1));
     let mut gpus = team.all_gather([u128::from_ne_bytes(device.uuid()), pretended as u128])?;

@@ -12,7 +12,7 @@ use crate::model::call::Call;
 ///
 /// # Safety
 /// `plan` is valid until the work is over, and `stream` is live.
-pub(super) unsafe fn fill(
+pub(crate) unsafe fn fill(
     call: &Call,
     plan: &Plan,
     (device, stream): (&Device, RawStream),

@@ -87,7 +87,7 @@ struct Descriptor {
 const WORDS: usize = size_of::<Descriptor>() / size_of::<usize>();
 
 #[derive(Debug)]
-pub(super) struct Ipc {
+pub(crate) struct Ipc {
     stream: Stream,
     threads: Option<Arc<AddressSpace>>,
     /// Half for each side. The leader needs none.

@@ -35,7 +35,7 @@ const AREA: usize = 32 << 20;
 const LEADER: usize = 0;
 
 #[derive(Debug)]
-pub(super) struct IpcNccl {
+pub(crate) struct IpcNccl {
     pub slabs: Arc<Slabs>,
     /// On the leader.
     pub nccl: Option<Nccl>,

@@ -25,12 +25,12 @@ const SHORTEST_GRACE: Duration = Duration::from_secs(1);
 const GRACE_PER_HOP: Duration = Duration::from_millis(300);
 
 /// How long a rank of a communicator of that `size` holds its streams after it has sent the notice of a failure.
-pub(super) fn grace(size: usize) -> Duration {
+pub(crate) fn grace(size: usize) -> Duration {
     (GRACE_PER_HOP * size.ilog2()).max(SHORTEST_GRACE)
 }
 
 #[derive(Debug)]
-pub(super) struct Lease {
+pub(crate) struct Lease {
     epoch: Instant,
     /// The nanoseconds from the epoch to the last moment at which no notice had come.
     renewed: AtomicU64,

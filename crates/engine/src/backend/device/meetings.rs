@@ -14,7 +14,7 @@ use super::slabs::{self, Slabs};
 use crate::progress::team::Team;
 
 /// The `unsafe` methods need memory that stays valid, and free of conflicting access, until their work is over.
-pub(super) struct Meetings<'a> {
+pub(crate) struct Meetings<'a> {
     pub team: Team<'a>,
     pub slabs: &'a Slabs,
     pub rendezvous: &'a Rendezvous,

@@ -34,7 +34,7 @@ const GRAPHS_GO: usize = 200;
 const LONGEST_CLOSE: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
-pub(super) struct Nccl {
+pub(crate) struct Nccl {
     pub handle: Arc<NcclHandle>,
     cleanup: Arc<Cleanup>,
     link: SharedLink,
@@ -228,7 +228,7 @@ struct Native {
 }
 
 /// NCCL's point-to-point calls and our kernel, on one stream, as a [`Wire`].
-pub(super) struct NcclWire<'a> {
+pub(crate) struct NcclWire<'a> {
     nccl: &'a Nccl,
     raw: sys::ncclComm_t,
     stream: RawStream,

@@ -37,10 +37,10 @@ macro_rules! call {
         $crate::backend::device::nccl_handle::check($library, $library.$function($($argument),*), stringify!($function))
     };
 }
-pub(super) use call;
+pub(crate) use call;
 
 #[inline]
-pub(super) fn check(library: &sys::Nccl, code: sys::ncclResult_t, function: &str) -> Result<()> {
+pub(crate) fn check(library: &sys::Nccl, code: sys::ncclResult_t, function: &str) -> Result<()> {
     if code == sys::ncclSuccess {
         return Ok(());
     }
@@ -60,7 +60,7 @@ fn load(settings: &Settings) -> Result<&'static sys::Nccl> {
 }
 
 /// Whether there is a library of NCCL's, be it one that works or not.
-pub(super) fn is_installed(settings: &Settings) -> bool {
+pub(crate) fn is_installed(settings: &Settings) -> bool {
     settings.nccl.is_some() || sys::is_installed()
 }
 
@@ -78,7 +78,7 @@ pub(crate) fn version(settings: &Settings) -> Result<String> {
 }
 
 /// A communicator. Dropping it [closes](Self::close) it, which may wait for the peers on this node to do the same.
-pub(super) struct NcclHandle {
+pub(crate) struct NcclHandle {
     pub library: &'static sys::Nccl,
     /// Null once it has been closed.
     raw: RwLock<sys::ncclComm_t>,

@@ -37,7 +37,7 @@ const SHORT_READS: usize = 32 << 10;
 
 /// A slab's scratch is two *outboxes* for each peer, for halos, and then the halves.
 #[derive(Debug)]
-pub(super) struct Peer {
+pub(crate) struct Peer {
     pub slabs: Arc<Slabs>,
     /// The bytes of one.
     pub outbox: usize,

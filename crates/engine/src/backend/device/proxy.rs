@@ -22,7 +22,7 @@ type Task = Box<dyn FnMut(Result<()>) -> Result<()> + Send>;
 
 /// The thread ends once this is dropped and its tasks are over.
 #[derive(Debug)]
-pub(super) struct Proxy {
+pub(crate) struct Proxy {
     device: Device,
     tasks: mpsc::Sender<(u32, Task)>,
     watch: Arc<Watch>,

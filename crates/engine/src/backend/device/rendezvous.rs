@@ -23,7 +23,7 @@ use crate::progress::waits::waiter::Awaited;
 const POLLS: u32 = 4096;
 
 #[derive(Debug)]
-pub(super) struct Rendezvous(Option<Arc<Vec<Row>>>);
+pub(crate) struct Rendezvous(Option<Arc<Vec<Row>>>);
 
 /// What one rank writes.
 #[derive(Debug)]

@@ -44,7 +44,7 @@ pub(crate) struct Devices {
     backend: DeviceBackend,
     /// For the calls that `ipc` leaves to it, from the first of them.
     short_calls: Option<Stager>,
-    pub(super) backlog: Backlog,
+    pub(crate) backlog: Backlog,
     rendezvous: Rendezvous,
     proxy: Option<Proxy>,
 }
@@ -61,7 +61,7 @@ enum DeviceBackend {
 
 /// What carries a halo's cells.
 #[derive(Clone, Copy)]
-pub(super) enum HaloRoute<'a> {
+pub(crate) enum HaloRoute<'a> {
     Slabs(&'a Peer),
     Nccl(&'a Nccl),
     Pinned,
@@ -152,7 +152,7 @@ impl Devices {
 
     /// Waits until this communicator's present call may be launched.
     #[inline]
-    pub(super) fn await_turn(&self, team: Team) -> Result<()> {
+    pub(crate) fn await_turn(&self, team: Team) -> Result<()> {
         if self.is_ordered { await_earlier_launches(team) } else { Ok(()) }
     }
 
@@ -171,7 +171,7 @@ impl Devices {
         self.set_up_slabs(team).map(|()| self.has_halos = true)
     }
 
-    pub(super) fn for_halo(&mut self) -> (HaloRoute<'_>, &mut Backlog, &Rendezvous) {
+    pub(crate) fn for_halo(&mut self) -> (HaloRoute<'_>, &mut Backlog, &Rendezvous) {
         let route = match &self.backend {
             DeviceBackend::Peer(peer) | DeviceBackend::Ipc(_, Some(peer)) => HaloRoute::Slabs(peer),
             DeviceBackend::Nccl(nccl) => HaloRoute::Nccl(nccl),
@@ -180,7 +180,7 @@ impl Devices {
         (route, &mut self.backlog, &self.rendezvous)
     }
 
-    pub(super) fn for_proxy(
+    pub(crate) fn for_proxy(
         &mut self,
         team: Team,
     ) -> Result<(&mut Proxy, &mut Backlog, &Rendezvous)> {
@@ -290,7 +290,7 @@ impl Devices {
         let mut rounds = Rounds { host, waiter: team.waiter() };
         match &mut self.backend {
             DeviceBackend::Nccl(nccl) if nccl.lacks_scratch(plan) => {
-                Nccl::make_scratch(Some(nccl), team)?
+                Nccl::make_scratch(Some(nccl), team)?;
             }
             DeviceBackend::Ipc(..) if !all_wait => self.set_up_slabs(team)?,
             DeviceBackend::Staged(_, none @ None) if !all_wait => {
@@ -325,7 +325,7 @@ impl Devices {
                     }
                 }
                 DeviceBackend::Staged(stager, _) if all_wait => {
-                    fill().and_then(|()| stager.run(plan, &mut rounds))?
+                    fill().and_then(|()| stager.run(plan, &mut rounds))?;
                 }
                 DeviceBackend::Staged(stager, Some(None)) => {
                     team.confirm(drain(device, arrays).and_then(|()| fill()))?;

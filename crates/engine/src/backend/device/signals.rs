@@ -28,12 +28,12 @@ use crate::progress::team::Team;
 const LONGEST_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// Peers are numbered by their place in a list of ranks, and a set of them has a bit for each.
-pub(super) fn members(set: u64) -> impl Iterator<Item = usize> + Clone {
+pub(crate) fn members(set: u64) -> impl Iterator<Item = usize> + Clone {
     (0..(u64::BITS - set.leading_zeros()) as usize).filter(move |peer| set >> peer & 1 == 1)
 }
 
 #[derive(Debug)]
-pub(super) enum Signals {
+pub(crate) enum Signals {
     Kernels(Kernels),
     Flags(Flags),
 }
@@ -95,7 +95,7 @@ fn check_quitter(word: &AtomicU32) -> Result<()> {
 }
 
 #[derive(Debug)]
-pub(super) struct Kernels {
+pub(crate) struct Kernels {
     words: Words,
     /// Threads share it.
     quitter: Arc<AtomicU32>,
@@ -162,7 +162,7 @@ impl Kernels {
 }
 
 /// What kernels compare for call `number`, or for a halo's exchange after that call.
-pub(super) fn header(call: &Call, number: u64) -> Header {
+pub(crate) fn header(call: &Call, number: u64) -> Header {
     let [first, second, third] = call.header();
     [first, second, third, number]
 }
@@ -176,7 +176,7 @@ fn name(header: &[AtomicU64; 4]) -> String {
 const QUITTER: usize = 0;
 
 #[derive(Debug)]
-pub(super) struct Flags {
+pub(crate) struct Flags {
     words: Words,
     /// Where each peer's row starts.
     rows: Vec<usize>,

@@ -31,7 +31,7 @@ struct SlabAddress {
 }
 
 #[derive(Debug)]
-pub(super) struct Slabs {
+pub(crate) struct Slabs {
     pub device: Device,
     /// The *peers*, and this rank's place among them.
     pub ranks: Vec<usize>,

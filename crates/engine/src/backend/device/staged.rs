@@ -27,7 +27,7 @@ use crate::progress::waits::waiter::Waiter;
 use crate::sys::cleanup::FreedInBackground;
 
 /// The ring is shared where host arrays go through shared memory and every rank can pin it.
-pub(super) fn set_up(team: Team, host: &Host, device: &Device) -> Outcome<Stager> {
+pub(crate) fn set_up(team: Team, host: &Host, device: &Device) -> Outcome<Stager> {
     let rank = team.comm().rank;
     let ranks = team.comm().size();
     let settings = &team.member.settings;
@@ -52,7 +52,7 @@ pub(super) fn set_up(team: Team, host: &Host, device: &Device) -> Outcome<Stager
 }
 
 /// Each round is a host call, headers and all: its waits then notice a rank whose GPU has failed.
-pub(super) struct Rounds<'a, 'w> {
+pub(crate) struct Rounds<'a, 'w> {
     pub host: &'a mut Host,
     pub waiter: Waiter<'w>,
 }
@@ -66,7 +66,7 @@ impl HostCollectives for Rounds<'_, '_> {
 
 /// The ring and the duplicate of enqueued calls.
 #[derive(Debug)]
-pub(super) struct Background {
+pub(crate) struct Background {
     pub ring: Arc<FreedInBackground<Ring>>,
     duplicate: Mutex<Duplicate>,
 }
@@ -129,7 +129,7 @@ impl Drop for Duplicate {
 }
 
 /// The rounds of one enqueued call.
-pub(super) struct LaterRounds<'a> {
+pub(crate) struct LaterRounds<'a> {
     pub team: Team<'a>,
     pub call: Call,
     pub background: &'a Arc<Background>,

@@ -52,32 +52,32 @@ const FLAGS_GRACE: Duration = Duration::from_millis(400);
 const POLLS_TO_HEAR: usize = 4;
 
 /// The words of the ticket, and of `ipc+nccl`'s verdict. The proxy's two have cache lines of their own.
-pub(super) const DONE: usize = 0;
+pub(crate) const DONE: usize = 0;
 const VERDICT: usize = 1;
-pub(super) const READY: usize = 32;
-pub(super) const OVER: usize = 64;
+pub(crate) const READY: usize = 32;
+pub(crate) const OVER: usize = 64;
 
 /// Whatever holds this keeps all that the work uses, as a graph does.
 #[derive(Debug)]
 pub(crate) struct Watch {
-    pub(super) member: Arc<Member>,
-    pub(super) words: Words,
+    pub(crate) member: Arc<Member>,
+    pub(crate) words: Words,
     /// The ticket of the last call that was enqueued.
-    pub(super) issued: AtomicU32,
+    pub(crate) issued: AtomicU32,
     /// The ticket of the last call that is confirmed.
     confirmed: AtomicU32,
     /// The number of the proxy's last task.
-    pub(super) tasks: AtomicU32,
+    pub(crate) tasks: AtomicU32,
     /// A call that is waiting for the work keeps the deadline itself.
-    pub(super) is_timed: AtomicBool,
-    pub(super) slabs: OnceLock<Arc<Slabs>>,
-    pub(super) nccl: OnceLock<Arc<NcclHandle>>,
+    pub(crate) is_timed: AtomicBool,
+    pub(crate) slabs: OnceLock<Arc<Slabs>>,
+    pub(crate) nccl: OnceLock<Arc<NcclHandle>>,
     /// Set on the routes where only a notice shows that a peer has given up.
-    pub(super) lease: OnceLock<Lease>,
+    pub(crate) lease: OnceLock<Lease>,
     /// Each graph that the program has captured itself holds a clone.
-    pub(super) own_graphs: Arc<()>,
+    pub(crate) own_graphs: Arc<()>,
     /// How the ledger knows this watch.
-    pub(super) id: Weak<dyn Watched>,
+    pub(crate) id: Weak<dyn Watched>,
     this: Weak<Self>,
     /// It has no work, so asking about it only shows a GPU that has failed.
     idle: Stream,
@@ -92,7 +92,7 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
-    pub(super) fn new(member: Arc<Member>, device: &Device) -> Result<Arc<Self>> {
+    pub(crate) fn new(member: Arc<Member>, device: &Device) -> Result<Arc<Self>> {
         let words = Words::new(device, 8 * OVER)?;
         let idle = device.new_stream()?;
         Ok(Arc::new_cyclic(|this: &Weak<Self>| Self {
@@ -118,13 +118,13 @@ impl Watch {
     }
 
     #[inline]
-    pub(super) fn ledger(&self) -> &Ledger {
+    pub(crate) fn ledger(&self) -> &Ledger {
         self.idle.device().ledger()
     }
 
     /// The ticket of the last call that is done.
     #[inline]
-    pub(super) fn done(&self) -> u32 {
+    pub(crate) fn done(&self) -> u32 {
         self.words.at(DONE).load(Acquire)
     }
 
@@ -140,24 +140,24 @@ impl Watch {
     }
 
     #[inline]
-    pub(super) fn has_own_graphs(&self) -> bool {
+    pub(crate) fn has_own_graphs(&self) -> bool {
         Arc::strong_count(&self.own_graphs) > 1
     }
 
     #[inline]
-    pub(super) fn confirm_up_to(&self, ticket: u32) {
+    pub(crate) fn confirm_up_to(&self, ticket: u32) {
         let advance = |confirmed| (!has_reached(confirmed, ticket)).then_some(ticket);
         let _ = self.confirmed.fetch_update(AcqRel, Acquire, advance);
     }
 
     /// Takes the confirmed calls out of the ledger.
-    pub(super) fn retire(&self) {
+    pub(crate) fn retire(&self) {
         self.ledger().retire(&self.id, self.confirmed.load(Acquire));
     }
 
     /// For a call that has found the work done: whether that is confirmed. If not, the next try will tell.
     #[inline]
-    pub(super) fn confirm(&self) -> Result<bool> {
+    pub(crate) fn confirm(&self) -> Result<bool> {
         let ticket = if self.has_own_graphs() { None } else { Some(self.issued.load(Relaxed)) };
         match self.verdict(ticket) {
             Verdict::Right | Verdict::Running => Ok(true),
@@ -168,7 +168,7 @@ impl Watch {
 
     /// Comes before a launch, so that its result will seldom have to wait for a renewal.
     #[inline]
-    pub(super) fn keep_lease(&self) -> Result<()> {
+    pub(crate) fn keep_lease(&self) -> Result<()> {
         if self.lease.get().is_some_and(Lease::is_expiring) { self.listen() } else { Ok(()) }
     }
 
@@ -214,7 +214,7 @@ impl Watch {
     }
 
     /// Where the GPU writes anything but zero if a result has come from ranks that had given up.
-    pub(super) fn verdict_word(&self) -> *mut u8 {
+    pub(crate) fn verdict_word(&self) -> *mut u8 {
         self.words.on_device(VERDICT).cast()
     }
 
@@ -225,7 +225,7 @@ impl Watch {
     }
 
     /// Reading packets may move device messages, so it is left to the watchdog, for the next time.
-    pub(super) fn peers_failure(&self) -> Option<Error> {
+    pub(crate) fn peers_failure(&self) -> Option<Error> {
         let mut link = self.member.try_link()?;
         self.member.keep_polling(&mut link);
         self.member.job.alarm.ring();
@@ -353,7 +353,7 @@ impl Watch {
     }
 
     /// Waits until work that has failed no longer holds its streams. It returns at once if none has.
-    pub(super) fn await_release(&self) {
+    pub(crate) fn await_release(&self) {
         while self.failure.get().is_some() && !self.is_released.load(Acquire) {
             thread::sleep(Duration::from_millis(1));
         }

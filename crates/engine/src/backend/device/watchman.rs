@@ -31,7 +31,7 @@ const POLLS_TO_HEAR: u64 = 2;
 const LOCK_TRIES: usize = 10;
 
 /// Starts the thread, which ends with the watch.
-pub(super) fn start(watch: &Arc<Watch>) -> Result<()> {
+pub(crate) fn start(watch: &Arc<Watch>) -> Result<()> {
     let watch = Arc::downgrade(watch);
     let run = move || {
         let mut watchman = Watchman::default();

@@ -101,7 +101,7 @@ impl Agreement {
                     }
                     Merge::Folded(it) if !is_whole => {
                         let operands = if is_before { [theirs, ours] } else { [ours, theirs] };
-                        fold(it.partial(), 2, &operands, ours, len, Stores::Cached)
+                        fold(it.partial(), 2, &operands, ours, len, Stores::Cached);
                     }
                     _ => copy(theirs, ours, len, Stores::Cached),
                 }

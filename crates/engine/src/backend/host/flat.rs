@@ -88,7 +88,7 @@ impl Flat {
                     let topology = Arc::new(Topology::new(plan.rank, 0..plan.size as u32));
                     let made =
                         TwoLevel::new(topology, None, Segment::private(stages::AREA)?, settings);
-                    none.insert(Box::new(made)).run(stages, plan, network, waiter)?
+                    none.insert(Box::new(made)).run(stages, plan, network, waiter)?;
                 }
             }
         }

@@ -6,8 +6,6 @@
 
 mod agreement;
 mod butterfly;
-#[cfg(all(feature = "mpi", feature = "cuda"))]
-pub(crate) mod eager;
 mod envelopes;
 mod flat;
 mod hierarchical;

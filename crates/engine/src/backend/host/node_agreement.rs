@@ -155,7 +155,7 @@ impl NodeAgreement {
             let pieces = spans.pieces(node, &self.steps[self.steps.len() - 1]);
             // SAFETY: equal headers mean equal payloads, and the last step has shown all that this node serves.
             unsafe {
-                carried.deliver(plan, (pieces, |rank| topology.position(rank)), &mut self.sources)
+                carried.deliver(plan, (pieces, |rank| topology.position(rank)), &mut self.sources);
             };
         }
         Ok(verdict)
@@ -182,7 +182,7 @@ impl NodeAgreement {
         // SAFETY: the caller's promise. A node holds what it was shown, and serves no more than it did. Any span fits in an outbox.
         let mut merge = |span, dst| unsafe {
             is_agreed.then(|| {
-                spans.payloads.merge(spans.pieces(node, before), (span, dst), &mut self.sources)
+                spans.payloads.merge(spans.pieces(node, before), (span, dst), &mut self.sources);
             });
         };
         let sent = spans.of(&ours.held, &theirs.served);

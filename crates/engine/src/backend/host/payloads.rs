@@ -98,10 +98,10 @@ impl Payloads {
                 _ if span.len == 0 => {}
                 Merge::Folded(it) => {
                     let sources = sources.of(pieces.map(|(had, at)| at.add(span.at - had.at)));
-                    fold(it.partial(), sources.len(), sources, dst, span.len, Stores::Cached)
+                    fold(it.partial(), sources.len(), sources, dst, span.len, Stores::Cached);
                 }
                 _ => pieces.for_each(|(had, at)| {
-                    copy(at, dst.add(had.at - span.at), had.len, Stores::Cached)
+                    copy(at, dst.add(had.at - span.at), had.len, Stores::Cached);
                 }),
             }
         }
@@ -134,7 +134,7 @@ impl Payloads {
                     let own = plan.outgoing(plan.rank).at;
                     match sources.of(pieces.map(|(had, at)| at.add(own - had.at))) {
                         &[whole] if it.op() != Op::Avg && plan.size > 1 => {
-                            copy(whole, plan.dst, plan.block, stores)
+                            copy(whole, plan.dst, plan.block, stores);
                         }
                         sources => fold(it, plan.size, sources, plan.dst, plan.block, stores),
                     }

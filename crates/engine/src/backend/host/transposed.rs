@@ -46,7 +46,7 @@ impl Rows {
                     other.first.add(row * other.stride),
                     self.len,
                     Stores::Cached,
-                )
+                );
             };
         }
     }

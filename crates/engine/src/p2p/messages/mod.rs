@@ -9,7 +9,6 @@ use rustc_hash::FxHashMap;
 
 use super::departures::Departures;
 use super::entry::{Entry, Stand};
-use super::halos::Halos;
 use super::incoming::Incoming;
 use super::message::Message;
 use super::outgoing::{self, MAX_HELD, Outgoing};
@@ -20,6 +19,7 @@ use super::unexpected::Unexpected;
 use super::wire::{
     self, Context, EAGER, EMPTIED, End, FILLED, IDS, Manner, REPLY, Reply, STREAMED, Step,
 };
+use crate::halo::neighbours::Halos;
 use crate::model::settings::Settings;
 use crate::model::stats::Traffic;
 use crate::sys::cleanup::Cleanup;
@@ -209,7 +209,7 @@ impl Messages {
                 wire::notify(&mut self.outbox, end.peer, REPLY, id, reply as u8);
             }
             let count = |len: &usize| {
-                self.traffic.received.count(len * end.element.size(), Default::default())
+                self.traffic.received.count(len * end.element.size(), Default::default());
             };
             incoming.outcome().inspect(count)
         })
@@ -246,7 +246,7 @@ impl Messages {
                 match &mut self.entries[slot].stand {
                     Stand::Out(outgoing) if outgoing.end.peer != packet.from() => {}
                     Stand::Out(outgoing) if envelope.kind == REPLY => {
-                        outgoing.hear(Reply::decode(envelope.detail))
+                        outgoing.hear(Reply::decode(envelope.detail));
                     }
                     Stand::Out(outgoing) => outgoing.emptied(),
                     _ => unreachable!("only sends have ids"),

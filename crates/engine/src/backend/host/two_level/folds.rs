@@ -99,7 +99,7 @@ impl TwoLevel {
         for (index, piece) in (0..locals).map(pieces).enumerate() {
             let place = Span { at: end, len: tree.growth * piece.len };
             own = if index == local { place } else { own };
-            end = end + place.len;
+            end += place.len;
             outgoing.push(if tree.growth == 1 { piece } else { place });
             if tree.growth > 1 {
                 self.wide.resize(self.wide.len().max(end / size_of::<f32>()), 0.0);

@@ -211,7 +211,7 @@ impl TwoLevel {
             offsets.clear();
             offsets.resize(lanes * plan.size + 1, 0);
             all().for_each(|(rank, lane)| {
-                offsets[index(rank, lane) + 1] = piece(plan.incoming(rank), lane).len
+                offsets[index(rank, lane) + 1] = piece(plan.incoming(rank), lane).len;
             });
             (1..offsets.len()).for_each(|at| offsets[at] += offsets[at - 1]);
             // SAFETY: each piece lies in its buffer, and all together fit in the area.

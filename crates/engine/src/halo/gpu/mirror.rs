@@ -13,7 +13,7 @@ use allcomm_device::kernel::{Accumulation, Face, Faces, Fields, Guard, Kernel};
 use allcomm_device::{Allocation, Device, Pinned};
 use allcomm_types::{Reduction, Result};
 
-use crate::model::cells::{Edge, GHOSTS, OWNED};
+use crate::halo::cells::{Edge, GHOSTS, OWNED};
 use crate::model::fallible;
 
 /// Where and how a kernel runs.

@@ -8,14 +8,14 @@ use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Datatype, Error, Layout, Order, Result};
 use rustc_hash::FxHashMap;
 
-use super::halo::{Halo, Interior};
+use super::cells::{Cells, Edge, GHOSTS, OWNED};
+use super::decomposition::{Axis, Decomposition, Stencil};
+use super::handle::{Halo, Interior};
+use super::lane::MAX_CELL;
 use crate::engine::communicator::Communicator;
 use crate::model::call::{Call, Collective, digest};
-use crate::model::cells::{Cells, Edge, GHOSTS, OWNED};
-use crate::model::decomposition::{Axis, Decomposition, Stencil};
 use crate::model::fallible::{self, out_of_memory};
 use crate::model::outcome::Outcome;
-use crate::p2p::lane::MAX_CELL;
 use crate::progress::sparse::KeyRanges;
 use crate::progress::team::Team;
 

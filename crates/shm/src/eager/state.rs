@@ -1,6 +1,6 @@
 //! What a rank keeps between [eager calls](crate::eager), and the size of its area for them.
 
-use crate::backlog::Backlog;
+use crate::eager::backlog::Backlog;
 
 pub(crate) const SEGMENTS: usize = 4;
 

@@ -2,10 +2,10 @@
 
 use allcomm_types::{Error, Layout, Order, Result, zeroed_vec};
 
-use super::halo::{Halo, Interior};
+use super::cells::Cells;
+use super::handle::{Halo, Interior};
 use crate::model::buffer::{Place, Raw};
 use crate::model::call::{Call, Collective};
-use crate::model::cells::Cells;
 use crate::model::describe::Arguments;
 use crate::model::parts::Parts;
 

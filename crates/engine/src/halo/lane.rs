@@ -15,7 +15,7 @@ use allcomm_shm::duplex::Duplex;
 use allcomm_types::{Error, Op, Result};
 use bytemuck::{Pod, Zeroable};
 
-use crate::model::cells::{Cells, GHOSTS, OWNED};
+use super::cells::{Cells, GHOSTS, OWNED};
 use crate::transport::comm::{Comm, tags};
 use crate::transport::interface::Transfer;
 
@@ -344,7 +344,7 @@ impl Flow {
         if let Some(cells) = at_hand.filter(|_| self.delivered < incoming.moved) {
             // SAFETY: the caller's promise, and those cells have come into the buffer.
             unsafe {
-                cells.copy::<false>(self.delivered..incoming.moved, incoming.at(self.delivered))
+                cells.copy::<false>(self.delivered..incoming.moved, incoming.at(self.delivered));
             };
             self.delivered = incoming.moved;
         }

@@ -7,16 +7,16 @@ use std::time::Instant;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, Reduction, Result};
 
-use super::leaving::peers::Waiting;
-use super::link::{LinkGuard, Sources};
-use super::member::Member;
-use super::waits::clock::Clock;
-use super::waits::label::{Flow, Label};
-use super::waits::message_wait;
-use crate::model::cells::Edge;
-use crate::p2p::halos::Fields;
-use crate::p2p::lane::Header;
+use super::cells::Edge;
+use super::lane::Header;
+use super::neighbours::Fields;
 use crate::p2p::messages::Messages;
+use crate::progress::leaving::peers::Waiting;
+use crate::progress::link::{LinkGuard, Sources};
+use crate::progress::member::Member;
+use crate::progress::waits::clock::Clock;
+use crate::progress::waits::label::{Flow, Label};
+use crate::progress::waits::message_wait;
 
 /// What errors and the timeline call an exchange.
 #[inline]

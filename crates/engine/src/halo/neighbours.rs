@@ -10,8 +10,8 @@ use allcomm_shm::duplex::Duplex;
 use allcomm_types::{Error, ErrorKind, Reduction, Result};
 use rustc_hash::FxHashMap;
 
+use super::cells::{Edge, OWNED};
 use super::lane::{AtHand, Flow, Header, Lane};
-use crate::model::cells::{Edge, OWNED};
 use crate::model::stats::Traffic;
 use crate::transport::comm::Comm;
 

@@ -23,8 +23,8 @@ use allcomm_reduce::{prefetch, prefetch_to_write};
 use allcomm_types::Error;
 use allcomm_types::trace::{Phase, Timer};
 
-use crate::backlog::Backlog;
-use crate::eager_state::{Eager, FIRST_SEGMENT, SEGMENT, SEGMENTS};
+use crate::eager::backlog::Backlog;
+use crate::eager::state::{Eager, FIRST_SEGMENT, SEGMENT, SEGMENTS};
 use crate::node::{Header, Node, Wait};
 
 const RECORDS: u64 = 128;

@@ -17,19 +17,19 @@ use allcomm_device::driver::{Direction, RawStream};
 use allcomm_device::kernel::{Face, Payload};
 use allcomm_types::{Datatype, Error, Reduction, Result};
 
-use super::meetings::Meetings;
 use super::mirror::{Launch, Mirror};
-use super::nccl::Nccl;
-use super::peer::Peer;
-use super::routes::{Devices, HaloRoute};
-use super::signals::{self, Signals};
+use crate::backend::device::meetings::Meetings;
+use crate::backend::device::nccl::Nccl;
+use crate::backend::device::peer::Peer;
+use crate::backend::device::routes::{Devices, HaloRoute};
+use crate::backend::device::signals::{self, Signals};
 use crate::backend::pairwise::Wire;
+use crate::halo::cells::Edge;
+use crate::halo::exchanges::Exchanges;
+use crate::halo::lane::Header;
+use crate::halo::neighbours::Fields;
 use crate::model::call::{Call, Collective, Mode};
-use crate::model::cells::Edge;
 use crate::model::outcome::{Outcome, Stop};
-use crate::p2p::halos::Fields;
-use crate::p2p::lane::Header;
-use crate::progress::exchanges::Exchanges;
 use crate::progress::team::Team;
 use crate::sys::cleanup::FreedInBackground;
 

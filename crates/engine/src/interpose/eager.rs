@@ -109,7 +109,7 @@ impl<'a> Eager<'a> {
         }
         // SAFETY: each sender has packed a block of this length.
         unsafe {
-            deliver(plan, whole, |from| self.node.payload_of(from), self.sources, Stores::Cached)
+            deliver(plan, whole, |from| self.node.payload_of(from), self.sources, Stores::Cached);
         };
         *self.moved = Some((Route::Shm, plan.block));
         Ok(())
@@ -183,7 +183,7 @@ impl<'a> Eager<'a> {
             if to != rank {
                 let [at, end] = after(len.max(8 * words), part.len);
                 len = end;
-                has_long = has_long | (at == 0);
+                has_long |= (at == 0);
             }
         }
         let fill = |payload: *mut u8| {

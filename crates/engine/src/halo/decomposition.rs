@@ -10,7 +10,7 @@ use std::ops::Range;
 use allcomm_types::{Error, Order, Result};
 
 use super::cells::{Cells, GHOSTS, OWNED};
-use super::topology::Topology;
+use crate::model::topology::Topology;
 
 pub(crate) const MAX_AXES: usize = 4;
 
@@ -202,8 +202,8 @@ impl Decomposition {
         for (index, (axis, tile)) in zip(&self.axes, &self.tile).enumerate().rev() {
             let tiles = axis.ranks / tile;
             coordinates[index] = outer % tiles * tile + inner % tile;
-            outer = outer / tiles;
-            inner = inner / tile;
+            outer /= tiles;
+            inner /= tile;
         }
         coordinates
     }
@@ -215,7 +215,7 @@ impl Decomposition {
         for ((axis, tile), at) in zip(zip(&self.axes, &self.tile), coordinates) {
             outer = outer * (axis.ranks / tile) + at? / tile;
             inner = inner * tile + at? % tile;
-            tile_size = tile_size * tile;
+            tile_size *= tile;
         }
         Some(self.rank_at[outer * tile_size + inner] as usize)
     }

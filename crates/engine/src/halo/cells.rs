@@ -6,8 +6,8 @@ use std::ops::Range;
 use allcomm_types::{Order, Result};
 use rustc_hash::FxHashSet;
 
-use super::fallible::out_of_memory;
-use super::walk::{self, Stride};
+use crate::model::fallible::out_of_memory;
+use crate::model::walk::{self, Stride};
 
 /// Cells of a field, in an order, none of them twice.
 #[derive(Debug)]
@@ -60,8 +60,8 @@ impl Cells {
                 Some((len, inner)) if *len * *inner as usize == stride => *len *= range.len(),
                 _ => axes.push((range.len(), stride as isize)),
             }
-            first = first + range.start * stride;
-            stride = stride * extent;
+            first += range.start * stride;
+            stride *= extent;
         }
         axes.reverse();
         self.add(Run::Block(first, axes.into()), ranges.iter().map(Range::len).product());

@@ -10,19 +10,19 @@ use allcomm_device::driver::RawStream;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Datatype, Error, Layout, Op, Reduction, Result};
 
+use super::cells::Edge;
+use super::decomposition::Decomposition;
+use super::exchanges::{Exchanges, verb};
+use super::gpu::exchange::{DeviceHalo, Exchange, Part};
+use super::lane::Header;
+use super::neighbours::Fields;
 use crate::backend::device::backlog::{allow_foreign, capture_of};
-use crate::backend::device::halos::{DeviceHalo, Exchange, Part};
 use crate::engine::communicator::Communicator;
 use crate::model::buffer::{Place, Raw};
 use crate::model::call::{Call, Collective, Mode};
-use crate::model::cells::Edge;
-use crate::model::decomposition::Decomposition;
 use crate::model::outcome::Severity;
 use crate::model::outcome::{Outcome, Stop};
 use crate::model::packing::Packings;
-use crate::p2p::halos::Fields;
-use crate::p2p::lane::Header;
-use crate::progress::exchanges::{Exchanges, verb};
 
 /// Which cells of a field are its rank's own.
 pub(super) enum Interior {
@@ -175,7 +175,7 @@ impl Halo {
                     return halo.run_on_device((header, reduction), Part::Finish, Mode::Blocking);
                 }
                 (false, true) => {
-                    halo.lanes.finish(Fields::Whole(&halo.arguments.addresses), reduction)?
+                    halo.lanes.finish(Fields::Whole(&halo.arguments.addresses), reduction)?;
                 }
                 _ => {
                     return Err(halo
