@@ -119,6 +119,18 @@ impl Node {
         self.eager.backlog.as_mut().expect("all ranks have one if any has used it")
     }
 
+    /// Whether this rank is waiting in an eager call, and not in a step.
+    pub fn is_in_eager_wait(&self) -> bool {
+        self.eager.awaited.is_some()
+    }
+
+    /// Whether this rank is waiting in an eager call for a record that `rank` has yet to publish.
+    pub fn awaits_record_of(&self, rank: usize) -> bool {
+        self.eager
+            .awaited
+            .is_some_and(|(awaited, number)| awaited == rank && !self.has_published(rank, number))
+    }
+
     /// Whether this rank is waiting for a sender's data in an eager call.
     pub fn awaits_data(&self) -> bool {
         self.eager.awaited.is_some() && self.eager.awaits_data
