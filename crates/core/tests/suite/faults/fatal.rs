@@ -1,0 +1,176 @@
+//! The driver for faults that end a communicator or a job, each in a launch of its own.
+//!
+//! An assertion in a rank would pass for the failure that the job is expected to end in. So the
+//! ranks only print what they see, and the parent judges.
+
+use std::io::Write;
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::{fs, thread};
+
+use allcomm::{Config, ErrorKind};
+use allcomm_launch::{Outcome, Scratch, in_rank};
+
+use super::stage::{Effect, LENGTHS, Rank, Stage, UNTOUCHED};
+
+#[derive(Clone, Copy)]
+pub struct Fault {
+    /// The rank at fault, or the last if there are fewer.
+    pub culprit: usize,
+    /// What it does after three good calls, and what the others do. Returning ends `main` with 0.
+    pub act: fn(Rank),
+    pub others: fn(Rank),
+    pub env: &'static [(&'static str, &'static str)],
+    pub unchecked: bool,
+    /// The program starts and finalizes MPI itself, through the `mpi` crate.
+    pub owns_mpi: bool,
+    /// Each rank runs under a script that outlives it, so that the launcher misses its end.
+    pub hidden: bool,
+    /// Every other rank's [`call`] fails with one of these, blaming the culprit.
+    pub kinds: &'static [ErrorKind],
+    /// What the job says, with `#` for the culprit.
+    pub words: &'static [&'static str],
+    pub succeeds: bool,
+    /// Seconds from the fault to the end of the job's last process.
+    pub ends_within: f64,
+}
+
+pub const FAULT: Fault = Fault {
+    culprit: 1,
+    act: drop,
+    others: call,
+    env: &[],
+    unchecked: false,
+    owns_mpi: false,
+    hidden: false,
+    kinds: &[],
+    words: &[],
+    succeeds: false,
+    ends_within: 15.0,
+};
+
+/// How soon the cause must arrive, with many jobs on two cores.
+const AT_ONCE: Duration = Duration::from_secs(3);
+
+/// Makes a call that should fail, and reports it. The error goes no further.
+pub fn call(rank: Rank) {
+    let me = rank.world.rank();
+    let start = Instant::now();
+    let Effect { result, value } = rank.make(rank.stage.call(LENGTHS[1]));
+    let Err(error) = result else { return say(&format!("rank {me} got a result")) };
+    if error.kind() != ErrorKind::Timeout && start.elapsed() > AT_ONCE {
+        return say(&format!("rank {me} heard only after {:?}", start.elapsed()));
+    }
+    let later = rank.world.barrier().err().filter(|later| later.kind() == error.kind());
+    let ended = later.is_some_and(|later| later.to_string().contains("no longer works"));
+    let kind = error.kind();
+    let blamed = error.ranks();
+    let untouched = value == Some(UNTOUCHED);
+    say(&format!("rank {me} got {kind:?} {blamed:?} untouched={untouched} ended={ended}: {error}"));
+}
+
+/// Stays away from the library for longer than any job's deadline.
+pub fn compute<T>(_held: T) {
+    thread::sleep(Duration::from_secs(300));
+}
+
+/// Writes a line in one piece.
+pub fn say(line: &str) {
+    std::io::stdout().write_all(format!("{line}\n").as_bytes()).unwrap();
+}
+
+impl Fault {
+    pub fn check(self, stages: &[Stage]) {
+        for &stage in stages {
+            let fault = Self { culprit: self.culprit.min(stage.ranks() - 1), ..self };
+            let mut job =
+                self.env.iter().fold(stage.job(), |job, (name, value)| job.env(name, value));
+            if self.hidden {
+                job = job.wrap(&["sh", "-c", r#""$@" || exec sleep 300"#, "sh"]);
+            }
+            // Open MPI's own files go elsewhere, because it leaves them behind when it is killed.
+            let folders = (!in_rank()).then(|| [(); 2].map(|()| Scratch::new().unwrap()));
+            if let Some([ours, mpi]) = &folders {
+                job = job.env("TMPDIR", ours.path());
+                job = job.env("OMPI_MCA_btl_vader_backing_directory", mpi.path());
+                job = job.env("OMPI_MCA_btl_sm_backing_directory", mpi.path());
+            }
+            if self.ends_within == FAULT.ends_within {
+                // Where time is not the point, the launcher needn't pause between its signals.
+                job = job.launcher_env("OMPI_MCA_odls_base_sigkill_timeout", "0");
+            }
+            job.mostly_idle().test_outcome(
+                || fault.play(stage),
+                |outcome| {
+                    fault.judge(stage, outcome);
+                    nothing_is_left(outcome, folders.as_ref().unwrap()[0].path());
+                },
+            );
+        }
+    }
+
+    fn play(self, stage: Stage) {
+        let _universe = self.owns_mpi.then(|| mpi::initialize().unwrap());
+        // Libraries load and ranks fall into step, before a short timeout applies.
+        stage.join(Config::new().timeout(None).warn_after(None)).unwrap().works();
+        let config = match self.unchecked {
+            // SAFETY: the calls that are made match. A fault only leaves one out.
+            true => unsafe { Config::new().unchecked() },
+            false => Config::new(),
+        };
+        let rank = stage.join(config).unwrap();
+        rank.works();
+        files_in_dev_shm().iter().for_each(|file| say(&format!("uses {file}")));
+        if rank.world.rank() == self.culprit {
+            say(&format!("fault at {}", now()));
+            (self.act)(rank);
+        } else {
+            (self.others)(rank);
+        }
+    }
+
+    fn judge(self, stage: Stage, outcome: &Outcome) {
+        let output = outcome.output();
+        let culprit = self.culprit;
+        let began = after("fault at ", &output).next().expect("the job never got to the fault");
+        let took = now() - began.parse::<f64>().unwrap();
+        assert!(took < self.ends_within, "the job ended {took:.1} s after the fault");
+        assert_eq!(outcome.status.success(), self.succeeds, "{}", outcome.status);
+        for words in self.words {
+            outcome.assert_mentions(&words.replace('#', &culprit.to_string()));
+        }
+        for rank in (0..stage.ranks()).filter(|&rank| rank != culprit && !self.kinds.is_empty()) {
+            let line =
+                |kind| format!("rank {rank} got {kind:?} [{culprit}] untouched=true ended=true");
+            let lines: Vec<_> = self.kinds.iter().map(line).collect();
+            assert!(lines.iter().any(|line| output.contains(line)), "none of {lines:?}");
+        }
+    }
+}
+
+fn now() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64()
+}
+
+/// What follows `label`, in each line that has it.
+fn after<'a>(label: &'a str, text: &'a str) -> impl Iterator<Item = &'a str> {
+    text.lines().filter_map(move |line| Some(line.split_once(label)?.1))
+}
+
+/// Those that this process has mapped or open. Listing the folder would show other jobs' too.
+fn files_in_dev_shm() -> Vec<String> {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let open =
+        fs::read_dir("/proc/self/fd").unwrap().flatten().flat_map(|fd| fd.path().read_link());
+    let lines = maps.lines().map(String::from).chain(open.map(|path| path.display().to_string()));
+    lines.filter_map(|line| Some(line[line.find("/dev/shm/")?..].into())).collect()
+}
+
+fn nothing_is_left(outcome: &Outcome, temporary: &Path) {
+    // Namespace hosts have a `/dev/shm` of their own, so there only the names can be judged.
+    let is_left = |file: &&str| file.contains("allcomm") || Path::new(file).exists();
+    let used = after("uses ", &outcome.stdout).filter(is_left).map(Path::new);
+    let made = fs::read_dir(temporary).unwrap().flatten().map(|entry| entry.path());
+    let left: Vec<_> = used.map(Path::to_owned).chain(made).collect();
+    assert!(left.is_empty(), "the job left {left:?}");
+}

@@ -1,0 +1,151 @@
+//! No rank waits for one that is known to be gone.
+
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
+
+use allcomm::ErrorKind::{PeerFailed, PeerLeft, Timeout};
+use allcomm::{Communicator, Config, Error, Grid, Result, Source, Stencil};
+use allcomm_launch::Job;
+
+use super::fatal::say;
+use crate::common::fails;
+
+/// One more than the ranks among which each hears from all.
+const MANY: usize = 257;
+
+/// A rank that is no power of two away from rank 0, either way round.
+const STRANGER: usize = 100;
+
+/// A tag that no wait takes.
+const CHATTER: u32 = 9;
+
+/// Has rank 1 of three die where the launcher doesn't see it, and rank 0 `wait` for it with no timeout. Rank 2 chatters.
+fn notices_a_death(wait: fn(&Communicator, &mut allcomm::Halo<u8>) -> Result<()>) {
+    let body = || {
+        let world = allcomm::init_with(Config::new().timeout(None)).unwrap();
+        let mut halo = Grid::new(&world, [3], [true]).unwrap().halo(1, Stencil::Star).unwrap();
+        world.barrier().unwrap();
+        match world.rank() {
+            0 => {
+                let error = wait(&world, &mut halo).unwrap_err();
+                say(&format!("blames {:?}: {error:?}", error.ranks()));
+            }
+            // SAFETY: `raise` touches no memory.
+            1 => drop(unsafe { libc::raise(libc::SIGKILL) }),
+            // Packets that keep coming must not hide the death.
+            _ => loop {
+                std::thread::sleep(Duration::from_millis(5));
+                let _ = world.send(&[0u8], 0, CHATTER);
+            },
+        }
+    };
+    let job = Job::new(3).wrap(&["sh", "-c", r#""$@" || exec sleep 300"#, "sh"]);
+    let job = job.launcher_env("OMPI_MCA_odls_base_sigkill_timeout", "0");
+    job.deadline(Duration::from_secs(40)).mostly_idle().test_outcome(body, |outcome| {
+        outcome.assert_failure();
+        outcome.assert_mentions("blames [1]: PeerLeft");
+        outcome.assert_mentions("the process of rank 1 has died");
+    });
+}
+
+#[test]
+fn a_halo_exchange_notices_a_killed_neighbour() {
+    notices_a_death(|_, halo| halo.exchange(&mut [0; 3]));
+}
+
+#[test]
+fn a_wait_for_a_message_notices_a_killed_rank() {
+    notices_a_death(|world, _| world.receive(&mut [0], 1, 0).map(drop));
+    notices_a_death(|world, _| world.receive_any(&mut [0], Source::Any, Some(0)).map(drop));
+    notices_a_death(|world, _| {
+        let mut request = world.start_receive_any(vec![0], Source::Any, Some(0));
+        request.wait_timeout(Duration::MAX).map(drop)
+    });
+}
+
+#[test]
+fn the_timeout_of_a_wait_for_anybody_names_the_ranks_that_are_not_waiting() {
+    let has_timed_out = Barrier::new(2);
+    let config = Config::new().timeout(Duration::from_secs(2));
+    let outcome = allcomm::run_threads_with(4, config, |world| match world.rank() {
+        0 => {
+            let outcome = world.probe(None, None);
+            has_timed_out.wait();
+            outcome.map(drop)
+        }
+        1 => {
+            fails(world.probe_timeout(Some(0), None, Duration::MAX), Timeout, &[]);
+            Ok(())
+        }
+        2 => {
+            has_timed_out.wait();
+            Ok(())
+        }
+        _ => Ok(()),
+    });
+    assert_eq!(fails(outcome, Timeout, &["nothing has come from rank 2"]).ranks(), [2]);
+}
+
+/// What rank 0's `wait` gives among many threads, while the stranger does the `fault` and the others stay out of allcomm.
+fn among_many(
+    fault: fn(Communicator) -> Result<()>,
+    wait: fn(&Communicator) -> Result<()>,
+) -> Error {
+    let timeout = Duration::from_secs(60);
+    let has_waited = Barrier::new(MANY - 1);
+    let seen = std::sync::OnceLock::new();
+    let body = |world: Communicator| {
+        if world.rank() == STRANGER {
+            return fault(world);
+        }
+        if world.rank() == 0 {
+            let start = Instant::now();
+            seen.set((wait(&world), start.elapsed())).unwrap();
+        }
+        has_waited.wait();
+        Ok(())
+    };
+    let run = || allcomm::run_threads_with(MANY, Config::new().timeout(timeout), body);
+    // The job's own outcome is the fault.
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(run));
+    let (outcome, waited) = seen.into_inner().unwrap();
+    assert!(waited < timeout, "{outcome:?}");
+    outcome.unwrap_err()
+}
+
+#[test]
+fn among_hundreds_of_ranks_any_hears_of_the_one_that_it_needs() {
+    let returns = |_| Ok(());
+    let errs = |_| Err(Error::new(allcomm::ErrorKind::Io, "out of luck"));
+    let panics = |_world| panic!("out of luck");
+    let receive = |world: &Communicator| world.receive(&mut [0], STRANGER, 0).map(drop);
+    let send = |world: &Communicator| world.send_synchronous(&[0], STRANGER, 0);
+    let probe = |world: &Communicator| world.probe(None, None).map(drop);
+    let errors = [
+        (among_many(returns, receive), PeerLeft),
+        (among_many(returns, send), PeerLeft),
+        (among_many(errs, probe), PeerFailed),
+        (among_many(panics, probe), PeerFailed),
+    ];
+    for (error, kind) in errors {
+        assert_eq!((error.kind(), error.ranks()), (kind, &[STRANGER][..]), "{error}");
+    }
+}
+
+#[test]
+fn among_hundreds_of_ranks_a_late_message_is_missed_and_all_are_heard_to_leave() {
+    let outcome = allcomm::run_threads(MANY, |world| {
+        if world.rank() == 0 {
+            fails(world.probe(None, None), PeerLeft, &[]);
+        }
+        Ok(())
+    });
+    outcome.unwrap();
+    let has_left = Barrier::new(MANY);
+    let outcome = allcomm::run_threads(MANY, |world| {
+        let sender = (world.rank() == 0).then_some(world);
+        has_left.wait();
+        sender.map_or(Ok(()), |world| world.send(&[1], STRANGER, 0))
+    });
+    assert_eq!(outcome.unwrap_err().ranks(), [STRANGER]);
+}

@@ -1,0 +1,153 @@
+//! The guarantees of `docs/errors.md`, on every route that needs no GPU.
+
+mod device;
+mod fatal;
+mod gone;
+mod limits;
+mod lost;
+mod mismatch;
+mod refused;
+mod stage;
+mod table;
+
+use std::io::Write;
+
+use allcomm::{Config, ErrorKind, Route};
+use allcomm_launch::{Flavor, Job, Launcher, in_rank};
+use stage::{HOSTS, ONE_NODE, Stage};
+
+use crate::common::fails;
+
+/// Makes two tests of each function of a list of stages.
+macro_rules! everywhere {
+    ($($name:ident => $check:expr,)*) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn on_one_node() {
+                $check(ONE_NODE);
+            }
+
+            #[test]
+            #[ignore = "needs network namespaces"]
+            fn hosts_uneven_and_interleaved() {
+                $check(HOSTS);
+            }
+        }
+    )*};
+}
+
+everywhere! {
+    refusals => refusals,
+    ptrace_is_forbidden => without_ptrace,
+    returns_early => |stages| table::RETURNS_EARLY.check(stages),
+    exits => |stages| table::EXITS.check(stages),
+    drops_and_computes => |stages| table::DROPS_AND_COMPUTES.check(stages),
+    panics => |stages| table::PANICS.check(stages),
+    panics_while_others_compute => |stages| table::PANICS_WHILE_OTHERS_COMPUTE.check(stages),
+    panics_in_a_universe => |stages| table::PANICS_IN_A_UNIVERSE.check(stages),
+    stuck => |stages| table::STUCK.check(stages),
+    stopped_in_a_universe => |stages| table::STOPPED_IN_A_UNIVERSE.check(stages),
+    stopped_in_a_call => |stages| table::STOPPED_IN_A_CALL.check(stages),
+    late => |stages| table::LATE.check(stages),
+    killed => |stages| table::KILLED.check(stages),
+    killed_unseen => |stages| table::KILLED_UNSEEN.check(stages),
+    launcher_killed => |stages| table::LAUNCHER_KILLED.check(stages),
+    unchecked_and_stuck => |stages| table::UNCHECKED_AND_STUCK.check(&through_mpi(stages)),
+    unchecked_bad_argument => |stages| table::UNCHECKED_BAD_ARGUMENT.check(&through_mpi(stages)),
+}
+
+/// The stages where the check can be turned off.
+fn through_mpi(stages: &[Stage]) -> Vec<Stage> {
+    let uses_mpi = |stage: &Stage| matches!(stage.route, Route::Mpi | Route::ShmMpi);
+    stages.iter().copied().filter(uses_mpi).collect()
+}
+
+/// The faults that a job survives, which can share a launch.
+fn refusals(stages: &[Stage]) {
+    for &stage in stages {
+        stage.job().test(|| {
+            let rank = stage.join(Config::new()).unwrap();
+            let me = rank.world.rank();
+            refused::no_memory(stage, me, 1);
+            mismatch::every_kind(&rank);
+            for culprit in 0..3 {
+                refused::bad_argument(&rank, culprit);
+            }
+            refused::no_gpu(stage, me, 2);
+            refused::differing_settings(stage, me, 2);
+            refused::no_shared_memory(stage, me);
+            refused::check_off(stage);
+            rank.works();
+        });
+    }
+}
+
+fn without_ptrace(stages: &[Stage]) {
+    for &stage in stages {
+        // Otherwise UCX turns to TCP for long messages, and MPICH 4.0 then hangs in finalize.
+        stage.job().env("UCX_TLS", "self,sysv").mostly_idle().test(|| {
+            limits::forbid_ptrace();
+            stage.join(Config::new()).unwrap().works();
+            // Only now, because some MPI libraries open each other's files in `/proc` as they start.
+            limits::forbid_inspection();
+            stage.join(Config::new()).unwrap().works();
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_whose_dev_shm_is_smaller_than_the_arrays() {
+    let one_host = ONE_NODE.iter().map(|&stage| Stage { hosts: &[0, 0, 0], ..stage });
+    for stage in one_host.chain([HOSTS[0]]) {
+        stage.job().test(|| {
+            assert_eq!(limits::shm_size(), 64 << 20);
+            let rank = stage.join(Config::new()).unwrap();
+            assert_eq!(rank.make(stage.call(17 << 20)).value, Some(stage.ranks() as u8));
+            assert_eq!(rank.world.stats().last_route(), Some(stage.route));
+        });
+    }
+}
+
+#[test]
+fn shared_memory_shows_a_death_that_the_launcher_misses() {
+    table::KILLED_UNSEEN_IN_SHARED_MEMORY.check(&ONE_NODE[..1]);
+}
+
+#[test]
+fn one_ranks_variable_is_different_or_bad() {
+    let job = Job::new(3).rank_env(1, "ALLCOMM_TIMEOUT", "soon");
+    job.rank_env(2, "ALLCOMM_REPRODUCIBLE", "1").mostly_idle().test(|| {
+        let timeout = Config::new().timeout(None);
+        let me = allcomm::init_with(timeout.clone().reproducible(false)).unwrap().rank();
+        let cause = r#"ALLCOMM_TIMEOUT is "soon""#;
+        refused::one_fails(allcomm::init(), [me, 1], ErrorKind::InvalidArgument, cause);
+        let words =
+            ["rank 2 passed ALLCOMM_REPRODUCIBLE=1, ranks 0-1 passed ALLCOMM_REPRODUCIBLE=0"];
+        assert_eq!(fails(allcomm::init_with(timeout), ErrorKind::Mismatch, &words).ranks(), [2]);
+    });
+}
+
+#[test]
+fn the_other_mpis_launcher_is_named() {
+    let mut job = Job::new(2).mostly_idle();
+    if !in_rank() {
+        let other = match Launcher::find().unwrap().flavor() {
+            Flavor::OpenMpi => Flavor::Mpich,
+            Flavor::Mpich => Flavor::OpenMpi,
+        };
+        let Some(launcher) = Launcher::of(other) else {
+            // The harness would swallow `eprintln!`.
+            let why = format!("SKIPPED the other MPI's launcher: {other} is not installed\n");
+            return std::io::stderr().write_all(why.as_bytes()).unwrap();
+        };
+        job = job.launcher(launcher);
+    }
+    job.test(|| {
+        for _ in 0..2 {
+            fails(allcomm::init(), ErrorKind::Mpi, &["started 2 ranks", "that MPI's own launcher"]);
+        }
+    });
+}

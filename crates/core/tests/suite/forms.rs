@@ -1,0 +1,1 @@
+//! The blocking, started and enqueued forms of each collective.

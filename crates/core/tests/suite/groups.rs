@@ -1,0 +1,182 @@
+//! Groups, and communicators shared with other users of MPI.
+
+use allcomm::ErrorKind::{InvalidArgument, Mismatch, Mpi, PeerLeft};
+use allcomm::{Communicator, Config};
+use allcomm_launch::{Job, mpi_crawls};
+use mpi::ffi;
+
+use crate::common::{fails, footprint, on_threads_and_processes, still_works};
+
+fn members(group: &Communicator, world: &Communicator) -> Vec<usize> {
+    group.all_gather_shaped(&[world.rank()], 0).unwrap().into_vec()
+}
+
+#[test]
+fn ranks_are_numbered_by_key_or_by_position() {
+    on_threads_and_processes(4, |world| {
+        let me = world.rank();
+        let group = world.split(usize::MAX - me / 3, [5, -1, 5, 0][me]).unwrap();
+        assert_eq!(members(&group, &world), if me < 3 { vec![1, 0, 2] } else { vec![3] });
+        let subset = world.subset(&[3, 0]).unwrap();
+        assert_eq!(
+            subset.map(|group| members(&group, &world)),
+            me.is_multiple_of(3).then(|| vec![3, 0])
+        );
+        assert!(world.subset(&[]).unwrap().is_none());
+        fails(world.subset(&[1, 4]), InvalidArgument, &["4 is not one of the 4 ranks"]);
+        fails(world.subset(&[1, 1]), InvalidArgument, &["listed twice"]);
+        fails(world.subset(&[me / 3]), Mismatch, &["rank 3 passed ranks=[1]"]);
+
+        let copy = world.duplicate().unwrap();
+        let next = (me + 1) % 4;
+        world.send(&[1], next, 0).and_then(|()| copy.send(&[2, 2], next, 0)).unwrap();
+        assert_eq!(copy.receive(&mut [0; 2], (me + 3) % 4, 0).unwrap(), 2);
+        assert_eq!(world.receive(&mut [0; 2], (me + 3) % 4, 0).unwrap(), 1);
+        drop(world);
+        still_works(&copy);
+    });
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_split_by_node() {
+    Job::new(4).hosts(&[0, 1, 1, 0]).test(|| {
+        let world = allcomm::init().unwrap();
+        let node = world.split_by_node().unwrap();
+        assert_eq!(
+            members(&node, &world),
+            if world.rank().is_multiple_of(3) { [0, 3] } else { [1, 2] }
+        );
+        assert_eq!(node.stats().last_route(), Some(allcomm::Route::Shm));
+        if let Some(group) = world.subset(&[2, 3, 1]).unwrap() {
+            assert_eq!((group.node_count(), members(&group, &world)), (2, vec![2, 3, 1]));
+        }
+    });
+}
+
+#[test]
+fn ten_thousand_groups_leak_nothing_and_unused_ones_are_small() {
+    Job::new(2).test(|| {
+        let world = allcomm::init().unwrap();
+        let churn = |count| {
+            for number in 0..count {
+                let group = if number % 2 == 0 { world.duplicate() } else { world.split(0, 0) };
+                if number % 100 == 0 {
+                    still_works(&group.unwrap());
+                }
+            }
+            footprint()
+        };
+        let before = churn(1000);
+        let after = churn(if mpi_crawls(2) { 200 } else { 10_000 });
+        assert!(after.0 <= before.0 + 2048 && after.1 <= before.1, "from {before:?} to {after:?}");
+
+        let held: Vec<_> = (0..1000).map(|_| world.duplicate().unwrap()).collect();
+        let (kib, descriptors) = footprint();
+        println!("{} bytes each", kib.saturating_sub(after.0) * 1024 / held.len() as u64);
+        assert!(kib <= after.0 + 16 * held.len() as u64 && descriptors <= after.1, "{kib} KiB");
+    });
+}
+
+#[test]
+fn groups_that_end_in_an_error_are_given_back_to_mpi() {
+    Job::new(2).test(|| {
+        for world in crate::common::host_worlds() {
+            let fail_many = |count| {
+                for number in 0..count {
+                    let group = world.duplicate().unwrap();
+                    if number % 2 == 0 {
+                        still_works(&group);
+                    }
+                    // The rank that stays has sent its part by the time that it hears.
+                    if world.rank() == number / 2 % 2 {
+                        fails(group.all_reduce_scalar(9, allcomm::Op::Sum), PeerLeft, &[]);
+                    }
+                }
+                // Both MPIs number their communicators, and take the first number that is free.
+                world.duplicate().unwrap().fortran_handle().unwrap() & 0xffff
+            };
+            let before = fail_many(20);
+            let after = fail_many(if mpi_crawls(2) { 60 } else { 400 });
+            assert!(after < before + 20, "from {before} to {after}");
+        }
+    });
+}
+
+#[test]
+fn a_group_of_the_programs_own_takes_its_ranks_gpus() {
+    use mpi::traits::{AsRaw, Communicator as _};
+    Job::new(4).test(|| {
+        let universe = mpi::initialize().unwrap();
+        let rank = universe.world().rank();
+        let color = mpi::topology::Color::with_value(rank / 2);
+        let half = universe.world().split_by_color_with_key(color, -rank).unwrap();
+        let gpus = Vec::from_iter((0..4).map(|gpu| allcomm_sim::Sim::numbered(0, gpu).device()));
+        let gpu_of = |group: Communicator| group.device().unwrap().ordinal() as i32;
+        let config = || Config::new().open_devices(gpus.clone());
+        // SAFETY: the handle is live.
+        let adopt = || unsafe { Communicator::from_raw(half.as_raw().0 as usize, config()) };
+        assert_eq!(gpu_of(adopt().unwrap()), rank, "before a world has been made");
+        assert_eq!(gpu_of(allcomm::init_with(config()).unwrap()), rank);
+        assert_eq!(gpu_of(adopt().unwrap()), rank);
+    });
+}
+
+#[test]
+fn communicators_in_use_hold_no_descriptors() {
+    Job::new(2).test(|| {
+        let world = allcomm::init().unwrap();
+        let used = |_| {
+            let group = world.duplicate().unwrap();
+            let peer = 1 - world.rank();
+            still_works(&group);
+            assert_eq!(group.send_receive(&[1], peer, &mut [0], peer, 0).unwrap(), 1);
+            assert_eq!(group.stats().last_route(), Some(allcomm::Route::Shm));
+            group
+        };
+        let _first = used(0);
+        let before = footprint().1;
+        let _held = Vec::from_iter((0..600).map(used));
+        assert_eq!(footprint().1, before);
+    });
+}
+
+fn size_of_raw(comm: ffi::MPI_Comm) -> i32 {
+    let mut size = 0;
+    // SAFETY: the callers pass live handles.
+    unsafe { ffi::MPI_Comm_size(comm, &mut size) };
+    size
+}
+
+#[test]
+fn handles_go_in_and_out_without_owning_mpi() {
+    use mpi::traits::{AsRaw, Communicator as _};
+    // SAFETY: every handle is null or live.
+    Job::new(3).test(|| unsafe {
+        fails(Communicator::from_fortran(0, Config::new()), InvalidArgument, &["not been started"]);
+        let universe = mpi::initialize().unwrap();
+        let color = mpi::topology::Color::with_value(universe.world().rank() / 2);
+        let half = universe.world().split_by_color(color).unwrap();
+        let fortran = ffi::RSMPI_Comm_c2f(half.as_raw());
+        let adopted = [
+            Communicator::from_raw(half.as_raw().0 as usize, Config::new()).unwrap(),
+            Communicator::from_fortran(fortran, Config::new()).unwrap(),
+            #[cfg(feature = "mpi-08")]
+            Communicator::from_mpi(&half, Config::new()).unwrap(),
+        ];
+        let size = half.size();
+        drop(half);
+        for group in &adopted {
+            still_works(group);
+            assert_eq!(size_of_raw(ffi::MPI_Comm(group.raw_handle().unwrap() as _)), size);
+            assert_eq!(size_of_raw(ffi::RSMPI_Comm_f2c(group.fortran_handle().unwrap())), size);
+            #[cfg(feature = "mpi-08")]
+            assert_eq!(group.to_mpi().unwrap().rank() as usize, group.rank());
+        }
+        let null = ffi::RSMPI_COMM_NULL.0 as usize;
+        fails(Communicator::from_raw(null, Config::new()), InvalidArgument, &["null"]);
+        drop(universe);
+        fails(adopted[0].barrier(), Mpi, &["finalized"]);
+        fails(adopted[0].send(&[1], 0, 0), Mpi, &["finalized"]);
+    });
+}

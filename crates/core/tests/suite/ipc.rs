@@ -1,0 +1,128 @@
+//! The `ipc` route's mappings and failures, on a simulated GPU. `allcomm check` has its results.
+
+use allcomm::ErrorKind::{Device, InvalidArgument, PeerFailed, Unavailable};
+use allcomm::{Config, DeviceArray, DeviceRoute, Op, Pool, PoolSize, Region, Route};
+use allcomm_launch::Job;
+use allcomm_sim::Sim;
+
+use crate::common::fails;
+
+#[test]
+fn memory_that_is_given_up_is_unmapped_and_then_freed() {
+    Job::new(3).test(|| {
+        let sim = Sim::sharing(1);
+        let world = allcomm::init_with(Config::new().open_device(sim.device())).unwrap();
+        let stream = sim.device().new_stream().unwrap();
+        let mut most = None;
+        for round in 0..50u32 {
+            let pool = Pool::new(stream.device(), PoolSize::new()).unwrap();
+            let mut array = DeviceArray::zeros_in(&stream, 100, &pool).unwrap();
+            array.copy_from_slice(&[round; 100]).unwrap();
+            world.all_reduce_in_place(&mut array, Op::Sum).unwrap();
+            assert_eq!(array.to_vec().unwrap(), [3 * round; 100]);
+            // It counts mappings too.
+            assert_eq!(sim.bytes_in_use(), *most.get_or_insert(sim.bytes_in_use()));
+        }
+        assert_eq!(world.stats().last_route(), Some(Route::Ipc));
+
+        let region = Region::create("both", stream.device(), 16).unwrap();
+        let [src, mut dst] = [0, 4].map(|offset| region.view::<u32>(&stream, offset, 2).unwrap());
+        fails(world.all_reduce(&src, &mut dst, Op::Sum), InvalidArgument, &["overlap"]);
+    });
+}
+
+#[test]
+fn it_is_taken_only_where_it_works() {
+    Job::new(3).test(|| {
+        let me = allcomm::init().unwrap().rank();
+        let table = [
+            (if me == 2 { Sim::new(0) } else { Sim::sharing(0) }, "has no IPC"),
+            (Sim::numbered(0, me as u8 / 2), "use 2 GPU"),
+        ];
+        for (sim, why) in table {
+            let config = Config::new().open_device(sim.device());
+            let info = allcomm::init_with(config.clone()).unwrap().info().unwrap();
+            assert_eq!(info.device_route().unwrap(), Route::Staged);
+            assert!(info.to_string().contains(why), "{info}");
+            fails(allcomm::init_with(config.device_route(DeviceRoute::Ipc)), Unavailable, &[why]);
+        }
+    });
+}
+
+#[test]
+fn a_driver_that_fails_at_any_point_gives_an_error_or_the_right_result() {
+    Job::new(2).test(|| {
+        let mut failures = 0;
+        for (culprit, calls) in (0..2).flat_map(|rank| (0..16).map(move |calls| (rank, calls))) {
+            let sim = Sim::sharing(calls);
+            let config = Config::new().open_device(sim.device()).device_route(DeviceRoute::Ipc);
+            let world = allcomm::init_with(config.chunk_size(256)).unwrap();
+            let stream = sim.device().new_stream().unwrap();
+            let src = DeviceArray::from_slice(&stream, &[1u8; 1000]).unwrap();
+            let mut dst = DeviceArray::unpooled(&stream, 1000).unwrap();
+            if world.rank() == culprit {
+                sim.fail_after(calls);
+            }
+            let outcome = world.all_reduce(&src, &mut dst, Op::Sum);
+            sim.defuse();
+            assert!(sim.is_idle());
+            match outcome {
+                Ok(()) => assert_eq!(dst.to_vec().unwrap(), [2; 1000]),
+                error => {
+                    fails(
+                        error,
+                        if world.rank() == culprit { Device } else { PeerFailed },
+                        &["simulated"],
+                    );
+                    failures += 1;
+                }
+            }
+        }
+        assert!(failures > 16, "{failures}");
+    });
+}
+
+#[test]
+fn a_context_on_another_gpu_draws_a_warning() {
+    let body = || {
+        let sim = Sim::numbered(0, 1);
+        sim.pretend_context_on(0);
+        allcomm::init_with(Config::new().open_device(sim.device())).unwrap().device().unwrap();
+    };
+    Job::new(1).test_outcome(body, |outcome| {
+        outcome.assert_success();
+        outcome.assert_mentions("uses GPU 1, but this process already has a context on GPU 0");
+    });
+}
+
+#[test]
+fn arrays_that_cannot_be_mapped_go_through_the_host_or_a_scratch_by_length() {
+    Job::new(3).test(|| {
+        let sim = Sim::sharing(1);
+        let world = allcomm::init_with(Config::new().open_device(sim.device())).unwrap();
+        let stream = sim.device().new_stream().unwrap();
+        let me = world.rank() as u64;
+        let table =
+            [(9, Route::Staged), (1 << 18, Route::Ipc), (3 << 20, Route::Ipc), (9, Route::Staged)];
+        let unpinned = world.duplicate().unwrap();
+        let mut pooled = DeviceArray::<u64>::zeros(&stream, 1).unwrap();
+        unpinned.all_reduce_in_place(&mut pooled, Op::Sum).unwrap();
+        let cases = table.map(|(len, route)| (&world, len, route));
+        for (index, (world, len, route)) in
+            cases.into_iter().chain([(&unpinned, 9, Route::Ipc); 2]).enumerate()
+        {
+            // A rank that can't pin memory leaves all with the scratch.
+            sim.refuse_to_pin(index >= table.len() && me == 2);
+            let values = Vec::from_iter((0..len).map(|at| at + me));
+            let mut array = match me {
+                1 => DeviceArray::unpooled(&stream, values.len()),
+                _ => DeviceArray::zeros(&stream, values.len()),
+            }
+            .unwrap();
+            array.copy_from_slice(&values).unwrap();
+            world.all_reduce_in_place(&mut array, Op::Sum).unwrap();
+            assert!(array.to_vec().unwrap().into_iter().eq((0..len).map(|at| 3 * at + 3)));
+            assert_eq!(world.stats().last_route(), Some(route));
+        }
+    });
+}

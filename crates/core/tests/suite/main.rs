@@ -1,0 +1,41 @@
+//! The tests of the public API, in one binary so that it is linked once.
+//!
+//! `xtask/src/test.rs` explains the tags in the tests' names, such as `mpi_` and `gpu_`.
+
+mod arguments;
+mod common;
+mod custom;
+mod device_exact;
+mod device_huge;
+mod enqueue;
+mod exact;
+mod examples;
+mod faults;
+mod footprint;
+mod fork;
+mod forms;
+#[cfg(feature = "cudarc-019")]
+mod graph;
+mod groups;
+mod halo;
+mod huge;
+mod ipc;
+mod plain;
+mod point_to_point;
+mod random_halos;
+#[cfg(feature = "cudarc-019")]
+mod real_device;
+mod request;
+mod shared_array;
+mod soak;
+mod staged;
+mod start;
+#[cfg(feature = "ndarray-017")]
+mod strided;
+mod stuck_messages;
+mod threads;
+mod timeline;
+#[cfg(feature = "serde-1")]
+mod values;
+mod varying;
+mod wildcards;

@@ -1,0 +1,151 @@
+//! What a manager of workers needs: receives from anybody, and waits with deadlines of their own.
+
+use std::sync::Barrier;
+use std::thread::sleep;
+use std::time::Duration;
+
+use allcomm::ErrorKind::{PeerLeft, Timeout};
+use allcomm::{Source, run_threads_with, wait_any, wait_any_timeout};
+
+use crate::common::{fails, host_routes, on_host_routes, on_threads_and_processes, still_works};
+
+const MOMENT: Duration = Duration::from_millis(5);
+
+#[test]
+fn each_senders_messages_come_in_order_whatever_their_tags_and_lengths() {
+    let message = |rank: usize, index: usize| vec![100 * rank + index; [0, 3, 20_000][index % 3]];
+    on_threads_and_processes(3, |world| {
+        if world.rank() == 0 {
+            let mut next = [0; 3];
+            for _ in 0..40 {
+                let (values, it) = world.receive_vec::<usize>(Source::Any, None).unwrap();
+                let index = next[it.source()];
+                assert_eq!((it.tag(), values), (9 - index as u32 % 4, message(it.source(), index)));
+                next[it.source()] += 1;
+            }
+            assert_eq!(world.try_probe(None, None).unwrap(), None);
+        } else {
+            for index in 0..20 {
+                world.send(&message(world.rank(), index), 0, 9 - index as u32 % 4).unwrap();
+            }
+        }
+        still_works(&world);
+    });
+}
+
+#[test]
+fn a_message_goes_to_the_oldest_receive_that_matches() {
+    on_host_routes(2, |world| {
+        let peer = 1 - world.rank();
+        let patterns = [
+            (None, Some(2)),
+            (Some(peer), Some(1)),
+            (None, None),
+            (Some(peer), Some(1)),
+            (Some(peer), None),
+        ];
+        let requests = patterns.map(|(from, tag)| {
+            world.start_receive_any(vec![9usize], from.map_or(Source::Any, Source::Rank), tag)
+        });
+        world.barrier().unwrap();
+        for (value, tag) in [1, 1, 1, 2, 2].into_iter().enumerate() {
+            world.send(&[value], peer, tag).unwrap();
+        }
+        assert_eq!(allcomm::wait_all(requests).unwrap().concat(), [3, 0, 1, 2, 4]);
+    });
+}
+
+#[test]
+fn no_request_is_passed_over_for_long() {
+    on_host_routes(1, |world| {
+        let answered = || {
+            let request = world.start_receive(vec![0], 0, 0);
+            world.send(&[1], 0, 0).map(|()| request).unwrap()
+        };
+        let mut requests = [(); 3].map(|()| answered());
+        let mut served = [0; 3];
+        for _ in 0..30 {
+            let index = wait_any(&mut requests).unwrap();
+            std::mem::replace(&mut requests[index], answered()).wait().unwrap();
+            served[index] += 1;
+        }
+        assert_eq!(served, [10; 3]);
+        requests.iter_mut().for_each(|request| assert_eq!(request.finish().unwrap(), 1));
+        assert_eq!(wait_any(&mut requests), None);
+    });
+}
+
+#[test]
+fn a_wait_may_give_up_sooner_or_last_longer_than_the_timeout() {
+    const TIMEOUT: Duration = Duration::from_secs(1);
+    let has_given_up = [(); 3].map(|()| Barrier::new(2));
+    let run = |config: allcomm::Config, has_given_up: &Barrier| {
+        run_threads_with(2, config.timeout(TIMEOUT), |world| {
+            if world.rank() == 1 {
+                has_given_up.wait();
+                for tag in [0, 1] {
+                    sleep(TIMEOUT * 3 / 2);
+                    world.send(&[7], 0, tag)?;
+                }
+                sleep(TIMEOUT * 3 / 2);
+                return world.start_barrier().wait();
+            }
+            let mut request = [world.start_receive_any(vec![0], Source::Any, Some(1))];
+            assert_eq!(world.probe_timeout(None, None, MOMENT)?, None);
+            assert_eq!(wait_any_timeout(&mut request, MOMENT), None);
+            has_given_up.wait();
+            assert!(world.probe_timeout(None, None, Duration::MAX)?.is_some());
+            world.receive(&mut [0], 1, 0)?;
+            assert_eq!(wait_any_timeout(&mut request, Duration::MAX), Some(0));
+            assert_eq!(request[0].finish()?, 1);
+            assert!(world.start_barrier().wait_timeout(Duration::MAX)?);
+            Ok(())
+        })
+    };
+    std::thread::scope(|scope| {
+        for (config, barrier) in host_routes().into_iter().zip(&has_given_up) {
+            scope.spawn(move || run(config, barrier).unwrap());
+        }
+    });
+}
+
+#[test]
+fn a_wait_for_anybody_ends_when_all_have_left_or_at_the_timeout() {
+    on_host_routes(3, |world| match world.rank() {
+        0 => {
+            assert_eq!(world.receive_any(&mut [0], Source::Any, None).unwrap().source(), 2);
+            fails(world.probe_timeout(None, None, Duration::MAX), PeerLeft, &[]);
+            fails(world.start_receive_any(vec![0], Source::Any, None).wait(), PeerLeft, &[]);
+        }
+        1 => {}
+        _ => {
+            sleep(10 * MOMENT);
+            world.send(&[1], 0, 0).unwrap();
+        }
+    });
+    let has_timed_out = Barrier::new(2);
+    let outcome = run_threads_with(2, allcomm::Config::new().timeout(40 * MOMENT), |world| {
+        if world.rank() == 0 {
+            let mut requests = [world.start_receive_any(vec![0], Source::Any, None)];
+            let index = wait_any(&mut requests);
+            has_timed_out.wait();
+            return requests[index.unwrap()].finish().map(drop);
+        }
+        has_timed_out.wait();
+        Ok(())
+    });
+    fails(outcome, Timeout, &["any rank"]);
+}
+
+#[test]
+fn a_cancelled_receive_loses_no_message() {
+    on_host_routes(1, |world| {
+        let mut early = world.start_receive_any(vec![0], Source::Any, None);
+        assert!(early.cancel() && early.recover() == [0]);
+        let mut late = world.start_receive_any(vec![0], Source::Any, None);
+        world.send(&[7], 0, 0).unwrap();
+        world.send(&[8], 0, 1).unwrap();
+        assert_eq!(world.receive_vec::<i32>(Source::Any, Some(1)).unwrap().0, [8]);
+        assert!(!late.cancel() && late.wait().unwrap() == [7]);
+    });
+}
