@@ -21,6 +21,21 @@ pub unsafe fn locate(
     (values, ranks): (*mut u8, *mut usize),
     len: usize,
 ) {
+    // SAFETY: the caller's sources, values and ranks each have `len` elements.
+    unsafe { locate_extremes(reduction, sources, values, ranks, len) }
+}
+
+/// Writes the minimum or maximum of `sources` to `values`, and the first source with each to `ranks`. A NaN is both.
+///
+/// # Safety
+/// There is at least one source. Each has `len` elements, as the disjoint `values` and `ranks` do. None need be aligned.
+pub unsafe fn locate_extremes(
+    reduction: Reduction,
+    sources: &[*const u8],
+    values: *mut u8,
+    ranks: *mut usize,
+    len: usize,
+) {
     use ElementType::*;
     let element = reduction.element();
     let found = Found { sources, values, ranks, len };

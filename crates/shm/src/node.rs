@@ -310,9 +310,10 @@ impl Node {
     }
 
     fn is_absent(&self, rank: usize) -> bool {
-        match self.eager.awaited {
-            Some((awaited, number)) => rank == awaited && !self.has_published(rank, number),
-            None => self.steps.is_absent(&self.slots, rank),
+        if self.is_in_eager_wait() {
+            self.awaits_record_of(rank)
+        } else {
+            self.steps.is_absent(&self.slots, rank)
         }
     }
 
@@ -326,5 +327,26 @@ impl Node {
                 // It may have taken its step between the first look and its end.
                 && self.is_absent(rank)
         })
+    }
+}
+
+/// The memory that the ranks of one node share for a communicator's collectives.
+#[derive(Debug)]
+pub struct NodeMemory {
+    /// The slots through which they take steps.
+    pub node: Node,
+    /// The area in which they collect data for other nodes, if there are other nodes.
+    pub area: Option<Segment>,
+}
+
+impl From<(Node, Option<Segment>)> for NodeMemory {
+    fn from((node, area): (Node, Option<Segment>)) -> Self {
+        Self { node, area }
+    }
+}
+
+impl From<NodeMemory> for (Node, Option<Segment>) {
+    fn from(memory: NodeMemory) -> Self {
+        (memory.node, memory.area)
     }
 }

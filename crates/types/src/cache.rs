@@ -16,6 +16,14 @@ struct Entry<T> {
     buffer: Option<T>,
 }
 
+/// A buffer that has been taken out of a [`Cache`].
+pub struct Leased<T> {
+    /// The slot to [put it back](Cache::put_back) in.
+    pub slot: usize,
+    /// The buffer.
+    pub buffer: T,
+}
+
 /// One rank's buffers.
 pub struct Cache<T> {
     limit: usize,
@@ -68,6 +76,17 @@ impl<T> Cache<T> {
         leased: u128,
         make: impl FnOnce() -> Result<T>,
     ) -> Result<(usize, T)> {
+        let Leased { slot, buffer } = self.lease(bytes, leased, make)?;
+        Ok((slot, buffer))
+    }
+
+    /// Leases a free buffer of that size, or else one from `make`.
+    pub fn lease(
+        &mut self,
+        bytes: usize,
+        leased: u128,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<Leased<T>> {
         let is_free = |slot: usize| leased >> slot & 1 == 0;
         let hit = self.entries().find(|&(slot, entry)| entry.bytes == bytes && is_free(slot));
         let slot = match hit.map(|(slot, _)| slot) {
@@ -84,7 +103,7 @@ impl<T> Cache<T> {
         };
         let entry = self.slots[slot].as_mut().expect("it was just found or made");
         entry.used = self.hits + self.misses;
-        Ok((slot, entry.buffer.take().expect("it is free")))
+        Ok(Leased { slot, buffer: entry.buffer.take().expect("it is free") })
     }
 
     /// Ends the lease of a `slot`.

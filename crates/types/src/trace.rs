@@ -114,12 +114,20 @@ impl Drop for Timing {
     }
 }
 
+/// The events that a [`Recorder`] has kept.
+#[derive(Debug, Default)]
+pub struct Timeline {
+    /// The latest events, in the order in which they ended.
+    pub events: VecDeque<Interval>,
+    /// The number of earlier events that made way for them.
+    pub dropped: u64,
+}
+
 /// What the threads of one rank have been seen to do while the clocks were on.
 #[derive(Debug, Default)]
 pub struct Recorder {
     keeps_events: AtomicBool,
-    /// The events, and the number of earlier ones that have been dropped.
-    events: Mutex<(VecDeque<Interval>, u64)>,
+    timeline: Mutex<Timeline>,
     waited_nanos: AtomicU64,
 }
 
@@ -145,7 +153,13 @@ impl Recorder {
 
     /// The events so far, and the number that were dropped.
     pub fn take_events(&self) -> (VecDeque<Interval>, u64) {
-        std::mem::take(&mut lock(&self.events))
+        let Timeline { events, dropped } = self.take_timeline();
+        (events, dropped)
+    }
+
+    /// Takes the events so far.
+    pub fn take_timeline(&self) -> Timeline {
+        std::mem::take(&mut lock(&self.timeline))
     }
 
     /// How long the rank has waited for others or the network.
@@ -155,7 +169,7 @@ impl Recorder {
 
     fn add(&self, event: Interval) {
         if self.keeps_events.load(Relaxed) {
-            let (events, dropped) = &mut *lock(&self.events);
+            let Timeline { events, dropped } = &mut *lock(&self.timeline);
             if events.len() == MAX_EVENTS {
                 events.pop_front();
                 *dropped += 1;

@@ -100,8 +100,21 @@ pub(crate) fn set_up_rings(team: Team) -> Outcome<()> {
     Ok(())
 }
 
-/// So many `bytes` of zeros for this rank's own array. If it `is_shared`, the node's other ranks map them too.
+/// Who maps the memory of a shared array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MappedBy {
+    /// Every rank of the node maps it.
+    Node,
+    /// Only its own process maps it, since the others have no use for a mapping.
+    Owner,
+}
+
 pub(crate) fn allocate_share(team: Team, bytes: usize, is_shared: bool) -> Outcome<Share> {
+    allocate_array(team, bytes, if is_shared { MappedBy::Node } else { MappedBy::Owner })
+}
+
+/// Allocates `bytes` of zeros for this rank's shared array.
+pub(crate) fn allocate_array(team: Team, bytes: usize, mapped_by: MappedBy) -> Outcome<Share> {
     let wishes = team.all_gather([bytes as u64, process_token()])?;
     let topology = &team.member.topology;
     let (sizes, members): (Vec<_>, _) = topology
@@ -110,7 +123,7 @@ pub(crate) fn allocate_share(team: Team, bytes: usize, is_shared: bool) -> Outco
         .map(|&rank| (wishes[rank][0] as usize, wishes[rank][1]))
         .unzip();
     let size = team.confirm(within_memory(Share::extent(&sizes)))?;
-    if !is_shared {
+    if mapped_by == MappedBy::Owner {
         return team.confirm(Share::private(bytes));
     }
     let share = share_file(team, size, |segment| {

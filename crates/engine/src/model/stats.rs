@@ -37,6 +37,11 @@ impl Usage {
         self.add(Usage { calls: 1, bytes: bytes as u64, time });
     }
 
+    /// Adds the time of a wait, without counting a call.
+    pub(crate) fn add_time(&mut self, time: Duration) {
+        self.time += time;
+    }
+
     #[inline]
     fn add(&mut self, other: Usage) {
         self.calls += other.calls;
@@ -58,7 +63,7 @@ impl Traffic {
     }
 
     pub fn add_wait(&mut self, sends: bool, time: Duration) {
-        self.of(sends).time += time;
+        self.of(sends).add_time(time);
     }
 }
 

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use allcomm_shm::{Header, Node, Segment, Verdict};
+use allcomm_shm::{Header, Node, NodeMemory, Segment, Verdict};
 use allcomm_types::Result;
 use allcomm_types::plan::Plan;
 
@@ -16,7 +16,6 @@ use crate::model::route::Route;
 use crate::model::settings::Settings;
 use crate::model::stages;
 use crate::model::topology::Topology;
-use crate::progress::job::spares::NodeMemory;
 use crate::progress::waits::waiter::Waiter;
 
 #[derive(Debug)]
@@ -38,7 +37,10 @@ impl Hierarchical {
     }
 
     pub fn into_memory(self) -> NodeMemory {
-        (self.two_level.node.expect("the ranks share nodes"), Some(self.two_level.area))
+        NodeMemory {
+            node: self.two_level.node.expect("the ranks share nodes"),
+            area: Some(self.two_level.area),
+        }
     }
 
     pub fn scratch_bytes(&self) -> usize {

@@ -1,6 +1,6 @@
 //! Making a communicator's host route, with every failure known to every rank, and running a call on it.
 
-use allcomm_shm::{AddressSpace, Header, Node, Tuning, Verdict};
+use allcomm_shm::{AddressSpace, Header, Node, NodeMemory, Tuning, Verdict};
 use allcomm_types::Result;
 use allcomm_types::plan::Plan;
 
@@ -13,12 +13,20 @@ use crate::model::mismatch::unlike_calls;
 use crate::model::outcome::{Outcome, Stop};
 use crate::model::route::{self, Choice, HostFacts, Route};
 use crate::model::stages::AREA;
-use crate::progress::job::spares::NodeMemory;
 use crate::progress::member::Member;
 use crate::progress::team::Team;
 use crate::progress::waits::waiter::Waiter;
 use crate::sys::output::warn_once;
 use crate::transport::comm::Comm;
+
+/// Whether a call compares its header with the other ranks'.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Check {
+    /// It does, unless the program has turned checks off and the route gains from that.
+    AsConfigured,
+    /// It does in any case, because the ranks need the answer to choose how to go on.
+    Always,
+}
 
 #[derive(Debug)]
 pub(crate) struct Host {
@@ -71,13 +79,10 @@ impl Host {
         }
         let network = || team.confirm(Network::new(ranks, settings));
         let backend = match node {
-            Some((node, None)) => HostBackend::Shm(node),
-            Some((node, Some(area))) => HostBackend::Hierarchical(Box::new(Hierarchical::new(
-                topology.clone(),
-                (node, area),
-                network()?,
-                settings,
-            ))),
+            Some(NodeMemory { node, area: None }) => HostBackend::Shm(node),
+            Some(NodeMemory { node, area: Some(area) }) => HostBackend::Hierarchical(Box::new(
+                Hierarchical::new(topology.clone(), (node, area), network()?, settings),
+            )),
             None => HostBackend::Flat(Flat::new(comm, Some(network()?))),
         };
         // Only MPI has anything to gain from leaving the comparison out.
@@ -108,14 +113,17 @@ impl Host {
 
     /// Ends the use of a route that has never failed, and keeps its shared memory for a later communicator.
     pub fn retire(&mut self, member: &Member) {
-        let (node, area) = match std::mem::replace(self, Self::new(member.comm())).backend {
-            HostBackend::Shm(node) => (node, None),
-            HostBackend::Hierarchical(hierarchical) => hierarchical.into_memory(),
-            HostBackend::Flat(_) => return,
-        };
+        let NodeMemory { node, area } =
+            match std::mem::replace(self, Self::new(member.comm())).backend {
+                HostBackend::Shm(node) => NodeMemory { node, area: None },
+                HostBackend::Hierarchical(hierarchical) => hierarchical.into_memory(),
+                HostBackend::Flat(_) => return,
+            };
         match node.sign_off() {
             Some(other) => member.job.fail(&unlike_calls(member.comm().rank, other)),
-            None if node.chain() == 0 => member.job.spares.keep(node_key(member), (node, area)),
+            None if node.chain() == 0 => {
+                member.job.spares.keep(node_key(member), NodeMemory { node, area }.into())
+            }
             None => {}
         }
     }
@@ -139,7 +147,30 @@ impl Host {
         plan: &Plan,
         waiter: &mut Waiter,
     ) -> Result<Option<Route>> {
-        let compared = self.checks().then_some(header);
+        let check = if self.insists { Check::Always } else { Check::AsConfigured };
+        // SAFETY: the caller's plan is valid, is empty before set-up, and matches the others'.
+        unsafe { self.run_with(check, header, plan, waiter) }
+    }
+
+    /// Whether a call with this `check` compares headers.
+    #[inline]
+    pub fn compares(&self, check: Check) -> bool {
+        self.checks || check == Check::Always
+    }
+
+    /// Compares `header` with the other ranks' if `check` says so. If all are equal, runs `plan` and returns its route.
+    ///
+    /// # Safety
+    /// `plan` is valid, is empty before set-up, and matches those of ranks with the same header.
+    #[inline]
+    pub unsafe fn run_with(
+        &mut self,
+        check: Check,
+        header: &Header,
+        plan: &Plan,
+        waiter: &mut Waiter,
+    ) -> Result<Option<Route>> {
+        let compared = self.compares(check).then_some(header);
         // SAFETY: the caller's promise.
         let (verdict, route) = unsafe {
             match &mut self.backend {
@@ -166,8 +197,8 @@ fn join_node(team: Team) -> Outcome<NodeMemory> {
     let chunk = team.member.settings.chunk_size;
     let rank = topology.local_rank();
     let size = topology.node_ranks().len();
-    let spare = team.member.job.spares.take(node_key(team.member));
-    let names = team.all_gather(spare.as_ref().map_or(0, |(node, _)| node.sign_on()))?;
+    let spare = team.member.job.spares.take(node_key(team.member)).map(NodeMemory::from);
+    let names = team.all_gather(spare.as_ref().map_or(0, |spare| spare.node.sign_on()))?;
     let mut of_node = vec![None; topology.nodes()];
     let is_common = |(rank, &name): (usize, &u64)| {
         name != 0 && *of_node[topology.node_of(rank)].get_or_insert(name) == name
@@ -183,5 +214,5 @@ fn join_node(team: Team) -> Outcome<NodeMemory> {
         Node::new(segment, (rank, size), tuning, threads)
     })?;
     let area = || share_memory(team, "area", AREA, |mut area| Ok((area.close_file(), area).1));
-    Ok((node, (topology.nodes() > 1).then(area).transpose()?))
+    Ok(NodeMemory { node, area: (topology.nodes() > 1).then(area).transpose()? })
 }
