@@ -15,8 +15,9 @@ use super::scratch::Scratch;
 use crate::backend::device::download::DownloadBuffer;
 use crate::backend::device::routes::{self as device, Devices};
 use crate::backend::host::routes::Host;
-use crate::model::call::{Call, MemoryKind, Mode, Spelled};
+use crate::model::call::{Call, MemoryKind, Mode};
 use crate::model::describe::{Arguments, Shape, Work};
+use crate::model::header::PackedCall;
 use crate::model::history::History;
 use crate::model::mismatch::{self, MAX_NOTES, Notes};
 use crate::model::outcome::{Outcome, Severity, Stop};
@@ -335,7 +336,7 @@ impl Engine {
             Mode::Enqueued => Call { mode: Mode::Blocking, ..call },
             _ => call,
         };
-        let calls = team.all_gather(Spelled::of(call))?.into_iter().map(Spelled::call);
+        let calls = team.all_gather(PackedCall::of(call))?.into_iter().map(PackedCall::unpack);
         let calls = Vec::from_iter(calls.map(waiting));
         let call = &waiting(*call);
         if calls.iter().all(|other| other == call) {

@@ -4,11 +4,12 @@
 use std::fmt;
 
 use allcomm_device::driver::RawStream;
-use allcomm_types::plan::{Pattern, Plan, Scan};
+use allcomm_types::plan::{Pattern, Plan};
 use allcomm_types::{Datatype, ElementType, Error, Op, Plain, Reduction, Result};
 
 use super::buffer::{Place, Raw};
 use super::call::{Call, Collective, MemoryKind, Mode, digest};
+use super::collective::{Combine, Definition};
 use super::packing::Packings;
 use super::rows;
 
@@ -130,52 +131,22 @@ impl<'a> Arguments<'a> {
         if root >= size {
             return Err(Error::invalid(format!("root {root} is not one of the {size} ranks")));
         }
-        if self.op == Some(Op::Avg)
-            && matches!(self.collective, Collective::Scan | Collective::ExclusiveScan)
-        {
+        let row = self.definition();
+        if self.op == Some(Op::Avg) && row.scan().is_some() {
             return Err(Error::invalid("a scan has no average; scan the sum, and divide"));
         }
-        let reduction = || self.element.reduction(self.op.expect("a reduction has an operator"));
-        use Collective as C;
-        Ok(match self.collective {
-            C::AllReduce | C::AllReduceMany => Pattern::all_reduce(reduction()?),
-            C::MaxWithRank | C::MinWithRank => Pattern::all_reduce(reduction()?),
+        let fold = match row.combine {
+            Combine::Concatenate => None,
             // No route runs this, which has only to have the lengths of a fold.
-            C::AllReduceWith => Pattern::all_reduce(Reduction::new(ElementType::U8, Op::BitOr)?),
-            C::Scan => Pattern::scan(reduction()?, Scan::Inclusive),
-            C::ExclusiveScan => Pattern::scan(reduction()?, Scan::Exclusive),
-            C::ReduceScatter => Pattern::reduce_scatter(reduction()?),
-            C::Reduce => Pattern::reduce(reduction()?, root),
-            C::AllGather | C::AllGatherVarying | C::AllGatherCounted | C::AllGatherValue => {
-                Pattern::ALL_GATHER
-            }
-            C::AllToAll | C::AllToAllVarying | C::AllToAllCounted | C::AllToAllSparse => {
-                Pattern::ALL_TO_ALL
-            }
-            C::Gather | C::GatherVarying | C::GatherCounted | C::GatherValue => {
-                Pattern::gather(root)
-            }
-            C::Scatter | C::ScatterVarying => Pattern::scatter(root),
-            C::Broadcast | C::BroadcastValue => Pattern::broadcast(root),
-            other => unreachable!("{other} takes no arrays"),
-        })
+            Combine::Closure => Some(Reduction::new(ElementType::U8, Op::BitOr)?),
+            _ => Some(self.element.reduction(self.op.expect("a reduction has an operator"))?),
+        };
+        Ok(row.pattern(root, fold))
     }
 
-    /// Whether each element of the result has the index of the elements that it is made of.
-    fn is_elementwise(&self) -> bool {
-        use Collective as C;
-        matches!(
-            self.collective,
-            C::AllReduce
-                | C::AllReduceMany
-                | C::AllReduceWith
-                | C::MaxWithRank
-                | C::MinWithRank
-                | C::Reduce
-                | C::Scan
-                | C::ExclusiveScan
-                | C::Broadcast
-        )
+    #[inline]
+    fn definition(&self) -> Definition {
+        self.collective.definition().expect("the collective takes arrays")
     }
 
     /// Checks the arguments of a collective whose blocks are all equally long, and completes `call`.
@@ -200,7 +171,7 @@ impl<'a> Arguments<'a> {
         if let Some(src) = src.filter(|src| plan.writes() && src.shape.len() > 1)
             && rows::has_rows(&dst)
         {
-            if !self.is_elementwise() {
+            if !self.definition().is_elementwise() {
                 rows::check_equal_parts(&src, &dst, count)?;
             } else if src.order_matters() && dst.order_matters() && src.shape != dst.shape {
                 let from = src.shape;
@@ -251,7 +222,7 @@ impl<'a> Arguments<'a> {
         };
         // The ranks compare shapes and orders, so a guess does no harm between arrays of one shape.
         if (src.is_order_guessed || dst.is_order_guessed)
-            && !(self.is_elementwise() && src.shape == dst.shape)
+            && !(self.definition().is_elementwise() && src.shape == dst.shape)
         {
             src.expect_known_order()?;
             dst.expect_known_order()?;

@@ -2,9 +2,11 @@
 
 pub(crate) mod buffer;
 pub(crate) mod call;
+pub(crate) mod collective;
 pub(crate) mod config;
 pub(crate) mod describe;
 pub(crate) mod fallible;
+pub(crate) mod header;
 pub(crate) mod history;
 pub(crate) mod mismatch;
 pub(crate) mod outcome;

@@ -33,7 +33,7 @@ pub use crate::engine::counted::Sent;
 pub use crate::engine::custom::Operator;
 pub use crate::halo::decomposition::{Axis, Decomposition, Stencil};
 pub use crate::model::buffer::{Place, Raw};
-pub use crate::model::call::Collective;
+pub use crate::model::collective::{Blocks, Collective, Combine, Counts, Definition, InPlace, Who};
 pub use crate::model::config::{Config, DeviceRoute, HostRoute, ThreadLevel};
 pub use crate::model::describe::Arguments;
 pub use crate::model::parts::Parts;
