@@ -55,7 +55,8 @@ impl Timeline {
     }
 
     fn render(&self, rank: usize, recorder: &Recorder) -> String {
-        let (events, dropped) = recorder.take_events();
+        let recorded = recorder.take_timeline();
+        let dropped = recorded.dropped;
         let micros = |time: Duration| time.as_secs_f64() * 1e6;
         let note =
             if dropped == 0 { String::new() } else { format!(", after {dropped} dropped events") };
@@ -64,7 +65,7 @@ impl Timeline {
         let mut text = format!(
             r#"{{"ph":"M","name":"process_name","pid":{pid},"args":{{"name":"rank {rank}{note}"}}}}"#
         );
-        for Interval { name, thread, start, duration } in events {
+        for Interval { name, thread, start, duration } in recorded.events {
             let at = self.offset + micros(start - self.opened);
             let duration = micros(duration);
             let tid = thread + 1;

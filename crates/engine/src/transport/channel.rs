@@ -358,7 +358,8 @@ impl Inbox {
         }
         (0..self.readers.len()).find_map(|_| {
             self.next = if self.next + 1 < self.readers.len() { self.next + 1 } else { 0 };
-            self.readers[self.next].1.read(|bytes| take(Packet::parse(bytes)))
+            let (_, reader) = &mut self.readers[self.next];
+            reader.read(|bytes| take(Packet::parse(bytes)))
         })
     }
 
@@ -367,10 +368,12 @@ impl Inbox {
         let rings = self.rings.as_ref().expect("the doorbell has rung");
         self.doorbell = rings.mesh.doorbell();
         for &place in rings.places() {
-            if self.readers.iter().all(|reader| reader.0 != place) {
+            if self.readers.iter().all(|(known, _)| *known != place) {
                 // SAFETY: only this inbox has this context, and it has no ring from that rank.
                 let found = unsafe { rings.mesh.find(self.comm.context, place) };
-                self.readers.extend(found.map(|reader| (place, reader)));
+                if let Some(reader) = found {
+                    self.readers.push((place, reader));
+                }
             }
         }
     }

@@ -73,7 +73,8 @@ fn fits(plan: &Plan, stand_in: StandIn) -> bool {
 /// Runs a broadcast, a scatter, a gather, an all-gather or an all-to-all.
 ///
 /// # Safety
-/// As for [`run`], with a plan that only moves bytes and that [`fits`].
+/// `plan` is valid for `comm` and matches the other ranks', only moves bytes, and [`fits`] the `stand_in`, which can be
+/// written.
 unsafe fn relay(comm: ffi::MPI_Comm, plan: &Plan, stand_in: StandIn) -> Result<()> {
     let pattern = plan.pattern;
     let mut src = plan.src.cast::<c_void>();
@@ -161,7 +162,8 @@ impl Native {
     /// Runs a reduce or a reduce-scatter.
     ///
     /// # Safety
-    /// As for [`run`], with a reduce, or a reduce-scatter that [`fits`].
+    /// `plan` is valid for `comm` and matches the other ranks'. It is a reduce, or a reduce-scatter that [`fits`] the
+    /// `stand_in`, which can be written.
     unsafe fn reduce(self, comm: ffi::MPI_Comm, plan: &Plan, stand_in: StandIn) -> Result<()> {
         let Self { reduction, datatype, size, op } = self;
         // Open MPI allocates a temporary as large as the call, and a large one falls out of the cache.

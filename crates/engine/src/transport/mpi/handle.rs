@@ -123,7 +123,8 @@ impl Handle {
         let ranks = Vec::from_iter(ranks.iter().map(|&rank| rank as i32));
         // SAFETY: the ranks are the world's, and each group is freed once.
         let made = Self::make(|raw| unsafe {
-            let [mut all, mut group] = [ffi::RSMPI_GROUP_EMPTY; 2];
+            let mut all = ffi::RSMPI_GROUP_EMPTY;
+            let mut group = ffi::RSMPI_GROUP_EMPTY;
             call!(MPI_Comm_group(Self::world().0, &mut all))?;
             call!(MPI_Group_incl(all, ranks.len() as i32, ranks.as_ptr(), &mut group))?;
             let made = call!(MPI_Comm_create_group(Self::world().0, group, 0, raw));
