@@ -30,8 +30,11 @@ use crate::halo::Halo;
 ///
 /// Along an axis, blocks differ by at most one cell, and the longer ones come first. A grid keeps its communicator
 /// open.
+///
+/// Threads may share a grid, to ask which cells are whose. [`halo`](Self::halo) is its one collective call, and shares
+/// the communicator's order of calls.
 pub struct Grid<const N: usize> {
-    world: std::sync::Arc<raw::Communicator>,
+    world: Arc<raw::Communicator>,
     cut: Arc<Decomposition>,
 }
 
@@ -45,7 +48,7 @@ pub struct GridBuilder<const N: usize> {
     order: Order,
 }
 
-/// The ghosts on each side of a block: a `usize` for all axes, or an array with one for each. Sealed.
+/// The ghosts on each side of a block: a `usize` for all axes, or an array with one for each. The trait is sealed.
 pub trait Width<const N: usize>: sealed::ByAxis<N> {}
 
 impl<const N: usize> Width<N> for usize {}
@@ -71,17 +74,17 @@ mod sealed {
 }
 
 impl<const N: usize> GridBuilder<N> {
-    /// The axes whose first cell follows their last. By default none does.
+    /// Sets the axes whose first cell follows their last. By default none does.
     pub fn periodic(self, periodic: [bool; N]) -> Self {
         Self { periodic, ..self }
     }
 
-    /// The ranks along each axis. A zero, the default, leaves that axis to the grid.
+    /// Sets the number of ranks along each axis. A zero, the default, leaves that axis to the grid.
     pub fn ranks(self, ranks: [usize; N]) -> Self {
         Self { ranks, ..self }
     }
 
-    /// The memory order of fields. In C order, the default, the last axis is the fastest.
+    /// Sets the memory order of fields. In C order, the default, the last axis is the fastest.
     pub fn order(self, order: Order) -> Self {
         Self { order, ..self }
     }
@@ -95,22 +98,23 @@ impl<const N: usize> GridBuilder<N> {
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if no cut gives every rank a cell.
     pub fn build(self, world: &Communicator) -> Result<Grid<N>> {
         const { assert!(1 <= N && N <= 4, "a grid has 1 to 4 axes") };
-        let axes: [_; N] = from_fn(|at| Axis {
-            cells: self.cells[at],
-            is_periodic: self.periodic[at],
-            ranks: self.ranks[at],
+        let axes: [Axis; N] = from_fn(|axis| Axis {
+            cells: self.cells[axis],
+            is_periodic: self.periodic[axis],
+            ranks: self.ranks[axis],
         });
-        Ok(Grid { cut: world.raw.grid(&axes, self.order)?, world: world.raw.share() })
+        let cut = world.raw.grid(&axes, self.order)?;
+        Ok(Grid { world: world.raw.share(), cut })
     }
 }
 
 impl<const N: usize> Grid<N> {
-    /// A grid of so many `cells` over all ranks, in C order. All ranks call it together.
+    /// Makes a grid of so many `cells` over all ranks, in C order. All ranks call it together.
     pub fn new(world: &Communicator, cells: [usize; N], periodic: [bool; N]) -> Result<Self> {
         Self::builder(cells).periodic(periodic).build(world)
     }
 
-    /// For a grid with given ranks along its axes, or in Fortran order.
+    /// Begins a grid that needs more choices, such as the ranks along its axes, or Fortran order.
     ///
     /// ```
     /// # let world = allcomm::init()?;
@@ -122,20 +126,20 @@ impl<const N: usize> Grid<N> {
         GridBuilder { cells, periodic: [false; N], ranks: [0; N], order: Order::C }
     }
 
-    /// The cells along each axis, over all ranks.
+    /// The number of cells along each axis, over all ranks.
     pub fn cells(&self) -> [usize; N] {
-        from_fn(|at| self.cut.axes()[at].cells)
+        from_fn(|axis| self.cut.axes()[axis].cells)
     }
 
-    /// The ranks along each axis.
+    /// The number of ranks along each axis.
     pub fn ranks(&self) -> [usize; N] {
-        from_fn(|at| self.cut.axes()[at].ranks)
+        from_fn(|axis| self.cut.axes()[axis].ranks)
     }
 
     /// This rank's place among those along each axis.
     pub fn coordinates(&self) -> [usize; N] {
         let coordinates = self.cut.coordinates(self.world.rank());
-        from_fn(|at| coordinates[at])
+        from_fn(|axis| coordinates[axis])
     }
 
     /// This rank's cells along each axis.
@@ -163,15 +167,15 @@ impl<const N: usize> Grid<N> {
         self.cut.neighbour(self.world.rank(), &steps)
     }
 
-    /// The halo for fields that have `width` ghosts on both sides of each axis. All ranks call it together.
+    /// Makes the halo for fields that have `width` ghosts on both sides of each axis. All ranks call it together.
     ///
     /// # Errors
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument), naming the rank, if a block that has a neighbour is
-    /// thinner than the halo.
+    /// thinner than the halo. The same if another thread has asked this grid for an equal halo: the ranks compare their
+    /// calls, but could not tell those two apart, and might pair one thread's halo with the other's.
     pub fn halo<T: Plain>(&self, width: impl Width<N>, stencil: Stencil) -> Result<Halo<T>> {
-        self.world
-            .grid_halo(&self.cut, Datatype::of::<T>(), &width.by_axis(), stencil)
-            .map(Halo::new)
+        let widths = width.by_axis();
+        self.world.grid_halo(&self.cut, Datatype::of::<T>(), &widths, stencil).map(Halo::new)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Ghost cells: filling them from their owners, and folding them back.
 
+use std::cell::Cell;
 use std::fmt;
 use std::iter::once;
 use std::marker::PhantomData;
@@ -26,6 +27,8 @@ use crate::communicator::Communicator;
 pub struct Halo<T: Plain> {
     raw: raw::Halo,
     element: PhantomData<T>,
+    /// Gathers from two threads at once would meet the other ranks' in an order that is left to chance.
+    not_sync: PhantomData<Cell<()>>,
 }
 
 /// An exchange that has been started.
@@ -35,7 +38,8 @@ pub struct Halo<T: Plain> {
 ///
 /// ```compile_fail,E0499
 /// # let world = allcomm::init().unwrap();
-/// # let (mut halo, mut field) = (allcomm::Halo::indexed(&world, 1, &[0]).unwrap(), [0.0; 2]);
+/// # let mut halo = allcomm::Halo::indexed(&world, 1, &[0]).unwrap();
+/// # let mut field = [0.0; 2];
 /// let exchange = halo.start_exchange(&field).unwrap();
 /// halo.exchange(&mut field);
 /// exchange.finish(&mut field);
@@ -49,10 +53,10 @@ pub struct Exchange<'a, T: Plain>(&'a mut Halo<T>);
 
 impl<T: Plain> Halo<T> {
     pub(crate) fn new(raw: raw::Halo) -> Self {
-        Self { raw, element: PhantomData }
+        Self { raw, element: PhantomData, not_sync: PhantomData }
     }
 
-    /// The halo of a mesh or a sparse matrix. All ranks call it together.
+    /// Makes the halo of a mesh or a sparse matrix. All ranks call it together.
     ///
     /// Ids count the owned cells of all ranks, in rank order. A field holds this rank's `owned_count` cells, and then
     /// a ghost for each of `ghost_ids`. Those may be in any order, repeat, or be the rank's own. Setting up takes
@@ -61,7 +65,8 @@ impl<T: Plain> Halo<T> {
     /// ```
     /// # let world = allcomm::init()?;
     /// // A ring of ten cells for each rank.
-    /// let (first, total) = (10 * world.rank(), 10 * world.size());
+    /// let first = 10 * world.rank();
+    /// let total = 10 * world.size();
     /// let ghost_ids = [(first + total - 1) % total, (first + 10) % total];
     /// let mut halo = allcomm::Halo::<usize>::indexed(&world, 10, &ghost_ids)?;
     /// let mut field = Vec::from_iter((first..first + 10).chain([0, 0]));
@@ -101,7 +106,8 @@ impl<T: Plain> Halo<T> {
         op: Option<Op>,
     ) -> Result<Exchange<'_, T>> {
         // SAFETY: each is a buffer of `T` that describes itself, and that the caller has borrowed.
-        unsafe { self.idle().start(fields, op) }.map(|()| Exchange(self))
+        unsafe { self.idle().start(fields, op) }?;
+        Ok(Exchange(self))
     }
 
     /// Gives each ghost its owner's value. Ghosts that the stencil leaves out are left alone, and so are those past a
@@ -115,7 +121,8 @@ impl<T: Plain> Halo<T> {
     /// ```
     /// # let world = allcomm::init()?;
     /// # let mut halo = allcomm::Grid::new(&world, [64], [true])?.halo::<f32>(2, allcomm::Stencil::Star)?;
-    /// let [mut density, mut pressure] = [1.0, 2.0].map(|value| vec![value; halo.layout().len()]);
+    /// let mut density = vec![1.0; halo.layout().len()];
+    /// let mut pressure = vec![2.0; halo.layout().len()];
     /// halo.exchange_many(&mut [&mut density, &mut pressure])?;
     /// # Ok::<(), allcomm::Error>(())
     /// ```
@@ -159,12 +166,13 @@ impl<T: Plain> Halo<T> {
         op: Option<Op>,
     ) -> Result<()> {
         let are_foreign = fields.iter().any(|field| field.is_foreign());
+        let raws = fields.iter_mut().map(|field| field.raw_mut());
         // SAFETY: each is a buffer of `T` that describes itself. Their later uses and their release follow their
         // streams and any graph.
-        unsafe {
-            self.idle().enqueue(fields.iter_mut().map(|field| field.raw_mut()), op, are_foreign)
-        }?;
-        fields.iter_mut().for_each(|field| field.note_write());
+        unsafe { self.idle().enqueue(raws, op, are_foreign) }?;
+        for field in fields {
+            field.note_write();
+        }
         Ok(())
     }
 
@@ -226,13 +234,18 @@ impl<T: Plain> Halo<T> {
     /// # let world = allcomm::init()?;
     /// let mut halo = allcomm::Grid::new(&world, [1000], [true])?.halo(1, allcomm::Stencil::Star)?;
     /// let len = halo.layout().len();
-    /// let (mut old, mut new) = (vec![1.0; len], vec![0.0; len]);
+    /// let mut old = vec![1.0; len];
+    /// let mut new = vec![0.0; len];
     /// let mut smooth = |old: &[f64], at: usize| new[at] = (old[at - 1] + old[at + 1]) / 2.0;
     ///
     /// let exchange = halo.start_exchange(&old)?;
-    /// (2..len - 2).for_each(|at| smooth(&old, at));
+    /// for at in 2..len - 2 {
+    ///     smooth(&old, at);
+    /// }
     /// exchange.finish(&mut old)?;
-    /// [1, len - 2].into_iter().for_each(|at| smooth(&old, at));
+    /// // Only the first and the last owned cell need the ghosts.
+    /// smooth(&old, 1);
+    /// smooth(&old, len - 2);
     /// assert!(new[1..len - 1].iter().all(|&value| value == 1.0));
     /// # Ok::<(), allcomm::Error>(())
     /// ```
@@ -277,7 +290,8 @@ impl<T: Plain> Halo<T> {
     /// # let world = allcomm::init()?;
     /// let halo = allcomm::Grid::new(&world, [20, 30], [false; 2])?.halo(1, allcomm::Stencil::Box)?;
     /// let input = if world.rank() == 0 { Vec::from_iter(0..600) } else { Vec::new() };
-    /// let (mut field, mut output) = (vec![0; halo.layout().len()], vec![0; input.len()]);
+    /// let mut field = vec![0; halo.layout().len()];
+    /// let mut output = vec![0; input.len()];
     /// halo.scatter(&input, &mut field, 0)?;
     /// halo.gather(&field, &mut output, 0)?;
     /// assert_eq!(output, input);

@@ -5,7 +5,8 @@ use allcomm_types::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::checked::{Encoded, decode, encode, encode_failure};
+use super::checked::encode_failure;
+use super::{Encoded, decode, encode};
 use crate::communicator::Communicator;
 use crate::wildcards::Source;
 

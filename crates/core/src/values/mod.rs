@@ -13,3 +13,5 @@ mod encoder;
 mod fingerprint;
 mod format;
 mod numbers;
+
+pub(crate) use checked::{Encoded, decode, encode};

@@ -1,15 +1,15 @@
-//! How a regular grid is cut among the ranks, and which cells neighbours share.
+//! How a regular grid is cut among the ranks.
 //!
-//! The ranks form a grid of their own, cut into equal *tiles* that each lie on one node. A rank's *position* counts
-//! through the tiles, and within each, in C order. On one node that is `MPI_Cart_create`'s numbering.
+//! The ranks form a grid of their own, in which each has *coordinates*. That grid is cut into equal *tiles*, each of which
+//! lies on one node. A rank's *position* counts through the tiles, and within each, in C order. On one node that is
+//! `MPI_Cart_create`'s numbering.
 
-use std::collections::BTreeMap;
 use std::iter::zip;
 use std::ops::Range;
 
 use allcomm_types::{Error, Order, Result};
 
-use super::cells::{Cells, GHOSTS, OWNED};
+use super::makers::Makers;
 use crate::model::topology::Topology;
 
 pub(crate) const MAX_AXES: usize = 4;
@@ -28,21 +28,22 @@ pub enum Stencil {
 /// One axis of a grid.
 #[derive(Clone, Copy, Debug)]
 pub struct Axis {
-    /// Over all ranks.
+    /// The number of cells along it, over all ranks.
     pub cells: usize,
     /// Whether the first cell follows the last.
     pub is_periodic: bool,
-    /// The ranks along it, or zero to have that chosen.
+    /// The number of ranks along it, or zero to have that chosen.
     pub ranks: usize,
 }
 
 impl Axis {
-    /// The first `cells % ranks` ranks have one more.
+    /// The cells of the ranks at a `coordinate`. The first `cells % ranks` coordinates have one more than the rest.
     fn owned(&self, coordinate: usize) -> Range<usize> {
         let start = |at: usize| at * (self.cells / self.ranks) + at.min(self.cells % self.ranks);
         start(coordinate)..start(coordinate + 1)
     }
 
+    /// The coordinate of the ranks that own a `cell`.
     fn owner(&self, cell: usize) -> usize {
         let thin = self.cells / self.ranks;
         let thick_ranks = self.cells % self.ranks;
@@ -53,8 +54,9 @@ impl Axis {
         }
     }
 
-    fn step(&self, coordinate: usize, by: isize) -> Option<usize> {
-        let to = coordinate as i128 + by as i128;
+    /// The coordinate so many `steps` from another, unless those pass a closed edge.
+    pub(super) fn step(&self, coordinate: usize, steps: isize) -> Option<usize> {
+        let to = coordinate as i128 + steps as i128;
         let wrapped = to.rem_euclid(self.ranks as i128);
         (self.is_periodic || wrapped == to).then_some(wrapped as usize)
     }
@@ -65,121 +67,154 @@ impl Axis {
 pub struct Decomposition {
     axes: Vec<Axis>,
     order: Order,
-    /// The ranks along each axis of a tile.
+    /// The number of ranks along each axis of a tile.
     tile: Vec<usize>,
-    position_of: Vec<u32>,
-    rank_at: Vec<u32>,
+    position_by_rank: Vec<u32>,
+    rank_by_position: Vec<u32>,
+    pub(super) makers: Makers,
 }
 
-/// All the ways to write `product` as so many factors.
+/// One way to lay the ranks over a grid. The fields are in order of weight, and the least cut is the best.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Cut {
+    /// The number of cells on the faces between nodes.
+    cells_between_nodes: u128,
+    /// The number of cells on all faces that are exchanged.
+    cells_between_ranks: u128,
+    /// The number of ranks along each axis, from the fastest. The fewer there, the longer a face's rows.
+    ranks_fastest_first: Vec<usize>,
+    /// The number of ranks along each axis of a tile.
+    tile: Vec<usize>,
+    /// The number of ranks along each axis.
+    ranks: Vec<usize>,
+}
+
+impl Cut {
+    /// The cut with so many `tiles` along each axis, unless it leaves a rank no cell, or is not what the `axes` ask for.
+    fn new(axes: &[Axis], order: Order, tiles: &[usize], tile: &[usize]) -> Option<Self> {
+        let all_cells: u128 = axes.iter().map(|axis| axis.cells as u128).product();
+        let ranks = Vec::from_iter(zip(tiles, tile).map(|(tiles, per_tile)| tiles * per_tile));
+        let mut cells_between_nodes = 0;
+        let mut cells_between_ranks = 0;
+        for (index, axis) in axes.iter().enumerate() {
+            let is_as_asked = axis.ranks == 0 || axis.ranks == ranks[index];
+            if !is_as_asked || ranks[index] > axis.cells {
+                return None;
+            }
+            let face = all_cells / axis.cells as u128;
+            // A lone rank along a periodic axis still exchanges with itself, but a lone tile does so inside its node.
+            let wraps_between_nodes = axis.is_periodic && tiles[index] > 1;
+            let node_faces = tiles[index] - 1 + usize::from(wraps_between_nodes);
+            let rank_faces = ranks[index] - 1 + usize::from(axis.is_periodic);
+            cells_between_nodes += node_faces as u128 * face;
+            cells_between_ranks += rank_faces as u128 * face;
+        }
+        let mut ranks_fastest_first = ranks.clone();
+        if order == Order::C {
+            ranks_fastest_first.reverse();
+        }
+        let tile = tile.to_vec();
+        Some(Self { cells_between_nodes, cells_between_ranks, ranks_fastest_first, tile, ranks })
+    }
+}
+
+/// All the ways to write `product` as so many `factors`, in every order.
 fn factorings(product: usize, factors: usize) -> Vec<Vec<usize>> {
     if factors == 1 {
         return vec![vec![product]];
     }
-    let small = (1..=product.isqrt()).filter(|&factor| product.is_multiple_of(factor));
-    let divisors = small
-        .flat_map(|factor| [Some(factor), Some(product / factor).filter(|&other| other != factor)])
-        .flatten();
-    let extend = |factor| {
-        factorings(product / factor, factors - 1)
-            .into_iter()
-            .map(move |rest| [vec![factor], rest].concat())
-    };
-    divisors.flat_map(extend).collect()
+    let mut all = Vec::new();
+    for first in divisors(product) {
+        for mut rest in factorings(product / first, factors - 1) {
+            rest.insert(0, first);
+            all.push(rest);
+        }
+    }
+    all
 }
 
-/// Every list of one index below each of the `lens`, in C order.
-fn indices(lens: &[usize]) -> impl Iterator<Item = Vec<usize>> {
-    (0..lens.iter().product()).map(|number| digits(number, lens))
+fn divisors(number: usize) -> Vec<usize> {
+    let mut divisors = Vec::new();
+    for small in 1..=number.isqrt() {
+        if number.is_multiple_of(small) {
+            divisors.push(small);
+            if small * small != number {
+                divisors.push(number / small);
+            }
+        }
+    }
+    divisors
 }
 
-fn digits(mut number: usize, bases: &[usize]) -> Vec<usize> {
-    let mut digits = Vec::from_iter(bases.iter().rev().map(|base| {
-        let digit = number % base;
-        number /= base;
-        digit
-    }));
-    digits.reverse();
-    digits
+fn greatest_common_divisor(first: usize, second: usize) -> usize {
+    if second == 0 { first } else { greatest_common_divisor(second, first % second) }
+}
+
+/// Fails unless a grid with so many `cells` along its axes is within our limits.
+fn check_extent(cells: &[usize]) -> Result<()> {
+    if !(1..=MAX_AXES).contains(&cells.len()) {
+        let message = format!("a grid has 1 to {MAX_AXES} axes, not {}", cells.len());
+        return Err(Error::invalid(message));
+    }
+    let total = cells.iter().try_fold(1usize, |total, &cells| total.checked_mul(cells));
+    if !total.is_some_and(|total| (1..=isize::MAX as usize).contains(&total)) {
+        return Err(Error::invalid(format!("a grid has 1 to 2^63 - 1 cells, not {cells:?}")));
+    }
+    Ok(())
+}
+
+/// The error for `axes` over which so many `ranks` can't be laid.
+fn no_cut(axes: &[Axis], ranks: usize) -> Error {
+    let cells = Vec::from_iter(axes.iter().map(|axis| axis.cells));
+    let given = Vec::from_iter(axes.iter().map(|axis| axis.ranks));
+    let is_any_given = given.iter().any(|&ranks| ranks > 0);
+    let how = if is_any_given { format!(" as {given:?}") } else { String::new() };
+    Error::invalid(format!(
+        "{ranks} ranks can't be laid out{how} over {cells:?} cells; the ranks along the axes must multiply to {ranks}, and each rank needs a cell"
+    ))
 }
 
 impl Decomposition {
     /// Of the cuts that are allowed, takes that with the fewest cells on faces between nodes, then between ranks, and
     /// then that which cuts the slow axes most.
     pub(crate) fn new(axes: &[Axis], order: Order, topology: &Topology) -> Result<Self> {
-        let ranks = topology.node_sizes().sum::<usize>();
-        let cells = Vec::from_iter(axes.iter().map(|axis| axis.cells));
-        if !(1..=MAX_AXES).contains(&axes.len()) {
-            return Err(Error::invalid(format!(
-                "a grid has 1 to {MAX_AXES} axes, not {}",
-                axes.len()
-            )));
-        }
-        let total = cells
-            .iter()
-            .try_fold(1isize, |total, &cells| total.checked_mul(cells.try_into().ok()?));
-        let Some(total @ 1..) = total else {
-            return Err(Error::invalid(format!("a grid has 1 to 2^63 - 1 cells, not {cells:?}")));
-        };
-        let gcd = |a, b| {
-            std::iter::successors(Some((a, b)), |&(a, b): &(usize, usize)| {
-                (b > 0).then(|| (b, a % b))
-            })
-            .last()
-            .map_or(1, |pair| pair.0)
-        };
-        let tile_size = topology.node_sizes().fold(0, gcd);
-        let faces = |counts: &[usize], wraps_from: usize| -> u128 {
-            let cuts = |axis: &Axis, count: usize| {
-                count - usize::from(!axis.is_periodic || count < wraps_from)
-            };
-            zip(axes, counts)
-                .map(|(axis, &count)| {
-                    cuts(axis, count) as u128 * (total as usize / axis.cells) as u128
-                })
-                .sum()
-        };
-        let mut best = None;
-        let shapes = factorings(tile_size, axes.len());
-        for tiles in factorings(ranks / tile_size, axes.len()) {
-            for tile in &shapes {
-                let counts = Vec::from_iter(zip(&tiles, tile).map(|(tiles, tile)| tiles * tile));
-                if zip(axes, &counts)
-                    .all(|(axis, &count)| count <= axis.cells && [0, count].contains(&axis.ranks))
+        check_extent(&Vec::from_iter(axes.iter().map(|axis| axis.cells)))?;
+        let size = topology.node_sizes().sum::<usize>();
+        let tile_size = topology.node_sizes().fold(0, greatest_common_divisor);
+        let tile_shapes = factorings(tile_size, axes.len());
+        let mut best: Option<Cut> = None;
+        for tiles in factorings(size / tile_size, axes.len()) {
+            for tile in &tile_shapes {
+                if let Some(cut) = Cut::new(axes, order, &tiles, tile)
+                    && best.as_ref().is_none_or(|best| cut < *best)
                 {
-                    let mut fastest_first = counts.clone();
-                    if order == Order::C {
-                        fastest_first.reverse();
-                    }
-                    let choice = (faces(&tiles, 2), faces(&counts, 1), fastest_first, tile, counts);
-                    best = best.into_iter().chain([choice]).min();
+                    best = Some(cut);
                 }
             }
         }
-        let Some((.., tile, counts)) = best else {
-            let given = Vec::from_iter(axes.iter().map(|axis| axis.ranks));
-            let how = if given.iter().any(|&ranks| ranks > 0) {
-                format!(" as {given:?}")
-            } else {
-                String::new()
-            };
-            return Err(Error::invalid(format!(
-                "{ranks} ranks can't be laid out{how} over {cells:?} cells; the ranks along the axes must multiply to {ranks}, and each rank needs a cell"
-            )));
-        };
-        let position_of = Vec::from_iter((0..ranks).map(|rank| topology.position(rank) as u32));
-        let mut rank_at = vec![0; ranks];
-        zip(0.., &position_of).for_each(|(rank, &position)| rank_at[position as usize] = rank);
-        let axes = zip(axes, counts).map(|(&axis, ranks)| Axis { ranks, ..axis }).collect();
-        Ok(Self { axes, order, tile: tile.clone(), position_of, rank_at })
+        let best = best.ok_or_else(|| no_cut(axes, size))?;
+
+        let position_by_rank = Vec::from_iter((0..size).map(|rank| topology.position(rank) as u32));
+        let mut rank_by_position = vec![0; size];
+        for (rank, &position) in position_by_rank.iter().enumerate() {
+            rank_by_position[position as usize] = rank as u32;
+        }
+        Ok(Self {
+            axes: zip(axes, best.ranks).map(|(&axis, ranks)| Axis { ranks, ..axis }).collect(),
+            order,
+            tile: best.tile,
+            position_by_rank,
+            rank_by_position,
+            makers: Makers::default(),
+        })
     }
 
-    /// With the ranks along each.
+    /// The grid's axes, each with the number of ranks along it.
     pub fn axes(&self) -> &[Axis] {
         &self.axes
     }
 
-    /// That of a field.
+    /// The memory order of a field.
     pub fn order(&self) -> Order {
         self.order
     }
@@ -189,151 +224,59 @@ impl Decomposition {
     /// # Panics
     /// If there is no such rank.
     pub fn coordinates(&self, rank: usize) -> [usize; MAX_AXES] {
-        assert!(
-            rank < self.rank_at.len(),
-            "{rank} is not one of the grid's {} ranks",
-            self.rank_at.len()
-        );
-        let position = self.position_of[rank] as usize;
+        let size = self.position_by_rank.len();
+        assert!(rank < size, "{rank} is not one of the grid's {size} ranks");
+        let position = self.position_by_rank[rank] as usize;
         let tile_size = self.tile.iter().product::<usize>();
-        let mut outer = position / tile_size;
-        let mut inner = position % tile_size;
-        let mut coordinates = [0; _];
-        for (index, (axis, tile)) in zip(&self.axes, &self.tile).enumerate().rev() {
-            let tiles = axis.ranks / tile;
-            coordinates[index] = outer % tiles * tile + inner % tile;
-            outer /= tiles;
-            inner /= tile;
+        let mut tile_number = position / tile_size;
+        let mut in_tile = position % tile_size;
+        let mut coordinates = [0; MAX_AXES];
+        for (index, (axis, per_tile)) in zip(&self.axes, &self.tile).enumerate().rev() {
+            let tiles = axis.ranks / per_tile;
+            coordinates[index] = tile_number % tiles * per_tile + in_tile % per_tile;
+            tile_number /= tiles;
+            in_tile /= per_tile;
         }
         coordinates
     }
 
-    fn rank_of(&self, coordinates: impl Iterator<Item = Option<usize>>) -> Option<usize> {
-        let mut outer = 0;
-        let mut inner = 0;
+    /// The rank at those `coordinates`, which are in the grid.
+    pub(super) fn rank_at(&self, coordinates: &[usize]) -> usize {
+        let mut tile_number = 0;
+        let mut in_tile = 0;
         let mut tile_size = 1;
-        for ((axis, tile), at) in zip(zip(&self.axes, &self.tile), coordinates) {
-            outer = outer * (axis.ranks / tile) + at? / tile;
-            inner = inner * tile + at? % tile;
-            tile_size *= tile;
+        for (index, (axis, per_tile)) in zip(&self.axes, &self.tile).enumerate() {
+            tile_number = tile_number * (axis.ranks / per_tile) + coordinates[index] / per_tile;
+            in_tile = in_tile * per_tile + coordinates[index] % per_tile;
+            tile_size *= per_tile;
         }
-        Some(self.rank_at[outer * tile_size + inner] as usize)
+        self.rank_by_position[tile_number * tile_size + in_tile] as usize
     }
 
     /// A rank's cells along each axis.
     pub fn owned(&self, rank: usize) -> impl Iterator<Item = Range<usize>> {
-        zip(&self.axes, self.coordinates(rank)).map(|(axis, at)| axis.owned(at))
+        zip(&self.axes, self.coordinates(rank)).map(|(axis, coordinate)| axis.owned(coordinate))
     }
 
-    /// The rank that owns a cell, if that is in the grid.
+    /// The rank that owns a `cell`, if that is in the grid.
     pub fn owner(&self, cell: &[usize]) -> Option<usize> {
-        self.rank_of(
-            zip(&self.axes, cell).map(|(axis, &at)| (at < axis.cells).then(|| axis.owner(at))),
-        )
+        let mut coordinates = [0; MAX_AXES];
+        for (index, (axis, &along)) in zip(&self.axes, cell).enumerate() {
+            if along >= axis.cells {
+                return None;
+            }
+            coordinates[index] = axis.owner(along);
+        }
+        Some(self.rank_at(&coordinates))
     }
 
-    /// The rank so many `steps` from `rank`, unless those pass a closed edge.
+    /// The rank so many `steps` from `rank` along each axis, unless those pass a closed edge.
     pub fn neighbour(&self, rank: usize, steps: &[isize]) -> Option<usize> {
-        self.rank_of(
-            zip(zip(&self.axes, self.coordinates(rank)), steps)
-                .map(|((axis, at), &by)| axis.step(at, by)),
-        )
-    }
-
-    /// The shape of `rank`'s fields, if no rank that has a neighbour is thinner than the halo.
-    pub(crate) fn field_shape(&self, rank: usize, widths: &[usize]) -> Result<Vec<usize>> {
-        for (index, (axis, &width)) in zip(&self.axes, widths).enumerate() {
-            let thinnest = axis.cells / axis.ranks;
-            if thinnest < width && (axis.is_periodic || axis.ranks > 1) {
-                let at = (0..self.axes.len())
-                    .map(|other| Some(if other == index { axis.ranks - 1 } else { 0 }));
-                let thin = self.rank_of(at).expect("it is in the grid");
-                let message = format!(
-                    "rank {thin} owns {thinnest} cells along axis {index}, but the halo is {width} wide; use fewer ranks along that axis"
-                );
-                return Err(Error::invalid(message).blaming([thin]));
-            }
+        let mut coordinates = self.coordinates(rank);
+        for (index, (axis, &steps)) in zip(&self.axes, steps).enumerate() {
+            coordinates[index] = axis.step(coordinates[index], steps)?;
         }
-        Ok(zip(self.owned(rank), widths)
-            .map(|(owned, width)| width.saturating_mul(2).saturating_add(owned.len()))
-            .collect())
-    }
-
-    /// For each axis, the cells of `rank`'s fields that an exchange across other axes covers: the owned ones, and for a
-    /// box the walls past a closed edge. A neighbour across other axes has the same coordinate on this one, so the same span.
-    fn spans_along_faces(
-        &self,
-        rank: usize,
-        shape: &[usize],
-        widths: &[usize],
-        stencil: Stencil,
-    ) -> Vec<Range<usize>> {
-        let coordinates = self.coordinates(rank);
-        let span = |(index, axis): (usize, &Axis)| {
-            let left_out = |side: isize| {
-                let is_wall = axis.step(coordinates[index], side).is_none();
-                if is_wall && stencil == Stencil::Box { 0 } else { widths[index] }
-            };
-            left_out(-1)..shape[index] - left_out(1)
-        };
-        self.axes.iter().enumerate().map(span).collect()
-    }
-
-    /// What `rank` shares with each neighbour, in fields of that `shape` whose elements have that `size`.
-    ///
-    /// Both ends go through the directions of travel in one order, so the sides can't swap where the neighbour on
-    /// both is the same rank.
-    pub(crate) fn shared_cells(
-        &self,
-        rank: usize,
-        (shape, widths, stencil): (&[usize], &[usize], Stencil),
-        size: usize,
-    ) -> BTreeMap<usize, [Cells; 2]> {
-        // The two faces of the fastest axis have their cache lines and pages in common. If they go to one rank, they are
-        // interleaved, so that one pass serves both.
-        let fastest = if self.order == Order::C { shape.len() - 1 } else { 0 };
-        let axis = self.axes[fastest];
-        let width = widths[fastest];
-        let interleaves =
-            axis.is_periodic && axis.ranks <= 2 && axis.cells / axis.ranks >= 2 * width;
-        let along = self.spans_along_faces(rank, shape, widths, stencil);
-        let mut shared = BTreeMap::new();
-        for direction in indices(&vec![3; shape.len()]) {
-            let mut steps = Vec::from_iter(direction.iter().map(|&index| index as isize - 1));
-            let follows_opposite = steps
-                .split_last()
-                .is_some_and(|(&last, rest)| last == 1 && rest.iter().all(|&step| step == 0));
-            if self.order == Order::Fortran {
-                steps.reverse();
-            }
-            let crossed = Vec::from_iter(
-                zip(&steps, widths).filter(|(step, _)| **step != 0).map(|(_, &width)| width),
-            );
-            if crossed.is_empty()
-                || crossed.contains(&0)
-                || (stencil == Stencil::Star && crossed.len() > 1)
-            {
-                continue;
-            }
-            for (kind, sign) in [(OWNED, 1), (GHOSTS, -1)] {
-                let towards = Vec::from_iter(steps.iter().map(|step| step * sign));
-                let Some(peer) = self.neighbour(rank, &towards) else { continue };
-                let inset = |axis: usize| if kind == OWNED { widths[axis] } else { 0 };
-                let range = |axis: usize| match towards[axis] {
-                    0 => along[axis].clone(),
-                    -1 => inset(axis)..inset(axis) + widths[axis],
-                    _ => shape[axis] - inset(axis) - widths[axis]..shape[axis] - inset(axis),
-                };
-                let cells =
-                    shared.entry(peer).or_insert_with(|| [Cells::none(size), Cells::none(size)]);
-                cells[kind]
-                    .add_block((shape, self.order), &Vec::from_iter((0..shape.len()).map(range)));
-                if follows_opposite && interleaves {
-                    cells[kind].interleave(1 + usize::from(width > 1));
-                }
-            }
-        }
-        shared
+        Some(self.rank_at(&coordinates))
     }
 }
 

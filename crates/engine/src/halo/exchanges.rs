@@ -1,4 +1,4 @@
-//! One halo's exchanges over the host's lanes: beginning them, and waiting for them.
+//! One halo's exchanges through the lanes: locking the link, beginning them, and waiting for them.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -7,169 +7,230 @@ use std::time::Instant;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, Reduction, Result};
 
-use super::cells::Edge;
-use super::lane::Header;
-use super::neighbours::Fields;
-use crate::p2p::messages::Messages;
+use super::edge::Edge;
+use super::fields::{FieldsAtHand, HostFields};
+use super::halo_state::Caller;
+use super::header::ExchangeHeader;
+use super::neighbourhood::{Neighbourhood, OpenCounts};
+use crate::progress::attachment::Attachment;
 use crate::progress::leaving::peers::Waiting;
-use crate::progress::link::{LinkGuard, Sources};
+use crate::progress::link::{Link, LinkGuard, Sources};
 use crate::progress::member::Member;
 use crate::progress::waits::clock::Clock;
 use crate::progress::waits::label::{Flow, Label};
 use crate::progress::waits::message_wait;
 
-/// What errors and the timeline call an exchange.
+/// What errors and the timeline call an exchange, which may be one that `accumulates`.
 #[inline]
-pub(crate) fn verb(folds: bool) -> &'static str {
-    if folds { "halo accumulation" } else { "halo exchange" }
+pub(super) fn verb(accumulates: bool) -> &'static str {
+    if accumulates { "halo accumulation" } else { "halo exchange" }
 }
 
-/// The `unsafe` methods need fields that have the edges' cells, are as many as the header says, can be read, and
-/// unless only started can be written. Nothing else uses them during the call.
+/// A halo's handle on its state in the communicator's link. It makes the exchanges of cells that are in the host's memory.
+///
+/// [`HostFields`] says what it means for fields to fit an exchange.
 pub(crate) struct Exchanges {
     pub member: Arc<Member>,
     pub edges: Arc<[Edge]>,
+    pub(super) open_counts: Arc<OpenCounts>,
+    /// The halo's slot in the [`Neighbourhood`].
     slot: usize,
 }
 
-/// An exchange that another thread will make. Until then, later ones on the communicator wait.
-pub(crate) struct Deferred(Arc<Exchanges>);
-
 impl Exchanges {
-    /// For cells of that `size`, along `edges` that all have lanes.
-    pub fn new(member: Arc<Member>, edges: Arc<[Edge]>, size: usize) -> Result<Self> {
-        let slot = member.link().messages.halos.add(edges.clone(), size)?;
-        Ok(Self { member, edges, slot })
+    /// Adds a halo to the link. All its `edges` must have lanes.
+    pub fn new(member: Arc<Member>, edges: Arc<[Edge]>, cell_size: usize) -> Result<Self> {
+        let mut link = member.link();
+        let neighbourhood = Neighbourhood::of(&mut link);
+        let slot = neighbourhood.add(edges.clone(), cell_size)?;
+        let open_counts = neighbourhood.open_counts.clone();
+        drop(link);
+        Ok(Self { member, edges, open_counts, slot })
     }
 
+    /// Makes a whole exchange, or with a `reduction` a whole accumulation.
+    ///
+    /// # Safety
+    /// The `fields` fit the exchange, and can be read and written. The `reduction` is that of the header and the halo's type.
     #[inline]
     pub unsafe fn exchange(
         &self,
-        header: Header,
-        fields: Fields,
+        header: ExchangeHeader,
+        fields: HostFields,
         reduction: Option<Reduction>,
     ) -> Result<()> {
         self.await_deferred();
-        // SAFETY: the caller's promise.
-        unsafe { self.complete(self.begin(header, fields, true)?, fields, reduction, true) }
+        // SAFETY: the caller lends fields that fit, to read and to write, and vouches for the reduction.
+        unsafe { self.exchange_now(header, fields, reduction) }
     }
 
     /// Compares headers with the neighbours, and moves no cells.
-    pub fn greet(&self, header: Header) -> Result<()> {
+    pub fn greet(&self, header: ExchangeHeader) -> Result<()> {
         self.await_deferred();
-        let none = Fields::Whole(&[]);
-        // SAFETY: a greeting uses no field.
-        let link = unsafe { self.begin(header.as_greeting(), none, true) }?;
-        self.member.hand_over(self.wait(link, header.folds(), [Some(none); 2])?);
-        Ok(())
-    }
-
-    pub unsafe fn start(&self, header: Header, fields: Fields) -> Result<()> {
-        self.await_deferred();
-        // SAFETY: the caller's promise.
-        self.member.hand_over(unsafe { self.begin(header, fields, false) }?);
-        Ok(())
-    }
-
-    pub unsafe fn finish(&self, fields: Fields, reduction: Option<Reduction>) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.complete(self.member.link(), fields, reduction, false) }
-    }
-
-    /// Takes the next place in the order of exchanges. Those that are deferred are made in their own order.
-    pub fn defer(self: &Arc<Self>) -> Deferred {
-        self.member.deferred_exchanges.fetch_add(1, Relaxed);
-        Deferred(self.clone())
-    }
-
-    /// They keep the deadline themselves.
-    #[inline]
-    fn await_deferred(&self) {
-        let mut clock = None::<Clock>;
-        while self.member.deferred_exchanges.load(Acquire) > 0 {
-            clock.get_or_insert_default().rest();
-            clock.get_or_insert_default().tick();
-        }
-    }
-
-    #[inline]
-    unsafe fn begin(&self, header: Header, fields: Fields, stays: bool) -> Result<LinkGuard<'_>> {
-        let mut link = self.member.link();
-        if link.open()?.halos.is_moving(self.slot) {
-            // The last exchange was never finished, and still has the buffers.
-            link = self.wait(link, header.folds(), [None; 2])?;
-        }
-        let Messages { halos, outbox, traffic, .. } = link.open()?;
-        // SAFETY: the callers' promise.
-        unsafe { halos.begin((self.slot, header), fields, stays, &outbox.comm, traffic) }?;
-        Ok(link)
-    }
-
-    #[inline]
-    unsafe fn complete(
-        &self,
-        mut link: LinkGuard,
-        fields: Fields,
-        reduction: Option<Reduction>,
-        has_stayed: bool,
-    ) -> Result<()> {
-        let start = self.member.settings.stats.then(Instant::now);
-        // A GPU folds for itself.
-        let folds = match fields {
-            Fields::Whole(addresses) => reduction.map(|reduction| (addresses, reduction)),
-            Fields::Packed { .. } => None,
-        };
-        link.open()?;
-        let attended = [has_stayed.then_some(fields), folds.is_none().then_some(fields)];
-        let mut link = self.wait(link, reduction.is_some(), attended)?;
-        if let Some((addresses, reduction)) = folds {
-            // SAFETY: it is over, and the callers vouch for the fields.
-            unsafe { link.messages.halos.accumulate(self.slot, addresses, reduction) };
-        }
-        start.inspect(|start| link.messages.traffic.add_wait(false, start.elapsed()));
+        let no_fields = HostFields::Whole(&[]);
+        let at_hand = FieldsAtHand { to_read: Some(no_fields), to_write: Some(no_fields) };
+        // SAFETY: a greeting carries no field, so none is what fits it.
+        let link = unsafe { self.begin(header.as_greeting(), no_fields, Caller::Stays) }?;
+        // SAFETY: the greeting has begun, and is attended with the same empty list of fields.
+        let link = unsafe { self.wait(link, verb(header.accumulates()), at_hand) }?;
         self.member.hand_over(link);
         Ok(())
     }
 
-    /// Attends the exchange with the `fields` of the call in progress, or none.
+    /// Begins an exchange, and leaves it unattended.
+    ///
+    /// # Safety
+    /// The `fields` fit the exchange, and can be read.
+    pub unsafe fn start(&self, header: ExchangeHeader, fields: HostFields) -> Result<()> {
+        self.await_deferred();
+        // SAFETY: the caller lends fields that fit, and they are not read again.
+        let link = unsafe { self.begin(header, fields, Caller::Leaves) }?;
+        self.member.hand_over(link);
+        Ok(())
+    }
+
+    /// Waits for the exchange that was last [started](Self::start), and writes its result.
+    ///
+    /// # Safety
+    /// The `fields` fit that exchange, and can be written. The `reduction` is that of its header and the halo's type.
+    pub unsafe fn finish(&self, fields: HostFields, reduction: Option<Reduction>) -> Result<()> {
+        // SAFETY: `start` has begun the exchange as one whose caller leaves, and the caller lends fields that fit it.
+        unsafe { self.complete(self.member.link(), fields, reduction, Caller::Leaves) }
+    }
+
+    /// Takes the next place in the communicator's order of exchanges, for one that another thread will make.
+    pub fn defer(self: &Arc<Self>) -> Deferred {
+        self.open_counts.deferred.fetch_add(1, Relaxed);
+        Deferred { exchanges: self.clone() }
+    }
+
+    /// Waits until all deferred exchanges have been made. They keep the deadline themselves, so this needs none.
     #[inline]
-    fn wait<'a>(
+    fn await_deferred(&self) {
+        let mut clock = None;
+        while self.open_counts.deferred.load(Acquire) > 0 {
+            let clock = clock.get_or_insert_with(Clock::default);
+            clock.rest();
+            clock.tick();
+        }
+    }
+
+    /// Makes a whole exchange without waiting for the deferred ones.
+    ///
+    /// # Safety
+    /// The `fields` fit the exchange, and can be read and written. The `reduction` is that of the header and the halo's type.
+    #[inline]
+    unsafe fn exchange_now(
+        &self,
+        header: ExchangeHeader,
+        fields: HostFields,
+        reduction: Option<Reduction>,
+    ) -> Result<()> {
+        // SAFETY: the caller lends readable fields that fit.
+        let link = unsafe { self.begin(header, fields, Caller::Stays) }?;
+        // SAFETY: the exchange has just begun with these fields, which the caller also lets us write.
+        unsafe { self.complete(link, fields, reduction, Caller::Stays) }
+    }
+
+    /// Locks the link, and begins an exchange.
+    ///
+    /// # Safety
+    /// The `fields` fit the exchange, and can be read.
+    #[inline]
+    unsafe fn begin(
+        &self,
+        header: ExchangeHeader,
+        fields: HostFields,
+        caller: Caller,
+    ) -> Result<LinkGuard<'_>> {
+        let mut link = self.member.link();
+        link.open()?;
+        if Neighbourhood::of(&mut link).is_under_way(self.slot) {
+            // SAFETY: the last exchange still has the buffers, so it was started and never finished, and needs no fields.
+            link = unsafe { self.wait(link, verb(header.accumulates()), FieldsAtHand::NONE) }?;
+            link.open()?;
+        }
+        let Link { attachment, messages, .. } = &mut *link;
+        let neighbourhood: &mut Neighbourhood = attachment.get_or_make();
+        // SAFETY: the halo has no exchange under way by now, and the caller lends readable fields that fit.
+        unsafe { neighbourhood.begin(self.slot, header, fields, caller, messages) }?;
+        Ok(link)
+    }
+
+    /// Waits for the exchange that has begun, writes its result, and unlocks the link.
+    ///
+    /// # Safety
+    /// The exchange began with that `caller`. The `fields` fit it, and can be read and written. The `reduction` is that of
+    /// its header and the halo's type.
+    #[inline]
+    unsafe fn complete(
+        &self,
+        mut link: LinkGuard,
+        fields: HostFields,
+        reduction: Option<Reduction>,
+        caller: Caller,
+    ) -> Result<()> {
+        let start = self.member.settings.stats.then(Instant::now);
+        link.open()?;
+        // Packed cells go on to a GPU, which reduces them itself.
+        let reduces_here = reduction.is_some() && matches!(fields, HostFields::Whole(_));
+        let at_hand = FieldsAtHand {
+            to_read: if caller == Caller::Stays { Some(fields) } else { None },
+            to_write: if reduces_here { None } else { Some(fields) },
+        };
+        // SAFETY: the caller has begun the exchange, and lends fields that fit. One that stays has them to read.
+        let mut link = unsafe { self.wait(link, verb(reduction.is_some()), at_hand) }?;
+        if let Some(reduction) = reduction
+            && let HostFields::Whole(addresses) = fields
+        {
+            // SAFETY: the wait has left all cells in the buffers, and the caller vouches for the fields and the reduction.
+            unsafe { Neighbourhood::of(&mut link).accumulate(self.slot, addresses, reduction) };
+        }
+        if let Some(start) = start {
+            link.messages.traffic.received.add_time(start.elapsed());
+        }
+        self.member.hand_over(link);
+        Ok(())
+    }
+
+    /// Attends the exchange until it is over, under the deadlines of a collective. Errors begin with the `verb`.
+    ///
+    /// # Safety
+    /// The exchange has begun, and any `fields` fit it and can be read or written as they say. If its caller was to stay,
+    /// there are fields to read.
+    #[inline]
+    unsafe fn wait<'a>(
         &'a self,
         link: LinkGuard<'a>,
-        folds: bool,
-        fields: [Option<Fields>; 2],
+        verb: &'static str,
+        fields: FieldsAtHand,
     ) -> Result<LinkGuard<'a>> {
-        let slot = self.slot;
-        let verb = verb(folds);
         let _timer = Timer::of(Phase::Waiting);
-        let label = |messages: &Messages| Label {
-            verb,
-            flow: Flow::Exchange,
-            peer: messages.halos.awaited(slot),
-            tag: None,
+        let label = |link: &mut Link| {
+            let peer = Neighbourhood::of(link).awaited(self.slot);
+            Label { verb, flow: Flow::Exchange, peer, tag: None }
         };
-        let attend = |Messages { halos, outbox, activity, .. }: &mut Messages| {
-            // SAFETY: the fields are borrowed until the call returns, and its caller vouches for them.
-            unsafe { halos.attend(slot, fields, &outbox.comm, activity) }
-                .map(|is_over| is_over.then_some(()))
-                .transpose()
+        let attend = |link: &mut Link| {
+            let neighbourhood: &mut Neighbourhood = link.attachment.get_or_make();
+            // SAFETY: the caller has begun the exchange, and lends the fields until this function returns.
+            match unsafe { neighbourhood.attend(self.slot, fields, &mut link.messages) } {
+                Ok(false) => None,
+                Ok(true) => Some(Ok(())),
+                Err(error) => Some(Err(error)),
+            }
         };
-        let (link, outcome) = message_wait::until_with(
-            &self.member,
-            link,
-            Sources::Rings,
-            Waiting::InCollective,
-            label,
-            attend,
-        );
-        outcome.flatten().map(|()| link)
+        let waiting = Waiting::InCollective;
+        let (link, outcome) =
+            message_wait::until_with(&self.member, link, Sources::Rings, waiting, label, attend);
+        outcome.flatten()?;
+        Ok(link)
     }
 
     /// Ends the communicator after an `error` in an exchange.
     #[cold]
     pub fn give_up(&self, error: &Error) {
         let mut link = self.member.link();
-        link.messages.halos.fail(error);
+        Neighbourhood::of(&mut link).fail(error);
         self.member.note_death(&link, error);
         self.member.give_up(&mut link, error);
     }
@@ -178,34 +239,40 @@ impl Exchanges {
 impl Drop for Exchanges {
     fn drop(&mut self) {
         if !self.member.job.origin.is_inherited() {
-            self.member.link().messages.halos.remove(self.slot);
+            Neighbourhood::of(&mut self.member.link()).remove(self.slot);
         }
     }
 }
 
+/// An exchange that another thread will make, once a GPU's stream has got to it.
+///
+/// Until it is dropped, the communicator's other exchanges wait. The deferred ones must be made in the order of their making.
+pub(crate) struct Deferred {
+    exchanges: Arc<Exchanges>,
+}
+
 impl Deferred {
-    /// As [`Exchanges::exchange`].
+    /// Makes the exchange. An error ends the communicator.
+    ///
+    /// # Safety
+    /// The `fields` fit the exchange, and can be read and written. The `reduction` is that of the header and the halo's type.
     pub unsafe fn exchange(
         &self,
-        header: Header,
-        fields: Fields,
+        header: ExchangeHeader,
+        fields: HostFields,
         reduction: Option<Reduction>,
     ) -> Result<()> {
-        let lanes = &*self.0;
-        // SAFETY: the caller's promise.
-        let outcome = unsafe {
-            lanes
-                .begin(header, fields, true)
-                .and_then(|link| lanes.complete(link, fields, reduction, true))
-        };
-        outcome
-            .map_err(|error| error.during(verb(header.folds())))
-            .inspect_err(|error| lanes.give_up(error))
+        // SAFETY: the caller lends fields that fit, to read and to write, and vouches for the reduction.
+        let outcome = unsafe { self.exchanges.exchange_now(header, fields, reduction) };
+        let Err(error) = outcome else { return Ok(()) };
+        let error = error.during(verb(header.accumulates()));
+        self.exchanges.give_up(&error);
+        Err(error)
     }
 }
 
 impl Drop for Deferred {
     fn drop(&mut self) {
-        self.0.member.deferred_exchanges.fetch_sub(1, Release);
+        self.exchanges.open_counts.deferred.fetch_sub(1, Release);
     }
 }

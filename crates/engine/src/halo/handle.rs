@@ -1,7 +1,4 @@
-//! A halo, and its exchanges.
-//!
-//! Only neighbours take part in an exchange, so the ranks can't all stop at one point. Any error therefore ends the
-//! communicator, and spreads with its close notice.
+//! A halo as the program holds it: checking each call's fields, and choosing between the host's exchange and the GPU's.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,98 +7,153 @@ use allcomm_device::driver::RawStream;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Datatype, Error, Layout, Op, Reduction, Result};
 
-use super::cells::Edge;
 use super::decomposition::Decomposition;
+use super::edge::Edge;
 use super::exchanges::{Exchanges, verb};
+use super::fields::HostFields;
 use super::gpu::exchange::{DeviceHalo, Exchange, Part};
-use super::lane::Header;
-use super::neighbours::Fields;
+use super::header::ExchangeHeader;
+use super::neighbourhood::lost_accumulation;
 use crate::backend::device::backlog::{allow_foreign, capture_of};
 use crate::engine::communicator::Communicator;
 use crate::model::buffer::{Place, Raw};
 use crate::model::call::{Call, Collective, Mode};
-use crate::model::outcome::Severity;
-use crate::model::outcome::{Outcome, Stop};
+use crate::model::outcome::{Outcome, Severity, Stop};
 use crate::model::packing::Packings;
 
 /// Which cells of a field are its rank's own.
 pub(super) enum Interior {
-    /// Those inside a border of these widths.
-    Block(Arc<Decomposition>, Box<[usize]>),
+    /// The rank's block of a grid, inside a border of ghosts that has a width for each axis.
+    Block { grid: Arc<Decomposition>, widths: Box<[usize]> },
+    /// So many cells of a mesh, which the ghosts follow.
     First(usize),
 }
 
 /// One rank's plan of the cells that it shares with its neighbours.
+///
+/// Its `unsafe` methods need *valid* fields: each is aligned, is as its [`Raw`] describes it, and holds the halo's type.
 pub struct Halo {
     pub(super) world: Arc<Communicator>,
-    /// The number of the call that made it.
+    /// The number of the call that made the halo, which is the same on all ranks.
     pub(super) id: u32,
     pub(super) element: Datatype,
-    pub(super) field: Layout,
-    pub(super) owned: Interior,
-    lanes: Arc<Exchanges>,
-    /// The exchange that has been started, and not finished.
-    started: Option<(Header, Option<Reduction>)>,
-    arguments: FieldLists,
+    pub(super) layout: Layout,
+    pub(super) interior: Interior,
+    exchanges: Arc<Exchanges>,
     on_device: DeviceHalo,
+    /// The exchange that has been started, and not finished.
+    started: Option<CheckedExchange>,
+    fields: CallFields,
 }
 
-/// The fields of the call in progress. The lists are kept so that none allocates.
+/// An exchange whose arguments have been checked.
+#[derive(Clone, Copy)]
+struct CheckedExchange {
+    header: ExchangeHeader,
+    /// The operator and type of an accumulation.
+    reduction: Option<Reduction>,
+}
+
+/// What a call does with its fields.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Access {
+    Read,
+    Write,
+}
+
+/// The fields of the call in progress. The lists are kept between calls, so that none allocates.
 #[derive(Default)]
-struct FieldLists {
-    /// The fields, or their copies where they need one.
+struct CallFields {
+    /// The address of each field, or of its copy if it needs one.
     addresses: Vec<*mut u8>,
-    /// Theirs, if they are on a GPU.
+    /// The stream of each field, if they are on a GPU.
     streams: Vec<RawStream>,
+    /// The copies of the fields that are strided, or whose type doesn't take all bit patterns.
     copies: Vec<Packings>,
 }
 
-// SAFETY: the addresses are used only during the call that notes them.
-unsafe impl Send for FieldLists {}
+// SAFETY: the addresses and streams are used only during the call that lists them, and so on that call's thread.
+unsafe impl Send for CallFields {}
+
+impl CallFields {
+    #[inline]
+    fn on_host(&self) -> HostFields<'_> {
+        HostFields::Whole(&self.addresses)
+    }
+
+    #[inline]
+    fn are_on_gpu(&self) -> bool {
+        !self.streams.is_empty()
+    }
+
+    /// Writes the copies back to their fields.
+    ///
+    /// # Safety
+    /// The fields can still be written, and the exchange is over.
+    #[inline]
+    unsafe fn write_back(&mut self) {
+        for copy in &mut self.copies {
+            // SAFETY: the caller still lends the field, and nothing uses its copy after the exchange.
+            unsafe { copy.write_back() };
+        }
+    }
+}
 
 impl Halo {
     pub(super) fn new(
         world: Arc<Communicator>,
         id: u32,
         element: Datatype,
-        field: Layout,
-        owned: Interior,
+        layout: Layout,
+        interior: Interior,
         edges: Arc<[Edge]>,
     ) -> Result<Self> {
-        let lanes = Arc::new(Exchanges::new(world.member.clone(), edges, element.size())?);
-        let arguments = FieldLists { addresses: Vec::with_capacity(1), ..FieldLists::default() };
-        let on_device = DeviceHalo::new(lanes.clone(), element);
-        Ok(Self { world, id, element, field, owned, lanes, started: None, arguments, on_device })
+        let exchanges = Arc::new(Exchanges::new(world.member.clone(), edges, element.size())?);
+        Ok(Self {
+            world,
+            id,
+            element,
+            layout,
+            interior,
+            on_device: DeviceHalo::new(exchanges.clone(), element),
+            exchanges,
+            started: None,
+            fields: CallFields { addresses: Vec::with_capacity(1), ..CallFields::default() },
+        })
     }
 
-    /// That of its cells.
+    /// The type of its cells.
     pub fn element(&self) -> Datatype {
         self.element
     }
 
-    /// That of this rank's fields.
+    /// The layout of this rank's fields, ghosts included.
     pub fn layout(&self) -> &Layout {
-        &self.field
+        &self.layout
     }
 
-    /// Fills the ghosts of `fields`, or with an `op` folds the ghosts into their owners.
+    /// Fills the ghosts of `fields`, or with an `op` reduces the ghosts into their owners.
     ///
     /// # Safety
-    /// Each is aligned, as described and of the halo's element type. It can be written, and nothing else uses it.
+    /// The fields are valid and can be written, and nothing else uses them during the call.
     #[inline]
     pub unsafe fn exchange<'a>(
         &mut self,
         fields: impl Iterator<Item = Raw<'a>>,
         op: Option<Op>,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.call(op.is_some(), |halo| unsafe {
-            let (header, reduction) = halo.prepare(fields, op, true)?;
+        self.call(verb(op.is_some()), |halo| {
+            // SAFETY: the caller lends valid fields.
+            let exchange = unsafe { halo.check_exchange(fields, op, Access::Write) }?;
+            let CheckedExchange { header, reduction } = exchange;
             if header.is_on_gpu() {
-                return halo.run_on_device((header, reduction), Part::Whole, Mode::Blocking);
+                // SAFETY: the fields have been checked, and the caller lends them until this call has waited for the GPU.
+                return unsafe { halo.run_on_device(exchange, Part::Whole, Mode::Blocking) };
             }
-            halo.lanes.exchange(header, Fields::Whole(&halo.arguments.addresses), reduction)?;
-            halo.arguments.copies.iter_mut().for_each(|copy| copy.write_back());
+            // SAFETY: the check has shown that the fields fit, and the caller lets us write them.
+            unsafe { halo.exchanges.exchange(header, halo.fields.on_host(), reduction) }?;
+            // SAFETY: the exchange is over, and the caller still lends the fields.
+            unsafe { halo.fields.write_back() };
             Ok(())
         })
     }
@@ -110,45 +162,52 @@ impl Halo {
     /// `are_foreign`, a graph can't keep them.
     ///
     /// # Safety
-    /// As for that, until the streams have got past the work, and for as long as a graph that captures it is launched.
+    /// The fields are valid and can be written, and nothing else uses them, until the streams have got past the work and
+    /// whenever a graph that captures it runs.
     pub unsafe fn enqueue<'a>(
         &mut self,
         fields: impl Iterator<Item = Raw<'a>>,
         op: Option<Op>,
         are_foreign: bool,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.call(op.is_some(), |halo| unsafe {
-            let (header, reduction) = halo.prepare(fields, op, true)?;
-            let Some(&stream) = halo.arguments.streams.last() else {
-                return Err(halo.invalid("passed no field on a GPU".into()).into());
+        self.call(verb(op.is_some()), |halo| {
+            // SAFETY: the caller lends valid fields.
+            let exchange = unsafe { halo.check_exchange(fields, op, Access::Write) }?;
+            let Some(&stream) = halo.fields.streams.last() else {
+                return Err(halo.invalid("passed no field on a GPU").into());
             };
-            are_foreign
-                .then(|| allow_foreign(halo.world.member().placement.device()?, stream))
-                .transpose()?;
-            halo.run_on_device((header, reduction), Part::Whole, Mode::Enqueued)
+            if are_foreign {
+                let device = halo.world.member().placement.device()?;
+                // SAFETY: the stream is that of a valid field, and so is live.
+                unsafe { allow_foreign(device, stream) }?;
+            }
+            // SAFETY: the fields have been checked, and the caller lends them for as long as the work can run.
+            unsafe { halo.run_on_device(exchange, Part::Whole, Mode::Enqueued) }
         })
     }
 
     /// Begins an [`exchange`](Self::exchange), and is done with the `fields` on return.
     ///
     /// # Safety
-    /// As for that, but they need only be readable.
+    /// The fields are valid, and nothing writes them during the call.
     pub unsafe fn start<'a>(
         &mut self,
         fields: impl Iterator<Item = Raw<'a>>,
         op: Option<Op>,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.call(op.is_some(), |halo| unsafe {
-            let (header, reduction) = halo.prepare(fields, op, false)?;
-            match header.is_on_gpu() {
-                true => halo.run_on_device((header, reduction), Part::Start, Mode::Blocking)?,
-                false => halo.lanes.start(header, Fields::Whole(&halo.arguments.addresses))?,
+        self.call(verb(op.is_some()), |halo| {
+            // SAFETY: the caller lends valid fields.
+            let exchange = unsafe { halo.check_exchange(fields, op, Access::Read) }?;
+            if exchange.header.is_on_gpu() {
+                // SAFETY: the fields have been checked, and a start only reads them, before it returns.
+                unsafe { halo.run_on_device(exchange, Part::Start, Mode::Blocking) }?;
+            } else {
+                // SAFETY: the check has shown that the fields fit, and the caller lets us read them.
+                unsafe { halo.exchanges.start(exchange.header, halo.fields.on_host()) }?;
             }
-            halo.started = Some((header, reduction));
-            if header.folds() {
-                halo.world.member().accumulations.fetch_add(1, Relaxed);
+            halo.started = Some(exchange);
+            if exchange.header.accumulates() {
+                halo.exchanges.open_counts.accumulations.fetch_add(1, Relaxed);
             }
             Ok(())
         })
@@ -157,33 +216,33 @@ impl Halo {
     /// Ends the exchange that was last [started](Self::start), into as many `fields`.
     ///
     /// # Safety
-    /// As for [`exchange`](Self::exchange).
+    /// The fields are valid and can be written, and nothing else uses them during the call.
     pub unsafe fn finish<'a>(&mut self, fields: impl Iterator<Item = Raw<'a>>) -> Result<()> {
-        let Some((header, reduction)) = self.take_started() else {
+        let Some(exchange) = self.take_started() else {
             return Err(Error::invalid("no exchange has been started on this halo"));
         };
-        // SAFETY: the caller's promise, and their number is checked.
-        self.call(reduction.is_some(), |halo| unsafe {
-            let count = halo.note(fields, true)?;
+        let CheckedExchange { header, reduction } = exchange;
+        self.call(verb(header.accumulates()), |halo| {
+            // SAFETY: the caller lends valid fields.
+            let count = unsafe { halo.list_fields(fields, Access::Write) }?;
             let started = header.fields;
             if count != started {
                 let what = format!("started with {started} field(s), but finishes with {count}");
-                return Err(halo.invalid(what).into());
+                return Err(halo.invalid(&what).into());
             }
-            match (header.is_on_gpu(), halo.arguments.streams.is_empty()) {
-                (true, false) => {
-                    return halo.run_on_device((header, reduction), Part::Finish, Mode::Blocking);
-                }
-                (false, true) => {
-                    halo.lanes.finish(Fields::Whole(&halo.arguments.addresses), reduction)?;
-                }
-                _ => {
-                    return Err(halo
-                        .invalid("started and finishes in different kinds of memory".into())
-                        .into());
-                }
+            if halo.fields.are_on_gpu() != header.is_on_gpu() {
+                return Err(halo
+                    .invalid("started and finishes in different kinds of memory")
+                    .into());
             }
-            halo.arguments.copies.iter_mut().for_each(|copy| copy.write_back());
+            if header.is_on_gpu() {
+                // SAFETY: the fields have been checked, and the caller lends them until this call has waited for the GPU.
+                return unsafe { halo.run_on_device(exchange, Part::Finish, Mode::Blocking) };
+            }
+            // SAFETY: the checks have shown that the fields fit the started exchange, and the caller lets us write them.
+            unsafe { halo.exchanges.finish(halo.fields.on_host(), reduction) }?;
+            // SAFETY: the exchange is over, and the caller still lends the fields.
+            unsafe { halo.fields.write_back() };
             Ok(())
         })
     }
@@ -192,155 +251,182 @@ impl Halo {
     /// cells. What they have sent for an accumulation is lost, which will fail the job.
     #[inline]
     pub fn abandon(&mut self) {
-        if self.take_started().is_some_and(|(header, _)| header.folds()) {
-            self.world.member().lose_accumulation();
+        if let Some(exchange) = self.take_started()
+            && exchange.header.accumulates()
+        {
+            self.world.member().note_loss(lost_accumulation());
         }
     }
 
     #[inline]
-    fn take_started(&mut self) -> Option<(Header, Option<Reduction>)> {
-        let (header, reduction) = self.started.take()?;
-        if header.folds() {
-            self.world.member().accumulations.fetch_sub(1, Relaxed);
+    fn take_started(&mut self) -> Option<CheckedExchange> {
+        let exchange = self.started.take()?;
+        if exchange.header.accumulates() {
+            self.exchanges.open_counts.accumulations.fetch_sub(1, Relaxed);
         }
-        Some((header, reduction))
+        Some(exchange)
     }
 
+    /// Runs the `body` of one of the program's calls, whose errors begin with the `verb`.
     #[inline]
-    fn call(&mut self, folds: bool, body: impl FnOnce(&mut Self) -> Outcome<()>) -> Result<()> {
-        let verb = verb(folds);
+    fn call(
+        &mut self,
+        verb: &'static str,
+        body: impl FnOnce(&mut Self) -> Outcome<()>,
+    ) -> Result<()> {
         self.world.enter().map_err(|error| error.during(verb))?;
         let _timer = Timer::call(verb, Phase::Copies);
-        let allowed = self.world.member().comm().check_thread().map_err(Stop::Broken);
-        let outcome = allowed.and_then(|()| body(self));
-        self.arguments.copies.clear();
+        let outcome = match self.world.member().comm().check_thread() {
+            Ok(()) => body(self),
+            Err(error) => Err(Stop::Broken(error)),
+        };
+        self.fields.copies.clear();
         outcome.map_err(|stop| self.explain(verb, stop))
     }
 
-    /// Only what the route can't do is refused, and that is the same on all ranks.
+    /// The error that the program gets when an exchange has stopped.
+    ///
+    /// That ends the communicator, unless the route has refused what it can't do, which it does on all ranks alike.
     #[cold]
     fn explain(&self, verb: &'static str, stop: Stop) -> Error {
         if let Stop::Broken(error) = &stop {
-            self.lanes.give_up(error);
+            self.exchanges.give_up(error);
         }
         let (Stop::Refused(error) | Stop::Broken(error)) = stop;
         self.world.member().present(error.during(verb), Severity::Broken)
     }
 
+    /// The error for `what` this rank has done wrong.
     #[cold]
-    pub(super) fn invalid(&self, what: String) -> Error {
-        Error::invalid(format!("rank {} {what}", self.world.rank())).blaming([self.world.rank()])
+    fn invalid(&self, what: &str) -> Error {
+        let rank = self.world.rank();
+        Error::invalid(format!("rank {rank} {what}")).blaming([rank])
     }
 
-    /// Fails unless `raw` is flat and as long as `layout`, or has its shape and order.
+    /// Fails unless `raw` is flat and as long as `layout`, or has its shape and order. The error calls it by its `name`.
     #[inline]
-    pub(super) fn check(&self, name: &str, raw: &Raw, layout: &Layout) -> Result<()> {
-        if raw.is_order_guessed && raw.shape != layout.shape() {
-            raw.expect_known_order()?;
-        }
-        let is_shaped = raw.shape.len() > 1 && layout.shape().len() > 1;
-        if raw.len == layout.len()
-            && (!is_shaped
-                || raw.shape == layout.shape()
-                    && (raw.order == layout.order() || !raw.order_matters()))
-        {
-            return Ok(());
-        }
+    pub(super) fn check_layout(&self, name: &str, raw: &Raw, layout: &Layout) -> Result<()> {
         let shape = layout.shape();
         let order = layout.order();
         let len = layout.len();
-        Err(self.invalid(match is_shaped {
-            true => format!(
-                "passed a {name} of shape {:?} in {} order, but needs {shape:?} in {order} order",
-                raw.shape, raw.order
-            ),
-            false => format!(
+        if raw.is_order_guessed && raw.shape != shape {
+            raw.expect_known_order()?;
+        }
+        let have_axes = raw.shape.len() > 1 && shape.len() > 1;
+        if have_axes {
+            let has_order = raw.order == order || !raw.order_matters();
+            if raw.len != len || raw.shape != shape || !has_order {
+                return Err(self.invalid(&format!(
+                    "passed a {name} of shape {:?} in {} order, but needs {shape:?} in {order} order",
+                    raw.shape, raw.order
+                )));
+            }
+        } else if raw.len != len {
+            return Err(self.invalid(&format!(
                 "passed a {name} of {} elements, but needs {len}, for a shape of {shape:?}",
                 raw.len
-            ),
-        }))
+            )));
+        }
+        Ok(())
     }
 
-    /// Checks the `fields`, and copies those that need it. Returns their number.
+    /// Checks the `fields`, copies those that need it, and lists them in [`Self::fields`]. Returns their number.
+    ///
+    /// # Safety
+    /// The fields are valid, and can be read.
     #[inline]
-    unsafe fn note<'a>(
+    unsafe fn list_fields<'a>(
         &mut self,
         fields: impl Iterator<Item = Raw<'a>>,
-        are_written: bool,
+        access: Access,
     ) -> Result<u16> {
-        self.arguments.addresses.clear();
-        self.arguments.streams.clear();
+        self.fields.addresses.clear();
+        self.fields.streams.clear();
         for mut raw in fields {
-            self.check("field", &raw, &self.field)?;
-            if Packings::are_needed(&self.element, &raw, are_written) {
-                let (src, dst) =
-                    if are_written { (None, Some(&mut raw)) } else { (Some(&mut raw), None) };
-                // SAFETY: the callers' promise.
-                self.arguments.copies.push(unsafe { Packings::new(&self.element, src, dst) });
+            self.check_layout("field", &raw, &self.layout)?;
+            if Packings::are_needed(&self.element, &raw, access == Access::Write) {
+                let copy = match access {
+                    // SAFETY: the caller lets us read the field.
+                    Access::Read => unsafe { Packings::new(&self.element, Some(&mut raw), None) },
+                    // SAFETY: the caller lets us read the field, which is all that copying a destination does.
+                    Access::Write => unsafe { Packings::new(&self.element, None, Some(&mut raw)) },
+                };
+                self.fields.copies.push(copy);
             }
             match raw.place {
                 Place::Host => {}
                 Place::Device { ordinal, stream } => {
                     self.world.member().placement.device_at(ordinal)?;
-                    self.arguments.streams.push(stream);
+                    self.fields.streams.push(stream);
                 }
                 other => return Err(other.unusable()),
             }
-            self.arguments.addresses.push(raw.address);
+            self.fields.addresses.push(raw.address);
         }
-        let count = self.arguments.addresses.len();
-        if ![0, count].contains(&self.arguments.streams.len()) {
-            return Err(self.invalid("passed fields on the host and on the GPU in one call".into()));
+        let count = self.fields.addresses.len();
+        if self.fields.are_on_gpu() && self.fields.streams.len() != count {
+            return Err(self.invalid("passed fields on the host and on the GPU in one call"));
         }
         u16::try_from(count)
-            .map_err(|_| self.invalid(format!("passed more than {} fields", u16::MAX)))
+            .map_err(|_| self.invalid(&format!("passed more than {} fields", u16::MAX)))
     }
 
+    /// Checks the arguments of a new exchange, and [lists](Self::list_fields) its fields.
+    ///
+    /// # Safety
+    /// The fields are valid, and can be read.
     #[inline]
-    unsafe fn prepare<'a>(
+    unsafe fn check_exchange<'a>(
         &mut self,
         fields: impl Iterator<Item = Raw<'a>>,
         op: Option<Op>,
-        are_written: bool,
-    ) -> Result<(Header, Option<Reduction>)> {
-        if op == Some(Op::Avg) {
-            return Err(self.invalid(
-                "passed the average, but cells differ in their numbers of ghosts; use the sum"
-                    .into(),
-            ));
-        }
-        let reduction = op.map(|op| self.element.reduction(op)).transpose()?;
+        access: Access,
+    ) -> Result<CheckedExchange> {
+        let reduction = match op {
+            None => None,
+            Some(Op::Avg) => {
+                return Err(self.invalid(
+                    "passed the average, but cells differ in their numbers of ghosts; use the sum",
+                ));
+            }
+            Some(op) => Some(self.element.reduction(op)?),
+        };
         if self.started.is_some() {
             return Err(self.invalid(
                 "began an exchange before it had finished the last one that it started on this halo; finish \
-                 that first, or start the fields together"
-                    .into(),
+                 that first, or start the fields together",
             ));
         }
-        // SAFETY: the callers' promise.
-        let header = Header::new(self.id, unsafe { self.note(fields, are_written) }?, op);
-        Ok((
-            if self.arguments.streams.is_empty() { header } else { header.on_gpu(false) },
-            reduction,
-        ))
+        // SAFETY: the caller lends valid fields to read.
+        let count = unsafe { self.list_fields(fields, access) }?;
+        let mut header = ExchangeHeader::new(self.id, count, op);
+        if self.fields.are_on_gpu() {
+            header = header.on_gpu();
+        }
+        Ok(CheckedExchange { header, reduction })
     }
 
-    /// It takes its place among the communicator's collectives, whose route it shares. The first sets that up.
+    /// Makes a `part` of an exchange whose fields are on a GPU.
+    ///
+    /// It takes its place among the communicator's collectives, whose route it shares. The first one sets that up.
+    ///
+    /// # Safety
+    /// The fields have been listed for this `exchange`, and stay valid and otherwise unused for as long as the work can run.
     unsafe fn run_on_device(
         &mut self,
-        (header, reduction): (Header, Option<Reduction>),
+        exchange: CheckedExchange,
         part: Part,
         mode: Mode,
     ) -> Outcome<()> {
         let mut engine = self.world.engine()?;
-        let FieldLists { addresses, streams, .. } = &self.arguments;
+        let CallFields { addresses, streams, .. } = &self.fields;
         engine.expect_working()?;
-        // SAFETY: the fields keep their streams alive.
+        // SAFETY: the caller's valid fields keep their streams alive.
         let capture = unsafe { capture_of(self.world.member(), streams, mode) }?;
-        let header = header.on_gpu(capture.is_some());
+        let header = exchange.header.with_capture(capture.is_some());
         if engine.devices().is_none_or(|(_, devices)| !devices.has_halos) {
             // A neighbour whose fields are on the host would never join the collective.
-            self.lanes.greet(header)?;
+            self.exchanges.greet(header)?;
             let call = Call::bare(Collective::FirstExchange);
             engine.perform(&call, |engine| {
                 engine.agree(&call, Ok(()), &"")?;
@@ -351,9 +437,10 @@ impl Halo {
             })?;
         }
         let (team, devices) = engine.devices().expect("they have been set up");
+        let reduction = exchange.reduction;
         let exchange =
             Exchange { header, reduction, part, mode, fields: addresses, streams, capture };
-        // SAFETY: the callers' promise, and the fields have been checked.
+        // SAFETY: listing the fields has checked them against the halo, the caller keeps them valid, and the route is ready.
         unsafe { self.on_device.run(team, devices, exchange) }
     }
 }

@@ -1,11 +1,106 @@
 //! Halos: the exchange of ghost cells between neighbouring ranks, planned once and run many times.
+//!
+//! # Words
+//!
+//! A simulation cuts its grid or mesh among the ranks. A rank's array of one quantity is a *field*, and its elements are
+//! *cells*. The rank computes its *owned* cells. The others are *ghosts*: copies of cells that some rank owns. Two ranks are
+//! *neighbours* if either has ghosts of the other's cells, and a rank may be its own neighbour.
+//!
+//! An *edge* is what a rank shares with one neighbour: the list of its owned cells of which the neighbour has ghosts, and
+//! the list of its ghosts that the neighbour owns. The neighbour's edge has the same two lists, in the same order, with
+//! their roles swapped. A *halo* is all of a rank's edges for one layout of field. It holds no field.
+//!
+//! An *exchange* sends each edge's owned cells, and writes the cells that come back to the edge's ghosts. An *accumulation*
+//! is an exchange in reverse: it sends the ghosts, and reduces the cells that come into the owned ones. What an exchange
+//! sends along one edge is a *payload*: a header of 8 bytes, and then the cells of each field, packed.
+//!
+//! Payloads travel in a *lane*, which joins two neighbours and carries nothing else. All halos of a communicator share it.
+//! Inside a node a lane is a pair of rings in shared memory, and a payload is cut into *records* of up to 32 KiB. Between
+//! nodes it is a tag of the transport's, and a payload is cut into *pieces* of up to 512 KiB.
+//!
+//! # Making a halo
+//!
+//! Making a halo is a collective call (`plans`). The ranks compare their arguments, and each works out its edges: for a grid
+//! from the geometry (`decomposition`), and for a mesh by sending each ghost's id to its owner (`owners`). Each then opens a
+//! lane to every neighbour that has none. So the ranks are known to agree on every list of cells, and an exchange has no
+//! lengths, types or tags to match.
+//!
+//! # One exchange
+//!
+//! Suppose that ranks 0 and 1 of one node each call `halo.exchange(&mut field)`. This is what rank 0 does.
+//!
+//! 1. `Halo::exchange` (`handle`) checks the field against the halo's layout, and makes the header. That names the halo, the
+//!    number of fields and the operator, if any.
+//! 2. `Exchanges::exchange` (`exchanges`) locks the communicator's link, and finds the `Neighbourhood` there. That has the
+//!    lanes, and a `HaloState` for each halo, with an `EdgeState` for each of its edges.
+//! 3. `HaloState::begin` gives the exchange the next *turn* in each lane, since payloads go through a lane in the order of
+//!    their exchanges. It packs the first record for rank 1 straight from the field into the ring.
+//! 4. The call waits, and at each pass `HaloState::step` has every edge send a record and receive one. When a record of rank
+//!    1's comes, its header is compared with rank 0's own, and its cells are unpacked straight from the ring into the ghosts.
+//! 5. Once every edge has sent and received its whole payload, the call returns. It has waited for no rank but its neighbours.
+//!
+//! Each edge also has a buffer for each direction. Between nodes all cells pass through those, so that the transport never
+//! holds the program's memory. An accumulation keeps the cells that come in the buffers until all are there, and then
+//! reduces them in rank order, so its bits don't depend on who was first.
+//!
+//! # Starting now and finishing later
+//!
+//! An exchange is *attended* while its caller is inside a call, with the fields at hand. `Halo::start` packs whatever doesn't
+//! fit in the rings into the buffers, and leaves the exchange unattended. Any poll of the link then moves it on, on any
+//! thread, between the buffers and the lanes. `Halo::finish` attends it again, and writes what has come. No address of a
+//! field is kept between calls, so the program may write the fields meanwhile, or forget the exchange.
+//!
+//! The link knows the `Neighbourhood` only as its [`Attachment`](crate::progress::attachment::Attachment), so no lower layer
+//! depends on this one.
+//!
+//! # Failure
+//!
+//! A header that differs shows that the neighbour is in another exchange. A neighbour that leaves says in its close notice how
+//! many exchanges it has begun, so any later one fails at once. One that is merely late meets the usual deadlines. The other
+//! ranks have gone on by then, so they can't all stop at one point: any error ends the communicator, and spreads with its
+//! close notice.
+//!
+//! # The rest
+//!
+//! Fields on a GPU have the same edges, and kernels pack them (`gpu`). `gather` collects a whole field on one rank, or
+//! scatters it. The modules below are listed from the lowest.
 
-pub(crate) mod cells;
+mod cell_list;
+
+mod edge;
+
+mod cells;
+
+mod makers;
+
 pub(crate) mod decomposition;
-mod exchanges;
+
+mod grid_edges;
+
+mod owners;
+
 mod fields;
-mod gpu;
-pub(crate) mod handle;
+
+mod header;
+
 mod lane;
-pub(crate) mod neighbours;
+
+mod payload;
+
+mod edge_state;
+
+mod halo_state;
+
+mod neighbourhood;
+
+mod exchanges;
+
+mod neighbours;
+
+mod gpu;
+
+pub(crate) mod handle;
+
 mod plans;
+
+mod gather;

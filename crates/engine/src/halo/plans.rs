@@ -1,53 +1,34 @@
-//! Making grids and halos, which is when the ranks check their plans against each other.
+//! Making grids and halos. These are collective calls, in which the ranks check their plans against each other.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allcomm_shm::duplex::Duplex;
+use allcomm_shm::{Mesh, RingWriter};
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Datatype, Error, Layout, Order, Result};
-use rustc_hash::FxHashMap;
 
-use super::cells::{Cells, Edge, GHOSTS, OWNED};
 use super::decomposition::{Axis, Decomposition, Stencil};
+use super::edge::{Edge, SharedCells};
+use super::grid_edges::GridField;
 use super::handle::{Halo, Interior};
-use super::lane::MAX_CELL;
+use super::neighbourhood::Neighbourhood;
+use super::owners;
+use super::payload::MAX_CELL;
 use crate::engine::communicator::Communicator;
 use crate::model::call::{Call, Collective, digest};
-use crate::model::fallible::{self, out_of_memory};
 use crate::model::outcome::Outcome;
-use crate::progress::sparse::KeyRanges;
 use crate::progress::team::Team;
-
-/// A grid, as lines for the report of a mismatch.
-fn describe(axes: &[Axis], order: Order) -> String {
-    let cells = Vec::from_iter(axes.iter().map(|axis| axis.cells));
-    let periodic = Vec::from_iter(axes.iter().map(|axis| axis.is_periodic));
-    let ranks = Vec::from_iter(axes.iter().map(|axis| axis.ranks));
-    format!("cells={cells:?}\nperiodic={periodic:?}\nranks={ranks:?}\norder={order}")
-}
-
-fn layout(shape: &[usize], order: Order, element: Datatype) -> Result<Layout> {
-    if element.size() > MAX_CELL {
-        let size = element.size();
-        return Err(Error::invalid(format!(
-            "{element} has {size} bytes, but a halo's cell at most {MAX_CELL}"
-        )));
-    }
-    let layout = Layout::new(shape, order);
-    layout.bytes(element).map(|_| layout)
-}
 
 impl Communicator {
     /// Cuts a grid among the ranks.
     pub fn grid(&self, axes: &[Axis], order: Order) -> Result<Arc<Decomposition>> {
-        let note = describe(axes, order);
+        let note = describe_grid(axes, order);
         let call = Call { digest: digest(&note) as u32, ..Call::bare(Collective::Grid) };
         let cut = Decomposition::new(axes, order, &self.member().topology);
         self.perform(&call, |engine| engine.agree(&call, cut, &note)).map(Arc::new)
     }
 
-    /// The halo of a `grid` that this communicator has made, with a width for each axis.
+    /// Makes the halo of a `grid` that this communicator has made, with a width for each axis.
     pub fn grid_halo(
         &self,
         grid: &Arc<Decomposition>,
@@ -56,152 +37,128 @@ impl Communicator {
         stencil: Stencil,
     ) -> Result<Halo> {
         assert_eq!(widths.len(), grid.axes().len());
-        let note = format!(
-            "{}\nwidth={widths:?}\nstencil={stencil:?}",
-            describe(grid.axes(), grid.order())
-        );
+        let of_grid = describe_grid(grid.axes(), grid.order());
+        let note = format!("{of_grid}\nwidth={widths:?}\nstencil={stencil:?}");
         let call = Call {
             element: Some(element),
             digest: digest(&note) as u32,
             ..Call::bare(Collective::Halo)
         };
+        let plan_field = || {
+            let field = GridField::new(grid, self.rank(), widths, stencil)?;
+            let layout = field_layout(&field.shape, grid.order(), element)?;
+            grid.makers.claim(digest(format!("{note}\n{element}")), self.rank())?;
+            Ok((field, layout))
+        };
         self.perform(&call, |engine| {
             let _timer = Timer::of(Phase::SetUp);
-            let shape = grid.field_shape(self.rank(), widths);
-            let field = engine.agree(
-                &call,
-                shape.and_then(|shape| layout(&shape, grid.order(), element)),
-                &note,
-            )?;
-            let cells =
-                grid.shared_cells(self.rank(), (field.shape(), widths, stencil), element.size());
-            self.connect(
-                engine.team(),
-                element,
-                field,
-                Interior::Block(grid.clone(), widths.into()),
-                cells,
-            )
+            let (field, layout) = engine.agree(&call, plan_field(), &note)?;
+            let shared = field.shared_cells(element.size());
+            let interior = Interior::Block { grid: grid.clone(), widths: widths.into() };
+            self.finish_halo(engine.team(), element, layout, interior, shared)
         })
     }
 
-    /// The halo of a rank that owns so many cells, and needs those with `ghost_ids`.
+    /// Makes the halo of a rank that owns `owned_count` cells of a mesh, and needs ghosts of those with `ghost_ids`.
     pub fn indexed_halo(
         &self,
         element: Datatype,
-        owned: usize,
+        owned_count: usize,
         ghost_ids: &[usize],
     ) -> Result<Halo> {
         let call = Call { element: Some(element), ..Call::bare(Collective::IndexedHalo) };
+        let plan_field = || {
+            let len = owned_count.saturating_add(ghost_ids.len());
+            let layout = field_layout(&[len], Order::C, element)?;
+            Ok((layout, owners::requests(self.rank(), ghost_ids)?))
+        };
         self.perform(&call, |engine| {
             let _timer = Timer::of(Phase::SetUp);
-            let local = layout(&[owned.saturating_add(ghost_ids.len())], Order::C, element)
-                .and_then(|field| Ok((field, requests(self.rank(), ghost_ids)?)));
-            let (field, asking) = engine.agree(&call, local, &"")?;
-            let cells = find_owners(engine.team(), element.size(), owned, ghost_ids, asking)?;
-            self.connect(engine.team(), element, field, Interior::First(owned), cells)
+            let (layout, requests) = engine.agree(&call, plan_field(), &"")?;
+            let team = engine.team();
+            let shared =
+                owners::shared_cells(team, element.size(), owned_count, ghost_ids, requests)?;
+            self.finish_halo(team, element, layout, Interior::First(owned_count), shared)
         })
     }
 
-    /// Opens lanes to the neighbours that have none. They are rings unless some rank can't open one.
-    fn connect(
+    /// Makes a halo once its `shared` cells are known. If that fails on any rank, it fails on all.
+    fn finish_halo(
         &self,
         team: Team,
         element: Datatype,
-        field: Layout,
-        owned: Interior,
-        cells: BTreeMap<usize, [Cells; 2]>,
+        layout: Layout,
+        interior: Interior,
+        shared: SharedCells,
     ) -> Outcome<Halo> {
-        let member = self.member();
-        let context = digest((team.comm().context, "halos", team.history.number()));
-        let new = Vec::from_iter(
-            cells.keys().filter(|&&peer| member.link().messages.halos.add_lane(peer)),
-        );
-        let near = new
-            .into_iter()
-            .filter_map(|&peer| Some((peer, &member.rings()?.mesh, member.rings()?.place(peer)?)));
-        let opened = Vec::from_iter(
-            near.map(|(peer, mesh, place)| (peer, mesh, place, mesh.open(context, place))),
-        );
-        let all_opened =
-            team.first(opened.iter().any(|lane| lane.3.is_none()).then_some(0u8))?.is_none();
-        for (peer, mesh, place, writer) in opened {
-            // SAFETY: no other call has this context, and it looks once for each peer.
-            let reader = unsafe { mesh.find(context, place) };
-            if let Some((writer, reader)) = writer.zip(reader).filter(|_| all_opened) {
-                // SAFETY: all ranks have opened their rings, so the peer does the same.
-                let rings = unsafe { Duplex::new(writer, reader) };
-                member.link().messages.halos.use_rings(peer, rings);
-            }
+        open_lanes(team, shared.keys().copied())?;
+        let id = team.history.number() as u32;
+        let edges = Edge::all(shared).into();
+        team.confirm(Halo::new(self.share(), id, element, layout, interior, edges))
+    }
+}
+
+/// A grid's arguments, as lines for the report of a mismatch.
+fn describe_grid(axes: &[Axis], order: Order) -> String {
+    let cells = Vec::from_iter(axes.iter().map(|axis| axis.cells));
+    let periodic = Vec::from_iter(axes.iter().map(|axis| axis.is_periodic));
+    let ranks = Vec::from_iter(axes.iter().map(|axis| axis.ranks));
+    format!("cells={cells:?}\nperiodic={periodic:?}\nranks={ranks:?}\norder={order}")
+}
+
+/// The layout of a field, unless a cell or the whole field would be too large.
+fn field_layout(shape: &[usize], order: Order, element: Datatype) -> Result<Layout> {
+    let size = element.size();
+    if size > MAX_CELL {
+        let message = format!("{element} has {size} bytes, but a halo's cell at most {MAX_CELL}");
+        return Err(Error::invalid(message));
+    }
+    let layout = Layout::new(shape, order);
+    layout.bytes(element)?;
+    Ok(layout)
+}
+
+/// Opens a lane to each of the `neighbours` that has none. All ranks call it together.
+///
+/// The new lanes inside a node get rings, unless some rank can't open one. Then they all use the transport.
+fn open_lanes(team: Team, neighbours: impl Iterator<Item = usize>) -> Result<()> {
+    let member = team.member;
+    let context = digest((team.comm().context, "halos", team.history.number()));
+    // Each rank opens the rings that it will write, and once all have, finds those that it will read.
+    let mut opened = Vec::new();
+    for peer in neighbours {
+        let is_new = Neighbourhood::of(&mut member.link()).add_lane(peer);
+        if is_new
+            && let Some(rings) = member.rings()
+            && let Some(place) = rings.place(peer)
+        {
+            let writer = rings.mesh.open(context, place);
+            opened.push(OpenedRing { peer, mesh: &rings.mesh, place, writer });
         }
-        let edges = Edge::all(cells).into();
-        team.confirm(Halo::new(
-            self.share(),
-            team.history.number() as u32,
-            element,
-            field,
-            owned,
-            edges,
-        ))
     }
+    let has_failed = opened.iter().any(|ring| ring.writer.is_none());
+    let have_all_opened = team.first_where(has_failed)?.is_none();
+    for OpenedRing { peer, mesh, place, writer } in opened {
+        // SAFETY: no other call has this context, and this looks once for each peer, so the ring gets one reader.
+        let reader = unsafe { mesh.find(context, place) };
+        if have_all_opened
+            && let Some(writer) = writer
+            && let Some(reader) = reader
+        {
+            // SAFETY: all ranks have opened their rings, so the peer makes a `Duplex` of the other two ends.
+            let rings = unsafe { Duplex::new(writer, reader) };
+            Neighbourhood::of(&mut member.link()).use_rings(peer, rings);
+        }
+    }
+    Ok(())
 }
 
-/// What a rank asks of the owner of a ghost: its own rank, how many of its earlier ghosts have that id, the ghost's
-/// index, and the id.
-type Request = [usize; 4];
-
-/// In the order in which the cells travel. Repeats of an id go last, so that a list falls into few runs with no cell twice.
-fn requests(rank: usize, ghost_ids: &[usize]) -> Result<Vec<Request>> {
-    let mut requests = fallible::with_capacity(ghost_ids.len())?;
-    let mut seen = FxHashMap::<usize, usize>::default();
-    for (index, &id) in ghost_ids.iter().enumerate() {
-        seen.try_reserve(1).map_err(out_of_memory)?;
-        let repeats = seen.entry(id).or_default();
-        requests.push([rank, *repeats, index, id]);
-        *repeats += 1;
-    }
-    requests.sort_unstable();
-    Ok(requests)
-}
-
-/// Sends each id to its owner, which answers each rank that asks with the first id that it owns.
-fn find_owners(
-    team: Team,
-    size: usize,
-    owned: usize,
-    ghost_ids: &[usize],
-    asking: Vec<Request>,
-) -> Outcome<BTreeMap<usize, [Cells; 2]>> {
-    let rank = team.comm().rank;
-    let ids = KeyRanges::new(team, owned)?;
-    let unowned = ghost_ids.iter().position(|&id| id as u128 >= ids.total).map(|index| {
-        let id = ghost_ids[index];
-        let total = ids.total;
-        Error::invalid(format!(
-            "ghost {index} of rank {rank} has the id {id}, but the ranks own {total} cells in all"
-        ))
-        .blaming([rank])
-    });
-    team.confirm(unowned.map_or(Ok(()), Err))?;
-
-    let first = ids.own.start as usize;
-    let mut asked = ids.route(team, fallible::collect(asking.iter().copied())?, |&[.., id]| id)?;
-    asked.sort_unstable();
-    let mut lists = BTreeMap::<usize, [Vec<usize>; 2]>::new();
-    for [peer, .., id] in asked {
-        fallible::push(&mut lists.entry(peer).or_default()[OWNED], id - first)?;
-    }
-
-    let answers = lists.keys().map(|&peer| [first, rank, peer]).collect();
-    let mut owners = KeyRanges::of_ranks(team).route(team, answers, |&[_, _, peer]| peer)?;
-    owners.sort_unstable();
-    for [.., index, id] in asking {
-        let [_, owner, _] = owners[owners.partition_point(|&[first, ..]| first <= id) - 1];
-        fallible::push(&mut lists.entry(owner).or_default()[GHOSTS], owned + index)?;
-    }
-    let mut cells = BTreeMap::new();
-    for (peer, [ours, ghosts]) in lists {
-        cells.insert(peer, [Cells::listed(size, ours)?, Cells::listed(size, ghosts)?]);
-    }
-    Ok(cells)
+/// This rank's half of a new lane inside its node.
+struct OpenedRing<'a> {
+    peer: usize,
+    mesh: &'a Arc<Mesh>,
+    /// The peer's number in the mesh.
+    place: usize,
+    /// The ring to the peer, unless it could not be opened.
+    writer: Option<RingWriter>,
 }

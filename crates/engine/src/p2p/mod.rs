@@ -19,6 +19,7 @@
 //! The exchanges of halos need no matching, and have lanes of their own.
 
 mod departures;
+pub(crate) mod dropped;
 mod entry;
 mod incoming;
 pub(crate) mod message;

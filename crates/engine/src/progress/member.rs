@@ -28,9 +28,7 @@ pub(crate) struct Member {
     pub topology: Arc<Topology>,
     pub placement: Arc<Placement>,
     rings: OnceLock<Arc<Rings>>,
-    /// The number of halo exchanges that another thread has yet to make.
-    pub deferred_exchanges: AtomicUsize,
-    /// The number of halo accumulations that have been started, and neither finished nor given up.
+    /// This is always zero, and goes with its last reader.
     pub accumulations: AtomicUsize,
     /// The number of the program's waits for a started collective that have a timeout of their own, which replaces ours.
     pub timed_waits: Arc<AtomicUsize>,
@@ -55,7 +53,6 @@ impl Member {
             topology,
             placement,
             rings: OnceLock::new(),
-            deferred_exchanges: AtomicUsize::new(0),
             accumulations: AtomicUsize::new(0),
             timed_waits: Arc::default(),
         }
@@ -205,14 +202,14 @@ impl Member {
         }
     }
 
-    /// Records that a halo's accumulation will never be finished.
+    /// Records that data has been lost, which fails the job. An error that has ended the communicator speaks for itself.
     #[cold]
-    pub fn lose_accumulation(&self) {
-        // An error that has ended the communicator speaks for itself.
+    pub fn note_loss(&self, loss: Error) {
         if !self.job.origin.is_inherited() && self.comm.failure.get().is_none() {
-            self.job.losses.add(Error::invalid(
-                "a halo's accumulation was started and never finished, so the neighbours' ghosts were not added",
-            ));
+            self.job.losses.add(loss);
         }
     }
+
+    /// This does nothing, and goes with its last caller.
+    pub fn lose_accumulation(&self) {}
 }

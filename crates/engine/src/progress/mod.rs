@@ -2,9 +2,11 @@
 //!
 //! The modules are listed from the lowest. A [`Link`](link::Link) reads a communicator's packets, and knows from them who is
 //! [`leaving`]. A [`Job`](job::Job) keeps all of a rank's links moving. A [`Member`](member::Member) ties one link to its job,
-//! and the [`waits`] of its calls poll both.
+//! and the [`waits`] of its calls poll both. A higher layer that has traffic of its own gives the link an [`attachment`].
 
 pub(crate) mod alarm;
+
+pub(crate) mod attachment;
 
 pub(crate) mod leaving;
 

@@ -9,6 +9,7 @@
 use allcomm_types::{Error, ErrorKind};
 
 use super::{Messages, Slot};
+use crate::p2p::dropped::{Dropped, write_off};
 use crate::p2p::entry::Stand;
 use crate::p2p::incoming::Incoming;
 use crate::p2p::message::Message;
@@ -116,12 +117,13 @@ impl Messages {
     /// Records the loss, if there is one, in an operation that the program will never wait for.
     fn write_off(&self, slot: Slot) {
         let entry = &self.entries[slot];
-        match (&entry.stand, entry.message) {
-            (Stand::In(_) | Stand::Over(_), Some(message)) => {
-                self.losses.add(message.dropped());
+        match &entry.stand {
+            Stand::In(_) | Stand::Over(_) if !entry.sends => {
+                write_off(&self.losses, Dropped::Receive(entry.message), None);
             }
-            (Stand::Over(Err(error)), None) if entry.sends => {
-                self.losses.add_dropped(&error.clone().during("send"));
+            Stand::Over(Err(error)) => {
+                let error = error.clone().during("send");
+                write_off(&self.losses, Dropped::SendOrCollective, Some(&error));
             }
             _ => {}
         }
@@ -223,7 +225,6 @@ impl Messages {
             (0..self.entries.len()).for_each(|slot| self.write_off(slot));
         }
         if !orderly {
-            self.halos.fail(cause);
             // The peers cancel their ends too, and only MPI's transfers go on without them.
             for slot in 0..self.entries.len() {
                 match &self.entries[slot].stand {

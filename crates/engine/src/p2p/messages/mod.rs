@@ -19,7 +19,6 @@ use super::unexpected::Unexpected;
 use super::wire::{
     self, Context, EAGER, EMPTIED, End, FILLED, IDS, Manner, REPLY, Reply, STREAMED, Step,
 };
-use crate::halo::neighbours::Halos;
 use crate::model::settings::Settings;
 use crate::model::stats::Traffic;
 use crate::sys::cleanup::Cleanup;
@@ -42,7 +41,6 @@ pub(crate) enum Started {
 
 pub(crate) struct Messages {
     pub outbox: Outbox,
-    pub halos: Halos,
     pub traffic: Traffic,
     /// Counts the pieces moved, so that a wait can tell that it isn't idle.
     pub activity: u64,
@@ -79,7 +77,6 @@ impl Messages {
         Self {
             tally: (!outbox.comm.capabilities.ranks_end_together).then(Tally::default),
             outbox,
-            halos: Halos::default(),
             traffic: Traffic::default(),
             activity: 0,
             entries: Vec::new(),
@@ -103,7 +100,7 @@ impl Messages {
 
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.unfinished == 0 && self.outbox.held() == 0 && self.halos.is_idle()
+        self.unfinished == 0 && self.outbox.held() == 0
     }
 
     #[inline]
@@ -327,7 +324,6 @@ impl Messages {
         let held = self.outbox.held();
         self.outbox.flush(if self.has_left { Flush::All } else { Flush::Oldest })?;
         self.activity += u64::from(self.outbox.held() < held);
-        self.halos.advance(&self.outbox.comm, &mut self.activity);
         while let Some(slot) = self.posted.first_of_any_rank()
             && let Some(error) = self.none_can_come(None)
         {

@@ -75,7 +75,7 @@ impl Registry {
     }
 
     pub fn are_closed_idle(&self) -> bool {
-        lock(&self.closed).iter().all(|closed| lock(&closed.link).messages.is_idle())
+        lock(&self.closed).iter().all(|closed| lock(&closed.link).is_idle())
     }
 
     pub fn drop_closed(&self) {

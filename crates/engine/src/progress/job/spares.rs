@@ -6,29 +6,33 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
-use allcomm_shm::{Node, Segment};
+use allcomm_shm::NodeMemory;
 use allcomm_types::lock;
 
 /// The most that are kept. It is enough for a library that makes a duplicate, rows and columns in each call.
 const MOST: usize = 4;
 
-/// What a node's ranks share: their slots, and among several nodes their area.
-pub(crate) type NodeMemory = (Node, Option<Segment>);
+/// The memory of one closed communicator.
+struct Spare {
+    /// A hash of the communicator's ranks and settings.
+    key: u64,
+    memory: NodeMemory,
+}
 
-/// The spare memory, the latest first, each under a hash of its ranks and settings.
+/// A rank's spare memory, the latest first.
 #[derive(Default)]
-pub(crate) struct Spares(Mutex<VecDeque<(u64, NodeMemory)>>);
+pub(crate) struct Spares(Mutex<VecDeque<Spare>>);
 
 impl Spares {
     pub fn keep(&self, key: u64, memory: NodeMemory) {
         let mut spares = lock(&self.0);
         spares.truncate(MOST - 1);
-        spares.push_front((key, memory));
+        spares.push_front(Spare { key, memory });
     }
 
     pub fn take(&self, key: u64) -> Option<NodeMemory> {
         let mut spares = lock(&self.0);
-        let index = spares.iter().position(|spare| spare.0 == key)?;
-        spares.remove(index).map(|spare| spare.1)
+        let index = spares.iter().position(|spare| spare.key == key)?;
+        spares.remove(index).map(|spare| spare.memory)
     }
 }

@@ -35,7 +35,7 @@ pub(crate) struct Notice {
 pub(super) struct Postscript {
     /// How many of the receiver's short messages have arrived. Any later ones are lost.
     pub arrivals: u64,
-    /// The halo exchanges that the two ranks have begun with each other.
+    /// The exchanges that the sender's [attachment](crate::progress::attachment) has begun with the receiver.
     pub exchanges: u32,
     /// This is 1 if all messages to the rank that leaves are discarded on purpose.
     pub discards_rest: u32,

@@ -9,6 +9,7 @@ use super::notice::{Notice, Postscript};
 use super::roll_call::RollCall;
 use crate::p2p::messages::Messages;
 use crate::p2p::wire::FIRST_KIND;
+use crate::progress::attachment::AttachmentSlot;
 use crate::transport::comm::Comm;
 use crate::transport::packet::{Envelope, Packet};
 
@@ -30,14 +31,14 @@ const ROLL_CALL: u8 = 5;
 pub(crate) enum Waiting {
     Not,
     ForMessage,
-    /// In a collective, or in a halo's exchange.
+    /// In a collective, or in an exchange with neighbours.
     InCollective,
 }
 
 /// Whom a liveness probe asks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Reach {
-    /// The rank's audience, and its halos' neighbours. In a small communicator that is every rank.
+    /// The rank's audience, and its attachment's neighbours. In a small communicator that is every rank.
     #[default]
     Neighbours,
     Everyone,
@@ -72,6 +73,7 @@ impl Peers {
     pub fn take(
         &mut self,
         messages: &mut Messages,
+        attachment: &mut AttachmentSlot,
         packet: Packet,
         waiting: Waiting,
     ) -> Result<()> {
@@ -80,12 +82,12 @@ impl Peers {
         }
         let from = packet.from();
         if self.audience.add(from) {
-            self.send_notice(messages, &[from]);
+            self.send_notice(messages, attachment, &[from]);
         }
         let answers = match packet.envelope.kind {
             CLOSE => {
                 let (notice, postscript) = Notice::decode(packet.body);
-                self.note(messages, from, notice, Some(postscript));
+                self.note(messages, attachment, from, notice, Some(postscript));
                 false
             }
             HERE => {
@@ -108,7 +110,12 @@ impl Peers {
     }
 
     /// Notes that the process of `rank` has ended, once all that it sent has been read.
-    pub fn note_lost(&mut self, messages: &mut Messages, rank: usize) {
+    pub fn note_lost(
+        &mut self,
+        messages: &mut Messages,
+        attachment: &mut AttachmentSlot,
+        rank: usize,
+    ) {
         let had_backlog = messages.outbox.note_dead(rank);
         if !self.notices.contains_key(&rank) {
             if had_backlog {
@@ -118,13 +125,14 @@ impl Peers {
                     .add(cause.during("messages that had been sent could not be delivered"));
             }
             self.audience.add(rank);
-            self.note(messages, rank, Notice::of_lost(rank), None);
+            self.note(messages, attachment, rank, Notice::of_lost(rank), None);
         }
     }
 
     fn note(
         &mut self,
         messages: &mut Messages,
+        attachment: &mut AttachmentSlot,
         rank: usize,
         notice: Notice,
         postscript: Option<Postscript>,
@@ -134,11 +142,10 @@ impl Peers {
             messages.note_discarder(rank);
         }
         messages.peer_left(rank, &notice.cause, notice.orderly);
-        messages.halos.peer_left(
-            rank,
-            &notice.cause,
-            postscript.map(|postscript| postscript.exchanges),
-        );
+        if let Some(attachment) = attachment.get_mut() {
+            let begun = postscript.map(|postscript| postscript.exchanges);
+            attachment.peer_left(rank, &notice.cause, begun);
+        }
         if let Some(postscript) = postscript {
             messages.check_arrivals(rank, postscript.arrivals);
         }
@@ -169,10 +176,10 @@ impl Peers {
     }
 
     /// Sends this rank's `notice`. That of its own failure goes to everyone, since any rank may be waiting for anybody.
-    pub fn leave(&mut self, messages: &mut Messages, notice: Notice) {
+    pub fn leave(&mut self, messages: &mut Messages, attachment: &AttachmentSlot, notice: Notice) {
         let rank = messages.outbox.comm.rank;
         let size = messages.outbox.comm.size();
-        for neighbour in messages.halos.neighbours() {
+        for neighbour in attachment.neighbours() {
             self.audience.add(neighbour);
         }
         if notice.cause.kind() == ErrorKind::PeerFailed && notice.cause.ranks() == [rank] {
@@ -181,18 +188,18 @@ impl Peers {
             }
         }
         self.own = Some(notice);
-        self.send_notice(messages, &self.audience.ranks());
+        self.send_notice(messages, attachment, &self.audience.ranks());
     }
 
     /// Sends this rank's notice to those `ranks`, if it has left.
-    fn send_notice(&self, messages: &mut Messages, ranks: &[usize]) {
+    fn send_notice(&self, messages: &mut Messages, attachment: &AttachmentSlot, ranks: &[usize]) {
         let Some(notice) = &self.own else { return };
         let body = notice.encode();
         let envelope = Envelope { kind: CLOSE, ..Envelope::default() };
         for &to in ranks {
             let postscript = Postscript {
                 arrivals: messages.arrivals_from(to),
-                exchanges: messages.halos.begun_with(to),
+                exchanges: attachment.get().map_or(0, |attachment| attachment.begun_with(to)),
                 discards_rest: messages.discards_rest().into(),
             };
             // If MPI fails here, the others still have their deadline.
@@ -246,12 +253,18 @@ impl Peers {
     }
 
     /// Asks the [`silent`](Self::silent) ranks whether they are `waiting` too.
-    pub fn probe(&mut self, messages: &mut Messages, reach: Reach, waiting: Waiting) -> Result<()> {
+    pub fn probe(
+        &mut self,
+        messages: &mut Messages,
+        attachment: &AttachmentSlot,
+        reach: Reach,
+        waiting: Waiting,
+    ) -> Result<()> {
         if self.own.is_some() {
             return Ok(());
         }
         let kind = if waiting == Waiting::InCollective { ASK } else { ASK_ANY };
-        for to in self.silent(messages, reach) {
+        for to in self.silent(&messages.outbox.comm, attachment, reach) {
             self.audience.add(to);
             notify(messages, to, kind)?;
         }
@@ -259,9 +272,8 @@ impl Peers {
     }
 
     /// The ranks within `reach` that have neither answered nor left.
-    pub fn silent(&self, messages: &Messages, reach: Reach) -> Vec<usize> {
-        let comm = &messages.outbox.comm;
-        let mut asked = BTreeSet::from_iter(messages.halos.neighbours());
+    pub fn silent(&self, comm: &Comm, attachment: &AttachmentSlot, reach: Reach) -> Vec<usize> {
+        let mut asked = BTreeSet::from_iter(attachment.neighbours());
         match reach {
             Reach::Everyone => asked.extend(0..comm.size()),
             Reach::Neighbours => asked.extend(self.audience.ranks()),

@@ -5,6 +5,7 @@ use std::time::Duration;
 use allcomm_types::{Error, ErrorKind};
 
 use super::{Link, Remains};
+use crate::progress::attachment::Attachment;
 use crate::progress::leaving::notice::Notice;
 
 impl Link {
@@ -25,7 +26,15 @@ impl Link {
         self.left_behind = self.messages.unreceived(None);
         let cause = self.comm().failure.get().unwrap_or(&notice.cause).clone();
         self.messages.leave(&cause, notice.orderly);
-        self.peers.leave(&mut self.messages, notice);
+        if let Some(attachment) = self.attachment.get_mut() {
+            let has_error = self.messages.outbox.comm.failure.get().is_some();
+            if !notice.orderly {
+                attachment.fail(&cause);
+            } else if !has_error && let Some(loss) = attachment.loss_on_leaving() {
+                self.messages.losses.add(loss);
+            }
+        }
+        self.peers.leave(&mut self.messages, &self.attachment, notice);
     }
 
     /// Whether this rank has left.
@@ -101,18 +110,18 @@ impl Link {
     ///
     /// That matters because MPI reuses a freed communicator's context, and would hand a stray message to its successor.
     pub fn shut_if_deserted(&mut self) -> Option<Remains> {
-        if !self.messages.is_idle() || !self.peers.have_all_left() {
+        if !self.is_idle() || !self.peers.have_all_left() {
             return None;
         }
         self.inbox.shut();
         self.messages.outbox.shut();
         self.is_shut = true;
-        let are_halos_level = self.messages.halos.shut();
+        let is_attachment_settled = self.attachment.get_mut().is_none_or(Attachment::shut);
         let remains = if self.death().is_some() {
             Remains::Unknown
         } else if !self.peers.is_tidy() {
             Remains::Strays
-        } else if are_halos_level {
+        } else if is_attachment_settled {
             Remains::Nothing
         } else {
             Remains::Unknown

@@ -91,11 +91,11 @@ impl Link {
 
     /// Asks the [`silent`](Self::silent) ranks within `reach` whether they are `waiting` too.
     pub fn probe(&mut self, reach: Reach, waiting: Waiting) -> Result<()> {
-        self.peers.probe(&mut self.messages, reach, waiting)
+        self.peers.probe(&mut self.messages, &self.attachment, reach, waiting)
     }
 
     /// The ranks within `reach` that have neither answered the latest probe nor left.
     pub fn silent(&self, reach: Reach) -> Vec<usize> {
-        self.peers.silent(&self.messages, reach)
+        self.peers.silent(self.comm(), &self.attachment, reach)
     }
 }

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use allcomm_types::Result;
 
 use super::alarm::Alarm;
+use super::attachment::AttachmentSlot;
 use super::leaving::peers::{Peers, Waiting};
 use crate::p2p::messages::{Messages, Started};
 use crate::p2p::wire::End;
@@ -39,7 +40,7 @@ pub(crate) enum Remains {
     Nothing,
     /// The transfers of calls that were cut short. Every rank knows that there may be some.
     Strays,
-    /// Some ranks can't tell, because one has died, or left a halo's exchange unanswered.
+    /// Some ranks can't tell, because one has died, or left a neighbour's exchange unanswered.
     Unknown,
 }
 
@@ -48,6 +49,7 @@ pub(crate) enum Remains {
 pub(crate) struct Link {
     pub inbox: Inbox,
     pub messages: Messages,
+    pub attachment: AttachmentSlot,
     peers: Peers,
     /// Whether the job has it on its list of links to poll.
     pub(super) is_registered: bool,
@@ -77,6 +79,7 @@ impl Link {
             inbox: Inbox::new(comm.clone()),
             peers: Peers::new(comm),
             messages,
+            attachment: AttachmentSlot::default(),
             is_registered: false,
             reports_waits: false,
             is_shut: false,
@@ -147,13 +150,19 @@ impl Link {
     /// The end's buffer stays valid, and otherwise unused, until the receive is over.
     #[inline]
     pub unsafe fn receive(&mut self, end: &End, blocks: bool, spins: u32) -> Result<Started> {
-        let spins = if self.open()?.is_alone(end) { spins } else { 0 };
+        let is_alone = self.open()?.is_alone(end) && self.attachment.is_idle();
+        let spins = if is_alone { spins } else { 0 };
         for _ in 0..spins {
             let read = self.inbox.read_ring(|packet| {
                 // SAFETY: the caller lends the buffer, and no other receive has it, since this one is alone.
                 let received = unsafe { self.messages.receive_from(packet, end) };
                 if received.is_none() {
-                    self.peers.take(&mut self.messages, packet, Waiting::Not)?;
+                    self.peers.take(
+                        &mut self.messages,
+                        &mut self.attachment,
+                        packet,
+                        Waiting::Not,
+                    )?;
                 }
                 Ok(received)
             });
@@ -190,7 +199,7 @@ impl Link {
             self.whole_polls += 1;
             // All that the dead ranks have sent has now been read.
             for rank in self.dead_ranks.drain(..) {
-                self.peers.note_lost(&mut self.messages, rank);
+                self.peers.note_lost(&mut self.messages, &mut self.attachment, rank);
             }
         }
         let has_written = self.peers.call_roll(&mut self.messages)?;
@@ -218,16 +227,27 @@ impl Link {
     /// Whether something is under way that another rank may be waiting for.
     #[inline]
     pub fn needs_polling(&self) -> bool {
-        !self.is_shut && (self.has_left() || !self.messages.is_idle())
+        !self.is_shut && (self.has_left() || !self.is_idle())
+    }
+
+    /// Whether neither the messages nor the attachment have anything under way.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.messages.is_idle() && self.attachment.is_idle()
     }
 
     #[inline]
     fn advance(&mut self) -> Result<()> {
         self.messages.advance()?;
-        match self.messages.halos.unheard.take() {
-            Some(error) if self.has_left() => self.messages.losses.add_dropped(&error),
-            Some(error) => self.give_up(&error),
-            None => {}
+        if let Some(attachment) = self.attachment.get_mut()
+            && let Err(error) =
+                attachment.advance(&self.messages.outbox.comm, &mut self.messages.activity)
+        {
+            if self.has_left() {
+                self.messages.losses.add_dropped(&error);
+            } else {
+                self.give_up(&error);
+            }
         }
         Ok(())
     }
@@ -236,7 +256,9 @@ impl Link {
     #[inline]
     fn read(&mut self, sources: Sources, waiting: Waiting) -> Result<bool> {
         let waiting = self.or_recent_wait(waiting);
-        let mut take = |packet: Packet| self.peers.take(&mut self.messages, packet, waiting);
+        let mut take = |packet: Packet| {
+            self.peers.take(&mut self.messages, &mut self.attachment, packet, waiting)
+        };
         let mut taken = self.inbox.read_ring(&mut take);
         if taken.is_none() && sources == Sources::RingsAndTransport {
             taken = self.inbox.read_transport(take)?;

@@ -42,12 +42,19 @@ pub(crate) fn until<'a, T>(
     member: &'a Member,
     link: LinkGuard<'a>,
     label: Label,
-    done: impl FnMut(&mut Messages) -> Option<T>,
+    mut done: impl FnMut(&mut Messages) -> Option<T>,
 ) -> (LinkGuard<'a>, Result<T>) {
     let is_near = label.peer.is_some_and(|peer| link.messages.outbox.is_near(peer));
     let sources = if is_near { Sources::Rings } else { Sources::RingsAndTransport };
     let _timer = Timer::call(label.verb, Phase::Waiting);
-    until_with(member, link, sources, Waiting::ForMessage, |_| label, done)
+    until_with(
+        member,
+        link,
+        sources,
+        Waiting::ForMessage,
+        |_| label,
+        |link| done(&mut link.messages),
+    )
 }
 
 /// [`until`], for a wait whose `label` may change.
@@ -59,15 +66,15 @@ pub(crate) fn until_with<'a, T>(
     mut link: LinkGuard<'a>,
     spin_sources: Sources,
     waiting: Waiting,
-    label: impl Fn(&Messages) -> Label,
-    mut done: impl FnMut(&mut Messages) -> Option<T>,
+    label: impl Fn(&mut Link) -> Label,
+    mut done: impl FnMut(&mut Link) -> Option<T>,
 ) -> (LinkGuard<'a>, Result<T>) {
     let all_spins = if member.shares_core() { 0 } else { SPINS };
     let mut spins_left = all_spins;
     let mut long_wait: Option<LongWait> = None;
     let mut activity = link.messages.activity;
     let error = loop {
-        if let Some(value) = done(&mut link.messages) {
+        if let Some(value) = done(&mut link) {
             return (link, Ok(value));
         }
         let sources = if spins_left > 0 { spin_sources } else { Sources::RingsAndTransport };
@@ -85,11 +92,11 @@ pub(crate) fn until_with<'a, T>(
             if !has_read {
                 std::hint::spin_loop();
             }
-        } else if let Some(value) = done(&mut link.messages) {
+        } else if let Some(value) = done(&mut link) {
             return (link, Ok(value));
         } else {
             let wait = long_wait.get_or_insert_default();
-            let label = label(&link.messages);
+            let label = label(&mut link);
             drop(link);
             let outcome = wait.look_around(member, label, has_read);
             if !has_read {
@@ -103,7 +110,7 @@ pub(crate) fn until_with<'a, T>(
     };
     // Another thread may have ended the communicator meanwhile, which need not fail the job.
     if member.comm().failure.get().is_some()
-        && let Some(value) = done(&mut link.messages)
+        && let Some(value) = done(&mut link)
     {
         return (link, Ok(value));
     }

@@ -1,0 +1,218 @@
+//! One halo's latest exchange, along all its edges.
+
+use std::iter::zip;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allcomm_reduce::{Stores, fold};
+use allcomm_types::{Reduction, Result};
+
+use super::edge::Edge;
+use super::edge_state::EdgeState;
+use super::fields::{FieldsAtHand, HostFields};
+use super::header::ExchangeHeader;
+use super::lane::Lane;
+use crate::model::stats::Traffic;
+use crate::transport::comm::Comm;
+
+/// What the caller does once it has begun an exchange.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Caller {
+    /// It attends the exchange until that is over, with the same fields.
+    Stays,
+    /// It returns to the program, so the fields can't be read again.
+    Leaves,
+}
+
+/// A halo's buffers, and how far its latest exchange has got.
+pub(super) struct HaloState {
+    edges: Arc<[Edge]>,
+    /// The state of each edge.
+    states: Vec<EdgeState>,
+    cell_size: usize,
+    /// The number of fields that the buffers have room for.
+    room: u16,
+    header: ExchangeHeader,
+    /// Whether a call is moving the exchange on. If not, the link's polls do.
+    pub is_attended: bool,
+    /// Whether the halo has been dropped, so that this goes as soon as its exchange is over.
+    pub is_orphan: bool,
+}
+
+impl HaloState {
+    /// Makes the state of a halo, with buffers for one field. The `states` are new, and there is one for each edge.
+    pub fn new(
+        edges: Arc<[Edge]>,
+        states: Vec<EdgeState>,
+        cell_size: usize,
+        lanes: &[Lane],
+    ) -> Result<Self> {
+        let mut halo = Self {
+            edges,
+            states,
+            cell_size,
+            room: 0,
+            header: ExchangeHeader::default(),
+            is_attended: false,
+            is_orphan: false,
+        };
+        halo.make_room(1, lanes)?;
+        Ok(halo)
+    }
+
+    /// Grows the buffers to hold so many `fields`. Each has room for either kind of cell. No exchange may be under way.
+    #[inline]
+    pub fn make_room(&mut self, fields: u16, lanes: &[Lane]) -> Result<()> {
+        if fields <= self.room {
+            return Ok(());
+        }
+        for (edge, state) in zip(&*self.edges, &mut self.states) {
+            let bytes = edge.longest().saturating_mul(self.cell_size * usize::from(fields));
+            state.outgoing.reserve(bytes, &lanes[state.lane])?;
+            state.incoming.reserve(bytes, &lanes[state.lane])?;
+        }
+        self.room = fields;
+        Ok(())
+    }
+
+    /// Begins an exchange, and sends what can go at once. Its payloads are counted in `traffic`.
+    ///
+    /// # Safety
+    /// No exchange is under way, the buffers have room for the fields that `header` carries, and the `fields` fit the
+    /// exchange and can be read.
+    #[inline]
+    pub unsafe fn begin(
+        &mut self,
+        lanes: &mut [Lane],
+        header: ExchangeHeader,
+        fields: HostFields,
+        caller: Caller,
+        comm: &Comm,
+        traffic: &mut Traffic,
+    ) -> Result<()> {
+        self.header = header;
+        self.is_attended = caller == Caller::Stays;
+        let carried = usize::from(header.carried_fields());
+        // A greeting carries no cells, but stands for those that the GPUs send.
+        let counted_bytes = usize::from(header.fields) * self.cell_size;
+        // All receives are started before any send, so that the neighbours' pieces find them.
+        for (edge, state) in zip(&*self.edges, &mut self.states) {
+            let sent = edge.cells[header.sent()].len();
+            let received = edge.cells[header.received()].len();
+            state.outgoing.reset(sent * carried, self.cell_size);
+            state.incoming.reset(received * carried, self.cell_size);
+            traffic.sent.count(sent * counted_bytes, Duration::ZERO);
+            traffic.received.count(received * counted_bytes, Duration::ZERO);
+            // SAFETY: both payloads were just reset, and the caller has made room for them.
+            unsafe { state.begin(&mut lanes[state.lane], comm) }?;
+        }
+        for (edge, state) in zip(&*self.edges, &mut self.states) {
+            let lane = &mut lanes[state.lane];
+            let cells = fields.cells(edge, header.sent());
+            if lane.rings.is_some() {
+                if caller == Caller::Stays {
+                    // SAFETY: these are the edge's outgoing cells, in fields that the caller lets us read.
+                    unsafe { state.send(lane, header, Some(cells)) }?;
+                    continue;
+                }
+                // What fits in the ring is spared the copy through the buffer.
+                // SAFETY: these are the edge's outgoing cells, in fields that the caller lets us read.
+                while unsafe { state.send(lane, header, Some(cells)) }? {}
+            }
+            if !state.outgoing.is_over {
+                // SAFETY: the edge has just begun, and the caller lets us read its outgoing cells.
+                unsafe { state.pack_rest(lane, comm, header, cells) }?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves the exchange as far as it goes without waiting, and returns whether it is over.
+    ///
+    /// The edges take turns to move a record each way, which keeps little in the rings. `activity` counts their moves.
+    ///
+    /// # Safety
+    /// An exchange is under way, and any `fields` fit it and can be read or written as they say. If its caller was to stay,
+    /// there are fields to read.
+    #[inline]
+    pub unsafe fn step(
+        &mut self,
+        lanes: &mut [Lane],
+        fields: FieldsAtHand,
+        comm: &Comm,
+        activity: &mut u64,
+    ) -> Result<bool> {
+        let header = self.header;
+        loop {
+            let activity_before = *activity;
+            let mut is_over = true;
+            let mut abandoned = None;
+            for (edge, state) in zip(&*self.edges, &mut self.states) {
+                let lane = &mut lanes[state.lane];
+                if lane.rings.is_some() || comm.allows_this_thread() {
+                    let src = fields.to_read.map(|fields| fields.cells(edge, header.sent()));
+                    let dst = fields.to_write.map(|fields| fields.cells(edge, header.received()));
+                    // SAFETY: the caller lends fields to read, or else it was to leave, and `begin` has packed the rest.
+                    let has_sent = unsafe { state.send(lane, header, src) }?;
+                    // SAFETY: these are the edge's incoming cells, in fields that the caller lets us write.
+                    let has_received = unsafe { state.receive(lane, comm, header, dst) }?;
+                    *activity += u64::from(has_sent | has_received);
+                }
+                if !state.is_over() {
+                    is_over = false;
+                    if abandoned.is_none() {
+                        abandoned = lane.why_abandoned(state.turn).cloned();
+                    }
+                }
+            }
+            if is_over {
+                return Ok(true);
+            }
+            // A neighbour's departure is an error only once all that it had sent has been read.
+            if *activity == activity_before {
+                return abandoned.map_or(Ok(false), Err);
+            }
+        }
+    }
+
+    /// Reduces the cells that an accumulation has brought into the owned cells of the `fields`, in the order of the edges.
+    ///
+    /// # Safety
+    /// The accumulation is over and had no fields to write, so its cells are all in the buffers. The `fields` fit it, can be
+    /// written, and have the type of the `reduction`.
+    pub unsafe fn accumulate(&mut self, fields: &[*mut u8], reduction: Reduction) {
+        for (edge, state) in zip(&*self.edges, &mut self.states) {
+            let cells = &edge.cells.owned;
+            // The outgoing buffer is idle by now, and has room for either kind of cell.
+            let totals = state.outgoing.cell(0);
+            for (number, &field) in fields.iter().enumerate() {
+                // A cell that came twice in one pass would lose one of its ghosts.
+                for run in cells.distinct() {
+                    let ghosts = state.incoming.cell(number * cells.len() + run.start);
+                    let operands = [totals.cast_const(), ghosts.cast_const()];
+                    let bytes = run.len() * self.cell_size;
+                    // SAFETY: the caller lends the field, which has these cells, and `totals` has room for them.
+                    unsafe { cells.pack(&[field], run.clone(), totals) };
+                    // SAFETY: both operands hold that many bytes of the reduction's type, and the result replaces the first.
+                    unsafe { fold(reduction, 2, &operands, totals, bytes, Stores::Cached) };
+                    // SAFETY: the caller lets us write the field, and `totals` has a value for each of these cells.
+                    unsafe { cells.unpack(&[field], run, totals) };
+                }
+            }
+        }
+    }
+
+    /// The lane of the first neighbour that the exchange is waiting for. One whose cells have yet to come is preferred.
+    pub fn awaited_lane(&self) -> Option<usize> {
+        let unfinished = self.states.iter().filter(|state| !state.is_over());
+        unfinished.min_by_key(|state| state.incoming.is_over).map(|state| state.lane)
+    }
+
+    /// Drops the pieces that are under way.
+    pub fn withdraw(&mut self) {
+        for state in &mut self.states {
+            state.outgoing.withdraw();
+            state.incoming.withdraw();
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! All of one rank's halos on one communicator, and their lanes.
+//!
+//! This is the link's attachment, so it lies under the link's lock, and every poll moves the unattended exchanges on. It
+//! keeps no address of a field: an exchange that any thread may move uses only its own buffers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use allcomm_shm::duplex::Duplex;
+use allcomm_types::{Error, Reduction, Result};
+use rustc_hash::FxHashMap;
+
+use super::edge::Edge;
+use super::edge_state::EdgeState;
+use super::fields::{FieldsAtHand, HostFields};
+use super::halo_state::{Caller, HaloState};
+use super::header::ExchangeHeader;
+use super::lane::Lane;
+use crate::p2p::messages::Messages;
+use crate::progress::attachment::Attachment;
+use crate::progress::link::Link;
+use crate::transport::comm::Comm;
+
+/// Counts over all halos of a communicator, which are used without its link's lock.
+#[derive(Default)]
+pub(super) struct OpenCounts {
+    /// The exchanges that another thread has yet to make.
+    pub deferred: AtomicUsize,
+    /// The accumulations that have been started, and neither finished nor abandoned.
+    pub accumulations: AtomicUsize,
+}
+
+/// The error for an accumulation that will never be finished.
+#[cold]
+pub(super) fn lost_accumulation() -> Error {
+    Error::invalid(
+        "a halo's accumulation was started and never finished, so the neighbours' ghosts were not added",
+    )
+}
+
+/// A rank's lanes and halos. A halo is known here by its *slot*, which is an index.
+#[derive(Default)]
+pub(super) struct Neighbourhood {
+    lanes: Vec<Lane>,
+    /// The index of each neighbour's lane, by rank.
+    lane_of: FxHashMap<usize, usize>,
+    slots: Vec<Option<HaloState>>,
+    /// The slots of the exchanges under way, oldest first.
+    under_way: Vec<usize>,
+    /// The error that has put the neighbours out of step, so that no exchange can follow.
+    failure: Option<Error>,
+    pub open_counts: Arc<OpenCounts>,
+}
+
+/// The state in a slot that a halo or an exchange under way is keeping.
+#[inline]
+fn occupant(slot: &mut Option<HaloState>) -> &mut HaloState {
+    slot.as_mut().expect("a halo keeps its slot")
+}
+
+impl Neighbourhood {
+    /// The neighbourhood of a `link`, which is made at the first call.
+    #[inline]
+    pub fn of(link: &mut Link) -> &mut Self {
+        link.attachment.get_or_make()
+    }
+
+    /// Makes a lane to `peer` unless there is one, and returns whether it is new.
+    pub fn add_lane(&mut self, peer: usize) -> bool {
+        if self.lane_of.contains_key(&peer) {
+            return false;
+        }
+        self.lane_of.insert(peer, self.lanes.len());
+        self.lanes.push(Lane::new(peer));
+        true
+    }
+
+    /// Has the lane to `peer` use `rings`. Both its ends do this, or neither, before its first exchange.
+    pub fn use_rings(&mut self, peer: usize, rings: Duplex) {
+        self.lanes[self.lane_of[&peer]].rings = Some(rings);
+    }
+
+    /// Adds a halo whose `edges` all have lanes, and returns its slot.
+    pub fn add(&mut self, edges: Arc<[Edge]>, cell_size: usize) -> Result<usize> {
+        let states = edges.iter().map(|edge| EdgeState::new(self.lane_of[&edge.peer])).collect();
+        let halo = HaloState::new(edges, states, cell_size, &self.lanes)?;
+        let slot = self.slots.iter().position(Option::is_none).unwrap_or(self.slots.len());
+        if slot == self.slots.len() {
+            self.slots.push(None);
+        }
+        self.slots[slot] = Some(halo);
+        // No exchange allocates, even if those of all halos are under way at once.
+        self.under_way.reserve(self.slots.len());
+        Ok(slot)
+    }
+
+    /// Frees the slot of a halo that has been dropped. An exchange under way goes on, and keeps the slot until it is over.
+    pub fn remove(&mut self, slot: usize) {
+        if self.is_under_way(slot) {
+            occupant(&mut self.slots[slot]).is_orphan = true;
+        } else {
+            self.slots[slot] = None;
+        }
+    }
+
+    #[inline]
+    pub fn is_under_way(&self, slot: usize) -> bool {
+        self.under_way.contains(&slot)
+    }
+
+    #[inline]
+    fn expect_in_step(&self) -> Result<()> {
+        match &self.failure {
+            Some(failure) => Err(failure.clone()),
+            None => Ok(()),
+        }
+    }
+
+    /// Begins an exchange of the halo in `slot`. The link's `messages` provide the transport and the statistics.
+    ///
+    /// # Safety
+    /// That halo has no exchange under way, and the `fields` fit this one and can be read.
+    #[inline]
+    pub unsafe fn begin(
+        &mut self,
+        slot: usize,
+        header: ExchangeHeader,
+        fields: HostFields,
+        caller: Caller,
+        messages: &mut Messages,
+    ) -> Result<()> {
+        self.expect_in_step()?;
+        let halo = occupant(&mut self.slots[slot]);
+        halo.make_room(header.carried_fields(), &self.lanes)?;
+        self.under_way.push(slot);
+        let comm = &messages.outbox.comm;
+        // SAFETY: there is room now, and the caller vouches for the fields, and that the halo is idle.
+        unsafe { halo.begin(&mut self.lanes, header, fields, caller, comm, &mut messages.traffic) }
+    }
+
+    /// Moves the exchange in `slot` on, and returns whether it is over. If not, polls leave it alone, so it must be attended
+    /// again.
+    ///
+    /// # Safety
+    /// The exchange has begun, and any `fields` fit it and can be read or written as they say. If its caller was to stay,
+    /// there are fields to read.
+    #[inline]
+    pub unsafe fn attend(
+        &mut self,
+        slot: usize,
+        fields: FieldsAtHand,
+        messages: &mut Messages,
+    ) -> Result<bool> {
+        self.expect_in_step()?;
+        let halo = occupant(&mut self.slots[slot]);
+        let comm = &messages.outbox.comm;
+        // SAFETY: the caller has begun the exchange, and lends the fields that a step needs.
+        let is_over = unsafe { halo.step(&mut self.lanes, fields, comm, &mut messages.activity) }?;
+        halo.is_attended = !is_over;
+        if is_over {
+            self.under_way.retain(|&other| other != slot);
+        }
+        Ok(is_over)
+    }
+
+    /// Reduces the cells that the accumulation in `slot` has brought into the owned cells of the `fields`.
+    ///
+    /// # Safety
+    /// The accumulation is over and had no fields to write. The `fields` fit it, can be written, and have the type of the
+    /// `reduction`.
+    pub unsafe fn accumulate(&mut self, slot: usize, fields: &[*mut u8], reduction: Reduction) {
+        // SAFETY: the caller has completed the accumulation into the buffers, and lends the fields.
+        unsafe { occupant(&mut self.slots[slot]).accumulate(fields, reduction) }
+    }
+
+    /// The first neighbour that the exchange in `slot` is waiting for.
+    pub fn awaited(&self, slot: usize) -> Option<usize> {
+        let lane = self.slots[slot].as_ref()?.awaited_lane()?;
+        Some(self.lanes[lane].peer)
+    }
+}
+
+impl Attachment for Neighbourhood {
+    fn advance(&mut self, comm: &Comm, activity: &mut u64) -> Result<()> {
+        let mut index = 0;
+        while let Some(&slot) = self.under_way.get(index) {
+            let halo = occupant(&mut self.slots[slot]);
+            if halo.is_attended {
+                index += 1;
+                continue;
+            }
+            // SAFETY: the exchange is under way, and being unattended it needs no fields.
+            match unsafe { halo.step(&mut self.lanes, FieldsAtHand::NONE, comm, activity) } {
+                Ok(false) => index += 1,
+                Ok(true) => {
+                    self.under_way.remove(index);
+                    if halo.is_orphan {
+                        self.slots[slot] = None;
+                    }
+                }
+                Err(error) => {
+                    self.fail(&error);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn is_idle(&self) -> bool {
+        self.under_way.is_empty()
+    }
+
+    fn neighbours(&self) -> Vec<usize> {
+        self.lanes.iter().map(|lane| lane.peer).collect()
+    }
+
+    fn begun_with(&self, peer: usize) -> u32 {
+        self.lane_of.get(&peer).map_or(0, |&lane| self.lanes[lane].begun)
+    }
+
+    fn peer_left(&mut self, peer: usize, cause: &Error, begun: Option<u32>) {
+        if let Some(&lane) = self.lane_of.get(&peer) {
+            self.lanes[lane].note_departure(cause, begun);
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, cause: &Error) {
+        self.failure.get_or_insert_with(|| cause.clone());
+        for slot in self.under_way.drain(..) {
+            occupant(&mut self.slots[slot]).withdraw();
+        }
+    }
+
+    fn loss_on_leaving(&self) -> Option<Error> {
+        // The program still holds the halo, but can no longer finish with it.
+        let is_accumulating = self.open_counts.accumulations.load(Relaxed) > 0;
+        is_accumulating.then(lost_accumulation)
+    }
+
+    fn shut(&mut self) -> bool {
+        for lane in &mut self.lanes {
+            lane.rings = None;
+        }
+        self.failure.is_none() && self.lanes.iter().all(Lane::is_settled)
+    }
+}
