@@ -1,8 +1,9 @@
 //! Ranks as the threads of one process, with no launcher and no MPI.
 
+use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::{io, thread};
 
 use allcomm_types::{Error, ErrorKind, Result, lock};
@@ -38,6 +39,22 @@ pub fn run_threads<T: Send>(
     config: Config,
     body: impl Fn(Arc<Communicator>) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
+    // Only this function is generic, so the rest is compiled once and not for each caller.
+    let values = Mutex::new(BTreeMap::new());
+    run_ranks(ranks, config, &|world| {
+        let rank = world.member().comm().rank;
+        let value = body(world)?;
+        lock(&values).insert(rank, value);
+        Ok(())
+    })?;
+    let values = std::mem::take(&mut *lock(&values));
+    Ok(values.into_values().collect())
+}
+
+/// What each rank runs.
+type Body<'a> = &'a (dyn Fn(Arc<Communicator>) -> Result<()> + Sync);
+
+fn run_ranks(ranks: usize, config: Config, body: Body) -> Result<()> {
     let during = |error: Error| error.during("run_threads");
     if !(1..=MAX_RANKS).contains(&ranks) {
         let message = format!("there can be 1 to {MAX_RANKS} ranks, not {ranks}");
@@ -48,7 +65,7 @@ pub fn run_threads<T: Send>(
         return Err(during(error));
     }
     let world = World::new(ranks, resolved);
-    let exits = world.run(&body).map_err(|error| during(Error::io("starting a thread", error)))?;
+    let exits = world.run(body).map_err(|error| during(Error::io("starting a thread", error)))?;
     world.end()?;
     world.verdict(exits)
 }
@@ -64,9 +81,9 @@ struct World {
 }
 
 /// How one rank has ended.
-struct Exit<T> {
+struct Exit {
     /// What the rank's closure has returned, or its panic.
-    outcome: thread::Result<Result<T>>,
+    outcome: thread::Result<Result<()>>,
     culprit: Culprit,
     /// How many ranks had ended before it.
     position: usize,
@@ -86,10 +103,7 @@ impl World {
     }
 
     /// Runs `body` on a thread for each rank, under one watchdog. No rank runs unless all threads can be started.
-    fn run<T: Send>(
-        &self,
-        body: &(impl Fn(Arc<Communicator>) -> Result<T> + Sync),
-    ) -> io::Result<Vec<Exit<T>>> {
+    fn run(&self, body: Body) -> io::Result<Vec<Exit>> {
         let have_all_started = OnceLock::<bool>::new();
         let is_over = AtomicBool::new(false);
         let watch = || watchdog::run(&self.jobs, || is_over.load(SeqCst));
@@ -112,11 +126,7 @@ impl World {
         })
     }
 
-    fn run_rank<T>(
-        &self,
-        job: &Arc<Job>,
-        body: &impl Fn(Arc<Communicator>) -> Result<T>,
-    ) -> Exit<T> {
+    fn run_rank(&self, job: &Arc<Job>, body: Body) -> Exit {
         job.recorder.enter();
         let mut rank = Rank { world: self, job };
         let run = || body(start(&mut rank, self.resolved.clone())?);
@@ -135,7 +145,7 @@ impl World {
             Error::new(ErrorKind::PeerFailed, message).blaming([job.rank])
         };
         match &outcome {
-            Ok(Ok(_)) => {}
+            Ok(Ok(())) => {}
             Ok(Err(error)) => {
                 let cause = failed(&format!("failed: {error}"));
                 job.give_up_open(&cause);
@@ -163,28 +173,21 @@ impl World {
         Ok(())
     }
 
-    /// The ranks' values, or else the first cause of failure.
-    fn verdict<T>(&self, exits: Vec<Exit<T>>) -> Result<Vec<T>> {
-        let mut values = Vec::new();
-        let mut failures = Vec::new();
-        for exit in exits {
-            match exit.outcome {
-                Ok(Ok(value)) => values.push(value),
-                _ => failures.push(exit),
-            }
-        }
+    /// The first cause of failure, if there is any.
+    fn verdict(&self, exits: Vec<Exit>) -> Result<()> {
+        let failures = exits.into_iter().filter(|exit| !matches!(exit.outcome, Ok(Ok(()))));
         // An error that is another rank's doing is a consequence, however early its rank ended.
-        let first = failures.into_iter().min_by_key(|exit| (exit.culprit, exit.position));
+        let first = failures.min_by_key(|exit| (exit.culprit, exit.position));
         match first.map(|exit| exit.outcome) {
             Some(Err(panic)) => panic::resume_unwind(panic),
             Some(Ok(Err(error))) => return Err(error),
-            Some(Ok(Ok(_))) | None => {}
+            Some(Ok(Ok(()))) | None => {}
         }
         let failure = self.jobs.iter().find_map(|job| job.failure.get());
         let loss = self.jobs.iter().find_map(|job| job.losses.settle());
         match failure.or(loss) {
             Some(error) => Err(error.clone()),
-            None => Ok(values),
+            None => Ok(()),
         }
     }
 }
