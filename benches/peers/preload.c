@@ -1,117 +1,167 @@
-/* Times MPI_Allreduce, which the preloaded library takes, beside PMPI_Allreduce, which it doesn't see.
+/* Times MPI_Allreduce, which the preloaded library takes over, beside PMPI_Allreduce, which it doesn't see.
  *
  *     mpirun -n 8 -x LD_PRELOAD=liballcomm_preload.so ./preload SECONDS [BYTES...]
  *
- * The method and the JSON are those of `allcomm bench`. With no sizes, it times calls that are passed through.
+ * The method and the JSON are those of `allcomm bench`. With no sizes, it times calls that the library passes on to MPI.
  */
 
 #include <mpi.h>
 #include <stdatomic.h>
-#include <stdio.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <time.h>
 
-#define WORLD MPI_COMM_WORLD
-enum { ROUNDS = 7, LINE = 128 / sizeof(atomic_long) };
+#include "report.h"
+
+enum {
+    /* The sides take this many turns each. */
+    ROUNDS = 7,
+    WARM_UP_CALLS = 2,
+    /* The ranks' counters lie this far apart, so that no two share a pair of cache lines. */
+    COUNTER_BYTES = 128,
+    /* After so many spins, a rank that waits in line_up lets MPI make progress. */
+    SPINS_BEFORE_POLLING = 10000,
+    /* The inputs start from a number that counts the calls modulo this, so that all sums are exact. */
+    DIFFERENT_INPUTS = 1000,
+    PASSED_THROUGH_CALLS = 200000,
+};
 
 typedef int allreduce(const void *, void *, int, MPI_Datatype, MPI_Op, MPI_Comm);
-static allreduce *const contenders[2] = {MPI_Allreduce, PMPI_Allreduce};
+static allreduce *const contenders[SIDES] = {[PRELOADED] = MPI_Allreduce, [PLAIN_MPI] = PMPI_Allreduce};
 
-static int rank, size, calls;
-static atomic_long *arrivals;
+static int rank;
+static int size;
 
-static double now(void) {
+/* Shared memory in which each rank counts its calls of line_up. */
+static char *counters;
+
+static atomic_long *counter_of(int owner) {
+    return (atomic_long *)(counters + owner * COUNTER_BYTES);
+}
+
+static double now_us(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * 1e6 + time.tv_nsec / 1e3;
 }
 
-static void meet(void) {
-    static long round;
-    atomic_store_explicit(arrivals + rank * LINE, ++round, memory_order_release);
-    for (int absent = 1, spins = 0, found; absent; spins++) {
-        absent = 0;
-        for (int other = 0; other < size; other++) absent |= arrivals[other * LINE] < round;
-        if (spins > 10000) MPI_Iprobe(MPI_ANY_SOURCE, 0, WORLD, &found, MPI_STATUS_IGNORE);
+/* A barrier that uses neither side's collectives. */
+static void line_up(void) {
+    static long arrivals;
+    arrivals++;
+    atomic_store_explicit(counter_of(rank), arrivals, memory_order_release);
+    bool is_anyone_absent = true;
+    for (int spins = 0; is_anyone_absent; spins++) {
+        is_anyone_absent = false;
+        for (int other = 0; other < size; other++) is_anyone_absent |= *counter_of(other) < arrivals;
+        if (spins > SPINS_BEFORE_POLLING) {
+            int found;
+            MPI_Iprobe(MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+        }
     }
 }
 
-static void batch(allreduce *call, double *src, double *dst, int n, double *times, int count) {
-    for (int k = 0; k < count; k++) {
-        int first = ++calls % 1000, wrong = 0;
-        for (int i = 0; i < n; i++) src[i] = first + rank + i;
-        meet(), meet();
-        double start = now();
-        call(src, dst, n, MPI_DOUBLE, MPI_SUM, WORLD);
-        times[k] = now() - start;
-        meet();
-        for (int i = 0; i < n; i++) wrong |= dst[i] != size * (first + i + (size - 1) / 2.0);
-        if (wrong) fprintf(stderr, "wrong result\n"), MPI_Abort(WORLD, 1);
+/* Times `calls` all-reduces of `len` doubles one by one, and checks each. `times` gets the slowest rank's time for each. */
+static void time_calls(allreduce *call, double *src, double *dst, int len, double *times, int calls) {
+    static int first;
+    for (int index = 0; index < calls; index++) {
+        first = (first + 1) % DIFFERENT_INPUTS;
+        for (int i = 0; i < len; i++) src[i] = first + rank + i;
+        /* The ranks leave a second barrier closer together than the first. */
+        line_up();
+        line_up();
+        double start = now_us();
+        call(src, dst, len, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+        times[index] = now_us() - start;
+        line_up();
+        bool is_wrong = false;
+        for (int i = 0; i < len; i++) is_wrong |= dst[i] != size * (first + i + (size - 1) / 2.0);
+        if (is_wrong) abort_on_wrong_result("all-reduce");
     }
-    PMPI_Allreduce(MPI_IN_PLACE, times, count, MPI_DOUBLE, MPI_MAX, WORLD);
+    PMPI_Allreduce(MPI_IN_PLACE, times, calls, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
 }
 
-/* Back to back on one rank, where MPI's own part is smallest. */
-static void passed(allreduce *call, MPI_Op op, double *time) {
-    enum { CALLS = 200000 };
-    double start = now(), result;
-    for (double value = 0; value < CALLS; value++) {
+/* Compares the sides' all-reduces of `len` doubles, for about so many `seconds` each. */
+static void compare_all_reduces(int len, double seconds) {
+    double *src = calloc(len, sizeof *src);
+    double *dst = calloc(len, sizeof *dst);
+    double warm_up_times[WARM_UP_CALLS];
+    for (int side = 0; side < SIDES; side++) time_calls(contenders[side], src, dst, len, warm_up_times, WARM_UP_CALLS);
+
+    /* Writing, lining up and checking are taken to cost as much again as MPI's call, and 2 us more. */
+    double cost_us = 2 * warm_up_times[WARM_UP_CALLS - 1] + 2;
+    int calls_per_round = 1 + seconds * 1e6 / ROUNDS / cost_us;
+    int calls = ROUNDS * calls_per_round;
+    double *times[SIDES];
+    for (int side = 0; side < SIDES; side++) times[side] = calloc(calls, sizeof(double));
+    for (int round = 0; round < ROUNDS; round++) {
+        for (int side = 0; side < SIDES; side++) {
+            time_calls(contenders[side], src, dst, len, times[side] + round * calls_per_round, calls_per_round);
+        }
+    }
+    if (rank == 0) {
+        print_row("all-reduce", len * sizeof(double), median(times[PRELOADED], calls), median(times[PLAIN_MPI], calls));
+    }
+    for (int side = 0; side < SIDES; side++) free(times[side]);
+    free(src);
+    free(dst);
+}
+
+/* Returns the time of a scalar call on one rank, where MPI's own part is smallest. The calls are made back to back. */
+static double time_on_one_rank(allreduce *call, MPI_Op op) {
+    double start = now_us();
+    for (double value = 0; value < PASSED_THROUGH_CALLS; value++) {
+        double result;
         call(&value, &result, 1, MPI_DOUBLE, op, MPI_COMM_SELF);
-        if (result != value) fprintf(stderr, "wrong result\n"), MPI_Abort(WORLD, 1);
+        if (result != value) abort_on_wrong_result("all-reduce");
     }
-    *time = (now() - start) / CALLS;
+    return (now_us() - start) / PASSED_THROUGH_CALLS;
 }
 
-static void never_called(void *in, void *inout, int *n, MPI_Datatype *type) {
-    (void)in, (void)inout, (void)n, (void)type;
+static void compare_passed_through(const char *name, MPI_Op op) {
+    double times[SIDES][ROUNDS];
+    for (int round = 0; round < ROUNDS; round++) {
+        for (int side = 0; side < SIDES; side++) times[side][round] = time_on_one_rank(contenders[side], op);
+    }
+    if (rank == 0) print_row(name, sizeof(double), median(times[PRELOADED], ROUNDS), median(times[PLAIN_MPI], ROUNDS));
+}
+
+/* A user's operator. One rank has nothing to reduce, so MPI never calls it. */
+static void never_called(void *in, void *inout, int *len, MPI_Datatype *type) {
+    (void)in;
+    (void)inout;
+    (void)len;
+    (void)type;
     abort();
 }
 
-static int ascending(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static void print_row(const char *name, long bytes, double *times, int count) {
-    static int rows;
-    for (int side = 0; side < 2; side++) qsort(times + side * count, count, sizeof *times, ascending);
-    if (rank == 0)
-        printf("%s{\"collective\": \"%s\", \"bytes\": %ld, \"time_us\": %g,"
-               " \"peers\": [{\"name\": \"mpi\", \"time_us\": %g}]}",
-               rows++ ? ",\n" : "{\"rows\": [\n", name, bytes, times[count / 2], times[count + count / 2]);
+/* Sets up `counters`, in a window that rank 0 allocates. */
+static MPI_Win share_counters(void) {
+    MPI_Win window;
+    MPI_Aint bytes = rank == 0 ? size * COUNTER_BYTES : 0;
+    int displacement_unit = 1;
+    MPI_Win_allocate_shared(bytes, displacement_unit, MPI_INFO_NULL, MPI_COMM_WORLD, &counters, &window);
+    MPI_Win_shared_query(window, 0, &bytes, &displacement_unit, &counters);
+    *counter_of(rank) = 0;
+    PMPI_Barrier(MPI_COMM_WORLD);
+    return window;
 }
 
 int main(int argc, char **argv) {
-    MPI_Win window;
-    MPI_Aint room;
-    MPI_Op user;
-    int unit;
     MPI_Init(&argc, &argv);
-    MPI_Comm_rank(WORLD, &rank);
-    MPI_Comm_size(WORLD, &size);
-    MPI_Win_allocate_shared(rank ? 0 : size * 128, 1, MPI_INFO_NULL, WORLD, &arrivals, &window);
-    MPI_Win_shared_query(window, 0, &room, &unit, &arrivals);
-    arrivals[rank * LINE] = 0;
-    PMPI_Barrier(WORLD);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    MPI_Win window = share_counters();
 
-    for (int arg = 2; arg < argc; arg++) {
-        int n = atol(argv[arg]) / sizeof(double);
-        double *src = calloc(n, sizeof *src), *dst = calloc(n, sizeof *dst), warm[2];
-        for (int side = 0; side < 2; side++) batch(contenders[side], src, dst, n, warm, 2);
-        int count = 1 + atof(argv[1]) * 1e6 / ROUNDS / (2 * warm[1] + 2);
-        double *times = calloc(2 * ROUNDS * count, sizeof *times);
-        for (int turn = 0; turn < 2 * ROUNDS; turn++)
-            batch(contenders[turn % 2], src, dst, n, times + (turn % 2 * ROUNDS + turn / 2) * count, count);
-        print_row("all-reduce", n * sizeof(double), times, ROUNDS * count);
-        free(src), free(dst), free(times);
+    for (int arg = 2; arg < argc; arg++) compare_all_reduces(atol(argv[arg]) / sizeof(double), atof(argv[1]));
+    if (argc == 2) {
+        MPI_Op user_op;
+        int commutes = 1;
+        MPI_Op_create(never_called, commutes, &user_op);
+        compare_passed_through("one rank", MPI_SUM);
+        compare_passed_through("a user's operator", user_op);
     }
-    MPI_Op_create(never_called, 1, &user);
-    for (int kind = 0; kind < 2 && argc == 2; kind++) {
-        double times[2 * ROUNDS];
-        for (int turn = 0; turn < 2 * ROUNDS; turn++)
-            passed(contenders[turn % 2], kind ? user : MPI_SUM, times + turn % 2 * ROUNDS + turn / 2);
-        print_row(kind ? "a user's operator" : "one rank", sizeof(double), times, ROUNDS);
-    }
-    if (rank == 0) puts("\n]}");
+    if (rank == 0) print_end_of_report();
     MPI_Win_free(&window);
     return MPI_Finalize();
 }

@@ -1,4 +1,4 @@
-//! The part of the `allcomm` crate's API that the solver uses, over plain MPI.
+//! A stand-in for the part of the `allcomm` crate's API that the solver uses, over plain MPI.
 
 use std::array::from_fn;
 use std::io::{Error, Result};
@@ -13,10 +13,12 @@ use mpi::traits::{Communicator as _, CommunicatorCollectives};
 use crate::plain_gpu::GpuHalo;
 use crate::plain_halo::{Block, PlainHalo, WAYS, Way};
 
-/// How often each way of exchanging is timed, and the exchanges in one timing.
+/// How often each way of exchanging is timed.
 const TRIALS: usize = 5;
+/// The exchanges in one timing.
 const EXCHANGES: usize = 10;
 
+/// An array whose ghosts a [`Halo`] can fill.
 pub trait BufferMut<T> {
     fn exchange(&mut self, halo: &mut Halo) -> Result<()>;
 }
@@ -30,11 +32,11 @@ impl BufferMut<f64> for Vec<f64> {
 
 impl BufferMut<f64> for DeviceArray<f64> {
     fn exchange(&mut self, halo: &mut Halo) -> Result<()> {
-        match &mut halo.on_gpu {
-            Some(halo) => halo,
-            none => none.insert(GpuHalo::new(self, halo.shape, halo.neighbours)?),
-        }
-        .exchange(self)
+        let on_gpu = match &mut halo.on_gpu {
+            Some(on_gpu) => on_gpu,
+            empty @ None => empty.insert(GpuHalo::new(self, halo.shape, halo.neighbours)?),
+        };
+        on_gpu.exchange(self)
     }
 }
 
@@ -46,20 +48,28 @@ pub enum Stencil {
     Star,
 }
 
-pub struct Communicator(pub Universe);
+/// `MPI_COMM_WORLD`. Dropping it finalizes MPI.
+pub struct Communicator {
+    universe: Universe,
+}
 
 impl Communicator {
+    pub fn init() -> Result<Self> {
+        let universe = mpi::initialize().ok_or_else(|| Error::other("MPI can't be started"))?;
+        Ok(Self { universe })
+    }
+
     pub fn rank(&self) -> usize {
-        self.0.world().rank() as usize
+        self.universe.world().rank() as usize
     }
 
     pub fn size(&self) -> usize {
-        self.0.world().size() as usize
+        self.universe.world().size() as usize
     }
 
     pub fn all_reduce_scalar(&self, value: f64, _: Op) -> Result<f64> {
         let mut total = 0.0;
-        self.0.world().all_reduce_into(&value, &mut total, SystemOperation::sum());
+        self.universe.world().all_reduce_into(&value, &mut total, SystemOperation::sum());
         Ok(total)
     }
 
@@ -71,76 +81,104 @@ impl Communicator {
 pub struct Grid<'a, const N: usize> {
     world: &'a Communicator,
     cells: [usize; N],
+    /// The number of ranks along each axis.
     ranks: [usize; N],
 }
 
 pub struct Halo {
     on_host: PlainHalo,
+    /// The fastest way of exchanging on the host.
     way: Way,
+    /// This is made by the first exchange of a device array.
     on_gpu: Option<GpuHalo>,
     shape: [usize; 3],
+    /// The ranks below and above this one on the first axis, then on the second and the third.
     neighbours: [Option<usize>; 6],
 }
 
 impl<'a> Grid<'a, 3> {
     pub fn new(world: &'a Communicator, cells: [usize; 3]) -> Result<Self> {
         let mut ranks = [0; 3];
-        // SAFETY: MPI is running, and there are three numbers.
+        // SAFETY: MPI runs while `world` lives, and `ranks` has room for the three numbers.
         unsafe { mpi::ffi::MPI_Dims_create(world.size() as i32, 3, ranks.as_mut_ptr()) };
-        let grid = Self { world, cells, ranks: ranks.map(|ranks| ranks as usize) };
-        (grid.ranks[0] <= cells[0])
-            .then_some(grid)
-            .ok_or_else(|| Error::other("too many ranks for this grid"))
+        let ranks = ranks.map(|count| count as usize);
+        // MPI puts the most ranks on the first axis.
+        if ranks[0] > cells[0] {
+            return Err(Error::other("too many ranks for this grid"));
+        }
+        Ok(Self { world, cells, ranks })
     }
 
     pub fn cells(&self) -> [usize; 3] {
         self.cells
     }
 
-    /// This rank's place along an axis, and how far apart in rank two neighbours along it are.
-    fn along(&self, axis: usize) -> (usize, usize) {
-        let apart = self.ranks[axis + 1..].iter().product();
-        (self.world.rank() / apart % self.ranks[axis], apart)
+    /// The difference in rank between two neighbours along an `axis`.
+    fn rank_stride(&self, axis: usize) -> usize {
+        self.ranks[axis + 1..].iter().product()
+    }
+
+    /// This rank's place among the ranks along an `axis`.
+    fn coordinate(&self, axis: usize) -> usize {
+        self.world.rank() / self.rank_stride(axis) % self.ranks[axis]
     }
 
     pub fn owned(&self) -> [Range<usize>; 3] {
         from_fn(|axis| {
-            let cells = self.cells[axis];
-            let ranks = self.ranks[axis];
-            let (at, _) = self.along(axis);
-            let start = |at: usize| at * (cells / ranks) + at.min(cells % ranks);
-            start(at)..start(at + 1)
+            let each = self.cells[axis] / self.ranks[axis];
+            let left_over = self.cells[axis] % self.ranks[axis];
+            let start = |coordinate: usize| coordinate * each + coordinate.min(left_over);
+            start(self.coordinate(axis))..start(self.coordinate(axis) + 1)
         })
     }
 
-    /// Times each way of exchanging, and keeps the fastest.
-    pub fn halo<T>(&self, width: usize, _: Stencil) -> Result<Halo> {
+    fn neighbours(&self) -> [Option<usize>; 6] {
+        let mut neighbours = [None; 6];
+        for axis in 0..3 {
+            if self.coordinate(axis) > 0 {
+                neighbours[2 * axis] = Some(self.world.rank() - self.rank_stride(axis));
+            }
+            if self.coordinate(axis) + 1 < self.ranks[axis] {
+                neighbours[2 * axis + 1] = Some(self.world.rank() + self.rank_stride(axis));
+            }
+        }
+        neighbours
+    }
+
+    /// Makes the halo. It times each way of exchanging, and keeps the fastest.
+    pub fn halo(&self, width: usize, _: Stencil) -> Result<Halo> {
         let block = Block { owned: self.owned().map(|cells| cells.len()), width };
-        let rank = self.world.rank();
-        let neighbours = from_fn(|face| match (self.along(face / 2), face % 2) {
-            ((at, apart), 0) => (at > 0).then(|| rank - apart),
-            ((at, apart), _) => (at + 1 < self.ranks[face / 2]).then_some(rank + apart),
-        });
-        // SAFETY: the solver drops it before the communicator, and neighbours' faces are alike.
-        let mut halo = unsafe { PlainHalo::new(block, neighbours) };
+        let neighbours = self.neighbours();
+        // SAFETY: MPI outlives the halo, since the solver drops it before the communicator. The
+        // blocks of a grid meet in faces of equal size.
+        let mut on_host = unsafe { PlainHalo::new(block, neighbours) };
+        let way = self.fastest_way(&mut on_host, block)?;
+        if self.world.rank() == 0 {
+            println!("MPI's fastest exchange: {way:?}");
+        }
+        Ok(Halo { on_host, way, on_gpu: None, shape: block.shape(), neighbours })
+    }
+
+    fn fastest_way(&self, halo: &mut PlainHalo, block: Block) -> Result<Way> {
         let mut field = vec![0.0; block.shape().iter().product()];
-        let mut fastest = (f64::INFINITY, WAYS[0]);
+        let mut fastest = WAYS[0];
+        let mut best_time = f64::INFINITY;
         for way in WAYS.repeat(TRIALS) {
-            let mut time = 0.0;
+            let mut own_time = 0.0;
             for _ in 0..EXCHANGES {
                 // As in the solver, the field is written after a sum has lined the ranks up.
-                field.fill(self.world.all_reduce_scalar(time, Op::Sum)?);
+                field.fill(self.world.all_reduce_scalar(own_time, Op::Sum)?);
                 let start = Instant::now();
                 halo.exchange(&mut field, way);
-                time += start.elapsed().as_secs_f64();
+                own_time += start.elapsed().as_secs_f64();
             }
-            let time = self.world.all_reduce_scalar(time, Op::Sum)?;
-            fastest = if time < fastest.0 { (time, way) } else { fastest };
+            let time = self.world.all_reduce_scalar(own_time, Op::Sum)?;
+            if time < best_time {
+                best_time = time;
+                fastest = way;
+            }
         }
-        if rank == 0 {
-            println!("MPI's fastest exchange: {:?}", fastest.1);
-        }
-        Ok(Halo { on_host: halo, way: fastest.1, on_gpu: None, shape: block.shape(), neighbours })
+        Ok(fastest)
     }
 }
 

@@ -1,15 +1,15 @@
 //! The `poisson` example on plain MPI: the same source files, over a stand-in for the `allcomm` crate.
 
-#![allow(dead_code, missing_docs)]
-
+// The example's `use allcomm::...` lines then find the names that are imported below.
 extern crate self as allcomm;
 
 mod plain_gpu;
-/// A link to the peer of `allcomm bench halo`.
+/// This file is a link to the peer of `allcomm bench halo`.
 mod plain_halo;
 mod plain_mpi;
 
-/// A link to the example's folder.
+/// This folder is a link to the example's.
+#[expect(dead_code, reason = "plain MPI has no exact sums and no solver in the stream")]
 mod poisson {
     pub mod backend;
     pub mod block;
@@ -20,26 +20,38 @@ mod poisson {
     pub mod solver;
 }
 
-pub use allcomm_device::{Device, DeviceArray, DeviceView, DeviceViewMut, Stream};
-pub use plain_mpi::{BufferMut, Communicator, Grid, Op, Stencil};
+use allcomm_device::{Device, DeviceArray, DeviceView, DeviceViewMut, Stream};
+use clap::Parser;
+use plain_mpi::{BufferMut, Communicator, Grid, Op, Stencil};
+use poisson::solver::DotProducts;
 use poisson::{backend, block, cpu, gpu, problem, result, solver};
 
+/// Solves the problem of the `poisson` example on plain MPI.
+#[derive(Parser)]
+struct Options {
+    /// Interior points along each axis
+    #[arg(long, value_name = "N")]
+    grid: usize,
+    /// Keep the fields on each rank's GPU
+    #[arg(long)]
+    device: bool,
+}
+
 fn main() -> result::Result {
-    let n = std::env::args().nth(2).ok_or("usage: plain-poisson --grid N [--device]")?.parse()?;
-    let world = Communicator(mpi::initialize().ok_or("MPI can't be started")?);
-    let grid = Grid::new(&world, [n; 3])?;
-    let block = block::Block::new(n, grid.owned());
+    let options = Options::parse();
+    let world = Communicator::init()?;
+    let grid = Grid::new(&world, [options.grid; 3])?;
+    let block = block::Block::new(options.grid, grid.owned());
     let rhs = problem::right_hand_side(block);
-    let solution = if std::env::args().nth(3).is_some_and(|flag| flag == "--device") {
-        let gpu = gpu::Gpu::new(block, &Device::open(world.rank() % Device::count()?)?)?;
-        solver::solve(&world, &grid, &mut gpu::WaitingGpu::new(gpu)?, &rhs, false)?
+    let solution = if options.device {
+        let device = Device::open(world.rank() % Device::count()?)?;
+        let mut backend = gpu::WaitingGpu::new(gpu::Gpu::new(block, &device)?)?;
+        solver::solve(&world, &grid, &mut backend, &rhs, DotProducts::Plain)?
     } else {
-        solver::solve(&world, &grid, &mut cpu::Cpu::new(block), &rhs, false)?
+        solver::solve(&world, &grid, &mut cpu::Cpu::new(block), &rhs, DotProducts::Plain)?
     };
-    assert!(
-        problem::max_error(block, &solution.field) <= problem::error_bound(block),
-        "wrong answer"
-    );
+    let error = problem::max_error(block, &solution.field);
+    assert!(error <= problem::error_bound(block), "wrong answer");
     if world.rank() == 0 {
         solution.print();
     }

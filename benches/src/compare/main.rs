@@ -29,20 +29,25 @@ struct Options {
     #[arg(long, value_delimiter = ',')]
     only: Vec<String>,
     /// Time to spend on each contender at each size
-    #[arg(long, default_value_t = 0.15, value_parser = seconds)]
+    #[arg(long, default_value_t = 0.15, value_parser = parse_seconds)]
     seconds: f64,
     /// Measure nothing, and make the tables and plots of this results.json
     #[arg(long, value_name = "FILE")]
     render: Option<PathBuf>,
 }
 
-fn seconds(text: &str) -> Result<f64> {
+fn parse_seconds(text: &str) -> Result<f64> {
     let limit = DEADLINE.as_secs_f64();
-    (text.parse().ok()).filter(|seconds| (0.0..limit).contains(seconds)).ok_or_else(|| {
-        format!("expected a number of seconds under {limit}, a whole run's deadline").into()
-    })
+    match text.parse() {
+        Ok(seconds) if (0.0..limit).contains(&seconds) => Ok(seconds),
+        _ => {
+            Err(format!("expected a number of seconds under {limit}, a whole run's deadline")
+                .into())
+        }
+    }
 }
 
+/// Makes the runs that the `options` pick, and writes `results.json`.
 fn measure(options: &Options) -> Result<Results> {
     let node = Node::survey()?;
     let mut runs = runs::all();
@@ -58,24 +63,26 @@ fn measure(options: &Options) -> Result<Results> {
         bar.set_message(format!("{}: {}", run.section, run.label));
         let outcome = match node.lacks(&run) {
             Some(why) => Outcome::NotRun(why),
-            None => node
-                .measure(&run, options.seconds)
-                .map_or_else(|error| Outcome::Failed(error.to_string()), Outcome::Measured),
+            None => match node.measure(&run, options.seconds) {
+                Ok(report) => Outcome::Measured(report),
+                Err(error) => Outcome::Failed(error.to_string()),
+            },
         };
         results.add(run, outcome);
-        // After every run, so that an allocation that ends early loses little.
+        // The file is written after every run, so that a batch job that ends early loses little.
         fs::write(options.out.join("results.json"), serde_json::to_string_pretty(&results)?)?;
     }
     bar.finish_and_clear();
     Ok(results)
 }
 
+/// Writes the tables and plots to the folder `out`, and prints the tables.
 fn render(results: &Results, out: &Path) -> Result {
     let text = tables::markdown(results);
     fs::write(out.join("tables.md"), &text)?;
-    for (section, series) in results.sections() {
-        let name = section.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "-");
-        plot::draw(&out.join(format!("{name}.svg")), section, &series)?;
+    for section in results.sections() {
+        let name = section.title.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "-");
+        plot::draw_by_size(&out.join(format!("{name}.svg")), &section)?;
     }
     plot::draw_scaling(&out.join("solver-scaling.svg"), &results.solves(runs::SCALING))?;
     match io::stdout().write_all(text.as_bytes()) {
@@ -85,21 +92,23 @@ fn render(results: &Results, out: &Path) -> Result {
     }
 }
 
-fn main() -> ExitCode {
-    let options = Options::parse();
-    let run = || -> Result<bool> {
-        fs::create_dir_all(&options.out)?;
-        let results = match &options.render {
-            Some(file) => Results::parse(&fs::read_to_string(file)?)?,
-            None => measure(&options)?,
-        };
-        render(&results, &options.out)?;
-        Ok(!results.runs.iter().any(|run| matches!(run.outcome, Outcome::Failed(_))))
+/// Measures or reads the results, and renders them. A run that failed makes the status a failure.
+fn compare(options: &Options) -> Result<ExitCode> {
+    fs::create_dir_all(&options.out)?;
+    let results = match &options.render {
+        Some(file) => Results::parse(&fs::read_to_string(file)?)?,
+        None => measure(options)?,
     };
-    match run() {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => ExitCode::FAILURE,
+    render(&results, &options.out)?;
+    let has_failure = results.runs.iter().any(|run| matches!(run.outcome, Outcome::Failed(_)));
+    Ok(if has_failure { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn main() -> ExitCode {
+    match compare(&Options::parse()) {
+        Ok(status) => status,
         Err(error) => {
+            // `eprintln!` would panic on a closed pipe.
             let _ = writeln!(io::stderr(), "error: {error}");
             ExitCode::FAILURE
         }

@@ -1,20 +1,29 @@
-//! `results.json`, and its figures as series.
+//! The format of `results.json`, and its figures arranged for tables and plots.
+
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::error::Result;
-use crate::runs::Run;
+use crate::runs::{NODES_MPI, Run};
 
-/// Goes up when a field is removed or changes its meaning.
+/// The version goes up when a field is removed or changes its meaning.
 const FORMAT_VERSION: u64 = 1;
 
+/// A collective's first size is 8 bytes. Rounding it to whole elements for each of up to 16 ranks
+/// makes it as much as [`MAX_ROUNDED_FIRST_SIZE`].
+const FIRST_SIZE: usize = 8;
+const MAX_ROUNDED_FIRST_SIZE: usize = 128;
+
+/// The whole file.
 #[derive(Serialize, Deserialize)]
 pub struct Results {
     format_version: u64,
     pub runs: Vec<Record>,
 }
 
+/// One run, and what became of it.
 #[derive(Serialize, Deserialize)]
 pub struct Record {
     pub section: String,
@@ -35,16 +44,19 @@ pub enum Outcome {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Report {
     pub rows: Vec<Row>,
+    /// All other fields, which are kept as they came.
     #[serde(flatten)]
     pub rest: Map<String, Value>,
 }
 
+/// Our time and the peers' for one call at one size.
 #[derive(Serialize, Deserialize)]
 pub struct Row {
     pub collective: String,
     pub bytes: usize,
     pub time_us: f64,
     pub peers: Vec<PeerTime>,
+    /// All other fields, which are kept as they came.
     #[serde(flatten)]
     pub rest: Map<String, Value>,
 }
@@ -62,20 +74,29 @@ impl Report {
     /// Takes from `again` each time of MPI's that is lower there. Our own times stay.
     pub fn keep_faster_mpi(&mut self, again: &Self) {
         for row in &mut self.rows {
-            let is_same = |it: &&Row| it.collective == row.collective && it.bytes == row.bytes;
-            let Some(other) = again.rows.iter().find(is_same) else { continue };
-            for peer in row.peers.iter_mut().filter(|peer| peer.name == "mpi") {
-                if let Some(time) = other.time_of(&peer.name).filter(|&time| time < peer.time_us) {
-                    peer.time_us = time;
+            let Some(time_us) = again.mpi_time(&row.collective, row.bytes) else { continue };
+            for peer in &mut row.peers {
+                if peer.name == "mpi" && time_us < peer.time_us {
+                    peer.time_us = time_us;
                     peer.thread_level = again.rest.get("thread_level").cloned();
                 }
             }
         }
-        let summaries = self.rest.get_mut("summaries").and_then(Value::as_array_mut);
-        for summary in summaries.into_iter().flatten().filter(|summary| summary["peer"] == "mpi") {
+        self.recompute_mpi_summaries();
+    }
+
+    fn mpi_time(&self, collective: &str, bytes: usize) -> Option<f64> {
+        let row =
+            self.rows.iter().find(|row| row.collective == collective && row.bytes == bytes)?;
+        row.time_of("mpi")
+    }
+
+    /// Brings each collective's mean and minimum speed beside MPI into line with the rows.
+    fn recompute_mpi_summaries(&mut self) {
+        let Some(Value::Array(summaries)) = self.rest.get_mut("summaries") else { return };
+        for summary in summaries.iter_mut().filter(|summary| summary["peer"] == "mpi") {
             let rows = self.rows.iter().filter(|row| summary["collective"] == row.collective);
-            let ratios =
-                Vec::from_iter(rows.flat_map(|row| Some(row.time_of("mpi")? / row.time_us)));
+            let ratios: Vec<f64> = rows.filter_map(|row| row.ratio_to("mpi")).collect();
             summary["geometric_mean"] = geometric_mean(&ratios).into();
             summary["minimum"] = ratios.into_iter().fold(f64::INFINITY, f64::min).into();
         }
@@ -83,20 +104,46 @@ impl Report {
 }
 
 impl Row {
-    /// Rounding to whole elements for each rank makes a collective's first size, 8 bytes, up to 128.
+    /// The size that the row is shown under, given the `first` row of its collective.
     fn column(&self, first: &Self) -> usize {
-        let is_short = (1..=128).contains(&self.bytes) && !self.collective.starts_with("halo");
-        let is_rounded = is_short && self.bytes == first.bytes;
-        if is_rounded { 8 } else { self.bytes }
+        let was_rounded = self.bytes == first.bytes
+            && (1..=MAX_ROUNDED_FIRST_SIZE).contains(&self.bytes)
+            // A halo's smallest face really has 128 bytes.
+            && !self.collective.starts_with("halo");
+        if was_rounded { FIRST_SIZE } else { self.bytes }
     }
 
-    fn time_of(&self, peer: &str) -> Option<f64> {
-        self.peers.iter().find(|other| other.name == peer).map(|peer| peer.time_us)
+    fn time_of(&self, name: &str) -> Option<f64> {
+        let peer = self.peers.iter().find(|peer| peer.name == name)?;
+        Some(peer.time_us)
+    }
+
+    /// The time of the peer of that `name`, over ours.
+    fn ratio_to(&self, name: &str) -> Option<f64> {
+        Some(self.time_of(name)? / self.time_us)
     }
 }
 
 pub fn geometric_mean(values: &[f64]) -> f64 {
     (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp()
+}
+
+/// The figures of one table, and of one plot.
+pub struct Section<'a> {
+    pub title: &'a str,
+    pub series: Vec<Series<'a>>,
+}
+
+impl Section<'_> {
+    pub fn points(&self) -> impl Iterator<Item = &Point> {
+        self.series.iter().flat_map(|series| &series.points)
+    }
+
+    /// The sizes that have a point, in ascending order.
+    pub fn columns(&self) -> Vec<usize> {
+        let columns: BTreeSet<usize> = self.points().map(|point| point.column).collect();
+        columns.into_iter().collect()
+    }
 }
 
 /// One collective of one run, beside one peer.
@@ -106,6 +153,7 @@ pub struct Series<'a> {
     pub points: Vec<Point>,
 }
 
+/// One size of a series.
 #[derive(Clone, Copy)]
 pub struct Point {
     /// The size that it is shown under, in bytes.
@@ -115,80 +163,88 @@ pub struct Point {
     pub ratio: f64,
 }
 
-impl Results {
-    /// The ranks of each solve in a `section`, with our time and the peer's.
-    pub fn solves(&self, section: &str) -> Vec<(u32, [f64; 2])> {
-        let solve = |record: &Record| {
-            let Outcome::Measured(Report { rows, .. }) = &record.outcome else { return None };
-            let row = rows.first()?;
-            Some((row.rest.get("ranks")?.as_u64()? as u32, [row.time_us, row.time_of("mpi")?]))
-        };
-        self.runs.iter().filter(|record| record.section == section).filter_map(solve).collect()
-    }
+/// Both solvers' times on one number of ranks.
+pub struct SolveTimes {
+    pub ranks: u32,
+    pub allcomm_us: f64,
+    pub mpi_us: f64,
+}
 
+impl Results {
     pub fn new() -> Self {
         Self { format_version: FORMAT_VERSION, runs: Vec::new() }
     }
 
     pub fn parse(text: &str) -> Result<Self> {
         let value: Value = serde_json::from_str(text)?;
-        match value["format_version"].as_u64() {
-            Some(FORMAT_VERSION) => Ok(serde_json::from_value(value)?),
-            _ => Err(format!(
-                "the file's format_version is {}, and this reads {FORMAT_VERSION}",
-                value["format_version"]
-            )
-            .into()),
+        let version = &value["format_version"];
+        if version.as_u64() != Some(FORMAT_VERSION) {
+            let message =
+                format!("the file's format_version is {version}, and this reads {FORMAT_VERSION}");
+            return Err(message.into());
         }
+        Ok(serde_json::from_value(value)?)
     }
 
-    pub fn add(&mut self, Run { section, label, command, .. }: Run, outcome: Outcome) {
+    pub fn add(&mut self, run: Run, outcome: Outcome) {
+        let Run { section, label, program, .. } = run;
+        let command = program.command;
         self.runs.push(Record { section: section.into(), label, command, outcome });
     }
 
-    /// The sections that have figures.
-    pub fn sections(&self) -> impl Iterator<Item = (&str, Vec<Series<'_>>)> {
-        let mut names: Vec<&str> = Vec::new();
-        for run in &self.runs {
-            if !names.contains(&&*run.section) {
-                names.push(&run.section);
+    /// The times of the solves in a `section`.
+    pub fn solves(&self, section: &str) -> Vec<SolveTimes> {
+        let records = self.runs.iter().filter(|record| record.section == section);
+        records.filter_map(Record::solve_times).collect()
+    }
+
+    /// The sections that have figures, in the order of their first runs.
+    pub fn sections(&self) -> Vec<Section<'_>> {
+        let mut sections: Vec<Section> = Vec::new();
+        for record in &self.runs {
+            match sections.iter_mut().find(|section| section.title == record.section) {
+                Some(section) => section.series.extend(record.series()),
+                None => sections.push(Section { title: &record.section, series: record.series() }),
             }
         }
-        let series = |name| {
-            self.runs.iter().filter(|run| run.section == name).flat_map(Record::series).collect()
-        };
-        names
-            .into_iter()
-            .map(move |name| (name, series(name)))
-            .filter(|(_, series): &(_, Vec<_>)| !series.is_empty())
+        sections.retain(|section| !section.series.is_empty());
+        sections
     }
 }
 
 impl Record {
+    fn solve_times(&self) -> Option<SolveTimes> {
+        let Outcome::Measured(report) = &self.outcome else { return None };
+        let row = report.rows.first()?;
+        let ranks = row.rest.get("ranks")?.as_u64()? as u32;
+        Some(SolveTimes { ranks, allcomm_us: row.time_us, mpi_us: row.time_of("mpi")? })
+    }
+
+    /// A series for each collective and peer of the run.
     fn series(&self) -> Vec<Series<'_>> {
         let Outcome::Measured(report) = &self.outcome else { return Vec::new() };
         let library = report.rest.get("mpi").and_then(Value::as_str).unwrap_or("MPI");
+        // "Open MPI v4.1" is shown as "Open MPI 4.1".
+        let run_label = self.label.replace(NODES_MPI, &library.replace(" v", " "));
         let mut all = Vec::new();
         for rows in report.rows.chunk_by(|a, b| a.collective == b.collective) {
-            let label = self.label.replace("the node's MPI", &library.replace(" v", " "));
-            let label = match &*rows[0].collective {
-                "all-reduce" => label,
-                other => format!("{other}, {}", label.trim_start_matches("host, ")),
+            let first = &rows[0];
+            let label = match first.collective.as_str() {
+                "all-reduce" => run_label.clone(),
+                other => format!("{other}, {}", run_label.trim_start_matches("host, ")),
             };
-            for peer in &rows[0].peers {
-                let point = |row: &Row| {
-                    let theirs = row.time_of(&peer.name)?;
-                    Some(Point {
-                        column: row.column(&rows[0]),
-                        time_us: row.time_us,
-                        ratio: theirs / row.time_us,
-                    })
-                };
-                all.push(Series {
-                    label: label.clone(),
-                    peer: &peer.name,
-                    points: rows.iter().filter_map(point).collect(),
-                });
+            for peer in &first.peers {
+                let mut points = Vec::new();
+                for row in rows {
+                    if let Some(ratio) = row.ratio_to(&peer.name) {
+                        points.push(Point {
+                            column: row.column(first),
+                            time_us: row.time_us,
+                            ratio,
+                        });
+                    }
+                }
+                all.push(Series { label: label.clone(), peer: &peer.name, points });
             }
         }
         all
@@ -196,21 +252,21 @@ impl Record {
 }
 
 #[test]
-fn mpi_gets_its_lower_time_and_we_keep_our_first() {
+fn the_peer_gets_its_lower_time_and_we_keep_our_first() {
     use serde_json::json;
 
-    let report = |level: &str, rows: &[(usize, f64, f64)]| -> Report {
-        let row = |&(bytes, ours, theirs): &(usize, f64, f64)| {
-            let peers = ["mpi", "copy"].map(|name| json!({"name": name, "time_us": theirs}));
-            json!({"collective": "reduce", "bytes": bytes, "time_us": ours, "peers": peers})
-        };
-        let rows = Vec::from_iter(rows.iter().map(row));
+    let row = |bytes: usize, ours: f64, theirs: f64| {
+        let peers = ["mpi", "copy"].map(|name| json!({"name": name, "time_us": theirs}));
+        json!({"collective": "reduce", "bytes": bytes, "time_us": ours, "peers": peers})
+    };
+    let report = |level: &str, rows: &[Value]| -> Report {
         let summaries = [json!({"collective": "reduce", "peer": "mpi"})];
         let report = json!({"thread_level": level, "rows": rows, "summaries": summaries});
         serde_json::from_value(report).unwrap()
     };
-    let mut first = report("multiple", &[(8, 2.0, 3.0), (1024, 2.0, 4.0), (1 << 20, 2.0, 16.0)]);
-    first.keep_faster_mpi(&report("single", &[(8, 0.5, 1.0), (1024, 0.5, 5.0)]));
+    let mut first =
+        report("multiple", &[row(8, 2.0, 3.0), row(1024, 2.0, 4.0), row(1 << 20, 2.0, 16.0)]);
+    first.keep_faster_mpi(&report("single", &[row(8, 0.5, 1.0), row(1024, 0.5, 5.0)]));
     let times = |row: &Row| [row.time_us, row.peers[0].time_us, row.peers[1].time_us];
     let expected = [[2.0, 1.0, 3.0], [2.0, 4.0, 4.0], [2.0, 16.0, 16.0]];
     assert_eq!(Vec::from_iter(first.rows.iter().map(times)), expected);

@@ -1,200 +1,290 @@
-//! The table of runs.
+//! The table of runs. A *run* is one program that times allcomm beside one or more peers.
 
 /// The default sizes at which the locks of `MPI_THREAD_MULTIPLE` show in a call's time.
 const SHORT_SIZES: &str = "8,1KiB,32KiB";
 
-/// The section whose picture is of ranks, and not of sizes.
+/// The section whose plot is by ranks, and not by sizes.
 pub const SCALING: &str = "Solver scaling";
+
+/// In a label, the tables replace these words with the name and version of that MPI.
+pub const NODES_MPI: &str = "the node's MPI";
+
+const STAGED: &str = "ALLCOMM_DEVICE_ROUTE=staged";
+
+/// The command that starts Python with the bundle's copy of our package.
+const PYTHON_WITH_PACKAGE: &str = "PYTHONPATH=python/site {python}";
 
 pub struct Run {
     pub section: &'static str,
     pub label: String,
     pub ranks: usize,
-    /// An MPI in the bundle's `peers`, in place of the node's.
+    /// The folder in the bundle's `peers` of an MPI to use in the place of the node's.
     pub mpi: Option<&'static str>,
     pub needs_gpu: bool,
-    /// The network namespaces that the ranks are spread over, if more than one.
+    /// The number of network namespaces that the ranks are spread over. One means that none is made.
     pub nodes: usize,
-    /// For `env`, in the bundle's folder. `{seconds}`, `{python}` and `{preload}` are filled in. With `-m allcomm` or `--threads` it needs no launcher.
+    pub program: Program,
+    pub method: Method,
+}
+
+/// A program, and how its ranks are started.
+#[derive(Clone)]
+pub struct Program {
+    /// The arguments for `env`, which runs in the bundle's folder. The words `{seconds}`,
+    /// `{python}` and `{preload}` are filled in.
     pub command: String,
-    /// For a solver, which prints its time and no JSON: the peer's command.
-    pub peer_command: Option<String>,
-    /// For `allcomm bench` on the host: the short sizes again, with an MPI that takes no locks.
-    pub single_threaded: Option<String>,
+    pub started_by: StartedBy,
 }
 
-fn run(section: &'static str, label: &str, ranks: usize, command: &str) -> Run {
-    let label = format!("{label}, {ranks} rank{}", if ranks == 1 { "" } else { "s" });
-    let needs_gpu =
-        ["--memory device", "--device", "gpu_arrays", "cuda"].iter().any(|it| command.contains(it));
-    Run {
-        section,
-        label,
-        ranks,
-        mpi: None,
-        nodes: 1,
-        needs_gpu,
-        command: command.into(),
-        peer_command: None,
-        single_threaded: None,
+#[derive(Clone, Copy)]
+pub enum StartedBy {
+    Mpirun,
+    /// The program starts its own ranks, as threads or through `python -m allcomm`.
+    Itself,
+}
+
+/// How a run gets our times and the peer's.
+pub enum Method {
+    /// The program times both sides, and prints the JSON of `allcomm bench`.
+    Report {
+        /// The sizes to time a second time, with an MPI that takes no locks.
+        single_threaded_sizes: Option<&'static str>,
+    },
+    /// The program is a solver that prints its own time, and so is the `peer`.
+    Solves { peer: Program },
+}
+
+impl Program {
+    fn under_mpirun(command: String) -> Self {
+        Self { command, started_by: StartedBy::Mpirun }
+    }
+
+    /// The same `allcomm bench`, at these `sizes` only and with `MPI_THREAD_SINGLE`.
+    pub fn single_threaded(&self, sizes: &str) -> Self {
+        let command = format!("ALLCOMM_THREAD_LEVEL=single {} --sizes {sizes}", self.command);
+        Self { command, started_by: self.started_by }
     }
 }
 
-fn bench(
-    section: &'static str,
-    label: &str,
-    ranks: usize,
-    variables: &str,
-    arguments: &str,
-) -> Run {
-    let command = format!("{variables} ./allcomm bench {arguments} --seconds {{seconds}} --json");
-    let run = run(section, label, ranks, &command);
-    // A host run that names its sizes has only long ones.
-    let single_threaded = (!run.needs_gpu && !arguments.contains("--sizes"))
-        .then(|| format!("ALLCOMM_THREAD_LEVEL=single {command} --sizes {SHORT_SIZES}"));
-    Run { single_threaded, ..run }
-}
-
-fn solver(section: &'static str, label: &str, ranks: usize, arguments: &str) -> Run {
-    let [ours, plain] =
-        ["examples/poisson", "./plain-poisson"].map(|it| format!("{it} {arguments}"));
-    Run { peer_command: Some(plain), ..run(section, label, ranks, &ours) }
-}
-
-pub fn all() -> Vec<Run> {
-    const STAGED: &str = "ALLCOMM_DEVICE_ROUTE=staged";
-    let all_reduce = |label, ranks| bench("Host all-reduce", label, ranks, "", "all-reduce");
-    let mode = |label, variables, arguments| {
-        bench("Other modes", label, 8, variables, &format!("all-reduce {arguments}"))
-    };
-    let gpu = |label, ranks, variables, arguments| {
-        bench(
-            "GPU all-reduce",
-            label,
+impl Run {
+    /// A run of a `command` that prints a report, under the node's `mpirun`.
+    fn new(section: &'static str, label: &str, ranks: usize, command: &str) -> Self {
+        let noun = if ranks == 1 { "rank" } else { "ranks" };
+        Self {
+            section,
+            label: format!("{label}, {ranks} {noun}"),
             ranks,
-            variables,
-            &format!("all-reduce --memory device {arguments}"),
-        )
-    };
-    let python = |peer: &str, bytes: usize| {
-        format!("{{preload}} {{python}} peers/gpu_arrays.py {peer} {bytes}")
-    };
-    let nodes = |nodes| {
-        let calls = "all-reduce all-gather reduce-scatter broadcast --sizes 8,1KiB,32KiB,1MiB,8MiB";
-        Run { nodes, ..bench("Between nodes", &format!("{nodes} nodes"), 4 * nodes, "", calls) }
-    };
-    const PACKAGE: &str = "PYTHONPATH=python/site {python}";
-    let torch = |section, label, arguments: &str| {
-        let command =
-            format!("{PACKAGE} -m allcomm -n 4 peers/from_python.py {{seconds}} {arguments}");
-        run(section, label, 4, &command)
-    };
-    let mut runs = vec![
-        all_reduce("the node's MPI", 8),
-        Run { mpi: Some("openmpi"), ..all_reduce("Open MPI 5", 8) },
-        Run { mpi: Some("mpich"), ..all_reduce("MPICH 5", 8) },
-        all_reduce("the node's MPI", 2),
-        all_reduce("the node's MPI", 16),
-        mode("shared arrays", "", "--memory shared --peers mpi,copy"),
-        mode("reproducible", "ALLCOMM_REPRODUCIBLE=1", ""),
-        bench("Between nodes", "the mpi route", 8, "ALLCOMM_HOST_ROUTE=mpi", "all-reduce"),
-        nodes(2),
-        nodes(4),
-        run(
-            "Other modes",
-            "preloaded under C",
-            8,
-            "{preload} peers/preload {seconds} 8 1024 32768 1048576 8388608 67108864",
-        ),
-        run("Passed through", "scalars under C", 1, "{preload} peers/preload {seconds}"),
-    ];
-    for ranks in [8, 2] {
-        runs.push(run(
-            "Preloaded, back to back",
-            "under C",
-            ranks,
-            "{preload} peers/back_to_back {seconds}",
-        ));
-        let others = "all-gather reduce-scatter broadcast reduce gather scatter all-to-all";
-        runs.push(bench("Other collectives", "host", ranks, "", others));
-    }
-    runs.push(bench("Other collectives", "host", 2, "", "send-recv --peers mpi"));
-    runs.push(bench("Composite calls", "host", 8, "", "composite"));
-    for mpi in [None, Some("mpich")] {
-        let label = if mpi.is_some() { "MPICH 5" } else { "the node's MPI" };
-        let short = |name, ranks, sizes| {
-            let run = bench("Messages and halos", label, ranks, "", name);
-            let single_threaded =
-                Some(format!("ALLCOMM_THREAD_LEVEL=single {} --sizes {sizes}", run.command));
-            Run { mpi, single_threaded, ..run }
-        };
-        runs.extend([
-            short("ping-pong", 2, "8,1KiB,8KiB,32KiB"),
-            short("halo", 8, "128,512,2KiB,8KiB,32KiB"),
-        ]);
-        for grid in [32, 64, 192] {
-            let label = format!("grid of {grid}{}", if mpi.is_some() { ", MPICH 5" } else { "" });
-            runs.push(Run { mpi, ..solver("The solver", &label, 16, &format!("--grid {grid}")) });
+            mpi: None,
+            needs_gpu: false,
+            nodes: 1,
+            program: Program::under_mpirun(command.into()),
+            method: Method::Report { single_threaded_sizes: None },
         }
     }
-    runs.extend([1, 2, 4, 8, 16].map(|ranks| solver(SCALING, "grid of 48", ranks, "--grid 48")));
-    runs.extend(
-        [1, 2, 4].map(|ranks| solver("The solver", "on the GPU", ranks, "--grid 96 --device")),
-    );
-    let processes = solver("The solver", "on the GPU as threads", 4, "--grid 96 --device");
-    runs.push(Run { command: format!("{} --threads 4", processes.command), ..processes });
-    let in_stream = |label, ranks, arguments| Run {
-        section: "In the stream",
-        ..gpu(label, ranks, "", arguments)
+
+    /// A run of `allcomm bench` with these `arguments`.
+    fn bench(section: &'static str, label: &str, ranks: usize, arguments: &str) -> Self {
+        let command = format!("./allcomm bench {arguments} --seconds {{seconds}} --json");
+        Self::new(section, label, ranks, &command)
+    }
+
+    /// A run of `allcomm bench` on the host at its default sizes, of which the short are repeated.
+    fn host_bench(section: &'static str, label: &str, ranks: usize, arguments: &str) -> Self {
+        Self::bench(section, label, ranks, arguments).repeating_single_threaded(SHORT_SIZES)
+    }
+
+    /// A run of `allcomm bench all-reduce` on device arrays.
+    fn gpu_bench(section: &'static str, label: &str, ranks: usize, arguments: &str) -> Self {
+        let arguments = format!("all-reduce --memory device {arguments}");
+        Self::bench(section, label, ranks, &arguments).needing_gpu()
+    }
+
+    /// A run of the Poisson solver, beside the same solver on plain MPI.
+    fn solver(section: &'static str, label: &str, ranks: usize, arguments: &str) -> Self {
+        let peer = Program::under_mpirun(format!("./plain-poisson {arguments}"));
+        let run = Self::new(section, label, ranks, &format!("examples/poisson {arguments}"));
+        Self { method: Method::Solves { peer }, ..run }
+    }
+
+    fn needing_gpu(self) -> Self {
+        Self { needs_gpu: true, ..self }
+    }
+
+    fn on_mpi(self, mpi: Option<&'static str>) -> Self {
+        Self { mpi, ..self }
+    }
+
+    fn repeating_single_threaded(self, sizes: &'static str) -> Self {
+        Self { method: Method::Report { single_threaded_sizes: Some(sizes) }, ..self }
+    }
+
+    /// Sets an environment variable, given as `NAME=value`.
+    fn with_variable(mut self, variable: &str) -> Self {
+        self.program.command = format!("{variable} {}", self.program.command);
+        self
+    }
+
+    fn without_mpirun(mut self) -> Self {
+        self.program.started_by = StartedBy::Itself;
+        self
+    }
+}
+
+/// All runs, in the order of the tables.
+pub fn all() -> Vec<Run> {
+    let mut runs = host_all_reduces();
+    runs.extend(other_host_calls());
+    runs.extend(messages_halos_and_solves(None, NODES_MPI, ""));
+    runs.extend(messages_halos_and_solves(Some("mpich"), "MPICH 5", ", MPICH 5"));
+    runs.extend(solver_scaling_and_gpu());
+    runs.extend(gpu_all_reduces());
+    runs.extend(from_python());
+    runs.extend(ten_times_the_size());
+    runs
+}
+
+fn host_all_reduces() -> Vec<Run> {
+    let all_reduce = |label, ranks| Run::host_bench("Host all-reduce", label, ranks, "all-reduce");
+    let between_nodes = |nodes: usize| {
+        let calls = "all-reduce all-gather reduce-scatter broadcast --sizes 8,1KiB,32KiB,1MiB,8MiB";
+        Run { nodes, ..Run::bench("Between nodes", &format!("{nodes} nodes"), 4 * nodes, calls) }
     };
-    runs.extend([
-        in_stream("peer, enqueued", 4, "--threads 4 --enqueue --peers device-copy"),
-        in_stream("peer, replayed", 4, "--threads 4 --graph --peers device-copy"),
-        in_stream(
-            "ipc, enqueued",
-            2,
-            "--enqueue --peers copy-mpi-pinned --sizes 8,1KiB,1MiB,64MiB",
-        ),
+    let shared = "all-reduce --memory shared --peers mpi,copy";
+    let preloaded = "{preload} peers/preload {seconds} 8 1024 32768 1048576 8388608 67108864";
+    vec![
+        all_reduce(NODES_MPI, 8),
+        all_reduce("Open MPI 5", 8).on_mpi(Some("openmpi")),
+        all_reduce("MPICH 5", 8).on_mpi(Some("mpich")),
+        all_reduce(NODES_MPI, 2),
+        all_reduce(NODES_MPI, 16),
+        Run::host_bench("Other modes", "shared arrays", 8, shared),
+        Run::host_bench("Other modes", "reproducible", 8, "all-reduce")
+            .with_variable("ALLCOMM_REPRODUCIBLE=1"),
+        Run::host_bench("Between nodes", "the mpi route", 8, "all-reduce")
+            .with_variable("ALLCOMM_HOST_ROUTE=mpi"),
+        between_nodes(2),
+        between_nodes(4),
+        Run::new("Other modes", "preloaded under C", 8, preloaded),
+        Run::new("Passed through", "scalars under C", 1, "{preload} peers/preload {seconds}"),
+    ]
+}
+
+fn other_host_calls() -> Vec<Run> {
+    let back_to_back = "{preload} peers/back_to_back {seconds}";
+    let collectives = "all-gather reduce-scatter broadcast reduce gather scatter all-to-all";
+    let mut runs = Vec::new();
+    for ranks in [8, 2] {
+        runs.push(Run::new("Preloaded, back to back", "under C", ranks, back_to_back));
+        runs.push(Run::host_bench("Other collectives", "host", ranks, collectives));
+    }
+    runs.push(Run::host_bench("Other collectives", "host", 2, "send-recv --peers mpi"));
+    runs.push(Run::host_bench("Composite calls", "host", 8, "composite"));
+    runs
+}
+
+/// The runs that are made once for each `mpi`. The solver's labels end in `solver_suffix`.
+fn messages_halos_and_solves(
+    mpi: Option<&'static str>,
+    label: &str,
+    solver_suffix: &str,
+) -> Vec<Run> {
+    let mut runs = vec![
+        Run::bench("Messages and halos", label, 2, "ping-pong")
+            .repeating_single_threaded("8,1KiB,8KiB,32KiB")
+            .on_mpi(mpi),
+        Run::bench("Messages and halos", label, 8, "halo")
+            .repeating_single_threaded("128,512,2KiB,8KiB,32KiB")
+            .on_mpi(mpi),
+    ];
+    for grid in [32, 64, 192] {
+        let label = format!("grid of {grid}{solver_suffix}");
+        runs.push(Run::solver("The solver", &label, 16, &format!("--grid {grid}")).on_mpi(mpi));
+    }
+    runs
+}
+
+fn solver_scaling_and_gpu() -> Vec<Run> {
+    let on_gpu =
+        |label, ranks| Run::solver("The solver", label, ranks, "--grid 96 --device").needing_gpu();
+    let mut runs = Vec::new();
+    for ranks in [1, 2, 4, 8, 16] {
+        runs.push(Run::solver(SCALING, "grid of 48", ranks, "--grid 48"));
+    }
+    for ranks in [1, 2, 4] {
+        runs.push(on_gpu("on the GPU", ranks));
+    }
+    // Only our side runs as threads. The peer's ranks are still processes.
+    let mut as_threads = on_gpu("on the GPU as threads", 4).without_mpirun();
+    as_threads.program.command += " --threads 4";
+    runs.push(as_threads);
+    runs
+}
+
+fn gpu_all_reduces() -> Vec<Run> {
+    let in_stream =
+        |label, ranks, arguments| Run::gpu_bench("In the stream", label, ranks, arguments);
+    let blocking = |label, ranks, peers| {
+        let arguments = format!("--peers {peers} --sizes 1KiB,1MiB,8MiB,64MiB");
+        Run::gpu_bench("GPU all-reduce", label, ranks, &arguments)
+    };
+    let on_ipc = "--enqueue --peers copy-mpi-pinned --sizes 8,1KiB,1MiB,64MiB";
+    vec![
+        in_stream("peer, enqueued", 4, "--threads 4 --enqueue --peers device-copy")
+            .without_mpirun(),
+        in_stream("peer, replayed", 4, "--threads 4 --graph --peers device-copy").without_mpirun(),
+        in_stream("ipc, enqueued", 2, on_ipc),
         in_stream("nccl, enqueued", 1, "--enqueue --peers nccl"),
         in_stream("nccl, replayed", 1, "--graph --peers nccl"),
-        gpu("staged", 4, STAGED, "--peers copy-mpi,pcie-floor --sizes 1KiB,1MiB,8MiB,64MiB"),
-        gpu("ipc", 4, "", "--peers copy-mpi,device-copy --sizes 1KiB,1MiB,8MiB,64MiB"),
-        gpu("nccl", 1, "", "--peers nccl --sizes 1KiB,1MiB,8MiB,64MiB"),
-        run(
-            "From Python",
-            "NumPy",
-            8,
-            &format!("{PACKAGE} peers/from_python.py {{seconds}} numpy"),
-        ),
+        blocking("staged", 4, "copy-mpi,pcie-floor").with_variable(STAGED),
+        blocking("ipc", 4, "copy-mpi,device-copy"),
+        blocking("nccl", 1, "nccl"),
+    ]
+}
+
+fn from_python() -> Vec<Run> {
+    let script = "peers/from_python.py {seconds}";
+    let torch = |section, label, arguments: &str| {
+        let command = format!("{PYTHON_WITH_PACKAGE} -m allcomm -n 4 {script} {arguments}");
+        Run::new(section, label, 4, &command).without_mpirun()
+    };
+    let gpu_arrays = |label, ranks, peer: &str, bytes: usize| {
+        let command = format!("{{preload}} {{python}} peers/gpu_arrays.py {peer} {bytes}");
+        Run::new("From Python", label, ranks, &command).needing_gpu()
+    };
+    vec![
+        Run::new("From Python", "NumPy", 8, &format!("{PYTHON_WITH_PACKAGE} {script} numpy")),
         torch("PyTorch", "on the CPU", "gloo cpu"),
-        torch("PyTorch", "on the GPU", "gloo cuda"),
+        torch("PyTorch", "on the GPU", "gloo cuda").needing_gpu(),
         torch("Training", "on the CPU", "ddp cpu 32 256"),
-        torch("Training", "on the GPU", "ddp cuda 32 1024 8192"),
-        run("From Python", "ipc", 4, &python("mpi4py", 8_000_000)),
-        run("From Python", "a ring", 2, &python("sendrecv", 8 << 20)),
-        run("From Python", "staged", 4, &format!("{STAGED} {}", python("gloo", 64 << 20))),
-        bench("Ten times the size", "host", 8, "", "all-reduce --peers copy --sizes 64MiB,640MiB"),
-        bench(
-            "Ten times the size",
-            "staged",
-            4,
-            STAGED,
-            "all-reduce --memory device --peers pcie-floor --sizes 64MiB,640MiB",
-        ),
-    ]);
-    runs
+        torch("Training", "on the GPU", "ddp cuda 32 1024 8192").needing_gpu(),
+        gpu_arrays("ipc", 4, "mpi4py", 8_000_000),
+        gpu_arrays("a ring", 2, "sendrecv", 8 << 20),
+        gpu_arrays("staged", 4, "gloo", 64 << 20).with_variable(STAGED),
+    ]
+}
+
+fn ten_times_the_size() -> Vec<Run> {
+    let section = "Ten times the size";
+    vec![
+        Run::bench(section, "host", 8, "all-reduce --peers copy --sizes 64MiB,640MiB"),
+        Run::gpu_bench(section, "staged", 4, "--peers pcie-floor --sizes 64MiB,640MiB")
+            .with_variable(STAGED),
+    ]
 }
 
 #[test]
 fn every_host_benchmark_with_short_sizes_is_repeated_single_threaded() {
     for run in all() {
-        let is_host_bench =
-            run.command.contains("allcomm bench") && !run.needs_gpu && run.nodes == 1;
-        let expected = (is_host_bench && run.section != "Ten times the size")
-            .then(|| format!("ALLCOMM_THREAD_LEVEL=single {}", run.command));
-        let found =
-            run.single_threaded.as_ref().and_then(|command| command.split_once(" --sizes "));
-        assert_eq!(found.map(|(command, _)| command), expected.as_deref(), "{}", run.label);
-        assert!(found.is_none_or(|(_, sizes)| sizes.ends_with(",32KiB")), "{}", run.label);
+        let command = &run.program.command;
+        let is_host_bench = command.contains("allcomm bench") && !run.needs_gpu && run.nodes == 1;
+        let has_short_sizes = is_host_bench && run.section != "Ten times the size";
+        let Method::Report { single_threaded_sizes: Some(sizes) } = run.method else {
+            assert!(!has_short_sizes, "{} is not repeated", run.label);
+            continue;
+        };
+        assert!(has_short_sizes, "{} is repeated", run.label);
+        assert!(sizes.ends_with(",32KiB"), "{}", run.label);
+        let expected = format!("ALLCOMM_THREAD_LEVEL=single {command} --sizes {sizes}");
+        assert_eq!(run.program.single_threaded(sizes).command, expected);
     }
 }

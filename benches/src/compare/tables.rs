@@ -1,58 +1,60 @@
 //! The results as Markdown.
 
-use std::collections::BTreeSet;
-use std::fmt::Write;
-
 use allcomm_types::units::Bytes;
 
-use crate::results::{Outcome, Results, Series, geometric_mean};
+use crate::results::{Outcome, Results, Section, Series, geometric_mean};
 
-/// Three digits, or all before the point.
+/// Shows three significant digits, but all digits before the point and at most three after it.
 fn figure(value: f64) -> String {
-    format!("{value:.*}", (2.0 - value.log10().floor()).clamp(0.0, 3.0) as usize)
+    let decimals = (2.0 - value.log10().floor()).clamp(0.0, 3.0) as usize;
+    format!("{value:.decimals$}")
 }
 
-fn table(all: &[Series]) -> String {
-    let sizes: BTreeSet<_> =
-        all.iter().flat_map(|series| &series.points).map(|it| it.column).collect();
-    let title = |&bytes: &usize| if bytes == 0 { "time".into() } else { Bytes(bytes).to_string() };
-    let titles: Vec<_> = sizes.iter().map(title).collect();
-    let mut text = format!(
-        "| | peer | {} | mean |\n|{}\n",
-        titles.join(" | "),
-        "---|".repeat(sizes.len() + 3)
-    );
-    for Series { label, peer, points } in all {
-        let cell = |&size: &usize| {
-            let point = points.iter().find(|point| point.column == size);
-            point.map_or(String::new(), |point| {
-                format!("{} ({})", figure(point.time_us), figure(point.ratio))
-            })
-        };
-        let cells: Vec<_> = sizes.iter().map(cell).collect();
-        let mean = geometric_mean(&Vec::from_iter(points.iter().map(|point| point.ratio)));
-        let _ = writeln!(text, "| {label} | {peer} | {} | {} |", cells.join(" | "), figure(mean));
+fn table(section: &Section) -> String {
+    let columns = section.columns();
+    let mut titles = Vec::new();
+    for &bytes in &columns {
+        // A whole program has no size.
+        titles.push(if bytes == 0 { "time".into() } else { Bytes(bytes).to_string() });
+    }
+    let header = format!("| | peer | {} | mean |\n", titles.join(" | "));
+    // The label, the peer and the mean have a column each.
+    let mut text = format!("{header}|{}\n", "---|".repeat(columns.len() + 3));
+    for series in &section.series {
+        text += &table_row(series, &columns);
     }
     text
 }
 
+fn table_row(series: &Series, columns: &[usize]) -> String {
+    let Series { label, peer, points } = series;
+    let mut cells = Vec::new();
+    for &column in columns {
+        cells.push(match points.iter().find(|point| point.column == column) {
+            Some(point) => format!("{} ({})", figure(point.time_us), figure(point.ratio)),
+            None => String::new(),
+        });
+    }
+    let ratios: Vec<f64> = points.iter().map(|point| point.ratio).collect();
+    let mean = figure(geometric_mean(&ratios));
+    format!("| {label} | {peer} | {} | {mean} |\n", cells.join(" | "))
+}
+
+/// A table for each section, and then a line for each run that has no figures.
 pub fn markdown(results: &Results) -> String {
     let mut text =
         "Our time in microseconds, and in brackets the peer's over ours. The mean is geometric.\n"
             .to_owned();
-    for (section, series) in results.sections() {
-        let _ = write!(text, "\n## {section}\n\n{}", table(&series));
+    for section in results.sections() {
+        text += &format!("\n## {}\n\n{}", section.title, table(&section));
     }
     for run in &results.runs {
-        let _ = match &run.outcome {
-            Outcome::Measured(_) => Ok(()),
-            Outcome::NotRun(why) => {
-                writeln!(text, "\nNot run: {}, {}: {why}.", run.section, run.label)
-            }
-            Outcome::Failed(why) => {
-                writeln!(text, "\nFAILED: {}, {}: {why}", run.section, run.label)
-            }
-        };
+        let name = format!("{}, {}", run.section, run.label);
+        match &run.outcome {
+            Outcome::Measured(_) => {}
+            Outcome::NotRun(why) => text += &format!("\nNot run: {name}: {why}.\n"),
+            Outcome::Failed(why) => text += &format!("\nFAILED: {name}: {why}\n"),
+        }
     }
     text
 }

@@ -12,55 +12,75 @@ use allcomm::{Communicator, Op, Parts, Result};
 const ROWS: usize = 1000;
 const COLUMNS: usize = 700;
 
-/// A rank's share of `len` rows. The shares need not be equal.
+/// The rows that a `rank` owns, out of `len`. The ranks' shares need not be equal.
 fn share(len: usize, rank: usize, ranks: usize) -> Range<usize> {
     len * rank / ranks..len * (rank + 1) / ranks
 }
 
-/// From this rank's rows of a matrix to its rows of the transpose.
-fn transpose(world: &Communicator, mine: &[f64], [rows, columns]: [usize; 2]) -> Result<Vec<f64>> {
-    let me = world.rank();
+/// Takes this rank's rows of a matrix, and returns its rows of the transpose.
+fn transpose(world: &Communicator, mine: &[f64], rows: usize, columns: usize) -> Result<Vec<f64>> {
     let ranks = world.size();
-    let height = share(rows, me, ranks).len();
-    let width = share(columns, me, ranks).len();
+    let own_rows = share(rows, world.rank(), ranks).len();
+    let own_columns = share(columns, world.rank(), ranks).len();
 
-    // Column by column, so that what each rank is to get lies together.
-    let column = |column| mine.iter().skip(column).step_by(columns).copied();
-    let outgoing: Vec<_> = (0..columns).flat_map(column).collect();
-    let sent: Vec<_> = (0..ranks).map(|to| height * share(columns, to, ranks).len()).collect();
-    let received: Vec<_> = (0..ranks).map(|from| share(rows, from, ranks).len() * width).collect();
-    let mut incoming = vec![0.0; rows * width];
-    let sent = Parts::packed(&sent);
-    let received = Parts::packed(&received);
-    world.all_to_all_varying(&outgoing, sent, &mut incoming, received)?;
-
-    // Each rank has sent a stretch of each new row.
-    let mut result = Vec::with_capacity(incoming.len());
-    for row in 0..width {
-        for stretch in (0..ranks).map(|from| share(rows, from, ranks)) {
-            let start = stretch.start * width + row * stretch.len();
-            result.extend_from_slice(&incoming[start..][..stretch.len()]);
+    // Packing column by column puts together all that goes to one rank.
+    let mut outgoing = Vec::with_capacity(mine.len());
+    for column in 0..columns {
+        for row in 0..own_rows {
+            outgoing.push(mine[row * columns + column]);
         }
     }
-    Ok(result)
+
+    let mut send_counts = Vec::new();
+    let mut receive_counts = Vec::new();
+    for peer in 0..ranks {
+        send_counts.push(own_rows * share(columns, peer, ranks).len());
+        receive_counts.push(share(rows, peer, ranks).len() * own_columns);
+    }
+    let mut incoming = vec![0.0; rows * own_columns];
+    let sent = Parts::packed(&send_counts);
+    let received = Parts::packed(&receive_counts);
+    world.all_to_all_varying(&outgoing, sent, &mut incoming, received)?;
+
+    // Each of our columns becomes a row, and every peer has sent a piece of it.
+    let mut transposed = Vec::with_capacity(incoming.len());
+    for column in 0..own_columns {
+        for peer in 0..ranks {
+            let peer_rows = share(rows, peer, ranks);
+            let start = peer_rows.start * own_columns + column * peer_rows.len();
+            transposed.extend_from_slice(&incoming[start..start + peer_rows.len()]);
+        }
+    }
+    Ok(transposed)
+}
+
+/// An entry of the matrix. No two are equal.
+fn entry(row: usize, column: usize) -> f64 {
+    (row * COLUMNS + column) as f64
 }
 
 fn main() -> Result<()> {
     let world = allcomm::init()?;
-    let me = world.rank();
-    let ranks = world.size();
-    let entry = |row: usize, column: usize| (row * COLUMNS + column) as f64;
-    let row = |row| (0..COLUMNS).map(move |column| entry(row, column));
-    let mine: Vec<_> = share(ROWS, me, ranks).flat_map(row).collect();
+    let mut mine = Vec::new();
+    for row in share(ROWS, world.rank(), world.size()) {
+        for column in 0..COLUMNS {
+            mine.push(entry(row, column));
+        }
+    }
 
-    let transposed = transpose(&world, &mine, [ROWS, COLUMNS])?;
+    let transposed = transpose(&world, &mine, ROWS, COLUMNS)?;
 
-    let column = |column| (0..ROWS).map(move |row| entry(row, column));
-    let expected = share(COLUMNS, me, ranks).flat_map(column);
-    let right = expected.zip(transposed).filter(|(expected, found)| expected == found).count();
-    if let Some(right) = world.reduce_scalar(right, Op::Sum, 0)? {
-        println!("{right} of {} entries are in their places", ROWS * COLUMNS);
-        assert_eq!(right, ROWS * COLUMNS);
+    let mut correct = 0_usize;
+    for (new_row, column) in share(COLUMNS, world.rank(), world.size()).enumerate() {
+        for row in 0..ROWS {
+            if transposed[new_row * ROWS + row] == entry(row, column) {
+                correct += 1;
+            }
+        }
+    }
+    if let Some(total) = world.reduce_scalar(correct, Op::Sum, 0)? {
+        println!("{total} of {} entries are in their places", ROWS * COLUMNS);
+        assert_eq!(total, ROWS * COLUMNS);
     }
     Ok(())
 }

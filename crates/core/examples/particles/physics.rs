@@ -11,14 +11,18 @@ pub const TIME_STEP: f64 = 0.004;
 /// Particles further apart than this exert no force.
 const CUTOFF: f64 = 2.5;
 
-/// Between the sites of the crystal, for a density of 0.75.
+/// The distance between two sites of the crystal. It gives a density of 0.75.
 const SPACING: f64 = 1.1;
 
 /// The greatest speed along an axis at the start.
 const TOP_SPEED: f64 = 2.5;
 
+/// The coordinates of a cell of the [`Space`].
 pub type Cell = [usize; 3];
 
+type PositionsByCell = HashMap<Cell, Vec<[f64; 3]>>;
+
+/// A particle of unit mass. It derives `Pod`, so allcomm can send it.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Particle {
@@ -28,27 +32,33 @@ pub struct Particle {
 }
 
 impl Particle {
-    pub fn kinetic(&self) -> f64 {
-        squared(self.velocity) / 2.0
+    pub fn kinetic_energy(&self) -> f64 {
+        length_squared(self.velocity) / 2.0
     }
 
     pub fn speed(&self) -> f64 {
-        squared(self.velocity).sqrt()
+        length_squared(self.velocity).sqrt()
     }
 }
 
-/// What the others do to one particle.
+/// The force on one particle from all the others.
 #[derive(Clone, Copy, Default)]
 pub struct Force {
     vector: [f64; 3],
-    /// Its half of each pair's energy.
+    /// The particle's potential energy: half of that of each pair that it is in.
     pub potential: f64,
 }
 
-fn squared(vector: [f64; 3]) -> f64 {
+fn length_squared(vector: [f64; 3]) -> f64 {
     vector.iter().map(|x| x * x).sum()
 }
 
+/// The Lennard-Jones potential of two particles at a distance r, given r⁻⁶.
+fn pair_energy(inverse_sixth: f64) -> f64 {
+    4.0 * inverse_sixth * (inverse_sixth - 1.0)
+}
+
+/// Lets the `forces` accelerate the `particles` for some `time`.
 pub fn kick(particles: &mut [Particle], forces: &[Force], time: f64) {
     for (particle, force) in particles.iter_mut().zip(forces) {
         particle.velocity = from_fn(|axis| particle.velocity[axis] + time * force.vector[axis]);
@@ -58,9 +68,11 @@ pub fn kick(particles: &mut [Particle], forces: &[Force], time: f64) {
 /// A periodic cube, cut into cells that are at least as wide as the cutoff.
 #[derive(Clone, Copy)]
 pub struct Space {
+    /// The number of the crystal's sites along each axis.
     sites: usize,
+    /// The length of the cube's edge.
     edge: f64,
-    /// Along each axis: at least 3, so that a cell's neighbours all differ.
+    /// The number of cells along each axis. It is at least 3, so a cell's neighbours all differ.
     pub cells: usize,
 }
 
@@ -70,8 +82,8 @@ impl Space {
         Self { sites, edge, cells: (edge / CUTOFF) as usize }
     }
 
-    /// Of all particles.
-    pub fn count(self) -> usize {
+    /// The number of particles in the whole cube.
+    pub fn particle_count(self) -> usize {
         self.sites.pow(3)
     }
 
@@ -83,34 +95,40 @@ impl Space {
         position.map(|x| self.cell_along(x))
     }
 
-    /// A cell and its 26 neighbours.
-    pub fn around(self, cell: Cell) -> impl Iterator<Item = Cell> {
-        let steps = (0..27).map(|index| [index / 9, index / 3 % 3, index % 3]);
-        steps.map(move |step| {
-            from_fn(|axis| (cell[axis] + self.cells - 1 + step[axis]) % self.cells)
+    /// Lists a cell and its 26 neighbours.
+    pub fn cells_around(self, cell: Cell) -> impl Iterator<Item = Cell> {
+        (0..27).map(move |number| {
+            // Each digit of the number in base 3 picks the previous, the same or the next cell.
+            let digits = [number / 9, number / 3 % 3, number % 3];
+            from_fn(|axis| (cell[axis] + self.cells - 1 + digits[axis]) % self.cells)
         })
     }
 
-    /// The particles of a simple cubic crystal that lie in these `cells`. A particle's velocity depends on its site alone.
+    /// Makes the particles of a simple cubic crystal that lie in these `cells`. A particle's
+    /// velocity is random, but depends on its site alone.
     pub fn crystal(self, cells: [Range<usize>; 3]) -> Vec<Particle> {
-        let place = |site: usize| (site as f64 + 0.5) * SPACING;
-        let [xs, ys, zs] = cells.map(|cells| {
-            Vec::from_iter(
-                (0..self.sites).filter(|&site| cells.contains(&self.cell_along(place(site)))),
-            )
-        });
+        let coordinate = |site: usize| (site as f64 + 0.5) * SPACING;
+        let sites_in = |cells: Range<usize>| -> Vec<usize> {
+            let is_inside = |&site: &usize| cells.contains(&self.cell_along(coordinate(site)));
+            (0..self.sites).filter(is_inside).collect()
+        };
+        let [x_sites, y_sites, z_sites] = cells.map(sites_in);
         let mut particles = Vec::new();
-        for &x in &xs {
-            for (&y, &z) in ys.iter().flat_map(|y| zs.iter().map(move |z| (y, z))) {
-                let mut random =
-                    fastrand::Rng::with_seed(((x * self.sites + y) * self.sites + z) as u64);
-                let velocity = from_fn(|_| TOP_SPEED * (2.0 * random.f64() - 1.0));
-                particles.push(Particle { position: [x, y, z].map(place), velocity, id: 0 });
+        for &x in &x_sites {
+            for &y in &y_sites {
+                for &z in &z_sites {
+                    let site_number = (x * self.sites + y) * self.sites + z;
+                    let mut random = fastrand::Rng::with_seed(site_number as u64);
+                    let position = [x, y, z].map(coordinate);
+                    let velocity = from_fn(|_| TOP_SPEED * (2.0 * random.f64() - 1.0));
+                    particles.push(Particle { position, velocity, id: 0 });
+                }
             }
         }
         particles
     }
 
+    /// Moves the `particles` at their velocities for some `time`.
     pub fn drift(self, particles: &mut [Particle], time: f64) {
         for Particle { position, velocity, .. } in particles {
             *position =
@@ -118,39 +136,45 @@ impl Space {
         }
     }
 
-    /// On each of the `particles`, from those and the `ghosts`. The potential is shifted to end at zero.
+    /// Computes the force on each of the `particles`, from the other particles and the `ghosts`.
     pub fn forces(self, particles: &[Particle], ghosts: &[[f64; 3]]) -> Vec<Force> {
-        let mut by_cell = HashMap::<Cell, Vec<[f64; 3]>>::new();
+        let mut by_cell = PositionsByCell::new();
         for &position in particles.iter().map(|particle| &particle.position).chain(ghosts) {
             by_cell.entry(self.cell_of(position)).or_default().push(position);
         }
-        // An order that doesn't depend on who sent what.
-        by_cell
-            .values_mut()
-            .for_each(|cell| cell.sort_by_key(|position| position.map(f64::to_bits)));
-        let pair_energy = |inverse_6: f64| 4.0 * inverse_6 * (inverse_6 - 1.0);
-        let nearest_image =
-            |x: f64| if x.abs() > self.edge / 2.0 { x - self.edge.copysign(x) } else { x };
-        let force_on = |particle: &Particle| {
-            let mut force = Force::default();
-            for other in self
-                .around(self.cell_of(particle.position))
-                .filter_map(|cell| by_cell.get(&cell))
-                .flatten()
-            {
-                let apart: [f64; 3] =
-                    from_fn(|axis| nearest_image(particle.position[axis] - other[axis]));
-                let distance_2 = squared(apart);
-                if distance_2 > 0.0 && distance_2 < CUTOFF * CUTOFF {
-                    let inverse_6 = distance_2.powi(3).recip();
-                    let repulsion = 24.0 * inverse_6 * (2.0 * inverse_6 - 1.0) / distance_2;
+        // Sorting gives the sums an order that doesn't depend on which rank sent what.
+        for positions in by_cell.values_mut() {
+            positions.sort_by_key(|position| position.map(f64::to_bits));
+        }
+        particles.iter().map(|particle| self.force_at(particle.position, &by_cell)).collect()
+    }
+
+    /// Computes the force on the particle at a `position`.
+    fn force_at(self, position: [f64; 3], by_cell: &PositionsByCell) -> Force {
+        // The potential is shifted by this, so that it is zero at the cutoff.
+        let energy_at_cutoff = pair_energy(CUTOFF.powi(-6));
+        let mut force = Force::default();
+        for cell in self.cells_around(self.cell_of(position)) {
+            let Some(others) = by_cell.get(&cell) else { continue };
+            for other in others {
+                let apart = from_fn(|axis| self.nearest_image(position[axis] - other[axis]));
+                let distance_squared = length_squared(apart);
+                // At a distance of zero, the other particle is this one.
+                if distance_squared > 0.0 && distance_squared < CUTOFF * CUTOFF {
+                    let inverse_sixth = distance_squared.powi(3).recip();
+                    // This is the potential's slope, negated and divided by the distance.
+                    let repulsion =
+                        24.0 * inverse_sixth * (2.0 * inverse_sixth - 1.0) / distance_squared;
                     force.vector = from_fn(|axis| force.vector[axis] + repulsion * apart[axis]);
-                    force.potential +=
-                        (pair_energy(inverse_6) - pair_energy(CUTOFF.powi(-6))) / 2.0;
+                    force.potential += (pair_energy(inverse_sixth) - energy_at_cutoff) / 2.0;
                 }
             }
-            force
-        };
-        particles.iter().map(force_on).collect()
+        }
+        force
+    }
+
+    /// Turns an `offset` along an axis into the shortest one that the periodic cube allows.
+    fn nearest_image(self, offset: f64) -> f64 {
+        if offset.abs() > self.edge / 2.0 { offset - self.edge.copysign(offset) } else { offset }
     }
 }

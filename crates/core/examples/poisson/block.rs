@@ -3,31 +3,45 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-/// A box of points in a grid of `n`³ interior ones.
+/// A box of points, cut from a cubic grid.
 ///
-/// A *field* holds a value for each of them, in C order, inside a border one point thick. The border
-/// is zero where it is the cube's boundary, so the stencil needs no branches. Elsewhere it holds
-/// *ghosts*: room for copies of a neighbour's nearest points.
+/// A *field* holds a value for each point of the box, in C order, inside a border that is one point
+/// thick. The border is zero where it is the cube's boundary, so the stencil needs no branches.
+/// Elsewhere it holds *ghosts*: copies of a neighbour's nearest points.
 #[derive(Clone, Copy)]
 pub struct Block {
-    pub n: usize,
-    /// The first point along each axis, in the whole grid.
+    /// The number of interior points along each axis of the whole grid.
+    grid_size: usize,
+    /// The coordinates of the block's first point in the whole grid.
     first: [usize; 3],
-    /// That of a field.
+    /// The shape of a field, with its border.
     pub shape: [usize; 3],
 }
 
+/// One point of a block.
+pub struct Point {
+    /// Where the point's value lies in a field.
+    pub index: usize,
+    /// Where the point lies in the unit cube.
+    pub position: [f64; 3],
+}
+
 impl Block {
-    pub fn new(n: usize, owned: [Range<usize>; 3]) -> Self {
+    pub fn new(grid_size: usize, owned: [Range<usize>; 3]) -> Self {
         Self {
-            n,
+            grid_size,
             first: from_fn(|axis| owned[axis].start),
             shape: owned.map(|points| points.len() + 2),
         }
     }
 
+    /// The distance between two neighbouring points, which formulas call h.
     pub fn spacing(self) -> f64 {
-        1.0 / (self.n + 1) as f64
+        1.0 / (self.grid_size + 1) as f64
+    }
+
+    pub fn row_len(self) -> usize {
+        self.shape[2]
     }
 
     pub fn plane_len(self) -> usize {
@@ -38,25 +52,30 @@ impl Block {
         self.shape[0] * self.plane_len()
     }
 
-    /// From the first point to the last. The pieces of the border that lie between keep it one long loop.
+    /// The indices from the block's first point to its last. The range includes the pieces of the
+    /// border that lie between them, so that a pass over a field is one long loop.
     pub fn span(self) -> Range<usize> {
-        let first = self.plane_len() + self.shape[2] + 1;
+        let first = self.plane_len() + self.row_len() + 1;
         first..self.field_len() - first
     }
 
-    /// The index and position of each point. A position comes from the point's place in
-    /// the whole grid, so it has the same bits however the grid is split.
-    pub fn points(self) -> impl Iterator<Item = (usize, [f64; 3])> {
-        self.span().filter_map(move |index| {
-            let at = [
-                index / self.plane_len(),
-                index / self.shape[2] % self.shape[1],
-                index % self.shape[2],
-            ];
-            let is_point = (0..3).all(|axis| (1..self.shape[axis] - 1).contains(&at[axis]));
-            is_point.then(|| {
-                (index, from_fn(|axis| (self.first[axis] + at[axis]) as f64 * self.spacing()))
-            })
-        })
+    /// The block's points, in C order.
+    pub fn points(self) -> impl Iterator<Item = Point> {
+        self.span().filter_map(move |index| self.point_at(index))
+    }
+
+    /// The point at an `index` of a field, or `None` in the border.
+    fn point_at(self, index: usize) -> Option<Point> {
+        let plane = index / self.plane_len();
+        let row = index % self.plane_len() / self.row_len();
+        let column = index % self.row_len();
+        let local = [plane, row, column];
+        if (0..3).any(|axis| local[axis] == 0 || local[axis] == self.shape[axis] - 1) {
+            return None;
+        }
+        // A position comes from the point's place in the whole grid, so it has the same bits
+        // however the grid is split.
+        let position = from_fn(|axis| (self.first[axis] + local[axis]) as f64 * self.spacing());
+        Some(Point { index, position })
     }
 }

@@ -10,7 +10,8 @@ use crate::backend::Backend;
 use crate::block::Block;
 use crate::result::Result;
 
-/// Independent sums in a dot product. The compiler may not reorder one sum to vectorise it.
+/// A dot product is kept as this many partial sums. The compiler can vectorise those, but it may
+/// not reorder the terms of a single sum.
 const LANES: usize = 16;
 
 pub struct Cpu {
@@ -48,7 +49,8 @@ impl Backend for Cpu {
 
     fn advance(
         &self,
-        [alpha, beta]: [f64; 2],
+        alpha: f64,
+        beta: f64,
         r: &Vec<f64>,
         x: &mut Vec<f64>,
         p: &mut Vec<f64>,
@@ -59,61 +61,77 @@ impl Backend for Cpu {
     }
 }
 
-/// A plane at a time, so that the sum finds it in the cache. One long loop runs on through the border, which is then
-/// zeroed again.
+/// Works on one plane at a time, so that the dot product finds the plane still in the cache.
 #[with_simd(apply = Arch::new())]
 #[inline(always)]
 fn apply_on<S: Simd>(_simd: S, block: Block, p: &[f64], ap: &mut [f64]) -> f64 {
-    let dy = block.shape[2];
-    let dz = block.plane_len();
+    let row_len = block.row_len();
+    let plane_len = block.plane_len();
+    // A plane's points start after a row and one element of the border, and end as early.
+    let len = plane_len - 2 * (row_len + 1);
     let mut sums = [0.0; LANES];
-    let len = dz - 2 * (dy + 1);
-    for at in block.span().step_by(dz) {
+    for at in block.span().step_by(plane_len) {
         // Slices of one length free the loop of bounds checks.
-        let row = |start: usize| &p[start..][..len];
-        let centre = row(at);
+        let p_from = |start: usize| &p[start..][..len];
+        let centre = p_from(at);
+        let west = p_from(at - 1);
+        let east = p_from(at + 1);
+        let south = p_from(at - row_len);
+        let north = p_from(at + row_len);
+        let down = p_from(at - plane_len);
+        let up = p_from(at + plane_len);
         let out = &mut ap[at..][..len];
-        let west = row(at - 1);
-        let east = row(at + 1);
-        let south = row(at - dy);
-        let north = row(at + dy);
-        let down = row(at - dz);
-        let up = row(at + dz);
         for i in 0..len {
             let around = (west[i] + east[i]) + (south[i] + north[i]) + (down[i] + up[i]);
             out[i] = 6.0 * centre[i] - around;
         }
-        out.chunks_exact_mut(dy).for_each(|row| row[dy - 2..].fill(0.0));
-        let (centre, centre_tail) = centre.as_chunks::<LANES>();
-        let (out, out_tail) = out.as_chunks::<LANES>();
-        let mut add = |p: &[f64], ap: &[f64]| {
-            zip(&mut sums, zip(p, ap)).for_each(|(sum, (p, ap))| *sum += p * ap)
-        };
-        zip(centre, out).for_each(|(p, ap)| add(p, ap));
-        add(centre_tail, out_tail);
+        // That loop also wrote the two elements of the border that lie between each two rows.
+        for row in out.chunks_exact_mut(row_len) {
+            row[row_len - 2..].fill(0.0);
+        }
+
+        let (centre_chunks, centre_tail) = centre.as_chunks::<LANES>();
+        let (out_chunks, out_tail) = out.as_chunks::<LANES>();
+        for (centre_chunk, out_chunk) in zip(centre_chunks, out_chunks) {
+            add_products(&mut sums, centre_chunk, out_chunk);
+        }
+        add_products(&mut sums, centre_tail, out_tail);
     }
     sums.iter().sum()
+}
+
+/// Adds up to [`LANES`] products, one to each of the partial `sums`.
+#[inline(always)]
+fn add_products(sums: &mut [f64; LANES], left: &[f64], right: &[f64]) {
+    for (sum, (left, right)) in zip(sums, zip(left, right)) {
+        *sum += left * right;
+    }
 }
 
 #[with_simd(update_residual = Arch::new())]
 #[inline(always)]
 fn update_residual_on<S: Simd>(_simd: S, alpha: f64, ap: &[f64], r: &mut [f64]) -> f64 {
-    let (ap, ap_tail) = ap.as_chunks::<LANES>();
-    let (r, r_tail) = r.as_chunks_mut::<LANES>();
+    let (ap_chunks, ap_tail) = ap.as_chunks::<LANES>();
+    let (r_chunks, r_tail) = r.as_chunks_mut::<LANES>();
     let mut sums = [0.0; LANES];
-    for (ap, r) in zip(ap, r) {
-        *r = std::array::from_fn(|lane| r[lane] - alpha * ap[lane]);
-        zip(&mut sums, *r).for_each(|(sum, r)| *sum += r * r);
+    for (ap, r) in zip(ap_chunks, r_chunks) {
+        let updated: [f64; LANES] = std::array::from_fn(|lane| r[lane] - alpha * ap[lane]);
+        *r = updated;
+        add_products(&mut sums, &updated, &updated);
     }
-    zip(ap_tail, &mut *r_tail).for_each(|(ap, r)| *r -= alpha * ap);
-    sums.into_iter().chain(r_tail.iter().map(|r| r * r)).sum()
+    let mut total = sums.iter().sum();
+    for (ap, r) in zip(ap_tail, r_tail) {
+        *r -= alpha * ap;
+        total += *r * *r;
+    }
+    total
 }
 
 #[with_simd(advance = Arch::new())]
 #[inline(always)]
 fn advance_on<S: Simd>(_simd: S, alpha: f64, beta: f64, r: &[f64], x: &mut [f64], p: &mut [f64]) {
     for (r, (x, p)) in zip(r, zip(x, p)) {
-        *x = *x + alpha * *p;
+        *x += alpha * *p;
         *p = r + beta * *p;
     }
 }

@@ -1,6 +1,6 @@
 //! The back end for fields on a GPU: the kernels of `kernels.cu`, launched through cudarc.
 
-use std::ffi::{CString, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::null;
@@ -13,16 +13,18 @@ use crate::backend::Backend;
 use crate::block::Block;
 use crate::result::Result;
 
-/// As in `kernels.cu`.
+/// The threads in a thread block. It must equal `THREADS` in `kernels.cu`.
 const THREADS: usize = 256;
-/// Enough to fill a large GPU.
-const BLOCKS: usize = 1024;
-/// The fewest points for which a thread is worth starting, since each block adds to a sum's cost.
-const POINTS: usize = 2;
+/// This many thread blocks are enough to fill a large GPU.
+const MAX_THREAD_BLOCKS: usize = 1024;
+/// A thread is only worth starting for this many points, since each thread block adds to the cost
+/// of a sum.
+const MIN_POINTS_PER_THREAD: usize = 2;
 
 pub type Array = DeviceArray<f64>;
 
-/// A factor that the host knows, or else the quotient of two numbers on the GPU.
+/// A factor that a kernel takes: either a number that the host knows, or the quotient of two
+/// numbers on the GPU. Its layout is that of `Ratio` in `kernels.cu`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Ratio<'a> {
@@ -39,88 +41,109 @@ impl<'a> Ratio<'a> {
 
     pub fn of(top: DeviceView<'a, f64>, bottom: DeviceView<'a, f64>) -> Self {
         assert!(top.len() == 1 && bottom.len() == 1);
-        Self { top: top.as_ptr(), bottom: bottom.as_ptr(), ..Self::known(0.0) }
+        Self { top: top.as_ptr(), bottom: bottom.as_ptr(), value: 0.0, borrows: PhantomData }
     }
 }
 
-/// Its `enqueue_` methods are those of [`Backend`], but leave their sums on the GPU and don't wait.
+/// Where a kernel puts its dot product. Its layout is that of `Sum` in `kernels.cu`.
+#[repr(C)]
+struct Sum {
+    parts: *mut f64,
+    total: *mut f64,
+}
+
+/// The kernels for one block, and the stream that they run on.
+///
+/// The `enqueue_` methods do what those of [`Backend`] do, but they leave their sums on the GPU,
+/// and don't wait.
 pub struct Gpu {
     block: Block,
     pub stream: Stream,
     apply: sys::CUfunction,
     update_residual: sys::CUfunction,
     advance: sys::CUfunction,
-    /// The `parts` of a `Sum` in `kernels.cu`.
+    thread_blocks: u32,
+    /// A partial sum for each thread block, and then a count of the thread blocks that are done.
     parts: Array,
 }
 
-/// A kernel's argument, as the driver wants it.
+/// The driver takes each of a kernel's arguments by its address.
 fn argument<T>(value: &T) -> *mut c_void {
     std::ptr::from_ref(value).cast_mut().cast()
 }
 
 impl Gpu {
-    /// Take `device` from `Communicator::device`: arrays must be on that GPU.
+    /// Loads the kernels. Take `device` from `Communicator::device`, since the communicator's
+    /// arrays must be on that GPU.
     pub fn new(block: Block, device: &Device) -> Result<Self> {
         CudaContext::new(device.ordinal())?.bind_to_thread()?;
         let ptx = CString::new(include_str!("kernels.ptx"))?;
-        // Loading waits for running kernels, so all are loaded now, before any can be waiting for another rank.
-        // SAFETY: the text ends in a NUL, and the module is never unloaded.
-        let [apply, update_residual, advance] = unsafe {
-            let kernels = module::load_data(ptx.as_ptr().cast())?;
-            [c"apply", c"update_residual", c"advance"]
-                .map(|name| module::get_function(kernels, name.into()))
-        };
+        // SAFETY: the driver needs text that ends in a NUL, which a `CString` has.
+        let kernels = unsafe { module::load_data(ptx.as_ptr().cast()) }?;
+        // SAFETY: the module must outlive its functions, and it is never unloaded.
+        let load = |name: &CStr| unsafe { module::get_function(kernels, name.into()) };
+        // Loading a kernel waits for the running ones. So all are loaded now, before any kernel
+        // can be waiting for another rank.
+        let apply = load(c"apply")?;
+        let update_residual = load(c"update_residual")?;
+        let advance = load(c"advance")?;
+
         let stream = device.new_stream()?;
-        let blocks = block.span().len().div_ceil(POINTS * THREADS).min(BLOCKS);
-        let parts = DeviceArray::zeros(&stream, blocks + 1)?;
-        Ok(Self {
-            block,
-            stream,
-            apply: apply?,
-            update_residual: update_residual?,
-            advance: advance?,
-            parts,
-        })
+        let wanted_blocks = block.span().len().div_ceil(MIN_POINTS_PER_THREAD * THREADS);
+        let thread_blocks = wanted_blocks.min(MAX_THREAD_BLOCKS) as u32;
+        let parts = DeviceArray::zeros(&stream, thread_blocks as usize + 1)?;
+        Ok(Self { block, stream, apply, update_residual, advance, thread_blocks, parts })
     }
 
-    /// Runs a `kernel` on the span, with these further `arguments`.
+    /// Enqueues a `kernel` on the block's span.
     ///
     /// # Safety
-    /// They are the kernel's, and `arrays` lists the fields among them. The kernel reaches at most one plane past the span.
-    unsafe fn launch<const N: usize>(
+    /// `arguments` must point to the kernel's arguments after `begin` and `end`, in order, and
+    /// `fields` must list every field among them. The kernel may reach at most one plane past the
+    /// span.
+    unsafe fn launch(
         &self,
         kernel: sys::CUfunction,
-        arrays: &[&Array],
-        arguments: [*mut c_void; N],
+        fields: &[&Array],
+        arguments: &[*mut c_void],
     ) -> Result {
-        let is_field = |array: &&Array| {
-            array.len() == self.block.field_len() && *array.stream() == self.stream
-        };
-        assert!(arrays.iter().all(is_field), "not fields of this block");
+        for field in fields {
+            let is_ours = field.len() == self.block.field_len() && *field.stream() == self.stream;
+            assert!(is_ours, "not fields of this block");
+        }
         let Range { start, end } = self.block.span();
-        let mut all = [&[argument(&start), argument(&end)][..], &arguments].concat();
-        let grid = (self.parts.len() as u32 - 1, 1, 1);
-        let block = (THREADS as u32, 1, 1);
-        // SAFETY: the caller's promise, and a field has a plane on each side of the span.
-        Ok(unsafe { launch_kernel(kernel, grid, block, 0, self.stream.as_raw().cast(), &mut all) }?)
+        let mut all_arguments = [&[argument(&start), argument(&end)], arguments].concat();
+        let blocks = (self.thread_blocks, 1, 1);
+        let threads = (THREADS as u32, 1, 1);
+        let shared_bytes = 0;
+        let stream = self.stream.as_raw().cast();
+        // SAFETY: the caller promises that the arguments fit the kernel, and that it stays within a
+        // plane of the span. The fields have just been seen to have that plane on each side.
+        unsafe {
+            launch_kernel(kernel, blocks, threads, shared_bytes, stream, &mut all_arguments)
+        }?;
+        Ok(())
     }
 
-    /// A `Sum` of `kernels.cu`.
-    fn sum(&mut self, mut total: DeviceViewMut<f64>) -> [*mut f64; 2] {
+    fn sum_into(&mut self, mut total: DeviceViewMut<f64>) -> Sum {
         assert_eq!(total.len(), 1);
-        [self.parts.as_mut_ptr(), total.as_mut_ptr()]
+        Sum { parts: self.parts.as_mut_ptr(), total: total.as_mut_ptr() }
     }
 
     pub fn enqueue_apply(&mut self, p: &Array, ap: &mut Array, p_ap: DeviceViewMut<f64>) -> Result {
-        let [_, rows, row] = self.block.shape.map(|len| len as u32);
-        let sum = self.sum(p_ap);
-        let from = p.as_ptr();
-        let to = ap.as_mut_ptr();
-        let arguments =
-            [argument(&rows), argument(&row), argument(&from), argument(&to), argument(&sum)];
-        // SAFETY: they are those of `apply`.
-        unsafe { self.launch(self.apply, &[p, ap], arguments) }
+        let [_planes, rows, row_len] = self.block.shape.map(|len| len as u32);
+        let p_address = p.as_ptr();
+        let ap_address = ap.as_mut_ptr();
+        let sum = self.sum_into(p_ap);
+        let arguments = [
+            argument(&rows),
+            argument(&row_len),
+            argument(&p_address),
+            argument(&ap_address),
+            argument(&sum),
+        ];
+        // SAFETY: these are the arguments and fields of `apply`, whose stencil reaches one plane.
+        unsafe { self.launch(self.apply, &[p, ap], &arguments) }
     }
 
     pub fn enqueue_update_residual(
@@ -130,31 +153,39 @@ impl Gpu {
         r: &mut Array,
         rr: DeviceViewMut<f64>,
     ) -> Result {
-        let from = ap.as_ptr();
-        let to = r.as_mut_ptr();
-        let sum = self.sum(rr);
-        let arguments = [argument(&alpha), argument(&from), argument(&to), argument(&sum)];
-        // SAFETY: they are those of `update_residual`.
-        unsafe { self.launch(self.update_residual, &[ap, r], arguments) }
+        let ap_address = ap.as_ptr();
+        let r_address = r.as_mut_ptr();
+        let sum = self.sum_into(rr);
+        let arguments =
+            [argument(&alpha), argument(&ap_address), argument(&r_address), argument(&sum)];
+        // SAFETY: these are the arguments and fields of `update_residual`, which stays in the span.
+        unsafe { self.launch(self.update_residual, &[ap, r], &arguments) }
     }
 
     pub fn enqueue_advance(
         &self,
-        [alpha, beta]: [Ratio; 2],
+        alpha: Ratio,
+        beta: Ratio,
         r: &Array,
         x: &mut Array,
         p: &mut Array,
     ) -> Result {
-        let from = r.as_ptr();
-        let [x_to, p_to] = [x.as_mut_ptr(), p.as_mut_ptr()];
-        let arguments =
-            [argument(&alpha), argument(&beta), argument(&from), argument(&x_to), argument(&p_to)];
-        // SAFETY: they are those of `advance`.
-        unsafe { self.launch(self.advance, &[r, x, p], arguments) }
+        let r_address = r.as_ptr();
+        let x_address = x.as_mut_ptr();
+        let p_address = p.as_mut_ptr();
+        let arguments = [
+            argument(&alpha),
+            argument(&beta),
+            argument(&r_address),
+            argument(&x_address),
+            argument(&p_address),
+        ];
+        // SAFETY: these are the arguments and fields of `advance`, which stays in the span.
+        unsafe { self.launch(self.advance, &[r, x, p], &arguments) }
     }
 }
 
-/// A [`Gpu`] whose sums come to the host.
+/// A [`Gpu`] as a [`Backend`]: it waits for each sum, and brings the sum to the host.
 pub struct WaitingGpu {
     gpu: Gpu,
     total: Array,
@@ -191,7 +222,7 @@ impl Backend for WaitingGpu {
         Ok(self.total.to_vec()?[0])
     }
 
-    fn advance(&self, alpha_beta: [f64; 2], r: &Array, x: &mut Array, p: &mut Array) -> Result {
-        self.gpu.enqueue_advance(alpha_beta.map(Ratio::known), r, x, p)
+    fn advance(&self, alpha: f64, beta: f64, r: &Array, x: &mut Array, p: &mut Array) -> Result {
+        self.gpu.enqueue_advance(Ratio::known(alpha), Ratio::known(beta), r, x, p)
     }
 }

@@ -1,11 +1,12 @@
 // The kernels of gpu.rs. `cargo xtask codegen ptx` compiles them to kernels.ptx, without fused
 // multiply-adds, so that they round as cpu.rs does.
 //
-// Each works on elements [begin, end) of its fields, whatever the number of blocks.
+// Each kernel works on elements [begin, end) of its fields, whatever the number of blocks.
 
-// As in gpu.rs.
+// The threads in a block. It must equal THREADS in gpu.rs.
 constexpr unsigned THREADS = 256;
 
+// A factor: the quotient of two numbers on the GPU, or `value` if `top` is null.
 struct Ratio {
     const double *top, *bottom;
     double value;
@@ -14,7 +15,8 @@ struct Ratio {
     __device__ double get() const { return !top ? value : *bottom == 0.0 ? 0.0 : *top / *bottom; }
 };
 
-// `parts` has a place for each block, and then a count of the blocks that are done.
+// Where a dot product goes. `parts` has a place for each block's sum, and then a count of the
+// blocks that are done.
 struct Sum {
     double *parts, *total;
 };
@@ -22,7 +24,7 @@ struct Sum {
 static __device__ size_t thread_index() { return size_t(blockIdx.x) * THREADS + threadIdx.x; }
 static __device__ size_t thread_count() { return size_t(gridDim.x) * THREADS; }
 
-// Thread 0 gets the sum over its block.
+// Adds up the threads' sums, first within each warp of 32. Only thread 0 gets the block's total.
 static __device__ double block_sum(double sum) {
     __shared__ double warps[THREADS / 32];
     for (unsigned lane = 16; lane > 0; lane /= 2) sum += __shfl_down_sync(~0u, sum, lane);
@@ -32,7 +34,8 @@ static __device__ double block_sum(double sum) {
     return sum;
 }
 
-// The last block adds up the parts. Atomic additions would come in a different order on every run.
+// Adds up the sums of all threads. The block that finishes last adds the blocks' parts, because
+// atomic additions would come in a different order on every run.
 static __device__ void add_up(double sum, Sum into) {
     sum = block_sum(sum);
     bool is_last = false;

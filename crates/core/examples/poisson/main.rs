@@ -6,8 +6,9 @@
 //! target/release/examples/poisson --threads 4 --device
 //! ```
 //!
-//! Start at `solver.rs`, whose communication is the same code for host and device arrays. `stream_solver.rs` is the
-//! same method as a GPU wants it, with no wait in an iteration.
+//! Start at `solver.rs`, whose communication is the same code for host and device arrays.
+//! `stream_solver.rs` is the same method, arranged for a GPU: the host waits for nothing inside an
+//! iteration. For a smaller first example, see `docs/tutorial.md`.
 
 mod backend;
 mod block;
@@ -27,6 +28,7 @@ use crate::block::Block;
 use crate::cpu::Cpu;
 use crate::gpu::{Gpu, WaitingGpu};
 use crate::result::Result;
+use crate::solver::{DotProducts, Solution};
 
 /// Solves a Poisson problem on the unit cube by conjugate gradients, and checks the answer.
 #[derive(Parser)]
@@ -48,50 +50,45 @@ struct Options {
 
 fn main() -> allcomm::Result<ExitCode> {
     let options = Options::parse();
-    let rank = |world: Communicator| {
-        let outcome = run(&world, &options);
-        if let Err(error) = &outcome {
-            // One write, so that the ranks' lines don't interleave.
-            let line = format!("poisson: rank {}: {error}\n", world.rank());
-            eprint!("{line}");
-        }
-        Ok(outcome.is_ok())
+    let statuses = match options.threads {
+        Some(threads) => allcomm::run_threads(threads, |world| Ok(run_rank(&world, &options)))?,
+        None => vec![run_rank(&allcomm::init()?, &options)],
     };
-    let succeeded = match options.threads {
-        Some(threads) => {
-            allcomm::run_threads(threads, rank)?.into_iter().all(|succeeded| succeeded)
-        }
-        None => rank(allcomm::init()?)?,
-    };
-    Ok(if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if statuses.contains(&ExitCode::FAILURE) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-fn run(world: &Communicator, options: &Options) -> Result {
-    let n = options.grid.into();
-    let grid = Grid::new(world, [n; 3], [false; 3])?;
-    let block = Block::new(n, grid.owned());
+/// Runs one rank, and prints its error if it has one.
+fn run_rank(world: &Communicator, options: &Options) -> ExitCode {
+    match solve_and_check(world, options) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // The line goes out in one write, so that the ranks' lines don't interleave.
+            let line = format!("poisson: rank {}: {error}\n", world.rank());
+            eprint!("{line}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn solve_and_check(world: &Communicator, options: &Options) -> Result {
+    let size = usize::from(options.grid);
+    let grid = Grid::builder([size; 3]).build(world)?;
+    let block = Block::new(size, grid.owned());
     if world.rank() == 0 {
-        let [a, b, c] = grid.ranks();
+        let [along_x, along_y, along_z] = grid.ranks();
         let place = if options.device { "GPU" } else { "CPU" };
-        println!("grid: {n} x {n} x {n}");
-        println!("ranks: {}, on the {place}, as {a} x {b} x {c}", world.size());
+        println!("grid: {size} x {size} x {size}");
+        println!("ranks: {}, on the {place}, as {along_x} x {along_y} x {along_z}", world.size());
     }
 
-    let rhs = problem::right_hand_side(block);
-    let exact = options.exact;
-    let solution = match options.device.then(|| Gpu::new(block, &world.device()?)).transpose()? {
-        None => solver::solve(world, &grid, &mut Cpu::new(block), &rhs, exact)?,
-        // An exact sum is made on the host.
-        Some(gpu) if exact => solver::solve(world, &grid, &mut WaitingGpu::new(gpu)?, &rhs, exact)?,
-        Some(gpu) => stream_solver::solve(world, &grid, gpu, &rhs)?,
-    };
+    let solution = solve(world, &grid, block, options)?;
 
     let error = world.all_reduce_scalar(problem::max_error(block, &solution.field), Op::Max)?;
     let bound = problem::error_bound(block);
     if world.rank() == 0 {
         solution.print();
         println!("error: {error:.6e} (the discretisation allows {bound:.2e})");
-        println!("routes: {}", routes(world));
+        println!("routes: {}", routes_used(world));
     }
     if error <= bound {
         Ok(())
@@ -100,11 +97,36 @@ fn run(world: &Communicator, options: &Options) -> Result {
     }
 }
 
-fn routes(world: &Communicator) -> String {
+/// Runs the solver and the back end that the `options` ask for.
+fn solve(
+    world: &Communicator,
+    grid: &Grid<3>,
+    block: Block,
+    options: &Options,
+) -> Result<Solution> {
+    let rhs = problem::right_hand_side(block);
+    let dot_products = if options.exact { DotProducts::Exact } else { DotProducts::Plain };
+    if !options.device {
+        return solver::solve(world, grid, &mut Cpu::new(block), &rhs, dot_products);
+    }
+    let gpu = Gpu::new(block, &world.device()?)?;
+    if options.exact {
+        // An exact sum is made on the host, so the host has to wait for each one.
+        solver::solve(world, grid, &mut WaitingGpu::new(gpu)?, &rhs, dot_products)
+    } else {
+        stream_solver::solve(world, grid, gpu, &rhs)
+    }
+}
+
+/// Lists the routes that this rank's calls have taken, such as "shm (12 calls)".
+fn routes_used(world: &Communicator) -> String {
     let stats = world.stats();
-    let used = Route::ALL.iter().filter_map(|&route| {
+    let mut used = Vec::new();
+    for &route in Route::ALL {
         let calls = stats.usage(route).calls();
-        (calls > 0).then(|| format!("{route} ({calls} calls)"))
-    });
-    used.collect::<Vec<_>>().join(", ")
+        if calls > 0 {
+            used.push(format!("{route} ({calls} calls)"));
+        }
+    }
+    used.join(", ")
 }

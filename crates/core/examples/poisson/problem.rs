@@ -5,7 +5,7 @@
 
 use crate::block::Block;
 
-/// g is largest where 4t³ = 1. Rounded up.
+/// The largest value of g, which it has where 4t³ = 1, rounded up.
 const G_MAX: f64 = 0.4725;
 
 fn g(t: f64) -> f64 {
@@ -16,23 +16,24 @@ fn solution([x, y, z]: [f64; 3]) -> f64 {
     g(x) * g(y) * g(z)
 }
 
+/// The right-hand side f = -∇²u, where g''(t) = -12t².
 fn source([x, y, z]: [f64; 3]) -> f64 {
     12.0 * (x * x * g(y) * g(z) + g(x) * y * y * g(z) + g(x) * g(y) * z * z)
 }
 
-/// The field h²f: the scaling leaves the stencil with whole-number weights.
+/// The field h²f, where h is the spacing. That scaling leaves the stencil with whole-number weights.
 pub fn right_hand_side(block: Block) -> Vec<f64> {
     let mut field = vec![0.0; block.field_len()];
     let h = block.spacing();
-    for (index, position) in block.points() {
-        field[index] = h * h * source(position);
+    for point in block.points() {
+        field[point.index] = h * h * source(point.position);
     }
     field
 }
 
 /// The largest distance of `field` from the analytic solution on this rank.
 pub fn max_error(block: Block, field: &[f64]) -> f64 {
-    let errors = block.points().map(|(index, position)| (field[index] - solution(position)).abs());
+    let errors = block.points().map(|point| (field[point.index] - solution(point.position)).abs());
     // `f64::max` would hide a NaN.
     errors.max_by(f64::total_cmp).unwrap_or(0.0)
 }

@@ -1,4 +1,6 @@
 //! Conjugate gradients over all ranks, on any back end. The host waits for each sum.
+//!
+//! `backend.rs` explains the names `x`, `r`, `p` and `ap`. `rr` is r · r, and `p_ap` is p · ap.
 
 use std::time::{Duration, Instant};
 
@@ -10,81 +12,93 @@ use crate::result::Result;
 /// The residual to reach, relative to the first. It leaves an error far below the discretisation's.
 pub const TOLERANCE: f64 = 1e-10;
 
-/// Iterations between two lines of progress.
+/// The report shows the residual once in so many iterations.
 const REPORT_EVERY: usize = 50;
+
+/// How a dot product is summed over the ranks. That is the only arithmetic whose rounding can
+/// depend on the number of ranks.
+#[derive(Clone, Copy)]
+pub enum DotProducts {
+    /// Each rank adds up its own part, and an all-reduce adds the parts.
+    Plain,
+    /// The whole sum is rounded once, so any number of ranks gives the same bits.
+    Exact,
+}
 
 pub struct Solution {
     pub field: Vec<f64>,
-    /// After each iteration.
+    /// The relative residual after each iteration.
     pub residuals: Vec<f64>,
-    /// The time in the iterations alone.
+    /// The time that the iterations took, without the set-up.
     pub time: Duration,
-    /// The part of that in exchanges and sums over ranks, waiting included, in the mean of all ranks. Only a
-    /// host that waits for them knows it.
-    pub share: Option<f64>,
+    /// The fraction of that time that went to exchanges and to sums over the ranks, waiting
+    /// included, averaged over the ranks. It is known only if the host waits for those calls.
+    pub communication_share: Option<f64>,
 }
 
-/// A's condition number is under (n + 1)², so CG's error bound reaches the tolerance by then.
-pub fn most_iterations(grid: &Grid<3>) -> usize {
+/// The iterations after which a solver gives up. On a grid of n³ points, A's condition number is
+/// under (n + 1)², so the error bound of conjugate gradients has reached the tolerance by then.
+pub fn max_iterations(grid: &Grid<3>) -> usize {
     20 * (grid.cells()[0] + 1)
 }
 
-/// Solves Ax = `rhs`, starting from zero, with `exact` dot products or plain ones. All
-/// ranks call it together.
+/// Solves Ax = `rhs`, starting from zero. All ranks call it together.
 pub fn solve<B: Backend>(
     world: &Communicator,
     grid: &Grid<3>,
     backend: &mut B,
     rhs: &[f64],
-    exact: bool,
+    dot_products: DotProducts,
 ) -> Result<Solution> {
-    let mut halo = grid.halo::<f64>(1, Stencil::Star)?;
+    let mut halo = grid.halo(1, Stencil::Star)?;
     let mut x = backend.zeros(rhs.len())?;
     let mut ap = backend.zeros(rhs.len())?;
     let mut r = backend.upload(rhs)?;
     let mut p = backend.upload(rhs)?;
-    // u · v over the whole grid: the only arithmetic whose rounding can depend on the number of ranks.
-    let dot = |own_part: f64, u: &B::Array, v: &B::Array| match exact {
-        true => world.exact_dot(u, v),
-        false => world.all_reduce_scalar(own_part, Op::Sum),
+    // This gives left · right over the whole grid. `own_part` is its sum over this rank's block.
+    let dot = |own_part: f64, left: &B::Array, right: &B::Array| match dot_products {
+        DotProducts::Plain => world.all_reduce_scalar(own_part, Op::Sum),
+        DotProducts::Exact => world.exact_dot(left, right),
     };
 
     // The first exchange of device arrays sets their route up, so it comes before the clock starts.
     halo.exchange(&mut p)?;
-    let first_rr = dot(backend.update_residual(0.0, &ap, &mut r)?, &r, &r)?;
+    // An update by zero leaves r as it is, and gives r · r.
+    let own_rr = backend.update_residual(0.0, &ap, &mut r)?;
+    let first_rr = dot(own_rr, &r, &r)?;
     let mut rr = first_rr;
     let mut residuals = Vec::new();
     let mut communication = Duration::ZERO;
 
-    let limit = most_iterations(grid);
+    let limit = max_iterations(grid);
     let start = Instant::now();
     while residuals.len() < limit {
-        let own_part = backend.apply(&p, &mut ap)?;
-        let alpha = rr / timed(&mut communication, || dot(own_part, &p, &ap))?;
-        let own_part = backend.update_residual(alpha, &ap, &mut r)?;
-        let next_rr = timed(&mut communication, || dot(own_part, &r, &r))?;
-        backend.advance([alpha, next_rr / rr], &r, &mut x, &mut p)?;
+        let own_p_ap = backend.apply(&p, &mut ap)?;
+        let p_ap = timed(&mut communication, || dot(own_p_ap, &p, &ap))?;
+        let alpha = rr / p_ap;
+        let own_rr = backend.update_residual(alpha, &ap, &mut r)?;
+        let next_rr = timed(&mut communication, || dot(own_rr, &r, &r))?;
+        let beta = next_rr / rr;
+        backend.advance(alpha, beta, &r, &mut x, &mut p)?;
         rr = next_rr;
 
+        let residual = (rr / first_rr).sqrt();
+        residuals.push(residual);
         // A reduction gives all ranks the same bits, so they all stop in the same iteration.
-        residuals.push((rr / first_rr).sqrt());
-        if residuals[residuals.len() - 1] <= TOLERANCE {
+        if residual <= TOLERANCE {
             let time = start.elapsed();
-            let share = world.all_reduce_scalar(communication.div_duration_f64(time), Op::Sum)?
-                / world.size() as f64;
-            return Ok(Solution {
-                field: backend.download(&x)?,
-                residuals,
-                time,
-                share: Some(share),
-            });
+            let own_share = communication.div_duration_f64(time);
+            let share = world.all_reduce_scalar(own_share, Op::Sum)? / world.size() as f64;
+            let field = backend.download(&x)?;
+            return Ok(Solution { field, residuals, time, communication_share: Some(share) });
         }
-        // On a GPU it comes after the kernel that writes `p`: a device array carries its stream.
+        // A device array carries its stream, so this comes after the kernel that writes `p`.
         timed(&mut communication, || halo.exchange(&mut p))?;
     }
     Err(format!("no convergence in {limit} iterations").into())
 }
 
+/// Makes a `call`, and adds its time to `total`.
 fn timed<T>(total: &mut Duration, call: impl FnOnce() -> T) -> T {
     let start = Instant::now();
     let value = call();
@@ -95,7 +109,8 @@ fn timed<T>(total: &mut Duration, call: impl FnOnce() -> T) -> T {
 impl Solution {
     pub fn print(&self) {
         let iterations = self.residuals.len();
-        for (iteration, residual) in (1..).zip(&self.residuals) {
+        for (index, residual) in self.residuals.iter().enumerate() {
+            let iteration = index + 1;
             if iteration % REPORT_EVERY == 0 || iteration == iterations {
                 // Seventeen digits tell any two f64 apart.
                 println!("iteration {iteration:>5}  residual {residual:.16e}");
@@ -103,7 +118,9 @@ impl Solution {
         }
         println!("iterations: {iterations}");
         println!("time an iteration: {:.1?}", self.time / iterations as u32);
-        self.share.inspect(|share| println!("share of communication: {share:.3}"));
+        if let Some(share) = self.communication_share {
+            println!("share of communication: {share:.3}");
+        }
         println!("seconds in all: {:.6}", self.time.as_secs_f64());
     }
 }

@@ -9,14 +9,16 @@ use allcomm_launch::Scratch;
 fn a_closed_pipe_leaves_the_exit_status_and_the_files_as_they_were() {
     let folder = Scratch::new().unwrap();
     fs::write(folder.path().join("stored"), r#"{"format_version":1,"runs":[]}"#).unwrap();
-    for (arguments, status) in
-        [(["--render", "stored"], 0), (["--render", "absent"], 1), (["--seconds", "1e9"], 2)]
-    {
-        let (_, closed) = io::pipe().unwrap();
+    let exit_status = |arguments: &[&str]| {
+        let (reader, closed) = io::pipe().unwrap();
+        drop(reader);
         let mut command = Command::new(env!("CARGO_BIN_EXE_compare"));
         command.args(arguments).current_dir(folder.path());
         command.stdout(closed.try_clone().unwrap()).stderr(closed);
-        assert_eq!(command.status().unwrap().code(), Some(status), "{arguments:?}");
-    }
+        command.status().unwrap().code()
+    };
+    assert_eq!(exit_status(&["--render", "stored"]), Some(0));
+    assert_eq!(exit_status(&["--render", "absent"]), Some(1));
+    assert_eq!(exit_status(&["--seconds", "1e9"]), Some(2));
     assert!(folder.path().join("results/tables.md").exists());
 }

@@ -8,10 +8,11 @@ use std::{env, fs};
 use allcomm_launch::{Launcher, Scratch};
 
 #[test]
-fn ranks_get_the_python_that_is_first_on_the_users_path() {
+fn mpi_ranks_get_the_python_that_is_first_on_the_users_path() {
     let scratch = Scratch::new().unwrap();
     let launcher = Launcher::find().unwrap();
-    let [script, python] = ["run", "python3"].map(|name| scratch.path().join(name));
+    let script = scratch.path().join("run");
+    let python = scratch.path().join("python3");
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../xtask/bundle/run.sh");
     fs::copy(source, &script).unwrap();
     fs::write(&python, "#!/bin/sh\necho \"the user's python ran $1\"\n").unwrap();
