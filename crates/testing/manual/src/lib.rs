@@ -1,4 +1,4 @@
-//! The pages that have Rust in them, as doctests.
+//! The pages that have Rust in them, as doctests. The tutorial has tests of its own, in `tests/suite`.
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../../README.md")]
