@@ -8,4 +8,5 @@
 #[doc = include_str!("../../../../docs/device-memory.md")]
 #[doc = include_str!("../../../../docs/reproducibility.md")]
 #[doc = include_str!("../../../../docs/endpoints.md")]
+#[doc = include_str!("../../../../docs/worker.md")]
 struct Pages;
