@@ -19,13 +19,6 @@ use crate::request::Request;
 ///
 /// A message that is never received makes the job fail, unless the receiver [discards](Self::discard) it.
 impl Communicator {
-    /// The side's buffer came from `raw`, or for a receive from `raw_mut`.
-    #[inline]
-    fn transfer(&self, side: Side) -> Result<usize> {
-        // SAFETY: a buffer describes itself, and is borrowed for as long as its description.
-        unsafe { self.raw.transfer(side) }
-    }
-
     /// Sends `src`. Up to 3968 bytes this doesn't wait for the receive, unless 64 MiB of such messages are
     /// still on their way. A longer one does, and fails if the receiver refuses the message.
     ///
@@ -42,7 +35,9 @@ impl Communicator {
         to: impl Into<Option<usize>>,
         tag: u32,
     ) -> Result<()> {
-        self.transfer(Side::new::<T>(Mode::Send, src.raw(), to, tag)).map(drop)
+        let side = Side::new::<T>(Mode::Send, src.raw(), to, tag);
+        // SAFETY: a buffer describes itself, and its borrow keeps it unchanged until the call is over.
+        unsafe { self.raw.transfer(side) }.map(drop)
     }
 
     /// [`send`](Self::send), always waiting until a receive has accepted the message.
@@ -52,7 +47,9 @@ impl Communicator {
         to: impl Into<Option<usize>>,
         tag: u32,
     ) -> Result<()> {
-        self.transfer(Side::new::<T>(Mode::Synchronous, src.raw(), to, tag)).map(drop)
+        let side = Side::new::<T>(Mode::Synchronous, src.raw(), to, tag);
+        // SAFETY: a buffer describes itself, and its borrow keeps it unchanged until the call is over.
+        unsafe { self.raw.transfer(side) }.map(drop)
     }
 
     /// Receives into the start of `dst`, and returns the number of elements.
@@ -62,7 +59,9 @@ impl Communicator {
         from: impl Into<Option<usize>>,
         tag: u32,
     ) -> Result<usize> {
-        self.transfer(Side::new::<T>(Mode::Receive, dst.raw_mut(), from, tag))
+        let side = Side::new::<T>(Mode::Receive, dst.raw_mut(), from, tag);
+        // SAFETY: a buffer describes itself, and its mutable borrow keeps all else from it until the call is over.
+        unsafe { self.raw.transfer(side) }
     }
 
     /// Sends and receives at once, so that a ring of ranks can't deadlock. Returns the number of elements
@@ -70,9 +69,12 @@ impl Communicator {
     ///
     /// ```
     /// # let world = allcomm::init()?;
-    /// let (rank, size) = (world.rank(), world.size());
-    /// let (above, below) = ((rank + 1 < size).then_some(rank + 1), rank.checked_sub(1));
-    /// let (top, mut ghost) = (vec![1.0; 100], vec![0.0; 100]);
+    /// let rank = world.rank();
+    /// let size = world.size();
+    /// let above = (rank + 1 < size).then_some(rank + 1);
+    /// let below = rank.checked_sub(1);
+    /// let top = vec![1.0; 100];
+    /// let mut ghost = vec![0.0; 100];
     /// let len = world.send_receive(&top, above, &mut ghost, below, 0)?;
     /// assert_eq!(len, if rank == 0 { 0 } else { 100 });
     /// # Ok::<(), allcomm::Error>(())
@@ -86,8 +88,9 @@ impl Communicator {
         tag: u32,
     ) -> Result<usize> {
         let send = Side::new::<T>(Mode::Send, src.raw(), to, tag);
-        // SAFETY: the buffers describe themselves, and are borrowed.
-        unsafe { self.raw.exchange(send, Side::new::<U>(Mode::Receive, dst.raw_mut(), from, tag)) }
+        let receive = Side::new::<U>(Mode::Receive, dst.raw_mut(), from, tag);
+        // SAFETY: the buffers describe themselves, and are borrowed until the call is over, the destination mutably.
+        unsafe { self.raw.exchange(send, receive) }
     }
 
     /// Starts a [`send`](Self::send). From a GPU, even a short one lasts until it is received.
@@ -98,8 +101,10 @@ impl Communicator {
     ///
     /// ```
     /// # let world = allcomm::init()?;
-    /// let (rank, size) = (world.rank(), world.size());
-    /// let (mut face, mut ghost) = (vec![1.0; 1000], vec![0.0; 1000]);
+    /// let rank = world.rank();
+    /// let size = world.size();
+    /// let mut face = vec![1.0; 1000];
+    /// let mut ghost = vec![0.0; 1000];
     /// for _step in 0..3 {
     ///     let receive = world.start_receive(ghost, (rank + size - 1) % size, 0);
     ///     let send = world.start_send(face, (rank + 1) % size, 0);
@@ -115,9 +120,10 @@ impl Communicator {
         to: impl Into<Option<usize>>,
         tag: u32,
     ) -> Request<B> {
-        // SAFETY: the request owns it.
-        Request::new(src, |src| unsafe {
-            self.raw.start_transfer(Side::new::<T>(Mode::Send, B::raw(src), to, tag))
+        Request::new(src, |src| {
+            let side = Side::new::<T>(Mode::Send, B::raw(src), to, tag);
+            // SAFETY: the buffer describes itself, and the request owns it until the operation is over or takes it along.
+            unsafe { self.raw.start_transfer(side) }
         })
     }
 
@@ -128,9 +134,10 @@ impl Communicator {
         to: impl Into<Option<usize>>,
         tag: u32,
     ) -> Request<B> {
-        // SAFETY: the request owns it.
-        Request::new(src, |src| unsafe {
-            self.raw.start_transfer(Side::new::<T>(Mode::Synchronous, B::raw(src), to, tag))
+        Request::new(src, |src| {
+            let side = Side::new::<T>(Mode::Synchronous, B::raw(src), to, tag);
+            // SAFETY: the buffer describes itself, and the request owns it until the operation is over or takes it along.
+            unsafe { self.raw.start_transfer(side) }
         })
     }
 
@@ -142,9 +149,10 @@ impl Communicator {
         from: impl Into<Option<usize>>,
         tag: u32,
     ) -> Request<B> {
-        // SAFETY: the request owns it.
-        Request::new(dst, |dst| unsafe {
-            self.raw.start_transfer(Side::new::<T>(Mode::Receive, dst.raw_mut(), from, tag))
+        Request::new(dst, |dst| {
+            let side = Side::new::<T>(Mode::Receive, dst.raw_mut(), from, tag);
+            // SAFETY: the buffer describes itself, and the request owns it until the operation is over or takes it along.
+            unsafe { self.raw.start_transfer(side) }
         })
     }
 }

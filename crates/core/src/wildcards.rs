@@ -16,7 +16,7 @@ use crate::request::Request;
 pub enum Source {
     /// Any rank.
     Any,
-    /// This rank.
+    /// The rank with this number.
     Rank(usize),
 }
 
@@ -27,8 +27,12 @@ impl From<usize> for Source {
 }
 
 impl Source {
+    /// The rank, or `None` for any.
     fn rank(self) -> Option<usize> {
-        if let Self::Rank(rank) = self { Some(rank) } else { None }
+        match self {
+            Self::Any => None,
+            Self::Rank(rank) => Some(rank),
+        }
     }
 }
 
@@ -81,7 +85,9 @@ impl Communicator {
     /// # world.send(&[2.5], world.rank(), 4)?;
     /// let mut result = [0.0];
     /// let message = world.receive_any(&mut result, allcomm::Source::Any, None)?;
-    /// assert_eq!((message.source(), message.tag(), message.len()), (world.rank(), 4, 1));
+    /// assert_eq!(message.source(), world.rank());
+    /// assert_eq!(message.tag(), 4);
+    /// assert_eq!(message.len(), 1);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn receive_any<T: Plain>(
@@ -91,7 +97,8 @@ impl Communicator {
         tag: Option<u32>,
     ) -> Result<Message> {
         let message = self.raw.probe("receive", from.into().rank(), tag)?;
-        self.receive(dst, message.source(), message.tag()).map(|_| message)
+        self.receive(dst, message.source(), message.tag())?;
+        Ok(message)
     }
 
     /// [`receive_any`](Self::receive_any) into a new `Vec` of the message's length. If there is no memory for that, the message stays.
@@ -109,8 +116,11 @@ impl Communicator {
         tag: Option<u32>,
     ) -> Result<(Vec<T>, Message)> {
         let message = self.raw.probe("receive", from.into().rank(), tag)?;
-        let mut values = zeroed_vec(if message.holds::<T>() { message.len() } else { 0 })?;
-        self.receive(&mut values, message.source(), message.tag()).map(|_| (values, message))
+        // The receive refuses a message of another type, which then needs no room.
+        let len = if message.holds::<T>() { message.len() } else { 0 };
+        let mut values = zeroed_vec(len)?;
+        self.receive(&mut values, message.source(), message.tag())?;
+        Ok((values, message))
     }
 
     /// Waits for a message as [`receive_any`](Self::receive_any) does, and throws it away, whatever its type and length. Its send
@@ -140,7 +150,8 @@ impl Communicator {
     /// # let world = allcomm::init()?;
     /// let mut request = world.start_receive_any(vec![0; 8], allcomm::Source::Any, None);
     /// world.send(&[1, 2], world.rank(), 5)?;
-    /// assert_eq!((request.finish()?, request.message().map(|message| message.tag())), (2, Some(5)));
+    /// assert_eq!(request.finish()?, 2);
+    /// assert_eq!(request.message().map(|message| message.tag()), Some(5));
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn start_receive_any<T: Plain, B: Owned<T> + BufferMut<T>>(
@@ -149,9 +160,10 @@ impl Communicator {
         from: impl Into<Source>,
         tag: Option<u32>,
     ) -> Request<B> {
-        // SAFETY: the request owns it.
-        Request::new(dst, |dst| unsafe {
-            self.raw.start_transfer(Side::wildcard::<T>(dst.raw_mut(), from.into().rank(), tag))
+        Request::new(dst, |dst| {
+            let side = Side::wildcard::<T>(dst.raw_mut(), from.into().rank(), tag);
+            // SAFETY: the buffer describes itself, and the request owns it until the operation is over or takes it along.
+            unsafe { self.raw.start_transfer(side) }
         })
     }
 }

@@ -19,8 +19,9 @@ const OVERHEAD: usize = 32;
 const UNPROBED: usize = 1 << 20;
 
 /// Each probe asks for this much more than is needed, and the next one comes when that is spent.
-const STRIDE: usize = 8 << 20;
+const PROBE_SURPLUS: usize = 8 << 20;
 
+/// The memory that the decoding of one value is known to have.
 pub struct Budget {
     /// The bytes that may be allocated before the next probe.
     credit: usize,
@@ -33,7 +34,7 @@ impl Budget {
         Self { credit: UNPROBED, promised: 0 }
     }
 
-    /// Before a block of so many `bytes` may be allocated.
+    /// Makes sure of the memory for a block of so many `bytes`, which may be allocated next.
     #[inline]
     pub fn spend(&mut self, bytes: usize) -> Coded<()> {
         match self.credit.checked_sub(bytes.saturating_add(OVERHEAD)) {
@@ -43,7 +44,7 @@ impl Budget {
         Ok(())
     }
 
-    /// Before a collection of `len` elements of type `T` is filled.
+    /// Makes sure of the memory for a collection of `len` elements of type `T`, which is filled next.
     #[inline]
     pub fn promise<T>(&mut self, len: usize) -> Coded<()> {
         let bytes = len.saturating_mul(GROWTH).max(SMALLEST_NODE).saturating_mul(size_of::<T>());
@@ -54,7 +55,7 @@ impl Budget {
 
     #[cold]
     fn probe(&mut self, bytes: usize) -> Coded<()> {
-        let total = bytes.saturating_add(self.promised).saturating_add(STRIDE);
+        let total = bytes.saturating_add(self.promised).saturating_add(PROBE_SURPLUS);
         // Linux refuses one block that is larger than all memory, even where no limit is set, so there are several.
         let mut blocks = [const { Vec::<u8>::new() }; GROWTH];
         for block in &mut blocks {
@@ -62,7 +63,7 @@ impl Budget {
         }
         // The compiler may leave out an allocation that nothing uses.
         std::hint::black_box(&blocks);
-        self.credit = STRIDE;
+        self.credit = PROBE_SURPLUS;
         Ok(())
     }
 }

@@ -10,6 +10,20 @@ use super::{Encoded, decode, encode};
 use crate::communicator::Communicator;
 use crate::wildcards::Source;
 
+/// Decodes the values that lie one after another in `all`, from the ranks that follow from `first_sender` on.
+fn decode_each<T: Serialize + DeserializeOwned>(
+    mut all: &[Encoded],
+    counts: &[usize],
+    first_sender: usize,
+) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    for (index, &count) in counts.iter().enumerate() {
+        let encoded = all.split_off(..count).expect("the counts add up");
+        values.push(decode(encoded, first_sender + index)?);
+    }
+    Ok(values)
+}
+
 /// Calls for any value that serde can encode, with the feature `serde-1`. [`Plain`](crate::Plain) data is much faster as an array.
 ///
 /// A value arrives as it was sent, or gives a [`Mismatch`](crate::ErrorKind::Mismatch). The receiver's type need not be the
@@ -24,21 +38,23 @@ use crate::wildcards::Source;
 /// nest up to 256 deep. Decoding needs room in the address space for four times a collection's elements, or gives
 /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
 impl Communicator {
-    /// The values of the ranks that send, on a rank that receives.
-    fn values<T: Serialize + DeserializeOwned>(
+    /// Runs a `collective` on this rank's `encoded` value. A rank that receives gets the values of all that send.
+    fn exchange_values<T: Serialize + DeserializeOwned>(
         &self,
-        call: (Collective, Option<usize>),
+        collective: Collective,
+        root: Option<usize>,
         encoded: Result<Vec<Encoded>>,
     ) -> Result<Option<Vec<T>>> {
-        let encoded = encoded.map_err(|error| self.raw.refuse(call.0, error))?;
-        let first = call.1.filter(|_| call.0 == Collective::BroadcastValue).unwrap_or(0);
-        let decoded = self.counted(call, &encoded, Sent::Whole)?.map(|(all, counts)| {
-            let mut rest = &all[..];
-            let parts =
-                counts.into_iter().map(|count| rest.split_off(..count).expect("the counts add up"));
-            parts.zip(first..).map(|(part, sender)| decode(part, sender)).collect()
-        });
-        self.raw.confirm(call.0, decoded.transpose())
+        let encoded = encoded.map_err(|error| self.raw.refuse(collective, error))?;
+        let first_sender = match root {
+            Some(root) if collective == Collective::BroadcastValue => root,
+            _ => 0,
+        };
+        let decoded = match self.counted((collective, root), &encoded, Sent::Whole)? {
+            Some((all, counts)) => decode_each(&all, &counts, first_sender).map(Some),
+            None => Ok(None),
+        };
+        self.raw.confirm(collective, decoded)
     }
 
     /// Gives every rank a copy of `root`'s `value`. The other ranks' is not looked at, and may be `None`.
@@ -55,13 +71,12 @@ impl Communicator {
         value: Option<&T>,
         root: usize,
     ) -> Result<T> {
-        let encoded = match self.rank() == root {
-            true => {
-                value.ok_or_else(|| Error::invalid("the root passed no value")).and_then(encode)
-            }
-            false => Ok(Vec::new()),
+        let encoded = match value {
+            _ if self.rank() != root => Ok(Vec::new()),
+            Some(value) => encode(value),
+            None => Err(Error::invalid("the root passed no value")),
         };
-        let values = self.values((Collective::BroadcastValue, Some(root)), encoded)?;
+        let values = self.exchange_values(Collective::BroadcastValue, Some(root), encoded)?;
         Ok(values.and_then(|mut values| values.pop()).expect("all ranks receive the root's"))
     }
 
@@ -79,7 +94,7 @@ impl Communicator {
         value: &T,
         root: usize,
     ) -> Result<Option<Vec<T>>> {
-        self.values((Collective::GatherValue, Some(root)), encode(value))
+        self.exchange_values(Collective::GatherValue, Some(root), encode(value))
     }
 
     /// Gives every rank all the ranks' `value`s, in rank order.
@@ -90,9 +105,8 @@ impl Communicator {
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn all_gather_value<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        Ok(self
-            .values((Collective::AllGatherValue, None), encode(value))?
-            .expect("all ranks receive"))
+        let values = self.exchange_values(Collective::AllGatherValue, None, encode(value))?;
+        Ok(values.expect("all ranks receive"))
     }
 
     /// A [`send`](Self::send) of one value. If that fails to encode, its receive gets the error too.
@@ -110,11 +124,14 @@ impl Communicator {
         to: impl Into<Option<usize>>,
         tag: u32,
     ) -> Result<()> {
-        let error = match encode(value) {
-            Ok(encoded) => return self.send(&encoded, to, tag),
-            Err(error) => error.during("send_value"),
-        };
-        self.send(&encode_failure(&error), to, tag).and(Err(error))
+        match encode(value) {
+            Ok(encoded) => self.send(&encoded, to, tag),
+            Err(error) => {
+                let error = error.during("send_value");
+                self.send(&encode_failure(&error), to, tag)?;
+                Err(error)
+            }
+        }
     }
 
     /// Receives what [`send_value`](Self::send_value) sent, as [`receive_any`](Self::receive_any) does. A
@@ -126,12 +143,8 @@ impl Communicator {
         tag: Option<u32>,
     ) -> Result<(T, Message)> {
         let (encoded, message) = self.receive_vec(from, tag)?;
-        let value = decode(&encoded, message.source());
-        Ok((
-            value.map_err(|error| {
-                error.during(format_args!("receive_value (tag {})", message.tag()))
-            })?,
-            message,
-        ))
+        let value = decode(&encoded, message.source())
+            .map_err(|error| error.during(format_args!("receive_value (tag {})", message.tag())))?;
+        Ok((value, message))
     }
 }

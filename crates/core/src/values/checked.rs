@@ -21,17 +21,18 @@ use super::format::{Coded, Failure, Reader, Tag, malformed};
 #[repr(transparent)]
 pub struct Encoded(u8);
 
-/// It begins a message that has its sender's error in place of a value. It is no [`Tag`].
+/// The first byte of a message that has its sender's error in place of a value. It is no [`Tag`].
 const FAILED: u8 = u8::MAX;
 
-/// The bytes of such an error that are sent, which are few enough to need no receive.
+/// The most bytes of such an error that are sent, which are few enough to need no receive.
 const MOST_REPORTED: usize = 1024;
 
-/// A reference encodes as what it refers to.
+/// The name under which a `T` is sent. A reference encodes as what it refers to.
 fn name_of<T: ?Sized>() -> &'static str {
     type_name::<T>().trim_start_matches('&')
 }
 
+/// The message for a `value`.
 pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<Encoded>> {
     let mut encoder = Encoder::new();
     match encoder.name(name_of::<T>()).and_then(|()| value.serialize(&mut encoder)) {
@@ -49,6 +50,7 @@ pub fn encode_failure(error: &Error) -> Vec<Encoded> {
     [FAILED].into_iter().chain(text.bytes().take(MOST_REPORTED)).map(Encoded).collect()
 }
 
+/// The value in a message from that `sender`, unless it would not be the value that was sent.
 pub fn decode<T: Serialize + DeserializeOwned>(encoded: &[Encoded], sender: usize) -> Result<T> {
     let bytes = bytemuck::cast_slice(encoded);
     if let [FAILED, why @ ..] = bytes {
@@ -57,15 +59,16 @@ pub fn decode<T: Serialize + DeserializeOwned>(encoded: &[Encoded], sender: usiz
     }
     let explain = |failure: Failure, sent_as: Option<&str>| {
         let mut what = format!("rank {sender}'s value can't be decoded as a {}", name_of::<T>());
-        if let Some(other) = sent_as.filter(|&name| name != name_of::<T>()) {
+        if let Some(other) = sent_as
+            && other != name_of::<T>()
+        {
             what += &format!(", having been sent as a {other}");
         }
-        match failure.into_error(ErrorKind::Mismatch, what) {
-            error if error.kind() == ErrorKind::Mismatch => error.blaming([sender]),
-            error => error,
-        }
+        let error = failure.into_error(ErrorKind::Mismatch, what);
+        // A lack of memory is not the sender's fault.
+        if error.kind() == ErrorKind::Mismatch { error.blaming([sender]) } else { error }
     };
-    let mut input = Reader(bytes);
+    let mut input = Reader::new(bytes);
     let sent_as = read_name(&mut input).map_err(|failure| explain(failure, None))?;
     decode_exactly(input, sent_as == name_of::<T>())
         .map_err(|failure| explain(failure, Some(sent_as)))
@@ -75,22 +78,24 @@ fn read_name<'a>(input: &mut Reader<'a>) -> Coded<&'a str> {
     if input.tag()? == Tag::Name { input.text() } else { Err(malformed()) }
 }
 
+/// Decodes the value that was `sent`, and unless it is beyond doubt, checks that it encodes as the same again.
 fn decode_exactly<T: Serialize + DeserializeOwned>(sent: Reader, is_same_type: bool) -> Coded<T> {
     let mut decoder = Decoder::new(sent);
     let value = T::deserialize(&mut decoder)?;
-    if !decoder.input.0.is_empty() {
+    if !decoder.input.rest.is_empty() {
         return Err(Failure::new("part of it would be left over"));
     }
     let likeness = match decoder.doubts.worst {
         Doubt::None if is_same_type => return Ok(value),
         Doubt::None | Doubt::Data if !is_same_type => Likeness::Data,
+        // Where the type is the sender's, or its names are in doubt, the types must arrive unchanged too.
         _ => Likeness::Types,
     };
     let mut encoder = Encoder::new();
     value.serialize(&mut encoder)?;
     let arrived = encoder.into_bytes();
-    let print = |bytes| fingerprint(&mut Reader(bytes), likeness);
-    if arrived == sent.0 || print(&arrived)? == print(sent.0)? {
+    let hash = |bytes| fingerprint(&mut Reader::new(bytes), likeness);
+    if arrived == sent.rest || hash(&arrived)? == hash(sent.rest)? {
         return Ok(value);
     }
     Err(Failure::new(

@@ -12,12 +12,14 @@ use super::doubts::{Doubt, Doubts};
 use super::format::{Coded, Failure, Numbers, Reader, Tag, malformed, with_numbers};
 use super::numbers::{NumberItems, visit_number};
 
+/// Serde's deserializer for one value.
 pub struct Decoder<'de> {
     pub input: Reader<'de>,
     pub doubts: Doubts,
     budget: Budget,
 }
 
+/// The failure of a type that has taken all but `left` of a collection's `len` elements.
 #[cold]
 fn left_over(left: usize, len: usize) -> Failure {
     Failure::new(format_args!("it has {len} elements where {} are expected", len - left))
@@ -61,9 +63,10 @@ impl<'de> Decoder<'de> {
         }
     }
 
+    /// Runs `visit` on the items of the sequence or the map whose tag has just been read. It must take them all.
     #[inline]
     fn visit_items<T>(&mut self, visit: impl FnOnce(&mut Items<'_, 'de>) -> Coded<T>) -> Coded<T> {
-        // It may be put in a box.
+        // The collection may be put in a box.
         self.budget.spend(size_of::<T>())?;
         let len = self.input.length()?;
         let promised = self.budget.promised;
@@ -88,7 +91,7 @@ impl<'de> Decoder<'de> {
         if left == 0 { Ok(value) } else { Err(left_over(left, len)) }
     }
 
-    /// For a type that asks for a value with no name, and with one of the `usual` tags.
+    /// Serves a type that asks for a value with no name and one of the `usual` tags. Any other value raises a doubt.
     #[inline]
     fn unnamed<V: Visitor<'de>>(&mut self, usual: &[Tag], visitor: V) -> Coded<V::Value> {
         match self.input.peek()? {
@@ -112,7 +115,7 @@ impl<'de> Decoder<'de> {
         Ok(is_next)
     }
 
-    /// For a value that is of another type than the `visitor` asked for.
+    /// Visits a value that is of another type than the `visitor` asked for.
     #[cold]
     fn unexpected<V: Visitor<'de>>(&mut self, visitor: V) -> Coded<V::Value> {
         self.doubts.note(Doubt::Types);
@@ -127,7 +130,7 @@ impl<'de> Decoder<'de> {
         value
     }
 
-    /// For the map of a struct that has these `fields`.
+    /// Visits the map of a struct that has these `fields`.
     #[inline]
     fn fields<V: Visitor<'de>>(&mut self, fields: &[&str], visitor: V) -> Coded<V::Value> {
         let mut ahead = self.input;
@@ -231,9 +234,10 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
     }
 
     fn deserialize_unit_struct<V: Visitor<'de>>(self, name: &str, visitor: V) -> Coded<V::Value> {
-        match self.takes_name(name)? {
-            true => self.deserialize_unit(visitor),
-            false => self.unexpected(visitor),
+        if self.takes_name(name)? {
+            self.deserialize_unit(visitor)
+        } else {
+            self.unexpected(visitor)
         }
     }
 
@@ -243,9 +247,10 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
         name: &str,
         visitor: V,
     ) -> Coded<V::Value> {
-        match self.takes_name(name)? {
-            true => visitor.visit_newtype_struct(self),
-            false => self.assume_wrapper(|decoder| visitor.visit_newtype_struct(decoder)),
+        if self.takes_name(name)? {
+            visitor.visit_newtype_struct(self)
+        } else {
+            self.assume_wrapper(|decoder| visitor.visit_newtype_struct(decoder))
         }
     }
 
@@ -256,9 +261,10 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
         _len: usize,
         visitor: V,
     ) -> Coded<V::Value> {
-        match self.takes_name(name)? {
-            true => self.deserialize_seq(visitor),
-            false => self.unexpected(visitor),
+        if self.takes_name(name)? {
+            self.deserialize_seq(visitor)
+        } else {
+            self.unexpected(visitor)
         }
     }
 
@@ -269,10 +275,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
         fields: &[&str],
         visitor: V,
     ) -> Coded<V::Value> {
-        match self.takes_name(name)? {
-            true => self.fields(fields, visitor),
-            false => self.unexpected(visitor),
-        }
+        if self.takes_name(name)? { self.fields(fields, visitor) } else { self.unexpected(visitor) }
     }
 
     fn deserialize_enum<V: Visitor<'de>>(
@@ -362,9 +365,10 @@ struct Variant<'a, 'de> {
 
 impl<'a, 'de> Variant<'a, 'de> {
     fn value(self) -> Coded<&'a mut Decoder<'de>> {
-        match self.has_value {
-            true => Ok(self.decoder),
-            false => Err(Failure::new("a variant that should hold a value has none")),
+        if self.has_value {
+            Ok(self.decoder)
+        } else {
+            Err(Failure::new("a variant that should hold a value has none"))
         }
     }
 }
@@ -383,9 +387,10 @@ impl<'de> de::VariantAccess<'de> for Variant<'_, 'de> {
     type Error = Failure;
 
     fn unit_variant(self) -> Coded<()> {
-        match self.has_value {
-            true => Err(Failure::new("a variant that should hold nothing has a value")),
-            false => Ok(()),
+        if self.has_value {
+            Err(Failure::new("a variant that should hold nothing has a value"))
+        } else {
+            Ok(())
         }
     }
 

@@ -7,9 +7,10 @@ use super::format::{Coded, Failure, LONG, MOST_CONTAINERS, MOST_WRAPPERS, Tag, w
 /// Enough for a short value and its type's name, which then allocate once.
 const FIRST_CAPACITY: usize = 256;
 
-/// Where memory is too short for the bytes to double, they grow by this fraction.
+/// Where memory is too short for the bytes to double, they grow by one part in this many.
 const SLOW_GROWTH: usize = 16;
 
+/// Serde's serializer for one value.
 pub struct Encoder {
     bytes: Vec<u8>,
     /// How many sequences, maps, structs and variants are open.
@@ -74,6 +75,7 @@ impl Encoder {
         self.put(&(len as u64).to_le_bytes())
     }
 
+    /// Writes a `tag`, and then the `bytes` with their length.
     #[inline]
     fn counted(&mut self, tag: Tag, bytes: &[u8]) -> Coded<()> {
         self.tag(tag)?;
@@ -92,12 +94,14 @@ impl Encoder {
         self.counted(tag, variant.as_bytes())
     }
 
+    /// Counts one more open container.
     #[inline]
     fn descend(&mut self) -> Coded<()> {
         self.containers += 1;
         if self.containers > MOST_CONTAINERS { Err(too_deep()) } else { Ok(()) }
     }
 
+    /// Writes the `value` inside an option or a newtype.
     #[inline]
     fn wrapped<T: Serialize + ?Sized>(&mut self, value: &T) -> Coded<()> {
         self.wrappers += 1;
@@ -132,7 +136,7 @@ impl Encoder {
         self.reserve(len.saturating_mul(WIDTH))?;
         let start = self.bytes.len();
         self.bytes.resize(start + len * WIDTH, 0);
-        let places = self.bytes[start..].as_chunks_mut::<WIDTH>().0;
+        let (places, _) = self.bytes[start..].as_chunks_mut::<WIDTH>();
         let mut written = 0;
         for (place, number) in places.iter_mut().zip(&mut numbers) {
             *place = number;
@@ -158,7 +162,7 @@ macro_rules! serialize_numbers {
         fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Coded<()> {
             let items = items.into_iter();
             let (least, most) = items.size_hint();
-            let len = most.filter(|&most| most == least);
+            let len = (most == Some(least)).then_some(least);
             $(
                 if let Some(len) = len && typeid::of::<I::Item>() == typeid::of::<&$type>() {
                     let bytes_of = |item: I::Item| {
@@ -307,8 +311,9 @@ impl<'a> ser::Serializer for &'a mut Encoder {
 /// A sequence or a map that is being written.
 pub struct Container<'a> {
     encoder: &'a mut Encoder,
+    /// The index of the bytes that are to hold its length.
     length_at: usize,
-    /// Its elements or keys so far.
+    /// The number of its elements or keys so far.
     count: usize,
 }
 

@@ -22,28 +22,28 @@ fn hash(value: impl Hash) -> u64 {
 
 /// Reads the value that comes next in `input`, and returns its hash.
 pub fn fingerprint(input: &mut Reader, likeness: Likeness) -> Coded<u64> {
-    let is_loose = likeness == Likeness::Data;
+    let ignores_types = likeness == Likeness::Data;
     let tag = input.tag()?;
     Ok(match tag {
-        Tag::None if is_loose => hash(Tag::Unit),
+        Tag::None if ignores_types => hash(Tag::Unit),
         Tag::Unit | Tag::False | Tag::True | Tag::None => hash(tag),
         Tag::Some => {
             let inner = fingerprint(input, likeness)?;
             // Around nothing it always counts, or `Some(None)` would pass for `None`.
-            if is_loose && inner != hash(Tag::Unit) { inner } else { hash((tag, inner)) }
+            if ignores_types && inner != hash(Tag::Unit) { inner } else { hash((tag, inner)) }
         }
-        Tag::Char | Tag::UnitVariant if is_loose => hash((Tag::Str, input.bytes()?)),
-        Tag::Bytes if is_loose => of_numbers(Numbers::of_bytes(input.bytes()?), likeness)?,
+        Tag::Char | Tag::UnitVariant if ignores_types => hash((Tag::Str, input.bytes()?)),
+        Tag::Bytes if ignores_types => of_numbers(Numbers::of_bytes(input.bytes()?), likeness)?,
         Tag::Char | Tag::UnitVariant | Tag::Str | Tag::Bytes => hash((tag, input.bytes()?)),
         Tag::Name => {
             let name = input.bytes()?;
             let inner = fingerprint(input, likeness)?;
-            if is_loose { inner } else { hash((tag, name, inner)) }
+            if ignores_types { inner } else { hash((tag, name, inner)) }
         }
         Tag::Variant => {
             let name = hash((Tag::Str, input.bytes()?));
             let entry = hash((name, fingerprint(input, likeness)?));
-            hash((if is_loose { Tag::Map } else { tag }, entry))
+            hash((if ignores_types { Tag::Map } else { tag }, entry))
         }
         Tag::Seq | Tag::Map => {
             let mut sum = 0u64;
@@ -61,6 +61,7 @@ pub fn fingerprint(input: &mut Reader, likeness: Likeness) -> Coded<u64> {
     })
 }
 
+/// The hash of a sequence of `numbers`, which is that of the same numbers with a tag each.
 fn of_numbers(numbers: Numbers, likeness: Likeness) -> Coded<u64> {
     let mut sum = 0u64;
     for number in numbers {
@@ -69,6 +70,7 @@ fn of_numbers(numbers: Numbers, likeness: Likeness) -> Coded<u64> {
     Ok(hash((Tag::Seq, sum)))
 }
 
+/// The hash of a `number`. Where only the data counts, it is first widened, so that equal values hash alike.
 fn of_number(number: Number, likeness: Likeness) -> Coded<u64> {
     Ok(match number.tag {
         tag if likeness == Likeness::Types => hash((tag, number.bytes)),

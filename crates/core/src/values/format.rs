@@ -8,6 +8,7 @@ use std::fmt::{self, Display};
 use allcomm_types::{Error, ErrorKind};
 use bytemuck::CheckedBitPattern;
 
+/// The first byte of a value, which says what it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, CheckedBitPattern)]
 #[repr(u8)]
 pub enum Tag {
@@ -55,7 +56,7 @@ pub const LONG: u8 = u8::MAX;
 /// How deep sequences, maps, structs and variants may nest. Every level takes stack, at the sender and at the receiver.
 pub const MOST_CONTAINERS: usize = 256;
 
-/// The same for options and newtypes, of which a level of a list or a tree often has two.
+/// How deep options and newtypes may nest. A level of a list or a tree often has two of those.
 pub const MOST_WRAPPERS: usize = 2 * MOST_CONTAINERS;
 
 /// Calls a macro with each number's type and tag, and serde's three methods for it.
@@ -83,6 +84,7 @@ pub(super) use with_numbers;
 #[derive(Debug)]
 pub struct Failure(Error);
 
+/// The result of a step of encoding or decoding.
 pub type Coded<T> = Result<T, Failure>;
 
 impl Failure {
@@ -124,14 +126,14 @@ impl serde::de::Error for Failure {
     }
 }
 
-/// For bytes that no encoder of ours has written.
+/// The failure for bytes that no encoder of ours has written.
 #[cold]
 pub fn malformed() -> Failure {
     Failure::new("its bytes are not an encoded value")
 }
 
 impl Tag {
-    /// The bytes of a number.
+    /// How many bytes a number with this tag has. Any other tag is malformed where a number is due.
     #[inline]
     pub fn width(self) -> Coded<usize> {
         macro_rules! widths {
@@ -160,7 +162,7 @@ impl Number<'_> {
     }
 }
 
-/// What follows [`Tag::Numbers`].
+/// The numbers that follow a [`Tag::Numbers`].
 pub struct Numbers<'a> {
     tag: Tag,
     chunks: std::slice::ChunksExact<'a, u8>,
@@ -188,14 +190,21 @@ impl<'a> Iterator for Numbers<'a> {
 
 impl ExactSizeIterator for Numbers<'_> {}
 
-/// The bytes that are yet to be read.
+/// A place in an encoded value. A copy of it looks ahead.
 #[derive(Clone, Copy)]
-pub struct Reader<'a>(pub &'a [u8]);
+pub struct Reader<'a> {
+    /// The bytes that are yet to be read.
+    pub rest: &'a [u8],
+}
 
 impl<'a> Reader<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self { rest: bytes }
+    }
+
     #[inline]
     pub fn take(&mut self, len: usize) -> Coded<&'a [u8]> {
-        self.0.split_off(..len).ok_or_else(malformed)
+        self.rest.split_off(..len).ok_or_else(malformed)
     }
 
     #[inline]

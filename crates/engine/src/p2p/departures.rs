@@ -5,62 +5,69 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use allcomm_types::{Error, ErrorKind, lock};
 
 use crate::transport::comm::Comm;
-use crate::transport::shared_process::RankFailure;
 
+/// What one rank's messages know of the ranks that have left.
 #[derive(Default)]
 pub(super) struct Departures {
+    /// The error for each rank that has left.
     causes: BTreeMap<usize, Error>,
-    /// Those of them that have said that any more messages are of no use.
+    /// The ranks that have said, in leaving, that any more messages are of no use.
     pub discarders: BTreeSet<usize>,
-    /// The failures among those that no probe for any rank has reported.
-    untold: VecDeque<Error>,
-    /// How many of the threads' failures have been looked at.
-    heard: usize,
+    /// The failures that no wait for any rank has reported yet.
+    unreported: VecDeque<Error>,
+    /// How many of the failures of the process's threads have been looked at.
+    known_thread_failures: usize,
 }
 
 impl Departures {
     pub fn add(&mut self, rank: usize, cause: &Error) {
-        self.untold.extend((cause.kind() != ErrorKind::PeerLeft).then(|| cause.clone()));
+        if cause.kind() != ErrorKind::PeerLeft {
+            self.add_failure(cause);
+        }
         self.causes.insert(rank, cause.clone());
     }
 
     /// Counts the `cause` of a rank that has been [added](Self::add) as a failure, whatever its kind.
     pub fn add_failure(&mut self, cause: &Error) {
-        self.untold.push_back(cause.clone());
+        self.unreported.push_back(cause.clone());
     }
 
+    /// The error for `rank`, if it has left.
     #[inline]
     pub fn of(&self, rank: usize) -> Option<&Error> {
         self.causes.get(&rank)
     }
 
-    /// Notes the threads that left in order, and then returned an error.
-    pub fn hear_of_threads(&mut self, comm: &Comm) {
-        let Some(process) = comm.shared_process().filter(|_| !self.causes.is_empty()) else {
-            return;
-        };
-        for RankFailure { rank, cause } in &lock(&process.failures)[self.heard..] {
-            match comm.rank_of(*rank).map(|rank| self.of(rank)) {
-                // Its messages come first.
-                Some(None) => return,
-                Some(Some(notice)) if notice.kind() == ErrorKind::PeerLeft => {
-                    self.untold.push_back(cause.clone());
-                }
-                _ => {}
-            }
-            self.heard += 1;
+    /// Why no message can come from `peer`, if none can.
+    ///
+    /// With `None` it is for a wait for any rank. That fails once for each failure, and for good when all others have left.
+    pub fn why_none_can_come(&mut self, peer: Option<usize>, comm: &Comm) -> Option<Error> {
+        self.note_failed_threads(comm);
+        if let Some(peer) = peer {
+            return self.of(peer).cloned();
         }
+        if let Some(failure) = self.unreported.pop_front() {
+            return Some(failure);
+        }
+        let have_all_left = self.causes.len() + 1 >= comm.size();
+        if have_all_left { self.causes.values().next().cloned() } else { None }
     }
 
-    /// Why a probe for `peer` fails. One for any of the `ranks` does once for each failure, and when all have left.
-    pub fn for_probe(&mut self, peer: Option<usize>, ranks: usize) -> Option<Error> {
-        let all_left = self.causes.len() + 1 >= ranks;
-        match peer {
-            Some(peer) => self.of(peer).cloned(),
-            None => self
-                .untold
-                .pop_front()
-                .or_else(|| self.causes.values().next().filter(|_| all_left).cloned()),
+    /// Counts as failures the ranks that are threads, and that left in order and then returned an error.
+    fn note_failed_threads(&mut self, comm: &Comm) {
+        let Some(process) = comm.shared_process() else { return };
+        if self.causes.is_empty() {
+            return;
+        }
+        for failure in &lock(&process.failures)[self.known_thread_failures..] {
+            if let Some(rank) = comm.rank_of(failure.rank) {
+                // Until its notice has come, some of its messages may be unread, and those come first.
+                let Some(cause) = self.of(rank) else { return };
+                if cause.kind() == ErrorKind::PeerLeft {
+                    self.add_failure(&failure.cause);
+                }
+            }
+            self.known_thread_failures += 1;
         }
     }
 }

@@ -4,53 +4,60 @@ use std::collections::VecDeque;
 
 use allcomm_types::Result;
 
+use super::end::End;
 use super::incoming::Incoming;
 use super::message::Message;
 use super::outgoing::Outgoing;
 use super::stage::Stage;
-use super::wire::End;
 use crate::sys::cleanup::Orphan;
 use crate::transport::interface::Transfer;
-use crate::transport::packet::Packet;
 
+/// What an entry holds.
 #[derive(Default)]
-pub(super) enum Stand {
+pub(super) enum State {
     #[default]
     Free,
-    Out(Outgoing),
-    In(Incoming),
+    Sending(Outgoing),
+    Receiving(Incoming),
+    /// The operation is over, and its outcome has yet to be collected.
     Over(Result<usize>),
 }
 
-/// The fields are dropped in this order, so that transfers let go of memory before it is freed.
+/// The place of one operation. Its fields are dropped in this order, so that transfers let go of memory before that is freed.
 #[derive(Default)]
 pub(super) struct Entry {
-    pub pending: VecDeque<Transfer>,
-    pub stand: Stand,
-    /// Set if nobody will collect the outcome.
+    /// The pieces that are under way, oldest first.
+    pub transfers: VecDeque<Transfer>,
+    pub state: State,
+    /// The owner of the buffer, if the program has dropped the request, so that nobody will collect the outcome.
     pub orphan: Option<Orphan>,
-    pub sends: bool,
+    pub is_send: bool,
+    /// Whether it is on the list of operations to poll.
     pub is_moving: bool,
-    /// Whether it was behind another when it began.
-    pub is_behind: bool,
-    /// What a receive has matched. It stays until the slot is used again.
+    /// Whether, when it was matched, an earlier receive had yet to ask for pieces under the same id.
+    pub was_behind: bool,
+    /// The message that a receive has matched. It stays until the entry is used again.
     pub message: Option<Message>,
 }
 
-/// An operation's end, its stage, and for a send its id.
-type Unfinished<'a> = (&'a End, &'a mut Option<Box<Stage>>, Option<u16>);
-
-impl Stand {
+impl State {
+    /// The end of an operation that is unfinished.
     #[inline]
-    pub fn parts(&mut self) -> Option<Unfinished<'_>> {
+    pub fn end(&self) -> Option<&End> {
         match self {
-            Self::Out(outgoing) => Some((&outgoing.end, &mut outgoing.stage, Some(outgoing.id))),
-            Self::In(incoming) => Some((&incoming.end, &mut incoming.stage, None)),
-            _ => None,
+            Self::Sending(outgoing) => Some(&outgoing.end),
+            Self::Receiving(incoming) => Some(&incoming.end),
+            Self::Free | Self::Over(_) => None,
         }
     }
 
-    pub fn take_piece(&mut self, packet: Packet) -> bool {
-        if let Self::In(incoming) = self { incoming.take_piece(packet) } else { false }
+    /// Takes away the stage of an unfinished operation, if it has one.
+    #[inline]
+    pub fn take_stage(&mut self) -> Option<Box<Stage>> {
+        match self {
+            Self::Sending(outgoing) => outgoing.stage.take(),
+            Self::Receiving(incoming) => incoming.stage.take(),
+            Self::Free | Self::Over(_) => None,
+        }
     }
 }

@@ -7,16 +7,16 @@ use allcomm_reduce::{Stores, copy};
 use allcomm_shm::Borrowed;
 use allcomm_types::{Error, ErrorKind, Result};
 
+use super::announcement::Announcement;
+use super::end::End;
 use super::message::Message;
-use super::shape::Shape;
-use super::stage::{DEPTH, PeerStage, Stage, Stages};
-use super::wire::{
-    self, Context, EAGER, EMPTIED, End, IN_PIECES, MAX_IN_RING, OFFERS_BUFFER, OFFERS_STAGE, Reply,
-    Step, WINDOW,
-};
+use super::shape::MessageShape;
+use super::stage::{PeerStage, STAGE_SLOTS, Stage, Stages};
+use super::step::{Context, Step};
+use super::wire::{self, Delivery, Kind, MAX_IN_RING, MessageId, Piece, Reply, WINDOW};
 use crate::sys::exit::or_abort;
 use crate::transport::channel::Outbox;
-use crate::transport::packet::{Envelope, Packet};
+use crate::transport::packet::Packet;
 
 /// From this many bytes the receiver reads the sender's buffer. Below it, streaming through the ring copies
 /// twice but needs no system call. Two ends that both block stream at any length: their copies overlap, and the
@@ -26,164 +26,175 @@ const BORROWED_FROM: usize = 128 << 10;
 /// From this many bytes a streamed message bypasses the cache. That gains up to a sixth there, and halves the speed at 256 KiB.
 const UNCACHED_FROM: usize = 8 << 20;
 
-/// Where the pieces are read from, or received into.
+/// How the pieces of a message come.
 enum PieceSource {
-    /// Transfers, into the buffer or the stage.
+    /// They are transfers, into the buffer or its stage.
     Transfers,
-    /// Transfers, one at a time into this scratch memory.
+    /// They are transfers that nobody wants, one at a time into this scratch memory.
     Discarded(Vec<u8>),
+    /// They are read from the sender's stage.
     PeerStage(Arc<PeerStage>),
-    /// Packets, which are copied as they come.
+    /// They are packets, which are copied as they come.
     Stream,
 }
 
+/// What tells a message's pieces from all others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct PieceChannel {
+    sender: usize,
+    id: MessageId,
+}
+
+/// A receive that is not over, whether or not a message has matched it.
 pub(super) struct Incoming {
     pub end: End,
     pub stage: Option<Box<Stage>>,
-    /// The receiver waits for it, and does nothing else.
-    blocks: bool,
     source: PieceSource,
-    id: u16,
-    /// The elements of the message.
+    /// The id of the message, which any that comes in pieces has.
+    id: Option<MessageId>,
+    /// The number of elements in the message.
     len: usize,
-    /// The bytes that come in pieces, and the bytes in each.
+    /// The number of bytes that come in pieces.
     bytes: usize,
-    piece: usize,
-    /// Counts of pieces: asked for, here, on their way to the buffer, and finished with.
+    piece_size: usize,
+    /// The number of pieces for which a transfer has been started.
     posted: usize,
+    /// The number of pieces that have come.
     arrived: usize,
+    /// The number of pieces that are in the buffer, or whose copies to it have been enqueued.
     copied: usize,
+    /// The number of pieces whose slots can be used again.
     freed: usize,
-    /// After a failure the pieces are still taken, because the sender is counting them.
+    /// The first failure. The pieces are still taken after one, because the sender is counting them.
     error: Option<Error>,
 }
 
 impl Incoming {
     #[inline]
-    pub fn new(end: &End, stage: Option<Box<Stage>>, blocks: bool) -> Self {
-        let [len, bytes, posted, arrived, copied, freed] = [0; 6];
-        let end = end.clone();
-        let source = PieceSource::Transfers;
-        let id = 0;
-        let piece = 1;
-        let error = None;
+    pub fn new(end: &End, stage: Option<Box<Stage>>) -> Self {
         Self {
-            end,
+            end: end.clone(),
             stage,
-            blocks,
-            source,
-            id,
-            len,
-            bytes,
-            piece,
-            posted,
-            arrived,
-            copied,
-            freed,
-            error,
+            source: PieceSource::Transfers,
+            id: None,
+            len: 0,
+            bytes: 0,
+            piece_size: 1,
+            posted: 0,
+            arrived: 0,
+            copied: 0,
+            freed: 0,
+            error: None,
         }
     }
 
-    /// What takes the pieces of a message that has no receive, if any are coming.
-    pub fn discarding(packet: Packet, piece: usize) -> Option<Self> {
-        let message = Message::of(packet);
+    /// A receive with no buffer, which throws away the pieces of a message, if any are coming.
+    pub fn discarding(announcement: Announcement, piece_size: usize) -> Option<Self> {
+        let message = announcement.message();
         let end = End {
-            peer: message.source(),
-            tag: message.tag(),
+            peer: message.source,
+            tag: message.tag,
             takes_any_tag: false,
+            must_fill: false,
+            is_synchronous: false,
+            blocks: false,
             element: message.element,
             order: None,
-            shape: Shape::default(),
-            must_fill: false,
+            shape: MessageShape::default(),
             address: std::ptr::null_mut(),
             len: 0,
-            device: None,
+            gpu: None,
         };
-        let mut incoming = Self::new(&end, None, false);
-        incoming.discard(packet, piece);
+        let mut incoming = Self::new(&end, None);
+        incoming.discard(announcement, piece_size);
         (incoming.bytes > 0).then_some(incoming)
     }
 
-    fn discard(&mut self, packet: Packet, piece: usize) {
-        if packet.envelope.kind == IN_PIECES {
-            let message = Message::of(packet);
-            self.bytes = message.len() * message.element.size();
-            self.id = packet.envelope.id;
-            self.piece = piece;
-            self.source = PieceSource::Discarded(vec![0; piece.min(self.bytes)]);
+    /// Has the pieces go to scratch memory, if the sender sends them without waiting for a reply.
+    fn discard(&mut self, announcement: Announcement, piece_size: usize) {
+        if announcement.delivery == Delivery::InPieces {
+            let message = announcement.message();
+            self.bytes = message.len * message.element.size();
+            self.id = announcement.id();
+            self.piece_size = piece_size;
+            self.source = PieceSource::Discarded(vec![0; piece_size.min(self.bytes)]);
         }
     }
 
-    /// Matches this receive with the first packet of a message.
+    /// Matches this receive with a message, and returns the reply for its sender.
     #[inline]
     pub fn accept(
         &mut self,
-        packet: Packet,
-        piece: usize,
+        announcement: Announcement,
+        piece_size: usize,
         stages: &mut Stages,
         outbox: &Outbox,
     ) -> Reply {
-        let message = Message::of(packet);
-        let (payload, shape) = wire::split(packet);
-        self.end.peer = message.source();
-        self.end.tag = message.tag();
-        if let Err(error) = self.check(message, &shape) {
-            self.error = Some(error);
-            self.discard(packet, piece);
+        let message = announcement.message();
+        let (contents, shape) = announcement.contents_and_shape();
+        self.end.peer = message.source;
+        self.end.tag = message.tag;
+        if let Some(problem) = misfit(message, &shape, &self.end) {
+            let error = Error::new(ErrorKind::Mismatch, format!("{problem}; it was discarded"));
+            self.error = Some(error.blaming([message.source]));
+            self.discard(announcement, piece_size);
             return Reply::Refused;
         }
-        self.id = packet.envelope.id;
-        self.len = message.len();
-        if packet.envelope.kind != EAGER {
-            self.bytes = self.len * self.end.element.size();
-            self.piece = piece;
-            return self.choose_source(packet.envelope, payload, stages, outbox);
+        self.id = announcement.id();
+        self.len = message.len;
+        if announcement.delivery == Delivery::Inline {
+            self.take_inline(contents);
+            return Reply::Taken;
         }
-        if !payload.is_empty() {
-            let mut dst = self.end.address;
-            if let Some(stage) = &self.stage {
-                dst = stage.slot(0, 0);
-                self.bytes = payload.len();
-                self.piece = payload.len();
-                self.posted = 1;
-                self.arrived = 1;
+        self.bytes = self.len * self.end.element.size();
+        self.piece_size = piece_size;
+        match announcement.delivery {
+            Delivery::OffersStage => self.answer_stage(contents, stages),
+            Delivery::OffersBuffer if self.end.gpu.is_none() => {
+                let both_block = self.end.blocks && announcement.sender_blocks();
+                if both_block || self.bytes < BORROWED_FROM {
+                    self.ask_for_stream()
+                } else {
+                    self.borrow(contents, outbox)
+                }
             }
-            // SAFETY: the message fits in the buffer, and so any payload fits in its stage.
-            unsafe { payload.as_ptr().copy_to_nonoverlapping(dst, payload.len()) };
+            _ => Reply::InPieces,
         }
-        Reply::Taken
     }
 
-    fn choose_source(
-        &mut self,
-        Envelope { kind, blocks, .. }: Envelope,
-        offer: &[u8],
-        stages: &mut Stages,
-        outbox: &Outbox,
-    ) -> Reply {
-        let device = self.end.device.as_ref().map(|(device, _)| device);
-        if kind == OFFERS_STAGE
-            && let Some(theirs) = stages.map(offer, device)
-        {
-            self.source = PieceSource::PeerStage(theirs);
-            return Reply::FromStage;
+    /// Copies the `data` of a message that fits into the buffer, or for a GPU into the stage, as its one piece.
+    #[inline]
+    fn take_inline(&mut self, data: &[u8]) {
+        if data.is_empty() {
+            return;
         }
-        if kind != OFFERS_BUFFER || device.is_some() {
-            return Reply::InPieces;
+        let mut dst = self.end.address;
+        if let Some(stage) = &self.stage {
+            dst = stage.slot(0, data.len());
+            self.bytes = data.len();
+            self.piece_size = data.len();
+            self.posted = 1;
+            self.arrived = 1;
         }
-        // SAFETY: the offer is unanswered, and the message fits in the buffer.
-        let borrow = || unsafe {
-            outbox.borrow(bytemuck::pod_read_unaligned(offer), self.end.address, self.bytes)
-        };
-        let borrowed = if self.bytes >= BORROWED_FROM && !(self.blocks && blocks != 0) {
-            borrow()
-        } else {
-            Borrowed::Denied
-        };
+        // SAFETY: the message fits in the lent buffer, and a stage holds whatever fits both its buffer and a packet.
+        unsafe { data.as_ptr().copy_to_nonoverlapping(dst, data.len()) };
+    }
+
+    /// Takes up the `offer` of the sender's stage, if this rank can map that.
+    fn answer_stage(&mut self, offer: &[u8], stages: &mut Stages) -> Reply {
+        let device = self.end.gpu.as_ref().map(|gpu| &gpu.device);
+        let Some(theirs) = stages.map(offer, device) else { return Reply::InPieces };
+        self.source = PieceSource::PeerStage(theirs);
+        Reply::FromStage
+    }
+
+    /// Reads the whole message from the sender's buffer, which is on `offer`, if the kernel allows that.
+    fn borrow(&mut self, offer: &[u8], outbox: &Outbox) -> Reply {
+        let buffer = bytemuck::pod_read_unaligned(offer);
+        // SAFETY: the offer has had no reply, and the message fits in the lent buffer, which is on the host.
+        let borrowed = unsafe { outbox.borrow(buffer, self.end.address, self.bytes) };
         if borrowed == Borrowed::Denied {
-            self.source = PieceSource::Stream;
-            self.piece = MAX_IN_RING;
-            return Reply::Streamed;
+            return self.ask_for_stream();
         }
         if borrowed == Borrowed::Revoked {
             self.blame_sender("gave up on the send");
@@ -192,174 +203,201 @@ impl Incoming {
         Reply::Taken
     }
 
+    fn ask_for_stream(&mut self) -> Reply {
+        self.source = PieceSource::Stream;
+        self.piece_size = MAX_IN_RING;
+        Reply::Streamed
+    }
+
     fn blame_sender(&mut self, what: &str) {
         let error = Error::new(ErrorKind::PeerFailed, format!("rank {} {what}", self.end.peer));
         self.error.get_or_insert(error.blaming([self.end.peer]));
     }
 
+    /// The channel of its pieces, while it has transfers still to start.
     #[inline]
-    fn check(&self, message: Message, shape: &Shape) -> Result<()> {
-        let End { element, len, order, must_fill, shape: ref room, .. } = self.end;
-        let sent = message.len();
-        let kind = message.element;
-        let problem = match (message.order, order) {
-            _ if kind != element || sent > len || (must_fill && sent < len) => {
-                let [kind, element] =
-                    [kind, element].map(|it| it.name_among([kind, element].into_iter()));
-                format!("the message is {sent} x {kind}, but the buffer holds {len} x {element}")
-            }
-            (Some(theirs), Some(ours)) if theirs != ours => {
-                format!("the message is in {theirs} order, but the buffer in {ours} order")
-            }
-            // Between equal shapes, each element keeps its index whether or not the guess is right.
-            _ if (shape.is_order_guessed || room.is_order_guessed)
-                && shape.axes() != room.axes() =>
-            {
-                let (end, guessed) =
-                    if room.is_order_guessed { ("buffer", room) } else { ("message", shape) };
-                format!(
-                    "the {end} has the shape {guessed}, and could be in C or in Fortran order, since an axis \
-                     is broadcast or has under two elements; give both ends the same shape, leave out that \
-                     axis, or pass its `as_standard_layout()`"
-                )
-            }
-            // Where neither has an order, each has at most one long axis.
-            (Some(order), _) | (_, Some(order))
-                if sent > 0 && !shape.lines_up_with(room, order) =>
-            {
-                format!(
-                    "the message has the shape {shape}, but the buffer {room}, so their rows don't line up"
-                )
-            }
-            _ => return Ok(()),
-        };
-        let error = Error::new(ErrorKind::Mismatch, format!("{problem}; it was discarded"));
-        Err(error.blaming([message.source()]))
+    pub fn unposted_channel(&self) -> Option<PieceChannel> {
+        let has_unposted = self.posted * self.piece_size < self.bytes && !self.needs_packets();
+        if has_unposted { Some(PieceChannel { sender: self.end.peer, id: self.id? }) } else { None }
     }
 
-    /// The sender and the id, while there are pieces still to ask for.
+    /// Whether its pieces come with packets, as against transfers.
     #[inline]
-    pub fn unposted_id(&self) -> Option<(usize, u16)> {
-        let asks = self.posted * self.piece < self.bytes
-            && matches!(self.source, PieceSource::Transfers | PieceSource::Discarded(_));
-        asks.then_some((self.end.peer, self.id))
-    }
-
     pub fn needs_packets(&self) -> bool {
         matches!(self.source, PieceSource::PeerStage(_) | PieceSource::Stream)
     }
 
-    /// Takes a `FILLED` or `STREAMED` packet, and returns whether it is for this message.
-    pub fn take_piece(&mut self, packet: Packet) -> bool {
-        let is_ours = (packet.from(), packet.envelope.id) == (self.end.peer, self.id)
-            && self.arrived * self.piece < self.bytes;
-        match self.source {
-            PieceSource::PeerStage(_) if is_ours => self.arrive(packet.envelope.detail == 0),
-            PieceSource::Stream if is_ours => {
-                let span = wire::piece_of(self.bytes, self.piece, self.arrived);
-                assert_eq!(span.len, packet.body.len(), "both ends cut alike");
-                let stores =
-                    if self.bytes < UNCACHED_FROM { Stores::Cached } else { Stores::Streaming };
-                // SAFETY: the piece lies in the buffer, which is on the host.
-                unsafe {
-                    copy(packet.body.as_ptr(), self.end.address.add(span.at), span.len, stores);
-                };
-                self.arrive(true);
-            }
-            _ => return false,
+    /// Takes a `packet` about a `piece` if that is for this message, and returns whether it was.
+    pub fn take_piece(&mut self, piece: Piece, packet: Packet) -> bool {
+        let is_ours = self.needs_packets()
+            && packet.from() == self.end.peer
+            && MessageId::new(packet.envelope.id) == self.id
+            && self.arrived * self.piece_size < self.bytes;
+        if !is_ours {
+            return false;
+        }
+        if matches!(self.source, PieceSource::Stream) {
+            let span = wire::piece_of(self.bytes, self.piece_size, self.arrived);
+            assert_eq!(span.len, packet.body.len(), "both ends cut alike");
+            let dst = self.end.address.wrapping_add(span.at);
+            let stores =
+                if self.bytes < UNCACHED_FROM { Stores::Cached } else { Stores::Streaming };
+            // SAFETY: the body is as long as the piece, which lies in the lent buffer, and only a host's buffer is streamed to.
+            unsafe { copy(packet.body.as_ptr(), dst, span.len, stores) };
+        }
+        self.arrived += 1;
+        if piece == Piece::Spoiled {
+            self.note_spoiled();
         }
         true
     }
 
-    fn arrive(&mut self, is_whole: bool) {
-        self.arrived += 1;
-        if !is_whole {
-            self.blame_sender("failed to copy it from its GPU");
-        }
+    fn note_spoiled(&mut self) {
+        self.blame_sender("failed to copy it from its GPU");
     }
 
     #[inline]
     pub fn advance(&mut self, context: &mut Context) -> Step {
-        while self.freed * self.piece < self.bytes {
-            let before = self.freed;
-            self.receive(context, self.bytes.div_ceil(self.piece));
-            self.deliver(context);
-            if self.freed == before {
+        while self.freed * self.piece_size < self.bytes {
+            let freed_before = self.freed;
+            if !self.needs_packets() && context.outbox.comm.allows_this_thread() {
+                self.receive_pieces(context);
+            }
+            self.copy_pieces();
+            self.free_pieces(context);
+            if self.freed == freed_before {
                 return Step::Moving;
             }
         }
         Step::Over(self.outcome())
     }
 
-    /// Once no piece is left to come.
+    /// The number of elements or the error, once no piece is left to come.
     #[inline]
     pub fn outcome(&mut self) -> Result<usize> {
         self.error.take().map_or(Ok(self.len), Err)
     }
 
-    fn receive(&mut self, context: &mut Context, pieces: usize) {
-        let depth = match (&self.source, &self.stage) {
-            (PieceSource::PeerStage(_) | PieceSource::Stream, _) => return,
-            _ if !context.outbox.comm.allows_this_thread() => return,
+    /// Starts the transfers that there is room for, and counts those that have completed.
+    fn receive_pieces(&mut self, context: &mut Context) {
+        let window = match (&self.source, &self.stage) {
             (PieceSource::Discarded(_), _) => 1,
-            (PieceSource::Transfers, Some(_)) => DEPTH,
-            (PieceSource::Transfers, None) => WINDOW,
+            (_, Some(_)) => STAGE_SLOTS,
+            (_, None) => WINDOW,
         };
-        while self.posted < pieces.min(self.freed + depth) {
-            let span = wire::piece_of(self.bytes, self.piece, self.posted);
+        let limit = self.bytes.div_ceil(self.piece_size).min(self.freed + window);
+        while self.posted < limit {
+            let span = wire::piece_of(self.bytes, self.piece_size, self.posted);
             let dst = match (&mut self.source, &self.stage) {
                 (PieceSource::Discarded(scratch), _) => scratch.as_mut_ptr(),
-                (_, Some(stage)) => stage.slot(self.posted, self.piece),
+                (_, Some(stage)) => stage.slot(self.posted, self.piece_size),
                 (_, None) => self.end.address.wrapping_add(span.at),
             };
             let from = Some(self.end.peer);
-            let tag = wire::piece_tag(self.id);
-            // SAFETY: the memory is unused until the piece is freed, and both ends cut alike.
-            let receiving = unsafe { context.outbox.comm.receive(from, tag, dst, span.len) };
-            context.pending.push_back(or_abort(receiving));
+            let tag = wire::piece_tag(self.id.expect("a message in pieces has an id"));
+            // SAFETY: the memory is unused until the piece is freed, and no longer piece can match, since both ends cut alike.
+            let transfer = unsafe { context.outbox.comm.receive(from, tag, dst, span.len) };
+            context.transfers.push_back(or_abort(transfer));
             self.posted += 1;
         }
-        while let Some(len) = context.pending.front_mut().and_then(|p| or_abort(p.received())) {
-            context.pending.pop_front();
-            self.arrive(len > 0);
+        while let Some(oldest) = context.transfers.front_mut()
+            && let Some(bytes) = or_abort(oldest.received())
+        {
+            context.transfers.pop_front();
+            self.arrived += 1;
+            if bytes == 0 {
+                self.note_spoiled();
+            }
         }
     }
 
-    fn deliver(&mut self, context: &mut Context) {
-        let stage = self.stage.as_deref();
-        let piece = self.piece;
+    /// Copies the pieces that have arrived in a stage, this rank's or the sender's, on to the buffer.
+    fn copy_pieces(&mut self) {
         for index in self.copied..self.arrived {
-            let span = wire::piece_of(self.bytes, piece, index);
-            let dst = self.end.address.wrapping_add(span.at);
-            let src = match (&self.source, stage) {
-                _ if self.error.is_some() => break,
-                (PieceSource::PeerStage(theirs), _) => theirs.slot(index, piece),
-                (PieceSource::Transfers, Some(stage)) => stage.slot(index, piece),
+            if self.error.is_some() {
+                break;
+            }
+            let src = match (&self.source, &self.stage) {
+                (PieceSource::PeerStage(theirs), _) => theirs.slot(index, self.piece_size),
+                (PieceSource::Transfers, Some(stage)) => stage.slot(index, self.piece_size),
                 _ => break,
             };
-            // SAFETY: the slot holds the piece until it is freed, and the piece lies in the buffer.
-            unsafe {
-                match stage {
-                    Some(stage) => {
-                        self.error =
-                            stage.copies.copy(index, Direction::Up, src, dst, span.len).err();
-                    }
-                    None => copy(src, dst, span.len, Stores::Cached),
-                }
+            let span = wire::piece_of(self.bytes, self.piece_size, index);
+            let dst = self.end.address.wrapping_add(span.at);
+            if let Some(stage) = &self.stage {
+                // SAFETY: the slot holds the piece until it is freed, and the piece lies in the lent buffer, on the GPU.
+                let enqueued =
+                    unsafe { stage.copies.copy(index, Direction::Up, src, dst, span.len) };
+                self.error = enqueued.err();
+            } else {
+                // SAFETY: the slot holds the piece until it is freed, and the piece lies in the lent buffer, on the host.
+                unsafe { copy(src, dst, span.len, Stores::Cached) };
             }
         }
         self.copied = self.arrived;
+    }
+
+    /// Counts the pieces whose copies are done, and tells the sender of those that were in its stage.
+    fn free_pieces(&mut self, context: &mut Context) {
         while self.freed < self.copied {
-            match stage.map_or(Ok(true), |stage| stage.copies.is_done(self.freed)) {
-                Ok(false) => break,
-                Ok(true) => {}
-                Err(error) => drop(self.error.get_or_insert(error)),
+            if let Some(stage) = &self.stage {
+                match stage.copies.is_done(self.freed) {
+                    Ok(false) => break,
+                    Ok(true) => {}
+                    Err(error) => {
+                        self.error.get_or_insert(error);
+                    }
+                }
             }
-            if matches!(self.source, PieceSource::PeerStage(_)) {
-                wire::notify(context.outbox, self.end.peer, EMPTIED, self.id, 0);
+            if let PieceSource::PeerStage(_) = self.source
+                && let Some(id) = self.id
+            {
+                wire::notify(context.outbox, self.end.peer, Kind::Emptied, id);
             }
             self.freed += 1;
-            *context.moved += 1;
+            *context.activity += 1;
         }
     }
+}
+
+/// What keeps a `message` of that `shape` out of the buffer at an `end`, if anything does.
+#[inline]
+fn misfit(message: Message, shape: &MessageShape, end: &End) -> Option<String> {
+    let sent = message.len;
+    let len = end.len;
+    if message.element != end.element || sent > len || (end.must_fill && sent < len) {
+        let both = [message.element, end.element];
+        let theirs = message.element.name_among(both.into_iter());
+        let ours = end.element.name_among(both.into_iter());
+        return Some(format!(
+            "the message is {sent} x {theirs}, but the buffer holds {len} x {ours}"
+        ));
+    }
+    if let Some(theirs) = message.order
+        && let Some(ours) = end.order
+        && theirs != ours
+    {
+        return Some(format!("the message is in {theirs} order, but the buffer in {ours} order"));
+    }
+    let room = &end.shape;
+    // Between equal shapes, each element keeps its index whether or not the guess is right.
+    if (shape.is_order_guessed || room.is_order_guessed) && shape.axes() != room.axes() {
+        let which = if room.is_order_guessed { "buffer" } else { "message" };
+        let guessed = if room.is_order_guessed { room } else { shape };
+        return Some(format!(
+            "the {which} has the shape {guessed}, and could be in C or in Fortran order, since an axis \
+             is broadcast or has under two elements; give both ends the same shape, leave out that \
+             axis, or pass its `as_standard_layout()`"
+        ));
+    }
+    // Where neither has an order, each has at most one long axis.
+    if let Some(order) = message.order.or(end.order)
+        && sent > 0
+        && !shape.lines_up_with(room, order)
+    {
+        return Some(format!(
+            "the message has the shape {shape}, but the buffer {room}, so their rows don't line up"
+        ));
+    }
+    None
 }

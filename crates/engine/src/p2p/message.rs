@@ -1,41 +1,22 @@
-//! What the first packet of a message says about it.
+//! The description of a message that probes and receives give the program.
 
 use std::fmt;
 
-use allcomm_types::{Datatype, ElementType, Error, ErrorKind, Order, Plain, Signature};
-
-use super::wire::OTHER;
-use crate::transport::packet::Packet;
+use allcomm_types::{Datatype, ElementType, Error, ErrorKind, Order, Plain};
 
 /// A message, as a probe finds it or a receive has taken it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Message {
-    source: usize,
-    tag: u32,
-    len: usize,
+    pub(super) source: usize,
+    pub(super) tag: u32,
+    pub(super) len: usize,
     pub(super) element: Datatype,
+    /// The memory order of the array that was sent, if that matters.
     pub(super) order: Option<Order>,
 }
 
 impl Message {
-    #[inline]
-    pub(super) fn of(Packet { envelope, body }: Packet) -> Self {
-        let detail = usize::from(envelope.detail);
-        let signature =
-            || bytemuck::pod_read_unaligned(&body[body.len() - size_of::<Signature>()..]);
-        Self {
-            source: envelope.from as usize,
-            tag: envelope.tag,
-            len: envelope.number as usize,
-            element: match envelope.detail & 63 {
-                OTHER => Datatype::Other(signature(), None),
-                number => ElementType::ALL[usize::from(number)].into(),
-            },
-            order: [None, Some(Order::C), Some(Order::Fortran)][detail >> 6],
-        }
-    }
-
-    /// The loss that it is when a receive has taken it, and the program never looks.
+    /// The error for its loss, when a receive has taken it and the program never looks.
     #[cold]
     pub(crate) fn dropped(self) -> Error {
         let text = format!(
@@ -50,7 +31,7 @@ impl Message {
         self.source
     }
 
-    /// Its tag.
+    /// The tag that it was sent with.
     pub fn tag(&self) -> u32 {
         self.tag
     }

@@ -1,34 +1,59 @@
-//! Point-to-point messages: our own matching, over the eager channel and transfers of bytes.
+//! Point-to-point messages: our own matching, over the packet channel and transfers of bytes.
 //!
-//! MPI never sees a user's tag, and is never given a receive that a longer message could match.
-//! Every message begins as a packet that gives its tag, type and length:
+//! MPI never sees a user's tag, and is never given a receive that a longer message could match. Instead every message begins
+//! with a packet, its *announcement*, which gives its tag, type and length. The receiver matches that with a posted receive,
+//! or keeps it as *unexpected* until one comes, and checks it against the buffer before anything is written.
 //!
-//! - An *eager* one carries its data. Up to 3968 bytes, sending it needs no receive.
-//! - Any other has an *id*, and its send lasts until the receiver's [`Reply`](wire::Reply). Through a ring
-//!   it still carries up to 32 KiB.
-//! - A longer one through a ring *offers* the sender's buffer. The receiver reads that in place, or asks
-//!   for it to be *streamed* through the ring.
-//! - With no ring, or from a GPU, the data follows at once, in *pieces* under a tag made from the id. The
-//!   receiver asks for them once it has checked the packet. Those of a message that it refuses, or will
-//!   never receive, go to a scratch buffer.
-//! - A long one from a GPU to a rank of the same node offers the sender's pinned *stage* instead. If the
-//!   receiver can map that, each piece is only a `FILLED` and an `EMPTIED` packet.
+//! A *short* message, of up to 3968 bytes from the host, is over for its sender once the announcement has gone. Any other
+//! message, and any synchronous one, has an *id*, and its send lasts until the receiver's [`Reply`](wire::Reply).
+//!
+//! The data travels in one of four ways, which the announcement names as its [`Delivery`](wire::Delivery):
+//!
+//! - *Inline*, in the announcement. That takes a short message on any path, and up to 32 KiB through a ring.
+//! - A longer message through a ring *offers* the sender's buffer. The receiver reads that in place, or asks for it to be
+//!   *streamed* through the ring.
+//! - With no ring, or from a GPU, the data follows at once, as transfers of *pieces* under a tag made from the id. The
+//!   receiver asks for them once it has checked the announcement. Those of a message that it refuses, or will never receive,
+//!   go to a scratch buffer.
+//! - A long message from a GPU to a rank of the same node offers the sender's pinned *stage* instead. If the receiver can map
+//!   that, each piece takes only two packets, which say that a slot has been filled and emptied.
 //!
 //! A rank's packets arrive in order, so its close notice means that no more messages or replies will come.
 //!
-//! The exchanges of halos need no matching, and have lanes of their own.
+//! [`Messages`](messages::Messages) holds all of a rank's sends and receives. The modules are listed from the lowest.
+
+pub(crate) mod wire;
+
+pub(crate) mod shape;
+
+pub(crate) mod pattern;
+
+pub(crate) mod end;
+
+pub(crate) mod message;
+
+mod announcement;
+
+mod stage;
+
+mod step;
+
+mod outgoing;
+
+mod incoming;
+
+mod entry;
+
+mod queues;
+
+mod posted;
+
+mod unexpected;
 
 mod departures;
-pub(crate) mod dropped;
-mod entry;
-mod incoming;
-pub(crate) mod message;
-pub(crate) mod messages;
-mod outgoing;
-mod posted;
-mod queues;
-pub(crate) mod shape;
-mod stage;
+
 mod tally;
-mod unexpected;
-pub(crate) mod wire;
+
+pub(crate) mod dropped;
+
+pub(crate) mod messages;

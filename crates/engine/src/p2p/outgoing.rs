@@ -3,19 +3,18 @@
 use allcomm_device::driver::Direction;
 use allcomm_types::{Error, ErrorKind, Result};
 
-use super::stage::{DEPTH, Stage};
-use super::wire::{
-    self, Context, EAGER, End, FILLED, IN_PIECES, MAX_IN_RING, MAX_TRAILER, MAX_UNANSWERED, Manner,
-    OFFERS_BUFFER, OFFERS_STAGE, Reply, STREAMED, Step, WINDOW,
-};
+use super::announcement;
+use super::end::{End, MAX_SHORT};
+use super::stage::{STAGE_SLOTS, Stage};
+use super::step::{Context, Step};
+use super::wire::{self, Delivery, Kind, MAX_IN_RING, MessageId, Piece, Reply, WINDOW};
 use crate::sys::exit::or_abort;
-use crate::transport::channel::Outbox;
-use crate::transport::packet::Envelope;
+use crate::transport::channel::{Flush, Outbox};
 
 /// A send that needs no reply waits only while this many bytes of packets have yet to leave.
 pub(super) const MAX_HELD: usize = 64 << 20;
 
-/// Sends the first packet of a message, and returns its kind.
+/// Chooses how the message at an `end` is to travel, and sends its announcement. A buffer on a GPU has a `stage`.
 ///
 /// # Safety
 /// The buffer stays valid and unchanged until the operation is over.
@@ -23,62 +22,77 @@ pub(super) const MAX_HELD: usize = 64 << 20;
 pub(super) unsafe fn announce(
     outbox: &mut Outbox,
     end: &End,
-    id: u16,
-    manner: Manner,
+    id: Option<MessageId>,
     stage: Option<&Stage>,
-) -> Result<u8> {
+) -> Result<Delivery> {
     let ring = outbox.ring(end.peer);
-    let lent = &mut None;
-    let most = if ring.is_some() { MAX_IN_RING } else { MAX_UNANSWERED };
-    let (kind, payload) = match (stage, ring) {
-        (Some(Stage { locator: Some(locator), .. }), _) => {
-            (OFFERS_STAGE, bytemuck::bytes_of(locator))
+    let max_inline = if ring.is_some() { MAX_IN_RING } else { MAX_SHORT };
+    let loan;
+    let mut contents: &[u8] = &[];
+    let delivery = if let Some(stage) = stage {
+        match &stage.locator {
+            Some(locator) => {
+                contents = bytemuck::bytes_of(locator);
+                Delivery::OffersStage
+            }
+            None => Delivery::InPieces,
         }
-        (None, _) if end.len == 0 => (EAGER, &[][..]),
-        (None, _) if end.bytes() <= most => {
-            // SAFETY: the caller's promise, and a buffer with no stage is on the host.
-            (EAGER, unsafe { std::slice::from_raw_parts(end.address, end.bytes()) })
+    } else if end.bytes() <= max_inline {
+        // The address of an empty buffer may be null.
+        if end.len > 0 {
+            // SAFETY: the caller lends the buffer, and one with no stage is on the host.
+            contents = unsafe { std::slice::from_raw_parts(end.address, end.bytes()) };
         }
-        (None, Some(ring)) => {
-            (OFFERS_BUFFER, bytemuck::bytes_of(lent.insert(ring.lend(end.address))))
-        }
-        _ => (IN_PIECES, &[][..]),
+        Delivery::Inline
+    } else if let Some(ring) = ring {
+        loan = ring.lend(end.address);
+        contents = bytemuck::bytes_of(&loan);
+        Delivery::OffersBuffer
+    } else {
+        Delivery::InPieces
     };
-    let mut room = [0; MAX_TRAILER];
-    let body = [payload, end.trailer(&mut room)];
-    outbox.send(end.peer, end.envelope(kind, id, manner), body)?;
-    outbox.ring(end.peer).filter(|_| manner.blocks).inspect(|ring| ring.prepare(payload.len()));
-    Ok(kind)
+    announcement::send(outbox, end, id, delivery, contents)?;
+    if end.blocks
+        && let Some(ring) = outbox.ring(end.peer)
+    {
+        ring.prepare(contents.len());
+    }
+    Ok(delivery)
 }
 
+/// A send that has been announced, and is not over.
 pub(super) struct Outgoing {
-    pub id: u16,
-    pub stage: Option<Box<Stage>>,
     pub end: End,
-    /// Of the first packet.
-    pub kind: u8,
+    /// The message's id. One that has none is short, and waits only for the backlog of packets to shrink.
+    pub id: Option<MessageId>,
+    pub stage: Option<Box<Stage>>,
+    pub delivery: Delivery,
     reply: Option<Reply>,
-    /// Counts of pieces: on their way down from the GPU, handed over, and finished with.
+    /// The number of pieces whose copies from the GPU have been enqueued.
     fetched: usize,
+    /// The number of pieces that have been handed to the transport, the ring or the receiver.
     sent: usize,
+    /// The number of pieces whose memory can be used again.
     freed: usize,
-    /// After a failure the pieces still go, empty, because the receiver is counting them.
+    /// Whether a copy from the GPU has failed. The pieces then still go, empty, because the receiver is counting them.
     is_spoiled: bool,
     error: Option<Error>,
 }
 
 impl Outgoing {
-    /// For a message that has been [announced](announce).
     #[inline]
-    pub fn new(end: &End, id: u16, kind: u8, stage: Option<Box<Stage>>) -> Self {
-        let end = end.clone();
-        let reply = (id == 0).then_some(Reply::Taken);
+    pub fn new(
+        end: &End,
+        id: Option<MessageId>,
+        delivery: Delivery,
+        stage: Option<Box<Stage>>,
+    ) -> Self {
         Self {
+            end: end.clone(),
             id,
             stage,
-            end,
-            kind,
-            reply,
+            delivery,
+            reply: if id.is_none() { Some(Reply::Taken) } else { None },
             fetched: 0,
             sent: 0,
             freed: 0,
@@ -87,12 +101,15 @@ impl Outgoing {
         }
     }
 
+    /// Takes the receiver's `reply`, unless the send has had one.
     #[inline]
     pub fn hear(&mut self, reply: Reply) {
-        if self.reply.is_none() && *self.reply.insert(reply) == Reply::Refused {
-            let peer = self.end.peer;
-            let len = self.end.len;
-            let element = self.end.element;
+        if self.reply.is_some() {
+            return;
+        }
+        self.reply = Some(reply);
+        if reply == Reply::Refused {
+            let End { peer, len, element, .. } = self.end;
             let message = format!(
                 "rank {peer} refused {len} x {element}: its buffer is of another length, \
                  type, shape or memory order"
@@ -101,7 +118,7 @@ impl Outgoing {
         }
     }
 
-    /// No reply will come, if none has.
+    /// Fails the send with that `cause`, unless it has had its reply. None will come.
     pub fn give_up(&mut self, cause: &Error) {
         if self.reply.is_none() {
             self.reply = Some(Reply::Refused);
@@ -111,59 +128,68 @@ impl Outgoing {
 
     /// Whether the receiver may have handed its buffer to MPI.
     pub fn is_in_transfers(&self) -> bool {
-        self.kind == IN_PIECES || self.reply == Some(Reply::InPieces)
+        self.delivery == Delivery::InPieces || self.reply == Some(Reply::InPieces)
     }
 
-    pub fn emptied(&mut self) {
+    /// Notes that the receiver has finished with one more slot of the stage.
+    pub fn note_emptied(&mut self) {
         self.freed += 1;
     }
 
     #[inline]
     pub fn advance(&mut self, context: &mut Context) -> Step {
-        let is_sent = match (self.kind, self.reply) {
-            (EAGER, _) if self.id == 0 => {
-                or_abort(context.outbox.flush(crate::transport::channel::Flush::All));
-                context.outbox.held() <= MAX_HELD
-            }
-            (_, Some(Reply::Streamed)) => self.stream(context),
-            (IN_PIECES, _)
-            | (OFFERS_STAGE, None)
-            | (_, Some(Reply::InPieces | Reply::FromStage)) => {
-                let pieces = self.end.bytes().div_ceil(context.piece);
-                if self.freed < pieces && context.outbox.comm.allows_this_thread() {
-                    self.move_pieces(context, pieces);
-                }
-                self.freed == pieces
-            }
-            (OFFERS_STAGE, Some(Reply::Taken)) => {
-                // The receiver has discarded it, while the first pieces may still be on their way down.
-                if let Some(Err(error)) = self.stage.as_ref().map(|stage| stage.copies.drain()) {
+        if !self.send_data(context) {
+            return Step::Moving;
+        }
+        if self.reply.is_none() {
+            return Step::AwaitsReply;
+        }
+        Step::Over(self.error.take().map_or(Ok(self.end.len), Err))
+    }
+
+    /// Moves the data as far as it goes without waiting, and returns whether this rank has nothing more to do for it.
+    #[inline]
+    fn send_data(&mut self, context: &mut Context) -> bool {
+        let Some(id) = self.id else {
+            or_abort(context.outbox.flush(Flush::All));
+            return context.outbox.held() <= MAX_HELD;
+        };
+        match (self.delivery, self.reply) {
+            (_, Some(Reply::Streamed)) => self.stream(context, id),
+            // A stage is filled while its offer is on its way, since the pieces are wanted whether or not it is taken up.
+            (Delivery::InPieces, _)
+            | (Delivery::OffersStage, None)
+            | (_, Some(Reply::InPieces | Reply::FromStage)) => self.move_pieces(context, id),
+            (Delivery::OffersStage, Some(Reply::Taken)) => {
+                // The receiver has discarded the message, while its first pieces may still be on their way down.
+                if let Some(stage) = &self.stage
+                    && let Err(error) = stage.copies.drain()
+                {
                     self.spoil(error);
                 }
                 true
             }
             _ => true,
-        };
-        match (is_sent, self.reply) {
-            (false, _) => Step::Moving,
-            (true, None) => Step::Parked,
-            (true, Some(_)) => Step::Over(self.error.take().map_or(Ok(self.end.len), Err)),
         }
     }
 
-    /// Fills the ring, and returns whether all has gone.
-    fn stream(&mut self, context: &mut Context) -> bool {
-        let envelope = Envelope { kind: STREAMED, id: self.id, ..Envelope::default() };
+    /// Fills the ring with pieces, and returns whether all have gone.
+    fn stream(&mut self, context: &mut Context, id: MessageId) -> bool {
+        let envelope = Kind::Piece(Piece::Streamed).about(id);
         loop {
             let span = wire::piece_of(self.end.bytes(), MAX_IN_RING, self.sent);
-            // SAFETY: the piece lies in the buffer, which is on the host, since it was offered.
+            if span.len == 0 {
+                return true;
+            }
+            // SAFETY: the piece lies in the buffer, which is lent until the send is over, and is on the host since it was
+            // offered.
             let piece =
                 unsafe { std::slice::from_raw_parts(self.end.address.add(span.at), span.len) };
-            if piece.is_empty() || !context.outbox.try_send(self.end.peer, envelope, [piece, &[]]) {
-                return piece.is_empty();
+            if !context.outbox.try_send(self.end.peer, envelope, [piece, &[]]) {
+                return false;
             }
             self.sent += 1;
-            *context.moved += 1;
+            *context.activity += 1;
         }
     }
 
@@ -172,48 +198,70 @@ impl Outgoing {
         self.error.get_or_insert(error);
     }
 
-    fn move_pieces(&mut self, context: &mut Context, pieces: usize) {
-        while context.pending.front_mut().is_some_and(|piece| or_abort(piece.test())) {
-            context.pending.pop_front();
-            self.freed += 1;
+    /// Moves the pieces on, as transfers or through the stage, and returns whether all have been freed.
+    fn move_pieces(&mut self, context: &mut Context, id: MessageId) -> bool {
+        let pieces = self.end.bytes().div_ceil(context.piece_size);
+        if self.freed < pieces && context.outbox.comm.allows_this_thread() {
+            while context.transfers.front_mut().is_some_and(|oldest| or_abort(oldest.test())) {
+                context.transfers.pop_front();
+                self.freed += 1;
+            }
+            let window = if self.stage.is_some() { STAGE_SLOTS } else { WINDOW };
+            let limit = pieces.min(self.freed + window);
+            self.fetch_pieces(limit, context.piece_size);
+            // The reply to an offer says how the pieces are to go.
+            if self.reply.is_some() || self.delivery == Delivery::InPieces {
+                self.send_pieces(context, id, limit);
+            }
         }
-        let address = self.end.address;
-        let bytes = self.end.bytes();
-        let piece = context.piece;
-        let room = pieces.min(self.freed + if self.stage.is_some() { DEPTH } else { WINDOW });
-        for index in self.fetched..room {
-            let span = wire::piece_of(bytes, piece, index);
-            let Some(stage) = self.stage.as_ref().filter(|_| !self.is_spoiled) else { break };
-            let src = address.wrapping_add(span.at);
-            let dst = stage.slot(index, piece);
-            // SAFETY: the piece lies in the buffer, and the slot's last piece is finished with.
-            let fetched = unsafe { stage.copies.copy(index, Direction::Down, src, dst, span.len) };
-            fetched.unwrap_or_else(|error| self.spoil(error));
+        self.freed == pieces
+    }
+
+    /// Enqueues the copies from the GPU into the stage, if there is one, of the pieces before `limit`.
+    fn fetch_pieces(&mut self, limit: usize, piece_size: usize) {
+        for index in self.fetched..limit {
+            let Some(stage) = &self.stage else { break };
+            if self.is_spoiled {
+                break;
+            }
+            let span = wire::piece_of(self.end.bytes(), piece_size, index);
+            let src = self.end.address.wrapping_add(span.at);
+            let dst = stage.slot(index, piece_size);
+            // SAFETY: the piece lies in the lent buffer, and the piece that last had this slot has been freed.
+            let enqueued = unsafe { stage.copies.copy(index, Direction::Down, src, dst, span.len) };
+            if let Err(error) = enqueued {
+                self.spoil(error);
+            }
         }
-        self.fetched = room;
-        while self.sent < room && (self.reply.is_some() || self.kind == IN_PIECES) {
-            let span = wire::piece_of(bytes, piece, self.sent);
-            let mut src = address.wrapping_add(span.at);
+        self.fetched = limit;
+    }
+
+    /// Hands over the pieces before `limit` that are on the host.
+    fn send_pieces(&mut self, context: &mut Context, id: MessageId, limit: usize) {
+        let peer = self.end.peer;
+        while self.sent < limit {
+            let span = wire::piece_of(self.end.bytes(), context.piece_size, self.sent);
+            let mut src = self.end.address.wrapping_add(span.at);
             if let Some(stage) = &self.stage {
-                src = stage.slot(self.sent, piece);
+                src = stage.slot(self.sent, context.piece_size);
                 match stage.copies.is_done(self.sent) {
                     Ok(false) => break,
                     Ok(true) => {}
                     Err(error) => self.spoil(error),
                 }
             }
-            let peer = self.end.peer;
             if self.reply == Some(Reply::FromStage) {
-                wire::notify(context.outbox, peer, FILLED, self.id, self.is_spoiled.into());
+                let piece = if self.is_spoiled { Piece::Spoiled } else { Piece::Filled };
+                wire::notify(context.outbox, peer, Kind::Piece(piece), id);
             } else {
-                let tag = wire::piece_tag(self.id);
                 let len = if self.is_spoiled { 0 } else { span.len };
-                // SAFETY: the memory is not changed or given back until the piece is freed.
-                let sending = unsafe { context.outbox.comm.send(peer, tag, src, len) };
-                context.pending.push_back(or_abort(sending));
+                // SAFETY: neither the buffer nor the slot is changed or given back until the piece has been freed.
+                let transfer =
+                    unsafe { context.outbox.comm.send(peer, wire::piece_tag(id), src, len) };
+                context.transfers.push_back(or_abort(transfer));
             }
             self.sent += 1;
-            *context.moved += 1;
+            *context.activity += 1;
         }
     }
 }

@@ -2,78 +2,87 @@
 
 use std::collections::VecDeque;
 
-use super::queues::{Key, Queues};
-use super::wire::End;
+use super::pattern::{Key, Pattern};
+use super::queues::Queues;
 
-/// A receive that takes any rank, any tag, or both, which are then `None`.
-#[derive(Debug)]
-struct Wildcard<T> {
-    wanted: (Option<usize>, Option<u32>),
+/// A posted receive.
+#[derive(Clone, Copy, Debug)]
+struct Receive {
+    /// Its number in the order of posting, which tells whether a wildcard or an exact receive is the older.
     number: u64,
-    value: T,
+    /// The index of its entry.
+    slot: usize,
 }
 
-/// Receives are numbered in the order posted.
+/// A receive that takes any rank, any tag, or both.
 #[derive(Debug)]
-pub(super) struct Posted<T> {
-    exact: Queues<(u64, T)>,
-    wildcards: VecDeque<Wildcard<T>>,
+struct Wildcard {
+    pattern: Pattern,
+    receive: Receive,
+}
+
+/// The posted receives, each known by the slot of its entry.
+#[derive(Debug, Default)]
+pub(super) struct Posted {
+    exact: Queues<Receive>,
+    wildcards: VecDeque<Wildcard>,
+    /// The number of receives that have ever been posted.
     count: u64,
 }
 
-impl<T: Copy + PartialEq> Posted<T> {
-    pub fn new() -> Self {
-        Self { exact: Queues::default(), wildcards: VecDeque::new(), count: 0 }
-    }
-
+impl Posted {
     #[inline]
-    pub fn push(&mut self, end: &End, value: T) {
+    pub fn push(&mut self, pattern: Pattern, slot: usize) {
         self.count += 1;
-        match end.wanted() {
-            (Some(_), Some(_)) => self.exact.push(end.key(), (self.count, value)),
-            wanted => self.wildcards.push_back(Wildcard { wanted, number: self.count, value }),
+        let receive = Receive { number: self.count, slot };
+        match pattern.exact() {
+            Some(key) => self.exact.push(key, receive),
+            None => self.wildcards.push_back(Wildcard { pattern, receive }),
         }
     }
 
+    /// The index of the oldest wildcard that takes a message with that `key`.
     #[inline]
-    fn wildcard_for(&self, (from, tag): Key) -> Option<usize> {
-        self.wildcards.iter().position(|&Wildcard { wanted, .. }| {
-            wanted.0.is_none_or(|it| it == from as usize) && wanted.1.is_none_or(|it| it == tag)
-        })
+    fn wildcard_for(&self, key: Key) -> Option<usize> {
+        self.wildcards.iter().position(|wildcard| wildcard.pattern.takes(key))
     }
 
-    /// Whether any takes a message with that `key`.
+    /// Whether any receive takes a message with that `key`.
     pub fn takes(&self, key: Key) -> bool {
         self.exact.first(key).is_some() || self.wildcard_for(key).is_some()
     }
 
+    /// Removes the oldest receive that takes a message with that `key`, and returns its slot.
     #[inline]
-    pub fn pop(&mut self, key: Key) -> Option<T> {
-        let is_older = |&index: &usize| {
-            self.exact.first(key).is_none_or(|exact| self.wildcards[index].number < exact.0)
-        };
-        match self.wildcard_for(key).filter(is_older) {
-            Some(index) => self.wildcards.remove(index).map(|wildcard| wildcard.value),
-            None => self.exact.pop(key).map(|exact| exact.1),
+    pub fn pop(&mut self, key: Key) -> Option<usize> {
+        if let Some(index) = self.wildcard_for(key) {
+            let wildcard = self.wildcards[index].receive;
+            if self.exact.first(key).is_none_or(|exact| wildcard.number < exact.number) {
+                self.wildcards.remove(index);
+                return Some(wildcard.slot);
+            }
         }
+        self.exact.pop(key).map(|exact| exact.slot)
     }
 
-    /// Returns whether the receive of `end`, which has that `value`, was still here.
-    pub fn remove(&mut self, end: &End, value: T) -> bool {
-        match self.wildcards.iter().position(|wildcard| wildcard.value == value) {
+    /// Removes the receive in `slot`, and returns whether it was still here. If it is exact, it has that `key`.
+    pub fn remove(&mut self, key: Key, slot: usize) -> bool {
+        match self.wildcards.iter().position(|wildcard| wildcard.receive.slot == slot) {
             Some(index) => self.wildcards.remove(index).is_some(),
-            None => self.exact.remove(end.key(), |exact| exact.1 == value).is_some(),
+            None => self.exact.remove(key, |exact| exact.slot == slot).is_some(),
         }
     }
 
-    /// The oldest that takes any rank.
+    /// The slot of the oldest receive that takes any rank.
     #[inline]
-    pub fn first_of_any_rank(&self) -> Option<T> {
-        self.wildcards.iter().find(|it| it.wanted.0.is_none()).map(|it| it.value)
+    pub fn first_of_any_rank(&self) -> Option<usize> {
+        let first = self.wildcards.iter().find(|wildcard| wildcard.pattern.peer.is_none())?;
+        Some(first.receive.slot)
     }
 
-    pub fn all(&self) -> Vec<T> {
-        let wildcards = self.wildcards.iter().map(|wildcard| wildcard.value);
-        self.exact.iter().map(|exact| exact.1).chain(wildcards).collect()
+    /// The slots of all receives.
+    pub fn slots(&self) -> Vec<usize> {
+        let wildcards = self.wildcards.iter().map(|wildcard| &wildcard.receive);
+        self.exact.iter().chain(wildcards).map(|receive| receive.slot).collect()
     }
 }

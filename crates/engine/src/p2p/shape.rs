@@ -10,19 +10,16 @@ use crate::model::rows::shapes_line_up;
 /// The most axes that a packet has room for.
 pub(super) const MAX_AXES: usize = 8;
 
-/// The bit of a [summary](Shape::summary) for an order that is a guess.
-const GUESSED: u8 = 0x80;
-
 /// The axes of an array that has two or more, and none for a flat one.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Shape {
+pub(crate) struct MessageShape {
     axes: [u32; MAX_AXES],
     count: u8,
-    /// The array's order matters, and its strides leave that open.
+    /// Whether the array's order matters, and its strides leave that open.
     pub is_order_guessed: bool,
 }
 
-impl Shape {
+impl MessageShape {
     #[inline]
     pub fn of(raw: &Raw) -> Self {
         Self {
@@ -51,27 +48,15 @@ impl Shape {
         shape
     }
 
-    /// What an envelope says of it: the number of axes, and whether the order is a guess.
+    /// The shape whose [`axes`](Self::axes) are those `bytes`.
     #[inline]
-    pub(super) fn summary(&self) -> u8 {
-        self.count | if self.is_order_guessed { GUESSED } else { 0 }
-    }
-
-    /// Takes the shape with that [`summary`](Self::summary) off the end of `body`, and returns the rest too.
-    #[inline]
-    pub(super) fn split_off(body: &[u8], summary: u8) -> (&[u8], Self) {
-        let count = summary & !GUESSED;
-        let mut shape = Self { axes: [0; _], count, is_order_guessed: summary & GUESSED != 0 };
-        let (rest, bytes) = body.split_at(body.len() - size_of::<u32>() * usize::from(count));
+    pub(super) fn from_bytes(bytes: &[u8]) -> Self {
+        let mut shape = Self { count: (bytes.len() / size_of::<u32>()) as u8, ..Self::default() };
+        // Most messages are flat, and are spared a call of `memcpy`.
         if !bytes.is_empty() {
             bytemuck::cast_slice_mut(&mut shape.axes)[..bytes.len()].copy_from_slice(bytes);
         }
-        (rest, shape)
-    }
-
-    #[inline]
-    pub(super) fn bytes(&self) -> &[u8] {
-        bytemuck::cast_slice(self.axes())
+        shape
     }
 
     #[inline]
@@ -91,7 +76,7 @@ impl Shape {
     }
 }
 
-impl fmt::Display for Shape {
+impl fmt::Display for MessageShape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}", self.axes())
     }
@@ -113,9 +98,13 @@ fn only_the_slowest_axis_and_those_of_length_one_may_differ() {
         (&[2, 2, 2, 2, 2, 2, 2, 2, 3, 2], &[5, 2, 2, 2, 2, 2, 2, 2, 3, 2], true),
         (&[2, 2, 2, 2, 2, 2, 2, 2, 3, 2], &[2, 2, 2, 2, 2, 2, 2, 3, 2, 2], false),
     ];
-    let reversed = |axes: &[usize]| Shape::new(&Vec::from_iter(axes.iter().rev().copied()));
+    let reversed = |axes: &[usize]| MessageShape::new(&Vec::from_iter(axes.iter().rev().copied()));
     for (sent, room, fits) in table {
-        assert_eq!(Shape::new(sent).lines_up_with(&Shape::new(room), Order::C), fits, "{sent:?}");
+        assert_eq!(
+            MessageShape::new(sent).lines_up_with(&MessageShape::new(room), Order::C),
+            fits,
+            "{sent:?}"
+        );
         assert_eq!(reversed(sent).lines_up_with(&reversed(room), Order::Fortran), fits, "{sent:?}");
     }
 }

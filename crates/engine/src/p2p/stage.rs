@@ -3,6 +3,7 @@
 //! Each operation has a stage of its own, so none can wait for memory that another holds. Stages are
 //! kept for reuse, because pinning one takes milliseconds.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
@@ -10,143 +11,198 @@ use allcomm_device::{CopyStream, Device, Pinned};
 use allcomm_shm::{Locator, Segment};
 use allcomm_types::Result;
 
-use super::wire::{End, MAX_IN_RING};
+use super::end::{End, OnGpu};
+use super::wire::MAX_IN_RING;
 use crate::sys::cleanup::Cleanup;
 
-/// The slots of a stage.
-pub(super) const DEPTH: usize = 4;
+/// The number of slots in a stage.
+pub(super) const STAGE_SLOTS: usize = 4;
 
-/// A stage is offered to the receiver from this fraction of a piece, 128 KiB by default, where the
-/// copy that it saves outweighs the round trip that it costs.
-const OFFERED_FROM: usize = 8;
+/// A stage is offered to the receiver if its message has at least one such part of a piece. That is 128 KiB by default, where
+/// the copy that it saves outweighs the round trip that it costs.
+const OFFER_DIVISOR: usize = 8;
 
-/// The most stages that a communicator keeps idle, and the most of its peers' that it maps.
-const MOST: usize = 64;
+/// The most stages that a communicator keeps idle, the most of its peers' that it maps, and the most that a process shares.
+const MAX_STAGES: usize = 64;
 
-/// Counts the stages that this process can offer. Each costs a descriptor, so there are at most [`MOST`].
-static SHARED: AtomicUsize = AtomicUsize::new(0);
+/// The number of shared stages in this process. It is limited because each costs a descriptor.
+static SHARED_STAGES: AtomicUsize = AtomicUsize::new(0);
 
 /// The fewest bytes in a stage: a page.
-const SMALLEST: usize = 4096;
+const MIN_SIZE: usize = 4096;
 
-/// A stage, with a stream of its own.
+/// Whether a stage is meant to be mapped by other ranks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sharing {
+    Private,
+    Shared,
+}
+
+/// A stage of this rank's, with a stream of its own.
 pub(super) struct Stage {
     /// Where another process finds the stage, if it can.
     pub locator: Option<Locator>,
-    /// Its size, and whether it was meant to be shared.
-    class: (usize, bool),
-    pub copies: CopyStream<DEPTH>,
+    size: usize,
+    /// What the stage was made for. One that is meant to be shared has no locator if sharing it failed.
+    sharing: Sharing,
+    pub copies: CopyStream<STAGE_SLOTS>,
     memory: Pinned,
 }
 
+/// The slot for piece `index` in the stage at `start`.
+#[inline]
+fn slot_in(start: *mut u8, index: usize, piece_size: usize) -> *mut u8 {
+    start.wrapping_add(index % STAGE_SLOTS * piece_size)
+}
+
+/// Makes `size` bytes of pinned memory that other processes can map.
+fn pin_shared(device: &Device, size: usize) -> Result<(Pinned, Locator)> {
+    let segment = Segment::create(size)?;
+    segment.reserve(0..size)?;
+    let locator = segment.locator()?;
+    // SAFETY: the segment stays mapped until it is dropped, and the pinned memory keeps it.
+    let memory = unsafe { Pinned::existing(device, segment.as_ptr(), size, segment) }?;
+    Ok((memory, locator))
+}
+
 impl Stage {
-    fn new(device: &Device, class @ (size, shared): (usize, bool)) -> Result<Self> {
-        let share = || {
-            let segment = Segment::create(size)?;
-            let locator = segment.reserve(0..size).and_then(|()| segment.locator())?;
-            // SAFETY: the segment stays mapped until it is dropped.
-            unsafe { Pinned::existing(device, segment.as_ptr(), size, segment) }
-                .map(|memory| (memory, Some(locator)))
+    fn new(device: &Device, size: usize, sharing: Sharing) -> Result<Self> {
+        let mut locator = None;
+        let memory = if sharing == Sharing::Shared
+            && let Ok((memory, found_at)) = pin_shared(device, size)
+        {
+            locator = Some(found_at);
+            memory
+        } else {
+            Pinned::new(device, size)?
         };
-        let (memory, locator) = match shared.then(share) {
-            Some(Ok(stage)) => stage,
-            _ => (Pinned::new(device, size)?, None),
-        };
-        let stage = Self { locator, class, copies: CopyStream::new(device.new_stream()?)?, memory };
-        SHARED.fetch_add(shared.into(), Relaxed);
-        Ok(stage)
+        let copies = CopyStream::new(device.new_stream()?)?;
+        if sharing == Sharing::Shared {
+            SHARED_STAGES.fetch_add(1, Relaxed);
+        }
+        Ok(Self { locator, size, sharing, copies, memory })
     }
 
+    /// The slot for piece `index`.
     #[inline]
-    pub fn slot(&self, index: usize, piece: usize) -> *mut u8 {
-        self.memory.as_ptr().wrapping_add(index % DEPTH * piece)
+    pub fn slot(&self, index: usize, piece_size: usize) -> *mut u8 {
+        slot_in(self.memory.as_ptr(), index, piece_size)
     }
 }
 
 impl Drop for Stage {
     fn drop(&mut self) {
-        SHARED.fetch_sub(self.class.1.into(), Relaxed);
+        if self.sharing == Sharing::Shared {
+            SHARED_STAGES.fetch_sub(1, Relaxed);
+        }
     }
 }
 
-/// Another rank's stage.
+/// Another rank's stage, mapped here.
 pub(super) struct PeerStage {
     locator: Locator,
     segment: Arc<Segment>,
-    /// Set when a GPU first reads it, to `None` if it can't be pinned.
+    /// This is set when a GPU first reads the stage, to `None` if it can't be pinned.
     pinned: OnceLock<Option<Pinned>>,
 }
 
 impl PeerStage {
-    pub fn slot(&self, index: usize, piece: usize) -> *mut u8 {
-        self.segment.as_ptr().wrapping_add(index % DEPTH * piece)
+    /// The slot for piece `index`.
+    pub fn slot(&self, index: usize, piece_size: usize) -> *mut u8 {
+        slot_in(self.segment.as_ptr(), index, piece_size)
+    }
+
+    /// Pins the stage at the first call, and returns whether it is pinned.
+    fn pin(&self, device: &Device) -> bool {
+        let segment = &self.segment;
+        // SAFETY: the segment stays mapped until its last clone is dropped, and the pinned memory keeps one.
+        let pin = || unsafe {
+            Pinned::existing(device, segment.as_ptr(), segment.size(), segment.clone())
+        };
+        self.pinned.get_or_init(|| pin().ok()).is_some()
     }
 }
 
+/// A communicator's idle stages, and those of its peers that it has mapped.
 #[derive(Default)]
 pub(super) struct Stages {
-    #[expect(clippy::vec_box, reason = "the boxes themselves are reused")]
-    spare: Vec<Box<Stage>>,
+    /// The boxes are kept too, so that reusing a stage allocates nothing.
+    spare: VecDeque<Box<Stage>>,
     mapped: Vec<Arc<PeerStage>>,
 }
 
 impl Stages {
-    /// A stage for `end` if it is on a GPU, whose copies come after the work so far on its stream.
+    /// A stage for the buffer at an `end`, if that is on a GPU. Its copies come after the work so far on the buffer's stream.
+    ///
+    /// If the `wanted` sharing is not worth while, or there are too many shared stages, the stage is private.
     #[inline]
-    pub fn take(&mut self, end: &End, piece: usize, shares: bool) -> Result<Option<Box<Stage>>> {
-        let Some((device, stream)) = &end.device else { return Ok(None) };
-        let size =
-            end.bytes().min(MAX_IN_RING.max(DEPTH * piece)).next_power_of_two().max(SMALLEST);
-        let find = |shared| self.spare.iter().rposition(|stage| stage.class == (size, shared));
-        let offers = shares && end.bytes() >= piece / OFFERED_FROM;
-        let shared = offers && (SHARED.load(Relaxed) < MOST || find(true).is_some());
-        let stage = match find(shared) {
-            Some(index) => self.spare.swap_remove(index),
-            None => Box::new(Stage::new(device, (size, shared))?),
-        };
-        // SAFETY: the buffer keeps its stream alive.
-        match unsafe { stage.copies.follow(*stream) } {
-            Ok(()) => Ok(Some(stage)),
-            Err(error) => {
-                self.spare.push(stage);
-                Err(error)
-            }
+    pub fn take(
+        &mut self,
+        end: &End,
+        piece_size: usize,
+        wanted: Sharing,
+    ) -> Result<Option<Box<Stage>>> {
+        match &end.gpu {
+            None => Ok(None),
+            Some(gpu) => self.take_on(gpu, end.bytes(), piece_size, wanted).map(Some),
         }
     }
 
-    /// Unless the operation was `clean`, copies may still be under way.
-    pub fn give_back(&mut self, stage: Box<Stage>, is_clean: bool, cleanup: &Arc<Cleanup>) {
-        if !is_clean {
-            let _ = stage.copies.drain();
+    fn take_on(
+        &mut self,
+        gpu: &OnGpu,
+        bytes: usize,
+        piece_size: usize,
+        wanted: Sharing,
+    ) -> Result<Box<Stage>> {
+        // A receive's stage must also hold the data of an announcement, however short the pieces are.
+        let most = MAX_IN_RING.max(STAGE_SLOTS * piece_size);
+        let size = bytes.min(most).next_power_of_two().max(MIN_SIZE);
+        let find_spare = |sharing| {
+            self.spare.iter().rposition(|stage| stage.size == size && stage.sharing == sharing)
+        };
+        let is_shared = wanted == Sharing::Shared
+            && bytes >= piece_size / OFFER_DIVISOR
+            && (SHARED_STAGES.load(Relaxed) < MAX_STAGES || find_spare(Sharing::Shared).is_some());
+        let sharing = if is_shared { Sharing::Shared } else { Sharing::Private };
+        let stage = match find_spare(sharing) {
+            Some(index) => self.spare.swap_remove_back(index).expect("it was just found"),
+            None => Box::new(Stage::new(&gpu.device, size, sharing)?),
+        };
+        // SAFETY: the stream is that of a lent buffer, which keeps it alive.
+        if let Err(error) = unsafe { stage.copies.follow(gpu.stream) } {
+            self.spare.push_back(stage);
+            return Err(error);
         }
-        // Shared ones are kept for good, because peers hold on to them.
-        if stage.class.1 || self.spare.iter().filter(|spare| !spare.class.1).count() < MOST {
-            self.spare.push(stage);
+        Ok(stage)
+    }
+
+    /// Takes back a `stage` whose copies are over.
+    pub fn give_back(&mut self, stage: Box<Stage>, cleanup: &Arc<Cleanup>) {
+        let private = self.spare.iter().filter(|spare| spare.sharing == Sharing::Private);
+        // Shared stages are kept for good, because peers hold on to them.
+        if stage.sharing == Sharing::Shared || private.count() < MAX_STAGES {
+            self.spare.push_back(stage);
         } else {
             // Unpinning may wait for the whole GPU.
             cleanup.in_background(move || drop(stage));
         }
     }
 
-    /// The stage that a packet's `payload` offers, if this rank can use it.
-    pub fn map(&mut self, payload: &[u8], device: Option<&Device>) -> Option<Arc<PeerStage>> {
-        let locator = bytemuck::try_pod_read_unaligned::<Locator>(payload).ok()?;
-        let index =
-            self.mapped.iter().position(|stage| stage.locator == locator).or_else(|| {
-                let segment =
-                    Arc::new(Segment::open(Some(locator).filter(|_| self.mapped.len() < MOST)?)?);
-                self.mapped.push(Arc::new(PeerStage { locator, segment, pinned: OnceLock::new() }));
-                Some(self.mapped.len() - 1)
-            })?;
-        let stage = &self.mapped[index];
-        if let Some(device) = device {
-            let segment = &stage.segment;
-            // SAFETY: the segment stays mapped until its last clone is dropped.
-            let pin = || unsafe {
-                Pinned::existing(device, segment.as_ptr(), segment.size(), segment.clone())
-            };
-            stage.pinned.get_or_init(|| pin().ok()).as_ref()?;
-        }
-        Some(stage.clone())
+    /// The stage that an announcement has on `offer`, if this rank can map it, and pin it for a buffer on a `device`.
+    pub fn map(&mut self, offer: &[u8], device: Option<&Device>) -> Option<Arc<PeerStage>> {
+        let locator = bytemuck::try_pod_read_unaligned::<Locator>(offer).ok()?;
+        let stage = match self.mapped.iter().find(|stage| stage.locator == locator) {
+            Some(stage) => stage.clone(),
+            None if self.mapped.len() >= MAX_STAGES => return None,
+            None => {
+                let segment = Arc::new(Segment::open(locator)?);
+                let stage = Arc::new(PeerStage { locator, segment, pinned: OnceLock::new() });
+                self.mapped.push(stage.clone());
+                stage
+            }
+        };
+        let is_usable = device.is_none_or(|device| stage.pin(device));
+        is_usable.then_some(stage)
     }
 }

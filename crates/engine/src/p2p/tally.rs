@@ -5,6 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
+/// The short messages that this rank has sent to each rank, and that have arrived from each.
 #[derive(Debug, Default)]
 pub(super) struct Tally {
     sent: FxHashMap<usize, u64>,
@@ -24,7 +25,7 @@ impl Tally {
         self.arrived.get(&rank).copied().unwrap_or(0)
     }
 
-    /// The messages to `rank` that are not among its `arrivals`.
+    /// The number of messages to `rank` that are not among its `arrivals`.
     pub fn missed_by(&self, rank: usize, arrivals: u64) -> u64 {
         self.sent.get(&rank).map_or(0, |sent| sent.saturating_sub(arrivals))
     }

@@ -5,43 +5,52 @@ use std::collections::TryReserveError;
 use allcomm_types::units::Bytes;
 use allcomm_types::{Error, ErrorKind, Result};
 
+use super::announcement::Announcement;
 use super::message::Message;
-use super::queues::{Key, Queues};
+use super::pattern::Pattern;
+use super::queues::Queues;
+use super::wire::Delivery;
 use crate::sys::output::warn;
 use crate::sys::reserve::Reserve;
 use crate::transport::packet::{Envelope, MAX_BODY, Packet};
 
+/// A rank warns, once, when so many bytes of messages are waiting.
 const WARN_FROM: usize = 256 << 20;
 
 /// What a message costs besides its body, in bytes.
 const OVERHEAD: usize = 128;
 
 /// Up to this many buffers are kept for reuse. A longer queue gets buffers that only just fit.
-const SPARE: usize = 64;
+const SPARE_BUFFERS: usize = 64;
 
 /// The most messages that a report lists.
-const LISTED: usize = 3;
+const MAX_LISTED: usize = 3;
 
+/// A copy of an announcement.
 #[derive(Debug)]
-pub(super) struct StoredPacket {
+pub(super) struct Stored {
+    delivery: Delivery,
     envelope: Envelope,
     body: Vec<u8>,
 }
 
-impl StoredPacket {
+impl Stored {
     #[inline]
-    pub fn packet(&self) -> Packet<'_> {
-        Packet { envelope: self.envelope, body: &self.body }
+    pub fn announcement(&self) -> Announcement<'_> {
+        let packet = Packet { envelope: self.envelope, body: &self.body };
+        Announcement { delivery: self.delivery, packet }
     }
 }
 
+/// The announcements that no receive has matched.
 #[derive(Debug, Default)]
 pub(super) struct Unexpected {
-    queues: Queues<StoredPacket>,
-    spare: Vec<Vec<u8>>,
-    /// Held once the queue is long.
+    queues: Queues<Stored>,
+    spare_buffers: Vec<Vec<u8>>,
+    /// Memory that is held once the queue is long, so that running out can still be reported.
     reserve: Reserve,
     count: usize,
+    /// The memory that the messages take, and the most that they may.
     bytes: usize,
     limit: usize,
     has_warned: bool,
@@ -57,99 +66,110 @@ impl Unexpected {
         self.count == 0
     }
 
-    /// Keeps a copy of `packet` for `rank`, which is this one.
-    pub fn push(&mut self, Packet { envelope, body }: Packet, rank: usize) -> Result<()> {
+    /// Keeps a copy of an `announcement` that has come to this `rank`.
+    pub fn push(&mut self, announcement: Announcement, rank: usize) -> Result<()> {
+        let Packet { envelope, body } = announcement.packet;
         let bytes = self.bytes + body.len() + OVERHEAD;
-        let mut copy = self.spare.pop().unwrap_or_default();
-        let state = || {
+        let describe = || {
             let bytes = Bytes(bytes);
-            let latest = Message::of(Packet { envelope, body });
+            let latest = announcement.message();
             format!(
                 "{bytes} of messages are waiting for rank {rank} to receive them, the latest {latest}"
             )
         };
-        let room = if self.count < SPARE { body.len().max(MAX_BODY) } else { body.len() };
-        if bytes > self.limit || self.make_room(&mut copy, room).is_err() {
+        let mut copy = self.spare_buffers.pop().unwrap_or_default();
+        let is_over_limit = bytes > self.limit;
+        if is_over_limit || self.make_room(&mut copy, body.len()).is_err() {
             self.reserve.release();
-            let why = if bytes > self.limit {
+            let why = if is_over_limit {
                 "the limit is ALLCOMM_UNRECEIVED_LIMIT"
             } else {
                 "there is no memory for more"
             };
-            let error = Error::new(ErrorKind::OutOfMemory, format!("{}; {why}", state()));
-            return Err(error.blaming([envelope.from as usize]));
+            let error = Error::new(ErrorKind::OutOfMemory, format!("{}; {why}", describe()));
+            return Err(error.blaming([announcement.sender()]));
         }
-        if bytes >= WARN_FROM && !std::mem::replace(&mut self.has_warned, true) {
-            warn(&format!("{}; receive them sooner, or use send_synchronous", state()));
+        if bytes >= WARN_FROM && !self.has_warned {
+            self.has_warned = true;
+            warn(&format!("{}; receive them sooner, or use send_synchronous", describe()));
         }
         copy.extend_from_slice(body);
         self.count += 1;
         self.bytes = bytes;
-        self.queues.push((envelope.from, envelope.tag), StoredPacket { envelope, body: copy });
+        let stored = Stored { delivery: announcement.delivery, envelope, body: copy };
+        self.queues.push(announcement.key(), stored);
         Ok(())
     }
 
     /// Has the memory ready for one more message, whose `copy` needs so many `bytes`.
     fn make_room(&mut self, copy: &mut Vec<u8>, bytes: usize) -> Result<(), TryReserveError> {
-        if self.count >= SPARE {
+        let is_long_queue = self.count >= SPARE_BUFFERS;
+        if is_long_queue {
             self.reserve.hold()?;
         }
         self.queues.try_reserve()?;
-        copy.try_reserve_exact(bytes)
+        copy.try_reserve_exact(if is_long_queue { bytes } else { bytes.max(MAX_BODY) })
     }
 
+    /// Takes the oldest message that fits the `pattern`. Its buffer should be [recycled](Self::recycle).
     #[inline]
-    fn pop(&mut self, key: Key) -> Option<StoredPacket> {
-        let stored = if self.count == 0 { None } else { self.queues.pop(key) }?;
+    pub fn take(&mut self, pattern: Pattern) -> Option<Stored> {
+        if self.is_empty() {
+            return None;
+        }
+        let key = match pattern.exact() {
+            Some(key) => key,
+            None => self.matching(pattern).next()?.key(),
+        };
+        let stored = self.queues.pop(key)?;
         self.count -= 1;
-        self.bytes = self.bytes - stored.body.len() - OVERHEAD;
+        self.bytes -= stored.body.len() + OVERHEAD;
         Some(stored)
     }
 
-    /// Takes what [`find`](Self::find) finds.
     #[inline]
-    pub fn take(&mut self, (peer, tag): (Option<usize>, Option<u32>)) -> Option<StoredPacket> {
-        let found = || self.find(peer, tag).map(|message| (message.source(), message.tag()));
-        let (peer, tag) = peer.zip(tag).or_else(found)?;
-        self.pop((peer as u32, tag))
-    }
-
-    #[inline]
-    pub fn recycle(&mut self, StoredPacket { mut body, .. }: StoredPacket) {
-        if self.spare.len() < SPARE && body.capacity() >= MAX_BODY {
-            body.clear();
-            self.spare.push(body);
+    pub fn recycle(&mut self, stored: Stored) {
+        let mut buffer = stored.body;
+        if self.spare_buffers.len() < SPARE_BUFFERS && buffer.capacity() >= MAX_BODY {
+            buffer.clear();
+            self.spare_buffers.push(buffer);
         }
     }
 
-    fn from(&self, peer: Option<usize>) -> impl Iterator<Item = Packet<'_>> + Clone {
-        let packets = self.queues.iter().map(StoredPacket::packet);
-        packets.filter(move |packet| peer.is_none_or(|peer| peer == packet.from()))
+    /// The announcements that fit the `pattern`, from the oldest.
+    fn matching(&self, pattern: Pattern) -> impl Iterator<Item = Announcement<'_>> + Clone {
+        let all = self.queues.iter().map(Stored::announcement);
+        all.filter(move |announcement| pattern.takes(announcement.key()))
     }
 
-    /// The oldest from `peer` with `tag`, where `None` is any.
-    pub fn find(&self, peer: Option<usize>, tag: Option<u32>) -> Option<Message> {
-        let packet = match peer.zip(tag) {
-            Some((peer, tag)) => self.queues.first((peer as u32, tag)).map(StoredPacket::packet),
-            None => self.from(peer).find(|packet| tag.is_none_or(|tag| tag == packet.envelope.tag)),
+    /// The oldest message that fits the `pattern`.
+    pub fn find(&self, pattern: Pattern) -> Option<Message> {
+        let announcement = match pattern.exact() {
+            Some(key) => self.queues.first(key)?.announcement(),
+            None => self.matching(pattern).next()?,
         };
-        packet.map(Message::of)
+        Some(announcement.message())
     }
 
     /// Whether `peer` can do nothing until this rank receives from it.
     pub fn blocks(&self, peer: usize) -> bool {
-        self.from(Some(peer)).any(|packet| packet.envelope.blocks != 0)
+        let from_peer = Pattern { peer: Some(peer), tag: None };
+        self.matching(from_peer).any(|announcement| announcement.sender_blocks())
     }
 
-    /// Those from `peer` if there are any, or else all, in words.
+    /// The messages from `peer` if there are any, or else all, in words.
     pub fn list(&self, peer: Option<usize>) -> Option<String> {
-        let all = self.from(peer.filter(|_| self.from(peer).next().is_some()));
-        let listed: Vec<_> =
-            all.clone().take(LISTED).map(|it| Message::of(it).to_string()).collect();
+        let mut pattern = Pattern { peer, tag: None };
+        if self.find(pattern).is_none() {
+            pattern = Pattern::ANY;
+        }
+        let all = self.matching(pattern);
+        let first_few = all.clone().take(MAX_LISTED);
+        let listed = Vec::from_iter(first_few.map(|each| each.message().to_string())).join(", ");
         match all.count() {
             0 => None,
-            1..=LISTED => Some(listed.join(", ")),
-            count => Some(format!("{}, and {} more", listed.join(", "), count - LISTED)),
+            1..=MAX_LISTED => Some(listed),
+            count => Some(format!("{listed}, and {} more", count - MAX_LISTED)),
         }
     }
 }

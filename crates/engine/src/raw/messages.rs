@@ -1,4 +1,4 @@
-//! Sends and receives.
+//! The untyped entry for sends, receives and probes: checking their arguments, starting them, and waiting.
 
 use std::time::{Duration, Instant};
 
@@ -9,12 +9,13 @@ use super::operation::{Operation, Standing};
 use crate::engine::communicator::Communicator;
 use crate::model::buffer::{Place, Raw};
 use crate::model::packing::Packings;
+use crate::p2p::end::{ANY_RANK, End, MAX_SHORT, OnGpu};
 use crate::p2p::message::Message;
 use crate::p2p::messages::{Messages, Started};
-use crate::p2p::shape::Shape;
-use crate::p2p::wire::{ANY, End, MAX_UNANSWERED, Manner};
+use crate::p2p::pattern::Pattern;
+use crate::p2p::shape::MessageShape;
 use crate::progress::leaving::peers::Waiting;
-use crate::progress::link::LinkGuard;
+use crate::progress::link::{Link, LinkGuard};
 use crate::progress::waits::label::{Flow, Label};
 use crate::progress::waits::message_wait::{self, Pauses, early_spins};
 
@@ -29,26 +30,28 @@ pub enum Mode {
     Receive,
 }
 
-/// One end of a message.
+/// The arguments of one end of a message, as a front end gives them.
 #[derive(Clone, Copy, Debug)]
 pub struct Side<'a> {
-    /// What it does.
+    /// What this end does.
     pub mode: Mode,
-    /// Of the buffer.
+    /// The type of the buffer's elements.
     pub element: Datatype,
     /// The buffer.
     pub raw: Raw<'a>,
-    /// `None` is nobody.
+    /// The other rank, or `None` for nobody.
     pub peer: Option<usize>,
-    /// Any number.
+    /// The message's tag, which may be any number.
     pub tag: u32,
-    /// Whether a receive takes any rank in place of its peer, and any tag.
-    takes_any: [bool; 2],
+    /// Whether a receive takes any rank in the place of its peer.
+    takes_any_rank: bool,
+    /// Whether a receive takes any tag in the place of its own.
+    takes_any_tag: bool,
     must_fill: bool,
 }
 
 impl<'a> Side<'a> {
-    /// With the element type of `T`.
+    /// An end whose buffer holds elements of type `T`.
     #[inline]
     pub fn new<T: Plain>(
         mode: Mode,
@@ -62,12 +65,13 @@ impl<'a> Side<'a> {
             raw,
             peer: peer.into(),
             tag,
-            takes_any: [false; 2],
+            takes_any_rank: false,
+            takes_any_tag: false,
             must_fill: false,
         }
     }
 
-    /// With another element type.
+    /// The same end with another type of `element`.
     #[inline]
     pub fn of(self, element: Datatype) -> Self {
         Self { element, ..self }
@@ -81,109 +85,134 @@ impl<'a> Side<'a> {
     /// A receive for which `None` is any rank, or any tag.
     pub fn wildcard<T: Plain>(raw: Raw<'a>, from: Option<usize>, tag: Option<u32>) -> Self {
         let exact = Self::new::<T>(Mode::Receive, raw, from.unwrap_or(0), tag.unwrap_or(0));
-        Self { takes_any: [from.is_none(), tag.is_none()], ..exact }
+        Self { takes_any_rank: from.is_none(), takes_any_tag: tag.is_none(), ..exact }
     }
 
+    /// What its errors begin with.
     #[inline]
     fn label(&self) -> Label {
-        let verb = if self.mode == Mode::Receive { "receive" } else { "send" };
-        let [any_rank, any_tag] = self.takes_any;
-        let flow = if self.mode == Mode::Receive { Flow::In } else { Flow::Out };
-        Label {
-            verb,
-            flow,
-            peer: self.peer.filter(|_| !any_rank),
-            tag: (!any_tag).then_some(self.tag),
+        let peer = if self.takes_any_rank { None } else { self.peer };
+        let tag = if self.takes_any_tag { None } else { Some(self.tag) };
+        match self.mode {
+            Mode::Send | Mode::Synchronous => Label { verb: "send", flow: Flow::Out, peer, tag },
+            Mode::Receive => Label { verb: "receive", flow: Flow::In, peer, tag },
         }
     }
 
+    /// Points the side at a copy of its buffer, if that needs one. The copy lasts as long as the result.
+    ///
     /// # Safety
-    /// The buffer is valid.
+    /// The buffer is as described, and can be read.
     #[inline]
     unsafe fn pack(&mut self) -> Packings {
         let raw = Some(&mut self.raw);
-        let receives = self.mode == Mode::Receive;
-        let (src, dst) = if receives { (None, raw) } else { (raw, None) };
-        // SAFETY: the caller's promise.
-        unsafe { Packings::new(&self.element, src, dst) }
+        if self.mode == Mode::Receive {
+            // SAFETY: the caller lets us read the buffer, which is all that copying a destination does.
+            unsafe { Packings::new(&self.element, None, raw) }
+        } else {
+            // SAFETY: the caller lets us read the buffer.
+            unsafe { Packings::new(&self.element, raw, None) }
+        }
     }
 }
 
+/// Copies the short message at an `end` from its `gpu` to the `host`, and points the end there.
+///
+/// # Safety
+/// The end's buffer is on that GPU and can be read, and has at most [`MAX_SHORT`] bytes.
+unsafe fn download(end: &mut End, gpu: &OnGpu, host: &mut [u8; MAX_SHORT]) -> Result<()> {
+    let driver = gpu.device.driver();
+    let dst = host.as_mut_ptr();
+    // SAFETY: the caller lends the source, the destination is as long, and the stream drains, or dies, before either goes.
+    unsafe { driver.copy(Direction::Down, end.address, dst, end.bytes(), gpu.stream) }?;
+    // SAFETY: the stream is that of the caller's buffer, which keeps it alive.
+    unsafe { driver.synchronize_stream(gpu.stream) }?;
+    end.address = dst;
+    Ok(())
+}
+
+/// Starts the send or the receive at an `end`. A receive first polls up to `spins` times for its message.
+///
+/// # Safety
+/// The end's buffer stays valid, and otherwise unused, until the operation is over.
+#[inline]
+unsafe fn start_on(link: &mut Link, mode: Mode, end: &End, spins: u32) -> Result<Started> {
+    link.contact(end.pattern().peer)?;
+    if mode == Mode::Receive {
+        // SAFETY: the caller lends the buffer until the receive is over.
+        return unsafe { link.receive(end, spins) };
+    }
+    link.catch_up()?;
+    // SAFETY: the caller lends the buffer until the send is over.
+    unsafe { link.open()?.send(end) }
+}
+
 impl Communicator {
+    /// Begins a call that names a `peer`, or with `None` any rank.
     #[inline]
-    fn check(&self, peer: Option<usize>) -> Result<()> {
+    fn enter_for(&self, peer: Option<usize>) -> Result<()> {
         self.enter()?;
         self.member().comm().check_thread()?;
-        match peer.is_none_or(|peer| peer < self.size()) {
-            true => Ok(()),
-            false => Err(Error::invalid(format!("that is not one of the {} ranks", self.size()))),
+        if peer.is_some_and(|peer| peer >= self.size()) {
+            return Err(Error::invalid(format!("that is not one of the {} ranks", self.size())));
+        }
+        Ok(())
+    }
+
+    /// The GPU that a buffer is on, unless it is on the host or is empty.
+    #[inline]
+    fn gpu_of(&self, raw: &Raw) -> Result<Option<OnGpu>> {
+        match raw.place {
+            Place::Host => Ok(None),
+            Place::Device { ordinal, stream } => {
+                let device = self.member().placement.device_at(ordinal)?;
+                Ok((raw.len > 0).then(|| OnGpu { device: device.clone(), stream }))
+            }
+            other => Err(other.unusable()),
         }
     }
 
+    /// Checks a `side`, and returns its end, or `None` if its peer is nobody.
     #[inline]
-    fn end(&self, side: &Side) -> Result<Option<End>> {
-        let &Side {
-            element,
-            ref raw,
-            peer: Some(peer),
-            tag,
-            takes_any: [any_rank, takes_any_tag],
-            ..
-        } = side
-        else {
-            return Ok(None);
-        };
-        let check = || {
-            self.check(Some(peer))?;
-            let device = match raw.place {
-                Place::Host => None,
-                Place::Device { ordinal, stream } => {
-                    let device = self.member().placement.device_at(ordinal)?;
-                    (raw.len > 0).then(|| (device.clone(), stream))
-                }
-                other => return Err(other.unusable()),
-            };
-            Ok(Some(End {
-                peer: if any_rank { ANY } else { peer },
-                tag,
-                takes_any_tag,
-                element,
-                order: raw.order_matters().then_some(raw.order),
-                shape: Shape::of(raw),
-                must_fill: side.must_fill,
-                address: raw.address,
-                len: raw.len,
-                device,
-            }))
-        };
-        check().map_err(|error: Error| error.during(side.label()))
+    fn check_side(&self, side: &Side) -> Result<Option<End>> {
+        let Some(peer) = side.peer else { return Ok(None) };
+        let raw = &side.raw;
+        let explain = |error: Error| error.during(side.label());
+        self.enter_for(Some(peer)).map_err(explain)?;
+        let gpu = self.gpu_of(raw).map_err(explain)?;
+        Ok(Some(End {
+            peer: if side.takes_any_rank { ANY_RANK } else { peer },
+            tag: side.tag,
+            takes_any_tag: side.takes_any_tag,
+            must_fill: side.must_fill,
+            is_synchronous: side.mode == Mode::Synchronous,
+            blocks: false,
+            element: side.element,
+            order: raw.order_matters().then_some(raw.order),
+            shape: MessageShape::of(raw),
+            address: raw.address,
+            len: raw.len,
+            gpu,
+        }))
     }
 
+    /// Starts the operation of a `side` that has that `end`. A receive first polls up to `spins` times for its message.
+    ///
     /// # Safety
-    /// The buffer stays valid, and otherwise unused, until the operation is over.
+    /// The end's buffer stays valid, and otherwise unused, until the operation is over.
     #[inline]
-    unsafe fn begin(
-        &self,
-        link: &mut LinkGuard,
-        side: &Side,
-        end: Option<&End>,
-        (blocks, spins): (bool, u32),
-    ) -> Started {
+    unsafe fn begin(&self, link: &mut Link, side: &Side, end: Option<&End>, spins: u32) -> Started {
         let Some(end) = end else { return Started::Over(Ok(0)) };
-        let manner = Manner { synchronous: side.mode == Mode::Synchronous, blocks };
-        // SAFETY: the caller keeps the buffer valid, and otherwise unused, until the operation is over.
-        let started = link.contact(end.wanted().0).and_then(|()| unsafe {
-            if side.mode == Mode::Receive {
-                return link.receive(end, blocks, spins);
+        // SAFETY: the caller lends the buffer until the operation is over.
+        match unsafe { start_on(link, side.mode, end, spins) } {
+            Ok(started) => started,
+            Err(error) => {
+                Started::Over(Err(message_wait::present(self.member(), link, side.label(), error)))
             }
-            link.catch_up()?;
-            link.open()?.send(end, manner)
-        });
-        started.unwrap_or_else(|error| {
-            Started::Over(Err(message_wait::present(self.member(), link, side.label(), error)))
-        })
+        }
     }
 
+    /// Waits for the operation of a `side` that has been `started`, which has let go of its buffer on return.
     #[inline]
     fn complete<'a>(
         &'a self,
@@ -203,90 +232,92 @@ impl Communicator {
     /// The buffer is aligned and as described. Nothing else writes it, or for a receive uses it, until the
     /// call is over.
     pub unsafe fn transfer(&self, mut side: Side) -> Result<usize> {
-        // SAFETY: the caller's promise.
+        let member = self.member();
+        // SAFETY: the caller lends the buffer, which is as described.
         let mut packings = unsafe { side.pack() };
-        let Some(mut end) = self.end(&side)? else { return Ok(0) };
+        let Some(mut end) = self.check_side(&side)? else { return Ok(0) };
+        end.blocks = true;
         // A short message from a GPU comes down first, so that it too needs no receive.
-        let mut downloaded;
+        let mut on_host;
         if side.mode != Mode::Receive
-            && end.bytes() <= MAX_UNANSWERED
-            && let Some((device, stream)) = end.device.take()
+            && end.bytes() <= MAX_SHORT
+            && let Some(gpu) = end.gpu.take()
         {
-            downloaded = [0u8; MAX_UNANSWERED];
-            let driver = device.driver();
-            let src = end.address;
-            end.address = downloaded.as_mut_ptr();
-            // SAFETY: both hold the message, and the stream has drained, or died, by the end.
-            unsafe {
-                (driver.copy(Direction::Down, src, end.address, end.bytes(), stream))
-                    .and_then(|()| driver.synchronize_stream(stream))
-                    .map_err(|error| error.during(side.label()))?;
-            }
+            on_host = [0; MAX_SHORT];
+            // SAFETY: the caller lends the buffer, which is short, and on that GPU.
+            unsafe { download(&mut end, &gpu, &mut on_host) }
+                .map_err(|error| error.during(side.label()))?;
         }
-        let mut link = self.member().link();
-        // SAFETY: the caller's promise, and the operation is completed here.
-        unsafe {
-            let started =
-                self.begin(&mut link, &side, Some(&end), (true, early_spins(self.member())));
-            let (link, outcome) = self.complete(link, &side, started);
-            self.member().hand_over(link);
-            outcome.inspect(|_| packings.write_back())
-        }
+        let mut link = member.link();
+        // SAFETY: the caller's buffer, or our copy of it, outlives the operation, which is completed next.
+        let started = unsafe { self.begin(&mut link, &side, Some(&end), early_spins(member)) };
+        let (link, outcome) = self.complete(link, &side, started);
+        member.hand_over(link);
+        let len = outcome?;
+        // SAFETY: the caller still lends the buffer, and the operation is over.
+        unsafe { packings.write_back() };
+        Ok(len)
     }
 
     /// Sends and receives at once, and returns the number of elements received.
     ///
     /// # Safety
-    /// As for [`transfer`](Self::transfer), for both.
+    /// Both buffers are aligned and as described. Until the call is over, nothing else writes the one that is sent, or uses
+    /// the other.
     pub unsafe fn exchange(&self, mut send: Side, mut receive: Side) -> Result<usize> {
-        // SAFETY: the caller's promise, and both operations are completed here.
-        unsafe {
-            let _copy = send.pack();
-            let mut packings = receive.pack();
-            let out = self.end(&send)?;
-            let incoming = self.end(&receive)?;
-            if out.is_none() && incoming.is_none() {
-                return Ok(0);
-            }
-            let mut link = self.member().link();
-            // No packet is read between the two starts, so the peer's message finds its receive.
-            link.expect_from(receive.peer)?;
-            let sending = self.begin(&mut link, &send, out.as_ref(), (false, 0));
-            if let Started::Over(Err(error)) = sending {
-                return Err(error);
-            }
-            let receiving = self.begin(
-                &mut link,
-                &receive,
-                incoming.as_ref(),
-                (false, early_spins(self.member())),
-            );
-            let (link, received) = self.complete(link, &receive, receiving);
-            let (link, sent) = self.complete(link, &send, sending);
-            self.member().hand_over(link);
-            received.inspect(|_| packings.write_back()).and_then(|len| sent.map(|_| len))
+        let member = self.member();
+        // SAFETY: the caller lends the buffer, which is as described.
+        let _sent_copy = unsafe { send.pack() };
+        // SAFETY: the caller lends the buffer, which is as described.
+        let mut received_copy = unsafe { receive.pack() };
+        let send_end = self.check_side(&send)?;
+        let receive_end = self.check_side(&receive)?;
+        if send_end.is_none() && receive_end.is_none() {
+            return Ok(0);
         }
+        let mut link = member.link();
+        // No packet is read between the two starts, so the peer's message finds its receive.
+        link.expect_from(receive.peer)?;
+        // SAFETY: the caller's buffer, or its copy, outlives the send, which is completed below.
+        let sending = unsafe { self.begin(&mut link, &send, send_end.as_ref(), 0) };
+        if let Started::Over(Err(error)) = sending {
+            return Err(error);
+        }
+        let spins = early_spins(member);
+        // SAFETY: the caller's buffer, or its copy, outlives the receive, which is completed next.
+        let receiving = unsafe { self.begin(&mut link, &receive, receive_end.as_ref(), spins) };
+        let (link, received) = self.complete(link, &receive, receiving);
+        let (link, sent) = self.complete(link, &send, sending);
+        member.hand_over(link);
+        let len = received?;
+        // SAFETY: the caller still lends the buffer, and the receive is over.
+        unsafe { received_copy.write_back() };
+        sent?;
+        Ok(len)
     }
 
     /// Starts a [`transfer`](Self::transfer).
     ///
     /// # Safety
-    /// As for that, until the operation is over, or has been abandoned with whatever owns the buffer.
+    /// The buffer is aligned and as described. Nothing else writes it, or for a receive uses it, until the operation is over,
+    /// or has been abandoned with whatever owns the buffer.
     pub unsafe fn start_transfer(&self, mut side: Side) -> Operation {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller lends the buffer, which is as described.
         let packings = unsafe { side.pack() };
-        let progress = match self.end(&side) {
+        let started = match self.check_side(&side) {
             Ok(Some(end)) => {
                 let mut link = self.member().link();
-                // SAFETY: the caller's promise, and the operation keeps the copy as long.
-                let started = unsafe { self.begin(&mut link, &side, Some(&end), (false, 0)) };
+                // SAFETY: the caller lends the buffer until the operation is over, and that keeps the copy as long.
+                let started = unsafe { self.begin(&mut link, &side, Some(&end), 0) };
                 self.member().hand_over(link);
-                match started {
-                    Started::Over(outcome) => Standing::Over(outcome),
-                    Started::At(slot) => Standing::Message(self.share(), side.label(), slot),
-                }
+                started
             }
-            other => Standing::Over(other.map(|_| 0)),
+            Ok(None) => Started::Over(Ok(0)),
+            Err(error) => Started::Over(Err(error)),
+        };
+        let progress = match started {
+            Started::Over(outcome) => Standing::Over(outcome),
+            Started::At(slot) => Standing::Message(self.share(), side.label(), slot),
         };
         let mut operation = Operation::new(self, progress, packings);
         operation.receives = side.mode == Mode::Receive;
@@ -318,18 +349,22 @@ impl Communicator {
     /// Waits for a message that fits the `label` and that no receive has taken, and gives it to `act`.
     fn find(&self, label: Label, act: impl FnOnce(&mut Messages, Message)) -> Result<Message> {
         let member = self.member();
-        let Label { peer: from, tag, .. } = label;
-        self.check(from).map_err(|error| error.during(label))?;
+        let from = label.peer;
+        let pattern = Pattern { peer: from, tag: label.tag };
+        self.enter_for(from).map_err(|error| error.during(label))?;
         let mut link = member.link();
         let mut prepare = || {
             link.open()?;
             link.contact(from)?;
-            // Though all others have left, this rank may have sent itself a message.
-            if from.is_none() { link.poll(Waiting::Not).map(drop) } else { Ok(()) }
+            if from.is_none() {
+                // Though all others have left, this rank may have sent itself a message.
+                link.poll(Waiting::Not)?;
+            }
+            Ok(())
         };
         prepare().map_err(|error| message_wait::present(member, &link, label, error))?;
         let (mut link, found) =
-            message_wait::until(member, link, label, |messages| messages.probe(from, tag));
+            message_wait::until(member, link, label, |messages| messages.probe(pattern));
         let message =
             found.flatten().map_err(|error| message_wait::present(member, &link, label, error))?;
         act(&mut link.messages, message);
@@ -346,7 +381,7 @@ impl Communicator {
     ) -> Result<Option<Message>> {
         let member = self.member();
         let label = Label { verb: "probe", flow: Flow::In, peer: from, tag };
-        self.check(from).map_err(|error| error.during(label))?;
+        self.enter_for(from).map_err(|error| error.during(label))?;
         let start = Instant::now();
         let mut pauses = Pauses::default();
         loop {
@@ -355,7 +390,7 @@ impl Communicator {
                 link.contact(from)?;
                 link.inquire(from, Waiting::Not)?;
                 link.poll(Waiting::Not)?;
-                link.open()?.probe(from, tag).transpose()
+                link.open()?.probe(Pattern { peer: from, tag }).transpose()
             };
             let found =
                 look().map_err(|error| message_wait::present(member, &link, label, error))?;

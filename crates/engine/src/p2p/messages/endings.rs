@@ -8,16 +8,17 @@
 
 use allcomm_types::{Error, ErrorKind};
 
-use super::{Messages, Slot};
+use super::{Messages, Parting, Slot};
+use crate::p2p::announcement::Announcement;
 use crate::p2p::dropped::{Dropped, write_off};
-use crate::p2p::entry::Stand;
+use crate::p2p::entry::State;
 use crate::p2p::incoming::Incoming;
 use crate::p2p::message::Message;
 use crate::p2p::outgoing::Outgoing;
+use crate::p2p::pattern::Pattern;
 use crate::p2p::unexpected::Unexpected;
-use crate::p2p::wire::{self, OFFERS_BUFFER, REPLY, Reply};
+use crate::p2p::wire::{Delivery, Reply};
 use crate::sys::cleanup::Orphan;
-use crate::transport::packet::Packet;
 
 /// In a close notice, the count of arrivals that no sender can have passed.
 const ALL_ARRIVED: u64 = u64::MAX;
@@ -28,18 +29,11 @@ const ADVICE: &str =
 impl Messages {
     /// Throws away a `message` that a probe has just found. Its send succeeds.
     pub fn discard(&mut self, message: Message) {
-        let wanted = (Some(message.source()), Some(message.tag()));
-        let stored = self.unexpected.take(wanted).expect("the probe has found it");
-        self.discard_packet(stored.packet());
+        let pattern = Pattern { peer: Some(message.source), tag: Some(message.tag) };
+        let stored = self.unexpected.take(pattern).expect("the probe has found it");
+        self.reply_to(stored.announcement(), Reply::Taken);
+        self.drain(stored.announcement());
         self.unexpected.recycle(stored);
-    }
-
-    fn discard_packet(&mut self, packet: Packet) {
-        if packet.envelope.id != 0 {
-            let taken = Reply::Taken as u8;
-            wire::notify(&mut self.outbox, packet.from(), REPLY, packet.envelope.id, taken);
-        }
-        self.drain(packet);
     }
 
     /// Says that the messages that this rank has not received when it leaves are of no use.
@@ -47,7 +41,7 @@ impl Messages {
         self.discards_rest = true;
     }
 
-    /// For this rank's close notice: whether sends to it succeed from now on, and are thrown away.
+    /// Whether sends to this rank succeed once it has left, and are thrown away. Its close notice says so.
     pub fn discards_rest(&self) -> bool {
         self.discards_rest && !self.has_failed
     }
@@ -62,39 +56,43 @@ impl Messages {
         !self.discards_rest && !self.has_failed
     }
 
-    /// Takes the first packet of a message that this rank has left without receiving.
+    /// Takes the announcement of a message that this rank has left without receiving.
     #[cold]
-    pub(super) fn turn_away(&mut self, packet: Packet) {
-        if self.wants_all() && packet.envelope.id == 0 && self.losses.first().is_none() {
+    pub(super) fn turn_away(&mut self, announcement: Announcement) {
+        let is_short = announcement.id().is_none();
+        if is_short && self.wants_all() && self.losses.first().is_none() {
             let rank = self.outbox.comm.rank;
-            let message = Message::of(packet);
+            let message = announcement.message();
             let what = format!("rank {rank} left a communicator without receiving {message}");
-            self.lose(&what, [rank, packet.from()]);
+            self.lose(&what, rank, announcement.sender());
         }
-        self.drain(packet);
+        self.drain(announcement);
     }
 
     /// Takes the pieces of a message that has no receive, so that MPI lets its sender go.
-    pub(super) fn drain(&mut self, packet: Packet) {
-        if let Some(incoming) = Incoming::discarding(packet, self.piece) {
-            let slot = self.insert(Stand::In(incoming));
+    pub(super) fn drain(&mut self, announcement: Announcement) {
+        if let Some(incoming) = Incoming::discarding(announcement, self.piece_size) {
+            let slot = self.insert(State::Receiving(incoming));
+            // Nobody will collect the outcome, and there is no buffer to keep.
             self.entries[slot].orphan = Some(Box::new(()));
-            self.entries[slot].is_behind = self.is_behind(slot);
+            self.entries[slot].was_behind = self.is_behind(slot);
             self.set_moving(slot);
         }
     }
 
     /// Records that the `receiver` never got a message of the `sender`'s.
-    fn lose(&self, what: &str, [receiver, sender]: [usize; 2]) {
+    fn lose(&self, what: &str, receiver: usize, sender: usize) {
         let legend = self.outbox.comm.legend(&[receiver, sender]);
         let error = Error::new(ErrorKind::Mismatch, format!("{what}{legend}; {ADVICE}"));
         self.losses.add(error.blaming([receiver]));
     }
 
-    /// For this rank's close notice: how many of the short messages of `peer` have arrived.
+    /// How many of the short messages of `peer` have arrived, for this rank's close notice.
     pub fn arrivals_from(&self, peer: usize) -> u64 {
-        let tally = self.tally.as_ref().filter(|_| self.wants_all());
-        tally.map_or(ALL_ARRIVED, |tally| tally.arrivals_from(peer))
+        match &self.tally {
+            Some(tally) if self.wants_all() => tally.arrivals_from(peer),
+            _ => ALL_ARRIVED,
+        }
     }
 
     /// Compares the `arrivals` in the close notice of `peer` with the short messages that this rank has sent it.
@@ -105,7 +103,7 @@ impl Messages {
             let what = format!(
                 "rank {peer} left a communicator without receiving {missed} message(s) from rank {rank}"
             );
-            self.lose(&what, [peer, rank]);
+            self.lose(&what, peer, rank);
         }
     }
 
@@ -117,11 +115,11 @@ impl Messages {
     /// Records the loss, if there is one, in an operation that the program will never wait for.
     fn write_off(&self, slot: Slot) {
         let entry = &self.entries[slot];
-        match &entry.stand {
-            Stand::In(_) | Stand::Over(_) if !entry.sends => {
+        match &entry.state {
+            State::Receiving(_) | State::Over(_) if !entry.is_send => {
                 write_off(&self.losses, Dropped::Receive(entry.message), None);
             }
-            Stand::Over(Err(error)) => {
+            State::Over(Err(error)) => {
                 let error = error.clone().during("send");
                 write_off(&self.losses, Dropped::SendOrCollective, Some(&error));
             }
@@ -129,11 +127,12 @@ impl Messages {
         }
     }
 
-    /// Follows the end of an operation that was dropped, or whose rank has left.
+    /// Tidies up after an operation that has ended since it was dropped, or since its rank left.
     #[cold]
     pub(super) fn finish_unattended(&mut self, slot: Slot) {
         let orphan = self.entries[slot].orphan.take();
-        if self.entries[slot].sends && (orphan.is_some() || !self.has_failed) {
+        // A receive was written off when it was dropped, or when the rank left.
+        if self.entries[slot].is_send && (orphan.is_some() || !self.has_failed) {
             self.write_off(slot);
         }
         if let Some(orphan) = orphan {
@@ -142,13 +141,13 @@ impl Messages {
         }
     }
 
-    /// Takes a receive off the list of those posted, if it is still there.
+    /// Takes a receive off the list of those posted, and returns whether it was still there.
     fn unpost(&mut self, slot: Slot) -> bool {
-        let Stand::In(incoming) = &self.entries[slot].stand else { return false };
-        self.posted.remove(&incoming.end, slot)
+        let State::Receiving(incoming) = &self.entries[slot].state else { return false };
+        self.posted.remove(incoming.end.key(), slot)
     }
 
-    /// Ends a receive that is not yet matched, and frees its slot. Says whether it was one.
+    /// Ends a receive that is not yet matched, and frees its slot. Returns whether the operation was such a receive.
     pub fn withdraw(&mut self, slot: Slot) -> bool {
         let was_posted = self.unpost(slot);
         if was_posted {
@@ -158,8 +157,9 @@ impl Messages {
         was_posted
     }
 
-    /// Keeps `buffers` until the operation is over. A receive that is not yet matched is withdrawn.
-    /// Makes no MPI call.
+    /// Lets an operation go on that the program has dropped, and keeps its `buffers` until it is over.
+    ///
+    /// A receive that is not yet matched is withdrawn. This makes no MPI call.
     pub fn abandon(&mut self, slot: Slot, buffers: Orphan) {
         if !self.withdraw(slot) {
             self.write_off(slot);
@@ -174,14 +174,20 @@ impl Messages {
     /// Ends an operation with `error` if it is unfinished. Returns false if MPI holds its buffer.
     pub fn try_cancel(&mut self, slot: Slot, error: &Error) -> bool {
         let entry = &mut self.entries[slot];
-        let Some((_, stage, _)) = entry.stand.parts() else { return true };
-        if stage.is_none() && !entry.pending.iter().all(|transfer| transfer.withdraws_on_drop()) {
+        if entry.state.end().is_none() {
+            return true;
+        }
+        if let Some(stage) = entry.state.take_stage() {
+            entry.transfers.clear();
+            // MPI or the peer may still use the stage, so it is never freed. Only its copies use the caller's buffer.
+            let _ = Box::leak(stage).copies.drain();
+        } else if entry.transfers.iter().all(|transfer| transfer.withdraws_on_drop()) {
+            entry.transfers.clear();
+        } else {
             return false;
         }
-        entry.pending.clear();
-        // MPI or the peer may still use the stage.
-        stage.take().into_iter().for_each(|stage| drop(Box::leak(stage).copies.drain()));
-        if let Stand::Out(Outgoing { kind: OFFERS_BUFFER, end, .. }) = &entry.stand {
+        if let State::Sending(Outgoing { delivery: Delivery::OffersBuffer, end, .. }) = &entry.state
+        {
             self.outbox.revoke(end.peer);
         }
         if std::mem::take(&mut entry.is_moving) {
@@ -192,57 +198,76 @@ impl Messages {
         true
     }
 
-    /// Fails what waits for `peer` to begin something. What it has matched goes on if it left in order.
-    pub fn peer_left(&mut self, peer: usize, cause: &Error, orderly: bool) {
-        for slot in 0..if self.unfinished > 0 { self.entries.len() } else { 0 } {
-            if self.entries[slot].stand.parts().is_none_or(|(end, ..)| end.peer != peer) {
-                continue;
-            }
-            if self.unpost(slot) {
-                self.finish(slot, Err(cause.clone()));
-            } else if (orderly || !self.try_cancel(slot, cause))
-                && let Stand::Out(outgoing) = &mut self.entries[slot].stand
-            {
-                if self.departed.discarders.contains(&peer) {
-                    outgoing.hear(Reply::Taken);
-                } else {
-                    outgoing.give_up(cause);
+    /// Fails what waits for `peer` to begin something. What it has matched goes on if its `parting` was orderly.
+    pub fn peer_left(&mut self, peer: usize, cause: &Error, parting: Parting) {
+        if self.unfinished > 0 {
+            for slot in 0..self.entries.len() {
+                if self.entries[slot].state.end().is_some_and(|end| end.peer == peer) {
+                    self.do_without_peer(slot, cause, parting);
                 }
-                self.set_moving(slot);
             }
         }
         self.departed.add(peer, cause);
     }
 
-    /// From now on no message is received. A rank that is not `orderly` has an error of its own to report.
-    pub fn leave(&mut self, cause: &Error, orderly: bool) {
+    /// Has the unfinished operation in `slot` expect no more packets of its peer, which has left.
+    fn do_without_peer(&mut self, slot: Slot, cause: &Error, parting: Parting) {
+        if self.unpost(slot) {
+            self.finish(slot, Err(cause.clone()));
+            return;
+        }
+        if parting == Parting::Abrupt && self.try_cancel(slot, cause) {
+            return;
+        }
+        if let State::Sending(outgoing) = &mut self.entries[slot].state {
+            if self.departed.discarders.contains(&outgoing.end.peer) {
+                outgoing.hear(Reply::Taken);
+            } else {
+                outgoing.give_up(cause);
+            }
+            self.set_moving(slot);
+        }
+    }
+
+    /// Has this rank leave, so that it receives no more messages. If its `parting` is abrupt, it has an error to report.
+    pub fn leave(&mut self, cause: &Error, parting: Parting) {
+        let rank = self.outbox.comm.rank;
         self.has_left = true;
-        self.has_failed = !orderly || cause.kind() != ErrorKind::PeerLeft;
+        self.has_failed = parting == Parting::Abrupt || cause.kind() != ErrorKind::PeerLeft;
         if self.discards_rest() {
-            self.note_discarder(self.outbox.comm.rank);
+            self.note_discarder(rank);
         }
         if !self.has_failed {
-            (0..self.entries.len()).for_each(|slot| self.write_off(slot));
-        }
-        if !orderly {
-            // The peers cancel their ends too, and only MPI's transfers go on without them.
             for slot in 0..self.entries.len() {
-                match &self.entries[slot].stand {
-                    Stand::Out(outgoing) if !outgoing.is_in_transfers() => {
-                        self.try_cancel(slot, cause)
-                    }
-                    Stand::In(incoming) if incoming.needs_packets() => self.try_cancel(slot, cause),
-                    _ => false,
-                };
+                self.write_off(slot);
             }
         }
-        for slot in self.posted.all() {
+        if parting == Parting::Abrupt {
+            self.cancel_all_but_transfers(cause);
+        }
+        for slot in self.posted.slots() {
             self.try_cancel(slot, cause);
         }
-        self.peer_left(self.outbox.comm.rank, cause, true);
-        while let Some(stored) = self.unexpected.take((None, None)) {
-            self.turn_away(stored.packet());
+        // This ends its messages to itself.
+        self.peer_left(rank, cause, Parting::Orderly);
+        while let Some(stored) = self.unexpected.take(Pattern::ANY) {
+            self.turn_away(stored.announcement());
         }
         self.unexpected = Unexpected::default();
+    }
+
+    /// Cancels the operations that depend on packets. The peers cancel their ends too, and only MPI's transfers go on
+    /// without them.
+    fn cancel_all_but_transfers(&mut self, cause: &Error) {
+        for slot in 0..self.entries.len() {
+            let needs_packets = match &self.entries[slot].state {
+                State::Sending(outgoing) => !outgoing.is_in_transfers(),
+                State::Receiving(incoming) => incoming.needs_packets(),
+                State::Free | State::Over(_) => false,
+            };
+            if needs_packets {
+                self.try_cancel(slot, cause);
+            }
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use allcomm_types::{Error, ErrorKind};
 use bytemuck::{Pod, Zeroable};
 
+use crate::p2p::messages::Parting;
 use crate::transport::packet::MAX_BODY;
 
 /// The most ranks that a notice blames.
@@ -70,6 +71,10 @@ impl Notice {
         let message = format!("the process of rank {rank} has died");
         let cause = Error::new(ErrorKind::PeerLeft, message).blaming([rank]);
         Self { misses: UNKNOWN_CALL, cause, orderly: false, waited: Duration::ZERO }
+    }
+
+    pub fn parting(&self) -> Parting {
+        if self.orderly { Parting::Orderly } else { Parting::Abrupt }
     }
 
     /// Whether it stands in for the notice of a rank that has died.

@@ -137,11 +137,12 @@ impl Peers {
         notice: Notice,
         postscript: Option<Postscript>,
     ) {
-        let postscript = postscript.filter(|_| notice.orderly);
+        // A rank that has failed stands by none of what its postscript says.
+        let postscript = if notice.orderly { postscript } else { None };
         if postscript.is_some_and(|postscript| postscript.discards_rest == 1) {
             messages.note_discarder(rank);
         }
-        messages.peer_left(rank, &notice.cause, notice.orderly);
+        messages.peer_left(rank, &notice.cause, notice.parting());
         if let Some(attachment) = attachment.get_mut() {
             let begun = postscript.map(|postscript| postscript.exchanges);
             attachment.peer_left(rank, &notice.cause, begun);

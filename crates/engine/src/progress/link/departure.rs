@@ -25,7 +25,7 @@ impl Link {
         }
         self.left_behind = self.messages.unreceived(None);
         let cause = self.comm().failure.get().unwrap_or(&notice.cause).clone();
-        self.messages.leave(&cause, notice.orderly);
+        self.messages.leave(&cause, notice.parting());
         if let Some(attachment) = self.attachment.get_mut() {
             let has_error = self.messages.outbox.comm.failure.get().is_some();
             if !notice.orderly {

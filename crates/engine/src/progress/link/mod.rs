@@ -14,8 +14,8 @@ use allcomm_types::Result;
 use super::alarm::Alarm;
 use super::attachment::AttachmentSlot;
 use super::leaving::peers::{Peers, Waiting};
+use crate::p2p::end::End;
 use crate::p2p::messages::{Messages, Started};
-use crate::p2p::wire::End;
 use crate::transport::channel::Inbox;
 use crate::transport::comm::Comm;
 use crate::transport::packet::Packet;
@@ -141,7 +141,7 @@ impl Link {
         Ok(())
     }
 
-    /// Starts a receive, for which the caller waits at once if it `blocks`.
+    /// Starts a receive.
     ///
     /// If no other operation is under way, up to `spins` polls of the rings come first. A short message that arrives
     /// meanwhile is never posted or matched, which shortens the way to its answer.
@@ -149,13 +149,13 @@ impl Link {
     /// # Safety
     /// The end's buffer stays valid, and otherwise unused, until the receive is over.
     #[inline]
-    pub unsafe fn receive(&mut self, end: &End, blocks: bool, spins: u32) -> Result<Started> {
+    pub unsafe fn receive(&mut self, end: &End, spins: u32) -> Result<Started> {
         let is_alone = self.open()?.is_alone(end) && self.attachment.is_idle();
         let spins = if is_alone { spins } else { 0 };
         for _ in 0..spins {
             let read = self.inbox.read_ring(|packet| {
                 // SAFETY: the caller lends the buffer, and no other receive has it, since this one is alone.
-                let received = unsafe { self.messages.receive_from(packet, end) };
+                let received = unsafe { self.messages.receive_alone(packet, end) };
                 if received.is_none() {
                     self.peers.take(
                         &mut self.messages,
@@ -178,7 +178,7 @@ impl Link {
             }
         }
         // SAFETY: the caller lends the buffer until the receive is over.
-        unsafe { self.messages.receive(end, blocks) }
+        unsafe { self.messages.receive(end) }
     }
 
     /// Reads what has arrived, and moves what is under way. Returns whether anything happened.

@@ -137,7 +137,9 @@ pub(crate) fn wait_for<'a>(
         Err(error)
     });
     if let Some(start) = start {
-        link.messages.traffic.add_wait(label.flow == Flow::Out, start.elapsed());
+        let traffic = &mut link.messages.traffic;
+        let usage = if label.flow == Flow::Out { &mut traffic.sent } else { &mut traffic.received };
+        usage.add_time(start.elapsed());
     }
     let outcome = outcome.map_err(|error| present(member, &link, label, error));
     (link, outcome)

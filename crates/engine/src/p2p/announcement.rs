@@ -1,0 +1,150 @@
+//! Writing and reading the first packet of a message.
+//!
+//! Its envelope has the message's tag, length, type of element and memory order. Its body has the data, or the offer of a
+//! buffer or a stage, and then a *trailer*: the message's axes, and its type's signature unless that type is a number.
+
+use allcomm_types::{Datatype, ElementType, Order, Result, Signature};
+
+use super::end::{End, MAX_TRAILER};
+use super::message::Message;
+use super::pattern::Key;
+use super::shape::MessageShape;
+use super::wire::{Delivery, Kind, MAX_IN_RING, MessageId};
+use crate::transport::channel::{MAX_RING_BODY, Outbox};
+use crate::transport::packet::{Envelope, Packet};
+
+const _: () = assert!(MAX_IN_RING + MAX_TRAILER <= MAX_RING_BODY);
+
+/// The envelope's element type for a type that is not a number.
+const NOT_A_NUMBER: u8 = u8::MAX;
+
+/// The flag for a sender that can't receive until this message has had its reply.
+const SENDER_BLOCKS: u8 = 1;
+/// The flags for an array whose memory order matters.
+const C_ORDER: u8 = 2;
+const FORTRAN_ORDER: u8 = 4;
+/// The flag for an order that is a guess.
+const ORDER_IS_GUESSED: u8 = 8;
+
+/// Sends the announcement of the message at an `end`. Its `contents` are the data or the offer that the `delivery` calls for.
+#[inline]
+pub(super) fn send(
+    outbox: &mut Outbox,
+    end: &End,
+    id: Option<MessageId>,
+    delivery: Delivery,
+    contents: &[u8],
+) -> Result<()> {
+    let mut flags = match end.order {
+        None => 0,
+        Some(Order::C) => C_ORDER,
+        Some(Order::Fortran) => FORTRAN_ORDER,
+    };
+    if end.shape.is_order_guessed {
+        flags |= ORDER_IS_GUESSED;
+    }
+    if end.blocks && id.is_some() {
+        flags |= SENDER_BLOCKS;
+    }
+    let element_type = match end.element {
+        Datatype::Number(number) => number as u8,
+        Datatype::Other(..) => NOT_A_NUMBER,
+    };
+    let envelope = Envelope {
+        kind: Kind::Announcement(delivery).number(),
+        id: id.map_or(0, MessageId::get),
+        tag: end.tag,
+        number: end.len as u64,
+        detail: element_type,
+        axes: end.shape.axes().len() as u8,
+        blocks: flags,
+        ..Envelope::default()
+    };
+    let mut room = [0; MAX_TRAILER];
+    outbox.send(end.peer, envelope, [contents, trailer(end, &mut room)])
+}
+
+/// The trailer of the message at an `end`. If it has two parts, they are put together in the `room`.
+#[inline]
+fn trailer<'a>(end: &'a End, room: &'a mut [u8; MAX_TRAILER]) -> &'a [u8] {
+    let axes: &[u8] = bytemuck::cast_slice(end.shape.axes());
+    let Datatype::Other(signature, _) = &end.element else { return axes };
+    let trailer = &mut room[..axes.len() + size_of::<Signature>()];
+    trailer[..axes.len()].copy_from_slice(axes);
+    trailer[axes.len()..].copy_from_slice(bytemuck::bytes_of(signature));
+    trailer
+}
+
+/// The first packet of a message, as its receiver reads it.
+#[derive(Clone, Copy)]
+pub(super) struct Announcement<'a> {
+    pub delivery: Delivery,
+    pub packet: Packet<'a>,
+}
+
+impl<'a> Announcement<'a> {
+    #[inline]
+    pub fn sender(&self) -> usize {
+        self.packet.from()
+    }
+
+    #[inline]
+    pub fn key(&self) -> Key {
+        Key { peer: self.packet.envelope.from, tag: self.packet.envelope.tag }
+    }
+
+    /// The message's id, unless it is short and needs no reply.
+    #[inline]
+    pub fn id(&self) -> Option<MessageId> {
+        MessageId::new(self.packet.envelope.id)
+    }
+
+    /// Whether the sender can do nothing until it has the reply.
+    pub fn sender_blocks(&self) -> bool {
+        self.has_flag(SENDER_BLOCKS)
+    }
+
+    #[inline]
+    fn has_flag(&self, flag: u8) -> bool {
+        self.packet.envelope.blocks & flag != 0
+    }
+
+    /// The bytes of the signature at the end of the body.
+    #[inline]
+    fn signature_bytes(&self) -> usize {
+        if self.packet.envelope.detail == NOT_A_NUMBER { size_of::<Signature>() } else { 0 }
+    }
+
+    #[inline]
+    pub fn message(&self) -> Message {
+        let Packet { envelope, body } = self.packet;
+        let element = match envelope.detail {
+            NOT_A_NUMBER => {
+                let signature = &body[body.len() - size_of::<Signature>()..];
+                Datatype::Other(bytemuck::pod_read_unaligned(signature), None)
+            }
+            number => ElementType::ALL[usize::from(number)].into(),
+        };
+        let order = if self.has_flag(C_ORDER) {
+            Some(Order::C)
+        } else if self.has_flag(FORTRAN_ORDER) {
+            Some(Order::Fortran)
+        } else {
+            None
+        };
+        let len = envelope.number as usize;
+        Message { source: self.sender(), tag: envelope.tag, len, element, order }
+    }
+
+    /// The data or the offer that the packet carries, and the message's shape.
+    #[inline]
+    pub fn contents_and_shape(&self) -> (&'a [u8], MessageShape) {
+        let body = self.packet.body;
+        let before_signature = &body[..body.len() - self.signature_bytes()];
+        let axes_bytes = size_of::<u32>() * usize::from(self.packet.envelope.axes);
+        let (contents, axes) = before_signature.split_at(before_signature.len() - axes_bytes);
+        let mut shape = MessageShape::from_bytes(axes);
+        shape.is_order_guessed = self.has_flag(ORDER_IS_GUESSED);
+        (contents, shape)
+    }
+}

@@ -1,0 +1,81 @@
+//! One rank's end of a message, once its arguments have been checked.
+
+use allcomm_device::Device;
+use allcomm_device::driver::RawStream;
+use allcomm_types::{Datatype, Order, Signature};
+
+use super::pattern::{Key, Pattern};
+use super::shape::{MAX_AXES, MessageShape};
+use crate::transport::packet::MAX_BODY;
+
+/// The most bytes that an announcement has after its data, for the message's shape and type.
+pub(super) const MAX_TRAILER: usize = size_of::<[u32; MAX_AXES]>() + size_of::<Signature>();
+
+/// The most bytes in a short message, which can be sent with no receive.
+pub(crate) const MAX_SHORT: usize = MAX_BODY - MAX_TRAILER;
+
+/// The peer of a receive from any rank, until a message has matched it. It is equal to no rank.
+pub(crate) const ANY_RANK: usize = usize::MAX;
+
+/// Where a buffer on a GPU is.
+#[derive(Clone)]
+pub(crate) struct OnGpu {
+    pub device: Device,
+    /// The stream whose work so far comes before the message.
+    pub stream: RawStream,
+}
+
+/// The checked arguments of a send or a receive.
+#[derive(Clone)]
+pub(crate) struct End {
+    /// The other rank, or [`ANY_RANK`].
+    pub peer: usize,
+    pub tag: u32,
+    pub takes_any_tag: bool,
+    /// Whether a receive takes only a message that fills its buffer.
+    pub must_fill: bool,
+    /// Whether a send lasts until it is matched, however short it is.
+    pub is_synchronous: bool,
+    /// Whether the caller waits for this operation before it starts any other.
+    pub blocks: bool,
+    pub element: Datatype,
+    /// The buffer's memory order, if that matters.
+    pub order: Option<Order>,
+    pub shape: MessageShape,
+    pub address: *mut u8,
+    /// The number of elements in the buffer.
+    pub len: usize,
+    /// The buffer's GPU, if it is on one and is not empty.
+    pub gpu: Option<OnGpu>,
+}
+
+// SAFETY: the address is that of a buffer that is `Send`, and that is lent for the whole operation.
+unsafe impl Send for End {}
+
+impl End {
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.len * self.element.size()
+    }
+
+    /// The key of its messages, if it has no wildcard.
+    #[inline]
+    pub(super) fn key(&self) -> Key {
+        Key { peer: self.peer as u32, tag: self.tag }
+    }
+
+    /// The messages that it takes, if it is a receive.
+    #[inline]
+    pub fn pattern(&self) -> Pattern {
+        Pattern {
+            peer: (self.peer != ANY_RANK).then_some(self.peer),
+            tag: (!self.takes_any_tag).then_some(self.tag),
+        }
+    }
+
+    /// Whether it must wait for a reply, if it is a send.
+    #[inline]
+    pub(super) fn needs_reply(&self) -> bool {
+        self.is_synchronous || self.gpu.is_some() || self.bytes() > MAX_SHORT
+    }
+}

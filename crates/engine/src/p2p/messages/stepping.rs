@@ -1,0 +1,117 @@
+//! Keeping the operations moving, until each is over.
+
+use std::time::Duration;
+
+use allcomm_types::Result;
+
+use super::{Messages, Slot};
+use crate::p2p::entry::{Entry, State};
+use crate::p2p::outgoing::Outgoing;
+use crate::p2p::step::{Context, Step};
+use crate::transport::channel::Flush;
+
+impl Messages {
+    /// Moves every operation as far as it goes without waiting.
+    #[inline]
+    pub fn advance(&mut self) -> Result<()> {
+        let held = self.outbox.held();
+        self.outbox.flush(if self.has_left { Flush::All } else { Flush::Oldest })?;
+        self.activity += u64::from(self.outbox.held() < held);
+        while let Some(slot) = self.posted.first_of_any_rank()
+            && let Some(error) = self.departed.why_none_can_come(None, &self.outbox.comm)
+        {
+            self.try_cancel(slot, &error);
+        }
+        let mut index = 0;
+        while let Some(&slot) = self.moving.get(index) {
+            if self.step(slot) {
+                index += 1;
+            } else {
+                self.entries[slot].is_moving = false;
+                self.moving.remove(index);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the operation in `slot` a step, unless it is being polled already, and has it polled if it needs more.
+    #[inline]
+    pub(super) fn set_moving(&mut self, slot: Slot) {
+        if !self.entries[slot].is_moving && self.step(slot) {
+            self.entries[slot].is_moving = true;
+            self.moving.push(slot);
+        }
+    }
+
+    /// Whether an earlier receive has yet to ask for pieces under the same id as the one in `slot`.
+    ///
+    /// A sender reuses an id once MPI has taken the last piece, which may be long before the receiver does.
+    pub(super) fn is_behind(&self, slot: Slot) -> bool {
+        let channel_of = |slot: Slot| match &self.entries[slot].state {
+            State::Receiving(incoming) => incoming.unposted_channel(),
+            _ => None,
+        };
+        let Some(channel) = channel_of(slot) else { return false };
+        let mut earlier = self.moving.iter().take_while(|&&other| other != slot);
+        earlier.any(|&other| channel_of(other) == Some(channel))
+    }
+
+    /// Advances the operation in `slot`, and returns whether it must still be polled.
+    #[inline]
+    fn step(&mut self, slot: Slot) -> bool {
+        if self.entries[slot].was_behind && self.is_behind(slot) {
+            return true;
+        }
+        let Entry { state, transfers, .. } = &mut self.entries[slot];
+        let mut context = Context {
+            outbox: &mut self.outbox,
+            transfers,
+            piece_size: self.piece_size,
+            activity: &mut self.activity,
+        };
+        let step = match state {
+            State::Sending(outgoing) => outgoing.advance(&mut context),
+            State::Receiving(incoming) => incoming.advance(&mut context),
+            State::Free | State::Over(_) => unreachable!("only unfinished operations move"),
+        };
+        match step {
+            Step::Moving => true,
+            Step::AwaitsReply => false,
+            Step::Over(outcome) => {
+                self.finish(slot, outcome);
+                false
+            }
+        }
+    }
+
+    /// Ends the unfinished operation in `slot` with that `outcome`.
+    #[inline]
+    pub(super) fn finish(&mut self, slot: Slot, outcome: Result<usize>) {
+        let entry = &mut self.entries[slot];
+        let end = entry.state.end().expect("it is unfinished");
+        // A receive that only throws pieces away has no buffer, and doesn't count.
+        if let Ok(len) = outcome
+            && !end.address.is_null()
+        {
+            let traffic = &mut self.traffic;
+            let usage = if entry.is_send { &mut traffic.sent } else { &mut traffic.received };
+            usage.count(len * end.element.size(), Duration::ZERO);
+        }
+        if let Some(stage) = entry.state.take_stage() {
+            if outcome.is_err() {
+                // Copies may still be under way. The operation has its error already.
+                let _ = stage.copies.drain();
+            }
+            self.stages.give_back(stage, &self.cleanup);
+        }
+        if let State::Sending(Outgoing { id: Some(id), .. }) = &entry.state {
+            self.sends_by_id.remove(id);
+        }
+        entry.state = State::Over(outcome);
+        entry.was_behind = false;
+        self.unfinished -= 1;
+        if entry.orphan.is_some() || self.has_left {
+            self.finish_unattended(slot);
+        }
+    }
+}
