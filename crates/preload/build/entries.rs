@@ -1,209 +1,200 @@
-//! From the lines of `calls.txt` to the source of the entry points, which `src/entries.rs` includes.
+//! Writes the source of the entry points, as uses of the macros in `src/entries.rs`, which includes it.
 
 use std::collections::HashSet;
 
-use crate::arguments::Argument;
+use crate::arguments::{Argument, CType, Purpose, Width};
+use crate::table::{Action, Function};
 
-/// One of MPI's functions.
-struct Function<'a> {
-    /// A `Kind`, in lower case a function of `requests` or `refusal`, or the path of a function that is handed the whole call.
-    action: &'a str,
-    /// Without `MPI_`.
-    name: String,
-    form: &'static str,
-    arguments: Vec<Argument>,
+/// The family of MPIs, each with one ABI, that the library is built for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mpi {
+    OpenMpi,
+    Mpich,
 }
 
-/// The entry points of `table` whose names are among the `words` of `mpi.h`.
-pub fn generate(table: &str, words: &HashSet<&str>) -> String {
+/// How an entry point finds MPI's own function.
+#[derive(Clone, Copy)]
+enum Binding {
+    Linked,
+    /// It looks the function up at its first call, since the loaded release may lack it.
+    LookedUp,
+}
+
+/// Open MPI 5 has these messages, and the persistent collectives, and Open MPI 4 has not.
+const MESSAGES_OF_OPEN_MPI_5: [&str; 4] =
+    ["Isendrecv", "Isendrecv_replace", "Psend_init", "Precv_init"];
+
+/// Returns the entry points of those `functions` that are among the `identifiers` of `mpi.h`.
+pub fn generate(functions: &[Function], mpi: Mpi, identifiers: &HashSet<&str>) -> String {
     let mut code = String::new();
-    let is_open_mpi = words.contains("allcomm_cfg_open_mpi");
-    for line in table.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
-        let [action, names, roles] = line.split('|').map(str::trim).collect::<Vec<_>>()[..] else {
-            panic!("not three columns: {line}")
-        };
-        for (name, form, roles) in names.split(' ').flat_map(|name| forms(action, name, roles)) {
-            for (suffix, is_large) in [("", false), ("_c", true)] {
-                let arguments = roles
-                    .iter()
-                    .enumerate()
-                    .map(|(at, role)| Argument::new(role, at, is_large))
-                    .collect();
-                let function =
-                    Function { action, name: format!("{name}{suffix}"), form, arguments };
-                let is_declared = words.contains(&*format!("PMPI_{}", function.name));
-                if is_open_mpi && !is_large && function.is_new_in_open_mpi_5() {
-                    code += &function.in_c("in_c_if_found", "MPI");
-                    code += &function.in_fortran(is_open_mpi);
-                    // Open MPI 4 has these as extensions, in C alone.
-                    if function.is_persistent_collective() {
-                        code += &function.in_c("in_c_if_found", "MPIX");
-                    }
-                } else if is_declared {
-                    code += &function.in_c("in_c", "MPI");
-                    if !is_large {
-                        code += &function.in_fortran(is_open_mpi);
-                    }
-                }
+    for function in functions {
+        let is_new_in_open_mpi_5 = function.width == Width::Int
+            && (function.is_persistent_collective()
+                || MESSAGES_OF_OPEN_MPI_5.contains(&&*function.name));
+        // Open MPI 4 and 5 have one ABI and one library name, so a build for either must load with the
+        // other, and stand in for its calls.
+        if mpi == Mpi::OpenMpi && is_new_in_open_mpi_5 {
+            code += &entry_in_c(function, "MPI", Binding::LookedUp);
+            code += &entry_in_fortran(function, mpi);
+            // Open MPI 4 has these as extensions, in C alone.
+            if function.is_persistent_collective() {
+                code += &entry_in_c(function, "MPIX", Binding::LookedUp);
+            }
+        } else if identifiers.contains(&*format!("PMPI_{}", function.name)) {
+            code += &entry_in_c(function, "MPI", Binding::Linked);
+            if function.width == Width::Int {
+                code += &entry_in_fortran(function, mpi);
             }
         }
     }
     code
 }
 
-/// The name, `Form` and arguments of each form that `name` stands for.
-fn forms<'a>(
-    action: &str,
-    name: &str,
-    roles: &'a str,
-) -> Vec<(String, &'static str, Vec<&'a str>)> {
-    let base = name.trim_start_matches("[I]").trim_end_matches("[_init]");
-    let roles = Vec::from_iter(roles.split(' '));
-    let ending_in = |more: &[&'a str]| {
-        roles.iter().filter(|&&role| role != "status").chain(more).copied().collect()
-    };
-    let last: &[_] =
-        if ["Send", "Receive"].contains(&action) { &["started"] } else { &["info", "started"] };
-    let mut forms = vec![(base.to_owned(), "Blocking", roles.clone())];
-    forms.extend(
-        name.starts_with("[I]")
-            .then(|| (format!("I{}", base.to_lowercase()), "Started", ending_in(&["started"]))),
-    );
-    forms.extend(
-        name.ends_with("[_init]").then(|| (format!("{base}_init"), "Persistent", ending_in(last))),
-    );
-    forms
+/// Joins `items` with a comma after each, as the macros expect.
+fn list(items: impl Iterator<Item = String>) -> String {
+    items.map(|item| item + ", ").collect()
 }
 
-impl Function<'_> {
-    fn list(&self, item: impl Fn(&Argument) -> Option<String>) -> String {
-        self.arguments.iter().filter_map(item).map(|item| item + ", ").collect()
-    }
-
-    fn is_persistent_collective(&self) -> bool {
-        self.form == "Persistent" && !["Send", "Receive"].contains(&self.action)
-    }
-
-    /// Open MPI 4 and 5 have one ABI and one library name, so a build for either must load with the other, and stand in for its calls.
-    fn is_new_in_open_mpi_5(&self) -> bool {
-        let messages = ["Isendrecv", "Isendrecv_replace", "Psend_init", "Precv_init"];
-        self.is_persistent_collective() || messages.contains(&&*self.name)
-    }
-
-    fn takes_requests(&self) -> bool {
-        self.action.starts_with(char::is_lowercase)
-            && self.action != "refuse"
-            && !self.action.contains("::")
-    }
-
-    /// An expression that makes the call, with `value` for an argument as C has it, and a function `real` in scope.
-    fn body(&self, value: impl Fn(&Argument) -> String) -> String {
-        let Self { action, name, form, .. } = self;
-        let set = |it: &Argument| {
-            String::from_iter(
-                it.fields.iter().map(|field| format!("it.{field} = From::from({}); ", value(it))),
-            )
-        };
-        let fields = String::from_iter(self.arguments.iter().map(set));
-        let passed = self.list(|it| {
-            Some(match it.role {
-                "src" | "dst" | "status" => {
-                    format!("swaps.{}.map_or({}, |it| it.cast())", it.role, it.name)
-                }
-                "statuses" => "statuses".into(),
-                _ => it.name.clone(),
-            })
-        });
-        let buffers =
-            self.list(|it| ["src", "dst", "buffer"].contains(&it.role).then(|| value(it)));
-        let of_role = |roles: &[&str]| self.arguments.iter().find(|it| roles.contains(&it.role));
-        match *action {
-            "refuse" => {
-                let owner = of_role(&["win", "file", "comm"]);
-                let owner = owner.map_or("None".into(), |it| {
-                    format!("{}({})", &it.c_type["MPI_".len()..], value(it))
-                });
-                format!(
-                    "refusal::check(\"MPI_{name}\", &[{buffers}], || Owner::{owner}).unwrap_or_else(|| real({passed}))"
-                )
-            }
-            "creation::create" => {
-                let made = of_role(&["made"]).expect("the call makes a communicator");
-                format!("{action}(From::from({}), || real({passed}))", value(made))
-            }
-            _ if action.contains("::") => format!("{action}(|| real({passed}))"),
-            _ if self.takes_requests() => {
-                let own = of_role(&["request"])
-                    .map(|it| format!("let mut one = {}; it.handles = &raw mut one; ", it.name));
-                format!(
-                    "let mut it = Requests::ONE; {fields}{} requests::{action}(&it, |statuses| real({passed}))",
-                    own.unwrap_or_default()
-                )
-            }
-            _ => format!(
-                "intercept::<{{ Kind::{action} as usize }}>(&[{buffers}], move || {{ let mut it = Call::new(Kind::{action}, Form::{form}); {fields}it }}, \
-                 move |swaps: Swaps| real({passed}))"
-            ),
+/// Returns the entry point for C whose name has that `prefix`.
+fn entry_in_c(function: &Function, prefix: &str, binding: Binding) -> String {
+    let name = format!("{prefix}_{}", function.name);
+    let declaration = |argument: &Argument| format!("{}: {}", argument.name, argument.rust_type());
+    let parameters = list(function.arguments.iter().map(declaration));
+    let body = body(function, Argument::value_in_c);
+    match binding {
+        Binding::Linked => {
+            format!("in_c!({name}, \"P{name}\", real, ({parameters}) {{ {body} }});\n")
+        }
+        Binding::LookedUp => {
+            format!("in_c_if_found!({name}, c\"P{name}\", real, ({parameters}) {{ {body} }});\n")
         }
     }
+}
 
-    /// Its entry point under that `prefix`, as a use of one of the macros in `src/entries.rs`.
-    fn in_c(&self, macro_name: &str, prefix: &str) -> String {
-        let name = &self.name;
-        let parameters = self.list(|it| Some(format!("{}: {}", it.name, it.c_type)));
-        // A name that is looked up is a C string, and one that is linked is not.
-        let kind = if macro_name == "in_c" { "" } else { "c" };
-        format!(
-            "{macro_name}!({prefix}_{name}, {kind}\"P{prefix}_{name}\", real, ({parameters}) {{ {} }});\n",
-            self.body(|it| it.name.clone())
-        )
-    }
-
-    /// Open MPI's Fortran calls all go straight to `PMPI_*`. MPICH's do only in `mpi_f08`, and only if they have no buffer.
-    fn in_fortran(&self, is_open_mpi: bool) -> String {
-        let name = &self.name;
-        let lower = self.name.to_lowercase();
-        let f08 = format!("mpi_{lower}_f08_");
-        let has = |role| self.arguments.iter().any(|it| it.role == role);
-        let mut symbols = vec![f08.clone()];
-        let mut real = f08;
-        if is_open_mpi {
+/// Returns the entry point for Fortran, if one is needed.
+///
+/// Open MPI's Fortran calls all go straight to `PMPI_*`. MPICH's do only in `mpi_f08`, and only if they
+/// have no buffer. The others reach our entry points for C.
+fn entry_in_fortran(function: &Function, mpi: Mpi) -> String {
+    let lower = function.name.to_lowercase();
+    let in_f08 = format!("mpi_{lower}_f08_");
+    let mut symbols = Vec::new();
+    let real = match mpi {
+        Mpi::OpenMpi => {
             // Its `mpi_f08` goes through `ompi_*_f`, but for the calls that have a logical.
-            symbols.truncate(["flag", "logical", "logicals"].into_iter().any(has).into());
-            symbols.extend(["", "_", "__"].map(|end| format!("mpi_{lower}{end}")));
-            symbols.extend([format!("MPI_{}", name.to_uppercase()), format!("ompi_{lower}_f")]);
-            real = format!("pmpi_{lower}_");
-        } else if ["src", "dst", "buffer"].into_iter().any(has) {
-            return String::new();
-        }
-        let names = self.list(|it| Some(it.name.clone()));
-        let body = match self.takes_requests() {
-            false => self.body(Argument::converted),
-            true => {
-                let address = |role| {
-                    self.arguments
-                        .iter()
-                        .find(|it| it.role == role)
-                        .map_or("null_mut()", |it| &it.name)
-                };
-                let [number, index, outcount] = ["number", "index", "outcount"].map(address);
-                let handles = address(if has("request") { "request" } else { "requests" });
-                let passed = self.list(|it| {
-                    Some(match it.role {
-                        "request" => "*handles".into(),
-                        "requests" => "handles".into(),
-                        "statuses" => format!("fortran::statuses({})", it.name),
-                        _ => it.converted(),
-                    })
-                });
-                format!(
-                    "if requests::are_all_mpis() {{ real({names}) }} else {{ fortran::with_requests(({number}, {handles}, {}), \
-                     [{outcount}, {index}], |handles| MPI_{name}({passed})) }}",
-                    has("requests")
-                )
+            if function.argument(Purpose::Logical).is_some() {
+                symbols.push(in_f08);
             }
-        };
-        let lengths = self.list(|it| (it.role == "string").then(|| format!("{}_length", it.name)));
-        format!("in_fortran!({symbols:?}, c{real:?}, real, ({names}; {lengths}) {{ {body} }});\n")
+            symbols.extend(["", "_", "__"].map(|suffix| format!("mpi_{lower}{suffix}")));
+            symbols.push(format!("MPI_{}", function.name.to_uppercase()));
+            symbols.push(format!("ompi_{lower}_f"));
+            format!("pmpi_{lower}_")
+        }
+        Mpi::Mpich if function.arguments.iter().any(Argument::is_buffer) => return String::new(),
+        Mpi::Mpich => {
+            symbols.push(in_f08.clone());
+            in_f08
+        }
+    };
+    let body = match function.action {
+        Action::Requests(_) => body_on_fortran_requests(function),
+        _ => body(function, Argument::value_in_fortran),
+    };
+    let names = list(function.arguments.iter().map(Argument::value_in_c));
+    let texts = function.arguments.iter().filter(|argument| argument.role.purpose == Purpose::Text);
+    let lengths = list(texts.map(|text| format!("{}_length", text.name)));
+    format!("in_fortran!({symbols:?}, c{real:?}, real, ({names}; {lengths}) {{ {body} }});\n")
+}
+
+/// Returns an expression that makes the call. `value` gives an argument as C has it, and MPI's own
+/// function is in scope as `real`.
+fn body(function: &Function, value: fn(&Argument) -> String) -> String {
+    let Function { action, name, form, arguments, .. } = function;
+    let real = format!("real({})", list(arguments.iter().map(passed_to_mpi)));
+    let buffers = list(arguments.iter().filter(|argument| argument.is_buffer()).map(value));
+    let mut assignments = String::new();
+    for argument in arguments {
+        for field in argument.role.fields {
+            assignments += &format!("call.{field} = From::from({}); ", value(argument));
+        }
     }
+    let call_of = |kind: &str| {
+        format!("{{ let mut call = Call::new(Kind::{kind}, Form::{form:?}); {assignments}call }}")
+    };
+    let real_with_swaps = format!("move |swaps: Swaps| {real}");
+    match action {
+        Action::Collective(row) => {
+            let call = call_of(&format!("Collective(Collective::{row})"));
+            let number = format!("{{ Collective::{row} as usize }}");
+            format!("intercept::collective::<{number}>({call}, {real_with_swaps})")
+        }
+        Action::Neighbours(blocks) => {
+            let call = call_of(&format!("Neighbours(Blocks::{blocks})"));
+            format!("intercept::among_neighbours({call}, {real_with_swaps})")
+        }
+        Action::Arrays(kind) => {
+            let call = call_of(kind);
+            format!("intercept::on_arrays(&[{buffers}], move || {call}, {real_with_swaps})")
+        }
+        Action::Requests(handler) => {
+            if let Some(Argument { name, .. }) = function.argument(Purpose::Request) {
+                assignments += &format!("let mut one = {name}; call.handles = &raw mut one; ");
+            }
+            format!(
+                "let mut call = Requests::ONE; {assignments}requests::{handler}(&call, |statuses| {real})"
+            )
+        }
+        Action::Wrap(path) => format!("{path}(|| {real})"),
+        Action::Create => {
+            let made = function.argument(Purpose::Made).expect("the call makes a communicator");
+            format!("creation::create(From::from({}), || {real})", value(made))
+        }
+        Action::Refuse => {
+            let owner = owner(function, value);
+            format!(
+                "refusal::check(\"MPI_{name}\", &[{buffers}], || {owner}).unwrap_or_else(|| {real})"
+            )
+        }
+    }
+}
+
+/// Returns an expression for what MPI's own function gets as this `argument`.
+fn passed_to_mpi(argument: &Argument) -> String {
+    match argument.role.purpose {
+        Purpose::SwappedBuffer | Purpose::SwappedStatus => {
+            format!("swaps.{}.map_or({}, |swap| swap.cast())", argument.role.name, argument.name)
+        }
+        Purpose::Statuses => "statuses".into(),
+        _ => argument.name.clone(),
+    }
+}
+
+/// Returns an expression for the `Owner` of the call's error handler.
+fn owner(function: &Function, value: fn(&Argument) -> String) -> String {
+    let Some(owner) = function.argument(Purpose::Owner) else { return "Owner::None".into() };
+    let CType::Handle(handle) = owner.role.c_type else { panic!("an owner is a handle") };
+    format!("Owner::{handle}({})", value(owner))
+}
+
+/// Returns the body of a Fortran call on requests. If any is staged, it goes through our entry point for C.
+fn body_on_fortran_requests(function: &Function) -> String {
+    let address = |purpose| function.argument(purpose).map_or("null_mut()", |found| &found.name);
+    let writes_handles = function.argument(Purpose::Requests).is_some();
+    let handles = address(if writes_handles { Purpose::Requests } else { Purpose::Request });
+    let number = address(Purpose::RequestCount);
+    let outcount = address(Purpose::Outcount);
+    let index = address(Purpose::Index);
+    let converted = |argument: &Argument| match argument.role.purpose {
+        Purpose::Request => "*handles".into(),
+        Purpose::Requests => "handles".into(),
+        Purpose::Statuses => format!("fortran::statuses({})", argument.name),
+        _ => argument.value_in_fortran(),
+    };
+    let as_given = list(function.arguments.iter().map(Argument::value_in_c));
+    let in_c = format!("MPI_{}({})", function.name, list(function.arguments.iter().map(converted)));
+    format!(
+        "if requests::are_none_staged() {{ real({as_given}) }} else {{ fortran::RequestArguments {{ \
+         number: {number}, handles: {handles}, writes_handles: {writes_handles}, outcount: {outcount}, \
+         index: {index} }}.call_in_c(|handles| {in_c}) }}"
+    )
 }

@@ -2,26 +2,36 @@
 
 mod arguments;
 mod entries;
+mod table;
 
 use std::collections::HashSet;
 use std::path::Path;
 use std::{env, fs};
 
+use entries::Mpi;
+
 fn main() {
     println!("cargo::rerun-if-changed=src/handles.c");
     println!("cargo::rustc-check-cfg=cfg(open_mpi, large_counts)");
-    let mpi = build_probe_mpi::probe().unwrap_or_else(|errors| panic!("no MPI: {errors:?}"));
+    let probed = build_probe_mpi::probe().unwrap_or_else(|errors| panic!("no MPI: {errors:?}"));
     let mut build = cc::Build::new();
-    build.file("src/handles.c").includes(&mpi.include_paths);
+    build.file("src/handles.c").includes(&probed.include_paths);
+
+    // The preprocessor's output has all that `mpi.h` declares, and the markers of `handles.c`.
     let expanded = String::from_utf8_lossy(&build.expand()).into_owned();
-    let words: HashSet<_> = expanded.split(|it: char| !it.is_alphanumeric() && it != '_').collect();
-    for flag in ["open_mpi", "large_counts"] {
-        if words.contains(&*format!("allcomm_cfg_{flag}")) {
-            println!("cargo::rustc-cfg={flag}");
-        }
+    let is_separator = |letter: char| !letter.is_alphanumeric() && letter != '_';
+    let identifiers: HashSet<_> = expanded.split(is_separator).collect();
+    let mpi = if identifiers.contains("allcomm_cfg_open_mpi") { Mpi::OpenMpi } else { Mpi::Mpich };
+    if mpi == Mpi::OpenMpi {
+        println!("cargo::rustc-cfg=open_mpi");
+    }
+    if identifiers.contains("allcomm_cfg_large_counts") {
+        println!("cargo::rustc-cfg=large_counts");
     }
     build.compile("handles");
-    let code = entries::generate(include_str!("../calls.txt"), &words);
+
+    let functions = table::parse(include_str!("../calls.txt"));
+    let code = entries::generate(&functions, mpi, &identifiers);
     let folder = env::var_os("OUT_DIR").expect("Cargo sets it");
     fs::write(Path::new(&folder).join("entries.rs"), code)
         .expect("the build folder can be written");

@@ -1,199 +1,117 @@
-//! Which of the program's memory a call reads and writes on this rank.
+//! The blocks of a buffer. A block is what one rank sends to one other, or receives from it.
 
-use std::ffi::c_int;
+use std::ffi::c_void;
 
-use mpi::ffi::{self, MPI_Comm, MPI_Datatype};
+use mpi::ffi::{self, MPI_Datatype};
 
-use crate::call::{Call, Handles, Kind, List, Side};
+use crate::call::Buffer;
 use crate::datatypes::Measure;
-use crate::handles;
+use crate::handles::Types;
+use crate::type_map::TypeMap;
 
-/// So many elements of a type, at an address.
+/// So many elements of a type, at an address. The type is live, since a block lasts only for one call.
 #[derive(Clone, Copy)]
 pub struct Block {
     pub address: *mut u8,
     pub count: usize,
-    pub datatype: MPI_Datatype,
     pub measure: Measure,
+    datatype: MPI_Datatype,
 }
 
 impl Block {
-    /// The bytes of data in it.
+    /// Makes a block of `count` plain bytes.
+    pub fn of_bytes(address: *mut u8, count: usize) -> Self {
+        // SAFETY: the constant is never written.
+        let datatype = unsafe { ffi::RSMPI_UINT8_T };
+        Self { address, count, measure: Measure::BYTE, datatype }
+    }
+
+    /// Returns the same elements at another `address`.
+    #[inline]
+    pub fn at(self, address: *mut c_void) -> Self {
+        Self { address: address.cast(), ..self }
+    }
+
+    /// Returns the bytes of data in it, without its gaps.
     #[inline]
     pub fn len(&self) -> usize {
         self.count * self.measure.size
     }
+
+    #[inline]
+    pub fn datatype(&self) -> MPI_Datatype {
+        self.datatype
+    }
+
+    /// Returns where its data are, from its address on.
+    pub fn type_map(&self) -> TypeMap {
+        // SAFETY: a block's type is live, or it has no elements.
+        unsafe { crate::decode::type_map(self.datatype, self.count) }
+    }
 }
 
-impl Side {
-    /// Its first `count` blocks. `None` stands for one that MPI refuses.
+impl Buffer {
+    /// Returns its first `count` blocks. `None` stands for one that MPI refuses. `measure` gives what
+    /// [`Measure::of`] does.
     ///
     /// # Safety
-    /// The lists are that long, and the types null or live.
+    /// The buffer's lists are that long, and its types are null, or live while the blocks are used.
     #[inline(always)]
     pub unsafe fn blocks(
-        &self,
+        self,
         count: usize,
         measure: impl Fn(MPI_Datatype) -> Option<Measure>,
     ) -> impl Iterator<Item = Option<Block>> {
-        let has_one_type = matches!(self.datatypes, Handles::None);
-        let common = (count > 0 && has_one_type).then(|| measure(self.datatype)).flatten();
-        // SAFETY: the caller's promise.
+        let has_one_type = !self.datatypes.are_given();
+        // A rank that uses no block may have passed any bits as the type.
+        let common = if count > 0 && has_one_type { measure(self.datatype) } else { None };
         (0..count).map(
             #[inline(always)]
-            move |index| unsafe {
-                let count = usize::try_from(self.counts.at(index).unwrap_or(self.count)).ok()?;
-                let (datatype, measure) = match self.datatypes.at(index, ffi::RSMPI_Type_f2c) {
-                    None => (self.datatype, common?),
-                    Some(datatype) if count == 0 => (datatype, Measure::BYTE),
-                    Some(datatype) => (datatype, measure(datatype)?),
+            move |index| {
+                // SAFETY: the caller vouches that each list has an entry for this block.
+                let own_count = unsafe { self.counts.at(index) };
+                // SAFETY: the caller vouches that each list has an entry for this block.
+                let own_offset = unsafe { self.offsets.at(index) };
+                // SAFETY: the caller vouches for this list too, and the function converts types.
+                let own_type = unsafe { self.datatypes.at(index, ffi::RSMPI_Type_f2c) };
+
+                let count = usize::try_from(own_count.unwrap_or(self.count)).ok()?;
+                let measure = match own_type {
+                    None => common?,
+                    Some(_) if count == 0 => Measure::BYTE,
+                    Some(datatype) => measure(datatype)?,
                 };
-                isize::try_from(count.checked_mul(measure.size)?).ok()?;
-                let offset =
-                    self.offsets.at(index).unwrap_or((index as i64).wrapping_mul(self.count))
-                        as isize;
-                let offset =
-                    if has_one_type { offset.wrapping_mul(measure.extent) } else { offset };
-                Some(Block {
-                    address: self.address.cast::<u8>().wrapping_offset(offset),
-                    count,
-                    datatype,
-                    measure,
-                })
+                checked_len(count, measure)?;
+                let offset = own_offset.unwrap_or((index as i64).wrapping_mul(self.count)) as isize;
+                let unit = if has_one_type { measure.extent } else { 1 };
+                let address = self.address.cast::<u8>().wrapping_offset(offset.wrapping_mul(unit));
+                Some(Block { address, count, measure, datatype: own_type.unwrap_or(self.datatype) })
             },
         )
     }
-}
 
-/// A call's two buffers, each with the number of blocks that this rank uses.
-pub struct Uses {
-    pub src: (Side, usize),
-    pub dst: (Side, usize),
-    /// The call reads the destination, or may leave some of its blocks as they are.
-    pub keeps_dst: bool,
-    pub writes_dst: bool,
-    /// A bit for each block of the destination that belongs to no neighbour.
-    pub left_alone: u64,
-}
-
-impl Uses {
+    /// Returns so many `blocks` of a buffer that has one count and one type, as one block. Returns
+    /// `None` if MPI refuses them.
+    ///
     /// # Safety
-    /// The arguments are as valid as MPI needs them to be, and the communicator is not null.
-    pub unsafe fn of(call: &Call) -> Self {
-        use Kind::*;
-        let Call { kind, mut src, mut dst, root, comm, .. } = *call;
-        let [mut rank, mut size, mut is_inter] = [0; 3];
-        // SAFETY: the caller's promise, and every output can be written.
-        let peers = unsafe {
-            ffi::PMPI_Comm_rank(comm, &mut rank);
-            ffi::PMPI_Comm_size(comm, &mut size);
-            ffi::PMPI_Comm_test_inter(comm, &mut is_inter);
-            let mut peers = size;
-            (is_inter != 0).then(|| ffi::PMPI_Comm_remote_size(comm, &mut peers));
-            peers as usize
-        };
-        let is_root = root == if is_inter == 0 { rank } else { handles::ROOT };
-        let leaf = usize::from(root >= 0);
-        let all = if is_root { peers } else { 0 };
-        let in_place = src.is_in_place();
-        let mut left_alone = 0;
-        let (reads, writes) = match kind {
-            Barrier => (0, 0),
-            Send => (1, 0),
-            Receive | Replace => (0, 1),
-            // SAFETY: the constant is never written.
-            Exchange => (1, usize::from(root != unsafe { ffi::RSMPI_PROC_NULL })),
-            Update | Convert => {
-                // SAFETY: the caller's promise.
-                unsafe {
-                    narrow_packed(&mut src, &call.dst, comm);
-                    narrow_packed(&mut dst, &call.src, comm);
-                }
-                (1, 1)
-            }
-            AllReduce | Scan | ExclusiveScan => (1, 1),
-            Broadcast => (0, leaf.max(is_root.into())),
-            Gather => (leaf, all),
-            Scatter => (all, leaf),
-            AllGather => (1, peers),
-            AllToAll => (peers, peers),
-            Reduce => (leaf, is_root.into()),
-            ReduceScatter => {
-                let count = |rank: c_int| {
-                    // SAFETY: the program passes a count for each rank.
-                    unsafe { call.src.counts.at(rank as usize) }.unwrap_or(call.src.count)
-                };
-                src.count = (0..size).map(count).fold(0, i64::saturating_add);
-                src.counts = List::None;
-                dst.count = if in_place { src.count } else { count(rank) };
-                (1, 1)
-            }
-            NeighbourAllGather | NeighbourAllToAll => {
-                // SAFETY: the caller's promise.
-                let [sources, destinations] = unsafe { degrees(comm, rank, &mut left_alone) };
-                (
-                    if kind == NeighbourAllGather { destinations.min(1) } else { destinations },
-                    sources,
-                )
-            }
-        };
-        let only_reads = kind == Broadcast && is_root;
-        let used = |side: Side, blocks| (side, if side.is_in_place() { 0 } else { blocks });
-        let keeps = matches!(
-            kind,
-            Replace | Update | ExclusiveScan | NeighbourAllGather | NeighbourAllToAll
-        );
-        Self {
-            src: used(src, reads),
-            dst: used(dst, writes),
-            keeps_dst: keeps || in_place || only_reads,
-            writes_dst: !only_reads,
-            left_alone,
+    /// The buffer's type is null, or live while the block is used.
+    #[inline(always)]
+    pub unsafe fn whole(&self, blocks: usize, types: &Types) -> Option<Block> {
+        let count = usize::try_from(self.count).ok()?.checked_mul(blocks)?;
+        // SAFETY: the caller vouches that the type is null or live.
+        let measure = unsafe { types.measure(self.datatype) }?;
+        let len = checked_len(count, measure)?;
+        // With a derived type, a null address may be `MPI_BOTTOM`.
+        let is_missing = self.is_in_place() || (self.address.is_null() && measure.is_plain);
+        if len > 0 && is_missing {
+            return None;
         }
+        Some(Block { address: self.address.cast(), count, measure, datatype: self.datatype })
     }
 }
 
-/// If `packed` has a position, cuts it down to the bytes from there on that the `other` side takes. With 64-bit addresses, no type is
-/// longer in `external32` than in the native form.
-unsafe fn narrow_packed(packed: &mut Side, other: &Side, comm: MPI_Comm) {
-    // SAFETY: the caller's arguments are valid, and the output can be written.
-    unsafe {
-        let Some(position) = packed.offsets.at(0) else { return };
-        let bytes =
-            Measure::of(other.datatype).map(|it| other.count.saturating_mul(it.size as i64));
-        let mut most = 0;
-        packed.count = packed.count.saturating_sub(position);
-        if bytes.is_some_and(|bytes| (1..1 << 30).contains(&bytes))
-            && ffi::PMPI_Pack_size(other.count as c_int, other.datatype, comm, &mut most) == 0
-        {
-            packed.count = packed.count.min(most.into());
-        }
-    }
-}
-
-/// How many neighbours `rank` receives from and sends to. Those past a grid's closed edges get their bits in `absent`.
-unsafe fn degrees(comm: MPI_Comm, rank: c_int, absent: &mut u64) -> [usize; 2] {
-    let [mut topology, mut sources, mut destinations] = [0; 3];
-    let [cartesian, graph, distributed] = handles::TOPOLOGIES;
-    // SAFETY: the caller's communicator is live, and every output can be written.
-    unsafe {
-        ffi::PMPI_Topo_test(comm, &mut topology);
-        if topology == cartesian {
-            ffi::PMPI_Cartdim_get(comm, &mut sources);
-            for axis in 0..sources.min(32) {
-                let [mut before, mut after] = [0; 2];
-                ffi::PMPI_Cart_shift(comm, axis, 1, &mut before, &mut after);
-                let [before, after] =
-                    [before, after].map(|it| u64::from(it == ffi::RSMPI_PROC_NULL));
-                *absent |= (before | after << 1) << (2 * axis);
-            }
-            (sources, destinations) = (2 * sources, 2 * sources);
-        } else if topology == graph {
-            ffi::PMPI_Graph_neighbors_count(comm, rank, &mut sources);
-            destinations = sources;
-        } else if topology == distributed {
-            ffi::PMPI_Dist_graph_neighbors_count(comm, &mut sources, &mut destinations, &mut 0);
-        }
-    }
-    [sources as usize, destinations as usize]
+/// Returns the bytes in `count` elements, unless no memory is that long.
+#[inline(always)]
+fn checked_len(count: usize, measure: Measure) -> Option<isize> {
+    isize::try_from(count.checked_mul(measure.size)?).ok()
 }

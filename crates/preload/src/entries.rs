@@ -8,31 +8,36 @@
     unused_variables,
     unused_parens,
     clippy::useless_conversion,
-    clippy::redundant_closure
+    clippy::redundant_closure,
+    clippy::too_many_arguments,
+    reason = "the names and the signatures are MPI's, and the bodies are generated"
 )]
 
 use std::ffi::{c_char, c_int, c_void};
 use std::panic::catch_unwind;
 use std::ptr::null_mut;
 
+use allcomm_engine::raw::{Blocks, Collective};
 use mpi::ffi::{
     self, MPI_Comm, MPI_Datatype, MPI_File, MPI_Group, MPI_Info, MPI_Op, MPI_Request, MPI_Status,
     MPI_Win,
 };
 
+use crate::call::Representation::{External, Native};
 use crate::call::{Call, Form, Handles, Kind};
-use crate::intercept::intercept;
 use crate::libraries::Function;
 use crate::refusal::{self, Owner};
 use crate::requests::{self, Requests};
 use crate::staging::Swaps;
-use crate::{communicators, creation, errors, fortran, layer};
+use crate::{communicators, creation, errors, fortran, intercept, layer};
 
 type Address = *mut c_void;
 
 /// Defines `$name`, whose `$body` may call the function of that `$symbol` as `$real`.
 macro_rules! in_c {
     ($name:ident, $symbol:literal, $real:ident, ($($argument:ident: $type:ty,)*) $body:block) => {
+        /// # Safety
+        /// The arguments are valid for the MPI function of this name.
         #[unsafe(no_mangle)]
         pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> c_int {
             // A C++ program's error handler may throw.
@@ -40,26 +45,27 @@ macro_rules! in_c {
                 #[link_name = $symbol]
                 fn $real($($argument: $type),*) -> c_int;
             }
-            // SAFETY: the program's promise to MPI.
+            // SAFETY: the body needs only what MPI's function needs of the program's arguments.
             unsafe { $body }
         }
     };
 }
 
-/// [`in_c`] for a function that the loaded release of MPI may lack.
+/// This is [`in_c`] for a function that the loaded release of MPI may lack.
 #[cfg(open_mpi)]
 macro_rules! in_c_if_found {
     ($name:ident, $symbol:literal, $real:ident, ($($argument:ident: $type:ty,)*) $body:block) => {
+        /// # Safety
+        /// The arguments are valid for the MPI function of this name.
         #[unsafe(no_mangle)]
         pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> c_int {
             type Real = unsafe extern "C-unwind" fn($($type),*) -> c_int;
             static FUNCTION: Function = Function::new($symbol);
             let Some(address) = FUNCTION.find() else { return errors::lacking($symbol) };
-            // SAFETY: the function has the arguments of this one, and the program's promise to MPI holds.
-            unsafe {
-                let $real = std::mem::transmute::<Address, Real>(address);
-                $body
-            }
+            // SAFETY: MPI's function of that symbol has the arguments of this one.
+            let $real = unsafe { std::mem::transmute::<Address, Real>(address) };
+            // SAFETY: the body needs only what MPI's function needs of the program's arguments.
+            unsafe { $body }
         }
     };
 }
@@ -74,31 +80,37 @@ macro_rules! in_fortran {
         };
     };
     (@body $symbol:literal, $real:ident, ($($argument:ident,)* $(; $($length:ident,)*)?) $body:block) => {
-        #[allow(clippy::too_many_arguments)]
+        /// # Safety
+        /// The arguments are valid for the Fortran function of that symbol.
         unsafe extern "C-unwind" fn body($($argument: Address,)* error: *mut c_int, $($($length: usize,)*)?) {
             let $real = |$($argument: Address),*| {
                 static FUNCTION: Function = Function::new($symbol);
                 let Some(address) = FUNCTION.find() else { return errors::lacking($symbol) };
                 let mut code = 0;
-                // SAFETY: it takes the arguments of this function, by address.
+                // SAFETY: MPI's function takes the arguments of this one, by address, and they are the program's.
                 unsafe {
                     type Real = unsafe extern "C-unwind" fn($($argument: Address,)* &mut c_int, $($($length: usize,)*)?);
                     std::mem::transmute::<Address, Real>(address)($($argument,)* &mut code, $($($length,)*)?)
                 };
                 code
             };
-            // SAFETY: the program's promise to MPI. `mpi_f08` may leave the last argument out.
+            // SAFETY: the body needs only what MPI's function needs of the program's arguments. The last
+            // is for MPI to write, unless `mpi_f08` has left it out.
             unsafe {
                 let code = $body;
-                error.as_mut().map(|error| *error = code)
-            };
+                if !error.is_null() {
+                    *error = code;
+                }
+            }
         }
     };
     (@name $name:literal, ($($argument:ident,)* $(; $($length:ident,)*)?)) => {
         const _: () = {
+            /// # Safety
+            /// The arguments are valid for the MPI function of this name.
             #[unsafe(export_name = $name)]
             unsafe extern "C-unwind" fn entry($($argument: Address,)* error: *mut c_int, $($($length: usize,)*)?) {
-                // SAFETY: the program's promise to MPI.
+                // SAFETY: all these names stand for the one function, whose arguments the program passes.
                 unsafe { body($($argument,)* error, $($($length,)*)?) }
             }
         };
@@ -107,10 +119,14 @@ macro_rules! in_fortran {
 
 include!(concat!(env!("OUT_DIR"), "/entries.rs"));
 
+/// Makes the `real` call that starts MPI, and then starts the layer.
 fn starting(real: impl FnOnce() -> c_int) -> c_int {
     layer::expect_own_mpi();
     let code = real();
-    catch_unwind(layer::after_init).map_or(ffi::MPI_ERR_INTERN as c_int, |_| code)
+    match catch_unwind(layer::after_init) {
+        Ok(()) => code,
+        Err(_panic) => ffi::MPI_ERR_INTERN as c_int,
+    }
 }
 
 in_c!(MPI_Init, "PMPI_Init", real, (argc: *mut c_int, argv: *mut *mut *mut c_char,) { starting(|| real(argc, argv)) });

@@ -1,4 +1,4 @@
-//! Our errors and panics as MPI's.
+//! Turns our errors and panics into MPI's error codes.
 
 use std::ffi::{CStr, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -6,6 +6,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use allcomm_engine::interpose;
 use allcomm_types::{Error, ErrorKind, Result};
 use mpi::ffi::{self, MPI_Comm};
+
+/// `MPI_SUCCESS`, which the standard fixes.
+pub const SUCCESS: c_int = 0;
 
 // A C++ program's error handler may throw.
 unsafe extern "C-unwind" {
@@ -15,7 +18,23 @@ unsafe extern "C-unwind" {
 /// Runs `work`, and makes its error or panic an MPI error class.
 #[inline(always)]
 pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T, c_int> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(|_| ffi::MPI_ERR_INTERN as c_int)?.map_err(explain)
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(outcome) => outcome.map_err(explain),
+        Err(_panic) => Err(ffi::MPI_ERR_INTERN as c_int),
+    }
+}
+
+/// Runs the `work` that ends a call on `comm`, and returns the call's code. The error handler gets any error.
+///
+/// # Safety
+/// The communicator is live.
+#[inline(always)]
+pub unsafe fn conclude(comm: MPI_Comm, work: impl FnOnce() -> Result<()>) -> c_int {
+    match guarded(work) {
+        Ok(()) => SUCCESS,
+        // SAFETY: the caller's communicator is live.
+        Err(code) => unsafe { raise(comm, code) },
+    }
 }
 
 /// Prints `error`, and returns its class.
@@ -36,19 +55,19 @@ pub fn explain(error: Error) -> c_int {
 /// The communicator is live.
 #[cold]
 pub unsafe fn raise(comm: MPI_Comm, code: c_int) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller's communicator is live, which is all that MPI needs.
     unsafe { PMPI_Comm_call_errhandler(comm, code) };
     code
 }
 
-/// [`raise`] for an error that belongs to no communicator that we know, so that the world's handler gets it. MPI must be running.
+/// Gives the world's handler an error that belongs to no communicator that we know. MPI must be running.
 #[cold]
 pub fn raise_on_world(code: c_int) -> c_int {
     // SAFETY: the world is live while MPI runs, and the constant is never written.
     unsafe { raise(ffi::RSMPI_COMM_WORLD, code) }
 }
 
-/// The error of a call whose `function` the loaded MPI doesn't have.
+/// Raises the error of a call whose `function` the loaded MPI doesn't have.
 #[cold]
 pub fn lacking(function: &CStr) -> c_int {
     let function = function.to_string_lossy();

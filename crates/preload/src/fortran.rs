@@ -1,47 +1,59 @@
-//! Fortran's arguments as C has them.
+//! Converts Fortran's arguments to what C would have passed.
 
 use std::ffi::{c_int, c_void};
 use std::slice;
 
 use mpi::ffi::{self, MPI_Request, MPI_Status};
 
+use crate::errors::SUCCESS;
 use crate::handles;
 
-/// Open MPI's `MPI_IN_PLACE` and `MPI_BOTTOM` are variables, known by their addresses.
+/// Converts the address of a buffer. In Fortran, Open MPI's `MPI_IN_PLACE` and `MPI_BOTTOM` are
+/// variables in common blocks, known by their addresses.
 #[cfg(open_mpi)]
 #[inline]
 pub fn buffer(address: *mut c_void) -> *mut c_void {
-    /// The address of a common block, under each name that it may have.
-    fn common_block(name: &str) -> [usize; 4] {
-        [
-            format!("{name}_\0"),
-            format!("{name}__\0"),
-            format!("{name}\0"),
-            name.to_uppercase() + "\0",
-        ]
-        // SAFETY: the name is a C string.
-        .map(|name| unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr().cast()) }.addr())
+    use std::sync::LazyLock;
+
+    /// Each field has the address of a common block under each name that it may have, or 0.
+    struct Sentinels {
+        in_place: [usize; 4],
+        bottom: [usize; 4],
     }
-    static SPECIAL: std::sync::LazyLock<[[usize; 4]; 2]> = std::sync::LazyLock::new(|| {
-        ["mpi_fortran_in_place", "mpi_fortran_bottom"].map(common_block)
+
+    fn common_block(name: &str) -> [usize; 4] {
+        let spellings = [format!("{name}_"), format!("{name}__"), name.into(), name.to_uppercase()];
+        spellings.map(|spelling| {
+            let symbol = std::ffi::CString::new(spelling).expect("the name has no NUL");
+            crate::libraries::global_symbol(&symbol).map_or(0, |address| address.addr())
+        })
+    }
+
+    static SENTINELS: LazyLock<Sentinels> = LazyLock::new(|| Sentinels {
+        in_place: common_block("mpi_fortran_in_place"),
+        bottom: common_block("mpi_fortran_bottom"),
     });
-    match SPECIAL.iter().position(|addresses| addresses.contains(&address.addr())) {
-        Some(0) if !address.is_null() => handles::IN_PLACE,
-        Some(_) => std::ptr::null_mut(),
-        None => address,
+
+    let Sentinels { in_place, bottom } = &*SENTINELS;
+    if address.is_null() || bottom.contains(&address.addr()) {
+        std::ptr::null_mut()
+    } else if in_place.contains(&address.addr()) {
+        handles::IN_PLACE
+    } else {
+        address
     }
 }
 
 /// # Safety
-/// It is the address of a handle.
+/// `handle` is the address of Fortran's handle of a type.
 #[cfg(open_mpi)]
 #[inline]
 pub unsafe fn datatype(handle: *mut c_void) -> ffi::MPI_Datatype {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller's address holds a handle, which is an integer.
     unsafe { ffi::PMPI_Type_f2c(*handle.cast()) }
 }
 
-/// A status lies alike in both languages.
+/// Converts the address of a status, or of several. A status is laid out alike in both languages.
 pub fn statuses(address: *mut c_void) -> *mut MPI_Status {
     if handles::is_ignored(address.cast()) {
         // SAFETY: the constant is never written.
@@ -51,31 +63,65 @@ pub fn statuses(address: *mut c_void) -> *mut MPI_Status {
     }
 }
 
-/// Makes a `call` of C's on a `number` of requests, or one, which it may have `changed`. Its `outcount` of indices, or one, then count
-/// from 1.
-///
-/// # Safety
-/// The addresses are those arguments of the call, or null where it lacks one.
-pub unsafe fn with_requests(
-    (number, handles, changed): (*mut c_void, *mut c_void, bool),
-    [outcount, index]: [*mut c_void; 2],
-    call: impl FnOnce(*mut MPI_Request) -> c_int,
-) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let count =
-            |at: *mut c_void| at.cast::<c_int>().as_ref().map_or(1, |&count| count.max(0) as usize);
-        let handle = |at: usize| handles.cast::<c_int>().add(at);
-        let mut requests =
-            Vec::from_iter((0..count(number)).map(|at| ffi::RSMPI_Request_f2c(*handle(at))));
+/// Those arguments of a Fortran call on requests that C has in another form. Each is the address of
+/// integers, or null if the call lacks it.
+pub struct RequestArguments {
+    /// The number of requests, which is otherwise one.
+    pub number: *mut c_void,
+    pub handles: *mut c_void,
+    /// The call may change the handles.
+    pub writes_handles: bool,
+    /// The number of indices that the call gives, which is otherwise one.
+    pub outcount: *mut c_void,
+    /// The indices of the requests that it has completed, which Fortran counts from 1.
+    pub index: *mut c_void,
+}
+
+impl RequestArguments {
+    /// Makes C's form of the `call` on C's handles, and converts what it gives back.
+    ///
+    /// # Safety
+    /// The addresses are valid as those arguments of the call.
+    pub unsafe fn call_in_c(self, call: impl FnOnce(*mut MPI_Request) -> c_int) -> c_int {
+        let handles = self.handles.cast::<c_int>();
+        // SAFETY: the caller's `number` is null or an integer.
+        let number = unsafe { count_at(self.number) };
+        // SAFETY: the caller has that many handles.
+        let in_c = |at: usize| unsafe { ffi::RSMPI_Request_f2c(*handles.add(at)) };
+        let mut requests = Vec::from_iter((0..number).map(in_c));
         let code = call(requests.as_mut_ptr());
-        for (at, &request) in requests.iter().enumerate().filter(|_| changed) {
-            *handle(at) = ffi::RSMPI_Request_c2f(request);
+        if self.writes_handles {
+            for (at, request) in requests.into_iter().enumerate() {
+                // SAFETY: the caller has that many handles, which this call may write.
+                unsafe { *handles.add(at) = ffi::RSMPI_Request_c2f(request) };
+            }
         }
-        if !index.is_null() && (outcount.is_null() || [0, handles::ERR_IN_STATUS].contains(&code)) {
-            let indices = slice::from_raw_parts_mut(index.cast::<c_int>(), count(outcount));
-            indices.iter_mut().filter(|index| **index >= 0).for_each(|index| *index += 1);
+        let knows_count =
+            self.outcount.is_null() || code == SUCCESS || code == handles::ERR_IN_STATUS;
+        if !self.index.is_null() && knows_count {
+            // SAFETY: the call has written that many indices to the caller's list.
+            let indices = unsafe {
+                slice::from_raw_parts_mut(self.index.cast::<c_int>(), count_at(self.outcount))
+            };
+            for index in indices {
+                // A negative one is `MPI_UNDEFINED`.
+                if *index >= 0 {
+                    *index += 1;
+                }
+            }
         }
         code
+    }
+}
+
+/// Returns the count at `address`, or 1 if that is null.
+///
+/// # Safety
+/// The address is null, or holds an integer.
+unsafe fn count_at(address: *mut c_void) -> usize {
+    // SAFETY: the caller's address is null or holds an integer.
+    match unsafe { address.cast::<c_int>().as_ref() } {
+        Some(&count) => count.max(0) as usize,
+        None => 1,
     }
 }

@@ -1,9 +1,9 @@
-/* What mpi.h has only as macros. handles.rs declares the other side. */
+/* This exports what mpi.h has only as macros. handles.rs, datatypes.rs and decode.rs declare the other side. */
 
 #include <mpi.h>
 #include <stdbool.h>
 
-/* For build/main.rs. */
+/* build/main.rs looks for these names. */
 #ifdef OPEN_MPI
 #include <mpi-ext.h>
 typedef int allcomm_cfg_open_mpi;
@@ -12,48 +12,104 @@ typedef int allcomm_cfg_open_mpi;
 typedef int allcomm_cfg_large_counts;
 #endif
 
-enum kind { SIGNED, UNSIGNED, REAL, COMPLEX, LOGICAL, BYTE, REAL_AND_INT, SIGNED_AND_INT, TWO_REALS };
+/* In the order of `Category` in handles.rs. */
+enum category { SIGNED, UNSIGNED, REAL, COMPLEX, LOGICAL, BYTE, REAL_AND_INT, SIGNED_AND_INT, TWO_REALS };
 
-/* Commonest first. An optional type that this MPI lacks is missing or null. */
+/* Calls `add` for each predefined type, the commonest first. An optional type that this MPI lacks is missing or null. */
 void allcomm_each_type(void (*add)(void *, MPI_Datatype, int), void *to) {
-#define ADD(type, kind) add(to, MPI_##type, kind)
-    ADD(DOUBLE, REAL), ADD(INT, SIGNED), ADD(DOUBLE_PRECISION, REAL), ADD(INTEGER, SIGNED);
-    ADD(FLOAT, REAL), ADD(REAL, REAL), ADD(BYTE, BYTE), ADD(LOGICAL, LOGICAL), ADD(C_BOOL, LOGICAL);
-    ADD(LONG, SIGNED), ADD(LONG_LONG, SIGNED), ADD(SHORT, SIGNED), ADD(SIGNED_CHAR, SIGNED);
-    ADD(UNSIGNED, UNSIGNED), ADD(UNSIGNED_LONG, UNSIGNED), ADD(UNSIGNED_LONG_LONG, UNSIGNED);
-    ADD(UNSIGNED_SHORT, UNSIGNED), ADD(UNSIGNED_CHAR, UNSIGNED);
-    ADD(INT8_T, SIGNED), ADD(INT16_T, SIGNED), ADD(INT32_T, SIGNED), ADD(INT64_T, SIGNED);
-    ADD(UINT8_T, UNSIGNED), ADD(UINT16_T, UNSIGNED), ADD(UINT32_T, UNSIGNED), ADD(UINT64_T, UNSIGNED);
-    ADD(AINT, SIGNED), ADD(OFFSET, SIGNED), ADD(COUNT, SIGNED), ADD(CXX_BOOL, LOGICAL);
-    ADD(C_FLOAT_COMPLEX, COMPLEX), ADD(C_DOUBLE_COMPLEX, COMPLEX), ADD(COMPLEX, COMPLEX);
-    ADD(CXX_FLOAT_COMPLEX, COMPLEX), ADD(CXX_DOUBLE_COMPLEX, COMPLEX), ADD(DOUBLE_COMPLEX, COMPLEX);
-    ADD(DOUBLE_INT, REAL_AND_INT), ADD(FLOAT_INT, REAL_AND_INT), ADD(LONG_INT, SIGNED_AND_INT), ADD(2INT, SIGNED_AND_INT);
-    ADD(2INTEGER, SIGNED_AND_INT), ADD(2DOUBLE_PRECISION, TWO_REALS), ADD(2REAL, TWO_REALS);
+    add(to, MPI_DOUBLE, REAL);
+    add(to, MPI_INT, SIGNED);
+    add(to, MPI_DOUBLE_PRECISION, REAL);
+    add(to, MPI_INTEGER, SIGNED);
+    add(to, MPI_FLOAT, REAL);
+    add(to, MPI_REAL, REAL);
+    add(to, MPI_BYTE, BYTE);
+    add(to, MPI_LOGICAL, LOGICAL);
+    add(to, MPI_C_BOOL, LOGICAL);
+    add(to, MPI_LONG, SIGNED);
+    add(to, MPI_LONG_LONG, SIGNED);
+    add(to, MPI_SHORT, SIGNED);
+    add(to, MPI_SIGNED_CHAR, SIGNED);
+    add(to, MPI_UNSIGNED, UNSIGNED);
+    add(to, MPI_UNSIGNED_LONG, UNSIGNED);
+    add(to, MPI_UNSIGNED_LONG_LONG, UNSIGNED);
+    add(to, MPI_UNSIGNED_SHORT, UNSIGNED);
+    add(to, MPI_UNSIGNED_CHAR, UNSIGNED);
+    add(to, MPI_INT8_T, SIGNED);
+    add(to, MPI_INT16_T, SIGNED);
+    add(to, MPI_INT32_T, SIGNED);
+    add(to, MPI_INT64_T, SIGNED);
+    add(to, MPI_UINT8_T, UNSIGNED);
+    add(to, MPI_UINT16_T, UNSIGNED);
+    add(to, MPI_UINT32_T, UNSIGNED);
+    add(to, MPI_UINT64_T, UNSIGNED);
+    add(to, MPI_AINT, SIGNED);
+    add(to, MPI_OFFSET, SIGNED);
+    add(to, MPI_COUNT, SIGNED);
+    add(to, MPI_CXX_BOOL, LOGICAL);
+    add(to, MPI_C_FLOAT_COMPLEX, COMPLEX);
+    add(to, MPI_C_DOUBLE_COMPLEX, COMPLEX);
+    add(to, MPI_COMPLEX, COMPLEX);
+    add(to, MPI_CXX_FLOAT_COMPLEX, COMPLEX);
+    add(to, MPI_CXX_DOUBLE_COMPLEX, COMPLEX);
+    add(to, MPI_DOUBLE_COMPLEX, COMPLEX);
+    add(to, MPI_DOUBLE_INT, REAL_AND_INT);
+    add(to, MPI_FLOAT_INT, REAL_AND_INT);
+    add(to, MPI_LONG_INT, SIGNED_AND_INT);
+    add(to, MPI_2INT, SIGNED_AND_INT);
+    add(to, MPI_2INTEGER, SIGNED_AND_INT);
+    add(to, MPI_2DOUBLE_PRECISION, TWO_REALS);
+    add(to, MPI_2REAL, TWO_REALS);
 #if defined(MPI_INTEGER1) && defined(MPI_INTEGER2) && defined(MPI_INTEGER4) && defined(MPI_INTEGER8)
-    ADD(INTEGER1, SIGNED), ADD(INTEGER2, SIGNED), ADD(INTEGER4, SIGNED), ADD(INTEGER8, SIGNED);
+    add(to, MPI_INTEGER1, SIGNED);
+    add(to, MPI_INTEGER2, SIGNED);
+    add(to, MPI_INTEGER4, SIGNED);
+    add(to, MPI_INTEGER8, SIGNED);
 #endif
 #if defined(MPI_REAL4) && defined(MPI_REAL8) && defined(MPI_COMPLEX8) && defined(MPI_COMPLEX16)
-    ADD(REAL4, REAL), ADD(REAL8, REAL), ADD(COMPLEX8, COMPLEX), ADD(COMPLEX16, COMPLEX);
+    add(to, MPI_REAL4, REAL);
+    add(to, MPI_REAL8, REAL);
+    add(to, MPI_COMPLEX8, COMPLEX);
+    add(to, MPI_COMPLEX16, COMPLEX);
 #endif
 }
 
+/* In the order of `OPERATORS` in handles.rs. */
 const MPI_Op allcomm_operators[12] = {MPI_SUM,  MPI_MAX,  MPI_MIN, MPI_PROD, MPI_BAND,   MPI_BOR,
                                       MPI_BXOR, MPI_LAND, MPI_LOR, MPI_LXOR, MPI_MAXLOC, MPI_MINLOC};
 
 const void *const allcomm_in_place = MPI_IN_PLACE;
-const int allcomm_root = MPI_ROOT, allcomm_order_c = MPI_ORDER_C;
-const int allcomm_topologies[3] = {MPI_CART, MPI_GRAPH, MPI_DIST_GRAPH};
-const int allcomm_distributions[3] = {MPI_DISTRIBUTE_BLOCK, MPI_DISTRIBUTE_CYCLIC, MPI_DISTRIBUTE_DFLT_DARG};
+const int allcomm_root = MPI_ROOT;
+const int allcomm_cartesian = MPI_CART;
+const int allcomm_graph = MPI_GRAPH;
+const int allcomm_distributed_graph = MPI_DIST_GRAPH;
+const int allcomm_order_c = MPI_ORDER_C;
+const int allcomm_distribute_block = MPI_DISTRIBUTE_BLOCK;
+const int allcomm_distribute_cyclic = MPI_DISTRIBUTE_CYCLIC;
+const int allcomm_default_argument = MPI_DISTRIBUTE_DFLT_DARG;
 
-/* In the order of `Combiner`. Fortran's parameterised types count as predefined. */
-int allcomm_combiner(int combiner) {
-    const int derived[] = {MPI_COMBINER_DUP,      MPI_COMBINER_CONTIGUOUS,    MPI_COMBINER_VECTOR,
-                           MPI_COMBINER_HVECTOR,  MPI_COMBINER_INDEXED,       MPI_COMBINER_HINDEXED,
-                           MPI_COMBINER_INDEXED_BLOCK, MPI_COMBINER_HINDEXED_BLOCK, MPI_COMBINER_STRUCT,
-                           MPI_COMBINER_SUBARRAY, MPI_COMBINER_DARRAY};
-    for (unsigned i = 0; i < sizeof derived / sizeof *derived; i++)
-        if (derived[i] == combiner) return i + 1;
-    return combiner == MPI_COMBINER_RESIZED;
+/* In the order of `Combiner` in datatypes.rs. */
+enum combiner {
+    PREDEFINED, SAME, CONTIGUOUS, VECTOR, HVECTOR, INDEXED, HINDEXED, INDEXED_BLOCK, HINDEXED_BLOCK, STRUCT, SUBARRAY, DARRAY
+};
+
+/* Fortran's parameterised types count as predefined. */
+enum combiner allcomm_combiner(int combiner) {
+    switch (combiner) {
+    case MPI_COMBINER_DUP: return SAME;
+    case MPI_COMBINER_RESIZED: return SAME;
+    case MPI_COMBINER_CONTIGUOUS: return CONTIGUOUS;
+    case MPI_COMBINER_VECTOR: return VECTOR;
+    case MPI_COMBINER_HVECTOR: return HVECTOR;
+    case MPI_COMBINER_INDEXED: return INDEXED;
+    case MPI_COMBINER_HINDEXED: return HINDEXED;
+    case MPI_COMBINER_INDEXED_BLOCK: return INDEXED_BLOCK;
+    case MPI_COMBINER_HINDEXED_BLOCK: return HINDEXED_BLOCK;
+    case MPI_COMBINER_STRUCT: return STRUCT;
+    case MPI_COMBINER_SUBARRAY: return SUBARRAY;
+    case MPI_COMBINER_DARRAY: return DARRAY;
+    default: return PREDEFINED;
+    }
 }
 
 bool allcomm_is_ignored(const void *status) {

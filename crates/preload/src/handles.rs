@@ -6,22 +6,27 @@ use allcomm_types::{ElementType, Op, Reduction};
 use mpi::ffi::{self, MPI_Comm, MPI_Datatype, MPI_Op, MPI_Status};
 
 use crate::datatypes::Measure;
+use crate::errors::SUCCESS;
 
 pub type OnDelete = unsafe extern "C" fn(MPI_Comm, c_int, *mut c_void, *mut c_void) -> c_int;
 
-// From `handles.c`.
+// `handles.c` defines these.
 unsafe extern "C" {
-    fn allcomm_each_type(add: extern "C" fn(*mut c_void, MPI_Datatype, Kind), to: *mut c_void);
+    fn allcomm_each_type(add: extern "C" fn(*mut c_void, MPI_Datatype, Category), to: *mut c_void);
     fn allcomm_create_key(on_delete: OnDelete, key: *mut c_int) -> c_int;
-    safe static allcomm_operators: [MPI_Op; 12];
+    #[link_name = "allcomm_operators"]
+    safe static OPERATOR_HANDLES: [MPI_Op; OPERATORS.len()];
     /// Whether it stands for no status, or no statuses, in either language.
     #[link_name = "allcomm_is_ignored"]
     pub safe fn is_ignored(status: *const MPI_Status) -> bool;
     #[link_name = "allcomm_root"]
     pub safe static ROOT: c_int;
-    /// Cartesian, a graph and a distributed graph.
-    #[link_name = "allcomm_topologies"]
-    pub safe static TOPOLOGIES: [c_int; 3];
+    #[link_name = "allcomm_cartesian"]
+    pub safe static CARTESIAN: c_int;
+    #[link_name = "allcomm_graph"]
+    pub safe static GRAPH: c_int;
+    #[link_name = "allcomm_distributed_graph"]
+    pub safe static DISTRIBUTED_GRAPH: c_int;
     #[link_name = "allcomm_in_place"]
     pub safe static IN_PLACE: *mut c_void;
 }
@@ -29,56 +34,140 @@ unsafe extern "C" {
 pub const ERR_IN_STATUS: c_int = ffi::MPI_ERR_IN_STATUS as c_int;
 pub const ERR_PENDING: c_int = ffi::MPI_ERR_PENDING as c_int;
 
+/// The category of a predefined type, which decides the operators that MPI allows on it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]
 #[expect(dead_code, reason = "C makes the values")]
-enum Kind {
+enum Category {
     Signed,
     Unsigned,
     Real,
     Complex,
     Logical,
     Byte,
-    /// A real and an `int`.
+    // The rest are pairs of a value and its index.
     RealAndInt,
     SignedAndInt,
     TwoReals,
 }
 
-/// In the order of `allcomm_operators`. The logical ones and the located ones follow the rest.
-const OPS: [Op; 12] = {
-    use Op::*;
-    [Sum, Max, Min, Prod, BitAnd, BitOr, BitXor, BitAnd, BitOr, BitXor, Max, Min]
-};
-const FIRST_BITWISE: usize = 4;
-const FIRST_LOGICAL: usize = 7;
-const FIRST_LOCATED: usize = 10;
+/// The family of a predefined operator.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Family {
+    Numeric,
+    Bitwise,
+    Logical,
+    /// These are `MPI_MAXLOC` and `MPI_MINLOC`.
+    Located,
+}
 
-/// So many types lead the list, none of them a pair.
+/// One of MPI's predefined operators.
+#[derive(Clone, Copy)]
+struct Operator {
+    /// The operator of ours that does its work.
+    op: Op,
+    family: Family,
+}
+
+/// These are in the order of `allcomm_operators` in `handles.c`.
+const OPERATORS: [Operator; 12] = [
+    Operator { op: Op::Sum, family: Family::Numeric },
+    Operator { op: Op::Max, family: Family::Numeric },
+    Operator { op: Op::Min, family: Family::Numeric },
+    Operator { op: Op::Prod, family: Family::Numeric },
+    Operator { op: Op::BitAnd, family: Family::Bitwise },
+    Operator { op: Op::BitOr, family: Family::Bitwise },
+    Operator { op: Op::BitXor, family: Family::Bitwise },
+    Operator { op: Op::BitAnd, family: Family::Logical },
+    Operator { op: Op::BitOr, family: Family::Logical },
+    Operator { op: Op::BitXor, family: Family::Logical },
+    Operator { op: Op::Max, family: Family::Located },
+    Operator { op: Op::Min, family: Family::Located },
+];
+
+/// The list of types starts with this many of the commonest, none of which is a pair.
 const COMMONEST: usize = 10;
 
-/// A reduction that allcomm can do.
+/// A reduction of MPI's that allcomm can do.
 #[derive(Clone, Copy)]
 pub struct Arithmetic {
     pub reduction: Reduction,
-    /// From one operand to the next.
+    /// The bytes from one operand to the next.
     pub size: usize,
-    /// Each integer must first become 0 or 1.
+    /// The operator is logical, so each integer must first become 0 or 1.
     pub on_truths: bool,
 }
 
 impl Arithmetic {
-    /// Whether an operand is 8 bytes of value, 4 of index and 4 of padding.
+    /// The size of a pair of an 8-byte value and an `int`, which ends in padding.
+    pub const PADDED_PAIR: usize = 16;
+    /// The bytes of such a pair before its padding.
+    pub const PADDED_PAIR_DATA: usize = 12;
+
+    /// Whether an operand is a [padded pair](Self::PADDED_PAIR).
     #[inline]
     pub fn is_padded(&self) -> bool {
-        self.size == 16 && self.reduction.index() == Some(ElementType::I32)
+        self.size == Self::PADDED_PAIR && self.reduction.index() == Some(ElementType::I32)
     }
 }
 
-/// The predefined types that allcomm has elements for.
-pub struct Types(Vec<(MPI_Datatype, Kind, ElementType)>);
+/// A predefined type that allcomm has an element for.
+#[derive(Clone, Copy)]
+struct KnownType {
+    datatype: MPI_Datatype,
+    category: Category,
+    /// The element, which for a pair is that of its value.
+    element: ElementType,
+}
 
-// SAFETY: a handle is only a name.
+impl KnownType {
+    /// Finds the element of a predefined type of `size` bytes.
+    fn new(datatype: MPI_Datatype, category: Category, size: usize) -> Option<Self> {
+        use ElementType::*;
+        let candidates: &[ElementType] = match category {
+            Category::Signed => &[I8, I16, I32, I64],
+            Category::SignedAndInt => &[I32, I64],
+            Category::Unsigned | Category::Logical | Category::Byte => &[U8, U16, U32, U64],
+            Category::Real | Category::RealAndInt | Category::TwoReals => &[F32, F64],
+            Category::Complex => &[Complex32, Complex64],
+        };
+        let value_size = match category {
+            Category::RealAndInt | Category::SignedAndInt => size - size_of::<c_int>(),
+            Category::TwoReals => size / 2,
+            _ => size,
+        };
+        let &element = candidates.iter().find(|element| element.size() == value_size)?;
+        Some(Self { datatype, category, element })
+    }
+
+    /// Returns the element of its index, if it is a pair.
+    #[inline(always)]
+    fn index(&self) -> Option<ElementType> {
+        match self.category {
+            Category::RealAndInt | Category::SignedAndInt => Some(ElementType::I32),
+            Category::TwoReals => Some(self.element),
+            _ => None,
+        }
+    }
+
+    /// Whether MPI allows `operator` on it.
+    #[inline(always)]
+    fn allows(&self, operator: Operator) -> bool {
+        if self.index().is_some() {
+            return operator.family == Family::Located;
+        }
+        match self.category {
+            Category::Logical => operator.family == Family::Logical,
+            Category::Byte => operator.family == Family::Bitwise,
+            _ => operator.family != Family::Located && operator.op.supports(self.element),
+        }
+    }
+}
+
+/// The predefined types that allcomm has elements for, the commonest first.
+pub struct Types(Vec<KnownType>);
+
+// SAFETY: a handle is only a name, which any thread can compare.
 unsafe impl Send for Types {}
 // SAFETY: the table never changes once made, and its handles are only compared.
 unsafe impl Sync for Types {}
@@ -86,24 +175,12 @@ unsafe impl Sync for Types {}
 impl Types {
     /// MPI must be running.
     pub fn new() -> Self {
-        extern "C" fn add(types: *mut c_void, datatype: MPI_Datatype, kind: Kind) {
-            use ElementType::*;
-            let candidates: &[ElementType] = match kind {
-                Kind::Signed => &[I8, I16, I32, I64],
-                Kind::SignedAndInt => &[I32, I64],
-                Kind::Unsigned | Kind::Logical | Kind::Byte => &[U8, U16, U32, U64],
-                Kind::Real | Kind::RealAndInt | Kind::TwoReals => &[F32, F64],
-                Kind::Complex => &[Complex32, Complex64],
-            };
-            // SAFETY: the type is predefined or null, and `types` is the value below.
-            let (size, types) = unsafe { (Measure::of(datatype), &mut *types.cast::<Types>()) };
-            let size = size.map(|Measure { size, .. }| match kind {
-                Kind::RealAndInt | Kind::SignedAndInt => size - size_of::<c_int>(),
-                Kind::TwoReals => size / 2,
-                _ => size,
-            });
-            let element = candidates.iter().find(|element| Some(element.size()) == size);
-            types.0.extend(element.map(|&element| (datatype, kind, element)));
+        extern "C" fn add(types: *mut c_void, datatype: MPI_Datatype, category: Category) {
+            // SAFETY: `allcomm_each_type` passes a type that is predefined or null.
+            let Some(measure) = (unsafe { Measure::of(datatype) }) else { return };
+            // SAFETY: it also passes the pointer that it was given, and nothing else is using the table.
+            let Types(known) = unsafe { &mut *types.cast::<Types>() };
+            known.extend(KnownType::new(datatype, category, measure.size));
         }
         let mut types = Self(Vec::new());
         // SAFETY: it calls `add` with this pointer, and keeps neither.
@@ -111,56 +188,44 @@ impl Types {
         types
     }
 
-    #[inline(always)]
-    fn find(&self, datatype: MPI_Datatype) -> Option<(Kind, ElementType)> {
-        self.0.iter().find(|row| row.0 == datatype).map(|row| (row.1, row.2))
-    }
-
-    /// `None` also for a pair that MPI forbids, so that MPI reports it.
+    /// Returns what allcomm does for `op` on `datatype`. That is `None` if it lacks either, and also if
+    /// MPI forbids the two together, so that MPI reports it.
     #[inline(always)]
     pub fn arithmetic(&self, datatype: MPI_Datatype, op: MPI_Op) -> Option<Arithmetic> {
-        let index = allcomm_operators.iter().position(|&known| known == op)?;
-        let (kind, element) = self.find(datatype)?;
-        let op = OPS[index];
-        let second = match kind {
-            Kind::RealAndInt | Kind::SignedAndInt => Some(ElementType::I32),
-            Kind::TwoReals => Some(element),
-            _ => None,
-        };
-        let allowed = match kind {
-            _ if second.is_some() || index >= FIRST_LOCATED => {
-                second.is_some() && index >= FIRST_LOCATED
-            }
-            Kind::Logical => index >= FIRST_LOGICAL,
-            Kind::Byte => (FIRST_BITWISE..FIRST_LOGICAL).contains(&index),
-            _ => op.supports(element),
-        };
-        let reduction = allowed.then(|| Reduction::new(element, op).ok())??;
-        Some(Arithmetic {
-            reduction: second.map_or(reduction, |second| reduction.located(second)),
-            size: element.size() << usize::from(second.is_some()),
-            // A logical has one pattern of bits for true, whatever its compiler chose.
-            on_truths: (FIRST_LOGICAL..FIRST_LOCATED).contains(&index) && kind != Kind::Logical,
-        })
+        let operator = OPERATORS[OPERATOR_HANDLES.iter().position(|&handle| handle == op)?];
+        let known = self.0.iter().find(|known| known.datatype == datatype)?;
+        if !known.allows(operator) {
+            return None;
+        }
+        let mut reduction = Reduction::new(known.element, operator.op).ok()?;
+        let mut size = known.element.size();
+        if let Some(index) = known.index() {
+            reduction = reduction.located(index);
+            size *= 2;
+        }
+        // A logical has one pattern of bits for true, whatever its compiler chose.
+        let on_truths = operator.family == Family::Logical && known.category != Category::Logical;
+        Some(Arithmetic { reduction, size, on_truths })
     }
 
-    /// [`Measure::of`], without asking MPI about the commonest types.
+    /// Returns what [`Measure::of`] does, without asking MPI about the commonest types.
     ///
     /// # Safety
     /// The handle is null or live.
     #[inline(always)]
     pub unsafe fn measure(&self, datatype: MPI_Datatype) -> Option<Measure> {
-        match self.0[..COMMONEST].iter().find(|row| row.0 == datatype) {
-            Some(row) => Some(Measure::plain(row.2.size())),
-            // SAFETY: the caller's promise.
+        match self.0[..COMMONEST].iter().find(|known| known.datatype == datatype) {
+            Some(known) => Some(Measure::plain(known.element.size())),
+            // SAFETY: the caller's handle is null or live.
             None => unsafe { Measure::of(datatype) },
         }
     }
 }
 
-/// A key for attributes that a duplicate doesn't inherit. MPI must be running.
+/// Makes a key for attributes that a duplicate doesn't inherit. MPI must be running.
 pub fn create_key(on_delete: OnDelete) -> Option<c_int> {
     let mut key = 0;
     // SAFETY: `key` can be written.
-    (unsafe { allcomm_create_key(on_delete, &mut key) } == 0).then_some(key)
+    let code = unsafe { allcomm_create_key(on_delete, &mut key) };
+    (code == SUCCESS).then_some(key)
 }

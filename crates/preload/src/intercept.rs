@@ -1,137 +1,217 @@
-//! The way of every call on arrays: to allcomm, to the real MPI with its device buffers staged, or to an error handler.
+//! The way of every call on arrays: to allcomm, to the real MPI with its device buffers staged, or to an
+//! error handler.
+//!
+//! Each function here gets the call's arguments, and a closure `real` that makes the call in MPI with
+//! some of those [swapped](Swaps).
 
 use std::ffi::{c_int, c_void};
 use std::mem;
-use std::panic::catch_unwind;
-use std::time::Instant;
 
+use allcomm_engine::raw::Collective;
+use allcomm_types::Result;
 use mpi::ffi;
 
 use crate::call::{Call, Form, Kind};
-use crate::errors::{explain, guarded, raise};
+use crate::errors::{SUCCESS, conclude, explain, guarded, raise};
 use crate::libraries::GpuRuntimes;
 use crate::staging::{Staged, Swaps};
 use crate::takeover::Takeover;
-use crate::tally::Why;
+use crate::tally::{Handling, Tally, Why};
 use crate::{handles, layer, memory, requests};
 
-/// Makes the call in MPI.
 type Real<'a> = &'a mut dyn FnMut(Swaps) -> c_int;
 
-/// Makes a call on these `buffers`, whose arguments `describe` collects if they are needed.
+/// Makes a call that is no collective on these `buffers`. `describe` collects its arguments, which are
+/// needed only if a buffer may be on a GPU.
 ///
 /// # Safety
-/// The arguments are those of an MPI call, and as valid as MPI needs them to be.
+/// The arguments are [valid](Call), and are those that `real` passes to MPI.
 #[inline(always)]
-pub unsafe fn intercept<const KIND: usize>(
+pub unsafe fn on_arrays(
     buffers: &[*mut c_void],
     describe: impl FnOnce() -> Call,
     mut real: impl FnMut(Swaps) -> c_int,
 ) -> c_int {
-    let kind = Kind::ALL[KIND];
-    let is_on_host =
-        || !buffers.iter().any(|&it| memory::may_be_on_gpu(it)) && !requests::are_any_freed();
-    if !kind.is_collective() && (GpuRuntimes::are_surely_none() || is_on_host()) {
+    let may_use_gpu = || buffers.iter().any(|&buffer| memory::may_be_on_gpu(buffer));
+    if GpuRuntimes::are_surely_none() || !(may_use_gpu() || requests::are_any_freed()) {
         return real(Swaps::default());
     }
-    // SAFETY: the caller's promise.
-    unsafe {
-        let mut call = describe();
-        let code = match (kind.is_collective(), call.form) {
-            (true, Form::Blocking) => collective::<KIND>(&mut call, &mut real),
-            (true, _) => counted(&call, &mut real),
-            (false, _) => pass(&call, &mut real),
-        };
-        requests::reap();
-        code
-    }
-}
-
-/// Passes a collective that doesn't block, and counts it.
-unsafe fn counted(call: &Call, real: Real) -> c_int {
-    let tally = catch_unwind(layer::get).ok().flatten().and_then(|layer| layer.tally.as_ref());
-    let start = tally.map(|tally| (tally, Instant::now()));
-    // SAFETY: the caller's promise.
-    let code = unsafe { pass(call, real) };
-    start.inspect(|(tally, start)| tally.add(Some(Why::NotBlocking), start.elapsed()));
+    // SAFETY: the caller's arguments are valid, and `real` passes them on.
+    let code = unsafe { pass(&describe(), &mut real) };
+    // SAFETY: the program is in a call to MPI.
+    unsafe { requests::reap() };
     code
 }
 
-/// Each kind has its own copy of the way to a short call, inlined whole, which keeps the arguments in registers.
+/// Makes a `call` of the collective that has the number `COLLECTIVE`.
+///
+/// # Safety
+/// The arguments are [valid](Call), and are those that `real` passes to MPI.
+#[inline(always)]
+pub unsafe fn collective<const COLLECTIVE: usize>(
+    mut call: Call,
+    mut real: impl FnMut(Swaps) -> c_int,
+) -> c_int {
+    // SAFETY: the caller's arguments are valid, and `real` passes them on.
+    let code = unsafe {
+        match call.form {
+            Form::Blocking => blocking_collective::<COLLECTIVE>(&mut call, &mut real),
+            Form::Started | Form::Persistent => pass_and_count(&call, &mut real),
+        }
+    };
+    // SAFETY: the program is in a call to MPI.
+    unsafe { requests::reap() };
+    code
+}
+
+/// Makes a `call` of a collective among neighbours.
+///
+/// # Safety
+/// The arguments are [valid](Call), and are those that `real` passes to MPI.
+#[inline(always)]
+pub unsafe fn among_neighbours(mut call: Call, mut real: impl FnMut(Swaps) -> c_int) -> c_int {
+    // SAFETY: the caller's arguments are valid, and `real` passes them on.
+    let code = unsafe {
+        match call.form {
+            Form::Blocking => blocking(None, &mut call, &mut real),
+            Form::Started | Form::Persistent => pass_and_count(&call, &mut real),
+        }
+    };
+    // SAFETY: the program is in a call to MPI.
+    unsafe { requests::reap() };
+    code
+}
+
+/// Each collective has its own copy of the way to a short call, inlined whole. That keeps the arguments
+/// in registers, and makes its row of the table a constant.
+///
+/// # Safety
+/// The arguments are [valid](Call), and are those that `real` passes to MPI.
 #[inline(never)]
-unsafe fn collective<const KIND: usize>(call: &mut Call, real: Real) -> c_int {
-    let Ok(Some(layer)) = catch_unwind(layer::get) else { return real(Swaps::default()) };
-    // The error handler is left out, since the default one would end the parent's job.
+unsafe fn blocking_collective<const COLLECTIVE: usize>(call: &mut Call, real: Real) -> c_int {
+    // SAFETY: the caller's arguments are valid, and `real` passes them on.
+    unsafe { blocking(Some(const { Collective::ALL[COLLECTIVE] }), call, real) }
+}
+
+/// Has allcomm make a blocking `collective` if it can, and else MPI. `None` is one that allcomm lacks.
+///
+/// # Safety
+/// The arguments are [valid](Call), and are those that `real` passes to MPI.
+#[inline(always)]
+unsafe fn blocking(collective: Option<Collective>, call: &mut Call, real: Real) -> c_int {
+    let Some(layer) = layer::running() else { return real(Swaps::default()) };
+    // A forked child gets an error. The error handler is left out, since the default one would end the
+    // parent's job.
     if layer.takes_over
         && let Err(error) = layer.origin.check()
     {
         return explain(error);
     }
-    let start = layer.tally.as_ref().map(|tally| (tally, Instant::now()));
+    let stopwatch = layer.tally.as_ref().map(Tally::start);
     let comm = call.comm;
-    let mut takeover = Takeover::new(layer, call);
-    // SAFETY: the caller's promise, and only a live communicator can fail.
-    let (passed, code) = unsafe {
-        let passed = match guarded(
-            #[inline(always)]
-            || takeover.run(Kind::ALL[KIND]),
-        ) {
-            Ok(passed) => passed,
-            Err(code) => return raise(comm, code),
-        };
-        let code = match (passed, takeover.swaps()) {
-            (None, _) => 0,
-            (Some(_), None) => pass(takeover.call(), real),
-            (Some(_), Some(swaps)) => real(swaps),
-        };
-        match code {
-            0 => (
-                passed,
-                guarded(|| takeover.finish()).map_or_else(|code| raise(comm, code), |()| 0),
-            ),
-            _ => (passed, code),
-        }
+    // SAFETY: the caller's arguments are valid, and stay so until this returns.
+    let mut takeover = unsafe { Takeover::new(layer, call) };
+    let outcome = guarded(
+        #[inline(always)]
+        || takeover.run(collective),
+    );
+    let handling = match outcome {
+        Ok(handling) => handling,
+        // SAFETY: a call with a null communicator is passed, so one that fails has a live one.
+        Err(code) => return unsafe { raise(comm, code) },
     };
-    if let Some((tally, start)) = start {
-        tally.add(passed, start.elapsed());
+    let mut code = SUCCESS;
+    if handling != Handling::TakenOver {
+        code = match takeover.swaps() {
+            Some(swaps) => real(swaps),
+            // SAFETY: nothing is staged, so the arguments are still the caller's valid ones.
+            None => unsafe { pass(takeover.call(), real) },
+        };
+    }
+    if code == SUCCESS {
+        // SAFETY: the call has succeeded, so its communicator is live and nobody is using its mirrors.
+        code = unsafe { conclude(comm, || takeover.finish()) };
+    }
+    if let Some(stopwatch) = stopwatch {
+        stopwatch.stop(handling);
+    }
+    code
+}
+
+/// Passes a collective that doesn't block, and counts it.
+///
+/// # Safety
+/// The arguments are [valid](Call), and are those that `real` passes to MPI.
+unsafe fn pass_and_count(call: &Call, real: Real) -> c_int {
+    let stopwatch = layer::running().and_then(|layer| layer.tally.as_ref()).map(Tally::start);
+    // SAFETY: the caller's arguments are valid, and `real` passes them on.
+    let code = unsafe { pass(call, real) };
+    if let Some(stopwatch) = stopwatch {
+        stopwatch.stop(Handling::Passed(Why::NotBlocking));
     }
     code
 }
 
 /// Hands the call to MPI, with its device buffers staged unless that takes them.
+///
+/// # Safety
+/// The arguments are [valid](Call), and are those that `real` passes to MPI.
 unsafe fn pass(call: &Call, real: Real) -> c_int {
-    let is_on_gpu = |address| !matches!(call.kind, Kind::Barrier) && memory::may_be_on_gpu(address);
-    let needs_host = || layer::stages() || (cfg!(open_mpi) && call.computes_unstaged_in_open_mpi());
-    if !((is_on_gpu(call.src.address) || is_on_gpu(call.dst.address)) && needs_host()) {
+    if !needs_staging(call) {
         return real(Swaps::default());
     }
-    // SAFETY: the caller's promise, only a live communicator can fail, and any bits are a status.
-    unsafe {
-        let prepare = |mut staged: Staged| {
-            // MPI doesn't say how much of a receiver's room the root has filled.
-            staged.keeps_dst |= call.kind == Kind::Broadcast;
-            if call.form == Form::Persistent {
-                Ok(staged)
-            } else {
-                staged.prepare().map(|()| staged)
-            }
-        };
-        let staged = match guarded(|| Staged::new(call)?.map(prepare).transpose()) {
-            Ok(Some(staged)) => staged,
-            Ok(None) => return real(Swaps::default()),
-            Err(code) => return raise(call.comm, code),
-        };
-        let mut own = mem::zeroed();
-        let status = handles::is_ignored(call.status).then_some(&raw mut own);
-        let code = real(Swaps { status, ..staged.swaps(call) });
-        let finish = || match call.request.at(0, ffi::RSMPI_Request_f2c) {
-            None => staged.finish(status.unwrap_or(call.status)),
-            Some(request) => requests::keep(request, staged, call.form == Form::Started),
-        };
-        if code == 0 {
-            guarded(finish).map_or_else(|code| raise(call.comm, code), |()| 0)
-        } else {
-            code
-        }
+    // SAFETY: the caller's arguments are valid.
+    let staged = match guarded(|| unsafe { stage(call) }) {
+        Ok(Some(staged)) => staged,
+        Ok(None) => return real(Swaps::default()),
+        // SAFETY: nothing is staged for a null communicator, so a call that fails has a live one.
+        Err(code) => return unsafe { raise(call.comm, code) },
+    };
+    // We need the status of a receive, even if the program doesn't.
+    // SAFETY: a status is plain integers, for which zeros are valid.
+    let mut own_status = unsafe { mem::zeroed() };
+    let own_status = handles::is_ignored(call.status).then_some(&raw mut own_status);
+    let code = real(Swaps { status: own_status, ..staged.swaps(call) });
+    if code != SUCCESS {
+        return code;
     }
+    // SAFETY: the call has succeeded, so it has written its one request if it makes any.
+    let request = unsafe { call.request.at(0, ffi::RSMPI_Request_f2c) };
+    let finish = || match request {
+        // SAFETY: the call has blocked, so MPI has done with the mirrors, and has written any status.
+        None => unsafe { staged.finish(own_status.unwrap_or(call.status)) },
+        // SAFETY: MPI has just made this request on these mirrors.
+        Some(request) => unsafe { requests::keep(request, staged, call.form) },
+    };
+    // SAFETY: the call has succeeded, so its communicator is live.
+    unsafe { conclude(call.comm, finish) }
+}
+
+/// Whether a buffer of the call may be on a GPU where MPI can't use it.
+fn needs_staging(call: &Call) -> bool {
+    if call.kind == Kind::Collective(Collective::Barrier) {
+        return false;
+    }
+    if !memory::may_be_on_gpu(call.src.address) && !memory::may_be_on_gpu(call.dst.address) {
+        return false;
+    }
+    layer::stages() || (cfg!(open_mpi) && call.computes_unstaged_in_open_mpi())
+}
+
+/// Makes mirrors for a call that MPI will make, and fills them unless it only makes a persistent request.
+///
+/// # Safety
+/// The arguments are [valid](Call).
+unsafe fn stage(call: &Call) -> Result<Option<Staged>> {
+    // SAFETY: the caller's arguments are valid.
+    let Some(mut staged) = unsafe { Staged::new(call) }? else { return Ok(None) };
+    // MPI doesn't say how much of a receiver's room the root has filled.
+    if call.kind == Kind::Collective(Collective::Broadcast) {
+        staged.keep_destination();
+    }
+    if call.form != Form::Persistent {
+        // SAFETY: the program has lent its buffers for this call, and MPI has yet to see the mirrors.
+        unsafe { staged.prepare() }?;
+    }
+    Ok(Some(staged))
 }

@@ -1,6 +1,7 @@
-//! What the process has once, from the start of MPI to its end.
+//! The *layer* is the state that the process has once, from the start of MPI to its end.
 
 use std::ffi::{c_int, c_void};
+use std::panic::catch_unwind;
 use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,6 +12,7 @@ use allcomm_types::process::Origin;
 use mpi::ffi::{self, MPI_Comm};
 
 use crate::communicators::Communicators;
+use crate::errors::SUCCESS;
 use crate::handles::{self, Types};
 use crate::libraries::{self, GpuRuntimes};
 use crate::requests;
@@ -19,35 +21,47 @@ use crate::tally::Tally;
 pub struct Layer {
     pub types: Types,
     pub communicators: Communicators,
+    /// allcomm makes the collectives that it can. Otherwise the layer only stages device buffers.
     pub takes_over: bool,
     /// The MPI takes CUDA's pointers.
     pub is_cuda_aware: bool,
+    /// The process that started MPI, which a forked child is not.
     pub origin: Origin,
-    /// Only where it will be printed.
+    /// Calls are counted only on the rank that will print the counts.
     pub tally: Option<Tally>,
 }
 
 static LAYER: OnceLock<Layer> = OnceLock::new();
 static ENDED: AtomicBool = AtomicBool::new(false);
 
-/// `None` unless MPI is running.
+/// Returns the layer, if MPI is running.
 #[inline]
-pub fn get() -> Option<&'static Layer> {
+fn get() -> Option<&'static Layer> {
     match LAYER.get() {
         None => start(),
-        layer => layer.filter(|_| !ENDED.load(Ordering::Relaxed)),
+        Some(_) if ENDED.load(Ordering::Relaxed) => None,
+        Some(layer) => Some(layer),
     }
+}
+
+/// Returns the layer, if MPI is running and starting the layer doesn't panic.
+#[inline]
+pub fn running() -> Option<&'static Layer> {
+    catch_unwind(get).ok().flatten()
 }
 
 /// Whether MPI is running, and can't be handed CUDA's pointers.
 pub fn stages() -> bool {
-    std::panic::catch_unwind(get).ok().flatten().is_some_and(|layer| !layer.is_cuda_aware)
+    running().is_some_and(|layer| !layer.is_cuda_aware)
 }
 
-/// Every rank is here, which no later call promises. So this is where we make our one communicator.
+/// Ends `MPI_Init`. Every rank is here, which no later call promises, so this is where we make our one
+/// communicator.
 pub fn after_init() {
-    if let Some(layer) = get() {
-        join_world(layer).unwrap_or_else(|error| give_up(&error.to_string()));
+    if let Some(layer) = get()
+        && let Err(error) = join_world(layer)
+    {
+        give_up(&error.to_string());
     }
     GpuRuntimes::note_start();
 }
@@ -63,41 +77,51 @@ fn join_world(layer: &Layer) -> Result<()> {
     unsafe { layer.communicators.set_up_early(ffi::RSMPI_COMM_WORLD) }
 }
 
-/// `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`, the newest first. Starting right
-/// after `MPI_Init` therefore puts our end after any of the program's callbacks, which may still communicate.
+/// Makes the layer, if MPI is running.
 #[cold]
 fn start() -> Option<&'static Layer> {
     let mut started = 0;
     let mut finalized = 0;
-    let mut rank = 0;
-    // SAFETY: these two calls are allowed at any time.
-    unsafe { (ffi::PMPI_Initialized(&mut started), ffi::PMPI_Finalized(&mut finalized)) };
-    let make = || {
+    // SAFETY: these two calls are allowed at any time, and their outputs can be written.
+    unsafe {
+        ffi::PMPI_Initialized(&mut started);
+        ffi::PMPI_Finalized(&mut finalized);
+    }
+    if started == 0 || finalized != 0 {
+        return None;
+    }
+    Some(LAYER.get_or_init(Layer::new))
+}
+
+impl Layer {
+    /// MPI must be running.
+    fn new() -> Self {
+        // `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`, the newest first. Setting
+        // ours right after `MPI_Init` puts our end after the program's callbacks, which may still communicate.
         let key = handles::create_key(on_finalize).expect("MPI has a key to spare");
-        // SAFETY: MPI is running, and `rank` can be written.
+        let mut rank = 0;
+        // SAFETY: MPI is running, the constants are never written, and `rank` can be written.
         unsafe {
             ffi::PMPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, ptr::null_mut());
             ffi::PMPI_Comm_rank(ffi::RSMPI_COMM_WORLD, &mut rank);
         }
-        let interpose::Switches { takes_over, stats, cuda_aware } =
-            interpose::attach().unwrap_or_else(|error| give_up(&error.to_string()));
-        let tally = (stats && rank == 0).then(Tally::default);
-        let is_cuda_aware = cuda_aware.unwrap_or_else(libraries::is_mpi_cuda_aware);
-        let communicators = Communicators::new(is_cuda_aware);
-        Layer {
+        let switches = interpose::attach().unwrap_or_else(|error| give_up(&error.to_string()));
+        let is_cuda_aware = switches.cuda_aware.unwrap_or_else(libraries::is_mpi_cuda_aware);
+        Self {
+            communicators: Communicators::new(is_cuda_aware),
             types: Types::new(),
-            communicators,
-            takes_over,
+            takes_over: switches.takes_over,
             is_cuda_aware,
             origin: Origin::here(),
-            tally,
+            tally: (switches.stats && rank == 0).then(Tally::default),
         }
-    };
-    (started != 0 && finalized == 0).then(|| LAYER.get_or_init(make))
+    }
 }
 
+/// # Safety
+/// Only MPI calls this, at the start of `MPI_Finalize`.
 unsafe extern "C" fn on_finalize(_: MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
-    // SAFETY: the program is in a call to MPI.
+    // SAFETY: the program is in `MPI_Finalize`, and MPI still runs.
     unsafe { requests::reap() };
     ENDED.store(true, Ordering::Relaxed);
     if let Some(Layer { tally: Some(tally), origin, .. }) = LAYER.get()
@@ -105,7 +129,7 @@ unsafe extern "C" fn on_finalize(_: MPI_Comm, _: c_int, _: *mut c_void, _: *mut 
     {
         interpose::report(&tally.report());
     }
-    0
+    SUCCESS
 }
 
 /// Ends a program of the other MPI's, whose handles mean nothing to this build.
@@ -119,7 +143,7 @@ pub fn expect_own_mpi() {
     }
 }
 
-/// At the start, where no call can return an error. The launcher then ends the other ranks.
+/// Ends the process at its start, where no call can return an error. The launcher then ends the other ranks.
 fn give_up(why: &str) -> ! {
     interpose::report(why);
     // SAFETY: it runs none of the process's code.

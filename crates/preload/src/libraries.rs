@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_int, c_void};
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -13,39 +13,42 @@ use allcomm_engine::interpose::gpu_holding;
 /// The beginnings of the file names of AMD's and Intel's GPU runtimes.
 const OTHER_GPU_RUNTIMES: [&[u8]; 3] = [b"libamdhip64", b"libhsa-runtime64", b"libze_loader"];
 
-/// Shows `wanted` each loaded library until it returns true, and says whether it did. The loader is locked
-/// meanwhile.
+/// Shows `visit` each loaded library, the program first, until it breaks. The loader is locked meanwhile.
 #[inline]
-fn any<F: FnMut(&libc::dl_phdr_info) -> bool>(mut wanted: F) -> bool {
-    unsafe extern "C" fn show<F: FnMut(&libc::dl_phdr_info) -> bool>(
+fn visit_libraries<F: FnMut(&libc::dl_phdr_info) -> ControlFlow<()>>(mut visit: F) {
+    /// # Safety
+    /// `library` can be read, and `visit` points to an `F` that nothing else is using.
+    unsafe extern "C" fn show<F: FnMut(&libc::dl_phdr_info) -> ControlFlow<()>>(
         library: *mut libc::dl_phdr_info,
         _: usize,
-        wanted: *mut c_void,
+        visit: *mut c_void,
     ) -> c_int {
         // SAFETY: the loader passes a description, and the pointer to the closure that it was given.
-        unsafe { (*wanted.cast::<F>())(&*library).into() }
+        unsafe { (*visit.cast::<F>())(&*library) }.is_break().into()
     }
     // SAFETY: `show` gets the type of closure that it expects, and the loader keeps neither.
-    unsafe { libc::dl_iterate_phdr(Some(show::<F>), (&raw mut wanted).cast()) != 0 }
+    unsafe { libc::dl_iterate_phdr(Some(show::<F>), (&raw mut visit).cast()) };
 }
 
-/// The paths of the loaded libraries.
+/// Returns the paths of the loaded libraries.
 #[cold]
 fn paths() -> Vec<CString> {
     let mut paths = Vec::new();
-    any(|library| {
+    visit_libraries(|library| {
         // SAFETY: the loader gives each a C string, which is empty for the program itself.
         let path = unsafe { CStr::from_ptr(library.dlpi_name) };
-        paths.extend((!path.is_empty()).then(|| path.to_owned()));
-        false
+        if !path.is_empty() {
+            paths.push(path.to_owned());
+        }
+        ControlFlow::Continue(())
     });
     paths
 }
 
-/// The last of the program's own segments, which holds its variables.
+/// Returns the last of the program's own segments, which holds its variables.
 pub fn data_of_program() -> Range<usize> {
     let mut data = 0..0;
-    any(|program| {
+    visit_libraries(|program| {
         // SAFETY: the loader gives that many headers.
         let headers =
             unsafe { slice::from_raw_parts(program.dlpi_phdr, program.dlpi_phnum.into()) };
@@ -53,12 +56,19 @@ pub fn data_of_program() -> Range<usize> {
             let start = (program.dlpi_addr + last.p_vaddr) as usize;
             data = start..start + last.p_memsz as usize;
         }
-        true
+        ControlFlow::Break(())
     });
     data
 }
 
-/// The address of `name` in the library at `path` or in those that it links to. Python's modules keep theirs out of the global scope.
+/// Returns the address of `name` in the global scope.
+pub fn global_symbol(name: &CStr) -> Option<*mut c_void> {
+    // SAFETY: the name is a C string.
+    let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
+    (!address.is_null()).then_some(address)
+}
+
+/// Returns the address of `name` in the library at `path` or in those that it links to. Python's modules keep theirs out of the global scope.
 fn symbol_in(path: &CStr, name: &CStr) -> Option<*mut c_void> {
     // SAFETY: the names are C strings, nothing new is loaded, and the handle is closed once after its use.
     unsafe {
@@ -72,7 +82,7 @@ fn symbol_in(path: &CStr, name: &CStr) -> Option<*mut c_void> {
     }
 }
 
-/// The address of `name` in the last library that has it. This one comes before MPI's.
+/// Returns the address of `name` in the last library that has it. That is MPI's, since ours is loaded before.
 #[cold]
 fn symbol(name: &CStr) -> Option<*mut c_void> {
     paths().iter().rev().find_map(|path| symbol_in(path, name))
@@ -106,11 +116,38 @@ type GpuOf = fn(*const u8) -> Option<usize>;
 #[derive(Clone, Copy)]
 pub struct GpuRuntimes {
     cuda: Option<GpuOf>,
+    /// AMD's or Intel's runtime is loaded.
     pub has_other: bool,
 }
 
-/// The link from the last library at the start to the next, and the runtimes until there is one.
-static AT_START: OnceLock<(&AtomicPtr<c_void>, GpuRuntimes)> = OnceLock::new();
+/// What was loaded when MPI had started.
+struct AtStart {
+    runtimes: GpuRuntimes,
+    /// The loader's link from the last library to the next, which is null until another is loaded.
+    next_library: &'static AtomicPtr<c_void>,
+}
+
+impl AtStart {
+    /// Returns the runtimes, unless a library has been loaded since.
+    #[inline]
+    fn runtimes_if_current() -> Option<GpuRuntimes> {
+        let at_start = AT_START.get()?;
+        at_start.next_library.load(Acquire).is_null().then_some(at_start.runtimes)
+    }
+}
+
+static AT_START: OnceLock<AtStart> = OnceLock::new();
+
+/// glibc's handle on a library is a `link_map`, and this word of that is the next one's address.
+const NEXT_IN_LINK_MAP: usize = 3;
+
+/// A thread's last answer from the loader.
+#[derive(Clone, Copy)]
+struct Answer {
+    /// The number of libraries that had ever been loaded.
+    loads: u64,
+    runtimes: GpuRuntimes,
+}
 
 impl GpuRuntimes {
     const NONE: Self = Self { cuda: None, has_other: false };
@@ -118,54 +155,58 @@ impl GpuRuntimes {
     /// Whether it is known at a glance that there are none.
     #[inline]
     pub fn are_surely_none() -> bool {
-        AT_START.get().is_some_and(|(next, runtimes)| {
-            runtimes.cuda.is_none() && !runtimes.has_other && next.load(Acquire).is_null()
-        })
+        AtStart::runtimes_if_current()
+            .is_some_and(|runtimes| runtimes.cuda.is_none() && !runtimes.has_other)
     }
 
-    /// CUDA's, which is kept loaded once it has been found.
+    /// Returns CUDA's runtime, which is kept loaded once it has been found.
     #[inline]
     pub fn cuda() -> Option<GpuOf> {
         static FOUND: OnceLock<GpuOf> = OnceLock::new();
-        FOUND.get().copied().or_else(|| Self::loaded().cuda.map(|cuda| *FOUND.get_or_init(|| cuda)))
+        if let Some(&cuda) = FOUND.get() {
+            return Some(cuda);
+        }
+        let cuda = Self::loaded().cuda?;
+        Some(*FOUND.get_or_init(|| cuda))
     }
 
-    /// A runtime can be loaded at any time, so each call looks whether anything has been.
+    /// Returns those that are loaded now. A runtime can be loaded at any time, so each call looks whether
+    /// any library has been.
     #[inline]
     pub fn loaded() -> Self {
-        match AT_START.get() {
-            Some(&(next, runtimes)) if next.load(Acquire).is_null() => runtimes,
-            _ => Self::ask_loader(),
-        }
+        AtStart::runtimes_if_current().unwrap_or_else(Self::ask_loader)
     }
 
     /// Notes the last library that is loaded once MPI has started, and keeps it loaded. The loader links a later one behind it, and
     /// reading that link takes 1 ns where asking takes 20.
     pub fn note_start() {
         let Some(last) = paths().pop() else { return };
-        // SAFETY: nothing new is loaded. glibc's handle is a `link_map`, whose fourth word is the next one's address.
-        let next = unsafe {
-            let library = libc::dlopen(last.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            (!library.is_null()).then(|| AtomicPtr::from_ptr(library.cast::<*mut c_void>().add(3)))
-        };
-        next.map(|next| AT_START.set((next, Self::find())));
+        // SAFETY: the path is a C string, and nothing new is loaded.
+        let library = unsafe { libc::dlopen(last.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        if library.is_null() {
+            return;
+        }
+        let link = library.cast::<*mut c_void>().wrapping_add(NEXT_IN_LINK_MAP);
+        // SAFETY: the word is in the library's `link_map`, which lasts since the handle is never closed.
+        let next_library = unsafe { AtomicPtr::from_ptr(link) };
+        AT_START.get_or_init(|| AtStart { runtimes: Self::find(), next_library });
     }
 
     fn ask_loader() -> Self {
         thread_local! {
-            /// The number of libraries ever loaded, and the answer at that number.
-            static LAST: Cell<(u64, GpuRuntimes)> = const { Cell::new((0, GpuRuntimes::NONE)) };
+            static LAST: Cell<Answer> =
+                const { Cell::new(Answer { loads: 0, runtimes: GpuRuntimes::NONE }) };
         }
         let mut loads = 0;
-        any(|first| {
+        visit_libraries(|first| {
             loads = first.dlpi_adds;
-            true
+            ControlFlow::Break(())
         });
         LAST.with(|last| {
-            if last.get().0 != loads {
-                last.set((loads, Self::find()));
+            if last.get().loads != loads {
+                last.set(Answer { loads, runtimes: Self::find() });
             }
-            last.get().1
+            last.get().runtimes
         })
     }
 
@@ -179,7 +220,7 @@ impl GpuRuntimes {
     }
 }
 
-/// A library that is, or links to, an MPI with another ABI than this build's.
+/// Returns a library that is, or links to, an MPI with another ABI than this build's.
 ///
 /// Open MPI and its derivatives export their world as a symbol, and MPICH's family doesn't. Each library is
 /// asked by itself, since our own MPI is loaded too.
@@ -192,20 +233,23 @@ pub fn other_mpi() -> Option<CString> {
 
 /// Whether the MPI says that it takes CUDA's pointers. Cray's and MVAPICH do once their variables ask for it.
 pub fn is_mpi_cuda_aware() -> bool {
-    let find = |name: &CStr| {
-        // SAFETY: the name is a C string. This library links to MPI, which is therefore in the global scope.
-        let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
-        (!address.is_null()).then_some(address)
-    };
+    let is_on = |name| std::env::var(name).is_ok_and(|value| value.trim() == "1");
+    let is_asked_for = is_on("MPICH_GPU_SUPPORT_ENABLED") || is_on("MV2_USE_CUDA");
+    (mpi_claims_cuda() && !is_cuda_switched_off()) || (is_asked_for && !cfg!(open_mpi))
+}
+
+/// Asks MPI's own query. This library links to MPI, which is therefore in the global scope.
+fn mpi_claims_cuda() -> bool {
+    let Some(address) = global_symbol(c"MPIX_Query_cuda_support") else { return false };
     // SAFETY: Open MPI and MPICH both give the function this type.
-    let ask = |query| unsafe { std::mem::transmute::<*mut c_void, extern "C" fn() -> c_int>(query)() } != 0;
-    // Open MPI 4's query tells only how it was built. This variable holds the MCA parameter of its name, which conda-forge turns off.
+    let query = unsafe { std::mem::transmute::<*mut c_void, extern "C" fn() -> c_int>(address) };
+    query() != 0
+}
+
+/// Open MPI 4's query tells only how it was built. A variable holds the MCA parameter of the same name,
+/// which conda-forge turns off.
+fn is_cuda_switched_off() -> bool {
+    let Some(variable) = global_symbol(c"opal_cuda_support") else { return false };
     // SAFETY: it is a C `bool`, which is not written once MPI has started.
-    let is_switched_off =
-        find(c"opal_cuda_support").is_some_and(|it| unsafe { *it.cast::<u8>() } == 0);
-    let is_on =
-        |name| !cfg!(open_mpi) && std::env::var(name).is_ok_and(|value| value.trim() == "1");
-    (find(c"MPIX_Query_cuda_support").is_some_and(ask) && !is_switched_off)
-        || is_on("MPICH_GPU_SUPPORT_ENABLED")
-        || is_on("MV2_USE_CUDA")
+    unsafe { *variable.cast::<u8>() == 0 }
 }

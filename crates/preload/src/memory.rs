@@ -1,4 +1,6 @@
-//! Where an address is. Most are in the heap, the program's data or the caller's stack, which saves asking the loader and the GPU's driver.
+//! Finds out whether an address is on the host or on a GPU.
+//!
+//! Most are in the heap, the program's data or the caller's stack, which saves asking the loader and the GPU's driver.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -11,33 +13,39 @@ use crate::libraries::{self, GpuRuntimes};
 
 /// With no limit on its size, the main stack is said to reach down to memory that may be mapped later.
 /// Linux keeps twice this much clear.
-const DEPTH: usize = 64 << 20;
+const MAX_STACK_DEPTH: usize = 64 << 20;
 
 thread_local! {
     static STACK: Range<usize> = find_stack();
 }
 
-/// Where the heap that `sbrk` moves begins, and the program's own writable data.
-static FIXED: LazyLock<(usize, Range<usize>)> = LazyLock::new(|| {
-    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let heap = maps.lines().find(|line| line.ends_with("[heap]"));
-    let start = heap.and_then(|line| usize::from_str_radix(line.split('-').next()?, 16).ok());
-    (start.unwrap_or(usize::MAX), libraries::data_of_program())
+/// The places on the host that don't change while the process runs.
+struct Landmarks {
+    /// The start of the heap that `sbrk` moves, or `usize::MAX` if there is none.
+    heap_start: usize,
+    /// The program's own writable data.
+    data: Range<usize>,
+}
+
+static LANDMARKS: LazyLock<Landmarks> = LazyLock::new(|| Landmarks {
+    heap_start: find_heap().unwrap_or(usize::MAX),
+    data: libraries::data_of_program(),
 });
 
 /// Whether `address` is known to be on the host without asking anybody.
 #[inline]
 pub fn is_surely_on_host(address: *mut c_void) -> bool {
-    let (heap, data) = &*FIXED;
+    let Landmarks { heap_start, data } = &*LANDMARKS;
+    // SAFETY: with 0, `sbrk` only reads a variable.
+    let heap_end = || unsafe { libc::sbrk(0) }.addr();
     let at = address.addr();
-    // SAFETY: with 0 it only reads a variable.
-    (at >= *heap && at < unsafe { libc::sbrk(0) }.addr())
+    (at >= *heap_start && at < heap_end())
         || data.contains(&at)
         || STACK.with(|stack| stack.contains(&at))
         || address == IN_PLACE
 }
 
-/// The CUDA GPU whose memory `address` is in.
+/// Returns the CUDA GPU whose memory `address` is in.
 #[inline]
 pub fn gpu_of(address: *mut c_void) -> Option<usize> {
     if is_surely_on_host(address) { None } else { GpuRuntimes::cuda()?(address.cast()) }
@@ -47,6 +55,14 @@ pub fn gpu_of(address: *mut c_void) -> Option<usize> {
 #[inline]
 pub fn may_be_on_gpu(address: *mut c_void) -> bool {
     if address.is_null() { GpuRuntimes::cuda().is_some() } else { gpu_of(address).is_some() }
+}
+
+#[cold]
+fn find_heap() -> Option<usize> {
+    let maps = fs::read_to_string("/proc/self/maps").ok()?;
+    let heap = maps.lines().find(|line| line.ends_with("[heap]"))?;
+    let (start, _rest) = heap.split_once('-')?;
+    usize::from_str_radix(start, 16).ok()
 }
 
 #[cold]
@@ -62,5 +78,5 @@ fn find_stack() -> Range<usize> {
         }
     }
     let end = start.addr() + size;
-    end - size.min(DEPTH)..end
+    end - size.min(MAX_STACK_DEPTH)..end
 }

@@ -14,7 +14,7 @@ unsafe extern "C-unwind" {
     fn PMPI_File_call_errhandler(file: MPI_File, code: c_int) -> c_int;
 }
 
-/// Whose error handler a call has.
+/// The object whose error handler gets the errors of a call.
 pub enum Owner {
     None,
     Comm(MPI_Comm),
@@ -22,7 +22,7 @@ pub enum Owner {
     File(MPI_File),
 }
 
-/// The error of `function`, if one of its `buffers` is on a GPU that MPI can't reach.
+/// Raises and returns the error of `function`, if one of its `buffers` is on a GPU that MPI can't reach.
 ///
 /// # Safety
 /// The owner is live.
@@ -32,14 +32,13 @@ pub unsafe fn check(
     buffers: &[*mut c_void],
     owner: impl FnOnce() -> Owner,
 ) -> Option<c_int> {
-    let is_out_of_reach = |buffer: *mut c_void| !is_managed(buffer.cast()) && layer::stages();
-    let gpu = buffers.iter().find_map(|&it| memory::gpu_of(it).filter(|_| is_out_of_reach(it)))?;
+    let gpu = buffers.iter().copied().find_map(unreachable_gpu_of)?;
     interpose::report(&format!(
         "{function} was given memory of GPU {gpu}, but this MPI is not CUDA-aware, and only two-sided and collective calls are staged \
          through the host; copy the array to the host first, or set ALLCOMM_CUDA_AWARE=1 if the MPI does take it"
     ));
     let code = ffi::MPI_ERR_BUFFER as c_int;
-    // SAFETY: the caller's promise, and the constant is never written.
+    // SAFETY: the caller's owner is live, as the world is while MPI runs. The constant is never written.
     unsafe {
         match owner() {
             Owner::None => raise(ffi::RSMPI_COMM_WORLD, code),
@@ -49,4 +48,11 @@ pub unsafe fn check(
         }
     };
     Some(code)
+}
+
+/// Returns the GPU that `buffer` is on, if MPI can't reach it there.
+#[inline]
+fn unreachable_gpu_of(buffer: *mut c_void) -> Option<usize> {
+    let gpu = memory::gpu_of(buffer)?;
+    (!is_managed(buffer.cast()) && layer::stages()).then_some(gpu)
 }

@@ -1,7 +1,7 @@
 //! The program's requests whose buffers are staged, and the calls that start, complete and free requests.
 //!
-//! The handles are MPI's own. A call takes its requests out of the table before MPI sees them, since once MPI has freed one, another
-//! thread may be given the same handle. The `unsafe` functions need arguments that are as valid as MPI needs them to be.
+//! The handles are MPI's own, and a table has the mirrors of each. A call takes its requests out of the
+//! table before MPI sees them, since once MPI has freed one, another thread may be given the same handle.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -12,40 +12,97 @@ use std::{mem, ptr};
 use allcomm_types::{Result, lock};
 use mpi::ffi::{self, MPI_Request, MPI_Status};
 
-use crate::errors::{explain, guarded, raise_on_world};
+use crate::call::Form;
+use crate::errors::{SUCCESS, explain, guarded, raise_on_world};
 use crate::handles::{self, ERR_IN_STATUS, ERR_PENDING};
 use crate::staging::Staged;
 
-/// By handle.
-static TABLE: Mutex<BTreeMap<usize, Pending>> = Mutex::new(BTreeMap::new());
+static TABLE: Mutex<BTreeMap<Key, Pending>> = Mutex::new(BTreeMap::new());
 
-/// Those that the program has freed while they were under way. We complete them instead.
-static FREED: Mutex<Vec<(usize, Pending)>> = Mutex::new(Vec::new());
+/// The requests that the program has freed while they were under way. We complete them instead.
+static FREED: Mutex<Vec<Freed>> = Mutex::new(Vec::new());
 
-/// How many there are in all, and how many of them are freed.
-static COUNT: AtomicUsize = AtomicUsize::new(0);
+/// The number of staged requests, wherever they are.
+static STAGED_COUNT: AtomicUsize = AtomicUsize::new(0);
+
+/// The length of [`FREED`], which can be read without its lock.
 static FREED_COUNT: AtomicUsize = AtomicUsize::new(0);
 
+/// The handle of a request, as a number that can be ordered and shared between threads.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Key(usize);
+
+impl Key {
+    fn of(request: MPI_Request) -> Self {
+        Self(request.0 as usize)
+    }
+
+    fn request(self) -> MPI_Request {
+        ffi::MPI_Request(self.0 as _)
+    }
+}
+
+/// The mirrors of one request.
 struct Pending {
     staged: Staged,
-    /// It has been started, and its result has not been uploaded.
+    /// The request has been started, and its result has not been uploaded.
     is_active: bool,
 }
 
 impl Pending {
+    fn new(staged: Staged, is_active: bool) -> Self {
+        STAGED_COUNT.fetch_add(1, Relaxed);
+        Self { staged, is_active }
+    }
+
+    /// Downloads what a persistent request reads, unless it is active. MPI refuses to start it then.
+    ///
+    /// # Safety
+    /// The program is starting the request.
+    unsafe fn begin(&mut self) -> Result<()> {
+        if !self.is_active {
+            // SAFETY: starting lends MPI the buffers, and MPI doesn't use an idle request's mirrors.
+            unsafe { self.staged.prepare() }?;
+            self.is_active = true;
+        }
+        Ok(())
+    }
+
+    /// Uploads the result, unless that has been done.
+    ///
+    /// # Safety
+    /// The request's operation has ended, with that `status`.
     unsafe fn finish(&mut self, status: *const MPI_Status) -> Result<()> {
-        // SAFETY: the callers have seen the operation end with that status.
-        if mem::take(&mut self.is_active) { unsafe { self.staged.finish(status) } } else { Ok(()) }
+        if !mem::take(&mut self.is_active) {
+            return Ok(());
+        }
+        // SAFETY: the caller has seen the operation end with that status, and the program, which has yet
+        // to learn of that, still lends the buffers.
+        unsafe { self.staged.finish(status) }
     }
 }
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        COUNT.fetch_sub(1, Relaxed);
+        STAGED_COUNT.fetch_sub(1, Relaxed);
     }
 }
 
-/// The arguments of a call on requests. Those that it lacks are null.
+/// A staged request that a call has taken out of the table.
+struct Taken {
+    /// Its index among the call's handles.
+    index: usize,
+    pending: Pending,
+}
+
+/// A request that the program has freed, and that is ours to complete.
+struct Freed {
+    key: Key,
+    pending: Pending,
+}
+
+/// The arguments of a call on requests. Those that it lacks are null. They are *valid* if they are as
+/// MPI needs them to be.
 pub struct Requests {
     pub number: c_int,
     pub handles: *mut MPI_Request,
@@ -56,78 +113,102 @@ pub struct Requests {
 }
 
 impl Requests {
-    pub const ONE: Self = {
-        let none = ptr::null_mut();
-        Self {
-            number: 1,
-            handles: ptr::null_mut(),
-            flag: none,
-            index: none,
-            outcount: none,
-            statuses: ptr::null_mut(),
-        }
+    /// A call on one request, whose arguments have yet to be filled in.
+    pub const ONE: Self = Self {
+        number: 1,
+        handles: ptr::null_mut(),
+        flag: ptr::null_mut(),
+        index: ptr::null_mut(),
+        outcount: ptr::null_mut(),
+        statuses: ptr::null_mut(),
     };
 
     fn len(&self) -> usize {
         if self.handles.is_null() { 0 } else { self.number.max(0) as usize }
     }
 
-    /// Takes the staged ones out of the table, each with its index.
-    unsafe fn take(&self) -> Vec<(usize, Pending)> {
+    /// Returns the handle at `index`, unless it is null.
+    ///
+    /// # Safety
+    /// The arguments are valid, and have a handle at `index`.
+    unsafe fn key_at(&self, index: usize) -> Option<Key> {
+        // SAFETY: the caller vouches for a handle there.
+        let request = unsafe { *self.handles.add(index) };
+        // SAFETY: the constant is never written.
+        (request != unsafe { ffi::RSMPI_REQUEST_NULL }).then_some(Key::of(request))
+    }
+
+    /// Takes the staged requests out of the table.
+    ///
+    /// # Safety
+    /// The arguments are valid.
+    unsafe fn take(&self) -> Vec<Taken> {
         let mut table = lock(&TABLE);
-        // SAFETY: there are that many.
-        (0..self.len())
-            .filter_map(|at| Some((at, table.remove(&key(unsafe { *self.handles.add(at) }))?)))
-            .collect()
+        let mut taken = Vec::new();
+        for index in 0..self.len() {
+            // SAFETY: the caller's arguments are valid, so there are that many handles.
+            if let Some(key) = unsafe { self.key_at(index) }
+                && let Some(pending) = table.remove(&key)
+            {
+                taken.push(Taken { index, pending });
+            }
+        }
+        taken
     }
 
-    /// Puts back those that MPI still has.
-    unsafe fn give_back(&self, taken: Vec<(usize, Pending)>) {
-        // SAFETY: the indices are those of the handles.
-        let live = taken.into_iter().filter(|&(at, _)| unsafe { !self.is_null(at) });
-        // SAFETY: as above.
-        let live = Vec::from_iter(
-            live.map(|(at, pending)| (key(unsafe { *self.handles.add(at) }), pending)),
-        );
-        lock(&TABLE).extend(live);
+    /// Puts back the requests that MPI still has, under their present handles.
+    ///
+    /// # Safety
+    /// The arguments are valid, and the requests were [taken](Self::take) for them.
+    unsafe fn give_back(&self, taken: Vec<Taken>) {
+        for Taken { index, pending } in taken {
+            // SAFETY: the caller's arguments had a handle at this index when the request was taken.
+            if let Some(key) = unsafe { self.key_at(index) } {
+                lock(&TABLE).insert(key, pending);
+            }
+        }
     }
 
-    unsafe fn is_null(&self, at: usize) -> bool {
-        // SAFETY: the callers pass an index of the handles, and the constant is never written.
-        unsafe { *self.handles.add(at) == ffi::RSMPI_REQUEST_NULL }
-    }
-
-    /// The status of request `at`, if a call that returned `code` has completed it.
+    /// Returns the status of the request at `index`, if a call that returned `code` has completed it.
+    ///
+    /// # Safety
+    /// The arguments are valid and have a handle at `index`. MPI has just made the call, with `statuses`
+    /// that are not ignored.
     unsafe fn status_of(
         &self,
-        at: usize,
+        index: usize,
         statuses: *mut MPI_Status,
         code: c_int,
     ) -> Option<*const MPI_Status> {
-        // SAFETY: with these codes MPI has written the outputs.
-        unsafe {
-            let slot = match self.outcount.as_ref() {
-                _ if code != 0 && code != ERR_IN_STATUS => return None,
-                Some(&count) => (0..count.max(0) as usize)
-                    .position(|slot| *self.index.add(slot) as usize == at)?,
-                None if !self.index.is_null() => (*self.index as usize == at).then_some(0)?,
-                None if self.flag.is_null() || *self.flag != 0 || self.is_null(at) => at,
-                None => return None,
-            };
-            let status = statuses.add(slot).cast_const();
-            (code == 0 || status.read_unaligned().MPI_ERROR != ERR_PENDING).then_some(status)
+        if code != SUCCESS && code != ERR_IN_STATUS {
+            return None;
         }
+        // SAFETY: with these codes, MPI has written those of the caller's outputs that are not null.
+        let slot = unsafe {
+            if let Some(&count) = self.outcount.as_ref() {
+                // The call has completed some requests.
+                (0..count.max(0) as usize).find(|&slot| *self.index.add(slot) as usize == index)?
+            } else if let Some(&completed) = self.index.as_ref() {
+                // It has completed any one.
+                (completed as usize == index).then_some(0)?
+            } else {
+                // It has completed all, unless it is a test that says otherwise.
+                let is_over =
+                    self.flag.is_null() || *self.flag != 0 || self.key_at(index).is_none();
+                is_over.then_some(index)?
+            }
+        };
+        let status = statuses.wrapping_add(slot).cast_const();
+        // SAFETY: MPI has written that slot of the caller's statuses, which Fortran aligns only as integers.
+        let is_pending =
+            code != SUCCESS && unsafe { status.read_unaligned() }.MPI_ERROR == ERR_PENDING;
+        (!is_pending).then_some(status)
     }
 }
 
-fn key(request: MPI_Request) -> usize {
-    request.0 as usize
-}
-
-/// Whether no request is staged.
 #[inline]
-pub fn are_all_mpis() -> bool {
-    COUNT.load(Relaxed) == 0
+pub fn are_none_staged() -> bool {
+    STAGED_COUNT.load(Relaxed) == 0
 }
 
 #[inline]
@@ -135,121 +216,170 @@ pub fn are_any_freed() -> bool {
     FREED_COUNT.load(Relaxed) > 0
 }
 
-/// Keeps the mirrors of a `request` that MPI has just made.
-pub unsafe fn keep(request: MPI_Request, staged: Staged, is_active: bool) -> Result<()> {
-    // SAFETY: the request is live, any bits are a status, and the outputs can be written.
-    unsafe {
-        let mut is_over = 0;
-        let mut status = mem::zeroed();
-        // MPI may have one handle for all that are complete from the start.
-        if is_active
-            && ffi::PMPI_Request_get_status(request, &mut is_over, &mut status) == 0
-            && is_over != 0
-        {
-            return staged.finish(&status);
-        }
+/// Returns the status of `request` if its operation is over, and leaves the request as it is.
+///
+/// # Safety
+/// The request is live.
+unsafe fn status_if_over(request: MPI_Request) -> Option<MPI_Status> {
+    let mut is_over = 0;
+    // SAFETY: a status is plain integers, for which zeros are valid.
+    let mut status = unsafe { mem::zeroed() };
+    // SAFETY: the caller's request is live, and both outputs can be written.
+    unsafe { ffi::PMPI_Request_get_status(request, &mut is_over, &mut status) };
+    (is_over != 0).then_some(status)
+}
+
+/// Keeps the mirrors of a `request`, until it is completed or freed.
+///
+/// # Safety
+/// MPI has just made the request, in a call of that `form` on those mirrors.
+pub unsafe fn keep(request: MPI_Request, staged: Staged, form: Form) -> Result<()> {
+    let is_active = form == Form::Started;
+    // MPI may have one handle for all the requests that are complete from the start.
+    // SAFETY: the caller's request is new, so it is live.
+    if is_active && let Some(status) = unsafe { status_if_over(request) } {
+        // SAFETY: the operation on these mirrors has ended with this status, and the program is still in its call.
+        return unsafe { staged.finish(&status) };
     }
-    COUNT.fetch_add(1, Relaxed);
-    lock(&TABLE).insert(key(request), Pending { staged, is_active });
+    lock(&TABLE).insert(Key::of(request), Pending::new(staged, is_active));
     Ok(())
 }
 
-pub unsafe fn start(it: &Requests, real: impl FnOnce(*mut MPI_Status) -> c_int) -> c_int {
-    if are_all_mpis() {
-        return real(it.statuses);
+/// Makes the `real` call of `MPI_Start` or `MPI_Startall`.
+///
+/// # Safety
+/// The arguments are [valid](Requests), and are those that `real` passes to MPI.
+pub unsafe fn start(call: &Requests, real: impl FnOnce(*mut MPI_Status) -> c_int) -> c_int {
+    if are_none_staged() {
+        return real(call.statuses);
     }
-    // SAFETY: the caller's promise, and MPI refuses to start one that is active.
-    unsafe {
-        let mut taken = it.take();
-        let mut idle = taken.iter_mut().map(|it| &mut it.1).filter(|it| !it.is_active);
-        let prepared =
-            guarded(|| idle.try_for_each(|it| it.staged.prepare().map(|()| it.is_active = true)));
-        // Open MPI changes the handle of a buffered send whose last message has yet to leave.
-        let code = prepared.map(|()| real(it.statuses));
-        it.give_back(taken);
-        code.unwrap_or_else(raise_on_world)
-    }
+    // SAFETY: the caller's arguments are valid.
+    let mut taken = unsafe { call.take() };
+    // SAFETY: the program is starting each of these requests.
+    let begun = guarded(|| taken.iter_mut().try_for_each(|taken| unsafe { taken.pending.begin() }));
+    let code = begun.map(|()| real(call.statuses));
+    // Open MPI changes the handle of a buffered send whose last message has yet to leave.
+    // SAFETY: the requests were taken for the caller's arguments.
+    unsafe { call.give_back(taken) };
+    code.unwrap_or_else(raise_on_world)
 }
 
-/// Any of the waits and tests.
+/// Makes the `real` call of a wait or a test, or of `MPI_Request_get_status`, which differs only in leaving
+/// the handle. `real` gets the statuses to pass.
+///
+/// # Safety
+/// The arguments are [valid](Requests), and are those that `real` passes to MPI.
 #[inline]
-pub unsafe fn complete(it: &Requests, mut real: impl FnMut(*mut MPI_Status) -> c_int) -> c_int {
-    // SAFETY: the caller's promise.
-    if are_all_mpis() { real(it.statuses) } else { unsafe { complete_staged(it, &mut real) } }
-}
-
-/// `MPI_Request_get_status` differs only in leaving the handle.
-pub use complete as look;
-
-unsafe fn complete_staged(it: &Requests, real: &mut dyn FnMut(*mut MPI_Status) -> c_int) -> c_int {
-    // SAFETY: the caller's promise, and any bits are a status.
-    unsafe {
-        let mut taken = it.take();
-        let lacks_statuses = !taken.is_empty() && handles::is_ignored(it.statuses);
-        let mut own = vec![mem::zeroed(); if lacks_statuses { it.len() } else { 0 }];
-        let statuses = if lacks_statuses { own.as_mut_ptr() } else { it.statuses };
-        let code = real(statuses);
-        let finish = |(at, pending): &mut (usize, Pending)| {
-            it.status_of(*at, statuses, code).map_or(Ok(()), |status| pending.finish(status))
-        };
-        let finished = guarded(|| taken.iter_mut().try_for_each(finish));
-        it.give_back(taken);
-        reap();
-        finished.map_or_else(raise_on_world, |()| code)
+pub unsafe fn complete(call: &Requests, mut real: impl FnMut(*mut MPI_Status) -> c_int) -> c_int {
+    if are_none_staged() {
+        return real(call.statuses);
     }
+    // SAFETY: the caller's arguments are valid, and `real` passes them on.
+    unsafe { complete_staged(call, &mut real) }
 }
 
-pub unsafe fn free(it: &Requests, real: impl FnOnce(*mut MPI_Status) -> c_int) -> c_int {
-    // SAFETY: the caller's promise, and the constant is never written.
-    unsafe {
-        match (!are_all_mpis()).then(|| it.take().pop()).flatten() {
-            Some((_, pending)) if pending.is_active => {
-                FREED_COUNT.fetch_add(1, Relaxed);
-                lock(&FREED).push((key(it.handles.replace(ffi::RSMPI_REQUEST_NULL)), pending));
-                reap();
-                0
+/// # Safety
+/// The arguments are [valid](Requests), and are those that `real` passes to MPI.
+unsafe fn complete_staged(
+    call: &Requests,
+    real: &mut dyn FnMut(*mut MPI_Status) -> c_int,
+) -> c_int {
+    // SAFETY: the caller's arguments are valid.
+    let mut taken = unsafe { call.take() };
+    let mut own_statuses = Vec::new();
+    let mut statuses = call.statuses;
+    if !taken.is_empty() && handles::is_ignored(statuses) {
+        // SAFETY: a status is plain integers, for which zeros are valid.
+        own_statuses.resize(call.len(), unsafe { mem::zeroed() });
+        statuses = own_statuses.as_mut_ptr();
+    }
+    let code = real(statuses);
+    let finished = guarded(|| {
+        for Taken { index, pending } in &mut taken {
+            // SAFETY: MPI has just made the caller's call, with statuses that are not ignored.
+            if let Some(status) = unsafe { call.status_of(*index, statuses, code) } {
+                // SAFETY: the operation has ended with that status.
+                unsafe { pending.finish(status) }?;
             }
-            _ => real(it.statuses),
         }
-    }
-}
-
-/// A call from which the program may learn that a freed request is over, though it has no buffer and no request.
-#[inline]
-pub unsafe fn learn(real: impl FnOnce() -> c_int) -> c_int {
-    let code = real();
+        Ok(())
+    });
+    // SAFETY: the requests were taken for the caller's arguments.
+    unsafe { call.give_back(taken) };
     // SAFETY: the program is in a call to MPI.
     unsafe { reap() };
-    code
+    match finished {
+        Ok(()) => code,
+        Err(failure) => raise_on_world(failure),
+    }
 }
 
-/// Finishes the freed requests that are over. It follows each call from which the program could learn that they are.
+/// Makes the `real` call of `MPI_Request_free`, unless the request is staged and under way.
+///
+/// # Safety
+/// The arguments are [valid](Requests), and are those that `real` passes to MPI.
+pub unsafe fn free(call: &Requests, real: impl FnOnce(*mut MPI_Status) -> c_int) -> c_int {
+    if are_none_staged() {
+        return real(call.statuses);
+    }
+    // SAFETY: the caller's arguments are valid.
+    match unsafe { call.take() }.pop() {
+        Some(Taken { pending, .. }) if pending.is_active => {
+            // SAFETY: the caller's call has one handle, which it may write. The constant is never written.
+            let request = unsafe { call.handles.replace(ffi::RSMPI_REQUEST_NULL) };
+            FREED_COUNT.fetch_add(1, Relaxed);
+            lock(&FREED).push(Freed { key: Key::of(request), pending });
+            // SAFETY: the program is in a call to MPI.
+            unsafe { reap() };
+            SUCCESS
+        }
+        _ => real(call.statuses),
+    }
+}
+
+/// Makes a `real` call from which the program may learn that a freed request is over, though it has no
+/// buffer and no request.
 ///
 /// # Safety
 /// The program is in a call to MPI.
 #[inline]
-pub unsafe fn reap() {
-    // SAFETY: the caller's promise.
-    are_any_freed().then(|| unsafe { finish_freed() });
+pub unsafe fn learn(real: impl FnOnce() -> c_int) -> c_int {
+    let code = real();
+    // SAFETY: the caller vouches that the program is in a call to MPI.
+    unsafe { reap() };
+    code
 }
 
+/// Finishes the freed requests that are over. This follows each call from which the program could learn
+/// that they are.
+///
+/// # Safety
+/// The program is in a call to MPI, so this thread may call MPI too.
+#[inline]
+pub unsafe fn reap() {
+    if are_any_freed() {
+        // SAFETY: the caller vouches that this thread may call MPI.
+        unsafe { finish_freed() };
+    }
+}
+
+/// # Safety
+/// This thread may call MPI.
 #[cold]
 unsafe fn finish_freed() {
     let mut failure = None;
-    // SAFETY: only we have these requests, and any bits are a status.
-    lock(&FREED).retain_mut(|(handle, pending)| unsafe {
-        let mut request = ffi::MPI_Request(*handle as _);
-        let mut is_over = 0;
-        let mut status = mem::zeroed();
-        ffi::PMPI_Request_get_status(request, &mut is_over, &mut status);
-        if is_over != 0 {
-            if let Err(error) = pending.finish(&status) {
-                failure = Some(error);
-            }
-            ffi::PMPI_Request_free(&mut request);
-            FREED_COUNT.fetch_sub(1, Relaxed);
+    lock(&FREED).retain_mut(|Freed { key, pending }| {
+        let mut request = key.request();
+        // SAFETY: the request is live, since only we have it.
+        let Some(status) = (unsafe { status_if_over(request) }) else { return true };
+        // SAFETY: the operation has ended with that status.
+        if let Err(error) = unsafe { pending.finish(&status) } {
+            failure = Some(error);
         }
-        is_over == 0
+        // SAFETY: the request is live, and leaves the list with this.
+        unsafe { ffi::PMPI_Request_free(&mut request) };
+        FREED_COUNT.fetch_sub(1, Relaxed);
+        false
     });
     // No call of the program's can return this error, and its array lacks data that it will take to be there.
     if let Some(error) = failure {

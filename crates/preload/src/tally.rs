@@ -1,11 +1,20 @@
-//! Counts of the calls that went to MPI, by reason, and the time in all calls.
+//! Counts the collectives and their time, by whether allcomm took them over and else by why not.
 
 use std::fmt::Write;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-/// Why a call is passed through.
-#[derive(Clone, Copy, Debug)]
+/// Who makes a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handling {
+    /// allcomm has made it.
+    TakenOver,
+    /// MPI must make it.
+    Passed(Why),
+}
+
+/// Why a call is passed through. [`REASONS`] says what each means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Why {
     Arithmetic,
     Declined,
@@ -22,42 +31,79 @@ pub enum Why {
     Off,
 }
 
-/// In the order of [`Why`].
-const REASONS: [&str; 13] = [
-    "a user's operator, or a type or operator that allcomm lacks",
-    "a long array with gaps, or AMD's or Intel's GPU runtime, on some rank",
-    "non-blocking, or the making of a persistent request",
-    "MPI_Alltoallw, or among neighbours",
-    "a call that is taken only inside one node",
-    "a call that is taken only on the host, and MPI reaches the GPU",
-    "an intercommunicator",
-    "MPI is faster: one rank",
-    "MPI is faster: no two ranks share memory",
-    "ranks from another job",
-    "too many communicators at once",
-    "arguments that MPI refuses",
-    "ALLCOMM_TAKE_OVER=0",
+/// The report has these words for each reason, in this order.
+const REASONS: [(Why, &str); 13] = [
+    (Why::Arithmetic, "a user's operator, or a type or operator that allcomm lacks"),
+    (Why::Declined, "a long array with gaps, or AMD's or Intel's GPU runtime, on some rank"),
+    (Why::NotBlocking, "non-blocking, or the making of a persistent request"),
+    (Why::Lacking, "MPI_Alltoallw, or among neighbours"),
+    (Why::BetweenNodes, "a call that is taken only inside one node"),
+    (Why::GpuAware, "a call that is taken only on the host, and MPI reaches the GPU"),
+    (Why::Intercommunicator, "an intercommunicator"),
+    (Why::OneRank, "MPI is faster: one rank"),
+    (Why::NoSharedNode, "MPI is faster: no two ranks share memory"),
+    (Why::Spawned, "ranks from another job"),
+    (Why::TooMany, "too many communicators at once"),
+    (Why::Invalid, "arguments that MPI refuses"),
+    (Why::Off, "ALLCOMM_TAKE_OVER=0"),
 ];
 
-/// Calls and nanoseconds for each reason, and last for the calls that allcomm took.
+/// One line of the report.
 #[derive(Default)]
-pub struct Tally([[AtomicU64; 2]; REASONS.len() + 1]);
+struct Row {
+    calls: AtomicU64,
+    nanos: AtomicU64,
+}
+
+impl Row {
+    /// Appends the line to `text`, if it has any calls.
+    fn write(&self, text: &mut String, label: &str) {
+        let calls = self.calls.load(Relaxed);
+        let seconds = Duration::from_nanos(self.nanos.load(Relaxed)).as_secs_f64();
+        if calls > 0 {
+            write!(text, "\n{calls:>12} {seconds:>12.6}  {label}")
+                .expect("a string takes any text");
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Tally {
+    /// The index is a [`Why`].
+    passed: [Row; REASONS.len()],
+    taken_over: Row,
+}
+
+/// Times one call.
+pub struct Stopwatch<'a> {
+    tally: &'a Tally,
+    start: Instant,
+}
 
 impl Tally {
-    pub fn add(&self, passed: Option<Why>, time: Duration) {
-        let [calls, nanos] = &self.0[passed.map_or(REASONS.len(), |why| why as usize)];
-        calls.fetch_add(1, Relaxed);
-        nanos.fetch_add(time.as_nanos() as u64, Relaxed);
+    pub fn start(&self) -> Stopwatch<'_> {
+        Stopwatch { tally: self, start: Instant::now() }
     }
 
     pub fn report(&self) -> String {
         let mut text = format!("MPI's collectives, on rank 0\n{:>12} {:>12}", "calls", "seconds");
-        let labels = REASONS.iter().map(|why| format!("passed through: {why}"));
-        for (label, row) in labels.chain(["taken over, set-up included".into()]).zip(&self.0) {
-            if let [calls @ (1..), nanos] = row.each_ref().map(|count| count.load(Relaxed)) {
-                let _ = write!(text, "\n{calls:>12} {:>12.6}  {label}", nanos as f64 / 1e9);
-            }
+        for (why, words) in REASONS {
+            self.passed[why as usize].write(&mut text, &format!("passed through: {words}"));
         }
+        self.taken_over.write(&mut text, "taken over, set-up included");
         text
+    }
+}
+
+impl Stopwatch<'_> {
+    /// Counts the call.
+    pub fn stop(self, handling: Handling) {
+        let nanos = self.start.elapsed().as_nanos() as u64;
+        let row = match handling {
+            Handling::TakenOver => &self.tally.taken_over,
+            Handling::Passed(why) => &self.tally.passed[why as usize],
+        };
+        row.calls.fetch_add(1, Relaxed);
+        row.nanos.fetch_add(nanos, Relaxed);
     }
 }

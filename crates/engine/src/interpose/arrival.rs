@@ -10,7 +10,7 @@ use crate::sys::exit::abort;
 use crate::sys::limits::Limits;
 use crate::transport::mpi::handle::Handle;
 
-/// A barrier on `comm` that says why it waits. MPI can't cancel it, so the timeout ends the job.
+/// Makes a barrier on `comm`, and says why it waits if that takes long. MPI can't cancel it, so the timeout ends the job.
 pub(super) fn await_all(comm: Handle, world_rank: usize, limits: Limits) {
     // SAFETY: the constant is never written.
     let mut request = unsafe { ffi::RSMPI_REQUEST_NULL };

@@ -3,7 +3,7 @@
 use allcomm_types::Result;
 use allcomm_types::plan::Plan;
 
-use super::eager::Eager;
+use super::eager::EagerCall;
 use crate::engine::calls::Engine;
 use crate::model::call::Call;
 use crate::progress::team::Team;
@@ -13,19 +13,32 @@ impl Engine {
         self.ended.is_some() || self.member.comm().failure.get().is_some()
     }
 
-    /// For an interposer, to which a difference is not yet an error. The host's route is set up.
+    /// Compares `call` with the other ranks', and returns whether all are equal. If so, any `plan` has
+    /// run. A difference is not yet an error. The host's route must be set up.
     #[inline]
     pub(super) fn run_if_agreed(&mut self, call: &Call, plan: Option<Plan>) -> Result<bool> {
         let empty = Plan::empty(self.comm().rank, self.comm().size());
-        let route = self.compare(call, plan.as_ref().unwrap_or(&empty))?;
-        self.moved = route.zip(plan.map(|plan| plan.bytes()));
-        Ok(route.is_some())
+        let Some(route) = self.compare(call, plan.as_ref().unwrap_or(&empty))? else {
+            return Ok(false);
+        };
+        self.moved = plan.map(|plan| (route, plan.bytes()));
+        Ok(true)
     }
 
-    /// What an interposer's eager call runs on, if all ranks share memory.
+    /// Returns what an eager call runs on, if all ranks share memory.
     #[inline]
-    pub(super) fn eager(&mut self) -> Option<Eager<'_>> {
-        let team = Team { member: &self.member, history: &self.history };
-        Some(Eager::new(self.host.node()?, team, (&mut self.tables.sources, &mut self.moved)))
+    pub(super) fn eager(&mut self) -> Option<EagerCall<'_>> {
+        Some(EagerCall {
+            node: self.host.node()?,
+            team: Team { member: &self.member, history: &self.history },
+            sources: &mut self.tables.sources,
+            moved: &mut self.moved,
+        })
+    }
+
+    /// Returns a hash of the eager calls so far, or 0 if there have been none.
+    #[inline]
+    pub(super) fn eager_chain(&mut self) -> u64 {
+        self.host.node().map_or(0, |node| node.chain())
     }
 }

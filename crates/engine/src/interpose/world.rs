@@ -10,22 +10,29 @@ use crate::bootstrap::start::Resolved;
 use crate::model::config::Config;
 use crate::model::variables::{SWITCH, Variables, environment};
 use crate::progress::waits::clock;
+use crate::sys::limits::Limits;
 use crate::sys::output;
 use crate::transport::mpi::handle::Handle;
 use crate::transport::mpi::runtime;
 
-/// The variables that the layer itself obeys.
+/// The environment variables that the preload itself obeys.
 pub struct Switches {
-    /// `ALLCOMM_TAKE_OVER`
+    /// `ALLCOMM_TAKE_OVER` lets allcomm make the program's collectives.
     pub takes_over: bool,
-    /// `ALLCOMM_STATS`
+    /// `ALLCOMM_STATS` asks for a count of the calls at the end.
     pub stats: bool,
-    /// `ALLCOMM_CUDA_AWARE`
+    /// `ALLCOMM_CUDA_AWARE` says whether MPI takes CUDA's pointers, if it is set.
     pub cuda_aware: Option<bool>,
 }
 
-/// Our copy of `MPI_COMM_WORLD`, which all interposers share.
-pub(super) static WORLD: OnceLock<(Handle, Survey)> = OnceLock::new();
+/// Our copy of `MPI_COMM_WORLD`, and where each of its ranks is.
+pub(super) struct SurveyedWorld {
+    pub handle: Handle,
+    pub survey: Survey,
+}
+
+/// All interposers share this one.
+pub(super) static WORLD: OnceLock<SurveyedWorld> = OnceLock::new();
 
 /// Joins the MPI that the program has started.
 pub fn attach() -> Result<Switches> {
@@ -40,44 +47,49 @@ pub fn attach() -> Result<Switches> {
     })
 }
 
-/// Collective over `MPI_COMM_WORLD`, the first time. No communicator is taken over before it, and after it
-/// we make none.
+/// Makes our copy of the world. This is collective over `MPI_COMM_WORLD`, the first time.
+///
+/// No communicator is taken over before it, and after it we make no other MPI communicator.
 pub fn survey_world() -> Result<()> {
-    if WORLD.get().is_none() {
-        let job = process::attach(None)?;
-        let survey =
-            || Handle::world().duplicate().and_then(|world| Ok((world, Survey::of(world, &job)?)));
-        let _ = WORLD.set(watched(&job, Resolved::from(config()).settings.limits, survey)?);
+    if WORLD.get().is_some() {
+        return Ok(());
     }
+    let job = process::attach(None)?;
+    let world = watched(&job, default_limits(), || {
+        let handle = Handle::world().duplicate()?;
+        Ok(SurveyedWorld { handle, survey: Survey::of(handle, &job)? })
+    })?;
+    WORLD.get_or_init(|| world);
     Ok(())
 }
 
 /// Collective over `MPI_COMM_WORLD`: fails unless all ranks take calls over, or none does.
 pub fn compare_switches(takes_over: bool) -> Result<()> {
     let job = process::attach(None)?;
-    let limits = Resolved::from(config()).settings.limits;
-    let all = watched(&job, limits, || Handle::world().all_gather(u8::from(takes_over)))?;
-    match all.iter().position(|&switch| switch != all[0]) {
-        None => Ok(()),
-        Some(rank) => Err(Error::new(
-            ErrorKind::Mismatch,
-            format!("ranks 0 and {rank} differ in ALLCOMM_TAKE_OVER; set it alike on all ranks"),
-        )),
-    }
+    let all = watched(&job, default_limits(), || Handle::world().all_gather(u8::from(takes_over)))?;
+    let Some(rank) = all.iter().position(|&switch| switch != all[0]) else { return Ok(()) };
+    let message =
+        format!("ranks 0 and {rank} differ in ALLCOMM_TAKE_OVER; set it alike on all ranks");
+    Err(Error::new(ErrorKind::Mismatch, message))
 }
 
-/// The world's ranks on this node, in order, once the world has been [surveyed](survey_world).
+/// Returns the world's ranks on this node, in order, once the world has been [surveyed](survey_world).
 pub fn ranks_of_node() -> Option<Vec<i32>> {
-    let (world, survey) = WORLD.get()?;
-    let own_node = survey.ranks[world.rank().ok()?].node();
+    let SurveyedWorld { handle, survey } = WORLD.get()?;
+    let own_node = survey.ranks[handle.rank().ok()?].node();
     let neighbours = survey.ranks.iter().filter(|other| other.node() == own_node);
     Some(neighbours.map(|neighbour| neighbour.world_rank as i32).collect())
 }
 
-/// There is no deadline unless the variable sets one.
+/// Returns an interposer's configuration. As in MPI, there is no deadline unless the variable sets one.
 pub(super) fn config() -> Config {
     let is_set = environment("ALLCOMM_TIMEOUT").is_some_and(|text| !text.trim().is_empty());
     if is_set { Config::new() } else { Config::new().timeout(None) }
+}
+
+/// Returns the limits of a wait that has no interposer yet.
+pub(super) fn default_limits() -> Limits {
+    Resolved::from(config()).settings.limits
 }
 
 /// Prints `text` on standard error, and lets the launcher read it, since an abort may follow.

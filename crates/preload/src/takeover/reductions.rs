@@ -1,147 +1,226 @@
 //! The reductions and scans. MPI makes all ranks pass one predefined type.
 
-use allcomm_engine::interpose::{Arrays, Signature};
+use std::slice;
+
+use allcomm_engine::interpose::{Arrays, ByteRun, CommonArguments};
+use allcomm_engine::raw::{Combine, Definition};
 use allcomm_types::Result;
 use allcomm_types::plan::Span;
 
-use super::{ON_HOST, Passed, Ranks, Takeover, valid};
+use super::context::{End, INVALID, Offer, Ranks, Takeover, UsedBuffers, overlap};
 use crate::blocks::Block;
-use crate::call::{Kind, Side};
-use crate::datatypes::Measure;
 use crate::handles::Arithmetic;
+use crate::packing::Reach;
+use crate::tally::Handling;
 
-/// What this rank reads and writes, in bytes.
+/// What this rank reads and writes in one call.
 #[derive(Clone, Copy)]
 struct Operands {
     arithmetic: Arithmetic,
+    /// The buffer that holds this rank's input.
+    input: End,
+    /// The bytes of that input.
     read: usize,
+    /// The bytes of its result.
     written: usize,
+    /// allcomm can write the result over the input.
+    may_overwrite: bool,
+}
+
+/// Which of a call's buffers can't be used as they are.
+#[derive(Clone, Copy)]
+struct Copied {
+    input: bool,
+    result: bool,
 }
 
 impl Takeover<'_> {
     #[inline(always)]
-    pub(super) unsafe fn reduce(
+    pub(super) fn reduce(
         &mut self,
-        kind: Kind,
+        row: Definition,
         ranks: Ranks,
-        signature: Signature,
+        common: CommonArguments,
         arithmetic: Arithmetic,
-    ) -> Passed {
-        let Ranks { rank, size, .. } = ranks;
-        let in_place = self.call.src.is_in_place();
-        let bytes = |count: i64| {
-            usize::try_from(count)
-                .ok()?
-                .checked_mul(arithmetic.size)
-                .filter(|&len| len.saturating_mul(size) <= isize::MAX as usize)
+    ) -> Result<Handling> {
+        let Some(block) = block_len(self.call.dst.count, arithmetic, ranks) else {
+            return Ok(INVALID);
         };
-        let mut lists = self.call.is_varying().then(|| ranks.state.lists.borrow_mut());
-        let mut signature = Signature { block: valid!(bytes(self.call.dst.count)), ..signature };
-        let mut own = None;
-        let mut read = signature.block * if kind == Kind::ReduceScatter { size } else { 1 };
-        if let Some(spans) = lists.as_mut().map(|lists| &mut lists.spans) {
-            spans.clear();
-            for part in 0..size {
-                // SAFETY: there is a count for each rank.
-                let len = valid!(unsafe { self.call.src.counts.at(part) }.and_then(bytes));
-                spans.push(Span { at: read, len });
-                read += len;
-                signature.block = signature.block.max(len);
-            }
-            own = Some(spans[rank].len);
-            signature.parts = Some(&spans[..]);
+        let mut lists;
+        let mut common = CommonArguments { block, ..common };
+        let mut read = block * row.source_blocks(ranks.size);
+        let mut written = block;
+        if row.source_varies() {
+            lists = ranks.lists.borrow_mut();
+            let spans = &mut lists.spans;
+            let Some(total) = self.list_parts(arithmetic, ranks, spans) else { return Ok(INVALID) };
+            read = total;
+            written = spans[ranks.rank].len;
+            common.block = spans.iter().map(|span| span.len).fold(0, usize::max);
+            common.parts = Some(spans);
         }
-        let is_leaf = signature.root.is_some_and(|root| root != rank);
-        let written = if is_leaf || (kind == Kind::ExclusiveScan && rank == 0) {
-            0
+        let receives = row.receivers.includes(ranks.rank, common.root.unwrap_or(0));
+        if !receives || (row.combine == Combine::ExclusiveScan && ranks.rank == 0) {
+            written = 0;
+        }
+        let is_in_place = self.call.src.is_in_place();
+        let input = if is_in_place { End::Dst } else { End::Src };
+        if self.lacks(input, read) || self.lacks(End::Dst, written) || (is_in_place && !receives) {
+            return Ok(INVALID);
+        }
+        let may_overwrite = row.is_elementwise() && row.scan().is_none();
+        let operands = Operands { arithmetic, input, read, written, may_overwrite };
+
+        let mut result_copy = None;
+        let handling = if ranks.interposer.folds_eagerly(&common) {
+            self.bring_to_host()?;
+            let arrays = self.arrays(operands, self.copied(operands), &mut result_copy)?;
+            // SAFETY: the arrays are the program's operands on the host, or copies that are as long.
+            unsafe { ranks.interposer.fold_eagerly(&common, arrays) }?;
+            Handling::TakenOver
         } else {
-            own.unwrap_or(signature.block)
-        };
-        let src = if in_place { &self.call.dst } else { &self.call.src };
-        let dst = &self.call.dst;
-        let is_there =
-            |side: &Side, len| len == 0 || !(side.address.is_null() || side.is_in_place());
-        valid!(
-            (is_there(src, read) && is_there(dst, written) && !(is_leaf && in_place)).then_some(())
-        );
-        let operands = Operands { arithmetic, read, written };
-        let mut copy = None;
-        // SAFETY: the caller's promise, and a copy of the result is as long as it.
-        unsafe {
-            let passed = if ranks.interposer.folds_eagerly(&signature) {
-                self.bring_to_host()?;
-                ranks
-                    .interposer
-                    .fold_eagerly(&signature, self.arrays(operands, None, &mut copy)?)
-                    .map(|()| None)?
-            } else {
-                let uses = [!in_place, !is_leaf];
-                self.with_all((ranks, uses), &mut signature, |this, gpu| {
-                    this.arrays(operands, gpu, &mut copy).map(Some)
-                })?
-            };
-            if let (None, Some(copy)) = (passed, copy) {
-                let dst = self.call.dst.address.cast::<u8>();
-                match arithmetic.is_padded() && !self.is_foreign {
-                    // A program may keep something of its own in the padding.
-                    true => (0..written)
-                        .step_by(16)
-                        .for_each(|at| dst.add(at).copy_from_nonoverlapping(copy.add(at), 12)),
-                    false => {
-                        bytes_at(dst, written).transfer(copy, written, [true, self.is_foreign])?;
-                    }
+            let offer = |this: &mut Self, gpu: Option<usize>| {
+                let copied = this.copied(operands);
+                if gpu.is_some() && (copied.input || copied.result) {
+                    return Ok(Offer::NeedsHost);
                 }
-            }
-            Ok(passed)
+                Ok(Offer::Arrays(Arrays {
+                    gpu,
+                    ..this.arrays(operands, copied, &mut result_copy)?
+                }))
+            };
+            let used = UsedBuffers { src: !is_in_place, dst: receives };
+            // SAFETY: the offer has the program's operands where they are, or on the host copies that are as long.
+            unsafe { self.call_with_all(ranks, used, &mut common, offer) }?
+        };
+        if handling == Handling::TakenOver
+            && let Some(copy) = result_copy
+        {
+            // SAFETY: the call has written its result to the copy.
+            unsafe { self.deliver(operands, copy) }?;
+        }
+        Ok(handling)
+    }
+
+    /// Lists the place of each rank's block in the source of an `MPI_Reduce_scatter`, and returns the bytes
+    /// of all. Returns `None` if MPI refuses a count.
+    fn list_parts(
+        &self,
+        arithmetic: Arithmetic,
+        ranks: Ranks,
+        spans: &mut Vec<Span>,
+    ) -> Option<usize> {
+        spans.clear();
+        let mut total = 0;
+        for rank in 0..ranks.size {
+            // SAFETY: the arguments are valid, so there is a count for each rank.
+            let count = unsafe { self.call.src.counts.at(rank) }?;
+            let len = block_len(count, arithmetic, ranks)?;
+            spans.push(Span { at: total, len });
+            total += len;
+        }
+        Some(total)
+    }
+
+    /// Whether the program has passed no memory for a buffer that needs `len` bytes.
+    #[inline(always)]
+    fn lacks(&self, end: End, len: usize) -> bool {
+        let buffer = self.buffer(end);
+        len > 0 && (buffer.address.is_null() || buffer.is_in_place())
+    }
+
+    #[inline(always)]
+    fn input(&self, operands: Operands) -> ByteRun {
+        ByteRun { address: self.buffer(operands.input).address.cast(), len: operands.read }
+    }
+
+    #[inline(always)]
+    fn result(&self, operands: Operands) -> ByteRun {
+        ByteRun { address: self.call.dst.address.cast(), len: operands.written }
+    }
+
+    /// Finds which buffers need copies.
+    #[inline(always)]
+    fn copied(&self, operands: Operands) -> Copied {
+        let arithmetic = operands.arithmetic;
+        let element = arithmetic.reduction.element();
+        let alignment = if element.is_complex() { element.size() / 2 } else { element.size() };
+        let is_unusable = |run: ByteRun| {
+            let is_aligned = run.address.addr() & (alignment - 1) == 0;
+            run.len > 0 && (self.reach == Reach::OnlyMpi || !is_aligned)
+        };
+        let input = self.input(operands);
+        let result = self.result(operands);
+        // allcomm would write the padding of a pair.
+        let copies_result = is_unusable(result) || (arithmetic.is_padded() && result.len > 0);
+        let is_overwritten = operands.may_overwrite && input.address == result.address;
+        let is_clobbered = overlap(input, result) && !is_overwritten && !copies_result;
+        Copied {
+            input: is_unusable(input) || arithmetic.on_truths || is_clobbered,
+            result: copies_result,
         }
     }
 
-    /// The buffers, with copies of those that can't be used as they are. If the result will be in one, that is `copy`.
+    /// Returns the buffers, or for those that are `copied`, which are on the host, their copies. If the
+    /// result will be in a copy, that is `result_copy`.
     #[inline(always)]
-    unsafe fn arrays(
+    fn arrays(
         &mut self,
-        Operands { arithmetic, read, written }: Operands,
-        gpu: Option<usize>,
-        copy: &mut Option<*mut u8>,
+        operands: Operands,
+        copied: Copied,
+        result_copy: &mut Option<*mut u8>,
     ) -> Result<Arrays> {
-        let element = arithmetic.reduction.element();
-        let in_place = self.call.src.is_in_place();
-        let mut dst = self.call.dst.address.cast::<u8>();
-        let mut src = if in_place { dst } else { self.call.src.address.cast() };
-        let align = element.size() >> usize::from(element.is_complex());
-        let is_awkward = |address: *mut u8, len| {
-            len > 0 && (self.is_foreign || address.addr() & (align - 1) != 0)
-        };
-        let copies_dst = is_awkward(dst, written) || (arithmetic.is_padded() && written > 0);
-        let overlap = src.max(dst) < src.wrapping_add(read).min(dst.wrapping_add(written));
-        let may_be_one = src == dst && matches!(self.call.kind, Kind::Reduce | Kind::AllReduce);
-        let copies_src = is_awkward(src, read)
-            || arithmetic.on_truths
-            || (overlap && !may_be_one && !copies_dst);
-        if gpu.is_some() && (copies_src || copies_dst) {
-            return Ok(ON_HOST);
-        }
-        if copies_src {
-            // SAFETY: the program's source has that many bytes, as the copy does, which nothing else refers to.
-            let integers = unsafe {
-                src = self.copies.of(&bytes_at(src, read), self.is_foreign)?;
-                std::slice::from_raw_parts_mut(src, if arithmetic.on_truths { read } else { 0 })
-            };
-            for integer in integers.chunks_mut(element.size()) {
-                let truth = integer.iter().any(|&byte| byte != 0);
-                integer.fill(0);
-                integer[if cfg!(target_endian = "little") { 0 } else { element.size() - 1 }] =
-                    truth.into();
+        let mut src = self.input(operands).address;
+        let mut dst = self.result(operands).address;
+        if copied.input {
+            // SAFETY: the program lends that many bytes of input.
+            src = unsafe { self.copies.pack(&Block::of_bytes(src, operands.read), self.reach) }?;
+            if operands.arithmetic.on_truths {
+                // SAFETY: the copy has that many bytes, all written, and nothing else refers to it.
+                let integers = unsafe { slice::from_raw_parts_mut(src, operands.read) };
+                make_truths(integers, operands.arithmetic.size);
             }
         }
-        if copies_dst {
-            dst = *copy.insert(self.copies.room(written)?);
+        if copied.result {
+            dst = *result_copy.insert(self.copies.room(operands.written)?);
         }
-        Ok(Arrays { src: Some(src), dst, gpu })
+        Ok(Arrays { src: Some(src), dst, gpu: None })
+    }
+
+    /// Gives the program the result that is in `copy`.
+    ///
+    /// # Safety
+    /// The copy holds the whole result of these `operands`.
+    #[inline(always)]
+    unsafe fn deliver(&self, operands: Operands, copy: *mut u8) -> Result<()> {
+        let ByteRun { address, len } = self.result(operands);
+        if !operands.arithmetic.is_padded() || self.reach == Reach::OnlyMpi {
+            // SAFETY: the program lends that many bytes for its result, and the caller's copy has them.
+            return unsafe { Block::of_bytes(address, len).unpack(copy, len, self.reach) };
+        }
+        // A program may keep something of its own in the padding.
+        for pair in (0..len).step_by(Arithmetic::PADDED_PAIR) {
+            let data = Arithmetic::PADDED_PAIR_DATA;
+            // SAFETY: the pair lies in the program's result, which is on the host, and in the caller's copy.
+            unsafe { address.add(pair).copy_from_nonoverlapping(copy.add(pair), data) };
+        }
+        Ok(())
     }
 }
 
-fn bytes_at(address: *mut u8, count: usize) -> Block {
-    // SAFETY: the constant is never written.
-    Block { address, count, datatype: unsafe { mpi::ffi::RSMPI_UINT8_T }, measure: Measure::BYTE }
+/// Returns the bytes of `count` operands, unless that is negative, or no memory has as many for each rank.
+#[inline(always)]
+fn block_len(count: i64, arithmetic: Arithmetic, ranks: Ranks) -> Option<usize> {
+    let len = usize::try_from(count).ok()?.checked_mul(arithmetic.size)?;
+    (len.saturating_mul(ranks.size) <= isize::MAX as usize).then_some(len)
+}
+
+/// Makes each of the `integers`, which have `size` bytes, 1 unless it is 0.
+fn make_truths(integers: &mut [u8], size: usize) {
+    let lowest_byte = if cfg!(target_endian = "little") { 0 } else { size - 1 };
+    for integer in integers.chunks_mut(size) {
+        let is_true = integer.iter().any(|&byte| byte != 0);
+        integer.fill(0);
+        integer[lowest_byte] = is_true.into();
+    }
 }

@@ -2,7 +2,8 @@
 //!
 //! The backlogs of a node are one sparse file in memory. It is read and written by system calls and never mapped, so it takes no
 //! address space, and no memory until it is used. Each rank writes only its own region: a table of [`Entry`]s, indexed by the call's
-//! number, and then the payloads, one after the other. Both go round, over what the slowest rank has done with.
+//! number, and then the payloads, one after the other. Both wrap around, and overwrite the calls that the slowest rank
+//! has done with.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -12,24 +13,27 @@ use allcomm_types::{Error, Result};
 use bytemuck::{Pod, Zeroable};
 use rustix::fs::{FallocateFlags, fallocate};
 
+use super::area::RECORDS;
 use crate::segment::Segment;
 
-/// The most calls in a rank's backlog, and the most bytes of their payloads.
+/// The most calls in a rank's backlog.
 const MAX_CALLS: u64 = 1 << 20;
+
+/// The most bytes of payloads in a rank's backlog.
 const MAX_BYTES: u64 = 16 << 20;
 
-/// The table has more entries than that, since a rank compares calls that it has left up to a lap of the ring behind.
-const ENTRIES: u64 = MAX_CALLS + 128;
-const TABLE: u64 = ENTRIES * size_of::<Entry>() as u64;
+/// The table has more entries than there can be calls, since a rank compares calls that it has left up to a lap of the ring behind.
+const ENTRIES: u64 = MAX_CALLS + RECORDS;
+const TABLE_BYTES: u64 = ENTRIES * size_of::<Entry>() as u64;
 
 /// A payload is never split, so one that starts near the end of the room for them goes on into this many bytes more.
 const MAX_PAYLOAD: u64 = 1 << 20;
-const REGION: u64 = TABLE + MAX_BYTES + MAX_PAYLOAD;
+const REGION_BYTES: u64 = TABLE_BYTES + MAX_BYTES + MAX_PAYLOAD;
 
 /// The room of payloads is taken back in batches of about this many bytes.
-const BATCH: u64 = 64 << 10;
+const BATCH_BYTES: u64 = 64 << 10;
 
-/// Payloads that follow each other in a rank's backlog.
+/// A batch is a run of payloads that follow each other in a rank's backlog.
 #[derive(Debug)]
 struct Batch {
     last_call: u64,
@@ -37,10 +41,10 @@ struct Batch {
     end: u64,
 }
 
-/// One call.
+/// The record of one call in a backlog.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Entry {
+pub(super) struct Entry {
     pub header: [u64; 3],
     pub chain: u32,
     len: u32,
@@ -58,17 +62,16 @@ struct Line([u8; 128]);
 pub struct Backlog {
     file: File,
     rank: usize,
-    /// The bytes of all the payloads that this rank has written, and of those whose room has been taken back.
+    /// The bytes of all the payloads that this rank has written.
     written: u64,
+    /// The bytes of the payloads whose room has been taken back.
     freed: u64,
-    /// The rest, the oldest first.
+    /// The payloads that still take room, the oldest first.
     batches: VecDeque<Batch>,
     /// Every rank is known to have published this call.
     slowest: u64,
     /// The last call that this rank has appended, if its region has any pages.
     last_call: Option<u64>,
-    /// The rank that was last found to have stalled, and the first call that it had yet to publish.
-    pub(crate) stalled: Option<(usize, u64)>,
     /// For each rank, the payload that was last fetched from it. This rank's is also where its next payload is written.
     payloads: Vec<Vec<Line>>,
 }
@@ -76,12 +79,12 @@ pub struct Backlog {
 impl Backlog {
     /// The size of the segment for so many ranks.
     pub fn extent(size: usize) -> usize {
-        size * REGION as usize
+        size * REGION_BYTES as usize
     }
 
     /// Keeps the file of a fresh `segment` of that extent, and gives up its mapping.
     pub fn new(segment: Segment, rank: usize) -> Self {
-        let payloads = vec![Vec::new(); segment.size() / REGION as usize];
+        let payloads = vec![Vec::new(); segment.size() / REGION_BYTES as usize];
         Self {
             file: segment.into_file().into(),
             rank,
@@ -90,35 +93,38 @@ impl Backlog {
             batches: VecDeque::new(),
             slowest: 0,
             last_call: None,
-            stalled: None,
             payloads,
         }
     }
 
-    pub(crate) fn has_room(&self, number: u64, len: usize) -> bool {
+    /// Whether call `number`, with a payload of `len` bytes, is known to fit.
+    pub(super) fn has_room(&self, number: u64, len: usize) -> bool {
         number - self.slowest <= MAX_CALLS && self.written + len as u64 - self.freed <= MAX_BYTES
     }
 
     /// Takes back the room of the calls before `slowest`, which every rank has published.
-    pub(crate) fn reclaim(&mut self, slowest: u64) {
+    pub(super) fn reclaim(&mut self, slowest: u64) {
         self.slowest = slowest;
-        while let Some(batch) = self.batches.front().filter(|batch| batch.last_call < slowest) {
+        while let Some(batch) = self.batches.front()
+            && batch.last_call < slowest
+        {
             self.freed = batch.end;
             self.batches.pop_front();
         }
     }
 
+    /// Returns where the entry of `rank`'s call `number` is in the file.
     fn place_of(rank: usize, number: u64) -> u64 {
-        rank as u64 * REGION + number % ENTRIES * size_of::<Entry>() as u64
+        rank as u64 * REGION_BYTES + number % ENTRIES * size_of::<Entry>() as u64
     }
 
-    /// Where to write the payload of `len` bytes for the next [`append`](Self::append).
-    pub(crate) fn outbox(&mut self, len: usize) -> *mut u8 {
+    /// Returns where to write the payload of `len` bytes for the next [`append`](Self::append).
+    pub(super) fn outbox(&mut self, len: usize) -> *mut u8 {
         room_in(&mut self.payloads[self.rank], len).as_mut_ptr()
     }
 
     /// Adds call `number`, for which there [is room](Self::has_room).
-    pub(crate) fn append(
+    pub(super) fn append(
         &mut self,
         number: u64,
         header: [u64; 3],
@@ -127,7 +133,7 @@ impl Backlog {
     ) -> Result<()> {
         let failed = |error| Error::io("keeping a call for a rank that is far behind", error);
         assert!(len as u64 <= MAX_PAYLOAD);
-        let at = self.rank as u64 * REGION + TABLE + self.written % MAX_BYTES;
+        let at = self.rank as u64 * REGION_BYTES + TABLE_BYTES + self.written % MAX_BYTES;
         let entry = Entry { header, chain, len: len as u32, at };
         let payload = room_in(&mut self.payloads[self.rank], len);
         self.file.write_all_at(payload, at).map_err(failed)?;
@@ -137,14 +143,14 @@ impl Backlog {
         self.last_call = Some(number);
         let batch = Batch { last_call: number, end: self.written };
         match self.batches.back_mut() {
-            Some(newest) if newest.end / BATCH == batch.end / BATCH => *newest = batch,
+            Some(newest) if newest.end / BATCH_BYTES == batch.end / BATCH_BYTES => *newest = batch,
             _ => self.batches.push_back(batch),
         }
         Ok(())
     }
 
-    /// Call `number` of `rank`, which that rank has appended.
-    pub(crate) fn entry(&self, rank: usize, number: u64) -> Result<Entry> {
+    /// Reads call `number` of `rank`, which that rank has appended.
+    pub(super) fn entry(&self, rank: usize, number: u64) -> Result<Entry> {
         let mut entry = Entry::zeroed();
         let place = Self::place_of(rank, number);
         self.file.read_exact_at(bytemuck::bytes_of_mut(&mut entry), place).map_err(unreadable)?;
@@ -152,25 +158,27 @@ impl Backlog {
     }
 
     /// Copies the payload of `rank`'s `entry` to where [`payload_of`](Self::payload_of) points.
-    pub(crate) fn fetch(&mut self, rank: usize, entry: &Entry) -> Result<()> {
+    pub(super) fn fetch(&mut self, rank: usize, entry: &Entry) -> Result<()> {
         let room = room_in(&mut self.payloads[rank], entry.len as usize);
         self.file.read_exact_at(room, entry.at).map_err(unreadable)
     }
 
-    pub(crate) fn payload_of(&self, rank: usize) -> *const u8 {
+    /// Returns the payload that was last [fetched](Self::fetch) from `rank`.
+    pub(super) fn payload_of(&self, rank: usize) -> *const u8 {
         self.payloads[rank].as_ptr().cast()
     }
 
     /// Frees the memory of this rank's backlog, if all its calls are before that `number`.
-    pub(crate) fn clear_before(&mut self, number: u64) {
+    pub(super) fn clear_before(&mut self, number: u64) {
         if self.last_call.take_if(|last| *last < number).is_some() {
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             // If this fails, the pages are used again, or go with the file.
-            let _ = fallocate(&self.file, flags, self.rank as u64 * REGION, REGION);
+            let _ = fallocate(&self.file, flags, self.rank as u64 * REGION_BYTES, REGION_BYTES);
         }
     }
 }
 
+/// Resizes `lines` to hold `len` bytes, and returns those.
 fn room_in(lines: &mut Vec<Line>, len: usize) -> &mut [u8] {
     lines.resize(len.div_ceil(size_of::<Line>()), Line::zeroed());
     &mut bytemuck::cast_slice_mut(lines)[..len]

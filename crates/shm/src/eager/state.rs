@@ -1,41 +1,54 @@
-//! What a rank keeps between [eager calls](crate::eager), and the size of its area for them.
+//! What a rank keeps between [eager calls](crate::eager).
 
-use crate::eager::backlog::Backlog;
+use super::area::AREA_BYTES;
+use super::backlog::Backlog;
+use super::protocol::Cursor;
 
-pub(crate) const SEGMENTS: usize = 4;
+/// One record of one rank.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct RecordId {
+    pub rank: usize,
+    pub number: u64,
+}
 
-/// The bytes of each.
-pub(crate) const SEGMENT: usize = 128 << 10;
+/// Why a rank waits for another's record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Need {
+    /// It receives the record's payload.
+    Data,
+    /// The record frees the room for its next call, whose payload has `len` bytes.
+    Room { len: usize },
+}
 
-/// The records start a rank's area, and its segments start on a page of any size.
-pub(crate) const FIRST_SEGMENT: usize = 64 << 10;
+/// A wait that is under way.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Awaited {
+    pub record: RecordId,
+    pub need: Need,
+}
 
-/// One rank's position in the protocol.
+/// One rank's state in eager calls.
 #[derive(Debug, Default)]
 pub(crate) struct Eager {
-    /// Where rank 0's area starts in the segment of shared memory.
-    pub first: usize,
-    pub published: u64,
-    pub chain: u64,
+    /// The offset of rank 0's area in the node's shared memory.
+    pub(super) first_area: usize,
+    pub(super) cursor: Cursor,
+    /// A hash of all this rank's eager calls, or zero before the first.
+    pub(super) chain: u64,
     /// The header of the call that was published last.
-    pub header: [u64; 3],
-    /// The ring is known to have room for the records before this number.
-    pub room_until: u64,
-    /// The bytes of payloads, with what was skipped at the ends of segments.
-    pub written: usize,
-    /// The last call that used each segment.
-    pub users: [u64; SEGMENTS],
-    /// The rank that this one is waiting for, and the number of its record.
-    pub awaited: Option<(usize, u64)>,
-    /// That wait is for the record's data, and not for room.
-    pub awaits_data: bool,
-    pub backlog: Option<Box<Backlog>>,
+    pub(super) header: [u64; 3],
+    pub(super) awaited: Option<Awaited>,
+    /// The first record that is due from the rank that was last found to have stalled.
+    pub(super) overdue: Option<RecordId>,
+    pub(super) backlog: Option<Box<Backlog>>,
 }
 
 impl Eager {
-    pub const AREA: usize = FIRST_SEGMENT + SEGMENTS * SEGMENT;
+    /// The bytes of shared memory that each rank needs for eager calls.
+    pub const AREA: usize = AREA_BYTES;
 
-    pub fn new(first: usize) -> Self {
-        Self { first, ..Self::default() }
+    /// Makes the state of a rank whose node has its areas from the offset `first_area` on.
+    pub fn new(first_area: usize) -> Self {
+        Self { first_area, ..Self::default() }
     }
 }

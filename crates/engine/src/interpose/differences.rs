@@ -1,0 +1,55 @@
+//! The errors and the warning for ranks whose calls differ in a way that only two of them can see.
+
+use std::collections::BTreeSet;
+
+use allcomm_shm::{Halt, Header};
+use allcomm_types::{Error, ErrorKind, Result};
+
+use crate::model::call::Call;
+use crate::model::mismatch::{compare, unlike_calls};
+use crate::sys::output::warn_once;
+
+/// Checks that the bytes which rank `from` has `sent` fit in the `room` that rank `to` has.
+///
+/// More room than is needed gets a warning, since the standard forbids it and MPI runs it.
+#[inline]
+pub(super) fn check_fit(sent: usize, room: usize, from: usize, to: usize) -> Result<()> {
+    if sent == room { Ok(()) } else { report_misfit(sent, room, from, to) }
+}
+
+#[cold]
+fn report_misfit(sent: usize, room: usize, from: usize, to: usize) -> Result<()> {
+    let words = format!("rank {from} sends {sent} bytes to rank {to}, which expects {room}");
+    if sent > room {
+        let message = format!("{words}; senders and receivers must give the same counts");
+        return Err(Error::new(ErrorKind::Mismatch, message).blaming(BTreeSet::from([from, to])));
+    }
+    warn_once!(
+        "in a collective, {words}; they are delivered, but the MPI standard asks for equal counts"
+    );
+    Ok(())
+}
+
+/// Makes an error of the reason that an eager call of `own_rank` has ended.
+#[cold]
+pub(super) fn explain(halt: Halt, own_rank: usize) -> Error {
+    match halt {
+        Halt::Failed(error) => error,
+        Halt::Differed { rank, theirs, ours } => {
+            let theirs = describe(theirs);
+            let ours = describe(ours);
+            if theirs == ours {
+                return unlike_calls(rank, own_rank);
+            }
+            let rule = "all ranks must make the same calls in the same order";
+            compare([(rank, theirs), (own_rank, ours)].into_iter(), rule)
+        }
+    }
+}
+
+fn describe(header: Header) -> String {
+    let call = Call::from_header(header);
+    let op = call.op.map(|op| format!(" with {op}")).unwrap_or_default();
+    let root = call.root.map(|root| format!(" with root {root}")).unwrap_or_default();
+    format!("called {call}{op}{root}")
+}
