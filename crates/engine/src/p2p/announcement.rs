@@ -54,10 +54,10 @@ pub(super) fn send(
         kind: Kind::Announcement(delivery).number(),
         id: id.map_or(0, MessageId::get),
         tag: end.tag,
-        number: end.len as u64,
-        detail: element_type,
+        elements: end.len as u64,
+        element_type,
         axes: end.shape.axes().len() as u8,
-        blocks: flags,
+        flags,
         ..Envelope::default()
     };
     let mut room = [0; MAX_TRAILER];
@@ -106,19 +106,19 @@ impl<'a> Announcement<'a> {
 
     #[inline]
     fn has_flag(&self, flag: u8) -> bool {
-        self.packet.envelope.blocks & flag != 0
+        self.packet.envelope.flags & flag != 0
     }
 
     /// The bytes of the signature at the end of the body.
     #[inline]
     fn signature_bytes(&self) -> usize {
-        if self.packet.envelope.detail == NOT_A_NUMBER { size_of::<Signature>() } else { 0 }
+        if self.packet.envelope.element_type == NOT_A_NUMBER { size_of::<Signature>() } else { 0 }
     }
 
     #[inline]
     pub fn message(&self) -> Message {
         let Packet { envelope, body } = self.packet;
-        let element = match envelope.detail {
+        let element = match envelope.element_type {
             NOT_A_NUMBER => {
                 let signature = &body[body.len() - size_of::<Signature>()..];
                 Datatype::Other(bytemuck::pod_read_unaligned(signature), None)
@@ -132,7 +132,7 @@ impl<'a> Announcement<'a> {
         } else {
             None
         };
-        let len = envelope.number as usize;
+        let len = envelope.elements as usize;
         Message { source: self.sender(), tag: envelope.tag, len, element, order }
     }
 

@@ -8,20 +8,29 @@ pub(crate) const MAX_BODY: usize = 4032;
 
 pub(crate) const ENVELOPE: usize = size_of::<Envelope>();
 
-/// What a packet says about itself. The channel sets `from` and `len`, and its users give the other fields
-/// their meaning.
+/// What a packet says about itself. The channel sets `from` and `len`, and reads nothing else. A field that a kind of packet
+/// has no use for is zero.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Envelope {
-    pub number: u64,
+    /// The number of elements in the message that the packet announces.
+    pub elements: u64,
+    /// The rank that sent the packet.
     pub from: u32,
+    /// The tag of the message that it announces.
     pub tag: u32,
+    /// The number of bytes in its body.
     pub len: u16,
+    /// The id of the message that it is about, if that has one.
     pub id: u16,
+    /// What the packet is for. The low numbers serve leaving and liveness, and the rest messages.
     pub kind: u8,
-    pub detail: u8,
+    /// The type of the announced message's elements.
+    pub element_type: u8,
+    /// The number of axes in that message's shape.
     pub axes: u8,
-    pub blocks: u8,
+    /// That message's memory order, and whether its sender blocks.
+    pub flags: u8,
 }
 
 #[derive(Clone, Copy, Debug)]
