@@ -118,13 +118,32 @@ pub struct Identity {
     pub cuda_version: (u32, u32),
 }
 
-/// What a stream does to a word of pinned memory, at the GPU's address for it.
+/// What a stream does to a word of pinned memory.
 #[derive(Clone, Copy, Debug)]
 pub enum Flag {
-    /// Writes this value, after its earlier work.
-    Write(*mut u32, u32),
-    /// Holds its later work until the word has [reached](has_reached) this value.
-    Wait(*mut u32, u32),
+    /// Writes the word, after the stream's earlier work.
+    WriteValue {
+        /// The GPU's address of the word.
+        word: *mut u32,
+        /// What is written.
+        value: u32,
+    },
+    /// Holds the stream's later work until the word has [reached](has_reached) a value.
+    WaitValue {
+        /// The GPU's address of the word.
+        word: *mut u32,
+        /// What it must reach.
+        value: u32,
+    },
+}
+
+// The old form, until its users have moved.
+impl Flag {
+    #[doc(hidden)]
+    #[allow(non_snake_case)]
+    pub fn Wait(word: *mut u32, value: u32) -> Self {
+        Self::WaitValue { word, value }
+    }
 }
 
 /// Whether a `count` that wraps is at or past `value`.
@@ -143,8 +162,7 @@ pub type Attached = Box<dyn Any + Send>;
 /// One GPU's primary context. Calls may come from any thread.
 ///
 /// No method disturbs a graph capture, unless it is given a [captured](Self::stream_is_captured) stream.
-/// On a thread whose name starts with `allcomm-`, it then waits for the capture to end. A name that starts
-/// with `allcomm-rank` is exempt, being for threads that run the program's own code.
+/// On a [background thread](crate::mark_background_thread), it then waits for the capture to end.
 ///
 /// The `unsafe` methods need handles and addresses that are live, and memory that stays valid and
 /// free of conflicting access until the work that they enqueue is complete.
@@ -206,7 +224,19 @@ pub trait Driver: Debug + Send + Sync {
         bytes: usize,
         stream: RawStream,
     ) -> Result<()>;
-    /// The rows lie alike on both sides.
+    /// Copies `rows`, which lie alike on both sides.
+    unsafe fn copy_strided(
+        &self,
+        direction: Direction,
+        src: *const u8,
+        dst: *mut u8,
+        rows: Rows,
+        stream: RawStream,
+    ) -> Result<()> {
+        // SAFETY: the caller keeps the stream live, and every row valid on both sides.
+        unsafe { copy_each_row(self, direction, src, dst, rows, stream) }
+    }
+    /// The old form, until its users have moved.
     unsafe fn copy_rows(
         &self,
         direction: Direction,
@@ -214,8 +244,8 @@ pub trait Driver: Debug + Send + Sync {
         rows: Rows,
         stream: RawStream,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { copy_each_row(self, direction, (src, dst), rows, stream) }
+        // SAFETY: the two have one contract.
+        unsafe { self.copy_strided(direction, src, dst, rows, stream) }
     }
     unsafe fn fill(&self, dst: *mut u8, value: u8, bytes: usize, stream: RawStream) -> Result<()>;
 
@@ -236,18 +266,23 @@ pub trait Driver: Debug + Send + Sync {
     unsafe fn destroy_graph(&self, graph: RawGraph);
 }
 
-/// [`Driver::copy_rows`], with a copy for each row.
+/// Does what [`Driver::copy_strided`] does, with a copy for each row.
+///
+/// # Safety
+/// The stream is live, and every row stays valid on both sides, and free of conflicting access, until the copies are over.
 pub(crate) unsafe fn copy_each_row(
     driver: &(impl Driver + ?Sized),
     direction: Direction,
-    (src, dst): (*const u8, *mut u8),
-    Rows { bytes, stride, count }: Rows,
+    src: *const u8,
+    dst: *mut u8,
+    rows: Rows,
     stream: RawStream,
 ) -> Result<()> {
-    (0..count as isize).map(|row| row * stride).try_for_each(|at| {
-        // SAFETY: the caller vouches for each row.
-        unsafe {
-            driver.copy(direction, src.wrapping_offset(at), dst.wrapping_offset(at), bytes, stream)
-        }
-    })
+    for row in 0..rows.count as isize {
+        let row_src = src.wrapping_offset(row * rows.stride);
+        let row_dst = dst.wrapping_offset(row * rows.stride);
+        // SAFETY: the caller keeps the stream, and this row on both sides.
+        unsafe { driver.copy(direction, row_src, row_dst, rows.bytes, stream) }?;
+    }
+    Ok(())
 }

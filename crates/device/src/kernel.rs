@@ -16,7 +16,7 @@ pub const SHORT: usize = 64 << 10;
 pub const BOARD: usize = (8 << 10) + 2 * SHORT;
 
 /// What the ranks that meet compare.
-pub type Header = [u64; 4];
+pub type MeetingHeader = [u64; 4];
 
 /// A rank's state on the GPU, which starts as zeros.
 #[repr(C)]
@@ -29,7 +29,7 @@ pub struct Board {
     pub blamed: u64,
     pub met: [u32; MAX_LISTED],
     pub arrived: [u32; MAX_LISTED],
-    pub headers: [[Header; 2]; MAX_LISTED],
+    pub headers: [[MeetingHeader; 2]; MAX_LISTED],
 }
 
 /// Why a rank's kernels have given up.
@@ -284,7 +284,7 @@ pub struct Meeting {
     /// How long it waits for them.
     pub timeout_ns: u64,
     /// What theirs must equal.
-    pub header: Header,
+    pub header: MeetingHeader,
     /// See `done`.
     pub ticket: u32,
     /// This rank's place in `boards`.

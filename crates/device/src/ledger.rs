@@ -47,12 +47,12 @@ pub enum Verdict {
     /// Some of it has run, but another rank may have failed meanwhile. That will soon be known.
     Unconfirmed,
     /// Its results may be wrong.
-    Failed(Arc<Failure>),
+    Failed(Arc<WorkFailure>),
 }
 
 /// Why a communicator's work has failed, and what the program knows of that.
 #[derive(Debug)]
-pub struct Failure {
+pub struct WorkFailure {
     /// The cause.
     pub error: Error,
     /// Whether the program has promised to call `synchronize` before it trusts a result.
@@ -110,7 +110,7 @@ struct Entry {
     work: Weak<dyn Watched>,
     pending: Pending,
     /// A copy, since the failure outlives its communicator.
-    failure: Option<Arc<Failure>>,
+    failure: Option<Arc<WorkFailure>>,
 }
 
 impl Entry {
@@ -253,7 +253,12 @@ impl Ledger {
     }
 
     /// Marks the streams in which `work` has results past the ticket `confirmed`.
-    pub fn fail(&self, work: &Weak<dyn Watched>, confirmed: u32, failure: &Arc<Failure>) -> Damage {
+    pub fn fail(
+        &self,
+        work: &Weak<dyn Watched>,
+        confirmed: u32,
+        failure: &Arc<WorkFailure>,
+    ) -> Damage {
         self.retire(work, confirmed);
         self.update(|books| {
             let mut damage = Damage::default();
@@ -306,7 +311,7 @@ impl Ledger {
         &self,
         streams: &[RawStream],
         own: Option<&Weak<dyn Watched>>,
-    ) -> Result<(), Arc<Failure>> {
+    ) -> Result<(), Arc<WorkFailure>> {
         while !self.review(streams, own)? {
             thread::sleep(CONFIRMATION_POLL);
         }
@@ -319,7 +324,7 @@ impl Ledger {
         &self,
         streams: &[RawStream],
         own: Option<&Weak<dyn Watched>>,
-    ) -> Result<bool, Arc<Failure>> {
+    ) -> Result<bool, Arc<WorkFailure>> {
         let mut is_confirmed = true;
         let mut last_serial = 0;
         loop {
@@ -356,7 +361,8 @@ impl Ledger {
             return;
         }
         let is_passed_on = |entry: &&Entry| {
-            let is_known = |failure: &Arc<Failure>| failure.is_synchronized.load(Ordering::Relaxed);
+            let is_known =
+                |failure: &Arc<WorkFailure>| failure.is_synchronized.load(Ordering::Relaxed);
             entry.stream == source
                 && entry.holds_results()
                 && !entry.failure.as_ref().is_some_and(is_known)
@@ -407,7 +413,7 @@ impl Ledger {
 }
 
 #[cold]
-fn report(failure: &Failure) -> Error {
+fn report(failure: &WorkFailure) -> Error {
     failure.is_heard.store(true, Ordering::Relaxed);
     failure
         .error

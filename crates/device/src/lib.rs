@@ -33,6 +33,8 @@ mod view;
 mod words;
 
 pub use array::DeviceArray;
+#[doc(hidden)]
+pub use background::mark_background_thread;
 pub use buffer::DeviceBuffer;
 #[doc(hidden)]
 pub use capture::Capture;

@@ -1,53 +1,63 @@
-//! Enqueues a round's copies between the arrays and the ring, joining those that are adjacent at both ends.
+//! A round's copies between the arrays and the ring. Those that are adjacent at both ends are joined.
 
+use allcomm_device::kernel::Piece;
 use allcomm_types::Result;
-use allcomm_types::plan::{Plan, Span};
+use allcomm_types::plan::Plan;
 
-use crate::ring::Ring;
+use crate::ring::{Ring, Round};
 
-/// A source, a destination and a length.
-type Copy = (*const u8, *mut u8, usize);
-
-/// A driver call costs microseconds, and a short call's blocks usually lie side by side.
-fn joined(copies: impl Iterator<Item = Copy>, enqueue: impl Fn(Copy) -> Result<()>) -> Result<()> {
-    let mut copies = copies.filter(|copy| copy.2 > 0).peekable();
-    while let Some((src, dst, mut len)) = copies.next() {
-        while let Some(next) = copies
-            .next_if(|next| next.0 == src.wrapping_add(len) && next.1 == dst.wrapping_add(len))
-        {
-            len += next.2;
+/// Has `enqueue` make the copies. A driver call costs microseconds, and a short call's blocks usually lie side by side.
+fn enqueue_joined(
+    copies: impl Iterator<Item = Piece>,
+    enqueue: impl Fn(Piece) -> Result<()>,
+) -> Result<()> {
+    let mut copies = copies.filter(|copy| copy.bytes > 0).peekable();
+    while let Some(mut joined) = copies.next() {
+        while let Some(next) = copies.next_if(|next| {
+            next.src == joined.src.wrapping_add(joined.bytes)
+                && next.dst == joined.dst.wrapping_add(joined.bytes)
+        }) {
+            joined.bytes += next.bytes;
         }
-        enqueue((src, dst, len))?;
+        enqueue(joined)?;
     }
     Ok(())
 }
 
-/// Has `enqueue` copy a `window` of this rank's blocks to its payload in `slot`.
+/// Has `enqueue` copy the round's window of this rank's blocks to its payload.
 pub(crate) fn download(
     ring: &Ring,
     plan: &Plan,
-    (slot, window): (usize, Span),
-    enqueue: impl Fn(Copy) -> Result<()>,
+    round: Round,
+    enqueue: impl Fn(Piece) -> Result<()>,
 ) -> Result<()> {
-    let copy = |to| {
-        let piece = plan.outgoing(to).clip(window);
-        (plan.src_at(piece), ring.payload(plan.rank, slot).wrapping_add(to * window.len), piece.len)
-    };
-    joined((0..plan.outgoing_blocks()).filter(|_| plan.sends()).map(copy), enqueue)
+    if !plan.sends() {
+        return Ok(());
+    }
+    let payload = ring.payload(plan.rank, round);
+    let copies = (0..plan.outgoing_blocks()).map(|to| {
+        let piece = plan.outgoing(to).clip(round.window);
+        let dst = payload.wrapping_add(to * round.window.len);
+        Piece { src: plan.src_at(piece), dst, bytes: piece.len }
+    });
+    enqueue_joined(copies, enqueue)
 }
 
-/// Has `enqueue` copy what the exchange has left in `slot` to a `window` of the destination.
+/// Has `enqueue` copy what the exchange has left in the ring to the round's window of the destination.
 pub(crate) fn upload(
     ring: &Ring,
     plan: &Plan,
-    (slot, window): (usize, Span),
-    enqueue: impl Fn(Copy) -> Result<()>,
+    round: Round,
+    enqueue: impl Fn(Piece) -> Result<()>,
 ) -> Result<()> {
-    let is_there = |from| plan.pattern.fold.is_none() && from == plan.rank && plan.in_place();
-    let senders = plan.senders().take(plan.incoming_blocks());
-    let copy = |from| {
-        let piece = plan.incoming(from).clip(window);
-        (ring.arrival(plan, from, slot, window), plan.dst_at(piece), piece.len)
-    };
-    joined(senders.filter(|&from| plan.receives() && !is_there(from)).map(copy), enqueue)
+    if !plan.receives() {
+        return Ok(());
+    }
+    let is_in_place = |from| plan.pattern.fold.is_none() && from == plan.rank && plan.in_place();
+    let senders = plan.senders().take(plan.incoming_blocks()).filter(|&from| !is_in_place(from));
+    let copies = senders.map(|from| {
+        let piece = plan.incoming(from).clip(round.window);
+        Piece { src: ring.arrival(plan, from, round), dst: plan.dst_at(piece), bytes: piece.len }
+    });
+    enqueue_joined(copies, enqueue)
 }

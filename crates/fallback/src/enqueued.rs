@@ -5,11 +5,12 @@
 
 use allcomm_device::Device;
 use allcomm_device::driver::{Direction, RawStream};
+use allcomm_device::kernel::Piece;
 use allcomm_types::Result;
 use allcomm_types::plan::Plan;
 
 use crate::copies;
-use crate::ring::{DEPTH, Ring};
+use crate::ring::{Ring, Round};
 
 /// Host collectives that take their places in a stream.
 pub trait LaterCollectives {
@@ -23,45 +24,54 @@ pub trait LaterCollectives {
     fn hold(&mut self, number: u32) -> Result<()>;
 }
 
+/// A round whose download and exchange have been enqueued.
+#[derive(Clone, Copy)]
+struct BegunRound {
+    round: Round,
+    /// The number of its exchange.
+    number: u32,
+}
+
 /// Enqueues `plan`, whose addresses are on the device and whose blocks don't vary, through a private `ring`.
 ///
 /// # Safety
 /// `plan` is valid until the work is over, and all ranks pass matching ones. The stream is live, and behind all earlier
 /// uses of the ring.
-pub unsafe fn enqueue(
+pub unsafe fn enqueue<E: LaterCollectives>(
     ring: &Ring,
     plan: &Plan,
-    (device, stream): (&Device, RawStream),
-    exchange: &mut impl LaterCollectives,
+    device: &Device,
+    stream: RawStream,
+    exchange: &mut E,
 ) -> Result<()> {
     assert!(plan.varying.is_none() && !ring.is_shared());
-    let copy = |direction| {
-        // SAFETY: the caller's promise. The stream's order keeps a slot's download, exchange and upload apart from the next.
-        move |(src, dst, len)| unsafe { device.driver().copy(direction, src, dst, len, stream) }
+    // SAFETY: the caller keeps the arrays and the stream. The stream's order keeps a slot's download, exchange and upload
+    // apart from those of the slot's next round.
+    let copy = |direction, piece: Piece| unsafe {
+        device.driver().copy(direction, piece.src, piece.dst, piece.bytes, stream)
     };
-    let rounds =
-        plan.windows(ring.width(plan)).enumerate().map(|(round, window)| (round % DEPTH, window));
+    let finish = |exchange: &mut E, begun: BegunRound| {
+        exchange.hold(begun.number)?;
+        copies::upload(ring, plan, begun.round, |piece| copy(Direction::Up, piece))
+    };
     let mut previous = None;
-    for round in rounds.map(Some).chain([None]) {
-        let mut begun = None;
-        if let Some((slot, window)) = round {
-            copies::download(ring, plan, (slot, window), copy(Direction::Down))?;
-            let src = ring.payload(plan.rank, slot);
-            let dst = ring.result(slot);
-            let on_host = Plan {
-                pattern: plan.pattern,
-                block: window.len,
-                src,
-                dst,
-                ..Plan::empty(plan.rank, plan.size)
-            };
-            // SAFETY: the window was cut so that all blocks fit in either slot, the same on all ranks.
-            begun = Some((unsafe { exchange.run_later(on_host) }?, (slot, window)));
-        }
-        if let Some((number, round)) = std::mem::replace(&mut previous, begun) {
-            exchange.hold(number)?;
-            copies::upload(ring, plan, round, copy(Direction::Up))?;
+    for round in ring.rounds(plan) {
+        copies::download(ring, plan, round, |piece| copy(Direction::Down, piece))?;
+        let on_host = Plan {
+            pattern: plan.pattern,
+            block: round.window.len,
+            src: ring.payload(plan.rank, round),
+            dst: ring.result(round),
+            ..Plan::empty(plan.rank, plan.size)
+        };
+        // SAFETY: the window was cut so that all blocks fit in either slot, the same on all ranks.
+        let number = unsafe { exchange.run_later(on_host) }?;
+        if let Some(begun) = previous.replace(BegunRound { round, number }) {
+            finish(exchange, begun)?;
         }
     }
-    Ok(())
+    match previous {
+        Some(last) => finish(exchange, last),
+        None => Ok(()),
+    }
 }

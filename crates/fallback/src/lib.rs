@@ -1,5 +1,7 @@
-//! Collectives on device arrays, staged through pinned host memory. Knows no MPI: it is handed the
-//! host [`HostCollectives`].
+//! Collectives on device arrays, staged through pinned host memory. The crate knows no MPI: it is handed the
+//! [`HostCollectives`].
+//!
+//! A call that waits runs on a [`Stager`], and one that doesn't is put in a stream by [`enqueue`]. Both go through a [`Ring`].
 
 mod copies;
 mod enqueued;

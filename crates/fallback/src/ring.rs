@@ -1,5 +1,8 @@
 //! Where things lie in the pinned memory.
 //!
+//! A call goes through the ring in *rounds*, each of which handles one window of every block. A rank downloads its *payload*
+//! for a round into a *slot*, and the exchange leaves the *result* in another.
+//!
 //! A *lap* is [`DEPTH`] slots. A private ring is two laps: this rank's payloads, and its results. A
 //! shared ring is a lap of payloads for each rank, and one of results that all ranks fold into.
 
@@ -10,7 +13,7 @@ use allcomm_types::Result;
 use allcomm_types::plan::{Plan, Span};
 use allcomm_types::process::page_size;
 
-/// Slots for each direction.
+/// The slots for each direction.
 pub(crate) const DEPTH: usize = 4;
 
 /// The default slot, in bytes. With 4 ranks on an H200, 64 MiB take 7.3 ms, and 10.6 ms with twice it.
@@ -26,6 +29,23 @@ const SHARED_LAPS: usize = 256 << 20;
 const ROUNDS: usize = 8;
 const MIN_ROUND: usize = 256 << 10;
 
+/// Slots and windows are whole cache lines of this many bytes.
+const CACHE_LINE: usize = 64;
+
+/// One round of a call.
+#[derive(Clone, Copy)]
+pub(crate) struct Round {
+    /// Its number, counted from 0. It uses slot `number % DEPTH` of each lap.
+    pub number: usize,
+    /// The part of each block that it handles.
+    pub window: Span,
+}
+
+/// Rounds `wanted` down to a whole number of cache lines for each of the `ranks`, and at least one.
+fn whole_lines(wanted: usize, ranks: usize) -> usize {
+    (wanted / ranks / CACHE_LINE).max(1) * CACHE_LINE * ranks
+}
+
 /// The bytes in a lap of a shared ring: whole pages, so that each rank can place its own.
 fn shared_lap(slot: usize) -> usize {
     (DEPTH * slot).next_multiple_of(page_size())
@@ -35,6 +55,7 @@ fn shared_lap(slot: usize) -> usize {
 #[derive(Debug)]
 pub struct Ring {
     memory: Pinned,
+    /// The bytes of a slot.
     slot: usize,
     /// The bytes from one lap to the next.
     lap: usize,
@@ -43,10 +64,14 @@ pub struct Ring {
 }
 
 impl Ring {
-    /// The slot size for `ranks` ranks: a whole number of cache lines for each.
-    pub fn slot_size(ranks: usize, shared: bool, wanted: Option<usize>) -> usize {
-        let default = if shared { SLOT.min(SHARED_LAPS / DEPTH / ranks) } else { SLOT };
-        (wanted.unwrap_or(default) / ranks / 64).max(1) * 64 * ranks
+    /// The slot size of a private ring among so many `ranks`, near the one that is `wanted`, if any.
+    pub fn private_slot_size(ranks: usize, wanted: Option<usize>) -> usize {
+        whole_lines(wanted.unwrap_or(SLOT), ranks)
+    }
+
+    /// The slot size of a ring that so many `ranks` share, near the one that is `wanted`, if any.
+    pub fn shared_slot_size(ranks: usize, wanted: Option<usize>) -> usize {
+        whole_lines(wanted.unwrap_or(SLOT.min(SHARED_LAPS / DEPTH / ranks)), ranks)
     }
 
     /// A ring for this rank alone.
@@ -55,16 +80,21 @@ impl Ring {
         Ok(Self { memory: Pinned::new(device, 2 * lap)?, slot, lap, sharers: None })
     }
 
-    /// The size of a shared ring, and the part of it that `rank` should place near itself.
-    pub fn shared_extent(rank: usize, ranks: usize, slot: usize) -> (usize, Range<usize>) {
+    /// The bytes of a shared ring.
+    pub fn shared_size(ranks: usize, slot: usize) -> usize {
+        (ranks + 1) * shared_lap(slot)
+    }
+
+    /// The part of a shared ring that `rank` should place near itself. The last rank's includes the results.
+    pub fn shared_part(rank: usize, ranks: usize, slot: usize) -> Range<usize> {
         let lap = shared_lap(slot);
         let end = if rank + 1 == ranks { ranks + 1 } else { rank + 1 };
-        ((ranks + 1) * lap, rank * lap..end * lap)
+        rank * lap..end * lap
     }
 
     /// A ring in `memory`, which all `ranks` ranks of the communicator have mapped.
     pub fn shared(memory: Pinned, ranks: usize, slot: usize) -> Self {
-        assert!(memory.size() >= Self::shared_extent(0, ranks, slot).0);
+        assert!(memory.size() >= Self::shared_size(ranks, slot));
         Self { memory, slot, lap: shared_lap(slot), sharers: Some(ranks) }
     }
 
@@ -80,57 +110,62 @@ impl Ring {
     /// How much of each block a round handles. Rounds are of even length, because a short last
     /// copy is as slow as a long one when processes share the GPU.
     pub(crate) fn width(&self, plan: &Plan) -> usize {
-        let side_by_side = match self.is_shared() {
-            true => plan.outgoing_blocks(),
-            false => plan.outgoing_blocks().max(plan.incoming_blocks()),
+        let side_by_side = if self.is_shared() {
+            plan.outgoing_blocks()
+        } else {
+            plan.outgoing_blocks().max(plan.incoming_blocks())
         };
         let widest = self.slot / side_by_side;
         let wanted = (plan.block / ROUNDS).max(MIN_ROUND).min(widest);
-        plan.block.div_ceil(plan.block.div_ceil(wanted).max(1)).max(1).next_multiple_of(64)
+        let rounds = plan.block.div_ceil(wanted).max(1);
+        plan.block.div_ceil(rounds).max(1).next_multiple_of(CACHE_LINE)
+    }
+
+    /// The rounds of `plan`, in order.
+    pub(crate) fn rounds(&self, plan: &Plan) -> impl Iterator<Item = Round> + Clone + use<> {
+        plan.windows(self.width(plan)).enumerate().map(|(number, window)| Round { number, window })
     }
 
     /// The slot into which `rank` downloads.
-    pub(crate) fn payload(&self, rank: usize, slot: usize) -> *mut u8 {
-        self.at(if self.is_shared() { rank } else { 0 }, slot)
+    pub(crate) fn payload(&self, rank: usize, round: Round) -> *mut u8 {
+        let lap = if self.is_shared() { rank } else { 0 };
+        self.slot_in(lap, round)
     }
 
-    pub(crate) fn result(&self, slot: usize) -> *mut u8 {
-        self.at(self.sharers.unwrap_or(1), slot)
+    /// The slot of the result, which is in the last lap.
+    pub(crate) fn result(&self, round: Round) -> *mut u8 {
+        self.slot_in(self.sharers.unwrap_or(1), round)
     }
 
-    fn at(&self, lap: usize, slot: usize) -> *mut u8 {
-        self.memory.as_ptr().wrapping_add(lap * self.lap + slot * self.slot)
-    }
-
-    /// In a shared ring: the piece of every payload that this rank folds, and where the result goes.
-    pub(crate) fn folded_by(&self, plan: &Plan, slot: usize, window: Span) -> (Span, *mut u8) {
-        let piece = match plan.pattern.personal {
-            true => Span { at: plan.rank * window.len, len: window.len },
-            false => Span { at: 0, len: window.len }.share(plan.rank, plan.size),
-        };
-        (piece, self.result(slot).wrapping_add(piece.at))
+    fn slot_in(&self, lap: usize, round: Round) -> *mut u8 {
+        self.memory.as_ptr().wrapping_add(lap * self.lap + round.number % DEPTH * self.slot)
     }
 
     /// Where the exchange leaves this rank's block from rank `from`, or the result of a fold.
-    pub(crate) fn arrival(&self, plan: &Plan, from: usize, slot: usize, window: Span) -> *const u8 {
-        let (start, index) = match (self.is_shared(), plan.pattern.fold) {
-            (true, None) => (self.payload(from, slot), plan.outgoing_index(plan.rank)),
-            (true, Some(_)) if plan.pattern.scan.is_some() => (self.payload(plan.rank, slot), 0),
-            (true, Some(_)) => (self.result(slot), plan.outgoing_index(plan.rank)),
-            (false, _) => (self.result(slot), plan.incoming_index(from)),
-        };
-        start.wrapping_add(index * window.len)
+    pub(crate) fn arrival(&self, plan: &Plan, from: usize, round: Round) -> *const u8 {
+        let block_in = |slot: *mut u8, index: usize| slot.wrapping_add(index * round.window.len);
+        if !self.is_shared() {
+            block_in(self.result(round), plan.incoming_index(from))
+        } else if plan.pattern.fold.is_none() {
+            block_in(self.payload(from, round), plan.outgoing_index(plan.rank))
+        } else if plan.pattern.scan.is_some() {
+            self.payload(plan.rank, round)
+        } else {
+            block_in(self.result(round), plan.outgoing_index(plan.rank))
+        }
     }
 }
 
 #[test]
 fn the_ranks_parts_of_a_shared_ring_are_whole_pages_that_cover_it() {
-    let slot = Ring::slot_size(3, true, Some(1));
+    let slot = Ring::shared_slot_size(3, Some(1));
+    let size = Ring::shared_size(3, slot);
     let mut end = 0;
     for rank in 0..3 {
-        let (size, part) = Ring::shared_extent(rank, 3, slot);
+        let part = Ring::shared_part(rank, 3, slot);
         assert!(part.start == end && part.len() >= DEPTH * slot);
-        assert_eq!((part.end % page_size(), part.end == size), (0, rank == 2));
+        assert_eq!(part.end % page_size(), 0);
+        assert_eq!(part.end == size, rank == 2);
         end = part.end;
     }
 }

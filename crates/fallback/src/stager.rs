@@ -1,4 +1,4 @@
-//! The pipeline.
+//! The pipeline of a call that waits.
 //!
 //! A call runs in rounds through a small [`Ring`] of pinned slots. In each round a rank *downloads*
 //! a window of its blocks into a slot, the ranks *exchange* on the host, and each *uploads* what it
@@ -9,13 +9,14 @@
 //! from the sender's slot, and a fold reads each slot once.
 
 use allcomm_device::driver::Direction;
+use allcomm_device::kernel::Piece;
 use allcomm_device::{CopyStream, Device};
 use allcomm_reduce::{AddressList, Stores, fold, scan};
 use allcomm_types::Result;
 use allcomm_types::plan::{Plan, Span, Varying};
 
 use crate::copies;
-use crate::ring::{DEPTH, Ring};
+use crate::ring::{DEPTH, Ring, Round};
 
 /// How many rounds before its exchange a download starts. It reuses the slot of `DEPTH - AHEAD`
 /// rounds ago, so every rank must have finished that round's uploads.
@@ -40,8 +41,11 @@ pub struct Stager {
     down: CopyStream<DEPTH>,
     up: CopyStream<DEPTH>,
     ring: Ring,
+    /// The operands of a fold in a shared ring.
     sources: AddressList,
-    spans: [Vec<Span>; 2],
+    /// Where a round's blocks lie in its slots, if they vary.
+    outgoing: Vec<Span>,
+    incoming: Vec<Span>,
 }
 
 impl Stager {
@@ -49,7 +53,14 @@ impl Stager {
     pub fn new(device: &Device, ring: Ring) -> Result<Self> {
         let down = CopyStream::new(device.new_stream()?)?;
         let up = CopyStream::new(device.new_stream()?)?;
-        Ok(Self { down, up, ring, sources: AddressList::default(), spans: Default::default() })
+        Ok(Self {
+            down,
+            up,
+            ring,
+            sources: AddressList::default(),
+            outgoing: Vec::new(),
+            incoming: Vec::new(),
+        })
     }
 
     /// The bytes of pinned memory that this rank contributes.
@@ -72,107 +83,138 @@ impl Stager {
         outcome.and(downloads).and(uploads)
     }
 
+    /// Runs every round, and may leave copies under way.
+    ///
+    /// # Safety
+    /// `plan` is valid until both streams have drained, no other work on its buffers is pending, and all ranks pass matching
+    /// plans. No peer is still reading the ring.
     unsafe fn pipeline(&mut self, plan: &Plan, exchange: &mut impl HostCollectives) -> Result<()> {
-        let width = self.ring.width(plan);
-        let windows = plan.windows(width).enumerate();
-        let is_short = width * plan.outgoing_blocks() <= SHORT_ROUND;
-        let mut coming = windows.clone();
-        let mut download_next = |this: &Self, is_due: bool| {
-            let Some((round, window)) = is_due.then(|| coming.next()).flatten() else {
-                return Ok(());
-            };
-            // SAFETY: the loop asks for a download only once its slot is free.
-            unsafe { this.download(plan, round % DEPTH, window) }
+        let is_short = self.ring.width(plan) * plan.outgoing_blocks() <= SHORT_ROUND;
+        let rounds = self.ring.rounds(plan);
+        let mut to_download = rounds.clone();
+        let mut download_next = |this: &Self| match to_download.next() {
+            // SAFETY: the caller keeps the source. A download is at most `AHEAD` rounds early, and that early only after an
+            // exchange which every rank entered with its uploads from that slot complete.
+            Some(round) => unsafe { this.download(plan, round) },
+            None => Ok(()),
         };
-        // SAFETY: a slot is refilled only after an exchange that every rank entered with the uploads
-        // from that slot complete, and is read only after its download is.
-        unsafe {
-            (0..AHEAD).try_for_each(|round| download_next(self, round == 0 || !is_short))?;
-            for (round, window) in windows {
-                let slot = round % DEPTH;
-                if round + AHEAD >= DEPTH {
-                    self.up.wait(round + AHEAD)?;
-                }
-                self.down.wait(round).and_then(|()| download_next(self, is_short))?;
-                match self.ring.is_shared() {
-                    true => exchange.run(&Plan::empty(plan.rank, plan.size))?,
-                    false => self.exchange_privately(plan, slot, window, exchange)?,
-                }
-                download_next(self, !is_short)?;
-                if self.ring.is_shared() {
-                    self.fold_in_ring(plan, slot, window, exchange)?;
-                }
-                self.upload(plan, slot, window)?;
+        for _ in 0..if is_short { 1 } else { AHEAD } {
+            download_next(self)?;
+        }
+        for round in rounds {
+            // This waits for the upload that last used the slot of the download which is `AHEAD` of this round.
+            if round.number + AHEAD >= DEPTH {
+                self.up.wait(round.number + AHEAD)?;
             }
+            self.down.wait(round.number)?;
+            if is_short {
+                download_next(self)?;
+            }
+            if self.ring.is_shared() {
+                barrier(plan, exchange)?;
+            } else {
+                // SAFETY: the round's download is complete, its result slot is free, and the caller has matching plans.
+                unsafe { self.exchange_privately(plan, round, exchange) }?;
+            }
+            if !is_short {
+                download_next(self)?;
+            }
+            if self.ring.is_shared() {
+                // SAFETY: every rank came to the barrier with the round's download complete, and has a matching plan.
+                unsafe { self.fold_in_ring(plan, round, exchange) }?;
+            }
+            // SAFETY: the caller keeps the destination, and the round's exchange is over.
+            unsafe { self.upload(plan, round) }?;
         }
         Ok(())
     }
 
-    unsafe fn download(&self, plan: &Plan, slot: usize, window: Span) -> Result<()> {
-        // SAFETY: each piece lies in `src`, and the window was cut to fit the slot.
-        let add = |(src, dst, len)| unsafe { self.down.add(Direction::Down, src, dst, len) };
-        copies::download(&self.ring, plan, (slot, window), add).and_then(|()| self.down.end(slot))
+    /// # Safety
+    /// The plan's source stays valid until the copies are over, and no rank is using the round's payload slot.
+    unsafe fn download(&self, plan: &Plan, round: Round) -> Result<()> {
+        // SAFETY: each piece lies in the source, which the caller keeps, and the window was cut to fit the free slot.
+        let add =
+            |copy: Piece| unsafe { self.down.add(Direction::Down, copy.src, copy.dst, copy.bytes) };
+        copies::download(&self.ring, plan, round, add)?;
+        self.down.end(round.number)
     }
 
-    unsafe fn upload(&self, plan: &Plan, slot: usize, window: Span) -> Result<()> {
-        // SAFETY: each piece lies in `dst`, and the exchange left as many bytes at its arrival.
-        let add = |(src, dst, len)| unsafe { self.up.add(Direction::Up, src, dst, len) };
-        copies::upload(&self.ring, plan, (slot, window), add).and_then(|()| self.up.end(slot))
+    /// # Safety
+    /// The plan's destination stays valid until the copies are over, and the round's exchange is over.
+    unsafe fn upload(&self, plan: &Plan, round: Round) -> Result<()> {
+        // SAFETY: each piece lies in the destination, which the caller keeps, and the exchange has left as many bytes.
+        let add =
+            |copy: Piece| unsafe { self.up.add(Direction::Up, copy.src, copy.dst, copy.bytes) };
+        copies::upload(&self.ring, plan, round, add)?;
+        self.up.end(round.number)
     }
 
     /// Runs the round as a host collective from this rank's payload to its result slot.
+    ///
+    /// # Safety
+    /// No copy is using those two slots, and all ranks pass matching plans.
     unsafe fn exchange_privately(
         &mut self,
         plan: &Plan,
-        slot: usize,
-        window: Span,
+        round: Round,
         exchange: &mut impl HostCollectives,
     ) -> Result<()> {
-        let [outgoing, incoming] = &mut self.spans;
-        let varying = plan.varying.map(|whole| {
-            for (spans, whole) in
-                [(&mut *outgoing, whole.outgoing), (&mut *incoming, whole.incoming)]
-            {
-                let place = |(index, span): (usize, &Span)| Span {
-                    at: index * window.len,
-                    len: span.clip(window).len,
-                };
-                spans.clear();
-                spans.extend(whole.iter().enumerate().map(place));
-            }
-            Varying { outgoing, incoming }
-        });
-        let src = self.ring.payload(plan.rank, slot);
-        let dst = self.ring.result(slot);
-        // SAFETY: the window was cut so that all blocks fit in either slot, the same on all ranks.
-        unsafe { exchange.run(&Plan { block: window.len, varying, src, dst, ..*plan }) }
+        let mut varying = None;
+        if let Some(whole) = plan.varying {
+            lay_out_in_slot(whole.outgoing, round.window, &mut self.outgoing);
+            lay_out_in_slot(whole.incoming, round.window, &mut self.incoming);
+            varying = Some(Varying { outgoing: &self.outgoing, incoming: &self.incoming });
+        }
+        let src = self.ring.payload(plan.rank, round);
+        let dst = self.ring.result(round);
+        // SAFETY: the caller leaves the slots to this, and the window was cut so that all blocks fit in either, the same on
+        // all ranks.
+        unsafe { exchange.run(&Plan { block: round.window.len, varying, src, dst, ..*plan }) }
     }
 
-    /// Folds this rank's piece of all the payloads, if the plan folds.
+    /// Folds this rank's piece of all the payloads in a shared ring, if the plan folds.
+    ///
+    /// # Safety
+    /// Every rank's download of the round is complete, and all ranks pass matching plans.
     unsafe fn fold_in_ring(
         &mut self,
         plan: &Plan,
-        slot: usize,
-        window: Span,
+        round: Round,
         exchange: &mut impl HostCollectives,
     ) -> Result<()> {
         let Some(reduction) = plan.pattern.fold else { return Ok(()) };
-        let (piece, result) = self.ring.folded_by(plan, slot, window);
-        let payload = |from| self.ring.payload(from, slot).wrapping_add(piece.at).cast_const();
-        let sources = self.sources.of((0..plan.size).map(payload));
-        // SAFETY: every rank's download is complete, and the ranks' pieces are disjoint.
-        unsafe {
-            match plan.pattern.scan {
-                // Each rank's result replaces its payload.
-                Some(_) => scan(plan, reduction, sources, |to| payload(to).cast_mut(), piece.len),
-                // Only GPUs read the result, so it bypasses the cache, which makes a call a quarter faster.
-                None => fold(reduction, plan.size, sources, result, piece.len, Stores::Streaming),
-            }
+        let len = round.window.len;
+        let piece = if plan.pattern.personal {
+            Span { at: plan.rank * len, len }
+        } else {
+            Span { at: 0, len }.share(plan.rank, plan.size)
+        };
+        let payload = |from| self.ring.payload(from, round).wrapping_add(piece.at);
+        let sources = self.sources.of((0..plan.size).map(|from| payload(from).cast_const()));
+        if plan.pattern.scan.is_some() {
+            // Each rank's result replaces its payload.
+            // SAFETY: the caller has every payload complete, and the ranks' pieces are disjoint.
+            unsafe { scan(plan, reduction, sources, payload, piece.len) };
+        } else {
+            let result = self.ring.result(round).wrapping_add(piece.at);
+            // Only GPUs read the result, so it bypasses the cache, which makes a call a quarter faster.
+            // SAFETY: the caller has every payload complete, and the ranks' pieces are disjoint.
+            unsafe { fold(reduction, plan.size, sources, result, piece.len, Stores::Streaming) };
         }
-        if plan.pattern.personal {
-            return Ok(());
-        }
-        // SAFETY: an empty plan is valid.
-        unsafe { exchange.run(&Plan::empty(plan.rank, plan.size)) }
+        // A rank that has folded its own block needs no other rank's piece.
+        if plan.pattern.personal { Ok(()) } else { barrier(plan, exchange) }
+    }
+}
+
+fn barrier(plan: &Plan, exchange: &mut impl HostCollectives) -> Result<()> {
+    // SAFETY: an empty plan is valid, and the same on all ranks.
+    unsafe { exchange.run(&Plan::empty(plan.rank, plan.size)) }
+}
+
+/// Sets `in_slot` to where a `window` of each of the `blocks` lies in a slot.
+fn lay_out_in_slot(blocks: &[Span], window: Span, in_slot: &mut Vec<Span>) {
+    in_slot.clear();
+    for (index, block) in blocks.iter().enumerate() {
+        in_slot.push(Span { at: index * window.len, len: block.clip(window).len });
     }
 }

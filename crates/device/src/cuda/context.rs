@@ -408,10 +408,11 @@ impl Driver for Cuda {
         }
     }
 
-    unsafe fn copy_rows(
+    unsafe fn copy_strided(
         &self,
         direction: Direction,
-        (src, dst): (*const u8, *mut u8),
+        src: *const u8,
+        dst: *mut u8,
         rows: Rows,
         stream: RawStream,
     ) -> Result<()> {
@@ -435,8 +436,8 @@ impl Driver for Cuda {
         {
             return Ok(());
         }
-        // SAFETY: the caller's promise.
-        unsafe { copy_each_row(self, direction, (src, dst), rows, stream) }
+        // SAFETY: the caller keeps the stream live, and every row valid on both sides.
+        unsafe { copy_each_row(self, direction, src, dst, rows, stream) }
     }
 
     unsafe fn fill(&self, dst: *mut u8, value: u8, bytes: usize, stream: RawStream) -> Result<()> {

@@ -7,6 +7,7 @@ use allcomm_cuda_sys as sys;
 use allcomm_types::Result;
 
 use super::status::{call, check};
+use crate::background::mark_background_thread;
 use crate::driver::{Attached, RawGraph, RawStream};
 
 /// The id and the graph of the capture that `stream` is part of.
@@ -44,8 +45,11 @@ pub(super) unsafe fn attach(api: &sys::Cuda, stream: RawStream, object: Attached
     /// The driver's thread may make no driver call, which a drop would. With no thread to be had, it leaks.
     unsafe extern "C" fn release(object: *mut c_void) {
         let address = object as usize;
-        // SAFETY: it came from `Box::into_raw`, and the driver calls this once.
-        let free = move || drop(unsafe { Box::from_raw(address as *mut Attached) });
+        let free = move || {
+            mark_background_thread();
+            // SAFETY: it came from `Box::into_raw`, and the driver calls this once.
+            drop(unsafe { Box::from_raw(address as *mut Attached) });
+        };
         drop(thread::Builder::new().name("allcomm-release".into()).spawn(free));
     }
     let object = Box::into_raw(Box::new(object)).cast();

@@ -1,10 +1,11 @@
 //! Capturing enqueued calls, replaying them, and waiting for work in streams.
 
-use allcomm_device::{Executable, Recording, Stream};
-use allcomm_types::{Error, Result};
 use std::sync::Arc;
 
-use crate::backend::device::backlog::capture_of;
+use allcomm_device::{Executable, Recording, Stream};
+use allcomm_types::{Error, Result};
+
+use crate::backend::device::capture_of;
 use crate::engine::communicator::Communicator;
 use crate::model::call::{Call, Collective, Mode};
 
@@ -12,6 +13,7 @@ use crate::model::call::{Call, Collective, Mode};
 #[derive(Debug)]
 pub struct Capturing {
     world: Arc<Communicator>,
+    /// The number of the call that began it.
     id: u32,
     recording: Recording,
 }
@@ -42,7 +44,7 @@ impl Communicator {
     /// Fails unless `stream` is on this rank's GPU, and not being captured.
     fn expect_free(&self, stream: &Stream) -> Result<()> {
         self.member().placement.device_at(stream.device().ordinal())?;
-        // SAFETY: the stream is live.
+        // SAFETY: the stream is borrowed, and so live.
         match unsafe { capture_of(self.member(), &[stream.raw()], Mode::Enqueued) }? {
             Some(_) => Err(Error::invalid("the stream is being captured already")),
             None => Ok(()),

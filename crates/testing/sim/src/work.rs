@@ -50,10 +50,10 @@ impl Work {
                 Self::Copy { src, dst, bytes } => (src as *const u8).copy_to(dst as _, bytes),
                 Self::Kernel(ref mut kernel) => return kernel.run(),
                 Self::Nccl(ref mut kernel) => return kernel.run(),
-                Self::Flag(Flag::Write(word, value)) => {
+                Self::Flag(Flag::WriteValue { word, value }) => {
                     AtomicU32::from_ptr(word).store(value, SeqCst);
                 }
-                Self::Flag(Flag::Wait(word, value)) => {
+                Self::Flag(Flag::WaitValue { word, value }) => {
                     return has_reached(AtomicU32::from_ptr(word).load(SeqCst), value);
                 }
                 Self::Wait(_) => unreachable!("the queues follow marks"),

@@ -9,7 +9,10 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 pub(crate) fn leave_lone_cpu() {
     if sched_getaffinity(None).is_ok_and(|cpus| cpus.count() == 1) {
         let mut all = CpuSet::new();
-        (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
+        for cpu in 0..CpuSet::MAX_CPU {
+            all.set(cpu);
+        }
+        // The kernel narrows the set to the job's CPUs. If it refuses, the thread is only slower.
         let _ = sched_setaffinity(None, &all);
     }
 }

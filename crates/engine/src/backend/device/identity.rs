@@ -7,15 +7,17 @@ use allcomm_types::plan::Plan;
 
 use crate::model::call::Call;
 
-/// Enqueues that, if this rank [gets it](Plan::gets_identity). The driver sets only bytes, so unless all of an
-/// element's are equal, the first element is set and then doubled.
+/// Enqueues the filling of the destination, if this rank [gets the identity](Plan::gets_identity).
+///
+/// The driver sets only bytes. So unless all of an element's bytes are equal, the first element is set and then doubled.
 ///
 /// # Safety
-/// `plan` is valid until the work is over, and `stream` is live.
-pub(crate) unsafe fn fill(
+/// The destination of `plan` holds a block until the work is over, and `stream` is live.
+pub(super) unsafe fn fill(
     call: &Call,
     plan: &Plan,
-    (device, stream): (&Device, RawStream),
+    device: &Device,
+    stream: RawStream,
 ) -> Result<()> {
     if !plan.gets_identity() || plan.block == 0 {
         return Ok(());
@@ -23,18 +25,18 @@ pub(crate) unsafe fn fill(
     let (identity, size) = call.identity();
     let driver = device.driver();
     let mut filled = 0;
-    // SAFETY: the caller's promise, and all that is written lies in the block.
-    unsafe {
-        for run in identity[..size].chunk_by(u8::eq) {
-            let len = if run.len() == size { plan.block } else { run.len() };
-            driver.fill(plan.dst.wrapping_add(filled), run[0], len, stream)?;
-            filled += len;
-        }
-        while filled < plan.block {
-            let len = filled.min(plan.block - filled);
-            driver.copy(Direction::Within, plan.dst, plan.dst.wrapping_add(filled), len, stream)?;
-            filled += len;
-        }
+    for run in identity[..size].chunk_by(u8::eq) {
+        let len = if run.len() == size { plan.block } else { run.len() };
+        // SAFETY: the run lies in the block, which the caller keeps, as it does the stream.
+        unsafe { driver.fill(plan.dst.wrapping_add(filled), run[0], len, stream) }?;
+        filled += len;
+    }
+    while filled < plan.block {
+        let len = filled.min(plan.block - filled);
+        let unfilled = plan.dst.wrapping_add(filled);
+        // SAFETY: the two ranges are disjoint parts of the block, which the caller keeps, as it does the stream.
+        unsafe { driver.copy(Direction::Within, plan.dst, unfilled, len, stream) }?;
+        filled += len;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@
 //! nothing on their GPUs shows it. An extra collective for each call would show it, at twice the cost of a short one. So the
 //! ranks use time instead:
 //!
-//! - A rank whose work fails lets its kernels go only a [grace] after it has sent its notice.
+//! - A rank whose work fails sends the others a *notice*, and lets its kernels go only a [grace] period later.
 //! - A rank trusts a result only while it holds a *lease*, which lasts [`TERM`] from a moment at which no notice had come.
 //!
 //! The term is shorter than the grace, so wrong data can't arrive during a lease. A rank that is suspended for longer than
@@ -16,12 +16,12 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// What is left of the grace is the time for a notice to travel.
+/// How long a lease lasts. What is left of the grace is the time for a notice to travel.
 const TERM: Duration = Duration::from_millis(600);
 
 const SHORTEST_GRACE: Duration = Duration::from_secs(1);
 
-/// In a large job a notice is passed on from rank to rank, by each one's watch.
+/// In a large job a notice is passed on from rank to rank, by each one's monitor.
 const GRACE_PER_HOP: Duration = Duration::from_millis(300);
 
 /// How long a rank of a communicator of that `size` holds its streams after it has sent the notice of a failure.
@@ -29,6 +29,7 @@ pub(crate) fn grace(size: usize) -> Duration {
     (GRACE_PER_HOP * size.ilog2()).max(SHORTEST_GRACE)
 }
 
+/// One rank's lease on one communicator.
 #[derive(Debug)]
 pub(crate) struct Lease {
     epoch: Instant,
@@ -39,7 +40,7 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    /// For a communicator that has launched nothing yet.
+    /// Starts a lease, for a communicator that has launched nothing yet.
     pub fn new(do_notices_travel: bool) -> Self {
         Self { epoch: Instant::now(), renewed: AtomicU64::new(0), do_notices_travel }
     }
@@ -61,7 +62,7 @@ impl Lease {
         self.age() < TERM
     }
 
-    /// Whether too little of the term is left for the watch to take over the renewals.
+    /// Whether too little of the term is left for the monitor to take over the renewals.
     #[inline]
     pub fn is_expiring(&self) -> bool {
         self.age() > TERM / 4

@@ -1,0 +1,82 @@
+//! What a route offers to work in which only some pairs of ranks take part, such as a halo's exchange.
+//!
+//! Such work brings its own kernels to pack and unpack. The route gives it a place among the communicator's calls, with the
+//! same tickets and the same handling of failures, and a [path](PairPath) for its bytes.
+
+use allcomm_device::driver::RawStream;
+use allcomm_device::{Capture, Device};
+use allcomm_types::Result;
+
+use super::nccl::wire::Nccl;
+use super::outboxes::Outboxes;
+use super::streams::backlog::Backlog;
+use super::streams::turn::Turn;
+use crate::model::call::Mode;
+use crate::progress::team::Team;
+
+/// The way that bytes travel between two ranks' GPUs.
+#[derive(Clone, Copy)]
+pub(crate) enum PairPath<'a> {
+    /// Through the sender's slab, on `peer` and `ipc`.
+    Outboxes(&'a Outboxes),
+    /// By NCCL's sends and receives, on `nccl`.
+    Nccl(&'a Nccl),
+    /// Through pinned memory and the caller's own transfers on the host, on `staged` and `ipc+nccl`.
+    Host,
+}
+
+/// A communicator's device route, for one call.
+pub(crate) struct Pairs<'a> {
+    pub team: Team<'a>,
+    pub path: PairPath<'a>,
+    pub(super) backlog: &'a mut Backlog,
+}
+
+impl Pairs<'_> {
+    pub fn device(&self) -> &Device {
+        &self.backlog.device
+    }
+
+    /// Waits until the call may be launched, behind those that the rank has started on other communicators. It comes before
+    /// the call's first [`enqueue`](Self::enqueue).
+    pub fn await_launch_order(&self) -> Result<()> {
+        self.backlog.await_launch_order(self.team)
+    }
+
+    /// Has `work` enqueue on the last of `streams`, behind them all and behind the communicator's earlier calls. An error
+    /// ends the communicator. In a blocking `mode`, the caller must then [`wait`](Self::wait).
+    ///
+    /// # Safety
+    /// The streams are live, and all are part of `capture`, or of none if that is `None`.
+    #[inline]
+    pub unsafe fn enqueue(
+        &mut self,
+        streams: &[RawStream],
+        capture: Option<&Capture>,
+        mode: Mode,
+        work: impl FnOnce(&mut Turn) -> Result<()>,
+    ) -> Result<()> {
+        // SAFETY: the caller keeps the streams live, and has found their capture.
+        unsafe { self.backlog.enqueue(self.team, streams, capture, mode, work) }
+    }
+
+    /// Stands in for [`Turn::run_on_proxy`] on a rank that makes its transfers itself. Those of `peers` that use their
+    /// proxies wait to hear that this rank has enqueued its download.
+    pub fn skip_proxy(&self, peers: impl Iterator<Item = usize>) {
+        self.backlog.rendezvous.arrive(self.team.comm().rank, peers);
+    }
+
+    /// Waits for all that the communicator has enqueued. An error ends the communicator.
+    pub fn wait(&self) -> Result<()> {
+        self.backlog.wait(self.team)
+    }
+
+    /// Waits until the work of a blocking call that has failed no longer uses the arrays on `streams`.
+    ///
+    /// # Safety
+    /// The streams are live.
+    pub unsafe fn drain_after_failure(&self, streams: &[RawStream]) {
+        // SAFETY: the caller keeps the streams live.
+        unsafe { self.backlog.drain_after_failure(self.team, streams) }
+    }
+}

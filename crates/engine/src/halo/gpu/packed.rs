@@ -1,0 +1,328 @@
+//! A halo's packed cells on a GPU, and the kernels that pack them, unpack them and fold them.
+//!
+//! Packed, the cells are all edges' owned cells and then all their ghosts, each cell with its fields side by side. So what
+//! goes to one neighbour is in one piece, however many fields there are. A *face* is such a piece: the cells of one kind
+//! that a rank shares with one neighbour.
+
+use std::array::from_fn;
+use std::ops::Range;
+use std::ptr::null;
+use std::sync::OnceLock;
+
+use allcomm_device::driver::{Direction, RawStream};
+use allcomm_device::kernel::{Accumulation, Face, Faces, Fields, Guard, Kernel};
+use allcomm_device::{Allocation, Device, Pinned};
+use allcomm_types::{Reduction, Result};
+
+use crate::halo::edge::{CellKind, Edge};
+use crate::model::fallible;
+
+/// Where and how a kernel runs.
+#[derive(Clone, Copy)]
+pub(super) struct Launch {
+    pub stream: RawStream,
+    pub guard: Guard,
+    /// The bytes from an outbox to its twin, for faces that are packed in those.
+    pub outbox_size: usize,
+}
+
+impl Launch {
+    /// For a kernel that uses no outbox.
+    pub fn on(stream: RawStream) -> Self {
+        Self { stream, guard: Guard::NONE, outbox_size: 0 }
+    }
+}
+
+/// Which way a kernel copies a face.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum FaceCopy {
+    /// To the face's packed place.
+    Pack,
+    /// From that place.
+    Unpack,
+}
+
+/// The lists of indices that the kernels read. They lie one after the other in device memory.
+#[derive(Debug)]
+struct IndexLists {
+    memory: Allocation,
+    /// Where each packed cell lies in a field.
+    cells: Range<usize>,
+    /// The three lists of an [`Accumulation`].
+    owners: Range<usize>,
+    starts: Range<usize>,
+    ghosts: Range<usize>,
+}
+
+impl IndexLists {
+    /// The edges have so many `cells` in all.
+    fn new(device: &Device, edges: &[Edge], cells: usize) -> Result<Self> {
+        let mut indices = fallible::with_capacity(cells)?;
+        for edge in edges {
+            edge.cells.owned.list(&mut indices);
+        }
+        let owned = indices.len();
+        for edge in edges {
+            edge.cells.ghosts.list(&mut indices);
+        }
+        // An accumulation receives the neighbours' ghosts in the packed places of the owned cells. A cell takes its ghosts in
+        // the order of the edges. A stable sort would allocate.
+        let mut ghosts = fallible::collect(0..owned)?;
+        ghosts.sort_unstable_by_key(|&place| (indices[place], place));
+        let mut owners = Vec::new();
+        let mut starts = vec![0];
+        for of_one_cell in ghosts.chunk_by(|&one, &other| indices[one] == indices[other]) {
+            let end = starts[owners.len()] + of_one_cell.len();
+            fallible::push(&mut starts, end)?;
+            fallible::push(&mut owners, indices[of_one_cell[0]])?;
+        }
+
+        let mut all: Vec<usize> =
+            fallible::with_capacity(indices.len() + owners.len() + starts.len() + ghosts.len())?;
+        let mut append = |list: Vec<usize>| {
+            let start = all.len();
+            all.extend(list);
+            start..all.len()
+        };
+        let cells = append(indices);
+        let owners = append(owners);
+        let starts = append(starts);
+        let ghosts = append(ghosts);
+        let memory = Allocation::new(device, size_of_val(&all[..]))?;
+        let stream = device.new_stream()?;
+        // SAFETY: both sides have room for the lists, and the stream has drained, or died, before they are freed.
+        let enqueued = unsafe {
+            stream.copy(Direction::Up, all.as_ptr().cast(), memory.as_ptr(), memory.size())
+        };
+        enqueued.and(stream.synchronize())?;
+        Ok(Self { memory, cells, owners, starts, ghosts })
+    }
+
+    fn address(&self, list: &Range<usize>) -> *const usize {
+        self.memory.as_ptr().cast::<usize>().wrapping_add(list.start)
+    }
+}
+
+/// As many of an exchange's fields as one kernel takes.
+struct FieldBatch {
+    fields: Fields,
+    /// The bytes of the earlier batches' fields in a packed cell.
+    offset: usize,
+}
+
+/// The memory in which one halo's cells are packed.
+#[derive(Debug)]
+pub(super) struct PackedCells {
+    device: Device,
+    /// The bytes of an element.
+    pub element_size: usize,
+    /// The most fields that there is room for.
+    pub max_fields: usize,
+    /// The number of owned cells, which come first, and of all cells.
+    owned_cells: usize,
+    all_cells: usize,
+    lists: IndexLists,
+    on_device: Allocation,
+    /// A copy in pinned memory, which is made if the cells travel through the host.
+    on_host: OnceLock<Pinned>,
+}
+
+impl PackedCells {
+    pub fn new(
+        device: &Device,
+        edges: &[Edge],
+        element_size: usize,
+        max_fields: usize,
+    ) -> Result<Self> {
+        let owned_cells: usize = edges.iter().map(|edge| edge.cells.owned.len()).sum();
+        let ghost_cells: usize = edges.iter().map(|edge| edge.cells.ghosts.len()).sum();
+        let all_cells = owned_cells + ghost_cells;
+        Ok(Self {
+            device: device.clone(),
+            element_size,
+            max_fields,
+            owned_cells,
+            all_cells,
+            lists: IndexLists::new(device, edges, all_cells)?,
+            on_device: Allocation::new(device, all_cells * element_size * max_fields)?,
+            on_host: OnceLock::new(),
+        })
+    }
+
+    /// Where the cells of one `kind` lie among the packed ones.
+    fn cells_of(&self, kind: CellKind) -> Range<usize> {
+        match kind {
+            CellKind::Owned => 0..self.owned_cells,
+            CellKind::Ghosts => self.owned_cells..self.all_cells,
+        }
+    }
+
+    /// Where cell `index` is packed on the device, in an exchange of so many `fields`.
+    pub fn address(&self, index: usize, fields: usize) -> *mut u8 {
+        self.on_device.as_ptr().wrapping_add(index * fields * self.element_size)
+    }
+
+    /// Where all cells are packed on the host.
+    pub fn host_address(&self) -> Result<*mut u8> {
+        if let Some(memory) = self.on_host.get() {
+            return Ok(memory.as_ptr());
+        }
+        let memory = Pinned::new(&self.device, self.on_device.size())?;
+        Ok(self.on_host.get_or_init(|| memory).as_ptr())
+    }
+
+    fn batches(&self, fields: &[*mut u8]) -> impl Iterator<Item = FieldBatch> {
+        let stride = fields.len() as u32;
+        let size = self.element_size;
+        fields.chunks(Fields::MAX).enumerate().map(move |(index, batch)| {
+            let addresses = from_fn(|at| batch.get(at).copied().unwrap_or_default());
+            let fields = Fields { addresses, count: batch.len() as u32, stride, size: size as u32 };
+            FieldBatch { fields, offset: index * Fields::MAX * size }
+        })
+    }
+
+    /// Enqueues the copies between some `faces` of the fields, and the places where those say that they are packed.
+    ///
+    /// # Safety
+    /// The fields have the edges' cells, and the faces' places have room for theirs. All of that stays valid, and free of
+    /// conflicting access, until the work is over. The stream is live.
+    pub unsafe fn copy_faces(
+        &self,
+        fields: &[*mut u8],
+        faces: impl Iterator<Item = Face> + Clone,
+        way: FaceCopy,
+        launch: Launch,
+    ) -> Result<()> {
+        let indices = self.lists.address(&self.lists.cells);
+        for FieldBatch { fields, offset } in self.batches(fields) {
+            let faces =
+                faces.clone().map(|face| Face { packed: face.packed.wrapping_add(offset), ..face });
+            // SAFETY: the caller keeps the fields, the places and the stream, and these indices are of the edges' cells.
+            unsafe { self.launch_faces(fields, indices, faces, way, launch) }?;
+        }
+        Ok(())
+    }
+
+    /// Enqueues the copies between `runs` of the elements that are packed here, and other places. Each run is a face of
+    /// this memory, taken as a single field.
+    ///
+    /// # Safety
+    /// The runs lie in this memory, and their places have room for them. Both stay valid, and free of conflicting access,
+    /// until the work is over. The stream is live.
+    pub unsafe fn copy_runs(
+        &self,
+        runs: impl Iterator<Item = Face>,
+        way: FaceCopy,
+        launch: Launch,
+    ) -> Result<()> {
+        let batch = self.batches(&[self.on_device.as_ptr()]).next().expect("there is one field");
+        // SAFETY: the caller keeps the places and the stream, and with no indices the runs are taken as they lie.
+        unsafe { self.launch_faces(batch.fields, null(), runs, way, launch) }
+    }
+
+    /// # Safety
+    /// The `indices` of the faces' cells lie in the fields, and the faces' places have room for them. All of that stays
+    /// valid, and free of conflicting access, until the work is over. The stream is live.
+    unsafe fn launch_faces(
+        &self,
+        fields: Fields,
+        indices: *const usize,
+        faces: impl Iterator<Item = Face>,
+        way: FaceCopy,
+        launch: Launch,
+    ) -> Result<()> {
+        let mut faces = faces.filter(|face| face.cells > 0).peekable();
+        while faces.peek().is_some() {
+            let batch = Faces {
+                guard: launch.guard,
+                fields,
+                indices,
+                half: launch.outbox_size,
+                packs: way == FaceCopy::Pack,
+                faces: from_fn(|_| faces.next().unwrap_or_default()),
+            };
+            // SAFETY: the caller keeps the stream, and all the memory that the kernel uses.
+            unsafe { self.device.driver().launch(Kernel::Faces(&batch), launch.stream) }?;
+        }
+        Ok(())
+    }
+
+    /// Enqueues the copy of all cells of one `kind` between the fields and this memory.
+    ///
+    /// # Safety
+    /// The fields have the edges' cells, and there is room here for so many. They and this memory stay valid, and free of
+    /// conflicting access, until the work is over. The stream is live.
+    pub unsafe fn copy_all(
+        &self,
+        fields: &[*mut u8],
+        kind: CellKind,
+        way: FaceCopy,
+        launch: Launch,
+    ) -> Result<()> {
+        let cells = self.cells_of(kind);
+        let packed = self.address(cells.start, fields.len());
+        let face = Face { first: cells.start, cells: cells.len(), packed, meetings: null() };
+        // SAFETY: the caller keeps the fields and the stream, and this memory has room for the face.
+        unsafe { self.copy_faces(fields, std::iter::once(face), way, launch) }
+    }
+
+    /// Enqueues the fold of the neighbours' ghosts, which have been packed here, into the owned cells.
+    ///
+    /// # Safety
+    /// The fields have the edges' cells, and there is room here for so many. They and this memory stay valid, and free of
+    /// conflicting access, until the work is over. The stream is live.
+    pub unsafe fn accumulate(
+        &self,
+        fields: &[*mut u8],
+        reduction: Reduction,
+        launch: Launch,
+    ) -> Result<()> {
+        if self.owned_cells == 0 {
+            return Ok(());
+        }
+        let lists = &self.lists;
+        for FieldBatch { fields, offset } in self.batches(fields) {
+            let accumulation = Accumulation {
+                guard: launch.guard,
+                fields,
+                owners: lists.address(&lists.owners),
+                starts: lists.address(&lists.starts),
+                ghosts: lists.address(&lists.ghosts),
+                packed: self.on_device.as_ptr().wrapping_add(offset),
+                count: lists.owners.len(),
+                element: reduction.element() as u32,
+                op: reduction.op() as u32,
+            };
+            // SAFETY: the caller keeps the fields, this memory and the stream, and the lists are of the edges' cells.
+            unsafe {
+                self.device.driver().launch(Kernel::Accumulation(&accumulation), launch.stream)
+            }?;
+        }
+        Ok(())
+    }
+
+    /// Enqueues the copy of one `kind` of packed cell down to the host, or up from it.
+    ///
+    /// # Safety
+    /// There is room for so many `fields`. This memory stays valid, and those cells free of conflicting access on both
+    /// sides, until the copy is over. The stream is live.
+    pub unsafe fn copy_with_host(
+        &self,
+        direction: Direction,
+        kind: CellKind,
+        fields: usize,
+        stream: RawStream,
+    ) -> Result<()> {
+        let cells = self.cells_of(kind);
+        let cell_size = fields * self.element_size;
+        let on_device = self.address(cells.start, fields);
+        let on_host = self.host_address()?.wrapping_add(cells.start * cell_size);
+        if cells.is_empty() || cell_size == 0 {
+            return Ok(());
+        }
+        let (src, dst) =
+            if direction == Direction::Down { (on_device, on_host) } else { (on_host, on_device) };
+        // SAFETY: the caller keeps this memory and the stream, and both sides have room for the cells.
+        unsafe { self.device.driver().copy(direction, src, dst, cells.len() * cell_size, stream) }
+    }
+}

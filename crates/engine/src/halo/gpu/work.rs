@@ -1,0 +1,151 @@
+//! One exchange of device fields, and the steps that its paths have in common.
+
+use std::sync::Arc;
+
+use allcomm_device::Capture;
+use allcomm_device::driver::RawStream;
+use allcomm_types::{Reduction, Result};
+
+use super::packed::{FaceCopy, Launch, PackedCells};
+use crate::backend::device::{Nccl, Pairs, Turn};
+use crate::backend::pairwise::Wire;
+use crate::halo::edge::{CellKind, Edge};
+use crate::halo::header::ExchangeHeader;
+use crate::model::call::Mode;
+use crate::sys::cleanup::FreedInBackground;
+
+/// How much of an exchange a call makes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ExchangePart {
+    Whole,
+    /// The cells are sent, and those that come are left packed.
+    Start,
+    /// The cells that have come since a start are unpacked.
+    Finish,
+}
+
+/// The arguments of one call.
+pub(crate) struct GpuExchange<'a> {
+    pub header: ExchangeHeader,
+    /// How an accumulation folds ghosts into their owners. A plain exchange has none.
+    pub reduction: Option<Reduction>,
+    pub part: ExchangePart,
+    pub mode: Mode,
+    /// The fields' device addresses.
+    pub fields: &'a [*mut u8],
+    /// The fields' streams.
+    pub streams: &'a [RawStream],
+    /// The graph capture that those streams are part of, if any.
+    pub capture: Option<Arc<Capture>>,
+}
+
+/// An exchange whose fields have been checked, with the memory in which it packs them.
+pub(super) struct ExchangeWork<'a> {
+    exchange: &'a GpuExchange<'a>,
+    edges: &'a [Edge],
+    packed: &'a Arc<FreedInBackground<PackedCells>>,
+}
+
+impl<'a> ExchangeWork<'a> {
+    /// # Safety
+    /// The fields have the cells of `edges`, and stay valid and free of other access until the exchange's work is over.
+    /// Their streams are live, and part of its capture if it has one. `packed` was made for those edges, has room for the
+    /// fields, and is used by nothing else.
+    pub unsafe fn new(
+        exchange: &'a GpuExchange<'a>,
+        edges: &'a [Edge],
+        packed: &'a Arc<FreedInBackground<PackedCells>>,
+    ) -> Self {
+        Self { exchange, edges, packed }
+    }
+
+    pub fn exchange(&self) -> &'a GpuExchange<'a> {
+        self.exchange
+    }
+
+    pub fn edges(&self) -> &'a [Edge] {
+        self.edges
+    }
+
+    pub fn packed(&self) -> &'a Arc<FreedInBackground<PackedCells>> {
+        self.packed
+    }
+
+    pub fn neighbours(&self) -> impl Iterator<Item = usize> + Clone + use<'a> {
+        self.edges.iter().map(|edge| edge.peer)
+    }
+
+    /// Has `steps` enqueue on the fields' streams, in the communicator's next turn.
+    pub fn enqueue(
+        &self,
+        pairs: &mut Pairs,
+        mode: Mode,
+        steps: impl FnOnce(&mut Turn) -> Result<()>,
+    ) -> Result<()> {
+        let GpuExchange { streams, capture, .. } = self.exchange;
+        // SAFETY: `new` was promised streams that are live, and part of that capture.
+        unsafe { pairs.enqueue(streams, capture.as_deref(), mode, steps) }
+    }
+
+    /// Enqueues the packing of the cells that this rank sends. The stream is that of the call's turn.
+    pub fn pack(&self, launch: Launch) -> Result<()> {
+        let GpuExchange { fields, header, .. } = *self.exchange;
+        // SAFETY: `new` was promised the fields, and packed memory with room for them. A turn's stream is live.
+        unsafe { self.packed.copy_all(fields, header.sent(), FaceCopy::Pack, launch) }
+    }
+
+    /// Enqueues the writing of the ghosts that have come, or their fold into the owned cells. A start leaves them packed.
+    /// The stream is that of the call's turn.
+    pub fn unpack(&self, launch: Launch) -> Result<()> {
+        let GpuExchange { fields, reduction, part, .. } = *self.exchange;
+        if part == ExchangePart::Start {
+            return Ok(());
+        }
+        // SAFETY: `new` was promised the fields, and packed memory with room for them. A turn's stream is live, and no ghost
+        // is listed twice.
+        unsafe {
+            match reduction {
+                Some(reduction) => self.packed.accumulate(fields, reduction, launch),
+                None => self.packed.copy_all(fields, CellKind::Ghosts, FaceCopy::Unpack, launch),
+            }
+        }
+    }
+
+    /// Enqueues the exchange on the `nccl` route.
+    pub fn over_nccl(&self, nccl: &Nccl, turn: &Turn) -> Result<()> {
+        turn.launch_in_step(self.neighbours(), |stream| {
+            self.pack(Launch::on(stream))?;
+            nccl.transfer(turn.team, stream, |wire| {
+                for edge in self.edges {
+                    self.add_transfers(wire, edge, turn.team.comm().rank)?;
+                }
+                wire.flush()
+            })?;
+            self.unpack(Launch::on(stream))
+        })
+    }
+
+    /// Adds the send and the receive of one `edge` of this `rank`.
+    fn add_transfers(&self, wire: &mut impl Wire, edge: &Edge, rank: usize) -> Result<()> {
+        let GpuExchange { fields, header, .. } = *self.exchange;
+        let cell_size = fields.len() * self.packed.element_size;
+        let src = self.packed.address(edge.first[header.sent()], fields.len());
+        let dst = self.packed.address(edge.first[header.received()], fields.len());
+        let outgoing = edge.cells[header.sent()].len() * cell_size;
+        let incoming = edge.cells[header.received()].len() * cell_size;
+        // SAFETY: both faces lie in the packed memory, which is freed only behind the GPU's work. The neighbour's edge is
+        // this one reversed, so its lengths match.
+        unsafe {
+            if edge.peer == rank {
+                return wire.copy(src, dst, outgoing);
+            }
+            if outgoing > 0 {
+                wire.send(edge.peer, src, outgoing)?;
+            }
+            if incoming > 0 {
+                wire.receive(edge.peer, dst, incoming)?;
+            }
+        }
+        Ok(())
+    }
+}
