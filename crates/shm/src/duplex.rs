@@ -8,12 +8,13 @@
 //! read in the one before, which is all that keeps it off a slot that is in use.
 
 use std::slice;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{self, Acquire, Release};
 
 use allcomm_reduce::prefetch_to_write;
+use allcomm_types::units::CACHE_LINE;
 
-use crate::mesh::{RingReader, RingWriter, SLOT_BYTES};
+use crate::mesh::ends::{RingReader, RingWriter};
+use crate::mesh::ring_memory::{SLOT_DATA, STAMP, Slot};
 
 /// The first words of the two slots: in shared memory, or in a model checker. An end's own ring has its slot 0.
 pub trait RoundWords {
@@ -23,7 +24,7 @@ pub trait RoundWords {
     fn store_round(&self, slot: usize, round: u64, order: Ordering);
 }
 
-/// One end's state: the rounds that it has written, and read. Both slots start at zero.
+/// The numbers of rounds that one end has written and read. Both slots start with a round's number of zero.
 #[derive(Debug, Default)]
 pub struct RoundCounts {
     written: u64,
@@ -48,26 +49,27 @@ impl RoundCounts {
     #[inline]
     pub fn read<T>(&mut self, slots: &impl RoundWords, take: impl FnOnce(usize) -> T) -> Option<T> {
         let slot = 1 - (self.read % 2) as usize;
-        (slots.load_round(slot, Acquire) == self.read + 1).then(|| {
-            self.read += 1;
-            take(slot)
-        })
+        if slots.load_round(slot, Acquire) != self.read + 1 {
+            return None;
+        }
+        self.read += 1;
+        Some(take(slot))
     }
 }
 
-impl RoundWords for [(&AtomicU64, *mut u8); 2] {
+impl RoundWords for [Slot<'_>; 2] {
     #[inline]
     fn load_round(&self, slot: usize, order: Ordering) -> u64 {
-        self[slot].0.load(order)
+        self[slot].round.load(order)
     }
 
     #[inline]
     fn store_round(&self, slot: usize, round: u64, order: Ordering) {
-        self[slot].0.store(round, order);
+        self[slot].round.store(round, order);
     }
 }
 
-/// One end.
+/// One end of the two rings between a pair of ranks.
 #[derive(Debug)]
 pub struct Duplex {
     writer: RingWriter,
@@ -77,15 +79,18 @@ pub struct Duplex {
 
 impl Duplex {
     /// The most bytes in the first record of a round.
-    pub const MAX_FIRST: usize = SLOT_BYTES - 8;
+    pub const MAX_FIRST: usize = SLOT_DATA;
 
+    /// Pairs the ring to a rank with the ring from it.
+    ///
     /// # Safety
     /// The other end of both rings is one `Duplex` too, or this same one.
     pub unsafe fn new(writer: RingWriter, reader: RingReader) -> Self {
         Self { writer, reader, rounds: RoundCounts::default() }
     }
 
-    /// As [`RingWriter::write_with`], for a record that `is_first` in its round or not.
+    /// Has `fill` write a record of `len` bytes: to the slot if it `is_first` in its round, and else to the ring. Returns
+    /// false if there is no room yet.
     #[inline]
     pub fn write_with(&mut self, is_first: bool, len: usize, fill: impl FnOnce(*mut u8)) -> bool {
         if !is_first {
@@ -93,10 +98,10 @@ impl Duplex {
         }
         assert!(len <= Self::MAX_FIRST);
         let slots = [self.writer.slot(), self.reader.slot()];
-        self.rounds.write(&slots, |slot| fill(slots[slot].1))
+        self.rounds.write(&slots, |slot| fill(slots[slot].data))
     }
 
-    /// As [`RingReader::read`]. A first record is taken to have `len` bytes.
+    /// Gives `take` the next record, if it has come. One that `is_first` in its round is taken to have `len` bytes.
     #[inline]
     pub fn read<T>(
         &mut self,
@@ -110,9 +115,10 @@ impl Duplex {
         assert!(len <= Self::MAX_FIRST);
         let slots = [self.writer.slot(), self.reader.slot()];
         self.rounds.read(&slots, |slot| {
-            let data = slots[slot].1;
-            // All but the line that has just come.
-            prefetch_to_write(data.wrapping_add(56), len.saturating_sub(56));
+            let data = slots[slot].data;
+            // This end writes these lines next. The first has just come, with the round's number.
+            let in_first_line = CACHE_LINE - STAMP;
+            prefetch_to_write(data.wrapping_add(in_first_line), len.saturating_sub(in_first_line));
             // SAFETY: the slot holds that many bytes, and the next to write it is this end.
             take(unsafe { slice::from_raw_parts(data, len) })
         })

@@ -7,50 +7,56 @@
 //! step that has agreed, all ranks may [trade](Fastboxes::trade), and each then holds its peers' fastboxes for it.
 //! The step orders the old holder's accesses before the new one's.
 
-/// Keeps the fastboxes, which a fold reads side by side, out of each other's cache sets.
-const STAGGER: usize = 384;
+/// A fastbox takes whole pairs of cache lines, because Intel CPUs fetch lines in pairs.
+const LINE_PAIR: usize = 128;
 
+/// The gap behind each fastbox. It keeps those that a fold reads side by side out of each other's cache sets.
+const STAGGER: usize = 3 * LINE_PAIR;
+
+/// One rank's view of the fastboxes of its node. They form a matrix, with a row in each rank's area.
 #[derive(Debug)]
 pub(crate) struct Fastboxes {
-    /// The address of rank 0's row, which has a fastbox for each rank.
-    first: usize,
+    /// The address of rank 0's row.
+    first_row: usize,
     row_stride: usize,
-    cell_stride: usize,
+    column_stride: usize,
     rank: usize,
-    traded: bool,
+    /// Whether this rank holds its column, as it does after an odd number of trades, and not its row.
+    holds_column: bool,
 }
 
 impl Fastboxes {
-    /// The bytes of a row of fastboxes that hold `share` bytes each.
-    pub fn row(ranks: usize, share: usize) -> usize {
-        (ranks * Self::stride(share)).next_multiple_of(4096)
+    /// The bytes of a row of fastboxes that hold `capacity` bytes each.
+    pub fn row_size(ranks: usize, capacity: usize) -> usize {
+        ranks * Self::stride(capacity)
     }
 
-    fn stride(share: usize) -> usize {
-        share.next_multiple_of(128) + STAGGER
+    fn stride(capacity: usize) -> usize {
+        capacity.next_multiple_of(LINE_PAIR) + STAGGER
     }
 
-    pub fn new(first: *mut u8, row_stride: usize, share: usize, rank: usize) -> Self {
+    pub fn new(first_row: *mut u8, row_stride: usize, capacity: usize, rank: usize) -> Self {
         Self {
-            first: first.expose_provenance(),
+            first_row: first_row.expose_provenance(),
             row_stride,
-            cell_stride: Self::stride(share),
+            column_stride: Self::stride(capacity),
             rank,
-            traded: false,
+            holds_column: false,
         }
     }
 
     /// The fastbox that this rank holds, of the two that it shares with `peer`.
     #[inline]
     pub fn with(&self, peer: usize) -> *mut u8 {
-        let (row, column) = if self.traded { (peer, self.rank) } else { (self.rank, peer) };
-        let offset = row * self.row_stride + column * self.cell_stride;
-        std::ptr::with_exposed_provenance_mut(self.first + offset)
+        let row = if self.holds_column { peer } else { self.rank };
+        let column = if self.holds_column { self.rank } else { peer };
+        let offset = row * self.row_stride + column * self.column_stride;
+        std::ptr::with_exposed_provenance_mut(self.first_row + offset)
     }
 
     /// Swaps fastboxes with every peer. All ranks must do so after the same step.
     #[inline]
     pub fn trade(&mut self) {
-        self.traded = !self.traded;
+        self.holds_column = !self.holds_column;
     }
 }

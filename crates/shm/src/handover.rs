@@ -31,7 +31,7 @@ use crate::segment::Segment;
 /// The random name of an [`Offer`].
 pub type SocketName = [u8; 16];
 
-/// The owner's end.
+/// The end of a handover on the rank that owns the segment.
 #[derive(Debug)]
 pub struct Offer {
     listener: OwnedFd,
@@ -71,11 +71,11 @@ impl Offer {
         Ok(())
     }
 
-    /// The socket of the next claim that has been made. Those of other users are closed.
+    /// Returns the socket of the next claim that has been made, if any. The claims of other users are closed.
     pub fn accept(&self) -> Result<Option<UnixStream>> {
         loop {
             match net::accept_with(&self.listener, SocketFlags::CLOEXEC) {
-                Ok(peer) if same_user(&peer).is_ok() => return Ok(Some(peer.into())),
+                Ok(peer) if check_same_user(&peer).is_ok() => return Ok(Some(peer.into())),
                 Ok(_) => {}
                 Err(Errno::AGAIN) => return Ok(None),
                 Err(error) => return Err(Error::io("accepting on a Unix socket", error)),
@@ -84,7 +84,7 @@ impl Offer {
     }
 }
 
-/// Another rank's end.
+/// The end of a handover on a rank that wants the segment.
 #[derive(Debug)]
 pub struct Claim(OwnedFd);
 
@@ -97,7 +97,7 @@ impl Claim {
                 Err(Errno::AGAIN) => return Ok(None),
                 connected => connected?,
             }
-            same_user(&owner)?;
+            check_same_user(&owner)?;
             Ok(Some(Self(owner)))
         };
         connect().map_err(|error| Error::io("connecting over a Unix socket", error))
@@ -140,7 +140,8 @@ fn address(name: SocketName) -> rustix::io::Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(name.as_bytes())
 }
 
-fn same_user(peer: &OwnedFd) -> io::Result<()> {
+/// Fails unless the process at the other end of a socket runs as the same user as this one.
+fn check_same_user(peer: &OwnedFd) -> io::Result<()> {
     // rustix's wrapper assumes a non-zero pid, which a peer in another pid namespace doesn't have.
     let mut credentials = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
     let mut len = size_of::<libc::ucred>() as libc::socklen_t;
@@ -150,10 +151,10 @@ fn same_user(peer: &OwnedFd) -> io::Result<()> {
     if unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) } != 0 {
         return Err(io::Error::last_os_error());
     }
-    match credentials.uid == rustix::process::geteuid().as_raw() {
-        true => Ok(()),
-        false => Err(io::Error::other("it runs as another user")),
+    if credentials.uid != rustix::process::geteuid().as_raw() {
+        return Err(io::Error::other("it runs as another user"));
     }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -1,34 +1,36 @@
-//! Host collectives and messages inside one node, over shared memory. Knows neither MPI nor CUDA.
+//! Host collectives and messages inside one node, over shared memory. This crate knows neither MPI nor CUDA.
 //!
-//! [`Segment`] is the memory, [`steps`] the protocol that orders access to it, and [`Node`] runs
-//! any [`Plan`](allcomm_types::plan::Plan) on the two, or lets a sender run ahead in an eager call. Messages go through a [`ring`], and a [`Mesh`] holds
-//! those of a node.
+//! - A [`Segment`] is a block of memory that the node's ranks all map. An [`Offer`] and a [`Claim`] pass it between them.
+//! - A [`Node`] runs any [`Plan`](allcomm_types::plan::Plan) on a segment, in [`steps`] that all ranks take together. In
+//!   an [`eager`] call it lets a sender run ahead instead.
+//! - A [`Mesh`] holds the [`ring`]s that carry messages, and a [`duplex`] pairs two of them for a halo.
+//! - A [`Share`] is the memory of a rank's shared array.
+//!
+//! Both collectives and messages read long data from its owner's buffer where they can, through `peer_memory`.
 
-mod address_space;
-mod algorithms;
 mod arena;
-mod direct;
+mod collectives;
 pub mod duplex;
 pub mod eager;
 mod fastboxes;
 mod fork;
 mod handover;
-mod liveness;
-mod loans;
 mod mesh;
 mod node;
-mod remote;
+mod peer_memory;
 pub mod ring;
 mod segment;
+mod slots;
 pub mod steps;
 mod tuning;
 
-pub use address_space::{AddressSpace, Visit};
 pub use arena::{Share, process_token};
 pub use eager::backlog::Backlog;
 pub use eager::calls::Halt;
 pub use handover::{Claim, Offer, SocketName};
-pub use mesh::{Borrowed, Mesh, RemoteBuffer, RingReader, RingWriter};
+pub use mesh::directory::Mesh;
+pub use mesh::ends::{Borrowed, RemoteBuffer, RingReader, RingWriter};
 pub use node::{Header, Node, NodeMemory, Verdict, Wait};
+pub use peer_memory::gate::{AddressSpace, Visit};
 pub use segment::{Locator, Segment};
 pub use tuning::Tuning;

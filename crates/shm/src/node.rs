@@ -1,29 +1,23 @@
-//! The layout of the slots in a segment, and one step of the protocol on them.
-//!
-//! The segment holds one *area* for each rank: two slots, each a [`Line`] followed by room for a
-//! payload, and then a row of [fastboxes](crate::fastboxes). A payload of up to [`INLINE`] bytes goes in the line
-//! itself, so that a small call's flag, header and data cross between cores together.
+//! One rank's handle on the shared memory of its node, and one [step](crate::steps) of the protocol on it.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::{Ordering, fence};
 
 use allcomm_reduce::AddressList;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, ErrorKind, Result};
 
-use crate::address_space::AddressSpace;
-use crate::arena::{Loan, Loans, process_token};
+use crate::arena::process_token;
 use crate::eager::state::Eager;
 use crate::fastboxes::Fastboxes;
-use crate::liveness::Process;
-use crate::remote::Remote;
+use crate::peer_memory::gate::AddressSpace;
+use crate::peer_memory::{Access, Loan, PeerMemory, Peers};
 use crate::segment::Segment;
+pub use crate::slots::Header;
+use crate::slots::{self, AreaSizes, Slots};
 use crate::steps::{Flags, Steps};
 use crate::tuning::Tuning;
-
-/// What a rank says about its call. Ranks agree when theirs are equal.
-pub type Header = [u64; 3];
 
 /// The outcome of comparing headers, which is the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,77 +33,28 @@ pub enum Verdict {
 pub trait Wait {
     /// How many times to poll before the first [`idle`](Self::idle).
     fn spins(&self) -> u32;
-    /// Called between later polls, `turn` counting from 0 in each wait. An error ends the wait, and
-    /// the node must not be used again.
+    /// Runs between later polls, with `turn` counting from 0 in each wait. An error ends the wait, and the node must not
+    /// be used again.
     fn idle(&mut self, turn: u64, node: &Node) -> Result<()>;
 }
 
-const INLINE: usize = 32;
-
-/// Aligned to a pair of cache lines, because Intel CPUs fetch lines in pairs.
-#[repr(C, align(128))]
-struct Line {
-    flag: AtomicU64,
-    header: Header,
-    inline: [u8; INLINE],
-    /// Written only in the first step of a long call.
-    loan: Loan,
-    /// The rest is used in the first slot only. These two name its owner, from before the first step.
-    process: Process,
-    /// In the second slot it names the node instead.
-    token: u64,
-    /// The step in which its owner gave up waiting, or 0.
-    gave_up_in: AtomicU64,
-    /// Its owner's last [chain](Node::chain), once it has signed off, or 0.
-    signature: AtomicU64,
+/// The sources that ranks have lent for the call in progress.
+#[derive(Debug, Default)]
+pub(crate) struct BorrowedSources {
+    /// It is empty for a call that takes no loans.
+    pub by_rank: Vec<Option<Access>>,
 }
 
-#[derive(Debug)]
-struct Slots {
-    segment: Segment,
-    area: usize,
-    stride: usize,
-}
-
-impl Slots {
+impl BorrowedSources {
+    /// The address of the source of `rank`, if that has lent it.
     #[inline]
-    fn line(&self, rank: usize, parity: usize) -> *mut Line {
-        self.segment.as_ptr().wrapping_add(rank * self.area + parity * self.stride).cast()
+    pub fn source(&self, rank: usize) -> Option<*const u8> {
+        self.by_rank.get(rank)?.as_ref()?.in_place()
     }
 
-    #[inline]
-    fn payload(&self, rank: usize, parity: usize, len: usize) -> *mut u8 {
-        let offset =
-            if len <= INLINE { std::mem::offset_of!(Line, inline) } else { size_of::<Line>() };
-        self.line(rank, parity).cast::<u8>().wrapping_add(offset)
-    }
-
-    #[inline]
-    fn flag(&self, rank: usize, parity: usize) -> &AtomicU64 {
-        // SAFETY: `Node` passes only its ranks, whose lines are mapped; the field is atomic.
-        unsafe { &(*self.line(rank, parity)).flag }
-    }
-
-    fn gave_up_in(&self, rank: usize) -> &AtomicU64 {
-        // SAFETY: `Node` passes only its ranks, whose lines are mapped; the field is atomic.
-        unsafe { &(*self.line(rank, 0)).gave_up_in }
-    }
-
-    fn signature(&self, rank: usize) -> &AtomicU64 {
-        // SAFETY: `Node` passes only its ranks, whose lines are mapped; the field is atomic.
-        unsafe { &(*self.line(rank, 0)).signature }
-    }
-}
-
-impl Flags for Slots {
-    #[inline]
-    fn load(&self, rank: usize, parity: usize, order: Ordering) -> u64 {
-        self.flag(rank, parity).load(order)
-    }
-
-    #[inline]
-    fn store(&self, rank: usize, parity: usize, value: u64, order: Ordering) {
-        self.flag(rank, parity).store(value, order);
+    /// How many ranks have lent theirs.
+    pub fn count(&self) -> usize {
+        self.by_rank.iter().flatten().count()
     }
 }
 
@@ -122,76 +67,70 @@ pub struct Node {
     size: usize,
     pub(crate) tuning: Tuning,
     pub(crate) eager: Eager,
+    /// Room for the addresses of a fold's operands.
     pub(crate) sources: AddressList,
+    /// Room for the addresses to which a fold copies its result.
     pub(crate) echoes: AddressList,
     pub(crate) fastboxes: Fastboxes,
-    /// `None` once a direct read has failed.
-    pub(crate) remote: Option<Remote>,
-    pub(crate) loans: Loans,
-    /// Where the ranks are threads of one process.
+    pub(crate) peers: PeerMemory,
+    pub(crate) borrowed: BorrowedSources,
+    /// Whether the kernel has denied any rank a direct read.
+    pub(crate) was_denied_a_read: bool,
+    /// The ranks' gates, if they are threads of one process.
     pub(crate) threads: Option<Arc<AddressSpace>>,
 }
 
 impl Node {
     /// A payload of this many bytes always fits, whatever the tuning.
-    pub const MIN_PAYLOAD: usize = 32 << 10;
+    pub const MIN_PAYLOAD: usize = slots::MIN_PAYLOAD;
 
-    /// The size of the segment for so many ranks. The room for eager calls has no pages until it is used.
+    /// The size of the segment for `size` ranks. The room for eager calls has no pages until it is used.
     pub fn extent(size: usize, tuning: Tuning) -> usize {
-        size * (Self::area(size, tuning) + Eager::AREA)
+        size * (AreaSizes::new(size, tuning).total + Eager::AREA)
     }
 
-    fn area(size: usize, tuning: Tuning) -> usize {
-        2 * Self::slot(size, tuning) + Fastboxes::row(size, tuning.share(size))
-    }
-
-    fn slot(size: usize, tuning: Tuning) -> usize {
-        (size_of::<Line>() + tuning.chunk(size).max(Self::MIN_PAYLOAD)).next_multiple_of(4096)
-    }
-
-    /// Joins the others on a fresh segment of that [extent](Self::extent). All ranks pass the same
-    /// `size` and `tuning`, and none takes a step before all have joined. Ranks that are `threads` pass one
-    /// address space, and their [`Wait`] fails on all of them once it has on one.
+    /// Joins the other ranks on a fresh segment of that [extent](Self::extent).
+    ///
+    /// All ranks pass the same `size` and `tuning`, and none takes a step before all have joined. Ranks that are `threads`
+    /// pass one address space, and their [`Wait`] fails on all of them once it has failed on one.
     pub fn new(
         mut segment: Segment,
-        (rank, size): (usize, usize),
+        rank: usize,
+        size: usize,
         tuning: Tuning,
         threads: Option<Arc<AddressSpace>>,
     ) -> Result<Self> {
-        let area = Self::area(size, tuning);
         if rank >= size || segment.size() != Self::extent(size, tuning) {
             return Err(Error::new(ErrorKind::Io, "the shared memory is not of the agreed size"));
         }
-        segment.reserve(rank * area..(rank + 1) * area)?;
+        let sizes = AreaSizes::new(size, tuning);
+        segment.reserve(rank * sizes.total..(rank + 1) * sizes.total)?;
         segment.close_file();
-        let slots = Slots { segment, area, stride: Self::slot(size, tuning) };
-        let first_row = slots.segment.as_ptr().wrapping_add(2 * slots.stride);
-        let fastboxes = Fastboxes::new(first_row, area, tuning.share(size), rank);
-        // SAFETY: the line is this rank's, and nobody reads it before all have joined.
-        unsafe {
-            (*slots.line(rank, 0)).process = Process::this();
-            (*slots.line(rank, 0)).token = process_token();
-            (*slots.line(rank, 1)).token = RandomState::new().hash_one(process_token());
-        }
-        let steps = Steps::new(rank, size);
-        let sources = AddressList::default();
+        let slots = Slots { segment, sizes };
+        let name = RandomState::new().hash_one(process_token());
+        slots.status(rank).name.store(name, Ordering::Relaxed);
+        let peers = if threads.is_some() { Peers::Threads } else { Peers::Processes };
+        // SAFETY: each rank's status has a place for its identity, and peers are asked about only from the first step on.
+        let peers =
+            unsafe { PeerMemory::join(&slots.segment, slots.identities(), rank, size, peers) }?;
         Ok(Self {
+            fastboxes: slots.fastboxes(rank),
             slots,
-            steps,
+            steps: Steps::new(rank, size),
             rank,
             size,
             tuning,
-            eager: Eager::new(size * area),
-            sources,
+            eager: Eager::new(size * sizes.total),
+            sources: AddressList::default(),
             echoes: AddressList::default(),
-            fastboxes,
-            remote: Some(Remote::new(size)?),
-            loans: Loans::default(),
+            peers,
+            borrowed: BorrowedSources::default(),
+            was_denied_a_read: false,
             threads,
         })
     }
 
-    /// This rank.
+    /// This rank's number within the node.
     pub fn rank(&self) -> usize {
         self.rank
     }
@@ -203,13 +142,18 @@ impl Node {
 
     /// The bytes of shared memory that this rank contributes.
     pub fn scratch_bytes(&self) -> usize {
-        self.slots.area
+        self.slots.sizes.total
+    }
+
+    #[inline]
+    pub(crate) fn segment(&self) -> &Segment {
+        &self.slots.segment
     }
 
     /// Where to write a payload of `len` bytes for the coming step.
     #[inline]
     pub fn outbox(&self, len: usize) -> *mut u8 {
-        assert!(len <= self.slots.stride - size_of::<Line>());
+        assert!(len <= self.slots.max_payload());
         self.slots.payload(self.rank, self.steps.writing(), len)
     }
 
@@ -219,11 +163,23 @@ impl Node {
         self.slots.payload(rank, self.steps.reading(), len)
     }
 
+    /// Sets the loan that the coming step publishes.
+    pub(crate) fn set_loan(&mut self, loan: Loan) {
+        // SAFETY: the protocol lets this rank write its slot of this parity.
+        unsafe { (*self.slots.head(self.rank, self.steps.writing())).loan = loan };
+    }
+
+    /// The loan that `rank` published in the last step.
+    pub(crate) fn loan(&self, rank: usize) -> Loan {
+        // SAFETY: the protocol lets this rank read all slots of this parity.
+        unsafe { (*self.slots.head(rank, self.steps.reading())).loan }
+    }
+
     /// Publishes the outbox under `header`, waits for every rank's, and compares the headers.
     #[inline]
     pub fn step(&mut self, header: &Header, wait: &mut impl Wait) -> Result<Verdict> {
         // SAFETY: the protocol lets this rank write its slot of this parity.
-        unsafe { (*self.slots.line(self.rank, self.steps.writing())).header = *header };
+        unsafe { (*self.slots.head(self.rank, self.steps.writing())).header = *header };
         self.steps.publish(&self.slots);
         let _timer = Timer::of(Phase::Waiting);
         let mut spins = wait.spins();
@@ -232,76 +188,64 @@ impl Node {
             if spins > 0 {
                 spins -= 1;
                 std::hint::spin_loop();
-            } else {
-                wait.idle(turn, self).inspect_err(|_| self.give_up())?;
-                turn += 1;
+                continue;
             }
+            if let Err(error) = wait.idle(turn, self) {
+                self.give_up();
+                return Err(error);
+            }
+            turn += 1;
         }
         let parity = self.steps.reading();
-        // SAFETY: nobody is absent, so the protocol lets this rank read all slots of this parity.
-        let agrees = |rank| unsafe { (*self.slots.line(rank, parity)).header == *header };
+        // SAFETY: no rank is absent, so the protocol lets this rank read all slots of this parity.
+        let agrees = |rank| unsafe { (*self.slots.head(rank, parity)).header == *header };
         let agreed = (0..self.size).all(|rank| rank == self.rank || agrees(rank));
         Ok(if agreed { Verdict::Agreed } else { Verdict::Differed })
-    }
-
-    #[inline]
-    pub(crate) fn segment(&self) -> &Segment {
-        &self.slots.segment
     }
 
     /// The header of `rank`, if it is waiting in the step that this rank has yet to take.
     pub(crate) fn next_header(&self, rank: usize) -> Option<Header> {
         let parity = self.steps.writing();
-        (self.slots.load(rank, parity, Ordering::Acquire) == self.steps.number() + 1)
-            // SAFETY: it can't write that slot again before this rank has taken the step.
-            .then(|| unsafe { (*self.slots.line(rank, parity)).header })
+        if self.slots.load(rank, parity, Ordering::Acquire) != self.steps.number() + 1 {
+            return None;
+        }
+        // SAFETY: the rank has published that slot, and can't write it again before this rank has taken the step.
+        Some(unsafe { (*self.slots.head(rank, parity)).header })
     }
 
-    /// Says that this rank makes no more calls. Returns a rank that has said so after other eager calls than this one's.
-    pub fn sign_off(&self) -> Option<usize> {
-        let own = self.chain() | 1;
-        self.slots.signature(self.rank).store(own, Ordering::SeqCst);
-        (0..self.size)
-            .find(|&rank| ![0, own].contains(&self.slots.signature(rank).load(Ordering::SeqCst)))
-    }
-
-    /// Takes that back, before the ranks agree to use the node again. Returns a number that is the same on ranks that have
-    /// taken the same steps on the same node.
-    pub fn sign_on(&self) -> u64 {
-        self.slots.signature(self.rank).store(0, Ordering::SeqCst);
-        // SAFETY: all have joined, and it is never written again.
-        unsafe { (*self.slots.line(0, 1)).token }.wrapping_add(self.steps.number())
-    }
-
+    /// Revokes this rank's loan to other processes, by marking the step in which it stops waiting for them.
     #[cold]
     fn give_up(&self) {
-        self.slots.gave_up_in(self.rank).store(self.steps.number(), Ordering::Relaxed);
-        // Pairs with the fence in `has_aborted_peer`: whoever sees a later write to an array sees this too.
+        self.slots.status(self.rank).gave_up_in.store(self.steps.number(), Ordering::Relaxed);
+        // This pairs with the fence in `has_a_rank_given_up`: whoever sees a later write to an array sees the mark too.
         fence(Ordering::Release);
     }
 
     /// Whether a rank gave up before the end of the last step.
-    pub(crate) fn has_aborted_peer(&self) -> bool {
+    pub(crate) fn has_a_rank_given_up(&self) -> bool {
         fence(Ordering::Acquire);
-        let step = |rank| self.slots.gave_up_in(rank).load(Ordering::Relaxed);
-        (0..self.size).any(|rank| (1..=self.steps.number()).contains(&step(rank)))
+        let steps_so_far = 1..=self.steps.number();
+        let gave_up_in = |rank| self.slots.status(rank).gave_up_in.load(Ordering::Relaxed);
+        (0..self.size).any(|rank| steps_so_far.contains(&gave_up_in(rank)))
     }
 
-    pub(crate) fn token(&self, rank: usize) -> u64 {
-        // SAFETY: all have joined, and it is never written again.
-        unsafe { (*self.slots.line(rank, 0)).token }
+    /// Says that this rank makes no more calls. Returns a rank that has said so too, but made different eager calls.
+    pub fn sign_off(&self) -> Option<usize> {
+        // The lowest bit keeps it from being 0, which stands for a rank that has not signed off.
+        let ours = self.chain() | 1;
+        self.slots.status(self.rank).final_chain.store(ours, Ordering::SeqCst);
+        (0..self.size).find(|&rank| {
+            let theirs = self.slots.status(rank).final_chain.load(Ordering::SeqCst);
+            theirs != 0 && theirs != ours
+        })
     }
 
-    /// Sets the loan of the coming step.
-    pub(crate) fn set_loan(&mut self, loan: Loan) {
-        // SAFETY: the protocol lets this rank write its slot of this parity.
-        unsafe { (*self.slots.line(self.rank, self.steps.writing())).loan = loan };
-    }
-
-    /// The loan that `rank` set for the last step.
-    pub(crate) fn loan(&self, rank: usize) -> Loan {
-        // SAFETY: the protocol lets this rank read all slots of this parity.
-        unsafe { (*self.slots.line(rank, self.steps.reading())).loan }
+    /// Undoes [`sign_off`](Self::sign_off), before the ranks agree to use the node again. Returns a number that is the
+    /// same on ranks that have taken the same steps on the same node.
+    pub fn sign_on(&self) -> u64 {
+        self.slots.status(self.rank).final_chain.store(0, Ordering::SeqCst);
+        let name = self.slots.status(0).name.load(Ordering::Relaxed);
+        name.wrapping_add(self.steps.number())
     }
 
     /// The ranks that this one is waiting for.
@@ -317,16 +261,10 @@ impl Node {
         }
     }
 
-    /// A rank that this one is waiting for, and whose process has died. It costs a few system calls for
-    /// each absent rank.
+    /// A rank that this one is waiting for, and whose process has died. It costs a few system calls for each absent rank.
     pub fn lost(&self) -> Option<usize> {
-        // SAFETY: all have joined, and it is never written again.
-        let process = |rank| unsafe { (*self.slots.line(rank, 0)).process };
-        self.absent().find(|&rank| {
-            process(self.rank).outlives(process(rank))
-                // It may have taken its step between the first look and its end.
-                && self.is_absent(rank)
-        })
+        // The second look is for a rank that took its step between the first look and its death.
+        self.absent().find(|&rank| self.peers.has_died(rank) && self.is_absent(rank))
     }
 }
 

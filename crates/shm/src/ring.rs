@@ -28,16 +28,21 @@ pub trait Words {
     fn store_head(&self, value: u64, order: Ordering);
 }
 
+/// The low bits of a stamp, which hold the record's length in lines. The rest hold its position.
+const LENGTH_BITS: u32 = 16;
+
 /// The stamp of a record of so many `lines` at `position`. It is never zero.
 #[inline]
 pub fn stamp(position: u64, lines: u64) -> u64 {
-    position << 16 | lines
+    position << LENGTH_BITS | lines
 }
 
 /// The length of the record that `word` announces at `position`, if it is such a stamp.
 #[inline]
 fn lines_at(position: u64, word: u64) -> Option<u64> {
-    Some(word ^ stamp(position, 0)).filter(|lines| (1..1 << 16).contains(lines))
+    // This clears the position's bits if they are the expected ones.
+    let lines = word ^ stamp(position, 0);
+    if (1..1 << LENGTH_BITS).contains(&lines) { Some(lines) } else { None }
 }
 
 #[inline]
@@ -49,7 +54,7 @@ fn line_of<W: Words>(position: u64) -> usize {
 #[derive(Debug, Default)]
 pub struct Tail {
     position: u64,
-    /// The reader is at least this far.
+    /// The position at which the reader was last seen.
     head: u64,
 }
 
@@ -72,6 +77,7 @@ impl Tail {
             }
         }
         let line = line_of::<W>(self.position);
+        // Data of an earlier lap must not pass for the stamp of the record after this one.
         if lines_at(next, ring.load_stamp(line_of::<W>(next), Relaxed)).is_some() {
             ring.store_stamp(line_of::<W>(next), 0, Relaxed);
         }
@@ -84,17 +90,19 @@ impl Tail {
 
 /// The reader's state.
 #[derive(Debug, Default)]
-pub struct Head(u64);
+pub struct Head {
+    position: u64,
+}
 
 impl Head {
     /// Gives `take` the first line and the length of the next record, if there is one, and then frees it.
     #[inline]
     pub fn read<W: Words, T>(&mut self, ring: &W, take: impl FnOnce(usize, u64) -> T) -> Option<T> {
-        let line = line_of::<W>(self.0);
-        let lines = lines_at(self.0, ring.load_stamp(line, Acquire))?;
+        let line = line_of::<W>(self.position);
+        let lines = lines_at(self.position, ring.load_stamp(line, Acquire))?;
         let taken = take(line, lines);
-        self.0 += lines;
-        ring.store_head(self.0, Release);
+        self.position += lines;
+        ring.store_head(self.position, Release);
         Some(taken)
     }
 }

@@ -16,15 +16,20 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
+/// The largest page that Linux uses. What has to start on a page starts at a multiple of this.
+pub(crate) const MAX_PAGE: usize = 64 << 10;
+
 /// One process's mapping of a shared, zero-filled block of memory.
 #[derive(Debug)]
 pub struct Segment {
+    /// The memfd, which is kept only until the other processes have mapped it.
     file: Option<OwnedFd>,
-    /// A copy of the mapping's, to save a load on every access.
+    /// A copy of the mapping's address, to save a load on every access.
     base: usize,
     mapping: Arc<Mmap>,
 }
 
+/// A mapping, which is undone when the last segment that uses it is dropped.
 #[derive(Debug)]
 struct Mmap {
     base: NonNull<u8>,
@@ -53,13 +58,14 @@ impl Segment {
                 fs::memfd_create("allcomm", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
             fs::ftruncate(&file, len.max(1) as u64)?;
             // Were a peer to shrink the file, reading the mapping would raise SIGBUS.
-            fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW).map(|()| file)
+            fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+            Ok(file)
         };
         let doing = || format!("creating {} of shared memory", Bytes(len));
         Self::map(make().map_err(|error| Error::io(&doing(), error))?)
     }
 
-    /// Memory that no other process can map, for which a lack of descriptors is no obstacle.
+    /// Makes a segment that no other process can map. It needs no descriptor.
     pub fn private(len: usize) -> Result<Self> {
         let len = len.max(1);
         let access = ProtFlags::READ | ProtFlags::WRITE;
@@ -78,7 +84,7 @@ impl Segment {
         Self { file, base: base.as_ptr().expose_provenance(), mapping }
     }
 
-    /// The same mapping for another thread, without the descriptor.
+    /// Another handle on the same mapping, without the descriptor.
     pub fn alias(&self) -> Self {
         Self { file: None, base: self.base, mapping: self.mapping.clone() }
     }
@@ -90,19 +96,36 @@ impl Segment {
 
     /// What another process needs to [`open`](Self::open) this segment while it lives.
     pub fn locator(&self) -> Result<Locator> {
-        let stat = fs::fstat(self.file()).map_err(|error| Error::io("sharing memory", error))?;
-        Ok([std::process::id().into(), self.file().as_raw_fd() as u64, stat.st_dev, stat.st_ino])
+        let stat = self.stat()?;
+        let process = std::process::id().into();
+        let descriptor = self.file().as_raw_fd() as u64;
+        Ok([process, descriptor, stat.st_dev, stat.st_ino])
+    }
+
+    /// A number that is the same in every process that maps the segment, and unlike that of any other live segment.
+    pub(crate) fn inode(&self) -> Result<u64> {
+        Ok(self.stat()?.st_ino)
+    }
+
+    fn stat(&self) -> Result<fs::Stat> {
+        fs::fstat(self.file()).map_err(|error| Error::io("sharing memory", error))
     }
 
     /// Maps another process's segment with no help from it. Unlike a [`Claim`](crate::Claim), this fails
     /// where that process may not be inspected, or is in another pid namespace.
-    pub fn open([process, descriptor, device, inode]: Locator) -> Option<Self> {
+    pub fn open(locator: Locator) -> Option<Self> {
+        let [process, descriptor, device, inode] = locator;
         let path = format!("/proc/{process}/fd/{descriptor}");
-        let is_it = |stat: fs::Stat| (stat.st_dev, stat.st_ino) == (device, inode);
-        // Looking first, because opening some other kind of file could have effects.
-        fs::stat(&path).is_ok_and(is_it).then_some(())?;
+        let is_the_segment = |stat: fs::Stat| stat.st_dev == device && stat.st_ino == inode;
+        // It is looked at first, because opening some other kind of file could have effects.
+        if !fs::stat(&path).is_ok_and(is_the_segment) {
+            return None;
+        }
         let file = fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).ok()?;
-        let mut segment = fs::fstat(&file).is_ok_and(is_it).then(|| Self::map(file).ok())??;
+        if !fs::fstat(&file).is_ok_and(is_the_segment) {
+            return None;
+        }
+        let mut segment = Self::map(file).ok()?;
         segment.close_file();
         Some(segment)
     }
@@ -139,24 +162,21 @@ impl Segment {
         }
     }
 
-    /// Has the pages of `range` that are yet to be reserved come from that NUMA `node`, if the system allows.
+    /// Has the pages of `range` that are yet to be reserved come from that NUMA `node`. Returns whether the system allows it.
     pub(crate) fn prefer(&self, range: Range<usize>, node: u32) -> bool {
         const MPOL_PREFERRED: usize = 1;
+        const NO_FLAGS: usize = 0;
+        /// The kernel reads one bit fewer than it is told.
+        const MASK_BITS: usize = u64::BITS as usize + 1;
         assert!(range.end <= self.size());
         let first = self.as_ptr().wrapping_add(range.start);
+        let len = range.len();
         let mask = 1u64.checked_shl(node).unwrap_or(0);
-        // SAFETY: the range is mapped, a policy changes no contents, and the kernel reads one bit fewer than it is told.
-        unsafe {
-            libc::syscall(
-                libc::SYS_mbind,
-                first,
-                range.len(),
-                MPOL_PREFERRED,
-                &mask,
-                65usize,
-                0usize,
-            ) == 0
-        }
+        // SAFETY: the range is mapped, a policy changes no contents, and the mask has as many bits as the kernel reads.
+        let status = unsafe {
+            libc::syscall(libc::SYS_mbind, first, len, MPOL_PREFERRED, &mask, MASK_BITS, NO_FLAGS)
+        };
+        status == 0
     }
 
     /// Keeps a sparse segment out of core dumps, which would fill it.
@@ -165,8 +185,10 @@ impl Segment {
         let _ = unsafe { self.advise(0..self.size(), Advice::LinuxDontDump) };
     }
 
+    /// Calls `madvise` on `range`.
+    ///
     /// # Safety
-    /// `range` starts on a page, and nothing needs what the advice does away with.
+    /// `range` starts on a page. If the advice discards its contents, nothing needs them.
     unsafe fn advise(&self, range: Range<usize>, advice: Advice) -> rustix::io::Result<()> {
         assert!(range.end <= self.size());
         // SAFETY: the range is mapped, and the caller vouches for its contents.
@@ -204,7 +226,8 @@ impl Segment {
     /// It starts on a page, and nothing needs the contents.
     pub(crate) unsafe fn release(&self, range: Range<usize>) {
         let advice = if self.is_private() { Advice::LinuxDontNeed } else { Advice::LinuxRemove };
-        // SAFETY: the caller's promise. If it fails, the pages go with the segment.
+        // If this fails, the pages go with the segment.
+        // SAFETY: the caller promises that the range starts on a page, and that nothing needs what is discarded.
         let _ = unsafe { self.advise(range, advice) };
     }
 }
@@ -222,8 +245,9 @@ impl Drop for Mmap {
 /// The NUMA node that this thread is running on.
 pub(crate) fn numa_node() -> u32 {
     let mut node = 0u32;
-    // SAFETY: it writes that one number.
-    unsafe { libc::syscall(libc::SYS_getcpu, 0usize, &mut node, 0usize) };
+    let unwanted = ptr::null_mut::<u32>();
+    // SAFETY: `getcpu` writes only through the pointers that aren't null.
+    unsafe { libc::syscall(libc::SYS_getcpu, unwanted, &mut node, unwanted) };
     node
 }
 
@@ -238,6 +262,7 @@ fn a_preferred_node_holds_for_every_mapping_of_those_pages_alone() {
     let policy_at = |at: usize| {
         let mut mode = 0i32;
         let mut mask = [0u64; 16];
+        let mask_bits = 8 * size_of_val(&mask);
         let of_address = 2usize;
         // SAFETY: both outputs can be written, and the address is mapped.
         unsafe {
@@ -245,7 +270,7 @@ fn a_preferred_node_holds_for_every_mapping_of_those_pages_alone() {
                 libc::SYS_get_mempolicy,
                 &mut mode,
                 &mut mask,
-                1024usize,
+                mask_bits,
                 other.as_ptr().add(at),
                 of_address,
             )

@@ -1,4 +1,4 @@
-//! The whole shared-memory protocol.
+//! The protocol by which the ranks of a node exchange data in a collective.
 //!
 //! Each rank owns two *slots*, each with a flag, and only the owner writes them. Ranks move in
 //! numbered *steps*, and step `n` uses the slots of parity `n % 2`. In each step a rank
@@ -12,7 +12,7 @@
 //! only after everyone has published `n + 1`. So no flag is ever reset or acknowledged, and a step
 //! costs one cache-line transfer from each rank.
 //!
-//! The protocol is generic over its flags so that `tests/model.rs` can run this very code under a
+//! The protocol is generic over its flags so that `tests/suite/steps_model.rs` can run this very code under a
 //! model checker.
 
 use std::sync::atomic::Ordering;
@@ -34,7 +34,7 @@ pub struct Steps {
 }
 
 impl Steps {
-    /// Before the first step.
+    /// The position of `rank`, one of `size` ranks, before the first step.
     pub fn new(rank: usize, size: usize) -> Self {
         Self { rank, size, published: 0 }
     }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::LazyLock;
 
-use allcomm_types::units::parse_bytes;
+use allcomm_types::units::{parse_bytes, whole_lines};
 use bytemuck::{Pod, Zeroable};
 
 /// The machine-dependent sizes, in bytes. All ranks of a node must use the same.
@@ -29,18 +29,39 @@ const STEP_IN_BYTES: usize = 8 << 10;
 /// On 8 Xeon cores, direct reads lose to payloads with blocks of 4 KiB, draw at 32 KiB and win at 128 KiB.
 const DIRECT_FROM: usize = 32 << 10;
 
+/// A chunk that is detected is within these bounds, unless there are very many ranks.
+const MIN_CHUNK: usize = 128 << 10;
+const MAX_CHUNK: usize = 512 << 10;
+
+/// A chunk that is detected has at least this many bytes for each rank.
+const MIN_SHARE: usize = 4 << 10;
+
+/// The size of the shared cache is the whole chip's, of which a job or a virtual machine gets about this much a core.
+const MAX_CACHE_FOR_A_RANK: usize = 4 << 20;
+
+/// The sizes of the caches, in bytes. Usual ones stand in where Linux doesn't tell.
+#[derive(Clone, Copy)]
+struct Caches {
+    /// The second level, which each core has to itself.
+    private: usize,
+    /// The third level.
+    shared: usize,
+}
+
+static CACHES: LazyLock<Caches> = LazyLock::new(|| Caches {
+    private: cache_size(2).unwrap_or(1 << 20),
+    shared: cache_size(3).unwrap_or(8 << 20),
+});
+
 impl Tuning {
     /// The sizes for `ranks` ranks on this machine.
     pub fn detect(ranks: usize) -> Self {
-        static CACHES: LazyLock<[usize; 2]> =
-            LazyLock::new(|| [cache_size(2).unwrap_or(1 << 20), cache_size(3).unwrap_or(8 << 20)]);
-        let [private, shared] = *CACHES;
+        let Caches { private, shared } = *CACHES;
         Self {
-            // Two slots, the piece of the input and the piece of the result share the private cache.
-            chunk: (private / 8).clamp(128 << 10, 512 << 10).max(ranks * 4096),
-            // An input and a result for every rank no longer fit in the shared one. Its size is the whole
-            // chip's, of which a job or a virtual machine gets a few MiB a core.
-            streaming_from: (shared / (2 * ranks)).min(4 << 20).max(private),
+            // Two slots, the piece of the input and the piece of the result share the private cache, and take half of it.
+            chunk: (private / 8).clamp(MIN_CHUNK, MAX_CHUNK).max(ranks * MIN_SHARE),
+            // From here an input and a result for every rank no longer fit in the shared cache.
+            streaming_from: (shared / (2 * ranks)).min(MAX_CACHE_FOR_A_RANK).max(private),
             one_step_extra: STEP_IN_BYTES,
             direct_from: DIRECT_FROM,
             loans_from: STEP_IN_BYTES,
@@ -67,16 +88,19 @@ impl Tuning {
     /// One rank's share of the chunk.
     #[inline]
     pub(crate) fn share(self, ranks: usize) -> usize {
-        (self.chunk / ranks / 64).max(1) * 64
+        whole_lines(self.chunk / ranks)
     }
 }
 
+/// The size of the first core's cache of that `level`.
 fn cache_size(level: u32) -> Option<usize> {
-    (0..8).find_map(|index| {
-        let read = |name| {
-            fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/{name}"))
-                .ok()
-        };
-        (read("level")?.trim().parse() == Ok(level)).then(|| parse_bytes(&read("size")?))?
-    })
+    /// Linux numbers the caches of a core from 0, and none has this many.
+    const MAX_CACHES: usize = 8;
+    let read = |index: usize, name: &str| {
+        fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/{name}")).ok()
+    };
+    let level_of = |index| read(index, "level")?.trim().parse::<u32>().ok();
+    (0..MAX_CACHES)
+        .filter(|&index| level_of(index) == Some(level))
+        .find_map(|index| parse_bytes(&read(index, "size")?))
 }

@@ -3,6 +3,15 @@
 use std::fmt;
 use std::time::Duration;
 
+/// The bytes in a cache line, which is what passes between two cores at a time.
+pub const CACHE_LINE: usize = 64;
+
+/// Rounds `bytes` down to whole cache lines, but not below one. No element is split at such a length.
+#[inline]
+pub fn whole_lines(bytes: usize) -> usize {
+    (bytes / CACHE_LINE).max(1) * CACHE_LINE
+}
+
 /// Parses `4096`, `512MiB` or `1.5 GB`. `K`, `M` and `G` alone are binary.
 pub fn parse_bytes(text: &str) -> Option<usize> {
     let (number, unit) = split(text)?;

@@ -88,8 +88,8 @@ pub(crate) fn share_file<T>(
 /// Lets the messages of the communicator and its groups go through rings, if the memory can be had.
 pub(crate) fn set_up_rings(team: Team) -> Outcome<()> {
     let topology = &team.member.topology;
-    let place @ (_, size) = (topology.local_rank(), topology.node_ranks().len());
-    match share_memory(team, "rings", Mesh::extent(size), |segment| Mesh::new(segment, place)) {
+    let size = topology.node_ranks().len();
+    match share_memory(team, "rings", Mesh::extent(size), |segment| Mesh::new(segment, topology.local_rank(), size)) {
         Ok(mesh) => team.member.use_rings(Arc::new(Rings::new(mesh, topology.clone()))),
         Err(Stop::Refused(_)) if team.comm().rank > 0 => {}
         Err(Stop::Refused(error)) => {

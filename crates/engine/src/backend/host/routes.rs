@@ -211,7 +211,7 @@ fn join_node(team: Team) -> Outcome<NodeMemory> {
     let tuning = team.of_leader(own.unwrap_or(Tuning::scaled(0)))?;
     let threads = share_among_threads(team, "address space", || AddressSpace::new(size))?;
     let node = share_memory(team, "slots", Node::extent(size, tuning), |segment| {
-        Node::new(segment, (rank, size), tuning, threads)
+        Node::new(segment, rank, size, tuning, threads)
     })?;
     let area = || share_memory(team, "area", AREA, |mut area| Ok((area.close_file(), area).1));
     Ok(NodeMemory { node, area: (topology.nodes() > 1).then(area).transpose()? })

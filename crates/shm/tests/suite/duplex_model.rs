@@ -12,8 +12,22 @@ use loom::thread;
 /// Each slot changes hands, and comes back.
 const ROUNDS: usize = 3;
 
+/// What an end writes in a round.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Record {
+    writer: usize,
+    round: usize,
+}
+
+#[derive(Default)]
+struct Slot {
+    round: AtomicU64,
+    record: UnsafeCell<Record>,
+}
+
 struct End {
-    slots: Arc<[(AtomicU64, UnsafeCell<[usize; 2]>); 2]>,
+    /// Rank 0's own slot comes first.
+    slots: Arc<[Slot; 2]>,
     rank: usize,
     /// An ordering to weaken, to show that the model would notice.
     weakens: Option<Ordering>,
@@ -21,15 +35,20 @@ struct End {
 
 impl RoundWords for End {
     fn load_round(&self, slot: usize, order: Ordering) -> u64 {
-        self.slots[slot ^ self.rank].0.load(self.order(order))
+        self.slot(slot).round.load(self.order(order))
     }
 
     fn store_round(&self, slot: usize, round: u64, order: Ordering) {
-        self.slots[slot ^ self.rank].0.store(round, self.order(order));
+        self.slot(slot).round.store(round, self.order(order));
     }
 }
 
 impl End {
+    /// The slot that has this number for this end.
+    fn slot(&self, slot: usize) -> &Slot {
+        &self.slots[slot ^ self.rank]
+    }
+
     fn order(&self, order: Ordering) -> Ordering {
         if self.weakens == Some(order) { Relaxed } else { order }
     }
@@ -38,22 +57,24 @@ impl End {
     fn run(&self) {
         let mut rounds = RoundCounts::default();
         let mut written = 0;
-        let data = |slot: usize| &self.slots[slot ^ self.rank].1;
         for round in 0..ROUNDS {
-            // SAFETY: loom runs one thread at a time, and panics before an access that races.
-            let fill = |slot, round| data(slot).with_mut(|to| unsafe { *to = [self.rank, round] });
+            let fill = |slot, round| {
+                let record = Record { writer: self.rank, round };
+                // SAFETY: loom runs one thread at a time, and panics before an access that races.
+                self.slot(slot).record.with_mut(|place| unsafe { *place = record });
+            };
             while written < ROUNDS && rounds.write(self, |slot| fill(slot, written)) {
                 written += 1;
             }
             // SAFETY: loom runs one thread at a time, and panics before an access that races.
-            let take = |slot| data(slot).with(|from| unsafe { *from });
+            let take = |slot| self.slot(slot).record.with(|place| unsafe { *place });
             let found = loop {
                 match rounds.read(self, take) {
                     Some(found) => break found,
                     None => thread::yield_now(),
                 }
             };
-            assert_eq!(found, [1 - self.rank, round]);
+            assert_eq!(found, Record { writer: 1 - self.rank, round });
         }
     }
 }

@@ -48,7 +48,7 @@ impl Wait for Drowsy {
     }
 }
 
-/// A call as a whole. Every rank draws the same one.
+/// One call, as all ranks make it. Every rank draws the same one.
 #[derive(Debug)]
 struct Case {
     pattern: Pattern,
@@ -58,6 +58,12 @@ struct Case {
     varying: bool,
     in_place: bool,
     seed: u64,
+}
+
+/// The words of a buffer, and where its blocks lie.
+struct Buffer {
+    words: Vec<f64>,
+    spans: Vec<Span>,
 }
 
 impl Case {
@@ -78,10 +84,13 @@ impl Case {
         let varying = pattern.fold.is_none() && random.bool();
         let longest = random.choice([2, 10, chunk / WORD + 1, 6 * chunk / WORD]).unwrap();
         let mut lengths = vec![vec![random.usize(..=longest); size]; size];
-        for row in lengths.iter_mut().filter(|_| varying) {
-            match pattern.personal {
-                true => row.fill_with(|| random.usize(..=longest)),
-                false => row.fill(random.usize(..=longest)),
+        if varying {
+            for row in &mut lengths {
+                if pattern.personal {
+                    row.fill_with(|| random.usize(..=longest));
+                } else {
+                    row.fill(random.usize(..=longest));
+                }
             }
         }
         let in_place = !pattern.personal && random.bool();
@@ -92,7 +101,7 @@ impl Case {
         (0..self.size).filter(|&rank| ranks == Ranks::All || ranks == Ranks::Only(rank)).collect()
     }
 
-    /// Its words differ in scale, so that a sum depends on their order.
+    /// The block that one rank sends to another. Its words differ in scale, so that a sum depends on their order.
     fn block(&self, from: usize, to: usize) -> Vec<f64> {
         let to = if self.pattern.personal { to } else { 0 };
         let mut random = Rng::with_seed(self.seed ^ (from * self.size + to) as u64);
@@ -114,27 +123,29 @@ impl Case {
         }
     }
 
-    /// A buffer that holds `blocks` and ends in a gap. Varying blocks lie in reverse, with gaps.
-    fn lay_out(&self, blocks: &[Vec<f64>]) -> (Vec<f64>, Vec<Span>) {
+    /// Puts `blocks` in a buffer that ends in a gap. Varying blocks lie in reverse, with gaps between them.
+    fn lay_out(&self, blocks: &[Vec<f64>]) -> Buffer {
         let mut buffer = Vec::new();
         let mut spans = vec![Span::default(); blocks.len()];
         for turn in 0..blocks.len() {
             let index = if self.varying { blocks.len() - 1 - turn } else { turn };
-            buffer.extend(self.varying.then_some(GAP));
+            if self.varying {
+                buffer.push(GAP);
+            }
             spans[index] = Span { at: buffer.len() * WORD, len: blocks[index].len() * WORD };
             buffer.extend(&blocks[index]);
         }
         buffer.extend([GAP; 8]);
-        (buffer, spans)
+        Buffer { words: buffer, spans }
     }
 
     /// Runs this rank's side, and asserts the result if ranks agreed, or else that nothing changed.
     fn run(&self, node: &mut Node, header: &Header, wait: &mut Drowsy) -> Verdict {
         let rank = node.rank();
-        let (src, mut outgoing) = self.lay_out(&self.sent_by(rank));
-        let (result, incoming) = self.lay_out(&self.received_by(rank));
-        let [sends, receives] =
-            [self.pattern.from, self.pattern.to].map(|ranks| self.members(ranks).contains(&rank));
+        let Buffer { words: src, spans: mut outgoing } = self.lay_out(&self.sent_by(rank));
+        let Buffer { words: result, spans: incoming } = self.lay_out(&self.received_by(rank));
+        let sends = self.members(self.pattern.from).contains(&rank);
+        let receives = self.members(self.pattern.to).contains(&rank);
 
         let mut dst = vec![GAP; result.len()];
         let own = (self.in_place && sends).then(|| incoming[rank.min(incoming.len() - 1)]);
@@ -171,48 +182,75 @@ fn mappings(size: usize, tuning: Tuning) -> Vec<Segment> {
     claims.into_iter().map(|claim| claim.take().unwrap()).collect()
 }
 
-/// Runs `turn` many times on every rank of several nodes. Its generator is the same on all ranks.
-fn on_many_nodes(turns: usize, turn: impl Fn(&mut Node, usize, &mut Rng, &mut Drowsy) + Sync) {
-    let nodes = [(1, 64), (2, 64), (2, 1024), (3, 384), (4, 1000), (7, 512)];
-    for ((size, chunk), lends) in nodes.into_iter().flat_map(|node| [(node, false), (node, true)]) {
-        let threads = lends.then(|| Arc::new(AddressSpace::new(size)));
-        let tuning = Tuning::scaled(chunk);
-        let joined = Barrier::new(size);
-        let be_rank = |rank, segment| {
-            let mut node = Node::new(segment, (rank, size), tuning, threads.clone()).unwrap();
-            let mut random = Rng::with_seed((size * chunk) as u64);
-            let mut wait = Drowsy(Rng::with_seed(rank as u64));
-            joined.wait();
-            (0..turns).for_each(|_| turn(&mut node, chunk, &mut random, &mut wait));
-        };
-        thread::scope(|scope| {
-            for (rank, segment) in mappings(size, tuning).into_iter().enumerate() {
-                scope.spawn(move || be_rank(rank, segment));
-            }
-        });
+/// What a rank has for a turn of a test.
+struct Rank {
+    node: Node,
+    chunk: usize,
+    /// It gives the same numbers on all ranks.
+    random: Rng,
+    wait: Drowsy,
+}
+
+impl Rank {
+    fn draw_case(&mut self) -> Case {
+        Case::draw(&mut self.random, self.node.size(), self.chunk)
+    }
+
+    fn run(&mut self, case: &Case, header: Header) -> Verdict {
+        case.run(&mut self.node, &header, &mut self.wait)
+    }
+}
+
+/// Runs `turn` so many times on every rank of several nodes, whose ranks first act as processes and then as threads.
+fn on_many_nodes(turns: usize, turn: impl Fn(&mut Rank) + Sync) {
+    for (size, chunk) in [(1, 64), (2, 64), (2, 1024), (3, 384), (4, 1000), (7, 512)] {
+        for threads in [None, Some(Arc::new(AddressSpace::new(size)))] {
+            let tuning = Tuning::scaled(chunk);
+            let joined = Barrier::new(size);
+            let be_rank = |rank, segment| {
+                let mut rank = Rank {
+                    node: Node::new(segment, rank, size, tuning, threads.clone()).unwrap(),
+                    chunk,
+                    random: Rng::with_seed((size * chunk) as u64),
+                    wait: Drowsy(Rng::with_seed(rank as u64)),
+                };
+                joined.wait();
+                for _ in 0..turns {
+                    turn(&mut rank);
+                }
+            };
+            thread::scope(|scope| {
+                for (rank, segment) in mappings(size, tuning).into_iter().enumerate() {
+                    scope.spawn(move || be_rank(rank, segment));
+                }
+            });
+        }
     }
 }
 
 #[test]
 fn every_pattern_gives_the_serial_result() {
-    on_many_nodes(1500, |node, chunk, random, wait| {
-        let case = Case::draw(random, node.size(), chunk);
-        assert_eq!(case.run(node, &[case.seed; 3], wait), Verdict::Agreed);
+    on_many_nodes(1500, |rank| {
+        let case = rank.draw_case();
+        assert_eq!(rank.run(&case, [case.seed; 3]), Verdict::Agreed);
     });
 }
 
 #[test]
 fn differing_headers_leave_buffers_untouched_and_ranks_in_step() {
-    on_many_nodes(500, |node, chunk, random, wait| {
-        let [usual, other] = [(); 2].map(|()| Case::draw(random, node.size(), chunk));
-        let odd_rank = random.usize(..node.size());
-        let mut odd_header = [0; 3];
-        odd_header[random.usize(..3)] = 1 << random.u8(..64);
-        let verdict = match node.rank() == odd_rank {
-            true => other.run(node, &odd_header, wait),
-            false => usual.run(node, &[0; 3], wait),
+    on_many_nodes(500, |rank| {
+        let usual = rank.draw_case();
+        let other = rank.draw_case();
+        let usual_header = Header::default();
+        let odd_rank = rank.random.usize(..rank.node.size());
+        let mut odd_header = usual_header;
+        odd_header[rank.random.usize(..3)] = 1 << rank.random.u8(..64);
+        let verdict = if rank.node.rank() == odd_rank {
+            rank.run(&other, odd_header)
+        } else {
+            rank.run(&usual, usual_header)
         };
-        assert_eq!(verdict == Verdict::Differed, node.size() > 1);
-        assert_eq!(usual.run(node, &[0; 3], wait), Verdict::Agreed);
+        assert_eq!(verdict == Verdict::Differed, rank.node.size() > 1);
+        assert_eq!(rank.run(&usual, usual_header), Verdict::Agreed);
     });
 }

@@ -11,6 +11,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
 use loom::thread;
 
+/// How many times a rank looks for the others before it gives up.
 const POLLS: usize = 2;
 
 /// A way to break the protocol, to show that the model would notice.
@@ -21,11 +22,16 @@ enum Flaw {
     ReadAfterPublish,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Payload {
+    writer: usize,
+    step: u64,
+}
+
 #[derive(Default)]
 struct Slot {
     flag: AtomicU64,
-    /// Who wrote it, and for which step.
-    payload: UnsafeCell<(usize, u64)>,
+    payload: UnsafeCell<Payload>,
 }
 
 struct Model {
@@ -50,25 +56,31 @@ impl Model {
 
     fn write(&self, rank: usize, parity: usize, step: u64) {
         // SAFETY: loom runs one thread at a time, and panics before an access that races.
-        self.slots[rank][parity].payload.with_mut(|payload| unsafe { *payload = (rank, step) });
+        self.slots[rank][parity]
+            .payload
+            .with_mut(|payload| unsafe { *payload = Payload { writer: rank, step } });
     }
 
     fn read_all(&self, parity: usize, step: u64) {
         for (rank, slots) in self.slots.iter().enumerate() {
             // SAFETY: the cell is live, and loom fails the test if a write races with this read.
-            assert_eq!(slots[parity].payload.with(|payload| unsafe { *payload }), (rank, step));
+            let found = slots[parity].payload.with(|payload| unsafe { *payload });
+            assert_eq!(found, Payload { writer: rank, step });
         }
     }
 
-    /// Two ranks that spin could take turns for ever, so a rank gives up after a few polls. That
+    /// Waits for the other ranks. Two ranks that spin could take turns for ever, so a rank gives up after a few polls. That
     /// hides no race: a poll that fails can only add order.
     fn all_arrive(&self, steps: &Steps) -> bool {
-        (0..POLLS).any(|poll| {
+        for poll in 0..POLLS {
             if poll > 0 {
                 thread::yield_now();
             }
-            steps.absent(self) == 0
-        })
+            if steps.absent(self) == 0 {
+                return true;
+            }
+        }
+        false
     }
 
     /// Returns whether the rank took all its steps.
@@ -94,7 +106,7 @@ impl Model {
     }
 }
 
-/// Step 3 is the first to reuse a slot. `preemptions` bounds how often a rank is interrupted; the
+/// Tries the interleavings of so many `ranks` and `steps`. Step 3 is the first to reuse a slot. `preemptions` bounds how often a rank is interrupted; the
 /// switches at which a rank waits are not counted.
 fn explore(ranks: usize, steps: u64, preemptions: Option<usize>, flaw: Option<Flaw>) {
     let mut builder = loom::model::Builder::new();

@@ -1,7 +1,7 @@
 //! The protocol of `ring.rs` under loom. The data of each line is one of loom's cells, so any access that
 //! the stamps and the head don't order is reported.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
 use allcomm_shm::ring::{Head, Tail, Words, stamp};
@@ -12,17 +12,38 @@ use loom::thread;
 /// The records' lengths. They lap the ring, one runs past its end, and one starts on another's data.
 const RECORDS: [u64; 4] = [2, 2, 2, 1];
 
+/// A kind of atomic word in the ring.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Word {
+    Stamp,
+    Head,
+}
+
+/// An ordering of one kind of word that is made relaxed, to show that the model would notice.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Weakened {
+    word: Word,
+    order: Ordering,
+}
+
+#[derive(Default)]
+struct Line {
+    first_word: AtomicU64,
+    /// The rest of the line, which holds the number of its record.
+    data: UnsafeCell<usize>,
+}
+
+#[derive(Default)]
 struct Model {
     /// The ring's three lines, and a spare one.
-    lines: [(AtomicU64, UnsafeCell<usize>); 4],
+    lines: [Line; 4],
     head: AtomicU64,
-    /// An ordering to weaken, to show that the model would notice.
-    weakens: Option<(&'static str, Ordering)>,
+    weakened: Option<Weakened>,
 }
 
 impl Model {
-    fn order(&self, word: &'static str, order: Ordering) -> Ordering {
-        if self.weakens == Some((word, order)) { Relaxed } else { order }
+    fn order(&self, word: Word, order: Ordering) -> Ordering {
+        if self.weakened == Some(Weakened { word, order }) { Relaxed } else { order }
     }
 }
 
@@ -30,19 +51,19 @@ impl Words for Model {
     const LINES: u64 = 3;
 
     fn load_stamp(&self, line: usize, order: Ordering) -> u64 {
-        self.lines[line].0.load(self.order("stamp", order))
+        self.lines[line].first_word.load(self.order(Word::Stamp, order))
     }
 
     fn store_stamp(&self, line: usize, value: u64, order: Ordering) {
-        self.lines[line].0.store(value, self.order("stamp", order));
+        self.lines[line].first_word.store(value, self.order(Word::Stamp, order));
     }
 
     fn load_head(&self, order: Ordering) -> u64 {
-        self.head.load(self.order("head", order))
+        self.head.load(self.order(Word::Head, order))
     }
 
     fn store_head(&self, value: u64, order: Ordering) {
-        self.head.store(value, self.order("head", order));
+        self.head.store(value, self.order(Word::Head, order));
     }
 }
 
@@ -51,12 +72,14 @@ fn write_all(ring: &Model) {
     let mut position = 0;
     for (number, lines) in RECORDS.into_iter().enumerate() {
         let fill = |first: usize| {
-            for (offset, (word, data)) in ring.lines[first..][..lines as usize].iter().enumerate() {
+            for (offset, Line { first_word, data }) in
+                ring.lines[first..][..lines as usize].iter().enumerate()
+            {
                 // SAFETY: loom runs one thread at a time, and panics before an access that races.
                 data.with_mut(|data| unsafe { *data = number });
                 if offset > 0 {
                     // The worst data there is: what the reader will look for here in the next lap.
-                    word.store(stamp(position + offset as u64 + Model::LINES, 1), Relaxed);
+                    first_word.store(stamp(position + offset as u64 + Model::LINES, 1), Relaxed);
                 }
             }
         };
@@ -67,17 +90,17 @@ fn write_all(ring: &Model) {
     }
 }
 
-fn check(weakens: Option<(&'static str, Ordering)>) {
+fn check(weakened: Option<Weakened>) {
     loom::model(move || {
-        #[expect(clippy::arc_with_non_send_sync, reason = "loom's threads take turns")]
-        let ring = Arc::new(Model { lines: Default::default(), head: AtomicU64::new(0), weakens });
+        // Loom's threads take turns on one real thread.
+        let ring = Rc::new(Model { weakened, ..Model::default() });
         let theirs = ring.clone();
         let mut head = Head::default();
         let writer = thread::spawn(move || write_all(&theirs));
         for (number, expected) in RECORDS.into_iter().enumerate() {
             let take = |first: usize, lines: u64| {
                 assert_eq!(lines, expected);
-                for (_, data) in &ring.lines[first..][..lines as usize] {
+                for Line { data, .. } in &ring.lines[first..][..lines as usize] {
                     // SAFETY: loom runs one thread at a time, and panics before an access that races.
                     assert_eq!(data.with(|data| unsafe { *data }), number);
                 }
@@ -97,7 +120,10 @@ fn every_record_arrives_whole_and_in_order() {
 
 #[test]
 fn every_ordering_is_needed() {
-    for weakened in [("stamp", Release), ("stamp", Acquire), ("head", Release), ("head", Acquire)] {
-        assert!(std::panic::catch_unwind(|| check(Some(weakened))).is_err(), "{weakened:?}");
+    for word in [Word::Stamp, Word::Head] {
+        for order in [Release, Acquire] {
+            let weakened = Weakened { word, order };
+            assert!(std::panic::catch_unwind(|| check(Some(weakened))).is_err(), "{weakened:?}");
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Whether another process of the node has died.
 //!
-//! It is asked by name, so it costs no descriptor, and a forked child can't stand in for its parent
-//! as it would by inheriting a lock.
+//! The process is looked up by its pid. That costs no descriptor, and a forked child can't stand in for its parent, as it
+//! would by inheriting a lock.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -12,55 +12,66 @@ use rustix::process::{Pid, test_kill_process};
 /// A process, told apart from later ones with its pid. All zeros stands for one that can't be named.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub(crate) struct Process {
+pub(super) struct Process {
     pid_namespace: u64,
     pid: i32,
+    /// When it started, in clock ticks since the machine did.
     started: u64,
 }
 
+/// What `/proc/PID/stat` says of a process.
 struct Stat {
     pid: i32,
     is_zombie: bool,
     started: u64,
 }
 
+/// Reads the [`Stat`] of the process with that folder in `/proc`.
 fn stat(process: &str) -> Option<Stat> {
+    // These count from the field after the process's name.
+    const STATE: usize = 0;
+    const THREADS: usize = 17;
+    const START_TIME: usize = 19;
+
     let text = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
-    // The second field is a name in brackets, which may itself hold spaces and brackets.
-    let fields: Vec<_> = text.rsplit_once(") ")?.1.split(' ').collect();
-    let state = *fields.first()?;
-    let threads = *fields.get(17)?;
-    let started = fields.get(19)?;
+    // The name is in brackets, and may itself hold spaces and brackets.
+    let (pid, _) = text.split_once(' ')?;
+    let (_, after_name) = text.rsplit_once(") ")?;
+    let fields: Vec<_> = after_name.split(' ').collect();
+    let threads: u64 = fields.get(THREADS)?.parse().ok()?;
     Some(Stat {
-        pid: text.split(' ').next()?.parse().ok()?,
+        pid: pid.parse().ok()?,
         // A process whose first thread has ended is shown as a zombie too.
-        is_zombie: state == "Z" && matches!(threads, "0" | "1"),
-        started: started.parse().ok()?,
+        is_zombie: fields[STATE] == "Z" && threads <= 1,
+        started: fields.get(START_TIME)?.parse().ok()?,
     })
 }
 
 impl Process {
+    /// This process.
     pub fn this() -> Self {
-        let find = || {
-            // `/proc` may be that of another pid namespace.
-            let Stat { pid, started, .. } =
-                stat("self").filter(|stat| stat.pid as u32 == std::process::id())?;
-            let pid_namespace = fs::metadata("/proc/self/ns/pid").ok()?.ino();
-            Some(Self { pid_namespace, pid, started })
-        };
-        find().unwrap_or_default()
+        Self::look_up_this().unwrap_or_default()
+    }
+
+    fn look_up_this() -> Option<Self> {
+        let Stat { pid, started, .. } = stat("self")?;
+        // `/proc` may be that of another pid namespace.
+        if pid as u32 != std::process::id() {
+            return None;
+        }
+        let pid_namespace = fs::metadata("/proc/self/ns/pid").ok()?.ino();
+        Some(Self { pid_namespace, pid, started })
     }
 
     /// Whether this process can tell that `other` is dead.
     pub fn outlives(self, other: Self) -> bool {
-        let Some(pid) =
-            Pid::from_raw(other.pid).filter(|_| self.pid_namespace == other.pid_namespace)
-        else {
+        if self.pid_namespace != other.pid_namespace {
             return false;
-        };
+        }
+        let Some(pid) = Pid::from_raw(other.pid) else { return false };
         match stat(&other.pid.to_string()) {
             Some(stat) => stat.is_zombie || stat.started != other.started,
-            // `/proc` may hide it.
+            // `/proc` may hide a process that lives.
             None => test_kill_process(pid) == Err(Errno::SRCH),
         }
     }

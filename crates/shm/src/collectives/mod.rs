@@ -1,0 +1,160 @@
+//! The algorithms that run any [`Plan`] inside a node, and the choice between them.
+//!
+//! | algorithm | what it does | chosen for |
+//! |---|---|---|
+//! | [`relay`] | senders copy their blocks into shared memory, and receivers copy or fold them out | all that the others don't take |
+//! | [`shared_fold`] | each rank folds `1/P` of the elements, and receivers collect the results | long reductions and scans |
+//! | [`direct`] | receivers copy each block from its sender's own buffer | long scatters and all-to-alls |
+//!
+//! The first two read a source in place if its owner can [lend](loans) it. Folds are in rank order, so their results are
+//! the same bits whatever the algorithm and the chunk size.
+//!
+//! In each algorithm the first step carries the first data along with the header, and nothing is written to the caller's
+//! buffer before that step has agreed. Agreement therefore costs no step of its own.
+
+mod direct;
+mod loans;
+mod relay;
+mod shared_fold;
+
+use std::sync::Arc;
+
+use allcomm_reduce::Stores;
+use allcomm_types::plan::Plan;
+use allcomm_types::units::CACHE_LINE;
+use allcomm_types::{Error, Result};
+
+use crate::node::{Header, Node, Verdict, Wait};
+use relay::is_pairwise;
+
+/// Fastboxes beat direct reads until a block is this many times what one holds, when the blocks leave the cache.
+const FASTBOX_ROUNDS: usize = 16;
+
+impl Node {
+    /// Compares `header` with the other ranks', and runs `plan` if they are all equal.
+    ///
+    /// # Safety
+    /// `plan` is valid and has this node's rank and size. Ranks that pass equal headers pass *matching* plans: their
+    /// patterns and block lengths are equal, and senders and receivers agree on varying lengths.
+    #[inline]
+    pub unsafe fn run(
+        &mut self,
+        header: &Header,
+        plan: &Plan,
+        wait: &mut impl Wait,
+    ) -> Result<Verdict> {
+        if plan.outgoing_blocks() * plan.block <= CACHE_LINE {
+            // SAFETY: the caller's plan is valid and matches the others'.
+            return unsafe { self.relay_briefly(header, plan, wait) };
+        }
+        if self.threads.is_some() && (self.direct_pays(plan) || self.takes_loans(plan)) {
+            // SAFETY: the caller's plan is valid and matches the others'.
+            return unsafe { self.run_in_visit(header, plan, wait) };
+        }
+        // SAFETY: the caller's plan is valid and matches the others', and no thread lends its array for it.
+        unsafe { self.run_long(header, plan, wait) }
+    }
+
+    /// Runs a call in which threads read each other's arrays.
+    ///
+    /// # Safety
+    /// `plan` is valid, and matches those of ranks with the same header.
+    unsafe fn run_in_visit(
+        &mut self,
+        header: &Header,
+        plan: &Plan,
+        wait: &mut impl Wait,
+    ) -> Result<Verdict> {
+        // The `Arc`'s count is in a cache line that all ranks share, so it is borrowed rather than cloned.
+        let space = Arc::as_ptr(self.threads.as_ref().expect("the ranks are threads"));
+        // SAFETY: the node keeps its address space for as long as it lives.
+        let space = unsafe { &*space };
+        let Some(visit) = space.visit(self.rank()) else {
+            return Err(self.wait_for_failure(wait));
+        };
+        // SAFETY: the caller's plan is valid and matches the others', and the visit keeps their arrays alive.
+        let outcome = unsafe { self.run_long(header, plan, wait) };
+        drop(visit);
+        if outcome.is_err() {
+            space.close();
+        }
+        outcome
+    }
+
+    /// Waits for the error that says why another thread has given up.
+    #[cold]
+    fn wait_for_failure(&self, wait: &mut impl Wait) -> Error {
+        let mut turn = 0;
+        loop {
+            if let Err(error) = wait.idle(turn, self) {
+                return error;
+            }
+            turn += 1;
+        }
+    }
+
+    /// Picks an algorithm for a plan of more than a cache line, and runs it.
+    ///
+    /// # Safety
+    /// `plan` is valid, and matches those of ranks with the same header. If the ranks are threads and may lend their
+    /// arrays for it, this rank is inside a visit.
+    #[inline]
+    unsafe fn run_long(
+        &mut self,
+        header: &Header,
+        plan: &Plan,
+        wait: &mut impl Wait,
+    ) -> Result<Verdict> {
+        let stores = self.stores_for(plan);
+        // SAFETY: each algorithm needs the matching plan and the visit that the caller promises. `direct_pays` holds
+        // only for a plan that doesn't fold, and `sharing_pays` only for one that isn't personal.
+        unsafe {
+            if self.direct_pays(plan)
+                && let Some(verdict) = self.read_directly(header, plan, stores, wait)?
+            {
+                return Ok(verdict);
+            }
+            match plan.pattern.fold {
+                Some(reduction) if self.sharing_pays(plan) => {
+                    self.shared_fold(header, plan, reduction, stores, wait)
+                }
+                _ => self.relay(header, plan, stores, wait),
+            }
+        }
+    }
+
+    /// Whether the result of `plan` should bypass the cache.
+    #[inline]
+    fn stores_for(&self, plan: &Plan) -> Stores {
+        // A fold in place has just read its destination, and bypassing the cache then takes twice as long.
+        let is_cached = plan.pattern.fold.is_some() && plan.in_place();
+        if !is_cached && plan.incoming_blocks() * plan.block >= self.tuning.streaming_from {
+            Stores::Streaming
+        } else {
+            Stores::Cached
+        }
+    }
+
+    /// Whether direct reads beat a relay. The kernel copies at about half our speed, so one of its copies beats two of
+    /// ours only where a sender would have to pack a block for each rank.
+    fn direct_pays(&self, plan: &Plan) -> bool {
+        let only_moves = plan.pattern.fold.is_none() && plan.size > 1;
+        let fastboxes_win =
+            is_pairwise(plan) && plan.block < FASTBOX_ROUNDS * self.tuning.share(plan.size);
+        only_moves
+            && plan.pattern.personal
+            && plan.block >= self.tuning.direct_from
+            && !fastboxes_win
+    }
+
+    /// Whether a shared fold beats a relay. A relay has a receiver read `ranks - 1` blocks from other cores. A shared
+    /// fold has it read `2 (ranks - 1) / ranks` of one, but takes a step more.
+    fn sharing_pays(&self, plan: &Plan) -> bool {
+        let ranks = plan.size;
+        if plan.pattern.personal || ranks == 1 {
+            return false;
+        }
+        let saved_by_all_ranks = plan.block.saturating_mul((ranks - 1) * (ranks - 2));
+        saved_by_all_ranks > self.tuning.one_step_extra * ranks
+    }
+}

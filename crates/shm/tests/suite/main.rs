@@ -1,0 +1,6 @@
+//! The collectives of a node on every pattern, and each protocol in shared memory under the model checker loom.
+
+mod duplex_model;
+mod patterns;
+mod ring_model;
+mod steps_model;
