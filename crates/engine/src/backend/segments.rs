@@ -7,6 +7,7 @@ use std::sync::Arc;
 use allcomm_shm::{Claim, Mesh, Offer, Segment, Share, SocketName, process_token};
 use allcomm_types::process::node_memory;
 use allcomm_types::{Error, ErrorKind, Result};
+use bytemuck::{Pod, Zeroable};
 
 use crate::model::call::digest;
 use crate::model::outcome::{Outcome, Stop};
@@ -14,7 +15,9 @@ use crate::progress::team::Team;
 use crate::sys::output::warn_once;
 use crate::transport::rings::Rings;
 
-/// One value for each node, if the ranks are threads. A communicator asks once for each `purpose`.
+/// Gives the ranks of each node one value in common, which one of them makes, if the ranks are threads.
+///
+/// The `purpose` only keeps apart the values that one call asks for.
 pub(crate) fn share_among_threads<T: Send + Sync + 'static>(
     team: Team,
     purpose: &str,
@@ -23,7 +26,7 @@ pub(crate) fn share_among_threads<T: Send + Sync + 'static>(
     share_among_all_threads(team, (team.member.topology.node(), purpose), make)
 }
 
-/// One value for all ranks that give the same `purpose`, if they are threads.
+/// Gives all ranks that pass the same `purpose` one value in common, which one of them makes, if the ranks are threads.
 pub(crate) fn share_among_all_threads<T: Send + Sync + 'static>(
     team: Team,
     purpose: impl Hash,
@@ -34,53 +37,68 @@ pub(crate) fn share_among_all_threads<T: Send + Sync + 'static>(
     let value = process.share(key, make);
     let all_have_it = team.barrier();
     process.forget(key);
-    all_have_it.map(|()| Some(value))
+    all_have_it?;
+    Ok(Some(value))
 }
 
-/// Passes the node's segment of `size` bytes to `finish`. Threads have one mapping of it.
+/// Makes a segment of `size` bytes for each node, and passes it to `finish` on each rank. Threads have one mapping of it.
 pub(crate) fn share_memory<T>(
     team: Team,
     purpose: &str,
     size: usize,
     finish: impl FnOnce(Segment) -> Result<T>,
 ) -> Outcome<T> {
-    match share_among_threads(team, purpose, || Segment::private(size))?.as_deref() {
-        Some(segment) => team
-            .confirm(segment.as_ref().map(Segment::alias).map_err(Error::clone).and_then(finish)),
+    let of_threads = share_among_threads(team, purpose, || Segment::private(size))?;
+    match of_threads.as_deref() {
+        Some(Ok(segment)) => team.confirm(finish(segment.alias())),
+        Some(Err(error)) => team.confirm(Err(error.clone())),
         None => share_file(team, size, finish),
     }
 }
 
-/// [`share_memory`], with a mapping for each rank.
+/// The segment of a node on its first rank, and the socket at which the others claim it.
+struct Offered {
+    segment: Segment,
+    offer: Offer,
+}
+
+/// Makes a segment of `size` bytes for each node, and passes `finish` a mapping of it that is each rank's own.
 pub(crate) fn share_file<T>(
     team: Team,
     size: usize,
     finish: impl FnOnce(Segment) -> Result<T>,
 ) -> Outcome<T> {
-    let create = || Ok((Segment::create(size)?, Offer::new()?));
-    let owner = team.confirm((team.member.topology.local_rank() == 0).then(create).transpose())?;
-    let name =
-        team.of_leader(owner.as_ref().map_or(SocketName::default(), |(_, offer)| offer.name()))?;
+    let offer_if_first = || {
+        if team.member.topology.local_rank() != 0 {
+            return Ok(None);
+        }
+        Ok(Some(Offered { segment: Segment::create(size)?, offer: Offer::new()? }))
+    };
+    let offered = team.confirm(offer_if_first())?;
+    let own_name = offered.as_ref().map_or(SocketName::default(), |offered| offered.offer.name());
+    let name = team.of_leader(own_name)?;
     // A socket queues only so many claims, so a large node takes several rounds. Each serves at least one rank.
     let mut taken = None;
     for _ in 0..team.comm().size() {
-        let must_claim = owner.is_none() && taken.is_none();
+        let must_claim = offered.is_none() && taken.is_none();
         let claim = team.confirm(if must_claim { Claim::new(name) } else { Ok(None) })?;
-        team.confirm(owner.as_ref().map_or(Ok(()), |(segment, offer)| offer.serve(segment)))?;
+        let served = match &offered {
+            Some(Offered { segment, offer }) => offer.serve(segment),
+            None => Ok(()),
+        };
+        team.confirm(served)?;
         let was_turned_away = must_claim && claim.is_none();
         if let Some(claim) = claim {
             taken = Some(claim.take());
         }
-        if team.first(was_turned_away.then_some(0u8))?.is_none() {
+        if team.first_where(was_turned_away)?.is_none() {
             break;
         }
     }
-    let segment = match (owner, taken) {
-        (Some((segment, _)), _) => Ok(segment),
-        (None, Some(taken)) => taken,
-        (None, None) => {
-            Err(Error::new(ErrorKind::Io, "other processes keep the socket for shared memory busy"))
-        }
+    let busy = || Error::new(ErrorKind::Io, "other processes keep the socket for shared memory busy");
+    let segment = match offered {
+        Some(Offered { segment, .. }) => Ok(segment),
+        None => taken.unwrap_or_else(|| Err(busy())),
     };
     team.confirm(segment.and_then(finish))
 }
@@ -89,12 +107,13 @@ pub(crate) fn share_file<T>(
 pub(crate) fn set_up_rings(team: Team) -> Outcome<()> {
     let topology = &team.member.topology;
     let size = topology.node_ranks().len();
-    match share_memory(team, "rings", Mesh::extent(size), |segment| Mesh::new(segment, topology.local_rank(), size)) {
+    let join = |segment| Mesh::new(segment, topology.local_rank(), size);
+    match share_memory(team, "rings", Mesh::extent(size), join) {
         Ok(mesh) => team.member.use_rings(Arc::new(Rings::new(mesh, topology.clone()))),
-        Err(Stop::Refused(_)) if team.comm().rank > 0 => {}
-        Err(Stop::Refused(error)) => {
+        Err(Stop::Refused(error)) if team.comm().rank == 0 => {
             warn_once!("messages inside a node take the slower way through MPI: {error}");
         }
+        Err(Stop::Refused(_)) => {}
         Err(broken) => return Err(broken),
     }
     Ok(())
@@ -113,15 +132,22 @@ pub(crate) fn allocate_share(team: Team, bytes: usize, is_shared: bool) -> Outco
     allocate_array(team, bytes, if is_shared { MappedBy::Node } else { MappedBy::Owner })
 }
 
+/// What a rank tells the others when they allocate their shared arrays.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct ArrayRequest {
+    bytes: u64,
+    process_token: u64,
+}
+
 /// Allocates `bytes` of zeros for this rank's shared array.
 pub(crate) fn allocate_array(team: Team, bytes: usize, mapped_by: MappedBy) -> Outcome<Share> {
-    let wishes = team.all_gather([bytes as u64, process_token()])?;
+    let own = ArrayRequest { bytes: bytes as u64, process_token: process_token() };
+    let requests = team.all_gather(own)?;
     let topology = &team.member.topology;
-    let (sizes, members): (Vec<_>, _) = topology
-        .node_ranks()
-        .iter()
-        .map(|&rank| (wishes[rank][0] as usize, wishes[rank][1]))
-        .unzip();
+    let of_node = || topology.node_ranks().iter().map(|&rank| requests[rank]);
+    let sizes = Vec::from_iter(of_node().map(|request| request.bytes as usize));
+    let members = Vec::from_iter(of_node().map(|request| request.process_token));
     let size = team.confirm(within_memory(Share::extent(&sizes)))?;
     if mapped_by == MappedBy::Owner {
         return team.confirm(Share::private(bytes));
@@ -134,12 +160,15 @@ pub(crate) fn allocate_array(team: Team, bytes: usize, mapped_by: MappedBy) -> O
     team.confirm(Ok(share))
 }
 
-/// The kernel would not refuse more shared memory than it has, but kill a process once it ran out.
+/// Refuses a `size` that overflowed, or that the node has no memory for. The kernel would not refuse it, but would kill a
+/// process once the memory ran out.
 fn within_memory(size: Option<usize>) -> Result<usize> {
     let memory = node_memory();
-    size.filter(|&size| size < memory).ok_or_else(|| {
-        let message =
-            format!("the ranks of this node ask for more than its {memory} bytes of memory");
-        Error::new(ErrorKind::OutOfMemory, message)
-    })
+    match size {
+        Some(size) if size < memory => Ok(size),
+        _ => Err(Error::new(
+            ErrorKind::OutOfMemory,
+            format!("the ranks of this node ask for more than its {memory} bytes of memory"),
+        )),
+    }
 }

@@ -5,12 +5,16 @@ use std::ops::Range;
 
 /// The ranks of a communicator, grouped by node. Nodes are numbered in the order of their first
 /// ranks, and a node's ranks may be anywhere in the communicator.
+///
+/// A rank's *position* is its place in the list of all ranks sorted by node. If ranks 0 and 2 share one node and 1 and 3
+/// another, that list is 0, 2, 1, 3, and rank 1 has position 2.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Topology {
+    /// The node of each rank.
     node_of: Vec<u32>,
-    /// Each rank's place in the list of all ranks sorted by node.
+    /// The position of each rank.
     position: Vec<u32>,
-    /// Where each node starts in that list, and at the end the number of ranks.
+    /// The first position of each node, and at the end the number of ranks.
     starts: Vec<usize>,
     /// The ranks on this rank's node.
     node_ranks: Vec<usize>,
@@ -18,30 +22,33 @@ pub(crate) struct Topology {
 }
 
 impl Topology {
-    /// From a label for each rank, equal for ranks on one node.
+    /// Groups the ranks by their `labels`, which are equal for ranks on one node. This is `rank`'s view.
     pub fn new(rank: usize, labels: impl Iterator<Item = u32>) -> Self {
-        let mut numbers = HashMap::new();
-        let mut starts = vec![0];
-        let (node_of, mut position): (Vec<u32>, Vec<u32>) = labels
-            .map(|label| {
-                let node = *numbers.entry(label).or_insert_with(|| {
-                    starts.push(0);
-                    starts.len() - 2
-                });
-                starts[node + 1] += 1;
-                (node as u32, starts[node + 1] as u32 - 1)
-            })
-            .unzip();
-        (1..starts.len()).for_each(|node| starts[node] += starts[node - 1]);
-        position
-            .iter_mut()
-            .zip(&node_of)
-            .for_each(|(at, &node)| *at += starts[node as usize] as u32);
+        let mut node_of_label = HashMap::new();
+        let mut node_of = Vec::new();
+        for label in labels {
+            let unused = node_of_label.len() as u32;
+            node_of.push(*node_of_label.entry(label).or_insert(unused));
+        }
+        let mut starts = vec![0; node_of_label.len() + 1];
+        for &node in &node_of {
+            starts[node as usize + 1] += 1;
+        }
+        for node in 1..starts.len() {
+            starts[node] += starts[node - 1];
+        }
+        let mut next_position = starts.clone();
+        let mut position = Vec::with_capacity(node_of.len());
+        for &node in &node_of {
+            position.push(next_position[node as usize] as u32);
+            next_position[node as usize] += 1;
+        }
         let node_ranks =
             (0..node_of.len()).filter(|&other| node_of[other] == node_of[rank]).collect();
         Self { node_of, position, starts, node_ranks, rank }
     }
 
+    /// The number of nodes.
     pub fn nodes(&self) -> usize {
         self.starts.len() - 1
     }
@@ -59,12 +66,12 @@ impl Topology {
         self.position[rank] as usize
     }
 
-    /// How many ranks there are on the nodes before `node`.
+    /// The first position on `node`, which is the number of ranks on the nodes before it.
     pub fn start(&self, node: usize) -> usize {
         self.starts[node]
     }
 
-    /// The positions of the ranks on a run of `nodes`.
+    /// The positions of the ranks on a range of `nodes`.
     pub fn positions(&self, nodes: Range<usize>) -> Range<usize> {
         self.start(nodes.start)..self.start(nodes.end)
     }
@@ -74,7 +81,7 @@ impl Topology {
         self.position.iter().position(|&at| at as usize == position).expect("a rank has it")
     }
 
-    /// Whether each node has a run of the ranks, which are then their own positions.
+    /// Whether each node has a range of the ranks, whose positions are then their numbers.
     pub fn is_in_order(&self) -> bool {
         self.node_of.is_sorted()
     }
@@ -84,11 +91,22 @@ impl Topology {
         self.starts.windows(2).map(|pair| pair[1] - pair[0])
     }
 
+    /// The number of ranks on the emptiest node.
+    pub fn fewest_on_a_node(&self) -> usize {
+        self.node_sizes().min().expect("there is a node")
+    }
+
+    /// The number of ranks on the fullest node.
+    pub fn most_on_a_node(&self) -> usize {
+        self.node_sizes().max().expect("there is a node")
+    }
+
     /// `rank`'s number within its node.
     pub fn local_rank_of(&self, rank: usize) -> usize {
         self.position(rank) - self.start(self.node_of(rank))
     }
 
+    /// This rank's number within its node.
     pub fn local_rank(&self) -> usize {
         self.local_rank_of(self.rank)
     }
@@ -117,9 +135,8 @@ mod tests {
             [0, 3, 1, 5, 4, 2]
         );
         assert_eq!(topology.ranks_numbered(0).collect::<Vec<_>>(), [0, 1, 3]);
-        assert_eq!(
-            (topology.node(), topology.local_rank(), topology.node_ranks()),
-            (1, 1, &[1, 4][..])
-        );
+        assert_eq!(topology.node(), 1);
+        assert_eq!(topology.local_rank(), 1);
+        assert_eq!(topology.node_ranks(), [1, 4]);
     }
 }

@@ -1,143 +1,264 @@
-//! Who talks to whom when `n` members combine what they hold in about `log2 n` rounds.
+//! The schedule of a butterfly: who talks to whom when `n` members combine what they hold in about `log n` rounds.
 //!
-//! In each round a member swaps with the one whose number differs in one bit, so what it holds is always that of a run of
-//! members, which doubles. Where `n` is no power of two, some members first give theirs to the one before, and get the whole back.
+//! A *member* is a rank or a node. With a *radix* of 2 this is recursive doubling: in each round a member swaps with the
+//! one whose number differs in one bit. With a radix of 4 it meets three others in each round, and needs half the rounds.
+//! Either way, what a member holds is always the data of a range of members, so it can be combined in their order.
+//!
+//! ```text
+//! 8 members, radix 2:   {0 1} {2 3} {4 5} {6 7}     {0 2} {1 3} {4 6} {5 7}     {0 4} {1 5} {2 6} {3 7}
+//! 8 members, radix 4:   {0 1 2 3} {4 5 6 7}         {0 4} {1 5} {2 6} {3 7}
+//! ```
+//!
+//! Those rounds have *seats* for a power of two of members. If there are more, each of the first few seats is shared by
+//! two: the odd one, the *client*, hands its data to the even one, its *proxy*, and gets the whole back at the end.
+//!
+//! ```text
+//! 5 members, radix 2:   1 -> 0     {0 2} {3 4}     {0 3} {2 4}     0 -> 1
+//! ```
 
 use std::ops::Range;
 
-/// One member's round. An empty run of members means no message that way.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// The radix of recursive doubling.
+pub(super) const PAIRS: usize = 2;
+
+/// The radix at which nodes meet, where each has a rank to spare for each partner.
+pub(super) const FOURS: usize = 4;
+
+/// The empty range of members.
+const NOBODY: Range<usize> = 0..0;
+
+/// One member's view of a butterfly.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Butterfly {
+    me: usize,
+    members: usize,
+    radix: usize,
+    seats: usize,
+}
+
+impl Butterfly {
+    /// The butterfly that member `me` of so many `members` takes part in. The `radix` is a power of two.
+    pub fn new(me: usize, members: usize, radix: usize) -> Self {
+        // Members that fit in one group need no proxies, whatever their number.
+        let seats = if members <= radix { members } else { 1 << members.ilog2() };
+        Self { me, members, radix, seats }
+    }
+
+    /// The rounds that this member has a part in, in order.
+    pub fn rounds(self) -> impl DoubleEndedIterator<Item = Round> + Clone {
+        let is_client = self.shares_seat() && self.me % 2 == 1;
+        let seat_bits = self.seats.next_power_of_two().ilog2();
+        let meetings = if is_client { 0 } else { seat_bits.div_ceil(self.radix.ilog2()) };
+        let meetings = (0..meetings).map(move |done| RoundKind::Meet { stride: self.radix.pow(done) });
+        let hand_in = self.shares_seat().then_some(RoundKind::HandIn);
+        let hand_back = self.shares_seat().then_some(RoundKind::HandBack);
+        let kinds = hand_in.into_iter().chain(meetings).chain(hand_back);
+        kinds.map(move |kind| Round { butterfly: self, kind })
+    }
+
+    fn shared_seats(self) -> usize {
+        self.members - self.seats
+    }
+
+    /// Whether this member is a proxy or a client.
+    fn shares_seat(self) -> bool {
+        self.me < 2 * self.shared_seats()
+    }
+
+    fn own_seat(self) -> usize {
+        if self.shares_seat() { self.me / 2 } else { self.me - self.shared_seats() }
+    }
+
+    /// The members that have these `seats`.
+    fn members_in(self, seats: Range<usize>) -> Range<usize> {
+        let first_member = |seat: usize| seat + seat.min(self.shared_seats());
+        first_member(seats.start)..first_member(seats.end)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum RoundKind {
+    /// A client gives its data to its proxy.
+    HandIn,
+    /// Seats that are `stride` apart, each of which holds the data of that many, exchange all to all.
+    Meet { stride: usize },
+    /// A proxy gives the whole to its client.
+    HandBack,
+}
+
+/// One round of a member's, in which it is in a group with up to `radix - 1` others.
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Round {
+    butterfly: Butterfly,
+    pub kind: RoundKind,
+}
+
+/// One member of the group of a [`Round`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Participant {
+    pub member: usize,
+    /// The members whose data it brings to the round.
+    pub holds: Range<usize>,
+    /// A range with all the members whose results depend on what it takes away from the round.
+    pub serves: Range<usize>,
+}
+
+impl Participant {
+    /// Whether it has a message for `other` in their round.
+    pub fn sends_to(&self, other: &Self) -> bool {
+        !self.holds.is_empty() && !other.serves.is_empty()
+    }
+}
+
+/// A round whose group is a pair, as one of the two sees it. An empty range means no message that way.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Swap {
     pub peer: usize,
+    /// The members whose data goes to the peer.
     pub sent: Range<usize>,
+    /// The members whose data comes from the peer.
     pub received: Range<usize>,
 }
 
-pub(super) fn rounds(me: usize, members: usize) -> impl DoubleEndedIterator<Item = Round> + Clone {
-    let bits = members.ilog2();
-    let all = 0..members;
-    let own = me..me + 1;
-    let extra = members - (1 << bits);
-    let is_paired = me < 2 * extra;
-    let first = move |slot: usize| slot + slot.min(extra);
-    let (is_client, slot) = if is_paired { (me % 2 == 1, me / 2) } else { (false, me - extra) };
-    let one_way = |sends: bool, run: Range<usize>| {
-        let (sent, received) = if sends { (run, 0..0) } else { (0..0, run) };
-        is_paired.then_some(Round { peer: me ^ 1, sent, received })
-    };
-    let swap = move |bit: u32| {
-        let run = |slot: usize| first(slot >> bit << bit)..first(((slot >> bit) + 1) << bit);
-        Round { peer: first(slot ^ 1 << bit), sent: run(slot), received: run(slot ^ 1 << bit) }
-    };
-    let before = one_way(is_client, if is_client { own } else { me + 1..me + 2 });
-    let swaps = (0..if is_client { 0 } else { bits }).map(swap);
-    before.into_iter().chain(swaps).chain(one_way(!is_client, all))
-}
-
-/// The most members in one of the [`groups`].
-pub(super) const RADIX: usize = 4;
-
-/// A member of a group.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Party {
-    pub member: usize,
-    /// The members whose data it brings.
-    pub held: Range<usize>,
-    /// A run with all the members whose results depend on what it takes away.
-    pub served: Range<usize>,
-}
-
-impl Party {
-    pub fn sends_to(&self, other: &Self) -> bool {
-        !self.held.is_empty() && !other.served.is_empty()
+impl Round {
+    /// The number of members in the group.
+    pub fn group_size(self) -> usize {
+        match self.kind {
+            RoundKind::HandIn | RoundKind::HandBack => 2,
+            RoundKind::Meet { stride } => self.butterfly.radix.min(self.butterfly.seats / stride),
+        }
     }
-}
 
-/// The same in about `log4 n` rounds, in each of which this member is in a group that talks all to all.
-pub(super) fn groups(me: usize, members: usize) -> Vec<Vec<Party>> {
-    let slots = if members <= RADIX { members } else { 1 << members.ilog2() };
-    let extra = members - slots;
-    let all = 0..members;
-    let none = 0..0;
-    let first = |slot: usize| slot + slot.min(extra);
-    let own = |member| member..member + 1;
-    let party = |member, held, served| Party { member, held, served };
-    let [proxy, client] = [me & !1, me | 1];
-    let is_paired = me < 2 * extra;
-    let slot = if is_paired { me / 2 } else { me - extra };
-    let mut stride = 1;
-    let mut groups = Vec::new();
-    while stride < slots && !(is_paired && me == client) {
-        let width = stride * RADIX.min(slots / stride);
-        let of_run = |start: usize| {
-            let slot = start + slot % stride;
-            let served = if width == slots { first(slot)..first(slot + 1) } else { all.clone() };
-            party(first(slot), first(start)..first(start + stride), served)
+    /// This member's index in the group.
+    pub fn own_index(self) -> usize {
+        match self.kind {
+            RoundKind::HandIn | RoundKind::HandBack => self.butterfly.me % 2,
+            RoundKind::Meet { stride } => self.butterfly.own_seat() / stride % self.group_size(),
+        }
+    }
+
+    /// The member with that `index` in the group. Members are in ascending order, as are the ranges that they hold.
+    pub fn participant(self, index: usize) -> Participant {
+        let butterfly = self.butterfly;
+        let all = 0..butterfly.members;
+        let RoundKind::Meet { stride } = self.kind else {
+            let member = butterfly.me - self.own_index() + index;
+            let itself = member..member + 1;
+            let is_proxy = index == 0;
+            return match self.kind {
+                RoundKind::HandIn if is_proxy => Participant { member, holds: itself, serves: all },
+                RoundKind::HandIn => Participant { member, holds: itself, serves: NOBODY },
+                _ if is_proxy => Participant { member, holds: all, serves: itself },
+                _ => Participant { member, holds: NOBODY, serves: itself },
+            };
         };
-        groups.push((slot / width * width..).take(width).step_by(stride).map(of_run).collect());
-        stride = width;
+        let seat = butterfly.own_seat() - self.own_index() * stride + index * stride;
+        let seated = butterfly.members_in(seat..seat + 1);
+        let first_held = seat / stride * stride;
+        let is_last_meeting = stride * self.group_size() == butterfly.seats;
+        Participant {
+            member: seated.start,
+            holds: butterfly.members_in(first_held..first_held + stride),
+            serves: if is_last_meeting { seated } else { all },
+        }
     }
-    if is_paired {
-        let before =
-            [party(proxy, own(proxy), all.clone()), party(client, own(client), none.clone())];
-        groups.insert(0, before.into());
-        groups.push(vec![party(proxy, all, own(proxy)), party(client, none, own(client))]);
-    }
-    groups
-}
 
-#[test]
-fn groups_bring_every_member_all_and_look_the_same_to_their_parties() {
-    for members in (2..70).chain([1000]) {
-        let all = Vec::from_iter((0..members).map(|me| groups(me, members)));
-        for (me, own) in all.iter().enumerate() {
-            assert!(own.len() as u32 <= members.ilog2().div_ceil(2) + 2);
-            let mut held = me..me + 1;
-            let mut served = 0..members;
-            for group in own {
-                assert!(
-                    group.len() <= RADIX && group.iter().all(|it| all[it.member].contains(group))
-                );
-                let ours = group.iter().find(|it| it.member == me).unwrap();
-                assert_eq!(ours.held, held);
-                let fed = group.iter().filter(|it| ours.sends_to(it));
-                assert!(fed.flat_map(|it| it.served.clone()).all(|it| served.contains(&it)));
-                let heard = group.iter().filter(|it| it.sends_to(ours)).map(|it| it.held.clone());
-                let join = |run: Range<usize>, next: Range<usize>| {
-                    assert_eq!(run.end, next.start);
-                    run.start..next.end
-                };
-                held = heard.reduce(join).unwrap_or_default();
-                served = ours.served.clone();
-            }
-            assert_eq!((held, served), (0..members, me..me + 1));
+    /// The two messages of a round of a butterfly of [`PAIRS`].
+    pub fn as_swap(self) -> Swap {
+        debug_assert_eq!(self.group_size(), PAIRS);
+        let ours = self.participant(self.own_index());
+        let theirs = self.participant(1 - self.own_index());
+        Swap {
+            peer: theirs.member,
+            sent: if ours.sends_to(&theirs) { ours.holds.clone() } else { NOBODY },
+            received: if theirs.sends_to(&ours) { theirs.holds } else { NOBODY },
         }
     }
 }
 
-#[test]
-fn every_member_ends_up_with_all_and_its_peers_agree() {
-    for members in (1..40).chain([1000]) {
-        let all = Vec::from_iter((0..members).map(|me| Vec::from_iter(rounds(me, members))));
-        for (me, own) in all.iter().enumerate() {
-            assert!(own.len() as u32 <= members.ilog2() + 2);
-            let mut held = me..me + 1;
-            for Round { peer, sent, received } in own.iter().cloned() {
-                assert!(all[peer].contains(&Round {
-                    peer: me,
-                    sent: received.clone(),
-                    received: sent.clone()
-                }));
-                assert!(sent.is_empty() || sent == held);
-                held = match received {
-                    _ if received.is_empty() => held,
-                    _ if received.len() == members => received,
-                    _ if received.end == held.start => received.start..held.end,
-                    _ if held.end == received.start => held.start..received.end,
-                    _ => panic!("{received:?} is not next to {held:?}"),
-                };
+/// The rounds of recursive doubling for member `me` of so many `members`.
+pub(super) fn swaps(me: usize, members: usize) -> impl Iterator<Item = Swap> {
+    Butterfly::new(me, members, PAIRS).rounds().map(Round::as_swap)
+}
+
+/// The smallest range that covers two neighbouring ones.
+#[inline]
+pub(super) fn joined(one: &Range<usize>, other: &Range<usize>) -> Range<usize> {
+    one.start.min(other.start)..one.end.max(other.end)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    type Group = Vec<Participant>;
+
+    fn groups(me: usize, members: usize, radix: usize) -> Vec<Group> {
+        let group = |round: Round| (0..round.group_size()).map(|at| round.participant(at)).collect();
+        Butterfly::new(me, members, radix).rounds().map(group).collect()
+    }
+
+    /// Follows member `me` through its groups, given those of all the members.
+    fn check_member(me: usize, groups_of: &[Vec<Group>], radix: usize) {
+        let members = groups_of.len();
+        assert!(groups_of[me].len() as u32 <= members.ilog2().div_ceil(radix.ilog2()) + 2);
+        let mut holds = me..me + 1;
+        let mut serves = 0..members;
+        for group in &groups_of[me] {
+            assert!(group.len() <= radix);
+            let ours = group.iter().find(|participant| participant.member == me).unwrap();
+            assert_eq!(ours.holds, holds);
+            holds = NOBODY;
+            for theirs in group {
+                assert!(groups_of[theirs.member].contains(group));
+                if ours.sends_to(theirs) {
+                    assert!(theirs.serves.clone().all(|member| serves.contains(&member)));
+                }
+                if theirs.sends_to(ours) && holds.is_empty() {
+                    holds = theirs.holds.clone();
+                } else if theirs.sends_to(ours) {
+                    assert_eq!(holds.end, theirs.holds.start);
+                    holds.end = theirs.holds.end;
+                }
             }
-            assert_eq!(held, 0..members);
+            serves = ours.serves.clone();
+        }
+        assert_eq!(holds, 0..members);
+        assert_eq!(serves, me..me + 1);
+    }
+
+    #[test]
+    fn groups_bring_every_member_all_and_look_the_same_to_their_participants() {
+        for radix in [PAIRS, FOURS] {
+            for members in (2..70).chain([1000]) {
+                let groups_of = Vec::from_iter((0..members).map(|me| groups(me, members, radix)));
+                for me in 0..members {
+                    check_member(me, &groups_of, radix);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn every_member_ends_up_with_all_and_its_peers_agree() {
+        for members in (1..40).chain([1000]) {
+            let swaps_of = Vec::from_iter((0..members).map(|me| Vec::from_iter(swaps(me, members))));
+            for (me, own) in swaps_of.iter().enumerate() {
+                assert!(own.len() as u32 <= members.ilog2() + 2);
+                let mut holds = me..me + 1;
+                for Swap { peer, sent, received } in own {
+                    let mirrored = Swap { peer: me, sent: received.clone(), received: sent.clone() };
+                    assert!(swaps_of[*peer].contains(&mirrored));
+                    assert!(sent.is_empty() || *sent == holds);
+                    if received.is_empty() {
+                        continue;
+                    }
+                    let is_adjacent = received.end == holds.start || holds.end == received.start;
+                    assert!(is_adjacent || received.len() == members, "{received:?}, {holds:?}");
+                    holds = joined(&holds, received);
+                }
+                assert_eq!(holds, 0..members);
+            }
         }
     }
 }

@@ -9,21 +9,24 @@ use allcomm_shm::{Header, Segment, Verdict};
 use allcomm_types::Result;
 use allcomm_types::plan::Plan;
 
-use super::agreement::Agreement;
+use super::agreement::pairs::PairAgreement;
+use super::agreement::payloads::{Payloads, Piece};
 use super::network::Network;
-use super::payloads::Payloads;
+use super::transfers::Among;
 use super::two_level::TwoLevel;
-use crate::model::stages::{self, Layout};
+use crate::model::stages::{self, NodeCounts, WORTH_A_TRANSFER};
 use crate::model::topology::Topology;
 use crate::progress::waits::waiter::Waiter;
 use crate::transport::comm::Comm;
 
+/// One rank's state for the `mpi` route.
 #[derive(Debug)]
 pub(super) struct Flat {
-    agreement: Agreement,
-    /// `None` before set-up, when only headers travel.
-    pub network: Option<Network>,
-    /// With each rank as a node, for the calls that would otherwise take a message for each rank; made at the first.
+    agreement: PairAgreement,
+    /// It is `None` before the route is set up, when only headers travel.
+    network: Option<Network>,
+    /// The algorithms for nodes, with each rank as a node of its own. They serve the calls that would otherwise take a
+    /// message for each rank, and the first of those makes this.
     two_level: Option<Box<TwoLevel>>,
     sources: AddressList,
 }
@@ -31,67 +34,92 @@ pub(super) struct Flat {
 impl Flat {
     pub fn new(comm: &Comm, network: Option<Network>) -> Self {
         Self {
-            agreement: Agreement::flat(comm),
+            agreement: PairAgreement::of_ranks(comm),
             network,
             two_level: None,
             sources: AddressList::default(),
         }
     }
 
+    pub fn scratch_bytes(&self) -> usize {
+        self.network.as_ref().map_or(0, Network::scratch_bytes)
+    }
+
+    /// Compares `header` with the other ranks', if there is one, and runs `plan` unless they differ.
+    ///
     /// # Safety
-    /// As for `Host::run`.
+    /// `plan` is valid, and matches those of ranks with the same header. Without a header it matches all ranks'.
     pub unsafe fn run(
         &mut self,
         header: Option<&Header>,
         plan: &Plan,
         waiter: &mut Waiter,
     ) -> Result<Verdict> {
-        let settings = &waiter.member().settings;
-        // SAFETY: the caller's promise, and the outbox has room for a payload that piggybacks.
-        unsafe {
-            if let Some(header) = header {
-                let payloads = Payloads::of(plan, (stages::WORTH_A_TRANSFER, identity), |it| {
-                    stages::folds_in_pairs(it, settings.reproducible)
-                });
-                self.agreement.envelopes.open(header);
-                payloads.inspect(|it| it.pack(plan, self.agreement.envelopes.outbox()));
-                let carried = (payloads.unwrap_or(Payloads::NONE), plan.rank..plan.rank + 1);
-                if self.agreement.exchange(Verdict::Agreed, carried, waiter)? == Verdict::Differed {
-                    return Ok(Verdict::Differed);
-                }
-                if let Some(payloads) = payloads {
-                    let whole = (
-                        payloads.span(&(0..plan.size)),
-                        self.agreement.envelopes.outbox().cast_const(),
-                    );
-                    payloads.deliver(plan, (once(whole), identity), &mut self.sources);
-                    return Ok(Verdict::Agreed);
-                }
+        if let Some(header) = header {
+            let reproducible = waiter.member().settings.reproducible;
+            self.agreement.begin(header);
+            if let Some(payloads) = Payloads::of(plan, WORTH_A_TRANSFER, identity, reproducible) {
+                // SAFETY: the caller's plan is valid and matches the others', and these are its payloads.
+                return unsafe { self.piggyback(plan, payloads, waiter) };
             }
-            self.run_agreed(plan, waiter)
+            let verdict = self.agreement.exchange(Verdict::Agreed, Payloads::NONE, waiter)?;
+            if verdict == Verdict::Differed {
+                return Ok(verdict);
+            }
         }
+        // SAFETY: the caller's plan is valid, and the headers or else the caller vouch that all ranks' match.
+        unsafe { self.run_agreed(plan, waiter) }?;
+        Ok(Verdict::Agreed)
     }
 
-    unsafe fn run_agreed(&mut self, plan: &Plan, waiter: &mut Waiter) -> Result<Verdict> {
-        let network = self.network.as_mut().expect("the route is set up");
-        let settings = &waiter.member().settings;
-        // SAFETY: the caller's promise.
-        unsafe {
-            if let Some(outcome) = network.run_in_mpi(plan, waiter) {
-                return outcome.map(|()| Verdict::Agreed);
-            }
-            let layout = Layout { nodes: plan.size, fullest: 1 };
-            match (stages::choose(plan, layout, settings.reproducible), &mut self.two_level) {
-                (None, _) => network.run(plan, None, waiter)?,
-                (Some(stages), Some(two_level)) => two_level.run(stages, plan, network, waiter)?,
-                (Some(stages), none) => {
-                    let topology = Arc::new(Topology::new(plan.rank, 0..plan.size as u32));
-                    let made =
-                        TwoLevel::new(topology, None, Segment::private(stages::AREA)?, settings);
-                    none.insert(Box::new(made)).run(stages, plan, network, waiter)?;
-                }
-            }
+    /// Runs a short call within the agreement that has been begun.
+    ///
+    /// # Safety
+    /// `plan` is valid, has these `payloads`, and matches those of ranks with the same header.
+    #[inline]
+    unsafe fn piggyback(
+        &mut self,
+        plan: &Plan,
+        payloads: Payloads,
+        waiter: &mut Waiter,
+    ) -> Result<Verdict> {
+        // SAFETY: the caller's plan is valid and has these payloads, for which the buffer has room.
+        unsafe { payloads.pack(plan, self.agreement.buffer()) };
+        let verdict = self.agreement.exchange(Verdict::Agreed, payloads, waiter)?;
+        if verdict == Verdict::Agreed {
+            let span = payloads.span(&(0..plan.size));
+            let whole = Piece { span, address: self.agreement.buffer() };
+            // SAFETY: the ranks have agreed, so the buffer now has all their payloads.
+            unsafe { payloads.deliver(plan, once(whole), identity, &mut self.sources) };
         }
-        Ok(Verdict::Agreed)
+        Ok(verdict)
+    }
+
+    /// Runs a call that is too long to piggyback.
+    ///
+    /// # Safety
+    /// `plan` is valid, and all ranks pass matching ones.
+    unsafe fn run_agreed(&mut self, plan: &Plan, waiter: &mut Waiter) -> Result<()> {
+        let network = self.network.as_mut().expect("the route is set up");
+        // SAFETY: the caller's plan is valid and matches the others'.
+        if let Some(outcome) = unsafe { network.run_in_mpi(plan, waiter) } {
+            return outcome;
+        }
+        let settings = &waiter.member().settings;
+        let counts = NodeCounts { nodes: plan.size, fullest: 1 };
+        let Some(stages) = stages::choose(plan, counts, settings.reproducible) else {
+            // SAFETY: the caller's plan is valid and matches the others'.
+            return unsafe { network.run(plan, Among::AllRanks, waiter) };
+        };
+        let two_level = match &mut self.two_level {
+            Some(two_level) => two_level,
+            None => {
+                let topology = Arc::new(Topology::new(plan.rank, 0..plan.size as u32));
+                let area = Segment::private(stages::AREA)?;
+                self.two_level.insert(Box::new(TwoLevel::new(topology, None, area, settings)))
+            }
+        };
+        // SAFETY: the caller's plan is valid and matches the others', and the stages were chosen for it.
+        unsafe { two_level.run(stages, plan, network, waiter) }
     }
 }

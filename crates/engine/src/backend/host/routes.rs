@@ -1,8 +1,9 @@
-//! Making a communicator's host route, with every failure known to every rank, and running a call on it.
+//! Setting up a communicator's route for host arrays, and running a call on it. Every rank learns of a failure to set up.
 
 use allcomm_shm::{AddressSpace, Header, Node, NodeMemory, Tuning, Verdict};
 use allcomm_types::Result;
 use allcomm_types::plan::Plan;
+use bytemuck::Zeroable;
 
 use super::flat::Flat;
 use super::hierarchical::Hierarchical;
@@ -28,13 +29,13 @@ pub(crate) enum Check {
     Always,
 }
 
+/// One rank's route for the calls of a communicator on host arrays.
 #[derive(Debug)]
 pub(crate) struct Host {
-    /// `None` until the communicator's first call has [set up](Self::set_up) its route.
+    /// It is `None` until the communicator's first call has [set up](Self::set_up) the route.
     choice: Option<Choice>,
-    /// Whether headers are compared. If not, every verdict is `Agreed`.
+    /// Whether headers are compared as a rule. If not, every call is taken to agree.
     checks: bool,
-    /// They are compared for now, in any case.
     pub insists: bool,
     backend: HostBackend,
 }
@@ -47,28 +48,27 @@ enum HostBackend {
 }
 
 impl Host {
-    /// Just enough to agree on a first call. It allocates next to nothing.
+    /// Makes just enough to agree on a first call. It allocates next to nothing.
     pub fn new(comm: &Comm) -> Self {
-        Self {
-            choice: None,
-            checks: true,
-            insists: false,
-            backend: HostBackend::Flat(Flat::new(comm, None)),
-        }
+        let backend = HostBackend::Flat(Flat::new(comm, None));
+        Self { choice: None, checks: true, insists: false, backend }
     }
 
+    /// Picks the route, and makes its memory. It is collective.
     pub fn set_up(team: Team) -> Outcome<Self> {
         let comm = team.comm();
         let settings = &team.member.settings;
         let topology = &team.member.topology;
-        let wanted = settings.host_route;
-        let ranks = comm.size();
-        let nodes = topology.nodes();
-        let mut facts = HostFacts { wanted, ranks, nodes, shm_failure: None };
-        let mut node = None;
+        let mut facts = HostFacts {
+            wanted: settings.host_route,
+            ranks: comm.size(),
+            nodes: topology.nodes(),
+            shm_failure: None,
+        };
+        let mut memory = None;
         if route::for_hosts(&facts).map_err(Stop::Refused)?.route != Route::Mpi {
             match join_node(team) {
-                Ok(joined) => node = Some(joined),
+                Ok(joined) => memory = Some(joined),
                 Err(Stop::Refused(error)) => facts.shm_failure = Some(error.to_string()),
                 Err(broken) => return Err(broken),
             }
@@ -77,12 +77,13 @@ impl Host {
         if facts.shm_failure.is_some() && comm.rank == 0 {
             warn_once!("a communicator takes the slower mpi route, because {}", choice.why);
         }
-        let network = || team.confirm(Network::new(ranks, settings));
-        let backend = match node {
+        let network = || team.confirm(Network::new(comm.size(), settings));
+        let backend = match memory {
             Some(NodeMemory { node, area: None }) => HostBackend::Shm(node),
-            Some(NodeMemory { node, area: Some(area) }) => HostBackend::Hierarchical(Box::new(
-                Hierarchical::new(topology.clone(), (node, area), network()?, settings),
-            )),
+            Some(NodeMemory { node, area: Some(area) }) => {
+                let route = Hierarchical::new(topology.clone(), node, area, network()?, settings);
+                HostBackend::Hierarchical(Box::new(route))
+            }
             None => HostBackend::Flat(Flat::new(comm, Some(network()?))),
         };
         // Only MPI has anything to gain from leaving the comparison out.
@@ -90,6 +91,7 @@ impl Host {
         Ok(Self { choice: Some(choice), checks, insists: false, backend })
     }
 
+    /// The route and the reason for it, once it has been set up.
     #[inline]
     pub fn choice(&self) -> Option<&Choice> {
         self.choice.as_ref()
@@ -99,12 +101,13 @@ impl Host {
         self.choice.as_ref().is_some_and(|choice| choice.route == route)
     }
 
+    /// Whether headers are compared as a rule.
     #[inline]
     pub fn checks(&self) -> bool {
         self.checks || self.insists
     }
 
-    /// All the ranks, if they are on the `shm` route.
+    /// The node that all the ranks are on, if they take the `shm` route.
     #[inline]
     #[cfg(all(feature = "mpi", feature = "cuda"))]
     pub fn node(&mut self) -> Option<&mut Node> {
@@ -131,12 +134,12 @@ impl Host {
     pub fn scratch_bytes(&self) -> usize {
         match &self.backend {
             HostBackend::Shm(node) => node.scratch_bytes(),
-            HostBackend::Flat(flat) => flat.network.as_ref().map_or(0, Network::scratch_bytes),
+            HostBackend::Flat(flat) => flat.scratch_bytes(),
             HostBackend::Hierarchical(hierarchical) => hierarchical.scratch_bytes(),
         }
     }
 
-    /// Compares `header` with the other ranks'. If all are equal, runs `plan` and returns its route.
+    /// Compares `header` with the other ranks', if that is the rule. If all are equal, runs `plan` and returns its route.
     ///
     /// # Safety
     /// `plan` is valid, is empty before set-up, and matches those of ranks with the same header.
@@ -171,48 +174,69 @@ impl Host {
         waiter: &mut Waiter,
     ) -> Result<Option<Route>> {
         let compared = self.compares(check).then_some(header);
-        // SAFETY: the caller's promise.
-        let (verdict, route) = unsafe {
+        let if_agreed = |verdict, route| (verdict == Verdict::Agreed).then_some(route);
+        // SAFETY: the caller's plan is valid, and matches those of ranks with the same header. Where headers are not
+        // compared, the program has promised through `Config::unchecked` that all ranks' calls match.
+        unsafe {
             match &mut self.backend {
-                HostBackend::Shm(node) => (node.run(header, plan, waiter)?, Route::Shm),
-                HostBackend::Flat(flat) => (flat.run(compared, plan, waiter)?, Route::Mpi),
-                HostBackend::Hierarchical(hierarchical) => {
-                    hierarchical.run(compared, plan, waiter)?
-                }
+                HostBackend::Shm(node) => Ok(if_agreed(node.run(header, plan, waiter)?, Route::Shm)),
+                HostBackend::Flat(flat) => Ok(if_agreed(flat.run(compared, plan, waiter)?, Route::Mpi)),
+                HostBackend::Hierarchical(hierarchical) => hierarchical.run(compared, plan, waiter),
             }
-        };
-        Ok((verdict == Verdict::Agreed).then_some(route))
+        }
     }
 }
 
-/// What a spare node must have in common with the one that `member` needs.
-fn node_key(member: &Member) -> u64 {
+/// A hash of what spare memory must have in common with the memory that `member` needs.
+fn spare_key(member: &Member) -> u64 {
     let Member { topology, settings, .. } = member;
-    let ranks = topology.node_ranks().iter().map(|&rank| member.comm().world_ranks[rank]);
-    digest((Vec::from_iter(ranks), settings.chunk_size, topology.nodes() > 1))
+    let world_ranks = topology.node_ranks().iter().map(|&rank| member.comm().world_ranks[rank]);
+    let has_area = topology.nodes() > 1;
+    digest((Vec::from_iter(world_ranks), settings.chunk_size, has_area))
 }
 
-fn join_node(team: Team) -> Outcome<NodeMemory> {
+/// Takes the memory of a closed communicator, if the ranks of each node all have the same. It is collective.
+fn reuse_spare(team: Team) -> Result<Option<NodeMemory>> {
+    /// The name that a rank gives if it has no spare.
+    const NO_SPARE: u64 = 0;
     let topology = &team.member.topology;
-    let chunk = team.member.settings.chunk_size;
-    let rank = topology.local_rank();
-    let size = topology.node_ranks().len();
-    let spare = team.member.job.spares.take(node_key(team.member)).map(NodeMemory::from);
-    let names = team.all_gather(spare.as_ref().map_or(0, |spare| spare.node.sign_on()))?;
-    let mut of_node = vec![None; topology.nodes()];
-    let is_common = |(rank, &name): (usize, &u64)| {
-        name != 0 && *of_node[topology.node_of(rank)].get_or_insert(name) == name
-    };
-    if let Some(spare) = spare.filter(|_| names.iter().enumerate().all(is_common)) {
+    let spare = team.member.job.spares.take(spare_key(team.member)).map(NodeMemory::from);
+    let names = team.all_gather(spare.as_ref().map_or(NO_SPARE, |spare| spare.node.sign_on()))?;
+    let mut name_of_node = vec![None; topology.nodes()];
+    for (rank, &name) in names.iter().enumerate() {
+        let first_on_node = *name_of_node[topology.node_of(rank)].get_or_insert(name);
+        if name == NO_SPARE || name != first_on_node {
+            return Ok(None);
+        }
+    }
+    Ok(spare)
+}
+
+/// Gives the ranks of each node their shared memory. It is collective.
+fn join_node(team: Team) -> Outcome<NodeMemory> {
+    if let Some(spare) = reuse_spare(team)? {
         return Ok(spare);
     }
-    // The first rank's, because the cores of one node may differ.
-    let own = (rank == 0).then(|| chunk.map_or_else(|| Tuning::detect(size), Tuning::scaled));
-    let tuning = team.of_leader(own.unwrap_or(Tuning::scaled(0)))?;
+    let topology = &team.member.topology;
+    let rank = topology.local_rank();
+    let size = topology.node_ranks().len();
+    // All use the tuning of the node's first rank, because the cores of one node may differ.
+    let own_tuning = match team.member.settings.chunk_size {
+        _ if rank != 0 => Tuning::zeroed(),
+        Some(chunk) => Tuning::scaled(chunk),
+        None => Tuning::detect(size),
+    };
+    let tuning = team.of_leader(own_tuning)?;
     let threads = share_among_threads(team, "address space", || AddressSpace::new(size))?;
     let node = share_memory(team, "slots", Node::extent(size, tuning), |segment| {
         Node::new(segment, rank, size, tuning, threads)
     })?;
-    let area = || share_memory(team, "area", AREA, |mut area| Ok((area.close_file(), area).1));
-    Ok(NodeMemory { node, area: (topology.nodes() > 1).then(area).transpose()? })
+    if topology.nodes() == 1 {
+        return Ok(NodeMemory { node, area: None });
+    }
+    let area = share_memory(team, "area", AREA, |mut area| {
+        area.close_file();
+        Ok(area)
+    })?;
+    Ok(NodeMemory { node, area: Some(area) })
 }
