@@ -17,7 +17,7 @@ pub struct AddressList(Vec<*const u8>);
 unsafe impl Send for AddressList {}
 
 impl AddressList {
-    /// Holds `addresses` as a slice.
+    /// Replaces the list by `addresses`, and returns them as a slice.
     #[inline]
     pub fn of(&mut self, addresses: impl Iterator<Item = *const u8>) -> &[*const u8] {
         self.0.clear();
@@ -56,29 +56,31 @@ pub unsafe fn deliver(
     sources: &mut AddressList,
     stores: Stores,
 ) {
-    // Or an agreement, which has no data, would take a turn for each rank.
+    // Without the second test a bare agreement, which has no data, would loop over all ranks.
     if !plan.receives() || window.len == 0 {
         return;
     }
-    let block = |from: usize| match from == plan.rank {
-        true => plan.src_at(plan.outgoing(from).clip(window)),
-        false => payload(from).wrapping_add(plan.outgoing_index(plan.rank) * window.len),
+    let block_from = |from: usize| {
+        if from == plan.rank {
+            plan.src_at(plan.outgoing(from).clip(window))
+        } else {
+            payload(from).wrapping_add(plan.outgoing_index(plan.rank) * window.len)
+        }
     };
     if let Some(reduction) = plan.pattern.fold {
         let piece = plan.incoming(0).clip(window);
-        let sources = sources.of((0..plan.operands(plan.rank)).map(block));
-        // SAFETY: every source holds the window; only this rank's own can be the destination.
-        return unsafe {
-            fold(reduction, plan.size, sources, plan.dst_at(piece), piece.len, stores);
-        };
+        let sources = sources.of((0..plan.operands(plan.rank)).map(block_from));
+        // SAFETY: the caller promises that every source holds the window, and only this rank's own can be the destination.
+        unsafe { fold(reduction, plan.size, sources, plan.dst_at(piece), piece.len, stores) };
+        return;
     }
-    // Its own block first, while packing has left it in the cache.
+    // This rank's own block goes first, while packing has left it in the cache.
     let senders = plan.senders();
-    for from in
-        (plan.rank.max(senders.start)..senders.end).chain(senders.start..plan.rank.min(senders.end))
-    {
+    let from_this_rank_on = plan.rank.max(senders.start)..senders.end;
+    let before_this_rank = senders.start..plan.rank.min(senders.end);
+    for from in from_this_rank_on.chain(before_this_rank) {
         let piece = plan.incoming(from).clip(window);
         // SAFETY: the piece lies in an incoming span, and its sender packed as many bytes.
-        unsafe { copy(block(from), plan.dst_at(piece), piece.len, stores) };
+        unsafe { copy(block_from(from), plan.dst_at(piece), piece.len, stores) };
     }
 }

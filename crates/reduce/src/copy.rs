@@ -31,14 +31,17 @@ pub unsafe fn copy(src: *const u8, dst: *mut u8, bytes: usize, stores: Stores) {
     }
 }
 
-/// Stores `tile`, a multiple of 16 bytes long, past the cache. [`end_streaming`] must follow.
+/// The bytes of the narrowest store that bypasses the cache, and the alignment that it needs.
+pub(crate) const STREAMED: usize = 16;
+
+/// Stores `tile`, a multiple of [`STREAMED`] bytes long, past the cache. [`end_streaming`] must follow.
 ///
 /// # Safety
-/// `dst` has room for it, and is aligned to 16 bytes.
+/// `dst` has room for it, and is aligned to that many bytes.
 #[inline(always)]
 pub(crate) unsafe fn stream_tile<T>(tile: &T, dst: *mut u8) {
-    for at in (0..size_of::<T>()).step_by(16) {
-        // SAFETY: these 16 bytes lie in the tile, and the caller has aligned room for them at `dst`.
+    for at in (0..size_of::<T>()).step_by(STREAMED) {
+        // SAFETY: these bytes lie in the tile, and the caller has aligned room for them at `dst`.
         unsafe {
             let src = std::ptr::from_ref(tile).cast::<u8>().add(at);
             let dst = dst.add(at);
@@ -48,12 +51,12 @@ pub(crate) unsafe fn stream_tile<T>(tile: &T, dst: *mut u8) {
                 _mm_stream_si128(dst.cast(), _mm_loadu_si128(src.cast()));
             }
             #[cfg(not(target_arch = "x86_64"))]
-            src.copy_to_nonoverlapping(dst, 16);
+            src.copy_to_nonoverlapping(dst, STREAMED);
         }
     }
 }
 
-/// Streaming stores are not ordered by a later release store unless fenced.
+/// Fences the streaming stores so far, which a later release store would not order otherwise.
 #[inline]
 pub(crate) fn end_streaming() {
     #[cfg(target_arch = "x86_64")]
@@ -67,30 +70,41 @@ pub(crate) fn end_streaming() {
 mod x86 {
     use std::arch::x86_64::*;
 
+    use allcomm_types::units::CACHE_LINE;
+
     use super::Stores;
     use crate::isa::{Isa, Level, prefetch};
 
-    /// Bytes ahead of the read position to prefetch.
+    /// How far ahead of the read position to prefetch, in bytes.
     const PREFETCH: usize = 2048;
 
+    /// Whether `memcpy` may be slow for this copy.
+    ///
     /// On AMD, the `rep movsb` in `memcpy` drops from 40 GB/s to 2 if `dst` is 1 to 31 bytes further
     /// on than `src`, modulo 4 KiB: the CPU compares only 12 bits, whatever the size of a page. Two arrays
     /// in a row from `malloc` often are.
     #[inline]
     pub(super) fn trips_memcpy(src: *const u8, dst: *mut u8, bytes: usize) -> bool {
-        bytes >= 2048 && (1..32).contains(&(dst.addr().wrapping_sub(src.addr()) % 4096))
+        /// A shorter copy takes no `rep movsb`.
+        const LONG: usize = 2048;
+        let distance = dst.addr().wrapping_sub(src.addr()) % (1 << 12);
+        bytes >= LONG && (1..32).contains(&distance)
     }
 
     macro_rules! copy_lines {
         ($name:ident, $feature:literal, $vector:ty, $stream:ident) => {
+            /// Copies whole cache lines.
+            ///
+            /// # Safety
+            /// The CPU has the feature. `src` and `dst` are disjoint and valid for `bytes`, which are whole lines of `dst`.
             #[target_feature(enable = $feature)]
             unsafe fn $name(src: *const u8, dst: *mut u8, bytes: usize, stores: Stores) {
-                for line in (0..bytes).step_by(64) {
+                for line in (0..bytes).step_by(CACHE_LINE) {
                     if line + PREFETCH < bytes {
                         prefetch(src.wrapping_add(line + PREFETCH));
                     }
-                    for at in (line..line + 64).step_by(size_of::<$vector>()) {
-                        // SAFETY: `copy` passes whole lines of `dst`.
+                    for at in (line..line + CACHE_LINE).step_by(size_of::<$vector>()) {
+                        // SAFETY: the caller promises whole lines of `dst`, so the vector is in range and its store aligned.
                         unsafe {
                             let value = src.add(at).cast::<$vector>().read_unaligned();
                             match stores {
@@ -107,6 +121,10 @@ mod x86 {
     copy_lines!(avx2, "avx2", __m256i, _mm256_stream_si256);
     copy_lines!(avx512, "avx512f", __m512i, _mm512_stream_si512);
 
+    /// Copies with the vector instructions of `isa`.
+    ///
+    /// # Safety
+    /// `src` and `dst` are disjoint, and valid for `bytes`.
     pub(super) unsafe fn copy(
         isa: Isa,
         src: *const u8,
@@ -114,8 +132,8 @@ mod x86 {
         bytes: usize,
         stores: Stores,
     ) {
-        let head = (dst.addr().wrapping_neg() % 64).min(bytes);
-        let lines = (bytes - head) / 64 * 64;
+        let head = (dst.addr().wrapping_neg() % CACHE_LINE).min(bytes);
+        let lines = (bytes - head) / CACHE_LINE * CACHE_LINE;
         let tail = head + lines;
         let copy_lines = match isa.0 {
             Level::Baseline => sse2,
@@ -136,18 +154,20 @@ mod x86 {
     #[test]
     fn copies_exactly_the_bytes_asked_for_at_any_alignment() {
         let src: Vec<u8> = (0..5000).map(|i| (i % 251) as u8 + 1).collect();
-        let both = |isa| [Stores::Cached, Stores::Streaming].map(|stores| (isa, stores));
-        for (isa, stores) in Isa::available().flat_map(both) {
-            for (offset, bytes) in (0..70).flat_map(|at| [0, 1, 63, 64, 200, 4097].map(|n| (at, n)))
-            {
-                let mut dst = vec![0u8; 5000];
-                let mut expected = vec![0u8; 5000];
-                expected[offset..][..bytes].copy_from_slice(&src[3..][..bytes]);
-                // SAFETY: both ranges lie within their vectors.
-                unsafe {
-                    copy(isa, src.as_ptr().add(3), dst.as_mut_ptr().add(offset), bytes, stores)
-                };
-                assert!(dst == expected, "{bytes} bytes at {offset}, {isa:?}, {stores:?}");
+        let check = |isa, stores, offset: usize, bytes: usize| {
+            let mut dst = vec![0u8; 5000];
+            let mut expected = vec![0u8; 5000];
+            expected[offset..][..bytes].copy_from_slice(&src[3..][..bytes]);
+            // SAFETY: both ranges lie within their vectors.
+            unsafe { copy(isa, src[3..].as_ptr(), dst[offset..].as_mut_ptr(), bytes, stores) };
+            assert!(dst == expected, "{bytes} bytes at {offset}, {isa:?}, {stores:?}");
+        };
+        for isa in Isa::available() {
+            for offset in 0..70 {
+                for bytes in [0, 1, 63, 64, 200, 4097] {
+                    check(isa, Stores::Cached, offset, bytes);
+                    check(isa, Stores::Streaming, offset, bytes);
+                }
             }
         }
     }
@@ -156,17 +176,17 @@ mod x86 {
 /// Fills `bytes` at `dst` with copies of `element`, a number.
 ///
 /// # Safety
-/// They can be written, and are a whole number of elements.
+/// Those bytes can be written, and are a whole number of elements.
 pub unsafe fn repeat(element: &[u8], dst: *mut u8, bytes: usize) {
+    /// No copy is longer than this, so that its source stays in the first-level cache.
+    const MAX_COPY: usize = 4096;
     let mut filled = element.len().min(bytes);
-    // SAFETY: each copy doubles what has been filled, or fills the rest.
-    unsafe {
-        element.as_ptr().copy_to_nonoverlapping(dst, filled);
-        while filled < bytes {
-            // From a page on, the source stays in the first-level cache.
-            let len = filled.min(bytes - filled).min(4096 / element.len() * element.len());
-            dst.copy_to_nonoverlapping(dst.add(filled), len);
-            filled += len;
-        }
+    // SAFETY: the caller promises that `bytes` can be written, and these are no more.
+    unsafe { element.as_ptr().copy_to_nonoverlapping(dst, filled) };
+    while filled < bytes {
+        let len = filled.min(bytes - filled).min(MAX_COPY / element.len() * element.len());
+        // SAFETY: the source has been filled, and the copy goes behind it, within `bytes`.
+        unsafe { dst.copy_to_nonoverlapping(dst.add(filled), len) };
+        filled += len;
     }
 }

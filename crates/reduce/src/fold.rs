@@ -1,14 +1,15 @@
 //! One fused pass over all the sources: each result is accumulated in registers and stored once.
 
 use allcomm_types::trace::{Phase, Timer};
+use allcomm_types::units::CACHE_LINE;
 use allcomm_types::{ElementType, Op, Reduction};
 use half::{bf16, f16};
 
-use crate::copy::{Stores, end_streaming, stream_tile};
+use crate::copy::{STREAMED, Stores, end_streaming, stream_tile};
 use crate::isa::{Isa, Level, prefetch, prefetch_near};
 use crate::rules::{And, Avg, Complex, Located, Max, Min, Operator, Or, Prod, Stored, Sum, Xor};
 
-/// Bytes folded at a time: four AVX-512 registers or eight AVX2 ones, so that the accumulators stay
+/// The bytes of a *tile*, which are folded at a time: four AVX-512 registers or eight AVX2 ones, so that the accumulators stay
 /// in registers and the loop over the sources is amortised.
 const TILE: usize = 256;
 
@@ -16,8 +17,8 @@ const TILE: usize = 256;
 /// cores' caches, and the hardware prefetcher starts afresh at every page.
 const PREFETCH: usize = 1024;
 
-/// A fold of up to this many bytes is all start: it asks for every source's first lines at once, and then looks half as far ahead, into
-/// the first-level cache. That takes a tenth off an all-reduce of 1 to 32 KiB on 8 Xeon cores.
+/// A fold of up to this many bytes would end before prefetching paid. So it asks for every source's first lines at once, and
+/// then looks half as far ahead, into the first-level cache. That takes a tenth off an all-reduce of 1 to 32 KiB on 8 Xeon cores.
 const SHORT: usize = 8 << 10;
 
 /// Writes the left fold of `sources`, each `bytes` long, to `dst`. An average divides by `ranks`.
@@ -38,10 +39,11 @@ pub unsafe fn fold(
     unsafe { fold_and_echo(reduction, ranks, sources, dst, &[], bytes, stores) }
 }
 
-/// A [`fold`] that also writes its result to each of `echoes`, which stay in the cache.
+/// Makes a [`fold`], and also writes a copy of its result, an *echo*, to each of `echoes`. Those stay in the cache.
 ///
 /// # Safety
-/// As for `fold`, and what it asks of `dst` holds for each echo.
+/// There is at least one source, and `bytes` is a whole number of elements. That many bytes can be read at each source, and
+/// written at `dst` and at each echo. Each place that is written is either one of the sources or disjoint from them all.
 #[inline]
 pub unsafe fn fold_and_echo(
     reduction: Reduction,
@@ -53,7 +55,7 @@ pub unsafe fn fold_and_echo(
     stores: Stores,
 ) {
     let _timer = Timer::of(Phase::Reduction);
-    let streams = stores == Stores::Streaming && dst.addr().is_multiple_of(16);
+    let streams = stores == Stores::Streaming && dst.addr().is_multiple_of(STREAMED);
     let operands = FoldOperands { isa: Isa::best(), ranks, sources, dst, echoes, bytes, streams };
     // SAFETY: the caller vouches for the addresses, and `streams` is set only for an aligned `dst`.
     unsafe { dispatch(reduction, &operands) };
@@ -62,6 +64,7 @@ pub unsafe fn fold_and_echo(
     }
 }
 
+/// The arguments of a fold. They are *valid* if they meet the needs of [`fold_and_echo`].
 struct FoldOperands<'a> {
     isa: Isa,
     ranks: usize,
@@ -69,11 +72,14 @@ struct FoldOperands<'a> {
     dst: *mut u8,
     echoes: &'a [*const u8],
     bytes: usize,
-    /// Whether whole tiles bypass the cache. `dst` is then aligned to 16 bytes.
+    /// Whether whole tiles bypass the cache. `dst` is then aligned for that.
     streams: bool,
 }
 
-/// Types that give the same bits share code: signed and unsigned sums, complex and real sums.
+/// Runs the kernel for `reduction`. Types that give the same bits share one: signed and unsigned sums, complex and real sums.
+///
+/// # Safety
+/// The operands are valid for the reduction's elements.
 unsafe fn dispatch(reduction: Reduction, operands: &FoldOperands) {
     use ElementType::*;
     macro_rules! kernel {
@@ -127,28 +133,36 @@ unsafe fn dispatch(reduction: Reduction, operands: &FoldOperands) {
         Op::BitXor => kernel!(u8, Xor),
         op => unreachable!("no kernel for {op}"),
     };
-    // SAFETY: the addresses are valid as `fold` requires, and the kernel's type divides the element.
+    // SAFETY: the caller promises valid operands, and an element is a whole number of the kernel's type.
     unsafe { kernel(operands) }
 }
 
+/// The kernel that folds elements of type `T` with operator `O`. `N` of them are a tile.
+///
+/// # Safety
+/// The operands are valid for elements of type `T`.
 unsafe fn run<T: Stored, O: Operator<T::Wide>, const N: usize>(operands: &FoldOperands) {
+    /// # Safety
+    /// The CPU has AVX2, and the operands are valid for elements of type `T`.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
     unsafe fn avx2<T: Stored, O: Operator<T::Wide>, const N: usize>(
         operands: &FoldOperands,
     ) -> usize {
-        // SAFETY: `run` passes on its own operands, whose addresses are valid for `bytes`.
+        // SAFETY: the caller promises valid operands.
         unsafe { tiles::<T, O, N>(operands, 0) }
     }
+    /// # Safety
+    /// The CPU has these parts of AVX-512, and the operands are valid for elements of type `T`.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
     unsafe fn avx512<T: Stored, O: Operator<T::Wide>, const N: usize>(
         operands: &FoldOperands,
     ) -> usize {
-        // SAFETY: `run` passes on its own operands, whose addresses are valid for `bytes`.
+        // SAFETY: the caller promises valid operands.
         unsafe { tiles::<T, O, N>(operands, 0) }
     }
-    // SAFETY: the addresses are valid for `bytes`, and an `Isa` exists only for a level that this CPU has.
+    // SAFETY: the caller promises valid operands, and an `Isa` exists only for a level that this CPU has.
     unsafe {
         let done = match operands.isa.0 {
             _ if operands.bytes < TILE => 0,
@@ -158,12 +172,16 @@ unsafe fn run<T: Stored, O: Operator<T::Wide>, const N: usize>(operands: &FoldOp
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 => avx512::<T, O, N>(operands),
         };
+        // What is left of a tile goes eight elements at a time, and then one by one.
         let done = tiles::<T, O, 8>(operands, done);
         tiles::<T, O, 1>(operands, done);
     }
 }
 
 /// Folds whole tiles of `N` elements from byte `at` on, and returns where it stopped.
+///
+/// # Safety
+/// The operands are valid for elements of type `T`, and `at` is where one starts.
 #[inline(always)]
 unsafe fn tiles<T: Stored, O: Operator<T::Wide>, const N: usize>(
     operands: &FoldOperands,
@@ -171,10 +189,12 @@ unsafe fn tiles<T: Stored, O: Operator<T::Wide>, const N: usize>(
 ) -> usize {
     let &FoldOperands { ranks, sources, dst, echoes, bytes, streams, .. } = operands;
     let tile = size_of::<[T; N]>();
-    for &source in sources.iter().filter(|_| tile == TILE && bytes <= SHORT) {
-        (0..bytes.min(PREFETCH / 2))
-            .step_by(64)
-            .for_each(|line| prefetch_near(source.wrapping_add(line)));
+    if tile == TILE && bytes <= SHORT {
+        for &source in sources {
+            for line in (0..bytes.min(PREFETCH / 2)).step_by(CACHE_LINE) {
+                prefetch_near(source.wrapping_add(line));
+            }
+        }
     }
     while at + tile <= bytes {
         // SAFETY: the tile lies within `bytes`, and is read from every source before it is written.
@@ -192,9 +212,10 @@ unsafe fn tiles<T: Stored, O: Operator<T::Wide>, const N: usize>(
             for &echo in echoes {
                 echo.add(at).cast_mut().cast::<[T; N]>().write_unaligned(results);
             }
-            match tile == TILE && streams {
-                true => stream_tile(&results, dst.add(at)),
-                false => dst.add(at).cast::<[T; N]>().write_unaligned(results),
+            if tile == TILE && streams {
+                stream_tile(&results, dst.add(at));
+            } else {
+                dst.add(at).cast::<[T; N]>().write_unaligned(results);
             }
         }
         at += tile;
@@ -202,6 +223,10 @@ unsafe fn tiles<T: Stored, O: Operator<T::Wide>, const N: usize>(
     at
 }
 
+/// Reads `N` elements from byte `at` of a source of so many `bytes`, and prefetches a later tile.
+///
+/// # Safety
+/// Those elements can be read.
 #[inline(always)]
 unsafe fn load<T: Stored, const N: usize>(
     source: *const u8,
@@ -211,8 +236,16 @@ unsafe fn load<T: Stored, const N: usize>(
     // Past the end lie lines that another core may be writing; fetching them would slow it down.
     let ahead = if bytes <= SHORT { PREFETCH / 2 } else { PREFETCH };
     if size_of::<[T; N]>() == TILE && at + ahead < bytes {
-        let lines = (0..TILE).step_by(64).map(|line| source.wrapping_add(at + ahead + line));
-        if bytes <= SHORT { lines.for_each(prefetch_near) } else { lines.for_each(prefetch) }
+        let later_tile = source.wrapping_add(at + ahead);
+        if bytes <= SHORT {
+            for line in 0..TILE / CACHE_LINE {
+                prefetch_near(later_tile.wrapping_add(line * CACHE_LINE));
+            }
+        } else {
+            for line in 0..TILE / CACHE_LINE {
+                prefetch(later_tile.wrapping_add(line * CACHE_LINE));
+            }
+        }
     }
     // SAFETY: the caller keeps the tile within the source.
     T::widen(unsafe { source.add(at).cast::<[T; N]>().read_unaligned() })

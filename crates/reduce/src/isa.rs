@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+use allcomm_types::units::CACHE_LINE;
+
 /// A level of vector instructions that this CPU has. Every level gives the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Isa(pub(crate) Level);
@@ -16,6 +18,20 @@ pub(crate) enum Level {
     Avx512,
 }
 
+impl Level {
+    fn is_present(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        use std::is_x86_feature_detected as has;
+        match self {
+            Self::Baseline => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => has!("avx2"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => has!("avx512bw") && has!("avx512dq") && has!("avx512vl"),
+        }
+    }
+}
+
 impl Isa {
     /// The widest level.
     #[inline]
@@ -25,17 +41,16 @@ impl Isa {
         *BEST
     }
 
+    /// The levels that this CPU has, from the narrowest up.
     pub(crate) fn available() -> impl Iterator<Item = Self> {
-        #[cfg(target_arch = "x86_64")]
-        use std::is_x86_feature_detected as has;
         let levels = [
-            (Level::Baseline, true),
+            Level::Baseline,
             #[cfg(target_arch = "x86_64")]
-            (Level::Avx2, has!("avx2")),
+            Level::Avx2,
             #[cfg(target_arch = "x86_64")]
-            (Level::Avx512, has!("avx512bw") && has!("avx512dq") && has!("avx512vl")),
+            Level::Avx512,
         ];
-        levels.into_iter().filter_map(|(level, present)| present.then_some(Self(level)))
+        levels.into_iter().filter(|level| level.is_present()).map(Self)
     }
 
     /// Its usual name.
@@ -63,11 +78,11 @@ pub fn prefetch(address: *const u8) {
     let _ = address;
 }
 
-/// The same into the first-level cache, for a line that is read a moment later.
+/// Starts loading the cache line at `address` into the first-level cache, for a read a moment later.
 #[inline(always)]
 pub(crate) fn prefetch_near(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: as in `prefetch`.
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T0>(address.cast());
@@ -79,7 +94,7 @@ pub(crate) fn prefetch_near(address: *const u8) {
 /// Starts taking `bytes` at `address` out of other cores' caches, so that a later write needn't wait.
 #[inline]
 pub fn prefetch_to_write(address: *const u8, bytes: usize) {
-    for line in (0..bytes).step_by(64).map(|at| address.wrapping_add(at)) {
+    for line in (0..bytes).step_by(CACHE_LINE).map(|at| address.wrapping_add(at)) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: a prefetch never faults, and a CPU that lacks this one takes it for a no-op.
         unsafe {

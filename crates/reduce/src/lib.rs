@@ -1,4 +1,6 @@
 //! The CPU arithmetic of allcomm, and the copy that goes with it.
+//!
+//! To *fold* is to reduce from the left, in the order given: `((a + b) + c) + d`. Every instruction set gives the same bits.
 
 mod blocks;
 mod copy;

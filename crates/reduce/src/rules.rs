@@ -19,6 +19,8 @@ pub(crate) trait Stored: Copy {
 /// An operator on accumulators of type `W`.
 pub(crate) trait Operator<W> {
     fn combine(left: W, right: W) -> W;
+
+    /// Turns the combination of all operands into the result.
     #[inline(always)]
     fn finish(total: W, _ranks: usize) -> W {
         total
@@ -34,25 +36,36 @@ pub(crate) struct And;
 pub(crate) struct Or;
 pub(crate) struct Xor;
 
-/// A real and an imaginary part.
+/// A complex number.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Complex<F>(F, F);
+pub(crate) struct Complex<F> {
+    re: F,
+    im: F,
+}
 
 /// A value and its index, with the padding that C gives them.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Located<V, I, const PADDING: usize>(V, I, [u8; PADDING]);
+pub(crate) struct Located<V, I, const PADDING: usize> {
+    value: V,
+    index: I,
+    padding: [u8; PADDING],
+}
 
 impl<V: Copy + PartialOrd, I: Copy + PartialOrd, const PADDING: usize> Located<V, I, PADDING> {
-    /// The one whose value `beats` the other's, or is a NaN, or else the one with the lower index.
+    /// Picks the one whose value `beats` the other's, or is a NaN, or else the one with the lower index. It has no branches.
     #[inline(always)]
     fn winner(self, other: Self, beats: impl Fn(V, V) -> bool) -> Self {
         let is_nan = |value: V| value.partial_cmp(&value).is_none();
-        let wins = |a: V, b: V| beats(a, b) | (is_nan(a) & !is_nan(b));
-        let yields = wins(other.0, self.0) | (!wins(self.0, other.0) & (other.1 < self.1));
-        let value = select_unpredictable(yields, other.0, self.0);
-        Self(value, select_unpredictable(yields, other.1, self.1), [0; PADDING])
+        let wins = |ours: V, theirs: V| beats(ours, theirs) | (is_nan(ours) & !is_nan(theirs));
+        let other_wins = wins(other.value, self.value)
+            | (!wins(self.value, other.value) & (other.index < self.index));
+        Self {
+            value: select_unpredictable(other_wins, other.value, self.value),
+            index: select_unpredictable(other_wins, other.index, self.index),
+            padding: [0; PADDING],
+        }
     }
 }
 
@@ -86,6 +99,7 @@ impl<V: Copy + PartialOrd, I: Copy + PartialOrd, const P: usize> Operator<Locate
     }
 }
 
+/// Gives the accumulator `$wide` the operator `$op`.
 macro_rules! operator {
     ($op:ty, $wide:ty, $combine:expr) => {
         impl Operator<$wide> for $op {
@@ -98,7 +112,7 @@ macro_rules! operator {
     };
 }
 
-/// A type that accumulates in itself, and passes through `$tidy` on the way out.
+/// Has a type accumulate in itself, and pass through `$tidy` on the way out.
 macro_rules! stored_as_itself {
     ($type:ty, $tidy:expr) => {
         impl Stored for $type {
@@ -133,7 +147,9 @@ macro_rules! integers {
 integers!(i8, i16, i32, i64, u8, u16, u32, u64);
 
 trait Float: Copy {
+    /// The value itself, or the canonical NaN for any NaN.
     fn canonical(self) -> Self;
+    /// The lesser of the two, where -0 is below +0, or a NaN if either is one.
     fn least(self, other: Self) -> Self;
 }
 
@@ -154,12 +170,18 @@ macro_rules! floats {
             }
         }
         stored_as_itself!($float, Float::canonical);
-        stored_as_itself!(Complex<$float>, |z: Self| Complex(z.0.canonical(), z.1.canonical()));
+        stored_as_itself!(Complex<$float>, |z: Self| Complex {
+            re: z.re.canonical(),
+            im: z.im.canonical(),
+        });
         operator!(Sum, $float, |a, b| a + b);
         operator!(Prod, $float, |a, b| a * b);
         operator!(Min, $float, Float::least);
         operator!(Max, $float, |a, b| -(-a).least(-b));
-        operator!(Prod, Complex<$float>, |a, b| Complex(a.0 * b.0 - a.1 * b.1, a.0 * b.1 + a.1 * b.0));
+        operator!(Prod, Complex<$float>, |a, b| Complex {
+            re: a.re * b.re - a.im * b.im,
+            im: a.re * b.im + a.im * b.re,
+        });
         impl Operator<$float> for Avg {
             #[inline(always)]
             fn combine(left: $float, right: $float) -> $float {

@@ -8,10 +8,13 @@ use allcomm_types::plan::Plan;
 use crate::copy::{Stores, copy};
 use crate::fold::fold;
 
-/// The bytes that go down the ranks at a time: two running totals stay in the first-level cache.
+/// The bytes that go down the ranks at a time, few enough that two running totals stay in the first-level cache.
 const TILE: usize = 4096;
 
-/// Writes the result for each receiver of `plan`, a scan, to its place.
+/// Room for a running total of one tile, aligned for any element.
+type Total = [u128; TILE / size_of::<u128>()];
+
+/// Writes the result for each receiver of `plan`, a scan, to the place that `result` gives for it.
 ///
 /// # Safety
 /// There is a source for each rank, and `bytes` is a whole number of elements. That many can be read at each source and
@@ -23,27 +26,33 @@ pub unsafe fn scan(
     result: impl Fn(usize) -> *mut u8,
     bytes: usize,
 ) {
-    // SAFETY: the callers below pass pieces of the sources, of the results and of the totals.
-    let fold = |sources: &[*const u8], dst, len| unsafe {
-        fold(reduction, plan.size, sources, dst, len, Stores::Cached);
+    let fold = |sources: &[*const u8], dst, len| {
+        // SAFETY: the calls below pass pieces of the caller's sources and results, and totals that have been made.
+        unsafe { fold(reduction, plan.size, sources, dst, len, Stores::Cached) };
     };
     if reduction.rounds_once() {
-        // From the last, whose source no lower rank needs.
-        let receivers = plan.receivers().rev();
-        return receivers.for_each(|to| fold(&sources[..plan.operands(to)], result(to), bytes));
+        // Each result is folded from the sources. The last rank's goes first, since no lower rank needs its source.
+        for to in plan.receivers().rev() {
+            fold(&sources[..plan.operands(to)], result(to), bytes);
+        }
+        return;
     }
-    let mut totals = MaybeUninit::<[[u128; TILE / 16]; 2]>::uninit();
+    let mut totals = MaybeUninit::<[Total; 2]>::uninit();
     let totals = totals.as_mut_ptr().cast::<u8>();
-    let total = |count: usize| totals.wrapping_add(count % 2 * TILE);
-    let lag = 1 - plan.operands(0);
+    // This is the place of the total of the first `count` sources. It lasts until the one after the next is made.
+    let total_of = |count: usize| totals.wrapping_add(count % 2 * TILE);
+    // A rank's result has its own source in an inclusive scan, and not in an exclusive one.
+    let own_operands = plan.operands(0);
     for at in (0..bytes).step_by(TILE) {
         let len = TILE.min(bytes - at);
         for (rank, source) in sources.iter().enumerate() {
-            let operands = [total(rank).cast_const(), source.wrapping_add(at)];
-            fold(&operands[usize::from(rank == 0)..], total(rank + 1), len);
-            if rank >= lag {
-                // SAFETY: that total has been made, and the rank's source has been read.
-                unsafe { copy(total(rank + 1 - lag), result(rank).add(at), len, Stores::Cached) };
+            let operands = [total_of(rank).cast_const(), source.wrapping_add(at)];
+            let operands = if rank == 0 { &operands[1..] } else { &operands[..] };
+            fold(operands, total_of(rank + 1), len);
+            let count = rank + own_operands;
+            if count > 0 {
+                // SAFETY: that total has been made, and the rank's source, which its result may replace, has been read.
+                unsafe { copy(total_of(count), result(rank).add(at), len, Stores::Cached) };
             }
         }
     }

@@ -72,7 +72,8 @@ pub struct Node {
     /// Room for the addresses to which a fold copies its result.
     pub(crate) echoes: AddressList,
     pub(crate) fastboxes: Fastboxes,
-    pub(crate) peers: PeerMemory,
+    /// Only long calls use it, so it is kept out of the cache lines that short ones read.
+    pub(crate) peers: Box<PeerMemory>,
     pub(crate) borrowed: BorrowedSources,
     /// Whether the kernel has denied any rank a direct read.
     pub(crate) was_denied_a_read: bool,
@@ -123,7 +124,7 @@ impl Node {
             eager: Eager::new(size * sizes.total),
             sources: AddressList::default(),
             echoes: AddressList::default(),
-            peers,
+            peers: Box::new(peers),
             borrowed: BorrowedSources::default(),
             was_denied_a_read: false,
             threads,
@@ -275,16 +276,4 @@ pub struct NodeMemory {
     pub node: Node,
     /// The area in which they collect data for other nodes, if there are other nodes.
     pub area: Option<Segment>,
-}
-
-impl From<(Node, Option<Segment>)> for NodeMemory {
-    fn from((node, area): (Node, Option<Segment>)) -> Self {
-        Self { node, area }
-    }
-}
-
-impl From<NodeMemory> for (Node, Option<Segment>) {
-    fn from(memory: NodeMemory) -> Self {
-        (memory.node, memory.area)
-    }
 }

@@ -1,18 +1,26 @@
 //! A worker's cache of buffers by byte size: which is reused, and which makes way.
 //!
-//! Every rank of a node has the same entries in the same slots, and takes the same decisions. Ranks may end their leases at different
-//! times, so each request is given the slots that any of them has `leased`.
+//! Every rank of a node has the same entries in the same slots, and takes the same decisions. A buffer that has been handed
+//! out is *leased*. Ranks may end their leases at different times, so before each request they
+//! [agree](Cache::leased_on_node) on the slots that any of them still has leased: a `u128` with a bit for each slot.
 
 use crate::error::{Error, ErrorKind, Result};
 
-/// The most entries: a bit for each, and the size, fit in the cache line that ranks wait on anyway.
+/// The most entries. A bit for each, and the size of a request, fit in the cache line that ranks wait on anyway.
 const SLOTS: usize = 128;
+
+const ALL_SLOTS: u128 = u128::MAX;
+
+/// Whether a set of `slots` has that `slot`.
+fn contains(slots: u128, slot: usize) -> bool {
+    slots >> slot & 1 == 1
+}
 
 struct Entry<T> {
     bytes: usize,
     /// The number of the request that last took it.
     used: u64,
-    /// `None` while it is leased.
+    /// It is `None` while this rank has it leased.
     buffer: Option<T>,
 }
 
@@ -24,7 +32,7 @@ pub struct Leased<T> {
     pub buffer: T,
 }
 
-/// One rank's buffers.
+/// One rank's cache of buffers of type `T`.
 pub struct Cache<T> {
     limit: usize,
     slots: Vec<Option<Entry<T>>>,
@@ -35,7 +43,7 @@ pub struct Cache<T> {
 }
 
 impl<T> Cache<T> {
-    /// For buffers of `limit` bytes in all.
+    /// Makes an empty cache for buffers of `limit` bytes in all.
     pub fn new(limit: usize) -> Self {
         Self { limit, slots: Vec::new(), hits: 0, misses: 0 }
     }
@@ -51,6 +59,19 @@ impl<T> Cache<T> {
         sizes
     }
 
+    /// The slots that any rank of the node has leased, or `None` if the ranks ask for different `bytes`.
+    ///
+    /// `or_over_node` replaces the words that it is given by their bitwise or over the node's ranks.
+    pub fn leased_on_node(
+        &self,
+        bytes: usize,
+        or_over_node: impl FnOnce(&mut [u64]) -> Result<()>,
+    ) -> Result<Option<u128>> {
+        let mut words = self.summary(bytes);
+        or_over_node(&mut words)?;
+        Ok(Self::leased(words))
+    }
+
     /// What this rank gives to a bitwise or over its node, before a request for so many `bytes`.
     pub fn summary(&self, bytes: usize) -> [u64; 4] {
         let leased = self.entries().filter(|(_, entry)| entry.buffer.is_none());
@@ -63,10 +84,18 @@ impl<T> Cache<T> {
         (any[0] & any[1] == 0).then_some(u128::from(any[2]) | u128::from(any[3]) << 64)
     }
 
-    /// The longest request that would succeed.
+    /// The size of the longest request that would succeed while those slots are `leased`.
     pub fn unleased_bytes(&self, leased: u128) -> usize {
-        let held = self.entries().filter(|(slot, _)| leased >> slot & 1 == 1);
-        self.limit - held.map(|(_, entry)| entry.bytes).sum::<usize>()
+        self.limit - self.entries_in(leased).map(|entry| entry.bytes).sum::<usize>()
+    }
+
+    fn entries_in(&self, slots: u128) -> impl Iterator<Item = &Entry<T>> {
+        self.entries().filter(move |&(slot, _)| contains(slots, slot)).map(|(_, entry)| entry)
+    }
+
+    /// Whether a buffer of so many `bytes` fits beside the entries in those `slots`.
+    fn fits_beside(&self, slots: u128, bytes: usize) -> bool {
+        self.entries_in(slots).count() < SLOTS && bytes <= self.unleased_bytes(slots)
     }
 
     /// Leases a free buffer of that size, or else one from `make`. It returns its slot too.
@@ -87,15 +116,15 @@ impl<T> Cache<T> {
         leased: u128,
         make: impl FnOnce() -> Result<T>,
     ) -> Result<Leased<T>> {
-        let is_free = |slot: usize| leased >> slot & 1 == 0;
-        let hit = self.entries().find(|&(slot, entry)| entry.bytes == bytes && is_free(slot));
-        let slot = match hit.map(|(slot, _)| slot) {
-            Some(slot) => {
+        let hit =
+            self.entries().find(|&(slot, entry)| entry.bytes == bytes && !contains(leased, slot));
+        let slot = match hit {
+            Some((slot, _)) => {
                 self.hits += 1;
                 slot
             }
             None => {
-                let slot = self.make_room(bytes, is_free)?;
+                let slot = self.make_room(bytes, leased)?;
                 self.slots[slot] = Some(Entry { bytes, used: 0, buffer: Some(make()?) });
                 self.misses += 1;
                 slot
@@ -111,35 +140,29 @@ impl<T> Cache<T> {
         self.slots[slot].as_mut().expect("a leased entry stays").buffer = Some(buffer);
     }
 
-    /// Evicts until `bytes` more fit, and returns an empty slot. If they can't, it evicts nothing.
-    fn make_room(&mut self, bytes: usize, is_free: impl Fn(usize) -> bool) -> Result<usize> {
-        let fits = |cache: &Self, counts: &dyn Fn(usize) -> bool| {
-            let sizes =
-                cache.entries().filter(|&(slot, _)| counts(slot)).map(|(_, entry)| entry.bytes);
-            sizes.clone().count() < SLOTS && bytes <= cache.limit - sizes.sum::<usize>()
-        };
-        if !fits(self, &|slot| !is_free(slot)) {
+    /// Evicts the least recently used buffers until `bytes` more fit, and returns an empty slot. If they can't fit, it
+    /// evicts nothing.
+    fn make_room(&mut self, bytes: usize, leased: u128) -> Result<usize> {
+        if !self.fits_beside(leased, bytes) {
             let limit = self.limit;
-            let why = match bytes > limit {
-                true => format!("the cache's limit is {limit} bytes; give the worker a higher one"),
-                false => {
-                    format!("leases hold too many of the cache's {limit} bytes or {SLOTS} entries")
-                }
+            let why = if bytes > limit {
+                format!("the cache's limit is {limit} bytes; give the worker a higher one")
+            } else {
+                format!("leases hold too many of the cache's {limit} bytes or {SLOTS} entries")
             };
-            return Err(Error::new(
-                ErrorKind::OutOfMemory,
-                format!("no room for {bytes} bytes: {why}"),
-            ));
+            let message = format!("no room for {bytes} bytes: {why}");
+            return Err(Error::new(ErrorKind::OutOfMemory, message));
         }
-        while !fits(self, &|_| true) {
-            let free = self.entries().filter(|&(slot, _)| is_free(slot));
+        while !self.fits_beside(ALL_SLOTS, bytes) {
+            let free = self.entries().filter(|&(slot, _)| !contains(leased, slot));
             let (oldest, _) =
-                free.min_by_key(|(_, entry)| entry.used).expect("without them it fits");
+                free.min_by_key(|(_, entry)| entry.used).expect("it fits without the free ones");
             self.slots[oldest] = None;
         }
-        Ok(self.slots.iter().position(Option::is_none).unwrap_or_else(|| {
-            self.slots.push(None);
-            self.slots.len() - 1
-        }))
+        if let Some(empty) = self.slots.iter().position(Option::is_none) {
+            return Ok(empty);
+        }
+        self.slots.push(None);
+        Ok(self.slots.len() - 1)
     }
 }

@@ -13,9 +13,10 @@ use crate::plain::{Plain, Repair};
 /// The type of a buffer's elements.
 #[derive(Clone, Copy, Debug)]
 pub enum Datatype {
-    /// One that has arithmetic.
+    /// A type that has arithmetic.
     Number(ElementType),
-    /// Any other. Only a type of this rank's own has a way to repair its values.
+    /// Any other type. It has a way to repair its values if some bits are not a value, unless it is only known from
+    /// another rank.
     Other(Signature, Option<Repair>),
 }
 
@@ -23,21 +24,23 @@ pub enum Datatype {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Signature {
-    /// In bytes.
+    /// The size of an element, in bytes.
     pub size: u32,
-    /// Of its size and its full name.
+    /// A hash of that size and of the type's full name.
     pub hash: u32,
     /// The end of that name, filled up with zeros.
     name: [u8; 24],
 }
 
 impl Signature {
-    /// With constant arguments, the compiler works all of this out.
+    /// Makes the signature of a type. With constant arguments, the compiler works all of this out.
     #[inline(always)]
     fn new(full_name: &str, size: u32) -> Self {
-        // FNV-1a, which unlike the standard hasher is the same in every build.
-        let mix = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
-        let hash = full_name.bytes().fold(0x811c_9dc5 ^ size, mix);
+        // The hash is FNV-1a, which unlike the standard hasher is the same in every build.
+        const FNV_OFFSET_BASIS: u32 = 0x811c_9dc5;
+        const FNV_PRIME: u32 = 0x0100_0193;
+        let mix = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(FNV_PRIME);
+        let hash = full_name.bytes().fold(FNV_OFFSET_BASIS ^ size, mix);
         let mut name = [0; _];
         let end = &full_name.as_bytes()[full_name.len().saturating_sub(name.len())..];
         name[..end.len()].copy_from_slice(end);
@@ -47,33 +50,36 @@ impl Signature {
         Self { size, hash, name }
     }
 
-    /// That of a type of which only the `hash` is known, and whose arrays are counted in bytes.
+    /// The signature of a type of which only the `hash` is known, and whose arrays are counted in bytes.
     pub fn of_bytes(hash: u32) -> Self {
         Self { hash, ..Self::new("byte", 1) }
     }
 }
 
-/// Stands for the start of a name that is too long.
+/// The character that stands for the start of a name that is too long.
 const CUT: u8 = b'~';
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = String::from_utf8_lossy(&self.name);
         let name = name.trim_end_matches('\0');
-        let rest = name.strip_prefix(char::from(CUT));
-        // Part of a module's name is of no use, unless it is inside brackets.
-        match rest.map(|rest| (rest, rest.split_once("::").filter(|_| !rest.ends_with(['>', ']']))))
-        {
+        match name.strip_prefix(char::from(CUT)) {
             None => f.write_str(name)?,
-            Some((_, Some((_, path)))) => f.write_str(path)?,
-            Some((rest, None)) => write!(f, "...{rest}")?,
+            Some(end) => match end.split_once("::") {
+                // Part of a module's name is of no use, unless it is inside brackets.
+                Some((_, path)) if !end.ends_with(['>', ']']) => f.write_str(path)?,
+                _ => write!(f, "...{end}")?,
+            },
         }
-        if f.alternate() { write!(f, " ({} bytes, #{:08x})", self.size, self.hash) } else { Ok(()) }
+        if f.alternate() {
+            write!(f, " ({} bytes, #{:08x})", self.size, self.hash)?;
+        }
+        Ok(())
     }
 }
 
 impl Datatype {
-    /// That of `T`.
+    /// The datatype of `T`.
     #[inline(always)]
     pub fn of<T: Plain>() -> Self {
         const {
@@ -110,19 +116,19 @@ impl Datatype {
         matches!(self, Self::Other(_, Some(_)))
     }
 
-    /// Makes values of whatever bits `len` elements have.
+    /// Turns each of `len` elements whose bits are not a value into one that is.
     ///
     /// # Safety
-    /// That many can be read and written on the host from `first` on, which need not be aligned.
+    /// That many elements can be read and written on the host from `first` on, which need not be aligned.
     #[inline]
     pub unsafe fn repair(&self, first: *mut u8, len: usize) {
         if let Self::Other(_, Some(repair)) = self {
-            // SAFETY: the caller's promise.
+            // SAFETY: this type's repair needs `len` of its elements at `first`, which the caller promises.
             unsafe { repair(first, len) };
         }
     }
 
-    /// Refuses an operator that the type doesn't have.
+    /// The reduction of this type with `op`, or an error if the type doesn't have that operator.
     #[inline]
     pub fn reduction(&self, op: Op) -> Result<Reduction> {
         match *self {
@@ -131,18 +137,17 @@ impl Datatype {
         }
     }
 
+    /// The reduction of a type that is not a number. Only `bool` has any.
     fn logical(&self, op: Op) -> Result<Reduction> {
-        let has = match (*self == Self::of::<bool>(), op) {
-            (true, Op::BitAnd | Op::BitOr | Op::BitXor) => {
-                return Reduction::new(ElementType::U8, op);
-            }
-            (true, _) => "bitand, bitor, bitxor",
-            (false, _) => "no operators",
-        };
+        let is_bool = *self == Self::of::<bool>();
+        if is_bool && matches!(op, Op::BitAnd | Op::BitOr | Op::BitXor) {
+            return Reduction::new(ElementType::U8, op);
+        }
+        let has = if is_bool { "bitand, bitor, bitxor" } else { "no operators" };
         Err(Error::invalid(format!("{op} is not defined for {self}, which has {has}")))
     }
 
-    /// The element that `op`, which the type has, leaves others alone with. Its bytes come first.
+    /// The identity element of `op`, which the type has. The array starts with its bytes.
     pub fn identity(&self, op: Op) -> [u8; 16] {
         let bits = match *self {
             Self::Number(number) => op.identity(number),
@@ -218,7 +223,8 @@ mod tests {
             Datatype::of::<bool>().repair(flags.as_mut_ptr(), 4);
             Datatype::of::<char>().repair(letters.as_mut_ptr().cast(), 2);
         }
-        assert_eq!((flags, letters), ([0, 1, 1, 1], [0x41, 0]));
+        assert_eq!(flags, [0, 1, 1, 1]);
+        assert_eq!(letters, [0x41, 0]);
         assert!(!Datatype::of::<[f64; 3]>().is_restricted());
     }
 }

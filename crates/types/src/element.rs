@@ -97,7 +97,7 @@ impl fmt::Display for ElementType {
 mod sealed {
     pub trait Sealed {}
 
-    /// Lets code that is generic over elements write to cudarc's slices.
+    /// This bound lets code that is generic over elements write to cudarc's slices.
     pub trait AnyBits: bytemuck::AnyBitPattern {}
     impl<T: bytemuck::AnyBitPattern> AnyBits for T {}
 }
@@ -142,7 +142,7 @@ macro_rules! elements {
             };
         )*
 
-        /// Which of them a type is, if any.
+        /// The element type of the Rust type with this `id`, if that is one of the numbers.
         #[inline(always)]
         pub(crate) fn number_of(id: TypeId) -> Option<ElementType> {
             $(

@@ -32,13 +32,13 @@ impl fmt::Display for Order {
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
-    shape: Shape,
+    shape: Axes,
     order: Order,
 }
 
-/// Flat arrays are the common case, and need no allocation.
+/// The lengths of an array's axes. Flat arrays are the common case, and need no allocation.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Shape {
+enum Axes {
     Flat([usize; 1]),
     Other(Box<[usize]>),
 }
@@ -48,8 +48,8 @@ impl Layout {
     pub fn new(shape: impl AsRef<[usize]>, order: Order) -> Self {
         match *shape.as_ref() {
             [len] => len.into(),
-            [] => Self { shape: Shape::Other([].into()), order: Order::C },
-            ref shape => Self { shape: Shape::Other(shape.into()), order },
+            [] => Self { shape: Axes::Other([].into()), order: Order::C },
+            ref shape => Self { shape: Axes::Other(shape.into()), order },
         }
     }
 
@@ -57,8 +57,8 @@ impl Layout {
     #[inline]
     pub fn shape(&self) -> &[usize] {
         match &self.shape {
-            Shape::Flat(shape) => shape,
-            Shape::Other(shape) => shape,
+            Axes::Flat(shape) => shape,
+            Axes::Other(shape) => shape,
         }
     }
 
@@ -108,7 +108,7 @@ impl Layout {
 
 impl From<usize> for Layout {
     fn from(len: usize) -> Self {
-        Self { shape: Shape::Flat([len]), order: Order::C }
+        Self { shape: Axes::Flat([len]), order: Order::C }
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
-use crate::element::ElementType;
+use crate::element::ElementType::{self, *};
 use crate::error::{Error, Result};
 
 /// How the ranks' elements are combined.
@@ -55,26 +55,27 @@ impl Op {
         }
     }
 
-    /// The bits of the element that leaves others as they are.
+    /// The bits of the operator's identity: the element that leaves others as they are.
     pub(crate) fn identity(self, element: ElementType) -> u128 {
-        use ElementType::*;
         let bits = 8 * element.size();
-        let ones = u128::MAX >> (128 - bits);
-        let sign = 1 << (bits - 1);
-        let (one, highest, lowest) = match element {
-            I8 | I16 | I32 | I64 => (1, sign - 1, sign),
-            U8 | U16 | U32 | U64 => (1, ones, 0),
-            F16 => (0x3c00, 0x7c00, 0xfc00),
-            Bf16 => (0x3f80, 0x7f80, 0xff80),
-            F32 | Complex32 => (0x3f80 << 16, 0x7f80 << 16, 0xff80 << 16),
-            F64 | Complex64 => (0x3ff0 << 48, 0x7ff0 << 48, 0xfff0 << 48),
-        };
+        let all_bits = u128::MAX >> (128 - bits);
+        let sign_bit = 1 << (bits - 1);
+        let is_signed = matches!(element, I8 | I16 | I32 | I64);
+        let float = FloatBits::of(element);
         match self {
             Sum | Avg | BitOr | BitXor => 0,
-            Prod => one,
-            Min => highest,
-            Max => lowest,
-            BitAnd => ones,
+            BitAnd => all_bits,
+            Prod => float.map_or(1, |float| float.one),
+            Min => match float {
+                Some(float) => float.infinity,
+                None if is_signed => sign_bit - 1,
+                None => all_bits,
+            },
+            Max => match float {
+                Some(float) => sign_bit | float.infinity,
+                None if is_signed => sign_bit,
+                None => 0,
+            },
         }
     }
 
@@ -93,6 +94,28 @@ impl Op {
     }
 }
 
+/// The bits of two values of a floating-point type, or of the real part of a complex one.
+struct FloatBits {
+    one: u128,
+    infinity: u128,
+}
+
+impl FloatBits {
+    fn of(element: ElementType) -> Option<Self> {
+        Some(match element {
+            F16 => Self { one: 0x3c00, infinity: 0x7c00 },
+            Bf16 => Self { one: 0x3f80, infinity: 0x7f80 },
+            F32 | Complex32 => {
+                Self { one: 1f32.to_bits().into(), infinity: f32::INFINITY.to_bits().into() }
+            }
+            F64 | Complex64 => {
+                Self { one: 1f64.to_bits().into(), infinity: f64::INFINITY.to_bits().into() }
+            }
+            I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64 => return None,
+        })
+    }
+}
+
 impl fmt::Display for Op {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.spellings()[0])
@@ -103,7 +126,8 @@ impl FromStr for Op {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let spells = |op: &&Op| op.spellings().iter().any(|s| s.eq_ignore_ascii_case(text.trim()));
+        let spells =
+            |op: &&Op| op.spellings().iter().any(|word| word.eq_ignore_ascii_case(text.trim()));
         Self::ALL.iter().find(spells).copied().ok_or_else(|| {
             let known: Vec<_> = Self::ALL.iter().map(|op| op.spellings().join(" ")).collect();
             Error::invalid(format!("{text:?} is not an operator; use one of {}", known.join(", ")))
@@ -120,7 +144,7 @@ pub struct Reduction {
 }
 
 impl Reduction {
-    /// Refuses a pair that makes no sense.
+    /// Pairs an element type with an operator, or fails if the type doesn't have that operator.
     #[inline]
     pub fn new(element: ElementType, op: Op) -> Result<Self> {
         if op.supports(element) {
@@ -130,8 +154,8 @@ impl Reduction {
         }
     }
 
-    /// A minimum or maximum of C structs of a value and an `index`, as MPI has them. A tie goes to the lower index. Only the
-    /// `shm` route runs it.
+    /// Turns a minimum or maximum into MPI's `MINLOC` or `MAXLOC`, on C structs of a value and an `index`. A tie goes to the
+    /// lower index. Only the `shm` route runs it.
     #[inline]
     pub fn located(self, index: ElementType) -> Self {
         Self { index: Some(index), ..self }
@@ -160,15 +184,19 @@ impl Reduction {
 
     /// Whether it accumulates in a wider type, so that a fold can't go on from a stored result.
     pub fn rounds_once(self) -> bool {
-        matches!(self.element, ElementType::F16 | ElementType::Bf16)
+        matches!(self.element, F16 | Bf16)
     }
 
-    /// How to turn each of `count` blocks into the fold of all up to it, in place: in this order, the fold of each
-    /// range replaces its last block.
+    /// The folds that make a scan of `count` blocks in place. In this order, the fold of each range of blocks replaces the
+    /// last of them.
     pub fn prefix_folds(self, count: usize) -> impl Iterator<Item = Range<usize>> {
-        (0..count).map(move |step| match self.rounds_once() {
-            true => 0..count - step,
-            false => step.saturating_sub(1)..step + 1,
+        (0..count).map(move |step| {
+            if self.rounds_once() {
+                // Each result is folded from the original blocks, so the last goes first.
+                0..count - step
+            } else {
+                step.saturating_sub(1)..step + 1
+            }
         })
     }
 
@@ -209,8 +237,17 @@ mod tests {
     }
 
     #[test]
+    fn identities_are_the_ends_of_each_range() {
+        let of_min_and_max = |element| [Min, Max].map(|op| op.identity(element));
+        assert_eq!(of_min_and_max(I16), [0x7fff, 0x8000]);
+        assert_eq!(of_min_and_max(U8), [0xff, 0]);
+        assert_eq!(of_min_and_max(F16), [0x7c00, 0xfc00]);
+        assert_eq!(of_min_and_max(F32), [0x7f80 << 16, 0xff80 << 16]);
+        assert_eq!(Prod.identity(Complex64), 0x3ff0 << 48);
+    }
+
+    #[test]
     fn refuses_pairs_that_make_no_sense() {
-        use ElementType::*;
         for (element, op) in [(Complex64, Min), (I32, Avg), (F64, BitXor), (Complex32, BitOr)] {
             let error = Reduction::new(element, op).unwrap_err().to_string();
             assert!(error.starts_with(&format!("{op} is not defined for {element}")), "{error}");

@@ -29,12 +29,13 @@ pub trait Plain: sealed::Sealed + Copy + Send + Sync + 'static {}
 #[diagnostic::do_not_recommend]
 impl<T: NoUninit + CheckedBitPattern + Zeroable + Send + Sync> Plain for T {}
 
-/// Makes values of so many elements at an address, which need not be aligned.
+/// A function that turns each of so many elements at an address into a value, if its bits are not one. The address need
+/// not be aligned.
 pub(crate) type Repair = unsafe fn(*mut u8, usize);
 
 mod sealed {
     pub trait Sealed {
-        /// `None` if any bits are a value.
+        /// The type's repair, or `None` if any bits are a value.
         #[doc(hidden)]
         fn allcomm_repair() -> Option<super::Repair>;
     }
@@ -48,12 +49,14 @@ impl<T: NoUninit + CheckedBitPattern + Zeroable> sealed::Sealed for T {
     }
 }
 
+/// The [`Repair`] of `T`. A bad `bool` becomes true, and anything else zeros.
+///
 /// # Safety
 /// There are `len` times the bytes of a `T` at `first`, which can be read and written.
 unsafe fn repair<T: CheckedBitPattern + 'static>(first: *mut u8, len: usize) {
     let filler = u8::from(TypeId::of::<T>() == TypeId::of::<bool>());
     for index in 0..len {
-        // SAFETY: the caller's promise, and `Bits` has the size of `T` and takes any bits.
+        // SAFETY: the caller promises that this element can be read and written, and `Bits` has the size of `T` and takes any bits.
         unsafe {
             let element = first.cast::<T::Bits>().add(index);
             if !T::is_valid_bit_pattern(&element.read_unaligned()) {
@@ -69,7 +72,7 @@ pub fn zero<T: Plain>() -> T {
     unsafe { std::mem::zeroed() }
 }
 
-/// `len` zeros, or an error where `vec!` would abort. Large ones cost nothing until they are touched.
+/// Makes `len` zeros, or returns an error where `vec!` would abort. Large ones cost nothing until they are touched.
 pub fn zeroed_vec<T: Plain>(len: usize) -> Result<Vec<T>> {
     let refused = || {
         let doing = format!("allocating {len} x {} on the host", std::any::type_name::<T>());
@@ -79,9 +82,8 @@ pub fn zeroed_vec<T: Plain>(len: usize) -> Result<Vec<T>> {
     if layout.size() == 0 {
         return Ok(vec![zero(); len]);
     }
-    // SAFETY: the layout is not empty, and is a `Vec`'s; every plain type is `Zeroable`.
-    unsafe {
-        let address = NonNull::new(alloc_zeroed(layout)).ok_or_else(refused)?;
-        Ok(Vec::from_raw_parts(address.as_ptr().cast(), len, len))
-    }
+    // SAFETY: the layout is not empty.
+    let address = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(refused)?;
+    // SAFETY: the memory has the layout of a `Vec` of that capacity, and zeros are a value of every plain type.
+    Ok(unsafe { Vec::from_raw_parts(address.as_ptr().cast(), len, len) })
 }

@@ -23,12 +23,14 @@ impl Origin {
             GENERATION.fetch_add(1, Relaxed);
         }
         static HOOKED: Once = Once::new();
-        // SAFETY: the handler only changes an atomic, which a child may do.
-        HOOKED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        HOOKED.call_once(|| {
+            // SAFETY: the handler only changes an atomic, which a child may do.
+            unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        });
         Self(GENERATION.load(Relaxed))
     }
 
-    /// Whether this process has it only through a fork.
+    /// Whether it is an ancestor of this process, which then has the thing only through a fork.
     #[inline]
     pub fn is_inherited(self) -> bool {
         self.0 != GENERATION.load(Relaxed)

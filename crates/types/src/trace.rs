@@ -1,7 +1,7 @@
 //! Where the time goes: totals by phase for each thread, and a timeline for each rank.
 //!
 //! A moment counts for the innermost open [`Timer`] of its thread. While nothing has asked for timing, a
-//! span costs one load and one branch.
+//! timer costs one load and one branch.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -34,7 +34,13 @@ impl Phase {
 
     /// Its name in reports.
     pub fn name(self) -> &'static str {
-        ["waiting", "set-up", "copies", "reduction", "network"][self as usize]
+        match self {
+            Self::Waiting => "waiting",
+            Self::SetUp => "set-up",
+            Self::Copies => "copies",
+            Self::Reduction => "reduction",
+            Self::Network => "network",
+        }
     }
 }
 
@@ -67,7 +73,7 @@ impl Profile {
 /// A stretch of the timeline.
 #[derive(Clone, Copy, Debug)]
 pub struct Interval {
-    /// Of the call, or else of the phase.
+    /// The name of the call, or else of the phase.
     pub name: &'static str,
     /// The thread's number within the process.
     pub thread: usize,
@@ -83,25 +89,35 @@ const MAX_EVENTS: usize = 100_000;
 /// A phase enters the timeline only if it lasts this long, or a pipeline's chunks would crowd out all else.
 const NOTABLE: Duration = Duration::from_micros(10);
 
+/// The number of live [`Timing`]s. The clocks are on while there is any.
 static USERS: AtomicUsize = AtomicUsize::new(0);
+/// The recorder of the threads that have entered no other.
 static PROCESS: LazyLock<Arc<Recorder>> = LazyLock::new(Arc::default);
+/// The number of threads that have been given a number for the timeline.
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 
+/// The innermost phase of a thread.
+#[derive(Clone, Copy)]
+struct Current {
+    phase: Phase,
+    /// The moment up to which it has been charged.
+    since: Instant,
+}
+
 thread_local! {
-    /// The innermost phase, and the moment up to which it has been charged.
-    static CURRENT: Cell<Option<(Phase, Instant)>> = const { Cell::new(None) };
+    static CURRENT: Cell<Option<Current>> = const { Cell::new(None) };
     static TOTALS: Cell<Profile> = const { Cell::new(Profile([Duration::ZERO; _])) };
     static RECORDER: RefCell<Option<Arc<Recorder>>> = const { RefCell::new(None) };
     static THREAD: usize = THREADS.fetch_add(1, Relaxed);
 }
 
-/// Keeps the clocks on until it is dropped.
+/// A guard that keeps the clocks on until it is dropped.
 #[derive(Debug)]
 #[must_use]
 pub struct Timing(());
 
 impl Timing {
-    /// Turns them on.
+    /// Turns the clocks on.
     pub fn start() -> Self {
         USERS.fetch_add(1, Relaxed);
         Self(())
@@ -116,7 +132,7 @@ impl Drop for Timing {
 
 /// The events that a [`Recorder`] has kept.
 #[derive(Debug, Default)]
-pub struct Timeline {
+pub struct Recording {
     /// The latest events, in the order in which they ended.
     pub events: VecDeque<Interval>,
     /// The number of earlier events that made way for them.
@@ -127,17 +143,17 @@ pub struct Timeline {
 #[derive(Debug, Default)]
 pub struct Recorder {
     keeps_events: AtomicBool,
-    timeline: Mutex<Timeline>,
+    timeline: Mutex<Recording>,
     waited_nanos: AtomicU64,
 }
 
 impl Recorder {
-    /// That of every thread that has not [entered](Self::enter) another.
+    /// The recorder of every thread that has not [entered](Self::enter) another.
     pub fn of_process() -> Arc<Self> {
         PROCESS.clone()
     }
 
-    /// Makes it this thread's.
+    /// Makes it the recorder of this thread.
     pub fn enter(self: &Arc<Self>) {
         RECORDER.set(Some(self.clone()));
     }
@@ -151,14 +167,8 @@ impl Recorder {
         self.keeps_events.store(true, Relaxed);
     }
 
-    /// The events so far, and the number that were dropped.
-    pub fn take_events(&self) -> (VecDeque<Interval>, u64) {
-        let Timeline { events, dropped } = self.take_timeline();
-        (events, dropped)
-    }
-
     /// Takes the events so far.
-    pub fn take_timeline(&self) -> Timeline {
+    pub fn take_timeline(&self) -> Recording {
         std::mem::take(&mut lock(&self.timeline))
     }
 
@@ -169,7 +179,7 @@ impl Recorder {
 
     fn add(&self, event: Interval) {
         if self.keeps_events.load(Relaxed) {
-            let Timeline { events, dropped } = &mut *lock(&self.timeline);
+            let Recording { events, dropped } = &mut *lock(&self.timeline);
             if events.len() == MAX_EVENTS {
                 events.pop_front();
                 *dropped += 1;
@@ -179,18 +189,21 @@ impl Recorder {
     }
 }
 
-/// A phase, until it is dropped.
+/// A guard that charges its thread's time to a phase until it is dropped.
 #[must_use]
 pub struct Timer(Option<Open>);
 
+/// The state of a timer that was started while the clocks were on.
 struct Open {
+    /// The name of the call, if the timer is for a whole one.
     call: Option<&'static str>,
+    /// The phase that it interrupted.
     outer: Option<Phase>,
     start: Instant,
 }
 
 impl Timer {
-    /// A part of a call.
+    /// Starts to time a part of a call.
     #[inline]
     pub fn of(phase: Phase) -> Self {
         Self(if USERS.load(Relaxed) == 0 { None } else { open(phase, None) })
@@ -202,23 +215,26 @@ impl Timer {
         USERS.load(Relaxed) != 0
     }
 
-    /// A whole call, whose time is `phase`'s unless an inner span says otherwise.
+    /// Starts to time a whole call, whose time is `phase`'s unless an inner timer says otherwise.
     #[inline]
     pub fn call(name: &'static str, phase: Phase) -> Self {
         Self(if USERS.load(Relaxed) == 0 { None } else { open(phase, Some(name)) })
     }
 }
 
-/// Charges the time up to `now`, and returns the phase that had it.
+/// Charges the time up to `now` to the current phase, and goes on in the `next`. Returns the phase that was charged.
 fn switch(next: Option<Phase>, now: Instant) -> Option<Phase> {
-    let (phase, since) = CURRENT.replace(next.map(|phase| (phase, now)))?;
+    let next = next.map(|phase| Current { phase, since: now });
+    let Current { phase, since } = CURRENT.replace(next)?;
     let mut totals = TOTALS.get();
     totals.0[phase as usize] += now - since;
     TOTALS.set(totals);
     // While a node's first ranks are in the network, its others wait.
     if matches!(phase, Phase::Waiting | Phase::Network) {
         let nanos = (now - since).as_nanos() as u64;
-        Recorder::with_current(|recorder| _ = recorder.waited_nanos.fetch_add(nanos, Relaxed));
+        Recorder::with_current(|recorder| {
+            recorder.waited_nanos.fetch_add(nanos, Relaxed);
+        });
     }
     Some(phase)
 }
@@ -226,7 +242,7 @@ fn switch(next: Option<Phase>, now: Instant) -> Option<Phase> {
 #[cold]
 fn open(phase: Phase, call: Option<&'static str>) -> Option<Open> {
     // All that happens during a set-up belongs to it.
-    if CURRENT.get().is_some_and(|(outer, _)| outer == Phase::SetUp) {
+    if CURRENT.get().is_some_and(|outer| outer.phase == Phase::SetUp) {
         return None;
     }
     let start = Instant::now();
@@ -238,11 +254,13 @@ fn close(&Open { call, outer, start }: &Open) {
     let now = Instant::now();
     let phase = switch(outer, now);
     let duration = now - start;
-    let name = call.or(phase.filter(|_| duration >= NOTABLE).map(Phase::name));
-    if let Some(name) = name {
-        let thread = THREAD.with(|&thread| thread);
-        Recorder::with_current(|recorder| recorder.add(Interval { name, thread, start, duration }));
-    }
+    let name = match (call, phase) {
+        (Some(call), _) => call,
+        (None, Some(phase)) if duration >= NOTABLE => phase.name(),
+        _ => return,
+    };
+    let thread = THREAD.with(|&thread| thread);
+    Recorder::with_current(|recorder| recorder.add(Interval { name, thread, start, duration }));
 }
 
 impl Drop for Timer {
@@ -275,11 +293,12 @@ fn a_moment_counts_once_and_the_timeline_is_bounded() {
     assert!(
         [Phase::Waiting, Phase::SetUp].iter().all(|&phase| profile.time(phase).as_millis() >= 2)
     );
-    assert_eq!(
-        (profile.time(Phase::Network), recorder.waited()),
-        (Duration::ZERO, profile.time(Phase::Waiting))
-    );
-    (0..MAX_EVENTS).for_each(|_| drop(Timer::call("call", Phase::Copies)));
-    let (events, dropped) = recorder.take_events();
-    assert_eq!((events.len(), dropped), (MAX_EVENTS, 3));
+    assert_eq!(profile.time(Phase::Network), Duration::ZERO);
+    assert_eq!(recorder.waited(), profile.time(Phase::Waiting));
+    for _ in 0..MAX_EVENTS {
+        drop(Timer::call("call", Phase::Copies));
+    }
+    let Recording { events, dropped } = recorder.take_timeline();
+    assert_eq!(events.len(), MAX_EVENTS);
+    assert_eq!(dropped, 3);
 }

@@ -14,7 +14,7 @@ pub fn whole_lines(bytes: usize) -> usize {
 
 /// Parses `4096`, `512MiB` or `1.5 GB`. `K`, `M` and `G` alone are binary.
 pub fn parse_bytes(text: &str) -> Option<usize> {
-    let (number, unit) = split(text)?;
+    let Quantity { number, unit } = Quantity::parse(text)?;
     let scale: u64 = match unit.as_str() {
         "" | "b" => 1,
         "k" | "ki" | "kib" => 1 << 10,
@@ -28,13 +28,17 @@ pub fn parse_bytes(text: &str) -> Option<usize> {
         _ => return None,
     };
     let bytes = number * scale as f64;
-    let whole = scale > 1 || bytes.fract() == 0.0;
-    (whole && bytes <= (1u64 << f64::MANTISSA_DIGITS) as f64).then_some(bytes.round() as usize)
+    let is_part_of_a_byte = scale == 1 && bytes.fract() != 0.0;
+    let largest_exact = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    if is_part_of_a_byte || bytes > largest_exact {
+        return None;
+    }
+    Some(bytes.round() as usize)
 }
 
 /// Parses `500ms`, `2s`, `10min` or `1.5h`. A bare number has no meaning and is refused.
 pub fn parse_duration(text: &str) -> Option<Duration> {
-    let (number, unit) = split(text)?;
+    let Quantity { number, unit } = Quantity::parse(text)?;
     let seconds = match unit.as_str() {
         "ms" => 0.001,
         "s" | "sec" => 1.0,
@@ -50,11 +54,19 @@ pub fn normalize(text: &str) -> String {
     text.split_whitespace().collect::<String>().to_lowercase()
 }
 
-fn split(text: &str) -> Option<(f64, String)> {
-    let mut number = normalize(text);
-    let end = number.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(number.len());
-    let unit = number.split_off(end);
-    Some((number.parse().ok()?, unit))
+/// A number, and the unit that follows it.
+struct Quantity {
+    number: f64,
+    unit: String,
+}
+
+impl Quantity {
+    fn parse(text: &str) -> Option<Self> {
+        let mut digits = normalize(text);
+        let is_of_unit = |letter: char| !letter.is_ascii_digit() && letter != '.';
+        let unit = digits.split_off(digits.find(is_of_unit).unwrap_or(digits.len()));
+        Some(Self { number: digits.parse().ok()?, unit })
+    }
 }
 
 /// Displays a byte count in the largest binary unit that it reaches: `8 B`, `64 MiB`, `7.6 MiB`.
@@ -63,11 +75,12 @@ pub struct Bytes(pub usize);
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let power = (self.0.max(1).ilog2() / 10).min(4);
-        let scale = 1 << (10 * power);
-        let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power as usize];
-        let decimals = usize::from(!self.0.is_multiple_of(scale));
-        f.pad(&format!("{:.decimals$} {unit}", self.0 as f64 / scale as f64))
+        const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
+        let Self(bytes) = *self;
+        let power = (bytes.max(1).ilog(1024) as usize).min(UNITS.len() - 1);
+        let scale = 1024usize.pow(power as u32);
+        let decimals = if bytes.is_multiple_of(scale) { 0 } else { 1 };
+        f.pad(&format!("{:.decimals$} {}", bytes as f64 / scale as f64, UNITS[power]))
     }
 }
 

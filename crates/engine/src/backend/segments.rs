@@ -95,7 +95,8 @@ pub(crate) fn share_file<T>(
             break;
         }
     }
-    let busy = || Error::new(ErrorKind::Io, "other processes keep the socket for shared memory busy");
+    let busy =
+        || Error::new(ErrorKind::Io, "other processes keep the socket for shared memory busy");
     let segment = match offered {
         Some(Offered { segment, .. }) => Ok(segment),
         None => taken.unwrap_or_else(|| Err(busy())),

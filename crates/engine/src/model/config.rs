@@ -55,14 +55,17 @@ pub enum ThreadLevel {
 
 /// Settings for `init_with` and `run_threads_with`.
 ///
-/// Each has a method, and all but the two that are promises have an environment variable. A method wins over its variable, and an empty
-/// variable counts as unset. In values, letter case and spaces don't matter. All settings but the
-/// device, the trace, the thread level, the limit on unreceived messages and `will_synchronize` must be the same on every rank.
+/// Each setting has a method, and all but `unchecked` and `will_synchronize`, which are promises, have an environment variable.
+/// A method wins over its variable, and an empty variable counts as unset. In values, letter case and spaces don't matter.
+///
+/// All settings but the device, the trace, the thread level, the limit on unreceived messages and `will_synchronize` must be
+/// the same on every rank.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Config {
     pub(super) host_route: Option<HostRoute>,
     pub(super) device_route: Option<DeviceRoute>,
+    /// The outer `None` leaves it to the variable, and the inner one means no limit. So it is with `warn_after`.
     pub(super) timeout: Option<Option<Duration>>,
     pub(super) warn_after: Option<Option<Duration>>,
     pub(super) reproducible: Option<bool>,
@@ -80,13 +83,16 @@ pub struct Config {
     pub(super) nccl: Option<NcclLibrary>,
 }
 
+/// The GPU that a rank has been given.
 #[derive(Clone, Debug)]
 pub(crate) enum DeviceChoice {
+    /// The GPU with this number, which has yet to be opened.
     Ordinal(usize),
+    /// A GPU that a test has opened.
     Open(Device),
 }
 
-/// What stands in for the NCCL that would be loaded.
+/// A test's stand-in for the NCCL that would be loaded.
 #[derive(Clone, Copy)]
 pub(crate) struct NcclLibrary(pub &'static Nccl);
 
@@ -197,7 +203,7 @@ impl Config {
         Self { ranks_per_node: Some(ranks), ..self }
     }
 
-    /// For tests: ranks act as if each so many had a GPU of their own.
+    /// For tests: each group of so many ranks acts as if it had a GPU of its own.
     #[doc(hidden)]
     pub fn ranks_per_gpu(self, ranks: usize) -> Self {
         Self { ranks_per_gpu: Some(ranks), ..self }

@@ -25,7 +25,7 @@ pub(crate) enum OtherContexts {
 pub(crate) struct Placement {
     /// The cores that this rank may use without taking another's; 0 if it has to share one.
     pub cores: usize,
-    /// Does the local part of exact sums, on those cores.
+    /// It does the local part of exact sums, on those cores.
     pub adder: Adder,
     local_rank: usize,
     other_contexts: OtherContexts,
@@ -34,7 +34,7 @@ pub(crate) struct Placement {
 }
 
 impl Placement {
-    /// For the rank of that number on its node, which has so many `sharers` of its cores.
+    /// Makes the placement of the rank with that number on its node. So many ranks, itself included, are `sharers` of its cores.
     pub fn new(
         local_rank: usize,
         sharers: usize,
@@ -48,16 +48,22 @@ impl Placement {
         Self { cores, adder, local_rank, other_contexts, choice, device: OnceLock::new() }
     }
 
-    /// Makes GPU `ordinal` this rank's, unless it has one. Returns whether it is.
+    /// Makes GPU `ordinal` this rank's, unless the rank has one already. Returns whether that GPU is now the rank's.
     pub fn settle_on(&self, ordinal: usize) -> bool {
-        let opened = || Device::open(ordinal).ok().map(|device| self.device.get_or_init(|| device));
-        self.device.get().or_else(opened).is_some_and(|device| device.ordinal() == ordinal)
+        if !self.has_device()
+            && let Ok(device) = Device::open(ordinal)
+        {
+            self.device.get_or_init(|| device);
+        }
+        self.device.get().is_some_and(|device| device.ordinal() == ordinal)
     }
 
+    /// Whether this rank's GPU has been opened.
     pub fn has_device(&self) -> bool {
         self.device.get().is_some()
     }
 
+    /// This rank's GPU, which the first call opens.
     pub fn device(&self) -> Result<&Device> {
         if let Some(device) = self.device.get() {
             return Ok(device);
@@ -83,14 +89,15 @@ impl Placement {
 
     /// This rank's GPU, which must be the one that an array is on.
     pub fn device_at(&self, ordinal: usize) -> Result<&Device> {
-        match self.device()? {
-            device if device.ordinal() == ordinal => Ok(device),
-            device => Err(Error::invalid(format!(
+        let device = self.device()?;
+        if device.ordinal() != ordinal {
+            return Err(Error::invalid(format!(
                 "the array is on GPU {ordinal}, but this rank uses GPU {}; allocate it on \
                  Communicator::device, or choose the GPU with ALLCOMM_DEVICE",
                 device.ordinal()
-            ))),
+            )));
         }
+        Ok(device)
     }
 }
 
@@ -100,11 +107,15 @@ pub(crate) type CpuMask = [u64; 16];
 /// The cores that this thread may run on.
 pub(crate) fn cpu_mask() -> CpuMask {
     const BITS: usize = u64::BITS as usize;
+    let mut mask = CpuMask::default();
     let allowed = rustix::thread::sched_getaffinity(None).ok();
-    let is_allowed = |cpu: usize| allowed.is_none_or(|set| set.is_set(cpu));
-    std::array::from_fn(|word| {
-        (0..BITS).map(|bit| u64::from(is_allowed(BITS * word + bit)) << bit).sum()
-    })
+    for cpu in 0..mask.len() * BITS {
+        // If the system won't tell, any core may be used.
+        if allowed.is_none_or(|set| set.is_set(cpu)) {
+            mask[cpu / BITS] |= 1 << (cpu % BITS);
+        }
+    }
+    mask
 }
 
 /// How many of the `masks` of a node's ranks have a core in common with this rank's `own`, which is among them.

@@ -1,5 +1,5 @@
-//! Step 3 of a call: which route it takes. Pure functions of facts that are equal on all ranks, so
-//! that all choose alike.
+//! Step 3 of a call: which route it takes. The choices are pure functions of facts that are equal on all ranks, so that
+//! all ranks choose alike.
 
 use std::fmt;
 
@@ -76,6 +76,7 @@ fn refuse(route: Route, why: &str) -> Result<Choice> {
     Err(Error::new(ErrorKind::Unavailable, format!("the {route} route was asked for, but {why}")))
 }
 
+/// What the choice of a route for host arrays depends on.
 #[derive(Clone, Debug)]
 pub(crate) struct HostFacts {
     pub wanted: HostRoute,
@@ -90,70 +91,78 @@ pub(crate) fn for_hosts(facts: &HostFacts) -> Result<Choice> {
     let &HostFacts { wanted, ranks, nodes, .. } = facts;
     let failure =
         facts.shm_failure.as_ref().map(|why| format!("shared memory can't be set up: {why}"));
-    match (wanted, failure) {
-        (HostRoute::Mpi, _) => choose(Route::Mpi, "it was asked for"),
-        (HostRoute::Shm, _) if nodes > 1 => {
+    match wanted {
+        HostRoute::Mpi => choose(Route::Mpi, "it was asked for"),
+        HostRoute::Shm if nodes > 1 => {
             refuse(Route::Shm, &format!("the ranks are on {nodes} nodes"))
         }
-        (HostRoute::Shm, Some(why)) => refuse(Route::Shm, &why),
-        (HostRoute::Shm, None) => choose(Route::Shm, "it was asked for"),
-        (HostRoute::Auto, Some(why)) => choose(Route::Mpi, why),
-        (HostRoute::Auto, None) if nodes == 1 => choose(Route::Shm, "all ranks are on one node"),
-        (HostRoute::Auto, None) if nodes == ranks => {
-            choose(Route::Mpi, "no two ranks share a node")
-        }
-        (HostRoute::Auto, None) => {
-            choose(Route::ShmMpi, format!("{ranks} ranks share {nodes} nodes"))
-        }
+        HostRoute::Shm => match failure {
+            Some(why) => refuse(Route::Shm, &why),
+            None => choose(Route::Shm, "it was asked for"),
+        },
+        HostRoute::Auto => match failure {
+            Some(why) => choose(Route::Mpi, why),
+            None if nodes == 1 => choose(Route::Shm, "all ranks are on one node"),
+            None if nodes == ranks => choose(Route::Mpi, "no two ranks share a node"),
+            None => choose(Route::ShmMpi, format!("{ranks} ranks share {nodes} nodes")),
+        },
     }
 }
 
+/// What the choice of a route for device arrays depends on.
 #[derive(Clone, Debug)]
 pub(crate) struct DeviceFacts {
     pub wanted: DeviceRoute,
     pub ranks: usize,
     /// The number of different GPUs that the ranks use.
     pub gpus: usize,
-    /// The most ranks on one of them.
+    /// The most ranks on one GPU.
     pub fullest: usize,
     pub nodes: usize,
     pub are_threads: bool,
     pub reproducible: bool,
     /// The routes whose set-up has been tried, and why each failed. NCCL's part of `ipc+nccl` counts as `nccl`.
     pub failures: Vec<(Route, String)>,
-    /// Whether any rank has a library of NCCL's, once NCCL has failed.
+    /// Whether any rank has a library of NCCL's. It is known only once NCCL has failed.
     pub has_nccl: bool,
 }
 
 impl DeviceFacts {
     /// Why `route` can't serve, if it can't.
     fn objection(&self, route: Route) -> Option<String> {
-        let &Self { ranks, gpus, fullest, nodes, .. } = self;
-        let nccl_failure = self.failure_of(Route::Nccl).filter(|_| route == Route::IpcNccl);
-        if let Some(why) = self.failure_of(route).or(nccl_failure) {
+        if let Some(why) = self.failure_of(route) {
             return Some(why.into());
         }
-        let is_small = nodes == 1 && ranks <= IPC_RANKS;
-        let serves = match route {
-            Route::Ipc if !is_small || gpus > 1 => "on one GPU",
-            // A kernel that waits would use up its process's turn.
-            Route::Peer if !is_small || (fullest > 1 && !self.are_threads) => {
-                "of one node, as threads or with a GPU each"
-            }
-            Route::IpcNccl if fullest > IPC_RANKS => "on each GPU",
-            Route::IpcNccl if self.reproducible => {
-                return Some("it folds on each GPU first, which is not reproducible".into());
-            }
-            _ => return None,
+        if route == Route::IpcNccl
+            && let Some(why) = self.failure_of(Route::Nccl)
+        {
+            return Some(why.into());
+        }
+        let fits_one_kernel = self.nodes == 1 && self.ranks <= IPC_RANKS;
+        let processes_share_a_gpu = self.fullest > 1 && !self.are_threads;
+        let serves_only = |ranks: &str| {
+            Some(format!("it serves up to {IPC_RANKS} ranks {ranks}, and {}", self.describe()))
         };
-        Some(format!("it serves up to {IPC_RANKS} ranks {serves}, and {}", self.layout()))
+        match route {
+            Route::Ipc if !fits_one_kernel || self.gpus > 1 => serves_only("on one GPU"),
+            // Processes take turns on a GPU, and a kernel that waits would use up its process's turn.
+            Route::Peer if !fits_one_kernel || processes_share_a_gpu => {
+                serves_only("of one node, as threads or with a GPU each")
+            }
+            Route::IpcNccl if self.fullest > IPC_RANKS => serves_only("on each GPU"),
+            Route::IpcNccl if self.reproducible => {
+                Some("it folds on each GPU first, which is not reproducible".into())
+            }
+            _ => None,
+        }
     }
 
     fn failure_of(&self, route: Route) -> Option<&str> {
-        self.failures.iter().find(|failure| failure.0 == route).map(|failure| failure.1.as_str())
+        let (_, why) = self.failures.iter().find(|(failed, _)| *failed == route)?;
+        Some(why)
     }
 
-    fn layout(&self) -> String {
+    fn describe(&self) -> String {
         format!("{} ranks on {} node(s) use {} GPU(s)", self.ranks, self.nodes, self.gpus)
     }
 }
@@ -168,7 +177,10 @@ pub(crate) fn for_devices(facts: &DeviceFacts) -> Result<Choice> {
         DeviceRoute::IpcNccl => Route::IpcNccl,
         DeviceRoute::Staged => Route::Staged,
     };
-    facts.objection(route).map_or(choose(route, "it was asked for"), |why| refuse(route, &why))
+    match facts.objection(route) {
+        Some(why) => refuse(route, &why),
+        None => choose(route, "it was asked for"),
+    }
 }
 
 /// Whether the kernels of `route` wait for other ranks' with no help from the host. The ranks must then launch them in one
@@ -184,19 +196,22 @@ pub(crate) fn kernels_wait_unaided(route: Route, facts: &DeviceFacts) -> bool {
 
 fn fastest_for_devices(facts: &DeviceFacts) -> Result<Choice> {
     // Whoever has installed NCCL expects its speed, and `staged` would hide the fault for the length of a job.
-    if let Some(why) = facts.failure_of(Route::Nccl).filter(|_| facts.has_nccl && facts.ranks > 1) {
+    if facts.has_nccl
+        && facts.ranks > 1
+        && let Some(why) = facts.failure_of(Route::Nccl)
+    {
         let message = format!(
             "NCCL is installed, but doesn't work: {why}. NCCL_DEBUG=WARN may say more. To pass device arrays through \
              host memory instead, which is slower, set ALLCOMM_DEVICE_ROUTE=staged"
         );
         return Err(Error::new(ErrorKind::Unavailable, message));
     }
-    let (route, why) = match facts.gpus {
-        gpus if gpus == facts.ranks => (Route::Nccl, "each rank has a GPU of its own".into()),
-        1 if facts.are_threads => (Route::Peer, "all ranks are threads that share one GPU".into()),
-        1 => (Route::Ipc, "all ranks share one GPU".into()),
-        _ => (Route::IpcNccl, facts.layout()),
-    };
+    let Choice { route, why } = match facts.gpus {
+        gpus if gpus == facts.ranks => choose(Route::Nccl, "each rank has a GPU of its own"),
+        1 if facts.are_threads => choose(Route::Peer, "all ranks are threads that share one GPU"),
+        1 => choose(Route::Ipc, "all ranks share one GPU"),
+        _ => choose(Route::IpcNccl, facts.describe()),
+    }?;
     match facts.objection(route) {
         None => choose(route, why),
         Some(objection) => {
@@ -213,7 +228,7 @@ mod tests {
     fn host_routes() {
         use HostRoute::*;
         let table = [
-            // wanted, ranks, nodes, shared memory works
+            // The columns are: wanted, ranks, nodes, whether shared memory works, and the route.
             (Auto, 1, 1, true, Some(Route::Shm)),
             (Auto, 8, 1, true, Some(Route::Shm)),
             (Auto, 8, 1, false, Some(Route::Mpi)),
@@ -236,7 +251,7 @@ mod tests {
     fn device_routes() {
         use DeviceRoute::*;
         let table = [
-            // wanted, ranks, GPUs, nodes, threads, the route if the first choice works
+            // The columns are: wanted, ranks, GPUs, nodes, whether the ranks are threads, and the route if its set-up works.
             (Auto, 1, 1, 1, true, Some(Route::Nccl)),
             (Auto, 4, 4, 2, false, Some(Route::Nccl)),
             (Auto, 4, 4, 1, true, Some(Route::Nccl)),
@@ -287,7 +302,7 @@ mod tests {
                 facts.failures = vec![(Route::Nccl, "no".into())];
                 assert_eq!(route(&facts), fallback, "{facts:?}");
                 facts.has_nccl = true;
-                assert_eq!(route(&facts), fallback.filter(|_| ranks == 1), "{facts:?}");
+                assert_eq!(route(&facts), if ranks == 1 { fallback } else { None }, "{facts:?}");
             }
         }
     }

@@ -1,4 +1,4 @@
-//! What results from a [`Config`] and the environment's variables.
+//! The settings that a communicator runs with, which follow from a [`Config`] and the environment's variables.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use allcomm_device::Device;
 use allcomm_types::Result;
 use allcomm_types::process::node_memory;
-use allcomm_types::units::{Bytes, parse_bytes, parse_duration};
+use allcomm_types::units::{Bytes, CACHE_LINE, parse_bytes, parse_duration};
 
 use super::config::{Config, DeviceChoice, DeviceRoute, HostRoute, NcclLibrary, ThreadLevel};
 use super::variables::{SWITCH, Variables};
@@ -29,6 +29,9 @@ pub(crate) const THREAD_LEVELS: &[(&str, ThreadLevel)] = &[
     ("multiple", ThreadLevel::Multiple),
 ];
 
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const DEFAULT_WARN_AFTER: Duration = Duration::from_secs(60);
+
 /// The largest chunk for which a rank's scratch memory stays within 64 MiB.
 const MAX_CHUNK: usize = 4 << 20;
 
@@ -39,10 +42,12 @@ pub(crate) struct Settings {
     pub device_route: DeviceRoute,
     pub limits: Limits,
     pub reproducible: bool,
+    /// Whether calls are compared even where that takes messages over MPI.
     pub check: bool,
     pub will_synchronize: bool,
     pub stats: bool,
     pub trace: Option<PathBuf>,
+    /// It is `None` if each route picks its own.
     pub chunk_size: Option<usize>,
     pub device: Option<DeviceChoice>,
     #[cfg_attr(not(feature = "mpi"), allow(dead_code))]
@@ -61,58 +66,37 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// Fills the gaps in `config` from the variables that `lookup` finds, and then with the defaults.
     pub fn resolve(config: Config, lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let variables = Variables(&lookup);
+        let variables = &Variables(&lookup);
         let switch = |name, given| variables.choice(name, given, SWITCH);
-        let wait = |name, given: Option<Option<Duration>>, seconds| {
-            let parse = |text: &str| {
-                if text == "none" { Some(None) } else { parse_duration(text).map(Some) }
-            };
-            let accepts = "a time above zero, such as 500ms, 2s, 10min or 1h, or none";
-            let wait =
-                variables.get(name, given, accepts, parse, |wait| *wait != Some(Duration::ZERO));
-            wait.map(|wait| wait.unwrap_or(Some(Duration::from_secs(seconds))))
-        };
-        let size = |name, given: Option<usize>, accepts: &str, allowed: fn(usize) -> bool| {
-            let parse =
-                |text: &str| if text == "auto" { Some(None) } else { parse_bytes(text).map(Some) };
-            let size = variables
-                .get(name, given.map(Some), accepts, parse, |size| size.is_none_or(allowed));
-            size.map(Option::flatten)
-        };
-        let chunks = format!("auto, or a size from 64 B to {}", Bytes(MAX_CHUNK));
+        let host_route = || variables.choice("HOST_ROUTE", config.host_route, HOST_ROUTES);
+        let device_route = || variables.choice("DEVICE_ROUTE", config.device_route, DEVICE_ROUTES);
+        let thread_level = || variables.choice("THREAD_LEVEL", config.thread_level, THREAD_LEVELS);
+        let unreceived_limit = unreceived_limit(variables, config.unreceived_limit)?;
         let ordinal = |text: &str| text.parse().ok().map(DeviceChoice::Ordinal);
-        let trace = || lookup("ALLCOMM_TRACE").filter(|path| !path.is_empty()).map(Into::into);
-        let unreceived = size(
-            "UNRECEIVED_LIMIT",
-            config.unreceived_limit,
-            "auto, or a size such as 2GiB",
-            |_| true,
-        )?;
+        let trace = || variables.text("TRACE").filter(|path| !path.is_empty()).map(PathBuf::from);
         Ok(Self {
-            host_route: variables
-                .choice("HOST_ROUTE", config.host_route, HOST_ROUTES)?
-                .unwrap_or_default(),
-            device_route: variables
-                .choice("DEVICE_ROUTE", config.device_route, DEVICE_ROUTES)?
-                .unwrap_or_default(),
+            host_route: host_route()?.unwrap_or_default(),
+            device_route: device_route()?.unwrap_or_default(),
             limits: Limits {
-                timeout: wait("TIMEOUT", config.timeout, 30 * 60)?,
-                warn_after: wait("WARN_AFTER", config.warn_after, 60)?,
+                timeout: time_limit(variables, "TIMEOUT", config.timeout, DEFAULT_TIMEOUT)?,
+                warn_after: time_limit(
+                    variables,
+                    "WARN_AFTER",
+                    config.warn_after,
+                    DEFAULT_WARN_AFTER,
+                )?,
             },
             reproducible: switch("REPRODUCIBLE", config.reproducible)?.unwrap_or(false),
             check: !config.is_unchecked,
             will_synchronize: config.will_synchronize,
             stats: switch("STATS", config.stats)?.unwrap_or(false),
             trace: config.trace.or_else(trace),
-            chunk_size: size("CHUNK_SIZE", config.chunk_size, &chunks, |bytes| {
-                (64..=MAX_CHUNK).contains(&bytes)
-            })?,
+            chunk_size: chunk_size(variables, config.chunk_size)?,
             device: variables.get("DEVICE", config.device, "a GPU's number", ordinal, |_| true)?,
-            thread_level: variables
-                .choice("THREAD_LEVEL", config.thread_level, THREAD_LEVELS)?
-                .unwrap_or_default(),
-            unreceived_limit: unreceived.unwrap_or(node_memory() / 2),
+            thread_level: thread_level()?.unwrap_or_default(),
+            unreceived_limit,
             ranks_per_node: config.ranks_per_node,
             ranks_per_gpu: config.ranks_per_gpu,
             devices: config.devices,
@@ -122,14 +106,17 @@ impl Settings {
 
     /// The GPU that the rank of that number on its node has been given, if any.
     pub fn device_of(&self, local_rank: usize) -> Option<DeviceChoice> {
-        let listed = self.devices.get(local_rank).cloned();
-        listed.map(DeviceChoice::Open).or_else(|| self.device.clone())
+        match self.devices.get(local_rank) {
+            Some(listed) => Some(DeviceChoice::Open(listed.clone())),
+            None => self.device.clone(),
+        }
     }
 
     /// The settings that must be equal on all ranks, one `NAME=value` a line.
     pub fn common(&self) -> String {
         fn word<T: PartialEq>(choices: &[(&str, T)], value: T) -> String {
-            choices.iter().find(|choice| choice.1 == value).map_or("?", |choice| choice.0).into()
+            let choice = choices.iter().find(|(_, meaning)| *meaning == value);
+            choice.map_or("?", |&(word, _)| word).into()
         }
         let wait = |wait: Option<Duration>| wait.map_or("none".into(), |wait| format!("{wait:?}"));
         let lines = [
@@ -144,6 +131,45 @@ impl Settings {
         let variables = lines.map(|(name, value)| format!("ALLCOMM_{name}={value}")).join("\n");
         format!("{variables}\nConfig::unchecked={}", word(SWITCH, !self.check))
     }
+}
+
+/// Resolves a limit on a wait. The result is `None` if there is no limit.
+fn time_limit(
+    variables: &Variables,
+    name: &str,
+    given: Option<Option<Duration>>,
+    default: Duration,
+) -> Result<Option<Duration>> {
+    let accepts = "a time above zero, such as 500ms, 2s, 10min or 1h, or none";
+    let parse = |text: &str| match text {
+        "none" => Some(None),
+        _ => parse_duration(text).map(Some),
+    };
+    let limit =
+        variables.get(name, given, accepts, parse, |limit| *limit != Some(Duration::ZERO))?;
+    Ok(limit.unwrap_or(Some(default)))
+}
+
+/// Parses a size in bytes, or `auto` as `Some(None)`.
+fn parse_size(text: &str) -> Option<Option<usize>> {
+    match text {
+        "auto" => Some(None),
+        _ => parse_bytes(text).map(Some),
+    }
+}
+
+fn chunk_size(variables: &Variables, given: Option<usize>) -> Result<Option<usize>> {
+    let accepts = format!("auto, or a size from {} to {}", Bytes(CACHE_LINE), Bytes(MAX_CHUNK));
+    let allowed =
+        |size: &Option<usize>| size.is_none_or(|bytes| (CACHE_LINE..=MAX_CHUNK).contains(&bytes));
+    Ok(variables.get("CHUNK_SIZE", given.map(Some), &accepts, parse_size, allowed)?.flatten())
+}
+
+fn unreceived_limit(variables: &Variables, given: Option<usize>) -> Result<usize> {
+    let accepts = "auto, or a size such as 2GiB";
+    let limit =
+        variables.get("UNRECEIVED_LIMIT", given.map(Some), accepts, parse_size, |_| true)?;
+    Ok(limit.flatten().unwrap_or(node_memory() / 2))
 }
 
 #[cfg(test)]

@@ -89,7 +89,9 @@ pub(crate) fn choose(plan: &Plan, counts: NodeCounts, reproducible: bool) -> Opt
     match pattern.from {
         Ranks::All if reaches_all => Some(Stages::AllGather),
         _ if !shares_nodes => None,
-        Ranks::Only(root) if reaches_all => plan.varying.is_none().then_some(Stages::Broadcast(root)),
+        Ranks::Only(root) if reaches_all => {
+            plan.varying.is_none().then_some(Stages::Broadcast(root))
+        }
         _ => (messages_are_short && suits_parts(plan, counts)).then_some(Stages::Parts),
     }
 }
@@ -134,6 +136,10 @@ fn stages_by_call_length_and_layout() {
     ];
     for (pattern, block, nodes, fullest, reproducible, expected) in table {
         let plan = Plan { pattern, block, ..Plan::empty(0, nodes * fullest) };
-        assert_eq!(choose(&plan, NodeCounts { nodes, fullest }, reproducible), expected, "{plan:?}");
+        assert_eq!(
+            choose(&plan, NodeCounts { nodes, fullest }, reproducible),
+            expected,
+            "{plan:?}"
+        );
     }
 }

@@ -32,6 +32,7 @@ impl Usage {
         self.time
     }
 
+    /// Counts one call.
     #[inline]
     pub(crate) fn count(&mut self, bytes: usize, time: Duration) {
         self.add(Usage { calls: 1, bytes: bytes as u64, time });
@@ -50,21 +51,11 @@ impl Usage {
     }
 }
 
+/// The messages of one rank on one communicator.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Traffic {
     pub sent: Usage,
     pub received: Usage,
-}
-
-impl Traffic {
-    #[inline]
-    pub fn of(&mut self, sends: bool) -> &mut Usage {
-        if sends { &mut self.sent } else { &mut self.received }
-    }
-
-    pub fn add_wait(&mut self, sends: bool, time: Duration) {
-        self.of(sends).add_time(time);
-    }
 }
 
 /// One rank's use of a communicator so far. It displays as a table.
@@ -114,7 +105,9 @@ impl Stats {
     }
 
     fn merge(&mut self, other: &Stats) {
-        self.usage.iter_mut().zip(other.usage).for_each(|(total, usage)| total.add(usage));
+        for &route in Route::ALL {
+            self.usage[route as usize].add(other.usage(route));
+        }
         self.messages.sent.add(other.sent());
         self.messages.received.add(other.received());
     }
@@ -123,14 +116,19 @@ impl Stats {
 impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:<8} {:>12} {:>12} {:>12}", "route", "calls", "bytes", "seconds")?;
-        let routes = Route::ALL.iter().map(Route::to_string).zip(self.usage);
-        let messages = [("sent".into(), self.sent()), ("received".into(), self.received())];
-        for (route, usage) in routes.chain(messages).filter(|(_, usage)| usage.calls > 0) {
+        let mut write_row = |name: &dyn fmt::Display, usage: Usage| {
+            if usage.calls == 0 {
+                return Ok(());
+            }
             let bytes = Bytes(usage.bytes as usize);
             let seconds = usage.time.as_secs_f64();
-            write!(f, "\n{route:<8} {:>12} {bytes:>12} {seconds:>12.6}", usage.calls)?;
+            write!(f, "\n{name:<8} {:>12} {bytes:>12} {seconds:>12.6}", usage.calls)
+        };
+        for &route in Route::ALL {
+            write_row(&route, self.usage(route))?;
         }
-        Ok(())
+        write_row(&"sent", self.sent())?;
+        write_row(&"received", self.received())
     }
 }
 
@@ -139,7 +137,7 @@ impl fmt::Display for Stats {
 pub(crate) struct Report {
     /// The sum over the closed communicators that asked for it.
     totals: Option<Stats>,
-    /// How long each rank had waited for others, when it left the last communicator to report that.
+    /// Each rank, and how long it had waited for others when it left the last communicator that reported that.
     pub waits: Vec<(usize, Duration)>,
 }
 
@@ -148,14 +146,15 @@ impl Report {
         self.totals.get_or_insert_default().merge(stats);
     }
 
-    /// The text, once.
+    /// Takes the report's text, or returns `None` if there is nothing left to report.
     pub fn take(&mut self) -> Option<String> {
-        let mut text =
-            format!("collectives by route, and messages, on rank 0\n{}", self.totals.take()?);
+        let totals = self.totals.take()?;
+        let mut text = format!("collectives by route, and messages, on rank 0\n{totals}");
         // The rank that arrives last is the one that has no need to wait.
-        let least = self.waits.iter().min_by_key(|wait| wait.1);
-        if let Some(&(rank, least)) = least.filter(|_| self.waits.len() > 1) {
-            let total: Duration = self.waits.iter().map(|wait| wait.1).sum();
+        if self.waits.len() > 1
+            && let Some(&(rank, least)) = self.waits.iter().min_by_key(|&&(_, waited)| waited)
+        {
+            let total: Duration = self.waits.iter().map(|&(_, waited)| waited).sum();
             let mean = (total - least) / (self.waits.len() as u32 - 1);
             text += &format!(
                 "\nthe others waited most for rank {rank}: {mean:.1?} each, against its {least:.1?}"

@@ -7,7 +7,7 @@ use allcomm_types::{Error, Result};
 
 const PREFIX: &str = "ALLCOMM_";
 
-/// Those of all the crates.
+/// The names of the variables that any of our crates reads, without the prefix.
 const KNOWN: &[&str] = &[
     "CHUNK_SIZE",
     "CUDA_AWARE",
@@ -26,9 +26,11 @@ const KNOWN: &[&str] = &[
     "WARN_AFTER",
 ];
 
+/// The words for on and off. The first for each is the one that is printed.
 pub(crate) const SWITCH: &[(&str, bool)] =
     &[("1", true), ("0", false), ("true", true), ("false", false), ("on", true), ("off", false)];
 
+/// Looks a variable up in this process's environment.
 pub(crate) fn environment(name: &str) -> Option<String> {
     std::env::var_os(name).map(|value| value.to_string_lossy().into())
 }
@@ -36,9 +38,12 @@ pub(crate) fn environment(name: &str) -> Option<String> {
 /// The warning for a variable that looks like one of ours, and isn't.
 pub(crate) fn misspelt(name: &str) -> Option<String> {
     let upper = name.to_uppercase();
-    let rest = upper.strip_prefix(PREFIX).filter(|rest| upper != name || !KNOWN.contains(rest))?;
+    let rest = upper.strip_prefix(PREFIX)?;
+    if upper == name && KNOWN.contains(&rest) {
+        return None;
+    }
     let likeness = |known: &str| strsim::jaro_winkler(known, rest);
-    let nearest = KNOWN.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
+    let nearest = KNOWN.iter().max_by(|one, other| likeness(one).total_cmp(&likeness(other)))?;
     Some(format!("{name} is not a setting, and is ignored; the nearest is {PREFIX}{nearest}"))
 }
 
@@ -46,6 +51,15 @@ pub(crate) fn misspelt(name: &str) -> Option<String> {
 pub(crate) struct Variables<'a>(pub &'a dyn Fn(&str) -> Option<String>);
 
 impl Variables<'_> {
+    /// The text of the variable with this `name`, which lacks the prefix, exactly as it is set.
+    pub fn text(&self, name: &str) -> Option<String> {
+        let Self(lookup) = self;
+        lookup(&format!("{PREFIX}{name}"))
+    }
+
+    /// The value of a setting: the one `given` in the `Config`, or else that of its variable, if that is set.
+    ///
+    /// Either is an error unless it is `allowed`, and the error says that the setting `accepts` such and such.
     pub fn get<T: fmt::Debug>(
         &self,
         name: &str,
@@ -54,31 +68,35 @@ impl Variables<'_> {
         parse: impl Fn(&str) -> Option<T>,
         allowed: impl Fn(&T) -> bool,
     ) -> Result<Option<T>> {
-        let name = format!("{PREFIX}{name}");
         if let Some(value) = given {
-            return match allowed(&value) {
-                true => Ok(Some(value)),
-                false => Err(Error::invalid(format!(
-                    "the Config gives {value:?} for {name}, which accepts {accepts}"
-                ))),
-            };
+            if !allowed(&value) {
+                return Err(Error::invalid(format!(
+                    "the Config gives {value:?} for {PREFIX}{name}, which accepts {accepts}"
+                )));
+            }
+            return Ok(Some(value));
         }
-        let Some(text) = self.0(&name).filter(|text| !text.trim().is_empty()) else {
+        let Some(text) = self.text(name).filter(|text| !text.trim().is_empty()) else {
             return Ok(None);
         };
-        let bad = || Error::invalid(format!("{name} is {text:?}, but accepts {accepts}"));
-        parse(&normalize(&text)).filter(allowed).map(Some).ok_or_else(bad)
+        match parse(&normalize(&text)) {
+            Some(value) if allowed(&value) => Ok(Some(value)),
+            _ => Err(Error::invalid(format!("{PREFIX}{name} is {text:?}, but accepts {accepts}"))),
+        }
     }
 
+    /// The value of a setting that is one of `choices`, each of which is a word and its meaning.
     pub fn choice<T: Copy + fmt::Debug>(
         &self,
         name: &str,
         given: Option<T>,
         choices: &[(&str, T)],
     ) -> Result<Option<T>> {
-        let words: Vec<_> = choices.iter().map(|choice| choice.0).collect();
-        let parse =
-            |text: &str| choices.iter().find(|choice| choice.0 == text).map(|choice| choice.1);
+        let words = Vec::from_iter(choices.iter().map(|&(word, _)| word));
+        let parse = |text: &str| {
+            let &(_, value) = choices.iter().find(|&&(word, _)| word == text)?;
+            Some(value)
+        };
         self.get(name, given, &words.join(", "), parse, |_| true)
     }
 }

@@ -11,7 +11,7 @@ const UNIT: i32 = 2 * MIN_UNIT;
 
 /// A limb is a digit of this many bits in an `i64`; the rest is room for carries that are put off.
 const DIGIT: u32 = 32;
-/// Products are below 2^2048, and there are fewer than 2^64.
+/// The number of limbs. Products are below 2^2048, and there are fewer than 2^64 of them.
 const LIMBS: usize = ((2048 + 64 - UNIT) as usize).div_ceil(DIGIT as usize);
 
 // After the limbs come flags for what they can't express. Any value above zero means "seen".
@@ -22,7 +22,7 @@ const MINUS_ZERO: usize = LIMBS + 3;
 const NOT_MINUS_ZERO: usize = LIMBS + 4;
 const WORDS: usize = LIMBS + 5;
 
-/// An exact sum. The default is that of no terms.
+/// An exact sum. The default is the sum of no terms.
 #[derive(Clone, Debug)]
 pub struct Accumulator {
     words: [i64; WORDS],
@@ -38,14 +38,16 @@ impl Accumulator {
     /// The additions that fit between two calls of [`carry`](Self::carry), with room to spare.
     pub(super) const ROOM: usize = 1 << (61 - DIGIT);
 
-    /// The state as integers. The element-wise sum of those of fewer than 2^31 accumulators is the
+    /// The state as integers. The element-wise sum of the words of fewer than 2^31 accumulators is the
     /// state of their total, and doesn't overflow.
     pub fn words_mut(&mut self) -> &mut [i64] {
         &mut self.words
     }
 
     pub(super) fn merge(&mut self, other: &Self) {
-        zip(&mut self.words, &other.words).for_each(|(word, other)| *word += other);
+        for (word, other) in zip(&mut self.words, &other.words) {
+            *word += other;
+        }
         self.carry();
     }
 
@@ -71,7 +73,7 @@ impl Accumulator {
         if !value.is_finite() {
             return self.add_non_finite(value);
         }
-        let (integer, unit) = decompose(value);
+        let Scaled { integer, unit } = Scaled::of(value);
         self.add_scaled(integer.into(), unit);
     }
 
@@ -80,9 +82,9 @@ impl Accumulator {
         if !(x.is_finite() && y.is_finite()) {
             return self.add_non_finite(x * y);
         }
-        let (x, x_unit) = decompose(x);
-        let (y, y_unit) = decompose(y);
-        self.add_scaled(i128::from(x) * i128::from(y), x_unit + y_unit);
+        let x = Scaled::of(x);
+        let y = Scaled::of(y);
+        self.add_scaled(i128::from(x.integer) * i128::from(y.integer), x.unit + y.unit);
     }
 
     #[cold]
@@ -100,7 +102,7 @@ impl Accumulator {
         self.words[if all_minus_zero { MINUS_ZERO } else { NOT_MINUS_ZERO }] = 1;
     }
 
-    /// Leaves each limb but the last, which holds the sign, a digit.
+    /// Propagates the carries, so that each limb is one digit again, except the last, which holds the sign.
     pub(super) fn carry(&mut self) {
         let mut carry = 0;
         for limb in &mut self.words[..LIMBS - 1] {
@@ -114,11 +116,14 @@ impl Accumulator {
     /// The nearest `f64`, and the even one in a tie.
     pub fn round(mut self) -> f64 {
         let seen = |flag: usize| self.words[flag] > 0;
-        match (seen(NAN), seen(PLUS_INFINITY), seen(MINUS_INFINITY)) {
-            (false, false, false) => {}
-            (false, true, false) => return f64::INFINITY,
-            (false, false, true) => return f64::NEG_INFINITY,
-            _ => return f64::NAN,
+        if seen(NAN) || (seen(PLUS_INFINITY) && seen(MINUS_INFINITY)) {
+            return f64::NAN;
+        }
+        if seen(PLUS_INFINITY) {
+            return f64::INFINITY;
+        }
+        if seen(MINUS_INFINITY) {
+            return f64::NEG_INFINITY;
         }
         if seen(MINUS_ZERO) && !seen(NOT_MINUS_ZERO) {
             return -0.0;
@@ -127,7 +132,9 @@ impl Accumulator {
         if self.words[LIMBS - 1] >= 0 {
             return nearest(&self.words[..LIMBS]);
         }
-        self.words[..LIMBS].iter_mut().for_each(|limb| *limb = -*limb);
+        for limb in &mut self.words[..LIMBS] {
+            *limb = -*limb;
+        }
         self.carry();
         -nearest(&self.words[..LIMBS])
     }
@@ -156,14 +163,24 @@ fn nearest(digits: &[i64]) -> f64 {
     f64::from_bits((((unit - MIN_UNIT) as u64) << FRACTION_BITS) + significand + u64::from(up))
 }
 
-/// A finite `value` as integer x 2^unit.
-#[inline(always)]
-fn decompose(value: f64) -> (i64, i32) {
-    let magnitude = significand(value) as i64;
-    let sign = value.to_bits() as i64 >> 63;
-    ((magnitude ^ sign) - sign, unit_of(exponent_field(value)))
+/// A number as `integer` x 2^`unit`.
+struct Scaled {
+    integer: i64,
+    unit: i32,
 }
 
+impl Scaled {
+    /// Takes a finite `value` apart, exactly.
+    #[inline(always)]
+    fn of(value: f64) -> Self {
+        let magnitude = significand(value) as i64;
+        // The sign is 0 or -1, so this negates without a branch.
+        let sign = value.to_bits() as i64 >> 63;
+        Self { integer: (magnitude ^ sign) - sign, unit: unit_of(exponent_field(value)) }
+    }
+}
+
+/// The bits of `value` between its sign and its fraction.
 #[inline(always)]
 pub(super) fn exponent_field(value: f64) -> u32 {
     (value.to_bits() << 1 >> (FRACTION_BITS + 1)) as u32

@@ -16,18 +16,18 @@ pub(super) const MIN_SHARE: usize = 1 << 17;
 #[derive(Debug)]
 pub struct Adder {
     cores: usize,
-    /// Not rayon's global pool, which belongs to the program and may be sized for the whole node.
-    /// `None` if the system refused the threads, which costs only time.
+    /// Our own threads, since rayon's global pool belongs to the program and may be sized for the whole node.
+    /// It is `None` if the system refused the threads, which costs only time.
     pub(super) pool: OnceLock<Option<ThreadPool>>,
 }
 
 impl Adder {
-    /// One that may use `cores` cores. It starts no thread until a long input comes.
+    /// Makes an adder that may use `cores` cores. It starts no thread until a long input comes.
     pub fn new(cores: usize) -> Self {
         Self { cores, pool: OnceLock::new() }
     }
 
-    /// The threads that it shares `len` terms between.
+    /// The number of threads that it shares `len` terms between.
     pub fn threads(&self, len: usize) -> usize {
         self.cores.min(len / MIN_SHARE).max(1)
     }
@@ -41,9 +41,12 @@ impl Adder {
             assert_eq!(x.len(), y.len(), "the factors differ in length");
         }
         let threads = self.threads(terms.len());
-        match (threads > 1).then(|| self.pool()).flatten() {
-            Some(pool) => pool.install(|| share(total, terms, threads)),
-            None => blocks::add(Isa::best(), total, terms),
+        if threads > 1
+            && let Some(pool) = self.pool()
+        {
+            pool.install(|| share(total, terms, threads));
+        } else {
+            blocks::add(Isa::best(), total, terms);
         }
     }
 
@@ -53,6 +56,7 @@ impl Adder {
     }
 }
 
+/// Adds `terms` to `total` on so many `threads` of the current pool.
 fn share(total: &mut Accumulator, terms: Terms, threads: usize) {
     if threads == 1 {
         return blocks::add(Isa::best(), total, terms);

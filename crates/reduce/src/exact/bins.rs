@@ -6,6 +6,7 @@ use std::iter::zip;
 use super::accumulator::{Accumulator, FRACTION_BITS, significand, unit_of};
 use super::split::{LINE, prefetch_next_block};
 
+/// The number of values that the exponent field of an `f64` can have.
 const EXPONENTS: usize = 1 << 11;
 
 /// Sums of significands, indexed by the bits above the fraction. There is one bank: a second
@@ -35,7 +36,9 @@ impl Bins {
                 }
             }
         }
-        tail.iter().for_each(|&value| total.add_value(value));
+        for &value in tail {
+            total.add_value(value);
+        }
     }
 
     pub fn drain_into(&self, total: &mut Accumulator) {

@@ -15,11 +15,15 @@ const MIN_PRODUCT: f64 = f64::MIN_POSITIVE * (1u128 << 106) as f64;
 
 /// Adds `terms` to `total`, and leaves no carry pending.
 pub(super) fn add(isa: Isa, total: &mut Accumulator, mut terms: Terms) {
+    /// # Safety
+    /// The CPU has AVX2 and FMA.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2,fma")]
     fn avx2(total: &mut Accumulator, terms: Terms) {
         pass::<true>(total, terms);
     }
+    /// # Safety
+    /// The CPU has these parts of AVX-512.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
     fn avx512(total: &mut Accumulator, terms: Terms) {
@@ -42,11 +46,11 @@ pub(super) fn add(isa: Isa, total: &mut Accumulator, mut terms: Terms) {
     }
 }
 
-/// `FMA` says whether `mul_add` is an instruction; as a library call it would gain nothing.
+/// Adds `terms`, which are few enough to need no carry. `FMA` says whether `mul_add` is an instruction; as a library call it would gain nothing.
 #[inline(always)]
 fn pass<const FMA: bool>(total: &mut Accumulator, terms: Terms) {
     let minus_zero = |value: f64| value.to_bits() == (-0.0f64).to_bits();
-    let mut pass = Pass { total, bins: &mut None, long: terms.len() >= Bins::MIN_TERMS };
+    let mut pass = Pass { total, bins: &mut None, is_long: terms.len() >= Bins::MIN_TERMS };
     match terms {
         Terms::Values(values) => {
             pass.total.note_zeros(values.iter().all(|&value| minus_zero(value)));
@@ -57,11 +61,12 @@ fn pass<const FMA: bool>(total: &mut Accumulator, terms: Terms) {
         Terms::Products(x, y) => {
             let exact_minus_zero = |(&x, &y)| (x == 0.0 || y == 0.0) && minus_zero(x * y);
             pass.total.note_zeros(zip(x, y).all(exact_minus_zero));
-            let mut halves = [[0.0; BLOCK]; 2];
+            let mut parts = [[0.0; BLOCK]; 2];
             for (x, y) in zip(x.chunks(BLOCK), y.chunks(BLOCK)) {
-                if FMA && multiply(x, y, &mut halves) {
-                    for half in &halves {
-                        pass.add_values(&half[..x.len()]);
+                let [products, errors] = &mut parts;
+                if FMA && multiply(x, y, products, errors) {
+                    for part in &parts {
+                        pass.add_values(&part[..x.len()]);
                     }
                 } else {
                     for (&x, &y) in zip(x, y) {
@@ -76,11 +81,13 @@ fn pass<const FMA: bool>(total: &mut Accumulator, terms: Terms) {
     }
 }
 
+/// The state of a [`pass`].
 struct Pass<'a> {
     total: &'a mut Accumulator,
-    /// Cleared only when a block needs them.
+    /// The bins are made only when a block needs them.
     bins: &'a mut Option<Bins>,
-    long: bool,
+    /// Whether there are enough terms to pay for the bins.
+    is_long: bool,
 }
 
 impl Pass<'_> {
@@ -90,7 +97,7 @@ impl Pass<'_> {
         if split::add(self.total, block, extent) {
             return;
         }
-        if self.long && extent.is_finite() {
+        if self.is_long && extent.is_finite() {
             return self.bins.get_or_insert_with(Bins::new).add(self.total, block);
         }
         for &value in block {
@@ -102,7 +109,7 @@ impl Pass<'_> {
 /// Writes each product as a rounded one and its error. Returns whether those add up to it, which
 /// they do unless it is near the ends of the range.
 #[inline(always)]
-fn multiply(x: &[f64], y: &[f64], [products, errors]: &mut [[f64; BLOCK]; 2]) -> bool {
+fn multiply(x: &[f64], y: &[f64], products: &mut [f64; BLOCK], errors: &mut [f64; BLOCK]) -> bool {
     let mut inexact = 0;
     for ((&x, &y), (product, error)) in zip(zip(x, y), zip(products, errors)) {
         *product = x * y;

@@ -8,7 +8,7 @@
 
 use std::array;
 
-use super::accumulator::{Accumulator, FRACTION_BITS, unit_of};
+use super::accumulator::{Accumulator, FRACTION_BITS, exponent_field, unit_of};
 use crate::isa::prefetch;
 
 /// The values in a block. Its passes, and a dot product's two temporaries, stay in the L1 cache,
@@ -33,7 +33,7 @@ pub(super) struct Extent {
 }
 
 impl Extent {
-    /// `None` if all are zero.
+    /// The extent of `values`, or `None` if all are zero.
     #[inline(always)]
     pub fn of(values: &[f64]) -> Option<Self> {
         // The upper halves suffice, and AVX2 has no 64-bit minimum. Less one, a zero wraps around.
@@ -45,11 +45,12 @@ impl Extent {
             high = high.max((magnitude >> 32) as u32);
         }
         let field = |half: u32| half >> (FRACTION_BITS + 1 - 32);
-        ((low, high) != (u32::MAX, 0)).then(|| Self { low: field(low), high: field(high) })
+        let all_are_zero = low == u32::MAX && high == 0;
+        if all_are_zero { None } else { Some(Self { low: field(low), high: field(high) }) }
     }
 
     pub fn is_finite(self) -> bool {
-        self.high < 0x7ff
+        self.high < exponent_field(f64::INFINITY)
     }
 }
 
@@ -74,13 +75,17 @@ pub(super) fn add(total: &mut Accumulator, values: &[f64], extent: Extent) -> bo
     true
 }
 
+/// Adds `values` in so many levels, of which the `first` has that unit.
 #[inline(always)]
 fn add_levels<const LEVELS: usize>(total: &mut Accumulator, values: &[f64], first: i32) {
     let units: [i32; LEVELS] = array::from_fn(|level| first - level as i32 * LEVEL);
     let anchors = units.map(anchor);
     let mut sums = [0u64; LEVELS];
     for run in values.chunks(RUN) {
-        run.as_chunks().0.iter().for_each(prefetch_next_block);
+        let (lines, _) = run.as_chunks();
+        for line in lines {
+            prefetch_next_block(line);
+        }
         // A plain reduction vectorises under every profile; explicit lanes didn't under LTO.
         for &value in run {
             let mut rest = value;
@@ -97,7 +102,7 @@ fn add_levels<const LEVELS: usize>(total: &mut Accumulator, values: &[f64], firs
     }
 }
 
-/// 1.5 x 2^(`unit` + 52).
+/// The anchor of a level: 1.5 x 2^(`unit` + 52).
 #[inline(always)]
 fn anchor(unit: i32) -> f64 {
     let field = (unit - unit_of(1) + 1) as u64;

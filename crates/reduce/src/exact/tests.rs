@@ -110,7 +110,9 @@ fn full_significands_overflow_no_level_and_no_bin() {
     {
         let mut x = vec![value; 20_000];
         check_every_bit(x.clone(), None);
-        x.iter_mut().step_by(100).for_each(|x| *x = 1e-200);
+        for value in x.iter_mut().step_by(100) {
+            *value = 1e-200;
+        }
         check_every_bit(x, None);
     }
 }

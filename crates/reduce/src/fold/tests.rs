@@ -11,15 +11,15 @@ fn folded(isa: Isa, reduction: Reduction, inputs: &[Vec<u8>]) -> Vec<u8> {
     let ranks = inputs.len();
     let dst = result.as_mut_ptr();
     let bytes = result.len();
-    // With an odd number of inputs, so that both kinds of store are tried.
-    let streams = ranks % 2 == 1 && dst.addr().is_multiple_of(16);
+    // It streams only with an odd number of inputs, so that both kinds of store are tried.
+    let streams = ranks % 2 == 1 && dst.addr().is_multiple_of(STREAMED);
     let mut echo = vec![0x5A; bytes];
     let sources = &sources;
     let echoes = &[echo.as_mut_ptr().cast_const()];
     // SAFETY: the inputs, the result and its echo are separate and equally long.
     unsafe {
-        dispatch(reduction, &FoldOperands { isa, ranks, sources, dst, echoes, bytes, streams })
-    };
+        dispatch(reduction, &FoldOperands { isa, ranks, sources, dst, echoes, bytes, streams });
+    }
     end_streaming();
     assert!(echo == result);
     result
@@ -89,7 +89,9 @@ fn random_bits_fold_alike_on_every_instruction_set_and_at_every_position() {
             let size = element.size();
             let ranks = random.usize(1..6);
             let mut inputs = vec![vec![0u8; size * random.usize(300..700)]; ranks];
-            inputs.iter_mut().for_each(|input| random.fill(input));
+            for input in &mut inputs {
+                random.fill(input);
+            }
             let one = |at: usize| {
                 let column: Vec<_> =
                     inputs.iter().map(|input| input[at..][..size].into()).collect();

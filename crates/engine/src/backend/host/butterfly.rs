@@ -49,7 +49,8 @@ impl Butterfly {
         let is_client = self.shares_seat() && self.me % 2 == 1;
         let seat_bits = self.seats.next_power_of_two().ilog2();
         let meetings = if is_client { 0 } else { seat_bits.div_ceil(self.radix.ilog2()) };
-        let meetings = (0..meetings).map(move |done| RoundKind::Meet { stride: self.radix.pow(done) });
+        let meetings =
+            (0..meetings).map(move |done| RoundKind::Meet { stride: self.radix.pow(done) });
         let hand_in = self.shares_seat().then_some(RoundKind::HandIn);
         let hand_back = self.shares_seat().then_some(RoundKind::HandBack);
         let kinds = hand_in.into_iter().chain(meetings).chain(hand_back);
@@ -194,7 +195,8 @@ mod tests {
     type Group = Vec<Participant>;
 
     fn groups(me: usize, members: usize, radix: usize) -> Vec<Group> {
-        let group = |round: Round| (0..round.group_size()).map(|at| round.participant(at)).collect();
+        let group =
+            |round: Round| (0..round.group_size()).map(|at| round.participant(at)).collect();
         Butterfly::new(me, members, radix).rounds().map(group).collect()
     }
 
@@ -242,12 +244,14 @@ mod tests {
     #[test]
     fn every_member_ends_up_with_all_and_its_peers_agree() {
         for members in (1..40).chain([1000]) {
-            let swaps_of = Vec::from_iter((0..members).map(|me| Vec::from_iter(swaps(me, members))));
+            let swaps_of =
+                Vec::from_iter((0..members).map(|me| Vec::from_iter(swaps(me, members))));
             for (me, own) in swaps_of.iter().enumerate() {
                 assert!(own.len() as u32 <= members.ilog2() + 2);
                 let mut holds = me..me + 1;
                 for Swap { peer, sent, received } in own {
-                    let mirrored = Swap { peer: me, sent: received.clone(), received: sent.clone() };
+                    let mirrored =
+                        Swap { peer: me, sent: received.clone(), received: sent.clone() };
                     assert!(swaps_of[*peer].contains(&mirrored));
                     assert!(sent.is_empty() || *sent == holds);
                     if received.is_empty() {

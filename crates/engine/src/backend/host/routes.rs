@@ -116,18 +116,17 @@ impl Host {
 
     /// Ends the use of a route that has never failed, and keeps its shared memory for a later communicator.
     pub fn retire(&mut self, member: &Member) {
-        let NodeMemory { node, area } =
-            match std::mem::replace(self, Self::new(member.comm())).backend {
-                HostBackend::Shm(node) => NodeMemory { node, area: None },
-                HostBackend::Hierarchical(hierarchical) => hierarchical.into_memory(),
-                HostBackend::Flat(_) => return,
-            };
-        match node.sign_off() {
-            Some(other) => member.job.fail(&unlike_calls(member.comm().rank, other)),
-            None if node.chain() == 0 => {
-                member.job.spares.keep(node_key(member), NodeMemory { node, area }.into())
-            }
-            None => {}
+        let retired = std::mem::replace(self, Self::new(member.comm()));
+        let memory = match retired.backend {
+            HostBackend::Shm(node) => NodeMemory { node, area: None },
+            HostBackend::Hierarchical(hierarchical) => hierarchical.into_memory(),
+            HostBackend::Flat(_) => return,
+        };
+        let has_made_eager_calls = memory.node.chain() != 0;
+        if let Some(other) = memory.node.sign_off() {
+            member.job.fail(&unlike_calls(member.comm().rank, other));
+        } else if !has_made_eager_calls {
+            member.job.spares.keep(spare_key(member), memory);
         }
     }
 
@@ -179,8 +178,12 @@ impl Host {
         // compared, the program has promised through `Config::unchecked` that all ranks' calls match.
         unsafe {
             match &mut self.backend {
-                HostBackend::Shm(node) => Ok(if_agreed(node.run(header, plan, waiter)?, Route::Shm)),
-                HostBackend::Flat(flat) => Ok(if_agreed(flat.run(compared, plan, waiter)?, Route::Mpi)),
+                HostBackend::Shm(node) => {
+                    Ok(if_agreed(node.run(header, plan, waiter)?, Route::Shm))
+                }
+                HostBackend::Flat(flat) => {
+                    Ok(if_agreed(flat.run(compared, plan, waiter)?, Route::Mpi))
+                }
                 HostBackend::Hierarchical(hierarchical) => hierarchical.run(compared, plan, waiter),
             }
         }
@@ -200,7 +203,7 @@ fn reuse_spare(team: Team) -> Result<Option<NodeMemory>> {
     /// The name that a rank gives if it has no spare.
     const NO_SPARE: u64 = 0;
     let topology = &team.member.topology;
-    let spare = team.member.job.spares.take(spare_key(team.member)).map(NodeMemory::from);
+    let spare = team.member.job.spares.take(spare_key(team.member));
     let names = team.all_gather(spare.as_ref().map_or(NO_SPARE, |spare| spare.node.sign_on()))?;
     let mut name_of_node = vec![None; topology.nodes()];
     for (rank, &name) in names.iter().enumerate() {

@@ -226,7 +226,8 @@ impl Transposed {
         let Columns { kept, given } = Columns::of(swap, matrix.rows.len);
         let ours = &matrix.positions;
         let theirs = &swap.received;
-        let positions = if theirs.is_empty() { ours.clone() } else { butterfly::joined(ours, theirs) };
+        let positions =
+            if theirs.is_empty() { ours.clone() } else { butterfly::joined(ours, theirs) };
         let rows = Rows::packed_in(&mut self.next, positions.len(), kept.len)?;
         let grown = Submatrix { rows, positions };
         let outgoing = Rows::packed_in(&mut self.message, swap.sent.len(), given.len)?;

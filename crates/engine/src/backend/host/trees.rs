@@ -72,7 +72,9 @@ pub(super) unsafe fn all_reduce(
     let in_scratch = |span: Span| ReceiveBuffer { address: scratch, len: span.len };
     let fold_pair = |reduction: Reduction, operands: [*const u8; 2], span: Span| {
         // SAFETY: the operands below are `span` of a buffer of the caller's valid plan, and as many bytes in `scratch`.
-        unsafe { fold(reduction, plan.size, &operands, plan.dst_at(span), span.len, Stores::Cached) };
+        unsafe {
+            fold(reduction, plan.size, &operands, plan.dst_at(span), span.len, Stores::Cached);
+        };
     };
     let mut swap = |peer, sent, received| {
         // SAFETY: the buffers below lie in the window of the caller's valid plan, or in `scratch`, and partners cut alike.
@@ -93,9 +95,8 @@ pub(super) unsafe fn all_reduce(
         total = plan.dst;
     }
     let halvings = (window.len / WORTH_A_TRANSFER).max(1).ilog2().min(rounds);
-    let span_after = |halvings: u32| {
-        (0..halvings).fold(window, |span, round| Halves::of(span, me, round).kept)
-    };
+    let span_after =
+        |halvings: u32| (0..halvings).fold(window, |span, round| Halves::of(span, me, round).kept);
     for round in 0..rounds {
         let peer = me ^ (1 << round);
         let span = span_after(round.min(halvings));

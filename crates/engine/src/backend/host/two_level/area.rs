@@ -71,7 +71,8 @@ impl NodeArea {
         let mut counterparts = Vec::from_iter(topology.ranks_numbered(topology.local_rank()));
         counterparts.sort_by_key(|&rank| topology.node_of(rank));
         // A chunk size that is set is that of a stripe, and even the shortest round then has several.
-        let round_size = settings.chunk_size.map_or(ROUND, |chunk| MAX_STRIPES * whole_lines(chunk));
+        let round_size =
+            settings.chunk_size.map_or(ROUND, |chunk| MAX_STRIPES * whole_lines(chunk));
         let min_stripe = if settings.chunk_size.is_some() { CACHE_LINE } else { MIN_STRIPE };
         Self {
             counts: NodeCounts { nodes: topology.nodes(), fullest: topology.most_on_a_node() },

@@ -209,7 +209,8 @@ impl Folds {
             let node_len = local_ranks * rank_len;
             let blocks_of = |node: usize| Span { at: node * node_len, len: node_len };
             for node in 0..nodes {
-                let block_of = |local_rank| plan.outgoing(node * local_ranks + local_rank).clip(window);
+                let block_of =
+                    |local_rank| plan.outgoing(node * local_ranks + local_rank).clip(window);
                 let dst = area.wrapping_add(blocks_of(node).at);
                 // SAFETY: the windows lie in the valid plan's `src` and together fit in the area, and all ranks cut alike.
                 unsafe { self.fold_in_node(context, reduction, plan.src, block_of, dst) }?;
@@ -217,7 +218,8 @@ impl Folds {
             context.step()?;
             let stripes = context.area.stripes_for(node_len);
             if let Some(stripe) = stripes.own {
-                let outgoing: [_; FEW] = from_fn(|node| blocks_of(node).share(stripe, stripes.count));
+                let outgoing: [_; FEW] =
+                    from_fn(|node| blocks_of(node).share(stripe, stripes.count));
                 let own = outgoing[context.area.topology.node()];
                 let incoming = [Span { at: 0, len: own.len }];
                 let pattern = Pattern::reduce_scatter(reduction.in_area.partial());

@@ -62,7 +62,8 @@ impl AllGather {
         let mut done = 0;
         while done < plan.block {
             // Blocks that have ended leave their room to the others.
-            let blocks = (0..plan.size).filter(|&rank| plan.incoming(rank).len > done).count().max(1);
+            let blocks =
+                (0..plan.size).filter(|&rank| plan.incoming(rank).len > done).count().max(1);
             let width = whole_lines(context.area.round_size / blocks);
             let window = Span { at: done, len: width.min(plan.block - done) };
             // SAFETY: the caller's plan is valid and matches the others', and the blocks' windows fit in a round.
@@ -123,7 +124,8 @@ impl AllGather {
             for rank in 0..plan.size {
                 let piece = piece_of(plan.incoming(rank), stripe);
                 let is_own = rank == plan.rank;
-                let src = if is_own { plan.src_at(own_piece(stripe)) } else { place_of(stripe, rank) };
+                let src =
+                    if is_own { plan.src_at(own_piece(stripe)) } else { place_of(stripe, rank) };
                 // SAFETY: every piece has come, and lies in the valid plan's `dst`.
                 unsafe { copy(src, plan.dst_at(piece), piece.len, Stores::Cached) };
             }

@@ -71,7 +71,9 @@ impl TwoLevel {
         unsafe {
             match stages {
                 Stages::TreeFold(reduction) => self.folds.in_any_order(context, plan, reduction),
-                Stages::OrderedFold(reduction) => self.folds.in_rank_order(context, plan, reduction),
+                Stages::OrderedFold(reduction) => {
+                    self.folds.in_rank_order(context, plan, reduction)
+                }
                 Stages::Broadcast(root) => gathers::broadcast(context, plan, root),
                 Stages::AllGather => self.all_gather.run(context, plan),
                 Stages::Parts => self.parts.run(context, plan),

@@ -123,7 +123,9 @@ impl PartExchange {
             // SAFETY: the caller promises that the table fits, and only this rank writes these entries.
             unsafe {
                 table.entry(Direction::Sent, me, position).write(length(block_to(plan, rank)));
-                table.entry(Direction::Received, me, position).write(length(block_from(plan, rank)));
+                table
+                    .entry(Direction::Received, me, position)
+                    .write(length(block_from(plan, rank)));
             }
         }
         context.step()?;
@@ -145,7 +147,8 @@ impl PartExchange {
 
         if me < context.area.max_stripes {
             let longest = Span { at: 0, len: AREA };
-            let varying = Varying { outgoing: &self.sent.carried, incoming: &self.received.carried };
+            let varying =
+                Varying { outgoing: &self.sent.carried, incoming: &self.received.carried };
             let among_nodes = Plan {
                 varying: Some(varying),
                 ..context.area.plan_among_nodes(Pattern::ALL_TO_ALL, area, longest)
