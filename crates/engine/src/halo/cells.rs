@@ -1,6 +1,233 @@
-//! Old names, until the code for GPUs has moved.
+//! Lists of a field's cells, and copying those cells to and from packed memory.
+//!
+//! A cell's *index* says where it lies in the field. Its *position* says where it comes in the list, which is also where it
+//! lies once packed.
 
-pub(crate) use super::edge::Edge;
+use std::iter::zip;
+use std::ops::Range;
 
-pub(crate) const OWNED: usize = 0;
-pub(crate) const GHOSTS: usize = 1;
+use allcomm_types::{Order, Result};
+use rustc_hash::FxHashSet;
+
+use crate::model::fallible::out_of_memory;
+use crate::model::walk::{self, Stride};
+
+/// A stretch of a list in which no cell comes twice.
+#[derive(Debug)]
+struct Run {
+    positions: Range<usize>,
+    pattern: Pattern,
+}
+
+/// Where the cells of a run lie in the field.
+#[derive(Debug)]
+enum Pattern {
+    /// They lie along the `axes`, slowest first, and the first cell is `offset` bytes into the field.
+    Block { offset: usize, axes: Box<[Stride]> },
+    /// Their indices are in [`Cells::indices`], at the run's positions.
+    Listed,
+}
+
+/// A list of cells of a field. A cell may come more than once.
+#[derive(Debug)]
+pub(crate) struct Cells {
+    /// The bytes of one cell.
+    cell_size: usize,
+    runs: Vec<Run>,
+    /// The index of each cell, if the runs are [listed](Pattern::Listed). Either all runs are, or none.
+    indices: Vec<usize>,
+    len: usize,
+}
+
+impl Cells {
+    pub fn none(cell_size: usize) -> Self {
+        Self { cell_size, runs: Vec::new(), indices: Vec::new(), len: 0 }
+    }
+
+    /// The cells whose indices are in `range`.
+    pub fn consecutive(cell_size: usize, range: Range<usize>) -> Self {
+        Self::block(cell_size, &[range.end], Order::C, &[range])
+    }
+
+    /// The cells of a field of that `shape` and `order` that lie in a range along each axis, in memory order.
+    pub fn block(cell_size: usize, shape: &[usize], order: Order, ranges: &[Range<usize>]) -> Self {
+        let mut cells = Self::none(cell_size);
+        cells.add_block(shape, order, ranges);
+        cells
+    }
+
+    /// Appends a [`block`](Self::block).
+    pub fn add_block(&mut self, shape: &[usize], order: Order, ranges: &[Range<usize>]) {
+        let mut fastest_first = Vec::from_iter(zip(shape, ranges));
+        if order == Order::C {
+            fastest_first.reverse();
+        }
+        let mut axes = Vec::<Stride>::new();
+        let mut offset = 0;
+        let mut stride = self.cell_size;
+        for (extent, range) in fastest_first {
+            match axes.last_mut() {
+                _ if range.len() == 1 => {}
+                // This axis goes on where the faster one ends, so the two are walked as one.
+                Some((len, inner)) if *len * *inner as usize == stride => *len *= range.len(),
+                _ => axes.push((range.len(), stride as isize)),
+            }
+            offset += range.start * stride;
+            stride *= extent;
+        }
+        axes.reverse();
+        let len = ranges.iter().map(Range::len).product();
+        self.add_run(Pattern::Block { offset, axes: axes.into() }, len);
+    }
+
+    /// Merges the last two blocks, so that the list takes a plane of each in turn. A plane has the fastest `plane_axes`.
+    ///
+    /// The blocks must have the same shape, and no cell in common.
+    pub fn interleave(&mut self, plane_axes: usize) {
+        if let [.., earlier, later] = &mut self.runs[..]
+            && let Pattern::Block { offset, axes } = &mut earlier.pattern
+            && let Pattern::Block { offset: later_offset, .. } = later.pattern
+            && axes.len() > plane_axes
+        {
+            let (outer, plane) = axes.split_at(axes.len() - plane_axes);
+            let across_blocks: Stride = (2, later_offset.wrapping_sub(*offset) as isize);
+            *axes = [outer, &[across_blocks], plane].concat().into();
+            earlier.positions.end = self.len;
+            self.runs.pop();
+        }
+    }
+
+    /// The cells at those `indices`, in that order.
+    pub fn listed(cell_size: usize, indices: Vec<usize>) -> Result<Self> {
+        if let [first, .., last] = indices[..]
+            && indices.iter().copied().eq(first..last + 1)
+        {
+            return Ok(Self::consecutive(cell_size, first..last + 1));
+        }
+        let mut cells = Self::none(cell_size);
+        while cells.len < indices.len() {
+            // A run ends just before the first cell that it has had already.
+            let mut seen = FxHashSet::default();
+            for &index in &indices[cells.len..] {
+                seen.try_reserve(1).map_err(out_of_memory)?;
+                if !seen.insert(index) {
+                    break;
+                }
+            }
+            cells.runs.try_reserve(1).map_err(out_of_memory)?;
+            cells.add_run(Pattern::Listed, seen.len());
+        }
+        Ok(Self { indices, ..cells })
+    }
+
+    fn add_run(&mut self, pattern: Pattern, len: usize) {
+        if len > 0 {
+            self.runs.push(Run { positions: self.len..self.len + len, pattern });
+            self.len += len;
+        }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Cuts all positions into ranges in which no cell comes twice.
+    pub fn distinct(&self) -> impl Iterator<Item = Range<usize>> {
+        self.runs.iter().map(|run| run.positions.clone())
+    }
+
+    /// Appends the index of each cell. It allocates nothing if `indices` has room for them.
+    pub fn list(&self, indices: &mut Vec<usize>) {
+        indices.extend(&self.indices);
+        for run in &self.runs {
+            if let Pattern::Block { offset, axes } = &run.pattern {
+                self.list_block(*offset, axes, indices);
+            }
+        }
+    }
+
+    fn list_block(&self, offset: usize, axes: &[Stride], indices: &mut Vec<usize>) {
+        let Some((&(len, stride), inner)) = axes.split_first() else {
+            indices.push(offset / self.cell_size);
+            return;
+        };
+        for step in 0..len {
+            self.list_block(offset.wrapping_add_signed(step as isize * stride), inner, indices);
+        }
+    }
+
+    /// Copies the cells at some `positions` to `packed`. The positions count through the list once for each of the `fields`.
+    ///
+    /// # Safety
+    /// Each field has these cells and can be read, and as many cells as there are positions can be written at `packed`.
+    #[inline]
+    pub unsafe fn pack(&self, fields: &[*mut u8], positions: Range<usize>, packed: *mut u8) {
+        // SAFETY: the caller lends fields with these cells, and room at `packed`, which is the side that is written.
+        unsafe { self.copy::<true>(fields, positions, packed) }
+    }
+
+    /// The reverse of [`pack`](Self::pack).
+    ///
+    /// # Safety
+    /// Each field has these cells and can be written, and as many cells as there are positions can be read at `packed`.
+    #[inline]
+    pub unsafe fn unpack(&self, fields: &[*mut u8], positions: Range<usize>, packed: *const u8) {
+        // SAFETY: the caller lends writable fields with these cells, and the cells at `packed`, which are only read.
+        unsafe { self.copy::<false>(fields, positions, packed.cast_mut()) }
+    }
+
+    /// Copies the cells at some `positions` to `packed` if it `PACKS`, and otherwise from there.
+    ///
+    /// # Safety
+    /// Each field has these cells, `packed` has a cell for each position, and the side that is written can be.
+    #[inline]
+    unsafe fn copy<const PACKS: bool>(
+        &self,
+        fields: &[*mut u8],
+        positions: Range<usize>,
+        mut packed: *mut u8,
+    ) {
+        if positions.is_empty() {
+            return;
+        }
+        // Most copies begin in the first field, and are spared the division.
+        let first_field = if positions.start < self.len { 0 } else { positions.start / self.len };
+        for (number, &field) in fields.iter().enumerate().skip(first_field) {
+            let before = number * self.len;
+            if before >= positions.end {
+                break;
+            }
+            let start = positions.start.saturating_sub(before);
+            let end = positions.end - before;
+            for run in self.runs_from(start) {
+                let Range { start: run_start, end: run_end } = run.positions;
+                if run_start >= end {
+                    break;
+                }
+                let in_run = start.saturating_sub(run_start)..end.min(run_end) - run_start;
+                let size = self.cell_size;
+                packed = match &run.pattern {
+                    // SAFETY: the caller's field has the run's cells, and `packed` has a cell for each position left.
+                    Pattern::Block { offset, axes } => unsafe {
+                        walk::strided::<PACKS>(size, axes, in_run, field.add(*offset), packed)
+                    },
+                    Pattern::Listed => {
+                        let indices = &self.indices[run_start..run_end][in_run];
+                        // SAFETY: the caller's field has the listed cells, and `packed` has a cell for each position left.
+                        unsafe { walk::listed::<PACKS>(size, indices, field, packed) }
+                    }
+                };
+            }
+        }
+    }
+
+    /// The run that holds `position`, and those after it.
+    #[inline]
+    fn runs_from(&self, position: usize) -> &[Run] {
+        if position == 0 {
+            return &self.runs;
+        }
+        &self.runs[self.runs.partition_point(|run| run.positions.end <= position)..]
+    }
+}

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 
-use super::cell_list::Cells;
+use super::cells::Cells;
 
 /// The two kinds of cell in a field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::cell_list::Cells;
+use super::cells::Cells;
 use super::edge::{CellKind, Edge};
 
 /// The caller's fields, in the host's memory.

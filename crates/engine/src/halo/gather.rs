@@ -6,7 +6,7 @@ use std::iter::zip;
 
 use allcomm_types::{Error, Layout, Order, Result, zeroed_vec};
 
-use super::cell_list::Cells;
+use super::cells::Cells;
 use super::handle::{Halo, Interior};
 use crate::model::buffer::{Place, Raw};
 use crate::model::call::{Call, Collective};

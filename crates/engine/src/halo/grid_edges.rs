@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use allcomm_types::{Error, Order, Result};
 
-use super::cell_list::Cells;
+use super::cells::Cells;
 use super::decomposition::{Decomposition, Stencil};
 use super::edge::{ByKind, CellKind, SharedCells};
 

@@ -14,7 +14,7 @@ use super::fields::HostFields;
 use super::gpu::exchange::{DeviceHalo, Exchange, Part};
 use super::header::ExchangeHeader;
 use super::neighbourhood::lost_accumulation;
-use crate::backend::device::backlog::{allow_foreign, capture_of};
+use crate::backend::device::{allow_foreign, capture_of};
 use crate::engine::communicator::Communicator;
 use crate::model::buffer::{Place, Raw};
 use crate::model::call::{Call, Collective, Mode};

@@ -7,9 +7,6 @@
 use allcomm_shm::duplex::Duplex;
 use allcomm_types::Error;
 
-// An old name, until the code for GPUs has moved.
-pub(crate) use super::header::ExchangeHeader as Header;
-
 /// This rank's end of the way to one neighbour.
 pub(super) struct Lane {
     pub peer: usize,

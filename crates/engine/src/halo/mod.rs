@@ -65,11 +65,9 @@
 //! Fields on a GPU have the same edges, and kernels pack them (`gpu`). `gather` collects a whole field on one rank, or
 //! scatters it. The modules below are listed from the lowest.
 
-mod cell_list;
+mod cells;
 
 mod edge;
-
-mod cells;
 
 mod makers;
 
@@ -94,8 +92,6 @@ mod halo_state;
 mod neighbourhood;
 
 mod exchanges;
-
-mod neighbours;
 
 mod gpu;
 

@@ -10,7 +10,7 @@ use allcomm_types::{Error, Result};
 use bytemuck::{Pod, Zeroable};
 use rustc_hash::FxHashMap;
 
-use super::cell_list::Cells;
+use super::cells::Cells;
 use super::edge::{ByKind, SharedCells};
 use crate::model::fallible::{self, out_of_memory};
 use crate::model::outcome::Outcome;
