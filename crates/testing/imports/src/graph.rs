@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::Path;
 
-use crate::modules::{self, Segments};
-use crate::resolve::{Resolver, Target};
+use crate::modules::{Modules, Segments, Target};
 
 /// The imports inside one crate. Files are named from the folder of its root.
 pub struct Imports {
@@ -19,39 +18,21 @@ impl Imports {
     ///
     /// If one of its files can't be read or parsed.
     pub fn read(root: &Path) -> Self {
-        let modules = modules::read(root);
+        let modules = Modules::read(root);
         let folder = root.with_file_name("");
         let file_of = |module: &Segments| {
-            let file = modules[module].file.strip_prefix(&folder);
+            let file = modules.0[module].file.strip_prefix(&folder);
             file.expect("modules lie below the root").display().to_string()
         };
-        let mut resolver = Resolver::new(&modules);
         let mut edges = BTreeMap::new();
-        for (from, module) in &modules {
+        for (from, module) in &modules.0 {
             let imported: &mut BTreeMap<_, _> = edges.entry(file_of(from)).or_default();
-            let mut add = |to, path: String| {
-                if file_of(&to) != file_of(from) {
-                    imported.entry(file_of(&to)).or_insert(path);
-                }
-            };
-            // Naming a module imports nothing yet, unless a glob takes all that is in it.
-            for path in module.uses.iter().map(|(_, path)| path).chain(&module.paths) {
-                for target in resolver.resolve(from, path) {
-                    if let Target::ItemIn(to) = target {
-                        add(to, path.join("::"));
-                    }
-                }
-            }
-            for path in &module.globs {
-                for target in resolver.resolve(from, path) {
-                    if let Target::ItemIn(to) | Target::Module(to) = target {
-                        add(to, path.join("::") + "::*");
-                    }
-                }
-            }
-            for name in &module.calls {
-                if let Some(Target::ItemIn(to)) = resolver.macro_in_scope(from, name) {
-                    add(to, format!("{name}!"));
+            for path in &module.paths {
+                // Naming a module imports nothing yet.
+                if let Target::ItemIn(to) = modules.resolve(from, path)
+                    && file_of(&to) != file_of(from)
+                {
+                    imported.entry(file_of(&to)).or_insert(path.join("::"));
                 }
             }
         }
@@ -60,18 +41,16 @@ impl Imports {
 
     /// Describes the shortest cycle through each file that lies on one.
     pub fn cycles(&self) -> Vec<String> {
-        let cycles =
-            self.edges.keys().filter_map(|file| self.shortest_cycle(file)).map(|mut cycle| {
-                // The same cycle is found from each of its files.
-                let first = (0..cycle.len()).min_by_key(|&index| cycle[index]).unwrap_or(0);
-                cycle.rotate_left(first);
-                cycle
-            });
-        let describe = |cycle: Vec<&str>| {
-            let steps = cycle.iter().zip(cycle.iter().cycle().skip(1));
-            Vec::from_iter(steps.map(|(from, to)| self.describe(from, to))).join("; ")
-        };
-        BTreeSet::from_iter(cycles).into_iter().map(describe).collect()
+        let mut cycles = BTreeSet::new();
+        for mut cycle in self.edges.keys().filter_map(|file| self.shortest_cycle(file)) {
+            // The same cycle is found from each of its files, so it is turned to start at the least.
+            let least = (0..cycle.len()).min_by_key(|&index| cycle[index]).unwrap_or(0);
+            cycle.rotate_left(least);
+            cycle.push(cycle[0]);
+            let steps = cycle.windows(2).map(|pair| self.describe(pair[0], pair[1]));
+            cycles.insert(Vec::from_iter(steps).join("; "));
+        }
+        Vec::from_iter(cycles)
     }
 
     /// Describes each import of a higher layer by a lower one, and each file that is in no layer.

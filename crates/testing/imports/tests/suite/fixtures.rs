@@ -9,13 +9,12 @@ const LAYERS: &[&str] = &["low", "high"];
 /// A crate in which `high/top.rs` imports `low.rs`, whose text is given.
 fn with_low(low: &str) -> Imports {
     read(&[
-        ("lib.rs", "mod low; #[macro_use] mod high; pub use high::Renamed as Public;"),
+        ("lib.rs", "mod low; mod high; pub use high::Renamed as Public;"),
         ("low.rs", low),
-        ("high/mod.rs", "pub mod top; pub use top::{Top as Renamed, top}; pub use top::*;"),
+        ("high/mod.rs", "pub mod top; pub use top::{N, Top as Renamed, top};"),
         (
             "high/top.rs",
-            "use crate::low::Low; pub struct Top; pub fn top() {} pub const N: u8 = 0;
-             macro_rules! shout { () => {} } make!(Made);",
+            "use crate::low::Low; pub struct Top; pub fn top() {} pub const N: u8 = 0; make!(Made);",
         ),
     ])
 }
@@ -45,13 +44,13 @@ fn every_way_to_name_an_item_is_an_import_of_its_definition() {
         ("fn f() { crate::Public::new(); }", "crate::Public::new"),
         ("fn f() { assert!([crate::high::N] == [0]); }", "crate::high::N"),
         ("macro_rules! m { () => { $crate::high::N } }", "crate::high::N"),
-        ("fn f() { shout!() }", "shout!"),
         ("#[arg(default = crate::high::N)] struct S;", "crate::high::N"),
         ("mod inner { use super::super::Public; }", "super::super::Public"),
         ("#[cfg(not(test))] use crate::Public;", "crate::Public"),
         ("#[cfg(any(test, unix))] use crate::Public;", "crate::Public"),
     ] {
-        let (imports, up) = (with_low(low), format!("low.rs imports high/top.rs ({path})"));
+        let imports = with_low(low);
+        let up = format!("low.rs imports high/top.rs ({path})");
         let cycle = format!("high/top.rs imports low.rs (crate::low::Low); {up}");
         assert_eq!((imports.upward(LAYERS), imports.cycles()), (vec![up], vec![cycle]), "{low}");
     }

@@ -11,13 +11,16 @@ fn workspace() -> &'static Path {
 
 /// The `lib.rs` and `main.rs` of every crate under `folder`, from the workspace's own.
 fn roots(folder: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(workspace().join(folder)).unwrap().map(Result::unwrap);
-    let found = entries.flat_map(|entry| match entry.file_name() {
-        name if name == "lib.rs" || name == "main.rs" => vec![folder.join(name)],
-        name if name == "tests" || name == "target" || !entry.path().is_dir() => Vec::new(),
-        name => roots(&folder.join(name)),
-    });
-    found.collect()
+    let mut found = Vec::new();
+    for entry in fs::read_dir(workspace().join(folder)).unwrap().map(Result::unwrap) {
+        let name = entry.file_name();
+        if name == "lib.rs" || name == "main.rs" {
+            found.push(folder.join(name));
+        } else if entry.path().is_dir() && name != "tests" && name != "target" {
+            found.extend(roots(&folder.join(name)));
+        }
+    }
+    found
 }
 
 #[track_caller]
