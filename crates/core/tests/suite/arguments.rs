@@ -8,7 +8,7 @@ use allcomm_launch::Job;
 use allcomm_sim::Sim;
 use num_complex::Complex64;
 
-use crate::common::{fails, on_host_routes, on_threads_and_processes, simulated, still_works};
+use crate::common::{StagedRank, fails, on_host_routes, on_threads_and_processes, still_works};
 
 #[test]
 fn on_all_ranks() {
@@ -50,9 +50,9 @@ fn on_one_rank() {
 }
 
 #[test]
-fn arrays_in_the_wrong_place() {
+fn mpi_arrays_in_the_wrong_place() {
     Job::new(2).test(|| {
-        let (world, _, stream) = simulated(Config::new());
+        let StagedRank { world, stream, .. } = StagedRank::join(Config::new());
         let mut ours = DeviceArray::from_slice(&stream, &[7, 7]).unwrap();
         let result = world.all_reduce(&[1, 1], &mut ours, Op::Sum);
         fails(result, InvalidArgument, &["on the host", "on GPU 0"]);
@@ -66,7 +66,7 @@ fn arrays_in_the_wrong_place() {
 }
 
 #[test]
-fn a_missing_gpu_is_named_and_host_calls_work() {
+fn mpi_a_missing_gpu_is_named_and_host_calls_work() {
     Job::new(2).env("CUDA_VISIBLE_DEVICES", "").test(|| {
         let world = allcomm::init().unwrap();
         fails(Device::count(), Unavailable, &["libcuda.so.1"]);
@@ -93,7 +93,7 @@ fn shapes_and_orders_are_compared_whichever_buffer_has_them() {
 }
 
 #[test]
-fn a_call_from_a_thread_that_mpi_forbids_is_not_paired_with_a_later_one() {
+fn mpi_a_call_from_a_thread_that_mpi_forbids_is_not_paired_with_a_later_one() {
     Job::new(2).test(|| {
         let _universe = mpi::initialize().unwrap();
         fails(thread::spawn(allcomm::init).join().unwrap(), InvalidArgument, &["THREAD_MULTIPLE"]);
@@ -109,7 +109,7 @@ fn a_call_from_a_thread_that_mpi_forbids_is_not_paired_with_a_later_one() {
 }
 
 #[test]
-fn a_long_reduce_in_place_works_at_every_root() {
+fn mpi_a_long_reduce_in_place_works_at_every_root() {
     on_threads_and_processes(2, |world| {
         for root in 0..2 {
             let mut values = vec![1.5; 10_000];

@@ -29,35 +29,34 @@ fn a_panic_on_one_rank_is_an_error_on_all() {
 #[test]
 fn a_nan_wins_zeros_have_signs_and_a_tie_goes_to_the_lowest_rank() {
     const NAN: f64 = f64::NAN;
-    // The ranks' values, and the ranks of the maximum and the minimum.
+    /// The ranks' values, and the ranks that have the maximum and the minimum.
+    struct Row {
+        values: [f64; 3],
+        max: usize,
+        min: usize,
+    }
     let table = [
-        ([1.0, NAN, NAN], 1, 1),
-        ([f64::INFINITY, 0.0, -NAN], 2, 2),
-        ([-0.0, 0.0, -0.0], 1, 0),
-        ([0.0, 0.0, -0.0], 0, 2),
-        ([2.0, 3.0, 3.0], 1, 0),
+        Row { values: [1.0, NAN, NAN], max: 1, min: 1 },
+        Row { values: [f64::INFINITY, 0.0, -NAN], max: 2, min: 2 },
+        Row { values: [-0.0, 0.0, -0.0], max: 1, min: 0 },
+        Row { values: [0.0, 0.0, -0.0], max: 0, min: 2 },
+        Row { values: [2.0, 3.0, 3.0], max: 1, min: 0 },
     ];
     on_host_routes(3, |world| {
         let is_same = |a: f64, b: f64| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
         for len in [table.len(), 30_001] {
-            let rows = || table.iter().cycle().take(len);
-            let mine = Vec::from_iter(rows().map(|row| row.0[world.rank()]));
+            let rows = Vec::from_iter(table.iter().cycle().take(len));
+            let mine = Vec::from_iter(rows.iter().map(|row| row.values[world.rank()]));
             let mut best = vec![0.0; len];
             let mut ranks = vec![9; len];
             world.max_with_rank_by_element(&mine, &mut best, &mut ranks).unwrap();
-            assert!(
-                rows()
-                    .zip(&ranks)
-                    .zip(&best)
-                    .all(|((row, &rank), &it)| rank == row.1 && is_same(it, row.0[rank]))
-            );
+            for (at, row) in rows.iter().enumerate() {
+                assert!(ranks[at] == row.max && is_same(best[at], row.values[row.max]));
+            }
             world.min_with_rank_by_element(&mine, &mut best, &mut ranks).unwrap();
-            assert!(
-                rows()
-                    .zip(&ranks)
-                    .zip(&best)
-                    .all(|((row, &rank), &it)| rank == row.2 && is_same(it, row.0[rank]))
-            );
+            for (at, row) in rows.iter().enumerate() {
+                assert!(ranks[at] == row.min && is_same(best[at], row.values[row.min]));
+            }
         }
         assert_eq!(world.max_with_rank([1, u64::MAX, 2][world.rank()]).unwrap(), (u64::MAX, 1));
         assert_eq!(world.min_with_rank([1, 0, i8::MIN][world.rank()]).unwrap(), (i8::MIN, 2));

@@ -6,10 +6,11 @@ use std::ops::Range;
 use allcomm::{Communicator, Config, DeviceArray, Op, Route};
 
 use crate::common::gpu_job;
+use crate::common::gpus::new_stream;
 
 const LIMIT: usize = 1 << 31;
 
-/// Past the limit by several chunks, and no multiple of a vector.
+/// This length is past the limit by several chunks, and is no multiple of a vector.
 const LEN: usize = LIMIT + 20_000_003;
 
 const WINDOW: usize = 4096;
@@ -25,7 +26,7 @@ fn operand(rank: usize, window: &Range<usize>) -> Vec<u8> {
 }
 
 fn reduces_and_gathers(world: &Communicator, route: Route) {
-    let stream = world.device().unwrap().new_stream().unwrap();
+    let stream = new_stream(world);
     let size = world.size();
     let zeros = |len: usize| DeviceArray::<u8>::zeros(&stream, len).unwrap();
     let mut src = zeros(LEN);
@@ -48,7 +49,9 @@ fn reduces_and_gathers(world: &Communicator, route: Route) {
         for rank in 0..size {
             let values = operand(rank, &window);
             assert!(read(&whole, rank) == values, "all_gather, at {window:?} of rank {rank}");
-            sum.iter_mut().zip(values).for_each(|(sum, value)| *sum = sum.wrapping_add(value));
+            for (sum, value) in sum.iter_mut().zip(values) {
+                *sum = sum.wrapping_add(value);
+            }
         }
         assert!(read(&total, 0) == sum, "all_reduce, at {window:?}");
     }
@@ -56,13 +59,13 @@ fn reduces_and_gathers(world: &Communicator, route: Route) {
 
 #[test]
 #[ignore = "needs a GPU with 18 GB"]
-fn gpu_huge_arrays_are_staged() {
+fn mpi_gpu_huge_arrays_are_staged() {
     gpu_job(2, "staged").test(|| reduces_and_gathers(&allcomm::init().unwrap(), Route::Staged));
 }
 
 #[test]
 #[ignore = "needs a GPU with 7 GB"]
-fn gpu_huge_arrays_go_through_nccl() {
+fn mpi_gpu_huge_arrays_go_through_nccl() {
     gpu_job(1, "nccl").test(|| {
         for reproducible in [false, true] {
             let world = allcomm::init_with(Config::new().reproducible(reproducible)).unwrap();

@@ -10,10 +10,11 @@ use num_bigint::BigInt;
 use num_rational::BigRational;
 use num_traits::{Float, ToPrimitive};
 
-use crate::common::{fails, on_host_routes, still_works};
+use crate::common::{assert_bits, fails, on_host_routes, still_works};
 
 /// The dot product in rational arithmetic, rounded once.
 fn reference(x: &[f64], y: &[f64]) -> f64 {
+    /// Times two to this power, the product of any two finite values is a whole number.
     const SCALE: i32 = 2200;
     let product = |(x, y): (&f64, &f64)| {
         let (x, x_unit, x_sign) = x.integer_decode();
@@ -25,8 +26,12 @@ fn reference(x: &[f64], y: &[f64]) -> f64 {
 
 /// Values of either sign, with exponent fields in `fields`.
 fn values(random: &mut Rng, len: usize, fields: Range<u64>) -> Vec<f64> {
-    let value =
-        |_| f64::from_bits(random.u64(..) & !(0x7ff << 52) | random.u64(fields.clone()) << 52);
+    const FRACTION_BITS: u32 = f64::MANTISSA_DIGITS - 1;
+    const EXPONENT_FIELD: u64 = f64::INFINITY.to_bits();
+    let value = |_| {
+        let sign_and_fraction = random.u64(..) & !EXPONENT_FIELD;
+        f64::from_bits(sign_and_fraction | random.u64(fields.clone()) << FRACTION_BITS)
+    };
     (0..len).map(value).collect()
 }
 
@@ -36,12 +41,6 @@ fn part(world: &Communicator, random: &mut Rng, len: usize) -> Range<usize> {
     let mut cuts: Vec<_> = (1..world.size()).map(cut).chain([0, len]).collect();
     cuts.sort_unstable();
     cuts[world.rank()]..cuts[world.rank() + 1]
-}
-
-#[track_caller]
-fn assert_bits(result: allcomm::Result<f64>, expected: f64) {
-    let result = result.unwrap();
-    assert!(result.to_bits() == expected.to_bits(), "{result:e}, not {expected:e}");
 }
 
 fn random_splits(world: &Communicator, random: &mut Rng) {
@@ -105,9 +104,9 @@ fn ranks_that_differ_get_an_error_that_names_the_call() {
         let result = world.exact_dot(&x, &x[usize::from(odd)..]);
         let kind = if odd { InvalidArgument } else { PeerFailed };
         fails(result, kind, &["exact_dot", "x holds 4 x f64 and y 3"]);
-        let [c, fortran] = [Order::C, Order::Fortran]
-            .map(|order| HostArray::<f64>::zeros(Layout::new([2, 3], order)).unwrap());
-        fails(world.exact_dot(&c, &fortran), InvalidArgument, &["Fortran order"]);
+        let matrix = |order| HostArray::<f64>::zeros(Layout::new([2, 3], order)).unwrap();
+        let result = world.exact_dot(&matrix(Order::C), &matrix(Order::Fortran));
+        fails(result, InvalidArgument, &["Fortran order"]);
         still_works(&world);
     });
 }

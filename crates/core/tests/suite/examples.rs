@@ -14,7 +14,7 @@ fn example(name: &str) -> PathBuf {
 }
 
 #[test]
-fn hello_gives_every_rank_the_sum() {
+fn mpi_hello_gives_every_rank_the_sum() {
     let outcome = Job::new(3).run(example("hello"), &[]);
     outcome.assert_success();
     for rank in 0..3 {
@@ -23,7 +23,7 @@ fn hello_gives_every_rank_the_sum() {
 }
 
 #[test]
-fn the_transpose_is_right_on_uneven_shares() {
+fn mpi_the_transpose_is_right_on_uneven_shares() {
     for ranks in [1, 3] {
         let outcome = Job::new(ranks).run(example("transpose"), &[]);
         outcome.assert_success();
@@ -31,23 +31,33 @@ fn the_transpose_is_right_on_uneven_shares() {
     }
 }
 
+/// What the `particles` example prints that must not depend on the number of ranks.
+#[derive(Debug, PartialEq)]
+struct Trajectory {
+    energies: Vec<f64>,
+    fastest: String,
+}
+
+fn move_particles(ranks: usize) -> Trajectory {
+    let outcome = Job::new(ranks).run(example("particles"), &["--sites", "12", "--steps", "60"]);
+    outcome.assert_success();
+    outcome.assert_mentions("particles: 1728 of 1728");
+    assert_eq!(outcome.stdout.contains("migrations: 0\n"), ranks == 1, "{}", outcome.stdout);
+    let cut_at = |label| outcome.stdout.lines().filter_map(move |line| line.split_once(label));
+    Trajectory {
+        energies: cut_at("energy ").map(|(_, energy)| energy.parse().unwrap()).collect(),
+        fastest: cut_at(", number").map(|(fastest, _)| fastest).collect(),
+    }
+}
+
 #[test]
-fn no_particle_is_lost_and_the_energy_is_that_of_one_rank() {
-    let run = |ranks| {
-        let outcome =
-            Job::new(ranks).run(example("particles"), &["--sites", "12", "--steps", "60"]);
-        outcome.assert_success();
-        outcome.assert_mentions("particles: 1728 of 1728");
-        assert_eq!(outcome.stdout.contains("migrations: 0\n"), ranks == 1, "{}", outcome.stdout);
-        let after = |label| outcome.stdout.lines().filter_map(move |line| line.split_once(label));
-        let energies = Vec::from_iter(after("energy ").map(|(_, it)| it.parse::<f64>().unwrap()));
-        (energies, after(", number").map(|(fastest, _)| fastest.to_string()).collect::<String>())
-    };
-    let (energies, fastest) = run(1);
-    assert!(energies.len() == 3 && fastest.starts_with("fastest: "));
+fn mpi_no_particle_is_lost_and_the_energy_is_that_of_one_rank() {
+    let alone = move_particles(1);
+    let energies = &alone.energies;
+    assert!(energies.len() == 3 && alone.fastest.starts_with("fastest: "));
     assert!(abs_diff_eq!(energies[2], energies[0], epsilon = 0.01), "it drifts: {energies:?}");
     for ranks in [2, 5] {
-        assert_eq!(run(ranks), (energies.clone(), fastest.clone()), "{ranks} ranks");
+        assert_eq!(move_particles(ranks), alone, "{ranks} ranks");
     }
 }
 
@@ -76,7 +86,7 @@ mod poisson {
     }
 
     #[test]
-    fn the_answer_does_not_depend_on_the_split() {
+    fn mpi_the_answer_does_not_depend_on_the_split() {
         // 17 points split unevenly, and 3 leave a rank with a single one.
         for grid in [17, 3] {
             let whole = solve(1, grid);
@@ -104,14 +114,14 @@ mod poisson {
     }
 
     #[test]
-    fn threads_give_the_answer_of_processes() {
+    fn mpi_threads_give_the_answer_of_processes() {
         assert_eq!(solve_on_threads("--grid 17 --threads 3").error, solve(3, 17).error);
     }
 
     /// On one point the residual is zero at once, and the rest of the batch must not divide by it.
     #[test]
     #[ignore = "needs a GPU"]
-    fn gpu_solves_in_the_stream_give_the_answer_of_the_cpu() {
+    fn mpi_gpu_solves_in_the_stream_give_the_answer_of_the_cpu() {
         for (threads, grid) in [(1, 1), (1, 17), (8, 17), (12, 17)] {
             let found = solve_on_threads(&format!("--device --grid {grid} --threads {threads}"));
             assert!(relative_eq!(found.error, solve(1, grid).error, max_relative = 1e-5));
@@ -128,7 +138,7 @@ mod poisson {
     }
 
     #[test]
-    fn only_exact_residuals_are_the_same_on_any_number_of_ranks() {
+    fn mpi_only_exact_residuals_are_the_same_on_any_number_of_ranks() {
         let exact = residuals(1, &["--exact"]);
         let plain = residuals(1, &[]);
         for ranks in [2, 3, 5] {
@@ -139,7 +149,7 @@ mod poisson {
 
     #[test]
     #[ignore = "needs a GPU"]
-    fn gpu_exact_residuals_are_those_of_the_cpu() {
+    fn mpi_gpu_exact_residuals_are_those_of_the_cpu() {
         let expected = residuals(1, &["--exact"]);
         for ranks in [1, 2, 3, 5] {
             assert_eq!(residuals(ranks, &["--exact", "--device"]), expected, "{ranks} ranks");
@@ -147,20 +157,20 @@ mod poisson {
     }
 
     #[test]
-    fn halving_the_spacing_quarters_the_error() {
+    fn mpi_halving_the_spacing_quarters_the_error() {
         let order = (solve(2, 15).error / solve(2, 31).error).log2();
         assert!(abs_diff_eq!(order, 2.0, epsilon = 0.05), "the order of convergence is {order}");
     }
 
     #[test]
-    fn more_ranks_than_fit_is_an_error() {
+    fn mpi_more_ranks_than_fit_is_an_error() {
         let outcome = Job::new(3).run(example("poisson"), &["--grid", "2"]);
         outcome.assert_failure();
         outcome.assert_mentions("3 ranks can't be laid out over [2, 2, 2] cells");
     }
 
     #[test]
-    fn device_with_no_gpu_is_an_error_that_names_the_driver() {
+    fn mpi_device_with_no_gpu_is_an_error_that_names_the_driver() {
         let job = Job::new(2).env("CUDA_VISIBLE_DEVICES", "");
         let outcome = job.run(example("poisson"), &["--grid", "8", "--device"]);
         outcome.assert_failure();

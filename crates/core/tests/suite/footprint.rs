@@ -6,7 +6,7 @@ use std::cell::Cell;
 use allcomm::{BufferMut, Communicator, Config, DeviceArray, HostRoute, Op, Owned};
 use allcomm_launch::Job;
 
-use crate::common::{host_worlds, simulated};
+use crate::common::{StagedRank, host_worlds};
 
 /// The allocator of the whole suite. It is the system's, with a count of each thread's allocations.
 struct Counting;
@@ -58,7 +58,7 @@ fn allocations(world: &Communicator, mut calls: impl FnMut()) -> u64 {
     fewest
 }
 
-/// The longest makes arrays of 72 MiB on three ranks, more than the scratch memory may be.
+/// The lengths of a rank's part. The longest makes arrays of 72 MiB on three ranks, more than the scratch memory may be.
 const PARTS: [usize; 4] = [1, 300, 50_000, 3 << 20];
 
 fn repeats_for_free<B: BufferMut<f64>>(world: &Communicator, zeros: impl Fn(usize) -> B) {
@@ -81,7 +81,7 @@ fn repeats_for_free<B: BufferMut<f64>>(world: &Communicator, zeros: impl Fn(usiz
 }
 
 #[test]
-fn on_the_host() {
+fn mpi_on_the_host() {
     Job::new(3).test(|| {
         for world in host_worlds() {
             repeats_for_free(&world, |len| vec![0.0; len]);
@@ -90,10 +90,11 @@ fn on_the_host() {
 }
 
 #[test]
-fn staged() {
+fn mpi_staged() {
     Job::new(3).test(|| {
         for route in [HostRoute::Shm, HostRoute::Mpi] {
-            let (world, sim, stream) = simulated(Config::new().host_route(route));
+            let StagedRank { world, sim, stream } =
+                StagedRank::join(Config::new().host_route(route));
             let before = sim.allocations();
             repeats_for_free(&world, |len| DeviceArray::zeros(&stream, len).unwrap());
             assert!(sim.allocations() - before <= 2 * PARTS.len() as u64, "the arrays alone");
@@ -102,9 +103,9 @@ fn staged() {
 }
 
 #[test]
-fn exact_sums() {
+fn mpi_exact_sums() {
     Job::new(3).test(|| {
-        let (world, _, stream) = simulated(Config::new());
+        let StagedRank { world, stream, .. } = StagedRank::join(Config::new());
         let values: Vec<_> = (0..200_000).map(|at| f64::from(at).powi(at % 50)).collect();
         let array = DeviceArray::from_slice(&stream, &values).unwrap();
         let calls = || {
@@ -136,16 +137,16 @@ fn halo_is_free<B: Owned<f64> + BufferMut<f64>>(world: &Communicator, make: impl
 }
 
 #[test]
-fn halo_exchanges() {
+fn mpi_halo_exchanges() {
     Job::new(2).test(|| {
-        let (world, _, stream) = simulated(Config::new());
+        let StagedRank { world, stream, .. } = StagedRank::join(Config::new());
         halo_is_free(&world, |len| vec![0.0; len]);
         halo_is_free(&world, |len| DeviceArray::zeros(&stream, len).unwrap());
     });
 }
 
 #[test]
-fn a_halo_allocates_nothing() {
+fn mpi_a_halo_allocates_nothing() {
     Job::new(2).test(|| {
         // No communicator is closed meanwhile, so even the first exchange is counted.
         for world in &host_worlds() {
@@ -159,10 +160,11 @@ fn a_halo_allocates_nothing() {
             }
             assert_eq!(ALLOCATIONS.get(), before);
             // The first start puts the communicator on the list of those that are kept moving.
-            let mut started = || {
-                halo.start_exchange(&field).unwrap().finish(&mut field).map(|()| ALLOCATIONS.get())
+            let mut count_after_a_start = || {
+                halo.start_exchange(&field).unwrap().finish(&mut field).unwrap();
+                ALLOCATIONS.get()
             };
-            assert_eq!(started().unwrap(), started().unwrap());
+            assert_eq!(count_after_a_start(), count_after_a_start());
             world.barrier().unwrap();
         }
     });

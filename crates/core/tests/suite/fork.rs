@@ -8,11 +8,10 @@ use allcomm::ErrorKind::{InvalidArgument, PeerLeft};
 use allcomm::{Config, DeviceArray, Op};
 use allcomm_launch::Job;
 
-use crate::common::{fails, simulated, still_works};
+use crate::common::{LONG, StagedRank, fails, still_works};
 
-const LONG: usize = 300_000;
-
-/// Runs `body` on a copy of `held` in a child, which then exits as a program does. Returns its id.
+/// Runs `body` on a copy of `held` in a child, which then exits as a program does.
+/// Returns the parent's `held`, and the child's id.
 fn fork<T>(held: T, body: impl FnOnce(T)) -> (T, i32) {
     // SAFETY: the child runs only `body`, and glibc keeps its allocator usable.
     match unsafe { libc::fork() } {
@@ -29,9 +28,9 @@ fn succeeds(child: i32) -> bool {
 }
 
 #[test]
-fn its_calls_fail_and_what_it_drops_stays_whole_in_the_parent() {
+fn mpi_its_calls_fail_and_what_it_drops_stays_whole_in_the_parent() {
     Job::new(2).test(|| {
-        let (world, _sim, stream) = simulated(Config::new());
+        let StagedRank { world, sim: _sim, stream } = StagedRank::join(Config::new());
         let me = world.rank();
         let mut shared = world.shared_array::<usize>(LONG).unwrap();
         shared.fill(1);
@@ -58,7 +57,7 @@ fn its_calls_fail_and_what_it_drops_stays_whole_in_the_parent() {
 }
 
 #[test]
-fn it_does_not_hide_its_parents_death() {
+fn mpi_idle_it_does_not_hide_its_parents_death() {
     let body = || {
         let world = allcomm::init().unwrap();
         still_works(&world);

@@ -5,14 +5,14 @@ use allcomm::{Communicator, Config};
 use allcomm_launch::{Job, mpi_crawls};
 use mpi::ffi;
 
-use crate::common::{fails, footprint, on_threads_and_processes, still_works};
+use crate::common::{Footprint, fails, host_worlds, on_threads_and_processes, still_works};
 
 fn members(group: &Communicator, world: &Communicator) -> Vec<usize> {
     group.all_gather_shaped(&[world.rank()], 0).unwrap().into_vec()
 }
 
 #[test]
-fn ranks_are_numbered_by_key_or_by_position() {
+fn mpi_ranks_are_numbered_by_key_or_by_position() {
     on_threads_and_processes(4, |world| {
         let me = world.rank();
         let group = world.split(usize::MAX - me / 3, [5, -1, 5, 0][me]).unwrap();
@@ -29,7 +29,8 @@ fn ranks_are_numbered_by_key_or_by_position() {
 
         let copy = world.duplicate().unwrap();
         let next = (me + 1) % 4;
-        world.send(&[1], next, 0).and_then(|()| copy.send(&[2, 2], next, 0)).unwrap();
+        world.send(&[1], next, 0).unwrap();
+        copy.send(&[2, 2], next, 0).unwrap();
         assert_eq!(copy.receive(&mut [0; 2], (me + 3) % 4, 0).unwrap(), 2);
         assert_eq!(world.receive(&mut [0; 2], (me + 3) % 4, 0).unwrap(), 1);
         drop(world);
@@ -39,7 +40,7 @@ fn ranks_are_numbered_by_key_or_by_position() {
 
 #[test]
 #[ignore = "needs network namespaces"]
-fn hosts_split_by_node() {
+fn mpi_hosts_split_by_node() {
     Job::new(4).hosts(&[0, 1, 1, 0]).test(|| {
         let world = allcomm::init().unwrap();
         let node = world.split_by_node().unwrap();
@@ -55,7 +56,7 @@ fn hosts_split_by_node() {
 }
 
 #[test]
-fn ten_thousand_groups_leak_nothing_and_unused_ones_are_small() {
+fn mpi_ten_thousand_groups_leak_nothing_and_unused_ones_are_small() {
     Job::new(2).test(|| {
         let world = allcomm::init().unwrap();
         let churn = |count| {
@@ -65,23 +66,25 @@ fn ten_thousand_groups_leak_nothing_and_unused_ones_are_small() {
                     still_works(&group.unwrap());
                 }
             }
-            footprint()
+            Footprint::now()
         };
         let before = churn(1000);
         let after = churn(if mpi_crawls(2) { 200 } else { 10_000 });
-        assert!(after.0 <= before.0 + 2048 && after.1 <= before.1, "from {before:?} to {after:?}");
+        assert!(after.is_within(2048, before), "from {before:?} to {after:?}");
 
         let held: Vec<_> = (0..1000).map(|_| world.duplicate().unwrap()).collect();
-        let (kib, descriptors) = footprint();
-        println!("{} bytes each", kib.saturating_sub(after.0) * 1024 / held.len() as u64);
-        assert!(kib <= after.0 + 16 * held.len() as u64 && descriptors <= after.1, "{kib} KiB");
+        let holding = Footprint::now();
+        let count = held.len() as u64;
+        let grown_kib = holding.resident_kib.saturating_sub(after.resident_kib);
+        println!("{} bytes each", grown_kib * 1024 / count);
+        assert!(holding.is_within(16 * count, after), "from {after:?} to {holding:?}");
     });
 }
 
 #[test]
-fn groups_that_end_in_an_error_are_given_back_to_mpi() {
+fn mpi_groups_that_end_in_an_error_are_given_back_to_mpi() {
     Job::new(2).test(|| {
-        for world in crate::common::host_worlds() {
+        for world in host_worlds() {
             let fail_many = |count| {
                 for number in 0..count {
                     let group = world.duplicate().unwrap();
@@ -104,7 +107,7 @@ fn groups_that_end_in_an_error_are_given_back_to_mpi() {
 }
 
 #[test]
-fn a_group_of_the_programs_own_takes_its_ranks_gpus() {
+fn mpi_a_group_of_the_programs_own_takes_its_ranks_gpus() {
     use mpi::traits::{AsRaw, Communicator as _};
     Job::new(4).test(|| {
         let universe = mpi::initialize().unwrap();
@@ -123,7 +126,7 @@ fn a_group_of_the_programs_own_takes_its_ranks_gpus() {
 }
 
 #[test]
-fn communicators_in_use_hold_no_descriptors() {
+fn mpi_communicators_in_use_hold_no_descriptors() {
     Job::new(2).test(|| {
         let world = allcomm::init().unwrap();
         let used = |_| {
@@ -135,9 +138,9 @@ fn communicators_in_use_hold_no_descriptors() {
             group
         };
         let _first = used(0);
-        let before = footprint().1;
+        let before = Footprint::now().descriptors;
         let _held = Vec::from_iter((0..600).map(used));
-        assert_eq!(footprint().1, before);
+        assert_eq!(Footprint::now().descriptors, before);
     });
 }
 
@@ -149,18 +152,23 @@ fn size_of_raw(comm: ffi::MPI_Comm) -> i32 {
 }
 
 #[test]
-fn handles_go_in_and_out_without_owning_mpi() {
+fn mpi_handles_go_in_and_out_without_owning_mpi() {
     use mpi::traits::{AsRaw, Communicator as _};
-    // SAFETY: every handle is null or live.
-    Job::new(3).test(|| unsafe {
-        fails(Communicator::from_fortran(0, Config::new()), InvalidArgument, &["not been started"]);
+    // SAFETY: a handle must be null or live, and this test passes no other.
+    let from_raw =
+        |comm: ffi::MPI_Comm| unsafe { Communicator::from_raw(comm.0 as usize, Config::new()) };
+    // SAFETY: once MPI has started, a handle must be null or live, and this test passes no other.
+    let from_fortran = |handle| unsafe { Communicator::from_fortran(handle, Config::new()) };
+    Job::new(3).test(|| {
+        fails(from_fortran(0), InvalidArgument, &["not been started"]);
         let universe = mpi::initialize().unwrap();
         let color = mpi::topology::Color::with_value(universe.world().rank() / 2);
         let half = universe.world().split_by_color(color).unwrap();
-        let fortran = ffi::RSMPI_Comm_c2f(half.as_raw());
+        // SAFETY: the conversion needs a live handle, which `half` has.
+        let fortran = unsafe { ffi::RSMPI_Comm_c2f(half.as_raw()) };
         let adopted = [
-            Communicator::from_raw(half.as_raw().0 as usize, Config::new()).unwrap(),
-            Communicator::from_fortran(fortran, Config::new()).unwrap(),
+            from_raw(half.as_raw()).unwrap(),
+            from_fortran(fortran).unwrap(),
             #[cfg(feature = "mpi-08")]
             Communicator::from_mpi(&half, Config::new()).unwrap(),
         ];
@@ -169,12 +177,15 @@ fn handles_go_in_and_out_without_owning_mpi() {
         for group in &adopted {
             still_works(group);
             assert_eq!(size_of_raw(ffi::MPI_Comm(group.raw_handle().unwrap() as _)), size);
-            assert_eq!(size_of_raw(ffi::RSMPI_Comm_f2c(group.fortran_handle().unwrap())), size);
+            // SAFETY: the conversion needs a live handle, which `group` has.
+            let converted = unsafe { ffi::RSMPI_Comm_f2c(group.fortran_handle().unwrap()) };
+            assert_eq!(size_of_raw(converted), size);
             #[cfg(feature = "mpi-08")]
             assert_eq!(group.to_mpi().unwrap().rank() as usize, group.rank());
         }
-        let null = ffi::RSMPI_COMM_NULL.0 as usize;
-        fails(Communicator::from_raw(null, Config::new()), InvalidArgument, &["null"]);
+        // SAFETY: nothing writes this constant.
+        let null = unsafe { ffi::RSMPI_COMM_NULL };
+        fails(from_raw(null), InvalidArgument, &["null"]);
         drop(universe);
         fails(adopted[0].barrier(), Mpi, &["finalized"]);
         fails(adopted[0].send(&[1], 0, 0), Mpi, &["finalized"]);

@@ -5,10 +5,12 @@ use std::time::Duration;
 use allcomm::ErrorKind::{InvalidArgument, Mismatch, OutOfMemory, PeerFailed, PeerLeft, Timeout};
 use allcomm::{Communicator, Config, Grid, Halo, HostArray, Layout, Op, Order, Stencil};
 
-use crate::common::{fails, host_routes, on_host_routes, on_threads_and_processes, still_works};
+use crate::common::{
+    fails, host_routes, on_host_routes, on_threads, on_threads_and_processes, still_works,
+};
 
-/// More than a ring holds.
-const LONG: usize = 100_000;
+/// A halo this wide has more cells than a ring buffer in shared memory holds.
+const WIDE: usize = 100_000;
 
 /// A ring of ranks, and a field whose cells hold their owner's rank.
 fn ring(world: &Communicator, width: usize) -> (Halo<usize>, Vec<usize>) {
@@ -17,56 +19,56 @@ fn ring(world: &Communicator, width: usize) -> (Halo<usize>, Vec<usize>) {
 }
 
 #[track_caller]
-fn is_filled(world: &Communicator, field: &[usize]) {
+fn assert_filled(world: &Communicator, field: &[usize]) {
     let owners = [world.size() - 1, 0, 1].map(|step| (world.rank() + step) % world.size());
-    assert!(
-        field
-            .chunks(field.len() / 3)
-            .zip(owners)
-            .all(|(cells, owner)| cells.iter().all(|&cell| cell == owner))
-    );
+    for (cells, owner) in field.chunks(field.len() / 3).zip(owners) {
+        assert!(cells.iter().all(|&cell| cell == owner));
+    }
 }
 
 #[test]
-fn a_started_exchange_moves_during_other_calls_and_sends_what_was_there() {
+fn mpi_a_started_exchange_moves_during_other_calls_and_sends_what_was_there() {
     on_threads_and_processes(3, |world| {
-        let (mut halo, mut field) = ring(&world, LONG);
+        let (mut halo, mut field) = ring(&world, WIDE);
         if world.rank() == 0 {
             let exchange = halo.start_exchange(&field).unwrap();
             field.fill(9);
             world.barrier().unwrap();
             exchange.finish(&mut field).unwrap();
-            assert!(field[LONG..2 * LONG] == [9; LONG]);
-            field[LONG..2 * LONG].fill(0);
+            assert!(field[WIDE..2 * WIDE] == [9; WIDE]);
+            field[WIDE..2 * WIDE].fill(0);
         } else {
             halo.exchange(&mut field).unwrap();
             world.barrier().unwrap();
         }
-        is_filled(&world, &field);
+        assert_filled(&world, &field);
     });
 }
 
 #[test]
-fn exchanges_finish_in_any_order_or_never() {
+fn mpi_exchanges_finish_in_any_order_or_never() {
     on_threads_and_processes(3, |world| {
-        let [(mut a, mut u), (mut b, mut v), (mut c, w)] =
-            [LONG, 2, LONG].map(|width| ring(&world, width));
-        _ = a.start_exchange(&vec![7; 3 * LONG]).unwrap();
-        _ = c.start_exchange(&w).unwrap();
-        drop(c);
-        let mut started =
-            [(a.start_exchange(&u).unwrap(), &mut u), (b.start_exchange(&v).unwrap(), &mut v)];
+        let (mut wide, mut wide_field) = ring(&world, WIDE);
+        let (mut narrow, mut narrow_field) = ring(&world, 2);
+        let (mut dropped, dropped_field) = ring(&world, WIDE);
+        _ = wide.start_exchange(&vec![7; 3 * WIDE]).unwrap();
+        _ = dropped.start_exchange(&dropped_field).unwrap();
+        drop(dropped);
+        let mut started = [
+            (wide.start_exchange(&wide_field).unwrap(), &mut wide_field),
+            (narrow.start_exchange(&narrow_field).unwrap(), &mut narrow_field),
+        ];
         started.rotate_left(world.rank() % 2);
         for (exchange, field) in started {
             exchange.finish(field).unwrap();
-            is_filled(&world, field);
+            assert_filled(&world, field);
         }
-        // A rank that leaves sees its last exchange through.
-        u.fill(world.rank());
-        let last = a.start_exchange(&u).unwrap();
+        // A rank that leaves completes its last exchange first.
+        wide_field.fill(world.rank());
+        let last = wide.start_exchange(&wide_field).unwrap();
         if world.rank() > 0 {
-            last.finish(&mut u).unwrap();
-            is_filled(&world, &u);
+            last.finish(&mut wide_field).unwrap();
+            assert_filled(&world, &wide_field);
         }
     });
 }
@@ -200,7 +202,7 @@ fn a_field_may_be_a_strided_view() {
 }
 
 #[test]
-fn neighbours_in_different_exchanges_are_told_of_both() {
+fn mpi_neighbours_in_different_exchanges_are_told_of_both() {
     type Mistake = fn(&mut [(Halo<usize>, Vec<usize>); 2]) -> allcomm::Result<()>;
     let mistakes: [(Mistake, &str); 3] = [
         (|[_, (halo, field)]| halo.exchange(field), "exchanges 1 field(s) on the halo from call 4"),
@@ -212,32 +214,27 @@ fn neighbours_in_different_exchanges_are_told_of_both() {
     ];
     for (mistake, words) in mistakes {
         on_threads_and_processes(2, |world| {
-            let mut both = [ring(&world, 3), ring(&world, LONG)];
+            let mut both = [ring(&world, 3), ring(&world, WIDE)];
             let outcome = if world.rank() == 1 {
                 mistake(&mut both)
             } else {
-                both[0].0.exchange(&mut both[0].1)
+                let [(halo, field), _] = &mut both;
+                halo.exchange(field)
             };
             // The neighbour's report may come before its cells.
-            let kind =
-                outcome.as_ref().err().map(|error| error.kind()).filter(|&kind| kind == PeerFailed);
-            fails(
-                outcome,
-                kind.unwrap_or(Mismatch),
-                &[
-                    &format!("rank 1 {words}"),
-                    "rank 0 exchanges 1 field(s) on the halo from call 2",
-                ],
-            );
+            let is_reported = outcome.as_ref().is_err_and(|error| error.kind() == PeerFailed);
+            let kind = if is_reported { PeerFailed } else { Mismatch };
+            let usual = "rank 0 exchanges 1 field(s) on the halo from call 2";
+            fails(outcome, kind, &[&format!("rank 1 {words}"), usual]);
             assert!(both.iter().flat_map(|(_, field)| field).all(|&cell| cell == world.rank()));
         });
     }
 }
 
 #[test]
-fn a_neighbour_that_has_left_is_named() {
+fn mpi_a_neighbour_that_has_left_is_named() {
     on_threads_and_processes(4, |world| {
-        let (mut halo, mut field) = ring(&world, LONG);
+        let (mut halo, mut field) = ring(&world, WIDE);
         halo.exchange(&mut field).unwrap();
         if world.rank() != 2 {
             let error = fails(
@@ -257,12 +254,13 @@ fn a_rank_that_is_stuck_is_named_by_all() {
         let config = config.timeout(Duration::from_millis(700));
         let outcome = allcomm::run_threads_with(6, config, |world| {
             let (mut halo, mut field) = ring(&world, 1);
-            let outcome =
-                (world.rank() != 2).then(|| (0..4).try_for_each(|_| halo.exchange(&mut field)));
+            if world.rank() == 2 {
+                done.wait();
+                return Ok(());
+            }
+            let outcome = (0..4).try_for_each(|_| halo.exchange(&mut field));
             done.wait();
-            outcome.into_iter().for_each(|outcome| {
-                assert_eq!(fails(outcome, Timeout, &["halo exchange", "rank 2"]).ranks(), [2]);
-            });
+            assert_eq!(fails(outcome, Timeout, &["halo exchange", "rank 2"]).ranks(), [2]);
             Ok(())
         });
         fails(outcome, Timeout, &["rank 2"]);
@@ -272,33 +270,22 @@ fn a_rank_that_is_stuck_is_named_by_all() {
 #[test]
 fn an_error_in_a_started_exchange_is_passed_on_before_its_finish() {
     on_host_routes(3, |world| {
-        let grid = Grid::new(&world, [3 * LONG], [false]).unwrap();
-        let mut halo = grid.halo(LONG, Stencil::Star).unwrap();
-        let mut field = vec![0; 3 * LONG];
-        match world.rank() {
-            0 => {
-                _ = fails(
-                    (0..2).try_for_each(|_| halo.exchange(&mut field)),
-                    PeerLeft,
-                    &["rank 2"],
-                );
-            }
-            1 => {
-                _ = fails(
-                    halo.start_exchange(&field).and_then(|_| world.receive(&mut [0], 0, 0)),
-                    PeerLeft,
-                    &["rank 2"],
-                );
-            }
-            _ => {}
-        }
+        let grid = Grid::new(&world, [3 * WIDE], [false]).unwrap();
+        let mut halo = grid.halo(WIDE, Stencil::Star).unwrap();
+        let mut field = vec![0; 3 * WIDE];
+        let outcome = match world.rank() {
+            0 => (0..2).try_for_each(|_| halo.exchange(&mut field)),
+            1 => halo.start_exchange(&field).and_then(|_| world.receive(&mut [0], 0, 0)).map(drop),
+            _ => return,
+        };
+        fails(outcome, PeerLeft, &["rank 2"]);
     });
 }
 
 /// Past 256 ranks a close notice goes to few, and the neighbours must be among them.
 #[test]
 fn a_neighbour_that_has_left_is_named_in_a_large_job() {
-    crate::common::on_threads(260, Config::new().host_route(allcomm::HostRoute::Mpi), |world| {
+    on_threads(260, Config::new().host_route(allcomm::HostRoute::Mpi), |world| {
         let ghosts: &[usize] = if world.rank() == 0 { &[100] } else { &[] };
         let mut halo = Halo::indexed(&world, 1, ghosts).unwrap();
         if world.rank() == 0 {
@@ -311,7 +298,8 @@ fn a_neighbour_that_has_left_is_named_in_a_large_job() {
 fn a_grid_knows_its_ranks() {
     allcomm::run_threads(6, |world| {
         let grid = Grid::new(&world, [10, 7], [true, false])?;
-        let [row, column] = [world.rank() / 2, world.rank() % 2];
+        let row = world.rank() / 2;
+        let column = world.rank() % 2;
         assert_eq!((grid.ranks(), grid.coordinates()), ([3, 2], [row, column]));
         assert_eq!(grid.owned(), [[0..4, 4..7, 7..10][row].clone(), [0..4, 4..7][column].clone()]);
         assert_eq!(

@@ -6,7 +6,7 @@ use std::time::Duration;
 use allcomm::{Communicator, Element, Op, Route};
 use allcomm_launch::Job;
 
-/// Past the limit by a little, which is no multiple of any chunk.
+/// This size is past the limit by a little, which is no multiple of any chunk.
 const BYTES: usize = (1 << 31) + 100_004;
 
 /// Arrays repeat a tile of this many elements, so that filling and checking are quick. It is a
@@ -100,18 +100,18 @@ fn every_collective(job: Job, route: Route) {
 
 #[test]
 #[ignore = "needs 9 GB of memory"]
-fn heavy_arrays_in_shared_memory() {
+fn mpi_heavy_arrays_in_shared_memory() {
     every_collective(Job::new(2).env("ALLCOMM_HOST_ROUTE", "shm"), Route::Shm);
 }
 
 #[test]
 #[ignore = "needs 9 GB of memory"]
-fn heavy_arrays_over_mpi() {
+fn mpi_heavy_arrays_over_mpi() {
     every_collective(Job::new(2).env("ALLCOMM_HOST_ROUTE", "mpi"), Route::Mpi);
 }
 
 #[test]
 #[ignore = "needs network namespaces and 9 GB of memory"]
-fn heavy_arrays_on_hosts_in_two_levels() {
+fn mpi_heavy_arrays_on_hosts_in_two_levels() {
     every_collective(Job::new(3).hosts(&[0, 1, 0]), Route::ShmMpi);
 }

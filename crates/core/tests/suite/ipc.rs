@@ -1,14 +1,14 @@
 //! The `ipc` route's mappings and failures, on a simulated GPU. `allcomm check` has its results.
 
 use allcomm::ErrorKind::{Device, InvalidArgument, PeerFailed, Unavailable};
-use allcomm::{Config, DeviceArray, DeviceRoute, Op, Pool, PoolSize, Region, Route};
+use allcomm::{Communicator, Config, DeviceArray, DeviceRoute, Op, Pool, PoolSize, Region, Route};
 use allcomm_launch::Job;
 use allcomm_sim::Sim;
 
 use crate::common::fails;
 
 #[test]
-fn memory_that_is_given_up_is_unmapped_and_then_freed() {
+fn mpi_memory_that_is_given_up_is_unmapped_and_then_freed() {
     Job::new(3).test(|| {
         let sim = Sim::sharing(1);
         let world = allcomm::init_with(Config::new().open_device(sim.device())).unwrap();
@@ -26,13 +26,14 @@ fn memory_that_is_given_up_is_unmapped_and_then_freed() {
         assert_eq!(world.stats().last_route(), Some(Route::Ipc));
 
         let region = Region::create("both", stream.device(), 16).unwrap();
-        let [src, mut dst] = [0, 4].map(|offset| region.view::<u32>(&stream, offset, 2).unwrap());
+        let src = region.view::<u32>(&stream, 0, 2).unwrap();
+        let mut dst = region.view::<u32>(&stream, 4, 2).unwrap();
         fails(world.all_reduce(&src, &mut dst, Op::Sum), InvalidArgument, &["overlap"]);
     });
 }
 
 #[test]
-fn it_is_taken_only_where_it_works() {
+fn mpi_it_is_taken_only_where_it_works() {
     Job::new(3).test(|| {
         let me = allcomm::init().unwrap().rank();
         let table = [
@@ -50,7 +51,7 @@ fn it_is_taken_only_where_it_works() {
 }
 
 #[test]
-fn a_driver_that_fails_at_any_point_gives_an_error_or_the_right_result() {
+fn mpi_a_driver_that_fails_at_any_point_gives_an_error_or_the_right_result() {
     Job::new(2).test(|| {
         let mut failures = 0;
         for (culprit, calls) in (0..2).flat_map(|rank| (0..16).map(move |calls| (rank, calls))) {
@@ -83,7 +84,7 @@ fn a_driver_that_fails_at_any_point_gives_an_error_or_the_right_result() {
 }
 
 #[test]
-fn a_context_on_another_gpu_draws_a_warning() {
+fn mpi_a_context_on_another_gpu_draws_a_warning() {
     let body = || {
         let sim = Sim::numbered(0, 1);
         sim.pretend_context_on(0);
@@ -96,33 +97,33 @@ fn a_context_on_another_gpu_draws_a_warning() {
 }
 
 #[test]
-fn arrays_that_cannot_be_mapped_go_through_the_host_or_a_scratch_by_length() {
+fn mpi_arrays_that_cannot_be_mapped_go_through_the_host_or_a_scratch_by_length() {
     Job::new(3).test(|| {
         let sim = Sim::sharing(1);
         let world = allcomm::init_with(Config::new().open_device(sim.device())).unwrap();
         let stream = sim.device().new_stream().unwrap();
         let me = world.rank() as u64;
-        let table =
-            [(9, Route::Staged), (1 << 18, Route::Ipc), (3 << 20, Route::Ipc), (9, Route::Staged)];
         let unpinned = world.duplicate().unwrap();
         let mut pooled = DeviceArray::<u64>::zeros(&stream, 1).unwrap();
         unpinned.all_reduce_in_place(&mut pooled, Op::Sum).unwrap();
-        let cases = table.map(|(len, route)| (&world, len, route));
-        for (index, (world, len, route)) in
-            cases.into_iter().chain([(&unpinned, 9, Route::Ipc); 2]).enumerate()
-        {
-            // A rank that can't pin memory leaves all with the scratch.
-            sim.refuse_to_pin(index >= table.len() && me == 2);
+        let sum = |world: &Communicator, len: u64, route: Route| {
             let values = Vec::from_iter((0..len).map(|at| at + me));
             let mut array = match me {
-                1 => DeviceArray::unpooled(&stream, values.len()),
-                _ => DeviceArray::zeros(&stream, values.len()),
-            }
-            .unwrap();
+                1 => DeviceArray::unpooled(&stream, values.len()).unwrap(),
+                _ => DeviceArray::zeros(&stream, values.len()).unwrap(),
+            };
             array.copy_from_slice(&values).unwrap();
             world.all_reduce_in_place(&mut array, Op::Sum).unwrap();
             assert!(array.to_vec().unwrap().into_iter().eq((0..len).map(|at| 3 * at + 3)));
             assert_eq!(world.stats().last_route(), Some(route));
-        }
+        };
+        sum(&world, 9, Route::Staged);
+        sum(&world, 1 << 18, Route::Ipc);
+        sum(&world, 3 << 20, Route::Ipc);
+        sum(&world, 9, Route::Staged);
+        // A rank that can't pin memory leaves all with the scratch.
+        sim.refuse_to_pin(me == 2);
+        sum(&unpinned, 9, Route::Ipc);
+        sum(&unpinned, 9, Route::Ipc);
     });
 }

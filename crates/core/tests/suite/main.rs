@@ -14,7 +14,6 @@ mod faults;
 mod footprint;
 mod fork;
 mod forms;
-#[cfg(feature = "cudarc-019")]
 mod graph;
 mod groups;
 mod halo;
@@ -25,6 +24,8 @@ mod point_to_point;
 mod random_halos;
 #[cfg(feature = "cudarc-019")]
 mod real_device;
+#[cfg(feature = "cudarc-019")]
+mod replays;
 mod request;
 mod shared_array;
 mod soak;

@@ -4,7 +4,7 @@ use allcomm::ErrorKind::{InvalidArgument, Mismatch};
 use allcomm::{Communicator, Config, DeviceArray, DeviceView, Halo, Op, Plain};
 use bytemuck::{Pod, Zeroable};
 
-use crate::common::gpus::{REAL, SIMULATED, Setting};
+use crate::common::gpus::{REAL, SIMULATED, Setting, new_stream};
 use crate::common::{fails, on_host_routes, on_threads_and_processes, still_works};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
@@ -39,16 +39,16 @@ fn every_kind<T: Plain + Default>(world: &Communicator) -> Vec<allcomm::Result<(
 }
 
 #[test]
-fn different_types_of_one_size_are_both_named() {
+fn mpi_different_types_of_one_size_are_both_named() {
     on_threads_and_processes(2, |world| {
         let is_first = world.rank() == 0;
-        for outcome in
-            if is_first { every_kind::<Atom>(&world) } else { every_kind::<Bond>(&world) }
-        {
+        let structs =
+            if is_first { every_kind::<Atom>(&world) } else { every_kind::<Bond>(&world) };
+        for outcome in structs {
             fails(outcome, Mismatch, &["Atom", "Bond"]);
         }
-        for outcome in if is_first { every_kind::<bool>(&world) } else { every_kind::<u8>(&world) }
-        {
+        let bytes = if is_first { every_kind::<bool>(&world) } else { every_kind::<u8>(&world) };
+        for outcome in bytes {
             fails(outcome, Mismatch, &["bool", "u8"]);
         }
         still_works(&world);
@@ -77,13 +77,14 @@ fn on_a_gpu(setting: Setting) {
     setting.run(Config::new(), |world| {
         let rank = world.rank();
         let size = world.size();
-        let stream = world.device().unwrap().new_stream().unwrap();
+        let stream = new_stream(&world);
         let next = (rank + 1) % size;
         let ghosts = [5 * next + 3, 5 * next];
         let mut halo = Halo::<Atom>::indexed(&world, 5, &ghosts).unwrap();
         let mut host = Vec::from_iter((5 * rank..5 * rank + 7).map(atom));
         let mut field = DeviceArray::from_slice(&stream, &host).unwrap();
-        halo.exchange(&mut field).and(halo.exchange(&mut host)).unwrap();
+        halo.exchange(&mut field).unwrap();
+        halo.exchange(&mut host).unwrap();
         assert_eq!(host[5..], ghosts.map(atom));
         assert_eq!(field.to_vec().unwrap(), host);
 
@@ -99,12 +100,16 @@ fn on_a_gpu(setting: Setting) {
 }
 
 #[test]
-fn structs_and_flags_come_from_a_gpu() {
-    SIMULATED.iter().copied().for_each(on_a_gpu);
+fn mpi_structs_and_flags_come_from_a_gpu() {
+    for &setting in SIMULATED {
+        on_a_gpu(setting);
+    }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_structs_and_flags_come_from_a_gpu() {
-    REAL.iter().copied().for_each(on_a_gpu);
+fn mpi_gpu_structs_and_flags_come_from_a_gpu() {
+    for &setting in REAL {
+        on_a_gpu(setting);
+    }
 }

@@ -4,12 +4,15 @@ use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed, PeerLeft};
 use allcomm::{Config, DeviceArray, HostArray, HostRoute, Layout, Order, wait_all};
 use allcomm_launch::Job;
 
-use crate::common::{fails, on_threads_and_processes, simulated, still_works};
+use crate::common::{
+    LONG, StagedRank, fails, on_host_routes, on_threads, on_threads_and_processes, still_works,
+};
 
-const LONG: usize = 300_000;
+/// The bytes of the longest message that is sent before its receive is posted.
+const LONGEST_EAGER: usize = 3968;
 
 #[test]
-fn a_refused_message_is_explained_at_both_ends_and_the_next_one_arrives() {
+fn mpi_a_refused_message_is_explained_at_both_ends_and_the_next_one_arrives() {
     on_threads_and_processes(2, |world| {
         let matrix = |order| HostArray::<u8>::zeros(Layout::new([3, 3], order)).unwrap();
         if world.rank() == 0 {
@@ -34,7 +37,7 @@ fn a_refused_message_is_explained_at_both_ends_and_the_next_one_arrives() {
 #[test]
 fn messages_that_are_still_in_the_ring_are_checked_matched_and_counted() {
     let have_arrived = std::sync::Barrier::new(2);
-    crate::common::on_threads(2, Config::new(), |world| {
+    on_threads(2, Config::new(), |world| {
         if world.rank() == 0 {
             world.send(&[1u32], 1, 0).unwrap();
             world.send(&[2.0], 1, 0).unwrap();
@@ -57,7 +60,7 @@ fn messages_that_are_still_in_the_ring_are_checked_matched_and_counted() {
 }
 
 #[test]
-fn a_synchronous_send_lasts_until_its_receive() {
+fn mpi_a_synchronous_send_lasts_until_its_receive() {
     on_threads_and_processes(2, |world| {
         let mut send = world.start_send_synchronous(vec![1], 1 - world.rank(), 0);
         world.probe(None, None).unwrap();
@@ -70,7 +73,7 @@ fn a_synchronous_send_lasts_until_its_receive() {
 }
 
 #[test]
-fn thousands_of_messages_wait_in_order() {
+fn mpi_thousands_of_messages_wait_in_order() {
     on_threads_and_processes(2, |world| {
         let peer = 1 - world.rank();
         let len = |number: usize| 1 + number % 7 * 100;
@@ -86,7 +89,7 @@ fn thousands_of_messages_wait_in_order() {
 }
 
 #[test]
-fn a_wait_on_one_communicator_moves_the_messages_of_another() {
+fn mpi_a_wait_on_one_communicator_moves_the_messages_of_another() {
     Job::new(2).env("ALLCOMM_TIMEOUT", "20s").test(|| {
         // Without threads, so that the watchdog can't be what moves them.
         let _universe = mpi::initialize().unwrap();
@@ -98,18 +101,20 @@ fn a_wait_on_one_communicator_moves_the_messages_of_another() {
             second.barrier().unwrap();
             assert_eq!(receive.wait().unwrap(), vec![4; LONG]);
             drop(first);
-            second.barrier().and_then(|()| second.barrier()).unwrap();
+            second.barrier().unwrap();
+            second.barrier().unwrap();
         } else {
             first.send(&vec![4; LONG], 0, 0).unwrap();
             second.barrier().unwrap();
             fails(first.send(&vec![4; 10 * LONG], 0, 0), PeerLeft, &["rank 0 dropped"]);
-            second.barrier().and_then(|()| second.barrier()).unwrap();
+            second.barrier().unwrap();
+            second.barrier().unwrap();
         }
     });
 }
 
 #[test]
-fn a_rank_that_leaves_fails_only_what_needs_it() {
+fn mpi_a_rank_that_leaves_fails_only_what_needs_it() {
     Job::new(3).test(|| {
         let world = allcomm::init().unwrap();
         match world.rank() {
@@ -122,16 +127,19 @@ fn a_rank_that_leaves_fails_only_what_needs_it() {
                 fails(world.probe(None, None), PeerLeft, &["probe from any rank"]);
             }
             1 => assert_eq!(world.receive(&mut vec![0; LONG], 0, 0).unwrap(), LONG),
-            _ => world.probe(Some(0), None).and_then(|_| world.send(&[1], 0, 0)).unwrap(),
+            _ => {
+                world.probe(Some(0), None).unwrap();
+                world.send(&[1], 0, 0).unwrap();
+            }
         }
     });
 }
 
 #[test]
-fn every_length_arrives_whole_by_each_way_that_a_message_can_take() {
+fn mpi_every_length_arrives_whole_by_each_way_that_a_message_can_take() {
     on_threads_and_processes(3, |world| {
         let me = world.rank();
-        let edges = [1, 3968, 32 << 10, 128 << 10, 1 << 20];
+        let edges = [1, LONGEST_EAGER, 32 << 10, 128 << 10, 1 << 20];
         let to = (me + 1) % 3;
         let from = (me + 2) % 3;
         for len in edges.into_iter().flat_map(|edge| edge - 1..=edge + 1) {
@@ -148,24 +156,28 @@ fn every_length_arrives_whole_by_each_way_that_a_message_can_take() {
 
 /// Were matching a search, this would take minutes.
 #[test]
-fn many_tags_are_received_in_reverse() {
+fn mpi_many_tags_are_received_in_reverse() {
     on_threads_and_processes(2, |world| {
-        for tag in (0..40_000).filter(|_| world.rank() == 0) {
-            world.send(&[tag], 1, tag).unwrap();
-        }
-        for tag in (0..40_000).rev().filter(|_| world.rank() == 1) {
-            let mut room = [0];
-            assert_eq!((world.receive(&mut room, 0, tag).unwrap(), room), (1, [tag]));
+        if world.rank() == 0 {
+            for tag in 0..40_000 {
+                world.send(&[tag], 1, tag).unwrap();
+            }
+        } else {
+            for tag in (0..40_000).rev() {
+                let mut room = [0];
+                assert_eq!((world.receive(&mut room, 0, tag).unwrap(), room), (1, [tag]));
+            }
         }
         still_works(&world);
     });
 }
 
 #[test]
-fn a_gpu_that_fails_at_any_point_never_passes_for_a_message() {
+fn mpi_a_gpu_that_fails_at_any_point_never_passes_for_a_message() {
     Job::new(2).test(|| {
         for route in [HostRoute::Shm, HostRoute::Mpi] {
-            let (world, sim, stream) = simulated(Config::new().host_route(route).chunk_size(512));
+            let StagedRank { world, sim, stream } =
+                StagedRank::join(Config::new().host_route(route).chunk_size(512));
             let me = world.rank();
             let values = Vec::from_iter(0..600u64);
             let mut failures = 0;
@@ -197,8 +209,8 @@ fn rows_must_line_up<T: allcomm::Plain + PartialEq + std::fmt::Debug>(
     value: T,
 ) {
     let array = |shape| HostArray::<T>::zeros(Layout::new(shape, Order::C)).unwrap();
-    // The longest that needs no receive, with all that a packet can say of it.
-    let rows = 3968 / size_of::<T>() / 2;
+    // These rows make the longest message that needs no receive, with all that a packet can say of it.
+    let rows = LONGEST_EAGER / size_of::<T>() / 2;
     let table = [
         ([2, 3], [4, 3], true),
         ([rows, 2], [rows, 2], true),
@@ -224,7 +236,7 @@ fn rows_must_line_up<T: allcomm::Plain + PartialEq + std::fmt::Debug>(
 }
 
 #[test]
-fn a_message_whose_rows_do_not_line_up_is_refused_whatever_its_type() {
+fn mpi_a_message_whose_rows_do_not_line_up_is_refused_whatever_its_type() {
     on_threads_and_processes(2, |world| {
         rows_must_line_up(&world, 7u8);
         rows_must_line_up(&world, true);
@@ -236,7 +248,7 @@ fn a_message_whose_rows_do_not_line_up_is_refused_whatever_its_type() {
 #[cfg(feature = "ndarray-017")]
 fn a_view_whose_order_is_a_guess_passes_only_to_its_like() {
     use ndarray::{Array, ShapeBuilder, s};
-    crate::common::on_host_routes(1, |world| {
+    on_host_routes(1, |world| {
         let field = Array::from_shape_fn((2, 3, 4).f(), |(i, j, k)| 100 * i + 10 * j + k);
         let mut ghosts = Array::<usize, _>::zeros((2, 3, 4).f());
         let face = field.slice(s![.., .., 1..2]);

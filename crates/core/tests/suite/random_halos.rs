@@ -1,15 +1,17 @@
 //! Halos beside a serial array: over seeded random grids and meshes, on the host and on GPUs.
 
 use std::array::from_fn;
+use std::ops::Range;
 
 use allcomm::{
-    BufferMut, Communicator, Config, DeviceArray, Element, Grid, Halo, Op, Order, Result, Stencil,
+    BufferMut, Communicator, Config, DeviceArray, DeviceRoute, Element, Grid, Halo, Op, Order,
+    Result, Stencil,
 };
 use allcomm_launch::Job;
 use fastrand::Rng;
 
-use crate::common::gpus::{REAL, SIMULATED, Setting};
-use crate::common::{host_routes, host_worlds, on_threads};
+use crate::common::gpus::{PEER_ON_ONE_GPU, REAL, SIMULATED, Setting, new_stream};
+use crate::common::{host_worlds, on_host_routes};
 
 /// What a cell of a rank's field stands for.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,7 +28,7 @@ trait Home {
     type Field: BufferMut<u64>;
     fn put(&self, values: &[u64]) -> Self::Field;
     fn get(field: &Self::Field) -> Vec<u64>;
-    /// An exchange, or with an `op` its reverse, that doesn't wait where there is such a form.
+    /// Makes an exchange, or with an `op` an accumulation, that doesn't wait where there is such a form.
     fn enqueue(halo: &mut Halo<u64>, fields: &mut [Self::Field], op: Option<Op>) -> Result<()>;
 }
 
@@ -70,31 +72,42 @@ impl Home for allcomm::Device {
     }
 }
 
-/// Different for each rank, field and place.
+/// A value that differs for each rank, field and place.
 fn initial(rank: usize, field: usize, place: usize) -> u64 {
     Rng::with_seed((rank << 48 | field << 40 | place) as u64).u64(..)
 }
 
-/// Runs every call of a `halo` whose cells have these `roles` on each rank, out of `total` in the serial array.
-fn matches_serial<H: Home>(
-    world: &Communicator,
-    home: &H,
-    mut halo: Halo<u64>,
-    roles: &[Vec<Role>],
+/// Which way a halo's cells move.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Direction {
+    /// Owners fill their neighbours' ghosts.
+    Exchange,
+    /// Ghosts are added to their owners' cells.
+    Accumulate,
+}
+
+/// The serial array that a halo's fields are pieces of.
+struct Serial {
+    /// The role of each cell of each rank's field.
+    roles: Vec<Vec<Role>>,
+    /// The number of owned cells.
     total: usize,
-    random: &mut Rng,
-) {
-    let me = world.rank();
-    let count = [1, 1, 2, 2, 3, 3, 3, 34][random.usize(..if total < 2000 { 8 } else { 7 })];
-    assert_eq!(halo.layout().len(), roles[me].len());
-    let fresh = |field| Vec::from_iter((0..roles[me].len()).map(|place| initial(me, field, place)));
-    let serial = |field, with_ghosts: bool| {
-        let mut sums = vec![0u64; total];
-        for (rank, roles) in roles.iter().enumerate() {
+}
+
+impl Serial {
+    /// What a rank's `field` holds at first.
+    fn fresh(&self, rank: usize, field: usize) -> Vec<u64> {
+        (0..self.roles[rank].len()).map(|place| initial(rank, field, place)).collect()
+    }
+
+    /// The whole of a `field`, walls included, after a call in this `direction`.
+    fn whole(&self, field: usize, direction: Direction) -> Vec<u64> {
+        let mut sums = vec![0u64; self.total];
+        for (rank, roles) in self.roles.iter().enumerate() {
             for (place, &role) in roles.iter().enumerate() {
                 let id = match role {
                     Role::Owned(id) | Role::Wall(id) => id,
-                    Role::Ghost(id) if with_ghosts => id,
+                    Role::Ghost(id) if direction == Direction::Accumulate => id,
                     _ => continue,
                 };
                 sums.resize(sums.len().max(id + 1), 0);
@@ -102,49 +115,128 @@ fn matches_serial<H: Home>(
             }
         }
         sums
-    };
-    for accumulates in [false, true] {
-        let mut fields = Vec::from_iter((0..count).map(|field| home.put(&fresh(field))));
-        // Ranks mix the forms.
-        match (accumulates, (random.u64(..) >> (me % 32)) % 3) {
-            (false, 0) => halo.exchange_many(&mut fields),
-            (true, 0) => halo.accumulate_many(&mut fields, Op::Sum),
-            (false, 1) => halo.start_exchange_many(&fields).unwrap().finish_many(&mut fields),
-            (true, 1) => {
+    }
+
+    /// What a rank's `field` holds after a call in this `direction`.
+    fn expected(&self, rank: usize, field: usize, direction: Direction) -> Vec<u64> {
+        let whole = self.whole(field, direction);
+        let mut expected = self.fresh(rank, field);
+        for (value, &role) in expected.iter_mut().zip(&self.roles[rank]) {
+            match (direction, role) {
+                (Direction::Exchange, Role::Ghost(id))
+                | (Direction::Accumulate, Role::Owned(id) | Role::Wall(id)) => *value = whole[id],
+                _ => {}
+            }
+        }
+        expected
+    }
+}
+
+/// Runs every call of a `halo`, and compares the results with the `serial` array.
+fn matches_serial<H: Home>(
+    world: &Communicator,
+    home: &H,
+    mut halo: Halo<u64>,
+    serial: &Serial,
+    random: &mut Rng,
+) {
+    use Direction::{Accumulate, Exchange};
+    let me = world.rank();
+    let total = serial.total;
+    // Only a small halo gets very many fields.
+    let counts: &[usize] =
+        if total < 2000 { &[1, 1, 2, 2, 3, 3, 3, 34] } else { &[1, 1, 2, 2, 3, 3, 3] };
+    let count = counts[random.usize(..counts.len())];
+    assert_eq!(halo.layout().len(), serial.roles[me].len());
+    let fresh = |field| home.put(&serial.fresh(me, field));
+    for direction in [Exchange, Accumulate] {
+        let mut fields = Vec::from_iter((0..count).map(fresh));
+        // All ranks draw the same number and take different bits of it, so they mix the forms.
+        let form = (random.u64(..) >> (me % 32)) % 3;
+        let outcome = match (direction, form) {
+            (Exchange, 0) => halo.exchange_many(&mut fields),
+            (Exchange, 1) => halo.start_exchange_many(&fields).unwrap().finish_many(&mut fields),
+            (Exchange, _) => H::enqueue(&mut halo, &mut fields, None),
+            (Accumulate, 0) => halo.accumulate_many(&mut fields, Op::Sum),
+            (Accumulate, 1) => {
                 halo.start_accumulate_many(&fields, Op::Sum).unwrap().finish_many(&mut fields)
             }
-            _ => H::enqueue(&mut halo, &mut fields, accumulates.then_some(Op::Sum)),
-        }
-        .unwrap();
+            (Accumulate, _) => H::enqueue(&mut halo, &mut fields, Some(Op::Sum)),
+        };
+        outcome.unwrap();
         for (index, field) in fields.iter().enumerate() {
-            let whole = serial(index, accumulates);
-            let mut expected = fresh(index);
-            for (value, role) in expected.iter_mut().zip(&roles[me]) {
-                if let (Role::Owned(id) | Role::Wall(id), true) | (Role::Ghost(id), false) =
-                    (*role, accumulates)
-                {
-                    *value = whole[id];
-                }
-            }
-            assert!(
-                H::get(field) == expected,
-                "{halo:?}, field {index}, accumulates: {accumulates}"
-            );
+            let expected = serial.expected(me, index, direction);
+            assert!(H::get(field) == expected, "{halo:?}, field {index}, {direction:?}");
         }
     }
+
+    // The owned cells of field 0 are gathered, and then scattered into field 1.
     let root = random.usize(..world.size());
     let mut whole = home.put(&vec![0; if me == root { total } else { 0 }]);
-    let mut field = home.put(&fresh(1));
-    halo.gather(&home.put(&fresh(0)), &mut whole, root).unwrap();
-    assert!(me != root || H::get(&whole) == serial(0, false)[..total], "{halo:?}");
+    let mut field = fresh(1);
+    halo.gather(&fresh(0), &mut whole, root).unwrap();
+    assert!(me != root || H::get(&whole) == serial.whole(0, Exchange)[..total], "{halo:?}");
     halo.scatter(&whole, &mut field, root).unwrap();
-    let expected = roles[me]
-        .iter()
-        .enumerate()
-        .map(|(place, role)| initial(me, usize::from(!matches!(role, Role::Owned(_))), place));
+    let expected = serial.roles[me].iter().enumerate().map(|(place, role)| {
+        let source = if matches!(role, Role::Owned(_)) { 0 } else { 1 };
+        initial(me, source, place)
+    });
     assert!(H::get(&field).into_iter().eq(expected), "{halo:?}");
 }
 
+/// A grid, and the halo that is made on it.
+struct Geometry<const N: usize> {
+    cells: [usize; N],
+    widths: [usize; N],
+    periodic: [bool; N],
+    order: Order,
+    stencil: Stencil,
+}
+
+impl<const N: usize> Geometry<N> {
+    /// The role of each cell in the field of the rank that has these `owned` cells.
+    fn roles(&self, owned: &[Range<usize>; N]) -> Vec<Role> {
+        let shape: [usize; N] = from_fn(|axis| owned[axis].len() + 2 * self.widths[axis]);
+        (0..shape.iter().product()).map(|place| self.role(place, &shape, owned)).collect()
+    }
+
+    fn role(&self, mut place: usize, shape: &[usize; N], owned: &[Range<usize>; N]) -> Role {
+        let Self { cells, widths, periodic, order, stencil } = *self;
+        let fastest_first: [usize; N] =
+            from_fn(|at| if order == Order::C { N - 1 - at } else { at });
+        // These give the cell's index in the grid, and in the grid with its walls around it.
+        let mut id = 0;
+        let mut stride = 1;
+        let mut walled_id = 0;
+        let mut walled_stride = 1;
+        let mut is_wall = false;
+        // This counts the axes along which the cell is a neighbour's.
+        let mut outside = 0;
+        for axis in fastest_first {
+            let at = (owned[axis].start + place % shape[axis]) as isize - widths[axis] as isize;
+            let wrapped = at.rem_euclid(cells[axis] as isize);
+            let is_past_edge = wrapped != at && !periodic[axis];
+            is_wall |= is_past_edge;
+            outside += usize::from(!is_past_edge && !owned[axis].contains(&(at as usize)));
+            id += wrapped as usize * stride;
+            stride *= cells[axis];
+            let walled = if is_past_edge { at } else { wrapped } + widths[axis] as isize;
+            walled_id += walled as usize * walled_stride;
+            walled_stride *= cells[axis] + 2 * widths[axis];
+            place /= shape[axis];
+        }
+        let wall_id = stride + walled_id;
+        match outside {
+            _ if stencil == Stencil::Star && (is_wall || outside > 1) => Role::Unused,
+            0 if is_wall => Role::Wall(wall_id),
+            0 => Role::Owned(id),
+            _ if is_wall => Role::Ghost(wall_id),
+            _ => Role::Ghost(id),
+        }
+    }
+}
+
+/// Tests a grid whose axes have fewer than `most` cells beyond those that its ranks need.
 fn random_grid<const N: usize>(
     world: &Communicator,
     home: &impl Home,
@@ -154,72 +246,29 @@ fn random_grid<const N: usize>(
     let mut ranks = [1; N];
     let mut left = world.size();
     for factor in 2..=world.size() {
-        while left % factor == 0 {
+        while left.is_multiple_of(factor) {
             ranks[random.usize(..N)] *= factor;
             left /= factor;
         }
     }
-    let (widths, periodic): ([usize; N], [bool; N]) =
-        (from_fn(|_| random.usize(..=3)), from_fn(|_| random.bool()));
-    let cells: [usize; N] =
-        from_fn(|axis| ranks[axis] * widths[axis].max(1) + random.usize(..most));
+    let widths: [usize; N] = from_fn(|_| random.usize(..=3));
+    let periodic = from_fn(|_| random.bool());
+    let cells = from_fn(|axis| ranks[axis] * widths[axis].max(1) + random.usize(..most));
     let order = [Order::C, Order::Fortran][random.usize(..2)];
     let stencil = [Stencil::Star, Stencil::Box][random.usize(..2)];
     let grid =
         Grid::builder(cells).periodic(periodic).ranks(ranks).order(order).build(world).unwrap();
-    let fastest_first: [usize; N] = from_fn(|at| if order == Order::C { N - 1 - at } else { at });
-    let roles_of = |rank| {
-        let owned = grid.owned_by(rank);
-        let shape: [usize; N] = from_fn(|axis| owned[axis].len() + 2 * widths[axis]);
-        let role = |mut place: usize| {
-            // A cell's index in the grid, and in the grid with its walls around it.
-            let mut id = 0;
-            let mut stride = 1;
-            let mut walled_id = 0;
-            let mut walled_stride = 1;
-            let mut is_wall = false;
-            let mut outside = 0;
-            for axis in fastest_first {
-                let at = (owned[axis].start + place % shape[axis]) as isize - widths[axis] as isize;
-                let wrapped = at.rem_euclid(cells[axis] as isize);
-                let is_past_edge = wrapped != at && !periodic[axis];
-                is_wall |= is_past_edge;
-                outside += usize::from(!is_past_edge && !owned[axis].contains(&(at as usize)));
-                id += wrapped as usize * stride;
-                stride *= cells[axis];
-                let walled = if is_past_edge { at } else { wrapped } + widths[axis] as isize;
-                walled_id += walled as usize * walled_stride;
-                walled_stride *= cells[axis] + 2 * widths[axis];
-                place /= shape[axis];
-            }
-            let wall_id = stride + walled_id;
-            match outside {
-                _ if stencil == Stencil::Star && (is_wall || outside > 1) => Role::Unused,
-                0 if is_wall => Role::Wall(wall_id),
-                0 => Role::Owned(id),
-                _ if is_wall => Role::Ghost(wall_id),
-                _ => Role::Ghost(id),
-            }
-        };
-        Vec::from_iter((0..shape.iter().product()).map(role))
-    };
-    let roles = Vec::from_iter((0..world.size()).map(roles_of));
-    matches_serial(
-        world,
-        home,
-        grid.halo(widths, stencil).unwrap(),
-        &roles,
-        cells.iter().product(),
-        random,
-    );
+    let geometry = Geometry { cells, widths, periodic, order, stencil };
+    let roles = (0..world.size()).map(|rank| geometry.roles(&grid.owned_by(rank))).collect();
+    let serial = Serial { roles, total: cells.iter().product() };
+    matches_serial(world, home, grid.halo(widths, stencil).unwrap(), &serial, random);
 }
 
-/// Some ranks own nothing, and some need nothing.
+/// Tests a mesh in which some ranks own nothing, and some need nothing.
 fn random_mesh(world: &Communicator, home: &impl Home, random: &mut Rng, most: usize) {
     let counts =
         Vec::from_iter((0..world.size()).map(|_| random.usize(..most) * random.usize(..3).min(1)));
     let total = counts.iter().sum();
-    let mut first = 0;
     let mut ghosts = |_| {
         let len = if total == 0 { 0 } else { random.usize(..most) * random.usize(..3).min(1) };
         let mut ids = Vec::from_iter((0..len).map(|_| random.usize(..total)));
@@ -230,14 +279,15 @@ fn random_mesh(world: &Communicator, home: &impl Home, random: &mut Rng, most: u
         ids
     };
     let ghosts = Vec::from_iter((0..world.size()).map(&mut ghosts));
-    let roles = Vec::from_iter(counts.iter().zip(&ghosts).map(|(count, ids)| {
+    let mut roles = Vec::new();
+    let mut first = 0;
+    for (count, ids) in counts.iter().zip(&ghosts) {
+        let owned = (first..first + count).map(Role::Owned);
+        roles.push(owned.chain(ids.iter().copied().map(Role::Ghost)).collect());
         first += count;
-        Vec::from_iter(
-            (first - count..first).map(Role::Owned).chain(ids.iter().copied().map(Role::Ghost)),
-        )
-    }));
+    }
     let halo = Halo::indexed(world, counts[world.rank()], &ghosts[world.rank()]).unwrap();
-    matches_serial(world, home, halo, &roles, total, random);
+    matches_serial(world, home, halo, &Serial { roles, total }, random);
 }
 
 fn random_halos(world: &Communicator, home: &impl Home, rounds: usize) {
@@ -254,9 +304,7 @@ fn random_halos(world: &Communicator, home: &impl Home, rounds: usize) {
 #[test]
 fn on_threads_of_every_route() {
     for ranks in [1, 2, 3, 4, 6, 7, 12] {
-        for config in host_routes() {
-            on_threads(ranks, config, |world| random_halos(&world, &Host, 6));
-        }
+        on_host_routes(ranks, |world| random_halos(&world, &Host, 6));
     }
 }
 
@@ -291,7 +339,8 @@ fn smooth_between_mirrors(ranks: [usize; 2], periodic: [bool; 2]) -> Vec<u64> {
                 field[at] = three(at - columns) + three(at) + three(at + columns);
             }
         }
-        halo.gather(&field, &mut whole, 0).map(|()| whole)
+        halo.gather(&field, &mut whole, 0)?;
+        Ok(whole)
     };
     allcomm::run_threads(ranks[0] * ranks[1], run).unwrap().swap_remove(0)
 }
@@ -310,7 +359,7 @@ fn a_box_stencil_between_walls_is_the_same_on_any_ranks() {
     }
 }
 
-/// More than a ring holds, and than one transfer.
+/// Tests halos with more cells than a ring buffer holds, and than one transfer takes.
 fn long_halos(world: &Communicator) {
     let random = &mut Rng::with_seed(4);
     for _ in 0..3 {
@@ -321,11 +370,11 @@ fn long_halos(world: &Communicator) {
 
 #[test]
 fn long_ones() {
-    host_routes().into_iter().for_each(|config| on_threads(3, config, |world| long_halos(&world)));
+    on_host_routes(3, |world| long_halos(&world));
 }
 
 #[test]
-fn on_processes() {
+fn mpi_on_processes() {
     Job::new(2).test(|| {
         for world in host_worlds() {
             random_halos(&world, &Host, 6);
@@ -336,42 +385,42 @@ fn on_processes() {
 
 #[test]
 #[ignore = "needs network namespaces"]
-fn hosts_across_two() {
+fn mpi_hosts_across_two() {
     Job::new(4).hosts(&[0, 0, 1, 1]).test(|| random_halos(&allcomm::init().unwrap(), &Host, 3));
 }
 
 /// With tiny chunks, faces take several rounds.
 fn on_gpus(settings: &[Setting], rounds: usize) {
-    for (setting, config) in
-        settings.iter().flat_map(|it| [(it, Config::new()), (it, Config::new().chunk_size(4096))])
-    {
-        setting.run(config, |world| {
-            random_halos(&world, &world.device().unwrap(), rounds);
-            rounds_as_the_host::<f32>(&world, Op::Sum, |value| 1.0 / value);
-            rounds_as_the_host::<u8>(&world, Op::Max, |value| (value * 77.0 % 256.0) as u8);
-        });
+    for setting in settings {
+        for config in [Config::new(), Config::new().chunk_size(4096)] {
+            setting.run(config, |world| {
+                random_halos(&world, &world.device().unwrap(), rounds);
+                rounds_as_the_host::<f32>(&world, Op::Sum, |value| 1.0 / value);
+                rounds_as_the_host::<u8>(&world, Op::Max, |value| (value * 77.0 % 256.0) as u8);
+            });
+        }
     }
 }
 
 fn rounds_as_the_host<T: Element + PartialEq>(world: &Communicator, op: Op, convert: fn(f32) -> T) {
     let mut halo = Halo::indexed(world, 3, &[0, 2, 0, 1, 0, 2, 4 % world.size()]).unwrap();
     let mut field = Vec::from_iter((0..10).map(|at| convert((3 + at + 10 * world.rank()) as f32)));
-    let mut on_gpu =
-        DeviceArray::from_slice(&world.device().unwrap().new_stream().unwrap(), &field).unwrap();
-    halo.enqueue_accumulate(&mut on_gpu, op)
-        .and_then(|()| halo.accumulate(&mut field, op))
-        .unwrap();
+    let mut on_gpu = DeviceArray::from_slice(&new_stream(world), &field).unwrap();
+    halo.enqueue_accumulate(&mut on_gpu, op).unwrap();
+    halo.accumulate(&mut field, op).unwrap();
     assert!(on_gpu.to_vec().unwrap() == field);
 }
 
 #[test]
-fn on_a_simulated_gpu() {
-    let alone = Setting { ranks: 1, ..SIMULATED[0] };
+fn mpi_on_a_simulated_gpu() {
+    let alone = Setting { ranks: 1, ..PEER_ON_ONE_GPU };
     on_gpus(&[SIMULATED, &[alone]].concat(), 2);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_on_every_route() {
-    on_gpus(&REAL[..7], 1);
+fn mpi_gpu_on_every_route() {
+    let is_not_peer_processes =
+        |setting: &Setting| setting.has_threads() || setting.route != DeviceRoute::Peer;
+    on_gpus(&Vec::from_iter(REAL.iter().copied().filter(is_not_peer_processes)), 1);
 }

@@ -7,11 +7,12 @@ use allcomm_launch::in_rank;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
 
+use crate::common::gpus::new_stream;
 use crate::common::{gpu_job, on_threads};
 
 const LEN: usize = 300_000;
 
-/// One block that idles for 100 ms, and only then writes `value` to every element.
+/// A kernel of one block that idles for 100 ms, and only then writes `value` to every element.
 const SLOW_FILL: &str = "
 .version 7.0
 .target sm_60
@@ -41,14 +42,15 @@ fill:
     bra fill;
 }";
 
-/// Launches it on `$stream`, for an array given as a cudarc slice or as an address.
+/// Launches that kernel on `$stream`, for an array given as a cudarc slice or as an address.
 macro_rules! slow_fill {
     ($stream:expr, $array:expr, $value:expr) => {{
         let module = $stream.context().load_module(Ptx::from_src(SLOW_FILL)).unwrap();
         let kernel = module.load_function("slow_fill").unwrap();
         let shape =
             LaunchConfig { grid_dim: (1, 1, 1), block_dim: (256, 1, 1), shared_mem_bytes: 0 };
-        let (len, value): (usize, f64) = (LEN, $value);
+        let len = LEN;
+        let value: f64 = $value;
         let mut launch = $stream.launch_builder(&kernel);
         // SAFETY: the arguments are the kernel's, and the array holds `LEN` elements.
         unsafe { launch.arg($array).arg(&len).arg(&value).launch(shape) }.unwrap();
@@ -78,7 +80,7 @@ fn on_every_route(body: impl Fn(&Communicator, [Arc<CudaStream>; 2]) + Sync) {
         }
         // NCCL refuses threads that share a GPU.
         if !in_rank() {
-            let ranks = if route == "nccl" { 1 } else { 3 };
+            let ranks = if wanted == DeviceRoute::Nccl { 1 } else { 3 };
             on_threads(ranks, Config::new().device_route(wanted), |world| run(world, route));
         }
     }
@@ -102,7 +104,8 @@ fn own_arrays(world: &Communicator, streams: &[Arc<CudaStream>; 2]) {
 fn cudarc_slices(world: &Communicator, [first, second]: &[Arc<CudaStream>; 2]) {
     let size = world.size();
     let part = LEN / 4 - 1;
-    let [mut src, mut dst] = [(); 2].map(|()| first.alloc_zeros::<f64>(LEN).unwrap());
+    let mut src = first.alloc_zeros::<f64>(LEN).unwrap();
+    let mut dst = first.alloc_zeros::<f64>(LEN).unwrap();
     for (stream, value) in [(first, 2.0), (second, 5.0)] {
         // cudarc tracks a slice's use on another stream, and the call must honour that too.
         slow_fill!(stream, &mut src, value);
@@ -120,7 +123,8 @@ fn cudarc_slices(world: &Communicator, [first, second]: &[Arc<CudaStream>; 2]) {
 fn other_forms(world: &Communicator, [first, second]: &[Arc<CudaStream>; 2]) {
     let me = world.rank();
     let size = world.size();
-    let [mut src, mut dst] = [first, second].map(|stream| stream.alloc_zeros::<f64>(LEN).unwrap());
+    let mut src = first.alloc_zeros::<f64>(LEN).unwrap();
+    let mut dst = second.alloc_zeros::<f64>(LEN).unwrap();
     slow_fill!(first, &mut src, 1.0);
     world.send_receive(&src, (me + 1) % size, &mut dst, (me + size - 1) % size, 0).unwrap();
     assert!(second.clone_dtoh(&dst).unwrap() == vec![1.0; LEN]);
@@ -153,10 +157,10 @@ fn other_forms(world: &Communicator, [first, second]: &[Arc<CudaStream>; 2]) {
 /// The driver reuses addresses, and packs small allocations into blocks that are mapped as a whole.
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_ipc_follows_memory_that_comes_and_goes() {
+fn mpi_gpu_ipc_follows_memory_that_comes_and_goes() {
     gpu_job(3, "ipc").test(|| {
         let world = allcomm::init().unwrap();
-        let stream = world.device().unwrap().new_stream().unwrap();
+        let stream = new_stream(&world);
         let small = |name| {
             let region = allcomm::Region::create(name, stream.device(), 400).unwrap();
             region.view::<u32>(&stream, 0, 100).unwrap()
@@ -176,7 +180,7 @@ fn gpu_ipc_follows_memory_that_comes_and_goes() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_calls_wait_for_a_slow_kernel_on_another_stream() {
+fn mpi_gpu_calls_wait_for_a_slow_kernel_on_another_stream() {
     on_every_route(|world, streams| {
         own_arrays(world, &streams);
         cudarc_slices(world, &streams);
@@ -186,13 +190,14 @@ fn gpu_calls_wait_for_a_slow_kernel_on_another_stream() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_a_capture_outlasts_enqueued_work() {
+fn mpi_gpu_a_capture_outlasts_enqueued_work() {
     use cudarc::driver::sys::{self, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL as GLOBAL};
 
     gpu_job(1, "nccl").test(|| {
         let world = allcomm::init().unwrap();
         let context = CudaContext::new(world.device().unwrap().ordinal()).unwrap();
-        let [ours, other] = [(); 2].map(|()| context.new_stream().unwrap());
+        let ours = context.new_stream().unwrap();
+        let other = context.new_stream().unwrap();
         let mut array = ours.alloc_zeros::<f64>(LEN).unwrap();
         world.enqueue_all_reduce_in_place(&mut array, Op::Sum).unwrap();
         ours.synchronize().unwrap();

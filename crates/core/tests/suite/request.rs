@@ -8,12 +8,10 @@ use allcomm::ErrorKind::{InvalidArgument, Mismatch};
 use allcomm::{Op, wait_all};
 use allcomm_launch::Job;
 
-use crate::common::{fails, on_host_routes, on_threads_and_processes, still_works};
-
-const LONG: usize = 300_000;
+use crate::common::{LONG, fails, on_host_routes, on_threads_and_processes, still_works};
 
 #[test]
-fn a_collective_advances_while_its_caller_makes_no_call() {
+fn mpi_a_collective_advances_while_its_caller_makes_no_call() {
     on_threads_and_processes(2, |world| {
         let src = Arc::new(vec![1; LONG]);
         let dst = vec![0; LONG];
@@ -34,7 +32,9 @@ fn started_and_blocking_calls_meet_in_order() {
             let mut first = world.start_all_reduce_in_place(vec![1], Op::Sum);
             let mut second = world.start_broadcast(vec![1; 2], 0);
             assert!(!first.test().unwrap() && world.stats().last_route().is_none());
-            (1..3).for_each(|rank| world.send(&[0], rank, 0).unwrap());
+            for rank in 1..3 {
+                world.send(&[0], rank, 0).unwrap();
+            }
             still_works(&world);
             fails(wait_all((&mut first, &mut second)), Mismatch, &["broadcast (call 2)"]);
             assert_eq!((first.recover(), second.recover()), (vec![3], vec![1; 2]));
@@ -48,7 +48,7 @@ fn started_and_blocking_calls_meet_in_order() {
 }
 
 #[test]
-fn dropped_and_forgotten_requests_go_on_and_outlive_the_communicator() {
+fn mpi_dropped_and_forgotten_requests_go_on_and_outlive_the_communicator() {
     Job::new(2).test(|| {
         let world = allcomm::init().unwrap();
         if world.rank() == 0 {
@@ -59,7 +59,7 @@ fn dropped_and_forgotten_requests_go_on_and_outlive_the_communicator() {
             drop(world);
             last.wait().unwrap();
         } else {
-            // Withdrawn, so it swallows nothing.
+            // This receive is withdrawn, so it swallows nothing.
             drop(world.start_receive(vec![0; LONG], 0, 0));
             let _duplicate = world.duplicate().unwrap();
             assert_eq!(world.start_broadcast(vec![0; LONG], 0).wait().unwrap(), vec![2; LONG]);
@@ -78,7 +78,7 @@ fn a_send_that_cannot_start_is_not_hidden_behind_its_receive() {
 }
 
 #[test]
-fn without_threads_a_started_collective_says_what_it_needs() {
+fn mpi_without_threads_a_started_collective_says_what_it_needs() {
     Job::new(2).test(|| {
         let _universe = mpi::initialize().unwrap();
         let world = allcomm::init().unwrap();

@@ -14,12 +14,15 @@ fn sums(group: &Communicator, array: &mut [usize]) {
 }
 
 #[test]
-fn an_array_serves_any_communicator_whoever_has_dropped_theirs() {
+fn mpi_an_array_serves_any_communicator_whoever_has_dropped_theirs() {
     on_threads_and_processes(3, |world| {
         let me = world.rank();
         let array = world.shared_array::<usize>(LEN + me).unwrap();
         assert!(array.iter().all(|&value| value == 0));
-        let mut array = Some(array).filter(|_| me != 1);
+        let mut array = Some(array);
+        if me == 1 {
+            array = None;
+        }
         let mut private = vec![0; LEN];
         let half = world.split(me / 2, 0).unwrap();
         for group in [&world, &half] {

@@ -5,13 +5,15 @@ use allcomm::{Config, DeviceArray, DeviceRoute, ErrorKind, HostRoute, Layout, Op
 use allcomm_launch::Job;
 use allcomm_sim::Sim;
 
-use crate::common::simulated;
+use crate::common::gpus::new_stream;
+use crate::common::{StagedRank, fails, on_threads};
 
 #[test]
-fn a_call_comes_after_both_buffers_streams_and_is_complete_on_return() {
+fn mpi_a_call_comes_after_both_buffers_streams_and_is_complete_on_return() {
     Job::new(3).test(|| {
         for route in [HostRoute::Shm, HostRoute::Mpi] {
-            let (world, sim, first) = simulated(Config::new().host_route(route).chunk_size(256));
+            let StagedRank { world, sim, stream: first } =
+                StagedRank::join(Config::new().host_route(route).chunk_size(256));
             let second = sim.device().new_stream().unwrap();
             for len in (1..400).step_by(13) {
                 // Both are poison until their streams get to the zeroing.
@@ -29,28 +31,29 @@ fn a_call_comes_after_both_buffers_streams_and_is_complete_on_return() {
 }
 
 #[test]
-fn whichever_driver_call_fails_no_rank_hangs_or_gets_a_wrong_result() {
+fn mpi_whichever_driver_call_fails_no_rank_hangs_or_gets_a_wrong_result() {
     Job::new(2).test(|| {
         let referee = allcomm::init().unwrap();
         for route in [HostRoute::Shm, HostRoute::Mpi] {
             for calls in 0.. {
-                let (world, sim, stream) =
-                    simulated(Config::new().host_route(route).chunk_size(128));
+                let StagedRank { world, sim, stream } =
+                    StagedRank::join(Config::new().host_route(route).chunk_size(128));
                 let mut array = DeviceArray::from_slice(&stream, &[3u64; 90]).unwrap();
                 if world.rank() == 1 {
                     sim.fail_after(calls);
                 }
                 let outcome = world.all_reduce_in_place(&mut array, Op::Sum);
-                let blew = world.rank() == 1 && !sim.defuse();
+                let failed_here = world.rank() == 1 && !sim.defuse();
                 assert!(sim.is_idle(), "a copy outlived the call");
                 match outcome {
-                    Ok(()) => assert!(!blew && array.to_vec().unwrap() == [6; 90]),
+                    Ok(()) => assert!(!failed_here && array.to_vec().unwrap() == [6; 90]),
                     Err(error) => {
-                        let kind = if blew { ErrorKind::Device } else { ErrorKind::PeerFailed };
-                        crate::common::fails::<()>(Err(error), kind, &["simulated failure"]);
+                        let kind =
+                            if failed_here { ErrorKind::Device } else { ErrorKind::PeerFailed };
+                        fails::<()>(Err(error), kind, &["simulated failure"]);
                     }
                 }
-                if referee.all_reduce_scalar(u8::from(blew), Op::Max).unwrap() == 0 {
+                if referee.all_reduce_scalar(u8::from(failed_here), Op::Max).unwrap() == 0 {
                     assert!(calls > 20, "the pipeline made only {calls} driver calls");
                     break;
                 }
@@ -63,8 +66,8 @@ fn whichever_driver_call_fails_no_rank_hangs_or_gets_a_wrong_result() {
 #[test]
 fn an_imported_row_is_not_joined_in_a_guessed_order() {
     let config = Config::new().open_device(Sim::new(0).device()).device_route(DeviceRoute::Staged);
-    crate::common::on_threads(2, config, |world| {
-        let stream = world.device().unwrap().new_stream().unwrap();
+    on_threads(2, config, |world| {
+        let stream = new_stream(&world);
         let import = |order| {
             let mut row = DeviceArray::from_slice(&stream, &[world.rank() as u32; 3]).unwrap();
             row.reshape(Layout::new([1, 3], order)).unwrap();

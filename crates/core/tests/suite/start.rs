@@ -8,7 +8,7 @@ use allcomm_launch::Job;
 use crate::common::{fails, still_works};
 
 #[test]
-fn a_misspelt_variable_is_named() {
+fn mpi_a_misspelt_variable_is_named() {
     let body = || still_works(&allcomm::init().unwrap());
     Job::new(2).env("ALLCOMM_TIMOUT", "1s").test_outcome(body, |outcome| {
         outcome.assert_success();
@@ -19,7 +19,7 @@ fn a_misspelt_variable_is_named() {
 }
 
 #[test]
-fn the_thread_level_can_be_lowered() {
+fn mpi_the_thread_level_can_be_lowered() {
     Job::new(2).env("ALLCOMM_THREAD_LEVEL", "Funneled").test(|| {
         let world = allcomm::init().unwrap();
         assert_eq!(mpi::environment::threading_support(), mpi::Threading::Funneled);
@@ -34,7 +34,7 @@ fn init_on(name: &str) -> allcomm::Result<allcomm::Communicator> {
 }
 
 #[test]
-fn calls_that_cross_between_threads_are_refused() {
+fn mpi_calls_that_cross_between_threads_are_refused() {
     Job::new(2).test(|| {
         let me = allcomm::init().unwrap().rank();
         still_works(&init_on("same").unwrap());
@@ -45,7 +45,7 @@ fn calls_that_cross_between_threads_are_refused() {
 }
 
 #[test]
-fn a_second_thread_that_looks_like_the_first_is_refused_and_fails_the_job() {
+fn mpi_a_second_thread_that_looks_like_the_first_is_refused_and_fails_the_job() {
     let body = || {
         let first = init_on("worker").unwrap();
         let words = [r#"two threads named "worker""#];

@@ -1,4 +1,4 @@
-// A kernel for graph.rs. After a change, run `cargo xtask codegen ptx`.
+// A kernel for replays.rs. After a change, run `cargo xtask codegen ptx`.
 
 typedef unsigned long long u64;
 

@@ -5,32 +5,38 @@ use allcomm::{Communicator, Halo, Op, Order, Parts};
 use fastrand::Rng;
 use ndarray::{Array, Array1, Array2, ArrayD, Axis, IxDyn, ShapeBuilder, Slice, arr1, s};
 
-use crate::common::{fails, on_host_routes};
+use crate::common::{fails, on_host_routes, on_threads};
 
-fn numbered(rank: usize, fortran: bool) -> Array2<usize> {
-    Array::from_shape_fn((4, 6).set_f(fortran), |(row, column)| 100 * rank + 10 * row + column)
+fn numbered(rank: usize, order: Order) -> Array2<usize> {
+    let shape = (4, 6).set_f(order == Order::Fortran);
+    Array::from_shape_fn(shape, |(row, column)| 100 * rank + 10 * row + column)
 }
 
 #[test]
 fn either_order_works_and_a_mix_is_refused() {
     on_host_routes(2, |world| {
-        for (fortran, axis) in [(false, Axis(0)), (true, Axis(1))] {
-            let [a, b] = [0, 1].map(|rank| numbered(rank, fortran));
-            let whole = world.all_gather_shaped(&numbered(world.rank(), fortran), 0).unwrap();
-            assert_eq!(whole, ndarray::concatenate![axis, a, b].into_dyn());
-            let outcome = world.all_reduce(&a, &mut numbered(0, !fortran), Op::Sum);
+        for (order, other_order, axis) in
+            [(Order::C, Order::Fortran, Axis(0)), (Order::Fortran, Order::C, Axis(1))]
+        {
+            let first = numbered(0, order);
+            let second = numbered(1, order);
+            let whole = world.all_gather_shaped(&numbered(world.rank(), order), 0).unwrap();
+            assert_eq!(whole, ndarray::concatenate![axis, first, second].into_dyn());
+            let outcome = world.all_reduce(&first, &mut numbered(0, other_order), Op::Sum);
             fails(outcome, InvalidArgument, &["order"]);
         }
-        for (shape, fortran, whole) in
-            [((5, 1), true, [5, 2]), ((5, 1), false, [10, 1]), ((1, 5), false, [2, 5])]
-        {
-            let part = Array2::<u8>::zeros(shape.set_f(fortran));
+        for (shape, order, whole) in [
+            ((5, 1), Order::Fortran, [5, 2]),
+            ((5, 1), Order::C, [10, 1]),
+            ((1, 5), Order::C, [2, 5]),
+        ] {
+            let part = Array2::<u8>::zeros(shape.set_f(order == Order::Fortran));
             assert_eq!(world.all_gather_shaped(&part, 0).unwrap().shape(), whole);
         }
-        let mine = numbered(0, world.rank() == 0);
+        let mut mine = numbered(0, if world.rank() == 0 { Order::Fortran } else { Order::C });
         let parts = allcomm::Parts::packed(&[24; 2]);
         fails(world.all_gather_varying(&mine, &mut [0; 48], parts), Mismatch, &["Fortran order"]);
-        let outcome = world.all_reduce_in_place(&mut numbered(0, world.rank() == 0), Op::Sum);
+        let outcome = world.all_reduce_in_place(&mut mine, Op::Sum);
         fails(outcome, Mismatch, &["in Fortran order"]);
     });
 }
@@ -64,11 +70,11 @@ fn views_serve_in_every_kind_of_call() {
     on_host_routes(2, |world| {
         let me = world.rank();
         let peer = 1 - world.rank();
-        let mut grid = numbered(me, false);
+        let mut grid = numbered(me, Order::C);
         let (edge, mut ghost) = grid.multi_slice_mut((s![.., 4], s![.., 0]));
         world.send_receive(&edge, peer, &mut ghost, peer, 0).unwrap();
-        assert_eq!(grid.column(0), numbered(peer, false).column(4));
-        assert_eq!(grid.column(1), numbered(me, false).column(1));
+        assert_eq!(grid.column(0), numbered(peer, Order::C).column(4));
+        assert_eq!(grid.column(1), numbered(me, Order::C).column(1));
 
         let backwards = || Array1::from_iter(0..6).slice_move(s![..;-2]);
         let mut receive = world.start_receive(backwards(), peer, 0);
@@ -77,8 +83,8 @@ fn views_serve_in_every_kind_of_call() {
         let sum = world.start_all_reduce_in_place(backwards(), Op::Sum);
         assert_eq!(sum.wait().unwrap(), arr1(&[10, 6, 2]));
 
-        for (fortran, expected) in [(false, [2, 4, 10]), (true, [10, 20, 30])] {
-            let whole = numbered(0, fortran);
+        for (order, expected) in [(Order::C, [2, 4, 10]), (Order::Fortran, [10, 20, 30])] {
+            let whole = numbered(0, order);
             let mut copy = Array1::zeros(7);
             world
                 .copy(&whole.slice(s![.., ..;2]), 1..4, &mut copy.slice_mut(s![..;-2]), 1)
@@ -97,7 +103,7 @@ fn views_serve_in_every_kind_of_call() {
 #[test]
 fn strided_views_take_any_plain_type() {
     on_host_routes(2, |world| {
-        let mut grid = numbered(world.rank(), false).mapv(|it| [it as u8; 3]);
+        let mut grid = numbered(world.rank(), Order::C).mapv(|value| [value as u8; 3]);
         world.broadcast(&mut grid.column_mut(2), 1).unwrap();
         assert_eq!((grid[(3, 2)], grid[(3, 1)]), ([132; 3], [100 * world.rank() as u8 + 31; 3]));
     });
@@ -110,7 +116,7 @@ fn a_permuted_view_is_read_as_it_is_indexed_or_refused() {
         let array = |depth| Array::from_shape_fn((2, 2, depth), |(i, j, _)| 100 * me + 10 * i + j);
         let mut flat = [0; 8];
         world.all_to_all(&array(2).permuted_axes([1, 0, 2]), &mut flat).unwrap();
-        assert_eq!(flat, [0, 0, 10, 10, 100, 100, 110, 110].map(|it| it + me));
+        assert_eq!(flat, [0, 0, 10, 10, 100, 100, 110, 110].map(|value| value + me));
 
         let thin = array(1).permuted_axes([1, 0, 2]);
         let mut flat = [0; 4];
@@ -118,11 +124,15 @@ fn a_permuted_view_is_read_as_it_is_indexed_or_refused() {
         fails(world.all_to_all(&thin, &mut flat), InvalidArgument, &words);
         fails(world.all_reduce(&thin, &mut flat, Op::Sum), InvalidArgument, &words);
         fails(world.copy(&thin, 0..4, &mut flat, 0), InvalidArgument, &words);
-        fails(world.exact_dot(&thin.mapv(|it| it as f64), &[0.0; 4]), InvalidArgument, &words);
+        fails(
+            world.exact_dot(&thin.mapv(|value| value as f64), &[0.0; 4]),
+            InvalidArgument,
+            &words,
+        );
         let outcome = world.max_with_rank_by_element(&thin, &mut thin.clone(), &mut flat);
         fails(outcome, InvalidArgument, &words);
         world.all_to_all(&thin.as_standard_layout(), &mut flat).unwrap();
-        assert_eq!(flat, [0, 10, 100, 110].map(|it| it + me));
+        assert_eq!(flat, [0, 10, 100, 110].map(|value| value + me));
 
         let row = arr1(&[1, 2]);
         fails(
@@ -135,7 +145,7 @@ fn a_permuted_view_is_read_as_it_is_indexed_or_refused() {
 
 #[test]
 fn a_vector_with_a_new_first_axis_is_not_taken_for_fortran_order() {
-    crate::common::on_threads(2, allcomm::Config::new(), |world| {
+    on_threads(2, allcomm::Config::new(), |world| {
         let row = arr1(&[world.rank(), 7, 8]).insert_axis(Axis(0));
         fails(world.all_gather_shaped(&row, 0), InvalidArgument, &["shape [1, 3]", "HostArray"]);
         let mut whole = Array2::zeros((2, 3));
@@ -175,9 +185,10 @@ impl Recipe {
     /// The serial reference, which knows no lengths: the order is Fortran's only if the first axis is the fastest, the
     /// second is the next, and so on.
     fn order(&self) -> Order {
-        let is_fortran = match self.is_fortran {
-            true => self.permutation.is_sorted(),
-            false => self.permutation.iter().rev().is_sorted(),
+        let is_fortran = if self.is_fortran {
+            self.permutation.is_sorted()
+        } else {
+            self.permutation.iter().rev().is_sorted()
         };
         if is_fortran { Order::Fortran } else { Order::C }
     }
@@ -258,18 +269,20 @@ fn check_view(world: &Communicator, recipe: &Recipe, lengths: &[usize]) -> usize
 
 #[test]
 fn no_length_changes_the_order_in_which_a_view_is_read() {
-    crate::common::on_threads(2, allcomm::Config::new(), |world| {
+    on_threads(2, allcomm::Config::new(), |world| {
         let mut random = Rng::with_seed(24);
-        let mut short_ones = [0; 2];
+        let mut accepted = 0;
+        let mut refused = 0;
         for _ in 0..3000 {
             let recipe = Recipe::random(&mut random);
             let length = |_| random.choice([0, 1, 1, 1, 2, 2, 2, 3, 3]).unwrap();
             let lengths = Vec::from_iter(recipe.steps.iter().map(length));
             let refusals = check_view(&world, &recipe, &lengths);
             if lengths.contains(&1) {
-                short_ones[usize::from(refusals > 0)] += 1;
+                accepted += usize::from(refusals == 0);
+                refused += usize::from(refusals > 0);
             }
         }
-        assert!(short_ones.iter().all(|&count| count > 300), "accepted, refused: {short_ones:?}");
+        assert!(accepted > 300 && refused > 300, "{accepted} accepted, {refused} refused");
     });
 }

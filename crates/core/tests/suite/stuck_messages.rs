@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use allcomm::ErrorKind::{InvalidArgument, OutOfMemory, PeerFailed, Timeout};
 use allcomm::{Communicator, Config, run_threads, run_threads_with};
-use allcomm_launch::{Job, Scratch, in_rank};
+use allcomm_launch::Job;
 use mpi::traits::CommunicatorCollectives;
 
-use crate::common::{fails, host_routes, on_host_routes, still_works};
-
-const LONG: usize = 300_000;
+use crate::common::{
+    LONG, fails, host_routes, host_worlds, on_host_routes, on_threads, parents_folder, still_works,
+};
 
 fn impatient() -> Config {
     Config::new().timeout(Duration::from_millis(400))
@@ -20,7 +20,7 @@ fn impatient() -> Config {
 
 /// Runs `body` on threads in a process of their own, and has `judge` read what that printed.
 fn output_of(ranks: usize, body: impl Fn(Communicator) + Sync, judge: impl FnOnce(String)) {
-    let body = || crate::common::on_threads(ranks, Config::new(), body);
+    let body = || on_threads(ranks, Config::new(), body);
     Job::new(1).mostly_idle().test_outcome(body, |outcome| {
         outcome.assert_success();
         judge(outcome.output());
@@ -28,24 +28,28 @@ fn output_of(ranks: usize, body: impl Fn(Communicator) + Sync, judge: impl FnOnc
 }
 
 #[test]
-fn short_sends_return_while_the_receiver_makes_no_call() {
-    let folder = (!in_rank()).then(|| Scratch::new().unwrap());
+fn mpi_short_sends_return_while_the_receiver_makes_no_call() {
+    let folder = parents_folder();
     let path = folder.as_ref().map(|folder| folder.path().to_owned()).unwrap_or_default();
     Job::new(2).env("SIGNS", path).deadline(Duration::from_secs(60)).test(|| {
-        for (number, world) in crate::common::host_worlds().into_iter().enumerate() {
+        for (number, world) in host_worlds().into_iter().enumerate() {
             let sign = Path::new(&std::env::var("SIGNS").unwrap()).join(number.to_string());
             if world.rank() == 0 {
-                (0..5000).for_each(|value| world.send(&[value; 250], 1, 0).unwrap());
+                for value in 0..5000 {
+                    world.send(&[value; 250], 1, 0).unwrap();
+                }
                 std::fs::write(&sign, "").unwrap();
             }
             while !sign.exists() {
                 thread::sleep(Duration::from_millis(5));
             }
             world.barrier().unwrap();
-            for value in (0..5000).filter(|_| world.rank() == 1) {
-                let mut room = [0; 250];
-                world.receive(&mut room, 0, 0).unwrap();
-                assert_eq!(room, [value; 250]);
+            if world.rank() == 1 {
+                for value in 0..5000 {
+                    let mut room = [0; 250];
+                    world.receive(&mut room, 0, 0).unwrap();
+                    assert_eq!(room, [value; 250]);
+                }
             }
             still_works(&world);
         }
@@ -53,17 +57,22 @@ fn short_sends_return_while_the_receiver_makes_no_call() {
 }
 
 #[test]
-fn a_started_receive_moves_while_its_rank_is_in_plain_mpi() {
+fn mpi_a_started_receive_moves_while_its_rank_is_in_plain_mpi() {
     for threading in [mpi::Threading::Single, mpi::Threading::Multiple] {
         Job::new(2).env("ALLCOMM_TIMEOUT", "20s").test(|| {
             let (universe, _) = mpi::initialize_with_threading(threading).unwrap();
             let world = allcomm::init().unwrap();
             for len in [3969, 40_000, 3_000_000].repeat(5) {
-                let receive =
-                    (world.rank() == 0).then(|| world.start_receive(vec![0u8; len], 1, 0));
-                world.send(&vec![7u8; len], (world.rank() == 1).then_some(0), 0).unwrap();
-                universe.world().barrier();
-                assert!(receive.is_none_or(|receive| receive.wait().unwrap() == vec![7; len]));
+                if world.rank() == 0 {
+                    let receive = world.start_receive(vec![0u8; len], 1, 0);
+                    // A send to nobody keeps the two ranks' calls alike.
+                    world.send(&vec![7u8; len], None, 0).unwrap();
+                    universe.world().barrier();
+                    assert!(receive.wait().unwrap() == vec![7; len]);
+                } else {
+                    world.send(&vec![7u8; len], 0, 0).unwrap();
+                    universe.world().barrier();
+                }
             }
         });
     }
@@ -73,8 +82,10 @@ fn a_started_receive_moves_while_its_rank_is_in_plain_mpi() {
 fn unreceived_messages_past_the_limit_end_the_communicator() {
     for config in host_routes() {
         let outcome = run_threads_with(2, config.unreceived_limit(1 << 20), |world| {
-            for _ in (0..2000).filter(|_| world.rank() == 1) {
-                world.send(&[0u8; 1000], 0, 6)?;
+            if world.rank() == 1 {
+                for _ in 0..2000 {
+                    world.send(&[0u8; 1000], 0, 6)?;
+                }
             }
             world.receive(&mut [0u8], 1 - world.rank(), 7)
         });
@@ -87,7 +98,9 @@ fn unreceived_messages_past_the_limit_end_the_communicator() {
 fn a_quarter_of_a_gibibyte_of_unreceived_messages_draws_one_warning() {
     let flood = |world: Communicator| {
         if world.rank() == 1 {
-            (0..75_000).for_each(|_| world.send(&[0u8; 3900], 0, 6).unwrap());
+            for _ in 0..75_000 {
+                world.send(&[0u8; 3900], 0, 6).unwrap();
+            }
             world.send(&[0u8], 0, 7).unwrap();
         } else {
             world.receive(&mut [0u8], 1, 7).unwrap();
@@ -108,7 +121,7 @@ fn a_wrong_tag_is_shown_and_no_rank_blames_itself() {
         if world.rank() == 1 {
             return world.send(&vec![1; LONG], 0, 5);
         }
-        // So it is the other rank that gives up.
+        // This makes the other rank the one that gives up.
         thread::sleep(Duration::from_millis(100));
         let words = ["(tag 4)", "has yet to receive 300000 x i32 from rank 1 with tag 5"];
         seen.set(fails(world.receive(&mut [0], 1, 4), Timeout, &words)).unwrap();
@@ -149,7 +162,9 @@ fn a_manager_that_probes_for_anybody_hears_of_a_panic_once() {
             1 => {
                 let mut lost = [0usize];
                 world.receive(&mut lost, 0, 0)?;
-                world.send_synchronous(&lost, 0, 0).map(|()| went_on.set(lost).unwrap())
+                world.send_synchronous(&lost, 0, 0)?;
+                went_on.set(lost).unwrap();
+                Ok(())
             }
             _ => panic!("out of luck"),
         })
@@ -168,7 +183,7 @@ fn an_error_in_a_group_gives_the_world_ranks() {
 }
 
 #[test]
-fn a_message_that_never_comes_or_goes_ends_the_job() {
+fn mpi_idle_a_message_that_never_comes_or_goes_ends_the_job() {
     let job = || Job::new(2).env("ALLCOMM_TIMEOUT", "1s").env("ALLCOMM_WARN_AFTER", "300ms");
     let stuck = |act: fn(&Communicator)| {
         let world = allcomm::init().unwrap();

@@ -9,9 +9,8 @@ use allcomm::{Config, DeviceArray, DeviceRoute, Op, Route, run_threads, run_thre
 use allcomm_launch::{Job, Scratch};
 use allcomm_sim::Sim;
 
-use crate::common::{fails, host_routes, on_threads, still_works};
-
-const LONG: usize = 300_000;
+use crate::common::gpus::new_stream;
+use crate::common::{LONG, fails, host_routes, on_host_routes, on_threads, still_works};
 
 #[test]
 fn values_come_in_rank_order_and_mpi_is_never_started() {
@@ -35,7 +34,7 @@ fn values_come_in_rank_order_and_mpi_is_never_started() {
 }
 
 #[test]
-fn among_hundreds_a_warning_names_the_late_rank() {
+fn mpi_among_hundreds_a_warning_names_the_late_rank() {
     let body = || {
         let config = Config::new().ranks_per_node(8).warn_after(Some(Duration::from_secs(3)));
         on_threads(264, config, |world| {
@@ -64,26 +63,36 @@ fn worlds_run_side_by_side_and_inside_each_other() {
 
 #[test]
 fn the_caller_gets_the_cause_and_not_its_consequences() {
-    for (config, culprit) in host_routes().into_iter().flat_map(|c| [(c.clone(), 0), (c, 3)]) {
-        let run = |fault: fn(&allcomm::Communicator) -> allcomm::Result<()>| {
-            run_threads_with(4, config.clone(), |world| match world.rank() == culprit {
-                true => fault(&world),
-                false => world.all_reduce_in_place(&mut vec![1; LONG], Op::Sum),
-            })
-        };
-        fails(run(|world| world.send(&[1], 9, 0)), InvalidArgument, &["send to rank 9"]);
-        assert_eq!(fails(run(|_| Ok(())), PeerLeft, &["all_reduce (call 1)"]).ranks(), [culprit]);
-        let panic = catch_unwind(std::panic::AssertUnwindSafe(|| run(|_| panic!("out of luck"))));
-        assert_eq!(panic.unwrap_err().downcast_ref(), Some(&"out of luck"));
+    for config in host_routes() {
+        for culprit in [0, 3] {
+            let run = |fault: fn(&allcomm::Communicator) -> allcomm::Result<()>| {
+                run_threads_with(4, config.clone(), |world| {
+                    if world.rank() == culprit {
+                        return fault(&world);
+                    }
+                    world.all_reduce_in_place(&mut vec![1; LONG], Op::Sum)
+                })
+            };
+            fails(run(|world| world.send(&[1], 9, 0)), InvalidArgument, &["send to rank 9"]);
+            assert_eq!(
+                fails(run(|_| Ok(())), PeerLeft, &["all_reduce (call 1)"]).ranks(),
+                [culprit]
+            );
+            let panic =
+                catch_unwind(std::panic::AssertUnwindSafe(|| run(|_| panic!("out of luck"))));
+            assert_eq!(panic.unwrap_err().downcast_ref(), Some(&"out of luck"));
+        }
     }
 }
 
 #[test]
-fn a_timeout_names_the_rank_and_is_an_error_even_if_it_is_ignored() {
+fn idle_a_timeout_names_the_rank_and_is_an_error_even_if_it_is_ignored() {
     for config in host_routes() {
         let others_gave_up = Barrier::new(3);
         let outcome = run_threads_with(3, config.timeout(Duration::from_secs(2)), |world| {
-            let _ignored = (world.rank() != 2).then(|| world.barrier());
+            if world.rank() != 2 {
+                let _ignored = world.barrier();
+            }
             Ok(others_gave_up.wait())
         });
         assert_eq!(fails(outcome, Timeout, &["waiting for rank 2"]).ranks(), [2]);
@@ -99,11 +108,11 @@ fn a_communicator_that_is_returned_no_longer_works() {
 
 #[test]
 fn a_send_that_was_left_running_is_still_received() {
-    crate::common::on_host_routes(2, |world| match world.rank() {
-        0 => world
-            .send_synchronous(&[0], 1, 1)
-            .map(|()| drop(world.start_send(vec![7; LONG], 1, 0)))
-            .unwrap(),
+    on_host_routes(2, |world| match world.rank() {
+        0 => {
+            world.send_synchronous(&[0], 1, 1).unwrap();
+            drop(world.start_send(vec![7; LONG], 1, 0));
+        }
         _ => {
             let receive = world.start_receive(vec![0; LONG], 0, 0);
             world.receive(&mut [0], 0, 1).unwrap();
@@ -117,9 +126,13 @@ fn each_rank_has_its_own_statistics_and_line_in_the_timeline() {
     let folder = Scratch::new().unwrap();
     let path = folder.path().join("trace.json");
     on_threads(3, Config::new().trace(&path), |world| {
-        (0..world.rank()).for_each(|_| world.send(&[1u8; 5], 0, 0).unwrap());
-        for from in [1, 2, 2].into_iter().filter(|_| world.rank() == 0) {
-            world.receive(&mut [0u8; 5], from, 0).unwrap();
+        for _ in 0..world.rank() {
+            world.send(&[1u8; 5], 0, 0).unwrap();
+        }
+        if world.rank() == 0 {
+            for from in [1, 2, 2] {
+                world.receive(&mut [0u8; 5], from, 0).unwrap();
+            }
         }
         still_works(&world);
         let stats = world.stats();
@@ -143,7 +156,7 @@ fn threads_share_a_gpu() {
     ] {
         let config = Config::new().open_device(Sim::sharing(3).device()).device_route(wanted);
         on_threads(3, config, |world| {
-            let stream = world.device().unwrap().new_stream().unwrap();
+            let stream = new_stream(&world);
             let me = world.rank();
             let mut ghost = DeviceArray::<usize>::zeros(&stream, LONG).unwrap();
             let mut array = DeviceArray::from_slice(&stream, &vec![me; LONG]).unwrap();
@@ -192,7 +205,7 @@ fn a_manager_hears_of_a_worker_that_returns_an_error() {
     fails(outcome, InvalidArgument, &["send to rank 3"]);
 }
 
-/// Lets the other ranks end first.
+/// A value that is slow to drop, which lets the other ranks end first.
 struct Slow;
 
 impl Drop for Slow {
@@ -205,7 +218,8 @@ impl Drop for Slow {
 fn later_calls_do_not_make_a_consequence_the_first_cause() {
     for unwraps in [false, true] {
         let outcome = allcomm::run_threads(2, |world| {
-            let _slow = (world.rank() == 1).then(|| Slow);
+            let _slow = if world.rank() == 1 { Some(Slow) } else { None };
+            // The communicator is moved here so that it is dropped first.
             let world = world;
             if world.rank() == 1 {
                 return Err(allcomm::Error::invalid("the cause"));
@@ -223,7 +237,8 @@ fn later_calls_do_not_make_a_consequence_the_first_cause() {
 #[test]
 fn an_earlier_refusal_does_not_hide_the_first_cause() {
     let outcome = allcomm::run_threads(3, |world| {
-        let _slow = (world.rank() == 1).then(|| Slow);
+        let _slow = if world.rank() == 1 { Some(Slow) } else { None };
+        // The communicator is moved here so that it is dropped first.
         let world = world;
         world.broadcast(&mut [0], if world.rank() == 0 { 9 } else { 0 }).unwrap_err();
         if world.rank() == 1 { Err(allcomm::Error::invalid("the cause")) } else { world.barrier() }

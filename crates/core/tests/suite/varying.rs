@@ -3,7 +3,7 @@
 use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed};
 use allcomm::{HostArray, Layout, Op, Order, Parts, Plain};
 
-use crate::common::{fails, on_host_routes, still_works};
+use crate::common::{fails, on_host_routes, on_threads, still_works};
 
 #[test]
 fn bad_parts_are_named_and_nothing_is_written() {
@@ -126,7 +126,7 @@ fn a_destinations_rows_are_its_sources() {
 /// So many ranks combine their summaries in another way.
 #[test]
 fn rows_are_compared_among_many_ranks() {
-    crate::common::on_threads(33, allcomm::Config::new(), |world| {
+    on_threads(33, allcomm::Config::new(), |world| {
         let parts = Parts::packed(&[6; 33]);
         let mut whole = [0u8; 6 * 33];
         world.all_gather_varying(&array(&[2, 3], Order::C), &mut whole, parts).unwrap();

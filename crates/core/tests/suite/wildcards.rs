@@ -12,16 +12,19 @@ use crate::common::{fails, host_routes, on_host_routes, on_threads_and_processes
 const MOMENT: Duration = Duration::from_millis(5);
 
 #[test]
-fn each_senders_messages_come_in_order_whatever_their_tags_and_lengths() {
+fn mpi_each_senders_messages_come_in_order_whatever_their_tags_and_lengths() {
     let message = |rank: usize, index: usize| vec![100 * rank + index; [0, 3, 20_000][index % 3]];
     on_threads_and_processes(3, |world| {
         if world.rank() == 0 {
             let mut next = [0; 3];
             for _ in 0..40 {
-                let (values, it) = world.receive_vec::<usize>(Source::Any, None).unwrap();
-                let index = next[it.source()];
-                assert_eq!((it.tag(), values), (9 - index as u32 % 4, message(it.source(), index)));
-                next[it.source()] += 1;
+                let (values, found) = world.receive_vec::<usize>(Source::Any, None).unwrap();
+                let index = next[found.source()];
+                assert_eq!(
+                    (found.tag(), values),
+                    (9 - index as u32 % 4, message(found.source(), index))
+                );
+                next[found.source()] += 1;
             }
             assert_eq!(world.try_probe(None, None).unwrap(), None);
         } else {
@@ -60,7 +63,8 @@ fn no_request_is_passed_over_for_long() {
     on_host_routes(1, |world| {
         let answered = || {
             let request = world.start_receive(vec![0], 0, 0);
-            world.send(&[1], 0, 0).map(|()| request).unwrap()
+            world.send(&[1], 0, 0).unwrap();
+            request
         };
         let mut requests = [(); 3].map(|()| answered());
         let mut served = [0; 3];
@@ -70,13 +74,15 @@ fn no_request_is_passed_over_for_long() {
             served[index] += 1;
         }
         assert_eq!(served, [10; 3]);
-        requests.iter_mut().for_each(|request| assert_eq!(request.finish().unwrap(), 1));
+        for request in &mut requests {
+            assert_eq!(request.finish().unwrap(), 1);
+        }
         assert_eq!(wait_any(&mut requests), None);
     });
 }
 
 #[test]
-fn a_wait_may_give_up_sooner_or_last_longer_than_the_timeout() {
+fn idle_a_wait_may_give_up_sooner_or_last_longer_than_the_timeout() {
     const TIMEOUT: Duration = Duration::from_secs(1);
     let has_given_up = [(); 3].map(|()| Barrier::new(2));
     let run = |config: allcomm::Config, has_given_up: &Barrier| {

@@ -1,4 +1,6 @@
 //! The engine's tests, on ranks that are threads. They need no MPI.
 
+mod calls;
+mod common;
 mod raw;
 mod scale;

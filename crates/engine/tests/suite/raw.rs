@@ -5,23 +5,11 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use allcomm_engine::raw::{
-    Arguments, Collective, Communicator, Config, HostRoute, Listener, Mode, Place, Raw, Route,
-    Side, run_threads,
+    Communicator, Config, HostRoute, Listener, Mode, Route, Side, run_threads,
 };
-use allcomm_types::{ElementType, ErrorKind, Op, Result};
+use allcomm_types::{ElementType, ErrorKind};
 
-fn raw<T>(values: &mut [T]) -> Raw<'static> {
-    Raw::flat(values.as_mut_ptr(), values.len(), Place::Host)
-}
-
-fn sum(world: &Communicator, values: &mut [usize]) -> Result<()> {
-    // SAFETY: the slice is borrowed for the call.
-    unsafe {
-        world.collective(
-            Arguments::new::<usize>(Collective::AllReduce, None, raw(values)).op(Op::Sum),
-        )
-    }
-}
+use crate::common::{raw, sum};
 
 #[test]
 fn collectives_messages_and_halos_run_on_every_route() {
@@ -35,22 +23,18 @@ fn collectives_messages_and_halos_run_on_every_route() {
                 let mut mine = vec![rank; len];
                 let mut theirs = vec![9; len];
                 let send = Side::new::<usize>(Mode::Send, raw(&mut mine), (rank + 1) % 5, 0);
-                // SAFETY: both vectors outlive the call.
-                unsafe {
-                    world.exchange(
-                        send,
-                        Side::new::<usize>(Mode::Receive, raw(&mut theirs), before, 0),
-                    )
-                }?;
+                let receive = Side::new::<usize>(Mode::Receive, raw(&mut theirs), before, 0);
+                // SAFETY: the call needs both vectors until it returns, and they outlive it.
+                unsafe { world.exchange(send, receive) }?;
                 sum(&*world.duplicate()?, &mut mine)?;
                 assert!(theirs == vec![before; len] && mine == vec![10; len]);
             }
             let mut halo = world.indexed_halo(ElementType::U64.into(), 1, &[before])?;
             let mut field = [rank, 9];
-            // SAFETY: it has the halo's two elements.
+            // SAFETY: the field outlives the call, and has the halo's two elements.
             unsafe { halo.exchange([raw(&mut field)].into_iter(), None) }?;
             assert_eq!(field, [rank, before]);
-            Ok(sum(&world, &mut vec![0; 1 + rank / 4]).unwrap_err())
+            Ok(sum(&world, &mut vec![0usize; 1 + rank / 4]).unwrap_err())
         };
         for error in run_threads(5, config, run).unwrap() {
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::Mismatch, &[4][..]));
@@ -59,12 +43,16 @@ fn collectives_messages_and_halos_run_on_every_route() {
 }
 
 /// A buffer whose drop runs the program's code, as a DLPack deleter does, and that code takes our locks.
-struct Deleter(Vec<u8>, Arc<Communicator>, mpsc::Sender<ThreadId>);
+struct Deleter {
+    bytes: Vec<u8>,
+    world: Arc<Communicator>,
+    freed_on: mpsc::Sender<ThreadId>,
+}
 
 impl Drop for Deleter {
     fn drop(&mut self) {
-        assert_eq!(self.1.stats().sent().bytes(), self.0.len() as u64);
-        self.2.send(thread::current().id()).unwrap();
+        assert_eq!(self.world.stats().sent().bytes(), self.bytes.len() as u64);
+        self.freed_on.send(thread::current().id()).unwrap();
     }
 }
 
@@ -74,24 +62,24 @@ fn an_abandoned_buffer_is_freed_by_the_program_with_no_lock_held() {
         let mut bytes = vec![0u8; 1 << 20];
         if world.rank() == 1 {
             world.barrier()?;
-            // SAFETY: the vector outlives the call.
-            return unsafe {
-                world.transfer(Side::new::<u8>(Mode::Receive, raw(&mut bytes), 0, 0))
-            }
-            .map(drop);
+            let side = Side::new::<u8>(Mode::Receive, raw(&mut bytes), 0, 0);
+            // SAFETY: the call needs the vector until it returns, and the vector outlives it.
+            unsafe { world.transfer(side) }?;
+            return Ok(());
         }
-        // SAFETY: the operation is abandoned with the vector.
-        let mut send =
-            unsafe { world.start_transfer(Side::new::<u8>(Mode::Send, raw(&mut bytes), 1, 0)) };
+        let side = Side::new::<u8>(Mode::Send, raw(&mut bytes), 1, 0);
+        // SAFETY: the operation needs the vector until it ends, and is given it when it is abandoned.
+        let mut send = unsafe { world.start_transfer(side) };
         let (sender, freed_on) = mpsc::channel();
-        send.abandon(Deleter(bytes, world.share(), sender));
+        send.abandon(Deleter { bytes, world: world.share(), freed_on: sender });
         world.barrier()?;
         // Only the watchdog can end the send now.
         while world.stats().sent().calls() == 0 {
             thread::yield_now();
         }
         assert!(freed_on.try_recv().is_err());
-        world.device().ok();
+        // Any call of the program frees the buffer, even one that fails.
+        let _ = world.device();
         assert_eq!(freed_on.try_recv(), Ok(thread::current().id()));
         Ok(())
     };

@@ -2,6 +2,8 @@
 
 use std::{fs, io};
 
+use super::mapped_bytes;
+
 /// A lowered resource limit, which dropping restores.
 pub struct Limit {
     resource: libc::__rlimit_resource_t,
@@ -13,20 +15,22 @@ impl Limit {
         Self::new(libc::RLIMIT_FSIZE, 4096)
     }
 
-    /// Enough for a node's slots, but not for its area.
+    /// Allows files that are large enough for a node's slots, but not for its area.
     pub fn no_large_files() -> Self {
         Self::new(libc::RLIMIT_FSIZE, 6 << 20)
     }
 
-    /// Room for 32 MiB more than the process has mapped.
+    /// Leaves room for 32 MiB more than the process has mapped.
     pub fn little_memory() -> Self {
-        let status = fs::read_to_string("/proc/self/status").unwrap();
-        let mapped = status.split_whitespace().skip_while(|&word| word != "VmSize:").nth(1);
-        let kib: u64 = mapped.unwrap().parse().unwrap();
-        Self::new(libc::RLIMIT_AS, (kib << 10) + (32 << 20))
+        Self::more_memory(32 << 20)
     }
 
-    /// No descriptor beyond those that are open.
+    /// Leaves room for so many more `bytes`, as `ulimit -v` would.
+    pub fn more_memory(bytes: u64) -> Self {
+        Self::new(libc::RLIMIT_AS, mapped_bytes() + bytes)
+    }
+
+    /// Allows no descriptor beyond those that are open.
     pub fn no_descriptors() -> Self {
         let lowest_free = std::os::fd::AsRawFd::as_raw_fd(&fs::File::open("/dev/null").unwrap());
         Self::new(libc::RLIMIT_NOFILE, lowest_free as u64)
@@ -37,7 +41,10 @@ impl Limit {
         // SAFETY: both calls get a valid `rlimit`.
         unsafe {
             succeeds(libc::getrlimit(resource, &mut before));
-            succeeds(libc::setrlimit(resource, &libc::rlimit { rlim_cur: limit, ..before }));
+            succeeds(libc::setrlimit(
+                resource,
+                &libc::rlimit { rlim_cur: limit.min(before.rlim_max), ..before },
+            ));
         }
         Self { resource, before }
     }
@@ -53,7 +60,12 @@ impl Drop for Limit {
 /// Denies this thread, and those that it starts, every call that reaches into another process.
 pub fn forbid_ptrace() {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
-    let step = |code: u32, k: u32, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let step = |code: u32, operand: u32, skip_if_false: u8| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf: skip_if_false,
+        k: operand,
+    };
     let deny = step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0);
     let calls = [
         libc::SYS_ptrace,
@@ -61,6 +73,7 @@ pub fn forbid_ptrace() {
         libc::SYS_process_vm_writev,
         libc::SYS_pidfd_getfd,
     ];
+    // The filter loads the call's number, and compares it with each of those in turn.
     let mut filter = vec![step(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
     filter.extend(calls.iter().flat_map(|&call| [step(BPF_JMP | BPF_JEQ, call as u32, 1), deny]));
     filter.push(step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0));

@@ -9,12 +9,18 @@ use allcomm::dlpack::Tensor;
 use allcomm::{Communicator, Config, DeviceArray, DeviceRoute, Op, Result, Stream};
 use allcomm_device::Recording;
 use allcomm_device::driver::Direction;
-use allcomm_launch::{Job, Outcome};
+use allcomm_launch::{Job, Outcome, in_rank};
 
 use crate::common::fails;
-use crate::common::gpus::{Gate, REAL, SIMULATED, Setting, ring, with_gpus};
+use crate::common::gpus::{
+    Gate, Gpu, IPC_PROCESSES, NCCL_THREADS, PEER_ON_ONE_GPU, REAL, REAL_NCCL, SIMULATED,
+    STAGED_THREADS, Setting, SimulatedNode, new_stream, ring,
+};
 
 const LEN: usize = 4;
+
+/// The timeout on a simulated GPU.
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long the last rank keeps its stream held after its own error. If it let go at once, NCCL could still give the other
 /// ranks the right result.
@@ -38,9 +44,13 @@ fn with_forms(settings: &[Setting]) -> Vec<(Setting, Form)> {
     settings.iter().enumerate().map(|(index, setting)| (*setting, form(index, setting))).collect()
 }
 
+/// Settings with a short timeout.
 fn impatient(setting: Setting) -> Config {
-    // A real NCCL must also start within the deadline.
-    Config::new().timeout(Duration::from_secs(if setting.is_real { 6 } else { 2 }))
+    match setting.gpu {
+        Gpu::Simulated => Config::new().timeout(TIMEOUT),
+        // A real NCCL must also start within the deadline.
+        Gpu::Real => Config::new().timeout(Duration::from_secs(6)),
+    }
 }
 
 /// A rank whose enqueued work will fail, because the last rank's stream stands still.
@@ -54,7 +64,7 @@ struct Doomed {
 impl Doomed {
     /// `prepare` gets the array before any work is enqueued on it.
     fn new(world: &Communicator, form: Form, prepare: impl FnOnce(&DeviceArray<u64>)) -> Self {
-        let stream = world.device().unwrap().new_stream().unwrap();
+        let stream = new_stream(world);
         let gate = Gate::new(&stream);
         let mut array = DeviceArray::from_slice(&stream, &[1u64; 2 * LEN]).unwrap();
         let mut halo = ring(world, LEN);
@@ -108,17 +118,11 @@ fn is_refused<T>(read: Result<T>) {
 /// The others only wait for their own streams, so nothing but the watch can free them.
 fn read_in_every_way(world: Communicator, setting: Setting, form: Form) {
     let alone = world.split(world.rank(), 0).unwrap();
-    let other_stream = world.device().unwrap().new_stream().unwrap();
+    let other_stream = new_stream(&world);
     let mut spared = DeviceArray::from_slice(&other_stream, &[7u64; 2 * LEN]).unwrap();
-    alone
-        .send_receive(
-            &DeviceArray::from_slice(&other_stream, &[7u64; 2 * LEN]).unwrap(),
-            0,
-            &mut spared,
-            0,
-            0,
-        )
-        .unwrap();
+    let sevens = DeviceArray::from_slice(&other_stream, &[7u64; 2 * LEN]).unwrap();
+    alone.send_receive(&sevens, 0, &mut spared, 0, 0).unwrap();
+    drop(sevens);
     let mut doomed = Doomed::new(&world, form, |_| ());
     if is_last(&world) {
         assert!(world.synchronize().is_err());
@@ -149,21 +153,22 @@ fn read_in_every_way(world: Communicator, setting: Setting, form: Form) {
 fn our_reads_fail(settings: &[Setting]) {
     let cases = with_forms(settings);
     let on_threads = |setting: Setting, form| {
-        let outcome =
-            setting.on_threads(impatient(setting), |world| read_in_every_way(world, setting, form));
-        outcome.map(|outcome| fails(outcome, Timeout, &[]));
+        let body = |world| read_in_every_way(world, setting, form);
+        if !in_rank() {
+            fails(setting.on_threads(impatient(setting), body), Timeout, &[]);
+        }
     };
     thread::scope(|scope| {
-        for &(setting, form) in cases.iter().filter(|case| case.0.are_threads) {
+        for &(setting, form) in cases.iter().filter(|(setting, _)| setting.has_threads()) {
             // On a real GPU, one case's held stream would stall another's allocations.
-            if setting.is_real {
+            if setting.gpu == Gpu::Real {
                 on_threads(setting, form);
             } else {
                 scope.spawn(move || on_threads(setting, form));
             }
         }
     });
-    for &(setting, form) in cases.iter().filter(|case| !case.0.are_threads) {
+    for &(setting, form) in cases.iter().filter(|(setting, _)| !setting.has_threads()) {
         let body = || read_in_every_way(setting.join(impatient(setting)), setting, form);
         setting.job().mostly_idle().test_outcome(body, |outcome| {
             outcome.assert_failure();
@@ -174,13 +179,13 @@ fn our_reads_fail(settings: &[Setting]) {
 }
 
 #[test]
-fn our_reads_of_failed_work_return_its_error() {
+fn mpi_idle_our_reads_of_failed_work_return_its_error() {
     our_reads_fail(SIMULATED);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_our_reads_of_failed_work_return_its_error() {
+fn mpi_gpu_our_reads_of_failed_work_return_its_error() {
     our_reads_fail(REAL);
 }
 
@@ -191,14 +196,10 @@ fn in_a_job(
     body: impl Fn(Communicator) + Sync,
     judge: impl FnOnce(&Outcome),
 ) {
-    if !setting.are_threads {
+    if !setting.has_threads() {
         return setting.job().mostly_idle().test_outcome(|| body(setting.join(config)), judge);
     }
-    let run = |world| {
-        body(world);
-        Ok(())
-    };
-    let on_threads = || drop(allcomm::run_threads_with(setting.ranks, setting.config(config), run));
+    let on_threads = || drop(setting.on_threads(config, body));
     Job::new(1).mostly_idle().test_outcome(on_threads, judge);
 }
 
@@ -227,16 +228,19 @@ fn the_process_ends(cases: &[(Setting, Form)]) {
 }
 
 #[test]
-fn the_process_ends_before_other_code_can_read_failed_work() {
-    // One setting for each thing that holds a stream: a kernel, flags, the proxy, and NCCL.
-    let forms =
-        [(0, Form::Graph), (4, Form::Exchange), (3, Form::Collective), (6, Form::Collective)];
-    the_process_ends(&forms.map(|(index, form)| (SIMULATED[index], form)));
+fn mpi_idle_the_process_ends_before_other_code_can_read_failed_work() {
+    // There is a setting for each thing that holds a stream: a kernel, flags, the proxy, and NCCL.
+    the_process_ends(&[
+        (PEER_ON_ONE_GPU, Form::Graph),
+        (IPC_PROCESSES, Form::Exchange),
+        (STAGED_THREADS, Form::Collective),
+        (NCCL_THREADS, Form::Collective),
+    ]);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_the_process_ends_before_other_code_can_read_failed_work() {
+fn mpi_gpu_the_process_ends_before_other_code_can_read_failed_work() {
     the_process_ends(&with_forms(REAL));
 }
 
@@ -251,19 +255,19 @@ fn a_promise_keeps_the_process(setting: Setting) {
 }
 
 #[test]
-fn a_program_that_will_synchronize_gets_the_error_instead() {
-    a_promise_keeps_the_process(SIMULATED[6]);
+fn mpi_idle_a_program_that_will_synchronize_gets_the_error_instead() {
+    a_promise_keeps_the_process(NCCL_THREADS);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_a_program_that_will_synchronize_gets_the_error_instead() {
-    a_promise_keeps_the_process(REAL[5]);
+fn mpi_gpu_a_program_that_will_synchronize_gets_the_error_instead() {
+    a_promise_keeps_the_process(REAL_NCCL);
 }
 
 #[test]
-fn a_pointer_is_refused_after_a_failure_that_nobody_has_heard_of() {
-    let setting = SIMULATED[0];
+fn idle_a_pointer_is_refused_after_a_failure_that_nobody_has_heard_of() {
+    let setting = PEER_ON_ONE_GPU;
     let outcome = setting.on_threads(impatient(setting), |world| {
         let doomed = Doomed::new(&world, Form::Collective, |_| ());
         if is_last(&world) {
@@ -274,12 +278,12 @@ fn a_pointer_is_refused_after_a_failure_that_nobody_has_heard_of() {
         let panic = std::panic::catch_unwind(take).unwrap_err();
         assert!(panic.downcast_ref::<String>().unwrap().contains("enqueued work has failed"));
     });
-    outcome.map(|outcome| fails(outcome, Timeout, &[]));
+    fails(outcome, Timeout, &[]);
 }
 
 /// Runs `body` on rank 0 of two, whose work on a private stream will fail.
 fn on_a_doomed_rank(body: impl Fn(&Communicator, Doomed) + Sync) {
-    let (config, _) = with_gpus(impatient(SIMULATED[0]).device_route(DeviceRoute::Peer), 2, 2);
+    let config = SimulatedNode::new(2, 2).config().timeout(TIMEOUT).device_route(DeviceRoute::Peer);
     let outcome = allcomm::run_threads_with(2, config, |world| {
         let alone = world.split(world.rank(), 0)?;
         let doomed = Doomed::new(&world, Form::Collective, |_| ());
@@ -294,7 +298,7 @@ fn on_a_doomed_rank(body: impl Fn(&Communicator, Doomed) + Sync) {
 }
 
 #[test]
-fn failed_results_do_not_move_unnoticed_to_a_stream_that_other_code_reads() {
+fn idle_failed_results_do_not_move_unnoticed_to_a_stream_that_other_code_reads() {
     on_a_doomed_rank(|alone, mut doomed| {
         read_behind_our_back(doomed.array.as_view().address(), &doomed.stream);
         is_refused(doomed.array.set_stream(&alone.device().unwrap().default_stream()));
@@ -302,20 +306,20 @@ fn failed_results_do_not_move_unnoticed_to_a_stream_that_other_code_reads() {
 }
 
 #[test]
-fn importing_a_tensor_onto_a_failed_stream_returns_the_error() {
+fn idle_importing_a_tensor_onto_a_failed_stream_returns_the_error() {
     on_a_doomed_rank(|alone, doomed| {
         read_behind_our_back(doomed.array.as_view().address(), &doomed.stream);
-        let fresh = alone.device().unwrap().new_stream().unwrap();
+        let fresh = new_stream(alone);
         let tensor = Tensor::try_from(DeviceArray::from_slice(&fresh, &[7u64]).unwrap()).unwrap();
         is_refused(tensor.into_device_array::<u64>(&doomed.stream));
     });
 }
 
 #[test]
-fn a_started_call_that_inherits_a_failure_does_not_pass_it_to_later_ones() {
+fn idle_a_started_call_that_inherits_a_failure_does_not_pass_it_to_later_ones() {
     on_a_doomed_rank(|alone, doomed| {
         is_refused(alone.start_all_reduce_in_place(doomed.array, Op::Sum).wait());
-        let fresh = alone.device().unwrap().new_stream().unwrap();
+        let fresh = new_stream(alone);
         let array = DeviceArray::from_slice(&fresh, &[7u64]).unwrap();
         let array = alone.start_all_reduce_in_place(array, Op::Sum).wait().unwrap();
         assert_eq!(array.to_vec().unwrap(), [7]);
@@ -323,9 +327,9 @@ fn a_started_call_that_inherits_a_failure_does_not_pass_it_to_later_ones() {
 }
 
 #[test]
-fn a_graph_of_the_programs_own_is_guarded_after_its_stream_is_dropped() {
+fn mpi_idle_a_graph_of_the_programs_own_is_guarded_after_its_stream_is_dropped() {
     let body = |world: Communicator| {
-        let stream = world.device().unwrap().new_stream().unwrap();
+        let stream = new_stream(&world);
         let mut array = DeviceArray::from_slice(&stream, &[1u64]).unwrap();
         world.all_reduce_in_place(&mut array, Op::Max).unwrap();
         let recording = Recording::begin(&stream, None).unwrap();
@@ -336,16 +340,16 @@ fn a_graph_of_the_programs_own_is_guarded_after_its_stream_is_dropped() {
         let _doomed = Doomed::new(&world, Form::Collective, |_| ());
         println!("synchronize gave {:?}", world.synchronize());
     };
-    in_a_job(SIMULATED[0], impatient(SIMULATED[0]), body, |outcome| {
+    in_a_job(PEER_ON_ONE_GPU, impatient(PEER_ON_ONE_GPU), body, |outcome| {
         outcome.assert_failure();
         outcome.assert_mentions("other code could read its results, so the process ends");
     });
 }
 
-/// A program can't replace it, and may go on with another communicator.
+/// A program can't replace the default stream, and may go on with another communicator.
 #[test]
-fn the_default_stream_works_again_once_synchronize_has_returned_the_error() {
-    let (config, _) = with_gpus(impatient(SIMULATED[6]).will_synchronize(true), 2, 1);
+fn idle_the_default_stream_works_again_once_synchronize_has_returned_the_error() {
+    let config = SimulatedNode::new(2, 1).config().timeout(TIMEOUT).will_synchronize(true);
     let outcome = allcomm::run_threads_with(2, config, |world| {
         let stream = world.device()?.default_stream();
         let gate = Gate::new(&stream);
@@ -370,15 +374,22 @@ fn the_default_stream_works_again_once_synchronize_has_returned_the_error() {
     fails(outcome, Timeout, &[]);
 }
 
+/// A group of all ranks but the one that is `left_out`, which gets `None`.
+fn group_without(world: &Communicator, left_out: usize) -> Result<Option<Communicator>> {
+    let is_left_out = world.rank() == left_out;
+    let group = world.split(usize::from(is_left_out), 0)?;
+    Ok(if is_left_out { None } else { Some(group) })
+}
+
 /// Ranks 0 and 1 fail. Rank 2 knows nothing of their communicator, and is sent rank 0's result in another.
 #[test]
-fn a_failure_reaches_the_communicators_that_pass_its_results_on() {
-    let (config, _) = with_gpus(Config::new().timeout(Duration::from_secs(2)), 3, 1);
+fn idle_a_failure_reaches_the_communicators_that_pass_its_results_on() {
+    let config = SimulatedNode::new(3, 1).config().timeout(TIMEOUT);
     let all_have_read = Barrier::new(3);
     let outcome = allcomm::run_threads_with(3, config, |world| {
         let rank = world.rank();
-        let first = Some(world.split(usize::from(rank == 2), 0)?).filter(|_| rank != 2);
-        let second = Some(world.split(usize::from(rank == 1), 0)?).filter(|_| rank != 1);
+        let first = group_without(&world, 2)?;
+        let second = group_without(&world, 1)?;
         let stream = world.device()?.new_stream()?;
         let gate = Gate::new(&stream);
         let mut array = DeviceArray::from_slice(&stream, &[1u64])?;
@@ -414,11 +425,11 @@ fn a_failure_reaches_the_communicators_that_pass_its_results_on() {
 /// The ranks' calls differ in a graph that each launches itself, which only the GPU finds out.
 #[test]
 fn a_failure_that_nothing_returns_fails_the_job() {
-    let setting = SIMULATED[0];
+    let setting = PEER_ON_ONE_GPU;
     let config = Config::new().will_synchronize(true);
     let all_have_failed = Barrier::new(setting.ranks);
     let outcome = setting.on_threads(config, |world| {
-        let stream = world.device().unwrap().new_stream().unwrap();
+        let stream = new_stream(&world);
         let mut array = DeviceArray::from_slice(&stream, &[1u64]).unwrap();
         let graphs = [Op::Sum, Op::Max].map(|op| {
             let recording = Recording::begin(&stream, None).unwrap();
@@ -430,7 +441,7 @@ fn a_failure_that_nothing_returns_fails_the_job() {
         read_behind_our_back(array.as_ptr(), &stream);
         all_have_failed.wait();
     });
-    outcome.map(|outcome| fails(outcome, Mismatch, &["no call returned"]));
+    fails(outcome, Mismatch, &["no call returned"]);
 }
 
 #[test]

@@ -8,18 +8,21 @@ use allcomm::{Communicator, Config, DeviceArray, DeviceRoute, Op, Result, Route}
 use allcomm_launch::Job;
 use allcomm_sim::Sim;
 
-use crate::common::gpus::{Gate, REAL, SIMULATED, Setting, ring, with_gpus};
+use crate::common::gpus::{
+    Gate, REAL_IPC_NCCL, REAL_NCCL, SimulatedNode, THREADS_WITHOUT_NCCL, new_stream, ring,
+};
 use crate::common::{fails, on_threads, still_works};
 
 fn ones(world: &Communicator) -> DeviceArray<u64> {
-    let stream = world.device().unwrap().new_stream().unwrap();
+    let stream = new_stream(world);
     DeviceArray::from_slice(&stream, &[1; 2]).unwrap()
 }
 
 /// Rank 1's stream moves again just when rank 0's aborted kernel has sent it wrong data. Its own deadline is further off,
 /// so only rank 0's notice can tell it.
 fn finish_on_wrong_data(read: fn(&Communicator, &mut DeviceArray<u64>) -> Result<()>) {
-    let (config, sims) = with_gpus(Config::new().timeout(Duration::from_secs(30)), 2, 1);
+    let node = SimulatedNode::new(2, 1);
+    let config = node.config().timeout(Duration::from_secs(30));
     let outcome = allcomm::run_threads_with(2, config, |world| {
         let mut array = ones(&world);
         let gate = Gate::new(array.stream());
@@ -27,7 +30,7 @@ fn finish_on_wrong_data(read: fn(&Communicator, &mut DeviceArray<u64>) -> Result
         if world.rank() == 0 {
             world.enqueue_all_reduce_in_place(&mut array, Op::Sum)?;
             // The wait asks the driver now and then, and so meets this failure.
-            sims[0].fail_after(0);
+            node.gpus[0].fail_after(0);
             assert!(world.synchronize().is_err());
             return Ok(());
         }
@@ -35,7 +38,8 @@ fn finish_on_wrong_data(read: fn(&Communicator, &mut DeviceArray<u64>) -> Result
         thread::scope(|scope| {
             scope.spawn(|| {
                 let began = Instant::now();
-                while sims[0].nccl_endings().is_empty() && began.elapsed() < Duration::from_secs(20)
+                while node.gpus[0].nccl_endings().is_empty()
+                    && began.elapsed() < Duration::from_secs(20)
                 {
                     thread::yield_now();
                 }
@@ -47,7 +51,7 @@ fn finish_on_wrong_data(read: fn(&Communicator, &mut DeviceArray<u64>) -> Result
         Ok(())
     });
     outcome.unwrap();
-    assert_eq!(sims[0].nccl_endings(), ["abort"]);
+    assert_eq!(node.gpus[0].nccl_endings(), ["abort"]);
 }
 
 #[test]
@@ -68,9 +72,9 @@ fn a_peer_that_finishes_on_an_aborted_kernels_data_gets_an_error() {
 /// The stopped rank's watch can't hear the notice in time, and on waking its kernel finishes at once.
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_a_rank_that_was_stopped_does_not_trust_an_aborted_peer() {
+fn mpi_gpu_a_rank_that_was_stopped_does_not_trust_an_aborted_peer() {
     let body = || {
-        let world = REAL[5].join(Config::new().timeout(Duration::from_secs(6)));
+        let world = REAL_NCCL.join(Config::new().timeout(Duration::from_secs(6)));
         let mut array = ones(&world);
         let gate = Gate::new(array.stream());
         let mut processes = [0; 2];
@@ -92,7 +96,7 @@ fn gpu_a_rank_that_was_stopped_does_not_trust_an_aborted_peer() {
             thread::sleep(Duration::from_secs(3));
         }
     };
-    REAL[5].job().test_outcome(body, |outcome| {
+    REAL_NCCL.job().test_outcome(body, |outcome| {
         outcome.assert_mentions("rank 0 read Err(Timeout");
         outcome.assert_mentions("rank 1 read Err(");
     });
@@ -101,23 +105,25 @@ fn gpu_a_rank_that_was_stopped_does_not_trust_an_aborted_peer() {
 #[test]
 fn an_orderly_close_finalizes_and_destroys() {
     for per_gpu in [1, 2] {
-        let (config, sims) = with_gpus(Config::new(), 4, per_gpu);
+        let node = SimulatedNode::new(4, per_gpu);
+        let config = node.config();
         on_threads(4, config, |world| {
             let mut array = ones(&world);
             world.enqueue_all_reduce_in_place(&mut array, Op::Sum).unwrap();
             drop(world);
             assert_eq!(array.to_vec().unwrap(), [4; 2]);
         });
-        for sim in sims {
-            assert_eq!(sim.nccl_endings(), ["finalize", "destroy"]);
+        for gpu in node.gpus {
+            assert_eq!(gpu.nccl_endings(), ["finalize", "destroy"]);
         }
     }
 }
 
 /// No watchdog is left to renew the lease by then.
 #[test]
-fn work_that_ends_long_after_its_ranks_have_returned_is_confirmed() {
-    let (config, sims) = with_gpus(Config::new(), 2, 1);
+fn idle_work_that_ends_long_after_its_ranks_have_returned_is_confirmed() {
+    let node = SimulatedNode::new(2, 1);
+    let config = node.config();
     thread::scope(|scope| {
         on_threads(2, config, |world| {
             let mut array = ones(&world);
@@ -132,24 +138,26 @@ fn work_that_ends_long_after_its_ranks_have_returned_is_confirmed() {
             });
         });
     });
-    assert_eq!(sims[0].nccl_endings(), ["finalize", "destroy"]);
+    assert_eq!(node.gpus[0].nccl_endings(), ["finalize", "destroy"]);
 }
 
 /// A thread that returned first could free memory, which waits for its kernel and holds back the other's launch.
 #[test]
 fn no_thread_returns_before_its_peers_have_launched() {
     for per_gpu in [1, 2] {
-        let (config, sims) = with_gpus(Config::new(), 2 * per_gpu, per_gpu);
+        let node = SimulatedNode::new(2 * per_gpu, per_gpu);
+        let config = node.config();
         on_threads(2 * per_gpu, config, |world| {
             let mut array = ones(&world);
             let mut halo = ring(&world, 1);
             halo.exchange(&mut array).unwrap();
             // On `ipc+nccl`, halos don't use NCCL.
             for is_exchange in [false, per_gpu == 1] {
-                world.synchronize().and_then(|()| world.barrier()).unwrap();
-                let before = sims[1].nccl_launches();
+                world.synchronize().unwrap();
+                world.barrier().unwrap();
+                let before = node.gpus[1].nccl_launches();
                 if world.rank() == 0 {
-                    sims[1].delay_nccl_launch(Duration::from_millis(100));
+                    node.gpus[1].delay_nccl_launch(Duration::from_millis(100));
                 }
                 world.barrier().unwrap();
                 if is_exchange {
@@ -157,7 +165,7 @@ fn no_thread_returns_before_its_peers_have_launched() {
                 } else {
                     world.enqueue_all_reduce_in_place(&mut array, Op::Sum).unwrap();
                 }
-                assert!(sims[1].nccl_launches() > before);
+                assert!(node.gpus[1].nccl_launches() > before);
             }
         });
     }
@@ -190,13 +198,14 @@ fn launch_on_three_communicators(world: Communicator, before_round: impl Fn(u64)
 
 #[test]
 fn the_calls_of_all_communicators_are_launched_in_the_programs_order() {
-    let (config, sims) = with_gpus(Config::new().timeout(Duration::from_secs(10)), 2, 1);
+    let node = SimulatedNode::new(2, 1);
+    let config = node.config().timeout(Duration::from_secs(10));
     let run = |world: Communicator| {
         let rank = world.rank();
         launch_on_three_communicators(world, |round| {
             // One rank's first launch is slow, so its later calls would overtake it.
             if round as usize % 2 == rank {
-                sims[rank].delay_nccl_launch(Duration::from_millis(30));
+                node.gpus[rank].delay_nccl_launch(Duration::from_millis(30));
             }
         });
         Ok(())
@@ -206,15 +215,15 @@ fn the_calls_of_all_communicators_are_launched_in_the_programs_order() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_the_calls_of_all_communicators_are_launched_in_the_programs_order() {
-    for setting in [REAL[5], REAL[6]] {
+fn mpi_gpu_the_calls_of_all_communicators_are_launched_in_the_programs_order() {
+    for setting in [REAL_NCCL, REAL_IPC_NCCL] {
         setting.run(Config::new(), |world| launch_on_three_communicators(world, |_| ()));
     }
 }
 
 #[test]
-fn calls_that_are_started_in_crossed_orders_time_out_with_the_rule() {
-    let (config, _) = with_gpus(Config::new().timeout(Duration::from_secs(2)), 2, 1);
+fn idle_calls_that_are_started_in_crossed_orders_time_out_with_the_rule() {
+    let config = SimulatedNode::new(2, 1).config().timeout(Duration::from_secs(2));
     let outcome = allcomm::run_threads_with(2, config, |world| {
         let groups = [world.duplicate()?, world.duplicate()?];
         let order = if world.rank() == 0 { [0, 1] } else { [1, 0] };
@@ -229,7 +238,7 @@ fn calls_that_are_started_in_crossed_orders_time_out_with_the_rule() {
 /// The order matters only where kernels wait for each other.
 #[test]
 fn other_routes_let_ranks_start_calls_in_different_orders() {
-    let start = |setting: &Setting| {
+    for setting in THREADS_WITHOUT_NCCL {
         setting.run(Config::new(), |world| {
             let groups = [(); 2].map(|()| world.duplicate().unwrap());
             let order = if world.rank() == 0 { [0, 1] } else { [1, 0] };
@@ -239,15 +248,17 @@ fn other_routes_let_ranks_start_calls_in_different_orders() {
                 assert_eq!(request.wait().unwrap().to_vec().unwrap(), [world.size() as u64; 2]);
             }
         });
-    };
-    SIMULATED[..4].iter().for_each(start);
+    }
 }
 
 #[test]
 fn an_nccl_that_is_there_and_fails_is_an_error_that_names_the_way_round() {
     for per_gpu in [1, 2] {
-        let (config, sims) = with_gpus(Config::new(), 4, per_gpu);
-        sims.iter().for_each(Sim::break_nccl);
+        let node = SimulatedNode::new(4, per_gpu);
+        let config = node.config();
+        for gpu in &node.gpus {
+            gpu.break_nccl();
+        }
         on_threads(4, config.clone(), |world| {
             let words =
                 ["NCCL is installed", "ncclCommInitRank failed", "ALLCOMM_DEVICE_ROUTE=staged"];
@@ -265,7 +276,7 @@ fn an_nccl_that_is_there_and_fails_is_an_error_that_names_the_way_round() {
 }
 
 #[test]
-fn without_nccl_a_job_is_told_why_it_is_staged() {
+fn mpi_without_nccl_a_job_is_told_why_it_is_staged() {
     let body = || {
         let devices = (0..2).map(|gpu| Sim::numbered(0, gpu).device()).collect();
         on_threads(2, Config::new().open_devices(devices), |world| {
@@ -306,12 +317,13 @@ fn bind_to_this_cpu() {
 
 #[test]
 fn the_proxy_of_a_rank_with_one_cpu_may_use_the_others() {
-    let (config, sims) = with_gpus(Config::new(), 2, 1);
+    let node = SimulatedNode::new(2, 1);
+    let config = node.config();
     on_threads(2, config, |world| {
         let unbound = allowed_cpus();
         bind_to_this_cpu();
         world.all_reduce_in_place(&mut ones(&world), Op::Sum).unwrap();
-        assert!(sims[world.rank()].nccl_proxy_cpus() >= unbound);
+        assert!(node.gpus[world.rank()].nccl_proxy_cpus() >= unbound);
         assert_eq!(allowed_cpus(), 1);
     });
 }

@@ -11,12 +11,12 @@ use super::fatal::{FAULT, Fault, compute, say};
 use super::mismatch;
 use super::stage::{self, GPUS, Rank};
 
-/// Long enough for NCCL to make a communicator, once it has made one before.
+/// This timeout is long enough for NCCL to make a communicator, once it has made one before.
 const TIMEOUT: (&str, &str) = ("ALLCOMM_TIMEOUT", "3s");
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_calls_differ() {
+fn mpi_gpu_calls_differ() {
     for stage in GPUS {
         stage
             .job()
@@ -27,14 +27,14 @@ fn gpu_calls_differ() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_rank_leaves() {
+fn mpi_gpu_rank_leaves() {
     let words = &["rank # dropped its communicator"];
     Fault { kinds: &[PeerLeft], words, succeeds: true, ..FAULT }.check(GPUS);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_rank_is_stuck() {
+fn mpi_gpu_rank_is_stuck() {
     let words = &["ending the job: Timeout"];
     Fault { act: compute, env: &[TIMEOUT], kinds: &[Timeout], words, ..FAULT }.check(GPUS);
 }
@@ -42,7 +42,7 @@ fn gpu_rank_is_stuck() {
 /// Both ranks agree and enqueue, but rank 1's kernel can't start, so rank 0's waits on the GPU.
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_timeout_aborts_a_running_nccl_kernel() {
+fn mpi_gpu_timeout_aborts_a_running_nccl_kernel() {
     let fault = Fault {
         act: |rank| all_reduce_after(&rank, hold_stream),
         others: |rank| all_reduce_after(&rank, |_| ()),
@@ -53,7 +53,7 @@ fn gpu_timeout_aborts_a_running_nccl_kernel() {
     fault.check(&GPUS[2..]);
 }
 
-/// Well past the timeout.
+/// How long a stream is held, which is well past the timeout.
 const HOLD: Duration = Duration::from_secs(12);
 
 fn all_reduce_after(rank: &Rank, prepare: fn(&Rank)) {
@@ -69,7 +69,7 @@ fn all_reduce_after(rank: &Rank, prepare: fn(&Rank)) {
 
 /// A host function holds the stream as a long kernel would, and leaves the shared GPU to the peer.
 fn hold_stream(rank: &Rank) {
-    unsafe extern "C" fn sleep(_: *mut c_void) {
+    extern "C" fn sleep(_: *mut c_void) {
         thread::sleep(HOLD);
     }
     let _current = rank.stream.device().make_current().unwrap();

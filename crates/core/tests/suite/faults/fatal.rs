@@ -8,17 +8,20 @@ use std::path::Path;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use std::{fs, thread};
 
-use allcomm::{Config, ErrorKind};
-use allcomm_launch::{Outcome, Scratch, in_rank};
+use allcomm::{Config, Error, ErrorKind};
+use allcomm_launch::{Job, Outcome};
 
 use super::stage::{Effect, LENGTHS, Rank, Stage, UNTOUCHED};
+use crate::common::parents_folder;
 
+/// A fault of one rank, and what it must lead to.
 #[derive(Clone, Copy)]
 pub struct Fault {
     /// The rank at fault, or the last if there are fewer.
     pub culprit: usize,
-    /// What it does after three good calls, and what the others do. Returning ends `main` with 0.
+    /// What the culprit does after three good calls. Returning ends `main` with 0.
     pub act: fn(Rank),
+    /// What the other ranks do meanwhile.
     pub others: fn(Rank),
     pub env: &'static [(&'static str, &'static str)],
     pub unchecked: bool,
@@ -35,6 +38,7 @@ pub struct Fault {
     pub ends_within: f64,
 }
 
+/// The defaults of a fault.
 pub const FAULT: Fault = Fault {
     culprit: 1,
     act: drop,
@@ -49,6 +53,9 @@ pub const FAULT: Fault = Fault {
     ends_within: 15.0,
 };
 
+/// A wrapper that outlives a rank that fails, so that the launcher misses the rank's end.
+pub const OUTLIVING_SCRIPT: &[&str] = &["sh", "-c", r#""$@" || exec sleep 300"#, "sh"];
+
 /// How soon the cause must arrive, with many jobs on two cores.
 const AT_ONCE: Duration = Duration::from_secs(3);
 
@@ -61,9 +68,10 @@ pub fn call(rank: Rank) {
     if error.kind() != ErrorKind::Timeout && start.elapsed() > AT_ONCE {
         return say(&format!("rank {me} heard only after {:?}", start.elapsed()));
     }
-    let later = rank.world.barrier().err().filter(|later| later.kind() == error.kind());
-    let ended = later.is_some_and(|later| later.to_string().contains("no longer works"));
     let kind = error.kind();
+    let is_the_end =
+        |later: Error| later.kind() == kind && later.to_string().contains("no longer works");
+    let ended = rank.world.barrier().is_err_and(is_the_end);
     let blamed = error.ranks();
     let untouched = value == Some(UNTOUCHED);
     say(&format!("rank {me} got {kind:?} {blamed:?} untouched={untouched} ended={ended}: {error}"));
@@ -83,44 +91,56 @@ impl Fault {
     pub fn check(self, stages: &[Stage]) {
         for &stage in stages {
             let fault = Self { culprit: self.culprit.min(stage.ranks() - 1), ..self };
-            let mut job =
-                self.env.iter().fold(stage.job(), |job, (name, value)| job.env(name, value));
-            if self.hidden {
-                job = job.wrap(&["sh", "-c", r#""$@" || exec sleep 300"#, "sh"]);
+            let mut job = fault.job(stage);
+            let temporary = parents_folder();
+            if let Some(folder) = &temporary {
+                job = job.env("TMPDIR", folder.path());
             }
             // Open MPI's own files go elsewhere, because it leaves them behind when it is killed.
-            let folders = (!in_rank()).then(|| [(); 2].map(|()| Scratch::new().unwrap()));
-            if let Some([ours, mpi]) = &folders {
-                job = job.env("TMPDIR", ours.path());
-                job = job.env("OMPI_MCA_btl_vader_backing_directory", mpi.path());
-                job = job.env("OMPI_MCA_btl_sm_backing_directory", mpi.path());
+            let for_mpi = parents_folder();
+            if let Some(folder) = &for_mpi {
+                job = job.env("OMPI_MCA_btl_vader_backing_directory", folder.path());
+                job = job.env("OMPI_MCA_btl_sm_backing_directory", folder.path());
             }
-            if self.ends_within == FAULT.ends_within {
-                // Where time is not the point, the launcher needn't pause between its signals.
-                job = job.launcher_env("OMPI_MCA_odls_base_sigkill_timeout", "0");
-            }
-            job.mostly_idle().test_outcome(
+            job.test_outcome(
                 || fault.play(stage),
                 |outcome| {
                     fault.judge(stage, outcome);
-                    nothing_is_left(outcome, folders.as_ref().unwrap()[0].path());
+                    nothing_is_left(outcome, temporary.as_ref().unwrap().path());
                 },
             );
         }
     }
 
+    fn job(self, stage: Stage) -> Job {
+        let mut job = stage.job().mostly_idle();
+        for (name, value) in self.env {
+            job = job.env(name, value);
+        }
+        if self.hidden {
+            job = job.wrap(OUTLIVING_SCRIPT);
+        }
+        if self.ends_within == FAULT.ends_within {
+            // Where time is not the point, the launcher needn't pause between its signals.
+            job = job.launcher_env("OMPI_MCA_odls_base_sigkill_timeout", "0");
+        }
+        job
+    }
+
     fn play(self, stage: Stage) {
-        let _universe = self.owns_mpi.then(|| mpi::initialize().unwrap());
+        let _universe = if self.owns_mpi { Some(mpi::initialize().unwrap()) } else { None };
         // Libraries load and ranks fall into step, before a short timeout applies.
         stage.join(Config::new().timeout(None).warn_after(None)).unwrap().works();
-        let config = match self.unchecked {
-            // SAFETY: the calls that are made match. A fault only leaves one out.
-            true => unsafe { Config::new().unchecked() },
-            false => Config::new(),
-        };
+        let mut config = Config::new();
+        if self.unchecked {
+            // SAFETY: without the check the ranks' calls must match. A fault only leaves one out.
+            config = unsafe { config.unchecked() };
+        }
         let rank = stage.join(config).unwrap();
         rank.works();
-        files_in_dev_shm().iter().for_each(|file| say(&format!("uses {file}")));
+        for file in files_in_dev_shm() {
+            say(&format!("uses {file}"));
+        }
         if rank.world.rank() == self.culprit {
             say(&format!("fault at {}", now()));
             (self.act)(rank);
@@ -139,7 +159,10 @@ impl Fault {
         for words in self.words {
             outcome.assert_mentions(&words.replace('#', &culprit.to_string()));
         }
-        for rank in (0..stage.ranks()).filter(|&rank| rank != culprit && !self.kinds.is_empty()) {
+        if self.kinds.is_empty() {
+            return;
+        }
+        for rank in (0..stage.ranks()).filter(|&rank| rank != culprit) {
             let line =
                 |kind| format!("rank {rank} got {kind:?} [{culprit}] untouched=true ended=true");
             let lines: Vec<_> = self.kinds.iter().map(line).collect();
@@ -154,10 +177,10 @@ fn now() -> f64 {
 
 /// What follows `label`, in each line that has it.
 fn after<'a>(label: &'a str, text: &'a str) -> impl Iterator<Item = &'a str> {
-    text.lines().filter_map(move |line| Some(line.split_once(label)?.1))
+    text.lines().filter_map(move |line| line.split_once(label)).map(|(_, rest)| rest)
 }
 
-/// Those that this process has mapped or open. Listing the folder would show other jobs' too.
+/// The files in `/dev/shm` that this process has mapped or open. Listing the folder would show other jobs' too.
 fn files_in_dev_shm() -> Vec<String> {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     let open =

@@ -7,10 +7,10 @@ use allcomm::ErrorKind::{PeerFailed, PeerLeft, Timeout};
 use allcomm::{Communicator, Config, Error, Grid, Result, Source, Stencil};
 use allcomm_launch::Job;
 
-use super::fatal::say;
+use super::fatal::{OUTLIVING_SCRIPT, say};
 use crate::common::fails;
 
-/// One more than the ranks among which each hears from all.
+/// The fewest ranks among which a rank that leaves does not tell all the others.
 const MANY: usize = 257;
 
 /// A rank that is no power of two away from rank 0, either way round.
@@ -39,7 +39,7 @@ fn notices_a_death(wait: fn(&Communicator, &mut allcomm::Halo<u8>) -> Result<()>
             },
         }
     };
-    let job = Job::new(3).wrap(&["sh", "-c", r#""$@" || exec sleep 300"#, "sh"]);
+    let job = Job::new(3).wrap(OUTLIVING_SCRIPT);
     let job = job.launcher_env("OMPI_MCA_odls_base_sigkill_timeout", "0");
     job.deadline(Duration::from_secs(40)).mostly_idle().test_outcome(body, |outcome| {
         outcome.assert_failure();
@@ -49,12 +49,12 @@ fn notices_a_death(wait: fn(&Communicator, &mut allcomm::Halo<u8>) -> Result<()>
 }
 
 #[test]
-fn a_halo_exchange_notices_a_killed_neighbour() {
+fn mpi_idle_a_halo_exchange_notices_a_killed_neighbour() {
     notices_a_death(|_, halo| halo.exchange(&mut [0; 3]));
 }
 
 #[test]
-fn a_wait_for_a_message_notices_a_killed_rank() {
+fn mpi_idle_a_wait_for_a_message_notices_a_killed_rank() {
     notices_a_death(|world, _| world.receive(&mut [0], 1, 0).map(drop));
     notices_a_death(|world, _| world.receive_any(&mut [0], Source::Any, Some(0)).map(drop));
     notices_a_death(|world, _| {
@@ -64,7 +64,7 @@ fn a_wait_for_a_message_notices_a_killed_rank() {
 }
 
 #[test]
-fn the_timeout_of_a_wait_for_anybody_names_the_ranks_that_are_not_waiting() {
+fn idle_the_timeout_of_a_wait_for_anybody_names_the_ranks_that_are_not_waiting() {
     let has_timed_out = Barrier::new(2);
     let config = Config::new().timeout(Duration::from_secs(2));
     let outcome = allcomm::run_threads_with(4, config, |world| match world.rank() {
@@ -143,9 +143,13 @@ fn among_hundreds_of_ranks_a_late_message_is_missed_and_all_are_heard_to_leave()
     outcome.unwrap();
     let has_left = Barrier::new(MANY);
     let outcome = allcomm::run_threads(MANY, |world| {
-        let sender = (world.rank() == 0).then_some(world);
+        if world.rank() != 0 {
+            drop(world);
+            has_left.wait();
+            return Ok(());
+        }
         has_left.wait();
-        sender.map_or(Ok(()), |world| world.send(&[1], STRANGER, 0))
+        world.send(&[1], STRANGER, 0)
     });
     assert_eq!(outcome.unwrap_err().ranks(), [STRANGER]);
 }

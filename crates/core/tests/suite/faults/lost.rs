@@ -8,10 +8,8 @@ use allcomm::ErrorKind::{InvalidArgument, Mismatch, OutOfMemory, PeerLeft};
 use allcomm::{Communicator, Config, DeviceArray, ErrorKind, Halo, Op, Result, Source};
 use allcomm_launch::Job;
 
-use super::limits::Limit;
-use crate::common::{fails, host_routes, on_threads_and_processes, simulated, still_works};
-
-const LONG: usize = 300_000;
+use crate::common::limits::Limit;
+use crate::common::{LONG, StagedRank, fails, host_routes, on_threads_and_processes, still_works};
 
 /// Asserts that two threads which each return `Ok` from `body` end in that error, on every host route.
 #[track_caller]
@@ -41,22 +39,27 @@ fn a_message_that_is_never_received() {
 }
 
 #[test]
-fn a_send_to_a_rank_that_has_left_fails_or_else_the_job_does() {
-    for (pause, config) in [0, 500].into_iter().flat_map(|it| host_routes().map(|c| (it, c))) {
-        let has_left = Barrier::new(2);
-        let outcome = allcomm::run_threads_with(2, config, |world| {
-            if world.rank() == 1 {
-                drop(world);
+fn idle_a_send_to_a_rank_that_has_left_fails_or_else_the_job_does() {
+    for pause in [0, 500] {
+        for config in host_routes() {
+            let has_left = Barrier::new(2);
+            let outcome = allcomm::run_threads_with(2, config, |world| {
+                if world.rank() == 1 {
+                    drop(world);
+                    has_left.wait();
+                    return Ok(());
+                }
                 has_left.wait();
-                return Ok(());
-            }
-            has_left.wait();
-            sleep(Duration::from_millis(pause));
-            world.send(&[1], 1, 0)
-        });
-        let error = outcome.unwrap_err();
-        let is_late_loss = error.kind() == Mismatch && pause == 0;
-        assert!((error.kind() == PeerLeft || is_late_loss) && error.ranks() == [1], "{error:?}");
+                sleep(Duration::from_millis(pause));
+                world.send(&[1], 1, 0)
+            });
+            let error = outcome.unwrap_err();
+            let is_late_loss = error.kind() == Mismatch && pause == 0;
+            assert!(
+                (error.kind() == PeerLeft || is_late_loss) && error.ranks() == [1],
+                "{error:?}"
+            );
+        }
     }
 }
 
@@ -101,15 +104,15 @@ fn a_dropped_or_forgotten_receive_that_had_a_message() {
 }
 
 #[test]
-fn a_dropped_receive_that_had_none_loses_nothing_even_if_its_sender_has_left() {
+fn mpi_a_dropped_receive_that_had_none_loses_nothing_even_if_its_sender_has_left() {
     on_threads_and_processes(2, |world| {
-        let standing = world.start_receive(vec![0], 1 - world.rank(), 0);
+        let unmatched = world.start_receive(vec![0], 1 - world.rank(), 0);
         world.barrier().unwrap();
         if world.rank() == 0 {
             fails(world.probe(Some(1), None), PeerLeft, &[]);
             drop(world.start_receive(vec![0], 1, 0));
         }
-        drop(standing);
+        drop(unmatched);
     });
 }
 
@@ -135,14 +138,14 @@ fn a_timeline_that_cannot_be_written() {
 }
 
 #[test]
-fn a_loss_fails_a_job_of_processes_once_all_have_done_their_work() {
+fn mpi_idle_a_loss_fails_a_job_of_processes_once_all_have_done_their_work() {
     for owns_mpi in [false, true] {
         let body = || {
-            let _universe = owns_mpi.then(|| mpi::initialize().unwrap());
+            let _universe = if owns_mpi { Some(mpi::initialize().unwrap()) } else { None };
             let world = allcomm::init().unwrap();
             send_one(&world).unwrap();
             if world.rank() == 0 {
-                // Longer than a failing rank waits for the others.
+                // This is longer than a failing rank waits for the others.
                 sleep(Duration::from_millis(1500));
                 println!("rank 0 has finished");
             }
@@ -156,7 +159,7 @@ fn a_loss_fails_a_job_of_processes_once_all_have_done_their_work() {
 }
 
 #[test]
-fn a_message_of_any_length_can_be_discarded() {
+fn mpi_a_message_of_any_length_can_be_discarded() {
     on_threads_and_processes(2, |world| {
         for len in [0, 3, 3000, LONG] {
             if world.rank() == 0 {
@@ -173,7 +176,7 @@ fn a_message_of_any_length_can_be_discarded() {
 }
 
 #[test]
-fn every_send_to_a_rank_that_discards_the_rest_succeeds() {
+fn mpi_every_send_to_a_rank_that_discards_the_rest_succeeds() {
     on_threads_and_processes(2, |world| {
         if world.rank() == 1 {
             world.discard_rest();
@@ -183,7 +186,8 @@ fn every_send_to_a_rank_that_discards_the_rest_succeeds() {
         world.barrier().unwrap();
         allcomm::wait_all(early).unwrap();
         fails(world.probe(Some(1), None), PeerLeft, &[]);
-        world.send(&[1], 1, 0).and_then(|()| world.send(&vec![1; LONG], 1, 0)).unwrap();
+        world.send(&[1], 1, 0).unwrap();
+        world.send(&vec![1; LONG], 1, 0).unwrap();
     });
 }
 
@@ -200,7 +204,7 @@ fn what_is_still_held_at_the_end_counts_as_dropped() {
 }
 
 #[test]
-fn a_sender_whose_backlog_takes_all_memory_gets_an_error() {
+fn mpi_a_sender_whose_backlog_takes_all_memory_gets_an_error() {
     Job::new(1).test(|| {
         let world = allcomm::init().unwrap();
         world.discard_rest();
@@ -212,9 +216,9 @@ fn a_sender_whose_backlog_takes_all_memory_gets_an_error() {
 }
 
 #[test]
-fn a_message_from_a_gpu_can_be_discarded() {
+fn mpi_a_message_from_a_gpu_can_be_discarded() {
     Job::new(2).test(|| {
-        let (world, sim, stream) = simulated(Config::new());
+        let StagedRank { world, sim, stream } = StagedRank::join(Config::new());
         for len in [3, 3000, LONG] {
             if world.rank() == 0 {
                 let array = DeviceArray::<i32>::zeros(&stream, len).unwrap();
@@ -229,7 +233,7 @@ fn a_message_from_a_gpu_can_be_discarded() {
 }
 
 #[test]
-fn a_flood_of_tiny_messages_that_takes_all_memory_is_an_error() {
+fn mpi_a_flood_of_tiny_messages_that_takes_all_memory_is_an_error() {
     Job::new(2).test(|| {
         let world = allcomm::init().unwrap();
         still_works(&world);

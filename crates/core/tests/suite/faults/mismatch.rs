@@ -6,8 +6,16 @@ use super::stage::Collective::{AllGather, AllReduce, Barrier, Broadcast, ReduceS
 use super::stage::{Call, Effect, LENGTHS, Rank, UNTOUCHED};
 use crate::common::fails;
 
-/// The others' call, the odd rank's, and what the error says.
-fn table(usual: Call) -> Vec<(Call, Call, Vec<String>)> {
+/// Two calls that don't match.
+struct Difference {
+    /// The call of all ranks but one.
+    usual: Call,
+    odd: Call,
+    /// The phrases that the error must contain, with `|` between them.
+    words: String,
+}
+
+fn table(usual: Call) -> Vec<Difference> {
     let len = usual.len;
     let to = |collective| Call { collective, ..usual };
     let counts = |odd: usize| format!("passed {odd} x u32|passed {len} x u32|same count");
@@ -27,8 +35,7 @@ fn table(usual: Call) -> Vec<(Call, Call, Vec<String>)> {
         (usual, Call { order: Order::Fortran, ..usual }, "in Fortran order|in C order".into()),
         (usual, Call { on_device: !usual.on_device, ..usual }, "on the host|on the device".into()),
     ];
-    rows.map(|(usual, odd, words)| (usual, odd, words.split('|').map(String::from).collect()))
-        .into()
+    rows.map(|(usual, odd, words)| Difference { usual, odd, words }).into()
 }
 
 /// Runs the table, with each rank in turn as the odd one.
@@ -36,12 +43,13 @@ pub fn every_kind(rank: &Rank) {
     let me = rank.world.rank();
     let size = rank.world.size();
     for len in LENGTHS {
-        for (row, (usual, odd, words)) in table(rank.stage.call(len)).into_iter().enumerate() {
+        for (row, difference) in table(rank.stage.call(len)).into_iter().enumerate() {
+            let Difference { usual, odd, words } = difference;
             // Of two ranks, the second counts as the odd one.
             let culprit = if size == 2 { 1 } else { row % size };
             let Effect { result, value } = rank.make(if me == culprit { odd } else { usual });
             let name = format!("rank {culprit} ");
-            let words: Vec<_> = words.iter().chain([&name]).map(String::as_str).collect();
+            let words: Vec<_> = words.split('|').chain([name.as_str()]).collect();
             assert_eq!(fails(result, ErrorKind::Mismatch, &words).ranks(), [culprit]);
             assert_eq!(value, Some(UNTOUCHED), "{odd:?} against {usual:?}");
         }

@@ -3,7 +3,6 @@
 mod device;
 mod fatal;
 mod gone;
-mod limits;
 mod lost;
 mod mismatch;
 mod refused;
@@ -16,46 +15,48 @@ use allcomm::{Config, ErrorKind, Route};
 use allcomm_launch::{Flavor, Job, Launcher, in_rank};
 use stage::{HOSTS, ONE_NODE, Stage};
 
-use crate::common::fails;
+use crate::common::{fails, limits};
 
-/// Makes two tests of each function of a list of stages.
+/// Makes two tests of each fault, which run it on the stages that a function picks.
 macro_rules! everywhere {
-    ($($name:ident => $check:expr,)*) => {$(
+    ($($name:ident => $fault:ident on $pick:ident,)*) => {$(
         mod $name {
             use super::*;
 
             #[test]
-            fn on_one_node() {
-                $check(ONE_NODE);
+            fn mpi_idle_on_one_node() {
+                table::$fault.check(&$pick(ONE_NODE));
             }
 
             #[test]
             #[ignore = "needs network namespaces"]
-            fn hosts_uneven_and_interleaved() {
-                $check(HOSTS);
+            fn mpi_idle_hosts_uneven_and_interleaved() {
+                table::$fault.check(&$pick(HOSTS));
             }
         }
     )*};
 }
 
 everywhere! {
-    refusals => refusals,
-    ptrace_is_forbidden => without_ptrace,
-    returns_early => |stages| table::RETURNS_EARLY.check(stages),
-    exits => |stages| table::EXITS.check(stages),
-    drops_and_computes => |stages| table::DROPS_AND_COMPUTES.check(stages),
-    panics => |stages| table::PANICS.check(stages),
-    panics_while_others_compute => |stages| table::PANICS_WHILE_OTHERS_COMPUTE.check(stages),
-    panics_in_a_universe => |stages| table::PANICS_IN_A_UNIVERSE.check(stages),
-    stuck => |stages| table::STUCK.check(stages),
-    stopped_in_a_universe => |stages| table::STOPPED_IN_A_UNIVERSE.check(stages),
-    stopped_in_a_call => |stages| table::STOPPED_IN_A_CALL.check(stages),
-    late => |stages| table::LATE.check(stages),
-    killed => |stages| table::KILLED.check(stages),
-    killed_unseen => |stages| table::KILLED_UNSEEN.check(stages),
-    launcher_killed => |stages| table::LAUNCHER_KILLED.check(stages),
-    unchecked_and_stuck => |stages| table::UNCHECKED_AND_STUCK.check(&through_mpi(stages)),
-    unchecked_bad_argument => |stages| table::UNCHECKED_BAD_ARGUMENT.check(&through_mpi(stages)),
+    returns_early => RETURNS_EARLY on all,
+    exits => EXITS on all,
+    drops_and_computes => DROPS_AND_COMPUTES on all,
+    panics => PANICS on all,
+    panics_while_others_compute => PANICS_WHILE_OTHERS_COMPUTE on all,
+    panics_in_a_universe => PANICS_IN_A_UNIVERSE on all,
+    stuck => STUCK on all,
+    stopped_in_a_universe => STOPPED_IN_A_UNIVERSE on all,
+    stopped_in_a_call => STOPPED_IN_A_CALL on all,
+    late => LATE on all,
+    killed => KILLED on all,
+    killed_unseen => KILLED_UNSEEN on all,
+    launcher_killed => LAUNCHER_KILLED on all,
+    unchecked_and_stuck => UNCHECKED_AND_STUCK on through_mpi,
+    unchecked_bad_argument => UNCHECKED_BAD_ARGUMENT on through_mpi,
+}
+
+fn all(stages: &[Stage]) -> Vec<Stage> {
+    stages.to_vec()
 }
 
 /// The stages where the check can be turned off.
@@ -84,6 +85,17 @@ fn refusals(stages: &[Stage]) {
     }
 }
 
+#[test]
+fn mpi_refusals_on_one_node() {
+    refusals(ONE_NODE);
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn mpi_hosts_refusals() {
+    refusals(HOSTS);
+}
+
 fn without_ptrace(stages: &[Stage]) {
     for &stage in stages {
         // Otherwise UCX turns to TCP for long messages, and MPICH 4.0 then hangs in finalize.
@@ -98,8 +110,19 @@ fn without_ptrace(stages: &[Stage]) {
 }
 
 #[test]
+fn mpi_without_ptrace_on_one_node() {
+    without_ptrace(ONE_NODE);
+}
+
+#[test]
 #[ignore = "needs network namespaces"]
-fn hosts_whose_dev_shm_is_smaller_than_the_arrays() {
+fn mpi_hosts_without_ptrace() {
+    without_ptrace(HOSTS);
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn mpi_hosts_whose_dev_shm_is_smaller_than_the_arrays() {
     let one_host = ONE_NODE.iter().map(|&stage| Stage { hosts: &[0, 0, 0], ..stage });
     for stage in one_host.chain([HOSTS[0]]) {
         stage.job().test(|| {
@@ -112,18 +135,18 @@ fn hosts_whose_dev_shm_is_smaller_than_the_arrays() {
 }
 
 #[test]
-fn shared_memory_shows_a_death_that_the_launcher_misses() {
+fn mpi_idle_shared_memory_shows_a_death_that_the_launcher_misses() {
     table::KILLED_UNSEEN_IN_SHARED_MEMORY.check(&ONE_NODE[..1]);
 }
 
 #[test]
-fn one_ranks_variable_is_different_or_bad() {
+fn mpi_one_ranks_variable_is_different_or_bad() {
     let job = Job::new(3).rank_env(1, "ALLCOMM_TIMEOUT", "soon");
     job.rank_env(2, "ALLCOMM_REPRODUCIBLE", "1").mostly_idle().test(|| {
         let timeout = Config::new().timeout(None);
         let me = allcomm::init_with(timeout.clone().reproducible(false)).unwrap().rank();
         let cause = r#"ALLCOMM_TIMEOUT is "soon""#;
-        refused::one_fails(allcomm::init(), [me, 1], ErrorKind::InvalidArgument, cause);
+        refused::one_fails(allcomm::init(), me, 1, ErrorKind::InvalidArgument, cause);
         let words =
             ["rank 2 passed ALLCOMM_REPRODUCIBLE=1, ranks 0-1 passed ALLCOMM_REPRODUCIBLE=0"];
         assert_eq!(fails(allcomm::init_with(timeout), ErrorKind::Mismatch, &words).ranks(), [2]);
@@ -131,7 +154,7 @@ fn one_ranks_variable_is_different_or_bad() {
 }
 
 #[test]
-fn the_other_mpis_launcher_is_named() {
+fn mpi_the_other_mpis_launcher_is_named() {
     let mut job = Job::new(2).mostly_idle();
     if !in_rank() {
         let other = match Launcher::find().unwrap().flavor() {

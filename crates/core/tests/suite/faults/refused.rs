@@ -4,13 +4,13 @@ use allcomm::ErrorKind::{InvalidArgument, Mismatch, OutOfMemory, PeerFailed, Una
 use allcomm::{Config, DeviceRoute, ErrorKind, HostRoute, Result, Route};
 use allcomm_sim::Sim;
 
-use super::limits::Limit;
 use super::stage::{Call, Collective, Effect, LENGTHS, Rank, Stage, UNTOUCHED};
+use crate::common::limits::Limit;
 use crate::common::{fails, still_works};
 
 /// Asserts that `culprit` has an error of its own `kind`, and that the others are told its cause.
 #[track_caller]
-pub fn one_fails<T>(result: Result<T>, [me, culprit]: [usize; 2], kind: ErrorKind, cause: &str) {
+pub fn one_fails<T>(result: Result<T>, me: usize, culprit: usize, kind: ErrorKind, cause: &str) {
     if me == culprit {
         assert!(fails(result, kind, &[cause]).ranks().is_empty());
     } else {
@@ -24,7 +24,7 @@ pub fn bad_argument(rank: &Rank, culprit: usize) {
     for len in LENGTHS {
         let collective = Collective::Broadcast(if me == culprit { 99 } else { 0 });
         let Effect { result, value } = rank.make(Call { collective, ..rank.stage.call(len) });
-        one_fails(result, [me, culprit], InvalidArgument, "root 99");
+        one_fails(result, me, culprit, InvalidArgument, "root 99");
         assert_eq!(value, Some(UNTOUCHED));
     }
     rank.works();
@@ -34,12 +34,12 @@ pub fn no_gpu(stage: Stage, me: usize, culprit: usize) {
     let gpu = Sim::new(0).device();
     let config = if me == culprit { Config::new() } else { Config::new().open_device(gpu.clone()) };
     let forced = allcomm::init_with(config.clone().device_route(DeviceRoute::Staged));
-    one_fails(forced, [me, culprit], Unavailable, "libcuda.so.1");
+    one_fails(forced, me, culprit, Unavailable, "libcuda.so.1");
 
     let world = allcomm::init_with(config).unwrap();
     let rank = Rank { world, stream: gpu.default_stream(), stage };
     let Effect { result, value } = rank.make(Call { on_device: true, ..stage.call(4) });
-    one_fails(result, [me, culprit], Unavailable, "libcuda.so.1");
+    one_fails(result, me, culprit, Unavailable, "libcuda.so.1");
     assert_eq!(value, Some(UNTOUCHED));
     still_works(&rank.world);
 }
@@ -55,8 +55,8 @@ pub fn no_memory(stage: Stage, me: usize, culprit: usize) {
     let Effect { result, value } = rank.make(call);
     let forced = allcomm::init_with(config.device_route(DeviceRoute::Staged));
     gpu.refuse_to_pin(false);
-    one_fails(result, [me, culprit], OutOfMemory, "memory");
-    one_fails(forced, [me, culprit], OutOfMemory, "memory");
+    one_fails(result, me, culprit, OutOfMemory, "memory");
+    one_fails(forced, me, culprit, OutOfMemory, "memory");
     assert_eq!(value, Some(UNTOUCHED));
     assert_eq!(rank.make(call).value, Some(stage.ranks() as u8));
 }
@@ -79,7 +79,7 @@ pub fn differing_settings(stage: Stage, me: usize, culprit: usize) {
         let words = ["init: ", &format!("rank {culprit} passed {name}=")];
         assert_eq!(fails(join(odd), Mismatch, &words).ranks(), [culprit]);
     }
-    one_fails(join(Config::new().chunk_size(1)), [me, culprit], InvalidArgument, "CHUNK_SIZE");
+    one_fails(join(Config::new().chunk_size(1)), me, culprit, InvalidArgument, "CHUNK_SIZE");
 }
 
 /// A node's first rank can't make the memory, or another can't receive it.
@@ -92,10 +92,11 @@ pub fn no_shared_memory(stage: Stage, me: usize) {
         table.push((1, Limit::no_large_files, "File too large"));
     }
     for (culprit, limit, cause) in table {
-        let limit = (me == culprit).then(limit);
+        let limit = if me == culprit { Some(limit()) } else { None };
         // No closed communicator has left memory for this chunk size.
-        let [auto, forced] = [HostRoute::Auto, HostRoute::Shm]
-            .map(|route| stage.join(Config::new().host_route(route).chunk_size(12_800)));
+        let join = |route| stage.join(Config::new().host_route(route).chunk_size(12_800));
+        let auto = join(HostRoute::Auto);
+        let forced = join(HostRoute::Shm);
         drop(limit);
         let rank = Rank { stage: Stage { route: Route::Mpi, ..stage }, ..auto.unwrap() };
         rank.works();

@@ -10,12 +10,7 @@ use allcomm_launch::Job;
 use allcomm_sim::Sim;
 
 use crate::common::gpu_job;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Gpu {
-    Simulated,
-    Real,
-}
+use crate::common::gpus::Gpu;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Stage {
@@ -36,7 +31,7 @@ pub const ONE_NODE: &[Stage] = &[
     stage(Route::Ipc, &[], Gpu::Simulated),
 ];
 
-/// Uneven and interleaved. Rank 1 speaks for its node, and rank 2 does not.
+/// These placements are uneven and interleaved. Rank 1 is the leader of its node, and rank 2 is not.
 pub const HOSTS: &[Stage] = &[
     stage(Route::ShmMpi, &[0, 1, 0, 1, 0], Gpu::Simulated),
     stage(Route::Mpi, &[0, 1, 0, 2], Gpu::Simulated),
@@ -101,7 +96,7 @@ pub enum Collective {
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
     pub collective: Collective,
-    /// Even, because arrays have two columns, so that their order matters.
+    /// The length is even, because arrays have two columns, so that their order matters.
     pub len: usize,
     /// Whether the elements are `i32` or `u32`, which no comparison of sizes tells apart.
     pub signed: bool,
@@ -109,7 +104,8 @@ pub struct Call {
     pub on_device: bool,
 }
 
-/// Short enough to travel with the header, too long for MPI to send unasked, and many chunks long.
+/// The first length travels with the header, the second is too long for MPI to send before its
+/// receive, and the third takes many chunks.
 pub const LENGTHS: [usize; 3] = [4, 1200, 300_000];
 
 /// What a call returned, and left in its destination.
@@ -123,6 +119,7 @@ pub struct Effect {
 const SOURCE: u8 = 1;
 pub const UNTOUCHED: u8 = 77;
 
+/// One rank of a job on some stage.
 pub struct Rank {
     pub world: Communicator,
     pub stream: Stream,
@@ -146,30 +143,32 @@ impl Rank {
     }
 
     fn make_of<T: Element + From<u8> + TryInto<u8> + PartialEq>(&self, call: Call) -> Effect {
-        let (from, to) = match call.collective {
-            Collective::AllGather => (1, self.world.size()),
-            Collective::ReduceScatter => (self.world.size(), 1),
-            _ => (1, 1),
-        };
-        let [src, mut dst] = [(from, SOURCE), (to, UNTOUCHED)].map(|(blocks, value)| {
+        let size = self.world.size();
+        let filled = |blocks: usize, value: u8| {
             let layout = Layout::new([blocks * call.len / 2, 2], call.order);
             let mut array = HostArray::<T>::zeros(layout).unwrap();
             array.fill(value.into());
             array
-        });
-        let (result, after) = if call.on_device {
-            let [src, mut dst] = [src, dst].map(|host| {
-                let mut array = DeviceArray::zeros(&self.stream, host.layout().clone()).unwrap();
-                array.copy_from_slice(&host).unwrap();
-                array
-            });
-            (self.run(call.collective, &src, &mut dst), dst.to_vec().unwrap())
-        } else {
-            (self.run(call.collective, &src, &mut dst), dst.into_vec())
         };
-        let first = after.first().copied().unwrap_or(UNTOUCHED.into());
-        let uniform = after.iter().all(|&value| value == first);
-        Effect { result, value: first.try_into().ok().filter(|_| uniform) }
+        let src_blocks =
+            if matches!(call.collective, Collective::ReduceScatter) { size } else { 1 };
+        let dst_blocks = if matches!(call.collective, Collective::AllGather) { size } else { 1 };
+        let src = filled(src_blocks, SOURCE);
+        let mut dst = filled(dst_blocks, UNTOUCHED);
+        if !call.on_device {
+            let result = self.run(call.collective, &src, &mut dst);
+            return Effect { result, value: common_value(&dst) };
+        }
+        let src = self.upload(&src);
+        let mut dst = self.upload(&dst);
+        let result = self.run(call.collective, &src, &mut dst);
+        Effect { result, value: common_value(&dst.to_vec().unwrap()) }
+    }
+
+    fn upload<T: Element>(&self, host: &HostArray<T>) -> DeviceArray<T> {
+        let mut array = DeviceArray::zeros(&self.stream, host.layout().clone()).unwrap();
+        array.copy_from_slice(host).unwrap();
+        array
     }
 
     fn run<T: Element>(
@@ -186,4 +185,13 @@ impl Rank {
             Collective::Barrier => self.world.barrier(),
         }
     }
+}
+
+/// The value of all these `elements`, if they are equal. An empty array counts as untouched.
+fn common_value<T: Copy + TryInto<u8> + PartialEq>(elements: &[T]) -> Option<u8> {
+    let Some(&first) = elements.first() else { return Some(UNTOUCHED) };
+    if elements.iter().any(|&element| element != first) {
+        return None;
+    }
+    first.try_into().ok()
 }

@@ -71,7 +71,7 @@ pub const STUCK: Fault = Fault {
 };
 
 pub const STOPPED_IN_A_UNIVERSE: Fault = Fault {
-    act: |rank| suffer(libc::SIGSTOP, rank),
+    act: |rank| signal_self(libc::SIGSTOP, rank),
     owns_mpi: true,
     env: &[TIMEOUT],
     kinds: &[Timeout],
@@ -114,7 +114,7 @@ pub const KILLED: Fault = Fault {
 /// Shared memory shows the death at once. Elsewhere it takes the timeout.
 pub const KILLED_UNSEEN: Fault = Fault {
     culprit: 2,
-    act: |rank| suffer(libc::SIGKILL, rank),
+    act: |rank| signal_self(libc::SIGKILL, rank),
     hidden: true,
     env: &[TIMEOUT],
     kinds: &[PeerLeft, Timeout],
@@ -174,8 +174,8 @@ fn signal(process: i32, signal: i32) {
     assert_eq!(unsafe { libc::kill(process, signal) }, 0);
 }
 
-/// Holds on to the communicator, because a signal may take effect after `kill` has returned.
-fn suffer(number: i32, rank: Rank) {
+/// Signals this process. It holds on to the communicator, because a signal may take effect after `kill` has returned.
+fn signal_self(number: i32, rank: Rank) {
     signal(process::id() as i32, number);
     compute(rank);
 }

@@ -16,13 +16,13 @@ use fastrand::Rng;
 use memory::{Host, Memory};
 use turn::Dealer;
 
-use crate::common::footprint;
+use crate::common::{Footprint, StagedRank};
 
 /// How much the resident size may grow after the warm-up, in KiB. Across hosts it moves by up to
 /// 400. Over a million calls, this is under two bytes a call.
 const SLACK: u64 = 1024;
 
-/// Even in shared memory, every refusal is explained through MPI.
+/// The most calls where MPI crawls. Even in shared memory, every refusal is explained through MPI.
 const CRAWLING_CALLS: u64 = 600;
 
 const TINY_CHUNK: usize = 512;
@@ -36,11 +36,16 @@ fn return_long_buffers_when_freed() {
     };
 }
 
-fn dawdle(random: &mut Rng) {
+/// Now and then sleeps, yields or spins, so that ranks arrive in every order.
+fn delay_randomly(random: &mut Rng) {
     match random.u16(..2000) {
         0 => thread::sleep(Duration::from_micros(random.u64(..500))),
         1..50 => thread::yield_now(),
-        50..200 => (0..random.u8(..)).for_each(|_| std::hint::spin_loop()),
+        50..200 => {
+            for _ in 0..random.u8(..) {
+                std::hint::spin_loop();
+            }
+        }
         _ => {}
     }
 }
@@ -53,15 +58,17 @@ fn soak(world: &Communicator, memory: impl Memory, route: Route, chunk: Option<u
     let start = Instant::now();
     let mut delays = Rng::with_seed(world.rank() as u64);
     let mut refusals_in = |numbers: std::ops::Range<u64>| {
-        numbers
-            .inspect(|_| dawdle(&mut delays))
-            .filter(|&number| dealer.play(number).is_err())
-            .count()
+        let mut refusals = 0;
+        for number in numbers {
+            delay_randomly(&mut delays);
+            refusals += usize::from(dealer.play(number).is_err());
+        }
+        refusals
     };
     let early = refusals_in(0..calls / 4);
-    let before = footprint();
+    let before = Footprint::now();
     let late = refusals_in(calls / 4..calls);
-    let after = footprint();
+    let after = Footprint::now();
 
     let figures = format!(
         "soak: {route}, chunk {chunk:?}, rank {} of {}: {calls} calls, {} refused, {:.1?}, \
@@ -70,13 +77,13 @@ fn soak(world: &Communicator, memory: impl Memory, route: Route, chunk: Option<u
         world.size(),
         early + late,
         start.elapsed(),
-        before.0,
-        after.0,
-        before.1,
-        after.1,
+        before.resident_kib,
+        after.resident_kib,
+        before.descriptors,
+        after.descriptors,
     );
     println!("{figures}");
-    assert!(after.0 <= before.0 + SLACK && after.1 <= before.1, "it grew; {figures}");
+    assert!(after.is_within(SLACK, before), "it grew; {figures}");
     assert!(late > 0 && world.stats().usage(route).calls() > calls / 2, "{}", world.stats());
 }
 
@@ -89,7 +96,11 @@ fn launch(job: Job, ranks: usize, body: impl FnOnce()) {
 }
 
 fn config(route: HostRoute, chunk: Option<usize>) -> Config {
-    chunk.into_iter().fold(Config::new().host_route(route), Config::chunk_size)
+    let config = Config::new().host_route(route);
+    match chunk {
+        Some(bytes) => config.chunk_size(bytes),
+        None => config,
+    }
 }
 
 fn on_the_host(route: HostRoute, taken: Route, chunk: Option<usize>, calls: u64) {
@@ -97,36 +108,36 @@ fn on_the_host(route: HostRoute, taken: Route, chunk: Option<usize>, calls: u64)
 }
 
 fn staged(route: HostRoute, calls: u64) {
-    let (world, _sim, stream) = crate::common::simulated(config(route, Some(TINY_CHUNK)));
+    let StagedRank { world, sim: _sim, stream } = StagedRank::join(config(route, Some(TINY_CHUNK)));
     soak(&world, stream, Route::Staged, Some(TINY_CHUNK), calls);
 }
 
 #[test]
-fn a_million_calls_in_shared_memory() {
+fn mpi_a_million_calls_in_shared_memory() {
     launch(Job::new(3), 3, || on_the_host(HostRoute::Shm, Route::Shm, None, 1_000_000));
 }
 
 #[test]
-fn over_mpi() {
+fn mpi_over_mpi() {
     launch(Job::new(3), 3, || on_the_host(HostRoute::Mpi, Route::Mpi, None, 100_000));
 }
 
 #[test]
-fn with_tiny_chunks() {
+fn mpi_with_tiny_chunks() {
     for (route, taken) in [(HostRoute::Shm, Route::Shm), (HostRoute::Mpi, Route::Mpi)] {
         launch(Job::new(4), 4, || on_the_host(route, taken, Some(TINY_CHUNK), 30_000));
     }
 }
 
 #[test]
-fn staged_on_a_simulated_gpu() {
+fn mpi_staged_on_a_simulated_gpu() {
     for route in [HostRoute::Shm, HostRoute::Mpi] {
         launch(Job::new(3), 3, || staged(route, 30_000));
     }
 }
 
 #[test]
-fn ipc_on_a_simulated_gpu() {
+fn mpi_ipc_on_a_simulated_gpu() {
     launch(Job::new(3), 3, || {
         let device = allcomm_sim::Sim::sharing(1).device();
         let world =
@@ -137,7 +148,7 @@ fn ipc_on_a_simulated_gpu() {
 
 #[test]
 #[ignore = "needs network namespaces"]
-fn hosts_in_an_uneven_interleaved_placement() {
+fn mpi_hosts_in_an_uneven_interleaved_placement() {
     let job = || Job::new(5).hosts(&[0, 1, 0, 1, 0]);
     for chunk in [None, Some(TINY_CHUNK)] {
         launch(job(), 5, || on_the_host(HostRoute::Auto, Route::ShmMpi, chunk, 10_000));
@@ -147,7 +158,7 @@ fn hosts_in_an_uneven_interleaved_placement() {
 
 #[test]
 #[ignore = "needs a minute"]
-fn heavy_million_calls_over_mpi_and_staged() {
+fn mpi_heavy_million_calls_over_mpi_and_staged() {
     launch(Job::new(3), 3, || on_the_host(HostRoute::Mpi, Route::Mpi, None, 1_000_000));
     launch(Job::new(3), 3, || staged(HostRoute::Shm, 1_000_000));
 }

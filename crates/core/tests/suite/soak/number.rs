@@ -43,7 +43,7 @@ macro_rules! floats {
             const OPS: &[Op] = &[Op::Sum, Op::Prod, Op::Min, Op::Max, Op::Avg];
             const UNDEFINED: Op = Op::BitOr;
 
-            /// Whole numbers, small enough for the product of six to be exact.
+            /// Draws a whole number that is small enough for the product of six to be exact.
             fn draw(random: &mut Rng) -> Self {
                 let limit = 1 << (Self::MANTISSA_DIGITS / 6);
                 random.i32(-limit..=limit) as Self

@@ -23,6 +23,9 @@ const OPENING: u64 = 200;
 /// An operand starts at one of this many places in its pool.
 const STARTS: usize = 4096;
 
+/// Each kind of fault comes once in about this many calls.
+const CALLS_PER_FAULT: usize = 400;
+
 /// What one rank does wrong. It has no effect on a call that lacks the argument.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -79,7 +82,7 @@ impl<'a> Dealer<'a> {
     pub fn play(&self, number: u64) -> Result<()> {
         let mut random = Rng::with_seed(number);
         let faults = MISMATCHES.iter().chain(&BAD_ARGUMENTS);
-        let fault = faults.copied().nth(random.usize(..400));
+        let fault = faults.copied().nth(random.usize(..CALLS_PER_FAULT));
         let culprit = random.usize(..self.world.size());
         let strays = fault == Some(OtherElement) && self.world.rank() == culprit;
         let player =
@@ -106,11 +109,16 @@ fn player<'a, T: Number, M: Memory>(
         let mut turn =
             Turn { world, rank, size, memory, chunk, pool, start, name, deal, struck: None };
         let outcome = row(&mut turn);
-        assert_eq!(outcome.as_ref().err().map(|e| e.kind()), turn.due(), "{turn}: {outcome:?}");
+        assert_eq!(
+            outcome.as_ref().err().map(|error| error.kind()),
+            turn.due(),
+            "{turn}: {outcome:?}"
+        );
         outcome
     })
 }
 
+/// One call, from which a row of the table draws its arguments.
 pub struct Turn<'a, T, M> {
     pub world: &'a Communicator,
     pub rank: usize,
@@ -130,7 +138,9 @@ impl<'a, T: Number, M: Memory> Turn<'a, T, M> {
     /// Whether this rank is to commit `fault`. All ranks note that it happens.
     fn commits(&mut self, fault: Fault) -> bool {
         let strikes = self.deal.fault == Some(fault);
-        self.struck = self.struck.or(strikes.then_some(fault));
+        if strikes {
+            self.struck = Some(fault);
+        }
         strikes && self.rank == self.deal.culprit
     }
 
@@ -153,7 +163,7 @@ impl<'a, T: Number, M: Memory> Turn<'a, T, M> {
         self.count_among(self.size)
     }
 
-    /// Mostly short, for the sake of many calls, and mostly within an element of an edge.
+    /// Draws a count that is mostly short, for the sake of many calls, and mostly within an element of an edge.
     fn count_among(&mut self, blocks: usize) -> usize {
         let random = &mut self.deal.random;
         let bytes = match (random.u16(..1000), self.chunk) {
@@ -233,7 +243,7 @@ impl<'a, T: Number, M: Memory> Turn<'a, T, M> {
         outcome
     }
 
-    /// The same for a call with a source, which must not change.
+    /// Does what [`in_place`](Self::in_place) does for a call with a source, which must not change.
     pub fn apart(
         &mut self,
         source: &[T],
@@ -253,6 +263,9 @@ impl<T: Number, M> fmt::Display for Turn<'_, T, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { name, rank, struck, deal: Deal { number, culprit, .. }, .. } = self;
         write!(f, "call {number}, {name} of {} on rank {rank}", T::TYPE)?;
-        struck.map_or(Ok(()), |fault| write!(f, ", with {fault:?} on rank {culprit}"))
+        if let Some(fault) = struck {
+            write!(f, ", with {fault:?} on rank {culprit}")?;
+        }
+        Ok(())
     }
 }

@@ -7,6 +7,7 @@ use allcomm::{Communicator, Halo};
 use allcomm_launch::Job;
 use serde::{Deserialize, Serialize};
 
+use crate::common::limits::Limit;
 use crate::common::{fails, on_threads, still_works};
 
 const MIB: usize = 1 << 20;
@@ -16,7 +17,7 @@ struct List {
     next: Option<Box<List>>,
 }
 
-/// It nests with no container.
+/// A type that nests with no container.
 #[derive(Serialize, Deserialize)]
 struct Onion(Option<Box<Onion>>);
 
@@ -48,23 +49,8 @@ fn a_value_that_is_too_deep_is_an_error_on_all() {
 
 /// Runs `body` as under `ulimit -v` on rank 1, with room for so many more bytes.
 fn with_room<T>(world: &Communicator, bytes: usize, body: impl FnOnce() -> T) -> T {
-    let set_limit = |limit: libc::rlim_t| {
-        let mut limits = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-        // SAFETY: both calls get a valid `rlimit`.
-        unsafe {
-            assert_eq!(libc::getrlimit(libc::RLIMIT_AS, &mut limits), 0);
-            limits.rlim_cur = limit.min(limits.rlim_max);
-            assert_eq!(libc::setrlimit(libc::RLIMIT_AS, &limits), 0);
-        }
-    };
-    if world.rank() == 1 {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap();
-        let used = status.split_whitespace().skip_while(|&word| word != "VmSize:").nth(1).unwrap();
-        set_limit(used.parse::<u64>().unwrap() * 1024 + bytes as u64);
-    }
-    let result = body();
-    set_limit(libc::RLIM_INFINITY);
-    result
+    let _limit = if world.rank() == 1 { Some(Limit::more_memory(bytes as u64)) } else { None };
+    body()
 }
 
 /// With one arena and a fixed threshold, glibc keeps no address space in reserve, so the limit is what a rank has.
@@ -85,7 +71,7 @@ fn is_too_large<T: Serialize + serde::de::DeserializeOwned>(
 }
 
 #[test]
-fn a_value_that_is_too_large_is_an_error_on_all() {
+fn mpi_a_value_that_is_too_large_is_an_error_on_all() {
     job().test(|| {
         let world = allcomm::init().unwrap();
         still_works(&world);
@@ -106,7 +92,7 @@ fn a_value_that_is_too_large_is_an_error_on_all() {
 
 /// The limit rises until the halo fits, so memory runs out at each step of making it in turn.
 #[test]
-fn too_many_ghosts_are_an_error_on_all() {
+fn mpi_too_many_ghosts_are_an_error_on_all() {
     const GHOSTS: usize = 200_000;
     job().test(|| {
         let world = allcomm::init().unwrap();

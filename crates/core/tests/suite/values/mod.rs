@@ -23,14 +23,14 @@ enum Task {
     Private,
 }
 
-/// From empty to longer than any eager message.
+/// A task for each rank, from empty to longer than any eager message.
 fn task(rank: usize) -> Task {
     let moves = BTreeMap::from([("x".into(), vec![0.1; 40_000 * (rank % 2)])]);
     if rank == 2 { Task::Stop } else { Task::Relax { name: format!("é{rank}"), moves } }
 }
 
 #[test]
-fn values_of_different_lengths_arrive_whole() {
+fn mpi_values_of_different_lengths_arrive_whole() {
     on_threads_and_processes(3, |world| {
         let rank = world.rank();
         let all = Vec::from_iter((0..3).map(task));
@@ -72,7 +72,8 @@ fn a_bad_message_is_an_error_at_its_receive_and_the_next_arrives() {
     on_host_routes(2, |world| {
         if world.rank() == 0 {
             fails(world.send_value(&Task::Private, 1, 0), InvalidArgument, &["can't be encoded"]);
-            world.send_value("text", 1, 0).and(world.send(&[1u8], 1, 0)).unwrap();
+            world.send_value("text", 1, 0).unwrap();
+            world.send(&[1u8], 1, 0).unwrap();
             world.send_value(&Task::Stop, 1, 0).unwrap();
         } else {
             let receive = || world.receive_value::<Task>(0, Some(0));
