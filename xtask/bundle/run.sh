@@ -144,7 +144,7 @@ stage_sanitize() {
         step "$sanitizer on threads" "$sanitizer" --error-exitcode 1 --report-api-errors no \
             ./allcomm check --memory device --quick --threads 3
         step "$sanitizer on replays" env REPLAYS=2000 "$sanitizer" --error-exitcode 1 --report-api-errors no \
-            tests/allcomm-gpu_graph --ignored million
+            tests/allcomm-suite --ignored gpu_a_million_replays
     else
         verdict FAIL 0 "compute-sanitizer (not on PATH or under CUDA_HOME)"
     fi

@@ -15,55 +15,70 @@ const CRATES: [&str; 3] = ["allcomm", "allcomm_worker", "allcomm_ucx"];
 const NOISE: [&str; 6] =
     ["Freeze ", "UnwindSafe ", "Unpin ", "StructuralPartialEq ", "TrivialClone ", "Destruct "];
 
-pub fn run(writes: bool) -> Result {
-    let mut doc = setup::prepare(None)?.cargo("doc");
-    // Libraries only: the `allcomm` binary's pages would overwrite the `allcomm` library's.
-    execute(
-        doc.args(cargo::EVERYTHING).args(["--lib", "--no-deps"]).env("RUSTDOCFLAGS", "-D warnings"),
-    )?;
-    let pages = Workspace::read()?.target_dir.join("doc");
-    let mut lines = BTreeSet::new();
-    for name in CRATES {
-        let all = fs::read_to_string(pages.join(name).join("all.html"))?;
-        for page in between(&all, "<li><a href=\"", "\"").filter(|link| link.ends_with(".html")) {
-            let html = fs::read_to_string(pages.join(name).join(page))?;
-            let (module, file) = page
-                .rsplit_once('/')
-                .map_or((String::new(), page), |(module, file)| (format!("{module}::"), file));
-            let item = file.split('.').nth(1).unwrap_or(file);
-            lines.extend(
-                declarations(&html).into_iter().map(|it| format!("{name}::{module}{item}: {it}\n")),
-            );
-        }
-    }
-    let file = cargo::root().join("api.txt");
-    let listed = fs::read_to_string(&file)?;
-    let spellings = BTreeMap::from_iter(listed.split_inclusive('\n').map(|it| (meaning(it), it)));
-    let found = lines.iter().map(|line| *spellings.get(&meaning(line)).unwrap_or(&&**line));
-    let found = String::from_iter(BTreeSet::from_iter(found));
-    if writes {
-        return Ok(fs::write(file, found)?);
-    }
-    let only_in = |text: &str, other: &str, sign| {
-        let other = BTreeSet::from_iter(other.lines());
-        String::from_iter(
-            text.lines()
-                .filter(|line| !other.contains(line))
-                .map(|line| format!("{sign} {line}\n")),
-        )
-    };
-    match only_in(&listed, &found, '-') + &only_in(&found, &listed, '+') {
-        changes if changes.is_empty() => Ok(()),
-        changes => Err(format!(
-            "the API differs from api.txt:\n{changes}A line that has been released must keep working. To list \
-             additions, run `cargo xtask api --write`"
-        )
-        .into()),
-    }
+#[derive(clap::Args)]
+pub struct Options {
+    /// Rewrite that file
+    #[arg(long)]
+    write: bool,
 }
 
-/// A line without what changes when its item moves to a crate below, where rustdoc spells types out. The listing keeps its
-/// own spelling.
+pub fn run(options: &Options) -> Result {
+    let file = cargo::root().join("api.txt");
+    let listed = fs::read_to_string(&file)?;
+    let listed = BTreeSet::from_iter(listed.lines());
+    // A line that is listed already keeps its spelling.
+    let spellings = BTreeMap::from_iter(listed.iter().map(|&line| (meaning(line), line)));
+    let documented = documented_lines()?;
+    let mut found = BTreeSet::new();
+    for line in &documented {
+        found.insert(spellings.get(&meaning(line)).copied().unwrap_or(line));
+    }
+    if options.write {
+        let text = String::from_iter(found.iter().map(|line| format!("{line}\n")));
+        return Ok(fs::write(file, text)?);
+    }
+    if found == listed {
+        return Ok(());
+    }
+    let removed = listed.difference(&found).map(|line| format!("- {line}\n"));
+    let added = found.difference(&listed).map(|line| format!("+ {line}\n"));
+    let changes = String::from_iter(removed.chain(added));
+    Err(format!(
+        "the API differs from api.txt:\n{changes}A line that has been released must keep working. To list \
+         additions, run `cargo xtask api --write`"
+    )
+    .into())
+}
+
+/// Builds the docs, and returns a line for each declaration in the pages of the [`CRATES`].
+fn documented_lines() -> Result<Vec<String>> {
+    let mut doc = setup::prepare(None)?.cargo("doc");
+    // Libraries only: the `allcomm` binary's pages would overwrite the `allcomm` library's.
+    doc.args(cargo::EVERYTHING).args(["--lib", "--no-deps"]);
+    execute(doc.env("RUSTDOCFLAGS", "-D warnings"))?;
+    let pages = Workspace::read()?.target_dir.join("doc");
+    let mut lines = Vec::new();
+    for name in CRATES {
+        let index = fs::read_to_string(pages.join(name).join("all.html"))?;
+        for page in between(&index, "<li><a href=\"", "\"").filter(|link| link.ends_with(".html")) {
+            let html = fs::read_to_string(pages.join(name).join(page))?;
+            let item = item_path(page);
+            for declaration in declarations(&html) {
+                lines.push(format!("{name}::{item}: {declaration}"));
+            }
+        }
+    }
+    Ok(lines)
+}
+
+/// The item that a page describes: `dlpack/struct.Tensor.html` gives `dlpack::Tensor`.
+fn item_path(page: &str) -> String {
+    let (module, file) = page.rsplit_once('/').unwrap_or(("", page));
+    let item = file.split('.').nth(1).unwrap_or(file);
+    if module.is_empty() { item.to_owned() } else { format!("{module}::{item}") }
+}
+
+/// A line without what changes when its item moves to a crate below, where rustdoc spells types out.
 fn meaning(line: &str) -> String {
     let item = line.split(": ").next().and_then(|path| path.rsplit("::").next()).unwrap_or("");
     line.replace("Self", item)
@@ -72,8 +87,10 @@ fn meaning(line: &str) -> String {
         .replace(", Error>", ">")
 }
 
+/// Each piece of `text` that lies between a `start` and the next `end`.
 fn between<'a>(text: &'a str, start: &'a str, end: &'a str) -> impl Iterator<Item = &'a str> {
-    text.split(start).skip(1).filter_map(move |rest| Some(rest.split_once(end)?.0))
+    let after_starts = text.split(start).skip(1);
+    after_starts.filter_map(move |rest| rest.split_once(end)).map(|(piece, _)| piece)
 }
 
 /// An item's own declaration, its public methods and constants, and the traits that it implements.
@@ -81,20 +98,22 @@ fn declarations(html: &str) -> Vec<String> {
     let html = html.split("id=\"blanket-implementations\"").next().unwrap_or(html);
     let (own, rest) = html.split_once("id=\"trait-implementations\"").unwrap_or((html, ""));
     let own = own.split("id=\"deref-methods").next().unwrap_or(own);
-    let members = between(own, "<h4 class=\"code-header\">", "</h4>")
-        .map(plain)
-        .filter(|it| it.starts_with("pub "));
-    let impls = [own, rest]
-        .into_iter()
-        .flat_map(|part| between(part, "<h3 class=\"code-header\">", "</h3>"))
-        .map(plain);
-    let impls =
-        impls.filter(|it| it.contains(" for ") && !NOISE.iter().any(|noise| it.contains(noise)));
-    between(html, "<pre class=\"rust item-decl\">", "</pre>")
-        .map(plain)
-        .chain(members)
-        .chain(impls)
-        .collect()
+    let mut found =
+        Vec::from_iter(between(html, "<pre class=\"rust item-decl\">", "</pre>").map(plain));
+    for member in between(own, "<h4 class=\"code-header\">", "</h4>").map(plain) {
+        if member.starts_with("pub ") {
+            found.push(member);
+        }
+    }
+    for part in [own, rest] {
+        for heading in between(part, "<h3 class=\"code-header\">", "</h3>").map(plain) {
+            let is_of_a_trait = heading.contains(" for ");
+            if is_of_a_trait && !NOISE.iter().any(|noise| heading.contains(noise)) {
+                found.push(heading);
+            }
+        }
+    }
+    found
 }
 
 /// The text of some HTML, on one line.
@@ -103,11 +122,13 @@ fn plain(html: &str) -> String {
         .replace("<div", " <div")
         .replace("<summary class=\"hideme\"><span>", "<")
         .replace("</span></summary>", ">");
-    let pieces = html.split('<').enumerate();
-    let text =
-        String::from_iter(pieces.map(|(index, it)| {
-            if index == 0 { it } else { it.split_once('>').map_or("", |it| it.1) }
-        }));
+    let mut pieces = html.split('<');
+    let mut text = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        if let Some((_tag, after_tag)) = piece.split_once('>') {
+            text += after_tag;
+        }
+    }
     let text = text
         .replace("&lt;", "<")
         .replace("&gt;", ">")

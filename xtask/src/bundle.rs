@@ -2,24 +2,38 @@
 
 use std::fs;
 
-use crate::cargo::{self, Target, Workspace};
+use crate::cargo::{self, Kind, Target, Workspace};
 use crate::process::{Result, execute};
 use crate::{peers, python, setup};
 
+/// Each script's path in the workspace, and its name in the bundle.
 const SCRIPTS: &[(&str, &str)] = &[
     ("xtask/bundle/run.sh", "run"),
     ("crates/testing/bridge/tests/test_interop.py", "test_interop.py"),
     ("crates/preload/tests/programs/collectives.py", "collectives.py"),
 ];
 
-pub fn run(with_peers: bool) -> Result {
+/// The packages whose tests for a GPU run away from the checkout.
+const GPU_PACKAGES: [&str; 4] = ["allcomm", "allcomm-device", "allcomm-ucx", "allcomm-worker"];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Also the peers, and bundle/compare, which is what `bench` runs
+    #[arg(long)]
+    pub peers: bool,
+}
+
+pub fn run(options: &Options) -> Result {
     let mpi = setup::prepare(None)?;
     let workspace = Workspace::read()?;
-    let (targets, places): (Vec<_>, Vec<_>) = workspace
-        .targets
-        .iter()
-        .filter_map(|target| Some((target, place(target, with_peers)?)))
-        .unzip();
+    let mut targets = Vec::new();
+    let mut places = Vec::new();
+    for target in &workspace.targets {
+        if let Some(place) = place(target, options) {
+            targets.push(target);
+            places.push(place);
+        }
+    }
     // One build, so that features are unified once and nothing compiles twice.
     let programs = cargo::build_release(mpi.cargo("build").args(cargo::EVERYTHING), &targets)?;
 
@@ -40,7 +54,7 @@ pub fn run(with_peers: bool) -> Result {
         eprintln!("  bundle/{place}");
     }
     python::add_to(&bundle)?;
-    if with_peers {
+    if options.peers {
         peers::add(&mpi, &workspace, &bundle)?;
     }
     eprintln!("Copy bundle/ to a node that has {}, and start bundle/run there.", mpi.flavor());
@@ -48,14 +62,18 @@ pub fn run(with_peers: bool) -> Result {
 }
 
 /// Where a target goes in the bundle, if it belongs there.
-fn place(Target { package, kind, name, .. }: &Target, with_peers: bool) -> Option<String> {
-    match (package.as_str(), kind.as_str()) {
-        ("allcomm-cli" | "allcomm-launch", "bin") => Some(name.clone()),
-        ("allcomm-benches", "bin") if with_peers => Some(name.clone()),
-        ("allcomm", "example") => Some(format!("examples/{name}")),
+fn place(target: &Target, options: &Options) -> Option<String> {
+    let Target { package, kind, name, .. } = target;
+    let package = package.as_str();
+    let has_gpu_tests =
+        GPU_PACKAGES.contains(&package) && (name == "suite" || name.starts_with("gpu"));
+    match (package, kind) {
+        ("allcomm-cli" | "allcomm-launch", Kind::Binary) => Some(name.clone()),
+        ("allcomm-benches", Kind::Binary) if options.peers => Some(name.clone()),
+        ("allcomm", Kind::Example) => Some(format!("examples/{name}")),
         ("allcomm-python", _) => None,
-        (_, "cdylib") => Some(format!("lib{name}.so")),
-        (_, "test") if name.starts_with("gpu") => Some(format!("tests/{package}-{name}")),
+        (_, Kind::SharedLibrary) => Some(format!("lib{name}.so")),
+        (_, Kind::Test) if has_gpu_tests => Some(format!("tests/{package}-{name}")),
         _ => None,
     }
 }

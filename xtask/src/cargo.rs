@@ -11,6 +11,10 @@ use crate::process::{Result, capture, command_line};
 /// Every package but this one, whose only feature is slow to build, with every feature.
 pub const EVERYTHING: [&str; 4] = ["--workspace", "--exclude", "xtask", "--all-features"];
 
+/// The packages and features that the two Poisson solvers and the `allcomm` program need.
+pub const SOLVERS: [&str; 4] =
+    ["-pallcomm", "-pallcomm-benches", "-pallcomm-cli", "--features=allcomm/cudarc-019"];
+
 /// The workspace's folder.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies inside the workspace")
@@ -31,12 +35,52 @@ pub fn command(subcommand: &str) -> Command {
     command
 }
 
+/// The kinds of target that the tasks build.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Binary,
+    Example,
+    Test,
+    SharedLibrary,
+}
+
+impl Kind {
+    fn from_metadata(word: &Value) -> Option<Self> {
+        match word.as_str()? {
+            "bin" => Some(Self::Binary),
+            "example" => Some(Self::Example),
+            "test" => Some(Self::Test),
+            "cdylib" => Some(Self::SharedLibrary),
+            _ => None,
+        }
+    }
+}
+
 /// A binary, library, example or test of some package.
 pub struct Target {
     pub package: String,
-    pub kind: String,
+    pub kind: Kind,
     pub name: String,
+    /// The path of its root file, by which Cargo's messages identify it.
     source: String,
+}
+
+impl Target {
+    /// The file that Cargo made of this target, according to the `messages` of a build.
+    fn file_in(&self, messages: &[Value]) -> Result<PathBuf> {
+        for message in messages {
+            let file = match self.kind {
+                Kind::SharedLibrary => &message["filenames"][0],
+                _ => &message["executable"],
+            };
+            if message["target"]["src_path"] == self.source
+                && let Some(path) = file.as_str()
+            {
+                return Ok(path.into());
+            }
+        }
+        Err(format!("Cargo did not build {}", self.source).into())
+    }
 }
 
 /// What `cargo metadata` knows.
@@ -51,49 +95,47 @@ impl Workspace {
         let metadata: Value = serde_json::from_str(&json)?;
         let mut targets = Vec::new();
         for package in items(&metadata["packages"]) {
-            targets.extend(items(&package["targets"]).map(|target| Target {
-                package: text(&package["name"]),
-                kind: text(&target["kind"][0]),
-                name: text(&target["name"]),
-                source: text(&target["src_path"]),
-            }));
+            for target in items(&package["targets"]) {
+                let Some(kind) = Kind::from_metadata(&target["kind"][0]) else { continue };
+                targets.push(Target {
+                    package: text(&package["name"]),
+                    kind,
+                    name: text(&target["name"]),
+                    source: text(&target["src_path"]),
+                });
+            }
         }
         Ok(Self { target_dir: text(&metadata["target_directory"]).into(), targets })
     }
 
-    pub fn target(&self, package: &str, kind: &str, name: &str) -> Result<&Target> {
+    pub fn target(&self, package: &str, kind: Kind, name: &str) -> Result<&Target> {
         let found = self
             .targets
             .iter()
             .find(|target| target.package == package && target.kind == kind && target.name == name);
-        Ok(found.ok_or_else(|| format!("package {package} has no {kind} named {name}"))?)
+        Ok(found.ok_or_else(|| format!("package {package} has no {kind:?} named {name}"))?)
     }
 }
 
 /// Has `cargo build` make `targets` in release mode, and returns their files in that order.
 pub fn build_release(build: &mut Command, targets: &[&Target]) -> Result<Vec<PathBuf>> {
     build.arg("--release");
-    let mut builds_libraries = Some("--lib");
+    if targets.iter().any(|target| target.kind == Kind::SharedLibrary) {
+        build.arg("--lib");
+    }
     for target in targets {
-        match target.kind.as_str() {
-            "cdylib" => build.args(builds_libraries.take()),
-            kind => build.arg(format!("--{kind}")).arg(&target.name),
+        let option = match target.kind {
+            Kind::Binary => "--bin",
+            Kind::Example => "--example",
+            Kind::Test => "--test",
+            Kind::SharedLibrary => continue,
         };
+        build.args([option, &target.name]);
     }
     eprintln!("$ {}", command_line(build));
     build.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit());
     let messages: Vec<Value> = capture(build)?.lines().flat_map(serde_json::from_str).collect();
-    let executable = |target: &&Target| {
-        let path = messages
-            .iter()
-            .filter(|message| message["target"]["src_path"] == target.source)
-            .find_map(|message| match target.kind.as_str() {
-                "cdylib" => message["filenames"][0].as_str(),
-                _ => message["executable"].as_str(),
-            });
-        Ok(path.ok_or_else(|| format!("Cargo did not build {}", target.source))?.into())
-    };
-    targets.iter().map(executable).collect()
+    targets.iter().map(|target| target.file_in(&messages)).collect()
 }
 
 /// Copies a program without its symbols.

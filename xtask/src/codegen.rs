@@ -9,31 +9,44 @@ mod tools;
 #[cfg(feature = "bindgen")]
 mod ucx;
 
-use crate::process::Result;
-use crate::setup;
-use crate::usage::unknown;
+use clap::ValueEnum;
 
-pub fn run(what: &[&str]) -> Result {
-    match what {
-        [] => ["cuda", "nccl", "ucx", "ptx"].iter().try_for_each(|&what| run(&[what])),
-        [library @ ("cuda" | "nccl" | "ucx")] => bindings(library),
-        ["ptx"] => ptx::generate(),
-        _ => Err(unknown(what)),
+use crate::process::Result;
+
+/// What can be regenerated: the bindings of a library, or the PTX of the kernels.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Output {
+    Cuda,
+    Nccl,
+    Ucx,
+    Ptx,
+}
+
+pub fn run(only: Option<Output>) -> Result {
+    match only {
+        Some(output) => generate(output),
+        None => Output::value_variants().iter().try_for_each(|&output| generate(output)),
     }
 }
 
-fn bindings(library: &str) -> Result {
-    setup::libclang()?;
-    #[cfg(feature = "bindgen")]
-    return match library {
-        "cuda" => cuda::generate(),
-        "nccl" => nccl::generate(),
-        _ => ucx::generate(),
-    };
-    #[cfg(not(feature = "bindgen"))]
-    crate::process::execute(
-        crate::cargo::command("run")
-            .args("-p xtask --features bindgen -- codegen".split(' '))
-            .arg(library),
-    )
+#[cfg(feature = "bindgen")]
+fn generate(output: Output) -> Result {
+    match output {
+        Output::Cuda => cuda::generate(),
+        Output::Nccl => nccl::generate(),
+        Output::Ucx => ucx::generate(),
+        Output::Ptx => ptx::generate(),
+    }
+}
+
+/// Without bindgen, this has another build of this program make the bindings.
+#[cfg(not(feature = "bindgen"))]
+fn generate(output: Output) -> Result {
+    if let Output::Ptx = output {
+        return ptx::generate();
+    }
+    let word = output.to_possible_value().expect("every output has a name");
+    let mut again = crate::cargo::command("run");
+    again.args(["-p", "xtask", "--features", "bindgen", "--", "codegen", word.get_name()]);
+    crate::process::execute(&mut again)
 }

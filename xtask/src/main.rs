@@ -6,6 +6,7 @@ mod bundle;
 mod cargo;
 mod codegen;
 mod demo;
+mod machine;
 mod package;
 mod peers;
 mod process;
@@ -14,35 +15,68 @@ mod python;
 mod setup;
 mod system;
 mod test;
-mod usage;
 
 use std::process::ExitCode;
 
-use crate::usage::{USAGE, unknown};
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::process::Result;
+
+/// Sets up, tests and bundles allcomm.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+struct CommandLine {
+    #[command(subcommand)]
+    task: Option<Task>,
+}
+
+#[derive(Subcommand)]
+enum Task {
+    /// Run the solver on two ranks beside plain MPI, then print a short speed table
+    Demo,
+    /// Run every test that this machine can
+    Test(test::Options),
+    /// Time a worker's calls by phase: `profile --shape AxB`
+    Profile(profile::Options),
+    /// Repeat the comparison with every peer, into target/results; `--only WORDS` picks runs by
+    /// name, and `--help` lists the other options
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(allow_hyphen_values = true)]
+        options: Vec<String>,
+    },
+    /// Put binaries and a script in bundle/, for nodes with no Rust
+    Bundle(bundle::Options),
+    /// Build the docs, and compare the public API with api.txt
+    Api(api::Options),
+    /// Make the packages, and use them and the git URL from outside the checkout
+    Package,
+    /// Regenerate the bindings and the PTX
+    Codegen {
+        /// Only this; the default is all
+        what: Option<codegen::Output>,
+    },
+    /// Install MPI and libclang if they are missing, as the other tasks do
+    Setup(setup::Options),
+}
+
+fn run(task: Option<Task>) -> Result {
+    let Some(task) = task else { return Ok(CommandLine::command().print_help()?) };
+    match task {
+        Task::Demo => demo::run(),
+        Task::Test(options) => test::run(&options),
+        Task::Profile(options) => profile::run(options),
+        Task::Bench { options } => bench::run(&options),
+        Task::Bundle(options) => bundle::run(&options),
+        Task::Api(options) => api::run(&options),
+        Task::Package => package::run(),
+        Task::Codegen { what } => codegen::run(what),
+        Task::Setup(options) => setup::run(&options),
+    }
+}
 
 fn main() -> ExitCode {
-    let args: Vec<String> = std::env::args().skip(1).collect();
-    let args: Vec<&str> = args.iter().map(String::as_str).collect();
-    let result = match args[..] {
-        ["demo"] => demo::run(),
-        ["test", ref options @ ..] => test::run(options),
-        ["profile", ref options @ ..] => profile::run(options),
-        ["bench", ref options @ ..] => bench::run(options),
-        ["bundle"] => bundle::run(false),
-        ["bundle", "--peers"] => bundle::run(true),
-        ["api"] => api::run(false),
-        ["api", "--write"] => api::run(true),
-        ["package"] => package::run(),
-        ["codegen", ref what @ ..] => codegen::run(what),
-        ["setup"] => setup::prepare(None).map(drop),
-        ["setup", "--lint"] => setup::prepare(None).and_then(|_| setup::lint_tools()),
-        [] | ["help" | "--help" | "-h"] => {
-            println!("{USAGE}");
-            Ok(())
-        }
-        _ => Err(unknown(&args)),
-    };
-    match result {
+    match run(CommandLine::parse().task) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");

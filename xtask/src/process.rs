@@ -23,6 +23,7 @@ pub fn capture(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
+/// A command as a person would type it, with the program's name for its path.
 pub fn command_line(command: &Command) -> String {
     let program = std::path::Path::new(command.get_program()).file_name();
     let words: Vec<_> = program.into_iter().chain(command.get_args()).collect();

@@ -7,21 +7,26 @@ use std::process::Command;
 use allcomm_launch::{Flavor, Scratch};
 
 use crate::cargo::{self, Workspace};
+use crate::machine;
 use crate::process::{Result, capture, execute};
 use crate::setup::{self, Mpi};
 use crate::system::{self, Need};
 
+const TEST_TOOLS: &[&str] = &["pytest", "mpi4py"];
 const TORCH_TESTS: &[&str] = &["test_torch.py", "test_torch_groups.py"];
 
 fn source() -> PathBuf {
     cargo::root().join("crates/python")
 }
 
-/// Why the package can't be built here, if it can't.
+/// Returns the reason if the package can't be built here.
 pub fn available() -> Result {
     let probe = "import sys; assert sys.version_info >= (3, 11)";
     let found = capture(Command::new("python3").args(["-c", probe]));
-    found.map(drop).map_err(|_| "there is no python3 of version 3.11 or later".into())
+    if found.is_err() {
+        return Err("there is no python3 of version 3.11 or later".into());
+    }
+    Ok(())
 }
 
 /// A new virtual environment.
@@ -44,59 +49,66 @@ impl Environment {
         command
     }
 
-    /// `pip install`, which builds in the `target_dir` without optimising.
-    pub fn install(&self, target_dir: &Path, features: &str) -> Command {
+    /// `pip install`, which builds the package with these `features` in the `target_dir`.
+    ///
+    /// It doesn't optimise, which would take longer than the tests that follow.
+    pub fn install(&self, target_dir: &Path, features: &[&str]) -> Command {
         let mut command = self.run("pip");
         command.args(["install", "--quiet", "--config-settings"]);
-        command.arg(format!("build-args=--profile=dev --features={features}"));
-        command.env("CARGO_TARGET_DIR", target_dir);
+        command.arg(format!("build-args=--profile=dev --features={}", features.join(",")));
+        command.env("CARGO_TARGET_DIR", target_dir).env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
         command
     }
 
-    fn pytest(&self, files: &[&str]) -> Command {
+    /// pytest on these `files` of the package's tests, or on all of them if there are none.
+    fn pytest(&self, mpi: &Mpi, files: &[&str]) -> Command {
+        let tests = source().join("tests");
         let mut command = self.run("pytest");
         command.args(["-q", "-rs", "-p", "no:cacheprovider"]).env("PYTHONDONTWRITEBYTECODE", "1");
-        command.args(files.iter().map(|file| source().join("tests").join(file)));
+        if files.is_empty() {
+            command.arg(&tests);
+        }
+        command.args(files.iter().map(|file| tests.join(file)));
+        let options = match mpi.flavor() {
+            Flavor::OpenMpi => "--allow-run-as-root --oversubscribe --mca mpi_yield_when_idle 1",
+            Flavor::Mpich => "",
+        };
+        command.env("MPI_LAUNCHER", format!("{:?} {options} -n", mpi.launcher()));
+        command.envs(mpi.variables());
         command
     }
 }
 
-/// Tests the wheel that needs no MPI, and then a build against `mpi`. A `torch` is a version to test with.
-pub fn test(mpi: &Mpi, torch: Option<&str>, has_gpu: bool) -> Result {
-    let (python, target_dir) = (Environment::new()?, Workspace::read()?.target_dir.join("python"));
-    let mut others = vec!["pytest".to_owned(), "mpi4py".into()];
-    others.extend(
-        torch
-            .map(|version| [format!("torch=={version}.*"), "expecttest".into()])
-            .into_iter()
-            .flatten(),
-    );
-    execute(python.install(&target_dir, "").arg(source()).args(others))?;
-    let options = match mpi.flavor() {
-        Flavor::OpenMpi => "--allow-run-as-root --oversubscribe --mca mpi_yield_when_idle 1",
-        Flavor::Mpich => "",
-    };
-    let launcher = format!("{:?} {options} -n", mpi.launcher());
-    let pytest = |files| {
-        let mut command = python.pytest(files);
-        command.envs(mpi.variables()).env("MPI_LAUNCHER", &launcher);
-        command
-    };
-    if torch.is_some() {
-        // PyTorch's PowerSGD hook fails on CPU tensors if it sees a GPU.
-        execute(pytest(TORCH_TESTS).env("CUDA_VISIBLE_DEVICES", ""))?;
-        if has_gpu {
-            // Ranks on one GPU take `ipc`, where calls block. With a GPU each they take `nccl`.
-            for route in ["auto", "nccl"] {
-                execute(pytest(TORCH_TESTS).env("TEST_DEVICE", "cuda").env("TEST_ROUTE", route))?;
-            }
-        }
-        return execute(python.run("torch_suite").env("PYTHONPATH", source().join("tests")));
-    }
-    execute(&mut pytest(&[""]))?;
-    let mut install = python.install(&target_dir, "mpi");
+/// Tests the wheel that needs no MPI, and then a build against `mpi`.
+pub fn test(mpi: &Mpi) -> Result {
+    let python = Environment::new()?;
+    // The builds reuse what the workspace's own has compiled with the same features.
+    let target_dir = Workspace::read()?.target_dir;
+    execute(python.install(&target_dir, &[]).arg(source()).args(TEST_TOOLS))?;
+    execute(&mut python.pytest(mpi, &[]))?;
+
+    let mut install = python.install(&target_dir, &["mpi"]);
     execute(install.args(["--force-reinstall", "--no-deps"]).arg(source()).envs(mpi.variables()))?;
-    execute(&mut pytest(&["test_mpi.py"]))
+    execute(&mut python.pytest(mpi, &["test_mpi.py"]))
+}
+
+/// Tests the back end for this `version` of PyTorch, with our tests and with PyTorch's own suite.
+pub fn test_torch(mpi: &Mpi, version: &str) -> Result {
+    let python = Environment::new()?;
+    let mut install = python.install(&Workspace::read()?.target_dir, &[]);
+    install.arg(source()).args(TEST_TOOLS);
+    execute(install.arg(format!("torch=={version}.*")).arg("expecttest"))?;
+
+    // PyTorch's PowerSGD hook fails on CPU tensors if it sees a GPU.
+    execute(python.pytest(mpi, TORCH_TESTS).env("CUDA_VISIBLE_DEVICES", ""))?;
+    if machine::gpu().is_ok() {
+        // Ranks on one GPU take `ipc`, where calls block. With a GPU each they take `nccl`.
+        for route in ["auto", "nccl"] {
+            let mut pytest = python.pytest(mpi, TORCH_TESTS);
+            execute(pytest.env("TEST_DEVICE", "cuda").env("TEST_ROUTE", route))?;
+        }
+    }
+    execute(python.run("torch_suite").env("PYTHONPATH", source().join("tests")))
 }
 
 /// Installs the optimised wheel and pytest into `bundle`, with the tests and the examples. NumPy is left to the node.

@@ -5,11 +5,23 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
 
-use allcomm_launch::{Flavor, Job, Launcher, find_program};
+use allcomm_launch::{Flavor, Job, Launcher};
 
 use crate::cargo;
 use crate::process::{Result, capture, execute};
 use crate::system::{self, Need};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Also rustfmt, clippy, ruff and mypy
+    #[arg(long)]
+    lint: bool,
+}
+
+pub fn run(options: &Options) -> Result {
+    prepare(None)?;
+    if options.lint { lint_tools() } else { Ok(()) }
+}
 
 /// An MPI that can both build and launch.
 pub struct Mpi {
@@ -26,7 +38,7 @@ impl Mpi {
         self.launcher.path()
     }
 
-    /// Those that make builds and programs use it.
+    /// The variables that make builds and programs use this MPI.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, OsString)> {
         self.variables.iter().cloned()
     }
@@ -38,23 +50,24 @@ impl Mpi {
         command
     }
 
-    /// Its C compiler.
+    /// This MPI's C compiler.
     pub fn compiler(&self) -> Command {
-        Command::new(
-            env::var_os("MPICC")
-                .map(PathBuf::from)
-                .or(self.launcher.compiler())
-                .unwrap_or("mpicc".into()),
-        )
+        match env::var_os("MPICC") {
+            Some(chosen) => Command::new(chosen),
+            None => Command::new(self.launcher.compiler().unwrap_or("mpicc".into())),
+        }
     }
 
     /// A job under this MPI's launcher.
     pub fn job(&self, ranks: usize) -> Job {
-        let job = Job::new(ranks).launcher(self.launcher.clone());
-        self.variables.iter().fold(job, |job, (name, value)| job.env(name, value))
+        let mut job = Job::new(ranks).launcher(self.launcher.clone());
+        for (name, value) in &self.variables {
+            job = job.env(name, value);
+        }
+        job
     }
 
-    /// `None` if the launcher's installation lacks the files to build against.
+    /// Returns `None` if the launcher's installation lacks the files to build against.
     fn of(launcher: Launcher) -> Option<Self> {
         let compiler = launcher.compiler()?;
         // Debian ships the wrapper with the launcher, and the header apart.
@@ -97,12 +110,13 @@ pub fn prepare(wanted: Option<Flavor>) -> Result<Mpi> {
 }
 
 /// Makes sure of libclang alone.
+#[cfg(feature = "bindgen")]
 pub fn libclang() -> Result {
     if has_libclang() { Ok(()) } else { system::install(&[Need::Libclang]) }
 }
 
 /// Makes sure of rustfmt and clippy, and of ruff and mypy under the target folder.
-pub fn lint_tools() -> Result {
+fn lint_tools() -> Result {
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if capture(cargo::command(subcommand).arg("--version")).is_err() {
             execute(Command::new("rustup").args(["component", "add", component])).map_err(
@@ -156,8 +170,8 @@ fn has_libclang() -> bool {
         return true;
     }
     let mut folders = folders_in("LD_LIBRARY_PATH");
-    if let Some(config) = find_program("llvm-config") {
-        folders.extend(capture(Command::new(config).arg("--libdir")).map(|dir| dir.trim().into()));
+    if let Ok(folder) = capture(Command::new("llvm-config").arg("--libdir")) {
+        folders.push(folder.trim().into());
     }
     for system in ["/usr/lib", "/usr/lib64", "/usr/local/lib"].map(Path::new) {
         folders.push(system.into());

@@ -23,57 +23,145 @@ pub enum Need {
     UcxHeaders,
 }
 
+/// What provides a [`Need`]. A list of packages is empty where the distribution has none.
+struct Packages {
+    /// What messages call the need.
+    title: &'static str,
+    apt: &'static str,
+    dnf: &'static str,
+    zypper: &'static str,
+    pacman: &'static str,
+}
+
 impl Need {
-    /// Its name, and its packages for each of the [`MANAGERS`]; empty where there are none.
-    fn row(self) -> (&'static str, [&'static str; 4]) {
+    fn packages(self) -> Packages {
         match self {
-            Self::Mpi(Flavor::OpenMpi) => (
-                "Open MPI",
-                ["openmpi-bin libopenmpi-dev", "openmpi-devel", "openmpi4-devel", "openmpi"],
-            ),
-            Self::Mpi(Flavor::Mpich) => {
-                ("MPICH", ["mpich libmpich-dev", "mpich-devel", "mpich-devel", ""])
-            }
-            Self::Libclang => ("libclang", ["libclang-dev", "clang-devel", "clang-devel", "clang"]),
-            Self::Iproute2 => ("iproute2", ["iproute2", "iproute", "iproute2", "iproute2"]),
-            Self::Ucx => ("UCX", ["libucx0", "ucx", "libucp0", "openucx"]),
+            Self::Mpi(Flavor::OpenMpi) => Packages {
+                title: "Open MPI",
+                apt: "openmpi-bin libopenmpi-dev",
+                dnf: "openmpi-devel",
+                zypper: "openmpi4-devel",
+                pacman: "openmpi",
+            },
+            Self::Mpi(Flavor::Mpich) => Packages {
+                title: "MPICH",
+                apt: "mpich libmpich-dev",
+                dnf: "mpich-devel",
+                zypper: "mpich-devel",
+                pacman: "",
+            },
+            Self::Libclang => Packages {
+                title: "libclang",
+                apt: "libclang-dev",
+                dnf: "clang-devel",
+                zypper: "clang-devel",
+                pacman: "clang",
+            },
+            Self::Iproute2 => Packages {
+                title: "iproute2",
+                apt: "iproute2",
+                dnf: "iproute",
+                zypper: "iproute2",
+                pacman: "iproute2",
+            },
+            Self::Ucx => Packages {
+                title: "UCX",
+                apt: "libucx0",
+                dnf: "ucx",
+                zypper: "libucp0",
+                pacman: "openucx",
+            },
             #[cfg(feature = "bindgen")]
-            Self::UcxHeaders => {
-                ("UCX's headers", ["libucx-dev", "ucx-devel", "libucp-devel", "openucx"])
-            }
-            Self::Gfortran => {
-                ("gfortran", ["gfortran", "gcc-gfortran", "gcc-fortran", "gcc-fortran"])
-            }
-            Self::Mpi4py => {
-                ("mpi4py", ["python3-mpi4py python3-numpy", "", "", "python-mpi4py python-numpy"])
-            }
-            Self::Venv => ("venv", ["python3-venv", "python3", "python3", "python"]),
-            Self::Pip => ("pip", ["python3-pip", "python3-pip", "python3-pip", "python-pip"]),
+            Self::UcxHeaders => Packages {
+                title: "UCX's headers",
+                apt: "libucx-dev",
+                dnf: "ucx-devel",
+                zypper: "libucp-devel",
+                pacman: "openucx",
+            },
+            Self::Gfortran => Packages {
+                title: "gfortran",
+                apt: "gfortran",
+                dnf: "gcc-gfortran",
+                zypper: "gcc-fortran",
+                pacman: "gcc-fortran",
+            },
+            Self::Mpi4py => Packages {
+                title: "mpi4py",
+                apt: "python3-mpi4py python3-numpy",
+                dnf: "",
+                zypper: "",
+                pacman: "python-mpi4py python-numpy",
+            },
+            Self::Venv => Packages {
+                title: "venv",
+                apt: "python3-venv",
+                dnf: "python3",
+                zypper: "python3",
+                pacman: "python",
+            },
+            Self::Pip => Packages {
+                title: "pip",
+                apt: "python3-pip",
+                dnf: "python3-pip",
+                zypper: "python3-pip",
+                pacman: "python-pip",
+            },
         }
     }
 }
 
-const MANAGERS: [&str; 4] = [
-    "apt-get install -y --no-install-recommends",
-    "dnf install -y",
-    "zypper --non-interactive install",
-    "pacman -S --needed --noconfirm",
+/// A distribution's package manager.
+struct Manager {
+    program: &'static str,
+    /// The arguments that fetch its lists of packages, if it needs that.
+    update: Option<&'static str>,
+    /// The arguments that go before the names of packages to install.
+    install: &'static str,
+    packages: fn(Packages) -> &'static str,
+}
+
+const MANAGERS: [Manager; 4] = [
+    Manager {
+        program: "apt-get",
+        // A fresh Debian image has no package lists.
+        update: Some("update"),
+        install: "install -y --no-install-recommends",
+        packages: |all| all.apt,
+    },
+    Manager { program: "dnf", update: None, install: "install -y", packages: |all| all.dnf },
+    Manager {
+        program: "zypper",
+        update: None,
+        install: "--non-interactive install",
+        packages: |all| all.zypper,
+    },
+    Manager {
+        program: "pacman",
+        update: None,
+        install: "-S --needed --noconfirm",
+        packages: |all| all.pacman,
+    },
 ];
 
 /// The command lines that install `needs`, if this system has packages for them all.
 fn steps(needs: &[Need]) -> Option<Vec<String>> {
-    let is_here = |install: &&str| install.split(' ').next().and_then(find_program).is_some();
-    let manager = MANAGERS.iter().position(is_here)?;
-    let packages: Vec<_> = needs.iter().map(|need| need.row().1[manager]).collect();
-    // A fresh Debian image has no package lists.
-    let update = (manager == 0).then(|| "apt-get update".to_owned());
-    let install = format!("{} {}", MANAGERS[manager], packages.join(" "));
-    (!packages.contains(&"")).then(|| update.into_iter().chain([install]).collect())
+    let manager = MANAGERS.iter().find(|manager| find_program(manager.program).is_some())?;
+    let packages = Vec::from_iter(needs.iter().map(|need| (manager.packages)(need.packages())));
+    if packages.contains(&"") {
+        return None;
+    }
+    let mut steps = Vec::new();
+    if let Some(update) = manager.update {
+        steps.push(format!("{} {update}", manager.program));
+    }
+    steps.push(format!("{} {} {}", manager.program, manager.install, packages.join(" ")));
+    Some(steps)
 }
 
 /// Installs `needs`. If it can't, the error has the command for someone who can.
 pub fn install(needs: &[Need]) -> Result {
-    let names = needs.iter().map(|need| need.row().0).collect::<Vec<_>>().join(" and ");
+    let names = needs.iter().map(|need| need.packages().title).collect::<Vec<_>>().join(" and ");
     let Some(steps) = steps(needs) else {
         return Err(format!(
             "missing: {names}, for which no package is known on this system. Install with headers, \

@@ -1,104 +1,91 @@
 //! `test`: every test that this machine can run, and a line for each kind that it can't.
 //!
-//! A test that needs something is `#[ignore]`d, and its name says what: `gpu_` for a GPU, `hosts_`
-//! for hosts made of network namespaces, `mpi4py_`, or `heavy_` for minutes or gigabytes. It runs if it
-//! has all that it names.
+//! Tags in a test's path say how to run it.
+//!
+//! | tag | the test |
+//! |---|---|
+//! | `mpi_` | starts MPI, so `--mpi` repeats it; a job refuses to start from any other test |
+//! | `idle_` | sleeps for seconds and hardly computes, so several such tests run at once |
+//! | `gpu_` | needs a GPU |
+//! | `hosts_` | needs hosts made of network namespaces |
+//! | `mpi4py_` | needs mpi4py |
+//! | `heavy_` | takes minutes or gigabytes |
+//!
+//! A test with one of the last four is `#[ignore]`d, and runs if it has all that it names.
 
-use std::ffi::{c_int, c_uint};
+use std::collections::BTreeSet;
 use std::process::Command;
+use std::time::Instant;
 
-use allcomm_launch::{Flavor, find_program, hosts_available};
-use libloading::Library;
+use allcomm_launch::{Flavor, MPI_TAG};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crate::cargo::{self, Workspace};
 use crate::process::{Result, capture, execute};
-use crate::system::{self, Need};
-use crate::usage::unknown;
-use crate::{python, setup};
+use crate::setup::{self, Mpi};
+use crate::{cargo, machine, python};
 
-const MPI_PACKAGES: [&str; 6] = [
-    "-pallcomm",
-    "-pallcomm-engine",
-    "-pallcomm-worker",
-    "-pallcomm-preload",
-    "-pallcomm-cli",
-    "--all-features",
-];
+const IDLE_TAG: &str = "idle_";
+const GPU_TAG: &str = "gpu_";
 
-pub fn run(mut options: &[&str]) -> Result {
-    let mut heavy = false;
-    let mut wanted = None;
-    let mut torch = None;
-    while !options.is_empty() {
-        match options {
-            ["--heavy", rest @ ..] => (heavy, options) = (true, rest),
-            ["--mpi", "openmpi", rest @ ..] => (wanted, options) = (Some(Flavor::OpenMpi), rest),
-            ["--mpi", "mpich", rest @ ..] => (wanted, options) = (Some(Flavor::Mpich), rest),
-            ["--torch", version, rest @ ..] => (torch, options) = (Some(*version), rest),
-            _ => return Err(unknown(options)),
-        }
-    }
-    let mpi = setup::prepare(wanted)?;
-    if torch.is_some() {
-        return python::available().and_then(|()| python::test(&mpi, torch, gpu().is_ok()));
-    }
-    // SAFETY: UCX's initialisers have no preconditions, and it is never unloaded.
-    if unsafe { Library::new("libucp.so.0") }.map(std::mem::forget).is_err() {
-        system::install(&[Need::Ucx])?;
-    }
-    if find_program("gfortran").is_none() {
-        system::install(&[Need::Gfortran])?;
-    }
-    let python = mpi4py(mpi.flavor());
-    let target_dir = Workspace::read()?.target_dir;
-    let cargo_test = || {
-        let mut command = mpi.cargo("test");
-        command.envs(python.iter().map(|python| ("PYTHON", python)));
-        match wanted {
-            None => command.args(cargo::EVERYTHING),
-            // The `mpi` crate does not rebuild when the MPI changes, so each gets a folder.
-            Some(flavor) => command
-                .args(MPI_PACKAGES)
-                .env("CARGO_TARGET_DIR", target_dir.join(flavor.name()))
-                .env_remove("MPI_PKG_CONFIG")
-                .env_remove("CRAY_MPICH_DIR"),
-        };
-        command
-    };
-    execute(&mut cargo_test())?;
+/// How many idle tests run at once. Their jobs must still start in time on two cores.
+const IDLE_THREADS: &str = "4";
 
-    let kinds = [
-        ("hosts_", hosts(mpi.flavor())),
-        ("mpi4py_", python.as_ref().map(drop).map_err(|why| why.to_string().into())),
-        ("gpu_", gpu()),
-        ("heavy_", if heavy { Ok(()) } else { Err("--heavy was not given".into()) }),
+#[derive(clap::Args)]
+pub struct Options {
+    /// Also those that take minutes or gigabytes
+    #[arg(long)]
+    heavy: bool,
+    /// Only the tests that start MPI, against that MPI
+    #[arg(long, value_parser = flavor_parser())]
+    mpi: Option<Flavor>,
+    /// Only the back end for that PyTorch, with PyTorch's own suite
+    #[arg(long, value_name = "VERSION")]
+    torch: Option<String>,
+}
+
+fn flavor_parser() -> impl TypedValueParser<Value = Flavor> {
+    let names = PossibleValuesParser::new([Flavor::OpenMpi.name(), Flavor::Mpich.name()]);
+    names.map(|name| if name == Flavor::Mpich.name() { Flavor::Mpich } else { Flavor::OpenMpi })
+}
+
+/// Something that ignored tests need.
+struct Requirement {
+    tag: &'static str,
+    /// The error says why this machine lacks it.
+    availability: Result,
+}
+
+pub fn run(options: &Options) -> Result {
+    let mpi = setup::prepare(options.mpi)?;
+    if let Some(version) = &options.torch {
+        python::available()?;
+        return python::test_torch(&mpi, version);
+    }
+    machine::ucx()?;
+    machine::gfortran()?;
+    let python = machine::python_with_mpi4py(mpi.flavor());
+    let scope = if options.mpi.is_some() { Scope::MpiTests } else { Scope::Everything };
+    let tests = Tests { mpi: &mpi, scope, python: python.as_ref().ok().copied() };
+    let heavy = if options.heavy { Ok(()) } else { Err("--heavy was not given".into()) };
+    let requirements = [
+        Requirement { tag: "hosts_", availability: machine::hosts(mpi.flavor()) },
+        Requirement { tag: "mpi4py_", availability: python.map(drop) },
+        Requirement { tag: GPU_TAG, availability: machine::gpu() },
+        Requirement { tag: "heavy_", availability: heavy },
     ];
-    for (index, (tag, available)) in kinds.iter().enumerate() {
-        if available.is_err() {
-            continue;
-        }
-        let mut command = cargo_test();
-        command.args(["--tests", "--", "--ignored", tag]);
-        if *tag == "gpu_" {
-            // A test that frees memory waits for the streams that another holds.
-            command.args(["--test-threads", "1"]);
-        }
-        // A test with several tags runs once, under its last.
-        for (other_index, (other, available)) in kinds.iter().enumerate() {
-            if other_index > index || available.is_err() {
-                command.args(["--skip", other]);
-            }
-        }
-        execute(&mut command)?;
-    }
 
-    match python::available() {
-        _ if wanted.is_some() => {}
-        Ok(()) => python::test(&mpi, None, false)?,
-        Err(why) => eprintln!("SKIPPED the Python package's tests: {why}"),
+    timed("building the tests", || tests.build())?;
+    timed("the ordinary tests", || tests.run_ordinary())?;
+    tests.run_tagged(&requirements)?;
+    timed("the doc tests", || execute(tests.cargo("test").arg("--doc")))?;
+    if scope == Scope::Everything {
+        match python::available() {
+            Ok(()) => timed("the Python package", || python::test(&mpi))?,
+            Err(why) => eprintln!("SKIPPED the Python package's tests: {why}"),
+        }
     }
-    for (tag, available) in kinds {
-        if let Err(why) = available {
+    for Requirement { tag, availability } in requirements {
+        if let Err(why) = availability {
             eprintln!("SKIPPED the {tag} tests: {why}");
         }
     }
@@ -106,51 +93,141 @@ pub fn run(mut options: &[&str]) -> Result {
     Ok(())
 }
 
-pub fn hosts(flavor: Flavor) -> Result {
-    if flavor == Flavor::Mpich {
-        return Err("MPICH can hang on more than two hosts that share a machine".into());
-    }
-    let has_ip = ["ip", "/usr/sbin/ip", "/sbin/ip"].iter().any(|name| find_program(name).is_some());
-    if system::is_root() && !has_ip {
-        system::install(&[Need::Iproute2])?;
-    }
-    Ok(hosts_available()?)
+fn timed(title: &str, step: impl FnOnce() -> Result) -> Result {
+    let start = Instant::now();
+    step()?;
+    eprintln!("TIME {:4} s  {title}", start.elapsed().as_secs());
+    Ok(())
 }
 
-/// A Python with NumPy, and an mpi4py that was built for `flavor`.
-fn mpi4py(flavor: Flavor) -> Result<&'static str> {
-    let vendor = if flavor == Flavor::OpenMpi { "Open MPI" } else { "MPICH" };
-    let probe = format!(
-        "import mpi4py, numpy; mpi4py.rc.initialize = False; from mpi4py import MPI; \
-         assert MPI.get_vendor()[0] == {vendor:?}"
-    );
-    let works = |python: &&str| capture(Command::new(python).args(["-c", &probe])).is_ok();
-    let find = || ["python3", "/usr/bin/python3"].into_iter().find(works);
-    if find().is_none() && flavor == Flavor::OpenMpi && system::is_root() {
-        system::install(&[Need::Mpi4py])?;
-    }
-    Ok(find().ok_or_else(|| format!("no Python has NumPy and an mpi4py for {vendor}"))?)
+#[derive(Clone, Copy, PartialEq)]
+enum Scope {
+    /// All tests, against the MPI that a plain `cargo build` would take.
+    Everything,
+    /// The integration tests that start MPI, and the doc tests, against an MPI that was named.
+    MpiTests,
 }
 
-/// Asks the driver, which alone knows what this process may use.
-fn gpu() -> Result {
-    let mut count = 0;
-    // SAFETY: the driver's initialisers have no preconditions, the signatures are those of cuda.h,
-    // and the library is never unloaded under the threads that `cuInit` starts.
-    let code = unsafe {
-        let driver = Library::new("libcuda.so.1").map_err(|_| "no CUDA driver (libcuda.so.1)")?;
-        let driver = Box::leak(Box::new(driver));
-        let init = driver.get::<unsafe extern "C" fn(c_uint) -> c_int>("cuInit")?;
-        let devices =
-            driver.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("cuDeviceGetCount")?;
-        match init(0) {
-            0 => devices(&mut count),
-            code => code,
+/// The workspace's Rust tests, against one MPI.
+struct Tests<'a> {
+    mpi: &'a Mpi,
+    scope: Scope,
+    /// The Python that has mpi4py.
+    python: Option<&'static str>,
+}
+
+impl Tests<'_> {
+    /// `cargo SUBCOMMAND` for the whole workspace, so that all builds have the same features.
+    fn cargo(&self, subcommand: &str) -> Command {
+        let mut command = self.mpi.cargo(subcommand);
+        command.args(cargo::EVERYTHING);
+        if let Some(python) = self.python {
+            command.env("PYTHON", python);
         }
-    };
-    if count > 0 {
-        Ok(())
-    } else {
-        Err(format!("the CUDA driver finds no GPU (code {code})").into())
+        if self.scope == Scope::MpiTests {
+            // `mpi-sys` does not rebuild when the MPI changes. But Cargo keeps builds apart whose
+            // settings differ, so each MPI gets its own value of a setting that does no harm. The
+            // crates that don't depend on `mpi-sys` are then built once for all.
+            let units = match self.mpi.flavor() {
+                Flavor::OpenMpi => 1,
+                Flavor::Mpich => 2,
+            };
+            command.arg(format!("--config=profile.dev.package.mpi-sys.codegen-units={units}"));
+            command.env_remove("MPI_PKG_CONFIG").env_remove("CRAY_MPICH_DIR");
+        }
+        command
     }
+
+    /// Cargo's options for the test binaries that are in scope.
+    fn targets(&self) -> &'static [&'static str] {
+        match self.scope {
+            Scope::Everything => &["--tests"],
+            Scope::MpiTests => &["--test", "*"],
+        }
+    }
+
+    /// The command that runs the test binaries. Further arguments go to their harness.
+    fn harness(&self) -> Command {
+        let mut command = self.cargo("test");
+        command.args(self.targets()).arg("--");
+        command
+    }
+
+    /// Like [`harness`](Self::harness), with a filter for the tests that are in scope.
+    fn filtered_harness(&self) -> Command {
+        let mut command = self.harness();
+        if self.scope == Scope::MpiTests {
+            command.arg(MPI_TAG);
+        }
+        command
+    }
+
+    /// Builds the tests, and the examples that some of them run.
+    fn build(&self) -> Result {
+        execute(self.cargo("build").args(self.targets()).arg("--examples"))
+    }
+
+    fn run_ordinary(&self) -> Result {
+        execute(self.filtered_harness().args(["--skip", IDLE_TAG]))
+    }
+
+    /// Runs what the ordinary pass leaves out: the idle tests, and the ignored ones that have all
+    /// that they need. A harness's filters can't say "and", so these are picked by their full paths.
+    fn run_tagged(&self, requirements: &[Requirement]) -> Result {
+        let ignored = self.list(&["--ignored"])?;
+        let mut idle = Vec::new();
+        let mut on_gpu = Vec::new();
+        let mut others = Vec::new();
+        for path in self.list(&[])? {
+            let is_ignored = ignored.contains(&path);
+            if is_ignored && !has_what_it_needs(&path, requirements) {
+                continue;
+            }
+            if is_ignored && path.contains(GPU_TAG) {
+                on_gpu.push(path);
+            } else if path.contains(IDLE_TAG) {
+                idle.push(path);
+            } else if is_ignored {
+                others.push(path);
+            }
+        }
+        self.run_exactly("the idle tests", &idle, &["--test-threads", IDLE_THREADS])?;
+        self.run_exactly("the tests with needs", &others, &[])?;
+        // A test that frees memory waits for the streams that another holds.
+        self.run_exactly("the GPU tests", &on_gpu, &["--test-threads", "1"])
+    }
+
+    /// The paths of the tests in scope that a harness picks with these `options`.
+    fn list(&self, options: &[&str]) -> Result<BTreeSet<String>> {
+        let listing = capture(self.filtered_harness().arg("--list").args(options))?;
+        let paths = listing.lines().filter_map(|line| line.strip_suffix(": test"));
+        Ok(paths.map(String::from).collect())
+    }
+
+    fn run_exactly(&self, title: &str, paths: &[String], options: &[&str]) -> Result {
+        // A harness that is given no path runs every test.
+        if paths.is_empty() {
+            return Ok(());
+        }
+        let mut harness = self.harness();
+        harness.args(options).args(["--include-ignored", "--exact"]).args(paths);
+        timed(title, || execute(&mut harness))
+    }
+}
+
+/// Whether the ignored test at `path` can run. One that names no requirement never does.
+fn has_what_it_needs(path: &str, requirements: &[Requirement]) -> bool {
+    let named = Vec::from_iter(requirements.iter().filter(|need| path.contains(need.tag)));
+    !named.is_empty() && named.iter().all(|need| need.availability.is_ok())
+}
+
+#[test]
+fn an_ignored_test_runs_only_if_it_names_its_needs_and_has_them_all() {
+    let requirements = [
+        Requirement { tag: "hosts_", availability: Ok(()) },
+        Requirement { tag: "gpu_", availability: Err("no GPU".into()) },
+    ];
+    assert!(has_what_it_needs("halo::mpi_hosts_across_two", &requirements));
+    assert!(!has_what_it_needs("halo::gpu_hosts_across_two", &requirements));
+    assert!(!has_what_it_needs("a_child_process", &requirements));
 }

@@ -4,7 +4,7 @@ use super::tools::{declarations, update, wheel};
 use crate::cargo;
 use crate::process::Result;
 
-/// The oldest of CUDA 12, so that every later driver has all that it declares.
+/// This is the oldest version of CUDA 12, so that every later driver has all that it declares.
 const VERSION: &str = "12.0.146";
 
 /// Loading fails unless the driver has every one, so list only those in use.

@@ -30,7 +30,7 @@ const FUNCTIONS: [&str; 18] = [
     "ncclGroupEnd",
 ];
 
-/// All that nccl.h takes from the CUDA toolkit.
+/// The name and the text of each header that stands in for one that nccl.h takes from the CUDA toolkit.
 const STUBS: [(&str, &str); 2] =
     [("cuda_runtime.h", "#include <stddef.h>\ntypedef void *cudaStream_t;\n"), ("cuda_fp16.h", "")];
 

@@ -34,11 +34,10 @@ type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
 pub fn generate() -> Result {
     let folder = wheel("nvidia-cuda-nvrtc-cu12", VERSION)?.join("nvidia/cuda_nvrtc/lib");
     // NVRTC opens its built-ins by name, which finds them only if they are already loaded.
-    // SAFETY: the initialisers of these two libraries have no preconditions.
-    let (_builtins, nvrtc) = unsafe {
-        let builtins = Library::new(folder.join("libnvrtc-builtins.so.12.0"))?;
-        (builtins, Library::new(folder.join("libnvrtc.so.12"))?)
-    };
+    // SAFETY: loading runs the library's initialisers, which have no preconditions.
+    let _builtins = unsafe { Library::new(folder.join("libnvrtc-builtins.so.12.0")) }?;
+    // SAFETY: loading runs the library's initialisers, which have no preconditions.
+    let nvrtc = unsafe { Library::new(folder.join("libnvrtc.so.12")) }?;
     for source in files(&cargo::root().join("crates"), "cu")? {
         update(&source.with_extension("ptx"), &compile(&nvrtc, &source)?)?;
     }
@@ -47,7 +46,7 @@ pub fn generate() -> Result {
 
 fn compile(nvrtc: &Library, path: &Path) -> Result<String> {
     let source = CString::new(fs::read(path)?)?;
-    // Relative, so that the output is the same in every checkout.
+    // The name is relative, so that the output is the same in every checkout.
     let name = path.strip_prefix(cargo::root())?.display().to_string();
     let c_name = CString::new(name.as_str())?;
     let includes = CString::new(format!("-I{}", path.with_file_name("").display()))?;

@@ -7,10 +7,11 @@ use std::process::Command;
 use crate::cargo::{self, Workspace};
 use crate::process::{Result, capture, execute};
 
-/// What is common to the declarations of every `library` that is loaded at run time.
+/// A generator with the settings for any `library` that is loaded at run time.
 #[cfg(feature = "bindgen")]
 pub fn declarations(library: &str) -> Result<bindgen::Builder> {
     use bindgen::{EnumVariation, RustEdition, RustTarget};
+    crate::setup::libclang()?;
     Ok(bindgen::builder()
         .dynamic_library_name(library)
         .dynamic_link_require_all(true)

@@ -20,6 +20,10 @@ python = ctypes.pythonapi
 python.PyCapsule_New.restype = ctypes.py_object
 python.PyCapsule_GetPointer.restype = ctypes.c_void_p
 
+HOST = 1
+DEVICE = 2
+"""DLPack's numbers for the two kinds of memory."""
+
 NAMES = {False: b"dltensor", True: b"dltensor_versioned"}
 USED = {versioned: b"used_" + name for versioned, name in NAMES.items()}
 NUMBERS = numpy.arange(16, dtype=numpy.float32).reshape(4, 4)
@@ -35,14 +39,15 @@ print(cupy.ndarray(16, cupy.float32, memory).get().tolist())
 class Ours:
     """Our region, as a producer of the DLPack protocol."""
 
-    def __init__(self, on_host: bool, versioned: bool) -> None:
-        self.on_host, self.versioned = on_host, versioned
+    def __init__(self, memory: int, *, versioned: bool) -> None:
+        self.memory = memory
+        self.versioned = versioned
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (1 if self.on_host else 2, 0)
+        return (self.memory, 0)
 
     def __dlpack__(self, **_: object) -> object:
-        pointer = ctypes.c_void_p(bridge.export_region(self.on_host, self.versioned))
+        pointer = ctypes.c_void_p(bridge.export_region(self.memory, self.versioned))
         return python.PyCapsule_New(pointer, NAMES[self.versioned], None)
 
 
@@ -63,13 +68,13 @@ def take(array: Any, versioned: bool) -> tuple[int, list[float]]:
 class Interop(unittest.TestCase):
     def test_they_read_ours(self) -> None:
         for versioned in (False, True):
-            tensor = torch.from_dlpack(Ours(False, versioned))
+            tensor = torch.from_dlpack(Ours(DEVICE, versioned=versioned))
             self.assertEqual((tensor.is_cuda, tensor.tolist()), (True, NUMBERS.tolist()))
             self.assertIsNotNone(handle())
             del tensor
             self.assertIsNone(handle())
             for library in (numpy, torch):
-                array = library.from_dlpack(Ours(True, versioned))
+                array = library.from_dlpack(Ours(HOST, versioned=versioned))
                 self.assertEqual(array.tolist(), NUMBERS.tolist())
 
     def test_we_read_theirs_in_place(self) -> None:
@@ -85,7 +90,7 @@ class Interop(unittest.TestCase):
             self.assertIsNone(alive())
 
     def test_another_process_opens_our_handle_and_sees_a_write(self) -> None:
-        tensor = torch.from_dlpack(Ours(False, True))
+        tensor = torch.from_dlpack(Ours(DEVICE, versioned=True))
         tensor += 1
         torch.cuda.synchronize()
         seen = subprocess.check_output([sys.executable, "-c", CUPY, str(handle())], text=True)

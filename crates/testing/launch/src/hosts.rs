@@ -16,7 +16,7 @@ use std::{fs, io};
 use crate::launcher::{Flavor, find_program};
 use crate::scratch::{Scratch, unique_name};
 
-/// Usage: `enter HOST PROGRAM [ARGUMENT...]`.
+/// The script that runs a program on a host: `enter HOST PROGRAM [ARGUMENT...]`.
 const ENTER: &str = r#"#!/bin/sh
 PATH=$PATH:/usr/sbin:/sbin
 exec ip netns exec "$1" unshare --uts --mount --ipc sh -ec '
@@ -27,7 +27,7 @@ exec ip netns exec "$1" unshare --uts --mount --ipc sh -ec '
     exec "$@"' "${0%/*}" "$@"
 "#;
 
-/// Usage, as for ssh: `agent HOST SHELL-WORDS...`.
+/// The script that stands in for ssh: `agent HOST SHELL-WORDS...`.
 const AGENT: &str = r#"#!/bin/sh
 host=$1
 shift
@@ -37,28 +37,37 @@ exec "${0%/*}/enter" "$host" sh -c "$*"
 /// Whether [`Job::hosts`](crate::Job::hosts) works on this machine, and if not, why.
 pub fn hosts_available() -> Result<(), String> {
     static ANSWER: OnceLock<Result<(), String>> = OnceLock::new();
-    let probe = || run(&mut Hosts::new(1)?.command(0, "true"));
+    let probe = || run(&mut Hosts::new(&[0])?.command("true"));
     ANSWER.get_or_init(|| probe().map_err(|error| error.to_string())).clone()
 }
 
-/// A set of hosts, removed on drop.
+/// The hosts of one job. Dropping them removes them.
 pub(crate) struct Hosts {
     ip: PathBuf,
     scripts: Scratch,
+    /// What the names of this job's namespaces begin with.
     prefix: String,
+    /// The host of each rank.
+    placement: Vec<usize>,
     namespaces: Vec<String>,
 }
 
 impl Hosts {
-    pub(crate) fn new(count: usize) -> io::Result<Self> {
+    /// Makes every host up to the highest that `placement` gives a rank.
+    pub(crate) fn new(placement: &[usize]) -> io::Result<Self> {
         // SAFETY: `geteuid` has no preconditions.
         if unsafe { libc::geteuid() } != 0 {
             return Err(io::Error::other("only root can make network namespaces"));
         }
         let ip = ["ip", "/usr/sbin/ip", "/sbin/ip"].iter().find_map(find_program);
         let ip = ip.ok_or_else(|| io::Error::other("the `ip` program (iproute2) is missing"))?;
-        let mut hosts =
-            Self { ip, scripts: Scratch::new()?, prefix: unique_name(), namespaces: Vec::new() };
+        let mut hosts = Self {
+            ip,
+            scripts: Scratch::new()?,
+            prefix: unique_name(),
+            placement: placement.to_vec(),
+            namespaces: Vec::new(),
+        };
         for (name, text) in [("enter", ENTER), ("agent", AGENT)] {
             let path = hosts.scripts.path().join(name);
             fs::write(&path, text)?;
@@ -69,7 +78,8 @@ impl Hosts {
         hosts.add_namespace(&switch)?;
         hosts.ip(&format!("-n {switch} link add name bridge0 up type bridge"))?;
         let mut table = String::from("127.0.0.1 localhost\n");
-        for index in 0..count {
+        let highest = placement.iter().copied().max().unwrap_or(0);
+        for index in 0..=highest {
             let host = hosts.name(index);
             let address = format!("10.77.0.{}", index + 1);
             hosts.add_namespace(&host)?;
@@ -87,23 +97,28 @@ impl Hosts {
     }
 
     /// The name of a host, and of its namespace.
-    pub(crate) fn name(&self, index: usize) -> String {
+    fn name(&self, index: usize) -> String {
         format!("{}-host{index}", self.prefix)
     }
 
-    /// A command that runs `program` on a host.
-    pub(crate) fn command(&self, index: usize, program: impl AsRef<OsStr>) -> Command {
+    /// The name of the host that gets `rank`.
+    pub(crate) fn host_of(&self, rank: usize) -> String {
+        self.name(self.placement[rank])
+    }
+
+    /// A command that runs `program` on the host of rank 0.
+    pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(self.scripts.path().join("enter"));
-        command.arg(self.name(index)).arg(program);
+        command.arg(self.host_of(0)).arg(program);
         command
     }
 
-    /// Tells a launcher how to reach the hosts, and which one gets each rank.
-    pub(crate) fn place(&self, command: &mut Command, flavor: Flavor, placement: &[usize]) {
+    /// Tells a launcher how to reach the hosts, and MPICH's also which host gets each rank.
+    pub(crate) fn introduce(&self, command: &mut Command, flavor: Flavor) {
         let agent = self.scripts.path().join("agent");
         match flavor {
-            // Variables, because versions 4 and 5 differ in the names and each ignores the other's.
-            // The ranks' hosts go with their programs.
+            // These are variables and not options, because versions 4 and 5 differ in the names
+            // and each ignores the other's variables. A rank's host is named with its program.
             Flavor::OpenMpi => command
                 .env("OMPI_MCA_plm", "rsh")
                 .env("OMPI_MCA_plm_rsh_agent", &agent)
@@ -114,7 +129,7 @@ impl Hosts {
                 .arg("--leave-session-attached")
                 .args(["--mca", "pml", "ob1", "--mca", "btl", "self,vader,tcp"]),
             Flavor::Mpich => {
-                let names: Vec<_> = placement.iter().map(|&host| self.name(host)).collect();
+                let names: Vec<_> = self.placement.iter().map(|&host| self.name(host)).collect();
                 command.args(["-launcher", "rsh", "-launcher-exec"]).arg(&agent);
                 command.arg("-hosts").arg(names.join(","))
             }

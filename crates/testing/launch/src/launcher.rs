@@ -35,6 +35,13 @@ impl fmt::Display for Flavor {
     }
 }
 
+/// Whether a job's ranks are spread over hosts made of network namespaces.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Spread {
+    OneHost,
+    SeveralHosts,
+}
+
 /// An installed `mpirun`.
 #[derive(Clone, Debug)]
 pub struct Launcher {
@@ -45,14 +52,17 @@ pub struct Launcher {
 impl Launcher {
     /// The launcher that `MPIRUN` names, or else `mpirun` or `mpiexec` on `PATH`.
     pub fn find() -> io::Result<Self> {
-        let path = match env::var_os("MPIRUN").filter(|name| !name.is_empty()) {
-            Some(name) => find_program(&name)
-                .ok_or_else(|| format!("MPIRUN is {name:?}, but there is no such program")),
-            None => find_program("mpirun").or_else(|| find_program("mpiexec")).ok_or_else(|| {
-                "neither mpirun nor mpiexec is on PATH; install MPI or set MPIRUN".to_owned()
-            }),
-        };
-        Self::at(path.map_err(|why| io::Error::new(io::ErrorKind::NotFound, why))?)
+        let not_found = |why: &str| Err(io::Error::new(io::ErrorKind::NotFound, why));
+        if let Some(name) = env::var_os("MPIRUN").filter(|name| !name.is_empty()) {
+            return match find_program(&name) {
+                Some(path) => Self::at(path),
+                None => not_found(&format!("MPIRUN is {name:?}, but there is no such program")),
+            };
+        }
+        match find_program("mpirun").or_else(|| find_program("mpiexec")) {
+            Some(path) => Self::at(path),
+            None => not_found("neither mpirun nor mpiexec is on PATH; install MPI or set MPIRUN"),
+        }
     }
 
     /// The launcher of one implementation, whether or not that is the system's default.
@@ -90,12 +100,12 @@ impl Launcher {
         Ok(Self { path, flavor })
     }
 
-    /// The implementation it belongs to.
+    /// The implementation that the launcher belongs to.
     pub fn flavor(&self) -> Flavor {
         self.flavor
     }
 
-    /// Where it is.
+    /// The launcher's program.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -108,10 +118,10 @@ impl Launcher {
     }
 
     /// Adds the options that fit `ranks` ranks onto this machine's cores.
-    pub(crate) fn fit(&self, command: &mut Command, ranks: usize, several_hosts: bool) {
+    pub(crate) fn fit(&self, command: &mut Command, ranks: usize, spread: Spread) {
         let crowded = ranks > cores();
         // Hosts that share a machine would each bind their first rank to the same core.
-        let bind = !crowded && !several_hosts;
+        let bind = !crowded && spread == Spread::OneHost;
         match self.flavor {
             Flavor::OpenMpi => {
                 command.arg("--allow-run-as-root");
@@ -136,10 +146,11 @@ pub fn mpi_crawls(ranks: usize) -> bool {
 
 /// Finds a program as a shell would: on `PATH`, unless its name has a slash.
 pub fn find_program(name: impl AsRef<OsStr>) -> Option<PathBuf> {
+    const EXECUTABLE_BITS: u32 = 0o111;
     let name = Path::new(&name);
     let runs = |path: &PathBuf| {
         fs::metadata(path)
-            .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+            .is_ok_and(|file| file.is_file() && file.permissions().mode() & EXECUTABLE_BITS != 0)
     };
     if name.components().count() > 1 {
         return std::path::absolute(name).ok().filter(runs);

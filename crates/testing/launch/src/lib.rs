@@ -4,7 +4,7 @@
 //! ```no_run
 //! use allcomm_launch::Job;
 //!
-//! // Inside a `#[test]`:
+//! // Inside a `#[test]` whose name begins with `mpi_`:
 //! for ranks in [1, 2, 5] {
 //!     Job::new(ranks).env("ALLCOMM_HOST_ROUTE", "shm").test(|| {
 //!         // Runs on every rank.
@@ -22,7 +22,7 @@ mod scratch;
 mod watch;
 
 pub use hosts::hosts_available;
-pub use job::Job;
+pub use job::{Job, MPI_TAG};
 pub use launcher::{Flavor, Launcher, find_program, mpi_crawls};
 pub use outcome::Outcome;
 pub use rank::{in_rank, launcher_id};

@@ -4,11 +4,11 @@ use std::env;
 
 use crate::watch;
 
-/// The number of the launch that a rank belongs to.
+/// The variable that holds the number of the launch that a rank belongs to.
 pub(crate) const LAUNCH: &str = "LAUNCH_TEST_NUMBER";
-/// The folder in which each rank leaves a file once its body has returned.
+/// The variable that names the folder in which each rank leaves a file once its body has returned.
 pub(crate) const RECEIPTS: &str = "LAUNCH_TEST_RECEIPTS";
-/// The id of the parent.
+/// The variable that holds the id of the parent, which is the process that started the job.
 pub(crate) const PARENT: &str = "LAUNCH_TEST_PARENT";
 
 /// Whether this process is a rank of [`Job::test`](crate::Job::test) or [`Job::test_outcome`](crate::Job::test_outcome).
@@ -18,7 +18,8 @@ pub fn in_rank() -> bool {
     env::var_os(LAUNCH).is_some()
 }
 
-/// In a rank: the process id of its own job's launcher, while that lives.
+/// The process id of the launcher of this rank's job, while that lives.
 pub fn launcher_id() -> Option<i32> {
-    watch::line_from(env::var(PARENT).ok()?.parse().ok()?)
+    let parent = env::var(PARENT).ok()?.parse().ok()?;
+    watch::forebear_below(parent)
 }

@@ -19,14 +19,21 @@ thread_local! {
     static LAUNCHES: Cell<usize> = const { Cell::new(0) };
 }
 
+/// What the parent learns from a launch.
+struct Relaunched {
+    outcome: Outcome,
+    /// The number of ranks that reached the end of the body.
+    finished: usize,
+}
+
 impl Job {
-    /// In a `#[test]`: runs `body` on every rank, and asserts that all finish it and exit with 0.
+    /// Runs `body`, which is part of a `#[test]`, on every rank, and asserts that all finish it and exit with 0.
     ///
     /// A test may launch several jobs from its own thread, in the same order on every run.
     #[track_caller]
     pub fn test(self, body: impl FnOnce()) {
         let ranks = self.ranks;
-        if let Some((outcome, finished)) = self.relaunch(body) {
+        if let Some(Relaunched { outcome, finished }) = self.relaunch(Box::new(body)) {
             outcome.assert_success();
             assert!(
                 finished == ranks,
@@ -39,16 +46,17 @@ impl Job {
     /// Like [`test`](Self::test), but leaves the verdict to `judge`, which only the parent runs.
     #[track_caller]
     pub fn test_outcome(self, body: impl FnOnce(), judge: impl FnOnce(&Outcome)) {
-        if let Some((outcome, _)) = self.relaunch(body) {
+        if let Some(Relaunched { outcome, .. }) = self.relaunch(Box::new(body)) {
             // The harness shows this only if the test fails.
             println!("the job ended with {}:\n{}", outcome.status, outcome.output());
             judge(&outcome);
         }
     }
 
-    /// In the parent, returns the outcome and the number of ranks that finished `body`.
+    /// Runs the job in the parent. A rank runs `body` and exits if this launch is its own, and
+    /// otherwise gets `None`. The box saves compiling this again for each test.
     #[track_caller]
-    fn relaunch(self, body: impl FnOnce()) -> Option<(Outcome, usize)> {
+    fn relaunch(self, body: Box<dyn FnOnce() + '_>) -> Option<Relaunched> {
         let number = LAUNCHES.replace(LAUNCHES.get() + 1).to_string();
         if let Ok(ours) = env::var(LAUNCH) {
             if ours == number {
@@ -60,14 +68,15 @@ impl Job {
         let thread = thread::current();
         let name = thread.name().filter(|&name| name != "main");
         let name = name.expect("only the thread of a #[test] can relaunch that test");
-        // Names the failing one among a test's launches.
+        // This line tells which one failed among a test's launches.
         println!("launch {number}: {self:?}");
         let receipts = Scratch::new().expect("no temporary folder");
         let binary = env::current_exe().expect("the test binary is gone");
         let args = ["--exact", name, "--include-ignored", "--nocapture", "--test-threads=1", "-q"];
         let job = self.env(LAUNCH, number).env(PARENT, process::id().to_string());
         let outcome = job.env(RECEIPTS, receipts.path()).run(binary, &args);
-        Some((outcome, fs::read_dir(receipts.path()).map_or(0, Iterator::count)))
+        let finished = fs::read_dir(receipts.path()).map_or(0, Iterator::count);
+        Some(Relaunched { outcome, finished })
     }
 }
 

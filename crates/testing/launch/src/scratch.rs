@@ -10,19 +10,19 @@ use std::{env, fs, io, process};
 pub struct Scratch(PathBuf);
 
 impl Scratch {
-    /// Makes an empty one.
+    /// Makes an empty folder.
     pub fn new() -> io::Result<Self> {
         loop {
             let path = env::temp_dir().join(unique_name());
             match fs::DirBuilder::new().mode(0o700).create(&path) {
-                // Left by a killed process that had our id.
+                // A killed process that had our id has left that folder.
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 result => return result.map(|()| Self(path)),
             }
         }
     }
 
-    /// Where it is.
+    /// The folder's path.
     pub fn path(&self) -> &Path {
         &self.0
     }

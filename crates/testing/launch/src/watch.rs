@@ -32,18 +32,19 @@ pub(crate) fn run(command: &mut Command, deadline: Duration) -> io::Result<Optio
     }
     let mut family = Family { launcher: command.spawn()?, members: HashMap::new() };
     let in_time = family.ends_within(deadline, None)?;
-    if !in_time {
-        family.signal(libc::SIGTERM);
-        if !family.ends_within(GRACE, None)? && !family.ends_within(GRACE, Some(libc::SIGKILL))? {
-            return Ok(None);
-        }
+    if in_time {
+        return Ok(Some(family.launcher.wait()?));
     }
-    let status = family.launcher.wait()?;
-    Ok(in_time.then_some(status))
+    family.signal(libc::SIGTERM);
+    if family.ends_within(GRACE, None)? || family.ends_within(GRACE, Some(libc::SIGKILL))? {
+        family.launcher.wait()?;
+    }
+    Ok(None)
 }
 
+/// The processes of one job.
 struct Family {
-    /// Reaped last, so that no stranger can get its id, which is also the session's.
+    /// The launcher is reaped last, so that no stranger can get its id, which is also the session's.
     launcher: Child,
     /// The start time of each living member, by id. It tells a member from a later user of the id.
     members: HashMap<i32, u64>,
@@ -92,12 +93,13 @@ impl Family {
 }
 
 /// The child of process `ancestor` that this process descends from.
-pub(crate) fn line_from(ancestor: i32) -> Option<i32> {
+pub(crate) fn forebear_below(ancestor: i32) -> Option<i32> {
     let own = Process::read(std::process::id() as i32);
     let mut line = std::iter::successors(own, |process| Process::read(process.parent));
     line.find(|process| process.parent == ancestor).map(|process| process.id)
 }
 
+/// A living process, as `/proc` describes it.
 struct Process {
     id: i32,
     parent: i32,
@@ -106,21 +108,29 @@ struct Process {
 }
 
 impl Process {
-    /// `None` if the process has ended, even if nobody has reaped it yet.
+    /// Returns `None` if the process has ended, even if nobody has reaped it yet.
     fn read(id: i32) -> Option<Self> {
+        // These are the numbers that proc_pid_stat(5) gives the fields.
+        const STATE: usize = 3;
+        const PARENT: usize = 4;
+        const SESSION: usize = 6;
+        const START_TIME: usize = 22;
+
         let stat = fs::read(format!("/proc/{id}/stat")).ok()?;
         let stat = String::from_utf8_lossy(&stat);
-        // The name in parentheses may hold anything. Field 3 of proc_pid_stat(5) follows it.
-        let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
-        let field = |number: usize| fields.get(number - 3).copied();
-        if matches!(field(3)?, "Z" | "X") {
+        // The name in parentheses may hold anything. The state follows it.
+        let (_, after_name) = stat.rsplit_once(')')?;
+        let fields: Vec<_> = after_name.split_whitespace().collect();
+        let field = |number: usize| fields.get(number - STATE).copied();
+        let is_zombie_or_dead = matches!(field(STATE)?, "Z" | "X");
+        if is_zombie_or_dead {
             return None;
         }
         Some(Self {
             id,
-            parent: field(4)?.parse().ok()?,
-            session: field(6)?.parse().ok()?,
-            started: field(22)?.parse().ok()?,
+            parent: field(PARENT)?.parse().ok()?,
+            session: field(SESSION)?.parse().ok()?,
+            started: field(START_TIME)?.parse().ok()?,
         })
     }
 }

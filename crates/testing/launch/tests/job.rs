@@ -16,7 +16,7 @@ fn panic_text(action: impl FnOnce()) -> String {
 }
 
 #[test]
-fn each_launch_runs_only_its_own_body() {
+fn mpi_each_launch_runs_only_its_own_body() {
     for ranks in [1, 2, 5] {
         Job::new(ranks).test_outcome(
             || println!("one of {ranks}"),
@@ -30,14 +30,14 @@ fn each_launch_runs_only_its_own_body() {
 }
 
 #[test]
-fn variables_reach_the_right_ranks() {
+fn mpi_variables_reach_the_right_ranks() {
     Job::new(3).rank_env(1, "WORD", "its own").env("WORD", "a b='c'").test(|| {
         assert_eq!(env::var("WORD").unwrap(), ["a b='c'", "its own", "a b='c'"][rank()]);
     });
 }
 
 #[test]
-fn a_wrapper_goes_before_the_program() {
+fn mpi_a_wrapper_goes_before_the_program() {
     Job::new(1)
         .wrap(&["echo", "before"])
         .run("program", &["after"])
@@ -45,7 +45,7 @@ fn a_wrapper_goes_before_the_program() {
 }
 
 #[test]
-fn a_panic_fails_the_job() {
+fn mpi_a_panic_fails_the_job() {
     Job::new(2).test_outcome(
         || assert!(rank() == 0, "out of luck"),
         |outcome| {
@@ -56,20 +56,20 @@ fn a_panic_fails_the_job() {
 }
 
 #[test]
-fn leaving_early_is_not_a_pass() {
+fn mpi_leaving_early_is_not_a_pass() {
     let text = panic_text(|| {
         Job::new(2).test(|| {
             if rank() == 1 {
                 process::exit(0);
             }
-        })
+        });
     });
     assert!(text.contains("only 1 of 2 ranks"), "{text}");
 }
 
 /// Runs ranks that say who they are and then stop, and checks that the deadline ends them.
 fn check_deadline(job: Job, ranks: usize) {
-    let job = job.deadline(Duration::from_secs(4));
+    let job = job.deadline(Duration::from_secs(4)).mostly_idle();
     let text = panic_text(|| drop(job.run("sh", &["-c", "echo process $$; kill -STOP $$"])));
     assert!(text.contains("passed its deadline"), "{text}");
     let ids: Vec<_> = text.lines().filter_map(|line| line.strip_prefix("process ")).collect();
@@ -81,19 +81,19 @@ fn check_deadline(job: Job, ranks: usize) {
 }
 
 #[test]
-fn the_deadline_ends_stopped_ranks() {
+fn mpi_idle_the_deadline_ends_stopped_ranks() {
     check_deadline(Job::new(2), 2);
 }
 
 #[test]
 #[ignore = "needs network namespaces"]
-fn hosts_are_reached_by_the_deadline() {
+fn mpi_idle_hosts_are_reached_by_the_deadline() {
     check_deadline(Job::new(2).hosts(&[0, 1]), 2);
 }
 
 #[test]
 #[ignore = "needs network namespaces"]
-fn hosts_follow_the_placement() {
+fn mpi_hosts_follow_the_placement() {
     for placement in [&[0, 0, 1, 1][..], &[0, 1, 0, 1, 2], &[1, 0, 0]] {
         Job::new(placement.len()).hosts(placement).env("WORD", "everywhere").test(|| {
             let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
@@ -101,4 +101,10 @@ fn hosts_follow_the_placement() {
             assert_eq!(env::var("WORD").unwrap(), "everywhere");
         });
     }
+}
+
+#[test]
+fn a_test_without_the_tag_may_not_start_a_job() {
+    let text = panic_text(|| drop(Job::new(1).run("true", &[])));
+    assert!(text.contains("must begin with `mpi_`"), "{text}");
 }

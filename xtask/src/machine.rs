@@ -1,0 +1,76 @@
+//! What this machine has for the tests. Each function installs what it can, or says what is missing.
+
+use std::ffi::{c_int, c_uint};
+use std::process::Command;
+
+use allcomm_launch::{Flavor, find_program, hosts_available};
+use libloading::Library;
+
+use crate::process::{Result, capture};
+use crate::system::{self, Need};
+
+/// Makes sure of UCX, which the endpoints load.
+pub fn ucx() -> Result {
+    // SAFETY: loading runs UCX's initialisers, which have no preconditions. It is never unloaded.
+    match unsafe { Library::new("libucp.so.0") } {
+        Ok(library) => std::mem::forget(library),
+        Err(_) => system::install(&[Need::Ucx])?,
+    }
+    Ok(())
+}
+
+/// Makes sure of a Fortran compiler, for the preload's test programs.
+pub fn gfortran() -> Result {
+    if find_program("gfortran").is_some() { Ok(()) } else { system::install(&[Need::Gfortran]) }
+}
+
+/// Makes sure that a job under this MPI can have hosts made of network namespaces.
+pub fn hosts(flavor: Flavor) -> Result {
+    if flavor == Flavor::Mpich {
+        return Err("MPICH can hang on more than two hosts that share a machine".into());
+    }
+    let has_ip = ["ip", "/usr/sbin/ip", "/sbin/ip"].iter().any(|name| find_program(name).is_some());
+    if system::is_root() && !has_ip {
+        system::install(&[Need::Iproute2])?;
+    }
+    Ok(hosts_available()?)
+}
+
+/// Returns a Python that has NumPy, and an mpi4py that was built for `flavor`.
+pub fn python_with_mpi4py(flavor: Flavor) -> Result<&'static str> {
+    let vendor = flavor.to_string();
+    let probe = format!(
+        "import mpi4py, numpy; mpi4py.rc.initialize = False; from mpi4py import MPI; \
+         assert MPI.get_vendor()[0] == {vendor:?}"
+    );
+    let works = |python: &&str| capture(Command::new(python).args(["-c", &probe])).is_ok();
+    let find = || ["python3", "/usr/bin/python3"].into_iter().find(works);
+    if find().is_none() && flavor == Flavor::OpenMpi && system::is_root() {
+        system::install(&[Need::Mpi4py])?;
+    }
+    Ok(find().ok_or_else(|| format!("no Python has NumPy and an mpi4py for {vendor}"))?)
+}
+
+/// Asks the driver for a GPU, since it alone knows what this process may use.
+pub fn gpu() -> Result {
+    const SUCCESS: c_int = 0;
+    type Init = unsafe extern "C" fn(flags: c_uint) -> c_int;
+    type GetCount = unsafe extern "C" fn(count: *mut c_int) -> c_int;
+
+    // SAFETY: loading runs the driver's initialisers, which have no preconditions.
+    let driver = unsafe { Library::new("libcuda.so.1") };
+    let driver = driver.map_err(|_| "no CUDA driver (libcuda.so.1)")?;
+    // The library must not be unloaded under the threads that `cuInit` starts.
+    let driver = Box::leak(Box::new(driver));
+    // SAFETY: cuda.h gives the function this signature, and it takes no flags.
+    let mut code = unsafe { driver.get::<Init>("cuInit")?(0) };
+    let mut count = 0;
+    if code == SUCCESS {
+        // SAFETY: cuda.h gives the function this signature, and it writes one integer.
+        code = unsafe { driver.get::<GetCount>("cuDeviceGetCount")?(&mut count) };
+    }
+    if count == 0 {
+        return Err(format!("the CUDA driver finds no GPU (code {code})").into());
+    }
+    Ok(())
+}
