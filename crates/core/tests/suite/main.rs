@@ -28,6 +28,7 @@ mod real_device;
 mod replays;
 mod request;
 mod shared_array;
+mod sharing;
 mod soak;
 mod staged;
 mod start;
