@@ -14,7 +14,8 @@ const SCRIPTS: &[(&str, &str)] = &[
 ];
 
 /// The packages whose tests for a GPU run away from the checkout.
-const GPU_PACKAGES: [&str; 4] = ["allcomm", "allcomm-device", "allcomm-ucx", "allcomm-worker"];
+const GPU_PACKAGES: [&str; 5] =
+    ["allcomm", "allcomm-device", "allcomm-manual", "allcomm-ucx", "allcomm-worker"];
 
 #[derive(clap::Args)]
 pub struct Options {
