@@ -341,8 +341,10 @@ fn a_copy_during_a_capture_is_refused_to_the_program_and_held_for_our_threads() 
     let recording = Recording::begin(&stream, None).unwrap();
     assert!(array.to_vec().unwrap_err().to_string().contains("being captured"));
     thread::scope(|scope| {
-        let ours = thread::Builder::new().name("allcomm-test".into());
-        let copy = ours.spawn_scoped(scope, || array.to_vec()).unwrap();
+        let copy = scope.spawn(|| {
+            allcomm_device::mark_background_thread();
+            array.to_vec()
+        });
         thread::sleep(Duration::from_millis(100));
         assert!(!copy.is_finished());
         recording.finish().unwrap();

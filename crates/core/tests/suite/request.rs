@@ -52,6 +52,7 @@ fn mpi_dropped_and_forgotten_requests_go_on_and_outlive_the_communicator() {
     Job::new(2).test(|| {
         let world = allcomm::init().unwrap();
         if world.rank() == 0 {
+            world.barrier().unwrap();
             drop(world.start_send(vec![1; LONG], 1, 0));
             std::mem::forget(world.duplicate().unwrap().start_send(vec![0u8; 1], None, 0));
             std::mem::forget(world.start_broadcast(vec![2; LONG], 0));
@@ -59,8 +60,9 @@ fn mpi_dropped_and_forgotten_requests_go_on_and_outlive_the_communicator() {
             drop(world);
             last.wait().unwrap();
         } else {
-            // This receive is withdrawn, so it swallows nothing.
+            // This receive is withdrawn before anything is sent, so it swallows nothing.
             drop(world.start_receive(vec![0; LONG], 0, 0));
+            world.barrier().unwrap();
             let _duplicate = world.duplicate().unwrap();
             assert_eq!(world.start_broadcast(vec![0; LONG], 0).wait().unwrap(), vec![2; LONG]);
             let receives = [(); 2].map(|()| world.start_receive(vec![0; LONG], 0, 0));

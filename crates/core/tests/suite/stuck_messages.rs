@@ -95,7 +95,7 @@ fn unreceived_messages_past_the_limit_end_the_communicator() {
 }
 
 #[test]
-fn a_quarter_of_a_gibibyte_of_unreceived_messages_draws_one_warning() {
+fn mpi_a_quarter_of_a_gibibyte_of_unreceived_messages_draws_one_warning() {
     let flood = |world: Communicator| {
         if world.rank() == 1 {
             for _ in 0..75_000 {

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::common::{fails, parents_folder, still_works};
 
 #[test]
-fn the_late_rank_is_named_and_shows_in_the_timeline() {
+fn mpi_the_late_rank_is_named_and_shows_in_the_timeline() {
     let folder = parents_folder();
     let path = folder.as_ref().map(|folder| folder.path().join("trace.json")).unwrap_or_default();
     if !in_rank() {

@@ -185,7 +185,7 @@ impl Gate {
     }
 
     pub fn hold(&self, stream: &Stream) {
-        let wait = [Flag::Wait(self.0.on_device(0), 1)];
+        let wait = [Flag::WaitValue { word: self.0.on_device(0), value: 1 }];
         // SAFETY: the stream is live, and unpinning the word waits for it.
         unsafe { stream.device().driver().signal(&wait, stream.raw()) }.unwrap();
     }
