@@ -1,10 +1,66 @@
 //! The collectives whose receivers don't know the counts.
 
-use allcomm_engine::raw::{Arguments, Collective, Parts, Place, Sent};
-use allcomm_types::{Datatype, Plain, Result};
+use std::marker::PhantomData;
 
-use crate::buffer::{Buffer, Writable};
+use allcomm_engine::raw::{Arguments, Collective, Ending, Parts, Place, Receiver, Sent};
+use allcomm_types::{Datatype, Layout, Plain, Result};
+
+use crate::buffer::{Buffer, BufferMut, Owned, Writable};
 use crate::communicator::Communicator;
+use crate::request::{Mailbox, Request};
+
+/// What came to a rank, and the number of elements from each sender.
+type Arrived<A> = (A, Vec<usize>);
+
+/// What came to a rank, and a pair of a rank and a count for each sender that sent anything.
+type ArrivedSparse<A> = (A, Vec<(usize, usize)>);
+
+/// The request of a call on a source `B`, whose blocking form returns a `V`.
+type RequestOf<B, V> = Request<B, (B, V)>;
+
+/// Makes values of the bits that a call has left in a new `array`, if that is on the host.
+fn repair<T: Plain>(array: &mut impl BufferMut<T>) {
+    let raw = array.raw_mut();
+    if raw.place == Place::Host {
+        // SAFETY: the array has just described itself, as contiguous host memory that can be written.
+        unsafe { Datatype::of::<T>().repair(raw.address, raw.len) };
+    }
+}
+
+/// The result on a rank that receives, in a call in which all do.
+fn on_any_rank<A>(arrived: Option<Arrived<A>>) -> Arrived<A> {
+    arrived.expect("all ranks receive")
+}
+
+/// Replaces a count for each rank with a pair for each that sent anything.
+fn without_zeros<A>(arrived: Arrived<A>) -> ArrivedSparse<A> {
+    let (array, counts) = arrived;
+    (array, counts.into_iter().enumerate().filter(|&(_, count)| count > 0).collect())
+}
+
+/// It allocates the result of a started call, and leaves that for the request.
+struct ArrayReceiver<T, A> {
+    /// It is `None` for a source on a GPU, which the engine refuses.
+    allocator: Option<fn(Layout) -> Result<A>>,
+    array: Option<A>,
+    mailbox: Mailbox<Option<Arrived<A>>>,
+    element: PhantomData<T>,
+}
+
+impl<T: Plain, A: BufferMut<T> + Send + 'static> Receiver for ArrayReceiver<T, A> {
+    fn allocate(&mut self, len: usize) -> Result<*mut u8> {
+        let allocator = self.allocator.expect("the source is on the host");
+        Ok(A::raw_mut(self.array.insert(allocator(len.into())?)).address)
+    }
+
+    fn finish(mut self, counts: Vec<usize>) -> Ending {
+        if let Some(array) = &mut self.array {
+            repair::<T>(array);
+        }
+        self.mailbox.put(self.array.map(|array| (array, counts)));
+        Ending::Complete
+    }
+}
 
 /// Collectives that return what came, and how much from whom. The parts lie in rank order in a new flat array, where the input
 /// lives; see [`Buffer::Array`]. Elements count in memory order.
@@ -12,27 +68,36 @@ use crate::communicator::Communicator;
 /// Inputs with several axes may differ only in the slowest: rows of 3 and rows of 4 are a
 /// [`Mismatch`](crate::ErrorKind::Mismatch). A flat or empty input goes with any.
 impl Communicator {
-    /// `None` on a rank that doesn't receive.
+    /// Makes a blocking call of this kind. It gives `None` on a rank that doesn't receive.
+    pub(crate) fn counted_to<T: Plain, B: Buffer<T> + ?Sized>(
+        &self,
+        collective: Collective,
+        root: Option<usize>,
+        src: &B,
+        sent: Sent,
+    ) -> Result<Option<Arrived<B::Array>>> {
+        let raw = src.raw();
+        let arguments = Arguments { root, ..Arguments::new::<T>(collective, Some(raw), raw) };
+        let mut received = None;
+        let mut allocate =
+            |len: usize| Ok(received.insert(src.allocate_like(len.into())?).raw_mut().address);
+        // SAFETY: the source has just described itself, and is borrowed. The new array is in the same place, and nothing
+        // reads it until it is repaired.
+        let counts = unsafe { self.raw.counted(arguments, sent, &mut allocate) }?;
+        let Some(mut array) = received else { return Ok(None) };
+        repair::<T>(&mut array);
+        Ok(Some((array, counts)))
+    }
+
+    /// The old form of `counted_to`.
+    #[cfg(feature = "serde-1")]
     pub(crate) fn counted<T: Plain, B: Buffer<T> + ?Sized>(
         &self,
         (collective, root): (Collective, Option<usize>),
         src: &B,
         sent: Sent,
-    ) -> Result<Option<(B::Array, Vec<usize>)>> {
-        let raw = src.raw();
-        let mut received = None;
-        let arguments = Arguments { root, ..Arguments::new::<T>(collective, Some(raw), raw) };
-        let mut allocate =
-            |len: usize| Ok(received.insert(src.allocate_like(len.into())?).raw_mut().address);
-        // SAFETY: the source describes itself and is borrowed. The new array is like it, and nothing reads that until it is repaired.
-        let counts = unsafe { self.raw.counted(arguments, sent, &mut allocate) }?;
-        if let Some(raw) =
-            received.as_mut().map(B::Array::raw_mut).filter(|raw| raw.place == Place::Host)
-        {
-            // SAFETY: it describes itself.
-            unsafe { Datatype::of::<T>().repair(raw.address, raw.len) };
-        }
-        Ok(received.map(|array| (array, counts)))
+    ) -> Result<Option<Arrived<B::Array>>> {
+        self.counted_to(collective, root, src, sent)
     }
 
     /// Gives every rank all the ranks' `part`s, which may have any lengths, and those lengths.
@@ -40,16 +105,15 @@ impl Communicator {
     /// ```
     /// # let world = allcomm::init()?;
     /// let (all, counts) = world.all_gather_counted(&vec![0.5; world.rank() + 1])?;
-    /// assert_eq!((all.len(), counts[0]), (counts.iter().sum(), 1));
+    /// assert_eq!(all.len(), counts.iter().sum());
+    /// assert_eq!(counts[0], 1);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn all_gather_counted<T: Plain, B: Buffer<T> + ?Sized>(
         &self,
         part: &B,
     ) -> Result<(B::Array, Vec<usize>)> {
-        Ok(self
-            .counted((Collective::AllGatherCounted, None), part, Sent::Whole)?
-            .expect("all ranks receive"))
+        self.counted_to(Collective::AllGatherCounted, None, part, Sent::Whole).map(on_any_rank)
     }
 
     /// [`all_gather_counted`](Self::all_gather_counted), to `root` alone. The other ranks get `None`.
@@ -66,7 +130,7 @@ impl Communicator {
         part: &B,
         root: usize,
     ) -> Result<Option<(B::Array, Vec<usize>)>> {
-        self.counted((Collective::GatherCounted, Some(root)), part, Sent::Whole)
+        self.counted_to(Collective::GatherCounted, Some(root), part, Sent::Whole)
     }
 
     /// Sends part `r` of `sent` to rank `r`. Returns what came, and the count from each rank.
@@ -84,9 +148,7 @@ impl Communicator {
         src: &B,
         sent: Parts,
     ) -> Result<(B::Array, Vec<usize>)> {
-        Ok(self
-            .counted((Collective::AllToAllCounted, None), src, Sent::Parts(sent))?
-            .expect("all ranks receive"))
+        self.counted_to(Collective::AllToAllCounted, None, src, Sent::Parts(sent)).map(on_any_rank)
     }
 
     /// [`all_to_all_counted`](Self::all_to_all_counted) for ranks with few partners. `to` has a rank and a count for each part of
@@ -96,20 +158,90 @@ impl Communicator {
     ///
     /// ```
     /// # let world = allcomm::init()?;
-    /// let (rank, size) = (world.rank(), world.size());
-    /// let (arrived, from) = world.all_to_all_sparse(&[rank; 3], &[((rank + 1) % size, 3)])?;
+    /// let next = (world.rank() + 1) % world.size();
+    /// let (arrived, from) = world.all_to_all_sparse(&[world.rank(); 3], &[(next, 3)])?;
     /// assert_eq!(from, [(arrived[0], 3)]);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
-    #[expect(clippy::type_complexity, reason = "a name for the pairs would hide what they are")]
     pub fn all_to_all_sparse<T: Plain, B: Buffer<T> + ?Sized>(
         &self,
         src: &B,
         to: &[(usize, usize)],
-    ) -> Result<(B::Array, Vec<(usize, usize)>)> {
-        let (received, counts) = self
-            .counted((Collective::AllToAllSparse, None), src, Sent::Sparse(to))?
-            .expect("all ranks receive");
-        Ok((received, counts.into_iter().enumerate().filter(|part| part.1 > 0).collect()))
+    ) -> Result<ArrivedSparse<B::Array>> {
+        let arrived = self.counted_to(Collective::AllToAllSparse, None, src, Sent::Sparse(to))?;
+        Ok(without_zeros(on_any_rank(arrived)))
+    }
+}
+
+/// The non-blocking forms of those collectives. Their requests give back the source, and what the blocking form returns.
+///
+/// They take host arrays: on a GPU the result would have to be allocated on a stream that the program is using meanwhile.
+impl Communicator {
+    /// Starts a call of this kind, whose request gives the `value` that is made of what has come.
+    fn start_counted<T: Plain, B: Owned<T>, V: 'static>(
+        &self,
+        collective: Collective,
+        root: Option<usize>,
+        src: B,
+        sent: Sent,
+        value: fn(Option<Arrived<B::Array>>) -> V,
+    ) -> RequestOf<B, V> {
+        let start = |src: &mut B, mailbox| {
+            let raw = B::raw(src);
+            let arguments = Arguments { root, ..Arguments::new::<T>(collective, Some(raw), raw) };
+            let allocator = B::allocator_like(src);
+            let receiver =
+                ArrayReceiver { allocator, array: None, mailbox, element: PhantomData::<T> };
+            // SAFETY: the source has just described itself, and the request owns it. The receiver keeps the array that it
+            // allocates, and doesn't read it until it is finished.
+            unsafe { self.raw.start_counted(arguments, sent, receiver) }
+        };
+        Request::with_value(src, start, move |src, arrived| (src, value(arrived)))
+    }
+
+    /// The non-blocking form of [`all_gather_counted`](Self::all_gather_counted).
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let request = world.start_all_gather_counted(vec![0.5; world.rank() + 1]);
+    /// let (_part, (all, counts)) = request.wait()?;
+    /// assert_eq!(all.len(), counts.iter().sum());
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn start_all_gather_counted<T: Plain, B: Owned<T>>(
+        &self,
+        part: B,
+    ) -> RequestOf<B, Arrived<B::Array>> {
+        self.start_counted(Collective::AllGatherCounted, None, part, Sent::Whole, on_any_rank)
+    }
+
+    /// The non-blocking form of [`gather_counted`](Self::gather_counted).
+    pub fn start_gather_counted<T: Plain, B: Owned<T>>(
+        &self,
+        part: B,
+        root: usize,
+    ) -> RequestOf<B, Option<Arrived<B::Array>>> {
+        self.start_counted(Collective::GatherCounted, Some(root), part, Sent::Whole, |arrived| {
+            arrived
+        })
+    }
+
+    /// The non-blocking form of [`all_to_all_counted`](Self::all_to_all_counted).
+    pub fn start_all_to_all_counted<T: Plain, B: Owned<T>>(
+        &self,
+        src: B,
+        sent: Parts,
+    ) -> RequestOf<B, Arrived<B::Array>> {
+        self.start_counted(Collective::AllToAllCounted, None, src, Sent::Parts(sent), on_any_rank)
+    }
+
+    /// The non-blocking form of [`all_to_all_sparse`](Self::all_to_all_sparse).
+    pub fn start_all_to_all_sparse<T: Plain, B: Owned<T>>(
+        &self,
+        src: B,
+        to: &[(usize, usize)],
+    ) -> RequestOf<B, ArrivedSparse<B::Array>> {
+        let value = |arrived| without_zeros(on_any_rank(arrived));
+        self.start_counted(Collective::AllToAllSparse, None, src, Sent::Sparse(to), value)
     }
 }

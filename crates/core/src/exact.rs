@@ -2,8 +2,9 @@
 
 use allcomm_types::Result;
 
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, Owned};
 use crate::communicator::Communicator;
+use crate::request::{Mailbox, Request};
 
 impl Communicator {
     /// The sum of all ranks' `values`, computed exactly and rounded once, to the nearest `f64` and
@@ -24,7 +25,7 @@ impl Communicator {
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn exact_sum(&self, values: &(impl Buffer<f64> + ?Sized)) -> Result<f64> {
-        // SAFETY: the buffer describes itself, and is borrowed.
+        // SAFETY: the buffer describes itself here, and is borrowed until this returns.
         unsafe { self.raw.exact(values.raw(), None) }
     }
 
@@ -36,7 +37,8 @@ impl Communicator {
     ///
     /// ```
     /// # let world = allcomm::init()?;
-    /// let (x, y) = ([f64::MAX, 3.0, f64::MAX], [f64::MAX, 2.0, -f64::MAX]);
+    /// let x = [f64::MAX, 3.0, f64::MAX];
+    /// let y = [f64::MAX, 2.0, -f64::MAX];
     /// assert_eq!(world.exact_dot(&x, &y)?, 6.0 * world.size() as f64);
     /// # Ok::<(), allcomm::Error>(())
     /// ```
@@ -45,11 +47,42 @@ impl Communicator {
         x: &(impl Buffer<f64> + ?Sized),
         y: &(impl Buffer<f64> + ?Sized),
     ) -> Result<f64> {
-        // SAFETY: the buffers describe themselves, and are borrowed.
+        // SAFETY: the buffers describe themselves here, and are borrowed until this returns.
         unsafe { self.raw.exact(x.raw(), Some(y.raw())) }
     }
 
-    /// The threads that this rank shares an [`exact_sum`](Self::exact_sum) of `len` terms between. Not a
+    /// The non-blocking form of [`exact_sum`](Self::exact_sum). Its request gives back the `values`, and their sum.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let request = world.start_exact_sum(vec![1e100, 1.0, -1e100]);
+    /// let (_values, sum) = request.wait()?;
+    /// assert_eq!(sum, world.size() as f64);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn start_exact_sum<B: Owned<f64>>(&self, values: B) -> Request<B, (B, f64)> {
+        let start = |values: &mut B, mailbox: Mailbox<f64>| {
+            // SAFETY: the buffer describes itself here, and the request owns it.
+            unsafe { self.raw.start_exact(B::raw(values), None, |sum| mailbox.put(sum)) }
+        };
+        Request::with_value(values, start, |values, sum| (values, sum))
+    }
+
+    /// The non-blocking form of [`exact_dot`](Self::exact_dot). Its request gives back `x` and `y`, and their dot product.
+    /// For a norm, pass two clones of one `Arc`.
+    pub fn start_exact_dot<X: Owned<f64>, Y: Owned<f64>>(
+        &self,
+        x: X,
+        y: Y,
+    ) -> Request<(X, Y), (X, Y, f64)> {
+        let start = |(x, y): &mut (X, Y), mailbox: Mailbox<f64>| {
+            // SAFETY: the buffers describe themselves here, and the request owns them.
+            unsafe { self.raw.start_exact(X::raw(x), Some(Y::raw(y)), |dot| mailbox.put(dot)) }
+        };
+        Request::with_value((x, y), start, |(x, y), dot| (x, y, dot))
+    }
+
+    /// The number of threads that this rank shares an [`exact_sum`](Self::exact_sum) of `len` terms between. Not a
     /// collective call.
     pub fn exact_threads(&self, len: usize) -> usize {
         self.raw.exact_threads(len)

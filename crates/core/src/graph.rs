@@ -1,6 +1,8 @@
 //! CUDA graphs of enqueued calls.
 
+use std::cell::Cell;
 use std::fmt;
+use std::marker::PhantomData;
 
 use allcomm_device::Stream;
 use allcomm_engine::raw;
@@ -12,7 +14,11 @@ use crate::communicator::Communicator;
 ///
 /// It keeps its communicator open, and the memory of the arrays that allcomm's calls in it use. So the arrays, the graph
 /// and the communicator may be dropped in any order, even while a launch runs.
-pub struct Graph(raw::Graph);
+pub struct Graph {
+    raw: raw::Graph,
+    /// Launches from two threads at once would meet the other ranks' in an order that is left to chance.
+    not_sync: PhantomData<Cell<()>>,
+}
 
 impl Communicator {
     /// Records the work that `body` puts in `stream`, and runs none of it. All ranks call it together.
@@ -44,7 +50,7 @@ impl Communicator {
     ) -> Result<Graph, E> {
         let capturing = self.raw.begin_capture(stream)?;
         body()?;
-        Ok(Graph(capturing.finish()?))
+        Ok(Graph { raw: capturing.finish()?, not_sync: PhantomData })
     }
 }
 
@@ -54,12 +60,12 @@ impl Graph {
     /// # Errors
     /// [`Mismatch`](crate::ErrorKind::Mismatch), with nothing enqueued, unless the ranks' graphs were captured together.
     pub fn launch(&self) -> Result<()> {
-        self.0.launch()
+        self.raw.launch()
     }
 
     /// The stream that was captured, and that it runs on.
     pub fn stream(&self) -> &Stream {
-        self.0.stream()
+        self.raw.stream()
     }
 }
 

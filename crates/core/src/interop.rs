@@ -24,7 +24,7 @@ impl Communicator {
     /// ```
     #[cfg(feature = "mpi-08")]
     pub fn from_mpi(parent: &impl mpi::traits::Communicator, config: Config) -> Result<Self> {
-        // SAFETY: the crate's communicators are live, if MPI is running.
+        // SAFETY: `parent` is borrowed, so its handle is live if MPI is running, and only then is it asked for.
         unsafe { raw::Communicator::from_raw(|| parent.as_raw().0 as usize, config) }.map(Self::new)
     }
 
@@ -33,16 +33,16 @@ impl Communicator {
     /// # Safety
     /// `raw` is a communicator of the MPI that allcomm was built with, and has not been freed.
     pub unsafe fn from_raw(raw: usize, config: Config) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised a live communicator of our MPI, which is what the engine needs.
         unsafe { raw::Communicator::from_raw(|| raw, config) }.map(Self::new)
     }
 
     /// A communicator of the ranks of a Fortran handle: an `INTEGER`, or the `MPI_VAL` of `mpi_f08`.
     ///
     /// # Safety
-    /// As for [`from_raw`](Self::from_raw).
+    /// `fortran` names a communicator of the MPI that allcomm was built with, which has not been freed.
     pub unsafe fn from_fortran(fortran: i32, config: Config) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has promised a live communicator of our MPI, which is what the engine needs.
         unsafe { raw::Communicator::from_fortran(fortran, config) }.map(Self::new)
     }
 

@@ -13,17 +13,21 @@
 //! # Ok::<(), allcomm::Error>(())
 //! ```
 //!
+//! A collective `x` has up to three forms. `x` blocks. `start_x` returns a [`Request`] at once. Where the counts are fixed
+//! and the arrays may be on a GPU, `enqueue_x` leaves the work in their stream.
+//!
 //! Start at [`Communicator`]. [`Config`] lists the settings, [`Buffer`] what a call accepts, and
 //! [`Op`] the arithmetic. [`Grid`] and [`Halo`] exchange ghost cells, and
 //! [`run_threads`] runs the ranks as threads, with no launcher.
 
+mod barrier;
 mod buffer;
 mod collectives;
 mod communicator;
 mod counted;
 mod custom;
-mod enqueue;
 mod exact;
+mod forms;
 mod graph;
 mod grid;
 mod groups;
@@ -31,16 +35,16 @@ mod halo;
 mod interop;
 mod local;
 mod many;
-mod non_blocking;
 mod point_to_point;
 mod request;
-mod scan;
+mod scalars;
 mod shaped;
 mod shared_array;
 mod start;
 #[cfg(feature = "serde-1")]
+mod started_values;
+#[cfg(feature = "serde-1")]
 mod values;
-mod varying;
 mod waits;
 mod wildcards;
 
@@ -68,3 +72,9 @@ pub use shared_array::SharedArray;
 pub use start::{init, init_with, run_threads, run_threads_with};
 pub use waits::{Requests, wait_all, wait_any, wait_any_timeout};
 pub use wildcards::Source;
+
+/// The table of collectives, from which the `allcomm` program derives its cases. It is not an API.
+#[doc(hidden)]
+pub mod table {
+    pub use allcomm_engine::raw::{Blocks, Collective, Combine, Counts, Definition, InPlace, Who};
+}

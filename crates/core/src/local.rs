@@ -36,8 +36,10 @@ impl Communicator {
         dst: &mut (impl BufferMut<T> + ?Sized),
         at: usize,
     ) -> Result<()> {
-        // SAFETY: the buffers describe themselves, and are borrowed.
-        unsafe { self.raw.copy(Datatype::of::<T>(), [src.raw(), dst.raw_mut()], range, at) }
-            .map_err(|error| error.during("copy"))
+        // SAFETY: the buffers describe themselves here, and are borrowed until this returns.
+        let copied = unsafe {
+            self.raw.copy_range(Datatype::of::<T>(), src.raw(), range, dst.raw_mut(), at)
+        };
+        copied.map_err(|error| error.during("copy"))
     }
 }

@@ -1,8 +1,9 @@
 //! Many small arrays, reduced as one call.
 
+use allcomm_engine::raw::Ownership;
 use allcomm_types::{Datatype, Op, Reducible, Result};
 
-use crate::buffer::{BufferMut, Owned};
+use crate::buffer::{BufferMut, OnDevice, Owned, ownership_of};
 use crate::communicator::Communicator;
 use crate::request::Request;
 
@@ -14,9 +15,11 @@ impl Communicator {
     ///
     /// ```
     /// # let world = allcomm::init()?;
-    /// let (mut counts, mut totals) = ([1; 3], vec![2; 100]);
+    /// let mut counts = [1; 3];
+    /// let mut totals = vec![2; 100];
     /// world.all_reduce_many(&mut [&mut counts[..], &mut totals[..]], allcomm::Op::Sum)?;
-    /// assert_eq!((counts[2], totals[99]), (world.size(), 2 * world.size()));
+    /// assert_eq!(counts[2], world.size());
+    /// assert_eq!(totals[99], 2 * world.size());
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn all_reduce_many<T: Reducible>(
@@ -24,13 +27,12 @@ impl Communicator {
         arrays: &mut [impl BufferMut<T>],
         op: Op,
     ) -> Result<()> {
-        // SAFETY: the buffers describe themselves, and are borrowed.
-        unsafe {
-            self.raw.many((Datatype::of::<T>(), op), arrays.iter_mut().map(|array| array.raw_mut()))
-        }
+        let arrays = arrays.iter_mut().map(|array| array.raw_mut());
+        // SAFETY: each buffer describes itself, and all are borrowed until this returns.
+        unsafe { self.raw.all_reduce_many(Datatype::of::<T>(), op, arrays) }
     }
 
-    /// Starts an [`all_reduce_many`](Self::all_reduce_many). [`Request::finish`] gives the number of all their elements.
+    /// The non-blocking form of [`all_reduce_many`](Self::all_reduce_many). [`Request::finish`] gives the number of all their elements.
     ///
     /// ```
     /// # let world = allcomm::init()?;
@@ -43,9 +45,27 @@ impl Communicator {
         arrays: Vec<B>,
         op: Op,
     ) -> Request<Vec<B>> {
-        // SAFETY: the request owns them.
-        Request::new(arrays, |arrays| unsafe {
-            self.raw.start_many((Datatype::of::<T>(), op), arrays.iter_mut().map(B::raw_mut))
+        Request::new(arrays, |arrays| {
+            let arrays = arrays.iter_mut().map(B::raw_mut);
+            // SAFETY: each buffer describes itself, and the request owns them all.
+            unsafe { self.raw.start_all_reduce_many(Datatype::of::<T>(), op, arrays) }
         })
+    }
+
+    /// The stream-ordered form of [`all_reduce_many`](Self::all_reduce_many). All the `arrays` are on one stream.
+    pub fn enqueue_all_reduce_many<T: Reducible>(
+        &self,
+        arrays: &mut [impl OnDevice<T> + BufferMut<T>],
+        op: Op,
+    ) -> Result<()> {
+        let ownership = arrays.iter().map(ownership_of::<T>).fold(Ownership::Ours, Ownership::and);
+        let raws = arrays.iter_mut().map(|array| array.raw_mut());
+        // SAFETY: each buffer describes itself. Their later uses, and their release, follow the work on their stream and in
+        // any graph.
+        unsafe { self.raw.enqueue_all_reduce_many(Datatype::of::<T>(), op, raws, ownership) }?;
+        for array in arrays {
+            array.note_write();
+        }
+        Ok(())
     }
 }

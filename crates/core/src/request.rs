@@ -1,11 +1,12 @@
 //! An operation under way, which owns its buffers until it is over.
 
 use std::fmt;
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::MaybeUninit;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use allcomm_engine::raw::{self, Message, Operation};
-use allcomm_types::Result;
+use allcomm_types::{Result, lock};
 
 /// A non-blocking operation, from one of [`Communicator`](crate::Communicator)'s `start_` methods.
 ///
@@ -15,7 +16,10 @@ use allcomm_types::Result;
 /// Forgetting one leaks the buffers. If MPI was started
 /// without `MPI_THREAD_MULTIPLE`, testing or waiting on another thread panics.
 ///
-/// So nothing can touch a buffer in flight:
+/// A call whose blocking form returns a value has an `R` too, which is what `wait` gives then: its buffers and that value,
+/// or the value alone if it has no buffers.
+///
+/// Nothing can touch a buffer in flight:
 ///
 /// ```compile_fail,E0382
 /// # let world = allcomm::init().unwrap();
@@ -38,25 +42,57 @@ use allcomm_types::Result;
 /// let request = world.start_broadcast([1.0; 8], 0);
 /// ```
 #[must_use = "only a request reports its operation's errors, and gives back its buffers"]
-pub struct Request<B: Send + 'static> {
-    /// Always initialised. The wrapper keeps a move from asserting exclusive access to a `Box`.
-    buffers: MaybeUninit<B>,
+pub struct Request<B: Send + 'static, R = B> {
+    /// They are `None` only once the request has been used up.
+    buffers: Option<Lent<B>>,
+    /// It makes the result of an operation that has succeeded. For most it is the identity, which takes no memory.
+    make_result: Option<Box<dyn FnOnce(B) -> R + Send + Sync>>,
     pub(crate) operation: Operation,
 }
 
 impl<B: Send + 'static> Request<B> {
-    /// `start` may keep the addresses of [`Owned`](crate::Owned) buffers until its operation is over.
+    /// Makes the request for the operation that `start` gives. That may keep the addresses of [`Owned`](crate::Owned)
+    /// buffers until it is over.
     #[inline]
     pub(crate) fn new(buffers: B, start: impl FnOnce(&mut B) -> Operation) -> Self {
-        let mut buffers = MaybeUninit::new(buffers);
-        // SAFETY: it was just initialised.
-        let operation = start(unsafe { buffers.assume_init_mut() });
-        Self { buffers, operation }
+        Self::with_result(buffers, start, |buffers| buffers)
+    }
+}
+
+impl<B: Send + 'static, R> Request<B, R> {
+    #[inline]
+    fn with_result(
+        buffers: B,
+        start: impl FnOnce(&mut B) -> Operation,
+        make_result: impl FnOnce(B) -> R + Send + Sync + 'static,
+    ) -> Self {
+        let mut buffers = Lent::new(buffers);
+        let operation = start(buffers.get_mut());
+        Self { buffers: Some(buffers), make_result: Some(Box::new(make_result)), operation }
+    }
+
+    /// Does what [`new`](Request::new) does, for an operation that puts a value in the mailbox if it succeeds. The result
+    /// is what `combine` makes of the buffers and that value.
+    pub(crate) fn with_value<V: Send + 'static>(
+        buffers: B,
+        start: impl FnOnce(&mut B, Mailbox<V>) -> Operation,
+        combine: impl FnOnce(B, V) -> R + Send + Sync + 'static,
+    ) -> Self {
+        let value = Arc::new(Mutex::new(None));
+        let mailbox = Mailbox(value.clone());
+        let make_result = move |buffers| {
+            let value = lock(&value).take().expect("an operation that succeeds leaves its value");
+            combine(buffers, value)
+        };
+        Self::with_result(buffers, |buffers| start(buffers, mailbox), make_result)
     }
 
     /// Whether the operation is complete. Never waits, and a message that is only tested has no deadline.
     pub fn test(&mut self) -> Result<bool> {
-        self.operation.outcome(false).transpose().map(|len| len.is_some())
+        match self.operation.test() {
+            Some(outcome) => outcome.map(|_| true),
+            None => Ok(false),
+        }
     }
 
     /// A [`test`](Self::test) that waits up to `timeout`. If that passes, the operation goes on. `ALLCOMM_TIMEOUT` and its warning
@@ -84,15 +120,18 @@ impl<B: Send + 'static> Request<B> {
         self.operation.message()
     }
 
-    /// Waits for the operation, and gives back its buffers.
-    pub fn wait(mut self) -> Result<B> {
-        self.finish().map(|_| self.recover())
+    /// Waits for the operation, and gives back its buffers, with its value if it has one.
+    pub fn wait(mut self) -> Result<R> {
+        self.finish()?;
+        let make_result = self.make_result.take().expect("only this call takes it");
+        Ok(make_result(self.recover()))
     }
 
     /// Waits for the operation, and keeps its buffers. Returns the number of elements in the message,
-    /// or for a collective in each rank's part. It may be called again, with the same outcome.
+    /// or for a collective in each rank's part; where parts differ in length, in this rank's source. It may be called
+    /// again, with the same outcome.
     pub fn finish(&mut self) -> Result<usize> {
-        self.operation.outcome(true).expect("a wait ends in an outcome")
+        self.operation.wait()
     }
 
     /// Waits for the operation, and gives back its buffers even if it failed.
@@ -105,32 +144,57 @@ impl<B: Send + 'static> Request<B> {
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn recover(mut self) -> B {
+        // The caller has asked for the buffers whatever the outcome, so an error counts as reported.
         let _ = self.finish();
-        let mut request = ManuallyDrop::new(self);
-        request.operation.abandon(());
-        // SAFETY: the operation is over and holds nothing more, and the request is never dropped or used again.
-        unsafe { request.buffers.assume_init_read() }
+        self.buffers.take().expect("only this call and the drop take them").into_inner()
     }
 }
 
-impl<B: Send + 'static> Drop for Request<B> {
+impl<B: Send + 'static, R> Drop for Request<B, R> {
     fn drop(&mut self) {
-        self.operation.abandon(Lent(std::mem::replace(&mut self.buffers, MaybeUninit::uninit())));
+        self.operation.abandon(self.buffers.take());
     }
 }
 
-/// Initialised buffers that can be moved while an operation uses them.
+impl<B: Send + 'static, R> fmt::Debug for Request<B, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Request({:?})", self.operation)
+    }
+}
+
+/// Where an operation leaves its value for its request.
+pub(crate) struct Mailbox<V>(Arc<Mutex<Option<V>>>);
+
+impl<V> Mailbox<V> {
+    pub fn put(self, value: V) {
+        *lock(&self.0) = Some(value);
+    }
+}
+
+/// Buffers that can be moved while an operation uses them. They are always initialised: the wrapper only keeps a move from
+/// asserting exclusive access to a `Box`.
 struct Lent<B>(MaybeUninit<B>);
+
+impl<B> Lent<B> {
+    fn new(buffers: B) -> Self {
+        Self(MaybeUninit::new(buffers))
+    }
+
+    fn get_mut(&mut self) -> &mut B {
+        // SAFETY: the buffers are initialised for as long as their wrapper exists.
+        unsafe { self.0.assume_init_mut() }
+    }
+
+    fn into_inner(self) -> B {
+        let wrapper = std::mem::ManuallyDrop::new(self);
+        // SAFETY: the buffers are initialised, and the wrapper is neither used again nor dropped.
+        unsafe { wrapper.0.assume_init_read() }
+    }
+}
 
 impl<B> Drop for Lent<B> {
     fn drop(&mut self) {
-        // SAFETY: they are initialised, and whoever held them has seen the operation end.
+        // SAFETY: the buffers are initialised, and this is their last use.
         unsafe { self.0.assume_init_drop() }
-    }
-}
-
-impl<B: Send + 'static> fmt::Debug for Request<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Request({:?})", self.operation)
     }
 }

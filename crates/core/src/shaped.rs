@@ -2,13 +2,13 @@
 //!
 //! The ranks' parts lie along the *slowest* axis: the first in C order, and the last in Fortran order.
 
-use allcomm_engine::raw::{Arguments, Collective, Raw};
+use allcomm_engine::raw::{Arguments, Collective, Cuts, Raw};
 use allcomm_types::{Error, Layout, Op, Order, Plain, Reducible, Result};
 
 use crate::buffer::{Buffer, Writable};
 use crate::communicator::Communicator;
 
-/// More axes than any array library allows.
+/// The most axes that an all-gather adds, which is more than any array library allows.
 const MAX_NEW_AXES: usize = 64;
 
 /// What [`reduce_scatter_shaped`](Communicator::reduce_scatter_shaped) does with the axis that it cuts.
@@ -21,7 +21,7 @@ pub enum CutAxis {
     DropIfOne,
 }
 
-/// Applies `change` to the axes of `raw`, the slowest in that `order` first.
+/// The layout that `change` makes of the axes of `raw`. It is given them slowest first, in that `order`.
 fn reshaped(
     raw: Raw,
     order: Order,
@@ -45,9 +45,11 @@ fn result_layout(raw: Raw, change: impl Fn(&mut Vec<usize>) -> Result<()>) -> Re
         return reshaped(raw, raw.order, change);
     }
     raw.expect_known_order()?;
-    match [Order::C, Order::Fortran].map(|order| reshaped(raw, order, &change)) {
-        [Ok(c), Ok(fortran)] if c.shape() == fortran.shape() => Ok(c),
-        [Err(error), Err(_)] => Err(error),
+    let in_c = reshaped(raw, Order::C, &change);
+    let in_fortran = reshaped(raw, Order::Fortran, &change);
+    match (in_c, in_fortran) {
+        (Ok(in_c), Ok(in_fortran)) if in_c.shape() == in_fortran.shape() => Ok(in_c),
+        (Err(error), Err(_)) => Err(error),
         _ => Err(raw.unknown_order()),
     }
 }
@@ -55,20 +57,22 @@ fn result_layout(raw: Raw, change: impl Fn(&mut Vec<usize>) -> Result<()>) -> Re
 /// Collectives that return a new array, in the input's order and where the input lives; see
 /// [`Buffer::Array`]. An array of one axis counts as C order. Below, `P` is the number of ranks.
 impl Communicator {
+    /// Makes a call into a new array, whose axes are those of `src` after `change`.
     fn shaped<T: Plain, B: Buffer<T> + ?Sized>(
         &self,
-        (collective, op): (Collective, Option<Op>),
+        collective: Collective,
+        op: Option<Op>,
         src: &B,
         change: impl Fn(&mut Vec<usize>) -> Result<()>,
     ) -> Result<B::Array> {
         let raw = src.raw();
-        match result_layout(raw, change).and_then(|layout| src.allocate_like(layout)) {
-            Ok(mut dst) => {
-                let arguments = Arguments::new::<T>(collective, Some(raw), dst.raw_mut());
-                self.collective(Arguments { op, ..arguments }).map(|()| dst)
-            }
-            Err(error) => Err(self.raw.refuse(collective, error)),
-        }
+        let allocated = result_layout(raw, change).and_then(|layout| src.allocate_like(layout));
+        let mut dst = allocated.map_err(|error| self.raw.refuse(collective, error))?;
+        let arguments =
+            Arguments { op, ..Arguments::new::<T>(collective, Some(raw), dst.raw_mut()) };
+        // SAFETY: both buffers have described themselves here, and are borrowed until the call returns.
+        unsafe { self.call_blocking(arguments, Cuts::default()) }?;
+        Ok(dst)
     }
 
     /// [`all_reduce`](Self::all_reduce) into a new array of the same shape.
@@ -83,7 +87,7 @@ impl Communicator {
         src: &B,
         op: Op,
     ) -> Result<B::Array> {
-        self.shaped((Collective::AllReduce, Some(op)), src, |_| Ok(()))
+        self.shaped(Collective::AllReduce, Some(op), src, |_| Ok(()))
     }
 
     /// [`all_gather`](Self::all_gather) into a new array with `new_axes` more axes.
@@ -105,7 +109,7 @@ impl Communicator {
         part: &B,
         new_axes: usize,
     ) -> Result<B::Array> {
-        self.shaped((Collective::AllGather, None), part, |axes| {
+        self.shaped(Collective::AllGather, None, part, |axes| {
             if new_axes > MAX_NEW_AXES {
                 let message = format!("{new_axes} new axes are more than {MAX_NEW_AXES}");
                 return Err(Error::invalid(message));
@@ -135,7 +139,7 @@ impl Communicator {
     ) -> Result<B::Array> {
         let ranks = self.size();
         let order = whole.raw().order;
-        self.shaped((Collective::ReduceScatter, Some(op)), whole, |axes| {
+        self.shaped(Collective::ReduceScatter, Some(op), whole, |axes| {
             let len = axes[0];
             let axis = if order == Order::C { 0 } else { axes.len() - 1 };
             if len % ranks != 0 {

@@ -17,7 +17,7 @@ use crate::communicator::Communicator;
 /// Other ranks read it only during a collective that it is passed to, and never write it. A forked child
 /// gets a copy.
 pub struct SharedArray<T> {
-    /// Comes first, so that it is unpinned before it is freed.
+    /// This field comes first, so that the memory is unpinned before it is freed.
     pinned: Option<Pinned>,
     memory: Share,
     layout: Layout,

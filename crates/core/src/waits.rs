@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allcomm_engine::raw::{self, Visitor};
+use allcomm_engine::raw::{self, Operation, Visitor};
 use allcomm_types::Result;
 
 use crate::request::Request;
@@ -18,24 +18,28 @@ use crate::request::Request;
 /// let sum = world.start_all_reduce_in_place(vec![1usize], allcomm::Op::Sum);
 /// let news = world.start_broadcast(vec![0.5], 0);
 /// let (sum, news) = allcomm::wait_all((sum, news))?;
-/// assert_eq!((sum[0], news[0]), (world.size(), 0.5));
+/// assert_eq!(sum, [world.size()]);
+/// assert_eq!(news, [0.5]);
 /// # Ok::<(), allcomm::Error>(())
 /// ```
 pub fn wait_all<R: Requests>(mut requests: R) -> Result<R::Output> {
+    wait_for_each(&mut requests, Operation::failed_to_start)?;
     // Every wait advances all operations, so they can be waited for one by one.
-    for waits in [false, true] {
-        let mut first = Ok(());
-        requests.visit(&mut |_, operation| {
-            if (waits || operation.failed_to_start())
-                && let Some(Err(error)) = operation.outcome(true)
-                && first.is_ok()
-            {
-                first = Err(error);
-            }
-        });
-        first?;
-    }
+    wait_for_each(&mut requests, |_| true)?;
     Ok(requests.output())
+}
+
+/// Waits for each operation that `is_chosen`, and returns the first of their errors.
+fn wait_for_each(requests: &mut impl Visit, is_chosen: impl Fn(&Operation) -> bool) -> Result<()> {
+    let mut first_error = None;
+    requests.visit(&mut |_, operation| {
+        if is_chosen(operation)
+            && let Err(error) = operation.wait()
+        {
+            first_error.get_or_insert(error);
+        }
+    });
+    first_error.map_or(Ok(()), Err)
 }
 
 /// Waits until one of the `requests` is over, well or not, and returns its index in their array, `Vec` or tuple. That request then
@@ -49,7 +53,8 @@ pub fn wait_all<R: Requests>(mut requests: R) -> Result<R::Output> {
 /// let mut replies = Vec::from_iter((0..3).map(|tag| world.start_receive(vec![0], world.rank(), tag)));
 /// world.send(&[42], world.rank(), 1)?;
 /// let index = allcomm::wait_any(&mut replies).expect("some are under way");
-/// assert_eq!((index, replies.swap_remove(index).wait()?), (1, vec![42]));
+/// assert_eq!(index, 1);
+/// assert_eq!(replies.swap_remove(index).wait()?, [42]);
 /// # Ok::<(), allcomm::Error>(())
 /// ```
 pub fn wait_any<R: Requests>(requests: &mut R) -> Option<usize> {
@@ -66,6 +71,7 @@ pub trait Requests: sealed::Visit {
     /// The buffers, arranged as the requests were.
     type Output;
 
+    /// Takes the buffers of requests that have all succeeded.
     #[doc(hidden)]
     fn output(self) -> Self::Output;
 }
@@ -79,6 +85,7 @@ mod sealed {
 }
 use sealed::Visit;
 
+/// Shows the operations of each item of a list, under the item's index.
 fn visit_each<'a, R: Visit + ?Sized + 'a>(
     all: impl IntoIterator<Item = &'a mut R>,
     visitor: Visitor,
@@ -88,49 +95,98 @@ fn visit_each<'a, R: Visit + ?Sized + 'a>(
     }
 }
 
-macro_rules! requests {
-    ($([$($generics:tt)*] $type:ty => $output:ty, |$this:pat_param, $visitor:ident| $visit:expr, $unwrap:expr;)*) => {$(
-        #[allow(non_snake_case, unused_mut, reason = "a tuple's fields go by their types' names")]
-        impl<$($generics)*> Visit for $type {
-            fn visit(&mut self, $visitor: Visitor) {
-                let $this = self;
-                $visit
-            }
-        }
-
-        #[allow(non_snake_case, reason = "a tuple's fields go by their types' names")]
-        impl<$($generics)*> Requests for $type {
-            type Output = $output;
-
-            fn output(self) -> $output {
-                let $this = self;
-                $unwrap
-            }
-        }
-    )*};
+impl<B: Send + 'static, R> Visit for Request<B, R> {
+    fn visit(&mut self, visitor: Visitor) {
+        visitor(0, &mut self.operation);
+    }
 }
 
-requests! {
-    [B: Send + 'static] Request<B> => B, |one, visitor| visitor(0, &mut one.operation), one.recover();
-    [B: Send + 'static] &mut Request<B> => usize, |one, visitor| visitor(0, &mut one.operation),
-        one.finish().expect("it has succeeded");
-    [R: Requests, const N: usize] [R; N] => [R::Output; N], |all, visitor| visit_each(all, visitor), all.map(R::output);
-    [R: Requests] Vec<R> => Vec<R::Output>, |all, visitor| visit_each(all, visitor),
-        all.into_iter().map(R::output).collect();
-    [R: Requests] Option<R> => Option<R::Output>, |one, visitor| visit_each(one, visitor), one.map(R::output);
+impl<B: Send + 'static, R> Requests for Request<B, R> {
+    type Output = R;
+
+    fn output(self) -> R {
+        self.wait().expect("it has succeeded")
+    }
 }
 
+impl<B: Send + 'static, R> Visit for &mut Request<B, R> {
+    fn visit(&mut self, visitor: Visitor) {
+        visitor(0, &mut self.operation);
+    }
+}
+
+impl<B: Send + 'static, R> Requests for &mut Request<B, R> {
+    type Output = usize;
+
+    fn output(self) -> usize {
+        self.finish().expect("it has succeeded")
+    }
+}
+
+impl<R: Requests, const N: usize> Visit for [R; N] {
+    fn visit(&mut self, visitor: Visitor) {
+        visit_each(self, visitor);
+    }
+}
+
+impl<R: Requests, const N: usize> Requests for [R; N] {
+    type Output = [R::Output; N];
+
+    fn output(self) -> Self::Output {
+        self.map(R::output)
+    }
+}
+
+impl<R: Requests> Visit for Vec<R> {
+    fn visit(&mut self, visitor: Visitor) {
+        visit_each(self, visitor);
+    }
+}
+
+impl<R: Requests> Requests for Vec<R> {
+    type Output = Vec<R::Output>;
+
+    fn output(self) -> Self::Output {
+        self.into_iter().map(R::output).collect()
+    }
+}
+
+impl<R: Requests> Visit for Option<R> {
+    fn visit(&mut self, visitor: Visitor) {
+        visit_each(self, visitor);
+    }
+}
+
+impl<R: Requests> Requests for Option<R> {
+    type Output = Option<R::Output>;
+
+    fn output(self) -> Self::Output {
+        self.map(R::output)
+    }
+}
+
+/// Implements both traits for the tuple of these fields, and for each shorter one that ends alike, down to a pair.
 macro_rules! tuples {
-    ($last:ident) => {};
-    ($first:ident $($rest:ident)+) => {
-        requests! {
-            [$first: Requests, $($rest: Requests),+] ($first, $($rest),+)
-                => ($first::Output, $($rest::Output),+),
-                |($first, $($rest),+), visitor| visit_each([$first as &mut dyn Visit, $($rest),+], visitor),
-                ($first.output(), $($rest.output()),+);
+    ($last_field:ident: $last_type:ident) => {};
+    ($first_field:ident: $first_type:ident, $($field:ident: $type:ident),+) => {
+        impl<$first_type: Requests, $($type: Requests),+> Visit for ($first_type, $($type),+) {
+            fn visit(&mut self, visitor: Visitor) {
+                let ($first_field, $($field),+) = self;
+                visit_each([$first_field as &mut dyn Visit, $($field),+], visitor);
+            }
         }
-        tuples!($($rest)+);
+
+        impl<$first_type: Requests, $($type: Requests),+> Requests for ($first_type, $($type),+) {
+            type Output = ($first_type::Output, $($type::Output),+);
+
+            fn output(self) -> Self::Output {
+                let ($first_field, $($field),+) = self;
+                ($first_field.output(), $($field.output()),+)
+            }
+        }
+
+        tuples!($($field: $type),+);
     };
 }
 
-tuples!(A B C D E F G H I J K L);
+tuples!(a: A, b: B, c: C, d: D, e: E, f: F, g: G, h: H, i: I, j: J, k: K, l: L);

@@ -1,6 +1,6 @@
 //! Every collective as one geometry: who sends which block to whom, and whether blocks are folded.
 //!
-//! A *block* is what one rank sends to one other. Engines implement the geometry, not the
+//! A *block* is what one rank sends to one other. Routes implement the geometry, not the
 //! collectives, so each algorithm is written once:
 //!
 //! | collective     | senders | receivers | a block for each receiver | folds |
@@ -20,6 +20,9 @@
 use std::ops::Range;
 
 use crate::op::Reduction;
+
+/// Shares start at multiples of this many bytes, which is a cache line and a multiple of every element's size.
+const SHARE_ALIGNMENT: usize = 64;
 
 /// A run of bytes in a buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,7 +45,7 @@ impl Span {
     /// that no element and no cache line is split. The last shares may be short or empty.
     #[inline]
     pub fn share(self, index: usize, shares: usize) -> Span {
-        let len = self.len.div_ceil(shares).next_multiple_of(64);
+        let len = self.len.div_ceil(shares).next_multiple_of(SHARE_ALIGNMENT);
         self.clip(Span { at: index * len, len })
     }
 }
@@ -59,9 +62,9 @@ pub enum Ranks {
 /// Which ranks' blocks a receiver folds, if not all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scan {
-    /// Those up to its own.
+    /// It folds those of the ranks up to its own.
     Inclusive,
-    /// Those before its own. Rank 0 receives nothing.
+    /// It folds those of the ranks before its own. Rank 0 receives nothing.
     Exclusive,
 }
 
@@ -76,40 +79,49 @@ pub struct Pattern {
     pub personal: bool,
     /// How a receiver combines its blocks; it keeps them side by side if this is `None`.
     pub fold: Option<Reduction>,
-    /// Of a fold that gives each receiver a prefix. It is never in place.
+    /// Which prefix of the blocks a receiver folds, if not all. Routes never scan in place.
     pub scan: Option<Scan>,
 }
 
-#[allow(missing_docs, reason = "the names are those of the table")]
 impl Pattern {
+    /// Every rank gets every rank's one block.
     pub const ALL_GATHER: Self =
         Self { from: Ranks::All, to: Ranks::All, personal: false, fold: None, scan: None };
+
+    /// Every rank gets a block of its own from every rank.
     pub const ALL_TO_ALL: Self = Self { personal: true, ..Self::ALL_GATHER };
 
+    /// Every rank gets the root's one block.
     pub const fn broadcast(root: usize) -> Self {
         Self { from: Ranks::Only(root), ..Self::ALL_GATHER }
     }
 
+    /// The root gets every rank's one block.
     pub const fn gather(root: usize) -> Self {
         Self { to: Ranks::Only(root), ..Self::ALL_GATHER }
     }
 
+    /// Every rank gets a block of its own from the root.
     pub const fn scatter(root: usize) -> Self {
         Self { from: Ranks::Only(root), ..Self::ALL_TO_ALL }
     }
 
+    /// Every rank gets the fold of all ranks' blocks.
     pub const fn all_reduce(reduction: Reduction) -> Self {
         Self { fold: Some(reduction), ..Self::ALL_GATHER }
     }
 
+    /// The root gets the fold of all ranks' blocks.
     pub const fn reduce(reduction: Reduction, root: usize) -> Self {
         Self { fold: Some(reduction), ..Self::gather(root) }
     }
 
+    /// Every rank gets the fold of the blocks that all ranks hold for it.
     pub const fn reduce_scatter(reduction: Reduction) -> Self {
         Self { fold: Some(reduction), ..Self::ALL_TO_ALL }
     }
 
+    /// Every rank gets the fold of a prefix of the ranks' blocks.
     pub const fn scan(reduction: Reduction, scan: Scan) -> Self {
         Self { scan: Some(scan), ..Self::all_reduce(reduction) }
     }
@@ -117,7 +129,7 @@ impl Pattern {
     /// The reduction, if all receivers get the same result of it.
     #[inline]
     pub fn common_fold(&self) -> Option<Reduction> {
-        self.fold.filter(|_| !self.personal && self.scan.is_none())
+        if self.personal || self.scan.is_some() { None } else { self.fold }
     }
 }
 
@@ -129,9 +141,9 @@ impl Pattern {
 /// [in place](Self::in_place). The pointers are device addresses on a device route.
 #[derive(Clone, Copy, Debug)]
 pub struct Plan<'a> {
-    /// The geometry.
+    /// Who sends what to whom.
     pub pattern: Pattern,
-    /// This rank.
+    /// This rank's number.
     pub rank: usize,
     /// The number of ranks.
     pub size: usize,
@@ -151,7 +163,7 @@ pub struct Plan<'a> {
 pub struct Varying<'a> {
     /// A span of `src` for each receiver if the pattern is personal, else one for all.
     pub outgoing: &'a [Span],
-    /// A span of `dst` for each sender if all ranks send, else one for the root's block.
+    /// A span of `dst` for each sender if a receiver keeps a block from each, else one for its only block.
     pub incoming: &'a [Span],
 }
 
@@ -167,8 +179,10 @@ impl Plan<'_> {
     /// Whether this rank's block for itself is read and written at one address.
     #[inline]
     pub fn in_place(&self) -> bool {
-        let own = || self.src_at(self.outgoing(self.rank)) == self.dst_at(self.incoming(self.rank));
-        self.sends() && self.receives() && own()
+        if !(self.sends() && self.receives()) {
+            return false;
+        }
+        self.src_at(self.outgoing(self.rank)) == self.dst_at(self.incoming(self.rank))
     }
 
     /// The ranks that send.
@@ -193,7 +207,8 @@ impl Plan<'_> {
     pub fn operands(&self, to: usize) -> usize {
         match self.pattern.scan {
             None => self.size,
-            Some(scan) => to + usize::from(scan == Scan::Inclusive),
+            Some(Scan::Inclusive) => to + 1,
+            Some(Scan::Exclusive) => to,
         }
     }
 

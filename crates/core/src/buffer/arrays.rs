@@ -6,7 +6,7 @@ use allcomm_device::{DeviceArray, DeviceView, DeviceViewMut, PinnedArray};
 use allcomm_engine::raw::{Place, Raw};
 use allcomm_types::{HostArray, Layout, Plain, Result};
 
-use super::traits::{OnDevice, Owned, Readable, Writable};
+use super::traits::{Allocator, OnDevice, Owned, Readable, Writable};
 use crate::shared_array::SharedArray;
 
 impl<T: Plain> Owned<T> for Vec<T> {}
@@ -20,6 +20,7 @@ impl<T: Plain> OnDevice<T> for DeviceView<'_, T> {}
 impl<T: Plain> OnDevice<T> for DeviceViewMut<'_, T> {}
 impl<T: Plain, B: OnDevice<T>> OnDevice<T> for &mut B {}
 
+/// Describes a view, which has no shape.
 fn of_view<T: Plain>(view: DeviceView<'_, T>) -> Raw<'_> {
     let ordinal = view.stream().device().ordinal();
     let stream = view.stream().raw();
@@ -31,6 +32,10 @@ impl<T: Plain> Readable<T> for [T] {
 
     fn fresh(&self, layout: Layout) -> Result<HostArray<T>> {
         HostArray::zeros(layout)
+    }
+
+    fn host_allocator(&self) -> Option<Allocator<HostArray<T>>> {
+        Some(HostArray::zeros)
     }
 
     #[inline]
@@ -46,7 +51,7 @@ impl<T: Plain> Writable<T> for [T] {
     }
 }
 
-/// A type that is a buffer by way of another.
+/// Lets calls read each `type` as they do the `inner` one that it dereferences to. The brackets hold its generic parameters.
 macro_rules! forward {
     ($([$($generics:tt)*] $type:ty => $inner:ty;)*) => {$(
         impl<T: Plain, $($generics)*> Readable<T> for $type where $inner: Readable<T> {
@@ -61,6 +66,10 @@ macro_rules! forward {
                 <$inner>::fresh(self, layout)
             }
 
+            fn host_allocator(&self) -> Option<Allocator<Self::Fresh>> {
+                <$inner>::host_allocator(self)
+            }
+
             fn is_foreign(&self) -> bool {
                 <$inner>::is_foreign(self)
             }
@@ -72,6 +81,7 @@ macro_rules! forward {
     )*};
 }
 
+/// Does what [`forward`] does, and lets calls write the type too.
 macro_rules! forward_mut {
     ($([$($generics:tt)*] $type:ty => $inner:ty;)*) => {$(
         forward!([$($generics)*] $type => $inner;);
@@ -102,6 +112,7 @@ forward_mut! {
     [B: ?Sized] &mut B => B;
 }
 
+/// Makes buffers of the host arrays that have a layout.
 macro_rules! shaped_on_host {
     ($($type:ty),*) => {$(
         impl<T: Plain> Owned<T> for $type {}
@@ -111,6 +122,10 @@ macro_rules! shaped_on_host {
 
             fn fresh(&self, layout: Layout) -> Result<HostArray<T>> {
                 HostArray::zeros(layout)
+            }
+
+            fn host_allocator(&self) -> Option<Allocator<HostArray<T>>> {
+                Some(HostArray::zeros)
             }
 
             #[inline]
@@ -142,6 +157,7 @@ impl<T: Plain> Readable<T> for DeviceView<'_, T> {
     }
 }
 
+/// Makes buffers of the device types that can be written, each with the expression that describes it.
 /// Device memory is never behind a Rust reference, so one description serves for both uses.
 macro_rules! on_device {
     ($($type:ty => |$buffer:ident| $raw:expr;)*) => {$(

@@ -18,6 +18,7 @@ use cudarc::driver::{
 
 use super::traits::{OnDevice, Owned, Readable, Writable};
 
+/// Where the arrays on `stream` are.
 fn place(stream: &CudaStream) -> Place {
     let context = stream.context();
     if !context.is_primary() {
@@ -27,6 +28,7 @@ fn place(stream: &CudaStream) -> Place {
     Place::Device { ordinal: context.ordinal(), stream }
 }
 
+/// One of our streams that is cudarc's `stream`, and keeps it alive.
 fn adopt(stream: &Arc<CudaStream>) -> Result<Stream> {
     let Place::Device { ordinal, stream: raw } = place(stream) else {
         return Err(place(stream).unusable());
@@ -35,6 +37,7 @@ fn adopt(stream: &Arc<CudaStream>) -> Result<Stream> {
     Ok(unsafe { Stream::from_owner(&Device::open(ordinal)?, raw, stream.clone()) })
 }
 
+/// Lets calls read each of cudarc's types.
 macro_rules! readable {
     ($($type:ty),*) => {$(
         impl<T: Plain> OnDevice<T> for $type {}
@@ -64,6 +67,7 @@ macro_rules! readable {
     )*};
 }
 
+/// Lets calls write each of cudarc's types.
 macro_rules! writable {
     ($($type:ty),*) => {$(
         // cudarc downloads without a check, so all bits must be a value.

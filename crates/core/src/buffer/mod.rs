@@ -7,5 +7,5 @@ mod cudarc;
 mod ndarray;
 mod traits;
 
-pub(crate) use traits::Writable;
 pub use traits::{Buffer, BufferMut, OnDevice, Owned};
+pub(crate) use traits::{Writable, ownership_of};

@@ -11,11 +11,12 @@ use allcomm_engine::raw::{Place, Raw};
 use allcomm_types::{Layout, Order, Plain, Result, zeroed_vec};
 use ndarray::{Array, ArrayBase, ArrayD, Data, DataMut, Dimension, IxDyn, ShapeBuilder};
 
-use super::traits::{Owned, Readable, Writable};
+use super::traits::{Allocator, Owned, Readable, Writable};
 
 #[derive(Clone, Copy)]
 struct Axis {
     len: usize,
+    /// The size of its stride, in elements. It is zero for an axis that is broadcast, or sliced to one element.
     step: usize,
 }
 
@@ -28,6 +29,7 @@ impl Axis {
     }
 }
 
+/// The order that an array's strides show.
 enum Reading {
     Certain(Order),
     Guessed(Order),
@@ -40,17 +42,17 @@ fn reading(shape: &[usize], strides: &[isize]) -> Reading {
     let axes = zip(shape, strides).map(|(&len, stride)| Axis { len, step: stride.unsigned_abs() });
     let with_steps = axes.clone().filter(|axis| axis.step > 0);
     let long = with_steps.clone().filter(|axis| axis.len > 1);
-    if !long.clone().is_sorted_by(|a, b| a.is_faster_than(*b)) {
+    if !long.clone().is_sorted_by(|axis, next| axis.is_faster_than(*next)) {
         Reading::Certain(Order::C)
     } else if matches!((shape, strides), ([1, _], [1, _])) {
         // A row in Fortran order has the strides of a vector to which `insert_axis` has given a first axis.
         Reading::Guessed(Order::Fortran)
-    } else if axes.is_sorted_by(|a, b| a.is_faster_than(*b)) {
+    } else if axes.is_sorted_by(|axis, next| axis.is_faster_than(*next)) {
         Reading::Certain(Order::Fortran)
     } else if long.count() > 1 {
         // A short axis that is out of line doesn't prove C order, since `insert_axis` gives any new axis a stride of one.
         Reading::Guessed(Order::Fortran)
-    } else if with_steps.is_sorted_by(|a, b| !b.is_faster_than(*a)) {
+    } else if with_steps.is_sorted_by(|axis, next| !next.is_faster_than(*axis)) {
         Reading::Guessed(Order::C)
     } else {
         Reading::Certain(Order::C)
@@ -71,16 +73,21 @@ fn is_dense<'a>(axes: impl Iterator<Item = (&'a usize, &'a isize)>) -> bool {
 
 fn describe<'a, T>(first: *const T, shape: &'a [usize], strides: &'a [isize]) -> Raw<'a> {
     let len = shape.iter().product();
-    let (order, is_order_guessed) = match reading(shape, strides) {
-        Reading::Certain(order) => (order, false),
-        Reading::Guessed(order) => (order, true),
-    };
+    let reading = reading(shape, strides);
+    let is_order_guessed = matches!(reading, Reading::Guessed(_));
+    let (Reading::Certain(order) | Reading::Guessed(order)) = reading;
     let is_dense = match order {
         Order::C => is_dense(zip(shape, strides).rev()),
         Order::Fortran => is_dense(zip(shape, strides)),
     };
     let raw = Raw { shape, order, is_order_guessed, ..Raw::flat(first, len, Place::Host) };
     if len == 0 || is_dense { raw } else { Raw { strides, place: Place::Strided, ..raw } }
+}
+
+fn zeros<T: Plain>(layout: Layout) -> Result<ArrayD<T>> {
+    let shape = IxDyn(layout.shape()).set_f(layout.order() == Order::Fortran);
+    ArrayD::from_shape_vec(shape, zeroed_vec(layout.len())?)
+        .map_err(|error| allcomm_types::Error::invalid(format!("{layout}: {error}")))
 }
 
 impl<T: Plain, S: Data<Elem = T>, D: Dimension> Readable<T> for ArrayBase<S, D> {
@@ -91,9 +98,11 @@ impl<T: Plain, S: Data<Elem = T>, D: Dimension> Readable<T> for ArrayBase<S, D> 
     }
 
     fn fresh(&self, layout: Layout) -> Result<ArrayD<T>> {
-        let shape = IxDyn(layout.shape()).set_f(layout.order() == Order::Fortran);
-        ArrayD::from_shape_vec(shape, zeroed_vec(layout.len())?)
-            .map_err(|error| allcomm_types::Error::invalid(format!("{layout}: {error}")))
+        zeros(layout)
+    }
+
+    fn host_allocator(&self) -> Option<Allocator<ArrayD<T>>> {
+        Some(zeros)
     }
 }
 

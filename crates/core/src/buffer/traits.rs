@@ -1,6 +1,6 @@
 //! What a call accepts as an array.
 
-use allcomm_engine::raw::Raw;
+use allcomm_engine::raw::{Ownership, Raw};
 use allcomm_types::{Layout, Plain, Result};
 
 /// An array of `T` that a call can read. Sealed.
@@ -60,10 +60,15 @@ use allcomm_types::{Layout, Plain, Result};
 pub trait Buffer<T: Plain>: Readable<T> {
     /// What the calls that allocate their result return for this input: a [`HostArray`](crate::HostArray), a
     /// [`DeviceArray`](crate::DeviceArray) on the same stream, or for an ndarray an `ArrayD`.
-    type Array: BufferMut<T>;
+    type Array: BufferMut<T> + Send + 'static;
 
+    /// A new array in the same place, whose elements have any values.
     #[doc(hidden)]
     fn allocate_like(&self, layout: Layout) -> Result<Self::Array>;
+
+    /// A function that does what `allocate_like` does without this buffer, if it is on the host.
+    #[doc(hidden)]
+    fn allocator_like(&self) -> Option<Allocator<Self::Array>>;
 }
 
 /// An array of `T` that a call can write. Sealed; see [`Buffer`].
@@ -96,22 +101,43 @@ impl<T: Plain, B: Readable<T> + ?Sized> Buffer<T> for B {
     fn allocate_like(&self, layout: Layout) -> Result<B::Fresh> {
         self.fresh(layout)
     }
+
+    fn allocator_like(&self) -> Option<Allocator<B::Fresh>> {
+        self.host_allocator()
+    }
 }
 
 #[diagnostic::do_not_recommend]
 impl<T: Plain, B: Writable<T> + ?Sized> BufferMut<T> for B {}
 
-// These are public only in name: this module is private, which is what seals those above.
-pub trait Readable<T> {
-    #[doc(hidden)]
-    type Fresh: Writable<T>;
+/// Who frees the device memory of `buffer`.
+pub(crate) fn ownership_of<T: Plain>(buffer: &(impl Buffer<T> + ?Sized)) -> Ownership {
+    if buffer.is_foreign() { Ownership::Foreign } else { Ownership::Ours }
+}
 
+/// A function that makes an array of a layout.
+pub type Allocator<A> = fn(Layout) -> Result<A>;
+
+/// How a buffer describes itself to the engine. This trait and the next are public only in name: their module is private,
+/// which is what seals those above.
+pub trait Readable<T> {
+    /// The type of a new array in the same place.
+    #[doc(hidden)]
+    type Fresh: Writable<T> + Send + 'static;
+
+    /// Where the elements are, for reading. It is true for as long as the buffer is borrowed.
     #[doc(hidden)]
     fn raw(&self) -> Raw<'_>;
 
-    /// An array in the same place, whose elements have any values.
+    /// A new array in the same place, whose elements have any values.
     #[doc(hidden)]
     fn fresh(&self, layout: Layout) -> Result<Self::Fresh>;
+
+    /// A function that does what `fresh` does without this buffer, if it is on the host.
+    #[doc(hidden)]
+    fn host_allocator(&self) -> Option<Allocator<Self::Fresh>> {
+        None
+    }
 
     /// Whether another library frees its device memory, which a graph then can't keep.
     #[doc(hidden)]
@@ -124,10 +150,13 @@ pub trait Readable<T> {
     fn note_read(&self) {}
 }
 
+/// How a buffer that can be written describes itself to the engine.
 pub trait Writable<T>: Readable<T> {
+    /// Where the elements are, for writing. It is true for as long as the buffer is borrowed.
     #[doc(hidden)]
     fn raw_mut(&mut self) -> Raw<'_>;
 
+    /// Tells the buffer's library that work which writes it has been enqueued on its stream.
     #[doc(hidden)]
     fn note_write(&mut self) {}
 }

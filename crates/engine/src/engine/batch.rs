@@ -2,76 +2,97 @@
 
 use std::fmt;
 
-use allcomm_device::Device;
-use allcomm_device::driver::RawStream;
-use allcomm_device::kernel::{Guard, Piece};
+use allcomm_device::kernel::Piece;
 use allcomm_types::plan::Plan;
 use allcomm_types::{Datatype, Error, Layout, Op, Result};
 
 use super::calls::Engine;
-use crate::backend::device::routes::prepare;
-use crate::backend::device::slabs;
+use super::scratch::Site;
+use crate::backend::device::copy_pieces;
 use crate::model::buffer::{Place, Raw};
-use crate::model::call::{Call, Collective, digest};
-use crate::model::describe::{Arguments, Shape, Work};
+use crate::model::call::{Call, digest};
+use crate::model::collective::Collective;
+use crate::model::describe::{Arguments, Described, Terms, Work};
 use crate::model::fallible;
 use crate::model::outcome::Outcome;
 use crate::model::packing::Strided;
 
-/// The most runs of like arrays that a report lists.
+/// The most [`Series`] that a report lists.
 const LISTED: usize = 8;
 
-/// Where the arrays are. They are valid for as long as this is used.
+/// The arrays of one call.
 pub(crate) struct Batch {
     element: Datatype,
     arrays: Vec<Array>,
-    /// Of each run of arrays that have the same, with the length of the run.
-    layouts: Vec<(Layout, usize)>,
+    /// The arrays' layouts, which the ranks compare.
+    layouts: Vec<Series>,
 }
 
 struct Array {
     address: *mut u8,
     len: usize,
+    /// Where its elements are, if they are not contiguous.
     strided: Option<Box<Strided>>,
 }
 
+/// Consecutive arrays that have the same layout.
+#[derive(Hash)]
+struct Series {
+    layout: Layout,
+    arrays: usize,
+}
+
 impl Batch {
-    /// The call, and work whose plan has no addresses yet.
-    pub fn describe<'a>(
-        (element, op): (Datatype, Op),
-        arrays: impl ExactSizeIterator<Item = Raw<'a>>,
-        (rank, size): (usize, usize),
-    ) -> (Self, Call, Result<Work<'static>>) {
-        let mut batch = Self { element, arrays: Vec::new(), layouts: Vec::new() };
-        let collective = Collective::AllReduceMany;
-        let dst = Raw::flat::<u8>(std::ptr::null(), 0, Place::Host);
-        let all = Arguments { collective, element, op: Some(op), root: None, src: None, dst };
-        let mut call = all.call();
-        let work = batch.add(arrays).and_then(|(len, place)| {
-            Layout::from(len).bytes(element)?;
-            Arguments { dst: Raw { len, place, ..dst }, ..all }.uniform(&mut call, rank, size)
-        });
-        call.digest = digest(&batch.layouts) as u32;
-        (batch, call, work)
+    /// A batch with no arrays yet.
+    pub fn new(element: Datatype) -> Self {
+        Self { element, arrays: Vec::new(), layouts: Vec::new() }
     }
 
-    /// Returns the number of all their elements, and where they are.
-    fn add<'a>(
+    /// Takes the `arrays`, and describes their all-reduce on `rank` of `size`. The work's plan has no addresses yet.
+    pub fn describe<'a>(
         &mut self,
         arrays: impl ExactSizeIterator<Item = Raw<'a>>,
-    ) -> Result<(usize, Place)> {
+        op: Op,
+        rank: usize,
+        size: usize,
+    ) -> Described<'static> {
+        let arguments = Arguments {
+            collective: Collective::AllReduceMany,
+            element: self.element,
+            op: Some(op),
+            root: None,
+            src: None,
+            dst: Raw::flat::<u8>(std::ptr::null(), 0, Place::Host),
+        };
+        let mut described = match self.add(arrays) {
+            Ok(packed) => Arguments { dst: packed, ..arguments }.describe(rank, size),
+            Err(error) => Described { call: arguments.call(), work: Err(error) },
+        };
+        described.call.digest = self.digest();
+        described
+    }
+
+    fn digest(&self) -> u32 {
+        digest(&self.layouts) as u32
+    }
+
+    /// Takes the `arrays`, and returns an array with no address that has the place and the length of them all.
+    fn add<'a>(&mut self, arrays: impl ExactSizeIterator<Item = Raw<'a>>) -> Result<Raw<'static>> {
         self.arrays = fallible::with_capacity(arrays.len())?;
         let mut total = 0usize;
-        let mut first = None;
+        let mut first_place = None;
         for (index, raw) in arrays.enumerate() {
-            let (place, strided) = match raw.place {
+            let mut place = raw.place;
+            let mut strided = None;
+            match raw.place {
                 Place::Unusable(_) => return Err(raw.place.unusable()),
                 Place::Strided => {
-                    (Place::Host, Some(Box::new(Strided::of(&raw, self.element.size()))))
+                    place = Place::Host;
+                    strided = Some(Box::new(Strided::of(&raw, self.element.size())));
                 }
-                place => (place, None),
-            };
-            if *first.get_or_insert(place) != place {
+                Place::Host | Place::Device { .. } => {}
+            }
+            if *first_place.get_or_insert(place) != place {
                 return Err(Error::invalid(format!(
                     "arrays 0 and {index} are in different places; all must be on the host, or on one stream of a GPU"
                 )));
@@ -82,73 +103,69 @@ impl Batch {
                 raw.len.into()
             };
             match self.layouts.last_mut() {
-                Some((last, count)) if *last == layout => *count += 1,
-                _ => fallible::push(&mut self.layouts, (layout, 1))?,
+                Some(series) if series.layout == layout => series.arrays += 1,
+                _ => fallible::push(&mut self.layouts, Series { layout, arrays: 1 })?,
             }
             self.arrays.push(Array { address: raw.address, len: raw.len, strided });
             total = total.saturating_add(raw.len);
         }
-        Ok((total, first.unwrap_or(Place::Host)))
+        // It fails if their bytes can't be counted.
+        Layout::from(total).bytes(self.element)?;
+        Ok(Raw::flat::<u8>(std::ptr::null(), total, first_place.unwrap_or(Place::Host)))
     }
 
+    /// Packs the arrays, reduces them and unpacks them.
+    ///
     /// # Safety
-    /// `call` and `work` came with it, and the arrays can be read and written.
+    /// `call` and `work` came from [`describe`](Self::describe), and until the work is over the arrays can be read and
+    /// written.
     pub unsafe fn run(&self, engine: &mut Engine, call: &Call, work: Result<Work>) -> Outcome<()> {
-        let member = engine.member.clone();
-        let packed = work.and_then(|work| {
-            let (gpu, room) = match work.device {
-                None => (None, engine.scratch.on_host(work.plan.block)?),
-                Some(arrays) => {
-                    // It refuses a stream that is being captured, before anything has joined the capture.
-                    prepare(None, &member, arrays)?;
-                    let device = member.placement.device_at(arrays.ordinal)?;
-                    let room =
-                        engine.scratch.on_device(work.plan.block, device, &member.job.cleanup)?;
-                    (Some((device, arrays.streams[1])), room)
-                }
-            };
-            // SAFETY: the caller's promise, and there is room for all.
-            unsafe { self.copy::<true>(room, gpu) }?;
-            let plan = Plan { src: room, dst: room, ..work.plan };
-            Ok((Work { plan, shape: Shape::Other(self), ..work }, gpu))
-        });
-        let outcome = engine.run(call, packed.clone().map(|(work, _)| work)).and_then(|()| {
-            // SAFETY: the caller's promise, and the call has left the results there.
-            Ok(packed.and_then(|(work, gpu)| unsafe { self.copy::<false>(work.plan.dst, gpu) })?)
-        });
-        engine.scratch.trim();
-        outcome
+        let Ok(work) = work else { return engine.run(call, work) };
+        engine.with_scratch(call, &work, work.plan.block, |engine, site, packed| {
+            for array in &self.arrays {
+                site.keep_for_graph(array.address);
+            }
+            // SAFETY: the caller has promised that the arrays can be read, and a block is room for all of them.
+            let copied = unsafe { self.copy::<true>(site, packed) };
+            let plan = Plan { src: packed, dst: packed, ..work.plan };
+            engine.run(call, copied.map(|()| Work { plan, terms: Terms::Other(self), ..work }))?;
+            // SAFETY: the caller has promised that the arrays can be written, and the run has left their results there.
+            Ok(unsafe { self.copy::<false>(site, packed) }?)
+        })
     }
 
-    /// Copies between the arrays and the `packed` elements, and waits for that.
-    unsafe fn copy<const PACKS: bool>(
-        &self,
-        packed: *mut u8,
-        gpu: Option<(&Device, RawStream)>,
-    ) -> Result<()> {
-        let size = self.element.size();
-        let pieces = self.arrays.iter().scan(packed, |next, array| {
-            let bytes = array.len * size;
-            let own = array.address;
-            let packed = std::mem::replace(next, next.wrapping_add(bytes));
-            let (src, dst) = if PACKS { (own, packed) } else { (packed, own) };
-            Some(Piece { src, dst, bytes })
-        });
-        // SAFETY: the callers' promise, and a stream has drained, or died, by the end.
-        unsafe {
-            if let Some((device, stream)) = gpu {
-                let enqueued = slabs::copy(device, Guard::NONE, pieces, stream);
-                return enqueued.and(device.driver().synchronize_stream(stream));
+    /// Copies the arrays to `packed` if it `PACKS`, and else back from there.
+    ///
+    /// # Safety
+    /// The arrays, and as many elements at `packed`, are at `site`, and can be read and written until the call's work is over.
+    unsafe fn copy<const PACKS: bool>(&self, site: &Site, packed: *mut u8) -> Result<()> {
+        let mut next = packed;
+        let mut piece_of = |array: &Array| {
+            let bytes = array.len * self.element.size();
+            let place = next;
+            next = next.wrapping_add(bytes);
+            if PACKS {
+                Piece { src: array.address, dst: place, bytes }
+            } else {
+                Piece { src: place, dst: array.address, bytes }
             }
-            for (Array { len, strided, .. }, Piece { src, dst, bytes }) in
-                self.arrays.iter().zip(pieces)
-            {
+        };
+        if let Site::Device(site) = site {
+            // SAFETY: the caller has promised both sides of each piece, and the arrays keep the stream alive.
+            let enqueued =
+                unsafe { copy_pieces(&site.device, self.arrays.iter().map(piece_of), site.stream) };
+            return site.end_step(enqueued);
+        }
+        for array in &self.arrays {
+            let Piece { src, dst, bytes } = piece_of(array);
+            // SAFETY: the caller has promised both sides of each piece, which hold the array's number of elements.
+            unsafe {
                 if !PACKS {
-                    self.element.repair(src.cast_mut(), *len);
+                    self.element.repair(src.cast_mut(), array.len);
                 }
-                match strided {
-                    Some(array) if PACKS => array.pack(0..*len, dst),
-                    Some(array) => array.unpack(0..*len, src.cast_mut()),
+                match &array.strided {
+                    Some(strided) if PACKS => strided.pack(0..array.len, dst),
+                    Some(strided) => strided.unpack(0..array.len, src.cast_mut()),
                     None => src.copy_to_nonoverlapping(dst, bytes),
                 }
             }
@@ -159,15 +176,14 @@ impl Batch {
 
 impl fmt::Display for Batch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let words = |(layout, count): &(Layout, usize)| match layout.shape() {
-            [len] => format!("{count} of {len}"),
-            _ => format!("{count} of {layout}"),
+        let words = |Series { layout, arrays }: &Series| match layout.shape() {
+            [len] => format!("{arrays} of {len}"),
+            _ => format!("{arrays} of {layout}"),
         };
-        let mut runs = Vec::from_iter(self.layouts.iter().take(LISTED).map(words));
-        runs.extend(
-            (self.layouts.len() > LISTED)
-                .then(|| format!("... #{:08x}", digest(&self.layouts) as u32)),
-        );
-        write!(f, "arrays=[{}]", runs.join(", "))
+        let mut listed = Vec::from_iter(self.layouts.iter().take(LISTED).map(words));
+        if self.layouts.len() > LISTED {
+            listed.push(format!("... #{:08x}", self.digest()));
+        }
+        write!(f, "arrays=[{}]", listed.join(", "))
     }
 }

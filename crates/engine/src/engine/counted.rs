@@ -4,19 +4,22 @@
 //! all, which sets the rounds. It then allocates, and the second pass moves the data. Between nodes, a sparse exchange
 //! routes its lengths in `log P` rounds instead, so that no two ranks talk unless they have to.
 
-use allcomm_types::plan::{Pattern, Plan, Ranks, Span, Varying};
-use allcomm_types::{ElementType, Op, Order, Reduction, Result};
+use allcomm_types::plan::{Pattern, Plan, Span};
+use allcomm_types::{ElementType, Error, Op, Order, Reduction, Result};
+use bytemuck::{Pod, Zeroable};
 
 use super::calls::Engine;
+use super::started::Steps;
 use super::varying::compare_rows;
-use crate::model::buffer::Raw;
+use crate::model::buffer::{OwnedRaw, Raw};
 use crate::model::call::Call;
-use crate::model::describe::{Arguments, Work};
+use crate::model::describe::{Arguments, Described, Work};
 use crate::model::outcome::Outcome;
-use crate::model::parts::{Parts, Tables};
+use crate::model::parts::{Cuts, Cutter, Parts, Tables};
 use crate::model::route::Route;
-use crate::model::rows::KeyRange;
+use crate::model::rows::{KeyRange, UsedArrays};
 use crate::progress::sparse::KeyRanges;
+use crate::progress::team::Team;
 
 /// How a source is cut.
 #[derive(Clone, Copy)]
@@ -25,118 +28,242 @@ pub enum Sent<'a> {
     Whole,
     /// Each rank gets its part.
     Parts(Parts<'a>),
-    /// These ranks get so many elements, in turn.
+    /// Each pair is a rank and the number of elements that it gets. Their parts follow each other in the source.
     Sparse(&'a [(usize, usize)]),
 }
 
 /// Gives the address of room for so many elements, where the source is and on its stream.
 pub type Allocate<'a> = &'a mut dyn FnMut(usize) -> Result<*mut u8>;
 
-/// What a sender tells a receiver: the bytes of its part, those of the sender's longest, and the two words of the
-/// sender's [`KeyRange`]. All but the first are of use only as the greatest of all ranks'.
-type Summary = [u64; 4];
+/// What takes the result of a started call whose counts are learned. It is used on the thread that runs the call.
+pub trait Receiver: Send + 'static {
+    /// Gives the address of room on the host for `len` elements. Only a rank that receives is asked.
+    fn allocate(&mut self, len: usize) -> Result<*mut u8>;
 
-/// Returns the number of elements from each sender, or nothing on a rank that doesn't receive. The arguments'
-/// destination is not looked at.
+    /// Takes the number of elements from each sender, once those are in the room, with any bits in them.
+    fn finish(self, counts: Vec<usize>) -> Ending;
+}
+
+/// How a started call goes on once its data has come. All ranks end it in the same way.
+pub enum Ending {
+    /// It is over.
+    Complete,
+    /// The ranks [confirm](crate::raw::Communicator::confirm) this outcome of their own work on the data.
+    Confirm(Result<()>),
+}
+
+/// What a sender tells a receiver in the first pass. All but `part` is of use only as the greatest of all ranks'.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Offer {
+    /// The bytes of the receiver's part.
+    part: u64,
+    /// The bytes of the sender's longest part.
+    longest: u64,
+    /// The two fields of the sender's [`KeyRange`].
+    greatest_key: u64,
+    flipped_least_key: u64,
+}
+
+/// A rank's source, as both passes need it.
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    array: Raw<'a>,
+    /// Whether it has parts for only a few ranks.
+    is_sparse: bool,
+}
+
+/// Makes a blocking call, and returns the number of elements from each sender, or nothing on a rank that doesn't receive.
+/// The source is valid and not strided, and the arguments' destination is not looked at.
 pub(crate) fn perform(
     engine: &mut Engine,
     arguments: &Arguments,
     sent: Sent,
     allocate: Allocate,
 ) -> Result<Vec<usize>> {
-    let src = arguments.src.expect("it has a source");
-    let size = arguments.element.size();
-    let arguments = Arguments { dst: Raw::flat(src.address, 0, src.place), ..*arguments };
-    let mut call = arguments.call();
-    let mut tables = std::mem::take(&mut engine.tables);
-    let work =
-        arguments.locate(&mut call, engine.comm().rank, engine.comm().size()).and_then(|work| {
-            match sent {
-                Sent::Whole => tables.fill(&arguments, &work.plan, [None, None]),
-                Sent::Parts(parts) => tables.fill(&arguments, &work.plan, [Some(parts), None]),
-                Sent::Sparse(parts) => tables.fill_sparse(parts, src.len, (work.plan.size, size)),
-            }
-            .map(|()| work)
-        });
-    // With no count in the header, only this shows that two types with one hash differ in size.
-    let call = Call { digest: size as u32, order: Order::C, ..call };
-    let outcome = engine.perform(&call, |engine| {
-        let Ok(work) = work else { return engine.run(&call, work).map(|()| Vec::new()) };
-        let routes = matches!(sent, Sent::Sparse(_)) && !engine.host().is_on(Route::Shm);
-        let longest = hear_lengths(engine, &mut tables, (&call, &work.plan), src, routes)?;
-        let incoming = &tables.incoming;
-        let plan = work.plan;
-        let total =
-            incoming.iter().fold(0usize, |total, span| total.saturating_add(span.len)) / size;
-        let dst = if plan.receives() { allocate(total) } else { Ok(plan.dst) };
-        // Equal parts can take the routes' own algorithms, where all ranks know that they are.
-        let is_even = !plan.pattern.personal && incoming.iter().all(|span| span.len == longest);
-        let varying = (!is_even).then_some(Varying { outgoing: &tables.outgoing, incoming });
-        engine.run(
-            &call,
-            dst.map(|dst| Work { plan: Plan { block: longest, varying, dst, ..plan }, ..work }),
-        )?;
-        Ok(incoming.iter().filter(|_| plan.receives()).map(|span| span.len / size).collect())
-    });
-    engine.tables = tables;
-    outcome
+    let array = arguments.src.expect("it has a source");
+    let source = Source { array, is_sparse: matches!(sent, Sent::Sparse(_)) };
+    engine.with_tables(|engine, tables| {
+        let Described { call, work } =
+            describe(arguments, sent, tables, engine.comm().rank, engine.comm().size());
+        engine.perform(&call, |engine| run(engine, &call, work, tables, source, allocate))
+    })
 }
 
-/// The first pass. It makes the incoming spans, and returns the bytes of the longest part.
+/// Describes a call that is being started on `rank` of `size`, and gives the steps that make it later.
+pub(crate) fn start<'a>(
+    arguments: &Arguments<'a>,
+    sent: Sent,
+    mut receiver: impl Receiver,
+    rank: usize,
+    size: usize,
+) -> (Described<'a>, Steps) {
+    let mut tables = Tables::default();
+    let mut described = describe(arguments, sent, &mut tables, rank, size);
+    // Its result would be allocated on the source's stream, while the program goes on using that.
+    if matches!(described.work, Ok(Work { device: Some(_), .. })) {
+        described.work = Err(Error::invalid(
+            "a started call that allocates its result takes host arrays, and this one is on a GPU; use the blocking \
+             form, or start a _varying call",
+        ));
+    }
+    let array = OwnedRaw::new(arguments.src.expect("it has a source"));
+    let is_sparse = matches!(sent, Sent::Sparse(_));
+    let steps: Steps = Box::new(move |engine, call, work| {
+        let source = Source { array: array.as_raw(), is_sparse };
+        let allocate = &mut |len| receiver.allocate(len);
+        let counts = engine
+            .perform(call, |engine| run(engine, call, work, &mut tables, source, allocate))?;
+        match receiver.finish(counts) {
+            Ending::Complete => Ok(()),
+            Ending::Confirm(local) => engine.confirm(call.collective, local),
+        }
+    });
+    (described, steps)
+}
+
+/// Checks this rank's arguments, and puts the spans of its source's parts in `tables`.
+fn describe<'a>(
+    arguments: &Arguments<'a>,
+    sent: Sent,
+    tables: &mut Tables,
+    rank: usize,
+    size: usize,
+) -> Described<'a> {
+    let src = arguments.src.expect("it has a source");
+    let arguments = Arguments { dst: Raw::flat(src.address, 0, src.place), ..*arguments };
+    let element_size = arguments.element.size();
+    let mut call = arguments.call();
+    let work = arguments.locate(&mut call, rank, size).and_then(|work| {
+        let cutter = Cutter { ranks: size, element_size };
+        let arrays = arguments.used_arrays(rank);
+        match sent {
+            Sent::Whole => tables.fill(cutter, &arrays, Cuts::default())?,
+            Sent::Parts(parts) => {
+                tables.fill(cutter, &arrays, Cuts { source: Some(parts), destination: None })?;
+            }
+            Sent::Sparse(parts) => tables.fill_sparse(cutter, parts, src.len)?,
+        }
+        Ok(work)
+    });
+    // With no count in the header, only this digest shows that two types with one hash differ in size.
+    Described { call: Call { digest: element_size as u32, order: Order::C, ..call }, work }
+}
+
+/// Makes both passes, and returns the number of elements from each sender.
+fn run(
+    engine: &mut Engine,
+    call: &Call,
+    work: Result<Work>,
+    tables: &mut Tables,
+    source: Source,
+    allocate: Allocate,
+) -> Outcome<Vec<usize>> {
+    // A refusal takes the place of the first pass.
+    let Ok(work) = work else { return engine.run(call, work).map(|()| Vec::new()) };
+    let element_size = call.element.expect("the call has arrays").size();
+    let longest = hear_lengths(engine, call, &work.plan, tables, source)?;
+    let mut total = 0usize;
+    for part in &mut tables.incoming {
+        part.at = total;
+        total = total.saturating_add(part.len);
+    }
+
+    let mut plan = Plan { block: longest, ..work.plan };
+    // Equal parts can take the routes' own algorithms, where all ranks know that they are.
+    let are_equal =
+        !plan.pattern.personal && tables.incoming.iter().all(|part| part.len == longest);
+    if !are_equal {
+        plan = tables.cut_into(plan);
+    }
+    let dst = if plan.receives() { allocate(total / element_size) } else { Ok(plan.dst) };
+    engine.run(call, dst.map(|dst| Work { plan: Plan { dst, ..plan }, ..work }))?;
+    if !plan.receives() {
+        return Ok(Vec::new());
+    }
+    Ok(tables.incoming.iter().map(|part| part.len / element_size).collect())
+}
+
+/// The first pass. It gives `tables` an incoming span with the length of each sender's part, and returns the bytes of the
+/// longest part of all.
 fn hear_lengths(
     engine: &mut Engine,
-    Tables { outgoing, incoming, summaries, .. }: &mut Tables,
-    (call, plan): (&Call, &Plan),
-    source: Raw,
-    routes: bool,
+    call: &Call,
+    plan: &Plan,
+    tables: &mut Tables,
+    source: Source,
 ) -> Outcome<usize> {
-    let rank = plan.rank;
-    let size = plan.size;
-    let longest = outgoing.iter().map(|span| span.len as u64).max().unwrap_or(0);
-    let arrays = [Some(source), None];
-    let [high, low] = KeyRange::of(&arrays).0.map(u64::from);
-    let (pattern, told, heard) = match plan.pattern.personal {
-        _ if routes => (Pattern::all_reduce(Reduction::new(ElementType::U64, Op::Max)?), 1, 1),
-        true => (Pattern::ALL_TO_ALL, size, size),
-        false => (Pattern::ALL_GATHER, 1, size),
+    let Tables { outgoing, incoming, summaries, .. } = tables;
+    let routes_lengths = source.is_sparse && !engine.host().is_on(Route::Shm);
+    let pattern = if routes_lengths {
+        Pattern::all_reduce(Reduction::new(ElementType::U64, Op::Max)?)
+    } else if plan.pattern.personal {
+        Pattern::ALL_TO_ALL
+    } else {
+        Pattern::ALL_GATHER
     };
-    summaries.resize((told + heard) * 4, 0);
-    let (ours, theirs) = summaries.as_chunks_mut().0.split_at_mut(told);
-    for (to, summary) in ours.iter_mut().enumerate() {
-        *summary = [outgoing.get(to).map_or(0, |span| span.len as u64), longest, high, low];
+    let mut exchange =
+        Plan { pattern, block: size_of::<Offer>(), ..Plan::empty(plan.rank, plan.size) };
+    let offers = exchange.outgoing_blocks() + exchange.incoming_blocks();
+    summaries.resize(offers * size_of::<Offer>() / size_of::<u64>(), 0);
+    let offers: &mut [Offer] = bytemuck::cast_slice_mut(summaries);
+    let (ours, theirs) = offers.split_at_mut(exchange.outgoing_blocks());
+
+    let arrays = UsedArrays { src: Some(source.array), dst: None };
+    let keys = KeyRange::of(&arrays);
+    let longest = outgoing.iter().map(|part| part.len as u64).max().unwrap_or(0);
+    for (to, offer) in ours.iter_mut().enumerate() {
+        *offer = Offer {
+            part: outgoing.get(to).map_or(0, |part| part.len as u64),
+            longest,
+            greatest_key: keys.greatest.into(),
+            flipped_least_key: keys.flipped_least.into(),
+        };
     }
-    let src = ours.as_ptr().cast();
-    let dst = theirs.as_mut_ptr().cast();
-    let block = size_of::<Summary>();
-    engine.run(
-        call,
-        Ok(Work::on_host(Plan { pattern, src, dst, block, ..Plan::empty(rank, size) })),
-    )?;
-    let greatest =
-        |word: usize| theirs.iter().map(|summary: &Summary| summary[word]).max().unwrap_or(0);
-    if !KeyRange([greatest(2) as u32, greatest(3) as u32]).is_one_key() {
+    exchange.src = ours.as_ptr().cast();
+    exchange.dst = theirs.as_mut_ptr().cast();
+    engine.run(call, Ok(Work::on_host(exchange)))?;
+
+    let greatest = |field: fn(&Offer) -> u64| theirs.iter().map(field).max().unwrap_or(0);
+    let all_keys = KeyRange {
+        greatest: greatest(|offer| offer.greatest_key) as u32,
+        flipped_least: greatest(|offer| offer.flipped_least_key) as u32,
+    };
+    if !all_keys.is_one_key() {
         compare_rows(engine.team(), &arrays)?;
     }
     incoming.clear();
-    let span = |summary: &Summary| Span { at: 0, len: summary[0] as usize };
-    match plan.pattern.from {
-        _ if routes => {
-            let parts = outgoing.iter().enumerate().filter(|(_, span)| span.len > 0);
-            let records = parts.map(|(to, span)| [to, rank, span.len]).collect();
-            let team = engine.team();
-            incoming.resize(size, Span::default());
-            for [_, from, len] in
-                KeyRanges::of_ranks(team).route(team, records, |record: &[usize; 3]| record[0])?
-            {
-                incoming[from].len = len;
-            }
-        }
-        Ranks::All => incoming.extend(theirs.iter().map(span)),
-        Ranks::Only(root) => incoming.push(span(&theirs[root])),
+    if routes_lengths {
+        route_lengths(engine.team(), outgoing, incoming)?;
+    } else {
+        incoming.extend(plan.senders().map(|from| Span { at: 0, len: theirs[from].part as usize }));
     }
-    incoming.iter_mut().fold(0usize, |at, span| {
-        span.at = at;
-        at.saturating_add(span.len)
-    });
-    Ok(greatest(1) as usize)
+    Ok(greatest(|offer| offer.longest) as usize)
+}
+
+/// The length of a part that is not empty, on its way to the part's receiver.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Announcement {
+    to: usize,
+    from: usize,
+    bytes: usize,
+}
+
+/// Tells only the ranks that get something of the `outgoing` parts, and fills `incoming` with a length for each rank.
+fn route_lengths(team: Team, outgoing: &[Span], incoming: &mut Vec<Span>) -> Outcome<()> {
+    let from = team.comm().rank;
+    let mut announcements = Vec::new();
+    for (to, part) in outgoing.iter().enumerate() {
+        if part.len > 0 {
+            announcements.push(Announcement { to, from, bytes: part.len });
+        }
+    }
+    incoming.resize(team.comm().size(), Span::default());
+    let arrived =
+        KeyRanges::of_ranks(team).route(team, announcements, |announcement| announcement.to)?;
+    for Announcement { from, bytes, .. } in arrived {
+        incoming[from].len = bytes;
+    }
+    Ok(())
 }

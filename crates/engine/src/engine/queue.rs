@@ -1,6 +1,6 @@
 //! A communicator's non-blocking collectives, which run in the order started.
 //!
-//! They are the blocking ones, on a thread that the first of them starts. A thread that waits for
+//! They are the blocking ones, on a thread that the first of them starts, the *worker*. A thread that waits for
 //! one runs it itself if the worker has not yet begun it, which saves two wake-ups. A blocking
 //! collective first waits for the queue, so the ranks meet in the order of their calls.
 
@@ -13,99 +13,112 @@ use std::thread;
 use allcomm_types::trace::Recorder;
 use allcomm_types::{Error, Result, lock};
 
+use super::started::StartedCall;
 use crate::progress::member::Member;
 use crate::sys::cleanup::Orphan;
 use crate::sys::exit::{abort, abort_on_panic};
 use crate::sys::interrupt;
-use crate::sys::losses::Losses;
+use crate::sys::losses::{ErrorKeeper, Losses};
 
-/// A call that is waiting its turn.
-pub(crate) trait Task: Send + 'static {
-    fn run(&mut self) -> Result<()>;
-}
-
-pub(crate) struct Queue<T> {
-    /// The calls started and not yet over, readable without the lock.
+pub(crate) struct Queue {
+    /// The number of calls that are started and not yet over, which can be read without the lock.
     unfinished: AtomicUsize,
-    state: Mutex<Tasks<T>>,
+    state: Mutex<State>,
     changed: Condvar,
-    /// Whose calls they are. A signal that comes during a wait for the worker ends them.
+    /// The rank whose calls they are. A signal that comes during a wait for the worker ends its communicator.
     member: Weak<Member>,
-    /// Takes the errors of dropped requests, which may outlive the member.
+    /// It takes the errors of dropped requests, which may outlive the member.
     losses: Arc<Losses>,
 }
 
-/// Calls are numbered from 0 in the order started.
-struct Tasks<T> {
-    waiting: VecDeque<T>,
+/// Calls are numbered from 0 in the order started, and end in that order.
+#[derive(Default)]
+struct State {
+    waiting: VecDeque<StartedCall>,
+    /// How many calls have been started.
     started: u64,
+    /// How many calls are over.
     finished: u64,
     is_running: bool,
-    /// Kept until their tickets collect them.
-    failures: Vec<(u64, Error)>,
-    orphans: VecDeque<(u64, Orphan)>,
+    /// The calls that have failed, until their requests collect the errors.
+    failures: Vec<Failure>,
+    abandoned: VecDeque<Abandoned>,
     has_worker: bool,
     is_closed: bool,
 }
 
-/// A claim on the outcome of a call.
-pub(crate) struct Ticket<T> {
-    queue: Arc<Queue<T>>,
+struct Failure {
     number: u64,
+    error: Error,
 }
 
-impl<T: Task> Queue<T> {
-    pub fn new(member: Weak<Member>) -> Arc<Self> {
-        let (waiting, started, finished, is_running, failures, orphans, has_worker, is_closed) =
-            Default::default();
-        let tasks = Tasks {
-            waiting,
-            started,
-            finished,
-            is_running,
-            failures,
-            orphans,
-            has_worker,
-            is_closed,
-        };
-        let losses = member.upgrade().expect("the caller has the member").job.losses.clone();
+/// A call that is not over, and whose request has been dropped.
+struct Abandoned {
+    number: u64,
+    _buffers: Orphan,
+}
+
+impl State {
+    fn is_over(&self, number: u64) -> bool {
+        number < self.finished
+    }
+
+    /// Takes the outcome of a call that is over.
+    fn take_outcome(&mut self, number: u64) -> Result<()> {
+        match self.failures.iter().position(|failure| failure.number == number) {
+            Some(index) => Err(self.failures.swap_remove(index).error),
+            None => Ok(()),
+        }
+    }
+
+    fn take_abandoned(&mut self, number: u64) -> Option<Abandoned> {
+        let index = self.abandoned.iter().position(|call| call.number == number)?;
+        self.abandoned.remove(index)
+    }
+}
+
+impl Queue {
+    pub fn new(member: &Arc<Member>) -> Arc<Self> {
         Arc::new(Self {
-            losses,
-            unfinished: 0.into(),
-            state: Mutex::new(tasks),
+            unfinished: AtomicUsize::new(0),
+            state: Mutex::default(),
             changed: Condvar::new(),
-            member,
+            member: Arc::downgrade(member),
+            losses: member.job.losses.clone(),
         })
     }
 
+    /// Starts the worker, unless there is one. Its time is counted by the `recorder`.
     pub fn ensure_worker(self: &Arc<Self>, recorder: &Arc<Recorder>) -> Result<()> {
         let mut state = lock(&self.state);
-        if !state.has_worker {
-            let queue = self.clone();
-            let recorder = recorder.clone();
-            let work = move || {
-                recorder.enter();
-                drop(queue.work_until(|state| state.is_closed));
-            };
-            let spawned =
-                thread::Builder::new().name("allcomm-queue".into()).spawn(|| abort_on_panic(work));
-            spawned.map_err(|error| Error::io("starting a thread", error))?;
-            state.has_worker = true;
+        if state.has_worker {
+            return Ok(());
         }
+        let queue = self.clone();
+        let recorder = recorder.clone();
+        let work = move || {
+            recorder.enter();
+            drop(queue.work_until(|state| state.is_closed));
+        };
+        let spawned =
+            thread::Builder::new().name("allcomm-queue".into()).spawn(|| abort_on_panic(work));
+        spawned.map_err(|error| Error::io("starting a thread", error))?;
+        state.has_worker = true;
         Ok(())
     }
 
-    pub fn push(self: &Arc<Self>, task: T) -> Ticket<T> {
+    pub fn push(self: &Arc<Self>, call: StartedCall) -> QueuedRequest {
         let mut state = lock(&self.state);
-        state.waiting.push_back(task);
+        state.waiting.push_back(call);
         self.unfinished.fetch_add(1, Ordering::Relaxed);
         let number = state.started;
         state.started += 1;
         drop(state);
         self.changed.notify_all();
-        Ticket { queue: self.clone(), number }
+        QueuedRequest { queue: self.clone(), number }
     }
 
+    /// Whether every call that has been started is over.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.unfinished.load(Ordering::Acquire) == 0
@@ -114,7 +127,8 @@ impl<T: Task> Queue<T> {
     /// The error of the oldest call that has failed, and whose outcome has not been taken.
     pub fn first_failure(&self) -> Option<Error> {
         let state = lock(&self.state);
-        state.failures.iter().min_by_key(|failure| failure.0).map(|failure| failure.1.clone())
+        let oldest = state.failures.iter().min_by_key(|failure| failure.number)?;
+        Some(oldest.error.clone())
     }
 
     /// Waits for every call started.
@@ -123,37 +137,37 @@ impl<T: Task> Queue<T> {
         drop(self.work_until(|state| state.finished == state.started));
     }
 
-    /// Ends the worker. Every task keeps the communicator open, so there are none.
+    /// Ends the worker. Every call keeps the communicator open, so there are none.
     pub fn close(&self) {
         let mut state = lock(&self.state);
         state.is_closed = true;
         self.changed.notify_all();
     }
 
-    /// Runs calls, or waits while another thread does, until `done`.
-    fn work_until(&self, done: impl Fn(&Tasks<T>) -> bool) -> MutexGuard<'_, Tasks<T>> {
+    /// Runs calls, or waits while another thread does, until `is_done`.
+    fn work_until(&self, is_done: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
         let mut state = lock(&self.state);
-        while !done(&state) {
+        while !is_done(&state) {
             let next = if state.is_running { None } else { state.waiting.pop_front() };
-            let Some(mut task) = next else {
+            let Some(mut call) = next else {
                 state = self.wait_for_change(state);
                 continue;
             };
             state.is_running = true;
             drop(state);
-            let outcome = panic::catch_unwind(AssertUnwindSafe(|| task.run()));
-            self.finish(
-                outcome
-                    .unwrap_or_else(|_| abort(1, "a panic interrupted a non-blocking collective")),
-            );
+            let Ok(outcome) = panic::catch_unwind(AssertUnwindSafe(|| call.run())) else {
+                abort(1, "a panic interrupted a non-blocking collective")
+            };
+            self.finish(outcome);
             // This may close the communicator, which takes the lock.
-            drop(task);
+            drop(call);
             state = lock(&self.state);
         }
         state
     }
 
-    fn wait_for_change<'a>(&'a self, state: MutexGuard<'a, Tasks<T>>) -> MutexGuard<'a, Tasks<T>> {
+    /// Sleeps until the state may have changed. While another thread runs a call, it also looks for signals.
+    fn wait_for_change<'a>(&'a self, state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
         if !state.is_running {
             return self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
@@ -163,21 +177,26 @@ impl<T: Task> Queue<T> {
             return state;
         }
         drop(state);
-        if let (Err(error), Some(member)) = (interrupt::check(), self.member.upgrade()) {
+        if let Err(error) = interrupt::check()
+            && let Some(member) = self.member.upgrade()
+        {
             member.give_up(&mut member.link(), &error);
         }
         lock(&self.state)
     }
 
+    /// Records the `outcome` of the call that was running.
     fn finish(&self, outcome: Result<()>) {
         let mut state = lock(&self.state);
         let number = state.finished;
-        let orphan = state.orphans.iter().position(|orphan| orphan.0 == number);
-        let orphan = orphan.and_then(|index| state.orphans.remove(index));
-        match (outcome, &orphan) {
-            (Ok(()), _) => {}
-            (Err(error), None) => state.failures.push((number, error)),
-            (Err(error), Some(_)) => self.losses.add_dropped(&error),
+        // Its buffers are dropped last, with the lock released.
+        let abandoned = state.take_abandoned(number);
+        if let Err(error) = outcome {
+            if abandoned.is_some() {
+                self.losses.add_dropped(&error);
+            } else {
+                state.failures.push(Failure { number, error });
+            }
         }
         state.finished = number + 1;
         state.is_running = false;
@@ -187,32 +206,43 @@ impl<T: Task> Queue<T> {
     }
 }
 
-impl<T: Task> Ticket<T> {
-    /// The outcome, once; `None` if the call is not over and this may not wait.
-    pub fn outcome(&mut self, waits: bool) -> Option<Result<()>> {
-        let is_over = |state: &Tasks<T>| state.finished > self.number;
-        let mut state = self.queue.work_until(|state| !waits || is_over(state));
-        if !is_over(&state) {
-            drop(state);
-            // A caller that polls may be keeping the worker from its core.
-            thread::yield_now();
-            return None;
-        }
-        Some(self.take_failure(&mut state).map_or(Ok(()), Err))
+impl ErrorKeeper for Queue {
+    fn unreported(&self) -> Option<Error> {
+        self.first_failure()
+    }
+}
+
+/// The request for a call in a queue. It gives the call's outcome once.
+pub(crate) struct QueuedRequest {
+    queue: Arc<Queue>,
+    number: u64,
+}
+
+impl QueuedRequest {
+    /// Waits until the call is over, and takes its outcome.
+    pub fn wait(&mut self) -> Result<()> {
+        self.queue.work_until(|state| state.is_over(self.number)).take_outcome(self.number)
     }
 
-    /// Keeps `buffers` until the call is over.
+    /// Takes the outcome, if the call is over.
+    pub fn test(&mut self) -> Option<Result<()>> {
+        let mut state = lock(&self.queue.state);
+        if state.is_over(self.number) {
+            return Some(state.take_outcome(self.number));
+        }
+        drop(state);
+        // A caller that polls may be keeping the worker from its core.
+        thread::yield_now();
+        None
+    }
+
+    /// Lets the call go on unattended, and keeps its `buffers` until it is over.
     pub fn abandon(self, buffers: Orphan) {
         let mut state = lock(&self.queue.state);
-        if state.finished <= self.number {
-            state.orphans.push_back((self.number, buffers));
-        } else if let Some(error) = self.take_failure(&mut state) {
+        if !state.is_over(self.number) {
+            state.abandoned.push_back(Abandoned { number: self.number, _buffers: buffers });
+        } else if let Err(error) = state.take_outcome(self.number) {
             self.queue.losses.add_dropped(&error);
         }
-    }
-
-    fn take_failure(&self, state: &mut Tasks<T>) -> Option<Error> {
-        let index = state.failures.iter().position(|failure| failure.0 == self.number)?;
-        Some(state.failures.swap_remove(index).1)
     }
 }

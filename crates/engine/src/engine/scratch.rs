@@ -1,56 +1,195 @@
-//! A communicator's memory for the calls that are made of several runs, kept so that they don't allocate.
+//! A communicator's memory for composite calls, which is kept so that they don't allocate.
 
 use std::sync::Arc;
 
-use allcomm_device::{Device, Slab};
-use allcomm_types::{Error, Result};
+use allcomm_device::driver::{Direction, RawStream};
+use allcomm_device::{Capture, Device, Event, Slab};
+use allcomm_types::{HostScratch, Result};
 
+use crate::backend::device::prepare;
+use crate::model::call::Mode;
+use crate::model::describe::DeviceArrays;
+use crate::progress::member::Member;
 use crate::sys::cleanup::{Cleanup, FreedInBackground};
 
 /// More bytes than this are freed after their call.
-const KEPT: usize = 16 << 20;
+pub(super) const KEPT: usize = 16 << 20;
+
+/// Device memory grows by multiples of this, the size of a GPU's page, since the driver is slow to allocate.
+const DEVICE_STEP: usize = 2 << 20;
+
+/// Where a composite call does its own copies and arithmetic, which is where its arrays are.
+pub(super) enum Site {
+    Host,
+    Device(DeviceSite),
+}
+
+/// The GPU and the stream of a composite call. The call's arrays keep the stream alive.
+pub(super) struct DeviceSite {
+    pub device: Device,
+    pub stream: RawStream,
+    /// Whether the call waits for what it puts in the stream.
+    is_blocking: bool,
+    /// The graph that the stream's work is being recorded in.
+    capture: Option<Arc<Capture>>,
+}
+
+impl Site {
+    /// The site of a call on these `arrays`, which are `None` on the host.
+    pub fn of(member: &Member, arrays: Option<DeviceArrays>) -> Result<Self> {
+        let Some(arrays) = arrays else { return Ok(Self::Host) };
+        let device = member.placement.device_at(arrays.ordinal)?.clone();
+        let stream = arrays.work_stream();
+        let is_blocking = arrays.mode == Mode::Blocking;
+        let capture = if is_blocking {
+            // It refuses a stream that is being captured, before anything has joined the capture.
+            prepare(None, member, arrays)?
+        } else {
+            // SAFETY: the arrays keep their streams alive.
+            unsafe { Capture::of(&device, stream) }?
+        };
+        Ok(Self::Device(DeviceSite { device, stream, is_blocking, capture }))
+    }
+
+    /// Has a graph that is capturing the call keep the array at `address`.
+    pub fn keep_for_graph(&self, address: *const u8) {
+        if let Self::Device(DeviceSite { capture: Some(capture), .. }) = self {
+            capture.keep_memory(address);
+        }
+    }
+
+    /// Copies so many `bytes`, as one of the call's steps.
+    ///
+    /// # Safety
+    /// Both ranges are at this site and don't overlap. Until the call's work is over, one can be read and the other written.
+    pub unsafe fn copy(&self, src: *const u8, dst: *mut u8, bytes: usize) -> Result<()> {
+        match self {
+            Self::Host => {
+                // SAFETY: the caller has promised two separate ranges of host memory.
+                unsafe { src.copy_to_nonoverlapping(dst, bytes) };
+                Ok(())
+            }
+            Self::Device(site) => {
+                // SAFETY: the caller has promised two separate ranges of device memory, and the stream is live.
+                let enqueued = unsafe {
+                    site.device.driver().copy(Direction::Within, src, dst, bytes, site.stream)
+                };
+                site.end_step(enqueued)
+            }
+        }
+    }
+}
+
+impl DeviceSite {
+    /// Ends a step that has `enqueued` work. A blocking call waits for the stream, whatever became of enqueuing.
+    pub fn end_step(&self, enqueued: Result<()>) -> Result<()> {
+        if !self.is_blocking {
+            return enqueued;
+        }
+        // SAFETY: the call's arrays keep the stream alive.
+        let drained = unsafe { self.device.driver().synchronize_stream(self.stream) };
+        enqueued.and(drained)
+    }
+}
+
+/// Device memory that other ranks can map.
+type SharedSlab = Arc<FreedInBackground<Slab>>;
 
 #[derive(Debug, Default)]
 pub(crate) struct Scratch {
-    /// Only its capacity is used.
-    host: Vec<u128>,
-    device: Option<Arc<FreedInBackground<Slab>>>,
+    host: HostScratch,
+    device: Option<SharedSlab>,
+    /// Device memory that was too small for a later call, and that enqueued work may still use.
+    outgrown: Vec<SharedSlab>,
+    /// It follows the last enqueued call that used the device memory, in that call's stream.
+    last_use: Option<Event>,
 }
 
 impl Scratch {
+    /// The bytes that it holds.
     pub fn size(&self) -> usize {
-        self.host.capacity() * size_of::<u128>()
-            + self.device.as_ref().map_or(0, |slab| slab.size())
+        let slabs = self.device.iter().chain(&self.outgrown);
+        self.host.size() + slabs.map(|slab| slab.size()).sum::<usize>()
     }
 
-    /// Room for so many `bytes`, until this is next used.
+    /// Room for so many `bytes` on the host, until the next call.
     #[inline]
     pub fn on_host(&mut self, bytes: usize) -> Result<*mut u8> {
-        let reserved = self.host.try_reserve_exact(bytes.div_ceil(size_of::<u128>()));
-        reserved.map_err(|error| Error::io("allocating scratch memory", error))?;
-        Ok(self.host.as_mut_ptr().cast())
+        self.host.reserve(bytes)
     }
 
-    /// The same on a GPU, where other ranks can map it.
-    pub fn on_device(
+    /// Room for so many `bytes` at `site`, until the call's work is over. The call ends with [`release`](Self::release).
+    pub(super) fn reserve(
         &mut self,
+        site: &Site,
         bytes: usize,
-        device: &Device,
         cleanup: &Arc<Cleanup>,
     ) -> Result<*mut u8> {
+        let Site::Device(DeviceSite { device, stream, capture, .. }) = site else {
+            return self.on_host(bytes);
+        };
+        let allocate = |bytes| {
+            Slab::new(device, bytes).map(|slab| FreedInBackground::new(slab, device, cleanup))
+        };
+        if let Some(capture) = capture {
+            // A graph may run at any later time, so each call in it has memory of its own.
+            let slab = allocate(bytes.max(1))?;
+            capture.keep(slab.clone());
+            return Ok(slab.as_ptr());
+        }
+        if let Some(last_use) = &self.last_use {
+            // SAFETY: the call's arrays keep the stream alive.
+            unsafe { last_use.hold(*stream) }?;
+        }
         if let Some(slab) = self.device.as_ref().filter(|slab| slab.size() >= bytes) {
             return Ok(slab.as_ptr());
         }
-        // A driver's allocation is slow, so there is room to grow.
-        let slab = Slab::new(device, bytes.max(1).next_multiple_of(2 << 20))?;
-        Ok(self.device.insert(FreedInBackground::new(slab, device, cleanup)).as_ptr())
+        let slab = allocate(bytes.max(1).next_multiple_of(DEVICE_STEP))?;
+        let address = slab.as_ptr();
+        self.outgrown.extend(self.device.replace(slab));
+        self.free_outgrown();
+        Ok(address)
     }
 
-    /// After a call.
+    /// Ends a call that has [reserved](Self::reserve) memory at `site`.
+    pub(super) fn release(&mut self, site: &Site) -> Result<()> {
+        match site {
+            Site::Device(DeviceSite { capture: Some(_), .. }) => Ok(()),
+            Site::Device(DeviceSite { is_blocking: false, device, stream, .. }) => {
+                let last_use = match &mut self.last_use {
+                    Some(event) => event,
+                    none => none.insert(Event::new(device)?),
+                };
+                // SAFETY: the call's arrays keep the stream alive.
+                unsafe { last_use.record_raw(*stream) }
+            }
+            _ => {
+                self.trim();
+                Ok(())
+            }
+        }
+    }
+
+    /// Frees the memory if there is much, after a blocking call.
     #[inline]
     pub fn trim(&mut self) {
         if self.size() > KEPT {
-            *self = Self::default();
+            self.host = HostScratch::default();
+            self.outgrown.extend(self.device.take());
         }
+        self.free_outgrown();
+    }
+
+    #[inline]
+    fn free_outgrown(&mut self) {
+        let is_over = |event: &Event| event.is_done().unwrap_or(false);
+        if !self.outgrown.is_empty() && self.last_use.as_ref().is_none_or(is_over) {
+            self.outgrown.clear();
+        }
+    }
+
+    /// Waits for the steps that enqueued calls have put in their streams after their runs.
+    pub fn wait_for_last_use(&self) -> Result<()> {
+        self.last_use.as_ref().map_or(Ok(()), Event::synchronize)
     }
 }

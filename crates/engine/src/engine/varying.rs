@@ -3,29 +3,34 @@
 //! They take two passes. In the first, the ranks combine the keys of their rows, their longest parts,
 //! which set the rounds, and a checksum. A rank adds a hash of (sender, receiver, length) for each part
 //! that it sends and subtracts one for each that it expects, so the total is zero if all pairs agree.
+//! The second pass moves the data.
 
-use allcomm_types::plan::{Pattern, Plan, Span, Varying};
+use std::collections::BTreeSet;
+
+use allcomm_types::plan::{Pattern, Plan, Span};
 use allcomm_types::{ElementType, Error, ErrorKind, Op, Order, Reduction, Result};
 use bytemuck::{Pod, Zeroable};
 
 use super::calls::Engine;
-use crate::model::buffer::Raw;
+use super::started::Steps;
+use super::varying_fold;
+use crate::model::buffer::OwnedRaw;
 use crate::model::call::Call;
-use crate::model::describe::{Arguments, Work};
+use crate::model::describe::{Arguments, Described, Work};
 use crate::model::outcome::{Outcome, Stop};
-use crate::model::parts::{Parts, Tables};
-use crate::model::rows::{self, KeyRange, Sketch};
+use crate::model::parts::{Cuts, Cutter, Tables};
+use crate::model::rows::{self, KeyRange, Sketches, UsedArrays};
 use crate::progress::team::Team;
 
 /// Up to this many ranks, one all-gather of their summaries is quicker than two all-reduces.
 const MOST_GATHERED: usize = 32;
 
-/// What a rank tells the others. In shared memory, its 32 bytes fit the cache line of the call's header.
+/// What a rank tells the others in the first pass. In shared memory, its 32 bytes fit the cache line of the call's header.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Summary {
     checksum: u64,
-    /// The bytes of its longest part.
+    /// The bytes of the longest part that it sends.
     longest: u64,
     /// One if its source has rows, and else zero.
     sends_rows: u64,
@@ -33,6 +38,28 @@ struct Summary {
 }
 
 impl Summary {
+    /// The summary of a rank that has this `plan` and these `arrays`.
+    fn of(plan: &Plan, arrays: &UsedArrays) -> Self {
+        let mut summary = Self::zeroed();
+        summary.sends_rows = arrays.src.as_ref().is_some_and(rows::has_rows).into();
+        summary.keys = KeyRange::of(arrays);
+        if plan.sends() {
+            for to in plan.receivers() {
+                let part = plan.outgoing(to);
+                summary.checksum = summary.checksum.wrapping_add(hash(plan.rank, to, part));
+                summary.longest = summary.longest.max(part.len as u64);
+            }
+        }
+        if plan.receives() {
+            for from in plan.senders() {
+                let part = plan.incoming(from);
+                summary.checksum = summary.checksum.wrapping_sub(hash(from, plan.rank, part));
+            }
+        }
+        summary
+    }
+
+    /// The summary of the ranks of both.
     fn join(self, other: &Self) -> Self {
         Self {
             checksum: self.checksum.wrapping_add(other.checksum),
@@ -43,146 +70,202 @@ impl Summary {
     }
 }
 
-/// A rank's source and its destination, where it uses them.
-pub(super) type Arrays<'a> = [Option<Raw<'a>>; 2];
-
-/// The `parts` are those of the source and of the destination, where those have any.
-pub(crate) fn perform(
-    engine: &mut Engine,
-    arguments: &Arguments,
-    parts: [Option<Parts>; 2],
-) -> Result<()> {
-    let mut call = arguments.call();
-    let mut tables = std::mem::take(&mut engine.tables);
-    let mut arrays = [None; 2];
-    let located = arguments.locate(&mut call, engine.comm().rank, engine.comm().size());
-    let work = located.and_then(|work| {
-        tables.fill(arguments, &work.plan, parts)?;
-        let src = arguments.src.filter(|_| work.plan.sends());
-        let dst = Some(arguments.dst).filter(|_| work.plan.receives());
-        if let (Some(src), Some(dst)) = (src.filter(rows::has_rows), dst.filter(rows::has_rows)) {
-            let size = arguments.element.size();
-            rows::check_whole_rows("source", &src, &tables.outgoing, size)?;
-            rows::check_whole_rows("destination", &dst, &tables.incoming, size)?;
-        }
-        arrays = [src, dst];
-        Ok(work)
-    });
-    // Shapes may differ, and with them whether a rank's order matters at all.
-    let call = Call { digest: 0, order: Order::C, ..call };
-    let outcome = engine.perform(&call, |engine| run(engine, &mut tables, &call, &arrays, work));
-    engine.tables = tables;
-    outcome
-}
-
-fn run(
-    engine: &mut Engine,
-    tables: &mut Tables,
-    call: &Call,
-    arrays: &Arrays,
-    work: Result<Work>,
-) -> Outcome<()> {
-    let varying = Some(Varying { outgoing: &tables.outgoing, incoming: &tables.incoming });
-    let work = work.map(|work| Work { plan: Plan { varying, ..work.plan }, ..work });
-    let [checksum, longest] = work.as_ref().map_or([0; 2], |work| summarize(&work.plan));
-    let sends_rows = u64::from(arrays[0].as_ref().is_some_and(rows::has_rows));
-    let ours = Summary { checksum, longest, sends_rows, keys: KeyRange::of(arrays) };
-    let local = work.as_ref().map(drop).map_err(Error::clone);
-    let Summary { checksum, longest, sends_rows, keys } =
-        combine(engine, (call, local), ours, &mut tables.summaries)?;
-    let mut work = work?;
-    if keys.has_both_orders() || (sends_rows != 0 && !keys.is_one_key()) {
-        compare_rows(engine.team(), arrays)?;
-    }
-    if checksum != 0 {
-        return Err(Stop::Refused(find_pair(engine.team(), call, &work.plan)?));
-    }
-    work.plan.block = longest as usize;
-    engine.run(call, Ok(work))
-}
-
-/// [Joins](Summary::join) all ranks' summaries. A rank that has a `local` error refuses the call.
-fn combine(
-    engine: &mut Engine,
-    (call, local): (&Call, Result<()>),
-    ours: Summary,
-    all: &mut Vec<u64>,
-) -> Outcome<Summary> {
-    let place = Plan::empty(engine.comm().rank, engine.comm().size());
-    if place.size > MOST_GATHERED {
-        let mut sum = [ours.checksum];
-        let [high, low] = ours.keys.0.map(u64::from);
-        let mut greatest = [ours.longest, ours.sends_rows, high, low];
-        for (op, words) in [(Op::Sum, &mut sum[..]), (Op::Max, &mut greatest[..])] {
-            let pattern = Pattern::all_reduce(Reduction::new(ElementType::U64, op)?);
-            let dst = words.as_mut_ptr().cast();
-            let plan = Plan { pattern, block: size_of_val(words), src: dst, dst, ..place };
-            engine.run(call, local.clone().map(|()| Work::on_host(plan)))?;
-        }
-        let [longest, sends_rows, high, low] = greatest;
-        let keys = KeyRange([high as u32, low as u32]);
-        return Ok(Summary { checksum: sum[0], longest, sends_rows, keys });
-    }
-    all.resize(size_of::<Summary>() / size_of::<u64>() * place.size, 0);
-    let plan = Plan {
-        block: size_of::<Summary>(),
-        src: (&raw const ours).cast(),
-        dst: all.as_mut_ptr().cast(),
-        ..place
-    };
-    engine.run(call, local.map(|()| Work::on_host(plan)))?;
-    Ok(bytemuck::cast_slice(all).iter().fold(Summary::zeroed(), Summary::join))
-}
-
-/// Refuses the call on all ranks unless their arrays line up. It is for calls in which the keys differ, which is rare.
-#[cold]
-pub(super) fn compare_rows(team: Team, arrays: &Arrays) -> Outcome<()> {
-    let sketches = team.all_gather(arrays.map(Sketch::of))?;
-    rows::compare(&sketches).map_err(Stop::Refused)
-}
-
-/// This rank's checksum, and its longest outgoing part.
-fn summarize(plan: &Plan) -> [u64; 2] {
+/// A hash of the length of the `part` that goes `from` one rank `to` another.
+fn hash(from: usize, to: usize, part: Span) -> u64 {
     // The finaliser of SplitMix64. It is a bijection, so a single wrong length always shows.
     let mix = |x: u64| {
         let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
         x ^ (x >> 31)
     };
-    let hash = |from: usize, to: usize, span: Span| {
-        mix(mix(!((from as u64) << 32 | to as u64)) ^ span.len as u64)
+    let pair = (from as u64) << u32::BITS | to as u64;
+    mix(mix(!pair) ^ part.len as u64)
+}
+
+/// Makes a blocking call. Its buffers are valid, and not strided.
+pub(crate) fn perform(engine: &mut Engine, arguments: &Arguments, cuts: Cuts) -> Result<()> {
+    let rank = engine.comm().rank;
+    let size = engine.comm().size();
+    let arrays = arguments.used_arrays(rank);
+    engine.with_tables(|engine, tables| {
+        let Described { call, work } = describe(arguments, cuts, tables, rank, size);
+        engine.perform(&call, |engine| run(engine, &call, work, tables, &arrays))
+    })
+}
+
+/// Describes a call that is being started on `rank` of `size`, and gives the steps that make it later.
+pub(crate) fn start<'a>(
+    arguments: &Arguments<'a>,
+    cuts: Cuts,
+    rank: usize,
+    size: usize,
+) -> (Described<'a>, Steps) {
+    let mut tables = Tables::default();
+    let described = describe(arguments, cuts, &mut tables, rank, size);
+    let arrays = arguments.used_arrays(rank);
+    let src = arrays.src.map(OwnedRaw::new);
+    let dst = arrays.dst.map(OwnedRaw::new);
+    let steps: Steps = Box::new(move |engine, call, work| {
+        let src = src.as_ref().map(OwnedRaw::as_raw);
+        let dst = dst.as_ref().map(OwnedRaw::as_raw);
+        engine
+            .perform(call, |engine| run(engine, call, work, &mut tables, &UsedArrays { src, dst }))
+    });
+    (described, steps)
+}
+
+/// Checks this rank's arguments, and puts the spans of its parts in `tables`.
+fn describe<'a>(
+    arguments: &Arguments<'a>,
+    cuts: Cuts,
+    tables: &mut Tables,
+    rank: usize,
+    size: usize,
+) -> Described<'a> {
+    let mut call = arguments.call();
+    let work = arguments.locate(&mut call, rank, size).and_then(|work| {
+        let element_size = arguments.element.size();
+        let arrays = arguments.used_arrays(rank);
+        tables.fill(Cutter { ranks: size, element_size }, &arrays, cuts)?;
+        if let Some(src) = arrays.src.filter(rows::has_rows)
+            && let Some(dst) = arrays.dst.filter(rows::has_rows)
+        {
+            rows::check_whole_rows("source", &src, &tables.outgoing, element_size)?;
+            rows::check_whole_rows("destination", &dst, &tables.incoming, element_size)?;
+        }
+        Ok(work)
+    });
+    // Shapes may differ, and with them whether a rank's order matters at all.
+    Described { call: Call { digest: 0, order: Order::C, ..call }, work }
+}
+
+/// Makes both passes. The spans of the `work` are in `tables`.
+fn run(
+    engine: &mut Engine,
+    call: &Call,
+    work: Result<Work>,
+    tables: &mut Tables,
+    arrays: &UsedArrays,
+) -> Outcome<()> {
+    // A refusal takes the place of the first pass.
+    let Ok(mut work) = work else { return engine.run(call, work) };
+    let ours = Summary::of(&tables.cut_into(work.plan), arrays);
+    let all = if work.plan.size > MOST_GATHERED {
+        reduce_summaries(engine, call, ours)?
+    } else {
+        gather_summaries(engine, call, ours, &mut tables.summaries)?
     };
-    let mut checksum = 0u64;
-    let mut longest = 0;
-    for to in plan.receivers().filter(|_| plan.sends()) {
-        checksum = checksum.wrapping_add(hash(plan.rank, to, plan.outgoing(to)));
-        longest = longest.max(plan.outgoing(to).len);
+    if all.keys.has_both_orders() || (all.sends_rows != 0 && !all.keys.is_one_key()) {
+        compare_rows(engine.team(), arrays)?;
     }
-    for from in plan.senders().filter(|_| plan.receives()) {
-        checksum = checksum.wrapping_sub(hash(from, plan.rank, plan.incoming(from)));
+    if all.checksum != 0 {
+        return Err(Stop::Refused(find_pair(engine.team(), call, &tables.cut_into(work.plan))?));
     }
-    [checksum, longest as u64]
+    work.plan.block = all.longest as usize;
+    if work.plan.pattern.fold.is_some() {
+        return varying_fold::run(engine, call, work, tables);
+    }
+    engine.run(call, Ok(Work { plan: tables.cut_into(work.plan), ..work }))
+}
+
+/// [Joins](Summary::join) all ranks' summaries by gathering them in `words`.
+fn gather_summaries(
+    engine: &mut Engine,
+    call: &Call,
+    ours: Summary,
+    words: &mut Vec<u64>,
+) -> Outcome<Summary> {
+    let size = engine.comm().size();
+    words.resize(size_of::<Summary>() / size_of::<u64>() * size, 0);
+    let plan = Plan {
+        pattern: Pattern::ALL_GATHER,
+        block: size_of::<Summary>(),
+        src: (&raw const ours).cast(),
+        dst: words.as_mut_ptr().cast(),
+        ..Plan::empty(engine.comm().rank, size)
+    };
+    engine.run(call, Ok(Work::on_host(plan)))?;
+    Ok(bytemuck::cast_slice(words).iter().fold(Summary::zeroed(), Summary::join))
+}
+
+/// [Joins](Summary::join) all ranks' summaries by a sum and a maximum.
+fn reduce_summaries(engine: &mut Engine, call: &Call, ours: Summary) -> Outcome<Summary> {
+    let [checksum] = all_reduce_words(engine, call, Op::Sum, [ours.checksum])?;
+    let words =
+        [ours.longest, ours.sends_rows, ours.keys.greatest.into(), ours.keys.flipped_least.into()];
+    let [longest, sends_rows, greatest, flipped_least] =
+        all_reduce_words(engine, call, Op::Max, words)?;
+    let keys = KeyRange { greatest: greatest as u32, flipped_least: flipped_least as u32 };
+    Ok(Summary { checksum, longest, sends_rows, keys })
+}
+
+/// An all-reduce of `words`, as one run of `call`.
+fn all_reduce_words<const N: usize>(
+    engine: &mut Engine,
+    call: &Call,
+    op: Op,
+    mut words: [u64; N],
+) -> Outcome<[u64; N]> {
+    let block = size_of_val(&words);
+    let address = words.as_mut_ptr().cast();
+    let plan = Plan {
+        pattern: Pattern::all_reduce(Reduction::new(ElementType::U64, op)?),
+        block,
+        src: address,
+        dst: address,
+        ..Plan::empty(engine.comm().rank, engine.comm().size())
+    };
+    engine.run(call, Ok(Work::on_host(plan)))?;
+    Ok(words)
+}
+
+/// Refuses the call on all ranks unless their arrays line up. It is for calls in which the keys differ, which is rare.
+#[cold]
+pub(super) fn compare_rows(team: Team, arrays: &UsedArrays) -> Outcome<()> {
+    let sketches = team.all_gather(Sketches::of(arrays))?;
+    rows::compare(&sketches).map_err(Stop::Refused)
+}
+
+/// The bytes of one part, as its sender and its receiver see them.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Claims {
+    sender: usize,
+    sent: usize,
+    expected: usize,
+}
+
+impl Claims {
+    fn differ(&self) -> bool {
+        self.sent != self.expected
+    }
 }
 
 /// The error that names the first sender and receiver that disagree.
 #[cold]
 fn find_pair(team: Team, call: &Call, plan: &Plan) -> Result<Error> {
+    let mut lengths = vec![0; plan.size];
+    if plan.sends() {
+        for to in plan.receivers() {
+            lengths[to] = plan.outgoing(to).len;
+        }
+    }
+    let offered = team.all_to_all(&lengths)?;
+    let mut first_dispute = None;
+    if plan.receives() {
+        let claims =
+            |sender| Claims { sender, sent: offered[sender], expected: plan.incoming(sender).len };
+        first_dispute = plan.senders().map(claims).find(Claims::differ);
+    }
+    let disputes = team.all_gather(first_dispute.unwrap_or(Claims::zeroed()))?;
+    let receiver = disputes.iter().position(Claims::differ).expect("equal lengths cancel");
+    let Claims { sender, sent, expected } = disputes[receiver];
     let element = call.element.expect("the call has arrays");
-    let sends = |to| plan.sends() && plan.receivers().contains(&to);
-    let lengths = (0..plan.size).map(|to| if sends(to) { plan.outgoing(to).len } else { 0 });
-    let offered = team.all_to_all(&lengths.collect::<Vec<_>>())?;
-    let mut pairs = (plan.senders().filter(|_| plan.receives()))
-        .map(|from| [from, offered[from], plan.incoming(from).len]);
-    let differs = |pair: &[usize; 3]| pair[1] != pair[2];
-    let found = team.all_gather(pairs.find(differs).unwrap_or_default())?;
-    let to = found.iter().position(differs).expect("equal lengths cancel");
-    let [from, sent, expected] = found[to];
     let sent = sent / element.size();
     let expected = expected / element.size();
     let message = format!(
-        "rank {from} sends {sent} x {element} to rank {to}, which expects {expected}; senders and \
+        "rank {sender} sends {sent} x {element} to rank {receiver}, which expects {expected}; senders and \
          receivers must give the same counts"
     );
-    let blamed = std::collections::BTreeSet::from([from, to]);
-    Ok(Error::new(ErrorKind::Mismatch, message).blaming(blamed))
+    Ok(Error::new(ErrorKind::Mismatch, message).blaming(BTreeSet::from([sender, receiver])))
 }

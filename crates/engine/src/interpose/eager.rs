@@ -15,7 +15,7 @@ use super::differences::{check_fit, explain};
 use crate::backend::segments::share_file;
 use crate::model::call::Call;
 use crate::model::mismatch::unlike_calls;
-use crate::model::outcome::Stop;
+use crate::model::outcome::{Moved, Stop};
 use crate::model::route::Route;
 use crate::progress::team::Team;
 
@@ -39,7 +39,7 @@ pub(super) struct EagerCall<'a> {
     /// Room for the addresses of a fold's operands.
     pub sources: &'a mut AddressList,
     /// The call notes its route and its bytes here, for the statistics.
-    pub moved: &'a mut Option<(Route, usize)>,
+    pub moved: &'a mut Option<Moved>,
 }
 
 impl EagerCall<'_> {
@@ -93,7 +93,7 @@ impl EagerCall<'_> {
         let payload_of = |from| self.node.payload_of(from);
         // SAFETY: the caller's plan is valid, and each sender has packed a block of this length.
         unsafe { deliver(plan, whole, payload_of, self.sources, Stores::Cached) };
-        *self.moved = Some((Route::Shm, plan.block));
+        *self.moved = Some(Moved { route: Route::Shm, bytes: plan.block });
         Ok(())
     }
 
@@ -124,7 +124,7 @@ impl EagerCall<'_> {
                 transfer(received.payload.cast_mut(), len)?;
             }
         }
-        *self.moved = (len <= MAX_EAGER).then_some((Route::Shm, len));
+        *self.moved = (len <= MAX_EAGER).then_some(Moved { route: Route::Shm, bytes: len });
         Ok(len)
     }
 }

@@ -12,6 +12,7 @@ use allcomm_types::{Error, Result};
 use super::differences::{check_fit, explain};
 use super::eager::{EagerCall, MAX_EAGER};
 use crate::model::call::Call;
+use crate::model::outcome::Moved;
 use crate::model::route::Route;
 use crate::progress::waits::waiter::{Awaited, Waiter};
 use crate::sys::exit::or_abort;
@@ -243,7 +244,7 @@ impl EagerCall<'_> {
         if !long.transfers.is_empty() {
             long.finish(&mut waiter);
         }
-        *self.moved = Some((Route::Shm, sizes.total.max(received)));
+        *self.moved = Some(Moved { route: Route::Shm, bytes: sizes.total.max(received) });
         Ok(())
     }
 }

@@ -6,6 +6,7 @@ use allcomm_types::plan::Plan;
 use super::eager::EagerCall;
 use crate::engine::calls::Engine;
 use crate::model::call::Call;
+use crate::model::outcome::Moved;
 use crate::progress::team::Team;
 
 impl Engine {
@@ -21,7 +22,7 @@ impl Engine {
         let Some(route) = self.compare(call, plan.as_ref().unwrap_or(&empty))? else {
             return Ok(false);
         };
-        self.moved = plan.map(|plan| (route, plan.bytes()));
+        self.moved = plan.map(|plan| Moved { route, bytes: plan.bytes() });
         Ok(true)
     }
 

@@ -6,15 +6,15 @@ use allcomm_types::{Error, Layout, Order, Result};
 /// A borrowed buffer without its type.
 #[derive(Clone, Copy, Debug)]
 pub struct Raw<'a> {
-    /// Of the first element.
+    /// The address of the first element.
     pub address: *mut u8,
-    /// In elements.
+    /// The number of elements.
     pub len: usize,
-    /// The axes of an array that has a shape; empty for a flat one.
+    /// The length of each axis. It is empty for an array that has no shape.
     pub shape: &'a [usize],
-    /// In elements; empty unless its place is [`Place::Strided`].
+    /// The stride of each axis, in elements. It is empty unless the place is [`Place::Strided`].
     pub strides: &'a [isize],
-    /// That of its shape.
+    /// The memory order of its axes.
     pub order: Order,
     /// Whether its strides leave its order open, so that the same view of a larger array might have the other.
     pub is_order_guessed: bool,
@@ -25,19 +25,36 @@ pub struct Raw<'a> {
 /// Where a buffer is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
-    /// In one piece of host memory.
+    /// It is contiguous, in host memory.
     Host,
-    /// In one piece of a GPU's memory.
+    /// It is contiguous, in a GPU's memory.
     Device {
-        /// The GPU.
+        /// The GPU's number.
         ordinal: usize,
-        /// What orders the work on it.
+        /// The stream that orders the work on the buffer.
         stream: RawStream,
     },
-    /// On the host, but of no use until it is packed.
+    /// It is on the host, with gaps, and no route can use it until it is packed.
     Strided,
     /// It can't be used, for this reason.
     Unusable(&'static str),
+}
+
+/// Who frees the device memory of a call's arrays.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ownership {
+    /// allcomm frees all of it, so a graph that captures the call can keep it.
+    Ours,
+    /// Another library frees some of it, and a graph can't keep that.
+    Foreign,
+}
+
+impl Ownership {
+    /// The ownership of two sets of arrays together.
+    #[inline]
+    pub fn and(self, other: Self) -> Self {
+        if self == Self::Ours { other } else { self }
+    }
 }
 
 impl Place {
@@ -64,7 +81,7 @@ impl<'a> Raw<'a> {
         }
     }
 
-    /// The same array, with a shape.
+    /// The same array, with the shape and order of `layout`.
     #[inline]
     pub fn laid_out(self, layout: &'a Layout) -> Self {
         Self { shape: layout.shape(), order: layout.order(), ..self }
@@ -90,9 +107,10 @@ impl<'a> Raw<'a> {
     /// The error for a call whose result would depend on a guessed order.
     #[cold]
     pub fn unknown_order(&self) -> Error {
-        let advice = match self.order_matters() {
-            true => "pass its `as_standard_layout()` for C order, leave out that axis",
-            false => "leave out that axis",
+        let advice = if self.order_matters() {
+            "pass its `as_standard_layout()` for C order, leave out that axis"
+        } else {
+            "leave out that axis"
         };
         Error::invalid(format!(
             "an array of shape {:?} could be in C or in Fortran order, since an axis is broadcast or \
@@ -100,5 +118,23 @@ impl<'a> Raw<'a> {
              DeviceArray, `reshape` states it)",
             self.shape
         ))
+    }
+}
+
+/// A contiguous buffer's description with its own copy of the shape, for a call that runs after its start has returned.
+pub(crate) struct OwnedRaw {
+    without_shape: Raw<'static>,
+    shape: Box<[usize]>,
+}
+
+impl OwnedRaw {
+    pub fn new(raw: Raw) -> Self {
+        let Raw { address, len, shape, order, is_order_guessed, place, .. } = raw;
+        let without_shape = Raw { order, is_order_guessed, ..Raw::flat(address, len, place) };
+        Self { without_shape, shape: shape.into() }
+    }
+
+    pub fn as_raw(&self) -> Raw<'_> {
+        Raw { shape: &self.shape, ..self.without_shape }
     }
 }

@@ -1,6 +1,7 @@
 //! A call as plain data: all that the ranks compare before any of them touches a buffer.
 
 use std::fmt;
+use std::ops::Deref;
 
 pub(crate) use allcomm_types::digest;
 use allcomm_types::{Datatype, Op, Order};
@@ -33,6 +34,8 @@ pub(crate) struct Call {
     pub element: Option<Datatype>,
     pub op: Option<Op>,
     pub root: Option<u32>,
+    /// The number of a halo's exchange, which has no root.
+    pub exchange: Option<u32>,
     /// The number of elements that one rank sends to one other.
     pub count: u64,
     pub order: Order,
@@ -52,6 +55,7 @@ impl Call {
             element: None,
             op: None,
             root: None,
+            exchange: None,
             count: 0,
             order: Order::C,
             memory: MemoryKind::Host,
@@ -61,21 +65,43 @@ impl Call {
         }
     }
 
-    /// The identity of a reduction's operator, and how many of those bytes make one element.
-    pub fn identity(&self) -> ([u8; 16], usize) {
-        let element = self.element.expect("a reduction has an element type");
-        let op = self.op.expect("a reduction has an operator");
-        (element.identity(op), element.size())
+    /// Exchange `number` of the halo that call `halo` made, on so many `fields`. Only the GPU compares such calls.
+    pub fn of_exchange(halo: u32, number: u32, fields: usize) -> Self {
+        Self {
+            count: fields as u64,
+            exchange: Some(number),
+            digest: halo,
+            ..Self::bare(Collective::Exchange)
+        }
     }
 
-    /// Describes it as call `number`. An exchange has no number, but keeps its halo's own count where a root would be.
+    /// The identity of a reduction's operator.
+    pub fn identity_bytes(&self) -> Identity {
+        let element = self.element.expect("a reduction has an element type");
+        let op = self.op.expect("a reduction has an operator");
+        Identity { bytes: element.identity(op), len: element.size() }
+    }
+
+    /// Describes it as call `number`. A halo's exchanges are not numbered among the calls, and have numbers of their own.
     pub fn numbered(&self, number: u64) -> String {
-        match self.root {
-            Some(count) if self.collective == Collective::Exchange => {
-                format!("exchange {count} of the halo from call {}", self.digest)
-            }
-            _ => format!("{self} (call {number})"),
+        match self.exchange {
+            Some(exchange) => format!("exchange {exchange} of the halo from call {}", self.digest),
+            None => format!("{self} (call {number})"),
         }
+    }
+}
+
+/// The bytes of one element that is an operator's identity.
+pub(crate) struct Identity {
+    bytes: [u8; size_of::<u128>()],
+    len: usize,
+}
+
+impl Deref for Identity {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.len]
     }
 }
 

@@ -16,12 +16,14 @@ pub(crate) fn with_capacity<T>(len: usize) -> Result<Vec<T>> {
     Ok(list)
 }
 
+/// Appends `item` to `list`.
 pub(crate) fn push<T>(list: &mut Vec<T>, item: T) -> Result<()> {
     list.try_reserve(1).map_err(out_of_memory)?;
     list.push(item);
     Ok(())
 }
 
+/// A list of the `items`.
 pub(crate) fn collect<T>(items: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
     let mut list = with_capacity(items.len())?;
     list.extend(items);

@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | 0 | the hash of an element type that is not a number | a byte each: collective, element type, operator, flags |
 //! | 1 | the count, which takes the whole word | |
-//! | 2 | the root | the digest |
+//! | 2 | the root, or the number of a halo's exchange | the digest |
 
 use allcomm_shm::Header;
 use allcomm_types::{Datatype, ElementType, Op, Order, Signature};
@@ -59,7 +59,7 @@ impl Call {
             | u8::from(self.failed) << FAILED_BIT
             | (self.mode as u8) << MODE_BIT;
         let bytes = u32::from_le_bytes([self.collective as u8, element, op, flags]);
-        let root = self.root.unwrap_or(NO_ROOT);
+        let root = self.root.or(self.exchange).unwrap_or(NO_ROOT);
         [join_halves(type_hash, bytes), count, join_halves(root, self.digest)]
     }
 
@@ -68,7 +68,8 @@ impl Call {
         let [kinds, count, root_and_digest] = header;
         let [collective, element, op, flags] = (kinds as u32).to_le_bytes();
         let is_set = |bit: u32| flags >> bit & 1 != 0;
-        let collective = Collective::ALL.get(usize::from(collective));
+        let collective =
+            Collective::ALL.get(usize::from(collective)).copied().unwrap_or(Collective::Init);
         let element = if element == NOT_A_NUMBER {
             Some(Datatype::Other(Signature::of_bytes(high_half(kinds)), None))
         } else {
@@ -79,12 +80,14 @@ impl Call {
             1 => Mode::Enqueued,
             _ => Mode::Captured,
         };
-        let root = high_half(root_and_digest);
+        let mut root = Some(high_half(root_and_digest)).filter(|&root| root != NO_ROOT);
+        let exchange = if collective == Collective::Exchange { root.take() } else { None };
         Self {
-            collective: collective.copied().unwrap_or(Collective::Init),
+            collective,
             element,
             op: Op::ALL.get(usize::from(op)).copied(),
-            root: (root != NO_ROOT).then_some(root),
+            root,
+            exchange,
             count,
             order: if is_set(FORTRAN_BIT) { Order::Fortran } else { Order::C },
             memory: if is_set(DEVICE_BIT) { MemoryKind::Device } else { MemoryKind::Host },
@@ -133,11 +136,15 @@ mod tests {
         let mut elements = vec![Datatype::of::<bool>(), Datatype::of::<[f64; 3]>()];
         elements.extend(ElementType::ALL.iter().map(|&number| Datatype::from(number)));
         for _ in 0..1000 {
+            let collective = *random.choice(Collective::ALL).unwrap();
+            let mut root = random.bool().then(|| random.u32(..u32::MAX));
+            let exchange = if collective == Collective::Exchange { root.take() } else { None };
             let call = Call {
-                collective: *random.choice(Collective::ALL).unwrap(),
+                collective,
                 element: elements.get(random.usize(..20)).copied(),
                 op: Op::ALL.get(random.usize(..10)).copied(),
-                root: random.bool().then(|| random.u32(..u32::MAX)),
+                root,
+                exchange,
                 count: random.u64(..1 << 58),
                 order: if random.bool() { Order::C } else { Order::Fortran },
                 memory: if random.bool() { MemoryKind::Host } else { MemoryKind::Device },

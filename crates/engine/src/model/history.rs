@@ -1,7 +1,9 @@
 //! The last few calls, for error reports.
 
-use super::call::{Call, Collective};
+use super::call::Call;
+use super::collective::Collective;
 
+/// How many calls are kept, the one in progress included.
 const REMEMBERED: usize = 4;
 
 /// The latest calls, which are numbered from 1; `init` is call 0.
@@ -16,9 +18,12 @@ impl History {
         Self { calls: [Call::bare(Collective::Init); REMEMBERED], number: 0 }
     }
 
+    /// Makes `call` the one in progress, and gives it the next number.
     #[inline]
     pub fn begin(&mut self, call: &Call) {
-        self.number += u64::from(call.collective != Collective::Init);
+        if call.collective != Collective::Init {
+            self.number += 1;
+        }
         self.calls[self.number as usize % REMEMBERED] = *call;
     }
 
@@ -40,14 +45,16 @@ impl History {
 
     /// The calls before the one in progress, latest first.
     pub fn earlier(&self) -> String {
-        let numbers = (1..self.number).rev().take(REMEMBERED - 1);
-        let calls: Vec<_> = numbers
-            .map(|n| format!("{} (call {n})", self.calls[n as usize % REMEMBERED]))
-            .collect();
+        let mut calls = Vec::new();
+        for number in (1..self.number).rev().take(REMEMBERED - 1) {
+            let call = self.calls[number as usize % REMEMBERED];
+            calls.push(format!("{call} (call {number})"));
+        }
         if calls.is_empty() { "none".into() } else { calls.join(", ") }
     }
 }
 
+/// Names call `number` as errors do. The call that makes a communicator has no number.
 pub(crate) fn name_call(collective: Collective, number: u64) -> String {
     if number == 0 { collective.to_string() } else { format!("{collective} (call {number})") }
 }

@@ -1,18 +1,23 @@
 //! Putting into words how the ranks' calls differ.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::fmt::{self, Write};
+use std::fmt;
 
-use allcomm_types::{Error, ErrorKind};
+use allcomm_types::{Datatype, Error, ErrorKind};
 
 use super::call::{Call, MemoryKind, Mode};
 
-/// The most groups of like-minded ranks, and the most runs of ranks in one, that a message lists.
+/// The most groups of ranks that a message lists. The ranks of a group did the same.
 const MAX_GROUPS: usize = 4;
+
+/// The most runs of consecutive ranks that a list shows.
 const MAX_RUNS: usize = 16;
 
-/// What the first [`MAX_NOTES`] different digests stand for, one `name=value` a line.
+/// What each digest stands for, one `name=value` a line.
 pub(crate) type Notes = BTreeMap<u32, String>;
+
+/// The most different digests, or element types, that a report looks at.
 pub(crate) const MAX_NOTES: usize = 64;
 
 /// Displays sorted ranks as `rank 2` or `ranks 0-1, 5`.
@@ -20,12 +25,14 @@ pub(crate) struct RankList<'a>(pub &'a [usize]);
 
 impl fmt::Display for RankList<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.0.len() == 1 { "rank" } else { "ranks" })?;
-        for (index, run) in self.0.chunk_by(|a, b| a + 1 == *b).enumerate() {
+        let Self(ranks) = self;
+        f.write_str(if ranks.len() == 1 { "rank" } else { "ranks" })?;
+        for (index, run) in ranks.chunk_by(|rank, next| rank + 1 == *next).enumerate() {
             if index == MAX_RUNS {
-                return write!(f, ", ... ({} in all)", self.0.len());
+                return write!(f, ", ... ({} in all)", ranks.len());
             }
-            write!(f, "{}{}", if index == 0 { " " } else { ", " }, run[0])?;
+            let separator = if index == 0 { " " } else { ", " };
+            write!(f, "{separator}{}", run[0])?;
             if let [_, .., last] = run {
                 write!(f, "-{last}")?;
             }
@@ -34,87 +41,124 @@ impl fmt::Display for RankList<'_> {
     }
 }
 
-/// The error for ranks whose `calls` differ.
-pub(crate) fn mismatch(calls: &[Call], notes: &Notes) -> Error {
-    let differ = |field: fn(&Call, &Call) -> bool| calls.iter().any(|call| field(call, &calls[0]));
-    let collective = differ(|a, b| a.collective != b.collective);
-    let op = differ(|a, b| a.op != b.op);
-    let root = differ(|a, b| a.root != b.root);
-    let order = differ(|a, b| a.order != b.order);
-    let memory = differ(|a, b| a.memory != b.memory);
-    let fields = [
-        (differ(|a, b| a.count != b.count), "count"),
-        (differ(|a, b| a.element != b.element), "element type"),
-        (op, "operator"),
-        (root, "root"),
-        (order, "memory order"),
-        (memory, "kind of memory"),
-    ];
-    let names: Vec<_> = fields.iter().filter(|field| field.0).map(|field| field.1).collect();
-    if collective {
-        let said = calls.iter().map(|call| format!("called {call}"));
-        return compare(
-            said.enumerate(),
-            "all ranks must call the same collectives in the same order",
-        );
+/// An argument of a call that has a field of its own in the header.
+#[derive(Clone, Copy)]
+enum Argument {
+    Count,
+    Element,
+    Operator,
+    Root,
+    Order,
+    Memory,
+}
+
+impl Argument {
+    const ALL: [Self; 6] =
+        [Self::Count, Self::Element, Self::Operator, Self::Root, Self::Order, Self::Memory];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Count => "count",
+            Self::Element => "element type",
+            Self::Operator => "operator",
+            Self::Root => "root",
+            Self::Order => "memory order",
+            Self::Memory => "kind of memory",
+        }
     }
-    if differ(|a, b| (a.mode == Mode::Captured) != (b.mode == Mode::Captured)) {
+
+    fn differs_in(self, calls: &[Call]) -> bool {
+        match self {
+            Self::Count => differ(calls, |call| call.count),
+            Self::Element => differ(calls, |call| call.element),
+            Self::Operator => differ(calls, |call| call.op),
+            Self::Root => differ(calls, |call| call.root),
+            Self::Order => differ(calls, |call| call.order),
+            Self::Memory => differ(calls, |call| call.memory),
+        }
+    }
+
+    /// The words for its value that follow "passed 10 x f64", if that doesn't say it already.
+    fn phrase(self, call: &Call) -> Option<String> {
+        match self {
+            Self::Count | Self::Element => None,
+            Self::Operator => call.op.map(|op| format!("with {op}")),
+            Self::Root => call.root.map(|root| format!("with root {root}")),
+            Self::Order => Some(format!("in {} order", call.order)),
+            Self::Memory if call.memory == MemoryKind::Host => Some("on the host".into()),
+            Self::Memory => Some("on the device".into()),
+        }
+    }
+}
+
+/// Whether `field` has more than one value among the `calls`.
+fn differ<T: PartialEq>(calls: &[Call], field: impl Fn(&Call) -> T) -> bool {
+    calls.iter().any(|call| field(call) != field(&calls[0]))
+}
+
+/// The error for ranks whose `calls` differ. There is a call for each rank.
+pub(crate) fn mismatch(calls: &[Call], notes: &Notes) -> Error {
+    if differ(calls, |call| call.collective) {
+        let said = calls.iter().map(|call| format!("called {call}"));
+        let advice = "all ranks must call the same collectives in the same order";
+        return compare(said.enumerate(), advice);
+    }
+    if differ(calls, |call| call.mode == Mode::Captured) {
         let verb = |call: &Call| if call.mode == Mode::Captured { "captured" } else { "called" };
         let said = calls.iter().map(|call| format!("{} {call}", verb(call)));
         return compare(said.enumerate(), "all ranks must capture the same calls");
     }
-    if names.is_empty() {
-        fn line(note: &str, index: usize) -> &str {
-            note.lines().nth(index).unwrap_or("")
-        }
-        let first = &notes[&calls[0].digest];
-        let differs =
-            |&index: &usize| notes.values().any(|note| line(note, index) != line(first, index));
-        let index = (0..first.lines().count()).find(differs).unwrap_or(0);
-        let name = line(first, index).split('=').next().unwrap_or_default();
-        let said = calls.iter().map(|call| match notes.get(&call.digest) {
-            Some(note) => format!("passed {}", line(note, index)),
-            None => format!("passed something else (#{:08x})", call.digest),
-        });
-        return compare(said.enumerate(), &format!("all ranks must pass the same {name}"));
+    let mut differing = Argument::ALL.to_vec();
+    differing.retain(|argument| argument.differs_in(calls));
+    if differing.is_empty() {
+        different_digests(calls, notes)
+    } else {
+        different_arguments(calls, &differing)
     }
-    let mut elements = Vec::from_iter(calls.iter().filter_map(|call| call.element));
+}
+
+/// The error for calls that differ only in their digests. It quotes the first line in which their `notes` differ.
+fn different_digests(calls: &[Call], notes: &Notes) -> Error {
+    fn line(note: &str, index: usize) -> &str {
+        note.lines().nth(index).unwrap_or("")
+    }
+    let first = &notes[&calls[0].digest];
+    let differs =
+        |&index: &usize| notes.values().any(|note| line(note, index) != line(first, index));
+    let index = (0..first.lines().count()).find(differs).unwrap_or(0);
+    let name = line(first, index).split('=').next().unwrap_or_default();
+    let said = calls.iter().map(|call| match notes.get(&call.digest) {
+        Some(note) => format!("passed {}", line(note, index)),
+        None => format!("passed something else (#{:08x})", call.digest),
+    });
+    compare(said.enumerate(), &format!("all ranks must pass the same {name}"))
+}
+
+/// The error for calls of one collective whose `differing` arguments are not the same on all ranks.
+fn different_arguments(calls: &[Call], differing: &[Argument]) -> Error {
+    let mut elements: Vec<Datatype> = calls.iter().filter_map(|call| call.element).collect();
     elements.dedup();
     elements.truncate(MAX_NOTES);
     let are_counted = calls.iter().any(|call| call.count > 0);
-    let said = calls.iter().map(|call| {
-        let mut text = match call.element {
-            Some(element) => {
-                let name = element.name_among(elements.iter().copied());
-                if are_counted {
-                    format!("passed {} x {name}", call.count)
-                } else {
-                    format!("passed {name}")
-                }
-            }
+    let describe = |call: &Call| {
+        let name = call.element.map(|element| element.name_among(elements.iter().copied()));
+        let arrays = match name {
+            Some(name) if are_counted => format!("passed {} x {name}", call.count),
+            Some(name) => format!("passed {name}"),
             None => "passed arrays".into(),
         };
-        let mut add = |differs: bool, words: Option<String>| {
-            let _ = words.filter(|_| differs).map(|words| write!(text, " {words}"));
-        };
-        add(op, call.op.map(|op| format!("with {op}")));
-        add(root, call.root.map(|root| format!("with root {root}")));
-        add(order, Some(format!("in {} order", call.order)));
-        add(
-            memory,
-            Some(
-                if call.memory == MemoryKind::Host { "on the host" } else { "on the device" }
-                    .into(),
-            ),
-        );
-        text
-    });
-    compare(said.enumerate(), &format!("all ranks must pass the same {}", names.join(" and ")))
+        let mut phrases = vec![arrays];
+        phrases.extend(differing.iter().filter_map(|argument| argument.phrase(call)));
+        phrases.join(" ")
+    };
+    let names: Vec<_> = differing.iter().map(|argument| argument.name()).collect();
+    let advice = format!("all ranks must pass the same {}", names.join(" and "));
+    compare(calls.iter().map(describe).enumerate(), &advice)
 }
 
 /// The error for two ranks whose calls differed where neither waited for the other.
-pub(crate) fn unlike_calls(a: usize, b: usize) -> Error {
-    let ranks = [a.min(b), a.max(b)];
+pub(crate) fn unlike_calls(one: usize, other: usize) -> Error {
+    let ranks = [one.min(other), one.max(other)];
     let message = format!(
         "{} made different calls, in which neither waited for the other, as when both are the root of a broadcast; all ranks must \
          call the same collectives in the same order",
@@ -123,23 +167,38 @@ pub(crate) fn unlike_calls(a: usize, b: usize) -> Error {
     Error::new(ErrorKind::Mismatch, message).blaming(ranks)
 }
 
-/// Groups the ranks by what each `said`, the odd ones out first, and blames all but the largest group.
+/// The ranks of which a report says the same words.
+struct Group {
+    words: String,
+    ranks: Vec<usize>,
+}
+
+/// Makes a mismatch of what each rank `said`. It lists the smallest groups of ranks first, and blames all but the largest.
 pub(crate) fn compare(said: impl Iterator<Item = (usize, String)>, advice: &str) -> Error {
-    let mut groups = BTreeMap::<String, Vec<usize>>::new();
-    said.for_each(|(rank, words)| groups.entry(words).or_default().push(rank));
-    groups.values_mut().for_each(|ranks| ranks.sort_unstable());
-    let mut groups: Vec<_> = groups.into_iter().collect();
-    groups.sort_by_key(|(_, ranks)| (ranks.len(), std::cmp::Reverse(ranks[0])));
-    let mut blamed: Vec<_> =
-        groups.iter().rev().skip(1).flat_map(|group| group.1.clone()).collect();
-    blamed.sort_unstable();
-    let mut parts: Vec<_> =
-        groups.iter().map(|(words, ranks)| format!("{} {words}", RankList(ranks))).collect();
-    if parts.len() > MAX_GROUPS {
-        let omitted = MAX_GROUPS - 1..parts.len() - 1;
-        parts.splice(omitted.clone(), [format!("{} more ways", omitted.len())]);
+    let mut ranks_by_words = BTreeMap::<String, Vec<usize>>::new();
+    for (rank, words) in said {
+        ranks_by_words.entry(words).or_default().push(rank);
     }
-    Error::new(ErrorKind::Mismatch, format!("{}; {advice}", parts.join(", "))).blaming(blamed)
+    let mut groups = Vec::new();
+    for (words, mut ranks) in ranks_by_words {
+        ranks.sort_unstable();
+        groups.push(Group { words, ranks });
+    }
+    groups.sort_by_key(|group| (group.ranks.len(), Reverse(group.ranks[0])));
+
+    let mut blamed = Vec::new();
+    for group in groups.iter().rev().skip(1) {
+        blamed.extend(&group.ranks);
+    }
+    blamed.sort_unstable();
+
+    let clause = |group: &Group| format!("{} {}", RankList(&group.ranks), group.words);
+    let mut clauses: Vec<_> = groups.iter().map(clause).collect();
+    if clauses.len() > MAX_GROUPS {
+        let omitted = MAX_GROUPS - 1..clauses.len() - 1;
+        clauses.splice(omitted.clone(), [format!("{} more ways", omitted.len())]);
+    }
+    Error::new(ErrorKind::Mismatch, format!("{}; {advice}", clauses.join(", "))).blaming(blamed)
 }
 
 #[cfg(test)]
@@ -147,7 +206,7 @@ mod tests {
     use allcomm_types::{ElementType, Op};
 
     use super::*;
-    use crate::model::call::Collective;
+    use crate::model::collective::Collective;
 
     #[test]
     fn the_message_names_the_ranks_and_only_what_differs() {
@@ -177,7 +236,8 @@ mod tests {
         let notes = Notes::from([(0, "A=0\nB=1".into()), (1, "A=0\nB=2".into())]);
         for (odd, message) in table {
             let error = mismatch(&[usual, usual, odd], &notes);
-            assert_eq!((error.to_string().as_str(), error.ranks()), (message, &[2][..]));
+            assert_eq!(error.to_string(), message);
+            assert_eq!(error.ranks(), [2]);
         }
     }
 

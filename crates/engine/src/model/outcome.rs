@@ -1,7 +1,18 @@
-//! The two ways in which a collective call ends early.
+//! How a collective call ends: what it has moved, or in which of two ways it has stopped early.
 
 use allcomm_types::Error;
 
+use super::route::Route;
+
+/// What a call has moved, for the statistics.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Moved {
+    pub route: Route,
+    /// The bytes that this rank has sent or those that it has received, whichever are more.
+    pub bytes: usize,
+}
+
+/// Why a call has ended early, and what that means for its communicator.
 #[derive(Debug)]
 pub(crate) enum Stop {
     /// All ranks stop at the same point, with no buffer touched. The communicator still works.
@@ -10,9 +21,10 @@ pub(crate) enum Stop {
     Broken(Error),
 }
 
+/// The result of a step inside a call.
 pub(crate) type Outcome<T> = Result<T, Stop>;
 
-// Assuming the worst is always safe.
+// An error that is not known to be on all ranks counts as this rank's alone, since assuming the worst is always safe.
 impl From<Error> for Stop {
     fn from(error: Error) -> Self {
         Self::Broken(error)

@@ -4,14 +4,15 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use allcomm_types::{Datatype, Order};
+use allcomm_types::{Datatype, HostScratch, Order};
 
 use super::buffer::{Place, Raw};
-use super::walk::{self, Stride};
+use super::walk::{self, Dimension};
 
-/// A thread keeps this many packings for reuse, enough for the faces of a cube in both directions,
-/// if each is at most [`KEPT_BYTES`] long.
+/// A thread keeps this many packings for reuse, which is enough for the faces of a cube in both directions.
 const KEPT: usize = 12;
+
+/// A packing with more bytes than this is freed after its call.
 const KEPT_BYTES: usize = 4 << 20;
 
 thread_local! {
@@ -27,33 +28,55 @@ pub(crate) struct Packings {
 }
 
 impl Packings {
-    /// Points each such buffer at a copy, which lasts as long as the result. The destination is
+    /// Points each buffer that needs it at a copy, which lasts as long as the result. The destination is
     /// copied too, because a call may leave parts of it alone.
     ///
     /// # Safety
-    /// The buffers can be read.
+    /// All elements of both buffers can be read.
     #[inline]
     pub unsafe fn new(element: &Datatype, src: Option<&mut Raw>, dst: Option<&mut Raw>) -> Self {
-        let pack = |raw: Option<&mut Raw>, is_written| {
-            let raw = raw.filter(|raw| Self::are_needed(element, raw, is_written))?;
-            // SAFETY: the caller's promise.
-            unsafe { Packing::new(raw, element) }
-        };
-        Self { src: pack(src, false), dst: pack(dst, true) }
+        let mut packings = Self::default();
+        if let Some(src) = src.filter(|src| Self::source_needs_one(src)) {
+            // SAFETY: the caller has promised that the source can be read.
+            packings.src = unsafe { Packing::new(src, element) };
+        }
+        if let Some(dst) = dst.filter(|dst| Self::destination_needs_one(element, dst)) {
+            // SAFETY: the caller has promised that the destination can be read.
+            packings.dst = unsafe { Packing::new(dst, element) };
+        }
+        packings
     }
 
+    /// Whether a buffer that a call reads needs a copy.
+    #[inline]
+    pub fn source_needs_one(src: &Raw) -> bool {
+        src.place == Place::Strided
+    }
+
+    /// Whether a buffer that a call writes needs a copy.
+    #[inline]
+    pub fn destination_needs_one(element: &Datatype, dst: &Raw) -> bool {
+        dst.place == Place::Strided || (element.is_restricted() && dst.place == Place::Host)
+    }
+
+    /// The old form of the two methods above.
     #[inline]
     pub fn are_needed(element: &Datatype, raw: &Raw, is_written: bool) -> bool {
-        raw.place == Place::Strided
-            || is_written && element.is_restricted() && raw.place == Place::Host
+        if is_written {
+            Self::destination_needs_one(element, raw)
+        } else {
+            Self::source_needs_one(raw)
+        }
     }
 
+    /// Gives the destination what the call has written to its copy, if it has one.
+    ///
     /// # Safety
     /// The destination can still be written, and nothing else is using its copy.
     #[inline]
     pub unsafe fn write_back(&mut self) {
         if let Some(packing) = &mut self.dst {
-            // SAFETY: the caller's promise.
+            // SAFETY: the packing is the destination's, which the caller has promised can be written.
             unsafe { packing.write_back() }
         }
     }
@@ -64,44 +87,44 @@ impl Drop for Packings {
     fn drop(&mut self) {
         // In this order, a repeated call gets the same two back in the same roles.
         if let Some(packing) = self.dst.take() {
-            packing.keep();
+            packing.keep_for_reuse();
         }
         if let Some(packing) = self.src.take() {
-            packing.keep();
+            packing.keep_for_reuse();
         }
     }
 }
 
-const WORD: usize = size_of::<u128>();
-
+/// A contiguous copy of one array.
 #[derive(Default)]
 struct Packing {
     array: Strided,
+    /// It is `None` only before the first use.
     element: Option<Datatype>,
+    /// The number of elements.
     len: usize,
-    /// Only its capacity is used.
-    values: Vec<u128>,
+    copy: HostScratch,
 }
 
 impl Packing {
+    /// Copies the array, and points `raw` at the copy. If there is no memory for one, it makes `raw` unusable instead.
+    ///
     /// # Safety
-    /// `raw` can be read.
+    /// All elements of `raw` can be read.
     #[cold]
     unsafe fn new(raw: &mut Raw, element: &Datatype) -> Option<Box<Self>> {
-        let element_size = element.size();
         let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
         let mut packing = spare.ok().flatten().unwrap_or_default();
-        let words = raw.len.saturating_mul(element_size).div_ceil(WORD);
-        if packing.values.try_reserve_exact(words).is_err() {
+        if packing.copy.try_reserve(raw.len.saturating_mul(element.size())).is_err() {
             raw.place =
                 Place::Unusable("it needs a contiguous copy, and there is no memory for one");
             return None;
         }
         packing.len = raw.len;
         packing.element = Some(*element);
-        packing.array.describe(raw, element_size);
-        let packed = packing.values.as_mut_ptr().cast();
-        // SAFETY: the caller's promise, and there is room for the elements.
+        packing.array.describe(raw, element.size());
+        let packed = packing.copy.as_mut_ptr();
+        // SAFETY: the caller has promised that the elements can be read, and room for all was just reserved.
         unsafe { packing.array.pack(0..raw.len, packed) };
         raw.address = packed;
         raw.strides = &[];
@@ -110,34 +133,37 @@ impl Packing {
     }
 
     #[cold]
-    fn keep(self: Box<Self>) {
+    fn keep_for_reuse(self: Box<Self>) {
+        // A thread that is ending has no list any more, and just frees the packing.
         let _ = SPARE.try_with(|spare| {
             let mut spare = spare.borrow_mut();
-            if spare.len() < KEPT && self.values.capacity() <= KEPT_BYTES / WORD {
+            if spare.len() < KEPT && self.copy.size() <= KEPT_BYTES {
                 spare.push(self);
             }
         });
     }
 
     /// # Safety
-    /// As for [`Packings::write_back`].
+    /// The array can still be written, and nothing else is using the copy.
     unsafe fn write_back(&mut self) {
-        let packed = self.values.as_mut_ptr().cast();
-        // SAFETY: the caller's promise, and the copy has all the elements.
-        unsafe {
-            self.element.inspect(|element| element.repair(packed, self.len));
-            self.array.unpack(0..self.len, packed);
+        let packed = self.copy.as_mut_ptr();
+        if let Some(element) = &self.element {
+            // SAFETY: the copy holds `len` elements, and the caller has promised that nothing else uses it.
+            unsafe { element.repair(packed, self.len) };
         }
+        // SAFETY: the copy holds all of the array's elements, which the caller has promised can be written.
+        unsafe { self.array.unpack(0..self.len, packed) };
     }
 }
 
 /// Where the elements of a host array lie.
 #[derive(Default)]
 pub(crate) struct Strided {
-    /// The address of the first.
+    /// The address of the first element.
     origin: usize,
     element_size: usize,
-    axes: Vec<Stride>,
+    /// The axes, slowest first, without those of one element.
+    axes: Vec<Dimension>,
 }
 
 impl Strided {
@@ -147,35 +173,48 @@ impl Strided {
         array
     }
 
+    /// Makes this the description of `raw`, and reuses the list of axes.
     fn describe(&mut self, raw: &Raw, element_size: usize) {
         self.origin = raw.address.expose_provenance();
         self.element_size = element_size;
-        let strides = raw.strides.iter().map(|stride| stride.wrapping_mul(element_size as isize));
         self.axes.clear();
-        self.axes.extend(raw.strides.is_empty().then_some((raw.len, element_size as isize)));
-        self.axes.extend(raw.shape.iter().copied().zip(strides).filter(|axis| axis.0 != 1));
+        if raw.strides.is_empty() {
+            self.axes.push(Dimension { len: raw.len, stride: element_size as isize });
+        }
+        for (&len, stride) in raw.shape.iter().zip(raw.strides) {
+            if len != 1 {
+                self.axes
+                    .push(Dimension { len, stride: stride.wrapping_mul(element_size as isize) });
+            }
+        }
         if raw.order == Order::Fortran {
             self.axes.reverse();
         }
     }
 
+    fn first(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.origin)
+    }
+
+    /// Copies a `range` of the elements to `packed`, side by side.
+    ///
     /// # Safety
-    /// The `range` of elements can be read, and has room at `packed`.
+    /// Those elements can be read, and as many can be written at `packed`.
     pub unsafe fn pack(&self, range: Range<usize>, packed: *mut u8) {
-        // SAFETY: the caller's promise.
-        unsafe { self.transfer::<true>(range, packed) }
+        // SAFETY: the axes are those of one array, and the caller has promised both sides of the copy.
+        unsafe {
+            walk::strided::<true>(self.element_size, &self.axes, range, self.first(), packed)
+        };
     }
 
+    /// Copies a `range` of the elements back from `packed`.
+    ///
     /// # Safety
-    /// The `range` of elements can be written, and as many read at `packed`.
+    /// Those elements can be written, and as many can be read at `packed`.
     pub unsafe fn unpack(&self, range: Range<usize>, packed: *mut u8) {
-        // SAFETY: the caller's promise.
-        unsafe { self.transfer::<false>(range, packed) }
-    }
-
-    unsafe fn transfer<const PACKS: bool>(&self, range: Range<usize>, packed: *mut u8) {
-        let first = std::ptr::with_exposed_provenance_mut(self.origin);
-        // SAFETY: the promise made to `pack` or `unpack`.
-        unsafe { walk::strided::<PACKS>(self.element_size, &self.axes, range, first, packed) };
+        // SAFETY: the axes are those of one array, and the caller has promised both sides of the copy.
+        unsafe {
+            walk::strided::<false>(self.element_size, &self.axes, range, self.first(), packed)
+        };
     }
 }

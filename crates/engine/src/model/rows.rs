@@ -20,11 +20,20 @@ const FORTRAN: u32 = 1 << 31;
 const ADVICE: &str = "arrays that are cut or joined may differ only in their slowest axis; to ignore \
                       their shapes, pass them flat";
 
+/// The arrays of one rank that a call reads and writes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct UsedArrays<'a> {
+    pub src: Option<Raw<'a>>,
+    pub dst: Option<Raw<'a>>,
+}
+
+/// Whether the array has several axes, and any elements.
 #[inline]
 pub(crate) fn has_rows(raw: &Raw) -> bool {
     raw.shape.len() > 1 && raw.len > 0
 }
 
+/// The length of the fastest axis.
 fn row_length(shape: &[usize], order: Order) -> usize {
     if order == Order::C { shape[shape.len() - 1] } else { shape[0] }
 }
@@ -42,7 +51,11 @@ pub(crate) fn shapes_line_up<T: PartialEq>(first: &[T], second: &[T], order: Ord
 /// Checks one rank's arrays in a call that moves parts of `count` elements. Both have rows, and if the order of both
 /// matters, it is the same.
 pub(crate) fn check_equal_parts(src: &Raw, dst: &Raw, count: usize) -> Result<()> {
-    let Some(order) = [src, dst].iter().find(|raw| raw.order_matters()).map(|raw| raw.order) else {
+    let order = if src.order_matters() {
+        src.order
+    } else if dst.order_matters() {
+        dst.order
+    } else {
         return Ok(());
     };
     let src_row = row_length(src.shape, order);
@@ -68,25 +81,32 @@ pub(crate) fn check_equal_parts(src: &Raw, dst: &Raw, count: usize) -> Result<()
     Ok(())
 }
 
-/// Checks that the `parts` of the buffer with that `name` are whole rows of elements of that `size`.
-pub(crate) fn check_whole_rows(name: &str, raw: &Raw, parts: &[Span], size: usize) -> Result<()> {
+/// Checks that the `parts` of a buffer are whole rows. Errors call the buffer by `name`.
+pub(crate) fn check_whole_rows(
+    name: &str,
+    raw: &Raw,
+    parts: &[Span],
+    element_size: usize,
+) -> Result<()> {
     if !raw.order_matters() {
         return Ok(());
     }
     let row = row_length(raw.shape, raw.order);
-    let is_whole = |bytes: usize| bytes.is_multiple_of(row * size);
-    match parts.iter().position(|part| part.len > 0 && !(is_whole(part.at) && is_whole(part.len))) {
-        None => Ok(()),
-        Some(rank) => Err(Error::invalid(format!(
-            "part {rank} of the {name}, of {} elements from {} on, would cut its rows of {row}; \
-             count elements and not rows, or to ignore the shapes, pass the arrays flat",
-            parts[rank].len / size,
-            parts[rank].at / size
-        ))),
+    let is_whole = |bytes: usize| bytes.is_multiple_of(row * element_size);
+    for (rank, part) in parts.iter().enumerate() {
+        if part.len > 0 && !(is_whole(part.at) && is_whole(part.len)) {
+            return Err(Error::invalid(format!(
+                "part {rank} of the {name}, of {} elements from {} on, would cut its rows of {row}; \
+                 count elements and not rows, or to ignore the shapes, pass the arrays flat",
+                part.len / element_size,
+                part.at / element_size
+            )));
+        }
     }
+    Ok(())
 }
 
-/// Stands for the order and the inner axes of an array that has rows.
+/// The *key* of an array that has rows: a hash of its inner axes, with one bit for its order.
 fn key(raw: &Raw) -> u32 {
     match raw.order {
         Order::C => digest(&raw.shape[1..]) as u32 & !FORTRAN,
@@ -94,37 +114,65 @@ fn key(raw: &Raw) -> u32 {
     }
 }
 
-/// The greatest [`key`] of some arrays and the complement of the least, or zeros if none has rows. The ranks take the
-/// greatest of each word, and so find out in passing whether all their arrays are alike.
+/// The range of the [`key`]s of some arrays, which is all zeros if none has rows. The ranks take the greatest of each
+/// field, and so find out in passing whether all their arrays are alike.
 #[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(transparent)]
-pub(crate) struct KeyRange(pub [u32; 2]);
+#[repr(C)]
+pub(crate) struct KeyRange {
+    pub greatest: u32,
+    /// The least key with all its bits flipped, so that a maximum finds it too.
+    pub flipped_least: u32,
+}
 
 impl KeyRange {
-    pub fn of(arrays: &[Option<Raw>]) -> Self {
-        let keys = arrays.iter().flatten().filter(|raw| has_rows(raw)).map(key);
-        keys.map(|key| Self([key, !key])).fold(Self::zeroed(), Self::join)
+    pub fn of(arrays: &UsedArrays) -> Self {
+        let mut range = Self::zeroed();
+        for raw in arrays.src.iter().chain(&arrays.dst) {
+            if has_rows(raw) {
+                let key = key(raw);
+                range = range.join(Self { greatest: key, flipped_least: !key });
+            }
+        }
+        range
     }
 
-    /// That of the arrays of both.
+    /// The range of the arrays of both.
     pub fn join(self, other: Self) -> Self {
-        Self([self.0[0].max(other.0[0]), self.0[1].max(other.0[1])])
+        Self {
+            greatest: self.greatest.max(other.greatest),
+            flipped_least: self.flipped_least.max(other.flipped_least),
+        }
     }
 
     /// Whether all arrays have one key, and so line up.
     pub fn is_one_key(self) -> bool {
-        self.0[0] <= !self.0[1]
+        self.greatest <= !self.flipped_least
     }
 
+    /// Whether some arrays are in C order, and others in Fortran order.
     pub fn has_both_orders(self) -> bool {
-        self.0[0] & self.0[1] & FORTRAN != 0
+        self.greatest & self.flipped_least & FORTRAN != 0
+    }
+}
+
+/// The [`Sketch`]es of one rank's arrays.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Sketches {
+    src: Sketch,
+    dst: Sketch,
+}
+
+impl Sketches {
+    pub fn of(arrays: &UsedArrays) -> Self {
+        Self { src: Sketch::of(arrays.src), dst: Sketch::of(arrays.dst) }
     }
 }
 
 /// An array's shape and order, as other ranks get them. It is all zeros for an array with no rows.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Sketch {
+struct Sketch {
     shape: [usize; MOST_AXES],
     axes: usize,
     is_fortran: usize,
@@ -132,7 +180,7 @@ pub(crate) struct Sketch {
 }
 
 impl Sketch {
-    pub fn of(raw: Option<Raw>) -> Self {
+    fn of(raw: Option<Raw>) -> Self {
         let mut sketch = Self::zeroed();
         if let Some(raw) = raw.filter(has_rows) {
             let kept = raw.shape.len().min(MOST_AXES);
@@ -144,7 +192,7 @@ impl Sketch {
         sketch
     }
 
-    /// An array that has only the shape and the order, if it has rows.
+    /// An array with this shape and order and no memory, or `None` if it has no rows.
     fn raw(&self) -> Option<Raw<'_>> {
         let shape = &self.shape[..self.axes.min(MOST_AXES)];
         let raw = Raw {
@@ -164,64 +212,70 @@ struct Passed<'a> {
 }
 
 fn mismatch(first: &Passed, second: &Passed, advice: &str) -> Error {
-    let [ours, theirs] = [first, second].map(|it| Layout::new(it.raw.shape, it.raw.order));
-    let message = format!(
-        "rank {} passed {ours}, rank {} passed {theirs}; {advice}",
-        first.rank, second.rank
-    );
+    let words = |passed: &Passed| {
+        format!("rank {} passed {}", passed.rank, Layout::new(passed.raw.shape, passed.raw.order))
+    };
+    let message = format!("{}, {}; {advice}", words(first), words(second));
     let blamed = std::collections::BTreeSet::from([first.rank, second.rank]);
     Error::new(ErrorKind::Mismatch, message).blaming(blamed)
 }
 
-/// Compares each rank's source and destination with all others, where their keys differ.
+/// Compares each rank's source and destination with all others. Calls need this only where the arrays' keys differ.
 ///
 /// Destinations must line up only if some source has rows, since flat data can be dealt out to blocks of any shapes.
-pub(crate) fn compare(sketches: &[[Sketch; 2]]) -> Result<()> {
+pub(crate) fn compare(ranks: &[Sketches]) -> Result<()> {
     let mut arrays = Vec::new();
-    for (rank, pair) in sketches.iter().enumerate() {
-        if let Some(sketch) = pair.iter().find(|sketch| sketch.axes > MOST_AXES) {
-            let message = format!(
-                "the ranks' arrays differ in order or in more than their slowest axis, which is \
-                 refused past {MOST_AXES} axes, and rank {rank} passed {}; pass them flat",
-                sketch.axes
-            );
-            return Err(Error::new(ErrorKind::Mismatch, message).blaming([rank]));
+    for (rank, sketches) in ranks.iter().enumerate() {
+        for sketch in [&sketches.src, &sketches.dst] {
+            if sketch.axes > MOST_AXES {
+                let message = format!(
+                    "the ranks' arrays differ in order or in more than their slowest axis, which is \
+                     refused past {MOST_AXES} axes, and rank {rank} passed {}; pass them flat",
+                    sketch.axes
+                );
+                return Err(Error::new(ErrorKind::Mismatch, message).blaming([rank]));
+            }
+            if let Some(raw) = sketch.raw() {
+                arrays.push(Passed { rank, raw });
+            }
         }
-        arrays.extend(pair.iter().filter_map(Sketch::raw).map(|raw| Passed { rank, raw }));
     }
     let orders = possible_orders(&arrays)?;
-    if sketches.iter().all(|[source, _]| source.axes == 0) {
+    if ranks.iter().all(|sketches| sketches.src.axes == 0) {
         return Ok(());
     }
     // Arrays that line up with one that has the most axes line up with each other.
-    let reference = arrays.iter().rev().max_by_key(|it| it.raw.shape.len()).expect("one has rows");
-    let misfit =
-        |order| arrays.iter().find(|it| !shapes_line_up(reference.raw.shape, it.raw.shape, order));
-    if orders.iter().any(|&order| misfit(order).is_none()) {
+    let reference = arrays.iter().rev().max_by_key(|array| array.raw.shape.len());
+    let reference = reference.expect("a source has rows");
+    let first_misfit = |order| {
+        arrays.iter().find(|array| !shapes_line_up(reference.raw.shape, array.raw.shape, order))
+    };
+    if orders.iter().any(|&order| first_misfit(order).is_none()) {
         return Ok(());
     }
-    let misfit = misfit(orders[0]).expect("they line up in no order");
+    let misfit = first_misfit(orders[0]).expect("they line up in no order");
     Err(mismatch(reference, misfit, &format!("their rows don't line up: {ADVICE}")))
 }
 
-/// The orders in which all the `arrays` may be read. One with a single long axis is the same in both, so it gives way to
-/// any other.
+/// The orders in which all the `arrays` may be read. An array with a single long axis is the same in both, so it has a say
+/// only if all are like that, and then only if its order is not a guess.
 fn possible_orders(arrays: &[Passed]) -> Result<&'static [Order]> {
-    let first_in_each = |counts: fn(&Raw) -> bool| {
-        [Order::C, Order::Fortran]
-            .map(|order| arrays.iter().find(|it| it.raw.order == order && counts(&it.raw)))
+    let first_in = |order, has_a_say: fn(&Raw) -> bool| {
+        arrays.iter().find(|array| array.raw.order == order && has_a_say(&array.raw))
     };
-    let witnesses = match first_in_each(|raw| raw.order_matters()) {
-        [Some(c), Some(fortran)] => {
-            let advice = "all ranks must pass C order, or all Fortran order";
-            return Err(mismatch(c, fortran, advice));
-        }
-        [None, None] => first_in_each(|raw| !raw.is_order_guessed),
-        one => one,
-    };
-    Ok(match witnesses {
-        [Some(_), None] => &[Order::C],
-        [None, Some(_)] => &[Order::Fortran],
+    let mut in_c = first_in(Order::C, |raw| raw.order_matters());
+    let mut in_fortran = first_in(Order::Fortran, |raw| raw.order_matters());
+    if let (Some(in_c), Some(in_fortran)) = (in_c, in_fortran) {
+        let advice = "all ranks must pass C order, or all Fortran order";
+        return Err(mismatch(in_c, in_fortran, advice));
+    }
+    if in_c.is_none() && in_fortran.is_none() {
+        in_c = first_in(Order::C, |raw| !raw.is_order_guessed);
+        in_fortran = first_in(Order::Fortran, |raw| !raw.is_order_guessed);
+    }
+    Ok(match (in_c, in_fortran) {
+        (Some(_), None) => &[Order::C],
+        (None, Some(_)) => &[Order::Fortran],
         _ => &[Order::C, Order::Fortran],
     })
 }

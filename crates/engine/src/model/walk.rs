@@ -1,11 +1,16 @@
-//! Copying between scattered elements and packed ones. With `PACKS` the packed ones are written.
+//! Copying between the scattered elements of an array and a packed run of them.
 //!
-//! Each function returns the packed address after the last element. All are safe to call if the scattered
-//! elements lie in one array, there is room for them at `packed`, and the side that is written can be.
+//! With `PACKS` the packed elements are written, and without it the scattered ones. Each function returns the packed
+//! address after the last element that it copied.
+//!
+//! A copy is *valid* if its scattered elements lie in one array, as many elements fit at `packed`, the two sides don't
+//! overlap, one side can be read and the other written.
 
 use std::ops::Range;
 
 use allcomm_reduce::{prefetch, prefetch_to_write};
+
+const CACHE_LINE: usize = 64;
 
 /// Rows of up to a page that lie more than [`FAR`] bytes apart defeat the CPU's prefetcher, so they are fetched
 /// [`AHEAD`] cache lines early. That takes a quarter off a halo with faces of 8 MiB.
@@ -13,10 +18,50 @@ const PREFETCHED_ROW: usize = 4096;
 const FAR: isize = 1024;
 const AHEAD: usize = 32;
 
-/// A length, and a stride in bytes. Lists of them start with the slowest.
+/// One axis of the scattered elements. Lists of axes start with the slowest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Dimension {
+    /// The number of indices.
+    pub len: usize,
+    /// The bytes from one index to the next.
+    pub stride: isize,
+}
+
+impl Dimension {
+    /// An axis that can be added to any list without changing its elements.
+    const SINGLE: Self = Self { len: 1, stride: 0 };
+
+    /// The address of `index`, if `first` is that of index 0.
+    #[inline(always)]
+    fn at(self, first: *mut u8, index: usize) -> *mut u8 {
+        first.wrapping_offset(index as isize * self.stride)
+    }
+}
+
+/// The old form of a [`Dimension`]: a length, and a stride in bytes.
 pub(crate) type Stride = (usize, isize);
 
-/// The bytes of an element, as a constant where they are a number's.
+/// What a list of axes can hold.
+pub(crate) trait Axis: Copy {
+    fn get(self) -> Dimension;
+}
+
+impl Axis for Dimension {
+    #[inline(always)]
+    fn get(self) -> Dimension {
+        self
+    }
+}
+
+impl Axis for Stride {
+    #[inline(always)]
+    fn get(self) -> Dimension {
+        let (len, stride) = self;
+        Dimension { len, stride }
+    }
+}
+
+/// The bytes of an element. For the sizes of numbers it is a constant, so that copying one is a single move.
 trait Size: Copy {
     fn get(self) -> usize;
 }
@@ -38,7 +83,7 @@ impl Size for usize {
     }
 }
 
-/// Calls the form of a function for the `size` of an element.
+/// Calls the form of a function that is compiled for the `size` of an element.
 macro_rules! sized {
     ($size:expr, $function:ident($($argument:expr),*)) => {
         match $size {
@@ -52,20 +97,26 @@ macro_rules! sized {
     };
 }
 
-/// A `range` of the elements along `axes`, counted from the `first`.
+/// Copies a `range` of the elements along `axes`. Element 0 is at `first`, and each has `size` bytes.
+///
+/// # Safety
+/// The copy is [valid](self).
 #[inline]
 pub(crate) unsafe fn strided<const PACKS: bool>(
     size: usize,
-    axes: &[Stride],
+    axes: &[impl Axis],
     range: Range<usize>,
     first: *mut u8,
     packed: *mut u8,
 ) -> *mut u8 {
-    // SAFETY: the module's condition, which the caller meets.
-    unsafe { sized!(size, part(axes, range, first, packed)) }
+    // SAFETY: it is the copy that the caller has promised is valid.
+    unsafe { sized!(size, copy_range(axes, range, first, packed)) }
 }
 
-/// The elements at `indices` from the `first`.
+/// Copies the elements at `indices`. Element 0 is at `first`, and each has `size` bytes.
+///
+/// # Safety
+/// The copy is [valid](self).
 #[inline]
 pub(crate) unsafe fn listed<const PACKS: bool>(
     size: usize,
@@ -73,161 +124,237 @@ pub(crate) unsafe fn listed<const PACKS: bool>(
     first: *mut u8,
     packed: *mut u8,
 ) -> *mut u8 {
-    unsafe fn each<const PACKS: bool>(
-        size: impl Size,
-        indices: &[usize],
-        first: *mut u8,
-        packed: *mut u8,
-    ) -> *mut u8 {
-        // SAFETY: each index is that of an element of the array.
-        indices.iter().fold(packed, |next, index| unsafe {
-            run::<PACKS>(first.add(index * size.get()), next, size.get())
-        })
-    }
-    // SAFETY: the module's condition, which the caller meets.
-    unsafe { sized!(size, each(indices, first, packed)) }
+    // SAFETY: it is the copy that the caller has promised is valid.
+    unsafe { sized!(size, copy_listed(indices, first, packed)) }
 }
 
+/// # Safety
+/// The copy is [valid](self).
+unsafe fn copy_listed<const PACKS: bool>(
+    size: impl Size,
+    indices: &[usize],
+    first: *mut u8,
+    mut packed: *mut u8,
+) -> *mut u8 {
+    for index in indices {
+        // SAFETY: in a valid copy each index is that of an element of the array, and the element has its packed place.
+        packed = unsafe { copy_bytes::<PACKS>(first.add(index * size.get()), packed, size.get()) };
+    }
+    packed
+}
+
+/// Copies so many `bytes` that are contiguous on both sides.
+///
+/// # Safety
+/// The copy is [valid](self).
 #[inline(always)]
-unsafe fn run<const PACKS: bool>(scattered: *mut u8, packed: *mut u8, bytes: usize) -> *mut u8 {
-    let (src, dst) = if PACKS { (scattered, packed) } else { (packed, scattered) };
-    // SAFETY: the run lies in both arrays, and so do two halves that overlap. Those need no call of `memcpy`,
-    // which would take longer than the copy.
+unsafe fn copy_bytes<const PACKS: bool>(
+    scattered: *mut u8,
+    packed: *mut u8,
+    bytes: usize,
+) -> *mut u8 {
+    let src = if PACKS { scattered } else { packed };
+    let dst = if PACKS { packed } else { scattered };
+    // SAFETY: in a valid copy the bytes lie in both arrays, and so do the two pieces at their ends.
     unsafe {
-        let halves = |half: usize| {
-            src.copy_to_nonoverlapping(dst, half);
-            src.add(bytes - half).copy_to_nonoverlapping(dst.add(bytes - half), half);
+        // Two pieces of a constant length cover a short run with no call of `memcpy`, which would take longer than the copy.
+        let both_ends = |piece: usize| {
+            src.copy_to_nonoverlapping(dst, piece);
+            src.add(bytes - piece).copy_to_nonoverlapping(dst.add(bytes - piece), piece);
         };
         match bytes {
-            16..=32 => halves(16),
-            33..=64 => halves(32),
-            65..=128 => halves(64),
+            16..=32 => both_ends(16),
+            33..=64 => both_ends(32),
+            65..=128 => both_ends(64),
             _ => src.copy_to_nonoverlapping(dst, bytes),
         }
         packed.add(bytes)
     }
 }
 
-#[inline(always)]
-fn step(first: *mut u8, index: usize, stride: isize) -> *mut u8 {
-    first.wrapping_offset(index as isize * stride)
-}
-
-/// Cuts a `range` into the end of one slice along the slowest axis, whole slices, and the start of another.
-unsafe fn part<const PACKS: bool>(
+/// Copies a `range` of elements. A *slice* is all elements at one index of the slowest axis, and a range is the end of one
+/// slice, some whole slices, and the start of another.
+///
+/// # Safety
+/// The copy is [valid](self).
+unsafe fn copy_range<const PACKS: bool>(
     size: impl Size,
-    axes: &[Stride],
+    axes: &[impl Axis],
     range: Range<usize>,
     first: *mut u8,
     mut packed: *mut u8,
 ) -> *mut u8 {
-    let (&(len, stride), rest) = axes.split_first().unwrap_or((&(1, 0), &[]));
-    let inner: usize = rest.iter().map(|axis| axis.0).product();
-    // SAFETY: each call is for some of the range's elements, in order.
+    if range.is_empty() {
+        return packed;
+    }
+    let slowest = axes.first().map_or(Dimension::SINGLE, |axis| axis.get());
+    let rest = axes.get(1..).unwrap_or_default();
+    let slice_len: usize = rest.iter().map(|axis| axis.get().len).product();
+    if range.len() == slowest.len * slice_len {
+        // SAFETY: the range is all elements, whose copy the caller has promised is valid.
+        return unsafe { copy_all::<PACKS>(size, slowest, rest, first, packed) };
+    }
+    let whole_start = range.start.div_ceil(slice_len);
+    let whole_end = range.end / slice_len;
+    if range.start < whole_start * slice_len {
+        let skipped = (whole_start - 1) * slice_len;
+        let head = range.start - skipped..slice_len.min(range.end - skipped);
+        let slice = slowest.at(first, whole_start - 1);
+        // SAFETY: these are the first elements of the valid copy.
+        packed = unsafe { copy_range::<PACKS>(size, rest, head, slice, packed) };
+    }
+    if whole_start > whole_end {
+        return packed;
+    }
+    let whole_slices = Dimension { len: whole_end - whole_start, ..slowest };
+    let tail = 0..range.end - whole_end * slice_len;
+    // SAFETY: these are the remaining elements of the valid copy, in order.
     unsafe {
-        if range.is_empty() {
-            return packed;
-        }
-        if range.len() == len * inner {
-            return whole::<PACKS>(size, (len, stride), rest, first, packed);
-        }
-        let start = range.start.div_ceil(inner);
-        let end = range.end / inner;
-        if range.start < start * inner {
-            let before = (start - 1) * inner;
-            let head = range.start - before..inner.min(range.end - before);
-            packed = part::<PACKS>(size, rest, head, step(first, start - 1, stride), packed);
-        }
-        if start > end {
-            return packed;
-        }
         packed =
-            whole::<PACKS>(size, (end - start, stride), rest, step(first, start, stride), packed);
-        part::<PACKS>(size, rest, 0..range.end - end * inner, step(first, end, stride), packed)
+            copy_all::<PACKS>(size, whole_slices, rest, slowest.at(first, whole_start), packed);
+        copy_range::<PACKS>(size, rest, tail, slowest.at(first, whole_end), packed)
     }
 }
 
-unsafe fn whole<const PACKS: bool>(
+/// Copies all elements along the `slowest` axis and the `rest`.
+///
+/// # Safety
+/// The copy is [valid](self).
+unsafe fn copy_all<const PACKS: bool>(
     size: impl Size,
-    (len, stride): Stride,
-    rest: &[Stride],
+    slowest: Dimension,
+    rest: &[impl Axis],
     first: *mut u8,
-    packed: *mut u8,
+    mut packed: *mut u8,
 ) -> *mut u8 {
-    // SAFETY: the rows and elements are those of the axes.
-    unsafe {
-        let ((rows, apart), (len, stride)) = match *rest {
-            [] => ((1, 0), (len, stride)),
-            [row] => ((len, stride), row),
-            [next, ref rest @ ..] => {
-                return (0..len).fold(packed, |packed, index| {
-                    whole::<PACKS>(size, next, rest, step(first, index, stride), packed)
-                });
-            }
-        };
-        let rows = (0..rows).map(|index| step(first, index, apart));
-        let fetch = |address: *mut u8, bytes: usize| match PACKS {
-            true => (0..bytes).step_by(64).for_each(|at| prefetch(address.wrapping_add(at))),
-            false => prefetch_to_write(address, bytes),
-        };
-        match (stride == size.get() as isize, len * size.get()) {
-            (true, bytes @ ..=PREFETCHED_ROW) if apart > FAR => {
-                let ahead = (AHEAD / bytes.div_ceil(64)).max(1);
-                rows.fold(packed, |packed, row| {
-                    fetch(step(row, ahead, apart), bytes);
-                    run::<PACKS>(row, packed, bytes)
-                })
-            }
-            (true, bytes) => rows.fold(packed, |packed, row| run::<PACKS>(row, packed, bytes)),
-            (false, _) => rows.fold(packed, |packed, row| {
-                (0..len).fold(packed, |packed, index| {
-                    if stride > FAR {
-                        fetch(step(row, index + AHEAD, stride), 1);
-                    }
-                    run::<PACKS>(step(row, index, stride), packed, size.get())
-                })
-            }),
+    let mut rows = Dimension::SINGLE;
+    let mut row = slowest;
+    match rest {
+        [] => {}
+        [fastest] => {
+            rows = slowest;
+            row = fastest.get();
         }
+        [next, rest @ ..] => {
+            for index in 0..slowest.len {
+                // SAFETY: each slice holds the next elements of the valid copy.
+                packed = unsafe {
+                    copy_all::<PACKS>(size, next.get(), rest, slowest.at(first, index), packed)
+                };
+            }
+            return packed;
+        }
+    }
+    // SAFETY: the two axes are those of the valid copy.
+    unsafe { copy_rows::<PACKS>(size, rows, row, first, packed) }
+}
+
+/// Copies all elements of two axes. `rows` is the slower, and `row` is the axis along each of those.
+///
+/// # Safety
+/// The copy is [valid](self).
+#[inline(always)]
+unsafe fn copy_rows<const PACKS: bool>(
+    size: impl Size,
+    rows: Dimension,
+    row: Dimension,
+    first: *mut u8,
+    mut packed: *mut u8,
+) -> *mut u8 {
+    let row_starts = (0..rows.len).map(|index| rows.at(first, index));
+    let row_bytes = row.len * size.get();
+    let is_contiguous = row.stride == size.get() as isize;
+    if !is_contiguous {
+        for start in row_starts {
+            for index in 0..row.len {
+                if row.stride > FAR {
+                    fetch::<PACKS>(row.at(start, index + AHEAD), 1);
+                }
+                // SAFETY: it is the next element of the valid copy.
+                packed = unsafe { copy_bytes::<PACKS>(row.at(start, index), packed, size.get()) };
+            }
+        }
+    } else if row_bytes <= PREFETCHED_ROW && rows.stride > FAR {
+        let rows_ahead = (AHEAD / row_bytes.div_ceil(CACHE_LINE)).max(1);
+        for start in row_starts {
+            fetch::<PACKS>(rows.at(start, rows_ahead), row_bytes);
+            // SAFETY: it is the next row of the valid copy.
+            packed = unsafe { copy_bytes::<PACKS>(start, packed, row_bytes) };
+        }
+    } else {
+        for start in row_starts {
+            // SAFETY: it is the next row of the valid copy.
+            packed = unsafe { copy_bytes::<PACKS>(start, packed, row_bytes) };
+        }
+    }
+    packed
+}
+
+/// Asks the cache for so many `bytes` of scattered elements. The `address` need not be valid.
+#[inline(always)]
+fn fetch<const PACKS: bool>(address: *mut u8, bytes: usize) {
+    if PACKS {
+        for offset in (0..bytes).step_by(CACHE_LINE) {
+            prefetch(address.wrapping_add(offset));
+        }
+    } else {
+        prefetch_to_write(address, bytes);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    /// The index of the test's first element, in an array of twice as many.
+    const MIDDLE: usize = 1 << 17;
+    const SIZE: isize = size_of::<u32>() as isize;
+
+    fn random_axis(random: &mut fastrand::Rng) -> Dimension {
+        let most = if random.clone().usize(..4) == 3 { 40 } else { 5 };
+        Dimension {
+            len: random.usize(1..most),
+            stride: SIZE * [1, -3, 50, -700][random.usize(..4)],
+        }
+    }
+
+    /// The index in the array of each element along `axes`, in order.
+    fn indices_along(axes: &[Dimension]) -> Vec<isize> {
+        let mut indices = vec![MIDDLE as isize];
+        for &Dimension { len, stride } in axes {
+            let along = |start: &isize| {
+                let start = *start;
+                (0..len as isize).map(move |index| start + index * stride / SIZE)
+            };
+            indices = indices.iter().flat_map(along).collect();
+        }
+        indices
+    }
+
     #[test]
     fn any_range_of_any_axes_is_packed_in_order() {
         let mut random = fastrand::Rng::with_seed(3);
-        let mut array = Vec::from_iter(0..1u32 << 18);
+        let mut array = Vec::from_iter(0..2 * MIDDLE as u32);
         for _ in 0..2000 {
-            let axes = Vec::from_iter((0..random.usize(..=4)).map(|_| {
-                (
-                    random.usize(1..[5, 40][random.clone().usize(..4) / 3]),
-                    [1, -3, 50, -700][random.usize(..4)],
-                )
-            }));
-            let expected = axes.iter().fold(vec![1 << 17], |cells, &(len, stride)| {
-                cells
-                    .iter()
-                    .flat_map(|cell| (0..len as isize).map(move |index| cell + index * stride))
-                    .collect()
-            });
-            let [a, b] = [(); 2].map(|()| random.usize(..=expected.len()));
-            let range = a.min(b)..a.max(b);
-            let mut packed = vec![0u32; a.abs_diff(b)];
-            let axes = Vec::from_iter(axes.iter().map(|&(len, stride)| (len, 4 * stride)));
-            // SAFETY: four axes reach under 2^17 elements from the middle, and the range has room.
+            let axes = Vec::from_iter((0..random.usize(..=4)).map(|_| random_axis(&mut random)));
+            let expected = indices_along(&axes);
+            let one_end = random.usize(..=expected.len());
+            let other_end = random.usize(..=expected.len());
+            let range = one_end.min(other_end)..one_end.max(other_end);
+            let mut packed = vec![0u32; range.len()];
+            let first = array.as_mut_ptr().wrapping_add(MIDDLE).cast();
+            // SAFETY: four axes reach under `MIDDLE` elements either way from the first, and the range has room.
             unsafe {
-                super::strided::<true>(
-                    4,
+                strided::<true>(
+                    SIZE as usize,
                     &axes,
                     range.clone(),
-                    array.as_mut_ptr().add(1 << 17).cast(),
+                    first,
                     packed.as_mut_ptr().cast(),
                 )
             };
-            assert!(
-                packed.iter().map(|&cell| cell as isize).eq(expected[range].iter().copied()),
-                "{axes:?}"
-            );
+            let packed = Vec::from_iter(packed.iter().map(|&cell| cell as isize));
+            assert_eq!(packed, expected[range], "{axes:?}");
         }
     }
 }

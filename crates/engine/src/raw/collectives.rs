@@ -1,166 +1,151 @@
-//! The collectives.
+//! The collectives, in their blocking and their enqueued forms.
 
 use allcomm_shm::Share;
 use allcomm_types::plan::Plan;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Datatype, Error, Op, Result};
 
-use super::operation::{Operation, Standing};
-use crate::backend::device::backlog::allow_foreign;
-use crate::backend::segments::allocate_share;
+use crate::backend::device::allow_foreign;
+use crate::backend::segments::{MappedBy, allocate_array};
 use crate::engine::batch::Batch;
 use crate::engine::communicator::Communicator;
 use crate::engine::counted::{self, Allocate, Sent};
 use crate::engine::custom::{self, Operator};
 use crate::engine::{exact, varying};
-use crate::model::buffer::Raw;
-use crate::model::call::{Call, Collective, Mode};
-use crate::model::describe::{Arguments, Work};
+use crate::model::buffer::{Ownership, Raw};
+use crate::model::call::{Call, Mode};
+use crate::model::collective::Collective;
+use crate::model::describe::{Arguments, Described, Work};
 use crate::model::packing::Packings;
-use crate::model::parts::Parts;
+use crate::model::parts::{Cuts, Parts};
 use crate::model::route::Route;
 
 impl Communicator {
-    /// A collective whose parts are all equally long.
+    /// Makes a collective whose parts are all equally long.
     ///
     /// # Safety
-    /// Each buffer is aligned and as described. The source can be read and the destination written, and
-    /// nothing else writes the one or uses the other until the call is over.
+    /// The buffers are *lent* until it returns: each is aligned and as described, the source can be read and the
+    /// destination written, and nothing else writes the source or uses the destination.
     #[inline]
     pub unsafe fn collective(&self, arguments: Arguments) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has lent the buffers, and a blocking call is done with them when it returns.
         unsafe { arguments.packed(|arguments| self.engine()?.collective(arguments)) }
     }
 
-    /// A collective with `parts` for the source or the destination, or both.
+    /// Makes a collective whose parts are given by `cuts`.
     ///
     /// # Safety
-    /// As for [`collective`](Self::collective).
-    pub unsafe fn varying(&self, arguments: Arguments, parts: [Option<Parts>; 2]) -> Result<()> {
-        // SAFETY: the caller's promise.
+    /// The buffers are [lent](Self::collective) until it returns.
+    pub unsafe fn collective_varying(&self, arguments: Arguments, cuts: Cuts) -> Result<()> {
+        // SAFETY: the caller has lent the buffers, and a blocking call is done with them when it returns.
         unsafe {
-            arguments.packed(|arguments| varying::perform(&mut *self.engine()?, arguments, parts))
+            arguments.packed(|arguments| varying::perform(&mut *self.engine()?, arguments, cuts))
         }
     }
 
-    /// A [`collective`](Self::collective) on device arrays that returns with its work in their streams. If they
-    /// `are_foreign`, a graph can't keep them.
+    /// Makes a [`collective`](Self::collective) on device arrays that returns with its work in their streams.
     ///
     /// # Safety
-    /// As for that, until the streams have got past the work, and for as long as a graph that captures it is launched.
-    pub unsafe fn enqueue(&self, arguments: &Arguments, are_foreign: bool) -> Result<()> {
-        let mut call = arguments.call();
-        let work = arguments.uniform(&mut call, self.rank(), self.size()).and_then(|mut work| {
-            if let Some(arrays) = &mut work.device {
-                arrays.mode = Mode::Enqueued;
-                if are_foreign {
-                    let device = self.member().placement.device_at(arrays.ordinal)?;
-                    // SAFETY: the arrays keep their streams alive.
-                    unsafe { allow_foreign(device, arrays.streams[1]) }?;
-                }
-            }
-            Ok(work)
-        });
-        self.perform(&call, |engine| engine.run(&call, work))
-    }
-
-    /// Starts a [`collective`](Self::collective).
-    ///
-    /// # Safety
-    /// As for that, until the operation is over, or has been abandoned with whatever owns the buffers.
-    pub unsafe fn start(&self, mut arguments: Arguments) -> Operation {
-        // SAFETY: the caller's promise, and the operation keeps the copies as long.
-        unsafe {
-            let packings = arguments.pack();
-            let mut call = arguments.call();
-            let work = arguments.uniform(&mut call, self.rank(), self.size());
-            self.queue((call, work, None), packings)
-        }
-    }
-
-    /// # Safety
-    /// The work's buffers are valid until the operation is over.
-    unsafe fn queue(
+    /// The buffers are [lent](Self::collective) until the streams have got past the work, and again whenever a graph that
+    /// captures it runs.
+    pub unsafe fn enqueue_collective(
         &self,
-        (call, work, batch): (Call, Result<Work>, Option<Batch>),
-        packings: Packings,
-    ) -> Operation {
-        // SAFETY: the caller's promise.
-        let progress = match unsafe { self.queue_call(call, work, batch) } {
-            Ok(ticket) => {
-                Standing::Collective(ticket, call.count as usize, self.member().timed_waits.clone())
-            }
-            Err(error) => Standing::Over(Err(error)),
-        };
-        Operation::new(self, progress, packings)
+        arguments: &Arguments,
+        ownership: Ownership,
+    ) -> Result<()> {
+        let Described { call, work } = arguments.describe(self.rank(), self.size());
+        let work = work.and_then(|work| self.as_enqueued(work, ownership));
+        self.perform(&call, |engine| engine.run_equal(&call, work))
     }
 
-    /// An all-reduce of host arrays with an `operator` that no route has.
+    /// The same `work`, left in its streams. It fails if a graph would capture arrays that it can't keep.
+    fn as_enqueued<'a>(&self, mut work: Work<'a>, ownership: Ownership) -> Result<Work<'a>> {
+        if let Some(arrays) = &mut work.device {
+            arrays.mode = Mode::Enqueued;
+            if ownership == Ownership::Foreign {
+                let device = self.member().placement.device_at(arrays.ordinal)?;
+                // SAFETY: the arrays keep their streams alive.
+                unsafe { allow_foreign(device, arrays.work_stream()) }?;
+            }
+        }
+        Ok(work)
+    }
+
+    /// Makes an all-reduce of host arrays with an `operator` that no route has.
     ///
     /// # Safety
-    /// As for [`collective`](Self::collective), and for the operator's places too. A closure is safe to call as its type describes.
+    /// The buffers are [lent](Self::collective) until it returns, and so is the operator's list of ranks, as a destination.
+    /// A closure is safe to call as [`Closure`](super::Closure) describes.
     pub unsafe fn custom(&self, arguments: Arguments, operator: Operator) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has lent the buffers and vouched for the operator, and the call is done with both when it returns.
         unsafe {
             arguments.packed(|arguments| custom::perform(&mut *self.engine()?, arguments, operator))
         }
     }
 
-    /// An all-reduce of each of the `arrays`, in place.
+    /// Makes an all-reduce of each of the `arrays`, in place.
     ///
     /// # Safety
-    /// Each is a destination as [`collective`](Self::collective) needs it.
-    pub unsafe fn many<'a>(
+    /// Each is [lent](Self::collective) as a destination until it returns.
+    pub unsafe fn all_reduce_many<'a>(
         &self,
-        reduction: (Datatype, Op),
+        element: Datatype,
+        op: Op,
         arrays: impl ExactSizeIterator<Item = Raw<'a>>,
     ) -> Result<()> {
-        let (batch, call, work) = Batch::describe(reduction, arrays, (self.rank(), self.size()));
-        // SAFETY: the caller's promise.
+        let mut batch = Batch::new(element);
+        let Described { call, work } = batch.describe(arrays, op, self.rank(), self.size());
+        // SAFETY: the batch has just described the call, and the caller has lent its arrays.
         self.perform(&call, |engine| unsafe { batch.run(engine, &call, work) })
     }
 
-    /// Starts a call of [`many`](Self::many).
+    /// Makes an [`all_reduce_many`](Self::all_reduce_many) on device arrays that returns with its work in their stream.
     ///
     /// # Safety
-    /// As for [`start`](Self::start), for each.
-    pub unsafe fn start_many<'a>(
+    /// Each is [lent](Self::collective) as a destination until the stream has got past the work, and again whenever a graph
+    /// that captures it runs.
+    pub unsafe fn enqueue_all_reduce_many<'a>(
         &self,
-        reduction: (Datatype, Op),
+        element: Datatype,
+        op: Op,
         arrays: impl ExactSizeIterator<Item = Raw<'a>>,
-    ) -> Operation {
-        let (batch, call, work) = Batch::describe(reduction, arrays, (self.rank(), self.size()));
-        // SAFETY: the caller's promise.
-        unsafe { self.queue((call, work, Some(batch)), Packings::default()) }
+        ownership: Ownership,
+    ) -> Result<()> {
+        let mut batch = Batch::new(element);
+        let Described { call, work } = batch.describe(arrays, op, self.rank(), self.size());
+        let work = work.and_then(|work| self.as_enqueued(work, ownership));
+        // SAFETY: the batch has just described the call, and the caller has lent its arrays until the work is over.
+        self.perform(&call, |engine| unsafe { batch.run(engine, &call, work) })
     }
 
-    /// A collective that finds out what this rank receives, and has it allocated. It returns the number of elements from each
-    /// sender, and leaves any bits in them.
+    /// Makes a collective that finds out what this rank receives, and has it allocated. It returns the number of elements
+    /// from each sender, and leaves any bits in them. The arguments' destination is not looked at.
     ///
     /// # Safety
-    /// The source is as [`collective`](Self::collective) needs it, and so is what `allocate` gives as a destination.
+    /// The source is [lent](Self::collective) until it returns, and so is what `allocate` gives, as a destination.
     pub unsafe fn counted(
         &self,
         mut arguments: Arguments,
         sent: Sent,
         allocate: Allocate,
     ) -> Result<Vec<usize>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has lent the source, so it can be read.
         let _copy = unsafe { Packings::new(&arguments.element, arguments.src.as_mut(), None) };
         counted::perform(&mut *self.engine()?, &arguments, sent, allocate)
     }
 
     /// Makes an error in any rank's `local` outcome, at the end of a `collective`, an error on all.
     pub fn confirm<T>(&self, collective: Collective, local: Result<T>) -> Result<T> {
-        let call = Call::bare(collective);
-        self.perform(&call, |engine| engine.agree(&call, local, &""))
+        self.engine()?.confirm(collective, local)
     }
 
     /// Takes part in a call that this rank can't make, so that the others hear of its `error`.
     #[cold]
     pub fn refuse(&self, collective: Collective, error: Error) -> Error {
-        self.engine()
-            .map_or_else(|error| error, |mut engine| engine.refuse(&Call::bare(collective), error))
+        match self.engine() {
+            Ok(mut engine) => engine.refuse(&Call::bare(collective), error),
+            Err(error) => error,
+        }
     }
 
     /// Returns once every rank has called it.
@@ -170,42 +155,62 @@ impl Communicator {
         self.perform(&call, |engine| engine.run(&call, Ok(Work::on_host(plan))))
     }
 
-    /// Starts a [`barrier`](Self::barrier).
-    pub fn start_barrier(&self) -> Operation {
-        let call = Call::bare(Collective::Barrier);
-        let plan = Plan::empty(self.rank(), self.size());
-        // SAFETY: it has no buffers.
-        unsafe { self.queue((call, Ok(Work::on_host(plan)), None), Packings::default()) }
-    }
-
     /// The exact sum of `x`, or of its products with `y`.
     ///
     /// # Safety
-    /// Both are buffers of `f64` as described, which nothing writes during the call.
+    /// Both hold `f64`, and are [lent](Self::collective) as sources until it returns.
     pub unsafe fn exact(&self, x: Raw, y: Option<Raw>) -> Result<f64> {
-        let collective = if y.is_some() { Collective::ExactDot } else { Collective::ExactSum };
-        // SAFETY: the caller's promise.
-        unsafe { exact::perform(&mut *self.engine()?, collective, x, y) }
+        // SAFETY: the caller has lent both, and the operands are dropped before this returns.
+        let (operands, Described { call, work }) =
+            unsafe { exact::Operands::new(x, y, self.rank(), self.size()) };
+        operands.perform(&mut *self.engine()?, &call, work)
     }
 
-    /// The threads that this rank shares an exact sum of `len` terms between.
+    /// The number of threads that this rank shares an exact sum of `len` terms between.
     pub fn exact_threads(&self, len: usize) -> usize {
         self.member().placement.adder.threads(len)
     }
 
-    /// So many `bytes` of zeros that collectives can read in place.
+    /// Allocates so many `bytes` of zeros that collectives can read in place. All ranks call it together.
     pub fn shared_memory(&self, bytes: Result<usize>) -> Result<Share> {
         let call = Call::bare(Collective::SharedArray);
         self.perform(&call, |engine| {
             let bytes = engine.agree(&call, bytes, &"")?;
             let _timer = Timer::of(Phase::SetUp);
             engine.set_up_host()?;
-            // Threads read any array in place.
-            allocate_share(
-                engine.team(),
-                bytes,
-                !engine.host().is_on(Route::Mpi) && !engine.comm().ranks_are_threads(),
-            )
+            // The `mpi` route reads no other rank's memory, and threads read any array in place.
+            let is_private = engine.host().is_on(Route::Mpi) || engine.comm().ranks_are_threads();
+            let mapped_by = if is_private { MappedBy::Owner } else { MappedBy::Node };
+            allocate_array(engine.team(), bytes, mapped_by)
         })
+    }
+}
+
+/// Old forms.
+#[allow(missing_docs, clippy::missing_safety_doc, clippy::undocumented_unsafe_blocks)]
+impl Communicator {
+    pub unsafe fn varying(
+        &self,
+        arguments: Arguments,
+        [source, destination]: [Option<Parts>; 2],
+    ) -> Result<()> {
+        unsafe { self.collective_varying(arguments, Cuts { source, destination }) }
+    }
+
+    pub unsafe fn enqueue(&self, arguments: &Arguments, are_foreign: bool) -> Result<()> {
+        unsafe {
+            self.enqueue_collective(
+                arguments,
+                if are_foreign { Ownership::Foreign } else { Ownership::Ours },
+            )
+        }
+    }
+
+    pub unsafe fn many<'a>(
+        &self,
+        (element, op): (Datatype, Op),
+        arrays: impl ExactSizeIterator<Item = Raw<'a>>,
+    ) -> Result<()> {
+        unsafe { self.all_reduce_many(element, op, arrays) }
     }
 }

@@ -52,9 +52,8 @@ impl Communicator {
     /// Whether its device route is set up, and has the ranks meet in their streams at no cost. It waits for started calls.
     pub fn prefers_enqueued(&self) -> Result<bool> {
         let mut engine = self.engine()?;
-        Ok(engine
-            .devices()
-            .is_some_and(|it| matches!(it.1.choice.route, Route::Nccl | Route::Peer)))
+        let Some((_, devices)) = engine.devices() else { return Ok(false) };
+        Ok(matches!(devices.choice.route, Route::Nccl | Route::Peer))
     }
 
     /// Ends the communicator, and tells the other ranks that this one has failed with `error`.

@@ -1,4 +1,4 @@
-//! For a front end that does part of a call's work itself, as the Python package does.
+//! What a front end needs if it does part of a call's work itself, as the Python package does.
 
 use std::time::Duration;
 
@@ -6,7 +6,8 @@ use allcomm_types::Result;
 
 use crate::bootstrap::start::Resolved;
 use crate::engine::communicator::Communicator;
-use crate::model::call::{Call, Collective, digest};
+use crate::model::call::{Call, digest};
+use crate::model::collective::Collective;
 use crate::model::config::Config;
 
 /// The timeout that a communicator made with `config` will have, for the waits that come before it.

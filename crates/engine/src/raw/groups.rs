@@ -6,35 +6,41 @@
 use std::sync::Arc;
 
 use allcomm_types::{Error, Result};
+use bytemuck::{Pod, Zeroable};
 
 use crate::engine::communicator::Communicator;
-use crate::model::call::{Call, Collective, digest};
+use crate::model::call::{Call, digest};
+use crate::model::collective::Collective;
 use crate::progress::team::Team;
 
+/// One rank's arguments of a split.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct SplitArguments {
+    color: usize,
+    key: isize,
+}
+
 impl Communicator {
-    /// The group of the ranks that `members` lists, which must be the same list on all of them.
-    fn group(
-        &self,
-        call: Call,
-        (local, note): (Result<()>, &str),
-        members: impl FnOnce(Team) -> Result<Vec<usize>>,
-    ) -> Result<Option<Arc<Self>>> {
-        self.perform(&call, |engine| {
-            engine.agree(&call, local, &note)?;
-            let team = engine.team();
-            let members = members(team)?;
-            let comm = team.comm().split(&members, team.history.number())?;
-            Ok(comm.map(|comm| Self::new(team.member.of_group(comm, &members))))
-        })
+    /// Makes the group of the listed `members`, for a rank among them. All ranks call it together, inside a call on which
+    /// they have agreed, and the members of a group pass the same list.
+    fn group_of(team: Team, members: &[usize]) -> Result<Option<Arc<Self>>> {
+        let comm = team.comm().split(members, team.history.number())?;
+        Ok(comm.map(|comm| Self::new(team.member.of_group(comm, members))))
     }
 
+    /// Makes a call that puts every rank in a group. `members` lists this rank's.
     fn partition(
         &self,
         collective: Collective,
         members: impl FnOnce(Team) -> Result<Vec<usize>>,
     ) -> Result<Arc<Self>> {
-        let group = self.group(Call::bare(collective), (Ok(()), ""), members)?;
-        Ok(group.expect("every rank is in a group"))
+        let call = Call::bare(collective);
+        self.perform(&call, |engine| {
+            engine.agree(&call, Ok(()), &"")?;
+            let members = members(engine.team())?;
+            Ok(Self::group_of(engine.team(), &members)?.expect("every rank is in a group"))
+        })
     }
 
     /// Another communicator of the same ranks.
@@ -45,10 +51,10 @@ impl Communicator {
     /// The ranks that pass the same `color`, in order of `key` and then of rank.
     pub fn split(&self, color: usize, key: isize) -> Result<Arc<Self>> {
         self.partition(Collective::Split, |team| {
-            let wishes = team.all_gather([color as isize, key])?;
-            let mut members: Vec<_> =
-                (0..self.size()).filter(|&rank| wishes[rank][0] == color as isize).collect();
-            members.sort_by_key(|&rank| wishes[rank][1]);
+            let all = team.all_gather(SplitArguments { color, key })?;
+            let mut members =
+                Vec::from_iter((0..self.size()).filter(|&rank| all[rank].color == color));
+            members.sort_by_key(|&rank| all[rank].key);
             Ok(members)
         })
     }
@@ -60,16 +66,26 @@ impl Communicator {
 
     /// The listed `ranks`, for those among them.
     pub fn subset(&self, ranks: &[usize]) -> Result<Option<Arc<Self>>> {
-        let size = self.size();
-        let mut listed = vec![false; self.size()];
-        let local = ranks.iter().try_for_each(|&rank| {
-            match listed.get_mut(rank).map(|listed| std::mem::replace(listed, true)) {
-                None => Err(Error::invalid(format!("{rank} is not one of the {size} ranks"))),
-                Some(true) => Err(Error::invalid(format!("rank {rank} is listed twice"))),
-                Some(false) => Ok(()),
-            }
-        });
         let call = Call { digest: digest(ranks) as u32, ..Call::bare(Collective::Subset) };
-        self.group(call, (local, &format!("ranks={ranks:?}")), |_| Ok(ranks.to_vec()))
+        let checked = expect_distinct_ranks(ranks, self.size());
+        self.perform(&call, |engine| {
+            engine.agree(&call, checked, &format_args!("ranks={ranks:?}"))?;
+            Ok(Self::group_of(engine.team(), ranks)?)
+        })
     }
+}
+
+/// Fails unless each of the `ranks` is one of a communicator of `size`, and is listed once.
+fn expect_distinct_ranks(ranks: &[usize], size: usize) -> Result<()> {
+    let mut is_listed = vec![false; size];
+    for &rank in ranks {
+        if rank >= size {
+            return Err(Error::invalid(format!("{rank} is not one of the {size} ranks")));
+        }
+        if is_listed[rank] {
+            return Err(Error::invalid(format!("rank {rank} is listed twice")));
+        }
+        is_listed[rank] = true;
+    }
+    Ok(())
 }

@@ -14,6 +14,7 @@ mod messages;
 #[cfg(feature = "mpi")]
 mod mpi_handles;
 mod operation;
+mod started;
 mod waits;
 
 pub use crate::halo::handle::Halo;
@@ -29,14 +30,14 @@ pub use crate::bootstrap::sockets::listener::Listener;
 pub use crate::bootstrap::sockets::running::wind_down;
 pub use crate::bootstrap::threads::run_threads;
 pub use crate::engine::communicator::Communicator;
-pub use crate::engine::counted::Sent;
-pub use crate::engine::custom::Operator;
+pub use crate::engine::counted::{Ending, Receiver, Sent};
+pub use crate::engine::custom::{Closure, Operator, OwnedOperator};
 pub use crate::halo::decomposition::{Axis, Decomposition, Stencil};
-pub use crate::model::buffer::{Place, Raw};
+pub use crate::model::buffer::{Ownership, Place, Raw};
 pub use crate::model::collective::{Blocks, Collective, Combine, Counts, Definition, InPlace, Who};
 pub use crate::model::config::{Config, DeviceRoute, HostRoute, ThreadLevel};
 pub use crate::model::describe::Arguments;
-pub use crate::model::parts::Parts;
+pub use crate::model::parts::{Cuts, Parts};
 pub use crate::model::route::Route;
 pub use crate::model::stats::{Stats, Usage};
 pub use crate::p2p::message::Message;

@@ -4,12 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use allcomm_types::Result;
 use allcomm_types::process::Origin;
-use allcomm_types::{ErrorKind, Result};
 
-use crate::engine::communicator::{Communicator, Queued};
-use crate::engine::queue::Ticket;
+use crate::engine::communicator::Communicator;
+use crate::engine::queue::QueuedRequest;
 use crate::model::packing::Packings;
+use crate::p2p::dropped::{Dropped, write_off};
 use crate::p2p::message::Message;
 use crate::p2p::messages::Slot;
 use crate::progress::job::Job;
@@ -18,13 +19,18 @@ use crate::progress::waits::label::Label;
 use crate::progress::waits::message_wait;
 
 /// An operation that has been started. With any outcome it has let go of its buffers; one that can't, ends
-/// the job. An outcome is the number of elements in a message, or in each rank's part of a collective.
+/// the job. An outcome is the operation's *length*: the number of elements in a message, or in each rank's part of a
+/// collective.
 pub struct Operation {
-    pub(super) progress: Standing,
+    pub(super) state: State,
+    /// The contiguous copies that it uses in the place of its buffers.
     packings: Packings,
+    /// The process that started it. In a forked child it is over, with an error.
     origin: Origin,
+    /// The message that a receive has matched.
     message: Option<Message>,
     was_over_at_once: bool,
+    /// Whether it is a receive.
     pub(super) receives: bool,
     /// Its job, which hears of what is lost if it is dropped. A message that is under way has that from its communicator.
     job: Option<Arc<Job>>,
@@ -32,84 +38,182 @@ pub struct Operation {
     pub(super) seen_over: u32,
 }
 
-pub(super) enum Standing {
-    /// With the length of a rank's part, and its communicator's [patience](crate::progress::member::Member::timed_waits).
-    Collective(Ticket<Queued>, usize, Arc<AtomicUsize>),
-    /// It keeps the communicator open.
-    Message(Arc<Communicator>, Label, Slot),
+/// How far an operation has got.
+pub(super) enum State {
+    /// It is a collective in its communicator's queue.
+    Queued(QueuedCollective),
+    /// It is a send or a receive that is under way.
+    InFlight(MessageInFlight),
+    /// It is over, and the program has not been told how.
     Over(Result<usize>),
     /// It is over, and the program has been told how.
     Reported(Result<usize>),
 }
 
+pub(super) struct QueuedCollective {
+    request: QueuedRequest,
+    len: usize,
+    /// Its communicator's count of [waits that have a timeout of their own](crate::progress::member::Member::timed_waits).
+    pub timed_waits: Arc<AtomicUsize>,
+}
+
+pub(super) struct MessageInFlight {
+    /// The message keeps its communicator open.
+    pub world: Arc<Communicator>,
+    pub label: Label,
+    slot: Slot,
+}
+
+/// Whether a look at an operation waits for it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Look {
+    Test,
+    Wait,
+}
+
 impl Operation {
     #[inline]
-    pub(super) fn new(world: &Communicator, progress: Standing, packings: Packings) -> Self {
+    fn in_state(world: &Communicator, state: State, packings: Packings) -> Self {
         let job = &world.member.job;
-        let may_lose = matches!(progress, Standing::Collective(..) | Standing::Over(Err(_)));
+        let may_be_lost = matches!(state, State::Queued(_) | State::Over(Err(_)));
         Self {
-            was_over_at_once: matches!(progress, Standing::Over(_)),
-            progress,
+            was_over_at_once: matches!(state, State::Over(_)),
+            state,
             packings,
             origin: job.origin,
             message: None,
             receives: false,
-            job: may_lose.then(|| job.clone()),
+            job: may_be_lost.then(|| job.clone()),
             seen_over: 0,
         }
     }
 
-    /// Whether it has an error that has been there from the start, and has not been reported.
-    pub fn failed_to_start(&self) -> bool {
-        self.was_over_at_once && matches!(self.progress, Standing::Over(Err(_)))
+    /// A collective that is in the queue of `world`, and will have this `len`.
+    #[inline]
+    pub(super) fn queued(
+        world: &Communicator,
+        request: QueuedRequest,
+        len: usize,
+        packings: Packings,
+    ) -> Self {
+        let timed_waits = world.member.timed_waits.clone();
+        Self::in_state(
+            world,
+            State::Queued(QueuedCollective { request, len, timed_waits }),
+            packings,
+        )
     }
 
-    /// The outcome, or `None` if it is not over and this may not wait.
+    /// A message that is under way, in this `slot` of the messages of `world`.
+    #[inline]
+    pub(super) fn message_under_way(
+        world: &Communicator,
+        label: Label,
+        slot: Slot,
+        packings: Packings,
+    ) -> Self {
+        Self::in_state(
+            world,
+            State::InFlight(MessageInFlight { world: world.share(), label, slot }),
+            packings,
+        )
+    }
+
+    /// An operation that had its `outcome` as soon as it was started.
+    #[inline]
+    pub(super) fn already_over(
+        world: &Communicator,
+        outcome: Result<usize>,
+        packings: Packings,
+    ) -> Self {
+        Self::in_state(world, State::Over(outcome), packings)
+    }
+
+    /// Marks it as a receive, which is not always lost when it is dropped.
+    #[inline]
+    pub(super) fn receiving(mut self) -> Self {
+        self.receives = true;
+        self
+    }
+
+    /// Whether it has an error that has been there from the start, and has not been reported.
+    pub fn failed_to_start(&self) -> bool {
+        self.was_over_at_once && matches!(self.state, State::Over(Err(_)))
+    }
+
+    /// The outcome, or `None` if it is not over. It never waits.
     ///
     /// # Panics
     /// For a message, on a thread that may not call MPI: an error would mean that the buffers are free.
     #[inline]
+    pub fn test(&mut self) -> Option<Result<usize>> {
+        self.report(Look::Test)
+    }
+
+    /// Waits until it is over, and returns the outcome. It may be called again.
+    ///
+    /// # Panics
+    /// For a message, on a thread that may not call MPI: an error would mean that the buffers are free.
+    #[inline]
+    pub fn wait(&mut self) -> Result<usize> {
+        self.report(Look::Wait).expect("a wait ends in an outcome")
+    }
+
+    /// The old form of [`test`](Self::test) and [`wait`](Self::wait).
+    #[inline]
     pub fn outcome(&mut self, waits: bool) -> Option<Result<usize>> {
-        let outcome = match &self.progress {
-            Standing::Reported(outcome) => return Some(outcome.clone()),
-            Standing::Over(outcome) => outcome.clone(),
+        self.report(if waits { Look::Wait } else { Look::Test })
+    }
+
+    /// Gives the program the outcome, if there is one, and with it what has been written to the destination's copy.
+    #[inline]
+    fn report(&mut self, look: Look) -> Option<Result<usize>> {
+        let outcome = match &self.state {
+            State::Reported(outcome) => return Some(outcome.clone()),
+            State::Over(outcome) => outcome.clone(),
             _ if self.origin.is_inherited() => return Some(self.origin.check().map(|()| 0)),
-            _ => self.collect(waits)?,
+            _ => self.collect(look)?,
         };
         if outcome.is_ok() {
-            // SAFETY: the destination was lent until now, and the operation is over.
+            // SAFETY: the destination was lent until now, and an operation that is over no longer uses the copy.
             unsafe { self.packings.write_back() };
         }
-        self.progress = Standing::Reported(outcome.clone());
+        self.state = State::Reported(outcome.clone());
         Some(outcome)
     }
 
-    /// Takes the outcome of one that is under way.
+    /// Takes the outcome of an operation that was under way, if it is over.
     #[inline]
-    fn collect(&mut self, waits: bool) -> Option<Result<usize>> {
-        match &mut self.progress {
-            Standing::Collective(ticket, len, _) => Some(ticket.outcome(waits)?.map(|()| *len)),
-            Standing::Message(owner, label, slot) => {
-                let (outcome, message) = message_outcome(owner, *label, *slot, waits)?;
+    fn collect(&mut self, look: Look) -> Option<Result<usize>> {
+        match &mut self.state {
+            State::Queued(QueuedCollective { request, len, .. }) => {
+                let outcome = match look {
+                    Look::Test => request.test()?,
+                    Look::Wait => request.wait(),
+                };
+                Some(outcome.map(|()| *len))
+            }
+            State::InFlight(in_flight) => {
+                let Delivery { outcome, message } = in_flight.collect(look)?;
                 self.message = message;
                 Some(outcome)
             }
-            _ => None,
+            State::Over(_) | State::Reported(_) => None,
         }
     }
 
-    /// Whether its [`outcome`](Self::outcome) is there, which stays unreported.
-    pub(super) fn is_over(&mut self, waits: bool) -> bool {
+    /// Whether it has an outcome. That stays unreported.
+    pub(super) fn is_over(&mut self, look: Look) -> bool {
         if self.origin.is_inherited() {
             return true;
         }
-        if let Some(outcome) = self.collect(waits) {
-            if let Standing::Message(owner, ..) = &self.progress {
-                self.job = Some(owner.member.job.clone());
+        if let Some(outcome) = self.collect(look) {
+            if let State::InFlight(in_flight) = &self.state {
+                self.job = Some(in_flight.world.member.job.clone());
             }
-            self.progress = Standing::Over(outcome);
+            self.state = State::Over(outcome);
         }
-        matches!(self.progress, Standing::Over(_) | Standing::Reported(_))
+        matches!(self.state, State::Over(_) | State::Reported(_))
     }
 
     /// The message that a receive has matched, once the receive is over.
@@ -119,11 +223,13 @@ impl Operation {
 
     /// Withdraws a receive that no message has matched, and says whether it did.
     pub fn cancel(&mut self) -> bool {
-        let Standing::Message(owner, _, slot) = &self.progress else { return false };
+        let State::InFlight(MessageInFlight { world, slot, .. }) = &self.state else {
+            return false;
+        };
         let is_withdrawn =
-            !self.origin.is_inherited() && owner.member.link().messages.withdraw(*slot);
+            !self.origin.is_inherited() && world.member.link().messages.withdraw(*slot);
         if is_withdrawn {
-            self.progress = Standing::Reported(Ok(0));
+            self.state = State::Reported(Ok(0));
         }
         is_withdrawn
     }
@@ -131,61 +237,81 @@ impl Operation {
     /// Lets it go on unattended. The owner of its `buffers` is dropped once it is over. If it fails, or is a
     /// receive that has a message, the job will fail.
     pub fn abandon(&mut self, buffers: impl Send + 'static) {
-        let buffers = (buffers, std::mem::take(&mut self.packings));
-        match std::mem::replace(&mut self.progress, Standing::Reported(Ok(0))) {
-            progress if self.origin.is_inherited() => std::mem::forget(progress),
-            Standing::Collective(ticket, ..) => ticket.abandon(Box::new(buffers)),
-            Standing::Message(owner, _, slot) => {
-                owner.member.link().messages.abandon(slot, Box::new(buffers));
-                owner.member.job.cleanup.free_orphans();
+        let buffers_and_copies = (buffers, std::mem::take(&mut self.packings));
+        match std::mem::replace(&mut self.state, State::Reported(Ok(0))) {
+            state if self.origin.is_inherited() => std::mem::forget(state),
+            State::Queued(queued) => queued.request.abandon(Box::new(buffers_and_copies)),
+            State::InFlight(MessageInFlight { world, slot, .. }) => {
+                world.member.link().messages.abandon(slot, Box::new(buffers_and_copies));
+                world.member.job.cleanup.free_orphans();
             }
-            Standing::Over(outcome) => self.write_off(outcome),
-            Standing::Reported(_) => {}
+            State::Over(outcome) => self.write_off(&outcome),
+            State::Reported(_) => {}
         }
     }
 
     /// Records the loss, if there is one, in an `outcome` that the program has not been given.
-    fn write_off(&self, outcome: Result<usize>) {
+    fn write_off(&self, outcome: &Result<usize>) {
         let Some(job) = &self.job else { return };
-        match (self.message, outcome) {
-            (Some(message), _) => job.losses.add(message.dropped()),
-            // Nothing was on its way, so the drop is the same as one that had come earlier and withdrawn it.
-            (None, Err(error)) if self.receives && error.kind() != ErrorKind::InvalidArgument => {}
-            (None, Err(error)) => job.losses.add_dropped(&error),
-            (None, Ok(_)) => {}
-        }
+        let dropped =
+            if self.receives { Dropped::Receive(self.message) } else { Dropped::SendOrCollective };
+        write_off(&job.losses, dropped, outcome.as_ref().err());
     }
 }
 
-#[inline]
-fn message_outcome(
-    owner: &Communicator,
-    label: Label,
-    slot: Slot,
-    waits: bool,
-) -> Option<(Result<usize>, Option<Message>)> {
-    let member = &*owner.member;
-    member.comm().check_thread().expect("a request was moved to another thread");
-    member.job.cleanup.free_orphans();
-    let mut link = member.link();
-    if waits {
-        let (link, outcome) = message_wait::wait_for(member, link, label, slot);
-        return Some((outcome, link.messages.message_in(slot)));
+/// How a send or a receive has ended.
+struct Delivery {
+    outcome: Result<usize>,
+    /// The message that a receive has matched.
+    message: Option<Message>,
+}
+
+impl MessageInFlight {
+    /// Advances the rank's messages, and takes this one's outcome if it is over.
+    #[inline]
+    fn collect(&self, look: Look) -> Option<Delivery> {
+        let Self { ref world, label, slot } = *self;
+        let member = &*world.member;
+        member.comm().check_thread().expect("a request was moved to another thread");
+        member.job.cleanup.free_orphans();
+        let mut link = member.link();
+        if look == Look::Wait {
+            let (link, outcome) = message_wait::wait_for(member, link, label, slot);
+            return Some(Delivery { outcome, message: link.messages.message_in(slot) });
+        }
+        // If MPI fails here, it does so again in a wait, which can act on it.
+        let _ = link.inquire(label.peer, Waiting::Not);
+        let _ = link.poll(Waiting::Not);
+        member.job.progress();
+        let outcome = link.messages.collect(slot)?;
+        let outcome = outcome.map_err(|error| message_wait::present(member, &link, label, error));
+        Some(Delivery { outcome, message: link.messages.message_in(slot) })
     }
-    // If MPI fails here, it does so again in a wait, which can act on it.
-    let _ = link.inquire(label.peer, Waiting::Not);
-    let _ = link.poll(Waiting::Not);
-    member.job.progress();
-    let outcome = link.messages.collect(slot)?;
-    let outcome = outcome.map_err(|error| message_wait::present(member, &link, label, error));
-    Some((outcome, link.messages.message_in(slot)))
 }
 
 impl fmt::Debug for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.progress {
-            Standing::Over(outcome) | Standing::Reported(outcome) => outcome.fmt(f),
-            _ => f.write_str("started"),
+        match &self.state {
+            State::Over(outcome) | State::Reported(outcome) => outcome.fmt(f),
+            State::Queued(_) | State::InFlight(_) => f.write_str("started"),
+        }
+    }
+}
+
+/// The old form of the constructors.
+pub(super) enum Standing {
+    Over(Result<usize>),
+    Message(Arc<Communicator>, Label, Slot),
+}
+
+impl Operation {
+    #[inline]
+    pub(super) fn new(world: &Communicator, standing: Standing, packings: Packings) -> Self {
+        match standing {
+            Standing::Over(outcome) => Self::already_over(world, outcome, packings),
+            Standing::Message(_, label, slot) => {
+                Self::message_under_way(world, label, slot, packings)
+            }
         }
     }
 }

@@ -22,11 +22,11 @@ pub(super) unsafe fn fill(
     if !plan.gets_identity() || plan.block == 0 {
         return Ok(());
     }
-    let (identity, size) = call.identity();
+    let identity = call.identity_bytes();
     let driver = device.driver();
     let mut filled = 0;
-    for run in identity[..size].chunk_by(u8::eq) {
-        let len = if run.len() == size { plan.block } else { run.len() };
+    for run in identity.chunk_by(u8::eq) {
+        let len = if run.len() == identity.len() { plan.block } else { run.len() };
         // SAFETY: the run lies in the block, which the caller keeps, as it does the stream.
         unsafe { driver.fill(plan.dst.wrapping_add(filled), run[0], len, stream) }?;
         filled += len;

@@ -12,7 +12,7 @@ use super::work::{ExchangePart, ExchangeWork, GpuExchange};
 use crate::backend::device::{Devices, PairPath, Pairs, Turn};
 use crate::halo::exchanges::Exchanges;
 use crate::halo::fields::HostFields;
-use crate::model::call::{Call, Collective, Mode};
+use crate::model::call::{Call, Mode};
 use crate::model::outcome::{Outcome, Stop};
 use crate::progress::team::Team;
 use crate::sys::cleanup::FreedInBackground;
@@ -135,10 +135,7 @@ impl DeviceHalo {
         Call {
             element: Some(self.element),
             op: exchange.reduction.map(Reduction::op),
-            root: Some(self.exchange_count),
-            count: exchange.fields.len() as u64,
-            digest: exchange.header.halo,
-            ..Call::bare(Collective::Exchange)
+            ..Call::of_exchange(exchange.header.halo, self.exchange_count, exchange.fields.len())
         }
     }
 

@@ -1,0 +1,64 @@
+//! Shorthands for the reductions of one value.
+
+use allcomm_types::{Op, Reducible, Result};
+
+use crate::communicator::Communicator;
+
+impl Communicator {
+    /// [`all_reduce`](Self::all_reduce) of one value.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// assert_eq!(world.all_reduce_scalar(1, allcomm::Op::Sum)?, world.size());
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn all_reduce_scalar<T: Reducible>(&self, value: T, op: Op) -> Result<T> {
+        let mut value = [value];
+        self.all_reduce_in_place(&mut value, op)?;
+        Ok(value[0])
+    }
+
+    /// [`reduce`](Self::reduce) of one value. Ranks other than `root` get `None`.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// if let Some(lowest) = world.reduce_scalar(world.rank(), allcomm::Op::Min, 0)? {
+    ///     assert_eq!(world.rank(), 0);
+    ///     assert_eq!(lowest, 0);
+    /// }
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn reduce_scalar<T: Reducible>(&self, value: T, op: Op, root: usize) -> Result<Option<T>> {
+        let mut value = [value];
+        self.reduce_in_place(&mut value, op, root)?;
+        Ok((self.rank() == root).then_some(value[0]))
+    }
+
+    /// [`scan`](Self::scan) of one value.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// assert_eq!(world.scan_scalar(1, allcomm::Op::Sum)?, world.rank() + 1);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn scan_scalar<T: Reducible>(&self, value: T, op: Op) -> Result<T> {
+        let mut result = [value];
+        self.scan(&[value], &mut result, op)?;
+        Ok(result[0])
+    }
+
+    /// [`exclusive_scan`](Self::exclusive_scan) of one value.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let particles = vec![0.5; 100];
+    /// let first_id = world.exclusive_scan_scalar(particles.len(), allcomm::Op::Sum)?;
+    /// assert_eq!(first_id, 100 * world.rank());
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn exclusive_scan_scalar<T: Reducible>(&self, value: T, op: Op) -> Result<T> {
+        let mut result = [value];
+        self.exclusive_scan(&[value], &mut result, op)?;
+        Ok(result[0])
+    }
+}

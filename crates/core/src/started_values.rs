@@ -1,0 +1,118 @@
+//! The non-blocking forms of the collectives that take any value that serde can encode.
+
+use allcomm_engine::raw::{Arguments, Collective, Ending, Place, Raw, Receiver, Sent};
+use allcomm_types::{Error, Result, zeroed_vec};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::communicator::Communicator;
+use crate::request::{Mailbox, Request};
+use crate::values::{Encoded, decode, encode};
+
+/// It takes the encoded values of a started call, and leaves what they decode to for the request.
+struct ValueReceiver<T> {
+    /// This rank's own encoded value, which the call reads.
+    _sent: Vec<Encoded>,
+    /// It stays `None` on a rank that doesn't receive.
+    received: Option<Vec<Encoded>>,
+    /// The rank that the first value is from.
+    first_sender: usize,
+    mailbox: Mailbox<Option<Vec<T>>>,
+}
+
+impl<T: Serialize + DeserializeOwned + Send + 'static> Receiver for ValueReceiver<T> {
+    fn allocate(&mut self, len: usize) -> Result<*mut u8> {
+        Ok(self.received.insert(zeroed_vec(len)?).as_mut_ptr().cast())
+    }
+
+    fn finish(self, counts: Vec<usize>) -> Ending {
+        let decoded = self.received.map(|all| decode_each(&all, &counts, self.first_sender));
+        Ending::Confirm(decoded.transpose().map(|values| self.mailbox.put(values)))
+    }
+}
+
+/// Decodes the values that follow each other in `all`, with these `counts` of bytes. They are from consecutive ranks.
+fn decode_each<T: Serialize + DeserializeOwned>(
+    mut all: &[Encoded],
+    counts: &[usize],
+    first_sender: usize,
+) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    for (index, &count) in counts.iter().enumerate() {
+        let encoded = all.split_off(..count).expect("the counts add up");
+        values.push(decode(encoded, first_sender + index)?);
+    }
+    Ok(values)
+}
+
+/// Non-blocking collectives of values, with the feature `serde-1`. Each encodes its value before it returns, so that is
+/// only borrowed. Its request gives what the blocking form returns, which may be decoded on another thread.
+impl Communicator {
+    /// Starts a call of this kind, whose request gives the `result` that is made of the values that have come.
+    fn start_values<T: Serialize + DeserializeOwned + Send + 'static, R: 'static>(
+        &self,
+        collective: Collective,
+        root: Option<usize>,
+        encoded: Result<Vec<Encoded>>,
+        result: fn(Option<Vec<T>>) -> R,
+    ) -> Request<(), R> {
+        let first_sender =
+            if collective == Collective::BroadcastValue { root.unwrap_or(0) } else { 0 };
+        let start = |(): &mut (), mailbox| {
+            let sent = match encoded {
+                Ok(sent) => sent,
+                Err(error) => return self.raw.start_refusal(collective, error),
+            };
+            let raw = Raw::flat(sent.as_ptr(), sent.len(), Place::Host);
+            let arguments =
+                Arguments { root, ..Arguments::new::<Encoded>(collective, Some(raw), raw) };
+            let receiver = ValueReceiver { _sent: sent, received: None, first_sender, mailbox };
+            // SAFETY: the receiver keeps the source and what it allocates, and uses neither until it is finished, by when
+            // the call is done with both.
+            unsafe { self.raw.start_counted(arguments, Sent::Whole, receiver) }
+        };
+        Request::with_value((), start, move |(), values| result(values))
+    }
+
+    /// The non-blocking form of [`broadcast_value`](Self::broadcast_value).
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let request = world.start_broadcast_value(Some(&String::from("argon")), 0);
+    /// assert_eq!(request.wait()?, "argon");
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn start_broadcast_value<T: Serialize + DeserializeOwned + Send + 'static>(
+        &self,
+        value: Option<&T>,
+        root: usize,
+    ) -> Request<(), T> {
+        let encoded = match value {
+            _ if self.rank() != root => Ok(Vec::new()),
+            Some(value) => encode(value),
+            None => Err(Error::invalid("the root passed no value")),
+        };
+        self.start_values(Collective::BroadcastValue, Some(root), encoded, |values| {
+            values.and_then(|mut values| values.pop()).expect("all ranks receive the root's")
+        })
+    }
+
+    /// The non-blocking form of [`gather_value`](Self::gather_value).
+    pub fn start_gather_value<T: Serialize + DeserializeOwned + Send + 'static>(
+        &self,
+        value: &T,
+        root: usize,
+    ) -> Request<(), Option<Vec<T>>> {
+        self.start_values(Collective::GatherValue, Some(root), encode(value), |values| values)
+    }
+
+    /// The non-blocking form of [`all_gather_value`](Self::all_gather_value).
+    pub fn start_all_gather_value<T: Serialize + DeserializeOwned + Send + 'static>(
+        &self,
+        value: &T,
+    ) -> Request<(), Vec<T>> {
+        self.start_values(Collective::AllGatherValue, None, encode(value), |values| {
+            values.expect("all ranks receive")
+        })
+    }
+}
