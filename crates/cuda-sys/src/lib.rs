@@ -9,6 +9,7 @@ use std::ptr;
 use std::sync::OnceLock;
 
 #[allow(missing_docs, non_camel_case_types, non_snake_case, non_upper_case_globals)]
+#[allow(clippy::too_many_lines, reason = "one generated function loads every symbol")]
 #[allow(clippy::missing_safety_doc, clippy::too_many_arguments, clippy::undocumented_unsafe_blocks)]
 mod bindings;
 
@@ -45,13 +46,14 @@ impl Cuda {
     pub fn describe(&self, code: CUresult) -> String {
         let mut text = ptr::null();
         // SAFETY: the call needs no started driver, and leaves `text` null or a static string.
-        let text = unsafe {
-            self.cuGetErrorString(code, &mut text);
-            match (text.is_null(), code) {
-                (false, _) => CStr::from_ptr(text),
-                (true, CUDA_ERROR_STUB_LIBRARY) => c"the library is the CUDA toolkit's stub",
-                (true, _) => c"unknown error",
-            }
+        unsafe { self.cuGetErrorString(code, &mut text) };
+        let text = if !text.is_null() {
+            // SAFETY: it is a static string that ends in a NUL.
+            unsafe { CStr::from_ptr(text) }
+        } else if code == CUDA_ERROR_STUB_LIBRARY {
+            c"the library is the CUDA toolkit's stub"
+        } else {
+            c"unknown error"
         };
         format!("{} (CUDA error {code})", text.to_string_lossy())
     }

@@ -31,7 +31,7 @@ use crate::view::{DeviceView, DeviceViewMut, expect_aligned};
 pub struct DeviceArray<T> {
     storage: Storage,
     layout: Layout,
-    /// It came from a tensor whose strides left its order open.
+    /// Whether it came from a tensor whose strides left its order open.
     pub(crate) is_order_guessed: bool,
     element: PhantomData<T>,
 }
@@ -67,17 +67,19 @@ impl<T: Plain> DeviceArray<T> {
         Self::from_buffer(DeviceBuffer::new(stream, layout.bytes(Datatype::of::<T>())?)?, layout)
     }
 
-    /// The same in memory that no other process can map, as another library's is.
+    /// A flat array of any values, in memory that no other process can map, as another library's is.
     #[doc(hidden)]
     pub fn unpooled(stream: &Stream, len: usize) -> Result<Self> {
         let memory =
             Allocation::new(stream.device(), Layout::from(len).bytes(Datatype::of::<T>())?)?;
-        // SAFETY: the allocation holds the elements.
+        // SAFETY: the allocation holds the elements on that GPU, and becomes the owner.
         unsafe {
             Self::foreign(stream, stream.device().ordinal(), memory.as_ptr(), len.into(), memory)
         }
     }
 
+    /// An array in memory that is not from a pool.
+    ///
     /// # Safety
     /// `address` holds the elements on GPU `ordinal` for as long as `owner` lives.
     pub(crate) unsafe fn foreign(
@@ -87,7 +89,8 @@ impl<T: Plain> DeviceArray<T> {
         layout: Layout,
         owner: impl Any + Send + Sync,
     ) -> Result<Self> {
-        stream.expect_on(ordinal).and_then(|()| expect_aligned::<T>(address))?;
+        stream.expect_on(ordinal)?;
+        expect_aligned::<T>(address)?;
         // The owner, or another process, can read the memory.
         stream.try_hand_out()?;
         let foreign = ForeignMemory {
@@ -191,8 +194,10 @@ impl<T: Plain> DeviceArray<T> {
     pub fn set_stream(&mut self, stream: &Stream) -> Result<()> {
         match &mut self.storage {
             Storage::Pooled(buffer) => buffer.set_stream(stream),
-            Storage::Foreign(it) => {
-                stream.take_over_from(&it.stream).map(|()| it.stream = stream.clone())
+            Storage::Foreign(foreign) => {
+                stream.take_over_from(&foreign.stream)?;
+                foreign.stream = stream.clone();
+                Ok(())
             }
         }
     }
@@ -262,7 +267,8 @@ impl<T: Plain> DeviceArray<T> {
     /// Copies the array to the host, with its layout.
     pub fn to_host(&self) -> Result<HostArray<T>> {
         let mut array = HostArray::from(self.to_vec()?);
-        array.reshape(&self.layout).map(|()| array)
+        array.reshape(&self.layout)?;
+        Ok(array)
     }
 }
 

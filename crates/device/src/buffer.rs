@@ -30,7 +30,8 @@ impl DeviceBuffer {
     /// A copy of `bytes`, from the default pool.
     pub fn from_slice(stream: &Stream, bytes: &[u8]) -> Result<Self> {
         let mut buffer = Self::new(stream, bytes.len())?;
-        buffer.copy_from_slice(bytes).map(|()| buffer)
+        buffer.copy_from_slice(bytes)?;
+        Ok(buffer)
     }
 
     /// The bytes in use.
@@ -62,7 +63,8 @@ impl DeviceBuffer {
         let stream = self.stream();
         let block = &self.block;
         let new = Block::new(&block.pool, capacity, Some(stream))?;
-        [block, &new].iter().try_for_each(|block| stream.lend_to_capture(block.as_ptr()))?;
+        stream.lend_to_capture(block.as_ptr())?;
+        stream.lend_to_capture(new.as_ptr())?;
         // SAFETY: both hold `size` bytes, and neither is reused before the stream gets past this.
         unsafe { stream.copy(Direction::Within, block.as_ptr(), new.as_ptr(), self.size) }?;
         self.block = new;
@@ -90,7 +92,7 @@ impl DeviceBuffer {
         self.address()
     }
 
-    /// As [`DeviceView::address`].
+    /// The device address, for code of ours. Taking it doesn't hand the stream out.
     #[inline]
     pub(crate) fn address(&self) -> *mut u8 {
         self.block.as_ptr()

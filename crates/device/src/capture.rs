@@ -21,7 +21,9 @@ type Kept = Arc<dyn Any + Send + Sync>;
 #[derive(Debug)]
 pub struct Capture {
     id: u64,
-    pub(crate) owner: AtomicUsize,
+    /// The id of the communicator that began it, or zero.
+    owner: AtomicUsize,
+    /// An address within each array that the graph uses.
     addresses: Mutex<BTreeSet<usize>>,
     kept: Mutex<Vec<Kept>>,
 }
@@ -35,14 +37,18 @@ impl Capture {
     /// `stream` is live.
     #[inline]
     pub unsafe fn of(device: &Device, stream: RawStream) -> Result<Option<Arc<Self>>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the stream live.
         let Some(id) = unsafe { device.driver().capture_id(stream) }? else { return Ok(None) };
         if let Some(known) = device.captures().into_iter().find(|capture| capture.id == id) {
             return Ok(Some(known));
         }
-        let (owner, addresses, kept) = Default::default();
-        let capture = Arc::new(Self { id, owner, addresses, kept });
-        // SAFETY: the caller's promise, and the stream is being captured.
+        let capture = Arc::new(Self {
+            id,
+            owner: AtomicUsize::new(0),
+            addresses: Mutex::default(),
+            kept: Mutex::default(),
+        });
+        // SAFETY: the caller keeps the stream live, and it is being captured.
         unsafe { device.driver().attach_to_capture(stream, Box::new(capture.clone())) }?;
         let mut all = lock(device.attachments().captures.get_or_init(Captures::default));
         all.retain(|capture| capture.strong_count() > 0);
@@ -50,14 +56,18 @@ impl Capture {
         Ok(Some(capture))
     }
 
-    /// Different for each capture of a process.
+    /// A number that is different for each capture of a process.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// What names the communicator that began it, unless the program did.
+    /// The id of the communicator that began the capture, or `None` if the program did.
     pub fn owner(&self) -> Option<usize> {
         Some(self.owner.load(Relaxed)).filter(|&owner| owner != 0)
+    }
+
+    pub(crate) fn set_owner(&self, communicator: usize) {
+        self.owner.store(communicator, Relaxed);
     }
 
     /// Keeps `object` for as long as the graph can run.
@@ -68,7 +78,7 @@ impl Capture {
         }
     }
 
-    /// The same for the array, region or tensor that `address` lies in.
+    /// Keeps the array, region or tensor that `address` lies in for as long as the graph can run.
     pub fn keep_memory(&self, address: *const u8) {
         lock(&self.addresses).insert(address as usize);
     }
@@ -81,7 +91,9 @@ impl Users {
     /// Drops the memory's `owner` after the last of them.
     pub fn keep(self, owner: impl Any + Send + Sync) {
         let owner: Kept = Arc::new(owner);
-        self.0.iter().for_each(|capture| lock(&capture.kept).push(owner.clone()));
+        for capture in &self.0 {
+            lock(&capture.kept).push(owner.clone());
+        }
     }
 }
 
@@ -101,6 +113,6 @@ impl Device {
     pub(crate) fn graphs_using(&self, range: Range<usize>) -> Option<Users> {
         let mut users = self.captures();
         users.retain(|capture| lock(&capture.addresses).range(range.clone()).next().is_some());
-        (!users.is_empty()).then_some(Users(users))
+        if users.is_empty() { None } else { Some(Users(users)) }
     }
 }

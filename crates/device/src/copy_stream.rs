@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use allcomm_types::Result;
 
 use crate::driver::{Direction, RawStream};
-use crate::stream::{Event, Stream};
+use crate::event::Event;
+use crate::stream::Stream;
 
 /// A stream, and the end of each slot's copies on it. Piece `index` passes through slot `index % SLOTS`.
 ///
@@ -27,14 +28,14 @@ impl<const SLOTS: usize> CopyStream<SLOTS> {
         Ok(Self { stream, source, ends: ends.try_into().expect("there is one for each slot") })
     }
 
-    /// Puts later copies behind the work so far on `other`. No piece is under way.
+    /// Puts later copies behind the work so far on `other`. It is called while no piece is under way.
     ///
     /// # Safety
     /// `other` is live.
     pub unsafe fn follow(&self, other: RawStream) -> Result<()> {
         self.source.store(other.0, Relaxed);
         let joint = &self.ends[0];
-        // SAFETY: the caller's promise, and this keeps its own stream.
+        // SAFETY: the caller keeps `other` live, and this keeps its own stream.
         unsafe { joint.record_raw(other).and_then(|()| joint.hold(self.stream.raw())) }
     }
 
@@ -49,7 +50,7 @@ impl<const SLOTS: usize> CopyStream<SLOTS> {
         dst: *mut u8,
         bytes: usize,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps both ranges until the piece is done, which is after the copy.
         self.drained_on_error(unsafe { self.stream.copy(direction, src, dst, bytes) })
     }
 
@@ -61,7 +62,7 @@ impl<const SLOTS: usize> CopyStream<SLOTS> {
     /// Enqueues piece `index`, which is one copy.
     ///
     /// # Safety
-    /// As for [`add`](Self::add).
+    /// Both ranges are valid, and free of conflicting access, until the piece is done.
     pub unsafe fn copy(
         &self,
         index: usize,
@@ -70,8 +71,9 @@ impl<const SLOTS: usize> CopyStream<SLOTS> {
         dst: *mut u8,
         bytes: usize,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.add(direction, src, dst, bytes) }.and_then(|()| self.end(index))
+        // SAFETY: the caller keeps both ranges until the piece, which is ended next, is done.
+        unsafe { self.add(direction, src, dst, bytes) }?;
+        self.end(index)
     }
 
     /// Whether the last piece in the slot of piece `index` is done. It fails if the piece may hold the results of
@@ -99,7 +101,10 @@ impl<const SLOTS: usize> CopyStream<SLOTS> {
     }
 
     fn drained_on_error<T>(&self, outcome: Result<T>) -> Result<T> {
-        // The first error is the one to report.
-        outcome.inspect_err(|_| drop(self.drain()))
+        if outcome.is_err() {
+            // The first error is the one to report.
+            let _ = self.drain();
+        }
+        outcome
     }
 }

@@ -74,7 +74,7 @@ impl Drop for Current<'_> {
             self.driver.exchange_capture_mode(self.mode);
         }
         if let Some(context) = self.context {
-            // SAFETY: it was current a moment ago.
+            // SAFETY: the context was current when this was made, and so is live.
             unsafe { self.driver.restore(context) }
         }
     }
@@ -82,6 +82,15 @@ impl Drop for Current<'_> {
 
 /// What lets another process map an allocation.
 pub type IpcHandle = [u8; 64];
+
+/// Another process's allocation, mapped into this one.
+#[derive(Clone, Copy, Debug)]
+pub struct ImportedMemory {
+    /// Where it starts.
+    pub address: *mut u8,
+    /// Its length in bytes.
+    pub size: usize,
+}
 
 /// Which way a copy goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +108,7 @@ pub enum Direction {
 pub struct Rows {
     /// The length of each.
     pub bytes: usize,
-    /// From the start of one to that of the next.
+    /// The bytes from the start of one to that of the next.
     pub stride: isize,
     /// How many there are.
     pub count: usize,
@@ -110,7 +119,7 @@ pub struct Rows {
 pub struct Identity {
     /// Its number in this process, which says nothing about other processes.
     pub ordinal: usize,
-    /// The same in every process.
+    /// An id that is the same in every process.
     pub uuid: [u8; 16],
     /// The product name.
     pub name: String,
@@ -163,59 +172,148 @@ pub type Attached = Box<dyn Any + Send>;
 ///
 /// No method disturbs a graph capture, unless it is given a [captured](Self::stream_is_captured) stream.
 /// On a [background thread](crate::mark_background_thread), it then waits for the capture to end.
-///
-/// The `unsafe` methods need handles and addresses that are live, and memory that stays valid and
-/// free of conflicting access until the work that they enqueue is complete.
-#[allow(missing_docs, clippy::missing_safety_doc, reason = "each is the driver call of its name")]
 pub trait Driver: Debug + Send + Sync {
+    /// What identifies the GPU.
     fn identity(&self) -> &Identity;
+
     /// Makes the context current, and returns the other one that was, if any.
     fn bind(&self) -> Result<Option<RawContext>>;
+
+    /// Makes a context that [`bind`](Self::bind) has displaced current again.
+    ///
+    /// # Safety
+    /// The context is live.
     unsafe fn restore(&self, context: RawContext);
+
     /// Sets the calling thread's mode, and returns the one that it had.
     fn exchange_capture_mode(&self, mode: CaptureMode) -> CaptureMode {
         mode
     }
+
     /// The other GPUs on which this process has a primary context. Creates none.
     fn other_contexts(&self) -> Vec<usize>;
+
     /// Waits for all streams.
     fn synchronize(&self) -> Result<()>;
 
+    /// Allocates so many `bytes` of device memory, which are not 0.
     fn allocate(&self, bytes: usize) -> Result<*mut u8>;
-    /// Waits for all work that may use the memory.
+
+    /// Frees an allocation, once all work that may use it is over.
+    ///
+    /// # Safety
+    /// `address` came from [`allocate`](Self::allocate), and is not used again.
     unsafe fn free(&self, address: *mut u8);
+
+    /// Makes the handle by which another process can map an allocation.
+    ///
+    /// # Safety
+    /// `allocation` came from [`allocate`](Self::allocate), and has not been freed.
     unsafe fn export(&self, allocation: *mut u8) -> Result<IpcHandle>;
-    /// Maps another process's allocation, and returns its address and size.
-    fn import(&self, handle: &IpcHandle) -> Result<(*mut u8, usize)>;
-    /// Waits for all work that may use the memory.
+
+    /// Maps another process's allocation.
+    fn import(&self, handle: &IpcHandle) -> Result<ImportedMemory>;
+
+    /// Unmaps another process's allocation, once all work that may use it is over.
+    ///
+    /// # Safety
+    /// `address` came from [`import`](Self::import), and is not used again.
     unsafe fn close_import(&self, address: *mut u8);
+
+    /// Pins host memory, and maps it for the GPU.
+    ///
+    /// # Safety
+    /// The range stays mapped in this process until it is unpinned.
     unsafe fn pin(&self, host: *mut u8, bytes: usize) -> Result<()>;
+
+    /// Undoes [`pin`](Self::pin).
+    ///
+    /// # Safety
+    /// `host` starts a pinned range, which no pending work uses.
     unsafe fn unpin(&self, host: *mut u8);
+
     /// Where kernels and streams find pinned memory.
+    ///
+    /// # Safety
+    /// `host` lies in a pinned range.
     unsafe fn address_on_device(&self, host: *mut u8) -> Result<*mut u8>;
+
     /// Lets kernels use this process's allocations on another GPU, which is open.
     fn enable_peer(&self, ordinal: usize) -> Result<()>;
 
-    /// The stream doesn't synchronise with the default one.
+    /// Makes a stream that doesn't synchronise with the default one.
     fn create_stream(&self) -> Result<RawStream>;
+
+    /// Destroys a stream. Its work still runs.
+    ///
+    /// # Safety
+    /// The stream came from [`create_stream`](Self::create_stream), and is not used again.
     unsafe fn destroy_stream(&self, stream: RawStream);
+
     /// Whether using it now would join or ruin a graph capture: its own or, for the default stream, that
     /// of a stream which synchronises with it.
+    ///
+    /// # Safety
+    /// The stream is live.
     unsafe fn stream_is_captured(&self, _stream: RawStream) -> bool {
         false
     }
-    /// Unlike its handle, this is never given to another stream.
+
+    /// The stream's id, which unlike its handle is never given to another stream.
+    ///
+    /// # Safety
+    /// The stream is live.
     unsafe fn stream_id(&self, stream: RawStream) -> Result<u64>;
+
+    /// Whether all of the stream's work is over.
+    ///
+    /// # Safety
+    /// The stream is live.
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool>;
+
+    /// Waits for all of the stream's work.
+    ///
+    /// # Safety
+    /// The stream is live.
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
 
+    /// Makes an event that keeps no time.
     fn create_event(&self) -> Result<RawEvent>;
+
+    /// Destroys an event. The waits for it still end.
+    ///
+    /// # Safety
+    /// The event is live, and is not used again.
     unsafe fn destroy_event(&self, event: RawEvent);
+
+    /// Moves the event to the stream's present end.
+    ///
+    /// # Safety
+    /// The event and the stream are live.
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+
+    /// Holds the stream's later work until the event is reached.
+    ///
+    /// # Safety
+    /// The event and the stream are live.
     unsafe fn stream_wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()>;
+
+    /// Whether the event has been reached.
+    ///
+    /// # Safety
+    /// The event is live.
     unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool>;
+
+    /// Waits until the event is reached.
+    ///
+    /// # Safety
+    /// The event is live.
     unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()>;
 
+    /// Enqueues a copy.
+    ///
+    /// # Safety
+    /// The stream is live, and both ranges stay valid, and free of conflicting access, until the work is over.
     unsafe fn copy(
         &self,
         direction: Direction,
@@ -224,7 +322,11 @@ pub trait Driver: Debug + Send + Sync {
         bytes: usize,
         stream: RawStream,
     ) -> Result<()>;
+
     /// Copies `rows`, which lie alike on both sides.
+    ///
+    /// # Safety
+    /// The stream is live, and every row on both sides stays valid, and free of conflicting access, until the work is over.
     unsafe fn copy_strided(
         &self,
         direction: Direction,
@@ -236,7 +338,11 @@ pub trait Driver: Debug + Send + Sync {
         // SAFETY: the caller keeps the stream live, and every row valid on both sides.
         unsafe { copy_each_row(self, direction, src, dst, rows, stream) }
     }
+
     /// The old form, until its users have moved.
+    ///
+    /// # Safety
+    /// See `copy_strided`.
     unsafe fn copy_rows(
         &self,
         direction: Direction,
@@ -247,22 +353,62 @@ pub trait Driver: Debug + Send + Sync {
         // SAFETY: the two have one contract.
         unsafe { self.copy_strided(direction, src, dst, rows, stream) }
     }
+
+    /// Enqueues the setting of so many `bytes` to one `value`.
+    ///
+    /// # Safety
+    /// The stream is live, and the range stays valid, and free of conflicting access, until the work is over.
     unsafe fn fill(&self, dst: *mut u8, value: u8, bytes: usize, stream: RawStream) -> Result<()>;
 
+    /// Enqueues writes of words and waits for words, in order.
+    ///
+    /// # Safety
+    /// The stream is live, and each word stays pinned until the stream is past it.
     unsafe fn signal(&self, flags: &[Flag], stream: RawStream) -> Result<()>;
 
     /// Loads the kernels, so that a later [`launch`](Self::launch) needs no memory and no compiler.
     fn load_kernels(&self) -> Result<()>;
+
+    /// Enqueues a kernel.
+    ///
+    /// # Safety
+    /// The stream is live, and the memory that the kernel uses stays valid, and free of conflicting access, until the work is over.
     unsafe fn launch(&self, kernel: Kernel, stream: RawStream) -> Result<()>;
 
     /// Names the capture that the stream is part of, if any.
+    ///
+    /// # Safety
+    /// The stream is live.
     unsafe fn capture_id(&self, stream: RawStream) -> Result<Option<u64>>;
+
     /// Drops `object`, on some thread, once the graph that the stream is being captured to can no longer run.
+    ///
+    /// # Safety
+    /// The stream is live, and is being captured.
     unsafe fn attach_to_capture(&self, stream: RawStream, object: Attached) -> Result<()>;
+
+    /// Has the stream's later work recorded, and not run.
+    ///
+    /// # Safety
+    /// The stream is live.
     unsafe fn begin_capture(&self, stream: RawStream) -> Result<()>;
-    /// Also instantiates the graph.
+
+    /// Ends the capture, and instantiates its graph.
+    ///
+    /// # Safety
+    /// The stream is live.
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph>;
+
+    /// Enqueues a graph's work.
+    ///
+    /// # Safety
+    /// The graph and the stream are live, and the memory that the graph uses stays valid until its work is over.
     unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()>;
+
+    /// Destroys a graph. Its launches still finish.
+    ///
+    /// # Safety
+    /// The graph is live, and is not used again.
     unsafe fn destroy_graph(&self, graph: RawGraph);
 }
 

@@ -11,35 +11,38 @@ use allcomm_types::process::Origin;
 use allcomm_types::{Result, lock};
 
 use crate::driver::{
-    Attached, Direction, Driver, Flag, Identity, IpcHandle, RawContext, RawEvent, RawGraph,
-    RawStream,
+    Attached, Direction, Driver, Flag, Identity, ImportedMemory, IpcHandle, RawContext, RawEvent,
+    RawGraph, RawStream,
 };
 use crate::kernel::Kernel;
 
 /// Keeps an object alive, and drops it only in the process that handed it over.
 #[derive(Debug)]
-pub(crate) struct Owner(Option<Box<dyn Any + Send + Sync>>, Origin);
+pub(crate) struct Owner {
+    object: Option<Box<dyn Any + Send + Sync>>,
+    origin: Origin,
+}
 
 impl Owner {
     pub fn new(object: impl Any + Send + Sync) -> Self {
-        Self(Some(Box::new(object)), Origin::here())
+        Self { object: Some(Box::new(object)), origin: Origin::here() }
     }
 
     /// Hands the object on.
     pub fn take(&mut self) -> Self {
-        Self(self.0.take(), self.1)
+        Self { object: self.object.take(), origin: self.origin }
     }
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        if self.1.is_inherited() {
-            std::mem::forget(self.0.take());
+        if self.origin.is_inherited() {
+            std::mem::forget(self.object.take());
         }
     }
 }
 
-/// Reads a figure. A child never waits for the lock, and gets the default if it was held at the fork.
+/// Reads a figure from behind a `mutex`. A child never waits for the lock, and gets the default if it was held at the fork.
 pub(crate) fn peek<T, F: Default>(origin: Origin, mutex: &Mutex<T>, read: fn(&T) -> F) -> F {
     if !origin.is_inherited() {
         return read(&lock(mutex));
@@ -58,6 +61,7 @@ pub(crate) struct InheritedDriver {
     pub origin: Origin,
 }
 
+/// Defines methods that fail, from their names and their types.
 macro_rules! refuse {
     ($($($word:ident)+ ($($argument:ty),*) -> $output:ty;)*) => {$(
         $($word)+ (&self, $(_: $argument),*) -> Result<$output> {
@@ -88,7 +92,7 @@ impl Driver for InheritedDriver {
         fn synchronize() -> ();
         fn allocate(usize) -> *mut u8;
         unsafe fn export(*mut u8) -> IpcHandle;
-        fn import(&IpcHandle) -> (*mut u8, usize);
+        fn import(&IpcHandle) -> ImportedMemory;
         unsafe fn pin(*mut u8, usize) -> ();
         fn create_stream() -> RawStream;
         unsafe fn stream_is_idle(RawStream) -> bool;

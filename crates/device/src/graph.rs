@@ -1,7 +1,5 @@
 //! A stream's work, captured once and launched many times.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use allcomm_types::{Error, Result};
 
 use crate::capture::Capture;
@@ -20,14 +18,18 @@ impl Recording {
                 "the default stream can't be captured; make one with Device::new_stream",
             ));
         }
-        // SAFETY: the stream is live.
-        unsafe {
-            stream.between_copies(|| stream.device().driver().begin_capture(stream.raw()))?;
-            let recording = Self(Some(stream.clone()));
-            let capture = Capture::of(stream.device(), stream.raw())?;
-            capture.zip(owner).inspect(|(capture, owner)| capture.owner.store(*owner, Relaxed));
-            Ok(recording)
+        // SAFETY: the stream is borrowed, and so live.
+        let begin = || unsafe { stream.device().driver().begin_capture(stream.raw()) };
+        stream.between_copies(begin)?;
+        let recording = Self(Some(stream.clone()));
+        // SAFETY: the stream is borrowed, and so live.
+        let capture = unsafe { Capture::of(stream.device(), stream.raw()) }?;
+        if let Some(capture) = capture
+            && let Some(owner) = owner
+        {
+            capture.set_owner(owner);
         }
+        Ok(recording)
     }
 
     /// Ends it, and makes the work ready to launch.
@@ -38,7 +40,9 @@ impl Recording {
 
 impl Drop for Recording {
     fn drop(&mut self) {
-        self.0.take().map(Executable::new);
+        if let Some(stream) = self.0.take() {
+            let _ = Executable::new(stream);
+        }
     }
 }
 
@@ -50,10 +54,11 @@ pub struct Executable {
 }
 
 impl Executable {
+    /// Ends the capture of `stream`.
     fn new(stream: Stream) -> Result<Self> {
-        // SAFETY: the stream is live.
-        unsafe { stream.device().driver().end_capture(stream.raw()) }
-            .map(|raw| Self { stream, raw })
+        // SAFETY: this owns the stream, so it is live.
+        let raw = unsafe { stream.device().driver().end_capture(stream.raw()) }?;
+        Ok(Self { stream, raw })
     }
 
     /// The stream that was captured.

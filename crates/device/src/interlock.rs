@@ -6,17 +6,17 @@
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::thread;
 
-/// The number of [`Launching`]s, and whether a stall is wanted.
+/// The number of [`Launching`]s, plus [`STALL`] while a thread wants to stall the driver.
 static STATE: AtomicU32 = AtomicU32::new(0);
 const STALL: u32 = 1 << 31;
 
-/// Held from before a kernel that waits is launched until those that it waits for have been.
+/// A guard that is held from before a kernel that waits is launched until those that it waits for have been.
 #[must_use]
 #[derive(Debug)]
 pub struct Launching(());
 
 impl Launching {
-    /// It gives way to a stall only if it is the first, because the others may be waiting for it.
+    /// Takes the guard. It gives way to a stall only if no other is held, because their holders may be waiting for this one.
     pub fn begin() -> Self {
         let join = |state| (state != STALL).then_some(state + 1);
         while STATE.fetch_update(SeqCst, SeqCst, join).is_err() {
@@ -39,12 +39,12 @@ pub(crate) fn stalling<T>(call: impl FnOnce() -> T) -> T {
     use std::time::{Duration, Instant};
 
     /// After this long it goes ahead, since the launches may be waiting for this very thread.
-    const PATIENCE: Duration = Duration::from_secs(1);
+    const LONGEST_WAIT: Duration = Duration::from_secs(1);
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = allcomm_types::lock(&TURN);
     let start = Instant::now();
     STATE.fetch_or(STALL, SeqCst);
-    while STATE.load(SeqCst) != STALL && start.elapsed() < PATIENCE {
+    while STATE.load(SeqCst) != STALL && start.elapsed() < LONGEST_WAIT {
         thread::yield_now();
     }
     let value = call();

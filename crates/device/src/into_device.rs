@@ -30,14 +30,16 @@ impl<T: Plain> IntoDevice<T> for &[T] {
 impl<T: Plain> IntoDevice<T> for &HostArray<T> {
     fn into_device(self, stream: &Stream) -> Result<DeviceArray<T>> {
         let mut array = DeviceArray::from_slice(stream, self)?;
-        array.reshape(self.layout()).map(|()| array)
+        array.reshape(self.layout())?;
+        Ok(array)
     }
 }
 
 impl<T: Plain> IntoDevice<T> for DeviceArray<T> {
     fn into_device(mut self, stream: &Stream) -> Result<DeviceArray<T>> {
         if self.device() == stream.device() {
-            return self.set_stream(stream).map(|()| self);
+            self.set_stream(stream)?;
+            return Ok(self);
         }
         let mut copy = DeviceArray::uninitialized(stream, self.layout().clone())?;
         copy.is_order_guessed = self.is_order_guessed;

@@ -20,15 +20,22 @@ pub type MeetingHeader = [u64; 4];
 
 /// A rank's state on the GPU, which starts as zeros.
 #[repr(C)]
-#[allow(missing_docs, reason = "only kernels use the fields")]
 pub struct Board {
+    /// Whether the board is closed, in the top bit, and the number of blocks that are at work.
     pub gate: u32,
+    /// The call that is under way, or zero.
     pub holder: u32,
+    /// A [`Failure`], or zero.
     pub failure: u32,
+    /// The meetings so far that have carried data.
     pub shorts: u32,
+    /// The peers that the failure blames.
     pub blamed: u64,
+    /// The meetings with each peer that this rank has come to.
     pub met: [u32; MAX_LISTED],
+    /// The meetings that each peer has come to, which that peer writes.
     pub arrived: [u32; MAX_LISTED],
+    /// Each peer's header, for an even meeting and for an odd one.
     pub headers: [[MeetingHeader; 2]; MAX_LISTED],
 }
 
@@ -53,11 +60,11 @@ impl Failure {
 /// What a rank's kernels and its host tell each other, in pinned memory. Sets of ranks have a bit for each.
 #[repr(C)]
 pub struct Status {
-    /// Set by the host, to end any wait, and to let a kernel that has given up return.
+    /// The host sets this to end any wait, and to let a kernel that has given up return.
     pub aborts: AtomicU32,
     /// A [`Failure`], written after all that describes it, or zero.
     pub failure: AtomicU32,
-    /// Changes with each long wait.
+    /// A number that changes with each long wait.
     pub waits: AtomicU32,
     /// The ranks that a kernel is being kept waiting for.
     pub awaited: AtomicU64,
@@ -65,9 +72,9 @@ pub struct Status {
     pub blamed: AtomicU64,
     /// Those whose `headers` were seen, if one of them differed.
     pub compared: AtomicU64,
-    /// This rank's own, at the failure.
+    /// This rank's own header, at the failure.
     pub header: [AtomicU64; 4],
-    /// By rank.
+    /// The headers that were seen, by rank.
     pub headers: [[AtomicU64; 4]; MAX_LISTED],
 }
 
@@ -75,25 +82,41 @@ pub struct Status {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Guard {
-    /// Null if it runs in any case.
+    /// The rank's board, or null if the kernel runs in any case.
     pub board: *mut Board,
-    /// Not zero, and different for each call.
+    /// A number that is not zero, and different for each call.
     pub call: u32,
 }
 
 impl Guard {
-    /// For a kernel that runs in any case.
+    /// The guard of a kernel that runs in any case.
     pub const NONE: Self = Self { board: null_mut(), call: 0 };
 }
 
 /// The inputs of a [`Fold`], in rank order.
 #[derive(Clone, Copy, Debug)]
 pub enum Sources<'a> {
-    /// At these addresses.
+    /// They are at these addresses.
     Listed(&'a [*const u8]),
-    /// Evenly spaced.
-    #[allow(missing_docs)]
-    Strided { first: *const u8, stride: usize, count: usize },
+    /// They are evenly spaced.
+    Strided {
+        /// The address of the first.
+        first: *const u8,
+        /// The bytes from one to the next.
+        stride: usize,
+        /// How many there are.
+        count: usize,
+    },
+}
+
+impl Sources<'_> {
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        match *self {
+            Self::Listed(listed) => listed.len(),
+            Self::Strided { count, .. } => count,
+        }
+    }
 }
 
 /// A left fold of device arrays, with the same bits as on the CPU, written to several places.
@@ -105,26 +128,23 @@ pub struct Fold<'a> {
     pub sources: Sources<'a>,
     /// Each receives the result, and is either one of the sources or disjoint from them all.
     pub destinations: &'a [*mut u8],
-    /// The length of each.
+    /// The length of each source and destination.
     pub bytes: usize,
     /// What an average divides by.
     pub ranks: usize,
-    /// Whether it runs.
+    /// What decides whether it runs.
     pub guard: Guard,
 }
 
 impl<'a> Fold<'a> {
-    /// One that runs in any case, and has a source for each rank.
+    /// A fold that runs in any case, and has a source for each rank.
     pub fn new(
         reduction: Reduction,
         sources: Sources<'a>,
         destinations: &'a [*mut u8],
         bytes: usize,
     ) -> Self {
-        let ranks = match sources {
-            Sources::Listed(listed) => listed.len(),
-            Sources::Strided { count, .. } => count,
-        };
+        let ranks = sources.count();
         Self { reduction, sources, destinations, bytes, ranks, guard: Guard::NONE }
     }
 }
@@ -132,10 +152,12 @@ impl<'a> Fold<'a> {
 /// One copy, between ranges that don't overlap.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-#[allow(missing_docs)]
 pub struct Piece {
+    /// What is read.
     pub src: *const u8,
+    /// What is written.
     pub dst: *mut u8,
+    /// The length of both.
     pub bytes: usize,
 }
 
@@ -143,9 +165,9 @@ pub struct Piece {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Pieces {
-    /// Whether they run.
+    /// What decides whether they run.
     pub guard: Guard,
-    /// Up to the first that is empty.
+    /// The copies, up to the first that is empty.
     pub pieces: [Piece; 16],
 }
 
@@ -153,9 +175,9 @@ pub struct Pieces {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Fields {
-    /// The first `count` are used.
+    /// The fields' addresses, of which the first `count` are used.
     pub addresses: [*mut u8; Self::MAX],
-    /// Not zero.
+    /// The number of fields here, which is not zero.
     pub count: u32,
     /// The fields in the whole exchange.
     pub stride: u32,
@@ -178,7 +200,7 @@ pub struct Face {
     pub cells: usize,
     /// Where they are packed.
     pub packed: *mut u8,
-    /// Unless null, a count in [`Board::met`]. For its odd meetings they are packed a `half` further on.
+    /// Null, or a count in [`Board::met`]. For its odd meetings they are packed a `half` further on.
     pub meetings: *const u32,
 }
 
@@ -186,17 +208,17 @@ pub struct Face {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Faces {
-    /// Whether they run.
+    /// What decides whether they run.
     pub guard: Guard,
     /// The arrays.
     pub fields: Fields,
     /// Where each cell lies in a field; null if they lie in order. If the fields are written, none comes twice.
     pub indices: *const usize,
-    /// See [`Face::meetings`].
+    /// The bytes from a face's place for even meetings to that for odd ones. See [`Face::meetings`].
     pub half: usize,
     /// Whether the packed cells are the ones written.
     pub packs: bool,
-    /// Up to the first that is empty.
+    /// The faces, up to the first that is empty.
     pub faces: [Face; 32],
 }
 
@@ -204,7 +226,7 @@ pub struct Faces {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Accumulation {
-    /// Whether it runs.
+    /// What decides whether it runs.
     pub guard: Guard,
     /// The arrays.
     pub fields: Fields,
@@ -230,7 +252,7 @@ pub struct Accumulation {
 pub struct Payload {
     /// What this rank sends.
     pub src: *const u8,
-    /// Gets a block from each sender, or their fold.
+    /// The destination, which gets a block from each sender, or their fold.
     pub dst: *mut u8,
     /// The bytes of `src`, at most [`SHORT`].
     pub sent: u32,
@@ -244,7 +266,7 @@ pub struct Payload {
     pub senders: u32,
     /// An `ElementType`, if it folds.
     pub element: u32,
-    /// An `Op`, likewise.
+    /// An `Op`, if it folds.
     pub op: u32,
     /// Whether there is a payload at all.
     pub is_present: bool,
@@ -253,7 +275,7 @@ pub struct Payload {
 }
 
 impl Payload {
-    /// For a meeting that only meets.
+    /// The payload of a meeting that only meets.
     pub const NONE: Self = Self {
         src: null(),
         dst: null_mut(),
@@ -273,47 +295,51 @@ impl Payload {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Meeting {
-    /// It has a board.
+    /// The call's guard, which has a board.
     pub guard: Guard,
-    /// This rank's.
+    /// This rank's status.
     pub status: *mut Status,
-    /// Unless null, gets `ticket` at the end of the call, even after a failure.
+    /// Null, or the word that gets `ticket` at the end of the call, even after a failure.
     pub done: *mut u32,
-    /// A bit for each.
+    /// The peers that it meets, with a bit for each.
     pub peers: u64,
     /// How long it waits for them.
     pub timeout_ns: u64,
-    /// What theirs must equal.
+    /// What the peers' headers must equal.
     pub header: MeetingHeader,
-    /// See `done`.
+    /// What is written to `done`.
     pub ticket: u32,
     /// This rank's place in `boards`.
     pub rank: u32,
-    /// Their number.
+    /// The number of boards.
     pub size: u32,
-    /// The first half of a meeting: it tells the peers, and never waits.
+    /// Whether it does the first half of a meeting, which tells the peers and never waits.
     pub arrives: bool,
-    /// The second half.
+    /// Whether it does the second half, which waits for them.
     pub waits: bool,
-    /// It is the call's last kernel.
+    /// Whether it is the call's last kernel.
     pub ends_call: bool,
-    /// It gives up, whatever else it would do.
+    /// Whether it gives up, whatever else it would do.
     pub quits: bool,
-    /// All boards are on one GPU.
+    /// Whether all boards are on one GPU.
     pub shares_gpu: bool,
     /// The data that travels with it.
     pub payload: Payload,
-    /// Every rank's.
+    /// Every rank's board.
     pub boards: [*mut Board; MAX_LISTED],
 }
 
 /// A kernel and its argument.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub enum Kernel<'a> {
+    /// Folds arrays.
     Fold(&'a Fold<'a>),
+    /// Copies ranges of bytes.
     Pieces(&'a Pieces),
+    /// Packs or unpacks a halo's cells.
     Faces(&'a Faces),
+    /// Folds a halo's ghosts into their owners.
     Accumulation(&'a Accumulation),
+    /// Waits for other ranks.
     Meeting(&'a Meeting),
 }

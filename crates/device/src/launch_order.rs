@@ -17,7 +17,7 @@ pub struct LaunchOrder {
 
 #[derive(Debug, Default)]
 struct Line {
-    /// Oldest first.
+    /// The calls that have yet to be launched, oldest first.
     waiting: Vec<Started>,
     next_number: u64,
     /// The last call that another had to wait for.
@@ -81,10 +81,13 @@ impl LaunchOrder {
     /// Whether every call before `place` has been launched, or has failed.
     pub fn is_due(&self, place: u64) -> bool {
         let mut line = lock(&self.line);
-        let first = line.waiting.first().map(|first| first.number);
-        let Some(awaited) = first.filter(|&first| first < place) else { return true };
-        line.last_awaited = Some(awaited);
-        false
+        match line.waiting.first() {
+            Some(first) if first.number < place => {
+                line.last_awaited = Some(first.number);
+                false
+            }
+            _ => true,
+        }
     }
 
     /// Lets the calls behind the started one that `communicator` is running go ahead.
@@ -92,9 +95,9 @@ impl LaunchOrder {
         self.remove_first(|call| call.communicator == communicator);
     }
 
-    fn remove_first(&self, is_it: impl Fn(&Started) -> bool) {
+    fn remove_first(&self, is_wanted: impl Fn(&Started) -> bool) {
         let mut line = lock(&self.line);
-        if let Some(index) = line.waiting.iter().position(is_it) {
+        if let Some(index) = line.waiting.iter().position(is_wanted) {
             line.waiting.remove(index);
         }
         self.has_waiting.store(!line.waiting.is_empty(), Ordering::Release);

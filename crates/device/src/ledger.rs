@@ -98,18 +98,19 @@ pub struct Damage {
 #[derive(Debug, Default)]
 pub struct Clearance {
     streams: Vec<RawStream>,
-    /// That of the newest entry at the time.
+    /// The serial of the newest entry at the time.
     serial: u64,
 }
 
+/// One kind of one communicator's work, in one stream.
 #[derive(Clone)]
 struct Entry {
-    /// Later entries have higher ones.
+    /// A number that is higher for later entries.
     serial: u64,
     stream: RawStream,
     work: Weak<dyn Watched>,
     pending: Pending,
-    /// A copy, since the failure outlives its communicator.
+    /// The work's failure, which is kept here since it outlives its communicator.
     failure: Option<Arc<WorkFailure>>,
 }
 
@@ -130,23 +131,25 @@ impl Entry {
     }
 }
 
+/// Who can read the arrays of a stream that we have made.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Ownership {
-    /// The program's, and private.
+enum Ownership {
+    /// Only our own code can.
     Private,
-    /// The program's, made by us, and not private.
+    /// Other code has the stream's handle, or an array's address.
     HandedOut,
 }
 
+/// The part of a ledger that is behind its lock.
 #[derive(Default)]
-struct Books {
+struct Contents {
     entries: Vec<Entry>,
     next_serial: u64,
     /// The streams that we made for the program.
     ours: HashMap<RawStream, Ownership>,
 }
 
-impl Books {
+impl Contents {
     /// Adds `entry`, or brings the one of its stream, its work and its kind up to date.
     fn enter(&mut self, entry: Entry) {
         let same = self.entries.iter_mut().find(|known| {
@@ -170,14 +173,14 @@ impl Books {
     }
 }
 
-/// One GPU's.
+/// One GPU's record of the work that communicators have left in its streams.
 #[derive(Default)]
 pub struct Ledger {
-    /// It spares a program that enqueues nothing the lock.
+    /// Whether there are any entries. It spares a program that enqueues nothing the lock.
     has_entries: AtomicBool,
-    /// That of the newest entry.
+    /// The serial of the newest entry.
     serial: AtomicU64,
-    books: Mutex<Books>,
+    contents: Mutex<Contents>,
 }
 
 impl Ledger {
@@ -186,11 +189,11 @@ impl Ledger {
         !self.has_entries.load(Ordering::Acquire)
     }
 
-    fn update<T>(&self, change: impl FnOnce(&mut Books) -> T) -> T {
-        let mut books = lock(&self.books);
-        let value = change(&mut books);
-        self.has_entries.store(!books.entries.is_empty(), Ordering::Release);
-        self.serial.store(books.next_serial, Ordering::Release);
+    fn update<T>(&self, change: impl FnOnce(&mut Contents) -> T) -> T {
+        let mut contents = lock(&self.contents);
+        let value = change(&mut contents);
+        self.has_entries.store(!contents.entries.is_empty(), Ordering::Release);
+        self.serial.store(contents.next_serial, Ordering::Release);
         value
     }
 
@@ -202,10 +205,10 @@ impl Ledger {
 
     /// Notes that `streams` hold some of `work`.
     pub fn enter(&self, streams: &[RawStream], work: &Weak<dyn Watched>, pending: Pending) {
-        self.update(|books| {
+        self.update(|contents| {
             for &stream in streams {
                 let pending = pending.clone();
-                books.enter(Entry {
+                contents.enter(Entry {
                     serial: 0,
                     stream,
                     work: work.clone(),
@@ -216,7 +219,7 @@ impl Ledger {
         });
     }
 
-    /// Comes before the call with `ticket` is launched. If other communicators' work is in its `streams`, this fails
+    /// Checks the call with `ticket`, before it is launched. If other communicators' work is in its `streams`, this fails
     /// where that has failed, and makes sure that a later failure reaches the call.
     #[inline]
     pub fn admit(
@@ -230,13 +233,13 @@ impl Ledger {
             return Ok(());
         }
         let is_ahead = |entry: &Entry| streams.contains(&entry.stream) && !entry.work.ptr_eq(work);
-        let books = lock(&self.books);
-        if !books.entries.iter().any(is_ahead) {
-            clearance.serial = books.next_serial;
+        let contents = lock(&self.contents);
+        if !contents.entries.iter().any(is_ahead) {
+            clearance.serial = contents.next_serial;
             streams.clone_into(&mut clearance.streams);
             return Ok(());
         }
-        drop(books);
+        drop(contents);
         self.enter(streams, work, Pending::Call(ticket));
         self.check_others(streams, Some(work))
     }
@@ -249,7 +252,7 @@ impl Ledger {
         let is_over = |entry: &Entry| {
             entry.failure.is_none() && entry.work.ptr_eq(work) && entry.pending.is_over(confirmed)
         };
-        self.update(|books| books.entries.retain(|entry| !is_over(entry)));
+        self.update(|contents| contents.entries.retain(|entry| !is_over(entry)));
     }
 
     /// Marks the streams in which `work` has results past the ticket `confirmed`.
@@ -260,17 +263,17 @@ impl Ledger {
         failure: &Arc<WorkFailure>,
     ) -> Damage {
         self.retire(work, confirmed);
-        self.update(|books| {
+        self.update(|contents| {
             let mut damage = Damage::default();
             let mut spoiled = Vec::new();
-            books.entries.retain(|entry| entry.holds_results() || !entry.work.ptr_eq(work));
-            for entry in books.entries.iter_mut().filter(|entry| entry.work.ptr_eq(work)) {
+            contents.entries.retain(|entry| entry.holds_results() || !entry.work.ptr_eq(work));
+            for entry in contents.entries.iter_mut().filter(|entry| entry.work.ptr_eq(work)) {
                 entry.failure = Some(failure.clone());
-                let is_private = books.ours.get(&entry.stream) == Some(&Ownership::Private);
+                let is_private = contents.ours.get(&entry.stream) == Some(&Ownership::Private);
                 damage.is_exposed |= !is_private || matches!(entry.pending, Pending::Graph(_));
                 spoiled.push(entry.stream);
             }
-            for entry in &books.entries {
+            for entry in &contents.entries {
                 if entry.failure.is_none() && spoiled.contains(&entry.stream) {
                     damage.behind.push(entry.work.clone());
                 }
@@ -328,16 +331,16 @@ impl Ledger {
         let mut is_confirmed = true;
         let mut last_serial = 0;
         loop {
-            let books = lock(&self.books);
-            let next = books.entries.iter().find(|entry| {
+            let contents = lock(&self.contents);
+            let next = contents.entries.iter().find(|entry| {
                 entry.serial > last_serial
                     && entry.holds_results()
                     && streams.contains(&entry.stream)
                     && own.is_none_or(|own| !entry.work.ptr_eq(own))
             });
             let Some(entry) = next.cloned() else { return Ok(is_confirmed) };
-            let is_ours = books.ours.contains_key(&entry.stream);
-            drop(books);
+            let is_ours = contents.ours.contains_key(&entry.stream);
+            drop(contents);
             last_serial = entry.serial;
             match entry.verdict() {
                 Verdict::Right | Verdict::Running => {}
@@ -348,7 +351,9 @@ impl Ledger {
                     return Err(failure);
                 }
                 Verdict::Failed(_) => {
-                    self.update(|books| books.entries.retain(|other| other.serial != entry.serial));
+                    self.update(|contents| {
+                        contents.entries.retain(|other| other.serial != entry.serial);
+                    });
                 }
             }
         }
@@ -367,10 +372,10 @@ impl Ledger {
                 && entry.holds_results()
                 && !entry.failure.as_ref().is_some_and(is_known)
         };
-        self.update(|books| {
-            let inherited: Vec<_> = books.entries.iter().filter(is_passed_on).cloned().collect();
+        self.update(|contents| {
+            let inherited: Vec<_> = contents.entries.iter().filter(is_passed_on).cloned().collect();
             for entry in inherited {
-                books.enter(Entry { stream, ..entry });
+                contents.enter(Entry { stream, ..entry });
             }
         });
     }
@@ -378,27 +383,27 @@ impl Ledger {
     /// Forgets the work in `stream`, which is over, and whose results no later work there will use.
     pub fn clear(&self, stream: RawStream) {
         if !self.is_empty() {
-            self.update(|books| books.entries.retain(|entry| entry.stream != stream));
+            self.update(|contents| contents.entries.retain(|entry| entry.stream != stream));
         }
     }
 
     /// Notes a stream that we have made.
     pub(crate) fn open(&self, stream: RawStream) {
-        lock(&self.books).ours.insert(stream, Ownership::Private);
+        lock(&self.contents).ours.insert(stream, Ownership::Private);
     }
 
     /// Forgets a stream that is about to be destroyed, since the driver reuses its handle.
     pub(crate) fn close(&self, stream: RawStream) {
-        self.update(|books| {
-            books.ours.remove(&stream);
-            books.entries.retain(|entry| entry.stream != stream);
+        self.update(|contents| {
+            contents.ours.remove(&stream);
+            contents.entries.retain(|entry| entry.stream != stream);
         });
     }
 
     /// Notes that `stream` is no longer private. Fails if it holds wrong data, which the program neither knows of nor
     /// has promised to ask about.
     pub(crate) fn hand_out(&self, stream: RawStream) -> Result<()> {
-        if let Some(ownership) = lock(&self.books).ours.get_mut(&stream) {
+        if let Some(ownership) = lock(&self.contents).ours.get_mut(&stream) {
             *ownership = Ownership::HandedOut;
         }
         match self.settle(&[stream], None) {

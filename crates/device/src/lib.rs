@@ -14,6 +14,7 @@ mod device;
 pub mod dlpack;
 #[doc(hidden)]
 pub mod driver;
+mod event;
 mod fork;
 mod graph;
 mod interlock;
@@ -45,6 +46,8 @@ pub use copy_stream::CopyStream;
 pub use cuda::pointers::{gpu_holding, is_managed};
 pub use device::Device;
 #[doc(hidden)]
+pub use event::Event;
+#[doc(hidden)]
 pub use graph::{Executable, Recording};
 #[doc(hidden)]
 pub use interlock::Launching;
@@ -58,8 +61,6 @@ pub use pool::{PinnedPool, Pool, PoolSize, PoolStats, Tally};
 pub use region::{Contents, Region, encode_strings};
 #[doc(hidden)]
 pub use slab::{Mapping, Slab, SlabRef};
-#[doc(hidden)]
-pub use stream::Event;
 pub use stream::Stream;
 pub use view::{DeviceView, DeviceViewMut};
 #[doc(hidden)]

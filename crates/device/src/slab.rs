@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use allcomm_types::{Result, lock};
 
 use crate::device::Device;
-use crate::driver::IpcHandle;
+use crate::driver::{ImportedMemory, IpcHandle};
 use crate::memory::Allocation;
 
 impl Device {
@@ -25,7 +25,7 @@ impl Device {
         self.origin().check().ok()?;
         let slabs = lock(self.slabs());
         let (start, slab) = slabs.range(..=address as usize).next_back()?;
-        (address as usize - start < slab.size()).then(|| slab.clone())
+        if address as usize - start < slab.size() { Some(slab.clone()) } else { None }
     }
 }
 
@@ -51,8 +51,9 @@ impl Slab {
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
         let memory = Allocation::new(device, size)?;
         let id = LAST_ID.fetch_add(1, Ordering::Relaxed) + 1;
-        let (handle, is_retired) = Default::default();
-        let slab = SlabRef(Arc::new(SlabState { memory, id, handle, is_retired }));
+        let state =
+            SlabState { memory, id, handle: OnceLock::new(), is_retired: AtomicBool::new(false) };
+        let slab = SlabRef(Arc::new(state));
         lock(device.slabs()).insert(slab.as_ptr() as usize, slab.clone());
         Ok(Self(slab))
     }
@@ -68,11 +69,13 @@ impl std::ops::Deref for Slab {
 
 impl Drop for Slab {
     fn drop(&mut self) {
-        if self.0.0.memory.device().origin().is_inherited() {
+        let Self(SlabRef(state)) = &*self;
+        let device = state.memory.device();
+        if device.origin().is_inherited() {
             return;
         }
-        self.0.0.is_retired.store(true, Ordering::Relaxed);
-        lock(self.0.0.memory.device().slabs()).remove(&(self.as_ptr() as usize));
+        state.is_retired.store(true, Ordering::Relaxed);
+        lock(device.slabs()).remove(&(self.as_ptr() as usize));
     }
 }
 
@@ -87,12 +90,12 @@ impl SlabRef {
         self.0.memory.size()
     }
 
-    /// Above 0, and unlike an address never used again in this process.
+    /// A number above 0, which unlike an address is never used again in this process.
     pub fn id(&self) -> u64 {
         self.0.id
     }
 
-    /// Whether only references keep it.
+    /// Whether its owner has dropped it, so that only references keep it.
     pub fn is_retired(&self) -> bool {
         self.0.is_retired.load(Ordering::Relaxed)
     }
@@ -117,9 +120,9 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// Maps it.
+    /// Maps the allocation that has this `handle`.
     pub fn open(device: &Device, handle: &IpcHandle) -> Result<Self> {
-        let (address, size) = device.driver().import(handle)?;
+        let ImportedMemory { address, size } = device.driver().import(handle)?;
         Ok(Self { device: device.clone(), address: address as usize, size })
     }
 

@@ -1,4 +1,4 @@
-//! Streams and events.
+//! Streams.
 
 use std::any::Any;
 use std::ffi::c_void;
@@ -10,7 +10,8 @@ use allcomm_types::{Error, ErrorKind, Result};
 use crate::background::{is_background, wait_for_capture};
 use crate::capture::Capture;
 use crate::device::Device;
-use crate::driver::{Direction, RawEvent, RawStream};
+use crate::driver::{Direction, RawStream};
+use crate::event::Event;
 use crate::fork::Owner;
 
 /// A queue of work on a GPU. Every device array belongs to one. Cloning is cheap.
@@ -24,46 +25,43 @@ pub struct Stream(Arc<StreamState>);
 struct StreamState {
     device: Device,
     raw: RawStream,
-    owned: bool,
-    /// Another library's object, which owns it.
-    owner: Option<Owner>,
-    /// Keeps a capture from beginning under a copy to or from the host, whose memory a graph couldn't keep.
+    owner: StreamOwner,
+    /// A lock that keeps a capture from beginning under a copy to or from the host, whose memory a graph couldn't keep.
     copies: RwLock<()>,
     /// Whether code that is not ours may read its arrays.
     is_handed_out: AtomicBool,
 }
 
+/// Who destroys a stream.
+#[derive(Debug)]
+enum StreamOwner {
+    /// We do, with its last clone.
+    Allcomm,
+    /// Another library's object does, which the stream keeps alive.
+    Object { _kept: Owner },
+    /// Another library does, at any time after the last use. Nobody destroys the default stream.
+    Unknown,
+}
+
 impl Device {
     /// CUDA's default stream.
     pub fn default_stream(&self) -> Stream {
-        Stream::borrowed(self, RawStream::default())
+        Stream::new(self, RawStream::default(), StreamOwner::Unknown)
     }
 
     /// A new stream, which doesn't synchronise with the default one.
     pub fn new_stream(&self) -> Result<Stream> {
         let raw = self.driver().create_stream()?;
         self.ledger().open(raw);
-        Ok(Stream(Arc::new(StreamState {
-            device: self.clone(),
-            raw,
-            owned: true,
-            is_handed_out: AtomicBool::new(false),
-            owner: None,
-            copies: RwLock::default(),
-        })))
+        Ok(Stream::new(self, raw, StreamOwner::Allcomm))
     }
 }
 
 impl Stream {
-    fn borrowed(device: &Device, raw: RawStream) -> Self {
-        Self(Arc::new(StreamState {
-            device: device.clone(),
-            raw,
-            owned: false,
-            is_handed_out: AtomicBool::new(true),
-            owner: None,
-            copies: RwLock::default(),
-        }))
+    fn new(device: &Device, raw: RawStream, owner: StreamOwner) -> Self {
+        let is_handed_out = AtomicBool::new(!matches!(owner, StreamOwner::Allcomm));
+        let copies = RwLock::default();
+        Self(Arc::new(StreamState { device: device.clone(), raw, owner, copies, is_handed_out }))
     }
 
     /// Wraps another library's `CUstream` or `cudaStream_t`, without owning it.
@@ -75,27 +73,21 @@ impl Stream {
     /// It belongs to `device`'s primary context, and outlives the result, its clones and the arrays
     /// made on them.
     pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Self {
-        Self::borrowed(device, RawStream::from_foreign(stream as usize))
+        Self::new(device, RawStream::from_foreign(stream as usize), StreamOwner::Unknown)
     }
 
+    /// Wraps another library's stream, and keeps its `owner` alive.
+    ///
     /// # Safety
-    /// As for [`from_raw`](Self::from_raw), except that the stream need only outlive `owner`.
+    /// The stream belongs to `device`'s primary context, and stays live for as long as `owner` does.
     #[doc(hidden)]
     pub unsafe fn from_owner(
         device: &Device,
         raw: RawStream,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        let raw = RawStream::from_foreign(raw.0);
-        let owner = Some(Owner::new(owner));
-        Self(Arc::new(StreamState {
-            device: device.clone(),
-            raw,
-            owned: false,
-            is_handed_out: AtomicBool::new(true),
-            owner,
-            copies: RwLock::default(),
-        }))
+        let owner = StreamOwner::Object { _kept: Owner::new(owner) };
+        Self::new(device, RawStream::from_foreign(raw.0), owner)
     }
 
     /// The `CUstream`, for launching kernels of your own.
@@ -111,7 +103,7 @@ impl Stream {
         self.0.raw.0 as *mut c_void
     }
 
-    /// Comes before code that is not ours gets the means to read the stream's arrays. It panics as
+    /// Notes that code that is not ours is about to get the means to read the stream's arrays. It panics as
     /// [`as_raw`](Self::as_raw) does.
     #[inline]
     pub(crate) fn hand_out(&self) {
@@ -208,8 +200,9 @@ impl Stream {
             return self.device().origin().check();
         }
         let event = Event::new(self.device())?;
+        event.record(other)?;
         // SAFETY: the handle lives as long as `self`.
-        event.record(other).and_then(|()| unsafe { event.hold(self.raw()) })
+        unsafe { event.hold(self.raw()) }
     }
 
     /// Whether using it now would join or ruin a graph capture.
@@ -218,11 +211,14 @@ impl Stream {
         unsafe { self.device().driver().stream_is_captured(self.raw()) }
     }
 
-    /// Comes before work on the memory at `address` that no wait follows, and that may so become part of a graph.
+    /// Has any capture of this stream keep the memory at `address`. It comes before work on that memory which no wait follows,
+    /// and which may so become part of a graph.
     pub(crate) fn lend_to_capture(&self, address: *const u8) -> Result<()> {
         // SAFETY: the handle lives as long as `self`.
         let capture = unsafe { Capture::of(self.device(), self.raw()) }?;
-        capture.inspect(|capture| capture.keep_memory(address));
+        if let Some(capture) = capture {
+            capture.keep_memory(address);
+        }
         Ok(())
     }
 
@@ -234,17 +230,16 @@ impl Stream {
 
     pub(crate) fn expect_on(&self, ordinal: usize) -> Result<()> {
         self.device().origin().check()?;
-        match self.device().ordinal() {
-            ours if ours == ordinal => Ok(()),
-            ours => {
-                Err(Error::invalid(format!("the memory is on GPU {ordinal}, the stream on {ours}")))
-            }
+        let ours = self.device().ordinal();
+        if ours == ordinal {
+            return Ok(());
         }
+        Err(Error::invalid(format!("the memory is on GPU {ordinal}, the stream on {ours}")))
     }
 
     /// Whether its handle stays valid for as long as any clone is kept.
     pub(crate) fn is_durable(&self) -> bool {
-        self.0.owned || self.0.owner.is_some() || self.raw() == RawStream::default()
+        !matches!(self.0.owner, StreamOwner::Unknown) || self.raw() == RawStream::default()
     }
 
     /// Whether the two are known to be one stream. A destroyed stream's handle may be given to another.
@@ -325,7 +320,7 @@ impl Eq for Stream {}
 
 impl Drop for StreamState {
     fn drop(&mut self) {
-        if self.owned && !self.device.origin().is_inherited() {
+        if matches!(self.owner, StreamOwner::Allcomm) && !self.device.origin().is_inherited() {
             self.device.ledger().close(self.raw);
             // SAFETY: this was its last user. The driver lets enqueued work finish.
             unsafe { self.device.driver().destroy_stream(self.raw) }
@@ -333,59 +328,10 @@ impl Drop for StreamState {
     }
 }
 
-/// A mark in a stream. Before it is first recorded, it counts as reached.
-#[derive(Debug)]
-pub struct Event {
-    device: Device,
-    raw: RawEvent,
-}
-
 impl Event {
-    /// A new event.
-    pub fn new(device: &Device) -> Result<Self> {
-        Ok(Self { device: device.clone(), raw: device.driver().create_event()? })
-    }
-
     /// Moves the mark to the present end of `stream`.
     pub fn record(&self, stream: &Stream) -> Result<()> {
-        // SAFETY: the stream is live.
+        // SAFETY: the stream is borrowed, and so live.
         unsafe { self.record_raw(stream.raw()) }
-    }
-
-    /// Like [`record`](Self::record).
-    ///
-    /// # Safety
-    /// `stream` is live.
-    pub unsafe fn record_raw(&self, stream: RawStream) -> Result<()> {
-        // SAFETY: both handles are live.
-        unsafe { self.device.driver().record_event(self.raw, stream) }
-    }
-
-    /// Makes later work on `stream` wait for the mark.
-    ///
-    /// # Safety
-    /// `stream` is live.
-    pub unsafe fn hold(&self, stream: RawStream) -> Result<()> {
-        // SAFETY: both handles are live.
-        unsafe { self.device.driver().stream_wait_event(stream, self.raw) }
-    }
-
-    /// Whether the GPU has reached the mark.
-    pub fn is_done(&self) -> Result<bool> {
-        // SAFETY: the handle is live.
-        unsafe { self.device.driver().event_is_done(self.raw) }
-    }
-
-    /// Waits until the GPU reaches the mark.
-    pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: the handle is live.
-        unsafe { self.device.driver().synchronize_event(self.raw) }
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: this was its only owner. The driver lets pending waits finish.
-        unsafe { self.device.driver().destroy_event(self.raw) }
     }
 }

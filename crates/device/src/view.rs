@@ -47,7 +47,8 @@ impl<'a, T: Plain> DeviceView<'a, T> {
     /// A view of one of our own arrays.
     ///
     /// # Safety
-    /// As for [`from_raw_parts`](Self::from_raw_parts).
+    /// `address` is aligned for `T` and holds `len` elements on `stream`'s GPU. For `'a` only work on `stream` writes them,
+    /// and they are not reused before that stream's work, and any graph that has captured it, is over.
     #[inline]
     pub(crate) unsafe fn of_own(address: *const T, len: usize, stream: &'a Stream) -> Self {
         Self { address, len, stream }
@@ -108,12 +109,13 @@ impl<'a, T: Plain> DeviceView<'a, T> {
         self.expect_len(values.len())?;
         let src = self.address.cast();
         let dst = values.as_mut_ptr().cast();
-        // SAFETY: both sides hold this many bytes, and whatever came is made into values before anything reads it.
-        unsafe {
-            let copied = self.stream.copy_now(Direction::Down, src, dst, size_of_val(values));
-            Datatype::of::<T>().repair(dst, self.len);
-            copied
-        }
+        // SAFETY: both sides hold this many bytes, and are borrowed for the call.
+        let copied =
+            unsafe { self.stream.copy_now(Direction::Down, src, dst, size_of_val(values)) };
+        // Whatever has come, even after an error, is made into values before anything reads it.
+        // SAFETY: `dst` holds that many elements, and is borrowed exclusively.
+        unsafe { Datatype::of::<T>().repair(dst, self.len) };
+        copied
     }
 
     /// Copies the elements to the host.
@@ -137,7 +139,9 @@ impl<'a, T: Plain> DeviceViewMut<'a, T> {
     /// A view of memory that another library owns.
     ///
     /// # Safety
-    /// As for [`DeviceView::from_raw_parts`], and nothing else reads the elements either.
+    /// `address` is aligned for `T` and holds `len` elements on `stream`'s GPU. For `'a`, they stay allocated and nothing
+    /// reads or writes them, except work enqueued on `stream` before the view is used. They also stay allocated until work
+    /// that is enqueued on the view is over, and for as long as a graph that has captured such work is launched.
     #[inline]
     pub unsafe fn from_raw_parts(address: *mut T, len: usize, stream: &'a Stream) -> Self {
         stream.hand_out();

@@ -22,15 +22,15 @@ impl Words {
 
     /// All of `memory`, which is whole pages that are only ever used as atomics.
     pub fn within(device: &Device, memory: Pinned) -> Result<Self> {
-        // SAFETY: it is pinned.
+        // SAFETY: the address is the start of memory that is pinned.
         let on_device = unsafe { device.driver().address_on_device(memory.as_ptr()) }? as usize;
         Ok(Self { memory, on_device })
     }
 
-    /// One of them, for the host.
+    /// Word `index`, for the host.
     #[inline]
     pub fn at(&self, index: usize) -> &AtomicU32 {
-        assert!(index < self.memory.size() / 4);
+        assert!(index < self.memory.size() / size_of::<u32>());
         // SAFETY: it lies in the memory, which is aligned, and which nobody uses otherwise.
         unsafe { AtomicU32::from_ptr(self.memory.as_ptr().cast::<u32>().add(index)) }
     }
@@ -41,7 +41,7 @@ impl Words {
         self.memory.as_ptr()
     }
 
-    /// One of them, for the GPU.
+    /// The GPU's address of word `index`.
     #[inline]
     pub fn on_device(&self, index: usize) -> *mut u32 {
         (self.on_device as *mut u32).wrapping_add(index)

@@ -12,7 +12,7 @@ mod bindings;
 
 pub use bindings::*;
 
-/// The versioned name comes first: only development packages have the other.
+/// The library's names. The versioned one comes first: only development packages have the other.
 const NAMES: [&str; 2] = ["libnccl.so.2", "libnccl.so"];
 
 /// Loads NCCL, once a process, and keeps it loaded.

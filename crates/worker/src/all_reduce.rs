@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use allcomm::{Buffer, BufferMut, Element, Error, ErrorKind, Layout, Op, Result, layout_of};
 
-use crate::agreement;
+use crate::agreement::Group;
 use crate::worker::Worker;
 
 /// The bytes of each piece of an array that is over the limit, unless the limit is lower.
@@ -30,19 +30,17 @@ impl Worker {
         if !self.spans_nodes() {
             return self.world.all_reduce(src, dst, op);
         }
-        self.settle(dst);
-        let [from, to] = [layout_of(src), layout_of(dst)];
-        let local = match from.len() != to.len()
-            || (order_matters(&from) && order_matters(&to) && from != to)
-        {
-            true => Err(Error::new(
-                ErrorKind::InvalidArgument,
-                format!("the source is {from}, the destination {to}"),
-            )),
-            false => Ok(()),
-        };
-        let layout = if local.is_err() || order_matters(&from) { from } else { to };
-        self.through_cache((layout, local), op, dst, |_, range, piece| {
+        self.make_writable(dst);
+        let from = layout_of(src);
+        let to = layout_of(dst);
+        let orders_differ = order_matters(&from) && order_matters(&to) && from != to;
+        let mut checked = Ok(());
+        if from.len() != to.len() || orders_differ {
+            let message = format!("the source is {from}, the destination {to}");
+            checked = Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let layout = if checked.is_err() || order_matters(&from) { from } else { to };
+        self.through_cache(&layout, checked, op, dst, |_, range, piece| {
             self.world.copy(src, range, piece, 0)
         })
     }
@@ -56,22 +54,25 @@ impl Worker {
         if !self.spans_nodes() {
             return self.world.all_reduce_in_place(buffer, op);
         }
-        self.settle(buffer);
+        self.make_writable(buffer);
         let layout = layout_of(buffer);
-        self.through_cache((layout, Ok(())), op, buffer, |buffer, range, piece| {
+        self.through_cache(&layout, Ok(()), op, buffer, |buffer, range, piece| {
             self.world.copy(buffer, range, piece, 0)
         })
     }
 
-    /// A copy-on-write array may change its layout when it is first written, so that happens now.
-    fn settle<T: Element>(&self, dst: &mut (impl BufferMut<T> + ?Sized)) {
+    /// Writes no elements to `dst`. A copy-on-write array may change its layout when it is first written, so that happens now.
+    fn make_writable<T: Element>(&self, dst: &mut (impl BufferMut<T> + ?Sized)) {
         // If this fails, so does a later copy, which tells the other ranks.
         let _ = self.world.copy::<T>(&[], 0..0, dst, 0);
     }
 
+    /// Reduces an array of that `layout` into `dst`, a piece at a time. `checked` is what this rank has found of its
+    /// arguments, and `fetch` copies a range of its input to a piece.
     fn through_cache<T: Element, D: BufferMut<T> + ?Sized>(
         &self,
-        (layout, local): (Layout, Result<()>),
+        layout: &Layout,
+        checked: Result<()>,
         op: Op,
         dst: &mut D,
         fetch: impl Fn(&D, Range<usize>, &mut [T]) -> Result<()>,
@@ -85,25 +86,20 @@ impl Worker {
         } else {
             (limit.min(PIECE) / size_of::<T>()).max(1)
         };
-        let shape = Some(&layout).filter(|layout| order_matters(layout));
-        let shape = allcomm_types::digest(shape) as usize;
+        let telling_layout = if order_matters(layout) { Some(layout) } else { None };
+        let shape_hash = allcomm_types::digest(telling_layout) as usize;
+        let all = Group::world(world);
         let run = || {
-            agreement::confirm((world, None), ("length", len), local)?;
-            let mut lease = agreement::confirm(
-                (world, None),
-                ("hash of shape and order", shape),
-                self.lease(room.into()),
-            )?;
+            all.confirm("length", len, checked)?;
+            let mut lease =
+                all.confirm("hash of shape and order", shape_hash, self.lease(room.into()))?;
+            // A failure to store one piece is told to the others with the fetch of the next.
             let mut stored = Ok(());
             // An empty array still has its element type and operator compared.
             for start in (0..len.max(1)).step_by(room.max(1)) {
                 let range = start..len.min(start + room);
                 let piece = &mut lease[..range.len()];
-                agreement::confirm(
-                    (world, None),
-                    ("length", len),
-                    stored.and_then(|()| fetch(dst, range, piece)),
-                )?;
+                all.confirm("length", len, stored.and_then(|()| fetch(dst, range, piece)))?;
                 world.all_reduce_in_place(piece, op)?;
                 stored = world.copy(piece, 0..piece.len(), dst, start);
             }

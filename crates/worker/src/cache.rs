@@ -4,15 +4,15 @@ use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 
 use allcomm::{Communicator, Device, Element, Layout, Op, Result, SharedArray};
+use allcomm_types::cache::{Cache, Leased};
 
-use crate::agreement;
+use crate::agreement::Group;
 
-type Buffers = allcomm_types::cache::Cache<SharedArray<u8>>;
-
-pub(crate) struct Cache {
+/// One rank's side of its node's cache. The policy is that of [`Cache`], which Python's worker uses too.
+pub(crate) struct NodeCache {
     /// The job's number for each rank of the node.
     ranks: Vec<usize>,
-    buffers: Buffers,
+    buffers: Cache<SharedArray<u8>>,
 }
 
 /// A cache's contents and use at one moment.
@@ -45,9 +45,9 @@ impl CacheStats {
     }
 }
 
-impl Cache {
+impl NodeCache {
     pub fn new(limit: usize, ranks: Vec<usize>) -> Self {
-        Self { ranks, buffers: Buffers::new(limit) }
+        Self { ranks, buffers: Cache::new(limit) }
     }
 
     pub fn stats(&self) -> CacheStats {
@@ -60,11 +60,10 @@ impl Cache {
 
     /// The slots that any rank of the node has leased, if they all ask for the same `bytes`.
     fn leased_on(&self, node: &Communicator, bytes: usize) -> Result<u128> {
-        let mut any = self.buffers.summary(bytes);
-        node.all_reduce_in_place(&mut any, Op::BitOr)?;
-        match Buffers::leased(any) {
+        let or_over_node = |words: &mut [u64]| node.all_reduce_in_place(words, Op::BitOr);
+        match self.buffers.leased_on_node(bytes, or_over_node)? {
             Some(leased) => Ok(leased),
-            None => Err(agreement::differing((node, Some(&self.ranks)), "size in bytes", bytes)?),
+            None => Err(Group::node(node, &self.ranks).mismatch("size in bytes", bytes)?),
         }
     }
 
@@ -73,18 +72,19 @@ impl Cache {
         Ok(self.buffers.unleased_bytes(self.leased_on(node, 0)?))
     }
 
-    fn take(
+    /// Leases a buffer, which is pinned for `device` if it is new. All ranks of the node call it together.
+    fn lease(
         &mut self,
         node: &Communicator,
         device: Option<&Device>,
         bytes: usize,
-    ) -> Result<(usize, SharedArray<u8>)> {
+    ) -> Result<Leased<SharedArray<u8>>> {
         let leased = self.leased_on(node, bytes)?;
-        self.buffers.take(bytes, leased, || {
+        self.buffers.lease(bytes, leased, || {
             let mut array = node.shared_array(bytes)?;
             let pinned = device.map_or(Ok(()), |device| array.pin(device));
-            agreement::confirm((node, Some(&self.ranks)), ("size in bytes", bytes), pinned)
-                .map(|()| array)
+            Group::node(node, &self.ranks).confirm("size in bytes", bytes, pinned)?;
+            Ok(array)
         })
     }
 }
@@ -92,22 +92,22 @@ impl Cache {
 /// The sole use of a cached buffer, until it is dropped. It dereferences to a slice, and collectives read
 /// any part of that in place.
 pub struct Lease<'a, T: Element> {
-    cache: &'a RefCell<Cache>,
+    cache: &'a RefCell<NodeCache>,
     slot: usize,
     array: Option<SharedArray<T>>,
 }
 
 impl<'a, T: Element> Lease<'a, T> {
     pub(crate) fn take(
-        cache: &'a RefCell<Cache>,
+        cache: &'a RefCell<NodeCache>,
         node: &Communicator,
         device: Option<&Device>,
         layout: Layout,
     ) -> Result<Self> {
         let bytes = layout.len().saturating_mul(size_of::<T>());
-        let (slot, array) =
-            cache.borrow_mut().take(node, device, bytes).map_err(|error| error.during("shared"))?;
-        Ok(Self { cache, slot, array: Some(array.cast(layout).expect("the entry has that size")) })
+        let leased = cache.borrow_mut().lease(node, device, bytes);
+        let Leased { slot, buffer } = leased.map_err(|error| error.during("shared"))?;
+        Ok(Self { cache, slot, array: Some(buffer.cast(layout).expect("the entry has that size")) })
     }
 
     /// The buffer with its layout.
@@ -115,7 +115,7 @@ impl<'a, T: Element> Lease<'a, T> {
         self.array.as_ref().expect("only dropping takes it")
     }
 
-    /// The same, for a collective to write. Replacing the array costs the cache that entry.
+    /// The buffer with its layout, for a collective to write. Replacing the array costs the cache that entry.
     pub fn array_mut(&mut self) -> &mut SharedArray<T> {
         self.array.as_mut().expect("only dropping takes it")
     }
@@ -143,7 +143,9 @@ impl<T: Element> DerefMut for Lease<'_, T> {
 impl<T: Element> Drop for Lease<'_, T> {
     fn drop(&mut self) {
         let bytes = size_of_val(&**self);
-        if let Some(Ok(array)) = self.array.take().map(|array| array.cast(bytes)) {
+        if let Some(array) = self.array.take()
+            && let Ok(array) = array.cast(bytes)
+        {
             self.cache.borrow_mut().buffers.put_back(self.slot, array);
         }
     }

@@ -5,15 +5,15 @@ use std::fmt;
 
 use allcomm::{Buffer, Communicator, Device, Element, ErrorKind, Layout, Result, layout_of};
 
-use crate::agreement;
-use crate::cache::{Cache, CacheStats, Lease};
+use crate::agreement::Group;
+use crate::cache::{CacheStats, Lease, NodeCache};
 
 /// One rank of a job, with a cache of shared buffers that is the same on all ranks of its node.
 pub struct Worker {
     pub(crate) world: Communicator,
     pub(crate) node: Communicator,
     device: Option<Device>,
-    pub(crate) cache: RefCell<Cache>,
+    pub(crate) cache: RefCell<NodeCache>,
 }
 
 impl Worker {
@@ -31,10 +31,10 @@ impl Worker {
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(None),
             device => device.map(Some),
         };
-        let device = agreement::confirm((&world, None), ("limit", bytes), device)?;
+        let device = Group::world(&world).confirm("limit", bytes, device)?;
         let node = world.split_by_node()?;
         let ranks = node.all_gather_shaped(&[world.rank()], 0)?.into_vec();
-        let cache = RefCell::new(Cache::new(bytes, ranks));
+        let cache = RefCell::new(NodeCache::new(bytes, ranks));
         Ok(Self { world, node, device, cache })
     }
 

@@ -12,50 +12,22 @@ use std::sync::{Arc, OnceLock};
 use std::{fmt, ptr};
 
 use allcomm_cuda_sys as sys;
-use allcomm_types::process::Origin;
+use allcomm_types::Result;
 use allcomm_types::units::Bytes;
-use allcomm_types::{Error, ErrorKind, Result};
 
 use super::kernels::Kernels;
+use super::start::{count, load};
 use super::status::{call, check, ready};
-use super::{flags, graphs};
+use super::{copies, flags, graphs};
 use crate::background::wait_for_capture;
 use crate::driver::{
-    Attached, CaptureMode, Current, Direction, Driver, Flag, Identity, IpcHandle, RawContext,
-    RawEvent, RawGraph, RawStream, Rows, copy_each_row,
+    Attached, CaptureMode, Current, Direction, Driver, Flag, Identity, ImportedMemory, IpcHandle,
+    RawContext, RawEvent, RawGraph, RawStream, Rows, copy_each_row,
 };
 use crate::interlock::stalling;
 use crate::kernel::Kernel;
 
-fn unavailable(why: &str) -> Error {
-    Error::new(ErrorKind::Unavailable, why)
-}
-
-fn load() -> Result<&'static sys::Cuda> {
-    sys::load().map_err(|why| unavailable(&format!("no CUDA driver: {why}")))
-}
-
-/// Loads the driver, and counts its GPUs.
-pub(crate) fn count() -> Result<usize> {
-    static STARTED_IN: OnceLock<Origin> = OnceLock::new();
-    static COUNT: OnceLock<Result<usize>> = OnceLock::new();
-    if let Some(Err(no_gpu)) = COUNT.get() {
-        return Err(no_gpu.clone());
-    }
-    STARTED_IN.get_or_init(Origin::here).check()?;
-    COUNT.get_or_init(start).clone()
-}
-
-fn start() -> Result<usize> {
-    let api = load()?;
-    let mut count = 0;
-    // SAFETY: any thread may start the driver, and `count` can be written.
-    unsafe { call!(api, cuInit(0)).and_then(|()| call!(api, cuDeviceGetCount(&mut count))) }
-        .map_err(|error| unavailable(&format!("libcuda.so.1 found no usable GPU: {error}")))?;
-    if count == 0 { Err(unavailable("libcuda.so.1 found no GPU")) } else { Ok(count as usize) }
-}
-
-/// `c_char` is signed on x86-64, and not on Arm.
+/// Reads a `c_char`, which is signed on x86-64 and not on Arm, as a byte.
 fn unsigned(byte: c_char) -> u8 {
     byte.to_ne_bytes()[0]
 }
@@ -78,37 +50,14 @@ pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Driver>> {
         CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned()
     };
     let uuid = uuid.bytes.map(unsigned);
-    let version = version as u32;
-    let identity =
-        Identity { ordinal, uuid, name, cuda_version: (version / 1000, version % 1000 / 10) };
+    // The driver writes 12.4 as 12040.
+    let major = version as u32 / 1000;
+    let minor = version as u32 % 1000 / 10;
+    let identity = Identity { ordinal, uuid, name, cuda_version: (major, minor) };
     Ok(Arc::new(Cuda { api, identity, context, kernels: OnceLock::new(), anchor: OnceLock::new() }))
 }
 
-/// The driver hands a shorter upload to the compute engine, which processes take turns on: with
-/// four on one H200 it takes 556 us. As two rows it goes to a copy engine, and takes 17 us.
-const INLINED_BELOW: usize = 32 << 10;
-
-fn two_rows_up(src: *const u8, dst: *mut u8, row: usize) -> sys::CUDA_MEMCPY2D {
-    sys::CUDA_MEMCPY2D {
-        srcXInBytes: 0,
-        srcY: 0,
-        srcMemoryType: sys::CU_MEMORYTYPE_HOST,
-        srcHost: src.cast(),
-        srcDevice: 0,
-        srcArray: ptr::null_mut(),
-        srcPitch: row,
-        dstXInBytes: 0,
-        dstY: 0,
-        dstMemoryType: sys::CU_MEMORYTYPE_DEVICE,
-        dstHost: ptr::null_mut(),
-        dstDevice: dst as _,
-        dstArray: ptr::null_mut(),
-        dstPitch: row,
-        WidthInBytes: row,
-        Height: 2,
-    }
-}
-
+/// One GPU's primary context.
 struct Cuda {
     api: &'static sys::Cuda,
     identity: Identity,
@@ -138,7 +87,7 @@ impl Cuda {
     #[inline]
     unsafe fn enter(&self, stream: RawStream) -> Result<Current<'_>> {
         let current = Current::new(self)?;
-        // SAFETY: the context is current, and the caller vouches for the handle.
+        // SAFETY: the context is current, and the caller keeps the stream live.
         let is_captured = || unsafe { self.is_captured(stream) };
         if is_captured() {
             wait_for_capture(is_captured)?;
@@ -146,6 +95,8 @@ impl Cuda {
         Ok(current)
     }
 
+    /// Whether using `stream` now would join or ruin a capture.
+    ///
     /// # Safety
     /// The context is current, and `stream` is live.
     #[inline]
@@ -163,21 +114,26 @@ impl Cuda {
         }
         let _current = Current::new(self)?;
         // Threads take turns here, so only the first compiles.
-        stalling(|| match self.kernels.get() {
-            Some(kernels) => Ok(kernels),
-            None => Kernels::load(self.api).map(|kernels| self.kernels.get_or_init(|| kernels)),
+        stalling(|| {
+            if let Some(kernels) = self.kernels.get() {
+                return Ok(kernels);
+            }
+            let kernels = Kernels::load(self.api)?;
+            Ok(self.kernels.get_or_init(|| kernels))
         })
     }
 }
 
-/// Binds the context and makes a driver call whose handles and addresses the caller vouches for.
+/// Binds the context and makes a driver call inside a method of [`Driver`], with that method's handles and addresses.
 macro_rules! bound {
     ($cuda:ident on $stream:ident, $function:ident($($argument:expr),*)) => {
-        // SAFETY: the context is current, and the contract of `Driver` covers the arguments.
+        // SAFETY: the context is current. The outputs can be written, and a `Driver`'s caller keeps the handles live and the
+        // memory valid.
         unsafe { $cuda.enter($stream).and_then(|_current| call!($cuda.api, $function($($argument),*))) }
     };
     ($cuda:ident, $function:ident($($argument:expr),*)) => {
-        // SAFETY: the context is current, and the contract of `Driver` covers the arguments.
+        // SAFETY: the context is current. The outputs can be written, and a `Driver`'s caller keeps the handles live and the
+        // memory valid.
         Current::new($cuda).and_then(|_current| unsafe { call!($cuda.api, $function($($argument),*)) })
     };
 }
@@ -198,11 +154,11 @@ impl Driver for Cuda {
             }
             call!(self.api, cuCtxSetCurrent(self.context))?;
         }
-        Ok((!current.is_null()).then_some(RawContext(current as usize)))
+        Ok(if current.is_null() { None } else { Some(RawContext(current as usize)) })
     }
 
     unsafe fn restore(&self, context: RawContext) {
-        // SAFETY: the caller vouches for the handle.
+        // SAFETY: the caller keeps the context live.
         unsafe { self.api.cuCtxSetCurrent(context.0 as _) };
     }
 
@@ -228,7 +184,7 @@ impl Driver for Cuda {
     }
 
     fn synchronize(&self) -> Result<()> {
-        // With the anchor, this takes 3 us on an idle H100.
+        // Freeing a byte waits for all streams, and ruins no capture. With the anchor, it takes 3 us on an idle H100.
         self.anchor.get_or_init(|| self.allocate(1).ok().map(|address| address as usize));
         match self.allocate(1) {
             Ok(byte) => stalling(|| bound!(self, cuMemFree_v2(byte as u64))),
@@ -257,17 +213,19 @@ impl Driver for Cuda {
         Ok(handle.reserved.map(unsigned))
     }
 
-    fn import(&self, handle: &IpcHandle) -> Result<(*mut u8, usize)> {
+    fn import(&self, handle: &IpcHandle) -> Result<ImportedMemory> {
         let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as c_char) };
         let flags = sys::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
         let mut address = 0;
         let mut start = 0;
         let mut size = 0;
         bound!(self, cuIpcOpenMemHandle_v2(&mut address, handle, flags))?;
-        // SAFETY: it was just mapped, and is used no more.
-        let close = |_: &Error| unsafe { self.close_import(address as *mut u8) };
-        bound!(self, cuMemGetAddressRange_v2(&mut start, &mut size, address)).inspect_err(close)?;
-        Ok((address as *mut u8, size - (address - start) as usize))
+        if let Err(error) = bound!(self, cuMemGetAddressRange_v2(&mut start, &mut size, address)) {
+            // SAFETY: it was just mapped, and is used no more.
+            unsafe { self.close_import(address as *mut u8) };
+            return Err(error);
+        }
+        Ok(ImportedMemory { address: address as *mut u8, size: size - (address - start) as usize })
     }
 
     unsafe fn close_import(&self, address: *mut u8) {
@@ -316,19 +274,20 @@ impl Driver for Cuda {
     }
 
     unsafe fn stream_is_captured(&self, stream: RawStream) -> bool {
-        // SAFETY: the context is current, and the caller vouches for the handle.
+        // SAFETY: the context is current, and the caller keeps the stream live.
         Current::new(self).is_ok_and(|_current| unsafe { self.is_captured(stream) })
     }
 
     unsafe fn stream_id(&self, stream: RawStream) -> Result<u64> {
         let mut id = 0;
-        bound!(self, cuStreamGetId(stream.0 as _, &mut id)).map(|()| id)
+        bound!(self, cuStreamGetId(stream.0 as _, &mut id))?;
+        Ok(id)
     }
 
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
-        // SAFETY: the caller vouches for the handle.
+        // SAFETY: the caller keeps the stream live.
         let _current = unsafe { self.enter(stream) }?;
-        // SAFETY: the caller vouches for the handle.
+        // SAFETY: the caller keeps the stream live.
         ready(self.api, unsafe { self.api.cuStreamQuery(stream.0 as _) }, "cuStreamQuery")
     }
 
@@ -357,7 +316,7 @@ impl Driver for Cuda {
 
     unsafe fn event_is_done(&self, event: RawEvent) -> Result<bool> {
         let _current = Current::new(self)?;
-        // SAFETY: the caller vouches for the handle.
+        // SAFETY: the context is current, and the caller keeps the event live.
         ready(self.api, unsafe { self.api.cuEventQuery(event.0 as _) }, "cuEventQuery")
     }
 
@@ -373,39 +332,10 @@ impl Driver for Cuda {
         bytes: usize,
         stream: RawStream,
     ) -> Result<()> {
-        let raw = stream.0 as sys::CUstream;
-        match direction {
-            Direction::Up if bytes < INLINED_BELOW => {
-                // An odd length ends with a second copy, of the last two bytes.
-                let half = bytes / 2;
-                if half > 0 {
-                    bound!(self on stream, cuMemcpy2DAsync_v2(&two_rows_up(src, dst, half), raw))?;
-                }
-                match (bytes % 2, half) {
-                    (0, _) => Ok(()),
-                    (_, 0) => {
-                        bound!(self on stream, cuMemcpyHtoDAsync_v2(dst as _, src.cast(), 1, raw))
-                    }
-                    _ => {
-                        let last = two_rows_up(
-                            src.wrapping_add(bytes - 2),
-                            dst.wrapping_add(bytes - 2),
-                            1,
-                        );
-                        bound!(self on stream, cuMemcpy2DAsync_v2(&last, raw))
-                    }
-                }
-            }
-            Direction::Up => {
-                bound!(self on stream, cuMemcpyHtoDAsync_v2(dst as _, src.cast(), bytes, raw))
-            }
-            Direction::Down => {
-                bound!(self on stream, cuMemcpyDtoHAsync_v2(dst.cast(), src as _, bytes, raw))
-            }
-            Direction::Within => {
-                bound!(self on stream, cuMemcpyDtoDAsync_v2(dst as _, src as _, bytes, raw))
-            }
-        }
+        // SAFETY: the caller keeps the stream live.
+        let _current = unsafe { self.enter(stream) }?;
+        // SAFETY: the context is current, and the caller keeps the stream and both ranges until the copy is over.
+        unsafe { copies::copy(self.api, direction, src, dst, bytes, stream) }
     }
 
     unsafe fn copy_strided(
@@ -416,25 +346,12 @@ impl Driver for Cuda {
         rows: Rows,
         stream: RawStream,
     ) -> Result<()> {
-        let pitch = usize::try_from(rows.stride).unwrap_or(0);
-        let kind =
-            |on_host| if on_host { sys::CU_MEMORYTYPE_HOST } else { sys::CU_MEMORYTYPE_DEVICE };
-        let copy = sys::CUDA_MEMCPY2D {
-            srcMemoryType: kind(direction == Direction::Up),
-            srcDevice: src as _,
-            srcPitch: pitch,
-            dstMemoryType: kind(direction == Direction::Down),
-            dstHost: dst.cast(),
-            dstPitch: pitch,
-            Height: rows.count,
-            ..two_rows_up(src, dst, rows.bytes)
-        };
-        // The driver refuses rows in several allocations, and too wide a pitch.
-        if rows.count > 1
-            && pitch >= rows.bytes
-            && bound!(self on stream, cuMemcpy2DAsync_v2(&copy, stream.0 as _)).is_ok()
-        {
-            return Ok(());
+        if rows.count > 1 && usize::try_from(rows.stride).is_ok_and(|pitch| pitch >= rows.bytes) {
+            let copy = copies::describe(direction, src, dst, rows);
+            // The driver refuses rows in several allocations, and too wide a pitch.
+            if bound!(self on stream, cuMemcpy2DAsync_v2(&copy, stream.0 as _)).is_ok() {
+                return Ok(());
+            }
         }
         // SAFETY: the caller keeps the stream live, and every row valid on both sides.
         unsafe { copy_each_row(self, direction, src, dst, rows, stream) }
@@ -449,25 +366,25 @@ impl Driver for Cuda {
     }
 
     unsafe fn launch(&self, kernel: Kernel, stream: RawStream) -> Result<()> {
-        // SAFETY: the caller vouches for the handle.
+        // SAFETY: the caller keeps the stream live.
         let _current = unsafe { self.enter(stream) }?;
-        // SAFETY: the context is current, and the caller vouches for the rest.
+        // SAFETY: the context is current, and the caller keeps the stream and the kernel's memory.
         unsafe { self.kernels()?.launch(self.api, kernel, stream) }
     }
 
     unsafe fn signal(&self, flags: &[Flag], stream: RawStream) -> Result<()> {
-        // SAFETY: the context is current, and the caller vouches for the rest.
+        // SAFETY: the context is current, and the caller keeps the stream and the words.
         unsafe { self.enter(stream).and_then(|_current| flags::signal(self.api, flags, stream)) }
     }
 
     unsafe fn capture_id(&self, stream: RawStream) -> Result<Option<u64>> {
         let _current = Current::new(self)?;
-        // SAFETY: the context is current, and the caller vouches for the handle.
-        Ok(unsafe { graphs::capture_of(self.api, stream) }?.map(|(id, _)| id))
+        // SAFETY: the context is current, and the caller keeps the stream live.
+        Ok(unsafe { graphs::capture_of(self.api, stream) }?.map(|capture| capture.id))
     }
 
     unsafe fn attach_to_capture(&self, stream: RawStream, object: Attached) -> Result<()> {
-        // SAFETY: the context is current, and the caller vouches for the handle.
+        // SAFETY: the context is current, and the caller keeps the stream live.
         Current::new(self).and_then(|_current| unsafe { graphs::attach(self.api, stream, object) })
     }
 
@@ -476,7 +393,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
-        // SAFETY: the context is current, and the caller vouches for the handle.
+        // SAFETY: the context is current, and the caller keeps the stream live.
         Current::new(self).and_then(|_current| unsafe { graphs::finish(self.api, stream) })
     }
 

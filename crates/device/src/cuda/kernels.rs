@@ -10,10 +10,17 @@ use super::status::call;
 use crate::driver::RawStream;
 use crate::kernel::{Fold, Guard, Kernel, MAX_LISTED, Sources};
 
-/// Made by `cargo xtask codegen`. The driver compiles it for the GPU at hand, and caches the result.
+/// The kernels, as `cargo xtask codegen` makes them. The driver compiles them for the GPU at hand, and caches the result.
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 
+/// The threads in a block of any kernel but a meeting.
 const THREADS: usize = 256;
+
+/// The threads that a GPU runs in step.
+const WARP: usize = 32;
+
+/// The most blocks in a row of a kernel with no guard. Its threads loop over what is beyond.
+const UNGUARDED_BLOCKS: usize = 1 << 20;
 
 /// The most threads of a meeting, as in `meet.cuh`.
 const MEETING_THREADS: usize = 512;
@@ -24,7 +31,7 @@ const GUARDED_BLOCKS: usize = 2112;
 /// What a thread moves at a time where every address allows it: the widest load.
 const VECTOR: usize = 16;
 
-/// `Operands` in `fold.cuh`.
+/// The argument of a fold, which is the twin of `Operands` in `fold.cuh`.
 #[repr(C)]
 struct Operands {
     guard: Guard,
@@ -41,14 +48,13 @@ struct Operands {
 
 impl Operands {
     fn of(fold: &Fold) -> Self {
-        let (listed, stride, count) = match &fold.sources {
-            Sources::Listed(listed) => (*listed, 0, listed.len()),
-            Sources::Strided { first, stride, count } => {
-                (std::slice::from_ref(first), *stride, *count)
-            }
+        // The kernel takes a stride of zero to mean that every source is listed.
+        let (listed, stride) = match &fold.sources {
+            Sources::Listed(listed) => (*listed, 0),
+            Sources::Strided { first, stride, .. } => (std::slice::from_ref(first), *stride),
         };
         let addresses =
-            listed.iter().copied().chain(fold.destinations.iter().map(|d| d.cast_const()));
+            listed.iter().copied().chain(fold.destinations.iter().map(|dst| dst.cast_const()));
         let aligned = addresses.fold(stride, |bits, address| bits | address.addr()) % VECTOR == 0;
         let mut operands = Self {
             guard: fold.guard,
@@ -57,7 +63,7 @@ impl Operands {
             stride,
             bytes: fold.bytes,
             vector_bytes: if aligned { fold.bytes / VECTOR * VECTOR } else { 0 },
-            source_count: count as u32,
+            source_count: fold.sources.count() as u32,
             destination_count: fold.destinations.len() as u32,
             op: fold.reduction.op() as u32,
             ranks: fold.ranks as u32,
@@ -68,8 +74,9 @@ impl Operands {
     }
 }
 
+/// The kernels, once they are loaded into a context.
 pub(super) struct Kernels {
-    /// In the order of [`ElementType::ALL`].
+    /// The fold of each element type, in the order of [`ElementType::ALL`].
     folds: Vec<CUfunction>,
     copy_pieces: CUfunction,
     copy_faces: CUfunction,
@@ -77,16 +84,52 @@ pub(super) struct Kernels {
     meet: CUfunction,
 }
 
-/// Blocks in a row, rows, and threads in a block.
-type Shape = [usize; 3];
+/// The threads of a launch: `rows` of so many `blocks`, each of so many `threads`.
+struct Geometry {
+    blocks: usize,
+    rows: usize,
+    threads: usize,
+}
 
-/// For a kernel that loops over the items of each of its `rows` with any number of threads.
-fn shape(guard: Guard, rows: impl Iterator<Item = usize>) -> Shape {
-    let (rows, longest) = rows
-        .take_while(|&items| items > 0)
-        .fold((0, 0), |(rows, longest), items| (rows + 1, items.max(longest)));
-    let most = if guard.board.is_null() { 1 << 20 } else { GUARDED_BLOCKS / rows.max(1) };
-    [longest.div_ceil(THREADS).min(most), rows, THREADS]
+impl Geometry {
+    /// The geometry of a kernel that loops over the items of each row with any number of threads. The rows have these
+    /// numbers of `items`, up to the first that is empty.
+    fn looping(guard: Guard, items: impl IntoIterator<Item = usize>) -> Self {
+        let mut rows = 0;
+        let mut longest = 0;
+        for in_row in items.into_iter().take_while(|&in_row| in_row > 0) {
+            rows += 1;
+            longest = longest.max(in_row);
+        }
+        let most =
+            if guard.board.is_null() { UNGUARDED_BLOCKS } else { GUARDED_BLOCKS / rows.max(1) };
+        Self { blocks: longest.div_ceil(THREADS).min(most), rows, threads: THREADS }
+    }
+
+    fn of(kernel: Kernel) -> Self {
+        match kernel {
+            Kernel::Fold(fold) => Self::looping(fold.guard, [fold.bytes.div_ceil(VECTOR)]),
+            Kernel::Pieces(batch) => Self::looping(
+                batch.guard,
+                batch.pieces.iter().map(|piece| piece.bytes.div_ceil(VECTOR)),
+            ),
+            Kernel::Faces(batch) => {
+                let fields = batch.fields.count as usize;
+                Self::looping(batch.guard, batch.faces.iter().map(|face| face.cells * fields))
+            }
+            Kernel::Accumulation(accumulation) => {
+                let elements = accumulation.count * accumulation.fields.count as usize;
+                Self::looping(accumulation.guard, [elements])
+            }
+            // A meeting is one block, with a thread for each peer and if possible for each word of its payload.
+            Kernel::Meeting(meeting) => {
+                let words =
+                    meeting.payload.sent.max(meeting.payload.block) as usize / size_of::<u32>();
+                let threads = words.next_multiple_of(WARP).clamp(MAX_LISTED, MEETING_THREADS);
+                Self { blocks: 1, rows: 1, threads }
+            }
+        }
+    }
 }
 
 impl Kernels {
@@ -113,53 +156,59 @@ impl Kernels {
         })
     }
 
+    /// Enqueues `kernel`, unless it has nothing to do.
+    ///
     /// # Safety
-    /// Their context is current, and the contract of `Driver::launch` holds.
+    /// The kernels' context is current, and the stream is live. The memory that the kernel uses stays valid, and free of
+    /// conflicting access, until it is over.
     pub(super) unsafe fn launch(
         &self,
         api: &sys::Cuda,
         kernel: Kernel,
         stream: RawStream,
     ) -> Result<()> {
-        let operands;
-        let (function, [blocks, rows, threads], argument): (_, Shape, *const ()) = match kernel {
-            Kernel::Fold(fold) => {
-                operands = Operands::of(fold);
-                let shape = shape(fold.guard, [fold.bytes.div_ceil(VECTOR)].into_iter());
-                (self.folds[fold.reduction.element() as usize], shape, (&raw const operands).cast())
-            }
-            Kernel::Pieces(all) => {
-                let rows = all.pieces.iter().map(|piece| piece.bytes.div_ceil(VECTOR));
-                (self.copy_pieces, shape(all.guard, rows), ptr::from_ref(all).cast())
-            }
-            Kernel::Faces(all) => {
-                let rows = all.faces.iter().map(|face| face.cells * all.fields.count as usize);
-                (self.copy_faces, shape(all.guard, rows), ptr::from_ref(all).cast())
-            }
-            Kernel::Accumulation(all) => {
-                let rows = [all.count * all.fields.count as usize].into_iter();
-                (self.accumulate, shape(all.guard, rows), ptr::from_ref(all).cast())
-            }
-            Kernel::Meeting(meeting) => {
-                let words = meeting.payload.sent.max(meeting.payload.block) as usize / 4;
-                let threads = words.next_multiple_of(32).clamp(MAX_LISTED, MEETING_THREADS);
-                (self.meet, [1, 1, threads], ptr::from_ref(meeting).cast())
-            }
-        };
-        if rows == 0 {
+        let geometry = Geometry::of(kernel);
+        if geometry.rows == 0 {
             return Ok(());
         }
-        let [blocks, rows, threads] = [blocks, rows, threads].map(|count| count as u32);
-        let mut arguments = [argument.cast_mut().cast()];
+        let operands;
+        let (function, argument): (CUfunction, *const ()) = match kernel {
+            Kernel::Fold(fold) => {
+                operands = Operands::of(fold);
+                (self.folds[fold.reduction.element() as usize], (&raw const operands).cast())
+            }
+            Kernel::Pieces(batch) => (self.copy_pieces, ptr::from_ref(batch).cast()),
+            Kernel::Faces(batch) => (self.copy_faces, ptr::from_ref(batch).cast()),
+            Kernel::Accumulation(accumulation) => {
+                (self.accumulate, ptr::from_ref(accumulation).cast())
+            }
+            Kernel::Meeting(meeting) => (self.meet, ptr::from_ref(meeting).cast()),
+        };
+        let blocks = geometry.blocks as u32;
+        let rows = geometry.rows as u32;
+        let threads = geometry.threads as u32;
+        let shared_bytes = 0;
         let stream = stream.0 as _;
+        let mut arguments = [argument.cast_mut().cast()];
         let arguments = arguments.as_mut_ptr();
         let extra = ptr::null_mut();
-        // SAFETY: each kernel gets its own argument, which the launch only copies, and the caller vouches for that.
+        // SAFETY: each kernel gets its own kind of argument, which the launch only copies. The caller keeps the context, the
+        // stream, and the memory that the argument names.
         unsafe {
             call!(
                 api,
                 cuLaunchKernel(
-                    function, blocks, rows, 1, threads, 1, 1, 0, stream, arguments, extra
+                    function,
+                    blocks,
+                    rows,
+                    1,
+                    threads,
+                    1,
+                    1,
+                    shared_bytes,
+                    stream,
+                    arguments,
+                    extra
                 )
             )
         }

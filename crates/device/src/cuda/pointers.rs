@@ -21,14 +21,13 @@ static GET_ATTRIBUTES: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 pub fn gpu_holding() -> Option<fn(*const u8) -> Option<usize>> {
     if GET_ATTRIBUTES.load(Ordering::Acquire).is_null() {
         // SAFETY: it loads nothing. The handle is kept, so the driver stays.
-        let function = unsafe {
-            let driver = libc::dlopen(sys::NAME.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            if driver.is_null() {
-                driver
-            } else {
-                libc::dlsym(driver, c"cuPointerGetAttributes".as_ptr())
-            }
-        };
+        let driver =
+            unsafe { libc::dlopen(sys::NAME.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        if driver.is_null() {
+            return None;
+        }
+        // SAFETY: the handle is live, and the name ends in a NUL.
+        let function = unsafe { libc::dlsym(driver, c"cuPointerGetAttributes".as_ptr()) };
         if function.is_null() {
             return None;
         }
@@ -48,22 +47,17 @@ fn ask_driver(address: *const u8) -> Option<usize> {
     (kind == sys::CU_MEMORYTYPE_DEVICE).then_some(ordinal as usize)
 }
 
-/// For host memory, or before the driver is started, they are 0.
+/// Asks the driver for some attributes of `address`. For host memory, or before the driver is started, they are 0.
 fn attributes<const N: usize>(
     mut asked: [CUpointer_attribute; N],
     address: *const u8,
 ) -> [c_uint; N] {
     let mut values = [0; N];
     let mut places = values.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
-    // SAFETY: `gpu_holding` has found the function, and the callers ask for nothing longer than an `int`.
-    unsafe {
-        let function = GET_ATTRIBUTES.load(Ordering::Acquire);
-        std::mem::transmute::<*mut c_void, GetAttributes>(function)(
-            N as c_uint,
-            asked.as_mut_ptr(),
-            places.as_mut_ptr(),
-            address as _,
-        )
-    };
+    let function = GET_ATTRIBUTES.load(Ordering::Acquire);
+    // SAFETY: the callers come after `gpu_holding` has found the function, whose signature this is.
+    let get_attributes = unsafe { std::mem::transmute::<*mut c_void, GetAttributes>(function) };
+    // SAFETY: there is a place for each attribute, and the callers ask for none that is longer than an `int`.
+    unsafe { get_attributes(N as c_uint, asked.as_mut_ptr(), places.as_mut_ptr(), address as _) };
     values
 }

@@ -3,7 +3,7 @@
 use allcomm_cuda_sys::{self as sys, CUresult};
 use allcomm_types::{Error, ErrorKind, Result};
 
-/// Makes a driver call, and turns its code into a `Result`. Needs an `unsafe` block.
+/// Makes a driver call, and turns its code into a `Result`. It needs an `unsafe` block.
 macro_rules! call {
     ($api:expr, $function:ident($($argument:expr),*)) => {
         $crate::cuda::status::check($api, $api.$function($($argument),*), stringify!($function))

@@ -4,12 +4,39 @@ use std::ffi::c_void;
 
 use allcomm_types::ElementType;
 
-pub(super) const VERSION: [u32; 2] = [1, 0];
+/// `DLPackVersion`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Version {
+    pub major: u32,
+    pub minor: u32,
+}
+
+pub(super) const VERSION: Version = Version { major: 1, minor: 0 };
+
+/// The flag of a tensor that must not be written.
 pub(super) const READ_ONLY: u64 = 1;
 
+// The values of `DLDeviceType` that we know.
 pub(super) const CPU: i32 = 1;
 pub(super) const CUDA: i32 = 2;
 pub(super) const CUDA_HOST: i32 = 3;
+
+// The values of `DLDataTypeCode` that we know.
+const INT: u8 = 0;
+const UINT: u8 = 1;
+const FLOAT: u8 = 2;
+const BFLOAT: u8 = 4;
+const COMPLEX: u8 = 5;
+
+/// `DLDataType`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+pub(super) struct DataType {
+    pub code: u8,
+    pub bits: u8,
+    pub lanes: u16,
+}
 
 /// `DLTensor`.
 #[derive(Clone, Copy)]
@@ -19,9 +46,7 @@ pub(super) struct Description {
     pub device_type: i32,
     pub device_id: i32,
     pub ndim: i32,
-    pub code: u8,
-    pub bits: u8,
-    pub lanes: u16,
+    pub data_type: DataType,
     pub shape: *const i64,
     pub strides: *const i64,
     pub byte_offset: u64,
@@ -38,22 +63,22 @@ pub(super) struct Legacy {
 /// `DLManagedTensorVersioned`. Only the fields up to the deleter are the same in every major version.
 #[repr(C)]
 pub(super) struct Versioned {
-    pub version: [u32; 2],
+    pub version: Version,
     pub context: *mut c_void,
     pub deleter: Option<unsafe extern "C" fn(*mut Self)>,
     pub flags: u64,
     pub tensor: Description,
 }
 
-/// The code and the bits of an element type.
-pub(super) fn data_type(element: ElementType) -> (u8, u8) {
+/// DLPack's name for an element type.
+pub(super) fn data_type(element: ElementType) -> DataType {
     use ElementType::*;
     let code = match element {
-        I8 | I16 | I32 | I64 => 0,
-        U8 | U16 | U32 | U64 => 1,
-        Bf16 => 4,
-        Complex32 | Complex64 => 5,
-        _ => 2,
+        I8 | I16 | I32 | I64 => INT,
+        U8 | U16 | U32 | U64 => UINT,
+        Bf16 => BFLOAT,
+        Complex32 | Complex64 => COMPLEX,
+        _ => FLOAT,
     };
-    (code, (element.size() * 8) as u8)
+    DataType { code, bits: element.size() as u8 * u8::BITS as u8, lanes: 1 }
 }

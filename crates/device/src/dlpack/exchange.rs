@@ -6,7 +6,7 @@ use std::slice;
 
 use allcomm_types::{ElementType, Error, Result};
 
-use super::abi::{self, Description, Legacy, Versioned};
+use super::abi::{self, DataType, Description, Legacy, Version, Versioned};
 use super::tensor::{Location, Tensor, dense_strides};
 use crate::fork::Owner;
 
@@ -26,9 +26,17 @@ impl Drop for Imported {
         // SAFETY: the tensor is ours until this call, which is made once.
         unsafe {
             match *self {
-                Self::Legacy(managed) => (*managed).deleter.map(|delete| delete(managed)),
-                Self::Versioned(managed) => (*managed).deleter.map(|delete| delete(managed)),
-            };
+                Self::Legacy(managed) => {
+                    if let Some(delete) = (*managed).deleter {
+                        delete(managed);
+                    }
+                }
+                Self::Versioned(managed) => {
+                    if let Some(delete) = (*managed).deleter {
+                        delete(managed);
+                    }
+                }
+            }
         }
     }
 }
@@ -37,12 +45,17 @@ impl Drop for Imported {
 #[repr(C)]
 struct Exported<M> {
     managed: M,
-    _axes: [Vec<i64>; 2],
+    _shape: Vec<i64>,
+    _strides: Vec<i64>,
     _tensor: Tensor,
 }
 
+/// The deleter of our own tensors.
+///
+/// # Safety
+/// `managed` came from `export`, and is not used again.
 unsafe extern "C" fn delete<M>(managed: *mut M) {
-    // SAFETY: it came from `export`, and a consumer calls this once.
+    // SAFETY: `export` made it from a box of this type, and the consumer is done with it.
     drop(unsafe { Box::from_raw(managed.cast::<Exported<M>>()) });
 }
 
@@ -65,40 +78,46 @@ impl Tensor {
         // SAFETY: it is not null, so the caller has handed over a valid tensor. The later fields are read
         // only in the version that has them.
         unsafe {
-            let [major, minor] = (*managed).version;
-            if major != abi::VERSION[0] {
+            let Version { major, minor } = (*managed).version;
+            if major != abi::VERSION.major {
                 return Err(refused(format!("its version is {major}.{minor}, not 1")));
             }
-            Self::import((*managed).tensor, (*managed).flags & abi::READ_ONLY != 0, owner)
+            Self::import((*managed).tensor, (*managed).flags, owner)
         }
     }
 
     /// [`from_versioned`](Self::from_versioned), for a `DLManagedTensor`.
     ///
     /// # Safety
-    /// The same.
+    /// `managed` is null, or points to a valid tensor that the caller owns. Work that writes its elements
+    /// is complete, and while a slice of them is borrowed nothing else uses them in a way that conflicts.
     pub unsafe fn from_legacy(managed: *mut c_void) -> Result<Self> {
         let managed =
             NonNull::new(managed.cast::<Legacy>()).ok_or_else(|| refused("it is null"))?.as_ptr();
+        let no_flags = 0;
         // SAFETY: it is not null, so the caller has handed over a valid tensor.
-        unsafe { Self::import((*managed).tensor, false, Imported::Legacy(managed)) }
+        unsafe { Self::import((*managed).tensor, no_flags, Imported::Legacy(managed)) }
     }
 
-    unsafe fn import(tensor: Description, is_read_only: bool, owner: Imported) -> Result<Self> {
-        let Description { device_type, device_id, ndim, code, bits, lanes, .. } = tensor;
+    /// # Safety
+    /// The shape and the strides of `tensor` are each null or have an entry for every axis, and `owner` keeps its elements.
+    unsafe fn import(tensor: Description, flags: u64, owner: Imported) -> Result<Self> {
+        let Description { device_type, device_id, ndim, data_type, .. } = tensor;
         let location = match (device_type, usize::try_from(device_id)) {
             (abi::CPU | abi::CUDA_HOST, _) => Location::Host,
             (abi::CUDA, Ok(ordinal)) => Location::Device(ordinal),
             _ => return Err(refused(format!("it is on device {device_id} of type {device_type}"))),
         };
-        let is_it =
-            |&&element: &&ElementType| lanes == 1 && abi::data_type(element) == (code, bits);
-        let &element = ElementType::ALL.iter().find(is_it).ok_or_else(|| {
-            refused(format!("no element type has code {code}, {bits} bits and {lanes} lane(s)"))
-        })?;
+        let mut elements = ElementType::ALL.iter().copied();
+        let Some(element) = elements.find(|&element| abi::data_type(element) == data_type) else {
+            let DataType { code, bits, lanes } = data_type;
+            return Err(refused(format!(
+                "no element type has code {code}, {bits} bits and {lanes} lane(s)"
+            )));
+        };
         let list = |first: *const i64| match ndim {
             0 => Some(&[][..]),
-            // SAFETY: a valid tensor's lists are null, or have an entry for each axis.
+            // SAFETY: the list is not null, so the caller promises an entry for each axis.
             1.. if !first.is_null() => Some(unsafe { slice::from_raw_parts(first, ndim as usize) }),
             _ => None,
         };
@@ -113,7 +132,7 @@ impl Tensor {
             element,
             shape,
             strides,
-            is_read_only,
+            is_read_only: flags & abi::READ_ONLY != 0,
             viewed_on: Default::default(),
             owner: Owner::new(owner),
         };
@@ -142,7 +161,6 @@ impl Tensor {
         let shape: Vec<_> = self.shape.iter().map(|&len| len as i64).collect();
         let strides =
             self.strides.clone().unwrap_or_else(|| dense_strides(&self.shape, Default::default()));
-        let (code, bits) = abi::data_type(self.element);
         let (device_type, device_id) = match self.location {
             Location::Host => (abi::CPU, 0),
             Location::Device(ordinal) => (abi::CUDA, ordinal as i32),
@@ -152,14 +170,18 @@ impl Tensor {
             device_type,
             device_id,
             ndim: shape.len() as i32,
-            code,
-            bits,
-            lanes: 1,
+            data_type: abi::data_type(self.element),
             shape: shape.as_ptr(),
             strides: strides.as_ptr(),
             // Some consumers ignore it.
             byte_offset: 0,
         });
-        Box::into_raw(Box::new(Exported { managed, _axes: [shape, strides], _tensor: self })).cast()
+        Box::into_raw(Box::new(Exported {
+            managed,
+            _shape: shape,
+            _strides: strides,
+            _tensor: self,
+        }))
+        .cast()
     }
 }

@@ -25,15 +25,15 @@ pub enum Location {
 
 /// An array of any library's, which it keeps alive.
 pub struct Tensor {
-    /// Of the first element: the byte offset has been added.
+    /// The address of the first element, to which the byte offset has been added.
     pub(super) address: usize,
     pub(super) location: Location,
     pub(super) element: ElementType,
     pub(super) shape: Vec<usize>,
-    /// In elements; none for C order.
+    /// The strides in elements, or none for C order.
     pub(super) strides: Option<Vec<i64>>,
     pub(super) is_read_only: bool,
-    /// Set by a view, since work that is enqueued on one may outlast it.
+    /// The GPU on which a view has been made, since work that is enqueued on a view may outlast it.
     pub(super) viewed_on: OnceLock<Device>,
     pub(super) owner: Owner,
 }
@@ -96,7 +96,7 @@ impl Tensor {
         &self.shape
     }
 
-    /// In elements, unless they are those of C order.
+    /// The strides in elements, unless they are those of C order.
     #[doc(hidden)]
     pub fn strides(&self) -> Option<&[i64]> {
         self.strides.as_deref()
@@ -118,33 +118,39 @@ impl Tensor {
         Ok(Layout::new(&self.shape, self.known_order()?.unwrap_or(Order::C)))
     }
 
-    /// `None` if the strides fit both orders, and don't tell how the array was made.
+    /// The order of the axes, or `None` if the strides fit both orders, and don't tell how the array was made.
     fn known_order(&self) -> Result<Option<Order>> {
         let shape = &self.shape;
-        let Some(strides) = self.strides.as_ref().filter(|_| !shape.is_empty()) else {
-            return Ok(Some(Order::C));
+        let strides = match &self.strides {
+            Some(strides) if !shape.is_empty() => strides,
+            _ => return Ok(Some(Order::C)),
         };
         let fits = |order| {
             let dense = dense_strides(shape, order);
             shape.contains(&0)
                 || (0..shape.len()).all(|axis| shape[axis] == 1 || strides[axis] == dense[axis])
         };
-        match (fits(Order::C), fits(Order::Fortran)) {
-            (false, false) => Err(Error::invalid(format!(
+        let fits_c = fits(Order::C);
+        let fits_fortran = fits(Order::Fortran);
+        if !fits_c && !fits_fortran {
+            return Err(Error::invalid(format!(
                 "the tensor is not contiguous: its shape is {shape:?}, and its strides {strides:?}"
-            ))),
-            (true, false) => Ok(Some(Order::C)),
-            (false, true) => Ok(Some(Order::Fortran)),
-            (true, true) if shape.len() == 1 => Ok(Some(Order::C)),
-            (true, true) => {
-                // PyTorch gives a stride of one to every axis of under two elements, in either order.
-                let is_telling = (0..shape.len()).all(|axis| shape[axis] > 1 || strides[axis] != 1);
-                let is_exact = |order: &Order| dense_strides(shape, *order) == *strides;
-                let exact: Vec<_> =
-                    [Order::C, Order::Fortran].into_iter().filter(is_exact).collect();
-                Ok(if is_telling && exact.len() == 1 { Some(exact[0]) } else { None })
-            }
+            )));
         }
+        if !fits_c {
+            return Ok(Some(Order::Fortran));
+        }
+        if !fits_fortran || shape.len() == 1 {
+            return Ok(Some(Order::C));
+        }
+        // PyTorch gives a stride of one to every axis of under two elements, in either order.
+        let is_telling = (0..shape.len()).all(|axis| shape[axis] > 1 || strides[axis] != 1);
+        let is_exactly_c = dense_strides(shape, Order::C) == *strides;
+        let is_exactly_fortran = dense_strides(shape, Order::Fortran) == *strides;
+        if !is_telling || is_exactly_c == is_exactly_fortran {
+            return Ok(None);
+        }
+        Ok(Some(if is_exactly_c { Order::C } else { Order::Fortran }))
     }
 
     fn layout_of<T: Element>(&self) -> Result<Layout> {
@@ -157,11 +163,10 @@ impl Tensor {
         }
         let layout = self.layout()?;
         layout.bytes(T::TYPE)?;
-        if layout.is_empty() {
-            Ok(layout)
-        } else {
-            expect_aligned::<T>(self.as_ptr()).map(|()| layout)
+        if !layout.is_empty() {
+            expect_aligned::<T>(self.as_ptr())?;
         }
+        Ok(layout)
     }
 
     pub(super) fn expect_writable(&self) -> Result<()> {
@@ -173,8 +178,12 @@ impl Tensor {
             return Err(Error::invalid("the tensor is on a GPU, so the CPU can't read it"));
         }
         let len = self.layout_of::<T>()?.len();
-        let first = NonNull::new(self.address as *mut T).filter(|_| len > 0);
-        Ok(NonNull::slice_from_raw_parts(first.unwrap_or(NonNull::dangling()), len))
+        // An empty tensor's address may be null, or not aligned.
+        let first = match NonNull::new(self.address as *mut T) {
+            Some(first) if len > 0 => first,
+            _ => NonNull::dangling(),
+        };
+        Ok(NonNull::slice_from_raw_parts(first, len))
     }
 
     fn ordinal(&self) -> Result<usize> {
@@ -190,7 +199,7 @@ impl Tensor {
         self.on_the_host().map(|elements| unsafe { elements.as_ref() })
     }
 
-    /// The same, for writing.
+    /// The elements of a contiguous host tensor, for writing.
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
         self.expect_writable()?;
         // SAFETY: they are aligned, of that type and writable, and the tensor is borrowed exclusively.
@@ -232,7 +241,8 @@ impl<T: Element> From<HostArray<T>> for Tensor {
     }
 }
 
-/// A consumer's kernels may outlast its tensor, on streams that we never see.
+/// An array that is freed only after all of the GPU's work. A consumer's kernels may outlast its tensor, on streams that we
+/// never see.
 struct AfterAllWork<T: Element>(DeviceArray<T>);
 
 impl<T: Element> Drop for AfterAllWork<T> {

@@ -22,11 +22,11 @@ impl Device {
         }
         // Two threads must not both take the initial size.
         let _making = lock(&MAKING);
-        let make = || {
-            let text = std::env::var_os("ALLCOMM_POOL_SIZE").unwrap_or_default();
-            Pool::new(self, PoolSize::parse(&text.to_string_lossy())?)
-        };
-        let pool = self.attachments().pool.get().cloned().map_or_else(make, Ok)?;
+        if let Some(pool) = self.attachments().pool.get() {
+            return Ok(pool);
+        }
+        let text = std::env::var_os("ALLCOMM_POOL_SIZE").unwrap_or_default();
+        let pool = Pool::new(self, PoolSize::parse(&text.to_string_lossy())?)?;
         Ok(self.attachments().pool.get_or_init(|| pool))
     }
 

@@ -14,6 +14,7 @@ pub(super) struct Run {
 #[derive(Debug, Default)]
 pub(super) struct FreeList {
     by_address: BTreeMap<usize, Run>,
+    /// The length and the address of each run, which sorts the shortest first.
     by_len: BTreeSet<(usize, usize)>,
 }
 
@@ -24,7 +25,10 @@ impl FreeList {
             run.len += self.remove(next).len;
         }
         let previous = self.by_address.range(..run.at).next_back().map(|(_, &previous)| previous);
-        if let Some(previous) = previous.filter(|it| !run.is_first && it.at + it.len == run.at) {
+        if let Some(previous) = previous
+            && !run.is_first
+            && previous.at + previous.len == run.at
+        {
             run = Run { len: previous.len + run.len, ..self.remove(previous) };
         }
         self.add(run);
@@ -51,13 +55,20 @@ impl FreeList {
         Some(Run { len, ..run })
     }
 
-    /// Removes `run`, if exactly that is free.
+    /// Removes `run` if exactly that is free, and returns whether it was.
     pub fn take_whole(&mut self, run: Run) -> bool {
-        (self.by_address.get(&run.at) == Some(&run)).then(|| self.remove(run)).is_some()
+        let is_free = self.by_address.get(&run.at) == Some(&run);
+        if is_free {
+            self.remove(run);
+        }
+        is_free
     }
 
+    /// Takes over all the runs of `other`.
     pub fn absorb(&mut self, other: &mut FreeList) {
-        std::mem::take(other).by_address.into_values().for_each(|run| self.insert(run));
+        for run in std::mem::take(other).by_address.into_values() {
+            self.insert(run);
+        }
     }
 
     pub fn is_empty(&self) -> bool {

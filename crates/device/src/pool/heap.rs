@@ -13,9 +13,10 @@ use allcomm_types::{Error, ErrorKind, Result};
 use super::free_list::{FreeList, Run};
 use super::size::PoolSize;
 use crate::device::Device;
+use crate::event::Event;
 use crate::memory::Pinned;
 use crate::slab::Slab;
-use crate::stream::{Event, Stream};
+use crate::stream::Stream;
 
 /// Blocks are aligned as the driver's own allocations are.
 const ALIGNMENT: usize = 256;
@@ -27,24 +28,40 @@ const MAX_GROWTH: usize = 256 << 20;
 /// Beyond this many, a new cache first closes the idle ones, which keep their streams alive.
 const FEW_CACHES: usize = 16;
 
-enum SlabMemory {
-    Device(Slab),
-    Host(Pinned),
+/// The kind of memory that a pool holds.
+#[derive(Clone, Copy)]
+pub(super) enum PoolMemory {
+    Device,
+    Pinned,
 }
 
-impl SlabMemory {
-    fn run(&self, len: usize) -> Run {
-        let start = match self {
-            Self::Device(slab) => slab.as_ptr(),
-            Self::Host(pinned) => pinned.as_ptr(),
-        };
-        Run { at: start as usize, len, is_first: true }
+/// One allocation from the driver.
+struct PoolSlab {
+    /// All of the slab, as a run.
+    whole: Run,
+    _memory: Box<dyn Send + Sync>,
+}
+
+impl PoolSlab {
+    fn new(device: &Device, kind: PoolMemory, len: usize) -> Result<Self> {
+        let whole_from = |start: *mut u8| Run { at: start as usize, len, is_first: true };
+        Ok(match kind {
+            PoolMemory::Device => {
+                let slab = Slab::new(device, len)?;
+                Self { whole: whole_from(slab.as_ptr()), _memory: Box::new(slab) }
+            }
+            PoolMemory::Pinned => {
+                let pinned = Pinned::new(device, len)?;
+                Self { whole: whole_from(pinned.as_ptr()), _memory: Box::new(pinned) }
+            }
+        })
     }
 }
 
+/// The free blocks that work on one stream may still be using.
 struct StreamCache {
     stream: Stream,
-    /// For a stream that may be destroyed at any time: where it had got to at the last free.
+    /// Where the stream had got to at the last free, if it may be destroyed at any time.
     end: Option<Event>,
     free: FreeList,
 }
@@ -60,7 +77,7 @@ impl StreamCache {
     /// Puts `stream`'s later work behind all that may use this cache's blocks, or with none waits here.
     fn precede(&self, stream: Option<&Stream>) -> Result<()> {
         match (&self.end, stream) {
-            // SAFETY: the stream is live.
+            // SAFETY: the stream is borrowed, and so live.
             (Some(end), Some(stream)) => unsafe { end.hold(stream.raw()) },
             (Some(end), None) => end.synchronize(),
             (None, Some(stream)) if !self.stream.is_captured() => stream.queue_behind(&self.stream),
@@ -69,18 +86,21 @@ impl StreamCache {
     }
 }
 
+/// A pool's memory, which all its scopes share.
 pub(super) struct Heap {
     device: Device,
-    is_pinned: bool,
+    kind: PoolMemory,
     maximum: usize,
-    slabs: Vec<(Run, SlabMemory)>,
+    slabs: Vec<PoolSlab>,
+    /// The bytes of all slabs.
     pub reserved: usize,
+    /// The free blocks that no work is using.
     common: FreeList,
     caches: Vec<StreamCache>,
 }
 
 impl Heap {
-    pub fn new(device: &Device, size: PoolSize, is_pinned: bool) -> Result<Self> {
+    pub fn new(device: &Device, size: PoolSize, kind: PoolMemory) -> Result<Self> {
         let PoolSize { initial, maximum } = size;
         if initial > maximum {
             let initial = Bytes(initial);
@@ -88,13 +108,17 @@ impl Heap {
             let message = format!("a pool can't start at {initial}, past its maximum of {maximum}");
             return Err(Error::invalid(message));
         }
-        let device = device.clone();
-        let slabs = vec![];
-        let common = FreeList::default();
-        let caches = vec![];
         // A request of exactly the maximum must fit.
         let maximum = maximum.min(isize::MAX as usize).next_multiple_of(ALIGNMENT);
-        let mut heap = Self { device, is_pinned, maximum, slabs, reserved: 0, common, caches };
+        let mut heap = Self {
+            device: device.clone(),
+            kind,
+            maximum,
+            slabs: Vec::new(),
+            reserved: 0,
+            common: FreeList::default(),
+            caches: Vec::new(),
+        };
         if initial > 0 {
             heap.add_slab(initial.min(maximum).next_multiple_of(ALIGNMENT))?;
         }
@@ -105,8 +129,10 @@ impl Heap {
     pub fn allocate(&mut self, size: usize, stream: Option<&Stream>) -> Result<Run> {
         let len = size.checked_next_multiple_of(ALIGNMENT).filter(|&len| len <= self.maximum);
         let len = len.ok_or_else(|| self.exhausted(size))?;
-        let own =
-            self.caches.iter_mut().find(|cache| stream.is_some_and(|it| it.is(&cache.stream)));
+        let own = self
+            .caches
+            .iter_mut()
+            .find(|cache| stream.is_some_and(|stream| stream.is(&cache.stream)));
         match own.and_then(|cache| cache.free.take(len)).or_else(|| self.common.take(len)) {
             Some(run) => Ok(run),
             None => self.find_room(len, stream)?.ok_or_else(|| self.exhausted(size)),
@@ -129,10 +155,14 @@ impl Heap {
             return Ok(Some(run));
         }
         if let Some(stream) = stream.filter(|stream| !stream.is_captured()) {
-            self.caches.iter().try_for_each(|cache| cache.precede(Some(stream)))?;
+            for cache in &self.caches {
+                cache.precede(Some(stream))?;
+            }
             let own = self.cache(stream)?;
             let mut all = std::mem::take(&mut self.common);
-            self.caches.iter_mut().for_each(|cache| all.absorb(&mut cache.free));
+            for cache in &mut self.caches {
+                all.absorb(&mut cache.free);
+            }
             let run = all.take(len);
             self.caches[own].free = all;
             if run.is_some() {
@@ -140,30 +170,32 @@ impl Heap {
             }
         }
         self.trim()?;
-        self.common.take(len).map_or_else(|| self.grow(len), |run| Ok(Some(run)))
+        match self.common.take(len) {
+            Some(run) => Ok(Some(run)),
+            None => self.grow(len),
+        }
     }
 
-    /// `None` if that would pass the maximum.
+    /// Adds a slab, and takes `len` bytes. It returns `None` if that would pass the maximum.
     fn grow(&mut self, len: usize) -> Result<Option<Run>> {
         let room = self.maximum - self.reserved;
         if len > room {
             return Ok(None);
         }
         let generous = len.max(self.reserved.min(MAX_GROWTH)).next_multiple_of(GPU_PAGE).min(room);
-        self.add_slab(generous).or_else(|error| match error.kind() {
-            ErrorKind::OutOfMemory if len < generous => self.add_slab(len),
-            _ => Err(error),
-        })?;
+        match self.add_slab(generous) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && len < generous => {
+                self.add_slab(len)?;
+            }
+            outcome => outcome?,
+        }
         Ok(self.common.take(len))
     }
 
     fn add_slab(&mut self, len: usize) -> Result<()> {
-        let memory = match self.is_pinned {
-            true => SlabMemory::Host(Pinned::new(&self.device, len)?),
-            false => SlabMemory::Device(Slab::new(&self.device, len)?),
-        };
-        self.common.insert(memory.run(len));
-        self.slabs.push((memory.run(len), memory));
+        let slab = PoolSlab::new(&self.device, self.kind, len)?;
+        self.common.insert(slab.whole);
+        self.slabs.push(slab);
         self.reserved += len;
         Ok(())
     }
@@ -178,29 +210,32 @@ impl Heap {
         Error::new(ErrorKind::OutOfMemory, message)
     }
 
-    /// Finds or makes `stream`'s cache, which from then on covers the work on it so far.
+    /// Finds or makes `stream`'s cache, which from then on covers the work on it so far, and returns its index.
     fn cache(&mut self, stream: &Stream) -> Result<usize> {
-        let index = self.caches.iter().position(|cache| cache.stream.is(stream));
-        if index.is_none() {
-            if self.caches.len() >= FEW_CACHES {
-                self.close_idle_caches();
-            }
-            let end = (!stream.is_durable()).then(|| Event::new(&self.device)).transpose()?;
-            self.caches.push(StreamCache {
-                stream: stream.clone(),
-                end,
-                free: FreeList::default(),
-            });
+        let index = match self.caches.iter().position(|cache| cache.stream.is(stream)) {
+            Some(index) => index,
+            None => self.add_cache(stream)?,
+        };
+        if let Some(end) = &self.caches[index].end {
+            end.record(stream)?;
         }
-        let index = index.unwrap_or(self.caches.len() - 1);
-        self.caches[index].end.as_ref().map_or(Ok(()), |end| end.record(stream)).map(|()| index)
+        Ok(index)
+    }
+
+    fn add_cache(&mut self, stream: &Stream) -> Result<usize> {
+        if self.caches.len() >= FEW_CACHES {
+            self.close_idle_caches();
+        }
+        let end = if stream.is_durable() { None } else { Some(Event::new(&self.device)?) };
+        self.caches.push(StreamCache { stream: stream.clone(), end, free: FreeList::default() });
+        Ok(self.caches.len() - 1)
     }
 
     /// Takes back a block that work so far on `stream` may use.
     pub fn free(&mut self, run: Run, stream: Option<&Stream>) {
         let Some(stream) = stream else { return self.common.insert(run) };
         let can_have_cache = stream.is_durable() || !stream.is_captured();
-        if let Some(Ok(cache)) = can_have_cache.then(|| self.cache(stream)) {
+        if can_have_cache && let Ok(cache) = self.cache(stream) {
             return self.caches[cache].free.insert(run);
         }
         // A stream that fails has no work left.
@@ -210,10 +245,14 @@ impl Heap {
 
     /// Waits for the caches, and gives the slabs that are wholly free back to the driver.
     pub fn trim(&mut self) -> Result<()> {
-        self.caches.iter().try_for_each(|cache| cache.precede(None))?;
-        self.caches.drain(..).for_each(|mut cache| self.common.absorb(&mut cache.free));
-        self.slabs.retain(|&(run, _)| !self.common.take_whole(run));
-        self.reserved = self.slabs.iter().map(|(run, _)| run.len).sum();
+        for cache in &self.caches {
+            cache.precede(None)?;
+        }
+        for mut cache in self.caches.drain(..) {
+            self.common.absorb(&mut cache.free);
+        }
+        self.slabs.retain(|slab| !self.common.take_whole(slab.whole));
+        self.reserved = self.slabs.iter().map(|slab| slab.whole.len).sum();
         Ok(())
     }
 }

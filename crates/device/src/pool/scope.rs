@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use allcomm_types::{Error, Result, lock};
 
 use super::free_list::Run;
-use super::heap::Heap;
+use super::heap::{Heap, PoolMemory};
 use super::size::PoolSize;
 use super::stats::PoolStats;
 use crate::device::Device;
@@ -41,12 +41,12 @@ struct Scope {
 impl Pool {
     /// A pool of its own.
     pub fn new(device: &Device, size: PoolSize) -> Result<Self> {
-        Self::of(device, size, false)
+        Self::of(device, size, PoolMemory::Device)
     }
 
-    fn of(device: &Device, size: PoolSize, is_pinned: bool) -> Result<Self> {
+    fn of(device: &Device, size: PoolSize, kind: PoolMemory) -> Result<Self> {
         device.origin().check()?;
-        Ok(Self::around(device, Heap::new(device, size, is_pinned)?))
+        Ok(Self::around(device, Heap::new(device, size, kind)?))
     }
 
     fn around(device: &Device, heap: Heap) -> Self {
@@ -84,9 +84,11 @@ impl Pool {
         lock(&self.0.heap).trim()
     }
 
+    /// Has `note` update the statistics of this scope, and of each one around it.
     fn count(&self, note: impl Fn(&mut PoolStats)) {
-        let scopes = std::iter::successors(Some(self), |scope| scope.0.outer.as_ref());
-        scopes.for_each(|scope| note(&mut lock(&scope.0.stats)));
+        for scope in std::iter::successors(Some(self), |scope| scope.0.outer.as_ref()) {
+            note(&mut lock(&scope.0.stats));
+        }
     }
 }
 
@@ -103,12 +105,13 @@ pub struct PinnedPool(pub(crate) Pool);
 impl PinnedPool {
     /// A pool of its own.
     pub fn new(device: &Device, size: PoolSize) -> Result<Self> {
-        Pool::of(device, size, true).map(Self)
+        Pool::of(device, size, PoolMemory::Pinned).map(Self)
     }
 
-    /// One that starts empty and has no limit, which even a forked child can make.
+    /// A pool that starts empty and has no limit, which even a forked child can make.
     pub(super) fn empty(device: &Device) -> Self {
-        let heap = Heap::new(device, PoolSize::new(), true).expect("an empty heap takes nothing");
+        let heap = Heap::new(device, PoolSize::new(), PoolMemory::Pinned)
+            .expect("an empty heap takes nothing");
         Self(Pool::around(device, heap))
     }
 
@@ -151,12 +154,15 @@ impl Block {
                 format!("the stream is on {other:?}, but the pool on {:?}", pool.device());
             return Err(Error::invalid(message));
         }
-        let run = (size > 0).then(|| lock(&pool.0.heap).allocate(size, stream)).transpose()?;
-        run.inspect(|_| pool.count(|stats| stats.allocated(size)));
+        let mut run = None;
+        if size > 0 {
+            run = Some(lock(&pool.0.heap).allocate(size, stream)?);
+            pool.count(|stats| stats.allocated(size));
+        }
         Ok(Self { pool: pool.clone(), stream: stream.cloned(), size, run })
     }
 
-    /// Null if it is empty.
+    /// Its address, which is null if it is empty.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.run.map_or(0, |run| run.at) as *mut u8
@@ -165,12 +171,15 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let Some(run) = self.run.filter(|_| !self.pool.device().origin().is_inherited()) else {
+        let Some(run) = self.run else { return };
+        if self.pool.device().origin().is_inherited() {
             return;
-        };
+        }
         if let Some(graphs) = self.pool.device().graphs_using(run.at..run.at + run.len) {
             // A stream that may be destroyed before the graphs are is waited for now. One that fails has no work left.
-            self.stream.take_if(|stream| !stream.is_durable()).map(|stream| stream.drain());
+            if let Some(stream) = self.stream.take_if(|stream| !stream.is_durable()) {
+                let _ = stream.drain();
+            }
             return graphs.keep(Self {
                 pool: self.pool.clone(),
                 stream: self.stream.take(),

@@ -33,7 +33,7 @@ impl PoolSize {
         Self { maximum: bytes, ..self }
     }
 
-    /// From the value of `ALLCOMM_POOL_SIZE`.
+    /// Parses the value of `ALLCOMM_POOL_SIZE`.
     pub(super) fn parse(text: &str) -> Result<Self> {
         let plain = normalize(text);
         let (initial, maximum) = plain.split_once("..").unwrap_or((&plain, &plain));

@@ -13,27 +13,28 @@ pub trait Contents: Source {}
 
 impl<S: Source + ?Sized> Contents for S {}
 
-// Public only in name, which seals the above.
+// It is public only in name, which seals `Contents`.
 pub trait Source {
     #[doc(hidden)]
-    fn bytes(&self) -> Result<Part<'_>>;
+    fn bytes(&self) -> Result<SourceBytes<'_>>;
 }
 
-pub struct Part<'a> {
+/// Where a source's bytes are.
+pub struct SourceBytes<'a> {
     pub(super) address: *const u8,
     pub(super) len: usize,
     pub(super) location: Location,
-    /// What to wait for first.
+    /// The stream whose work must come before a copy of them.
     pub(super) stream: Option<&'a Stream>,
 }
 
 macro_rules! on_the_host {
     ($([$($generics:tt)*] $type:ty),*) => {$(
         impl<T: Element, $($generics)*> Source for $type {
-            fn bytes(&self) -> Result<Part<'_>> {
+            fn bytes(&self) -> Result<SourceBytes<'_>> {
                 let address = self.as_ptr().cast();
                 let len = size_of_val(&self[..]);
-                Ok(Part { address, len, location: Location::Host, stream: None })
+                Ok(SourceBytes { address, len, location: Location::Host, stream: None })
             }
         }
     )*};
@@ -41,29 +42,25 @@ macro_rules! on_the_host {
 
 on_the_host!([] &[T], [const N: usize] [T; N], [] Vec<T>);
 
-/// A region's readers assume C order, and would see the transpose.
+/// Fails unless the elements lie in C order. A region's readers assume that, and would see the transpose.
 fn expect_c_order(layout: &Layout) -> Result<()> {
-    match layout.order() == Order::C || layout.shape().iter().filter(|&&axis| axis > 1).count() < 2
-    {
-        true => Ok(()),
-        false => Err(Error::invalid(format!("a region is filled in C order, not from {layout}"))),
+    let long_axes = layout.shape().iter().filter(|&&axis| axis > 1).count();
+    if layout.order() == Order::C || long_axes < 2 {
+        return Ok(());
     }
+    Err(Error::invalid(format!("a region is filled in C order, not from {layout}")))
 }
 
 impl<T: Element> Source for HostArray<T> {
-    fn bytes(&self) -> Result<Part<'_>> {
+    fn bytes(&self) -> Result<SourceBytes<'_>> {
         let address = self.as_ptr().cast();
         let len = size_of_val(&self[..]);
-        expect_c_order(self.layout()).map(|()| Part {
-            address,
-            len,
-            location: Location::Host,
-            stream: None,
-        })
+        expect_c_order(self.layout())?;
+        Ok(SourceBytes { address, len, location: Location::Host, stream: None })
     }
 }
 
-fn of_view<T: Element>(view: DeviceView<'_, T>) -> Result<Part<'_>> {
+fn of_view<T: Element>(view: DeviceView<'_, T>) -> Result<SourceBytes<'_>> {
     // Other processes read the region, so wrong data must not reach it at all.
     if !view.stream().is_captured() {
         view.stream().synchronize()?;
@@ -71,7 +68,7 @@ fn of_view<T: Element>(view: DeviceView<'_, T>) -> Result<Part<'_>> {
     let address = view.address().cast();
     let len = view.len() * size_of::<T>();
     let stream = view.stream();
-    Ok(Part {
+    Ok(SourceBytes {
         address,
         len,
         location: Location::Device(stream.device().ordinal()),
@@ -80,22 +77,23 @@ fn of_view<T: Element>(view: DeviceView<'_, T>) -> Result<Part<'_>> {
 }
 
 impl<T: Element> Source for DeviceView<'_, T> {
-    fn bytes(&self) -> Result<Part<'_>> {
+    fn bytes(&self) -> Result<SourceBytes<'_>> {
         of_view(*self)
     }
 }
 
 impl<T: Element> Source for DeviceArray<T> {
-    fn bytes(&self) -> Result<Part<'_>> {
-        expect_c_order(self.layout()).and_then(|()| of_view(self.as_view()))
+    fn bytes(&self) -> Result<SourceBytes<'_>> {
+        expect_c_order(self.layout())?;
+        of_view(self.as_view())
     }
 }
 
 impl Source for Tensor {
-    fn bytes(&self) -> Result<Part<'_>> {
+    fn bytes(&self) -> Result<SourceBytes<'_>> {
         let layout = self.layout()?;
         expect_c_order(&layout)?;
         let len = layout.bytes(self.element())?;
-        Ok(Part { address: self.as_ptr(), len, location: self.location(), stream: None })
+        Ok(SourceBytes { address: self.as_ptr(), len, location: self.location(), stream: None })
     }
 }

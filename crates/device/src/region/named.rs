@@ -46,10 +46,21 @@ struct RegionState {
 enum Backing {
     Own(Slab),
     Mapped(Mapping),
-    /// CUDA can't open a handle in the process that made it.
+    /// Another region of this process, since CUDA can't open a handle in the process that made it.
     Reopened(Region),
 }
 
+impl Backing {
+    fn size(&self) -> usize {
+        match self {
+            Self::Own(slab) => slab.size(),
+            Self::Mapped(mapping) => mapping.size(),
+            Self::Reopened(own) => own.size(),
+        }
+    }
+}
+
+/// The regions of this process.
 static LIVE: Mutex<Vec<Weak<RegionState>>> = Mutex::new(Vec::new());
 
 /// The process that first locked [`LIVE`].
@@ -74,26 +85,26 @@ impl Region {
             let handle: IpcHandle = bytes
                 .and_then(|bytes| bytes.try_into().ok())
                 .ok_or_else(|| Error::invalid("the handle is not 64 bytes in base64"))?;
-            let is_it = |other: &&Self| {
+            let has_made_handle = |other: &&Self| {
                 other.0.handle == handle
                     && matches!(other.0.memory, Backing::Own(_))
                     && other.device() == device
             };
-            let (available, memory) = match live.iter().find(is_it) {
-                Some(own) => (own.size(), Backing::Reopened(own.clone())),
-                None => {
-                    Mapping::open(device, &handle).map(|it| (it.size(), Backing::Mapped(it)))?
-                }
+            let memory = match live.iter().find(has_made_handle) {
+                Some(own) => Backing::Reopened(own.clone()),
+                None => Backing::Mapped(Mapping::open(device, &handle)?),
             };
-            match size <= available {
-                true => Ok((handle, memory)),
-                false => {
-                    Err(Error::invalid(format!("the handle has {available} bytes, not {size}")))
-                }
+            let available = memory.size();
+            if size > available {
+                return Err(Error::invalid(format!(
+                    "the handle has {available} bytes, not {size}"
+                )));
             }
+            Ok((handle, memory))
         })
     }
 
+    /// Adds a region to the list. `make` is given its stream and the other regions, and returns its memory with the handle of that.
     fn register(
         name: &str,
         device: &Device,
@@ -188,15 +199,9 @@ impl Region {
         }
         for part in parts {
             let direction = if part.location == here { Direction::Within } else { Direction::Up };
+            let stream = part.stream.unwrap_or(&self.0.stream);
             // SAFETY: the part is borrowed, and its place lies in the region.
-            unsafe {
-                part.stream.unwrap_or(&self.0.stream).copy_now(
-                    direction,
-                    part.address,
-                    dst,
-                    part.len,
-                )
-            }?;
+            unsafe { stream.copy_now(direction, part.address, dst, part.len) }?;
             dst = dst.wrapping_add(part.len);
         }
         Ok(offset + total)

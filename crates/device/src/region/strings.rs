@@ -45,7 +45,10 @@ pub(super) fn decode(
         Ok(fetched[at - len..at].to_vec())
     };
     let string = |index| {
-        let len = next(index, 4)?.try_into().map(u32::from_le_bytes).expect("it is four bytes");
+        let len = next(index, size_of::<u32>())?
+            .try_into()
+            .map(u32::from_le_bytes)
+            .expect("it is four bytes");
         next(index, len as usize)
     };
     (0..count).map(string).collect()

@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use allcomm_device::kernel::{
-    Accumulation, Faces, Fields, Guard, Kernel, MAX_LISTED, Meeting, Pieces, Sources,
+    Accumulation, Faces, Fields, Fold, Guard, Kernel, MAX_LISTED, Meeting, Pieces, Sources,
 };
-use allcomm_reduce::Stores;
-use allcomm_types::{ElementType, Op, Reduction};
+use allcomm_reduce::{Stores, fold};
+use allcomm_types::Reduction;
 
 use crate::meeting;
 use crate::memory::{DeviceMemory, behind};
@@ -18,7 +18,7 @@ use crate::memory::{DeviceMemory, behind};
     reason = "a box would show in the tests that count allocations"
 )]
 pub enum Launched {
-    /// The addresses are the host's.
+    /// A fold, whose addresses are those of the host memory behind the arrays.
     Fold {
         guard: Guard,
         reduction: Reduction,
@@ -30,17 +30,20 @@ pub enum Launched {
     Pieces(Pieces),
     Faces(Faces),
     Accumulation(Accumulation),
-    /// And when it began to wait.
-    Meeting(Meeting, Option<Instant>),
+    Meeting {
+        meeting: Meeting,
+        /// When it began to wait, if it has.
+        began: Option<Instant>,
+    },
 }
 
 impl Launched {
-    /// Panics if a range that it is known to use strays outside its allocation.
+    /// Copies the argument of `kernel`. It panics if a range that it is known to use strays outside its allocation.
     pub fn new(kernel: Kernel, memory: &DeviceMemory) -> Self {
         let locate = |address: *const u8, bytes| match bytes {
             0 => behind(address),
             _ if memory.is_pinned(address, bytes) => address.cast_mut(),
-            _ => memory.locate(address, bytes, true) as *mut u8,
+            _ => memory.locate_on_device(address, bytes) as *mut u8,
         };
         match kernel {
             Kernel::Fold(fold) => {
@@ -54,53 +57,47 @@ impl Launched {
                 };
                 let destinations =
                     fold.destinations.iter().map(|&dst| locate(dst, fold.bytes)).collect();
-                let guard = fold.guard;
-                let reduction = fold.reduction;
-                let ranks = fold.ranks;
-                let bytes = fold.bytes;
+                let Fold { guard, reduction, ranks, bytes, .. } = *fold;
                 Self::Fold { guard, reduction, ranks, sources, destinations, bytes }
             }
             Kernel::Pieces(all) => {
-                all.pieces.iter().for_each(|piece| {
-                    _ = [piece.src, piece.dst].map(|end| locate(end, piece.bytes));
-                });
+                for piece in &all.pieces {
+                    locate(piece.src, piece.bytes);
+                    locate(piece.dst, piece.bytes);
+                }
                 Self::Pieces(*all)
             }
             Kernel::Faces(all) => {
                 let Fields { count, stride, size, .. } = all.fields;
                 for face in all.faces.iter().filter(|face| face.cells > 0) {
                     let elements = (face.cells - 1) * stride as usize + count as usize;
-                    locate(
-                        face.packed,
-                        elements * size as usize + usize::from(!face.meetings.is_null()) * all.half,
-                    );
+                    let to_twin = if face.meetings.is_null() { 0 } else { all.half };
+                    locate(face.packed, to_twin + elements * size as usize);
                 }
                 Self::Faces(*all)
             }
             Kernel::Accumulation(all) => Self::Accumulation(*all),
-            Kernel::Meeting(meeting) => Self::Meeting(*meeting, None),
+            Kernel::Meeting(meeting) => Self::Meeting { meeting: *meeting, began: None },
         }
     }
 
-    /// As for [`Work::run`](crate::work::Work::run).
+    /// Runs the kernel, and returns whether it is over, or else must be run again.
+    ///
+    /// # Safety
+    /// All the memory that its argument names is valid, and nothing else is using it.
     pub unsafe fn run(&mut self) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps all the memory that the argument names, which is all that each arm uses.
         unsafe {
             match self {
-                Self::Meeting(meeting, began) => return meeting::run(meeting, began),
+                Self::Meeting { meeting, began } => return meeting::run(meeting, began),
                 Self::Fold { guard, reduction, ranks, sources, destinations, bytes }
                     if meeting::admits(*guard) =>
                 {
                     let mut result = vec![0u8; *bytes];
-                    allcomm_reduce::fold(
-                        *reduction,
-                        *ranks,
-                        sources,
-                        result.as_mut_ptr(),
-                        *bytes,
-                        Stores::Cached,
-                    );
-                    destinations.iter().for_each(|&dst| result.as_ptr().copy_to(dst, *bytes));
+                    fold(*reduction, *ranks, sources, result.as_mut_ptr(), *bytes, Stores::Cached);
+                    for &dst in destinations.iter() {
+                        result.as_ptr().copy_to(dst, *bytes);
+                    }
                 }
                 Self::Pieces(all) if meeting::admits(all.guard) => {
                     for piece in all.pieces.iter().take_while(|piece| piece.bytes > 0) {
@@ -109,6 +106,7 @@ impl Launched {
                 }
                 Self::Faces(all) if meeting::admits(all.guard) => copy_faces(all),
                 Self::Accumulation(all) if meeting::admits(all.guard) => accumulate(all),
+                // Its guard has kept it from running.
                 _ => {}
             }
         }
@@ -116,61 +114,73 @@ impl Launched {
     }
 }
 
-/// A cell of each field, and its place among those `packed` at cell `place`.
-fn pairs(
+/// The two places of one field's element of one cell.
+struct ElementPlaces {
+    in_field: *mut u8,
+    packed: *mut u8,
+}
+
+/// The elements of the cell that lies at `index` in the fields, and is number `place` of those at `packed`.
+fn elements_of(
     fields: &Fields,
     index: usize,
     packed: *const u8,
     place: usize,
-) -> impl Iterator<Item = [*mut u8; 2]> {
+) -> impl Iterator<Item = ElementPlaces> {
     let size = fields.size as usize;
     let stride = fields.stride as usize;
-    (0..fields.count as usize).map(move |field| {
-        let own = behind(fields.addresses[field]).wrapping_add(index * size);
-        [own, behind(packed).wrapping_add((place * stride + field) * size)]
+    (0..fields.count as usize).map(move |field| ElementPlaces {
+        in_field: behind(fields.addresses[field]).wrapping_add(index * size),
+        packed: behind(packed).wrapping_add((place * stride + field) * size),
     })
 }
 
+/// # Safety
+/// The fields, the indices, and each face's count and packed cells are valid, and nothing else is using them.
 unsafe fn copy_faces(all: &Faces) {
+    let size = all.fields.size as usize;
     for face in all.faces.iter().take_while(|face| face.cells > 0) {
-        // SAFETY: the promise made to `run`.
-        unsafe {
-            let parity = behind(face.meetings)
-                .as_ref()
-                .map_or(0, |&met| (met as usize + usize::from(all.packs)) % 2);
-            for (place, cell) in (face.first..face.first + face.cells).enumerate() {
-                let index =
-                    if all.indices.is_null() { cell } else { *behind(all.indices).add(cell) };
-                for pair in
-                    pairs(&all.fields, index, face.packed.wrapping_add(parity * all.half), place)
-                {
-                    pair[usize::from(!all.packs)]
-                        .copy_to(pair[usize::from(all.packs)], all.fields.size as usize);
-                }
+        // Cells are packed for the next meeting, and unpacked from the last.
+        // SAFETY: the caller keeps the face's count, if it has one.
+        let parity = match unsafe { behind(face.meetings).as_ref() } {
+            Some(&met) => (met as usize + usize::from(all.packs)) % 2,
+            None => 0,
+        };
+        let start = face.packed.wrapping_add(parity * all.half);
+        for (place, cell) in (face.first..face.first + face.cells).enumerate() {
+            let mut index = cell;
+            if !all.indices.is_null() {
+                // SAFETY: the caller keeps the indices, which have an entry for each of the face's cells.
+                index = unsafe { *behind(all.indices).add(cell) };
+            }
+            for ElementPlaces { in_field, packed } in elements_of(&all.fields, index, start, place)
+            {
+                let (src, dst) = if all.packs { (in_field, packed) } else { (packed, in_field) };
+                // SAFETY: the caller keeps the fields and the packed cells, in which the two places lie.
+                unsafe { src.copy_to(dst, size) };
             }
         }
     }
 }
 
+/// # Safety
+/// The fields, the three lists and the packed cells are valid, and nothing else is using them.
 unsafe fn accumulate(all: &Accumulation) {
-    let reduction =
-        Reduction::new(ElementType::ALL[all.element as usize], Op::ALL[all.op as usize]).unwrap();
-    let [owners, starts, ghosts] = [all.owners, all.starts, all.ghosts].map(behind);
+    let reduction = meeting::reduction_of(all.element, all.op);
+    let size = all.fields.size as usize;
+    // SAFETY: the caller keeps the lists, and only entries that the argument promises are read.
+    let entry = |list: *const usize, index: usize| unsafe { *behind(list).add(index) };
     for owner in 0..all.count {
-        // SAFETY: the promise made to `run`.
-        unsafe {
-            for ghost in *starts.add(owner)..*starts.add(owner + 1) {
-                for [own, theirs] in
-                    pairs(&all.fields, *owners.add(owner), all.packed, *ghosts.add(ghost))
-                {
-                    allcomm_reduce::fold(
-                        reduction,
-                        2,
-                        &[own, theirs],
-                        own,
-                        all.fields.size as usize,
-                        Stores::Cached,
-                    );
+        let index = entry(all.owners, owner);
+        for ghost in entry(all.starts, owner)..entry(all.starts, owner + 1) {
+            let place = entry(all.ghosts, ghost);
+            for ElementPlaces { in_field, packed } in
+                elements_of(&all.fields, index, all.packed, place)
+            {
+                let operands = [in_field.cast_const(), packed];
+                // SAFETY: the caller keeps the fields and the packed cells, in which the two places lie.
+                unsafe {
+                    fold(reduction, operands.len(), &operands, in_field, size, Stores::Cached);
                 }
             }
         }

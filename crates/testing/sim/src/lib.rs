@@ -10,7 +10,9 @@
 //!
 //! A [stand-in for NCCL](nccl()) joins several of them. No setting of the product selects either; a test hands them over in code.
 
+mod driver;
 mod gpu;
+mod handle;
 mod kernels;
 mod meeting;
 mod memory;
@@ -19,5 +21,5 @@ mod nccl_kernel;
 mod queues;
 mod work;
 
-pub use gpu::Sim;
+pub use handle::Sim;
 pub use nccl::nccl;

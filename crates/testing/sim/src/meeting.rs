@@ -1,17 +1,31 @@
 //! The protocol of `meet.cuh`, for threads that share one simulated GPU, whose kernels run one at a time.
+//!
+//! A real meeting spins. This one returns instead, and is run again until it is over.
 
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use allcomm_device::driver::has_reached;
-use allcomm_device::kernel::{BOARD, Board, Failure, Guard, MAX_LISTED, Meeting, SHORT};
-use allcomm_reduce::Stores;
+use allcomm_device::kernel::{
+    BOARD, Board, Failure, Guard, MAX_LISTED, Meeting, MeetingHeader, SHORT, Status,
+};
+use allcomm_reduce::{Stores, fold};
 use allcomm_types::{ElementType, Op, Reduction};
 
 use crate::memory::behind;
 
+/// How long the other peers are given, once one is seen to differ, so that the report can list them all.
 const STRAGGLERS: Duration = Duration::from_millis(100);
 
+/// The set of no peers.
+const NOBODY: u64 = 0;
+
+/// The reduction that a kernel's argument names by numbers.
+pub fn reduction_of(element: u32, op: u32) -> Reduction {
+    Reduction::new(ElementType::ALL[element as usize], Op::ALL[op as usize]).unwrap()
+}
+
+/// Closes `board`, so that no more of its rank's kernels run. The first cause stands.
 fn close(board: &mut Board, failure: u32, blamed: u64) {
     if board.failure == 0 {
         board.failure = failure;
@@ -19,126 +33,204 @@ fn close(board: &mut Board, failure: u32, blamed: u64) {
     }
 }
 
-/// Whether a kernel may run.
+/// Whether a kernel with this `guard` may run.
 ///
 /// # Safety
-/// Its board is valid, if it has one.
+/// The guard's board is valid, if it has one, and nothing else is using it.
 pub unsafe fn admits(guard: Guard) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: the address is null, or the caller keeps the board for this alone.
     let Some(board) = (unsafe { behind(guard.board).as_mut() }) else { return true };
-    if ![0, guard.call].contains(&std::mem::replace(&mut board.holder, guard.call)) {
-        close(board, Failure::Overlap as u32, 0);
+    let holder = std::mem::replace(&mut board.holder, guard.call);
+    if holder != 0 && holder != guard.call {
+        close(board, Failure::Overlap as u32, NOBODY);
     }
     board.failure == 0
 }
 
-/// Returns whether it is over, or else must be run again.
+/// Runs a meeting, which `began` to wait at some time or has not yet. It returns whether the meeting is over, or else must
+/// be run again.
 ///
 /// # Safety
-/// Its memory is valid.
+/// The boards, the status, the ticket's word and the payload's arrays are valid, and no other kernel is running.
 pub unsafe fn run(meeting: &Meeting, began: &mut Option<Instant>) -> bool {
-    let rank = meeting.rank as usize;
-    let payload = meeting.payload;
-    let peers = || (0..MAX_LISTED).filter(|peer| meeting.peers >> peer & 1 == 1);
-    let set = |test: &dyn Fn(usize) -> bool| {
-        peers().filter(|&peer| test(peer)).map(|peer| 1 << peer).sum::<u64>()
-    };
-    // SAFETY: the caller's promise. No reference to a board outlives the next use of that board.
-    unsafe {
-        let board = |rank: usize| &mut *behind(meeting.boards[rank]);
-        let status = &*meeting.status;
-        let half = BOARD - 2 * SHORT + board(rank).shorts as usize % 2 * SHORT;
-        let data = |rank: usize| behind(meeting.boards[rank]).cast::<u8>().add(half);
-        meeting.quits.then(|| close(board(rank), Failure::Aborted as u32, 0));
-        if began.is_none() && admits(meeting.guard) && meeting.arrives {
-            (payload.sent > 0)
-                .then(|| behind(payload.src).copy_to(data(rank), payload.sent as usize));
-            for peer in peers() {
-                let count = board(rank).met[peer].wrapping_add(1);
-                board(peer).headers[rank][count as usize % 2] = meeting.header;
-                board(peer).arrived[rank] = count;
-                board(rank).met[peer] = count;
-            }
-        }
-        if !meeting.waits {
-            return true;
-        }
-        let began = *began.get_or_insert_with(Instant::now);
-        let header = |peer: usize| {
-            let own = board(rank);
-            has_reached(own.arrived[peer], own.met[peer])
-                .then(|| own.headers[peer][own.met[peer] as usize % 2])
-        };
-        let missing = set(&|peer| header(peer).is_none());
-        let odd = set(&|peer| header(peer).is_some_and(|theirs| theirs != meeting.header));
-        if odd != 0
-            && (missing == 0 || began.elapsed() > STRAGGLERS)
-            && status.failure.load(SeqCst) == 0
-        {
-            for (peer, theirs) in peers().filter_map(|peer| Some((peer, header(peer)?))) {
-                status.headers[peer]
-                    .iter()
-                    .zip(theirs)
-                    .for_each(|(word, value)| word.store(value, SeqCst));
-            }
-            status.compared.store(meeting.peers & !missing, SeqCst);
-            close(board(rank), Failure::Mismatch as u32, odd);
-        } else if missing != 0 && status.aborts.load(SeqCst) != 0 {
-            close(board(rank), Failure::Aborted as u32, 0);
-        } else if missing != 0 && began.elapsed() > Duration::from_nanos(meeting.timeout_ns) {
-            close(board(rank), Failure::Timeout as u32, missing);
-        }
-        let failure = board(rank).failure;
-        let blamed = board(rank).blamed;
-        status.awaited.store(if failure == 0 { missing } else { 0 }, SeqCst);
-        if failure == 0 && missing != 0 {
+    // SAFETY: the caller keeps the status, whose fields are all atomics.
+    let status = unsafe { &*meeting.status };
+    let attempt = Attempt { meeting, status, rank: meeting.rank as usize };
+    if meeting.quits {
+        attempt.give_up(Failure::Aborted, NOBODY);
+    }
+    // SAFETY: the caller keeps the boards, and no other kernel is using them.
+    if began.is_none() && unsafe { admits(meeting.guard) } && meeting.arrives {
+        attempt.arrive();
+    }
+    if !meeting.waits {
+        return true;
+    }
+    let waited = began.get_or_insert_with(Instant::now).elapsed();
+    let missing = attempt.look_for_peers(waited);
+    let has_failed = attempt.with_board(attempt.rank, |own| own.failure != 0);
+    status.awaited.store(if has_failed { NOBODY } else { missing }, SeqCst);
+    if !has_failed && missing != NOBODY {
+        return false;
+    }
+    status.waits.fetch_add(1, SeqCst);
+    if has_failed {
+        attempt.report_failure();
+        // It holds its stream until the host lets it go.
+        if status.aborts.load(SeqCst) == 0 {
             return false;
         }
-        status.waits.fetch_add(1, SeqCst);
-        let source =
-            |index: u32| data((payload.first_sender + index) as usize).add(payload.skip as usize);
-        let dst = behind(payload.dst);
-        let block = payload.block as usize;
-        if failure != 0 && status.failure.load(SeqCst) == 0 {
-            (0..meeting.size as usize)
-                .filter(|_| meeting.shares_gpu)
-                .for_each(|peer| close(board(peer), failure, blamed));
-            status
-                .header
-                .iter()
-                .zip(meeting.header)
-                .for_each(|(word, value)| word.store(value, SeqCst));
-            status.blamed.store(blamed, SeqCst);
-            status.failure.store(failure, SeqCst);
-        } else if failure == 0 && !payload.folds {
-            (0..payload.senders)
-                .for_each(|index| source(index).copy_to(dst.add(index as usize * block), block));
-        } else if failure == 0 && payload.senders > 0 {
-            let sources =
-                Vec::from_iter((0..payload.senders).map(|index| source(index).cast_const()));
-            let reduction = Reduction::new(
-                ElementType::ALL[payload.element as usize],
-                Op::ALL[payload.op as usize],
-            );
-            allcomm_reduce::fold(
-                reduction.unwrap(),
-                sources.len(),
-                &sources,
-                dst,
-                block,
-                Stores::Cached,
-            );
+    } else {
+        attempt.receive_payload();
+    }
+    attempt.finish();
+    true
+}
+
+/// One run of a meeting. Only [`run`] makes one, so all the meeting's memory is valid, and no other kernel is running.
+struct Attempt<'a> {
+    meeting: &'a Meeting,
+    status: &'a Status,
+    rank: usize,
+}
+
+impl Attempt<'_> {
+    fn with_board<T>(&self, rank: usize, body: impl FnOnce(&mut Board) -> T) -> T {
+        // SAFETY: the caller of `run` keeps the boards for this kernel alone, and no `body` here uses a second one.
+        body(unsafe { &mut *behind(self.meeting.boards[rank]) })
+    }
+
+    fn peers(&self) -> impl Iterator<Item = usize> {
+        (0..MAX_LISTED).filter(|peer| self.meeting.peers >> peer & 1 == 1)
+    }
+
+    fn give_up(&self, failure: Failure, blamed: u64) {
+        self.with_board(self.rank, |own| close(own, failure as u32, blamed));
+    }
+
+    /// Where `rank` puts its payload. A board is followed by two such places, which meetings with data use in turn.
+    fn payload_of(&self, rank: usize) -> *mut u8 {
+        let parity = self.with_board(self.rank, |own| own.shorts as usize % 2);
+        behind(self.meeting.boards[rank])
+            .cast::<u8>()
+            .wrapping_add(BOARD - 2 * SHORT + parity * SHORT)
+    }
+
+    /// Publishes this rank's payload, and writes its header and its count to each peer's board.
+    fn arrive(&self) {
+        let payload = self.meeting.payload;
+        if payload.sent > 0 {
+            // SAFETY: the caller of `run` keeps the source and the board, whose place has room for any payload.
+            unsafe {
+                behind(payload.src).copy_to(self.payload_of(self.rank), payload.sent as usize);
+            }
         }
-        if failure != 0 && status.aborts.load(SeqCst) == 0 {
-            // It holds its stream until the host lets it go.
-            return false;
-        }
-        board(rank).shorts += u32::from(payload.is_present);
-        if meeting.ends_call {
-            board(rank).holder = 0;
-            (!meeting.done.is_null())
-                .then(|| AtomicU32::from_ptr(meeting.done).store(meeting.ticket, SeqCst));
+        for peer in self.peers() {
+            let count = self.with_board(self.rank, |own| {
+                own.met[peer] = own.met[peer].wrapping_add(1);
+                own.met[peer]
+            });
+            self.with_board(peer, |theirs| {
+                theirs.headers[self.rank][count as usize % 2] = self.meeting.header;
+                theirs.arrived[self.rank] = count;
+            });
         }
     }
-    true
+
+    /// The header of `peer`, if it has arrived.
+    fn header_of(&self, peer: usize) -> Option<MeetingHeader> {
+        self.with_board(self.rank, |own| {
+            let count = own.met[peer];
+            has_reached(own.arrived[peer], count).then_some(own.headers[peer][count as usize % 2])
+        })
+    }
+
+    /// Returns the peers that have yet to arrive. It gives up if one differs, if the host says so, or at the deadline.
+    fn look_for_peers(&self, waited: Duration) -> u64 {
+        let status = self.status;
+        let mut missing = NOBODY;
+        let mut differing = NOBODY;
+        for peer in self.peers() {
+            match self.header_of(peer) {
+                None => missing |= 1 << peer,
+                Some(theirs) if theirs != self.meeting.header => differing |= 1 << peer,
+                Some(_) => {}
+            }
+        }
+        let has_seen_enough = missing == NOBODY || waited > STRAGGLERS;
+        if differing != NOBODY && has_seen_enough && status.failure.load(SeqCst) == 0 {
+            for peer in self.peers() {
+                if let Some(theirs) = self.header_of(peer) {
+                    store_header(&status.headers[peer], theirs);
+                }
+            }
+            status.compared.store(self.meeting.peers & !missing, SeqCst);
+            self.give_up(Failure::Mismatch, differing);
+        } else if missing != NOBODY && status.aborts.load(SeqCst) != 0 {
+            self.give_up(Failure::Aborted, NOBODY);
+        } else if missing != NOBODY && waited > Duration::from_nanos(self.meeting.timeout_ns) {
+            self.give_up(Failure::Timeout, missing);
+        }
+        missing
+    }
+
+    /// Tells the host of this rank's failure, once. On one GPU it closes the other ranks' boards too.
+    fn report_failure(&self) {
+        let status = self.status;
+        if status.failure.load(SeqCst) != 0 {
+            return;
+        }
+        let failure = self.with_board(self.rank, |own| own.failure);
+        let blamed = self.with_board(self.rank, |own| own.blamed);
+        if self.meeting.shares_gpu {
+            for peer in 0..self.meeting.size as usize {
+                self.with_board(peer, |theirs| close(theirs, failure, blamed));
+            }
+        }
+        store_header(&status.header, self.meeting.header);
+        status.blamed.store(blamed, SeqCst);
+        status.failure.store(failure, SeqCst);
+    }
+
+    /// Copies or folds this rank's block of each sender's payload.
+    fn receive_payload(&self) {
+        let payload = self.meeting.payload;
+        let dst = behind(payload.dst);
+        let block = payload.block as usize;
+        let senders = payload.first_sender..payload.first_sender + payload.senders;
+        let sources = senders.map(|sender| {
+            self.payload_of(sender as usize).wrapping_add(payload.skip as usize).cast_const()
+        });
+        if !payload.folds {
+            for (index, source) in sources.enumerate() {
+                // SAFETY: the caller of `run` keeps the boards, and a destination with a block for each sender.
+                unsafe { source.copy_to(dst.add(index * block), block) };
+            }
+        } else if payload.senders > 0 {
+            let sources = Vec::from_iter(sources);
+            let reduction = reduction_of(payload.element, payload.op);
+            // SAFETY: the caller of `run` keeps the boards, and a destination of one block.
+            unsafe { fold(reduction, sources.len(), &sources, dst, block, Stores::Cached) };
+        }
+    }
+
+    /// Counts the meeting's payload, and writes the ticket if this is the call's last kernel.
+    fn finish(&self) {
+        let meeting = self.meeting;
+        self.with_board(self.rank, |own| own.shorts += u32::from(meeting.payload.is_present));
+        if !meeting.ends_call {
+            return;
+        }
+        self.with_board(self.rank, |own| own.holder = 0);
+        if !meeting.done.is_null() {
+            // SAFETY: the caller of `run` keeps the word, which is only ever used as an atomic.
+            unsafe { AtomicU32::from_ptr(meeting.done) }.store(meeting.ticket, SeqCst);
+        }
+    }
+}
+
+fn store_header(words: &[AtomicU64], header: MeetingHeader) {
+    for (word, value) in words.iter().zip(header) {
+        word.store(value, SeqCst);
+    }
 }

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use allcomm_device::driver::IpcHandle;
+use allcomm_device::driver::{ImportedMemory, IpcHandle};
 use allcomm_shm::Segment;
 use allcomm_types::units::Bytes;
 use allcomm_types::{Error, ErrorKind, Result};
 
+/// The byte that fresh memory, and what an aborted kernel sends, is filled with.
 pub const POISON: u8 = 0xDB;
 
-/// Set in every device address. No 64-bit CPU maps or ignores this bit.
+/// The bit that is set in every device address. No 64-bit CPU maps or ignores this bit.
 const ON_DEVICE: usize = 1 << 55;
 
 /// The host memory behind a device address.
@@ -18,14 +19,22 @@ pub fn behind<T>(address: *const T) -> *mut T {
     (address as usize & !ON_DEVICE) as *mut T
 }
 
+/// Returns an `address` that must be the host's.
+pub fn locate_on_host(address: *const u8) -> usize {
+    assert!(address as usize & ON_DEVICE == 0, "{address:p} is on the wrong side");
+    address as usize
+}
+
+/// The bytes that a simulated GPU has.
 const CAPACITY: usize = 4 << 30;
 
 #[derive(Debug, Default)]
 pub struct DeviceMemory {
-    /// By device address.
+    /// The allocations and the mappings, by device address.
     blocks: BTreeMap<usize, Segment>,
-    /// From each range's start to its end.
+    /// The end of each pinned range, by its start.
     pinned: BTreeMap<usize, usize>,
+    /// How many times memory has been allocated or pinned.
     pub requests: u64,
     pub refuses_to_pin: bool,
 }
@@ -56,18 +65,20 @@ impl DeviceMemory {
 
     pub fn export(&self, address: *mut u8) -> Result<IpcHandle> {
         let locator = self.blocks.get(&(address as usize)).expect("not an allocation").locator()?;
-        Ok(std::array::from_fn(|at| {
-            locator.get(at / 8).map_or(0, |word| word.to_ne_bytes()[at % 8])
-        }))
+        let mut handle: IpcHandle = [0; _];
+        for (bytes, word) in handle.as_chunks_mut().0.iter_mut().zip(locator) {
+            *bytes = word.to_ne_bytes();
+        }
+        Ok(handle)
     }
 
-    pub fn import(&mut self, handle: &IpcHandle) -> Result<(*mut u8, usize)> {
+    pub fn import(&mut self, handle: &IpcHandle) -> Result<ImportedMemory> {
         let locator = std::array::from_fn(|at| u64::from_ne_bytes(handle.as_chunks().0[at]));
         assert_ne!(locator[0], std::process::id().into(), "CUDA refuses a process its own handle");
         let segment =
             Segment::open(locator).ok_or(Error::new(ErrorKind::Device, "a bad handle"))?;
         let size = segment.size();
-        Ok((self.insert(segment), size))
+        Ok(ImportedMemory { address: self.insert(segment), size })
     }
 
     pub fn free(&mut self, address: *mut u8) {
@@ -98,14 +109,12 @@ impl DeviceMemory {
         self.pinned.range(..=start).next_back().is_some_and(|(_, &end)| start + bytes <= end)
     }
 
-    /// Where the bytes at `address` really are.
-    pub fn locate(&self, address: *const u8, bytes: usize, on_device: bool) -> usize {
+    /// The host memory behind so many `bytes` at a device `address`. It panics unless they lie in one allocation.
+    pub fn locate_on_device(&self, address: *const u8, bytes: usize) -> usize {
         let address = address as usize;
-        assert_eq!(address & ON_DEVICE != 0, on_device, "{address:#x} is on the wrong side");
-        if on_device {
-            let (start, block) = self.blocks.range(..=address).next_back().expect("not allocated");
-            assert!(address + bytes <= start + block.size(), "past the end of an allocation");
-        }
+        assert!(address & ON_DEVICE != 0, "{address:#x} is on the wrong side");
+        let (start, block) = self.blocks.range(..=address).next_back().expect("not allocated");
+        assert!(address + bytes <= start + block.size(), "past the end of an allocation");
         address & !ON_DEVICE
     }
 }

@@ -20,12 +20,13 @@ use allcomm_types::{ElementType, Op, Reduction, lock};
 use crate::gpu::Gpu;
 use crate::nccl_kernel::{Endpoint, NcclKernel, Transfer, Wires};
 
+/// The version that the stand-in reports: 2.28.3.
 const VERSION: c_int = 22_803;
 
 /// The time between two looks at kernels that are being waited for.
 const POLL: Duration = Duration::from_micros(200);
 
-/// Its functions, for `Config::open_nccl`.
+/// The stand-in's functions, for `Config::open_nccl`.
 pub fn nccl() -> &'static sys::Nccl {
     static LIBRARY: LazyLock<sys::Nccl> = LazyLock::new(|| sys::Nccl {
         __library: libloading::os::unix::Library::this().into(),
@@ -112,9 +113,16 @@ impl Communicator {
 /// The sends and receives that a thread has made since it started a group.
 #[derive(Default)]
 struct Group {
-    target: Option<(ncclComm_t, cudaStream_t)>,
+    target: Option<GroupTarget>,
     sends: Vec<Transfer>,
     receives: Vec<Transfer>,
+}
+
+/// Where all of a group's transfers go.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct GroupTarget {
+    raw: ncclComm_t,
+    stream: cudaStream_t,
 }
 
 thread_local!(static GROUP: RefCell<Option<Group>> = const { RefCell::new(None) });
@@ -147,20 +155,26 @@ fn reduction(datatype: ncclDataType_t, op: ncclRedOp_t) -> Option<Reduction> {
     Some(Reduction::new(element(datatype), op).expect("the engine passes only what it allows"))
 }
 
+/// # Safety
+/// `version` can be written.
 unsafe extern "C" fn get_version(version: *mut c_int) -> ncclResult_t {
-    // SAFETY: NCCL needs a place that it can write.
+    // SAFETY: the caller passes a place that can be written.
     unsafe { version.write(VERSION) };
     ncclSuccess
 }
 
+/// # Safety
+/// `id` can be written.
 unsafe extern "C" fn get_unique_id(id: *mut ncclUniqueId) -> ncclResult_t {
     let mut cliques = lock(&CLIQUES);
-    // SAFETY: NCCL needs a place that it can write, and an id has room for an index.
+    // SAFETY: the caller passes a place that can be written, and an id has room for an index.
     unsafe { id.cast::<usize>().write_unaligned(cliques.len()) };
     cliques.push(Weak::new());
     ncclSuccess
 }
 
+/// # Safety
+/// `raw` can be written, and `id` came from [`get_unique_id`].
 unsafe extern "C" fn init_rank(
     raw: *mut ncclComm_t,
     size: c_int,
@@ -185,29 +199,35 @@ unsafe extern "C" fn init_rank(
         is_aborted: AtomicBool::new(false),
         running: AtomicUsize::new(0),
     });
-    // SAFETY: NCCL needs a place that it can write.
+    // SAFETY: the caller passes a place that can be written.
     unsafe { raw.write(Box::into_raw(Box::new(Communicator { endpoint, gpu })).cast()) };
     ncclSuccess
 }
 
+/// # Safety
+/// `raw` is a live communicator.
 unsafe extern "C" fn finalize(raw: ncclComm_t) -> ncclResult_t {
-    // SAFETY: NCCL needs a live communicator.
+    // SAFETY: the caller passes a live communicator.
     let communicator = unsafe { Communicator::of(raw) };
     communicator.await_kernels();
     lock(&communicator.gpu.nccl.endings).push("finalize");
     ncclSuccess
 }
 
+/// # Safety
+/// `raw` is a live communicator, and is not used again.
 unsafe extern "C" fn destroy(raw: ncclComm_t) -> ncclResult_t {
-    // SAFETY: NCCL needs a live communicator, which is not used again.
+    // SAFETY: the caller passes a live communicator, which is not used again.
     let communicator = unsafe { Box::from_raw(raw.cast::<Communicator>()) };
     communicator.await_kernels();
     lock(&communicator.gpu.nccl.endings).push("destroy");
     ncclSuccess
 }
 
+/// # Safety
+/// `raw` is a live communicator, and is not used again.
 unsafe extern "C" fn abort(raw: ncclComm_t) -> ncclResult_t {
-    // SAFETY: NCCL needs a live communicator, which is not used again.
+    // SAFETY: the caller passes a live communicator, which is not used again.
     let communicator = unsafe { Box::from_raw(raw.cast::<Communicator>()) };
     if communicator.endpoint.running.load(SeqCst) == 0 {
         communicator.endpoint.drop_unsent();
@@ -218,20 +238,24 @@ unsafe extern "C" fn abort(raw: ncclComm_t) -> ncclResult_t {
     ncclSuccess
 }
 
-unsafe extern "C" fn error_string(_: ncclResult_t) -> *const c_char {
+extern "C" fn error_string(_: ncclResult_t) -> *const c_char {
     c"a simulated failure of NCCL's".as_ptr()
 }
 
-unsafe extern "C" fn last_error(_: ncclComm_t) -> *const c_char {
+extern "C" fn last_error(_: ncclComm_t) -> *const c_char {
     c"".as_ptr()
 }
 
+/// # Safety
+/// `error` can be written.
 unsafe extern "C" fn async_error(_: ncclComm_t, error: *mut ncclResult_t) -> ncclResult_t {
-    // SAFETY: NCCL needs a place that it can write.
+    // SAFETY: the caller passes a place that can be written.
     unsafe { error.write(ncclSuccess) };
     ncclSuccess
 }
 
+/// # Safety
+/// `raw` is a live communicator, and the arrays stay valid until the kernel is over.
 unsafe extern "C" fn all_reduce(
     src: *const c_void,
     dst: *mut c_void,
@@ -241,7 +265,7 @@ unsafe extern "C" fn all_reduce(
     raw: ncclComm_t,
     stream: cudaStream_t,
 ) -> ncclResult_t {
-    // SAFETY: NCCL needs a live communicator.
+    // SAFETY: the caller passes a live communicator.
     let this = unsafe { Communicator::of(raw) };
     let bytes = count * element(datatype).size();
     this.launch(
@@ -252,6 +276,8 @@ unsafe extern "C" fn all_reduce(
     )
 }
 
+/// # Safety
+/// `raw` is a live communicator, and the arrays stay valid until the kernel is over.
 unsafe extern "C" fn reduce(
     src: *const c_void,
     dst: *mut c_void,
@@ -262,7 +288,7 @@ unsafe extern "C" fn reduce(
     raw: ncclComm_t,
     stream: cudaStream_t,
 ) -> ncclResult_t {
-    // SAFETY: NCCL needs a live communicator.
+    // SAFETY: the caller passes a live communicator.
     let this = unsafe { Communicator::of(raw) };
     let bytes = count * element(datatype).size();
     let root = root as usize;
@@ -270,6 +296,8 @@ unsafe extern "C" fn reduce(
     this.launch(vec![this.block(root, src, 0, bytes)], receives, reduction(datatype, op), stream)
 }
 
+/// # Safety
+/// `raw` is a live communicator, and the arrays stay valid until the kernel is over.
 unsafe extern "C" fn reduce_scatter(
     src: *const c_void,
     dst: *mut c_void,
@@ -279,7 +307,7 @@ unsafe extern "C" fn reduce_scatter(
     raw: ncclComm_t,
     stream: cudaStream_t,
 ) -> ncclResult_t {
-    // SAFETY: NCCL needs a live communicator.
+    // SAFETY: the caller passes a live communicator.
     let this = unsafe { Communicator::of(raw) };
     let bytes = count * element(datatype).size();
     this.launch(
@@ -290,6 +318,8 @@ unsafe extern "C" fn reduce_scatter(
     )
 }
 
+/// # Safety
+/// `raw` is a live communicator, and the arrays stay valid until the kernel is over.
 unsafe extern "C" fn all_gather(
     src: *const c_void,
     dst: *mut c_void,
@@ -298,12 +328,14 @@ unsafe extern "C" fn all_gather(
     raw: ncclComm_t,
     stream: cudaStream_t,
 ) -> ncclResult_t {
-    // SAFETY: NCCL needs a live communicator.
+    // SAFETY: the caller passes a live communicator.
     let this = unsafe { Communicator::of(raw) };
     let bytes = count * element(datatype).size();
     this.launch(this.with_all(src, bytes), this.by_rank(dst, bytes), None, stream)
 }
 
+/// # Safety
+/// `raw` is a live communicator, and the arrays stay valid until the kernel is over.
 unsafe extern "C" fn broadcast(
     src: *const c_void,
     dst: *mut c_void,
@@ -313,7 +345,7 @@ unsafe extern "C" fn broadcast(
     raw: ncclComm_t,
     stream: cudaStream_t,
 ) -> ncclResult_t {
-    // SAFETY: NCCL needs a live communicator.
+    // SAFETY: the caller passes a live communicator.
     let this = unsafe { Communicator::of(raw) };
     let bytes = count * element(datatype).size();
     let root = root as usize;
@@ -328,12 +360,15 @@ fn add_to_group(
 ) -> ncclResult_t {
     GROUP.with_borrow_mut(|group| {
         let group = group.as_mut().expect("the stand-in has sends and receives only in groups");
-        assert_eq!(*group.target.get_or_insert((raw, stream)), (raw, stream));
+        let target = GroupTarget { raw, stream };
+        assert_eq!(*group.target.get_or_insert(target), target);
         add(group);
     });
     ncclSuccess
 }
 
+/// # Safety
+/// `raw` is a live communicator, and the arrays stay valid until the kernel is over.
 unsafe extern "C" fn send(
     src: *const c_void,
     count: usize,
@@ -342,12 +377,14 @@ unsafe extern "C" fn send(
     raw: ncclComm_t,
     stream: cudaStream_t,
 ) -> ncclResult_t {
-    // SAFETY: NCCL needs a live communicator.
+    // SAFETY: the caller passes a live communicator.
     let this = unsafe { Communicator::of(raw) };
     let transfer = this.block(peer as usize, src, 0, count * element(datatype).size());
     add_to_group(raw, stream, |group| group.sends.push(transfer))
 }
 
+/// # Safety
+/// `raw` is a live communicator, and the arrays stay valid until the kernel is over.
 unsafe extern "C" fn receive(
     dst: *mut c_void,
     count: usize,
@@ -356,20 +393,22 @@ unsafe extern "C" fn receive(
     raw: ncclComm_t,
     stream: cudaStream_t,
 ) -> ncclResult_t {
-    // SAFETY: NCCL needs a live communicator.
+    // SAFETY: the caller passes a live communicator.
     let this = unsafe { Communicator::of(raw) };
     let transfer = this.block(peer as usize, dst, 0, count * element(datatype).size());
     add_to_group(raw, stream, |group| group.receives.push(transfer))
 }
 
-unsafe extern "C" fn group_start() -> ncclResult_t {
+extern "C" fn group_start() -> ncclResult_t {
     assert!(GROUP.replace(Some(Group::default())).is_none(), "a group was left open");
     ncclSuccess
 }
 
+/// # Safety
+/// The communicator of the group's transfers is still live.
 unsafe extern "C" fn group_end() -> ncclResult_t {
     let Group { target, sends, receives } = GROUP.take().expect("no group was started");
-    let Some((raw, stream)) = target else { return ncclSuccess };
-    // SAFETY: NCCL needs a group's communicators to live until its end.
+    let Some(GroupTarget { raw, stream }) = target else { return ncclSuccess };
+    // SAFETY: the caller keeps the group's communicator live until now.
     unsafe { Communicator::of(raw) }.launch(sends, receives, None, stream)
 }

@@ -14,7 +14,7 @@ use allcomm_types::{Reduction, lock};
 
 use crate::memory::POISON;
 
-/// What is on its way from one rank to another, oldest first. A kernel sends an empty greeting before its data.
+/// What is on its way from one rank to another, by sender and receiver, oldest first. A kernel sends an empty greeting before its data.
 pub type Wires = Mutex<HashMap<(usize, usize), VecDeque<Vec<u8>>>>;
 
 /// One rank's end of a communicator.
@@ -49,6 +49,13 @@ pub struct Turns {
     finished: AtomicUsize,
 }
 
+/// A kernel's place among those of its GPU.
+#[derive(Clone, Debug)]
+struct KernelTurn {
+    turns: Arc<Turns>,
+    place: usize,
+}
+
 /// Some bytes of host memory that go to a peer, or come from it.
 #[derive(Clone, Copy, Debug)]
 pub struct Transfer {
@@ -72,11 +79,11 @@ pub struct NcclKernel {
     receives: Vec<Transfer>,
     /// If set, all that is received is folded, into the place of the first.
     fold: Option<Reduction>,
-    /// Its GPU's counts and its place in them, once it is launched.
-    turn: Option<(Arc<Turns>, usize)>,
+    /// It gets one when it is launched.
+    turn: Option<KernelTurn>,
     step: Step,
     /// The ranks that it sends to or receives from, and that have yet to greet it.
-    strangers: Vec<usize>,
+    ungreeted: Vec<usize>,
     received: Vec<Vec<u8>>,
 }
 
@@ -87,35 +94,40 @@ impl NcclKernel {
         receives: Vec<Transfer>,
         fold: Option<Reduction>,
     ) -> Self {
-        let mut strangers: Vec<_> = sends.iter().chain(&receives).map(|it| it.peer).collect();
-        strangers.sort_unstable();
-        strangers.dedup();
+        let mut ungreeted: Vec<_> =
+            sends.iter().chain(&receives).map(|transfer| transfer.peer).collect();
+        ungreeted.sort_unstable();
+        ungreeted.dedup();
         let received = Vec::new();
-        Self { endpoint, sends, receives, fold, turn: None, step: Step::Greet, strangers, received }
+        Self { endpoint, sends, receives, fold, turn: None, step: Step::Greet, ungreeted, received }
     }
 
     /// Gives it the next of its GPU's `turns`.
     pub fn launch(&mut self, turns: &Arc<Turns>) {
-        self.turn = Some((turns.clone(), turns.launched.fetch_add(1, SeqCst)));
+        self.turn =
+            Some(KernelTurn { turns: turns.clone(), place: turns.launched.fetch_add(1, SeqCst) });
         self.endpoint.running.fetch_add(1, SeqCst);
     }
 
-    /// As for [`Work::run`](crate::work::Work::run).
+    /// Runs the kernel, and returns whether it is over, or else must be run again.
+    ///
+    /// # Safety
+    /// The memory of its sends and receives is valid, and nothing else is using it.
     pub unsafe fn run(&mut self) -> bool {
-        let (turns, place) = self.turn.clone().expect("it has been launched");
+        let KernelTurn { turns, place } = self.turn.clone().expect("it has been launched");
         if turns.finished.load(SeqCst) != place {
             return false;
         }
         let is_aborted = self.endpoint.is_aborted.load(SeqCst);
         if self.step == Step::Greet {
-            for &peer in &self.strangers {
+            for &peer in &self.ungreeted {
                 self.endpoint.send(peer, Vec::new());
             }
             self.step = Step::AwaitGreetings;
         }
         if self.step == Step::AwaitGreetings {
-            self.strangers.retain(|&peer| self.endpoint.receive(peer).is_none());
-            if !self.strangers.is_empty() && !is_aborted {
+            self.ungreeted.retain(|&peer| self.endpoint.receive(peer).is_none());
+            if !self.ungreeted.is_empty() && !is_aborted {
                 return false;
             }
             for &Transfer { peer, address, bytes } in &self.sends {
@@ -145,7 +157,8 @@ impl NcclKernel {
     /// # Safety
     /// The places of the receives can be written.
     unsafe fn write_results(&self) {
-        let Some((reduction, first)) = self.fold.zip(self.receives.first()) else {
+        let Some(first) = self.receives.first() else { return };
+        let Some(reduction) = self.fold else {
             for (place, data) in self.receives.iter().zip(&self.received) {
                 // SAFETY: the place can be written, and the data is as long.
                 unsafe { data.as_ptr().copy_to(place.address as *mut u8, place.bytes) };

@@ -7,25 +7,36 @@ use allcomm_device::driver::{RawEvent, RawStream};
 
 use crate::work::{Mark, Work};
 
+/// The last of the handles to which CUDA gives meanings of their own.
+const LAST_SPECIAL_HANDLE: usize = 2;
+
+/// The pieces of work that a stream has room for from the start, so that tests can count the product's allocations alone.
+const SPARE_ROOM: usize = 256;
+
+/// One driver call in so many runs some work before anything waits for it.
+const CALLS_PER_EARLY_RUN: usize = 4;
+
+/// One stream.
 #[derive(Debug)]
 struct Queue {
     pending: VecDeque<Work>,
+    /// The pieces of work that are over.
     done: u64,
     destroyed: bool,
 }
 
 impl Queue {
-    /// With room to spare, so that tests can count the product's allocations alone.
     fn new() -> Self {
-        Self { pending: VecDeque::with_capacity(256), done: 0, destroyed: false }
+        Self { pending: VecDeque::with_capacity(SPARE_ROOM), done: 0, destroyed: false }
     }
 }
 
+/// A GPU's streams and events, by handle.
 #[derive(Debug)]
 pub struct Queues {
     streams: BTreeMap<usize, Queue>,
     events: BTreeMap<usize, Mark>,
-    handles: usize,
+    last_handle: usize,
     random: fastrand::Rng,
 }
 
@@ -33,18 +44,17 @@ impl Queues {
     pub fn new(seed: u64) -> Self {
         let streams = [(0, Queue::new())].into();
         let random = fastrand::Rng::with_seed(seed);
-        // CUDA gives the handles up to 2 meanings of their own.
-        Self { streams, events: BTreeMap::new(), handles: 2, random }
+        Self { streams, events: BTreeMap::new(), last_handle: LAST_SPECIAL_HANDLE, random }
     }
 
     pub fn create_stream(&mut self) -> RawStream {
         self.streams.retain(|_, queue| !queue.destroyed || !queue.pending.is_empty());
-        self.handles += 1;
-        self.streams.insert(self.handles, Queue::new());
-        RawStream(self.handles)
+        self.last_handle += 1;
+        self.streams.insert(self.last_handle, Queue::new());
+        RawStream(self.last_handle)
     }
 
-    /// Its work still runs.
+    /// Destroys `stream`. Its work still runs.
     pub fn destroy_stream(&mut self, stream: RawStream) {
         self.live(stream).destroyed = true;
     }
@@ -54,9 +64,9 @@ impl Queues {
     }
 
     pub fn create_event(&mut self) -> RawEvent {
-        self.handles += 1;
-        self.events.insert(self.handles, Mark::default());
-        RawEvent(self.handles)
+        self.last_handle += 1;
+        self.events.insert(self.last_handle, Mark::default());
+        RawEvent(self.last_handle)
     }
 
     pub fn destroy_event(&mut self, event: RawEvent) {
@@ -86,7 +96,7 @@ impl Queues {
     }
 
     /// Whether a pending copy starts or ends in `range`.
-    pub fn copy_within(&self, range: Range<usize>) -> bool {
+    pub fn has_copy_in(&self, range: Range<usize>) -> bool {
         self.streams.values().flat_map(|queue| &queue.pending).any(|work| {
             matches!(work, Work::Copy { src, dst, .. } if range.contains(src) || range.contains(dst))
         })
@@ -116,33 +126,37 @@ impl Queues {
             .collect()
     }
 
-    /// Runs the streams as far as their last work that others can see without asking the driver.
-    pub fn pump(&mut self) {
+    /// Runs the streams as far as their last work that others can see without asking the driver, and returns whether all
+    /// of that is over.
+    pub fn pump(&mut self) -> bool {
+        let mut is_all_over = true;
         let mut next = 0;
         while let Some((&stream, queue)) = self.streams.range(next..).next() {
             let visible = queue.pending.iter().rposition(Work::signals).map_or(0, |last| last + 1);
-            self.reach(Mark { stream, done: queue.done + visible as u64 });
+            is_all_over &= self.reach(Mark { stream, done: queue.done + visible as u64 });
             next = stream + 1;
         }
+        is_all_over
     }
 
     /// Now and then, runs some stream's next piece of work before anything waits for it.
     pub fn maybe_advance(&mut self) {
-        let index = self.random.usize(..4 * self.streams.len());
+        let index = self.random.usize(..CALLS_PER_EARLY_RUN * self.streams.len());
         if let Some(&stream) = self.streams.keys().nth(index) {
             self.run_next(stream);
         }
     }
 
-    /// Returns whether there was any that could run.
+    /// Runs a stream's next piece of work, and returns whether there was one that could finish.
     fn run_next(&mut self, stream: usize) -> bool {
-        let Some(mut work) = self.streams.get_mut(&stream).and_then(|it| it.pending.pop_front())
+        let Some(mut work) =
+            self.streams.get_mut(&stream).and_then(|queue| queue.pending.pop_front())
         else {
             return false;
         };
         let is_over = match work {
             Work::Wait(mark) => self.reach(mark),
-            // SAFETY: the contract of `Driver` keeps the memory valid until the work is complete.
+            // SAFETY: whoever called the driver keeps the work's memory valid until the work is complete.
             _ => unsafe { work.run() },
         };
         let queue = self.streams.get_mut(&stream).expect("it was just found");

@@ -14,7 +14,7 @@ pub struct Mark {
     pub done: u64,
 }
 
-/// The addresses of copies are those of the host memory behind them.
+/// One piece of work in a stream. The addresses of copies are those of the host memory behind them.
 #[derive(Clone, Debug)]
 #[allow(
     clippy::large_enum_variant,
@@ -35,15 +35,15 @@ unsafe impl Send for Work {}
 impl Work {
     /// Whether the host or another rank can see that it has run.
     pub fn signals(&self) -> bool {
-        matches!(self, Self::Flag(_) | Self::Nccl(_) | Self::Kernel(Launched::Meeting(..)))
+        matches!(self, Self::Flag(_) | Self::Nccl(_) | Self::Kernel(Launched::Meeting { .. }))
     }
 
-    /// Returns whether it is over, or else must be run again.
+    /// Runs it, and returns whether it is over, or else must be run again.
     ///
     /// # Safety
-    /// Its memory is valid.
+    /// All the memory that the work names is valid, and nothing else is using it.
     pub unsafe fn run(&mut self) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps all the memory that the work names, which is all that each arm uses.
         unsafe {
             match *self {
                 Self::Fill { dst, value, bytes } => (dst as *mut u8).write_bytes(value, bytes),

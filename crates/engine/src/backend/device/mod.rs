@@ -25,7 +25,7 @@
 //!
 //! # An enqueued all-reduce, from start to end
 //!
-//! 1. **Prepare** ([`prepare`]). The rank finds out whether the stream is being captured into a graph, and asks the ledger
+//! 1. **Prepare** (`prepare.rs`). The rank finds out whether the stream is being captured into a graph, and asks the ledger
 //!    whether it holds the results of work that has failed.
 //! 2. **Agree.** The engine compares the call among the ranks, on the host, as it does any call. So a mismatch is refused
 //!    before any work exists.
@@ -40,7 +40,7 @@
 //!    - On `staged` the stream copies the array to the host, and waits while a thread of ours, the *proxy*, runs the host's
 //!      all-reduce. Then it copies the result back.
 //! 5. **Return.** The write of the ticket is enqueued last, the stream is entered in the ledger, and the call returns. A
-//!    blocking call makes no entry, and waits for its ticket instead. (On `ipc` and `staged`, blocking calls have quicker
+//!    blocking call waits for its ticket instead. (On `ipc` and `staged`, blocking calls have quicker
 //!    algorithms of their own, which the host drives.)
 //! 6. **Confirm** (`streams/watch.rs`). `synchronize`, a read of the array or the monitor sees the ticket. If no failure
 //!    shows and the lease, where there is one, is valid, the call is confirmed. The monitor takes it out of the ledger.
@@ -61,6 +61,7 @@
 //! | `pairs.rs`, `outboxes.rs` | transfers between pairs of ranks, on which halos are built |
 //! | `streams/` | work in streams: its order, its tickets, and its failure |
 //! | `shared/`, `nccl/` | slabs and the signals of meetings; NCCL's communicator |
+//! | `affinity.rs`, `download.rs`, `identity.rs` | small helpers that stand alone |
 
 mod affinity;
 mod devices;

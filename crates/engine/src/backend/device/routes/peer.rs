@@ -282,8 +282,11 @@ impl Halves {
         }
         meetings.meet(slabs.all_peers())?;
 
-        let common_fold = plan.pattern.common_fold();
-        let (Some(reduction), PeersOn::SeveralGpus) = (common_fold, slabs.peers_on) else {
+        let shared_fold = match slabs.peers_on {
+            PeersOn::SeveralGpus => plan.pattern.common_fold(),
+            PeersOn::OneGpu => None,
+        };
+        let Some(reduction) = shared_fold else {
             let own_block = plan.outgoing_index(plan.rank) * window.len;
             // SAFETY: the caller keeps the destination, and the peers have filled their halves before the meeting.
             return unsafe {

@@ -1,7 +1,5 @@
 //! Which library is taken for the driver, among fakes that are built here.
 
-#![cfg(feature = "cuda")]
-
 use std::fs;
 use std::process::Command;
 
@@ -9,7 +7,9 @@ use allcomm_device::{Device, gpu_holding};
 use allcomm_launch::Scratch;
 use allcomm_types::ErrorKind;
 
-const BINDINGS: &str = include_str!("../../cuda-sys/src/bindings.rs");
+use crate::own_process::run_again;
+
+const BINDINGS: &str = include_str!("../../../cuda-sys/src/bindings.rs");
 
 /// C for a library whose functions all return `code`, except those that `own` defines.
 fn library(code: u32, own: &str) -> String {
@@ -29,7 +29,7 @@ fn driver() -> String {
 }
 
 fn stub() -> String {
-    library(34, "")
+    library(allcomm_cuda_sys::CUDA_ERROR_STUB_LIBRARY, "")
 }
 
 /// Runs the calling test again with these libraries first on the search path, and there runs `body`.
@@ -44,11 +44,7 @@ fn with_libraries(libraries: &[(&str, String)], body: impl FnOnce()) {
         compile.args(["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "fake.c", "-o", name]);
         assert!(compile.current_dir(folder.path()).status().unwrap().success());
     }
-    let mut again = Command::new(std::env::current_exe().unwrap());
-    again.args(["--exact", std::thread::current().name().unwrap()]).env("FAKE_DRIVERS", "1");
-    let output = again.env("LD_LIBRARY_PATH", folder.path()).output().unwrap();
-    let text = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    run_again(&[("FAKE_DRIVERS", "1".as_ref()), ("LD_LIBRARY_PATH", folder.path().as_ref())]);
 }
 
 /// Loads the driver as a program does that starts it by itself.

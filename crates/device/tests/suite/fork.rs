@@ -1,4 +1,6 @@
 //! A forked child can use nothing of its parent's, and harms nothing by dropping it.
+//!
+//! Each test has a process to itself, so that no other test's thread holds a lock at the fork.
 
 use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,6 +15,8 @@ use allcomm_device::{
 use allcomm_sim::Sim;
 use allcomm_types::Result;
 use allcomm_types::process::page_size;
+
+use crate::own_process::alone;
 
 /// Gives a forked child its copy of `things`, and the parent's back once the child has succeeded.
 #[track_caller]
@@ -70,7 +74,7 @@ fn use_and_drop_everything(device: &Device, name: &str, check: impl FnOnce()) {
         refused(region.view::<u8>(stream, 0, 1));
         refused(Region::create("another", device, 1));
         assert!(Region::live().is_empty() && pool.stats().bytes.current == 3);
-        // The default hook takes a lock, which another test's thread may have held at the fork.
+        // The default hook takes a lock, which the harness's thread may have held at the fork.
         std::panic::set_hook(Box::new(|_| ()));
         assert!(catch_unwind(AssertUnwindSafe(|| pinned[0])).is_err());
         drop(things);
@@ -88,55 +92,68 @@ fn use_and_drop_everything(device: &Device, name: &str, check: impl FnOnce()) {
 
 #[test]
 fn on_a_simulated_gpu() {
-    let sim = Sim::sharing(0);
-    // Two device allocations and a region, none of which the child may free.
-    let in_use = (2 << 20) + 2;
-    use_and_drop_everything(&sim.device(), "simulated", || assert_eq!(sim.bytes_in_use(), in_use));
+    alone(|| {
+        let sim = Sim::sharing(0);
+        // Two device allocations and a region, none of which the child may free.
+        let in_use = (2 << 20) + 2;
+        use_and_drop_everything(&sim.device(), "simulated", || {
+            assert_eq!(sim.bytes_in_use(), in_use);
+        });
+    });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_a_child_leaves_its_parent_alone() {
-    use_and_drop_everything(&Device::open(0).unwrap(), "real", || refused(Device::open(0)));
+    alone(|| {
+        use_and_drop_everything(&Device::open(0).unwrap(), "real", || refused(Device::open(0)));
+    });
 }
 
 #[test]
 fn a_child_waits_for_no_lock_of_a_thread_that_it_lacks() {
-    let device = Sim::new(0).device();
-    let is_over = AtomicBool::new(false);
-    let stream = device.new_stream().unwrap();
-    let pool = device.pool().unwrap();
-    let allocate = || DeviceBuffer::new(&stream, 1);
-    let outcome = thread::scope(|scope| {
-        scope.spawn(|| {
-            while !is_over.load(Relaxed) {
-                drop(allocate().unwrap());
-            }
+    alone(|| {
+        let device = Sim::new(0).device();
+        let is_over = AtomicBool::new(false);
+        let stream = device.new_stream().unwrap();
+        let pool = device.pool().unwrap();
+        let allocate = || DeviceBuffer::new(&stream, 1);
+        let outcome = thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_over.load(Relaxed) {
+                    drop(allocate().unwrap());
+                }
+            });
+            let forks = scope.spawn(|| {
+                for _ in 0..30 {
+                    in_a_child(allocate().unwrap(), |buffer| {
+                        drop(buffer);
+                        refused(allocate());
+                        assert!(
+                            pool.reserved_bytes() <= 2 << 20 && pool.stats().count.current <= 2
+                        );
+                    });
+                }
+            });
+            let outcome = forks.join();
+            is_over.store(true, Relaxed);
+            outcome
         });
-        let forks = scope.spawn(|| {
-            for _ in 0..30 {
-                in_a_child(allocate().unwrap(), |buffer| {
-                    drop(buffer);
-                    refused(allocate());
-                    assert!(pool.reserved_bytes() <= 2 << 20 && pool.stats().count.current <= 2);
-                });
-            }
-        });
-        let outcome = forks.join();
-        is_over.store(true, Relaxed);
-        outcome
+        outcome.unwrap();
     });
-    outcome.unwrap();
 }
 
 #[test]
 fn pinned_memory_is_whole_pages_that_a_child_lacks() {
-    let device = Sim::new(0).device();
-    let page = page_size();
-    let pinned = Pinned::new(&device, page + 1).unwrap();
-    assert_eq!((pinned.as_ptr().addr() % page, pinned.size()), (0, 2 * page));
-    // SAFETY: it changes nothing, and fails for a range that is not mapped.
-    let is_mapped = || unsafe { libc::msync(pinned.as_ptr().cast(), page, libc::MS_ASYNC) } == 0;
-    in_a_child((), |()| assert!(!is_mapped()));
-    assert!(is_mapped());
+    alone(|| {
+        let device = Sim::new(0).device();
+        let page = page_size();
+        let pinned = Pinned::new(&device, page + 1).unwrap();
+        assert_eq!((pinned.as_ptr().addr() % page, pinned.size()), (0, 2 * page));
+        // SAFETY: it changes nothing, and fails for a range that is not mapped.
+        let is_mapped =
+            || unsafe { libc::msync(pinned.as_ptr().cast(), page, libc::MS_ASYNC) } == 0;
+        in_a_child((), |()| assert!(!is_mapped()));
+        assert!(is_mapped());
+    });
 }

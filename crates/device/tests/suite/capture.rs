@@ -1,9 +1,6 @@
 //! A program's graph capture survives whatever another thread does through allcomm.
 
-#![cfg(feature = "cuda")]
-
 use std::ffi::{CStr, c_void};
-use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
@@ -14,8 +11,11 @@ use allcomm_device::driver::{CaptureMode, Direction};
 use allcomm_device::kernel::{Fold, Kernel, Sources};
 use allcomm_device::{
     Allocation, Device, DeviceArray, Event, Pinned, Pool, PoolSize, Region, Stream,
+    mark_background_thread,
 };
 use allcomm_types::{ElementType, Op, Reduction};
+
+use crate::own_process::{run_again, test_name};
 
 const GLOBAL: CaptureMode = CaptureMode(0);
 const CAPTURE: Duration = Duration::from_millis(400);
@@ -23,21 +23,21 @@ const CAPTURE: Duration = Duration::from_millis(400);
 /// Calls a driver function that allcomm doesn't declare, all of whose arguments travel as words.
 ///
 /// # Safety
-/// They are valid for it.
+/// The `arguments` are valid for the function of that `name`.
 #[track_caller]
-unsafe fn cuda(name: &CStr, [a, b, c]: [usize; 3]) {
-    // SAFETY: the arguments are valid for the function, and a C function ignores those beyond its own.
-    let code = unsafe {
-        let function = libc::dlsym(libc::dlopen(sys::NAME.as_ptr(), libc::RTLD_NOW), name.as_ptr());
-        assert!(!function.is_null());
-        std::mem::transmute::<*mut c_void, extern "C" fn(usize, usize, usize) -> u32>(function)(
-            a, b, c,
-        )
-    };
+unsafe fn cuda(name: &CStr, arguments: [usize; 3]) {
+    type Function = extern "C" fn(usize, usize, usize) -> u32;
+    // SAFETY: the driver's initialisers need nothing, and both names end in a NUL.
+    let function =
+        unsafe { libc::dlsym(libc::dlopen(sys::NAME.as_ptr(), libc::RTLD_NOW), name.as_ptr()) };
+    assert!(!function.is_null());
+    // SAFETY: the caller's arguments are valid for the function, and a C function ignores those beyond its own.
+    let function = unsafe { std::mem::transmute::<*mut c_void, Function>(function) };
+    let code = function(arguments[0], arguments[1], arguments[2]);
     assert_eq!(code, 0, "{name:?}");
 }
 
-/// Captures the zeroing of an array on `stream`, while a thread named like ours runs `meanwhile`.
+/// Captures the zeroing of an array on `stream`, while a background thread runs `meanwhile`.
 fn capture(stream: &Stream, meanwhile: impl FnOnce(&AtomicBool) + Send) {
     let device = stream.device();
     let raw = stream.raw().0;
@@ -51,8 +51,10 @@ fn capture(stream: &Stream, meanwhile: impl FnOnce(&AtomicBool) + Send) {
         cuda(c"cuStreamBeginCapture_v2", [raw, GLOBAL.0 as usize, 0]);
         device.driver().fill(array.as_mut_ptr(), 0, 32, stream.raw()).unwrap();
         thread::scope(|scope| {
-            let other = thread::Builder::new().name("allcomm-test".into());
-            other.spawn_scoped(scope, || meanwhile(&is_over)).unwrap();
+            scope.spawn(|| {
+                mark_background_thread();
+                meanwhile(&is_over);
+            });
             thread::sleep(CAPTURE);
             is_over.store(true, SeqCst);
             cuda(c"cuStreamEndCapture", [raw, &raw mut graph as usize, 0]);
@@ -100,20 +102,15 @@ fn every_method(device: &Device, handle: &str) {
     unsafe { cuda(c"cuStreamSynchronize", [stream.raw().0, 0, 0]) };
 }
 
-/// The test runs in a process of its own, where nothing else uses the GPU, with a region of this one's.
+/// Runs `body` in a process of its own, where nothing else uses the GPU, with the handle of a region of this one's.
 fn with_a_region(body: impl FnOnce(&Device, &str)) {
     let device = Device::open(0).unwrap();
     if let Ok(handle) = std::env::var("REGION_HANDLE") {
         return body(&device, &handle);
     }
-    let test = thread::current().name().unwrap().to_owned();
-    let region = Region::create(&test, &device, 8).unwrap();
+    let region = Region::create(&test_name(), &device, 8).unwrap();
     region.fill(0, &[&[7u8]]).unwrap();
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    child.args(["--exact", &test, "--ignored"]).env("REGION_HANDLE", region.handle());
-    let output = child.output().unwrap();
-    let text = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    run_again(&[("REGION_HANDLE", region.handle().as_ref())]);
 }
 
 /// A stream that synchronises with the default one. It is never destroyed.

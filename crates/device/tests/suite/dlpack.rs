@@ -9,6 +9,8 @@ use allcomm_device::{DeviceArray, Region};
 use allcomm_sim::Sim;
 use allcomm_types::{HostArray, Layout, Order, Result};
 
+use crate::own_process::alone;
+
 #[repr(C)]
 struct Versioned {
     version: [u32; 2],
@@ -24,6 +26,10 @@ struct Versioned {
     byte_offset: u64,
 }
 
+/// A deleter that only counts its calls.
+///
+/// # Safety
+/// The tensor and its count of deletions are live.
 unsafe extern "C" fn count(managed: *mut Versioned) {
     // SAFETY: `import` keeps both alive.
     unsafe { (*(*managed).deletions).fetch_add(1, Relaxed) };
@@ -62,11 +68,15 @@ fn import<T>(
 #[test]
 fn the_offset_counts_and_only_real_gaps_are_strided() {
     let read = |tensor: Tensor| Ok((tensor.layout()?.order(), tensor.as_slice::<f32>()?.to_vec()));
-    assert_eq!(import(|it| it.byte_offset = 8, read).unwrap().1, [2.0, 3.0, 4.0, 5.0, 6.0, 7.0]);
+    let (_, values) = import(|managed| managed.byte_offset = 8, read).unwrap();
+    assert_eq!(values, [2.0, 3.0, 4.0, 5.0, 6.0, 7.0]);
     for (strides, order) in
         [([3, -77, 1], Some(Order::C)), ([1, 0, 2], Some(Order::Fortran)), ([4, 3, 1], None)]
     {
-        assert_eq!(import(|it| it.strides = strides.as_ptr(), read).ok().map(|it| it.0), order);
+        assert_eq!(
+            import(|managed| managed.strides = strides.as_ptr(), read).ok().map(|(order, _)| order),
+            order
+        );
     }
 }
 
@@ -74,24 +84,24 @@ fn the_offset_counts_and_only_real_gaps_are_strided() {
 fn what_cannot_be_used_is_refused_and_still_deleted() {
     type Change = fn(&mut Versioned);
     let table: [(Change, &str); 11] = [
-        (|it| it.version = [2, 0], "version is 2.0"),
-        (|it| it.device = [10, 0], "of type 10"),
-        (|it| it.device = [2, 0], "on a GPU"),
-        (|it| it.dtype = [6, 8, 1, 0], "code 6"),
-        (|it| it.dtype = [2, 32, 4, 0], "4 lane"),
-        (|it| it.dtype = [0, 32, 1, 0], "holds i32"),
-        (|it| it.ndim = -1, "shape"),
-        (|it| it.shape = [2, -1, 3].as_ptr(), "negative"),
-        (|it| it.data = ptr::null(), "no data"),
-        (|it| it.byte_offset = 2, "aligned"),
-        (|it| it.flags = 1, "read-only"),
+        (|managed| managed.version = [2, 0], "version is 2.0"),
+        (|managed| managed.device = [10, 0], "of type 10"),
+        (|managed| managed.device = [2, 0], "on a GPU"),
+        (|managed| managed.dtype = [6, 8, 1, 0], "code 6"),
+        (|managed| managed.dtype = [2, 32, 4, 0], "4 lane"),
+        (|managed| managed.dtype = [0, 32, 1, 0], "holds i32"),
+        (|managed| managed.ndim = -1, "shape"),
+        (|managed| managed.shape = [2, -1, 3].as_ptr(), "negative"),
+        (|managed| managed.data = ptr::null(), "no data"),
+        (|managed| managed.byte_offset = 2, "aligned"),
+        (|managed| managed.flags = 1, "read-only"),
     ];
     for (change, words) in table {
         let error =
             import(change, |mut tensor| tensor.as_mut_slice::<f32>().map(drop)).unwrap_err();
         assert!(error.to_string().contains(words), "{error}");
     }
-    assert!(import(|it| it.flags = 1, Tensor::into_legacy).is_err());
+    assert!(import(|managed| managed.flags = 1, Tensor::into_legacy).is_err());
 }
 
 #[test]
@@ -110,6 +120,11 @@ fn an_export_is_what_a_c_consumer_expects() {
 
 #[test]
 fn a_region_goes_out_and_comes_back_as_the_same_memory() {
+    // Another test that lists the regions would keep this one for a moment.
+    alone(export_and_import_a_region);
+}
+
+fn export_and_import_a_region() {
     let stream = Sim::sharing(3).device().new_stream().unwrap();
     let is_live = || Region::live().iter().any(|region| region.name() == "tensor");
     type Way = (fn(Tensor) -> *mut c_void, unsafe fn(*mut c_void) -> Result<Tensor>);

@@ -23,7 +23,7 @@ fn fails<T>(outcome: Result<T>, kind: ErrorKind, words: &str) {
 }
 
 fn sums_and_products<B: BufferMut<f64>>(worker: &Worker, store: impl Fn(&[f64]) -> B) {
-    let w = worker.size() as i32;
+    let ranks = worker.size() as i32;
     let load = |array: &B, len| {
         let mut values = vec![0.0; len];
         worker.world().copy(array, 0..len, &mut values, 0).map(|()| values).unwrap()
@@ -35,9 +35,13 @@ fn sums_and_products<B: BufferMut<f64>>(worker: &Worker, store: impl Fn(&[f64]) 
         assert!(len != 32 || !worker.cache().sizes().contains(&cached));
         worker.all_reduce(&src, "+".parse().unwrap(), &mut dst).unwrap();
         assert_eq!(worker.cache().sizes().contains(&cached), worker.spans_nodes());
-        assert!(load(&dst, len).into_iter().eq(input.iter().map(|x| x * f64::from(w))));
+        assert!(load(&dst, len).into_iter().eq(input.iter().map(|x| x * f64::from(ranks))));
         worker.all_reduce_in_place(&mut dst, "*".parse().unwrap()).unwrap();
-        assert!(load(&dst, len).into_iter().eq(input.iter().map(|x| (x * f64::from(w)).powi(w))));
+        assert!(
+            load(&dst, len)
+                .into_iter()
+                .eq(input.iter().map(|x| (x * f64::from(ranks)).powi(ranks)))
+        );
         worker.all_reduce(&src, Op::Avg, &mut dst).unwrap();
         assert_eq!(load(&dst, len), input);
     }

@@ -1,11 +1,11 @@
 //! Regions, on a simulated GPU and on a real one.
 
-use std::process::Command;
-
 use allcomm_device::dlpack::Tensor;
 use allcomm_device::{Device, DeviceArray, Region, encode_strings};
 use allcomm_sim::Sim;
 use allcomm_types::{HostArray, Layout, Order, Result};
+
+use crate::own_process::{alone, run_again, test_name};
 
 #[track_caller]
 fn refused<T: std::fmt::Debug>(outcome: Result<T>, words: &str) {
@@ -48,8 +48,9 @@ fn contents(device: &Device, name: &str) {
     assert!(!is_live());
 }
 
-/// The test starts itself again, with the handle in a variable.
-fn in_another_process(device: &Device, test: &str) {
+/// The test starts itself again, with the handle in a variable. It asks when a region goes, so no other test may be listing
+/// the regions, which keeps them for a moment.
+fn in_another_process(device: &Device) {
     if let Ok(handle) = std::env::var("REGION_HANDLE") {
         refused(Region::open("long", device, &handle, 1 << 30), "the handle has");
         for malformed in ["", "not base64!", &handle[4..]] {
@@ -60,23 +61,20 @@ fn in_another_process(device: &Device, test: &str) {
         region.fill(4, &[&[region.read::<u32>(0, 1).unwrap()[0] + 1]]).unwrap();
         return;
     }
-    contents(device, test);
-    let region = Region::create(test, device, 8).unwrap();
+    contents(device, &test_name());
+    let region = Region::create(&test_name(), device, 8).unwrap();
     region.fill(0, &[&[41u32]]).unwrap();
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    child.args(["--exact", test, "--include-ignored"]).env("REGION_HANDLE", region.handle());
-    let output = child.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    run_again(&[("REGION_HANDLE", region.handle().as_ref())]);
     assert_eq!(region.read::<u32>(0, 2).unwrap()[..], [41, 42]);
 }
 
 #[test]
 fn on_a_simulated_gpu() {
-    in_another_process(&Sim::sharing(0).device(), "on_a_simulated_gpu");
+    alone(|| in_another_process(&Sim::sharing(0).device()));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_regions() {
-    in_another_process(&Device::open(0).unwrap(), "gpu_regions");
+    alone(|| in_another_process(&Device::open(0).unwrap()));
 }

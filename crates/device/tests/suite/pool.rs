@@ -52,7 +52,8 @@ fn statistics(device: &Device) {
     let stream = device.default_stream();
     let outer = limited(device, 1 << 20);
     let figures = |pool: &Pool| {
-        let [bytes, count] = [pool.stats().bytes, pool.stats().count];
+        let bytes = pool.stats().bytes;
+        let count = pool.stats().count;
         [(bytes.current, count.current), (bytes.peak, count.peak), (bytes.total, count.total)]
     };
     let allocate = |pool| DeviceBuffer::new_in(&stream, 1000, pool).unwrap();
@@ -105,13 +106,18 @@ fn pinned(device: &Device) {
 }
 
 fn all(device: &Device) {
-    [resizing, limits, statistics, pinned].iter().for_each(|test| test(device));
+    resizing(device);
+    limits(device);
+    statistics(device);
+    pinned(device);
 }
 
 #[test]
 fn on_a_simulated_gpu() {
     all(&Sim::new(0).device());
-    (0..60).for_each(|seed| streams_never_collide(&Sim::new(seed).device(), seed));
+    for seed in 0..60 {
+        streams_never_collide(&Sim::new(seed).device(), seed);
+    }
 }
 
 #[test]
@@ -158,7 +164,8 @@ fn gpu_a_block_freed_on_one_threads_stream_is_safe_on_another() {
     };
     // SAFETY: CUDA's own streams last as long as the context.
     let is_idle = || unsafe { driver.stream_is_idle(PER_THREAD) }.unwrap();
-    let on_another_thread = |work: &(dyn Fn() + Sync)| thread::scope(|it| drop(it.spawn(work)));
+    let on_another_thread =
+        |work: &(dyn Fn() + Sync)| thread::scope(|scope| drop(scope.spawn(work)));
     for stream in [per_thread_stream(&device), device.new_stream().unwrap()] {
         free_while_busy();
         assert!(!is_idle());
@@ -183,13 +190,16 @@ fn a_warm_pool_asks_nothing_of_the_driver() {
     let stream = sim.device().new_stream().unwrap();
     drop(DeviceBuffer::new(&stream, 1 << 20).unwrap());
     sim.fail_after(0);
-    (1..100).for_each(|size| drop(DeviceBuffer::new(&stream, size << 10).unwrap()));
+    for size in 1..100 {
+        drop(DeviceBuffer::new(&stream, size << 10).unwrap());
+    }
     assert!(sim.defuse());
 }
 
 #[test]
 fn an_array_is_copied_only_if_it_is_elsewhere() {
-    let [here, there] = [0, 1].map(|ordinal| Sim::numbered(1, ordinal));
+    let here = Sim::numbered(1, 0);
+    let there = Sim::numbered(1, 1);
     let mut host = HostArray::from(Vec::from_iter(0..3_000_000u32));
     host.reshape(Layout::new([1000, 3000], Order::Fortran)).unwrap();
     let array = (&host).into_device(&here.device().new_stream().unwrap()).unwrap();

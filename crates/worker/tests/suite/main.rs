@@ -1,0 +1,3 @@
+//! The tests of the worker.
+
+mod mpi_jobs;
