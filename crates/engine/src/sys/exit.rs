@@ -59,6 +59,7 @@ pub(crate) fn or_abort<T>(result: Result<T>) -> T {
 
 /// Runs the `body` of one of our own threads. A panic there ends the job, which would otherwise wait for that thread's work.
 pub(crate) fn abort_on_panic(body: impl FnOnce()) {
+    allcomm_device::mark_background_thread();
     if panic::catch_unwind(AssertUnwindSafe(body)).is_err() {
         let thread = thread::current();
         let name = thread.name().unwrap_or_default();

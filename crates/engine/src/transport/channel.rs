@@ -135,10 +135,8 @@ impl Outbox {
 
     /// Takes back the buffers that have been lent to `rank`.
     pub fn revoke(&mut self, rank: usize) {
-        if let Some(place) = self.rings.as_ref().and_then(|rings| rings.place(rank))
-            && let Some(ring) = self.ring(rank)
-        {
-            ring.revoke(place);
+        if let Some(ring) = self.ring(rank) {
+            ring.revoke_loans();
         }
     }
 
