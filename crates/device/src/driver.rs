@@ -146,15 +146,6 @@ pub enum Flag {
     },
 }
 
-// The old form, until its users have moved.
-impl Flag {
-    #[doc(hidden)]
-    #[allow(non_snake_case)]
-    pub fn Wait(word: *mut u32, value: u32) -> Self {
-        Self::WaitValue { word, value }
-    }
-}
-
 /// Whether a `count` that wraps is at or past `value`.
 #[inline]
 pub fn has_reached(count: u32, value: u32) -> bool {

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use allcomm_device::{Capture, Device, Executable, Launching};
-use allcomm_types::plan::Plan;
+use allcomm_device::{Device, Executable, Launching};
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::identity;
@@ -15,10 +14,8 @@ use super::streams::backlog::Backlog;
 use super::streams::lease::Lease;
 use super::streams::meetings::MeetingLaunch;
 use super::streams::turn::Turn;
-use super::streams::watch::Watch;
 use crate::backend::host::routes::Host;
 use crate::model::call::{Call, Mode};
-use crate::model::describe::DeviceArrays;
 use crate::model::outcome::{Outcome, Stop};
 use crate::model::route::{Choice, Route};
 use crate::progress::member::Member;
@@ -275,44 +272,4 @@ impl Devices {
 fn hardware_queues() -> usize {
     let text = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").unwrap_or_default();
     text.trim().parse().unwrap_or(DEFAULT_QUEUES).clamp(1, MOST_QUEUES)
-}
-
-// Old forms, until their users have moved.
-impl Devices {
-    #[inline]
-    pub fn watch(&self) -> &Arc<Watch> {
-        &self.backlog.watch
-    }
-
-    pub fn unmap(&mut self, orderly: bool) {
-        self.release(if orderly { Closing::Orderly } else { Closing::Abrupt });
-    }
-
-    /// # Safety
-    /// See `run_collective`.
-    pub unsafe fn run(
-        &mut self,
-        (team, host): (Team, &mut Host),
-        (call, plan): (&Call, &Plan),
-        (arrays, capture): (DeviceArrays, Option<Arc<Capture>>),
-        all_ranks_wait: bool,
-    ) -> Outcome<Route> {
-        let call = DeviceCall { call, plan, arrays, capture, all_ranks_wait };
-        // SAFETY: the two have one contract.
-        unsafe { self.run_collective(team, host, call) }
-    }
-}
-
-impl Watch {
-    pub fn close(&self) {
-        self.note_closed();
-    }
-
-    pub fn is_settled(&self) -> bool {
-        self.is_confirmed()
-    }
-
-    pub fn see_out(&self) {
-        self.await_outcome();
-    }
 }

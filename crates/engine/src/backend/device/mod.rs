@@ -71,7 +71,7 @@ mod nccl;
 mod outboxes;
 mod pairs;
 mod prepare;
-pub(crate) mod routes;
+mod routes;
 mod shared;
 mod streams;
 
@@ -87,12 +87,6 @@ pub(crate) use shared::slabs::Closing;
 pub(crate) use streams::turn::Turn;
 
 // Old paths, until their users have moved.
-pub(crate) mod backlog {
-    pub(crate) use super::prepare::{allow_foreign, capture_of};
-}
-pub(crate) mod slabs {
-    pub(crate) use super::shared::copies::copy_guarded as copy;
-}
 pub(crate) mod nccl_handle {
     pub(crate) use super::nccl::library::version;
 }

@@ -20,7 +20,3 @@ mod ipc_nccl;
 mod nccl;
 mod peer;
 mod staged;
-
-// Old paths, until their users have moved.
-pub(crate) use super::devices::Devices;
-pub(crate) use super::prepare::prepare;
