@@ -1,6 +1,6 @@
 //! The one error type.
 
-use std::fmt;
+use std::{fmt, io};
 
 /// `Result` with [`Error`] as its default error.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -60,19 +60,18 @@ impl Error {
         Self(Box::new(Details { kind, message: message.into(), ranks: Vec::new() }))
     }
 
+    /// An error of the kind [`InvalidArgument`](ErrorKind::InvalidArgument).
     #[doc(hidden)]
     #[cold]
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
+    /// An error of the operating system's, which came while `doing` something.
     #[doc(hidden)]
     #[cold]
-    pub fn io(doing: &str, error: impl Into<std::io::Error>) -> Self {
-        let error = error.into();
-        let out_of_memory = error.kind() == std::io::ErrorKind::OutOfMemory;
-        let kind = if out_of_memory { ErrorKind::OutOfMemory } else { ErrorKind::Io };
-        Self::new(kind, format!("{doing}: {error}"))
+    pub fn io(doing: &str, error: impl Into<io::Error>) -> Self {
+        Self::from(error.into()).during(doing)
     }
 
     /// Sets the [`ranks`](Self::ranks).
@@ -104,3 +103,28 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// Lets `?` pass on a failed read or write of the program's own. The kind is [`Io`](ErrorKind::Io), or
+/// [`OutOfMemory`](ErrorKind::OutOfMemory) if that is the cause, and the message is the error's.
+impl From<io::Error> for Error {
+    #[cold]
+    fn from(error: io::Error) -> Self {
+        Self::new(kind_of(&error), error.to_string())
+    }
+}
+
+fn kind_of(error: &io::Error) -> ErrorKind {
+    if error.kind() == io::ErrorKind::OutOfMemory { ErrorKind::OutOfMemory } else { ErrorKind::Io }
+}
+
+#[test]
+fn the_question_mark_converts_an_io_error() {
+    fn pass_on(error: io::Error) -> Result<()> {
+        Err(error)?
+    }
+    let error = pass_on(io::Error::new(io::ErrorKind::NotFound, "no mesh.dat")).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Io);
+    assert_eq!(error.to_string(), "no mesh.dat");
+    let error = pass_on(io::ErrorKind::OutOfMemory.into()).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+}

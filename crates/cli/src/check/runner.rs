@@ -30,7 +30,7 @@ impl Runner {
     /// In device memory if there is a `stream`. All ranks call it together.
     pub fn new(world: &Communicator, stream: Option<&Stream>) -> Result<Self> {
         let device = stream
-            .map(|stream| {
+            .map(|stream| -> Result<_> {
                 Ok((DeviceArray::zeros(stream, 0)?, Allocation::new(stream.device(), 0)?))
             })
             .transpose()?;

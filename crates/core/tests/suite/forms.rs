@@ -534,6 +534,12 @@ fn started_value_calls_give_what_the_blocking_ones_do() {
     });
 }
 
+#[test]
+fn the_question_mark_passes_on_an_io_error() {
+    let outcome = allcomm::run_threads(1, |_world| Ok(std::fs::read("/no/such/mesh")?));
+    fails(outcome, allcomm::ErrorKind::Io, &["No such file"]);
+}
+
 fn each_form_gives_the_serial_result(world: &Communicator, stream: &Stream) {
     // The longer length is past what a meeting of streams carries.
     for len in [3, 3000] {

@@ -55,7 +55,7 @@ pub fn survey_world() -> Result<()> {
         return Ok(());
     }
     let job = process::attach(None)?;
-    let world = watched(&job, default_limits(), || {
+    let world = watched(&job, default_limits(), || -> Result<_> {
         let handle = Handle::world().duplicate()?;
         Ok(SurveyedWorld { handle, survey: Survey::of(handle, &job)? })
     })?;
