@@ -87,6 +87,8 @@ impl Target {
 pub struct Workspace {
     pub target_dir: PathBuf,
     pub targets: Vec<Target>,
+    /// The packages whose build scripts look for an MPI and compile against its header.
+    pub mpi_probers: Vec<String>,
 }
 
 impl Workspace {
@@ -94,7 +96,11 @@ impl Workspace {
         let json = capture(command("metadata").args(["--no-deps", "--format-version=1"]))?;
         let metadata: Value = serde_json::from_str(&json)?;
         let mut targets = Vec::new();
+        let mut mpi_probers = vec!["mpi-sys".to_owned()];
         for package in items(&metadata["packages"]) {
+            if items(&package["dependencies"]).any(|other| other["name"] == "build-probe-mpi") {
+                mpi_probers.push(text(&package["name"]));
+            }
             for target in items(&package["targets"]) {
                 let Some(kind) = Kind::from_metadata(&target["kind"][0]) else { continue };
                 targets.push(Target {
@@ -105,7 +111,7 @@ impl Workspace {
                 });
             }
         }
-        Ok(Self { target_dir: text(&metadata["target_directory"]).into(), targets })
+        Ok(Self { target_dir: text(&metadata["target_directory"]).into(), targets, mpi_probers })
     }
 
     pub fn target(&self, package: &str, kind: Kind, name: &str) -> Result<&Target> {

@@ -12,7 +12,7 @@ use crate::process::{Result, capture, execute};
 use crate::setup::{self, Mpi};
 use crate::system::{self, Need};
 
-const TEST_TOOLS: &[&str] = &["pytest", "mpi4py"];
+const TEST_TOOLS: &[&str] = &["pytest", "pytest-xdist", "mpi4py"];
 const TORCH_TESTS: &[&str] = &["test_torch.py", "test_torch_groups.py"];
 
 fn source() -> PathBuf {
@@ -85,7 +85,8 @@ pub fn test(mpi: &Mpi) -> Result {
     // The builds reuse what the workspace's own has compiled with the same features.
     let target_dir = Workspace::read()?.target_dir;
     execute(python.install(&target_dir, &[]).arg(source()).args(TEST_TOOLS))?;
-    execute(&mut python.pytest(mpi, &[]))?;
+    // The tests are short jobs that often sleep, so one at a time would leave a core idle.
+    execute(python.pytest(mpi, &[]).args(["-n", "3"]))?;
 
     let mut install = python.install(&target_dir, &["mpi"]);
     execute(install.args(["--force-reinstall", "--no-deps"]).arg(source()).envs(mpi.variables()))?;

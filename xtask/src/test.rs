@@ -20,9 +20,10 @@ use std::time::Instant;
 use allcomm_launch::{Flavor, MPI_TAG};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
+use crate::cargo::{self, Workspace};
 use crate::process::{Result, capture, execute};
 use crate::setup::{self, Mpi};
-use crate::{cargo, machine, python};
+use crate::{machine, python};
 
 const IDLE_TAG: &str = "idle_";
 const GPU_TAG: &str = "gpu_";
@@ -65,7 +66,12 @@ pub fn run(options: &Options) -> Result {
     machine::gfortran()?;
     let python = machine::python_with_mpi4py(mpi.flavor());
     let scope = if options.mpi.is_some() { Scope::MpiTests } else { Scope::Everything };
-    let tests = Tests { mpi: &mpi, scope, python: python.as_ref().ok().copied() };
+    let tests = Tests {
+        workspace: Workspace::read()?,
+        mpi: &mpi,
+        scope,
+        python: python.as_ref().ok().copied(),
+    };
     let heavy = if options.heavy { Ok(()) } else { Err("--heavy was not given".into()) };
     let requirements = [
         Requirement { tag: "hosts_", availability: machine::hosts(mpi.flavor()) },
@@ -110,6 +116,7 @@ enum Scope {
 
 /// The workspace's Rust tests, against one MPI.
 struct Tests<'a> {
+    workspace: Workspace,
     mpi: &'a Mpi,
     scope: Scope,
     /// The Python that has mpi4py.
@@ -125,14 +132,17 @@ impl Tests<'_> {
             command.env("PYTHON", python);
         }
         if self.scope == Scope::MpiTests {
-            // `mpi-sys` does not rebuild when the MPI changes. But Cargo keeps builds apart whose
+            // Build scripts don't run again when the MPI changes. But Cargo keeps builds apart whose
             // settings differ, so each MPI gets its own value of a setting that does no harm. The
-            // crates that don't depend on `mpi-sys` are then built once for all.
+            // crates that don't depend on MPI are then built once for all.
             let units = match self.mpi.flavor() {
-                Flavor::OpenMpi => 1,
-                Flavor::Mpich => 2,
+                Flavor::OpenMpi => 17,
+                Flavor::Mpich => 18,
             };
-            command.arg(format!("--config=profile.dev.package.mpi-sys.codegen-units={units}"));
+            for package in &self.workspace.mpi_probers {
+                command
+                    .arg(format!("--config=profile.dev.package.{package}.codegen-units={units}"));
+            }
             command.env_remove("MPI_PKG_CONFIG").env_remove("CRAY_MPICH_DIR");
         }
         command
