@@ -8,6 +8,12 @@ use allcomm_ucx::{Array, Options, Result, Ucx};
 
 const SHADES: &[u8] = b" .:-=+*#%@";
 
+/// Returns the character for a value between -1 and 1.
+fn shade(value: f32) -> char {
+    let index = (value + 1.0) / 2.0 * SHADES.len() as f32;
+    char::from(SHADES[(index as usize).min(SHADES.len() - 1)])
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let address = std::env::args().nth(1).expect("usage: viewer ADDRESS:PORT");
@@ -18,10 +24,9 @@ async fn main() -> Result<()> {
         let Some(frames) = job.receive().await? else { break };
         let field = Array::from_frames(frames)?.to_host::<f32>()?;
         println!("step {step}: {} x f32", field.layout());
-        for row in field.chunks(field.layout().shape().last().map_or(1, |&width| width.max(1))) {
-            let shade =
-                |value: &f32| char::from(SHADES[((value + 1.0) * 5.0).clamp(0.0, 9.0) as usize]);
-            println!("{}", String::from_iter(row.iter().map(shade)));
+        let width = field.layout().shape().last().map_or(1, |&width| width.max(1));
+        for row in field.chunks(width) {
+            println!("{}", String::from_iter(row.iter().copied().map(shade)));
         }
     }
     Ok(())

@@ -1,11 +1,11 @@
-//! Who makes a worker progress: the future that waits for it, or else a thread of its own.
+//! Makes a worker progress, from the future that waits for it or else from a thread of its own.
 //!
 //! A waiting future does the work itself, and asks its executor to poll it again at once, for as long as
 //! things keep happening. That is what keeps latency low. When they stop, it parks, and the thread sleeps on
 //! the worker's descriptor, which uses no CPU. While futures are about, the thread keeps out of their way.
 
 use std::future::poll_fn;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Poll, Waker};
@@ -24,39 +24,42 @@ const SPIN: Duration = Duration::from_micros(200);
 /// How long the thread stays away after a future has been there.
 const BACKOFF: Duration = Duration::from_millis(2);
 
-pub(crate) trait Task: Send + 'static {
+/// The state of a connection or of a listener, which moves on only when it is advanced.
+pub(crate) trait StateMachine: Send + 'static {
     /// Does what can be done without waiting, and returns whether anything happened.
     fn advance(&mut self) -> bool;
-    /// `None` once there is nothing left to do.
+    /// Returns its worker, or `None` once there is nothing left to do.
     fn worker(&mut self) -> Option<&mut Worker>;
-    /// How soon to advance again even if the worker has no event.
+    /// Returns how soon to advance again even if the worker has no event.
     fn poll_timeout(&self) -> Option<Duration>;
 }
 
-struct TaskState<T> {
-    task: T,
+/// What the futures and the thread share.
+struct Shared<T> {
+    machine: T,
+    /// The futures that have stopped polling, and wait for the thread to wake them.
     parked: Vec<Waker>,
-    /// When a future last advanced the task, unless it then parked.
+    /// When a future last advanced the machine, unless it then parked.
     last_polled: Option<Instant>,
     /// The thread is waiting on the worker, whose events a future would take from it.
     is_armed: bool,
-    /// The thread has panicked, so the task may be in any state, and a future that parked would never be woken.
+    /// The thread has panicked, so the machine may be in any state, and a future that parked would never be woken.
     has_panicked: bool,
 }
 
-/// A task, and the thread that advances it while no future does.
+/// A machine, and the thread that advances it while no future does.
 pub(crate) struct Progress<T> {
-    state: Mutex<TaskState<T>>,
-    /// Wakes the thread.
+    state: Mutex<Shared<T>>,
+    /// Writing to this eventfd wakes the thread.
     wakeup: OwnedFd,
 }
 
-impl<T: Task> Progress<T> {
-    pub fn start(task: T) -> Result<Arc<Self>> {
+impl<T: StateMachine> Progress<T> {
+    pub fn start(machine: T) -> Result<Arc<Self>> {
         let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|error| Error::io("making an eventfd", error))?;
-        let state = Mutex::new(TaskState {
-            task,
+        let state = Mutex::new(Shared {
+            machine,
             parked: Vec::new(),
             last_polled: None,
             is_armed: false,
@@ -75,24 +78,25 @@ impl<T: Task> Progress<T> {
         let _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
     }
 
-    /// Changes the task for a future that is about to [wait](Self::until).
+    /// Changes the machine for a future that is about to [wait](Self::until).
     pub fn update<R>(&self, change: impl FnOnce(&mut T) -> R) -> Result<R> {
-        check_process().map(|()| change(&mut lock(&self.state).task))
+        check_process()?;
+        Ok(change(&mut lock(&self.state).machine))
     }
 
-    /// Changes the task, and leaves the rest to the thread. A forked child leaks the task instead.
+    /// Changes the machine, and leaves the rest to the thread. A forked child leaks the machine instead.
     pub fn update_and_wake(self: &Arc<Self>, change: impl FnOnce(&mut T)) {
         if is_forked() {
             return std::mem::forget(self.clone());
         }
         let mut state = lock(&self.state);
-        change(&mut state.task);
+        change(&mut state.machine);
         state.last_polled = None;
         self.wake_thread();
         wake_all(state);
     }
 
-    /// Advances the task until `done` has a value.
+    /// Advances the machine until `done` has a value.
     pub async fn until<R>(&self, mut done: impl FnMut(&mut T) -> Option<Result<R>>) -> Result<R> {
         let mut last_activity = None;
         poll_fn(|context| {
@@ -104,13 +108,18 @@ impl<T: Task> Progress<T> {
                 let message = "allcomm-ucx's thread has panicked, so this endpoint or listener no longer works";
                 return Poll::Ready(Err(Error::new(ErrorKind::Io, message)));
             }
-            let mut value = done(&mut state.task);
-            let moved = value.is_some() || state.task.advance();
-            value = value.or_else(|| done(&mut state.task));
-            let since =
-                *if moved { last_activity.insert(now) } else { last_activity.get_or_insert(now) };
-            let parks = value.is_none() && now - since > SPIN;
-            state.last_polled = (!parks).then_some(now);
+            let mut value = done(&mut state.machine);
+            let mut moved = value.is_some();
+            if value.is_none() {
+                moved = state.machine.advance();
+                value = done(&mut state.machine);
+            }
+            if moved {
+                last_activity = Some(now);
+            }
+            let quiet_since = *last_activity.get_or_insert(now);
+            let parks = value.is_none() && now - quiet_since > SPIN;
+            state.last_polled = if parks { None } else { Some(now) };
             if std::mem::take(&mut state.is_armed) || parks {
                 self.wake_thread();
             }
@@ -146,8 +155,8 @@ impl<T: Task> Progress<T> {
             let mut descriptor = None;
             let mut timeout = Some(BACKOFF);
             if state.last_polled.is_none_or(|when| when.elapsed() > BACKOFF) {
-                let moved = state.task.advance();
-                let Some(worker) = state.task.worker() else { return wake_all(state) };
+                let moved = state.machine.advance();
+                let Some(worker) = state.machine.worker() else { return wake_all(state) };
                 descriptor = if moved { None } else { worker.arm() };
                 if descriptor.is_none() {
                     drop(exit_guard);
@@ -156,24 +165,33 @@ impl<T: Task> Progress<T> {
                     continue;
                 }
                 state.is_armed = true;
-                timeout = state.task.poll_timeout();
+                timeout = state.machine.poll_timeout();
             }
-            drop((state, exit_guard));
+            drop(state);
+            drop(exit_guard);
+            self.sleep(descriptor, timeout);
+        }
+    }
+
+    /// Sleeps until the thread is woken, the worker's `descriptor` is readable, or the `timeout` passes.
+    fn sleep(&self, descriptor: Option<RawFd>, timeout: Option<Duration>) {
+        let worker = match descriptor {
             // SAFETY: the descriptor is only polled, never read or closed. If another thread destroys the
             // worker meanwhile, it also writes `wakeup`, so the poll returns and its result is ignored.
-            let worker =
-                descriptor.map_or(self.wakeup.as_fd(), |it| unsafe { BorrowedFd::borrow_raw(it) });
-            let mut watched =
-                [self.wakeup.as_fd(), worker].map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN));
-            let _ =
-                poll(&mut watched, timeout.and_then(|wait| Timespec::try_from(wait).ok()).as_ref());
-            let _ = rustix::io::read(&self.wakeup, &mut [0; 8]);
-        }
+            Some(descriptor) => unsafe { BorrowedFd::borrow_raw(descriptor) },
+            None => self.wakeup.as_fd(),
+        };
+        let mut watched =
+            [self.wakeup.as_fd(), worker].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        // However these end, the thread then looks at the machine again.
+        let _ = poll(&mut watched, timeout.as_ref());
+        let _ = rustix::io::read(&self.wakeup, &mut [0; size_of::<u64>()]);
     }
 }
 
-/// Outside the lock, because an executor may poll a future from within its waker.
-fn wake_all<T>(mut state: MutexGuard<TaskState<T>>) {
+/// Wakes the parked futures. That happens outside the lock, because an executor may poll a future from within its waker.
+fn wake_all<T>(mut state: MutexGuard<Shared<T>>) {
     let parked = std::mem::take(&mut state.parked);
     drop(state);
     for waker in parked {
@@ -185,7 +203,7 @@ fn wake_all<T>(mut state: MutexGuard<TaskState<T>>) {
 #[test]
 fn a_panic_on_the_thread_fails_the_futures() {
     struct Panics;
-    impl Task for Panics {
+    impl StateMachine for Panics {
         fn advance(&mut self) -> bool {
             false
         }

@@ -9,7 +9,7 @@ use std::sync::Once;
 
 const ASSERTION: &[u8] = b"comm_ctx.offset <= cep->comm_ctx.length";
 
-/// The path of the loaded `libuct`, if it has the assertion.
+/// Returns the path of the loaded `libuct`, if it has the assertion.
 pub(super) fn affected_library() -> Option<String> {
     let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
     let line = maps.lines().find(|line| line.contains("/libuct.so"))?;
@@ -18,7 +18,7 @@ pub(super) fn affected_library() -> Option<String> {
     bytes.windows(ASSERTION.len()).any(|text| text == ASSERTION).then(|| path.into())
 }
 
-/// Once a process, and only for an address that other hosts can reach.
+/// Prints the warning, once in a process, and only for an address that other hosts can reach.
 pub(crate) fn warn_if_exposed(address: SocketAddr) {
     static WARNED: Once = Once::new();
     if address.ip().to_canonical().is_loopback() {

@@ -23,22 +23,28 @@ use crate::transport::worker::Worker;
 /// If the peer dies, what is pending fails with [`PeerLeft`](ErrorKind::PeerLeft). Dropping the endpoint
 /// closes it in the background, for up to 5 s, which the process's exit waits for. In a forked child every call
 /// fails, and a drop does nothing.
-pub struct Endpoint(Arc<Progress<Connection>>);
+pub struct Endpoint {
+    progress: Arc<Progress<Connection>>,
+}
 
-/// Tells the connection if a future is dropped before its end.
-struct CancelOnDrop<'a>(&'a Arc<Progress<Connection>>, Option<u64>);
+/// Tells the connection if a call's future is dropped before its end.
+struct CancelOnDrop<'a> {
+    progress: &'a Arc<Progress<Connection>>,
+    /// The id of the call, until it has ended.
+    unfinished: Option<u64>,
+}
 
 impl Drop for CancelOnDrop<'_> {
     fn drop(&mut self) {
-        if let Some(id) = self.1 {
-            self.0.update_and_wake(|connection| connection.cancel(id));
+        if let Some(id) = self.unfinished {
+            self.progress.update_and_wake(|connection| connection.cancel(id));
         }
     }
 }
 
 impl Endpoint {
     pub(crate) fn start(connection: Connection) -> Result<Self> {
-        Progress::start(connection).map(Self)
+        Ok(Self { progress: Progress::start(connection)? })
     }
 
     pub(crate) async fn connect(
@@ -49,13 +55,16 @@ impl Endpoint {
         check_process()?;
         let worker = Worker::new(context)?;
         // SAFETY: the peer is an address, so there is no request to vouch for.
-        let endpoint =
-            Self::start(unsafe { Connection::new(context, options, worker, Peer::At(address)) }?)?;
-        let refused = |error: Error| match error.kind() {
-            ErrorKind::Timeout => error,
-            _ => Error::new(ErrorKind::Unavailable, format!("no listener took the call ({error})")),
-        };
-        endpoint.transmit(Outgoing::Connect).await.map(|_| endpoint).map_err(refused)
+        let connection = unsafe { Connection::new(context, options, worker, Peer::At(address)) }?;
+        let endpoint = Self::start(connection)?;
+        match endpoint.transmit(Outgoing::Connect).await {
+            Ok(_) => Ok(endpoint),
+            Err(error) if error.kind() == ErrorKind::Timeout => Err(error),
+            Err(error) => {
+                let message = format!("no listener took the call ({error})");
+                Err(Error::new(ErrorKind::Unavailable, message))
+            }
+        }
     }
 
     /// Registers a call with `begin`, which returns its id, and waits until `test` has its outcome.
@@ -64,10 +73,10 @@ impl Endpoint {
         begin: impl FnOnce(&mut Connection) -> u64,
         mut test: impl FnMut(&mut Connection, u64) -> Option<Result<T>>,
     ) -> Result<T> {
-        let id = self.0.update(begin)?;
-        let mut guard = CancelOnDrop(&self.0, Some(id));
-        let outcome = self.0.until(|connection| test(connection, id)).await;
-        guard.1 = None;
+        let id = self.progress.update(begin)?;
+        let mut guard = CancelOnDrop { progress: &self.progress, unfinished: Some(id) };
+        let outcome = self.progress.until(|connection| test(connection, id)).await;
+        guard.unfinished = None;
         outcome
     }
 
@@ -83,8 +92,8 @@ impl Endpoint {
         self.transmit(Outgoing::Message(frames.into())).await
     }
 
-    /// The next message, in frames from the [allocators](crate::Options::host_allocator). `None` once either
-    /// side has closed, and every message that arrived has been read.
+    /// Receives the next message, in frames from the [allocators](crate::Options::host_allocator). Returns `None`
+    /// once either side has closed, and every message that arrived has been read.
     ///
     /// # Errors
     /// A message that can't be given memory is discarded, and the endpoint still works. One that passes a
@@ -93,7 +102,7 @@ impl Endpoint {
         self.next(None).await
     }
 
-    /// [`receive`](Self::receive) into `buffers`, on the host or a GPU whatever the peer's were on.
+    /// [Receives](Self::receive) into `buffers`, on the host or a GPU whatever the peer's were on.
     ///
     /// # Errors
     /// `Mismatch` unless each is exactly as long as its frame. The message then stays for the next receive.
@@ -115,7 +124,7 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.0.update_and_wake(Connection::linger);
+        self.progress.update_and_wake(Connection::linger);
     }
 }
 

@@ -40,10 +40,12 @@ impl Ucx {
     pub fn init(options: Options) -> Result<Self> {
         static CONTEXT: Mutex<Option<&'static Context>> = Mutex::new(None);
         check_process()?;
-        let context = match &mut *lock(&CONTEXT) {
-            Some(context) => *context,
-            none => *none.insert(Box::leak(Box::new(Context::new(&options)?))),
+        let mut started = lock(&CONTEXT);
+        let context = match *started {
+            Some(context) => context,
+            None => *started.insert(Box::leak(Box::new(Context::new(&options)?))),
         };
+        drop(started);
         if !options.transport.is_empty() && options.transport != context.transport {
             let first = &context.transport;
             return Err(Error::invalid(format!(
@@ -69,9 +71,10 @@ impl Ucx {
     /// that is not on loopback then prints a warning.
     pub fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
         let &address = resolve(address)?.first().ok_or_else(no_address)?;
-        Listener::new(self.context, self.options.clone(), address)
-            .inspect(|listener| warn_if_exposed(listener.local_addr()))
-            .map_err(|error| error.during(format!("listening on {address}")))
+        let listener = Listener::new(self.context, self.options.clone(), address)
+            .map_err(|error| error.during(format!("listening on {address}")))?;
+        warn_if_exposed(listener.local_addr());
+        Ok(listener)
     }
 
     /// Connects to a listener, trying each address of a name in turn. Looking a name up blocks the thread.

@@ -32,31 +32,32 @@ impl<T: Element> From<DeviceArray<T>> for Array {
 const MAX_DESCRIPTION: usize = 1024;
 
 impl Array {
-    /// The frames to send.
+    /// Makes the frames to send.
     pub fn into_frames(self) -> [Frame; 2] {
         let axes: String = self.layout.shape().iter().map(|len| format!(" {len}")).collect();
-        [format!("{} {}{axes}", self.element, self.layout.order()).into_bytes().into(), self.data]
+        let description = format!("{} {}{axes}", self.element, self.layout.order());
+        [description.into_bytes().into(), self.data]
     }
 
     /// Takes the next two of some received `frames`.
     pub fn from_frames(frames: impl IntoIterator<Item = Frame>) -> Result<Self> {
-        let mut frames = frames.into_iter();
-        let mut parse = || {
-            let description = frames.next().filter(|it| it.len() <= MAX_DESCRIPTION)?;
-            let data = frames.next()?;
-            let mut words = str::from_utf8(description.as_slice().ok()?).ok()?.split(' ');
-            let element = words.next()?;
-            let order = words.next()?;
-            let &element = ElementType::ALL.iter().find(|it| it.name() == element)?;
-            let order =
-                [Order::C, Order::Fortran].into_iter().find(|it| it.to_string() == order)?;
-            let layout =
-                Layout::new(words.map(|len| len.parse().ok()).collect::<Option<Vec<_>>>()?, order);
-            (layout.bytes(element).ok()? == data.len()).then_some(Self { element, layout, data })
-        };
-        parse().ok_or_else(|| {
+        Self::parse(frames.into_iter()).ok_or_else(|| {
             Error::invalid("the frames are not a description and an array that fits it")
         })
+    }
+
+    fn parse(mut frames: impl Iterator<Item = Frame>) -> Option<Self> {
+        let description = frames.next().filter(|frame| frame.len() <= MAX_DESCRIPTION)?;
+        let data = frames.next()?;
+        let mut words = str::from_utf8(description.as_slice().ok()?).ok()?.split(' ');
+        let element_name = words.next()?;
+        let order_name = words.next()?;
+        let &element = ElementType::ALL.iter().find(|element| element.name() == element_name)?;
+        let order =
+            [Order::C, Order::Fortran].into_iter().find(|order| order.to_string() == order_name)?;
+        let shape: Vec<usize> = words.map(|len| len.parse().ok()).collect::<Option<_>>()?;
+        let layout = Layout::new(shape, order);
+        (layout.bytes(element).ok()? == data.len()).then_some(Self { element, layout, data })
     }
 
     /// The type of its elements.
@@ -74,28 +75,33 @@ impl Array {
         &self.data
     }
 
-    fn expect<T: Element>(&self) -> Result<()> {
-        match self.element == T::TYPE {
-            true => Ok(()),
-            false => {
-                Err(Error::invalid(format!("the array holds {}, not {}", self.element, T::TYPE)))
-            }
+    fn check_element<T: Element>(&self) -> Result<()> {
+        if self.element != T::TYPE {
+            let message = format!("the array holds {}, not {}", self.element, T::TYPE);
+            return Err(Error::invalid(message));
         }
+        Ok(())
     }
 
     /// Copies it to the host.
     pub fn to_host<T: Element>(&self) -> Result<HostArray<T>> {
-        let mut array = HostArray::from(self.expect::<T>().and_then(|()| self.data.to_vec())?);
-        array.reshape(&self.layout).map(|()| array)
+        self.check_element::<T>()?;
+        let mut array = HostArray::from(self.data.to_vec()?);
+        array.reshape(&self.layout)?;
+        Ok(array)
     }
 
-    /// The same memory, if it is a [`DeviceArray`] or a [`DeviceBuffer`].
+    /// Returns the same memory, if it is a [`DeviceArray`] or a [`DeviceBuffer`].
     pub fn into_device_array<T: Element>(self) -> Result<DeviceArray<T>> {
-        self.expect::<T>()?;
-        match self.data.into_inner::<DeviceBuffer>().map_err(Frame::into_inner::<DeviceArray<T>>) {
-            Ok(buffer) => DeviceArray::from_buffer(buffer, self.layout),
-            Err(Ok(mut array)) => array.reshape(self.layout).map(|()| array),
-            Err(Err(frame)) => Err(Error::invalid(format!("{frame:?} is not a device array"))),
-        }
+        self.check_element::<T>()?;
+        let frame = match self.data.into_inner::<DeviceBuffer>() {
+            Ok(buffer) => return DeviceArray::from_buffer(buffer, self.layout),
+            Err(frame) => frame,
+        };
+        let mut array = frame
+            .into_inner::<DeviceArray<T>>()
+            .map_err(|frame| Error::invalid(format!("{frame:?} is not a device array")))?;
+        array.reshape(self.layout)?;
+        Ok(array)
     }
 }

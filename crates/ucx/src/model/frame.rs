@@ -1,7 +1,7 @@
 //! A run of bytes that a message owns.
 
 use std::any::Any;
-use std::{fmt, slice};
+use std::{fmt, ptr};
 
 use allcomm_device::driver::Direction;
 use allcomm_device::{DeviceArray, DeviceBuffer, PinnedArray, Stream};
@@ -14,6 +14,7 @@ use allcomm_types::{Element, Error, HostArray, Result, zeroed_vec};
 pub struct Frame {
     pub(crate) address: usize,
     len: usize,
+    /// A device frame has a stream, and a host frame has none.
     pub(crate) stream: Option<Stream>,
     owner: Box<dyn Any + Send + Sync>,
 }
@@ -71,41 +72,45 @@ impl Frame {
         self.stream.is_some()
     }
 
-    /// What it was made from, or the frame back if that is not a `B`. By default `receive` makes a
+    /// Returns what it was made from, or the frame back if that is not a `B`. By default `receive` makes a
     /// `Vec<u8>`, or with a GPU a `PinnedArray<u8>` or a `DeviceBuffer`.
     pub fn into_inner<B: Any>(self) -> Result<B, Self> {
         self.owner.downcast().map(|owner| *owner).map_err(|owner| Self { owner, ..self })
     }
 
+    /// Returns its length in elements.
     fn count<T: Element>(&self) -> Result<usize> {
-        match self.len.is_multiple_of(size_of::<T>()) {
-            true => Ok(self.len / size_of::<T>()),
-            false => Err(Error::invalid(format!("{self:?} is not a whole number of {}", T::TYPE))),
+        if !self.len.is_multiple_of(size_of::<T>()) {
+            return Err(Error::invalid(format!("{self:?} is not a whole number of {}", T::TYPE)));
         }
+        Ok(self.len / size_of::<T>())
     }
 
-    fn on_host<T: Element>(&self) -> Result<(*mut T, usize)> {
-        let first = if self.is_empty() { std::ptr::dangling_mut() } else { self.address as *mut T };
+    /// Returns its elements, if they are on the host and aligned.
+    fn on_host<T: Element>(&self) -> Result<*mut [T]> {
+        let first = if self.is_empty() { ptr::dangling_mut() } else { self.address as *mut T };
         if self.is_on_device() || !first.is_aligned() {
             return Err(Error::invalid(format!(
                 "{self:?} is not host memory aligned for {}; use to_vec",
                 T::TYPE
             )));
         }
-        Ok((first, self.count::<T>()?))
+        Ok(ptr::slice_from_raw_parts_mut(first, self.count::<T>()?))
     }
 
-    /// The bytes of a host frame, as elements.
+    /// Returns the bytes of a host frame, as elements.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        let elements = self.on_host()?;
         // SAFETY: the owner holds the bytes, which are initialised, and any bits are a `T`.
-        self.on_host().map(|(first, len)| unsafe { slice::from_raw_parts(first, len) })
+        Ok(unsafe { &*elements })
     }
 
-    /// The same, for writing.
+    /// Returns the bytes of a host frame, as elements that can be written.
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
+        let elements = self.on_host()?;
         // SAFETY: the owner holds the bytes, which are initialised and borrowed exclusively, and any bits are
         // a `T`.
-        self.on_host().map(|(first, len)| unsafe { slice::from_raw_parts_mut(first, len) })
+        Ok(unsafe { &mut *elements })
     }
 
     /// Copies any frame to the host, as elements.
@@ -118,23 +123,26 @@ impl Frame {
     /// Overwrites it with a frame that is as long.
     pub(crate) fn copy_from(&mut self, src: &Self) -> Result<()> {
         assert_eq!(self.len, src.len);
+        if self.is_empty() {
+            return Ok(());
+        }
+        let (stream, direction) = match (&src.stream, &self.stream) {
+            (None, None) => {
+                self.as_mut_slice::<u8>()?.copy_from_slice(src.as_slice()?);
+                return Ok(());
+            }
+            (Some(_), Some(_)) => return self.copy_from(&src.to_vec::<u8>()?.into()),
+            (Some(stream), None) => (stream, Direction::Down),
+            (None, Some(stream)) => (stream, Direction::Up),
+        };
         let from = src.address as *const u8;
         let to = self.address as *mut u8;
-        match (&src.stream, &self.stream) {
-            _ if self.len == 0 => {}
-            (None, None) => self.as_mut_slice::<u8>()?.copy_from_slice(src.as_slice()?),
-            (Some(_), Some(_)) => self.copy_from(&src.to_vec::<u8>()?.into())?,
-            // SAFETY: both hold the bytes, and the stream has drained, or died, by the end.
-            (Some(stream), None) => unsafe { stream.copy(Direction::Down, from, to, self.len) }
-                .and(stream.synchronize())?,
-            // SAFETY: both hold the bytes, and the stream has drained, or died, by the end.
-            (None, Some(stream)) => unsafe { stream.copy(Direction::Up, from, to, self.len) }
-                .and(stream.synchronize())?,
-        }
-        Ok(())
+        // SAFETY: both frames hold that many bytes, and the stream has drained, or died, by the end.
+        let enqueued = unsafe { stream.copy(direction, from, to, self.len) };
+        enqueued.and(stream.synchronize())
     }
 
-    /// A frame that holds `value` as JSON. Needs the feature `serde-1`.
+    /// Makes a frame that holds `value` as JSON. Needs the feature `serde-1`.
     ///
     /// # Errors
     /// `InvalidArgument` for what JSON would change: NaN, an infinity, `Some(None)` or `Some(())`.
@@ -145,7 +153,7 @@ impl Frame {
             .map_err(|error| Error::invalid(format!("serializing: {error}")))
     }
 
-    /// The inverse of [`from_value`](Self::from_value).
+    /// Reads a frame that [`from_value`](Self::from_value) has made.
     #[cfg(feature = "serde-1")]
     pub fn to_value<V: serde::de::DeserializeOwned>(&self) -> Result<V> {
         serde_json::from_slice(self.as_slice()?)
@@ -155,11 +163,7 @@ impl Frame {
 
 impl fmt::Debug for Frame {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Frame({} bytes on the {})",
-            self.len,
-            if self.is_on_device() { "device" } else { "host" }
-        )
+        let place = if self.is_on_device() { "device" } else { "host" };
+        write!(f, "Frame({} bytes on the {place})", self.len)
     }
 }

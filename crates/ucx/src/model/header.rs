@@ -10,11 +10,19 @@
 
 use allcomm_types::{Error, ErrorKind, Result};
 
-pub(crate) const PREFIX: usize = 16;
+/// The bytes of a number, to which each part of a header is padded.
+const WORD: usize = size_of::<u64>();
 
-/// It goes up with each change to what is on the wire. Its place in the prefix never changes.
+pub(crate) const PREFIX_BYTES: usize = 2 * WORD;
+
+/// The first byte of a prefix is one of these.
+const MESSAGE: u8 = 0;
+const CLOSING: u8 = 1;
+
+/// The number of the protocol goes up with each change to what is on the wire. Its place in the prefix never changes.
 const PROTOCOL: u8 = 0;
 
+/// The most that a peer's message may have.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub frames: usize,
@@ -27,6 +35,7 @@ impl Default for Limits {
     }
 }
 
+/// What a header says of one frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct FrameInfo {
     pub on_device: bool,
@@ -44,47 +53,63 @@ pub(crate) fn cut_short() -> Error {
     malformed("the peer closed in the middle of a message")
 }
 
-/// The header of a message, or with `None` that of a close.
-pub(crate) fn encode(
-    infos: Option<impl ExactSizeIterator<Item = FrameInfo> + Clone>,
+fn encode_prefix(flag: u8, frames: usize, bytes: &mut Vec<u8>) {
+    bytes.extend([flag, PROTOCOL, 0, 0, 0, 0, 0, 0]);
+    bytes.extend((frames as u64).to_le_bytes());
+}
+
+/// Appends the header of a message to `bytes`.
+pub(crate) fn encode_message(
+    infos: impl ExactSizeIterator<Item = FrameInfo> + Clone,
     bytes: &mut Vec<u8>,
 ) {
-    let count = infos.as_ref().map_or(0, ExactSizeIterator::len);
-    bytes.extend([infos.is_none().into(), PROTOCOL, 0, 0, 0, 0, 0, 0]);
-    bytes.extend((count as u64).to_le_bytes());
-    let infos = infos.into_iter().flatten();
+    let frames = infos.len();
+    encode_prefix(MESSAGE, frames, bytes);
     bytes.extend(infos.clone().map(|info| u8::from(info.on_device)));
-    bytes.extend(&[0; 8][..count.next_multiple_of(8) - count]);
+    bytes.resize(bytes.len() + flag_bytes(frames) - frames, 0);
     bytes.extend(infos.flat_map(|info| (info.size as u64).to_le_bytes()));
 }
 
-/// The number of frames and the length of the table that follows, or `None` if the peer is closing.
-pub(crate) fn parse_prefix(bytes: &[u8; PREFIX], limits: Limits) -> Result<Option<(usize, usize)>> {
-    let protocol = bytes[1];
+/// Appends the header that says that the sender is closing.
+pub(crate) fn encode_closing(bytes: &mut Vec<u8>) {
+    encode_prefix(CLOSING, 0, bytes);
+}
+
+fn flag_bytes(frames: usize) -> usize {
+    frames.next_multiple_of(WORD)
+}
+
+/// Returns the length of the *table*, which follows the prefix and describes so many `frames`.
+pub(crate) fn table_bytes(frames: usize) -> usize {
+    flag_bytes(frames) + frames * WORD
+}
+
+/// Returns the number of frames, or `None` if the peer is closing.
+pub(crate) fn parse_prefix(bytes: &[u8; PREFIX_BYTES], limits: Limits) -> Result<Option<usize>> {
+    let &[flag, protocol, _, _, _, _, _, _, ref count @ ..] = bytes;
     if protocol != PROTOCOL {
         return Err(malformed(format!(
             "it is of protocol {protocol}, and this side speaks {PROTOCOL}; build both with one release of allcomm-ucx"
         )));
     }
-    let count = u64::from_le_bytes(bytes.as_chunks().0[1]);
-    match bytes[0] {
-        1 => Ok(None),
-        0 if count <= limits.frames.min(u32::MAX as usize) as u64 => {
-            let count = count as usize;
-            Ok(Some((count, count.next_multiple_of(8) + 8 * count)))
-        }
-        0 => Err(malformed(format!(
+    let count = u64::from_le_bytes(*count);
+    match flag {
+        CLOSING => Ok(None),
+        MESSAGE if count <= limits.frames.min(u32::MAX as usize) as u64 => Ok(Some(count as usize)),
+        MESSAGE => Err(malformed(format!(
             "it has {count} frames, and Options::max_frames is {}",
             limits.frames
         ))),
-        flag => Err(malformed(format!("its closing flag is {flag}"))),
+        _ => Err(malformed(format!("its closing flag is {flag}"))),
     }
 }
 
-/// `table` has the length that [`parse_prefix`] gave for `count`.
-pub(crate) fn parse_table(table: &[u8], count: usize, limits: Limits) -> Result<Vec<FrameInfo>> {
-    let (flags, sizes) = table.split_at(count.next_multiple_of(8));
-    let sizes = sizes.as_chunks().0.iter().map(|&size| u64::from_le_bytes(size));
+/// Reads the `table` of so many `frames`, which is [as long as they need](table_bytes).
+pub(crate) fn parse_table(table: &[u8], frames: usize, limits: Limits) -> Result<Vec<FrameInfo>> {
+    let (flags, sizes) = table.split_at(flag_bytes(frames));
+    let flags = &flags[..frames];
+    let (sizes, _) = sizes.as_chunks();
+    let sizes = sizes.iter().map(|&size| u64::from_le_bytes(size));
     let total: u128 = sizes.clone().map(u128::from).sum();
     if total > limits.bytes as u128 {
         return Err(malformed(format!(
@@ -92,14 +117,11 @@ pub(crate) fn parse_table(table: &[u8], count: usize, limits: Limits) -> Result<
             limits.bytes
         )));
     }
-    if let Some(flag) = flags[..count].iter().find(|&&flag| flag > 1) {
+    if let Some(flag) = flags.iter().find(|&&flag| flag > 1) {
         return Err(malformed(format!("a frame's device flag is {flag}")));
     }
-    Ok(flags
-        .iter()
-        .zip(sizes)
-        .map(|(&flag, size)| FrameInfo { on_device: flag == 1, size: size as usize })
-        .collect())
+    let info = |(&flag, size)| FrameInfo { on_device: flag == 1, size: size as usize };
+    Ok(flags.iter().zip(sizes).map(info).collect())
 }
 
 #[cfg(test)]
@@ -110,14 +132,15 @@ mod tests {
 
     fn encoded(infos: &[FrameInfo]) -> Vec<u8> {
         let mut bytes = Vec::new();
-        encode(Some(infos.iter().copied()), &mut bytes);
+        encode_message(infos.iter().copied(), &mut bytes);
         bytes
     }
 
-    /// As the reader does. `None` unless the bytes start with a whole, acceptable header.
+    /// Parses as the reader does. Returns `None` unless the bytes start with a whole, acceptable header.
     fn parse(bytes: &[u8]) -> Option<Vec<FrameInfo>> {
         let (prefix, rest) = bytes.split_first_chunk()?;
-        let (count, len) = parse_prefix(prefix, LIMITS).ok()??;
+        let count = parse_prefix(prefix, LIMITS).ok()??;
+        let len = table_bytes(count);
         assert!(len <= 9 * LIMITS.frames + 7, "it would allocate {len} bytes");
         parse_table(rest.get(..len)?, count, LIMITS).ok()
     }

@@ -19,6 +19,7 @@ enum Written {
     Otherwise,
 }
 
+/// A serializer that writes nothing, and fails for a value that JSON would change.
 struct Walk;
 
 fn check_float(value: f64) -> Result<Written> {
@@ -132,7 +133,7 @@ impl ser::Serializer for Walk {
     }
 }
 
-/// Each trait of a compound value, with its methods that take a part, and what those take before the part.
+/// Implements each trait of a compound value. A row has its methods that take a part, and what those take before the part.
 macro_rules! walks_parts {
     ($($compound:ident { $($method:ident($($name:ty)?)),* })*) => {$(
         impl ser::$compound for Walk {

@@ -23,8 +23,8 @@ pub struct Options {
     device_frames_on_host: bool,
     pub(crate) limits: Limits,
     pub(crate) connect_timeout: Option<Duration>,
-    /// For host frames, and for device ones.
-    allocators: [Option<Allocator>; 2],
+    host_allocator: Option<Allocator>,
+    device_allocator: Option<Allocator>,
 }
 
 impl Options {
@@ -66,23 +66,23 @@ impl Options {
         Self { limits: Limits { bytes, ..self.limits }, ..self }
     }
 
-    /// What makes a frame of a given number of bytes, for each host frame that
+    /// Sets the function that makes a frame of a given number of bytes, for each host frame that
     /// [`receive`](crate::Endpoint::receive) gets. It may run on another thread, and must not use the
     /// endpoint.
     pub fn host_allocator(
         mut self,
         allocate: impl Fn(usize) -> Result<Frame> + Send + Sync + 'static,
     ) -> Self {
-        self.allocators[0] = Some(Arc::new(allocate));
+        self.host_allocator = Some(Arc::new(allocate));
         self
     }
 
-    /// The same for device frames.
+    /// Does what [`host_allocator`](Self::host_allocator) does, for device frames.
     pub fn device_allocator(
         mut self,
         allocate: impl Fn(usize) -> Result<Frame> + Send + Sync + 'static,
     ) -> Self {
-        self.allocators[1] = Some(Arc::new(allocate));
+        self.device_allocator = Some(Arc::new(allocate));
         self
     }
 
@@ -92,34 +92,53 @@ impl Options {
 
     /// Whether [`allocate`](Self::allocate) would make a plain `Vec<u8>`.
     pub(crate) fn allocates_vec(&self, info: FrameInfo) -> bool {
-        !self.receives_on_device(info) && self.allocators[0].is_none() && self.device.is_none()
+        !self.receives_on_device(info) && self.host_allocator.is_none() && self.device.is_none()
     }
 
-    /// A frame for a receive that brings no buffers.
+    /// Makes a frame for a receive that brings no buffers.
     pub(crate) fn allocate(&self, info: FrameInfo) -> Result<Frame> {
-        let on_device = self.receives_on_device(info);
         let size = info.size;
-        let frame = match (&self.allocators[usize::from(on_device)], &self.device, on_device) {
-            (Some(allocate), ..) => catch_unwind(AssertUnwindSafe(|| allocate(size)))
-                .unwrap_or_else(|_| Err(Error::invalid("the allocator panicked")))?,
-            (None, Some(device), true) => DeviceBuffer::new(&device.default_stream(), size)?.into(),
-            (None, Some(device), false) => {
-                PinnedArray::<u8>::uninitialized(device.pinned_pool(), size)?.into()
+        let frame = if self.receives_on_device(info) {
+            self.allocate_on_device(size)
+        } else {
+            self.allocate_on_host(size)
+        }?;
+        if frame.len() != size {
+            let message = format!("asked for {size} bytes, the allocator made {frame:?}");
+            return Err(Error::invalid(message));
+        }
+        Ok(frame)
+    }
+
+    fn allocate_on_host(&self, size: usize) -> Result<Frame> {
+        if let Some(allocator) = &self.host_allocator {
+            return call(allocator, size);
+        }
+        match &self.device {
+            Some(device) => {
+                Ok(PinnedArray::<u8>::uninitialized(device.pinned_pool(), size)?.into())
             }
-            (None, None, false) => zeroed_vec::<u8>(size)?.into(),
-            (None, None, true) => {
-                let message = "it has a device frame, and this side has no GPU; set Options::device, or \
-                               Options::device_frames_on_host";
-                return Err(Error::new(ErrorKind::Unavailable, message));
-            }
-        };
-        match frame.len() == size {
-            true => Ok(frame),
-            false => {
-                Err(Error::invalid(format!("asked for {size} bytes, the allocator made {frame:?}")))
-            }
+            None => Ok(zeroed_vec::<u8>(size)?.into()),
         }
     }
+
+    fn allocate_on_device(&self, size: usize) -> Result<Frame> {
+        if let Some(allocator) = &self.device_allocator {
+            return call(allocator, size);
+        }
+        let Some(device) = &self.device else {
+            let message = "it has a device frame, and this side has no GPU; set Options::device, or \
+                           Options::device_frames_on_host";
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        };
+        Ok(DeviceBuffer::new(&device.default_stream(), size)?.into())
+    }
+}
+
+/// Calls the user's `allocator`, and makes an error of its panic.
+fn call(allocator: &Allocator, size: usize) -> Result<Frame> {
+    catch_unwind(AssertUnwindSafe(|| allocator(size)))
+        .unwrap_or_else(|_| Err(Error::invalid("the allocator panicked")))
 }
 
 impl fmt::Debug for Options {

@@ -11,8 +11,8 @@ use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::model::frame::Frame;
 use crate::model::options::Options;
-use crate::progress::Task;
-use crate::protocol::matching::Matcher;
+use crate::progress::StateMachine;
+use crate::protocol::matching::{Matcher, SendSide};
 use crate::protocol::operation::{Operation, poll};
 use crate::protocol::writer::Writer;
 use crate::sys::descriptors;
@@ -30,35 +30,66 @@ const CANCEL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often to look at a GPU that is being waited for.
 const GPU_POLL: Duration = Duration::from_micros(100);
 
+/// What a call asks the writer to do.
 pub(crate) enum Outgoing {
     Connect,
     Message(Vec<Frame>),
     Close,
 }
 
+/// A call that waits for the writer.
+struct Queued {
+    id: u64,
+    outgoing: Outgoing,
+}
+
+/// A call that the writer has done with. It gives the writer back.
+struct Written {
+    writer: Writer,
+    id: u64,
+    was_close: bool,
+    outcome: Result<Vec<Frame>>,
+}
+
+/// A client's wait for its listener to answer.
+#[derive(Clone, Copy)]
+struct Connecting {
+    since: Instant,
+    timeout: Duration,
+}
+
+impl Connecting {
+    fn time_left(self) -> Duration {
+        self.timeout.saturating_sub(self.since.elapsed())
+    }
+}
+
 pub(crate) struct Connection {
-    /// Comes first, so that UCX has let go of all memory before the operations that own it are dropped.
+    /// This comes first, so that UCX has let go of all memory before the operations that own it are dropped.
     worker: Option<Worker>,
     channel: Arc<Channel>,
+    /// Each call of the user's has an id, and this is the latest.
     last_id: u64,
-    queue: VecDeque<(u64, Outgoing)>,
+    queue: VecDeque<Queued>,
+    /// The writer is here while it is idle, and otherwise in `writing`.
     writer: Option<Writer>,
-    writing: Operation<(Writer, u64, bool, Result<Vec<Frame>>)>,
-    /// A place for the outcome of each send that still has its future.
+    writing: Operation<Written>,
+    /// This has a place for the outcome of each send that still has its future.
     sent: HashMap<u64, Option<Result<Vec<Frame>>>>,
     matcher: Matcher,
-    /// The receive of the peer's close notice.
+    /// The receive of the peer's close notice, until that has ended.
     close_notice: Operation<Result<usize>>,
     /// This side has asked to close.
     is_closing: bool,
     /// This side's close has succeeded.
     has_closed: bool,
+    /// The user has dropped the endpoint.
     is_dropped: bool,
-    /// Keeps the process from exiting until a dropped endpoint has closed.
+    /// This keeps the process from exiting until a dropped endpoint has closed.
     lingering: Option<Lingering>,
+    /// At this time, whatever UCX has not ended is ended by force.
     deadline: Option<Instant>,
-    /// While a client connects: since when, and for how long it may.
-    connecting: Option<(Instant, Duration)>,
+    connecting: Option<Connecting>,
 }
 
 fn closed() -> Error {
@@ -88,7 +119,10 @@ impl Connection {
     ) -> Result<Self> {
         let _current = make_current(&context.direct)?;
         let timeout = options.connect_timeout.unwrap_or(CONNECT_TIMEOUT);
-        let connecting = matches!(peer, Peer::At(_)).then(|| (Instant::now(), timeout));
+        let connecting = match peer {
+            Peer::At(_) => Some(Connecting { since: Instant::now(), timeout }),
+            Peer::Requesting(_) => None,
+        };
         // SAFETY: the caller vouches for the request. `Self` drops the worker before the channel, and
         // `advance` makes no call into UCX once the worker is gone.
         let channel = unsafe { Channel::open(&worker, peer, context.direct.clone()) }?;
@@ -120,35 +154,39 @@ impl Connection {
         self.last_id
     }
 
+    /// Begins a call for the writer, and returns its id.
     pub fn enqueue(&mut self, outgoing: Outgoing) -> u64 {
         let id = self.next_id();
         let closes = matches!(outgoing, Outgoing::Close);
-        let refusal = match self.channel.ended.get() {
+        // This is the outcome of a call that needs no writing.
+        let immediate = match self.channel.ended.get() {
             Some(_) if closes && self.either_has_closed() => Some(Ok(Vec::new())),
             _ if self.is_closing && !closes => Some(Err(closed())),
             ended => ended.cloned().map(Err),
         };
-        if refusal.is_none() {
-            self.queue.push_back((id, outgoing));
+        if immediate.is_none() {
+            self.queue.push_back(Queued { id, outgoing });
         }
         self.is_closing |= closes;
-        self.sent.insert(id, refusal);
+        self.sent.insert(id, immediate);
         id
     }
 
+    /// Returns the outcome of a call for the writer, once it has one.
     pub fn take_sent(&mut self, id: u64) -> Option<Result<Vec<Frame>>> {
-        self.sent.get(&id)?.as_ref()?;
-        self.sent.remove(&id).flatten()
+        let outcome = self.sent.get_mut(&id)?.take()?;
+        self.sent.remove(&id);
+        Some(outcome)
     }
 
-    /// Its future is gone. A message that has not begun is withdrawn, and one that has goes on.
+    /// Forgets a call whose future is gone. A message that has not begun is withdrawn, and one that has goes on.
     pub fn cancel(&mut self, id: u64) {
         self.matcher.cancel(id);
         self.sent.remove(&id);
-        self.queue.retain(|(other, outgoing)| *other != id || matches!(outgoing, Outgoing::Close));
+        self.queue.retain(|queued| queued.id != id || matches!(queued.outgoing, Outgoing::Close));
     }
 
-    /// The endpoint is gone.
+    /// Goes on closing for a while, now that the endpoint is gone.
     pub fn linger(&mut self) {
         let id = self.enqueue(Outgoing::Close);
         self.sent.remove(&id);
@@ -159,42 +197,52 @@ impl Connection {
         }
     }
 
+    /// Begins a receive, and returns its id.
     pub fn begin_receive(&mut self) -> u64 {
         let id = self.next_id();
         self.matcher.register(id);
         id
     }
 
+    /// Returns the outcome of a receive, once it has one.
     pub fn take_received(
         &mut self,
         id: u64,
         buffers: &mut Option<Vec<Frame>>,
     ) -> Option<Result<Option<Vec<Frame>>>> {
         // A reader that exits at the end must first have let the peer's close succeed.
-        self.matcher.test(id, buffers, self.close_notice.is_none())
+        let may_end = self.close_notice.is_none();
+        self.matcher.test(id, buffers, may_end)
     }
 
-    fn advance_writing(&mut self) -> bool {
-        if self.writer.is_some()
-            && let Some((id, outgoing)) = self.queue.pop_front()
-        {
-            let mut writer = self.writer.take().expect("it is idle");
-            let closes = matches!(outgoing, Outgoing::Close);
-            let channel = self.channel.clone();
-            let is_too_late = self.peer_has_closed();
-            self.writing = Some(Box::pin(async move {
-                let outcome = match outgoing {
-                    Outgoing::Connect => channel.flush().await.map(|()| Vec::new()),
-                    Outgoing::Message(_) if is_too_late => Err(peer_closed()),
-                    Outgoing::Message(frames) => writer.write(&frames).await.map(|()| frames),
-                    Outgoing::Close => {
-                        writer.close().await.map(|()| channel.end(closed())).map(|()| Vec::new())
-                    }
-                };
-                (writer, id, closes, outcome)
-            }));
+    /// Gives the writer the next call, if it is idle.
+    fn start_writing(&mut self) {
+        if self.writer.is_none() {
+            return;
         }
-        let Some((writer, id, closes, mut outcome)) = poll(&mut self.writing) else {
+        let Some(Queued { id, outgoing }) = self.queue.pop_front() else { return };
+        let mut writer = self.writer.take().expect("it is idle");
+        let was_close = matches!(outgoing, Outgoing::Close);
+        let channel = self.channel.clone();
+        let is_too_late = self.peer_has_closed();
+        self.writing = Some(Box::pin(async move {
+            let outcome = match outgoing {
+                Outgoing::Connect => channel.flush().await.map(|()| Vec::new()),
+                Outgoing::Message(_) if is_too_late => Err(peer_closed()),
+                Outgoing::Message(frames) => writer.write(&frames).await.map(|()| frames),
+                Outgoing::Close => writer.close().await.map(|()| Vec::new()),
+            };
+            if was_close && outcome.is_ok() {
+                channel.end(closed());
+            }
+            Written { writer, id, was_close, outcome }
+        }));
+    }
+
+    /// Returns whether a call has ended.
+    fn advance_writing(&mut self) -> bool {
+        self.start_writing();
+        let Some(Written { writer, id, was_close, mut outcome }) = poll(&mut self.writing) else {
             return false;
         };
         self.connecting = None;
@@ -204,12 +252,14 @@ impl Connection {
         }
         // Two sides that close at once may each cut off the other's close notice.
         self.poll_close_notice();
-        if closes && self.either_has_closed() {
+        if was_close && self.either_has_closed() {
             outcome = Ok(Vec::new());
         }
-        self.has_closed |= closes && outcome.is_ok();
+        self.has_closed |= was_close && outcome.is_ok();
         self.writer = Some(writer);
-        self.sent.entry(id).and_modify(|place| *place = Some(outcome));
+        if let Some(place) = self.sent.get_mut(&id) {
+            *place = Some(outcome);
+        }
         true
     }
 
@@ -221,6 +271,7 @@ impl Connection {
         self.peer_has_closed() || self.has_closed
     }
 
+    /// Returns whether the receive of the peer's close notice has just ended.
     fn poll_close_notice(&mut self) -> bool {
         let Some(close_notice) = poll(&mut self.close_notice) else { return false };
         // With a live connection, it fails only for having bytes, and still means that no more will come.
@@ -230,7 +281,8 @@ impl Connection {
     }
 
     fn advance_reading(&mut self) -> bool {
-        self.matcher.advance(self.writing.is_some(), self.has_closed)
+        let is_sending = self.writing.is_some();
+        self.matcher.advance(SendSide { is_sending, has_closed: self.has_closed })
     }
 
     /// Ends what UCX has not ended by itself. What has arrived is kept for as long as it can be read.
@@ -245,18 +297,63 @@ impl Connection {
             self.matcher.stop(error.clone());
         }
         self.queue.clear();
-        self.sent
-            .values_mut()
-            .for_each(|place| _ = place.get_or_insert_with(|| Err(error.clone())));
+        for place in self.sent.values_mut() {
+            place.get_or_insert_with(|| Err(error.clone()));
+        }
         self.deadline = None;
     }
 
+    /// Whether a receive is waiting, and only UCX can give it anything.
     fn awaits_reading(&self) -> bool {
-        self.matcher.awaits_ucx(self.close_notice.is_some())
+        let awaits_close = self.close_notice.is_some();
+        self.matcher.awaits_ucx(awaits_close)
+    }
+
+    /// Lets UCX work, and returns whether it has done anything.
+    fn progress_worker(&mut self) -> bool {
+        let Some(worker) = &mut self.worker else { return false };
+        if self.channel.is_ending() {
+            descriptors::closing(|| worker.progress())
+        } else {
+            worker.progress()
+        }
+    }
+
+    /// Ends the channel if the peer is gone, or has not answered in time. Returns whether it has.
+    fn notice_lost_peer(&mut self) -> bool {
+        if self.channel.ended.get().is_none()
+            && let Err(error) = self.channel.check_peer()
+        {
+            self.channel.end(if self.peer_has_closed() { peer_closed() } else { error });
+            return true;
+        }
+        if let Some(connecting) = self.connecting
+            && connecting.time_left().is_zero()
+        {
+            self.connecting = None;
+            self.channel.end(no_answer(connecting.timeout));
+            return true;
+        }
+        false
+    }
+
+    /// Decides how long UCX gets to give up its transfers, once the channel has ended.
+    fn update_deadline(&mut self) {
+        if self.channel.ended.get().is_none() {
+            return;
+        }
+        let is_stuck = self.awaits_reading() || self.sent.values().any(Option::is_none);
+        if self.is_dropped {
+            self.deadline = Some(Instant::now());
+        } else if !is_stuck || self.channel.awaits_gpu.load(Relaxed) {
+            self.deadline = None;
+        } else if self.deadline.is_none() {
+            self.deadline = Some(Instant::now() + CANCEL_TIMEOUT);
+        }
     }
 }
 
-impl Task for Connection {
+impl StateMachine for Connection {
     fn advance(&mut self) -> bool {
         if self.worker.is_none() {
             return self.advance_reading();
@@ -264,36 +361,18 @@ impl Task for Connection {
         let channel = self.channel.clone();
         let _current = make_current(&channel.direct);
         channel.awaits_gpu.store(false, Relaxed);
-        // First, so that a send leaves at once, and a receive is posted before its message is taken in.
+        // These come first, so that a send leaves at once, and a receive is posted before its message is taken in.
         let mut moved = self.advance_writing() | self.advance_reading();
         if !moved {
             // UCX may complete a request and yet report no progress.
-            let mut progress = || self.worker.as_mut().is_some_and(Worker::progress);
-            moved = if channel.is_ending() { descriptors::closing(progress) } else { progress() };
+            moved = self.progress_worker();
             moved |= self.advance_writing() | self.advance_reading();
         }
         moved |= self.poll_close_notice();
-        if let (false, None, Err(error)) = (moved, channel.ended.get(), channel.check_peer()) {
-            channel.end(if self.peer_has_closed() { peer_closed() } else { error });
-            moved = true;
+        if !moved {
+            moved = self.notice_lost_peer();
         }
-        if let Some((_, timeout)) =
-            self.connecting.take_if(|(start, timeout)| !moved && start.elapsed() >= *timeout)
-        {
-            channel.end(no_answer(timeout));
-            moved = true;
-        }
-        let is_stuck = || self.awaits_reading() || self.sent.values().any(Option::is_none);
-        match (channel.ended.get(), self.is_dropped) {
-            (Some(_), true) => self.deadline = Some(Instant::now()),
-            (Some(_), false) if !is_stuck() || channel.awaits_gpu.load(Relaxed) => {
-                self.deadline = None;
-            }
-            (Some(_), false) => {
-                _ = self.deadline.get_or_insert_with(|| Instant::now() + CANCEL_TIMEOUT);
-            }
-            _ => {}
-        }
+        self.update_deadline();
         if !moved && self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             self.force_end();
             return true;
@@ -310,7 +389,7 @@ impl Task for Connection {
             self.matcher.read_ahead_delay(),
             self.channel.awaits_gpu.load(Relaxed).then_some(GPU_POLL),
             self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
-            self.connecting.map(|(start, timeout)| timeout.saturating_sub(start.elapsed())),
+            self.connecting.map(Connecting::time_left),
         ];
         waits.into_iter().flatten().min()
     }

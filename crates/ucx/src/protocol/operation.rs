@@ -3,15 +3,14 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
+/// This is `None` while no operation is under way.
 pub(crate) type Operation<T> = Option<Pin<Box<dyn Future<Output = T> + Send>>>;
 
-/// Empties `operation` when it ends.
+/// Polls `operation`. If it has ended, this empties it and returns its value.
 pub(crate) fn poll<T>(operation: &mut Operation<T>) -> Option<T> {
-    let Poll::Ready(value) =
-        operation.as_mut()?.as_mut().poll(&mut Context::from_waker(Waker::noop()))
-    else {
-        return None;
-    };
+    let future = operation.as_mut()?;
+    let mut context = Context::from_waker(Waker::noop());
+    let Poll::Ready(value) = future.as_mut().poll(&mut context) else { return None };
     *operation = None;
     Some(value)
 }

@@ -1,4 +1,6 @@
-//! How a frame is cut into pieces, and the pinned memory that those of a device frame pass through.
+//! How frames travel. Headers and short host frames are *inline*: they are joined, and cut into *packets*.
+//! Any other frame is cut into *pieces*. Unless UCX takes a GPU's memory, each piece of a device frame is
+//! *staged*: it passes through a *slot* of pinned memory.
 
 use std::future::poll_fn;
 use std::sync::atomic::Ordering::Relaxed;
@@ -23,8 +25,11 @@ pub(crate) fn is_inline(frame: FrameInfo) -> bool {
 /// The most bytes in a packet, which fits the buffers of UCX's TCP transport.
 pub(crate) const PACKET: usize = 7168;
 
-/// Both ends cut alike, because either may have to stage.
+/// The most bytes in a piece. Both ends cut alike, because either may have to stage.
 pub(crate) const PIECE: usize = 4 << 20;
+
+/// A staged frame has two slots, so that one piece is on the bus while another is on the network.
+pub(crate) const SLOTS: usize = 2;
 
 pub(crate) fn pieces(frame: &Frame) -> impl Iterator<Item = RawBuffer> + use<> {
     let address = frame.address;
@@ -49,7 +54,7 @@ async fn wait_for(channel: &Channel, is_done: impl Fn() -> Result<bool>) -> Resu
     .await
 }
 
-/// The slots for a frame that must be staged. For one that UCX takes as it is, waits for its stream.
+/// Returns the slots for a frame that must be staged. For one that UCX takes as it is, this waits for its stream.
 pub(crate) async fn prepare(channel: &Channel, frame: &Frame) -> Result<Option<Staging>> {
     let Some(stream) = &frame.stream else { return Ok(None) };
     if channel.direct.as_ref() != Some(stream.device()) {
@@ -66,44 +71,48 @@ pub(crate) async fn prepare(channel: &Channel, frame: &Frame) -> Result<Option<S
 /// Overwrites a frame of at most one piece with as many `bytes`, after its stream's earlier work.
 pub(crate) async fn fill(channel: &Channel, frame: &mut Frame, bytes: &[u8]) -> Result<()> {
     let len = frame.len();
-    let stream = match &frame.stream {
-        _ if len == 0 => return Ok(()),
-        None => return frame.as_mut_slice().map(|room| room.copy_from_slice(bytes)),
-        Some(stream) => stream,
+    if len == 0 {
+        return Ok(());
+    }
+    let Some(stream) = &frame.stream else {
+        frame.as_mut_slice()?.copy_from_slice(bytes);
+        return Ok(());
     };
-    let mut slots = Staging::new(stream, len)?;
-    slots.pair[0].copy_from_slice(bytes);
+    let mut staging = Staging::new(stream, len)?;
+    staging.slots[0].copy_from_slice(bytes);
+    let whole = RawBuffer { address: frame.address, len, on_device: true };
     // SAFETY: the piece is the whole frame, which outlives the slots, and UCX never sees them.
-    unsafe {
-        slots.copy(0, RawBuffer { address: frame.address, len, on_device: true }, Direction::Up)
-    }?;
-    slots.finish(channel).await
+    unsafe { staging.copy(0, whole, Direction::Up) }?;
+    staging.finish(channel).await
 }
 
-/// Two slots, so that one piece is on the bus while another is on the network.
+/// The slots of one frame, which its pieces use in turn, and the copies between the two.
 pub(crate) struct Staging {
-    copies: CopyStream<2>,
-    pair: [PinnedArray<u8>; 2],
+    copies: CopyStream<SLOTS>,
+    slots: [PinnedArray<u8>; SLOTS],
 }
 
 impl Staging {
-    /// For a frame of `len` bytes on `stream`.
+    /// Makes the slots for a frame of `len` bytes on `stream`.
     fn new(stream: &Stream, len: usize) -> Result<Self> {
         let slot =
             |len: usize| PinnedArray::uninitialized(stream.device().pinned_pool(), len.min(PIECE));
-        let pair = [slot(len)?, slot(len.saturating_sub(PIECE))?];
-        Ok(Self { copies: CopyStream::new(stream.clone())?, pair })
+        let slots = [slot(len)?, slot(len.saturating_sub(PIECE))?];
+        Ok(Self { copies: CopyStream::new(stream.clone())?, slots })
     }
 
-    /// The slot of piece `index`, once its last copy is done.
+    /// Returns the slot of piece `index`, once its last copy is done.
     pub async fn slot(&mut self, channel: &Channel, index: usize, len: usize) -> Result<RawBuffer> {
         wait_for(channel, || self.copies.is_done(index)).await?;
-        Ok(RawBuffer::host(self.pair[index % 2].as_mut_ptr(), len))
+        Ok(RawBuffer::host(self.slots[index % SLOTS].as_mut_ptr(), len))
     }
 
     /// Waits for every copy.
     pub async fn finish(&self, channel: &Channel) -> Result<()> {
-        wait_for(channel, || Ok(self.copies.is_done(0)? && self.copies.is_done(1)?)).await
+        for slot in 0..SLOTS {
+            wait_for(channel, || self.copies.is_done(slot)).await?;
+        }
+        Ok(())
     }
 
     /// Enqueues the copy between piece `index` and its slot.
@@ -116,7 +125,7 @@ impl Staging {
         piece: RawBuffer,
         direction: Direction,
     ) -> Result<()> {
-        let slot = self.pair[index % 2][..piece.len].as_mut_ptr();
+        let slot = self.slots[index % SLOTS][..piece.len].as_mut_ptr();
         let there = piece.address as *mut u8;
         let (src, dst) = if direction == Direction::Down { (there, slot) } else { (slot, there) };
         // SAFETY: both ranges have `piece.len` bytes, the caller keeps UCX out of the slot and the frame
@@ -127,7 +136,9 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        // A stream that fails has no work left.
-        (0..2).for_each(|index| drop(self.copies.wait(index)));
+        for slot in 0..SLOTS {
+            // A stream that fails has no work left.
+            let _ = self.copies.wait(slot);
+        }
     }
 }

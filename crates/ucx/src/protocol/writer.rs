@@ -7,8 +7,8 @@ use allcomm_types::Result;
 
 use crate::model::frame::Frame;
 use crate::model::header::{self, FrameInfo};
-use crate::protocol::staging::{self, PACKET};
-use crate::transport::channel::{Channel, RawBuffer, Tag};
+use crate::protocol::staging::{self, PACKET, SLOTS};
+use crate::transport::channel::{Channel, RawBuffer, SendMode, Tag};
 
 /// UCX keeps whatever arrives unasked. So each time a sender has sent this many bytes, it waits until the
 /// peer has asked for them, which bounds what a slow reader's UCX holds.
@@ -17,10 +17,12 @@ const WINDOW: usize = 4 << 20;
 /// What the peer's UCX spends on keeping a transfer, however short: a whole receive buffer.
 const OVERHEAD: usize = 8 << 10;
 
+/// Writes one message after the other.
 pub(crate) struct Writer {
     channel: Arc<Channel>,
     /// Headers and inline frames that have yet to be sent.
     pending: Vec<u8>,
+    /// The bytes that have been sent in this [`WINDOW`].
     unacknowledged: usize,
 }
 
@@ -29,19 +31,18 @@ impl Writer {
         Self { channel, pending: Vec::new(), unacknowledged: 0 }
     }
 
-    /// The frames must be kept until this ends, or the worker is dropped.
+    /// Writes a message. The frames must be kept until this ends, or the worker is dropped.
     pub async fn write(&mut self, frames: &[Frame]) -> Result<()> {
         let info = |frame: &Frame| FrameInfo { on_device: frame.is_on_device(), size: frame.len() };
-        header::encode(Some(frames.iter().map(info)), &mut self.pending);
+        header::encode_message(frames.iter().map(info), &mut self.pending);
         for frame in frames.iter().filter(|frame| !frame.is_empty()) {
-            let is_inline = staging::is_inline(info(frame));
-            if is_inline {
+            if staging::is_inline(info(frame)) {
                 self.pending.extend(frame.as_slice::<u8>()?);
-            }
-            if !is_inline || self.pending.len() >= WINDOW {
+                if self.pending.len() >= WINDOW {
+                    self.flush().await?;
+                }
+            } else {
                 self.flush().await?;
-            }
-            if !is_inline {
                 self.write_pieces(frame).await?;
             }
         }
@@ -50,25 +51,28 @@ impl Writer {
 
     /// Says that no more is coming, and waits until the peer's UCX has it all.
     pub async fn close(&mut self) -> Result<()> {
-        header::encode(None::<std::iter::Empty<_>>, &mut self.pending);
+        header::encode_closing(&mut self.pending);
         self.unacknowledged = 0;
         self.flush().await?;
         // SAFETY: UCX touches no memory for an empty buffer.
-        unsafe { self.channel.send(Tag::CloseNotice, RawBuffer::EMPTY, true) }.await
+        unsafe { self.channel.send(Tag::CloseNotice, RawBuffer::EMPTY, SendMode::Synchronous) }
+            .await
     }
 
     /// # Safety
     /// The bytes stay valid and unchanged until this ends, or the worker is dropped.
     async unsafe fn send(&mut self, tag: Tag, bytes: RawBuffer) -> Result<()> {
         self.unacknowledged += bytes.len.max(OVERHEAD);
-        let waits = self.unacknowledged > WINDOW;
-        if waits {
+        let mut mode = SendMode::Standard;
+        if self.unacknowledged > WINDOW {
             self.unacknowledged = 0;
+            mode = SendMode::Synchronous;
         }
         // SAFETY: the caller keeps the bytes for the whole transfer.
-        unsafe { self.channel.send(tag, bytes, waits) }.await
+        unsafe { self.channel.send(tag, bytes, mode) }.await
     }
 
+    /// Sends what is pending, in packets.
     async fn flush(&mut self) -> Result<()> {
         for at in (0..self.pending.len()).step_by(PACKET) {
             let packet =
@@ -81,19 +85,24 @@ impl Writer {
     }
 
     async fn write_pieces(&mut self, frame: &Frame) -> Result<()> {
-        let mut slots = staging::prepare(&self.channel, frame).await?;
-        let mut coming = staging::pieces(frame).enumerate();
-        for (index, mut piece) in staging::pieces(frame).enumerate() {
-            // SAFETY: the frame and the slots outlive each transfer, and a slot is refilled after its send.
-            unsafe {
-                if let Some(slots) = &mut slots {
-                    for (index, piece) in coming.by_ref().take(if index == 0 { 2 } else { 1 }) {
-                        slots.copy(index, piece, Direction::Down)?;
-                    }
-                    piece = slots.slot(&self.channel, index, piece.len).await?;
-                }
-                self.send(Tag::Piece, piece).await?;
+        let Some(mut slots) = staging::prepare(&self.channel, frame).await? else {
+            for piece in staging::pieces(frame) {
+                // SAFETY: the piece is part of the frame, which is kept until the transfer ends.
+                unsafe { self.send(Tag::Piece, piece) }.await?;
             }
+            return Ok(());
+        };
+        let mut to_download = staging::pieces(frame).enumerate();
+        for (index, piece) in staging::pieces(frame).enumerate() {
+            // Both slots are free at first, and later the one whose piece was sent last.
+            let free_slots = if index == 0 { SLOTS } else { 1 };
+            for (later_index, later_piece) in to_download.by_ref().take(free_slots) {
+                // SAFETY: the piece is part of the frame, which outlives the slots, and its slot is free.
+                unsafe { slots.copy(later_index, later_piece, Direction::Down) }?;
+            }
+            let slot = slots.slot(&self.channel, index, piece.len).await?;
+            // SAFETY: the slot outlives the transfer, and is refilled only after it.
+            unsafe { self.send(Tag::Piece, slot) }.await?;
         }
         Ok(())
     }

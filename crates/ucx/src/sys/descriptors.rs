@@ -25,7 +25,10 @@ const FIXED_IN: [u32; 2] = [1, 18];
 const IN_THREAD: c_int = 1;
 
 /// How long UCX's thread gets to reach the callback. After that the progress goes ahead without it.
-const PATIENCE: Duration = Duration::from_secs(1);
+const STOP_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The timer is due after this many ticks of UCX's clock, which is at once.
+const TICKS: u64 = 1;
 
 type Callback = extern "C" fn(id: c_int, events: u8, argument: *mut c_void);
 
@@ -42,7 +45,7 @@ struct Timers {
     remove: unsafe extern "C" fn(id: c_int, waits: c_int) -> ucs_status_t,
 }
 
-/// `None` where UCX needs no help.
+/// This is `None` where UCX needs no help.
 static TIMERS: LazyLock<Option<Timers>> = LazyLock::new(|| {
     let mut numbers = version().split('.').map(|number| number.parse().unwrap_or(0));
     if [numbers.next()?, numbers.next()?] >= FIXED_IN {
@@ -60,6 +63,7 @@ static TIMERS: LazyLock<Option<Timers>> = LazyLock::new(|| {
 /// Whoever may open or close a descriptor holds this.
 static TURN: Mutex<()> = Mutex::new(());
 
+/// The state of UCX's own thread.
 #[derive(PartialEq)]
 enum Thread {
     Free,
@@ -79,7 +83,7 @@ extern "C" fn on_timer(_: c_int, _: u8, _: *mut c_void) {
     }
 }
 
-/// To be held while one of UCX's workers, listeners or endpoints is made.
+/// Returns a guard to hold while one of UCX's workers, listeners or endpoints is made.
 pub(crate) fn opening() -> Option<MutexGuard<'static, ()>> {
     TIMERS.as_ref().map(|_| lock(&TURN))
 }
@@ -91,18 +95,20 @@ pub(crate) fn closing<T>(progress: impl FnOnce() -> T) -> T {
     *lock(&THREAD) = Thread::AskedToStop;
     let mut id = 0;
     // SAFETY: the callback needs no argument and no context, and `id` can be written.
-    let status =
-        unsafe { (timers.add)(IN_THREAD, 1, on_timer, ptr::null_mut(), ptr::null_mut(), &mut id) };
+    let status = unsafe {
+        (timers.add)(IN_THREAD, TICKS, on_timer, ptr::null_mut(), ptr::null_mut(), &mut id)
+    };
     if status == UCS_OK {
         let is_on_its_way = |thread: &mut Thread| *thread == Thread::AskedToStop;
-        drop(THREAD_CHANGED.wait_timeout_while(lock(&THREAD), PATIENCE, is_on_its_way));
+        drop(THREAD_CHANGED.wait_timeout_while(lock(&THREAD), STOP_TIMEOUT, is_on_its_way));
     }
     let outcome = progress();
     *lock(&THREAD) = Thread::Free;
     THREAD_CHANGED.notify_all();
     if status == UCS_OK {
+        let waits = 0;
         // SAFETY: the timer is ours. Its callback uses only statics, so there is no need to wait for it.
-        unsafe { (timers.remove)(id, 0) };
+        unsafe { (timers.remove)(id, waits) };
     }
     outcome
 }

@@ -31,18 +31,19 @@ pub fn load() -> Result<&'static Ucp> {
     LIBRARY.as_ref().map_err(Error::clone)
 }
 
-/// The library, for code that runs only once [`load`] has succeeded.
+/// Returns the library, for code that runs only once [`load`] has succeeded.
 #[inline]
 pub fn ucp() -> &'static Ucp {
     LIBRARY.as_ref().expect("UCX is loaded")
 }
 
-/// That of the loaded library, such as `1.13.1`.
+/// Returns the version of the loaded library, such as `1.13.1`.
 pub fn version() -> &'static str {
     // SAFETY: UCX returns a NUL-terminated string in static memory.
     unsafe { CStr::from_ptr(ucp().ucp_get_version_string()) }.to_str().unwrap_or_default()
 }
 
+/// Makes an error of any `status` but success, which says what we were `doing`.
 #[inline]
 pub fn check(status: ucs_status_t, doing: &str) -> Result<()> {
     let kind = match status {
@@ -60,11 +61,11 @@ pub fn check(status: ucs_status_t, doing: &str) -> Result<()> {
     Err(Error::new(kind, format!("{doing}: {}", text.to_string_lossy())))
 }
 
-/// What a non-blocking call returns: nothing if it is complete, a small negative code, or a request.
+/// Reads what a non-blocking call returns: nothing if it is complete, a negative code, or a request.
 pub fn parse_request(pointer: ucs_status_ptr_t) -> Result<Option<usize>, ucs_status_t> {
-    match pointer as isize {
-        0 => Ok(None),
-        code @ -128..0 => Err(code as _),
+    match ucs_status_t::try_from(pointer as isize) {
+        Ok(UCS_OK) => Ok(None),
+        Ok(code) if code < 0 => Err(code),
         _ => Ok(Some(pointer as usize)),
     }
 }

@@ -13,10 +13,13 @@ use allcomm_types::{Result, lock};
 /// Whoever makes a worker progress holds this, and an exiting process takes it for good.
 pub(crate) static EXIT_LOCK: RwLock<()> = RwLock::new(());
 
+/// An exiting process tries for that lock once a millisecond, this many times.
+const EXIT_LOCK_TRIES: usize = 1000;
+
 /// How long a dropped endpoint goes on delivering what was sent.
 pub(crate) const LINGER: Duration = Duration::from_secs(5);
 
-/// How many are doing so.
+/// The number of dropped endpoints that are doing so.
 static LINGERING: Mutex<usize> = Mutex::new(0);
 static LINGERING_FELL: Condvar = Condvar::new();
 
@@ -57,7 +60,7 @@ pub(crate) fn stop_threads_at_exit() {
         }
         drop(LINGERING_FELL.wait_timeout_while(lock(&LINGERING), LINGER, |count| *count > 0));
         // The holder may be this very thread, in an allocator.
-        for _ in 0..1000 {
+        for _ in 0..EXIT_LOCK_TRIES {
             match EXIT_LOCK.try_write() {
                 Ok(guard) => return std::mem::forget(guard),
                 Err(_) => thread::sleep(Duration::from_millis(1)),

@@ -8,7 +8,7 @@ use allcomm_types::Result;
 use crate::sys::{self, check, descriptors, parse_request, ucp};
 use crate::transport::context::{Context, make_current};
 
-/// Only one thread at a time may use it, which the lock around its owner sees to.
+/// This owns the handle of a worker. Only one thread at a time may use it, which the lock around its owner sees to.
 pub(crate) struct Worker(usize);
 
 impl Worker {
@@ -39,7 +39,7 @@ impl Worker {
         unsafe { ucp().ucp_worker_progress(self.handle()) != 0 }
     }
 
-    /// A descriptor that becomes readable when there is next something to do, unless there already is.
+    /// Returns a descriptor that becomes readable when there is next something to do, unless there already is.
     pub fn arm(&mut self) -> Option<RawFd> {
         let mut descriptor = -1;
         // SAFETY: `self` owns the worker and is borrowed exclusively, and `descriptor` can be written.
@@ -56,6 +56,7 @@ impl Worker {
         let params = sys::ucp_request_param_t { op_attr_mask, ..Default::default() };
         // SAFETY: the worker is live, nothing is written, and a request may be freed before it ends.
         unsafe {
+            // This receive has no room, and its empty mask matches every tag.
             let any = ucp().ucp_tag_recv_nbx(self.handle(), ptr::dangling_mut(), 0, 0, 0, &params);
             let Ok(Some(request)) = parse_request(any) else { return false };
             let found = ucp().ucp_request_check_status(request as _) != sys::UCS_INPROGRESS;

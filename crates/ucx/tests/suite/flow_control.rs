@@ -1,13 +1,13 @@
 //! When a send waits for its receive, and when it does not.
 
-mod common;
-
 use allcomm_sim::Sim;
 use allcomm_ucx::ErrorKind::{Mismatch, PeerFailed, Unavailable};
 use allcomm_ucx::{DeviceBuffer, Endpoint, Frame, Options};
-use common::{MOMENT, fails, pair, run};
 use tokio::time::{sleep, timeout};
 
+use crate::common::{MOMENT, fails, pair, run};
+
+/// Returns the contents of message `number`.
 fn bytes(number: usize, size: usize) -> Vec<u8> {
     (0..size).map(|at| (at % 251 + number) as u8).collect()
 }
@@ -16,6 +16,7 @@ async fn send(endpoint: &Endpoint, number: usize, size: usize) {
     endpoint.send([bytes(number, size).into()]).await.unwrap();
 }
 
+/// Receives message `number`, every other time into a buffer.
 async fn expect(endpoint: &Endpoint, number: usize, size: usize) {
     let frames = match number % 2 {
         0 => endpoint.receive().await,

@@ -1,7 +1,5 @@
 //! Closing, dying, dropping, and messages that can't be taken.
 
-mod common;
-
 use std::pin::pin;
 use std::process::Command;
 use std::sync::Arc;
@@ -12,9 +10,11 @@ use allcomm_launch::Scratch;
 use allcomm_sim::Sim;
 use allcomm_ucx::ErrorKind::{InvalidArgument, Mismatch, PeerFailed, PeerLeft, Unavailable};
 use allcomm_ucx::{Array, DeviceArray, Endpoint, Frame, HostArray, Layout, Options, Order, Ucx};
-use common::{MOMENT, fails, pair, run, start, with_server};
 use tokio::time::{sleep, timeout};
 
+use crate::common::{MOMENT, expect_passes, fails, pair, run, start, this_test_again, with_server};
+
+/// Receives a message, and returns the numbers in its first frame.
 async fn next(endpoint: &Endpoint) -> Option<Vec<u32>> {
     Some(endpoint.receive().await.unwrap()?[0].to_vec().unwrap())
 }
@@ -53,11 +53,13 @@ fn closing_delivers_and_both_ends_read_what_has_arrived() {
             }
             client.close().await.unwrap();
             fails(client.send([]).await, InvalidArgument, "closed");
-            assert_eq!((next(&client).await, next(&client).await), (Some(vec![7]), None));
+            assert_eq!(next(&client).await, Some(vec![7]));
+            assert_eq!(next(&client).await, None);
             for number in 0..100 {
                 assert_eq!(next(&server).await.unwrap(), [number; 500]);
             }
-            assert_eq!((next(&server).await, next(&server).await), (None, None));
+            assert_eq!(next(&server).await, None);
+            assert_eq!(next(&server).await, None);
             fails(server.send([]).await, PeerLeft, "closed");
             server.close().await.unwrap();
 
@@ -102,12 +104,8 @@ fn dropped_futures_leave_whole_messages_or_none() {
         let (received, sent) = tokio::join!(next(&server), client.send([vec![7u32].into()]));
         assert!(sent.is_ok() && received.unwrap() == long());
         fails(server.receive_into([vec![0u8; 3].into()]).await, Mismatch, "[4] bytes");
-        assert_eq!(
-            server.receive_into([vec![0u32].into()]).await.unwrap().unwrap()[0]
-                .to_vec::<u32>()
-                .unwrap(),
-            [7]
-        );
+        let frames = server.receive_into([vec![0u32].into()]).await.unwrap().unwrap();
+        assert_eq!(frames[0].to_vec::<u32>().unwrap(), [7]);
         drop(client);
         assert_eq!(next(&server).await, None);
     });
@@ -135,15 +133,14 @@ fn limits_hold_before_any_allocation() {
             Options::new().max_frames(3).max_bytes(100).host_allocator(|_| std::process::abort());
         for (sizes, words) in [(&[0; 4][..], "4 frames"), (&[60, 41], "101 bytes")] {
             let (client, server) = pair(options.clone()).await;
-            client
-                .send(Vec::from_iter(sizes.iter().map(|&size| vec![0u8; size].into())))
-                .await
-                .unwrap();
+            let frames = Vec::from_iter(sizes.iter().map(|&size| Frame::from(vec![0u8; size])));
+            client.send(frames).await.unwrap();
             fails(server.receive().await, PeerFailed, words);
             fails(client.receive().await, PeerLeft, "");
         }
         let (client, server) = pair(options).await;
-        client.send([vec![0u8; 101].into()]).await.and(server.close().await).unwrap();
+        client.send([vec![0u8; 101].into()]).await.unwrap();
+        server.close().await.unwrap();
         fails(server.receive().await, PeerFailed, "101 bytes");
     });
 }
@@ -174,15 +171,15 @@ fn frames_of_every_kind_and_where_they_are_received() {
             let array = Array::from_frames(&mut frames).unwrap();
             assert_eq!(array.to_host::<f32>().unwrap(), HostArray::zeros(&layout).unwrap());
             fails(array.to_host::<i32>(), InvalidArgument, "holds f32");
-            assert_eq!((array.into_device_array::<f32>().is_ok(), frames.len()), (on_device, 3000));
-            assert!(
-                frames
-                    .enumerate()
-                    .all(|(n, frame)| frame.to_vec::<u16>().unwrap() == vec![n as u16; n % 3])
-            );
+            assert_eq!(array.into_device_array::<f32>().is_ok(), on_device);
+            assert_eq!(frames.len(), 3000);
+            for (number, frame) in frames.enumerate() {
+                assert_eq!(frame.to_vec::<u16>().unwrap(), vec![number as u16; number % 3]);
+            }
         }
         let (client, server) = pair(Options::new()).await;
-        client.send(message()).await.and(client.send([]).await).unwrap();
+        client.send(message()).await.unwrap();
+        client.send([]).await.unwrap();
         fails(server.receive().await, Unavailable, "no GPU");
         assert!(server.receive().await.unwrap().unwrap().is_empty());
         // Neither a dropped receive nor one that doesn't fit makes it discard a device frame.
@@ -233,7 +230,7 @@ fn an_exit_waits_for_a_dropped_endpoint_to_close() {
 
 /// The server has no other test's threads to count, and waits under the simplest of executors.
 #[test]
-fn an_idle_endpoint_uses_no_cpu_under_any_executor() {
+fn a_waiting_endpoint_uses_no_cpu_under_any_executor() {
     struct Unpark(std::thread::Thread);
     impl Wake for Unpark {
         fn wake(self: Arc<Self>) {
@@ -268,18 +265,15 @@ fn an_idle_endpoint_uses_no_cpu_under_any_executor() {
 /// One connection's descriptors go to another's while UCX may still have events for them.
 #[test]
 fn many_threads_connect_and_close_at_once() {
-    if std::env::var_os("CLOSES_SLOWLY").is_none() {
+    const CLOSES_SLOWLY: &str = "CLOSES_SLOWLY";
+    if std::env::var_os(CLOSES_SLOWLY).is_none() {
         let scratch = Scratch::new().unwrap();
         let library = scratch.path().join("slow_close.so");
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/slow_close.c");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/slow_close.c");
         let mut compiler = Command::new("cc");
         compiler.args(["-shared", "-fPIC", source, "-o"]).arg(&library);
         assert!(compiler.status().unwrap().success());
-        let mut again = Command::new(std::env::current_exe().unwrap());
-        again.args(["--exact", std::thread::current().name().unwrap()]);
-        let output = again.env("CLOSES_SLOWLY", "1").env("LD_PRELOAD", library).output().unwrap();
-        assert!(output.status.success(), "{output:?}");
-        return;
+        return expect_passes(this_test_again(CLOSES_SLOWLY).env("LD_PRELOAD", library));
     }
     let churn = |thread: u32| {
         run(60, async {

@@ -1,7 +1,4 @@
-//! A forked child can't use, or disturb, what its parent has. This is the process's only test, so that
-//! no other is in the middle of anything at the fork.
-
-mod common;
+//! A forked child can't use, or disturb, what its parent has.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
@@ -9,7 +6,8 @@ use std::task::{Context, Poll, Waker};
 
 use allcomm_ucx::ErrorKind::InvalidArgument;
 use allcomm_ucx::{Options, Result, Ucx};
-use common::{fails, run, start};
+
+use crate::common::{expect_passes, fails, run, start, this_test_again};
 
 fn poll<T>(future: Pin<&mut impl Future<Output = T>>) -> Poll<T> {
     future.poll(&mut Context::from_waker(Waker::noop()))
@@ -23,6 +21,11 @@ fn is_refused<T: std::fmt::Debug>(future: impl Future<Output = Result<T>>) {
 
 #[test]
 fn a_child_is_refused_and_the_parent_goes_on() {
+    // The test gets a process to itself, so that no other is in the middle of anything at the fork.
+    const IS_ALONE: &str = "FORKS_ALONE";
+    if std::env::var_os(IS_ALONE).is_none() {
+        return expect_passes(&mut this_test_again(IS_ALONE));
+    }
     run(60, async {
         let ucx = start(Options::new());
         let listener = ucx.listen("127.0.0.1:0").unwrap();
@@ -62,7 +65,8 @@ fn a_child_is_refused_and_the_parent_goes_on() {
         }
         let mut status = -1;
         // SAFETY: `status` can be written.
-        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+        assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
+        assert_eq!(status, 0);
 
         let (sent, received) = tokio::join!(send, server.receive());
         assert!(sent.is_ok() && received.unwrap().unwrap()[0].as_slice::<u8>().unwrap() == long);

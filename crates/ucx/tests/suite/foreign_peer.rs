@@ -1,10 +1,8 @@
 //! Peers that are not this crate: a plain TCP port, and a UCX client that writes the wire by hand.
 
-mod common;
-
 #[allow(dead_code, non_camel_case_types, non_snake_case, non_upper_case_globals)]
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks)]
-#[path = "../src/sys/bindings.rs"]
+#[path = "../../src/sys/bindings.rs"]
 mod sys;
 
 use std::net::{SocketAddr, TcpListener};
@@ -13,15 +11,25 @@ use std::time::{Duration, Instant};
 
 use allcomm_ucx::ErrorKind::{PeerFailed, Timeout};
 use allcomm_ucx::Options;
-use common::{fails, run, start};
 use rustix::net::SocketAddrAny;
 
+use crate::common::{fails, run, start};
+
+/// These are the tags of the three kinds of transfer.
 const PACKET: u64 = 0;
 const PIECE: u64 = 1;
 const CLOSE_NOTICE: u64 = 2;
 
+/// A header of one frame is four words: the flag and the protocol, the count of frames, their device flags,
+/// and the size. This message has a frame of 8 bytes, which holds the number 7.
+const WHOLE_MESSAGE: [u64; 5] = [0, 1, 0, 8, 7];
+
 /// A client that stays connected until the process ends.
-struct RawClient(sys::Ucp, sys::ucp_worker_h, sys::ucp_ep_h);
+struct RawClient {
+    ucp: sys::Ucp,
+    worker: sys::ucp_worker_h,
+    endpoint: sys::ucp_ep_h,
+}
 
 impl RawClient {
     fn connect(address: SocketAddr) -> Self {
@@ -56,12 +64,12 @@ impl RawClient {
             assert_eq!(ucp.ucp_init_version(1, 13, &features, config, &mut context), 0);
             assert_eq!(ucp.ucp_worker_create(context, &Default::default(), &mut worker), 0);
             assert_eq!(ucp.ucp_ep_create(worker, &params, &mut endpoint), 0);
-            Self(ucp, worker, endpoint)
+            Self { ucp, worker, endpoint }
         }
     }
 
     fn send(&self, tag: u64, words: &[u64]) {
-        let Self(ucp, worker, endpoint) = self;
+        let Self { ucp, worker, endpoint } = self;
         let bytes = Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes())).leak();
         let op_attr_mask = sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
         let start = Instant::now();
@@ -98,8 +106,10 @@ fn a_close_in_mid_message_is_an_error() {
         let listener = start(Options::new()).listen("127.0.0.1:0").unwrap();
         for transfers in table {
             let client = RawClient::connect(listener.local_addr());
-            client.send(PACKET, &[0, 1, 0, 8, 7]);
-            transfers.iter().for_each(|&(tag, words)| client.send(tag, words));
+            client.send(PACKET, &WHOLE_MESSAGE);
+            for &(tag, words) in transfers {
+                client.send(tag, words);
+            }
             let server = listener.accept().await.unwrap();
             assert_eq!(server.receive().await.unwrap().unwrap()[0].to_vec::<u64>().unwrap(), [7]);
             fails(server.receive().await, PeerFailed, "closed in the middle of a message");
@@ -113,7 +123,9 @@ fn a_peer_of_another_protocol_is_refused() {
     run(60, async {
         let listener = start(Options::new()).listen("127.0.0.1:0").unwrap();
         let client = RawClient::connect(listener.local_addr());
-        client.send(PACKET, &[9 << 8, 1, 0, 8, 7]);
+        let mut message = WHOLE_MESSAGE;
+        message[0] = u64::from_le_bytes([0, 9, 0, 0, 0, 0, 0, 0]);
+        client.send(PACKET, &message);
         let server = listener.accept().await.unwrap();
         fails(server.receive().await, PeerFailed, "it is of protocol 9");
     });
@@ -127,12 +139,13 @@ fn connecting_to_a_silent_port_times_out() {
         fails(ucx.connect(silent.local_addr().unwrap()).await, Timeout, "connect_timeout");
 
         // The deadline is only for connecting, and may be endless.
-        for timeout in [Duration::from_secs(2), Duration::MAX] {
+        let outlast = async |timeout| {
             let ucx = start(Options::new().connect_timeout(timeout));
             let listener = ucx.listen("127.0.0.1:0").unwrap();
             let client = ucx.connect(listener.local_addr()).await.unwrap();
             tokio::time::sleep(Duration::from_millis(2100)).await;
             client.close().await.unwrap();
-        }
+        };
+        tokio::join!(outlast(Duration::from_secs(2)), outlast(Duration::MAX));
     });
 }

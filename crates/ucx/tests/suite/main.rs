@@ -1,0 +1,9 @@
+//! Endpoints as their users see them. All traffic stays on the loopback interface.
+
+mod common;
+mod echo;
+mod endpoint;
+mod flow_control;
+mod foreign_peer;
+mod fork;
+mod mpi_examples;
