@@ -8,25 +8,81 @@ import numpy as np
 from mpi4py import MPI
 
 world = MPI.COMM_WORLD
-rank, size = world.rank, world.size
-IN_PLACE = MPI.IN_PLACE
+rank = world.rank
+size = world.size
 
-# Each gets a source and a destination of `size` rows, and returns the part that has a result.
-CALLS: list[Callable[[Any, Any], Any]] = [
-    lambda a, b: world.Allreduce(a, b) or b,
-    lambda a, b: world.Allreduce(IN_PLACE, a, MPI.MAX) or a,
-    lambda a, b: world.Reduce(a, b if rank == 1 else None, root=1) or b,
-    lambda a, b: world.Reduce_scatter_block(a, b[0]) or b[0],
-    lambda a, b: world.Reduce_scatter_block(IN_PLACE, a) or a[0],
-    lambda a, b: world.Allgather(a[0], b) or b,
-    lambda a, b: world.Allgather(IN_PLACE, a) or a,
-    lambda a, b: world.Alltoall(a, b) or b,
-    lambda a, b: world.Alltoall(IN_PLACE, a) or a,
-    lambda a, b: world.Bcast(a, root=size - 1) or a,
+# An array is NumPy's or CuPy's, and a place copies one of NumPy's to the host or to the GPU.
+Array = Any
+Place = Callable[[Array], Array]
+
+
+# Each call gets a source and a destination of `size` rows, and returns the part that has a result.
+def all_reduce(src: Array, dst: Array) -> Array:
+    world.Allreduce(src, dst)
+    return dst
+
+
+def all_reduce_in_place(src: Array, dst: Array) -> Array:
+    world.Allreduce(MPI.IN_PLACE, src, MPI.MAX)
+    return src
+
+
+def reduce(src: Array, dst: Array) -> Array:
+    world.Reduce(src, dst if rank == 1 else None, root=1)
+    return dst
+
+
+def reduce_scatter(src: Array, dst: Array) -> Array:
+    world.Reduce_scatter_block(src, dst[0])
+    return dst[0]
+
+
+def reduce_scatter_in_place(src: Array, dst: Array) -> Array:
+    world.Reduce_scatter_block(MPI.IN_PLACE, src)
+    return src[0]
+
+
+def all_gather(src: Array, dst: Array) -> Array:
+    world.Allgather(src[0], dst)
+    return dst
+
+
+def all_gather_in_place(src: Array, dst: Array) -> Array:
+    world.Allgather(MPI.IN_PLACE, src)
+    return src
+
+
+def all_to_all(src: Array, dst: Array) -> Array:
+    world.Alltoall(src, dst)
+    return dst
+
+
+def all_to_all_in_place(src: Array, dst: Array) -> Array:
+    world.Alltoall(MPI.IN_PLACE, src)
+    return src
+
+
+def broadcast(src: Array, dst: Array) -> Array:
+    world.Bcast(src, root=size - 1)
+    return src
+
+
+CALLS = [
+    all_reduce,
+    all_reduce_in_place,
+    reduce,
+    reduce_scatter,
+    reduce_scatter_in_place,
+    all_gather,
+    all_gather_in_place,
+    all_to_all,
+    all_to_all_in_place,
+    broadcast,
 ]
 
 
-def results(source: Callable[[Any], Any], destination: Callable[[Any], Any]) -> list[float]:
+def results(source: Place, destination: Place) -> list[float]:
+    """Returns a weighted sum of each call's result, for each length and type."""
     sums = []
     for length in (1, 100_003):
         for dtype in (np.float64, np.int32):
@@ -38,12 +94,14 @@ def results(source: Callable[[Any], Any], destination: Callable[[Any], Any]) -> 
     return sums
 
 
-def messages(place: Callable[[Any], Any]) -> list[Any]:
-    """The calls that reach MPI, or our host routes, through a mirror."""
-    after, before = (rank + 1) % size, (rank - 1) % size
+def messages(place: Place) -> list[Any]:
+    """Makes the calls that reach MPI, or our host routes, through a mirror."""
+    after = (rank + 1) % size
+    before = (rank - 1) % size
     mine = place(np.arange(12.0).reshape(4, 3) + rank)
     ring, started, total, prefix = (place(np.zeros((4, 3))) for _ in range(4))
-    gathered, parts = place(np.zeros((size, 4, 3))), place(np.zeros(size * 12))
+    gathered = place(np.zeros((size, 4, 3)))
+    parts = place(np.zeros(size * 12))
     world.Sendrecv(mine, after, recvbuf=ring, source=before)
     requests = [world.Irecv(started), world.Isend(mine, after), world.Iallreduce(mine, total)]
     MPI.Request.Waitall(requests)
@@ -52,7 +110,7 @@ def messages(place: Callable[[Any], Any]) -> list[Any]:
     world.Allgatherv([mine, rank + 1], [parts, [other + 1 for other in range(size)]])
     column = MPI.DOUBLE.Create_vector(4, 1, 3).Commit()
     world.Bcast([mine, 1, column], root=0)
-    return [it.tolist() for it in (ring, started, total, prefix, gathered, parts, mine)]
+    return [array.tolist() for array in (ring, started, total, prefix, gathered, parts, mine)]
 
 
 expected = results(np.array, np.array)

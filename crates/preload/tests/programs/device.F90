@@ -50,6 +50,7 @@ program device
   call c_f_pointer(at, src, [2])
   call alloc(at, 8_c_size_t)
   call c_f_pointer(at, dst, [2])
+  ! Each way completes a receive with room for two integers, of which one comes.
   do way = 1, 7
     call copy_up(src, [10 * way + rank, 0], 8_c_size_t)
     call copy_up(dst, [-1, -1], 8_c_size_t)
@@ -88,11 +89,13 @@ program device
     if (any(host /= [10 * way + other, -1]) .or. which /= 2) call MPI_Abort(MPI_COMM_WORLD, way, error)
     if (requests(2) /= MPI_REQUEST_NULL) call MPI_Abort(MPI_COMM_WORLD, way, error)
   end do
+  ! The last way has left 70 and 71 on the two ranks, and their sum is 141.
   call MPI_Iallreduce(MPI_IN_PLACE, dst, 1, MPI_INTEGER, MPI_SUM, MPI_COMM_WORLD, requests(1), error)
   call MPI_Wait(requests(1), MPI_STATUS_IGNORE, error)
   call MPI_Scan(dst, src, 1, MPI_INTEGER, MPI_SUM, MPI_COMM_WORLD, error)
   call copy_down(host, src, 8_c_size_t)
   if (host(1) /= 141 * (rank + 1)) call MPI_Abort(MPI_COMM_WORLD, 8, error)
+  ! Packing at a position leaves the bytes before it as they are.
   call copy_up(dst, [-1, -1], 8_c_size_t)
   position = 4
   call MPI_Pack_external('external32', src, 1, MPI_INTEGER, dst, 8_MPI_ADDRESS_KIND, position, error)

@@ -6,322 +6,637 @@
 
 #include <dlfcn.h>
 #include <mpi.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-#define EXPECT(claim) ((claim) ? 0 : (fprintf(stderr, "line %d: not %s\n", __LINE__, #claim), MPI_Abort(MPI_COMM_WORLD, 9)))
+#define EXPECT(claim) expect((claim), #claim, __LINE__)
+
+static void expect(bool holds, const char *claim, int line) {
+    if (!holds) {
+        fprintf(stderr, "line %d: not %s\n", line, claim);
+        MPI_Abort(MPI_COMM_WORLD, 9);
+    }
+}
+
+/* Calls the CUDA driver's function of that name, whose parameters have those `types`. */
 #define DRIVER(name, types, ...) EXPECT(((int(*) types)dlsym(driver, name))(__VA_ARGS__) == 0)
-enum { MOST = 16 };
 
+enum { MAX_RANKS = 16, INT = sizeof(int) };
+
+/* This is NULL without a GPU. */
 static void *driver;
 static MPI_Comm comm;
-static int rank, size, collectives;
-/* The first is alike on all ranks. */
-static uint64_t shared, own, hash;
+static int rank, size;
+/* The number of collectives so far, which the layer's statistics must match. */
+static int collectives;
 
-static int pick(uint64_t *state, int n) {
+/* ---- Random choices ---- */
+
+/* All ranks make the same choices with `shared`, and each its own with `own`. */
+static uint64_t shared, own;
+
+/* Returns a number below `limit`, from Knuth's linear congruential generator. */
+static int pick(uint64_t *state, int limit) {
     *state = *state * 6364136223846793005u + 1442695040888963407u;
-    return (*state >> 33) % n;
+    return (*state >> 33) % limit;
 }
 
-static void note(uint64_t value) { hash = (hash ^ value) * 0x100000001b3u + 1; }
+static int length(void) {
+    static const int limits[] = {3, 8, 30, 600, 5000, 40000};
+    return pick(&shared, limits[pick(&shared, 6)]);
+}
 
-static int length(void) { return pick(&shared, (int[]){3, 8, 30, 600, 5000, 40000}[pick(&shared, 6)]); }
+/* ---- The buffers and types of the call in progress ---- */
 
-/* The buffers and types of the call in progress. */
-static struct { int *host, *at, n; } buffers[8];
-static MPI_Datatype types[4 * MOST];
-static int made, typed;
+typedef struct {
+    int *host;
+    /* MPI gets this, which is `host` or its copy on the GPU. */
+    int *passed;
+    /* So many integers are hashed after the call. */
+    int count;
+} Buffer;
 
-static int *buffer(int n) {
-    int *host = malloc(4 * n + 4), *at = host, value = pick(&own, 50);
-    for (int i = 0; i <= n; i++) host[i] = (value + i * 7) % 23;
-    if (pick(&own, 4) && driver) {
-        DRIVER("cuMemAlloc_v2", (int **, size_t), &at, 4 * n + 4);
-        DRIVER("cuMemcpyHtoD_v2", (void *, void *, size_t), at, host, 4 * n + 4);
+static Buffer buffers[8];
+static int buffer_count;
+static MPI_Datatype types[4 * MAX_RANKS];
+static int type_count;
+
+/* Returns `count` integers with random values. One more follows, which no call may write. */
+static int *buffer(int count) {
+    size_t bytes = (count + 1) * INT;
+    int *host = malloc(bytes);
+    int *passed = host;
+    int first = pick(&own, 50);
+    for (int i = 0; i <= count; i++) host[i] = (first + i * 7) % 23;
+    bool may_be_on_gpu = pick(&own, 4) != 0;
+    if (may_be_on_gpu && driver) {
+        DRIVER("cuMemAlloc_v2", (int **, size_t), &passed, bytes);
+        DRIVER("cuMemcpyHtoD_v2", (void *, void *, size_t), passed, host, bytes);
     }
-    buffers[made].host = host, buffers[made].at = at, buffers[made++].n = n + 1;
-    return at;
+    buffers[buffer_count++] = (Buffer){host, passed, count + 1};
+    return passed;
 }
 
-static void clear(void) {
-    for (int b = 0; b < made; b++) {
-        if (buffers[b].at != buffers[b].host) {
-            DRIVER("cuMemcpyDtoH_v2", (void *, void *, size_t), buffers[b].host, buffers[b].at, 4 * buffers[b].n);
-            DRIVER("cuMemFree_v2", (void *), buffers[b].at);
+/* Commits a type, which is freed after the call. */
+static MPI_Datatype keep(MPI_Datatype type) {
+    MPI_Type_commit(&type);
+    types[type_count++] = type;
+    return type;
+}
+
+/* Frees the call's buffers and types, and returns `hash` with the buffers' values mixed in. */
+static uint64_t hash_and_free(uint64_t hash) {
+    for (Buffer *used = buffers; used < buffers + buffer_count; used++) {
+        if (used->passed != used->host) {
+            DRIVER("cuMemcpyDtoH_v2", (void *, void *, size_t), used->host, used->passed, used->count * INT);
+            DRIVER("cuMemFree_v2", (void *), used->passed);
         }
-        for (int i = 0; i < buffers[b].n; i++) note(buffers[b].host[i]);
-        free(buffers[b].host);
+        for (int i = 0; i < used->count; i++) hash = (hash ^ (uint64_t)used->host[i]) * 0x100000001b3u + 1;
+        free(used->host);
     }
-    while (typed) MPI_Type_free(types + --typed);
-    made = 0;
+    buffer_count = 0;
+    while (type_count > 0) MPI_Type_free(&types[--type_count]);
+    return hash;
 }
 
-/* A way to hold n ints, in `span` of them. */
-typedef struct { int count, span; MPI_Datatype type; } Shape;
+/* A way to hold some integers: `count` elements of `type`, in a buffer of `span` integers. */
+typedef struct {
+    int count, span;
+    MPI_Datatype type;
+} Shape;
 
-static Shape shape(int n) {
-    MPI_Datatype type, inner;
-    int half = n / 2, rest = n - half, span = 2 * n + 2, count = 1;
-    switch (n < 2 ? 0 : pick(&own, 16)) {
-    default: return (Shape){n, n, MPI_INT};
-    case 1: MPI_Type_contiguous(n, MPI_INT, &type), span = n; break;
-    case 2: MPI_Type_vector(n, 1, 2, MPI_INT, &type); break;
-    case 3: MPI_Type_indexed(2, (int[]){half, rest}, (int[]){rest, 0}, MPI_INT, &type), span = n; break;
-    case 4: MPI_Type_dup(MPI_INT, &type), count = n, span = 2; break;
-    case 5:
-        half = n % 2 ? 1 : 2, span = 3 * (n / half + 1);
-        MPI_Type_create_subarray(2, (int[]){3, span / 3}, (int[]){half, n / half}, (int[]){1, 1}, n % 3 ? MPI_ORDER_C : MPI_ORDER_FORTRAN,
-                                 MPI_INT, &type);
-        break;
-    case 6:
-        MPI_Type_create_hvector(rest, 1, -8, MPI_INT, &inner);
-        MPI_Type_create_struct(2, (int[]){1, half}, (MPI_Aint[]){8 * rest, 8 * rest + 4}, (MPI_Datatype[]){inner, MPI_INT}, &type);
-        MPI_Type_free(&inner);
-        break;
-    case 7:
-        span = 4 * n;
-        MPI_Type_create_darray(4, 2, 2, (int[]){2, 2 * n}, (int[]){MPI_DISTRIBUTE_BLOCK, MPI_DISTRIBUTE_CYCLIC},
-                               (int[]){MPI_DISTRIBUTE_DFLT_DARG, n % 2 ? 1 : 2}, (int[]){2, 2}, MPI_ORDER_C, MPI_INT, &type);
-        break;
-    case 8: {
-        int *offsets = malloc(4 * n);
-        for (int i = 0; i < n; i++) offsets[i] = 2 * i + (i % 3 == 0);
-        MPI_Type_create_indexed_block(n, 1, offsets, MPI_INT, &type), free(offsets);
-    }
-    }
-    MPI_Type_create_resized(type, 0, 4 * span, types + typed);
+static Shape plain_shape(int n) {
+    return (Shape){n, n, MPI_INT};
+}
+
+/* Makes a shape of `count` elements of `type`, each stretched over `extent` integers. */
+static Shape stretched(MPI_Datatype type, int count, int extent) {
+    MPI_Datatype resized;
+    MPI_Type_create_resized(type, 0, extent * INT, &resized);
     MPI_Type_free(&type);
-    MPI_Type_commit(types + typed);
-    return (Shape){count, count * span, types[typed++]};
+    return (Shape){count, count * extent, keep(resized)};
 }
 
-/* Parts of these lengths, in reverse order and with gaps. */
-typedef struct { int counts[MOST], offsets[MOST], *at; MPI_Datatype type; } Parts;
-
-static Parts parts(const int *lengths, int stride) {
-    Parts it = {.type = MPI_INT};
-    int end = 0, spread = 1 + (pick(&own, 5) == 0);
-    for (int i = size - 1; i >= 0; i--) it.counts[i] = lengths[i * stride], it.offsets[i] = end, end += it.counts[i] + i % 2;
-    if (spread > 1) MPI_Type_create_resized(MPI_INT, 0, 8, types + typed), MPI_Type_commit(types + typed), it.type = types[typed++];
-    it.at = buffer(end * spread);
-    return it;
-}
-
-/* Completes up to two requests, in any of the ways. */
-static void finish(int n, MPI_Request *requests, MPI_Status *first) {
-    MPI_Status statuses[2], status;
-    int flag = 0, index, done, indices[2], way = pick(&own, 9), ignores = !first && pick(&own, 2);
-    MPI_Status *many = ignores ? MPI_STATUSES_IGNORE : statuses, *one = ignores ? MPI_STATUS_IGNORE : &status;
-    if (way == 0) MPI_Waitall(n, requests, many), status = statuses[0];
-    if (way == 1) for (; !flag; status = statuses[0]) MPI_Testall(n, requests, &flag, many);
-    if (way < 2 && first) *first = status;
-    for (int left = way < 2 ? 0 : n; left; left -= done) {
-        index = left - 1, done = 1;
-        if (way == 8) for (flag = 0; !flag;) MPI_Request_get_status(requests[index], &flag, one);
-        if (way == 2 || way == 8) MPI_Wait(requests + index, one);
-        if (way == 3) MPI_Test(requests + index, &done, one);
-        if (way == 4) MPI_Waitany(n, requests, &index, one);
-        if (way == 5) MPI_Testany(n, requests, &index, &done, one);
-        if (way == 6 || way == 7) {
-            (way == 6 ? MPI_Waitsome : MPI_Testsome)(n, requests, &done, indices, many);
-            index = 1;
-            for (int i = 0; i < done; i++) if (indices[i] == 0) index = 0, status = statuses[i];
-        }
-        if (done && index == 0 && first) *first = status;
+/* Picks a shape for `n` integers. Half of them are plain. */
+static Shape shape(int n) {
+    enum { CONTIGUOUS = 1, VECTOR, INDEXED, DUPLICATE, SUBARRAY, STRUCT, DARRAY, INDEXED_BLOCK, WAYS = 16 };
+    if (n < 2) return plain_shape(n);
+    MPI_Datatype type;
+    int half = n / 2;
+    int rest = n - half;
+    int with_gaps = 2 * n + 2;
+    switch (pick(&own, WAYS)) {
+    case CONTIGUOUS:
+        MPI_Type_contiguous(n, MPI_INT, &type);
+        return stretched(type, 1, n);
+    case VECTOR:
+        MPI_Type_vector(n, 1, 2, MPI_INT, &type);
+        return stretched(type, 1, with_gaps);
+    case INDEXED:
+        MPI_Type_indexed(2, (int[]){half, rest}, (int[]){rest, 0}, MPI_INT, &type);
+        return stretched(type, 1, n);
+    case DUPLICATE:
+        MPI_Type_dup(MPI_INT, &type);
+        return stretched(type, n, 2);
+    case SUBARRAY: {
+        int rows = n % 2 ? 1 : 2;
+        int columns = n / rows;
+        int order = n % 3 ? MPI_ORDER_C : MPI_ORDER_FORTRAN;
+        MPI_Type_create_subarray(2, (int[]){3, columns + 1}, (int[]){rows, columns}, (int[]){1, 1}, order, MPI_INT, &type);
+        return stretched(type, 1, 3 * (columns + 1));
     }
+    case STRUCT: {
+        MPI_Datatype backwards;
+        MPI_Aint middle = 2 * rest * INT;
+        MPI_Type_create_hvector(rest, 1, -2 * INT, MPI_INT, &backwards);
+        MPI_Type_create_struct(2, (int[]){1, half}, (MPI_Aint[]){middle, middle + INT}, (MPI_Datatype[]){backwards, MPI_INT}, &type);
+        MPI_Type_free(&backwards);
+        return stretched(type, 1, with_gaps);
+    }
+    case DARRAY: {
+        int distributions[] = {MPI_DISTRIBUTE_BLOCK, MPI_DISTRIBUTE_CYCLIC};
+        int arguments[] = {MPI_DISTRIBUTE_DFLT_DARG, n % 2 ? 1 : 2};
+        MPI_Type_create_darray(4, 2, 2, (int[]){2, 2 * n}, distributions, arguments, (int[]){2, 2}, MPI_ORDER_C, MPI_INT, &type);
+        return stretched(type, 1, 4 * n);
+    }
+    case INDEXED_BLOCK: {
+        int *offsets = malloc(n * INT);
+        for (int i = 0; i < n; i++) offsets[i] = 2 * i + (i % 3 == 0);
+        MPI_Type_create_indexed_block(n, 1, offsets, MPI_INT, &type);
+        free(offsets);
+        return stretched(type, 1, with_gaps);
+    }
+    default:
+        return plain_shape(n);
+    }
+}
+
+/* A buffer with a block of its own length for each rank. */
+typedef struct {
+    int counts[MAX_RANKS], offsets[MAX_RANKS];
+    int *data;
+    MPI_Datatype type;
+    /* The integers from one element to the next. */
+    int extent;
+} Parts;
+
+/* Makes blocks in reverse order and with gaps. That of rank `i` has the length `lengths[i * stride]`. */
+static Parts parts(const int *lengths, int stride) {
+    Parts made = {.type = MPI_INT, .extent = 1};
+    if (pick(&own, 5) == 0) {
+        made.extent = 2;
+        MPI_Type_create_resized(MPI_INT, 0, made.extent * INT, &made.type);
+        made.type = keep(made.type);
+    }
+    int end = 0;
+    for (int i = size - 1; i >= 0; i--) {
+        made.counts[i] = lengths[i * stride];
+        made.offsets[i] = end;
+        end += made.counts[i] + i % 2;
+    }
+    made.data = buffer(end * made.extent);
+    return made;
+}
+
+/* ---- Completing requests ---- */
+
+typedef enum { WAITALL, TESTALL, WAIT, TEST, WAITANY, TESTANY, WAITSOME, TESTSOME, GET_STATUS, COMPLETIONS } Completion;
+
+/* Makes one call that completes any of `count` requests, of which so many are `left`, and returns how many it has completed.
+ * `statuses` has room for two, or is ignored. If request 0 is among them, `first` is set to the index of its status. */
+static int complete_some(Completion way, int count, int left, MPI_Request *requests, MPI_Status *statuses, int *first) {
+    MPI_Status *status = statuses == MPI_STATUSES_IGNORE ? MPI_STATUS_IGNORE : statuses;
+    int indices[2] = {left - 1};
+    int done = 1;
+    switch (way) {
+    case GET_STATUS:
+        for (int is_over = 0; !is_over;) MPI_Request_get_status(requests[indices[0]], &is_over, status);
+        MPI_Wait(&requests[indices[0]], status);
+        break;
+    case WAIT: MPI_Wait(&requests[indices[0]], status); break;
+    case TEST: MPI_Test(&requests[indices[0]], &done, status); break;
+    case WAITANY: MPI_Waitany(count, requests, indices, status); break;
+    case TESTANY: MPI_Testany(count, requests, indices, &done, status); break;
+    case WAITSOME: MPI_Waitsome(count, requests, &done, indices, statuses); break;
+    default: MPI_Testsome(count, requests, &done, indices, statuses);
+    }
+    for (int i = 0; i < done; i++) {
+        if (indices[i] == 0) *first = i;
+    }
+    return done;
+}
+
+/* Completes one or two requests, in any of the ways. If `first_status` is not NULL, it gets that of request 0. */
+static void finish(int count, MPI_Request *requests, MPI_Status *first_status) {
+    Completion way = pick(&own, COMPLETIONS);
+    bool ignores_statuses = !first_status && pick(&own, 2);
+    MPI_Status room[2];
+    MPI_Status *statuses = ignores_statuses ? MPI_STATUSES_IGNORE : room;
+    if (way == WAITALL || way == TESTALL) {
+        if (way == WAITALL) MPI_Waitall(count, requests, statuses);
+        for (int are_over = way == WAITALL; !are_over;) MPI_Testall(count, requests, &are_over, statuses);
+        if (first_status) *first_status = room[0];
+        return;
+    }
+    for (int left = count; left > 0;) {
+        int first = -1;
+        left -= complete_some(way, count, left, requests, statuses, &first);
+        if (first >= 0 && first_status) *first_status = room[first];
+    }
+}
+
+/* ---- Messages ---- */
+
+static void barrier(void) {
+    MPI_Barrier(comm);
+    collectives++;
+}
+
+/* Each rank sends a message to the next. */
+typedef struct {
+    int *src, *dst;
+    Shape out, in;
+    /* A receive names `from`, which is the previous rank or any. */
+    int next, previous, from, tag;
+} Shift;
+
+/* These are the leading arguments of a send and of a receive. */
+#define OUT(shift) shift.src, shift.out.count, shift.out.type, shift.next, shift.tag, comm
+#define IN(shift) shift.dst, shift.in.count, shift.in.type, shift.from, shift.tag, comm
+
+static void shift_by_blocking_send(Shift shift, MPI_Status *status) {
+    MPI_Request request;
+    MPI_Irecv(IN(shift), &request);
+    barrier();
+    switch (pick(&own, 4)) {
+    case 0: MPI_Send(OUT(shift)); break;
+    case 1: MPI_Ssend(OUT(shift)); break;
+    case 2: MPI_Rsend(OUT(shift)); break;
+    default: MPI_Bsend(OUT(shift));
+    }
+    finish(1, &request, status);
+}
+
+static void shift_by_started_send(Shift shift, MPI_Status *status) {
+    MPI_Request requests[2];
+    if (pick(&own, 2)) {
+        MPI_Isend(OUT(shift), &requests[1]);
+    } else if (pick(&own, 2)) {
+        MPI_Issend(OUT(shift), &requests[1]);
+    } else {
+        MPI_Ibsend(OUT(shift), &requests[1]);
+    }
+    MPI_Irecv(IN(shift), &requests[0]);
+    finish(2, requests, status);
+}
+
+static void shift_twice_by_persistent_requests(Shift shift, MPI_Status *status) {
+    MPI_Request requests[2];
+    MPI_Recv_init(IN(shift), &requests[0]);
+    if (pick(&own, 2)) {
+        MPI_Send_init(OUT(shift), &requests[1]);
+    } else {
+        MPI_Ssend_init(OUT(shift), &requests[1]);
+    }
+    MPI_Startall(2, requests);
+    finish(2, requests, NULL);
+    barrier();
+    /* The second message must have the source's new values. */
+    MPI_Sendrecv_replace(shift.src, shift.out.count, shift.out.type, shift.previous, 0, shift.next, 0, comm, MPI_STATUS_IGNORE);
+    MPI_Start(&requests[0]);
+    MPI_Start(&requests[1]);
+    finish(2, requests, status);
+    MPI_Request_free(&requests[0]);
+    MPI_Request_free(&requests[1]);
+}
+
+static void shift_by_matched_probe(Shift shift, MPI_Status *status) {
+    MPI_Request requests[2];
+    MPI_Message message;
+    MPI_Isend(OUT(shift), &requests[1]);
+    MPI_Mprobe(shift.from, shift.tag, comm, &message, status);
+    if (pick(&own, 2)) {
+        MPI_Mrecv(shift.dst, shift.in.count, shift.in.type, &message, MPI_STATUS_IGNORE);
+        finish(1, &requests[1], NULL);
+    } else {
+        MPI_Imrecv(shift.dst, shift.in.count, shift.in.type, &message, &requests[0]);
+        finish(2, requests, NULL);
+    }
+}
+
+static void shift_by_freed_send(Shift shift, MPI_Status *status) {
+    MPI_Request request;
+    MPI_Isend(OUT(shift), &request);
+    MPI_Request_free(&request);
+    MPI_Probe(shift.from, shift.tag, comm, status);
+    MPI_Recv(IN(shift), MPI_STATUS_IGNORE);
+    barrier();
+}
+
+/* A cancelled receive moves nothing, and nor do messages with no peer. */
+static void shift_nothing(Shift shift) {
+    MPI_Request requests[2];
+    MPI_Status status;
+    int is_cancelled;
+    MPI_Irecv(IN(shift), &requests[0]);
+    MPI_Cancel(&requests[0]);
+    finish(1, requests, &status);
+    EXPECT(MPI_Test_cancelled(&status, &is_cancelled) == MPI_SUCCESS && is_cancelled);
+    shift.from = MPI_PROC_NULL;
+    shift.next = MPI_PROC_NULL;
+    MPI_Irecv(IN(shift), &requests[0]);
+    MPI_Isend(OUT(shift), &requests[1]);
+    finish(2, requests, NULL);
+}
+
+/* The type has the addresses of two buffers of `n` integers, which may be in different places. */
+static void shift_by_addresses(Shift shift, int n) {
+    MPI_Aint addresses[2];
+    MPI_Datatype type;
+    MPI_Status status;
+    MPI_Get_address(buffer(n), &addresses[0]);
+    MPI_Get_address(buffer(n), &addresses[1]);
+    MPI_Type_create_hindexed_block(2, n, addresses, MPI_INT, &type);
+    MPI_Sendrecv_replace(MPI_BOTTOM, 1, keep(type), shift.next, shift.tag, shift.from, shift.tag, comm, &status);
 }
 
 static void messages(void) {
-    int n = length(), more = pick(&shared, 3), way = pick(&shared, 9), next = (rank + 1) % size, previous = (rank + size - 1) % size;
-    Shape out = shape(n), in = shape(n + more);
-    int *src = buffer(out.span), *dst = buffer(in.span), from = pick(&own, 2) ? previous : MPI_ANY_SOURCE, count;
-    MPI_Request requests[2];
+    enum { SENDRECV, REPLACE, BLOCKING, STARTED, PERSISTENT, MATCHED, FREED, NOTHING, ADDRESSES, WAYS };
+    static int last_tag;
+    int n = length();
+    int spare_room = pick(&shared, 3);
+    int way = pick(&shared, WAYS);
+    Shift shift = {.next = (rank + 1) % size, .previous = (rank + size - 1) % size, .tag = ++last_tag};
+    shift.out = shape(n);
+    shift.in = shape(n + spare_room);
+    shift.src = buffer(shift.out.span);
+    shift.dst = buffer(shift.in.span);
+    shift.from = pick(&own, 2) ? shift.previous : MPI_ANY_SOURCE;
     MPI_Status status;
-    MPI_Message message;
-    static int tag;
-    tag++;
-#define OUT src, out.count, out.type, next, tag, comm
-#define IN dst, in.count, in.type, from, tag, comm
     switch (way) {
-    case 0: MPI_Sendrecv(src, out.count, out.type, next, tag, IN, &status); break;
-    case 1: MPI_Sendrecv_replace(src, out.count, out.type, next, tag, from, tag, comm, &status); break;
-    case 2:
-        MPI_Irecv(IN, requests), MPI_Barrier(comm), collectives++;
-        (int (*[])(const void *, int, MPI_Datatype, int, int, MPI_Comm)){MPI_Send, MPI_Ssend, MPI_Rsend, MPI_Bsend}[pick(&own, 4)](OUT);
-        finish(1, requests, &status);
+    case SENDRECV:
+        MPI_Sendrecv(shift.src, shift.out.count, shift.out.type, shift.next, shift.tag, IN(shift), &status);
         break;
-    case 3:
-        (pick(&own, 2) ? MPI_Isend : pick(&own, 2) ? MPI_Issend : MPI_Ibsend)(OUT, requests + 1);
-        MPI_Irecv(IN, requests), finish(2, requests, &status);
+    case REPLACE:
+        MPI_Sendrecv_replace(shift.src, shift.out.count, shift.out.type, shift.next, shift.tag, shift.from, shift.tag, comm, &status);
         break;
-    case 4:
-        MPI_Recv_init(IN, requests), (pick(&own, 2) ? MPI_Send_init : MPI_Ssend_init)(OUT, requests + 1);
-        MPI_Startall(2, requests), finish(2, requests, NULL), MPI_Barrier(comm), collectives++;
-        /* The second message must have the source's new values. */
-        MPI_Sendrecv_replace(src, out.count, out.type, previous, 0, next, 0, comm, MPI_STATUS_IGNORE);
-        MPI_Start(requests), MPI_Start(requests + 1), finish(2, requests, &status);
-        MPI_Request_free(requests), MPI_Request_free(requests + 1);
-        break;
-    case 5:
-        MPI_Isend(OUT, requests + 1), MPI_Mprobe(from, tag, comm, &message, &status);
-        if (pick(&own, 2)) MPI_Mrecv(dst, in.count, in.type, &message, MPI_STATUS_IGNORE), finish(1, requests + 1, NULL);
-        else MPI_Imrecv(dst, in.count, in.type, &message, requests), finish(2, requests, NULL);
-        break;
-    case 6:
-        MPI_Isend(OUT, requests), MPI_Request_free(requests), MPI_Probe(from, tag, comm, &status);
-        MPI_Recv(IN, MPI_STATUS_IGNORE), MPI_Barrier(comm), collectives++;
-        break;
-    case 7:
-        MPI_Irecv(IN, requests), MPI_Cancel(requests), finish(1, requests, &status);
-        EXPECT(MPI_Test_cancelled(&status, &count) == 0 && count);
-        MPI_Irecv(dst, in.count, in.type, MPI_PROC_NULL, tag, comm, requests);
-        MPI_Isend(src, out.count, out.type, MPI_PROC_NULL, tag, comm, requests + 1), finish(2, requests, NULL);
-        return;
-    default: {
-        /* Absolute addresses, of two buffers that may be in different places. */
-        MPI_Aint addresses[2];
-        MPI_Get_address(buffer(n), addresses), MPI_Get_address(buffer(n), addresses + 1);
-        MPI_Type_create_hindexed_block(2, n, addresses, MPI_INT, types + typed), MPI_Type_commit(types + typed);
-        MPI_Sendrecv_replace(MPI_BOTTOM, 1, types[typed++], next, tag, from, tag, comm, &status);
-        return;
+    case BLOCKING: shift_by_blocking_send(shift, &status); break;
+    case STARTED: shift_by_started_send(shift, &status); break;
+    case PERSISTENT: shift_twice_by_persistent_requests(shift, &status); break;
+    case MATCHED: shift_by_matched_probe(shift, &status); break;
+    case FREED: shift_by_freed_send(shift, &status); break;
+    case NOTHING: shift_nothing(shift); return;
+    default: shift_by_addresses(shift, n); return;
     }
-    }
-    MPI_Get_elements(&status, MPI_INT, &count);
-    EXPECT(status.MPI_SOURCE == previous && count == n);
+    int received;
+    MPI_Get_elements(&status, MPI_INT, &received);
+    EXPECT(status.MPI_SOURCE == shift.previous && received == n);
 }
 
-/* Makes a collective, or starts it and waits. */
-#define CALL(name, started, ...) \
-    (collectives++, pick(&shared, 4) ? MPI_##name(__VA_ARGS__) : (MPI_##started(__VA_ARGS__, &request), finish(1, &request, NULL), 0))
+/* ---- Collectives ---- */
+
+/* Makes a collective, or one time in four starts it and waits. */
+#define CALL(blocking, started, ...)              \
+    do {                                          \
+        collectives++;                            \
+        if (pick(&shared, 4) != 0) {              \
+            MPI_##blocking(__VA_ARGS__);          \
+        } else {                                  \
+            MPI_Request request;                  \
+            MPI_##started(__VA_ARGS__, &request); \
+            finish(1, &request, NULL);            \
+        }                                         \
+    } while (0)
+
+/* These are the arguments of a buffer of equal blocks, and of one of varying blocks. */
+#define BLOCKS(data, shape) data, shape.count, shape.type
+#define PARTS(data, parts) data, parts.counts, parts.offsets, parts.type
+
+static void all_to_all_with_types(Parts out, Parts in) {
+    MPI_Datatype sent[MAX_RANKS], received[MAX_RANKS];
+    for (int i = 0; i < size; i++) {
+        sent[i] = out.type;
+        received[i] = in.type;
+        out.offsets[i] *= out.extent * INT;
+        in.offsets[i] *= in.extent * INT;
+    }
+    CALL(Alltoallw, Ialltoallw, out.data, out.counts, out.offsets, sent, in.data, in.counts, in.offsets, received, comm);
+}
 
 static void moves(void) {
-    int n = length(), root = pick(&shared, size), in_place = pick(&shared, 4) == 0, lengths[MOST * MOST], way = pick(&shared, 10);
-    for (int i = 0; i < size; i++)
+    enum { BCAST, GATHER, SCATTER, ALLGATHER, ALLTOALL, GATHERV, SCATTERV, ALLGATHERV, ALLTOALLV, ALLTOALLW, WAYS };
+    int n = length();
+    int root = pick(&shared, size);
+    bool is_in_place = pick(&shared, 4) == 0;
+    int way = pick(&shared, WAYS);
+    bool is_varying = way >= GATHERV;
+    /* In an all-to-all, rank `i` sends `lengths[i * size + j]` to rank `j`. The other varying calls use the first row. */
+    int lengths[MAX_RANKS * MAX_RANKS];
+    for (int i = 0; i < size; i++) {
         for (int j = 0; j <= i; j++) {
             lengths[i * size + j] = length();
-            lengths[j * size + i] = in_place ? lengths[i * size + j] : length();
+            lengths[j * size + i] = is_in_place ? lengths[i * size + j] : length();
         }
-    int is_kept = in_place && rank == root;
-    Shape a = shape(way < 5 ? n : lengths[rank]), b = shape(n);
+    }
+    Shape own_shape = shape(is_varying ? lengths[rank] : n);
+    Shape all_shape = shape(n);
     /* Open MPI 4.1 hangs in this one if the ranks' types differ in size. */
-    if (way == 7) a = (Shape){lengths[rank], lengths[rank], MPI_INT};
-    int *one = buffer(a.span), *all = buffer(way < 5 ? size * b.span : 0);
-    Parts out = parts(lengths + (way < 8 ? 0 : rank * size), 1), in = parts(lengths + rank, size);
-    MPI_Request request;
-#define ONE(kept) kept ? MPI_IN_PLACE : one, a.count, a.type
-#define PARTS(it, kept) kept ? MPI_IN_PLACE : it.at, it.counts, it.offsets, it.type
+    if (way == ALLGATHERV) own_shape = plain_shape(lengths[rank]);
+    int *block = buffer(own_shape.span);
+    int *all = buffer(is_varying ? 0 : size * all_shape.span);
+    Parts out = parts(lengths + (way >= ALLTOALLV ? rank * size : 0), 1);
+    Parts in = parts(lengths + rank, size);
+    if (way == ALLTOALL) block = buffer(size * own_shape.span);
+    void *own_at_root = is_in_place && rank == root ? MPI_IN_PLACE : block;
+    void *own_at_all = is_in_place ? MPI_IN_PLACE : block;
     switch (way) {
-    case 0: CALL(Bcast, Ibcast, one, a.count, a.type, root, comm); break;
-    case 1: CALL(Gather, Igather, ONE(is_kept), all, b.count, b.type, root, comm); break;
-    case 2: CALL(Scatter, Iscatter, all, b.count, b.type, ONE(is_kept), root, comm); break;
-    case 3: CALL(Allgather, Iallgather, ONE(in_place), all, b.count, b.type, comm); break;
-    case 4: one = buffer(size * a.span), CALL(Alltoall, Ialltoall, ONE(in_place), all, b.count, b.type, comm); break;
-    case 5: CALL(Gatherv, Igatherv, ONE(is_kept), PARTS(out, 0), root, comm); break;
-    case 6: CALL(Scatterv, Iscatterv, PARTS(out, 0), ONE(is_kept), root, comm); break;
-    case 7: CALL(Allgatherv, Iallgatherv, ONE(in_place), PARTS(out, 0), comm); break;
-    case 8: collectives++, MPI_Alltoallv(PARTS(out, in_place), PARTS(in, 0), comm); break;
-    default: {
-        MPI_Datatype sent[MOST], received[MOST];
-        for (int i = 0; i < size; i++) {
-            sent[i] = out.type, out.offsets[i] *= out.type == MPI_INT ? 4 : 8;
-            received[i] = in.type, in.offsets[i] *= in.type == MPI_INT ? 4 : 8;
-        }
-        CALL(Alltoallw, Ialltoallw, out.at, out.counts, out.offsets, sent, in.at, in.counts, in.offsets, received, comm);
-    }
+    case BCAST: CALL(Bcast, Ibcast, BLOCKS(block, own_shape), root, comm); break;
+    case GATHER: CALL(Gather, Igather, BLOCKS(own_at_root, own_shape), BLOCKS(all, all_shape), root, comm); break;
+    case SCATTER: CALL(Scatter, Iscatter, BLOCKS(all, all_shape), BLOCKS(own_at_root, own_shape), root, comm); break;
+    case ALLGATHER: CALL(Allgather, Iallgather, BLOCKS(own_at_all, own_shape), BLOCKS(all, all_shape), comm); break;
+    case ALLTOALL: CALL(Alltoall, Ialltoall, BLOCKS(own_at_all, own_shape), BLOCKS(all, all_shape), comm); break;
+    case GATHERV: CALL(Gatherv, Igatherv, BLOCKS(own_at_root, own_shape), PARTS(out.data, out), root, comm); break;
+    case SCATTERV: CALL(Scatterv, Iscatterv, PARTS(out.data, out), BLOCKS(own_at_root, own_shape), root, comm); break;
+    case ALLGATHERV: CALL(Allgatherv, Iallgatherv, BLOCKS(own_at_all, own_shape), PARTS(out.data, out), comm); break;
+    case ALLTOALLV:
+        collectives++;
+        MPI_Alltoallv(PARTS(is_in_place ? MPI_IN_PLACE : out.data, out), PARTS(in.data, in), comm);
+        break;
+    default: all_to_all_with_types(out, in);
     }
 }
 
-static void add(void *in, void *inout, int *n, MPI_Datatype *type) {
+static void add(void *in, void *inout, int *count, MPI_Datatype *type) {
     (void)type;
-    for (int i = 0; i < *n; i++) ((int *)inout)[i] += ((int *)in)[i];
+    for (int i = 0; i < *count; i++) ((int *)inout)[i] += ((int *)in)[i];
 }
 
-static void reductions(MPI_Op users) {
-    int n = length(), root = pick(&shared, size), in_place = pick(&shared, 4) == 0, counts[MOST], way = pick(&shared, 7);
-    int kind = pick(&shared, 8), width = kind < 5 ? 1 : kind < 7 ? 2 : 4, total = way == 4 ? n * size : way == 5 ? 0 : n;
-    MPI_Op op = (MPI_Op[]){MPI_SUM, MPI_MAX, MPI_BXOR, MPI_LAND, users, MPI_MAXLOC, MPI_MINLOC, MPI_MAXLOC}[kind];
-    MPI_Datatype type = width == 1 ? MPI_INT : width == 2 ? MPI_2INT : MPI_LONG_INT;
-    MPI_Request request;
-    for (int i = 0; i < size && way == 5; i++) total += counts[i] = length();
+/* An operator, a type that it takes, and the integers in an element of that. */
+typedef struct {
+    MPI_Op op;
+    MPI_Datatype type;
+    int width;
+} Arithmetic;
+
+static void reductions(MPI_Op users_op) {
+    enum { ALLREDUCE, REDUCE, SCAN, EXSCAN, SCATTER_BLOCK, SCATTER, LOCAL, WAYS };
+    const Arithmetic choices[] = {
+        {MPI_SUM, MPI_INT, 1},  {MPI_MAX, MPI_INT, 1},     {MPI_BXOR, MPI_INT, 1},    {MPI_LAND, MPI_INT, 1},
+        {users_op, MPI_INT, 1}, {MPI_MAXLOC, MPI_2INT, 2}, {MPI_MINLOC, MPI_2INT, 2}, {MPI_MAXLOC, MPI_LONG_INT, 4},
+    };
+    int n = length();
+    int root = pick(&shared, size);
+    bool wants_in_place = pick(&shared, 4) == 0;
+    int way = pick(&shared, WAYS);
+    Arithmetic arithmetic = choices[pick(&shared, sizeof choices / sizeof *choices)];
+    MPI_Op op = arithmetic.op;
+    MPI_Datatype type = arithmetic.type;
+    int counts[MAX_RANKS];
+    int total = way == SCATTER_BLOCK ? n * size : n;
+    if (way == SCATTER) {
+        total = 0;
+        for (int i = 0; i < size; i++) {
+            counts[i] = length();
+            total += counts[i];
+        }
+    }
 #ifdef MPICH
     /* MPICH 4.0 crashes in a reduce in place to any other root. */
-    if (in_place) root = 0;
+    if (wants_in_place) root = 0;
 #endif
-    in_place &= way < 4 && (way != 1 || rank == root);
-    int *src = in_place ? MPI_IN_PLACE : buffer(total * width), *dst = buffer(total * width), mine = made - 1;
+    bool is_in_place = wants_in_place && way <= EXSCAN && (way != REDUCE || rank == root);
+    void *src = is_in_place ? MPI_IN_PLACE : buffer(total * arithmetic.width);
+    int *dst = buffer(total * arithmetic.width);
+    /* Rank 0's result is undefined, so it is not hashed. */
+    if (way == EXSCAN && rank == 0) buffers[buffer_count - 1].count = 0;
     switch (way) {
-    case 0: CALL(Allreduce, Iallreduce, src, dst, n, type, op, comm); break;
-    case 1: CALL(Reduce, Ireduce, src, dst, n, type, op, root, comm); break;
-    case 2: CALL(Scan, Iscan, src, dst, n, type, op, comm); break;
-    case 3: CALL(Exscan, Iexscan, src, dst, n, type, op, comm); break;
-    case 4: CALL(Reduce_scatter_block, Ireduce_scatter_block, src, dst, n, type, op, comm); break;
-    case 5: CALL(Reduce_scatter, Ireduce_scatter, src, dst, counts, type, op, comm); break;
+    case ALLREDUCE: CALL(Allreduce, Iallreduce, src, dst, n, type, op, comm); break;
+    case REDUCE: CALL(Reduce, Ireduce, src, dst, n, type, op, root, comm); break;
+    case SCAN: CALL(Scan, Iscan, src, dst, n, type, op, comm); break;
+    case EXSCAN: CALL(Exscan, Iexscan, src, dst, n, type, op, comm); break;
+    case SCATTER_BLOCK: CALL(Reduce_scatter_block, Ireduce_scatter_block, src, dst, n, type, op, comm); break;
+    case SCATTER: CALL(Reduce_scatter, Ireduce_scatter, src, dst, counts, type, op, comm); break;
     default: MPI_Reduce_local(src, dst, n, type, op);
     }
-    /* Rank 0's result is undefined. */
-    if (way == 3 && rank == 0) buffers[mine].n = 0;
 }
 
 static void neighbours(void) {
+    enum { ALLGATHER, ALLGATHERV, ALLTOALL, ALLTOALLV, ALLTOALLW, WAYS };
+    int n = length();
+    int counts[2] = {n, n};
+    int offsets[2] = {n + 1, 0};
+    MPI_Aint bytes[2] = {(n + 1) * INT, 0};
+    MPI_Datatype ints[2] = {MPI_INT, MPI_INT};
+    int *src = buffer(2 * n + 1);
+    int *dst = buffer(2 * n + 1);
+    int is_periodic = 0;
     MPI_Comm line;
-    MPI_Request request;
-    int n = length(), counts[2] = {n, n}, offsets[2] = {n + 1, 0}, *src = buffer(2 * n + 1), *dst = buffer(2 * n + 1);
-    MPI_Cart_create(comm, 1, &size, (int[]){0}, 0, &line);
-    switch (pick(&shared, 5)) {
-    case 0: CALL(Neighbor_allgather, Ineighbor_allgather, src, n, MPI_INT, dst, n, MPI_INT, line); break;
-    case 1: CALL(Neighbor_allgatherv, Ineighbor_allgatherv, src, n, MPI_INT, dst, counts, offsets, MPI_INT, line); break;
-    case 2: CALL(Neighbor_alltoall, Ineighbor_alltoall, src, n, MPI_INT, dst, n, MPI_INT, line); break;
-    case 3: CALL(Neighbor_alltoallv, Ineighbor_alltoallv, src, counts, offsets, MPI_INT, dst, counts, offsets, MPI_INT, line); break;
-    default: {
-        MPI_Aint bytes[2] = {4 * n + 4, 0};
-        MPI_Datatype ints[2] = {MPI_INT, MPI_INT};
-        CALL(Neighbor_alltoallw, Ineighbor_alltoallw, src, counts, bytes, ints, dst, counts, bytes, ints, line);
-    }
+    MPI_Cart_create(comm, 1, &size, &is_periodic, 0, &line);
+    switch (pick(&shared, WAYS)) {
+    case ALLGATHER: CALL(Neighbor_allgather, Ineighbor_allgather, src, n, MPI_INT, dst, n, MPI_INT, line); break;
+    case ALLGATHERV: CALL(Neighbor_allgatherv, Ineighbor_allgatherv, src, n, MPI_INT, dst, counts, offsets, MPI_INT, line); break;
+    case ALLTOALL: CALL(Neighbor_alltoall, Ineighbor_alltoall, src, n, MPI_INT, dst, n, MPI_INT, line); break;
+    case ALLTOALLV:
+        CALL(Neighbor_alltoallv, Ineighbor_alltoallv, src, counts, offsets, MPI_INT, dst, counts, offsets, MPI_INT, line);
+        break;
+    default: CALL(Neighbor_alltoallw, Ineighbor_alltoallw, src, counts, bytes, ints, dst, counts, bytes, ints, line);
     }
     MPI_Comm_free(&line);
 }
 
-static void packing(void) {
-    int n = length(), position = 0;
-    Shape from = shape(n), to = shape(n);
-    int *packed = buffer(n + 2);
-    MPI_Pack(buffer(from.span), from.count, from.type, packed, 4 * n + 8, &position, comm), position = 0;
-    MPI_Unpack(packed, 4 * n + 8, &position, buffer(to.span), to.count, to.type, comm);
+/* Makes many short calls with one root, which runs ahead. */
+static void burst(void) {
+    enum { CALLS = 300 };
+    int root = pick(&shared, size);
+    int is_long = pick(&shared, 2);
+    int n = 1 + is_long * pick(&shared, 900);
+    int *data = buffer(CALLS + n);
+    int *sums = buffer(CALLS + n);
+    bool broadcasts = pick(&shared, 2);
+    for (int i = 0; i < CALLS; i++) {
+        if (broadcasts) {
+            MPI_Bcast(data + i, n, MPI_INT, root, comm);
+        } else {
+            MPI_Reduce(data + i, sums + i, n, MPI_INT, MPI_SUM, root, comm);
+        }
+    }
+    collectives += CALLS;
 }
 
-/* Many short calls with one root, which runs ahead. */
-static void burst(void) {
-    int root = pick(&shared, size), n = 1 + pick(&shared, 2) * pick(&shared, 900), *data = buffer(300 + n), *sums = buffer(300 + n);
-    for (int i = 0, way = pick(&shared, 2); i < 300; i++, collectives++)
-        way ? MPI_Bcast(data + i, n, MPI_INT, root, comm) : MPI_Reduce(data + i, sums + i, n, MPI_INT, MPI_SUM, root, comm);
+/* ---- The program ---- */
+
+static void packing(void) {
+    int n = length();
+    Shape from = shape(n);
+    Shape to = shape(n);
+    int *packed = buffer(n + 2);
+    int packed_bytes = (n + 2) * INT;
+    int position = 0;
+    MPI_Pack(buffer(from.span), from.count, from.type, packed, packed_bytes, &position, comm);
+    position = 0;
+    MPI_Unpack(packed, packed_bytes, &position, buffer(to.span), to.count, to.type, comm);
+}
+
+/* Goes on with a new communicator, whose ranks may be in reverse order. */
+static void change_communicator(int world_rank) {
+    MPI_Comm_free(&comm);
+    MPI_Comm_split(MPI_COMM_WORLD, 0, pick(&shared, 2) ? -world_rank : 0, &comm);
+}
+
+static void start_gpu(void) {
+    void *context;
+    driver = dlopen("libcuda.so.1", RTLD_NOW);
+    EXPECT(driver != NULL);
+    DRIVER("cuInit", (int), 0);
+    DRIVER("cuDevicePrimaryCtxRetain", (void **, int), &context, 0);
+    DRIVER("cuCtxSetCurrent", (void *), context);
+}
+
+/* Makes one random call, or a few that belong together, and returns the hash of their buffers. */
+static uint64_t step(int world_rank, MPI_Op users_op) {
+    MPI_Comm_rank(comm, &rank);
+    MPI_Comm_size(comm, &size);
+    int draw = pick(&shared, 64);
+    if (draw < 1) {
+        change_communicator(world_rank);
+    } else if (draw < 2) {
+        burst();
+    } else if (draw < 4) {
+        packing();
+    } else if (draw < 8) {
+        neighbours();
+    } else if (draw < 22) {
+        messages();
+    } else if (draw < 40) {
+        reductions(users_op);
+    } else {
+        moves();
+    }
+    return hash_and_free(draw);
 }
 
 int main(int argc, char **argv) {
-    void *context;
-    MPI_Op users;
-    int world_rank, ranks, calls = atoi(argv[2]);
+    enum { ATTACHED_BYTES = 16 << 20 };
+    int calls = atoi(argv[2]);
+    int world_rank;
+    MPI_Op users_op;
     MPI_Init(&argc, &argv);
-    MPI_Comm_rank(MPI_COMM_WORLD, &world_rank), MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    if (argc > 3) {
-        EXPECT(driver = dlopen("libcuda.so.1", RTLD_NOW));
-        DRIVER("cuInit", (int), 0), DRIVER("cuDevicePrimaryCtxRetain", (void **, int), &context, 0);
-        DRIVER("cuCtxSetCurrent", (void *), context);
-    }
-    shared = atoi(argv[1]), own = 1000 * shared + world_rank;
-    MPI_Buffer_attach(malloc(16 << 20), 16 << 20), MPI_Op_create(add, 1, &users), MPI_Comm_dup(MPI_COMM_WORLD, &comm);
-    uint64_t *hashes = calloc(calls, 8);
-    for (int call = 0; call < calls; call++) {
-        int way = pick(&shared, 64);
-        MPI_Comm_rank(comm, &rank), MPI_Comm_size(comm, &size);
-        if (way == 0) MPI_Comm_free(&comm), MPI_Comm_split(MPI_COMM_WORLD, 0, pick(&shared, 2) ? -world_rank : 0, &comm);
-        else way < 2 ? burst() : way < 4 ? packing() : way < 8 ? neighbours() : way < 22 ? messages() : way < 40 ? reductions(users) : moves();
-        hash = way, clear(), hashes[call] = hash;
-    }
+    MPI_Comm_rank(MPI_COMM_WORLD, &world_rank);
+    if (argc > 3) start_gpu();
+    shared = atoi(argv[1]);
+    own = 1000 * shared + world_rank;
+    MPI_Buffer_attach(malloc(ATTACHED_BYTES), ATTACHED_BYTES);
+    MPI_Op_create(add, 1, &users_op);
+    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+
+    uint64_t *hashes = calloc(calls, sizeof *hashes);
+    for (int call = 0; call < calls; call++) hashes[call] = step(world_rank, users_op);
     PMPI_Allreduce(MPI_IN_PLACE, hashes, calls, MPI_UINT64_T, MPI_BXOR, MPI_COMM_WORLD);
-    for (int call = 0; call < calls && world_rank == 0; call++) printf("%d %016llx\n", call, (unsigned long long)hashes[call]);
-    if (world_rank == 0) printf("calls %d\n", collectives);
+    if (world_rank == 0) {
+        for (int call = 0; call < calls; call++) printf("%d %016llx\n", call, (unsigned long long)hashes[call]);
+        printf("calls %d\n", collectives);
+    }
     return MPI_Finalize();
 }

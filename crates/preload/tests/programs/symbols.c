@@ -1,0 +1,3 @@
+/* A library that has only the variables which -DSYMBOLS lists. */
+
+int SYMBOLS;

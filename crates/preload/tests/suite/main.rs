@@ -1,0 +1,7 @@
+//! Runs C, Fortran and Python programs with the library and without. The programs are in `../programs`.
+
+mod common;
+mod library;
+mod mpi_errors;
+mod mpi_results;
+mod mpi_staging;
