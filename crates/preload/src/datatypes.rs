@@ -72,7 +72,7 @@ impl Measure {
             return None;
         }
         let size = usize::try_from(size).ok()?;
-        // SAFETY: the type is live, as it was for the calls before.
+        // SAFETY: the caller's handle is not null, so it is live.
         let is_plain = size == extent as usize && unsafe { Envelope::of(datatype) }.is_predefined();
         Some(Self { size, extent: extent as isize, is_plain })
     }

@@ -73,7 +73,7 @@ pub unsafe fn among_neighbours(mut call: Call, mut real: impl FnMut(Swaps) -> c_
     // SAFETY: the caller's arguments are valid, and `real` passes them on.
     let code = unsafe {
         match call.form {
-            Form::Blocking => blocking(None, &mut call, &mut real),
+            Form::Blocking => blocking(|takeover| takeover.run(None), &mut call, &mut real),
             Form::Started | Form::Persistent => pass_and_count(&call, &mut real),
         }
     };
@@ -90,15 +90,29 @@ pub unsafe fn among_neighbours(mut call: Call, mut real: impl FnMut(Swaps) -> c_
 #[inline(never)]
 unsafe fn blocking_collective<const COLLECTIVE: usize>(call: &mut Call, real: Real) -> c_int {
     // SAFETY: the caller's arguments are valid, and `real` passes them on.
-    unsafe { blocking(Some(const { Collective::ALL[COLLECTIVE] }), call, real) }
+    unsafe {
+        blocking(
+            #[inline(always)]
+            |takeover| takeover.run(Some(const { Collective::ALL[COLLECTIVE] })),
+            call,
+            real,
+        )
+    }
 }
 
-/// Has allcomm make a blocking `collective` if it can, and else MPI. `None` is one that allcomm lacks.
+/// Makes a blocking collective: in allcomm if `take_over` does, and else in MPI.
+///
+/// The collective comes in a closure, and not as a value, so that each has its own copy of the code that
+/// catches panics. A shared copy would not be inlined, and could not treat the collective as a constant.
 ///
 /// # Safety
 /// The arguments are [valid](Call), and are those that `real` passes to MPI.
 #[inline(always)]
-unsafe fn blocking(collective: Option<Collective>, call: &mut Call, real: Real) -> c_int {
+unsafe fn blocking(
+    take_over: impl FnOnce(&mut Takeover) -> Result<Handling>,
+    call: &mut Call,
+    real: Real,
+) -> c_int {
     let Some(layer) = layer::running() else { return real(Swaps::default()) };
     // A forked child gets an error. The error handler is left out, since the default one would end the
     // parent's job.
@@ -113,7 +127,7 @@ unsafe fn blocking(collective: Option<Collective>, call: &mut Call, real: Real) 
     let mut takeover = unsafe { Takeover::new(layer, call) };
     let outcome = guarded(
         #[inline(always)]
-        || takeover.run(collective),
+        || take_over(&mut takeover),
     );
     let handling = match outcome {
         Ok(handling) => handling,

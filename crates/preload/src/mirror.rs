@@ -160,7 +160,7 @@ impl Mirror {
             let dst = pointer(piece.at + dst_shift);
             let driver = stream.device().driver();
             // SAFETY: the rows lie in the caller's buffer and in the mirror, which last for the copy.
-            return unsafe { driver.copy_rows(direction, (src, dst), piece.rows, stream.raw()) };
+            return unsafe { driver.copy_strided(direction, src, dst, piece.rows, stream.raw()) };
         }
         for run in piece.starts() {
             let src = pointer(run + src_shift);

@@ -141,6 +141,7 @@ impl<T: StateMachine> Progress<T> {
     }
 
     fn run_until_panic(&self) {
+        allcomm_device::mark_background_thread();
         if catch_unwind(AssertUnwindSafe(|| self.run())).is_err() {
             let mut state = lock(&self.state);
             state.has_panicked = true;
