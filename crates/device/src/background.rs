@@ -25,9 +25,7 @@ pub fn mark_background_thread() {
 
 /// Whether this thread has been [marked](mark_background_thread).
 pub(crate) fn is_background() -> bool {
-    // Until every thread of ours marks itself.
-    let is_ours = |name: &str| name.starts_with("allcomm-") && !name.starts_with("allcomm-rank");
-    IS_BACKGROUND.get() || thread::current().name().is_some_and(is_ours)
+    IS_BACKGROUND.get()
 }
 
 /// Waits until a stream is no longer captured. On the program's own threads it returns at once.

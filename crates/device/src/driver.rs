@@ -330,21 +330,6 @@ pub trait Driver: Debug + Send + Sync {
         unsafe { copy_each_row(self, direction, src, dst, rows, stream) }
     }
 
-    /// The old form, until its users have moved.
-    ///
-    /// # Safety
-    /// See `copy_strided`.
-    unsafe fn copy_rows(
-        &self,
-        direction: Direction,
-        (src, dst): (*const u8, *mut u8),
-        rows: Rows,
-        stream: RawStream,
-    ) -> Result<()> {
-        // SAFETY: the two have one contract.
-        unsafe { self.copy_strided(direction, src, dst, rows, stream) }
-    }
-
     /// Enqueues the setting of so many `bytes` to one `value`.
     ///
     /// # Safety
