@@ -25,8 +25,7 @@ pub mod steps;
 mod tuning;
 
 pub use arena::{Share, process_token};
-pub use eager::backlog::Backlog;
-pub use eager::calls::Halt;
+pub use eager::{Backlog, Halt};
 pub use handover::{Claim, Offer, SocketName};
 pub use mesh::directory::Mesh;
 pub use mesh::ends::{Borrowed, RemoteBuffer, RingReader, RingWriter};

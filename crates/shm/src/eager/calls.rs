@@ -15,7 +15,7 @@ use super::area::{
 use super::backlog::Backlog;
 use super::protocol::{SEGMENT_BYTES, SegmentUse, is_in_ring};
 use super::state::{Need, RecordId};
-pub use super::waits::Halt;
+use super::waits::Halt;
 use super::waits::Room;
 use crate::node::{Header, Node, Wait};
 

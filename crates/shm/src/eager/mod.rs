@@ -8,8 +8,8 @@
 //! - `waits` waits for other ranks' records, and `calls` publishes and receives.
 
 mod area;
-pub(crate) mod backlog;
-pub(crate) mod calls;
+mod backlog;
+mod calls;
 pub mod protocol;
 pub(crate) mod state;
 mod waits;

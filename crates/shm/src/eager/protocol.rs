@@ -21,7 +21,7 @@
 //! published in order, so one that is no later than that word, and is not in the ring, is in the
 //! backlog.
 //!
-//! The protocol is generic over its atomic words so that `tests/eager_model.rs` can run this very
+//! The protocol is generic over its atomic words so that `tests/suite/eager_model.rs` can run this very
 //! code under a model checker.
 
 use std::sync::atomic::Ordering::{self, Acquire, Release};

@@ -8,6 +8,7 @@ use allcomm_types::units::CACHE_LINE;
 use super::directory::{MAX_RINGS, Mesh};
 use super::ends::{Borrowed, RingWriter};
 use super::ring_memory::{LINES, STAMP};
+use crate::arena::{Share, process_token};
 use crate::ring::stamp;
 use crate::segment::Segment;
 
@@ -82,4 +83,25 @@ fn a_revoked_buffer_is_not_read() {
     let mut dst = [0; 4];
     assert_eq!(read(&mut dst), Borrowed::Revoked);
     assert_eq!(dst, [0; 4]);
+}
+
+#[test]
+fn another_process_reads_a_shared_array_until_it_is_revoked() {
+    let segment = Segment::create(Mesh::extent(2)).unwrap();
+    let [sender, receiver] = [0, 1].map(|rank| Mesh::new(segment.alias(), rank, 2).unwrap());
+    let writer = sender.open(context(1), 1).unwrap();
+    let arena = Segment::create(Share::extent(&[4]).unwrap()).unwrap();
+    let array = Share::new(arena, &[4], 0, vec![process_token()]).unwrap();
+    array.publish();
+    // SAFETY: the array has four bytes, which nothing else uses.
+    unsafe { array.as_ptr().write_bytes(7, 4) };
+    let buffer = writer.lend(array.as_ptr().wrapping_add(1));
+    // SAFETY: both buffers have three bytes from there, and the ring is held.
+    let read = |dst: &mut [u8; 3]| unsafe { receiver.read(buffer, dst.as_mut_ptr(), 3) };
+
+    let mut dst = [0; 3];
+    assert_eq!(read(&mut dst), Borrowed::Whole);
+    assert_eq!(dst, [7; 3]);
+    writer.revoke_loans();
+    assert_eq!(read(&mut dst), Borrowed::Revoked);
 }

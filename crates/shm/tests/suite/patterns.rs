@@ -6,7 +6,9 @@ use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::Duration;
 
-use allcomm_shm::{AddressSpace, Claim, Header, Node, Offer, Segment, Tuning, Verdict, Wait};
+use allcomm_shm::{
+    AddressSpace, Claim, Header, Node, Offer, Segment, Share, Tuning, Verdict, Wait, process_token,
+};
 use allcomm_types::plan::{Pattern, Plan, Ranks, Span, Varying};
 use allcomm_types::{ElementType, Op, Reduction, Result};
 use fastrand::Rng;
@@ -15,6 +17,9 @@ const WORD: usize = size_of::<f64>();
 
 /// Fills whatever a call must not write. No operand or sum is this large.
 const GAP: f64 = f64::MAX;
+
+/// The bytes of a rank's shared array, which holds any source.
+const SHARED_BYTES: usize = 64 << 10;
 
 /// Waits by yielding, and now and then oversleeps, so that ranks drift apart within a call.
 struct Drowsy(Rng);
@@ -140,7 +145,15 @@ impl Case {
     }
 
     /// Runs this rank's side, and asserts the result if ranks agreed, or else that nothing changed.
-    fn run(&self, node: &mut Node, header: &Header, wait: &mut Drowsy) -> Verdict {
+    ///
+    /// A source that is not in place is put in the `shared` array, if there is one.
+    fn run(
+        &self,
+        node: &mut Node,
+        header: &Header,
+        shared: Option<&Share>,
+        wait: &mut Drowsy,
+    ) -> Verdict {
         let rank = node.rank();
         let Buffer { words: src, spans: mut outgoing } = self.lay_out(&self.sent_by(rank));
         let Buffer { words: result, spans: incoming } = self.lay_out(&self.received_by(rank));
@@ -153,6 +166,13 @@ impl Case {
             dst[own.at / WORD..][..own.len / WORD].copy_from_slice(&self.block(rank, rank));
             outgoing[0].at = 0;
         }
+        let mut src_address = src.as_ptr();
+        if let Some(shared) = shared {
+            assert!(src.len() * WORD <= SHARED_BYTES);
+            // SAFETY: the source fits, and the other ranks have finished reading the last call's.
+            unsafe { shared.as_ptr().cast::<f64>().copy_from(src_address, src.len()) };
+            src_address = shared.as_ptr().cast();
+        }
         let before = dst.clone();
         let address = dst.as_mut_ptr().cast::<u8>();
         let plan = Plan {
@@ -161,7 +181,7 @@ impl Case {
             size: self.size,
             block: self.lengths.iter().flatten().max().unwrap() * WORD,
             varying: self.varying.then_some(Varying { outgoing: &outgoing, incoming: &incoming }),
-            src: own.map_or(src.as_ptr().cast(), |own| address.wrapping_add(own.at)),
+            src: own.map_or(src_address.cast(), |own| address.wrapping_add(own.at)),
             dst: address,
         };
         wait.dawdle();
@@ -182,6 +202,14 @@ fn mappings(size: usize, tuning: Tuning) -> Vec<Segment> {
     claims.into_iter().map(|claim| claim.take().unwrap()).collect()
 }
 
+/// An array that all ranks have mapped, since they are really in this process.
+fn shared_array() -> Share {
+    let segment = Segment::create(Share::extent(&[SHARED_BYTES]).unwrap()).unwrap();
+    let share = Share::new(segment, &[SHARED_BYTES], 0, vec![process_token()]).unwrap();
+    share.publish();
+    share
+}
+
 /// What a rank has for a turn of a test.
 struct Rank {
     node: Node,
@@ -189,6 +217,7 @@ struct Rank {
     /// It gives the same numbers on all ranks.
     random: Rng,
     wait: Drowsy,
+    shared: Share,
 }
 
 impl Rank {
@@ -197,7 +226,10 @@ impl Rank {
     }
 
     fn run(&mut self, case: &Case, header: Header) -> Verdict {
-        case.run(&mut self.node, &header, &mut self.wait)
+        // Each rank tosses its own coin, so shared and private sources mix.
+        let Drowsy(own_random) = &mut self.wait;
+        let shared = if own_random.u8(..4) > 0 { Some(&self.shared) } else { None };
+        case.run(&mut self.node, &header, shared, &mut self.wait)
     }
 }
 
@@ -213,6 +245,7 @@ fn on_many_nodes(turns: usize, turn: impl Fn(&mut Rank) + Sync) {
                     chunk,
                     random: Rng::with_seed((size * chunk) as u64),
                     wait: Drowsy(Rng::with_seed(rank as u64)),
+                    shared: shared_array(),
                 };
                 joined.wait();
                 for _ in 0..turns {
