@@ -17,5 +17,5 @@ pub use copy::{Stores, copy, repeat};
 pub use fold::{fold, fold_and_echo};
 pub use halves::{narrow, widen};
 pub use isa::{Isa, prefetch, prefetch_to_write};
-pub use locate::{locate, locate_extremes};
+pub use locate::locate_extremes;
 pub use scan::scan;

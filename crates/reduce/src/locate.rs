@@ -16,20 +16,6 @@ const TILE: usize = 32;
 ///
 /// # Safety
 /// There is at least one source. Each has `len` elements, as the disjoint `values` and `ranks` do. None need be aligned.
-pub unsafe fn locate(
-    reduction: Reduction,
-    sources: &[*const u8],
-    (values, ranks): (*mut u8, *mut usize),
-    len: usize,
-) {
-    // SAFETY: the caller's sources, values and ranks each have `len` elements.
-    unsafe { locate_extremes(reduction, sources, values, ranks, len) }
-}
-
-/// Writes the minimum or maximum of `sources` to `values`, and the first source with each to `ranks`. A NaN is both.
-///
-/// # Safety
-/// There is at least one source. Each has `len` elements, as the disjoint `values` and `ranks` do. None need be aligned.
 pub unsafe fn locate_extremes(
     reduction: Reduction,
     sources: &[*const u8],

@@ -129,10 +129,6 @@ pub(crate) enum MappedBy {
     Owner,
 }
 
-pub(crate) fn allocate_share(team: Team, bytes: usize, is_shared: bool) -> Outcome<Share> {
-    allocate_array(team, bytes, if is_shared { MappedBy::Node } else { MappedBy::Owner })
-}
-
 /// What a rank tells the others when they allocate their shared arrays.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

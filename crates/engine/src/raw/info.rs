@@ -5,7 +5,7 @@ use std::fmt;
 use allcomm_reduce::Isa;
 use allcomm_types::Result;
 
-use crate::backend::device::nccl_handle;
+use crate::backend::device::nccl_version;
 use crate::engine::communicator::Communicator;
 use crate::model::call::{Call, Collective};
 use crate::model::outcome::Stop;
@@ -95,7 +95,7 @@ impl Communicator {
         add("GPUs", or_none(self.describe_gpus(routes)));
         add("allcomm", env!("CARGO_PKG_VERSION").into());
         add("MPI", member.comm().transport.describe_mpi());
-        add("NCCL", or_none(nccl_handle::version(&member.settings)));
+        add("NCCL", or_none(nccl_version(&member.settings)));
         add("settings", member.settings.common().replace("ALLCOMM_", "").replace('\n', " "));
         let messages = if member.has_rings() { "shared memory inside a node" } else { "mpi" };
         add("messages", messages.into());

@@ -175,11 +175,6 @@ impl RingWriter {
             gate.close_now();
         }
     }
-
-    /// The older form of [`revoke_loans`](Self::revoke_loans).
-    pub fn revoke(&self, _reader: usize) {
-        self.revoke_loans();
-    }
 }
 
 /// The reading end of a ring.

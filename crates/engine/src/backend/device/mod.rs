@@ -85,8 +85,3 @@ pub(crate) use routes::interface::DeviceCall;
 pub(crate) use shared::copies::copy_pieces;
 pub(crate) use shared::slabs::Closing;
 pub(crate) use streams::turn::Turn;
-
-// Old paths, until their users have moved.
-pub(crate) mod nccl_handle {
-    pub(crate) use super::nccl::library::version;
-}

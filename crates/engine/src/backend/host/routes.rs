@@ -36,7 +36,6 @@ pub(crate) struct Host {
     choice: Option<Choice>,
     /// Whether headers are compared as a rule. If not, every call is taken to agree.
     checks: bool,
-    pub insists: bool,
     backend: HostBackend,
 }
 
@@ -51,7 +50,7 @@ impl Host {
     /// Makes just enough to agree on a first call. It allocates next to nothing.
     pub fn new(comm: &Comm) -> Self {
         let backend = HostBackend::Flat(Flat::new(comm, None));
-        Self { choice: None, checks: true, insists: false, backend }
+        Self { choice: None, checks: true, backend }
     }
 
     /// Picks the route, and makes its memory. It is collective.
@@ -88,7 +87,7 @@ impl Host {
         };
         // Only MPI has anything to gain from leaving the comparison out.
         let checks = settings.check || choice.route == Route::Shm || comm.ranks_are_threads();
-        Ok(Self { choice: Some(choice), checks, insists: false, backend })
+        Ok(Self { choice: Some(choice), checks, backend })
     }
 
     /// The route and the reason for it, once it has been set up.
@@ -104,7 +103,7 @@ impl Host {
     /// Whether headers are compared as a rule.
     #[inline]
     pub fn checks(&self) -> bool {
-        self.checks || self.insists
+        self.checks
     }
 
     /// The node that all the ranks are on, if they take the `shm` route.
@@ -149,9 +148,8 @@ impl Host {
         plan: &Plan,
         waiter: &mut Waiter,
     ) -> Result<Option<Route>> {
-        let check = if self.insists { Check::Always } else { Check::AsConfigured };
         // SAFETY: the caller's plan is valid, is empty before set-up, and matches the others'.
-        unsafe { self.run_with(check, header, plan, waiter) }
+        unsafe { self.run_with(Check::AsConfigured, header, plan, waiter) }
     }
 
     /// Whether a call with this `check` compares headers.
