@@ -5,7 +5,7 @@ use std::fmt;
 use std::iter::once;
 use std::marker::PhantomData;
 
-use allcomm_engine::raw::{self, Raw};
+use allcomm_engine::raw::{self, Ownership, Raw};
 use allcomm_types::{Datatype, Layout, Op, Plain, Reducible, Result};
 
 use crate::buffer::{Buffer, BufferMut, OnDevice};
@@ -165,11 +165,12 @@ impl<T: Plain> Halo<T> {
         fields: &mut [impl OnDevice<T> + BufferMut<T>],
         op: Option<Op>,
     ) -> Result<()> {
-        let are_foreign = fields.iter().any(|field| field.is_foreign());
+        let is_any_foreign = fields.iter().any(|field| field.is_foreign());
+        let ownership = if is_any_foreign { Ownership::Foreign } else { Ownership::Ours };
         let raws = fields.iter_mut().map(|field| field.raw_mut());
         // SAFETY: each is a buffer of `T` that describes itself. Their later uses and their release follow their
         // streams and any graph.
-        unsafe { self.idle().enqueue(raws, op, are_foreign) }?;
+        unsafe { self.idle().enqueue_exchange(raws, op, ownership) }?;
         for field in fields {
             field.note_write();
         }

@@ -50,7 +50,7 @@ impl Communicator {
             Some(root) if collective == Collective::BroadcastValue => root,
             _ => 0,
         };
-        let decoded = match self.counted((collective, root), &encoded, Sent::Whole)? {
+        let decoded = match self.counted_to(collective, root, &encoded, Sent::Whole)? {
             Some((all, counts)) => decode_each(&all, &counts, first_sender).map(Some),
             None => Ok(None),
         };

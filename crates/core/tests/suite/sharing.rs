@@ -3,7 +3,7 @@
 use std::thread;
 
 use allcomm::ErrorKind::InvalidArgument;
-use allcomm::{Communicator, Config, Exchange, Grid, Halo, Stencil};
+use allcomm::{Communicator, Config, Exchange, Graph, Grid, Halo, Stencil};
 
 use crate::common::{fails, on_threads, still_works};
 
@@ -29,6 +29,7 @@ fn a_grid_can_be_shared_but_what_keeps_an_order_of_calls_can_only_be_moved() {
     <Communicator as NotSync<_>>::check();
     <Halo<f64> as NotSync<_>>::check();
     <Exchange<f64> as NotSync<_>>::check();
+    <Graph as NotSync<_>>::check();
 }
 
 #[test]

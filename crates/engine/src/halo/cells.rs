@@ -10,7 +10,7 @@ use allcomm_types::{Order, Result};
 use rustc_hash::FxHashSet;
 
 use crate::model::fallible::out_of_memory;
-use crate::model::walk::{self, Stride};
+use crate::model::walk::{self, Dimension};
 
 /// A stretch of a list in which no cell comes twice.
 #[derive(Debug)]
@@ -23,7 +23,7 @@ struct Run {
 #[derive(Debug)]
 enum Pattern {
     /// They lie along the `axes`, slowest first, and the first cell is `offset` bytes into the field.
-    Block { offset: usize, axes: Box<[Stride]> },
+    Block { offset: usize, axes: Box<[Dimension]> },
     /// Their indices are in [`Cells::indices`], at the run's positions.
     Listed,
 }
@@ -62,15 +62,17 @@ impl Cells {
         if order == Order::C {
             fastest_first.reverse();
         }
-        let mut axes = Vec::<Stride>::new();
+        let mut axes = Vec::<Dimension>::new();
         let mut offset = 0;
         let mut stride = self.cell_size;
         for (extent, range) in fastest_first {
             match axes.last_mut() {
                 _ if range.len() == 1 => {}
                 // This axis goes on where the faster one ends, so the two are walked as one.
-                Some((len, inner)) if *len * *inner as usize == stride => *len *= range.len(),
-                _ => axes.push((range.len(), stride as isize)),
+                Some(faster) if faster.len * faster.stride as usize == stride => {
+                    faster.len *= range.len();
+                }
+                _ => axes.push(Dimension { len: range.len(), stride: stride as isize }),
             }
             offset += range.start * stride;
             stride *= extent;
@@ -90,7 +92,8 @@ impl Cells {
             && axes.len() > plane_axes
         {
             let (outer, plane) = axes.split_at(axes.len() - plane_axes);
-            let across_blocks: Stride = (2, later_offset.wrapping_sub(*offset) as isize);
+            let stride = later_offset.wrapping_sub(*offset) as isize;
+            let across_blocks = Dimension { len: 2, stride };
             *axes = [outer, &[across_blocks], plane].concat().into();
             earlier.positions.end = self.len;
             self.runs.pop();
@@ -147,8 +150,8 @@ impl Cells {
         }
     }
 
-    fn list_block(&self, offset: usize, axes: &[Stride], indices: &mut Vec<usize>) {
-        let Some((&(len, stride), inner)) = axes.split_first() else {
+    fn list_block(&self, offset: usize, axes: &[Dimension], indices: &mut Vec<usize>) {
+        let Some((&Dimension { len, stride }, inner)) = axes.split_first() else {
             indices.push(offset / self.cell_size);
             return;
         };

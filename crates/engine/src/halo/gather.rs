@@ -9,9 +9,10 @@ use allcomm_types::{Error, Layout, Order, Result, zeroed_vec};
 use super::cells::Cells;
 use super::handle::{Halo, Interior};
 use crate::model::buffer::{Place, Raw};
-use crate::model::call::{Call, Collective};
+use crate::model::call::Call;
+use crate::model::collective::Collective;
 use crate::model::describe::Arguments;
-use crate::model::parts::Parts;
+use crate::model::parts::{Cuts, Parts};
 
 /// A zeroed array on the host, of cells of any type.
 struct HostCells {
@@ -87,8 +88,9 @@ impl Halo {
             src: Some(field.packed.raw()),
             dst: packed_whole(&mut whole),
         };
+        let cuts = Cuts { source: None, destination: Some(Parts::packed(&counts)) };
         // SAFETY: both buffers are our own packed cells, which outlive the call.
-        unsafe { self.world.varying(arguments, [None, Some(Parts::packed(&counts))]) }?;
+        unsafe { self.world.collective_varying(arguments, cuts) }?;
         match &mut whole {
             // SAFETY: the caller lets us write the whole array.
             Some(whole) => unsafe { self.unpack(whole) },
@@ -117,8 +119,9 @@ impl Halo {
             src: Some(packed_whole(&mut whole)),
             dst: field.packed.raw(),
         };
+        let cuts = Cuts { source: Some(Parts::packed(&counts)), destination: None };
         // SAFETY: both buffers are our own packed cells, which outlive the call.
-        unsafe { self.world.varying(arguments, [Some(Parts::packed(&counts)), None]) }?;
+        unsafe { self.world.collective_varying(arguments, cuts) }?;
         // SAFETY: the caller lets us write the field.
         unsafe { self.unpack(&mut field) }
     }
@@ -223,7 +226,7 @@ impl Halo {
         if array.place != Place::Host || self.element.is_restricted() {
             let copy = copy.insert(HostCells::new(array.len, self.element.size())?);
             // SAFETY: the caller lends the array to read, and the copy is ours and as long.
-            unsafe { self.world.copy(self.element, [array, copy.raw()], 0..array.len, 0) }?;
+            unsafe { self.world.copy_range(self.element, array, 0..array.len, copy.raw(), 0) }?;
         }
         let packed = HostCells::new(lists.iter().map(Cells::len).sum(), self.element.size())?;
         Ok(Operand { array, copy, lists, packed })
@@ -258,6 +261,6 @@ impl Halo {
         let Some(copy) = &mut operand.copy else { return Ok(()) };
         let array = operand.array;
         // SAFETY: the caller lets us write the array, and the copy is ours and as long.
-        unsafe { self.world.copy(self.element, [copy.raw(), array], 0..array.len, 0) }
+        unsafe { self.world.copy_range(self.element, copy.raw(), 0..array.len, array, 0) }
     }
 }

@@ -11,13 +11,15 @@ use super::decomposition::Decomposition;
 use super::edge::Edge;
 use super::exchanges::{Exchanges, verb};
 use super::fields::HostFields;
-use super::gpu::exchange::{DeviceHalo, Exchange, Part};
+use super::gpu::exchange::DeviceHalo;
+use super::gpu::work::{ExchangePart, GpuExchange};
 use super::header::ExchangeHeader;
 use super::neighbourhood::lost_accumulation;
 use crate::backend::device::{allow_foreign, capture_of};
 use crate::engine::communicator::Communicator;
-use crate::model::buffer::{Place, Raw};
-use crate::model::call::{Call, Collective, Mode};
+use crate::model::buffer::{Ownership, Place, Raw};
+use crate::model::call::{Call, Mode};
+use crate::model::collective::Collective;
 use crate::model::outcome::{Outcome, Severity, Stop};
 use crate::model::packing::Packings;
 
@@ -148,7 +150,9 @@ impl Halo {
             let CheckedExchange { header, reduction } = exchange;
             if header.is_on_gpu() {
                 // SAFETY: the fields have been checked, and the caller lends them until this call has waited for the GPU.
-                return unsafe { halo.run_on_device(exchange, Part::Whole, Mode::Blocking) };
+                return unsafe {
+                    halo.run_on_device(exchange, ExchangePart::Whole, Mode::Blocking)
+                };
             }
             // SAFETY: the check has shown that the fields fit, and the caller lets us write them.
             unsafe { halo.exchanges.exchange(header, halo.fields.on_host(), reduction) }?;
@@ -158,17 +162,18 @@ impl Halo {
         })
     }
 
-    /// An [`exchange`](Self::exchange) of device fields that returns with its work in their streams. If they
-    /// `are_foreign`, a graph can't keep them.
+    /// An [`exchange`](Self::exchange) of device fields that returns with its work in their streams.
+    ///
+    /// Their `ownership` says whether a graph can keep them.
     ///
     /// # Safety
     /// The fields are valid and can be written, and nothing else uses them, until the streams have got past the work and
     /// whenever a graph that captures it runs.
-    pub unsafe fn enqueue<'a>(
+    pub unsafe fn enqueue_exchange<'a>(
         &mut self,
         fields: impl Iterator<Item = Raw<'a>>,
         op: Option<Op>,
-        are_foreign: bool,
+        ownership: Ownership,
     ) -> Result<()> {
         self.call(verb(op.is_some()), |halo| {
             // SAFETY: the caller lends valid fields.
@@ -176,14 +181,29 @@ impl Halo {
             let Some(&stream) = halo.fields.streams.last() else {
                 return Err(halo.invalid("passed no field on a GPU").into());
             };
-            if are_foreign {
+            if ownership == Ownership::Foreign {
                 let device = halo.world.member().placement.device()?;
                 // SAFETY: the stream is that of a valid field, and so is live.
                 unsafe { allow_foreign(device, stream) }?;
             }
             // SAFETY: the fields have been checked, and the caller lends them for as long as the work can run.
-            unsafe { halo.run_on_device(exchange, Part::Whole, Mode::Enqueued) }
+            unsafe { halo.run_on_device(exchange, ExchangePart::Whole, Mode::Enqueued) }
         })
+    }
+
+    /// The old form of [`enqueue_exchange`](Self::enqueue_exchange).
+    ///
+    /// # Safety
+    /// The fields are valid, writable and otherwise unused for as long as the work can run.
+    pub unsafe fn enqueue<'a>(
+        &mut self,
+        fields: impl Iterator<Item = Raw<'a>>,
+        op: Option<Op>,
+        are_foreign: bool,
+    ) -> Result<()> {
+        let ownership = if are_foreign { Ownership::Foreign } else { Ownership::Ours };
+        // SAFETY: the caller lends the fields for as long as the work can run.
+        unsafe { self.enqueue_exchange(fields, op, ownership) }
     }
 
     /// Begins an [`exchange`](Self::exchange), and is done with the `fields` on return.
@@ -200,7 +220,7 @@ impl Halo {
             let exchange = unsafe { halo.check_exchange(fields, op, Access::Read) }?;
             if exchange.header.is_on_gpu() {
                 // SAFETY: the fields have been checked, and a start only reads them, before it returns.
-                unsafe { halo.run_on_device(exchange, Part::Start, Mode::Blocking) }?;
+                unsafe { halo.run_on_device(exchange, ExchangePart::Start, Mode::Blocking) }?;
             } else {
                 // SAFETY: the check has shown that the fields fit, and the caller lets us read them.
                 unsafe { halo.exchanges.start(exchange.header, halo.fields.on_host()) }?;
@@ -237,7 +257,9 @@ impl Halo {
             }
             if header.is_on_gpu() {
                 // SAFETY: the fields have been checked, and the caller lends them until this call has waited for the GPU.
-                return unsafe { halo.run_on_device(exchange, Part::Finish, Mode::Blocking) };
+                return unsafe {
+                    halo.run_on_device(exchange, ExchangePart::Finish, Mode::Blocking)
+                };
             }
             // SAFETY: the checks have shown that the fields fit the started exchange, and the caller lets us write them.
             unsafe { halo.exchanges.finish(halo.fields.on_host(), reduction) }?;
@@ -344,14 +366,18 @@ impl Halo {
         self.fields.streams.clear();
         for mut raw in fields {
             self.check_layout("field", &raw, &self.layout)?;
-            if Packings::are_needed(&self.element, &raw, access == Access::Write) {
-                let copy = match access {
+            match access {
+                Access::Read if Packings::source_needs_one(&raw) => {
                     // SAFETY: the caller lets us read the field.
-                    Access::Read => unsafe { Packings::new(&self.element, Some(&mut raw), None) },
+                    let copy = unsafe { Packings::new(&self.element, Some(&mut raw), None) };
+                    self.fields.copies.push(copy);
+                }
+                Access::Write if Packings::destination_needs_one(&self.element, &raw) => {
                     // SAFETY: the caller lets us read the field, which is all that copying a destination does.
-                    Access::Write => unsafe { Packings::new(&self.element, None, Some(&mut raw)) },
-                };
-                self.fields.copies.push(copy);
+                    let copy = unsafe { Packings::new(&self.element, None, Some(&mut raw)) };
+                    self.fields.copies.push(copy);
+                }
+                Access::Read | Access::Write => {}
             }
             match raw.place {
                 Place::Host => {}
@@ -415,7 +441,7 @@ impl Halo {
     unsafe fn run_on_device(
         &mut self,
         exchange: CheckedExchange,
-        part: Part,
+        part: ExchangePart,
         mode: Mode,
     ) -> Outcome<()> {
         let mut engine = self.world.engine()?;
@@ -424,7 +450,7 @@ impl Halo {
         // SAFETY: the caller's valid fields keep their streams alive.
         let capture = unsafe { capture_of(self.world.member(), streams, mode) }?;
         let header = exchange.header.with_capture(capture.is_some());
-        if engine.devices().is_none_or(|(_, devices)| !devices.has_halos) {
+        if engine.devices().is_none_or(|(_, devices)| !devices.has_pairs) {
             // A neighbour whose fields are on the host would never join the collective.
             self.exchanges.greet(header)?;
             let call = Call::bare(Collective::FirstExchange);
@@ -433,13 +459,13 @@ impl Halo {
                 engine.set_up_host()?;
                 engine.set_up_devices()?;
                 let (team, devices) = engine.devices().expect("they were just set up");
-                devices.set_up_halos(team)
+                devices.set_up_pairs(team)
             })?;
         }
         let (team, devices) = engine.devices().expect("they have been set up");
         let reduction = exchange.reduction;
         let exchange =
-            Exchange { header, reduction, part, mode, fields: addresses, streams, capture };
+            GpuExchange { header, reduction, part, mode, fields: addresses, streams, capture };
         // SAFETY: listing the fields has checked them against the halo, the caller keeps them valid, and the route is ready.
         unsafe { self.on_device.run(team, devices, exchange) }
     }

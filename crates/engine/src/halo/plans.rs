@@ -15,7 +15,8 @@ use super::neighbourhood::Neighbourhood;
 use super::owners;
 use super::payload::MAX_CELL;
 use crate::engine::communicator::Communicator;
-use crate::model::call::{Call, Collective, digest};
+use crate::model::call::{Call, digest};
+use crate::model::collective::Collective;
 use crate::model::outcome::Outcome;
 use crate::progress::team::Team;
 

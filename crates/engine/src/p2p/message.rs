@@ -18,7 +18,7 @@ pub struct Message {
 impl Message {
     /// The error for its loss, when a receive has taken it and the program never looks.
     #[cold]
-    pub(crate) fn dropped(self) -> Error {
+    pub(super) fn dropped(self) -> Error {
         let text = format!(
             "a receive that was dropped had taken {self}; wait for a receive, or cancel it first, \
              and call discard for a message that is of no use"

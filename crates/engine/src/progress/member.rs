@@ -28,8 +28,6 @@ pub(crate) struct Member {
     pub topology: Arc<Topology>,
     pub placement: Arc<Placement>,
     rings: OnceLock<Arc<Rings>>,
-    /// This is always zero, and goes with its last reader.
-    pub accumulations: AtomicUsize,
     /// The number of the program's waits for a started collective that have a timeout of their own, which replaces ours.
     pub timed_waits: Arc<AtomicUsize>,
 }
@@ -53,7 +51,6 @@ impl Member {
             topology,
             placement,
             rings: OnceLock::new(),
-            accumulations: AtomicUsize::new(0),
             timed_waits: Arc::default(),
         }
     }
@@ -209,7 +206,4 @@ impl Member {
             self.job.losses.add(loss);
         }
     }
-
-    /// This does nothing, and goes with its last caller.
-    pub fn lose_accumulation(&self) {}
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use allcomm_device::driver::Direction;
 use allcomm_types::{Datatype, Error, Plain, Result};
 
-use super::operation::{Operation, Standing};
+use super::operation::Operation;
 use crate::engine::communicator::Communicator;
 use crate::model::buffer::{Place, Raw};
 use crate::model::packing::Packings;
@@ -315,13 +315,11 @@ impl Communicator {
             Ok(None) => Started::Over(Ok(0)),
             Err(error) => Started::Over(Err(error)),
         };
-        let progress = match started {
-            Started::Over(outcome) => Standing::Over(outcome),
-            Started::At(slot) => Standing::Message(self.share(), side.label(), slot),
+        let operation = match started {
+            Started::Over(outcome) => Operation::already_over(self, outcome, packings),
+            Started::At(slot) => Operation::message_under_way(self, side.label(), slot, packings),
         };
-        let mut operation = Operation::new(self, progress, packings);
-        operation.receives = side.mode == Mode::Receive;
-        operation
+        if side.mode == Mode::Receive { operation.receiving() } else { operation }
     }
 
     /// Waits for a message that no receive has taken. Here `None` is any rank, or any tag. Errors begin with the `verb`.

@@ -33,8 +33,8 @@ pub(crate) struct Devices {
     pub gpus: usize,
     /// The most ranks on one of those GPUs.
     most_on_one_gpu: usize,
-    /// Whether [`pairs`](Self::pairs) has been [set up](Self::set_up_halos).
-    pub has_halos: bool,
+    /// Whether [`pairs`](Self::pairs) has been [set up](Self::set_up_pairs).
+    pub has_pairs: bool,
     backend: Box<dyn DeviceBackend>,
     pub(super) backlog: Backlog,
 }
@@ -55,7 +55,7 @@ impl Devices {
             choice,
             gpus: survey.gpus,
             most_on_one_gpu: survey.most_on_one_gpu(),
-            has_halos: false,
+            has_pairs: false,
             backend,
             backlog,
         };
@@ -195,15 +195,15 @@ impl Devices {
     }
 
     /// Collective. After it, work between [`pairs`](Self::pairs) needs only the ranks that take part.
-    pub fn set_up_halos(&mut self, team: Team) -> Outcome<()> {
+    pub fn set_up_pairs(&mut self, team: Team) -> Outcome<()> {
         team.confirm(self.backlog.device.driver().load_kernels())?;
         self.backend.set_up_pairs(team, &self.backlog.device)?;
         self.update_watch();
-        self.has_halos = true;
+        self.has_pairs = true;
         Ok(())
     }
 
-    /// The route, for work between pairs of ranks. That has been [set up](Self::set_up_halos).
+    /// The route, for work between pairs of ranks. That has been [set up](Self::set_up_pairs).
     pub fn pairs<'a>(&'a mut self, team: Team<'a>) -> Pairs<'a> {
         Pairs { team, path: self.backend.pair_path(), backlog: &mut self.backlog }
     }

@@ -17,9 +17,6 @@ use crate::model::outcome::{Outcome, Stop};
 use crate::progress::team::Team;
 use crate::sys::cleanup::FreedInBackground;
 
-// Old names, until their users have moved.
-pub(crate) use super::work::{ExchangePart as Part, GpuExchange as Exchange};
-
 /// Packed cells, which are freed only once the GPU's work so far is over.
 type SharedPackedCells = Arc<FreedInBackground<PackedCells>>;
 
@@ -41,7 +38,7 @@ impl DeviceHalo {
     }
 
     /// Makes or enqueues an exchange, or a part of one. The communicator's `devices` have been
-    /// [set up for halos](Devices::set_up_halos).
+    /// [set up for halos](Devices::set_up_pairs).
     ///
     /// # Safety
     /// The fields have the edges' cells, are as many as the header says, and stay valid and free of other access until the
