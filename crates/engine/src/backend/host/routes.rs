@@ -100,12 +100,6 @@ impl Host {
         self.choice.as_ref().is_some_and(|choice| choice.route == route)
     }
 
-    /// Whether headers are compared as a rule.
-    #[inline]
-    pub fn checks(&self) -> bool {
-        self.checks
-    }
-
     /// The node that all the ranks are on, if they take the `shm` route.
     #[inline]
     #[cfg(all(feature = "mpi", feature = "cuda"))]
