@@ -89,17 +89,6 @@ impl Communicator {
         Ok(Some((array, counts)))
     }
 
-    /// The old form of `counted_to`.
-    #[cfg(feature = "serde-1")]
-    pub(crate) fn counted<T: Plain, B: Buffer<T> + ?Sized>(
-        &self,
-        (collective, root): (Collective, Option<usize>),
-        src: &B,
-        sent: Sent,
-    ) -> Result<Option<Arrived<B::Array>>> {
-        self.counted_to(collective, root, src, sent)
-    }
-
     /// Gives every rank all the ranks' `part`s, which may have any lengths, and those lengths.
     ///
     /// ```

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::communicator::Communicator;
 use crate::request::{Mailbox, Request};
-use crate::values::{Encoded, decode, encode};
+use crate::values::{Encoded, decode_each, encode};
 
 /// It takes the encoded values of a started call, and leaves what they decode to for the request.
 struct ValueReceiver<T> {
@@ -29,20 +29,6 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Receiver for ValueReceive
         let decoded = self.received.map(|all| decode_each(&all, &counts, self.first_sender));
         Ending::Confirm(decoded.transpose().map(|values| self.mailbox.put(values)))
     }
-}
-
-/// Decodes the values that follow each other in `all`, with these `counts` of bytes. They are from consecutive ranks.
-fn decode_each<T: Serialize + DeserializeOwned>(
-    mut all: &[Encoded],
-    counts: &[usize],
-    first_sender: usize,
-) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    for (index, &count) in counts.iter().enumerate() {
-        let encoded = all.split_off(..count).expect("the counts add up");
-        values.push(decode(encoded, first_sender + index)?);
-    }
-    Ok(values)
 }
 
 /// Non-blocking collectives of values, with the feature `serde-1`. Each encodes its value before it returns, so that is

@@ -5,24 +5,9 @@ use allcomm_types::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::checked::encode_failure;
-use super::{Encoded, decode, encode};
+use super::checked::{Encoded, decode, decode_each, encode, encode_failure};
 use crate::communicator::Communicator;
 use crate::wildcards::Source;
-
-/// Decodes the values that lie one after another in `all`, from the ranks that follow from `first_sender` on.
-fn decode_each<T: Serialize + DeserializeOwned>(
-    mut all: &[Encoded],
-    counts: &[usize],
-    first_sender: usize,
-) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    for (index, &count) in counts.iter().enumerate() {
-        let encoded = all.split_off(..count).expect("the counts add up");
-        values.push(decode(encoded, first_sender + index)?);
-    }
-    Ok(values)
-}
 
 /// Calls for any value that serde can encode, with the feature `serde-1`. [`Plain`](crate::Plain) data is much faster as an array.
 ///

@@ -74,6 +74,20 @@ pub fn decode<T: Serialize + DeserializeOwned>(encoded: &[Encoded], sender: usiz
         .map_err(|failure| explain(failure, Some(sent_as)))
 }
 
+/// Decodes the values that lie one after another in `all`, from the ranks that follow from `first_sender` on.
+pub fn decode_each<T: Serialize + DeserializeOwned>(
+    mut all: &[Encoded],
+    counts: &[usize],
+    first_sender: usize,
+) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    for (index, &count) in counts.iter().enumerate() {
+        let encoded = all.split_off(..count).expect("the counts add up");
+        values.push(decode(encoded, first_sender + index)?);
+    }
+    Ok(values)
+}
+
 fn read_name<'a>(input: &mut Reader<'a>) -> Coded<&'a str> {
     if input.tag()? == Tag::Name { input.text() } else { Err(malformed()) }
 }

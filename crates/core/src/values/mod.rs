@@ -14,4 +14,4 @@ mod fingerprint;
 mod format;
 mod numbers;
 
-pub(crate) use checked::{Encoded, decode, encode};
+pub(crate) use checked::{Encoded, decode_each, encode};

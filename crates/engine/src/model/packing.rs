@@ -59,16 +59,6 @@ impl Packings {
         dst.place == Place::Strided || (element.is_restricted() && dst.place == Place::Host)
     }
 
-    /// The old form of the two methods above.
-    #[inline]
-    pub fn are_needed(element: &Datatype, raw: &Raw, is_written: bool) -> bool {
-        if is_written {
-            Self::destination_needs_one(element, raw)
-        } else {
-            Self::source_needs_one(raw)
-        }
-    }
-
     /// Gives the destination what the call has written to its copy, if it has one.
     ///
     /// # Safety

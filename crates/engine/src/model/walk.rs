@@ -38,9 +38,6 @@ impl Dimension {
     }
 }
 
-/// The old form of a [`Dimension`]: a length, and a stride in bytes.
-pub(crate) type Stride = (usize, isize);
-
 /// What a list of axes can hold.
 pub(crate) trait Axis: Copy {
     fn get(self) -> Dimension;
@@ -50,14 +47,6 @@ impl Axis for Dimension {
     #[inline(always)]
     fn get(self) -> Dimension {
         self
-    }
-}
-
-impl Axis for Stride {
-    #[inline(always)]
-    fn get(self) -> Dimension {
-        let (len, stride) = self;
-        Dimension { len, stride }
     }
 }
 

@@ -72,18 +72,6 @@ impl Communicator {
         Ok(())
     }
 
-    /// The old form of `copy_range`.
-    #[allow(clippy::missing_safety_doc, clippy::undocumented_unsafe_blocks)]
-    pub(crate) unsafe fn copy(
-        &self,
-        element: Datatype,
-        [src, dst]: [Raw; 2],
-        range: Range<usize>,
-        at: usize,
-    ) -> Result<()> {
-        unsafe { self.copy_range(element, src, range, dst, at) }
-    }
-
     /// Copies so many `bytes`, after the work on their streams, and waits for that.
     ///
     /// # Safety

@@ -31,7 +31,7 @@ pub struct Operation {
     message: Option<Message>,
     was_over_at_once: bool,
     /// Whether it is a receive.
-    pub(super) receives: bool,
+    receives: bool,
     /// Its job, which hears of what is lost if it is dropped. A message that is under way has that from its communicator.
     job: Option<Arc<Job>>,
     /// How often a wait for any of several has found it over.
@@ -294,24 +294,6 @@ impl fmt::Debug for Operation {
         match &self.state {
             State::Over(outcome) | State::Reported(outcome) => outcome.fmt(f),
             State::Queued(_) | State::InFlight(_) => f.write_str("started"),
-        }
-    }
-}
-
-/// The old form of the constructors.
-pub(super) enum Standing {
-    Over(Result<usize>),
-    Message(Arc<Communicator>, Label, Slot),
-}
-
-impl Operation {
-    #[inline]
-    pub(super) fn new(world: &Communicator, standing: Standing, packings: Packings) -> Self {
-        match standing {
-            Standing::Over(outcome) => Self::already_over(world, outcome, packings),
-            Standing::Message(_, label, slot) => {
-                Self::message_under_way(world, label, slot, packings)
-            }
         }
     }
 }
