@@ -1,7 +1,8 @@
-//! The program's own traffic between ranks, which shares nothing with the library that it checks and
-//! times: plain MPI between processes, and a `meeting` between threads.
+//! The program's own communication between ranks.
 //!
-//! MPI's return codes are not read, because an error on `MPI_COMM_WORLD` ends the job.
+//! It shares no code with the library that the program checks and times. Processes use plain MPI,
+//! and threads use a [`Meeting`]. MPI's return codes are not read, because an error on
+//! `MPI_COMM_WORLD` ends the job.
 
 use std::ffi::c_int;
 use std::{mem, process};
@@ -15,21 +16,25 @@ use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Source};
 use crate::meeting::Meeting;
 use crate::output;
 
-/// One rank's line to the others. All ranks call its methods together, unless one says otherwise.
+/// One rank's handle on the job. Its methods are collective, unless they say otherwise.
 pub struct Job<'a> {
     pub rank: usize,
     pub ranks: usize,
-    /// Without one, MPI is running.
+    /// Ranks that are threads meet here. If this is `None`, they are processes and MPI is running.
     meeting: Option<&'a Meeting>,
 }
 
 impl<'a> Job<'a> {
-    /// The launcher's processes, if `allcomm::init` has started MPI. That then runs until the exit.
+    /// Returns the job of the launcher's processes, if `allcomm::init` has started MPI. MPI then
+    /// runs until the process exits.
     pub fn of_processes() -> Option<Self> {
         let mut is_running = 0;
         // SAFETY: MPI allows this call at any time, and can write the flag.
         unsafe { ffi::MPI_Initialized(&mut is_running) };
-        let world = (is_running != 0).then(SimpleCommunicator::world)?;
+        if is_running == 0 {
+            return None;
+        }
+        let world = SimpleCommunicator::world();
         Some(Self { rank: world.rank() as usize, ranks: world.size() as usize, meeting: None })
     }
 
@@ -37,9 +42,14 @@ impl<'a> Job<'a> {
         Self { rank, ranks, meeting: Some(meeting) }
     }
 
-    /// Where the ranks meet, if they are threads. Not collective.
+    /// Returns where the ranks meet, if they are threads. It is not collective.
     pub fn meeting(&self) -> Option<&'a Meeting> {
         self.meeting
+    }
+
+    /// Tells whether the ranks are MPI's processes, rather than threads. It is not collective.
+    pub fn has_mpi(&self) -> bool {
+        self.meeting.is_none()
     }
 
     pub fn barrier(&self) {
@@ -49,93 +59,85 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// Replaces each value with the largest that any rank has there.
+    /// Replaces each value with the largest that any rank has at that index.
     pub fn maximize(&self, values: &mut [f64]) {
         let mine = values.to_vec();
         if let Some(meeting) = self.meeting {
             for theirs in meeting.all_gather(self.rank, self.ranks, mine) {
-                values
-                    .iter_mut()
-                    .zip(&*theirs)
-                    .for_each(|(ours, &theirs)| *ours = ours.max(theirs));
+                for (largest, &value) in values.iter_mut().zip(theirs.iter()) {
+                    *largest = largest.max(value);
+                }
             }
             return;
         }
         let src = mine.as_ptr().cast();
         let dst = values.as_mut_ptr().cast();
         let count = mine.len() as c_int;
-        // SAFETY: both buffers hold `count` elements.
+        // SAFETY: with no meeting MPI is running, and both buffers hold `count` elements.
         unsafe { ffi::MPI_Allreduce(src, dst, count, ffi::RSMPI_DOUBLE, ffi::RSMPI_MAX, WORLD) };
     }
 
-    /// Every rank's `value`, in rank order.
+    /// Returns every rank's `value`, in rank order.
     pub fn all_gather<T: Pod + Send + Sync>(&self, value: T) -> Vec<T> {
-        if let Some(meeting) = self.meeting {
-            return meeting
-                .all_gather(self.rank, self.ranks, value)
-                .iter()
-                .map(|it| **it)
-                .collect();
+        match self.meeting {
+            Some(meeting) => {
+                let values = meeting.all_gather(self.rank, self.ranks, value);
+                values.into_iter().map(|value| *value).collect()
+            }
+            // SAFETY: with no meeting MPI is running, so its world is live.
+            None => unsafe { all_gather_in(WORLD, value) },
         }
-        let mut all = vec![value; self.ranks];
-        let bytes = size_of::<T>() as c_int;
-        let src = (&raw const value).cast();
-        let dst = all.as_mut_ptr().cast();
-        // SAFETY: `all` has room for each rank's bytes, and any bits are a valid `T`.
-        unsafe { ffi::MPI_Allgather(src, bytes, BYTE, dst, bytes, BYTE, WORLD) };
-        all
     }
 
-    /// The `value` of every rank on this node.
+    /// Returns the `value` of every rank on this node.
     pub fn all_gather_in_node<T: Pod + Send + Sync>(&self, value: T) -> Vec<T> {
-        if self.meeting.is_some() {
+        if !self.has_mpi() {
             return self.all_gather(value);
         }
-        let src = (&raw const value).cast();
-        let bytes = size_of::<T>() as c_int;
-        let mut ranks = 0;
-        // SAFETY: zero bits are a valid handle to overwrite, `all` has room for each rank's bytes,
-        // and any bits are a valid `T`.
+        // SAFETY: MPI is running, and the node's communicator is live until it is freed here.
         unsafe {
-            let mut node = mem::zeroed();
-            let shared = ffi::RSMPI_COMM_TYPE_SHARED;
-            ffi::MPI_Comm_split_type(WORLD, shared, 0, ffi::RSMPI_INFO_NULL, &mut node);
-            ffi::MPI_Comm_size(node, &mut ranks);
-            let mut all = vec![value; ranks as usize];
-            ffi::MPI_Allgather(src, bytes, BYTE, all.as_mut_ptr().cast(), bytes, BYTE, node);
+            let mut node = split_by_node();
+            let values = all_gather_in(node, value);
             ffi::MPI_Comm_free(&mut node);
-            all
+            values
         }
     }
 
-    /// The first rank on which `claim` is false.
+    /// Returns the first rank on which `claim` is false.
     pub fn first_to_deny(&self, claim: bool) -> Option<usize> {
         self.all_gather(u8::from(claim)).iter().position(|&holds| holds == 0)
     }
 
-    /// All ranks pass as many `values`.
+    /// Copies the root's `values` to the other ranks, which must pass as many.
     pub fn broadcast<T: Pod + Send + Sync>(&self, values: &mut [T], root: usize) {
         if let Some(meeting) = self.meeting {
             let mine = if self.rank == root { values.to_vec() } else { Vec::new() };
-            return values.copy_from_slice(&meeting.all_gather(self.rank, self.ranks, mine)[root]);
+            let by_rank = meeting.all_gather(self.rank, self.ranks, mine);
+            values.copy_from_slice(&by_rank[root]);
+            return;
         }
         let bytes = size_of_val(values) as c_int;
-        // SAFETY: the buffer holds that many bytes, and any bits are a valid `T`.
+        // SAFETY: with no meeting MPI is running. The buffer holds that many bytes, and any bits
+        // are a valid `T`.
         unsafe { ffi::MPI_Bcast(values.as_mut_ptr().cast(), bytes, BYTE, root as c_int, WORLD) };
     }
 
-    /// Fails on every rank if `local` failed on any, with the words of the first that did.
+    /// Fails on every rank if `local` failed on any, with the message of the first such rank.
     pub fn together<T>(&self, local: Result<T>) -> Result<T> {
-        let describe = |error| format!("rank {}: {error}", self.rank).into_bytes();
-        let mut text = local.as_ref().err().map(describe).unwrap_or_default();
-        let lens = self.all_gather(text.len());
-        let Some(first) = lens.iter().position(|&len| len > 0) else { return local };
-        text.resize(lens[first], 0);
-        self.broadcast(&mut text, first);
-        Err(Error::new(ErrorKind::PeerFailed, String::from_utf8_lossy(&text)))
+        let mut message = match &local {
+            Ok(_) => Vec::new(),
+            Err(error) => format!("rank {}: {error}", self.rank).into_bytes(),
+        };
+        let lengths = self.all_gather(message.len());
+        let Some(first_failed) = lengths.iter().position(|&len| len > 0) else {
+            return local;
+        };
+        message.resize(lengths[first_failed], 0);
+        self.broadcast(&mut message, first_failed);
+        Err(Error::new(ErrorKind::PeerFailed, String::from_utf8_lossy(&message)))
     }
 
-    /// Not collective.
+    /// Sends a *signal*, which is a message with no content. It is not collective.
     pub fn send_signal(&self, to: usize) {
         match self.meeting {
             Some(meeting) => meeting.send_signal(self.rank, to),
@@ -143,33 +145,66 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// The sender of a signal that has arrived, if one has. Not collective.
-    pub fn waiting_signal(&self) -> Option<usize> {
+    /// Returns the sender of a signal that has arrived, if one has. It is not collective.
+    pub fn probe_signal(&self) -> Option<usize> {
         if let Some(meeting) = self.meeting {
-            return meeting.waiting_signal(self.rank);
+            return meeting.probe_signal(self.rank);
         }
         let status = SimpleCommunicator::world().any_process().immediate_probe()?;
         Some(status.source_rank() as usize)
     }
 
-    /// Not collective.
+    /// Waits for a signal from any rank. It is not collective.
     pub fn receive_signal(&self) {
-        match self.meeting {
-            Some(meeting) => meeting.receive_signal(self.rank),
-            None => _ = SimpleCommunicator::world().any_process().receive::<u8>(),
+        if let Some(meeting) = self.meeting {
+            meeting.receive_signal(self.rank);
+        } else {
+            SimpleCommunicator::world().any_process().receive::<u8>();
         }
     }
 
-    /// Ends the whole job, for a failure that may have left other ranks inside a call. Not
+    /// Ends the whole job, for a failure that may have left other ranks inside a call. It is not
     /// collective.
     pub fn abort(&self, error: &Error) -> ! {
         output::complain(format_args!("rank {}: {error}", self.rank));
-        if self.meeting.is_some() {
-            // SAFETY: it has no preconditions. Exit handlers would free what other threads still use.
+        if !self.has_mpi() {
+            // SAFETY: `_exit` has no preconditions. The exit handlers that it skips would free
+            // what other threads still use.
             unsafe { libc::_exit(1) };
         }
         // SAFETY: with no meeting, MPI is running.
         unsafe { ffi::MPI_Abort(WORLD, 1) };
         process::abort()
     }
+}
+
+/// Returns a communicator of this node's ranks, which the caller frees. It is collective.
+///
+/// # Safety
+/// MPI must be running.
+pub unsafe fn split_by_node() -> ffi::MPI_Comm {
+    // SAFETY: the caller vouches that MPI runs, and zero bits are a valid handle to overwrite.
+    unsafe {
+        let mut node = mem::zeroed();
+        let shared_memory = ffi::RSMPI_COMM_TYPE_SHARED;
+        ffi::MPI_Comm_split_type(WORLD, shared_memory, 0, ffi::RSMPI_INFO_NULL, &mut node);
+        node
+    }
+}
+
+/// Returns the `value` of every rank of `comm`, in rank order.
+///
+/// # Safety
+/// `comm` must be a live communicator.
+unsafe fn all_gather_in<T: Pod>(comm: ffi::MPI_Comm, value: T) -> Vec<T> {
+    let mut ranks = 0;
+    // SAFETY: the caller vouches for `comm`, and `ranks` can be written.
+    unsafe { ffi::MPI_Comm_size(comm, &mut ranks) };
+    let mut values = vec![value; ranks as usize];
+    let bytes = size_of::<T>() as c_int;
+    let src = (&raw const value).cast();
+    let dst = values.as_mut_ptr().cast();
+    // SAFETY: `comm` is live, `values` has room for each rank's bytes, and any bits are a valid `T`.
+    unsafe { ffi::MPI_Allgather(src, bytes, BYTE, dst, bytes, BYTE, comm) };
+    values
 }

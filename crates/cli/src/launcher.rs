@@ -5,33 +5,45 @@ use std::time::Duration;
 
 use allcomm::Config;
 
-/// For Open MPI, MPICH and Slurm: the variables with the number of ranks, and with this one's. The
-/// first that is set counts, because an mpirun may itself run under srun.
-const VARIABLES: [[&str; 2]; 3] = [
-    ["OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"],
-    ["PMI_SIZE", "PMI_RANK"],
-    ["SLURM_STEP_NUM_TASKS", "SLURM_PROCID"],
+/// The names of the variables in which a launcher gives the number of ranks, and this one's rank.
+struct Variables {
+    size: &'static str,
+    rank: &'static str,
+}
+
+/// These are Open MPI's, MPICH's and Slurm's. The first that are set count, because an mpirun may
+/// itself run under srun.
+const LAUNCHERS: [Variables; 3] = [
+    Variables { size: "OMPI_COMM_WORLD_SIZE", rank: "OMPI_COMM_WORLD_RANK" },
+    Variables { size: "PMI_SIZE", rank: "PMI_RANK" },
+    Variables { size: "SLURM_STEP_NUM_TASKS", rank: "SLURM_PROCID" },
 ];
 
-/// How long a rank with a bad command line waits for the others, which may have a good one.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// A rank with a bad command line waits this long for the others, which may have a good one.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(10);
 
-fn number(name: &str) -> Option<usize> {
-    env::var(name).ok()?.parse().ok()
+fn number(variable: &str) -> Option<usize> {
+    env::var(variable).ok()?.parse().ok()
 }
 
-/// This process's rank, if it is one of several.
+/// Returns this process's rank, if it is one of several.
 pub fn rank() -> Option<usize> {
-    let (size, rank) = VARIABLES.iter().find_map(|[size, rank]| number(size).zip(number(rank)))?;
-    (size > 1).then_some(rank)
+    for variables in LAUNCHERS {
+        if let Some(size) = number(variables.size)
+            && let Some(rank) = number(variables.rank)
+        {
+            return if size > 1 { Some(rank) } else { None };
+        }
+    }
+    None
 }
 
-/// Whether this process is rank 0, or alone.
+/// Tells whether this process is rank 0, or alone.
 pub fn is_first() -> bool {
     rank().is_none_or(|rank| rank == 0)
 }
 
-/// The ranks on this node, or 1 if the launcher doesn't say.
+/// Returns the number of ranks on this node, or 1 if the launcher doesn't say.
 pub fn local_ranks() -> usize {
     let names = ["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
     names.into_iter().find_map(number).unwrap_or(1).max(1)
@@ -46,10 +58,11 @@ pub fn refuse_once(complaint: &str, print: impl Fn()) {
         print();
     }
     let Some(rank) = rank() else { return };
-    let mut first = complaint.as_bytes().to_vec();
-    let heard = allcomm::init_with(Config::new().timeout(PATIENCE))
-        .and_then(|world| world.broadcast(&mut first, 0));
-    if rank != 0 && (heard.is_err() || first != complaint.as_bytes()) {
+    let mut first_complaint = complaint.as_bytes().to_vec();
+    let broadcast = allcomm::init_with(Config::new().timeout(REFUSAL_TIMEOUT))
+        .and_then(|world| world.broadcast(&mut first_complaint, 0));
+    let is_same_as_first = broadcast.is_ok() && first_complaint == complaint.as_bytes();
+    if rank != 0 && !is_same_as_first {
         print();
     }
 }

@@ -29,7 +29,7 @@ fn info() -> allcomm::Result<ExitCode> {
 }
 
 impl Command {
-    /// Finds the faults of a command line that lie between its arguments.
+    /// Finds what the parser can't: arguments that are each valid, but not together.
     fn validate(&self) -> allcomm::Result<()> {
         match self {
             Self::Info => Ok(()),
@@ -66,8 +66,11 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Profile(arguments) => profile::run(&arguments),
     };
-    outcome.unwrap_or_else(|error| {
-        output::complain(error);
-        ExitCode::FAILURE
-    })
+    match outcome {
+        Ok(status) => status,
+        Err(error) => {
+            output::complain(error);
+            ExitCode::FAILURE
+        }
+    }
 }

@@ -20,5 +20,5 @@ impl fmt::Display for Memory {
 
 /// Writes `value` as the command line spells it.
 pub fn write_name(value: &impl ValueEnum, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    f.pad(value.to_possible_value().expect("none is skipped").get_name())
+    f.pad(value.to_possible_value().expect("every variant has a name").get_name())
 }

@@ -23,12 +23,17 @@ pub fn eprint(text: impl Display) {
     let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
 }
 
-/// [`eprint`], under the program's name.
+/// Prints `text` on standard error, after the program's name.
 pub fn complain(text: impl Display) {
     eprint(format_args!("allcomm: {text}"));
 }
 
-/// A report as indented JSON.
+/// Formats a report as indented JSON.
 pub fn to_json(report: &impl Serialize) -> String {
     serde_json::to_string_pretty(report).expect("every key is a string")
+}
+
+/// Converts `seconds` to the unit of the reports.
+pub fn microseconds(seconds: f64) -> f64 {
+    seconds * 1e6
 }

@@ -6,47 +6,56 @@ use crate::job::Job;
 use crate::meeting::Meeting;
 use crate::{error, launcher};
 
-/// The most that `allcomm::run_threads` takes.
+/// The most ranks that `allcomm::run_threads` takes.
 const MAX_THREADS: usize = 1024;
 
-/// The launcher's processes, or threads of this one.
+/// The ranks are either the launcher's processes, or threads of this process.
 #[derive(clap::Args, Clone, Copy, Debug, Default)]
 pub struct Ranks {
     /// Run N ranks as threads of this process, with no launcher and no MPI
-    #[arg(long, value_name = "N", value_parser = count, allow_negative_numbers = true)]
+    #[arg(long, value_name = "N", value_parser = parse_threads, allow_negative_numbers = true)]
     pub threads: Option<usize>,
 }
 
-fn count(text: &str) -> Result<usize, String> {
-    (text.parse().ok())
-        .filter(|count| (1..=MAX_THREADS).contains(count))
-        .ok_or_else(|| format!("expected a number of ranks from 1 to {MAX_THREADS}"))
+fn parse_threads(text: &str) -> Result<usize, String> {
+    match text.parse() {
+        Ok(threads @ 1..=MAX_THREADS) => Ok(threads),
+        _ => Err(format!("expected a number of ranks from 1 to {MAX_THREADS}")),
+    }
 }
 
 impl Ranks {
     /// Refuses threads in each of a launcher's processes, which would all print and compete.
     pub fn validate(self) -> Result<()> {
-        match self.threads.and(launcher::rank()) {
-            Some(_) => Err(error::invalid(
+        if self.are_threads() && launcher::rank().is_some() {
+            return Err(error::invalid(
                 "--threads runs all ranks in one process; drop either it or the launcher",
-            )),
-            None => Ok(()),
+            ));
         }
+        Ok(())
     }
 
-    /// Whether this process has rank 0.
+    /// Tells whether the ranks are threads of this process.
+    pub fn are_threads(self) -> bool {
+        self.threads.is_some()
+    }
+
+    /// Tells whether this process has rank 0.
     pub fn has_first(self) -> bool {
-        self.threads.is_some() || Job::of_processes().is_none_or(|job| job.rank == 0)
+        self.are_threads() || Job::of_processes().is_none_or(|job| job.rank == 0)
     }
 
     /// Returns once every process has called it.
     pub fn wait_for_processes(self) {
-        if let (None, Some(job)) = (self.threads, Job::of_processes()) {
+        if !self.are_threads()
+            && let Some(job) = Job::of_processes()
+        {
             job.barrier();
         }
     }
 
-    /// Runs `body` on each rank of a fresh communicator, and gives the value of this process's lowest.
+    /// Runs `body` on each rank of a fresh communicator. Returns its value on the lowest rank of
+    /// this process.
     ///
     /// If some rank can't have a communicator, none runs `body`. The error is then `Unavailable` on all
     /// processes or on none.
@@ -55,34 +64,46 @@ impl Ranks {
         config: Config,
         body: impl Fn(&Job, Communicator) -> Result<T> + Sync,
     ) -> Result<T> {
-        let Some(threads) = self.threads else { return on_process(config, body) };
-        let meeting = Meeting::default();
-        let values = allcomm::run_threads_with(threads, config, |world| {
-            meeting.attend(|| {
-                // A rank whose set-up failed never gets here, and only the library knows of it.
-                world.barrier()?;
-                body(&Job::of_threads(world.rank(), threads, &meeting), world)
-            })
-        })?;
-        Ok(values.into_iter().next().flatten().expect("no rank failed, so none was cut short"))
+        match self.threads {
+            Some(threads) => run_on_threads(threads, config, body),
+            None => run_on_process(config, body),
+        }
     }
 }
 
-fn on_process<T>(config: Config, body: impl Fn(&Job, Communicator) -> Result<T>) -> Result<T> {
+fn run_on_threads<T: Send>(
+    threads: usize,
+    config: Config,
+    body: impl Fn(&Job, Communicator) -> Result<T> + Sync,
+) -> Result<T> {
+    let meeting = Meeting::default();
+    let mut values = allcomm::run_threads_with(threads, config, |world| {
+        meeting.attend(|| {
+            // A rank whose set-up failed never gets here, and only the library knows of it.
+            world.barrier()?;
+            body(&Job::of_threads(world.rank(), threads, &meeting), world)
+        })
+    })?;
+    Ok(values.swap_remove(0).expect("no rank failed, so none was cut short"))
+}
+
+fn run_on_process<T>(config: Config, body: impl Fn(&Job, Communicator) -> Result<T>) -> Result<T> {
     let world = allcomm::init_with(config);
     let Some(job) = Job::of_processes() else {
         return Err(world.expect_err("a communicator of processes has MPI"));
     };
-    let unavailable = world.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable);
-    let all_lack_it = job.first_to_deny(unavailable).is_none();
-    match job.first_to_deny(world.is_ok()) {
-        Some(rank) if !all_lack_it && (unavailable || world.is_ok()) => {
-            let why = world.err().map(|error| error.to_string());
-            let why = why.unwrap_or_else(|| format!("rank {rank} has no communicator"));
-            Err(Error::new(ErrorKind::PeerFailed, why))
-        }
-        _ => body(&job, world?),
-    }
+    let is_unavailable = world.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable);
+    let is_unavailable_on_all = job.first_to_deny(is_unavailable).is_none();
+    let Some(first_failed) = job.first_to_deny(world.is_ok()) else {
+        return body(&job, world?);
+    };
+    let why = match world {
+        Ok(_) => format!("rank {first_failed} has no communicator"),
+        // Callers skip a route that is unavailable, so all ranks must say that or none.
+        Err(error) if is_unavailable && !is_unavailable_on_all => error.to_string(),
+        Err(error) => return Err(error),
+    };
+    Err(Error::new(ErrorKind::PeerFailed, why))
 }
 
 #[cfg(test)]
@@ -93,18 +114,24 @@ mod tests {
 
     #[test]
     fn threads_exchange_values_with_no_mpi() {
-        let run = THREADS.run(Config::new(), |job, _| {
-            let mut most = [job.rank as f64, -(job.rank as f64)];
-            let mut text = [job.rank; 2];
-            job.maximize(&mut most);
-            job.broadcast(&mut text, 2);
-            Ok((most, text, job.all_gather(job.rank), job.first_to_deny(job.rank == 0)))
+        let outcome = THREADS.run(Config::new(), |job, _| {
+            let mut largest = [job.rank as f64, -(job.rank as f64)];
+            job.maximize(&mut largest);
+            assert_eq!(largest, [2.0, 0.0]);
+
+            let mut values = [job.rank; 2];
+            job.broadcast(&mut values, 2);
+            assert_eq!(values, [2, 2]);
+
+            assert_eq!(job.all_gather(job.rank), [0, 1, 2]);
+            assert_eq!(job.first_to_deny(job.rank == 0), Some(1));
+            Ok(())
         });
-        assert_eq!(run.unwrap(), ([2.0, 0.0], [2, 2], vec![0, 1, 2], Some(1)));
+        outcome.unwrap();
         assert!(Job::of_processes().is_none());
     }
 
-    /// The others wait for rank 1, which does something else.
+    /// Has the other ranks wait for rank 1, which does something else `instead`.
     fn wait_for_rank_1(instead: impl Fn() -> Result<()> + Sync) -> Result<()> {
         THREADS.run(Config::new(), |job, _| {
             match job.rank {

@@ -2,10 +2,10 @@
 
 use allcomm::Result;
 use clap::ValueEnum;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use super::collectives::{COLLECTIVES, Collective};
-use super::options::{TimingOptions, size};
+use super::case::Timed;
+use super::in_stream::Submission;
+use super::options::{TimingOptions, parse_size};
 use super::peer::{ArrayKind, Peer};
 use crate::error;
 
@@ -17,11 +17,11 @@ pub struct Arguments {
     pub(super) other: Option<OtherBenchmark>,
 
     /// The collectives to time, on f64; reductions are sums
-    #[arg(required = true, value_name = "COLLECTIVE", value_parser = collective())]
-    pub(super) collectives: Vec<&'static Collective>,
+    #[arg(required = true, value_name = "COLLECTIVE", value_enum)]
+    pub(super) collectives: Vec<Timed>,
 
     /// Sizes of a rank's larger buffer, each rounded up to whole elements
-    #[arg(long, value_delimiter = ',', value_parser = size)]
+    #[arg(long, value_delimiter = ',', value_parser = parse_size)]
     #[arg(default_value = "8,1KiB,32KiB,1MiB,8MiB,64MiB")]
     pub(super) sizes: Vec<usize>,
 
@@ -39,17 +39,17 @@ pub struct Arguments {
 
     /// Time enqueued calls back to back, each after a short kernel that changes its input
     #[arg(long, conflicts_with_all = ["after_kernel", "graph"])]
-    pub(super) enqueue: bool,
+    enqueue: bool,
 
     /// The same, captured once and replayed as a CUDA graph
     #[arg(long, conflicts_with = "after_kernel")]
-    pub(super) graph: bool,
+    graph: bool,
 
     #[command(flatten)]
     pub(super) timing: TimingOptions,
 }
 
-/// Benchmarks with arguments of their own.
+/// These benchmarks have arguments of their own.
 #[derive(clap::Subcommand, Debug)]
 pub(super) enum OtherBenchmark {
     /// Time scans, extremes with their ranks, closures, unknown counts and many arrays, beside MPI's fastest way
@@ -68,29 +68,33 @@ impl Arguments {
     /// Refuses flags that contradict each other.
     pub fn validate(&self) -> Result<()> {
         match &self.other {
-            Some(OtherBenchmark::ExactSum(arguments)) => return arguments.validate(),
-            Some(OtherBenchmark::Composite(arguments)) => return arguments.timing.ranks.validate(),
-            Some(OtherBenchmark::Halo(arguments)) => return arguments.timing.ranks.validate(),
-            Some(OtherBenchmark::PingPong(arguments)) => return arguments.timing.ranks.validate(),
-            Some(OtherBenchmark::Pool) | None => {}
+            Some(OtherBenchmark::ExactSum(arguments)) => arguments.validate(),
+            Some(OtherBenchmark::Composite(arguments)) => arguments.timing.ranks.validate(),
+            Some(OtherBenchmark::Halo(arguments)) => arguments.timing.ranks.validate(),
+            Some(OtherBenchmark::PingPong(arguments)) => arguments.timing.ranks.validate(),
+            Some(OtherBenchmark::Pool) | None => self.validate_for_collectives(),
         }
+    }
+
+    fn validate_for_collectives(&self) -> Result<()> {
         if let Some(peer) = self.peers.iter().find(|peer| peer.memory() != self.memory.memory()) {
             let memory = peer.memory();
             return Err(error::invalid(format!("the peer {peer} needs --memory {memory}")));
         }
-        let flags =
-            [(self.after_kernel, "after-kernel"), (self.enqueue, "enqueue"), (self.graph, "graph")];
-        if let Some((_, flag)) =
-            flags.iter().find(|flag| flag.0 && self.memory != ArrayKind::Device)
+        let device_flags =
+            [("after-kernel", self.after_kernel), ("enqueue", self.enqueue), ("graph", self.graph)];
+        for (flag, is_given) in device_flags {
+            if is_given && self.memory != ArrayKind::Device {
+                return Err(error::invalid(format!("--{flag} needs --memory device")));
+            }
+        }
+        if self.submission().is_some()
+            && let Some(call) = self.collectives.iter().find(|call| !call.can_be_enqueued())
         {
-            return Err(error::invalid(format!("--{flag} needs --memory device")));
+            return Err(error::invalid(format!("{call} can't be enqueued")));
         }
-        let waiting = self.collectives.iter().find(|collective| collective.enqueued.is_none());
-        if let Some(collective) = waiting.filter(|_| self.enqueue || self.graph) {
-            return Err(error::invalid(format!("{} can't be enqueued", collective.name)));
-        }
-        if let Some(peer) =
-            self.timing.ranks.threads.and(self.peers.iter().find(|peer| peer.needs_mpi()))
+        if self.timing.ranks.are_threads()
+            && let Some(peer) = self.peers.iter().find(|peer| peer.needs_mpi())
         {
             return Err(error::invalid(format!(
                 "the peer {peer} needs MPI, which --threads never starts; drop one of them"
@@ -99,17 +103,24 @@ impl Arguments {
         self.timing.ranks.validate()
     }
 
-    /// The peers that were named, or else the defaults for this memory.
-    pub(super) fn peers(&self) -> Vec<Peer> {
-        let wanted = |peer: &Peer| match self.peers.is_empty() {
-            true => peer.memory() == self.memory.memory() && peer.is_default(),
-            false => self.peers.contains(peer),
-        };
-        Peer::value_variants().iter().copied().filter(wanted).collect()
+    /// Returns how enqueued calls reach their stream, or `None` if blocking calls are timed.
+    pub(super) fn submission(&self) -> Option<Submission> {
+        if self.graph {
+            Some(Submission::Graph)
+        } else if self.enqueue {
+            Some(Submission::CallByCall)
+        } else {
+            None
+        }
     }
-}
 
-fn collective() -> impl TypedValueParser<Value = &'static Collective> {
-    PossibleValuesParser::new(COLLECTIVES.iter().map(|collective| collective.name))
-        .map(|name| Collective::named(&name).expect("the parser knows only these names"))
+    /// Returns the peers that were named, or else the defaults for this memory.
+    pub(super) fn peers(&self) -> Vec<Peer> {
+        let all = Peer::value_variants().iter().copied();
+        if self.peers.is_empty() {
+            all.filter(|peer| peer.memory() == self.memory.memory() && peer.is_default()).collect()
+        } else {
+            all.filter(|peer| self.peers.contains(peer)).collect()
+        }
+    }
 }

@@ -3,8 +3,21 @@
 use allcomm::{Communicator, DeviceArray, HostArray, Result, SharedArray, Stream};
 
 use super::cuda::Pinned;
-use super::kernels;
-use super::values::{Inputs, Ramp};
+use super::kernels::{self, Kernels};
+use super::values::{Inputs, Ramp, Verdict};
+
+/// One value for a call's source, and one for its destination.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SrcDst<T> {
+    pub src: T,
+    pub dst: T,
+}
+
+impl SrcDst<usize> {
+    pub fn larger(self) -> usize {
+        self.src.max(self.dst)
+    }
+}
 
 pub enum Arrays {
     Host {
@@ -18,57 +31,60 @@ pub enum Arrays {
     Device {
         src: DeviceArray<f64>,
         dst: DeviceArray<f64>,
-        /// Where inputs are made and results checked.
+        /// The CPU makes the inputs and checks the results in this host array.
         mirror: Pinned,
-        /// Where kernels count the right results, if they do that work instead.
-        count: Option<DeviceArray<u64>>,
+        /// If kernels do that work instead, they count the right results here.
+        right_count: Option<DeviceArray<u64>>,
     },
 }
 
-/// A vector of zeros, or an error if there is no room.
+/// Returns a vector of zeros, or an error if there is no room.
 pub fn zeros(len: usize) -> Result<Vec<f64>> {
     HostArray::zeros(len).map(HostArray::into_vec)
 }
 
 impl Arrays {
-    /// Arrays of these lengths on `stream`'s GPU, or without one on the host.
-    pub fn new([src, dst]: [usize; 2], stream: Option<&Stream>) -> Result<Self> {
-        let Some(stream) = stream else {
-            return Ok(Self::Host { src: zeros(src)?, dst: zeros(dst)? });
-        };
-        let arrays = Self::Device {
-            src: DeviceArray::zeros(stream, src)?,
-            dst: DeviceArray::zeros(stream, dst)?,
-            mirror: Pinned::zeros(stream.device(), src.max(dst))?,
-            count: None,
-        };
-        stream.synchronize().map(|()| arrays)
+    pub fn host(lens: SrcDst<usize>) -> Result<Self> {
+        Ok(Self::Host { src: zeros(lens.src)?, dst: zeros(lens.dst)? })
     }
 
-    /// Has kernels make the inputs and check the results, as in a program that keeps its data on the GPU. A pass of the
-    /// CPU over long arrays empties its caches, and the next call's time is then mostly that of fetching code.
+    /// All ranks call this together.
+    pub fn shared(lens: SrcDst<usize>, world: &Communicator) -> Result<Self> {
+        Ok(Self::Shared { src: world.shared_array(lens.src)?, dst: world.shared_array(lens.dst)? })
+    }
+
+    pub fn device(lens: SrcDst<usize>, stream: &Stream) -> Result<Self> {
+        let arrays = Self::Device {
+            src: DeviceArray::zeros(stream, lens.src)?,
+            dst: DeviceArray::zeros(stream, lens.dst)?,
+            mirror: Pinned::zeros(stream.device(), lens.larger())?,
+            right_count: None,
+        };
+        stream.synchronize()?;
+        Ok(arrays)
+    }
+
+    /// Has kernels make the inputs and check the results of device arrays, as in a program that
+    /// keeps its data on the GPU. A pass of the CPU over long arrays empties its caches, and the
+    /// next call's time is then mostly that of fetching code.
     pub fn stay_on_gpu(&mut self) -> Result<()> {
-        if let Self::Device { src, count, .. } = self {
-            *count = Some(kernels::load().and_then(|_| DeviceArray::zeros(src.stream(), 1))?);
+        if let Self::Device { src, right_count, .. } = self {
+            Kernels::load()?;
+            *right_count = Some(DeviceArray::zeros(src.stream(), 1)?);
         }
         Ok(())
     }
 
-    /// Collective.
-    pub fn shared([src, dst]: [usize; 2], world: &Communicator) -> Result<Self> {
-        Ok(Self::Shared { src: world.shared_array(src)?, dst: world.shared_array(dst)? })
-    }
-
-    /// Rewrites the source. On a GPU, the copy is complete on return.
+    /// Rewrites the source. On a GPU, that is complete on return.
     pub fn fill(&mut self, inputs: &Inputs) -> Result<()> {
         match self {
             Self::Host { src, .. } => inputs.fill(src),
             Self::Shared { src, .. } => inputs.fill(src),
-            Self::Device { src, count: Some(_), .. } => {
-                kernels::fill(src, inputs.of(inputs.rank(), 0))?;
+            Self::Device { src, right_count: Some(_), .. } => {
+                kernels::fill(src, inputs.own())?;
                 src.stream().synchronize()?;
             }
-            Self::Device { src, mirror, .. } => {
+            Self::Device { src, mirror, right_count: None, .. } => {
                 let values = &mut mirror[..src.len()];
                 inputs.fill(values);
                 src.copy_from_slice(values)?;
@@ -77,26 +93,25 @@ impl Arrays {
         Ok(())
     }
 
-    /// The verdict on every element of the destination.
-    pub fn check(
-        &mut self,
-        inputs: &Inputs,
-        expected: fn(&Inputs, usize) -> Ramp,
-    ) -> Result<Result<()>> {
-        if let Self::Device { dst, count: Some(count), .. } = self {
-            count.copy_from_slice(&[0])?;
-            for block in 0..dst.len() / inputs.block {
-                let values = dst.view(block * inputs.block..(block + 1) * inputs.block)?;
-                kernels::count_right(values, expected(inputs, block), count)?;
+    /// Checks every element of the destination against the ramp that is `expected` in its block.
+    /// An error is a failure of the GPU.
+    pub fn check(&mut self, inputs: &Inputs, expected: impl Fn(usize) -> Ramp) -> Result<Verdict> {
+        if let Self::Device { dst, right_count: Some(right_count), .. } = self {
+            let block_len = inputs.block_len;
+            right_count.copy_from_slice(&[0])?;
+            for block in 0..dst.len() / block_len {
+                let values = dst.view(block * block_len..(block + 1) * block_len)?;
+                kernels::count_right(values, expected(block), right_count)?;
             }
-            if count.to_vec()? == [dst.len() as u64] {
+            if right_count.to_vec()? == [dst.len() as u64] {
                 return Ok(Ok(()));
             }
+            // The CPU goes on to find the wrong element.
         }
-        self.result().map(|values| inputs.check(values, expected))
+        Ok(inputs.check(self.result()?, expected))
     }
 
-    /// The destination's values.
+    /// Returns the destination's values.
     pub fn result(&mut self) -> Result<&[f64]> {
         match self {
             Self::Host { dst, .. } => Ok(dst),
@@ -109,17 +124,17 @@ impl Arrays {
         }
     }
 
-    /// The source and destination, for a peer that takes host memory.
-    pub fn on_host(&mut self) -> [&mut [f64]; 2] {
+    /// Returns the arrays, for a contender that takes host memory.
+    pub fn on_host(&mut self) -> SrcDst<&mut [f64]> {
         let Self::Host { src, dst } = self else { unreachable!("a host peer got device arrays") };
-        [src, dst]
+        SrcDst { src, dst }
     }
 
-    /// The source and destination, for a peer that takes device memory.
-    pub fn on_device(&mut self) -> [&mut DeviceArray<f64>; 2] {
+    /// Returns the arrays, for a contender that takes device memory.
+    pub fn on_device(&mut self) -> SrcDst<&mut DeviceArray<f64>> {
         let Self::Device { src, dst, .. } = self else {
             unreachable!("a device peer got host arrays")
         };
-        [src, dst]
+        SrcDst { src, dst }
     }
 }

@@ -13,14 +13,15 @@ use std::{hint, mem, ptr, slice, thread};
 
 use mpi::ffi;
 
-use crate::job::Job;
+use crate::job::{self, Job};
 use crate::meeting::Meeting;
 
-/// Polls before a waiting rank starts to yield: tens of microseconds, against which the skew that a
-/// yield adds is small.
+/// A waiting rank polls this many times before it starts to yield. That takes tens of microseconds,
+/// against which the skew that a yield adds is small.
 const SPINS: u32 = 1000;
 
-/// Two cache lines wide, because x86 fetches lines in pairs.
+/// The number of times that one rank has arrived. It takes two cache lines, because x86 fetches
+/// lines in pairs.
 #[derive(Default)]
 #[repr(align(128))]
 struct Arrivals(AtomicU64);
@@ -31,70 +32,81 @@ pub struct Barrier<'job> {
     spans_nodes: bool,
 }
 
-/// Where the `arrivals` are, one for each rank of this node.
+/// The `arrivals` of this node's ranks, in an MPI window for processes and on the heap for threads.
 enum Counts<'job> {
     Window { arrivals: &'job [Arrivals], node: ffi::MPI_Comm, window: ffi::MPI_Win },
     Heap { arrivals: Arc<Vec<Arrivals>>, meeting: &'job Meeting },
 }
 
 impl<'job> Barrier<'job> {
-    /// Collective.
+    /// All ranks call this together.
     pub fn new(job: &'job Job<'job>) -> Self {
-        let Some(meeting) = job.meeting() else { return Self::of_processes(job) };
-        let len = if job.rank == 0 { job.ranks } else { 0 };
-        let mine = Vec::from_iter((0..len).map(|_| Arrivals::default()));
-        let arrivals = meeting.all_gather(job.rank, job.ranks, mine).swap_remove(0);
-        Self {
-            counts: Counts::Heap { arrivals, meeting },
-            local_rank: job.rank,
-            spans_nodes: false,
+        match job.meeting() {
+            Some(meeting) => Self::of_threads(job, meeting),
+            None => Self::of_processes(job),
         }
     }
 
+    fn of_threads(job: &Job, meeting: &'job Meeting) -> Self {
+        // Rank 0 makes the counts for all.
+        let len = if job.rank == 0 { job.ranks } else { 0 };
+        let offered = Vec::from_iter((0..len).map(|_| Arrivals::default()));
+        let arrivals = meeting.all_gather(job.rank, job.ranks, offered).swap_remove(0);
+        let counts = Counts::Heap { arrivals, meeting };
+        Self { counts, local_rank: job.rank, spans_nodes: false }
+    }
+
     fn of_processes(job: &'job Job<'job>) -> Self {
-        let mut rank = 0;
-        let mut ranks = 0;
+        // SAFETY: a job of processes has MPI running.
+        let node = unsafe { job::split_by_node() };
+        let mut local_rank = 0;
+        let mut local_ranks = 0;
+        // SAFETY: `node` is live, and both outputs can be written.
+        unsafe {
+            ffi::MPI_Comm_rank(node, &mut local_rank);
+            ffi::MPI_Comm_size(node, &mut local_ranks);
+        }
+        let local_rank = local_rank as usize;
+        let local_ranks = local_ranks as usize;
+
+        // The node's first rank allocates the counts for all, and a spare slot for their alignment.
+        let slots = if local_rank == 0 { local_ranks + 1 } else { 0 };
+        let mut bytes = (slots * size_of::<Arrivals>()) as ffi::MPI_Aint;
         let mut unit = 0;
         let mut base = ptr::null_mut::<u8>();
-        // SAFETY: MPI is running, zero bits are a valid handle to overwrite, and every output can be
-        // written. The window has a spare slot for alignment, which comes out the same on all ranks
-        // because mappings start on a page. It is only accessed atomically, and lives until `free`.
-        unsafe {
-            let world = ffi::RSMPI_COMM_WORLD;
-            let info = ffi::RSMPI_INFO_NULL;
-            let mut node = mem::zeroed();
+        // SAFETY: `node` is live, zero bits are a valid handle to overwrite, and every output can
+        // be written.
+        let window = unsafe {
             let mut window = mem::zeroed();
-            ffi::MPI_Comm_split_type(world, ffi::RSMPI_COMM_TYPE_SHARED, 0, info, &mut node);
-            ffi::MPI_Comm_rank(node, &mut rank);
-            ffi::MPI_Comm_size(node, &mut ranks);
-            let local_rank = rank as usize;
-            let ranks = ranks as usize;
-
-            let slots = if local_rank == 0 { ranks + 1 } else { 0 };
-            let mut bytes = (slots * size_of::<Arrivals>()) as ffi::MPI_Aint;
+            let info = ffi::RSMPI_INFO_NULL;
             ffi::MPI_Win_allocate_shared(bytes, 1, info, node, (&raw mut base).cast(), &mut window);
             ffi::MPI_Win_shared_query(window, 0, &mut bytes, &mut unit, (&raw mut base).cast());
+            window
+        };
+        // SAFETY: the spare slot leaves room for the alignment, which comes out the same on all
+        // ranks because mappings start on a page. Each rank initialises its own count before the
+        // barrier. After that the counts are only accessed atomically, and they live until `free`.
+        let arrivals = unsafe {
             let first = base.add(base.align_offset(align_of::<Arrivals>())).cast::<Arrivals>();
             first.add(local_rank).write(Arrivals::default());
             ffi::MPI_Barrier(node);
-
-            let arrivals = slice::from_raw_parts(first, ranks);
-            let counts = Counts::Window { arrivals, node, window };
-            Self { counts, local_rank, spans_nodes: ranks < job.ranks }
-        }
+            slice::from_raw_parts(first, local_ranks)
+        };
+        let counts = Counts::Window { arrivals, node, window };
+        Self { counts, local_rank, spans_nodes: local_ranks < job.ranks }
     }
 
     /// Returns once every rank has called it.
     pub fn wait(&self) {
         if self.spans_nodes {
-            // SAFETY: MPI is running.
+            // SAFETY: only processes span nodes, and for them MPI is running.
             unsafe { ffi::MPI_Barrier(ffi::RSMPI_COMM_WORLD) };
         }
         self.wait_for_node();
     }
 
-    /// [`wait`](Self::wait), with the ranks leaving as close together as they can: they reach the
-    /// second round at nearly the same time, so none is in the middle of a yield when it ends.
+    /// Waits as [`wait`](Self::wait) does, and has the ranks leave as close together as they can:
+    /// they reach the second round at nearly the same time, so none is in the middle of a yield when it ends.
     pub fn line_up(&self) {
         self.wait();
         self.wait_for_node();
@@ -117,14 +129,14 @@ impl<'job> Barrier<'job> {
             } else {
                 match self.counts {
                     Counts::Window { node, .. } => Self::drive_mpi(node),
-                    Counts::Heap { meeting, .. } => meeting.leave_if_adjourned(),
+                    Counts::Heap { meeting, .. } => meeting.leave_if_aborted(),
                 }
                 thread::yield_now();
             }
         }
     }
 
-    /// A rank that is still in an MPI call may need a message that this one has only queued.
+    /// Lets MPI make progress. A rank that is still in an MPI call may need a message that this one has only queued.
     fn drive_mpi(node: ffi::MPI_Comm) {
         let mut found: c_int = 0;
         // SAFETY: the communicator is live, and `found` can be written.
@@ -135,7 +147,7 @@ impl<'job> Barrier<'job> {
         }
     }
 
-    /// Collective, which is why it is not a `Drop`.
+    /// Frees the window. That is collective, which is why it is not a `Drop`.
     pub fn free(self) {
         let Counts::Window { mut node, mut window, .. } = self.counts else { return };
         // SAFETY: both are live, and nothing reads the window again.

@@ -15,14 +15,12 @@ pub fn cuda() -> &'static sys::Cuda {
     sys::load().expect("opening the device loaded it")
 }
 
+/// Turns the `code` that the driver's `function` has returned into a result.
 pub fn check(code: CUresult, function: &str) -> Result<()> {
-    match code {
-        sys::CUDA_SUCCESS => Ok(()),
-        _ => Err(Error::new(
-            ErrorKind::Device,
-            format!("{function} failed: {}", cuda().describe(code)),
-        )),
+    if code == sys::CUDA_SUCCESS {
+        return Ok(());
     }
+    Err(Error::new(ErrorKind::Device, format!("{function} failed: {}", cuda().describe(code))))
 }
 
 /// Makes the GPU's primary context this thread's.
@@ -40,7 +38,7 @@ pub fn bind(device: &Device) -> Result<()> {
 /// Enqueues a copy of `src` to the host.
 ///
 /// # Safety
-/// Both stay allocated and otherwise unused until `stream` has been waited for.
+/// Both arrays must stay allocated and otherwise unused until `stream` has been waited for.
 pub unsafe fn copy_down(src: &DeviceArray<f64>, dst: &mut [f64], stream: &Stream) -> Result<()> {
     assert_eq!(src.len(), dst.len());
     if src.is_empty() {
@@ -50,14 +48,14 @@ pub unsafe fn copy_down(src: &DeviceArray<f64>, dst: &mut [f64], stream: &Stream
     let stream = stream.as_raw().cast();
     let src = src.as_ptr() as sys::CUdeviceptr;
     let dst = dst.as_mut_ptr().cast();
-    // SAFETY: both hold this many bytes, and the caller keeps them.
+    // SAFETY: both hold this many bytes, and the caller keeps them allocated until the copy is over.
     check(unsafe { cuda().cuMemcpyDtoHAsync_v2(dst, src, bytes, stream) }, "cuMemcpyDtoHAsync")
 }
 
 /// Enqueues a copy of `src` to the GPU.
 ///
 /// # Safety
-/// As for [`copy_down`].
+/// Both arrays must stay allocated and otherwise unused until `stream` has been waited for.
 pub unsafe fn copy_up(src: &[f64], dst: &mut DeviceArray<f64>, stream: &Stream) -> Result<()> {
     assert_eq!(src.len(), dst.len());
     if src.is_empty() {
@@ -67,40 +65,42 @@ pub unsafe fn copy_up(src: &[f64], dst: &mut DeviceArray<f64>, stream: &Stream) 
     let stream = stream.as_raw().cast();
     let src = src.as_ptr().cast();
     let dst = dst.as_mut_ptr() as sys::CUdeviceptr;
-    // SAFETY: both hold this many bytes, and the caller keeps them.
+    // SAFETY: both hold this many bytes, and the caller keeps them allocated until the copy is over.
     check(unsafe { cuda().cuMemcpyHtoDAsync_v2(dst, src, bytes, stream) }, "cuMemcpyHtoDAsync")
 }
 
 /// Copies `src` to `dst`, which is on the same stream, and waits.
 pub fn copy_within(src: &DeviceArray<f64>, dst: &mut DeviceArray<f64>) -> Result<()> {
-    assert_eq!((src.len(), src.stream()), (dst.len(), dst.stream()));
+    assert_eq!(src.len(), dst.len());
+    assert_eq!(src.stream(), dst.stream());
     if src.is_empty() {
         return Ok(());
     }
     let bytes = src.len() * size_of::<f64>();
     let stream = src.stream().as_raw().cast();
-    // SAFETY: both hold this many bytes, and the next line waits.
-    let code = unsafe {
-        cuda().cuMemcpyDtoDAsync_v2(dst.as_mut_ptr() as _, src.as_ptr() as _, bytes, stream)
-    };
-    check(code, "cuMemcpyDtoDAsync").and(wait(src.stream()))
+    let from = src.as_ptr() as sys::CUdeviceptr;
+    let to = dst.as_mut_ptr() as sys::CUdeviceptr;
+    // SAFETY: both hold this many bytes, and stay borrowed until the wait below is over.
+    let code = unsafe { cuda().cuMemcpyDtoDAsync_v2(to, from, bytes, stream) };
+    check(code, "cuMemcpyDtoDAsync")?;
+    wait(src.stream())
 }
 
-/// Device memory straight from the driver.
+/// Device memory that comes straight from the driver.
 pub struct Allocation(sys::CUdeviceptr);
 
 impl Allocation {
-    pub fn new(_: &Device, size: usize) -> Result<Self> {
+    pub fn new(_device: &Device, size: usize) -> Result<Self> {
         let mut address = 0;
         // SAFETY: the context is current, and `address` can be written.
-        check(unsafe { cuda().cuMemAlloc_v2(&mut address, size) }, "cuMemAlloc")
-            .map(|()| Self(address))
+        check(unsafe { cuda().cuMemAlloc_v2(&mut address, size) }, "cuMemAlloc")?;
+        Ok(Self(address))
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: it came from `cuMemAlloc`, and was never used.
+        // SAFETY: the memory came from `cuMemAlloc`, and was never used.
         unsafe { cuda().cuMemFree_v2(self.0) };
     }
 }
@@ -150,7 +150,7 @@ impl DerefMut for Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        // SAFETY: it came from `cuMemHostAlloc`, and every copy has been waited for.
+        // SAFETY: the memory came from `cuMemHostAlloc`, and every copy has been waited for.
         unsafe { cuda().cuMemFreeHost(self.address.cast()) };
     }
 }

@@ -1,4 +1,4 @@
-/* What composite.rs needs of mpi.h, which has it only as macros. */
+/* What composite/calls.rs needs of mpi.h, which has it only as macros. */
 
 #include <mpi.h>
 

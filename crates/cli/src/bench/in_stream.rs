@@ -1,160 +1,187 @@
-//! Times calls back to back in a stream, each after a short kernel: launched one by one, or replayed as a graph.
+//! Times enqueued calls, which follow each other in a stream.
 //!
-//! One timing is a *burst* of steps and the wait for its end. Each step's kernel changes the head of every block of the
-//! source, and notes that of the last result. All those notes are checked, and the whole of the burst's last result.
+//! A *step* is a short kernel and then one call. A *burst* is a run of steps and the wait for its
+//! end, and gives one time. The *head* of a block is its first elements. Each step's kernel copies
+//! the heads of the previous result to its *notes*, and changes the heads of the source. All the
+//! notes are checked, and so is the whole of the burst's last result.
 
 use std::time::Instant;
 
-use allcomm::{Communicator, DeviceArray, Error, ErrorKind, Graph, Result, Stream};
+use allcomm::{DeviceArray, Graph, Result, Stream};
 use allcomm_device::{Executable, Recording};
-use allcomm_types::units::Bytes;
 
-use super::arrays::Arrays;
-use super::barrier::Barrier;
-use super::collectives::Case;
-use super::contenders::Entry;
-use super::kernels;
-use super::measure::{Timing, median, take_turns};
-use crate::job::Job;
+use super::arrays::{Arrays, SrcDst};
+use super::case::Case;
+use super::contenders::{Entry, OUR_INDEX};
+use super::kernels::{Kernels, Step};
+use super::turns::{Session, Timing, median};
+use super::values::Verdict;
+use crate::error;
 
-/// The steps of a burst, for contenders that enqueue and for those that wait in every call.
+/// The number of steps in a burst of a contender that enqueues.
 const STEPS: usize = 100;
+
+/// The number of steps in a burst of a contender that waits in every call.
 const WAITING_STEPS: usize = 4;
 
-/// The elements in a block's head: 1 KiB.
-const HEAD: usize = 128;
+/// A head has at most this many elements, which are 1 KiB.
+const MAX_HEAD_LEN: usize = 128;
+
+/// How the steps of a burst reach the stream.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Submission {
+    CallByCall,
+    /// They are captured once, and replayed as a CUDA graph.
+    Graph,
+}
 
 enum Replay {
     Ours(Graph),
-    Theirs(Executable),
+    Peers(Executable),
 }
 
-/// All ranks make one together.
+pub struct Figures {
+    /// Each contender's time for one step, ours first.
+    pub timings: Vec<Timing>,
+    /// The part of our time for which the host is held.
+    pub host_seconds: f64,
+}
+
+/// What one rank learns from one burst. The times are one step's share.
+struct Sample {
+    host_seconds: f64,
+    seconds: f64,
+    verdict: Verdict,
+}
+
+/// The measurement of one case, which all ranks make together.
 pub struct Bursts<'a> {
-    pub job: &'a Job<'a>,
-    pub barrier: &'a Barrier<'a>,
-    pub world: &'a Communicator,
-    pub stream: &'a Stream,
-    pub case: &'a Case,
-    pub arrays: &'a mut Arrays,
+    session: Session<'a>,
+    stream: &'a Stream,
+    case: &'a Case,
+    arrays: &'a mut Arrays,
+    /// The notes of each step, one after another.
+    notes: DeviceArray<f64>,
+    /// The number of bursts so far, by all contenders.
+    bursts: usize,
 }
 
-impl Bursts<'_> {
-    /// Gives each contender's time for a step, ours first, and the part of ours for which the host is held.
-    pub fn run(
-        mut self,
-        entries: &mut [Entry],
-        replays: bool,
-        seconds: f64,
-    ) -> Result<(Vec<Timing>, f64)> {
-        let notes = DeviceArray::zeros(self.stream, STEPS * self.noted());
-        let mut notes =
-            self.job.together(notes.and_then(|notes| kernels::load().map(|_| notes)))?;
-        let mut graphs = Vec::new();
+impl<'a> Bursts<'a> {
+    pub fn new(
+        session: Session<'a>,
+        stream: &'a Stream,
+        case: &'a Case,
+        arrays: &'a mut Arrays,
+    ) -> Result<Self> {
+        let notes = session.job.together(DeviceArray::zeros(stream, STEPS * notes_len(case)))?;
+        // The kernels are loaded now, so that no capture or timed burst has to.
+        session.job.together(Kernels::load())?;
+        Ok(Self { session, stream, case, arrays, notes, bursts: 0 })
+    }
+
+    pub fn run(mut self, entries: &mut [Entry], submission: Submission) -> Result<Figures> {
+        let session = self.session;
+        let job = session.job;
+        let mut replays = Vec::new();
         for (index, entry) in entries.iter_mut().enumerate() {
-            let graph = (replays && entry.contender.enqueues())
-                .then(|| self.capture(index == 0, entry, &mut notes));
-            graphs.push(self.job.together(graph.transpose())?);
-        }
-        let names = entries.iter().map(|it| it.name.clone()).collect();
-        let mut held = Vec::new();
-        let mut bursts = 0;
-        let timings = take_turns(self.job, names, seconds, |index, count| {
-            let entry = &mut entries[index];
-            let case = self.case;
-            let context =
-                format!("{} of {} by {}", case.collective.name, Bytes(case.bytes), entry.name);
-            let [mut hosts, mut times] = [Vec::new(), Vec::new()];
-            let mut verdict = Ok(());
-            for _ in 0..count {
-                bursts += 1;
-                let burst = self.burst(bursts, entry, graphs[index].as_ref(), &mut notes);
-                let (host, time, checked) =
-                    burst.unwrap_or_else(|error| self.job.abort(&error.during(&context)));
-                hosts.push(host);
-                times.push(time);
-                verdict = verdict.and(checked);
+            let mut replay = None;
+            if submission == Submission::Graph && entry.contender.enqueues() {
+                replay = Some(job.together(self.capture(index, entry))?);
             }
-            self.job.together(verdict).map_err(|error| error.during(&context))?;
-            self.job.maximize(&mut hosts);
-            self.job.maximize(&mut times);
-            held.extend(hosts.into_iter().filter(|_| index == 0));
+            replays.push(replay);
+        }
+
+        let names = entries.iter().map(|entry| entry.name.clone()).collect();
+        let mut our_host_times = Vec::new();
+        let timings = session.take_turns(names, |index, bursts| {
+            let entry = &mut entries[index];
+            let context = format!("{} by {}", self.case, entry.name);
+            let mut host_times = Vec::new();
+            let mut times = Vec::new();
+            let mut verdict = Ok(());
+            for _ in 0..bursts {
+                let sample = match self.burst(entry, replays[index].as_ref()) {
+                    Ok(sample) => sample,
+                    Err(error) => job.abort(&error.during(&context)),
+                };
+                host_times.push(sample.host_seconds);
+                times.push(sample.seconds);
+                verdict = verdict.and(sample.verdict);
+            }
+            job.together(verdict).map_err(|error| error.during(&context))?;
+            job.maximize(&mut host_times);
+            job.maximize(&mut times);
+            if index == OUR_INDEX {
+                our_host_times.extend(host_times);
+            }
             Ok(times)
         })?;
-        Ok((timings, median(&mut held)))
+        Ok(Figures { timings, host_seconds: median(&mut our_host_times) })
     }
 
-    fn head(&self) -> usize {
-        self.case.block.min(HEAD)
-    }
-
-    /// The elements noted in one step.
-    fn noted(&self) -> usize {
-        self.case.lens()[1] / self.case.block * self.head()
-    }
-
-    fn capture(
-        &mut self,
-        is_ours: bool,
-        entry: &mut Entry,
-        notes: &mut DeviceArray<f64>,
-    ) -> Result<Replay> {
-        let world = self.world;
+    /// Captures a burst of the contender at `index`.
+    fn capture(&mut self, index: usize, entry: &mut Entry) -> Result<Replay> {
+        let world = self.session.world;
         let stream = self.stream;
-        if is_ours {
-            return world.capture(stream, || self.enqueue(entry, notes)).map(Replay::Ours);
+        if index == OUR_INDEX {
+            let graph = world.capture(stream, || self.enqueue_steps(entry))?;
+            return Ok(Replay::Ours(graph));
         }
         let recording = Recording::begin(stream, None)?;
-        self.enqueue(entry, notes).and_then(|()| recording.finish()).map(Replay::Theirs)
+        self.enqueue_steps(entry)?;
+        Ok(Replay::Peers(recording.finish()?))
     }
 
-    /// The inputs count up to those that were filled in.
-    fn enqueue(&mut self, entry: &mut Entry, notes: &mut DeviceArray<f64>) -> Result<()> {
+    /// The first step lowers the heads of the source and each later one raises them by one, so that
+    /// the last call gets the inputs that were filled in.
+    fn enqueue_steps(&mut self, entry: &mut Entry) -> Result<()> {
         let steps = steps_of(entry);
-        let head = self.head();
-        let noted = self.noted();
-        (0..steps).try_for_each(|step| {
+        let block_len = self.case.block_len;
+        let head_len = head_len(self.case);
+        let notes_len = notes_len(self.case);
+        for step in 0..steps {
             let change = if step == 0 { 1.0 - steps as f64 } else { 1.0 };
-            let notes = notes.view_mut(step * noted..(step + 1) * noted)?;
-            kernels::step(self.arrays.on_device(), (self.case.block, head), notes, change)?;
-            entry.contender.enqueue(self.arrays)
-        })
+            let notes = self.notes.view_mut(step * notes_len..(step + 1) * notes_len)?;
+            let SrcDst { src, dst } = self.arrays.on_device();
+            Step { src, dst, block_len, head_len, notes, change }.enqueue()?;
+            entry.contender.enqueue(self.arrays)?;
+        }
+        Ok(())
     }
 
-    /// A step's share of the time for which the host is held and of the whole time, and the verdict on the results.
-    fn burst(
-        &mut self,
-        number: usize,
-        entry: &mut Entry,
-        graph: Option<&Replay>,
-        notes: &mut DeviceArray<f64>,
-    ) -> Result<(f64, f64, Result<()>)> {
-        let inputs = self.case.inputs(number);
+    fn burst(&mut self, entry: &mut Entry, replay: Option<&Replay>) -> Result<Sample> {
+        self.bursts += 1;
+        let inputs = self.case.inputs(self.bursts);
         let steps = steps_of(entry);
         self.arrays.fill(&inputs)?;
-        self.barrier.line_up();
+        self.session.barrier.line_up();
         let start = Instant::now();
-        match graph {
-            Some(Replay::Ours(graph)) => graph.launch(),
-            Some(Replay::Theirs(graph)) => graph.launch(),
-            None => self.enqueue(entry, notes),
-        }?;
-        let held = start.elapsed();
-        self.stream.synchronize().and_then(|()| self.world.synchronize())?;
-        let [held, elapsed] = [held, start.elapsed()].map(|time| time.as_secs_f64() / steps as f64);
-        self.barrier.wait();
-        if entry.contender.is_reference() {
-            return Ok((held, elapsed, Ok(())));
+        match replay {
+            Some(Replay::Ours(graph)) => graph.launch()?,
+            Some(Replay::Peers(graph)) => graph.launch()?,
+            None => self.enqueue_steps(entry)?,
         }
-        let notes = notes.to_vec()?;
-        let head = self.head();
-        let noted = self.noted();
-        let last = self.arrays.result()?;
-        let verdict = self
-            .case
-            .check(&inputs, last)
-            .and_then(|()| check_notes(self.case, &notes[..steps * noted], head, last));
-        Ok((held, elapsed, verdict))
+        let on_host = start.elapsed();
+        self.stream.synchronize()?;
+        self.session.world.synchronize()?;
+        let elapsed = start.elapsed();
+        self.session.barrier.wait();
+
+        let mut verdict = Ok(());
+        if !entry.contender.is_reference() {
+            let notes = self.notes.to_vec()?;
+            let notes = &notes[..steps * notes_len(self.case)];
+            let last = self.arrays.result()?;
+            verdict = self.case.check(&inputs, last);
+            if verdict.is_ok() {
+                verdict = check_notes(self.case, notes, head_len(self.case), last);
+            }
+        }
+        Ok(Sample {
+            host_seconds: on_host.as_secs_f64() / steps as f64,
+            seconds: elapsed.as_secs_f64() / steps as f64,
+            verdict,
+        })
     }
 }
 
@@ -162,19 +189,34 @@ fn steps_of(entry: &Entry) -> usize {
     if entry.contender.enqueues() { STEPS } else { WAITING_STEPS }
 }
 
-/// Each step's `notes` hold the heads of the result before it, which lags the `last` by one for each input and step.
-fn check_notes(case: &Case, notes: &[f64], head: usize, last: &[f64]) -> Result<()> {
-    let inputs = if case.collective.name.contains("reduce") { case.place.ranks } else { 1 };
-    let heads = Vec::from_iter(last.chunks(case.block).flat_map(|block| &block[..head]));
-    let steps = notes.chunks(heads.len().max(1)).skip(1);
-    for (lag, notes) in (1..).zip(steps.rev()) {
-        let expected = heads.iter().map(|&&value| value - (lag * inputs) as f64);
-        if let Some((found, expected)) =
-            notes.iter().zip(expected).find(|(found, expected)| *found != expected)
-        {
-            let message =
-                format!("wrong result {lag} call(s) before the last: {found}, not {expected}");
-            return Err(Error::new(ErrorKind::Mismatch, message));
+fn head_len(case: &Case) -> usize {
+    case.block_len.min(MAX_HEAD_LEN)
+}
+
+/// Returns the number of elements in one step's notes.
+fn notes_len(case: &Case) -> usize {
+    case.lens.dst / case.block_len * head_len(case)
+}
+
+/// Checks the `notes` of all steps, given the `last` result. Each step raises every input by one, so
+/// an earlier result is less than the last by one for each step since and each input that it sums.
+fn check_notes(case: &Case, notes: &[f64], head_len: usize, last: &[f64]) -> Verdict {
+    let last_heads =
+        Vec::from_iter(last.chunks(case.block_len).flat_map(|block| &block[..head_len]));
+    if last_heads.is_empty() {
+        return Ok(());
+    }
+    let terms = if case.timed.reduces() { case.place.ranks } else { 1 };
+    // The first step notes what was there before the burst.
+    let newest_first = notes.chunks(last_heads.len()).skip(1).rev();
+    for (lag, heads) in (1..).zip(newest_first) {
+        for (&found, &&last) in heads.iter().zip(&last_heads) {
+            let expected = last - (lag * terms) as f64;
+            if found != expected {
+                return Err(error::wrong_result(format!(
+                    "wrong result {lag} call(s) before the last: {found}, not {expected}"
+                )));
+            }
         }
     }
     Ok(())
@@ -182,11 +224,10 @@ fn check_notes(case: &Case, notes: &[f64], head: usize, last: &[f64]) -> Result<
 
 #[test]
 fn a_stale_result_in_the_middle_of_a_burst_is_caught() {
-    use super::collectives::Collective;
+    use super::case::Timed;
     use super::place::Place;
 
-    let case = Case::new(Collective::named("all-reduce").unwrap(), 24, Place { rank: 0, ranks: 4 })
-        .unwrap();
+    let case = Case::new(Timed::AllReduce, 24, Place { rank: 0, ranks: 4 }).unwrap();
     let mut notes = [0.0, 0.0, 2.0, 12.0, 6.0, 16.0];
     let last = [10.0, 20.0, 30.0];
     check_notes(&case, &notes, 2, &last).unwrap();

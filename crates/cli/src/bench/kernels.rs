@@ -1,7 +1,7 @@
-//! Launching the kernels of `kernels.cu`. The context is current.
+//! Launches the kernels of `kernels.cu`. The GPU's context must be current.
 
 use std::cell::Cell;
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::ptr::{self, null_mut};
 
 use allcomm::{DeviceArray, DeviceView, DeviceViewMut, Result, Stream};
@@ -10,110 +10,157 @@ use allcomm_cuda_sys::CUfunction;
 use super::cuda::{check, cuda};
 use super::values::Ramp;
 
+/// The number of threads in a thread block of `ramp`.
 const RAMP_THREADS: usize = 256;
 
-/// Gives `step` and `ramp`. Each thread loads them once, since ranks that are threads may each have their own context.
-pub fn load() -> Result<[CUfunction; 2]> {
-    const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
-    thread_local!(static KERNELS: Cell<[CUfunction; 2]> = const { Cell::new([null_mut(); 2]) });
-    let mut module = null_mut();
-    let mut kernels = KERNELS.get();
-    if kernels[0].is_null() {
-        // SAFETY: the texts end in a NUL, and the outputs can be written.
-        unsafe {
-            check(cuda().cuModuleLoadData(&mut module, PTX.as_ptr().cast()), "cuModuleLoadData")?;
-            for (kernel, name) in kernels.iter_mut().zip([c"step", c"ramp"]) {
-                check(
-                    cuda().cuModuleGetFunction(kernel, module, name.as_ptr()),
-                    "cuModuleGetFunction",
-                )?;
-            }
-        }
-        KERNELS.set(kernels);
-    }
-    Ok(kernels)
+/// The number of parameters of `step`, each of which has 8 bytes.
+const STEP_PARAMETERS: usize = 7;
+
+#[derive(Clone, Copy)]
+pub struct Kernels {
+    step: CUfunction,
+    ramp: CUfunction,
 }
 
-fn at<T>(argument: &T) -> *mut c_void {
-    ptr::from_ref(argument).cast_mut().cast()
+impl Kernels {
+    /// Loads the kernels once on each thread, since ranks that are threads may each have their own
+    /// context.
+    pub fn load() -> Result<Self> {
+        const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
+        thread_local!(static LOADED: Cell<Option<Kernels>> = const { Cell::new(None) });
+        if let Some(kernels) = LOADED.get() {
+            return Ok(kernels);
+        }
+        let mut module = null_mut();
+        // SAFETY: the text ends in a NUL, and `module` can be written.
+        let code = unsafe { cuda().cuModuleLoadData(&mut module, PTX.as_ptr().cast()) };
+        check(code, "cuModuleLoadData")?;
+        let function = |name: &CStr| -> Result<CUfunction> {
+            let mut function = null_mut();
+            // SAFETY: the module is never unloaded, and `function` can be written.
+            let code = unsafe { cuda().cuModuleGetFunction(&mut function, module, name.as_ptr()) };
+            check(code, "cuModuleGetFunction")?;
+            Ok(function)
+        };
+        let kernels = Self { step: function(c"step")?, ramp: function(c"ramp")? };
+        LOADED.set(Some(kernels));
+        Ok(kernels)
+    }
+}
+
+/// The size of a launch, which has one dimension.
+struct LaunchSize {
+    thread_blocks: usize,
+    threads: usize,
+}
+
+/// Returns a kernel's argument as the driver takes it: by its address.
+fn argument<T>(value: &T) -> *mut c_void {
+    ptr::from_ref(value).cast_mut().cast()
 }
 
 /// # Safety
-/// The `arguments` are the kernel's, and what it uses is freed in the order of `stream`.
+/// The `arguments` must point to values of the kernel's parameter types. The memory that it
+/// accesses must be allocated, and be freed only in the order of `stream`.
 unsafe fn launch(
     kernel: CUfunction,
-    [blocks, threads]: [usize; 2],
+    size: LaunchSize,
     stream: &Stream,
     arguments: &mut [*mut c_void],
 ) -> Result<()> {
-    let blocks = blocks as u32;
-    let threads = threads as u32;
+    let blocks = size.thread_blocks as u32;
+    let threads = size.threads as u32;
     let stream = stream.as_raw().cast();
-    let all = arguments.as_mut_ptr();
-    // SAFETY: the caller's promise.
-    check(
-        unsafe {
-            cuda().cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, all, null_mut())
-        },
-        "cuLaunchKernel",
-    )
+    let arguments = arguments.as_mut_ptr();
+    // SAFETY: the stream is live, and the caller vouches for the arguments' types and memory.
+    let code = unsafe {
+        cuda().cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, null_mut())
+    };
+    check(code, "cuLaunchKernel")
 }
 
 /// Enqueues a kernel that does nothing.
 pub fn idle(stream: &Stream) -> Result<()> {
-    // SAFETY: it is a step over no blocks.
-    unsafe { launch(load()?[0], [1, 1], stream, &mut [at(&0u64); 7]) }
+    let kernel = Kernels::load()?.step;
+    let size = LaunchSize { thread_blocks: 1, threads: 1 };
+    let zero = 0u64;
+    // SAFETY: zero is a value of each parameter's type, and a step over no blocks accesses nothing.
+    unsafe { launch(kernel, size, stream, &mut [argument(&zero); STEP_PARAMETERS]) }
 }
 
-/// Enqueues a kernel that copies the `head` of each `block` of `dst` to `notes`, and adds a `change` to those of `src`.
-pub fn step(
-    [src, dst]: [&mut DeviceArray<f64>; 2],
-    (block, head): (usize, usize),
-    mut notes: DeviceViewMut<f64>,
-    change: f64,
-) -> Result<()> {
-    let blocks = [src.len() / block, dst.len() / block];
-    let addresses = [src.as_mut_ptr(), dst.as_mut_ptr(), notes.as_mut_ptr()];
-    assert!(head <= block && notes.len() == blocks[1] * head);
-    let mut all = [
-        at(&addresses[0]),
-        at(&blocks[0]),
-        at(&addresses[1]),
-        at(&blocks[1]),
-        at(&block),
-        at(&addresses[2]),
-        at(&change),
-    ];
-    // SAFETY: the lengths have been checked, and all three arrays are on that one stream.
-    unsafe { launch(load()?[0], [1, head], src.stream(), &mut all) }
+/// The arguments of the kernel that runs between two enqueued calls. The *head* of a block of `src`
+/// or `dst` is its first `head_len` elements.
+pub struct Step<'a> {
+    pub src: &'a mut DeviceArray<f64>,
+    pub dst: &'a mut DeviceArray<f64>,
+    pub block_len: usize,
+    pub head_len: usize,
+    /// The heads of `dst` are copied here.
+    pub notes: DeviceViewMut<'a, f64>,
+    /// This is added to the heads of `src`.
+    pub change: f64,
 }
 
-/// Enqueues the writing of a `ramp`.
+impl Step<'_> {
+    /// Enqueues the kernel on the stream of the arrays, which must all have the same one.
+    pub fn enqueue(mut self) -> Result<()> {
+        let src_blocks = self.src.len() / self.block_len;
+        let dst_blocks = self.dst.len() / self.block_len;
+        assert!(self.head_len <= self.block_len && self.notes.len() == dst_blocks * self.head_len);
+        let src = self.src.as_mut_ptr();
+        let dst = self.dst.as_mut_ptr();
+        let notes = self.notes.as_mut_ptr();
+        let mut arguments: [_; STEP_PARAMETERS] = [
+            argument(&src),
+            argument(&src_blocks),
+            argument(&dst),
+            argument(&dst_blocks),
+            argument(&self.block_len),
+            argument(&notes),
+            argument(&self.change),
+        ];
+        let kernel = Kernels::load()?.step;
+        let size = LaunchSize { thread_blocks: 1, threads: self.head_len };
+        // SAFETY: these are the parameters of `step`. The lengths have been checked, and all three
+        // arrays are freed in the order of that one stream.
+        unsafe { launch(kernel, size, self.src.stream(), &mut arguments) }
+    }
+}
+
+/// Enqueues a kernel that writes a `ramp` to `values`.
 pub fn fill(values: &mut DeviceArray<f64>, ramp: Ramp) -> Result<()> {
-    // SAFETY: the values are borrowed for writing.
-    unsafe { along(values.as_view(), ramp, null_mut()) }
+    // SAFETY: the count is null, and the values are borrowed for writing.
+    unsafe { launch_ramp(values.as_view(), ramp, null_mut()) }
 }
 
-/// Enqueues adding to `count` the `values` that are on a `ramp`.
+/// Enqueues a kernel that adds to `count` the number of `values` that are on a `ramp`.
 pub fn count_right(
     values: DeviceView<f64>,
     ramp: Ramp,
     count: &mut DeviceArray<u64>,
 ) -> Result<()> {
     assert!(count.len() == 1 && count.stream() == values.stream());
-    // SAFETY: with a count, the values are only read.
-    unsafe { along(values, ramp, count.as_mut_ptr()) }
+    // SAFETY: the count is one element on the values' stream, and is borrowed for writing.
+    unsafe { launch_ramp(values, ramp, count.as_mut_ptr()) }
 }
 
-unsafe fn along(
-    values: DeviceView<f64>,
-    Ramp { first, step }: Ramp,
-    count: *mut u64,
-) -> Result<()> {
+/// # Safety
+/// If `count` is null, the kernel writes the `values`, so the caller must hold them exclusively.
+/// Otherwise `count` must be writable device memory that is freed in the order of their stream.
+unsafe fn launch_ramp(values: DeviceView<f64>, ramp: Ramp, count: *mut u64) -> Result<()> {
     let address = values.as_ptr();
     let len = values.len();
-    let shape = [len.div_ceil(RAMP_THREADS).max(1), RAMP_THREADS];
-    let mut all = [at(&address), at(&len), at(&first), at(&step), at(&count)];
-    // SAFETY: the arguments are those of `ramp`, and the callers vouch for the memory.
-    unsafe { launch(load()?[1], shape, values.stream(), &mut all) }
+    let mut arguments = [
+        argument(&address),
+        argument(&len),
+        argument(&ramp.first),
+        argument(&ramp.step),
+        argument(&count),
+    ];
+    let kernel = Kernels::load()?.ramp;
+    let size =
+        LaunchSize { thread_blocks: len.div_ceil(RAMP_THREADS).max(1), threads: RAMP_THREADS };
+    // SAFETY: these are the parameters of `ramp`. The view has `len` values, and the caller vouches
+    // for whichever of them and the count is written.
+    unsafe { launch(kernel, size, values.stream(), &mut arguments) }
 }

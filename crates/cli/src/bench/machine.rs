@@ -9,9 +9,6 @@ use serde::Serialize;
 
 use crate::job::Job;
 
-/// Stands for the library and its thread level between threads. Both fields are always text.
-const NO_MPI: &str = "none";
-
 #[derive(Serialize)]
 pub struct Machine {
     allcomm: &'static str,
@@ -20,37 +17,46 @@ pub struct Machine {
     /// Whether the ranks are threads of one process.
     threads: bool,
     cpu: Option<String>,
+    /// MPI's name and version. Between threads it is "none", so that it is always text.
     mpi: String,
-    /// The level that MPI provides, as `ALLCOMM_THREAD_LEVEL` spells it.
-    thread_level: &'static str,
-    /// Only where the arrays are on it.
+    thread_level: ThreadLevel,
+    /// The GPU is named only if the arrays are on it.
     gpu: Option<String>,
     /// The `ALLCOMM_*` variables that are set.
     settings: BTreeMap<String, String>,
 }
 
+/// The level that MPI provides, which the JSON spells as `ALLCOMM_THREAD_LEVEL` does.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum ThreadLevel {
+    /// The ranks are threads, so there is no MPI.
+    None,
+    Single,
+    Funneled,
+    Serialized,
+    Multiple,
+}
+
 impl Machine {
+    /// `stream` is that of the arrays, if they are on a GPU.
     pub fn describe(job: &Job, world: &Communicator, stream: Option<&Stream>) -> Self {
-        let threads = job.meeting().is_some();
-        let settings = env::vars_os()
-            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
-            .filter(|(name, _)| name.starts_with("ALLCOMM_"));
         Self {
             allcomm: env!("CARGO_PKG_VERSION"),
             ranks: world.size(),
             nodes: world.node_count(),
-            threads,
+            threads: !job.has_mpi(),
             cpu: cpu_model(),
-            mpi: if threads { NO_MPI.into() } else { mpi_library() },
-            thread_level: if threads { NO_MPI } else { thread_level() },
+            mpi: if job.has_mpi() { mpi_library() } else { "none".into() },
+            thread_level: if job.has_mpi() { thread_level() } else { ThreadLevel::None },
             gpu: stream.map(|stream| stream.device().name().into()),
-            settings: settings.collect(),
+            settings: settings(),
         }
     }
 
-    /// Whether MPI takes locks in every call, the peer's too.
+    /// Tells whether MPI takes locks in every call, the peer's too.
     pub fn mpi_takes_locks(&self) -> bool {
-        self.thread_level == "multiple"
+        self.thread_level == ThreadLevel::Multiple
     }
 }
 
@@ -60,35 +66,54 @@ impl fmt::Display for Machine {
         if self.threads {
             write!(f, ", as threads")?;
         }
-        for part in self.cpu.iter().chain(&self.gpu) {
-            write!(f, "; {part}")?;
+        for processor in self.cpu.iter().chain(&self.gpu) {
+            write!(f, "; {processor}")?;
         }
-        match self.threads {
-            true => write!(f, "; no MPI")?,
-            false => write!(f, "; {}; MPI_THREAD_{}", self.mpi, self.thread_level.to_uppercase())?,
+        if self.threads {
+            write!(f, "; no MPI")?;
+        } else {
+            let level = format!("{:?}", self.thread_level).to_uppercase();
+            write!(f, "; {}; MPI_THREAD_{level}", self.mpi)?;
         }
-        self.settings.iter().try_for_each(|(name, value)| write!(f, "; {name}={value}"))
+        for (name, value) in &self.settings {
+            write!(f, "; {name}={value}")?;
+        }
+        Ok(())
     }
+}
+
+fn settings() -> BTreeMap<String, String> {
+    let mut settings = BTreeMap::new();
+    for (name, value) in env::vars_os() {
+        if let Ok(name) = name.into_string()
+            && let Ok(value) = value.into_string()
+            && name.starts_with("ALLCOMM_")
+        {
+            settings.insert(name, value);
+        }
+    }
+    settings
 }
 
 fn cpu_model() -> Option<String> {
     let text = fs::read_to_string("/proc/cpuinfo").ok()?;
     let line = text.lines().find(|line| line.starts_with("model name"))?;
-    Some(line.split_once(':')?.1.trim().into())
+    let (_, model) = line.split_once(':')?;
+    Some(model.trim().into())
 }
 
-/// The library's name and version, without the build details that follow them.
+/// Returns the library's name and version, without the build details that follow them.
 fn mpi_library() -> String {
     let text = mpi::environment::library_version().unwrap_or_default();
     let first = text.split([',', '\n', '\0']).next().unwrap_or_default();
     first.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-fn thread_level() -> &'static str {
+fn thread_level() -> ThreadLevel {
     match mpi::environment::threading_support() {
-        Threading::Single => "single",
-        Threading::Funneled => "funneled",
-        Threading::Serialized => "serialized",
-        Threading::Multiple => "multiple",
+        Threading::Single => ThreadLevel::Single,
+        Threading::Funneled => ThreadLevel::Funneled,
+        Threading::Serialized => ThreadLevel::Serialized,
+        Threading::Multiple => ThreadLevel::Multiple,
     }
 }

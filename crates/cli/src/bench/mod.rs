@@ -1,11 +1,13 @@
 //! `allcomm bench`: times collectives beside their peers, in the same run.
 //!
-//! A *case* is one of the `collectives` at one size. The `contenders`, which are our call and
-//! its peers, take turns on the same arrays; `measure` explains how the turns are kept fair.
+//! A `case` is one collective at one size. Its `contenders` are our call and its *peers*, which do
+//! the same with plain MPI, NCCL or copies. They take `turns` on the same arrays. `measure` times
+//! blocking calls, `in_stream` enqueued ones, and `steps` the benchmarks that have a subcommand.
 
 mod arguments;
 mod arrays;
 mod barrier;
+mod case;
 mod collectives;
 mod command;
 mod composite;
@@ -17,7 +19,6 @@ mod in_stream;
 mod kernels;
 mod machine;
 mod measure;
-mod nccl;
 mod options;
 mod peer;
 mod ping_pong;
@@ -27,6 +28,7 @@ mod pool;
 mod report;
 mod resources;
 mod steps;
+mod turns;
 mod values;
 
 pub use arguments::Arguments;

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use crate::memory::{Memory, write_name};
 
+/// The kind of array that our call is timed on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum ArrayKind {
@@ -22,6 +23,7 @@ impl ArrayKind {
     }
 }
 
+/// A peer is another way to do a call's work, with which ours is compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Peer {
     /// Host: the plain MPI call

@@ -1,24 +1,31 @@
-//! `bench ping-pong`: half the time of a message that goes from each even rank to the next, and one that comes back.
+//! `bench ping-pong`: a message goes from each even rank to the next, and another comes back. The
+//! figure is half the time of that round trip.
 
 use std::ffi::c_int;
 
-use allcomm::{Communicator, Error, ErrorKind, Result};
+use allcomm::{Communicator, Result};
 use mpi::ffi::{
     self, RSMPI_COMM_WORLD as WORLD, RSMPI_STATUS_IGNORE as IGNORE, RSMPI_UINT64_T as WORD,
 };
 
-use super::barrier::Barrier;
-use super::options::{TimingOptions, size};
-use super::report::{Report, Row};
+use super::options::{TimingOptions, parse_size};
+use super::report::{Report, Title};
 use super::resources;
-use super::steps::{self, Pace, Steps};
+use super::steps::{self, Library, Pace, Steps, Timer};
+use super::turns::Session;
+use super::values::Verdict;
 use crate::error;
-use crate::job::Job;
+
+const NAME: &str = "ping-pong";
+
+/// A word of a message has its index in this many low bits. The sender's bit is next, and then the
+/// step's number.
+const INDEX_BITS: u32 = 32;
 
 #[derive(clap::Args, Debug)]
 pub struct Arguments {
     /// Sizes of a message, each rounded up to whole elements
-    #[arg(long, value_delimiter = ',', value_parser = size)]
+    #[arg(long, value_delimiter = ',', value_parser = parse_size)]
     #[arg(default_value = "8,1KiB,8KiB,32KiB,256KiB,1MiB,8MiB,64MiB")]
     sizes: Vec<usize>,
 
@@ -26,97 +33,90 @@ pub struct Arguments {
     pub timing: TimingOptions,
 }
 
-struct Pair<'a> {
+/// One rank's end of a pair.
+struct Player<'a> {
     world: &'a Communicator,
-    has_mpi: bool,
     sent: Vec<u64>,
     received: Vec<u64>,
 }
 
-impl Steps for Pair<'_> {
-    fn ways(&self) -> Vec<String> {
-        ["allcomm", "mpi"]
-            .into_iter()
-            .take(1 + usize::from(self.has_mpi))
-            .map(String::from)
-            .collect()
+impl Player<'_> {
+    fn send(&self, library: Library<()>, to: usize) -> Result<()> {
+        if let Library::Ours = library {
+            return self.world.send(&self.sent, to, 0);
+        }
+        let count = self.sent.len() as c_int;
+        // SAFETY: MPI is chosen only while it runs, and the buffer holds that many words.
+        unsafe { ffi::MPI_Send(self.sent.as_ptr().cast(), count, WORD, to as c_int, 0, WORLD) };
+        Ok(())
     }
 
-    fn step(
-        &mut self,
-        way: usize,
-        number: u64,
-        mut timed: impl FnMut(&mut dyn FnMut() -> Result<()>),
-    ) -> Result<()> {
-        let Self { world, sent, received, .. } = self;
-        let peer = world.rank() ^ 1;
-        let count = sent.len() as c_int;
-        let mut wrong = 0;
-        for sender in (0..2).filter(|_| peer < world.size()) {
-            let first = number << 33 | (sender as u64) << 32;
-            let sends = sender == world.rank() % 2;
-            if sends {
-                sent.iter_mut().zip(first..).for_each(|(word, value)| *word = value);
-            }
-            timed(&mut || {
-                let src = sent.as_ptr().cast();
-                let dst = received.as_mut_ptr().cast();
-                let rank = peer as c_int;
-                match (way, sends) {
-                    (0, true) => world.send(sent, peer, 0)?,
-                    (0, false) => _ = world.receive(received, peer, 0)?,
-                    // SAFETY: MPI is running if it is a way, and the buffer holds that many words.
-                    (_, true) => _ = unsafe { ffi::MPI_Send(src, count, WORD, rank, 0, WORLD) },
-                    // SAFETY: MPI is running if it is a way, and both ends have as many words.
-                    _ => _ = unsafe { ffi::MPI_Recv(dst, count, WORD, rank, 0, WORLD, IGNORE) },
-                }
-                Ok(())
-            });
-            if !sends {
-                wrong = received
-                    .iter()
-                    .zip(first..)
-                    .fold(0, |wrong, (word, value)| wrong | word ^ value);
-            }
+    fn receive(&mut self, library: Library<()>, from: usize) -> Result<()> {
+        if let Library::Ours = library {
+            self.world.receive(&mut self.received, from, 0)?;
+            return Ok(());
         }
-        (wrong == 0).then_some(()).ok_or_else(|| {
-            Error::new(ErrorKind::Mismatch, format!("wrong message from rank {peer}"))
-        })
+        let dst = self.received.as_mut_ptr().cast();
+        let count = self.received.len() as c_int;
+        // SAFETY: MPI is chosen only while it runs, and the buffer has room for that many words.
+        unsafe { ffi::MPI_Recv(dst, count, WORD, from as c_int, 0, WORLD, IGNORE) };
+        Ok(())
     }
 }
 
-pub fn benchmark(
-    job: &Job,
-    barrier: &Barrier,
-    world: &Communicator,
-    arguments: &Arguments,
-) -> Result<Report> {
+impl Steps for Player<'_> {
+    type MpiWay = ();
+    const MPI_WAYS: &'static [()] = &[()];
+
+    fn step(&mut self, library: Library<()>, number: u64, timer: &mut Timer) -> Verdict {
+        let rank = self.world.rank();
+        let partner = rank ^ 1;
+        if partner >= self.world.size() {
+            return Ok(());
+        }
+        let mut wrong_bits = 0;
+        // The even rank sends first, and then the odd one.
+        for sender in 0..2 {
+            let first_word = (number << 1 | sender as u64) << INDEX_BITS;
+            if sender == rank % 2 {
+                for (word, value) in self.sent.iter_mut().zip(first_word..) {
+                    *word = value;
+                }
+                timer.communicate(|| self.send(library, partner));
+            } else {
+                timer.communicate(|| self.receive(library, partner));
+                for (word, expected) in self.received.iter().zip(first_word..) {
+                    wrong_bits |= word ^ expected;
+                }
+            }
+        }
+        if wrong_bits != 0 {
+            return Err(error::wrong_result(format!("wrong message from rank {partner}")));
+        }
+        Ok(())
+    }
+}
+
+pub fn benchmark(session: Session, arguments: &Arguments) -> Result<Report> {
+    let Session { job, world, .. } = session;
     if job.ranks < 2 {
         return Err(error::invalid("ping-pong needs at least two ranks"));
     }
-    arguments
-        .sizes
-        .iter()
-        .try_for_each(|&bytes| resources::require_memory(job, "ping-pong", bytes, 2 * bytes))?;
-    resources::warn_if_oversubscribed(job);
-    let mut rows = Vec::new();
-    let route = steps::route(world)?;
-    let seconds = arguments.timing.seconds;
-    for len in arguments.sizes.iter().map(|bytes| bytes.div_ceil(8)) {
-        let mut pair = Pair {
-            world,
-            has_mpi: job.meeting().is_none(),
-            sent: vec![0; len],
-            received: vec![0; len],
-        };
-        let (mut timings, _) = steps::measure(job, barrier, &mut pair, Pace::BackToBack, seconds)?;
-        timings.iter_mut().for_each(|timing| timing.seconds /= 2.0);
-        rows.push(Row::new(
-            ("ping-pong", 8 * len, 1.0),
-            route,
-            world.stats().scratch_bytes(),
-            &timings,
-        ));
+    for &bytes in &arguments.sizes {
+        resources::require_memory(job, NAME, bytes, 2 * bytes)?;
     }
-    Ok(steps::report(job, world, seconds, rows))
+    resources::warn_if_oversubscribed(job);
+    let route = steps::host_route(world)?;
+    let mut rows = Vec::new();
+    for bytes in &arguments.sizes {
+        let len = bytes.div_ceil(size_of::<u64>());
+        let mut player = Player { world, sent: vec![0; len], received: vec![0; len] };
+        let mut figures = steps::measure(session, &mut player, Pace::BackToBack)?;
+        for round_trip in &mut figures.timings {
+            round_trip.seconds /= 2.0;
+        }
+        let title = Title { name: NAME, bytes: len * size_of::<u64>(), bus_factor: 1.0 };
+        rows.push(figures.into_row(title, route, world));
+    }
+    Ok(steps::report(session, rows))
 }

@@ -1,9 +1,8 @@
 //! A rank and its role in the benchmark's calls.
 
-use std::ops::Range;
-
 use crate::job::Job;
 
+/// This rank is the root of every collective that has one.
 pub const ROOT: usize = 0;
 
 /// A rank's place in the job.
@@ -11,6 +10,15 @@ pub const ROOT: usize = 0;
 pub struct Place {
     pub rank: usize,
     pub ranks: usize,
+}
+
+/// What a rank does when each even rank sends one message to the next.
+#[derive(Clone, Copy, Debug)]
+pub enum Pairing {
+    SendsTo(usize),
+    ReceivesFrom(usize),
+    /// The last of an odd number of ranks has no partner.
+    Idle,
 }
 
 impl Place {
@@ -22,9 +30,13 @@ impl Place {
         self.rank == ROOT
     }
 
-    /// The rank that this one sends a message to, and the one that it receives from, if any.
-    pub fn partners(self) -> [Range<usize>; 2] {
-        let Self { rank, ranks } = self;
-        if rank % 2 == 0 { [rank + 1..ranks.min(rank + 2), 0..0] } else { [0..0, rank - 1..rank] }
+    pub fn pairing(self) -> Pairing {
+        if !self.rank.is_multiple_of(2) {
+            Pairing::ReceivesFrom(self.rank - 1)
+        } else if self.rank + 1 < self.ranks {
+            Pairing::SendsTo(self.rank + 1)
+        } else {
+            Pairing::Idle
+        }
     }
 }

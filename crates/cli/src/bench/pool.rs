@@ -1,5 +1,6 @@
 //! `allcomm bench pool`: a warm pool's allocation and free, beside the driver's.
 
+use std::array;
 use std::hint::black_box;
 use std::process::ExitCode;
 use std::time::Instant;
@@ -8,7 +9,8 @@ use allcomm::{Device, DeviceBuffer, Result};
 use allcomm_types::units::Bytes;
 
 use super::cuda;
-use super::measure::median;
+use super::turns::median;
+use crate::output::microseconds;
 
 const SIZES: [usize; 4] = [256, 32 << 10, 1 << 20, 64 << 20];
 
@@ -16,11 +18,13 @@ const SIZES: [usize; 4] = [256, 32 << 10, 1 << 20, 64 << 20];
 const BLOCKS: usize = 8;
 const ROUNDS: usize = 101;
 
-/// The seconds for one allocation and its free.
+/// Returns the seconds for one allocation and its free.
 fn round<T>(mut allocate: impl FnMut() -> Result<T>) -> Result<f64> {
     let start = Instant::now();
-    let blocks = black_box([(); BLOCKS].map(|()| allocate()));
-    blocks.into_iter().try_for_each(|block| block.map(drop))?;
+    let blocks: [_; BLOCKS] = black_box(array::from_fn(|_| allocate()));
+    for block in blocks {
+        drop(block?);
+    }
     Ok(start.elapsed().as_secs_f64() / BLOCKS as f64)
 }
 
@@ -36,8 +40,8 @@ pub fn run() -> Result<ExitCode> {
             ours.push(round(|| DeviceBuffer::new(&stream, size))?);
             theirs.push(round(|| cuda::Allocation::new(&device, size))?);
         }
-        let ours = median(&mut ours) * 1e6;
-        let theirs = median(&mut theirs) * 1e6;
+        let ours = microseconds(median(&mut ours));
+        let theirs = microseconds(median(&mut theirs));
         println!("{:>9} {ours:>10.3} {theirs:>15.2} {:>8.1}", Bytes(size), theirs / ours);
     }
     Ok(ExitCode::SUCCESS)

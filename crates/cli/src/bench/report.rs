@@ -8,11 +8,17 @@ use allcomm_types::units::Bytes;
 use serde::Serialize;
 
 use super::machine::Machine;
-use super::measure::Timing;
-use super::peer::ArrayKind;
+use super::peer::{ArrayKind, Peer};
+use super::turns::Timing;
+use crate::output::microseconds;
 
-/// Goes up when a field of the JSON is removed or changes its meaning.
+/// The version goes up when a field of the JSON is removed or changes its meaning.
 const FORMAT_VERSION: u32 = 1;
+
+const BYTES_IN_A_GB: f64 = 1e9;
+
+/// These columns come first in every table.
+const OUR_COLUMNS: [&str; 5] = ["size", "route", "time us", "algbw GB/s", "busbw GB/s"];
 
 #[derive(Serialize)]
 pub struct Report {
@@ -29,17 +35,17 @@ pub struct Report {
     not_run: BTreeMap<String, String>,
 }
 
-/// One case. Bandwidths are in 10^9 bytes a second, as nccl-tests defines them.
+/// The figures of one case. Bandwidths are in 10^9 bytes a second, as nccl-tests defines them.
 #[derive(Serialize)]
 pub struct Row {
-    collective: &'static str,
+    collective: String,
     bytes: usize,
     route: String,
     calls: usize,
     time_us: f64,
     algbw_gb_s: f64,
     busbw_gb_s: f64,
-    /// What the communicator held on rank 0 afterwards.
+    /// The scratch memory that the communicator held on rank 0 afterwards.
     scratch_bytes: usize,
     peers: Vec<Comparison>,
     /// The fastest of MPI's ways, where it has several.
@@ -62,34 +68,39 @@ struct Comparison {
 /// A peer's ratios over all sizes of one collective.
 #[derive(Serialize)]
 struct Summary {
-    collective: &'static str,
+    collective: String,
     peer: String,
     geometric_mean: f64,
     minimum: f64,
 }
 
+/// What a row is about.
+pub struct Title<'a> {
+    /// The name of the row's table.
+    pub name: &'a str,
+    pub bytes: usize,
+    /// Bus bandwidth over algorithm bandwidth.
+    pub bus_factor: f64,
+}
+
 impl Row {
     /// `timings` has ours first.
-    pub fn new(
-        (collective, bytes, bus_factor): (&'static str, usize, f64),
-        route: Route,
-        scratch_bytes: usize,
-        timings: &[Timing],
-    ) -> Self {
+    pub fn new(title: Title, route: Route, scratch_bytes: usize, timings: &[Timing]) -> Self {
+        let Title { name, bytes, bus_factor } = title;
         let (ours, peers) = timings.split_first().expect("our call always runs");
         let compare = |peer: &Timing| Comparison {
             name: peer.name.clone(),
             calls: peer.calls,
-            time_us: peer.seconds * 1e6,
+            time_us: microseconds(peer.seconds),
             ratio: peer.seconds / ours.seconds,
         };
-        let algbw_gb_s = bytes as f64 / ours.seconds / 1e9;
+        let algbw_gb_s = bytes as f64 / ours.seconds / BYTES_IN_A_GB;
         Self {
-            collective,
+            collective: name.into(),
             bytes,
             route: route.to_string(),
             calls: ours.calls,
-            time_us: ours.seconds * 1e6,
+            time_us: microseconds(ours.seconds),
             algbw_gb_s,
             busbw_gb_s: algbw_gb_s * bus_factor,
             scratch_bytes,
@@ -100,7 +111,7 @@ impl Row {
     }
 
     pub fn with_host_time(self, seconds: Option<f64>) -> Self {
-        Self { host_us: seconds.map(|seconds| seconds * 1e6), ..self }
+        Self { host_us: seconds.map(microseconds), ..self }
     }
 
     pub fn with_mpi_way(self, mpi_way: Option<String>) -> Self {
@@ -108,30 +119,29 @@ impl Row {
     }
 }
 
-/// Runs of rows of one collective, which all have the same peers.
+/// Cuts `rows` into tables. The rows of a table are of one collective, and have the same peers.
 fn tables(rows: &[Row]) -> impl Iterator<Item = &[Row]> {
     rows.chunk_by(|a, b| a.collective == b.collective)
 }
 
-fn summarize(table: &[Row]) -> impl Iterator<Item = Summary> {
-    table[0].peers.iter().enumerate().map(move |(column, peer)| {
+/// Returns a summary for each of the table's peers.
+fn summarize(table: &[Row]) -> Vec<Summary> {
+    let mut summaries = Vec::new();
+    for (column, peer) in table[0].peers.iter().enumerate() {
         let ratios = || table.iter().map(|row| row.peers[column].ratio);
-        Summary {
-            collective: table[0].collective,
+        let sum_of_logarithms: f64 = ratios().map(f64::ln).sum();
+        summaries.push(Summary {
+            collective: table[0].collective.clone(),
             peer: peer.name.clone(),
-            geometric_mean: (ratios().map(f64::ln).sum::<f64>() / table.len() as f64).exp(),
+            geometric_mean: (sum_of_logarithms / table.len() as f64).exp(),
             minimum: ratios().fold(f64::INFINITY, f64::min),
-        }
-    })
+        });
+    }
+    summaries
 }
 
 impl Report {
-    pub fn new(
-        machine: Machine,
-        (memory, seconds): (ArrayKind, f64),
-        rows: Vec<Row>,
-        not_run: BTreeMap<String, String>,
-    ) -> Self {
+    pub fn new(machine: Machine, memory: ArrayKind, seconds: f64, rows: Vec<Row>) -> Self {
         Self {
             format_version: FORMAT_VERSION,
             machine,
@@ -140,8 +150,16 @@ impl Report {
             seconds,
             summaries: tables(&rows).flat_map(summarize).collect(),
             rows,
-            not_run,
+            not_run: BTreeMap::new(),
         }
+    }
+
+    pub fn note_not_run(&mut self, peer: Peer, why: impl ToString) {
+        self.not_run.insert(peer.to_string(), why.to_string());
+    }
+
+    pub fn note_lack_of_mpi(&mut self, peer: Peer) {
+        self.note_not_run(peer, "the ranks are threads, so there is no MPI");
     }
 }
 
@@ -161,52 +179,85 @@ impl fmt::Display for Report {
         }
         for table in tables(&self.rows) {
             let shared = if self.memory == ArrayKind::Shared { ", in shared arrays" } else { "" };
-            let name = table[0].collective;
-            let side = self.memory.memory();
-            write!(f, "\n\n{name}, {} on the {side}{shared}", self.element)?;
+            let name = &table[0].collective;
+            let memory = self.memory.memory();
+            write!(f, "\n\n{name}, {} on the {memory}{shared}", self.element)?;
             write_aligned(f, &cells(table))?;
         }
         Ok(())
     }
 }
 
-/// A header, a line for each size, and the summaries under their ratios.
+/// Returns the lines of a table, as cells: a header, a line for each size, and the summaries.
 fn cells(table: &[Row]) -> Vec<Vec<String>> {
-    let figure = |value: f64| format!("{value:.2}");
-    let ours = ["size", "route", "time us", "algbw GB/s", "busbw GB/s"];
-    let peers =
-        table[0].peers.iter().flat_map(|peer| [format!("{} us", peer.name), "ratio".into()]);
-    let way = table[0].mpi_way.iter().map(|_| "mpi's way".into());
-    let way = way.chain(table[0].host_us.map(|_| "our host us".into()));
-    let mut lines = vec![ours.map(String::from).into_iter().chain(peers).chain(way).collect()];
-    for row in table {
-        let mut line = vec![Bytes(row.bytes).to_string(), row.route.clone()];
-        line.extend([row.time_us, row.algbw_gb_s, row.busbw_gb_s].map(figure));
-        line.extend(row.peers.iter().flat_map(|peer| [peer.time_us, peer.ratio].map(figure)));
-        line.extend(row.mpi_way.clone().into_iter().chain(row.host_us.map(figure)));
-        lines.push(line);
-    }
-    let footer = |label: &str, pick: fn(Summary) -> f64| {
-        let mut line = vec![label.to_string()];
-        line.resize(ours.len(), String::new());
-        line.extend(summarize(table).flat_map(|summary| [String::new(), figure(pick(summary))]));
-        line
-    };
-    if !table[0].peers.is_empty() {
-        lines.push(footer("geomean", |summary| summary.geometric_mean));
-        lines.push(footer("minimum", |summary| summary.minimum));
+    let mut lines = vec![header(&table[0])];
+    lines.extend(table.iter().map(cells_of_row));
+    let summaries = summarize(table);
+    if !summaries.is_empty() {
+        lines.push(footer("geomean", summaries.iter().map(|summary| summary.geometric_mean)));
+        lines.push(footer("minimum", summaries.iter().map(|summary| summary.minimum)));
     }
     lines
 }
 
+fn header(row: &Row) -> Vec<String> {
+    let mut cells = Vec::from(OUR_COLUMNS.map(String::from));
+    for peer in &row.peers {
+        cells.push(format!("{} us", peer.name));
+        cells.push("ratio".into());
+    }
+    if row.mpi_way.is_some() {
+        cells.push("mpi's way".into());
+    }
+    if row.host_us.is_some() {
+        cells.push("our host us".into());
+    }
+    cells
+}
+
+fn cells_of_row(row: &Row) -> Vec<String> {
+    let mut cells = vec![
+        Bytes(row.bytes).to_string(),
+        row.route.clone(),
+        figure(row.time_us),
+        figure(row.algbw_gb_s),
+        figure(row.busbw_gb_s),
+    ];
+    for peer in &row.peers {
+        cells.push(figure(peer.time_us));
+        cells.push(figure(peer.ratio));
+    }
+    if let Some(way) = &row.mpi_way {
+        cells.push(way.clone());
+    }
+    if let Some(host_us) = row.host_us {
+        cells.push(figure(host_us));
+    }
+    cells
+}
+
+/// Returns a line that has one of the `values` under each peer's ratios.
+fn footer(label: &str, values: impl Iterator<Item = f64>) -> Vec<String> {
+    let mut cells = vec![label.to_string()];
+    cells.resize(OUR_COLUMNS.len(), String::new());
+    for value in values {
+        cells.push(String::new());
+        cells.push(figure(value));
+    }
+    cells
+}
+
+fn figure(value: f64) -> String {
+    format!("{value:.2}")
+}
+
 fn write_aligned(f: &mut fmt::Formatter<'_>, lines: &[Vec<String>]) -> fmt::Result {
-    let width = |column: usize| {
-        lines.iter().filter_map(|line| line.get(column)).map(String::len).fold(0, usize::max)
-    };
     for line in lines {
         writeln!(f)?;
         for (column, cell) in line.iter().enumerate() {
-            write!(f, "  {cell:>0$}", width(column))?;
+            let cells_in_column = lines.iter().filter_map(|line| line.get(column));
+            let width = cells_in_column.map(String::len).max().unwrap_or(0);
+            write!(f, "  {cell:>width$}")?;
         }
     }
     Ok(())

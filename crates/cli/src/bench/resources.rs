@@ -4,14 +4,19 @@ use allcomm::Result;
 use allcomm_types::units::Bytes;
 
 use crate::job::Job;
+use crate::node::Oversubscription;
 use crate::{error, node, output};
 
-/// Collective. Rank 0 prints the warning, whichever node it is about.
+/// Warns if some node has more ranks than cores. It is collective, and rank 0 prints the warning,
+/// whichever node that is about.
 pub fn warn_if_oversubscribed(job: &Job) {
-    let masks = job.all_gather_in_node(node::allowed_cores());
-    let mine = node::oversubscription(&masks, node::cpu_quota()).unwrap_or_default();
-    let first = job.all_gather(mine).into_iter().find(|&[ranks, _]| ranks > 0);
-    if let Some([ranks, cores]) = first.filter(|_| job.rank == 0) {
+    let allowed = job.all_gather_in_node(node::allowed_cores());
+    // A node with enough cores reports no ranks.
+    let here = node::oversubscription(&allowed, node::cpu_quota()).unwrap_or_default();
+    let first = job.all_gather(here).into_iter().find(|found| found.ranks > 0);
+    if job.rank == 0
+        && let Some(Oversubscription { ranks, cores }) = first
+    {
         output::complain(format_args!(
             "warning: {ranks} ranks share {cores} core(s), so these times measure the scheduler; \
              use fewer ranks, and bind each to a core of its own"
@@ -19,24 +24,26 @@ pub fn warn_if_oversubscribed(job: &Job) {
     }
 }
 
-/// Collective. Refuses a `size` at which each rank needs its `bytes`, if some node lacks them.
-pub fn require_memory(job: &Job, name: &str, size: usize, bytes: usize) -> Result<()> {
-    let needed = job.all_gather_in_node(bytes).iter().sum::<usize>();
+/// Refuses a `size` of the benchmark called `name`, if some node lacks the memory for it. It is
+/// collective, and each rank passes the bytes that it needs.
+pub fn require_memory(job: &Job, name: &str, size: usize, needed_here: usize) -> Result<()> {
+    let needed: usize = job.all_gather_in_node(needed_here).iter().sum();
     let memory = node::memory();
-    job.together(match needed <= memory {
-        true => Ok(()),
-        false => Err(error::invalid(format!(
-            "{name} of {} needs {} on a node that has {} of memory; keep --sizes under {}",
-            Bytes(size),
-            Bytes(needed),
-            Bytes(memory),
-            Bytes((size as f64 * memory as f64 / needed as f64) as usize),
-        ))),
-    })
+    if needed <= memory {
+        return job.together(Ok(()));
+    }
+    let largest_size = (size as f64 * memory as f64 / needed as f64) as usize;
+    job.together(Err(error::invalid(format!(
+        "{name} of {} needs {} on a node that has {} of memory; keep --sizes under {}",
+        Bytes(size),
+        Bytes(needed),
+        Bytes(memory),
+        Bytes(largest_size),
+    ))))
 }
 
 #[test]
-fn a_size_is_refused_if_the_ranks_of_a_node_together_lack_the_memory() {
+fn mpi_a_size_is_refused_if_the_ranks_of_a_node_together_lack_the_memory() {
     allcomm_launch::Job::new(2).test(|| {
         let _world = allcomm::init().unwrap();
         let job = Job::of_processes().unwrap();

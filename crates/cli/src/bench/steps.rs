@@ -1,28 +1,46 @@
-//! Times the steps of a program that writes what it sends, communicates, and reads what it has received.
+//! Times the steps of a program that writes what it sends, communicates, and reads what it has
+//! received. The benchmarks of messages, halos and composite calls are such programs.
 
+use std::mem;
 use std::time::Instant;
 
-use allcomm::{Communicator, Result, Route};
+use allcomm::{Communicator, Op, Result, Route};
 
-use super::barrier::Barrier;
 use super::machine::Machine;
-use super::measure::{Timing, take_turns};
-use super::peer::ArrayKind;
-use super::report::{Report, Row};
-use crate::job::Job;
+use super::peer::{ArrayKind, Peer};
+use super::report::{Report, Row, Title};
+use super::turns::{OUR_NAME, Session, Timing};
+use super::values::Verdict;
 
-/// Ways of communicating are numbered from ours, and the others are MPI's.
+/// Who does a step's communication: allcomm, or MPI in one of its ways.
+#[derive(Clone, Copy)]
+pub enum Library<MpiWay> {
+    Ours,
+    /// This is chosen only while MPI is running.
+    Mpi(MpiWay),
+}
+
+/// A program that repeats one step.
 pub trait Steps {
-    fn ways(&self) -> Vec<String>;
+    /// The ways to do the step's communication with MPI, or `()` if there is just one.
+    type MpiWay: Copy + 'static;
+    const MPI_WAYS: &'static [Self::MpiWay];
 
-    /// Takes step `number` in that `way`, and returns the verdict on what it received. Its communication is what it
-    /// passes to `timed`.
-    fn step(
-        &mut self,
-        way: usize,
-        number: u64,
-        timed: impl FnMut(&mut dyn FnMut() -> Result<()>),
-    ) -> Result<()>;
+    /// Returns the name of a way, for the report and for errors.
+    fn name_of(_way: Self::MpiWay) -> String {
+        Peer::Mpi.to_string()
+    }
+
+    /// Takes the step of this `number`, and checks what it has received. It communicates inside
+    /// [`Timer::communicate`].
+    fn step(&mut self, library: Library<Self::MpiWay>, number: u64, timer: &mut Timer) -> Verdict;
+}
+
+pub fn name_of<S: Steps>(library: Library<S::MpiWay>) -> String {
+    match library {
+        Library::Ours => OUR_NAME.into(),
+        Library::Mpi(way) => S::name_of(way),
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -33,61 +51,97 @@ pub enum Pace {
     BackToBack,
 }
 
-/// Ours, and then the fastest of MPI's, with the name of that if it had a choice.
-pub fn measure(
-    job: &Job,
-    barrier: &Barrier,
-    steps: &mut impl Steps,
+/// Takes the times of one batch of steps.
+pub struct Timer<'a> {
+    session: Session<'a>,
     pace: Pace,
-    seconds: f64,
-) -> Result<(Vec<Timing>, Option<String>)> {
+    times: Vec<f64>,
+}
+
+impl Timer<'_> {
+    /// Makes the `call` with which a step communicates. If it fails, the job ends.
+    #[inline]
+    pub fn communicate(&mut self, call: impl FnOnce() -> Result<()>) {
+        let mut start = None;
+        if self.pace == Pace::OneByOne {
+            self.session.barrier.line_up();
+            start = Some(Instant::now());
+        }
+        if let Err(error) = call() {
+            self.session.job.abort(&error);
+        }
+        if let Some(start) = start {
+            self.times.push(start.elapsed().as_secs_f64());
+            self.session.barrier.wait();
+        }
+    }
+}
+
+pub struct Figures {
+    /// Our time and, if the job has MPI, that of MPI's fastest way.
+    pub timings: Vec<Timing>,
+    /// The name of that way, if MPI has several.
+    mpi_way: Option<String>,
+}
+
+impl Figures {
+    /// `route` is the one that [`host_route`] has found.
+    pub fn into_row(self, title: Title, route: Route, world: &Communicator) -> Row {
+        let scratch_bytes = world.stats().scratch_bytes();
+        Row::new(title, route, scratch_bytes, &self.timings).with_mpi_way(self.mpi_way)
+    }
+}
+
+pub fn measure<S: Steps>(session: Session, steps: &mut S, pace: Pace) -> Result<Figures> {
+    let job = session.job;
+    let mut libraries = vec![Library::Ours];
+    if job.has_mpi() {
+        libraries.extend(S::MPI_WAYS.iter().copied().map(Library::Mpi));
+    }
+    let names = libraries.iter().copied().map(name_of::<S>).collect();
     let mut number = 0;
-    let mut timings = take_turns(job, steps.ways(), seconds, |way, calls| {
-        let mut times = Vec::with_capacity(calls);
+    let mut timings = session.take_turns(names, |index, calls| {
+        let library = libraries[index];
+        let mut timer = Timer { session, pace, times: Vec::with_capacity(calls) };
         let mut verdict = Ok(());
-        let run = |communicate: &mut dyn FnMut() -> Result<()>| {
-            communicate().unwrap_or_else(|error| job.abort(&error));
-        };
-        barrier.line_up();
+        session.barrier.line_up();
         let start = Instant::now();
         for _ in 0..calls {
             number += 1;
-            verdict = verdict.and(match pace {
-                Pace::BackToBack => steps.step(way, number, run),
-                Pace::OneByOne => steps.step(way, number, |communicate| {
-                    barrier.line_up();
-                    let start = Instant::now();
-                    run(communicate);
-                    times.push(start.elapsed().as_secs_f64());
-                    barrier.wait();
-                }),
-            });
+            verdict = verdict.and(steps.step(library, number, &mut timer));
         }
-        times.resize(calls, start.elapsed().as_secs_f64() / calls as f64);
+        let mut times = timer.times;
+        if pace == Pace::BackToBack {
+            times.resize(calls, start.elapsed().as_secs_f64() / calls as f64);
+        }
         job.together(verdict)?;
         job.maximize(&mut times);
         Ok(times)
     })?;
-    let had_choice = timings.len() > 2;
-    timings[1..].sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-    timings.truncate(2);
-    let way = timings.get_mut(1).map(|fastest| std::mem::replace(&mut fastest.name, "mpi".into()));
-    Ok((timings, way.filter(|_| had_choice)))
+
+    let by_mpi = timings.split_off(1);
+    let mut mpi_way = None;
+    if let Some(mut fastest) = by_mpi.into_iter().min_by(|a, b| a.seconds.total_cmp(&b.seconds)) {
+        let way = mem::replace(&mut fastest.name, Peer::Mpi.to_string());
+        if S::MPI_WAYS.len() > 1 {
+            mpi_way = Some(way);
+        }
+        timings.push(fastest);
+    }
+    Ok(Figures { timings, mpi_way })
 }
 
-/// The route of host messages and halos, which is that of host collectives. Collective.
-pub fn route(world: &Communicator) -> Result<Route> {
-    world.all_reduce_scalar(0u8, allcomm::Op::Sum)?;
+/// Finds the route of host messages and halos, which is that of host collectives. It is collective.
+pub fn host_route(world: &Communicator) -> Result<Route> {
+    world.all_reduce_scalar(0u8, Op::Sum)?;
     Ok(world.stats().last_route().expect("a call has just completed"))
 }
 
-pub fn report(job: &Job, world: &Communicator, seconds: f64, rows: Vec<Row>) -> Report {
-    let not_run =
-        job.meeting().map(|_| ("mpi".into(), "the ranks are threads, so there is no MPI".into()));
-    Report::new(
-        Machine::describe(job, world, None),
-        (ArrayKind::Host, seconds),
-        rows,
-        not_run.into_iter().collect(),
-    )
+pub fn report(session: Session, rows: Vec<Row>) -> Report {
+    let machine = Machine::describe(session.job, session.world, None);
+    let mut report = Report::new(machine, ArrayKind::Host, session.seconds, rows);
+    if !session.job.has_mpi() {
+        report.note_lack_of_mpi(Peer::Mpi);
+    }
+    report
 }

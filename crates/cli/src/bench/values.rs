@@ -3,17 +3,22 @@
 //! An input is a ramp of whole numbers, and so is a sum of inputs. Every value stays below 2^53, so
 //! any order of addition gives the same bits and a result is checked without a second array.
 
-use allcomm::{Error, ErrorKind, Result};
+use allcomm::Result;
 
 use super::place::Place;
+use crate::error;
 
-/// Calls after which the inputs repeat, and the gap between two ranks' first values.
+/// The inputs repeat after this many calls. It is also the gap between two ranks' first values.
 const PERIOD: usize = 1 << 20;
 
-/// Ranks differ in slope too, so that no shift of one's input looks like its neighbour's.
+/// The ranks have this many different slopes, so that no shift of one's input looks like its neighbour's.
 const SLOPES: usize = 16;
 
-/// The values `first`, `first + step`, and so on.
+/// The outcome of checking a result. A wrong one stops no rank, so that the ranks stay in step
+/// until they have pooled their verdicts.
+pub type Verdict = Result<()>;
+
+/// A ramp has the values `first`, `first + step`, and so on.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Ramp {
     pub first: f64,
@@ -28,55 +33,70 @@ impl Ramp {
     }
 
     fn first_mismatch(self, values: &[f64]) -> Option<usize> {
-        let differs = |(index, &value): (usize, &f64)| value != self.at(index);
         // The pass that always runs has no early exit, so that it vectorises.
-        let any = values.iter().enumerate().fold(false, |any, item| any | differs(item));
-        if any { values.iter().enumerate().position(differs) } else { None }
+        let mut any_differs = false;
+        for (index, &value) in values.iter().enumerate() {
+            any_differs |= value != self.at(index);
+        }
+        if !any_differs {
+            return None;
+        }
+        (0..values.len()).find(|&index| values[index] != self.at(index))
     }
 }
 
 /// What every rank passes to one call. It differs from call to call, so a stale result is wrong.
 pub struct Inputs {
     pub place: Place,
-    /// The elements in a block.
-    pub block: usize,
+    /// The number of elements in a block.
+    pub block_len: usize,
+    /// The call's number.
     pub call: usize,
 }
 
 impl Inputs {
-    pub fn rank(&self) -> usize {
-        self.place.rank
-    }
-
-    /// `rank`'s source, from the start of a block.
+    /// Returns the values in the source of `rank`, from the start of a `block` on.
     pub fn of(&self, rank: usize, block: usize) -> Ramp {
         let step = 1 + rank % SLOPES;
-        let first = 1 + self.call % PERIOD + rank * PERIOD + step * block * self.block;
+        let first = 1 + self.call % PERIOD + rank * PERIOD + step * block * self.block_len;
         Ramp { first: first as f64, step: step as f64 }
     }
 
-    /// The sum of all ranks' sources, from the start of a block.
+    /// Returns the values in this rank's whole source.
+    pub fn own(&self) -> Ramp {
+        self.of(self.place.rank, 0)
+    }
+
+    /// Returns the sum of all ranks' sources, from the start of a `block` on.
     pub fn sum(&self, block: usize) -> Ramp {
-        let ramps = (0..self.place.ranks).map(|rank| self.of(rank, block));
-        ramps.fold(Ramp::default(), |a, b| Ramp { first: a.first + b.first, step: a.step + b.step })
+        let mut sum = Ramp::default();
+        for rank in 0..self.place.ranks {
+            let ramp = self.of(rank, block);
+            sum.first += ramp.first;
+            sum.step += ramp.step;
+        }
+        sum
     }
 
     /// Writes this rank's source.
     pub fn fill(&self, src: &mut [f64]) {
-        let ramp = self.of(self.rank(), 0);
-        src.iter_mut().enumerate().for_each(|(index, value)| *value = ramp.at(index));
+        let ramp = self.own();
+        for (index, value) in src.iter_mut().enumerate() {
+            *value = ramp.at(index);
+        }
     }
 
     /// Checks every element of `dst` against the ramp that is `expected` in its block.
-    pub fn check(&self, dst: &[f64], expected: fn(&Self, usize) -> Ramp) -> Result<()> {
-        for (block, values) in dst.chunks(self.block).enumerate() {
-            let ramp = expected(self, block);
+    pub fn check(&self, dst: &[f64], expected: impl Fn(usize) -> Ramp) -> Verdict {
+        for (block, values) in dst.chunks(self.block_len).enumerate() {
+            let ramp = expected(block);
             if let Some(index) = ramp.first_mismatch(values) {
-                let found = values[index];
-                let expected = ramp.at(index);
-                let index = block * self.block + index;
-                let message = format!("wrong result: element {index} is {found}, not {expected}");
-                return Err(Error::new(ErrorKind::Mismatch, message));
+                return Err(error::wrong_result(format!(
+                    "wrong result: element {} is {}, not {}",
+                    block * self.block_len + index,
+                    values[index],
+                    ramp.at(index),
+                )));
             }
         }
         Ok(())

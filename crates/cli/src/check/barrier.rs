@@ -10,20 +10,34 @@ use crate::job::Job;
 /// The late rank looks this many times, a millisecond apart, for ranks that have left.
 const LOOKS: usize = 10;
 
-/// Each rank signals `late` on leaving the barrier, so a signal that arrives before `late` has
-/// entered proves a fault, with no clocks to compare. All ranks call this together.
-pub fn holds_for(job: &Job, world: &Communicator, late: usize) -> Result<(), String> {
+/// Checks one barrier, which the `late` rank enters last. All ranks call this together.
+///
+/// Each other rank signals `late` on leaving the barrier. A signal that arrives before `late` has
+/// entered proves a fault, with no clocks to compare.
+pub fn check(job: &Job, world: &Communicator, late: usize) -> Result<(), String> {
     if world.rank() != late {
         let outcome = world.barrier();
         job.send_signal(late);
         return outcome.map_err(|error| error.to_string());
     }
-    let escaped = (0..LOOKS).find_map(|_| {
-        thread::sleep(Duration::from_millis(1));
-        job.waiting_signal()
-    });
+    let early_leaver = look_for_signal(job);
     let outcome = world.barrier();
-    (1..world.size()).for_each(|_| job.receive_signal());
+    for _ in 1..world.size() {
+        job.receive_signal();
+    }
     outcome.map_err(|error| error.to_string())?;
-    escaped.map_or(Ok(()), |rank| Err(format!("rank {rank} left before this rank entered")))
+    match early_leaver {
+        Some(rank) => Err(format!("rank {rank} left before this rank entered")),
+        None => Ok(()),
+    }
+}
+
+fn look_for_signal(job: &Job) -> Option<usize> {
+    for _ in 0..LOOKS {
+        thread::sleep(Duration::from_millis(1));
+        if let Some(sender) = job.probe_signal() {
+            return Some(sender);
+        }
+    }
+    None
 }

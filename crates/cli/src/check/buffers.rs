@@ -8,240 +8,224 @@
 
 use std::ops::Range;
 
-use allcomm::Op;
+use allcomm::ElementType;
 use fastrand::Rng;
 
-use super::case::{Block, Case, Fault};
+use super::case::{Block, Case};
 use super::digest::digest;
-use super::inputs;
-use super::number::{Bits, Format, load, show, store};
-use super::reference::{self, Slack};
+use super::number::{Bits, Format, load, show};
+use super::periods::{PERIOD, Periods};
+use super::reference::{Evaluation, Slack};
 
-/// A block repeats after this many elements, so that a long one is cheap to predict. It is a prime,
-/// so no chunk or share is a multiple of it, and a misplaced one still shows.
-const PERIOD: usize = 509;
-
-/// The least bytes in a guard: the widest vector.
+/// A guard has at least this many bytes, which is the size of the widest vector.
 const GUARD: usize = 64;
 
-/// Reused from case to case.
-#[derive(Debug, Default)]
+/// The memory of one case. It is reused for the next.
+#[derive(Debug)]
 pub struct Buffers {
+    rank: usize,
+    periods: Periods,
+    /// What the memory holds before the call.
     pub before: Vec<u8>,
+    /// What it must hold afterwards.
     after: Vec<u8>,
-    /// In bytes. The source is empty in a call in place.
-    pub src: Range<usize>,
-    pub dst: Range<usize>,
-    pub sent: BlockLayout,
-    pub received: BlockLayout,
-    /// For each element of a period of the result; empty if it must match bit for bit.
+    pub src: Region,
+    pub dst: Region,
+    /// The slack of each element of a period of the result. It is empty if every bit must match.
     slack: Vec<Slack>,
 }
 
-/// Where a buffer's blocks lie, in elements.
+/// The place of one buffer in the memory, and of its blocks in that buffer.
 #[derive(Debug, Default)]
-pub struct BlockLayout {
+pub struct Region {
+    /// The source of a call in place has no bytes.
+    pub bytes: Range<usize>,
+    /// The length of each block, in elements.
     pub counts: Vec<usize>,
+    /// The start of each block in the buffer, in elements.
     pub offsets: Vec<usize>,
-    len: usize,
 }
 
-impl BlockLayout {
-    /// Several blocks that vary lie in reverse, with gaps.
-    fn new<'a>(case: &Case, rank: usize, blocks: impl Iterator<Item = &'a Block>) -> Self {
-        let counts: Vec<_> = blocks.map(|&block| case.len_of(block, rank)).collect();
+impl Region {
+    /// Lays out the `blocks` of a buffer that has no place in the memory yet. If several vary in
+    /// length, they lie in reverse, with gaps of up to two elements.
+    fn of_blocks(case: &Case, rank: usize, blocks: &[Block]) -> Self {
+        let counts = Vec::from_iter(blocks.iter().map(|&block| case.len_of(block, rank)));
+        let is_scattered = case.form.varies() && counts.len() > 1;
         let mut offsets = vec![0; counts.len()];
-        let mut len = 0;
-        let scatters = case.collective.varies() && counts.len() > 1;
+        let mut end = 0;
         for turn in 0..counts.len() {
-            let index = if scatters { counts.len() - 1 - turn } else { turn };
-            offsets[index] = len + usize::from(scatters) * (turn % 3);
-            len = offsets[index] + counts[index];
+            let index = if is_scattered { counts.len() - 1 - turn } else { turn };
+            let gap = if is_scattered { turn % 3 } else { 0 };
+            offsets[index] = end + gap;
+            end = offsets[index] + counts[index];
         }
-        Self { counts, offsets, len }
+        Self { bytes: 0..end * case.element.size(), counts, offsets }
+    }
+
+    /// Returns the bytes of the memory that hold the block at `index`.
+    fn block(&self, index: usize, element_size: usize) -> Range<usize> {
+        let start = self.bytes.start + self.offsets[index] * element_size;
+        start..start + self.counts[index] * element_size
+    }
+
+    /// Adds the buffer and its guards to the end of `memory`, with `filler` in every byte. The
+    /// buffer starts `skew` bytes past an aligned address.
+    fn append_to(&mut self, memory: &mut Vec<u8>, skew: usize, filler: u8) {
+        let start = memory.len() + GUARD + skew;
+        self.bytes = start..start + self.bytes.len();
+        memory.resize(self.end_of_guard(), filler);
+    }
+
+    fn end_of_guard(&self) -> usize {
+        (self.bytes.end + GUARD).next_multiple_of(GUARD)
     }
 }
 
 impl Buffers {
-    /// With `any_order`, a fold may differ from the serial one by its rounding.
-    pub fn set(&mut self, case: &Case, rank: usize, any_order: bool) {
+    /// All ranks must pass the same `seed`.
+    pub fn new(rank: usize, seed: u64) -> Self {
+        Self {
+            rank,
+            periods: Periods::new(rank, seed),
+            before: Vec::new(),
+            after: Vec::new(),
+            src: Region::default(),
+            dst: Region::default(),
+            slack: Vec::new(),
+        }
+    }
+
+    /// Prepares the memory for `case`.
+    pub fn set(&mut self, case: &Case, evaluation: Evaluation) {
+        let rank = self.rank;
         let outgoing = case.outgoing(rank);
         let incoming = case.incoming(rank);
-        let size = case.element.size();
-        let excess = match case.fault {
-            Some(Fault::Length(culprit)) if culprit.is_none_or(|culprit| culprit == rank) => size,
-            _ => 0,
-        };
+        let is_in_place = case.form.is_in_place();
         // In place, a rank that receives nothing still passes its own block.
-        let places = match incoming.is_empty() && case.in_place {
-            true => vec![outgoing.clone()],
-            false => incoming.clone(),
+        let places = if is_in_place && incoming.is_empty() {
+            vec![outgoing.clone()]
+        } else {
+            incoming.clone()
         };
-        self.sent = BlockLayout::new(case, rank, outgoing.iter().filter(|_| !case.in_place));
-        self.received = BlockLayout::new(case, rank, places.iter().map(|blocks| &blocks[0]));
+        let in_source = if is_in_place { &[][..] } else { &outgoing };
+        let in_destination = Vec::from_iter(places.iter().map(|blocks| blocks[0]));
+        self.lay_out(case, in_source, &in_destination);
 
-        // A quarter of the cases are aligned on all ranks, which the widest kernels need.
-        let mut random = Rng::with_seed(digest((case.seed, rank)));
-        let mut skew = || if case.seed.is_multiple_of(4) { 0 } else { 1 + 2 * random.usize(..4) };
-        self.before.clear();
-        // Guards differ by buffer and rank, so that one copied over another shows.
-        self.src = self.append(skew() * size, self.sent.len * size, 0x40 | (rank % 64) as u8);
-        self.dst =
-            self.append(skew() * size, self.received.len * size + excess, !(rank % 64) as u8);
-
-        let values =
-            |block| Values { case, period: case.len_of(block, rank).min(PERIOD), any_order };
-        let place = |buffer: &Range<usize>, places: &BlockLayout, index: usize| {
-            let start = buffer.start + places.offsets[index] * size;
-            start..start + places.counts[index] * size
-        };
+        let size = case.element.size();
+        let period = self.periods.of(case, evaluation);
         for (index, &own) in outgoing.iter().enumerate() {
-            let at = match places.iter().position(|blocks| blocks.contains(&own)) {
-                Some(index) if case.in_place => place(&self.dst, &self.received, index),
-                _ => place(&self.src, &self.sent, index),
+            let bytes = if is_in_place {
+                let place = places.iter().position(|blocks| blocks.contains(&own));
+                self.dst.block(place.expect("in place, a rank's block has a place"), size)
+            } else {
+                self.src.block(index, size)
             };
-            tile(&values(own).block(own), size, &mut self.before[at]);
+            period.write_sent(case, own, &mut self.before[bytes]);
         }
 
         self.after.clone_from(&self.before);
         self.slack.clear();
-        for (index, blocks) in incoming.iter().enumerate().filter(|_| case.fault.is_none()) {
-            let result = match case.op {
-                Some(op) => {
-                    values(blocks[0]).fold(op, (blocks[0].to, case.operands(rank)), &mut self.slack)
-                }
-                None => values(blocks[0]).block(blocks[0]),
-            };
-            tile(&result, size, &mut self.after[place(&self.dst, &self.received, index)]);
+        if case.fault.is_some() {
+            return;
+        }
+        for (index, blocks) in incoming.iter().enumerate() {
+            period.write_received(case, blocks[0], &mut self.after[self.dst.block(index, size)]);
+            // Only a reduction has slack, and it has just one place.
+            self.slack = period.slack(case, blocks[0]);
         }
     }
 
-    fn append(&mut self, skew: usize, len: usize, filler: u8) -> Range<usize> {
-        let start = self.before.len() + GUARD + skew;
-        self.before.resize((start + len + GUARD).next_multiple_of(GUARD), filler);
-        start..start + len
+    /// Places both buffers in the memory, and fills all of that as guards.
+    fn lay_out(&mut self, case: &Case, in_source: &[Block], in_destination: &[Block]) {
+        let rank = self.rank;
+        let size = case.element.size();
+        self.src = Region::of_blocks(case, rank, in_source);
+        self.dst = Region::of_blocks(case, rank, in_destination);
+        self.dst.bytes.end += case.excess_on(rank) * size;
+
+        // A quarter of the cases are aligned on all ranks, which the widest kernels need. In the
+        // others, each buffer is off by an odd number of elements.
+        let is_aligned = case.seed.is_multiple_of(4);
+        let mut random = Rng::with_seed(digest((case.seed, rank)));
+        let mut skew = || if is_aligned { 0 } else { (1 + 2 * random.usize(..4)) * size };
+        // Guards differ by buffer and rank, so that one copied over another shows.
+        let rank_bits = (rank % 64) as u8;
+        self.before.clear();
+        self.src.append_to(&mut self.before, skew(), 0b0100_0000 | rank_bits);
+        self.dst.append_to(&mut self.before, skew(), !rank_bits);
     }
 
     /// Compares the memory after the call with what it must hold, and describes the first difference.
-    pub fn judge(&self, case: &Case, found: &[u8]) -> Result<(), String> {
-        if found == self.after {
+    pub fn judge(&self, case: &Case, memory: &[u8]) -> Result<(), String> {
+        if memory == self.after {
             return Ok(());
         }
         let element = case.element;
-        let size = case.element.size();
-        let allowed = |at: usize, expected, found| match Format::of(element) {
-            Some(format) if !self.slack.is_empty() && self.dst.contains(&at) => {
-                self.slack[(at - self.dst.start) / size % PERIOD].allows(format, expected, found)
-            }
-            _ => false,
+        let size = element.size();
+        let expected_at = |offset: usize| load(&self.after[offset..][..size]);
+        let found_at = |offset: usize| load(&memory[offset..][..size]);
+        let is_wrong = |&offset: &usize| {
+            let expected = expected_at(offset);
+            let found = found_at(offset);
+            expected != found && !self.is_within_slack(element, offset, expected, found)
         };
-        let elements = self.after.chunks_exact(size).zip(found.chunks_exact(size)).enumerate();
-        let mut wrong = elements
-            .filter(|(_, (expected, found))| expected != found)
-            .map(|(index, (expected, found))| (index * size, load(expected), load(found)))
-            .filter(|&(at, expected, found)| !allowed(at, expected, found));
-        let Some((at, expected, found)) = wrong.next() else { return Ok(()) };
-        let (name, buffer) = match at < (self.src.end + GUARD).next_multiple_of(GUARD) {
-            true => ("source", &self.src),
-            false => ("destination", &self.dst),
-        };
+        let mut wrong = (0..memory.len()).step_by(size).filter(is_wrong);
+        let Some(offset) = wrong.next() else { return Ok(()) };
+
+        let is_in_source = offset < self.src.end_of_guard();
+        let name = if is_in_source { "source" } else { "destination" };
+        let buffer = if is_in_source { &self.src.bytes } else { &self.dst.bytes };
+        let index = (offset as isize - buffer.start as isize) / size as isize;
+        let guard = if buffer.contains(&offset) { "" } else { ", a guard" };
         Err(format!(
-            "{name}[{}]{}: expected {}, found {}; {} wrong in all",
-            (at as isize - buffer.start as isize) / size as isize,
-            if buffer.contains(&at) { "" } else { ", a guard" },
-            show(element, expected),
-            show(element, found),
+            "{name}[{index}]{guard}: expected {}, found {}; {} wrong in all",
+            show(element, expected_at(offset)),
+            show(element, found_at(offset)),
             1 + wrong.count(),
         ))
     }
-}
 
-/// One period of any block of a case.
-struct Values<'a> {
-    case: &'a Case,
-    period: usize,
-    any_order: bool,
-}
-
-impl Values<'_> {
-    fn block(&self, block: Block) -> Vec<Bits> {
-        match self.case.op.filter(|_| self.case.fault.is_none()) {
-            Some(op) => self.columns(op, block.to, |column| column[block.from]),
-            // Data that is only moved keeps every bit, a NaN's too.
-            None => {
-                let seed = digest((self.case.seed, block.from, block.to));
-                let mut random = Rng::with_seed(seed);
-                (0..self.period).map(|_| random.u128(..)).collect()
-            }
+    fn is_within_slack(
+        &self,
+        element: ElementType,
+        offset: usize,
+        expected: Bits,
+        found: Bits,
+    ) -> bool {
+        let Some(format) = Format::of(element) else { return false };
+        if self.slack.is_empty() || !self.dst.bytes.contains(&offset) {
+            return false;
         }
-    }
-
-    /// The fold of all ranks' blocks for `to`.
-    fn fold(
-        &self,
-        op: Op,
-        (to, operands): (Option<usize>, usize),
-        slack: &mut Vec<Slack>,
-    ) -> Vec<Bits> {
-        let element = self.case.element;
-        let format = Format::of(element).filter(|_| self.any_order);
-        self.columns(op, to, |column| {
-            slack.extend(format.map(|format| Slack::of(format, element.is_complex(), op, column)));
-            if operands == 0 {
-                reference::identity(element, op)
-            } else {
-                reference::fold(element, op, &column[..operands])
-            }
-        })
-    }
-
-    fn columns(
-        &self,
-        op: Op,
-        to: Option<usize>,
-        mut take: impl FnMut(&[Bits]) -> Bits,
-    ) -> Vec<Bits> {
-        let mut random = Rng::with_seed(digest((self.case.seed, to)));
-        let mut column = vec![0; self.case.ranks];
-        let next = |_| {
-            inputs::fill(&mut column, self.case.element, op, self.any_order, &mut random);
-            take(&column)
-        };
-        (0..self.period).map(next).collect()
-    }
-}
-
-/// Fills `block` with `period`, over and over.
-fn tile(period: &[Bits], size: usize, block: &mut [u8]) {
-    let (first, rest) = block.split_at_mut(period.len() * size);
-    first.chunks_exact_mut(size).zip(period).for_each(|(bytes, &value)| store(value, bytes));
-    for repeat in rest.chunks_mut(PERIOD * size) {
-        repeat.copy_from_slice(&first[..repeat.len()]);
+        let index = (offset - self.dst.bytes.start) / element.size();
+        self.slack[index % PERIOD].allows(format, expected, found)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use allcomm::ElementType;
+    use allcomm::Op;
+    use allcomm::table::Collective;
 
-    use super::super::case::Collective;
     use super::*;
+    use crate::check::case::Fault;
+    use crate::check::form::{Form, Passing};
 
     const CASE: Case = Case {
-        collective: Collective::AllReduce,
-        in_place: false,
+        form: Form { collective: Collective::AllReduce, passing: Passing::Separate },
         element: ElementType::F32,
         op: Some(Op::Sum),
         count: 600,
         root: 0,
         ranks: 3,
         fault: None,
+        is_started: false,
         seed: 1,
     };
 
-    fn laid_out(case: &Case, any_order: bool) -> Buffers {
-        let mut buffers = Buffers::default();
-        buffers.set(case, 1, any_order);
+    fn laid_out(case: &Case, evaluation: Evaluation) -> Buffers {
+        let mut buffers = Buffers::new(1, 0);
+        buffers.set(case, evaluation);
         buffers
     }
 
@@ -253,19 +237,19 @@ mod tests {
 
     #[test]
     fn any_wrong_bit_is_found() {
-        let buffers = laid_out(&CASE, false);
+        let buffers = laid_out(&CASE, Evaluation::RankOrder);
         assert_eq!(buffers.judge(&CASE, &buffers.after), Ok(()));
         assert!((0..buffers.after.len()).all(|at| flipped(&buffers, at, 1).is_err()));
     }
 
     #[test]
     fn a_failure_says_where() {
-        let buffers = laid_out(&CASE, true);
+        let buffers = laid_out(&CASE, Evaluation::AnyOrder);
         for (at, place) in [
-            (buffers.src.start + 8, "source[2]: expected "),
-            (buffers.src.end, "source[600], a guard: expected "),
-            (buffers.dst.start - 4, "destination[-1], a guard: expected "),
-            (buffers.dst.end, "destination[600], a guard: expected "),
+            (buffers.src.bytes.start + 8, "source[2]: expected "),
+            (buffers.src.bytes.end, "source[600], a guard: expected "),
+            (buffers.dst.bytes.start - 4, "destination[-1], a guard: expected "),
+            (buffers.dst.bytes.end, "destination[600], a guard: expected "),
         ] {
             let message = flipped(&buffers, at, 1).unwrap_err();
             assert!(message.starts_with(place) && message.contains(", found "), "{message}");
@@ -274,21 +258,21 @@ mod tests {
 
     #[test]
     fn slack_does_not_hide_a_wrong_result() {
-        let buffers = laid_out(&CASE, true);
+        let buffers = laid_out(&CASE, Evaluation::AnyOrder);
         assert!(buffers.judge(&CASE, &buffers.before).is_err());
-        let top_bytes = buffers.dst.clone().skip(3).step_by(4);
-        assert!(top_bytes.into_iter().all(|at| flipped(&buffers, at, 0x40).is_err()));
-        assert!(buffers.dst.clone().step_by(4).any(|at| flipped(&buffers, at, 1).is_ok()));
+        let mut top_bytes = buffers.dst.bytes.clone().skip(3).step_by(4);
+        assert!(top_bytes.all(|at| flipped(&buffers, at, 0x40).is_err()));
+        assert!(buffers.dst.bytes.clone().step_by(4).any(|at| flipped(&buffers, at, 1).is_ok()));
     }
 
     #[test]
     fn a_refused_call_may_write_nothing() {
-        let refused = Case { fault: Some(Fault::Length(Some(0))), ..CASE };
-        let valid = laid_out(&CASE, false);
-        let buffers = laid_out(&refused, false);
+        let refused = Case { fault: Some(Fault::LongDestinationOn(0)), ..CASE };
+        let valid = laid_out(&CASE, Evaluation::RankOrder);
+        let buffers = laid_out(&refused, Evaluation::RankOrder);
         assert_eq!(buffers.judge(&refused, &buffers.before), Ok(()));
         let mut found = buffers.before.clone();
-        found[buffers.dst.clone()].copy_from_slice(&valid.after[valid.dst.clone()]);
+        found[buffers.dst.bytes.clone()].copy_from_slice(&valid.after[valid.dst.bytes.clone()]);
         assert!(buffers.judge(&refused, &found).is_err());
     }
 }

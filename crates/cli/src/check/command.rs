@@ -1,5 +1,6 @@
 //! The command line, and the loop over routes and passes.
 
+use std::fmt::Display;
 use std::process::ExitCode;
 
 use allcomm::{Config, Result};
@@ -8,7 +9,7 @@ use super::pass::Pass;
 use super::report::{Report, Verdict};
 use super::scope::Scope;
 use super::survey::Survey;
-
+use super::target::Target;
 use crate::memory::Memory;
 use crate::ranks::Ranks;
 use crate::{error, output};
@@ -54,46 +55,66 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 
 /// Runs the passes in `scope`, each on `base` with its own route, chunk size and mode.
 ///
-/// All processes call it together, and get the same verdicts. That of rank 0 prints each as it is
-/// reached, and a rank that finds a fault describes it on standard error.
+/// All processes call it together, and get the same verdicts. The process of rank 0 prints each as
+/// it is reached, and a rank that finds a fault describes it on standard error.
 pub fn check(base: &Config, scope: Scope) -> Result<Report> {
     let survey = Survey::new(base, scope)?;
-    let prints = scope.ranks.has_first();
-    // Rank 0 stays in step with the others even if it can't print.
-    let mut printed = Ok(());
-    let mut say = |line: &dyn std::fmt::Display| {
-        if prints && printed.is_ok() {
-            printed = output::print(line);
-        }
-    };
-    let kind = if scope.ranks.threads.is_some() { ", as threads" } else { "" };
-    say(&format_args!("allcomm check: {} rank(s) on {} node(s){kind}", survey.ranks, survey.nodes));
+    let mut printer = Printer { is_first: scope.ranks.has_first(), outcome: Ok(()) };
+    let kind = if scope.ranks.are_threads() { ", as threads" } else { "" };
+    printer.print(format_args!(
+        "allcomm check: {} rank(s) on {} node(s){kind}",
+        survey.ranks, survey.nodes
+    ));
     let mut report = Report::default();
     for target in survey.targets(scope) {
-        for pass in Pass::all(&survey, target, scope.quick) {
-            let verdict = match survey.obstacle(target) {
-                Some(why) => Verdict::Skipped(why),
-                None => pass.run(base, scope.ranks),
-            };
-            let Verdict::Skipped(why) = verdict else {
-                say(report.add(&pass, verdict));
-                continue;
-            };
-            // No other pass on this route could run either.
-            let verdict = match scope.require_gpu && survey.is_essential(target) {
-                true => Verdict::Failed(format!("--require-gpu was given, but {why}")),
-                false => Verdict::Skipped(why),
-            };
-            say(report.add(&target, verdict));
-            break;
+        if let Some(why) = survey.obstacle(target) {
+            printer.print(report.add(&target, unavailable(&survey, scope, target, why)));
+            continue;
+        }
+        for pass in Pass::all(&survey, target, scope) {
+            match pass.run(base, scope.ranks) {
+                Verdict::Skipped(why) => {
+                    printer.print(report.add(&target, unavailable(&survey, scope, target, why)));
+                    // No other pass on this route could run either.
+                    break;
+                }
+                verdict => printer.print(report.add(&pass, verdict)),
+            }
         }
     }
-    say(&report.summary());
+    printer.print(report.summary());
     if report.verdicts().all(|(_, verdict)| matches!(verdict, Verdict::Skipped(_))) {
-        say(&"Nothing was checked, because no device route can run here. To make that a failure, \
-              add --require-gpu.");
+        printer.print(
+            "Nothing was checked, because no device route can run here. To make that a failure, \
+             add --require-gpu.",
+        );
     }
     // A launcher ends the job at the first failing exit, which must not cut off rank 0's lines.
     scope.ranks.wait_for_processes();
-    printed.map(|()| report)
+    printer.outcome?;
+    Ok(report)
+}
+
+/// Returns the verdict on a `target` that can't run, given the reason `why`.
+fn unavailable(survey: &Survey, scope: Scope, target: Target, why: String) -> Verdict {
+    if scope.require_gpu && survey.is_essential(target) {
+        Verdict::Failed(format!("--require-gpu was given, but {why}"))
+    } else {
+        Verdict::Skipped(why)
+    }
+}
+
+/// Prints the report's lines on the process of rank 0. An error is kept for the end, so that rank 0
+/// stays in step with the others.
+struct Printer {
+    is_first: bool,
+    outcome: Result<()>,
+}
+
+impl Printer {
+    fn print(&mut self, line: impl Display) {
+        if self.is_first && self.outcome.is_ok() {
+            self.outcome = output::print(line);
+        }
+    }
 }

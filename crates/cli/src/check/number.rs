@@ -2,12 +2,13 @@
 
 use allcomm::ElementType;
 use half::{bf16, f16};
+use num_complex::Complex64;
 
-/// An element, in the low bits. A complex number's real part is the lower half.
+/// An element is kept in the low bits of this. A complex number's real part is the lower half.
 pub type Bits = u128;
 
 const _: () =
-    assert!(cfg!(target_endian = "little"), "`load` and `store` take the low bytes first");
+    assert!(cfg!(target_endian = "little"), "`load` and `append` take the low bytes first");
 
 pub fn load(bytes: &[u8]) -> Bits {
     let mut all = [0; size_of::<Bits>()];
@@ -15,20 +16,21 @@ pub fn load(bytes: &[u8]) -> Bits {
     Bits::from_le_bytes(all)
 }
 
-pub fn store(value: Bits, bytes: &mut [u8]) {
-    bytes.copy_from_slice(&value.to_le_bytes()[..bytes.len()]);
+pub fn append(element: ElementType, value: Bits, bytes: &mut Vec<u8>) {
+    bytes.extend_from_slice(&value.to_le_bytes()[..element.size()]);
 }
 
-/// All the bits of an element.
+/// Returns all the bits of an element.
 pub fn mask(element: ElementType) -> Bits {
     Bits::MAX >> (Bits::BITS as usize - 8 * element.size())
 }
 
-/// The value of an integer.
+/// Returns the value of an integer.
 pub fn integer(element: ElementType, bits: Bits) -> i128 {
     use ElementType::*;
-    let negative = matches!(element, I8 | I16 | I32 | I64) && bits > mask(element) / 2;
-    (if negative { bits | !mask(element) } else { bits }) as i128
+    let is_negative = matches!(element, I8 | I16 | I32 | I64) && bits > mask(element) / 2;
+    let sign_extended = if is_negative { bits | !mask(element) } else { bits };
+    sign_extended as i128
 }
 
 /// The format of a float, or of the parts of a complex number.
@@ -41,7 +43,7 @@ pub enum Format {
 }
 
 impl Format {
-    /// `None` for integers.
+    /// Returns `None` for integers.
     pub fn of(element: ElementType) -> Option<Self> {
         match element {
             ElementType::F16 => Some(Self::F16),
@@ -52,6 +54,7 @@ impl Format {
         }
     }
 
+    /// Returns the number of bits.
     pub fn width(self) -> u32 {
         match self {
             Self::F16 | Self::Bf16 => 16,
@@ -69,10 +72,12 @@ impl Format {
         }
     }
 
+    /// Returns the mask of the sign bit.
     pub fn sign(self) -> Bits {
         1 << (self.width() - 1)
     }
 
+    /// Returns the mask of the fraction.
     pub fn fraction(self) -> Bits {
         (1 << self.fraction_width()) - 1
     }
@@ -81,17 +86,17 @@ impl Format {
         self.sign() - 1 - self.fraction()
     }
 
-    /// The canonical NaN: positive, quiet, with no payload.
+    /// Returns the canonical NaN, which is positive and quiet, and has no payload.
     pub fn nan(self) -> Bits {
         self.infinity() | 1 << (self.fraction_width() - 1)
     }
 
-    /// The largest relative error of one rounding.
+    /// Returns the largest relative error of one rounding.
     pub fn roundoff(self) -> f64 {
         0.5 / (1u64 << self.fraction_width()) as f64
     }
 
-    /// The float in the low bits.
+    /// Returns the float in the low bits.
     pub fn decode(self, bits: Bits) -> f64 {
         match self {
             Self::F16 => f16::from_bits(bits as u16).to_f64(),
@@ -112,18 +117,19 @@ impl Format {
         }
     }
 
-    /// The real and imaginary parts. The latter is zero for a real number.
-    pub fn parts(self, bits: Bits) -> [f64; 2] {
-        [self.decode(bits), self.decode(bits >> self.width())]
+    /// Returns the complex number in the low bits. A real number's imaginary part is zero.
+    pub fn decode_complex(self, bits: Bits) -> Complex64 {
+        Complex64::new(self.decode(bits), self.decode(bits >> self.width()))
     }
 }
 
-/// An element's value and its bits, for a message.
+/// Formats an element's value and its bits, for a message.
 pub fn show(element: ElementType, bits: Bits) -> String {
-    let value = match Format::of(element).map(|format| format.parts(bits)) {
+    let value = match Format::of(element).map(|format| format.decode_complex(bits)) {
         None => integer(element, bits).to_string(),
-        Some([re, im]) if element.is_complex() => format!("{re:?}{im:+?}i"),
-        Some([re, _]) => format!("{re:?}"),
+        Some(Complex64 { re, im }) if element.is_complex() => format!("{re:?}{im:+?}i"),
+        Some(Complex64 { re, .. }) => format!("{re:?}"),
     };
-    format!("{value} ({bits:#0digits$x})", digits = 2 + 2 * element.size())
+    let width = "0x".len() + 2 * element.size();
+    format!("{value} ({bits:#0width$x})")
 }

@@ -3,34 +3,85 @@
 use std::fmt;
 use std::time::Instant;
 
-use allcomm::{Communicator, Config, Error, ErrorKind, Op, Result, Route};
+use allcomm::table::Collective;
+use allcomm::{Communicator, Config, ErrorKind, Op, Result, Route, Stream};
 
 use super::barrier;
 use super::buffers::Buffers;
-use super::case::{Case, Collective};
+use super::case::Case;
 use super::digest::digest;
+use super::form::Passing;
+use super::reference::Evaluation;
 use super::report::Verdict;
-use super::runner::Runner;
+use super::runner::{Aftermath, Runner};
+use super::scope::Scope;
 use super::sequences::{Sequence, Sequences};
 use super::storage::{Host, Storage};
 use super::survey::Survey;
 use super::table::Table;
 use super::target::Target;
 use crate::job::Job;
-use crate::output;
+use crate::memory::Memory;
 use crate::ranks::Ranks;
+use crate::{error, output};
 
-/// A rank's share of a tiny chunk, in bytes: two cache lines, so that it can be cut.
+/// A rank's share of a tiny chunk has this many bytes: two cache lines, so that it can be cut.
 const TINY_SHARE: usize = 128;
 
 /// A rank describes this many failures in a pass, and only counts the rest.
 const DESCRIBED: u64 = 5;
 
+/// `--quick` divides the number of cases by this.
+const QUICK_DIVISOR: usize = 10;
+
+/// A reproducible pass changes only which code reduces, so a third of the cases will do.
+const REPRODUCIBLE_DIVISOR: usize = 3;
+
+/// The long arrays of sequences fill this many chunks, which is several rounds of any pipeline.
+const LONG_CHUNKS: usize = 5;
+
+/// For those arrays, a tiny chunk counts as at least the first of these sizes, and the default chunk
+/// as the second.
+const LEAST_CHUNK: usize = 1 << 10;
+const USUAL_CHUNK: usize = 1 << 20;
+
 #[derive(Debug)]
 pub struct Pass {
-    pub target: Target,
-    pub reproducible: bool,
-    pub table: Table,
+    target: Target,
+    is_reproducible: bool,
+    table: Table,
+}
+
+/// The numbers of cases that a route can afford.
+struct Budget {
+    /// If this is `None`, the whole table is run.
+    tiny_chunks: Option<usize>,
+    default_chunks: usize,
+}
+
+impl Budget {
+    /// On a GPU that ranks share, any operation waits about 0.6 ms for its turn, and a call of NCCL's
+    /// takes 12 ms or more.
+    fn of(survey: &Survey, target: Target) -> Self {
+        match target.device {
+            None => Self { tiny_chunks: None, default_chunks: 150 },
+            Some(Route::Nccl) if survey.shares_gpus => {
+                Self { tiny_chunks: Some(550), default_chunks: 40 }
+            }
+            Some(Route::IpcNccl) if survey.has_one_gpu => {
+                Self { tiny_chunks: Some(200), default_chunks: 30 }
+            }
+            Some(Route::Peer) => Self { tiny_chunks: Some(2400), default_chunks: 150 },
+            Some(_) if survey.shares_gpus => Self { tiny_chunks: Some(550), default_chunks: 60 },
+            Some(_) => Self { tiny_chunks: Some(1200), default_chunks: 100 },
+        }
+    }
+}
+
+/// What all ranks have found in a pass.
+struct Tally {
+    cases: usize,
+    failures: u64,
 }
 
 /// What one rank has found in a pass.
@@ -39,7 +90,8 @@ struct Findings<'a> {
     rank: usize,
     cases: usize,
     failures: u64,
-    /// For each case, a hash of a result that may round in its own way, but alike on all ranks.
+    /// For each case whose result may round in its own way, but must be alike on all ranks, this has
+    /// a hash of that result.
     digests: Vec<u64>,
 }
 
@@ -60,160 +112,185 @@ impl Findings<'_> {
 }
 
 impl Pass {
-    /// The passes on `target`, with as many cases as its route can afford.
-    pub fn all(survey: &Survey, target: Target, quick: bool) -> Vec<Self> {
-        // Cases with tiny and with default chunks. On a GPU that ranks share, any operation waits
-        // about 0.6 ms for its turn, and a call of NCCL's takes 12 ms or more.
-        let (tiny, default) = match target.device {
-            // The whole table: 702 rows at 32 lengths.
-            None => (702 * 32, 150),
-            Some(Route::Nccl) if survey.shares_gpus => (550, 40),
-            Some(Route::IpcNccl) if survey.has_one_gpu => (200, 30),
-            Some(Route::Peer) => (2400, 150),
-            Some(_) if survey.shares_gpus => (550, 60),
-            Some(_) => (1200, 100),
+    /// Returns the passes on `target`.
+    pub fn all(survey: &Survey, target: Target, scope: Scope) -> Vec<Self> {
+        let budget = Budget::of(survey, target);
+        let memory = if target.device.is_some() { Memory::Device } else { Memory::Host };
+        let default = Table {
+            ranks: survey.ranks,
+            tiny_chunk: None,
+            memory,
+            only_reductions: false,
+            budget: budget.default_chunks,
+            seed: 0,
         };
-        // These fold in rank order in either mode, but for `ipc+nccl`, which has no such mode.
-        let modes: &[bool] =
-            if matches!(target.reducer(), Route::Shm | Route::Ipc | Route::Peer | Route::IpcNccl) {
-                &[false]
-            } else {
-                &[false, true]
-            };
+        let mut tiny = Table { tiny_chunk: Some(TINY_SHARE * survey.ranks), ..default };
+        tiny.budget = budget.tiny_chunks.unwrap_or_else(|| tiny.whole_budget());
+
+        // These routes reduce in rank order in either mode, but for `ipc+nccl`, which has only one.
+        let has_one_mode =
+            matches!(target.reducer(), Route::Shm | Route::Ipc | Route::Peer | Route::IpcNccl);
         let mut passes = Vec::new();
-        for &reproducible in modes {
-            for (chunk, cases) in [(Some(TINY_SHARE * survey.ranks), tiny), (None, default)] {
-                // The second mode changes only which code folds, so a third of the cases will do.
-                let divisor = if reproducible { 3 } else { 1 } * if quick { 10 } else { 1 };
-                let table = Table {
-                    ranks: survey.ranks,
-                    chunk,
-                    on_host: target.device.is_none(),
-                    only_folds: reproducible,
-                    budget: usize::div_ceil(cases, divisor),
-                    seed: digest((target.host, target.device, chunk, reproducible)),
-                };
-                passes.push(Self { target, reproducible, table });
+        for is_reproducible in [false, true] {
+            if is_reproducible && has_one_mode {
+                continue;
+            }
+            for mut table in [tiny, default] {
+                if is_reproducible {
+                    table.only_reductions = true;
+                    table.budget = table.budget.div_ceil(REPRODUCIBLE_DIVISOR);
+                }
+                if scope.quick {
+                    table.budget = table.budget.div_ceil(QUICK_DIVISOR);
+                }
+                table.seed =
+                    digest((target.host, target.device, table.tiny_chunk, is_reproducible));
+                passes.push(Self { target, is_reproducible, table });
             }
         }
         passes
     }
 
-    /// All processes call it together.
+    /// All processes call this together.
     pub fn run(&self, base: &Config, ranks: Ranks) -> Verdict {
         let start = Instant::now();
-        let config = self.target.config(base).reproducible(self.reproducible);
-        let config = match self.table.chunk {
-            Some(chunk) => config.chunk_size(chunk),
-            None => config,
-        };
-        match ranks.run(config, |job, world| Ok(self.run_on_rank(job, world))) {
-            Ok((cases, 0)) => Verdict::Passed { cases, time: start.elapsed() },
-            Ok((_, failures)) => Verdict::Failed(format!("the ranks found {failures} fault(s)")),
+        let mut config = self.target.config(base).reproducible(self.is_reproducible);
+        if let Some(chunk) = self.table.tiny_chunk {
+            config = config.chunk_size(chunk);
+        }
+        let cases = self.table.cases();
+        match ranks.run(config, |job, world| Ok(self.run_on_rank(job, world, &cases))) {
+            Ok(Tally { cases, failures: 0 }) => Verdict::Passed { cases, time: start.elapsed() },
+            Ok(Tally { failures, .. }) => {
+                Verdict::Failed(format!("the ranks found {failures} fault(s)"))
+            }
             Err(why) if why.kind() == ErrorKind::Unavailable => Verdict::Skipped(why.to_string()),
             Err(error) => Verdict::Failed(error.to_string()),
         }
     }
 
-    /// Gives the number of cases, and of all ranks' failures. A wrong result stops no rank, so they stay
-    /// in step.
-    fn run_on_rank(&self, job: &Job, world: Communicator) -> (usize, u64) {
-        let cases = self.table.cases();
+    /// A wrong result stops no rank, so they stay in step.
+    fn run_on_rank(&self, job: &Job, world: Communicator, cases: &[Case]) -> Tally {
         let digests = vec![0; cases.len()];
         let mut findings = Findings { pass: self, rank: job.rank, cases: 0, failures: 0, digests };
-        if let Err(error) = self.run_cases(job, &world, &cases, &mut findings) {
+        if let Err(error) = self.run_all(job, &world, cases, &mut findings) {
             findings.fail(&"giving up", &error);
         }
         // This ends the others' calls, if this rank has given up.
         drop(world);
-        let mut firsts = findings.digests.clone();
-        job.broadcast(&mut firsts, 0);
-        for (index, first) in firsts.into_iter().enumerate() {
-            if findings.digests[index] != first {
-                findings.fail(&cases[index], &"the result's bits are not those of rank 0");
+        let mut digests_of_first = findings.digests.clone();
+        job.broadcast(&mut digests_of_first, 0);
+        for (index, case) in cases.iter().enumerate() {
+            if findings.digests[index] != digests_of_first[index] {
+                findings.fail(case, &"the result's bits are not those of rank 0");
             }
         }
-        (findings.cases, job.all_gather(findings.failures).into_iter().sum())
+        let failures = job.all_gather(findings.failures).into_iter().sum();
+        Tally { cases: findings.cases, failures }
     }
 
     /// An error is a sequence's, or one of the check's own use of the GPU.
-    fn run_cases(
+    fn run_all(
         &self,
         job: &Job,
         world: &Communicator,
         cases: &[Case],
         findings: &mut Findings,
     ) -> Result<()> {
-        if self.target.device.is_none() && !self.reproducible {
-            let late = if self.table.chunk.is_some() { 0 } else { world.size() - 1 };
-            findings.record(&"barrier", barrier::holds_for(job, world, late));
+        let mut stream = None;
+        if self.target.device.is_some() {
+            stream = Some(world.device()?.new_stream()?);
+        } else if !self.is_reproducible {
+            // The first rank is late in one pass, and the last rank in the other.
+            let late = if self.table.tiny_chunk.is_some() { 0 } else { world.size() - 1 };
+            findings.record(&"barrier", barrier::check(job, world, late));
         }
-        let stream = self.target.device.map(|_| world.device()?.new_stream()).transpose()?;
-        let mut runner = Runner::new(world, stream.as_ref())?;
-        let mut buffers = Buffers::default();
-        for (index, case) in cases.iter().enumerate() {
-            let any_order = self.may_reorder(case);
-            buffers.set(case, world.rank(), any_order);
-            let (outcome, memory) = runner.run(world, case, &buffers)?;
-            if any_order && case.replicates() {
-                findings.digests[index] = digest(&memory[buffers.dst.clone()]);
-            }
-            let ending = match (outcome, case.fault.map(|fault| fault.error_on(world.rank()))) {
-                (Ok(()), None) => self.judge_route(case, world.stats().last_route()),
-                (Err(error), Some(kind)) if error.kind() == kind => Ok(()),
-                (Ok(()), Some(kind)) => Err(format!("expected {kind:?}, found success")),
-                (Err(error), Some(kind)) => Err(format!("expected {kind:?}, found {error:?}")),
-                (Err(error), None) => Err(format!("expected success, found {error:?}")),
-            };
-            findings.record(case, ending.and_then(|()| buffers.judge(case, memory)));
+        self.run_cases(world, stream.as_ref(), cases, findings)?;
+        if self.is_reproducible {
+            return Ok(());
         }
-        let long = 5 * self.table.chunk.unwrap_or(1 << 20).max(1024) / size_of::<u64>() + 3;
+        let chunk = self.table.tiny_chunk.map_or(USUAL_CHUNK, |tiny| tiny.max(LEAST_CHUNK));
+        // A few more elements leave a last chunk that is short.
+        let long = LONG_CHUNKS * chunk / size_of::<u64>() + 3;
         match &stream {
-            _ if self.reproducible => Ok(()),
-            None => Self::run_sequences(
-                &Sequences { world, storage: &Host, long },
-                &Sequences::on_host(),
+            None => {
+                run_sequences(&Sequences::new(world, &Host, long), Sequences::host_only(), findings)
+            }
+            Some(stream) => run_sequences(
+                &Sequences::new(world, stream, long),
+                Sequences::device_only(),
                 findings,
             ),
-            Some(storage) => {
-                let enqueued = [("enqueued calls", Sequences::enqueued as fn(&_) -> _)];
-                Self::run_sequences(&Sequences { world, storage, long }, &enqueued, findings)
-            }
         }
     }
 
-    /// A sequence that fails is cut short, which leaves the ranks out of step.
-    fn run_sequences<'a, S: Storage>(
-        sequences: &Sequences<'a, S>,
-        more: &[Sequence<'a, S>],
+    fn run_cases(
+        &self,
+        world: &Communicator,
+        stream: Option<&Stream>,
+        cases: &[Case],
         findings: &mut Findings,
     ) -> Result<()> {
-        for (name, sequence) in Sequences::all().iter().chain(&Sequences::composite()).chain(more) {
-            findings.cases += 1;
-            sequence(sequences)
-                .map_err(|what| Error::new(ErrorKind::Mismatch, format!("{name}: {what}")))?;
+        let mut runner = Runner::new(world, stream)?;
+        let mut buffers = Buffers::new(world.rank(), self.table.seed);
+        for (index, case) in cases.iter().enumerate() {
+            let evaluation = self.evaluation_of(case);
+            buffers.set(case, evaluation);
+            let Aftermath { outcome, memory } = runner.run(case, &buffers)?;
+            if evaluation == Evaluation::AnyOrder && case.replicates() {
+                findings.digests[index] = digest(&memory[buffers.dst.bytes.clone()]);
+            }
+            let verdict = self.judge_outcome(world, case, outcome);
+            findings.record(case, verdict.and_then(|()| buffers.judge(case, memory)));
         }
         Ok(())
     }
 
-    /// Whether MPI or NCCL may do the case's rounding. All else must match bit for bit.
-    fn may_reorder(&self, case: &Case) -> bool {
-        let complex_product = case.element.is_complex() && case.op == Some(Op::Prod);
-        let delegated = match self.target.reducer() {
-            Route::Mpi | Route::ShmMpi | Route::Nccl => !complex_product,
+    /// MPI or NCCL may do a case's rounding in any order. All else must match bit for bit.
+    fn evaluation_of(&self, case: &Case) -> Evaluation {
+        let is_complex_product = case.element.is_complex() && case.op == Some(Op::Prod);
+        let is_delegated = match self.target.reducer() {
+            Route::Mpi | Route::ShmMpi | Route::Nccl => !is_complex_product,
             Route::IpcNccl => true,
             _ => false,
         };
-        delegated && case.rounds() && !self.reproducible && !case.collective.is_scan()
+        if is_delegated && case.rounds() && !self.is_reproducible && !case.form.flow().is_scan() {
+            Evaluation::AnyOrder
+        } else {
+            Evaluation::RankOrder
+        }
+    }
+
+    /// Checks that a call was refused with the right error, or else ran on the right route.
+    fn judge_outcome(
+        &self,
+        world: &Communicator,
+        case: &Case,
+        outcome: Result<()>,
+    ) -> Result<(), String> {
+        let Some(fault) = case.fault else {
+            outcome.map_err(|error| format!("expected success, found {error:?}"))?;
+            return self.judge_route(case, world.stats().last_route());
+        };
+        let kind = fault.error_on(world.rank());
+        match outcome {
+            Err(error) if error.kind() == kind => Ok(()),
+            Err(error) => Err(format!("expected {kind:?}, found {error:?}")),
+            Ok(()) => Err(format!("expected {kind:?}, found success")),
+        }
     }
 
     fn judge_route(&self, case: &Case, found: Option<Route>) -> Result<(), String> {
         let expected = self.target.device.unwrap_or(self.target.host);
-        // Across nodes, the other calls may go to MPI alone.
-        let always_splits = match case.collective {
-            Collective::AllReduceScalar | Collective::Broadcast | Collective::AllGather => true,
-            Collective::AllReduce | Collective::Reduce | Collective::ReduceScatter => {
-                !case.rounds() || self.may_reorder(case)
+        // Across nodes, these calls always use shared memory too. The others may go to MPI alone.
+        let is_scalar = case.form.passing == Passing::Scalar;
+        let always_splits = match case.form.collective {
+            Collective::Broadcast | Collective::AllGather => true,
+            Collective::AllReduce if is_scalar => true,
+            Collective::AllReduce | Collective::Reduce | Collective::ReduceScatter
+                if !is_scalar =>
+            {
+                !case.rounds() || self.evaluation_of(case) == Evaluation::AnyOrder
             }
             _ => false,
         };
@@ -226,10 +303,25 @@ impl Pass {
     }
 }
 
+/// Runs the sequences of every storage, and then those that `only_here` has. The first that fails is
+/// the last, because it has been cut short, which leaves the ranks out of step.
+fn run_sequences<'a, S: Storage>(
+    sequences: &Sequences<'a, S>,
+    only_here: Vec<Sequence<'a, S>>,
+    findings: &mut Findings,
+) -> Result<()> {
+    let all = Sequences::basic().into_iter().chain(Sequences::composite()).chain(only_here);
+    for Sequence { name, run } in all {
+        findings.cases += 1;
+        run(sequences).map_err(|what| error::wrong_result(format!("{name}: {what}")))?;
+    }
+    Ok(())
+}
+
 impl fmt::Display for Pass {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let chunks = if self.table.chunk.is_some() { "tiny" } else { "default" };
-        let mode = if self.reproducible { ", reproducible" } else { "" };
+        let chunks = if self.table.tiny_chunk.is_some() { "tiny" } else { "default" };
+        let mode = if self.is_reproducible { ", reproducible" } else { "" };
         write!(f, "{}, {chunks} chunks{mode}", self.target)
     }
 }

@@ -1,9 +1,21 @@
 //! The arithmetic that results are held to: a serial left fold, which shares no code with the
 //! library's, and how far another order of evaluation may stray from it.
 
+use std::cmp;
+
 use allcomm::{ElementType, Op};
+use num_complex::Complex64;
 
 use super::number::{Bits, Format, integer, mask};
+
+/// The order in which a route may evaluate a reduction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Evaluation {
+    /// The result must have the bits of the serial fold.
+    RankOrder,
+    /// MPI or NCCL may do the rounding, so the result gets some [`Slack`].
+    AnyOrder,
+}
 
 /// Combines `column`, which has an operand for each rank, from left to right.
 pub fn fold(element: ElementType, op: Op, column: &[Bits]) -> Bits {
@@ -14,24 +26,29 @@ pub fn fold(element: ElementType, op: Op, column: &[Bits]) -> Bits {
     };
     // An `f64` has over twice the digits of an `f32`, so rounding twice is the same as once.
     let round = |x: f64| if format == Format::F64 { x } else { f64::from(x as f32) };
-    let combine = |[a, b]: [f64; 2], [c, d]: [f64; 2]| match op {
-        Op::Sum | Op::Avg => [round(a + c), round(b + d)],
-        Op::Prod if element.is_complex() => {
-            [round(round(a * c) - round(b * d)), round(round(a * d) + round(b * c))]
-        }
-        Op::Prod => [round(a * c), 0.0],
-        Op::Min | Op::Max if a.is_nan() || c.is_nan() => [f64::NAN, 0.0],
-        Op::Min => [std::cmp::min_by(a, c, f64::total_cmp), 0.0],
-        Op::Max => [std::cmp::max_by(a, c, f64::total_cmp), 0.0],
+    // A real number has no imaginary part to multiply or compare.
+    let real = |re: f64| Complex64::new(re, 0.0);
+    let combine = |a: Complex64, b: Complex64| match op {
+        Op::Sum | Op::Avg => Complex64::new(round(a.re + b.re), round(a.im + b.im)),
+        Op::Prod if element.is_complex() => Complex64::new(
+            round(round(a.re * b.re) - round(a.im * b.im)),
+            round(round(a.re * b.im) + round(a.im * b.re)),
+        ),
+        Op::Prod => real(round(a.re * b.re)),
+        Op::Min | Op::Max if a.re.is_nan() || b.re.is_nan() => real(f64::NAN),
+        Op::Min => real(cmp::min_by(a.re, b.re, f64::total_cmp)),
+        Op::Max => real(cmp::max_by(a.re, b.re, f64::total_cmp)),
         _ => unreachable!("{element} has no {op}"),
     };
-    let total = column.iter().map(|&bits| format.parts(bits)).reduce(combine);
-    let finish = |x: f64| format.encode(if op == Op::Avg { x / column.len() as f64 } else { x });
-    let [re, im] = total.expect("there is a rank").map(finish);
+    let operands = column.iter().map(|&bits| format.decode_complex(bits));
+    let total = operands.reduce(combine).expect("there is a rank");
+    let divisor = if op == Op::Avg { column.len() as f64 } else { 1.0 };
+    let re = format.encode(total.re / divisor);
+    let im = format.encode(total.im / divisor);
     (re | im << format.width()) & mask(element)
 }
 
-/// The fold of no operands.
+/// Returns the fold of no operands.
 pub fn identity(element: ElementType, op: Op) -> Bits {
     let all = mask(element);
     let format = Format::of(element);
@@ -63,61 +80,76 @@ fn combine_integers(op: Op, a: i128, b: i128) -> i128 {
 
 /// How far each part of a result may lie from the serial fold's.
 #[derive(Clone, Copy, Debug)]
-pub struct Slack([f64; 2]);
+pub struct Slack {
+    re: f64,
+    im: f64,
+}
 
 impl Slack {
-    /// The most by which two orders of evaluation can differ, if neither overflows and each step
-    /// rounds to `format`.
+    /// Returns the most by which two orders of evaluation can differ, if neither overflows and each
+    /// step rounds to the element's format. Integers have no slack.
     ///
     /// After `k` roundings of relative error `u`, each is within `(1 + u)^k - 1` of the exact result,
     /// relative to the sum or the product of the operands' magnitudes. An underflow adds up to half
     /// of the least subnormal, which later factors enlarge.
-    pub fn of(format: Format, complex: bool, op: Op, column: &[Bits]) -> Self {
+    pub fn of(element: ElementType, op: Op, column: &[Bits]) -> Option<Self> {
+        let format = Format::of(element)?;
         let ranks = column.len() as f64;
-        let least = format.decode(1);
-        let twice = |roundings: f64| 2.0 * (roundings * format.roundoff().ln_1p()).exp_m1();
-        let operands = || column.iter().map(|&bits| format.parts(bits));
-        // Each count of roundings has one to spare, for the evaluation of the bound itself.
-        Self([0, 1].map(|part| {
-            if operands().all(|operand| operand[part] == 0.0) {
+        let least_subnormal = format.decode(1);
+        // Each count of roundings below has one to spare, for the evaluation of the bound itself.
+        let relative_gap = |roundings: f64| 2.0 * (roundings * format.roundoff().ln_1p()).exp_m1();
+        let operands = || column.iter().map(|&bits| format.decode_complex(bits));
+        let slack_of = |part: fn(Complex64) -> f64| {
+            if operands().all(|operand| part(operand) == 0.0) {
                 return 0.0;
             }
-            let total = || operands().map(|operand| operand[part].abs()).sum::<f64>();
+            let magnitude = || operands().map(|operand| part(operand).abs()).sum::<f64>();
             match op {
-                Op::Sum => twice(ranks) * total(),
+                Op::Sum => relative_gap(ranks) * magnitude(),
                 // NCCL scales each term by a rounded reciprocal.
-                Op::Avg => twice(ranks + 2.0) * (total() / ranks) + (ranks + 1.0) * least,
+                Op::Avg => {
+                    let underflow = (ranks + 1.0) * least_subnormal;
+                    relative_gap(ranks + 2.0) * (magnitude() / ranks) + underflow
+                }
                 _ => {
-                    let sizes = || operands().map(|[re, im]| re.hypot(im));
-                    let growth: f64 = sizes().map(|size| size.max(1.0)).product();
+                    let moduli = || operands().map(|operand| operand.re.hypot(operand.im));
+                    let growth: f64 = moduli().map(|modulus| modulus.max(1.0)).product();
                     // A complex product errs by less than three roundings, in its modulus.
-                    let roundings = if complex { 3.0 * ranks } else { ranks };
-                    twice(roundings) * sizes().product::<f64>() + 2.0 * roundings * growth * least
+                    let roundings = if element.is_complex() { 3.0 * ranks } else { ranks };
+                    let underflow = 2.0 * roundings * growth * least_subnormal;
+                    relative_gap(roundings) * moduli().product::<f64>() + underflow
                 }
             }
-        }))
+        };
+        Some(Self { re: slack_of(|operand| operand.re), im: slack_of(|operand| operand.im) })
     }
 
-    /// Whether `found` is near enough. Infinities, and zeros made of zeros, must match exactly.
-    /// Which NaN comes out is up to the library that did the arithmetic.
+    /// Tells whether `found` is near enough to the `expected` element.
     pub fn allows(self, format: Format, expected: Bits, found: Bits) -> bool {
-        let expected = format.parts(expected);
-        let found = format.parts(found);
-        (0..2).all(|part| match (expected[part], found[part], self.0[part]) {
-            (expected, found, _) if expected.is_nan() => found.is_nan(),
-            (expected, found, slack) if expected.is_infinite() || slack == 0.0 => {
-                expected.to_bits() == found.to_bits()
-            }
-            (expected, found, slack) => (expected - found).abs() <= slack,
-        })
+        let expected = format.decode_complex(expected);
+        let found = format.decode_complex(found);
+        is_near(expected.re, found.re, self.re) && is_near(expected.im, found.im, self.im)
+    }
+}
+
+/// Infinities, and zeros made of zeros, must match exactly. Which NaN comes out is up to the library
+/// that did the arithmetic.
+fn is_near(expected: f64, found: f64, slack: f64) -> bool {
+    if expected.is_nan() {
+        found.is_nan()
+    } else if expected.is_infinite() || slack == 0.0 {
+        expected.to_bits() == found.to_bits()
+    } else {
+        (expected - found).abs() <= slack
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use ElementType::*;
+    use ElementType::{Bf16, Complex32, Complex64, F16, F32, F64, I16, I32, U8, U32};
 
     use super::*;
+    use crate::check::inputs;
 
     fn floats(format: Format, values: &[f64]) -> Vec<Bits> {
         values.iter().map(|&value| format.encode(value)).collect()
@@ -165,7 +197,7 @@ mod tests {
         for (op, operands, found, allowed) in table {
             let format = Format::F32;
             let column = floats(Format::F32, operands);
-            let slack = Slack::of(format, false, op, &column);
+            let slack = Slack::of(F32, op, &column).unwrap();
             let verdict = slack.allows(format, fold(F32, op, &column), format.encode(found));
             assert_eq!(verdict, allowed, "{found} as the {op} of {operands:?}");
         }
@@ -176,13 +208,13 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for element in [F32, F64, Complex32, Complex64] {
             let format = Format::of(element).unwrap();
-            for (op, ranks) in [Op::Sum, Op::Prod, Op::Avg].into_iter().zip([3, 5, 64]) {
+            for (op, ranks) in [(Op::Sum, 3), (Op::Prod, 5), (Op::Avg, 64)] {
                 let mut column = vec![0; ranks];
                 let mut differences = 0;
                 for _ in 0..2000 {
-                    super::super::inputs::fill(&mut column, element, op, true, &mut random);
+                    inputs::fill(&mut column, element, op, Evaluation::AnyOrder, &mut random);
                     let expected = fold(element, op, &column);
-                    let slack = Slack::of(format, element.is_complex(), op, &column);
+                    let slack = Slack::of(element, op, &column).unwrap();
                     column.reverse();
                     let found = fold(element, op, &column);
                     assert!(slack.allows(format, expected, found), "{op} of {column:x?}");

@@ -8,14 +8,14 @@ use std::time::Duration;
 pub enum Verdict {
     /// Every case gave the right result on every rank.
     Passed {
-        /// How many there were.
+        /// The number of cases.
         cases: usize,
         /// How long they took on this rank, with the communicator's set-up.
         time: Duration,
     },
-    /// What went wrong, in short.
+    /// Something went wrong, and this says what, in short.
     Failed(String),
-    /// Why the route is not available.
+    /// The route is not available, and this says why.
     Skipped(String),
 }
 
@@ -45,12 +45,12 @@ pub struct Report {
 }
 
 impl Report {
-    /// The title of each pass or skipped route, and its verdict.
+    /// Returns the title of each pass or skipped route, and its verdict.
     pub fn verdicts(&self) -> impl Iterator<Item = (&str, &Verdict)> {
         self.lines.iter().map(|line| (line.title.as_str(), &line.verdict))
     }
 
-    /// Whether nothing failed.
+    /// Tells whether nothing failed.
     pub fn succeeded(&self) -> bool {
         !self.verdicts().any(|(_, verdict)| matches!(verdict, Verdict::Failed(_)))
     }

@@ -2,21 +2,21 @@
 
 use crate::ranks::Ranks;
 
-/// What to run.
+/// The parts of the check to run.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Scope {
-    /// The routes for host arrays.
+    /// Whether to check the routes for host arrays.
     pub host: bool,
-    /// The `staged` route, over each host route.
+    /// Whether to check the `staged` route, over each host route.
     pub staged: bool,
-    /// The `ipc` and `peer` routes, where they suit the ranks.
+    /// Whether to check the `ipc` and `peer` routes, where they suit the ranks.
     pub ipc: bool,
-    /// The `nccl` and `ipc+nccl` routes, which need a real GPU.
+    /// Whether to check the `nccl` and `ipc+nccl` routes, which need a real GPU.
     pub nccl: bool,
     /// Whether a device route that can't run is a failure.
     pub require_gpu: bool,
-    /// A tenth of the cases.
+    /// Whether to run only a tenth of the cases.
     pub quick: bool,
-    /// Processes or threads.
+    /// Whether the ranks are processes or threads.
     pub ranks: Ranks,
 }

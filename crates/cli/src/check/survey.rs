@@ -1,6 +1,7 @@
 //! Which routes a job has, and why it lacks the others.
 
 use std::collections::HashSet;
+use std::env;
 
 use allcomm::{Communicator, Config, DeviceRoute, HostRoute, Result, Route};
 use allcomm_device::kernel::MAX_LISTED;
@@ -10,7 +11,8 @@ use super::scope::Scope;
 use super::target::Target;
 use crate::job::Job;
 
-/// But for the wording of a reason, this is the same on all ranks.
+/// The facts about a job that decide its routes. They are the same on all ranks, but for the wording
+/// of a reason.
 #[derive(Debug)]
 pub struct Survey {
     pub ranks: usize,
@@ -20,7 +22,8 @@ pub struct Survey {
     /// Why some rank has no GPU.
     no_gpu: Option<String>,
     pub shares_gpus: bool,
-    /// Also true if the ranks have no GPU, so that `ipc` is then reported as skipped.
+    /// Whether all ranks have the same GPU. It is also true if they have none, so that `ipc` is
+    /// then reported as skipped.
     pub has_one_gpu: bool,
     /// Whether NCCL would see two ranks on one GPU of one host.
     nccl_refuses: bool,
@@ -45,54 +48,73 @@ impl Survey {
             nccl_refuses: false,
         };
         if scope.staged || scope.ipc || scope.nccl {
-            let uuid = world.device().map(|device| device.uuid());
-            let lacking = job.first_to_deny(uuid.is_ok());
-            survey.no_gpu = match &uuid {
-                Err(error) => Some(error.to_string()),
-                Ok(_) => lacking.map(|rank| format!("rank {rank} has no GPU")),
-            };
-            let repeats =
-                |mine| HashSet::<u64>::from_iter(job.all_gather(mine)).len() < survey.ranks;
-            let uuid = uuid.ok();
-            let host = std::env::var_os("NCCL_HOSTID");
-            survey.shares_gpus = repeats(digest(uuid));
-            survey.has_one_gpu = job.all_gather(digest(uuid)).windows(2).all(|it| it[0] == it[1]);
-            survey.nccl_refuses = repeats(digest((uuid, host)));
+            survey.add_gpus(job, world);
         }
         Ok(survey)
     }
 
-    pub fn targets(&self, scope: Scope) -> Vec<Target> {
-        let shared = if self.nodes == 1 { Route::Shm } else { Route::ShmMpi };
-        let staged = Some(Route::Staged);
-        let nccl = Some(Route::Nccl);
-        let table = [
-            (scope.host, shared, None),
-            (scope.host, Route::Mpi, None),
-            (scope.staged && self.auto != Route::Mpi, shared, staged),
-            (scope.staged, Route::Mpi, staged),
-            (scope.ipc && self.has_one_gpu && self.nodes == 1, self.auto, Some(Route::Ipc)),
-            (scope.nccl, self.auto, nccl),
-        ];
-        let are_threads = scope.ranks.threads.is_some();
-        let has_gpus = self.no_gpu.is_none();
-        let suits_peer = scope.ipc && has_gpus && self.nodes == 1 && self.ranks <= MAX_LISTED;
-        let in_two_levels = scope.nccl && has_gpus && self.shares_gpus && self.ranks <= MAX_LISTED;
-        let splits_one_gpu = self.has_one_gpu && self.ranks > 2 && !self.nccl_refuses;
-        let where_they_suit = [
-            (suits_peer && (are_threads || !self.shares_gpus), Route::Peer, None),
-            (suits_peer && are_threads && self.shares_gpus, Route::Peer, Some(1)),
-            (in_two_levels, Route::IpcNccl, splits_one_gpu.then_some(2)),
-        ];
-        let table =
-            table.map(|(runs, host, device)| (runs, Target { host, device, ranks_per_gpu: None }));
-        let more = where_they_suit.map(|(runs, route, ranks_per_gpu)| {
-            (runs, Target { host: self.auto, device: Some(route), ranks_per_gpu })
-        });
-        table.into_iter().chain(more).filter(|row| row.0).map(|row| row.1).collect()
+    fn add_gpus(&mut self, job: &Job, world: &Communicator) {
+        let uuid = world.device().map(|device| device.uuid());
+        let first_without = job.first_to_deny(uuid.is_ok());
+        self.no_gpu = match &uuid {
+            Err(error) => Some(error.to_string()),
+            Ok(_) => first_without.map(|rank| format!("rank {rank} has no GPU")),
+        };
+        let count_distinct = |own: u64| HashSet::<u64>::from_iter(job.all_gather(own)).len();
+        let uuid = uuid.ok();
+        let gpus = count_distinct(digest(uuid));
+        let gpus_for_nccl = count_distinct(digest((uuid, env::var_os("NCCL_HOSTID"))));
+        self.shares_gpus = gpus < self.ranks;
+        self.has_one_gpu = gpus == 1;
+        self.nccl_refuses = gpus_for_nccl < self.ranks;
     }
 
-    /// Whether `target` is one that the job would use, or fall back to, unasked.
+    /// Returns the routes in `scope`. The usual ones are listed even if they can't run, so that the
+    /// report says why. The others are listed only where they suit the job.
+    pub fn targets(&self, scope: Scope) -> Vec<Target> {
+        let is_on_one_node = self.nodes == 1;
+        let shared_memory = if is_on_one_node { Route::Shm } else { Route::ShmMpi };
+        let device = |route| Target::on_device(route, self.auto);
+        let mut targets = Vec::new();
+        if scope.host {
+            targets.push(Target::on_host(shared_memory));
+            targets.push(Target::on_host(Route::Mpi));
+        }
+        if scope.staged {
+            if self.auto != Route::Mpi {
+                targets.push(Target::on_device(Route::Staged, shared_memory));
+            }
+            targets.push(Target::on_device(Route::Staged, Route::Mpi));
+        }
+        if scope.ipc && self.has_one_gpu && is_on_one_node {
+            targets.push(device(Route::Ipc));
+        }
+        if scope.nccl {
+            targets.push(device(Route::Nccl));
+        }
+        if self.no_gpu.is_some() || self.ranks > MAX_LISTED {
+            return targets;
+        }
+        if scope.ipc && is_on_one_node {
+            if scope.ranks.are_threads() || !self.shares_gpus {
+                targets.push(device(Route::Peer));
+            }
+            if scope.ranks.are_threads() && self.shares_gpus {
+                targets.push(device(Route::Peer).with_ranks_per_gpu(1));
+            }
+        }
+        if scope.nccl && self.shares_gpus {
+            // On one GPU, NCCL has a part to play only if the ranks act as if there were several.
+            if self.has_one_gpu && self.ranks > 2 && !self.nccl_refuses {
+                targets.push(device(Route::IpcNccl).with_ranks_per_gpu(2));
+            } else {
+                targets.push(device(Route::IpcNccl));
+            }
+        }
+        targets
+    }
+
+    /// Tells whether `target` is one that the job would use, or fall back to, unasked.
     pub fn is_essential(&self, target: Target) -> bool {
         match target.device {
             Some(Route::Peer) => self.has_one_gpu,
@@ -101,7 +123,7 @@ impl Survey {
         }
     }
 
-    /// Why `target` can't run, as far as that is known without trying.
+    /// Returns why `target` can't run, as far as that is known without trying.
     pub fn obstacle(&self, target: Target) -> Option<String> {
         match target.device {
             None if target.host != Route::Mpi && self.auto == Route::Mpi => {

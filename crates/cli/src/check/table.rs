@@ -1,196 +1,267 @@
 //! The table of cases, and how a pass's share of it is dealt.
 //!
-//! A *row* is a collective, in place or not, with an element type and an operator. Rows are dealt
-//! round after round, each at a new length every round, so enough cases are the whole table and
-//! fewer still spread over all of it. The deal is seeded, and the same on every rank.
+//! A *row* is a form of a collective, with an element type and an operator. Rows are dealt round
+//! after round, each at a new length every round. So enough cases are the whole table, and fewer
+//! still spread over all of it. The deal is seeded, and the same on every rank.
 
 use std::collections::HashMap;
 
 use allcomm::{ElementType, Op};
 use fastrand::Rng;
 
-use super::case::{Case, Collective, Fault};
+use super::case::{Case, Fault};
+use super::form::{Form, Sends};
+use crate::memory::Memory;
 
-/// Each collective, and whether it is in place.
-const FORMS: &[(Collective, bool)] = &[
-    (Collective::AllReduce, false),
-    (Collective::AllReduce, true),
-    (Collective::ReduceScatter, false),
-    (Collective::AllGather, false),
-    (Collective::AllGather, true),
-    (Collective::Broadcast, true),
-    (Collective::Reduce, false),
-    (Collective::Reduce, true),
-    (Collective::Gather, false),
-    (Collective::Scatter, false),
-    (Collective::AllToAll, false),
-    (Collective::AllGatherVarying, false),
-    (Collective::GatherVarying, false),
-    (Collective::ScatterVarying, false),
-    (Collective::AllToAllVarying, false),
-    (Collective::Scan, false),
-    (Collective::ExclusiveScan, false),
-];
-
-/// A type of each size, for long arrays.
+/// Long arrays are checked with only these types, one of each size.
 const FEW_ELEMENTS: &[ElementType] = {
     use ElementType::*;
     &[U8, F16, F32, F64, Complex64]
 };
 
-/// Sources of this many bytes share a cache line with the header.
+/// The sizes of the narrowest and the widest vectors, in bytes.
+const NARROW_VECTOR: usize = 16;
+const WIDE_VECTOR: usize = 64;
+
+/// Sources of up to this many bytes share a cache line with the call's header.
 const INLINE: usize = 32;
 
-/// Sources travel with the headers over MPI while all ranks' together are this many bytes.
+/// Sources travel with the headers over MPI while all ranks' together have at most this many bytes.
 const PIGGYBACKED: usize = 16 << 10;
+
+/// With the default chunk size, sources of these sizes lie around the changes of algorithm.
+const LONG_EDGES: [usize; 5] = [64 << 10, 128 << 10, 512 << 10, 2 << 20, 4 << 20];
+
+/// This many chunks go round the staging ring.
+const CHUNKS_ROUND_THE_RING: usize = 5;
 
 /// No buffer has more bytes than this.
 const LONGEST: usize = 8 << 20;
+
+/// A refused call's blocks have this many elements.
+const REFUSED_COUNT: usize = 100;
+
+/// For this many cases of the budget, one scalar call is added, and one undefined operator.
+const CASES_PER_SCALAR: usize = 8;
+const CASES_PER_UNDEFINED_OPERATOR: usize = 20;
 
 /// The part of the table that a pass runs.
 #[derive(Clone, Copy, Debug)]
 pub struct Table {
     pub ranks: usize,
-    /// A tiny chunk, with every type around its edges. Without one, a few types at long lengths.
-    pub chunk: Option<usize>,
-    pub on_host: bool,
-    /// Leaves out the calls that do no arithmetic.
-    pub only_folds: bool,
-    /// The number of valid calls on arrays. Scalar and refused calls come on top.
+    /// With a tiny chunk of this many bytes, every type is run around its edges. Without one, a few
+    /// types are run at long lengths.
+    pub tiny_chunk: Option<usize>,
+    pub memory: Memory,
+    /// Whether to leave out the calls that do no arithmetic.
+    pub only_reductions: bool,
+    /// The number of valid calls that are dealt. Scalar, started and refused calls come on top.
     pub budget: usize,
     pub seed: u64,
 }
 
+/// A length near a size at which some algorithm changes.
+#[derive(Clone, Copy)]
+struct Length {
+    /// That size, as the bytes of a source.
+    edge: usize,
+    /// The number of elements to add to each block.
+    extra: isize,
+}
+
 impl Table {
+    /// Returns the budget that runs every row at every length.
+    pub fn whole_budget(&self) -> usize {
+        self.rows(&Form::all()).len() * self.lengths().len()
+    }
+
     pub fn cases(&self) -> Vec<Case> {
         let mut random = Rng::with_seed(self.seed);
-        let rows = self.rows(FORMS, &mut random);
+        let forms = Form::all();
+        let rows = spread(self.rows(&forms), &mut random);
         let mut lengths = self.lengths();
         random.shuffle(&mut lengths);
-        let deal = |index: usize| {
+        let mut cases = Vec::new();
+        for index in 0..self.budget {
             let round = index / rows.len();
             let row = index % rows.len();
-            let case = rows[row];
-            let length = lengths[(round + row) % lengths.len()];
-            Case { count: count(&case, length), root: index % self.ranks, ..case }
-        };
-        let mut cases: Vec<_> = (0..self.budget).map(deal).collect();
-        if self.chunk.is_some() && self.on_host {
-            let scalars = self.rows(
-                &[(Collective::AllReduceScalar, false), (Collective::ReduceScalar, false)],
-                &mut random,
-            );
-            cases.extend(scalars.into_iter().take(self.budget / 8));
+            let count = count(&rows[row], lengths[(round + row) % lengths.len()]);
+            cases.push(Case { count, root: index % self.ranks, ..rows[row] });
         }
-        if self.chunk.is_some() && !self.only_folds {
-            cases.extend(self.refusals(&mut random));
+        if self.tiny_chunk.is_some() {
+            if self.memory == Memory::Host {
+                let scalars = spread(self.rows(&Form::SCALARS), &mut random);
+                cases.extend(scalars.into_iter().take(self.budget / CASES_PER_SCALAR));
+            }
+            if !self.only_reductions {
+                cases.extend(self.started(&forms, &lengths, &mut random));
+                cases.extend(self.wrong_arguments(&forms, &mut random));
+                cases.extend(self.undefined_operators(&forms, &mut random));
+            }
         }
         // Each call must cope with what any other left behind, a refused one included.
         random.shuffle(&mut cases);
-        cases.iter_mut().for_each(|case| case.seed = random.u64(..));
+        for case in &mut cases {
+            case.seed = random.u64(..);
+        }
         cases
     }
 
-    fn row(&self, form: (Collective, bool), element: ElementType, op: Option<Op>) -> Case {
-        let (collective, in_place) = form;
+    fn row(&self, form: Form, element: ElementType, op: Option<Op>) -> Case {
         let ranks = self.ranks;
-        Case { collective, in_place, element, op, count: 1, root: 0, ranks, fault: None, seed: 0 }
+        Case {
+            form,
+            element,
+            op,
+            count: 1,
+            root: 0,
+            ranks,
+            fault: None,
+            is_started: false,
+            seed: 0,
+        }
     }
 
-    /// In random order, except that every pair of type and operator comes before any comes again.
-    fn rows(&self, forms: &[(Collective, bool)], random: &mut Rng) -> Vec<Case> {
-        let elements = if self.chunk.is_some() { ElementType::ALL } else { FEW_ELEMENTS };
+    /// Returns the row of `form` on `f64`, which is a sum if it reduces.
+    fn usual_row(&self, form: Form) -> Case {
+        let op = if form.flow().reduces() { Some(Op::Sum) } else { None };
+        self.row(form, ElementType::F64, op)
+    }
+
+    fn rows(&self, forms: &[Form]) -> Vec<Case> {
+        let elements = if self.tiny_chunk.is_some() { ElementType::ALL } else { FEW_ELEMENTS };
         let mut rows = Vec::new();
         for &form in forms {
+            let flow = form.flow();
             for &element in elements {
-                if form.0.flow().folds {
-                    let ops = Op::ALL.iter().filter(|&&op| {
-                        defined(element, op) && !(op == Op::Avg && form.0.is_scan())
-                    });
-                    rows.extend(ops.map(|&op| self.row(form, element, Some(op))));
-                } else if !self.only_folds {
+                if flow.reduces() {
+                    for &op in Op::ALL {
+                        let is_scan_of_average = op == Op::Avg && flow.is_scan();
+                        if is_defined(element, op) && !is_scan_of_average {
+                            rows.push(self.row(form, element, Some(op)));
+                        }
+                    }
+                } else if !self.only_reductions {
                     rows.push(self.row(form, element, None));
                 }
             }
         }
-        random.shuffle(&mut rows);
-        let mut seen = HashMap::new();
-        let turn = |row: Case| {
-            (*seen.entry((row.element, row.op)).and_modify(|turn| *turn += 1).or_insert(0), row)
-        };
-        let mut turns: Vec<(usize, _)> = rows.into_iter().map(turn).collect();
-        turns.sort_by_key(|&(turn, _)| turn);
-        turns.into_iter().map(|(_, row)| row).collect()
+        rows
     }
 
-    /// Each is the bytes of a source at which some algorithm changes, and elements to add to a block.
-    fn lengths(&self) -> Vec<(usize, isize)> {
+    /// Returns the sizes of a source at which some algorithm changes.
+    fn edges(&self) -> Vec<usize> {
         // An all-reduce piggybacks with a payload for each rank, or else for each of two or more nodes.
-        let piggybacked = PIGGYBACKED / self.ranks;
+        let by_rank = PIGGYBACKED / self.ranks;
         let by_node = PIGGYBACKED / 2;
-        let edges = match self.chunk {
-            None => vec![piggybacked, by_node, 64 << 10, 128 << 10, 512 << 10, 2 << 20, 4 << 20],
-            // 16 and 64 bytes are vectors, and five chunks go round the staging ring.
-            Some(chunk) if !self.on_host => vec![16, 64, chunk, 2 * chunk, 5 * chunk],
-            Some(chunk) => {
-                // MPI's own collectives see only the calls that are too long to piggyback.
-                let past = |edge: usize| (edge + chunk).next_multiple_of(chunk);
-                vec![
-                    16,
-                    INLINE,
-                    64,
-                    256,
-                    chunk,
-                    2 * chunk,
-                    4 * chunk,
-                    piggybacked,
-                    past(piggybacked),
-                    past(by_node) + chunk,
-                ]
-            }
+        let Some(chunk) = self.tiny_chunk else {
+            return [by_rank, by_node].into_iter().chain(LONG_EDGES).collect();
         };
-        let around = edges.into_iter().flat_map(|edge| [(edge, -1), (edge, 0), (edge, 1)]);
-        around.chain([(0, 0), (0, 1)]).collect()
+        if self.memory == Memory::Device {
+            return vec![
+                NARROW_VECTOR,
+                WIDE_VECTOR,
+                chunk,
+                2 * chunk,
+                CHUNKS_ROUND_THE_RING * chunk,
+            ];
+        }
+        // MPI's own collectives see only the calls that are too long to piggyback.
+        let past = |edge: usize| (edge + chunk).next_multiple_of(chunk);
+        let short = [NARROW_VECTOR, INLINE, WIDE_VECTOR, 4 * WIDE_VECTOR];
+        let in_chunks = [chunk, 2 * chunk, 4 * chunk];
+        let over_mpi = [by_rank, past(by_rank), past(by_node) + chunk];
+        short.into_iter().chain(in_chunks).chain(over_mpi).collect()
     }
 
-    fn refusals(&self, random: &mut Rng) -> Vec<Case> {
-        let mut cases = Vec::new();
-        let mut refuse = |form: (Collective, bool), fault, root| {
-            let op = form.0.flow().folds.then_some(Op::Sum);
-            let row = self.row(form, ElementType::F64, op);
-            cases.push(Case { count: 100, root, fault: Some(fault), ..row });
-        };
-        for &form in FORMS {
-            if form.0.has_root() {
-                refuse(form, Fault::Root, self.ranks);
+    /// Returns the lengths at and next to each edge, and those of no elements and of one.
+    fn lengths(&self) -> Vec<Length> {
+        let mut lengths = Vec::new();
+        for edge in self.edges() {
+            for extra in [-1, 0, 1] {
+                lengths.push(Length { edge, extra });
             }
-            let needs_exact_length = !form.1 && !form.0.varies();
-            if needs_exact_length && form.0.has_root() {
-                refuse(form, Fault::Length(Some(0)), 0);
+        }
+        lengths.push(Length { edge: 0, extra: 0 });
+        lengths.push(Length { edge: 0, extra: 1 });
+        lengths
+    }
+
+    /// Returns each form's `start_` call: with one element, at one of the `lengths`, and refused.
+    /// They are all on `f64`, since a request's code doesn't depend on the type.
+    fn started(&self, forms: &[Form], lengths: &[Length], random: &mut Rng) -> Vec<Case> {
+        let mut cases = Vec::new();
+        for (&form, &length) in forms.iter().zip(lengths.iter().cycle()) {
+            let root = random.usize(..self.ranks);
+            let case = Case { root, is_started: true, ..self.usual_row(form) };
+            cases.push(case);
+            cases.push(Case { count: count(&case, length), ..case });
+            if self.ranks > 1 {
+                let fault = Some(Fault::CountOn(random.usize(..self.ranks)));
+                cases.push(Case { count: REFUSED_COUNT, fault, ..case });
+            }
+        }
+        cases
+    }
+
+    /// Returns each form's calls with a wrong root, length or count.
+    fn wrong_arguments(&self, forms: &[Form], random: &mut Rng) -> Vec<Case> {
+        let mut cases = Vec::new();
+        for &form in forms {
+            let row = Case { count: REFUSED_COUNT, ..self.usual_row(form) };
+            let with = |fault| Case { fault: Some(fault), ..row };
+            let has_root = form.flow().has_root();
+            if has_root {
+                cases.push(Case { root: self.ranks, ..with(Fault::Root) });
+            }
+            let needs_exact_length = !form.is_in_place() && !form.varies();
+            if needs_exact_length && has_root {
+                cases.push(with(Fault::LongDestinationOn(row.root)));
             } else if needs_exact_length {
-                refuse(form, Fault::Length(None), 0);
-                refuse(form, Fault::Length(Some(random.usize(..self.ranks))), 0);
+                cases.push(with(Fault::LongDestinations));
+                cases.push(with(Fault::LongDestinationOn(random.usize(..self.ranks))));
             }
             if self.ranks > 1 {
-                refuse(form, Fault::Count(random.usize(..self.ranks)), 0);
+                cases.push(with(Fault::CountOn(random.usize(..self.ranks))));
             }
         }
-        let folds: Vec<_> = FORMS.iter().filter(|form| form.0.flow().folds).collect();
-        let mut pairs = Vec::new();
+        cases
+    }
+
+    /// Returns some calls with an operator that their type lacks. The reductions take turns.
+    fn undefined_operators(&self, forms: &[Form], random: &mut Rng) -> Vec<Case> {
+        let reductions = Vec::from_iter(forms.iter().filter(|form| form.flow().reduces()));
+        let mut cases = Vec::new();
         for &element in ElementType::ALL {
-            for &op in Op::ALL.iter().filter(|&&op| !defined(element, op)) {
-                let row = self.row(*folds[pairs.len() % folds.len()], element, Some(op));
-                pairs.push(Case { count: 5, fault: Some(Fault::Operator), ..row });
+            for &op in Op::ALL.iter().filter(|&&op| !is_defined(element, op)) {
+                let row = self.row(*reductions[cases.len() % reductions.len()], element, Some(op));
+                cases.push(Case { count: 5, fault: Some(Fault::Operator), ..row });
             }
         }
-        random.shuffle(&mut pairs);
-        cases.extend(pairs.into_iter().take(self.budget.div_ceil(20)));
+        random.shuffle(&mut cases);
+        cases.truncate(self.budget.div_ceil(CASES_PER_UNDEFINED_OPERATOR));
         cases
     }
 }
 
-/// The documented pairs. `Op::supports` is under test, so it is not asked.
-fn defined(element: ElementType, op: Op) -> bool {
+/// Shuffles `rows`, except that every pair of type and operator comes before any comes again.
+fn spread(mut rows: Vec<Case>, random: &mut Rng) -> Vec<Case> {
+    random.shuffle(&mut rows);
+    let mut times_seen = HashMap::<_, usize>::new();
+    let mut rounds: Vec<Vec<Case>> = Vec::new();
+    for row in rows {
+        let round = times_seen.entry((row.element, row.op)).or_default();
+        if *round == rounds.len() {
+            rounds.push(Vec::new());
+        }
+        rounds[*round].push(row);
+        *round += 1;
+    }
+    rounds.concat()
+}
+
+/// Tells whether the docs define `op` on `element`. `Op::supports` is under test, so it is not asked.
+fn is_defined(element: ElementType, op: Op) -> bool {
     match op {
         Op::Min | Op::Max => !element.is_complex(),
         Op::Avg => !element.is_integer(),
@@ -199,43 +270,62 @@ fn defined(element: ElementType, op: Op) -> bool {
     }
 }
 
-fn count(case: &Case, (source_bytes, extra): (usize, isize)) -> usize {
-    let flow = case.collective.flow();
-    let size = case.element.size();
-    let outgoing = if flow.personal { case.ranks } else { 1 };
-    let most = outgoing.max(case.incoming(0).len());
-    ((source_bytes / outgoing).min(LONGEST / most) / size).saturating_add_signed(extra)
+/// Returns the number of elements in a block of `row` at that `length`.
+fn count(row: &Case, length: Length) -> usize {
+    let source_blocks = if row.form.flow().sends == Sends::OneBlockToEach { row.ranks } else { 1 };
+    let most_blocks = source_blocks.max(row.incoming(row.root).len());
+    let block_bytes = (length.edge / source_blocks).min(LONGEST / most_blocks);
+    (block_bytes / row.element.size()).saturating_add_signed(length.extra)
 }
 
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;
 
+    use allcomm::table::Collective;
+
     use super::*;
 
-    fn valid(budget: usize) -> Vec<Case> {
+    /// 82 pairs of type and operator are defined, 76 of them for scans, and 14 types are moved.
+    const PAIRS: usize = 82;
+    const SCAN_PAIRS: usize = 76;
+    const TYPES: usize = 14;
+    const ROWS: usize = 6 * PAIRS + 4 * SCAN_PAIRS + 10 * TYPES;
+
+    fn valid_cases(budget: usize) -> impl Iterator<Item = Case> {
         let table = Table {
             ranks: 4,
-            chunk: Some(512),
-            on_host: false,
-            only_folds: false,
+            tiny_chunk: Some(512),
+            memory: Memory::Device,
+            only_reductions: false,
             budget,
             seed: 1,
         };
-        table.cases().into_iter().filter(|case| case.fault.is_none()).collect()
+        table.cases().into_iter().filter(|case| case.fault.is_none())
+    }
+
+    fn dealt(budget: usize) -> Vec<Case> {
+        valid_cases(budget).filter(|case| !case.is_started).collect()
     }
 
     #[test]
     fn a_small_share_still_covers_the_table() {
-        // 82 pairs fold, and 14 types are moved.
-        let pairs: HashSet<_> = valid(96).iter().map(|case| (case.element, case.op)).collect();
-        assert_eq!(pairs.len(), 82 + 14);
+        let cases = dealt(PAIRS + TYPES);
+        let pairs: HashSet<_> = cases.iter().map(|case| (case.element, case.op)).collect();
+        assert_eq!(pairs.len(), PAIRS + TYPES);
 
-        let cases = valid(710);
-        let row = |case: &Case| (case.collective, case.in_place, case.element, case.op);
-        assert_eq!(cases.iter().map(row).collect::<HashSet<_>>().len(), 5 * 82 + 2 * 76 + 10 * 14);
+        let cases = dealt(ROWS);
+        let rows: HashSet<_> =
+            cases.iter().map(|case| (case.form, case.element, case.op)).collect();
+        assert_eq!(rows.len(), ROWS);
         assert!([0, 1].iter().all(|&count| cases.iter().any(|case| case.count == count)));
-        let broadcasts = cases.iter().filter(|case| case.collective == Collective::Broadcast);
+        let broadcasts = cases.iter().filter(|case| case.form.collective == Collective::Broadcast);
         assert!(broadcasts.map(|case| case.root).collect::<HashSet<_>>().len() > 2);
+    }
+
+    #[test]
+    fn the_smallest_share_starts_every_form() {
+        let started = valid_cases(1).filter(|case| case.is_started).map(|case| case.form);
+        assert_eq!(HashSet::<_>::from_iter(started), HashSet::from_iter(Form::all()));
     }
 }

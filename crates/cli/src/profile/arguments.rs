@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use allcomm::Result;
@@ -9,23 +10,24 @@ use serde::Serialize;
 use crate::memory::Memory;
 use crate::{error, launcher, node};
 
-/// Each call's times and its events in the timeline are kept to the end: gigabytes, at this many.
+/// Each call's times and its events in the timeline are kept to the end, which takes gigabytes at
+/// this many calls.
 const MAX_ITERATIONS: u64 = 10_000_000;
 
 /// What to all-reduce.
 #[derive(clap::Args, Debug)]
 pub struct Arguments {
     /// The array's axes, such as 1000x1000
-    #[arg(long, value_parser = shape)]
-    pub(super) shape: Shape,
+    #[arg(long, value_parser = parse_axes)]
+    pub(super) shape: Axes,
 
     /// The type of its elements
     #[arg(long, value_enum, default_value_t = Dtype::F64)]
     pub(super) dtype: Dtype,
 
     /// The lowest and highest of the random inputs
-    #[arg(long, default_value = "-1,1", allow_hyphen_values = true, value_parser = range)]
-    pub(super) range: [f64; 2],
+    #[arg(long, default_value = "-1,1", allow_hyphen_values = true, value_parser = parse_range)]
+    pub(super) range: RangeInclusive<f64>,
 
     /// The calls to make: the first, the second, and the rest
     #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(3..=MAX_ITERATIONS))]
@@ -48,23 +50,19 @@ impl Arguments {
     /// Refuses a shape that the node has no memory for.
     pub fn validate(&self) -> Result<()> {
         let len = self.shape.0.iter().fold(1, |len: usize, &axis| len.saturating_mul(axis));
-        let size = match self.dtype {
-            Dtype::F16 | Dtype::Bf16 => 2,
-            Dtype::F32 | Dtype::I32 => 4,
-            Dtype::F64 | Dtype::I64 => 8,
-        };
-        // The source, the destination, and the array in which they are filled and checked.
+        // There are a source, a destination, and a host array in which those are filled and checked.
         let host_arrays = match self.memory {
             Memory::Host => 3,
             Memory::Device => 1,
         };
-        node::require_room(len, host_arrays * size, launcher::local_ranks())
+        node::require_room(len, host_arrays * self.dtype.size(), launcher::local_ranks())
             .map_err(|why| error::invalid(format!("--shape is too large; {why}")))
     }
 }
 
+/// The length of each axis of the array.
 #[derive(Clone, Debug, Serialize)]
-pub(super) struct Shape(pub Vec<usize>);
+pub(super) struct Axes(pub Vec<usize>);
 
 #[derive(Clone, Copy, Debug, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -77,16 +75,32 @@ pub(super) enum Dtype {
     I64,
 }
 
-fn shape(text: &str) -> Result<Shape, &'static str> {
-    let axes: Result<_, _> = text.split(['x', 'X', ',']).map(|axis| axis.trim().parse()).collect();
-    axes.map(Shape).map_err(|_| "expected lengths such as 1000x1000")
+impl Dtype {
+    fn size(self) -> usize {
+        match self {
+            Self::F16 | Self::Bf16 => 2,
+            Self::F32 | Self::I32 => 4,
+            Self::F64 | Self::I64 => 8,
+        }
+    }
 }
 
-fn range(text: &str) -> Result<[f64; 2], &'static str> {
-    let parse = || {
-        let (low, high) = text.split_once(',')?;
-        let [low, high]: [f64; 2] = [low.trim().parse().ok()?, high.trim().parse().ok()?];
-        (low <= high && (high - low).is_finite()).then_some([low, high])
-    };
-    parse().ok_or("expected two numbers, the lower first, such as -1,1")
+fn parse_axes(text: &str) -> Result<Axes, &'static str> {
+    let mut lengths = Vec::new();
+    for axis in text.split(['x', 'X', ',']) {
+        lengths.push(axis.trim().parse().map_err(|_| "expected lengths such as 1000x1000")?);
+    }
+    Ok(Axes(lengths))
+}
+
+fn parse_range(text: &str) -> Result<RangeInclusive<f64>, &'static str> {
+    if let Some((low, high)) = text.split_once(',')
+        && let Ok(low) = low.trim().parse::<f64>()
+        && let Ok(high) = high.trim().parse::<f64>()
+        && low <= high
+        && (high - low).is_finite()
+    {
+        return Ok(low..=high);
+    }
+    Err("expected two numbers, the lower first, such as -1,1")
 }

@@ -8,13 +8,13 @@ use allcomm::{Device, DeviceArray, Result, Stream};
 
 use super::contender::Contender;
 use super::host::PlainMpi;
-use crate::bench::arrays::{Arrays, zeros};
-use crate::bench::collectives::Case;
+use crate::bench::arrays::{Arrays, SrcDst, zeros};
+use crate::bench::case::Case;
 use crate::bench::cuda::{self, Pinned};
 use crate::bench::kernels;
-use crate::bench::nccl::Nccl;
 
-/// Copy down, MPI, copy up, through host buffers that are made once.
+/// This peer copies the source to the host, calls MPI, and copies the result back. Its host buffers
+/// are made once.
 pub struct CopyMpi<'a, Buffer> {
     mpi: PlainMpi,
     stream: &'a Stream,
@@ -24,58 +24,35 @@ pub struct CopyMpi<'a, Buffer> {
 
 impl<'a> CopyMpi<'a, Vec<f64>> {
     pub fn pageable(case: Case, stream: &'a Stream) -> Result<Self> {
-        let [src, dst] = case.lens().map(zeros);
-        Ok(Self { mpi: PlainMpi(case), stream, src: src?, dst: dst? })
+        let src = zeros(case.lens.src)?;
+        let dst = zeros(case.lens.dst)?;
+        Ok(Self { mpi: PlainMpi(case), stream, src, dst })
     }
 }
 
 impl<'a> CopyMpi<'a, Pinned> {
     pub fn pinned(case: Case, stream: &'a Stream) -> Result<Self> {
-        let [src, dst] = case.lens().map(|len| Pinned::zeros(stream.device(), len));
-        Ok(Self { mpi: PlainMpi(case), stream, src: src?, dst: dst? })
+        let src = Pinned::zeros(stream.device(), case.lens.src)?;
+        let dst = Pinned::zeros(stream.device(), case.lens.dst)?;
+        Ok(Self { mpi: PlainMpi(case), stream, src, dst })
     }
 }
 
 impl<Buffer: DerefMut<Target = [f64]>> Contender for CopyMpi<'_, Buffer> {
     fn call(&mut self, arrays: &mut Arrays) -> Result<()> {
-        let [src, dst] = arrays.on_device();
-        // SAFETY: the next line waits for the copy.
+        let SrcDst { src, dst } = arrays.on_device();
+        // SAFETY: both arrays stay borrowed until the next line has waited for the copy.
         unsafe { cuda::copy_down(src, &mut self.src, self.stream) }?;
         cuda::wait(self.stream)?;
         self.mpi.exchange(&mut self.src, &mut self.dst);
-        // SAFETY: the next line waits for the copy.
+        // SAFETY: both arrays stay borrowed until the next line has waited for the copy.
         unsafe { cuda::copy_up(&self.dst, dst, self.stream) }?;
         cuda::wait(self.stream)
     }
 }
 
-/// The plain NCCL call, and the wait for its stream.
-pub struct PlainNccl<'a> {
-    pub case: Case,
-    pub nccl: &'a Nccl,
-    pub stream: &'a Stream,
-}
-
-impl Contender for PlainNccl<'_> {
-    fn call(&mut self, arrays: &mut Arrays) -> Result<()> {
-        self.enqueue(arrays).and_then(|()| cuda::wait(self.stream))
-    }
-
-    fn enqueues(&self) -> bool {
-        true
-    }
-
-    fn enqueue(&mut self, arrays: &mut Arrays) -> Result<()> {
-        let [src, dst] = arrays.on_device();
-        assert_eq!([src.len(), dst.len()], self.case.lens());
-        let operands = self.case.operands(src.as_mut_ptr(), dst.as_mut_ptr());
-        // SAFETY: the lengths are the case's, all ranks take the same turns, and the arrays are freed in stream order.
-        unsafe { self.nccl.enqueue(self.case.collective, operands, self.stream) }
-    }
-}
-
-/// Every rank copies its source down and its destination up at once: the traffic that any route
-/// through the host has to carry.
+/// In this reference, every rank copies its source down and its destination up at once. Any route
+/// through the host has to carry that traffic.
 pub struct PcieFloor {
     down: Stream,
     up: Stream,
@@ -85,14 +62,15 @@ pub struct PcieFloor {
 
 impl PcieFloor {
     pub fn new(case: Case, device: &Device) -> Result<Self> {
-        let [src, dst] = case.lens().map(|len| Pinned::zeros(device, len));
-        Ok(Self { down: device.new_stream()?, up: device.new_stream()?, src: src?, dst: dst? })
+        let src = Pinned::zeros(device, case.lens.src)?;
+        let dst = Pinned::zeros(device, case.lens.dst)?;
+        Ok(Self { down: device.new_stream()?, up: device.new_stream()?, src, dst })
     }
 }
 
 impl Contender for PcieFloor {
     fn call(&mut self, arrays: &mut Arrays) -> Result<()> {
-        let [src, dst] = arrays.on_device();
+        let SrcDst { src, dst } = arrays.on_device();
         // SAFETY: the arrays' own stream is idle between calls, and both copies are waited for below.
         unsafe {
             cuda::copy_down(src, &mut self.src, &self.down)?;
@@ -107,21 +85,24 @@ impl Contender for PcieFloor {
     }
 }
 
-/// What the GPU's memory allows: one process reads and writes the bytes that all ranks do.
-pub struct DeviceCopy([DeviceArray<f64>; 2]);
+/// This reference shows what the GPU's memory allows: rank 0 reads and writes as many bytes as all
+/// ranks do in a call.
+pub struct DeviceCopy {
+    src: DeviceArray<f64>,
+    dst: DeviceArray<f64>,
+}
 
 impl DeviceCopy {
     pub fn new(case: Case, stream: &Stream) -> Result<Self> {
         let len =
             if case.place.rank == 0 { case.place.ranks * case.bytes / size_of::<f64>() } else { 0 };
-        Ok(Self([DeviceArray::zeros(stream, len)?, DeviceArray::zeros(stream, len)?]))
+        Ok(Self { src: DeviceArray::zeros(stream, len)?, dst: DeviceArray::zeros(stream, len)? })
     }
 }
 
 impl Contender for DeviceCopy {
     fn call(&mut self, _: &mut Arrays) -> Result<()> {
-        let [src, dst] = &mut self.0;
-        cuda::copy_within(src, dst)
+        cuda::copy_within(&self.src, &mut self.dst)
     }
 
     fn is_reference(&self) -> bool {
@@ -129,7 +110,7 @@ impl Contender for DeviceCopy {
     }
 }
 
-/// Another contender, after a kernel for which each process must have its turn on the GPU.
+/// This runs another contender after a tiny kernel, for which each process must have its turn on the GPU.
 pub struct AfterKernel<'a> {
     pub stream: &'a Stream,
     pub inner: Box<dyn Contender + 'a>,

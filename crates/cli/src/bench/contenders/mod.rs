@@ -4,9 +4,11 @@ mod contender;
 mod device;
 mod entries;
 mod host;
+mod nccl;
+mod ours;
 
 #[cfg(test)]
 pub use contender::Contender;
-pub use entries::{Contenders, Entry};
+pub use entries::{Contenders, Entry, OUR_INDEX};
 #[cfg(test)]
 pub use host::PlainMpi;

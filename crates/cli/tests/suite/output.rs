@@ -2,18 +2,13 @@
 
 use std::fs::File;
 use std::io::pipe;
-use std::process::Command;
 
 use allcomm_launch::{Job, Scratch};
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_allcomm");
-
-fn words(line: &str) -> Vec<&str> {
-    line.split(' ').collect()
-}
+use crate::program::{command, launch, run};
 
 #[test]
-fn a_closed_pipe_leaves_the_exit_status_as_it_was() {
+fn mpi_a_closed_pipe_leaves_the_exit_status_as_it_was() {
     let folder = Scratch::new().unwrap();
     for (line, status) in [
         ("info", 0),
@@ -29,24 +24,23 @@ fn a_closed_pipe_leaves_the_exit_status_as_it_was() {
         ("scan", 2),
     ] {
         let (_, closed) = pipe().unwrap();
-        let mut command = Command::new(PROGRAM);
-        command.args(words(line)).current_dir(folder.path()).env("CUDA_VISIBLE_DEVICES", "");
-        command.stdout(closed.try_clone().unwrap()).stderr(closed);
+        let mut command = command(line);
+        command.current_dir(folder.path()).stdout(closed.try_clone().unwrap()).stderr(closed);
         assert_eq!(command.status().unwrap().code(), Some(status), "{line}");
     }
     assert!(folder.path().join("allcomm-profile.json").exists());
 }
 
 #[test]
-fn a_full_disk_is_an_error() {
+fn mpi_a_full_disk_is_an_error() {
     let full = File::create("/dev/full").unwrap();
-    let output = Command::new(PROGRAM).arg("info").stdout(full).output().unwrap();
-    assert_eq!(output.status.code(), Some(1));
-    assert!(String::from_utf8_lossy(&output.stderr).contains("printing the report"), "{output:?}");
+    let outcome = run(command("info").stdout(full));
+    assert_eq!(outcome.status.code(), Some(1));
+    assert!(outcome.stderr.contains("printing the report"), "{}", outcome.stderr);
 }
 
 #[test]
-fn usage_is_printed_once_for_the_job() {
+fn mpi_usage_is_printed_once_for_the_job() {
     for (line, text, status) in [
         ("--help", "Print version", 0),
         ("--version", env!("CARGO_PKG_VERSION"), 0),
@@ -56,25 +50,27 @@ fn usage_is_printed_once_for_the_job() {
         ("bench broadcast --sizes 16GiB", "under 16 GiB", 1),
         ("profile --shape 9999999x9999999", "the limit is", 1),
     ] {
-        let outcome = Job::new(3).run(PROGRAM, &words(line));
-        let found = (outcome.output().matches(text).count(), outcome.status.code());
-        assert_eq!(found, (1, Some(status)), "{line}: {}", outcome.output());
+        let outcome = launch(Job::new(3), line);
+        let output = outcome.output();
+        assert_eq!(output.matches(text).count(), 1, "{line}: {output}");
+        assert_eq!(outcome.status.code(), Some(status), "{line}: {output}");
     }
 }
 
 #[test]
-fn a_late_first_rank_still_prints_the_usage_error() {
+fn mpi_a_late_first_rank_still_prints_the_usage_error() {
     let job = Job::new(3).rank_env(0, "DELAY", "2");
     let job = job.wrap(&["sh", "-c", r#"sleep "${DELAY:-0}"; exec "$@""#, "sh"]);
-    let outcome = job.run(PROGRAM, &["scan"]);
+    let outcome = launch(job, "scan");
     outcome.assert_failure();
     assert_eq!(outcome.stderr.matches("unrecognized subcommand").count(), 1, "{}", outcome.stderr);
 }
 
 #[test]
-fn a_usage_error_on_one_rank_alone_is_printed() {
+fn mpi_a_usage_error_on_one_rank_alone_is_printed() {
     let job = Job::new(2).rank_env(1, "MORE", "--loudly");
-    let outcome = job.wrap(&["sh", "-c", r#"exec "$@" $MORE"#, "sh"]).run(PROGRAM, &["info"]);
+    let job = job.wrap(&["sh", "-c", r#"exec "$@" $MORE"#, "sh"]);
+    let outcome = launch(job, "info");
     outcome.assert_failure();
     outcome.assert_mentions("unexpected argument '--loudly'");
 }

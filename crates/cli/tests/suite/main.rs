@@ -1,0 +1,7 @@
+//! The `allcomm` program, run as a user would. No test depends on how long a call takes.
+
+mod bench;
+mod check;
+mod output;
+mod profile;
+mod program;

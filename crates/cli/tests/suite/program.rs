@@ -1,0 +1,48 @@
+//! The ways to run the program. A *line* is its arguments, with spaces between them.
+
+use std::process::Command;
+use std::time::Instant;
+
+use allcomm_launch::{Job, Outcome, mpi_crawls};
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_allcomm");
+
+/// Runs the program on the ranks of `job`.
+#[track_caller]
+pub fn launch(job: Job, line: &str) -> Outcome {
+    job.run(PROGRAM, &Vec::from_iter(line.split(' ')))
+}
+
+/// Returns a job with no GPU in sight, so that its outcome is the same on every machine.
+pub fn without_gpu(ranks: usize) -> Job {
+    Job::new(ranks).env("CUDA_VISIBLE_DEVICES", "")
+}
+
+/// Returns three, which leaves one rank with no partner, or two if MPI would crawl with three.
+pub fn few_ranks() -> usize {
+    if mpi_crawls(3) { 2 } else { 3 }
+}
+
+/// Returns the command that runs the program with no launcher and no GPU.
+pub fn command(line: &str) -> Command {
+    let mut command = Command::new(PROGRAM);
+    command.args(line.split(' ')).env("CUDA_VISIBLE_DEVICES", "");
+    command
+}
+
+/// Runs a `command` in an environment in which neither Open MPI nor MPICH can start.
+pub fn run_without_mpi(command: &mut Command) -> Outcome {
+    command.env("OMPI_MCA_pml", "absent").env("MPIR_CVAR_DEFAULT_THREAD_LEVEL", "absent");
+    run(command)
+}
+
+pub fn run(command: &mut Command) -> Outcome {
+    let start = Instant::now();
+    let output = command.output().unwrap();
+    Outcome {
+        status: output.status,
+        stdout: String::from_utf8(output.stdout).unwrap(),
+        stderr: String::from_utf8(output.stderr).unwrap(),
+        elapsed: start.elapsed(),
+    }
+}
