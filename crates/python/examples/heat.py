@@ -22,8 +22,10 @@ if options.gpu:
 grid = allcomm.Grid(world, [options.cells] * 2, periodic=True)
 halo = grid.halo(width=1, stencil="star")
 
-# A hot square in the middle.
-y, x = (xp.arange(axis.start, axis.stop) / options.cells - 0.5 for axis in grid.owned)
+# The heat starts in a small square in the middle.
+rows, columns = grid.owned
+y = xp.arange(rows.start, rows.stop) / options.cells - 0.5
+x = xp.arange(columns.start, columns.stop) / options.cells - 0.5
 heat = xp.zeros(halo.shape)
 heat[halo.owned] = (abs(y)[:, None] < 0.1) & (abs(x) < 0.1)
 
@@ -33,6 +35,7 @@ for _ in range(options.steps):
     heat[halo.owned] += 0.2 * (around - 4 * heat[halo.owned])
 
 own = heat[halo.owned].copy()
-total, peak = world.exact_sum(own), world.all_reduce_scalar(float(own.max()), "max")
+total = world.exact_sum(own)
+peak = world.all_reduce_scalar(float(own.max()), "max")
 if world.rank == 0:
     print(f"total heat {total:.9f}, peak {peak!r}")

@@ -22,12 +22,14 @@ if options.gpu:
     torch.set_default_device("cuda")
 dist.init_process_group(options.backend)
 
+# The model learns to imitate a fixed teacher, which is the same on all ranks.
 torch.manual_seed(0)
 teacher = nn.Linear(32, 1).requires_grad_(False)
 layers = nn.Sequential(nn.Linear(32, 256), nn.ReLU(), nn.Linear(256, 1))
 model = nn.parallel.DistributedDataParallel(layers)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
 
+# Each rank draws batches of its own.
 torch.manual_seed(1 + dist.get_rank())
 for step in range(1, options.steps + 1):
     batch = torch.randn(64, 32)
@@ -36,7 +38,8 @@ for step in range(1, options.steps + 1):
     loss.backward()
     optimizer.step()
     if step % 10 == 0:
-        dist.all_reduce(total := loss.detach())
+        total = loss.detach()
+        dist.all_reduce(total)
         if dist.get_rank() == 0:
             print(f"step {step}: loss {total.item() / dist.get_world_size():.6f}")
 

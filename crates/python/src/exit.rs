@@ -11,20 +11,30 @@ use pyo3::prelude::*;
 use crate::request::abandon_all;
 use crate::wait::call;
 
-/// The first cause, and the process that it is about. A forked child has a copy.
-static FAILURE: OnceLock<(String, Origin)> = OnceLock::new();
+/// A parent sees only these bits of the status that is passed to `exit`.
+const STATUS_BITS: c_int = 0xff;
+
+struct Failure {
+    cause: String,
+    /// The process that has failed. A child that it has forked since has not.
+    origin: Origin,
+}
+
+/// Only the first failure is kept.
+static FAILURE: OnceLock<Failure> = OnceLock::new();
 
 fn failure() -> Option<&'static str> {
-    let (cause, origin) = FAILURE.get()?;
+    let Failure { cause, origin } = FAILURE.get()?;
     if origin.is_inherited() { None } else { Some(cause) }
 }
 
 /// Makes the job fail at this process's exit, for a `cause` that the engine doesn't know of.
 #[pyfunction]
 pub fn note_failure(cause: String) {
-    FAILURE.get_or_init(|| (cause, Origin::here()));
+    FAILURE.get_or_init(|| Failure { cause, origin: Origin::here() });
 }
 
+/// Fails every communicator of this process, and tells the other ranks `why`.
 #[pyfunction]
 pub fn fail_all(py: Python, why: &str) {
     py.detach(|| raw::fail_all(why));
@@ -63,7 +73,7 @@ pub fn fail_at_exit() {
         fn exit(status: c_int) -> !;
     }
     extern "C" fn correct_status(status: c_int, _: *mut c_void) {
-        if status & 0xff == 0 && failure().is_some() {
+        if status & STATUS_BITS == 0 && failure().is_some() {
             print_failure();
             // SAFETY: glibc allows a nested call on the thread that is exiting.
             unsafe { exit(1) }

@@ -3,25 +3,33 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use allcomm_engine::raw::{Collective, Communicator, Route};
+use allcomm_engine::raw::{Communicator, Route, Usage};
 use allcomm_types::{Error, Result, lock};
 use pyo3::prelude::*;
 
 use crate::exit::note_failure;
 use crate::owner::Owner;
-use crate::wait::{call, duration, exception, mistake};
+use crate::table::Collective;
+use crate::wait::{call, duration, exception};
 
+/// The package's hold on a communicator.
 #[pyclass(frozen, module = "allcomm._native")]
 pub struct Handle {
+    /// The communicator is gone once the handle has been closed.
     world: Mutex<Option<Arc<Communicator>>>,
     /// The thread that makes its collectives.
     owner: Arc<Owner>,
-    /// What a call raises if there is no communicator.
+    /// If there never was a communicator, each call raises with this message.
     why_absent: Option<String>,
 }
 
-pub fn named(name: &str) -> PyResult<Collective> {
-    Collective::named(name).ok_or_else(|| mistake(format!("no collective is called {name}")))
+/// A rank's place in its communicator, which Python gets as a dictionary.
+#[derive(IntoPyObject)]
+struct Place {
+    rank: usize,
+    size: usize,
+    node_ranks: Vec<usize>,
+    node_count: usize,
 }
 
 /// Ends the communicator and fails the job, because a second thread has made one of its `calls`.
@@ -48,12 +56,12 @@ impl Handle {
         Self { world: Mutex::new(Some(world)), owner: Arc::default(), why_absent: None }
     }
 
-    /// Another handle on its communicator, `world`, with the same owner.
+    /// Makes another handle on its communicator, `world`, with the same owner.
     pub fn sibling(&self, world: &Communicator) -> Self {
         Self { owner: self.owner.clone(), ..Self::new(world.share()) }
     }
 
-    /// A share for one call, so that other threads can make theirs, or close it.
+    /// Returns a share of the communicator for one call, so that other threads can make theirs, or close it.
     #[inline]
     pub fn world(&self, py: Python) -> PyResult<Arc<Communicator>> {
         let world = lock(&self.world).clone();
@@ -63,7 +71,7 @@ impl Handle {
         })
     }
 
-    /// A share for one collective, which only the owner's thread may make.
+    /// Returns a share for one collective, which only the owner's thread may make.
     #[inline]
     pub fn for_collective(&self, py: Python) -> PyResult<Arc<Communicator>> {
         let world = self.world(py)?;
@@ -96,7 +104,7 @@ impl Handle {
 
 #[pymethods]
 impl Handle {
-    /// One with no communicator, whose calls all raise and say `why`.
+    /// Makes a handle with no communicator, whose calls all raise and say `why`.
     #[staticmethod]
     fn absent(why: String) -> Self {
         Self { world: Mutex::new(None), owner: Arc::default(), why_absent: Some(why) }
@@ -112,9 +120,14 @@ impl Handle {
         self.owner.admit_all();
     }
 
-    /// The rank, the size, the ranks of this node and the number of nodes.
-    fn place(&self, py: Python) -> PyResult<(usize, usize, Vec<usize>, usize)> {
-        self.world(py).map(|it| (it.rank(), it.size(), it.node_ranks().into(), it.node_count()))
+    fn place(&self, py: Python) -> PyResult<Place> {
+        let world = self.world(py)?;
+        Ok(Place {
+            rank: world.rank(),
+            size: world.size(),
+            node_ranks: world.node_ranks().into(),
+            node_count: world.node_count(),
+        })
     }
 
     fn gpu(&self, py: Python) -> PyResult<usize> {
@@ -125,13 +138,21 @@ impl Handle {
         self.collective(py, |world| Ok(world.info()?.to_string()))
     }
 
-    /// The calls and the bytes of each route that has been used.
+    /// Returns the calls and the bytes of each route that has been used, and of messages.
     fn stats(&self, py: Python) -> PyResult<HashMap<String, (u64, u64)>> {
         let stats = self.call(py, |world| Ok(world.stats()))?;
-        let routes = Route::ALL.iter().map(|&route| (route.to_string(), stats.usage(route)));
-        let messages = [("sent".into(), stats.sent()), ("received".into(), stats.received())];
-        let used = routes.chain(messages).filter(|it| it.1.calls() > 0);
-        Ok(used.map(|(name, usage)| (name, (usage.calls(), usage.bytes()))).collect())
+        let mut used = HashMap::new();
+        let mut add = |name: String, usage: Usage| {
+            if usage.calls() > 0 {
+                used.insert(name, (usage.calls(), usage.bytes()));
+            }
+        };
+        for &route in Route::ALL {
+            add(route.to_string(), stats.usage(route));
+        }
+        add("sent".into(), stats.sent());
+        add("received".into(), stats.received());
+        Ok(used)
     }
 
     fn duplicate(&self, py: Python) -> PyResult<Self> {
@@ -151,15 +172,13 @@ impl Handle {
     }
 
     /// Takes part in a collective that this rank can't make, and raises.
-    fn refuse(&self, py: Python, name: &str, why: &str) -> PyResult<()> {
-        let collective = named(name)?;
-        self.collective(py, |world| Err(world.refuse(collective, Error::invalid(why))))
+    fn refuse(&self, py: Python, collective: &Collective, why: &str) -> PyResult<()> {
+        self.collective(py, |world| Err(world.refuse(collective.0, Error::invalid(why))))
     }
 
-    /// Raises on every rank unless all are in the collective of that `name` and pass the same `terms`.
-    fn agree_on(&self, py: Python, name: &str, terms: &str) -> PyResult<()> {
-        let collective = named(name)?;
-        self.collective(py, |world| world.agree_on(collective, terms))
+    /// Raises on every rank unless all are in that `collective` and pass the same `terms`.
+    fn agree_on(&self, py: Python, collective: &Collective, terms: &str) -> PyResult<()> {
+        self.collective(py, |world| world.agree_on(collective.0, terms))
     }
 
     /// Replaces the timeout of later collectives, until it is called with `None`.
@@ -179,10 +198,12 @@ impl Handle {
         self.call(py, Communicator::synchronize)
     }
 
-    /// A signal's handler may call it.
+    /// Ends the communicator on all ranks. A signal's handler may call this.
     fn abort(&self, py: Python, why: &str) {
         let world = lock(&self.world).clone();
-        py.detach(move || world.map(|world| world.give_up(&Error::invalid(why))));
+        if let Some(world) = world {
+            py.detach(move || world.give_up(&Error::invalid(why)));
+        }
     }
 
     pub fn close(&self, py: Python) {

@@ -1,18 +1,24 @@
-//! `allcomm._native`: the engine's untyped entry, for the Python package around it. `_native.pyi` lists what it has.
+//! `allcomm._native`: the engine's untyped entry, for the Python package around it. `_native.pyi`
+//! lists what it has.
 //!
-//! An argument that can't be used raises one of Python's own exceptions before the call begins, and the package then tells the
-//! other ranks. All that the engine reports is an `allcomm.Error`.
+//! An argument that can't be used raises one of Python's own exceptions before the call begins, and
+//! the package then tells the other ranks. All that the engine reports is an `allcomm.Error`.
 
+mod arguments;
 mod array;
+mod buffer;
 mod collectives;
+mod dlpack;
 mod exit;
 mod grid;
+mod halo;
 mod handle;
 mod messages;
 mod owner;
 mod request;
 mod shared;
 mod start;
+mod table;
 mod wait;
 
 #[pyo3::pymodule(gil_used = true)]
@@ -23,15 +29,22 @@ mod _native {
     #[pymodule_export]
     use crate::{
         collectives::{
-            barrier, collective, counted, exact, many, operator_name, varying, with_rank,
+            Counts, all_reduce_many, barrier, exact_dot, exact_sum, exchange_bytes, operator_name,
+            run, run_varying, start, start_all_reduce_many, start_barrier, start_varying,
+            with_rank,
         },
         exit::{fail_all, fail_at_exit, note_failure, print_failure, wind_down},
-        grid::{Cut, Halo},
+        grid::{AxisPart, Decomposition, Order, Stencil},
+        halo::Halo,
         handle::Handle,
-        messages::{discard, exchange, probe, start_receive, start_send, transfer},
-        request::{Operation, wait_any},
+        messages::{
+            discard, probe, receive, send, send_receive, start_receive, start_receive_any,
+            start_send,
+        },
+        request::{Envelope, Operation, wait_any},
         shared::{Cache, Memory},
-        start::{Listener, Settings, mpi_launcher},
+        start::{Launcher, Listener, Settings, mpi_launcher},
+        table::Collective,
         wait::take_has_entered,
     };
 
@@ -42,8 +55,8 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pymodule_init]
-    fn init(_module: &pyo3::Bound<pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+    fn init(module: &pyo3::Bound<pyo3::types::PyModule>) -> pyo3::PyResult<()> {
         allcomm_engine::raw::on_long_waits(crate::wait::is_interrupted);
-        Ok(())
+        Collective::add_constants(module.py())
     }
 }

@@ -1,51 +1,94 @@
 //! Sends, receives and probes.
+//!
+//! A peer of `None` is nobody, except where a function says that it is any rank.
 
 use allcomm_engine::raw::{Communicator, Mode, Side};
 use allcomm_types::Order;
 use pyo3::prelude::*;
 
-use crate::array::{Array, overlap};
+use crate::array::{Access, Array, HostBytes};
 use crate::handle::Handle;
-use crate::request::Operation;
-use crate::wait::{begin, call, duration, mistake};
+use crate::request::{Envelope, Operation};
+use crate::wait::{self, call, duration, mistake};
 
-/// A `peer` of `None` is nobody.
-fn side<'a>(
+fn sending<'a>(
     world: &Communicator,
     array: &'a Array,
-    sends: bool,
-    (peer, tag): (Option<usize>, u32),
+    to: Option<usize>,
+    tag: u32,
 ) -> PyResult<Side<'a>> {
-    let mode = if sends { Mode::Send } else { Mode::Receive };
-    Ok(Side::new::<u8>(mode, array.raw(world, Order::C, !sends)?, peer, tag).of(array.element))
+    let raw = array.raw(world, Order::C, Access::Read)?;
+    Ok(Side::new::<u8>(Mode::Send, raw, to, tag).of(array.element))
+}
+
+fn receiving<'a>(
+    world: &Communicator,
+    out: &'a Array,
+    source: Option<usize>,
+    tag: u32,
+) -> PyResult<Side<'a>> {
+    let raw = out.raw(world, Order::C, Access::Write)?;
+    Ok(Side::new::<u8>(Mode::Receive, raw, source, tag).of(out.element))
 }
 
 #[pyfunction]
-pub fn transfer(
-    handle: &Bound<Handle>,
-    array: Array,
-    sends: bool,
-    path: (Option<usize>, u32),
-) -> PyResult<usize> {
+pub fn send(handle: &Bound<Handle>, array: Array, to: Option<usize>, tag: u32) -> PyResult<()> {
     let py = handle.py();
-    let world = handle.get().world(handle.py())?;
-    let side = side(&world, &array, sends, path)?;
-    // SAFETY: the array keeps its memory until the call is over.
-    call(py, || unsafe { world.transfer(side) })
+    let world = handle.get().world(py)?;
+    let send = sending(&world, &array, to, tag)?;
+    // SAFETY: `array` keeps its memory until the call is over.
+    call(py, || unsafe { world.transfer(send) })?;
+    Ok(())
 }
 
-/// Starts the end of a message that `side_of` makes of the `array`.
+/// Returns the number of elements that it has received.
+#[pyfunction]
+pub fn receive(
+    handle: &Bound<Handle>,
+    out: Array,
+    source: Option<usize>,
+    tag: u32,
+) -> PyResult<usize> {
+    let py = handle.py();
+    let world = handle.get().world(py)?;
+    let receive = receiving(&world, &out, source, tag)?;
+    // SAFETY: `out` is writable, and keeps its memory until the call is over.
+    call(py, || unsafe { world.transfer(receive) })
+}
+
+/// Returns the number of elements that it has received.
+#[pyfunction]
+pub fn send_receive(
+    handle: &Bound<Handle>,
+    array: Array,
+    to: Option<usize>,
+    out: Array,
+    source: Option<usize>,
+    tag: u32,
+) -> PyResult<usize> {
+    let py = handle.py();
+    let world = handle.get().world(py)?;
+    let send = sending(&world, &array, to, tag)?;
+    let receive = receiving(&world, &out, source, tag)?;
+    if HostBytes::of(&send.raw, array.element).overlaps(HostBytes::of(&receive.raw, out.element)) {
+        return Err(mistake("the source and the destination overlap"));
+    }
+    // SAFETY: the arrays lie apart, and keep their memory until the call is over.
+    call(py, || unsafe { world.exchange(send, receive) })
+}
+
+/// Starts the send or the receive that `describe` makes of the `array`.
 fn start(
     handle: &Bound<Handle>,
     array: Array,
-    side_of: impl for<'a> FnOnce(&Communicator, &'a Array) -> PyResult<Side<'a>>,
+    describe: impl for<'a> FnOnce(&Communicator, &'a Array) -> PyResult<Side<'a>>,
 ) -> PyResult<Operation> {
     let py = handle.py();
     let world = handle.get().world(py)?;
-    Operation::start(py, [Some(array)], |[array]| {
-        let side = side_of(&world, array.as_ref().expect("it was just given"))?;
-        // SAFETY: the operation keeps the array's memory until it is over.
-        begin(py, || unsafe { world.start_transfer(side) })
+    Operation::start(py, array, |array| {
+        let transfer = describe(&world, array)?;
+        // SAFETY: the operation holds the array until it is over.
+        wait::start(py, || unsafe { world.start_transfer(transfer) })
     })
 }
 
@@ -56,71 +99,63 @@ pub fn start_send(
     to: Option<usize>,
     tag: u32,
 ) -> PyResult<Operation> {
-    start(handle, array, |world, array| side(world, array, true, (to, tag)))
+    start(handle, array, |world, array| sending(world, array, to, tag))
 }
 
-/// If it `is_wild`, `None` is any rank or any tag. If it `must_fill` the array, a shorter message is refused.
+/// Starts a receive. If the message `must_fill` the array, a shorter one is refused.
 #[pyfunction]
 pub fn start_receive(
     handle: &Bound<Handle>,
-    array: Array,
+    out: Array,
     source: Option<usize>,
-    tag: Option<u32>,
-    is_wild: bool,
+    tag: u32,
     must_fill: bool,
 ) -> PyResult<Operation> {
-    start(handle, array, |world, array| {
-        let receive = if is_wild {
-            Side::wildcard::<u8>(array.raw(world, Order::C, true)?, source, tag).of(array.element)
-        } else {
-            let tag = tag.ok_or_else(|| mistake("the tag is missing"))?;
-            side(world, array, false, (source, tag))?
-        };
+    start(handle, out, |world, out| {
+        let receive = receiving(world, out, source, tag)?;
         Ok(if must_fill { receive.whole() } else { receive })
     })
 }
 
-/// Drops a message, and returns its source, its tag and its count. `None` is any rank or any tag.
+/// Starts a receive, as [`start_receive`] does, for which `None` is any rank or any tag.
+#[pyfunction]
+pub fn start_receive_any(
+    handle: &Bound<Handle>,
+    out: Array,
+    source: Option<usize>,
+    tag: Option<u32>,
+    must_fill: bool,
+) -> PyResult<Operation> {
+    start(handle, out, |world, out| {
+        let raw = out.raw(world, Order::C, Access::Write)?;
+        let receive = Side::wildcard::<u8>(raw, source, tag).of(out.element);
+        Ok(if must_fill { receive.whole() } else { receive })
+    })
+}
+
+/// Waits for a message, and drops it. `None` is any rank or any tag.
 #[pyfunction]
 pub fn discard(
     handle: &Bound<Handle>,
     source: Option<usize>,
     tag: Option<u32>,
-) -> PyResult<(usize, u32, usize)> {
+) -> PyResult<Envelope> {
     let message = handle.get().call(handle.py(), |world| world.discard(source, tag))?;
-    Ok((message.source(), message.tag(), message.len()))
+    Ok(Envelope::of(message))
 }
 
-#[pyfunction]
-pub fn exchange(
-    handle: &Bound<Handle>,
-    arrays: [Array; 2],
-    peers: [Option<usize>; 2],
-    tag: u32,
-) -> PyResult<usize> {
-    let py = handle.py();
-    let world = handle.get().world(handle.py())?;
-    let send = side(&world, &arrays[0], true, (peers[0], tag))?;
-    let receive = side(&world, &arrays[1], false, (peers[1], tag))?;
-    if overlap([(&send.raw, send.element), (&receive.raw, receive.element)]) {
-        return Err(mistake("the source and the destination overlap"));
-    }
-    // SAFETY: the arrays keep their memory until the call is over.
-    call(py, || unsafe { world.exchange(send, receive) })
-}
-
-/// The source, the tag and the count of a message that is waiting. `None` is any rank or any tag.
+/// Waits for a message without receiving it, or until the `timeout`. `None` is any rank or any tag.
 #[pyfunction]
 pub fn probe(
     handle: &Bound<Handle>,
     source: Option<usize>,
     tag: Option<u32>,
     timeout: Option<f64>,
-) -> PyResult<Option<(usize, u32, usize)>> {
+) -> PyResult<Option<Envelope>> {
     let timeout = duration(timeout)?;
-    let found = handle.get().call(handle.py(), |world| match timeout {
+    let message = handle.get().call(handle.py(), |world| match timeout {
         Some(timeout) => world.probe_timeout(source, tag, timeout),
         None => world.probe("probe", source, tag).map(Some),
     })?;
-    Ok(found.map(|message| (message.source(), message.tag(), message.len())))
+    Ok(message.map(Envelope::of))
 }

@@ -5,25 +5,25 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// The next thread to ask becomes the owner.
+/// With this value, the next thread to ask becomes the owner.
 const NOBODY: u64 = 0;
 
-/// The caller keeps the calls in order, whichever threads make them.
+/// With this value, the caller keeps the calls in order, whichever threads make them.
 const ANYBODY: u64 = u64::MAX;
 
 static THREADS_SEEN: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
-    /// Unlike Python's and the system's ids, this is never given to a later thread.
+    /// This thread's number. Unlike Python's and the system's ids, it is never given to a later thread.
     static THIS_THREAD: u64 = THREADS_SEEN.fetch_add(1, Relaxed) + 1;
 }
 
-/// It starts with no owner.
+/// The number of the thread that may make the calls. It starts as [`NOBODY`].
 #[derive(Default)]
 pub struct Owner(AtomicU64);
 
 impl Owner {
-    /// Whether this thread may make a call. The first to ask may, and no other after it.
+    /// Tells whether this thread may make a call. The first to ask may, and no other after it.
     #[inline]
     pub fn admits_this_thread(&self) -> bool {
         let this = THIS_THREAD.with(|id| *id);

@@ -1,31 +1,52 @@
 //! Operations that have been started.
 
+use std::ffi::CStr;
+use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use allcomm_engine::raw;
+use allcomm_engine::raw::{self, Message, Visitor};
 use allcomm_types::{Error, Result, lock};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
-use crate::array::Array;
 use crate::wait::{call, duration};
 
 /// The operations that the program may still hold. It is locked only with the GIL, so a forked child finds it free.
 static HELD: Mutex<Vec<Weak<State>>> = Mutex::new(Vec::new());
 
+const CAPSULE_NAME: &CStr = c"allcomm.arrays";
+
+/// What is known of a message that has been found, or of an operation that is over.
+#[pyclass(frozen, get_all, module = "allcomm._native")]
+pub struct Envelope {
+    /// The sender. It is `None` if no message has been matched, and the tag then means nothing.
+    source: Option<usize>,
+    tag: u32,
+    /// The number of elements.
+    length: usize,
+}
+
+impl Envelope {
+    pub fn of(message: Message) -> Self {
+        Self { source: Some(message.source()), tag: message.tag(), length: message.len() }
+    }
+}
+
+/// An operation that has been started, and the arrays that it uses.
 #[pyclass(frozen, module = "allcomm._native")]
 pub struct Operation(Arc<State>);
 
 struct State {
     started: Mutex<raw::Operation>,
-    /// A capsule of its arrays. Unlike them it can be dropped on any thread, where that is put off until one has the GIL.
+    /// The arrays are kept in a capsule. Unlike them it can be dropped on any thread, where that is
+    /// put off until one has the GIL.
     arrays: Mutex<Option<Py<PyCapsule>>>,
     is_abandoned: AtomicBool,
 }
 
 impl State {
-    /// Lets it go on unattended, unless a thread is waiting for it.
+    /// Lets the operation go on unattended, unless a thread is waiting for it.
     fn abandon(&self) {
         if let Ok(mut started) = self.started.try_lock() {
             self.is_abandoned.store(true, Relaxed);
@@ -35,25 +56,26 @@ impl State {
     }
 }
 
-/// At the exit: drops the operations that are still held. Python would do so only after the job's outcome is known.
+/// Drops the operations that are still held, at the exit. Python would do so only after the job's
+/// outcome is known.
 pub fn abandon_all() {
-    let held = std::mem::take(&mut *lock(&HELD));
+    let held = mem::take(&mut *lock(&HELD));
     for state in held.iter().filter_map(Weak::upgrade) {
         state.abandon();
     }
 }
 
 impl Operation {
-    /// Has `start` begin it on the `arrays`, which it then keeps.
-    pub fn start<const N: usize>(
+    /// Has `start` begin an operation on the `arrays`, which are then held until it is over.
+    pub fn start<A: Send + 'static>(
         py: Python,
-        arrays: [Option<Array>; N],
-        start: impl FnOnce(&[Option<Array>; N]) -> PyResult<raw::Operation>,
+        arrays: A,
+        start: impl FnOnce(&A) -> PyResult<raw::Operation>,
     ) -> PyResult<Self> {
-        const NAME: &std::ffi::CStr = c"allcomm.arrays";
-        let capsule = PyCapsule::new_with_value(py, arrays, NAME)?;
-        // SAFETY: the capsule has just been given a value of this type.
-        let started = start(unsafe { capsule.pointer_checked(Some(NAME))?.cast().as_ref() })?;
+        let capsule = PyCapsule::new_with_value(py, arrays, CAPSULE_NAME)?;
+        let pointer = capsule.pointer_checked(Some(CAPSULE_NAME))?.cast::<A>();
+        // SAFETY: the capsule has just been given a value of this type, and outlives the reference.
+        let started = start(unsafe { pointer.as_ref() })?;
         let state = Arc::new(State {
             started: Mutex::new(started),
             arrays: Mutex::new(Some(capsule.unbind())),
@@ -71,8 +93,9 @@ impl Operation {
     }
 
     fn started(&self) -> Result<MutexGuard<'_, raw::Operation>> {
-        let in_use = |_| Error::invalid("the request is being waited for, or is listed twice");
-        let started = self.0.started.try_lock().map_err(in_use)?;
+        let Ok(started) = self.0.started.try_lock() else {
+            return Err(Error::invalid("the request is being waited for, or is listed twice"));
+        };
         if self.0.is_abandoned.load(Relaxed) {
             return Err(Error::invalid("the request was dropped when allcomm's exit handler ran"));
         }
@@ -80,28 +103,35 @@ impl Operation {
     }
 }
 
-/// A source and a tag.
-type Envelope = (usize, u32);
-
 #[pymethods]
 impl Operation {
-    /// Its count of elements, with the source and the tag of what a receive has matched. `None` if it isn't over by the `timeout`.
-    fn wait(
-        &self,
-        py: Python,
-        timeout: Option<f64>,
-    ) -> PyResult<Option<(usize, Option<Envelope>)>> {
+    /// Waits for the operation, and then lets go of its arrays. Returns `None` if it isn't over by
+    /// the `timeout`.
+    fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<Option<Envelope>> {
         let timeout = duration(timeout)?;
-        let outcome = call(py, || {
+        let envelope = call(py, || {
             let mut started = self.started()?;
-            if timeout.is_some_and(|timeout| !timeout.is_zero()) {
-                raw::wait_any(|visit| visit(0, &mut started), timeout);
-            }
-            let count = started.outcome(timeout.is_none()).transpose()?;
-            Ok(count.map(|count| (count, started.message().map(|it| (it.source(), it.tag())))))
+            let length = match timeout {
+                None => started.wait()?,
+                Some(timeout) => {
+                    if !timeout.is_zero() {
+                        raw::wait_any(|visit| visit(0, &mut started), Some(timeout));
+                    }
+                    let Some(outcome) = started.test() else { return Ok(None) };
+                    outcome?
+                }
+            };
+            Ok(Some(match started.message() {
+                Some(message) => Envelope { length, ..Envelope::of(message) },
+                None => Envelope { source: None, tag: 0, length },
+            }))
         })?;
-        let _arrays = lock(&self.0.arrays).take_if(|_| outcome.is_some());
-        Ok(outcome)
+        if envelope.is_some() {
+            // Freeing an array can run Python code, so the lock is released first.
+            let arrays = lock(&self.0.arrays).take();
+            drop(arrays);
+        }
+        Ok(envelope)
     }
 
     fn cancel(&self, py: Python) -> PyResult<bool> {
@@ -115,7 +145,7 @@ impl Drop for Operation {
     }
 }
 
-/// The index of one that is over and has not been waited for.
+/// Returns the index of an operation that is over and has not been waited for.
 #[pyfunction]
 pub fn wait_any(
     py: Python,
@@ -124,10 +154,15 @@ pub fn wait_any(
 ) -> PyResult<Option<usize>> {
     let timeout = duration(timeout)?;
     call(py, || {
-        let mut all = operations.iter().map(|it| it.get().started()).collect::<Result<Vec<_>>>()?;
-        Ok(raw::wait_any(
-            |visit| all.iter_mut().enumerate().for_each(|(at, it)| visit(at, it)),
-            timeout,
-        ))
+        let mut all = Vec::with_capacity(operations.len());
+        for operation in &operations {
+            all.push(operation.get().started()?);
+        }
+        let visit_all = |visit: Visitor| {
+            for (index, started) in all.iter_mut().enumerate() {
+                visit(index, started);
+            }
+        };
+        Ok(raw::wait_any(visit_all, timeout))
     })
 }

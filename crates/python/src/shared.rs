@@ -5,38 +5,56 @@ use std::sync::{Arc, Mutex};
 
 use allcomm_device::Pinned;
 use allcomm_engine::raw::{Arguments, Collective, Communicator, Place, Raw, Share};
-use allcomm_types::{Error, ErrorKind, Op, Result, cache, lock};
+use allcomm_types::cache::{self, Leased};
+use allcomm_types::{Error, ErrorKind, Op, Result, lock};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::handle::Handle;
 
+/// One rank's shared memory.
 struct Shared {
-    /// Comes first, so that it is unpinned before it is freed.
-    _pinned: Option<Pinned>,
+    /// The pin comes first, so that the memory is unpinned before it is freed.
+    _pin: Option<Pinned>,
     share: Share,
 }
 
 impl Shared {
+    /// All ranks call this together.
     fn new(world: &Communicator, bytes: usize, is_pinned: bool) -> Result<Self> {
         let share = world.shared_memory(Ok(bytes))?;
-        // SAFETY: the memory outlives the pin, and no other array has a page of it.
-        let pin = || unsafe { Pinned::existing(&world.device()?, share.as_ptr(), bytes, ()) };
-        let _pinned = world
-            .confirm(Collective::SharedArray, (is_pinned && bytes > 0).then(pin).transpose())?;
-        Ok(Self { _pinned, share })
+        let pin = || {
+            if !is_pinned || bytes == 0 {
+                return Ok(None);
+            }
+            let device = world.device()?;
+            // SAFETY: the memory outlives the pin, and no other array has a page of it.
+            let pin = unsafe { Pinned::existing(&device, share.as_ptr(), bytes, ()) }?;
+            Ok(Some(pin))
+        };
+        let pin = world.confirm(Collective::SharedArray, pin())?;
+        Ok(Self { _pin: pin, share })
     }
 }
 
-/// The buffers whose leases have ended, each with its slot. Any thread may add to it while another waits in a request.
-type Returned = Arc<Mutex<Vec<(usize, Shared)>>>;
+/// The buffers whose leases have ended. Any thread may add to them, even while another waits in a
+/// request to the cache.
+type Returns = Arc<Mutex<Vec<Leased<Shared>>>>;
+
+/// Where a buffer goes back to.
+struct Lease {
+    slot: usize,
+    returns: Returns,
+}
 
 /// Bytes for NumPy to make an array of.
 #[pyclass(frozen, module = "allcomm._native")]
 pub struct Memory {
+    /// Only the drop takes this.
     shared: Option<Shared>,
     bytes: usize,
-    lease: Option<(usize, Returned)>,
+    /// Memory has a lease if it has come from a cache.
+    lease: Option<Lease>,
 }
 
 #[pymethods]
@@ -48,74 +66,103 @@ impl Memory {
         Ok(Self { shared: Some(shared), bytes, lease: None })
     }
 
+    /// # Safety
+    /// `view` must point to a view that can be written, as it does in Python's buffer protocol.
     unsafe fn __getbuffer__(
         this: Bound<Self>,
         view: *mut ffi::Py_buffer,
         flags: c_int,
     ) -> PyResult<()> {
-        let Self { shared, bytes, .. } = this.get();
-        let address = shared.as_ref().expect("only the drop takes it").share.as_ptr().cast();
-        // SAFETY: Python passes a view to fill, which keeps this object, and so the memory.
-        match unsafe {
-            ffi::PyBuffer_FillInfo(view, this.as_ptr(), address, *bytes as isize, 0, flags)
-        } {
-            0 => Ok(()),
-            _ => Err(PyErr::fetch(this.py())),
+        let memory = this.get();
+        let shared = memory.shared.as_ref().expect("only the drop takes it");
+        let address = shared.share.as_ptr().cast();
+        let bytes = memory.bytes as isize;
+        let is_read_only = c_int::from(false);
+        // SAFETY: the caller's view can be written. It keeps this object, and so the memory.
+        let code = unsafe {
+            ffi::PyBuffer_FillInfo(view, this.as_ptr(), address, bytes, is_read_only, flags)
+        };
+        if code != 0 {
+            return Err(PyErr::fetch(this.py()));
         }
+        Ok(())
     }
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if let Some(((slot, returned), shared)) = self.lease.take().zip(self.shared.take()) {
-            lock(&returned).push((slot, shared));
+        if let Some(Lease { slot, returns }) = self.lease.take()
+            && let Some(shared) = self.shared.take()
+        {
+            lock(&returns).push(Leased { slot, buffer: shared });
         }
     }
 }
 
 type Buffers = cache::Cache<Shared>;
 
+/// What a cache holds and how it has been used, which Python gets as a dictionary.
+#[derive(IntoPyObject)]
+struct Stats {
+    sizes: Vec<usize>,
+    hits: u64,
+    misses: u64,
+}
+
+/// A worker's cache of shared memory.
 #[pyclass(frozen, module = "allcomm._native")]
 pub struct Cache {
     node: Py<Handle>,
     buffers: Mutex<Buffers>,
-    returned: Returned,
+    returns: Returns,
     is_pinned: bool,
+}
+
+impl Cache {
+    /// Leases a buffer that is free on every rank of the `node`.
+    fn lease(&self, node: &Communicator, bytes: usize) -> Result<Memory> {
+        let mut buffers = lock(&self.buffers);
+        for Leased { slot, buffer } in lock(&self.returns).drain(..) {
+            buffers.put_back(slot, buffer);
+        }
+        let or_over_node = |words: &mut [u64]| {
+            let words = Raw::flat(words.as_mut_ptr(), words.len(), Place::Host);
+            let arguments = Arguments::new::<u64>(Collective::AllReduce, None, words).op(Op::BitOr);
+            // SAFETY: the words are borrowed exclusively until the call is over.
+            unsafe { node.collective(arguments) }
+        };
+        let Some(leased) = buffers.leased_on_node(bytes, or_over_node)? else {
+            let message = format!(
+                "this rank asks for {bytes} bytes, and another of its node doesn't; all must ask \
+                 for the same"
+            );
+            return Err(Error::new(ErrorKind::Mismatch, message));
+        };
+        let Leased { slot, buffer } =
+            buffers.lease(bytes, leased, || Shared::new(node, bytes, self.is_pinned))?;
+        let lease = Lease { slot, returns: self.returns.clone() };
+        Ok(Memory { shared: Some(buffer), bytes, lease: Some(lease) })
+    }
 }
 
 #[pymethods]
 impl Cache {
     #[new]
     fn new(node: Py<Handle>, limit: usize, is_pinned: bool) -> Self {
-        Self {
-            node,
-            buffers: Mutex::new(Buffers::new(limit)),
-            returned: Returned::default(),
-            is_pinned,
-        }
+        let buffers = Mutex::new(Buffers::new(limit));
+        Self { node, buffers, returns: Returns::default(), is_pinned }
     }
 
+    /// All ranks of the node call this together.
     fn take(&self, py: Python, bytes: usize) -> PyResult<Memory> {
-        let (slot, shared) = self.node.get().collective(py, |node| {
-            let mut buffers = lock(&self.buffers);
-            lock(&self.returned).drain(..).for_each(|(slot, shared)| buffers.put_back(slot, shared));
-            let mut any = buffers.summary(bytes);
-            let words = Raw::flat(any.as_mut_ptr(), any.len(), Place::Host);
-            // SAFETY: the words are this function's own.
-            unsafe { node.collective(Arguments::new::<u64>(Collective::AllReduce, None, words).op(Op::BitOr)) }?;
-            let differ = || {
-                let message = format!("this rank asks for {bytes} bytes, and another of its node doesn't; all must ask for the same");
-                Error::new(ErrorKind::Mismatch, message)
-            };
-            buffers.take(bytes, Buffers::leased(any).ok_or_else(differ)?, || Shared::new(node, bytes, self.is_pinned))
-        })?;
-        Ok(Memory { shared: Some(shared), bytes, lease: Some((slot, self.returned.clone())) })
+        self.node.get().collective(py, |node| self.lease(node, bytes))
     }
 
-    /// The sizes of its buffers, its hits and its misses.
-    fn stats(&self, py: Python) -> PyResult<(Vec<usize>, u64, u64)> {
-        self.node
-            .get()
-            .call(py, |_| Ok(lock(&self.buffers)).map(|it| (it.sizes(), it.hits, it.misses)))
+    fn stats(&self, py: Python) -> PyResult<Stats> {
+        // The lock may be held for a whole collective, so it is taken without the GIL.
+        self.node.get().call(py, |_| {
+            let buffers = lock(&self.buffers);
+            Ok(Stats { sizes: buffers.sizes(), hits: buffers.hits, misses: buffers.misses })
+        })
     }
 }

@@ -6,13 +6,14 @@ use pyo3::prelude::*;
 use crate::handle::Handle;
 use crate::wait::{call, duration, exception};
 
-/// What is `None` is left to its variable.
+/// The settings of a new communicator. One that is `None` is left to its variable.
 #[pyclass(frozen, module = "allcomm._native")]
 pub struct Settings(Config);
 
 #[pymethods]
 impl Settings {
     #[new]
+    #[pyo3(signature = (*, timeout=None, device=None, reproducible=None, will_synchronize=false))]
     fn new(
         timeout: Option<f64>,
         device: Option<usize>,
@@ -23,16 +24,22 @@ impl Settings {
         if timeout.is_some() {
             config = config.timeout(duration(timeout)?);
         }
-        config = device.into_iter().fold(config, Config::device);
-        Ok(Self(reproducible.into_iter().fold(config, Config::reproducible)))
+        if let Some(device) = device {
+            config = config.device(device);
+        }
+        if let Some(reproducible) = reproducible {
+            config = config.reproducible(reproducible);
+        }
+        Ok(Self(config))
     }
 
-    /// In seconds, from its variable if none was given. It is infinite if there is no limit.
+    /// Returns the timeout in seconds, from its variable if none was given. No limit is infinity.
     fn timeout(&self) -> f64 {
         raw::timeout_of(self.0.clone()).map_or(f64::INFINITY, |timeout| timeout.as_secs_f64())
     }
 }
 
+/// The socket on which a rank waits for the others of its node, in a job with no MPI.
 #[pyclass(frozen, module = "allcomm._native")]
 pub struct Listener(raw::Listener);
 
@@ -47,11 +54,12 @@ impl Listener {
         self.0.address()
     }
 
+    /// Returns the indices of the `addresses` that are on other nodes.
     fn out_of_reach(&self, py: Python, addresses: Vec<Vec<u8>>) -> PyResult<Vec<usize>> {
         self.0.out_of_reach(&addresses).map_err(|error| exception(py, error))
     }
 
-    /// `members` are the ranks in the world of those at the `addresses`.
+    /// Joins the ranks at the `addresses`, whose ranks in the world are the `members`.
     fn join(
         &self,
         py: Python,
@@ -71,12 +79,13 @@ pub fn init_mpi(py: Python, settings: &Settings) -> PyResult<Handle> {
     })
 }
 
-/// The package has checked that the handle is a live one of this MPI's.
+/// Joins the ranks of an MPI communicator. Only `from_mpi4py` calls this, once it has checked that
+/// the Fortran `handle` is that of a live intracommunicator.
 #[cfg(feature = "mpi")]
 #[pyfunction]
 pub fn from_fortran(py: Python, handle: i32, settings: &Settings) -> PyResult<Handle> {
     call(py, || {
-        // SAFETY: the package's promise.
+        // SAFETY: the engine needs a live communicator of this MPI's, which `from_mpi4py` has checked.
         unsafe { raw::Communicator::from_fortran(handle, settings.0.clone()) }.map(Handle::new)
     })
 }
@@ -87,9 +96,18 @@ pub fn of_world_ranks(py: Python, ranks: Vec<usize>, settings: &Settings) -> PyR
     call(py, || raw::Communicator::of_world_ranks(&ranks, settings.0.clone()).map(Handle::new))
 }
 
-/// The MPI launcher that has started this process: in words, and with its number of ranks if it gives that.
+/// An MPI launcher.
+#[pyclass(frozen, get_all, module = "allcomm._native")]
+pub struct Launcher {
+    /// The launcher and the variable that shows it, for a message.
+    description: String,
+    /// The number of ranks, if the launcher gives that.
+    ranks: Option<usize>,
+}
+
+/// Returns the MPI launcher that has started this process, if one has.
 #[pyfunction]
-pub fn mpi_launcher() -> Option<(String, Option<usize>)> {
+pub fn mpi_launcher() -> Option<Launcher> {
     let launcher = raw::Launcher::detect()?;
-    Some((launcher.to_string(), launcher.ranks()))
+    Some(Launcher { description: launcher.to_string(), ranks: launcher.ranks() })
 }

@@ -4,24 +4,31 @@ use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use allcomm_engine::raw::Operation;
-use allcomm_types::{Error, Result};
+use allcomm_types::{Error, ErrorKind, Result};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 thread_local! {
+    /// Whether this thread is in the engine now.
     static IS_IN_CALL: Cell<bool> = const { Cell::new(false) };
+    /// Whether it has been in the engine since the package last asked.
     static HAS_ENTERED: Cell<bool> = const { Cell::new(false) };
-    /// What a handler has raised during the call.
+    /// What a signal's handler has raised during the call.
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
 }
 
 /// Runs the handlers of the signals that have come, and says whether one has raised.
 pub fn is_interrupted() -> bool {
-    let raised = IS_IN_CALL.get().then(|| Python::try_attach(|py| py.check_signals().err()));
-    raised.flatten().flatten().map(|error| RAISED.set(Some(error))).is_some()
+    if !IS_IN_CALL.get() {
+        return false;
+    }
+    let Some(Err(raised)) = Python::try_attach(|py| py.check_signals()) else { return false };
+    RAISED.set(Some(raised));
+    true
 }
 
-/// Whether this thread has made a [`call`] since it last asked.
+/// Tells whether this thread has made a [`call`] since it last asked. If it has not, an exception is
+/// about an argument, and the other ranks have yet to hear of it.
 #[pyfunction]
 pub fn take_has_entered() -> bool {
     HAS_ENTERED.take()
@@ -39,6 +46,7 @@ impl<T, F: FnOnce() -> T> OnThisThread<F> {
     }
 }
 
+/// Dropping this ends a call, even if its body has panicked.
 struct InCall;
 
 impl Drop for InCall {
@@ -60,36 +68,64 @@ pub fn call<T: Send>(py: Python, body: impl FnOnce() -> Result<T>) -> PyResult<T
     let body = OnThisThread(body);
     let outcome = py.detach(move || body.run());
     drop(in_call);
-    RAISED.take().map_or_else(|| outcome.map_err(|error| exception(py, error)), Err)
+    if let Some(raised) = RAISED.take() {
+        return Err(raised);
+    }
+    outcome.map_err(|error| exception(py, error))
 }
 
-/// A [`call`] that starts an operation. That is given even if a handler has raised, since it may be using its arrays; the wait
-/// that the signal has ended is in its outcome.
-pub fn begin(py: Python, start: impl FnOnce() -> Operation) -> PyResult<Operation> {
+/// Makes a [`call`] whose `body` starts an operation.
+///
+/// The operation is returned even if a signal's handler has raised, since it may be using its arrays.
+/// Its outcome then shows the wait that the signal has ended.
+pub fn start(py: Python, body: impl FnOnce() -> Operation) -> PyResult<Operation> {
     let mut started = None;
-    let outcome = call(py, || Ok(_ = started.insert(start())));
+    let outcome = call(py, || {
+        started = Some(body());
+        Ok(())
+    });
     started.ok_or_else(|| outcome.expect_err("nothing has been started"))
 }
 
-/// The `allcomm.Error` for the engine's.
+/// Returns the `allcomm.Error` for an `error` of the engine's.
 #[cold]
 pub fn exception(py: Python, error: Error) -> PyErr {
-    let arguments = (format!("{:?}", error.kind()), error.to_string(), error.ranks());
-    let made = py.import("allcomm._errors").and_then(|it| it.call_method1("of_kind", arguments));
-    made.map_or_else(|error| error, PyErr::from_value)
+    let class_name = match error.kind() {
+        ErrorKind::InvalidArgument => "InvalidArgumentError",
+        ErrorKind::Mismatch => "MismatchError",
+        ErrorKind::PeerFailed => "PeerFailedError",
+        ErrorKind::PeerLeft => "PeerLeftError",
+        ErrorKind::Timeout => "TimeoutError",
+        ErrorKind::Unavailable => "UnavailableError",
+        ErrorKind::OutOfMemory => "OutOfMemoryError",
+        ErrorKind::Mpi => "MpiError",
+        ErrorKind::Device => "DeviceError",
+        _ => "Error",
+    };
+    let make = || {
+        let class = py.import("allcomm._errors")?.getattr(class_name)?;
+        class.call1((error.to_string(), error.ranks()))
+    };
+    match make() {
+        Ok(exception) => PyErr::from_value(exception),
+        Err(failure) => failure,
+    }
 }
 
-/// The exception for an argument that can't be used.
+/// Returns the exception for an argument that can't be used.
 #[cold]
 pub fn mistake(why: impl ToString) -> PyErr {
     PyValueError::new_err(why.to_string())
 }
 
-/// A time in seconds. Infinity, like `None`, is no limit.
+/// Converts a time in seconds. Infinity, like `None`, is no limit.
 pub fn duration(seconds: Option<f64>) -> PyResult<Option<Duration>> {
-    let parse = |seconds| {
-        let refused = |_| mistake(format!("{seconds} is not a time in seconds"));
-        Duration::try_from_secs_f64(seconds).map_err(refused)
-    };
-    seconds.filter(|&seconds| seconds != f64::INFINITY).map(parse).transpose()
+    let seconds = seconds.unwrap_or(f64::INFINITY);
+    if seconds == f64::INFINITY {
+        return Ok(None);
+    }
+    match Duration::try_from_secs_f64(seconds) {
+        Ok(duration) => Ok(Some(duration)),
+        Err(_) => Err(mistake(format!("{seconds} is not a time in seconds"))),
+    }
 }

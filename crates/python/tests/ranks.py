@@ -7,14 +7,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import allcomm
 import pytest
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parent / "examples"
-SECONDS = 240
+DEADLINE_SECONDS = 240
 
 ON_NCCL = os.environ.get("TEST_ROUTE") == "nccl"
 """Whether GPU arrays take the route of ranks that have a GPU each, on which calls are enqueued."""
@@ -22,21 +22,29 @@ ON_NCCL = os.environ.get("TEST_ROUTE") == "nccl"
 NCCL = {"ALLCOMM_DEVICE_ROUTE": "nccl", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
+class Output(NamedTuple):
+    stdout: str
+    stderr: str
+
+
 def start(command: list[Any], **variables: str) -> subprocess.Popen[str]:
-    env = {"ALLCOMM_TIMEOUT": "60s", **os.environ, **(NCCL if ON_NCCL else {}), **variables}
+    """Starts a job, with these `variables` and with the tests' folder on its path."""
+    route = NCCL if ON_NCCL else {}
+    env = {"ALLCOMM_TIMEOUT": "60s", **os.environ, **route, **variables}
     folders = [HERE, os.environ.get("PYTHONPATH")]
     env["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, folders)))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
     return subprocess.Popen(list(map(str, command)), env=env, text=True, **pipes)
 
 
-def finish(job: subprocess.Popen[str], succeeds: bool = True) -> tuple[str, str]:
+def finish(job: subprocess.Popen[str], *, succeeds: bool = True) -> Output:
+    """Waits for a job, and checks whether it `succeeds`."""
     try:
-        out, err = job.communicate(timeout=SECONDS)
+        out, err = job.communicate(timeout=DEADLINE_SECONDS)
     finally:
         job.terminate()
     assert (job.returncode == 0) == succeeds, f"status {job.returncode}\n{out}\n{err}"
-    return out, err
+    return Output(out, err)
 
 
 def launcher(size: int) -> list[Any]:
@@ -48,10 +56,10 @@ def torchrun(size: int) -> list[Any]:
     return [sys.executable, "-m", "torch.distributed.run", *local, "--nproc-per-node", size]
 
 
-def run(size: int, code: str, succeeds: bool = True, **variables: str) -> tuple[str, str]:
+def run(size: int, code: str, *, succeeds: bool = True, **variables: str) -> Output:
     """Runs `code`, in which `world` is the communicator."""
     preamble = "import allcomm, numpy, os, signal, sys, time\nworld = allcomm.init()\n"
-    return finish(start([*launcher(size), "-c", preamble + code], **variables), succeeds)
+    return finish(start([*launcher(size), "-c", preamble + code], **variables), succeeds=succeeds)
 
 
 def fails_at_exit(size: int, code: str, words: str, **variables: str) -> str:
@@ -82,6 +90,7 @@ def on_ranks(
                     run(size, code, **variables)
 
         functools.update_wrapper(test, body)
+        # Otherwise pytest would take the body's argument for a fixture.
         del test.__wrapped__
         test.body = body
         return test
@@ -91,7 +100,7 @@ def on_ranks(
 
 @contextmanager
 def mistake_of(world: allcomm.Communicator, rank: int, words: str) -> Iterator[None]:
-    """A call in which `rank` does wrong. All must hear why, and the communicator go on."""
+    """Wraps a call in which `rank` does wrong. All must hear why, and be able to go on."""
     kind = allcomm.InvalidArgumentError if world.rank == rank else allcomm.PeerFailedError
     with pytest.raises(kind, match=words) as raised:
         yield

@@ -1,9 +1,11 @@
 """Every collective against NumPy's own result, and every kind of array."""
 
 import array
+import copy
 import functools
 import itertools
 import math
+from collections.abc import Callable
 
 import allcomm
 import numpy as np
@@ -14,21 +16,30 @@ FOLDS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximu
 TYPES = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]
 
 
-def views(values: np.ndarray) -> list[np.ndarray]:
-    """The same values, of 3 axes, laid out in each way."""
-    padded = np.zeros([2 * axis for axis in values.shape], values.dtype)[::2, 1::2, ::-2]
-    padded[...] = values
-    mixed = values.transpose(1, 0, 2).copy().transpose(1, 0, 2)
-    return [values.copy(), padded, mixed]
+Layout = Callable[[np.ndarray], np.ndarray]
+"""A function that returns a copy of an array of 3 axes, laid out in its own way."""
 
 
-def check_all(world: allcomm.Communicator, dtype: str, length: int, layout: int) -> None:
-    rank, size, root = world.rank, world.size, world.size - 1
+def contiguous(values: np.ndarray) -> np.ndarray:
+    return values.copy()
+
+
+def padded(values: np.ndarray) -> np.ndarray:
+    view = np.zeros([2 * axis for axis in values.shape], values.dtype)[::2, 1::2, ::-2]
+    view[...] = values
+    return view
+
+
+def with_axes_swapped(values: np.ndarray) -> np.ndarray:
+    return values.transpose(1, 0, 2).copy().transpose(1, 0, 2)
+
+
+def check_all(world: allcomm.Communicator, dtype: str, length: int, given: Layout) -> None:
+    rank = world.rank
+    size = world.size
+    root = world.size - 1
     data = np.random.default_rng(length).integers(1, 4, (size, size, 2, length)).astype(dtype)
     total = data.sum(0, dtype)
-
-    def given(values: np.ndarray) -> np.ndarray:
-        return views(values)[layout]
 
     def room(like: np.ndarray) -> np.ndarray:
         return given(np.zeros_like(like))
@@ -37,9 +48,11 @@ def check_all(world: allcomm.Communicator, dtype: str, length: int, layout: int)
     for op, fold in FOLDS.items():
         if dtype[0] != "c" or op in ("sum", "prod"):
             same(world.all_reduce(given(data[rank]), op), fold.reduce(data, dtype=dtype))
-    mine, part = given(data[rank]), given(data[rank, :1])
+    mine = given(data[rank])
+    part = given(data[rank, :1])
     same(world.all_reduce(mine, out=room(total)), total)
-    same(world.all_reduce(again := given(data[rank]), out=again), total)
+    again = given(data[rank])
+    same(world.all_reduce(again, out=again), total)
     same(world.reduce(given(data[rank]), root=root), total if rank == root else None)
     same(world.broadcast(given(data[rank]), root), data[root])
     same(world.all_gather(part, room(total)), data[:, 0])
@@ -49,6 +62,8 @@ def check_all(world: allcomm.Communicator, dtype: str, length: int, layout: int)
     same(world.all_to_all(mine, room(total)), data[:, rank])
     same(world.scan(mine, room(total)), data[: rank + 1].sum(0, dtype))
     same(world.exclusive_scan(mine, room(total)), data[:rank].sum(0, dtype))
+    same(world.scan(given(data[rank])), data[: rank + 1].sum(0, dtype))
+    same(world.exclusive_scan(given(data[rank])), data[:rank].sum(0, dtype))
     same(mine, data[rank])
     whole = data[:, 0].copy() * (np.arange(size) == rank)[:, None, None]
     same(world.all_gather(whole[rank] if rank else whole[0].copy(), whole), data[:, 0])
@@ -57,17 +72,20 @@ def check_all(world: allcomm.Communicator, dtype: str, length: int, layout: int)
 @on_ranks(1, 3)
 def test_every_collective_type_and_layout(world: allcomm.Communicator) -> None:
     for index, dtype in enumerate(TYPES):
-        for layout, length in enumerate(np.roll([0, 3, 20_000], index)):
+        lengths = np.roll([0, 3, 20_000], index)
+        for layout, length in zip([contiguous, padded, with_axes_swapped], lengths, strict=True):
             check_all(world, dtype, int(length), layout)
     assert set(world.stats()) == {"shm"}
 
 
 @on_ranks(3, ALLCOMM_HOST_ROUTE="mpi")
 def test_the_sockets_alone_carry_every_call(world: allcomm.Communicator) -> None:
-    check_all(world, "f8", 3, 0)
-    check_all(world, "f2", 100_000, 1)
-    after, before = (world.rank + 1) % 3, (world.rank - 1) % 3
-    world.send_receive(np.full(1 << 20, world.rank), after, got := np.zeros(1 << 20, int), before)
+    check_all(world, "f8", 3, contiguous)
+    check_all(world, "f2", 100_000, padded)
+    after = (world.rank + 1) % 3
+    before = (world.rank - 1) % 3
+    got = np.zeros(1 << 20, int)
+    world.send_receive(np.full(1 << 20, world.rank), after, got, before)
     assert (got == before).all() and "shm" not in world.stats()
 
 
@@ -89,14 +107,18 @@ def test_fortran_order_never_moves_an_element(world: allcomm.Communicator) -> No
 
 @on_ranks(3)
 def test_varying_parts_scalars_and_objects(world: allcomm.Communicator) -> None:
-    rank, counts = world.rank, np.arange(3)
-    mine, whole = np.full(rank, rank), np.repeat(counts, counts)
+    rank = world.rank
+    counts = np.arange(3)
+    mine = np.full(rank, rank)
+    whole = np.repeat(counts, counts)
     assert (world.all_gather_varying(mine, whole * 0, counts) == whole).all()
     gathered = world.gather_varying(mine, whole * 0, counts, root=1)
     assert (gathered == whole).all() if rank == 1 else gathered is None
     assert (world.scatter_varying(whole, mine * 0, counts, root=2) == mine).all()
     got = world.all_to_all_varying(whole + 10 * rank, np.zeros(3 * rank, int), counts, [rank] * 3)
     assert (got == np.repeat(10 * counts + rank, rank)).all()
+    assert (world.reduce_scatter_varying(whole + rank, mine * 0, counts) == 3 * mine + 3).all()
+    assert (world.reduce_scatter_varying(whole + rank, mine * 0, counts, "max") == mine + 2).all()
     assert world.all_reduce_scalar(rank + 0.5, " Max ") == 2.5
     assert world.all_reduce_scalar(rank == 1, "bitor") is True
     assert (world.scan_scalar(2), world.exclusive_scan_scalar(2)) == (2 * rank + 2, 2 * rank)
@@ -104,11 +126,65 @@ def test_varying_parts_scalars_and_objects(world: allcomm.Communicator) -> None:
     assert world.broadcast_object({"rank": rank}, 2) == {"rank": 2}
     assert world.all_gather_object("x" * rank) == ["", "x", "xx"]
     assert world.gather_object(None, 1) == ([None] * 3 if rank == 1 else None)
-    world.all_reduce_many(many := [np.ones(2), np.ones((2, 4))[:, ::2]])
+    many = [np.ones(2), np.ones((2, 4))[:, ::2]]
+    world.all_reduce_many(many)
     assert [each.sum() for each in many] == [6, 12]
     terms = np.random.default_rng(0).normal(size=(3, 500)) * 10.0 ** np.arange(-250, 250)
     assert world.exact_sum(terms[rank, ::-1]) == math.fsum(terms.flat)
     assert world.exact_dot(terms[rank], np.full(500, 2.0)) == 2 * math.fsum(terms.flat)
+
+
+@on_ranks(1, 3)
+def test_every_started_collective_gives_its_blocking_result(world: allcomm.Communicator) -> None:
+    rank = world.rank
+    size = world.size
+    root = size - 1
+    counts = [other + 1 for other in range(size)]
+    own = counts[rank]
+    total = sum(counts)
+
+    def values(length: int) -> np.ndarray:
+        # They have gaps, so that the engine must copy them in at the start and out at the end.
+        return (np.arange(2.0 * length) + 100 * rank)[::2]
+
+    def room(length: int) -> np.ndarray:
+        return np.full(2 * length, -1.0)[::2]
+
+    calls = [
+        ("all_reduce", dict(array=values(2), op="max")),
+        ("all_reduce", dict(array=values(2), out=room(2))),
+        ("all_reduce_many", dict(arrays=[values(2), values(3)])),
+        ("reduce", dict(array=values(2), root=root)),
+        ("reduce", dict(array=values(2), root=root, out=room(2))),
+        ("broadcast", dict(array=values(2), root=root)),
+        ("all_gather", dict(array=values(2), out=room(2 * size))),
+        ("gather", dict(array=values(2), out=room(2 * size), root=root)),
+        ("scatter", dict(array=values(2 * size), out=room(2), root=root)),
+        ("reduce_scatter", dict(array=values(2 * size), out=room(2))),
+        ("all_to_all", dict(array=values(2 * size), out=room(2 * size))),
+        ("scan", dict(array=values(2))),
+        ("scan", dict(array=values(2), out=room(2))),
+        ("exclusive_scan", dict(array=values(2))),
+        ("exclusive_scan", dict(array=values(2), out=room(2))),
+        ("reduce_scatter_varying", dict(array=values(total), out=room(own), counts=counts)),
+        ("all_gather_varying", dict(array=values(own), out=room(total), counts=counts)),
+        ("gather_varying", dict(array=values(own), out=room(total), counts=counts, root=root)),
+        ("scatter_varying", dict(array=values(total), out=room(own), counts=counts, root=root)),
+        (
+            "all_to_all_varying",
+            dict(
+                array=values(total),
+                out=room(own * size),
+                send_counts=counts,
+                receive_counts=[own] * size,
+            ),
+        ),
+    ]
+    blocking_calls = copy.deepcopy(calls)
+    for name, arguments in blocking_calls:
+        getattr(world, name)(**arguments)
+    allcomm.wait_all([getattr(world, f"start_{name}")(**arguments) for name, arguments in calls])
+    np.testing.assert_equal(calls, blocking_calls)
 
 
 @on_ranks(2)
@@ -124,9 +200,11 @@ def test_any_buffer_moves(world: allcomm.Communicator) -> None:
 
     class OnlyDlpack:
         def __init__(self, values: np.ndarray) -> None:
-            self.__dlpack__, self.__dlpack_device__ = values.__dlpack__, values.__dlpack_device__
+            self.__dlpack__ = values.__dlpack__
+            self.__dlpack_device__ = values.__dlpack_device__
 
-    world.all_reduce(OnlyDlpack((values := np.ones(4))[::2]))
+    values = np.ones(4)
+    world.all_reduce(OnlyDlpack(values[::2]))
     assert values.tolist() == [2, 1, 2, 1]
 
 
@@ -159,6 +237,10 @@ def test_a_mistake_on_one_rank_raises_on_all(world: allcomm.Communicator) -> Non
         "needs a root": lambda bad: world.broadcast(good, None if bad else 0),
         "root is None": lambda bad: world.broadcast_object(5, None if bad else 0),
         "all_gather needs a": lambda bad: world.all_gather(None if bad else good, np.ones(12)),
+        "scan needs a": lambda bad: world.scan(None if bad else good, np.ones(4)),
+        "counts are": lambda bad: world.start_reduce_scatter_varying(
+            np.ones(12), np.ones(4), None if bad else [4] * 3
+        ).wait(),
         "counts": lambda bad: world.gather_varying(good, np.ones(12), None, 2),
         "float64": lambda bad: world.exact_sum(np.ones(4, "f4" if bad else "f8")),
         "pickle|local": lambda bad: world.all_gather_object((lambda: 0) if bad else 0),
@@ -267,7 +349,8 @@ def test_a_mask_is_never_dropped(world: allcomm.Communicator) -> None:
 
 @on_ranks(2)
 def test_rows_line_up_and_no_order_is_guessed(world: allcomm.Communicator) -> None:
-    x, y = np.arange(6.0).reshape(2, 3), np.arange(6.0) ** 2
+    x = np.arange(6.0).reshape(2, 3)
+    y = np.arange(6.0) ** 2
     for order in "CF":
         assert world.exact_dot(np.asarray(x, order=order), y) == 2 * x.ravel() @ y
     for shape in ((2, 2, 2), (2, 2, 1), (2, 1, 2)):
@@ -306,5 +389,8 @@ def test_integers_of_any_range_meet_each_other_and_no_array(world: allcomm.Commu
         world.all_reduce_scalar(1, "avg")
     pair = np.array([1, 2])
     with pytest.raises(allcomm.MismatchError):
-        world.all_reduce_scalar(5) if rank else world.all_reduce(pair)
+        if rank:
+            world.all_reduce_scalar(5)
+        else:
+            world.all_reduce(pair)
     assert pair.tolist() == [1, 2]

@@ -16,11 +16,13 @@ SLOW_FILL = """long long start = clock64(); while (clock64() - start < (i ? 0 : 
 def cupy_calls(world: allcomm.Communicator) -> None:
     import cupy
 
-    fill, peer = cupy.ElementwiseKernel("T x", "T y", SLOW_FILL), 1 - world.rank
+    fill = cupy.ElementwiseKernel("T x", "T y", SLOW_FILL)
+    peer = 1 - world.rank
     with cupy.cuda.Stream(non_blocking=True):
         for length in (3, 1 << 21):
             # Only a call on the array's own stream comes after the kernel.
-            values, whole = cupy.zeros(length), cupy.zeros((2, length))
+            values = cupy.zeros(length)
+            whole = cupy.zeros((2, length))
             assert (world.all_reduce(fill(1.0 + world.rank, values)) == 3).all()
             assert (world.all_gather(fill(world.rank + 0.0, values), whole)[peer] == peer).all()
             world.start_all_reduce(fill(2.0, values)).wait()
@@ -29,7 +31,8 @@ def cupy_calls(world: allcomm.Communicator) -> None:
         assert world.all_reduce(cupy.array([world.rank == 1]), "bitor").item()
         assert (world.all_reduce(cupy.ones((2, 3), order="F")) == 2).all()
         halo = allcomm.Grid(world, [4], True).halo()
-        halo.exchange(field := fill(world.rank + 0.0, cupy.zeros(4)))
+        field = fill(world.rank + 0.0, cupy.zeros(4))
+        halo.exchange(field)
         assert field.tolist() == [peer, world.rank, world.rank, peer]
     with mistake_of(world, 1, "contiguous"):
         world.all_reduce(cupy.ones(4)[::2] if world.rank else cupy.ones(2))
@@ -41,9 +44,11 @@ def cupy_calls(world: allcomm.Communicator) -> None:
 
 @pytest.mark.parametrize("route", ["auto", "ipc", "staged", "nccl"])
 def test_cupy_arrays_on_their_stream(route: str) -> None:
-    code = f"""import test_gpu
+    code = f"""
+import test_gpu
 test_gpu.cupy_calls(world)
-assert {dict(auto={"ipc", "staged"}).get(route, {route})} <= set(world.stats())"""
+assert {dict(auto={"ipc", "staged"}).get(route, {route})} <= set(world.stats())
+"""
     run(2, code, **NCCL | {"ALLCOMM_DEVICE_ROUTE": route})
 
 
@@ -53,7 +58,8 @@ def test_jax_arrays_are_sources(world: allcomm.Communicator) -> None:
     import jax
 
     for device, out in ((jax.devices()[0], cupy.zeros(9)), (jax.devices("cpu")[0], np.zeros(9))):
-        values, out = jax.device_put(np.ones(9, "f4"), device) * 2, out.astype("f4")
+        values = jax.device_put(np.ones(9, "f4"), device) * 2
+        out = out.astype("f4")
         assert (world.all_reduce(values, out=out) == 4).all()
         world.broadcast(out if world.rank else values)
         assert (out == 2).all() or world.rank == 0
@@ -82,28 +88,40 @@ def test_torchs_expandable_memory_and_streams(world: allcomm.Communicator) -> No
 
 # Each defines `ones`, `reduce`, `hold`, `read` and `synchronize`. The timeout is for the held call.
 LIBRARIES = {
-    "torch": """import allcomm.torch, datetime, torch, torch.distributed as dist
+    "torch": """
+import allcomm.torch, datetime, torch, torch.distributed as dist
 options = allcomm.torch.Options(will_synchronize=PROMISE)
 dist.init_process_group("allcomm", timeout=datetime.timedelta(seconds=8), pg_options=options)
-ones, reduce = lambda: torch.ones(1000, device="cuda"), dist.all_reduce
-hold, read, synchronize = torch.cuda._sleep, lambda x: x.cpu()[0].item(), allcomm.torch.synchronize
+ones = lambda: torch.ones(1000, device="cuda")
+reduce = dist.all_reduce
+hold = torch.cuda._sleep
+read = lambda x: x.cpu()[0].item()
+synchronize = allcomm.torch.synchronize
 """,
-    "cupy": """import cupy
+    "cupy": """
+import cupy
 world = allcomm.init(timeout=8, will_synchronize=PROMISE)
-ones, reduce, read = lambda: cupy.ones(1000), world.all_reduce, lambda x: x.get()[0].item()
+ones = lambda: cupy.ones(1000)
+reduce = world.all_reduce
+read = lambda x: x.get()[0].item()
 spin = "long long start = clock64(); while (clock64() - start < n); y = 0"
-kernel, done = cupy.ElementwiseKernel("int64 n", "int64 y", spin), cupy.zeros(1, "i8")
-hold, synchronize = lambda cycles: kernel(cycles, done), world.synchronize
+kernel = cupy.ElementwiseKernel("int64 n", "int64 y", spin)
+done = cupy.zeros(1, "i8")
+hold = lambda cycles: kernel(cycles, done)
+synchronize = world.synchronize
 """,
 }
 
 # It takes about 15 s.
-HELD_STREAM = """hold(1)
+HELD_STREAM = """
+hold(1)
 for _ in range(2):
-    reduce(x := ones())
+    x = ones()
+    reduce(x)
     assert read(x) == 3
 x = ones()
-if world.rank == 1: hold(30_000_000_000)
+if world.rank == 1:
+    hold(30_000_000_000)
 reduce(x)
 """
 
@@ -118,8 +136,13 @@ def test_nothing_reads_the_result_of_failed_work(library: str) -> None:
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_program_that_will_synchronize_gets_the_error(library: str) -> None:
     code = LIBRARIES[library].replace("PROMISE", "True") + HELD_STREAM
-    code += """try: synchronize(); print(read(x), flush=True)
-except allcomm.Error: os.write(1, b"raised ")"""
+    code += """
+try:
+    synchronize()
+    print(read(x), flush=True)
+except allcomm.Error:
+    os.write(1, b"raised ")
+"""
     out, err = run(3, code, succeeds=False, **NCCL)
     assert set(out.split()) == {"raised"} and "the process ends" not in err, (out, err)
 
@@ -127,4 +150,4 @@ except allcomm.Error: os.write(1, b"raised ")"""
 def test_the_heat_example_prints_the_same_as_on_the_cpu() -> None:
     command = [EXAMPLES / "heat.py", "--cells", 50]
     on_cpu, _ = finish(start([sys.executable, *command]))
-    assert finish(start([*launcher(2), *command, "--gpu"]))[0] == on_cpu
+    assert finish(start([*launcher(2), *command, "--gpu"])).stdout == on_cpu

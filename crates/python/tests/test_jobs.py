@@ -25,7 +25,7 @@ WAITS = {
 def test_the_heat_example_prints_the_same_on_any_number_of_ranks() -> None:
     alone, _ = finish(start([sys.executable, EXAMPLES / "heat.py", "--cells", 50]))
     assert alone.startswith("total heat 1")
-    assert finish(start([*launcher(4), EXAMPLES / "heat.py", "--cells", 50]))[0] == alone
+    assert finish(start([*launcher(4), EXAMPLES / "heat.py", "--cells", 50])).stdout == alone
 
 
 @pytest.mark.parametrize("others", ["world.barrier()", "time.sleep(1000)"])
@@ -40,9 +40,14 @@ def test_an_uncaught_exception_ends_the_job_with_its_traceback(others: str) -> N
 def test_a_rank_that_ends_is_named(wait: str, end: str) -> None:
     out, _ = run(
         2,
-        f"""if world.rank: {end}
-try: {WAITS[wait]}
-except allcomm.PeerLeftError as error: print(error.ranks)""",
+        f"""
+if world.rank:
+    {end}
+try:
+    {WAITS[wait]}
+except allcomm.PeerLeftError as error:
+    print(error.ranks)
+""",
         # A rank that skips its exit handlers is taken to have died.
         succeeds=end == "sys.exit()",
     )
@@ -52,28 +57,38 @@ except allcomm.PeerLeftError as error: print(error.ranks)""",
 @pytest.mark.parametrize("wait", WAITS)
 def test_ctrl_c_interrupts_a_wait(wait: str) -> None:
     # A shell starts its background jobs with the signal ignored.
-    code = f"""import allcomm, numpy, os, signal, time
+    code = f"""
+import allcomm, numpy, os, signal, time
 signal.signal(signal.SIGINT, signal.default_int_handler)
 world = allcomm.init()
-if world.rank: time.sleep(1000)
+if world.rank:
+    time.sleep(1000)
 print(os.getpid(), flush=True)
-{WAITS[wait]}"""
+{WAITS[wait]}
+"""
     job = start([*launcher(2), "-c", code])
     rank = int(job.stdout.readline())
     time.sleep(0.3)
     os.kill(rank, signal.SIGINT)
-    assert "KeyboardInterrupt" in finish(job, succeeds=False)[1]
+    assert "KeyboardInterrupt" in finish(job, succeeds=False).stderr
 
 
 def test_a_handler_that_returns_leaves_the_wait_alone() -> None:
     out, _ = run(
         2,
-        """def handler(*_):
-    try: world.barrier()
-    except allcomm.InvalidArgumentError as error: print(error)
+        """
+def handler(*_):
+    try:
+        world.barrier()
+    except allcomm.InvalidArgumentError as error:
+        print(error)
 signal.signal(signal.SIGALRM, handler)
-time.sleep(0.5) if world.rank else signal.setitimer(signal.ITIMER_REAL, 0.1)
-assert world.all_reduce_scalar(1) == 2""",
+if world.rank:
+    time.sleep(0.5)
+else:
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+assert world.all_reduce_scalar(1) == 2
+""",
     )
     assert "handler can't use allcomm" in out
 
@@ -81,100 +96,164 @@ assert world.all_reduce_scalar(1) == 2""",
 def test_a_handler_that_raises_after_a_short_call_makes_no_call_of_its_own() -> None:
     run(
         2,
-        """def stop(*_): raise ValueError("preempted")
+        """
+def stop(*_):
+    raise ValueError("preempted")
 signal.signal(signal.SIGALRM, stop)
 values = numpy.ones(1)
 world.barrier()
-time.sleep(0.02) if world.rank else signal.setitimer(signal.ITIMER_REAL, 0.01)
-try: world.all_reduce(values); time.sleep(0.1)
-except ValueError as error: assert str(error) == "preempted"
-try: assert world.all_reduce_scalar(1) == 2
-except allcomm.Error as error: assert "interrupted" in str(error)""",
+if world.rank:
+    time.sleep(0.02)
+else:
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+try:
+    world.all_reduce(values)
+    time.sleep(0.1)
+except ValueError as error:
+    assert str(error) == "preempted"
+try:
+    assert world.all_reduce_scalar(1) == 2
+except allcomm.Error as error:
+    assert "interrupted" in str(error)
+""",
     )
 
 
 def test_leaving_with_a_halo_or_a_started_call_holds_nobody() -> None:
     run(
         2,
-        """halo = allcomm.Grid(world, [4]).halo()
+        """
+halo = allcomm.Grid(world, [4]).halo()
 world.barrier()
-if world.rank: world.close(); time.sleep(1); sys.exit()
-try: world.barrier()
-except allcomm.PeerLeftError as error: assert "dropped" in str(error)""",
+if world.rank:
+    world.close()
+    time.sleep(1)
+    sys.exit()
+try:
+    world.barrier()
+except allcomm.PeerLeftError as error:
+    assert "dropped" in str(error)
+""",
     )
-    code = (
-        "if world.rank: held = world.start_barrier(); sys.exit(1)\nworld.receive(bytearray(1), 1)"
-    )
-    assert "exited with calls under way" in run(2, code, succeeds=False)[1]
+    code = """
+if world.rank:
+    held = world.start_barrier()
+    sys.exit(1)
+world.receive(bytearray(1), 1)
+"""
+    assert "exited with calls under way" in run(2, code, succeeds=False).stderr
 
 
 def test_a_timeout_names_the_absent_rank() -> None:
-    code = """world = allcomm.init(timeout=1)
-try: world.rank == 2 or world.barrier()
-except TimeoutError as error: os.write(1, b"%r" % (error.ranks,))"""
+    code = """
+world = allcomm.init(timeout=1)
+try:
+    if world.rank != 2:
+        world.barrier()
+except TimeoutError as error:
+    os.write(1, b"%r" % (error.ranks,))
+"""
     assert fails_at_exit(3, code, "gave up") == "(2,)(2,)"
 
 
 def test_a_forked_child_is_refused_and_harms_nothing() -> None:
     run(
         2,
-        """if not (child := os.fork()):
-    try: world.barrier()
-    except allcomm.InvalidArgumentError: sys.exit(7)
+        """
+child = os.fork()
+if child == 0:
+    try:
+        world.barrier()
+    except allcomm.InvalidArgumentError:
+        sys.exit(7)
 assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
-assert world.all_reduce_scalar(1) == 2""",
+assert world.all_reduce_scalar(1) == 2
+""",
     )
 
 
 def test_a_long_send_that_was_dropped_arrives_before_its_sender_exits() -> None:
     run(
         2,
-        """if world.rank: world.start_send(numpy.ones(1 << 20), 0); sys.exit()
+        """
+if world.rank:
+    world.start_send(numpy.ones(1 << 20), 0)
+    sys.exit()
 time.sleep(0.3)
-world.receive(got := numpy.zeros(1 << 20), 1)
-assert got.all()""",
+got = numpy.zeros(1 << 20)
+world.receive(got, 1)
+assert got.all()
+""",
     )
 
 
-def test_a_sender_outwaits_a_slow_receiver_and_says_if_it_gives_up() -> None:
-    code = """world = allcomm.init(timeout={})
+def with_a_slow_receiver(*, timeout: int, delay: int) -> str:
+    """Returns code in which rank 1 sends many messages and exits, while rank 0 sleeps."""
+    return f"""
+world = allcomm.init(timeout={timeout})
 if world.rank:
-    for number in range(1000): world.send(numpy.full(128, number), 0)
+    for number in range(1000):
+        world.send(numpy.full(128, number), 0)
     sys.exit()
-time.sleep({})
+time.sleep({delay})
 """
-    check = """for number in range(1000):
-    world.receive(got := numpy.zeros(128, int), 1)
-    assert got[0] == number"""
-    run(2, code.format(60, 6) + check)
-    assert "so they are lost" in run(2, code.format(1, 3), succeeds=False)[1]
-    assert "ending the job" in run(2, code.format(60, 1) + "os._exit(0)", succeeds=False)[1]
+
+
+def test_a_sender_outwaits_a_slow_receiver() -> None:
+    receive_all = """
+for number in range(1000):
+    got = numpy.zeros(128, int)
+    world.receive(got, 1)
+    assert got[0] == number
+"""
+    run(2, with_a_slow_receiver(timeout=60, delay=6) + receive_all)
+
+
+def test_a_sender_says_if_it_gives_up_on_a_slow_receiver() -> None:
+    code = with_a_slow_receiver(timeout=1, delay=3)
+    assert "so they are lost" in run(2, code, succeeds=False).stderr
+
+
+def test_a_sender_fails_if_its_slow_receiver_dies() -> None:
+    code = with_a_slow_receiver(timeout=60, delay=1) + "os._exit(0)"
+    assert "ending the job" in run(2, code, succeeds=False).stderr
 
 
 def test_closed_communicators_leave_no_threads_or_descriptors() -> None:
     run(
         2,
-        """def held(): return [len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd")]
+        """
+def held():
+    return [len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd")]
 before = held()
-for _ in range(20): allcomm.init().barrier()
+for _ in range(20):
+    allcomm.init().barrier()
 deadline = time.monotonic() + 20
-while held() != before: assert time.monotonic() < deadline, (held(), before); time.sleep(0.05)""",
+while held() != before:
+    assert time.monotonic() < deadline, (held(), before)
+    time.sleep(0.05)
+""",
     )
 
 
 def test_ranks_on_other_nodes_or_of_other_builds_are_told_what_to_do() -> None:
-    listener, settings = _native.Listener(), _native.Settings(1.0, None, None, False)
+    listener = _native.Listener()
+    settings = _native.Settings(timeout=1.0)
     own = listener.address()
+    # An address has 8 bytes for its build, 8 for its node, and 16 for the name of its socket.
+    on_another_node = own[:8] + bytes(8) + own[16:]
+    of_another_build = bytes(8) + own[8:]
     with pytest.raises(allcomm.UnavailableError, match="other nodes.*mpirun") as raised:
-        allcomm._stores.connect(listener, [own, own[:8] + bytes(8) + own[16:]], [0, 1], settings)
+        allcomm._stores.connect(listener, [own, on_another_node], [0, 1], settings)
     assert pickle.loads(pickle.dumps(raised.value)).ranks == (1,)
     with pytest.raises(allcomm.MismatchError, match="rank 1.*the same build"):
-        allcomm._stores.connect(listener, [own, bytes(8) + own[8:]], [0, 1], settings)
+        allcomm._stores.connect(listener, [own, of_another_build], [0, 1], settings)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can be another user")
 def test_another_users_process_does_not_get_in() -> None:
-    listener, other = _native.Listener(), _native.Listener()
+    listener = _native.Listener()
+    other = _native.Listener()
     name = f"\0allcomm-{int.from_bytes(listener.address()[16:32], 'little'):032x}"
     with socket.socket(socket.AF_UNIX) as stranger:
         os.seteuid(65534)
@@ -187,5 +266,5 @@ def test_another_users_process_does_not_get_in() -> None:
             listener.join(
                 [listener.address(), other.address()],
                 [0, 1],
-                _native.Settings(0.2, None, None, False),
+                _native.Settings(timeout=0.2),
             )

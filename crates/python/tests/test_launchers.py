@@ -11,26 +11,31 @@ from ranks import finish, launcher, run, start
 INIT = [sys.executable, "-c", "import allcomm; print(allcomm.init().size)"]
 
 # The child ignores SIGTERM and leaves the session. It holds the job's pipes until it ends.
-LEAVES_A_CHILD = """import subprocess, sys, time
+LEAVES_A_CHILD = """
+import subprocess, sys, time
 child = ["sh", "-c", "trap '' TERM; echo $$; exec sleep 1000"]
 subprocess.Popen(child, start_new_session=True)
 """
 
 
 def test_the_launcher_says_what_is_wrong() -> None:
-    assert "1 to 1024 ranks" in finish(start([*launcher(0), "x.py"]), succeeds=False)[1]
-    assert "name a script" in finish(start(launcher(2)), succeeds=False)[1]
+    assert "1 to 1024 ranks" in finish(start([*launcher(0), "x.py"]), succeeds=False).stderr
+    assert "name a script" in finish(start(launcher(2)), succeeds=False).stderr
     out, _ = finish(start([*launcher(1), "-c", "import sys; print(sys.argv[1:])", "-n", "a b"]))
     assert out == "['-n', 'a b']\n"
 
 
 def test_the_stores_port_is_kept_for_rank_0() -> None:
-    code = """import os, socket
+    code = """
+import os, socket
 address = ("127.0.0.1", int(os.environ["MASTER_PORT"]))
-try: socket.socket().bind(address)
-except OSError: print("taken")
-socket.create_server(address)"""
-    assert finish(start([*launcher(1), "-c", code]))[0] == "taken\n"
+try:
+    socket.socket().bind(address)
+except OSError:
+    print("taken")
+socket.create_server(address)
+"""
+    assert finish(start([*launcher(1), "-c", code])).stdout == "taken\n"
 
 
 @pytest.mark.parametrize("end", [None, signal.SIGTERM, signal.SIGKILL])
@@ -48,30 +53,41 @@ def test_the_launcher_leaves_no_process_and_no_file(end: int | None, tmp_path: P
 def test_the_launchers_other_children_are_none_of_the_jobs() -> None:
     script = '(exit 3) & (sleep 2; echo spared) & exec "$@"'
     code = "import allcomm, os; os.system('(sleep 0.1; exit 4) &'); os.system('sleep 0.3')"
-    assert finish(start(["sh", "-c", script, "sh", *launcher(2), "-c", code]))[0] == "spared\n"
+    assert finish(start(["sh", "-c", script, "sh", *launcher(2), "-c", code])).stdout == "spared\n"
 
 
 def test_init_keeps_the_variables_timeout_and_names_a_rank_that_has_exited() -> None:
-    code = """import allcomm, os, time
-if os.environ["RANK"] == "1": time.sleep({}); raise SystemExit
-try: allcomm.init()
-except allcomm.Error as error: print(type(error).__name__, error.ranks)"""
+    code = """
+import allcomm, os, time
+if os.environ["RANK"] == "1":
+    time.sleep({})
+    raise SystemExit
+try:
+    allcomm.init()
+except allcomm.Error as error:
+    print(type(error).__name__, error.ranks)
+"""
     for seconds, timeout, kind in ((1000, "300ms", "TimeoutError"), (0, "none", "PeerLeftError")):
         job = start([*launcher(2), "-c", code.format(seconds)], ALLCOMM_TIMEOUT=timeout)
-        assert finish(job, succeeds=False)[0] == f"{kind} (1,)\n"
+        assert finish(job, succeeds=False).stdout == f"{kind} (1,)\n"
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_pools_workers_do_not_join_the_job(method: str, tmp_path: Path) -> None:
-    (script := tmp_path / "pool.py").write_text(f"""import allcomm, multiprocessing
+    script = tmp_path / "pool.py"
+    script.write_text(f"""
+import allcomm, multiprocessing
 world = allcomm.init()
 def work(_):
-    try: world.barrier()
-    except allcomm.InvalidArgumentError as error: return world.rank, "child of rank" in str(error)
+    try:
+        world.barrier()
+    except allcomm.InvalidArgumentError as error:
+        return world.rank, "child of rank" in str(error)
 if __name__ == "__main__":
     with multiprocessing.get_context("{method}").Pool(1) as pool:
         assert pool.map(work, [0]) == [(world.rank, True)]
-    assert allcomm.init().all_reduce_scalar(1) == 2""")
+    assert allcomm.init().all_reduce_scalar(1) == 2
+""")
     finish(start([*launcher(2), script]))
 
 
@@ -93,15 +109,20 @@ def test_an_mpi_launcher_is_not_taken_for_a_world_of_one(variables: str) -> None
 
 @pytest.mark.skipif(allcomm.HAS_MPI, reason="this build has MPI")
 def test_a_launch_of_one_rank_needs_no_mpi() -> None:
-    assert finish(start(INIT, SLURM_STEP_NUM_TASKS="1", PMIX_RANK="0"))[0] == "1\n"
+    assert finish(start(INIT, SLURM_STEP_NUM_TASKS="1", PMIX_RANK="0")).stdout == "1\n"
 
 
 def test_a_process_that_multiprocessing_forked_fails_after_an_ignored_error() -> None:
-    code = """import allcomm, multiprocessing, sys
+    code = """
+import allcomm, multiprocessing, sys
 def work():
     world = allcomm.init()
-    if world.rank: world.send(b"lost", 0)
+    if world.rank:
+        world.send(b"lost", 0)
     world.barrier()
 child = multiprocessing.get_context("fork").Process(target=work)
-child.start(); child.join(); sys.exit(child.exitcode)"""
-    assert "ending the job" in finish(start([*launcher(2), "-c", code]), succeeds=False)[1]
+child.start()
+child.join()
+sys.exit(child.exitcode)
+"""
+    assert "ending the job" in finish(start([*launcher(2), "-c", code]), succeeds=False).stderr

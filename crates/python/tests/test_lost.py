@@ -31,12 +31,15 @@ def test_what_is_lost_fails_the_job(loss: str) -> None:
 
 @pytest.mark.parametrize("pause", [0, 0.02, 0.5])
 def test_a_short_message_to_a_rank_that_has_exited_fails_the_job(pause: float) -> None:
-    code = f"""pid = world.broadcast_object(os.getpid())
+    code = f"""
+pid = world.broadcast_object(os.getpid())
 if world.rank:
-    while os.path.exists(f"/proc/{{pid}}"): time.sleep(0.001)
+    while os.path.exists(f"/proc/{{pid}}"):
+        time.sleep(0.001)
     time.sleep({pause})
-    world.send(b"late", 0)"""
-    err = run(2, code, succeeds=False)[1]
+    world.send(b"late", 0)
+"""
+    err = run(2, code, succeeds=False).stderr
     assert "PeerLeftError" in err or "without receiving 1 message(s)" in err, err
 
 
@@ -52,7 +55,8 @@ def test_a_message_can_be_discarded_and_a_receive_left_unmatched(
     else:
         assert world.discard(1, 7) == (1, 7, 1 << 18)
         assert world.discard(allcomm.ANY, allcomm.ANY).tag == 8
-        world.receive(got := np.zeros(2), 1, 7)
+        got = np.zeros(2)
+        world.receive(got, 1, 7)
         assert got.tolist() == [5, 5]
         world.start_receive(got, allcomm.ANY, 9)
         world.discard_rest()
@@ -60,15 +64,20 @@ def test_a_message_can_be_discarded_and_a_receive_left_unmatched(
 
 
 def test_an_ignored_timeout_fails_the_job_and_keeps_its_files(tmp_path: Path) -> None:
-    code = f"""world = allcomm.init(timeout=1)
-if world.rank == 2: time.sleep(1000)
+    code = f"""
+world = allcomm.init(timeout=1)
+if world.rank == 2:
+    time.sleep(1000)
 log = open("{tmp_path}/" + str(world.rank), "w")
-try: world.barrier()
-except TimeoutError as error: log.write(str(error.ranks))"""
-    assert "ending the job" in run(3, code, succeeds=False)[1]
+try:
+    world.barrier()
+except TimeoutError as error:
+    log.write(str(error.ranks))
+"""
+    assert "ending the job" in run(3, code, succeeds=False).stderr
     assert "(2,)" in {log.read_text() for log in tmp_path.iterdir()}
 
 
 def test_the_programs_own_status_is_kept() -> None:
     code = SEND + "world.barrier()\nif not world.rank: sys.exit(7)\ntime.sleep(1000)"
-    assert "rank 0 exited with status 7" in run(2, code, succeeds=False)[1]
+    assert "rank 0 exited with status 7" in run(2, code, succeeds=False).stderr

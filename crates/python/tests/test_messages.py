@@ -12,9 +12,11 @@ from ranks import on_ranks
 
 @on_ranks(3)
 def test_messages_and_wildcards(world: allcomm.Communicator) -> None:
-    after, before = (world.rank + 1) % 3, (world.rank - 1) % 3
+    after = (world.rank + 1) % 3
+    before = (world.rank - 1) % 3
     for length in (0, 5, 300_000):
-        sent, room = np.arange(2 * length)[::2] + world.rank, np.zeros((length + 1, 2), int)
+        sent = np.arange(2 * length)[::2] + world.rank
+        room = np.zeros((length + 1, 2), int)
         assert world.send_receive(sent, after, room[:, 0], before, 7) == (before, 7, length)
         assert (room[:-1, 0] == sent - world.rank + before).all() and not room[:, 1].any()
     assert world.receive(room, None) == (None, 0, 0)
@@ -43,7 +45,8 @@ def test_messages_and_wildcards(world: allcomm.Communicator) -> None:
 
 @on_ranks(2)
 def test_requests_keep_their_arrays(world: allcomm.Communicator) -> None:
-    peer, room = 1 - world.rank, np.zeros(1 << 18)
+    peer = 1 - world.rank
+    room = np.zeros(1 << 18)
     pending = world.start_receive(room, peer, 1)
     never = world.start_receive(np.zeros(1), allcomm.ANY, 2)
     assert not pending.test() and allcomm.wait_any([pending, never], 0.01) is None
@@ -58,7 +61,8 @@ def test_requests_keep_their_arrays(world: allcomm.Communicator) -> None:
     assert sending.wait() and is_alive() is None and (room == 1 + peer).all()
     assert never.cancel() and never.wait() and never.message is None
     world.start_all_reduce(np.ones(1 << 18))
-    whole, strided = np.zeros(2), np.ones(4)[::2]
+    whole = np.zeros(2)
+    strided = np.ones(4)[::2]
     requests = [world.start_all_gather(np.array([1.0 + world.rank]), whole), world.start_barrier()]
     allcomm.wait_all([*requests, world.start_all_reduce(strided)])
     assert whole.tolist() == [1, 2] and strided.tolist() == [2, 2]
@@ -79,7 +83,8 @@ def test_halos_of_grids_and_meshes(world: allcomm.Communicator) -> None:
     padded = np.pad(np.pad(whole, [(2, 2), (0, 0)], "wrap"), [(0, 0), (1, 1)], constant_values=-1)
     for order in "CF":
         grid = allcomm.Grid(world, whole.shape, [True, False], order=order)
-        halo, (rows, columns) = grid.halo([2, 1]), grid.owned
+        halo = grid.halo([2, 1])
+        rows, columns = grid.owned
         expected = padded[rows.start : rows.stop + 4, columns.start : columns.stop + 2]
         first = np.full(halo.shape, -1.0, order=order)
         second = np.full((*halo.shape, 2), -1.0)[..., 0]
@@ -91,12 +96,14 @@ def test_halos_of_grids_and_meshes(world: allcomm.Communicator) -> None:
         halo.start_exchange(second)
         halo.finish(second)
         assert (first == expected).all() and (second == expected).all()
-        halo.gather(first, gathered := np.zeros_like(whole, order=order))
+        gathered = np.zeros_like(whole, order=order)
+        halo.gather(first, gathered)
         assert (gathered == whole).all() or world.rank
         assert grid.owner([rows.start, columns.start]) == world.rank
         assert grid.neighbour([0, 99]) is None and grid.owner([-1, 0]) is None
     mesh = allcomm.Halo.indexed(world, 2, [0] if world.rank else [], "i4")
-    mesh.accumulate(counts := np.ones(mesh.shape, "i4"))
+    counts = np.ones(mesh.shape, "i4")
+    mesh.accumulate(counts)
     assert counts[0] == (1 if world.rank else world.size)
     with pytest.raises(allcomm.Error, match="holds f64, and the halo i32"):
         mesh.exchange(counts if world.rank else np.ones(2))

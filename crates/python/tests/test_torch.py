@@ -9,7 +9,8 @@ import pytest
 from ranks import EXAMPLES, HERE, finish, on_ranks, start, torchrun
 
 torch = pytest.importorskip("torch")
-dist, nn = torch.distributed, torch.nn
+dist = torch.distributed
+nn = torch.nn
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 
 
@@ -24,10 +25,13 @@ def same(got: object, expected: object) -> None:
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
-def collectives(group: object, is_async: bool, dtype: object) -> None:
-    rank, size, root = group.rank(), group.size(), dist.get_global_rank(group, 1)
+def collectives(group: object, dtype: object, *, is_async: bool) -> None:
+    rank = group.rank()
+    size = group.size()
+    root = dist.get_global_rank(group, 1)
     data = (torch.arange(size * size * 6).view(size, size, 3, 2) % 5).to(dtype)
-    total, mine = data.sum(0).to(dtype), data[rank]
+    total = data.sum(0).to(dtype)
+    mine = data[rank]
 
     def call(function: object, *arguments: object, **options: object) -> object:
         work = function(*arguments, group=group, async_op=is_async, **options)
@@ -48,7 +52,8 @@ def collectives(group: object, is_async: bool, dtype: object) -> None:
     whole = mine.clone()
     call(dist.all_gather_into_tensor, whole.flatten(0, 1), whole[rank])
     same(whole, torch.stack([data[other, other] for other in range(size)]))
-    call(dist.gather, mine[0], gathered := parts() if rank == 1 else None, root)
+    gathered = parts() if rank == 1 else None
+    call(dist.gather, mine[0], gathered, root)
     same(gathered, list(data[:, 0]) if rank == 1 else None)
     same(call(dist.scatter, room(mine[0]), list(mine) if rank == 1 else None, root), data[1, rank])
     same(call(dist.reduce_scatter, room(mine[0]), list(mine)), total[rank])
@@ -66,21 +71,29 @@ def collectives(group: object, is_async: bool, dtype: object) -> None:
 @on_ranks(3)
 def test_collectives_messages_and_objects(world: allcomm.Communicator) -> None:
     join()
-    rank, some = world.rank, dist.new_group([0, 2])
+    rank = world.rank
+    some = dist.new_group([0, 2])
     for is_async in (False, True):
         for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.bool):
-            collectives(dist.group.WORLD, is_async, dtype)
+            collectives(dist.group.WORLD, dtype, is_async=is_async)
         if rank != 1:
-            collectives(some, is_async, torch.float64)
-    dist.all_reduce(mean := torch.tensor(1.0 + rank), dist.ReduceOp.AVG)
-    dist.all_reduce(scaled := torch.ones(2), dist._make_nccl_premul_sum(0.5))
-    dist.broadcast(tiny := torch.full([2], 1.0 + rank).to(torch.float8_e4m3fn), 2)
-    dist.all_reduce(sparse := torch.eye(3)[rank].to_sparse())
+            collectives(some, torch.float64, is_async=is_async)
+    mean = torch.tensor(1.0 + rank)
+    dist.all_reduce(mean, dist.ReduceOp.AVG)
+    scaled = torch.ones(2)
+    dist.all_reduce(scaled, dist._make_nccl_premul_sum(0.5))
+    tiny = torch.full([2], 1.0 + rank).to(torch.float8_e4m3fn)
+    dist.broadcast(tiny, 2)
+    sparse = torch.eye(3)[rank].to_sparse()
+    dist.all_reduce(sparse)
     assert [mean.item(), scaled[0].item(), tiny[0].item(), sparse.sum().item()] == [2, 1.5, 3, 3]
-    dist.all_gather_object(objects := [None] * 3, {"rank": rank})
-    dist.broadcast_object_list(values := [rank, "x" * rank], 2)
+    objects = [None] * 3
+    dist.all_gather_object(objects, {"rank": rank})
+    values = [rank, "x" * rank]
+    dist.broadcast_object_list(values, 2)
     assert objects == [{"rank": other} for other in range(3)] and values == [2, "xx"]
-    sent, got = torch.full([300, 200], rank), torch.zeros(200, 300, dtype=torch.int64).T
+    sent = torch.full([300, 200], rank)
+    got = torch.zeros(200, 300, dtype=torch.int64).T
     ring = [
         dist.P2POp(dist.isend, sent, (rank + 1) % 3),
         dist.P2POp(dist.irecv, got, (rank - 1) % 3),
@@ -99,7 +112,9 @@ def test_collectives_messages_and_objects(world: allcomm.Communicator) -> None:
         work.get_future().wait()
     assert work.exception()
     # Calls that have not been waited for don't hold the caller, so on the CPU any order will do.
-    groups = [dist.group.WORLD, dist.new_group()][:: 1 if rank else -1]
+    groups = [dist.group.WORLD, dist.new_group()]
+    if rank == 0:
+        groups.reverse()
     ones = [torch.ones(1, device="cpu") for _ in groups]
     works = [dist.all_reduce(ones.pop(), group=group, async_op=True) for group in groups]
     assert [work.get_future().wait()[0].item() for work in works] == [3, 3]
@@ -111,7 +126,9 @@ def test_collectives_messages_and_objects(world: allcomm.Communicator) -> None:
 def test_shapes_and_types_that_differ_are_refused(world: allcomm.Communicator) -> None:
     join()
     rank = world.rank
-    own, tall, wide = torch.ones((2, 3) if rank else (3, 2)), torch.ones(3, 2), torch.ones(2, 3)
+    own = torch.ones((2, 3) if rank else (3, 2))
+    tall = torch.ones(3, 2)
+    wide = torch.ones(2, 3)
 
     def two(like: object) -> list[object]:
         return [like.clone(), like.clone()]
@@ -139,11 +156,14 @@ def test_shapes_and_types_that_differ_are_refused(world: allcomm.Communicator) -
             call()
     assert own.sum() == 6
     # Axes may be merged, and each pair of ranks may have a shape of its own.
-    dist.all_gather_into_tensor(merged := torch.zeros(2, 6), wide * rank)
+    merged = torch.zeros(2, 6)
+    dist.all_gather_into_tensor(merged, wide * rank)
     same(merged, torch.arange(2.0).repeat(6, 1).T)
-    dist.all_gather(parts := [tall * 0, wide * 0], own)
+    parts = [tall * 0, wide * 0]
+    dist.all_gather(parts, own)
     same(parts, [tall, wide])
-    dist.all_to_all(parts := [own * 0, torch.zeros(6)], [tall, wide])
+    parts = [own * 0, torch.zeros(6)]
+    dist.all_to_all(parts, [tall, wide])
     same(parts, [own, torch.ones(6)])
 
     tiny = own.flatten().to(torch.float8_e5m2 if rank else torch.float8_e4m3fn)
@@ -152,7 +172,8 @@ def test_shapes_and_types_that_differ_are_refused(world: allcomm.Communicator) -
     for call in (lambda: group.broadcast([tiny]).wait(), lambda: dist.all_gather(two(tiny), tiny)):
         with pytest.raises(allcomm.MismatchError, match="float8_e5m2"):
             call()
-    dist.scatter(tiny := tiny.to(torch.float8_e5m2), None if rank else two(tiny), 0)
+    tiny = tiny.to(torch.float8_e5m2)
+    dist.scatter(tiny, None if rank else two(tiny), 0)
     assert tiny.float().sum() == 6
     for sent, room in ((torch.ones(3), torch.zeros(5)), (wide, tall * 0), (tiny, tiny.byte() * 0)):
         if rank:
@@ -169,7 +190,8 @@ def test_shapes_and_types_that_differ_are_refused(world: allcomm.Communicator) -
 @on_ranks(2)
 def test_lists_of_tensors(world: allcomm.Communicator) -> None:
     join()
-    group, ones = dist.group.WORLD, [torch.ones(2), torch.ones(2)]
+    group = dist.group.WORLD
+    ones = [torch.ones(2), torch.ones(2)]
     with pytest.raises(allcomm.MismatchError, match="number of tensors"):
         dist.all_reduce_coalesced(ones[: 2 - world.rank])
     for name, length in (("all_gather_into_tensor", 4), ("reduce_scatter_tensor", 1)):
@@ -186,14 +208,22 @@ def test_lists_of_tensors(world: allcomm.Communicator) -> None:
     same([whole, *ones], [torch.full([4], 2.0), *[torch.full([2], 2.0)] * 2])
 
     # Rank 0's calls wait behind its barrier until it has changed all that it passed.
-    outs, kept, rows = [torch.zeros(1), torch.zeros(1)], torch.ones(1), [1, 1]
-    gathered, swapped, moved = list(outs), torch.zeros(2), kept.view(1)
-    world.rank and world.barrier()
+    outs = [torch.zeros(1), torch.zeros(1)]
+    kept = torch.ones(1)
+    rows = [1, 1]
+    gathered = list(outs)
+    swapped = torch.zeros(2)
+    moved = kept.view(1)
+    if world.rank:
+        world.barrier()
     works = [dist.barrier(async_op=True), dist.all_gather(outs, torch.ones(1), async_op=True)]
     works.append(dist.all_to_all_single(swapped, torch.ones(2), rows, rows, async_op=True))
     works.append(dist.all_reduce(moved, async_op=True))
-    outs[:], rows[:], moved.data = [torch.zeros(1), torch.zeros(1)], [2, 0], torch.zeros(1)
-    world.rank or world.barrier()
+    outs[:] = [torch.zeros(1), torch.zeros(1)]
+    rows[:] = [2, 0]
+    moved.data = torch.zeros(1)
+    if world.rank == 0:
+        world.barrier()
     assert all(work.wait() for work in works)
     same(
         [*gathered, swapped, kept], [torch.ones(1), torch.ones(1), torch.ones(2), torch.ones(1) * 2]
@@ -219,13 +249,14 @@ def test_ddp_fsdp2_and_meshes_train_as_one_process_does(world: allcomm.Communica
     join(**({"device_id": torch.device("cuda", 0)} if DEVICE == "cuda" else {}))
     torch.manual_seed(0)
     fresh = nn.Sequential(nn.Linear(7, 64), nn.Tanh(), nn.Linear(64, 64), nn.Linear(64, 3))
-    batches, alone = torch.randn(4, 4, 5, 7), copy.deepcopy(fresh)
+    batches = torch.randn(4, 4, 5, 7)
+    alone = copy.deepcopy(fresh)
     train(alone, batches)
-    expected, own = list(alone.parameters()), batches[:, world.rank]
+    expected = list(alone.parameters())
+    own = batches[:, world.rank]
 
-    train(
-        ddp := nn.parallel.DistributedDataParallel(copy.deepcopy(fresh), bucket_cap_mb=0.001), own
-    )
+    ddp = nn.parallel.DistributedDataParallel(copy.deepcopy(fresh), bucket_cap_mb=0.001)
+    train(ddp, own)
     torch.testing.assert_close(list(ddp.parameters()), expected)
     # This hook makes calls inside futures' callbacks, and waits for them there.
     state = power.PowerSGDState(None, start_powerSGD_iter=2)
@@ -267,7 +298,8 @@ if __name__ == "__main__":
     assert world.all_reduce(torch.tensor([world.rank == 1], device=DEVICE), "bitor").item()
     with pytest.raises(allcomm.InvalidArgumentError, match="no data|no memory"):
         world.all_reduce(torch.masked.masked_tensor(weights.detach().float(), weights > 0))
-    (freed := torch.ones(100, device=DEVICE)[10:]).untyped_storage().resize_(0)
+    freed = torch.ones(100, device=DEVICE)[10:]
+    freed.untyped_storage().resize_(0)
     with pytest.raises(allcomm.InvalidArgumentError, match="freed"):
         world.all_reduce(freed)
     with pytest.raises(allcomm.InvalidArgumentError, match="conjugate"):

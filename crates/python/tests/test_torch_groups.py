@@ -18,7 +18,8 @@ JOIN = "from test_torch import *\njoin()\n"
 def test_only_ranks_with_the_same_list_form_a_group(world: allcomm.Communicator) -> None:
     join()
     half = dist.new_group([0, 2] if world.rank % 2 == 0 else [1, 3])
-    dist.all_reduce(total := torch.tensor(world.rank), group=half)
+    total = torch.tensor(world.rank)
+    dist.all_reduce(total, group=half)
     assert total == (4 if world.rank % 2 else 2)
     upper = dist.new_group([1, 2, 3])
     if world.rank:
@@ -38,7 +39,8 @@ def test_a_group_and_a_barrier_keep_their_timeouts(world: allcomm.Communicator) 
     options.timeout = timedelta(seconds=0.5)
     if world.rank == 0:
         with pytest.raises(TimeoutError, match="timed out"):
-            (work := dist.barrier(hasty, async_op=True)).wait(timedelta(seconds=0.01))
+            work = dist.barrier(hasty, async_op=True)
+            work.wait(timedelta(seconds=0.01))
         with pytest.raises(allcomm.TimeoutError, match="500ms.*rank 1"):
             patient.barrier(options).wait()
         with pytest.raises(allcomm.TimeoutError, match="5s.*rank 1"):
@@ -51,8 +53,11 @@ def test_gpu_calls_of_all_groups_run_in_the_programs_order(world: allcomm.Commun
 
     join()
     groups = [dist.group.WORLD, dist.new_group(), dist.new_group()]
-    made, all_reduce, push = [], _tensors.all_reduce, _order.Lane.push
-    delays, choices = random.Random(world.rank), random.Random(7)
+    made = []
+    all_reduce = _tensors.all_reduce
+    push = _order.Schedule.push
+    delays = random.Random(world.rank)
+    choices = random.Random(7)
 
     def late(world: allcomm.Communicator, tensor: object, op: object) -> None:
         time.sleep(delays.random() / 500)
@@ -61,8 +66,10 @@ def test_gpu_calls_of_all_groups_run_in_the_programs_order(world: allcomm.Commun
 
     _tensors.all_reduce = late
     if DEVICE == "cpu":
-        _order.Lane.push = lambda lane, _, run: push(lane, True, run)
-    tensors, works = [torch.ones(length) for length in range(1, 61)], []
+        # The calls are ordered as if they were on a GPU.
+        _order.Schedule.push = lambda schedule, run, is_on_gpu: push(schedule, run, is_on_gpu=True)
+    tensors = [torch.ones(length) for length in range(1, 61)]
+    works = []
     for tensor in tensors:
         is_async = choices.random() < 0.8 or DEVICE == "cpu"
         works.append(dist.all_reduce(tensor, group=choices.choice(groups), async_op=is_async))
@@ -75,7 +82,8 @@ def test_gpu_calls_of_all_groups_run_in_the_programs_order(world: allcomm.Commun
 
     made.clear()
     first = dist.all_reduce(tensors[0], async_op=True)
-    world.rank and first.wait()
+    if world.rank:
+        first.wait()
     followed = first.get_future().then(follow)
     dist.all_reduce(tensors[2], group=groups[1], async_op=True).wait()
     followed.wait()
@@ -109,7 +117,8 @@ def test_callbacks_calls_in_other_groups_and_discards(world: allcomm.Communicato
         # Rank 0 attaches the callback before its call is over, and rank 1 afterwards.
         time.sleep(0.3 * world.rank)
         first = dist.all_reduce(x, async_op=True)
-        world.rank and first.wait()
+        if world.rank:
+            first.wait()
         followed = first.get_future().then(follow)
         work = dist.all_reduce(z, group=other, async_op=is_async)
         followed.wait()
@@ -131,7 +140,8 @@ def test_callbacks_calls_in_other_groups_and_discards(world: allcomm.Communicato
 def test_a_late_callback_makes_no_call(world: allcomm.Communicator) -> None:
     join()
     other = dist.new_group()
-    world.rank and world.barrier()
+    if world.rank:
+        world.barrier()
     first = dist.barrier(async_op=True)
     if world.rank == 0:
         dist.barrier(other, async_op=True)
@@ -181,38 +191,49 @@ def test_an_abort_and_a_failing_program_do_not_wait_long(world: allcomm.Communic
 
 
 def test_a_child_that_imports_the_main_module_does_not_join(tmp_path: Path) -> None:
-    (script := tmp_path / "child.py").write_text("""import allcomm.torch, multiprocessing, pytest
+    script = tmp_path / "child.py"
+    script.write_text("""
+import allcomm.torch, multiprocessing, pytest
 import datetime, torch.distributed as dist
 dist.init_process_group("allcomm", timeout=datetime.timedelta(seconds=60))
 group = dist.new_group()
 def work():
     assert dist.get_rank() == 1
-    with pytest.raises(RuntimeError, match="child of rank 1"): dist.barrier(group)
+    with pytest.raises(RuntimeError, match="child of rank 1"):
+        dist.barrier(group)
 if __name__ == "__main__":
     if dist.get_rank():
-        (child := multiprocessing.get_context("spawn").Process(target=work)).start()
+        child = multiprocessing.get_context("spawn").Process(target=work)
+        child.start()
         child.join()
         assert child.exitcode == 0
-    dist.barrier()""")
+    dist.barrier()
+""")
     finish(start([*launcher(2), script]))
 
 
 def test_an_exit_does_not_hang_on_a_call_that_is_under_way() -> None:
-    code = """if world.rank: time.sleep(1000)
+    code = """
+if world.rank:
+    time.sleep(1000)
 dist.all_reduce(torch.ones(1), async_op=True)
-sys.exit(3)"""
-    assert "rank 0 exited with status 3" in run(2, JOIN + code, succeeds=False)[1]
+sys.exit(3)
+"""
+    assert "rank 0 exited with status 3" in run(2, JOIN + code, succeeds=False).stderr
 
 
 def test_a_call_that_is_never_waited_for_is_made_or_fails_the_job() -> None:
-    code = """x = torch.full([1 + world.rank * {}], world.rank)
+    code = """
+x = torch.full([1 + world.rank * {}], world.rank)
 time.sleep(0.5 * world.rank)
 work = dist.broadcast(x, 0, async_op=True)
-if world.rank and len(x) == 1: assert work.wait() and x == 0"""
+if world.rank and len(x) == 1:
+    assert work.wait() and x == 0
+"""
     run(2, JOIN + code.format(0))
-    assert "never waited for" in run(2, JOIN + code.format(1), succeeds=False)[1]
+    assert "never waited for" in run(2, JOIN + code.format(1), succeeds=False).stderr
     code = "dist.all_reduce(torch.ones(1 + world.rank), async_op=True).get_future().then(id)"
-    assert "never waited for" in run(2, JOIN + code, succeeds=False)[1]
+    assert "never waited for" in run(2, JOIN + code, succeeds=False).stderr
 
 
 def test_workers_that_another_launcher_has_started_are_not_mpis_ranks(

@@ -27,7 +27,7 @@ KNOWN = {
 
 
 def run(backend: str, part: str) -> dict[str, list[str]]:
-    """Each test's outcome, and the reason."""
+    """Returns the outcome of each test whose name has that `part`, and the reason for it."""
     os.environ |= {"BACKEND": "gloo", "WORLD_SIZE": "3", "GLOO_SOCKET_IFNAME": "lo"}
     # With fewer GPUs than ranks, the suite would skip every test.
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -37,9 +37,8 @@ def run(backend: str, part: str) -> dict[str, list[str]]:
     def on_backend(make: Callable[..., object]) -> Callable[..., object]:
         return lambda *arguments, **options: make(*arguments, **options | {"backend": backend})
 
-    dist.init_process_group, dist.new_group = map(
-        on_backend, (dist.init_process_group, dist.new_group)
-    )
+    dist.init_process_group = on_backend(dist.init_process_group)
+    dist.new_group = on_backend(dist.new_group)
     from torch.testing._internal.distributed import distributed_test as suite
 
     class Tests(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
@@ -51,7 +50,8 @@ def run(backend: str, part: str) -> dict[str, list[str]]:
     Tests.setUpClass()
     for name in unittest.defaultTestLoader.getTestCaseNames(Tests):
         if part in name:
-            Tests(name).run(result := unittest.TestResult())
+            result = unittest.TestResult()
+            Tests(name).run(result)
             faults = [text for _, text in result.errors + result.failures]
             skips = [why for _, why in result.skipped]
             outcome = "failed" if faults else "skipped" if skips else "passed"
@@ -66,6 +66,10 @@ def in_a_process(backend: str, part: str) -> dict[str, list[str]]:
         return json.load(file)
 
 
+def passed(outcomes: dict[str, list[str]]) -> set[str]:
+    return {name for name, (outcome, _) in outcomes.items() if outcome == "passed"}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="")
@@ -76,16 +80,17 @@ def main() -> int:
         with open(options.json, "w") as file:
             json.dump(run(options.backend, options.k), file, indent=1)
         return 0
-    ours, gloos = (in_a_process(backend, options.k) for backend in ("allcomm", "gloo"))
+    ours = in_a_process("allcomm", options.k)
+    gloos = in_a_process("gloo", options.k)
     for backend, outcomes in (("allcomm", ours), ("gloo", gloos)):
         print(backend, dict(collections.Counter(outcome for outcome, _ in outcomes.values())))
-    only_gloo = [it for it in ours if gloos[it][0] == "passed" and ours[it][0] != "passed"]
+    only_gloo = sorted(passed(gloos) - passed(ours))
     known = {
         name: why for name in only_gloo for start, why in KNOWN.items() if name.startswith(start)
     }
     for name in only_gloo:
         print(f"{name}: {known.get(name) or ': '.join(ours[name])}")
-    return len(known) < len(only_gloo) or all(outcome != "passed" for outcome, _ in ours.values())
+    return len(known) < len(only_gloo) or not passed(ours)
 
 
 if __name__ == "__main__":

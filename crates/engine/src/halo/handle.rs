@@ -191,21 +191,6 @@ impl Halo {
         })
     }
 
-    /// The old form of [`enqueue_exchange`](Self::enqueue_exchange).
-    ///
-    /// # Safety
-    /// The fields are valid, writable and otherwise unused for as long as the work can run.
-    pub unsafe fn enqueue<'a>(
-        &mut self,
-        fields: impl Iterator<Item = Raw<'a>>,
-        op: Option<Op>,
-        are_foreign: bool,
-    ) -> Result<()> {
-        let ownership = if are_foreign { Ownership::Foreign } else { Ownership::Ours };
-        // SAFETY: the caller lends the fields for as long as the work can run.
-        unsafe { self.enqueue_exchange(fields, op, ownership) }
-    }
-
     /// Begins an [`exchange`](Self::exchange), and is done with the `fields` on return.
     ///
     /// # Safety

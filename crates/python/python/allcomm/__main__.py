@@ -13,6 +13,7 @@ MAX_RANKS = 1024
 
 
 def parse() -> tuple[int, list[str]]:
+    """Returns the number of ranks, and the arguments of each one's Python."""
     parser = argparse.ArgumentParser(
         "python -m allcomm",
         usage="%(prog)s -n RANKS (SCRIPT | -m MODULE | -c CODE) [ARGUMENT ...]",
@@ -25,14 +26,18 @@ def parse() -> tuple[int, list[str]]:
     given = parser.parse_args()
     if not 1 <= given.ranks <= MAX_RANKS:
         parser.error(f"there can be 1 to {MAX_RANKS} ranks, not {given.ranks}")
-    command = (["-m", *given.m] if given.m else ["-c", *given.c] if given.c else []) + given.script
+    command = given.script
+    if given.m:
+        command = ["-m", *given.m, *command]
+    elif given.c:
+        command = ["-c", *given.c, *command]
     if not command:
         parser.error("name a script, a module or code to run")
     return given.ranks, command
 
 
 def reserve_port() -> socket.socket:
-    """A socket that keeps a port from other programs, while rank 0 can still listen on it."""
+    """Returns a socket that keeps a port from other programs, but lets rank 0 listen on it."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))
@@ -40,7 +45,7 @@ def reserve_port() -> socket.socket:
 
 
 def variables(size: int, port: int) -> dict[str, str]:
-    """Those of torchrun, so that `init_process_group` works too."""
+    """Returns the variables that torchrun sets, so that `init_process_group` works too."""
     threads = max(1, len(os.sched_getaffinity(0)) // size)
     return {
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
@@ -56,14 +61,16 @@ def main() -> int:
     # With -P the package's own folder stays off the path, and -S saves time.
     command = [sys.executable, "-P", "-S", _supervisor.__file__, STORE, str(size)]
     command += [sys.executable, *arguments]
-    stops: list[int] = []
+    signals_received: list[int] = []
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     holder = reserve_port()
-    environment = variables(size, holder.getsockname()[1])
-    supervisor = _supervisor.start_child(command, environment, True, signal.SIGTERM)
+    _, port = holder.getsockname()
+    supervisor = _supervisor.start_child(
+        command, variables(size, port), has_stdin=True, last_signal=signal.SIGTERM
+    )
 
     def stop(number: int, _: object) -> None:
-        stops.append(number)
+        signals_received.append(number)
         os.kill(supervisor.pid, signal.SIGTERM)
 
     for number in _supervisor.stop_signals():
@@ -76,7 +83,9 @@ def main() -> int:
         signal.signal(number, signal.SIG_IGN)
     holder.close()
     supervisor.returncode = os.waitstatus_to_exitcode(status)
-    return _supervisor.exit_status(-stops[0] if stops else supervisor.returncode)
+    if signals_received:
+        return _supervisor.exit_status(-signals_received[0])
+    return _supervisor.exit_status(supervisor.returncode)
 
 
 if __name__ == "__main__":

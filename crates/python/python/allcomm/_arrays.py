@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy
 
@@ -15,6 +15,18 @@ Array: TypeAlias = Any
 
 Shape: TypeAlias = int | Sequence[int]
 
+Choice = TypeVar("Choice", bound=str)
+
+Export: TypeAlias = tuple[object, int | None, bool, str | None]
+"""A DLPack capsule, the array's stream if that is known, whether it is read-only, and a byte type.
+
+The byte type is the name of a type of one byte that the capsule passes off as `uint8`, or `None`.
+This is a plain tuple because a named one would slow every call on a tensor.
+"""
+
+_ORDERS: Sequence[Literal["C", "F"]] = ("C", "F")
+
+# These are DLPack's: a type of device, and two values of the argument `stream`.
 _CUDA = 2
 _DEFAULT_STREAM = 1
 _NO_WAIT = -1
@@ -23,53 +35,63 @@ _NO_WAIT = -1
 _USER_DEFINED = 2
 
 
-def export(array: Array) -> tuple[object, int | None, bool, str | None]:
-    """A capsule, the stream if it is known, whether it is read-only, and its true type.
-
-    The last is the name of a type of one byte that the capsule passes off as `uint8`, or `None`.
-    """
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+def export(array: Array) -> Export:
+    """The native module calls this for an array that has no buffer."""
+    torch = sys.modules.get("torch")
     if torch and isinstance(array, torch.Tensor):
-        if type(array) is not torch.Tensor and not torch._C._has_storage(array):
-            raise TypeError(f"a {type(array).__name__} has no memory of its own")
-        if array.storage_offset() and array.numel() and not array.untyped_storage().nbytes():
-            raise ValueError("the tensor's storage has been freed")
-        if array.is_conj() or array.is_neg():
-            raise ValueError("the tensor is a lazy conjugate or negation; resolve it first")
-        # The public ways to both take several times as long as a short collective.
-        stream = torch._C._cuda_getCurrentRawStream(array.get_device()) if array.is_cuda else None
-        true_type = _torch_byte_type(array.dtype)
-        capsule = torch._C._to_dlpack(array.view(torch.uint8) if true_type else array)
-        return capsule, stream, False, true_type
-    true_type = "bool" if str(getattr(array, "dtype", "")) == "bool" else None
+        return _export_from_torch(torch, array)
+    byte_type = None
     # JAX's capsules don't say that its arrays never change.
     is_read_only = type(array).__module__.startswith("jax")
-    if true_type:
+    if str(getattr(array, "dtype", "")) == "bool":
+        byte_type = "bool"
         array = array.view("uint8")
+    cupy = sys.modules.get("cupy")
     if cupy and isinstance(array, cupy.ndarray):
         _nccl.load()
         stream = cupy.cuda.get_current_stream(array.device.id).ptr
-        return array.__dlpack__(stream=_NO_WAIT), stream, False, true_type
+        return array.__dlpack__(stream=_NO_WAIT), stream, is_read_only, byte_type
+    return _standard_capsule(array), None, is_read_only, byte_type
+
+
+def _export_from_torch(torch: Any, tensor: Any) -> Export:
+    if type(tensor) is not torch.Tensor and not torch._C._has_storage(tensor):
+        raise TypeError(f"a {type(tensor).__name__} has no memory of its own")
+    if tensor.storage_offset() and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError("the tensor's storage has been freed")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("the tensor is a lazy conjugate or negation; resolve it first")
+    # The public ways to the stream and the capsule take several times as long as a short call.
+    stream = torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else None
+    byte_type = _torch_byte_type(tensor.dtype)
+    capsule = torch._C._to_dlpack(tensor.view(torch.uint8) if byte_type else tensor)
+    is_read_only = False
+    return capsule, stream, is_read_only, byte_type
+
+
+def _standard_capsule(array: Array) -> object:
+    """Asks for a capsule in the standard's way. On a GPU it is ready on the default stream."""
     options = {}
-    if array.__dlpack_device__()[0] == _CUDA:
+    device_type, _ = array.__dlpack_device__()
+    if device_type == _CUDA:
         _nccl.load()
         options["stream"] = _DEFAULT_STREAM
     try:
-        capsule = array.__dlpack__(max_version=(1, 0), **options)
-    except TypeError:  # The standard's way to find a producer from before versions.
-        capsule = array.__dlpack__(**options)
-    return capsule, None, is_read_only, true_type
+        return array.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:  # This is how the standard finds a producer from before versions.
+        return array.__dlpack__(**options)
 
 
 @functools.cache
 def _torch_byte_type(dtype: Any) -> str | None:
-    """The name of a type of PyTorch's that is `bool` or one of the 8-bit floats."""
+    """Returns the name of a type of PyTorch's, if it is `bool` or one of the 8-bit floats."""
     name = str(dtype).removeprefix("torch.")
-    return name if name == "bool" or (dtype.itemsize == 1 and dtype.is_floating_point) else None
+    is_8_bit_float = dtype.itemsize == 1 and dtype.is_floating_point
+    return name if name == "bool" or is_8_bit_float else None
 
 
 def name_of_element(array: Array, buffer_format: str) -> str:
-    """A name for an array's type that is not a number, which only an equal type has.
+    """Names an element type that is not a number. Only equal types get the same name.
 
     The buffer's format won't do for a type that NumPy knows: its spelling depends on how well the
     array is aligned.
@@ -84,31 +106,33 @@ def name_of_element(array: Array, buffer_format: str) -> str:
 
 @functools.lru_cache(256)
 def _spelled(dtype: numpy.dtype[Any]) -> str:
-    """A type with its size and byte order, and the names and offsets of its fields."""
+    """Spells a type with its size and byte order, and the names and offsets of its fields."""
     if dtype.subdtype:
         base, shape = dtype.subdtype
         return f"{_spelled(base)}{list(shape)}"
     if dtype.names is None or dtype.fields is None:
         is_users_own = dtype.isbuiltin == _USER_DEFINED
         return dtype.name if is_users_own else dtype.str
-    fields = [(name, *dtype.fields[name][:2]) for name in dtype.names]
-    listed = ",".join(f"{name!r}{_spelled(kind)}@{offset}" for name, kind, offset in fields)
-    return f"{{{listed}}}{dtype.itemsize}"
+    fields = []
+    for name in dtype.names:
+        kind, offset, *_ = dtype.fields[name]
+        fields.append(f"{name!r}{_spelled(kind)}@{offset}")
+    return f"{{{','.join(fields)}}}{dtype.itemsize}"
 
 
 def _refuse_hidden_fields(array: Array) -> None:
     """Elements travel whole, so a view of some fields would overwrite the others."""
-    if isinstance(array, numpy.ndarray) and isinstance(base := array.base, numpy.ndarray):
-        ours, theirs = array.dtype, base.dtype
-        is_narrower = ours.names and set(theirs.names or ()) > set(ours.names)
-        if theirs.hasobject or (is_narrower and ours.itemsize == theirs.itemsize):
-            raise ValueError(
-                "the array is a view that hides some of its base's fields; pass a copy"
-            )
+    if not isinstance(array, numpy.ndarray) or not isinstance(array.base, numpy.ndarray):
+        return
+    view_type = array.dtype
+    base_type = array.base.dtype
+    has_fewer_fields = view_type.names and set(base_type.names or ()) > set(view_type.names)
+    if base_type.hasobject or (has_fewer_fields and view_type.itemsize == base_type.itemsize):
+        raise ValueError("the array is a view that hides some of its base's fields; pass a copy")
 
 
 def empty_of(dtype: Any) -> Array:
-    """An array with no elements, of a type of NumPy's or PyTorch's."""
+    """Makes an array with no elements, of a type of NumPy's or PyTorch's."""
     torch = sys.modules.get("torch")
     if torch and isinstance(dtype, torch.dtype):
         return torch.empty(0, dtype=dtype, device="cpu")
@@ -116,23 +140,24 @@ def empty_of(dtype: Any) -> Array:
 
 
 def bytes_of(shape: Shape, dtype: Any, order: str) -> int:
-    """Those of a new array, which must be one that NumPy can make and other ranks can read."""
+    """Returns the size of a new array, which NumPy must be able to make and other ranks to read."""
     if numpy.dtype(dtype).hasobject:
         raise TypeError("an array of Python objects can't be shared")
-    nothing = numpy.empty((), dtype, "F" if is_fortran(order) else "C")
-    return math.prod(numpy.broadcast_to(nothing, shape).shape) * nothing.itemsize
+    element = numpy.empty((), dtype, parse_order(order))
+    # A broadcast checks the shape, and allocates nothing.
+    return math.prod(numpy.broadcast_to(element, shape).shape) * element.itemsize
 
 
 def array_in(memory: Any, shape: Shape, dtype: Any, order: str) -> numpy.ndarray[Any, Any]:
-    return numpy.ndarray(shape, dtype, memory, order="F" if is_fortran(order) else "C")
+    return numpy.ndarray(shape, dtype, memory, order=parse_order(order))
 
 
-def is_fortran(order: str) -> bool:
-    return choice("order", order, ("C", "F")) == "F"
+def parse_order(order: str) -> Literal["C", "F"]:
+    return choice("order", order, _ORDERS)
 
 
-def choice(what: str, text: str, choices: Sequence[str]) -> str:
-    """The one of the `choices` that `text` is, whatever its case and spaces."""
+def choice(what: str, text: str, choices: Sequence[Choice]) -> Choice:
+    """Returns the one of the `choices` that `text` is, whatever its case and spaces."""
     for known in choices:
         if str(text).strip().lower() == known.lower():
             return known

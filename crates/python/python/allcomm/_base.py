@@ -4,32 +4,45 @@ import pickle
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn
 
 from . import _native
 from ._arrays import Array
 from ._errors import Error, InvalidArgumentError
+from ._native import Collective
 
+# These are raised for an argument that can't be used, and become an InvalidArgumentError.
 _MISTAKES = TypeError, ValueError, OverflowError, BufferError, AttributeError, pickle.PickleError
 
-Place: TypeAlias = tuple[int, int, list[int], int]
-"""A rank, the number of ranks, the ranks on its node, and the number of nodes."""
+
+class Place(NamedTuple):
+    """A rank's place in its communicator."""
+
+    rank: int
+    size: int
+    node_ranks: list[int]
+    node_count: int
+
+    @classmethod
+    def of(cls, handle: _native.Handle) -> "Place":
+        return cls(**handle.place())
 
 
 class Base:
     def __init__(self, handle: _native.Handle, place: Place | None = None) -> None:
+        """A `handle` that has no communicator can't tell its `place`, so that must be given."""
+        place = place or Place.of(handle)
         self._handle = handle
         self._halos = weakref.WeakSet[_native.Halo]()
-        rank, size, node_ranks, node_count = place or handle.place()
-        self.rank: int = rank
-        self.size: int = size
-        self.node_ranks: tuple[int, ...] = tuple(node_ranks)
+        self.rank: int = place.rank
+        self.size: int = place.size
+        self.node_ranks: tuple[int, ...] = tuple(place.node_ranks)
         """The ranks on this rank's node."""
-        self.local_rank: int = node_ranks.index(rank)
+        self.local_rank: int = place.node_ranks.index(place.rank)
         """This rank's place among those."""
-        self.node_count: int = node_count
+        self.node_count: int = place.node_count
 
-    def _refuse(self, collective: str, mistake: Exception) -> NoReturn:
+    def _refuse(self, collective: Collective, mistake: Exception) -> NoReturn:
         """Raises, once the other ranks know that this one can't make its call."""
         try:
             self._handle.refuse(collective, describe(mistake))
@@ -39,43 +52,48 @@ class Base:
         raise mistake
 
     @contextmanager
-    def _together(self, collective: str) -> Iterator[None]:
-        """For the checks before a collective, and that itself."""
+    def _together(self, collective: Collective) -> Iterator[None]:
+        """Wraps a collective and the checks before it, so that all ranks hear of a mistake."""
         _native.take_has_entered()
         try:
             yield
         except Exception as mistake:
-            # After that, it is the engine's error or one from a signal's handler.
+            # Once the call is in the engine, an error is the engine's or a signal handler's.
             if _native.take_has_entered():
                 raise
             self._refuse(collective, mistake)
 
     def _run(
         self,
-        name: str,
-        src: Array,
-        dst: Array,
+        collective: Collective,
+        array: Array,
+        out: Array = None,
         op: str | None = None,
         root: int | None = None,
-        starts: bool = False,
-    ) -> Any:
+    ) -> None:
+        """Makes a collective on arrays. With no `out` it is in place, if the collective can be.
+
+        This does what `_together` does, without the cost of a context manager.
+        """
         try:
-            return _native.collective(self._handle, name, src, dst, op, root, starts)
+            _native.run(self._handle, collective, array, out, op, root)
         except Exception as mistake:
             if _native.take_has_entered():
                 raise
-            self._refuse(name, mistake)
+            self._refuse(collective, mistake)
 
-    def _objects(self, name: str, value: object, root: int | None) -> list[Any]:
-        with self._together(name):
-            if root is None and name != "all_gather_value":
-                raise TypeError("the root is None")
-            parts = _native.counted(self._handle, name, pickle.dumps(value, -1), root)
+    def _exchange_objects(
+        self, collective: Collective, value: object, root: int | None = None
+    ) -> list[Any]:
+        """Makes a collective on pickles, and returns the value of each rank that has sent one."""
+        with self._together(collective):
+            pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+            parts = _native.exchange_bytes(self._handle, collective, pickled, root)
         return [pickle.loads(part) for part in parts]
 
     @contextmanager
     def _alone(self, call: str) -> Iterator[None]:
-        """For a call that the other ranks take no part in."""
+        """Wraps a `call` that the other ranks take no part in, and names it in a mistake."""
         try:
             yield
         except _MISTAKES as mistake:
@@ -85,5 +103,5 @@ class Base:
 
 
 def describe(mistake: BaseException) -> str:
-    """Its message, with the notes that say which argument it is about."""
+    """Returns a mistake's message, with the notes that say which argument it is about."""
     return "; ".join([str(mistake) or type(mistake).__name__, *getattr(mistake, "__notes__", ())])

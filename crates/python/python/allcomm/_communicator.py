@@ -9,9 +9,11 @@ from . import _native
 from ._arrays import Shape, array_in, bytes_of
 from ._collectives import Collectives
 from ._messages import Messages
+from ._native import Collective
+from ._started import StartedCollectives
 
 
-class Communicator(Collectives, Messages):
+class Communicator(Collectives, StartedCollectives, Messages):
     """One rank's handle on a group of ranks, from `allcomm.init`.
 
     Calls take any array with the buffer protocol or DLPack, with no copy. On a GPU they are ordered
@@ -19,29 +21,29 @@ class Communicator(Collectives, Messages):
     """
 
     def duplicate(self) -> "Communicator":
-        """Another communicator of the same ranks, whose calls never meet this one's."""
+        """Returns a new communicator of the same ranks, whose calls never meet this one's."""
         return Communicator(self._handle.duplicate())
 
     def split(self, color: int, key: int = 0) -> "Communicator":
-        """The ranks that pass the same `color`, in order of `key` and then of rank."""
-        with self._together("split"):
+        """Groups the ranks that pass the same `color`, in order of `key` and then of rank."""
+        with self._together(Collective.SPLIT):
             return Communicator(self._handle.split(color, key))
 
     def split_by_node(self) -> "Communicator":
-        """The ranks on this rank's node."""
+        """Groups the ranks of each node."""
         return Communicator(self._handle.split_by_node())
 
     def subset(self, ranks: Iterable[int]) -> "Communicator | None":
-        """The listed ranks, for those among them. All ranks call it."""
-        with self._together("subset"):
+        """Groups the listed ranks. All ranks call it, and the others get `None`."""
+        with self._together(Collective.SUBSET):
             handle = self._handle.subset(list(ranks))
         return Communicator(handle) if handle else None
 
     def shared_array(
         self, shape: Shape, dtype: DTypeLike = float, order: str = "C", *, pinned: bool = False
     ) -> NDArray[Any]:
-        """Zeros that collectives read in place, which saves a copy. All ranks call it."""
-        with self._together("shared_array"):
+        """Makes zeros that collectives read in place, which saves a copy. All ranks call it."""
+        with self._together(Collective.SHARED_ARRAY):
             memory = _native.Memory(self._handle, bytes_of(shape, dtype, order), pinned)
         return array_in(memory, shape, dtype, order)
 
@@ -58,7 +60,10 @@ class Communicator(Collectives, Messages):
             halo.claim()
 
     def gpu(self) -> int:
-        """The number of this rank's GPU. Unless it has one, that is its local rank's turn."""
+        """Returns the number of this rank's GPU.
+
+        If it has none yet, the node's GPUs are dealt out in turn, by local rank.
+        """
         return self._handle.gpu()
 
     def synchronize(self) -> None:
@@ -66,11 +71,11 @@ class Communicator(Collectives, Messages):
         self._handle.synchronize()
 
     def info(self) -> str:
-        """A table of the job, its routes and their reasons. All ranks call it."""
+        """Returns a table of the job, its routes and their reasons. All ranks call it."""
         return self._handle.info()
 
     def stats(self) -> dict[str, tuple[int, int]]:
-        """This rank's calls and bytes so far: by route, and as messages "sent" and "received"."""
+        """Returns this rank's calls and bytes: by route, and as messages "sent" and "received"."""
         return self._handle.stats()
 
     def abort(self, why: str) -> None:

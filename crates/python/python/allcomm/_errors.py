@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class Error(RuntimeError):
-    """What happened, where, and what to do. `ranks` are those that it blames, if any."""
+    """Its message says what happened, where, and what to do. It blames its `ranks`, if any."""
 
     __module__ = "allcomm"
 
@@ -52,9 +52,3 @@ class MpiError(Error):
 
 class DeviceError(Error):
     """The CUDA driver or NCCL reported an error."""
-
-
-def of_kind(kind: str, message: str, ranks: Iterable[int]) -> Error:
-    """The exception for one of the engine's kinds of error."""
-    error: Error = globals().get(f"{kind}Error", Error)(message, ranks)
-    return error

@@ -13,12 +13,12 @@ from types import TracebackType
 from . import _native
 
 halos = weakref.WeakSet[_native.Halo]()
-"""Those that are still held. One with an accumulation under way fails the job as it is closed."""
+"""The halos that are still held. Closing one with an accumulation under way fails the job."""
 
 before_wind_down: list[Callable[[], None]] = []
 """What must be done at the exit while the communicators still work."""
 
-# It puts a finalizer after all of multiprocessing's own.
+# This priority puts a finalizer after all of multiprocessing's own.
 _LAST_PRIORITY = -1000
 
 
@@ -50,10 +50,14 @@ def _at_forked_exit() -> None:
 
 @functools.cache
 def _watch_forked_exit(pid: int) -> None:
-    """A process that multiprocessing has forked ends in `os._exit`, which runs no exit handler."""
+    """A process that multiprocessing has forked ends in `os._exit`, which runs no exit handler.
+
+    The `pid` makes this run once in each process, although a child inherits the cache.
+    """
     multiprocessing = sys.modules.get("multiprocessing")
-    is_child = multiprocessing and multiprocessing.parent_process()
-    if multiprocessing and is_child and multiprocessing.get_start_method() != "spawn":
+    if not multiprocessing or not multiprocessing.parent_process():
+        return
+    if multiprocessing.get_start_method() != "spawn":
         multiprocessing.util.Finalize(None, _at_forked_exit, exitpriority=_LAST_PRIORITY)
 
 
@@ -64,11 +68,12 @@ def _watch_for_exceptions() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if print_traceback is sys.__excepthook__:
-            # In one piece, since other ranks may be printing theirs.
+            # It is written in one piece, since other ranks may be printing theirs.
             sys.stderr.write("".join(traceback.format_exception(error)))
         else:
             print_traceback(kind, error, trace)
-        if not (sys.flags.inspect or hasattr(sys, "ps1")):
+        is_interactive = sys.flags.inspect or hasattr(sys, "ps1")
+        if not is_interactive:
             try:
                 sys.stderr.flush()
                 sys.stdout.flush()
@@ -79,6 +84,6 @@ def _watch_for_exceptions() -> None:
 
 
 def watch() -> None:
-    """For a process that has become one of several ranks."""
+    """Watches the end of a process that has become one of several ranks."""
     _watch_for_exceptions()
     _watch_forked_exit(os.getpid())

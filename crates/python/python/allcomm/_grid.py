@@ -1,14 +1,18 @@
 """Regular grids, and the ghost cells of grids and meshes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
 from . import _exit, _native
-from ._arrays import Array, choice, empty_of, is_fortran
+from ._arrays import Array, choice, empty_of, parse_order
 from ._base import describe
 from ._communicator import Communicator
 from ._errors import Error, InvalidArgumentError
+from ._native import Collective
+
+_ORDERS = {"C": _native.Order.C, "F": _native.Order.FORTRAN}
+_STENCILS = {"box": _native.Stencil.BOX, "star": _native.Stencil.STAR}
 
 
 class Halo:
@@ -19,7 +23,8 @@ class Halo:
     """
 
     def __init__(self, world: Communicator, plan: _native.Halo, owned: tuple[slice, ...]) -> None:
-        self._world, self._plan = world, plan
+        self._world = world
+        self._plan = plan
         world._halos.add(plan)
         _exit.halos.add(plan)
         self.shape: tuple[int, ...] = tuple(plan.shape())
@@ -29,39 +34,44 @@ class Halo:
     def indexed(
         cls, world: Communicator, owned: int, ghost_ids: Iterable[int], dtype: Any = float
     ) -> "Halo":
-        """For any mesh. Ids count the owned cells in rank order, and the ghosts follow those."""
-        with world._together("indexed halo"):
+        """Makes the halo of any mesh, whose ids count all ranks' owned cells in rank order.
+
+        A field has the rank's `owned` cells, and then its ghosts in the order of `ghost_ids`.
+        """
+        with world._together(Collective.INDEXED_HALO):
             plan = _native.Halo(world._handle, empty_of(dtype), owned, list(ghost_ids))
         return cls(world, plan, (slice(0, owned),))
 
-    def _exchange(self, part: str, fields: Sequence[Array], op: str | None) -> None:
+    def _exchange(self, call: Callable[..., None], *arguments: object) -> None:
+        """Makes a `call` of the plan's. After a mistake, the neighbours must not wait for it."""
         try:
-            self._plan.exchange(part, fields, op)
+            call(*arguments)
         except Error:
             raise
         except Exception as mistake:
-            self._world.abort(why := f"halo exchange: {describe(mistake)}")
+            why = f"halo exchange: {describe(mistake)}"
+            self._world.abort(why)
             raise InvalidArgumentError(why) from mistake
 
     def exchange(self, *fields: Array) -> None:
         """Gives the ghosts their owners' values. A rank sets the walls beside its own cells."""
-        self._exchange("whole", fields, None)
+        self._exchange(self._plan.exchange, fields, None)
 
     def accumulate(self, *fields: Array, op: str = "sum") -> None:
-        """The reverse: folds the ghosts into their owners."""
-        self._exchange("whole", fields, str(op))
+        """Reduces the ghosts into their owners, which is the reverse of an exchange."""
+        self._exchange(self._plan.exchange, fields, str(op))
 
     def start_exchange(self, *fields: Array) -> None:
         """Sends the fields' cells as they are now. They can be used and changed until `finish`."""
-        self._exchange("start", fields, None)
+        self._exchange(self._plan.start, fields, None)
 
     def start_accumulate(self, *fields: Array, op: str = "sum") -> None:
-        """The same for an accumulation."""
-        self._exchange("start", fields, str(op))
+        """Sends the fields' ghosts as they are now, for an accumulation that `finish` ends."""
+        self._exchange(self._plan.start, fields, str(op))
 
     def finish(self, *fields: Array) -> None:
         """Ends what has been started, into the same fields. Until then no other can start."""
-        self._exchange("finish", fields, None)
+        self._exchange(self._plan.finish, fields)
 
     def abandon(self) -> None:
         """Gives up the exchange that has been started. For an accumulation, that fails the job."""
@@ -69,13 +79,13 @@ class Halo:
 
     def gather(self, field: Array, whole: Array | None = None, root: int = 0) -> None:
         """Copies all ranks' own cells to their places in the root's `whole`."""
-        with self._world._together("gather of a field"):
-            self._plan.redistribute(True, field, whole, root)
+        with self._world._together(Collective.GATHER_OF_A_FIELD):
+            self._plan.gather(field, whole, root)
 
     def scatter(self, whole: Array | None, field: Array, root: int = 0) -> None:
-        """The reverse of `gather`."""
-        with self._world._together("scatter of a field"):
-            self._plan.redistribute(False, field, whole, root)
+        """Copies each rank's own cells from their places in the root's `whole`."""
+        with self._world._together(Collective.SCATTER_OF_A_FIELD):
+            self._plan.scatter(whole, field, root)
 
 
 class Grid:
@@ -94,47 +104,54 @@ class Grid:
         ranks: int | Sequence[int] = 0,
         order: str = "C",
     ) -> None:
-        with world._together("grid"):
+        with world._together(Collective.GRID):
             self.cells: tuple[int, ...] = tuple(cells)
-            flags = map(bool, self._by_axis("periodic", periodic))
-            axes = list(zip(self.cells, flags, self._by_axis("ranks", ranks), strict=True))
-            self._world, self._cut = world, _native.Cut(world._handle, axes, is_fortran(order))
-        block = self._cut.block(world.rank)
-        self.ranks: tuple[int, ...] = tuple(axis[0] for axis in block)
+            self._decomposition = _native.Decomposition(
+                world._handle,
+                self.cells,
+                [bool(flag) for flag in self._by_axis("periodic", periodic)],
+                self._by_axis("ranks", ranks),
+                _ORDERS[parse_order(order)],
+            )
+        self._world = world
+        parts = self._decomposition.parts(world.rank)
+        self.ranks: tuple[int, ...] = tuple(part.ranks for part in parts)
         """The ranks along each axis."""
-        self.coordinates: tuple[int, ...] = tuple(axis[1] for axis in block)
+        self.coordinates: tuple[int, ...] = tuple(part.coordinate for part in parts)
         """This rank's place among those."""
         self.owned: tuple[slice, ...] = self.owned_by(world.rank)
         """This rank's cells, as an index into the whole grid."""
 
     def _by_axis(self, what: str, given: Any) -> list[Any]:
+        """Returns a value for each axis, `given` either those or one for all."""
         values = [given] * len(self.cells) if isinstance(given, Integral) else list(given)
         if len(values) != len(self.cells):
             raise ValueError(f"{what} has {len(values)} entries, for {len(self.cells)} axes")
         return values
 
     def owned_by(self, rank: int) -> tuple[slice, ...]:
-        """Any rank's cells."""
+        """Returns the cells of any rank, as an index into the whole grid."""
         with self._world._alone("owned_by"):
-            return tuple(slice(first, end) for _, _, first, end in self._cut.block(rank))
+            return tuple(slice(part.start, part.stop) for part in self._decomposition.parts(rank))
 
     def owner(self, cell: Sequence[int]) -> int | None:
-        """The rank that owns a cell, if that is in the grid."""
+        """Returns the rank that owns a cell, if that is in the grid."""
         with self._world._alone("owner"):
-            return self._cut.owner(list(cell)) if min(cell) >= 0 else None
+            return self._decomposition.owner(list(cell)) if min(cell) >= 0 else None
 
     def neighbour(self, steps: Sequence[int]) -> int | None:
-        """The rank so many steps from this one along each axis, or `None` past a closed edge."""
+        """Returns the rank so many steps away along each axis, or `None` past a closed edge."""
         with self._world._alone("neighbour"):
-            return self._cut.neighbour(self._world.rank, list(steps))
+            return self._decomposition.neighbour(self._world.rank, list(steps))
 
     def halo(
         self, width: int | Sequence[int] = 1, stencil: str = "box", dtype: Any = float
     ) -> Halo:
-        """For fields with `width` ghosts on both sides of each axis. A "star" has no corners."""
-        with self._world._together("halo"):
+        """Makes a halo of `width` ghosts on both sides of each axis. A "star" has no corners."""
+        with self._world._together(Collective.HALO):
             widths = self._by_axis("width", width)
-            has_corners = choice("stencil", stencil, ("box", "star")) == "box"
-            plan = self._cut.halo(empty_of(dtype), widths, has_corners)
-        inside = zip(widths, plan.shape(), strict=True)
-        return Halo(self._world, plan, tuple(slice(edge, end - edge) for edge, end in inside))
+            ghosts = _STENCILS[choice("stencil", stencil, list(_STENCILS))]
+            plan = self._decomposition.halo(empty_of(dtype), widths, ghosts)
+        axes = zip(widths, plan.shape(), strict=True)
+        owned = tuple(slice(border, length - border) for border, length in axes)
+        return Halo(self._world, plan, owned)

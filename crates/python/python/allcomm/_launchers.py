@@ -2,7 +2,7 @@
 
 import json
 import os
-from typing import TypeAlias
+from typing import NamedTuple
 
 from . import _native
 from ._base import Place
@@ -14,8 +14,12 @@ STORE = "ALLCOMM_STORE"
 # A rank sets this once it has joined, for its children to inherit. It is not a setting.
 _JOINED = "_ALLCOMM_JOINED"
 
-Ancestor: TypeAlias = tuple[int, Place]
-"""A process's id, and its place in the job."""
+
+class Ancestor(NamedTuple):
+    """A process that has taken the rank which this one has inherited."""
+
+    pid: int
+    place: Place
 
 
 def _number(variable: str) -> int:
@@ -27,7 +31,7 @@ def _number(variable: str) -> int:
 
 
 def rank_and_size() -> tuple[int, int] | None:
-    """Those that torchrun, and launchers like it, give."""
+    """Returns the rank and the number of ranks that torchrun, or a launcher like it, has given."""
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         return None
     rank = _number("RANK")
@@ -37,8 +41,13 @@ def rank_and_size() -> tuple[int, int] | None:
     return rank, size
 
 
-def mpi_launcher() -> tuple[str, int | None] | None:
-    """The MPI launcher whose rank this process is: in words, and its number of ranks if known.
+def restarts() -> str:
+    """Returns how often torchrun has restarted the job. Its store outlasts a restart."""
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+
+
+def mpi_launcher() -> _native.Launcher | None:
+    """Returns the MPI launcher whose rank this process is, if there is one.
 
     Under `srun torchrun` every worker inherits srun's variables, but it is torchrun that srun takes
     for its rank.
@@ -49,7 +58,7 @@ def mpi_launcher() -> tuple[str, int | None] | None:
 
 
 def _identity() -> list[str | None]:
-    """What `init` goes by. A launcher that a rank runs for a job of its own changes it."""
+    """Returns the variables that `init` goes by. A launcher that a rank runs changes them."""
     if _native.HAS_MPI and mpi_launcher():
         return []
     store = [STORE] if STORE in os.environ else ["MASTER_ADDR", "MASTER_PORT"]
@@ -62,10 +71,10 @@ def note_joined(place: Place) -> None:
 
 
 def joined_ancestor() -> Ancestor | None:
-    """The id and the place of a process that has taken the rank which this one has inherited."""
+    """Returns the process that has taken the rank which this one has inherited, if one has."""
     if _JOINED not in os.environ:
         return None
     pid, identity, place = json.loads(os.environ[_JOINED])
     if pid == os.getpid() or identity != _identity():
         return None
-    return pid, tuple(place)
+    return Ancestor(pid, Place(*place))

@@ -24,6 +24,10 @@ class Message(NamedTuple):
     length: int
 
 
+def message_of(envelope: _native.Envelope) -> Message:
+    return Message(envelope.source, envelope.tag, envelope.length)
+
+
 class Request:
     """An operation that has been started. Pass its arrays to no other call until it is over.
 
@@ -32,30 +36,38 @@ class Request:
     receive that has matched a message.
     """
 
-    __slots__ = ("_operation", "_path", "message")
+    __slots__ = ("_operation", "_source", "_tag", "message")
 
     def __init__(
-        self, operation: _native.Operation, path: tuple[int | None, int] | None = None
+        self, operation: _native.Operation, source: int | None = None, tag: int | None = None
     ) -> None:
-        self._operation, self._path = operation, path
+        """A receive with no wildcard passes its `source` and its `tag`."""
+        self._operation = operation
+        self._source = source
+        self._tag = tag
         self.message: Message | None = None
         """What a receive has taken, once it is over."""
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits until it is over, or for `timeout` seconds, and says whether it is over."""
-        outcome = self._operation.wait(timeout)
-        if outcome and (path := outcome[1] or self._path):
-            self.message = Message(*path, outcome[0])
-        return outcome is not None
+        envelope = self._operation.wait(timeout)
+        if envelope is None:
+            return False
+        if envelope.source is not None:
+            self.message = message_of(envelope)
+        elif self._tag is not None:
+            self.message = Message(self._source, self._tag, envelope.length)
+        return True
 
     def test(self) -> bool:
-        """Whether it is over."""
+        """Says whether it is over."""
         return self.wait(0)
 
     def cancel(self) -> bool:
         """Withdraws a receive that no message has matched, and says whether it did."""
-        if is_withdrawn := self._operation.cancel():
-            self._path = None
+        is_withdrawn = self._operation.cancel()
+        if is_withdrawn:
+            self._tag = None
         return is_withdrawn
 
 
@@ -72,7 +84,10 @@ def wait_all(requests: Iterable[Request]) -> None:
 
 
 def wait_any(requests: Sequence[Request], timeout: float | None = None) -> int | None:
-    """The index of one that ends. `None` if all have been waited for, or after `timeout`."""
+    """Waits until one of the requests is over, and returns its index.
+
+    It returns `None` if all have been waited for, or after `timeout` seconds.
+    """
     index = _native.wait_any([request._operation for request in requests], timeout)
     if index is not None:
         requests[index].wait()

@@ -8,11 +8,13 @@ import sys
 import threading
 import weakref
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 from . import _exit, _launchers, _native, _nccl, _stores
+from ._base import Place
 from ._communicator import Communicator
 from ._errors import InvalidArgumentError, MismatchError, UnavailableError
+from ._native import Collective
 
 _ONE_THREAD = (
     "ranks pair their calls of init by order, so make them all on the main thread, and give each "
@@ -22,6 +24,7 @@ _ONE_THREAD = (
 # PyTorch's stores need a limit.
 _LONGEST_RENDEZVOUS = timedelta(days=365)
 
+# Each call of `init` meets the other ranks under a name of its own.
 _calls = itertools.count()
 
 # The threads that have asked to join a job of several ranks, and what they have been given.
@@ -49,10 +52,11 @@ def init(
     One thread makes all of a process's calls of `init`. In a child of a rank, such as a worker of
     a `spawn` pool that imports the main module again, every call of the communicator raises.
     """
-    settings = _native.Settings(timeout, device, reproducible, will_synchronize)
+    settings = _native.Settings(
+        timeout=timeout, device=device, reproducible=reproducible, will_synchronize=will_synchronize
+    )
     if ancestor := _launchers.joined_ancestor():
-        _, place = ancestor
-        return Communicator(handle_of_child(ancestor), place)
+        return Communicator(handle_of_child(ancestor), ancestor.place)
     load_nccl_if_named()
     launcher = _launchers.mpi_launcher()
     if launcher and _native.HAS_MPI:
@@ -61,26 +65,26 @@ def init(
     rank, size = _launchers.rank_and_size() or (0, 1)
     if size > 1:
         _admit_this_thread()
-        name = f"allcomm-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_calls)}"
+        name = f"allcomm-{_launchers.restarts()}-{next(_calls)}"
         timeout = settings.timeout()
         meeting = _stores.Meeting(_store(timeout), name, rank, range(size), timeout)
         return _paired(meeting.join(settings))
-    if launcher and launcher[1] != 1:
+    if launcher and launcher.ranks != 1:
         raise UnavailableError(
-            f"init: {launcher[0]} has started this process, but this allcomm has no MPI; "
-            f"use `python -m allcomm`, or {_stores.BUILD_WITH_MPI}. To run each process as one "
-            "rank on purpose, unset that variable"
+            f"init: {launcher.description} has started this process, but this allcomm has no "
+            f"MPI; use `python -m allcomm`, or {_stores.BUILD_WITH_MPI}. To run each process as "
+            "one rank on purpose, unset that variable"
         )
     listener = _native.Listener()
     return opened(listener.join([listener.address()], [0], settings))
 
 
 def handle_of_child(ancestor: _launchers.Ancestor) -> _native.Handle:
-    """One whose calls all raise, for a process that has inherited its `ancestor`'s rank."""
-    pid, place = ancestor
+    """Makes a handle whose calls all raise, for a process that has inherited a rank."""
     return _native.Handle.absent(
-        f"this process is a child of rank {place[0]} (process {pid}), and not a rank itself; "
-        "communicate in the parent, or start the child as a job with `python -m allcomm`"
+        f"this process is a child of rank {ancestor.place.rank} (process {ancestor.pid}), and not "
+        "a rank itself; communicate in the parent, or start the child as a job with "
+        "`python -m allcomm`"
     )
 
 
@@ -95,8 +99,8 @@ def _store(timeout: float) -> _stores.Store:
         return _stores.Log(path)
     limit = timedelta(seconds=timeout) if math.isfinite(timeout) else _LONGEST_RENDEZVOUS
     rendezvous = importlib.import_module("torch.distributed").rendezvous("env://", timeout=limit)
-    store: _stores.Store = next(rendezvous)[0]
-    return store
+    store, _, _ = next(rendezvous)
+    return cast(_stores.Store, store)
 
 
 def _admit_this_thread() -> None:
@@ -112,14 +116,14 @@ def _admit_this_thread() -> None:
 
 
 def _has_rivals() -> bool:
-    """Whether there are threads like this one, other than the main one, that may call `init`."""
+    """Says whether a thread like this one, other than the main one, may call `init` too."""
     this = threading.current_thread()
     others = set(threading.enumerate()) - {this, threading.main_thread()}
     return any(other.daemon == this.daemon for other in others)
 
 
 def _paired(handle: _native.Handle) -> Communicator:
-    """The communicator, once the ranks have made sure that the same thread has joined on each.
+    """Returns the communicator, once the ranks know that the same thread has joined on each.
 
     Threads go by their names, which matter only if some rank has several that could be confused.
     """
@@ -129,15 +133,15 @@ def _paired(handle: _native.Handle) -> Communicator:
     thread = threading.current_thread()
     try:
         name = "the main one" if thread is threading.main_thread() else repr(thread.name)
-        handle.agree_on("init", f"thread={name}")
+        handle.agree_on(Collective.INIT, f"thread={name}")
     except MismatchError as error:
         try:
             # These are equal only if no rank has rivals.
-            handle.agree_on("init", f"rivals={world.rank if _has_rivals() else None}")
+            handle.agree_on(Collective.INIT, f"rivals={world.rank if _has_rivals() else None}")
         except MismatchError:
             raise MismatchError(f"{error}; {_ONE_THREAD}", error.ranks) from None
     if world.size > 1:
-        _launchers.note_joined(handle.place())
+        _launchers.note_joined(Place.of(handle))
     return world
 
 
@@ -149,12 +153,14 @@ def from_mpi4py(
     reproducible: bool | None = None,
     will_synchronize: bool = False,
 ) -> Communicator:
-    """A communicator of the ranks of one of mpi4py's, which all call it. That stays theirs.
+    """Joins the ranks of one of mpi4py's communicators, which all call it and keep their `comm`.
 
     Without MPI in this build they must be on one node, and mpi4py only introduces them. The
     options are those of `init`.
     """
-    settings = _native.Settings(timeout, device, reproducible, will_synchronize)
+    settings = _native.Settings(
+        timeout=timeout, device=device, reproducible=reproducible, will_synchronize=will_synchronize
+    )
     mpi = sys.modules.get("mpi4py.MPI")
     if not mpi or not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
         raise InvalidArgumentError(f"from_mpi4py: {comm!r} is not a live intracommunicator")
@@ -168,6 +174,7 @@ def from_mpi4py(
 
 
 def opened(handle: _native.Handle) -> Communicator:
+    """Returns the communicator of a new `handle`, and watches this process's end from now on."""
     world = Communicator(handle)
     if world.size > 1:
         _exit.watch()

@@ -16,8 +16,16 @@ BUILD_WITH_MPI = (
 
 _LONGEST_PAUSE = 0.05
 
+# A pause between polls is this fraction of the wait so far, so it adds little to a short wait.
+_PAUSE_FRACTION = 1 / 8
+
 # Looking for the cause of a wait takes a question to the store for each rank.
 _SECONDS_BETWEEN_LOOKS = 0.25
+
+
+def pause(waited: float, longest: float) -> None:
+    """Sleeps between two polls, after `waited` seconds of them, for at most `longest` seconds."""
+    time.sleep(min(waited * _PAUSE_FRACTION, longest))
 
 
 class Store(Protocol):
@@ -74,7 +82,7 @@ class Meeting:
         return connect(listener, [bytes.fromhex(text) for text in texts], self.members, settings)
 
     def all_gather(self, topic: str, value: str) -> list[str]:
-        """Every member's value. It polls, so that Ctrl-C works and an error can name the absent."""
+        """Returns each member's value. It polls, so Ctrl-C works and errors name the absent."""
         keys = {member: f"{self.name}-{topic}-{member}" for member in self.members}
         self.store.set(keys[self.rank], value)
         start = time.monotonic()
@@ -83,24 +91,24 @@ class Meeting:
             waited = time.monotonic() - start
             if waited > next_look:
                 next_look = min(waited + _SECONDS_BETWEEN_LOOKS, self.timeout)
-                if error := self._hopeless(keys, waited):
+                if error := self._why_give_up(keys, waited):
                     _native.note_failure(str(error))
                     raise error
-            time.sleep(min(waited / 8, _LONGEST_PAUSE))
+            pause(waited, _LONGEST_PAUSE)
         return [self.store.get(key).decode() for key in keys.values()]
 
-    def _hopeless(self, keys: dict[int, str], waited: float) -> Error | None:
-        """Why the wait for the `keys` must end, if it must."""
+    def _why_give_up(self, keys: dict[int, str], waited: float) -> Error | None:
+        """Returns why the wait for the `keys` must end, if it must."""
         absent = [member for member, key in keys.items() if not self.store.check([key])]
         for member in absent:
-            error = self.excuse_of(member)
+            error = self.why_absent(member)
             # It may have come since it was found absent.
             if error and not self.store.check([keys[member]]):
                 return error
         return self.timed_out(absent) if absent and waited > self.timeout else None
 
-    def excuse_of(self, member: int) -> Error | None:
-        """The reason why an absent member will never come, if one is known."""
+    def why_absent(self, member: int) -> Error | None:
+        """Returns the reason why an absent member will never come, if one is known."""
         if self.store.check([ended_key(member)]):
             return PeerLeftError(f"init: rank {member} has exited without calling it", [member])
         return None
@@ -116,8 +124,9 @@ def connect(
     members: Sequence[int],
     settings: _native.Settings,
 ) -> _native.Handle:
-    """The `members` at those addresses. Raises `UnavailableError` if they are on several nodes."""
-    if far := [members[index] for index in listener.out_of_reach(addresses)]:
+    """Joins the `members` at those addresses. On several nodes it raises `UnavailableError`."""
+    far = [members[index] for index in listener.out_of_reach(addresses)]
+    if far:
         way = "start" if _native.HAS_MPI else f"{BUILD_WITH_MPI}, and start"
         message = (
             f"init: ranks {far} are on other nodes, which needs MPI; {way} each rank with mpirun "

@@ -19,31 +19,35 @@ _SECONDS_AFTER_SIGTERM = 2.0
 
 _POLL_SECONDS = 0.01
 
+# A shell adds this to the number of a signal that has ended a process.
+_STATUS_OF_SIGNALS = 128
+
+# These are options of Linux's prctl.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def record(key: str, value: str) -> bytes:
-    """An entry of the job's store."""
+    """Formats an entry of the job's store."""
     return f"{key} {value}\n".encode()
 
 
 def ended_key(rank: int) -> str:
-    """The key that is set once a rank has exited."""
+    """Returns the key that is set once a rank has exited."""
     return f"allcomm-ended-{rank}"
 
 
 def stop_signals() -> set[signal.Signals]:
-    """Those that end the job. One that is being ignored, as under nohup, stays so."""
+    """Returns the signals that end the job. One that is ignored, as under nohup, stays so."""
     usual = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT}
     heeded = {number for number in usual if signal.getsignal(number) != signal.SIG_IGN}
     return heeded | {signal.SIGTERM}
 
 
 def start_child(
-    command: list[str], variables: dict[str, str], has_stdin: bool, last_signal: int
+    command: list[str], variables: dict[str, str], *, has_stdin: bool, last_signal: int
 ) -> subprocess.Popen[bytes]:
-    """A process that gets the `last_signal` when this one ends, however that happens."""
+    """Starts a process that gets the `last_signal` when this one ends, however that happens."""
     prctl = ctypes.CDLL(None).prctl
     parent = os.getpid()
 
@@ -58,17 +62,20 @@ def start_child(
 
 
 def _reap() -> dict[int, int]:
-    """The children that have ended since the last call: each one's id and its return code."""
+    """Returns the return code of each child that has ended since the last call, by its id."""
     ended = {}
     with contextlib.suppress(ChildProcessError):
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:
+                break
+            ended[pid] = os.waitstatus_to_exitcode(status)
     return ended
 
 
 def exit_status(return_code: int) -> int:
-    """As a shell gives it."""
-    return return_code if return_code >= 0 else 128 - return_code
+    """Converts a return code, which is minus the number of a fatal signal, as a shell does."""
+    return return_code if return_code >= 0 else _STATUS_OF_SIGNALS - return_code
 
 
 def _has_child(kind: int, pid: int) -> bool:
@@ -80,12 +87,22 @@ def _has_child(kind: int, pid: int) -> bool:
 
 
 def _children(ranks: list[int]) -> set[int]:
-    """The ranks that are left, and the orphans that have come to this process.
+    """Returns the ranks that are left, and the orphans that have come to this process.
 
     A child's id is not given to another process until it is reaped, so it is safe to signal.
     """
     listed = [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit()]
     return {pid for pid in ranks + listed if _has_child(os.P_PID, pid)}
+
+
+def _signal_all(pids: set[int], number: int) -> bool:
+    """Says whether the signal has reached any. A process may have become another user's."""
+    has_reached_any = False
+    for pid in pids:
+        with contextlib.suppress(PermissionError):
+            os.kill(pid, number)
+            has_reached_any = True
+    return has_reached_any
 
 
 def _end_all(ranks: list[int]) -> None:
@@ -97,16 +114,12 @@ def _end_all(ranks: list[int]) -> None:
         if not _has_child(os.P_ALL, 0):
             return
         waited = time.monotonic() - start
-        if waited > _SECONDS_TO_END:
-            is_last = waited > _SECONDS_TO_END + _SECONDS_AFTER_SIGTERM
-            children = _children(ranks)
-            reached = 0
-            for pid in children if is_last else children - warned:
-                with contextlib.suppress(PermissionError):
-                    os.kill(pid, signal.SIGKILL if is_last else signal.SIGTERM)
-                    reached += 1
-            if is_last and not reached:
+        if waited > _SECONDS_TO_END + _SECONDS_AFTER_SIGTERM:
+            if not _signal_all(_children(ranks), signal.SIGKILL):
                 return
+        elif waited > _SECONDS_TO_END:
+            children = _children(ranks)
+            _signal_all(children - warned, signal.SIGTERM)
             warned = children
         time.sleep(_POLL_SECONDS)
 
@@ -142,7 +155,8 @@ def main(store_variable: str, size: int, command: list[str]) -> int:
     try:
         for rank in range(size):
             variables = {store_variable: store_path, "RANK": str(rank), "LOCAL_RANK": str(rank)}
-            ranks.append(start_child(command, variables, rank == 0, signal.SIGKILL))
+            child = start_child(command, variables, has_stdin=rank == 0, last_signal=signal.SIGKILL)
+            ranks.append(child)
         return _watch([process.pid for process in ranks], store, awaited)
     finally:
         _end_all([process.pid for process in ranks])

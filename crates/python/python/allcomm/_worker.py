@@ -10,6 +10,7 @@ from . import _native
 from ._arrays import Shape, array_in, bytes_of
 from ._communicator import Communicator
 from ._errors import MismatchError
+from ._native import Collective
 
 
 class CacheStats(NamedTuple):
@@ -26,23 +27,26 @@ class Worker:
     def __init__(
         self, world: Communicator, limit: int = 256 << 20, *, pinned: bool = False
     ) -> None:
-        self.world, self.node = world, world.split_by_node()
-        with world._together("all_reduce"):
+        self.world = world
+        self.node = world.split_by_node()
+        with world._together(Collective.ALL_REDUCE):
             self._cache = _native.Cache(self.node._handle, operator.index(limit), pinned)
             bounds = numpy.array([limit, -limit], numpy.int64)
+        # One maximum finds both the greatest limit and, negated, the least.
         most, least = abs(world.all_reduce(bounds, "max"))
         if most != least:
             raise MismatchError(f"the ranks' limits go from {least} to {most}, and must be equal")
 
     def shared(self, shape: Shape, dtype: DTypeLike = float, order: str = "C") -> NDArray[Any]:
-        """A shared array, holding whatever it last held. The node's ranks ask for as many bytes.
+        """Returns a shared array, which holds whatever its buffer last held.
 
-        Its buffer goes back to the cache once it and all its views are gone.
+        All ranks of the node must ask for as many bytes. The buffer goes back to the cache once
+        the array and all its views are gone.
         """
-        with self.node._together("all_reduce"):
+        with self.node._together(Collective.ALL_REDUCE):
             memory = self._cache.take(bytes_of(shape, dtype, order))
         return array_in(memory, shape, dtype, order)
 
     def cache(self) -> CacheStats:
-        """What the cache holds, and how it has been used."""
-        return CacheStats(*self._cache.stats())
+        """Returns what the cache holds, and how it has been used."""
+        return CacheStats(**self._cache.stats())

@@ -8,12 +8,13 @@ import torch
 from .. import _native
 from .._communicator import Communicator
 from .._errors import TimeoutError
+from .._stores import pause
 
 _LONGEST_PAUSE = 0.001
 
 
 def mark_current_streams() -> list[torch.cuda.Event]:
-    """The end of the work so far in this thread's stream on each GPU that the process uses."""
+    """Marks the end of the work so far in this thread's stream, on each GPU that is in use."""
     if not torch.cuda.is_initialized():
         return []
     used = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
@@ -35,7 +36,7 @@ def barrier(
 
 
 def _wait_for(events: Sequence[torch.cuda.Event], world: Communicator, timeout: float) -> None:
-    """It polls, so that Ctrl-C and the `timeout` work."""
+    """Polls the `events`, so that Ctrl-C and the `timeout` work."""
     start = time.monotonic()
     for event in events:
         while not event.query():
@@ -45,4 +46,4 @@ def _wait_for(events: Sequence[torch.cuda.Event], world: Communicator, timeout: 
                 _native.note_failure(why)
                 world.abort(why)
                 raise TimeoutError(why, [world.rank])
-            time.sleep(min(waited / 8, _LONGEST_PAUSE))
+            pause(waited, _LONGEST_PAUSE)

@@ -9,20 +9,23 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .._communicator import Communicator
+from .._native import Collective
 from . import _shapes, _tensors
 from ._tensors import Operator
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
-    """The addresses of its first byte, and of the one after its last."""
+    """Returns the addresses of a tensor's first byte, and of the one after its last."""
     if tensor.is_sparse:
+        # It has no one run of memory, and is taken to overlap only itself.
         return id(tensor), id(tensor) + 1
-    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((length - 1) * stride for length, stride in axes)
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
-def _entangled(calls: Sequence[Sequence[Tensor]]) -> set[int]:
-    """The indices of the `calls` whose tensors may share memory with another call's."""
+def _overlapping(calls: Sequence[Sequence[Tensor]]) -> set[int]:
+    """Returns the indices of the `calls` whose tensors may share memory with another call's."""
     extents = [
         (*_extent(tensor), index)
         for index, tensors in enumerate(calls)
@@ -40,20 +43,25 @@ def _entangled(calls: Sequence[Sequence[Tensor]]) -> set[int]:
 
 
 def _begin(
-    world: Communicator, name: str, outs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]
+    world: Communicator,
+    collective: Collective,
+    outs: Sequence[Sequence[Tensor]],
+    inputs: Sequence[Tensor],
 ) -> list[Tensor]:
     """Compares the ranks' lists, and returns inputs that no other tensor's result overwrites."""
-    with world._together(name):
+    with world._together(collective):
         if len(outs) != len(inputs):
             raise ValueError(f"there are {len(inputs)} inputs, and {len(outs)} outputs")
-        at_risk = _entangled([[*out, tensor] for out, tensor in zip(outs, inputs, strict=True)])
-        safe = [it.detach().clone() if at in at_risk else it for at, it in enumerate(inputs)]
-    _shapes.agree(world, name, [tensor for out in outs for tensor in out])
+        at_risk = _overlapping([[*out, tensor] for out, tensor in zip(outs, inputs, strict=True)])
+        safe = list(inputs)
+        for index in at_risk:
+            safe[index] = inputs[index].detach().clone()
+    _shapes.agree(world, collective, [tensor for out in outs for tensor in out])
     return safe
 
 
 def all_reduce(world: Communicator, tensors: Sequence[Tensor], op: Operator) -> None:
-    sources = _begin(world, "all_reduce_many", [[tensor] for tensor in tensors], tensors)
+    sources = _begin(world, Collective.ALL_REDUCE_MANY, [[tensor] for tensor in tensors], tensors)
     for tensor, source in zip(tensors, sources, strict=True):
         _tensors.all_reduce(world, source, op)
         if source is not tensor:
@@ -64,16 +72,17 @@ def all_gather(
     world: Communicator, outs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]
 ) -> None:
     """`outs` has a list for each rank, with a tensor for each input."""
-    with world._together("all_gather"):
+    with world._together(Collective.ALL_GATHER):
         by_input = list(zip(*outs, strict=True))
-    for parts, source in zip(by_input, _begin(world, "all_gather", by_input, inputs), strict=True):
+    sources = _begin(world, Collective.ALL_GATHER, by_input, inputs)
+    for parts, source in zip(by_input, sources, strict=True):
         _tensors.all_gather(world, parts, source)
 
 
 def all_gather_single(
     world: Communicator, outs: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> None:
-    sources = _begin(world, "all_gather", [[out] for out in outs], inputs)
+    sources = _begin(world, Collective.ALL_GATHER, [[out] for out in outs], inputs)
     for out, source in zip(outs, sources, strict=True):
         _tensors.all_gather_single(world, out, source)
 
@@ -81,6 +90,6 @@ def all_gather_single(
 def reduce_scatter_single(
     world: Communicator, outs: Sequence[Tensor], inputs: Sequence[Tensor], op: Operator
 ) -> None:
-    sources = _begin(world, "reduce_scatter", [[out] for out in outs], inputs)
+    sources = _begin(world, Collective.REDUCE_SCATTER, [[out] for out in outs], inputs)
     for out, source in zip(outs, sources, strict=True):
         _tensors.reduce_scatter_single(world, out, source, op)

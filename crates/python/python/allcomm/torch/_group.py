@@ -11,9 +11,10 @@ from torch import Tensor
 
 from .._communicator import Communicator
 from .._errors import Error, InvalidArgumentError
+from .._native import Collective
 from .._requests import ANY, Wildcard
 from . import _barrier, _coalesced, _tensors
-from ._queue import Queue
+from ._queue import Call, Queue
 from ._work import Transfer, Work, blame_world_ranks, seconds
 
 NAME = "allcomm"
@@ -24,27 +25,40 @@ _Base: Any = torch._C._distributed_c10d.Backend if _IS_BACKEND else dist.Process
 
 Tensors = list[Tensor]
 
+# PyTorch passes these calls a list, which must have one entry. Each is refused as its collective.
+_ONE_TENSOR_CALLS: dict[Call, Collective] = {
+    _tensors.all_reduce: Collective.ALL_REDUCE,
+    _tensors.reduce: Collective.REDUCE,
+    _tensors.broadcast: Collective.BROADCAST,
+    _tensors.all_gather: Collective.ALL_GATHER,
+    _tensors.gather: Collective.GATHER,
+    _tensors.scatter: Collective.SCATTER,
+    _tensors.reduce_scatter: Collective.REDUCE_SCATTER,
+}
+
 
 def _listed(tensors: Tensor | Sequence[Tensor]) -> Tensors:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
 def _op(opts: Any) -> _tensors.Operator:
+    """PyTorch passes a call's options, or just its operator, or nothing."""
     op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
     return _tensors.operator_of(op)
 
 
 def _root(opts: Any) -> int:
+    """PyTorch passes a call's options, or just its root, or nothing."""
     return int(getattr(opts, "rootRank", opts or 0))
 
 
-def _refuse_list(world: Communicator, outs: Any, name: str) -> None:
+def _refuse_list(world: Communicator, outs: Any, collective: Collective) -> None:
     why = "it takes one tensor of each rank's; make a call for each, or use a coalesced call"
-    world._refuse(name, ValueError(why))
+    world._refuse(collective, ValueError(why))
 
 
 class Group(_Base):
-    """These `members` of the world. Its methods may be given a tensor for a list of one."""
+    """A group of these `members` of the world. A method may get a tensor for a list of one."""
 
     def __init__(self, world: Communicator, members: Sequence[int], timeout: float) -> None:
         super().__init__(world.rank, world.size)
@@ -54,14 +68,14 @@ class Group(_Base):
         self._queue = Queue(world, members)
 
     def _once(
-        self, call: Any, opts: Any, outs: Sequence[Any], inputs: Sequence[Any], *rest: Any
+        self, call: Call, opts: Any, outs: Sequence[Any], inputs: Sequence[Any], *rest: Any
     ) -> Work | None:
         """Makes a `call` on the one entry of `outs`, and that of `inputs` unless it is in place.
 
         Gloo takes a longer list for one tensor on each of a rank's GPUs, and NCCL refuses it.
         """
         if len(outs) != 1 or len(inputs) > 1:
-            return self._queue.run(_refuse_list, opts, outs, call.__name__)
+            return self._queue.run(_refuse_list, opts, outs, _ONE_TENSOR_CALLS[call])
         return self._queue.run(call, opts, *outs, *inputs, *rest)
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work | None:
@@ -150,10 +164,10 @@ class Group(_Base):
 
     def recv(self, tensors: Tensors, source: int | Wildcard, tag: int) -> Transfer:
         [tensor] = tensors
-        run = _tensors.dense(tensor)
+        out = _tensors.dense(tensor)
         # PyTorch has no way to tell the program that a message was shorter.
-        request = self._world._start_receive(run, source, tag, must_fill=True)
-        return Transfer(request, tensor, self._members, lambda: _tensors.store(run, tensor))
+        request = self._world._start_receive(out, source, tag, must_fill=True)
+        return Transfer(request, tensor, self._members, lambda: _tensors.store(out, tensor))
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Transfer:
         return self.recv(tensors, ANY, tag)

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .. import _launchers, _native, _start
+from .._base import Place
 from .._communicator import Communicator
 from .._errors import Error, MismatchError, TimeoutError, UnavailableError
 from .._stores import Meeting
@@ -25,7 +26,7 @@ _ancestor: _launchers.Ancestor | None = None
 
 @dataclass(frozen=True)
 class Options:
-    """For the `pg_options` of `init_process_group` or `new_group`.
+    """The back end's options, for the `pg_options` of `init_process_group` or `new_group`.
 
     If a collective fails in a GPU stream, the process ends before anything can read its results.
     With `will_synchronize` it goes on: the program promises to call `allcomm.torch.synchronize`,
@@ -39,7 +40,11 @@ class _Subgroup(Meeting):
     """Only ranks with the same list meet. Each also posts its list, to show where those differ."""
 
     def _list_key(self, member: int) -> str | None:
-        """A group's name comes round again with the next default group, but that one's doesn't."""
+        """Returns the key of a member's list, if the default group is ours.
+
+        PyTorch uses a group's name again under the next default group, so the key has the name of
+        that default group, which is never used again.
+        """
         is_known = _default_name and NAME in dist.get_backend()
         return f"{_default_name}-list-{member}" if is_known else None
 
@@ -47,7 +52,7 @@ class _Subgroup(Meeting):
         if key := self._list_key(self.rank):
             self.store.set(key, str(self.members))
 
-    def excuse_of(self, member: int) -> Error | None:
+    def why_absent(self, member: int) -> Error | None:
         key = self._list_key(member)
         if key and self.store.check([key]):
             theirs = self.store.get(key).decode()
@@ -62,7 +67,7 @@ class _Subgroup(Meeting):
 
 
 def create(group: Any, options: Any) -> Group:
-    """`group` is PyTorch's description of it, and `options` its `pg_options`."""
+    """Forms the group that PyTorch describes in `group`. `options` are its `pg_options`."""
     global _default_name, _ancestor
     is_default = not group.global_ranks_in_group
     members = list(group.global_ranks_in_group or range(group.group_size))
@@ -71,10 +76,11 @@ def create(group: Any, options: Any) -> Group:
     if is_default:
         _ancestor = _ancestor_in(group.store, rank)
     if _ancestor:
-        place = (group.group_rank, len(members), list(range(len(members))), 1)
+        size = len(members)
+        place = Place(group.group_rank, size, node_ranks=list(range(size)), node_count=1)
         return Group(Communicator(_start.handle_of_child(_ancestor), place), members, timeout)
     will_synchronize = isinstance(options, Options) and options.will_synchronize
-    settings = _native.Settings(timeout, None, None, will_synchronize)
+    settings = _native.Settings(timeout=timeout, will_synchronize=will_synchronize)
     name = _meeting_name(group.store, rank, members)
     meeting: Meeting
     if is_default:
@@ -94,7 +100,7 @@ def create(group: Any, options: Any) -> Group:
         handle = _native.of_world_ranks([int(text) for text in mpi_ranks], settings)
     if is_default and len(members) > 1:
         group.store.set(_taken_key(rank, os.getpid()), "")
-        _launchers.note_joined(handle.place())
+        _launchers.note_joined(Place.of(handle))
     return Group(_start.opened(handle), members, timeout)
 
 
@@ -103,29 +109,28 @@ def _taken_key(rank: int, pid: int) -> str:
 
 
 def _ancestor_in(store: Any, rank: int) -> _launchers.Ancestor | None:
-    """The ancestor that has this `rank`. A rank's children may form a job with another `store`."""
+    """Returns the ancestor that has this `rank`, unless its children use another `store`."""
     ancestor = _launchers.joined_ancestor()
-    if ancestor is None:
-        return None
-    pid, _ = ancestor
-    return ancestor if store.check([_taken_key(rank, pid)]) else None
+    if ancestor and store.check([_taken_key(rank, ancestor.pid)]):
+        return ancestor
+    return None
 
 
 def _meeting_name(store: Any, rank: int, members: list[int]) -> str:
-    """A store outlasts a group that is destroyed, and a job that torchrun restarts."""
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    """Returns a new name for the group, since a store outlasts its groups and even a restart."""
     digest = hashlib.blake2b(str(members).encode(), digest_size=8).hexdigest()
-    prefix = f"allcomm-{restarts}-{digest}"
-    return f"{prefix}-{store.add(f'{prefix}-joins-{rank}', 1)}"
+    prefix = f"allcomm-{_launchers.restarts()}-{digest}"
+    joins = store.add(f"{prefix}-joins-{rank}", 1)
+    return f"{prefix}-{joins}"
 
 
 def _are_mpi_ranks(world_size: int) -> bool:
-    """Whether PyTorch's ranks are an MPI launcher's, and not workers that those have started."""
+    """Says whether PyTorch's ranks are an MPI launcher's, and not workers of those ranks."""
     launcher = _launchers.mpi_launcher()
-    return _native.HAS_MPI and launcher is not None and launcher[1] in (None, world_size)
+    return _native.HAS_MPI and launcher is not None and launcher.ranks in (None, world_size)
 
 
 @functools.cache
 def _mpi_rank() -> int:
     """Starts MPI. The first group on several nodes is the default one, which has all ranks."""
-    return _native.init_mpi(_native.Settings(None, None, None, False)).place()[0]
+    return Place.of(_native.init_mpi(_native.Settings())).rank

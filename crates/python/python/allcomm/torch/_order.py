@@ -31,13 +31,13 @@ _SECONDS_AT_EXIT = 5.0
 class Turn:
     """A call's place in the order."""
 
-    lane: "Lane"
+    schedule: "Schedule"
     number: int
     is_on_gpu: bool
     after: list["Turn"]
     """The calls of any group whose callbacks come first."""
     is_over: bool = False
-    overtaken_by: Collection["Lane"] = ()
+    overtaken_by: Collection["Schedule"] = ()
     """The groups in which calls were made after this one, and before its future was taken."""
 
 
@@ -48,47 +48,49 @@ class _Process:
         self.changed = threading.Condition()
         self.numbers = itertools.count()
         self.on_gpu = deque[Turn]()
-        self.busy_lanes = set[Lane]()
-        self.latest_calls: dict[Lane, int] = {}
+        self.busy_schedules = set[Schedule]()
+        self.latest_calls: dict[Schedule, int] = {}
+        """The number of each group's latest call."""
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.turn: Turn | None = None
-        """That of the call that it is running, or whose callbacks it is."""
+        """The turn of the call that this thread is running, or whose callbacks it is."""
         self.with_futures: list[Turn] = []
-        """The calls whose futures it has taken. Some may be over."""
+        """The calls whose futures this thread has taken. Some may be over."""
 
 
 def _has_before(turns: deque[Turn], turn: Turn) -> bool:
+    """Says whether any of the `turns`, which are in order, comes before that `turn`."""
     return bool(turns) and turns[0].number < turn.number
 
 
 def is_gpu_busy() -> bool:
-    """Whether any group has a call on the GPU that has yet to be made."""
+    """Says whether any group has a call on the GPU that has yet to be made."""
     return bool(_process.on_gpu)
 
 
 def is_in_callback() -> bool:
-    """Whether this thread is in a callback, which later calls may be waiting for."""
+    """Says whether this thread is in a callback, which later calls may be waiting for."""
     return _thread.turn is not None
 
 
 def expect_callbacks(turn: Turn) -> None:
     """Has this thread's later calls, in all groups, wait for the callbacks of that `turn`."""
-    latest_calls = _process.latest_calls.copy()
-    turn.overtaken_by = [lane for lane, number in latest_calls.items() if number > turn.number]
+    latest_calls = _process.latest_calls.copy().items()
+    turn.overtaken_by = [schedule for schedule, number in latest_calls if number > turn.number]
     _thread.with_futures = [*due_callbacks(), turn]
 
 
 def due_callbacks() -> list[Turn]:
-    """The turns that this thread's next call must wait for, whatever its group."""
+    """Returns the turns that this thread's next call must wait for, whatever its group."""
     if _thread.with_futures:
         _thread.with_futures = [turn for turn in _thread.with_futures if not turn.is_over]
     return _thread.with_futures
 
 
-class Lane:
+class Schedule:
     """One group's calls that are not over. `end_group` makes them fail, given a reason."""
 
     def __init__(self, end_group: Callable[[str], None]) -> None:
@@ -99,15 +101,15 @@ class Lane:
         self._thread: threading.Thread | None = None
 
     def note_call(self) -> None:
-        """For each call that is not a callback's, whether or not it takes a turn."""
+        """Notes a call that is not a callback's, whether or not it takes a turn."""
         _process.latest_calls[self] = next(_process.numbers)
 
     def has_overtaken_callback(self) -> bool:
-        """Whether this thread's callback was attached after a later call in this group."""
+        """Says whether this thread's callback was attached after a later call in this group."""
         assert _thread.turn
         return self in _thread.turn.overtaken_by
 
-    def catch_up(self, is_on_gpu: bool) -> None:
+    def catch_up(self, *, is_on_gpu: bool) -> None:
         """In a callback, waits until a call can come straight after the callback's own."""
         assert _thread.turn
         self._wait_for_earlier(_thread.turn, is_on_gpu)
@@ -121,7 +123,7 @@ class Lane:
             ):
                 _process.changed.wait()
 
-    def push(self, is_on_gpu: bool, run: Callable[[], None]) -> Turn:
+    def push(self, run: Callable[[], None], *, is_on_gpu: bool) -> Turn:
         """Has the group's thread call `run`, which must not raise, in its turn."""
         with _process.changed:
             if not self._thread:
@@ -131,7 +133,7 @@ class Lane:
             turn = Turn(self, next(_process.numbers), is_on_gpu, due_callbacks())
             self._inbox.put((turn, run))
             self.turns.append(turn)
-            _process.busy_lanes.add(self)
+            _process.busy_schedules.add(self)
             if is_on_gpu:
                 _process.on_gpu.append(turn)
         return turn
@@ -155,7 +157,7 @@ class Lane:
                 turn.after = []
                 self.turns.popleft()
                 if not self.turns:
-                    _process.busy_lanes.discard(self)
+                    _process.busy_schedules.discard(self)
                 if turn.is_on_gpu:
                     _process.on_gpu.remove(turn)
                 _process.changed.notify_all()
@@ -170,7 +172,8 @@ class Lane:
     def close(self) -> None:
         """Waits for the calls that have been made, but only briefly if the program is failing."""
         _process.latest_calls.pop(self, None)
-        thread, self._thread = self._thread, None
+        thread = self._thread
+        self._thread = None
         if not thread:
             return
         self._inbox.put(None)
@@ -190,16 +193,16 @@ def refuse_deadlock(awaited: Turn) -> None:
     turn = _thread.turn
     if turn is None or awaited.number <= turn.number:
         return
-    if awaited.lane is turn.lane or turn.is_on_gpu or turn in awaited.after:
+    if awaited.schedule is turn.schedule or turn.is_on_gpu or turn in awaited.after:
         raise InvalidArgumentError("a future's callback can't wait for a later collective")
 
 
 def _finish_calls() -> None:
     with _process.changed:
-        _process.changed.wait_for(lambda: not _process.busy_lanes, _SECONDS_AT_EXIT)
-        for lane in list(_process.busy_lanes):
-            lane.abort("it has exited with calls under way")
-        _process.changed.wait_for(lambda: not _process.busy_lanes, _SECONDS_AT_EXIT)
+        _process.changed.wait_for(lambda: not _process.busy_schedules, _SECONDS_AT_EXIT)
+        for schedule in list(_process.busy_schedules):
+            schedule.abort("it has exited with calls under way")
+        _process.changed.wait_for(lambda: not _process.busy_schedules, _SECONDS_AT_EXIT)
 
 
 def _forget_calls() -> None:

@@ -13,11 +13,11 @@ from torch import Tensor
 from .. import _exit, _native
 from .._communicator import Communicator
 from .._errors import Error, InvalidArgumentError
-from ._order import Lane, due_callbacks, is_gpu_busy, is_in_callback
-from ._work import Work, blame_world_ranks, seconds, unheard
+from ._order import Schedule, due_callbacks, is_gpu_busy, is_in_callback
+from ._work import Work, blame_world_ranks, seconds, unseen_errors
 
 Call = Callable[..., None]
-"""It takes the communicator, then its outputs, and then its other arguments."""
+"""A call takes the communicator, then its outputs, and then its other arguments."""
 
 _TWO_THREADS = (
     "two threads have made collectives of one process group at once, so the ranks may pair the "
@@ -38,12 +38,19 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
             yield from _tensors_in(item)
 
 
+def _outputs_in(arguments: Sequence[Any]) -> list[Tensor]:
+    return list(_tensors_in(arguments[0]))
+
+
 def _gpu_of(arguments: Sequence[Any]) -> torch.device | None:
-    return next((tensor.device for tensor in _tensors_in(arguments) if tensor.is_cuda), None)
+    for tensor in _tensors_in(arguments):
+        if tensor.is_cuda:
+            return tensor.device
+    return None
 
 
 def _as_it_is_now(value: Any) -> Any:
-    """A copy that stays the same if the caller refills a list, or gives a tensor other memory."""
+    """Copies an argument, in case the caller refills a list or gives a tensor other memory."""
     if isinstance(value, Tensor):
         return value if value.is_sparse else value.detach()
     if type(value) in (list, tuple):
@@ -85,7 +92,7 @@ class Queue:
     def __init__(self, world: Communicator, members: Sequence[int]) -> None:
         self._world = world
         self._members = members
-        self._lane = Lane(world.abort)
+        self._schedule = Schedule(world.abort)
         self._in_call = threading.Lock()
         self._callers = _Callers()
         self.side_streams: dict[torch.device, torch.cuda.Stream] = {}
@@ -94,15 +101,18 @@ class Queue:
         world._handle.admit_all_threads()
 
     def run(self, call: Call, opts: Any, *arguments: Any) -> Work | None:
-        """As with NCCL, a caller that has not asked for `async_op` may get no work."""
+        """Makes a `call`, now or in its turn.
+
+        As with NCCL, a caller that has not asked for `async_op` may get no work.
+        """
         self.calls += 1
-        lane = self._lane
+        schedule = self._schedule
         waits = not getattr(opts, "asyncOp", True)
         timeout = seconds(getattr(opts, "timeout", None))
         if is_in_callback():
             return self._run_in_callback(call, arguments, timeout)
-        lane.note_call()
-        is_behind = lane.turns or due_callbacks() or (is_gpu_busy() and _gpu_of(arguments))
+        schedule.note_call()
+        is_behind = schedule.turns or due_callbacks() or (is_gpu_busy() and _gpu_of(arguments))
         if waits and not is_behind:
             self._make(call, arguments, timeout)
             return None
@@ -139,19 +149,22 @@ class Queue:
         If it was attached before the program's next call, its own then comes straight after the
         one whose future it is, whichever thread runs it.
         """
-        if self._lane.has_overtaken_callback():
+        if self._schedule.has_overtaken_callback():
             self._refuse(_LATE_CALLBACK)
         device = _gpu_of(arguments)
-        self._lane.catch_up(device is not None)
+        self._schedule.catch_up(is_on_gpu=device is not None)
         self._make(call, arguments, timeout)
         stream = torch.cuda.current_stream(device) if device else None
-        work = Work(list(_tensors_in(arguments[0])), stream)
+        work = Work(_outputs_in(arguments), stream)
         work.succeed()
         return work
 
     def _run_later(self, call: Call, arguments: Sequence[Any], timeout: float | None) -> Work:
-        side = ready = None
-        if device := _gpu_of(arguments):
+        """Leaves a `call` to the group's thread. On a GPU it goes in the group's own stream."""
+        side = None
+        ready = None
+        device = _gpu_of(arguments)
+        if device:
             if device not in self.side_streams:
                 self.side_streams[device] = torch.cuda.Stream(device)
             side = self.side_streams[device]
@@ -159,7 +172,7 @@ class Queue:
                 if tensor.is_cuda and not tensor.is_sparse:
                     tensor.record_stream(side)
             ready = torch.cuda.current_stream(device).record_event()
-        work = Work(list(_tensors_in(arguments[0])), side)
+        work = Work(_outputs_in(arguments), side)
         kept = _as_it_is_now(arguments)
         is_inference = torch.is_inference_mode_enabled()
         caller = threading.current_thread()
@@ -185,21 +198,21 @@ class Queue:
             except Exception as error:
                 work.fail(error)
 
-        work.turn = self._lane.push(device is not None, later)
+        work.turn = self._schedule.push(later, is_on_gpu=device is not None)
         return work
 
     def abort(self, why: str) -> None:
-        self._lane.abort(why)
+        self._schedule.abort(why)
 
     def close(self) -> None:
         """Waits for the calls that have been made."""
-        self._lane.close()
+        self._schedule.close()
 
 
-def _report_unheard() -> None:
-    for error in list(unheard.values()):
+def _report_unseen_errors() -> None:
+    for error in list(unseen_errors.values()):
         _native.note_failure(f"a collective that was never waited for failed: {error}")
 
 
-_exit.before_wind_down.append(_report_unheard)
-os.register_at_fork(after_in_child=unheard.clear)
+_exit.before_wind_down.append(_report_unseen_errors)
+os.register_at_fork(after_in_child=unseen_errors.clear)

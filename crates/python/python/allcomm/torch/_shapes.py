@@ -10,6 +10,7 @@ import numpy
 from torch import Tensor
 
 from .._communicator import Communicator
+from .._native import Collective
 
 _MAX_AXES = 8
 
@@ -20,12 +21,12 @@ Shapes = numpy.ndarray[Any, Any]
 
 
 def _steps(shape: Sequence[int]) -> set[int]:
-    """The numbers of elements in a row, a plane and so on, up to the whole."""
+    """Returns the numbers of elements in a row, a plane and so on, up to the whole."""
     return {1, *itertools.accumulate(reversed(shape), operator.mul)}
 
 
 def line_up(a: Sequence[int], b: Sequence[int]) -> bool:
-    """Whether one shape is the other with some axes merged, as (6, 4) and (24,) are (2, 3, 4).
+    """Says whether one shape is the other with axes merged, as (6, 4) and (24,) are (2, 3, 4).
 
     Shapes of different sizes pass, since the engine reports those.
     """
@@ -43,19 +44,21 @@ def check_own(tensor: Tensor, part: Tensor) -> None:
         )
 
 
-def agree(world: Communicator, name: str, tensors: Sequence[Tensor]) -> None:
+def agree(world: Communicator, collective: Collective, tensors: Sequence[Tensor]) -> None:
     """Raises on every rank unless all pass lists of the same shapes and types."""
     lines = [f"number of tensors={len(tensors)}"]
-    lines += [f"tensor {at}={list(it.shape)} of {it.dtype}" for at, it in enumerate(tensors)]
-    world._handle.agree_on(name, "\n".join(lines))
+    for index, tensor in enumerate(tensors):
+        lines.append(f"tensor {index}={list(tensor.shape)} of {tensor.dtype}")
+    world._handle.agree_on(collective, "\n".join(lines))
 
 
 def of(tensors: Iterable[Tensor]) -> Shapes:
-    """Their shapes, to be sent. Of a tensor with too many axes, the slowest are merged."""
+    """Returns the shapes, to be sent. Of a tensor with too many axes, the slowest are merged."""
     rows = []
     for tensor in tensors:
         axes = (1,) * _MAX_AXES + tuple(axis for axis in tensor.shape if axis != 1)
-        rows.append((math.prod(axes[: 1 - _MAX_AXES]), *axes[1 - _MAX_AXES :]))
+        kept = _MAX_AXES - 1
+        rows.append((math.prod(axes[:-kept]), *axes[-kept:]))
     return numpy.array(rows, numpy.int64).reshape(-1).view(_SHAPE)
 
 

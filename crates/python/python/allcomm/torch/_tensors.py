@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from .._communicator import Communicator
+from .._native import Collective
 from . import _shapes
 
 
 @dataclass(frozen=True, slots=True)
 class Operator:
-    """One of ours by its `name`, and the `factor` by which each rank first scales its tensor."""
+    """One of our operators by its `name`, and a `factor` by which each rank first scales."""
 
     name: str
     factor: float | Tensor | None = None
@@ -23,31 +24,33 @@ class Operator:
 
 _NAMES = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _NAMES |= {"BAND": "bitand", "BOR": "bitor", "BXOR": "bitxor"}
-# By number, since comparing PyTorch's enumerations takes microseconds.
+# They are found by number, since comparing PyTorch's enumerations takes microseconds.
 _OPERATORS = {int(getattr(ReduceOp, theirs)): Operator(ours) for theirs, ours in _NAMES.items()}
 _PREMUL_SUM = int(ReduceOp.RedOpType.PREMUL_SUM)
+# PyTorch takes these operators on booleans as logical ones.
 _ON_BOOLS = {"sum": "bitor", "max": "bitor", "prod": "bitand", "min": "bitand"}
 
 
 def operator_of(op: Any) -> Operator:
-    """For a `ReduceOp` that we lack it is one that the call will refuse, on all ranks."""
+    """Converts a `ReduceOp`. One that we lack becomes a name that the call refuses on all ranks."""
     number = int(getattr(op, "op", op))
     if number == _PREMUL_SUM:
-        return Operator("sum", op.__getstate__()[1])
+        _, factor = op.__getstate__()
+        return Operator("sum", factor)
     return _OPERATORS.get(number) or Operator(f"ReduceOp {number}")
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """The tensor in C order, with its shape: a view if it is in that order, and else a copy."""
+    """Returns the tensor in C order: a view if it is in that order, and else a copy."""
     if tensor.requires_grad or not tensor.is_contiguous():
         tensor = tensor.detach().contiguous()
     return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 
 
-def store(run: Tensor, tensor: Tensor) -> None:
+def store(contiguous: Tensor, tensor: Tensor) -> None:
     """Gives a tensor the elements of a contiguous one, unless that is a view of it."""
-    if run is not tensor and run.data_ptr() != tensor.data_ptr():
-        overwrite(tensor, run.view(tensor.shape))
+    if contiguous is not tensor and contiguous.data_ptr() != tensor.data_ptr():
+        overwrite(tensor, contiguous.view(tensor.shape))
 
 
 def overwrite(tensor: Tensor, source: Tensor) -> None:
@@ -56,8 +59,8 @@ def overwrite(tensor: Tensor, source: Tensor) -> None:
         (tensor if tensor.is_sparse else tensor.detach()).copy_(source)
 
 
-def _store_parts(run: Tensor, tensors: Sequence[Tensor]) -> None:
-    for part, tensor in zip(run.split(_counts(tensors)), tensors, strict=True):
+def _store_parts(contiguous: Tensor, tensors: Sequence[Tensor]) -> None:
+    for part, tensor in zip(contiguous.split(_counts(tensors)), tensors, strict=True):
         store(part, tensor)
 
 
@@ -70,17 +73,19 @@ def _are_alike(tensors: Sequence[Tensor]) -> bool:
 
 
 def _apart(src: Tensor, dst: Tensor) -> Tensor:
-    """The source, or a copy if it overlaps the destination."""
+    """Returns the source, or a copy if it overlaps the destination."""
     gap = dst.data_ptr() - src.data_ptr()
     return src.clone() if -dst.nbytes < gap < src.nbytes else src
 
 
 def _operands(tensor: Tensor, op: Operator) -> tuple[Tensor, str]:
-    """What to reduce, and with which of our operators."""
-    run = dense(tensor)
+    """Returns what to reduce, and the name of our operator for that."""
+    contiguous = dense(tensor)
     if op.factor is not None:
-        run = (run * op.factor).to(run.dtype).view(run.shape)
-    return run, _ON_BOOLS.get(op.name, op.name) if run.dtype is torch.bool else op.name
+        contiguous = (contiguous * op.factor).to(contiguous.dtype).view(contiguous.shape)
+    if contiguous.dtype is torch.bool:
+        return contiguous, _ON_BOOLS.get(op.name, op.name)
+    return contiguous, op.name
 
 
 def _check_parts(world: Communicator, tensors: Sequence[Tensor], like: Tensor) -> None:
@@ -92,11 +97,11 @@ def _check_parts(world: Communicator, tensors: Sequence[Tensor], like: Tensor) -
 
 def _joined(world: Communicator, tensors: Sequence[Tensor], like: Tensor) -> Tensor:
     _check_parts(world, tensors, like)
-    runs = [dense(tensor).view(-1) for tensor in tensors]
+    pieces = [dense(tensor).view(-1) for tensor in tensors]
     if like.itemsize == 1:
         # PyTorch can't join all of the 8-bit floats.
-        return torch.cat([run.view(torch.uint8) for run in runs]).view(like.dtype)
-    return torch.cat(runs)
+        return torch.cat([piece.view(torch.uint8) for piece in pieces]).view(like.dtype)
+    return torch.cat(pieces)
 
 
 def _room(world: Communicator, tensors: Sequence[Tensor], like: Tensor) -> Tensor:
@@ -108,59 +113,60 @@ def all_reduce(world: Communicator, tensor: Tensor, op: Operator) -> None:
     if tensor.is_sparse:
         return _all_reduce_sparse(world, tensor, op)
     try:
-        run, name = _operands(tensor, op)
+        contiguous, name = _operands(tensor, op)
     except Exception as mistake:
-        world._refuse("all_reduce", mistake)
-    store(world.all_reduce(run, name), tensor)
+        world._refuse(Collective.ALL_REDUCE, mistake)
+    store(world.all_reduce(contiguous, name), tensor)
 
 
 def _all_reduce_sparse(world: Communicator, tensor: Tensor, op: Operator) -> None:
-    with world._together("all_reduce"):
+    with world._together(Collective.ALL_REDUCE):
         if op.name != "sum" or op.factor is not None:
             raise ValueError("sparse tensors can only be summed")
         own = tensor.detach().coalesce().cpu()
-    _shapes.agree(world, "all_reduce", [tensor])
+    _shapes.agree(world, Collective.ALL_REDUCE, [tensor])
     first, *rest = world.all_gather_object(own)
     overwrite(tensor, sum(rest, first).coalesce())
 
 
 def reduce(world: Communicator, tensor: Tensor, op: Operator, root: int) -> None:
-    with world._together("reduce"):
-        run, name = _operands(tensor, op)
-    if world.reduce(run, name, root) is not None:
-        store(run, tensor)
+    with world._together(Collective.REDUCE):
+        contiguous, name = _operands(tensor, op)
+    if world.reduce(contiguous, name, root) is not None:
+        store(contiguous, tensor)
 
 
 def broadcast(world: Communicator, tensor: Tensor, root: int) -> None:
-    with world._together("broadcast"):
-        run = dense(tensor)
-    world.broadcast(run, root)
+    with world._together(Collective.BROADCAST):
+        contiguous = dense(tensor)
+    world.broadcast(contiguous, root)
     if world.rank != root:
-        store(run, tensor)
+        store(contiguous, tensor)
 
 
 def all_gather_single(world: Communicator, out: Tensor, tensor: Tensor) -> None:
-    with world._together("all_gather"):
-        src, dst = dense(tensor), dense(out)
+    with world._together(Collective.ALL_GATHER):
+        src = dense(tensor)
+        dst = dense(out)
         is_in_place = src.data_ptr() == dst.data_ptr() + world.rank * src.nbytes
     store(world.all_gather(src if is_in_place else _apart(src, dst), dst), out)
 
 
 def all_gather(world: Communicator, outs: Sequence[Tensor], tensor: Tensor) -> None:
-    with world._together("all_gather"):
+    with world._together(Collective.ALL_GATHER):
         dst = _room(world, outs, tensor)
         _shapes.check_own(tensor, outs[world.rank])
         src = dense(tensor)
     if _are_alike(outs):
         world.all_gather(src.view(outs[0].shape), dst)
     else:
-        _shapes.agree(world, "all_gather", outs)
+        _shapes.agree(world, Collective.ALL_GATHER, outs)
         world.all_gather_varying(src.view(-1), dst, _counts(outs))
     _store_parts(dst, outs)
 
 
 def gather_single(world: Communicator, out: Tensor, tensor: Tensor, root: int) -> None:
-    with world._together("gather"):
+    with world._together(Collective.GATHER):
         src = dense(tensor)
         dst = dense(out) if world.rank == root else None
     world.gather(src if dst is None else _apart(src, dst), dst, root)
@@ -170,7 +176,7 @@ def gather_single(world: Communicator, out: Tensor, tensor: Tensor, root: int) -
 
 def gather(world: Communicator, outs: Sequence[Tensor], tensor: Tensor, root: int) -> None:
     sent = world.gather(_shapes.of([tensor]), _shapes.room(world.size), root)
-    with world._together("gather_varying"):
+    with world._together(Collective.GATHER_VARYING):
         src = dense(tensor).view(-1)
         dst = None
         if sent is not None:
@@ -182,17 +188,17 @@ def gather(world: Communicator, outs: Sequence[Tensor], tensor: Tensor, root: in
 
 
 def scatter(world: Communicator, out: Tensor, tensors: Sequence[Tensor], root: int) -> None:
-    with world._together("scatter"):
+    with world._together(Collective.SCATTER):
         src = _joined(world, tensors, out) if world.rank == root else None
     sent = world.scatter(_shapes.of(tensors), _shapes.room(1), root)
-    with world._together("scatter_varying"):
+    with world._together(Collective.SCATTER_VARYING):
         _shapes.check_sent(sent, [out], root)
         dst = dense(out).view(-1)
     store(world.scatter_varying(src, dst, _counts(tensors), root), out)
 
 
 def reduce_scatter_single(world: Communicator, out: Tensor, tensor: Tensor, op: Operator) -> None:
-    with world._together("reduce_scatter"):
+    with world._together(Collective.REDUCE_SCATTER):
         src, name = _operands(tensor, op)
         dst = dense(out)
     store(world.reduce_scatter(_apart(src, dst), dst, name), out)
@@ -201,14 +207,14 @@ def reduce_scatter_single(world: Communicator, out: Tensor, tensor: Tensor, op: 
 def reduce_scatter(
     world: Communicator, out: Tensor, tensors: Sequence[Tensor], op: Operator
 ) -> None:
-    with world._together("reduce_scatter"):
+    with world._together(Collective.REDUCE_SCATTER):
         whole, name = _operands(_joined(world, tensors, out), op)
         _shapes.check_own(out, tensors[world.rank])
         dst = dense(out).view(tensors[world.rank].shape)
     if _are_alike(tensors):
         store(world.reduce_scatter(whole, dst, name), out)
     else:
-        _shapes.agree(world, "reduce_scatter", tensors)
+        _shapes.agree(world, Collective.REDUCE_SCATTER, tensors)
         store(world.all_reduce(whole, name).split(_counts(tensors))[world.rank], out)
 
 
@@ -219,7 +225,7 @@ def all_to_all_single(
     rows_received: Sequence[int],
     rows_sent: Sequence[int],
 ) -> None:
-    """An empty list of rows means equal parts."""
+    """The lists give the rows from and to each rank. An empty list means equal parts."""
 
     def counts(whole: Tensor, rows: Sequence[int]) -> list[int]:
         rows = rows or [len(whole) // world.size] * world.size
@@ -227,18 +233,19 @@ def all_to_all_single(
             raise ValueError(f"a tensor of {len(whole)} rows can't be split into {list(rows)}")
         return [count * math.prod(whole.shape[1:]) for count in rows]
 
-    with world._together("all_to_all_varying"):
-        src, dst = dense(tensor), dense(out)
+    with world._together(Collective.ALL_TO_ALL_VARYING):
+        src = dense(tensor)
+        dst = dense(out)
         sent = counts(tensor, rows_sent)
         received = counts(out, rows_received)
     store(world.all_to_all_varying(_apart(src, dst), dst, sent, received), out)
 
 
 def all_to_all(world: Communicator, outs: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
-    with world._together("all_to_all"):
+    with world._together(Collective.ALL_TO_ALL):
         src = _joined(world, tensors, tensors[0])
         dst = _room(world, outs, tensors[0])
     sent = world.all_to_all(_shapes.of(tensors), _shapes.room(world.size))
-    with world._together("all_to_all_varying"):
+    with world._together(Collective.ALL_TO_ALL_VARYING):
         _shapes.check_sent(sent, outs)
     _store_parts(world.all_to_all_varying(src, dst, _counts(tensors), _counts(outs)), outs)

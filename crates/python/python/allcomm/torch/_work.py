@@ -16,12 +16,12 @@ from ._order import Turn, expect_callbacks, refuse_deadlock
 
 NO_TIMEOUT = timedelta(0)
 
-unheard: dict[concurrent.futures.Future[None], Exception] = {}
+unseen_errors: dict[concurrent.futures.Future[None], Exception] = {}
 """The errors of collectives that nobody has asked about. At the exit they fail the job."""
 
 
 def seconds(timeout: timedelta | None) -> float | None:
-    """PyTorch has both zero and a negative time for no timeout."""
+    """Converts a timeout. PyTorch has both zero and a negative time for none."""
     return timeout.total_seconds() if timeout and timeout > NO_TIMEOUT else None
 
 
@@ -54,7 +54,7 @@ class Work(dist.Work):
         self._outcome.set_result(None)
 
     def fail(self, error: Exception) -> None:
-        unheard[self._outcome] = error
+        unseen_errors[self._outcome] = error
         self._outcome.set_exception(error)
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
@@ -81,7 +81,7 @@ class Work(dist.Work):
     def exception(self) -> BaseException | None:
         if not self._outcome.done():
             return None
-        unheard.pop(self._outcome, None)
+        unseen_errors.pop(self._outcome, None)
         return self._outcome.exception()
 
     def result(self) -> list[Tensor]:
@@ -92,13 +92,15 @@ class Work(dist.Work):
         if self._future is None:
             if self.turn:
                 expect_callbacks(self.turn)
-            stream, outputs = self._stream, self._outputs
+            # The callback must not hold `self`, which holds the callback.
+            stream = self._stream
+            outputs = self._outputs
             over: Any = torch.futures.Future(devices=[stream.device] if stream else None)
             # PyTorch's C++ sees an error only if a callback has raised it.
             self._future = over.then(lambda over: over.value())
 
             def complete(outcome: concurrent.futures.Future[None]) -> None:
-                # Nothing tells us whether the future is waited for, so its error stays unheard.
+                # Nothing tells us whether the future is waited for, so its error stays unseen.
                 if error := outcome.exception():
                     over.set_exception(error)
                     return
@@ -131,7 +133,8 @@ class Transfer(dist.Work):
         except Error as error:
             blame_world_ranks(error, self._members)
             raise
-        if is_over and (finish := self._finish):
+        if is_over and self._finish:
+            finish = self._finish
             self._finish = None
             finish()
         return is_over

@@ -1,0 +1,69 @@
+//! Arrays that come by DLPack.
+
+use std::num::NonZeroU32;
+
+use allcomm_device::dlpack::{Location, Tensor};
+use allcomm_device::driver::RawStream;
+use allcomm_engine::raw::Place;
+use allcomm_types::{Datatype, ElementType};
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyCapsule;
+
+use crate::wait::mistake;
+
+/// An object's tensor, with what the package has found out that DLPack doesn't say.
+pub struct Exported {
+    pub tensor: Tensor,
+    pub element: Datatype,
+    /// The current stream of the array's library, if that is known.
+    pub stream: Option<usize>,
+    pub is_read_only: bool,
+}
+
+impl Exported {
+    /// Has `allcomm._arrays.export` ask `object` for its tensor.
+    pub fn request(object: &Bound<PyAny>) -> PyResult<Self> {
+        static EXPORT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let export = EXPORT.import(object.py(), "allcomm._arrays", "export")?;
+        let (capsule, stream, is_read_only, byte_type): (_, _, bool, Option<String>) =
+            export.call1((object,))?.extract()?;
+        let tensor = take_tensor(&capsule)?;
+        let element = match byte_type {
+            Some(name) if tensor.element() == ElementType::U8 => byte_type_named(&name),
+            _ => tensor.element().into(),
+        };
+        Ok(Self { is_read_only: is_read_only || tensor.is_read_only(), tensor, element, stream })
+    }
+
+    pub fn place(&self) -> Place {
+        let Location::Device(ordinal) = self.tensor.location() else { return Place::Host };
+        // The default stream has the handle 0.
+        Place::Device { ordinal, stream: RawStream::from_foreign(self.stream.unwrap_or(0)) }
+    }
+}
+
+/// Returns a type of one byte that a tensor passes off as `u8`. Of those, only `bool` has operators.
+fn byte_type_named(name: &str) -> Datatype {
+    match name {
+        "bool" => Datatype::of::<bool>(),
+        _ => Datatype::named(name, NonZeroU32::MIN),
+    }
+}
+
+/// Takes over the tensor of a `capsule`. DLPack has its consumer rename the capsule to show that.
+fn take_tensor(capsule: &Bound<PyCapsule>) -> PyResult<Tensor> {
+    let is_legacy = capsule.is_valid_checked(Some(c"dltensor"));
+    let name = if is_legacy { c"dltensor" } else { c"dltensor_versioned" };
+    let used_name = if is_legacy { c"used_dltensor" } else { c"used_dltensor_versioned" };
+    let managed = capsule.pointer_checked(Some(name))?.as_ptr();
+    // SAFETY: the capsule is live, and the name is static.
+    unsafe { ffi::PyCapsule_SetName(capsule.as_ptr(), used_name.as_ptr()) };
+    // SAFETY: the old name gives the tensor's layout, and the new one makes it ours. No slice of its
+    // elements is ever made.
+    let tensor = unsafe {
+        if is_legacy { Tensor::from_legacy(managed) } else { Tensor::from_versioned(managed) }
+    };
+    tensor.map_err(mistake)
+}
