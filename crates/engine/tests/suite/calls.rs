@@ -1,6 +1,6 @@
 //! The calls whose costs `scale.rs` counts. Each checks its own result.
 
-use allcomm_engine::raw::{Arguments, Collective, Communicator, Parts};
+use allcomm_engine::raw::{Arguments, Collective, Communicator, Cuts, Parts};
 use allcomm_types::{Datatype, ElementType, Op, Result};
 
 use crate::common::raw;
@@ -159,7 +159,12 @@ impl Case {
             unsafe { world.collective(arguments) }?;
         } else {
             // SAFETY: the call needs the only access to both arrays, which are this function's own.
-            unsafe { world.varying(arguments, [src_parts, dst_parts]) }?;
+            unsafe {
+                world.collective_varying(
+                    arguments,
+                    Cuts { source: src_parts, destination: dst_parts },
+                )
+            }?;
         }
         assert!(dst.iter().enumerate().all(|(at, &found)| found == expected(at)), "{self:?}");
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allcomm_engine::raw::{Arguments, Collective, Communicator, Config, Parts, run_threads};
+use allcomm_engine::raw::{Arguments, Collective, Communicator, Config, Cuts, Parts, run_threads};
 use allcomm_types::{ErrorKind, Op, Result};
 
 use crate::calls::{CALLS, Call};
@@ -200,7 +200,12 @@ fn one_long_part_of_an_all_gather_has_the_rounds_to_itself() {
             Arguments::new::<u64>(Collective::AllGatherVarying, Some(raw(&mut src)), raw(&mut dst));
         let before = world.transfers().unwrap().count;
         // SAFETY: the call needs the only access to both arrays, which are this function's own.
-        unsafe { world.varying(arguments, [None, Some(Parts::packed(&counts))]) }?;
+        unsafe {
+            world.collective_varying(
+                arguments,
+                Cuts { source: None, destination: Some(Parts::packed(&counts)) },
+            )
+        }?;
         let ranks = (0..64).flat_map(|rank| std::iter::repeat_n(rank as u64, counts[rank]));
         assert!(dst.into_iter().eq(ranks));
         Ok(world.transfers().unwrap().count - before)
