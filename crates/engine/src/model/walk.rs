@@ -38,18 +38,6 @@ impl Dimension {
     }
 }
 
-/// What a list of axes can hold.
-pub(crate) trait Axis: Copy {
-    fn get(self) -> Dimension;
-}
-
-impl Axis for Dimension {
-    #[inline(always)]
-    fn get(self) -> Dimension {
-        self
-    }
-}
-
 /// The bytes of an element. For the sizes of numbers it is a constant, so that copying one is a single move.
 trait Size: Copy {
     fn get(self) -> usize;
@@ -93,7 +81,7 @@ macro_rules! sized {
 #[inline]
 pub(crate) unsafe fn strided<const PACKS: bool>(
     size: usize,
-    axes: &[impl Axis],
+    axes: &[Dimension],
     range: Range<usize>,
     first: *mut u8,
     packed: *mut u8,
@@ -168,7 +156,7 @@ unsafe fn copy_bytes<const PACKS: bool>(
 /// The copy is [valid](self).
 unsafe fn copy_range<const PACKS: bool>(
     size: impl Size,
-    axes: &[impl Axis],
+    axes: &[Dimension],
     range: Range<usize>,
     first: *mut u8,
     mut packed: *mut u8,
@@ -176,9 +164,9 @@ unsafe fn copy_range<const PACKS: bool>(
     if range.is_empty() {
         return packed;
     }
-    let slowest = axes.first().map_or(Dimension::SINGLE, |axis| axis.get());
+    let slowest = axes.first().copied().unwrap_or(Dimension::SINGLE);
     let rest = axes.get(1..).unwrap_or_default();
-    let slice_len: usize = rest.iter().map(|axis| axis.get().len).product();
+    let slice_len: usize = rest.iter().map(|axis| axis.len).product();
     if range.len() == slowest.len * slice_len {
         // SAFETY: the range is all elements, whose copy the caller has promised is valid.
         return unsafe { copy_all::<PACKS>(size, slowest, rest, first, packed) };
@@ -212,7 +200,7 @@ unsafe fn copy_range<const PACKS: bool>(
 unsafe fn copy_all<const PACKS: bool>(
     size: impl Size,
     slowest: Dimension,
-    rest: &[impl Axis],
+    rest: &[Dimension],
     first: *mut u8,
     mut packed: *mut u8,
 ) -> *mut u8 {
@@ -222,13 +210,13 @@ unsafe fn copy_all<const PACKS: bool>(
         [] => {}
         [fastest] => {
             rows = slowest;
-            row = fastest.get();
+            row = *fastest;
         }
         [next, rest @ ..] => {
             for index in 0..slowest.len {
                 // SAFETY: each slice holds the next elements of the valid copy.
                 packed = unsafe {
-                    copy_all::<PACKS>(size, next.get(), rest, slowest.at(first, index), packed)
+                    copy_all::<PACKS>(size, *next, rest, slowest.at(first, index), packed)
                 };
             }
             return packed;

@@ -73,7 +73,7 @@ pub(super) enum Look {
 
 impl Operation {
     #[inline]
-    fn in_state(world: &Communicator, state: State, packings: Packings) -> Self {
+    fn new(world: &Communicator, state: State, packings: Packings) -> Self {
         let job = &world.member.job;
         let may_be_lost = matches!(state, State::Queued(_) | State::Over(Err(_)));
         Self {
@@ -97,11 +97,7 @@ impl Operation {
         packings: Packings,
     ) -> Self {
         let timed_waits = world.member.timed_waits.clone();
-        Self::in_state(
-            world,
-            State::Queued(QueuedCollective { request, len, timed_waits }),
-            packings,
-        )
+        Self::new(world, State::Queued(QueuedCollective { request, len, timed_waits }), packings)
     }
 
     /// A message that is under way, in this `slot` of the messages of `world`.
@@ -112,7 +108,7 @@ impl Operation {
         slot: Slot,
         packings: Packings,
     ) -> Self {
-        Self::in_state(
+        Self::new(
             world,
             State::InFlight(MessageInFlight { world: world.share(), label, slot }),
             packings,
@@ -126,7 +122,7 @@ impl Operation {
         outcome: Result<usize>,
         packings: Packings,
     ) -> Self {
-        Self::in_state(world, State::Over(outcome), packings)
+        Self::new(world, State::Over(outcome), packings)
     }
 
     /// Marks it as a receive, which is not always lost when it is dropped.
