@@ -48,14 +48,6 @@ pub enum Operator<'a> {
     },
 }
 
-impl Operator<'_> {
-    /// The old form of `WithRanks`.
-    #[allow(non_snake_case)]
-    pub fn WithRank(address: *mut usize, len: usize) -> Self {
-        Self::WithRanks { address, len }
-    }
-}
-
 /// An [`Operator`] that a started call can keep.
 pub enum OwnedOperator {
     /// A function of the program's, which may panic.

@@ -17,7 +17,7 @@ use crate::model::call::{Call, Mode};
 use crate::model::collective::Collective;
 use crate::model::describe::{Arguments, Described, Work};
 use crate::model::packing::Packings;
-use crate::model::parts::{Cuts, Parts};
+use crate::model::parts::Cuts;
 use crate::model::route::Route;
 
 impl Communicator {
@@ -183,34 +183,5 @@ impl Communicator {
             let mapped_by = if is_private { MappedBy::Owner } else { MappedBy::Node };
             allocate_array(engine.team(), bytes, mapped_by)
         })
-    }
-}
-
-/// Old forms.
-#[allow(missing_docs, clippy::missing_safety_doc, clippy::undocumented_unsafe_blocks)]
-impl Communicator {
-    pub unsafe fn varying(
-        &self,
-        arguments: Arguments,
-        [source, destination]: [Option<Parts>; 2],
-    ) -> Result<()> {
-        unsafe { self.collective_varying(arguments, Cuts { source, destination }) }
-    }
-
-    pub unsafe fn enqueue(&self, arguments: &Arguments, are_foreign: bool) -> Result<()> {
-        unsafe {
-            self.enqueue_collective(
-                arguments,
-                if are_foreign { Ownership::Foreign } else { Ownership::Ours },
-            )
-        }
-    }
-
-    pub unsafe fn many<'a>(
-        &self,
-        (element, op): (Datatype, Op),
-        arrays: impl ExactSizeIterator<Item = Raw<'a>>,
-    ) -> Result<()> {
-        unsafe { self.all_reduce_many(element, op, arrays) }
     }
 }

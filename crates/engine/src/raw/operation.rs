@@ -155,12 +155,6 @@ impl Operation {
         self.report(Look::Wait).expect("a wait ends in an outcome")
     }
 
-    /// The old form of [`test`](Self::test) and [`wait`](Self::wait).
-    #[inline]
-    pub fn outcome(&mut self, waits: bool) -> Option<Result<usize>> {
-        self.report(if waits { Look::Wait } else { Look::Test })
-    }
-
     /// Gives the program the outcome, if there is one, and with it what has been written to the destination's copy.
     #[inline]
     fn report(&mut self, look: Look) -> Option<Result<usize>> {
