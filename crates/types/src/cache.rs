@@ -67,21 +67,20 @@ impl<T> Cache<T> {
         bytes: usize,
         or_over_node: impl FnOnce(&mut [u64]) -> Result<()>,
     ) -> Result<Option<u128>> {
-        let mut words = self.summary(bytes);
+        let mut own = 0u128;
+        for (slot, entry) in self.entries() {
+            if entry.buffer.is_none() {
+                own |= 1 << slot;
+            }
+        }
+        let mut words = [bytes as u64, !(bytes as u64), own as u64, (own >> u64::BITS) as u64];
         or_over_node(&mut words)?;
-        Ok(Self::leased(words))
-    }
-
-    /// What this rank gives to a bitwise or over its node, before a request for so many `bytes`.
-    pub fn summary(&self, bytes: usize) -> [u64; 4] {
-        let leased = self.entries().filter(|(_, entry)| entry.buffer.is_none());
-        let mine = leased.fold(0u128, |slots, (slot, _)| slots | 1 << slot);
-        [bytes as u64, !(bytes as u64), mine as u64, (mine >> 64) as u64]
-    }
-
-    /// The slots that any rank has leased, from the or of their summaries. `None` if they ask for different sizes.
-    pub fn leased(any: [u64; 4]) -> Option<u128> {
-        (any[0] & any[1] == 0).then_some(u128::from(any[2]) | u128::from(any[3]) << 64)
+        // A bit that is set in one rank's size and clear in another's shows that the sizes differ.
+        let [set_in_a_size, clear_in_a_size, low_slots, high_slots] = words;
+        if set_in_a_size & clear_in_a_size != 0 {
+            return Ok(None);
+        }
+        Ok(Some(u128::from(high_slots) << u64::BITS | u128::from(low_slots)))
     }
 
     /// The size of the longest request that would succeed while those slots are `leased`.
@@ -96,17 +95,6 @@ impl<T> Cache<T> {
     /// Whether a buffer of so many `bytes` fits beside the entries in those `slots`.
     fn fits_beside(&self, slots: u128, bytes: usize) -> bool {
         self.entries_in(slots).count() < SLOTS && bytes <= self.unleased_bytes(slots)
-    }
-
-    /// Leases a free buffer of that size, or else one from `make`. It returns its slot too.
-    pub fn take(
-        &mut self,
-        bytes: usize,
-        leased: u128,
-        make: impl FnOnce() -> Result<T>,
-    ) -> Result<(usize, T)> {
-        let Leased { slot, buffer } = self.lease(bytes, leased, make)?;
-        Ok((slot, buffer))
     }
 
     /// Leases a free buffer of that size, or else one from `make`.
@@ -165,4 +153,26 @@ impl<T> Cache<T> {
         self.slots.push(None);
         Ok(self.slots.len() - 1)
     }
+}
+
+#[test]
+fn a_slot_that_any_rank_has_leased_is_neither_reused_nor_evicted() {
+    let alone = |_: &mut [u64]| Ok(());
+    let mut cache = Cache::new(100);
+    let first = cache.lease(60, 0, || Ok("first")).unwrap();
+    assert_eq!(cache.leased_on_node(60, alone).unwrap(), Some(1 << first.slot));
+    cache.put_back(first.slot, first.buffer);
+    assert_eq!(cache.leased_on_node(60, alone).unwrap(), Some(0));
+
+    let leased_elsewhere = 1 << first.slot;
+    assert!(cache.lease(60, leased_elsewhere, || Ok("second")).is_err());
+    assert_eq!(cache.lease(70, 0, || Ok("third")).unwrap().buffer, "third");
+    assert_eq!(cache.sizes(), [70]);
+
+    let with_a_peer_that_asks_for_61 = |words: &mut [u64]| {
+        words[0] |= 61;
+        words[1] |= !61;
+        Ok(())
+    };
+    assert_eq!(cache.leased_on_node(60, with_a_peer_that_asks_for_61).unwrap(), None);
 }
