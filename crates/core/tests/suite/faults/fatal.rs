@@ -120,10 +120,8 @@ impl Fault {
         if self.hidden {
             job = job.wrap(OUTLIVING_SCRIPT);
         }
-        if self.ends_within == FAULT.ends_within {
-            // Where time is not the point, the launcher needn't pause between its signals.
-            job = job.launcher_env("OMPI_MCA_odls_base_sigkill_timeout", "0");
-        }
+        // Setting Open MPI's `odls_base_sigkill_timeout` to 0 would save a second or two. But version
+        // 4.1's launcher then hangs now and then, if a rank fails while another is in `MPI_Finalize`.
         job
     }
 

@@ -40,7 +40,6 @@ fn notices_a_death(wait: fn(&Communicator, &mut allcomm::Halo<u8>) -> Result<()>
         }
     };
     let job = Job::new(3).wrap(OUTLIVING_SCRIPT);
-    let job = job.launcher_env("OMPI_MCA_odls_base_sigkill_timeout", "0");
     job.deadline(Duration::from_secs(40)).mostly_idle().test_outcome(body, |outcome| {
         outcome.assert_failure();
         outcome.assert_mentions("blames [1]: PeerLeft");
