@@ -28,48 +28,38 @@ pub(super) fn run(
     let Plan { pattern, size, block, dst, .. } = work.plan;
     let reduction = pattern.fold.expect("it is a reduction");
     let bytes = tables.cut_into(work.plan).bytes();
-    if block > 0 {
-        let result = tables.incoming[0];
-        let width = window_width(engine, &work);
-        let stride = result.len.min(width).next_multiple_of(ALIGNMENT);
-        std::mem::swap(&mut tables.outgoing, &mut tables.whole_parts);
-        engine.with_scratch(
-            call,
-            &work,
-            size.saturating_mul(stride),
-            |engine, site, scratch| {
-                for window in work.plan.windows(width) {
-                    let piece = result.clip(window);
-                    tables.outgoing.clear();
-                    tables.outgoing.extend(tables.whole_parts.iter().map(|part| part.clip(window)));
-                    tables.incoming.clear();
-                    tables
-                        .incoming
-                        .extend((0..size).map(|from| Span { at: from * stride, len: piece.len }));
-                    let plan = Plan {
-                        pattern: Pattern::ALL_TO_ALL,
-                        block: window.len,
-                        dst: scratch,
-                        ..work.plan
-                    };
-                    engine.run(call, Ok(Work { plan: tables.cut_into(plan), ..work }))?;
-
-                    let operands =
-                        Operands { first: scratch, stride, count: size, bytes: piece.len };
-                    // SAFETY: the run has filled the operands, and the piece lies in the destination of a valid plan.
-                    unsafe {
-                        operands.fold(
-                            site,
-                            reduction,
-                            dst.wrapping_add(piece.at),
-                            &mut tables.sources,
-                        )
-                    }?;
-                }
-                Ok(())
-            },
-        )?;
+    let result = tables.incoming[0];
+    if block == 0 {
+        // A call with no elements has no window, but still takes its arrays' route, as the other varying calls do.
+        tables.incoming.resize(size, result);
+        let plan = Plan { pattern: Pattern::ALL_TO_ALL, ..work.plan };
+        return engine.run(call, Ok(Work { plan: tables.cut_into(plan), ..work }));
     }
+    let width = window_width(engine, &work);
+    let stride = result.len.min(width).next_multiple_of(ALIGNMENT);
+    let scratch_bytes = size.saturating_mul(stride);
+    std::mem::swap(&mut tables.outgoing, &mut tables.whole_parts);
+    engine.with_scratch(call, &work, scratch_bytes, |engine, site, scratch| {
+        for window in work.plan.windows(width) {
+            let piece = result.clip(window);
+            tables.outgoing.clear();
+            tables.outgoing.extend(tables.whole_parts.iter().map(|part| part.clip(window)));
+            tables.incoming.clear();
+            tables
+                .incoming
+                .extend((0..size).map(|from| Span { at: from * stride, len: piece.len }));
+            let plan =
+                Plan { pattern: Pattern::ALL_TO_ALL, block: window.len, dst: scratch, ..work.plan };
+            engine.run(call, Ok(Work { plan: tables.cut_into(plan), ..work }))?;
+
+            let operands = Operands { first: scratch, stride, count: size, bytes: piece.len };
+            // SAFETY: the run has filled the operands, and the piece lies in the destination of a valid plan.
+            unsafe {
+                operands.fold(site, reduction, dst.wrapping_add(piece.at), &mut tables.sources)
+            }?;
+        }
+        Ok(())
+    })?;
     engine.count_as(bytes);
     Ok(())
 }

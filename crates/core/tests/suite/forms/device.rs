@@ -3,7 +3,7 @@
 use allcomm::ErrorKind::{InvalidArgument, Mismatch};
 use allcomm::{Communicator, Config, DeviceArray, Op, Stream};
 
-use super::case::Row::{ExclusiveScanInPlace, ReduceScatterVarying, ScanInPlace};
+use super::case::Row::{AllToAllVarying, ExclusiveScanInPlace, ReduceScatterVarying, ScanInPlace};
 use super::case::{Case, EQUAL, Form, HOST_FORMS, all_rows};
 use crate::common::gpus::{Gate, REAL, SIMULATED, Setting, new_stream};
 use crate::common::{fails, still_works};
@@ -25,6 +25,14 @@ fn each_form_gives_the_serial_result(world: &Communicator, stream: &Stream) {
             }
         }
     }
+}
+
+fn an_empty_varying_reduction_takes_the_device_route(world: &Communicator, stream: &Stream) {
+    let route_of = |row| {
+        Case::new(world, row, 0).on_device(world, Form::Blocking, stream).unwrap();
+        world.stats().last_route()
+    };
+    assert_eq!(route_of(ReduceScatterVarying), route_of(AllToAllVarying));
 }
 
 fn mistakes_are_refused(world: &Communicator, stream: &Stream) {
@@ -96,6 +104,7 @@ fn all_forms_work_on(settings: &[Setting]) {
         setting.run(Config::new(), |world| {
             let stream = new_stream(&world);
             each_form_gives_the_serial_result(&world, &stream);
+            an_empty_varying_reduction_takes_the_device_route(&world, &stream);
             mistakes_are_refused(&world, &stream);
             calls_on_two_streams_share_scratch_memory(&world, &stream);
             if setting.captures() {
