@@ -217,10 +217,10 @@ pub trait Driver: Debug + Send + Sync {
     /// The range stays mapped in this process until it is unpinned.
     unsafe fn pin(&self, host: *mut u8, bytes: usize) -> Result<()>;
 
-    /// Undoes [`pin`](Self::pin).
+    /// Undoes [`pin`](Self::pin), once the kernels and flags that use the range are over.
     ///
     /// # Safety
-    /// `host` starts a pinned range, which no pending work uses.
+    /// `host` starts a pinned range, which no pending copy uses.
     unsafe fn unpin(&self, host: *mut u8);
 
     /// Where kernels and streams find pinned memory.

@@ -168,7 +168,7 @@ impl Recorder {
     }
 
     /// Takes the events so far.
-    pub fn take_timeline(&self) -> Recording {
+    pub fn take_recording(&self) -> Recording {
         std::mem::take(&mut lock(&self.timeline))
     }
 
@@ -298,7 +298,7 @@ fn a_moment_counts_once_and_the_timeline_is_bounded() {
     for _ in 0..MAX_EVENTS {
         drop(Timer::call("call", Phase::Copies));
     }
-    let Recording { events, dropped } = recorder.take_timeline();
+    let Recording { events, dropped } = recorder.take_recording();
     assert_eq!(events.len(), MAX_EVENTS);
     assert_eq!(dropped, 3);
 }

@@ -15,7 +15,7 @@ use crate::progress::leaving::notice::Notice;
 use crate::transport::mpi::handle::OwnedHandle;
 
 /// What the other ranks may still be using when this one closes. The job drops it once all have left.
-struct Remains {
+struct PeerResources {
     _host: Host,
     _download_buffer: Option<DownloadBuffer>,
     _scratch: Scratch,
@@ -54,21 +54,21 @@ impl Engine {
             self.ended = Some(member.comm().ended());
         }
 
-        let mut remains = self.take_remains();
-        if let Some(devices) = &remains.devices {
+        let mut resources = self.take_resources();
+        if let Some(devices) = &resources.devices {
             devices.note_closed();
         }
-        let has_work_in_streams = remains.devices.as_ref().is_some_and(Devices::is_busy);
+        let has_work_in_streams = resources.devices.as_ref().is_some_and(Devices::is_busy);
         if has_work_in_streams && !is_orderly {
             // The watch then fails the work soon, unless it ends by itself.
             member.leave(notice.clone());
         }
         let leave = move || {
-            if let Some(devices) = &mut remains.devices {
+            if let Some(devices) = &mut resources.devices {
                 devices.wind_down(closing);
             }
             member.leave(notice);
-            member.job.close(member.shared_link.clone(), Box::new(remains));
+            member.job.close(member.shared_link.clone(), Box::new(resources));
         };
         // Once they have all notices the peers free what this rank's kernels use, so the notice waits for those.
         if has_work_in_streams {
@@ -90,8 +90,8 @@ impl Engine {
         }
     }
 
-    fn take_remains(&mut self) -> Remains {
-        Remains {
+    fn take_resources(&mut self) -> PeerResources {
+        PeerResources {
             _host: mem::replace(&mut self.host, Host::new(self.member.comm())),
             _download_buffer: self.download_buffer.take(),
             _scratch: mem::take(&mut self.scratch),

@@ -16,7 +16,7 @@ use allcomm_types::{Error, Result, lock};
 use super::started::StartedCall;
 use crate::progress::member::Member;
 use crate::sys::cleanup::Orphan;
-use crate::sys::exit::{abort, abort_on_panic};
+use crate::sys::exit::{abort, run_own_thread};
 use crate::sys::interrupt;
 use crate::sys::losses::{ErrorKeeper, Losses};
 
@@ -101,7 +101,7 @@ impl Queue {
             drop(queue.work_until(|state| state.is_closed));
         };
         let spawned =
-            thread::Builder::new().name("allcomm-queue".into()).spawn(|| abort_on_panic(work));
+            thread::Builder::new().name("allcomm-queue".into()).spawn(|| run_own_thread(work));
         spawned.map_err(|error| Error::io("starting a thread", error))?;
         state.has_worker = true;
         Ok(())

@@ -92,7 +92,7 @@ impl Exchanges {
     /// Waits for the exchange that was last [started](Self::start), and writes its result.
     ///
     /// # Safety
-    /// The `fields` fit that exchange, and can be written. The `reduction` is that of its header and the halo's type.
+    /// The `fields` fit that exchange, and can be read and written. The `reduction` is that of its header and the halo's type.
     pub unsafe fn finish(&self, fields: HostFields, reduction: Option<Reduction>) -> Result<()> {
         // SAFETY: `start` has begun the exchange as one whose caller leaves, and the caller lends fields that fit it.
         unsafe { self.complete(self.member.link(), fields, reduction, Caller::Leaves) }

@@ -132,8 +132,8 @@ impl HaloState {
     /// The edges take turns to move a record each way, which keeps little in the rings. `activity` counts their moves.
     ///
     /// # Safety
-    /// An exchange is under way, and any `fields` fit it and can be read or written as they say. If its caller was to stay,
-    /// there are fields to read.
+    /// An exchange has begun, and may be over. Any `fields` fit it and can be read or written as they say. If its caller was
+    /// to stay, there are fields to read.
     #[inline]
     pub unsafe fn step(
         &mut self,

@@ -55,10 +55,10 @@ impl Departures {
 
     /// Counts as failures the ranks that are threads, and that left in order and then returned an error.
     fn note_failed_threads(&mut self, comm: &Comm) {
-        let Some(process) = comm.shared_process() else { return };
         if self.causes.is_empty() {
             return;
         }
+        let Some(process) = comm.shared_process() else { return };
         for failure in &lock(&process.failures)[self.known_thread_failures..] {
             if let Some(rank) = comm.rank_of(failure.rank) {
                 // Until its notice has come, some of its messages may be unread, and those come first.

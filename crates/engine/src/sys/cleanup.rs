@@ -13,7 +13,7 @@ use allcomm_device::Device;
 use allcomm_types::process::Origin;
 use allcomm_types::{Error, Result, lock};
 
-use super::exit::abort_on_panic;
+use super::exit::run_own_thread;
 
 /// The buffers of a dropped request.
 pub type Orphan = Box<dyn Any + Send>;
@@ -49,7 +49,7 @@ impl Cleanup {
         self.running.fetch_add(1, Relaxed);
         let this = self.clone();
         let spawned = thread::Builder::new().name(name.into()).spawn(move || {
-            abort_on_panic(body);
+            run_own_thread(body);
             this.running.fetch_sub(1, Release);
         });
         if spawned.is_err() {

@@ -57,8 +57,11 @@ pub(crate) fn or_abort<T>(result: Result<T>) -> T {
     result.unwrap_or_else(|error| abort(1, &format!("{error}; ending the job")))
 }
 
-/// Runs the `body` of one of our own threads. A panic there ends the job, which would otherwise wait for that thread's work.
-pub(crate) fn abort_on_panic(body: impl FnOnce()) {
+/// Runs the `body` of one of our own threads, and must not be called on the program's.
+///
+/// It marks the thread as a background one, which stays off the streams that the program is capturing. A panic in `body` ends
+/// the job, which would otherwise wait for that thread's work.
+pub(crate) fn run_own_thread(body: impl FnOnce()) {
     allcomm_device::mark_background_thread();
     if panic::catch_unwind(AssertUnwindSafe(body)).is_err() {
         let thread = thread::current();

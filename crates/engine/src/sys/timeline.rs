@@ -55,7 +55,7 @@ impl Timeline {
     }
 
     fn render(&self, rank: usize, recorder: &Recorder) -> String {
-        let recorded = recorder.take_timeline();
+        let recorded = recorder.take_recording();
         let dropped = recorded.dropped;
         let micros = |time: Duration| time.as_secs_f64() * 1e6;
         let note =

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use allcomm_types::{Error, Result};
 
 use super::heartbeat::Heartbeat;
-use super::interface::{Capabilities, Group, Transfer, Transport};
+use super::interface::{Capabilities, Group, Subgroup, Transfer, Transport};
 use super::shared_process::SharedProcess;
 use crate::model::call::digest;
 use crate::sys::limits::Limits;
@@ -129,28 +129,30 @@ impl Comm {
     ///
     /// All ranks call it together, in their call `number`. Any two ranks' lists are equal or have no rank in common.
     pub fn split(&self, members: &[usize], number: u64) -> Result<Option<Self>> {
-        let group = self.subgroup(members, number);
-        let split = || self.transport.split(group.as_ref());
+        let subgroup = self.subgroup(members, number);
+        let split = || self.transport.split(subgroup.as_ref());
         // A transport that has collectives makes its groups with one, which can't be interrupted.
         let transport = if self.capabilities.has_collectives {
             self.heartbeat.blocking(split)?
         } else {
             split()?
         };
-        let (Some(group), Some(transport)) = (group, transport) else { return Ok(None) };
-        let mut comm = Self::new(group, transport, self.heartbeat.limits);
+        let Some((subgroup, transport)) = subgroup.zip(transport) else { return Ok(None) };
+        let mut comm = Self::new(subgroup.group, transport, self.heartbeat.limits);
         comm.launched_ranks.clone_from(&self.launched_ranks);
         Ok(Some(comm))
     }
 
-    fn subgroup(&self, members: &[usize], number: u64) -> Option<Group> {
+    fn subgroup(&self, members: &[usize], number: u64) -> Option<Subgroup> {
         let rank = members.iter().position(|&member| member == self.rank)?;
         let world_ranks = if members.iter().copied().eq(0..self.size()) {
             self.world_ranks.clone()
         } else {
             members.iter().map(|&member| self.world_ranks[member]).collect()
         };
-        Some(Group { rank, world_ranks, context: digest((self.context, number, members[0])) })
+        let first_in_parent = members[0];
+        let context = digest((self.context, number, first_in_parent));
+        Some(Subgroup { group: Group { rank, world_ranks, context }, first_in_parent })
     }
 
     /// Starts to send `len` bytes to rank `to`.

@@ -35,6 +35,15 @@ impl Group {
     }
 }
 
+/// A group that is made from some ranks of another.
+pub(crate) struct Subgroup {
+    pub group: Group,
+    /// The number that its first rank has in the parent, which tells it from the other groups of the same split. The
+    /// number in the job would not, where MPI has merged two jobs into one communicator.
+    #[cfg_attr(not(feature = "mpi"), expect(dead_code))]
+    pub first_in_parent: usize,
+}
+
 /// What a transport can do. The engine asks this, and never which transport it has.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capabilities {
@@ -87,8 +96,8 @@ pub(crate) trait Transport: Any + Debug + Send + Sync {
         len: usize,
     ) -> Result<Transfer>;
 
-    /// Makes the transport of a smaller `group`, if this rank is in one. All ranks call it together.
-    fn split(&self, group: Option<&Group>) -> Result<Option<Box<dyn Transport>>>;
+    /// Makes the transport of a `subgroup`, if this rank is in one. All ranks call it together.
+    fn split(&self, subgroup: Option<&Subgroup>) -> Result<Option<Box<dyn Transport>>>;
 
     /// The error of a call that comes after the end of the job.
     fn ended(&self) -> Error;

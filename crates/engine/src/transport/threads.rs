@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use allcomm_types::{Error, ErrorKind, Result};
 
-use super::interface::{Capabilities, Group, Transfer, Transport};
+use super::interface::{Capabilities, Group, Subgroup, Transfer, Transport};
 use super::matching::{Key, Mailbox};
 use super::shared_process::SharedProcess;
 
@@ -77,8 +77,8 @@ impl Transport for ThreadTransport {
         Ok(unsafe { self.mailbox_of(rank).receive(from, Key { context, tag }, dst, len) })
     }
 
-    fn split(&self, group: Option<&Group>) -> Result<Option<Box<dyn Transport>>> {
-        Ok(group.map(|group| self.fabric.transport(group)))
+    fn split(&self, subgroup: Option<&Subgroup>) -> Result<Option<Box<dyn Transport>>> {
+        Ok(subgroup.map(|subgroup| self.fabric.transport(&subgroup.group)))
     }
 
     fn ended(&self) -> Error {

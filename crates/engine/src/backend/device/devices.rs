@@ -143,16 +143,21 @@ impl Devices {
             && !arrays.is_started
             && self.backlog.rendezvous.has_own_streams(plan.rank);
         let work = StreamCall {
+            // The kernels compare this, and one rank may wait for a call that another enqueues. So all give the same mode.
             call: Call { mode: Mode::Blocking, ..*call.call },
             plan,
-            launch: if holds_every_thread { MeetingLaunch::Whole } else { MeetingLaunch::InHalves },
+            launch: if holds_every_thread {
+                MeetingLaunch::Whole
+            } else {
+                MeetingLaunch::ArriveThenWait
+            },
         };
         let backend = &mut self.backend;
         let capture = call.capture.as_deref();
         // SAFETY: the caller keeps the streams and the arrays, and has matching plans. The route has been made ready.
         unsafe {
             self.backlog.enqueue(team, &arrays.streams, capture, arrays.mode, |turn| {
-                identity::fill(&work.call, plan, turn.device, turn.stream)?;
+                identity::fill(&work.call, plan, turn.device, turn.stream())?;
                 if plan.block == 0 {
                     return Ok(());
                 }

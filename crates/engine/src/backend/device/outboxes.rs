@@ -46,7 +46,7 @@ impl Outboxes {
 
     /// Begins the rounds of a `call`, which the kernels compare with their peers' at each meeting.
     pub fn begin<'a, 't>(&'a self, turn: &'a mut Turn<'t>, call: &Call) -> OutboxRounds<'a, 't> {
-        let meetings = Meetings::new(turn, &self.slabs, call, MeetingLaunch::InHalves);
+        let meetings = Meetings::new(turn, &self.slabs, call, MeetingLaunch::ArriveThenWait);
         OutboxRounds { meetings, size: self.size }
     }
 }
@@ -68,7 +68,7 @@ pub(crate) struct OutboxRounds<'a, 't> {
 
 impl OutboxRounds<'_, '_> {
     pub fn stream(&self) -> RawStream {
-        self.meetings.turn.stream
+        self.meetings.turn.stream()
     }
 
     /// The guard that every kernel of the call must have.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allcomm_device::Device;
-use allcomm_device::driver::{Direction, RawStream};
+use allcomm_device::driver::Direction;
 use allcomm_types::{Datatype, Error, Reduction, Result};
 
 use super::outboxes;
@@ -145,7 +145,7 @@ impl DeviceHalo {
     ) -> Result<()> {
         let exchange = work.exchange();
         if exchange.part == ExchangePart::Finish {
-            work.enqueue(pairs, exchange.mode, |turn| work.unpack(Launch::on(turn.stream)))?;
+            work.enqueue(pairs, exchange.mode, |turn| work.unpack(Launch::of(turn)))?;
         } else {
             self.on_host.greet(exchange.header)?;
             work.enqueue(pairs, exchange.mode, send_and_receive)?;
@@ -158,7 +158,7 @@ impl DeviceHalo {
         let GpuExchange { header, reduction, mode, fields, .. } = *work.exchange();
         let field_count = fields.len();
         work.enqueue(pairs, mode, |turn| {
-            download(work, turn.stream)?;
+            download(work, turn)?;
             let deferred = self.on_host.defer();
             let packed = work.packed().clone();
             let task = turn.run_on_proxy(work.neighbours(), move |go_ahead| {
@@ -168,7 +168,7 @@ impl DeviceHalo {
                 unsafe { deferred.exchange(header, host_fields(&packed, field_count)?, reduction) }
             })?;
             turn.hold_for_task(task)?;
-            upload(work, turn.stream)
+            upload(work, turn)
         })
     }
 
@@ -176,7 +176,7 @@ impl DeviceHalo {
     fn through_host(&self, pairs: &mut Pairs, work: &ExchangeWork) -> Result<()> {
         let GpuExchange { header, reduction, part, fields, .. } = *work.exchange();
         if part != ExchangePart::Finish {
-            work.enqueue(pairs, Mode::Blocking, |turn| download(work, turn.stream))?;
+            work.enqueue(pairs, Mode::Blocking, |turn| download(work, turn))?;
             pairs.skip_proxy(work.neighbours());
             pairs.wait()?;
         }
@@ -190,7 +190,7 @@ impl DeviceHalo {
                 ExchangePart::Finish => self.on_host.finish(cells, reduction)?,
             }
         }
-        work.enqueue(pairs, Mode::Blocking, |turn| upload(work, turn.stream))?;
+        work.enqueue(pairs, Mode::Blocking, |turn| upload(work, turn))?;
         pairs.wait()
     }
 }
@@ -200,20 +200,22 @@ fn host_fields(packed: &PackedCells, count: usize) -> Result<HostFields<'static>
     Ok(HostFields::Packed { start: packed.host_address()?, size: packed.element_size, count })
 }
 
-/// Enqueues the packing of the cells that this rank sends, and their copy to the host, on the stream of a turn.
-fn download(work: &ExchangeWork, stream: RawStream) -> Result<()> {
+/// Enqueues the packing of the cells that this rank sends, and their copy to the host.
+fn download(work: &ExchangeWork, turn: &Turn) -> Result<()> {
     let GpuExchange { header, fields, .. } = *work.exchange();
-    work.pack(Launch::on(stream))?;
+    let stream = turn.stream();
+    work.pack(Launch::of(turn))?;
     // SAFETY: the work's packed memory has room for its fields, and the host reads it only once the copy is over.
     unsafe { work.packed().copy_with_host(Direction::Down, header.sent(), fields.len(), stream) }
 }
 
-/// Enqueues the copy of the cells that have come from the host, and their unpacking, on the stream of a turn.
-fn upload(work: &ExchangeWork, stream: RawStream) -> Result<()> {
+/// Enqueues the copy of the cells that have come from the host, and their unpacking.
+fn upload(work: &ExchangeWork, turn: &Turn) -> Result<()> {
     let GpuExchange { header, fields, .. } = *work.exchange();
+    let stream = turn.stream();
     // SAFETY: the work's packed memory has room for its fields, and the host has written it before the copy runs.
     unsafe {
         work.packed().copy_with_host(Direction::Up, header.received(), fields.len(), stream)
     }?;
-    work.unpack(Launch::on(stream))
+    work.unpack(Launch::of(turn))
 }

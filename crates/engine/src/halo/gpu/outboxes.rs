@@ -28,8 +28,7 @@ pub(super) fn enqueue(
 ) -> Result<()> {
     let GpuExchange { fields, reduction, part, .. } = *work.exchange();
     let rounds = outboxes.begin(turn, call);
-    let launch =
-        Launch { stream: rounds.stream(), guard: rounds.guard(), outbox_size: outboxes.size() };
+    let launch = Launch::in_rounds(&rounds, outboxes.size());
     let width = outboxes.size() / work.packed().element_size;
     let mut faces = FaceRounds { work, rounds, launch, width };
 

@@ -14,22 +14,28 @@ use allcomm_device::kernel::{Accumulation, Face, Faces, Fields, Guard, Kernel};
 use allcomm_device::{Allocation, Device, Pinned};
 use allcomm_types::{Reduction, Result};
 
+use crate::backend::device::{OutboxRounds, Turn};
 use crate::halo::edge::{CellKind, Edge};
 use crate::model::fallible;
 
-/// Where and how a kernel runs.
+/// Where and how a kernel runs. It can be made only from a call's turn, so its stream is live.
 #[derive(Clone, Copy)]
 pub(super) struct Launch {
-    pub stream: RawStream,
-    pub guard: Guard,
+    stream: RawStream,
+    guard: Guard,
     /// The bytes from an outbox to its twin, for faces that are packed in those.
-    pub outbox_size: usize,
+    outbox_size: usize,
 }
 
 impl Launch {
-    /// For a kernel that uses no outbox.
-    pub fn on(stream: RawStream) -> Self {
-        Self { stream, guard: Guard::NONE, outbox_size: 0 }
+    /// The launch of a kernel that uses no outbox.
+    pub fn of(turn: &Turn) -> Self {
+        Self { stream: turn.stream(), guard: Guard::NONE, outbox_size: 0 }
+    }
+
+    /// The launch of a kernel in the `rounds` of an exchange through outboxes of that size.
+    pub fn in_rounds(rounds: &OutboxRounds, outbox_size: usize) -> Self {
+        Self { stream: rounds.stream(), guard: rounds.guard(), outbox_size }
     }
 }
 

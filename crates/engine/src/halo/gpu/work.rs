@@ -87,21 +87,20 @@ impl<'a> ExchangeWork<'a> {
         unsafe { pairs.enqueue(streams, capture.as_deref(), mode, steps) }
     }
 
-    /// Enqueues the packing of the cells that this rank sends. The stream is that of the call's turn.
+    /// Enqueues the packing of the cells that this rank sends.
     pub fn pack(&self, launch: Launch) -> Result<()> {
         let GpuExchange { fields, header, .. } = *self.exchange;
-        // SAFETY: `new` was promised the fields, and packed memory with room for them. A turn's stream is live.
+        // SAFETY: `new` was promised the fields, and packed memory with room for them. A launch's stream is live.
         unsafe { self.packed.copy_all(fields, header.sent(), FaceCopy::Pack, launch) }
     }
 
     /// Enqueues the writing of the ghosts that have come, or their fold into the owned cells. A start leaves them packed.
-    /// The stream is that of the call's turn.
     pub fn unpack(&self, launch: Launch) -> Result<()> {
         let GpuExchange { fields, reduction, part, .. } = *self.exchange;
         if part == ExchangePart::Start {
             return Ok(());
         }
-        // SAFETY: `new` was promised the fields, and packed memory with room for them. A turn's stream is live, and no ghost
+        // SAFETY: `new` was promised the fields, and packed memory with room for them. A launch's stream is live, and no ghost
         // is listed twice.
         unsafe {
             match reduction {
@@ -114,14 +113,14 @@ impl<'a> ExchangeWork<'a> {
     /// Enqueues the exchange on the `nccl` route.
     pub fn over_nccl(&self, nccl: &Nccl, turn: &Turn) -> Result<()> {
         turn.launch_in_step(self.neighbours(), |stream| {
-            self.pack(Launch::on(stream))?;
+            self.pack(Launch::of(turn))?;
             nccl.transfer(turn.team, stream, |wire| {
                 for edge in self.edges {
                     self.add_transfers(wire, edge, turn.team.comm().rank)?;
                 }
                 wire.flush()
             })?;
-            self.unpack(Launch::on(stream))
+            self.unpack(Launch::of(turn))
         })
     }
 

@@ -170,12 +170,17 @@ impl Job {
     pub fn close(&self, shared: SharedLink, resources: Box<dyn Any + Send>) {
         let mut link = lock(&shared);
         let comm = link.comm().clone();
+        let unfinished = link.attachment.get().and_then(|attachment| attachment.loss_on_leaving());
         self.register(&shared, &mut link);
         drop(link);
-        if let Some(error) = comm.failure.get()
-            && !comm.is_failure_reported.load(Relaxed)
-        {
-            self.losses.add(error.clone().during("no call returned a communicator's error"));
+        let loss = match comm.failure.get() {
+            None => unfinished,
+            // An error that has ended the communicator speaks for whatever it has cut short.
+            Some(_) if comm.is_failure_reported.load(Relaxed) => None,
+            Some(error) => Some(error.clone().during("no call returned a communicator's error")),
+        };
+        if let Some(loss) = loss {
+            self.losses.add(loss);
         }
         self.registry.add_closed(shared, resources);
         if comm.allows_this_thread() {

@@ -26,13 +26,10 @@ impl Link {
         self.left_behind = self.messages.unreceived(None);
         let cause = self.comm().failure.get().unwrap_or(&notice.cause).clone();
         self.messages.leave(&cause, notice.parting());
-        if let Some(attachment) = self.attachment.get_mut() {
-            let has_error = self.messages.outbox.comm.failure.get().is_some();
-            if !notice.orderly {
-                attachment.fail(&cause);
-            } else if !has_error && let Some(loss) = attachment.loss_on_leaving() {
-                self.messages.losses.add(loss);
-            }
+        if !notice.orderly
+            && let Some(attachment) = self.attachment.get_mut()
+        {
+            attachment.fail(&cause);
         }
         self.peers.leave(&mut self.messages, &self.attachment, notice);
     }
@@ -90,7 +87,7 @@ impl Link {
     }
 
     /// The cause from a rank that has failed, this one included, as against one that has only left.
-    pub fn failure(&self) -> Option<&Error> {
+    pub fn any_rank_failure(&self) -> Option<&Error> {
         let has_failed =
             |notice: &&Notice| !notice.orderly || notice.cause.kind() != ErrorKind::PeerLeft;
         self.all_notices().find(has_failed).map(|notice| &notice.cause)

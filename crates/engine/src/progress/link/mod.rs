@@ -183,7 +183,8 @@ impl Link {
 
     /// Reads what has arrived, and moves what is under way. Returns whether anything happened.
     ///
-    /// Liveness probes are answered as by a rank that is `waiting` in that way.
+    /// Liveness probes are answered as by a rank that is `waiting` in that way, though a wait for a message counts only once
+    /// it is long enough to [inquire](Self::inquire).
     pub fn poll(&mut self, waiting: Waiting) -> Result<bool> {
         if self.is_shut {
             return Ok(false);

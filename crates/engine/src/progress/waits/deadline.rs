@@ -76,7 +76,7 @@ impl Deadline {
             None if waited < limit.duration() => return Ok(()),
             None => None,
         };
-        *self = Self { has_warned: true, ..Self::default() };
+        *self = Self { has_warned: true, since_failure: self.since_failure, ..Self::default() };
         let blame = blame(silent);
         match limit {
             Limit::Timeout(limit) => return Err(blame.timeout(limit)),

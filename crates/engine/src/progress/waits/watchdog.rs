@@ -20,7 +20,7 @@ use crate::model::mismatch::RankList;
 use crate::progress::job::{Job, WatchedCalls};
 use crate::progress::leaving::peers::Waiting;
 use crate::progress::link::SharedLink;
-use crate::sys::exit::{abort, abort_on_panic};
+use crate::sys::exit::{abort, run_own_thread};
 use crate::transport::heartbeat::Heartbeat;
 
 /// How often blocking calls are looked at, and busy links at least.
@@ -37,7 +37,7 @@ pub(crate) fn thread_builder() -> thread::Builder {
 
 /// Serves `jobs`, which share one alarm, on this thread until `is_over`.
 pub(crate) fn run(jobs: &[Arc<Job>], is_over: impl Fn() -> bool) {
-    abort_on_panic(|| serve(jobs, is_over));
+    run_own_thread(|| serve(jobs, is_over));
 }
 
 fn serve(jobs: &[Arc<Job>], is_over: impl Fn() -> bool) {

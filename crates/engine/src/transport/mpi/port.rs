@@ -16,7 +16,7 @@ use super::request::Request;
 use super::sweep::MpiSweep;
 use super::{collectives, runtime};
 use crate::transport::comm::Comm;
-use crate::transport::interface::{Capabilities, Group, StandIn, Sweep, Transfer, Transport};
+use crate::transport::interface::{Capabilities, StandIn, Subgroup, Sweep, Transfer, Transport};
 
 /// MPI promises the tags below this.
 #[cfg(feature = "cuda")]
@@ -165,9 +165,11 @@ impl Transport for Port {
         Ok(smallbox!(request))
     }
 
-    fn split(&self, group: Option<&Group>) -> Result<Option<Box<dyn Transport>>> {
-        // Groups have no rank in common, so the first rank of each tells it from the others.
-        let key = group.map(|group| SplitKey { color: group.in_job(0), order: group.rank });
+    fn split(&self, subgroup: Option<&Subgroup>) -> Result<Option<Box<dyn Transport>>> {
+        let key = subgroup.map(|subgroup| SplitKey {
+            color: subgroup.first_in_parent,
+            order: subgroup.group.rank,
+        });
         let Some(private) = self.native().split(key)? else { return Ok(None) };
         Ok(Some(Box::new(Self::new(private))))
     }

@@ -10,7 +10,7 @@ use allcomm_types::{Error, Result, lock};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::connection::{Arriving, Connection, Frame, Sending};
-use crate::sys::exit::abort_on_panic;
+use crate::sys::exit::run_own_thread;
 use crate::transport::matching::{Key, Mailbox};
 
 /// The longest that [`Switch::catch_up`] waits, since another rank may send without a pause.
@@ -54,7 +54,7 @@ impl Switch {
         let reader = switch.clone();
         thread::Builder::new()
             .name("allcomm-sockets".into())
-            .spawn(move || abort_on_panic(|| reader.serve()))
+            .spawn(move || run_own_thread(|| reader.serve()))
             .map_err(|error| Error::io("starting a thread", error))?;
         Ok(switch)
     }

@@ -7,7 +7,7 @@ use allcomm_types::{Error, ErrorKind, Result};
 use smallbox::smallbox;
 
 use super::switch::Switch;
-use crate::transport::interface::{Capabilities, Group, Sweep, Transfer, Transport};
+use crate::transport::interface::{Capabilities, Group, Subgroup, Sweep, Transfer, Transport};
 use crate::transport::matching::Key;
 
 #[derive(Debug)]
@@ -60,8 +60,8 @@ impl Transport for SocketTransport {
         Ok(unsafe { self.switch.mailbox.receive(from, self.key(tag), dst, len) })
     }
 
-    fn split(&self, group: Option<&Group>) -> Result<Option<Box<dyn Transport>>> {
-        Ok(group.map(|group| Self::boxed(&self.switch, group)))
+    fn split(&self, subgroup: Option<&Subgroup>) -> Result<Option<Box<dyn Transport>>> {
+        Ok(subgroup.map(|subgroup| Self::boxed(&self.switch, &subgroup.group)))
     }
 
     fn ended(&self) -> Error {

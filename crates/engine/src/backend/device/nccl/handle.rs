@@ -11,7 +11,7 @@ use allcomm_types::{Error, ErrorKind, Result, lock};
 
 use super::library::{call, check, version_code};
 use crate::sys::cleanup::Cleanup;
-use crate::sys::exit::abort_on_panic;
+use crate::sys::exit::run_own_thread;
 
 /// Before this version, 2.19, two threads may not abort communicators at once.
 const CONCURRENT_ABORTS: i32 = 21_900;
@@ -183,7 +183,7 @@ impl NcclHandle {
 
 /// Runs `body` on a thread that the job's end doesn't wait for, if one can be started.
 fn spawn_unawaited(body: impl FnOnce() + Send + 'static) {
-    let _ = thread::Builder::new().name("allcomm-release".into()).spawn(|| abort_on_panic(body));
+    let _ = thread::Builder::new().name("allcomm-release".into()).spawn(|| run_own_thread(body));
 }
 
 impl Drop for NcclHandle {

@@ -92,7 +92,7 @@ impl Drop for Nccl {
         let handle = self.handle.clone();
         let link = self.link.clone();
         self.cleanup.in_background(move || {
-            if lock(&link).failure().is_none() {
+            if lock(&link).any_rank_failure().is_none() {
                 handle.note_orderly();
             }
             handle.close_after_graphs();

@@ -128,7 +128,8 @@ impl DeviceBackend for IpcNcclRoute {
         let plan = work.plan;
         let blocks = Arrangement::new(&self.by_gpu, self.places, plan.pattern);
         let leaders_pattern = blocks.among_leaders()?;
-        let mut meetings = Meetings::new(turn, &self.slabs, &work.call, MeetingLaunch::InHalves);
+        let mut meetings =
+            Meetings::new(turn, &self.slabs, &work.call, MeetingLaunch::ArriveThenWait);
         let width = self.area_size / blocks.most_in_area() / WINDOW_UNIT * WINDOW_UNIT;
         for span in plan.windows(width) {
             let window = Window { route: self, plan, blocks: &blocks, span };
@@ -241,7 +242,7 @@ impl Window<'_> {
             Plan { pattern, block: SPOILED_BYTES, src: word, dst: word, ..route.leaders_plan() };
         // The copy has no guard, since it must run after a failure too.
         // SAFETY: the slabs keep both words, the second is the leader's for now, and a turn's stream is live.
-        unsafe { copy_pieces(turn.device, std::iter::once(own), turn.stream) }?;
+        unsafe { copy_pieces(turn.device, std::iter::once(own), turn.stream()) }?;
         // SAFETY: the slabs keep the word, and the caller has every leader pass this plan.
         unsafe { route.among_leaders(nccl, &plan, turn) }
     }
@@ -252,21 +253,21 @@ impl Window<'_> {
     /// The plan's destination stays valid until the work is over, and the leader has filled the areas and is not using them.
     unsafe fn copy_out(&self, meetings: &Meetings) -> Result<()> {
         let Self { route, plan, blocks, span } = *self;
-        let mut incoming_blocks = 0;
-        if plan.receives() {
-            match (plan.pattern.scan, plan.pattern.fold) {
-                (Some(_), Some(reduction)) => {
-                    let first = route.area(Area::Partial);
-                    let count = plan.operands(plan.rank);
-                    let sources = Sources::Strided { first, stride: span.len, count };
-                    let result = [plan.dst_at(span)];
-                    // SAFETY: the caller keeps the destination, and the partial has every rank's block.
-                    unsafe { meetings.fold(Fold::new(reduction, sources, &result, span.len)) }?;
-                }
-                _ => incoming_blocks = plan.incoming_blocks(),
-            }
+        let scan = plan.pattern.scan.and(plan.pattern.fold);
+        if plan.receives()
+            && let Some(reduction) = scan
+        {
+            let first = route.area(Area::Partial);
+            let count = plan.operands(plan.rank);
+            let sources = Sources::Strided { first, stride: span.len, count };
+            let result = [plan.dst_at(span)];
+            // SAFETY: the caller keeps the destination, and the partial has every rank's block.
+            unsafe { meetings.fold(Fold::new(reduction, sources, &result, span.len)) }?;
         }
-        let incoming = plan.senders().take(incoming_blocks).map(|from| {
+        // A scan has just written its result, so it copies nothing.
+        let copied_blocks =
+            if plan.receives() && scan.is_none() { plan.incoming_blocks() } else { 0 };
+        let incoming = plan.senders().take(copied_blocks).map(|from| {
             let piece = plan.incoming(from).clip(span);
             let src = self.block(Area::Output, blocks.output(from, plan.rank));
             Piece { src, dst: plan.dst_at(piece), bytes: piece.len }

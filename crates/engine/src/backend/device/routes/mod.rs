@@ -7,7 +7,7 @@
 //! |---|---|---|
 //! | [`nccl`] | have a GPU each | through NCCL |
 //! | [`peer`] | are threads on one GPU, or have a GPU each in one node | through slabs, by kernels that meet |
-//! | [`ipc`] | are processes on one GPU | by rank 0's kernels, or as on `peer` if a call is enqueued |
+//! | [`ipc`] | share one GPU | by rank 0's kernels, or as on `peer` if a call is enqueued |
 //! | [`ipc_nccl`] | share several GPUs | through a slab on each GPU, and NCCL between them |
 //! | [`staged`] | can use none of those | through pinned memory and the host's collectives |
 

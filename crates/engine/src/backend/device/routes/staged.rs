@@ -103,7 +103,7 @@ impl DeviceBackend for StagedRoute {
             unreachable!("the route has been made ready, and runs any other call from the host");
         };
         let device = turn.device;
-        let stream = turn.stream;
+        let stream = turn.stream();
         let mut rounds = ProxyRounds { turn, call: work.call, state };
         // SAFETY: the caller keeps the arrays and has matching plans. A turn's stream is live, and behind the earlier calls'
         // uses of the ring.

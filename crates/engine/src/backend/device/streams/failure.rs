@@ -80,7 +80,7 @@ impl Watch {
         let mut link = self.member.try_link()?;
         self.member.keep_polling(&mut link);
         self.member.job.alarm.ring();
-        link.failure().cloned()
+        link.any_rank_failure().cloned()
     }
 
     /// Makes sure that nobody will take the work's results for right, and then releases its streams.

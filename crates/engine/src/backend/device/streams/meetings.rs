@@ -26,7 +26,7 @@ pub(crate) enum MeetingLaunch {
     Whole,
     /// As one kernel that arrives and another that waits, with the ranks lined up in between. So no kernel waits for one that
     /// has yet to be launched.
-    InHalves,
+    ArriveThenWait,
 }
 
 /// One call's turn, on a route whose ranks have slabs.
@@ -147,7 +147,7 @@ impl<'a, 't> Meetings<'a, 't> {
                 launch(meeting)?;
                 turn.line_up(ranks)
             }
-            MeetingLaunch::InHalves => {
+            MeetingLaunch::ArriveThenWait => {
                 launch(&Meeting { waits: false, ..*meeting })?;
                 turn.line_up(ranks)?;
                 launch(&Meeting { arrives: false, ..*meeting })

@@ -17,7 +17,7 @@ use crate::backend::device::shared::peer_set::{Awaiting, PeerSet};
 use crate::model::mismatch::RankList;
 use crate::progress::waits::blame::{Blame, Stalled};
 use crate::progress::waits::deadline::Deadline;
-use crate::sys::exit::abort_on_panic;
+use crate::sys::exit::run_own_thread;
 
 /// The time between two looks.
 const TICK: Duration = Duration::from_millis(100);
@@ -44,7 +44,7 @@ pub(super) fn start(watch: &Arc<Watch>) -> Result<()> {
             }
         }
     };
-    match thread::Builder::new().name("allcomm-stream".into()).spawn(|| abort_on_panic(run)) {
+    match thread::Builder::new().name("allcomm-stream".into()).spawn(|| run_own_thread(run)) {
         Ok(_detached) => Ok(()),
         Err(error) => Err(Error::io("starting a thread", error)),
     }
@@ -88,7 +88,7 @@ impl Monitor {
                 thread::sleep(Duration::from_millis(1));
                 continue;
             };
-            if let Some(cause) = link.failure() {
+            if let Some(cause) = link.any_rank_failure() {
                 return Err(cause.clone());
             }
             // Reading packets may move device messages, so it is left to the watchdog.

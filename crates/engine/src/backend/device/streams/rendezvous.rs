@@ -112,7 +112,7 @@ impl Rendezvous {
                 // The failure is read first, so that a peer which arrived before it failed still counts.
                 let mut failure = None;
                 if polls.is_multiple_of(POLLS_PER_FAILURE_CHECK) {
-                    failure = team.member.link().failure().cloned();
+                    failure = team.member.link().any_rank_failure().cloned();
                 }
                 if has_reached(rows[peer].counts[rank].load(Acquire), ours) {
                     return Ok(true);

@@ -13,7 +13,7 @@ use crate::progress::team::Team;
 pub(crate) struct Turn<'a> {
     pub team: Team<'a>,
     pub device: &'a Device,
-    pub stream: RawStream,
+    pub(super) stream: RawStream,
     /// Whether the work is being captured into a graph, and so doesn't run yet.
     pub(super) is_captured: bool,
     /// The number by which the kernels tell this call from the next. It is never zero, and counts captured calls too.
@@ -26,6 +26,11 @@ pub(crate) struct Turn<'a> {
 }
 
 impl Turn<'_> {
+    #[inline]
+    pub fn stream(&self) -> RawStream {
+        self.stream
+    }
+
     /// Waits until `peers` have enqueued the same step, if the ranks are threads.
     pub(in crate::backend::device) fn line_up(
         &self,

@@ -243,7 +243,7 @@ impl Watch {
         for _ in 0..POLLS_TO_HEAR {
             link.poll(Waiting::Not)?;
         }
-        if let Some(cause) = link.failure() {
+        if let Some(cause) = link.any_rank_failure() {
             return Err(cause.clone());
         }
         lease.renew(began);
