@@ -17,7 +17,7 @@ use crate::errors::{SUCCESS, explain, guarded, raise_on_world};
 use crate::handles::{self, ERR_IN_STATUS, ERR_PENDING};
 use crate::staging::Staged;
 
-static TABLE: Mutex<BTreeMap<Key, Pending>> = Mutex::new(BTreeMap::new());
+static TABLE: Mutex<BTreeMap<Key, StagedRequest>> = Mutex::new(BTreeMap::new());
 
 /// The requests that the program has freed while they were under way. We complete them instead.
 static FREED: Mutex<Vec<Freed>> = Mutex::new(Vec::new());
@@ -43,13 +43,13 @@ impl Key {
 }
 
 /// The mirrors of one request.
-struct Pending {
+struct StagedRequest {
     staged: Staged,
     /// The request has been started, and its result has not been uploaded.
     is_active: bool,
 }
 
-impl Pending {
+impl StagedRequest {
     fn new(staged: Staged, is_active: bool) -> Self {
         STAGED_COUNT.fetch_add(1, Relaxed);
         Self { staged, is_active }
@@ -82,7 +82,7 @@ impl Pending {
     }
 }
 
-impl Drop for Pending {
+impl Drop for StagedRequest {
     fn drop(&mut self) {
         STAGED_COUNT.fetch_sub(1, Relaxed);
     }
@@ -92,13 +92,13 @@ impl Drop for Pending {
 struct Taken {
     /// Its index among the call's handles.
     index: usize,
-    pending: Pending,
+    pending: StagedRequest,
 }
 
 /// A request that the program has freed, and that is ours to complete.
 struct Freed {
     key: Key,
-    pending: Pending,
+    pending: StagedRequest,
 }
 
 /// The arguments of a call on requests. Those that it lacks are null. They are *valid* if they are as
@@ -216,17 +216,24 @@ pub fn are_any_freed() -> bool {
     FREED_COUNT.load(Relaxed) > 0
 }
 
-/// Returns the status of `request` if its operation is over, and leaves the request as it is.
+/// What MPI says of a request whose operation is over.
+struct Completion {
+    /// The code with which `MPI_Request_get_status` returned.
+    code: c_int,
+    status: MPI_Status,
+}
+
+/// Returns how the operation of `request` has ended, if it has, and leaves the request as it is.
 ///
 /// # Safety
 /// The request is live.
-unsafe fn status_if_over(request: MPI_Request) -> Option<MPI_Status> {
+unsafe fn completion_of(request: MPI_Request) -> Option<Completion> {
     let mut is_over = 0;
     // SAFETY: a status is plain integers, for which zeros are valid.
     let mut status = unsafe { mem::zeroed() };
     // SAFETY: the caller's request is live, and both outputs can be written.
-    unsafe { ffi::PMPI_Request_get_status(request, &mut is_over, &mut status) };
-    (is_over != 0).then_some(status)
+    let code = unsafe { ffi::PMPI_Request_get_status(request, &mut is_over, &mut status) };
+    (is_over != 0).then_some(Completion { code, status })
 }
 
 /// Keeps the mirrors of a `request`, until it is completed or freed.
@@ -235,13 +242,16 @@ unsafe fn status_if_over(request: MPI_Request) -> Option<MPI_Status> {
 /// MPI has just made the request, in a call of that `form` on those mirrors.
 pub unsafe fn keep(request: MPI_Request, staged: Staged, form: Form) -> Result<()> {
     let is_active = form == Form::Started;
-    // MPI may have one handle for all the requests that are complete from the start.
-    // SAFETY: the caller's request is new, so it is live.
-    if is_active && let Some(status) = unsafe { status_if_over(request) } {
+    // MPI may have one handle for all the requests that are complete from the start. One that has failed goes in the table,
+    // since its result must not be uploaded as if it were right.
+    if is_active
+        // SAFETY: the caller's request is new, so it is live.
+        && let Some(Completion { code: SUCCESS, status }) = unsafe { completion_of(request) }
+    {
         // SAFETY: the operation on these mirrors has ended with this status, and the program is still in its call.
         return unsafe { staged.finish(&status) };
     }
-    lock(&TABLE).insert(Key::of(request), Pending::new(staged, is_active));
+    lock(&TABLE).insert(Key::of(request), StagedRequest::new(staged, is_active));
     Ok(())
 }
 
@@ -371,7 +381,9 @@ unsafe fn finish_freed() {
     lock(&FREED).retain_mut(|Freed { key, pending }| {
         let mut request = key.request();
         // SAFETY: the request is live, since only we have it.
-        let Some(status) = (unsafe { status_if_over(request) }) else { return true };
+        let Some(Completion { status, .. }) = (unsafe { completion_of(request) }) else {
+            return true;
+        };
         // SAFETY: the operation has ended with that status.
         if let Err(error) = unsafe { pending.finish(&status) } {
             failure = Some(error);
