@@ -2,12 +2,12 @@
 
 use std::marker::PhantomData;
 
-use allcomm_engine::raw::{Arguments, Collective, Ending, Parts, Place, Receiver, Sent};
+use allcomm_engine::raw::{Arguments, Collective, Epilogue, Parts, Place, Receiver, Sent};
 use allcomm_types::{Datatype, Layout, Plain, Result};
 
 use crate::buffer::{Buffer, BufferMut, Owned, Writable};
 use crate::communicator::Communicator;
-use crate::request::{Mailbox, Request};
+use crate::request::{Request, ValueCell};
 
 /// What came to a rank, and the number of elements from each sender.
 type Arrived<A> = (A, Vec<usize>);
@@ -43,7 +43,7 @@ struct ArrayReceiver<T, A> {
     /// It is `None` for a source on a GPU, which the engine refuses.
     allocator: Option<fn(Layout) -> Result<A>>,
     array: Option<A>,
-    mailbox: Mailbox<Option<Arrived<A>>>,
+    cell: ValueCell<Option<Arrived<A>>>,
     element: PhantomData<T>,
 }
 
@@ -53,12 +53,12 @@ impl<T: Plain, A: BufferMut<T> + Send + 'static> Receiver for ArrayReceiver<T, A
         Ok(A::raw_mut(self.array.insert(allocator(len.into())?)).address)
     }
 
-    fn finish(mut self, counts: Vec<usize>) -> Ending {
+    fn finish(mut self, counts: Vec<usize>) -> Epilogue {
         if let Some(array) = &mut self.array {
             repair::<T>(array);
         }
-        self.mailbox.put(self.array.map(|array| (array, counts)));
-        Ending::Complete
+        self.cell.put(self.array.map(|array| (array, counts)));
+        Epilogue::Complete
     }
 }
 
@@ -175,12 +175,12 @@ impl Communicator {
         sent: Sent,
         value: fn(Option<Arrived<B::Array>>) -> V,
     ) -> RequestOf<B, V> {
-        let start = |src: &mut B, mailbox| {
+        let start = |src: &mut B, cell| {
             let raw = B::raw(src);
             let arguments = Arguments { root, ..Arguments::new::<T>(collective, Some(raw), raw) };
             let allocator = B::allocator_like(src);
             let receiver =
-                ArrayReceiver { allocator, array: None, mailbox, element: PhantomData::<T> };
+                ArrayReceiver { allocator, array: None, cell, element: PhantomData::<T> };
             // SAFETY: the source has just described itself, and the request owns it. The receiver keeps the array that it
             // allocates, and doesn't read it until it is finished.
             unsafe { self.raw.start_counted(arguments, sent, receiver) }

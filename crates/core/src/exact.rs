@@ -4,7 +4,7 @@ use allcomm_types::Result;
 
 use crate::buffer::{Buffer, Owned};
 use crate::communicator::Communicator;
-use crate::request::{Mailbox, Request};
+use crate::request::{Request, ValueCell};
 
 impl Communicator {
     /// The sum of all ranks' `values`, computed exactly and rounded once, to the nearest `f64` and
@@ -61,9 +61,9 @@ impl Communicator {
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn start_exact_sum<B: Owned<f64>>(&self, values: B) -> Request<B, (B, f64)> {
-        let start = |values: &mut B, mailbox: Mailbox<f64>| {
+        let start = |values: &mut B, cell: ValueCell<f64>| {
             // SAFETY: the buffer describes itself here, and the request owns it.
-            unsafe { self.raw.start_exact(B::raw(values), None, |sum| mailbox.put(sum)) }
+            unsafe { self.raw.start_exact(B::raw(values), None, |sum| cell.put(sum)) }
         };
         Request::with_value(values, start, |values, sum| (values, sum))
     }
@@ -75,9 +75,9 @@ impl Communicator {
         x: X,
         y: Y,
     ) -> Request<(X, Y), (X, Y, f64)> {
-        let start = |(x, y): &mut (X, Y), mailbox: Mailbox<f64>| {
+        let start = |(x, y): &mut (X, Y), cell: ValueCell<f64>| {
             // SAFETY: the buffers describe themselves here, and the request owns them.
-            unsafe { self.raw.start_exact(X::raw(x), Some(Y::raw(y)), |dot| mailbox.put(dot)) }
+            unsafe { self.raw.start_exact(X::raw(x), Some(Y::raw(y)), |dot| cell.put(dot)) }
         };
         Request::with_value((x, y), start, |(x, y), dot| (x, y, dot))
     }

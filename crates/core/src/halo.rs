@@ -19,8 +19,9 @@ use crate::communicator::Communicator;
 ///
 /// An exchange waits only for a rank's neighbours, which must make the same exchanges in the same order. It
 /// allocates only when it first has so many fields, or has them on a GPU. Any error in it ends the communicator,
-/// since the other ranks have gone on; the owned cells are then as they were. A halo keeps its communicator open,
-/// and shares its order of calls: to use one beside that on another thread, make it on a duplicate.
+/// since the other ranks have gone on; the owned cells are then as they were. The exception is a GPU route's refusal of
+/// what it can't do, which all ranks get alike. A halo keeps its communicator open, and shares its order of calls:
+/// to use one beside that on another thread, make it on a duplicate.
 ///
 /// Neighbours have their fields both on the host or both on a GPU. A communicator's first exchange on a GPU sets up
 /// its route, so all ranks make that one together.
@@ -46,7 +47,8 @@ pub struct Halo<T: Plain> {
 /// ```
 ///
 /// Dropping it never waits. The neighbours still get their cells, and this rank's are thrown away. For an accumulation
-/// that loses what the neighbours have added, so the job ends in failure.
+/// that loses what the neighbours have added, so the job ends in failure. The halo's next exchange waits until the dropped
+/// one is over.
 #[must_use = "only finishing an exchange writes its result"]
 #[derive(Debug)]
 pub struct Exchange<'a, T: Plain>(&'a mut Halo<T>);
@@ -87,9 +89,10 @@ impl<T: Plain> Halo<T> {
         self.raw.layout()
     }
 
-    /// The halo, with no exchange started. This borrow shows that any [`Exchange`] has been finished, dropped or forgotten.
+    /// Abandons any started exchange, and returns the halo. This borrow shows that any [`Exchange`] has been finished,
+    /// dropped or forgotten. Abandoning an accumulation loses data, and so fails the job.
     #[inline]
-    fn idle(&mut self) -> &mut raw::Halo {
+    fn abandon_started(&mut self) -> &mut raw::Halo {
         self.raw.abandon();
         &mut self.raw
     }
@@ -97,7 +100,7 @@ impl<T: Plain> Halo<T> {
     #[inline]
     fn run<'a>(&mut self, fields: impl Iterator<Item = Raw<'a>>, op: Option<Op>) -> Result<()> {
         // SAFETY: each is a buffer of `T` that describes itself, and that the caller has borrowed mutably.
-        unsafe { self.idle().exchange(fields, op) }
+        unsafe { self.abandon_started().exchange(fields, op) }
     }
 
     fn start<'a>(
@@ -106,7 +109,7 @@ impl<T: Plain> Halo<T> {
         op: Option<Op>,
     ) -> Result<Exchange<'_, T>> {
         // SAFETY: each is a buffer of `T` that describes itself, and that the caller has borrowed.
-        unsafe { self.idle().start(fields, op) }?;
+        unsafe { self.abandon_started().start(fields, op) }?;
         Ok(Exchange(self))
     }
 
@@ -170,7 +173,7 @@ impl<T: Plain> Halo<T> {
         let raws = fields.iter_mut().map(|field| field.raw_mut());
         // SAFETY: each is a buffer of `T` that describes itself. Their later uses and their release follow their
         // streams and any graph.
-        unsafe { self.idle().enqueue_exchange(raws, op, ownership) }?;
+        unsafe { self.abandon_started().enqueue_exchange(raws, op, ownership) }?;
         for field in fields {
             field.note_write();
         }
@@ -230,6 +233,9 @@ impl<T: Plain> Halo<T> {
     }
 
     /// Sends the cells of an [`exchange`](Self::exchange), so that they travel while the program computes.
+    ///
+    /// A background thread moves what doesn't go at once. Between nodes that needs `MPI_THREAD_MULTIPLE`; without it,
+    /// allcomm moves those cells only during its calls.
     ///
     /// ```
     /// # let world = allcomm::init()?;

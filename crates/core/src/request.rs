@@ -71,20 +71,20 @@ impl<B: Send + 'static, R> Request<B, R> {
         Self { buffers: Some(buffers), make_result: Some(Box::new(make_result)), operation }
     }
 
-    /// Does what [`new`](Request::new) does, for an operation that puts a value in the mailbox if it succeeds. The result
+    /// Does what [`new`](Request::new) does, for an operation that puts a value in the cell if it succeeds. The result
     /// is what `combine` makes of the buffers and that value.
     pub(crate) fn with_value<V: Send + 'static>(
         buffers: B,
-        start: impl FnOnce(&mut B, Mailbox<V>) -> Operation,
+        start: impl FnOnce(&mut B, ValueCell<V>) -> Operation,
         combine: impl FnOnce(B, V) -> R + Send + Sync + 'static,
     ) -> Self {
         let value = Arc::new(Mutex::new(None));
-        let mailbox = Mailbox(value.clone());
+        let cell = ValueCell(value.clone());
         let make_result = move |buffers| {
             let value = lock(&value).take().expect("an operation that succeeds leaves its value");
             combine(buffers, value)
         };
-        Self::with_result(buffers, |buffers| start(buffers, mailbox), make_result)
+        Self::with_result(buffers, |buffers| start(buffers, cell), make_result)
     }
 
     /// Whether the operation is complete. Never waits, and a message that is only tested has no deadline.
@@ -163,9 +163,9 @@ impl<B: Send + 'static, R> fmt::Debug for Request<B, R> {
 }
 
 /// Where an operation leaves its value for its request.
-pub(crate) struct Mailbox<V>(Arc<Mutex<Option<V>>>);
+pub(crate) struct ValueCell<V>(Arc<Mutex<Option<V>>>);
 
-impl<V> Mailbox<V> {
+impl<V> ValueCell<V> {
     pub fn put(self, value: V) {
         *lock(&self.0) = Some(value);
     }

@@ -1,12 +1,12 @@
 //! The non-blocking forms of the collectives that take any value that serde can encode.
 
-use allcomm_engine::raw::{Arguments, Collective, Ending, Place, Raw, Receiver, Sent};
+use allcomm_engine::raw::{Arguments, Collective, Epilogue, Place, Raw, Receiver, Sent};
 use allcomm_types::{Error, Result, zeroed_vec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::communicator::Communicator;
-use crate::request::{Mailbox, Request};
+use crate::request::{Request, ValueCell};
 use crate::values::{Encoded, decode_each, encode};
 
 /// It takes the encoded values of a started call, and leaves what they decode to for the request.
@@ -17,7 +17,7 @@ struct ValueReceiver<T> {
     received: Option<Vec<Encoded>>,
     /// The rank that the first value is from.
     first_sender: usize,
-    mailbox: Mailbox<Option<Vec<T>>>,
+    cell: ValueCell<Option<Vec<T>>>,
 }
 
 impl<T: Serialize + DeserializeOwned + Send + 'static> Receiver for ValueReceiver<T> {
@@ -25,9 +25,9 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Receiver for ValueReceive
         Ok(self.received.insert(zeroed_vec(len)?).as_mut_ptr().cast())
     }
 
-    fn finish(self, counts: Vec<usize>) -> Ending {
+    fn finish(self, counts: Vec<usize>) -> Epilogue {
         let decoded = self.received.map(|all| decode_each(&all, &counts, self.first_sender));
-        Ending::Confirm(decoded.transpose().map(|values| self.mailbox.put(values)))
+        Epilogue::Confirm(decoded.transpose().map(|values| self.cell.put(values)))
     }
 }
 
@@ -44,7 +44,7 @@ impl Communicator {
     ) -> Request<(), R> {
         let first_sender =
             if collective == Collective::BroadcastValue { root.unwrap_or(0) } else { 0 };
-        let start = |(): &mut (), mailbox| {
+        let start = |(): &mut (), cell| {
             let sent = match encoded {
                 Ok(sent) => sent,
                 Err(error) => return self.raw.start_refusal(collective, error),
@@ -52,7 +52,7 @@ impl Communicator {
             let raw = Raw::flat(sent.as_ptr(), sent.len(), Place::Host);
             let arguments =
                 Arguments { root, ..Arguments::new::<Encoded>(collective, Some(raw), raw) };
-            let receiver = ValueReceiver { _sent: sent, received: None, first_sender, mailbox };
+            let receiver = ValueReceiver { _sent: sent, received: None, first_sender, cell };
             // SAFETY: the receiver keeps the source and what it allocates, and uses neither until it is finished, by when
             // the call is done with both.
             unsafe { self.raw.start_counted(arguments, Sent::Whole, receiver) }

@@ -27,17 +27,17 @@ struct DeviceState {
 /// What the modules above this one keep for each device.
 #[derive(Default)]
 pub(crate) struct Attachments {
-    pub slabs: Attachment,
-    pub captures: Attachment,
-    pub pool: Attachment,
-    pub pinned_pool: Attachment,
+    pub slabs: LazyValue,
+    pub captures: LazyValue,
+    pub pool: LazyValue,
+    pub pinned_pool: LazyValue,
 }
 
 /// A value that is made at first use, and whose type only its module knows.
 #[derive(Default)]
-pub(crate) struct Attachment(OnceLock<Box<dyn Any + Send + Sync>>);
+pub(crate) struct LazyValue(OnceLock<Box<dyn Any + Send + Sync>>);
 
-impl Attachment {
+impl LazyValue {
     #[inline]
     pub fn get<T: Any>(&self) -> Option<&T> {
         self.0.get()?.downcast_ref()

@@ -127,7 +127,7 @@ pub struct Identity {
     pub cuda_version: (u32, u32),
 }
 
-/// What a stream does to a word of pinned memory.
+/// A stream memory operation of `cuStreamBatchMemOp`: what a stream does to a word of pinned memory.
 #[derive(Clone, Copy, Debug)]
 pub enum Flag {
     /// Writes the word, after the stream's earlier work.

@@ -1,5 +1,7 @@
 //! What the kernels take. Each `repr(C)` structure has a twin of the same name in `cuda/*.cuh`, where the
 //! protocols are explained. All addresses are the GPU's.
+//!
+//! Two twins have other names: [`CopyPiece`] is `Piece` there, and [`ShortCall`] is `Payload`.
 
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -12,8 +14,9 @@ pub const MAX_LISTED: usize = 64;
 /// The most bytes that a rank brings to a [`Meeting`].
 pub const SHORT: usize = 64 << 10;
 
-/// The bytes of a [`Board`], and of the two places for a short call's data that follow it.
-pub const BOARD: usize = (8 << 10) + 2 * SHORT;
+/// The offset of a slab's scratch memory. Before it lie a [`Board`], in the 8 KiB that are `BOARD` in `meet.cuh`, and then
+/// two places for a short call's data.
+pub const SCRATCH_START: usize = (8 << 10) + 2 * SHORT;
 
 /// What the ranks that meet compare.
 pub type MeetingHeader = [u64; 4];
@@ -28,7 +31,7 @@ pub struct Board {
     /// A [`Failure`], or zero.
     pub failure: u32,
     /// The meetings so far that have carried data.
-    pub shorts: u32,
+    pub short_calls: u32,
     /// The peers that the failure blames.
     pub blamed: u64,
     /// The meetings with each peer that this rank has come to.
@@ -152,7 +155,7 @@ impl<'a> Fold<'a> {
 /// One copy, between ranges that don't overlap.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct Piece {
+pub struct CopyPiece {
     /// What is read.
     pub src: *const u8,
     /// What is written.
@@ -168,7 +171,7 @@ pub struct Pieces {
     /// What decides whether they run.
     pub guard: Guard,
     /// The copies, up to the first that is empty.
-    pub pieces: [Piece; 16],
+    pub pieces: [CopyPiece; 16],
 }
 
 /// Some fields of a halo's exchange. Where they are packed, each cell has its fields side by side.
@@ -249,7 +252,7 @@ pub struct Accumulation {
 /// A short collective, which a [`Meeting`] of all ranks runs by itself.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Payload {
+pub struct ShortCall {
     /// What this rank sends.
     pub src: *const u8,
     /// The destination, which gets a block from each sender, or their fold.
@@ -274,7 +277,7 @@ pub struct Payload {
     pub folds: bool,
 }
 
-impl Payload {
+impl ShortCall {
     /// The payload of a meeting that only meets.
     pub const NONE: Self = Self {
         src: null(),
@@ -300,14 +303,14 @@ pub struct Meeting {
     /// This rank's status.
     pub status: *mut Status,
     /// Null, or the word that gets `ticket` at the end of the call, even after a failure.
-    pub done: *mut u32,
+    pub ticket_word: *mut u32,
     /// The peers that it meets, with a bit for each.
     pub peers: u64,
     /// How long it waits for them.
     pub timeout_ns: u64,
     /// What the peers' headers must equal.
     pub header: MeetingHeader,
-    /// What is written to `done`.
+    /// What is written to `ticket_word`.
     pub ticket: u32,
     /// This rank's place in `boards`.
     pub rank: u32,
@@ -324,7 +327,7 @@ pub struct Meeting {
     /// Whether all boards are on one GPU.
     pub shares_gpu: bool,
     /// The data that travels with it.
-    pub payload: Payload,
+    pub payload: ShortCall,
     /// Every rank's board.
     pub boards: [*mut Board; MAX_LISTED],
 }

@@ -18,14 +18,14 @@ pub struct LaunchOrder {
 #[derive(Debug, Default)]
 struct Line {
     /// The calls that have yet to be launched, oldest first.
-    waiting: Vec<Started>,
+    waiting: Vec<UnlaunchedCall>,
     next_number: u64,
     /// The last call that another had to wait for.
     last_awaited: Option<u64>,
 }
 
 #[derive(Debug)]
-struct Started {
+struct UnlaunchedCall {
     number: u64,
     communicator: usize,
 }
@@ -59,7 +59,7 @@ impl LaunchOrder {
         let mut line = lock(&self.line);
         let number = line.next_number;
         line.next_number += 1;
-        line.waiting.push(Started { number, communicator });
+        line.waiting.push(UnlaunchedCall { number, communicator });
         self.has_waiting.store(true, Ordering::Release);
         Reservation { order: self.clone(), number }
     }
@@ -95,7 +95,7 @@ impl LaunchOrder {
         self.remove_first(|call| call.communicator == communicator);
     }
 
-    fn remove_first(&self, is_wanted: impl Fn(&Started) -> bool) {
+    fn remove_first(&self, is_wanted: impl Fn(&UnlaunchedCall) -> bool) {
         let mut line = lock(&self.line);
         if let Some(index) = line.waiting.iter().position(is_wanted) {
             line.waiting.remove(index);

@@ -20,14 +20,14 @@ use allcomm_types::{Error, Result, lock};
 
 use crate::driver::{RawStream, has_reached};
 
-/// The time between two looks at work that is [unconfirmed](Verdict::Unconfirmed).
+/// The time between two looks at work that is [unconfirmed](WorkState::Unconfirmed).
 const CONFIRMATION_POLL: Duration = Duration::from_millis(1);
 
 /// One communicator's work in streams. Its calls are numbered by tickets, and end in that order.
 pub trait Watched: Send + Sync {
     /// What has become of the calls up to `ticket`, or with none of the graphs that the program launches itself. It
     /// waits for nothing, and takes no lock.
-    fn verdict(&self, ticket: Option<u32>) -> Verdict;
+    fn verdict(&self, ticket: Option<u32>) -> WorkState;
 
     /// Ends the communicator, whose work lies in a stream behind work that has failed.
     fn fail_behind(&self, cause: &Error);
@@ -39,7 +39,7 @@ pub trait Watched: Send + Sync {
 
 /// What is known of some work.
 #[derive(Debug)]
-pub enum Verdict {
+pub enum WorkState {
     /// It is over, and its results are right.
     Right,
     /// Some of it has yet to run, and what has run is right.
@@ -65,7 +65,7 @@ pub struct WorkFailure {
 
 /// The kind of work that an entry stands for.
 #[derive(Clone, Debug)]
-pub enum Pending {
+pub enum WorkKind {
     /// The call with this ticket, which has not returned, and so can return a failure itself.
     Call(u32),
     /// The calls up to this ticket, which have returned.
@@ -75,7 +75,7 @@ pub enum Pending {
     Graph(Weak<()>),
 }
 
-impl Pending {
+impl WorkKind {
     fn is_over(&self, confirmed: u32) -> bool {
         match self {
             Self::Call(ticket) | Self::Results(ticket) => has_reached(confirmed, *ticket),
@@ -104,30 +104,30 @@ pub struct Clearance {
 
 /// One kind of one communicator's work, in one stream.
 #[derive(Clone)]
-struct Entry {
+struct LedgerEntry {
     /// A number that is higher for later entries.
     serial: u64,
     stream: RawStream,
     work: Weak<dyn Watched>,
-    pending: Pending,
+    pending: WorkKind,
     /// The work's failure, which is kept here since it outlives its communicator.
     failure: Option<Arc<WorkFailure>>,
 }
 
-impl Entry {
-    fn verdict(&self) -> Verdict {
+impl LedgerEntry {
+    fn verdict(&self) -> WorkState {
         if let Some(failure) = &self.failure {
-            return Verdict::Failed(failure.clone());
+            return WorkState::Failed(failure.clone());
         }
         match (self.work.upgrade(), &self.pending) {
-            (Some(work), Pending::Results(ticket)) => work.verdict(Some(*ticket)),
-            (Some(work), Pending::Graph(graph)) if graph.strong_count() > 1 => work.verdict(None),
-            _ => Verdict::Right,
+            (Some(work), WorkKind::Results(ticket)) => work.verdict(Some(*ticket)),
+            (Some(work), WorkKind::Graph(graph)) if graph.strong_count() > 1 => work.verdict(None),
+            _ => WorkState::Right,
         }
     }
 
     fn holds_results(&self) -> bool {
-        !matches!(self.pending, Pending::Call(_))
+        !matches!(self.pending, WorkKind::Call(_))
     }
 }
 
@@ -143,7 +143,7 @@ enum Ownership {
 /// The part of a ledger that is behind its lock.
 #[derive(Default)]
 struct Contents {
-    entries: Vec<Entry>,
+    entries: Vec<LedgerEntry>,
     next_serial: u64,
     /// The streams that we made for the program.
     ours: HashMap<RawStream, Ownership>,
@@ -151,7 +151,7 @@ struct Contents {
 
 impl Contents {
     /// Adds `entry`, or brings the one of its stream, its work and its kind up to date.
-    fn enter(&mut self, entry: Entry) {
+    fn enter(&mut self, entry: LedgerEntry) {
         let same = self.entries.iter_mut().find(|known| {
             known.stream == entry.stream
                 && known.work.ptr_eq(&entry.work)
@@ -159,12 +159,12 @@ impl Contents {
         });
         let Some(known) = same else {
             self.next_serial += 1;
-            self.entries.push(Entry { serial: self.next_serial, ..entry });
+            self.entries.push(LedgerEntry { serial: self.next_serial, ..entry });
             return;
         };
         let is_older = matches!(
             (&known.pending, &entry.pending),
-            (Pending::Results(known), Pending::Results(new)) if has_reached(*known, *new)
+            (WorkKind::Results(known), WorkKind::Results(new)) if has_reached(*known, *new)
         );
         if !is_older {
             known.pending = entry.pending;
@@ -204,11 +204,11 @@ impl Ledger {
     }
 
     /// Notes that `streams` hold some of `work`.
-    pub fn enter(&self, streams: &[RawStream], work: &Weak<dyn Watched>, pending: Pending) {
+    pub fn enter(&self, streams: &[RawStream], work: &Weak<dyn Watched>, pending: WorkKind) {
         self.update(|contents| {
             for &stream in streams {
                 let pending = pending.clone();
-                contents.enter(Entry {
+                contents.enter(LedgerEntry {
                     serial: 0,
                     stream,
                     work: work.clone(),
@@ -232,7 +232,8 @@ impl Ledger {
         if self.is_empty() || self.is_still_clear(streams, clearance) {
             return Ok(());
         }
-        let is_ahead = |entry: &Entry| streams.contains(&entry.stream) && !entry.work.ptr_eq(work);
+        let is_ahead =
+            |entry: &LedgerEntry| streams.contains(&entry.stream) && !entry.work.ptr_eq(work);
         let contents = lock(&self.contents);
         if !contents.entries.iter().any(is_ahead) {
             clearance.serial = contents.next_serial;
@@ -240,7 +241,7 @@ impl Ledger {
             return Ok(());
         }
         drop(contents);
-        self.enter(streams, work, Pending::Call(ticket));
+        self.enter(streams, work, WorkKind::Call(ticket));
         self.check_others(streams, Some(work))
     }
 
@@ -249,7 +250,7 @@ impl Ledger {
         if self.is_empty() {
             return;
         }
-        let is_over = |entry: &Entry| {
+        let is_over = |entry: &LedgerEntry| {
             entry.failure.is_none() && entry.work.ptr_eq(work) && entry.pending.is_over(confirmed)
         };
         self.update(|contents| contents.entries.retain(|entry| !is_over(entry)));
@@ -270,7 +271,7 @@ impl Ledger {
             for entry in contents.entries.iter_mut().filter(|entry| entry.work.ptr_eq(work)) {
                 entry.failure = Some(failure.clone());
                 let is_private = contents.ours.get(&entry.stream) == Some(&Ownership::Private);
-                damage.is_exposed |= !is_private || matches!(entry.pending, Pending::Graph(_));
+                damage.is_exposed |= !is_private || matches!(entry.pending, WorkKind::Graph(_));
                 spoiled.push(entry.stream);
             }
             for entry in &contents.entries {
@@ -343,14 +344,14 @@ impl Ledger {
             drop(contents);
             last_serial = entry.serial;
             match entry.verdict() {
-                Verdict::Right | Verdict::Running => {}
-                Verdict::Unconfirmed => is_confirmed = false,
-                Verdict::Failed(failure)
+                WorkState::Right | WorkState::Running => {}
+                WorkState::Unconfirmed => is_confirmed = false,
+                WorkState::Failed(failure)
                     if is_ours || !failure.is_synchronized.load(Ordering::Relaxed) =>
                 {
                     return Err(failure);
                 }
-                Verdict::Failed(_) => {
+                WorkState::Failed(_) => {
                     self.update(|contents| {
                         contents.entries.retain(|other| other.serial != entry.serial);
                     });
@@ -365,7 +366,7 @@ impl Ledger {
         if self.is_empty() {
             return;
         }
-        let is_passed_on = |entry: &&Entry| {
+        let is_passed_on = |entry: &&LedgerEntry| {
             let is_known =
                 |failure: &Arc<WorkFailure>| failure.is_synchronized.load(Ordering::Relaxed);
             entry.stream == source
@@ -375,7 +376,7 @@ impl Ledger {
         self.update(|contents| {
             let inherited: Vec<_> = contents.entries.iter().filter(is_passed_on).cloned().collect();
             for entry in inherited {
-                contents.enter(Entry { stream, ..entry });
+                contents.enter(LedgerEntry { stream, ..entry });
             }
         });
     }

@@ -1,6 +1,6 @@
 //! A round's copies between the arrays and the ring. Those that are adjacent at both ends are joined.
 
-use allcomm_device::kernel::Piece;
+use allcomm_device::kernel::CopyPiece;
 use allcomm_types::Result;
 use allcomm_types::plan::Plan;
 
@@ -8,8 +8,8 @@ use crate::ring::{Ring, Round};
 
 /// Has `enqueue` make the copies. A driver call costs microseconds, and a short call's blocks usually lie side by side.
 fn enqueue_joined(
-    copies: impl Iterator<Item = Piece>,
-    enqueue: impl Fn(Piece) -> Result<()>,
+    copies: impl Iterator<Item = CopyPiece>,
+    enqueue: impl Fn(CopyPiece) -> Result<()>,
 ) -> Result<()> {
     let mut copies = copies.filter(|copy| copy.bytes > 0).peekable();
     while let Some(mut joined) = copies.next() {
@@ -29,7 +29,7 @@ pub(crate) fn download(
     ring: &Ring,
     plan: &Plan,
     round: Round,
-    enqueue: impl Fn(Piece) -> Result<()>,
+    enqueue: impl Fn(CopyPiece) -> Result<()>,
 ) -> Result<()> {
     if !plan.sends() {
         return Ok(());
@@ -38,7 +38,7 @@ pub(crate) fn download(
     let copies = (0..plan.outgoing_blocks()).map(|to| {
         let piece = plan.outgoing(to).clip(round.window);
         let dst = payload.wrapping_add(to * round.window.len);
-        Piece { src: plan.src_at(piece), dst, bytes: piece.len }
+        CopyPiece { src: plan.src_at(piece), dst, bytes: piece.len }
     });
     enqueue_joined(copies, enqueue)
 }
@@ -48,7 +48,7 @@ pub(crate) fn upload(
     ring: &Ring,
     plan: &Plan,
     round: Round,
-    enqueue: impl Fn(Piece) -> Result<()>,
+    enqueue: impl Fn(CopyPiece) -> Result<()>,
 ) -> Result<()> {
     if !plan.receives() {
         return Ok(());
@@ -57,7 +57,11 @@ pub(crate) fn upload(
     let senders = plan.senders().take(plan.incoming_blocks()).filter(|&from| !is_in_place(from));
     let copies = senders.map(|from| {
         let piece = plan.incoming(from).clip(round.window);
-        Piece { src: ring.arrival(plan, from, round), dst: plan.dst_at(piece), bytes: piece.len }
+        CopyPiece {
+            src: ring.arrival(plan, from, round),
+            dst: plan.dst_at(piece),
+            bytes: piece.len,
+        }
     });
     enqueue_joined(copies, enqueue)
 }

@@ -5,7 +5,7 @@
 
 use allcomm_device::Device;
 use allcomm_device::driver::{Direction, RawStream};
-use allcomm_device::kernel::Piece;
+use allcomm_device::kernel::CopyPiece;
 use allcomm_types::Result;
 use allcomm_types::plan::Plan;
 
@@ -47,7 +47,7 @@ pub unsafe fn enqueue<E: LaterCollectives>(
     assert!(plan.varying.is_none() && !ring.is_shared());
     // SAFETY: the caller keeps the arrays and the stream. The stream's order keeps a slot's download, exchange and upload
     // apart from those of the slot's next round.
-    let copy = |direction, piece: Piece| unsafe {
+    let copy = |direction, piece: CopyPiece| unsafe {
         device.driver().copy(direction, piece.src, piece.dst, piece.bytes, stream)
     };
     let finish = |exchange: &mut E, begun: BegunRound| {

@@ -12,6 +12,7 @@ use allcomm_device::{Device, Pinned};
 use allcomm_types::Result;
 use allcomm_types::plan::{Plan, Span};
 use allcomm_types::process::page_size;
+use allcomm_types::units::CACHE_LINE;
 
 /// The slots for each direction.
 pub(crate) const DEPTH: usize = 4;
@@ -28,9 +29,6 @@ const SHARED_LAPS: usize = 256 << 20;
 /// in 8 rounds, 1.28 ms in 4 and 1.61 ms in 16.
 const ROUNDS: usize = 8;
 const MIN_ROUND: usize = 256 << 10;
-
-/// Slots and windows are whole cache lines of this many bytes.
-const CACHE_LINE: usize = 64;
 
 /// One round of a call.
 #[derive(Clone, Copy)]

@@ -9,7 +9,7 @@
 //! from the sender's slot, and a fold reads each slot once.
 
 use allcomm_device::driver::Direction;
-use allcomm_device::kernel::Piece;
+use allcomm_device::kernel::CopyPiece;
 use allcomm_device::{CopyStream, Device};
 use allcomm_reduce::{AddressList, Stores, fold, scan};
 use allcomm_types::Result;
@@ -133,8 +133,9 @@ impl Stager {
     /// The plan's source stays valid until the copies are over, and no rank is using the round's payload slot.
     unsafe fn download(&self, plan: &Plan, round: Round) -> Result<()> {
         // SAFETY: each piece lies in the source, which the caller keeps, and the window was cut to fit the free slot.
-        let add =
-            |copy: Piece| unsafe { self.down.add(Direction::Down, copy.src, copy.dst, copy.bytes) };
+        let add = |copy: CopyPiece| unsafe {
+            self.down.add(Direction::Down, copy.src, copy.dst, copy.bytes)
+        };
         copies::download(&self.ring, plan, round, add)?;
         self.down.end(round.number)
     }
@@ -144,7 +145,7 @@ impl Stager {
     unsafe fn upload(&self, plan: &Plan, round: Round) -> Result<()> {
         // SAFETY: each piece lies in the destination, which the caller keeps, and the exchange has left as many bytes.
         let add =
-            |copy: Piece| unsafe { self.up.add(Direction::Up, copy.src, copy.dst, copy.bytes) };
+            |copy: CopyPiece| unsafe { self.up.add(Direction::Up, copy.src, copy.dst, copy.bytes) };
         copies::upload(&self.ring, plan, round, add)?;
         self.up.end(round.number)
     }

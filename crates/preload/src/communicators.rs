@@ -20,7 +20,7 @@ use allcomm_types::{Result, lock};
 use mpi::ffi::{self, MPI_Comm};
 
 use crate::errors::SUCCESS;
-use crate::group::Group;
+use crate::group::OwnedGroup;
 use crate::handles;
 use crate::libraries::GpuRuntimes;
 use crate::tally::Why;
@@ -80,7 +80,7 @@ pub struct State {
     /// What makes its collectives, or why they are passed to MPI.
     pub interposer: Result<Interposer, Why>,
     pub lists: RefCell<Lists>,
-    group: Group,
+    group: OwnedGroup,
     /// It counts in [`UNUSED`].
     is_unused: Cell<bool>,
 }
@@ -102,7 +102,7 @@ pub struct Lists {
 }
 
 struct Spare {
-    group: Group,
+    group: OwnedGroup,
     interposer: Interposer,
 }
 
@@ -140,7 +140,7 @@ impl Communicators {
         self.retire_orphans();
         // SAFETY: the caller's communicator is live, which is all that these three need.
         let is_wanted = unsafe {
-            !is_inter(comm) && self.attribute(comm).is_none() && Group::of(comm).is_among(node)
+            !is_inter(comm) && self.attribute(comm).is_none() && OwnedGroup::of(comm).is_among(node)
         };
         if !is_wanted {
             return Ok(());
@@ -227,7 +227,7 @@ impl Communicators {
         let group = unsafe {
             ffi::PMPI_Comm_rank(comm, &mut rank);
             ffi::PMPI_Comm_size(comm, &mut size);
-            Group::of(comm)
+            OwnedGroup::of(comm)
         };
         // SAFETY: the caller's communicator is live.
         let interposer = if unsafe { is_inter(comm) } {
@@ -256,7 +256,7 @@ impl Communicators {
     unsafe fn new_interposer(
         &self,
         comm: MPI_Comm,
-        group: &Group,
+        group: &OwnedGroup,
         has_room: bool,
     ) -> Result<Result<Interposer, Why>> {
         let spare = self.take_spare(group);
@@ -279,7 +279,7 @@ impl Communicators {
         Ok(Ok(interposer))
     }
 
-    fn take_spare(&self, group: &Group) -> Option<Interposer> {
+    fn take_spare(&self, group: &OwnedGroup) -> Option<Interposer> {
         let mut spares = lock(&self.spares);
         let index = spares.iter().position(|spare| spare.group.is_identical(group))?;
         spares.remove(index).map(|spare| spare.interposer)

@@ -73,13 +73,14 @@ impl Measure {
         }
         let size = usize::try_from(size).ok()?;
         // SAFETY: the caller's handle is not null, so it is live.
-        let is_plain = size == extent as usize && unsafe { Envelope::of(datatype) }.is_predefined();
+        let is_plain =
+            size == extent as usize && unsafe { TypeEnvelope::of(datatype) }.is_predefined();
         Some(Self { size, extent: extent as isize, is_plain })
     }
 }
 
 /// The constructor that made a type, and how many arguments of each kind it had.
-pub struct Envelope {
+pub struct TypeEnvelope {
     pub combiner: Combiner,
     ints: usize,
     addresses: usize,
@@ -95,7 +96,7 @@ pub struct Contents {
     pub types: Vec<MPI_Datatype>,
 }
 
-impl Envelope {
+impl TypeEnvelope {
     /// # Safety
     /// The type is live.
     pub unsafe fn of(datatype: MPI_Datatype) -> Self {

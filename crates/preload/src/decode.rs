@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_short};
 
 use mpi::ffi::{self, MPI_Datatype};
 
-use crate::datatypes::{Combiner, Contents, Envelope, Measure};
+use crate::datatypes::{Combiner, Contents, Measure, TypeEnvelope};
 use crate::type_map::{RowsAt, TypeMap};
 
 // `handles.c` defines these.
@@ -52,7 +52,7 @@ unsafe fn decode(datatype: MPI_Datatype) -> Element {
     // SAFETY: the caller's type is live.
     let Measure { size, extent, .. } = unsafe { Measure::of(datatype) }.expect("it is live");
     // SAFETY: the caller's type is live.
-    let envelope = unsafe { Envelope::of(datatype) };
+    let envelope = unsafe { TypeEnvelope::of(datatype) };
     if envelope.is_predefined() {
         return Element { map: predefined(size), extent };
     }
@@ -63,7 +63,7 @@ unsafe fn decode(datatype: MPI_Datatype) -> Element {
         // SAFETY: MPI gives live types, and each derived one is ours to free, once.
         unsafe {
             items.push(decode(inner));
-            if !Envelope::of(inner).is_predefined() {
+            if !TypeEnvelope::of(inner).is_predefined() {
                 ffi::PMPI_Type_free(&mut inner);
             }
         }

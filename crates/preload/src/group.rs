@@ -7,12 +7,12 @@ use mpi::ffi::{self, MPI_Comm, MPI_Group};
 use crate::errors::SUCCESS;
 
 /// This owns a live group. Whoever makes, uses or drops it is inside a call to MPI.
-pub struct Group(MPI_Group);
+pub struct OwnedGroup(MPI_Group);
 
 // SAFETY: a handle is only a name, which any thread that may call MPI can use.
-unsafe impl Send for Group {}
+unsafe impl Send for OwnedGroup {}
 
-impl Group {
+impl OwnedGroup {
     /// # Safety
     /// `comm` is live.
     pub unsafe fn of(comm: MPI_Comm) -> Self {
@@ -75,7 +75,7 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for OwnedGroup {
     fn drop(&mut self) {
         // SAFETY: the group is live, and this is its only owner.
         unsafe { ffi::PMPI_Group_free(&mut self.0) };

@@ -16,7 +16,7 @@ use crate::errors::{SUCCESS, conclude, explain, guarded, raise};
 use crate::libraries::GpuRuntimes;
 use crate::staging::{Staged, Swaps};
 use crate::takeover::Takeover;
-use crate::tally::{Handling, Tally, Why};
+use crate::tally::{CallTally, Handling, Why};
 use crate::{handles, layer, memory, requests};
 
 type Real<'a> = &'a mut dyn FnMut(Swaps) -> c_int;
@@ -121,7 +121,7 @@ unsafe fn blocking(
     {
         return explain(error);
     }
-    let stopwatch = layer.tally.as_ref().map(Tally::start);
+    let stopwatch = layer.tally.as_ref().map(CallTally::start);
     let comm = call.comm;
     // SAFETY: the caller's arguments are valid, and stay so until this returns.
     let mut takeover = unsafe { Takeover::new(layer, call) };
@@ -157,7 +157,7 @@ unsafe fn blocking(
 /// # Safety
 /// The arguments are [valid](Call), and are those that `real` passes to MPI.
 unsafe fn pass_and_count(call: &Call, real: Real) -> c_int {
-    let stopwatch = layer::running().and_then(|layer| layer.tally.as_ref()).map(Tally::start);
+    let stopwatch = layer::running().and_then(|layer| layer.tally.as_ref()).map(CallTally::start);
     // SAFETY: the caller's arguments are valid, and `real` passes them on.
     let code = unsafe { pass(call, real) };
     if let Some(stopwatch) = stopwatch {

@@ -16,7 +16,7 @@ use crate::errors::SUCCESS;
 use crate::handles::{self, Types};
 use crate::libraries::{self, GpuRuntimes};
 use crate::requests;
-use crate::tally::Tally;
+use crate::tally::CallTally;
 
 pub struct Layer {
     pub types: Types,
@@ -28,7 +28,7 @@ pub struct Layer {
     /// The process that started MPI, which a forked child is not.
     pub origin: Origin,
     /// Calls are counted only on the rank that will print the counts.
-    pub tally: Option<Tally>,
+    pub tally: Option<CallTally>,
 }
 
 static LAYER: OnceLock<Layer> = OnceLock::new();
@@ -113,7 +113,7 @@ impl Layer {
             takes_over: switches.takes_over,
             is_cuda_aware,
             origin: Origin::here(),
-            tally: (switches.stats && rank == 0).then(Tally::default),
+            tally: (switches.stats && rank == 0).then(CallTally::default),
         }
     }
 }

@@ -68,7 +68,7 @@ impl Row {
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct CallTally {
     /// The index is a [`Why`].
     passed: [Row; REASONS.len()],
     taken_over: Row,
@@ -76,11 +76,11 @@ pub struct Tally {
 
 /// Times one call.
 pub struct Stopwatch<'a> {
-    tally: &'a Tally,
+    tally: &'a CallTally,
     start: Instant,
 }
 
-impl Tally {
+impl CallTally {
     pub fn start(&self) -> Stopwatch<'_> {
         Stopwatch { tally: self, start: Instant::now() }
     }

@@ -50,7 +50,7 @@ pub struct Uses {
 }
 
 /// This rank's place in a call's communicator.
-struct Place {
+struct Membership {
     rank: c_int,
     size: c_int,
     /// The ranks that it exchanges blocks with: those of the other group, in an intercommunicator.
@@ -61,7 +61,7 @@ struct Place {
     is_leaf: bool,
 }
 
-impl Place {
+impl Membership {
     /// # Safety
     /// `comm` is live.
     unsafe fn in_comm(comm: MPI_Comm, root: c_int) -> Self {
@@ -97,7 +97,7 @@ impl Uses {
     /// The call's arguments are [valid](Call), and its communicator is not null.
     pub unsafe fn of(call: &Call) -> Self {
         // SAFETY: the caller's communicator is valid and not null, so it is live.
-        let place = unsafe { Place::in_comm(call.comm, call.root) };
+        let place = unsafe { Membership::in_comm(call.comm, call.root) };
         let mut uses = Self {
             src: Used { buffer: call.src, blocks: 1 },
             dst: Used { buffer: call.dst, blocks: 1 },
@@ -158,7 +158,7 @@ impl Uses {
     ///
     /// # Safety
     /// Any list of counts in the source has one for each rank.
-    unsafe fn follow(&mut self, row: Definition, place: &Place) {
+    unsafe fn follow(&mut self, row: Definition, place: &Membership) {
         let sends = place.is_among(row.senders);
         let receives = place.is_among(row.receivers);
         if row.in_place == InPlace::Always {

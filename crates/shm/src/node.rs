@@ -12,7 +12,7 @@ use crate::arena::process_token;
 use crate::eager::state::Eager;
 use crate::fastboxes::Fastboxes;
 use crate::peer_memory::gate::AddressSpace;
-use crate::peer_memory::{Access, Loan, PeerMemory, Peers};
+use crate::peer_memory::{Access, Loan, PeerKind, PeerMemory};
 use crate::segment::Segment;
 pub use crate::slots::Header;
 use crate::slots::{self, AreaSizes, Slots};
@@ -33,9 +33,9 @@ pub enum Verdict {
 pub trait Wait {
     /// How many times to poll before the first [`idle`](Self::idle).
     fn spins(&self) -> u32;
-    /// Runs between later polls, with `turn` counting from 0 in each wait. An error ends the wait, and the node must not
+    /// Runs between later polls, with `pauses` counting from 0 in each wait. An error ends the wait, and the node must not
     /// be used again.
-    fn idle(&mut self, turn: u64, node: &Node) -> Result<()>;
+    fn idle(&mut self, pauses: u64, node: &Node) -> Result<()>;
 }
 
 /// The sources that ranks have lent for the call in progress.
@@ -92,8 +92,9 @@ impl Node {
 
     /// Joins the other ranks on a fresh segment of that [extent](Self::extent).
     ///
-    /// All ranks pass the same `size` and `tuning`, and none takes a step before all have joined. Ranks that are `threads`
-    /// pass one address space, and their [`Wait`] fails on all of them once it has failed on one.
+    /// All ranks pass the same `size` and `tuning`, and none makes any call on the node before all have joined, since a call
+    /// may read its peers' identities before its first step. Ranks that are `threads` pass one address space, and their
+    /// [`Wait`] fails on all of them once it has failed on one.
     pub fn new(
         mut segment: Segment,
         rank: usize,
@@ -110,8 +111,8 @@ impl Node {
         let slots = Slots { segment, sizes };
         let name = RandomState::new().hash_one(process_token());
         slots.status(rank).name.store(name, Ordering::Relaxed);
-        let peers = if threads.is_some() { Peers::Threads } else { Peers::Processes };
-        // SAFETY: each rank's status has a place for its identity, and peers are asked about only from the first step on.
+        let peers = if threads.is_some() { PeerKind::Threads } else { PeerKind::Processes };
+        // SAFETY: each rank's status has a place for its identity, and no rank makes any call before all have joined.
         let peers =
             unsafe { PeerMemory::join(&slots.segment, slots.identities(), rank, size, peers) }?;
         Ok(Self {
@@ -184,18 +185,18 @@ impl Node {
         self.steps.publish(&self.slots);
         let _timer = Timer::of(Phase::Waiting);
         let mut spins = wait.spins();
-        let mut turn = 0;
+        let mut pauses = 0;
         while self.steps.absent(&self.slots) != 0 {
             if spins > 0 {
                 spins -= 1;
                 std::hint::spin_loop();
                 continue;
             }
-            if let Err(error) = wait.idle(turn, self) {
+            if let Err(error) = wait.idle(pauses, self) {
                 self.give_up();
                 return Err(error);
             }
-            turn += 1;
+            pauses += 1;
         }
         let parity = self.steps.reading();
         // SAFETY: no rank is absent, so the protocol lets this rank read all slots of this parity.

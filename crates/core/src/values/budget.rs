@@ -3,7 +3,7 @@
 //! The types that are decoded allocate for themselves, and abort if they can't. So the decoder estimates what each is about
 //! to need, and every few megabytes *probes*: it allocates that much in a way that can fail, and frees it untouched.
 
-use super::format::{Coded, Failure};
+use super::format::{Coded, CodingError};
 
 /// The most memory that a collection takes while it grows, in multiples of its elements' bytes. A hash table is the worst,
 /// when it holds both its old slots and twice as many new ones.
@@ -59,7 +59,9 @@ impl Budget {
         // Linux refuses one block that is larger than all memory, even where no limit is set, so there are several.
         let mut blocks = [const { Vec::<u8>::new() }; GROWTH];
         for block in &mut blocks {
-            block.try_reserve_exact(total / GROWTH).map_err(|_| Failure::out_of_memory(total))?;
+            block
+                .try_reserve_exact(total / GROWTH)
+                .map_err(|_| CodingError::out_of_memory(total))?;
         }
         // The compiler may leave out an allocation that nothing uses.
         std::hint::black_box(&blocks);

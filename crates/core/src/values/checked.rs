@@ -14,7 +14,7 @@ use super::decoder::Decoder;
 use super::doubts::Doubt;
 use super::encoder::Encoder;
 use super::fingerprint::{Likeness, fingerprint};
-use super::format::{Coded, Failure, Reader, Tag, malformed};
+use super::format::{Coded, CodingError, Reader, Tag, malformed};
 
 /// A byte of an encoded value, so that ranks can tell one from an array of bytes.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -57,7 +57,7 @@ pub fn decode<T: Serialize + DeserializeOwned>(encoded: &[Encoded], sender: usiz
         let message = format!("rank {sender} failed: {}", String::from_utf8_lossy(why));
         return Err(Error::new(ErrorKind::PeerFailed, message).blaming([sender]));
     }
-    let explain = |failure: Failure, sent_as: Option<&str>| {
+    let explain = |failure: CodingError, sent_as: Option<&str>| {
         let mut what = format!("rank {sender}'s value can't be decoded as a {}", name_of::<T>());
         if let Some(other) = sent_as
             && other != name_of::<T>()
@@ -97,7 +97,7 @@ fn decode_exactly<T: Serialize + DeserializeOwned>(sent: Reader, is_same_type: b
     let mut decoder = Decoder::new(sent);
     let value = T::deserialize(&mut decoder)?;
     if !decoder.input.rest.is_empty() {
-        return Err(Failure::new("part of it would be left over"));
+        return Err(CodingError::new("part of it would be left over"));
     }
     let likeness = match decoder.doubts.worst {
         Doubt::None if is_same_type => return Ok(value),
@@ -112,7 +112,7 @@ fn decode_exactly<T: Serialize + DeserializeOwned>(sent: Reader, is_same_type: b
     if arrived == sent.rest || hash(&arrived)? == hash(sent.rest)? {
         return Ok(value);
     }
-    Err(Failure::new(
+    Err(CodingError::new(
         "it would arrive changed, as when a number is rounded, a field is left out or filled in, a \
          struct or an enum has another name, or an untagged enum takes another variant; receive the \
          type that was sent, and give enums a tag",

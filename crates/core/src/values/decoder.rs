@@ -9,7 +9,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, Visitor};
 
 use super::budget::Budget;
 use super::doubts::{Doubt, Doubts};
-use super::format::{Coded, Failure, Numbers, Reader, Tag, malformed, with_numbers};
+use super::format::{Coded, CodingError, Numbers, Reader, Tag, malformed, with_numbers};
 use super::numbers::{NumberItems, visit_number};
 
 /// Serde's deserializer for one value.
@@ -21,8 +21,8 @@ pub struct Decoder<'de> {
 
 /// The failure of a type that has taken all but `left` of a collection's `len` elements.
 #[cold]
-fn left_over(left: usize, len: usize) -> Failure {
-    Failure::new(format_args!("it has {len} elements where {} are expected", len - left))
+fn left_over(left: usize, len: usize) -> CodingError {
+    CodingError::new(format_args!("it has {len} elements where {} are expected", len - left))
 }
 
 impl<'de> Decoder<'de> {
@@ -166,7 +166,7 @@ macro_rules! deserialize_unnamed {
 }
 
 impl<'de> Deserializer<'de> for &mut Decoder<'de> {
-    type Error = Failure;
+    type Error = CodingError;
 
     with_numbers!(deserialize_numbers);
 
@@ -322,7 +322,7 @@ impl<'de> Items<'_, 'de> {
 }
 
 impl<'de> de::SeqAccess<'de> for Items<'_, 'de> {
-    type Error = Failure;
+    type Error = CodingError;
 
     #[inline]
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Coded<Option<S::Value>> {
@@ -336,7 +336,7 @@ impl<'de> de::SeqAccess<'de> for Items<'_, 'de> {
 }
 
 impl<'de> de::MapAccess<'de> for Items<'_, 'de> {
-    type Error = Failure;
+    type Error = CodingError;
 
     #[inline]
     fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Coded<Option<S::Value>> {
@@ -368,27 +368,27 @@ impl<'a, 'de> Variant<'a, 'de> {
         if self.has_value {
             Ok(self.decoder)
         } else {
-            Err(Failure::new("a variant that should hold a value has none"))
+            Err(CodingError::new("a variant that should hold a value has none"))
         }
     }
 }
 
 impl<'de> de::EnumAccess<'de> for Variant<'_, 'de> {
-    type Error = Failure;
+    type Error = CodingError;
     type Variant = Self;
 
     fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Coded<(S::Value, Self)> {
-        let name = BorrowedStrDeserializer::<Failure>::new(self.decoder.input.text()?);
+        let name = BorrowedStrDeserializer::<CodingError>::new(self.decoder.input.text()?);
         Ok((seed.deserialize(name)?, self))
     }
 }
 
 impl<'de> de::VariantAccess<'de> for Variant<'_, 'de> {
-    type Error = Failure;
+    type Error = CodingError;
 
     fn unit_variant(self) -> Coded<()> {
         if self.has_value {
-            Err(Failure::new("a variant that should hold nothing has a value"))
+            Err(CodingError::new("a variant that should hold nothing has a value"))
         } else {
             Ok(())
         }
@@ -415,7 +415,7 @@ struct VariantAsMap<'a, 'de> {
 }
 
 impl<'de> de::MapAccess<'de> for VariantAsMap<'_, 'de> {
-    type Error = Failure;
+    type Error = CodingError;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Coded<Option<S::Value>> {
         let key = self.name.take().map(BorrowedStrDeserializer::new);

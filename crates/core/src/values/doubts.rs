@@ -2,7 +2,7 @@
 
 use std::any::type_name;
 
-use super::format::{Coded, Failure, MOST_WRAPPERS};
+use super::format::{Coded, CodingError, MOST_WRAPPERS};
 
 /// How far the decoded value may differ from the encoded one, unknown to the decoder.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,7 +48,7 @@ impl Doubts {
         self.note(Doubt::Types);
         self.assumed_wrappers += 1;
         if self.assumed_wrappers > MOST_WRAPPERS {
-            return Err(Failure::new("it lacks the options or newtypes that are expected"));
+            return Err(CodingError::new("it lacks the options or newtypes that are expected"));
         }
         Ok(())
     }

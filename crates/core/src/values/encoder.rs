@@ -2,7 +2,7 @@
 
 use serde::ser::{self, Serialize};
 
-use super::format::{Coded, Failure, LONG, MOST_CONTAINERS, MOST_WRAPPERS, Tag, with_numbers};
+use super::format::{Coded, CodingError, LONG, MOST_CONTAINERS, MOST_WRAPPERS, Tag, with_numbers};
 
 /// Enough for a short value and its type's name, which then allocate once.
 const FIRST_CAPACITY: usize = 256;
@@ -20,15 +20,15 @@ pub struct Encoder {
 }
 
 #[cold]
-fn too_deep() -> Failure {
-    Failure::new(format_args!(
+fn too_deep() -> CodingError {
+    CodingError::new(format_args!(
         "it is nested more than {MOST_CONTAINERS} deep; send a list or a tree as a Vec of its nodes"
     ))
 }
 
 #[cold]
-fn wrong_length() -> Failure {
-    Failure::new("a sequence or a map has another length than it announced")
+fn wrong_length() -> CodingError {
+    CodingError::new("a sequence or a map has another length than it announced")
 }
 
 impl Encoder {
@@ -51,7 +51,7 @@ impl Encoder {
             return Ok(());
         }
         let more = more.max(self.bytes.len() / SLOW_GROWTH);
-        self.bytes.try_reserve_exact(more).map_err(|_| Failure::out_of_memory(more))
+        self.bytes.try_reserve_exact(more).map_err(|_| CodingError::out_of_memory(more))
     }
 
     #[inline]
@@ -184,7 +184,7 @@ macro_rules! serialize_numbers {
 
 impl<'a> ser::Serializer for &'a mut Encoder {
     type Ok = ();
-    type Error = Failure;
+    type Error = CodingError;
     type SerializeSeq = Container<'a>;
     type SerializeTuple = Container<'a>;
     type SerializeTupleStruct = Container<'a>;
@@ -342,7 +342,7 @@ macro_rules! sequences {
     ($($trait:ident $method:ident),*) => {$(
         impl ser::$trait for Container<'_> {
             type Ok = ();
-            type Error = Failure;
+            type Error = CodingError;
 
             #[inline]
             fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> Coded<()> {
@@ -368,7 +368,7 @@ macro_rules! structs {
     ($($trait:ident),*) => {$(
         impl ser::$trait for Container<'_> {
             type Ok = ();
-            type Error = Failure;
+            type Error = CodingError;
 
             #[inline]
             fn serialize_field<T: Serialize + ?Sized>(&mut self, key: &str, value: &T) -> Coded<()> {
@@ -388,7 +388,7 @@ structs!(SerializeStruct, SerializeStructVariant);
 
 impl ser::SerializeMap for Container<'_> {
     type Ok = ();
-    type Error = Failure;
+    type Error = CodingError;
 
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Coded<()> {
         self.item(key)

@@ -82,12 +82,12 @@ pub(super) use with_numbers;
 
 /// Why a value can't be encoded or decoded, as the error type that serde asks for.
 #[derive(Debug)]
-pub struct Failure(Error);
+pub struct CodingError(Error);
 
 /// The result of a step of encoding or decoding.
-pub type Coded<T> = Result<T, Failure>;
+pub type Coded<T> = Result<T, CodingError>;
 
-impl Failure {
+impl CodingError {
     #[cold]
     pub fn new(why: impl Display) -> Self {
         Self(Error::invalid(why.to_string()))
@@ -106,21 +106,21 @@ impl Failure {
     }
 }
 
-impl Display for Failure {
+impl Display for CodingError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl std::error::Error for Failure {}
+impl std::error::Error for CodingError {}
 
-impl serde::ser::Error for Failure {
+impl serde::ser::Error for CodingError {
     fn custom<T: Display>(why: T) -> Self {
         Self::new(why)
     }
 }
 
-impl serde::de::Error for Failure {
+impl serde::de::Error for CodingError {
     fn custom<T: Display>(why: T) -> Self {
         Self::new(why)
     }
@@ -128,8 +128,8 @@ impl serde::de::Error for Failure {
 
 /// The failure for bytes that no encoder of ours has written.
 #[cold]
-pub fn malformed() -> Failure {
-    Failure::new("its bytes are not an encoded value")
+pub fn malformed() -> CodingError {
+    CodingError::new("its bytes are not an encoded value")
 }
 
 impl Tag {

@@ -4,7 +4,7 @@ use serde::de::{DeserializeSeed, Deserializer, SeqAccess, Visitor};
 
 use super::budget::Budget;
 use super::doubts::{Doubt, Doubts};
-use super::format::{Coded, Failure, Number, Numbers, Tag, malformed, with_numbers};
+use super::format::{Coded, CodingError, Number, Numbers, Tag, malformed, with_numbers};
 
 /// Gives the `visitor` a `number` in the type that it was sent as.
 pub fn visit_number<'de, V: Visitor<'de>>(number: Number, visitor: V) -> Coded<V::Value> {
@@ -48,7 +48,7 @@ macro_rules! deserialize_numbers {
 }
 
 impl<'de> Deserializer<'de> for Element<'_> {
-    type Error = Failure;
+    type Error = CodingError;
 
     with_numbers!(deserialize_numbers);
 
@@ -90,7 +90,7 @@ impl<'a, 'de> NumberItems<'a, 'de> {
 }
 
 impl<'de> SeqAccess<'de> for NumberItems<'_, 'de> {
-    type Error = Failure;
+    type Error = CodingError;
 
     #[inline]
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Coded<Option<S::Value>> {

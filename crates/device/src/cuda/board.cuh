@@ -1,6 +1,6 @@
 // The state that a rank's kernels share with each other, with other ranks' kernels, and with the host.
 //
-// A kernel that gives up *closes* its board, and where ranks work in each other's arrays, all their boards. No block
+// A kernel that gives up *closes* its board, and where the ranks share a GPU, all their boards. No block
 // starts on a closed board, and the kernel waits for those that are running. So when its stream goes on, and may
 // reuse an array, no other rank is in it.
 
@@ -13,7 +13,7 @@ struct Board {
   unsigned gate;    // CLOSED, and the number of blocks at work
   unsigned holder;  // the call that is under way, or 0
   unsigned failure;
-  unsigned shorts;  // the meetings so far that carried data
+  unsigned shorts;  // the short calls so far: the meetings that carried data
   u64 blamed;
   unsigned met[MAX_PEERS];      // the meetings with each peer that this rank has come to
   unsigned arrived[MAX_PEERS];  // and that the peer has; it writes this, and the header
@@ -32,6 +32,7 @@ struct Guard {
   unsigned call;
 };
 
+// Makes an access volatile, so that it goes to memory that other kernels or the host use at the same time.
 template <typename T> __device__ __forceinline__ volatile T& fresh(T& place) { return *(volatile T*)&place; }
 
 // By one thread. The first cause stands.

@@ -4,7 +4,9 @@
 // and *waits* until the peer's count on its own board has caught up. A peer is at most one meeting ahead, so there are two
 // places for a header, and two for the data of a short call. The counts are on the GPU, so a replay advances them.
 
+// The most bytes that a rank brings to a short call, which is a collective that one meeting runs by itself.
 constexpr unsigned SHORT = 64 << 10;
+// The bytes kept for a board. The two places for a short call's data follow, and end at Rust's `SCRATCH_START`.
 constexpr unsigned BOARD = 8 << 10;
 static_assert(sizeof(Board) <= BOARD);
 
@@ -15,6 +17,7 @@ constexpr u64 STRAGGLERS_NS = 100000000;
 // How long a kernel that has given up waits for a host that doesn't answer. One that runs answers within seconds.
 constexpr u64 LONGEST_HOLD_NS = 3600 * 1000000000ull;
 
+// The arguments of a short call. This is `ShortCall` in `kernel.rs`, which describes each field.
 struct Payload {
   const char* src;
   char* dst;
@@ -22,10 +25,11 @@ struct Payload {
   bool is_present, folds;
 };
 
+// The kernel's arguments. `Meeting` in `kernel.rs` describes each field.
 struct Meeting {
   Guard guard;
   Status* status;
-  unsigned* done;
+  unsigned* done;  // Rust's `ticket_word`: the pinned word to which the ticket is written, or null
   u64 peers, timeout_ns, header[4];
   unsigned ticket, rank, size;
   bool arrives, waits, ends_call, quits, shares_gpu;
@@ -44,6 +48,7 @@ __device__ __forceinline__ void fence(const Meeting& meeting) {
   else __threadfence_system();
 }
 
+// Where `rank` puts its data for the short call that follows `shorts` earlier ones.
 __device__ __forceinline__ char* data_of(const Meeting& meeting, unsigned rank, unsigned shorts) {
   return (char*)meeting.boards[rank] + BOARD + shorts % 2 * SHORT;
 }
@@ -181,8 +186,10 @@ extern "C" __global__ void __launch_bounds__(512) meet(const Meeting meeting) {
   const unsigned peer = threadIdx.x, shorts = board->shorts;
   const bool has_peer = peer < MAX_PEERS && meeting.peers >> peer & 1;
   const unsigned count = has_peer ? board->met[peer] + meeting.arrives : 0;
+  // Check that the board is open, and that no other call holds it.
   if (meeting.quits && threadIdx.x == 0) close(board, ABORTED, 0);
   bool is_well = !__syncthreads_or(threadIdx.x == 0 && (fresh(board->gate) & CLOSED) | !holds(meeting.guard));
+  // Arrive: publish a short call's data, and then the header and the count.
   if (is_well && meeting.arrives) {
     copy_piece({meeting.payload.src, data_of(meeting, meeting.rank, shorts), meeting.payload.sent});
     __syncthreads();
@@ -191,14 +198,17 @@ extern "C" __global__ void __launch_bounds__(512) meet(const Meeting meeting) {
 #pragma unroll
       for (int i = 0; i < 4; i++) fresh(theirs->headers[meeting.rank][count % 2][i]) = meeting.header[i];
       fence(meeting);
+      // This makes two stores. `met` is this rank's own record, and `arrived` is the signal that the peer waits for.
       fresh(theirs->arrived[meeting.rank]) = board->met[peer] = count;
     }
   }
   if (!meeting.waits) return;
+  // Wait for the peers, and receive a short call's result.
   is_well = is_well && wait(meeting, has_peer, count);
   if (is_well && meeting.payload.is_present) receive(meeting, shorts);
   __syncthreads();
   if (threadIdx.x > 0) return;
+  // After a failure, report it, and hold the stream until the host releases it.
   if (!is_well) {
     give_up(meeting);
     hold(meeting);
@@ -206,6 +216,7 @@ extern "C" __global__ void __launch_bounds__(512) meet(const Meeting meeting) {
   board->shorts = shorts + meeting.payload.is_present;
   if (!meeting.ends_call) return;
   board->holder = 0;
+  // Write the ticket, even after a failure. The host looks for a failure after it has read the ticket.
   if (meeting.done) {
     __threadfence();
     fresh(*meeting.done) = meeting.ticket;

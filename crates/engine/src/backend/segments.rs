@@ -4,7 +4,7 @@
 use std::hash::Hash;
 use std::sync::Arc;
 
-use allcomm_shm::{Claim, Mesh, Offer, Segment, Share, SocketName, process_token};
+use allcomm_shm::{Claim, Offer, RingPool, Segment, Share, SocketName, process_token};
 use allcomm_types::process::node_memory;
 use allcomm_types::{Error, ErrorKind, Result};
 use bytemuck::{Pod, Zeroable};
@@ -50,8 +50,8 @@ pub(crate) fn share_memory<T>(
 ) -> Outcome<T> {
     let of_threads = share_among_threads(team, purpose, || Segment::private(size))?;
     match of_threads.as_deref() {
-        Some(Ok(segment)) => team.confirm(finish(segment.alias())),
-        Some(Err(error)) => team.confirm(Err(error.clone())),
+        Some(Ok(segment)) => team.all_ok(finish(segment.alias())),
+        Some(Err(error)) => team.all_ok(Err(error.clone())),
         None => share_file(team, size, finish),
     }
 }
@@ -74,19 +74,19 @@ pub(crate) fn share_file<T>(
         }
         Ok(Some(Offered { segment: Segment::create(size)?, offer: Offer::new()? }))
     };
-    let offered = team.confirm(offer_if_first())?;
+    let offered = team.all_ok(offer_if_first())?;
     let own_name = offered.as_ref().map_or(SocketName::default(), |offered| offered.offer.name());
     let name = team.of_leader(own_name)?;
     // A socket queues only so many claims, so a large node takes several rounds. Each serves at least one rank.
     let mut taken = None;
     for _ in 0..team.comm().size() {
         let must_claim = offered.is_none() && taken.is_none();
-        let claim = team.confirm(if must_claim { Claim::new(name) } else { Ok(None) })?;
+        let claim = team.all_ok(if must_claim { Claim::new(name) } else { Ok(None) })?;
         let served = match &offered {
             Some(Offered { segment, offer }) => offer.serve(segment),
             None => Ok(()),
         };
-        team.confirm(served)?;
+        team.all_ok(served)?;
         let was_turned_away = must_claim && claim.is_none();
         if let Some(claim) = claim {
             taken = Some(claim.take());
@@ -101,16 +101,16 @@ pub(crate) fn share_file<T>(
         Some(Offered { segment, .. }) => Ok(segment),
         None => taken.unwrap_or_else(|| Err(busy())),
     };
-    team.confirm(segment.and_then(finish))
+    team.all_ok(segment.and_then(finish))
 }
 
 /// Lets the messages of the communicator and its groups go through rings, if the memory can be had.
 pub(crate) fn set_up_rings(team: Team) -> Outcome<()> {
     let topology = &team.member.topology;
     let size = topology.node_ranks().len();
-    let join = |segment| Mesh::new(segment, topology.local_rank(), size);
-    match share_memory(team, "rings", Mesh::extent(size), join) {
-        Ok(mesh) => team.member.use_rings(Arc::new(Rings::new(mesh, topology.clone()))),
+    let join = |segment| RingPool::new(segment, topology.local_rank(), size);
+    match share_memory(team, "rings", RingPool::extent(size), join) {
+        Ok(pool) => team.member.use_rings(Arc::new(Rings::new(pool, topology.clone()))),
         Err(Stop::Refused(error)) if team.comm().rank == 0 => {
             warn_once!("messages inside a node take the slower way through MPI: {error}");
         }
@@ -145,16 +145,16 @@ pub(crate) fn allocate_array(team: Team, bytes: usize, mapped_by: MappedBy) -> O
     let of_node = || topology.node_ranks().iter().map(|&rank| requests[rank]);
     let sizes = Vec::from_iter(of_node().map(|request| request.bytes as usize));
     let members = Vec::from_iter(of_node().map(|request| request.process_token));
-    let size = team.confirm(within_memory(Share::extent(&sizes)))?;
+    let size = team.all_ok(within_memory(Share::extent(&sizes)))?;
     if mapped_by == MappedBy::Owner {
-        return team.confirm(Share::private(bytes));
+        return team.all_ok(Share::private(bytes));
     }
     let share = share_file(team, size, |segment| {
         Share::new(segment, &sizes, topology.local_rank(), members)
     })?;
     share.publish();
     // No rank may lend its array, on any communicator, before all can find it.
-    team.confirm(Ok(share))
+    team.all_ok(Ok(share))
 }
 
 /// Refuses a `size` that overflowed, or that the node has no memory for. The kernel would not refuse it, but would kill a

@@ -14,19 +14,19 @@ pub(super) trait Ending {
     /// Makes sure that the next poll sees all that has been sent to this rank.
     fn catch_up(&self) {}
 
-    /// Whether the rank may stop waiting after this `turn`. An error ends the wait at once, with nothing written.
-    fn may_end(&mut self, turn: Turn) -> Result<bool>;
+    /// Whether the rank may stop waiting after this `poll`. An error ends the wait at once, with nothing written.
+    fn may_end(&mut self, poll: EndingPoll) -> Result<bool>;
 
     /// Gives up whatever is left, once the wait is over.
     fn give_up_rest(&self) {}
 }
 
-/// What one turn of the wait has found.
+/// What one poll of the wait has found.
 #[derive(Clone, Copy)]
-pub(super) struct Turn {
+pub(super) struct EndingPoll {
     /// No call is using any of the job's communicators, so all are closed.
     pub is_closed: bool,
-    /// Nothing was being released in the background as the turn began.
+    /// Nothing was being released in the background as the poll began.
     pub was_clean: bool,
     /// A packet has come or gone.
     pub has_moved: bool,
@@ -41,11 +41,11 @@ pub(super) fn wind_down(endings: &mut [impl Ending]) -> Result<()> {
         clock.tick();
         let mut may_all_end = true;
         for ending in endings.iter_mut() {
-            let turn = take_turn(ending, clock.waited);
-            if turn.has_moved {
+            let poll = poll_once(ending, clock.waited);
+            if poll.has_moved {
                 clock.note_activity();
             }
-            may_all_end &= ending.may_end(turn)?;
+            may_all_end &= ending.may_end(poll)?;
         }
         if may_all_end {
             break;
@@ -59,12 +59,12 @@ pub(super) fn wind_down(endings: &mut [impl Ending]) -> Result<()> {
     Ok(())
 }
 
-fn take_turn(ending: &impl Ending, waited: Duration) -> Turn {
+fn poll_once(ending: &impl Ending, waited: Duration) -> EndingPoll {
     let job = ending.job();
     let was_clean = job.cleanup.is_done();
     ending.catch_up();
     let is_closed = job.close_open();
     let have_busy_moved = job.progress();
     let have_closed_moved = job.collect(usize::MAX);
-    Turn { is_closed, was_clean, has_moved: have_busy_moved || have_closed_moved, waited }
+    EndingPoll { is_closed, was_clean, has_moved: have_busy_moved || have_closed_moved, waited }
 }

@@ -7,7 +7,8 @@ use allcomm_types::{Error, Result};
 
 use crate::backend::segments::set_up_rings;
 use crate::engine::communicator::Communicator;
-use crate::model::call::{Call, Collective, digest};
+use crate::model::call::{Call, digest};
+use crate::model::collective::Collective;
 use crate::model::config::{Config, DeviceRoute};
 use crate::model::outcome::Outcome;
 use crate::model::placement::Placement;

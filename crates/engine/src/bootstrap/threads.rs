@@ -8,7 +8,7 @@ use std::{io, thread};
 
 use allcomm_types::{Error, ErrorKind, Result, lock};
 
-use super::end::{Ending, Turn, wind_down};
+use super::end::{Ending, EndingPoll, wind_down};
 use super::start::{Bootstrap, Connected, Resolved, start};
 use crate::engine::communicator::Communicator;
 use crate::model::config::Config;
@@ -221,8 +221,8 @@ impl Ending for Rank<'_> {
         self.job
     }
 
-    fn may_end(&mut self, turn: Turn) -> Result<bool> {
-        Ok(turn.was_clean && !turn.has_moved)
+    fn may_end(&mut self, poll: EndingPoll) -> Result<bool> {
+        Ok(poll.was_clean && !poll.has_moved)
     }
 
     fn give_up_rest(&self) {

@@ -33,7 +33,7 @@ impl Engine {
     }
 
     /// Makes an error in any rank's `local` outcome, at the end of a `collective`, an error on all. It is a call of its own.
-    pub fn confirm<T>(&mut self, collective: Collective, local: Result<T>) -> Result<T> {
+    pub fn all_ok<T>(&mut self, collective: Collective, local: Result<T>) -> Result<T> {
         let call = Call::bare(collective);
         self.perform(&call, |engine| engine.agree(&call, local, &""))
     }
@@ -107,7 +107,7 @@ impl Engine {
         if calls.iter().all(|other| *other == call) {
             return Ok(());
         }
-        match team.confirm(local) {
+        match team.all_ok(local) {
             Ok(()) => {}
             // This rank's own error blames nobody.
             Err(Stop::Refused(error)) if call.failed => {

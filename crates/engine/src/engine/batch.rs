@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use allcomm_device::kernel::Piece;
+use allcomm_device::kernel::CopyPiece;
 use allcomm_types::plan::Plan;
 use allcomm_types::{Datatype, Error, Layout, Op, Result};
 
@@ -145,9 +145,9 @@ impl Batch {
             let place = next;
             next = next.wrapping_add(bytes);
             if PACKS {
-                Piece { src: array.address, dst: place, bytes }
+                CopyPiece { src: array.address, dst: place, bytes }
             } else {
-                Piece { src: place, dst: array.address, bytes }
+                CopyPiece { src: place, dst: array.address, bytes }
             }
         };
         if let Site::Device(site) = site {
@@ -157,7 +157,7 @@ impl Batch {
             return site.end_step(enqueued);
         }
         for array in &self.arrays {
-            let Piece { src, dst, bytes } = piece_of(array);
+            let CopyPiece { src, dst, bytes } = piece_of(array);
             // SAFETY: the caller has promised both sides of each piece, which hold the array's number of elements.
             unsafe {
                 if !PACKS {

@@ -8,7 +8,7 @@ use allcomm_types::{Error, Result};
 use super::calls::Engine;
 use super::queue::{Queue, QueuedRequest};
 use super::shared::SharedEngine;
-use super::started::{EngineOwner, StartedCall, Steps};
+use super::started::{CompositeBody, EngineOwner, StartedCall};
 use crate::model::call::Call;
 use crate::model::describe::Described;
 use crate::model::outcome::Outcome;
@@ -64,7 +64,7 @@ impl Communicator {
         Ok(())
     }
 
-    /// Numbers a blocking call, runs its `body` on the engine, and records how it went.
+    /// Numbers a call on the caller's thread, blocking or enqueued, runs its `body` on the engine, and records how it went.
     #[inline(always)]
     pub(crate) fn perform<T>(
         &self,
@@ -74,7 +74,7 @@ impl Communicator {
         self.engine()?.perform(call, body)
     }
 
-    /// Locks the engine for a blocking call, which comes after those that have been started.
+    /// Locks the engine for a call on the caller's thread, which comes after those that have been started.
     #[inline(always)]
     pub(crate) fn engine(&self) -> Result<MutexGuard<'_, Engine>> {
         self.enter()?;
@@ -112,7 +112,7 @@ impl Communicator {
     pub(crate) unsafe fn queue_call(
         &self,
         described: Described,
-        steps: Option<Steps>,
+        steps: Option<CompositeBody>,
     ) -> Result<QueuedRequest> {
         self.enter()?;
         if let Err(error) = self.ensure_worker() {

@@ -9,7 +9,7 @@ use allcomm_types::{ElementType, Error, Op, Order, Reduction, Result};
 use bytemuck::{Pod, Zeroable};
 
 use super::calls::Engine;
-use super::started::Steps;
+use super::started::CompositeBody;
 use super::varying::compare_rows;
 use crate::model::buffer::{OwnedRaw, Raw};
 use crate::model::call::Call;
@@ -41,11 +41,11 @@ pub trait Receiver: Send + 'static {
     fn allocate(&mut self, len: usize) -> Result<*mut u8>;
 
     /// Takes the number of elements from each sender, once those are in the room, with any bits in them.
-    fn finish(self, counts: Vec<usize>) -> Ending;
+    fn finish(self, counts: Vec<usize>) -> Epilogue;
 }
 
 /// How a started call goes on once its data has come. All ranks end it in the same way.
-pub enum Ending {
+pub enum Epilogue {
     /// It is over.
     Complete,
     /// The ranks [confirm](crate::raw::Communicator::confirm) this outcome of their own work on the data.
@@ -55,7 +55,7 @@ pub enum Ending {
 /// What a sender tells a receiver in the first pass. All but `part` is of use only as the greatest of all ranks'.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Offer {
+struct SenderSummary {
     /// The bytes of the receiver's part.
     part: u64,
     /// The bytes of the sender's longest part.
@@ -97,7 +97,7 @@ pub(crate) fn start<'a>(
     mut receiver: impl Receiver,
     rank: usize,
     size: usize,
-) -> (Described<'a>, Steps) {
+) -> (Described<'a>, CompositeBody) {
     let mut tables = Tables::default();
     let mut described = describe(arguments, sent, &mut tables, rank, size);
     // Its result would be allocated on the source's stream, while the program goes on using that.
@@ -109,14 +109,14 @@ pub(crate) fn start<'a>(
     }
     let array = OwnedRaw::new(arguments.src.expect("it has a source"));
     let is_sparse = matches!(sent, Sent::Sparse(_));
-    let steps: Steps = Box::new(move |engine, call, work| {
+    let steps: CompositeBody = Box::new(move |engine, call, work| {
         let source = Source { array: array.as_raw(), is_sparse };
         let allocate = &mut |len| receiver.allocate(len);
         let counts = engine
             .perform(call, |engine| run(engine, call, work, &mut tables, source, allocate))?;
         match receiver.finish(counts) {
-            Ending::Complete => Ok(()),
-            Ending::Confirm(local) => engine.confirm(call.collective, local),
+            Epilogue::Complete => Ok(()),
+            Epilogue::Confirm(local) => engine.all_ok(call.collective, local),
         }
     });
     (described, steps)
@@ -203,17 +203,17 @@ fn hear_lengths(
         Pattern::ALL_GATHER
     };
     let mut exchange =
-        Plan { pattern, block: size_of::<Offer>(), ..Plan::empty(plan.rank, plan.size) };
+        Plan { pattern, block: size_of::<SenderSummary>(), ..Plan::empty(plan.rank, plan.size) };
     let offers = exchange.outgoing_blocks() + exchange.incoming_blocks();
-    summaries.resize(offers * size_of::<Offer>() / size_of::<u64>(), 0);
-    let offers: &mut [Offer] = bytemuck::cast_slice_mut(summaries);
+    summaries.resize(offers * size_of::<SenderSummary>() / size_of::<u64>(), 0);
+    let offers: &mut [SenderSummary] = bytemuck::cast_slice_mut(summaries);
     let (ours, theirs) = offers.split_at_mut(exchange.outgoing_blocks());
 
     let arrays = UsedArrays { src: Some(source.array), dst: None };
     let keys = KeyRange::of(&arrays);
     let longest = outgoing.iter().map(|part| part.len as u64).max().unwrap_or(0);
     for (to, offer) in ours.iter_mut().enumerate() {
-        *offer = Offer {
+        *offer = SenderSummary {
             part: outgoing.get(to).map_or(0, |part| part.len as u64),
             longest,
             greatest_key: keys.greatest.into(),
@@ -224,7 +224,7 @@ fn hear_lengths(
     exchange.dst = theirs.as_mut_ptr().cast();
     engine.run(call, Ok(Work::on_host(exchange)))?;
 
-    let greatest = |field: fn(&Offer) -> u64| theirs.iter().map(field).max().unwrap_or(0);
+    let greatest = |field: fn(&SenderSummary) -> u64| theirs.iter().map(field).max().unwrap_or(0);
     let all_keys = KeyRange {
         greatest: greatest(|offer| offer.greatest_key) as u32,
         flipped_least: greatest(|offer| offer.flipped_least_key) as u32,
@@ -244,7 +244,7 @@ fn hear_lengths(
 /// The length of a part that is not empty, on its way to the part's receiver.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Announcement {
+struct AnnouncedLength {
     to: usize,
     from: usize,
     bytes: usize,
@@ -256,13 +256,13 @@ fn route_lengths(team: Team, outgoing: &[Span], incoming: &mut Vec<Span>) -> Out
     let mut announcements = Vec::new();
     for (to, part) in outgoing.iter().enumerate() {
         if part.len > 0 {
-            announcements.push(Announcement { to, from, bytes: part.len });
+            announcements.push(AnnouncedLength { to, from, bytes: part.len });
         }
     }
     incoming.resize(team.comm().size(), Span::default());
     let arrived =
         KeyRanges::of_ranks(team).route(team, announcements, |announcement| announcement.to)?;
-    for Announcement { from, bytes, .. } in arrived {
+    for AnnouncedLength { from, bytes, .. } in arrived {
         incoming[from].len = bytes;
     }
     Ok(())

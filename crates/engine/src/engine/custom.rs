@@ -14,7 +14,7 @@ use allcomm_types::plan::{Pattern, Plan, Span};
 use allcomm_types::{Datatype, Error, Result};
 
 use super::calls::Engine;
-use super::started::Steps;
+use super::started::CompositeBody;
 use crate::model::call::Call;
 use crate::model::describe::{Arguments, Described, Work};
 use crate::model::outcome::Outcome;
@@ -96,9 +96,9 @@ pub(crate) unsafe fn start<'a>(
     operator: OwnedOperator,
     rank: usize,
     size: usize,
-) -> (Described<'a>, Steps) {
+) -> (Described<'a>, CompositeBody) {
     let described = describe(arguments, operator.borrow(), rank, size);
-    let steps: Steps = Box::new(move |engine, call, work| {
+    let steps: CompositeBody = Box::new(move |engine, call, work| {
         // SAFETY: the steps get the work that was described with this operator, and the caller has promised the rest.
         unsafe { perform_described(engine, call, work, operator.borrow()) }
     });

@@ -8,7 +8,7 @@ use allcomm_types::plan::Plan;
 use allcomm_types::{ElementType, Error, Op, Result};
 
 use super::calls::Engine;
-use super::started::Steps;
+use super::started::CompositeBody;
 use crate::backend::device::download::{DownloadBuffer, terms};
 use crate::backend::device::prepare;
 use crate::model::buffer::{Place, Raw};
@@ -64,7 +64,7 @@ impl Operands {
     }
 
     /// The steps that make the call later, and give its total to `deliver`.
-    pub fn into_steps(self, deliver: impl FnOnce(f64) + Send + 'static) -> Steps {
+    pub fn into_steps(self, deliver: impl FnOnce(f64) + Send + 'static) -> CompositeBody {
         Box::new(move |engine, call, work| {
             deliver(self.perform(engine, call, work)?);
             Ok(())

@@ -41,13 +41,13 @@ struct State {
     finished: u64,
     is_running: bool,
     /// The calls that have failed, until their requests collect the errors.
-    failures: Vec<Failure>,
+    failures: Vec<FailedCall>,
     abandoned: VecDeque<Abandoned>,
     has_worker: bool,
     is_closed: bool,
 }
 
-struct Failure {
+struct FailedCall {
     number: u64,
     error: Error,
 }
@@ -195,7 +195,7 @@ impl Queue {
             if abandoned.is_some() {
                 self.losses.add_dropped(&error);
             } else {
-                state.failures.push(Failure { number, error });
+                state.failures.push(FailedCall { number, error });
             }
         }
         state.finished = number + 1;

@@ -149,7 +149,7 @@ impl Engine {
         if self.devices.is_none() {
             let _timer = Timer::of(Phase::SetUp);
             let team = self.team();
-            let device = team.confirm(self.member.placement.device())?;
+            let device = team.all_ok(self.member.placement.device())?;
             self.devices = Some(Devices::set_up(team, &self.member, &self.host, device)?);
         }
         Ok(self.devices.as_ref().expect("they were just set up"))

@@ -15,7 +15,7 @@ use crate::progress::member::Member;
 
 /// What makes a started composite call, on whichever thread its turn comes. It gets the call and the work that were
 /// described at the start, owns all else that it needs, and [performs](Engine::perform) the call.
-pub(crate) type Steps = Box<dyn FnOnce(&mut Engine, &Call, Result<Work>) -> Result<()>>;
+pub(crate) type CompositeBody = Box<dyn FnOnce(&mut Engine, &Call, Result<Work>) -> Result<()>>;
 
 /// The communicator of a started call, which the call keeps open.
 pub(super) trait EngineOwner: Send + Sync {
@@ -29,7 +29,7 @@ pub(crate) struct StartedCall {
     work: Result<Work<'static>>,
     shape: Box<[usize]>,
     /// A call that is one run has none.
-    steps: Option<Steps>,
+    steps: Option<CompositeBody>,
     /// A call on device arrays runs after the work before these.
     marks: Option<Marks>,
     /// The place of a call on device arrays among the rank's launches.
@@ -48,7 +48,7 @@ impl StartedCall {
         owner: Arc<dyn EngineOwner>,
         member: &Member,
         described: Described,
-        steps: Option<Steps>,
+        steps: Option<CompositeBody>,
     ) -> Self {
         let Described { call, work } = described;
         let shape = match work {

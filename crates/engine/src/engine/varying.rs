@@ -12,7 +12,7 @@ use allcomm_types::{ElementType, Error, ErrorKind, Op, Order, Reduction, Result}
 use bytemuck::{Pod, Zeroable};
 
 use super::calls::Engine;
-use super::started::Steps;
+use super::started::CompositeBody;
 use super::varying_fold;
 use crate::model::buffer::OwnedRaw;
 use crate::model::call::Call;
@@ -99,13 +99,13 @@ pub(crate) fn start<'a>(
     cuts: Cuts,
     rank: usize,
     size: usize,
-) -> (Described<'a>, Steps) {
+) -> (Described<'a>, CompositeBody) {
     let mut tables = Tables::default();
     let described = describe(arguments, cuts, &mut tables, rank, size);
     let arrays = arguments.used_arrays(rank);
     let src = arrays.src.map(OwnedRaw::new);
     let dst = arrays.dst.map(OwnedRaw::new);
-    let steps: Steps = Box::new(move |engine, call, work| {
+    let steps: CompositeBody = Box::new(move |engine, call, work| {
         let src = src.as_ref().map(OwnedRaw::as_raw);
         let dst = dst.as_ref().map(OwnedRaw::as_raw);
         engine

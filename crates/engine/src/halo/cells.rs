@@ -16,12 +16,12 @@ use crate::model::walk::{self, Dimension};
 #[derive(Debug)]
 struct Run {
     positions: Range<usize>,
-    pattern: Pattern,
+    pattern: Spacing,
 }
 
 /// Where the cells of a run lie in the field.
 #[derive(Debug)]
-enum Pattern {
+enum Spacing {
     /// They lie along the `axes`, slowest first, and the first cell is `offset` bytes into the field.
     Block { offset: usize, axes: Box<[Dimension]> },
     /// Their indices are in [`Cells::indices`], at the run's positions.
@@ -34,7 +34,7 @@ pub(crate) struct Cells {
     /// The bytes of one cell.
     cell_size: usize,
     runs: Vec<Run>,
-    /// The index of each cell, if the runs are [listed](Pattern::Listed). Either all runs are, or none.
+    /// The index of each cell, if the runs are [listed](Spacing::Listed). Either all runs are, or none.
     indices: Vec<usize>,
     len: usize,
 }
@@ -79,7 +79,7 @@ impl Cells {
         }
         axes.reverse();
         let len = ranges.iter().map(Range::len).product();
-        self.add_run(Pattern::Block { offset, axes: axes.into() }, len);
+        self.add_run(Spacing::Block { offset, axes: axes.into() }, len);
     }
 
     /// Merges the last two blocks, so that the list takes a plane of each in turn. A plane has the fastest `plane_axes`.
@@ -87,8 +87,8 @@ impl Cells {
     /// The blocks must have the same shape, and no cell in common.
     pub fn interleave(&mut self, plane_axes: usize) {
         if let [.., earlier, later] = &mut self.runs[..]
-            && let Pattern::Block { offset, axes } = &mut earlier.pattern
-            && let Pattern::Block { offset: later_offset, .. } = later.pattern
+            && let Spacing::Block { offset, axes } = &mut earlier.pattern
+            && let Spacing::Block { offset: later_offset, .. } = later.pattern
             && axes.len() > plane_axes
         {
             let (outer, plane) = axes.split_at(axes.len() - plane_axes);
@@ -118,12 +118,12 @@ impl Cells {
                 }
             }
             cells.runs.try_reserve(1).map_err(out_of_memory)?;
-            cells.add_run(Pattern::Listed, seen.len());
+            cells.add_run(Spacing::Listed, seen.len());
         }
         Ok(Self { indices, ..cells })
     }
 
-    fn add_run(&mut self, pattern: Pattern, len: usize) {
+    fn add_run(&mut self, pattern: Spacing, len: usize) {
         if len > 0 {
             self.runs.push(Run { positions: self.len..self.len + len, pattern });
             self.len += len;
@@ -144,7 +144,7 @@ impl Cells {
     pub fn list(&self, indices: &mut Vec<usize>) {
         indices.extend(&self.indices);
         for run in &self.runs {
-            if let Pattern::Block { offset, axes } = &run.pattern {
+            if let Spacing::Block { offset, axes } = &run.pattern {
                 self.list_block(*offset, axes, indices);
             }
         }
@@ -212,10 +212,10 @@ impl Cells {
                 let size = self.cell_size;
                 packed = match &run.pattern {
                     // SAFETY: the caller's field has the run's cells, and `packed` has a cell for each position left.
-                    Pattern::Block { offset, axes } => unsafe {
+                    Spacing::Block { offset, axes } => unsafe {
                         walk::strided::<PACKS>(size, axes, in_run, field.add(*offset), packed)
                     },
-                    Pattern::Listed => {
+                    Spacing::Listed => {
                         let indices = &self.indices[run_start..run_end][in_run];
                         // SAFETY: the caller's field has the listed cells, and `packed` has a cell for each position left.
                         unsafe { walk::listed::<PACKS>(size, indices, field, packed) }

@@ -1,7 +1,7 @@
 //! One edge's part in an exchange: sending its payload through the lane, and receiving the neighbour's.
 //!
-//! Cells are packed straight into a ring, and unpacked straight from it, while the caller's fields are at hand. Otherwise
-//! they go through the edge's buffers, and so does everything in a lane that has no rings.
+//! Cells are packed straight into a lane's duplex, and unpacked straight from it, while the caller's fields are at hand.
+//! Otherwise they go through the edge's buffers, and so does everything in a lane that has no duplex.
 
 use allcomm_types::{Error, ErrorKind, Result};
 
@@ -17,8 +17,8 @@ const HEADER_BYTES: usize = ExchangeHeader::SIZE;
 pub(super) struct EdgeState {
     /// The index of the edge's lane among the communicator's.
     pub lane: usize,
-    /// The exchange's turn in that lane.
-    pub turn: u32,
+    /// The exchange's sequence number in that lane.
+    pub sequence: u32,
     pub outgoing: Payload,
     pub incoming: Payload,
     /// The number of incoming cells that have reached the fields. The rest of those that have come are in the buffer.
@@ -29,29 +29,29 @@ impl EdgeState {
     pub fn new(lane: usize) -> Self {
         Self {
             lane,
-            turn: 0,
+            sequence: 0,
             outgoing: Payload::default(),
             incoming: Payload::default(),
             delivered: 0,
         }
     }
 
-    /// Takes the lane's next turn, and if it has no rings, starts to receive the neighbour's payload.
+    /// Takes the lane's next sequence number, and if it has no duplex, starts to receive the neighbour's payload.
     ///
     /// # Safety
     /// Both payloads have been reset, to lengths for which room has been reserved.
     #[inline]
     pub unsafe fn begin(&mut self, lane: &mut Lane, comm: &Comm) -> Result<()> {
-        self.turn = lane.take_turn();
+        self.sequence = lane.next_sequence();
         self.delivered = 0;
-        if lane.rings.is_none() {
+        if lane.duplex.is_none() {
             // SAFETY: the caller has reserved the room, and `receive` reads only the pieces that have come.
             unsafe { self.incoming.receive_pieces(lane.peer, comm) }?;
         }
         Ok(())
     }
 
-    /// Packs the cells that have yet to go into the buffer, and if the lane has no rings, starts to send them.
+    /// Packs the cells that have yet to go into the buffer, and if the lane has no duplex, starts to send them.
     ///
     /// # Safety
     /// The exchange has begun, this is its first such call, and `cells` are those of the outgoing payload and can be read.
@@ -65,10 +65,10 @@ impl EdgeState {
         let outgoing = &mut self.outgoing;
         // SAFETY: the caller lends the cells, and `begin` has required room for them all.
         unsafe { cells.pack(outgoing.moved..outgoing.len, outgoing.cell(outgoing.moved)) };
-        if lane.rings.is_none() {
+        if lane.duplex.is_none() {
             // SAFETY: the buffer is aligned, and begins with room for a header.
             unsafe { outgoing.start().cast::<ExchangeHeader>().write(header) };
-            // SAFETY: with no rings no cell had gone, so all are now packed. Nothing writes them until the exchange is over.
+            // SAFETY: with no duplex no cell had gone, so all are now packed. Nothing writes them until the exchange is over.
             unsafe { outgoing.send_pieces(lane.peer, comm) }?;
         }
         Ok(())
@@ -89,15 +89,15 @@ impl EdgeState {
         if outgoing.is_over {
             return Ok(false);
         }
-        let Some(rings) = &mut lane.rings else { return outgoing.test_piece() };
-        if lane.writing_turn != self.turn {
+        let Some(duplex) = &mut lane.duplex else { return outgoing.test_piece() };
+        if lane.sequence_to_write != self.sequence {
             return Ok(false);
         }
         let record = outgoing.next_record();
         let bytes = record.len() * outgoing.cell_size;
         let buffered = outgoing.cell(record.start);
         let fill = |start: *mut u8| {
-            // SAFETY: the ring hands over an aligned record with room for a header and these cells.
+            // SAFETY: the duplex hands over an aligned record with room for a header and these cells.
             unsafe { start.cast::<ExchangeHeader>().write(header) };
             let dst = start.wrapping_add(HEADER_BYTES);
             match cells {
@@ -108,12 +108,12 @@ impl EdgeState {
             }
         };
         let is_first = record.start == 0;
-        if !rings.write_with(is_first, HEADER_BYTES + bytes, fill) {
+        if !duplex.write_with(is_first, HEADER_BYTES + bytes, fill) {
             return Ok(false);
         }
         outgoing.note_record(&record);
         if outgoing.is_over {
-            lane.writing_turn = self.turn.wrapping_add(1);
+            lane.sequence_to_write = self.sequence.wrapping_add(1);
         }
         Ok(true)
     }
@@ -141,7 +141,7 @@ impl EdgeState {
             }
         };
         let incoming = &mut self.incoming;
-        let has_piece = lane.rings.is_none() && !incoming.is_over && incoming.test_piece()?;
+        let has_piece = lane.duplex.is_none() && !incoming.is_over && incoming.test_piece()?;
         if has_piece {
             // SAFETY: pieces are tested in order, so the first has come, and it begins with an aligned header.
             check(unsafe { incoming.start().cast::<ExchangeHeader>().read() })?;
@@ -157,8 +157,8 @@ impl EdgeState {
             self.delivered = incoming.moved;
         }
 
-        let Some(rings) = &mut lane.rings else { return Ok(has_piece) };
-        if incoming.is_over || lane.reading_turn != self.turn {
+        let Some(duplex) = &mut lane.duplex else { return Ok(has_piece) };
+        if incoming.is_over || lane.sequence_to_read != self.sequence {
             return Ok(false);
         }
         let record = incoming.next_record();
@@ -176,7 +176,7 @@ impl EdgeState {
             Ok(())
         };
         let is_first = record.start == 0;
-        let Some(taken) = rings.read(is_first, HEADER_BYTES + bytes, take) else {
+        let Some(taken) = duplex.read(is_first, HEADER_BYTES + bytes, take) else {
             return Ok(false);
         };
         taken?;
@@ -185,7 +185,7 @@ impl EdgeState {
         }
         incoming.note_record(&record);
         if incoming.is_over {
-            lane.reading_turn = self.turn.wrapping_add(1);
+            lane.sequence_to_read = self.sequence.wrapping_add(1);
         }
         Ok(true)
     }

@@ -14,7 +14,7 @@ use super::header::ExchangeHeader;
 use super::neighbourhood::{Neighbourhood, OpenCounts};
 use crate::progress::attachment::Attachment;
 use crate::progress::leaving::peers::Waiting;
-use crate::progress::link::{Link, LinkGuard, Sources};
+use crate::progress::link::{Link, LinkGuard, PacketSources};
 use crate::progress::member::Member;
 use crate::progress::waits::clock::Clock;
 use crate::progress::waits::label::{Flow, Label};
@@ -33,8 +33,8 @@ pub(crate) struct Exchanges {
     pub member: Arc<Member>,
     pub edges: Arc<[Edge]>,
     pub(super) open_counts: Arc<OpenCounts>,
-    /// The halo's slot in the [`Neighbourhood`].
-    slot: usize,
+    /// The halo's index in the [`Neighbourhood`].
+    halo_index: usize,
 }
 
 impl Exchanges {
@@ -42,10 +42,10 @@ impl Exchanges {
     pub fn new(member: Arc<Member>, edges: Arc<[Edge]>, cell_size: usize) -> Result<Self> {
         let mut link = member.link();
         let neighbourhood = Neighbourhood::of(&mut link);
-        let slot = neighbourhood.add(edges.clone(), cell_size)?;
+        let halo_index = neighbourhood.add(edges.clone(), cell_size)?;
         let open_counts = neighbourhood.open_counts.clone();
         drop(link);
-        Ok(Self { member, edges, open_counts, slot })
+        Ok(Self { member, edges, open_counts, halo_index })
     }
 
     /// Makes a whole exchange, or with a `reduction` a whole accumulation.
@@ -73,7 +73,7 @@ impl Exchanges {
         let link = unsafe { self.begin(header.as_greeting(), no_fields, Caller::Stays) }?;
         // SAFETY: the greeting has begun, and is attended with the same empty list of fields.
         let link = unsafe { self.wait(link, verb(header.accumulates()), at_hand) }?;
-        self.member.hand_over(link);
+        self.member.unlock_and_wake_watchdog(link);
         Ok(())
     }
 
@@ -85,7 +85,7 @@ impl Exchanges {
         self.await_deferred();
         // SAFETY: the caller lends fields that fit, and they are not read again.
         let link = unsafe { self.begin(header, fields, Caller::Leaves) }?;
-        self.member.hand_over(link);
+        self.member.unlock_and_wake_watchdog(link);
         Ok(())
     }
 
@@ -144,16 +144,16 @@ impl Exchanges {
         caller: Caller,
     ) -> Result<LinkGuard<'_>> {
         let mut link = self.member.link();
-        link.open()?;
-        if Neighbourhood::of(&mut link).is_under_way(self.slot) {
+        link.expect_open()?;
+        if Neighbourhood::of(&mut link).is_under_way(self.halo_index) {
             // SAFETY: the last exchange still has the buffers, so it was started and never finished, and needs no fields.
             link = unsafe { self.wait(link, verb(header.accumulates()), FieldsAtHand::NONE) }?;
-            link.open()?;
+            link.expect_open()?;
         }
         let Link { attachment, messages, .. } = &mut *link;
         let neighbourhood: &mut Neighbourhood = attachment.get_or_make();
         // SAFETY: the halo has no exchange under way by now, and the caller lends readable fields that fit.
-        unsafe { neighbourhood.begin(self.slot, header, fields, caller, messages) }?;
+        unsafe { neighbourhood.begin(self.halo_index, header, fields, caller, messages) }?;
         Ok(link)
     }
 
@@ -171,7 +171,7 @@ impl Exchanges {
         caller: Caller,
     ) -> Result<()> {
         let start = self.member.settings.stats.then(Instant::now);
-        link.open()?;
+        link.expect_open()?;
         // Packed cells go on to a GPU, which reduces them itself.
         let reduces_here = reduction.is_some() && matches!(fields, HostFields::Whole(_));
         let at_hand = FieldsAtHand {
@@ -184,20 +184,22 @@ impl Exchanges {
             && let HostFields::Whole(addresses) = fields
         {
             // SAFETY: the wait has left all cells in the buffers, and the caller vouches for the fields and the reduction.
-            unsafe { Neighbourhood::of(&mut link).accumulate(self.slot, addresses, reduction) };
+            unsafe {
+                Neighbourhood::of(&mut link).accumulate(self.halo_index, addresses, reduction);
+            };
         }
         if let Some(start) = start {
             link.messages.traffic.received.add_time(start.elapsed());
         }
-        self.member.hand_over(link);
+        self.member.unlock_and_wake_watchdog(link);
         Ok(())
     }
 
     /// Attends the exchange until it is over, under the deadlines of a collective. Errors begin with the `verb`.
     ///
     /// # Safety
-    /// The exchange has begun, and any `fields` fit it and can be read or written as they say. If its caller was to stay,
-    /// there are fields to read.
+    /// The exchange has begun. `fields.to_read` can be read and `fields.to_write` written, where given, and both fit
+    /// the exchange. If it began with [`Caller::Stays`], `fields.to_read` is `Some`.
     #[inline]
     unsafe fn wait<'a>(
         &'a self,
@@ -207,21 +209,28 @@ impl Exchanges {
     ) -> Result<LinkGuard<'a>> {
         let _timer = Timer::of(Phase::Waiting);
         let label = |link: &mut Link| {
-            let peer = Neighbourhood::of(link).awaited(self.slot);
+            let peer = Neighbourhood::of(link).awaited(self.halo_index);
             Label { verb, flow: Flow::Exchange, peer, tag: None }
         };
         let attend = |link: &mut Link| {
             let neighbourhood: &mut Neighbourhood = link.attachment.get_or_make();
             // SAFETY: the caller has begun the exchange, and lends the fields until this function returns.
-            match unsafe { neighbourhood.attend(self.slot, fields, &mut link.messages) } {
+            match unsafe { neighbourhood.attend(self.halo_index, fields, &mut link.messages) } {
                 Ok(false) => None,
                 Ok(true) => Some(Ok(())),
                 Err(error) => Some(Err(error)),
             }
         };
         let waiting = Waiting::InCollective;
-        let (link, outcome) =
-            message_wait::until_with(&self.member, link, Sources::Rings, waiting, label, attend);
+        // Only the reading of control packets keeps to the rings while this spins. `attend` tests every lane, MPI's too.
+        let (link, outcome) = message_wait::until_with(
+            &self.member,
+            link,
+            PacketSources::Rings,
+            waiting,
+            label,
+            attend,
+        );
         outcome.flatten()?;
         Ok(link)
     }
@@ -239,7 +248,7 @@ impl Exchanges {
 impl Drop for Exchanges {
     fn drop(&mut self) {
         if !self.member.job.origin.is_inherited() {
-            Neighbourhood::of(&mut self.member.link()).remove(self.slot);
+            Neighbourhood::of(&mut self.member.link()).remove(self.halo_index);
         }
     }
 }

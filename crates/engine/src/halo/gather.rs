@@ -163,7 +163,7 @@ impl Halo {
                 let field = unsafe { self.operand("field", field, &self.layout, vec![owned]) }?;
                 Ok(Operands { field, whole: on_root, counts })
             };
-            engine.team().confirm(prepare())
+            engine.team().all_ok(prepare())
         })
     }
 

@@ -109,13 +109,13 @@ impl HaloState {
         for (edge, state) in zip(&*self.edges, &mut self.states) {
             let lane = &mut lanes[state.lane];
             let cells = fields.cells(edge, header.sent());
-            if lane.rings.is_some() {
+            if lane.duplex.is_some() {
                 if caller == Caller::Stays {
                     // SAFETY: these are the edge's outgoing cells, in fields that the caller lets us read.
                     unsafe { state.send(lane, header, Some(cells)) }?;
                     continue;
                 }
-                // What fits in the ring is spared the copy through the buffer.
+                // What fits in the duplex is spared the copy through the buffer.
                 // SAFETY: these are the edge's outgoing cells, in fields that the caller lets us read.
                 while unsafe { state.send(lane, header, Some(cells)) }? {}
             }
@@ -129,11 +129,11 @@ impl HaloState {
 
     /// Moves the exchange as far as it goes without waiting, and returns whether it is over.
     ///
-    /// The edges take turns to move a record each way, which keeps little in the rings. `activity` counts their moves.
+    /// The edges take turns to move a record each way, which keeps little in shared memory. `activity` counts their moves.
     ///
     /// # Safety
-    /// An exchange has begun, and may be over. Any `fields` fit it and can be read or written as they say. If its caller was
-    /// to stay, there are fields to read.
+    /// An exchange has begun, and may be over. `fields.to_read` can be read and `fields.to_write` written, where given,
+    /// and both fit the exchange. If it began with [`Caller::Stays`], `fields.to_read` is `Some`.
     #[inline]
     pub unsafe fn step(
         &mut self,
@@ -149,7 +149,7 @@ impl HaloState {
             let mut abandoned = None;
             for (edge, state) in zip(&*self.edges, &mut self.states) {
                 let lane = &mut lanes[state.lane];
-                if lane.rings.is_some() || comm.allows_this_thread() {
+                if lane.duplex.is_some() || comm.allows_this_thread() {
                     let src = fields.to_read.map(|fields| fields.cells(edge, header.sent()));
                     let dst = fields.to_write.map(|fields| fields.cells(edge, header.received()));
                     // SAFETY: the caller lends fields to read, or else it was to leave, and `begin` has packed the rest.
@@ -161,7 +161,7 @@ impl HaloState {
                 if !state.is_over() {
                     is_over = false;
                     if abandoned.is_none() {
-                        abandoned = lane.why_abandoned(state.turn).cloned();
+                        abandoned = lane.why_abandoned(state.sequence).cloned();
                     }
                 }
             }

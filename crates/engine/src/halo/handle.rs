@@ -275,6 +275,8 @@ impl Halo {
     }
 
     /// Runs the `body` of one of the program's calls, whose errors begin with the `verb`.
+    ///
+    /// Within the body, `?` and `.into()` turn an [`Error`] into [`Stop::Broken`], which ends the communicator.
     #[inline]
     fn call(
         &mut self,

@@ -1,8 +1,8 @@
 //! Lanes: the ways between two neighbours that all their halos share.
 //!
 //! Each exchange sends one payload each way, even an empty one. Both ends number their exchanges from zero, and an exchange's
-//! number is its *turn*. Payloads are written and read in turn, so nothing has to be matched, and one that comes early just
-//! waits in the ring. All these numbers wrap.
+//! number is its *sequence number*. Payloads are written and read in that order, so nothing has to be matched, and one that
+//! comes early just waits in the lane. All these numbers wrap.
 
 use allcomm_shm::duplex::Duplex;
 use allcomm_types::Error;
@@ -10,14 +10,14 @@ use allcomm_types::Error;
 /// This rank's end of the way to one neighbour.
 pub(super) struct Lane {
     pub peer: usize,
-    /// The two rings, if the neighbour is on this node. Without them, payloads go by the transport.
-    pub rings: Option<Duplex>,
+    /// The way through shared memory, if the neighbour is on this node. Without it, payloads go by the transport.
+    pub duplex: Option<Duplex>,
     /// The number of exchanges that this rank has begun.
     pub begun: u32,
-    /// The turn of the exchange that may write to the ring.
-    pub writing_turn: u32,
-    /// The turn of the exchange that may read from the ring.
-    pub reading_turn: u32,
+    /// The sequence number of the exchange that may write to the duplex.
+    pub sequence_to_write: u32,
+    /// The sequence number of the exchange that may read from the duplex.
+    pub sequence_to_read: u32,
     departure: Option<Departure>,
 }
 
@@ -31,15 +31,22 @@ struct Departure {
 
 impl Lane {
     pub fn new(peer: usize) -> Self {
-        Self { peer, rings: None, begun: 0, writing_turn: 0, reading_turn: 0, departure: None }
+        Self {
+            peer,
+            duplex: None,
+            begun: 0,
+            sequence_to_write: 0,
+            sequence_to_read: 0,
+            departure: None,
+        }
     }
 
-    /// Counts one more exchange, and returns its turn.
+    /// Counts one more exchange, and returns its sequence number.
     #[inline]
-    pub fn take_turn(&mut self) -> u32 {
-        let turn = self.begun;
-        self.begun = turn.wrapping_add(1);
-        turn
+    pub fn next_sequence(&mut self) -> u32 {
+        let sequence = self.begun;
+        self.begun = sequence.wrapping_add(1);
+        sequence
     }
 
     /// Notes that the neighbour has left. It will complete the exchanges that it has `begun`, or with `None` no more at all.
@@ -47,11 +54,12 @@ impl Lane {
         self.departure = Some(Departure { cause: cause.clone(), begun });
     }
 
-    /// Why the exchange with that `turn` will never complete, if the neighbour has left without it.
+    /// Why the exchange with that `sequence` number will never complete, if the neighbour has left without it.
     #[inline]
-    pub fn why_abandoned(&self, turn: u32) -> Option<&Error> {
+    pub fn why_abandoned(&self, sequence: u32) -> Option<&Error> {
         let departure = self.departure.as_ref()?;
-        let had_begun = departure.begun.is_some_and(|begun| begun.wrapping_sub(turn) as i32 > 0);
+        let had_begun =
+            departure.begun.is_some_and(|begun| begun.wrapping_sub(sequence) as i32 > 0);
         if had_begun { None } else { Some(&departure.cause) }
     }
 

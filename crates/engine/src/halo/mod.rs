@@ -15,8 +15,17 @@
 //! sends along one edge is a *payload*: a header of 8 bytes, and then the cells of each field, packed.
 //!
 //! Payloads travel in a *lane*, which joins two neighbours and carries nothing else. All halos of a communicator share it.
-//! Inside a node a lane is a pair of rings in shared memory, and a payload is cut into *records* of up to 32 KiB. Between
-//! nodes it is a tag of the transport's, and a payload is cut into *pieces* of up to 512 KiB.
+//!
+//! - Inside a node a lane is a `Duplex` in shared memory, which has a mailbox and a ring for each direction. A payload is cut
+//!   into *records*, each of which repeats the header. The first, with up to 32,240 bytes of cells, goes through the mailbox,
+//!   and any others, of up to 32 KiB, through the ring. A rank can put its next payload in the mailbox only once it has read
+//!   the first record of the neighbour's last one.
+//! - Between nodes a lane is a tag of the transport's. A payload is cut into *pieces* of up to 512 KiB, and only the first has
+//!   the header.
+//!
+//! Three words come from the layers below. The *transport* is MPI, Unix sockets or threads. The *link* is a rank's state of
+//! messages and departures on one communicator, for all peers and under one lock. A *close notice* is the packet that a rank
+//! sends as it leaves or fails.
 //!
 //! # Making a halo
 //!
@@ -33,10 +42,10 @@
 //!    number of fields and the operator, if any.
 //! 2. `Exchanges::exchange` (`exchanges`) locks the communicator's link, and finds the `Neighbourhood` there. That has the
 //!    lanes, and a `HaloState` for each halo, with an `EdgeState` for each of its edges.
-//! 3. `HaloState::begin` gives the exchange the next *turn* in each lane, since payloads go through a lane in the order of
-//!    their exchanges. It packs the first record for rank 1 straight from the field into the ring.
+//! 3. `HaloState::begin` gives the exchange the next sequence number in each lane, since payloads go through a lane in the
+//!    order of their exchanges. It packs the first record for rank 1 straight from the field into the mailbox.
 //! 4. The call waits, and at each pass `HaloState::step` has every edge send a record and receive one. When a record of rank
-//!    1's comes, its header is compared with rank 0's own, and its cells are unpacked straight from the ring into the ghosts.
+//!    1's comes, its header is compared with rank 0's own, and its cells are unpacked from shared memory into the ghosts.
 //! 5. Once every edge has sent and received its whole payload, the call returns. It has waited for no rank but its neighbours.
 //!
 //! Each edge also has a buffer for each direction. Between nodes all cells pass through those, so that the transport never
@@ -46,9 +55,12 @@
 //! # Starting now and finishing later
 //!
 //! An exchange is *attended* while its caller is inside a call, with the fields at hand. `Halo::start` packs whatever doesn't
-//! fit in the rings into the buffers, and leaves the exchange unattended. Any poll of the link then moves it on, on any
-//! thread, between the buffers and the lanes. `Halo::finish` attends it again, and writes what has come. No address of a
-//! field is kept between calls, so the program may write the fields meanwhile, or forget the exchange.
+//! fit in shared memory into the buffers, leaves the exchange unattended, and wakes the *watchdog*, which is the process's
+//! background thread. That polls the link, as do the rank's other waits, and each poll calls `Neighbourhood::advance`, which
+//! moves cells between the buffers and the lanes. The watchdog may use a lane over MPI only with `MPI_THREAD_MULTIPLE`.
+//!
+//! `Halo::finish` attends the exchange again, and writes what has come. No address of a field is kept between calls, so the
+//! program may write the fields meanwhile, or forget the exchange. The halo's next exchange then waits for the forgotten one.
 //!
 //! The link knows the `Neighbourhood` only as its [`Attachment`](crate::progress::attachment::Attachment), so no lower layer
 //! depends on this one.
@@ -58,7 +70,7 @@
 //! A header that differs shows that the neighbour is in another exchange. A neighbour that leaves says in its close notice how
 //! many exchanges it has begun, so any later one fails at once. One that is merely late meets the usual deadlines. The other
 //! ranks have gone on by then, so they can't all stop at one point: any error ends the communicator, and spreads with its
-//! close notice.
+//! close notice. The exception is a GPU route's refusal of what it can't do, which all ranks get alike.
 //!
 //! # The rest
 //!

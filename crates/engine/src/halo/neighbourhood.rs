@@ -38,24 +38,24 @@ pub(super) fn lost_accumulation() -> Error {
     )
 }
 
-/// A rank's lanes and halos. A halo is known here by its *slot*, which is an index.
+/// A rank's lanes and halos. A halo is known here by its index.
 #[derive(Default)]
 pub(super) struct Neighbourhood {
     lanes: Vec<Lane>,
     /// The index of each neighbour's lane, by rank.
     lane_of: FxHashMap<usize, usize>,
-    slots: Vec<Option<HaloState>>,
-    /// The slots of the exchanges under way, oldest first.
+    halos: Vec<Option<HaloState>>,
+    /// The indices of the halos with an exchange under way, oldest first.
     under_way: Vec<usize>,
     /// The error that has put the neighbours out of step, so that no exchange can follow.
     failure: Option<Error>,
     pub open_counts: Arc<OpenCounts>,
 }
 
-/// The state in a slot that a halo or an exchange under way is keeping.
+/// The state in an entry that a halo or an exchange under way is keeping.
 #[inline]
-fn occupant(slot: &mut Option<HaloState>) -> &mut HaloState {
-    slot.as_mut().expect("a halo keeps its slot")
+fn occupant(entry: &mut Option<HaloState>) -> &mut HaloState {
+    entry.as_mut().expect("a halo keeps its entry")
 }
 
 impl Neighbourhood {
@@ -75,37 +75,37 @@ impl Neighbourhood {
         true
     }
 
-    /// Has the lane to `peer` use `rings`. Both its ends do this, or neither, before its first exchange.
-    pub fn use_rings(&mut self, peer: usize, rings: Duplex) {
-        self.lanes[self.lane_of[&peer]].rings = Some(rings);
+    /// Has the lane to `peer` use a `duplex`. Both its ends do this, or neither, before its first exchange.
+    pub fn use_duplex(&mut self, peer: usize, duplex: Duplex) {
+        self.lanes[self.lane_of[&peer]].duplex = Some(duplex);
     }
 
-    /// Adds a halo whose `edges` all have lanes, and returns its slot.
+    /// Adds a halo whose `edges` all have lanes, and returns its index.
     pub fn add(&mut self, edges: Arc<[Edge]>, cell_size: usize) -> Result<usize> {
         let states = edges.iter().map(|edge| EdgeState::new(self.lane_of[&edge.peer])).collect();
         let halo = HaloState::new(edges, states, cell_size, &self.lanes)?;
-        let slot = self.slots.iter().position(Option::is_none).unwrap_or(self.slots.len());
-        if slot == self.slots.len() {
-            self.slots.push(None);
+        let halo_index = self.halos.iter().position(Option::is_none).unwrap_or(self.halos.len());
+        if halo_index == self.halos.len() {
+            self.halos.push(None);
         }
-        self.slots[slot] = Some(halo);
+        self.halos[halo_index] = Some(halo);
         // No exchange allocates, even if those of all halos are under way at once.
-        self.under_way.reserve(self.slots.len());
-        Ok(slot)
+        self.under_way.reserve(self.halos.len());
+        Ok(halo_index)
     }
 
-    /// Frees the slot of a halo that has been dropped. An exchange under way goes on, and keeps the slot until it is over.
-    pub fn remove(&mut self, slot: usize) {
-        if self.is_under_way(slot) {
-            occupant(&mut self.slots[slot]).is_orphan = true;
+    /// Frees the index of a halo that has been dropped. An exchange under way goes on, and keeps the index until it is over.
+    pub fn remove(&mut self, halo_index: usize) {
+        if self.is_under_way(halo_index) {
+            occupant(&mut self.halos[halo_index]).is_orphan = true;
         } else {
-            self.slots[slot] = None;
+            self.halos[halo_index] = None;
         }
     }
 
     #[inline]
-    pub fn is_under_way(&self, slot: usize) -> bool {
-        self.under_way.contains(&slot)
+    pub fn is_under_way(&self, halo_index: usize) -> bool {
+        self.under_way.contains(&halo_index)
     }
 
     #[inline]
@@ -116,86 +116,91 @@ impl Neighbourhood {
         }
     }
 
-    /// Begins an exchange of the halo in `slot`. The link's `messages` provide the transport and the statistics.
+    /// Begins an exchange of the halo at `halo_index`. The link's `messages` provide the transport and the statistics.
     ///
     /// # Safety
     /// That halo has no exchange under way, and the `fields` fit this one and can be read.
     #[inline]
     pub unsafe fn begin(
         &mut self,
-        slot: usize,
+        halo_index: usize,
         header: ExchangeHeader,
         fields: HostFields,
         caller: Caller,
         messages: &mut Messages,
     ) -> Result<()> {
         self.expect_in_step()?;
-        let halo = occupant(&mut self.slots[slot]);
+        let halo = occupant(&mut self.halos[halo_index]);
         halo.make_room(header.carried_fields(), &self.lanes)?;
-        self.under_way.push(slot);
+        self.under_way.push(halo_index);
         let comm = &messages.outbox.comm;
         // SAFETY: there is room now, and the caller vouches for the fields, and that the halo is idle.
         unsafe { halo.begin(&mut self.lanes, header, fields, caller, comm, &mut messages.traffic) }
     }
 
-    /// Moves the exchange in `slot` on, and returns whether it is over. If not, polls leave it alone, so it must be attended
-    /// again.
+    /// Moves the exchange at `halo_index` on, and returns whether it is over. If not, polls leave it alone, so it must
+    /// be attended again.
     ///
     /// # Safety
-    /// The exchange has begun, and any `fields` fit it and can be read or written as they say. If its caller was to stay,
-    /// there are fields to read.
+    /// The exchange has begun. `fields.to_read` can be read and `fields.to_write` written, where given, and both fit
+    /// the exchange. If it began with [`Caller::Stays`], `fields.to_read` is `Some`.
     #[inline]
     pub unsafe fn attend(
         &mut self,
-        slot: usize,
+        halo_index: usize,
         fields: FieldsAtHand,
         messages: &mut Messages,
     ) -> Result<bool> {
         self.expect_in_step()?;
-        let halo = occupant(&mut self.slots[slot]);
+        let halo = occupant(&mut self.halos[halo_index]);
         let comm = &messages.outbox.comm;
         // SAFETY: the caller has begun the exchange, and lends the fields that a step needs.
         let is_over = unsafe { halo.step(&mut self.lanes, fields, comm, &mut messages.activity) }?;
         halo.is_attended = !is_over;
         if is_over {
-            self.under_way.retain(|&other| other != slot);
+            self.under_way.retain(|&other| other != halo_index);
         }
         Ok(is_over)
     }
 
-    /// Reduces the cells that the accumulation in `slot` has brought into the owned cells of the `fields`.
+    /// Reduces the cells that the accumulation at `halo_index` has brought into the owned cells of the `fields`.
     ///
     /// # Safety
     /// The accumulation is over and had no fields to write. The `fields` fit it, can be written, and have the type of the
     /// `reduction`.
-    pub unsafe fn accumulate(&mut self, slot: usize, fields: &[*mut u8], reduction: Reduction) {
+    pub unsafe fn accumulate(
+        &mut self,
+        halo_index: usize,
+        fields: &[*mut u8],
+        reduction: Reduction,
+    ) {
         // SAFETY: the caller has completed the accumulation into the buffers, and lends the fields.
-        unsafe { occupant(&mut self.slots[slot]).accumulate(fields, reduction) }
+        unsafe { occupant(&mut self.halos[halo_index]).accumulate(fields, reduction) }
     }
 
-    /// The first neighbour that the exchange in `slot` is waiting for.
-    pub fn awaited(&self, slot: usize) -> Option<usize> {
-        let lane = self.slots[slot].as_ref()?.awaited_lane()?;
+    /// The first neighbour that the exchange at `halo_index` is waiting for.
+    pub fn awaited(&self, halo_index: usize) -> Option<usize> {
+        let lane = self.halos[halo_index].as_ref()?.awaited_lane()?;
         Some(self.lanes[lane].peer)
     }
 }
 
 impl Attachment for Neighbourhood {
     fn advance(&mut self, comm: &Comm, activity: &mut u64) -> Result<()> {
-        let mut index = 0;
-        while let Some(&slot) = self.under_way.get(index) {
-            let halo = occupant(&mut self.slots[slot]);
+        let mut position = 0;
+        while let Some(&halo_index) = self.under_way.get(position) {
+            let halo = occupant(&mut self.halos[halo_index]);
             if halo.is_attended {
-                index += 1;
+                position += 1;
                 continue;
             }
             // SAFETY: the exchange is under way, and being unattended it needs no fields.
             match unsafe { halo.step(&mut self.lanes, FieldsAtHand::NONE, comm, activity) } {
-                Ok(false) => index += 1,
+                Ok(false) => position += 1,
                 Ok(true) => {
-                    self.under_way.remove(index);
+                    self.under_way.remove(position);
                     if halo.is_orphan {
-                        self.slots[slot] = None;
+                        self.halos[halo_index] = None;
                     }
                 }
                 Err(error) => {
@@ -228,8 +233,8 @@ impl Attachment for Neighbourhood {
     #[cold]
     fn fail(&mut self, cause: &Error) {
         self.failure.get_or_insert_with(|| cause.clone());
-        for slot in self.under_way.drain(..) {
-            occupant(&mut self.slots[slot]).withdraw();
+        for halo_index in self.under_way.drain(..) {
+            occupant(&mut self.halos[halo_index]).withdraw();
         }
     }
 
@@ -241,7 +246,7 @@ impl Attachment for Neighbourhood {
 
     fn shut(&mut self) -> bool {
         for lane in &mut self.lanes {
-            lane.rings = None;
+            lane.duplex = None;
         }
         self.failure.is_none() && self.lanes.iter().all(Lane::is_settled)
     }

@@ -67,7 +67,7 @@ pub(super) fn shared_cells(
 ) -> Outcome<SharedCells> {
     let rank = team.comm().rank;
     let ids = KeyRanges::new(team, owned_count)?;
-    team.confirm(expect_owners(rank, ghost_ids, ids.total))?;
+    team.all_ok(expect_owners(rank, ghost_ids, ids.total))?;
     let first_id = ids.own.start as usize;
     let mut indices = BTreeMap::<usize, ByKind<Vec<usize>>>::new();
 

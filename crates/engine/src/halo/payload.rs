@@ -11,13 +11,13 @@ use super::lane::Lane;
 use crate::transport::comm::{Comm, tags};
 use crate::transport::interface::Transfer;
 
-/// The most bytes of cells in a record. It is all that a ring allows, since 16 KiB was a tenth slower for faces of 32 KiB.
+/// The most bytes of cells in a record. It is the ring's maximum. Records of 16 KiB were 10% slower on faces of 32 KiB.
 const RECORD_BYTES: usize = 32 << 10;
 
 /// The most bytes in a cell. Any record has room for one such cell.
 pub(super) const MAX_CELL: usize = RECORD_BYTES / 2;
 
-/// The most bytes in a piece. The buffer for a lane with no rings takes at least this much address space.
+/// The most bytes in a piece. The buffer for a lane with no duplex takes at least this much address space.
 const PIECE_BYTES: usize = 512 << 10;
 
 /// The payload that an edge is sending or receiving. Its lengths and positions count the cells of all fields.
@@ -39,7 +39,7 @@ impl Payload {
     pub fn reserve(&mut self, bytes: usize, lane: &Lane) -> Result<()> {
         let mut room = bytes.saturating_add(ExchangeHeader::SIZE);
         let mut pieces = 0;
-        if lane.rings.is_none() {
+        if lane.duplex.is_none() {
             // Every receive has room for a whole piece, so a neighbour that is in another exchange can't overrun it.
             pieces = room.div_ceil(PIECE_BYTES);
             room = pieces.saturating_mul(PIECE_BYTES);
@@ -98,7 +98,7 @@ impl Payload {
     /// Starts to receive all pieces into the buffer.
     ///
     /// # Safety
-    /// Room has been reserved for a lane with no rings, and the buffer is left alone until the pieces have come.
+    /// Room has been reserved for a lane with no duplex, and the buffer is left alone until the pieces have come.
     pub unsafe fn receive_pieces(&mut self, from: usize, comm: &Comm) -> Result<()> {
         for offset in (0..self.bytes()).step_by(PIECE_BYTES) {
             let dst = self.start().wrapping_add(offset);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allcomm_shm::duplex::Duplex;
-use allcomm_shm::{Mesh, RingWriter};
+use allcomm_shm::{RingPool, RingWriter};
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Datatype, Error, Layout, Order, Result};
 
@@ -95,7 +95,7 @@ impl Communicator {
         open_lanes(team, shared.keys().copied())?;
         let id = team.history.number() as u32;
         let edges = Edge::all(shared).into();
-        team.confirm(Halo::new(self.share(), id, element, layout, interior, edges))
+        team.all_ok(Halo::new(self.share(), id, element, layout, interior, edges))
     }
 }
 
@@ -133,22 +133,22 @@ fn open_lanes(team: Team, neighbours: impl Iterator<Item = usize>) -> Result<()>
             && let Some(rings) = member.rings()
             && let Some(place) = rings.place(peer)
         {
-            let writer = rings.mesh.open(context, place);
-            opened.push(OpenedRing { peer, mesh: &rings.mesh, place, writer });
+            let writer = rings.pool.open(context, place);
+            opened.push(OpenedRing { peer, pool: &rings.pool, place, writer });
         }
     }
     let has_failed = opened.iter().any(|ring| ring.writer.is_none());
     let have_all_opened = team.first_where(has_failed)?.is_none();
-    for OpenedRing { peer, mesh, place, writer } in opened {
+    for OpenedRing { peer, pool, place, writer } in opened {
         // SAFETY: no other call has this context, and this looks once for each peer, so the ring gets one reader.
-        let reader = unsafe { mesh.find(context, place) };
+        let reader = unsafe { pool.find(context, place) };
         if have_all_opened
             && let Some(writer) = writer
             && let Some(reader) = reader
         {
             // SAFETY: all ranks have opened their rings, so the peer makes a `Duplex` of the other two ends.
-            let rings = unsafe { Duplex::new(writer, reader) };
-            Neighbourhood::of(&mut member.link()).use_rings(peer, rings);
+            let duplex = unsafe { Duplex::new(writer, reader) };
+            Neighbourhood::of(&mut member.link()).use_duplex(peer, duplex);
         }
     }
     Ok(())
@@ -157,8 +157,8 @@ fn open_lanes(team: Team, neighbours: impl Iterator<Item = usize>) -> Result<()>
 /// This rank's half of a new lane inside its node.
 struct OpenedRing<'a> {
     peer: usize,
-    mesh: &'a Arc<Mesh>,
-    /// The peer's number in the mesh.
+    pool: &'a Arc<RingPool>,
+    /// The peer's number in the pool.
     place: usize,
     /// The ring to the peer, unless it could not be opened.
     writer: Option<RingWriter>,

@@ -6,8 +6,8 @@
 //! difference breaks the communicator.
 
 use allcomm_reduce::{AddressList, Stores, deliver, pack};
-use allcomm_shm::eager::Counts;
-use allcomm_shm::{Backlog, Node};
+use allcomm_shm::eager::CountRule;
+use allcomm_shm::{EagerBacklog, Node};
 use allcomm_types::Result;
 use allcomm_types::plan::{Plan, Span};
 
@@ -47,8 +47,8 @@ impl EagerCall<'_> {
     /// as far as their rings allow.
     pub fn set_up_backlog(self) -> Result<()> {
         let rank = self.node.rank();
-        let extent = Backlog::extent(self.node.size());
-        match share_file(self.team, extent, |segment| Ok(Backlog::new(segment, rank))) {
+        let extent = EagerBacklog::extent(self.node.size());
+        match share_file(self.team, extent, |segment| Ok(EagerBacklog::new(segment, rank))) {
             Ok(backlog) => self.node.use_backlog(backlog),
             Err(Stop::Refused(_)) => {}
             Err(Stop::Broken(error)) => return Err(error),
@@ -76,7 +76,7 @@ impl EagerCall<'_> {
             Ok(())
         };
         let halted = |halt| explain(halt, plan.rank);
-        self.node.publish(&header, Counts::Equal, sent, fill, &mut waiter).map_err(halted)?;
+        self.node.publish(&header, CountRule::Equal, sent, fill, &mut waiter).map_err(halted)?;
 
         let senders = if plan.receives() { plan.operands(plan.rank) } else { 0 };
         for from in 0..senders {
@@ -114,7 +114,7 @@ impl EagerCall<'_> {
         let fill = |payload| if sent > 0 { transfer(payload, sent) } else { Ok(()) };
         let halted = |halt| explain(halt, rank);
         self.node
-            .publish(&call.header(), Counts::MayDiffer, sent, fill, &mut waiter)
+            .publish(&call.header(), CountRule::MayDiffer, sent, fill, &mut waiter)
             .map_err(halted)?;
         if rank != root {
             let received = self.node.receive_from(root, &mut waiter).map_err(halted)?;

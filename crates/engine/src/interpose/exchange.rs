@@ -1,12 +1,13 @@
 //! Eager gathers, scatters and all-to-alls, in which only its two ends know a block's length.
 //!
-//! A sender's payload starts with a table, which has an [`Entry`] for each other receiver. The short
+//! A sender's payload starts with a table, which has an [`BlockEntry`] for each other receiver. The short
 //! blocks follow. The long ones go as MPI's messages, which a receiver copies only once.
 
 use allcomm_reduce::{Stores, copy};
 use allcomm_shm::Node;
-use allcomm_shm::eager::Counts;
+use allcomm_shm::eager::CountRule;
 use allcomm_types::plan::{Pattern, Plan, Ranks};
+use allcomm_types::units::CACHE_LINE;
 use allcomm_types::{Error, Result};
 
 use super::differences::{check_fit, explain};
@@ -19,11 +20,8 @@ use crate::sys::exit::or_abort;
 use crate::transport::comm::{Comm, tags};
 use crate::transport::interface::Transfer;
 
-/// A block of at least this many bytes starts on a cache line. Shorter ones share lines.
-const CACHE_LINE: usize = 64;
-
 /// The most that a block adds to a payload beside its own bytes: its entry, and the gap before it.
-const BLOCK_OVERHEAD: usize = size_of::<Entry>() + CACHE_LINE;
+const BLOCK_OVERHEAD: usize = size_of::<BlockEntry>() + CACHE_LINE;
 
 /// The longest message, since MPI counts in `int`s.
 const MAX_MESSAGE: usize = 1 << 30;
@@ -40,9 +38,9 @@ pub struct ByteRun {
 /// The length of a block and its offset in the payload, in one word.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-struct Entry(usize);
+struct BlockEntry(usize);
 
-impl Entry {
+impl BlockEntry {
     /// The offset has the low bits. It is 0 for a long block, since the table is there.
     const OFFSET_BITS: u32 = Node::MAX_EAGER.ilog2() + 1;
 
@@ -79,7 +77,7 @@ impl Table {
 
     #[inline(always)]
     fn bytes(self) -> usize {
-        self.entries * size_of::<Entry>()
+        self.entries * size_of::<BlockEntry>()
     }
 
     /// Returns which entry of rank `from` is for rank `to`. A sender has none for itself.
@@ -101,6 +99,7 @@ impl Table {
     fn place(self, end: &mut usize, len: usize) -> Option<usize> {
         // With no more entries than this, any block of less than a line is short.
         const MAX_ENTRIES_OF_A_LINE: usize = Node::MAX_EAGER / (CACHE_LINE + BLOCK_OVERHEAD);
+        // A block that could fill a cache line starts on one. Shorter ones share lines.
         let offset = if len < CACHE_LINE && self.entries <= MAX_ENTRIES_OF_A_LINE {
             *end
         } else if self.is_short(len) {
@@ -159,9 +158,9 @@ impl Outgoing<'_> {
                 continue;
             }
             let offset = self.table.place(&mut end, block.len);
-            let entry = payload.cast::<Entry>().wrapping_add(self.table.index(self.rank, to));
+            let entry = payload.cast::<BlockEntry>().wrapping_add(self.table.index(self.rank, to));
             // SAFETY: the caller's payload is aligned, and its measure includes the table.
-            unsafe { entry.write(Entry::new(block.len, offset)) };
+            unsafe { entry.write(BlockEntry::new(block.len, offset)) };
             if let Some(offset) = offset {
                 // SAFETY: the caller's block can be read, and the measure placed it in the same way.
                 unsafe { copy(block.address, payload.add(offset), block.len, Stores::Cached) };
@@ -200,7 +199,7 @@ impl EagerCall<'_> {
             Ok(())
         };
         self.node
-            .publish(&call.header(), Counts::MayDiffer, sizes.payload, fill, &mut waiter)
+            .publish(&call.header(), CountRule::MayDiffer, sizes.payload, fill, &mut waiter)
             .map_err(|halt| explain(halt, rank))?;
 
         let mut long = LongBlocks { comm: self.team.comm(), transfers: Vec::new() };
@@ -227,7 +226,8 @@ impl EagerCall<'_> {
                 let record = self.node.receive_from(from, &mut waiter);
                 let payload = record.map_err(|halt| long.fail(explain(halt, rank)))?.payload;
                 // SAFETY: the sender is in the same call, so its table has an entry for this rank.
-                let entry = unsafe { payload.cast::<Entry>().add(table.index(from, rank)).read() };
+                let entry =
+                    unsafe { payload.cast::<BlockEntry>().add(table.index(from, rank)).read() };
                 (entry.len(), entry.offset().map(|offset| payload.wrapping_add(offset)))
             };
             let room = &mut incoming[index];

@@ -19,7 +19,7 @@ use crate::model::settings::Settings;
 use crate::progress::job::Job;
 use crate::transport::comm::tags;
 use crate::transport::mpi::handle::Handle;
-use crate::transport::mpi::port::{self, Address, Port};
+use crate::transport::mpi::port::{self, Address, MpiTransport};
 use crate::transport::mpi::runtime;
 
 /// What a rank's process and its MPI can do with GPUs. In an interposer, each flag is set if it is on any rank.
@@ -145,7 +145,8 @@ impl Interposer {
 
     /// Puts a spare beside the program's communicator `native`.
     fn moved_to(mut self, native: Handle, gpu_support: GpuSupport) -> Self {
-        let port = Port::of(self.communicator.member().comm()).expect("an interposer is on MPI");
+        let port =
+            MpiTransport::of(self.communicator.member().comm()).expect("an interposer is on MPI");
         port.move_to(native);
         self.gpu_support = gpu_support;
         self
@@ -207,7 +208,8 @@ impl Bootstrap for SharedWorld<'_> {
 
     fn connect(&mut self, _job: &Arc<Job>, settings: &Settings) -> Result<Connected> {
         let rank = self.native.rank()?;
-        let port = Port::shared(self.world.handle, self.native, self.addresses[..].into(), rank);
+        let port =
+            MpiTransport::shared(self.world.handle, self.native, self.addresses[..].into(), rank);
         let world_ranks = self.addresses.iter().map(|address| address.rank as usize);
         Ok(self.world.survey.connect(port, rank, world_ranks, settings))
     }

@@ -6,7 +6,7 @@ use std::ops::Deref;
 pub(crate) use allcomm_types::digest;
 use allcomm_types::{Datatype, Op, Order};
 
-pub(crate) use super::collective::Collective;
+use super::collective::Collective;
 
 /// Where a call's arrays live.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -168,7 +168,7 @@ pub(crate) fn unlike_calls(one: usize, other: usize) -> Error {
 }
 
 /// The ranks of which a report says the same words.
-struct Group {
+struct AlikeRanks {
     words: String,
     ranks: Vec<usize>,
 }
@@ -182,7 +182,7 @@ pub(crate) fn compare(said: impl Iterator<Item = (usize, String)>, advice: &str)
     let mut groups = Vec::new();
     for (words, mut ranks) in ranks_by_words {
         ranks.sort_unstable();
-        groups.push(Group { words, ranks });
+        groups.push(AlikeRanks { words, ranks });
     }
     groups.sort_by_key(|group| (group.ranks.len(), Reverse(group.ranks[0])));
 
@@ -192,7 +192,7 @@ pub(crate) fn compare(said: impl Iterator<Item = (usize, String)>, advice: &str)
     }
     blamed.sort_unstable();
 
-    let clause = |group: &Group| format!("{} {}", RankList(&group.ranks), group.words);
+    let clause = |group: &AlikeRanks| format!("{} {}", RankList(&group.ranks), group.words);
     let mut clauses: Vec<_> = groups.iter().map(clause).collect();
     if clauses.len() > MAX_GROUPS {
         let omitted = MAX_GROUPS - 1..clauses.len() - 1;

@@ -9,8 +9,7 @@
 use std::ops::Range;
 
 use allcomm_reduce::{prefetch, prefetch_to_write};
-
-const CACHE_LINE: usize = 64;
+use allcomm_types::units::CACHE_LINE;
 
 /// Rows of up to a page that lie more than [`FAR`] bytes apart defeat the CPU's prefetcher, so they are fetched
 /// [`AHEAD`] cache lines early. That takes a quarter off a halo with faces of 8 MiB.

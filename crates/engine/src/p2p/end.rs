@@ -4,7 +4,7 @@ use allcomm_device::Device;
 use allcomm_device::driver::RawStream;
 use allcomm_types::{Datatype, Order, Signature};
 
-use super::pattern::{Key, Pattern};
+use super::pattern::{Key, MatchPattern};
 use super::shape::{MAX_AXES, MessageShape};
 use crate::transport::packet::MAX_BODY;
 
@@ -66,8 +66,8 @@ impl End {
 
     /// The messages that it takes, if it is a receive.
     #[inline]
-    pub fn pattern(&self) -> Pattern {
-        Pattern {
+    pub fn pattern(&self) -> MatchPattern {
+        MatchPattern {
             peer: (self.peer != ANY_RANK).then_some(self.peer),
             tag: (!self.takes_any_tag).then_some(self.tag),
         }

@@ -25,7 +25,7 @@ pub(super) enum State {
 
 /// The place of one operation. Its fields are dropped in this order, so that transfers let go of memory before that is freed.
 #[derive(Default)]
-pub(super) struct Entry {
+pub(super) struct OperationEntry {
     /// The pieces that are under way, oldest first.
     pub transfers: VecDeque<Transfer>,
     pub state: State,

@@ -11,9 +11,9 @@ use super::announcement::Announcement;
 use super::end::End;
 use super::message::Message;
 use super::shape::MessageShape;
-use super::stage::{PeerStage, STAGE_SLOTS, Stage, Stages};
+use super::stage::{PeerStage, STAGE_SLOTS, Stage, StagePool};
 use super::step::{Context, Step};
-use super::wire::{self, Delivery, Kind, MAX_IN_RING, MessageId, Piece, Reply, WINDOW};
+use super::wire::{self, Delivery, Kind, MAX_IN_RING, MessageId, NextPiece, Reply, WINDOW};
 use crate::sys::exit::or_abort;
 use crate::transport::channel::Outbox;
 use crate::transport::packet::Packet;
@@ -127,7 +127,7 @@ impl Incoming {
         &mut self,
         announcement: Announcement,
         piece_size: usize,
-        stages: &mut Stages,
+        stages: &mut StagePool,
         outbox: &Outbox,
     ) -> Reply {
         let message = announcement.message();
@@ -181,7 +181,7 @@ impl Incoming {
     }
 
     /// Takes up the `offer` of the sender's stage, if this rank can map that.
-    fn answer_stage(&mut self, offer: &[u8], stages: &mut Stages) -> Reply {
+    fn answer_stage(&mut self, offer: &[u8], stages: &mut StagePool) -> Reply {
         let device = self.end.gpu.as_ref().map(|gpu| &gpu.device);
         let Some(theirs) = stages.map(offer, device) else { return Reply::InPieces };
         self.source = PieceSource::PeerStage(theirs);
@@ -228,7 +228,7 @@ impl Incoming {
     }
 
     /// Takes a `packet` about a `piece` if that is for this message, and returns whether it was.
-    pub fn take_piece(&mut self, piece: Piece, packet: Packet) -> bool {
+    pub fn take_piece(&mut self, piece: NextPiece, packet: Packet) -> bool {
         let is_ours = self.needs_packets()
             && packet.from() == self.end.peer
             && MessageId::new(packet.envelope.id) == self.id
@@ -246,7 +246,7 @@ impl Incoming {
             unsafe { copy(packet.body.as_ptr(), dst, span.len, stores) };
         }
         self.arrived += 1;
-        if piece == Piece::Spoiled {
+        if piece == NextPiece::Spoiled {
             self.note_spoiled();
         }
         true

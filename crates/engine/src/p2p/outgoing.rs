@@ -7,7 +7,7 @@ use super::announcement;
 use super::end::{End, MAX_SHORT};
 use super::stage::{STAGE_SLOTS, Stage};
 use super::step::{Context, Step};
-use super::wire::{self, Delivery, Kind, MAX_IN_RING, MessageId, Piece, Reply, WINDOW};
+use super::wire::{self, Delivery, Kind, MAX_IN_RING, MessageId, NextPiece, Reply, WINDOW};
 use crate::sys::exit::or_abort;
 use crate::transport::channel::{Flush, Outbox};
 
@@ -175,7 +175,7 @@ impl Outgoing {
 
     /// Fills the ring with pieces, and returns whether all have gone.
     fn stream(&mut self, context: &mut Context, id: MessageId) -> bool {
-        let envelope = Kind::Piece(Piece::Streamed).about(id);
+        let envelope = Kind::Piece(NextPiece::Streamed).about(id);
         loop {
             let span = wire::piece_of(self.end.bytes(), MAX_IN_RING, self.sent);
             if span.len == 0 {
@@ -251,7 +251,7 @@ impl Outgoing {
                 }
             }
             if self.reply == Some(Reply::FromStage) {
-                let piece = if self.is_spoiled { Piece::Spoiled } else { Piece::Filled };
+                let piece = if self.is_spoiled { NextPiece::Spoiled } else { NextPiece::Filled };
                 wire::notify(context.outbox, peer, Kind::Piece(piece), id);
             } else {
                 let len = if self.is_spoiled { 0 } else { span.len };

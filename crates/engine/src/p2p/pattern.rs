@@ -9,14 +9,14 @@ pub(super) struct Key {
 
 /// The messages that a receive or a probe takes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Pattern {
+pub(crate) struct MatchPattern {
     /// Their sender, or `None` for any.
     pub peer: Option<usize>,
     /// Their tag, or `None` for any.
     pub tag: Option<u32>,
 }
 
-impl Pattern {
+impl MatchPattern {
     pub(super) const ANY: Self = Self { peer: None, tag: None };
 
     /// The one key that it takes, unless it has a wildcard.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::pattern::{Key, Pattern};
+use super::pattern::{Key, MatchPattern};
 use super::queues::Queues;
 
 /// A posted receive.
@@ -17,7 +17,7 @@ struct Receive {
 /// A receive that takes any rank, any tag, or both.
 #[derive(Debug)]
 struct Wildcard {
-    pattern: Pattern,
+    pattern: MatchPattern,
     receive: Receive,
 }
 
@@ -32,7 +32,7 @@ pub(super) struct Posted {
 
 impl Posted {
     #[inline]
-    pub fn push(&mut self, pattern: Pattern, slot: usize) {
+    pub fn push(&mut self, pattern: MatchPattern, slot: usize) {
         self.count += 1;
         let receive = Receive { number: self.count, slot };
         match pattern.exact() {

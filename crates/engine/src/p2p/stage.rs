@@ -125,13 +125,13 @@ impl PeerStage {
 
 /// A communicator's idle stages, and those of its peers that it has mapped.
 #[derive(Default)]
-pub(super) struct Stages {
+pub(super) struct StagePool {
     /// The boxes are kept too, so that reusing a stage allocates nothing.
     spare: VecDeque<Box<Stage>>,
     mapped: Vec<Arc<PeerStage>>,
 }
 
-impl Stages {
+impl StagePool {
     /// A stage for the buffer at an `end`, if that is on a GPU. Its copies come after the work so far on the buffer's stream.
     ///
     /// If the `wanted` sharing is not worth while, or there are too many shared stages, the stage is private.

@@ -7,12 +7,12 @@ use rustc_hash::FxHashMap;
 
 /// The short messages that this rank has sent to each rank, and that have arrived from each.
 #[derive(Debug, Default)]
-pub(super) struct Tally {
+pub(super) struct MessageTally {
     sent: FxHashMap<usize, u64>,
     arrived: FxHashMap<usize, u64>,
 }
 
-impl Tally {
+impl MessageTally {
     pub fn count_send(&mut self, to: usize) {
         *self.sent.entry(to).or_default() += 1;
     }

@@ -7,7 +7,7 @@ use allcomm_types::{Error, ErrorKind, Result};
 
 use super::announcement::Announcement;
 use super::message::Message;
-use super::pattern::Pattern;
+use super::pattern::MatchPattern;
 use super::queues::Queues;
 use super::wire::Delivery;
 use crate::sys::output::warn;
@@ -113,7 +113,7 @@ impl Unexpected {
 
     /// Takes the oldest message that fits the `pattern`. Its buffer should be [recycled](Self::recycle).
     #[inline]
-    pub fn take(&mut self, pattern: Pattern) -> Option<Stored> {
+    pub fn take(&mut self, pattern: MatchPattern) -> Option<Stored> {
         if self.is_empty() {
             return None;
         }
@@ -137,13 +137,13 @@ impl Unexpected {
     }
 
     /// The announcements that fit the `pattern`, from the oldest.
-    fn matching(&self, pattern: Pattern) -> impl Iterator<Item = Announcement<'_>> + Clone {
+    fn matching(&self, pattern: MatchPattern) -> impl Iterator<Item = Announcement<'_>> + Clone {
         let all = self.queues.iter().map(Stored::announcement);
         all.filter(move |announcement| pattern.takes(announcement.key()))
     }
 
     /// The oldest message that fits the `pattern`.
-    pub fn find(&self, pattern: Pattern) -> Option<Message> {
+    pub fn find(&self, pattern: MatchPattern) -> Option<Message> {
         let announcement = match pattern.exact() {
             Some(key) => self.queues.first(key)?.announcement(),
             None => self.matching(pattern).next()?,
@@ -153,15 +153,15 @@ impl Unexpected {
 
     /// Whether `peer` can do nothing until this rank receives from it.
     pub fn blocks(&self, peer: usize) -> bool {
-        let from_peer = Pattern { peer: Some(peer), tag: None };
+        let from_peer = MatchPattern { peer: Some(peer), tag: None };
         self.matching(from_peer).any(|announcement| announcement.sender_blocks())
     }
 
     /// The messages from `peer` if there are any, or else all, in words.
     pub fn list(&self, peer: Option<usize>) -> Option<String> {
-        let mut pattern = Pattern { peer, tag: None };
+        let mut pattern = MatchPattern { peer, tag: None };
         if self.find(pattern).is_none() {
-            pattern = Pattern::ANY;
+            pattern = MatchPattern::ANY;
         }
         let all = self.matching(pattern);
         let first_few = all.clone().take(MAX_LISTED);

@@ -50,7 +50,7 @@ pub(super) enum Reply {
 
 /// What a packet says of the next piece of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Piece {
+pub(super) enum NextPiece {
     /// The piece is the packet's body.
     Streamed,
     /// The piece is in the next slot of the sender's stage.
@@ -64,7 +64,7 @@ pub(super) enum Piece {
 pub(super) enum Kind {
     Announcement(Delivery),
     Reply(Reply),
-    Piece(Piece),
+    Piece(NextPiece),
     /// The receiver has finished with the oldest filled slot of the sender's stage.
     Emptied,
 }
@@ -81,9 +81,9 @@ impl Kind {
         Self::Reply(Reply::Streamed),
         Self::Reply(Reply::FromStage),
         Self::Reply(Reply::Refused),
-        Self::Piece(Piece::Streamed),
-        Self::Piece(Piece::Filled),
-        Self::Piece(Piece::Spoiled),
+        Self::Piece(NextPiece::Streamed),
+        Self::Piece(NextPiece::Filled),
+        Self::Piece(NextPiece::Spoiled),
         Self::Emptied,
     ];
 
@@ -98,7 +98,7 @@ impl Kind {
     pub fn number(self) -> u8 {
         const FIRST_REPLY: u8 = FIRST_KIND + Delivery::OffersStage as u8 + 1;
         const FIRST_PIECE: u8 = FIRST_REPLY + Reply::Refused as u8 + 1;
-        const EMPTIED: u8 = FIRST_PIECE + Piece::Spoiled as u8 + 1;
+        const EMPTIED: u8 = FIRST_PIECE + NextPiece::Spoiled as u8 + 1;
         match self {
             Self::Announcement(delivery) => FIRST_KIND + delivery as u8,
             Self::Reply(reply) => FIRST_REPLY + reply as u8,

@@ -128,9 +128,9 @@ impl Member {
         self.job.register(&self.shared_link, link);
     }
 
-    /// Unlocks the link at the end of a call, and has whatever is still under way kept moving.
+    /// Unlocks the link at the end of a call, and wakes the watchdog if anything is still under way for it to move.
     #[inline]
-    pub fn hand_over(&self, mut link: LinkGuard) {
+    pub fn unlock_and_wake_watchdog(&self, mut link: LinkGuard) {
         if link.needs_polling() {
             self.keep_polling(&mut link);
             drop(link);

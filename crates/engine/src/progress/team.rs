@@ -170,9 +170,9 @@ impl<'a> Team<'a> {
         Ok(self.first(text.map(pad))?.map(|(rank, text)| (rank, unpad(text))))
     }
 
-    /// Makes a failure on any rank a refusal on all: a rank's own error where it has one, and elsewhere
+    /// Collective. Makes a failure on any rank a refusal on all: a rank's own error where it has one, and elsewhere
     /// `PeerFailed` with the first such rank's cause.
-    pub fn confirm<T>(&self, local: Result<T>) -> Outcome<T> {
+    pub fn all_ok<T>(&self, local: Result<T>) -> Outcome<T> {
         let failure = self.first_text(local.as_ref().err().map(Error::to_string).as_deref())?;
         let value = local.map_err(Stop::Refused)?;
         let Some((rank, cause)) = failure else { return Ok(value) };

@@ -136,7 +136,7 @@ impl Communicator {
 
     /// Makes an error in any rank's `local` outcome, at the end of a `collective`, an error on all.
     pub fn confirm<T>(&self, collective: Collective, local: Result<T>) -> Result<T> {
-        self.engine()?.confirm(collective, local)
+        self.engine()?.all_ok(collective, local)
     }
 
     /// Takes part in a call that this rank can't make, so that the others hear of its `error`.

@@ -8,7 +8,7 @@ use allcomm_types::{Error, Result};
 
 use crate::engine::communicator::Communicator;
 use crate::model::route::Route;
-use crate::transport::shared_process::Transfers;
+use crate::transport::shared_process::NetworkTraffic;
 
 impl Communicator {
     /// This rank's number.
@@ -69,7 +69,7 @@ impl Communicator {
     }
 
     /// What this rank has sent where MPI would carry it, if the ranks are threads.
-    pub fn transfers(&self) -> Option<Transfers> {
+    pub fn transfers(&self) -> Option<NetworkTraffic> {
         Some(self.member().comm().shared_process()?.sent_by(self.member().job.rank))
     }
 }

@@ -7,7 +7,8 @@ use allcomm_types::{Error, Result};
 
 use crate::backend::device::capture_of;
 use crate::engine::communicator::Communicator;
-use crate::model::call::{Call, Collective, Mode};
+use crate::model::call::{Call, Mode};
+use crate::model::collective::Collective;
 
 /// A capture that is under way. Dropping it ends it.
 #[derive(Debug)]
@@ -37,7 +38,7 @@ impl Communicator {
             engine.set_up_devices()?.allow_capture()?;
             let id = engine.team().history.number() as u32;
             let recording = Recording::begin(stream, Some(self.member().id()));
-            Ok(Capturing { world: self.share(), id, recording: engine.team().confirm(recording)? })
+            Ok(Capturing { world: self.share(), id, recording: engine.team().all_ok(recording)? })
         })
     }
 

@@ -7,7 +7,8 @@ use allcomm_types::Result;
 
 use crate::backend::device::nccl_version;
 use crate::engine::communicator::Communicator;
-use crate::model::call::{Call, Collective};
+use crate::model::call::Call;
+use crate::model::collective::Collective;
 use crate::model::outcome::Stop;
 use crate::model::route::{Choice, Route};
 use crate::progress::member::Member;

@@ -12,7 +12,7 @@ use crate::model::packing::Packings;
 use crate::p2p::end::{ANY_RANK, End, MAX_SHORT, OnGpu};
 use crate::p2p::message::Message;
 use crate::p2p::messages::{Messages, Started};
-use crate::p2p::pattern::Pattern;
+use crate::p2p::pattern::MatchPattern;
 use crate::p2p::shape::MessageShape;
 use crate::progress::leaving::peers::Waiting;
 use crate::progress::link::{Link, LinkGuard};
@@ -144,7 +144,7 @@ unsafe fn start_on(link: &mut Link, mode: Mode, end: &End, spins: u32) -> Result
     }
     link.catch_up()?;
     // SAFETY: the caller lends the buffer until the send is over.
-    unsafe { link.open()?.send(end) }
+    unsafe { link.expect_open()?.send(end) }
 }
 
 impl Communicator {
@@ -252,7 +252,7 @@ impl Communicator {
         // SAFETY: the caller's buffer, or our copy of it, outlives the operation, which is completed next.
         let started = unsafe { self.begin(&mut link, &side, Some(&end), early_spins(member)) };
         let (link, outcome) = self.complete(link, &side, started);
-        member.hand_over(link);
+        member.unlock_and_wake_watchdog(link);
         let len = outcome?;
         // SAFETY: the caller still lends the buffer, and the operation is over.
         unsafe { packings.write_back() };
@@ -288,7 +288,7 @@ impl Communicator {
         let receiving = unsafe { self.begin(&mut link, &receive, receive_end.as_ref(), spins) };
         let (link, received) = self.complete(link, &receive, receiving);
         let (link, sent) = self.complete(link, &send, sending);
-        member.hand_over(link);
+        member.unlock_and_wake_watchdog(link);
         let len = received?;
         // SAFETY: the caller still lends the buffer, and the receive is over.
         unsafe { received_copy.write_back() };
@@ -309,7 +309,7 @@ impl Communicator {
                 let mut link = self.member().link();
                 // SAFETY: the caller lends the buffer until the operation is over, and that keeps the copy as long.
                 let started = unsafe { self.begin(&mut link, &side, Some(&end), 0) };
-                self.member().hand_over(link);
+                self.member().unlock_and_wake_watchdog(link);
                 started
             }
             Ok(None) => Started::Over(Ok(0)),
@@ -348,11 +348,11 @@ impl Communicator {
     fn find(&self, label: Label, act: impl FnOnce(&mut Messages, Message)) -> Result<Message> {
         let member = self.member();
         let from = label.peer;
-        let pattern = Pattern { peer: from, tag: label.tag };
+        let pattern = MatchPattern { peer: from, tag: label.tag };
         self.enter_for(from).map_err(|error| error.during(label))?;
         let mut link = member.link();
         let mut prepare = || {
-            link.open()?;
+            link.expect_open()?;
             link.contact(from)?;
             if from.is_none() {
                 // Though all others have left, this rank may have sent itself a message.
@@ -366,7 +366,7 @@ impl Communicator {
         let message =
             found.flatten().map_err(|error| message_wait::present(member, &link, label, error))?;
         act(&mut link.messages, message);
-        member.hand_over(link);
+        member.unlock_and_wake_watchdog(link);
         Ok(message)
     }
 
@@ -388,12 +388,12 @@ impl Communicator {
                 link.contact(from)?;
                 link.inquire(from, Waiting::Not)?;
                 link.poll(Waiting::Not)?;
-                link.open()?.probe(Pattern { peer: from, tag }).transpose()
+                link.expect_open()?.probe(MatchPattern { peer: from, tag }).transpose()
             };
             let found =
                 look().map_err(|error| message_wait::present(member, &link, label, error))?;
             member.job.progress();
-            member.hand_over(link);
+            member.unlock_and_wake_watchdog(link);
             if found.is_some() || start.elapsed() >= timeout {
                 return Ok(found);
             }

@@ -3,10 +3,11 @@
 use allcomm_types::{Error, ErrorKind, Result};
 
 use crate::engine::communicator::Communicator;
-use crate::model::call::{Call, Collective};
+use crate::model::call::Call;
+use crate::model::collective::Collective;
 use crate::model::outcome::Stop;
 use crate::transport::mpi::handle::{Handle, OwnedHandle};
-use crate::transport::mpi::port::Port;
+use crate::transport::mpi::port::MpiTransport;
 
 impl Communicator {
     /// C's handle of an MPI communicator of the same ranks, which lasts as long as this one.
@@ -33,7 +34,7 @@ impl Communicator {
         let comm = self.member().comm();
         self.perform(&call, |engine| {
             engine.agree(&call, Ok(()), &"")?;
-            let Some(port) = Port::of(comm) else {
+            let Some(port) = MpiTransport::of(comm) else {
                 let message = "ranks that are threads have no MPI communicator";
                 return Err(Stop::Refused(Error::new(ErrorKind::Unavailable, message)));
             };

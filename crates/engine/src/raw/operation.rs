@@ -12,7 +12,7 @@ use crate::engine::queue::QueuedRequest;
 use crate::model::packing::Packings;
 use crate::p2p::dropped::{Dropped, write_off};
 use crate::p2p::message::Message;
-use crate::p2p::messages::Slot;
+use crate::p2p::messages::OperationSlot;
 use crate::progress::job::Job;
 use crate::progress::leaving::peers::Waiting;
 use crate::progress::waits::label::Label;
@@ -61,7 +61,7 @@ pub(super) struct MessageInFlight {
     /// The message keeps its communicator open.
     pub world: Arc<Communicator>,
     pub label: Label,
-    slot: Slot,
+    slot: OperationSlot,
 }
 
 /// Whether a look at an operation waits for it.
@@ -105,7 +105,7 @@ impl Operation {
     pub(super) fn message_under_way(
         world: &Communicator,
         label: Label,
-        slot: Slot,
+        slot: OperationSlot,
         packings: Packings,
     ) -> Self {
         Self::new(

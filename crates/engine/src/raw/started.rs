@@ -12,7 +12,7 @@ use crate::engine::batch::Batch;
 use crate::engine::communicator::Communicator;
 use crate::engine::counted::{self, Receiver, Sent};
 use crate::engine::custom::{self, OwnedOperator};
-use crate::engine::started::Steps;
+use crate::engine::started::CompositeBody;
 use crate::engine::{exact, varying};
 use crate::model::buffer::Raw;
 use crate::model::call::Call;
@@ -30,7 +30,7 @@ impl Communicator {
     unsafe fn queue(
         &self,
         described: Described,
-        steps: Option<Steps>,
+        steps: Option<CompositeBody>,
         len: usize,
         packings: Packings,
     ) -> Operation {
@@ -101,7 +101,7 @@ impl Communicator {
         let mut batch = Batch::new(element);
         let described = batch.describe(arrays, op, self.rank(), self.size());
         let len = described.call.count as usize;
-        let steps: Steps = Box::new(move |engine, call, work| {
+        let steps: CompositeBody = Box::new(move |engine, call, work| {
             // SAFETY: the steps get the call that the batch has described, and the caller has lent its arrays.
             engine.perform(call, |engine| unsafe { batch.run(engine, call, work) })
         });

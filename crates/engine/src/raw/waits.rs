@@ -40,7 +40,7 @@ struct Candidate {
 }
 
 /// The first message that is under way. A collective keeps its own deadline, and this message keeps that of the rest.
-struct Watched {
+struct FirstMessage {
     member: Arc<Member>,
     label: Label,
 }
@@ -50,7 +50,7 @@ struct Watched {
 struct Survey {
     best: Option<Candidate>,
     has_pending: bool,
-    watched: Option<Watched>,
+    watched: Option<FirstMessage>,
     /// The last pause has failed, so the first message is waited for, which gives it that error.
     has_failed: bool,
 }
@@ -76,7 +76,7 @@ impl Survey {
         self.has_pending = true;
         if is_first_message && let State::InFlight(message) = &operation.state {
             self.watched =
-                Some(Watched { member: message.world.member.clone(), label: message.label });
+                Some(FirstMessage { member: message.world.member.clone(), label: message.label });
         }
     }
 }

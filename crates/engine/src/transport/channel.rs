@@ -127,7 +127,7 @@ impl Outbox {
     fn open(&mut self, local: usize) {
         let rings = self.rings.as_ref().expect("the rank is local");
         self.paths.resize_with(rings.places().len(), Path::default);
-        self.paths[local] = match rings.mesh.open(self.comm.context, rings.places()[local]) {
+        self.paths[local] = match rings.pool.open(self.comm.context, rings.places()[local]) {
             Some(writer) => Path::Ring { writer, backlog: VecDeque::new() },
             None => Path::Transport,
         };
@@ -148,7 +148,7 @@ impl Outbox {
     pub unsafe fn borrow(&self, buffer: RemoteBuffer, dst: *mut u8, len: usize) -> Borrowed {
         let rings = self.rings.as_ref().expect("the offer came through a ring");
         // SAFETY: the caller vouches for the buffer's origin and length, and for the destination. The rings are still held.
-        unsafe { rings.mesh.read(buffer, dst, len) }
+        unsafe { rings.pool.read(buffer, dst, len) }
     }
 
     /// Fills in the fields of an envelope that belong to the channel.
@@ -319,9 +319,9 @@ impl Outbox {
 pub(crate) struct Inbox {
     comm: Arc<Comm>,
     rings: Option<Arc<Rings>>,
-    /// The rings found so far, each with its writer's place in the mesh.
+    /// The rings found so far, each with its writer's place in the pool.
     readers: Vec<(usize, RingReader)>,
-    /// The mesh's doorbell at the last search for rings. A writer changes it when it opens one.
+    /// The pool's doorbell at the last search for rings. A writer changes it when it opens one.
     doorbell: u64,
     /// The ring to look at first, so that a busy one can't starve the others.
     next: usize,
@@ -351,7 +351,7 @@ impl Inbox {
     /// Gives `take` a packet from a ring, if one has arrived.
     #[inline]
     pub fn read_ring<T>(&mut self, mut take: impl FnMut(Packet) -> T) -> Option<T> {
-        if self.rings.as_ref()?.mesh.doorbell() != self.doorbell {
+        if self.rings.as_ref()?.pool.doorbell() != self.doorbell {
             self.find_rings();
         }
         (0..self.readers.len()).find_map(|_| {
@@ -364,11 +364,11 @@ impl Inbox {
     #[cold]
     fn find_rings(&mut self) {
         let rings = self.rings.as_ref().expect("the doorbell has rung");
-        self.doorbell = rings.mesh.doorbell();
+        self.doorbell = rings.pool.doorbell();
         for &place in rings.places() {
             if self.readers.iter().all(|(known, _)| *known != place) {
                 // SAFETY: only this inbox has this context, and it has no ring from that rank.
-                let found = unsafe { rings.mesh.find(self.comm.context, place) };
+                let found = unsafe { rings.pool.find(self.comm.context, place) };
                 if let Some(reader) = found {
                     self.readers.push((place, reader));
                 }

@@ -10,7 +10,8 @@ use std::time::Duration;
 use allcomm_types::lock;
 use allcomm_types::trace::{Phase, Timer};
 
-use crate::model::call::{Call, Collective};
+use crate::model::call::Call;
+use crate::model::collective::Collective;
 use crate::model::history::name_call;
 use crate::sys::limits::Limits;
 

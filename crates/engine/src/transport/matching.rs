@@ -22,10 +22,10 @@ pub(super) struct Key {
 
 /// The unmatched ends of the transfers to one rank, the oldest first.
 #[derive(Debug, Default)]
-pub(super) struct Mailbox(Mutex<HashMap<Key, VecDeque<Arc<Posting>>>>);
+pub(super) struct MatchQueues(Mutex<HashMap<Key, VecDeque<Arc<Posting>>>>);
 
 #[derive(Clone, Copy, Debug)]
-enum Role {
+enum PostingRole {
     Send {
         from: usize,
     },
@@ -38,7 +38,7 @@ enum Role {
 /// One end of a transfer.
 #[derive(Debug)]
 struct Posting {
-    role: Role,
+    role: PostingRole,
     address: usize,
     len: usize,
     /// The number of bytes that were copied, once they have been.
@@ -48,15 +48,15 @@ struct Posting {
 }
 
 impl Posting {
-    fn new(role: Role, address: *const u8, len: usize) -> Self {
+    fn new(role: PostingRole, address: *const u8, len: usize) -> Self {
         let address = address.expose_provenance();
         Self { role, address, len, copied: OnceLock::new(), _owned: Vec::new() }
     }
 
     fn matches(&self, other: &Self) -> bool {
         match (self.role, other.role) {
-            (Role::Send { from }, Role::Receive { from: wanted })
-            | (Role::Receive { from: wanted }, Role::Send { from }) => {
+            (PostingRole::Send { from }, PostingRole::Receive { from: wanted })
+            | (PostingRole::Receive { from: wanted }, PostingRole::Send { from }) => {
                 wanted.is_none_or(|wanted| wanted == from)
             }
             _ => false,
@@ -64,7 +64,7 @@ impl Posting {
     }
 }
 
-impl Mailbox {
+impl MatchQueues {
     /// Starts a send from rank `from` to this mailbox's rank.
     ///
     /// # Safety
@@ -77,7 +77,7 @@ impl Mailbox {
         len: usize,
     ) -> Transfer {
         // SAFETY: the caller keeps the source valid and unchanged, which is all that a send needs.
-        unsafe { self.start(key, Posting::new(Role::Send { from }, src, len)) }
+        unsafe { self.start(key, Posting::new(PostingRole::Send { from }, src, len)) }
     }
 
     /// Starts a receive by this mailbox's rank.
@@ -92,12 +92,12 @@ impl Mailbox {
         len: usize,
     ) -> Transfer {
         // SAFETY: the caller lends the destination to this transfer alone.
-        unsafe { self.start(key, Posting::new(Role::Receive { from }, dst, len)) }
+        unsafe { self.start(key, Posting::new(PostingRole::Receive { from }, dst, len)) }
     }
 
     /// Has `bytes`, which have come from another process, wait for their receive.
     pub fn deliver(&self, from: usize, key: Key, bytes: Vec<u8>) {
-        let send = Posting::new(Role::Send { from }, bytes.as_ptr(), bytes.len());
+        let send = Posting::new(PostingRole::Send { from }, bytes.as_ptr(), bytes.len());
         // SAFETY: the posting owns its bytes, which don't move with the vector.
         unsafe { self.post(key, &Arc::new(Posting { _owned: bytes, ..send })) };
     }
@@ -133,8 +133,8 @@ impl Mailbox {
             lists.remove(&key);
         }
         let (send, receive) = match posting.role {
-            Role::Send { .. } => (posting, &other),
-            Role::Receive { .. } => (&other, posting),
+            PostingRole::Send { .. } => (posting, &other),
+            PostingRole::Receive { .. } => (&other, posting),
         };
         let len = send.len.min(receive.len);
         // SAFETY: the caller vouches for one end. The other was listed, and can't be withdrawn while the lock is held.
@@ -159,7 +159,7 @@ struct Posted {
     posting: Arc<Posting>,
     key: Key,
     /// Where the posting waits, unless it was matched at once.
-    mailbox: Option<Arc<Mailbox>>,
+    mailbox: Option<Arc<MatchQueues>>,
 }
 
 impl Pending for Posted {

@@ -1,8 +1,8 @@
 //! Bytes between ranks.
 //!
-//! A [`Transport`](interface::Transport) carries tagged transfers: over MPI, over Unix sockets, or between threads. A
-//! [`Comm`](comm::Comm) is a group of ranks on one of them. The packet [`channel`] is built on that, and uses rings in
-//! shared memory inside a node.
+//! A [`Transport`](interface::Transport) carries tagged transfers: over MPI (`MpiTransport`), over Unix sockets
+//! (`SocketTransport`), or between threads (`ThreadTransport`). A [`Comm`](comm::Comm) is a group of ranks on one of them.
+//! The packet [`channel`] is built on that, and uses rings in shared memory inside a node.
 
 pub(crate) mod channel;
 pub(crate) mod comm;

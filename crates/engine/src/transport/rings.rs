@@ -1,30 +1,30 @@
-//! A communicator's place in its node's mesh of rings.
+//! A communicator's place in its node's pool of rings.
 
 use std::sync::Arc;
 
-use allcomm_shm::Mesh;
+use allcomm_shm::RingPool;
 
 use crate::model::topology::Topology;
 
 #[derive(Debug)]
 pub(crate) struct Rings {
-    pub mesh: Arc<Mesh>,
+    pub pool: Arc<RingPool>,
     topology: Arc<Topology>,
-    /// The mesh's number for each of the communicator's ranks on this node.
+    /// The pool's number for each of the communicator's ranks on this node.
     places: Box<[usize]>,
 }
 
 impl Rings {
-    /// The rings of the communicator that made the mesh.
-    pub fn new(mesh: Arc<Mesh>, topology: Arc<Topology>) -> Self {
-        Self { mesh, places: (0..topology.node_ranks().len()).collect(), topology }
+    /// The rings of the communicator that made the pool.
+    pub fn new(pool: Arc<RingPool>, topology: Arc<Topology>) -> Self {
+        Self { pool, places: (0..topology.node_ranks().len()).collect(), topology }
     }
 
     /// The rings of the group of `members`, whose `topology` that is.
     pub fn of_group(&self, members: &[usize], topology: Arc<Topology>) -> Self {
         let places =
             topology.node_ranks().iter().filter_map(|&rank| self.place(members[rank])).collect();
-        Self { mesh: self.mesh.clone(), topology, places }
+        Self { pool: self.pool.clone(), topology, places }
     }
 
     /// `rank`'s number on this node, if it is here.
@@ -34,7 +34,7 @@ impl Rings {
             .then(|| self.topology.local_rank_of(rank))
     }
 
-    /// The mesh's number for `rank`.
+    /// The pool's number for `rank`.
     pub fn place(&self, rank: usize) -> Option<usize> {
         Some(self.places[self.local_rank(rank)?])
     }
@@ -42,11 +42,11 @@ impl Rings {
     /// The ranks of this node whose processes have ended, among those that are `suspected`.
     pub fn dead_ranks(&self, suspected: impl Fn(usize) -> bool) -> Vec<usize> {
         let ranks = self.topology.node_ranks().iter().zip(&self.places);
-        let dead = ranks.filter(|&(&rank, &place)| suspected(rank) && self.mesh.has_died(place));
+        let dead = ranks.filter(|&(&rank, &place)| suspected(rank) && self.pool.has_died(place));
         dead.map(|(&rank, _)| rank).collect()
     }
 
-    /// The mesh's number for each local rank.
+    /// The pool's number for each local rank.
     pub fn places(&self) -> &[usize] {
         &self.places
     }

@@ -34,7 +34,7 @@ struct SentCounts {
 
 /// What one rank has sent where a network would carry it.
 #[derive(Clone, Copy, Debug)]
-pub struct Transfers {
+pub struct NetworkTraffic {
     /// The number of transfers.
     pub count: u64,
     /// The bytes in all of them.
@@ -55,9 +55,9 @@ impl SharedProcess {
         self.sent[rank].bytes.fetch_add(bytes as u64, Relaxed);
     }
 
-    pub fn sent_by(&self, rank: usize) -> Transfers {
+    pub fn sent_by(&self, rank: usize) -> NetworkTraffic {
         let sent = &self.sent[rank];
-        Transfers { count: sent.transfers.load(Relaxed), bytes: sent.bytes.load(Relaxed) }
+        NetworkTraffic { count: sent.transfers.load(Relaxed), bytes: sent.bytes.load(Relaxed) }
     }
 
     /// The value under `key`, which the first rank to ask for it makes. [`forget`](Self::forget) it once all have asked.

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::interface::{Capabilities, Group, Subgroup, Transfer, Transport};
-use super::matching::{Key, Mailbox};
+use super::matching::{Key, MatchQueues};
 use super::shared_process::SharedProcess;
 
 /// What connects the ranks of one `run_threads`.
 #[derive(Debug)]
 pub(crate) struct Fabric {
     /// One for each rank of the job.
-    mailboxes: Box<[Arc<Mailbox>]>,
+    mailboxes: Box<[Arc<MatchQueues>]>,
     pub process: SharedProcess,
 }
 
@@ -37,7 +37,7 @@ struct ThreadTransport {
 }
 
 impl ThreadTransport {
-    fn mailbox_of(&self, rank: usize) -> &Arc<Mailbox> {
+    fn mailbox_of(&self, rank: usize) -> &Arc<MatchQueues> {
         &self.fabric.mailboxes[self.group.in_job(rank)]
     }
 }

@@ -3,7 +3,7 @@
 use allcomm_engine::interpose::{Arrays, CommonArguments, MAX_EAGER};
 use allcomm_types::Result;
 
-use super::context::{End, INVALID, MAX_PACKED, Offer, Ranks, Takeover, UsedBuffers};
+use super::context::{Contribution, End, INVALID, MAX_PACKED, Ranks, Takeover, UsedBuffers};
 use crate::blocks::Block;
 use crate::packing::Reach;
 use crate::tally::Handling;
@@ -60,13 +60,13 @@ impl Takeover<'_> {
             let block = block.at(this.call.dst.address);
             let dst = match block.as_run() {
                 Some(run) => run,
-                None if !is_short => return Ok(Offer::Decline),
-                None if gpu.is_some() => return Ok(Offer::NeedsHost),
+                None if !is_short => return Ok(Contribution::Decline),
+                None if gpu.is_some() => return Ok(Contribution::NeedsHost),
                 // SAFETY: the program lends its block, which is on the host.
                 None if is_root => unsafe { this.copies.pack(&block, Reach::Cpu) }?,
                 None => *packed_result.insert(this.copies.room(block.len())?),
             };
-            Ok(Offer::Arrays(Arrays { src: None, dst, gpu }))
+            Ok(Contribution::Arrays(Arrays { src: None, dst, gpu }))
         };
         let used = UsedBuffers { src: false, dst: true };
         // SAFETY: the offer is the program's block where it is, or on the host a copy that is as long.

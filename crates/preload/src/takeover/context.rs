@@ -79,7 +79,7 @@ pub struct Ranks<'a> {
 }
 
 /// What a rank brings to a compared call.
-pub enum Offer {
+pub enum Contribution {
     Arrays(Arrays),
     /// Its buffers need copies, which can be made only once they are on the host.
     NeedsHost,
@@ -238,18 +238,19 @@ impl<'a> Takeover<'a> {
         ranks: Ranks,
         used: UsedBuffers,
         common: &mut CommonArguments,
-        mut offer: impl FnMut(&mut Self, Option<usize>) -> Result<Offer>,
+        mut offer: impl FnMut(&mut Self, Option<usize>) -> Result<Contribution>,
     ) -> Result<Handling> {
         loop {
             let gpu = self.common_gpu(ranks, used);
             if gpu.is_none() {
                 self.bring_to_host()?;
             }
-            let offer = if self.reach == Reach::Cpu { offer(self, gpu)? } else { Offer::Decline };
+            let offer =
+                if self.reach == Reach::Cpu { offer(self, gpu)? } else { Contribution::Decline };
             let arrays = match offer {
-                Offer::Arrays(arrays) => Some(arrays),
-                Offer::Decline => None,
-                Offer::NeedsHost => {
+                Contribution::Arrays(arrays) => Some(arrays),
+                Contribution::Decline => None,
+                Contribution::NeedsHost => {
                     self.bring_to_host()?;
                     continue;
                 }

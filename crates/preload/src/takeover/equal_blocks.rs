@@ -6,7 +6,9 @@ use allcomm_engine::interpose::{Arrays, ByteRun, CommonArguments, MAX_EAGER};
 use allcomm_engine::raw::Definition;
 use allcomm_types::Result;
 
-use super::context::{End, INVALID, MAX_PACKED, Offer, Ranks, Takeover, UsedBuffers, overlap};
+use super::context::{
+    Contribution, End, INVALID, MAX_PACKED, Ranks, Takeover, UsedBuffers, overlap,
+};
 use crate::blocks::Block;
 use crate::packing::Reach;
 use crate::tally::Handling;
@@ -65,7 +67,7 @@ impl Takeover<'_> {
         buffers: WholeBuffers,
         gpu: Option<usize>,
         packed_result: &mut Option<*mut u8>,
-    ) -> Result<Offer> {
+    ) -> Result<Contribution> {
         let src = buffers.src.map(|src| src.at(self.call.src.address));
         let dst = buffers.dst.at(self.call.dst.address);
         let mut src_run = src.and_then(|src| src.as_run());
@@ -74,7 +76,7 @@ impl Takeover<'_> {
         let has_gaps = src_has_gaps || dst_run.is_none();
         let has_wrong_length = src.is_some_and(|src| src.len() != buffers.src_len);
         if has_wrong_length || (has_gaps && dst.len() > MAX_PACKED) {
-            return Ok(Offer::Decline);
+            return Ok(Contribution::Decline);
         }
         let overlaps = match (src_run, dst_run) {
             (Some(src_run), Some(dst_run)) => overlap(
@@ -86,7 +88,7 @@ impl Takeover<'_> {
         // allcomm has no all-to-all in place.
         let copies_src = overlaps || src_has_gaps || (src.is_none() && row.is_personal());
         if gpu.is_some() && (has_gaps || copies_src) {
-            return Ok(Offer::NeedsHost);
+            return Ok(Contribution::NeedsHost);
         }
         if copies_src {
             // SAFETY: the program lends the buffer that holds its input, which is on the host.
@@ -98,7 +100,7 @@ impl Takeover<'_> {
             // SAFETY: the program lends its destination, which is on the host and holds its own block.
             None => *packed_result.insert(unsafe { self.copies.pack(&dst, Reach::Cpu) }?),
         };
-        Ok(Offer::Arrays(Arrays { src: src_run.map(<*mut u8>::cast_const), dst, gpu }))
+        Ok(Contribution::Arrays(Arrays { src: src_run.map(<*mut u8>::cast_const), dst, gpu }))
     }
 
     /// Makes a gather or a scatter, on the host. A short one is eager, and a long one is cut into rounds,
@@ -134,9 +136,11 @@ impl Takeover<'_> {
             if own.len() == block { own.as_run() } else { None }
         };
         let offer = |_: &mut Self, gpu| {
-            let (Some(own), Some(all)) = (own_run, all_run) else { return Ok(Offer::Decline) };
+            let (Some(own), Some(all)) = (own_run, all_run) else {
+                return Ok(Contribution::Decline);
+            };
             let (src, dst) = if row.gathers() { (own, all) } else { (all, own) };
-            Ok(Offer::Arrays(Arrays { src: Some(src), dst, gpu }))
+            Ok(Contribution::Arrays(Arrays { src: Some(src), dst, gpu }))
         };
         common.block = block;
         // SAFETY: the offer has the program's buffers, which are on the host and have blocks of this length.

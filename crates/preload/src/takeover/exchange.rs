@@ -17,12 +17,12 @@ use crate::tally::Handling;
 struct Traffic {
     sent: usize,
     received: usize,
-    in_place: InPlace,
+    in_place: InPlaceMeaning,
 }
 
 /// What `MPI_IN_PLACE` means on this rank.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum InPlace {
+enum InPlaceMeaning {
     No,
     /// The root of a gather has its own block in the destination.
     OwnBlockInDst,
@@ -43,7 +43,7 @@ impl Takeover<'_> {
         let Some(traffic) = self.traffic(row, ranks, common.root) else { return Ok(INVALID) };
         let lists = &mut *ranks.lists.borrow_mut();
         let is_usual =
-            traffic.in_place == InPlace::No && self.reach == Reach::Cpu && !self.is_staged();
+            traffic.in_place == InPlaceMeaning::No && self.reach == Reach::Cpu && !self.is_staged();
         // SAFETY: this rank uses so many blocks of each buffer.
         let is_plain = is_usual
             && unsafe {
@@ -69,15 +69,15 @@ impl Takeover<'_> {
         let lacks_src = sends && self.call.src.is_in_place();
         let lacks_dst = receives && self.call.dst.is_in_place();
         let in_place = if !lacks_src && !lacks_dst {
-            InPlace::No
+            InPlaceMeaning::No
         } else if !(sends && receives) || (lacks_src && is_scatter) || (lacks_dst && !is_scatter) {
             return None;
         } else if is_scatter {
-            InPlace::OwnBlockInSrc
+            InPlaceMeaning::OwnBlockInSrc
         } else if row.takes_root() {
-            InPlace::OwnBlockInDst
+            InPlaceMeaning::OwnBlockInDst
         } else {
-            InPlace::AllBlocks
+            InPlaceMeaning::AllBlocks
         };
         Some(Traffic {
             sent: if sends { row.source_blocks(ranks.size) } else { 0 },
@@ -135,15 +135,15 @@ impl Takeover<'_> {
         let Lists { outgoing, incoming, .. } = lists;
         outgoing.clear();
         incoming.clear();
-        let src_end = if in_place == InPlace::AllBlocks { End::Dst } else { End::Src };
-        let src_blocks = if in_place == InPlace::OwnBlockInDst { 0 } else { sent };
-        let dst_blocks = if in_place == InPlace::OwnBlockInSrc { 0 } else { received };
+        let src_end = if in_place == InPlaceMeaning::AllBlocks { End::Dst } else { End::Src };
+        let src_blocks = if in_place == InPlaceMeaning::OwnBlockInDst { 0 } else { sent };
+        let dst_blocks = if in_place == InPlaceMeaning::OwnBlockInSrc { 0 } else { received };
 
         // SAFETY: this rank sends so many blocks from that buffer.
         for block in unsafe { self.blocks(src_end, src_blocks) } {
             let Some(block) = block else { return Ok(INVALID) };
             let address = match self.usable_run(&block) {
-                Some(run) if in_place != InPlace::AllBlocks => run,
+                Some(run) if in_place != InPlaceMeaning::AllBlocks => run,
                 // SAFETY: the program lends each block that it sends.
                 _ => unsafe { self.copies.pack(&block, self.reach) }?,
             };
@@ -164,9 +164,9 @@ impl Takeover<'_> {
         }
         // A root's own block is sent to where it is.
         match in_place {
-            InPlace::OwnBlockInDst => outgoing.push(incoming[ranks.rank]),
-            InPlace::OwnBlockInSrc => incoming.push(outgoing[ranks.rank]),
-            InPlace::No | InPlace::AllBlocks => {}
+            InPlaceMeaning::OwnBlockInDst => outgoing.push(incoming[ranks.rank]),
+            InPlaceMeaning::OwnBlockInSrc => incoming.push(outgoing[ranks.rank]),
+            InPlaceMeaning::No | InPlaceMeaning::AllBlocks => {}
         }
         // SAFETY: the runs are blocks that the program lends, or copies. Only a root's own block is both
         // outgoing and incoming.
@@ -176,7 +176,7 @@ impl Takeover<'_> {
             // SAFETY: this rank receives so many blocks.
             for (from, block) in unsafe { self.blocks(End::Dst, dst_blocks) }.flatten().enumerate()
             {
-                let stays = in_place == InPlace::OwnBlockInDst && from == ranks.rank;
+                let stays = in_place == InPlaceMeaning::OwnBlockInDst && from == ranks.rank;
                 if !stays && self.usable_run(&block).is_none() {
                     let ByteRun { address, len } = incoming[from];
                     // SAFETY: the program lends the block, which has room for what came into its copy.

@@ -7,7 +7,7 @@ use allcomm_engine::raw::{Combine, Definition};
 use allcomm_types::Result;
 use allcomm_types::plan::Span;
 
-use super::context::{End, INVALID, Offer, Ranks, Takeover, UsedBuffers, overlap};
+use super::context::{Contribution, End, INVALID, Ranks, Takeover, UsedBuffers, overlap};
 use crate::blocks::Block;
 use crate::handles::Arithmetic;
 use crate::packing::Reach;
@@ -82,9 +82,9 @@ impl Takeover<'_> {
             let offer = |this: &mut Self, gpu: Option<usize>| {
                 let copied = this.copied(operands);
                 if gpu.is_some() && (copied.input || copied.result) {
-                    return Ok(Offer::NeedsHost);
+                    return Ok(Contribution::NeedsHost);
                 }
-                Ok(Offer::Arrays(Arrays {
+                Ok(Contribution::Arrays(Arrays {
                     gpu,
                     ..this.arrays(operands, copied, &mut result_copy)?
                 }))

@@ -4,7 +4,7 @@ use allcomm_engine::interpose::{Arrays, CommonArguments};
 use allcomm_types::Result;
 use allcomm_types::plan::Span;
 
-use super::context::{End, INVALID, MAX_PACKED, Offer, Ranks, Takeover, UsedBuffers};
+use super::context::{Contribution, End, INVALID, MAX_PACKED, Ranks, Takeover, UsedBuffers};
 use crate::packing::Reach;
 use crate::tally::Handling;
 
@@ -48,14 +48,14 @@ impl Takeover<'_> {
         let mut common = CommonArguments { block, parts: Some(spans), ..common };
         let offer = |this: &mut Self, gpu| {
             if declines {
-                return Ok(Offer::Decline);
+                return Ok(Contribution::Decline);
             }
             let src = match src_run {
                 Some(run) => run,
                 // SAFETY: the program lends the block that holds its input, which is on the host.
                 None => unsafe { this.copies.pack(&src, Reach::Cpu) }?,
             };
-            Ok(Offer::Arrays(Arrays { src: Some(src), dst, gpu }))
+            Ok(Contribution::Arrays(Arrays { src: Some(src), dst, gpu }))
         };
         // SAFETY: the offer's source is as long as this rank's span, and its destination has all the
         // spans. Both are on the host.

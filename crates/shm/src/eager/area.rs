@@ -6,6 +6,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::protocol::{SEGMENT_BYTES, SEGMENTS, Words, slot_of};
+use crate::segment::MAX_PAGE;
 
 /// The number of records in a ring.
 pub(super) const RECORDS: u64 = 128;
@@ -19,7 +20,7 @@ const RING_BYTES: usize = RECORDS as usize * size_of::<Record>();
 pub(super) const RING_AND_WORD_BYTES: usize = RING_BYTES + size_of::<AtomicU64>();
 
 /// The offset of the segments in an area, which is the start of a page of any size.
-pub(super) const FIRST_SEGMENT: usize = 64 << 10;
+pub(super) const FIRST_SEGMENT: usize = MAX_PAGE;
 
 pub(super) const AREA_BYTES: usize = FIRST_SEGMENT + SEGMENTS * SEGMENT_BYTES;
 

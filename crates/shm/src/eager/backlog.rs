@@ -1,8 +1,8 @@
 //! Where a rank puts its [eager calls](crate::eager) while its ring is full and another rank has stalled.
 //!
 //! The backlogs of a node are one sparse file in memory. It is read and written by system calls and never mapped, so it takes no
-//! address space, and no memory until it is used. Each rank writes only its own region: a table of [`Entry`]s, indexed by the call's
-//! number, and then the payloads, one after the other. Both wrap around, and overwrite the calls that the slowest rank
+//! address space, and no memory until it is used. Each rank writes only its own region: a table of [`BacklogEntry`]s,
+//! indexed by the call's number, and then the payloads, one after the other. Both wrap around, and overwrite the calls that the slowest rank
 //! has done with.
 
 use std::collections::VecDeque;
@@ -24,7 +24,7 @@ const MAX_BYTES: u64 = 16 << 20;
 
 /// The table has more entries than there can be calls, since a rank compares calls that it has left up to a lap of the ring behind.
 const ENTRIES: u64 = MAX_CALLS + RECORDS;
-const TABLE_BYTES: u64 = ENTRIES * size_of::<Entry>() as u64;
+const TABLE_BYTES: u64 = ENTRIES * size_of::<BacklogEntry>() as u64;
 
 /// A payload is never split, so one that starts near the end of the room for them goes on into this many bytes more.
 const MAX_PAYLOAD: u64 = 1 << 20;
@@ -35,7 +35,7 @@ const BATCH_BYTES: u64 = 64 << 10;
 
 /// A batch is a run of payloads that follow each other in a rank's backlog.
 #[derive(Debug)]
-struct Batch {
+struct PayloadBatch {
     last_call: u64,
     /// The bytes that the rank had written by the end of that call.
     end: u64,
@@ -44,7 +44,7 @@ struct Batch {
 /// The record of one call in a backlog.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Entry {
+pub(super) struct BacklogEntry {
     pub header: [u64; 3],
     pub chain: u32,
     len: u32,
@@ -59,7 +59,7 @@ struct Line([u8; 128]);
 
 /// One rank's handle on the backlogs of its node.
 #[derive(Debug)]
-pub struct Backlog {
+pub struct EagerBacklog {
     file: File,
     rank: usize,
     /// The bytes of all the payloads that this rank has written.
@@ -67,7 +67,7 @@ pub struct Backlog {
     /// The bytes of the payloads whose room has been taken back.
     freed: u64,
     /// The payloads that still take room, the oldest first.
-    batches: VecDeque<Batch>,
+    batches: VecDeque<PayloadBatch>,
     /// Every rank is known to have published this call.
     slowest: u64,
     /// The last call that this rank has appended, if its region has any pages.
@@ -76,7 +76,7 @@ pub struct Backlog {
     payloads: Vec<Vec<Line>>,
 }
 
-impl Backlog {
+impl EagerBacklog {
     /// The size of the segment for so many ranks.
     pub fn extent(size: usize) -> usize {
         size * REGION_BYTES as usize
@@ -115,7 +115,7 @@ impl Backlog {
 
     /// Returns where the entry of `rank`'s call `number` is in the file.
     fn place_of(rank: usize, number: u64) -> u64 {
-        rank as u64 * REGION_BYTES + number % ENTRIES * size_of::<Entry>() as u64
+        rank as u64 * REGION_BYTES + number % ENTRIES * size_of::<BacklogEntry>() as u64
     }
 
     /// Returns where to write the payload of `len` bytes for the next [`append`](Self::append).
@@ -134,14 +134,14 @@ impl Backlog {
         let failed = |error| Error::io("keeping a call for a rank that is far behind", error);
         assert!(len as u64 <= MAX_PAYLOAD);
         let at = self.rank as u64 * REGION_BYTES + TABLE_BYTES + self.written % MAX_BYTES;
-        let entry = Entry { header, chain, len: len as u32, at };
+        let entry = BacklogEntry { header, chain, len: len as u32, at };
         let payload = room_in(&mut self.payloads[self.rank], len);
         self.file.write_all_at(payload, at).map_err(failed)?;
         let place = Self::place_of(self.rank, number);
         self.file.write_all_at(bytemuck::bytes_of(&entry), place).map_err(failed)?;
         self.written += len as u64;
         self.last_call = Some(number);
-        let batch = Batch { last_call: number, end: self.written };
+        let batch = PayloadBatch { last_call: number, end: self.written };
         match self.batches.back_mut() {
             Some(newest) if newest.end / BATCH_BYTES == batch.end / BATCH_BYTES => *newest = batch,
             _ => self.batches.push_back(batch),
@@ -150,15 +150,15 @@ impl Backlog {
     }
 
     /// Reads call `number` of `rank`, which that rank has appended.
-    pub(super) fn entry(&self, rank: usize, number: u64) -> Result<Entry> {
-        let mut entry = Entry::zeroed();
+    pub(super) fn entry(&self, rank: usize, number: u64) -> Result<BacklogEntry> {
+        let mut entry = BacklogEntry::zeroed();
         let place = Self::place_of(rank, number);
         self.file.read_exact_at(bytemuck::bytes_of_mut(&mut entry), place).map_err(unreadable)?;
         Ok(entry)
     }
 
     /// Copies the payload of `rank`'s `entry` to where [`payload_of`](Self::payload_of) points.
-    pub(super) fn fetch(&mut self, rank: usize, entry: &Entry) -> Result<()> {
+    pub(super) fn fetch(&mut self, rank: usize, entry: &BacklogEntry) -> Result<()> {
         let room = room_in(&mut self.payloads[rank], entry.len as usize);
         self.file.read_exact_at(room, entry.at).map_err(unreadable)
     }

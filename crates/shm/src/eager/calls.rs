@@ -8,11 +8,12 @@ use std::ops::Range;
 
 use allcomm_reduce::{prefetch, prefetch_to_write};
 use allcomm_types::Error;
+use allcomm_types::units::CACHE_LINE;
 
 use super::area::{
     AREA_BYTES, Areas, FIRST_SEGMENT, MAX_INLINE, RECORDS, RING_AND_WORD_BYTES, inline_payload_at,
 };
-use super::backlog::Backlog;
+use super::backlog::EagerBacklog;
 use super::protocol::{SEGMENT_BYTES, SegmentUse, is_in_ring};
 use super::state::{Need, RecordId};
 use super::waits::Halt;
@@ -26,11 +27,9 @@ const OWN_PREFETCH_DISTANCE: u64 = 8;
 /// How many calls ahead a rank asks for the cache line of a sender's record.
 const SENDER_PREFETCH_DISTANCE: u64 = 3;
 
-const CACHE_LINE: usize = 64;
-
 /// Whether the count of a call, which is the middle word of its header, is the same on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Counts {
+pub enum CountRule {
     /// It is, and the chain covers it.
     Equal,
     /// Each rank has its own, and the chain leaves it out.
@@ -65,7 +64,7 @@ impl Node {
 
     /// Lets this rank run further ahead than its ring allows. All ranks pass one file, before their
     /// first eager call.
-    pub fn use_backlog(&mut self, backlog: Backlog) {
+    pub fn use_backlog(&mut self, backlog: EagerBacklog) {
         self.eager.backlog = Some(Box::new(backlog));
     }
 
@@ -74,7 +73,7 @@ impl Node {
     pub fn publish(
         &mut self,
         header: &Header,
-        counts: Counts,
+        counts: CountRule,
         len: usize,
         fill: impl FnOnce(*mut u8) -> Result<(), Error>,
         wait: &mut impl Wait,
@@ -258,14 +257,14 @@ impl Node {
 
 /// Returns the hash of the calls in `chain` and of one more, which has that `header`.
 #[inline(always)]
-fn extend_chain(chain: u64, header: &Header, counts: Counts) -> u64 {
+fn extend_chain(chain: u64, header: &Header, counts: CountRule) -> u64 {
     /// This is 2^64 divided by the golden ratio, which spreads each bit over the higher ones.
     const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
     /// This brings the high bits, which are the best mixed, back down.
     const ROTATION: u32 = 29;
 
     let [first, count, last] = *header;
-    let common_count = if counts == Counts::Equal { count } else { 0 };
+    let common_count = if counts == CountRule::Equal { count } else { 0 };
     let mut chain = chain | 1;
     for word in [first, common_count, last] {
         chain = (chain.rotate_left(ROTATION) ^ word).wrapping_mul(MULTIPLIER);

@@ -14,6 +14,6 @@ pub mod protocol;
 pub(crate) mod state;
 mod waits;
 
-pub use backlog::Backlog;
-pub use calls::{Counts, Received};
+pub use backlog::EagerBacklog;
+pub use calls::{CountRule, Received};
 pub use waits::Halt;

@@ -89,7 +89,7 @@ pub struct Half {
 
 /// A place for a payload in a rank's segments.
 #[derive(Clone, Copy, Debug)]
-pub struct Place {
+pub struct PayloadPlace {
     /// The offset of the payload from the start of the first segment.
     pub offset: usize,
     /// What must happen before the payload is written.
@@ -162,7 +162,7 @@ impl Cursor {
 
     /// Finds the place for the next call's payload of `len` bytes.
     #[inline]
-    pub fn next_place(&self, len: usize) -> Place {
+    pub fn next_place(&self, len: usize) -> PayloadPlace {
         assert!(len <= SEGMENT_BYTES);
         let len = len.next_multiple_of(PAYLOAD_ALIGNMENT);
         let mut start = self.written;
@@ -179,12 +179,12 @@ impl Cursor {
             // This rank has made a call for each other segment since, so it doesn't await itself.
             SegmentUse::Repeated { awaits: last_user + 1 }
         };
-        Place { offset, segment, end: start + len }
+        PayloadPlace { offset, segment, end: start + len }
     }
 
     /// Gives `place` to the next call, once all ranks have published any record that it awaits.
     #[inline]
-    pub fn occupy(&mut self, place: Place) {
+    pub fn occupy(&mut self, place: PayloadPlace) {
         self.written = place.end;
         self.last_users[place.offset / SEGMENT_BYTES] = self.next();
     }

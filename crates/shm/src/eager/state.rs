@@ -1,7 +1,7 @@
 //! What a rank keeps between [eager calls](crate::eager).
 
 use super::area::AREA_BYTES;
-use super::backlog::Backlog;
+use super::backlog::EagerBacklog;
 use super::protocol::Cursor;
 
 /// One record of one rank.
@@ -22,7 +22,7 @@ pub(super) enum Need {
 
 /// A wait that is under way.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Awaited {
+pub(super) struct EagerWait {
     pub record: RecordId,
     pub need: Need,
 }
@@ -37,10 +37,10 @@ pub(crate) struct Eager {
     pub(super) chain: u64,
     /// The header of the call that was published last.
     pub(super) header: [u64; 3],
-    pub(super) awaited: Option<Awaited>,
+    pub(super) awaited: Option<EagerWait>,
     /// The first record that is due from the rank that was last found to have stalled.
     pub(super) overdue: Option<RecordId>,
-    pub(super) backlog: Option<Box<Backlog>>,
+    pub(super) backlog: Option<Box<EagerBacklog>>,
 }
 
 impl Eager {

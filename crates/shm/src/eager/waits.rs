@@ -6,9 +6,9 @@ use allcomm_types::Error;
 use allcomm_types::trace::{Phase, Timer};
 
 use super::area::Areas;
-use super::backlog::Backlog;
+use super::backlog::EagerBacklog;
 use super::protocol::{has_published, last_published};
-use super::state::{Awaited, Need, RecordId};
+use super::state::{EagerWait, Need, RecordId};
 use crate::node::{Header, Node, Wait};
 
 /// A rank has stalled if it publishes nothing between two looks this far apart. One that is only
@@ -53,7 +53,7 @@ impl Node {
         unsafe { Areas::new(start, self.size()) }
     }
 
-    pub(super) fn backlog(&mut self) -> &mut Backlog {
+    pub(super) fn backlog(&mut self) -> &mut EagerBacklog {
         self.eager.backlog.as_mut().expect("all ranks have one if any has used it")
     }
 
@@ -69,13 +69,13 @@ impl Node {
 
     /// Whether this rank is waiting in an eager call for a record that `rank` has yet to publish.
     pub(crate) fn awaits_record_of(&self, rank: usize) -> bool {
-        let Some(Awaited { record, .. }) = self.eager.awaited else { return false };
+        let Some(EagerWait { record, .. }) = self.eager.awaited else { return false };
         record.rank == rank && !self.is_published(record)
     }
 
     /// Whether this rank is waiting for a sender's data in an eager call.
     pub fn awaits_data(&self) -> bool {
-        matches!(self.eager.awaited, Some(Awaited { need: Need::Data, .. }))
+        matches!(self.eager.awaited, Some(EagerWait { need: Need::Data, .. }))
     }
 
     /// Waits for all ranks to have published record `number`, which makes room for the next call.
@@ -131,7 +131,7 @@ impl Node {
         let mut turn = 0;
         let mut looked_at = None;
         let mut last_seen = None;
-        self.eager.awaited = Some(Awaited { record, need });
+        self.eager.awaited = Some(EagerWait { record, need });
         while !self.is_published(record) {
             if spins > 0 {
                 spins -= 1;

@@ -95,7 +95,7 @@ pub(crate) struct Denied;
 
 /// What the ranks of a node are to each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Peers {
+pub(crate) enum PeerKind {
     Threads,
     Processes,
 }
@@ -126,7 +126,7 @@ pub(crate) struct PeerMemory {
     table: IdentityTable,
     rank: usize,
     size: usize,
-    peers: Peers,
+    peers: PeerKind,
     kernel: KernelReader,
 }
 
@@ -141,7 +141,7 @@ impl PeerMemory {
         table: IdentityTable,
         rank: usize,
         size: usize,
-        peers: Peers,
+        peers: PeerKind,
     ) -> Result<Self> {
         let kernel = KernelReader::new(size)?;
         let identity =
@@ -164,7 +164,7 @@ impl PeerMemory {
 
     /// Whether `rank` runs in this process.
     pub fn is_in_this_process(&self, rank: usize) -> bool {
-        self.peers == Peers::Threads || rank == self.rank
+        self.peers == PeerKind::Threads || rank == self.rank
     }
 
     /// Whether the process of `rank` is known to have ended. Asking costs a few system calls.
@@ -180,7 +180,7 @@ impl PeerMemory {
 
     /// Lends the buffer at `address` only if all of the `readers` can read it in place.
     pub fn lend_in_place(&self, address: *const u8, mut readers: Range<usize>) -> Option<Loan> {
-        if self.peers == Peers::Threads {
+        if self.peers == PeerKind::Threads {
             return Some(loan_by_address(address));
         }
         let arena = arena::containing(address)?;
@@ -251,7 +251,7 @@ mod tests {
     use crate::arena::Share;
 
     /// Two ranks, which are really in this process whatever they take each other for.
-    fn two_ranks(peers: Peers) -> [PeerMemory; 2] {
+    fn two_ranks(peers: PeerKind) -> [PeerMemory; 2] {
         let table = IdentityTable { first: 0, stride: size_of::<Identity>() };
         let segment = Segment::private(2 * table.stride).unwrap();
         // SAFETY: the segment holds only the table, and both ranks have joined when this returns.
@@ -259,7 +259,7 @@ mod tests {
     }
 
     /// Has rank 1 read the last two of four bytes that rank 0 lends.
-    fn read_the_end(peers: Peers, src: *const u8) -> Access {
+    fn read_the_end(peers: PeerKind, src: *const u8) -> Access {
         let [lender, reader] = two_ranks(peers);
         let access = reader.access(0, lender.lend(src, 1..2)).unwrap();
         let mut dst = [0; 2];
@@ -287,18 +287,18 @@ mod tests {
         let mapped = shared_array(process_token());
         let of_other_processes = shared_array(!process_token());
 
-        let access = read_the_end(Peers::Threads, private.as_ptr());
+        let access = read_the_end(PeerKind::Threads, private.as_ptr());
         assert!(matches!(access, Access::InThisProcess { .. }));
-        let access = read_the_end(Peers::Processes, mapped.as_ptr());
+        let access = read_the_end(PeerKind::Processes, mapped.as_ptr());
         assert!(matches!(access, Access::Mapped { .. }));
         for src in [private.as_ptr(), of_other_processes.as_ptr()] {
-            assert!(matches!(read_the_end(Peers::Processes, src), Access::ByKernel { .. }));
+            assert!(matches!(read_the_end(PeerKind::Processes, src), Access::ByKernel { .. }));
         }
     }
 
     #[test]
     fn the_loan_of_an_array_that_is_gone_counts_as_revoked() {
-        let [lender, reader] = two_ranks(Peers::Processes);
+        let [lender, reader] = two_ranks(PeerKind::Processes);
         let array = shared_array(process_token());
         let loan = lender.lend(array.as_ptr(), 1..2);
         drop(array);

@@ -1,4 +1,4 @@
-//! The protocol of `duplex.rs` under loom. A slot's data is one of loom's cells, so any access that the
+//! The protocol of `duplex.rs` under loom. A mailbox's data is one of loom's cells, so any access that the
 //! rounds' numbers don't order is reported.
 
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
 use loom::thread;
 
-/// Each slot changes hands, and comes back.
+/// Each mailbox changes hands, and comes back.
 const ROUNDS: usize = 3;
 
 /// What an end writes in a round.
@@ -20,33 +20,33 @@ struct Record {
 }
 
 #[derive(Default)]
-struct Slot {
+struct Mailbox {
     round: AtomicU64,
     record: UnsafeCell<Record>,
 }
 
 struct End {
-    /// Rank 0's own slot comes first.
-    slots: Arc<[Slot; 2]>,
+    /// Rank 0's own mailbox comes first.
+    mailboxes: Arc<[Mailbox; 2]>,
     rank: usize,
     /// An ordering to weaken, to show that the model would notice.
     weakens: Option<Ordering>,
 }
 
 impl RoundWords for End {
-    fn load_round(&self, slot: usize, order: Ordering) -> u64 {
-        self.slot(slot).round.load(self.order(order))
+    fn load_round(&self, mailbox: usize, order: Ordering) -> u64 {
+        self.mailbox(mailbox).round.load(self.order(order))
     }
 
-    fn store_round(&self, slot: usize, round: u64, order: Ordering) {
-        self.slot(slot).round.store(round, self.order(order));
+    fn store_round(&self, mailbox: usize, round: u64, order: Ordering) {
+        self.mailbox(mailbox).round.store(round, self.order(order));
     }
 }
 
 impl End {
-    /// The slot that has this number for this end.
-    fn slot(&self, slot: usize) -> &Slot {
-        &self.slots[slot ^ self.rank]
+    /// The mailbox that has this number for this end.
+    fn mailbox(&self, mailbox: usize) -> &Mailbox {
+        &self.mailboxes[mailbox ^ self.rank]
     }
 
     fn order(&self, order: Ordering) -> Ordering {
@@ -58,16 +58,16 @@ impl End {
         let mut rounds = RoundCounts::default();
         let mut written = 0;
         for round in 0..ROUNDS {
-            let fill = |slot, round| {
+            let fill = |mailbox, round| {
                 let record = Record { writer: self.rank, round };
                 // SAFETY: loom runs one thread at a time, and panics before an access that races.
-                self.slot(slot).record.with_mut(|place| unsafe { *place = record });
+                self.mailbox(mailbox).record.with_mut(|place| unsafe { *place = record });
             };
-            while written < ROUNDS && rounds.write(self, |slot| fill(slot, written)) {
+            while written < ROUNDS && rounds.write(self, |mailbox| fill(mailbox, written)) {
                 written += 1;
             }
             // SAFETY: loom runs one thread at a time, and panics before an access that races.
-            let take = |slot| self.slot(slot).record.with(|place| unsafe { *place });
+            let take = |mailbox| self.mailbox(mailbox).record.with(|place| unsafe { *place });
             let found = loop {
                 match rounds.read(self, take) {
                     Some(found) => break found,
@@ -81,8 +81,9 @@ impl End {
 
 fn check(weakens: Option<Ordering>) {
     loom::model(move || {
-        let slots = Arc::default();
-        let [mine, theirs] = [0, 1].map(|rank| End { slots: Arc::clone(&slots), rank, weakens });
+        let mailboxes = Arc::default();
+        let [mine, theirs] =
+            [0, 1].map(|rank| End { mailboxes: Arc::clone(&mailboxes), rank, weakens });
         let other = thread::spawn(move || theirs.run());
         mine.run();
         other.join().unwrap();

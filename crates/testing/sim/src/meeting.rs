@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use allcomm_device::driver::has_reached;
 use allcomm_device::kernel::{
-    BOARD, Board, Failure, Guard, MAX_LISTED, Meeting, MeetingHeader, SHORT, Status,
+    Board, Failure, Guard, MAX_LISTED, Meeting, MeetingHeader, SCRATCH_START, SHORT, Status,
 };
 use allcomm_reduce::{Stores, fold};
 use allcomm_types::{ElementType, Op, Reduction};
@@ -110,10 +110,10 @@ impl Attempt<'_> {
 
     /// Where `rank` puts its payload. A board is followed by two such places, which meetings with data use in turn.
     fn payload_of(&self, rank: usize) -> *mut u8 {
-        let parity = self.with_board(self.rank, |own| own.shorts as usize % 2);
+        let parity = self.with_board(self.rank, |own| own.short_calls as usize % 2);
         behind(self.meeting.boards[rank])
             .cast::<u8>()
-            .wrapping_add(BOARD - 2 * SHORT + parity * SHORT)
+            .wrapping_add(SCRATCH_START - 2 * SHORT + parity * SHORT)
     }
 
     /// Publishes this rank's payload, and writes its header and its count to each peer's board.
@@ -217,14 +217,14 @@ impl Attempt<'_> {
     /// Counts the meeting's payload, and writes the ticket if this is the call's last kernel.
     fn finish(&self) {
         let meeting = self.meeting;
-        self.with_board(self.rank, |own| own.shorts += u32::from(meeting.payload.is_present));
+        self.with_board(self.rank, |own| own.short_calls += u32::from(meeting.payload.is_present));
         if !meeting.ends_call {
             return;
         }
         self.with_board(self.rank, |own| own.holder = 0);
-        if !meeting.done.is_null() {
+        if !meeting.ticket_word.is_null() {
             // SAFETY: the caller of `run` keeps the word, which is only ever used as an atomic.
-            unsafe { AtomicU32::from_ptr(meeting.done) }.store(meeting.ticket, SeqCst);
+            unsafe { AtomicU32::from_ptr(meeting.ticket_word) }.store(meeting.ticket, SeqCst);
         }
     }
 }

@@ -112,7 +112,7 @@ impl Communicator {
 
 /// The sends and receives that a thread has made since it started a group.
 #[derive(Default)]
-struct Group {
+struct OpenGroup {
     target: Option<GroupTarget>,
     sends: Vec<Transfer>,
     receives: Vec<Transfer>,
@@ -125,7 +125,7 @@ struct GroupTarget {
     stream: cudaStream_t,
 }
 
-thread_local!(static GROUP: RefCell<Option<Group>> = const { RefCell::new(None) });
+thread_local!(static GROUP: RefCell<Option<OpenGroup>> = const { RefCell::new(None) });
 
 fn element(datatype: ncclDataType_t) -> ElementType {
     match datatype {
@@ -356,7 +356,7 @@ unsafe extern "C" fn broadcast(
 fn add_to_group(
     raw: ncclComm_t,
     stream: cudaStream_t,
-    add: impl FnOnce(&mut Group),
+    add: impl FnOnce(&mut OpenGroup),
 ) -> ncclResult_t {
     GROUP.with_borrow_mut(|group| {
         let group = group.as_mut().expect("the stand-in has sends and receives only in groups");
@@ -400,14 +400,14 @@ unsafe extern "C" fn receive(
 }
 
 extern "C" fn group_start() -> ncclResult_t {
-    assert!(GROUP.replace(Some(Group::default())).is_none(), "a group was left open");
+    assert!(GROUP.replace(Some(OpenGroup::default())).is_none(), "a group was left open");
     ncclSuccess
 }
 
 /// # Safety
 /// The communicator of the group's transfers is still live.
 unsafe extern "C" fn group_end() -> ncclResult_t {
-    let Group { target, sends, receives } = GROUP.take().expect("no group was started");
+    let OpenGroup { target, sends, receives } = GROUP.take().expect("no group was started");
     let Some(GroupTarget { raw, stream }) = target else { return ncclSuccess };
     // SAFETY: the caller keeps the group's communicator live until now.
     unsafe { Communicator::of(raw) }.launch(sends, receives, None, stream)

@@ -139,14 +139,15 @@ impl Devices {
     /// and part of its capture if it has one.
     unsafe fn enqueue(&mut self, team: Team, host: &mut Host, call: &DeviceCall) -> Result<()> {
         let DeviceCall { plan, arrays, .. } = *call;
-        let holds_every_thread = plan.size == team.member.job.ranks
+        // All of the job's ranks are inside this call, on streams of their own, so none can stall another's launch.
+        let can_launch_whole = plan.size == team.member.job.ranks
             && !arrays.is_started
             && self.backlog.rendezvous.has_own_streams(plan.rank);
         let work = StreamCall {
             // The kernels compare this, and one rank may wait for a call that another enqueues. So all give the same mode.
             call: Call { mode: Mode::Blocking, ..*call.call },
             plan,
-            launch: if holds_every_thread {
+            launch: if can_launch_whole {
                 MeetingLaunch::Whole
             } else {
                 MeetingLaunch::ArriveThenWait
@@ -201,7 +202,7 @@ impl Devices {
 
     /// Collective. After it, work between [`pairs`](Self::pairs) needs only the ranks that take part.
     pub fn set_up_pairs(&mut self, team: Team) -> Outcome<()> {
-        team.confirm(self.backlog.device.driver().load_kernels())?;
+        team.all_ok(self.backlog.device.driver().load_kernels())?;
         self.backend.set_up_pairs(team, &self.backlog.device)?;
         self.update_watch();
         self.has_pairs = true;

@@ -53,7 +53,7 @@ impl Outboxes {
 
 /// Where a kernel finds one outbox.
 #[derive(Clone, Copy)]
-pub(crate) struct Outbox {
+pub(crate) struct OutboxLocation {
     pub address: *mut u8,
     /// If this is not null, the `address` is that of the even outbox, and the kernel picks between the two by this count of
     /// the pair's meetings. That count is on the GPU, so a replay of a graph picks anew.
@@ -77,27 +77,30 @@ impl OutboxRounds<'_, '_> {
     }
 
     /// This rank's outbox for `peer`, which it fills before their next meeting.
-    pub fn outgoing(&self, peer: usize) -> Outbox {
+    pub fn outgoing(&self, peer: usize) -> OutboxLocation {
         let slabs = self.meetings.slabs;
         self.pick(slabs.scratch(slabs.own, 2 * peer * self.size), peer, 1)
     }
 
     /// The outbox that `peer` has filled for this rank before their last meeting.
-    pub fn incoming(&self, peer: usize) -> Outbox {
+    pub fn incoming(&self, peer: usize) -> OutboxLocation {
         let slabs = self.meetings.slabs;
         self.pick(slabs.scratch(peer, 2 * slabs.own * self.size), peer, 0)
     }
 
     /// Picks between the `even` outbox and its twin, for the meeting with `peer` that is `ahead` of the last one.
-    fn pick(&self, even: *mut u8, peer: usize, ahead: usize) -> Outbox {
+    fn pick(&self, even: *mut u8, peer: usize, ahead: usize) -> OutboxLocation {
         let slabs = self.meetings.slabs;
         match &slabs.signals {
             Signals::Kernels(_) => {
-                Outbox { address: even, meeting_count: slabs.meeting_count(peer) }
+                OutboxLocation { address: even, meeting_count: slabs.meeting_count(peer) }
             }
             Signals::Flags(flags) => {
                 let parity = (flags.meetings_with(peer) as usize + ahead) % 2;
-                Outbox { address: even.wrapping_add(parity * self.size), meeting_count: null() }
+                OutboxLocation {
+                    address: even.wrapping_add(parity * self.size),
+                    meeting_count: null(),
+                }
             }
         }
     }

@@ -142,17 +142,27 @@ impl Round {
     pub fn participant(self, index: usize) -> Participant {
         let butterfly = self.butterfly;
         let all = 0..butterfly.members;
-        let RoundKind::Meet { stride } = self.kind else {
-            let member = butterfly.me - self.own_index() + index;
-            let itself = member..member + 1;
-            let is_proxy = index == 0;
-            return match self.kind {
-                RoundKind::HandIn if is_proxy => Participant { member, holds: itself, serves: all },
-                RoundKind::HandIn => Participant { member, holds: itself, serves: NOBODY },
-                _ if is_proxy => Participant { member, holds: all, serves: itself },
-                _ => Participant { member, holds: NOBODY, serves: itself },
-            };
-        };
+        // The two that share a seat are neighbours, and the proxy is the first.
+        let member = || butterfly.me - self.own_index() + index;
+        let itself = || member()..member() + 1;
+        let is_proxy = index == 0;
+        match self.kind {
+            RoundKind::HandIn => {
+                let serves = if is_proxy { all } else { NOBODY };
+                Participant { member: member(), holds: itself(), serves }
+            }
+            RoundKind::HandBack => {
+                let holds = if is_proxy { all } else { NOBODY };
+                Participant { member: member(), holds, serves: itself() }
+            }
+            RoundKind::Meet { stride } => self.seated_participant(index, stride),
+        }
+    }
+
+    /// The member with that `index` in a meeting of seats that are `stride` apart.
+    #[inline]
+    fn seated_participant(self, index: usize, stride: usize) -> Participant {
+        let butterfly = self.butterfly;
         let seat = butterfly.own_seat() - self.own_index() * stride + index * stride;
         let seated = butterfly.members_in(seat..seat + 1);
         let first_held = seat / stride * stride;
@@ -160,7 +170,7 @@ impl Round {
         Participant {
             member: seated.start,
             holds: butterfly.members_in(first_held..first_held + stride),
-            serves: if is_last_meeting { seated } else { all },
+            serves: if is_last_meeting { seated } else { 0..butterfly.members },
         }
     }
 

@@ -10,7 +10,7 @@ use allcomm_types::Result;
 use allcomm_types::plan::Plan;
 
 use super::agreement::pairs::PairAgreement;
-use super::agreement::payloads::{Payloads, Piece};
+use super::agreement::payloads::{MergedPiece, Payloads};
 use super::network::Network;
 use super::transfers::Among;
 use super::two_level::TwoLevel;
@@ -88,7 +88,7 @@ impl Flat {
         let verdict = self.agreement.exchange(Verdict::Agreed, payloads, waiter)?;
         if verdict == Verdict::Agreed {
             let span = payloads.span(&(0..plan.size));
-            let whole = Piece { span, address: self.agreement.buffer() };
+            let whole = MergedPiece { span, address: self.agreement.buffer() };
             // SAFETY: the ranks have agreed, so the buffer now has all their payloads.
             unsafe { payloads.deliver(plan, once(whole), identity, &mut self.sources) };
         }

@@ -76,7 +76,7 @@ impl Host {
         if facts.shm_failure.is_some() && comm.rank == 0 {
             warn_once!("a communicator takes the slower mpi route, because {}", choice.why);
         }
-        let network = || team.confirm(Network::new(comm.size(), settings));
+        let network = || team.all_ok(Network::new(comm.size(), settings));
         let backend = match memory {
             Some(NodeMemory { node, area: None }) => HostBackend::Shm(node),
             Some(NodeMemory { node, area: Some(area) }) => {

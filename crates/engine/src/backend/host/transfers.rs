@@ -18,7 +18,7 @@ pub(super) enum Among<'a> {
 
 /// A transfer that has been started.
 #[derive(Debug)]
-struct Pending {
+struct StartedTransfer {
     transfer: Transfer,
     peer: usize,
 }
@@ -26,7 +26,7 @@ struct Pending {
 /// The lists that [`Transfers`] needs, which are kept between calls so that none allocates.
 #[derive(Debug, Default)]
 pub(super) struct TransferLists {
-    pending: Vec<Pending>,
+    pending: Vec<StartedTransfer>,
     sources: AddressList,
 }
 
@@ -81,7 +81,7 @@ impl Wire for Transfers<'_, '_> {
         let comm = self.waiter.member().comm();
         // SAFETY: the caller keeps `src` readable until the flush.
         let transfer = or_abort(unsafe { comm.send(peer, tags::PAIRWISE, src, bytes) });
-        self.lists.pending.push(Pending { transfer, peer });
+        self.lists.pending.push(StartedTransfer { transfer, peer });
         Ok(())
     }
 
@@ -90,14 +90,14 @@ impl Wire for Transfers<'_, '_> {
         let comm = self.waiter.member().comm();
         // SAFETY: the caller keeps `dst` writable until the flush, and promises that the peer sends this many bytes.
         let transfer = or_abort(unsafe { comm.receive(Some(peer), tags::PAIRWISE, dst, bytes) });
-        self.lists.pending.push(Pending { transfer, peer });
+        self.lists.pending.push(StartedTransfer { transfer, peer });
         Ok(())
     }
 
     /// Waits for all transfers. MPI holds the caller's memory until a transfer ends, so a wait for one of its transfers
     /// can't return an error. Those of other transports can be withdrawn.
     fn flush(&mut self) -> Result<()> {
-        for Pending { mut transfer, peer } in self.lists.pending.drain(..) {
+        for StartedTransfer { mut transfer, peer } in self.lists.pending.drain(..) {
             if transfer.withdraws_on_drop() {
                 self.waiter.until(Awaited::Relay(peer), || transfer.test())?;
             } else {

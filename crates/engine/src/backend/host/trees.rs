@@ -55,7 +55,9 @@ impl Halves {
 /// Runs an all-reduce of `window` among pairs of ranks.
 ///
 /// While the data is long, partners keep half of it each (recursive halving), and at the end they hand those halves back.
-/// Once it is short they swap all of it (recursive doubling). A rank past the last power of two goes through a proxy.
+/// Once it is short they swap all of it (recursive doubling). Only the first power of two of the ranks take part in those
+/// rounds. Each *extra* rank hands its data to the *base* rank that is that power below it, and gets the result back. This is
+/// not the pairing of a [`butterfly`], so the operands are not in rank order.
 ///
 /// # Safety
 /// `plan` is a valid all-reduce with `reduction`, and matches those of the other members. `scratch` has room for the window.
@@ -68,7 +70,7 @@ pub(super) unsafe fn all_reduce(
 ) -> Result<()> {
     let me = plan.rank;
     let rounds = plan.size.ilog2();
-    let seats = 1 << rounds;
+    let base_ranks = 1 << rounds;
     let in_scratch = |span: Span| ReceiveBuffer { address: scratch, len: span.len };
     let fold_pair = |reduction: Reduction, operands: [*const u8; 2], span: Span| {
         // SAFETY: the operands below are `span` of a buffer of the caller's valid plan, and as many bytes in `scratch`.
@@ -80,17 +82,17 @@ pub(super) unsafe fn all_reduce(
         // SAFETY: the buffers below lie in the window of the caller's valid plan, or in `scratch`, and partners cut alike.
         unsafe { wire.swap(peer, sent, received) }
     };
-    if me >= seats {
-        let proxy = me - seats;
-        swap(proxy, SendBuffer::within(plan.src, window), ReceiveBuffer::EMPTY)?;
-        return swap(proxy, SendBuffer::EMPTY, ReceiveBuffer::within(plan.dst, window));
+    if me >= base_ranks {
+        let base = me - base_ranks;
+        swap(base, SendBuffer::within(plan.src, window), ReceiveBuffer::EMPTY)?;
+        return swap(base, SendBuffer::EMPTY, ReceiveBuffer::within(plan.dst, window));
     }
 
     // This is the buffer that has this rank's partial result.
     let mut total = plan.src;
-    let client = me + seats;
-    if client < plan.size {
-        swap(client, SendBuffer::EMPTY, in_scratch(window))?;
+    let extra = me + base_ranks;
+    if extra < plan.size {
+        swap(extra, SendBuffer::EMPTY, in_scratch(window))?;
         fold_pair(reduction.partial(), [plan.src_at(window), scratch], window);
         total = plan.dst;
     }
@@ -117,8 +119,8 @@ pub(super) unsafe fn all_reduce(
         let Halves { kept, given } = Halves::of(span_after(round), me, round);
         swap(peer, SendBuffer::within(plan.dst, kept), ReceiveBuffer::within(plan.dst, given))?;
     }
-    if client < plan.size {
-        swap(client, SendBuffer::within(plan.dst, window), ReceiveBuffer::EMPTY)?;
+    if extra < plan.size {
+        swap(extra, SendBuffer::within(plan.dst, window), ReceiveBuffer::EMPTY)?;
     }
     Ok(())
 }

@@ -10,14 +10,14 @@ use super::process::{self, watched};
 use super::survey::Survey;
 use crate::bootstrap::start::{Bootstrap, Connected, Resolved, start};
 use crate::engine::communicator::Communicator;
-use crate::model::call::Collective;
+use crate::model::collective::Collective;
 use crate::model::config::Config;
 use crate::model::outcome::Outcome;
 use crate::model::settings::Settings;
 use crate::progress::job::Job;
 use crate::progress::team::Team;
 use crate::transport::mpi::handle::{Handle, OwnedHandle};
-use crate::transport::mpi::port::Port;
+use crate::transport::mpi::port::MpiTransport;
 use crate::transport::mpi::runtime;
 
 impl Communicator {
@@ -89,7 +89,12 @@ impl Bootstrap for Parent<'_> {
         watched(job, settings.limits, || {
             let private = self.duplicate()?;
             let survey = Survey::of(private, job)?;
-            Ok(survey.connect(Port::new(private), private.rank()?, 0..private.size()?, settings))
+            Ok(survey.connect(
+                MpiTransport::new(private),
+                private.rank()?,
+                0..private.size()?,
+                settings,
+            ))
         })
     }
 

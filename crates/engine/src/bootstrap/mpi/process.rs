@@ -8,7 +8,7 @@ use std::time::Duration;
 use allcomm_types::trace::Recorder;
 use allcomm_types::{Error, Result};
 
-use crate::bootstrap::end::{self, Ending, Turn};
+use crate::bootstrap::end::{self, Ending, EndingPoll};
 use crate::model::config::ThreadLevel;
 use crate::progress::job::Job;
 use crate::progress::waits::clock::serves_mpi_program;
@@ -97,13 +97,13 @@ impl Ending for Finalizing<'_> {
         self.job
     }
 
-    fn may_end(&mut self, turn: Turn) -> Result<bool> {
+    fn may_end(&mut self, poll: EndingPoll) -> Result<bool> {
         let has_job_failed = self.job.failure.get().is_some();
         self.can_finalize = self.job.is_over() && (self.is_failing || !has_job_failed);
         if self.is_failing || has_job_failed {
             // Even ranks that have closed their communicators may have yet to report the failure.
-            let failed_at = *self.failed_at.get_or_insert(turn.waited);
-            return Ok(self.can_finalize || turn.waited > failed_at + GRACE);
+            let failed_at = *self.failed_at.get_or_insert(poll.waited);
+            return Ok(self.can_finalize || poll.waited > failed_at + GRACE);
         }
         Ok(self.can_finalize)
     }

@@ -16,7 +16,7 @@ use crate::progress::job::Job;
 use crate::transport::comm::Comm;
 use crate::transport::interface::Group;
 use crate::transport::mpi::handle::Handle;
-use crate::transport::mpi::port::Port;
+use crate::transport::mpi::port::MpiTransport;
 
 /// A node's label is the rank of its first process, which takes this many bits.
 const LABEL_BITS: u32 = 24;
@@ -95,7 +95,7 @@ impl Survey {
     /// Describes the group of the surveyed ranks at `indices`, which `port` connects, and in which this one is `rank`.
     pub fn connect(
         &self,
-        port: Port,
+        port: MpiTransport,
         rank: usize,
         indices: impl Iterator<Item = usize> + Clone,
         settings: &Settings,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use allcomm_types::process::Origin;
 use allcomm_types::{Error, ErrorKind, Result, lock};
 
-use crate::bootstrap::end::{self, Ending, Turn};
+use crate::bootstrap::end::{self, Ending, EndingPoll};
 use crate::model::placement::Placement;
 use crate::progress::job::Job;
 use crate::progress::waits::blame::{Blame, Stalled};
@@ -126,7 +126,7 @@ struct Exiting {
 
 impl Exiting {
     /// Whether the other ranks need nothing more, or have had their time.
-    fn is_free(&mut self, turn: Turn) -> bool {
+    fn is_free(&mut self, poll: EndingPoll) -> bool {
         let Running { job, placement, limits, .. } = &*self.running;
         if job.failure.get().is_some() {
             return true;
@@ -135,11 +135,11 @@ impl Exiting {
             // Other ranks' kernels may be reading this one's memory until they have closed too.
             let is_released =
                 if placement.has_device() { job.is_over() } else { job.cleanup.is_done() };
-            return (turn.is_closed && is_released) || turn.waited > GRACE;
+            return (poll.is_closed && is_released) || poll.waited > GRACE;
         }
         let stalled = Stalled::Exit { rank: job.rank };
         let blame = |_| Blame::new(stalled, "its messages to be taken".into());
-        let Err(timeout) = self.deadline.enforce(*limits, turn.waited, None, blame) else {
+        let Err(timeout) = self.deadline.enforce(*limits, poll.waited, None, blame) else {
             return false;
         };
         warn(&timeout.to_string());
@@ -158,8 +158,8 @@ impl Ending for Exiting {
         self.running.switch.catch_up();
     }
 
-    fn may_end(&mut self, turn: Turn) -> Result<bool> {
-        if self.is_free(turn) {
+    fn may_end(&mut self, poll: EndingPoll) -> Result<bool> {
+        if self.is_free(poll) {
             return Ok(true);
         }
         interrupt::check()?;

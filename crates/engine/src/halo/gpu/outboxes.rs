@@ -8,7 +8,7 @@ use allcomm_types::Result;
 
 use super::packed::{FaceCopy, Launch};
 use super::work::{ExchangePart, ExchangeWork, GpuExchange};
-use crate::backend::device::{Outbox, OutboxRounds, Outboxes, Turn};
+use crate::backend::device::{OutboxLocation, OutboxRounds, Outboxes, Turn};
 use crate::halo::edge::Edge;
 use crate::model::call::Call;
 
@@ -83,7 +83,7 @@ impl<'a> FaceRounds<'a, '_> {
                 FaceCopy::Pack => (header.sent(), self.rounds.outgoing(edge.peer)),
                 FaceCopy::Unpack => (header.received(), self.rounds.incoming(edge.peer)),
             };
-            let Outbox { address, meeting_count } = outbox;
+            let OutboxLocation { address, meeting_count } = outbox;
             let whole = Face {
                 first: edge.first[kind],
                 cells: edge.cells[kind].len(),

@@ -8,14 +8,14 @@
 
 use allcomm_types::{Error, ErrorKind};
 
-use super::{Messages, Parting, Slot};
+use super::{Messages, OperationSlot, Parting};
 use crate::p2p::announcement::Announcement;
 use crate::p2p::dropped::{Dropped, write_off};
 use crate::p2p::entry::State;
 use crate::p2p::incoming::Incoming;
 use crate::p2p::message::Message;
 use crate::p2p::outgoing::Outgoing;
-use crate::p2p::pattern::Pattern;
+use crate::p2p::pattern::MatchPattern;
 use crate::p2p::unexpected::Unexpected;
 use crate::p2p::wire::{Delivery, Reply};
 use crate::sys::cleanup::Orphan;
@@ -29,7 +29,7 @@ const ADVICE: &str =
 impl Messages {
     /// Throws away a `message` that a probe has just found. Its send succeeds.
     pub fn discard(&mut self, message: Message) {
-        let pattern = Pattern { peer: Some(message.source), tag: Some(message.tag) };
+        let pattern = MatchPattern { peer: Some(message.source), tag: Some(message.tag) };
         let stored = self.unexpected.take(pattern).expect("the probe has found it");
         self.reply_to(stored.announcement(), Reply::Taken);
         self.drain(stored.announcement());
@@ -113,7 +113,7 @@ impl Messages {
     }
 
     /// Records the loss, if there is one, in an operation that the program will never wait for.
-    fn write_off(&self, slot: Slot) {
+    fn write_off(&self, slot: OperationSlot) {
         let entry = &self.entries[slot];
         match &entry.state {
             State::Receiving(_) | State::Over(_) if !entry.is_send => {
@@ -129,7 +129,7 @@ impl Messages {
 
     /// Tidies up after an operation that has ended since it was dropped, or since its rank left.
     #[cold]
-    pub(super) fn finish_unattended(&mut self, slot: Slot) {
+    pub(super) fn finish_unattended(&mut self, slot: OperationSlot) {
         let orphan = self.entries[slot].orphan.take();
         // A receive was written off when it was dropped, or when the rank left.
         if self.entries[slot].is_send && (orphan.is_some() || !self.has_failed) {
@@ -142,13 +142,13 @@ impl Messages {
     }
 
     /// Takes a receive off the list of those posted, and returns whether it was still there.
-    fn unpost(&mut self, slot: Slot) -> bool {
+    fn unpost(&mut self, slot: OperationSlot) -> bool {
         let State::Receiving(incoming) = &self.entries[slot].state else { return false };
         self.posted.remove(incoming.end.key(), slot)
     }
 
     /// Ends a receive that is not yet matched, and frees its slot. Returns whether the operation was such a receive.
-    pub fn withdraw(&mut self, slot: Slot) -> bool {
+    pub fn withdraw(&mut self, slot: OperationSlot) -> bool {
         let was_posted = self.unpost(slot);
         if was_posted {
             self.finish(slot, Err(Error::invalid("withdrawn")));
@@ -160,7 +160,7 @@ impl Messages {
     /// Lets an operation go on that the program has dropped, and keeps its `buffers` until it is over.
     ///
     /// A receive that is not yet matched is withdrawn. This makes no MPI call.
-    pub fn abandon(&mut self, slot: Slot, buffers: Orphan) {
+    pub fn abandon(&mut self, slot: OperationSlot, buffers: Orphan) {
         if !self.withdraw(slot) {
             self.write_off(slot);
             if self.collect(slot).is_none() {
@@ -172,7 +172,7 @@ impl Messages {
     }
 
     /// Ends an operation with `error` if it is unfinished. Returns false if MPI holds its buffer.
-    pub fn try_cancel(&mut self, slot: Slot, error: &Error) -> bool {
+    pub fn try_cancel(&mut self, slot: OperationSlot, error: &Error) -> bool {
         let entry = &mut self.entries[slot];
         if entry.state.end().is_none() {
             return true;
@@ -211,7 +211,7 @@ impl Messages {
     }
 
     /// Has the unfinished operation in `slot` expect no more packets of its peer, which has left.
-    fn do_without_peer(&mut self, slot: Slot, cause: &Error, parting: Parting) {
+    fn do_without_peer(&mut self, slot: OperationSlot, cause: &Error, parting: Parting) {
         if self.unpost(slot) {
             self.finish(slot, Err(cause.clone()));
             return;
@@ -250,7 +250,7 @@ impl Messages {
         }
         // This ends its messages to itself.
         self.peer_left(rank, cause, Parting::Orderly);
-        while let Some(stored) = self.unexpected.take(Pattern::ANY) {
+        while let Some(stored) = self.unexpected.take(MatchPattern::ANY) {
             self.turn_away(stored.announcement());
         }
         self.unexpected = Unexpected::default();

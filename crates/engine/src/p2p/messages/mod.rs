@@ -16,14 +16,14 @@ use rustc_hash::FxHashMap;
 
 use super::departures::Departures;
 use super::end::End;
-use super::entry::{Entry, State};
+use super::entry::{OperationEntry, State};
 use super::incoming::Incoming;
 use super::message::Message;
 use super::outgoing::{self, MAX_HELD, Outgoing};
-use super::pattern::Pattern;
+use super::pattern::MatchPattern;
 use super::posted::Posted;
-use super::stage::{Sharing, Stages};
-use super::tally::Tally;
+use super::stage::{Sharing, StagePool};
+use super::tally::MessageTally;
 use super::unexpected::Unexpected;
 use super::wire::{MAX_ID, MessageId};
 use crate::model::settings::Settings;
@@ -37,14 +37,14 @@ use crate::transport::channel::Outbox;
 const PIECE_SIZE: usize = 1 << 20;
 
 /// The index of an unfinished operation, or of an outcome that has yet to be collected.
-pub(crate) type Slot = usize;
+pub(crate) type OperationSlot = usize;
 
 /// What has become of an operation that was just started.
 pub(crate) enum Started {
     /// It is over already, with the number of its elements or an error.
     Over(Result<usize>),
     /// Its outcome is to be collected from this slot.
-    At(Slot),
+    At(OperationSlot),
 }
 
 /// How a rank has left a communicator.
@@ -63,15 +63,15 @@ pub(crate) struct Messages {
     /// A count that grows whenever data moves, so that a wait can tell that it isn't idle.
     pub activity: u64,
     /// The operations, by slot.
-    entries: Vec<Entry>,
-    free_slots: Vec<Slot>,
+    entries: Vec<OperationEntry>,
+    free_slots: Vec<OperationSlot>,
     /// The number of operations that are not over.
     unfinished: usize,
     posted: Posted,
     unexpected: Unexpected,
     /// The operations that must be polled, oldest first.
-    moving: Vec<Slot>,
-    sends_by_id: FxHashMap<MessageId, Slot>,
+    moving: Vec<OperationSlot>,
+    sends_by_id: FxHashMap<MessageId, OperationSlot>,
     last_id: u16,
     departed: Departures,
     /// Whether this rank has left the communicator.
@@ -82,9 +82,9 @@ pub(crate) struct Messages {
     discards_rest: bool,
     pub losses: Arc<Losses>,
     /// The counts of short messages, where a rank may exit before the others have left.
-    tally: Option<Tally>,
+    tally: Option<MessageTally>,
     piece_size: usize,
-    stages: Stages,
+    stages: StagePool,
     cleanup: Arc<Cleanup>,
 }
 
@@ -96,7 +96,7 @@ impl Messages {
         losses: Arc<Losses>,
     ) -> Self {
         Self {
-            tally: (!outbox.comm.capabilities.ranks_end_together).then(Tally::default),
+            tally: (!outbox.comm.capabilities.ranks_end_together).then(MessageTally::default),
             outbox,
             traffic: Traffic::default(),
             activity: 0,
@@ -114,7 +114,7 @@ impl Messages {
             discards_rest: false,
             losses,
             piece_size: settings.chunk_size.unwrap_or(PIECE_SIZE),
-            stages: Stages::default(),
+            stages: StagePool::default(),
             cleanup,
         }
     }
@@ -127,9 +127,9 @@ impl Messages {
 
     /// Gives a slot to a new operation.
     #[inline]
-    fn insert(&mut self, state: State) -> Slot {
+    fn insert(&mut self, state: State) -> OperationSlot {
         let slot = self.free_slots.pop().unwrap_or_else(|| {
-            self.entries.push(Entry::default());
+            self.entries.push(OperationEntry::default());
             self.entries.len() - 1
         });
         let entry = &mut self.entries[slot];
@@ -220,7 +220,7 @@ impl Messages {
     /// The oldest unexpected message that fits the `pattern`, or an error if none can come.
     ///
     /// A pattern that takes any rank also gets an error once for each rank that has failed.
-    pub fn probe(&mut self, pattern: Pattern) -> Option<Result<Message>> {
+    pub fn probe(&mut self, pattern: MatchPattern) -> Option<Result<Message>> {
         if let Some(message) = self.unexpected.find(pattern) {
             return Some(Ok(message));
         }
@@ -239,7 +239,7 @@ impl Messages {
 
     /// Takes the outcome of the operation in `slot` if that is over, and frees the slot.
     #[inline]
-    pub fn collect(&mut self, slot: Slot) -> Option<Result<usize>> {
+    pub fn collect(&mut self, slot: OperationSlot) -> Option<Result<usize>> {
         let state = &mut self.entries[slot].state;
         let State::Over(outcome) = state else { return None };
         // Taking out the outcome alone copies much less than taking the whole state would.
@@ -251,7 +251,7 @@ impl Messages {
 
     /// The message of the receive that has just been [collected](Self::collect) from `slot`.
     #[inline]
-    pub fn message_in(&self, slot: Slot) -> Option<Message> {
+    pub fn message_in(&self, slot: OperationSlot) -> Option<Message> {
         self.entries[slot].message
     }
 }

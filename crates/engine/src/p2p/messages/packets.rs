@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use allcomm_types::Result;
 
-use super::{Messages, Slot};
+use super::{Messages, OperationSlot};
 use crate::p2p::announcement::Announcement;
 use crate::p2p::end::End;
 use crate::p2p::entry::State;
 use crate::p2p::incoming::Incoming;
 use crate::p2p::outgoing::Outgoing;
-use crate::p2p::wire::{self, Delivery, Kind, MessageId, Piece, Reply};
+use crate::p2p::wire::{self, Delivery, Kind, MessageId, NextPiece, Reply};
 use crate::transport::packet::Packet;
 
 impl Messages {
@@ -49,7 +49,7 @@ impl Messages {
     }
 
     /// Gives a `packet` about a `piece` to the oldest receive that is waiting for it.
-    fn take_piece(&mut self, piece: Piece, packet: Packet) {
+    fn take_piece(&mut self, piece: NextPiece, packet: Packet) {
         for &slot in &self.moving {
             if let State::Receiving(incoming) = &mut self.entries[slot].state
                 && incoming.take_piece(piece, packet)
@@ -96,7 +96,7 @@ impl Messages {
 
     /// Gives a message to the receive in `slot`, which it has matched.
     #[inline]
-    pub(super) fn accept(&mut self, slot: Slot, announcement: Announcement) {
+    pub(super) fn accept(&mut self, slot: OperationSlot, announcement: Announcement) {
         let State::Receiving(incoming) = &mut self.entries[slot].state else {
             unreachable!("only receives are posted")
         };

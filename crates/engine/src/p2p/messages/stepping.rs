@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use allcomm_types::Result;
 
-use super::{Messages, Slot};
-use crate::p2p::entry::{Entry, State};
+use super::{Messages, OperationSlot};
+use crate::p2p::entry::{OperationEntry, State};
 use crate::p2p::outgoing::Outgoing;
 use crate::p2p::step::{Context, Step};
 use crate::transport::channel::Flush;
@@ -36,7 +36,7 @@ impl Messages {
 
     /// Gives the operation in `slot` a step, unless it is being polled already, and has it polled if it needs more.
     #[inline]
-    pub(super) fn set_moving(&mut self, slot: Slot) {
+    pub(super) fn set_moving(&mut self, slot: OperationSlot) {
         if !self.entries[slot].is_moving && self.step(slot) {
             self.entries[slot].is_moving = true;
             self.moving.push(slot);
@@ -46,8 +46,8 @@ impl Messages {
     /// Whether an earlier receive has yet to ask for pieces under the same id as the one in `slot`.
     ///
     /// A sender reuses an id once MPI has taken the last piece, which may be long before the receiver does.
-    pub(super) fn is_behind(&self, slot: Slot) -> bool {
-        let channel_of = |slot: Slot| match &self.entries[slot].state {
+    pub(super) fn is_behind(&self, slot: OperationSlot) -> bool {
+        let channel_of = |slot: OperationSlot| match &self.entries[slot].state {
             State::Receiving(incoming) => incoming.unposted_channel(),
             _ => None,
         };
@@ -58,11 +58,11 @@ impl Messages {
 
     /// Advances the operation in `slot`, and returns whether it must still be polled.
     #[inline]
-    fn step(&mut self, slot: Slot) -> bool {
+    fn step(&mut self, slot: OperationSlot) -> bool {
         if self.entries[slot].was_behind && self.is_behind(slot) {
             return true;
         }
-        let Entry { state, transfers, .. } = &mut self.entries[slot];
+        let OperationEntry { state, transfers, .. } = &mut self.entries[slot];
         let mut context = Context {
             outbox: &mut self.outbox,
             transfers,
@@ -86,7 +86,7 @@ impl Messages {
 
     /// Ends the unfinished operation in `slot` with that `outcome`.
     #[inline]
-    pub(super) fn finish(&mut self, slot: Slot, outcome: Result<usize>) {
+    pub(super) fn finish(&mut self, slot: OperationSlot, outcome: Result<usize>) {
         let entry = &mut self.entries[slot];
         let end = entry.state.end().expect("it is unfinished");
         // A receive that only throws pieces away has no buffer, and doesn't count.

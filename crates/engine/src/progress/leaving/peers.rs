@@ -37,7 +37,7 @@ pub(crate) enum Waiting {
 
 /// Whom a liveness probe asks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Reach {
+pub(crate) enum ProbeScope {
     /// The rank's audience, and its attachment's neighbours. In a small communicator that is every rank.
     #[default]
     Neighbours,
@@ -258,7 +258,7 @@ impl Peers {
         &mut self,
         messages: &mut Messages,
         attachment: &AttachmentSlot,
-        reach: Reach,
+        reach: ProbeScope,
         waiting: Waiting,
     ) -> Result<()> {
         if self.own.is_some() {
@@ -273,11 +273,16 @@ impl Peers {
     }
 
     /// The ranks within `reach` that have neither answered nor left.
-    pub fn silent(&self, comm: &Comm, attachment: &AttachmentSlot, reach: Reach) -> Vec<usize> {
+    pub fn silent(
+        &self,
+        comm: &Comm,
+        attachment: &AttachmentSlot,
+        reach: ProbeScope,
+    ) -> Vec<usize> {
         let mut asked = BTreeSet::from_iter(attachment.neighbours());
         match reach {
-            Reach::Everyone => asked.extend(0..comm.size()),
-            Reach::Neighbours => asked.extend(self.audience.ranks()),
+            ProbeScope::Everyone => asked.extend(0..comm.size()),
+            ProbeScope::Neighbours => asked.extend(self.audience.ranks()),
         }
         let is_silent = |other: &usize| {
             *other != comm.rank

@@ -3,7 +3,7 @@
 use allcomm_types::{Result, lock};
 
 use super::Link;
-use crate::progress::leaving::peers::{Reach, Waiting};
+use crate::progress::leaving::peers::{ProbeScope, Waiting};
 
 /// The watchdog's ticks between two [inquiries](Link::inquire) of a rank that is waiting, and of one that only tests
 /// between other work. An inquiry takes about 10 us for each process of the node.
@@ -56,7 +56,7 @@ impl Link {
         }
     }
 
-    /// Asks the kernel about the node's processes, unless the transport reports deaths itself.
+    /// Asks the operating system about the node's processes, unless the transport reports deaths itself.
     #[cold]
     fn find_dead_on_node(&mut self) {
         if !self.comm().capabilities.reports_deaths {
@@ -90,12 +90,12 @@ impl Link {
     }
 
     /// Asks the [`silent`](Self::silent) ranks within `reach` whether they are `waiting` too.
-    pub fn probe(&mut self, reach: Reach, waiting: Waiting) -> Result<()> {
+    pub fn probe(&mut self, reach: ProbeScope, waiting: Waiting) -> Result<()> {
         self.peers.probe(&mut self.messages, &self.attachment, reach, waiting)
     }
 
     /// The ranks within `reach` that have neither answered the latest probe nor left.
-    pub fn silent(&self, reach: Reach) -> Vec<usize> {
+    pub fn silent(&self, reach: ProbeScope) -> Vec<usize> {
         self.peers.silent(self.comm(), &self.attachment, reach)
     }
 }

@@ -28,7 +28,7 @@ pub(crate) type LinkGuard<'a> = MutexGuard<'a, Link>;
 
 /// Where a poll looks for packets.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Sources {
+pub(crate) enum PacketSources {
     /// Only in shared memory, which is much quicker than asking MPI.
     Rings,
     RingsAndTransport,
@@ -100,7 +100,7 @@ impl Link {
 
     /// The messages, for starting a send or a receive. It fails if this rank has left.
     #[inline]
-    pub fn open(&mut self) -> Result<&mut Messages> {
+    pub fn expect_open(&mut self) -> Result<&mut Messages> {
         match &self.peers.own {
             None => Ok(&mut self.messages),
             Some(own) if own.orderly => Err(self.comm().ended()),
@@ -150,7 +150,7 @@ impl Link {
     /// The end's buffer stays valid, and otherwise unused, until the receive is over.
     #[inline]
     pub unsafe fn receive(&mut self, end: &End, spins: u32) -> Result<Started> {
-        let is_alone = self.open()?.is_alone(end) && self.attachment.is_idle();
+        let is_alone = self.expect_open()?.is_alone(end) && self.attachment.is_idle();
         let spins = if is_alone { spins } else { 0 };
         for _ in 0..spins {
             let read = self.inbox.read_ring(|packet| {
@@ -193,7 +193,7 @@ impl Link {
         self.last_poll = self.alarm.ticks();
         self.note_lost_ranks();
         let mut read = 0;
-        while read < BATCH && self.read(Sources::RingsAndTransport, waiting)? {
+        while read < BATCH && self.read(PacketSources::RingsAndTransport, waiting)? {
             read += 1;
         }
         if read < BATCH {
@@ -211,7 +211,7 @@ impl Link {
     /// One step of a wait for a message, in which the time to look for a second packet would add to the latency. Returns
     /// whether it read one.
     #[inline]
-    pub fn poll_once(&mut self, sources: Sources, waiting: Waiting) -> Result<bool> {
+    pub fn poll_once(&mut self, sources: PacketSources, waiting: Waiting) -> Result<bool> {
         if self.is_shut {
             return Ok(false);
         }
@@ -255,13 +255,13 @@ impl Link {
 
     /// Reads and handles one packet, and returns whether there was one. An error in it ends the communicator.
     #[inline]
-    fn read(&mut self, sources: Sources, waiting: Waiting) -> Result<bool> {
+    fn read(&mut self, sources: PacketSources, waiting: Waiting) -> Result<bool> {
         let waiting = self.or_recent_wait(waiting);
         let mut take = |packet: Packet| {
             self.peers.take(&mut self.messages, &mut self.attachment, packet, waiting)
         };
         let mut taken = self.inbox.read_ring(&mut take);
-        if taken.is_none() && sources == Sources::RingsAndTransport {
+        if taken.is_none() && sources == PacketSources::RingsAndTransport {
             taken = self.inbox.read_transport(take)?;
         }
         match taken {

@@ -12,7 +12,7 @@ use allcomm_types::{Result, lock};
 
 use super::blame::Blame;
 use crate::progress::leaving::audience::EVERYONE;
-use crate::progress::leaving::peers::{Reach, Waiting};
+use crate::progress::leaving::peers::{ProbeScope, Waiting};
 use crate::progress::link::Link;
 use crate::sys::limits::Limits;
 use crate::sys::output::warn;
@@ -42,7 +42,7 @@ pub(crate) struct Deadline {
     has_warned: bool,
     /// How many times the present probe has been sent.
     asks: u32,
-    reach: Reach,
+    reach: ProbeScope,
     /// How long the wait had lasted when the probe was last sent.
     last_ask: Duration,
     /// How long the wait has gone on since a rank failed.
@@ -111,8 +111,8 @@ impl Deadline {
         let answer_time = ANSWER_TIME.min(limit.duration() / 2);
         // A probe that comes late still gets its time, or it would blame ranks that are there.
         let due = match (self.asks, self.reach) {
-            (0, Reach::Neighbours) => limit.duration() - answer_time,
-            (0, Reach::Everyone) => self.last_ask + answer_time,
+            (0, ProbeScope::Neighbours) => limit.duration() - answer_time,
+            (0, ProbeScope::Everyone) => self.last_ask + answer_time,
             _ => self.last_ask + answer_time / ASKS,
         };
         if waited < due {
@@ -130,12 +130,12 @@ impl Deadline {
         }
         let silent = link.silent(self.reach);
         let comm = link.comm();
-        let may_ask_everyone = self.reach == Reach::Neighbours
+        let may_ask_everyone = self.reach == ProbeScope::Neighbours
             && comm.size() > EVERYONE
             && (matches!(limit, Limit::Timeout(_)) || comm.rank == 0);
         if silent.is_empty() && may_ask_everyone {
             self.asks = 0;
-            self.reach = Reach::Everyone;
+            self.reach = ProbeScope::Everyone;
             self.last_ask = waited;
             return Ok(None);
         }

@@ -11,9 +11,9 @@ use super::deadline::{Deadline, Probe};
 use super::label::{Flow, Label};
 use crate::model::mismatch::RankList;
 use crate::model::outcome::Severity;
-use crate::p2p::messages::{Messages, Slot};
-use crate::progress::leaving::peers::{Reach, Waiting};
-use crate::progress::link::{Link, LinkGuard, Sources};
+use crate::p2p::messages::{Messages, OperationSlot};
+use crate::progress::leaving::peers::{ProbeScope, Waiting};
+use crate::progress::link::{Link, LinkGuard, PacketSources};
 use crate::progress::member::Member;
 use crate::sys::exit::abort;
 use crate::sys::output::warn;
@@ -45,7 +45,7 @@ pub(crate) fn until<'a, T>(
     mut done: impl FnMut(&mut Messages) -> Option<T>,
 ) -> (LinkGuard<'a>, Result<T>) {
     let is_near = label.peer.is_some_and(|peer| link.messages.outbox.is_near(peer));
-    let sources = if is_near { Sources::Rings } else { Sources::RingsAndTransport };
+    let sources = if is_near { PacketSources::Rings } else { PacketSources::RingsAndTransport };
     let _timer = Timer::call(label.verb, Phase::Waiting);
     until_with(
         member,
@@ -64,7 +64,7 @@ pub(crate) fn until<'a, T>(
 pub(crate) fn until_with<'a, T>(
     member: &'a Member,
     mut link: LinkGuard<'a>,
-    spin_sources: Sources,
+    spin_sources: PacketSources,
     waiting: Waiting,
     label: impl Fn(&mut Link) -> Label,
     mut done: impl FnMut(&mut Link) -> Option<T>,
@@ -77,7 +77,7 @@ pub(crate) fn until_with<'a, T>(
         if let Some(value) = done(&mut link) {
             return (link, Ok(value));
         }
-        let sources = if spins_left > 0 { spin_sources } else { Sources::RingsAndTransport };
+        let sources = if spins_left > 0 { spin_sources } else { PacketSources::RingsAndTransport };
         let has_read = match link.poll_once(sources, waiting) {
             Ok(has_read) => has_read,
             Err(error) => break error,
@@ -125,7 +125,7 @@ pub(crate) fn wait_for<'a>(
     member: &'a Member,
     link: LinkGuard<'a>,
     label: Label,
-    slot: Slot,
+    slot: OperationSlot,
 ) -> (LinkGuard<'a>, Result<usize>) {
     let start = member.settings.stats.then(Instant::now);
     let (mut link, outcome) = until(member, link, label, |messages| messages.collect(slot));
@@ -157,7 +157,8 @@ pub(crate) fn present(member: &Member, link: &Link, label: Label, mut error: Err
         if let Some(list) = link.unreceived() {
             message += &format!("; rank {rank} has yet to receive {list}");
         }
-        let blamed = label.peer.map_or_else(|| link.silent(Reach::Everyone), |peer| vec![peer]);
+        let blamed =
+            label.peer.map_or_else(|| link.silent(ProbeScope::Everyone), |peer| vec![peer]);
         error = Error::new(ErrorKind::Timeout, message).blaming(blamed);
     }
     let is_peer_there = label.peer.is_some_and(|peer| !link.has_heard_from(peer));

@@ -10,7 +10,7 @@ use allcomm_types::trace::{Phase, Timer};
 use super::blame::{Blame, Stalled, is_first_to_warn};
 use super::clock::{Clock, SPINS, serves_mpi_program};
 use super::deadline::{Deadline, Probe};
-use crate::model::call::Collective;
+use crate::model::collective::Collective;
 use crate::model::history::History;
 use crate::model::mismatch::RankList;
 use crate::progress::leaving::notice::Notice;
@@ -19,14 +19,14 @@ use crate::progress::member::Member;
 use crate::transport::in_flight::InFlight;
 
 /// A wait for a GPU spins this many times longer, as the driver's own would: it needs no other
-/// rank's CPU, and a turn through MPI and the scheduler delays noticing its end.
+/// rank's CPU, and a pass through MPI and the scheduler delays noticing its end.
 const GPU_SPIN_FACTOR: u64 = 32;
 
-/// A rank that shares its core reads its packets only every so many turns, because Open MPI yields
+/// A rank that shares its core reads its packets only every so many pauses, because Open MPI yields
 /// too when it finds nothing to do.
-const TURNS_PER_POLL: u64 = 16;
+const PAUSES_PER_POLL: u64 = 16;
 
-/// How often to ask the kernel whether an awaited process has died.
+/// How often to ask the operating system whether an awaited process has died.
 const LIVENESS_PERIOD: Duration = Duration::from_millis(200);
 
 /// Why an MPI program may hang with us, and not without.
@@ -63,7 +63,7 @@ struct LongWait {
     deadline: Deadline,
     /// How much of the wait the program has spent under a timeout of its own.
     excused: Duration,
-    /// How long the wait had lasted when the kernel was last asked about the node's processes.
+    /// How long the wait had lasted when the operating system was last asked about the node's processes.
     last_liveness_check: Duration,
     /// The awaited rank was already known to be dead at the last look.
     has_seen_death: bool,
@@ -149,25 +149,25 @@ impl<'a> Waiter<'a> {
         let spins = (u64::from(allcomm_shm::Wait::spins(self)) * factor).min(self.most_spins);
         let mut polls = 0u64;
         while !done()? {
-            if let Some(turn) = polls.checked_sub(spins) {
-                self.pause(turn, awaited)?;
+            if let Some(pauses) = polls.checked_sub(spins) {
+                self.pause(pauses, awaited)?;
             }
             polls += 1;
         }
         Ok(())
     }
 
-    /// Takes one `turn` of a wait that has used up its spins.
+    /// Pauses a wait that has used up its spins, and has had so many `pauses` already.
     ///
     /// The others are told of an error before it is returned, since what the caller does next, such as aborting NCCL, would
     /// show them only the consequence.
     #[cold]
-    fn pause(&mut self, turn: u64, awaited: Awaited) -> Result<()> {
-        if turn == 0 {
+    fn pause(&mut self, pauses: u64, awaited: Awaited) -> Result<()> {
+        if pauses == 0 {
             self.long_wait = LongWait::default();
         }
-        let is_polling_turn = turn % TURNS_PER_POLL == TURNS_PER_POLL - 1;
-        if !self.shares_core || is_polling_turn || self.long_wait.clock.is_napping() {
+        let is_time_to_poll = pauses % PAUSES_PER_POLL == PAUSES_PER_POLL - 1;
+        if !self.shares_core || is_time_to_poll || self.long_wait.clock.is_napping() {
             self.look_around(awaited).inspect_err(|error| self.member.fail(error))?;
         }
         self.long_wait.clock.rest();
@@ -310,7 +310,7 @@ impl allcomm_shm::Wait for Waiter<'_> {
         if self.shares_core { 0 } else { SPINS }
     }
 
-    fn idle(&mut self, turn: u64, node: &Node) -> Result<()> {
-        self.pause(turn, Awaited::Node(node))
+    fn idle(&mut self, pauses: u64, node: &Node) -> Result<()> {
+        self.pause(pauses, Awaited::Node(node))
     }
 }

@@ -32,7 +32,7 @@ const SHORTEST_PERIOD: Duration = Duration::from_millis(1);
 
 /// A builder for the watchdog's thread.
 pub(crate) fn thread_builder() -> thread::Builder {
-    thread::Builder::new().name("allcomm-watch".into())
+    thread::Builder::new().name("allcomm-watchdog".into())
 }
 
 /// Serves `jobs`, which share one alarm, on this thread until `is_over`.

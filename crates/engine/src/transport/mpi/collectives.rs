@@ -7,6 +7,7 @@ use std::ffi::c_void;
 
 use allcomm_reduce::{Stores, copy, fold};
 use allcomm_types::plan::{Plan, Ranks};
+use allcomm_types::units::CACHE_LINE;
 use allcomm_types::{ElementType, Op, Reduction, Result};
 use mpi::ffi;
 
@@ -19,9 +20,6 @@ const PAIRWISE_SCATTER: usize = 8 << 10;
 
 /// Up to this many bytes, a pass over the result to give it our NaNs costs next to nothing.
 const CANONICAL: usize = 64 << 10;
-
-/// A reduction is cut into windows of whole cache lines, which never split an element.
-const CACHE_LINE: usize = 64;
 
 /// Runs `plan`, or returns `None` on all ranks if it is not for MPI.
 ///
@@ -167,6 +165,7 @@ impl Native {
     unsafe fn reduce(self, comm: ffi::MPI_Comm, plan: &Plan, stand_in: StandIn) -> Result<()> {
         let Self { reduction, datatype, size, op } = self;
         // Open MPI allocates a temporary as large as the call, and a large one falls out of the cache.
+        // A reduction is cut into windows of whole cache lines, which never split an element.
         let longest_window =
             if plan.pattern.personal { plan.block } else { stand_in.len / CACHE_LINE * CACHE_LINE };
         for window in plan.windows(longest_window) {

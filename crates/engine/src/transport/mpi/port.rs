@@ -32,7 +32,7 @@ pub(crate) struct Address {
 
 /// One group's place in MPI.
 #[derive(Debug)]
-pub(crate) struct Port {
+pub(crate) struct MpiTransport {
     /// The communicator that carries the transfers.
     private: Handle,
     /// The raw handle of a communicator with exactly the group's ranks, for MPI's own collectives.
@@ -76,7 +76,7 @@ pub(crate) fn free_tags(first: i32) {
     lock(&TAGS).free.push(first);
 }
 
-impl Port {
+impl MpiTransport {
     /// A port that takes over the `private` communicator.
     pub fn new(private: Handle) -> Self {
         Self {
@@ -126,7 +126,7 @@ impl Port {
     }
 }
 
-impl Transport for Port {
+impl Transport for MpiTransport {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             is_threaded: runtime::get().is_threaded(),

@@ -11,7 +11,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::connection::{Arriving, Connection, Frame, Sending};
 use crate::sys::exit::run_own_thread;
-use crate::transport::matching::{Key, Mailbox};
+use crate::transport::matching::{Key, MatchQueues};
 
 /// The longest that [`Switch::catch_up`] waits, since another rank may send without a pause.
 const CATCH_UP: Duration = Duration::from_secs(1);
@@ -25,7 +25,7 @@ pub(crate) struct Switch {
     wakeup: OwnedFd,
     /// The thread drops these senders once it has read all that there is. The list is `None` once the thread has ended.
     catching_up: Mutex<Option<Vec<mpsc::Sender<()>>>>,
-    pub(super) mailbox: Arc<Mailbox>,
+    pub(super) mailbox: Arc<MatchQueues>,
     /// The ranks whose sockets have closed, in that order.
     lost: Mutex<Vec<u32>>,
 }

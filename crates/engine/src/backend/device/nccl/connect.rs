@@ -40,7 +40,7 @@ pub(super) fn connect(
 ) -> Outcome<Option<NcclHandle>> {
     let first_version = team.broadcast(digest(version(&team.member.settings).ok()), 0)?;
     let mut id = sys::ncclUniqueId { internal: [0; _] };
-    let library = team.confirm(load_and_make_id(team, device, first_version, &mut id))?;
+    let library = team.all_ok(load_and_make_id(team, device, first_version, &mut id))?;
     id.internal = team.broadcast(id.internal, 0)?;
 
     // The thread gives up once this function has returned, and so dropped `wanted`.
@@ -51,7 +51,7 @@ pub(super) fn connect(
         mark_background_thread();
         let _ = sender.send(place.map(|place| starter.start(place)).transpose());
     });
-    team.confirm(spawned.map_err(|error| Error::io("starting a thread", error)))?;
+    team.all_ok(spawned.map_err(|error| Error::io("starting a thread", error)))?;
 
     let mut start = PendingStart { receiver, began: Instant::now(), is_over: false, handle: None };
     let outcome = start.await_all_ranks(team);
@@ -101,7 +101,7 @@ impl PendingStart {
     /// Collective. Returns once every rank's thread has succeeded, or any has failed.
     fn await_all_ranks(&mut self, team: Team) -> Outcome<()> {
         loop {
-            team.confirm(self.poll(team))?;
+            team.all_ok(self.poll(team))?;
             if team.first_where(!self.is_over)?.is_none() {
                 return Ok(());
             }

@@ -52,13 +52,13 @@ impl Nccl {
     /// Collective, for the ranks that have an `nccl` and those that don't. All of the former get the scratch for pairwise
     /// folds, or none does.
     pub(in crate::backend::device) fn make_scratch(nccl: Option<&Self>, team: Team) -> Outcome<()> {
-        let Some(nccl) = nccl else { return team.confirm(Ok(())) };
+        let Some(nccl) = nccl else { return team.all_ok(Ok(())) };
         let device = &nccl.handle.device;
         let made = device
             .driver()
             .load_kernels()
             .and_then(|()| Allocation::new(device, nccl.scratch_size));
-        let scratch = team.confirm(made)?;
+        let scratch = team.all_ok(made)?;
         nccl.handle.scratch.get_or_init(|| scratch);
         Ok(())
     }

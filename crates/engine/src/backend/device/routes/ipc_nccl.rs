@@ -15,7 +15,7 @@
 use std::sync::Arc;
 
 use allcomm_device::Device;
-use allcomm_device::kernel::{Fold, Piece, Sources};
+use allcomm_device::kernel::{CopyPiece, Fold, Sources};
 use allcomm_types::plan::{Pattern, Plan, Span};
 use allcomm_types::{ElementType, Op, Reduction, Result};
 
@@ -186,7 +186,7 @@ impl Window<'_> {
         let pieces = (0..plan.outgoing_blocks()).map(|to| {
             let piece = plan.outgoing(to).clip(self.span);
             let dst = self.block(Area::Input, self.blocks.input(plan.rank, to));
-            Piece { src: plan.src_at(piece), dst, bytes: piece.len }
+            CopyPiece { src: plan.src_at(piece), dst, bytes: piece.len }
         });
         // SAFETY: the caller keeps the source, and each place in the input is this rank's alone.
         unsafe { meetings.copy(pieces) }
@@ -214,7 +214,7 @@ impl Window<'_> {
         // SAFETY: between the two meetings the areas are the leader's, and every leader has the same pattern and window.
         unsafe { route.among_leaders(nccl, &leaders, meetings.turn) }?;
         if plan.pattern.scan.is_some() {
-            let in_rank_order = (0..plan.size).map(|from| Piece {
+            let in_rank_order = (0..plan.size).map(|from| CopyPiece {
                 src: self.block(Area::Output, blocks.output(from, plan.rank)),
                 dst: self.block(Area::Partial, from),
                 bytes: span.len,
@@ -236,7 +236,7 @@ impl Window<'_> {
     unsafe fn reduce_failures(&self, nccl: &Nccl, turn: &Turn) -> Result<()> {
         let route = self.route;
         let word = route.area(Area::Spoiled);
-        let own = Piece { src: route.slabs.failure_word(), dst: word, bytes: SPOILED_BYTES };
+        let own = CopyPiece { src: route.slabs.failure_word(), dst: word, bytes: SPOILED_BYTES };
         let pattern = Pattern::all_reduce(Reduction::new(ElementType::U32, Op::Max)?);
         let plan =
             Plan { pattern, block: SPOILED_BYTES, src: word, dst: word, ..route.leaders_plan() };
@@ -270,9 +270,9 @@ impl Window<'_> {
         let incoming = plan.senders().take(copied_blocks).map(|from| {
             let piece = plan.incoming(from).clip(span);
             let src = self.block(Area::Output, blocks.output(from, plan.rank));
-            Piece { src, dst: plan.dst_at(piece), bytes: piece.len }
+            CopyPiece { src, dst: plan.dst_at(piece), bytes: piece.len }
         });
-        let spoiled = Piece {
+        let spoiled = CopyPiece {
             src: route.area(Area::Spoiled),
             dst: meetings.turn.spoiled_word(),
             bytes: SPOILED_BYTES,

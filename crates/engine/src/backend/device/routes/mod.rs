@@ -6,7 +6,7 @@
 //! | route | for ranks that | the data goes |
 //! |---|---|---|
 //! | [`nccl`] | have a GPU each | through NCCL |
-//! | [`peer`] | are threads on one GPU, or have a GPU each in one node | through slabs, by kernels that meet |
+//! | [`peer`] | are threads on one GPU; on request, have a GPU each in one node | by kernels that meet, directly or through slabs |
 //! | [`ipc`] | share one GPU | by rank 0's kernels, or as on `peer` if a call is enqueued |
 //! | [`ipc_nccl`] | share several GPUs | through a slab on each GPU, and NCCL between them |
 //! | [`staged`] | can use none of those | through pinned memory and the host's collectives |

@@ -3,7 +3,7 @@
 //! | algorithm | for | steps |
 //! |---|---|---|
 //! | short | kernels that meet | one kernel copies to its slab, meets, and folds or copies from all slabs |
-//! | in place | long arrays of threads on one GPU | meet; each rank works on its share of the arrays themselves; meet |
+//! | direct | long arrays of threads on one GPU | meet; each rank works on its share of the arrays themselves; meet |
 //! | windows | the rest | for each window: copy to the slab; meet; fold or copy from all slabs |
 //!
 //! A *window* is as much of each block as fits in the slab. A slab's scratch memory holds the outboxes, and behind them two
@@ -17,7 +17,7 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use allcomm_device::Device;
-use allcomm_device::kernel::{Fold, MAX_LISTED, Payload, Piece, SHORT, Sources};
+use allcomm_device::kernel::{CopyPiece, Fold, MAX_LISTED, SHORT, ShortCall, Sources};
 use allcomm_fallback::HostCollectives;
 use allcomm_types::plan::{Pattern, Plan, Span};
 use allcomm_types::{Reduction, Result};
@@ -34,7 +34,7 @@ use crate::backend::pairwise::scratch_size;
 use crate::model::outcome::Outcome;
 use crate::progress::team::Team;
 
-/// The bytes of a half. Between processes a window costs every rank a turn on the GPU, about 140 us.
+/// The bytes of a half. Between processes a window costs every rank a time slice of the GPU, about 140 us.
 const HALF: usize = 16 << 20;
 
 /// The bytes of all of a rank's outboxes for one meeting. On 8 ranks a face of 1 MiB takes one round.
@@ -56,8 +56,8 @@ pub(super) struct PeerRoute {
 /// The algorithm for the calls that are not short.
 #[derive(Debug)]
 enum LongCalls {
-    InPlace(InPlace),
-    ByWindows(Halves),
+    Direct(Direct),
+    ByWindows(DoubleBuffer),
 }
 
 impl PeerRoute {
@@ -68,15 +68,15 @@ impl PeerRoute {
         let outbox_size = scratch_size(chunk.unwrap_or(OUTBOXES), ranks) / ranks;
         let mut scratch = Outboxes::extent(ranks, outbox_size);
         let long_calls = if peers_on == PeersOn::OneGpu && team.comm().ranks_are_threads() {
-            LongCalls::InPlace(InPlace::new(ranks))
+            LongCalls::Direct(Direct::new(ranks))
         } else {
-            let halves = Halves {
+            let double_buffer = DoubleBuffer {
                 start: scratch,
                 size: scratch_size(chunk.unwrap_or(HALF), ranks),
                 next: 0,
             };
-            scratch += 2 * halves.size;
-            LongCalls::ByWindows(halves)
+            scratch += 2 * double_buffer.size;
+            LongCalls::ByWindows(double_buffer)
         };
         let slabs =
             Arc::new(Slabs::set_up(team, device, Vec::from_iter(0..ranks), peers_on, scratch)?);
@@ -104,8 +104,10 @@ impl DeviceBackend for PeerRoute {
         // SAFETY: the caller keeps the arrays, and has matching plans.
         unsafe {
             match &mut self.long_calls {
-                LongCalls::InPlace(in_place) => in_place.enqueue(plan, &mut meetings, host)?,
-                LongCalls::ByWindows(halves) => halves.enqueue(plan, &mut meetings)?,
+                LongCalls::Direct(direct) => direct.enqueue(plan, &mut meetings, host)?,
+                LongCalls::ByWindows(double_buffer) => {
+                    double_buffer.enqueue(plan, &mut meetings)?;
+                }
             }
         }
         meetings.end(all)
@@ -125,7 +127,7 @@ impl DeviceBackend for PeerRoute {
 }
 
 /// The plan as the payload of one meeting, if it is short. All ranks decide alike.
-fn short_payload(plan: &Plan, team: Team) -> Option<Payload> {
+fn short_payload(plan: &Plan, team: Team) -> Option<ShortCall> {
     let fold = plan.pattern.fold;
     let sent = plan.outgoing_blocks() * plan.block;
     let element_size = fold.map_or(COPIED_ELEMENT, |fold| fold.element().size());
@@ -135,7 +137,7 @@ fn short_payload(plan: &Plan, team: Team) -> Option<Payload> {
         return None;
     }
     let senders = plan.senders().len().min(plan.operands(plan.rank));
-    Some(Payload {
+    Some(ShortCall {
         src: plan.src,
         dst: plan.dst,
         sent: if plan.sends() { sent as u32 } else { 0 },
@@ -162,14 +164,14 @@ struct ArrayAddresses {
 
 /// The algorithm for threads on one GPU, whose kernels can use each other's arrays.
 #[derive(Debug)]
-struct InPlace {
+struct Direct {
     /// What this rank tells each rank.
     told: Vec<ArrayAddresses>,
     /// What each rank has told this one.
     heard: Vec<ArrayAddresses>,
 }
 
-impl InPlace {
+impl Direct {
     fn new(ranks: usize) -> Self {
         let blank = vec![ArrayAddresses::default(); ranks];
         Self { told: blank.clone(), heard: blank }
@@ -223,7 +225,7 @@ impl InPlace {
 
 /// The algorithm that goes by windows, through the two halves of each slab.
 #[derive(Debug)]
-struct Halves {
+struct DoubleBuffer {
     /// Where the first half starts in a slab's scratch memory.
     start: usize,
     /// The bytes of one half.
@@ -232,7 +234,7 @@ struct Halves {
     next: usize,
 }
 
-impl Halves {
+impl DoubleBuffer {
     /// Enqueues all but the call's last meeting.
     ///
     /// # Safety
@@ -271,7 +273,7 @@ impl Halves {
         if plan.sends() {
             let outgoing = (0..plan.outgoing_blocks()).map(|to| {
                 let piece = plan.outgoing(to).clip(window);
-                Piece {
+                CopyPiece {
                     src: plan.src_at(piece),
                     dst: input(plan.rank, to * window.len),
                     bytes: piece.len,
@@ -306,7 +308,7 @@ impl Halves {
         if !plan.receives() {
             return Ok(());
         }
-        let shares = (0..plan.size).map(|from| Piece {
+        let shares = (0..plan.size).map(|from| CopyPiece {
             src: slabs.scratch(from, results),
             dst: plan.dst.wrapping_add(window.at + share_of(from).at),
             bytes: share_of(from).len,
@@ -361,7 +363,7 @@ unsafe fn receive(
     }
     let pieces = plan.senders().map(|from| {
         let place = place_of(from);
-        Piece { src: source_of(from), dst: plan.dst_at(place), bytes: place.len }
+        CopyPiece { src: source_of(from), dst: plan.dst_at(place), bytes: place.len }
     });
     // SAFETY: the caller keeps the sources, and the destination in which the pieces lie.
     unsafe { meetings.copy(pieces) }

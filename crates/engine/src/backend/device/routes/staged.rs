@@ -83,7 +83,7 @@ impl DeviceBackend for StagedRoute {
         } else if matches!(self.enqueued_calls, EnqueuedCalls::Wait) {
             // SAFETY: the caller's arrays keep their streams alive.
             let drained = unsafe { drain(device, call.arrays.streams) };
-            team.confirm(drained.and_then(|()| fill_identity()))?;
+            team.all_ok(drained.and_then(|()| fill_identity()))?;
         } else {
             return Ok(None);
         }
@@ -132,7 +132,7 @@ pub(super) fn set_up_stager(team: Team, host: &Host, device: &Device) -> Outcome
             outcome => return outcome,
         }
     }
-    team.confirm(private_ring(team, device).and_then(|ring| Stager::new(device, ring)))
+    team.all_ok(private_ring(team, device).and_then(|ring| Stager::new(device, ring)))
 }
 
 fn set_up_shared_stager(team: Team, device: &Device) -> Outcome<Stager> {
@@ -146,7 +146,7 @@ fn set_up_shared_stager(team: Team, device: &Device) -> Outcome<Stager> {
     })?;
     // SAFETY: the segment stays mapped until it is dropped, and the pin owns it.
     let pinned = unsafe { Pinned::existing(device, segment.as_ptr(), size, segment) };
-    team.confirm(pinned.and_then(|pinned| Stager::new(device, Ring::shared(pinned, ranks, slot))))
+    team.all_ok(pinned.and_then(|pinned| Stager::new(device, Ring::shared(pinned, ranks, slot))))
 }
 
 fn private_ring(team: Team, device: &Device) -> Result<Ring> {
@@ -164,7 +164,7 @@ struct ProxyState {
 impl ProxyState {
     /// Collective.
     fn set_up(team: Team, device: &Device) -> Outcome<Self> {
-        let ring = team.confirm(private_ring(team, device))?;
+        let ring = team.all_ok(private_ring(team, device))?;
         let duplicate = Duplicate::set_up(team)?;
         let ring = FreedInBackground::new(ring, device, &team.member.job.cleanup);
         Ok(Self { ring, duplicate: Mutex::new(duplicate) })

@@ -2,7 +2,7 @@
 
 use allcomm_device::Device;
 use allcomm_device::driver::RawStream;
-use allcomm_device::kernel::{Guard, Kernel, Piece, Pieces};
+use allcomm_device::kernel::{CopyPiece, Guard, Kernel, Pieces};
 use allcomm_types::Result;
 
 /// Enqueues the copies, in as few kernels as will hold them. Those that would change nothing are left out.
@@ -11,7 +11,7 @@ use allcomm_types::Result;
 /// `stream` is live, and each piece's two ranges stay valid, and free of conflicting access, until the copies are over.
 pub(crate) unsafe fn copy_pieces(
     device: &Device,
-    pieces: impl Iterator<Item = Piece>,
+    pieces: impl Iterator<Item = CopyPiece>,
     stream: RawStream,
 ) -> Result<()> {
     // SAFETY: the caller keeps the stream and the ranges, and this guard has no board.
@@ -26,7 +26,7 @@ pub(crate) unsafe fn copy_pieces(
 pub(crate) unsafe fn copy_guarded(
     device: &Device,
     guard: Guard,
-    pieces: impl Iterator<Item = Piece>,
+    pieces: impl Iterator<Item = CopyPiece>,
     stream: RawStream,
 ) -> Result<()> {
     let mut pieces = pieces.filter(|piece| piece.bytes > 0 && piece.src != piece.dst).peekable();

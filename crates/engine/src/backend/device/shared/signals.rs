@@ -13,7 +13,7 @@ use super::peer_set::Awaiting;
 pub(crate) enum Signals {
     /// In a kernel that spins until its peers' kernels have come (`meet.cuh` in the device crate).
     Kernels(KernelStatus),
-    /// By flags in pinned memory. Processes take turns on a GPU, where a kernel that waits would use up its turn.
+    /// By flags in pinned memory. Processes share a GPU by time slices, and a kernel that waits would use its slice up.
     Flags(Flags),
 }
 
@@ -54,7 +54,8 @@ impl Signals {
 
     /// Tells the peers that share memory with this `rank` that it has given up.
     pub fn announce_failure(&self, rank: usize) {
-        // Kernels that give up by themselves tell each other.
+        // On one GPU, a kernel that gives up by itself has closed its peers' boards. Between GPUs it only stops arriving, so
+        // the peers wait at their next meeting until the notice comes.
         if let Self::Kernels(kernels) = self
             && kernels.failure().is_some()
         {

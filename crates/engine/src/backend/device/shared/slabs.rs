@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use allcomm_device::driver::{Direction, IpcHandle, RawStream};
 use allcomm_device::kernel::{
-    BOARD, Board, Guard, Kernel, MAX_LISTED, Meeting, Payload, Piece, SHORT,
+    Board, CopyPiece, Guard, Kernel, MAX_LISTED, Meeting, SCRATCH_START, SHORT, ShortCall,
 };
 use allcomm_device::{Device, Mapping, Slab, SlabRef, Stream};
 use allcomm_types::{Error, ErrorKind, Result, lock};
@@ -91,7 +91,7 @@ impl Slabs {
         let kept_by_threads = share_among_threads(team, "slabs", KeptSlabs::default)?;
         let are_processes = kept_by_threads.is_none();
         let OwnSlab { slab, stream, address } =
-            team.confirm(OwnSlab::new(device, BOARD + scratch, kept_by_threads.as_deref()))?;
+            team.all_ok(OwnSlab::new(device, SCRATCH_START + scratch, kept_by_threads.as_deref()))?;
         let addresses = team.all_gather(address)?;
 
         let mut mappings = Vec::new();
@@ -108,7 +108,7 @@ impl Slabs {
             }
             Ok(start)
         };
-        let starts = team.confirm(ranks.iter().map(reach).collect())?;
+        let starts = team.all_ok(ranks.iter().map(reach).collect())?;
 
         let signals = if are_processes && peers_on == PeersOn::OneGpu {
             Signals::Flags(Flags::set_up(team, device, &ranks, own)?)
@@ -116,7 +116,7 @@ impl Slabs {
             let failed_rank = share_among_threads(team, "failed rank", AtomicU32::default)?;
             let timeout = team.member.settings.limits.timeout;
             let status = KernelStatus::new(device, timeout, failed_rank.unwrap_or_default());
-            Signals::Kernels(team.confirm(status)?)
+            Signals::Kernels(team.all_ok(status)?)
         };
         let slabs = Self {
             device: device.clone(),
@@ -131,8 +131,8 @@ impl Slabs {
             is_captured: AtomicBool::new(false),
         };
         if peers_on == PeersOn::SeveralGpus {
-            team.confirm(slabs.write_tokens(&stream))?;
-            team.confirm(slabs.read_tokens(&stream))?;
+            team.all_ok(slabs.write_tokens(&stream))?;
+            team.all_ok(slabs.read_tokens(&stream))?;
         }
         Ok(slabs)
     }
@@ -142,7 +142,7 @@ impl Slabs {
         let token = token_of(self.own);
         let own_place = self.token_at(self.own, self.own);
         let others = (0..self.ranks.len()).filter(|&peer| peer != self.own);
-        let pieces = others.map(|peer| Piece {
+        let pieces = others.map(|peer| CopyPiece {
             src: own_place,
             dst: self.token_at(peer, self.own),
             bytes: TOKEN,
@@ -160,7 +160,7 @@ impl Slabs {
     fn read_tokens(&self, stream: &Stream) -> Result<()> {
         let size = self.ranks.len();
         let mut found = vec![0u64; 2 * size];
-        let pieces = (0..size).map(|peer| Piece {
+        let pieces = (0..size).map(|peer| CopyPiece {
             src: self.token_at(peer, peer),
             dst: self.token_at(self.own, size + peer),
             bytes: TOKEN,
@@ -184,7 +184,7 @@ impl Slabs {
 
     /// The place of token `index` in the slab of `peer`. Tokens lie where short calls will put their data.
     fn token_at(&self, peer: usize, index: usize) -> *mut u8 {
-        (self.starts[peer] + BOARD - SHORT + TOKEN * index) as *mut u8
+        (self.starts[peer] + SCRATCH_START - SHORT + TOKEN * index) as *mut u8
     }
 
     /// The argument of a kernel of this `call` that meets nobody, for the caller to fill in.
@@ -197,7 +197,7 @@ impl Slabs {
         Meeting {
             guard: Guard { board: boards[self.own], call },
             status: status.on_device(),
-            done: null_mut(),
+            ticket_word: null_mut(),
             peers: PeerSet::NONE.bits(),
             timeout_ns: status.timeout.as_nanos() as u64,
             header: Default::default(),
@@ -209,7 +209,7 @@ impl Slabs {
             ends_call: false,
             quits: false,
             shares_gpu: self.peers_on == PeersOn::OneGpu,
-            payload: Payload::NONE,
+            payload: ShortCall::NONE,
             boards,
         }
     }
@@ -258,7 +258,7 @@ impl Slabs {
     /// The address of byte `offset` of the scratch memory of `peer`.
     #[inline]
     pub fn scratch(&self, peer: usize, offset: usize) -> *mut u8 {
-        (self.starts[peer] + BOARD + offset) as *mut u8
+        (self.starts[peer] + SCRATCH_START + offset) as *mut u8
     }
 
     pub fn own_bytes(&self) -> usize {
@@ -301,7 +301,7 @@ impl OwnSlab {
         let stream = device.new_stream()?;
         device.driver().load_kernels()?;
         // SAFETY: the slab starts with a board, and freeing it would wait for the fill.
-        unsafe { device.driver().fill(slab.as_ptr(), 0, BOARD, stream.raw()) }?;
+        unsafe { device.driver().fill(slab.as_ptr(), 0, SCRATCH_START, stream.raw()) }?;
         stream.synchronize()?;
         let handle = match kept_by_threads {
             Some(kept) => {

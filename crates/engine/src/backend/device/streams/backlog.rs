@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use allcomm_device::driver::{Flag, RawStream};
-use allcomm_device::ledger::{Clearance, Pending};
+use allcomm_device::ledger::{Clearance, WorkKind};
 use allcomm_device::{Capture, Device, Event};
 use allcomm_types::{Error, Result};
 
@@ -27,7 +27,7 @@ const POLLS_PER_ERROR_CHECK: u32 = 4096;
 const LOOKS: usize = 12;
 
 /// After so many polls, about 60 us, a rank that has one CPU yields it to NCCL's proxy thread. Between the GPUs of one node
-/// a short call is over by then, and seldom needs the proxy.
+/// a short call is over by then, and seldom needs that thread.
 const POLLS_BEFORE_YIELDING: u64 = 128;
 
 /// What puts a communicator's calls in streams, one behind the other.
@@ -38,6 +38,7 @@ pub(crate) struct Backlog {
     pub rendezvous: Rendezvous,
     /// Whether its launches must keep the program's order with those of the rank's other communicators.
     pub keeps_launch_order: bool,
+    /// Our own thread that runs the calls' tasks on the host. It has nothing to do with NCCL's proxy.
     proxy: Proxy,
     /// The number of the last call that was begun.
     last_call: u32,
@@ -67,7 +68,7 @@ fn working_stream(streams: &[RawStream]) -> RawStream {
 impl Backlog {
     /// Collective.
     pub fn set_up(team: Team, member: &Arc<Member>, device: &Device) -> Outcome<Self> {
-        let mut backlog = team.confirm(Self::new(member, device))?;
+        let mut backlog = team.all_ok(Self::new(member, device))?;
         backlog.rendezvous = Rendezvous::set_up(team)?;
         Ok(backlog)
     }
@@ -123,7 +124,7 @@ impl Backlog {
         work: impl FnOnce(&mut Turn) -> Result<()>,
     ) -> Result<()> {
         // SAFETY: the caller keeps the streams live, and has found their capture.
-        if let Err(error) = unsafe { self.take_turn(team, streams, capture, work) } {
+        if let Err(error) = unsafe { self.enqueue_in_order(team, streams, capture, work) } {
             // SAFETY: the caller keeps the streams live.
             return Err(unsafe { self.abandon(error, streams, capture) });
         }
@@ -131,8 +132,8 @@ impl Backlog {
             return Ok(());
         }
         let watch = &self.watch;
-        watch.ledger().enter(streams, &watch.id, Pending::Results(watch.issued()));
-        // A failure that has come before the entry has not reached it, so this call must return it.
+        watch.ledger().enter(streams, &watch.id, WorkKind::Results(watch.issued()));
+        // If the watch failed before `enter`, the new entry isn't marked as failed, so the error is returned here.
         watch.check()
     }
 
@@ -141,7 +142,7 @@ impl Backlog {
     /// # Safety
     /// The streams are live, and all are part of `capture`, or of none if that is `None`.
     #[inline]
-    unsafe fn take_turn(
+    unsafe fn enqueue_in_order(
         &mut self,
         team: Team,
         streams: &[RawStream],
@@ -203,7 +204,7 @@ impl Backlog {
         // A graph that the program captures itself can be launched without our knowing.
         if capture.owner().is_none() {
             capture.keep(watch.program_graphs.clone());
-            let graph = Pending::Graph(Arc::downgrade(&watch.program_graphs));
+            let graph = WorkKind::Graph(Arc::downgrade(&watch.program_graphs));
             watch.ledger().enter(streams, &watch.id, graph);
         }
         Ok(None)

@@ -12,7 +12,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
-use allcomm_device::ledger::{Verdict, Watched, WorkFailure};
+use allcomm_device::ledger::{Watched, WorkFailure, WorkState};
 use allcomm_types::{Error, ErrorKind};
 
 use super::lease::{self, Lease};
@@ -140,7 +140,8 @@ impl Watch {
         }
         match self.slabs.get().map(|slabs| &slabs.signals) {
             Some(Signals::Flags(_)) => FLAGS_GRACE,
-            // Kernels that give up take their peers' kernels with them, and a proxy sends nothing after a failure.
+            // On one GPU, a kernel that gives up closes its peers' boards. Between GPUs it stops arriving, so the peers wait
+            // at their next meeting until the notice comes. A proxy sends nothing after a failure.
             Some(Signals::Kernels(_)) | None => Duration::ZERO,
         }
     }
@@ -220,7 +221,7 @@ impl Watch {
 
 impl Watched for Watch {
     #[inline]
-    fn verdict(&self, ticket: Option<u32>) -> Verdict {
+    fn verdict(&self, ticket: Option<u32>) -> WorkState {
         self.judge(ticket)
     }
 

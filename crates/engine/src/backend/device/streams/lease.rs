@@ -12,6 +12,9 @@
 //!
 //! Where the notice can't be sent, or some rank couldn't read it outside its own calls, the process ends and NCCL is never
 //! aborted. A dead process sends nothing.
+//!
+//! With more than one rank, `nccl` and `ipc+nccl` have a lease. So do processes on `peer`: they share no host memory in
+//! which a peer's failure would show, as threads do, so only a notice tells them.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};

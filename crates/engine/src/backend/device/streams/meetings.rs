@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use allcomm_device::Launching;
 use allcomm_device::driver::Flag;
 use allcomm_device::kernel::{
-    Fold, Guard, Kernel, MAX_LISTED, Meeting, MeetingHeader, Payload, Piece,
+    CopyPiece, Fold, Guard, Kernel, MAX_LISTED, Meeting, MeetingHeader, ShortCall,
 };
 use allcomm_types::Result;
 
@@ -58,7 +58,7 @@ impl<'a, 't> Meetings<'a, 't> {
     ///
     /// # Safety
     /// Each piece's two ranges stay valid, and free of conflicting access, until the copies are over.
-    pub unsafe fn copy(&self, pieces: impl Iterator<Item = Piece>) -> Result<()> {
+    pub unsafe fn copy(&self, pieces: impl Iterator<Item = CopyPiece>) -> Result<()> {
         // SAFETY: the caller keeps the ranges, the slabs keep the guard's board, and a turn's stream is live.
         unsafe { copy_guarded(self.turn.device, self.guard(), pieces, self.turn.stream) }
     }
@@ -89,14 +89,14 @@ impl<'a, 't> Meetings<'a, 't> {
     /// Ends the call. Where kernels meet, that takes a last meeting, with `peers` or with nobody.
     pub fn end(&mut self, peers: PeerSet) -> Result<()> {
         // SAFETY: there is no payload.
-        unsafe { self.end_with(peers, Payload::NONE) }
+        unsafe { self.end_with(peers, ShortCall::NONE) }
     }
 
     /// Does what [`end`](Self::end) does, in a kernel that also runs a short collective. Only kernels can take a `payload`.
     ///
     /// # Safety
     /// The payload's source and destination stay valid, and free of conflicting access, until the kernel is over.
-    pub unsafe fn end_with(&mut self, peers: PeerSet, payload: Payload) -> Result<()> {
+    pub unsafe fn end_with(&mut self, peers: PeerSet, payload: ShortCall) -> Result<()> {
         let Signals::Kernels(status) = &self.slabs.signals else { return Ok(()) };
         let mut meeting = Meeting {
             peers: peers.bits(),
@@ -107,7 +107,7 @@ impl<'a, 't> Meetings<'a, 't> {
         };
         // The kernel writes the ticket itself, which saves a call of the driver.
         if let Some(ticket) = self.turn.ticket.take() {
-            meeting.done = self.turn.watch.ticket_word();
+            meeting.ticket_word = self.turn.watch.ticket_word();
             meeting.ticket = ticket;
         }
         // SAFETY: the meeting is of these slabs, and the caller keeps the payload's memory.

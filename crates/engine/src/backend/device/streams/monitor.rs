@@ -22,7 +22,7 @@ use crate::sys::exit::run_own_thread;
 /// The time between two looks.
 const TICK: Duration = Duration::from_millis(100);
 
-/// What the proxy, or a call that waits for the work, is given to report the deadline itself, which it does in more detail.
+/// The monitor waits this much longer if the proxy or a waiting call keeps the deadline too, since their reports say more.
 const HEAD_START: Duration = Duration::from_secs(3);
 
 /// MPI may use one poll to take in a packet that has arrived, and deliver it only at the next.
@@ -44,7 +44,7 @@ pub(super) fn start(watch: &Arc<Watch>) -> Result<()> {
             }
         }
     };
-    match thread::Builder::new().name("allcomm-stream".into()).spawn(|| run_own_thread(run)) {
+    match thread::Builder::new().name("allcomm-monitor".into()).spawn(|| run_own_thread(run)) {
         Ok(_detached) => Ok(()),
         Err(error) => Err(Error::io("starting a thread", error)),
     }

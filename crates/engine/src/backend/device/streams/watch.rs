@@ -14,7 +14,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use allcomm_device::driver::has_reached;
-use allcomm_device::ledger::{Ledger, Verdict, Watched, WorkFailure};
+use allcomm_device::ledger::{Ledger, Watched, WorkFailure, WorkState};
 use allcomm_device::{Capture, Device, Stream, Words};
 use allcomm_types::{Error, ErrorKind, Result};
 
@@ -25,7 +25,7 @@ use crate::progress::leaving::peers::Waiting;
 use crate::progress::member::Member;
 use crate::progress::waits::clock::Clock;
 
-/// MPI may need a few turns to deliver a packet that has arrived.
+/// MPI may need a few polls to deliver a packet that has arrived.
 const POLLS_TO_HEAR: usize = 4;
 
 /// The words in 128 bytes, which keep two words out of each other's cache lines.
@@ -159,7 +159,7 @@ impl Watch {
 
     /// Whether all that the host has enqueued is confirmed.
     pub fn is_confirmed(&self) -> bool {
-        matches!(self.judge(Some(self.issued())), Verdict::Right)
+        matches!(self.judge(Some(self.issued())), WorkState::Right)
     }
 
     #[inline]
@@ -181,7 +181,7 @@ impl Watch {
     /// What has become of the calls up to `ticket`, or with none of the graphs that the program launches itself. It confirms
     /// what it can, waits for nothing, and takes no lock.
     #[inline]
-    pub(super) fn judge(&self, ticket: Option<u32>) -> Verdict {
+    pub(super) fn judge(&self, ticket: Option<u32>) -> WorkState {
         // A failure shows before any ticket that it has spoiled, so the ticket is read first.
         let done = self.done();
         let failure = self.failure.get();
@@ -192,13 +192,13 @@ impl Watch {
         }
         let confirmed = self.confirmed();
         if ticket.is_some_and(|ticket| has_reached(confirmed, ticket)) {
-            return Verdict::Right;
+            return WorkState::Right;
         }
         if let Some(failure) = failure {
-            return Verdict::Failed(failure.clone());
+            return WorkState::Failed(failure.clone());
         }
         let has_nothing_new = is_sound && ticket.is_some() && has_reached(confirmed, done);
-        if is_trusted || has_nothing_new { Verdict::Running } else { Verdict::Unconfirmed }
+        if is_trusted || has_nothing_new { WorkState::Running } else { WorkState::Unconfirmed }
     }
 
     #[inline]
@@ -218,12 +218,13 @@ impl Watch {
     pub(super) fn try_confirm(&self) -> Result<bool> {
         let ticket = if self.has_program_graphs() { None } else { Some(self.issued()) };
         match self.judge(ticket) {
-            Verdict::Right | Verdict::Running => Ok(true),
-            Verdict::Unconfirmed => {
+            // The caller has seen the ticket, so `Running` comes only with a program's graphs: what has run of them is right.
+            WorkState::Right | WorkState::Running => Ok(true),
+            WorkState::Unconfirmed => {
                 self.renew_lease()?;
                 Ok(false)
             }
-            Verdict::Failed(failure) => Err(failure.error.clone()),
+            WorkState::Failed(failure) => Err(failure.error.clone()),
         }
     }
 

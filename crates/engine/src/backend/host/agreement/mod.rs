@@ -17,7 +17,7 @@
 //! | ranks | radix | who sends | where |
 //! |---|---|---|---|
 //! | on the `mpi` route | 2 | every rank | [`pairs`] |
-//! | on nodes that all have 4 to 32 ranks | 4 | three ranks of each node at once, one to each partner | [`nodes`] |
+//! | on nodes that each have at most 32 ranks, and at least 4 or as many as there are nodes | 4 | up to three ranks of each node at once, one to each partner | [`nodes`] |
 //! | on other nodes | 2 | the first rank of each node, its *leader* | [`nodes`], which calls [`pairs`] |
 //!
 //! Neither radix serves for both. A radix of 4 halves the rounds, but a node sends three messages in each, which pays only

@@ -26,7 +26,7 @@ use allcomm_types::plan::{Plan, Span};
 
 use super::envelopes::Envelopes;
 use super::pairs::PairAgreement;
-use super::payloads::{Merge, Payloads, Piece};
+use super::payloads::{Merge, MergedPiece, Payloads};
 use crate::backend::host::butterfly::{Butterfly, FOURS, Participant, Round};
 use crate::model::topology::Topology;
 use crate::progress::waits::waiter::Waiter;
@@ -288,10 +288,14 @@ impl Spans {
     }
 
     /// The pieces that the node's ranks published in `step`, which is the last that they took.
-    fn pieces<'a>(&'a self, node: &'a Node, step: &'a Step) -> impl Iterator<Item = Piece> + Clone {
+    fn pieces<'a>(
+        &'a self,
+        node: &'a Node,
+        step: &'a Step,
+    ) -> impl Iterator<Item = MergedPiece> + Clone {
         step.published.iter().enumerate().map(|(local_rank, held)| {
             let span = self.span(held, &step.served);
-            Piece { span, address: node.inbox(local_rank, span.len) }
+            MergedPiece { span, address: node.inbox(local_rank, span.len) }
         })
     }
 }

@@ -1,7 +1,7 @@
 //! The data of a short call, which piggybacks on the [agreement](super).
 //!
 //! A rank's *payload* is all that it sends in the call. The payloads of a range of positions merge into one run of bytes, a
-//! [`Piece`]. Those of all ranks merge into *the whole*, from which each rank takes its result.
+//! [`MergedPiece`]. Those of all ranks merge into *the whole*, from which each rank takes its result.
 
 use std::ops::Range;
 
@@ -36,13 +36,13 @@ pub(crate) enum Merge {
 
 /// What the payloads of some ranks have merged into.
 #[derive(Clone, Copy)]
-pub(crate) struct Piece {
+pub(crate) struct MergedPiece {
     /// The bytes of the whole that it stands for.
     pub span: Span,
     pub address: *const u8,
 }
 
-impl Piece {
+impl MergedPiece {
     /// The address of the byte that is `offset` bytes into the whole, and within the span.
     #[inline]
     fn address_of(self, offset: usize) -> *const u8 {
@@ -122,7 +122,7 @@ impl Payloads {
     #[inline]
     pub unsafe fn merge(
         &self,
-        pieces: impl Iterator<Item = Piece>,
+        pieces: impl Iterator<Item = MergedPiece>,
         span: Span,
         dst: *mut u8,
         sources: &mut AddressList,
@@ -154,7 +154,7 @@ impl Payloads {
     pub unsafe fn deliver(
         &self,
         plan: &Plan,
-        pieces: impl Iterator<Item = Piece> + Clone,
+        pieces: impl Iterator<Item = MergedPiece> + Clone,
         position: impl Fn(usize) -> usize,
         sources: &mut AddressList,
     ) {
@@ -181,7 +181,7 @@ impl Payloads {
         let payload_of = |rank| {
             let position = position(rank);
             let offset = self.span(&(position..position + 1)).at;
-            let has_it = |piece: &Piece| offset < piece.span.at + piece.span.len;
+            let has_it = |piece: &MergedPiece| offset < piece.span.at + piece.span.len;
             pieces.clone().find(has_it).expect("the payload has come").address_of(offset)
         };
         // SAFETY: the caller's plan is valid, and the pieces have what each sender packed.

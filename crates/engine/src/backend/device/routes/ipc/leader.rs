@@ -107,13 +107,13 @@ impl LeaderCalls {
                 calls.scratch.as_deref().map_or(Ok(IpcHandle::zeroed()), SlabRef::handle)?;
             Ok((calls, handle))
         });
-        let (mut calls, handle) = team.confirm(made)?;
+        let (mut calls, handle) = team.all_ok(made)?;
         let handles = team.all_gather(handle)?;
         let mut mappings = Ok(HashMap::new());
         if team.comm().rank == LEADER && calls.threads.is_none() {
             mappings = map_scratch_slabs(device, &handles);
         }
-        calls.mappings = team.confirm(mappings)?;
+        calls.mappings = team.all_ok(mappings)?;
         Ok(calls)
     }
 

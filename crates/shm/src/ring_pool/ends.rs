@@ -7,8 +7,8 @@ use allcomm_reduce::{Stores, prefetch, prefetch_to_write};
 use allcomm_types::units::CACHE_LINE;
 use bytemuck::{Pod, Zeroable};
 
-use super::directory::{Mesh, RingId};
-use super::ring_memory::{self, LINES, RingMemory, STAMP, Slot};
+use super::directory::{RingId, RingPool};
+use super::ring_memory::{self, LINES, Mailbox, RingMemory, STAMP};
 use crate::peer_memory::{Denied, Loan};
 use crate::ring::{Head, Tail};
 
@@ -16,7 +16,7 @@ use crate::ring::{Head, Tail};
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct RemoteBuffer {
-    loan: Loan,
+    pub(super) loan: Loan,
     ring_writer: u32,
     ring_index: u32,
 }
@@ -32,7 +32,7 @@ pub enum Borrowed {
     Revoked,
 }
 
-impl Mesh {
+impl RingPool {
     /// Opens the one ring to rank `to` in `context`, which is a hash. Returns `None` if there is no room or no memory.
     pub fn open(self: &Arc<Self>, context: u64, to: usize) -> Option<RingWriter> {
         let id = self.add_ring(context, to)?;
@@ -79,13 +79,13 @@ impl Mesh {
 struct HeldRing {
     memory: RingMemory,
     id: RingId,
-    mesh: Arc<Mesh>,
+    pool: Arc<RingPool>,
 }
 
 impl HeldRing {
-    fn new(mesh: &Arc<Mesh>, id: RingId) -> Self {
-        // SAFETY: the memory is kept beside the mesh, and is dropped first.
-        Self { memory: unsafe { mesh.memory_of(id) }, id, mesh: mesh.clone() }
+    fn new(pool: &Arc<RingPool>, id: RingId) -> Self {
+        // SAFETY: the memory is kept beside the pool, and is dropped first.
+        Self { memory: unsafe { pool.memory_of(id) }, id, pool: pool.clone() }
     }
 }
 
@@ -93,7 +93,7 @@ impl Drop for HeldRing {
     fn drop(&mut self) {
         if self.memory.let_go() {
             // SAFETY: this end was the last to let go.
-            unsafe { self.mesh.remove_ring(self.id) };
+            unsafe { self.pool.remove_ring(self.id) };
         }
     }
 }
@@ -151,14 +151,14 @@ impl RingWriter {
     }
 
     #[inline]
-    pub(crate) fn slot(&self) -> Slot<'_> {
-        self.ring.memory.slot()
+    pub(crate) fn mailbox(&self) -> Mailbox<'_> {
+        self.ring.memory.mailbox()
     }
 
-    /// Lends the buffer at `address`, and returns what the reader needs to [read](Mesh::read) it.
+    /// Lends the buffer at `address`, and returns what the reader needs to [read](RingPool::read) it.
     pub fn lend(&self, address: *const u8) -> RemoteBuffer {
         RemoteBuffer {
-            loan: self.ring.mesh.peers.lend(address, self.reader..self.reader + 1),
+            loan: self.ring.pool.peers.lend(address, self.reader..self.reader + 1),
             ring_writer: self.ring.id.writer as u32,
             ring_index: self.ring.id.index as u32,
         }
@@ -169,7 +169,7 @@ impl RingWriter {
     #[cold]
     pub fn revoke_loans(&self) {
         let gate = self.ring.memory.gate();
-        if self.ring.mesh.peers.is_in_this_process(self.reader) {
+        if self.ring.pool.peers.is_in_this_process(self.reader) {
             gate.close_after_visit();
         } else {
             gate.close_now();
@@ -186,8 +186,8 @@ pub struct RingReader {
 
 impl RingReader {
     #[inline]
-    pub(crate) fn slot(&self) -> Slot<'_> {
-        self.ring.memory.slot()
+    pub(crate) fn mailbox(&self) -> Mailbox<'_> {
+        self.ring.memory.mailbox()
     }
 
     /// Gives `take` the next record, if there is one, with up to a line of other bytes behind it.

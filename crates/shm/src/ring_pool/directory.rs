@@ -1,4 +1,4 @@
-//! The segment of a mesh, and the directories in which ranks list and find rings.
+//! The segment of a pool, and the directories in which ranks list and find rings.
 
 use std::cell::UnsafeCell;
 use std::mem::offset_of;
@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use allcomm_types::{Result, lock};
 
 use super::ring_memory::{Padded, RING_SIZE, RingMemory};
-use crate::peer_memory::{Identity, IdentityTable, PeerMemory, Peers};
+use crate::peer_memory::{Identity, IdentityTable, PeerKind, PeerMemory};
 use crate::segment::{MAX_PAGE, Segment, numa_node};
 
 /// The most rings that one rank writes at a time, over all communicators.
@@ -41,7 +41,7 @@ fn key(context: u64, to: usize) -> u64 {
     (context ^ to as u64) << 1 | 1
 }
 
-/// Which of a mesh's rings one is.
+/// Which of a pool's rings one is.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct RingId {
     /// The rank that writes it, and in whose area it lies.
@@ -59,7 +59,7 @@ impl RingId {
 
 /// One rank's handle on the rings of its node. Ranks are numbered within the node.
 #[derive(Debug)]
-pub struct Mesh {
+pub struct RingPool {
     segment: Segment,
     rank: usize,
     size: usize,
@@ -68,25 +68,25 @@ pub struct Mesh {
     opening: Mutex<()>,
 }
 
-impl Mesh {
+impl RingPool {
     /// The size of the segment for so many ranks. Little of it is ever backed by memory.
     pub fn extent(ranks: usize) -> usize {
         ranks * AREA
     }
 
-    /// Joins the other ranks on a fresh segment of that [extent](Self::extent). No rank uses the mesh before all have joined.
+    /// Joins the other ranks on a fresh segment of that [extent](Self::extent). No rank uses the pool before all have joined.
     pub fn new(mut segment: Segment, rank: usize, size: usize) -> Result<Arc<Self>> {
         assert!(rank < size && segment.size() == Self::extent(size));
         segment.reserve(rank * AREA..rank * AREA + size_of::<Directory>())?;
         segment.close_file();
         segment.hide_from_dumps();
         let identities = IdentityTable { first: offset_of!(Directory, identity), stride: AREA };
-        let peers = if segment.is_private() { Peers::Threads } else { Peers::Processes };
-        // SAFETY: each directory has a place for its owner's identity, and the mesh is used only once all have joined.
+        let peers = if segment.is_private() { PeerKind::Threads } else { PeerKind::Processes };
+        // SAFETY: each directory has a place for its owner's identity, and the pool is used only once all have joined.
         let peers = unsafe { PeerMemory::join(&segment, identities, rank, size, peers) }?;
-        let mesh = Self { segment, rank, size, peers, opening: Mutex::new(()) };
-        mesh.directory(rank).numa_node.store(numa_node(), Relaxed);
-        Ok(Arc::new(mesh))
+        let pool = Self { segment, rank, size, peers, opening: Mutex::new(()) };
+        pool.directory(rank).numa_node.store(numa_node(), Relaxed);
+        Ok(Arc::new(pool))
     }
 
     /// Whether the process of `rank` is known to have ended.
@@ -108,10 +108,10 @@ impl Mesh {
     }
 
     /// # Safety
-    /// The result is dropped before the mesh is.
+    /// The result is dropped before the pool is.
     pub(super) unsafe fn memory_of(&self, ring: RingId) -> RingMemory {
         assert!(ring.writer < self.size && ring.index < MAX_RINGS);
-        // SAFETY: the ring lies in the segment, which the caller keeps mapped by keeping the mesh.
+        // SAFETY: the ring lies in the segment, which the caller keeps mapped by keeping the pool.
         unsafe { RingMemory::at(self.segment.as_ptr().add(ring.range().start)) }
     }
 

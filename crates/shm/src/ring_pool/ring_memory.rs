@@ -1,7 +1,7 @@
 //! The layout of one ring in shared memory.
 //!
 //! ```text
-//! | control words | the ring's lines | spare lines for a record that runs past the end | the slot of a duplex |
+//! | control words | the ring's lines | spare lines for a record that runs past the end | the mailbox of a duplex |
 //! ```
 
 use std::sync::atomic::AtomicU64;
@@ -13,7 +13,7 @@ use crate::peer_memory::gate::Gate;
 use crate::ring::Words;
 use crate::segment::MAX_PAGE;
 
-/// The bytes of the stamp that starts a record, and of the round's number that starts a slot.
+/// The bytes of the stamp that starts a record, and of the round's number that starts a mailbox.
 pub(crate) const STAMP: usize = size_of::<u64>();
 
 /// The most bytes in a record: 32 KiB, and room for a header.
@@ -25,12 +25,13 @@ pub(crate) const LINES: usize = 4096;
 /// The bytes of a ring with all its parts.
 pub(crate) const RING_SIZE: usize = 5 * MAX_PAGE;
 
-/// The slot starts at the first pair of lines that no record can reach.
-const SLOT_LINE: usize = (LINES + MAX_RECORD / CACHE_LINE + 2).next_multiple_of(2);
+/// The mailbox starts at the first pair of lines that no record can reach.
+const MAILBOX_LINE: usize = (LINES + MAX_RECORD / CACHE_LINE + 2).next_multiple_of(2);
 
-/// The bytes that are left for the slot's data.
-pub(crate) const SLOT_DATA: usize =
-    RING_SIZE - size_of::<ControlWords>() - SLOT_LINE * CACHE_LINE - STAMP;
+/// The bytes that are left for the mailbox's data: 32,248.
+pub(crate) const MAILBOX_DATA: usize =
+    RING_SIZE - size_of::<ControlWords>() - MAILBOX_LINE * CACHE_LINE - STAMP;
+const _: () = assert!(MAILBOX_DATA == 32_248);
 
 /// A value in a pair of cache lines of its own.
 #[repr(C, align(128))]
@@ -46,9 +47,9 @@ struct ControlWords {
     holders: AtomicU64,
 }
 
-/// The slot in which a [`Duplex`](crate::duplex::Duplex) passes the first record of a round.
+/// The mailbox in which a [`Duplex`](crate::duplex::Duplex) passes the first record of a round.
 #[derive(Clone, Copy)]
-pub(crate) struct Slot<'a> {
+pub(crate) struct Mailbox<'a> {
     /// The number of the round whose record it holds.
     pub round: &'a AtomicU64,
     pub data: *mut u8,
@@ -77,7 +78,7 @@ impl RingMemory {
         control.holders.store(2, Relaxed);
         control.head.0.store(0, Relaxed);
         self.stamp(0).store(0, Relaxed);
-        self.slot().round.store(0, Relaxed);
+        self.mailbox().round.store(0, Relaxed);
     }
 
     /// Gives up one end's hold, and returns whether that was the last.
@@ -108,11 +109,11 @@ impl RingMemory {
     }
 
     #[inline]
-    pub fn slot(&self) -> Slot<'_> {
-        let start = self.line(SLOT_LINE);
-        // SAFETY: the slot is part of the ring's memory, and its first word is only used as an atomic.
+    pub fn mailbox(&self) -> Mailbox<'_> {
+        let start = self.line(MAILBOX_LINE);
+        // SAFETY: the mailbox is part of the ring's memory, and its first word is only used as an atomic.
         let round = unsafe { AtomicU64::from_ptr(start.cast()) };
-        Slot { round, data: start.wrapping_add(STAMP) }
+        Mailbox { round, data: start.wrapping_add(STAMP) }
     }
 }
 

@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use allcomm_types::units::CACHE_LINE;
 
-use super::directory::{MAX_RINGS, Mesh};
+use super::directory::{MAX_RINGS, RingPool};
 use super::ends::{Borrowed, RingWriter};
 use super::ring_memory::{LINES, STAMP};
 use crate::arena::{Share, process_token};
+use crate::peer_memory::Access;
 use crate::ring::stamp;
 use crate::segment::Segment;
 
-fn two_ranks() -> [Arc<Mesh>; 2] {
-    let segment = Segment::private(Mesh::extent(2)).unwrap();
-    [0, 1].map(|rank| Mesh::new(segment.alias(), rank, 2).unwrap())
+fn two_ranks() -> [Arc<RingPool>; 2] {
+    let segment = Segment::private(RingPool::extent(2)).unwrap();
+    [0, 1].map(|rank| RingPool::new(segment.alias(), rank, 2).unwrap())
 }
 
 /// The context of the communicator with this number. It leaves the bits of a rank's number alone, as a hash would.
@@ -87,8 +88,8 @@ fn a_revoked_buffer_is_not_read() {
 
 #[test]
 fn another_process_reads_a_shared_array_until_it_is_revoked() {
-    let segment = Segment::create(Mesh::extent(2)).unwrap();
-    let [sender, receiver] = [0, 1].map(|rank| Mesh::new(segment.alias(), rank, 2).unwrap());
+    let segment = Segment::create(RingPool::extent(2)).unwrap();
+    let [sender, receiver] = [0, 1].map(|rank| RingPool::new(segment.alias(), rank, 2).unwrap());
     let writer = sender.open(context(1), 1).unwrap();
     let arena = Segment::create(Share::extent(&[4]).unwrap()).unwrap();
     let array = Share::new(arena, &[4], 0, vec![process_token()]).unwrap();
@@ -96,6 +97,8 @@ fn another_process_reads_a_shared_array_until_it_is_revoked() {
     // SAFETY: the array has four bytes, which nothing else uses.
     unsafe { array.as_ptr().write_bytes(7, 4) };
     let buffer = writer.lend(array.as_ptr().wrapping_add(1));
+    let access = receiver.peers.access(0, buffer.loan).unwrap();
+    assert!(matches!(access, Access::Mapped { .. }), "{access:?}");
     // SAFETY: both buffers have three bytes from there, and the ring is held.
     let read = |dst: &mut [u8; 3]| unsafe { receiver.read(buffer, dst.as_mut_ptr(), 3) };
 
