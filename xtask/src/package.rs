@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use allcomm_launch::Scratch;
+use allcomm_launch::TempFolder;
 
 use crate::cargo::{self, Workspace};
 use crate::process::{Result, capture, execute};
@@ -16,7 +16,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub fn run() -> Result {
     let mpi = setup::prepare(None)?;
     let target_dir = Workspace::read()?.target_dir;
-    let home = Scratch::new()?;
+    let home = TempFolder::new()?;
     let packages = target_dir.join("package");
     if packages.exists() {
         fs::remove_dir_all(&packages)?;

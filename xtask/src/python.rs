@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use allcomm_launch::{Flavor, Scratch};
+use allcomm_launch::{Flavor, TempFolder};
 
 use crate::cargo::{self, Workspace};
 use crate::machine;
@@ -30,14 +30,14 @@ pub fn available() -> Result {
 }
 
 /// A new virtual environment.
-pub struct Environment(Scratch);
+pub struct Environment(TempFolder);
 
 impl Environment {
     pub fn new() -> Result<Self> {
         if capture(Command::new("python3").args(["-c", "import ensurepip"])).is_err() {
             system::install(&[Need::Venv])?;
         }
-        let scratch = Scratch::new()?;
+        let scratch = TempFolder::new()?;
         execute(Command::new("python3").args(["-m", "venv"]).arg(scratch.path()))?;
         Ok(Self(scratch))
     }

@@ -5,11 +5,11 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use allcomm_launch::{Launcher, Scratch};
+use allcomm_launch::{Launcher, TempFolder};
 
 #[test]
 fn mpi_ranks_get_the_python_that_is_first_on_the_users_path() {
-    let scratch = Scratch::new().unwrap();
+    let scratch = TempFolder::new().unwrap();
     let launcher = Launcher::find().unwrap();
     let script = scratch.path().join("run");
     let python = scratch.path().join("python3");

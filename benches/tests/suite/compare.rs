@@ -3,11 +3,11 @@
 use std::process::Command;
 use std::{fs, io};
 
-use allcomm_launch::Scratch;
+use allcomm_launch::TempFolder;
 
 #[test]
 fn a_closed_pipe_leaves_the_exit_status_and_the_files_as_they_were() {
-    let folder = Scratch::new().unwrap();
+    let folder = TempFolder::new().unwrap();
     fs::write(folder.path().join("stored"), r#"{"format_version":1,"runs":[]}"#).unwrap();
     let exit_status = |arguments: &[&str]| {
         let (reader, closed) = io::pipe().unwrap();

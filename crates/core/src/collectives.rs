@@ -191,7 +191,7 @@ collectives! {
         enqueued: enqueue_scan,
     }
 
-    /// [`scan`](Self::scan), with the result replacing this rank's input. The communicator keeps a copy of that during the call.
+    /// [`scan`](Self::scan), with the result replacing this rank's input. The input is first copied to scratch memory.
     ///
     /// ```
     /// # let world = allcomm::init()?;
@@ -229,8 +229,8 @@ collectives! {
         enqueued: enqueue_exclusive_scan,
     }
 
-    /// [`exclusive_scan`](Self::exclusive_scan), with the result replacing this rank's input. The communicator keeps a copy of
-    /// that during the call.
+    /// [`exclusive_scan`](Self::exclusive_scan), with the result replacing this rank's input. The input is first copied to
+    /// scratch memory.
     ///
     /// ```
     /// # let world = allcomm::init()?;

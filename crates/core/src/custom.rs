@@ -63,8 +63,8 @@ impl Communicator {
     /// order, so `op` need be neither commutative nor associative.
     ///
     /// Any rank may compute any result, so all must pass the same function, which can't be checked. If it panics on any
-    /// rank, every rank gets an error, `dst` may be partly written, and the communicator still works. It is `Sync` so that it can't
-    /// use the communicator.
+    /// rank, every rank gets an error, `dst` may be partly written, and the communicator still works. It can't make a
+    /// collective on the same communicator: being `Sync` rules that out, but for a [`Grid`](crate::Grid)'s halo, which is refused.
     ///
     /// ```
     /// # let world = allcomm::init()?;

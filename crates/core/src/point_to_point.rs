@@ -1,6 +1,6 @@
 //! Sends and receives, as users call them.
 
-use allcomm_engine::raw::{Mode, Side};
+use allcomm_engine::raw::{MessageEnd, Role};
 use allcomm_types::{Plain, Result};
 
 use crate::buffer::{Buffer, BufferMut, Owned};
@@ -35,7 +35,7 @@ impl Communicator {
         to: impl Into<Option<usize>>,
         tag: u32,
     ) -> Result<()> {
-        let side = Side::new::<T>(Mode::Send, src.raw(), to, tag);
+        let side = MessageEnd::new::<T>(Role::Send, src.raw(), to, tag);
         // SAFETY: a buffer describes itself, and its borrow keeps it unchanged until the call is over.
         unsafe { self.raw.transfer(side) }.map(drop)
     }
@@ -47,7 +47,7 @@ impl Communicator {
         to: impl Into<Option<usize>>,
         tag: u32,
     ) -> Result<()> {
-        let side = Side::new::<T>(Mode::Synchronous, src.raw(), to, tag);
+        let side = MessageEnd::new::<T>(Role::Synchronous, src.raw(), to, tag);
         // SAFETY: a buffer describes itself, and its borrow keeps it unchanged until the call is over.
         unsafe { self.raw.transfer(side) }.map(drop)
     }
@@ -59,7 +59,7 @@ impl Communicator {
         from: impl Into<Option<usize>>,
         tag: u32,
     ) -> Result<usize> {
-        let side = Side::new::<T>(Mode::Receive, dst.raw_mut(), from, tag);
+        let side = MessageEnd::new::<T>(Role::Receive, dst.raw_mut(), from, tag);
         // SAFETY: a buffer describes itself, and its mutable borrow keeps all else from it until the call is over.
         unsafe { self.raw.transfer(side) }
     }
@@ -87,8 +87,8 @@ impl Communicator {
         from: impl Into<Option<usize>>,
         tag: u32,
     ) -> Result<usize> {
-        let send = Side::new::<T>(Mode::Send, src.raw(), to, tag);
-        let receive = Side::new::<U>(Mode::Receive, dst.raw_mut(), from, tag);
+        let send = MessageEnd::new::<T>(Role::Send, src.raw(), to, tag);
+        let receive = MessageEnd::new::<U>(Role::Receive, dst.raw_mut(), from, tag);
         // SAFETY: the buffers describe themselves, and are borrowed until the call is over, the destination mutably.
         unsafe { self.raw.exchange(send, receive) }
     }
@@ -121,7 +121,7 @@ impl Communicator {
         tag: u32,
     ) -> Request<B> {
         Request::new(src, |src| {
-            let side = Side::new::<T>(Mode::Send, B::raw(src), to, tag);
+            let side = MessageEnd::new::<T>(Role::Send, B::raw(src), to, tag);
             // SAFETY: the buffer describes itself, and the request owns it until the operation is over or takes it along.
             unsafe { self.raw.start_transfer(side) }
         })
@@ -135,7 +135,7 @@ impl Communicator {
         tag: u32,
     ) -> Request<B> {
         Request::new(src, |src| {
-            let side = Side::new::<T>(Mode::Synchronous, B::raw(src), to, tag);
+            let side = MessageEnd::new::<T>(Role::Synchronous, B::raw(src), to, tag);
             // SAFETY: the buffer describes itself, and the request owns it until the operation is over or takes it along.
             unsafe { self.raw.start_transfer(side) }
         })
@@ -150,7 +150,7 @@ impl Communicator {
         tag: u32,
     ) -> Request<B> {
         Request::new(dst, |dst| {
-            let side = Side::new::<T>(Mode::Receive, dst.raw_mut(), from, tag);
+            let side = MessageEnd::new::<T>(Role::Receive, dst.raw_mut(), from, tag);
             // SAFETY: the buffer describes itself, and the request owns it until the operation is over or takes it along.
             unsafe { self.raw.start_transfer(side) }
         })

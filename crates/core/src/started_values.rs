@@ -1,5 +1,7 @@
 //! The non-blocking forms of the collectives that take any value that serde can encode.
 
+use std::panic::{self, AssertUnwindSafe};
+
 use allcomm_engine::raw::{Arguments, Collective, Epilogue, Place, Raw, Receiver, Sent};
 use allcomm_types::{Error, Result, zeroed_vec};
 use serde::Serialize;
@@ -26,13 +28,20 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Receiver for ValueReceive
     }
 
     fn finish(self, counts: Vec<usize>) -> Epilogue {
-        let decoded = self.received.map(|all| decode_each(&all, &counts, self.first_sender));
-        Epilogue::Confirm(decoded.transpose().map(|values| self.cell.put(values)))
+        let Self { received, first_sender, .. } = &self;
+        // This may be allcomm's own thread, which has nobody to pass a panic on to.
+        let decode = |all: &Vec<Encoded>| {
+            panic::catch_unwind(AssertUnwindSafe(|| decode_each(all, &counts, *first_sender)))
+                .unwrap_or_else(|_| Err(Error::invalid("deserializing a value panicked")))
+        };
+        let decoded = received.as_ref().map(decode);
+        Epilogue::AllOk(decoded.transpose().map(|values| self.cell.put(values)))
     }
 }
 
 /// Non-blocking collectives of values, with the feature `serde-1`. Each encodes its value before it returns, so that is
-/// only borrowed. Its request gives what the blocking form returns, which may be decoded on another thread.
+/// only borrowed. Its request gives what the blocking form returns, which may be decoded on another thread. So a
+/// panic in `Deserialize` is an error, on all ranks.
 impl Communicator {
     /// Starts a call of this kind, whose request gives the `result` that is made of the values that have come.
     fn start_values<T: Serialize + DeserializeOwned + Send + 'static, R: 'static>(

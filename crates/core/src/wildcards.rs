@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allcomm_engine::raw::{Message, Side};
+use allcomm_engine::raw::{Message, MessageEnd};
 use allcomm_types::{Plain, Result, zeroed_vec};
 
 use crate::buffer::{BufferMut, Owned};
@@ -161,7 +161,7 @@ impl Communicator {
         tag: Option<u32>,
     ) -> Request<B> {
         Request::new(dst, |dst| {
-            let side = Side::wildcard::<T>(dst.raw_mut(), from.into().rank(), tag);
+            let side = MessageEnd::wildcard::<T>(dst.raw_mut(), from.into().rank(), tag);
             // SAFETY: the buffer describes itself, and the request owns it until the operation is over or takes it along.
             unsafe { self.raw.start_transfer(side) }
         })

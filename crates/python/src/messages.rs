@@ -2,7 +2,7 @@
 //!
 //! A peer of `None` is nobody, except where a function says that it is any rank.
 
-use allcomm_engine::raw::{Communicator, Mode, Side};
+use allcomm_engine::raw::{Communicator, MessageEnd, Role};
 use allcomm_types::Order;
 use pyo3::prelude::*;
 
@@ -16,9 +16,9 @@ fn sending<'a>(
     array: &'a Array,
     to: Option<usize>,
     tag: u32,
-) -> PyResult<Side<'a>> {
+) -> PyResult<MessageEnd<'a>> {
     let raw = array.raw(world, Order::C, Access::Read)?;
-    Ok(Side::new::<u8>(Mode::Send, raw, to, tag).of(array.element))
+    Ok(MessageEnd::new::<u8>(Role::Send, raw, to, tag).of(array.element))
 }
 
 fn receiving<'a>(
@@ -26,9 +26,9 @@ fn receiving<'a>(
     out: &'a Array,
     source: Option<usize>,
     tag: u32,
-) -> PyResult<Side<'a>> {
+) -> PyResult<MessageEnd<'a>> {
     let raw = out.raw(world, Order::C, Access::Write)?;
-    Ok(Side::new::<u8>(Mode::Receive, raw, source, tag).of(out.element))
+    Ok(MessageEnd::new::<u8>(Role::Receive, raw, source, tag).of(out.element))
 }
 
 #[pyfunction]
@@ -81,7 +81,7 @@ pub fn send_receive(
 fn start(
     handle: &Bound<Handle>,
     array: Array,
-    describe: impl for<'a> FnOnce(&Communicator, &'a Array) -> PyResult<Side<'a>>,
+    describe: impl for<'a> FnOnce(&Communicator, &'a Array) -> PyResult<MessageEnd<'a>>,
 ) -> PyResult<Operation> {
     let py = handle.py();
     let world = handle.get().world(py)?;
@@ -128,7 +128,7 @@ pub fn start_receive_any(
 ) -> PyResult<Operation> {
     start(handle, out, |world, out| {
         let raw = out.raw(world, Order::C, Access::Write)?;
-        let receive = Side::wildcard::<u8>(raw, source, tag).of(out.element);
+        let receive = MessageEnd::wildcard::<u8>(raw, source, tag).of(out.element);
         Ok(if must_fill { receive.whole() } else { receive })
     })
 }

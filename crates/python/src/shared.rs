@@ -32,7 +32,7 @@ impl Shared {
             let pin = unsafe { Pinned::existing(&device, share.as_ptr(), bytes, ()) }?;
             Ok(Some(pin))
         };
-        let pin = world.confirm(Collective::SharedArray, pin())?;
+        let pin = world.all_ok(Collective::SharedArray, pin())?;
         Ok(Self { _pin: pin, share })
     }
 }

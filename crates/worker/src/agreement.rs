@@ -30,7 +30,7 @@ impl<'a> Group<'a> {
     }
 
     /// Returns `local` if it is a success on all ranks, and they all have the same `value`. An error calls that by its `name`.
-    pub fn confirm<T>(self, name: &str, value: usize, local: Result<T>) -> Result<T> {
+    pub fn all_ok<T>(self, name: &str, value: usize, local: Result<T>) -> Result<T> {
         // The least of the complements is the complement of the greatest, so one all-reduce finds all three.
         let mut words = [value, !value, if local.is_err() { self.ranks.rank() } else { NO_RANK }];
         self.ranks.all_reduce_in_place(&mut words, Op::Min)?;

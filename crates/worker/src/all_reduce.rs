@@ -90,16 +90,16 @@ impl Worker {
         let shape_hash = allcomm_types::digest(telling_layout) as usize;
         let all = Group::world(world);
         let run = || {
-            all.confirm("length", len, checked)?;
+            all.all_ok("length", len, checked)?;
             let mut lease =
-                all.confirm("hash of shape and order", shape_hash, self.lease(room.into()))?;
+                all.all_ok("hash of shape and order", shape_hash, self.lease(room.into()))?;
             // A failure to store one piece is told to the others with the fetch of the next.
             let mut stored = Ok(());
             // An empty array still has its element type and operator compared.
             for start in (0..len.max(1)).step_by(room.max(1)) {
                 let range = start..len.min(start + room);
                 let piece = &mut lease[..range.len()];
-                all.confirm("length", len, stored.and_then(|()| fetch(dst, range, piece)))?;
+                all.all_ok("length", len, stored.and_then(|()| fetch(dst, range, piece)))?;
                 world.all_reduce_in_place(piece, op)?;
                 stored = world.copy(piece, 0..piece.len(), dst, start);
             }

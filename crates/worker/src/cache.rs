@@ -83,7 +83,7 @@ impl NodeCache {
         self.buffers.lease(bytes, leased, || {
             let mut array = node.shared_array(bytes)?;
             let pinned = device.map_or(Ok(()), |device| array.pin(device));
-            Group::node(node, &self.ranks).confirm("size in bytes", bytes, pinned)?;
+            Group::node(node, &self.ranks).all_ok("size in bytes", bytes, pinned)?;
             Ok(array)
         })
     }

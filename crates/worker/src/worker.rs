@@ -31,7 +31,7 @@ impl Worker {
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(None),
             device => device.map(Some),
         };
-        let device = Group::world(&world).confirm("limit", bytes, device)?;
+        let device = Group::world(&world).all_ok("limit", bytes, device)?;
         let node = world.split_by_node()?;
         let ranks = node.all_gather_shaped(&[world.rank()], 0)?.into_vec();
         let cache = RefCell::new(NodeCache::new(bytes, ranks));

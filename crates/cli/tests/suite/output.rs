@@ -3,13 +3,13 @@
 use std::fs::File;
 use std::io::pipe;
 
-use allcomm_launch::{Job, Scratch};
+use allcomm_launch::{Job, TempFolder};
 
 use crate::program::{command, launch, run};
 
 #[test]
 fn mpi_a_closed_pipe_leaves_the_exit_status_as_it_was() {
-    let folder = Scratch::new().unwrap();
+    let folder = TempFolder::new().unwrap();
     for (line, status) in [
         ("info", 0),
         ("check --memory device", 0),

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use allcomm_launch::{Job, Scratch};
+use allcomm_launch::{Job, TempFolder};
 use serde_json::Value;
 
 use crate::program::{command, launch, run};
@@ -14,7 +14,7 @@ fn read_json(path: &Path) -> Value {
 
 /// Checks what every profile must show, and returns the times of the all-reduces.
 fn profile(job: Job, arguments: &str) -> Value {
-    let folder = Scratch::new().unwrap();
+    let folder = TempFolder::new().unwrap();
     let json = folder.path().join("json");
     let trace = folder.path().join("trace");
     let line = format!("profile {arguments} --json {} --trace {}", json.display(), trace.display());

@@ -39,7 +39,7 @@ impl Communicator {
             Some((all, counts)) => decode_each(&all, &counts, first_sender).map(Some),
             None => Ok(None),
         };
-        self.raw.confirm(collective, decoded)
+        self.raw.all_ok(collective, decoded)
     }
 
     /// Gives every rank a copy of `root`'s `value`. The other ranks' is not looked at, and may be `None`.

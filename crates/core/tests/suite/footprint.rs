@@ -1,4 +1,4 @@
-//! Scratch memory doesn't grow with the arrays, and a repeated call allocates nothing.
+//! TempFolder memory doesn't grow with the arrays, and a repeated call allocates nothing.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;

@@ -261,6 +261,38 @@ fn started_value_calls_give_what_the_blocking_ones_do() {
 }
 
 #[test]
+#[cfg(feature = "serde-1")]
+fn a_panic_in_a_started_calls_deserializer_is_an_error() {
+    #[derive(serde::Serialize)]
+    struct Brittle;
+
+    impl<'de> serde::Deserialize<'de> for Brittle {
+        fn deserialize<D: serde::Deserializer<'de>>(_: D) -> Result<Self, D::Error> {
+            panic!("it can't be read")
+        }
+    }
+
+    on_threads(2, Config::new(), |world| {
+        fails(world.start_all_gather_value(&Brittle).wait(), InvalidArgument, &["panicked"]);
+        still_works(&world);
+    });
+}
+
+#[test]
+fn an_operator_that_makes_a_collective_is_refused_and_does_not_hang() {
+    on_threads(2, Config::new(), |world| {
+        let grid = allcomm::Grid::new(&world, [8], [true]).unwrap();
+        let operator = move |first: u8, second: u8| {
+            let halo = grid.halo::<f64>(1, allcomm::Stencil::Star);
+            fails(halo, InvalidArgument, &["from inside another"]);
+            first + second
+        };
+        assert_eq!(world.all_reduce_scalar_with(1, &operator).unwrap(), 2);
+        assert_eq!(world.start_all_reduce_in_place_with(vec![1], operator).wait().unwrap(), [2]);
+    });
+}
+
+#[test]
 fn the_question_mark_passes_on_an_io_error() {
     let outcome = allcomm::run_threads(1, |_world| Ok(std::fs::read("/no/such/mesh")?));
     fails(outcome, allcomm::ErrorKind::Io, &["No such file"]);

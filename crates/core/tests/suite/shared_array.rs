@@ -37,3 +37,18 @@ fn mpi_an_array_serves_any_communicator_whoever_has_dropped_theirs() {
         still_works(&world);
     });
 }
+
+#[test]
+fn mpi_a_long_message_arrives_from_a_slice_of_a_shared_array() {
+    on_threads_and_processes(2, |world| {
+        let me = world.rank();
+        let other = 1 - me;
+        let mut array = world.shared_array::<usize>(LEN).unwrap();
+        for (index, value) in array.iter_mut().enumerate() {
+            *value = index + me;
+        }
+        let mut received = vec![0; LEN - 3];
+        world.send_receive(&array[3..], other, &mut received, other, 0).unwrap();
+        assert!(received.into_iter().eq(3 + other..LEN + other));
+    });
+}

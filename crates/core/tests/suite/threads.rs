@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use allcomm::ErrorKind::{InvalidArgument, PeerFailed, PeerLeft, Timeout, Unavailable};
 use allcomm::{Config, DeviceArray, DeviceRoute, Op, Route, run_threads, run_threads_with};
-use allcomm_launch::{Job, Scratch};
+use allcomm_launch::{Job, TempFolder};
 use allcomm_sim::Sim;
 
 use crate::common::gpus::new_stream;
@@ -123,7 +123,7 @@ fn a_send_that_was_left_running_is_still_received() {
 
 #[test]
 fn each_rank_has_its_own_statistics_and_line_in_the_timeline() {
-    let folder = Scratch::new().unwrap();
+    let folder = TempFolder::new().unwrap();
     let path = folder.path().join("trace.json");
     on_threads(3, Config::new().trace(&path), |world| {
         for _ in 0..world.rank() {

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use allcomm_device::{Device, gpu_holding};
-use allcomm_launch::Scratch;
+use allcomm_launch::TempFolder;
 use allcomm_types::ErrorKind;
 
 use crate::own_process::run_again;
@@ -37,7 +37,7 @@ fn with_libraries(libraries: &[(&str, String)], body: impl FnOnce()) {
     if std::env::var_os("FAKE_DRIVERS").is_some() {
         return body();
     }
-    let folder = Scratch::new().unwrap();
+    let folder = TempFolder::new().unwrap();
     for (name, text) in libraries {
         fs::write(folder.path().join("fake.c"), text).unwrap();
         let mut compile = Command::new("cc");

@@ -20,15 +20,13 @@ use crate::progress::alarm::Alarm;
 use crate::progress::job::{Culprit, Job};
 use crate::progress::waits::clock::Clock;
 use crate::progress::waits::watchdog;
+use crate::sys::limits::PROGRAM_STACK;
 use crate::transport::comm::Comm;
 use crate::transport::interface::Group;
 use crate::transport::shared_process::RankFailure;
 use crate::transport::threads::Fabric;
 
 const MAX_RANKS: usize = 1024;
-
-/// The stack that a process's main thread usually gets, so that a program needs no change.
-const STACK: usize = 8 << 20;
 
 /// Runs `body` on so many `ranks`, and returns their values, or else the first cause of failure.
 ///
@@ -231,7 +229,7 @@ impl Ending for Rank<'_> {
 }
 
 fn rank_thread(job: &Arc<Job>) -> thread::Builder {
-    thread::Builder::new().name(format!("allcomm-rank-{}", job.rank)).stack_size(STACK)
+    thread::Builder::new().name(format!("allcomm-rank-{}", job.rank)).stack_size(PROGRAM_STACK)
 }
 
 fn sleep_until(mut is_done: impl FnMut() -> bool) {

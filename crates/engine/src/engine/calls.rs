@@ -129,7 +129,7 @@ impl Engine {
     }
 
     /// Waits for the work that calls have left in streams.
-    pub fn synchronize(&self) -> Result<()> {
+    pub fn synchronize(&mut self) -> Result<()> {
         let Err(error) = self.wait_for_streams() else { return Ok(()) };
         if let Some(devices) = &self.devices {
             devices.note_synchronized();
@@ -137,7 +137,7 @@ impl Engine {
         Err(error.during("synchronize"))
     }
 
-    fn wait_for_streams(&self) -> Result<()> {
+    fn wait_for_streams(&mut self) -> Result<()> {
         self.expect_working()?;
         let Some(devices) = &self.devices else { return Ok(()) };
         let waited =

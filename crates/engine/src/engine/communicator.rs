@@ -7,6 +7,7 @@ use allcomm_types::{Error, Result};
 
 use super::calls::Engine;
 use super::queue::{Queue, QueuedRequest};
+use super::reentry::refuse_reentry;
 use super::shared::SharedEngine;
 use super::started::{CompositeBody, EngineOwner, StartedCall};
 use crate::model::call::Call;
@@ -80,8 +81,13 @@ impl Communicator {
         self.enter()?;
         let Collectives { engine, queue } = &**self.collectives;
         if !queue.is_empty() {
+            refuse_reentry(&self.member)?;
             queue.drain();
         }
+        if let Ok(free) = engine.mutex().try_lock() {
+            return Ok(free);
+        }
+        refuse_reentry(&self.member)?;
         Ok(engine.lock())
     }
 

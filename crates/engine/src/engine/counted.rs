@@ -49,7 +49,7 @@ pub enum Epilogue {
     /// It is over.
     Complete,
     /// The ranks [confirm](crate::raw::Communicator::confirm) this outcome of their own work on the data.
-    Confirm(Result<()>),
+    AllOk(Result<()>),
 }
 
 /// What a sender tells a receiver in the first pass. All but `part` is of use only as the greatest of all ranks'.
@@ -116,7 +116,7 @@ pub(crate) fn start<'a>(
             .perform(call, |engine| run(engine, call, work, &mut tables, source, allocate))?;
         match receiver.finish(counts) {
             Epilogue::Complete => Ok(()),
-            Epilogue::Confirm(local) => engine.all_ok(call.collective, local),
+            Epilogue::AllOk(local) => engine.all_ok(call.collective, local),
         }
     });
     (described, steps)

@@ -14,6 +14,7 @@ use allcomm_types::plan::{Pattern, Plan, Span};
 use allcomm_types::{Datatype, Error, Result};
 
 use super::calls::Engine;
+use super::reentry::InsideCall;
 use super::started::CompositeBody;
 use crate::model::call::Call;
 use crate::model::describe::{Arguments, Described, Work};
@@ -143,6 +144,7 @@ unsafe fn perform_described(
     work: Result<Work>,
     operator: Operator,
 ) -> Result<()> {
+    let _inside = InsideCall::of(&engine.member);
     let outcome = engine.perform(call, |engine| {
         let Ok(work) = work else { return engine.run(call, work) };
         let element = call.element.expect("the call has arrays");
@@ -157,7 +159,7 @@ unsafe fn perform_described(
         engine.count_as(work.plan.block);
         Ok(())
     });
-    engine.scratch.trim();
+    engine.scratch.trim_host();
     outcome
 }
 

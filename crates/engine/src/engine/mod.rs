@@ -17,6 +17,7 @@ pub(crate) mod custom;
 mod equal;
 pub(crate) mod exact;
 pub(crate) mod queue;
+mod reentry;
 mod runs;
 mod scratch;
 mod shared;

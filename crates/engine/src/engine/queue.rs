@@ -18,6 +18,7 @@ use crate::progress::member::Member;
 use crate::sys::cleanup::Orphan;
 use crate::sys::exit::{abort, run_own_thread};
 use crate::sys::interrupt;
+use crate::sys::limits::PROGRAM_STACK;
 use crate::sys::losses::{ErrorKeeper, Losses};
 
 pub(crate) struct Queue {
@@ -100,8 +101,9 @@ impl Queue {
             recorder.enter();
             drop(queue.work_until(|state| state.is_closed));
         };
-        let spawned =
-            thread::Builder::new().name("allcomm-queue".into()).spawn(|| run_own_thread(work));
+        // A call may run the program's code, which must have as much room here as on the thread that waits.
+        let builder = thread::Builder::new().name("allcomm-queue".into()).stack_size(PROGRAM_STACK);
+        let spawned = builder.spawn(|| run_own_thread(work));
         spawned.map_err(|error| Error::io("starting a thread", error))?;
         state.has_worker = true;
         Ok(())

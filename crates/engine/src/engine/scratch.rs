@@ -12,7 +12,7 @@ use crate::model::describe::DeviceArrays;
 use crate::progress::member::Member;
 use crate::sys::cleanup::{Cleanup, FreedInBackground};
 
-/// More bytes than this are freed after their call.
+/// More bytes than this are freed after a blocking call. An enqueued call leaves its memory for the next.
 pub(super) const KEPT: usize = 16 << 20;
 
 /// Device memory grows by multiples of this, the size of a GPU's page, since the driver is slow to allocate.
@@ -95,12 +95,19 @@ impl DeviceSite {
 /// Device memory that other ranks can map.
 type SharedSlab = Arc<FreedInBackground<Slab>>;
 
+/// Device memory that was too small for a later call, and that enqueued work may still use.
+#[derive(Debug)]
+struct Outgrown {
+    slab: SharedSlab,
+    /// The event that follows that work.
+    last_use: Event,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Scratch {
     host: HostScratch,
     device: Option<SharedSlab>,
-    /// Device memory that was too small for a later call, and that enqueued work may still use.
-    outgrown: Vec<SharedSlab>,
+    outgrown: Vec<Outgrown>,
     /// It follows the last enqueued call that used the device memory, in that call's stream.
     last_use: Option<Event>,
 }
@@ -108,7 +115,7 @@ pub(crate) struct Scratch {
 impl Scratch {
     /// The bytes that it holds.
     pub fn size(&self) -> usize {
-        let slabs = self.device.iter().chain(&self.outgrown);
+        let slabs = self.device.iter().chain(self.outgrown.iter().map(|outgrown| &outgrown.slab));
         self.host.size() + slabs.map(|slab| slab.size()).sum::<usize>()
     }
 
@@ -137,6 +144,7 @@ impl Scratch {
             capture.keep(slab.clone());
             return Ok(slab.as_ptr());
         }
+        self.free_outgrown();
         if let Some(last_use) = &self.last_use {
             // SAFETY: the call's arrays keep the stream alive.
             unsafe { last_use.hold(*stream) }?;
@@ -146,8 +154,8 @@ impl Scratch {
         }
         let slab = allocate(bytes.max(1).next_multiple_of(DEVICE_STEP))?;
         let address = slab.as_ptr();
-        self.outgrown.extend(self.device.replace(slab));
-        self.free_outgrown();
+        self.retire_slab();
+        self.device = Some(slab);
         Ok(address)
     }
 
@@ -163,33 +171,47 @@ impl Scratch {
                 // SAFETY: the call's arrays keep the stream alive.
                 unsafe { last_use.record_raw(*stream) }
             }
-            _ => {
-                self.trim();
+            Site::Device(_) => {
+                if self.device.as_ref().is_some_and(|slab| slab.size() > KEPT) {
+                    self.retire_slab();
+                }
+                Ok(())
+            }
+            Site::Host => {
+                self.trim_host();
                 Ok(())
             }
         }
     }
 
-    /// Frees the memory if there is much, after a blocking call.
+    /// Frees the host's memory if there is much, after a call.
     #[inline]
-    pub fn trim(&mut self) {
-        if self.size() > KEPT {
+    pub fn trim_host(&mut self) {
+        if self.host.size() > KEPT {
             self.host = HostScratch::default();
-            self.outgrown.extend(self.device.take());
+        }
+    }
+
+    /// Gives up the present device memory, which is freed once the enqueued calls that use it are over.
+    fn retire_slab(&mut self) {
+        if let Some(slab) = self.device.take()
+            && let Some(last_use) = self.last_use.take()
+        {
+            self.outgrown.push(Outgrown { slab, last_use });
         }
         self.free_outgrown();
     }
 
-    #[inline]
     fn free_outgrown(&mut self) {
-        let is_over = |event: &Event| event.is_done().unwrap_or(false);
-        if !self.outgrown.is_empty() && self.last_use.as_ref().is_none_or(is_over) {
-            self.outgrown.clear();
-        }
+        self.outgrown.retain(|outgrown| !outgrown.last_use.is_done().unwrap_or(false));
     }
 
     /// Waits for the steps that enqueued calls have put in their streams after their runs.
-    pub fn wait_for_last_use(&self) -> Result<()> {
+    pub fn wait_for_last_use(&mut self) -> Result<()> {
+        for outgrown in &self.outgrown {
+            outgrown.last_use.synchronize()?;
+        }
+        self.outgrown.clear();
         self.last_use.as_ref().map_or(Ok(()), Event::synchronize)
     }
 }

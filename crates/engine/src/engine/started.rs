@@ -7,6 +7,7 @@ use allcomm_types::plan::Plan;
 use allcomm_types::{Result, lock};
 
 use super::calls::Engine;
+use super::reentry::InsideCall;
 use super::shared::SharedEngine;
 use super::side_stream::Marks;
 use crate::model::call::Call;
@@ -85,6 +86,7 @@ impl StartedCall {
             work = Err(error);
         }
         let mut engine = shared.lock_for_started_call();
+        let _inside = InsideCall::of(&engine.member);
         let outcome = match self.steps.take() {
             Some(steps) => steps(&mut engine, &self.call, work),
             None => engine.perform(&self.call, |engine| engine.run_equal(&self.call, work)),

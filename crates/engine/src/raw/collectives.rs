@@ -135,7 +135,7 @@ impl Communicator {
     }
 
     /// Makes an error in any rank's `local` outcome, at the end of a `collective`, an error on all.
-    pub fn confirm<T>(&self, collective: Collective, local: Result<T>) -> Result<T> {
+    pub fn all_ok<T>(&self, collective: Collective, local: Result<T>) -> Result<T> {
         self.engine()?.all_ok(collective, local)
     }
 

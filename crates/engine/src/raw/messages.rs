@@ -21,7 +21,7 @@ use crate::progress::waits::message_wait::{self, Pauses, early_spins};
 
 /// What one end of a message does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
+pub enum Role {
     /// Sends, and if the message is short needs no receive.
     Send,
     /// Sends, and lasts until a receive has accepted the message.
@@ -32,9 +32,9 @@ pub enum Mode {
 
 /// The arguments of one end of a message, as a front end gives them.
 #[derive(Clone, Copy, Debug)]
-pub struct Side<'a> {
+pub struct MessageEnd<'a> {
     /// What this end does.
-    pub mode: Mode,
+    pub role: Role,
     /// The type of the buffer's elements.
     pub element: Datatype,
     /// The buffer.
@@ -50,17 +50,17 @@ pub struct Side<'a> {
     must_fill: bool,
 }
 
-impl<'a> Side<'a> {
+impl<'a> MessageEnd<'a> {
     /// An end whose buffer holds elements of type `T`.
     #[inline]
     pub fn new<T: Plain>(
-        mode: Mode,
+        role: Role,
         raw: Raw<'a>,
         peer: impl Into<Option<usize>>,
         tag: u32,
     ) -> Self {
         Self {
-            mode,
+            role,
             element: Datatype::of::<T>(),
             raw,
             peer: peer.into(),
@@ -84,7 +84,7 @@ impl<'a> Side<'a> {
 
     /// A receive for which `None` is any rank, or any tag.
     pub fn wildcard<T: Plain>(raw: Raw<'a>, from: Option<usize>, tag: Option<u32>) -> Self {
-        let exact = Self::new::<T>(Mode::Receive, raw, from.unwrap_or(0), tag.unwrap_or(0));
+        let exact = Self::new::<T>(Role::Receive, raw, from.unwrap_or(0), tag.unwrap_or(0));
         Self { takes_any_rank: from.is_none(), takes_any_tag: tag.is_none(), ..exact }
     }
 
@@ -93,20 +93,20 @@ impl<'a> Side<'a> {
     fn label(&self) -> Label {
         let peer = if self.takes_any_rank { None } else { self.peer };
         let tag = if self.takes_any_tag { None } else { Some(self.tag) };
-        match self.mode {
-            Mode::Send | Mode::Synchronous => Label { verb: "send", flow: Flow::Out, peer, tag },
-            Mode::Receive => Label { verb: "receive", flow: Flow::In, peer, tag },
+        match self.role {
+            Role::Send | Role::Synchronous => Label { verb: "send", flow: Flow::Out, peer, tag },
+            Role::Receive => Label { verb: "receive", flow: Flow::In, peer, tag },
         }
     }
 
-    /// Points the side at a copy of its buffer, if that needs one. The copy lasts as long as the result.
+    /// Points the end at a copy of its buffer, if that needs one. The copy lasts as long as the result.
     ///
     /// # Safety
     /// The buffer is as described, and can be read.
     #[inline]
     unsafe fn pack(&mut self) -> Packings {
         let raw = Some(&mut self.raw);
-        if self.mode == Mode::Receive {
+        if self.role == Role::Receive {
             // SAFETY: the caller lets us read the buffer, which is all that copying a destination does.
             unsafe { Packings::new(&self.element, None, raw) }
         } else {
@@ -136,9 +136,9 @@ unsafe fn download(end: &mut End, gpu: &OnGpu, host: &mut [u8; MAX_SHORT]) -> Re
 /// # Safety
 /// The end's buffer stays valid, and otherwise unused, until the operation is over.
 #[inline]
-unsafe fn start_on(link: &mut Link, mode: Mode, end: &End, spins: u32) -> Result<Started> {
+unsafe fn start_on(link: &mut Link, role: Role, end: &End, spins: u32) -> Result<Started> {
     link.contact(end.pattern().peer)?;
-    if mode == Mode::Receive {
+    if role == Role::Receive {
         // SAFETY: the caller lends the buffer until the receive is over.
         return unsafe { link.receive(end, spins) };
     }
@@ -172,22 +172,22 @@ impl Communicator {
         }
     }
 
-    /// Checks a `side`, and returns its end, or `None` if its peer is nobody.
+    /// Checks a `message_end`, and returns what matching needs of it, or `None` if its peer is nobody.
     #[inline]
-    fn check_side(&self, side: &Side) -> Result<Option<End>> {
-        let Some(peer) = side.peer else { return Ok(None) };
-        let raw = &side.raw;
-        let explain = |error: Error| error.during(side.label());
+    fn check_side(&self, message_end: &MessageEnd) -> Result<Option<End>> {
+        let Some(peer) = message_end.peer else { return Ok(None) };
+        let raw = &message_end.raw;
+        let explain = |error: Error| error.during(message_end.label());
         self.enter_for(Some(peer)).map_err(explain)?;
         let gpu = self.gpu_of(raw).map_err(explain)?;
         Ok(Some(End {
-            peer: if side.takes_any_rank { ANY_RANK } else { peer },
-            tag: side.tag,
-            takes_any_tag: side.takes_any_tag,
-            must_fill: side.must_fill,
-            is_synchronous: side.mode == Mode::Synchronous,
+            peer: if message_end.takes_any_rank { ANY_RANK } else { peer },
+            tag: message_end.tag,
+            takes_any_tag: message_end.takes_any_tag,
+            must_fill: message_end.must_fill,
+            is_synchronous: message_end.role == Role::Synchronous,
             blocks: false,
-            element: side.element,
+            element: message_end.element,
             order: raw.order_matters().then_some(raw.order),
             shape: MessageShape::of(raw),
             address: raw.address,
@@ -196,33 +196,44 @@ impl Communicator {
         }))
     }
 
-    /// Starts the operation of a `side` that has that `end`. A receive first polls up to `spins` times for its message.
+    /// Starts the operation of a `message_end` whose checked form is `end`. A receive first polls up to `spins` times for its message.
     ///
     /// # Safety
     /// The end's buffer stays valid, and otherwise unused, until the operation is over.
     #[inline]
-    unsafe fn begin(&self, link: &mut Link, side: &Side, end: Option<&End>, spins: u32) -> Started {
+    unsafe fn begin(
+        &self,
+        link: &mut Link,
+        message_end: &MessageEnd,
+        end: Option<&End>,
+        spins: u32,
+    ) -> Started {
         let Some(end) = end else { return Started::Over(Ok(0)) };
         // SAFETY: the caller lends the buffer until the operation is over.
-        match unsafe { start_on(link, side.mode, end, spins) } {
+        match unsafe { start_on(link, message_end.role, end, spins) } {
             Ok(started) => started,
-            Err(error) => {
-                Started::Over(Err(message_wait::present(self.member(), link, side.label(), error)))
-            }
+            Err(error) => Started::Over(Err(message_wait::present(
+                self.member(),
+                link,
+                message_end.label(),
+                error,
+            ))),
         }
     }
 
-    /// Waits for the operation of a `side` that has been `started`, which has let go of its buffer on return.
+    /// Waits for the operation of a `message_end` that has been `started`, which has let go of its buffer on return.
     #[inline]
     fn complete<'a>(
         &'a self,
         link: LinkGuard<'a>,
-        side: &Side,
+        message_end: &MessageEnd,
         started: Started,
     ) -> (LinkGuard<'a>, Result<usize>) {
         match started {
             Started::Over(outcome) => (link, outcome),
-            Started::At(slot) => message_wait::wait_for(self.member(), link, side.label(), slot),
+            Started::At(slot) => {
+                message_wait::wait_for(self.member(), link, message_end.label(), slot)
+            }
         }
     }
 
@@ -231,27 +242,28 @@ impl Communicator {
     /// # Safety
     /// The buffer is aligned and as described. Nothing else writes it, or for a receive uses it, until the
     /// call is over.
-    pub unsafe fn transfer(&self, mut side: Side) -> Result<usize> {
+    pub unsafe fn transfer(&self, mut message_end: MessageEnd) -> Result<usize> {
         let member = self.member();
         // SAFETY: the caller lends the buffer, which is as described.
-        let mut packings = unsafe { side.pack() };
-        let Some(mut end) = self.check_side(&side)? else { return Ok(0) };
+        let mut packings = unsafe { message_end.pack() };
+        let Some(mut end) = self.check_side(&message_end)? else { return Ok(0) };
         end.blocks = true;
         // A short message from a GPU comes down first, so that it too needs no receive.
         let mut on_host;
-        if side.mode != Mode::Receive
+        if message_end.role != Role::Receive
             && end.bytes() <= MAX_SHORT
             && let Some(gpu) = end.gpu.take()
         {
             on_host = [0; MAX_SHORT];
             // SAFETY: the caller lends the buffer, which is short, and on that GPU.
             unsafe { download(&mut end, &gpu, &mut on_host) }
-                .map_err(|error| error.during(side.label()))?;
+                .map_err(|error| error.during(message_end.label()))?;
         }
         let mut link = member.link();
         // SAFETY: the caller's buffer, or our copy of it, outlives the operation, which is completed next.
-        let started = unsafe { self.begin(&mut link, &side, Some(&end), early_spins(member)) };
-        let (link, outcome) = self.complete(link, &side, started);
+        let started =
+            unsafe { self.begin(&mut link, &message_end, Some(&end), early_spins(member)) };
+        let (link, outcome) = self.complete(link, &message_end, started);
         member.unlock_and_wake_watchdog(link);
         let len = outcome?;
         // SAFETY: the caller still lends the buffer, and the operation is over.
@@ -264,7 +276,7 @@ impl Communicator {
     /// # Safety
     /// Both buffers are aligned and as described. Until the call is over, nothing else writes the one that is sent, or uses
     /// the other.
-    pub unsafe fn exchange(&self, mut send: Side, mut receive: Side) -> Result<usize> {
+    pub unsafe fn exchange(&self, mut send: MessageEnd, mut receive: MessageEnd) -> Result<usize> {
         let member = self.member();
         // SAFETY: the caller lends the buffer, which is as described.
         let _sent_copy = unsafe { send.pack() };
@@ -301,14 +313,14 @@ impl Communicator {
     /// # Safety
     /// The buffer is aligned and as described. Nothing else writes it, or for a receive uses it, until the operation is over,
     /// or has been abandoned with whatever owns the buffer.
-    pub unsafe fn start_transfer(&self, mut side: Side) -> Operation {
+    pub unsafe fn start_transfer(&self, mut message_end: MessageEnd) -> Operation {
         // SAFETY: the caller lends the buffer, which is as described.
-        let packings = unsafe { side.pack() };
-        let started = match self.check_side(&side) {
+        let packings = unsafe { message_end.pack() };
+        let started = match self.check_side(&message_end) {
             Ok(Some(end)) => {
                 let mut link = self.member().link();
                 // SAFETY: the caller lends the buffer until the operation is over, and that keeps the copy as long.
-                let started = unsafe { self.begin(&mut link, &side, Some(&end), 0) };
+                let started = unsafe { self.begin(&mut link, &message_end, Some(&end), 0) };
                 self.member().unlock_and_wake_watchdog(link);
                 started
             }
@@ -317,9 +329,11 @@ impl Communicator {
         };
         let operation = match started {
             Started::Over(outcome) => Operation::already_over(self, outcome, packings),
-            Started::At(slot) => Operation::message_under_way(self, side.label(), slot, packings),
+            Started::At(slot) => {
+                Operation::message_under_way(self, message_end.label(), slot, packings)
+            }
         };
-        if side.mode == Mode::Receive { operation.receiving() } else { operation }
+        if message_end.role == Role::Receive { operation.receiving() } else { operation }
     }
 
     /// Waits for a message that no receive has taken. Here `None` is any rank, or any tag. Errors begin with the `verb`.

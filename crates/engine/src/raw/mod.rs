@@ -22,7 +22,7 @@ pub use allcomm_shm::Share;
 pub use front_end::{fail_all, timeout_of};
 pub use graph::{Capturing, Graph};
 pub use info::Info;
-pub use messages::{Mode, Side};
+pub use messages::{MessageEnd, Role};
 pub use operation::Operation;
 pub use waits::{Visitor, wait_any};
 

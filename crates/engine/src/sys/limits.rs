@@ -1,4 +1,4 @@
-//! How long one wait may last.
+//! How long one wait may last, and how much stack a thread gets.
 
 use std::time::Duration;
 
@@ -8,3 +8,6 @@ pub(crate) struct Limits {
     pub warn_after: Option<Duration>,
     pub timeout: Option<Duration>,
 }
+
+/// The stack of a thread of ours that runs the program's code. It is what a main thread usually gets.
+pub(crate) const PROGRAM_STACK: usize = 8 << 20;

@@ -5,7 +5,7 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use allcomm_engine::raw::{
-    Communicator, Config, HostRoute, Listener, Mode, Route, Side, run_threads,
+    Communicator, Config, HostRoute, Listener, MessageEnd, Role, Route, run_threads,
 };
 use allcomm_types::{ElementType, ErrorKind};
 
@@ -22,8 +22,8 @@ fn collectives_messages_and_halos_run_on_every_route() {
             for len in [1, 100_000] {
                 let mut mine = vec![rank; len];
                 let mut theirs = vec![9; len];
-                let send = Side::new::<usize>(Mode::Send, raw(&mut mine), (rank + 1) % 5, 0);
-                let receive = Side::new::<usize>(Mode::Receive, raw(&mut theirs), before, 0);
+                let send = MessageEnd::new::<usize>(Role::Send, raw(&mut mine), (rank + 1) % 5, 0);
+                let receive = MessageEnd::new::<usize>(Role::Receive, raw(&mut theirs), before, 0);
                 // SAFETY: the call needs both vectors until it returns, and they outlive it.
                 unsafe { world.exchange(send, receive) }?;
                 sum(&*world.duplicate()?, &mut mine)?;
@@ -62,12 +62,12 @@ fn an_abandoned_buffer_is_freed_by_the_program_with_no_lock_held() {
         let mut bytes = vec![0u8; 1 << 20];
         if world.rank() == 1 {
             world.barrier()?;
-            let side = Side::new::<u8>(Mode::Receive, raw(&mut bytes), 0, 0);
+            let side = MessageEnd::new::<u8>(Role::Receive, raw(&mut bytes), 0, 0);
             // SAFETY: the call needs the vector until it returns, and the vector outlives it.
             unsafe { world.transfer(side) }?;
             return Ok(());
         }
-        let side = Side::new::<u8>(Mode::Send, raw(&mut bytes), 1, 0);
+        let side = MessageEnd::new::<u8>(Role::Send, raw(&mut bytes), 1, 0);
         // SAFETY: the operation needs the vector until it ends, and is given it when it is abandoned.
         let mut send = unsafe { world.start_transfer(side) };
         let (sender, freed_on) = mpsc::channel();

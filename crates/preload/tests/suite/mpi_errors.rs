@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 
-use allcomm_launch::{Job, Outcome, Scratch};
+use allcomm_launch::{Job, Outcome, TempFolder};
 
 use crate::common::{preloaded, ranks, stories};
 
@@ -48,7 +48,7 @@ fn a_wrong_variable_is_explained() {
 
 #[test]
 fn a_trace_has_every_call() {
-    let scratch = Scratch::new().unwrap();
+    let scratch = TempFolder::new().unwrap();
     let trace = scratch.path().join("trace.json");
     succeeds_saying(&tell("progress", "ALLCOMM_TRACE", &trace), "taken over");
     assert_eq!(std::fs::read_to_string(trace).unwrap().matches("\"barrier\"").count(), 2 * ranks());

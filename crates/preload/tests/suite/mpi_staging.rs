@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use allcomm_launch::{Job, Outcome, Scratch};
+use allcomm_launch::{Job, Outcome, TempFolder};
 
 use crate::common::{
     FORTRAN_BINDINGS, build_c, build_fortran, calls, compile, folder, preloaded, ranks, source,
@@ -69,7 +69,7 @@ fn fortran_completes_staged_requests_in_every_way() {
 
 #[test]
 fn one_sided_and_file_calls_say_why_they_refuse() {
-    let scratch = Scratch::new().unwrap();
+    let scratch = TempFolder::new().unwrap();
     let file = scratch.path().join("file");
     let args = ["refusals", file.to_str().unwrap()];
     let outcome = with_driver(Job::new(2)).run(stories(), &args);

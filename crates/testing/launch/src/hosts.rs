@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 use std::{fs, io};
 
 use crate::launcher::{Flavor, find_program};
-use crate::scratch::{Scratch, unique_name};
+use crate::temp_folder::{TempFolder, unique_name};
 
 /// The script that runs a program on a host: `enter HOST PROGRAM [ARGUMENT...]`.
 const ENTER: &str = r#"#!/bin/sh
@@ -44,7 +44,7 @@ pub fn hosts_available() -> Result<(), String> {
 /// The hosts of one job. Dropping them removes them.
 pub(crate) struct Hosts {
     ip: PathBuf,
-    scripts: Scratch,
+    scripts: TempFolder,
     /// What the names of this job's namespaces begin with.
     prefix: String,
     /// The host of each rank.
@@ -63,7 +63,7 @@ impl Hosts {
         let ip = ip.ok_or_else(|| io::Error::other("the `ip` program (iproute2) is missing"))?;
         let mut hosts = Self {
             ip,
-            scripts: Scratch::new()?,
+            scripts: TempFolder::new()?,
             prefix: unique_name(),
             placement: placement.to_vec(),
             namespaces: Vec::new(),

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use crate::hosts::Hosts;
 use crate::launcher::Spread;
-use crate::scratch::Scratch;
+use crate::temp_folder::TempFolder;
 use crate::{Flavor, Launcher, Outcome, in_rank, watch};
 
 /// The right to use the cores. Tests run on parallel threads, and busy jobs that shared the cores
@@ -152,7 +152,7 @@ impl Job {
     /// Does what [`run`](Self::run) does, with an error in place of a panic.
     pub fn capture(&self, program: &Path, args: &[&str]) -> io::Result<Outcome> {
         // Unlike pipes, files never fill up and need no threads to drain them.
-        let folder = Scratch::new()?;
+        let folder = TempFolder::new()?;
         let stdout_path = folder.path().join("stdout");
         let stderr_path = folder.path().join("stderr");
         let stdout_file = File::create(&stdout_path)?;
@@ -188,7 +188,7 @@ impl Job {
         let hosts = self.placement.as_deref().map(Hosts::new).transpose()?;
         let mut command = self.command(&launcher, hosts.as_ref(), program, args);
         // Open MPI's launchers race to make and remove a shared folder, and a killed one leaves it.
-        let session = Scratch::new()?;
+        let session = TempFolder::new()?;
         command.env("OMPI_MCA_orte_tmpdir_base", session.path());
         command.env("PRTE_MCA_prte_tmpdir_base", session.path());
         command.envs(&self.launcher_env);

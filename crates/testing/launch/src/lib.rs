@@ -18,7 +18,7 @@ mod launcher;
 mod outcome;
 mod rank;
 mod relaunch;
-mod scratch;
+mod temp_folder;
 mod watch;
 
 pub use hosts::hosts_available;
@@ -26,4 +26,4 @@ pub use job::{Job, MPI_TAG};
 pub use launcher::{Flavor, Launcher, find_program, mpi_crawls};
 pub use outcome::Outcome;
 pub use rank::{in_rank, launcher_id};
-pub use scratch::Scratch;
+pub use temp_folder::TempFolder;

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::{env, fs, io, process, thread};
 
 use crate::rank::{LAUNCH, PARENT, RECEIPTS};
-use crate::scratch::Scratch;
+use crate::temp_folder::TempFolder;
 use crate::{Job, Outcome};
 
 thread_local! {
@@ -70,7 +70,7 @@ impl Job {
         let name = name.expect("only the thread of a #[test] can relaunch that test");
         // This line tells which one failed among a test's launches.
         println!("launch {number}: {self:?}");
-        let receipts = Scratch::new().expect("no temporary folder");
+        let receipts = TempFolder::new().expect("no temporary folder");
         let binary = env::current_exe().expect("the test binary is gone");
         let args = ["--exact", name, "--include-ignored", "--nocapture", "--test-threads=1", "-q"];
         let job = self.env(LAUNCH, number).env(PARENT, process::id().to_string());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
-use allcomm_launch::Scratch;
+use allcomm_launch::TempFolder;
 use allcomm_sim::Sim;
 use allcomm_ucx::ErrorKind::{InvalidArgument, Mismatch, PeerFailed, PeerLeft, Unavailable};
 use allcomm_ucx::{Array, DeviceArray, Endpoint, Frame, HostArray, Layout, Options, Order, Ucx};
@@ -267,7 +267,7 @@ fn a_waiting_endpoint_uses_no_cpu_under_any_executor() {
 fn many_threads_connect_and_close_at_once() {
     const CLOSES_SLOWLY: &str = "CLOSES_SLOWLY";
     if std::env::var_os(CLOSES_SLOWLY).is_none() {
-        let scratch = Scratch::new().unwrap();
+        let scratch = TempFolder::new().unwrap();
         let library = scratch.path().join("slow_close.so");
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/slow_close.c");
         let mut compiler = Command::new("cc");

@@ -7,7 +7,7 @@ use std::fs;
 use std::time::Duration;
 
 use allcomm::{Communicator, Config, DeviceRoute, Error, ErrorKind, HostRoute, Result, Stream};
-use allcomm_launch::{Job, Scratch, in_rank};
+use allcomm_launch::{Job, TempFolder, in_rank};
 use allcomm_sim::Sim;
 pub use gpus::gpu_job;
 
@@ -138,6 +138,6 @@ fn kib_in(file: &str, label: &str) -> u64 {
 }
 
 /// A folder for a job's files. Its ranks get `None`, since they run this code too.
-pub fn parents_folder() -> Option<Scratch> {
-    if in_rank() { None } else { Some(Scratch::new().unwrap()) }
+pub fn parents_folder() -> Option<TempFolder> {
+    if in_rank() { None } else { Some(TempFolder::new().unwrap()) }
 }

@@ -72,6 +72,31 @@ fn calls_on_two_streams_share_scratch_memory(world: &Communicator, stream: &Stre
     assert_eq!(small[1].to_vec().unwrap(), [world.size() as i64; 5]);
 }
 
+/// A loop that the GPU falls behind in holds its largest scratch memory once, whatever calls on the host come between.
+fn scratch_memory_does_not_pile_up(world: &Communicator, stream: &Stream) {
+    const MIB: usize = 1 << 20;
+    let mut arrays = [18, 20].map(|size| DeviceArray::<u8>::zeros(stream, size * MIB).unwrap());
+    // This sets up whatever the route itself needs for a long call.
+    world.enqueue_scan_in_place(&mut arrays[0], Op::Sum).unwrap();
+    world.synchronize().unwrap();
+    world.all_reduce_scalar_with(1u8, u8::max).unwrap();
+    let before = world.stats().scratch_bytes();
+    for _ in 0..2 {
+        world.enqueue_scan_in_place(&mut arrays[1], Op::Sum).unwrap();
+        world.all_reduce_scalar_with(1u8, u8::max).unwrap();
+        assert!(world.stats().scratch_bytes() <= before + 20 * MIB);
+    }
+    world.synchronize().unwrap();
+    assert_eq!(world.stats().scratch_bytes(), before + 2 * MIB);
+}
+
+#[test]
+fn enqueued_calls_keep_only_their_largest_scratch_memory() {
+    let setting = SIMULATED.iter().find(|setting| setting.has_threads()).unwrap();
+    setting
+        .run(Config::new(), |world| scratch_memory_does_not_pile_up(&world, &new_stream(&world)));
+}
+
 fn a_graph_replays_each_enqueued_form(world: &Communicator, stream: &Stream) {
     let upload = |values: Vec<i64>| DeviceArray::from_slice(stream, &values).unwrap();
     let cases = Vec::from_iter(EQUAL.iter().map(|&row| Case::new(world, row, 5)));

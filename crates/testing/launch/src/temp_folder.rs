@@ -7,9 +7,9 @@ use std::{env, fs, io, process};
 
 /// A temporary folder that only this user can enter. Dropping it removes it.
 #[derive(Debug)]
-pub struct Scratch(PathBuf);
+pub struct TempFolder(PathBuf);
 
-impl Scratch {
+impl TempFolder {
     /// Makes an empty folder.
     pub fn new() -> io::Result<Self> {
         loop {
@@ -28,7 +28,7 @@ impl Scratch {
     }
 }
 
-impl Drop for Scratch {
+impl Drop for TempFolder {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.0);
     }
