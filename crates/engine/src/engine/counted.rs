@@ -48,7 +48,7 @@ pub trait Receiver: Send + 'static {
 pub enum Epilogue {
     /// It is over.
     Complete,
-    /// The ranks [confirm](crate::raw::Communicator::confirm) this outcome of their own work on the data.
+    /// The ranks [check together](crate::raw::Communicator::all_ok) this outcome of their own work on the data.
     AllOk(Result<()>),
 }
 
