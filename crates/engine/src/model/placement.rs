@@ -15,6 +15,7 @@ use crate::sys::output::warn;
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum OtherContexts {
     /// The process is this rank's alone, so they are a mistake that wastes memory.
+    #[cfg_attr(not(feature = "mpi"), expect(dead_code))]
     Warn,
     /// The process has other ranks or other jobs, which may have opened them.
     Expect,
