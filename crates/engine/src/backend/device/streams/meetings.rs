@@ -149,6 +149,9 @@ impl<'a, 't> Meetings<'a, 't> {
             }
             MeetingLaunch::ArriveThenWait => {
                 launch(&Meeting { waits: false, ..*meeting })?;
+                // The second kernel keeps the deadline, so it must be launched even if a peer's stream is stuck. That peer
+                // may return first and drop something, and freeing it would hold back this launch until the stream moves.
+                let _launching = Launching::begin();
                 turn.line_up(ranks)?;
                 launch(&Meeting { arrives: false, ..*meeting })
             }
