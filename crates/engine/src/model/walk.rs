@@ -203,26 +203,26 @@ unsafe fn copy_all<const PACKS: bool>(
     first: *mut u8,
     mut packed: *mut u8,
 ) -> *mut u8 {
-    let mut rows = Dimension::SINGLE;
-    let mut row = slowest;
-    match rest {
-        [] => {}
-        [fastest] => {
-            rows = slowest;
-            row = *fastest;
-        }
-        [next, rest @ ..] => {
+    let (slices, rows, row) = match *rest {
+        [] => (Dimension::SINGLE, Dimension::SINGLE, slowest),
+        [row] => (Dimension::SINGLE, slowest, row),
+        [rows, row] => (slowest, rows, row),
+        [next, ref rest @ ..] => {
             for index in 0..slowest.len {
                 // SAFETY: each slice holds the next elements of the valid copy.
                 packed = unsafe {
-                    copy_all::<PACKS>(size, *next, rest, slowest.at(first, index), packed)
+                    copy_all::<PACKS>(size, next, rest, slowest.at(first, index), packed)
                 };
             }
             return packed;
         }
+    };
+    // Three axes need no further call, which would cost as much as copying a slice of a small face.
+    for index in 0..slices.len {
+        // SAFETY: each slice holds the next elements of the valid copy, along these two axes.
+        packed = unsafe { copy_rows::<PACKS>(size, rows, row, slices.at(first, index), packed) };
     }
-    // SAFETY: the two axes are those of the valid copy.
-    unsafe { copy_rows::<PACKS>(size, rows, row, first, packed) }
+    packed
 }
 
 /// Copies all elements of two axes. `rows` is the slower, and `row` is the axis along each of those.
