@@ -29,7 +29,7 @@ const IDLE_TAG: &str = "idle_";
 const GPU_TAG: &str = "gpu_";
 
 /// How many idle tests run at once. Their jobs must still start in time on two cores.
-const IDLE_THREADS: &str = "4";
+const IDLE_THREADS: &str = "3";
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -113,7 +113,8 @@ impl Fault {
     }
 
     fn job(self, stage: Stage) -> Job {
-        let mut job = stage.job().mostly_idle();
+        // Finalizing MPI uses up most of the time that such a job has to end, so no other may slow it.
+        let mut job = if self.owns_mpi { stage.job() } else { stage.job().mostly_idle() };
         for (name, value) in self.env {
             job = job.env(name, value);
         }
