@@ -1,0 +1,64 @@
+//! The TCP ports on which a worker listens.
+//!
+//! UCX drops a connection there that doesn't begin with its magic number, but trusts any that does. It has no setting to
+//! stop listening, and doesn't say which its sockets are. So we note the listening sockets that appear while a worker is
+//! made, and once its peers have connected we have UCX stop watching those. A stranger's connection is then never read.
+
+use std::collections::BTreeSet;
+use std::ffi::c_int;
+use std::fs;
+use std::os::fd::RawFd;
+use std::sync::Mutex;
+
+use allcomm_types::lock;
+
+use crate::library::ucp;
+
+/// This is held while a worker is made or destroyed, so that none is given another's sockets.
+static TURN: Mutex<()> = Mutex::new(());
+
+/// The listening sockets of one worker.
+#[derive(Debug)]
+pub(crate) struct Ports(Vec<RawFd>);
+
+impl Ports {
+    /// Runs `make_worker`, and notes the sockets on which it has begun to listen.
+    pub fn opened_by<T>(make_worker: impl FnOnce() -> T) -> (T, Self) {
+        let _turn = lock(&TURN);
+        let before = listening_sockets();
+        let made = make_worker();
+        (made, Self(listening_sockets().difference(&before).copied().collect()))
+    }
+
+    /// Runs `destroy_worker`.
+    pub fn closed_by(destroy_worker: impl FnOnce()) {
+        let _turn = lock(&TURN);
+        destroy_worker();
+    }
+
+    /// Has UCX accept no more connections.
+    pub fn ignore_newcomers(&mut self) {
+        const NO_EVENTS: u8 = 0;
+        for socket in self.0.drain(..) {
+            // SAFETY: any number may be passed. One that another thread has opened meanwhile is unknown to UCX, which
+            // then returns an error and does nothing.
+            unsafe { ucp().ucs_async_modify_handler(socket, NO_EVENTS) };
+        }
+    }
+}
+
+/// This process's descriptors of listening sockets.
+fn listening_sockets() -> BTreeSet<RawFd> {
+    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    descriptors.filter(|&descriptor| is_listening(descriptor)).collect()
+}
+
+fn is_listening(descriptor: RawFd) -> bool {
+    let mut listens: c_int = 0;
+    let mut len = size_of::<c_int>() as libc::socklen_t;
+    let out = (&raw mut listens).cast();
+    // SAFETY: the option is an `int`, and `len` is its size. The call fails for what is closed or no socket.
+    unsafe { libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_ACCEPTCONN, out, &mut len) };
+    listens != 0
+}
