@@ -3,9 +3,12 @@
     mpirun -n 8 python3 from_python.py SECONDS numpy
     python3 -m allcomm -n 4 from_python.py SECONDS gloo (cpu | cuda)
     python3 -m allcomm -n 4 from_python.py SECONDS ddp (cpu | cuda) BATCH...
+    torchrun --nnodes 2 ... from_python.py SECONDS nodes
 
 `numpy` is an all-reduce beside mpi4py's, and `gloo` is `dist.all_reduce` on both back ends. `ddp`
 is a whole training step of a model of 25 million parameters, with that batch on each rank.
+`nodes` is a short and a long all-reduce and one training step, on the CPU. On several nodes,
+GLOO_SOCKET_IFNAME must name the interface between them.
 """
 
 import copy
@@ -25,6 +28,9 @@ import numpy as np
 
 SHORT_SIZES = [8, 1 << 10, 32 << 10]
 SIZES = [*SHORT_SIZES, 1 << 20, 8 << 20, 64 << 20]
+# These are what `nodes` measures.
+SIZES_ON_NODES = [1 << 10, 64 << 20]
+BATCH_ON_NODES = 32
 ELEMENT_BYTES = 8
 # So many calls are made back to back.
 BURST = 20
@@ -77,7 +83,12 @@ class Comparison:
         return float(statistics.median(slowest)) * 1e6
 
     def all_reduce_rows(
-        self, ours: AllReduce, theirs: AllReduce, make_ramp: Callable[[int], Any]
+        self,
+        ours: AllReduce,
+        theirs: AllReduce,
+        make_ramp: Callable[[int], Any],
+        sizes: list[int],
+        burst_sizes: list[int],
     ) -> list[Row]:
         """Times calls one by one, and then back to back. `make_ramp` gives 0, 1, 2 and so on."""
 
@@ -86,8 +97,8 @@ class Comparison:
             arrays = Arrays(self, ramp)
             return self.row(name, size, lambda _: arrays.time(ours), lambda _: arrays.time(theirs))
 
-        single = [row("all-reduce", size, calls=1) for size in SIZES]
-        bursts = [row("all-reduce back to back", size, calls=BURST) for size in SHORT_SIZES]
+        single = [row("all-reduce", size, calls=1) for size in sizes]
+        bursts = [row("all-reduce back to back", size, calls=BURST) for size in burst_sizes]
         return single + bursts
 
 
@@ -139,6 +150,8 @@ def compare_with_mpi4py(seconds: float) -> None:
         ours=lambda array: world.all_reduce(array),
         theirs=lambda array: mpi_all_reduce(in_place, array),
         make_ramp=lambda length: np.arange(length, dtype=np.float64),
+        sizes=SIZES,
+        burst_sizes=SHORT_SIZES,
     )
     print_report(world, rows)
 
@@ -151,20 +164,25 @@ class BesideGloo:
         self.torch = importlib.import_module("torch")
         self.device = device
         self.world = allcomm.init()
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        if self.world.node_count == 1:
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        elif "GLOO_SOCKET_IFNAME" not in os.environ:
+            sys.exit("on several nodes, set GLOO_SOCKET_IFNAME to the interface between them")
         self.torch.distributed.init_process_group("allcomm")
         self.our_group = self.torch.distributed.group.WORLD
         self.gloo_group = self.torch.distributed.new_group(backend="gloo")
         synchronize = self.torch.cuda.synchronize if device == "cuda" else do_nothing
         self.comparison = Comparison(self.world, "gloo", seconds, synchronize)
 
-    def all_reduce_rows(self) -> list[Row]:
+    def all_reduce_rows(self, sizes: list[int], burst_sizes: list[int]) -> list[Row]:
         torch = self.torch
         all_reduce = torch.distributed.all_reduce
         return self.comparison.all_reduce_rows(
             ours=lambda tensor: all_reduce(tensor, group=self.our_group),
             theirs=lambda tensor: all_reduce(tensor, group=self.gloo_group),
             make_ramp=lambda length: torch.arange(length, dtype=torch.float64, device=self.device),
+            sizes=sizes,
+            burst_sizes=burst_sizes,
         )
 
     def training_row(self, batch: int) -> Row:
@@ -224,10 +242,14 @@ def main() -> None:
             compare_with_mpi4py(float(seconds))
         case [seconds, "gloo", device]:
             job = BesideGloo(float(seconds), device)
-            print_report(job.world, job.all_reduce_rows())
+            print_report(job.world, job.all_reduce_rows(SIZES, SHORT_SIZES))
         case [seconds, "ddp", device, *batches]:
             job = BesideGloo(float(seconds), device)
             print_report(job.world, [job.training_row(int(batch)) for batch in batches])
+        case [seconds, "nodes"]:
+            job = BesideGloo(float(seconds), "cpu")
+            rows = job.all_reduce_rows(SIZES_ON_NODES, burst_sizes=[])
+            print_report(job.world, [*rows, job.training_row(BATCH_ON_NODES)])
         case _:
             sys.exit(__doc__)
 
