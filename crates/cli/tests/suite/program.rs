@@ -1,7 +1,7 @@
 //! The ways to run the program. A *line* is its arguments, with spaces between them.
 
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use allcomm_launch::{Job, Outcome, mpi_crawls};
 
@@ -41,8 +41,10 @@ pub fn run(command: &mut Command) -> Outcome {
     let output = command.output().unwrap();
     Outcome {
         status: output.status,
+        statuses: vec![output.status],
         stdout: String::from_utf8(output.stdout).unwrap(),
         stderr: String::from_utf8(output.stderr).unwrap(),
+        started: SystemTime::now() - start.elapsed(),
         elapsed: start.elapsed(),
     }
 }

@@ -2,17 +2,19 @@
 //!
 //! A host is a network namespace with one veth link to a bridge. The bridge has a namespace of its
 //! own, so the machine's network is untouched and the hosts can reach nothing but each other.
-//! The launcher starts in the first host, and enters the others through an agent that stands in
+//! An MPI's launcher starts in the first host, and enters the others through an agent that stands in
 //! for ssh. Entering a host also gives a process that host's name and an empty `/dev/shm`
-//! of 64 MiB, as a container has.
+//! of 64 MiB, as a container has. Host `i` has the address 10.77.0.`i + 1`, on `eth0`.
 
 use std::ffi::OsStr;
+use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 use std::{fs, io};
 
+use crate::accident::{self, Accident};
 use crate::launcher::{Flavor, find_program};
 use crate::temp_folder::{TempFolder, unique_name};
 
@@ -21,7 +23,7 @@ const ENTER: &str = r#"#!/bin/sh
 PATH=$PATH:/usr/sbin:/sbin
 exec ip netns exec "$1" unshare --uts --mount --ipc sh -ec '
     echo "$1" >/proc/sys/kernel/hostname
-    mount --bind "$0/hosts" /etc/hosts
+    mount --bind "$0/$1.hosts" /etc/hosts
     mount -t tmpfs -o size=64m tmpfs /dev/shm
     shift
     exec "$@"' "${0%/*}" "$@"
@@ -37,8 +39,31 @@ exec "${0%/*}/enter" "$host" sh -c "$*"
 /// Whether [`Job::hosts`](crate::Job::hosts) works on this machine, and if not, why.
 pub fn hosts_available() -> Result<(), String> {
     static ANSWER: OnceLock<Result<(), String>> = OnceLock::new();
-    let probe = || run(&mut Hosts::new(&[0])?.command("true"));
+    let probe = || run(&mut Hosts::new(&[0], Network::Plain)?.command(0, "true"));
     ANSWER.get_or_init(|| probe().map_err(|error| error.to_string())).clone()
+}
+
+/// The address of the `host` with that number, on `eth0`.
+pub fn host_address(host: usize) -> Ipv4Addr {
+    address_on(0, host)
+}
+
+fn address_on(link: u8, host: usize) -> Ipv4Addr {
+    Ipv4Addr::new(10, 77 + link, 0, u8::try_from(host + 1).expect("a network has 254 hosts"))
+}
+
+fn hardware_address_on(link: u8, host: usize) -> String {
+    format!("02:00:00:00:{link:02x}:{host:02x}")
+}
+
+/// What the hosts' networks look like.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Network {
+    /// A host has only `eth0`, and its name stands for that address.
+    Plain,
+    /// A host's own name stands for a loopback address, as on Debian. Its first interface is `docker0`, which leads nowhere
+    /// and has the same address on all hosts. `eth1` is on a second network that works, 10.78.0.0/24.
+    Misleading,
 }
 
 /// The hosts of one job. Dropping them removes them.
@@ -54,7 +79,7 @@ pub(crate) struct Hosts {
 
 impl Hosts {
     /// Makes every host up to the highest that `placement` gives a rank.
-    pub(crate) fn new(placement: &[usize]) -> io::Result<Self> {
+    pub(crate) fn new(placement: &[usize], network: Network) -> io::Result<Self> {
         // SAFETY: `geteuid` has no preconditions.
         if unsafe { libc::geteuid() } != 0 {
             return Err(io::Error::other("only root can make network namespaces"));
@@ -68,32 +93,100 @@ impl Hosts {
             placement: placement.to_vec(),
             namespaces: Vec::new(),
         };
-        for (name, text) in [("enter", ENTER), ("agent", AGENT)] {
-            let path = hosts.scripts.path().join(name);
-            fs::write(&path, text)?;
-            fs::set_permissions(&path, fs::Permissions::from_mode(0o700))?;
+        hosts.add_script("enter", ENTER)?;
+        hosts.add_script("agent", AGENT)?;
+        for accident in Accident::ALL {
+            hosts.add_script(accident.name(), &accident.script(&hosts.prefix))?;
         }
 
-        let switch = format!("{}-switch", hosts.prefix);
-        hosts.add_namespace(&switch)?;
-        hosts.ip(&format!("-n {switch} link add name bridge0 up type bridge"))?;
-        let mut table = String::from("127.0.0.1 localhost\n");
-        let highest = placement.iter().copied().max().unwrap_or(0);
-        for index in 0..=highest {
-            let host = hosts.name(index);
-            let address = format!("10.77.0.{}", index + 1);
-            hosts.add_namespace(&host)?;
-            hosts.ip(&format!(
-                "-n {switch} link add name port{index} up master bridge0 \
-                 type veth peer name eth0 netns {host}"
-            ))?;
-            hosts.ip(&format!("-n {host} address add {address}/24 dev eth0"))?;
-            hosts.ip(&format!("-n {host} link set eth0 up"))?;
-            hosts.ip(&format!("-n {host} link set lo up"))?;
-            table += &format!("{address} {host}\n");
+        hosts.add_namespace(&hosts.switch())?;
+        for host in 0..hosts.count() {
+            hosts.add_namespace(&hosts.name(host))?;
+            hosts.configure(&hosts.name(host), &["link set lo up".into()])?;
+            hosts.write_names(host, network)?;
+            if network == Network::Misleading {
+                hosts.add_decoy(host)?;
+            }
         }
-        fs::write(hosts.scripts.path().join("hosts"), table)?;
+        hosts.add_network(0)?;
+        if network == Network::Misleading {
+            hosts.add_network(1)?;
+        }
         Ok(hosts)
+    }
+
+    /// The host of each rank.
+    pub(crate) fn placement(&self) -> &[usize] {
+        &self.placement
+    }
+
+    fn count(&self) -> usize {
+        self.placement.iter().max().map_or(1, |highest| highest + 1)
+    }
+
+    fn add_script(&self, name: &str, text: &str) -> io::Result<()> {
+        let path = self.scripts.path().join(name);
+        fs::write(&path, text)?;
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o700))
+    }
+
+    /// Writes the `/etc/hosts` of a `host`.
+    fn write_names(&self, host: usize, network: Network) -> io::Result<()> {
+        let mut table = String::from("127.0.0.1 localhost\n");
+        for other in 0..self.count() {
+            let address = match network {
+                Network::Misleading if other == host => Ipv4Addr::new(127, 0, 1, 1),
+                _ => host_address(other),
+            };
+            table += &format!("{address} {}\n", self.name(other));
+        }
+        fs::write(self.scripts.path().join(format!("{}.hosts", self.name(host))), table)
+    }
+
+    /// Gives a `host` a bridge that is up, as Docker's is while a container runs.
+    fn add_decoy(&self, host: usize) -> io::Result<()> {
+        let commands = [
+            "link add name docker0 up type bridge",
+            "link add name veth0 up master docker0 type veth peer name container0",
+            "link set container0 up",
+            "address add 172.17.0.1/16 dev docker0",
+        ];
+        self.configure(&self.name(host), &commands.map(String::from))
+    }
+
+    /// Connects all hosts to a new bridge, through the interface that has the number `link`.
+    fn add_network(&self, link: u8) -> io::Result<()> {
+        let mut on_switch = vec![format!("link add name bridge{link} up type bridge")];
+        on_switch.extend((0..self.count()).map(|host| {
+            format!(
+                "link add name port{link}-{host} up master bridge{link} \
+                 type veth peer name eth{link} address {} netns {}",
+                hardware_address_on(link, host),
+                self.name(host)
+            )
+        }));
+        self.configure(&self.switch(), &on_switch)?;
+        for host in 0..self.count() {
+            let mut commands = vec![
+                format!("address add {}/24 dev eth{link}", address_on(link, host)),
+                format!("link set eth{link} up"),
+            ];
+            // Otherwise a failure of ARP would tell a host that a link has been cut.
+            commands.extend((0..self.count()).filter(|&other| other != host).map(|other| {
+                format!(
+                    "neighbour add {} lladdr {} dev eth{link} nud permanent",
+                    address_on(link, other),
+                    hardware_address_on(link, other)
+                )
+            }));
+            self.configure(&self.name(host), &commands)?;
+        }
+        Ok(())
+    }
+
+    /// The namespace of the bridges.
+    fn switch(&self) -> String {
+        format!("{}-switch", self.prefix)
     }
 
     /// The name of a host, and of its namespace.
@@ -106,10 +199,10 @@ impl Hosts {
         self.name(self.placement[rank])
     }
 
-    /// A command that runs `program` on the host of rank 0.
-    pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
+    /// A command that runs `program` on the host of a `rank`.
+    pub(crate) fn command(&self, rank: usize, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(self.scripts.path().join("enter"));
-        command.arg(self.host_of(0)).arg(program);
+        command.arg(self.host_of(rank)).arg(program).env(accident::FOLDER, self.scripts.path());
         command
     }
 
@@ -137,13 +230,16 @@ impl Hosts {
     }
 
     fn add_namespace(&mut self, name: &str) -> io::Result<()> {
-        self.ip(&format!("netns add {name}"))?;
+        run(Command::new(&self.ip).args(["netns", "add", name]))?;
         self.namespaces.push(name.to_owned());
         Ok(())
     }
 
-    fn ip(&self, words: &str) -> io::Result<()> {
-        run(Command::new(&self.ip).args(words.split_whitespace()))
+    /// Has one run of `ip` carry out these `commands` in a `namespace`.
+    fn configure(&self, namespace: &str, commands: &[String]) -> io::Result<()> {
+        let batch = self.scripts.path().join("batch");
+        fs::write(&batch, commands.join("\n") + "\n")?;
+        run(Command::new(&self.ip).args(["-n", namespace, "-batch"]).arg(batch))
     }
 }
 
@@ -151,7 +247,7 @@ impl Drop for Hosts {
     fn drop(&mut self) {
         // The links and the bridge go with their namespaces.
         for name in &self.namespaces {
-            let _ = self.ip(&format!("netns delete {name}"));
+            let _ = run(Command::new(&self.ip).args(["netns", "delete", name]));
         }
     }
 }

@@ -1,31 +1,31 @@
-//! Describes a job, turns it into a launcher's command line, and runs that.
+//! Describes a job, and runs it under a deadline.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::{PoisonError, RwLock};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use crate::hosts::Hosts;
-use crate::launcher::Spread;
+use crate::hosts::{Hosts, Network};
+use crate::starter::{Ranks, Starter, allcomm_program};
 use crate::temp_folder::TempFolder;
-use crate::{Flavor, Launcher, Outcome, in_rank, watch};
+use crate::{Launcher, Outcome, in_rank, watch};
 
 /// The right to use the cores. Tests run on parallel threads, and busy jobs that shared the cores
 /// would miss their deadlines, so a job takes this alone unless it is mostly idle.
 static CORES: RwLock<()> = RwLock::new(());
 
-/// What the path of a test must contain if that test starts a job.
+/// What the path of a test must contain if that test starts a job under an MPI.
 ///
-/// `cargo xtask test --mpi NAME` repeats only such tests. A job refuses to start from any other
+/// `cargo xtask test --mpi NAME` repeats only such tests. Such a job refuses to start from any other
 /// test, so that none is left out by mistake.
 pub const MPI_TAG: &str = "mpi_";
 
-/// An MPI job that has yet to start. It is over when its last process ends, launcher or not.
+/// A job that has yet to start. It is over when its last process ends, launcher or not.
 #[derive(Clone, Debug)]
 #[must_use = "a job does nothing until it is run"]
 pub struct Job {
@@ -37,7 +37,13 @@ pub struct Job {
     launcher_env: BTreeMap<OsString, OsString>,
     deadline: Duration,
     mostly_idle: bool,
+    starter: Starter,
     launcher: Option<Launcher>,
+    /// The `allcomm` program, if it is not the one that was built beside the caller.
+    allcomm: Option<PathBuf>,
+    /// Further options of `allcomm run`.
+    run_options: Vec<&'static str>,
+    network: Network,
     /// The host of each rank, if the job runs on hosts made of network namespaces.
     placement: Option<Vec<usize>>,
     /// The words that go before the program on each rank.
@@ -46,12 +52,20 @@ pub struct Job {
 
 /// How a job ended before its deadline.
 struct Ending {
-    status: ExitStatus,
+    statuses: Vec<ExitStatus>,
+    started: SystemTime,
     elapsed: Duration,
 }
 
+impl Ending {
+    /// The first status that is a failure, or else success.
+    fn status(&self) -> ExitStatus {
+        self.statuses.iter().copied().find(|status| !status.success()).unwrap_or_default()
+    }
+}
+
 impl Job {
-    /// A job of `ranks` ranks on this machine.
+    /// A job of `ranks` ranks on this machine, under an MPI's launcher.
     #[track_caller]
     pub fn new(ranks: usize) -> Self {
         assert!(ranks > 0, "a job needs at least one rank");
@@ -62,7 +76,11 @@ impl Job {
             launcher_env: BTreeMap::new(),
             deadline: Duration::from_secs(120),
             mostly_idle: false,
+            starter: Starter::Mpirun,
             launcher: None,
+            allcomm: None,
+            run_options: Vec::new(),
+            network: Network::Plain,
             placement: None,
             wrapper: Vec::new(),
         }
@@ -105,7 +123,31 @@ impl Job {
         self
     }
 
-    /// Uses this launcher in place of [`Launcher::find`]'s.
+    /// Has something else start the ranks. Only a job under an MPI needs the [`MPI_TAG`].
+    pub fn started_by(mut self, starter: Starter) -> Self {
+        self.starter = starter;
+        self
+    }
+
+    /// Has the `run` of this `allcomm` program start the ranks.
+    pub fn started_by_allcomm_at(mut self, program: impl Into<PathBuf>) -> Self {
+        self.allcomm = Some(program.into());
+        self.started_by(Starter::AllcommRun)
+    }
+
+    /// Has `allcomm run` leave the other ranks running when one fails.
+    pub fn keep_going(mut self) -> Self {
+        self.run_options.push("--keep-going");
+        self
+    }
+
+    /// Gives the [hosts](Self::hosts) another kind of network.
+    pub fn network(mut self, network: Network) -> Self {
+        self.network = network;
+        self
+    }
+
+    /// Uses this MPI's launcher in place of [`Launcher::find`]'s.
     pub fn launcher(mut self, launcher: Launcher) -> Self {
         self.launcher = Some(launcher);
         self
@@ -146,7 +188,7 @@ impl Job {
     ///
     /// Passing the deadline is an error of kind [`io::ErrorKind::TimedOut`].
     pub fn status(self, program: impl AsRef<Path>, args: &[&str]) -> io::Result<ExitStatus> {
-        Ok(self.launch(program.as_ref(), args, Stdio::inherit(), Stdio::inherit())?.status)
+        Ok(self.launch(program.as_ref(), args, None)?.status())
     }
 
     /// Does what [`run`](Self::run) does, with an error in place of a panic.
@@ -155,25 +197,30 @@ impl Job {
         let folder = TempFolder::new()?;
         let stdout_path = folder.path().join("stdout");
         let stderr_path = folder.path().join("stderr");
-        let stdout_file = File::create(&stdout_path)?;
-        let stderr_file = File::create(&stderr_path)?;
-        let ending = self.launch(program, args, stdout_file.into(), stderr_file.into());
+        let files = [File::create(&stdout_path)?, File::create(&stderr_path)?];
+        let ending = self.launch(program, args, Some(files));
         let stdout = read_text(&stdout_path)?;
         let stderr = read_text(&stderr_path)?;
         match ending {
-            Ok(Ending { status, elapsed }) => Ok(Outcome { status, stdout, stderr, elapsed }),
+            Ok(ending) => {
+                let status = ending.status();
+                let Ending { statuses, started, elapsed } = ending;
+                Ok(Outcome { status, statuses, stdout, stderr, started, elapsed })
+            }
             Err(error) => Err(io::Error::new(error.kind(), format!("{error}\n{stdout}{stderr}"))),
         }
     }
 
+    /// Runs the job. Its standard output and error go to the two `files`, or else to our own.
     fn launch(
         &self,
         program: &Path,
         args: &[&str],
-        stdout: Stdio,
-        stderr: Stdio,
+        files: Option<[File; 2]>,
     ) -> io::Result<Ending> {
-        assert_test_is_tagged();
+        if self.starter == Starter::Mpirun {
+            assert_test_is_tagged();
+        }
         let _shared_cores;
         let _own_cores;
         if self.mostly_idle {
@@ -181,62 +228,50 @@ impl Job {
         } else {
             _own_cores = CORES.write().unwrap_or_else(PoisonError::into_inner);
         }
-        let launcher = match &self.launcher {
-            Some(launcher) => launcher.clone(),
-            None => Launcher::find()?,
-        };
-        let hosts = self.placement.as_deref().map(Hosts::new).transpose()?;
-        let mut command = self.command(&launcher, hosts.as_ref(), program, args);
+        let make_hosts = |placement| Hosts::new(placement, self.network);
+        let hosts = self.placement.as_deref().map(make_hosts).transpose()?;
+        let mut commands = self.commands(hosts.as_ref(), program, args)?;
         // Open MPI's launchers race to make and remove a shared folder, and a killed one leaves it.
         let session = TempFolder::new()?;
-        command.env("OMPI_MCA_orte_tmpdir_base", session.path());
-        command.env("PRTE_MCA_prte_tmpdir_base", session.path());
-        command.envs(&self.launcher_env);
-        command.stdin(Stdio::null()).stdout(stdout).stderr(stderr);
+        for command in &mut commands {
+            command.env("OMPI_MCA_orte_tmpdir_base", session.path());
+            command.env("PRTE_MCA_prte_tmpdir_base", session.path());
+            command.envs(&self.launcher_env).stdin(Stdio::null());
+            if let Some([stdout, stderr]) = &files {
+                command.stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+            }
+        }
 
+        let started = SystemTime::now();
         let start = Instant::now();
-        let Some(status) = watch::run(&mut command, self.deadline)? else {
+        let Some(statuses) = watch::run(&mut commands, self.deadline)? else {
             let why = format!("the job passed its deadline of {:?} and was killed", self.deadline);
             return Err(io::Error::new(io::ErrorKind::TimedOut, why));
         };
-        Ok(Ending { status, elapsed: start.elapsed() })
+        Ok(Ending { statuses, started, elapsed: start.elapsed() })
     }
 
-    fn command(
+    fn commands(
         &self,
-        launcher: &Launcher,
         hosts: Option<&Hosts>,
         program: &Path,
         args: &[&str],
-    ) -> Command {
-        let mut command;
-        if let Some(hosts) = hosts {
-            command = hosts.command(launcher.path());
-            launcher.fit(&mut command, self.ranks, Spread::SeveralHosts);
-            hosts.introduce(&mut command, launcher.flavor());
-        } else {
-            command = Command::new(launcher.path());
-            launcher.fit(&mut command, self.ranks, Spread::OneHost);
-        }
-
-        // Ranks that differ each get a section of their own, and launchers number them in order.
-        let are_alike = hosts.is_none() && self.rank_env.iter().all(Vec::is_empty);
-        let ranks_per_section = if are_alike { self.ranks } else { 1 };
-        for rank in (0..self.ranks).step_by(ranks_per_section) {
-            if rank > 0 {
-                command.arg(":");
+    ) -> io::Result<Vec<Command>> {
+        let mut words = Vec::from_iter(self.wrapper.iter().map(OsStr::new));
+        words.push(program.as_os_str());
+        words.extend(args.iter().map(OsStr::new));
+        let ranks = Ranks { env: &self.env, rank_env: &self.rank_env, words, hosts };
+        match self.starter {
+            Starter::Mpirun => {
+                let launcher = self.launcher.clone().map_or_else(Launcher::find, Ok)?;
+                Ok(vec![ranks.under_mpirun(&launcher)])
             }
-            command.arg("-n").arg(ranks_per_section.to_string());
-            if let Some(hosts) = hosts
-                && launcher.flavor() == Flavor::OpenMpi
-            {
-                command.arg("--host").arg(hosts.host_of(rank));
+            Starter::AllcommRun => {
+                let allcomm = self.allcomm.clone().map_or_else(allcomm_program, Ok)?;
+                Ok(ranks.under_allcomm_run(&allcomm, &self.run_options))
             }
-            // `env` works the same under every launcher and on every host; their options don't.
-            command.arg("env").args(&self.env).args(&self.rank_env[rank]);
-            command.args(&self.wrapper).arg(program).args(args);
+            Starter::Nobody => Ok(ranks.with_no_launcher()),
         }
-        command
     }
 }
 
@@ -248,7 +283,7 @@ fn assert_test_is_tagged() {
     let name = thread.name().expect("only a test's own thread, or `main`, may start a job");
     assert!(
         name == "main" || name.contains(MPI_TAG),
-        "the test {name} starts a job, so its name or its module's must begin with `{MPI_TAG}`"
+        "the test {name} starts an MPI job, so its name or its module's must begin with `{MPI_TAG}`"
     );
 }
 

@@ -159,7 +159,7 @@ pub fn find_program(name: impl AsRef<OsStr>) -> Option<PathBuf> {
 }
 
 /// The cores we may use. Launchers give a rank a whole core, so hardware threads don't count.
-fn cores() -> usize {
+pub(crate) fn cores() -> usize {
     let threads = thread::available_parallelism().map_or(1, usize::from);
     let physical: HashSet<String> = fs::read_dir("/sys/devices/system/cpu")
         .into_iter()

@@ -1,4 +1,4 @@
-//! Starts MPI jobs for tests and tasks: with either MPI's launcher, as root or not, on more ranks
+//! Starts jobs for tests and tasks: with either MPI's launcher, with ours or with none, as root or not, on more ranks
 //! than cores, across hosts made of network namespaces, and always under a deadline.
 //!
 //! ```no_run
@@ -12,18 +12,22 @@
 //! }
 //! ```
 
+mod accident;
 mod hosts;
 mod job;
 mod launcher;
 mod outcome;
 mod rank;
 mod relaunch;
+mod starter;
 mod temp_folder;
 mod watch;
 
-pub use hosts::hosts_available;
+pub use accident::Accident;
+pub use hosts::{Network, host_address, hosts_available};
 pub use job::{Job, MPI_TAG};
 pub use launcher::{Flavor, Launcher, find_program, mpi_crawls};
 pub use outcome::Outcome;
-pub use rank::{in_rank, launcher_id};
+pub use rank::{in_rank, launcher_id, own_rank};
+pub use starter::{STORE_PORT, Starter, allcomm_program};
 pub use temp_folder::TempFolder;

@@ -1,17 +1,21 @@
 //! What a finished job left behind, and assertions on it.
 
 use std::process::ExitStatus;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 /// The result of a job that ended before its deadline.
 #[derive(Clone, Debug)]
 pub struct Outcome {
-    /// The launcher's exit status.
+    /// The launcher's exit status. Of several, it is that of the first which failed.
     pub status: ExitStatus,
+    /// The exit status of each launcher, or of each rank where there is no launcher.
+    pub statuses: Vec<ExitStatus>,
     /// The standard output of the launcher and all ranks.
     pub stdout: String,
     /// The standard error of the launcher and all ranks.
     pub stderr: String,
+    /// When the first launcher was started.
+    pub started: SystemTime,
     /// From the launcher's start to the end of the job's last process.
     pub elapsed: Duration,
 }

@@ -23,3 +23,14 @@ pub fn launcher_id() -> Option<i32> {
     let parent = env::var(PARENT).ok()?.parse().ok()?;
     watch::forebear_below(parent)
 }
+
+/// The variable that numbers the processes of a job that has [no launcher](crate::Starter::Nobody).
+pub(crate) const INDEX: &str = "LAUNCH_INDEX";
+
+/// The rank of this process, by the word of whatever started it.
+#[track_caller]
+pub fn own_rank() -> usize {
+    let names = [INDEX, "OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK"];
+    let rank = names.iter().find_map(|name| env::var(name).ok()?.parse().ok());
+    rank.expect("this process is no rank")
+}

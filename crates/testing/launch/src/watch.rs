@@ -1,8 +1,8 @@
 //! Waits for every process of a job, and ends them at its deadline.
 //!
 //! No process group or session holds a whole job: Open MPI gives each rank a group, and MPICH gives
-//! each a session. So the launcher gets a session of its own, and a process belongs to the job from
-//! the moment it is seen in that session or as the child of a member. It stays a member when its
+//! each a session. So each launcher gets a session of its own, and a process belongs to the job from
+//! the moment it is seen in such a session or as the child of a member. It stays a member when its
 //! parent dies, so a rank that outlives a killed launcher still counts against the deadline.
 
 use std::collections::HashMap;
@@ -17,8 +17,27 @@ const POLL: Duration = Duration::from_millis(25);
 /// How long a late launcher gets to remove its files before everything is killed.
 const GRACE: Duration = Duration::from_secs(3);
 
-/// Runs `command` until its last process ends. `None` means that the deadline came first.
-pub(crate) fn run(command: &mut Command, deadline: Duration) -> io::Result<Option<ExitStatus>> {
+/// Runs the `commands` until their last process ends, and returns the status of each. `None` means that the deadline came
+/// first.
+pub(crate) fn run(
+    commands: &mut [Command],
+    deadline: Duration,
+) -> io::Result<Option<Vec<ExitStatus>>> {
+    let mut family = Family { launchers: Vec::new(), members: HashMap::new() };
+    for command in commands {
+        match start_in_own_session(command) {
+            Ok(launcher) => family.launchers.push(launcher),
+            Err(error) => return family.end().and(Err(error)),
+        }
+    }
+    if family.ends_within(deadline, None)? {
+        return family.reap().map(Some);
+    }
+    family.end()?;
+    Ok(None)
+}
+
+fn start_in_own_session(command: &mut Command) -> io::Result<Child> {
     // SAFETY: the closure makes two async-signal-safe system calls and touches no memory.
     unsafe {
         command.pre_exec(|| {
@@ -30,27 +49,32 @@ pub(crate) fn run(command: &mut Command, deadline: Duration) -> io::Result<Optio
             Ok(())
         });
     }
-    let mut family = Family { launcher: command.spawn()?, members: HashMap::new() };
-    let in_time = family.ends_within(deadline, None)?;
-    if in_time {
-        return Ok(Some(family.launcher.wait()?));
-    }
-    family.signal(libc::SIGTERM);
-    if family.ends_within(GRACE, None)? || family.ends_within(GRACE, Some(libc::SIGKILL))? {
-        family.launcher.wait()?;
-    }
-    Ok(None)
+    command.spawn()
 }
 
 /// The processes of one job.
 struct Family {
-    /// The launcher is reaped last, so that no stranger can get its id, which is also the session's.
-    launcher: Child,
+    /// Launchers are reaped last, so that no stranger can get their ids, which are also their sessions'.
+    launchers: Vec<Child>,
     /// The start time of each living member, by id. It tells a member from a later user of the id.
     members: HashMap<i32, u64>,
 }
 
 impl Family {
+    /// Asks every member to end, and kills those that don't.
+    fn end(&mut self) -> io::Result<()> {
+        self.refresh()?;
+        self.signal(libc::SIGTERM);
+        if self.ends_within(GRACE, None)? || self.ends_within(GRACE, Some(libc::SIGKILL))? {
+            self.reap()?;
+        }
+        Ok(())
+    }
+
+    fn reap(&mut self) -> io::Result<Vec<ExitStatus>> {
+        self.launchers.iter_mut().map(Child::wait).collect()
+    }
+
     /// Waits for the last member to end, sending `signal` to all who have not at every look.
     fn ends_within(&mut self, limit: Duration, signal: Option<i32>) -> io::Result<bool> {
         let start = Instant::now();
@@ -74,7 +98,7 @@ impl Family {
         table.sort_by_key(|process| (process.started, process.id));
         let known = std::mem::take(&mut self.members);
         for process in table {
-            if process.session == self.launcher.id() as i32
+            if self.launchers.iter().any(|launcher| launcher.id() as i32 == process.session)
                 || known.get(&process.id) == Some(&process.started)
                 || self.members.contains_key(&process.parent)
             {
