@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once};
 
 use allcomm_types::lock;
@@ -41,6 +41,12 @@ impl<T: AsFd> Deref for NotInherited<T> {
 
     fn deref(&self) -> &T {
         &self.0
+    }
+}
+
+impl<T: AsFd> AsFd for NotInherited<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

@@ -1,10 +1,12 @@
 //! Small operations on sockets and addresses.
 
 use std::io;
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use allcomm_types::units::{normalize, parse_duration};
+use allcomm_types::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send, sockopt};
@@ -18,10 +20,29 @@ const PROBES: u32 = 8;
 /// Linux takes the time between probes in whole seconds, and up to this many.
 const PROBE_PERIODS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(32_767)];
 
+/// How long a host may be out of reach, which `ALLCOMM_LINK_TIMEOUT` sets. `None` is for ever.
+pub fn link_timeout() -> Result<Option<Duration>> {
+    const VARIABLE: &str = "ALLCOMM_LINK_TIMEOUT";
+    let text = std::env::var_os(VARIABLE).unwrap_or_default();
+    let text = text.to_string_lossy();
+    let [shortest, _] = PROBE_PERIODS;
+    match normalize(&text).as_str() {
+        "" => Ok(Some(DEFAULT_LINK_TIMEOUT)),
+        "none" => Ok(None),
+        given => match parse_duration(given) {
+            Some(limit) if limit >= shortest => Ok(Some(limit)),
+            _ => Err(Error::invalid(format!(
+                "{VARIABLE} is {text:?}, but accepts a time from {shortest:?}, such as 30s or 2min, or none"
+            ))),
+        },
+    }
+}
+
 /// Has the kernel fail the connection once the other host has not answered for `limit`.
 ///
 /// The other kernel answers by itself. So a process that is busy, or stopped in a debugger, stays alive.
-pub fn keep_alive(stream: &TcpStream, limit: Duration) -> io::Result<()> {
+pub fn keep_alive(stream: impl AsFd, limit: Duration) -> io::Result<()> {
+    let stream = stream.as_fd();
     let [shortest, longest] = PROBE_PERIODS;
     let period = (limit / PROBES).clamp(shortest, longest);
     sockopt::set_tcp_keepidle(stream, period)?;

@@ -183,6 +183,16 @@ impl Worker {
         is_armed.then_some(descriptor)
     }
 
+    /// The tag of the oldest transfer that has arrived unasked, and whose tag equals `tag` in the bits of `mask`.
+    pub fn probe(&mut self, tag: u64, mask: u64) -> Option<u64> {
+        const LEAVES_IT: i32 = 0;
+        let mut info = ucp_tag_recv_info_t::default();
+        // SAFETY: the worker is live, and `info` can be written.
+        let message =
+            unsafe { ucp().ucp_tag_probe_nb(self.as_ptr(), tag, mask, LEAVES_IT, &mut info) };
+        if message.is_null() { None } else { Some(info.sender_tag) }
+    }
+
     /// Throws away the transfers that have arrived unasked, and whose tags equal `tag` in the bits of `mask`. That
     /// completes their sends.
     pub fn discard(&mut self, tag: u64, mask: u64) {
