@@ -67,7 +67,7 @@ pub enum Network {
 }
 
 /// The hosts of one job. Dropping them removes them.
-pub(crate) struct Hosts {
+pub struct Hosts {
     ip: PathBuf,
     scripts: TempFolder,
     /// What the names of this job's namespaces begin with.
@@ -79,7 +79,7 @@ pub(crate) struct Hosts {
 
 impl Hosts {
     /// Makes every host up to the highest that `placement` gives a rank.
-    pub(crate) fn new(placement: &[usize], network: Network) -> io::Result<Self> {
+    pub fn new(placement: &[usize], network: Network) -> io::Result<Self> {
         // SAFETY: `geteuid` has no preconditions.
         if unsafe { libc::geteuid() } != 0 {
             return Err(io::Error::other("only root can make network namespaces"));
@@ -195,12 +195,12 @@ impl Hosts {
     }
 
     /// The name of the host that gets `rank`.
-    pub(crate) fn host_of(&self, rank: usize) -> String {
+    pub fn host_of(&self, rank: usize) -> String {
         self.name(self.placement[rank])
     }
 
     /// A command that runs `program` on the host of a `rank`.
-    pub(crate) fn command(&self, rank: usize, program: impl AsRef<OsStr>) -> Command {
+    pub fn command(&self, rank: usize, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(self.scripts.path().join("enter"));
         command.arg(self.host_of(rank)).arg(program).env(accident::FOLDER, self.scripts.path());
         command

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus};
 use std::sync::{PoisonError, RwLock};
 use std::thread;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
 use crate::hosts::{Hosts, Network};
+use crate::outcome::first_failure;
 use crate::starter::{Ranks, Starter, allcomm_program};
 use crate::temp_folder::TempFolder;
 use crate::{Launcher, Outcome, in_rank, watch};
@@ -41,27 +41,11 @@ pub struct Job {
     launcher: Option<Launcher>,
     /// The `allcomm` program, if it is not the one that was built beside the caller.
     allcomm: Option<PathBuf>,
-    /// Further options of `allcomm run`.
-    run_options: Vec<&'static str>,
     network: Network,
     /// The host of each rank, if the job runs on hosts made of network namespaces.
     placement: Option<Vec<usize>>,
     /// The words that go before the program on each rank.
     wrapper: Vec<String>,
-}
-
-/// How a job ended before its deadline.
-struct Ending {
-    statuses: Vec<ExitStatus>,
-    started: SystemTime,
-    elapsed: Duration,
-}
-
-impl Ending {
-    /// The first status that is a failure, or else success.
-    fn status(&self) -> ExitStatus {
-        self.statuses.iter().copied().find(|status| !status.success()).unwrap_or_default()
-    }
 }
 
 impl Job {
@@ -79,7 +63,6 @@ impl Job {
             starter: Starter::Mpirun,
             launcher: None,
             allcomm: None,
-            run_options: Vec::new(),
             network: Network::Plain,
             placement: None,
             wrapper: Vec::new(),
@@ -135,12 +118,6 @@ impl Job {
         self.started_by(Starter::AllcommRun)
     }
 
-    /// Has `allcomm run` leave the other ranks running when one fails.
-    pub fn keep_going(mut self) -> Self {
-        self.run_options.push("--keep-going");
-        self
-    }
-
     /// Gives the [hosts](Self::hosts) another kind of network.
     pub fn network(mut self, network: Network) -> Self {
         self.network = network;
@@ -188,36 +165,21 @@ impl Job {
     ///
     /// Passing the deadline is an error of kind [`io::ErrorKind::TimedOut`].
     pub fn status(self, program: impl AsRef<Path>, args: &[&str]) -> io::Result<ExitStatus> {
-        Ok(self.launch(program.as_ref(), args, None)?.status())
+        Ok(first_failure(&self.launch(program.as_ref(), args, watch::run)?))
     }
 
     /// Does what [`run`](Self::run) does, with an error in place of a panic.
     pub fn capture(&self, program: &Path, args: &[&str]) -> io::Result<Outcome> {
-        // Unlike pipes, files never fill up and need no threads to drain them.
-        let folder = TempFolder::new()?;
-        let stdout_path = folder.path().join("stdout");
-        let stderr_path = folder.path().join("stderr");
-        let files = [File::create(&stdout_path)?, File::create(&stderr_path)?];
-        let ending = self.launch(program, args, Some(files));
-        let stdout = read_text(&stdout_path)?;
-        let stderr = read_text(&stderr_path)?;
-        match ending {
-            Ok(ending) => {
-                let status = ending.status();
-                let Ending { statuses, started, elapsed } = ending;
-                Ok(Outcome { status, statuses, stdout, stderr, started, elapsed })
-            }
-            Err(error) => Err(io::Error::new(error.kind(), format!("{error}\n{stdout}{stderr}"))),
-        }
+        self.launch(program, args, Outcome::of)
     }
 
-    /// Runs the job. Its standard output and error go to the two `files`, or else to our own.
-    fn launch(
+    /// Makes the job's hosts and commands, and hands those to `run` with the deadline.
+    fn launch<T>(
         &self,
         program: &Path,
         args: &[&str],
-        files: Option<[File; 2]>,
-    ) -> io::Result<Ending> {
+        run: fn(&mut [Command], Duration) -> io::Result<T>,
+    ) -> io::Result<T> {
         if self.starter == Starter::Mpirun {
             assert_test_is_tagged();
         }
@@ -236,19 +198,9 @@ impl Job {
         for command in &mut commands {
             command.env("OMPI_MCA_orte_tmpdir_base", session.path());
             command.env("PRTE_MCA_prte_tmpdir_base", session.path());
-            command.envs(&self.launcher_env).stdin(Stdio::null());
-            if let Some([stdout, stderr]) = &files {
-                command.stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
-            }
+            command.envs(&self.launcher_env);
         }
-
-        let started = SystemTime::now();
-        let start = Instant::now();
-        let Some(statuses) = watch::run(&mut commands, self.deadline)? else {
-            let why = format!("the job passed its deadline of {:?} and was killed", self.deadline);
-            return Err(io::Error::new(io::ErrorKind::TimedOut, why));
-        };
-        Ok(Ending { statuses, started, elapsed: start.elapsed() })
+        run(&mut commands, self.deadline)
     }
 
     fn commands(
@@ -268,7 +220,7 @@ impl Job {
             }
             Starter::AllcommRun => {
                 let allcomm = self.allcomm.clone().map_or_else(allcomm_program, Ok)?;
-                Ok(ranks.under_allcomm_run(&allcomm, &self.run_options))
+                Ok(ranks.under_allcomm_run(&allcomm))
             }
             Starter::Nobody => Ok(ranks.with_no_launcher()),
         }
@@ -285,10 +237,6 @@ fn assert_test_is_tagged() {
         name == "main" || name.contains(MPI_TAG),
         "the test {name} starts an MPI job, so its name or its module's must begin with `{MPI_TAG}`"
     );
-}
-
-fn read_text(path: &Path) -> io::Result<String> {
-    Ok(String::from_utf8_lossy(&fs::read(path)?).into_owned())
 }
 
 fn assignment(name: &OsStr, value: &OsStr) -> OsString {

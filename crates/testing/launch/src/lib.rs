@@ -24,7 +24,7 @@ mod temp_folder;
 mod watch;
 
 pub use accident::Accident;
-pub use hosts::{Network, host_address, hosts_available};
+pub use hosts::{Hosts, Network, host_address, hosts_available};
 pub use job::{Job, MPI_TAG};
 pub use launcher::{Flavor, Launcher, find_program, mpi_crawls};
 pub use outcome::Outcome;

@@ -1,7 +1,13 @@
 //! What a finished job left behind, and assertions on it.
 
-use std::process::ExitStatus;
-use std::time::{Duration, SystemTime};
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+use std::process::{Command, ExitStatus};
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::temp_folder::TempFolder;
+use crate::watch;
 
 /// The result of a job that ended before its deadline.
 #[derive(Clone, Debug)]
@@ -21,6 +27,30 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// Runs the `commands` side by side, until the last of their processes ends.
+    ///
+    /// At the `deadline` all are killed, which is an error of kind [`io::ErrorKind::TimedOut`] that quotes their output.
+    pub fn of(commands: &mut [Command], deadline: Duration) -> io::Result<Self> {
+        // Unlike pipes, files never fill up and need no threads to drain them.
+        let folder = TempFolder::new()?;
+        let stdout_path = folder.path().join("stdout");
+        let stderr_path = folder.path().join("stderr");
+        let stdout_file = File::create(&stdout_path)?;
+        let stderr_file = File::create(&stderr_path)?;
+        for command in commands.iter_mut() {
+            command.stdout(stdout_file.try_clone()?).stderr(stderr_file.try_clone()?);
+        }
+        let started = SystemTime::now();
+        let start = Instant::now();
+        let ending = watch::run(commands, deadline);
+        let elapsed = start.elapsed();
+        let stdout = read_text(&stdout_path)?;
+        let stderr = read_text(&stderr_path)?;
+        let statuses = ending
+            .map_err(|error| io::Error::new(error.kind(), format!("{error}\n{stdout}{stderr}")))?;
+        Ok(Self { status: first_failure(&statuses), statuses, stdout, stderr, started, elapsed })
+    }
+
     /// Standard output, then standard error.
     pub fn output(&self) -> String {
         let gap = if self.stdout.is_empty() || self.stdout.ends_with('\n') { "" } else { "\n" };
@@ -45,4 +75,13 @@ impl Outcome {
         let output = self.output();
         assert!(output.contains(text), "the job ({}) never said {text:?}:\n{output}", self.status);
     }
+}
+
+/// The first of these `statuses` that is a failure, or else success.
+pub(crate) fn first_failure(statuses: &[ExitStatus]) -> ExitStatus {
+    statuses.iter().copied().find(|status| !status.success()).unwrap_or_default()
+}
+
+fn read_text(path: &Path) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(path)?).into_owned())
 }

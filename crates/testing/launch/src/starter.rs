@@ -89,17 +89,17 @@ impl Ranks<'_> {
         (0..self.count()).map(start).collect()
     }
 
-    /// The commands that have the `allcomm` `program` start them, with these further `options`.
-    pub fn under_allcomm_run(&self, program: &Path, options: &[&str]) -> Vec<Command> {
+    /// The commands that have the `allcomm` `program` start them.
+    pub fn under_allcomm_run(&self, program: &Path) -> Vec<Command> {
         let shares = self.shares();
         let token = unique_name();
         let mut commands = Vec::new();
         for (index, share) in shares.iter().enumerate() {
             let mut command = self.beside(share.start, program);
-            command.args(["run", "-n", &share.len().to_string()]).args(options);
+            command.args(["run", "-n", &share.len().to_string()]);
             // Hosts that share a machine would each bind their first rank to the same core.
             if shares.len() > 1 || self.count() > cores() {
-                command.args(["--bind", "none"]);
+                command.arg("--no-bind");
             }
             if let Some(hosts) = self.hosts
                 && shares.len() > 1

@@ -7,7 +7,7 @@
 
 use std::collections::HashMap;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
@@ -17,12 +17,10 @@ const POLL: Duration = Duration::from_millis(25);
 /// How long a late launcher gets to remove its files before everything is killed.
 const GRACE: Duration = Duration::from_secs(3);
 
-/// Runs the `commands` until their last process ends, and returns the status of each. `None` means that the deadline came
-/// first.
-pub(crate) fn run(
-    commands: &mut [Command],
-    deadline: Duration,
-) -> io::Result<Option<Vec<ExitStatus>>> {
+/// Runs the `commands` until their last process ends, and returns the status of each.
+///
+/// Passing the `deadline` is an error of kind [`io::ErrorKind::TimedOut`].
+pub(crate) fn run(commands: &mut [Command], deadline: Duration) -> io::Result<Vec<ExitStatus>> {
     let mut family = Family { launchers: Vec::new(), members: HashMap::new() };
     for command in commands {
         match start_in_own_session(command) {
@@ -31,10 +29,11 @@ pub(crate) fn run(
         }
     }
     if family.ends_within(deadline, None)? {
-        return family.reap().map(Some);
+        return family.reap();
     }
     family.end()?;
-    Ok(None)
+    let why = format!("the job passed its deadline of {deadline:?} and was killed");
+    Err(io::Error::new(io::ErrorKind::TimedOut, why))
 }
 
 fn start_in_own_session(command: &mut Command) -> io::Result<Child> {
@@ -49,7 +48,7 @@ fn start_in_own_session(command: &mut Command) -> io::Result<Child> {
             Ok(())
         });
     }
-    command.spawn()
+    command.stdin(Stdio::null()).spawn()
 }
 
 /// The processes of one job.
