@@ -12,7 +12,7 @@ use crate::communicator::Communicator;
 /// then errors.
 ///
 /// A *raw handle* is C's `MPI_Comm`, a pointer or an integer, cast to `usize`. Ranks that are
-/// [threads](crate::run_threads) have none, and get [`Unavailable`](crate::ErrorKind::Unavailable).
+/// [threads](crate::run_threads), or were started without MPI, have none, and get [`Unavailable`](crate::ErrorKind::Unavailable).
 impl Communicator {
     /// A communicator of the ranks of one of the `mpi` crate's. Needs the feature `mpi-08`.
     ///

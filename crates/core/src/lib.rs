@@ -1,4 +1,5 @@
-//! Collective communication on host and GPU arrays, for programs launched by `mpirun`.
+//! Collective communication on host and GPU arrays, for programs launched by `mpirun`, `srun`, torchrun or
+//! `allcomm run`.
 //!
 //! One call takes the fastest route that the job's layout allows, and gives the right answer or an
 //! error that says why. Before any data is written, the ranks compare their calls.
@@ -32,6 +33,7 @@ mod graph;
 mod grid;
 mod groups;
 mod halo;
+#[cfg(feature = "mpi")]
 mod interop;
 mod local;
 mod many;
@@ -69,7 +71,7 @@ pub use local::layout_of;
 pub use request::Request;
 pub use shaped::CutAxis;
 pub use shared_array::SharedArray;
-pub use start::{init, init_with, run_threads, run_threads_with};
+pub use start::{init, init_with, join, run_threads, run_threads_with};
 pub use waits::{Requests, wait_all, wait_any, wait_any_timeout};
 pub use wildcards::Source;
 

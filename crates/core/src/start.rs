@@ -9,8 +9,11 @@ use crate::communicator::Communicator;
 
 /// Joins all the ranks that the launcher started. Without a launcher, that is this process alone.
 ///
-/// All ranks call it together. It starts MPI unless the program already has, and then ends it when
-/// the process exits. It may be called again, for another communicator of all ranks.
+/// All ranks call it together, and may call it again, for another communicator of all ranks. The job ends when the process
+/// exits. A launcher that it can't serve is an error.
+///
+/// Under `allcomm run` and torchrun, or with `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT` set, it uses no MPI.
+/// Otherwise, with the feature `mpi`, it starts MPI unless the program already has.
 ///
 /// The ranks' calls are paired in the order made. So call it on one thread, and give other threads a
 /// [`duplicate`](Communicator::duplicate) each. It is a [`Mismatch`](crate::ErrorKind::Mismatch) if the threads that
@@ -32,6 +35,29 @@ pub fn init() -> Result<Communicator> {
 #[track_caller]
 pub fn init_with(config: Config) -> Result<Communicator> {
     raw::Communicator::init(config, Location::caller()).map(Communicator::new)
+}
+
+/// Joins `size` processes that some other scheduler has started, as the one numbered `rank`. It uses no MPI.
+///
+/// All ranks call it together. Each passes a few hundred bytes to `all_gather`, which must return the bytes of all ranks, in
+/// rank order. Keep those from strangers, since the job's secret follows from them.
+///
+/// Ranks of one node share memory, and nodes talk over UCX. They use the interface of the default route, unless
+/// `ALLCOMM_INTERFACE` names another.
+///
+/// ```
+/// let world = allcomm::join(0, 1, allcomm::Config::new(), |own| Ok(vec![own]))?;
+/// assert_eq!(world.size(), 1);
+/// # Ok::<(), allcomm::Error>(())
+/// ```
+pub fn join(
+    rank: usize,
+    size: usize,
+    config: Config,
+    all_gather: impl FnOnce(Vec<u8>) -> Result<Vec<Vec<u8>>>,
+) -> Result<Communicator> {
+    raw::end_at_exit()?;
+    raw::Communicator::join(rank, size, config, all_gather).map(Communicator::new)
 }
 
 /// Runs `body` on so many `ranks`, from 1 to 1024, each a thread of this process, and returns their values

@@ -47,7 +47,7 @@ pub struct Listener(raw::Listener);
 impl Listener {
     #[new]
     fn new(py: Python) -> PyResult<Self> {
-        raw::Listener::new().map(Self).map_err(|error| exception(py, error))
+        raw::Listener::new(raw::Reach::Anywhere).map(Self).map_err(|error| exception(py, error))
     }
 
     fn address(&self) -> Vec<u8> {
@@ -75,7 +75,7 @@ impl Listener {
 #[pyfunction]
 pub fn init_mpi(py: Python, settings: &Settings) -> PyResult<Handle> {
     call(py, || {
-        raw::Communicator::init(settings.0.clone(), std::panic::Location::caller()).map(Handle::new)
+        raw::Communicator::init_mpi(settings.0.clone(), std::panic::Location::caller()).map(Handle::new)
     })
 }
 

@@ -96,6 +96,10 @@ impl Communicator {
         add("GPUs", or_none(self.describe_gpus(routes)));
         add("allcomm", env!("CARGO_PKG_VERSION").into());
         add("MPI", member.comm().transport.describe_mpi());
+        add("transport", member.comm().transport.describe());
+        if let Some(interface) = member.comm().transport.describe_interface() {
+            add("interface", interface);
+        }
         add("NCCL", or_none(nccl_version(&member.settings)));
         add("settings", member.settings.common().replace("ALLCOMM_", "").replace('\n', " "));
         let messages = if member.has_rings() { "shared memory inside a node" } else { "mpi" };

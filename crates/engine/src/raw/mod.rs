@@ -19,6 +19,7 @@ mod waits;
 
 pub use crate::halo::handle::Halo;
 pub use allcomm_shm::Share;
+pub use allcomm_ucx_sys::set_fallback as set_ucx_fallback;
 pub use front_end::{fail_all, timeout_of};
 pub use graph::{Capturing, Graph};
 pub use info::Info;
@@ -26,8 +27,12 @@ pub use messages::{MessageEnd, Role};
 pub use operation::Operation;
 pub use waits::{Visitor, wait_any};
 
+pub use crate::bootstrap::launch::Launch;
 pub use crate::bootstrap::sockets::listener::Listener;
-pub use crate::bootstrap::sockets::running::wind_down;
+pub use crate::bootstrap::sockets::reach::Reach;
+pub use crate::bootstrap::sockets::running::{end_at_exit, wind_down};
+pub use crate::bootstrap::stores::launched::{Launched, StoreKind};
+pub use crate::bootstrap::stores::meeting::{Meeting, Store};
 pub use crate::bootstrap::threads::run_threads;
 pub use crate::engine::communicator::Communicator;
 pub use crate::engine::counted::{Epilogue, Receiver, Sent};

@@ -35,7 +35,8 @@ impl Communicator {
         self.perform(&call, |engine| {
             engine.agree(&call, Ok(()), &"")?;
             let Some(port) = MpiTransport::of(comm) else {
-                let message = "ranks that are threads have no MPI communicator";
+                let message =
+                    "ranks that are threads, or were started without MPI, have no MPI communicator";
                 return Err(Stop::Refused(Error::new(ErrorKind::Unavailable, message)));
             };
             let lent = match &engine.lent {

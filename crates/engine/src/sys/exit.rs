@@ -2,27 +2,25 @@
 
 use std::ffi::c_int;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use allcomm_types::Result;
+use allcomm_types::{Result, lock};
 
 use super::output;
 
 /// How long MPI gets to abort or finalize a failing job, before this process ends regardless.
 const LAST_RESORT: Duration = Duration::from_secs(1);
 
-/// What the runtime that started the job does at its end.
-#[derive(Debug)]
-pub(crate) struct Hooks {
-    /// Ends the other processes too, if it can.
-    pub abort: fn(c_int),
-    /// Puts the runtime's exit handler in front of those registered so far.
-    pub exit_first: fn(),
-}
+/// Ends the other processes too, with a status. It is set if the runtime that started the job can do that.
+pub(crate) static ABORT_OTHERS: OnceLock<fn(c_int)> = OnceLock::new();
 
-pub(crate) static HOOKS: OnceLock<Hooks> = OnceLock::new();
+/// What glibc calls with the exit status. It may be called more than once.
+type ExitHandler = extern "C" fn(c_int, *mut libc::c_void);
+
+/// The handlers that end this process's jobs.
+static WIND_DOWNS: Mutex<Vec<ExitHandler>> = Mutex::new(Vec::new());
 
 /// Ends this process after [`LAST_RESORT`], whatever it is doing. The launcher then ends the others.
 pub(crate) fn soon(status: c_int) {
@@ -44,8 +42,8 @@ pub(crate) fn abort(status: c_int, why: &str) -> ! {
     soon(status);
     output::warn(why);
     output::drain();
-    if let Some(hooks) = HOOKS.get() {
-        (hooks.abort)(status);
+    if let Some(abort_others) = ABORT_OTHERS.get() {
+        abort_others(status);
     }
     // SAFETY: `_exit` runs none of the process's code.
     unsafe { libc::_exit(status) }
@@ -70,21 +68,30 @@ pub(crate) fn run_own_thread(body: impl FnOnce()) {
     }
 }
 
-/// Has glibc call `handler` with the exit status, ahead of the exit handlers that have been registered so far.
-#[cfg(feature = "mpi")]
-pub(crate) fn on_exit(handler: extern "C" fn(c_int, *mut libc::c_void)) {
+/// Has the process's exit call a `handler` that ends a job.
+pub(crate) fn wind_down_at_exit(handler: ExitHandler) {
+    lock(&WIND_DOWNS).push(handler);
+    on_exit(handler);
+}
+
+/// Puts those handlers in front of all that have been registered so far. It is called after loading a library that must
+/// still work while a job ends.
+pub(crate) fn wind_down_first() {
+    for &handler in lock(&WIND_DOWNS).iter() {
+        on_exit(handler);
+    }
+}
+
+/// Has glibc call `handler` ahead of the exit handlers that have been registered so far.
+fn on_exit(handler: ExitHandler) {
     unsafe extern "C" {
-        fn on_exit(
-            handler: extern "C" fn(c_int, *mut libc::c_void),
-            argument: *mut libc::c_void,
-        ) -> c_int;
+        fn on_exit(handler: ExitHandler, argument: *mut libc::c_void) -> c_int;
     }
     // SAFETY: the handler is a safe function, so it can make no use of its null argument.
     unsafe { on_exit(handler, std::ptr::null_mut()) };
 }
 
 /// Lets the process run to its end, and then turns an exit status of 0 into 1.
-#[cfg(feature = "mpi")]
 pub(crate) fn fail_at_exit() {
     extern "C" fn fail(status: c_int, _: *mut libc::c_void) {
         if status == 0 {

@@ -74,6 +74,14 @@ pub(crate) struct StandIn {
 pub(crate) trait Transport: Any + Debug + Send + Sync {
     fn capabilities(&self) -> Capabilities;
 
+    /// What carries the bytes, for `allcomm info`.
+    fn describe(&self) -> String;
+
+    /// The network interface that it has chosen, and why, if that choice is its own.
+    fn describe_interface(&self) -> Option<String> {
+        None
+    }
+
     /// The MPI library beneath it and its thread level, or why there is none, for `allcomm info`.
     fn describe_mpi(&self) -> String;
 
@@ -110,6 +118,16 @@ pub(crate) trait Transport: Any + Debug + Send + Sync {
     /// The job's ranks whose processes have ended, in the order noticed, leaving out the first `known`.
     fn lost_ranks(&self, _known: usize) -> Vec<u32> {
         Vec::new()
+    }
+
+    /// Why the group's `rank` has been lost, if something else than the end of its process is known to be the cause.
+    fn why_lost(&self, _rank: usize) -> Option<String> {
+        None
+    }
+
+    /// A number that changes while transfers are moving, if they move only as they are tested. A wait then takes no naps.
+    fn activity(&self) -> u64 {
+        0
     }
 
     /// What the ranks have in common, if they are the threads of one process.

@@ -1,7 +1,7 @@
 //! Bytes between ranks.
 //!
-//! A [`Transport`](interface::Transport) carries tagged transfers: over MPI (`MpiTransport`), over Unix sockets
-//! (`SocketTransport`), or between threads (`ThreadTransport`). A [`Comm`](comm::Comm) is a group of ranks on one of them.
+//! A [`Transport`](interface::Transport) carries tagged transfers: over MPI (`MpiTransport`), over UCX (`UcxTransport`), over
+//! Unix sockets (`SocketTransport`), or between threads (`ThreadTransport`). A [`Comm`](comm::Comm) is a group of ranks on one of them.
 //! The packet [`channel`] is built on that, and uses rings in shared memory inside a node.
 
 pub(crate) mod channel;
@@ -17,3 +17,4 @@ pub(crate) mod rings;
 pub(crate) mod shared_process;
 pub(crate) mod sockets;
 pub(crate) mod threads;
+pub(crate) mod ucx;

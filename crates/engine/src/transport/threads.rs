@@ -54,6 +54,10 @@ impl Transport for ThreadTransport {
         }
     }
 
+    fn describe(&self) -> String {
+        "copies inside the process".into()
+    }
+
     fn describe_mpi(&self) -> String {
         "none: the ranks are threads".into()
     }

@@ -4,3 +4,4 @@ mod calls;
 mod common;
 mod raw;
 mod scale;
+mod ucx;

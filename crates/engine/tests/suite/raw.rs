@@ -5,7 +5,7 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use allcomm_engine::raw::{
-    Communicator, Config, HostRoute, Listener, MessageEnd, Role, Route, run_threads,
+    Communicator, Config, HostRoute, Listener, MessageEnd, Reach, Role, Route, run_threads,
 };
 use allcomm_types::{ElementType, ErrorKind};
 
@@ -104,7 +104,7 @@ fn hosts_with_short_socket_queues_still_share_memory() {
         assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
         // The setting belongs to the namespace.
         std::fs::write("/proc/sys/net/core/somaxconn", "1").unwrap();
-        let listeners = Vec::from_iter((0..RANKS).map(|_| Listener::new().unwrap()));
+        let listeners = Vec::from_iter((0..RANKS).map(|_| Listener::new(Reach::ThisNode).unwrap()));
         let addresses = Vec::from_iter(listeners.iter().map(Listener::address));
         thread::scope(|scope| {
             for listener in listeners.iter().rev() {

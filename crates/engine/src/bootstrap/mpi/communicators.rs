@@ -1,13 +1,13 @@
 //! Making a communicator of the ranks of one of MPI's.
 
 use std::panic::Location;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use allcomm_types::{Result, lock};
+use allcomm_types::Result;
 
-use super::pairing::InitCall;
 use super::process::{self, watched};
 use super::survey::Survey;
+use crate::bootstrap::pairing::InitCall;
 use crate::bootstrap::start::{Bootstrap, Connected, Resolved, start};
 use crate::engine::communicator::Communicator;
 use crate::model::collective::Collective;
@@ -21,16 +21,10 @@ use crate::transport::mpi::port::MpiTransport;
 use crate::transport::mpi::runtime;
 
 impl Communicator {
-    /// Joins all the ranks that the launcher started, for a call at that `place` in the program.
-    pub fn init(config: Config, place: &Location) -> Result<Arc<Self>> {
-        // Two threads must not duplicate `MPI_COMM_WORLD` at once.
-        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    /// Joins all the ranks of `MPI_COMM_WORLD`, for a call at that `place` in the program.
+    pub fn init_mpi(config: Config, place: &Location) -> Result<Arc<Self>> {
         runtime::check_origin().map_err(|error| error.during(Collective::Init))?;
-        let call = InitCall::new(place);
-        let _turn = lock(&ONE_AT_A_TIME);
-        let world = start(&mut Parent::World(&call), Resolved::from(config))?;
-        call.remember(&world.member);
-        Ok(world)
+        InitCall::make(place, |call| start(&mut Parent::World(call), Resolved::from(config)))
     }
 
     /// A communicator of the ranks of C's `MPI_Comm`, which `raw` gives once MPI is known to be running.

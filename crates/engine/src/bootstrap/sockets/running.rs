@@ -1,7 +1,8 @@
 //! The jobs over sockets that a process has running, and their end when it exits.
 
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::time::Duration;
 
 use allcomm_types::process::Origin;
@@ -13,14 +14,21 @@ use crate::progress::job::Job;
 use crate::progress::waits::blame::{Blame, Stalled};
 use crate::progress::waits::deadline::Deadline;
 use crate::progress::waits::watchdog;
-use crate::sys::interrupt;
 use crate::sys::limits::Limits;
 use crate::sys::output::warn;
+use crate::sys::{exit, interrupt};
+use crate::transport::interface::{Group, Transport};
 use crate::transport::sockets::switch::Switch;
+use crate::transport::sockets::transport::SocketTransport;
+use crate::transport::ucx::network::UcxNetwork;
+use crate::transport::ucx::transport::UcxTransport;
 
 /// How long an exiting process waits for the others, except for them to take its messages. It may be failing, and they may
 /// be waiting for its end.
 const GRACE: Duration = Duration::from_secs(5);
+
+/// How long a process waits for anything if it is known to be failing, since its launcher is about to end the job.
+const GRACE_IN_FAILURE: Duration = Duration::from_secs(1);
 
 /// The jobs that have yet to end.
 static RUNNING: Mutex<Vec<Arc<Running>>> = Mutex::new(Vec::new());
@@ -31,10 +39,49 @@ static PAST_FAILURE: OnceLock<Error> = OnceLock::new();
 /// The process in which the first listener was made.
 static ORIGIN: OnceLock<Origin> = OnceLock::new();
 
+/// What connects a rank to the rest of its job.
+pub(super) enum Connections {
+    /// All ranks are on one node.
+    Sockets(Arc<Switch>),
+    Ucx(Arc<UcxNetwork>),
+}
+
+impl Connections {
+    pub fn transport(&self, group: &Group) -> Box<dyn Transport> {
+        match self {
+            Self::Sockets(switch) => SocketTransport::boxed(switch, group),
+            Self::Ucx(network) => UcxTransport::boxed(network, group),
+        }
+    }
+
+    /// Makes sure that the next poll sees all that has arrived.
+    fn catch_up(&self) {
+        match self {
+            Self::Sockets(switch) => switch.catch_up(),
+            Self::Ucx(network) => network.serve(),
+        }
+    }
+
+    /// Ends the connections of a job that is over.
+    fn close(&self) {
+        match self {
+            Self::Sockets(switch) => switch.shut(),
+            Self::Ucx(network) => network.close(),
+        }
+    }
+
+    /// Makes sure that what has been sent outlives the process. What is in a Unix socket does by itself.
+    fn prepare_for_exit(&self) {
+        if let Self::Ucx(network) = self {
+            network.close();
+        }
+    }
+}
+
 /// One job over sockets.
 struct Running {
     job: Arc<Job>,
-    switch: Arc<Switch>,
+    connections: Connections,
     placement: Arc<Placement>,
     limits: Limits,
 }
@@ -71,11 +118,11 @@ pub(super) fn take_first_turn() -> bool {
 /// Lists a job, and starts its watchdog. That ends the job once every rank has left all its communicators.
 pub(super) fn watch(
     job: Arc<Job>,
-    switch: Arc<Switch>,
+    connections: Connections,
     placement: Arc<Placement>,
     limits: Limits,
 ) -> Result<()> {
-    let running = Arc::new(Running { job, switch, placement, limits });
+    let running = Arc::new(Running { job, connections, placement, limits });
     lock(&RUNNING).push(running.clone());
     let spawned = watchdog::thread_builder().spawn(move || serve(&running));
     spawned.map(drop).map_err(|error| Error::io("starting the watchdog thread", error))
@@ -89,7 +136,7 @@ fn serve(running: &Arc<Running>) {
     });
     job.write_reports();
     running.record_outcome();
-    running.switch.shut();
+    running.connections.close();
     lock(&RUNNING).retain(|other| !Arc::ptr_eq(other, running));
 }
 
@@ -106,12 +153,41 @@ pub(crate) fn fail(failed: &str) {
 /// # Errors
 /// The process must exit with a failure: a job has seen a timeout or a death, or has lost data, or a signal has come.
 pub fn wind_down() -> Result<()> {
-    let exiting = |running| Exiting { running, deadline: Deadline::default() };
-    let mut endings = Vec::from_iter(running().into_iter().map(exiting));
-    end::wind_down(&mut endings)?;
-    for ending in &endings {
-        ending.running.record_outcome();
+    wind_down_within(Duration::MAX)
+}
+
+/// Has the process's exit call [`wind_down`], and fail if that does. It is for programs that have no runtime to do so.
+pub fn end_at_exit() -> Result<()> {
+    static HOOKED: Once = Once::new();
+    check_origin()?;
+    HOOKED.call_once(|| exit::wind_down_at_exit(on_process_exit));
+    Ok(())
+}
+
+extern "C" fn on_process_exit(status: c_int, _: *mut c_void) {
+    static HAS_RUN: AtomicBool = AtomicBool::new(false);
+    if HAS_RUN.swap(true, Relaxed) {
+        return;
     }
+    let limit = if status == 0 { Duration::MAX } else { GRACE_IN_FAILURE };
+    if let Err(cause) = wind_down_within(limit)
+        && status == 0
+    {
+        warn(&format!("ending the job: {cause:?}"));
+        exit::fail_at_exit();
+    }
+}
+
+fn wind_down_within(limit: Duration) -> Result<()> {
+    let exiting = |running| Exiting { running, limit, deadline: Deadline::default() };
+    let mut endings = Vec::from_iter(running().into_iter().map(exiting));
+    let outcome = end::wind_down(&mut endings);
+    for Exiting { running, .. } in &endings {
+        running.job.losses.settle();
+        running.record_outcome();
+        running.connections.prepare_for_exit();
+    }
+    outcome?;
     match PAST_FAILURE.get() {
         Some(failure) if has_own_jobs() => Err(failure.clone()),
         _ => Ok(()),
@@ -121,6 +197,8 @@ pub fn wind_down() -> Result<()> {
 /// A job whose process is exiting. The other ranks can go on without it, so it waits only for what they need of it.
 struct Exiting {
     running: Arc<Running>,
+    /// The longest that it waits for anything.
+    limit: Duration,
     deadline: Deadline,
 }
 
@@ -128,7 +206,7 @@ impl Exiting {
     /// Whether the other ranks need nothing more, or have had their time.
     fn is_free(&mut self, poll: EndingPoll) -> bool {
         let Running { job, placement, limits, .. } = &*self.running;
-        if job.failure.get().is_some() {
+        if job.failure.get().is_some() || poll.waited > self.limit {
             return true;
         }
         if job.owes_nothing() {
@@ -155,7 +233,7 @@ impl Ending for Exiting {
 
     /// A close notice that is still in its socket may say that a message of this rank's was never received.
     fn catch_up(&self) {
-        self.running.switch.catch_up();
+        self.running.connections.catch_up();
     }
 
     fn may_end(&mut self, poll: EndingPoll) -> Result<bool> {

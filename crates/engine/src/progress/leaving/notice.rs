@@ -6,6 +6,7 @@ use allcomm_types::{Error, ErrorKind};
 use bytemuck::{Pod, Zeroable};
 
 use crate::p2p::messages::Parting;
+use crate::transport::comm::Comm;
 use crate::transport::packet::MAX_BODY;
 
 /// The most ranks that a notice blames.
@@ -66,9 +67,12 @@ impl Notice {
         Self { misses: number, cause, orderly: false, waited: Duration::ZERO }
     }
 
-    /// What stands in for the notice of a `rank` whose process has ended without one.
-    pub fn of_lost(rank: usize) -> Self {
-        let message = format!("the process of rank {rank} has died");
+    /// What stands in for the notice of a `rank` of `comm` whose process has ended without one, or can't be reached.
+    pub fn of_lost(comm: &Comm, rank: usize) -> Self {
+        let message = match comm.transport.why_lost(rank) {
+            Some(reason) => format!("the connection to rank {rank} has been lost: {reason}"),
+            None => format!("the process of rank {rank} has died"),
+        };
         let cause = Error::new(ErrorKind::PeerLeft, message).blaming([rank]);
         Self { misses: UNKNOWN_CALL, cause, orderly: false, waited: Duration::ZERO }
     }

@@ -118,14 +118,15 @@ impl Peers {
     ) {
         let had_backlog = messages.outbox.note_dead(rank);
         if !self.notices.contains_key(&rank) {
+            let notice = Notice::of_lost(&messages.outbox.comm, rank);
             if had_backlog {
-                let cause = Notice::of_lost(rank).cause;
+                let cause = notice.cause.clone();
                 messages
                     .losses
                     .add(cause.during("messages that had been sent could not be delivered"));
             }
             self.audience.add(rank);
-            self.note(messages, attachment, rank, Notice::of_lost(rank), None);
+            self.note(messages, attachment, rank, notice, None);
         }
     }
 

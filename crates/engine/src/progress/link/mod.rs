@@ -61,6 +61,8 @@ pub(crate) struct Link {
     left_behind: Option<String>,
     /// How many of the ranks that the transport has lost have been looked at.
     known_losses: usize,
+    /// The transport's count of activity at the last poll.
+    transport_activity: u64,
     /// The ranks whose processes have ended, while their last packets may be unread.
     dead_ranks: Vec<usize>,
     /// The clock for the three times below, which are in its ticks.
@@ -85,6 +87,7 @@ impl Link {
             is_shut: false,
             left_behind: None,
             known_losses: 0,
+            transport_activity: 0,
             dead_ranks: Vec::new(),
             last_poll: alarm.ticks(),
             last_inquiry: alarm.ticks(),
@@ -205,7 +208,10 @@ impl Link {
         }
         let has_written = self.peers.call_roll(&mut self.messages)?;
         self.advance()?;
-        Ok(read > 0 || has_written || self.messages.activity != activity)
+        let transport_activity = self.comm().transport.activity();
+        let has_transport_moved = transport_activity != self.transport_activity;
+        self.transport_activity = transport_activity;
+        Ok(read > 0 || has_written || has_transport_moved || self.messages.activity != activity)
     }
 
     /// One step of a wait for a message, in which the time to look for a second packet would add to the latency. Returns

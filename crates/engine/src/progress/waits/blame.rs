@@ -18,6 +18,8 @@ pub(crate) enum Stalled {
     Library { call: String },
     /// A rank's enqueued work.
     Stream { rank: usize },
+    /// A rank that is waiting in a store for the others' addresses.
+    Joining,
     /// A rank that is connecting its sockets.
     Connecting,
     /// A rank of another program's MPI communicator, for which we have no state yet.
@@ -60,6 +62,7 @@ impl Blame {
             Stalled::Stream { rank } => {
                 format!("rank {rank}: enqueued work {waited} for {awaited}")
             }
+            Stalled::Joining => format!("init {waited} for {awaited}"),
             Stalled::Connecting => format!("a rank {waited} for {awaited} to connect"),
             #[cfg(all(feature = "mpi", feature = "cuda"))]
             Stalled::FirstCollective { world_rank } => {
@@ -82,6 +85,7 @@ impl Blame {
                 format!("rank {rank} {gave_up} in a {label}{awaited}")
             }
             Stalled::Stream { .. } => format!("enqueued work {gave_up} of waiting for {awaited}"),
+            Stalled::Joining => format!("gave up after {limit:?} of waiting for {awaited}"),
             Stalled::Connecting => {
                 format!("gave up after {limit:?} of waiting for {awaited} to connect")
             }

@@ -211,7 +211,7 @@ impl<'a> Waiter<'a> {
         drop(link);
         wait.clock.check_signals()?;
         if let Some(rank) = dead_rank {
-            let error = Notice::of_lost(rank).cause;
+            let error = Notice::of_lost(member.comm(), rank).cause;
             member.job.fail(&error);
             return Err(error);
         }

@@ -137,6 +137,10 @@ impl Transport for MpiTransport {
         }
     }
 
+    fn describe(&self) -> String {
+        "MPI".into()
+    }
+
     fn describe_mpi(&self) -> String {
         let runtime = runtime::get();
         let level = format!("{:?}", runtime.level).to_uppercase();

@@ -18,7 +18,7 @@ use mpi::ffi;
 use super::handle::Handle;
 use super::status::call;
 use crate::model::config::ThreadLevel;
-use crate::sys::exit::{self, Hooks};
+use crate::sys::exit;
 use crate::sys::launcher;
 use crate::transport::comm::wrong_thread;
 
@@ -32,8 +32,6 @@ pub(crate) struct Runtime {
     /// This process's rank in `MPI_COMM_WORLD`, and the size of that.
     pub rank: usize,
     pub ranks: usize,
-    /// Whether we started MPI.
-    is_ours: bool,
     origin: Origin,
     wind_down: fn(c_int),
 }
@@ -160,7 +158,6 @@ impl Runtime {
             level: thread_level()?,
             rank: Handle::world().rank()?,
             ranks: Handle::world().size()?,
-            is_ours,
             origin: Origin::here(),
             wind_down: options.wind_down,
         };
@@ -169,17 +166,11 @@ impl Runtime {
         }
         hook_finalize()?;
         vouch_for_this_thread();
-        exit::HOOKS.get_or_init(|| Hooks { abort, exit_first: || get().exit_first() });
-        runtime.exit_first();
-        Ok(runtime)
-    }
-
-    /// Registers our exit handler, if MPI is ours to finalize. Handlers run in reverse order, so this is called again
-    /// after loading a library that must still work while we wind down.
-    fn exit_first(&self) {
-        if self.is_ours {
-            exit::on_exit(on_process_exit);
+        exit::ABORT_OTHERS.get_or_init(|| abort);
+        if is_ours {
+            exit::wind_down_at_exit(on_process_exit);
         }
+        Ok(runtime)
     }
 
     /// Whether any thread may call MPI at any time.

@@ -6,6 +6,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, Weak};
 
+use allcomm_net::NotInherited;
 use allcomm_types::{Result, lock, zeroed_vec};
 use bytemuck::{Pod, Zeroable};
 use rustix::io::Errno;
@@ -52,7 +53,7 @@ impl Pending for Sending {
 /// The socket to one other rank.
 #[derive(Debug)]
 pub(super) struct Connection {
-    pub stream: UnixStream,
+    pub stream: NotInherited<UnixStream>,
     /// What the socket has had no room for, the oldest first. Whoever writes to the socket holds this lock.
     unsent: Mutex<VecDeque<Unsent>>,
 }
@@ -60,7 +61,7 @@ pub(super) struct Connection {
 impl Connection {
     pub fn new(stream: UnixStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
-        Ok(Self { stream, unsent: Mutex::default() })
+        Ok(Self { stream: NotInherited::new(stream), unsent: Mutex::default() })
     }
 
     /// Writes as much as the socket takes, and returns how much that is. What is for a rank that has gone counts as written.

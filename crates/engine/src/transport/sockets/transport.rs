@@ -37,6 +37,10 @@ impl Transport for SocketTransport {
         }
     }
 
+    fn describe(&self) -> String {
+        "Unix sockets".into()
+    }
+
     fn describe_mpi(&self) -> String {
         "none".into()
     }

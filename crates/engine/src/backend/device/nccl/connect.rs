@@ -19,7 +19,7 @@ use crate::backend::device::affinity::leave_lone_cpu;
 use crate::model::call::digest;
 use crate::model::outcome::Outcome;
 use crate::progress::team::Team;
-use crate::sys::exit::HOOKS;
+use crate::sys::exit;
 use crate::sys::output::warn_once;
 
 /// How often the ranks compare notes while NCCL starts.
@@ -57,9 +57,7 @@ pub(super) fn connect(
     let outcome = start.await_all_ranks(team);
     // NCCL may have registered exit handlers by now, and the runtime's must run before those.
     static HOOKED: Once = Once::new();
-    if let Some(hooks) = HOOKS.get() {
-        HOOKED.call_once(hooks.exit_first);
-    }
+    HOOKED.call_once(exit::wind_down_first);
     if let Err(stop) = outcome {
         team.member.job.cleanup.in_background(move || drop(start));
         return Err(stop);

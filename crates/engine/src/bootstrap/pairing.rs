@@ -10,6 +10,7 @@ use std::thread::{self, ThreadId};
 
 use allcomm_types::{Error, ErrorKind, Result, lock};
 
+use crate::engine::communicator::Communicator;
 use crate::model::call::digest;
 use crate::model::outcome::{Outcome, Stop};
 use crate::progress::member::Member;
@@ -46,16 +47,25 @@ impl Caller {
 static CALLERS: Mutex<Vec<Caller>> = Mutex::new(Vec::new());
 
 /// One call of `init`.
-pub(super) struct InitCall {
+pub(crate) struct InitCall {
     name: String,
     place: u64,
 }
 
 impl InitCall {
-    pub fn new(place: &Location) -> Self {
+    /// Has `start` make the communicator of a call at that `place`, on one thread at a time.
+    pub fn make(
+        place: &Location,
+        start: impl FnOnce(&Self) -> Result<Arc<Communicator>>,
+    ) -> Result<Arc<Communicator>> {
+        // Two threads must not duplicate `MPI_COMM_WORLD` at once, or meet under one name in a store.
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let call = Self { name: thread_name(), place: digest(place) };
         call.index_in(&mut lock(&CALLERS));
-        call
+        let _turn = lock(&ONE_AT_A_TIME);
+        let world = start(&call)?;
+        call.remember(&world.member);
+        Ok(world)
     }
 
     /// Finds this caller in the list, or else adds it.
@@ -139,7 +149,7 @@ impl InitCall {
     }
 
     /// Notes the communicator that the call has made.
-    pub fn remember(&self, member: &Arc<Member>) {
+    fn remember(&self, member: &Arc<Member>) {
         let mut callers = lock(&CALLERS);
         let index = self.index_in(&mut callers);
         let given = callers[index].given.get_or_insert_default();
