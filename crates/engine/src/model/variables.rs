@@ -16,6 +16,7 @@ const KNOWN: &[&str] = &[
     "HOST_ROUTE",
     "INTERFACE",
     "LINK_TIMEOUT",
+    "MPI",
     "POOL_SIZE",
     "REPRODUCIBLE",
     "STATS",
