@@ -1,1 +1,1 @@
-../../crates/cli/src/bench/plain_halo.rs
+../../crates/cli/src/bench/programs/plain_halo.rs

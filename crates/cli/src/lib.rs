@@ -8,7 +8,6 @@ pub mod check;
 mod error;
 mod job;
 pub mod launcher;
-mod meeting;
 mod memory;
 mod node;
 pub mod output;

@@ -2,8 +2,7 @@
 
 use allcomm::{Communicator, Config, Error, ErrorKind, Result};
 
-use crate::job::Job;
-use crate::meeting::Meeting;
+use crate::job::{Job, Meeting, Messages};
 use crate::{error, launcher};
 
 /// The most ranks that `allcomm::run_threads` takes.
@@ -40,18 +39,16 @@ impl Ranks {
         self.threads.is_some()
     }
 
-    /// Tells whether this process has rank 0.
-    pub fn has_first(self) -> bool {
-        self.are_threads() || Job::of_processes().is_none_or(|job| job.rank == 0)
-    }
-
     /// Returns once every process has called it.
-    pub fn wait_for_processes(self) {
-        if !self.are_threads()
-            && let Some(job) = Job::of_processes()
-        {
-            job.barrier();
+    pub fn wait_for_processes(self) -> Result<()> {
+        if self.are_threads() {
+            return Ok(());
         }
+        match Job::of_mpi() {
+            Some(job) => job.barrier(),
+            None => Job::over(&Messages::connect()?).barrier(),
+        }
+        Ok(())
     }
 
     /// Runs `body` on each rank of a fresh communicator. Returns its value on the lowest rank of
@@ -76,12 +73,12 @@ fn run_on_threads<T: Send>(
     config: Config,
     body: impl Fn(&Job, Communicator) -> Result<T> + Sync,
 ) -> Result<T> {
-    let meeting = Meeting::default();
+    let meeting = Meeting::new(threads);
     let mut values = allcomm::run_threads_with(threads, config, |world| {
         meeting.attend(|| {
             // A rank whose set-up failed never gets here, and only the library knows of it.
             world.barrier()?;
-            body(&Job::of_threads(world.rank(), threads, &meeting), world)
+            body(&Job::over(&meeting.seat(world.rank())), world)
         })
     })?;
     Ok(values.swap_remove(0).expect("no rank failed, so none was cut short"))
@@ -89,13 +86,30 @@ fn run_on_threads<T: Send>(
 
 fn run_on_process<T>(config: Config, body: impl Fn(&Job, Communicator) -> Result<T>) -> Result<T> {
     let world = allcomm::init_with(config);
-    let Some(job) = Job::of_processes() else {
-        return Err(world.expect_err("a communicator of processes has MPI"));
+    if let Some(job) = Job::of_mpi() {
+        return run_if_all_can(&job, world, body);
+    }
+    let world = match world {
+        // After such a failure the ranks can't be expected to meet again.
+        Err(error) if error.kind() != ErrorKind::Unavailable => return Err(error),
+        other => other,
     };
+    match Messages::connect() {
+        Ok(messages) => run_if_all_can(&Job::over(&messages), world, body),
+        Err(error) => Err(world.err().unwrap_or(error)),
+    }
+}
+
+/// Runs `body`, if every rank of the `job` has its `world`.
+fn run_if_all_can<T>(
+    job: &Job,
+    world: Result<Communicator>,
+    body: impl Fn(&Job, Communicator) -> Result<T>,
+) -> Result<T> {
     let is_unavailable = world.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable);
     let is_unavailable_on_all = job.first_to_deny(is_unavailable).is_none();
     let Some(first_failed) = job.first_to_deny(world.is_ok()) else {
-        return body(&job, world?);
+        return body(job, world?);
     };
     let why = match world {
         Ok(_) => format!("rank {first_failed} has no communicator"),
@@ -128,7 +142,7 @@ mod tests {
             Ok(())
         });
         outcome.unwrap();
-        assert!(Job::of_processes().is_none());
+        assert!(Job::of_mpi().is_none());
     }
 
     /// Has the other ranks wait for rank 1, which does something else `instead`.

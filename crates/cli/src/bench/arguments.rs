@@ -52,14 +52,11 @@ pub struct Arguments {
 /// These benchmarks have arguments of their own.
 #[derive(clap::Subcommand, Debug)]
 pub(super) enum OtherBenchmark {
-    /// Time scans, extremes with their ranks, closures, unknown counts and many arrays, beside MPI's fastest way
-    Composite(super::composite::Arguments),
+    #[cfg(feature = "mpi")]
+    #[command(flatten)]
+    Program(super::programs::Program),
     /// Time exact_sum and exact_dot beside plain sums
     ExactSum(super::exact::Arguments),
-    /// Time the halo exchange of a periodic 3-D grid, packing included, beside MPI's fastest way
-    Halo(super::halo::Arguments),
-    /// Time messages that go back and forth between pairs of ranks
-    PingPong(super::ping_pong::Arguments),
     /// Time the device pool beside cuMemAlloc and cuMemFree; it needs no launcher
     Pool,
 }
@@ -69,9 +66,8 @@ impl Arguments {
     pub fn validate(&self) -> Result<()> {
         match &self.other {
             Some(OtherBenchmark::ExactSum(arguments)) => arguments.validate(),
-            Some(OtherBenchmark::Composite(arguments)) => arguments.timing.ranks.validate(),
-            Some(OtherBenchmark::Halo(arguments)) => arguments.timing.ranks.validate(),
-            Some(OtherBenchmark::PingPong(arguments)) => arguments.timing.ranks.validate(),
+            #[cfg(feature = "mpi")]
+            Some(OtherBenchmark::Program(program)) => program.timing().ranks.validate(),
             Some(OtherBenchmark::Pool) | None => self.validate_for_collectives(),
         }
     }

@@ -2,19 +2,21 @@
 //!
 //! Ranks leave `MPI_Barrier` a good part of a small call's time apart, and that skew would count as
 //! part of the call. So within a node each rank counts its arrivals in a shared cache line of its
-//! own, and spins until all the others' counts have caught up. Only between nodes does MPI help.
-//! Threads and processes differ only in where the counts are kept, so their times can be compared.
+//! own, and spins until all the others' counts have caught up. That is the same for every kind of
+//! rank, so their times can be compared. Only between nodes does MPI help, or with no MPI the library.
 
-use std::ffi::c_int;
-use std::sync::Arc;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::{hint, mem, ptr, slice, thread};
+use std::{env, hint, io, ptr, slice, thread};
 
-use mpi::ffi;
+use allcomm::{Communicator, Result};
 
-use crate::job::{self, Job};
-use crate::meeting::Meeting;
+use crate::error;
+use crate::job::Job;
 
 /// A waiting rank polls this many times before it starts to yield. That takes tens of microseconds,
 /// against which the skew that a yield adds is small.
@@ -22,85 +24,51 @@ const SPINS: u32 = 1000;
 
 /// The number of times that one rank has arrived. It takes two cache lines, because x86 fetches
 /// lines in pairs.
-#[derive(Default)]
 #[repr(align(128))]
 struct Arrivals(AtomicU64);
 
 pub struct Barrier<'job> {
-    counts: Counts<'job>,
+    job: &'job Job<'job>,
+    counts: Counts,
     local_rank: usize,
-    spans_nodes: bool,
+    between_nodes: BetweenNodes,
 }
 
-/// The `arrivals` of this node's ranks, in an MPI window for processes and on the heap for threads.
-enum Counts<'job> {
-    Window { arrivals: &'job [Arrivals], node: ffi::MPI_Comm, window: ffi::MPI_Win },
-    Heap { arrivals: Arc<Vec<Arrivals>>, meeting: &'job Meeting },
+/// How the nodes wait for each other.
+enum BetweenNodes {
+    OnlyOne,
+    Mpi,
+    /// This is a duplicate of the communicator that is timed, whose statistics it leaves alone. Its
+    /// nodes all exchange messages at once, as MPI's do. The job's own barrier would release them in turn.
+    Library(Communicator),
 }
 
 impl<'job> Barrier<'job> {
     /// All ranks call this together.
-    pub fn new(job: &'job Job<'job>) -> Self {
-        match job.meeting() {
-            Some(meeting) => Self::of_threads(job, meeting),
-            None => Self::of_processes(job),
-        }
-    }
-
-    fn of_threads(job: &Job, meeting: &'job Meeting) -> Self {
-        // Rank 0 makes the counts for all.
-        let len = if job.rank == 0 { job.ranks } else { 0 };
-        let offered = Vec::from_iter((0..len).map(|_| Arrivals::default()));
-        let arrivals = meeting.all_gather(job.rank, job.ranks, offered).swap_remove(0);
-        let counts = Counts::Heap { arrivals, meeting };
-        Self { counts, local_rank: job.rank, spans_nodes: false }
-    }
-
-    fn of_processes(job: &'job Job<'job>) -> Self {
-        // SAFETY: a job of processes has MPI running.
-        let node = unsafe { job::split_by_node() };
-        let mut local_rank = 0;
-        let mut local_ranks = 0;
-        // SAFETY: `node` is live, and both outputs can be written.
-        unsafe {
-            ffi::MPI_Comm_rank(node, &mut local_rank);
-            ffi::MPI_Comm_size(node, &mut local_ranks);
-        }
-        let local_rank = local_rank as usize;
-        let local_ranks = local_ranks as usize;
-
-        // The node's first rank allocates the counts for all, and a spare slot for their alignment.
-        let slots = if local_rank == 0 { local_ranks + 1 } else { 0 };
-        let mut bytes = (slots * size_of::<Arrivals>()) as ffi::MPI_Aint;
-        let mut unit = 0;
-        let mut base = ptr::null_mut::<u8>();
-        // SAFETY: `node` is live, zero bits are a valid handle to overwrite, and every output can
-        // be written.
-        let window = unsafe {
-            let mut window = mem::zeroed();
-            let info = ffi::RSMPI_INFO_NULL;
-            ffi::MPI_Win_allocate_shared(bytes, 1, info, node, (&raw mut base).cast(), &mut window);
-            ffi::MPI_Win_shared_query(window, 0, &mut bytes, &mut unit, (&raw mut base).cast());
-            window
+    pub fn new(job: &'job Job<'job>, world: &Communicator) -> Result<Self> {
+        let neighbours = job.all_gather_in_node(job.rank);
+        let local_rank = neighbours.partition_point(|&rank| rank < job.rank);
+        let counts = Counts::share(job, local_rank, neighbours.len())?;
+        let between_nodes = if neighbours.len() == job.ranks {
+            BetweenNodes::OnlyOne
+        } else if job.has_mpi() {
+            BetweenNodes::Mpi
+        } else {
+            BetweenNodes::Library(world.duplicate()?)
         };
-        // SAFETY: the spare slot leaves room for the alignment, which comes out the same on all
-        // ranks because mappings start on a page. Each rank initialises its own count before the
-        // barrier. After that the counts are only accessed atomically, and they live until `free`.
-        let arrivals = unsafe {
-            let first = base.add(base.align_offset(align_of::<Arrivals>())).cast::<Arrivals>();
-            first.add(local_rank).write(Arrivals::default());
-            ffi::MPI_Barrier(node);
-            slice::from_raw_parts(first, local_ranks)
-        };
-        let counts = Counts::Window { arrivals, node, window };
-        Self { counts, local_rank, spans_nodes: local_ranks < job.ranks }
+        Ok(Self { job, counts, local_rank, between_nodes })
     }
 
     /// Returns once every rank has called it.
     pub fn wait(&self) {
-        if self.spans_nodes {
-            // SAFETY: only processes span nodes, and for them MPI is running.
-            unsafe { ffi::MPI_Barrier(ffi::RSMPI_COMM_WORLD) };
+        match &self.between_nodes {
+            BetweenNodes::OnlyOne => {}
+            BetweenNodes::Mpi => self.job.barrier(),
+            BetweenNodes::Library(comm) => {
+                if let Err(error) = comm.barrier() {
+                    self.job.abort(&error);
+                }
+            }
         }
         self.wait_for_node();
     }
@@ -113,10 +81,7 @@ impl<'job> Barrier<'job> {
     }
 
     fn wait_for_node(&self) {
-        let arrivals = match &self.counts {
-            Counts::Window { arrivals, .. } => *arrivals,
-            Counts::Heap { arrivals, .. } => arrivals,
-        };
+        let arrivals = self.counts.as_slice();
         let mine = &arrivals[self.local_rank].0;
         let round = mine.load(Relaxed) + 1;
         mine.store(round, Release);
@@ -127,33 +92,74 @@ impl<'job> Barrier<'job> {
                 spins += 1;
                 hint::spin_loop();
             } else {
-                match self.counts {
-                    Counts::Window { node, .. } => Self::drive_mpi(node),
-                    Counts::Heap { meeting, .. } => meeting.leave_if_aborted(),
-                }
+                self.job.keep_moving();
                 thread::yield_now();
             }
         }
     }
+}
 
-    /// Lets MPI make progress. A rank that is still in an MPI call may need a message that this one has only queued.
-    fn drive_mpi(node: ffi::MPI_Comm) {
-        let mut found: c_int = 0;
-        // SAFETY: the communicator is live, and `found` can be written.
-        unsafe {
-            let source = ffi::RSMPI_ANY_SOURCE;
-            let tag = ffi::RSMPI_ANY_TAG;
-            ffi::MPI_Iprobe(source, tag, node, &mut found, ffi::RSMPI_STATUS_IGNORE);
+/// The [`Arrivals`] of this node's ranks, in a file that they have all mapped.
+struct Counts {
+    first: *mut Arrivals,
+    len: usize,
+}
+
+impl Counts {
+    /// All ranks call this together, with their place among the `local_ranks` of their node.
+    fn share(job: &Job, local_rank: usize, local_ranks: usize) -> Result<Self> {
+        let id = job.all_gather_in_node(fastrand::u128(..))[0];
+        let path = folder_in_memory().join(format!("allcomm-bench-{id:x}"));
+        let failed = |error| error::io(&format!("sharing {}", path.display()), error);
+        let mut options = File::options();
+        options.read(true).write(true).mode(0o600);
+
+        let makes_it = local_rank == 0;
+        let bytes = local_ranks * size_of::<Arrivals>();
+        let mut made = Ok(());
+        if makes_it {
+            let file = options.clone().create_new(true).open(&path);
+            made = file.and_then(|file| file.set_len(bytes as u64));
         }
+        let counts = job.together(made.map_err(failed)).and_then(|()| {
+            let mapped = options.open(&path).and_then(|file| Self::map(&file, local_ranks));
+            job.together(mapped.map_err(failed))
+        });
+        if makes_it {
+            // A file that could not be made has been reported above.
+            let _ = fs::remove_file(&path);
+        }
+        counts
     }
 
-    /// Frees the window. That is collective, which is why it is not a `Drop`.
-    pub fn free(self) {
-        let Counts::Window { mut node, mut window, .. } = self.counts else { return };
-        // SAFETY: both are live, and nothing reads the window again.
-        unsafe {
-            ffi::MPI_Win_free(&mut window);
-            ffi::MPI_Comm_free(&mut node);
+    fn map(file: &File, len: usize) -> io::Result<Self> {
+        let bytes = len * size_of::<Arrivals>();
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: the kernel picks the address, so no other memory is touched.
+        let address = unsafe {
+            libc::mmap(ptr::null_mut(), bytes, access, libc::MAP_SHARED, file.as_raw_fd(), 0)
+        };
+        if address == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
         }
+        Ok(Self { first: address.cast(), len })
     }
+
+    fn as_slice(&self) -> &[Arrivals] {
+        // SAFETY: the mapping starts on a page, has room for that many counts, and lasts as long as
+        // `self`. The file began as zeros, and every rank only accesses it atomically.
+        unsafe { slice::from_raw_parts(self.first, self.len) }
+    }
+}
+
+impl Drop for Counts {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole mapping, and no slice of it outlives `self`.
+        unsafe { libc::munmap(self.first.cast(), self.len * size_of::<Arrivals>()) };
+    }
+}
+
+fn folder_in_memory() -> PathBuf {
+    let usual = Path::new("/dev/shm");
+    if usual.is_dir() { usual.into() } else { env::temp_dir() }
 }

@@ -14,9 +14,9 @@ use super::measure::Measurement;
 use super::peer::{ArrayKind, Peer};
 use super::place::Place;
 use super::report::{Report, Row, Title};
+use super::resources;
 use super::turns::Session;
-use super::{resources, steps};
-use crate::job::Job;
+use crate::job::{Job, Kind};
 
 pub fn benchmark(session: Session, arguments: &Arguments) -> Result<Report> {
     let Session { job, world, .. } = session;
@@ -86,7 +86,7 @@ fn host_bytes(case: &Case, memory: ArrayKind, peers: &[Peer]) -> usize {
 fn processes_share_a_gpu(job: &Job, contenders: &Contenders) -> bool {
     let uuid = contenders.stream().map(|stream| stream.device().uuid());
     let uuids = job.all_gather(uuid.unwrap_or_default());
-    job.has_mpi() && HashSet::<_>::from_iter(&uuids).len() < uuids.len()
+    job.kind == Kind::Processes && HashSet::<_>::from_iter(&uuids).len() < uuids.len()
 }
 
 fn measure(
@@ -121,7 +121,7 @@ fn measure(
     // The statistics have the routes of collectives only.
     let route = match case.timed {
         Timed::SendRecv if arguments.memory == ArrayKind::Device => Route::Staged,
-        Timed::SendRecv => steps::host_route(world)?,
+        Timed::SendRecv => session.host_route()?,
         _ => world.stats().last_route().expect("a call has just completed"),
     };
     let name = case.timed.to_string();

@@ -9,21 +9,16 @@ use super::barrier::Barrier;
 use super::options::TimingOptions;
 use super::report::Report;
 use super::turns::Session;
-use super::{collectives, composite, exact, halo, ping_pong, pool};
+use super::{collectives, exact, pool};
 use crate::{node, output};
 
 /// Runs the benchmark. Rank 0 prints the report.
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     match &arguments.other {
         None => launch(&arguments.timing, |session| collectives::benchmark(session, arguments)),
-        Some(OtherBenchmark::Composite(arguments)) => {
-            launch(&arguments.timing, |session| composite::benchmark(session, arguments))
-        }
-        Some(OtherBenchmark::Halo(arguments)) => {
-            launch(&arguments.timing, |session| halo::benchmark(session, arguments))
-        }
-        Some(OtherBenchmark::PingPong(arguments)) => {
-            launch(&arguments.timing, |session| ping_pong::benchmark(session, arguments))
+        #[cfg(feature = "mpi")]
+        Some(OtherBenchmark::Program(program)) => {
+            launch(program.timing(), |session| program.benchmark(session))
         }
         Some(OtherBenchmark::ExactSum(arguments)) => exact::run(arguments),
         Some(OtherBenchmark::Pool) => pool::run(),
@@ -39,14 +34,13 @@ fn launch(
         if options.ranks.are_threads() {
             node::bind_to_own_core(job.rank, job.ranks);
         }
-        let barrier = Barrier::new(job);
+        let barrier = Barrier::new(job, &world)?;
         let session = Session { job, barrier: &barrier, world: &world, seconds: options.seconds };
         let outcome = benchmark(session);
         let status = if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
         let printed = if job.rank == 0 { print(outcome, options) } else { Ok(()) };
         // A launcher ends the job at the first failing exit, which must not cut off rank 0's lines.
-        barrier.wait();
-        barrier.free();
+        job.barrier();
         printed?;
         Ok(status)
     })

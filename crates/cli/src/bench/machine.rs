@@ -3,11 +3,18 @@
 use std::collections::BTreeMap;
 use std::{env, fmt, fs};
 
-use allcomm::{Communicator, Stream};
-use mpi::Threading;
+use allcomm::{Communicator, Stream, ThreadLevel};
+use allcomm_net::TOKEN_VARIABLE;
+use allcomm_net::store::STORE_VARIABLE;
 use serde::Serialize;
 
-use crate::job::Job;
+use crate::job::{Job, Kind};
+
+/// These variables hold the job's secrets, which must stay out of a report.
+const SECRETS: [&str; 2] = [TOKEN_VARIABLE, STORE_VARIABLE];
+
+/// What the JSON has in the place of MPI's name and thread level if there is no MPI, so that both are always text.
+const NO_MPI: &str = "none";
 
 #[derive(Serialize)]
 pub struct Machine {
@@ -17,38 +24,33 @@ pub struct Machine {
     /// Whether the ranks are threads of one process.
     threads: bool,
     cpu: Option<String>,
-    /// MPI's name and version. Between threads it is "none", so that it is always text.
+    /// MPI's name and version.
     mpi: String,
-    thread_level: ThreadLevel,
+    /// The level that MPI provides, spelt as in `ALLCOMM_THREAD_LEVEL`.
+    thread_level: String,
+    #[serde(skip)]
+    mpi_level: Option<ThreadLevel>,
     /// The GPU is named only if the arrays are on it.
     gpu: Option<String>,
     /// The `ALLCOMM_*` variables that are set.
     settings: BTreeMap<String, String>,
 }
 
-/// The level that MPI provides, which the JSON spells as `ALLCOMM_THREAD_LEVEL` does.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum ThreadLevel {
-    /// The ranks are threads, so there is no MPI.
-    None,
-    Single,
-    Funneled,
-    Serialized,
-    Multiple,
-}
-
 impl Machine {
     /// `stream` is that of the arrays, if they are on a GPU.
     pub fn describe(job: &Job, world: &Communicator, stream: Option<&Stream>) -> Self {
+        let mpi = job.mpi.as_ref();
+        let mpi_level = mpi.map(|mpi| mpi.thread_level);
         Self {
             allcomm: env!("CARGO_PKG_VERSION"),
             ranks: world.size(),
             nodes: world.node_count(),
-            threads: !job.has_mpi(),
+            threads: job.kind == Kind::Threads,
             cpu: cpu_model(),
-            mpi: if job.has_mpi() { mpi_library() } else { "none".into() },
-            thread_level: if job.has_mpi() { thread_level() } else { ThreadLevel::None },
+            mpi: mpi.map_or(NO_MPI, |mpi| &mpi.name).into(),
+            thread_level: mpi_level
+                .map_or(NO_MPI.into(), |level| format!("{level:?}").to_lowercase()),
+            mpi_level,
             gpu: stream.map(|stream| stream.device().name().into()),
             settings: settings(),
         }
@@ -56,7 +58,18 @@ impl Machine {
 
     /// Tells whether MPI takes locks in every call, the peer's too.
     pub fn mpi_takes_locks(&self) -> bool {
-        self.thread_level == ThreadLevel::Multiple
+        self.mpi_level == Some(ThreadLevel::Multiple)
+    }
+
+    /// Returns the reason why a job that has no MPI has none.
+    pub fn why_no_mpi(&self) -> &'static str {
+        if self.threads {
+            "the ranks are threads, so there is no MPI"
+        } else if cfg!(feature = "mpi") {
+            "the ranks were not started by mpirun, so there is no MPI"
+        } else {
+            "this program was built without MPI"
+        }
     }
 }
 
@@ -69,10 +82,10 @@ impl fmt::Display for Machine {
         for processor in self.cpu.iter().chain(&self.gpu) {
             write!(f, "; {processor}")?;
         }
-        if self.threads {
+        if self.mpi_level.is_none() {
             write!(f, "; no MPI")?;
         } else {
-            let level = format!("{:?}", self.thread_level).to_uppercase();
+            let level = self.thread_level.to_uppercase();
             write!(f, "; {}; MPI_THREAD_{level}", self.mpi)?;
         }
         for (name, value) in &self.settings {
@@ -88,6 +101,7 @@ fn settings() -> BTreeMap<String, String> {
         if let Ok(name) = name.into_string()
             && let Ok(value) = value.into_string()
             && name.starts_with("ALLCOMM_")
+            && !SECRETS.contains(&name.as_str())
         {
             settings.insert(name, value);
         }
@@ -100,20 +114,4 @@ fn cpu_model() -> Option<String> {
     let line = text.lines().find(|line| line.starts_with("model name"))?;
     let (_, model) = line.split_once(':')?;
     Some(model.trim().into())
-}
-
-/// Returns the library's name and version, without the build details that follow them.
-fn mpi_library() -> String {
-    let text = mpi::environment::library_version().unwrap_or_default();
-    let first = text.split([',', '\n', '\0']).next().unwrap_or_default();
-    first.split_whitespace().collect::<Vec<_>>().join(" ")
-}
-
-fn thread_level() -> ThreadLevel {
-    match mpi::environment::threading_support() {
-        Threading::Single => ThreadLevel::Single,
-        Threading::Funneled => ThreadLevel::Funneled,
-        Threading::Serialized => ThreadLevel::Serialized,
-        Threading::Multiple => ThreadLevel::Multiple,
-    }
 }

@@ -77,7 +77,7 @@ impl<'a> Measurement<'a> {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "mpi"))]
 mod tests {
     use std::thread;
     use std::time::Duration;
@@ -108,8 +108,8 @@ mod tests {
 
     fn measure_where_rank_1(mut meddle: impl FnMut(usize, &mut [f64])) -> Result<Vec<Timing>> {
         let world = allcomm::init().unwrap();
-        let job = Job::of_processes().unwrap();
-        let barrier = Barrier::new(&job);
+        let job = Job::of_mpi().unwrap();
+        let barrier = Barrier::new(&job, &world).unwrap();
         let case = Case::new(Timed::AllReduce, 80, Place::of(&job)).unwrap();
         let meddle = |call, dst: &mut [f64]| {
             if case.place.rank == 1 {
@@ -119,9 +119,7 @@ mod tests {
         let entry = Entry::new("meddler", Meddler { plain: PlainMpi(case), calls: 0, meddle });
         let mut arrays = Arrays::host(case.lens).unwrap();
         let session = Session { job: &job, barrier: &barrier, world: &world, seconds: 0.0 };
-        let timings = Measurement::new(session, &case, &mut arrays).run(&mut [entry]);
-        barrier.free();
-        timings
+        Measurement::new(session, &case, &mut arrays).run(&mut [entry])
     }
 
     #[test]

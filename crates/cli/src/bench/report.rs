@@ -50,7 +50,7 @@ pub struct Row {
     peers: Vec<Comparison>,
     /// The fastest of MPI's ways, where it has several.
     #[serde(skip_serializing_if = "Option::is_none")]
-    mpi_way: Option<String>,
+    pub mpi_way: Option<String>,
     /// For enqueued calls, the part of the time for which the host is held.
     #[serde(skip_serializing_if = "Option::is_none")]
     host_us: Option<f64>,
@@ -113,10 +113,6 @@ impl Row {
     pub fn with_host_time(self, seconds: Option<f64>) -> Self {
         Self { host_us: seconds.map(microseconds), ..self }
     }
-
-    pub fn with_mpi_way(self, mpi_way: Option<String>) -> Self {
-        Self { mpi_way, ..self }
-    }
 }
 
 /// Cuts `rows` into tables. The rows of a table are of one collective, and have the same peers.
@@ -159,7 +155,7 @@ impl Report {
     }
 
     pub fn note_lack_of_mpi(&mut self, peer: Peer) {
-        self.note_not_run(peer, "the ranks are threads, so there is no MPI");
+        self.note_not_run(peer, self.machine.why_no_mpi());
     }
 }
 

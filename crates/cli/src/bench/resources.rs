@@ -43,13 +43,13 @@ pub fn require_memory(job: &Job, name: &str, size: usize, needed_here: usize) ->
 }
 
 #[test]
-fn mpi_a_size_is_refused_if_the_ranks_of_a_node_together_lack_the_memory() {
-    allcomm_launch::Job::new(2).test(|| {
-        let _world = allcomm::init().unwrap();
-        let job = Job::of_processes().unwrap();
-        let half = node::memory() / 2;
-        require_memory(&job, "gather", 8 << 30, half).unwrap();
-        let error = require_memory(&job, "gather", 8 << 30, 2 * half).unwrap_err().to_string();
+fn a_size_is_refused_if_the_ranks_of_a_node_together_lack_the_memory() {
+    let half = node::memory() / 2;
+    let outcome = crate::ranks::Ranks { threads: Some(2) }.run(allcomm::Config::new(), |job, _| {
+        require_memory(job, "gather", 8 << 30, half)?;
+        let error = require_memory(job, "gather", 8 << 30, 2 * half).unwrap_err().to_string();
         assert!(error.ends_with("keep --sizes under 4 GiB"), "{error}");
+        Ok(())
     });
+    outcome.unwrap();
 }

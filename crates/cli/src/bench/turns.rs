@@ -5,7 +5,7 @@
 
 use std::time::Instant;
 
-use allcomm::{Communicator, Result};
+use allcomm::{Communicator, Op, Result, Route};
 
 use super::barrier::Barrier;
 use crate::job::Job;
@@ -62,6 +62,12 @@ impl Session<'_> {
             timings.push(Timing { name, seconds: median(&mut times), calls: times.len() });
         }
         Ok(timings)
+    }
+
+    /// Finds the route of host messages and halos, which is that of host collectives. It is collective.
+    pub fn host_route(self) -> Result<Route> {
+        self.world.all_reduce_scalar(0u8, Op::Sum)?;
+        Ok(self.world.stats().last_route().expect("a call has just completed"))
     }
 
     /// Runs ever longer batches, and returns how many calls fit in one round's share of the time.

@@ -59,7 +59,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 /// it is reached, and a rank that finds a fault describes it on standard error.
 pub fn check(base: &Config, scope: Scope) -> Result<Report> {
     let survey = Survey::new(base, scope)?;
-    let mut printer = Printer { is_first: scope.ranks.has_first(), outcome: Ok(()) };
+    let mut printer = Printer { is_first: survey.has_first_rank, outcome: Ok(()) };
     let kind = if scope.ranks.are_threads() { ", as threads" } else { "" };
     printer.print(format_args!(
         "allcomm check: {} rank(s) on {} node(s){kind}",
@@ -90,7 +90,7 @@ pub fn check(base: &Config, scope: Scope) -> Result<Report> {
         );
     }
     // A launcher ends the job at the first failing exit, which must not cut off rank 0's lines.
-    scope.ranks.wait_for_processes();
+    scope.ranks.wait_for_processes()?;
     printer.outcome?;
     Ok(report)
 }

@@ -8,7 +8,7 @@
 //! calls that fit no row of the table.
 //!
 //! The library's table of collectives says only which calls there are. What each must do is stated
-//! again in `form`, and the ranks pool their findings apart from the library, so that the verdict
+//! again in `form`, and the ranks pool their findings apart from the library's collectives, so that the verdict
 //! doesn't depend on the code that it judges.
 
 mod barrier;

@@ -178,15 +178,17 @@ impl Pass {
         }
         // This ends the others' calls, if this rank has given up.
         drop(world);
-        let mut digests_of_first = findings.digests.clone();
+        let mut digests_of_first =
+            if job.rank == 0 { findings.digests.clone() } else { vec![0; cases.len()] };
         job.broadcast(&mut digests_of_first, 0);
         for (index, case) in cases.iter().enumerate() {
             if findings.digests[index] != digests_of_first[index] {
                 findings.fail(case, &"the result's bits are not those of rank 0");
             }
         }
-        let failures = job.all_gather(findings.failures).into_iter().sum();
-        Tally { cases: findings.cases, failures }
+        let pooled: u64 = job.all_gather(findings.failures).into_iter().sum();
+        // A rank's own findings count, whatever has become of them on the way.
+        Tally { cases: findings.cases, failures: pooled.max(findings.failures) }
     }
 
     /// An error is a sequence's, or one of the check's own use of the GPU.

@@ -12,11 +12,13 @@ use super::target::Target;
 use crate::job::Job;
 
 /// The facts about a job that decide its routes. They are the same on all ranks, but for the wording
-/// of a reason.
+/// of a reason and for who has rank 0.
 #[derive(Debug)]
 pub struct Survey {
     pub ranks: usize,
     pub nodes: usize,
+    /// Whether this process has rank 0.
+    pub has_first_rank: bool,
     /// The route that host arrays take by default.
     auto: Route,
     /// Why some rank has no GPU.
@@ -41,6 +43,7 @@ impl Survey {
         let mut survey = Self {
             ranks: world.size(),
             nodes: world.node_count(),
+            has_first_rank: job.rank == 0,
             auto: world.stats().last_route().expect("the barrier took a route"),
             no_gpu: None,
             shares_gpus: false,

@@ -1,55 +1,14 @@
-//! The peers for device arrays.
+//! The references for device arrays.
 //!
 //! A call that fails ends the job, so no buffer is freed while a copy may still be using it.
-
-use std::ops::DerefMut;
 
 use allcomm::{Device, DeviceArray, Result, Stream};
 
 use super::contender::Contender;
-use super::host::PlainMpi;
-use crate::bench::arrays::{Arrays, SrcDst, zeros};
+use crate::bench::arrays::{Arrays, SrcDst};
 use crate::bench::case::Case;
 use crate::bench::cuda::{self, Pinned};
 use crate::bench::kernels;
-
-/// This peer copies the source to the host, calls MPI, and copies the result back. Its host buffers
-/// are made once.
-pub struct CopyMpi<'a, Buffer> {
-    mpi: PlainMpi,
-    stream: &'a Stream,
-    src: Buffer,
-    dst: Buffer,
-}
-
-impl<'a> CopyMpi<'a, Vec<f64>> {
-    pub fn pageable(case: Case, stream: &'a Stream) -> Result<Self> {
-        let src = zeros(case.lens.src)?;
-        let dst = zeros(case.lens.dst)?;
-        Ok(Self { mpi: PlainMpi(case), stream, src, dst })
-    }
-}
-
-impl<'a> CopyMpi<'a, Pinned> {
-    pub fn pinned(case: Case, stream: &'a Stream) -> Result<Self> {
-        let src = Pinned::zeros(stream.device(), case.lens.src)?;
-        let dst = Pinned::zeros(stream.device(), case.lens.dst)?;
-        Ok(Self { mpi: PlainMpi(case), stream, src, dst })
-    }
-}
-
-impl<Buffer: DerefMut<Target = [f64]>> Contender for CopyMpi<'_, Buffer> {
-    fn call(&mut self, arrays: &mut Arrays) -> Result<()> {
-        let SrcDst { src, dst } = arrays.on_device();
-        // SAFETY: both arrays stay borrowed until the next line has waited for the copy.
-        unsafe { cuda::copy_down(src, &mut self.src, self.stream) }?;
-        cuda::wait(self.stream)?;
-        self.mpi.exchange(&mut self.src, &mut self.dst);
-        // SAFETY: both arrays stay borrowed until the next line has waited for the copy.
-        unsafe { cuda::copy_up(&self.dst, dst, self.stream) }?;
-        cuda::wait(self.stream)
-    }
-}
 
 /// In this reference, every rank copies its source down and its destination up at once. Any route
 /// through the host has to carry that traffic.

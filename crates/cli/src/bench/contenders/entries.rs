@@ -3,10 +3,12 @@
 use allcomm::{Communicator, Error, Result, Stream};
 
 use super::contender::Contender;
-use super::device::{AfterKernel, CopyMpi, DeviceCopy, PcieFloor};
-use super::host::{LocalCopy, PlainMpi};
+use super::device::{AfterKernel, DeviceCopy, PcieFloor};
+use super::host::LocalCopy;
 use super::nccl::{Nccl, PlainNccl};
 use super::ours::Ours;
+#[cfg(feature = "mpi")]
+use super::plain_mpi::{CopyMpi, PlainMpi};
 use crate::bench::arrays::Arrays;
 use crate::bench::case::Case;
 use crate::bench::cuda;
@@ -74,10 +76,15 @@ impl<'a> Contenders<'a> {
         let mut entries = vec![Entry::new(OUR_NAME, Ours { case, world: self.world })];
         for peer in self.peers {
             entries.push(match peer {
+                #[cfg(feature = "mpi")]
                 Peer::Mpi => Entry::new(peer, PlainMpi(case)),
-                Peer::Copy => Entry::new(peer, LocalCopy::new(case)?),
+                #[cfg(feature = "mpi")]
                 Peer::CopyMpi => Entry::new(peer, CopyMpi::pageable(case, stream())?),
+                #[cfg(feature = "mpi")]
                 Peer::CopyMpiPinned => Entry::new(peer, CopyMpi::pinned(case, stream())?),
+                #[cfg(not(feature = "mpi"))]
+                Peer::Mpi | Peer::CopyMpi | Peer::CopyMpiPinned => continue,
+                Peer::Copy => Entry::new(peer, LocalCopy::new(case)?),
                 Peer::PcieFloor => Entry::new(peer, PcieFloor::new(case, stream().device())?),
                 Peer::DeviceCopy => Entry::new(peer, DeviceCopy::new(case, stream())?),
                 Peer::Nccl => match &self.nccl {

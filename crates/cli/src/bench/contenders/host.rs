@@ -1,75 +1,12 @@
-//! The peers for host arrays.
+//! The reference for host arrays.
 
-use std::ffi::c_int;
 use std::hint::black_box;
 
 use allcomm::Result;
-use mpi::ffi::{
-    self, RSMPI_COMM_WORLD as WORLD, RSMPI_DOUBLE as DOUBLE, RSMPI_STATUS_IGNORE as IGNORE,
-    RSMPI_SUM as SUM,
-};
 
 use super::contender::Contender;
 use crate::bench::arrays::{Arrays, SrcDst, zeros};
-use crate::bench::case::{Case, Timed};
-use crate::bench::place::{Pairing, ROOT};
-
-/// This peer is the plain MPI call on `MPI_COMM_WORLD`, where an error ends the job. It is made
-/// only in a job that has MPI.
-pub struct PlainMpi(pub Case);
-
-impl PlainMpi {
-    pub(super) fn exchange(&self, src: &mut [f64], dst: &mut [f64]) {
-        let Self(case) = self;
-        assert_eq!(SrcDst { src: src.len(), dst: dst.len() }, case.lens);
-        let src = src.as_mut_ptr().cast();
-        let dst = dst.as_mut_ptr().cast();
-        let count = case.block_len as c_int;
-        let root = ROOT as c_int;
-        // SAFETY: MPI is running, and all ranks make the same call. The buffers have the case's
-        // lengths: a block of `count` doubles for each one that this rank sends or receives.
-        unsafe {
-            match case.timed {
-                Timed::AllReduce => ffi::MPI_Allreduce(src, dst, count, DOUBLE, SUM, WORLD),
-                Timed::AllGather => {
-                    ffi::MPI_Allgather(src, count, DOUBLE, dst, count, DOUBLE, WORLD)
-                }
-                Timed::ReduceScatter => {
-                    ffi::MPI_Reduce_scatter_block(src, dst, count, DOUBLE, SUM, WORLD)
-                }
-                Timed::Broadcast => {
-                    let buffer = if case.place.is_root() { src } else { dst };
-                    ffi::MPI_Bcast(buffer, count, DOUBLE, root, WORLD)
-                }
-                Timed::Reduce => ffi::MPI_Reduce(src, dst, count, DOUBLE, SUM, root, WORLD),
-                Timed::Gather => {
-                    ffi::MPI_Gather(src, count, DOUBLE, dst, count, DOUBLE, root, WORLD)
-                }
-                Timed::Scatter => {
-                    ffi::MPI_Scatter(src, count, DOUBLE, dst, count, DOUBLE, root, WORLD)
-                }
-                Timed::AllToAll => ffi::MPI_Alltoall(src, count, DOUBLE, dst, count, DOUBLE, WORLD),
-                Timed::SendRecv => match case.place.pairing() {
-                    Pairing::SendsTo(to) => {
-                        ffi::MPI_Send(src, count, DOUBLE, to as c_int, 0, WORLD)
-                    }
-                    Pairing::ReceivesFrom(from) => {
-                        ffi::MPI_Recv(dst, count, DOUBLE, from as c_int, 0, WORLD, IGNORE)
-                    }
-                    Pairing::Idle => return,
-                },
-            };
-        }
-    }
-}
-
-impl Contender for PlainMpi {
-    fn call(&mut self, arrays: &mut Arrays) -> Result<()> {
-        let SrcDst { src, dst } = arrays.on_host();
-        self.exchange(src, dst);
-        Ok(())
-    }
-}
+use crate::bench::case::Case;
 
 /// This reference shows what the memory system allows: every rank copies its larger array once.
 pub struct LocalCopy {

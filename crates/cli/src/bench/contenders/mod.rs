@@ -6,9 +6,9 @@ mod entries;
 mod host;
 mod nccl;
 mod ours;
+#[cfg(feature = "mpi")]
+mod plain_mpi;
 
-#[cfg(test)]
-pub use contender::Contender;
 pub use entries::{Contenders, Entry, OUR_INDEX};
-#[cfg(test)]
-pub use host::PlainMpi;
+#[cfg(all(test, feature = "mpi"))]
+pub use {contender::Contender, plain_mpi::PlainMpi};

@@ -4,13 +4,13 @@ use std::array::from_fn;
 
 use allcomm::{Communicator, Grid, Halo, Result, Stencil};
 
-use super::options::{TimingOptions, parse_size};
 use super::plain_halo::{Block, FACES, Face, Layer, PlainHalo, WAYS, Way};
-use super::report::{Report, Title};
-use super::resources;
 use super::steps::{self, Library, Pace, Steps, Timer};
-use super::turns::Session;
-use super::values::Verdict;
+use crate::bench::options::{TimingOptions, parse_size};
+use crate::bench::report::{Report, Title};
+use crate::bench::resources;
+use crate::bench::turns::Session;
+use crate::bench::values::Verdict;
 use crate::error;
 use crate::job::Job;
 
@@ -165,7 +165,7 @@ pub fn benchmark(session: Session, arguments: &Arguments) -> Result<Report> {
         resources::require_memory(job, "halo", face_bytes(block), field_bytes + packed_bytes)?;
     }
     resources::warn_if_oversubscribed(job);
-    let route = steps::host_route(world)?;
+    let route = session.host_route()?;
     let mut one_by_one = Vec::new();
     let mut back_to_back = Vec::new();
     for block in blocks {

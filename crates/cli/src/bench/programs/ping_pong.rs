@@ -8,12 +8,12 @@ use mpi::ffi::{
     self, RSMPI_COMM_WORLD as WORLD, RSMPI_STATUS_IGNORE as IGNORE, RSMPI_UINT64_T as WORD,
 };
 
-use super::options::{TimingOptions, parse_size};
-use super::report::{Report, Title};
-use super::resources;
 use super::steps::{self, Library, Pace, Steps, Timer};
-use super::turns::Session;
-use super::values::Verdict;
+use crate::bench::options::{TimingOptions, parse_size};
+use crate::bench::report::{Report, Title};
+use crate::bench::resources;
+use crate::bench::turns::Session;
+use crate::bench::values::Verdict;
 use crate::error;
 
 const NAME: &str = "ping-pong";
@@ -106,7 +106,7 @@ pub fn benchmark(session: Session, arguments: &Arguments) -> Result<Report> {
         resources::require_memory(job, NAME, bytes, 2 * bytes)?;
     }
     resources::warn_if_oversubscribed(job);
-    let route = steps::host_route(world)?;
+    let route = session.host_route()?;
     let mut rows = Vec::new();
     for bytes in &arguments.sizes {
         let len = bytes.div_ceil(size_of::<u64>());

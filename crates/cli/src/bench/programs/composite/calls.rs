@@ -8,7 +8,7 @@ use mpi::ffi::{
     self, RSMPI_COMM_WORLD as WORLD, RSMPI_DOUBLE as DOUBLE, RSMPI_INT32_T as INT, RSMPI_SUM as SUM,
 };
 
-use crate::bench::steps::{self, Library, Steps, Timer};
+use crate::bench::programs::steps::{self, Library, Steps, Timer};
 use crate::bench::turns::Session;
 use crate::bench::values::Verdict;
 use crate::error;

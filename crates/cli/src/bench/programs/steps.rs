@@ -4,13 +4,13 @@
 use std::mem;
 use std::time::Instant;
 
-use allcomm::{Communicator, Op, Result, Route};
+use allcomm::{Communicator, Result, Route};
 
-use super::machine::Machine;
-use super::peer::{ArrayKind, Peer};
-use super::report::{Report, Row, Title};
-use super::turns::{OUR_NAME, Session, Timing};
-use super::values::Verdict;
+use crate::bench::machine::Machine;
+use crate::bench::peer::{ArrayKind, Peer};
+use crate::bench::report::{Report, Row, Title};
+use crate::bench::turns::{OUR_NAME, Session, Timing};
+use crate::bench::values::Verdict;
 
 /// Who does a step's communication: allcomm, or MPI in one of its ways.
 #[derive(Clone, Copy)]
@@ -85,10 +85,12 @@ pub struct Figures {
 }
 
 impl Figures {
-    /// `route` is the one that [`host_route`] has found.
+    /// `route` is the one that [`Session::host_route`] has found.
     pub fn into_row(self, title: Title, route: Route, world: &Communicator) -> Row {
         let scratch_bytes = world.stats().scratch_bytes();
-        Row::new(title, route, scratch_bytes, &self.timings).with_mpi_way(self.mpi_way)
+        let mut row = Row::new(title, route, scratch_bytes, &self.timings);
+        row.mpi_way = self.mpi_way;
+        row
     }
 }
 
@@ -129,12 +131,6 @@ pub fn measure<S: Steps>(session: Session, steps: &mut S, pace: Pace) -> Result<
         timings.push(fastest);
     }
     Ok(Figures { timings, mpi_way })
-}
-
-/// Finds the route of host messages and halos, which is that of host collectives. It is collective.
-pub fn host_route(world: &Communicator) -> Result<Route> {
-    world.all_reduce_scalar(0u8, Op::Sum)?;
-    Ok(world.stats().last_route().expect("a call has just completed"))
 }
 
 pub fn report(session: Session, rows: Vec<Row>) -> Report {

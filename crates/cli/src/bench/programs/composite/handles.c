@@ -1,4 +1,4 @@
-/* What composite/calls.rs needs of mpi.h, which has it only as macros. */
+/* What calls.rs needs of mpi.h, which has it only as macros. */
 
 #include <mpi.h>
 

@@ -1,10 +1,9 @@
-//! Where ranks that are threads exchange the program's own values, under a plain lock.
+//! The channel of ranks that are threads, which exchange the program's own values under a plain lock.
 //!
 //! A launcher ends the whole job when one process fails, and threads need the same. So a rank that
 //! fails *aborts* the meeting. The ranks that wait in it then unwind without a message, and only the
 //! first failure is reported.
 
-use std::any::Any;
 use std::collections::BTreeMap;
 use std::mem;
 use std::panic::{self, AssertUnwindSafe};
@@ -13,13 +12,15 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use allcomm::Result;
 
-type Value = Arc<dyn Any + Send + Sync>;
+use super::channel::{Channel, Kind, keep_larger};
+
+type Value = Arc<[u8]>;
 
 /// The payload with which a rank unwinds when another has failed.
 struct Aborted;
 
-#[derive(Default)]
 pub struct Meeting {
+    ranks: usize,
     state: Mutex<State>,
     changed: Condvar,
     is_aborted: AtomicBool,
@@ -51,6 +52,15 @@ impl State {
 }
 
 impl Meeting {
+    pub fn new(ranks: usize) -> Self {
+        Self { ranks, state: Mutex::default(), changed: Condvar::new(), is_aborted: false.into() }
+    }
+
+    /// Returns the channel of that `rank`.
+    pub fn seat(&self, rank: usize) -> impl Channel {
+        Seat { meeting: self, rank }
+    }
+
     /// Runs one rank's `part`. Returns `None` if another rank's failure has cut it short.
     pub fn attend<T>(&self, part: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
         let outcome = panic::catch_unwind(AssertUnwindSafe(part));
@@ -68,7 +78,7 @@ impl Meeting {
     }
 
     /// Unwinds to [`attend`](Self::attend) if a rank has failed.
-    pub fn leave_if_aborted(&self) {
+    fn leave_if_aborted(&self) {
         if self.is_aborted.load(Relaxed) {
             panic::resume_unwind(Box::new(Aborted));
         }
@@ -86,43 +96,81 @@ impl Meeting {
         }
         state
     }
+}
 
-    /// Returns the `value` of each of the `ranks`, in rank order.
-    pub fn all_gather<T: Any + Send + Sync>(
-        &self,
-        rank: usize,
-        ranks: usize,
-        value: T,
-    ) -> Vec<Arc<T>> {
-        let mut state = self.state();
+struct Seat<'a> {
+    meeting: &'a Meeting,
+    rank: usize,
+}
+
+impl Seat<'_> {
+    /// Returns the `bytes` of each rank, in rank order.
+    fn exchange(&self, bytes: &[u8]) -> Vec<Value> {
+        let Self { meeting, rank } = *self;
+        let mut state = meeting.state();
         let round = state.rounds;
-        state.offered.insert(rank, Arc::new(value));
-        if state.offered.len() == ranks {
+        state.offered.insert(rank, bytes.into());
+        if state.offered.len() == meeting.ranks {
             state.gathered = mem::take(&mut state.offered).into_values().collect();
             state.rounds += 1;
-            self.changed.notify_all();
+            meeting.changed.notify_all();
         }
         drop(state);
-        let state = self.wait_until(|state| state.rounds > round);
-        let downcast = |value: &Value| value.clone().downcast().expect("the ranks are in step");
-        state.gathered.iter().map(downcast).collect()
+        meeting.wait_until(|state| state.rounds > round).gathered.clone()
+    }
+}
+
+impl Channel for Seat<'_> {
+    fn kind(&self) -> Kind {
+        Kind::Threads
     }
 
-    pub fn send_signal(&self, from: usize, to: usize) {
-        self.state().signals.push(Signal { from, to });
-        self.changed.notify_all();
+    fn rank(&self) -> usize {
+        self.rank
     }
 
-    /// Returns the sender of a signal to `rank`, if there is one.
-    pub fn probe_signal(&self, rank: usize) -> Option<usize> {
-        let state = self.state();
-        let index = state.index_of_signal_to(rank)?;
+    fn ranks(&self) -> usize {
+        self.meeting.ranks
+    }
+
+    fn all_gather(&self, bytes: &[u8]) -> Vec<u8> {
+        self.exchange(bytes).concat()
+    }
+
+    fn all_gather_in_node(&self, bytes: &[u8]) -> Vec<u8> {
+        self.all_gather(bytes)
+    }
+
+    fn broadcast(&self, bytes: &mut [u8], root: usize) {
+        let by_rank = self.exchange(if self.rank == root { bytes } else { &[] });
+        bytes.copy_from_slice(&by_rank[root]);
+    }
+
+    fn maximize(&self, values: &mut [f64]) {
+        for theirs in self.exchange(bytemuck::cast_slice(values)) {
+            keep_larger(values, &bytemuck::pod_collect_to_vec(&theirs));
+        }
+    }
+
+    fn send_signal(&self, to: usize) {
+        self.meeting.state().signals.push(Signal { from: self.rank, to });
+        self.meeting.changed.notify_all();
+    }
+
+    fn probe_signal(&self) -> Option<usize> {
+        let state = self.meeting.state();
+        let index = state.index_of_signal_to(self.rank)?;
         Some(state.signals[index].from)
     }
 
-    pub fn receive_signal(&self, rank: usize) {
-        let mut state = self.wait_until(|state| state.index_of_signal_to(rank).is_some());
+    fn receive_signal(&self) {
+        let Self { meeting, rank } = *self;
+        let mut state = meeting.wait_until(|state| state.index_of_signal_to(rank).is_some());
         let index = state.index_of_signal_to(rank).expect("the lock is still held");
         state.signals.swap_remove(index);
+    }
+
+    fn keep_moving(&self) {
+        self.meeting.leave_if_aborted();
     }
 }

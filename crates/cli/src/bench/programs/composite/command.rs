@@ -5,9 +5,9 @@ use clap::ValueEnum;
 
 use super::calls::{ARRAYS, Closure, Counted, Many, MaxWithRank, Scan};
 use crate::bench::options::{TimingOptions, parse_size};
+use crate::bench::programs::steps::{self, Figures, Pace};
 use crate::bench::report::{Report, Title};
 use crate::bench::resources;
-use crate::bench::steps::{self, Figures, Pace};
 use crate::bench::turns::Session;
 
 /// No call on one array needs more than this many times its size. `MaxWithRank` has three arrays of
@@ -105,7 +105,7 @@ pub fn benchmark(session: Session, arguments: &Arguments) -> Result<Report> {
         }
     }
     resources::warn_if_oversubscribed(job);
-    let route = steps::host_route(world)?;
+    let route = session.host_route()?;
     let mut rows = Vec::new();
     for &call in arguments.calls() {
         for pace in [Pace::OneByOne, Pace::BackToBack] {

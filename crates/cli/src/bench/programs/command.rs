@@ -1,0 +1,36 @@
+//! The subcommands.
+
+use allcomm::Result;
+
+use super::{composite, halo, ping_pong};
+use crate::bench::options::TimingOptions;
+use crate::bench::report::Report;
+use crate::bench::turns::Session;
+
+#[derive(clap::Subcommand, Debug)]
+pub enum Program {
+    /// Time scans, extremes with their ranks, closures, unknown counts and many arrays, beside MPI's fastest way
+    Composite(composite::Arguments),
+    /// Time the halo exchange of a periodic 3-D grid, packing included, beside MPI's fastest way
+    Halo(halo::Arguments),
+    /// Time messages that go back and forth between pairs of ranks
+    PingPong(ping_pong::Arguments),
+}
+
+impl Program {
+    pub fn timing(&self) -> &TimingOptions {
+        match self {
+            Self::Composite(arguments) => &arguments.timing,
+            Self::Halo(arguments) => &arguments.timing,
+            Self::PingPong(arguments) => &arguments.timing,
+        }
+    }
+
+    pub fn benchmark(&self, session: Session) -> Result<Report> {
+        match self {
+            Self::Composite(arguments) => composite::benchmark(session, arguments),
+            Self::Halo(arguments) => halo::benchmark(session, arguments),
+            Self::PingPong(arguments) => ping_pong::benchmark(session, arguments),
+        }
+    }
+}
