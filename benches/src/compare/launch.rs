@@ -1,48 +1,78 @@
-//! Makes one run on this node.
+//! Starts a run's programs on this node.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus};
+use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use allcomm_launch::{Job, Launcher, find_program, hosts_available};
-use serde_json::Map;
+use allcomm_launch::{Job, Launcher, Outcome, Starter, find_program, hosts_available};
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::error::Result;
-use crate::results::{PeerTime, Report, Row};
-use crate::runs::{Method, Program, Run, StartedBy};
+use crate::runs::{Binding, Program, Run, StartedBy};
 
 /// A program that takes longer than this is ended.
 pub const DEADLINE: Duration = Duration::from_secs(600);
 
-/// How often each side of a solver's comparison runs. The sides take turns.
-const SOLVES: usize = 5;
-
 /// The variable that turns on Open MPI 4's single-copy transfers. It is fastest with them, but some
 /// builds leave them off.
 const SINGLE_COPY: &str = "OMPI_MCA_btl_vader_single_copy_mechanism";
+
+/// The words that confine a rank to the CPUs in its variable `CPUS`.
+const CONFINE: [&str; 4] = ["sh", "-c", r#"exec taskset -c "$CPUS" "$@""#, "sh"];
+
+/// What the command line says of how to start programs.
+#[derive(clap::Args, Clone)]
+pub struct Settings {
+    /// Time to spend on each contender at each size
+    #[arg(long, default_value_t = 0.15, value_parser = parse_seconds)]
+    seconds: f64,
+    /// Set a variable, such as one of UCX's, only for the ranks that `allcomm run` starts
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_variable)]
+    ours: Vec<(String, String)>,
+    /// Also make the runs that have more ranks than this node has cores, though their times mean nothing
+    #[arg(long)]
+    oversubscribe: bool,
+}
+
+fn parse_seconds(text: &str) -> Result<f64> {
+    let limit = DEADLINE.as_secs_f64();
+    match text.parse() {
+        Ok(seconds) if (0.0..limit).contains(&seconds) => Ok(seconds),
+        _ => {
+            Err(format!("expected a number of seconds under {limit}, a whole run's deadline")
+                .into())
+        }
+    }
+}
+
+fn parse_variable(text: &str) -> Result<(String, String)> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    Ok((name.trim().into(), value.into()))
+}
 
 /// The machine that the comparison runs on.
 pub struct Node {
     bundle: PathBuf,
     cores: usize,
     has_gpu: bool,
+    settings: Settings,
 }
 
 impl Node {
-    pub fn survey() -> Result<Self> {
+    pub fn survey(settings: Settings) -> Result<Self> {
         let bundle = env::current_exe()?.parent().ok_or("the program is in no folder")?.to_owned();
         if !bundle.join("peers").exists() {
             return Err("this is not a bundle with peers; use `cargo xtask bench`".into());
         }
         let gpu_list = Command::new("nvidia-smi").arg("-L").output();
         let has_gpu = gpu_list.is_ok_and(|output| output.stdout.starts_with(b"GPU"));
-        Ok(Self { bundle, cores: thread::available_parallelism()?.get(), has_gpu })
+        Ok(Self { bundle, cores: thread::available_parallelism()?.get(), has_gpu, settings })
     }
 
     /// Says why this node can't make the `run`, or returns `None` if it can.
     pub fn lacks(&self, run: &Run) -> Option<String> {
-        if run.ranks > self.cores {
+        if run.ranks > self.cores && !self.settings.oversubscribe {
             return Some(format!("the node has {} cores", self.cores));
         }
         if run.needs_gpu && !self.has_gpu {
@@ -57,54 +87,6 @@ impl Node {
         }
     }
 
-    /// Makes the `run`, with so many `seconds` for each contender at each size.
-    pub fn measure(&self, run: &Run, seconds: f64) -> Result<Report> {
-        match &run.method {
-            Method::Report { single_threaded_sizes } => {
-                let mut report = self.report(run, &run.program, seconds)?;
-                if let Some(sizes) = single_threaded_sizes {
-                    let again = self.report(run, &run.program.single_threaded(sizes), seconds)?;
-                    report.keep_faster_mpi(&again);
-                }
-                Ok(report)
-            }
-            Method::Solves { peer } => self.compare_solvers(run, peer, seconds),
-        }
-    }
-
-    fn report(&self, run: &Run, program: &Program, seconds: f64) -> Result<Report> {
-        let output = self.output(run, program, seconds)?;
-        // A library may print a banner first.
-        let start = output.find('{').ok_or("it printed no JSON")?;
-        Ok(serde_json::from_str(&output[start..])?)
-    }
-
-    /// Runs our solver and the `peer` in turns, and reports the median solve of each.
-    fn compare_solvers(&self, run: &Run, peer: &Program, seconds: f64) -> Result<Report> {
-        let mut our_solves = Vec::new();
-        let mut peer_solves = Vec::new();
-        for _ in 0..SOLVES {
-            our_solves.push(Solve::parse(&self.output(run, &run.program, seconds)?)?);
-            peer_solves.push(Solve::parse(&self.output(run, peer, seconds)?)?);
-        }
-        let ours = Solve::median(our_solves);
-        let theirs = Solve::median(peer_solves);
-
-        let mut rest = Map::new();
-        if let Some(share) = ours.communication_share {
-            rest.insert("communication_share".into(), share.into());
-        }
-        if let Some(share) = theirs.communication_share {
-            rest.insert("mpi_communication_share".into(), share.into());
-        }
-        rest.insert("ranks".into(), run.ranks.into());
-        let peers =
-            vec![PeerTime { name: "mpi".into(), time_us: theirs.time_us, thread_level: None }];
-        let row =
-            Row { collective: "whole solve".into(), bytes: 0, time_us: ours.time_us, peers, rest };
-        Ok(Report { rows: vec![row], ..Report::default() })
-    }
-
     /// The folder with the programs that were built for the run's MPI.
     fn folder_of(&self, run: &Run) -> PathBuf {
         match run.mpi {
@@ -113,46 +95,65 @@ impl Node {
         }
     }
 
-    /// Runs a `program`, and returns its standard output.
-    fn output(&self, run: &Run, program: &Program, seconds: f64) -> Result<String> {
+    /// Runs a `program` of the `run`. It is an error if that fails.
+    pub fn launch(&self, run: &Run, program: &Program) -> Result<Outcome> {
         let folder = self.folder_of(run);
-        let words: Vec<String> = program
-            .command
-            .split_whitespace()
-            .map(|word| fill_in(word, &folder, seconds))
-            .collect();
+        let fill_in = |word| fill_in(word, &folder, self.settings.seconds);
+        let words = Vec::from_iter(program.command.split_whitespace().map(fill_in));
         let mut arguments = vec!["-C", folder.to_str().ok_or("the bundle's path is not UTF-8")?];
         arguments.extend(words.iter().map(String::as_str));
 
-        match program.started_by {
-            StartedBy::Mpirun => {
-                let outcome = job(run, &folder)?.capture("/usr/bin/env".as_ref(), &arguments)?;
-                check_status(outcome.status, &outcome.stderr)?;
-                Ok(outcome.stdout)
+        let job = match program.started_by {
+            StartedBy::Mpirun => under_mpirun(place(run)?, run, &folder)?,
+            StartedBy::AllcommRun => {
+                let mut job = place(run)?.started_by_allcomm_at(folder.join("allcomm"));
+                for (name, value) in &self.settings.ours {
+                    job = job.env(name, value);
+                }
+                job
             }
-            StartedBy::Itself => {
-                let mut command = Command::new("timeout");
-                command.arg(DEADLINE.as_secs().to_string()).arg("env").args(arguments);
-                let output = command.output()?;
-                check_status(output.status, &String::from_utf8_lossy(&output.stderr))?;
-                Ok(String::from_utf8(output.stdout)?)
-            }
+            StartedBy::Itself => Job::new(1).started_by(Starter::Nobody),
+        };
+        let outcome = job.deadline(DEADLINE).capture("/usr/bin/env".as_ref(), &arguments)?;
+        if !outcome.status.success() {
+            return Err(format!("{}: {}", outcome.status, outcome.stderr.trim()).into());
         }
+        Ok(outcome)
     }
 }
 
-/// The MPI job of a `run` whose programs are in `folder`.
-fn job(run: &Run, folder: &Path) -> Result<Job> {
-    let mut job = Job::new(run.ranks).deadline(DEADLINE);
+/// Returns a job of the ranks of a `run`, each on its node and its CPUs.
+fn place(run: &Run) -> Result<Job> {
+    let mut job = Job::new(run.ranks);
+    let node_of = Vec::from_iter((0..run.ranks).map(|rank| rank * run.nodes / run.ranks));
+    if run.nodes > 1 {
+        job = job.hosts(&node_of);
+    }
+    if run.binding == Binding::ByLauncher {
+        return Ok(job);
+    }
+    let allowed = sched_getaffinity(None)?;
+    let cpus = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)));
+    for rank in 0..run.ranks {
+        let shares_cpus = |&other: &usize| match run.binding {
+            Binding::NodesApart => node_of[other] == node_of[rank],
+            _ => other == rank,
+        };
+        let own =
+            (0..run.ranks).filter(shares_cpus).map(|rank| cpus[rank % cpus.len()].to_string());
+        job = job.rank_env(rank, "CPUS", Vec::from_iter(own).join(","));
+    }
+    Ok(job.wrap(&CONFINE))
+}
+
+/// Has the MPI of a `run`, whose programs are in `folder`, start the `job`.
+fn under_mpirun(job: Job, run: &Run, folder: &Path) -> Result<Job> {
     if run.mpi.is_some() {
         let launcher = Launcher::at(folder.join("bin/mpirun"))?;
-        job = job.launcher(launcher).env("LD_LIBRARY_PATH", folder.join("lib"));
-    } else if env::var_os(SINGLE_COPY).is_none() && ptrace_is_allowed() {
-        job = job.launcher_env(SINGLE_COPY, "cma");
+        return Ok(job.launcher(launcher).env("LD_LIBRARY_PATH", folder.join("lib")));
     }
-    if run.nodes > 1 {
-        let placement: Vec<_> = (0..run.ranks).map(|rank| rank * run.nodes / run.ranks).collect();
-        job = job.hosts(&placement);
+    if env::var_os(SINGLE_COPY).is_none() && ptrace_is_allowed() {
+        return Ok(job.launcher_env(SINGLE_COPY, "cma"));
     }
     Ok(job)
 }
@@ -169,38 +170,11 @@ fn fill_in(word: &str, folder: &Path, seconds: f64) -> String {
     }
 }
 
-fn check_status(status: ExitStatus, stderr: &str) -> Result {
-    if status.success() { Ok(()) } else { Err(format!("{status}: {}", stderr.trim()).into()) }
-}
-
 /// Whether one rank may read another's memory, as a single-copy transfer does. Yama's scopes from 2
 /// up forbid that.
 fn ptrace_is_allowed() -> bool {
     match fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope") {
         Ok(scope) => matches!(scope.trim(), "0" | "1"),
         Err(_) => true,
-    }
-}
-
-/// The figures that a solver has printed.
-#[derive(Clone, Copy)]
-struct Solve {
-    time_us: f64,
-    communication_share: Option<f64>,
-}
-
-impl Solve {
-    fn parse(output: &str) -> Result<Self> {
-        let number_after =
-            |label| output.lines().find_map(|line| line.strip_prefix(label)?.parse::<f64>().ok());
-        let seconds = number_after("seconds in all: ").ok_or("it printed no time")?;
-        let communication_share = number_after("share of communication: ");
-        Ok(Self { time_us: seconds * 1e6, communication_share })
-    }
-
-    /// The solve with the median time.
-    fn median(mut solves: Vec<Self>) -> Self {
-        solves.sort_by(|a, b| a.time_us.total_cmp(&b.time_us));
-        solves[solves.len() / 2]
     }
 }

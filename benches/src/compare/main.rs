@@ -6,9 +6,11 @@ mod plot;
 mod results;
 mod runs;
 mod tables;
+mod turns;
 
 use std::fs;
 use std::io::{self, ErrorKind, Write};
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -16,8 +18,9 @@ use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use error::Result;
-use launch::{DEADLINE, Node};
+use launch::{Node, Settings};
 use results::{Outcome, Results};
+use turns::Measurer;
 
 /// Times allcomm beside its peers. A run that this node lacks the cores, GPU or peer for is listed as not run.
 #[derive(Parser)]
@@ -28,29 +31,23 @@ struct Options {
     /// Only the runs whose section or label contains one of these
     #[arg(long, value_delimiter = ',')]
     only: Vec<String>,
-    /// Time to spend on each contender at each size
-    #[arg(long, default_value_t = 0.15, value_parser = parse_seconds)]
-    seconds: f64,
+    #[command(flatten)]
+    settings: Settings,
+    /// The ranks of the runs under `allcomm run`
+    #[arg(long, default_value = "16")]
+    ranks: NonZero<usize>,
+    /// How often the collectives under `allcomm run`, and MPI's, take their turn
+    #[arg(long, default_value = "3")]
+    turns: NonZero<usize>,
     /// Measure nothing, and make the tables and plots of this results.json
     #[arg(long, value_name = "FILE")]
     render: Option<PathBuf>,
 }
 
-fn parse_seconds(text: &str) -> Result<f64> {
-    let limit = DEADLINE.as_secs_f64();
-    match text.parse() {
-        Ok(seconds) if (0.0..limit).contains(&seconds) => Ok(seconds),
-        _ => {
-            Err(format!("expected a number of seconds under {limit}, a whole run's deadline")
-                .into())
-        }
-    }
-}
-
 /// Makes the runs that the `options` pick, and writes `results.json`.
 fn measure(options: &Options) -> Result<Results> {
-    let node = Node::survey()?;
-    let mut runs = runs::all();
+    let node = Node::survey(options.settings.clone())?;
+    let mut runs = runs::all(options.ranks.get());
     let mut results = Results::new();
     let is_wanted = |text: &str| options.only.iter().any(|word| text.contains(word));
     runs.retain(|run| options.only.is_empty() || is_wanted(run.section) || is_wanted(&run.label));
@@ -59,11 +56,14 @@ fn measure(options: &Options) -> Result<Results> {
     }
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {msg}")?;
     let bar = ProgressBar::new(runs.len() as u64).with_style(style);
+    // `eprintln!` would panic on a closed pipe.
+    let announce = |line| bar.suspend(|| drop(writeln!(io::stderr(), "{line}")));
+    let measurer = Measurer { node: &node, turns: options.turns.get(), announce: &announce };
     for run in bar.wrap_iter(runs.into_iter()) {
         bar.set_message(format!("{}: {}", run.section, run.label));
         let outcome = match node.lacks(&run) {
             Some(why) => Outcome::NotRun(why),
-            None => match node.measure(&run, options.seconds) {
+            None => match measurer.measure(&run) {
                 Ok(report) => Outcome::Measured(report),
                 Err(error) => Outcome::Failed(error.to_string()),
             },

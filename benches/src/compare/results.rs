@@ -70,7 +70,33 @@ pub struct PeerTime {
     pub thread_level: Option<Value>,
 }
 
+impl PeerTime {
+    pub fn new(name: &str, time_us: f64) -> Self {
+        Self { name: name.into(), time_us, thread_level: None }
+    }
+}
+
 impl Report {
+    /// Merges one or more `reports` of the same rows and peers. Each time is the median of theirs.
+    pub fn median(mut reports: Vec<Self>) -> Self {
+        let median_of = |mut times: Vec<f64>| {
+            times.sort_by(f64::total_cmp);
+            times[(times.len() - 1) / 2].midpoint(times[times.len() / 2])
+        };
+        let mut merged = reports.pop().expect("there is a report");
+        for (index, row) in merged.rows.iter_mut().enumerate() {
+            let others = || reports.iter().map(|report| &report.rows[index]);
+            row.time_us = median_of(others().map(|row| row.time_us).chain([row.time_us]).collect());
+            for peer in &mut row.peers {
+                let times = others().filter_map(|row| row.time_of(&peer.name));
+                peer.time_us = median_of(times.chain([peer.time_us]).collect());
+            }
+            // The other figures, such as the bandwidths, are those of a single report.
+            row.rest.retain(|key, _| key == "route");
+        }
+        merged
+    }
+
     /// Takes from `again` each time of MPI's that is lower there. Our own times stay.
     pub fn keep_faster_mpi(&mut self, again: &Self) {
         for row in &mut self.rows {
@@ -92,7 +118,7 @@ impl Report {
     }
 
     /// Brings each collective's mean and minimum speed beside MPI into line with the rows.
-    fn recompute_mpi_summaries(&mut self) {
+    pub fn recompute_mpi_summaries(&mut self) {
         let Some(Value::Array(summaries)) = self.rest.get_mut("summaries") else { return };
         for summary in summaries.iter_mut().filter(|summary| summary["peer"] == "mpi") {
             let rows = self.rows.iter().filter(|row| summary["collective"] == row.collective);
@@ -113,13 +139,13 @@ impl Row {
         if was_rounded { FIRST_SIZE } else { self.bytes }
     }
 
-    fn time_of(&self, name: &str) -> Option<f64> {
+    pub fn time_of(&self, name: &str) -> Option<f64> {
         let peer = self.peers.iter().find(|peer| peer.name == name)?;
         Some(peer.time_us)
     }
 
     /// The time of the peer of that `name`, over ours.
-    fn ratio_to(&self, name: &str) -> Option<f64> {
+    pub fn ratio_to(&self, name: &str) -> Option<f64> {
         Some(self.time_of(name)? / self.time_us)
     }
 }
@@ -249,6 +275,18 @@ impl Record {
         }
         all
     }
+}
+
+#[test]
+fn each_time_is_the_median_of_its_own_turns() {
+    let report = |[time_us, mpi_us]: [f64; 2]| {
+        let peers = vec![PeerTime::new("mpi", mpi_us)];
+        let row = Row { collective: "reduce".into(), bytes: 8, time_us, peers, rest: Map::new() };
+        Report { rows: vec![row], ..Report::default() }
+    };
+    let merged = Report::median([[2.0, 90.0], [1.0, 20.0], [9.0, 10.0]].map(report).into());
+    assert_eq!(merged.rows[0].time_us, 2.0);
+    assert_eq!(merged.rows[0].time_of("mpi"), Some(20.0));
 }
 
 #[test]

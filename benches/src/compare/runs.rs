@@ -9,10 +9,17 @@ pub const SCALING: &str = "Solver scaling";
 /// In a label, the tables replace these words with the name and version of that MPI.
 pub const NODES_MPI: &str = "the node's MPI";
 
+/// The arguments of `allcomm bench` between nodes.
+const FOUR_COLLECTIVES: &str =
+    "all-reduce all-gather reduce-scatter broadcast --sizes 8,1KiB,32KiB,1MiB,8MiB";
+
 const STAGED: &str = "ALLCOMM_DEVICE_ROUTE=staged";
 
 /// The command that starts Python with the bundle's copy of our package.
 const PYTHON_WITH_PACKAGE: &str = "PYTHONPATH=python/site {python}";
+
+/// PyTorch's rows between nodes each get this many seconds, since one training step takes a good part of one.
+const TORCH_SECONDS: u32 = 2;
 
 pub struct Run {
     pub section: &'static str,
@@ -23,8 +30,20 @@ pub struct Run {
     pub needs_gpu: bool,
     /// The number of network namespaces that the ranks are spread over. One means that none is made.
     pub nodes: usize,
+    pub binding: Binding,
     pub program: Program,
     pub method: Method,
+}
+
+/// The CPUs on which a run's ranks may run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Binding {
+    /// The launcher binds them on one node. Launchers in several namespaces would all pick the same cores, and so don't.
+    ByLauncher,
+    /// Each rank has one CPU of its own.
+    RanksApart,
+    /// The ranks of a node share as many CPUs, as they do under torchrun.
+    NodesApart,
 }
 
 /// A program, and how its ranks are started.
@@ -39,6 +58,8 @@ pub struct Program {
 #[derive(Clone, Copy)]
 pub enum StartedBy {
     Mpirun,
+    /// There is one `allcomm run` on each node.
+    AllcommRun,
     /// The program starts its own ranks, as threads or through `python -m allcomm`.
     Itself,
 }
@@ -52,6 +73,10 @@ pub enum Method {
     },
     /// The program is a solver that prints its own time, and so is the `peer`.
     Solves { peer: Program },
+    /// The program is an `allcomm bench` with no MPI, and the same command under `mpirun` times the peer.
+    BesideMpirun,
+    /// The program is a `first-call`, and so is the `peer`.
+    Starts { peer: Program },
 }
 
 impl Program {
@@ -77,6 +102,7 @@ impl Run {
             mpi: None,
             needs_gpu: false,
             nodes: 1,
+            binding: Binding::ByLauncher,
             program: Program::under_mpirun(command.into()),
             method: Method::Report { single_threaded_sizes: None },
         }
@@ -124,15 +150,21 @@ impl Run {
         self
     }
 
+    fn under_allcomm_run(mut self, nodes: usize, binding: Binding) -> Self {
+        self.program.started_by = StartedBy::AllcommRun;
+        Self { nodes, binding, ..self }
+    }
+
     fn without_mpirun(mut self) -> Self {
         self.program.started_by = StartedBy::Itself;
         self
     }
 }
 
-/// All runs, in the order of the tables.
-pub fn all() -> Vec<Run> {
+/// All runs, in the order of the tables. Those under `allcomm run` have so many `ranks`.
+pub fn all(ranks: usize) -> Vec<Run> {
     let mut runs = host_all_reduces();
+    runs.extend(with_no_mpi(ranks));
     runs.extend(other_host_calls());
     runs.extend(messages_halos_and_solves(None, NODES_MPI, ""));
     runs.extend(messages_halos_and_solves(Some("mpich"), "MPICH 5", ", MPICH 5"));
@@ -146,8 +178,8 @@ pub fn all() -> Vec<Run> {
 fn host_all_reduces() -> Vec<Run> {
     let all_reduce = |label, ranks| Run::host_bench("Host all-reduce", label, ranks, "all-reduce");
     let between_nodes = |nodes: usize| {
-        let calls = "all-reduce all-gather reduce-scatter broadcast --sizes 8,1KiB,32KiB,1MiB,8MiB";
-        Run { nodes, ..Run::bench("Between nodes", &format!("{nodes} nodes"), 4 * nodes, calls) }
+        let label = format!("{nodes} nodes");
+        Run { nodes, ..Run::bench("Between nodes", &label, 4 * nodes, FOUR_COLLECTIVES) }
     };
     let shared = "all-reduce --memory shared --peers mpi,copy";
     let preloaded = "{preload} peers/preload {seconds} 8 1024 32768 1048576 8388608 67108864";
@@ -167,6 +199,30 @@ fn host_all_reduces() -> Vec<Run> {
         Run::new("Other modes", "preloaded under C", 8, preloaded),
         Run::new("Passed through", "scalars under C", 1, "{preload} peers/preload {seconds}"),
     ]
+}
+
+fn with_no_mpi(ranks: usize) -> Vec<Run> {
+    let torch = format!(
+        "GLOO_SOCKET_IFNAME=eth0 OMP_NUM_THREADS=1 {PYTHON_WITH_PACKAGE} \
+         peers/from_python.py {TORCH_SECONDS} nodes"
+    );
+    let mut runs = Vec::new();
+    for nodes in [1, 2, 4].into_iter().filter(|&nodes| nodes <= ranks) {
+        let label = |what| format!("{what} on {nodes} node{}", if nodes == 1 { "" } else { "s" });
+        let peer = Program::under_mpirun("./first-call mpi".into());
+        let start = Run::new("Starting a job", &label("first call"), ranks, "./first-call allcomm");
+        let start = start.under_allcomm_run(nodes, Binding::ByLauncher);
+        runs.push(Run { method: Method::Starts { peer }, ..start });
+        if nodes == 1 {
+            continue;
+        }
+        let bench = Run::bench("Nodes with no MPI", &label("UCX"), ranks, FOUR_COLLECTIVES);
+        let bench = bench.under_allcomm_run(nodes, Binding::RanksApart);
+        runs.push(Run { method: Method::BesideMpirun, ..bench });
+        let torch = Run::new("PyTorch between nodes", &label("torch"), ranks, &torch);
+        runs.push(torch.under_allcomm_run(nodes, Binding::NodesApart));
+    }
+    runs
 }
 
 fn other_host_calls() -> Vec<Run> {
@@ -274,7 +330,7 @@ fn ten_times_the_size() -> Vec<Run> {
 
 #[test]
 fn every_host_benchmark_with_short_sizes_is_repeated_single_threaded() {
-    for run in all() {
+    for run in all(16) {
         let command = &run.program.command;
         let is_host_bench = command.contains("allcomm bench") && !run.needs_gpu && run.nodes == 1;
         let has_short_sizes = is_host_bench && run.section != "Ten times the size";

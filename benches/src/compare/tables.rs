@@ -2,10 +2,10 @@
 
 use allcomm_types::units::Bytes;
 
-use crate::results::{Outcome, Results, Section, Series, geometric_mean};
+use crate::results::{Outcome, Report, Results, Section, Series, geometric_mean};
 
 /// Shows three significant digits, but all digits before the point and at most three after it.
-fn figure(value: f64) -> String {
+pub fn figure(value: f64) -> String {
     let decimals = (2.0 - value.log10().floor()).clamp(0.0, 3.0) as usize;
     format!("{value:.decimals$}")
 }
@@ -40,6 +40,23 @@ fn table_row(series: &Series, columns: &[usize]) -> String {
     format!("| {label} | {peer} | {} | {mean} |\n", cells.join(" | "))
 }
 
+/// Sums up all cells beside MPI, if the `report` has those for several collectives.
+fn overall(report: &Report) -> Option<String> {
+    let cells = report.rows.iter().filter_map(|row| Some((row, row.ratio_to("mpi")?)));
+    let (worst, lowest) = cells.clone().min_by(|(_, a), (_, b)| a.total_cmp(b))?;
+    if report.rows.iter().all(|row| row.collective == worst.collective) {
+        return None;
+    }
+    let mean = geometric_mean(&Vec::from_iter(cells.map(|(_, ratio)| ratio)));
+    Some(format!(
+        "the mean of all cells beside MPI is {}, and the worst is {}, for {} of {}",
+        figure(mean),
+        figure(lowest),
+        worst.collective,
+        Bytes(worst.bytes)
+    ))
+}
+
 /// A table for each section, and then a line for each run that has no figures.
 pub fn markdown(results: &Results) -> String {
     let mut text =
@@ -47,6 +64,13 @@ pub fn markdown(results: &Results) -> String {
             .to_owned();
     for section in results.sections() {
         text += &format!("\n## {}\n\n{}", section.title, table(&section));
+        for run in results.runs.iter().filter(|run| run.section == section.title) {
+            if let Outcome::Measured(report) = &run.outcome
+                && let Some(summary) = overall(report)
+            {
+                text += &format!("\n{}: {summary}.\n", run.label);
+            }
+        }
     }
     for run in &results.runs {
         let name = format!("{}, {}", run.section, run.label);
@@ -79,5 +103,8 @@ fn a_stored_file_shows_its_losses_and_what_was_not_run() {
         "{text}"
     );
     assert!(text.contains("Not run: S, 2 ranks: no GPU."), "{text}");
+    let two_collectives = markdown(&Results::parse(&file.replacen("reduce", "gather", 1)).unwrap());
+    let summary = "all cells beside MPI is 2.00, and the worst is 0.500, for gather of 16 B.";
+    assert!(two_collectives.contains(summary), "{two_collectives}");
     assert!(Results::parse(&file.replace(":1,\"runs", ":2,\"runs")).is_err());
 }
