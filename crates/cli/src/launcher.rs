@@ -1,11 +1,12 @@
-//! What the launcher's variables say of the job, for use before MPI has started.
+//! What the launcher's variables say of the job, for use before the ranks have met.
 
 use std::env;
 use std::time::Duration;
 
 use allcomm::Config;
+use allcomm_engine::raw::Launch;
 
-/// The names of the variables in which a launcher gives the number of ranks, and this one's rank.
+/// The names of the variables in which an MPI's launcher gives the number of ranks, and this one's rank.
 struct Variables {
     size: &'static str,
     rank: &'static str,
@@ -13,7 +14,7 @@ struct Variables {
 
 /// These are Open MPI's, MPICH's and Slurm's. The first that are set count, because an mpirun may
 /// itself run under srun.
-const LAUNCHERS: [Variables; 3] = [
+const MPI_LAUNCHERS: [Variables; 3] = [
     Variables { size: "OMPI_COMM_WORLD_SIZE", rank: "OMPI_COMM_WORLD_RANK" },
     Variables { size: "PMI_SIZE", rank: "PMI_RANK" },
     Variables { size: "SLURM_STEP_NUM_TASKS", rank: "SLURM_PROCID" },
@@ -28,7 +29,10 @@ fn number(variable: &str) -> Option<usize> {
 
 /// Returns this process's rank, if it is one of several.
 pub fn rank() -> Option<usize> {
-    for variables in LAUNCHERS {
+    if let Ok(Launch::Store(launched)) = Launch::detect() {
+        return if launched.size > 1 { Some(launched.rank) } else { None };
+    }
+    for variables in MPI_LAUNCHERS {
         if let Some(size) = number(variables.size)
             && let Some(rank) = number(variables.rank)
         {
@@ -45,14 +49,17 @@ pub fn is_first() -> bool {
 
 /// Returns the number of ranks on this node, or 1 if the launcher doesn't say.
 pub fn local_ranks() -> usize {
-    let names = ["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
-    names.into_iter().find_map(number).unwrap_or(1).max(1)
+    let names: &[&str] = match Launch::detect() {
+        Ok(Launch::Store(_)) => &["LOCAL_WORLD_SIZE"],
+        _ => &["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"],
+    };
+    names.iter().copied().find_map(number).unwrap_or(1).max(1)
 }
 
 /// Calls `print` on rank 0, and on any rank whose `complaint` is not rank 0's.
 ///
 /// A launcher ends the job at the first failing exit, so no rank returns before rank 0 has printed.
-/// That takes MPI, which rank 0 starts only afterwards, in case it can't.
+/// That takes a communicator, which rank 0 makes only afterwards, in case it can't.
 pub fn refuse_once(complaint: &str, print: impl Fn()) {
     if is_first() {
         print();

@@ -15,8 +15,8 @@ use std::{env, hint, io, ptr, slice, thread};
 
 use allcomm::{Communicator, Result};
 
-use crate::error;
 use crate::job::Job;
+use crate::{error, output};
 
 /// A waiting rank polls this many times before it starts to yield. That takes tens of microseconds,
 /// against which the skew that a yield adds is small.
@@ -29,12 +29,13 @@ struct Arrivals(AtomicU64);
 
 pub struct Barrier<'job> {
     job: &'job Job<'job>,
-    counts: Counts,
+    /// There are none if the ranks of some node can't share a file, as those in separate containers can't.
+    counts: Option<Counts>,
     local_rank: usize,
     between_nodes: BetweenNodes,
 }
 
-/// How the nodes wait for each other.
+/// How the nodes wait for each other. With no counts, all ranks wait in this way.
 enum BetweenNodes {
     OnlyOne,
     Mpi,
@@ -48,8 +49,17 @@ impl<'job> Barrier<'job> {
     pub fn new(job: &'job Job<'job>, world: &Communicator) -> Result<Self> {
         let neighbours = job.all_gather_in_node(job.rank);
         let local_rank = neighbours.partition_point(|&rank| rank < job.rank);
-        let counts = Counts::share(job, local_rank, neighbours.len())?;
-        let between_nodes = if neighbours.len() == job.ranks {
+        let counts = Counts::share(job, local_rank, neighbours.len());
+        if let Err(error) = &counts
+            && job.rank == 0
+        {
+            output::complain(format_args!(
+                "warning: the ranks start each call further apart than usual, which adds to the \
+                 times of short calls, since they have no file in common ({error})"
+            ));
+        }
+        let counts = counts.ok();
+        let between_nodes = if counts.is_some() && neighbours.len() == job.ranks {
             BetweenNodes::OnlyOne
         } else if job.has_mpi() {
             BetweenNodes::Mpi
@@ -81,7 +91,8 @@ impl<'job> Barrier<'job> {
     }
 
     fn wait_for_node(&self) {
-        let arrivals = self.counts.as_slice();
+        let Some(counts) = &self.counts else { return };
+        let arrivals = counts.as_slice();
         let mine = &arrivals[self.local_rank].0;
         let round = mine.load(Relaxed) + 1;
         mine.store(round, Release);
