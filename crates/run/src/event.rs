@@ -1,0 +1,119 @@
+//! What the supervisor's threads tell each other, and what it tells the user.
+
+use std::ffi::c_int;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::{fmt, io};
+
+use allcomm_net::store::Invitation;
+use serde::{Deserialize, Serialize};
+
+/// The exit status of a failure that has none of its own.
+pub(crate) const FAILURE: u8 = 1;
+
+/// The exit status of a wrong command line.
+pub(crate) const USAGE: u8 = 2;
+
+/// What wakes the supervisor's first thread.
+pub(crate) enum Event {
+    /// All launchers have met, so the ranks can start.
+    Met(Placement),
+    ChildEnded,
+    Signal(c_int, Receiver),
+    /// The job must end, for a reason that is not a rank of this node.
+    End(Cause),
+    /// One of the ranks' pipes has been copied to its end.
+    OutputEnded,
+    /// No other launcher needs this one any longer.
+    Parted,
+}
+
+/// The process that a signal was sent to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Receiver {
+    Front,
+    Supervisor,
+    /// The launcher of the node with this number.
+    Node(usize),
+}
+
+/// What the supervisor has to tell the store.
+pub(crate) enum Report {
+    /// This rank's process has ended.
+    Exited(usize),
+    /// All of this node's ranks have ended well.
+    Succeeded,
+    End(Cause),
+}
+
+/// Where this node's ranks stand in the job, and how they find the others.
+pub(crate) struct Placement {
+    pub first_rank: usize,
+    pub world_size: usize,
+    pub nodes: usize,
+    pub store: Invitation,
+    /// A port that is kept free for rank 0, on the store's host.
+    pub master_port: u16,
+}
+
+/// Why a job ends early.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Cause {
+    /// Something has gone wrong on this node.
+    Failure { status: u8, message: String },
+    /// Another node has reported its failure.
+    FailureElsewhere { status: u8, message: String },
+    /// Another node's launcher has gone without a word.
+    Loss { message: String },
+    /// A launcher has had a signal that asks the job to stop.
+    Signal(c_int),
+}
+
+impl Cause {
+    /// A failure of the launcher's own.
+    pub fn error(message: impl fmt::Display) -> Self {
+        Self::Failure { status: FAILURE, message: message.to_string() }
+    }
+
+    /// The failure of a `process` that has ended with this `status`, unless that is a success.
+    pub fn of_exit(process: &str, status: ExitStatus) -> Option<Self> {
+        let (status, how) = match status.signal() {
+            Some(signal) => (status_of_signal(signal), format!("got signal {signal}")),
+            None => {
+                let code = status.code().filter(|&code| code != 0)?;
+                (code as u8, format!("exited with status {code}"))
+            }
+        };
+        Some(Self::Failure { status, message: format!("{process} {how}, so the job ends") })
+    }
+
+    /// The launcher's exit status.
+    pub fn status(&self) -> u8 {
+        match *self {
+            Self::Failure { status, .. } | Self::FailureElsewhere { status, .. } => status,
+            Self::Loss { .. } => FAILURE,
+            Self::Signal(signal) => status_of_signal(signal),
+        }
+    }
+
+    /// Tells the user. Whoever has sent a signal knows that already.
+    pub fn tell(&self) {
+        match self {
+            Self::Failure { message, .. }
+            | Self::FailureElsewhere { message, .. }
+            | Self::Loss { message } => say(message),
+            Self::Signal(_) => {}
+        }
+    }
+}
+
+/// The status that a shell gives to a process which a `signal` has ended.
+pub(crate) fn status_of_signal(signal: c_int) -> u8 {
+    128 + signal as u8
+}
+
+/// Prints a line of the launcher's, in one piece so that no rank's output splits it.
+pub(crate) fn say(message: impl fmt::Display) {
+    // There is nowhere to report a failure to print.
+    let _ = io::Write::write_all(&mut io::stderr(), format!("allcomm: {message}\n").as_bytes());
+}

@@ -1,0 +1,138 @@
+//! A job as the options and the environment describe it, checked before anything starts.
+
+use std::env;
+use std::ffi::OsString;
+use std::time::Duration;
+
+use allcomm_net::{DEFAULT_LINK_TIMEOUT, Secret, TOKEN_VARIABLE};
+use allcomm_types::units::{normalize, parse_duration};
+use allcomm_types::{Error, Result};
+
+use crate::arguments::{Address, Options};
+
+const LINK_TIMEOUT_VARIABLE: &str = "ALLCOMM_LINK_TIMEOUT";
+
+/// This node's part of a job.
+pub(crate) struct Job {
+    /// The program, and then its arguments.
+    pub command: Vec<OsString>,
+    /// The number of ranks on this node.
+    pub ranks: usize,
+    pub labels_output: bool,
+    pub binds_ranks: bool,
+    pub grace: Duration,
+    /// A job on one node has none.
+    pub cluster: Option<Cluster>,
+}
+
+/// What the launchers of several nodes need to meet.
+#[derive(Clone)]
+pub(crate) struct Cluster {
+    pub nodes: usize,
+    /// This node's number.
+    pub node: usize,
+    pub address: Address,
+    pub secret: Secret,
+    /// The user's limit, if one was given.
+    pub join_timeout: Option<Duration>,
+    pub link_timeout: Option<Duration>,
+}
+
+impl Job {
+    pub fn new(options: &Options, command: Vec<OsString>) -> Result<Self> {
+        Ok(Self {
+            command,
+            ranks: options.ranks,
+            labels_output: options.label,
+            binds_ranks: !options.no_bind,
+            grace: options.grace,
+            cluster: cluster(options)?,
+        })
+    }
+
+    /// This node's number.
+    pub fn node(&self) -> usize {
+        self.cluster.as_ref().map_or(0, |cluster| cluster.node)
+    }
+}
+
+fn cluster(options: &Options) -> Result<Option<Cluster>> {
+    let Some(address) = options.address.clone() else {
+        if options.nodes.unwrap_or(1) == 1 && options.node_rank.unwrap_or(0) == 0 {
+            return Ok(None);
+        }
+        return Err(Error::invalid(
+            "several nodes need --address HOST:PORT, which is node 0's host and a free port there",
+        ));
+    };
+    let (nodes, node) = match (options.nodes, options.node_rank) {
+        (Some(nodes), Some(node)) => (nodes, node),
+        (Some(1), None) => (1, 0),
+        (nodes, node) => {
+            let step = SlurmStep::current()?;
+            (nodes.unwrap_or(step.nodes), node.unwrap_or(step.node))
+        }
+    };
+    if node >= nodes {
+        let last = nodes - 1;
+        return Err(Error::invalid(format!(
+            "--node-rank is {node}, but with --nodes {nodes} it can be 0 to {last}"
+        )));
+    }
+    if nodes == 1 {
+        return Ok(None);
+    }
+    let Some(token) = Secret::from_environment() else {
+        return Err(Error::invalid(format!(
+            "several nodes need a secret, which keeps others out of the job: set {TOKEN_VARIABLE} \
+             to the same text on each, such as one from `openssl rand -hex 16`"
+        )));
+    };
+    Ok(Some(Cluster {
+        nodes,
+        node,
+        address,
+        secret: token.derive(&[b"launcher"]),
+        join_timeout: options.join_timeout,
+        link_timeout: link_timeout()?,
+    }))
+}
+
+/// What `srun` has started, when that is one launcher on each node.
+struct SlurmStep {
+    nodes: usize,
+    node: usize,
+}
+
+impl SlurmStep {
+    fn current() -> Result<Self> {
+        let number = |name| env::var(name).ok()?.trim().parse::<usize>().ok();
+        let numbers = ["SLURM_STEP_NUM_NODES", "SLURM_STEP_NUM_TASKS", "SLURM_NODEID"].map(number);
+        let [Some(nodes @ 1..), Some(tasks), Some(node)] = numbers else {
+            return Err(Error::invalid(
+                "--address needs --nodes and --node-rank, unless srun starts the launchers",
+            ));
+        };
+        if tasks != nodes {
+            return Err(Error::invalid(format!(
+                "srun has started {tasks} launchers on {nodes} node(s), but each node needs just \
+                 one; give srun --ntasks-per-node=1"
+            )));
+        }
+        Ok(Self { nodes, node })
+    }
+}
+
+fn link_timeout() -> Result<Option<Duration>> {
+    let given = env::var_os(LINK_TIMEOUT_VARIABLE).unwrap_or_default();
+    match normalize(&given.to_string_lossy()).as_str() {
+        "" => Ok(Some(DEFAULT_LINK_TIMEOUT)),
+        "none" => Ok(None),
+        text => match parse_duration(text) {
+            Some(limit) if !limit.is_zero() => Ok(Some(limit)),
+            _ => Err(Error::invalid(format!(
+                "{LINK_TIMEOUT_VARIABLE} is {given:?}, but accepts a time above zero, such as 8s, or none"
+            ))),
+        },
+    }
+}

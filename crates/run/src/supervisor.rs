@@ -1,0 +1,279 @@
+//! The life of a job on one node: meet the other launchers, start the ranks, wait, and leave nothing behind.
+
+use std::collections::HashSet;
+use std::ffi::c_int;
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{self, Sender};
+use std::time::{Duration, Instant};
+
+use libc::{SIGINT, SIGKILL, SIGTERM};
+
+use crate::event::{Cause, Event, FAILURE, Placement, Receiver, Report, say};
+use crate::job::Job;
+use crate::nodes;
+use crate::ranks::{self, Ranks, has_children};
+use crate::signals::{self, Held, STOPPING};
+
+/// How long the job's processes get to print their own errors and end, before SIGTERM.
+const TIME_TO_END: Duration = Duration::from_millis(500);
+
+/// The same after another node's failure, of which the ranks may hear later than their launcher.
+const TIME_TO_HEAR: Duration = Duration::from_secs(1);
+
+/// The same after the loss of a node. Each connection times out by itself, so a rank's may take a few probes longer.
+const TIME_TO_NOTICE: Duration = Duration::from_secs(3);
+
+const TIME_AFTER_SIGTERM: Duration = Duration::from_secs(2);
+
+/// No signal tells of a new orphan, so the supervisor looks this often while it ends processes.
+const SWEEP_PERIOD: Duration = Duration::from_millis(10);
+
+/// How long a launcher that can't start its ranks waits for the others, to tell them so.
+const TIME_TO_WARN: Duration = Duration::from_secs(3);
+
+/// How long a launcher of a failed job waits for the others to leave. It is more than they take to end their ranks.
+const TIME_TO_PART: Duration = Duration::from_secs(6);
+
+/// How long output may take to be copied, once nobody wants to wait for it.
+const TIME_TO_FLUSH: Duration = Duration::from_secs(1);
+
+/// Runs the `job`, and returns its exit status. The `front` is the socket to that process.
+pub(crate) fn run(job: &Job, front: UnixStream) -> u8 {
+    // With another name than the front's, it is still there to clean up after `killall -9 allcomm`.
+    let _ = rustix::thread::set_name(c"job-supervisor");
+    match Supervisor::new(job, front) {
+        Ok(supervisor) => supervisor.run(),
+        Err(error) => {
+            say(format_args!("could not start the job: {error}"));
+            FAILURE
+        }
+    }
+}
+
+struct Supervisor<'a> {
+    job: &'a Job,
+    ranks: Ranks,
+    events: mpsc::Receiver<Event>,
+    event_sender: Sender<Event>,
+    reports: Sender<Report>,
+    placement: Option<Placement>,
+    /// Why the job ends, in the order of arrival. The first is the one that counts.
+    causes: Vec<Cause>,
+    /// When that first cause came.
+    ending_since: Instant,
+    /// The signals that have yet to be passed on, with the oldest first.
+    held: Vec<Held>,
+    /// The signals to stop that the ranks have had.
+    passed_on: HashSet<c_int>,
+    /// Whether the user has pressed Ctrl-C again.
+    is_hurried: bool,
+    has_parted: bool,
+}
+
+impl<'a> Supervisor<'a> {
+    fn new(job: &'a Job, front: UnixStream) -> io::Result<Self> {
+        let (event_sender, events) = mpsc::channel();
+        signals::listen(front, &event_sender)?;
+        Ok(Self {
+            job,
+            ranks: Ranks::new()?,
+            events,
+            reports: nodes::start(job, event_sender.clone())?,
+            event_sender,
+            placement: None,
+            causes: Vec::new(),
+            ending_since: Instant::now(),
+            held: Vec::new(),
+            passed_on: HashSet::new(),
+            is_hurried: false,
+            has_parted: false,
+        })
+    }
+
+    fn run(mut self) -> u8 {
+        if let Err(cause) = ranks::check_exists(&self.job.command[0]) {
+            cause.tell();
+            let status = cause.status();
+            self.end(cause);
+            self.wait_while(Some(TIME_TO_WARN), |own| !own.has_parted && own.held.is_empty());
+            return status;
+        }
+        self.wait_while(None, |own| own.placement.is_none() && own.causes.is_empty());
+        if let (Some(placement), []) = (&self.placement, self.causes.as_slice())
+            && let Err(cause) = self.ranks.start(self.job, placement, &self.event_sender)
+        {
+            self.end(cause);
+        }
+        self.wait_while(None, |own| own.ranks.are_running() && own.causes.is_empty());
+        if self.causes.is_empty() {
+            self.report(Report::Succeeded);
+        }
+        self.let_processes_end();
+        self.end_processes();
+        self.finish_output();
+        self.part()
+    }
+
+    /// Gives the job's processes their time to end by themselves.
+    fn let_processes_end(&mut self) {
+        let patience = match self.causes.first() {
+            Some(Cause::Signal(_)) => Duration::ZERO,
+            Some(Cause::FailureElsewhere { .. }) => TIME_TO_HEAR,
+            Some(Cause::Loss { .. }) => TIME_TO_NOTICE,
+            Some(Cause::Failure { .. }) | None => TIME_TO_END,
+        };
+        self.wait_while(Some(patience), |own| has_children() && !own.is_stopping());
+        if !self.is_stopping() {
+            return;
+        }
+        self.wait_while(None, |own| own.ranks.are_running() && own.passed_on.is_empty());
+        self.wait_while(Some(self.job.grace), |own| own.ranks.are_running() && !own.is_hurried);
+        if self.ranks.are_running() && !self.is_hurried {
+            let grace = self.job.grace;
+            say(format_args!(
+                "killing the ranks that still run {grace:?} after the signal; --grace sets that time"
+            ));
+        }
+        self.ranks.signal(SIGKILL);
+        self.wait_while(Some(TIME_TO_END), |_| has_children());
+    }
+
+    /// Returns once no process of the job is left, or none that can be killed. As each ends, its children become ours.
+    fn end_processes(&mut self) {
+        let start = Instant::now();
+        let mut warned = HashSet::new();
+        while has_children() {
+            let children = self.ranks.children();
+            if start.elapsed() < TIME_AFTER_SIGTERM {
+                ranks::send(SIGTERM, children.difference(&warned));
+                warned = children;
+            } else if !ranks::send(SIGKILL, &children) {
+                return;
+            }
+            self.wait_while(Some(SWEEP_PERIOD), |_| has_children());
+        }
+    }
+
+    /// Waits for the last labelled lines. Their reader may be slow, as a pager is, so only a signal cuts that short.
+    fn finish_output(&mut self) {
+        self.wait_while(None, |own| {
+            own.ranks.open_pipes > 0 && !own.is_unwanted() && !has_children()
+        });
+        self.wait_while(Some(TIME_TO_FLUSH), |own| own.ranks.open_pipes > 0);
+    }
+
+    /// Waits for the other nodes, says why the job has ended, and returns its exit status.
+    fn part(mut self) -> u8 {
+        self.wait_while(None, |own| !own.has_parted && own.causes.is_empty());
+        let Some(first) = self.causes.first().cloned() else { return 0 };
+        first.tell();
+        if self.placement.is_some() {
+            let grace = if self.is_stopping() { self.job.grace } else { Duration::ZERO };
+            let limit = (grace + TIME_TO_PART).saturating_sub(self.ending_since.elapsed());
+            let limit = limit.max(TIME_TO_HEAR);
+            self.wait_while(Some(limit), |own| !own.has_parted && !own.is_hurried);
+        }
+        // A rank here may have failed only because of what had happened on another node.
+        let is_elsewhere = |cause: &&Cause| !matches!(cause, Cause::Failure { .. });
+        if let Cause::Failure { .. } = first
+            && let Some(cause) = self.causes.iter().find(is_elsewhere)
+        {
+            cause.tell();
+        }
+        first.status()
+    }
+
+    /// Whether a signal has asked the job to stop.
+    fn is_stopping(&self) -> bool {
+        self.causes.iter().any(|cause| matches!(cause, Cause::Signal(_)))
+    }
+
+    /// Whether the user has stopped the job, or killed the front.
+    fn is_unwanted(&self) -> bool {
+        self.is_stopping() || self.causes.contains(&signals::front_killed())
+    }
+
+    /// Handles events for as long as `goes_on`, but for no longer than any `limit`.
+    fn wait_while(&mut self, limit: Option<Duration>, goes_on: impl Fn(&Self) -> bool) {
+        let deadline = limit.map(|limit| Instant::now() + limit);
+        while goes_on(self) && deadline.is_none_or(|deadline| Instant::now() < deadline) {
+            let next = deadline.into_iter().chain(self.held.first().map(|held| held.due)).min();
+            let time = next.map_or(Duration::MAX, |next| next.duration_since(Instant::now()));
+            match self.events.recv_timeout(time) {
+                Ok(event) => self.handle(event),
+                Err(_) => self.pass_on_due_signals(),
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Met(placement) => self.placement = Some(placement),
+            Event::ChildEnded => self.reap(),
+            Event::Signal(signal, receiver) => self.hold(signal, receiver),
+            Event::End(cause) => self.end(cause),
+            Event::OutputEnded => self.ranks.open_pipes -= 1,
+            Event::Parted => self.has_parted = true,
+        }
+    }
+
+    fn reap(&mut self) {
+        for (rank, status) in self.ranks.reap() {
+            if self.causes.is_empty()
+                && let Some(cause) = Cause::of_exit(&format!("rank {rank}"), status)
+            {
+                self.end(cause);
+            }
+            self.report(Report::Exited(rank));
+        }
+    }
+
+    fn end(&mut self, cause: Cause) {
+        if self.causes.is_empty() {
+            self.ending_since = Instant::now();
+            if let Cause::Failure { .. } = cause {
+                self.report(Report::End(cause.clone()));
+            }
+        }
+        self.causes.push(cause);
+    }
+
+    fn report(&self, report: Report) {
+        // The store's thread stops listening only after it has sent the cause of that.
+        let _ = self.reports.send(report);
+    }
+
+    fn hold(&mut self, signal: c_int, receiver: Receiver) {
+        match self.held.iter_mut().find(|held| held.signal == signal) {
+            Some(held) => held.receivers.push(receiver),
+            None => self.held.push(Held::new(signal, receiver)),
+        }
+        if !STOPPING.contains(&signal) || self.is_stopping() {
+            return;
+        }
+        match receiver {
+            Receiver::Node(node) => {
+                say(format_args!("node {node}'s launcher got signal {signal}, so the job ends"));
+            }
+            _ => self.report(Report::End(Cause::Signal(signal))),
+        }
+        self.end(Cause::Signal(signal));
+    }
+
+    fn pass_on_due_signals(&mut self) {
+        let now = Instant::now();
+        let due = self.held.partition_point(|held| held.due <= now);
+        for held in self.held.drain(..due) {
+            // Each node's launcher may be sent the signal, and also hear of it from the others.
+            if STOPPING.contains(&held.signal) && !self.passed_on.insert(held.signal) {
+                self.is_hurried |=
+                    held.signal == SIGINT && held.receivers.contains(&Receiver::Front);
+            } else if held.has_reached_group() {
+                self.ranks.signal_outside_group(held.signal);
+            } else {
+                self.ranks.signal(held.signal);
+            }
+        }
+    }
+}
