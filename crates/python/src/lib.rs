@@ -15,6 +15,7 @@ mod halo;
 mod handle;
 mod messages;
 mod owner;
+mod rendezvous;
 mod request;
 mod shared;
 mod start;
@@ -41,9 +42,12 @@ mod _native {
             discard, probe, receive, send, send_receive, start_receive, start_receive_any,
             start_send,
         },
+        rendezvous::Rendezvous,
         request::{Envelope, Operation, wait_any},
         shared::{Cache, Memory},
-        start::{Launcher, Listener, Settings, mpi_launcher},
+        start::{
+            Launched, Launcher, Settings, join, launch, launched, mpi_launcher, set_ucx_fallback,
+        },
         table::Collective,
         wait::take_has_entered,
     };

@@ -1,14 +1,20 @@
-//! The first communicator.
+//! The launchers, and the first communicator.
 
-use allcomm_engine::raw::{self, Config};
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use allcomm_engine::raw::{self, Config, Launch, StoreKind};
+use allcomm_types::{Error, ErrorKind, Result};
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
+use crate::exit::note_failure;
 use crate::handle::Handle;
-use crate::wait::{call, duration, exception};
+use crate::wait::{call, call_back, duration, exception};
 
 /// The settings of a new communicator. One that is `None` is left to its variable.
 #[pyclass(frozen, module = "allcomm._native")]
-pub struct Settings(Config);
+pub struct Settings(pub Config);
 
 #[pymethods]
 impl Settings {
@@ -39,43 +45,104 @@ impl Settings {
     }
 }
 
-/// The socket on which a rank waits for the others of its node, in a job with no MPI.
+/// Runs the launcher, as `python -m allcomm` with these `words`, and returns its exit status.
+#[pyfunction]
+pub fn launch(py: Python, python: OsString, words: Vec<OsString>) -> u8 {
+    py.detach(|| allcomm_run::python_main(&python, words))
+}
+
+/// Names the UCX library to load if the site has none.
+#[pyfunction]
+pub fn set_ucx_fallback(path: PathBuf) {
+    raw::set_ucx_fallback(path);
+}
+
+/// Makes the job fail at this process's exit, if the `outcome` is that other ranks have not come.
+pub fn note_absence<T>(outcome: Result<T>) -> Result<T> {
+    if let Err(error) = &outcome
+        && matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLeft)
+    {
+        note_failure(error.to_string());
+    }
+    outcome
+}
+
+/// This process's place in the job of a launcher that has a store.
 #[pyclass(frozen, module = "allcomm._native")]
-pub struct Listener(raw::Listener);
+pub struct Launched(raw::Launched);
 
 #[pymethods]
-impl Listener {
-    #[new]
-    fn new(py: Python) -> PyResult<Self> {
-        raw::Listener::new(raw::Reach::Anywhere).map(Self).map_err(|error| exception(py, error))
+impl Launched {
+    #[getter]
+    fn rank(&self) -> usize {
+        self.0.rank
     }
 
-    fn address(&self) -> Vec<u8> {
-        self.0.address()
+    #[getter]
+    fn size(&self) -> usize {
+        self.0.size
     }
 
-    /// Returns the indices of the `addresses` that are on other nodes.
-    fn out_of_reach(&self, py: Python, addresses: Vec<Vec<u8>>) -> PyResult<Vec<usize>> {
-        self.0.out_of_reach(&addresses).map_err(|error| exception(py, error))
+    #[getter]
+    fn is_hosted_by_rank_zero(&self) -> bool {
+        self.0.store == StoreKind::HostedByRankZero
     }
 
-    /// Joins the ranks at the `addresses`, whose ranks in the world are the `members`.
-    fn join(
-        &self,
-        py: Python,
-        addresses: Vec<Vec<u8>>,
-        members: Vec<usize>,
-        settings: &Settings,
-    ) -> PyResult<Handle> {
-        call(py, || self.0.join_group(&addresses, &members, settings.0.clone()).map(Handle::new))
+    fn join(&self, py: Python, settings: &Settings) -> PyResult<Handle> {
+        call(py, || note_absence(self.0.join(settings.0.clone())).map(Handle::new))
     }
+}
+
+/// Returns this process's place, if the innermost launcher is one with a store.
+#[pyfunction]
+pub fn launched(py: Python) -> PyResult<Option<Launched>> {
+    match Launch::detect().map_err(|error| exception(py, error))? {
+        Launch::Store(launched) => Ok(Some(Launched(launched))),
+        Launch::Alone | Launch::Mpi(_) => Ok(None),
+    }
+}
+
+/// Joins so many ranks, whose addresses the program's `all_gather` swaps.
+#[pyfunction]
+pub fn join(
+    py: Python,
+    rank: isize,
+    size: isize,
+    all_gather: Py<PyAny>,
+    settings: &Settings,
+) -> PyResult<Handle> {
+    let (Ok(rank), Ok(size)) = (rank.try_into(), size.try_into()) else {
+        let why = format!("join: there is no rank {rank} among {size}");
+        return Err(exception(py, Error::invalid(why)));
+    };
+    let swap = |address: Vec<u8>| {
+        call_back(|py| {
+            let returned = all_gather.bind(py).call1((PyBytes::new(py, &address),))?;
+            addresses_in(&returned)
+        })
+    };
+    call(py, || {
+        let joined = raw::Communicator::join(rank, size, settings.0.clone(), swap);
+        note_absence(joined).map(Handle::new)
+    })
+}
+
+/// Reads what a program's `all_gather` has `returned`.
+fn addresses_in(returned: &Bound<PyAny>) -> PyResult<Vec<Vec<u8>>> {
+    let refuse = |cause: PyErr| {
+        let why = format!("join: all_gather must return a list of every rank's bytes ({cause})");
+        exception(returned.py(), Error::invalid(why))
+    };
+    let values = returned.try_iter().map_err(refuse)?;
+    values.map(|value| value?.extract().map_err(refuse)).collect()
 }
 
 #[cfg(feature = "mpi")]
 #[pyfunction]
 pub fn init_mpi(py: Python, settings: &Settings) -> PyResult<Handle> {
     call(py, || {
-        raw::Communicator::init_mpi(settings.0.clone(), std::panic::Location::caller()).map(Handle::new)
+        raw::Communicator::init_mpi(settings.0.clone(), std::panic::Location::caller())
+            .map(Handle::new)
     })
 }
 
@@ -105,9 +172,9 @@ pub struct Launcher {
     ranks: Option<usize>,
 }
 
-/// Returns the MPI launcher that has started this process, if one has.
+/// Returns the innermost launcher, if it is MPI's.
 #[pyfunction]
 pub fn mpi_launcher() -> Option<Launcher> {
-    let launcher = raw::Launcher::detect()?;
+    let Ok(Launch::Mpi(launcher)) = Launch::detect() else { return None };
     Some(Launcher { description: launcher.to_string(), ranks: launcher.ranks() })
 }

@@ -13,7 +13,7 @@ thread_local! {
     static IS_IN_CALL: Cell<bool> = const { Cell::new(false) };
     /// Whether it has been in the engine since the package last asked.
     static HAS_ENTERED: Cell<bool> = const { Cell::new(false) };
-    /// What a signal's handler has raised during the call.
+    /// What a signal's handler, or other Python code, has raised during the call.
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
 }
 
@@ -55,7 +55,7 @@ impl Drop for InCall {
     }
 }
 
-/// Runs `body`, which must not use Python, and may wait.
+/// Runs `body`, which may wait, and must use Python only through [`call_back`].
 #[inline]
 pub fn call<T: Send>(py: Python, body: impl FnOnce() -> Result<T>) -> PyResult<T> {
     if IS_IN_CALL.replace(true) {
@@ -72,6 +72,23 @@ pub fn call<T: Send>(py: Python, body: impl FnOnce() -> Result<T>) -> PyResult<T
         return Err(raised);
     }
     outcome.map_err(|error| exception(py, error))
+}
+
+/// Runs Python code for the body of a [`call`]. If it raises, that exception is the call's, whatever the body returns.
+///
+/// The code may make calls of its own.
+pub fn call_back<T>(code: impl FnOnce(Python) -> PyResult<T>) -> Result<T> {
+    let raised = RAISED.take();
+    IS_IN_CALL.set(false);
+    let outcome = match raised {
+        Some(raised) => Err(raised),
+        None => Python::attach(code),
+    };
+    IS_IN_CALL.set(true);
+    outcome.map_err(|raised| {
+        RAISED.set(Some(raised));
+        Error::invalid("Python has raised an exception")
+    })
 }
 
 /// Makes a [`call`] whose `body` starts an operation.

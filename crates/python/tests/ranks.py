@@ -2,6 +2,7 @@
 
 import functools
 import os
+import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -48,12 +49,26 @@ def finish(job: subprocess.Popen[str], *, succeeds: bool = True) -> Output:
 
 
 def launcher(size: int) -> list[Any]:
-    return [sys.executable, "-m", "allcomm", "-n", size]
+    # Tests run side by side, and would all be bound to the first cores.
+    return [sys.executable, "-m", "allcomm", "--no-bind", "-n", size]
 
 
 def torchrun(size: int) -> list[Any]:
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return [sys.executable, "-m", "torch.distributed.run", *local, "--nproc-per-node", size]
+
+
+def by_hand(size: int, code: str) -> None:
+    """Runs `code` as ranks that have no launcher, but only the variables that PyTorch reads."""
+    with socket.socket() as holder:
+        # This keeps the port from other programs, but lets rank 0 listen on it.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        address, port = holder.getsockname()
+        job = {"WORLD_SIZE": str(size), "MASTER_ADDR": address, "MASTER_PORT": str(port)}
+        ranks = [start([sys.executable, "-c", code], RANK=str(rank), **job) for rank in range(size)]
+        for rank in ranks:
+            finish(rank)
 
 
 def run(size: int, code: str, *, succeeds: bool = True, **variables: str) -> Output:

@@ -1,15 +1,11 @@
 """How jobs start, fail and end."""
 
 import os
-import pickle
 import signal
-import socket
 import sys
 import time
 
-import allcomm
 import pytest
-from allcomm import _native
 from ranks import EXAMPLES, fails_at_exit, finish, launcher, run, start
 
 WAITS = {
@@ -234,37 +230,3 @@ while held() != before:
     time.sleep(0.05)
 """,
     )
-
-
-def test_ranks_on_other_nodes_or_of_other_builds_are_told_what_to_do() -> None:
-    listener = _native.Listener()
-    settings = _native.Settings(timeout=1.0)
-    own = listener.address()
-    # An address has 8 bytes for its build, 8 for its node, and 16 for the name of its socket.
-    on_another_node = own[:8] + bytes(8) + own[16:]
-    of_another_build = bytes(8) + own[8:]
-    with pytest.raises(allcomm.UnavailableError, match="other nodes.*mpirun") as raised:
-        allcomm._stores.connect(listener, [own, on_another_node], [0, 1], settings)
-    assert pickle.loads(pickle.dumps(raised.value)).ranks == (1,)
-    with pytest.raises(allcomm.MismatchError, match="rank 1.*the same build"):
-        allcomm._stores.connect(listener, [own, of_another_build], [0, 1], settings)
-
-
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can be another user")
-def test_another_users_process_does_not_get_in() -> None:
-    listener = _native.Listener()
-    other = _native.Listener()
-    name = f"\0allcomm-{int.from_bytes(listener.address()[16:32], 'little'):032x}"
-    with socket.socket(socket.AF_UNIX) as stranger:
-        os.seteuid(65534)
-        try:
-            stranger.connect(name)
-        finally:
-            os.seteuid(0)
-        stranger.send((1).to_bytes(4, "little"))
-        with pytest.raises(allcomm.TimeoutError, match="rank 1 to connect"):
-            listener.join(
-                [listener.address(), other.address()],
-                [0, 1],
-                _native.Settings(timeout=0.2),
-            )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import allcomm
 import pytest
-from ranks import finish, launcher, run, start
+from ranks import by_hand, finish, launcher, run, start
 
 INIT = [sys.executable, "-c", "import allcomm; print(allcomm.init().size)"]
 
@@ -23,6 +23,22 @@ def test_the_launcher_says_what_is_wrong() -> None:
     assert "name a script" in finish(start(launcher(2)), succeeds=False).stderr
     out, _ = finish(start([*launcher(1), "-c", "import sys; print(sys.argv[1:])", "-n", "a b"]))
     assert out == "['-n', 'a b']\n"
+
+
+def test_the_launcher_imports_no_numpy() -> None:
+    python, *arguments = launcher(1)
+    _, imported = finish(start([python, "-X", "importtime", *arguments, "-m", "this"]))
+    assert "allcomm._errors" in imported and "numpy" not in imported
+    assert all(name in dir(allcomm) and hasattr(allcomm, name) for name in allcomm.__all__)
+
+
+def test_ranks_with_only_pytorchs_variables_need_no_pytorch() -> None:
+    code = """
+import allcomm, sys
+sys.modules["torch"] = None
+assert allcomm.init().all_reduce_scalar(1) == 2
+"""
+    by_hand(2, code)
 
 
 def test_the_stores_port_is_kept_for_rank_0() -> None:
@@ -104,7 +120,7 @@ def test_a_rank_can_launch_a_job_of_its_own() -> None:
 def test_an_mpi_launcher_is_not_taken_for_a_world_of_one(variables: str) -> None:
     job = start(INIT, **dict(pair.split("=") for pair in variables.split()))
     _, err = finish(job, succeeds=False)
-    assert "--features=mpi" in err and "unset that variable" in err
+    assert "no MPI" in err and "unset that variable" in err
 
 
 @pytest.mark.skipif(allcomm.HAS_MPI, reason="this build has MPI")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import allcomm
 import pytest
-from ranks import finish, launcher, on_ranks, run, start
+from ranks import by_hand, finish, launcher, on_ranks, run, start
 from test_torch import DEVICE, dist, join, torch
 
 JOIN = "from test_torch import *\njoin()\n"
@@ -212,6 +212,47 @@ if __name__ == "__main__":
     finish(start([*launcher(2), script]))
 
 
+def test_init_shares_the_port_with_pytorch_in_either_order() -> None:
+    code = """
+assert allcomm.init().all_reduce_scalar(1) == 2
+join()
+assert allcomm.init().all_reduce_scalar(1) == 2
+dist.barrier()
+"""
+    by_hand(2, "from test_torch import *" + code)
+
+
+def test_groups_form_again_in_a_store_that_has_no_host(tmp_path: Path) -> None:
+    code = f"""
+from test_torch import *
+del os.environ["MASTER_ADDR"]
+store = dist.FileStore("{tmp_path}/store")
+for members in ([0, 1], [1]):
+    join(store=store, rank=world.rank, world_size=2)
+    group = dist.new_group(members)
+    if world.rank in members:
+        dist.barrier(group)
+    dist.destroy_process_group()
+"""
+    run(2, code)
+
+
+@pytest.mark.parametrize("end", ["timeout", "signal"])
+def test_a_wait_for_a_groups_members_ends(end: str) -> None:
+    code = f"""
+import datetime
+def stop(*_):
+    raise KeyboardInterrupt
+signal.signal(signal.SIGALRM, stop)
+if world.rank == 0:
+    signal.alarm(1)
+    dist.new_group(timeout=datetime.timedelta(seconds={0.3 if end == "timeout" else 100}))
+time.sleep(1000)
+"""
+    _, err = run(2, JOIN + code, succeeds=False)
+    assert ("rank 1" in err and "same list" in err) if end == "timeout" else "Interrupt" in err
+
+
 def test_an_exit_does_not_hang_on_a_call_that_is_under_way() -> None:
     code = """
 if world.rank:
@@ -244,5 +285,6 @@ def test_workers_that_another_launcher_has_started_are_not_mpis_ranks(
     monkeypatch.setattr(allcomm._native, "HAS_MPI", True)
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
     assert _are_mpi_ranks(2) and not _are_mpi_ranks(8)
-    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    for variable, value in {"TORCHELASTIC_RUN_ID": "none", "RANK": "0", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(variable, value)
     assert not _are_mpi_ranks(2)

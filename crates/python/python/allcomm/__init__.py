@@ -6,8 +6,11 @@
 array([1., 1.])
 """
 
-from . import _native
-from ._communicator import Communicator
+import importlib
+from typing import TYPE_CHECKING
+
+# Importing `_exit` registers the exit handler, which must come before the program's own.
+from . import _exit, _native  # noqa: F401
 from ._errors import (
     DeviceError,
     Error,
@@ -20,15 +23,35 @@ from ._errors import (
     TimeoutError,
     UnavailableError,
 )
-from ._grid import Grid, Halo
-from ._requests import ANY, Message, Request, wait_all, wait_any
-from ._start import from_mpi4py, init
-from ._worker import CacheStats, Worker
+
+# These modules import NumPy, which would take most of the time that `python -m allcomm` needs to
+# start. So they are imported when the first of their names is used.
+_ON_DEMAND = ["._communicator", "._grid", "._requests", "._start", "._worker"]
+
+if TYPE_CHECKING:
+    from ._communicator import Communicator
+    from ._grid import Grid, Halo
+    from ._requests import ANY, Message, Request, wait_all, wait_any
+    from ._start import from_mpi4py, init, join
+    from ._worker import CacheStats, Worker
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        for module in _ON_DEMAND:
+            names = vars(importlib.import_module(module, __name__))
+            globals().update({public: names[public] for public in __all__ if public in names})
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__: str = _native.VERSION
 
 HAS_MPI: bool = _native.HAS_MPI
-"""Whether this build runs under mpirun, and so on several nodes."""
+"""Whether this process can use MPI."""
 
 __all__ = [
     "ANY",
@@ -52,6 +75,7 @@ __all__ = [
     "Worker",
     "from_mpi4py",
     "init",
+    "join",
     "wait_all",
     "wait_any",
 ]

@@ -1,16 +1,16 @@
 """The first communicator, under whichever launcher has started the process."""
 
 import importlib
-import itertools
 import math
 import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
-from . import _exit, _launchers, _native, _nccl, _stores
+from . import _exit, _launchers, _native, _nccl
 from ._base import Place
 from ._communicator import Communicator
 from ._errors import InvalidArgumentError, MismatchError, UnavailableError
@@ -24,9 +24,6 @@ _ONE_THREAD = (
 # PyTorch's stores need a limit.
 _LONGEST_RENDEZVOUS = timedelta(days=365)
 
-# Each call of `init` meets the other ranks under a name of its own.
-_calls = itertools.count()
-
 # The threads that have asked to join a job of several ranks, and what they have been given.
 _threads: list[threading.Thread] = []
 _worlds = weakref.WeakSet[Communicator]()
@@ -39,7 +36,7 @@ def init(
     reproducible: bool | None = None,
     will_synchronize: bool = False,
 ) -> Communicator:
-    """Joins the ranks of `python -m allcomm`, torchrun or mpirun. Else it is a world of one.
+    """Joins the ranks of `python -m allcomm`, torchrun, mpirun or srun, or is a world of one.
 
     `timeout` is how many seconds a call waits for other ranks, or `math.inf`. `device` is this
     rank's GPU; by default it is that of the first array on one. With `reproducible`, every
@@ -58,25 +55,45 @@ def init(
     if ancestor := _launchers.joined_ancestor():
         return Communicator(handle_of_child(ancestor), ancestor.place)
     load_nccl_if_named()
-    launcher = _launchers.mpi_launcher()
+    launcher = _native.mpi_launcher()
     if launcher and _native.HAS_MPI:
         _admit_this_thread()
         return _paired(_native.init_mpi(settings))
-    rank, size = _launchers.rank_and_size() or (0, 1)
-    if size > 1:
-        _admit_this_thread()
-        name = f"allcomm-{_launchers.restarts()}-{next(_calls)}"
-        timeout = settings.timeout()
-        meeting = _stores.Meeting(_store(timeout), name, rank, range(size), timeout)
-        return _paired(meeting.join(settings))
     if launcher and launcher.ranks != 1:
         raise UnavailableError(
-            f"init: {launcher.description} has started this process, but this allcomm has no "
-            f"MPI; use `python -m allcomm`, or {_stores.BUILD_WITH_MPI}. To run each process as "
-            "one rank on purpose, unset that variable"
+            f"init: {launcher.description} has started this process, but allcomm has found no MPI "
+            "that it can use; put that launcher's MPI on LD_LIBRARY_PATH, or use `python -m "
+            "allcomm`. To run each process as one rank on purpose, unset that variable"
         )
-    listener = _native.Listener()
-    return opened(listener.join([listener.address()], [0], settings))
+    launched = _native.launched()
+    if not launched or launched.size == 1:
+        return opened(_native.join(0, 1, lambda address: [address], settings))
+    _admit_this_thread()
+    return _paired(_join_launched(launched, settings))
+
+
+def join(
+    rank: int,
+    size: int,
+    all_gather: Callable[[bytes], Iterable[bytes]],
+    *,
+    timeout: float | None = None,
+    device: int | None = None,
+    reproducible: bool | None = None,
+    will_synchronize: bool = False,
+) -> Communicator:
+    """Joins `size` processes that Ray, Dask or another scheduler has started, on any nodes.
+
+    Each has a `rank` of its own, from 0. `all_gather` is called once with this rank's address, and
+    must return the addresses of all ranks, in rank order. Whoever can read those can join the job,
+    unless `ALLCOMM_TOKEN` is set. The options are those of `init`, and `timeout` doesn't limit the
+    time in `all_gather`.
+    """
+    settings = _native.Settings(
+        timeout=timeout, device=device, reproducible=reproducible, will_synchronize=will_synchronize
+    )
+    load_nccl_if_named()
+    return opened(_native.join(rank, size, all_gather, settings))
 
 
 def handle_of_child(ancestor: _launchers.Ancestor) -> _native.Handle:
@@ -94,13 +111,28 @@ def load_nccl_if_named() -> None:
         _nccl.load()
 
 
-def _store(timeout: float) -> _stores.Store:
-    if path := os.environ.get(_launchers.STORE):
-        return _stores.Log(path)
+def _join_launched(launched: _native.Launched, settings: _native.Settings) -> _native.Handle:
+    """Where rank 0 is to run the store, that is PyTorch's if possible.
+
+    The program may call `init_process_group` too, which can share the port only with such a store.
+    """
+    distributed = _import_torch_distributed() if launched.is_hosted_by_rank_zero else None
+    if not distributed:
+        return launched.join(settings)
+    timeout = settings.timeout()
     limit = timedelta(seconds=timeout) if math.isfinite(timeout) else _LONGEST_RENDEZVOUS
-    rendezvous = importlib.import_module("torch.distributed").rendezvous("env://", timeout=limit)
-    store, _, _ = next(rendezvous)
-    return cast(_stores.Store, store)
+    store, _, _ = next(distributed.rendezvous("env://", timeout=limit))
+    members = list(range(launched.size))
+    return _native.Rendezvous(store, "init", launched.rank, members, settings).join()
+
+
+def _import_torch_distributed() -> Any:
+    """Returns that module, or `None` if there is no PyTorch that has it."""
+    try:
+        distributed = importlib.import_module("torch.distributed")
+    except ImportError:
+        return None
+    return distributed if distributed.is_available() else None
 
 
 def _admit_this_thread() -> None:
@@ -155,8 +187,8 @@ def from_mpi4py(
 ) -> Communicator:
     """Joins the ranks of one of mpi4py's communicators, which all call it and keep their `comm`.
 
-    Without MPI in this build they must be on one node, and mpi4py only introduces them. The
-    options are those of `init`.
+    Where allcomm has no MPI, mpi4py only introduces them, as for `join`. The options are those of
+    `init`.
     """
     settings = _native.Settings(
         timeout=timeout, device=device, reproducible=reproducible, will_synchronize=will_synchronize
@@ -167,10 +199,7 @@ def from_mpi4py(
     load_nccl_if_named()
     if _native.HAS_MPI:
         return opened(_native.from_fortran(comm.py2f(), settings))
-    listener = _native.Listener()
-    addresses = comm.allgather(listener.address())
-    members = comm.allgather(mpi.COMM_WORLD.rank)
-    return opened(_stores.connect(listener, addresses, members, settings))
+    return opened(_native.join(comm.rank, comm.size, comm.allgather, settings))
 
 
 def opened(handle: _native.Handle) -> Communicator:

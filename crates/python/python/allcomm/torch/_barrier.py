@@ -8,9 +8,11 @@ import torch
 from .. import _native
 from .._communicator import Communicator
 from .._errors import TimeoutError
-from .._stores import pause
 
 _LONGEST_PAUSE = 0.001
+
+# A pause between polls is this fraction of the wait so far, so it adds little to a short wait.
+_PAUSE_FRACTION = 1 / 8
 
 
 def mark_current_streams() -> list[torch.cuda.Event]:
@@ -46,4 +48,4 @@ def _wait_for(events: Sequence[torch.cuda.Event], world: Communicator, timeout: 
                 _native.note_failure(why)
                 world.abort(why)
                 raise TimeoutError(why, [world.rank])
-            pause(waited, _LONGEST_PAUSE)
+            time.sleep(min(waited * _PAUSE_FRACTION, _LONGEST_PAUSE))

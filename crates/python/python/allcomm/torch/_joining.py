@@ -1,7 +1,6 @@
 """Forming a group, whose members alone take part, from the store that PyTorch gives it."""
 
 import functools
-import hashlib
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +10,13 @@ import torch.distributed as dist
 from .. import _launchers, _native, _start
 from .._base import Place
 from .._communicator import Communicator
-from .._errors import Error, MismatchError, TimeoutError, UnavailableError
-from .._stores import Meeting
+from .._errors import MismatchError, TimeoutError
 from ._group import NAME, Group
 
 _SAME_LIST = "all ranks must call new_group with the same list of ranks, in the same order of calls"
 
-# The name under which the latest default group of ours has met, which is the same on all ranks.
-_default_name = ""
+# The fingerprint of the latest default group of ours, which is the same on all ranks.
+_default_fingerprint: int | None = None
 
 # The process whose place in the default group this one has inherited.
 _ancestor: _launchers.Ancestor | None = None
@@ -36,39 +34,9 @@ class Options:
     will_synchronize: bool = False
 
 
-class _Subgroup(Meeting):
-    """Only ranks with the same list meet. Each also posts its list, to show where those differ."""
-
-    def _list_key(self, member: int) -> str | None:
-        """Returns the key of a member's list, if the default group is ours.
-
-        PyTorch uses a group's name again under the next default group, so the key has the name of
-        that default group, which is never used again.
-        """
-        is_known = _default_name and NAME in dist.get_backend()
-        return f"{_default_name}-list-{member}" if is_known else None
-
-    def post_list(self) -> None:
-        if key := self._list_key(self.rank):
-            self.store.set(key, str(self.members))
-
-    def why_absent(self, member: int) -> Error | None:
-        key = self._list_key(member)
-        if key and self.store.check([key]):
-            theirs = self.store.get(key).decode()
-            if theirs != str(self.members):
-                said = f"rank {member} passed {theirs}, rank {self.rank} passed {self.members}"
-                return MismatchError(f"new_group: {said}; {_SAME_LIST}", [member])
-        return None
-
-    def timed_out(self, absent: list[int]) -> Error:
-        waited = f"gave up after {self.timeout:g}s of waiting for ranks {absent} of {self.members}"
-        return TimeoutError(f"new_group: {waited}; {_SAME_LIST}", absent)
-
-
 def create(group: Any, options: Any) -> Group:
     """Forms the group that PyTorch describes in `group`. `options` are its `pg_options`."""
-    global _default_name, _ancestor
+    global _default_fingerprint, _ancestor
     is_default = not group.global_ranks_in_group
     members = list(group.global_ranks_in_group or range(group.group_size))
     rank = members[group.group_rank]
@@ -81,27 +49,54 @@ def create(group: Any, options: Any) -> Group:
         return Group(Communicator(_start.handle_of_child(_ancestor), place), members, timeout)
     will_synchronize = isinstance(options, Options) and options.will_synchronize
     settings = _native.Settings(timeout=timeout, will_synchronize=will_synchronize)
-    name = _meeting_name(group.store, rank, members)
-    meeting: Meeting
-    if is_default:
-        _default_name = name
-        meeting = Meeting(group.store, name, rank, members, timeout)
-    else:
-        meeting = _Subgroup(group.store, name, rank, members, timeout)
-        meeting.post_list()
     _start.load_nccl_if_named()
-    try:
-        handle = meeting.join(settings)
-    except UnavailableError as error:
-        world_size = len(members) if is_default else dist.get_world_size()
-        if not (error.ranks and _are_mpi_ranks(world_size)):
-            raise
-        mpi_ranks = meeting.all_gather("mpi", str(_mpi_rank()))
+    if is_default:
+        rendezvous = _native.Rendezvous(group.store, "init", rank, members, settings)
+        _default_fingerprint = rendezvous.fingerprint()
+    else:
+        rendezvous = _meet_subgroup(group.store, rank, members, settings)
+    world_size = len(members) if is_default else dist.get_world_size()
+    if _are_mpi_ranks(world_size) and rendezvous.spans_nodes():
+        mpi_ranks = rendezvous.all_gather(b"%d" % _mpi_rank())
         handle = _native.of_world_ranks([int(text) for text in mpi_ranks], settings)
+    else:
+        handle = rendezvous.join()
     if is_default and len(members) > 1:
         group.store.set(_taken_key(rank, os.getpid()), "")
         _launchers.note_joined(Place.of(handle))
     return Group(_start.opened(handle), members, timeout)
+
+
+def _meet_subgroup(
+    store: Any, rank: int, members: list[int], settings: _native.Settings
+) -> _native.Rendezvous:
+    """Only ranks with the same list meet. Each also posts its list, to show where those differ.
+
+    PyTorch uses a group's name again under the next default group, and after a restart. So a list's
+    key has the default group's fingerprint in it, and lists are posted only if that group is ours.
+    """
+
+    def list_key(member: int) -> str:
+        return f"allcomm-{_default_fingerprint}-list-{member}"
+
+    def compare_lists(absent: int) -> None:
+        if not store.check([list_key(absent)]):
+            return
+        theirs = store.get(list_key(absent)).decode()
+        if theirs != str(members):
+            said = f"rank {absent} passed {theirs}, rank {rank} passed {members}"
+            why = f"new_group: {said}; {_SAME_LIST}"
+            _native.note_failure(why)
+            raise MismatchError(why, [absent])
+
+    check_absent = None
+    if _default_fingerprint is not None and NAME in dist.get_backend():
+        store.set(list_key(rank), str(members))
+        check_absent = compare_lists
+    try:
+        return _native.Rendezvous(store, "new_group", rank, members, settings, check_absent)
+    except TimeoutError as error:
+        raise TimeoutError(f"{error}; {_SAME_LIST}", error.ranks) from None
 
 
 def _taken_key(rank: int, pid: int) -> str:
@@ -116,17 +111,9 @@ def _ancestor_in(store: Any, rank: int) -> _launchers.Ancestor | None:
     return None
 
 
-def _meeting_name(store: Any, rank: int, members: list[int]) -> str:
-    """Returns a new name for the group, since a store outlasts its groups and even a restart."""
-    digest = hashlib.blake2b(str(members).encode(), digest_size=8).hexdigest()
-    prefix = f"allcomm-{_launchers.restarts()}-{digest}"
-    joins = store.add(f"{prefix}-joins-{rank}", 1)
-    return f"{prefix}-{joins}"
-
-
 def _are_mpi_ranks(world_size: int) -> bool:
     """Says whether PyTorch's ranks are an MPI launcher's, and not workers of those ranks."""
-    launcher = _launchers.mpi_launcher()
+    launcher = _native.mpi_launcher()
     return _native.HAS_MPI and launcher is not None and launcher.ranks in (None, world_size)
 
 
