@@ -4,13 +4,10 @@ use std::env;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use allcomm_net::{DEFAULT_LINK_TIMEOUT, Secret, TOKEN_VARIABLE};
-use allcomm_types::units::{normalize, parse_duration};
+use allcomm_net::{Secret, TOKEN_VARIABLE, link_timeout};
 use allcomm_types::{Error, Result};
 
 use crate::arguments::{Address, Options};
-
-const LINK_TIMEOUT_VARIABLE: &str = "ALLCOMM_LINK_TIMEOUT";
 
 /// This node's part of a job.
 pub(crate) struct Job {
@@ -120,19 +117,5 @@ impl SlurmStep {
             )));
         }
         Ok(Self { nodes, node })
-    }
-}
-
-fn link_timeout() -> Result<Option<Duration>> {
-    let given = env::var_os(LINK_TIMEOUT_VARIABLE).unwrap_or_default();
-    match normalize(&given.to_string_lossy()).as_str() {
-        "" => Ok(Some(DEFAULT_LINK_TIMEOUT)),
-        "none" => Ok(None),
-        text => match parse_duration(text) {
-            Some(limit) if !limit.is_zero() => Ok(Some(limit)),
-            _ => Err(Error::invalid(format!(
-                "{LINK_TIMEOUT_VARIABLE} is {given:?}, but accepts a time above zero, such as 8s, or none"
-            ))),
-        },
     }
 }

@@ -24,7 +24,8 @@ const NOT_FOUND: u8 = 127;
 const NOT_RUNNABLE: u8 = 126;
 
 /// The beginnings of the variables by which a rank would take an outer launcher for its own.
-const OUTER_LAUNCHERS: [&str; 3] = ["TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_SIZE"];
+const OUTER_LAUNCHERS: [&str; 6] =
+    ["TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_SIZE", "PMI_RANK", "PMI_FD", "PMIX_RANK"];
 
 /// This node's ranks. Only the supervisor's first thread may start them, since they are killed when that thread ends.
 pub(crate) struct Ranks {
@@ -135,8 +136,14 @@ impl Ranks {
 
     /// Sends a `signal` to the ranks that have left the supervisor's process group.
     pub fn signal_outside_group(&self, signal: c_int) {
-        let has_left = |rank: &&Pid| process::getpgid(Some(**rank)) != Ok(process::getpgrp());
-        send(signal, self.running.keys().filter(has_left));
+        send(signal, self.running.keys().filter(|&&rank| !is_in_group(rank)));
+    }
+
+    /// The orphans in that group. One may be a rank's real program, whose wrapper script has died of a signal.
+    pub fn orphans_in_group(&self) -> HashSet<Pid> {
+        let mut orphans = self.children();
+        orphans.retain(|&child| !self.running.contains_key(&child) && is_in_group(child));
+        orphans
     }
 
     /// The ranks that are left, and the orphans that have come to the supervisor.
@@ -151,6 +158,12 @@ impl Ranks {
 /// Whether any process of the job is left on this node.
 pub(crate) fn has_children() -> bool {
     is_child(WaitId::All)
+}
+
+fn is_in_group(child: Pid) -> bool {
+    // Inside a container the group's leader may have no id, and then both calls return zero.
+    // SAFETY: neither call has a precondition.
+    unsafe { libc::getpgid(child.as_raw_pid()) == libc::getpgrp() }
 }
 
 fn is_child(which: WaitId<'_>) -> bool {

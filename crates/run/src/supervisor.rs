@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 use std::ffi::c_int;
-use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use libc::{SIGINT, SIGKILL, SIGTERM};
 
@@ -27,7 +27,7 @@ const TIME_TO_NOTICE: Duration = Duration::from_secs(3);
 const TIME_AFTER_SIGTERM: Duration = Duration::from_secs(2);
 
 /// No signal tells of a new orphan, so the supervisor looks this often while it ends processes.
-const SWEEP_PERIOD: Duration = Duration::from_millis(10);
+const SWEEP_PERIOD: Duration = Duration::from_millis(25);
 
 /// How long a launcher that can't start its ranks waits for the others, to tell them so.
 const TIME_TO_WARN: Duration = Duration::from_secs(3);
@@ -65,9 +65,9 @@ struct Supervisor<'a> {
     /// The signals that have yet to be passed on, with the oldest first.
     held: Vec<Held>,
     /// The signals to stop that the ranks have had.
-    passed_on: HashSet<c_int>,
-    /// Whether the user has pressed Ctrl-C again.
-    is_hurried: bool,
+    passed_on: Vec<Held>,
+    /// How often the user has pressed Ctrl-C on this node.
+    interrupts: usize,
     has_parted: bool,
 }
 
@@ -85,8 +85,8 @@ impl<'a> Supervisor<'a> {
             causes: Vec::new(),
             ending_since: Instant::now(),
             held: Vec::new(),
-            passed_on: HashSet::new(),
-            is_hurried: false,
+            passed_on: Vec::new(),
+            interrupts: 0,
             has_parted: false,
         })
     }
@@ -124,18 +124,37 @@ impl<'a> Supervisor<'a> {
             Some(Cause::Failure { .. }) | None => TIME_TO_END,
         };
         self.wait_while(Some(patience), |own| has_children() && !own.is_stopping());
-        if !self.is_stopping() {
-            return;
+        if self.is_stopping() {
+            self.give_grace();
         }
-        self.wait_while(None, |own| own.ranks.are_running() && own.passed_on.is_empty());
-        self.wait_while(Some(self.job.grace), |own| own.ranks.are_running() && !own.is_hurried);
-        if self.ranks.are_running() && !self.is_hurried {
-            let grace = self.job.grace;
-            say(format_args!(
-                "killing the ranks that still run {grace:?} after the signal; --grace sets that time"
-            ));
+    }
+
+    /// Gives the ranks their time after a signal, and kills those that overstay it.
+    fn give_grace(&mut self) {
+        self.wait_while(None, |own| has_children() && own.passed_on.is_empty());
+        let grace = self.job.grace;
+        let start = Instant::now();
+        let mut orphans = HashSet::new();
+        while has_children() {
+            let earlier_orphans = mem::replace(&mut orphans, self.ranks.orphans_in_group());
+            if orphans.is_empty() && !self.ranks.are_running() {
+                break;
+            }
+            for held in self.passed_on.iter().filter(|held| !held.has_reached_group()) {
+                ranks::send(held.signal, orphans.difference(&earlier_orphans));
+            }
+            if self.is_hurried() || start.elapsed() >= grace {
+                if !self.is_hurried() {
+                    say(format_args!(
+                        "killing what still runs {grace:?} after the signal; --grace sets that time"
+                    ));
+                }
+                self.ranks.signal(SIGKILL);
+                ranks::send(SIGKILL, &orphans);
+                break;
+            }
+            self.wait_while(Some(SWEEP_PERIOD), |_| has_children());
         }
-        self.ranks.signal(SIGKILL);
         self.wait_while(Some(TIME_TO_END), |_| has_children());
     }
 
@@ -172,7 +191,7 @@ impl<'a> Supervisor<'a> {
             let grace = if self.is_stopping() { self.job.grace } else { Duration::ZERO };
             let limit = (grace + TIME_TO_PART).saturating_sub(self.ending_since.elapsed());
             let limit = limit.max(TIME_TO_HEAR);
-            self.wait_while(Some(limit), |own| !own.has_parted && !own.is_hurried);
+            self.wait_while(Some(limit), |own| !own.has_parted && !own.is_hurried());
         }
         // A rank here may have failed only because of what had happened on another node.
         let is_elsewhere = |cause: &&Cause| !matches!(cause, Cause::Failure { .. });
@@ -187,6 +206,11 @@ impl<'a> Supervisor<'a> {
     /// Whether a signal has asked the job to stop.
     fn is_stopping(&self) -> bool {
         self.causes.iter().any(|cause| matches!(cause, Cause::Signal(_)))
+    }
+
+    /// Whether the user has pressed Ctrl-C again.
+    fn is_hurried(&self) -> bool {
+        self.interrupts > 1
     }
 
     /// Whether the user has stopped the job, or killed the front.
@@ -265,14 +289,20 @@ impl<'a> Supervisor<'a> {
         let now = Instant::now();
         let due = self.held.partition_point(|held| held.due <= now);
         for held in self.held.drain(..due) {
+            if held.signal == SIGINT && held.receivers.contains(&Receiver::Front) {
+                self.interrupts += 1;
+            }
             // Each node's launcher may be sent the signal, and also hear of it from the others.
-            if STOPPING.contains(&held.signal) && !self.passed_on.insert(held.signal) {
-                self.is_hurried |=
-                    held.signal == SIGINT && held.receivers.contains(&Receiver::Front);
-            } else if held.has_reached_group() {
+            if self.passed_on.iter().any(|earlier| earlier.signal == held.signal) {
+                continue;
+            }
+            if held.has_reached_group() {
                 self.ranks.signal_outside_group(held.signal);
             } else {
                 self.ranks.signal(held.signal);
+            }
+            if STOPPING.contains(&held.signal) {
+                self.passed_on.push(held);
             }
         }
     }
