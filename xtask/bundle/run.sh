@@ -90,6 +90,7 @@ stage_check() {
     for ranks in 1 2 3 5; do
         on $ranks ./allcomm check
     done
+    step "allcomm run -n 3 ./allcomm check" ./allcomm run -n 3 ./allcomm check
 }
 
 stage_gpu() {
@@ -130,6 +131,8 @@ stage_python() {
     done
     # Ranks on one GPU take ipc, where calls block. With a GPU each they take nccl.
     for file in python/tests/test_{gpu,torch*}.py; do
+        # That file picks its own route.
+        [[ $file != */test_torch_hosts.py ]] || continue
         step "$file on nccl" env TEST_DEVICE=cuda TEST_ROUTE=nccl \
             PYTHONPATH="$PWD/python/site" "$python" -m pytest -q -rs "$file"
     done

@@ -6,7 +6,6 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use allcomm_launch::{Job, Launcher, Outcome, Starter, find_program, hosts_available};
-use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::error::Result;
 use crate::runs::{Binding, Program, Run, StartedBy};
@@ -132,8 +131,13 @@ fn place(run: &Run) -> Result<Job> {
     if run.binding == Binding::ByLauncher {
         return Ok(job);
     }
-    let allowed = sched_getaffinity(None)?;
-    let cpus = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)));
+    // Two ranks are put on the hardware threads of one core only if they must be.
+    let cores = allcomm_run::allowed_cores();
+    let first_threads = Vec::from_iter(cores.iter().map(|cpus| cpus[0]));
+    let cpus = if cores.len() >= run.ranks { first_threads } else { cores.concat() };
+    if cpus.is_empty() {
+        return Err("the kernel doesn't say which CPUs may be used".into());
+    }
     for rank in 0..run.ranks {
         let shares_cpus = |&other: &usize| match run.binding {
             Binding::NodesApart => node_of[other] == node_of[rank],

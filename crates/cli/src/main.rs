@@ -1,14 +1,18 @@
 //! The `allcomm` program.
 
+use std::env;
 use std::process::ExitCode;
 
 use allcomm_cli::{bench, check, launcher, output, profile};
 use clap::Parser;
 
-/// Describes, checks and times collectives. Run it under mpirun, or check and bench with --threads.
+/// Starts jobs, and describes, checks and times their collectives, as in `allcomm run -n 4 allcomm check`.
+/// The last four commands run under any launcher, and check and bench also with --threads.
 #[derive(Parser)]
 #[command(name = "allcomm", version)]
 enum Command {
+    /// Start the ranks of a job, on this node or as one of several
+    Run(allcomm_run::Arguments),
     /// Show the ranks, nodes, GPUs and libraries, the route that each kind of call takes, and why
     Info,
     /// Run the table of cases on every route available, against a serial fold
@@ -32,7 +36,7 @@ impl Command {
     /// Finds what the parser can't: arguments that are each valid, but not together.
     fn validate(&self) -> allcomm::Result<()> {
         match self {
-            Self::Info => Ok(()),
+            Self::Run(_) | Self::Info => Ok(()),
             Self::Check(arguments) => arguments.validate(),
             Self::Bench(arguments) => arguments.validate(),
             Self::Profile(arguments) => arguments.validate(),
@@ -52,8 +56,15 @@ fn usage(message: &clap::Error) -> ExitCode {
 }
 
 fn main() -> ExitCode {
-    let command = match Command::try_parse() {
+    let mut words = Vec::from_iter(env::args_os());
+    let is_launcher = words.get(1).is_some_and(|word| word == "run");
+    if is_launcher {
+        words = allcomm_run::respell(words);
+    }
+    let command = match Command::try_parse_from(words) {
         Ok(command) => command,
+        // A launcher is no rank, even if srun has started it.
+        Err(message) if is_launcher => message.exit(),
         Err(message) => return usage(&message),
     };
     if let Err(error) = command.validate() {
@@ -61,6 +72,7 @@ fn main() -> ExitCode {
         return ExitCode::FAILURE;
     }
     let outcome = match command {
+        Command::Run(arguments) => Ok(allcomm_run::run(&arguments).into()),
         Command::Info => info(),
         Command::Check(arguments) => check::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
