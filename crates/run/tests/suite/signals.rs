@@ -48,21 +48,22 @@ fn idle_a_signal_arrives_once_whether_it_is_sent_to_the_launcher_or_to_its_group
 #[test]
 fn idle_a_program_has_its_time_though_another_rank_and_its_own_wrapper_die() {
     let wrapper = r#"[ $RANK = 1 ] && { echo ready; exec sleep 100; }; sh -c "$0"; echo survived"#;
-    let program = "trap 'echo got' TERM; echo ready; sleep 100 & wait; sleep 3 & wait $!; echo saved";
+    // That is longer than the processes of a failed job get.
+    let program = format!("{}; sleep 2.5; echo done", counts("TERM"));
     let jobs = [Launch::signal, Launch::signal_group].map(|send| {
-        let job = Launch::start(launcher("-n 2", wrapper).arg(program));
+        let job = Launch::start(launcher("-n 2", wrapper).arg(&program));
         job.expect(2, "ready");
         send(&job, Signal::TERM);
         job
     });
     for job in jobs {
-        job.finish().assert_prints(143, &["got", "saved"]);
+        job.finish().assert_prints(143, &["done", "got", "saved"]);
     }
 }
 
 #[test]
 fn idle_a_rank_that_stays_is_killed_after_the_grace_or_a_second_interrupt() {
-    let script = "trap 'echo got' INT; echo ready; while true; do sleep 100 & wait; done";
+    let script = "trap 'echo got' INT; echo ready; while true; do sleep 0.05 & wait; done";
     let start = |options| {
         let job = Launch::start(&mut launcher(options, script));
         job.expect(1, "ready");
