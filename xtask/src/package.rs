@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use allcomm_launch::TempFolder;
+use allcomm_launch::{Job, TempFolder};
 
 use crate::cargo::{self, Workspace};
 use crate::process::{Result, capture, execute};
@@ -30,17 +30,13 @@ pub fn run() -> Result {
     let patches = patches.to_string_lossy();
     let patched = ["--config", &patches];
     let by_version = format!("version = {VERSION:?}");
-    stranger.depend_on(&by_version, &patched, Cuda::Built)?;
-    stranger.depend_on(
-        &format!("{by_version}, default-features = false"),
-        &patched,
-        Cuda::LeftOut,
-    )?;
+    stranger.depend_on(&by_version, &patched, Features::Default)?;
     let cli = home.path().join(format!("allcomm-cli-{VERSION}"));
     stranger.install(&["--config", &patches, "--path", &cli.to_string_lossy()])?;
+    stranger.depend_on(&by_version, &patched, Features::None)?;
 
     let url = format!("file://{}", cargo::root().display());
-    stranger.depend_on(&format!("git = {url:?}"), &[], Cuda::Built)?;
+    stranger.depend_on(&format!("git = {url:?}"), &[], Features::Default)?;
     stranger.install(&["--git", &url, "allcomm-cli"])?;
     let python = Environment::new()?;
     let wheel = format!("git+{url}#subdirectory=crates/python");
@@ -67,11 +63,12 @@ fn unpack(packages: &Path, folder: &Path) -> Result<PathBuf> {
     Ok(config)
 }
 
-/// Whether a build includes the crates for CUDA.
-#[derive(PartialEq)]
-enum Cuda {
-    Built,
-    LeftOut,
+/// The features that a package asks of allcomm.
+#[derive(Clone, Copy, PartialEq)]
+enum Features {
+    Default,
+    /// The build then has neither CUDA nor MPI.
+    None,
 }
 
 /// A user who has no checkout.
@@ -89,8 +86,13 @@ impl Stranger<'_> {
         command
     }
 
-    fn launch(&self, program: &Path, arguments: &[&str], expected: &str) -> Result {
-        let outcome = self.mpi.job(2).capture(program, arguments)?;
+    /// The `allcomm` program, once it has been installed.
+    fn program(&self) -> PathBuf {
+        self.home.join("bin/allcomm")
+    }
+
+    fn launch(&self, job: Job, program: &Path, arguments: &[&str], expected: &str) -> Result {
+        let outcome = job.capture(program, arguments)?;
         if outcome.status.success() && outcome.stdout.contains(expected) {
             return Ok(());
         }
@@ -99,20 +101,29 @@ impl Stranger<'_> {
     }
 
     /// Builds and runs the `hello` example as a package that gets allcomm from `source`.
-    fn depend_on(&self, source: &str, options: &[&str], expected: Cuda) -> Result {
+    /// With no `features`, the installed program starts it.
+    fn depend_on(&self, source: &str, options: &[&str], features: Features) -> Result {
+        let is_default = features == Features::Default;
         let folder = self.home.join("hello");
         let _ = fs::remove_dir_all(&folder);
         fs::create_dir_all(folder.join("src"))?;
         let package = "[package]\nname = \"hello\"\nedition = \"2024\"\n[dependencies]";
-        fs::write(folder.join("Cargo.toml"), format!("{package}\nallcomm = {{ {source} }}\n"))?;
+        let dependency = format!("allcomm = {{ {source}, default-features = {is_default} }}");
+        fs::write(folder.join("Cargo.toml"), format!("{package}\n{dependency}\n"))?;
         fs::copy(cargo::root().join("crates/core/examples/hello.rs"), folder.join("src/main.rs"))?;
         execute(self.cargo("build", &folder).args(options))?;
         let tree = capture(self.cargo("tree", &folder).args(options))?;
-        let found = if tree.contains("cuda") { Cuda::Built } else { Cuda::LeftOut };
-        if found != expected {
-            return Err(format!("with {source}, CUDA is wrongly built or left out").into());
+        for optional in ["allcomm-cuda-sys", "mpi-sys"] {
+            if tree.contains(optional) != is_default {
+                let fault = if is_default { "left out" } else { "built" };
+                return Err(format!("with {dependency}, {optional} is {fault}").into());
+            }
         }
-        self.launch(&self.target_dir.join("debug/hello"), &[], "rank 1 of 2: the sum is 3")
+        let job = match features {
+            Features::Default => self.mpi.job(2),
+            Features::None => Job::new(2).started_by_allcomm_at(self.program()),
+        };
+        self.launch(job, &self.target_dir.join("debug/hello"), &[], "rank 1 of 2: the sum is 3")
     }
 
     /// Installs the `allcomm` program from `source`, and runs it.
@@ -120,6 +131,6 @@ impl Stranger<'_> {
         let mut install = self.cargo("install", self.home);
         execute(install.args(["--debug", "--force", "--root", "."]).args(source))?;
         let arguments = ["bench", "all-reduce", "--sizes", "1KiB"];
-        self.launch(&self.home.join("bin/allcomm"), &arguments, "shm")
+        self.launch(self.mpi.job(2), &self.program(), &arguments, "shm")
     }
 }
