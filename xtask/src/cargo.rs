@@ -4,6 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use allcomm_launch::Flavor;
 use serde_json::Value;
 
 use crate::process::{Result, capture, command_line};
@@ -24,15 +25,36 @@ pub fn root() -> &'static Path {
 pub fn command(subcommand: &str) -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     command.current_dir(root()).arg(subcommand);
-    // `cargo run` described this package to us. Build scripts that watch those variables would run
-    // again whenever a task follows a plain `cargo build`.
+    forget_this_package(&mut command);
+    command
+}
+
+/// Keeps from a `command` the variables in which `cargo run` has described this package. Build
+/// scripts that watch those would run again whenever a task follows a plain `cargo build`.
+pub fn forget_this_package(command: &mut Command) {
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy();
         if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
             command.env_remove(&name);
         }
     }
-    command
+}
+
+/// Has a `build` in this `profile` use the MPI that `MPICC` names, and keep what depends on that
+/// apart from the builds for the other `flavor`.
+///
+/// Build scripts don't run again when the MPI changes. But Cargo keeps builds apart whose settings
+/// differ, so each MPI gets its own value of a setting that does no harm. The crates that don't
+/// depend on MPI are then built once for all.
+pub fn build_apart(build: &mut Command, workspace: &Workspace, profile: &str, flavor: Flavor) {
+    let units = match flavor {
+        Flavor::OpenMpi => 17,
+        Flavor::Mpich => 18,
+    };
+    for package in &workspace.mpi_probers {
+        build.arg(format!("--config=profile.{profile}.package.{package}.codegen-units={units}"));
+    }
+    build.env_remove("MPI_PKG_CONFIG").env_remove("CRAY_MPICH_DIR");
 }
 
 /// The kinds of target that the tasks build.

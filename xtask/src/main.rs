@@ -15,6 +15,7 @@ mod python;
 mod setup;
 mod system;
 mod test;
+mod wheel;
 
 use std::process::ExitCode;
 
@@ -47,6 +48,8 @@ enum Task {
     },
     /// Put binaries and a script in bundle/, for nodes with no Rust
     Bundle(bundle::Options),
+    /// Build the Python package into target/wheels: one wheel for no MPI, Open MPI and MPICH
+    Wheel(wheel::Options),
     /// Build the docs, and compare the public API with api.txt
     Api(api::Options),
     /// Make the packages, and use them and the git URL from outside the checkout
@@ -68,6 +71,7 @@ fn run(task: Option<Task>) -> Result {
         Task::Profile(options) => profile::run(options),
         Task::Bench { options } => bench::run(&options),
         Task::Bundle(options) => bundle::run(&options),
+        Task::Wheel(options) => wheel::run(&options),
         Task::Api(options) => api::run(&options),
         Task::Package => package::run(),
         Task::Codegen { what } => codegen::run(what),

@@ -13,9 +13,10 @@ use crate::setup::{self, Mpi};
 use crate::system::{self, Need};
 
 const TEST_TOOLS: &[&str] = &["pytest", "pytest-xdist", "mpi4py"];
-const TORCH_TESTS: &[&str] = &["test_torch.py", "test_torch_groups.py"];
+const TORCH_TESTS: &[&str] = &["test_torch.py", "test_torch_groups.py", "test_torch_hosts.py"];
 
-fn source() -> PathBuf {
+/// The package's folder.
+pub fn source() -> PathBuf {
     cargo::root().join("crates/python")
 }
 
@@ -42,9 +43,14 @@ impl Environment {
         Ok(Self(scratch))
     }
 
+    /// The path of one of its programs.
+    pub fn program(&self, name: &str) -> PathBuf {
+        self.0.path().join("bin").join(name)
+    }
+
     /// `python -m MODULE`, outside the checkout.
     pub fn run(&self, module: &str) -> Command {
-        let mut command = Command::new(self.0.path().join("bin/python"));
+        let mut command = Command::new(self.program("python"));
         command.args(["-B", "-m", module]).current_dir(self.0.path()).env_remove("PYTHONPATH");
         command
     }
@@ -61,7 +67,7 @@ impl Environment {
     }
 
     /// pytest on these `files` of the package's tests, or on all of them if there are none.
-    fn pytest(&self, mpi: &Mpi, files: &[&str]) -> Command {
+    pub fn pytest(&self, files: &[&str]) -> Command {
         let tests = source().join("tests");
         let mut command = self.run("pytest");
         command.args(["-q", "-rs", "-p", "no:cacheprovider"]).env("PYTHONDONTWRITEBYTECODE", "1");
@@ -69,6 +75,12 @@ impl Environment {
             command.arg(&tests);
         }
         command.args(files.iter().map(|file| tests.join(file)));
+        command
+    }
+
+    /// Like [`pytest`](Self::pytest), with the launcher of an `mpi` for the tests that want one.
+    fn pytest_with(&self, mpi: &Mpi, files: &[&str]) -> Command {
+        let mut command = self.pytest(files);
         let options = match mpi.flavor() {
             Flavor::OpenMpi => "--allow-run-as-root --oversubscribe --mca mpi_yield_when_idle 1",
             Flavor::Mpich => "",
@@ -86,11 +98,11 @@ pub fn test(mpi: &Mpi) -> Result {
     let target_dir = Workspace::read()?.target_dir;
     execute(python.install(&target_dir, &[]).arg(source()).args(TEST_TOOLS))?;
     // The tests are short jobs that often sleep, so one at a time would leave a core idle.
-    execute(python.pytest(mpi, &[]).args(["-n", "3"]))?;
+    execute(python.pytest_with(mpi, &[]).args(["-n", "3"]))?;
 
     let mut install = python.install(&target_dir, &["mpi"]);
     execute(install.args(["--force-reinstall", "--no-deps"]).arg(source()).envs(mpi.variables()))?;
-    execute(&mut python.pytest(mpi, &["test_mpi.py"]))
+    execute(&mut python.pytest_with(mpi, &["test_loader.py", "test_mpi.py"]))
 }
 
 /// Tests the back end for this `version` of PyTorch, with our tests and with PyTorch's own suite.
@@ -101,11 +113,11 @@ pub fn test_torch(mpi: &Mpi, version: &str) -> Result {
     execute(install.arg(format!("torch=={version}.*")).arg("expecttest"))?;
 
     // PyTorch's PowerSGD hook fails on CPU tensors if it sees a GPU.
-    execute(python.pytest(mpi, TORCH_TESTS).env("CUDA_VISIBLE_DEVICES", ""))?;
+    execute(python.pytest_with(mpi, TORCH_TESTS).env("CUDA_VISIBLE_DEVICES", ""))?;
     if machine::gpu().is_ok() {
         // Ranks on one GPU take `ipc`, where calls block. With a GPU each they take `nccl`.
         for route in ["auto", "nccl"] {
-            let mut pytest = python.pytest(mpi, TORCH_TESTS);
+            let mut pytest = python.pytest_with(mpi, TORCH_TESTS);
             execute(pytest.env("TEST_DEVICE", "cuda").env("TEST_ROUTE", route))?;
         }
     }

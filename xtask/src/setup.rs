@@ -110,7 +110,6 @@ pub fn prepare(wanted: Option<Flavor>) -> Result<Mpi> {
 }
 
 /// Makes sure of libclang alone.
-#[cfg(feature = "bindgen")]
 pub fn libclang() -> Result {
     if has_libclang() { Ok(()) } else { system::install(&[Need::Libclang]) }
 }

@@ -23,7 +23,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use crate::cargo::{self, Workspace};
 use crate::process::{Result, capture, execute};
 use crate::setup::{self, Mpi};
-use crate::{machine, python};
+use crate::{machine, python, wheel};
 
 const IDLE_TAG: &str = "idle_";
 const GPU_TAG: &str = "gpu_";
@@ -72,12 +72,12 @@ pub fn run(options: &Options) -> Result {
         scope,
         python: python.as_ref().ok().copied(),
     };
-    let heavy = if options.heavy { Ok(()) } else { Err("--heavy was not given".into()) };
+    let heavy = || if options.heavy { Ok(()) } else { Err("--heavy was not given".into()) };
     let requirements = [
         Requirement { tag: "hosts_", availability: machine::hosts(mpi.flavor()) },
         Requirement { tag: "mpi4py_", availability: python.map(drop) },
         Requirement { tag: GPU_TAG, availability: machine::gpu() },
-        Requirement { tag: "heavy_", availability: heavy },
+        Requirement { tag: "heavy_", availability: heavy() },
     ];
 
     timed("building the tests", || tests.build())?;
@@ -88,6 +88,10 @@ pub fn run(options: &Options) -> Result {
         match python::available() {
             Ok(()) => timed("the Python package", || python::test(&mpi))?,
             Err(why) => eprintln!("SKIPPED the Python package's tests: {why}"),
+        }
+        match heavy().and(python::available()) {
+            Ok(()) => timed("the wheel", wheel::test)?,
+            Err(why) => eprintln!("SKIPPED the wheel's tests: {why}"),
         }
     }
     for Requirement { tag, availability } in requirements {
@@ -132,18 +136,7 @@ impl Tests<'_> {
             command.env("PYTHON", python);
         }
         if self.scope == Scope::MpiTests {
-            // Build scripts don't run again when the MPI changes. But Cargo keeps builds apart whose
-            // settings differ, so each MPI gets its own value of a setting that does no harm. The
-            // crates that don't depend on MPI are then built once for all.
-            let units = match self.mpi.flavor() {
-                Flavor::OpenMpi => 17,
-                Flavor::Mpich => 18,
-            };
-            for package in &self.workspace.mpi_probers {
-                command
-                    .arg(format!("--config=profile.dev.package.{package}.codegen-units={units}"));
-            }
-            command.env_remove("MPI_PKG_CONFIG").env_remove("CRAY_MPICH_DIR");
+            cargo::build_apart(&mut command, &self.workspace, "dev", self.mpi.flavor());
         }
         command
     }

@@ -9,6 +9,10 @@ array([1., 1.])
 import importlib
 from typing import TYPE_CHECKING
 
+# This picks the native module, so it must come before anything imports that.
+from . import _loader  # noqa: F401
+
+# isort: split
 # Importing `_exit` registers the exit handler, which must come before the program's own.
 from . import _exit, _native  # noqa: F401
 from ._errors import (
@@ -51,7 +55,7 @@ else:
 __version__: str = _native.VERSION
 
 HAS_MPI: bool = _native.HAS_MPI
-"""Whether this process can use MPI."""
+"""Whether this process can use MPI. The wheel loads one only where it will be used."""
 
 __all__ = [
     "ANY",

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
-from . import _exit, _launchers, _native, _nccl
+from . import _exit, _launchers, _loader, _native, _nccl
 from ._base import Place
 from ._communicator import Communicator
 from ._errors import InvalidArgumentError, MismatchError, UnavailableError
@@ -61,9 +61,9 @@ def init(
         return _paired(_native.init_mpi(settings))
     if launcher and launcher.ranks != 1:
         raise UnavailableError(
-            f"init: {launcher.description} has started this process, but allcomm has found no MPI "
-            "that it can use; put that launcher's MPI on LD_LIBRARY_PATH, or use `python -m "
-            "allcomm`. To run each process as one rank on purpose, unset that variable"
+            f"init: allcomm has no MPI: {_loader.why_no_mpi}. It needs one, since "
+            f"{launcher.description} has started this process, and not `python -m allcomm`. To "
+            "run each process as one rank on purpose, unset that variable"
         )
     launched = _native.launched()
     if not launched or launched.size == 1:
