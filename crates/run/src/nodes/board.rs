@@ -51,6 +51,17 @@ pub(super) struct Entry {
     pub is_gone: bool,
 }
 
+impl Entry {
+    pub fn has_succeeded(&self) -> bool {
+        self.outcome == Some(Outcome::Succeeded)
+    }
+
+    /// Whether its launcher has reported a cause for the job to end.
+    pub fn has_ended_job(&self) -> bool {
+        matches!(self.outcome, Some(Outcome::Ended(_)))
+    }
+}
+
 /// One launcher's connection to the store.
 pub(super) struct Board<'a> {
     pub cluster: &'a Cluster,

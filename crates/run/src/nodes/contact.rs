@@ -1,6 +1,6 @@
 //! Opening the store on node 0, and reaching it from each node.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -49,8 +49,9 @@ impl JoinTime {
         self.start.elapsed() >= TIME_TO_EXPLAIN
     }
 
-    fn left_out_of_reach(&self) -> Duration {
-        self.limit_out_of_reach.saturating_sub(self.start.elapsed())
+    /// The time that is left for a host which has been out of reach `since` then.
+    fn left_out_of_reach(&self, since: Instant) -> Duration {
+        self.limit_out_of_reach.saturating_sub(since.elapsed())
     }
 }
 
@@ -61,7 +62,7 @@ fn look_up(cluster: &Cluster, time: &JoinTime) -> Result<SocketAddr> {
     loop {
         match resolve((host, cluster.address.port)) {
             Ok(address) => return Ok(address),
-            Err(error) if time.left_out_of_reach().is_zero() => {
+            Err(error) if time.left_out_of_reach(time.start).is_zero() => {
                 return Err(Error::io(&format!("looking up {host}, from --address"), error));
             }
             Err(_) => thread::sleep(LOOKUP_PERIOD),
@@ -111,37 +112,43 @@ pub(super) fn connect(cluster: &Cluster, time: &JoinTime) -> Result<(Client, Soc
         Error::new(allcomm_types::ErrorKind::Unavailable, message)
     };
     let mut has_explained = false;
+    let mut last_answer = time.start;
     loop {
         let [least, most] = ATTEMPT_TIMES;
-        let limit = time.left_out_of_reach().clamp(least, most);
-        match Client::connect(&invitation, limit, cluster.link_timeout) {
+        let limit = time.left_out_of_reach(last_answer).clamp(least, most);
+        let error = match Client::connect(&invitation, limit, cluster.link_timeout) {
             Ok(client) => return Ok((client, address)),
-            Err(error) => check_worth_retrying(&error, time).map_err(failed)?,
+            Err(error) => error,
+        };
+        match error.kind() {
+            ErrorKind::PermissionDenied if error.raw_os_error().is_none() => {
+                return Err(failed(format!("its {TOKEN_VARIABLE} is not the same as this node's")));
+            }
+            ErrorKind::InvalidData => return Err(failed(error.to_string())),
+            // The host is there, but its launcher isn't yet.
+            ErrorKind::ConnectionRefused
+            | ErrorKind::ConnectionReset
+            | ErrorKind::UnexpectedEof => {
+                last_answer = Instant::now();
+                if time.is_over() {
+                    return Err(failed(format!(
+                        "none has listened there in {:?}; --join-timeout sets that time",
+                        time.limit
+                    )));
+                }
+            }
+            _ if time.is_over() || time.left_out_of_reach(last_answer).is_zero() => {
+                return Err(failed(format!(
+                    "{error}; check the address and any firewall, or wait longer with --join-timeout"
+                )));
+            }
+            _ => {}
         }
         if time.is_long() && !has_explained {
             say(format_args!("waiting for node 0's launcher {path}"));
             has_explained = true;
         }
         thread::sleep(RETRY_PERIOD);
-    }
-}
-
-/// Says why to give up after an attempt that has failed with this `error`, unless another may succeed.
-fn check_worth_retrying(error: &io::Error, time: &JoinTime) -> Result<(), String> {
-    match error.kind() {
-        ErrorKind::PermissionDenied if error.raw_os_error().is_none() => {
-            Err(format!("its {TOKEN_VARIABLE} is not the same as this node's"))
-        }
-        ErrorKind::InvalidData => Err(error.to_string()),
-        ErrorKind::ConnectionRefused if time.is_over() => Err(format!(
-            "nothing has listened there in {:?}; --join-timeout sets that time",
-            time.limit
-        )),
-        ErrorKind::ConnectionRefused => Ok(()),
-        _ if time.left_out_of_reach().is_zero() => Err(format!(
-            "{error}; check the address and any firewall, or give --join-timeout to keep trying"
-        )),
-        _ => Ok(()),
     }
 }
 

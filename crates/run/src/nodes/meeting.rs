@@ -8,14 +8,39 @@ use allcomm_net::store::Invitation;
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::board::{Board, Claim, Entry};
-use super::contact::JoinTime;
+use super::contact::{self, JoinTime};
 use crate::event::{Placement, say};
+use crate::job::Cluster;
 
 /// After a meeting has failed, node 0 keeps the store for up to this long, so that the others can read why.
 const TIME_TO_READ: Duration = Duration::from_secs(1);
 
 /// The most absent nodes that a message lists.
 const MOST_LISTED: usize = 8;
+
+/// Connects to this job's store. Where a script runs one job after another, the last one's may be there for a moment longer.
+pub(super) fn open_board<'a>(cluster: &'a Cluster, time: &JoinTime) -> Result<Board<'a>> {
+    loop {
+        let (client, address) = contact::connect(cluster, time)?;
+        let mut board = Board::new(cluster, client, address);
+        let is_last_jobs = match board.entries() {
+            Ok(entries) => is_finished(&entries),
+            Err(error) => error.kind() == ErrorKind::PeerLeft,
+        };
+        if !is_last_jobs || time.is_over() {
+            return Ok(board);
+        }
+        thread::sleep(board.poll_period());
+    }
+}
+
+/// Whether these are the `entries` of a job that has run, and has ended or is ending.
+fn is_finished(entries: &[Entry]) -> bool {
+    let has_started = entries.iter().all(|entry| entry.claim.is_some());
+    let mut members = entries.iter().filter(|entry| entry.claim.is_some());
+    (entries[0].has_succeeded() && members.all(Entry::has_succeeded))
+        || entries.iter().any(|entry| entry.has_ended_job() || (has_started && entry.is_gone))
+}
 
 /// Joins the other launchers, with this many `ranks`. Node 0 has reserved a `master_port`.
 pub(super) fn meet(

@@ -20,7 +20,6 @@ use allcomm_net::store::{Client, Invitation, Server, exited_key};
 use allcomm_types::{Error, Result};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-use self::board::Board;
 use self::contact::JoinTime;
 use crate::event::{Cause, Event, Placement, Report};
 use crate::job::{Cluster, Job};
@@ -80,8 +79,7 @@ fn serve_cluster(
         let listening = contact::host_store(cluster, &time)?;
         reserved = Some(ReservedPort::on(listening)?);
     }
-    let (client, address) = contact::connect(cluster, &time)?;
-    let mut board = Board::new(cluster, client, address);
+    let mut board = meeting::open_board(cluster, &time)?;
     let master_port = reserved.as_ref().map(|reserved| reserved.number);
     let placement = meeting::meet(&mut board, ranks, master_port, &time)?;
     let _ = events.send(Event::Met(placement));

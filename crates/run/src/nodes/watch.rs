@@ -32,9 +32,8 @@ pub(super) fn watch(
         if board.has_rival(&entries) {
             return Err(Error::invalid(format!("two launchers have --node-rank {node}")));
         }
-        let has_succeeded = entries.iter().all(|entry| entry.outcome == Some(Outcome::Succeeded));
-        let has_ended =
-            entries.iter().any(|entry| matches!(entry.outcome, Some(Outcome::Ended(_))));
+        let has_succeeded = entries.iter().all(Entry::has_succeeded);
+        let has_ended = entries.iter().any(Entry::has_ended_job);
         if !has_sent_signal && let Some(signal) = signal_elsewhere(&entries, node) {
             let _ = events.send(signal);
             has_sent_signal = true;
@@ -81,7 +80,7 @@ fn end_elsewhere(entries: &[Entry], own_node: usize) -> Option<Cause> {
         }
     }
     // Once any node has given a cause, that is why launchers go.
-    if entries.iter().any(|entry| matches!(entry.outcome, Some(Outcome::Ended(_)))) {
+    if entries.iter().any(Entry::has_ended_job) {
         return None;
     }
     let node = entries.iter().position(|entry| entry.is_gone)?;

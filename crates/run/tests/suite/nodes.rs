@@ -4,6 +4,7 @@ use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::{self, Command};
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::thread;
 
 use allcomm_launch::{Hosts, Network, host_address};
 use rustix::process::Signal;
@@ -79,6 +80,22 @@ fn idle_nodes_of_different_sizes_may_start_in_any_order() {
     let places = ["0/5 0/2 0", "1/5 1/2 0", "2/5 0/2 1", "3/5 1/2 1", "4/5 0/1 2"];
     assert_eq!(lines, places.map(|place| format!("{place} {master}")));
     assert_eq!(ended.map(|node| node.status), [Some(0); 3]);
+}
+
+#[test]
+fn idle_each_node_can_start_the_next_job_as_soon_as_its_last_has_ended() {
+    let cluster = Cluster::new();
+    // Rank 1 fails in the second job, whose rank 0 then keeps the store there for a second.
+    let ranks = ["true", "[ $RANK = 1 ] && exit 3; exec sleep 100", "true"];
+    thread::scope(|scope| {
+        for node in [0, 1] {
+            let cluster = &cluster;
+            scope.spawn(move || {
+                let statuses = ranks.map(|script| cluster.start(node, 2, script).finish().status);
+                assert_eq!(statuses, [0, 3, 0].map(Some));
+            });
+        }
+    });
 }
 
 #[test]
