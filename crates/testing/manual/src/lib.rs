@@ -9,4 +9,5 @@
 #[doc = include_str!("../../../../docs/reproducibility.md")]
 #[doc = include_str!("../../../../docs/endpoints.md")]
 #[doc = include_str!("../../../../docs/worker.md")]
+#[doc = include_str!("../../../../docs/launching.md")]
 struct Pages;
