@@ -6,7 +6,7 @@ use allcomm_cli::ranks::Ranks;
 use allcomm_launch::{Job, mpi_crawls};
 use allcomm_sim::Sim;
 
-use crate::program::{command, launch, run_without_mpi, without_gpu};
+use crate::program::{command, launch, run_without_mpi, without_gpu, yielding};
 
 #[track_caller]
 fn assert_all_passed(report: &Report) {
@@ -18,8 +18,11 @@ fn assert_all_passed(report: &Report) {
 #[test]
 fn mpi_host_routes_pass_and_device_routes_are_skipped() {
     for ranks in [1, 2, 3, 5] {
-        let line = if mpi_crawls(ranks) { "check --quick" } else { "check" };
-        let outcome = launch(without_gpu(ranks), line);
+        let outcome = if mpi_crawls(ranks) {
+            launch(yielding(without_gpu(ranks)), "check --quick")
+        } else {
+            launch(without_gpu(ranks), "check")
+        };
         outcome.assert_success();
         outcome.assert_mentions(&format!("{ranks} rank(s) on 1 node(s)"));
         outcome.assert_mentions("passed   host shm, tiny chunks");

@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod no_mpi;
 mod output;
 mod profile;
 mod program;
