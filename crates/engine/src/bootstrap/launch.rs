@@ -15,7 +15,7 @@ use crate::engine::communicator::Communicator;
 use crate::model::collective::Collective;
 use crate::model::config::Config;
 use crate::model::variables::environment;
-use crate::sys::launcher::Launcher;
+use crate::sys::launcher::{Launcher, Pmi};
 
 /// `allcomm run` takes these from its ranks. So beside its own they mean that a rank has run `mpirun`.
 const MPIRUN_VARIABLES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
@@ -41,6 +41,14 @@ impl Launch {
     pub fn detect() -> Result<Self> {
         Self::described_by(&environment, Launcher::detect())
             .map_err(|error| error.during(Collective::Init))
+    }
+
+    /// The launcher's PMI, if we are to speak that ourselves. In a build that has an MPI, the MPI does.
+    fn pmi(self) -> Option<Pmi> {
+        match self {
+            Self::Mpi(launcher) if !cfg!(feature = "mpi") => launcher.pmi(),
+            _ => None,
+        }
     }
 
     fn described_by(
@@ -87,7 +95,12 @@ fn number(lookup: &dyn Fn(&str) -> Option<String>, variable: &str) -> Result<usi
 impl Communicator {
     /// Joins all the ranks that the launcher started, for a call at that `place` in the program. The job ends at exit.
     pub fn init(config: Config, place: &Location) -> Result<Arc<Self>> {
-        let launched = match Launch::detect()? {
+        let launch = Launch::detect()?;
+        if let Some(pmi) = launch.pmi() {
+            running::end_at_exit().map_err(|error| error.during(Collective::Init))?;
+            return InitCall::make(place, |call| pmi.join_for(Some(call), config));
+        }
+        let launched = match launch {
             Launch::Store(launched) => launched,
             #[cfg(feature = "mpi")]
             Launch::Alone | Launch::Mpi(_) => return Self::init_mpi(config, place),
@@ -136,8 +149,8 @@ impl Communicator {
 fn needs_mpi(launcher: Launcher) -> Error {
     let message = format!(
         "{launcher} has started this process, but this build of allcomm has no MPI; start it with \
-         `allcomm run`, or build it with the feature `mpi`. To run each process as one rank on \
-         purpose, unset that variable"
+         `allcomm run`, `srun --mpi=pmi2` or MPICH's mpiexec, or build it with the feature `mpi`. To \
+         run each process as one rank on purpose, unset that variable"
     );
     Error::new(allcomm_types::ErrorKind::Unavailable, message).during(Collective::Init)
 }

@@ -47,5 +47,5 @@ pub use crate::model::route::Route;
 pub use crate::model::stats::{Stats, Usage};
 pub use crate::p2p::message::Message;
 pub use crate::sys::interrupt::on_long_waits;
-pub use crate::sys::launcher::Launcher;
+pub use crate::sys::launcher::{Launcher, Pmi};
 pub use crate::transport::shared_process::NetworkTraffic;

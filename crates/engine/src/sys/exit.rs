@@ -83,7 +83,7 @@ pub(crate) fn wind_down_first() {
 }
 
 /// Has glibc call `handler` ahead of the exit handlers that have been registered so far.
-fn on_exit(handler: ExitHandler) {
+pub(crate) fn on_exit(handler: ExitHandler) {
     unsafe extern "C" {
         fn on_exit(handler: ExitHandler, argument: *mut libc::c_void) -> c_int;
     }
