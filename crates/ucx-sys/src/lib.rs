@@ -14,6 +14,6 @@ mod status;
 mod worker;
 
 pub use context::{Config, Context, Waking};
-pub use library::{has_threads, load, set_fallback, ucp, version};
+pub use library::{load, set_fallback, ucp, version};
 pub use status::{Request, Started, check};
 pub use worker::{Endpoint, Health, Worker};

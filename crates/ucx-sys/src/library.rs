@@ -8,9 +8,7 @@ use std::{mem, ptr};
 
 use allcomm_types::{Error, ErrorKind, Result};
 
-use crate::bindings::{
-    UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL, UCS_THREAD_MODE_MULTI, Ucp, ucp_lib_attr_t,
-};
+use crate::bindings::Ucp;
 
 const NAME: &str = "libucp.so.0";
 
@@ -98,15 +96,6 @@ fn version_of(library: &Ucp) -> &str {
 pub(crate) fn release_of(library: &Ucp) -> [u32; 2] {
     let mut numbers = version_of(library).split('.').map(|number| number.parse().unwrap_or(0));
     [numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)]
-}
-
-/// Whether the loaded library was built so that several threads may use one worker at once.
-pub fn has_threads() -> bool {
-    let field_mask = UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL.into();
-    let mut attributes = ucp_lib_attr_t { field_mask, ..Default::default() };
-    // SAFETY: the call needs no context, and the attributes can be written.
-    unsafe { ucp().ucp_lib_query(&mut attributes) };
-    attributes.max_thread_level == UCS_THREAD_MODE_MULTI
 }
 
 #[test]

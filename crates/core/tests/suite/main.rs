@@ -35,6 +35,7 @@ mod start;
 #[cfg(feature = "ndarray-017")]
 mod strided;
 mod stuck_messages;
+mod thread_level;
 mod threads;
 mod timeline;
 #[cfg(feature = "serde-1")]

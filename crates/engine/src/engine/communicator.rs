@@ -16,6 +16,7 @@ use crate::model::outcome::Outcome;
 use crate::model::stats::Stats;
 use crate::progress::job::Closable;
 use crate::progress::member::Member;
+use crate::transport::thread_level;
 
 /// One rank's communicator. It is closed once the program and its requests have dropped their `Arc`s of it.
 pub struct Communicator {
@@ -131,10 +132,10 @@ impl Communicator {
 
     fn ensure_worker(&self) -> Result<()> {
         if !self.member.comm().is_threaded() {
-            return Err(Error::invalid(
-                "non-blocking collectives run on a thread, but MPI was started without MPI_THREAD_MULTIPLE; start it \
-                 with that level, or leave that to allcomm::init with ALLCOMM_THREAD_LEVEL unset",
-            ));
+            return Err(Error::invalid(format!(
+                "non-blocking collectives run on a thread, but MPI was started without MPI_THREAD_MULTIPLE; {}",
+                thread_level::advice()
+            )));
         }
         self.collectives.queue.ensure_worker(&self.member.job.recorder)
     }

@@ -20,7 +20,7 @@ use crate::progress::job::Job;
 use crate::transport::comm::tags;
 use crate::transport::mpi::handle::Handle;
 use crate::transport::mpi::port::{self, Address, MpiTransport};
-use crate::transport::mpi::runtime;
+use crate::transport::mpi::runtime::{self, Start};
 
 /// What a rank's process and its MPI can do with GPUs. In an interposer, each flag is set if it is on any rank.
 #[derive(Clone, Copy, Debug, Default)]
@@ -86,7 +86,7 @@ impl Interposer {
         }
         let (job, limits) = match spare.as_ref().map(|spare| spare.communicator.member()) {
             Some(member) => (member.job.clone(), member.settings.limits),
-            None => (process::attach(None)?, default_limits()),
+            None => (process::attach(Start::Never)?, default_limits()),
         };
         let may_take_tags = has_room && WORLD.get().is_some();
         let first_tag = if may_take_tags { port::take_tags(tags::PIECES) } else { None };

@@ -13,7 +13,7 @@ use crate::progress::waits::clock;
 use crate::sys::limits::Limits;
 use crate::sys::output;
 use crate::transport::mpi::handle::Handle;
-use crate::transport::mpi::runtime;
+use crate::transport::mpi::runtime::{self, Start};
 
 /// The environment variables that the preload itself obeys.
 pub struct Switches {
@@ -38,7 +38,7 @@ pub(super) static WORLD: OnceLock<SurveyedWorld> = OnceLock::new();
 pub fn attach() -> Result<Switches> {
     clock::serve_mpi_program();
     runtime::vouch_for_this_thread();
-    process::attach(None)?;
+    process::attach(Start::Never)?;
     let switch = |name| Variables(&environment).choice(name, None, SWITCH);
     Ok(Switches {
         takes_over: switch("TAKE_OVER")?.unwrap_or(true),
@@ -54,7 +54,7 @@ pub fn survey_world() -> Result<()> {
     if WORLD.get().is_some() {
         return Ok(());
     }
-    let job = process::attach(None)?;
+    let job = process::attach(Start::Never)?;
     let world = watched(&job, default_limits(), || -> Result<_> {
         let handle = Handle::world().duplicate()?;
         Ok(SurveyedWorld { handle, survey: Survey::of(handle, &job)? })
@@ -65,7 +65,7 @@ pub fn survey_world() -> Result<()> {
 
 /// Collective over `MPI_COMM_WORLD`: fails unless all ranks take calls over, or none does.
 pub fn compare_switches(takes_over: bool) -> Result<()> {
-    let job = process::attach(None)?;
+    let job = process::attach(Start::Never)?;
     let all = watched(&job, default_limits(), || Handle::world().all_gather(u8::from(takes_over)))?;
     let Some(rank) = all.iter().position(|&switch| switch != all[0]) else { return Ok(()) };
     let message =

@@ -182,10 +182,12 @@ impl Config {
         Self { device: Some(DeviceChoice::Ordinal(ordinal)), ..self }
     }
 
-    /// `ALLCOMM_THREAD_LEVEL`: `single`, `funneled`, `serialized` or `multiple` (the default), if allcomm is
-    /// the one to start MPI. Some libraries are faster below `multiple`, and Open MPI leaves out a UCX that
-    /// was built without threads, and with it InfiniBand. But then only one thread may use allcomm, and it
-    /// can't start non-blocking collectives.
+    /// `ALLCOMM_THREAD_LEVEL`: `single`, `funneled`, `serialized` or `multiple`, if allcomm is the one to start MPI.
+    /// Some libraries are faster below `multiple`. But then only one thread may use allcomm, and it can't start
+    /// non-blocking collectives.
+    ///
+    /// The default is `multiple`. It is `funneled` where Open MPI would use a UCX that was built without threads,
+    /// since at `multiple` it leaves that out, and InfiniBand with it.
     pub fn thread_level(self, level: ThreadLevel) -> Self {
         Self { thread_level: Some(level), ..self }
     }

@@ -51,7 +51,7 @@ pub(crate) struct Settings {
     pub chunk_size: Option<usize>,
     pub device: Option<DeviceChoice>,
     #[cfg_attr(not(feature = "mpi"), allow(dead_code))]
-    pub thread_level: ThreadLevel,
+    pub thread_level: Option<ThreadLevel>,
     pub unreceived_limit: usize,
     pub ranks_per_node: Option<usize>,
     pub ranks_per_gpu: Option<usize>,
@@ -95,7 +95,7 @@ impl Settings {
             trace: config.trace.or_else(trace),
             chunk_size: chunk_size(variables, config.chunk_size)?,
             device: variables.get("DEVICE", config.device, "a GPU's number", ordinal, |_| true)?,
-            thread_level: thread_level()?.unwrap_or_default(),
+            thread_level: thread_level()?,
             unreceived_limit,
             ranks_per_node: config.ranks_per_node,
             ranks_per_gpu: config.ranks_per_gpu,
@@ -189,7 +189,7 @@ mod tests {
         assert_eq!(set("ALLCOMM_TIMEOUT", " ").limits.timeout, Some(Duration::from_secs(1800)));
         assert_eq!(set("ALLCOMM_CHUNK_SIZE", "1 kib").chunk_size, Some(1024));
         assert_eq!(set("ALLCOMM_CHUNK_SIZE", " Auto").chunk_size, None);
-        assert_eq!(set("ALLCOMM_THREAD_LEVEL", "Single").thread_level, ThreadLevel::Single);
+        assert_eq!(set("ALLCOMM_THREAD_LEVEL", "Single").thread_level, Some(ThreadLevel::Single));
         assert!(set("ALLCOMM_REPRODUCIBLE", "1").reproducible);
     }
 

@@ -9,6 +9,7 @@ use allcomm_types::{Error, Result};
 use super::heartbeat::Heartbeat;
 use super::interface::{Capabilities, Group, Subgroup, Transfer, Transport};
 use super::shared_process::SharedProcess;
+use super::thread_level;
 use crate::model::call::digest;
 use crate::sys::limits::Limits;
 
@@ -185,8 +186,8 @@ impl Comm {
 /// The error of a thread that the transport doesn't allow. Only MPI has such a rule.
 #[cold]
 pub(super) fn wrong_thread() -> Error {
-    Error::invalid(
-        "MPI was started without MPI_THREAD_MULTIPLE, so only one thread may use allcomm; start it \
-         with that level, or leave starting it to allcomm::init with ALLCOMM_THREAD_LEVEL unset",
-    )
+    Error::invalid(format!(
+        "MPI was started without MPI_THREAD_MULTIPLE, so only one thread may use allcomm; {}",
+        thread_level::advice()
+    ))
 }

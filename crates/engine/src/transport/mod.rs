@@ -16,5 +16,6 @@ pub(crate) mod packet;
 pub(crate) mod rings;
 pub(crate) mod shared_process;
 pub(crate) mod sockets;
+pub(crate) mod thread_level;
 pub(crate) mod threads;
 pub(crate) mod ucx;

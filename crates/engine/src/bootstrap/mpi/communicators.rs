@@ -18,7 +18,7 @@ use crate::progress::job::Job;
 use crate::progress::team::Team;
 use crate::transport::mpi::handle::{Handle, OwnedHandle};
 use crate::transport::mpi::port::MpiTransport;
-use crate::transport::mpi::runtime;
+use crate::transport::mpi::runtime::{self, Start};
 
 impl Communicator {
     /// Joins all the ranks of `MPI_COMM_WORLD`, for a call at that `place` in the program.
@@ -75,8 +75,10 @@ impl Parent<'_> {
 
 impl Bootstrap for Parent<'_> {
     fn job(&self, settings: &Settings) -> Result<Arc<Job>> {
-        let may_start_mpi = matches!(self, Self::World(_));
-        process::attach(may_start_mpi.then_some(settings.thread_level))
+        process::attach(match self {
+            Self::World(_) => settings.thread_level.map_or(Start::AtDefaultLevel, Start::At),
+            Self::Given(_) | Self::WorldRanks(_) => Start::Never,
+        })
     }
 
     fn connect(&mut self, job: &Arc<Job>, settings: &Settings) -> Result<Connected> {

@@ -9,14 +9,13 @@ use allcomm_types::trace::Recorder;
 use allcomm_types::{Error, Result};
 
 use crate::bootstrap::end::{self, Ending, EndingPoll};
-use crate::model::config::ThreadLevel;
 use crate::progress::job::Job;
 use crate::progress::waits::clock::serves_mpi_program;
 use crate::progress::waits::watchdog;
 use crate::sys::exit::{self, abort};
 use crate::sys::limits::Limits;
 use crate::transport::heartbeat::Heartbeat;
-use crate::transport::mpi::runtime::{self, JoinOptions};
+use crate::transport::mpi::runtime::{self, JoinOptions, Start};
 
 /// How long a failing process gives the others to report and exit, before it ends the job.
 /// Open MPI's launcher then takes up to 2 s more, and a panic must end the job within 5 s.
@@ -24,9 +23,9 @@ const GRACE: Duration = Duration::from_secs(1);
 
 static JOB: OnceLock<Result<Arc<Job>>> = OnceLock::new();
 
-/// This process's part in the job. With a `level` it starts MPI if nobody has.
-pub(crate) fn attach(level: Option<ThreadLevel>) -> Result<Arc<Job>> {
-    let options = JoinOptions { level, checks_launcher: !serves_mpi_program(), wind_down };
+/// This process's part in the job. It may `start` MPI if nobody has.
+pub(crate) fn attach(start: Start) -> Result<Arc<Job>> {
+    let options = JoinOptions { start, checks_launcher: !serves_mpi_program(), wind_down };
     let runtime = runtime::attach(&options)?;
     JOB.get_or_init(|| start_job(runtime.rank, runtime.ranks)).clone()
 }

@@ -5,7 +5,9 @@
 //! are called by their `PMPI_` names, so that they never come back through it.
 
 mod collectives;
+mod default_level;
 pub(crate) mod handle;
+mod open_mpi;
 pub(crate) mod port;
 mod request;
 pub(crate) mod runtime;

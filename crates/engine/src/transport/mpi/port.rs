@@ -144,7 +144,8 @@ impl Transport for MpiTransport {
     fn describe_mpi(&self) -> String {
         let runtime = runtime::get();
         let level = format!("{:?}", runtime.level).to_uppercase();
-        format!("{}, at MPI_THREAD_{level}", runtime.library)
+        let why = runtime.why_level().map(|why| format!(", because {why}")).unwrap_or_default();
+        format!("{}, at MPI_THREAD_{level}{why}", runtime.library)
     }
 
     unsafe fn send(&self, to: usize, tag: i32, src: *const u8, len: usize) -> Result<Transfer> {

@@ -15,12 +15,14 @@ use allcomm_types::process::Origin;
 use allcomm_types::{Error, ErrorKind, Result};
 use mpi::ffi;
 
+use super::default_level;
 use super::handle::Handle;
 use super::status::call;
 use crate::model::config::ThreadLevel;
 use crate::sys::exit;
 use crate::sys::launcher;
 use crate::transport::comm::wrong_thread;
+use crate::transport::thread_level::WHY_LOWERED;
 
 /// The MPI library, once this process has joined it.
 #[derive(Debug)]
@@ -32,14 +34,26 @@ pub(crate) struct Runtime {
     /// This process's rank in `MPI_COMM_WORLD`, and the size of that.
     pub rank: usize,
     pub ranks: usize,
+    /// What we asked for, which is `Never` if the program has started MPI.
+    start: Start,
     origin: Origin,
     wind_down: fn(c_int),
 }
 
+/// What to do if MPI has not been started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Start {
+    /// Fail, since that is the program's job.
+    Never,
+    /// Ask for the level that the user has set.
+    At(ThreadLevel),
+    /// Ask for the highest level that costs no transport.
+    AtDefaultLevel,
+}
+
 /// How to join MPI, if this process has yet to.
 pub(crate) struct JoinOptions {
-    /// What to ask for if MPI has not been started; with `None` it must have been.
-    pub level: Option<ThreadLevel>,
+    pub start: Start,
     /// Whether to refuse a world that is not the launcher's. Another program's MPI calls are not ours to judge.
     pub checks_launcher: bool,
     /// Closes every communicator, given the process's exit status.
@@ -64,7 +78,7 @@ pub(crate) fn attach(options: &JoinOptions) -> Result<&'static Runtime> {
         if needs_main && !is_main_thread()? && !is_attached() {
             return Err(wrong_thread());
         }
-    } else if options.level.is_none() {
+    } else if options.start == Start::Never {
         return Err(Error::invalid("MPI has not been started; start it, or use allcomm::init"));
     }
     let runtime = RUNTIME.get_or_init(|| Runtime::start(options)).as_ref().map_err(Error::clone)?;
@@ -146,7 +160,10 @@ impl Runtime {
         let library = library_version()?;
         let is_ours = !is_initialized()?;
         if is_ours {
-            let wanted = constant_of(options.level.unwrap_or_default());
+            let wanted = constant_of(match options.start {
+                Start::At(level) => level,
+                Start::Never | Start::AtDefaultLevel => default_level::choose(&library),
+            });
             let mut given = 0;
             // SAFETY: MPI has not been started, and the `OnceLock` lets only one thread get here.
             unsafe {
@@ -158,6 +175,7 @@ impl Runtime {
             level: thread_level()?,
             rank: Handle::world().rank()?,
             ranks: Handle::world().size()?,
+            start: if is_ours { options.start } else { Start::Never },
             origin: Origin::here(),
             wind_down: options.wind_down,
         };
@@ -171,6 +189,19 @@ impl Runtime {
             exit::wind_down_at_exit(on_process_exit);
         }
         Ok(runtime)
+    }
+
+    /// Why MPI runs at its level, unless that is the usual one.
+    pub fn why_level(&self) -> Option<&'static str> {
+        if self.is_threaded() {
+            return None;
+        }
+        Some(match WHY_LOWERED.get() {
+            Some(why) => why,
+            None if self.start == Start::Never => "the program has started MPI at that level",
+            None if self.start == Start::At(self.level) => "the setting THREAD_LEVEL asks for that",
+            None => "this MPI has given that in the place of what was asked",
+        })
     }
 
     /// Whether any thread may call MPI at any time.
