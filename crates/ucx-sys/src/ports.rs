@@ -8,18 +8,37 @@ use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::fs;
 use std::os::fd::RawFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Mutex;
 
 use allcomm_types::lock;
 
 use crate::library::ucp;
 
-/// This is held while a worker is made or destroyed, so that none is given another's sockets.
+/// This is held while a worker is made, sealed or destroyed, so that none is given another's sockets.
 static TURN: Mutex<()> = Mutex::new(());
 
 /// The listening sockets of one worker.
 #[derive(Debug)]
-pub(crate) struct Ports(Vec<RawFd>);
+pub(crate) struct Ports(Vec<Socket>);
+
+/// A listening socket. Another thread may close one of its own at any time, and a worker then be given that descriptor. So
+/// only the inode tells two apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Socket {
+    descriptor: RawFd,
+    inode: u64,
+}
+
+impl Socket {
+    fn listening_at(descriptor: RawFd) -> Option<Self> {
+        if !is_listening(descriptor) {
+            return None;
+        }
+        let inode = fs::metadata(format!("/proc/self/fd/{descriptor}")).ok()?.ino();
+        Some(Self { descriptor, inode })
+    }
+}
 
 impl Ports {
     /// Runs `make_worker`, and notes the sockets on which it has begun to listen.
@@ -39,19 +58,23 @@ impl Ports {
     /// Has UCX accept no more connections.
     pub fn ignore_newcomers(&mut self) {
         const NO_EVENTS: u8 = 0;
+        let _turn = lock(&TURN);
         for socket in self.0.drain(..) {
+            if Socket::listening_at(socket.descriptor) != Some(socket) {
+                continue;
+            }
             // SAFETY: any number may be passed. One that another thread has opened meanwhile is unknown to UCX, which
             // then returns an error and does nothing.
-            unsafe { ucp().ucs_async_modify_handler(socket, NO_EVENTS) };
+            unsafe { ucp().ucs_async_modify_handler(socket.descriptor, NO_EVENTS) };
         }
     }
 }
 
-/// This process's descriptors of listening sockets.
-fn listening_sockets() -> BTreeSet<RawFd> {
+/// This process's listening sockets.
+fn listening_sockets() -> BTreeSet<Socket> {
     let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    descriptors.filter(|&descriptor| is_listening(descriptor)).collect()
+    descriptors.filter_map(Socket::listening_at).collect()
 }
 
 fn is_listening(descriptor: RawFd) -> bool {
