@@ -117,6 +117,13 @@ impl Door {
     }
 }
 
+impl Drop for Door {
+    /// Frees the port at once. Closing the socket doesn't, for as long as another thread is polling it.
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Read);
+    }
+}
+
 fn begin(stream: &TcpStream) -> io::Result<ServerHandshake> {
     stream.set_nonblocking(true)?;
     stream.set_nodelay(true)?;
