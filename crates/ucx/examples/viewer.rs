@@ -3,6 +3,8 @@
 //! ```text
 //! cargo run -p allcomm-ucx --example viewer 127.0.0.1:13337
 //! ```
+//!
+//! For a job on another host, listen on `0.0.0.0:13337`, and give both programs the same `ALLCOMM_TOKEN`.
 
 use allcomm_ucx::{Array, Options, Result, Ucx};
 

@@ -1,15 +1,15 @@
 //! Async endpoints over UCX, for processes that share no launcher. They need no MPI, and work under any
 //! executor.
 //!
-//! A message is a list of [`Frame`]s, each on the host or a GPU. There is no authentication and no
-//! encryption, as in MPI: listen only where all who can connect are trusted.
+//! A message is a list of [`Frame`]s, each on the host or a GPU. A listener lets in only the clients that have its
+//! [token](Options::token), and needs one unless it is on loopback. Nothing is encrypted.
 //!
 //! ```
 //! use allcomm_ucx::{Frame, Options, Ucx};
 //!
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> allcomm_ucx::Result<()> {
-//! let ucx = Ucx::init(Options::new().transport("NET_DEVICES", "lo"))?;
+//! let ucx = Ucx::init(Options::new())?;
 //! let listener = ucx.listen("127.0.0.1:0")?;
 //! let client = ucx.connect(listener.local_addr()).await?;
 //! let server = listener.accept().await?;

@@ -2,10 +2,10 @@
 //!
 //! A waiting future does the work itself, and asks its executor to poll it again at once, for as long as
 //! things keep happening. That is what keeps latency low. When they stop, it parks, and the thread sleeps on
-//! the worker's descriptor, which uses no CPU. While futures are about, the thread keeps out of their way.
+//! the worker's descriptor and the sockets, which uses no CPU. While futures are about, the thread keeps out of their way.
 
 use std::future::poll_fn;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Poll, Waker};
@@ -13,10 +13,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use allcomm_types::{Error, ErrorKind, Result, lock};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{EventfdFlags, eventfd};
 
 use crate::sys::process::{EXIT_LOCK, check_process, is_forked};
-use crate::transport::worker::Worker;
+use crate::sys::sleep::Sleep;
 
 /// How long a future goes on polling after the last activity: many round trips of a fast network.
 const SPIN: Duration = Duration::from_micros(200);
@@ -24,14 +24,14 @@ const SPIN: Duration = Duration::from_micros(200);
 /// How long the thread stays away after a future has been there.
 const BACKOFF: Duration = Duration::from_millis(2);
 
-/// The state of a connection or of a listener, which moves on only when it is advanced.
+/// The state of a connection, a listener or a call to one, which moves on only when it is advanced.
 pub(crate) trait StateMachine: Send + 'static {
     /// Does what can be done without waiting, and returns whether anything happened.
     fn advance(&mut self) -> bool;
-    /// Returns its worker, or `None` once there is nothing left to do.
-    fn worker(&mut self) -> Option<&mut Worker>;
-    /// Returns how soon to advance again even if the worker has no event.
-    fn poll_timeout(&self) -> Option<Duration>;
+    /// Whether there is nothing left for the thread to do, ever.
+    fn is_finished(&self) -> bool;
+    /// Adds to the `sleep` whatever would give it something to do.
+    fn plan_sleep(&mut self, sleep: &mut Sleep);
 }
 
 /// What the futures and the thread share.
@@ -41,7 +41,7 @@ struct Shared<T> {
     parked: Vec<Waker>,
     /// When a future last advanced the machine, unless it then parked.
     last_polled: Option<Instant>,
-    /// The thread is waiting on the worker, whose events a future would take from it.
+    /// The thread is waiting on the machine, whose events a future would take from it.
     is_armed: bool,
     /// The thread has panicked, so the machine may be in any state, and a future that parked would never be woken.
     has_panicked: bool,
@@ -153,41 +153,30 @@ impl<T: StateMachine> Progress<T> {
         loop {
             let exit_guard = EXIT_LOCK.read();
             let mut state = lock(&self.state);
-            let mut descriptor = None;
-            let mut timeout = Some(BACKOFF);
+            let mut sleep = Sleep::default();
             if state.last_polled.is_none_or(|when| when.elapsed() > BACKOFF) {
                 let moved = state.machine.advance();
-                let Some(worker) = state.machine.worker() else { return wake_all(state) };
-                descriptor = if moved { None } else { worker.arm() };
-                if descriptor.is_none() {
+                if state.machine.is_finished() {
+                    return wake_all(state);
+                }
+                if !moved {
+                    state.machine.plan_sleep(&mut sleep);
+                }
+                if moved || sleep.is_over() {
                     drop(exit_guard);
                     wake_all(state);
                     thread::yield_now();
                     continue;
                 }
                 state.is_armed = true;
-                timeout = state.machine.poll_timeout();
+            } else {
+                sleep.at_most(BACKOFF);
             }
             drop(state);
             drop(exit_guard);
-            self.sleep(descriptor, timeout);
+            sleep.take(&self.wakeup);
+            let _ = rustix::io::read(&self.wakeup, &mut [0; size_of::<u64>()]);
         }
-    }
-
-    /// Sleeps until the thread is woken, the worker's `descriptor` is readable, or the `timeout` passes.
-    fn sleep(&self, descriptor: Option<RawFd>, timeout: Option<Duration>) {
-        let worker = match descriptor {
-            // SAFETY: the descriptor is only polled, never read or closed. If another thread destroys the
-            // worker meanwhile, it also writes `wakeup`, so the poll returns and its result is ignored.
-            Some(descriptor) => unsafe { BorrowedFd::borrow_raw(descriptor) },
-            None => self.wakeup.as_fd(),
-        };
-        let mut watched =
-            [self.wakeup.as_fd(), worker].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        // However these end, the thread then looks at the machine again.
-        let _ = poll(&mut watched, timeout.as_ref());
-        let _ = rustix::io::read(&self.wakeup, &mut [0; size_of::<u64>()]);
     }
 }
 
@@ -209,12 +198,10 @@ fn a_panic_on_the_thread_fails_the_futures() {
             false
         }
         /// Only the thread asks for this.
-        fn worker(&mut self) -> Option<&mut Worker> {
+        fn is_finished(&self) -> bool {
             panic!("on purpose")
         }
-        fn poll_timeout(&self) -> Option<Duration> {
-            None
-        }
+        fn plan_sleep(&mut self, _: &mut Sleep) {}
     }
     let progress = Progress::start(Panics).unwrap();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();

@@ -1,26 +1,23 @@
 //! One end of a connection, as users hold it.
 
 use std::fmt;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
-use allcomm_types::{Error, ErrorKind, Result};
+use allcomm_types::Result;
 
 use crate::model::frame::Frame;
 use crate::model::options::Options;
 use crate::progress::Progress;
 use crate::protocol::connection::{Connection, Outgoing};
-use crate::sys::process::check_process;
-use crate::transport::channel::Peer;
-use crate::transport::context::Context;
-use crate::transport::worker::Worker;
+use crate::transport::link::Link;
 
 /// One end of a connection. Tasks may share it, and messages go in the order of the sends.
 ///
 /// Dropping a future never leaves half a message. A send that has begun goes on, and one that has not is
 /// withdrawn. A message that a dropped receive had begun goes to the next receive.
 ///
-/// If the peer dies, what is pending fails with [`PeerLeft`](ErrorKind::PeerLeft). Dropping the endpoint
+/// If the peer dies or its host is out of reach, what is pending fails with
+/// [`PeerLeft`](crate::ErrorKind::PeerLeft). Dropping the endpoint
 /// closes it in the background, for up to 5 s, which the process's exit waits for. In a forked child every call
 /// fails, and a drop does nothing.
 pub struct Endpoint {
@@ -43,28 +40,8 @@ impl Drop for CancelOnDrop<'_> {
 }
 
 impl Endpoint {
-    pub(crate) fn start(connection: Connection) -> Result<Self> {
-        Ok(Self { progress: Progress::start(connection)? })
-    }
-
-    pub(crate) async fn connect(
-        context: &Context,
-        options: &Arc<Options>,
-        address: SocketAddr,
-    ) -> Result<Self> {
-        check_process()?;
-        let worker = Worker::new(context)?;
-        // SAFETY: the peer is an address, so there is no request to vouch for.
-        let connection = unsafe { Connection::new(context, options, worker, Peer::At(address)) }?;
-        let endpoint = Self::start(connection)?;
-        match endpoint.transmit(Outgoing::Connect).await {
-            Ok(_) => Ok(endpoint),
-            Err(error) if error.kind() == ErrorKind::Timeout => Err(error),
-            Err(error) => {
-                let message = format!("no listener took the call ({error})");
-                Err(Error::new(ErrorKind::Unavailable, message))
-            }
-        }
+    pub(crate) fn start(link: Link, options: &Arc<Options>) -> Result<Self> {
+        Ok(Self { progress: Progress::start(Connection::new(link, options))? })
     }
 
     /// Registers a call with `begin`, which returns its id, and waits until `test` has its outcome.

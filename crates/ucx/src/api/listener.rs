@@ -1,26 +1,24 @@
 //! Accepting connections.
 
 use std::collections::VecDeque;
-use std::ffi::c_void;
+use std::fmt;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
-use std::{fmt, ptr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use allcomm_types::{Error, Result, lock};
-use rustix::net::SocketAddrAny;
+use allcomm_net::{Door, Secret, TOKEN_VARIABLE, Visitor};
+use allcomm_types::{Error, Result};
 
 use crate::api::endpoint::Endpoint;
-use crate::model::options::Options;
 use crate::progress::{Progress, StateMachine};
-use crate::protocol::connection::Connection;
-use crate::sys::{self, check, descriptors, ucp, with_address};
-use crate::transport::channel::Peer;
-use crate::transport::context::Context;
-use crate::transport::worker::Worker;
+use crate::protocol::handshake::{Handshake, Setup, turn_away};
+use crate::sys::sleep::Sleep;
 
 /// Clients beyond this many that have yet to be accepted are turned away.
 const BACKLOG: usize = 128;
+
+/// How soon the door is tried again, if it has run out of descriptors or may be crowded.
+const RETRY: Duration = Duration::from_secs(1);
 
 /// Takes connections on one address. Dropping it stops that, and leaves accepted endpoints as they are.
 pub struct Listener {
@@ -28,159 +26,124 @@ pub struct Listener {
     address: SocketAddr,
 }
 
-/// The connection requests that UCX has reported, and that nothing has answered.
-type Requests = Mutex<Vec<usize>>;
-
-/// Answers connection requests, and keeps their endpoints until the user accepts them.
+/// Makes endpoints for the clients that prove the secret, and keeps them until the user accepts them.
 struct Acceptor {
-    context: &'static Context,
-    options: Arc<Options>,
+    setup: Arc<Setup>,
+    secret: Secret,
     /// This is `None` once the listener has been dropped.
-    open: Option<OpenListener>,
-    requests: Arc<Requests>,
+    door: Option<Door>,
+    /// When the door last failed, until it works again.
+    failed_at: Option<Instant>,
+    handshakes: Vec<Handshake>,
     waiting: VecDeque<Result<Endpoint>>,
 }
 
-/// UCX's listener, and the worker that it is on.
-struct OpenListener {
-    worker: Worker,
-    handle: usize,
-}
-
-impl OpenListener {
-    /// # Safety
-    /// The request came from this listener, and is unanswered.
-    unsafe fn reject(&self, request: usize) {
-        // SAFETY: the listener is live, and the caller's request is one of its unanswered ones.
-        unsafe { ucp().ucp_listener_reject(self.handle as _, request as _) };
-    }
-
-    /// Returns the address that it is bound to.
-    fn address(&self) -> Result<SocketAddr> {
-        let field_mask = sys::UCP_LISTENER_ATTR_FIELD_SOCKADDR.into();
-        let mut attributes = sys::ucp_listener_attr_t { field_mask, ..Default::default() };
-        // SAFETY: the listener is live, and the attributes can be written.
-        let status = unsafe { ucp().ucp_listener_query(self.handle as _, &mut attributes) };
-        check(status, "asking for the port")?;
-        let storage = &attributes.sockaddr;
-        // SAFETY: the query has filled the storage with a whole address.
-        let bound = unsafe {
-            SocketAddrAny::read(ptr::from_ref(storage).cast(), size_of_val(storage) as _)
-        };
-        bound.try_into().map_err(|error| Error::io("reading the port", error))
-    }
-}
-
-/// # Safety
-/// `requests` points to a live list of [`Requests`].
-unsafe extern "C" fn on_request(request: sys::ucp_conn_request_h, requests: *mut c_void) {
-    // SAFETY: `Acceptor::open` gave UCX this pointer, and the list is dropped only after UCX's listener.
-    lock(unsafe { &*requests.cast::<Requests>() }).push(request as usize);
-}
-
 impl Acceptor {
-    fn open(context: &'static Context, options: Arc<Options>, address: SocketAddr) -> Result<Self> {
-        let worker = Worker::new(context)?;
-        let requests = Arc::<Requests>::default();
-        let fields =
-            sys::UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | sys::UCP_LISTENER_PARAM_FIELD_CONN_HANDLER;
-        let conn_handler = sys::ucp_listener_conn_handler_t {
-            cb: Some(on_request),
-            arg: Arc::as_ptr(&requests) as _,
-        };
-        let mut handle = ptr::null_mut();
-        let status = with_address(address, |sockaddr| {
-            let params = sys::ucp_listener_params_t {
-                field_mask: fields.into(),
-                sockaddr,
-                conn_handler,
-                ..Default::default()
-            };
-            let _turn = descriptors::opening();
-            // SAFETY: the worker and the list outlive UCX's listener, and `handle` can be written.
-            unsafe { ucp().ucp_listener_create(worker.handle(), &params, &mut handle) }
-        });
-        check(status, "UCX refused")?;
-        let open = Some(OpenListener { worker, handle: handle as usize });
-        Ok(Self { context, options, open, requests, waiting: VecDeque::new() })
+    /// Returns how much longer a door that has failed is left alone.
+    fn rest_left(&self) -> Option<Duration> {
+        RETRY.checked_sub(self.failed_at?.elapsed())
     }
 
-    /// Makes an endpoint for a connection request, or turns that away.
-    ///
-    /// # Safety
-    /// The request came from this acceptor's listener, and is unanswered.
-    unsafe fn answer(&mut self, request: usize) {
-        let Some(listener) = &self.open else { return };
-        if self.waiting.len() >= BACKLOG {
-            // SAFETY: the caller's request is this listener's, and unanswered.
-            return unsafe { listener.reject(request) };
+    /// Takes in the next client that has proved the secret, and returns whether anything happened.
+    fn admit(&mut self) -> bool {
+        if self.rest_left().is_some() {
+            return false;
         }
-        let worker = match Worker::new(self.context) {
-            Ok(worker) => worker,
-            Err(error) => {
-                // SAFETY: the caller's request is this listener's, and unanswered.
-                unsafe { listener.reject(request) };
-                return self.waiting.push_back(Err(error));
+        let Some(door) = &mut self.door else { return false };
+        match door.admit(&self.secret) {
+            Ok(visitor) => {
+                self.failed_at = None;
+                let Some(visitor) = visitor else { return false };
+                self.answer(visitor);
             }
-        };
-        let peer = Peer::Requesting(request as _);
-        // SAFETY: the caller's request is unanswered.
-        let connection = unsafe { Connection::new(self.context, &self.options, worker, peer) };
-        // A client that gives up at once is no failure of the listener's.
-        if let Ok(endpoint) = connection.and_then(Endpoint::start) {
-            self.waiting.push_back(Ok(endpoint));
+            Err(error) => {
+                // The user hears once of a failure that lasts.
+                if self.failed_at.replace(Instant::now()).is_none() {
+                    self.waiting.push_back(Err(Error::io("accepting a connection", error)));
+                }
+            }
         }
+        true
+    }
+
+    fn answer(&mut self, visitor: Visitor) {
+        if self.handshakes.len() + self.waiting.len() >= BACKLOG {
+            return turn_away(&visitor, &format!("it has yet to accept {BACKLOG} earlier clients"));
+        }
+        match Handshake::answer(self.setup.clone(), visitor) {
+            Ok(handshake) => self.handshakes.push(handshake),
+            Err(error) => self.waiting.push_back(Err(error)),
+        }
+    }
+
+    /// Returns whether a handshake has ended.
+    fn advance_handshakes(&mut self) -> bool {
+        let before = self.handshakes.len();
+        self.handshakes.retain_mut(|handshake| match handshake.advance() {
+            Ok(None) => true,
+            Ok(Some(link)) => {
+                self.waiting.push_back(Endpoint::start(link, &self.setup.options));
+                false
+            }
+            // A client that gives up, or can't connect, is no failure of the listener's.
+            Err(_) => false,
+        });
+        self.handshakes.len() < before
     }
 
     fn close(&mut self) {
-        if let Some(listener) = self.open.take() {
-            let requests = std::mem::take(&mut *lock(&self.requests));
-            for request in requests {
-                // SAFETY: the request has just left this listener's list, so nothing else answers it.
-                unsafe { listener.reject(request) };
-            }
-            // SAFETY: the listener is live, and is not used again. Its worker is dropped after it.
-            unsafe { ucp().ucp_listener_destroy(listener.handle as _) };
-        }
+        self.door = None;
+        self.handshakes.clear();
         self.waiting.clear();
-    }
-}
-
-impl Drop for Acceptor {
-    fn drop(&mut self) {
-        self.close();
     }
 }
 
 impl StateMachine for Acceptor {
     fn advance(&mut self) -> bool {
-        let Some(worker) = self.worker() else { return false };
-        let moved = worker.progress();
-        let requests = std::mem::take(&mut *lock(&self.requests));
-        for &request in &requests {
-            // SAFETY: the request has just left this listener's list, so nothing else answers it.
-            unsafe { self.answer(request) };
+        self.admit() | self.advance_handshakes()
+    }
+
+    fn is_finished(&self) -> bool {
+        self.door.is_none()
+    }
+
+    fn plan_sleep(&mut self, sleep: &mut Sleep) {
+        for handshake in &mut self.handshakes {
+            handshake.plan_sleep(sleep);
         }
-        moved || !requests.is_empty()
-    }
-
-    fn worker(&mut self) -> Option<&mut Worker> {
-        self.open.as_mut().map(|listener| &mut listener.worker)
-    }
-
-    fn poll_timeout(&self) -> Option<Duration> {
-        None
+        if let Some(left) = self.rest_left() {
+            return sleep.at_most(left);
+        }
+        let Some(door) = &self.door else { return };
+        for socket in door.sockets() {
+            sleep.watch(socket);
+        }
+        let has_strangers = door.sockets().count() > 1;
+        if has_strangers {
+            sleep.at_most(RETRY);
+        }
     }
 }
 
 impl Listener {
-    pub(crate) fn new(
-        context: &'static Context,
-        options: Arc<Options>,
-        address: SocketAddr,
-    ) -> Result<Self> {
-        let acceptor = Acceptor::open(context, options, address)?;
-        let address = acceptor.open.as_ref().expect("it has just been opened").address()?;
+    pub(crate) fn new(setup: Arc<Setup>, address: SocketAddr) -> Result<Self> {
+        if setup.token.is_none() && !address.ip().to_canonical().is_loopback() {
+            return Err(Error::invalid(format!(
+                "other hosts can reach that address, so it needs a token; give the listener and its \
+                 clients the same random one, in {TOKEN_VARIABLE} or Options::token, or listen on \
+                 127.0.0.1"
+            )));
+        }
+        let door = Door::open(address)?;
+        let address = door.address();
+        let acceptor = Acceptor {
+            secret: setup.secret(),
+            setup,
+            door: Some(door),
+            failed_at: None,
+            handshakes: Vec::new(),
+            waiting: VecDeque::new(),
+        };
         Ok(Self { progress: Progress::start(acceptor)?, address })
     }
 
@@ -189,7 +152,7 @@ impl Listener {
         self.address
     }
 
-    /// Waits for the next client. Up to 128 can connect, and send, before they are accepted.
+    /// Waits for the next client that has proved the token. Up to 128 can connect, and send, before they are accepted.
     pub async fn accept(&self) -> Result<Endpoint> {
         self.progress.until(|acceptor| acceptor.waiting.pop_front()).await
     }

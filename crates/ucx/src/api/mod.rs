@@ -1,6 +1,6 @@
 //! The handles that users hold.
 
-mod assertions;
+mod call;
 pub mod endpoint;
 pub mod listener;
 pub mod ucx;

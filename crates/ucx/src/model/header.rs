@@ -2,7 +2,7 @@
 //!
 //! | bytes | what |
 //! |---|---|
-//! | 16 | the *prefix*: 1 if the sender is closing, the number of its protocol, six of padding, and a `u64` count of frames |
+//! | 16 | the *prefix*: 1 if the sender is closing, seven of padding, and a `u64` count of frames |
 //! | the count, rounded up to 8 | for each frame, 1 if it is on a GPU |
 //! | 8 a frame | each frame's size, as a `u64` |
 //!
@@ -18,9 +18,6 @@ pub(crate) const PREFIX_BYTES: usize = 2 * WORD;
 /// The first byte of a prefix is one of these.
 const MESSAGE: u8 = 0;
 const CLOSING: u8 = 1;
-
-/// The number of the protocol goes up with each change to what is on the wire. Its place in the prefix never changes.
-const PROTOCOL: u8 = 0;
 
 /// The most that a peer's message may have.
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +51,7 @@ pub(crate) fn cut_short() -> Error {
 }
 
 fn encode_prefix(flag: u8, frames: usize, bytes: &mut Vec<u8>) {
-    bytes.extend([flag, PROTOCOL, 0, 0, 0, 0, 0, 0]);
+    bytes.extend([flag, 0, 0, 0, 0, 0, 0, 0]);
     bytes.extend((frames as u64).to_le_bytes());
 }
 
@@ -86,12 +83,7 @@ pub(crate) fn table_bytes(frames: usize) -> usize {
 
 /// Returns the number of frames, or `None` if the peer is closing.
 pub(crate) fn parse_prefix(bytes: &[u8; PREFIX_BYTES], limits: Limits) -> Result<Option<usize>> {
-    let &[flag, protocol, _, _, _, _, _, _, ref count @ ..] = bytes;
-    if protocol != PROTOCOL {
-        return Err(malformed(format!(
-            "it is of protocol {protocol}, and this side speaks {PROTOCOL}; build both with one release of allcomm-ucx"
-        )));
-    }
+    let &[flag, _, _, _, _, _, _, _, ref count @ ..] = bytes;
     let count = u64::from_le_bytes(*count);
     match flag {
         CLOSING => Ok(None),

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allcomm_device::{Device, DeviceBuffer, PinnedArray};
+use allcomm_net::Secret;
 use allcomm_types::{Error, ErrorKind, Result, zeroed_vec};
 
 use crate::model::frame::Frame;
@@ -20,6 +21,7 @@ type Allocator = Arc<dyn Fn(usize) -> Result<Frame> + Send + Sync>;
 pub struct Options {
     pub(crate) transport: BTreeMap<String, String>,
     pub(crate) device: Option<Device>,
+    token: Option<String>,
     device_frames_on_host: bool,
     pub(crate) limits: Limits,
     pub(crate) connect_timeout: Option<Duration>,
@@ -28,7 +30,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// The defaults: UCX's own transports, and no GPU.
+    /// The defaults: UCX's own transports, the token in `ALLCOMM_TOKEN`, and no GPU.
     pub fn new() -> Self {
         Self::default()
     }
@@ -37,6 +39,12 @@ impl Options {
     pub fn transport(mut self, name: &str, value: &str) -> Self {
         self.transport.insert(name.trim_start_matches("UCX_").into(), value.into());
         self
+    }
+
+    /// The token that a listener and its clients must share, in the place of that in `ALLCOMM_TOKEN`. Spaces
+    /// around it don't count. It is never sent, but one that is short can be guessed, so use a random one.
+    pub fn token(self, token: &str) -> Self {
+        Self { token: Some(token.into()), ..self }
     }
 
     /// The GPU that device frames are received on, through its default pool and on its default stream. Host
@@ -51,7 +59,7 @@ impl Options {
     }
 
     /// How long [`connect`](crate::Ucx::connect) waits for each address to answer: 30 s by default.
-    /// `Duration::MAX` waits for ever.
+    /// `Duration::MAX` waits for ever. A listener gives a client as long, once that has proved the token.
     pub fn connect_timeout(self, timeout: Duration) -> Self {
         Self { connect_timeout: Some(timeout), ..self }
     }
@@ -84,6 +92,15 @@ impl Options {
     ) -> Self {
         self.device_allocator = Some(Arc::new(allocate));
         self
+    }
+
+    /// Returns the secret of the token, if there is one.
+    pub(crate) fn secret(&self) -> Result<Option<Secret>> {
+        let Some(token) = &self.token else { return Ok(Secret::from_environment()) };
+        match Secret::from_token(token) {
+            Some(secret) => Ok(Some(secret)),
+            None => Err(Error::invalid("Options::token is blank; to have no token, leave it out")),
+        }
     }
 
     fn receives_on_device(&self, info: FrameInfo) -> bool {

@@ -15,14 +15,11 @@ use crate::progress::StateMachine;
 use crate::protocol::matching::{Matcher, SendSide};
 use crate::protocol::operation::{Operation, poll};
 use crate::protocol::writer::Writer;
-use crate::sys::descriptors;
 use crate::sys::process::{LINGER, Lingering};
-use crate::transport::channel::{Channel, Peer, RawBuffer, Tag};
-use crate::transport::context::{Context, make_current};
-use crate::transport::worker::Worker;
-
-/// The default of `Options::connect_timeout`. It allows for four lost SYNs, or a very busy listener.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+use crate::sys::sleep::Sleep;
+use crate::transport::channel::{Channel, RawBuffer, Tag};
+use crate::transport::context::make_current;
+use crate::transport::link::Link;
 
 /// How long UCX gets to give up a transfer once the endpoint has ended.
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -32,7 +29,6 @@ const GPU_POLL: Duration = Duration::from_micros(100);
 
 /// What a call asks the writer to do.
 pub(crate) enum Outgoing {
-    Connect,
     Message(Vec<Frame>),
     Close,
 }
@@ -51,22 +47,9 @@ struct Written {
     outcome: Result<Vec<Frame>>,
 }
 
-/// A client's wait for its listener to answer.
-#[derive(Clone, Copy)]
-struct Connecting {
-    since: Instant,
-    timeout: Duration,
-}
-
-impl Connecting {
-    fn time_left(self) -> Duration {
-        self.timeout.saturating_sub(self.since.elapsed())
-    }
-}
-
 pub(crate) struct Connection {
     /// This comes first, so that UCX has let go of all memory before the operations that own it are dropped.
-    worker: Option<Worker>,
+    link: Option<Link>,
     channel: Arc<Channel>,
     /// Each call of the user's has an id, and this is the latest.
     last_id: u64,
@@ -89,7 +72,6 @@ pub(crate) struct Connection {
     lingering: Option<Lingering>,
     /// At this time, whatever UCX has not ended is ended by force.
     deadline: Option<Instant>,
-    connecting: Option<Connecting>,
 }
 
 fn closed() -> Error {
@@ -100,35 +82,13 @@ fn peer_closed() -> Error {
     Error::new(ErrorKind::PeerLeft, "the peer has closed the endpoint")
 }
 
-fn no_answer(timeout: Duration) -> Error {
-    let message = format!(
-        "no UCX listener answered within {timeout:?}; check the address and port, and that the \
-         listener's process is running, or raise Options::connect_timeout"
-    );
-    Error::new(ErrorKind::Timeout, message)
-}
-
 impl Connection {
-    /// # Safety
-    /// A connection request in `peer` is unanswered.
-    pub unsafe fn new(
-        context: &Context,
-        options: &Arc<Options>,
-        worker: Worker,
-        peer: Peer,
-    ) -> Result<Self> {
-        let _current = make_current(&context.direct)?;
-        let timeout = options.connect_timeout.unwrap_or(CONNECT_TIMEOUT);
-        let connecting = match peer {
-            Peer::At(_) => Some(Connecting { since: Instant::now(), timeout }),
-            Peer::Requesting(_) => None,
-        };
-        // SAFETY: the caller vouches for the request. `Self` drops the worker before the channel, and
-        // `advance` makes no call into UCX once the worker is gone.
-        let channel = unsafe { Channel::open(&worker, peer, context.direct.clone()) }?;
+    /// Takes over a `link` whose handshake is done.
+    pub fn new(link: Link, options: &Arc<Options>) -> Self {
+        let channel = link.channel.clone();
         let listening = channel.clone();
-        Ok(Self {
-            worker: Some(worker),
+        Self {
+            link: Some(link),
             last_id: 0,
             queue: VecDeque::new(),
             writer: Some(Writer::new(channel.clone())),
@@ -145,8 +105,7 @@ impl Connection {
             is_dropped: false,
             lingering: None,
             deadline: None,
-            connecting,
-        })
+        }
     }
 
     fn next_id(&mut self) -> u64 {
@@ -192,7 +151,7 @@ impl Connection {
         self.sent.remove(&id);
         self.is_dropped = true;
         self.deadline = Some(Instant::now() + LINGER);
-        if self.worker.is_some() {
+        if self.link.is_some() {
             self.lingering = Some(Lingering::new());
         }
     }
@@ -227,7 +186,6 @@ impl Connection {
         let is_too_late = self.peer_has_closed();
         self.writing = Some(Box::pin(async move {
             let outcome = match outgoing {
-                Outgoing::Connect => channel.flush().await.map(|()| Vec::new()),
                 Outgoing::Message(_) if is_too_late => Err(peer_closed()),
                 Outgoing::Message(frames) => writer.write(&frames).await.map(|()| frames),
                 Outgoing::Close => writer.close().await.map(|()| Vec::new()),
@@ -245,7 +203,6 @@ impl Connection {
         let Some(Written { writer, id, was_close, mut outcome }) = poll(&mut self.writing) else {
             return false;
         };
-        self.connecting = None;
         if let Err(error) = &outcome {
             // The peer may have half a message, and must not take the next for the rest of it.
             self.channel.end(error.clone());
@@ -275,8 +232,7 @@ impl Connection {
     fn poll_close_notice(&mut self) -> bool {
         let Some(close_notice) = poll(&mut self.close_notice) else { return false };
         // With a live connection, it fails only for having bytes, and still means that no more will come.
-        let is_live = self.channel.ended.get().is_none() && self.channel.check_peer().is_ok();
-        self.channel.peer_has_closed.store(close_notice.is_ok() || is_live, Relaxed);
+        self.channel.peer_has_closed.store(close_notice.is_ok() || self.channel.is_live(), Relaxed);
         true
     }
 
@@ -290,7 +246,7 @@ impl Connection {
         self.channel.end(Error::new(ErrorKind::Timeout, "the peer did not take what was sent"));
         let error = self.channel.ended.get().expect("it has just ended");
         if self.is_dropped || self.awaits_reading() {
-            self.worker = None;
+            self.link = None;
             self.lingering = None;
             self.writing = None;
             self.close_notice = None;
@@ -309,32 +265,14 @@ impl Connection {
         self.matcher.awaits_ucx(awaits_close)
     }
 
-    /// Lets UCX work, and returns whether it has done anything.
-    fn progress_worker(&mut self) -> bool {
-        let Some(worker) = &mut self.worker else { return false };
-        if self.channel.is_ending() {
-            descriptors::closing(|| worker.progress())
-        } else {
-            worker.progress()
-        }
-    }
-
-    /// Ends the channel if the peer is gone, or has not answered in time. Returns whether it has.
+    /// Ends the channel if the peer is gone, and returns whether it has.
     fn notice_lost_peer(&mut self) -> bool {
-        if self.channel.ended.get().is_none()
-            && let Err(error) = self.channel.check_peer()
-        {
-            self.channel.end(if self.peer_has_closed() { peer_closed() } else { error });
-            return true;
+        if self.channel.ended.get().is_some() {
+            return false;
         }
-        if let Some(connecting) = self.connecting
-            && connecting.time_left().is_zero()
-        {
-            self.connecting = None;
-            self.channel.end(no_answer(connecting.timeout));
-            return true;
-        }
-        false
+        let Some(Err(error)) = self.link.as_mut().map(Link::check_peer) else { return false };
+        self.channel.end(if self.peer_has_closed() { peer_closed() } else { error });
+        true
     }
 
     /// Decides how long UCX gets to give up its transfers, once the channel has ended.
@@ -355,7 +293,7 @@ impl Connection {
 
 impl StateMachine for Connection {
     fn advance(&mut self) -> bool {
-        if self.worker.is_none() {
+        if self.link.is_none() {
             return self.advance_reading();
         }
         let channel = self.channel.clone();
@@ -365,7 +303,7 @@ impl StateMachine for Connection {
         let mut moved = self.advance_writing() | self.advance_reading();
         if !moved {
             // UCX may complete a request and yet report no progress.
-            moved = self.progress_worker();
+            moved = self.link.as_mut().is_some_and(Link::progress);
             moved |= self.advance_writing() | self.advance_reading();
         }
         moved |= self.poll_close_notice();
@@ -375,22 +313,30 @@ impl StateMachine for Connection {
         self.update_deadline();
         if !moved && self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             self.force_end();
-            return true;
+            moved = true;
+        }
+        if let Some(link) = &mut self.link {
+            link.close_if_ended();
         }
         moved
     }
 
-    fn worker(&mut self) -> Option<&mut Worker> {
-        self.worker.as_mut()
+    fn is_finished(&self) -> bool {
+        self.link.is_none()
     }
 
-    fn poll_timeout(&self) -> Option<Duration> {
-        let waits = [
-            self.matcher.read_ahead_delay(),
-            self.channel.awaits_gpu.load(Relaxed).then_some(GPU_POLL),
-            self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
-            self.connecting.map(Connecting::time_left),
-        ];
-        waits.into_iter().flatten().min()
+    fn plan_sleep(&mut self, sleep: &mut Sleep) {
+        if let Some(link) = &mut self.link {
+            link.plan_sleep(sleep);
+        }
+        if let Some(delay) = self.matcher.read_ahead_delay() {
+            sleep.at_most(delay);
+        }
+        if self.channel.awaits_gpu.load(Relaxed) {
+            sleep.at_most(GPU_POLL);
+        }
+        if let Some(deadline) = self.deadline {
+            sleep.at_most(deadline.saturating_duration_since(Instant::now()));
+        }
     }
 }

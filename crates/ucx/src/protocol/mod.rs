@@ -1,6 +1,7 @@
-//! Messages made of transfers: framing, matching, flow control and closing.
+//! How two ends meet, and messages made of transfers: framing, matching, flow control and closing.
 
 pub mod connection;
+pub mod handshake;
 mod matching;
 mod operation;
 mod reader;

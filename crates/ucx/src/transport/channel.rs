@@ -1,27 +1,27 @@
-//! A UCX endpoint, and its transfers as futures.
+//! A link's transfers as futures.
 //!
 //! These futures belong to a connection, never to a user. It polls them under its lock,
 //! with no waker, and drops an unfinished one only after the worker is gone.
+//!
+//! UCX fails the receives of an endpoint that is closed, but over TCP it goes on reading the socket, and may yet write a late
+//! PUT to such a receive's buffer. That happens only as the worker progresses. So a channel that has ended *halts* once UCX
+//! has given up its transfers: its worker never progresses again. A receive that has failed keeps its buffer until then.
 
-use std::ffi::c_void;
 use std::future::poll_fn;
-use std::net::SocketAddr;
-use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicI8, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
 use allcomm_device::Device;
 use allcomm_types::{Error, ErrorKind, Result};
+use allcomm_ucx_sys::{Endpoint, Health, Started, Worker, bindings as sys, check, ucp};
 
 use crate::model::header::cut_short;
-use crate::sys::{self, check, descriptors, parse_request, ucp, with_address};
-use crate::transport::worker::Worker;
 
 /// A receive takes only transfers whose tag is its own in every bit.
 const WHOLE_TAG: u64 = u64::MAX;
 
-/// What a transfer holds.
+/// What a transfer holds. Its tag is this number, XORed with the channel's key.
 #[derive(Clone, Copy)]
 pub(crate) enum Tag {
     /// A run of headers and inline frames.
@@ -30,6 +30,8 @@ pub(crate) enum Tag {
     Piece,
     /// This is sent synchronously after all else. Its receive is always posted, so it ends once all else is there.
     CloseNotice,
+    /// Each end sends this first, to show that its transfers arrive. It is empty.
+    Hello,
 }
 
 /// When a send ends.
@@ -47,14 +49,6 @@ enum Transfer {
     /// It is a send, or a flush.
     Outgoing,
     Receive,
-}
-
-/// The other end of a channel.
-pub(crate) enum Peer {
-    /// A client connects to this address.
-    At(SocketAddr),
-    /// A listener has had this request from a client.
-    Requesting(sys::ucp_conn_request_h),
 }
 
 /// Memory that UCX may use.
@@ -84,10 +78,15 @@ impl RawBuffer {
 pub(crate) struct Channel {
     /// The handle of UCX's worker.
     worker: usize,
-    /// The handle of UCX's endpoint, or 0 once that is closed.
+    /// The handle of UCX's endpoint, or 0 until that is made.
     endpoint: AtomicUsize,
+    /// This is in every tag. Only the two ends know it.
+    key: u64,
     /// What UCX has reported about the endpoint.
-    status: AtomicI8,
+    pub health: Arc<Health>,
+    /// The number of requests that have not ended.
+    under_way: AtomicUsize,
+    is_halted: AtomicBool,
     /// Why nothing more can arrive.
     pub ended: OnceLock<Error>,
     /// The peer's close notice has come. UCX matches in order, so a receive with no match now never gets one.
@@ -98,91 +97,56 @@ pub(crate) struct Channel {
     pub awaits_gpu: AtomicBool,
 }
 
-/// # Safety
-/// `channel` points to a live [`Channel`].
-unsafe extern "C" fn on_error(channel: *mut c_void, _: sys::ucp_ep_h, status: sys::ucs_status_t) {
-    // SAFETY: `open` passed this pointer, and its caller keeps the channel until the worker is gone.
-    unsafe { &*channel.cast::<Channel>() }.status.store(status, Relaxed);
-}
-
 impl Channel {
     /// # Safety
-    /// A connection request in `peer` is unanswered, and the result is kept until `worker` is dropped,
-    /// and used only before that.
-    pub unsafe fn open(worker: &Worker, peer: Peer, direct: Option<Device>) -> Result<Arc<Self>> {
-        let channel = Arc::new(Self {
-            worker: worker.handle() as usize,
+    /// The result is used only before the `worker` is dropped, and by one thread at a time with it.
+    pub unsafe fn new(worker: &Worker, key: u64, direct: Option<Device>) -> Self {
+        Self {
+            worker: worker.as_ptr() as usize,
             endpoint: AtomicUsize::new(0),
-            status: AtomicI8::new(sys::UCS_OK),
+            key,
+            health: Arc::default(),
+            under_way: AtomicUsize::new(0),
+            is_halted: AtomicBool::new(false),
             ended: OnceLock::new(),
             peer_has_closed: AtomicBool::new(false),
             direct,
             awaits_gpu: AtomicBool::new(false),
-        });
-        let mut endpoint = ptr::null_mut();
-        // This adds the handling of errors to the `fields` of the `params` that name the peer.
-        let mut create = |fields: u32, params| {
-            let common =
-                sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | sys::UCP_EP_PARAM_FIELD_ERR_HANDLER;
-            let params = sys::ucp_ep_params_t {
-                field_mask: (fields | common).into(),
-                err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
-                err_handler: sys::ucp_err_handler_t {
-                    cb: Some(on_error),
-                    arg: Arc::as_ptr(&channel) as _,
-                },
-                ..params
-            };
-            let _turn = descriptors::opening();
-            // SAFETY: the worker is borrowed, the caller vouches for a request and keeps the handler's
-            // argument for as long as the worker, and `endpoint` can be written.
-            unsafe { ucp().ucp_ep_create(worker.handle(), &params, &mut endpoint) }
-        };
-        let status = match peer {
-            Peer::At(address) => with_address(address, |sockaddr| {
-                let flags = sys::UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
-                let fields = sys::UCP_EP_PARAM_FIELD_SOCK_ADDR | sys::UCP_EP_PARAM_FIELD_FLAGS;
-                create(fields, sys::ucp_ep_params_t { sockaddr, flags, ..Default::default() })
-            }),
-            Peer::Requesting(conn_request) => create(
-                sys::UCP_EP_PARAM_FIELD_CONN_REQUEST,
-                sys::ucp_ep_params_t { conn_request, ..Default::default() },
-            ),
-        };
-        check(status, "making an endpoint")?;
-        channel.endpoint.store(endpoint as usize, Relaxed);
-        Ok(channel)
+        }
+    }
+
+    /// Gives it its worker's `endpoint`, which must stay open until the channel has ended.
+    pub(super) fn send_through(&self, endpoint: &Endpoint) {
+        self.endpoint.store(endpoint.as_ptr() as usize, Relaxed);
     }
 
     /// Returns the error that UCX has reported, if any.
-    pub fn check_peer(&self) -> Result<()> {
-        check(self.status.load(Relaxed), "the peer is gone")
+    pub fn check_health(&self) -> Result<()> {
+        check(self.health.status(), "the peer is gone")
             .map_err(|error| Error::new(ErrorKind::PeerLeft, error.to_string()))
     }
 
-    /// Whether either side has begun to close, so that UCX may close its socket.
-    pub fn is_ending(&self) -> bool {
-        self.ended.get().is_some()
-            || self.peer_has_closed.load(Relaxed)
-            || self.status.load(Relaxed) != sys::UCS_OK
+    /// Whether neither this side nor UCX has ended it.
+    pub fn is_live(&self) -> bool {
+        self.ended.get().is_none() && self.health.status() == sys::UCS_OK
     }
 
-    /// Closes the endpoint at once, which ends its transfers with errors.
+    /// Refuses further sends, and has the link close the endpoint. The first reason counts.
     pub fn end(&self, why: Error) {
         self.ended.get_or_init(|| why);
-        let endpoint = self.endpoint.swap(0, Relaxed);
-        if endpoint == 0 {
-            return;
+    }
+
+    pub fn is_halted(&self) -> bool {
+        self.is_halted.load(Relaxed)
+    }
+
+    /// Halts it if it has ended and UCX has given up its transfers, and returns whether it has.
+    pub(super) fn halt_if_over(&self) -> bool {
+        let is_over = self.ended.get().is_some() && self.under_way.load(Relaxed) == 0;
+        if is_over {
+            self.is_halted.store(true, Relaxed);
         }
-        let op_attr_mask = sys::UCP_OP_ATTR_FIELD_FLAGS;
-        let flags = sys::UCP_EP_CLOSE_FLAG_FORCE;
-        let params = sys::ucp_request_param_t { op_attr_mask, flags, ..Default::default() };
-        // SAFETY: the endpoint is live, and is not used again.
-        let closing = parse_request(unsafe { ucp().ucp_ep_close_nbx(endpoint as _, &params) });
-        if let Ok(Some(request)) = closing {
-            // SAFETY: the request is ours, and may be freed before it ends.
-            unsafe { ucp().ucp_request_free(request as _) };
-        }
+        is_over
     }
 
     /// Whether `error` says no more than that nothing else will arrive.
@@ -192,18 +156,20 @@ impl Channel {
 
     /// Returns UCX's endpoint, or why it is closed.
     fn endpoint(&self) -> Result<sys::ucp_ep_h> {
-        match self.ended.get() {
-            Some(why) => Err(why.clone()),
-            None => Ok(self.endpoint.load(Relaxed) as _),
+        if let Some(why) = self.ended.get() {
+            return Err(why.clone());
         }
+        let endpoint = self.endpoint.load(Relaxed);
+        assert_ne!(endpoint, 0, "nothing is sent before the link is connected");
+        Ok(endpoint as _)
     }
 
-    /// Ends once the connection is made.
+    /// Ends once all of the endpoint's connections are made.
     pub async fn flush(&self) -> Result<()> {
         // SAFETY: `endpoint` gives a handle only until it is closed.
-        let request =
-            parse_request(unsafe { ucp().ucp_ep_flush_nbx(self.endpoint()?, &Default::default()) });
-        self.finish(request, Transfer::Outgoing).await.map(drop)
+        let started =
+            Started::of(unsafe { ucp().ucp_ep_flush_nbx(self.endpoint()?, &Default::default()) });
+        self.finish(started, Transfer::Outgoing).await.map(drop)
     }
 
     /// # Safety
@@ -213,11 +179,12 @@ impl Channel {
             SendMode::Standard => ucp().ucp_tag_send_nbx,
             SendMode::Synchronous => ucp().ucp_tag_send_sync_nbx,
         };
+        let tag = self.key ^ tag as u64;
         // SAFETY: the caller keeps the bytes for the transfer, and `endpoint` gives only an open handle.
-        let request = parse_request(unsafe {
-            send(self.endpoint()?, bytes.address as _, bytes.len, tag as u64, &bytes.params(0))
+        let started = Started::of(unsafe {
+            send(self.endpoint()?, bytes.address as _, bytes.len, tag, &bytes.params(0))
         });
-        self.finish(request, Transfer::Outgoing).await.map(drop)
+        self.finish(started, Transfer::Outgoing).await.map(drop)
     }
 
     /// Returns the length received. What arrived before the end can still be had after it.
@@ -227,52 +194,55 @@ impl Channel {
     pub async unsafe fn receive(&self, tag: Tag, bytes: RawBuffer) -> Result<usize> {
         // SAFETY: the caller lends the bytes for the transfer, and a channel is used only while its worker
         // lives.
-        let request = parse_request(unsafe {
+        let started = Started::of(unsafe {
             let params = bytes.params(sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
             ucp().ucp_tag_recv_nbx(
                 self.worker as _,
                 bytes.address as _,
                 bytes.len,
-                tag as u64,
+                self.key ^ tag as u64,
                 WHOLE_TAG,
                 &params,
             )
         });
-        self.finish(request, Transfer::Receive).await
+        let outcome = self.finish(started, Transfer::Receive).await;
+        if outcome.is_err() && bytes.len > 0 && !self.is_live() {
+            poll_fn(|_| if self.is_halted() { Poll::Ready(()) } else { Poll::Pending }).await;
+        }
+        outcome
     }
 
     /// Waits for what a non-blocking call has `started`, and returns the length if that is a receive.
-    async fn finish(
-        &self,
-        started: Result<Option<usize>, sys::ucs_status_t>,
-        transfer: Transfer,
-    ) -> Result<usize> {
+    async fn finish(&self, started: Started, transfer: Transfer) -> Result<usize> {
         let request = match started {
-            Ok(Some(request)) => request,
-            Ok(None) => return Ok(0),
-            Err(status) => return self.explain(status).map(|()| 0),
+            Started::UnderWay(request) => request,
+            Started::Done => return Ok(0),
+            Started::Failed(status) => return self.explain(status).map(|()| 0),
         };
+        self.under_way.fetch_add(1, Relaxed);
         let mut is_cancelled = false;
         let mut info = sys::ucp_tag_recv_info_t::default();
         let status = poll_fn(|_| {
+            let request = request.as_ptr();
             let is_in_vain = || self.ended.get().is_some() || self.peer_has_closed.load(Relaxed);
             if transfer == Transfer::Receive && !is_cancelled && is_in_vain() {
                 is_cancelled = true;
                 // SAFETY: the request is live, and a channel is used only while its worker is.
-                unsafe { ucp().ucp_request_cancel(self.worker as _, request as _) };
+                unsafe { ucp().ucp_request_cancel(self.worker as _, request) };
             }
             // SAFETY: the request is live and is of that kind, and `info` can be written.
             let status = unsafe {
                 match transfer {
-                    Transfer::Receive => ucp().ucp_tag_recv_request_test(request as _, &mut info),
-                    Transfer::Outgoing => ucp().ucp_request_check_status(request as _),
+                    Transfer::Receive => ucp().ucp_tag_recv_request_test(request, &mut info),
+                    Transfer::Outgoing => ucp().ucp_request_check_status(request),
                 }
             };
             if status == sys::UCS_INPROGRESS { Poll::Pending } else { Poll::Ready(status) }
         })
         .await;
+        self.under_way.fetch_sub(1, Relaxed);
         // SAFETY: the request has ended, and is not used again.
-        unsafe { ucp().ucp_request_free(request as _) };
+        unsafe { ucp().ucp_request_free(request.as_ptr()) };
         if is_cancelled && status == sys::UCS_ERR_CANCELED && self.peer_has_closed.load(Relaxed) {
             return Err(cut_short());
         }
@@ -286,7 +256,7 @@ impl Channel {
         if let Some(why) = self.ended.get() {
             return Err(why.clone());
         }
-        self.check_peer()?;
+        self.check_health()?;
         Err(error)
     }
 }

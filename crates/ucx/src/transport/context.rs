@@ -1,102 +1,119 @@
-//! The process's UCX context.
+//! The process's UCX contexts.
+//!
+//! Given a worker's address, UCX picks among all its devices, and takes any two interfaces to reach each other, even
+//! Docker's bridges on two hosts. Only a whole context can be kept from a device. So there is one for each interface that a
+//! lifeline has used, unless the user has chosen the devices.
 
 use std::collections::BTreeMap;
-use std::ffi::CString;
-use std::ptr;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
 
 use allcomm_device::Device;
-use allcomm_types::{Error, Result};
+use allcomm_net::interface::Interface;
+use allcomm_types::units::normalize;
+use allcomm_types::{Result, lock};
+use allcomm_ucx_sys::{Config, Context, Waking, rdma};
 
 use crate::model::options::Options;
-use crate::sys::{self, check, process::stop_threads_at_exit, ucp};
+use crate::sys::process::stop_threads_at_exit;
+
+/// Each worker has one endpoint.
+const PEERS: usize = 1;
 
 /// Makes the GPU, if there is one, current on this thread until the result is dropped.
 pub(crate) fn make_current(device: &Option<Device>) -> Result<Option<impl Sized>> {
     device.as_ref().map(Device::make_current).transpose()
 }
 
-/// UCX's context, which lives as long as the process.
+/// UCX's contexts, which live as long as the process.
 #[derive(Debug)]
-pub(crate) struct Context {
-    handle: usize,
+pub(crate) struct Contexts {
     /// The settings that UCX was started with.
     pub transport: BTreeMap<String, String>,
     /// The GPU whose memory UCX takes as it is.
     pub direct: Option<Device>,
+    /// This has the devices that the user has chosen, or else all.
+    general: Arc<Context>,
+    /// Each of these has the RDMA ports, and for TCP only the interface with that name and address.
+    by_interface: Mutex<BTreeMap<String, Arc<Context>>>,
 }
 
-/// UCX's configuration, until it has started.
-struct Config(*mut sys::ucp_config_t);
-
-impl Config {
-    /// Reads UCX's environment variables. UCX must be loaded.
-    fn read() -> Result<Self> {
-        let mut config = ptr::null_mut();
-        // SAFETY: the prefix and the file may be null, and `config` can be written.
-        let status = unsafe { ucp().ucp_config_read(ptr::null(), ptr::null(), &mut config) };
-        check(status, "reading UCX's variables")?;
-        Ok(Self(config))
-    }
-
-    fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        let doing = format!("setting UCX's {name} to {value:?}");
-        let (Ok(name), Ok(value)) = (CString::new(name), CString::new(value)) else {
-            return Err(Error::invalid(format!("{doing}: it has a NUL")));
-        };
-        // SAFETY: the configuration is live, and both texts are C strings.
-        let status = unsafe { ucp().ucp_config_modify(self.0, name.as_ptr(), value.as_ptr()) };
-        check(status, &doing)
-    }
-
-    /// Starts UCX.
-    fn start(self) -> Result<sys::ucp_context_h> {
-        let fields = sys::UCP_PARAM_FIELD_FEATURES | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED;
-        let params = sys::ucp_params_t {
-            field_mask: fields.into(),
-            features: (sys::UCP_FEATURE_TAG | sys::UCP_FEATURE_WAKEUP).into(),
-            mt_workers_shared: 1,
-            ..Default::default()
-        };
-        let major = sys::UCP_API_MAJOR;
-        let minor = sys::UCP_API_MINOR;
-        let mut handle = ptr::null_mut();
-        // SAFETY: the configuration is live, and `handle` can be written.
-        let status = unsafe { ucp().ucp_init_version(major, minor, &params, self.0, &mut handle) };
-        check(status, "starting UCX")?;
-        Ok(handle)
-    }
-}
-
-impl Drop for Config {
-    fn drop(&mut self) {
-        // SAFETY: this is its only owner, and a context keeps no pointer to it.
-        unsafe { ucp().ucp_config_release(self.0) };
-    }
-}
-
-impl Context {
+impl Contexts {
     pub fn new(options: &Options) -> Result<Self> {
         // UCX's CUDA transports look for a context as they start.
         let _current = make_current(&options.device)?;
-        sys::load()?;
-        let mut config = Config::read()?;
-        for (name, value) in &options.transport {
-            if std::env::var_os(format!("UCX_{name}")).is_none() {
-                config.set(name, value)?;
-            }
-        }
-        let handle = config.start()?;
-        let field_mask = sys::UCP_ATTR_FIELD_MEMORY_TYPES.into();
-        let mut attributes = sys::ucp_context_attr_t { field_mask, ..Default::default() };
-        // SAFETY: the context has just been made, and the attributes can be written.
-        check(unsafe { ucp().ucp_context_query(handle, &mut attributes) }, "querying UCX")?;
+        let general = configure(&options.transport)?.start(Waking::ByDescriptor, PEERS)?;
         stop_threads_at_exit();
-        let takes_cuda = attributes.memory_types & (1 << sys::UCS_MEMORY_TYPE_CUDA) != 0;
-        let direct = if takes_cuda { options.device.clone() } else { None };
-        Ok(Self { handle: handle as usize, transport: options.transport.clone(), direct })
+        let direct = if general.takes_cuda_memory()? { options.device.clone() } else { None };
+        let transport = options.transport.clone();
+        Ok(Self { transport, direct, general, by_interface: Mutex::default() })
     }
 
-    pub fn handle(&self) -> sys::ucp_context_h {
-        self.handle as _
+    /// Returns the context for a connection whose lifeline has the `local` address. The GPU must be current.
+    pub fn for_lifeline(&self, local: IpAddr) -> Result<Arc<Context>> {
+        if chosen(&self.transport, "NET_DEVICES").is_some() {
+            return Ok(self.general.clone());
+        }
+        let interface = Interface::with_address(local)?;
+        let mut started = lock(&self.by_interface);
+        if let Some(context) = started.get(&interface.to_string()) {
+            return Ok(context.clone());
+        }
+        let context = self.start_on(&interface)?;
+        started.insert(interface.to_string(), context.clone());
+        Ok(context)
+    }
+
+    fn start_on(&self, interface: &Interface) -> Result<Arc<Context>> {
+        let mut config = configure(&self.transport)?;
+        let mut devices = rdma::active_ports();
+        devices.push(interface.name.clone());
+        config.set("NET_DEVICES", &devices.join(","))?;
+        // A build without RDMA would complain of those ports. The general context has reported the user's own mistakes.
+        config.suggest("WARN_INVALID_CONFIG", "n")?;
+        if allows_tcp(chosen(&self.transport, "TLS")) {
+            config.allow_bridge(&interface.name)?;
+            if interface.address.is_ipv6() && !self.transport.contains_key("TCP_AF_PRIO") {
+                config.suggest("TCP_AF_PRIO", "inet6,inet")?;
+            }
+        }
+        config.start(Waking::ByDescriptor, PEERS)
+    }
+}
+
+/// Returns our settings, overridden by the user's `transport` options, and those by UCX's variables.
+fn configure(transport: &BTreeMap<String, String>) -> Result<Config> {
+    // The lifeline does the work of UCX's keep-alives. Without them UCX would pair the two ends only at some later send.
+    let mut settings =
+        BTreeMap::from([("KEEPALIVE_INTERVAL", "inf"), ("RESOLVE_REMOTE_EP_ID", "y")]);
+    // UCX warns of a setting whose transport is not in use.
+    if allows_tcp(chosen(transport, "TLS")) {
+        // A blocking connect would hold its thread for minutes where a firewall drops it.
+        settings.extend([("TCP_KEEPIDLE", "inf"), ("TCP_CONN_NB", "y")]);
+    }
+    for (name, value) in transport {
+        settings.insert(name, value);
+    }
+    let mut config = Config::read()?;
+    for (name, value) in settings {
+        config.suggest(name, value)?;
+    }
+    Ok(config)
+}
+
+/// Returns the list that the user has given for the setting of that `name`, unless it is `all`.
+fn chosen(transport: &BTreeMap<String, String>, name: &str) -> Option<String> {
+    let list =
+        std::env::var(format!("UCX_{name}")).ok().or_else(|| transport.get(name).cloned())?;
+    Some(normalize(&list)).filter(|list| list != "all")
+}
+
+/// Whether the user's list of `transports` leaves TCP in. A list that starts with `^` names those to leave out.
+fn allows_tcp(transports: Option<String>) -> bool {
+    let Some(transports) = transports else { return true };
+    let has_tcp = |list: &str| list.split(',').any(|name| name == "tcp");
+    match transports.strip_prefix('^') {
+        Some(left_out) => !has_tcp(left_out),
+        None => has_tcp(&transports),
     }
 }

@@ -1,5 +1,6 @@
-//! UCX's objects, and single transfers between two of its endpoints.
+//! UCX's objects, the lifeline beside them, and single transfers between two of its endpoints.
 
 pub mod channel;
 pub mod context;
-pub mod worker;
+pub mod lifeline;
+pub mod link;

@@ -10,7 +10,7 @@ use allcomm_ucx::{Endpoint, ErrorKind, Options, Ucx};
 pub const MOMENT: Duration = Duration::from_millis(300);
 
 pub fn start(options: Options) -> Ucx {
-    Ucx::init(options.transport("NET_DEVICES", "lo")).unwrap()
+    Ucx::init(options).unwrap()
 }
 
 /// Runs an asynchronous `test`, which fails after so many `seconds`.
@@ -43,11 +43,23 @@ pub fn this_test_again(variable: &str) -> Command {
     command
 }
 
-/// Runs a `command` from [`this_test_again`], and checks that its one test has run and passed.
+/// Runs a `command` from [`this_test_again`], and checks that its one test has run and passed, and that UCX
+/// has had nothing to warn of.
 pub fn expect_passes(command: &mut Command) {
     let output = command.output().unwrap();
-    let has_run = String::from_utf8_lossy(&output.stdout).contains("1 passed");
-    assert!(output.status.success() && has_run, "{output:?}");
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && printed.contains("1 passed"), "{output:?}");
+    assert!(!printed.contains("UCX  WARN"), "{printed}");
+}
+
+/// Returns whether the calling test has a process to itself. If not, this has run it in one, with no token.
+pub fn is_alone() -> bool {
+    const IS_ALONE: &str = "IS_ALONE";
+    if std::env::var_os(IS_ALONE).is_some() {
+        return true;
+    }
+    expect_passes(this_test_again(IS_ALONE).env_remove("ALLCOMM_TOKEN"));
+    false
 }
 
 /// A process that is killed when this is dropped.

@@ -1,91 +1,128 @@
-//! Peers that are not this crate: a plain TCP port, and a UCX client that writes the wire by hand.
+//! Peers that are not this crate: a plain TCP port, and others that write the wire by hand.
 
-#[allow(dead_code, non_camel_case_types, non_snake_case, non_upper_case_globals)]
-#[allow(clippy::all, clippy::undocumented_unsafe_blocks)]
-#[path = "../../src/sys/bindings.rs"]
-mod sys;
-
-use std::net::{SocketAddr, TcpListener};
-use std::ptr::{null, null_mut};
+use std::io::Write;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use allcomm_ucx::ErrorKind::{PeerFailed, Timeout};
+use allcomm_net::frame::{self, Fields};
+use allcomm_net::{Dial, Door, NotInherited, Secret};
+use allcomm_ucx::ErrorKind::{PeerFailed, PeerLeft, Timeout, Unavailable};
 use allcomm_ucx::Options;
-use rustix::net::SocketAddrAny;
+use allcomm_ucx_sys::{Config, Endpoint, Request, Started, Waking, Worker, bindings as sys, ucp};
+use tokio::time::{sleep, timeout};
 
-use crate::common::{fails, run, start};
+use crate::common::{MOMENT, fails, is_alone, run, start};
 
-/// These are the tags of the three kinds of transfer.
+const TOKEN: &str = "a foreign peer's";
+const PROTOCOL: u8 = 1;
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// These are the kinds of transfer, which are XORed with the connection's key.
 const PACKET: u64 = 0;
 const PIECE: u64 = 1;
 const CLOSE_NOTICE: u64 = 2;
+const HELLO: u64 = 3;
 
-/// A header of one frame is four words: the flag and the protocol, the count of frames, their device flags,
-/// and the size. This message has a frame of 8 bytes, which holds the number 7.
+/// A header of one frame is four words: the flag, the count of frames, their device flags, and the size.
+/// This message has a frame of 8 bytes, which holds the number 7.
 const WHOLE_MESSAGE: [u64; 5] = [0, 1, 0, 8, 7];
 
-/// A client that stays connected until the process ends.
+/// The number by which our clients name their connections.
+const ID: u64 = 5;
+
+fn secret() -> Secret {
+    Secret::from_token(TOKEN).unwrap()
+}
+
+/// Returns a connection that has proved the token, and blocks.
+fn dial(address: SocketAddr) -> NotInherited<TcpStream> {
+    let stream = Dial::start(address, ID).unwrap().finish(&secret(), PATIENCE).unwrap();
+    stream.set_nonblocking(false).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream
+}
+
+fn new_worker() -> Worker {
+    let mut config = Config::read().unwrap();
+    config.set("NET_DEVICES", "lo").unwrap();
+    config.set("TLS", "tcp").unwrap();
+    config.set("RNDV_THRESH", "8k").unwrap();
+    Worker::new(&config.start(Waking::ByDescriptor, 1).unwrap()).unwrap()
+}
+
 struct RawClient {
-    ucp: sys::Ucp,
-    worker: sys::ucp_worker_h,
-    endpoint: sys::ucp_ep_h,
+    worker: Worker,
+    endpoint: Endpoint,
+    key: u64,
+    lifeline: NotInherited<TcpStream>,
 }
 
 impl RawClient {
     fn connect(address: SocketAddr) -> Self {
-        let address = SocketAddrAny::from(address);
-        let mut config = null_mut();
-        let mut context = null_mut();
-        let mut worker = null_mut();
-        let mut endpoint = null_mut();
-        let features = sys::ucp_params_t {
-            field_mask: sys::UCP_PARAM_FIELD_FEATURES.into(),
-            features: (sys::UCP_FEATURE_TAG | sys::UCP_FEATURE_WAKEUP).into(),
-            ..Default::default()
-        };
-        let params = sys::ucp_ep_params_t {
-            field_mask: (sys::UCP_EP_PARAM_FIELD_SOCK_ADDR
-                | sys::UCP_EP_PARAM_FIELD_FLAGS
-                | sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE)
-                .into(),
-            flags: sys::UCP_EP_PARAMS_FLAGS_CLIENT_SERVER,
-            err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
-            sockaddr: sys::ucs_sock_addr_t {
-                addr: address.as_ptr().cast(),
-                addrlen: address.addr_len(),
-            },
-            ..Default::default()
-        };
-        // SAFETY: each call gets the handle that the one before it made, and none is ever freed.
-        unsafe {
-            let ucp = sys::Ucp::new("libucp.so.0").unwrap();
-            assert_eq!(ucp.ucp_config_read(null(), null(), &mut config), 0);
-            assert_eq!(ucp.ucp_config_modify(config, c"NET_DEVICES".as_ptr(), c"lo".as_ptr()), 0);
-            assert_eq!(ucp.ucp_init_version(1, 13, &features, config, &mut context), 0);
-            assert_eq!(ucp.ucp_worker_create(context, &Default::default(), &mut worker), 0);
-            assert_eq!(ucp.ucp_ep_create(worker, &params, &mut endpoint), 0);
-            Self { ucp, worker, endpoint }
+        let lifeline = dial(address);
+        let mut worker = new_worker();
+        frame::send(&lifeline, &[vec![PROTOCOL], worker.address().unwrap()]).unwrap();
+        let introduction = frame::receive(&lifeline).unwrap();
+        // SAFETY: that field of a listener's introduction is its worker's address.
+        let endpoint =
+            unsafe { worker.connect(&introduction[1], Some(Default::default())) }.unwrap();
+        let key = secret().derive(&[&ID.to_le_bytes()]).number("an endpoint's tags");
+        let mut client = Self { worker, endpoint, key, lifeline };
+        client.send(HELLO, &[]);
+        client.progress_until(|worker| worker.probe(key ^ HELLO, u64::MAX).is_some());
+        client
+    }
+
+    fn progress_until(&mut self, mut is_done: impl FnMut(&mut Worker) -> bool) {
+        let start = Instant::now();
+        while !is_done(&mut self.worker) {
+            assert!(start.elapsed() < PATIENCE);
+            self.worker.progress();
+            thread::yield_now();
         }
     }
 
-    fn send(&self, tag: u64, words: &[u64]) {
-        let Self { ucp, worker, endpoint } = self;
+    fn start_send(&mut self, kind: u64, words: &[u64]) -> Request {
         let bytes = Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes())).leak();
         let op_attr_mask = sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-        let start = Instant::now();
         let params = sys::ucp_request_param_t { op_attr_mask, ..Default::default() };
-        // SAFETY: the handles and the bytes are never freed, and the request is checked to be one.
-        unsafe {
-            let request =
-                ucp.ucp_tag_send_nbx(*endpoint, bytes.as_ptr().cast(), bytes.len(), tag, &params);
-            assert!(request as isize > 0);
-            while ucp.ucp_request_check_status(request) == sys::UCS_INPROGRESS {
-                assert!(start.elapsed() < Duration::from_secs(30));
-                ucp.ucp_worker_progress(*worker);
-                std::thread::yield_now();
-            }
-        }
+        let endpoint = self.endpoint.as_ptr();
+        let tag = self.key ^ kind;
+        // SAFETY: the endpoint is live, and the bytes are never freed.
+        let started = Started::of(unsafe {
+            ucp().ucp_tag_send_nbx(endpoint, bytes.as_ptr().cast(), bytes.len(), tag, &params)
+        });
+        let Started::UnderWay(request) = started else { panic!("{started:?}") };
+        request
     }
+
+    fn send(&mut self, kind: u64, words: &[u64]) {
+        let request = self.start_send(kind, words);
+        // SAFETY: the request is live until it is freed below.
+        let status = || unsafe { ucp().ucp_request_check_status(request.as_ptr()) };
+        self.progress_until(|_| status() != sys::UCS_INPROGRESS);
+        // SAFETY: the request has ended, and is not used again.
+        unsafe { ucp().ucp_request_free(request.as_ptr()) };
+    }
+}
+
+/// Starts a listener that answers one client with an `introduction`, and then does nothing more.
+fn raw_listener(introduction: Fields) -> (SocketAddr, JoinHandle<NotInherited<TcpStream>>) {
+    let mut door = Door::open(([127, 0, 0, 1], 0).into()).unwrap();
+    let address = door.address();
+    let answer = move || {
+        let start = Instant::now();
+        loop {
+            if let Some(visitor) = door.admit(&secret()).unwrap() {
+                frame::send(&visitor.stream, &introduction).unwrap();
+                return visitor.stream;
+            }
+            assert!(start.elapsed() < PATIENCE);
+            door.wait(PATIENCE);
+        }
+    };
+    (address, thread::spawn(answer))
 }
 
 #[test]
@@ -103,9 +140,9 @@ fn a_close_in_mid_message_is_an_error() {
         &[(PACKET, &[0, 1, 0]), (CLOSE_NOTICE, &[5])],
     ];
     run(60, async {
-        let listener = start(Options::new()).listen("127.0.0.1:0").unwrap();
+        let listener = start(Options::new().token(TOKEN)).listen("127.0.0.1:0").unwrap();
         for transfers in table {
-            let client = RawClient::connect(listener.local_addr());
+            let mut client = RawClient::connect(listener.local_addr());
             client.send(PACKET, &WHOLE_MESSAGE);
             for &(tag, words) in transfers {
                 client.send(tag, words);
@@ -119,15 +156,105 @@ fn a_close_in_mid_message_is_an_error() {
 }
 
 #[test]
+fn a_transfer_without_the_key_is_not_received() {
+    run(60, async {
+        let listener = start(Options::new().token(TOKEN)).listen("127.0.0.1:0").unwrap();
+        let mut client = RawClient::connect(listener.local_addr());
+        // The two keys cancel out, which leaves the bare tag.
+        client.send(client.key ^ PACKET, &[0, 1, 0, 8, 666]);
+        client.send(PACKET, &WHOLE_MESSAGE);
+        let server = listener.accept().await.unwrap();
+        assert_eq!(server.receive().await.unwrap().unwrap()[0].to_vec::<u64>().unwrap(), [7]);
+    });
+}
+
+/// The test is alone so that no other takes the memory that the receive gives up.
+#[test]
+fn a_piece_that_comes_after_the_end_is_not_written() {
+    const WORDS: usize = 8 << 10;
+    if !is_alone() {
+        return;
+    }
+    run(60, async {
+        let options = Options::new().token(TOKEN).transport("RNDV_SCHEME", "put_zcopy");
+        let listener = start(options).listen("127.0.0.1:0").unwrap();
+        let mut client = RawClient::connect(listener.local_addr());
+        let server = listener.accept().await.unwrap();
+        // The client offers a piece, and says farewell after the server has told it where to put that.
+        client.send(PACKET, &[0, 1, 0, 8 * WORDS as u64]);
+        let farewell = async {
+            sleep(MOMENT).await;
+            client.start_send(PIECE, &[u64::MAX; WORDS]);
+            sleep(MOMENT).await;
+            frame::send(&client.lifeline, &Fields::new()).unwrap();
+        };
+        let buffer = vec![0u64; WORDS];
+        let place = buffer.as_ptr_range();
+        let (received, ()) = tokio::join!(server.receive_into([buffer.into()]), farewell);
+        fails(received, PeerLeft, "has ended the connection");
+
+        let reused = Vec::from_iter((0..1000).map(|_| vec![0u64; WORDS / 8]));
+        let start = Instant::now();
+        client.progress_until(|_| start.elapsed() > MOMENT);
+        assert!(reused.iter().flatten().all(|&word| word == 0));
+        assert!(reused.iter().any(|words| place.contains(&words.as_ptr())));
+        // UCX would warn of the send that has not ended.
+        std::mem::forget(client);
+    });
+}
+
+#[test]
 fn a_peer_of_another_protocol_is_refused() {
     run(60, async {
-        let listener = start(Options::new()).listen("127.0.0.1:0").unwrap();
-        let client = RawClient::connect(listener.local_addr());
-        let mut message = WHOLE_MESSAGE;
-        message[0] = u64::from_le_bytes([0, 9, 0, 0, 0, 0, 0, 0]);
-        client.send(PACKET, &message);
-        let server = listener.accept().await.unwrap();
-        fails(server.receive().await, PeerFailed, "it is of protocol 9");
+        let ucx = start(Options::new().token(TOKEN));
+        let (address, _answering) = raw_listener(vec![vec![9], vec![0; 64]]);
+        fails(ucx.connect(address).await, PeerFailed, "protocol 9, and this side speaks 1");
+        let (address, _answering) = raw_listener(vec![b"GET".to_vec()]);
+        fails(ucx.connect(address).await, PeerFailed, "no endpoint of allcomm-ucx");
+
+        // A listener names its protocol to such a client, and hangs up.
+        let listener = ucx.listen("127.0.0.1:0").unwrap();
+        let client = dial(listener.local_addr());
+        frame::send(&client, &[vec![9], vec![0; 64]]).unwrap();
+        assert_eq!(frame::receive(&client).unwrap()[0], [PROTOCOL]);
+        assert_eq!(frame::receive(&client).unwrap_err().kind(), std::io::ErrorKind::UnexpectedEof);
+        assert!(timeout(MOMENT, listener.accept()).await.is_err());
+
+        let other = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = other.local_addr().unwrap();
+        thread::spawn(move || other.accept()?.0.write_all(b"220 this is some other server\r\n"));
+        fails(ucx.connect(address).await, Unavailable, "not allcomm");
+    });
+}
+
+/// The test is alone so that UCX's warnings are seen.
+#[test]
+fn a_handshake_that_stalls_is_given_up_at_either_end() {
+    if !is_alone() {
+        return;
+    }
+    run(60, async {
+        let ucx = start(Options::new().token(TOKEN).connect_timeout(Duration::from_secs(1)));
+        // This worker never progresses, as if a firewall stood before its port.
+        let mut deaf = new_worker();
+        let introduction = vec![vec![PROTOCOL], deaf.address().unwrap()];
+        let listener = ucx.listen("127.0.0.1:0").unwrap();
+        let client = dial(listener.local_addr());
+        frame::send(&client, &introduction).unwrap();
+        frame::receive(&client).unwrap();
+
+        let (address, _answering) = raw_listener(introduction.clone());
+        fails(ucx.connect(address).await, Timeout, "UCX could not connect to it from 127.0.0.1");
+        assert_eq!(frame::receive(&client).unwrap_err().kind(), std::io::ErrorKind::UnexpectedEof);
+        assert!(timeout(MOMENT, listener.accept()).await.is_err());
+
+        // A call whose future is dropped hangs up.
+        let (address, answering) = raw_listener(introduction);
+        assert!(timeout(MOMENT, ucx.connect(address)).await.is_err());
+        let caller = answering.join().unwrap();
+        caller.set_nonblocking(false).unwrap();
+        caller.set_read_timeout(Some(PATIENCE)).unwrap();
+        std::io::copy(&mut &*caller, &mut std::io::sink()).unwrap();
     });
 }
 

@@ -4,10 +4,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker};
 
-use allcomm_ucx::ErrorKind::InvalidArgument;
+use allcomm_ucx::ErrorKind::{InvalidArgument, PeerLeft};
 use allcomm_ucx::{Options, Result, Ucx};
 
-use crate::common::{expect_passes, fails, run, start, this_test_again};
+use crate::common::{fails, is_alone, run, start, with_server};
 
 fn poll<T>(future: Pin<&mut impl Future<Output = T>>) -> Poll<T> {
     future.poll(&mut Context::from_waker(Waker::noop()))
@@ -22,9 +22,8 @@ fn is_refused<T: std::fmt::Debug>(future: impl Future<Output = Result<T>>) {
 #[test]
 fn a_child_is_refused_and_the_parent_goes_on() {
     // The test gets a process to itself, so that no other is in the middle of anything at the fork.
-    const IS_ALONE: &str = "FORKS_ALONE";
-    if std::env::var_os(IS_ALONE).is_none() {
-        return expect_passes(&mut this_test_again(IS_ALONE));
+    if !is_alone() {
+        return;
     }
     run(60, async {
         let ucx = start(Options::new());
@@ -73,5 +72,29 @@ fn a_child_is_refused_and_the_parent_goes_on() {
         server.send([vec![3u8].into()]).await.unwrap();
         assert_eq!(receive.await.unwrap().unwrap()[0].as_slice::<u8>().unwrap(), [3]);
         connect.await.and(accept.await).unwrap();
+    });
+}
+
+#[test]
+fn a_child_that_lives_on_hides_no_death() {
+    run(20, async {
+        let (mut server, endpoint) = with_server(&start(Options::new()), async |endpoint| {
+            // SAFETY: the child makes only calls that are async-signal-safe.
+            let child = unsafe { libc::fork() };
+            if child == 0 {
+                // SAFETY: these only sleep and exit.
+                unsafe { libc::_exit(libc::sleep(30) as _) };
+            }
+            endpoint.send([vec![child].into()]).await.unwrap();
+            std::future::pending::<()>().await;
+        })
+        .await;
+        let child: i32 = endpoint.receive().await.unwrap().unwrap()[0].to_vec().unwrap()[0];
+        assert!(child > 0);
+        server.0.kill().unwrap();
+        let outcome = endpoint.receive().await;
+        // SAFETY: the process is the server's child, which sleeps for longer than this test may take.
+        assert_eq!(unsafe { libc::kill(child, libc::SIGKILL) }, 0);
+        fails(outcome, PeerLeft, "its process has ended");
     });
 }

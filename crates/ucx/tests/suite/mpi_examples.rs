@@ -9,7 +9,7 @@ use crate::common::{Server, announced_address};
 fn a_job_streams_its_field_to_a_viewer() {
     let folder = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples");
     let mut command = Command::new("timeout");
-    command.arg("60").arg(folder.join("viewer")).arg("127.0.0.1:0").env("UCX_NET_DEVICES", "lo");
+    command.arg("60").arg(folder.join("viewer")).arg("127.0.0.1:0");
     let mut viewer = Server(command.stdout(Stdio::piped()).spawn().unwrap());
     let mut lines = BufReader::new(viewer.0.stdout.take().unwrap()).lines().map(Result::unwrap);
     let address = announced_address(&mut lines);
