@@ -1,4 +1,4 @@
-"""PyTorch on several hosts, with a torchrun agent on each. This file is also the workers' script."""
+"""PyTorch on several hosts, with a torchrun agent on each. The workers run this file too."""
 
 import copy
 import itertools
