@@ -40,7 +40,8 @@ pub fn init_with(config: Config) -> Result<Communicator> {
 /// Joins `size` processes that some other scheduler has started, as the one numbered `rank`. It uses no MPI.
 ///
 /// All ranks call it together. Each passes a few hundred bytes to `all_gather`, which must return the bytes of all ranks, in
-/// rank order. Keep those from strangers, since the job's secret follows from them.
+/// rank order. Keep those from strangers, since the job's secret follows from them, and from `ALLCOMM_TOKEN` if that
+/// is set, which it must then be on all ranks.
 ///
 /// Ranks of one node share memory, and nodes talk over UCX. They use the interface of the default route, unless
 /// `ALLCOMM_INTERFACE` names another.

@@ -11,8 +11,11 @@ use allcomm_types::{Error, ErrorKind, Result};
 /// The variable that names the interface to use.
 pub const INTERFACE_VARIABLE: &str = "ALLCOMM_INTERFACE";
 
-/// An address that is reserved for documentation, so only a default route leads to it.
-const FAR_AWAY: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
+/// Addresses that are reserved for documentation, so only a default route leads to them.
+const FAR_AWAY: [IpAddr; 2] = [
+    IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)),
+    IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1)),
+];
 
 /// One address of one of this host's interfaces.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,7 +64,7 @@ impl Interface {
 
     /// The interface of the default route. Without such a route it is the first one, and loopback only if there is no other.
     pub fn usual() -> Result<Self> {
-        if let Ok(source) = source_for(FAR_AWAY) {
+        if let Some(source) = FAR_AWAY.into_iter().find_map(|far| source_for(far).ok()) {
             return Self::with_address(source);
         }
         let first = all()?.into_iter().min_by_key(|own| own.address.is_loopback());

@@ -19,4 +19,4 @@ pub use dial::Dial;
 pub use door::{Door, Visitor};
 pub use fork::NotInherited;
 pub use secret::{Secret, TOKEN_VARIABLE, random_bytes};
-pub use socket::{DEFAULT_LINK_TIMEOUT, keep_alive, link_timeout, resolve};
+pub use socket::{DEFAULT_LINK_TIMEOUT, keep_alive, link_timeout, make_room_for_sockets, resolve};

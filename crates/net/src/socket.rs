@@ -10,6 +10,7 @@ use allcomm_types::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send, sockopt};
+use rustix::process::{Resource, getrlimit, setrlimit};
 
 /// How long a host may be out of reach before its processes count as dead.
 pub const DEFAULT_LINK_TIMEOUT: Duration = Duration::from_secs(8);
@@ -50,6 +51,16 @@ pub fn keep_alive(stream: impl AsFd, limit: Duration) -> io::Result<()> {
     // This takes the place of a count of probes, and also bounds the wait for data to be acknowledged.
     sockopt::set_tcp_user_timeout(stream, limit.as_millis().min(i32::MAX as u128) as u32)?;
     Ok(sockopt::set_socket_keepalive(stream, true)?)
+}
+
+/// Raises the process's soft limit on descriptors, which is often 1024, by `count`.
+pub fn make_room_for_sockets(count: usize) {
+    let mut limit = getrlimit(Resource::Nofile);
+    let Some(soft) = limit.current else { return };
+    let wanted = soft.saturating_add(count as u64);
+    limit.current = Some(limit.maximum.map_or(wanted, |hard| wanted.min(hard)));
+    // If this fails, the sockets that can't be opened will say so.
+    let _ = setrlimit(Resource::Nofile, limit);
 }
 
 /// Looks up an `address`. IPv4 comes first, since a name's IPv6 address is often one that nothing listens on.

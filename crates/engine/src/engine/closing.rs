@@ -86,6 +86,7 @@ impl Engine {
             misses: self.history.number() + 1,
             cause: Error::new(kind, message).blaming([rank]),
             orderly: true,
+            follows_death: false,
             waited: self.member.job.recorder.waited(),
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use allcomm_types::{Error, lock};
+use allcomm_types::{Error, ErrorKind, lock};
 
 use super::job::Job;
 use super::leaving::notice::Notice;
@@ -148,7 +148,11 @@ impl Member {
     /// Leaves because of an `error` in the middle of a collective.
     #[cold]
     pub fn fail(&self, error: &Error) {
-        self.leave(Notice::failing(self.comm.rank, self.comm.heartbeat.number(), error));
+        let mut notice = Notice::failing(self.comm.rank, self.comm.heartbeat.number(), error);
+        // A wait in shared memory finds a death without the link, and has failed the job for it.
+        notice.follows_death =
+            self.job.failure.get().is_some_and(|failure| failure.kind() == ErrorKind::PeerLeft);
+        self.leave(notice);
     }
 
     /// Ends the communicator because of an `error` outside a collective.

@@ -167,7 +167,7 @@ pub(crate) trait Transport: Any + Debug + Send + Sync {
 }
 
 /// A send or a receive that has been started. Its state lies inline, so starting one allocates nothing.
-pub(crate) type Transfer = SmallBox<dyn Pending, [usize; 5]>;
+pub(crate) type Transfer = SmallBox<dyn Pending, [usize; 7]>;
 
 /// What a transport keeps of one [`Transfer`].
 pub(crate) trait Pending: Debug + Send {

@@ -43,21 +43,17 @@ pub(super) fn connect(
     check_access(addresses)?;
     let mut connecting = Connecting::start(rank, addresses, secret)?;
     let mut wait = Wait::between_nodes(timeout);
-    let mut absent = connecting.absent();
-    while !absent.is_empty() {
+    loop {
         connecting.advance_dials()?;
         if let Some(door) = &mut door {
             connecting.admit(door)?;
         }
-        let still_absent = connecting.absent();
-        if still_absent.len() < absent.len() {
-            wait.note_activity();
-        } else {
-            wait.pause_for(&absent, || connecting.name(&absent, rank))?;
+        let absent = connecting.absent();
+        if absent.is_empty() {
+            return Ok(connecting.streams);
         }
-        absent = still_absent;
+        wait.pause_for(&absent, || connecting.name(&absent, rank))?;
     }
-    Ok(connecting.streams)
 }
 
 /// Fails, on all ranks alike, if some pair has no way to connect.

@@ -5,12 +5,11 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use allcomm_net::NotInherited;
 use allcomm_net::interface::Interface;
+use allcomm_net::{NotInherited, make_room_for_sockets};
 use allcomm_shm::Offer;
 use allcomm_types::trace::Recorder;
 use allcomm_types::{Error, Result, lock};
-use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::address::{self, Access, Address};
 use super::reach::{self, Choice, Entrance, Reach};
@@ -74,7 +73,7 @@ impl Listener {
     /// Joins the ranks that have these `addresses`, this one's among them.
     ///
     /// They may be only some of the launcher's. So errors give their `world_ranks` too, and a rank takes the GPU that it
-    /// would have in the world.
+    /// would have in the world. A listener serves only one such call.
     ///
     /// # Panics
     /// Unless there is a world rank for each address.
@@ -180,7 +179,8 @@ impl Bootstrap for SocketBootstrap<'_> {
     }
 
     fn connect(&mut self, job: &Arc<Job>, settings: &Settings) -> Result<Connected> {
-        make_room_for_sockets(job.ranks);
+        // A rank has a lifeline to each other, and UCX's connection, of which it has two for a moment.
+        make_room_for_sockets(3 * (job.ranks - 1));
         let topology = self.topology(job.rank, settings);
         let near = node::connect(
             &self.listener.on_node,
@@ -232,16 +232,4 @@ fn choice_from(far: &[Option<NotInherited<TcpStream>>]) -> Result<Choice> {
         interface: Interface::with_address(address)?,
         why: "on the route to the other nodes",
     })
-}
-
-/// Raises the process's soft limit on descriptors, often 1024, by what a job of so many `ranks` needs.
-fn make_room_for_sockets(ranks: usize) {
-    /// A rank has a lifeline to each other, and UCX's connection, of which it has two for a moment.
-    const SOCKETS_PER_RANK: u64 = 3;
-    let mut limit = getrlimit(Resource::Nofile);
-    let Some(soft) = limit.current else { return };
-    let wanted = soft.saturating_add(SOCKETS_PER_RANK * (ranks as u64 - 1));
-    limit.current = Some(limit.maximum.map_or(wanted, |hard| wanted.min(hard)));
-    // If this fails, the sockets that can't be opened will say so.
-    let _ = setrlimit(Resource::Nofile, limit);
 }

@@ -3,12 +3,13 @@
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allcomm_types::process::Origin;
 use allcomm_types::{Error, ErrorKind, Result, lock};
 
 use crate::bootstrap::end::{self, Ending, EndingPoll};
+use crate::model::mismatch::RankList;
 use crate::model::placement::Placement;
 use crate::progress::job::Job;
 use crate::progress::waits::blame::{Blame, Stalled};
@@ -20,7 +21,7 @@ use crate::sys::{exit, interrupt};
 use crate::transport::interface::{Group, Transport};
 use crate::transport::sockets::switch::Switch;
 use crate::transport::sockets::transport::SocketTransport;
-use crate::transport::ucx::network::UcxNetwork;
+use crate::transport::ucx::network::{ANSWER_TIME, UcxNetwork};
 use crate::transport::ucx::transport::UcxTransport;
 
 /// How long an exiting process waits for the others, except for them to take its messages. It may be failing, and they may
@@ -35,6 +36,9 @@ static RUNNING: Mutex<Vec<Arc<Running>>> = Mutex::new(Vec::new());
 
 /// The first failure or loss of a job that has ended.
 static PAST_FAILURE: OnceLock<Error> = OnceLock::new();
+
+/// The process is known to be on its way to a failure.
+static IS_FAILING: AtomicBool = AtomicBool::new(false);
 
 /// The process in which the first listener was made.
 static ORIGIN: OnceLock<Origin> = OnceLock::new();
@@ -61,21 +65,6 @@ impl Connections {
             Self::Ucx(network) => network.serve(),
         }
     }
-
-    /// Ends the connections of a job that is over.
-    fn close(&self) {
-        match self {
-            Self::Sockets(switch) => switch.shut(),
-            Self::Ucx(network) => network.close(),
-        }
-    }
-
-    /// Makes sure that what has been sent outlives the process. What is in a Unix socket does by itself.
-    fn prepare_for_exit(&self) {
-        if let Self::Ucx(network) = self {
-            network.close();
-        }
-    }
 }
 
 /// One job over sockets.
@@ -87,10 +76,43 @@ struct Running {
 }
 
 impl Running {
+    /// Ends the job's use of UCX, once the other ranks have all that this one has sent. What is in a Unix socket outlives
+    /// the process by itself.
+    ///
+    /// A rank that has been stopped, or is behind a slow link, gets as long as in any wait. In a process that is failing,
+    /// it gets only the time for an answer.
+    fn close_ucx(&self) {
+        let Connections::Ucx(network) = &self.connections else { return };
+        network.send_fences();
+        let start = Instant::now();
+        let mut deadline = Deadline::default();
+        loop {
+            let behind = network.await_fences(interrupt::PERIOD);
+            let waited = start.elapsed();
+            let is_failing = IS_FAILING.load(Relaxed)
+                || running().iter().any(|running| running.job.failure.get().is_some());
+            if behind.is_empty() || (is_failing && waited > ANSWER_TIME) {
+                break;
+            }
+            let stalled = Stalled::Exit { rank: self.job.rank };
+            let blame = |_| {
+                Blame::new(stalled, format!("its last transfers to reach {}", RankList(&behind)))
+            };
+            if let Err(error) =
+                deadline.enforce(self.limits, waited, None, blame).and_then(|()| interrupt::check())
+            {
+                self.job.losses.add(error);
+                break;
+            }
+        }
+        network.close();
+    }
+
     /// Keeps the job's failure or loss, if it has one, for the process's exit.
     fn record_outcome(&self) {
         if let Some(cause) = self.job.failure.get().or(self.job.losses.first()) {
             PAST_FAILURE.get_or_init(|| cause.clone());
+            IS_FAILING.store(true, Relaxed);
         }
     }
 }
@@ -135,8 +157,11 @@ fn serve(running: &Arc<Running>) {
         job.is_over()
     });
     job.write_reports();
+    running.close_ucx();
     running.record_outcome();
-    running.connections.close();
+    if let Connections::Sockets(switch) = &running.connections {
+        switch.shut();
+    }
     lock(&RUNNING).retain(|other| !Arc::ptr_eq(other, running));
 }
 
@@ -169,6 +194,7 @@ extern "C" fn on_process_exit(status: c_int, _: *mut c_void) {
     if HAS_RUN.swap(true, Relaxed) {
         return;
     }
+    IS_FAILING.fetch_or(status != 0, Relaxed);
     let limit = if status == 0 { Duration::MAX } else { GRACE_IN_FAILURE };
     if let Err(cause) = wind_down_within(limit)
         && status == 0
@@ -182,10 +208,11 @@ fn wind_down_within(limit: Duration) -> Result<()> {
     let exiting = |running| Exiting { running, limit, deadline: Deadline::default() };
     let mut endings = Vec::from_iter(running().into_iter().map(exiting));
     let outcome = end::wind_down(&mut endings);
+    IS_FAILING.fetch_or(outcome.is_err(), Relaxed);
     for Exiting { running, .. } in &endings {
         running.job.losses.settle();
+        running.close_ucx();
         running.record_outcome();
-        running.connections.prepare_for_exit();
     }
     outcome?;
     match PAST_FAILURE.get() {

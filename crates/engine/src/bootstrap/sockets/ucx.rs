@@ -29,7 +29,7 @@ pub(super) fn connect(
 ) -> Result<Arc<UcxNetwork>> {
     let mut steps = Steps { lifelines: &lifelines, wait: Wait::between_nodes(timeout) };
 
-    let mut session = Session::new(rank, lifelines.len(), key, &choice.interface.name);
+    let mut session = Session::new(rank, lifelines.len(), key, &choice.interface);
     let address = session.as_mut().map_err(|error| error.clone()).and_then(Session::address);
     let addresses = steps.all_gather(address, || false)?;
     let mut session = session?;
@@ -131,10 +131,7 @@ impl Steps<'_> {
 
     fn unreachable(&self, rank: usize, error: &Error) -> Error {
         let route = self.lifelines[rank].as_ref().map_or("inside this process", Lifeline::route);
-        let message = format!(
-            "UCX can't connect {route}, to rank {rank} ({error}); it needs any TCP port on that \
-             interface to be open, and the same UCX_ variables on all nodes"
-        );
+        let message = format!("UCX can't connect {route}, to rank {rank} ({error}); {}", advice());
         Error::new(ErrorKind::Unavailable, message).blaming([rank])
     }
 
@@ -143,8 +140,28 @@ impl Steps<'_> {
             self.wait.note_activity();
         }
         let route = self.lifeline(absent[0]).route().to_owned();
-        self.wait.pause_for(absent, || format!("{} (the first by UCX {route})", RankList(absent)))
+        let outcome = self
+            .wait
+            .pause_for(absent, || format!("{} (the first by UCX {route})", RankList(absent)));
+        outcome.map_err(|error| match error.kind() {
+            ErrorKind::Timeout => Error::new(ErrorKind::Timeout, format!("{error}; {}", advice()))
+                .blaming(absent.to_vec()),
+            _ => error,
+        })
     }
+}
+
+/// What to try if the lifelines have connected, and UCX has not.
+fn advice() -> String {
+    let needs = "UCX needs any TCP port of that interface to be open, and the same UCX_ variables on all nodes";
+    let ports = allcomm_ucx_sys::rdma::active_ports();
+    if ports.is_empty() {
+        return needs.into();
+    }
+    format!(
+        "{needs}. If RDMA on {} doesn't reach the other nodes, set UCX_TLS=tcp,self",
+        ports.join(", ")
+    )
 }
 
 fn describe(session: &mut Session, lifelines: &[Option<Lifeline>], choice: &Choice) -> Description {

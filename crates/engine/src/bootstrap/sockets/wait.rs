@@ -9,19 +9,21 @@ use crate::progress::waits::clock::Clock;
 use crate::progress::waits::deadline::Deadline;
 use crate::sys::limits::Limits;
 
-/// Ranks that have given their addresses connect at once. So one that is still absent after this long has failed to reach
+/// Ranks that have given their addresses connect at once. So one that is still absent this long after the last has come has failed to reach
 /// this one, and a rank on another node has no way to say so.
 const BETWEEN_NODES: Duration = Duration::from_secs(60);
 
 pub(super) struct Wait {
-    pub timeout: Option<Duration>,
+    timeout: Option<Duration>,
+    /// How many ranks were absent at the last pause. The wait begins anew when that changes.
+    absent: usize,
     clock: Clock,
     deadline: Deadline,
 }
 
 impl Wait {
     pub fn new(timeout: Option<Duration>) -> Self {
-        Self { timeout, clock: Clock::default(), deadline: Deadline::default() }
+        Self { timeout, absent: 0, clock: Clock::default(), deadline: Deadline::default() }
     }
 
     pub fn between_nodes(timeout: Option<Duration>) -> Self {
@@ -39,6 +41,9 @@ impl Wait {
         absent: &[usize],
         name_them: impl FnOnce() -> String,
     ) -> Result<()> {
+        if absent.len() != self.absent {
+            *self = Self { absent: absent.len(), ..Self::new(self.timeout) };
+        }
         self.clock.tick();
         let limits = Limits { warn_after: None, timeout: self.timeout };
         self.deadline.enforce(limits, self.clock.waited, None, |_| Blame {

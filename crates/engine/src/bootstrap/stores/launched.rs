@@ -1,6 +1,7 @@
 //! A rank of a launcher that has a key-value store.
 
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use allcomm_net::store::{Invitation, STORE_VARIABLE};
@@ -19,6 +20,10 @@ use crate::engine::communicator::Communicator;
 use crate::model::collective::Collective;
 use crate::model::config::Config;
 use crate::model::variables::environment;
+
+/// How long a rank that runs the store stays after a failure, for the others to read the meeting's result. They then find
+/// the failure themselves, which says more than the store's end.
+const LAST_READS: Duration = Duration::from_millis(500);
 
 /// Who runs the store in which the ranks meet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +69,11 @@ impl Launched {
         let timeout = Resolved::from(config.clone()).settings.limits.timeout;
         let (listener, addresses) =
             self.meet(&members, timeout).map_err(|error| error.during(Collective::Init))?;
-        listener.join_for(call, &addresses, &members, config)
+        let joined = listener.join_for(call, &addresses, &members, config);
+        if joined.is_err() && self.rank == 0 && self.store == StoreKind::HostedByRankZero {
+            thread::sleep(LAST_READS);
+        }
+        joined
     }
 
     /// Starts to listen, and returns the listener with the addresses of all the `members`.
@@ -96,7 +105,9 @@ impl Launched {
                     Invitation::decode(&environment(STORE_VARIABLE).unwrap_or_default())?;
                 OurStore::of_launcher(&invitation, timeout)?
             }
-            StoreKind::HostedByRankZero => OurStore::of_rank_zero(master()?, self.rank, timeout)?,
+            StoreKind::HostedByRankZero => {
+                OurStore::of_rank_zero(master()?, self.rank, self.size, timeout)?
+            }
             StoreKind::TorchAgent => {
                 let place = master()?;
                 let host = place.host.clone();

@@ -35,6 +35,9 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 /// wait so far, but at least once in the second.
 const LOOK_PERIODS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(5)];
 
+/// Only so many members look before the timeout, since the looks of all would be quadratic in their number.
+const LOOKOUTS: usize = 8;
+
 /// What is needed of a launcher's store.
 pub trait Store {
     /// Gives a `key` this `value`, in the place of any other.
@@ -132,7 +135,7 @@ impl Attendee<'_> {
         let mut clock = Clock::default();
         let mut deadline = Deadline::default();
         let mut last_change = Duration::ZERO;
-        let mut next_look = shortest;
+        let mut next_look = if self.index < LOOKOUTS { shortest } else { Duration::MAX };
         loop {
             let seen = self.seen.clone();
             if self.step()? {

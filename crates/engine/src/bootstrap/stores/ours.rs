@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use allcomm_net::store::{Client, Invitation, Server, exited_key};
-use allcomm_net::{Secret, link_timeout, resolve};
+use allcomm_net::{Secret, link_timeout, make_room_for_sockets, resolve};
 use allcomm_types::{Error, ErrorKind, Result, lock};
 
 use super::meeting::Store;
@@ -24,8 +24,13 @@ impl OurStore {
         Self::connect(place, &invitation.secret, Presence::Running, timeout)
     }
 
-    /// Connects to the store that rank 0 runs at that `place`, and starts it first if this is that `rank`.
-    pub fn of_rank_zero(place: Place, rank: usize, timeout: Option<Duration>) -> Result<Self> {
+    /// Connects to the store that rank 0 runs at that `place`, and starts it first if this is that `rank`, of `size`.
+    pub fn of_rank_zero(
+        place: Place,
+        rank: usize,
+        size: usize,
+        timeout: Option<Duration>,
+    ) -> Result<Self> {
         let token = Secret::from_environment();
         let address = resolve((place.host.as_str(), place.port));
         let is_on_loopback = address.as_ref().is_ok_and(|address| address.ip().is_loopback());
@@ -37,6 +42,7 @@ impl OurStore {
             )));
         }
         if rank == 0 {
+            make_room_for_sockets(size);
             host(address.map_err(|error| place.lost(error))?, token.clone())?;
         }
         Self::connect(place, &token.unwrap_or_else(Secret::public), Presence::Expected, timeout)

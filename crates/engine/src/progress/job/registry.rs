@@ -141,7 +141,9 @@ fn poll_closed(link: &mut Link, failure: &OnceLock<Error>) -> bool {
     let polled = link.poll(Waiting::Not);
     // MPI can't be finalized without a rank, whether or not a call has missed it.
     let death = link.death().filter(|_| link.comm().capabilities.ranks_end_together);
-    if let Some(cause) = link.timeout().or(death).or(polled.as_ref().err()) {
+    if let Some(cause) =
+        link.timeout().or(death).or(link.reported_death()).or(polled.as_ref().err())
+    {
         failure.get_or_init(|| cause.clone());
     }
     polled.unwrap_or(false)

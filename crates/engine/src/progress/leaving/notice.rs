@@ -27,6 +27,8 @@ pub(crate) struct Notice {
     pub cause: Error,
     /// The rank left between calls, so it has no transfer unfinished.
     pub orderly: bool,
+    /// The rank has left because the one that its cause blames has died, which fails the job of whoever hears.
+    pub follows_death: bool,
     /// How long the rank has waited for others, where that is timed.
     pub waited: Duration,
 }
@@ -52,7 +54,8 @@ struct Fixed {
     blamed_ranks: u32,
     /// An index into [`CAUSES`].
     cause: u16,
-    is_orderly: u16,
+    is_orderly: u8,
+    follows_death: u8,
 }
 
 impl Notice {
@@ -64,7 +67,7 @@ impl Notice {
             let message = format!("rank {rank} failed: {error}");
             Error::new(ErrorKind::PeerFailed, message).blaming([rank])
         };
-        Self { misses: number, cause, orderly: false, waited: Duration::ZERO }
+        Self { misses: number, cause, orderly: false, follows_death: false, waited: Duration::ZERO }
     }
 
     /// What stands in for the notice of a `rank` of `comm` whose process has ended without one, or can't be reached.
@@ -74,7 +77,13 @@ impl Notice {
             None => format!("the process of rank {rank} has died"),
         };
         let cause = Error::new(ErrorKind::PeerLeft, message).blaming([rank]);
-        Self { misses: UNKNOWN_CALL, cause, orderly: false, waited: Duration::ZERO }
+        Self {
+            misses: UNKNOWN_CALL,
+            cause,
+            orderly: false,
+            follows_death: false,
+            waited: Duration::ZERO,
+        }
     }
 
     pub fn parting(&self) -> Parting {
@@ -96,6 +105,7 @@ impl Notice {
             blamed_ranks: blamed.len() as u32,
             cause: cause as u16,
             is_orderly: self.orderly.into(),
+            follows_death: self.follows_death.into(),
         };
         let mut body = bytemuck::bytes_of(&fixed).to_vec();
         body.extend(blamed.flat_map(|&rank| (rank as u32).to_le_bytes()));
@@ -116,6 +126,7 @@ impl Notice {
             misses: fixed.misses,
             cause,
             orderly: fixed.is_orderly != 0,
+            follows_death: fixed.follows_death != 0,
             waited: Duration::from_nanos(fixed.waited_nanoseconds),
         };
         (notice, bytemuck::pod_read_unaligned(postscript))

@@ -19,10 +19,12 @@ impl Link {
     }
 
     /// Tells the others, unless it has before, that this rank makes no more calls. It never waits.
-    pub fn leave(&mut self, notice: Notice) {
+    pub fn leave(&mut self, mut notice: Notice) {
         if self.has_left() {
             return;
         }
+        let blames_dead = notice.cause.ranks().iter().any(|&rank| self.has_lost(rank));
+        notice.follows_death |= !notice.orderly && (blames_dead || self.reported_death().is_some());
         self.left_behind = self.messages.unreceived(None);
         let cause = self.comm().failure.get().unwrap_or(&notice.cause).clone();
         self.messages.leave(&cause, notice.parting());
@@ -73,6 +75,11 @@ impl Link {
     pub fn death(&self) -> Option<&Error> {
         let notice = self.peers.notices.values().find(|notice| notice.is_of_lost())?;
         Some(&notice.cause)
+    }
+
+    /// The error of a rank that has left because of another's death, this one included.
+    pub fn reported_death(&self) -> Option<&Error> {
+        self.all_notices().find(|notice| notice.follows_death).map(|notice| &notice.cause)
     }
 
     /// The cause from a rank that takes no part in call `number`.

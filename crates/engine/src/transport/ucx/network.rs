@@ -1,6 +1,6 @@
 //! One rank's connections to the rest of its job, which all its communicators share.
 
-use std::sync::{Mutex, MutexGuard, Once};
+use std::sync::{Mutex, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -11,10 +11,11 @@ use super::session::Session;
 use super::tags::Tags;
 
 /// How long another rank's watcher gets to answer a control message. One that takes longer has been stopped.
-pub(super) const ANSWER_TIME: Duration = Duration::from_secs(2);
+pub(crate) const ANSWER_TIME: Duration = Duration::from_secs(2);
 
-/// The pause between two looks for such an answer.
-const ANSWER_PAUSE: Duration = Duration::from_micros(200);
+/// The pause between two looks for such an answer is at least this long, and at least this fraction of the wait so far.
+const ANSWER_PAUSE: Duration = Duration::from_micros(100);
+const BACK_OFF_DIVISOR: u32 = 64;
 
 /// How long after the first ring the second comes.
 const FIRST_REPEAT: Duration = Duration::from_millis(2);
@@ -43,7 +44,6 @@ pub(crate) struct UcxNetwork {
     pub(super) lifelines: Vec<Option<Lifeline>>,
     /// In the order noticed.
     losses: Mutex<Vec<Loss>>,
-    closing: Once,
     pub(super) description: Description,
 }
 
@@ -59,7 +59,6 @@ impl UcxNetwork {
             session: Mutex::new(Some(session)),
             lifelines,
             losses: Mutex::default(),
-            closing: Once::new(),
             description,
         }
     }
@@ -134,24 +133,29 @@ impl UcxNetwork {
                 }
             }
             if !has_moved {
-                thread::sleep(ANSWER_PAUSE);
+                thread::sleep(ANSWER_PAUSE.max(waited / BACK_OFF_DIVISOR));
             }
         }
     }
 
-    /// Waits until the other ranks have all that this one has sent, and then ends all connections. A second caller
-    /// waits for the first.
-    pub fn close(&self) {
-        self.closing.call_once(|| {
-            if let Some(session) = &mut *self.session() {
-                session.send_fences();
-            }
-            let everyone = Vec::from_iter(0..self.lifelines.len());
-            self.wait(ANSWER_TIME, &everyone, |session| {
-                session.unanswered_fences().into_iter().all(|rank| self.has_lost(rank))
-            });
-            self.end_session();
-        });
+    /// Sends a fence to every other rank.
+    pub fn send_fences(&self) {
+        if let Some(session) = &mut *self.session() {
+            session.send_fences();
+        }
+    }
+
+    /// Waits up to `limit` for the fences to be answered. Returns the ranks that may still lack some of what this one has
+    /// sent, and have not been lost.
+    pub fn await_fences(&self, limit: Duration) -> Vec<usize> {
+        let unanswered = |session: &mut Session| {
+            let mut ranks = session.unanswered_fences();
+            ranks.retain(|&rank| !self.has_lost(rank));
+            ranks
+        };
+        let look = || self.session().as_mut().map_or_else(Vec::new, unanswered);
+        self.wait(limit, &look(), |session| unanswered(session).is_empty());
+        look()
     }
 
     /// Ends all connections at once, and has the engine take every other rank for lost, for that `reason`.
@@ -159,10 +163,11 @@ impl UcxNetwork {
         for rank in 0..self.lifelines.len() {
             self.lose(rank, Some(reason.into()));
         }
-        self.end_session();
+        self.close();
     }
 
-    fn end_session(&self) {
+    /// Ends all connections. What has not been [fenced](Self::await_fences) may be lost.
+    pub fn close(&self) {
         // The lock is held meanwhile, so whoever finds the session gone knows that UCX has let go of all memory.
         *self.session() = None;
         for lifeline in self.lifelines.iter().flatten() {

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use allcomm_net::interface::Interface;
 use allcomm_types::{Error, Result};
 use allcomm_ucx_sys::bindings::{self as sys, ucs_status_t};
 use allcomm_ucx_sys::{Endpoint, Health, Request, Started, Waking, Worker, check, ucp};
 use rustc_hash::FxHashSet;
 
 use super::settings;
-use super::tags::{CONTROL, EXACT, MAX_RANKS, Tags};
+use super::tags::{ANY_SENDER, CONTROL, EXACT, MAX_RANKS, Tags};
 
 /// The most times that one call has the worker progress, so that a stream of data can't keep the lock from others.
 const MOST_STEPS: usize = 64;
@@ -27,7 +28,7 @@ pub(super) type Completion = Result<usize, ucs_status_t>;
 #[derive(Debug)]
 pub(crate) struct Session {
     worker: Worker,
-    rank: usize,
+    pub(super) rank: usize,
     pub(super) tags: Tags,
     /// One for each of the job's ranks, once they are [connected](Self::connect).
     peers: Vec<Peer>,
@@ -44,8 +45,8 @@ struct Peer {
     /// This is `None` once it has been closed.
     endpoint: Option<Endpoint>,
     health: Arc<Health>,
-    /// The code with which a fence has ended.
-    fence_status: ucs_status_t,
+    /// The code with which a transfer first failed, or else `UCS_OK`.
+    failure: ucs_status_t,
 }
 
 /// Describes a buffer as the host's, which spares UCX asking the GPU's driver.
@@ -58,8 +59,8 @@ fn on_host(flags: u32) -> sys::ucp_request_param_t {
 }
 
 impl Session {
-    /// Starts UCX for one of so many `ranks`, which share the `key`. TCP goes through the `interface` of that name.
-    pub fn new(rank: usize, ranks: usize, key: u64, interface: &str) -> Result<Self> {
+    /// Starts UCX for one of so many `ranks`, which share the `key`. TCP goes through the `interface`.
+    pub fn new(rank: usize, ranks: usize, key: u64, interface: &Interface) -> Result<Self> {
         if ranks > MAX_RANKS {
             let message = format!("without MPI there can be {MAX_RANKS} ranks, not {ranks}");
             return Err(Error::invalid(message));
@@ -92,7 +93,7 @@ impl Session {
         let reports_to = if is_self { None } else { Some(health.clone()) };
         // SAFETY: the caller vouches for the address.
         let endpoint = Some(unsafe { self.worker.connect(address, reports_to) }?);
-        self.peers.push(Peer { endpoint, health, fence_status: sys::UCS_OK });
+        self.peers.push(Peer { endpoint, health, failure: sys::UCS_OK });
         Ok(())
     }
 
@@ -110,8 +111,26 @@ impl Session {
 
     /// Fails if UCX has found that its connection to `peer` is broken.
     pub fn check_peer(&self, peer: usize) -> Result<()> {
-        let Peer { health, fence_status, .. } = &self.peers[peer];
-        check(health.status(), "UCX").and(check(*fence_status, "UCX"))
+        let Peer { health, failure, .. } = &self.peers[peer];
+        check(health.status(), "UCX").and(check(*failure, "UCX"))
+    }
+
+    /// Ends the connection to `peer`, because a transfer has failed with that `status`.
+    pub(super) fn note_failure(&mut self, peer: usize, status: ucs_status_t) {
+        if self.peers[peer].failure == sys::UCS_OK {
+            self.peers[peer].failure = status;
+        }
+        self.disconnect(peer);
+    }
+
+    #[inline]
+    pub(super) fn is_connected(&self, peer: usize) -> bool {
+        self.peers[peer].endpoint.is_some()
+    }
+
+    /// Throws away what has come under a `tag` from any rank, and has not been received.
+    pub(super) fn discard(&mut self, tag: u64) {
+        self.worker.discard(tag, ANY_SENDER);
     }
 
     /// Closes the endpoint to `peer`, which ends its transfers as the worker progresses.
@@ -242,14 +261,14 @@ impl Session {
         }
     }
 
-    /// Sends a fence to every other rank that is still connected.
+    /// Sends a fence to every other rank that is still connected, unless one is on its way.
     pub fn send_fences(&mut self) {
         let tag = self.tags.fence(self.rank);
         for to in 0..self.peers.len() {
-            let Some(endpoint) = self.peers[to].endpoint.as_ref().filter(|_| to != self.rank)
-            else {
+            if to == self.rank || self.fences.contains_key(&to) {
                 continue;
-            };
+            }
+            let Some(endpoint) = &self.peers[to].endpoint else { continue };
             let nothing = std::ptr::dangling();
             // SAFETY: the endpoint is open, and an empty send reads no memory. It is complete once it has been received.
             let sent = unsafe {
@@ -258,7 +277,7 @@ impl Session {
             match self.started(sent) {
                 Started::Done => {}
                 Started::UnderWay(request) => drop(self.fences.insert(to, request)),
-                Started::Failed(status) => self.peers[to].fence_status = status,
+                Started::Failed(status) => self.note_failure(to, status),
             }
         }
     }
@@ -270,7 +289,7 @@ impl Session {
             match unsafe { self.take_if_complete(request, Direction::Send) } {
                 None => drop(self.fences.insert(to, request)),
                 Some(Ok(_)) => {}
-                Some(Err(status)) => self.peers[to].fence_status = status,
+                Some(Err(status)) => self.note_failure(to, status),
             }
         }
         self.fences.keys().copied().collect()

@@ -1,5 +1,6 @@
 //! The settings with which a job starts UCX. A `UCX_` variable wins over all of them but one.
 
+use allcomm_net::interface::Interface;
 use allcomm_types::Result;
 use allcomm_ucx_sys::{Config, rdma};
 
@@ -10,14 +11,17 @@ const SEGMENT: &str = "256k";
 /// Over TCP a longer transfer waits for its receive. A shorter one fits one segment, and saves that round trip.
 const TCP_RENDEZVOUS: &str = "255k";
 
-/// The settings for a rank whose TCP goes through the `interface` of that name.
-pub(super) fn config(interface: &str) -> Result<Config> {
+/// The settings for a rank whose TCP goes through the `interface`.
+pub(super) fn config(interface: &Interface) -> Result<Config> {
     let mut config = Config::read()?;
     let mut devices = rdma::active_ports();
     let has_rdma = !devices.is_empty();
-    devices.push(interface.into());
+    devices.push(interface.name.clone());
     config.suggest("NET_DEVICES", &devices.join(","))?;
-    config.allow_bridge(interface)?;
+    config.allow_bridge(&interface.name)?;
+    if interface.address.is_ipv6() {
+        config.suggest("TCP_AF_PRIO", "inet6")?;
+    }
     // UCX's shared memory can't report a peer's failure, and the engine has its own. Device arrays never come here.
     config.suggest("TLS", if has_rdma { "ib,tcp,self" } else { "tcp,self" })?;
     // A build without RDMA would complain of the ports that are listed above.
@@ -32,6 +36,8 @@ pub(super) fn config(interface: &str) -> Result<Config> {
     // A PUT over TCP still lands after its endpoint has been closed, when the buffer may be the program's again.
     config.set("TCP_PUT_ENABLE", "n")?;
 
+    // What arrives before its receive is kept in a buffer of one of these sizes, or else of a whole segment.
+    config.suggest("RX_MPOOL_SIZES", "64,1k,8k,64k")?;
     let segments = ["TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE"];
     // One must not be longer than the other, so a user who sets either is left both.
     if !segments.into_iter().any(Config::is_given) {

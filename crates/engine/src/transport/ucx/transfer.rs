@@ -1,7 +1,8 @@
 //! A send or a receive over UCX, and how it is withdrawn.
 //!
-//! A transfer that fails because its peer has gone stays unfinished. Whoever waits for it then learns of that peer's notice
-//! or its loss, which says more than UCX's code. Only a packet counts as sent, since nobody waits for one.
+//! A transfer that fails ends the connection to its peer, so that no later one can take its place. A send then counts as
+//! done, as over Unix sockets, and a receive stays unfinished. Whoever waits learns of that peer's notice or its loss, which
+//! says more than UCX's code. A receive that is still being tested seconds later returns an error of its own.
 //!
 //! Dropping a transfer gives its memory back, by the first of these steps that works:
 //!
@@ -12,10 +13,10 @@
 //! 4. UCX doesn't know that the transfer depended on that connection, so all of UCX is closed.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use allcomm_types::Result;
-use allcomm_ucx_sys::bindings::UCS_ERR_MESSAGE_TRUNCATED;
+use allcomm_types::{Error, ErrorKind, Result};
+use allcomm_ucx_sys::bindings::{UCS_ERR_MESSAGE_TRUNCATED, ucs_status_t};
 use allcomm_ucx_sys::{Request, Started, check};
 
 use super::network::{ANSWER_TIME, UcxNetwork};
@@ -27,6 +28,9 @@ const CLOSING_TIME: Duration = Duration::from_millis(200);
 
 /// The most times that one test has UCX progress, while that finds something to do.
 const STEPS_PER_TEST: usize = 16;
+
+/// How long a receive from a rank that has gone leaves it to the wait to find out why.
+const EXPLANATION_TIME: Duration = Duration::from_secs(3);
 
 /// What a transfer is, as far as its failure and its withdrawal care.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,8 +54,8 @@ enum State {
     UnderWay(Request),
     /// It has received so many bytes.
     Complete(usize),
-    /// It has failed, and uses no memory any more.
-    Stuck,
+    /// It is a receive that has failed, and uses no memory any more.
+    Failed,
 }
 
 #[derive(Debug)]
@@ -59,6 +63,8 @@ pub(super) struct UcxTransfer {
     network: Arc<UcxNetwork>,
     role: Role,
     state: State,
+    /// When a test first found that the rank which it receives from has gone.
+    deserted_since: Option<Instant>,
 }
 
 impl Role {
@@ -77,43 +83,81 @@ impl Role {
     }
 
     fn state_after_failure(self) -> State {
-        if matches!(self, Self::Packet { .. }) { State::Complete(0) } else { State::Stuck }
+        match self.direction() {
+            Direction::Send => State::Complete(0),
+            Direction::Receive => State::Failed,
+        }
+    }
+
+    /// Puts a transfer's failure with that `status` down to its peer's connection, or else returns it.
+    #[cold]
+    fn blame(self, session: &mut Session, status: ucs_status_t) -> Result<()> {
+        let is_truncated = status == UCS_ERR_MESSAGE_TRUNCATED;
+        match self.peer() {
+            // The receiver has thrown the transfer away, or reports the error itself.
+            _ if is_truncated && self.direction() == Direction::Send => Ok(()),
+            Some(peer) if peer != session.rank && !is_truncated => {
+                session.note_failure(peer, status);
+                Ok(())
+            }
+            _ => check(status, "a transfer over UCX has failed"),
+        }
     }
 }
 
 impl UcxTransfer {
-    /// Takes over what has been `started` in the network's session.
+    /// Has `start` start a transfer in the network's session, and takes it over.
     ///
     /// # Safety
-    /// A request in it is that session's, goes in the direction of the `role`, and has no other owner.
+    /// A request that `start` returns is that session's, goes in the direction of the `role`, and has no other owner.
     #[inline]
-    pub unsafe fn new(network: &Arc<UcxNetwork>, role: Role, started: Started) -> Self {
-        let state = match started {
-            Started::Done => State::Complete(0),
-            Started::UnderWay(request) => State::UnderWay(request),
-            Started::Failed(_) => role.state_after_failure(),
+    pub unsafe fn start(
+        network: &Arc<UcxNetwork>,
+        role: Role,
+        start: impl FnOnce(&mut Session) -> Started,
+    ) -> Result<Self> {
+        let state = match &mut *network.session() {
+            None => role.state_after_failure(),
+            Some(session) => match start(session) {
+                Started::Done => State::Complete(0),
+                Started::UnderWay(request) => State::UnderWay(request),
+                Started::Failed(status) => {
+                    role.blame(session, status)?;
+                    role.state_after_failure()
+                }
+            },
         };
-        Self { network: network.clone(), role, state }
+        Ok(Self { network: network.clone(), role, state, deserted_since: None })
     }
 
     /// Makes progress, and returns the number of bytes that have come once the transfer is complete.
     #[inline]
     fn poll(&mut self) -> Result<Option<usize>> {
-        if let State::UnderWay(request) = self.state {
-            self.advance(request)?;
+        let is_deserted = match self.state {
+            State::UnderWay(request) => self.advance(request)?,
+            State::Complete(_) => false,
+            State::Failed => true,
+        };
+        if let State::Complete(len) = self.state {
+            return Ok(Some(len));
         }
-        match self.state {
-            State::Complete(len) => Ok(Some(len)),
-            State::UnderWay(_) | State::Stuck => Ok(None),
+        if is_deserted
+            && let Role::Receive { from: Some(from) } = self.role
+            && self.deserted_since.get_or_insert_with(Instant::now).elapsed() > EXPLANATION_TIME
+        {
+            let message = format!("rank {from} of the job has gone in the middle of a transfer");
+            return Err(Error::new(ErrorKind::PeerLeft, message));
         }
+        Ok(None)
     }
 
+    /// Brings the state up to date, and returns whether the connection to the peer has ended.
     #[inline]
-    fn advance(&mut self, request: Request) -> Result<()> {
+    fn advance(&mut self, request: Request) -> Result<bool> {
         let mut session = self.network.session();
         let Some(session) = &mut *session else {
             self.state = self.role.state_after_failure();
-            return Ok(());
+            return Ok(true);
         };
         for _ in 0..STEPS_PER_TEST {
             // SAFETY: a network has only ever one session, and the state changes once the request is found complete.
@@ -123,16 +167,12 @@ impl UcxTransfer {
                 Some(Ok(len)) => self.state = State::Complete(len),
                 Some(Err(status)) => {
                     self.state = self.role.state_after_failure();
-                    if status == UCS_ERR_MESSAGE_TRUNCATED
-                        && self.role.direction() == Direction::Receive
-                    {
-                        return check(status, "receiving over UCX");
-                    }
+                    self.role.blame(session, status)?;
                 }
             }
             break;
         }
-        Ok(())
+        Ok(self.role.peer().is_some_and(|peer| !session.is_connected(peer)))
     }
 
     /// Takes the steps in this file's header, and returns once UCX has let go of the memory.

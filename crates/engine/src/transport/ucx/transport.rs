@@ -3,18 +3,13 @@
 use std::sync::Arc;
 
 use allcomm_types::{Error, ErrorKind, Result};
-use allcomm_ucx_sys::Started;
-use allcomm_ucx_sys::bindings::UCS_ERR_NOT_CONNECTED;
 use smallbox::smallbox;
 
 use super::network::UcxNetwork;
 use super::tags::{ANY_SENDER, EXACT};
 use super::transfer::{Role, UcxTransfer};
-use crate::transport::comm::tags::PACKETS;
-use crate::transport::interface::{Capabilities, Group, Subgroup, Transfer, Transport};
-
-/// What comes of starting a transfer once the network has been closed.
-const CLOSED: Started = Started::Failed(UCS_ERR_NOT_CONNECTED);
+use crate::transport::comm::tags;
+use crate::transport::interface::{Capabilities, Group, Subgroup, Sweep, Transfer, Transport};
 
 #[derive(Debug)]
 pub(crate) struct UcxTransport {
@@ -55,16 +50,14 @@ impl Transport for UcxTransport {
         let to = self.group.in_job(to);
         let from = self.group.in_job(self.group.rank);
         let on_wire = self.network.tags.of(self.group.context, tag, from);
-        let started = match &mut *self.network.session() {
-            // SAFETY: the caller keeps the bytes until the transfer is complete or dropped, and its drop ends the request.
-            Some(session) => unsafe { session.send(to, on_wire, src, len) },
-            None => CLOSED,
+        let role = match tag {
+            tags::PACKETS => Role::Packet { to: to as u16 },
+            _ => Role::Send { to: to as u16, tag: on_wire },
         };
-        let to = to as u16;
-        let role =
-            if tag == PACKETS { Role::Packet { to } } else { Role::Send { to, tag: on_wire } };
-        // SAFETY: the send has just been started in that network's session.
-        let transfer = unsafe { UcxTransfer::new(&self.network, role, started) };
+        // SAFETY: the caller keeps the bytes until the transfer is complete or dropped, and its drop ends the request.
+        let transfer = unsafe {
+            UcxTransfer::start(&self.network, role, |session| session.send(to, on_wire, src, len))
+        }?;
         Ok(smallbox!(transfer))
     }
 
@@ -78,14 +71,13 @@ impl Transport for UcxTransport {
         let from = from.map(|from| self.group.in_job(from));
         let on_wire = self.network.tags.of(self.group.context, tag, from.unwrap_or(0));
         let mask = if from.is_some() { EXACT } else { ANY_SENDER };
-        let started = match &mut *self.network.session() {
-            // SAFETY: the caller lends the bytes until the transfer is complete or dropped, and its drop ends the request.
-            Some(session) => unsafe { session.receive(on_wire, mask, dst, len) },
-            None => CLOSED,
-        };
         let role = Role::Receive { from: from.map(|from| from as u16) };
-        // SAFETY: the receive has just been started in that network's session.
-        let transfer = unsafe { UcxTransfer::new(&self.network, role, started) };
+        // SAFETY: the caller lends the bytes until the transfer is complete or dropped, and its drop ends the request.
+        let transfer = unsafe {
+            UcxTransfer::start(&self.network, role, |session| {
+                session.receive(on_wire, mask, dst, len)
+            })
+        }?;
         Ok(smallbox!(transfer))
     }
 
@@ -103,6 +95,16 @@ impl Transport for UcxTransport {
 
     fn why_lost(&self, rank: usize) -> Option<String> {
         self.network.why_lost(self.group.in_job(rank))
+    }
+
+    /// The pieces of messages are never strays, since a rank that leaves drains them.
+    unsafe fn sweep(&self) -> Option<Box<dyn Sweep>> {
+        if let Some(session) = &mut *self.network.session() {
+            for tag in 0..tags::PIECES {
+                session.discard(self.network.tags.of(self.group.context, tag, 0));
+            }
+        }
+        None
     }
 
     fn activity(&self) -> u64 {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use allcomm_types::{Error, Result};
+use rustc_hash::FxHashSet;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::lifeline::Lifeline;
@@ -23,6 +24,8 @@ struct Watched<'a> {
     lifeline: &'a Lifeline,
     /// When UCX's connection to it was first seen to be broken.
     broken_since: Option<Instant>,
+    /// The kernel's probes are paused, since another lifeline to the same host has them.
+    is_paused: bool,
 }
 
 /// Starts the thread, which ends when the network is closed.
@@ -36,11 +39,13 @@ fn watch(network: &UcxNetwork) {
     let mut watched = Vec::new();
     for (rank, lifeline) in network.lifelines.iter().enumerate() {
         if let Some(lifeline) = lifeline {
-            watched.push(Watched { rank, lifeline, broken_since: None });
+            let is_paused = lifeline.pause_probes();
+            watched.push(Watched { rank, lifeline, broken_since: None, is_paused });
         }
     }
     // Closing the network cuts every lifeline.
     while !watched.is_empty() {
+        probe_each_host_once(&mut watched);
         let mut sockets =
             Vec::from_iter(watched.iter().map(|peer| PollFd::new(peer.lifeline, PollFlags::IN)));
         // A poll that a signal has interrupted leaves no events, so its error needs no handling.
@@ -51,7 +56,7 @@ fn watch(network: &UcxNetwork) {
         watched.retain_mut(|peer| {
             let is_quiet = events.next().is_some_and(|events| events.is_empty());
             if !is_quiet && let Err(error) = peer.lifeline.drain() {
-                network.lose(peer.rank, peer.explain(&error));
+                peer.lose(network, &error);
                 return false;
             }
             peer.check_ucx(network);
@@ -60,14 +65,31 @@ fn watch(network: &UcxNetwork) {
     }
 }
 
+/// Has the kernel probe each host on one lifeline. On all, a node of 128 ranks would send each other node 16,000 probes a second.
+fn probe_each_host_once(watched: &mut [Watched]) {
+    let mut hosts = FxHashSet::default();
+    for peer in watched {
+        if hosts.insert(peer.lifeline.host()) && peer.is_paused {
+            peer.lifeline.resume_probes();
+            peer.is_paused = false;
+        }
+    }
+}
+
 impl Watched<'_> {
-    /// Why the lifeline has ended in that `error`, unless the rank's process has.
-    fn explain(&self, error: &io::Error) -> Option<String> {
+    /// Gives the rank up, whose lifeline has ended in that `error`. If its host is out of reach, so are all ranks there.
+    fn lose(&self, network: &UcxNetwork, error: &io::Error) {
         if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) {
-            return None;
+            return network.lose(self.rank, None);
         }
         let route = self.lifeline.route();
-        Some(format!("its host has not answered {route} within ALLCOMM_LINK_TIMEOUT: {error}"))
+        let reason =
+            format!("its host has not answered {route} within ALLCOMM_LINK_TIMEOUT: {error}");
+        for (rank, lifeline) in network.lifelines.iter().enumerate() {
+            if lifeline.as_ref().is_some_and(|lifeline| lifeline.host() == self.lifeline.host()) {
+                network.lose(rank, Some(reason.clone()));
+            }
+        }
     }
 
     /// Gives the rank up if it lives, and yet UCX can't reach it, as when only the RDMA link is down.

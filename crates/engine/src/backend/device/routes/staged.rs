@@ -221,7 +221,13 @@ impl Drop for Duplicate {
         let cause =
             Error::new(ErrorKind::PeerLeft, format!("rank {rank} has left")).blaming([rank]);
         let misses = self.history.number() + 1;
-        member.leave(Notice { misses, cause, orderly: true, waited: Default::default() });
+        member.leave(Notice {
+            misses,
+            cause,
+            orderly: true,
+            follows_death: false,
+            waited: Default::default(),
+        });
         let host = std::mem::replace(&mut self.host, Host::new(member.comm()));
         member.job.close(member.shared_link.clone(), Box::new(host));
     }
