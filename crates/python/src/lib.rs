@@ -46,7 +46,8 @@ mod _native {
         request::{Envelope, Operation, wait_any},
         shared::{Cache, Memory},
         start::{
-            Launched, Launcher, Settings, join, launch, launched, mpi_launcher, set_ucx_fallback,
+            Launched, Launcher, Pmi, Settings, join, launch, launched, mpi_launcher,
+            set_ucx_fallback,
         },
         table::Collective,
         wait::take_has_entered,

@@ -164,17 +164,44 @@ pub fn of_world_ranks(py: Python, ranks: Vec<usize>, settings: &Settings) -> PyR
 }
 
 /// An MPI launcher.
-#[pyclass(frozen, get_all, module = "allcomm._native")]
-pub struct Launcher {
+#[pyclass(frozen, module = "allcomm._native")]
+pub struct Launcher(raw::Launcher);
+
+#[pymethods]
+impl Launcher {
     /// The launcher and the variable that shows it, for a message.
-    description: String,
+    #[getter]
+    fn description(&self) -> String {
+        self.0.to_string()
+    }
+
     /// The number of ranks, if the launcher gives that.
-    ranks: Option<usize>,
+    #[getter]
+    fn ranks(&self) -> Option<usize> {
+        self.0.ranks()
+    }
+
+    /// The way to join its ranks with no MPI, if it serves one.
+    #[getter]
+    fn pmi(&self) -> Option<Pmi> {
+        self.0.pmi().map(Pmi)
+    }
+}
+
+/// A rank's socket to a launcher that serves PMI.
+#[pyclass(frozen, module = "allcomm._native")]
+pub struct Pmi(raw::Pmi);
+
+#[pymethods]
+impl Pmi {
+    fn join(&self, py: Python, settings: &Settings) -> PyResult<Handle> {
+        call(py, || note_absence(self.0.join(settings.0.clone())).map(Handle::new))
+    }
 }
 
 /// Returns the innermost launcher, if it is MPI's.
 #[pyfunction]
 pub fn mpi_launcher() -> Option<Launcher> {
     let Ok(Launch::Mpi(launcher)) = Launch::detect() else { return None };
-    Some(Launcher { description: launcher.to_string(), ranks: launcher.ranks() })
+    Some(Launcher(launcher))
 }

@@ -1,5 +1,6 @@
 """`python -m allcomm`, the launchers of others, and the children of ranks."""
 
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -118,7 +119,7 @@ def test_a_rank_can_launch_a_job_of_its_own() -> None:
 )
 @pytest.mark.skipif(allcomm.HAS_MPI, reason="this build has MPI")
 def test_an_mpi_launcher_is_not_taken_for_a_world_of_one(variables: str) -> None:
-    job = start(INIT, **dict(pair.split("=") for pair in variables.split()))
+    job = start(INIT, ALLCOMM_MPI="none", **dict(pair.split("=") for pair in variables.split()))
     _, err = finish(job, succeeds=False)
     assert "no MPI" in err and "unset that variable" in err
 
@@ -142,3 +143,15 @@ child.join()
 sys.exit(child.exitcode)
 """
     assert "ending the job" in finish(start([*launcher(2), "-c", code]), succeeds=False).stderr
+
+
+@pytest.mark.skipif(not shutil.which("mpiexec.hydra"), reason="MPICH's launcher is missing")
+@pytest.mark.skipif(allcomm.HAS_MPI, reason="this build has MPI")
+def test_a_launchers_pmi_is_enough() -> None:
+    code = """
+import allcomm
+assert not allcomm.HAS_MPI
+for _ in range(2):
+    assert allcomm.init().all_reduce_scalar(1) == 3
+"""
+    finish(start(["mpiexec.hydra", "-n", 3, sys.executable, "-c", code], ALLCOMM_MPI="none"))

@@ -26,7 +26,7 @@ def _identity() -> str:
 
     A launcher that a rank runs changes them.
     """
-    if _native.HAS_MPI and _native.mpi_launcher():
+    if _native.mpi_launcher():
         return ""
     store = [_OUR_STORE] if _OUR_STORE in os.environ else ["MASTER_ADDR", "MASTER_PORT"]
     values = [os.environ.get(variable) for variable in [*store, "RANK", "WORLD_SIZE"]]

@@ -50,6 +50,11 @@ class Counts:
 class Launcher:
     description: str
     ranks: int | None
+    pmi: Pmi | None
+
+@final
+class Pmi:
+    def join(self, settings: Settings) -> Handle: ...
 
 @final
 class Settings:

@@ -59,6 +59,9 @@ def init(
     if launcher and _native.HAS_MPI:
         _admit_this_thread()
         return _paired(_native.init_mpi(settings))
+    if launcher and launcher.pmi:
+        _admit_this_thread()
+        return _paired(launcher.pmi.join(settings))
     if launcher and launcher.ranks != 1:
         raise UnavailableError(
             f"init: allcomm has no MPI: {_loader.why_no_mpi}. It needs one, since "
