@@ -71,6 +71,12 @@ impl Config {
         Ok(())
     }
 
+    /// Turns off the cache of registered memory, which only RDMA needs, and for which UCX patches `mmap` and `munmap`.
+    pub fn do_without_registration_cache(&mut self) -> Result<()> {
+        const SETTING_FROM: [u32; 2] = [1, 13];
+        if release_of(ucp()) >= SETTING_FROM { self.suggest("RCACHE_ENABLE", "n") } else { Ok(()) }
+    }
+
     /// Starts UCX, for tagged transfers with about so many `peers`.
     pub fn start(self, waking: Waking, peers: usize) -> Result<Arc<Context>> {
         let fields = UCP_PARAM_FIELD_FEATURES
@@ -88,9 +94,17 @@ impl Config {
             ..Default::default()
         };
         let mut handle = ptr::null_mut();
+        // A release before that of the declarations would warn of them, though it has all that we use.
+        let [_, minor] = release_of(ucp());
         // SAFETY: the configuration is live, and `handle` can be written.
         let status = unsafe {
-            ucp().ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, self.0, &mut handle)
+            ucp().ucp_init_version(
+                UCP_API_MAJOR,
+                UCP_API_MINOR.min(minor),
+                &params,
+                self.0,
+                &mut handle,
+            )
         };
         check(status, "starting UCX")?;
         Ok(Arc::new(Context(handle as usize)))

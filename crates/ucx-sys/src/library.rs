@@ -13,7 +13,7 @@ use crate::bindings::Ucp;
 const NAME: &str = "libucp.so.0";
 
 /// The oldest release that works, as its major and minor numbers.
-const OLDEST: [u32; 2] = [1, 13];
+const OLDEST: [u32; 2] = [1, 12];
 
 /// UCX takes these as it is loaded: the first to turn on its debugging output, and the rest to print a backtrace.
 const SIGNALS: [c_int; 5] = [libc::SIGHUP, libc::SIGILL, libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE];
@@ -21,7 +21,7 @@ const SIGNALS: [c_int; 5] = [libc::SIGHUP, libc::SIGILL, libc::SIGSEGV, libc::SI
 static LIBRARY: OnceLock<Result<Ucp>> = OnceLock::new();
 static FALLBACK: OnceLock<PathBuf> = OnceLock::new();
 
-/// Names a `libucp.so.0` for the case that the loader finds none, or one that is too old. The first call counts.
+/// Names a `libucp.so.0` for the case that the loader finds none. The first call counts.
 ///
 /// The loader's comes first, because a site's own build has its RDMA, and because one that is loaded already must not
 /// get a second copy beside it.
@@ -31,11 +31,27 @@ pub fn set_fallback(library: PathBuf) {
 
 /// Loads UCX, unless that has been done.
 pub fn load() -> Result<&'static Ucp> {
-    let load = || match (open(NAME.as_ref()), FALLBACK.get()) {
-        (Err(_), Some(fallback)) => open(fallback.as_os_str()),
-        (outcome, _) => outcome,
+    LIBRARY.get_or_init(find).as_ref().map_err(Error::clone)
+}
+
+fn find() -> Result<Ucp> {
+    let library = match (open(NAME.as_ref()), FALLBACK.get()) {
+        (Err(_), Some(fallback)) => open(fallback.as_os_str())?,
+        (outcome, _) => outcome?,
     };
-    LIBRARY.get_or_init(load).as_ref().map_err(Error::clone)
+    if release_of(&library) >= OLDEST {
+        return Ok(library);
+    }
+    // Parts of UCX can't be unloaded, so the fallback would now be linked to the old ones.
+    let way_out = match FALLBACK.get().and_then(|fallback| fallback.parent()) {
+        Some(folder) => format!("put {} first on LD_LIBRARY_PATH", folder.display()),
+        None => "install a newer one, or put its folder first on LD_LIBRARY_PATH".into(),
+    };
+    let [major, minor] = OLDEST;
+    let found = version_of(&library);
+    let message =
+        format!("UCX {major}.{minor} or later is needed, but the system's is {found}; {way_out}");
+    Err(Error::new(ErrorKind::Unavailable, message))
 }
 
 /// The library, for code that runs only once [`load`] has succeeded.
@@ -56,12 +72,8 @@ fn open(name: &OsStr) -> Result<Ucp> {
         Error::new(ErrorKind::Unavailable, message)
     };
     // SAFETY: UCX's initialisers have no preconditions, and its functions keep their signatures.
-    let library = keeping_signals(|| unsafe { Ucp::new(name) })
-        .map_err(|error| unavailable(error.source().unwrap_or(&error).to_string()))?;
-    if release_of(&library) < OLDEST {
-        return Err(unavailable(format!("it is version {}", version_of(&library))));
-    }
-    Ok(library)
+    keeping_signals(|| unsafe { Ucp::new(name) })
+        .map_err(|error| unavailable(error.source().unwrap_or(&error).to_string()))
 }
 
 /// Runs `load`, and then gives the program back its handlers of the [`SIGNALS`].

@@ -49,8 +49,7 @@ pub(super) fn config(interface: &Interface) -> Result<Config> {
         }
     }
     if !has_rdma {
-        // Only RDMA needs this cache, for which UCX patches `mmap` and `munmap`.
-        config.suggest("RCACHE_ENABLE", "n")?;
+        config.do_without_registration_cache()?;
     }
     Ok(config)
 }
