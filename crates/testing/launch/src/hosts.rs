@@ -12,7 +12,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
-use std::{fs, io};
+use std::time::Duration;
+use std::{fs, io, thread};
 
 use crate::accident::{self, Accident};
 use crate::launcher::{Flavor, find_program};
@@ -39,7 +40,7 @@ exec "${0%/*}/enter" "$host" sh -c "$*"
 /// Whether [`Job::hosts`](crate::Job::hosts) works on this machine, and if not, why.
 pub fn hosts_available() -> Result<(), String> {
     static ANSWER: OnceLock<Result<(), String>> = OnceLock::new();
-    let probe = || run(&mut Hosts::new(&[0], Network::Plain)?.command(0, "true"));
+    let probe = || run(&mut Hosts::new(&[0], Network::Plain)?.command(0, "true")).map(drop);
     ANSWER.get_or_init(|| probe().map_err(|error| error.to_string())).clone()
 }
 
@@ -111,6 +112,9 @@ impl Hosts {
         hosts.add_network(0)?;
         if network == Network::Misleading {
             hosts.add_network(1)?;
+        }
+        for namespace in &hosts.namespaces {
+            hosts.wait_for_links(namespace)?;
         }
         Ok(hosts)
     }
@@ -184,6 +188,26 @@ impl Hosts {
         Ok(())
     }
 
+    /// Waits until the kernel has noticed that a `namespace`'s links are up, which it may put off for a second.
+    fn wait_for_links(&self, namespace: &str) -> io::Result<()> {
+        const PAUSE: Duration = Duration::from_millis(10);
+        let show = |words: &[&str]| {
+            run(Command::new(&self.ip)
+                .args(["-n", namespace, "-brief", "link", "show"])
+                .args(words))
+        };
+        for _ in 0..500 {
+            let links = show(&["up"])?;
+            let Some(late) = links.lines().find(|line| line.contains("DOWN ")) else {
+                return Ok(());
+            };
+            // Newer kernels bring a link up to date when it is asked for by its name.
+            show(&["dev", late.split(['@', ' ']).next().unwrap_or_default()])?;
+            thread::sleep(PAUSE);
+        }
+        Err(io::Error::other(format!("a link of {namespace} has not come up")))
+    }
+
     /// The namespace of the bridges.
     fn switch(&self) -> String {
         format!("{}-switch", self.prefix)
@@ -239,7 +263,7 @@ impl Hosts {
     fn configure(&self, namespace: &str, commands: &[String]) -> io::Result<()> {
         let batch = self.scripts.path().join("batch");
         fs::write(&batch, commands.join("\n") + "\n")?;
-        run(Command::new(&self.ip).args(["-n", namespace, "-batch"]).arg(batch))
+        run(Command::new(&self.ip).args(["-n", namespace, "-batch"]).arg(batch)).map(drop)
     }
 }
 
@@ -252,10 +276,11 @@ impl Drop for Hosts {
     }
 }
 
-fn run(command: &mut Command) -> io::Result<()> {
+/// Runs a `command` that must succeed, and returns what it has printed.
+fn run(command: &mut Command) -> io::Result<String> {
     let output = command.stdin(Stdio::null()).output()?;
     if output.status.success() {
-        return Ok(());
+        return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
     }
     let said = String::from_utf8_lossy(&output.stderr);
     Err(io::Error::other(format!("{command:?} failed: {}", said.trim())))

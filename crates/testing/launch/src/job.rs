@@ -37,7 +37,7 @@ pub struct Job {
     launcher_env: BTreeMap<OsString, OsString>,
     deadline: Duration,
     mostly_idle: bool,
-    starter: Starter,
+    pub(crate) starter: Starter,
     launcher: Option<Launcher>,
     /// The `allcomm` program, if it is not the one that was built beside the caller.
     allcomm: Option<PathBuf>,

@@ -69,6 +69,15 @@ impl Outcome {
         assert!(!self.status.success(), "the job should have failed:\n{}", self.output());
     }
 
+    /// Panics, with the output, if UCX has logged a warning or worse.
+    #[track_caller]
+    pub fn assert_ucx_is_silent(&self) {
+        let output = self.output();
+        let has_logged =
+            ["WARN", "ERROR", "FATAL"].map(|level| output.contains(&format!("UCX  {level}")));
+        assert!(!has_logged.contains(&true), "UCX has complained:\n{output}");
+    }
+
     /// Panics, with the output, unless either stream contains `text`.
     #[track_caller]
     pub fn assert_mentions(&self, text: &str) {

@@ -12,7 +12,7 @@ use std::{env, fs, io, process, thread};
 
 use crate::rank::{LAUNCH, PARENT, RECEIPTS};
 use crate::temp_folder::TempFolder;
-use crate::{Job, Outcome};
+use crate::{Job, Outcome, Starter};
 
 thread_local! {
     /// The launches of this test so far. The harness gives each test a thread.
@@ -28,13 +28,18 @@ struct Relaunched {
 
 impl Job {
     /// Runs `body`, which is part of a `#[test]`, on every rank, and asserts that all finish it and exit with 0.
+    /// With no MPI it also asserts that UCX has not complained.
     ///
     /// A test may launch several jobs from its own thread, in the same order on every run.
     #[track_caller]
     pub fn test(self, body: impl FnOnce()) {
         let ranks = self.ranks;
+        let starter = self.starter;
         if let Some(Relaunched { outcome, finished }) = self.relaunch(Box::new(body)) {
             outcome.assert_success();
+            if starter != Starter::Mpirun {
+                outcome.assert_ucx_is_silent();
+            }
             assert!(
                 finished == ranks,
                 "only {finished} of {ranks} ranks reached the end of the test:\n{}",
