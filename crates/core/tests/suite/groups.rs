@@ -2,7 +2,7 @@
 
 use allcomm::ErrorKind::{InvalidArgument, Mismatch, Mpi, PeerLeft};
 use allcomm::{Communicator, Config};
-use allcomm_launch::{Job, mpi_crawls};
+use allcomm_launch::{Job, Starter, mpi_crawls};
 use mpi::ffi;
 
 use crate::common::{Footprint, fails, host_worlds, on_threads_and_processes, still_works};
@@ -41,7 +41,17 @@ fn mpi_ranks_are_numbered_by_key_or_by_position() {
 #[test]
 #[ignore = "needs network namespaces"]
 fn mpi_hosts_split_by_node() {
-    Job::new(4).hosts(&[0, 1, 1, 0]).test(|| {
+    split_by_node(Starter::Mpirun);
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_split_by_node_over_ucx() {
+    split_by_node(Starter::AllcommRun);
+}
+
+fn split_by_node(starter: Starter) {
+    Job::new(4).started_by(starter).hosts(&[0, 1, 1, 0]).test(|| {
         let world = allcomm::init().unwrap();
         let node = world.split_by_node().unwrap();
         assert_eq!(
@@ -191,3 +201,6 @@ fn mpi_handles_go_in_and_out_without_owning_mpi() {
         fails(adopted[0].send(&[1], 0, 0), Mpi, &["finalized"]);
     });
 }
+
+/// The tests that can also run on [lent ranks](crate::common::lend_ranks).
+pub const PORTABLE: &[fn()] = &[mpi_ranks_are_numbered_by_key_or_by_position];

@@ -311,3 +311,15 @@ fn a_grid_knows_its_ranks() {
     })
     .unwrap();
 }
+
+/// The tests that can also run on [lent ranks](crate::common::lend_ranks).
+pub const PORTABLE: &[fn()] = &[
+    mpi_a_started_exchange_moves_during_other_calls_and_sends_what_was_there,
+    mpi_exchanges_finish_in_any_order_or_never,
+    ghosts_are_accumulated_in_order_of_rank,
+    a_bad_plan_is_refused_on_every_rank,
+    a_wrong_field_is_named_even_to_ranks_that_are_no_neighbours,
+    mpi_neighbours_in_different_exchanges_are_told_of_both,
+    mpi_a_neighbour_that_has_left_is_named,
+    an_error_in_a_started_exchange_is_passed_on_before_its_finish,
+];

@@ -19,6 +19,7 @@ mod groups;
 mod halo;
 mod huge;
 mod ipc;
+mod nodes;
 mod plain;
 mod point_to_point;
 mod random_halos;

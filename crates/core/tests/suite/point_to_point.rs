@@ -5,7 +5,8 @@ use allcomm::{Config, DeviceArray, HostArray, HostRoute, Layout, Order, wait_all
 use allcomm_launch::Job;
 
 use crate::common::{
-    LONG, StagedRank, fails, on_host_routes, on_threads, on_threads_and_processes, still_works,
+    LONG, StagedRank, fails, on_host_routes, on_processes, on_threads, on_threads_and_processes,
+    still_works,
 };
 
 /// The bytes of the longest message that is sent before its receive is posted.
@@ -115,22 +116,19 @@ fn mpi_a_wait_on_one_communicator_moves_the_messages_of_another() {
 
 #[test]
 fn mpi_a_rank_that_leaves_fails_only_what_needs_it() {
-    Job::new(3).test(|| {
-        let world = allcomm::init().unwrap();
-        match world.rank() {
-            0 => {
-                let words = ["rank 2 dropped its communicator"];
-                fails(world.send(&vec![1; LONG], 2, 5), PeerLeft, &words);
-                assert_eq!(world.receive(&mut [0], 2, 0).unwrap(), 1);
-                assert_eq!(fails(world.receive(&mut [0], 2, 0), PeerLeft, &words).ranks(), [2]);
-                world.send(&vec![1; LONG], 1, 0).unwrap();
-                fails(world.probe(None, None), PeerLeft, &["probe from any rank"]);
-            }
-            1 => assert_eq!(world.receive(&mut vec![0; LONG], 0, 0).unwrap(), LONG),
-            _ => {
-                world.probe(Some(0), None).unwrap();
-                world.send(&[1], 0, 0).unwrap();
-            }
+    on_processes(3, |world| match world.rank() {
+        0 => {
+            let words = ["rank 2 dropped its communicator"];
+            fails(world.send(&vec![1; LONG], 2, 5), PeerLeft, &words);
+            assert_eq!(world.receive(&mut [0], 2, 0).unwrap(), 1);
+            assert_eq!(fails(world.receive(&mut [0], 2, 0), PeerLeft, &words).ranks(), [2]);
+            world.send(&vec![1; LONG], 1, 0).unwrap();
+            fails(world.probe(None, None), PeerLeft, &["probe from any rank"]);
+        }
+        1 => assert_eq!(world.receive(&mut vec![0; LONG], 0, 0).unwrap(), LONG),
+        _ => {
+            world.probe(Some(0), None).unwrap();
+            world.send(&[1], 0, 0).unwrap();
         }
     });
 }
@@ -258,3 +256,14 @@ fn a_view_whose_order_is_a_guess_passes_only_to_its_like() {
         fails(world.send_receive(&face, 0, &mut [0usize; 6], 0, 0), Mismatch, &words);
     });
 }
+
+/// The tests that can also run on [lent ranks](crate::common::lend_ranks).
+pub const PORTABLE: &[fn()] = &[
+    mpi_a_refused_message_is_explained_at_both_ends_and_the_next_one_arrives,
+    mpi_a_synchronous_send_lasts_until_its_receive,
+    mpi_thousands_of_messages_wait_in_order,
+    mpi_a_rank_that_leaves_fails_only_what_needs_it,
+    mpi_every_length_arrives_whole_by_each_way_that_a_message_can_take,
+    mpi_many_tags_are_received_in_reverse,
+    mpi_a_message_whose_rows_do_not_line_up_is_refused_whatever_its_type,
+];

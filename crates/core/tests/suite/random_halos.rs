@@ -389,6 +389,10 @@ fn mpi_hosts_across_two() {
     Job::new(4).hosts(&[0, 0, 1, 1]).test(|| random_halos(&allcomm::init().unwrap(), &Host, 3));
 }
 
+/// The tests that can also run on [lent ranks](crate::common::lend_ranks).
+pub const PORTABLE: &[fn()] =
+    &[long_ones, || on_host_routes(4, |world| random_halos(&world, &Host, 2))];
+
 /// With tiny chunks, faces take several rounds.
 fn on_gpus(settings: &[Setting], rounds: usize) {
     for setting in settings {

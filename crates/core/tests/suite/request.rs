@@ -8,7 +8,9 @@ use allcomm::ErrorKind::{InvalidArgument, Mismatch};
 use allcomm::{Op, wait_all};
 use allcomm_launch::Job;
 
-use crate::common::{LONG, fails, on_host_routes, on_threads_and_processes, still_works};
+use crate::common::{
+    LONG, fails, on_host_routes, on_processes, on_threads_and_processes, still_works,
+};
 
 #[test]
 fn mpi_a_collective_advances_while_its_caller_makes_no_call() {
@@ -49,8 +51,7 @@ fn started_and_blocking_calls_meet_in_order() {
 
 #[test]
 fn mpi_dropped_and_forgotten_requests_go_on_and_outlive_the_communicator() {
-    Job::new(2).test(|| {
-        let world = allcomm::init().unwrap();
+    on_processes(2, |world| {
         if world.rank() == 0 {
             world.barrier().unwrap();
             drop(world.start_send(vec![1; LONG], 1, 0));
@@ -88,3 +89,10 @@ fn mpi_without_threads_a_started_collective_says_what_it_needs() {
         still_works(&world);
     });
 }
+
+/// The tests that can also run on [lent ranks](crate::common::lend_ranks).
+pub const PORTABLE: &[fn()] = &[
+    mpi_a_collective_advances_while_its_caller_makes_no_call,
+    started_and_blocking_calls_meet_in_order,
+    mpi_dropped_and_forgotten_requests_go_on_and_outlive_the_communicator,
+];

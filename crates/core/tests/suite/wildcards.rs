@@ -155,3 +155,10 @@ fn a_cancelled_receive_loses_no_message() {
         assert!(!late.cancel() && late.wait().unwrap() == [7]);
     });
 }
+
+/// The tests that can also run on [lent ranks](crate::common::lend_ranks).
+pub const PORTABLE: &[fn()] = &[
+    mpi_each_senders_messages_come_in_order_whatever_their_tags_and_lengths,
+    a_message_goes_to_the_oldest_receive_that_matches,
+    a_cancelled_receive_loses_no_message,
+];

@@ -3,11 +3,12 @@
 pub mod gpus;
 pub mod limits;
 
+use std::cell::OnceCell;
 use std::fs;
 use std::time::Duration;
 
 use allcomm::{Communicator, Config, DeviceRoute, Error, ErrorKind, HostRoute, Result, Stream};
-use allcomm_launch::{Job, TempFolder, in_rank};
+use allcomm_launch::{Job, Starter, TempFolder, in_rank};
 use allcomm_sim::Sim;
 pub use gpus::gpu_job;
 
@@ -42,6 +43,9 @@ pub fn host_routes() -> [Config; 3] {
 /// Runs `body` on threads, once on each host route.
 #[track_caller]
 pub fn on_host_routes(ranks: usize, body: impl Fn(Communicator) + Sync) {
+    if on_lent_ranks(ranks, &body) {
+        return;
+    }
     for config in host_routes() {
         on_threads(ranks, config, &body);
     }
@@ -50,6 +54,9 @@ pub fn on_host_routes(ranks: usize, body: impl Fn(Communicator) + Sync) {
 /// Runs `body` on threads on each host route, and then on processes on each host route of one node.
 #[track_caller]
 pub fn on_threads_and_processes(ranks: usize, body: impl Fn(Communicator) + Sync) {
+    if on_lent_ranks(ranks, &body) {
+        return;
+    }
     if !in_rank() {
         on_host_routes(ranks, &body);
     }
@@ -58,6 +65,45 @@ pub fn on_threads_and_processes(ranks: usize, body: impl Fn(Communicator) + Sync
             body(world);
         }
     });
+}
+
+/// Runs `body` on processes of one node.
+#[track_caller]
+pub fn on_processes(ranks: usize, body: impl Fn(Communicator)) {
+    if !on_lent_ranks(ranks, &body) {
+        Job::new(ranks).test(|| body(allcomm::init().unwrap()));
+    }
+}
+
+thread_local! {
+    static LENT: OnceCell<Communicator> = const { OnceCell::new() };
+}
+
+/// Runs other modules' `tests` on the ranks of `world`, which so try them on another transport.
+///
+/// [`on_host_routes`], [`on_threads_and_processes`] and [`on_processes`] then take the first ranks of `world`. So the ranks
+/// of those tests must share nothing but their communicator.
+pub fn lend_ranks(world: Communicator, tests: &[fn()]) {
+    LENT.with(|lent| assert!(lent.set(world).is_ok(), "a process lends its rank once"));
+    for test in tests {
+        test();
+    }
+}
+
+/// Runs `body` on so many of the ranks that have been lent, and returns whether any have been.
+fn on_lent_ranks(ranks: usize, body: &dyn Fn(Communicator)) -> bool {
+    LENT.with(|lent| {
+        let Some(world) = lent.get() else { return false };
+        if let Some(group) = world.subset(&Vec::from_iter(0..ranks)).unwrap() {
+            body(group);
+        }
+        true
+    })
+}
+
+/// A job of `allcomm run` with rank `i` on the host `placement[i]`. Its hosts talk over UCX.
+pub fn ucx_job(placement: &[usize]) -> Job {
+    Job::new(placement.len()).started_by(Starter::AllcommRun).hosts(placement)
 }
 
 /// A world of processes on each host route of one node.

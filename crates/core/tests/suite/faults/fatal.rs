@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use std::{fs, thread};
 
 use allcomm::{Config, Error, ErrorKind};
-use allcomm_launch::{Job, Outcome};
+use allcomm_launch::{Job, Outcome, Starter};
 
 use super::stage::{Effect, LENGTHS, Rank, Stage, UNTOUCHED};
 use crate::common::parents_folder;
@@ -54,10 +54,19 @@ pub const FAULT: Fault = Fault {
 };
 
 /// A wrapper that outlives a rank that fails, so that the launcher misses the rank's end.
-pub const OUTLIVING_SCRIPT: &[&str] = &["sh", "-c", r#""$@" || exec sleep 300"#, "sh"];
+const OUTLIVING_SCRIPT: &[&str] = &["sh", "-c", r#""$@" || exec sleep 300"#, "sh"];
+
+/// Such a wrapper for our own launcher, which learns that a job has failed only from a rank's exit. It hides only SIGKILL.
+const HIDING_A_KILL: &[&str] =
+    &["sh", "-c", r#""$@"; status=$?; [ $status = 137 ] && exec sleep 300; exit $status"#, "sh"];
 
 /// How soon the cause must arrive, with many jobs on two cores.
 const AT_ONCE: Duration = Duration::from_secs(3);
+
+/// The wrapper that hides a rank's death from this `starter`.
+pub fn outliving_script(starter: Starter) -> &'static [&'static str] {
+    if starter == Starter::Mpirun { OUTLIVING_SCRIPT } else { HIDING_A_KILL }
+}
 
 /// Makes a call that should fail, and reports it. The error goes no further.
 pub fn call(rank: Rank) {
@@ -113,13 +122,14 @@ impl Fault {
     }
 
     fn job(self, stage: Stage) -> Job {
-        // Finalizing MPI uses up most of the time that such a job has to end, so no other may slow it.
-        let mut job = if self.owns_mpi { stage.job() } else { stage.job().mostly_idle() };
+        // Finalizing MPI uses up most of a shortened time to end, so no other job may slow it.
+        let is_pressed = self.owns_mpi && self.ends_within < FAULT.ends_within;
+        let mut job = if is_pressed { stage.job() } else { stage.job().mostly_idle() };
         for (name, value) in self.env {
             job = job.env(name, value);
         }
         if self.hidden {
-            job = job.wrap(OUTLIVING_SCRIPT);
+            job = job.wrap(outliving_script(stage.starter));
         }
         // Setting Open MPI's `odls_base_sigkill_timeout` to 0 would save a second or two. But version
         // 4.1's launcher then hangs now and then, if a rank fails while another is in `MPI_Finalize`.
@@ -155,6 +165,9 @@ impl Fault {
         let took = now() - began.parse::<f64>().unwrap();
         assert!(took < self.ends_within, "the job ended {took:.1} s after the fault");
         assert_eq!(outcome.status.success(), self.succeeds, "{}", outcome.status);
+        if self.succeeds {
+            outcome.assert_ucx_is_silent();
+        }
         for words in self.words {
             outcome.assert_mentions(&words.replace('#', &culprit.to_string()));
         }
@@ -170,12 +183,13 @@ impl Fault {
     }
 }
 
-fn now() -> f64 {
+/// The seconds since 1970, on which all processes agree.
+pub fn now() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64()
 }
 
 /// What follows `label`, in each line that has it.
-fn after<'a>(label: &'a str, text: &'a str) -> impl Iterator<Item = &'a str> {
+pub fn after<'a>(label: &'a str, text: &'a str) -> impl Iterator<Item = &'a str> {
     text.lines().filter_map(move |line| line.split_once(label)).map(|(_, rest)| rest)
 }
 

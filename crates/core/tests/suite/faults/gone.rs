@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use allcomm::ErrorKind::{PeerFailed, PeerLeft, Timeout};
 use allcomm::{Communicator, Config, Error, Grid, Result, Source, Stencil};
-use allcomm_launch::Job;
+use allcomm_launch::{Job, Starter};
 
-use super::fatal::{OUTLIVING_SCRIPT, say};
+use super::fatal::{outliving_script, say};
 use crate::common::fails;
 
 /// The fewest ranks among which a rank that leaves does not tell all the others.
@@ -19,8 +19,21 @@ const STRANGER: usize = 100;
 /// A tag that no wait takes.
 const CHATTER: u32 = 9;
 
+type Wait = fn(&Communicator, &mut allcomm::Halo<u8>) -> Result<()>;
+
+const HALO_EXCHANGE: Wait = |_, halo| halo.exchange(&mut [0; 3]);
+
+const WAITS_FOR_A_MESSAGE: [Wait; 3] = [
+    |world, _| world.receive(&mut [0], 1, 0).map(drop),
+    |world, _| world.receive_any(&mut [0], Source::Any, Some(0)).map(drop),
+    |world, _| {
+        let mut request = world.start_receive_any(vec![0], Source::Any, Some(0));
+        request.wait_timeout(Duration::MAX).map(drop)
+    },
+];
+
 /// Has rank 1 of three die where the launcher doesn't see it, and rank 0 `wait` for it with no timeout. Rank 2 chatters.
-fn notices_a_death(wait: fn(&Communicator, &mut allcomm::Halo<u8>) -> Result<()>) {
+fn notices_a_death(job: Job, starter: Starter, wait: Wait) {
     let body = || {
         let world = allcomm::init_with(Config::new().timeout(None)).unwrap();
         let mut halo = Grid::new(&world, [3], [true]).unwrap().halo(1, Stencil::Star).unwrap();
@@ -39,7 +52,7 @@ fn notices_a_death(wait: fn(&Communicator, &mut allcomm::Halo<u8>) -> Result<()>
             },
         }
     };
-    let job = Job::new(3).wrap(OUTLIVING_SCRIPT);
+    let job = job.started_by(starter).wrap(outliving_script(starter));
     job.deadline(Duration::from_secs(40)).mostly_idle().test_outcome(body, |outcome| {
         outcome.assert_failure();
         outcome.assert_mentions("blames [1]: PeerLeft");
@@ -49,17 +62,22 @@ fn notices_a_death(wait: fn(&Communicator, &mut allcomm::Halo<u8>) -> Result<()>
 
 #[test]
 fn mpi_idle_a_halo_exchange_notices_a_killed_neighbour() {
-    notices_a_death(|_, halo| halo.exchange(&mut [0; 3]));
+    notices_a_death(Job::new(3), Starter::Mpirun, HALO_EXCHANGE);
 }
 
 #[test]
 fn mpi_idle_a_wait_for_a_message_notices_a_killed_rank() {
-    notices_a_death(|world, _| world.receive(&mut [0], 1, 0).map(drop));
-    notices_a_death(|world, _| world.receive_any(&mut [0], Source::Any, Some(0)).map(drop));
-    notices_a_death(|world, _| {
-        let mut request = world.start_receive_any(vec![0], Source::Any, Some(0));
-        request.wait_timeout(Duration::MAX).map(drop)
-    });
+    for wait in WAITS_FOR_A_MESSAGE {
+        notices_a_death(Job::new(3), Starter::Mpirun, wait);
+    }
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn idle_hosts_every_wait_notices_a_rank_that_is_killed_on_another() {
+    for wait in WAITS_FOR_A_MESSAGE.into_iter().chain([HALO_EXCHANGE]) {
+        notices_a_death(Job::new(3).hosts(&[0, 1, 2]), Starter::AllcommRun, wait);
+    }
 }
 
 #[test]

@@ -9,7 +9,9 @@ use allcomm::{Communicator, Config, DeviceArray, ErrorKind, Halo, Op, Result, So
 use allcomm_launch::Job;
 
 use crate::common::limits::Limit;
-use crate::common::{LONG, StagedRank, fails, host_routes, on_threads_and_processes, still_works};
+use crate::common::{
+    LONG, StagedRank, fails, host_routes, on_threads_and_processes, still_works, ucx_job,
+};
 
 /// Asserts that two threads which each return `Ok` from `body` end in that error, on every host route.
 #[track_caller]
@@ -137,25 +139,35 @@ fn a_timeline_that_cannot_be_written() {
     fails(outcome, ErrorKind::Io, &["writing /dev/full (ALLCOMM_TRACE)"]);
 }
 
+/// Checks that a loss fails a `job` of two, once all have done their work. Each rank holds what `start` returns.
+fn a_loss_fails_at_the_end<T>(job: Job, start: fn() -> T) {
+    let body = || {
+        let _held = start();
+        let world = allcomm::init().unwrap();
+        send_one(&world).unwrap();
+        if world.rank() == 0 {
+            // This is longer than a failing rank waits for the others.
+            sleep(Duration::from_millis(1500));
+            println!("rank 0 has finished");
+        }
+    };
+    job.mostly_idle().test_outcome(body, |outcome| {
+        outcome.assert_failure();
+        outcome.assert_mentions("without receiving 3 x i32 from rank 0 with tag 5");
+        outcome.assert_mentions("rank 0 has finished");
+    });
+}
+
 #[test]
 fn mpi_idle_a_loss_fails_a_job_of_processes_once_all_have_done_their_work() {
-    for owns_mpi in [false, true] {
-        let body = || {
-            let _universe = if owns_mpi { Some(mpi::initialize().unwrap()) } else { None };
-            let world = allcomm::init().unwrap();
-            send_one(&world).unwrap();
-            if world.rank() == 0 {
-                // This is longer than a failing rank waits for the others.
-                sleep(Duration::from_millis(1500));
-                println!("rank 0 has finished");
-            }
-        };
-        Job::new(2).mostly_idle().test_outcome(body, |outcome| {
-            outcome.assert_failure();
-            outcome.assert_mentions("without receiving 3 x i32 from rank 0 with tag 5");
-            outcome.assert_mentions("rank 0 has finished");
-        });
-    }
+    a_loss_fails_at_the_end(Job::new(2), || ());
+    a_loss_fails_at_the_end(Job::new(2), || mpi::initialize().unwrap());
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn idle_hosts_a_loss_fails_a_job_over_ucx_once_all_have_done_their_work() {
+    a_loss_fails_at_the_end(ucx_job(&[0, 1]), || ());
 }
 
 #[test]
@@ -248,3 +260,10 @@ fn mpi_a_flood_of_tiny_messages_that_takes_all_memory_is_an_error() {
         }
     });
 }
+
+/// The tests that can also run on [lent ranks](crate::common::lend_ranks).
+pub const PORTABLE: &[fn()] = &[
+    mpi_a_dropped_receive_that_had_none_loses_nothing_even_if_its_sender_has_left,
+    mpi_a_message_of_any_length_can_be_discarded,
+    mpi_every_send_to_a_rank_that_discards_the_rest_succeeds,
+];

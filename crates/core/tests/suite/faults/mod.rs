@@ -1,9 +1,9 @@
 //! The guarantees of `docs/errors.md`, on every route that needs no GPU.
 
 mod device;
-mod fatal;
+pub mod fatal;
 mod gone;
-mod lost;
+pub mod lost;
 mod mismatch;
 mod refused;
 mod stage;
@@ -13,11 +13,11 @@ use std::io::Write;
 
 use allcomm::{Config, ErrorKind, Route};
 use allcomm_launch::{Flavor, Job, Launcher, in_rank};
-use stage::{HOSTS, ONE_NODE, Stage};
+use stage::{HOSTS, ONE_NODE, SOCKETS, Stage, UCX};
 
 use crate::common::{fails, limits};
 
-/// Makes two tests of each fault, which run it on the stages that a function picks.
+/// Makes a module of tests for each fault, which run it on the stages that a function picks.
 macro_rules! everywhere {
     ($($name:ident => $fault:ident on $pick:ident,)*) => {$(
         mod $name {
@@ -53,6 +53,50 @@ everywhere! {
     launcher_killed => LAUNCHER_KILLED on all,
     unchecked_and_stuck => UNCHECKED_AND_STUCK on through_mpi,
     unchecked_bad_argument => UNCHECKED_BAD_ARGUMENT on through_mpi,
+}
+
+/// Makes tests of each fault with no MPI. Ordinary runs take the one stage that is named, and heavy ones all.
+macro_rules! under_our_launcher {
+    ($($name:ident => $fault:ident at $index:literal,)*) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            #[ignore = "needs network namespaces"]
+            fn idle_hosts_over_ucx() {
+                table::$fault.check(&[UCX[$index]]);
+            }
+
+            #[test]
+            #[ignore = "needs network namespaces and a minute"]
+            fn heavy_idle_hosts_on_every_stage() {
+                table::$fault.check(&[SOCKETS, UCX].concat());
+            }
+        }
+    )*};
+}
+
+under_our_launcher! {
+    run_returns_early => RETURNS_EARLY at 0,
+    run_exits => EXITS at 1,
+    run_drops_and_computes => DROPS_AND_COMPUTES at 1,
+    run_panics => PANICS at 1,
+    run_panics_while_others_compute => PANICS_WHILE_OTHERS_COMPUTE at 0,
+    run_stuck => STUCK at 0,
+    run_stopped => STOPPED at 1,
+    run_stopped_in_a_call => STOPPED_IN_A_CALL at 0,
+    run_late => LATE at 1,
+    run_killed => KILLED at 0,
+    run_killed_unseen => KILLED_AND_NOTICED_AT_ONCE at 0,
+    run_killed_with_a_child => KILLED_WITH_A_CHILD at 1,
+    run_launcher_killed => LAUNCHER_KILLED at 0,
+}
+
+#[test]
+fn idle_faults_on_one_node_over_sockets() {
+    for fault in [table::RETURNS_EARLY, table::PANICS, table::STOPPED, table::KILLED_WITH_A_CHILD] {
+        fault.check(&SOCKETS[..1]);
+    }
 }
 
 fn all(stages: &[Stage]) -> Vec<Stage> {
@@ -96,6 +140,17 @@ fn mpi_hosts_refusals() {
     refusals(HOSTS);
 }
 
+#[test]
+fn refusals_over_sockets() {
+    refusals(&SOCKETS[..1]);
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_refusals_over_ucx() {
+    refusals(&UCX[1..]);
+}
+
 fn without_ptrace(stages: &[Stage]) {
     for &stage in stages {
         // Otherwise UCX turns to TCP for long messages, and MPICH 4.0 then hangs in finalize.
@@ -136,7 +191,7 @@ fn mpi_hosts_whose_dev_shm_is_smaller_than_the_arrays() {
 
 #[test]
 fn mpi_idle_shared_memory_shows_a_death_that_the_launcher_misses() {
-    table::KILLED_UNSEEN_IN_SHARED_MEMORY.check(&ONE_NODE[..1]);
+    table::KILLED_AND_NOTICED_AT_ONCE.check(&ONE_NODE[..1]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use allcomm::ErrorKind::{InvalidArgument, Mismatch, OutOfMemory, PeerFailed, Unavailable};
 use allcomm::{Config, DeviceRoute, ErrorKind, HostRoute, Result, Route};
+use allcomm_launch::Starter;
 use allcomm_sim::Sim;
 
 use super::stage::{Call, Collective, Effect, LENGTHS, Rank, Stage, UNTOUCHED};
@@ -84,12 +85,16 @@ pub fn differing_settings(stage: Stage, me: usize, culprit: usize) {
 
 /// A node's first rank can't make the memory, or another can't receive it.
 pub fn no_shared_memory(stage: Stage, me: usize) {
+    let is_first_node_shared = stage.hosts.is_empty() || stage.hosts[1..].contains(&stage.hosts[0]);
+    if !is_first_node_shared {
+        return;
+    }
     let mut table = vec![(0, Limit::no_files as fn() -> Limit, "File too large")];
-    if stage.hosts.is_empty() {
-        // Between hosts, MPI needs descriptors too.
-        table.push((2, Limit::no_descriptors, "Too many open files"));
-    } else {
+    if !stage.hosts.is_empty() {
         table.push((1, Limit::no_large_files, "File too large"));
+    } else if stage.starter == Starter::Mpirun {
+        // Between hosts, and with no MPI, the transport needs descriptors too.
+        table.push((2, Limit::no_descriptors, "Too many open files"));
     }
     for (culprit, limit, cause) in table {
         let limit = if me == culprit { Some(limit()) } else { None };

@@ -6,7 +6,7 @@ use allcomm::{
     Buffer, BufferMut, Communicator, Config, DeviceArray, Element, HostArray, Layout, Op, Order,
     Result, Route, Stream,
 };
-use allcomm_launch::Job;
+use allcomm_launch::{Job, Starter};
 use allcomm_sim::Sim;
 
 use crate::common::gpu_job;
@@ -18,10 +18,15 @@ pub struct Stage {
     /// The host of each rank, or nothing for one node.
     pub hosts: &'static [usize],
     pub gpu: Gpu,
+    pub starter: Starter,
 }
 
 const fn stage(route: Route, hosts: &'static [usize], gpu: Gpu) -> Stage {
-    Stage { route, hosts, gpu }
+    Stage { route, hosts, gpu, starter: Starter::Mpirun }
+}
+
+const fn under_our_launcher(route: Route, hosts: &'static [usize]) -> Stage {
+    Stage { route, hosts, gpu: Gpu::Simulated, starter: Starter::AllcommRun }
 }
 
 pub const ONE_NODE: &[Stage] = &[
@@ -35,6 +40,20 @@ pub const ONE_NODE: &[Stage] = &[
 pub const HOSTS: &[Stage] = &[
     stage(Route::ShmMpi, &[0, 1, 0, 1, 0], Gpu::Simulated),
     stage(Route::Mpi, &[0, 1, 0, 2], Gpu::Simulated),
+];
+
+/// One node with no MPI.
+pub const SOCKETS: &[Stage] = &[
+    under_our_launcher(Route::Shm, &[]),
+    under_our_launcher(Route::Staged, &[]),
+    under_our_launcher(Route::Ipc, &[]),
+];
+
+/// Two hosts and four, with no MPI.
+pub const UCX: &[Stage] = &[
+    under_our_launcher(Route::ShmMpi, &[0, 0, 1, 1]),
+    under_our_launcher(Route::Mpi, &[0, 1, 2, 3]),
+    under_our_launcher(Route::ShmMpi, &[0, 1, 0, 1, 0]),
 ];
 
 pub const GPUS: &[Stage] = &[
@@ -53,6 +72,7 @@ impl Stage {
             Gpu::Real => gpu_job(self.ranks(), &self.route.to_string()),
             Gpu::Simulated => Job::new(self.ranks()).env("CUDA_VISIBLE_DEVICES", ""),
         };
+        let job = job.started_by(self.starter);
         let job = if self.hosts.is_empty() { job } else { job.hosts(self.hosts) };
         let host_route = if self.route == Route::Mpi { "mpi" } else { "auto" };
         // Printing a backtrace would take much of the time that a panic has.

@@ -70,14 +70,16 @@ pub const STUCK: Fault = Fault {
     ..FAULT
 };
 
-pub const STOPPED_IN_A_UNIVERSE: Fault = Fault {
+/// A stopped rank's kernel still answers, so it is not taken for dead however short the link's timeout is.
+pub const STOPPED: Fault = Fault {
     act: |rank| signal_self(libc::SIGSTOP, rank),
-    owns_mpi: true,
-    env: &[TIMEOUT],
+    env: &[TIMEOUT, ("ALLCOMM_LINK_TIMEOUT", "1s")],
     kinds: &[Timeout],
     words: &["ending the job: Timeout"],
     ..FAULT
 };
+
+pub const STOPPED_IN_A_UNIVERSE: Fault = Fault { owns_mpi: true, ..STOPPED };
 
 /// Every rank returns 0, and some may even have a result, but a timeout still fails the job.
 pub const LATE: Fault = Fault {
@@ -86,8 +88,7 @@ pub const LATE: Fault = Fault {
         thread::sleep(Duration::from_millis(2200));
         call(rank);
     },
-    owns_mpi: false,
-    ..STOPPED_IN_A_UNIVERSE
+    ..STOPPED
 };
 
 /// The others may be anywhere in a call, inside MPI too.
@@ -111,7 +112,7 @@ pub const KILLED: Fault = Fault {
     ..FAULT
 };
 
-/// Shared memory shows the death at once. Elsewhere it takes the timeout.
+/// Shared memory and sockets show the death at once. Under MPI between nodes it takes the timeout.
 pub const KILLED_UNSEEN: Fault = Fault {
     culprit: 2,
     act: |rank| signal_self(libc::SIGKILL, rank),
@@ -122,8 +123,20 @@ pub const KILLED_UNSEEN: Fault = Fault {
     ..FAULT
 };
 
-pub const KILLED_UNSEEN_IN_SHARED_MEMORY: Fault =
+pub const KILLED_AND_NOTICED_AT_ONCE: Fault =
     Fault { kinds: &[PeerLeft], words: &["the process of rank # has died"], ..KILLED_UNSEEN };
+
+/// The child lives on, with copies of all its parent's descriptors.
+pub const KILLED_WITH_A_CHILD: Fault = Fault {
+    act: |rank| {
+        // SAFETY: the child only sleeps until it is killed.
+        if unsafe { libc::fork() } != 0 {
+            signal(process::id() as i32, libc::SIGKILL);
+        }
+        compute(rank);
+    },
+    ..KILLED_AND_NOTICED_AT_ONCE
+};
 
 pub const LAUNCHER_KILLED: Fault = Fault {
     culprit: 0,

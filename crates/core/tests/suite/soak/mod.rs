@@ -16,7 +16,7 @@ use fastrand::Rng;
 use memory::{Host, Memory};
 use turn::Dealer;
 
-use crate::common::{Footprint, StagedRank};
+use crate::common::{Footprint, StagedRank, ucx_job};
 
 /// How much the resident size may grow after the warm-up, in KiB. Across hosts it moves by up to
 /// 400. Over a million calls, this is under two bytes a call.
@@ -91,6 +91,7 @@ fn soak(world: &Communicator, memory: impl Memory, route: Route, chunk: Option<u
 fn launch(job: Job, ranks: usize, body: impl FnOnce()) {
     job.deadline(Duration::from_secs(600)).test_outcome(body, |outcome: &Outcome| {
         outcome.assert_success();
+        outcome.assert_ucx_is_silent();
         assert_eq!(outcome.stdout.matches("soak: ").count(), ranks, "a rank left early");
     });
 }
@@ -154,6 +155,23 @@ fn mpi_hosts_in_an_uneven_interleaved_placement() {
         launch(job(), 5, || on_the_host(HostRoute::Auto, Route::ShmMpi, chunk, 10_000));
     }
     launch(job(), 5, || staged(HostRoute::Auto, 5_000));
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_over_ucx() {
+    launch(ucx_job(&[0, 0, 1]), 3, || on_the_host(HostRoute::Auto, Route::ShmMpi, None, 5_000));
+}
+
+#[test]
+#[ignore = "needs network namespaces and a minute"]
+fn heavy_hosts_over_ucx() {
+    let job = || ucx_job(&[0, 1, 0, 1, 0]);
+    for chunk in [None, Some(TINY_CHUNK)] {
+        launch(job(), 5, || on_the_host(HostRoute::Auto, Route::ShmMpi, chunk, 30_000));
+    }
+    launch(job(), 5, || staged(HostRoute::Auto, 5_000));
+    launch(ucx_job(&[0, 1, 2, 3]), 4, || on_the_host(HostRoute::Auto, Route::Mpi, None, 30_000));
 }
 
 #[test]
