@@ -13,6 +13,7 @@ use crate::model::mismatch::RankList;
 use crate::model::placement::Placement;
 use crate::progress::job::Job;
 use crate::progress::waits::blame::{Blame, Stalled};
+use crate::progress::waits::clock::Clock;
 use crate::progress::waits::deadline::Deadline;
 use crate::progress::waits::watchdog;
 use crate::sys::limits::Limits;
@@ -34,8 +35,9 @@ const GRACE_IN_FAILURE: Duration = Duration::from_secs(1);
 /// The jobs that have yet to end.
 static RUNNING: Mutex<Vec<Arc<Running>>> = Mutex::new(Vec::new());
 
-/// The first failure or loss of a job that has ended.
+/// The first failure of a job that has ended, and the first loss.
 static PAST_FAILURE: OnceLock<Error> = OnceLock::new();
+static PAST_LOSS: OnceLock<Error> = OnceLock::new();
 
 /// The process is known to be on its way to a failure.
 static IS_FAILING: AtomicBool = AtomicBool::new(false);
@@ -110,9 +112,11 @@ impl Running {
 
     /// Keeps the job's failure or loss, if it has one, for the process's exit.
     fn record_outcome(&self) {
-        if let Some(cause) = self.job.failure.get().or(self.job.losses.first()) {
+        if let Some(cause) = self.job.failure.get() {
             PAST_FAILURE.get_or_init(|| cause.clone());
             IS_FAILING.store(true, Relaxed);
+        } else if let Some(loss) = self.job.losses.first() {
+            PAST_LOSS.get_or_init(|| loss.clone());
         }
     }
 }
@@ -207,7 +211,7 @@ extern "C" fn on_process_exit(status: c_int, _: *mut c_void) {
 fn wind_down_within(limit: Duration) -> Result<()> {
     let exiting = |running| Exiting { running, limit, deadline: Deadline::default() };
     let mut endings = Vec::from_iter(running().into_iter().map(exiting));
-    let outcome = end::wind_down(&mut endings);
+    let outcome = end::wind_down(&mut endings).and_then(|()| outlast_others_after_loss(&endings));
     IS_FAILING.fetch_or(outcome.is_err(), Relaxed);
     for Exiting { running, .. } in &endings {
         running.job.losses.settle();
@@ -215,10 +219,28 @@ fn wind_down_within(limit: Duration) -> Result<()> {
         running.record_outcome();
     }
     outcome?;
-    match PAST_FAILURE.get() {
+    match PAST_FAILURE.get().or(PAST_LOSS.get()) {
         Some(failure) if has_own_jobs() => Err(failure.clone()),
         _ => Ok(()),
     }
+}
+
+/// Waits until the other ranks have left, if lost data is all that this process will fail for. Its launcher would end them
+/// at its exit, and their work may be sound.
+fn outlast_others_after_loss(endings: &[Exiting]) -> Result<()> {
+    let jobs = || endings.iter().map(Ending::job);
+    if PAST_LOSS.get().is_none() && jobs().all(|job| job.losses.settle().is_none()) {
+        return Ok(());
+    }
+    let has_failed = || IS_FAILING.load(Relaxed) || jobs().any(|job| job.failure.get().is_some());
+    let mut clock = Clock::default();
+    // A job that still has a call under way can never be over. The watchdogs move the others on.
+    while !has_failed() && jobs().any(|job| job.close_open() && !job.is_over()) {
+        clock.tick();
+        interrupt::check()?;
+        clock.back_off();
+    }
+    Ok(())
 }
 
 /// A job whose process is exiting. The other ranks can go on without it, so it waits only for what they need of it.
