@@ -62,14 +62,21 @@ const WAITING: Work = |world, _| {
     if world.rank() == world.size() - 1 {
         thread::sleep(2 * LINK_TIMEOUT);
     }
-    world.barrier()
+    barriers(world)
 };
 
 /// No rank is in a call while the link's time runs out.
 const IDLE: Work = |world, _| {
     thread::sleep(2 * LINK_TIMEOUT);
-    world.barrier()
+    barriers(world)
 };
+
+/// One barrier may succeed after an outage, on what has come before it.
+fn barriers(world: &Communicator) -> Result<()> {
+    loop {
+        world.barrier()?;
+    }
+}
 
 fn with_short_link_timeout(job: Job) -> Job {
     let job = job.env("ALLCOMM_LINK_TIMEOUT", format!("{LINK_TIMEOUT:?}"));
