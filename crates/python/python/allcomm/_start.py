@@ -65,8 +65,8 @@ def init(
     if launcher and launcher.ranks != 1:
         raise UnavailableError(
             f"init: allcomm has no MPI: {_loader.why_no_mpi}. It needs one, since "
-            f"{launcher.description} has started this process, and not `python -m allcomm`. To "
-            "run each process as one rank on purpose, unset that variable"
+            f"{launcher.description} has started this process, and not `python -m allcomm` or "
+            "`srun --mpi=pmi2`. To run each process as one rank on purpose, unset that variable"
         )
     launched = _native.launched()
     if not launched or launched.size == 1:
