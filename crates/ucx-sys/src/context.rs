@@ -77,6 +77,18 @@ impl Config {
         if release_of(ucp()) >= SETTING_FROM { self.suggest("RCACHE_ENABLE", "n") } else { Ok(()) }
     }
 
+    /// Lets endpoints that report failures connect in one host, with no interface but loopback.
+    ///
+    /// Release 1.20 takes its host's id for the loopback interface's address, and finds no route to that. There they use
+    /// shared memory.
+    pub fn allow_loopback(&mut self) -> Result<()> {
+        const AFFECTED: std::ops::Range<[u32; 2]> = [1, 20]..[1, 22];
+        if AFFECTED.contains(&release_of(ucp())) {
+            self.suggest("MM_ERROR_HANDLING", "y")?;
+        }
+        Ok(())
+    }
+
     /// Starts UCX, for tagged transfers with about so many `peers`.
     pub fn start(self, waking: Waking, peers: usize) -> Result<Arc<Context>> {
         let fields = UCP_PARAM_FIELD_FEATURES

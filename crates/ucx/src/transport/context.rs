@@ -71,6 +71,9 @@ impl Contexts {
         config.set("NET_DEVICES", &devices.join(","))?;
         // A build without RDMA would complain of those ports. The general context has reported the user's own mistakes.
         config.suggest("WARN_INVALID_CONFIG", "n")?;
+        if interface.address.is_loopback() {
+            config.allow_loopback()?;
+        }
         if allows_tcp(chosen(&self.transport, "TLS")) {
             config.allow_bridge(&interface.name)?;
             if interface.address.is_ipv6() && !self.transport.contains_key("TCP_AF_PRIO") {

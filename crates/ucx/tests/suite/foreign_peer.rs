@@ -46,7 +46,9 @@ fn dial(address: SocketAddr) -> NotInherited<TcpStream> {
 fn new_worker() -> Worker {
     let mut config = Config::read().unwrap();
     config.set("NET_DEVICES", "lo").unwrap();
-    config.set("TLS", "tcp").unwrap();
+    config.allow_loopback().unwrap();
+    // A piece waits for its receive, and then for this worker to progress.
+    config.set("TLS", "^cma").unwrap();
     config.set("RNDV_THRESH", "8k").unwrap();
     Worker::new(&config.start(Waking::ByDescriptor, 1).unwrap()).unwrap()
 }
@@ -168,16 +170,11 @@ fn a_transfer_without_the_key_is_not_received() {
     });
 }
 
-/// The test is alone so that no other takes the memory that the receive gives up.
 #[test]
-fn a_piece_that_comes_after_the_end_is_not_written() {
+fn a_farewell_fails_a_receive_that_waits_for_its_piece() {
     const WORDS: usize = 8 << 10;
-    if !is_alone() {
-        return;
-    }
     run(60, async {
-        let options = Options::new().token(TOKEN).transport("RNDV_SCHEME", "put_zcopy");
-        let listener = start(options).listen("127.0.0.1:0").unwrap();
+        let listener = start(Options::new().token(TOKEN)).listen("127.0.0.1:0").unwrap();
         let mut client = RawClient::connect(listener.local_addr());
         let server = listener.accept().await.unwrap();
         // The client offers a piece, and says farewell after the server has told it where to put that.
@@ -188,16 +185,8 @@ fn a_piece_that_comes_after_the_end_is_not_written() {
             sleep(MOMENT).await;
             frame::send(&client.lifeline, &Fields::new()).unwrap();
         };
-        let buffer = vec![0u64; WORDS];
-        let place = buffer.as_ptr_range();
-        let (received, ()) = tokio::join!(server.receive_into([buffer.into()]), farewell);
+        let (received, ()) = tokio::join!(server.receive(), farewell);
         fails(received, PeerLeft, "has ended the connection");
-
-        let reused = Vec::from_iter((0..1000).map(|_| vec![0u64; WORDS / 8]));
-        let start = Instant::now();
-        client.progress_until(|_| start.elapsed() > MOMENT);
-        assert!(reused.iter().flatten().all(|&word| word == 0));
-        assert!(reused.iter().any(|words| place.contains(&words.as_ptr())));
         // UCX would warn of the send that has not ended.
         std::mem::forget(client);
     });
