@@ -63,8 +63,9 @@ pub fn test() -> Result {
     execute(&mut pytest)
 }
 
+/// Whether a wheel is optimised.
 #[derive(Clone, Copy)]
-enum Profile {
+pub enum Profile {
     Debug,
     Release,
 }
@@ -88,7 +89,7 @@ impl Profile {
 }
 
 /// Makes the wheel, and returns its path.
-fn build(profile: Profile) -> Result<PathBuf> {
+pub fn build(profile: Profile) -> Result<PathBuf> {
     python::available()?;
     setup::libclang()?;
     let builder = Builder::new(profile)?;

@@ -120,6 +120,11 @@ def test_the_variable_does_not_replace_a_loaded_mpi() -> None:
     assert "ALLCOMM_MPI is 'mpich', but the process has loaded another MPI" in err
 
 
+def test_mpichs_mpirun_also_starts_ranks_that_have_no_mpi() -> None:
+    out, _ = finish(start(under(MPIRUNS["the system's MPICH"], JOB), ALLCOMM_MPI="none"))
+    assert "HAS_MPI=False" in out and not libraries(out, "libmpi(?:ch)?")
+
+
 def test_a_launcher_whose_mpi_cannot_be_loaded_makes_no_world_of_one(tmp_path: Path) -> None:
     broken = tmp_path / "libmpi.so.40"
     broken.touch()

@@ -61,6 +61,9 @@ def families_of_launcher() -> list[Family]:
         return [Family.MPICH]
     if "PMIX_RANK" in os.environ:
         return [Family.OPEN_MPI, Family.MPICH]
+    # Most builds of Open MPI abort under this PMI, which the module with no MPI can speak itself.
+    if "PMI_FD" in os.environ:
+        return [Family.MPICH]
     return [Family.MPICH, Family.OPEN_MPI]
 
 
