@@ -1,12 +1,15 @@
 //! What this machine has for the tests. Each function installs what it can, or says what is missing.
 
 use std::ffi::{c_int, c_uint};
+use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
-use allcomm_launch::{Flavor, find_program, hosts_available};
+use allcomm_launch::{Flavor, TempFolder, find_program, hosts_available};
 use libloading::Library;
 
-use crate::process::{Result, capture};
+use crate::cargo::Workspace;
+use crate::process::{Result, capture, execute};
 use crate::system::{self, Need};
 
 /// Makes sure of UCX, which the endpoints load.
@@ -29,11 +32,37 @@ pub fn hosts(flavor: Flavor) -> Result {
     if flavor == Flavor::Mpich {
         return Err("MPICH can hang on more than two hosts that share a machine".into());
     }
+    namespaces()
+}
+
+fn namespaces() -> Result {
     let has_ip = ["ip", "/usr/sbin/ip", "/sbin/ip"].iter().any(|name| find_program(name).is_some());
     if system::is_root() && !has_ip {
         system::install(&[Need::Iproute2])?;
     }
     Ok(hosts_available()?)
+}
+
+/// Makes sure of a Slurm for a private cluster, and returns the folder that it is in.
+///
+/// Debian's packages are only unpacked. Installing them would add users, and start daemons now and at every boot.
+pub fn slurm() -> Result<PathBuf> {
+    const PACKAGES: [&str; 4] = ["slurm-client", "slurm-wlm-basic-plugins", "slurmctld", "slurmd"];
+    namespaces()?;
+    let root = Workspace::read()?.target_dir.join("slurm/root");
+    if root.exists() {
+        return Ok(root);
+    }
+    system::install(&[Need::SlurmLibraries])?;
+    let downloads = TempFolder::new()?;
+    execute(Command::new("apt-get").arg("download").args(PACKAGES).current_dir(downloads.path()))?;
+    let unfinished = root.with_extension("partial");
+    fs::create_dir_all(&unfinished)?;
+    for package in fs::read_dir(downloads.path())? {
+        capture(Command::new("dpkg-deb").arg("--extract").arg(package?.path()).arg(&unfinished))?;
+    }
+    fs::rename(unfinished, &root)?;
+    Ok(root)
 }
 
 /// Returns a Python that has NumPy, and an mpi4py that was built for `flavor`.

@@ -6,20 +6,35 @@ use std::process::Command;
 use std::{env, fs, io};
 
 use allcomm_launch::{Flavor, Job, Launcher};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crate::cargo;
 use crate::process::{Result, capture, execute};
 use crate::system::{self, Need};
+use crate::{cargo, machine};
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Also rustfmt, clippy, ruff and mypy
     #[arg(long)]
     lint: bool,
+    /// Also Slurm, for `test --heavy`, unpacked under the target folder
+    #[arg(long)]
+    heavy: bool,
+    /// That MPI, beside any other
+    #[arg(long, value_parser = flavor_parser())]
+    mpi: Option<Flavor>,
+}
+
+pub fn flavor_parser() -> impl TypedValueParser<Value = Flavor> {
+    let names = PossibleValuesParser::new([Flavor::OpenMpi.name(), Flavor::Mpich.name()]);
+    names.map(|name| if name == Flavor::Mpich.name() { Flavor::Mpich } else { Flavor::OpenMpi })
 }
 
 pub fn run(options: &Options) -> Result {
-    prepare(None)?;
+    prepare(options.mpi)?;
+    if options.heavy {
+        machine::slurm()?;
+    }
     if options.lint { lint_tools() } else { Ok(()) }
 }
 

@@ -19,6 +19,8 @@ pub enum Need {
     Gfortran,
     Mpi4py,
     Ucx,
+    /// What Slurm links, and the `libpmix.so` that it loads.
+    SlurmLibraries,
     #[cfg(feature = "bindgen")]
     UcxHeaders,
 }
@@ -78,6 +80,13 @@ impl Need {
                 dnf: "ucx-devel",
                 zypper: "libucp-devel",
                 pacman: "openucx",
+            },
+            Self::SlurmLibraries => Packages {
+                title: "Slurm's libraries",
+                apt: "libhwloc15 liblz4-1 libnuma1 libpam0g libpmix-dev",
+                dnf: "",
+                zypper: "",
+                pacman: "",
             },
             Self::Gfortran => Packages {
                 title: "gfortran",

@@ -4,21 +4,23 @@
 //!
 //! | tag | the test |
 //! |---|---|
-//! | `mpi_` | starts MPI, so `--mpi` repeats it; a job refuses to start from any other test |
+//! | `mpi_` | starts MPI, so `--mpi` repeats it; a job under an MPI refuses to start from any other test |
 //! | `idle_` | sleeps for seconds and hardly computes, so several such tests run at once |
 //! | `gpu_` | needs a GPU |
 //! | `hosts_` | needs hosts made of network namespaces |
 //! | `mpi4py_` | needs mpi4py |
+//! | `slurm_` | needs Slurm, and such hosts for its nodes |
 //! | `heavy_` | takes minutes or gigabytes |
 //!
-//! A test with one of the last four is `#[ignore]`d, and runs if it has all that it names.
+//! A test with one of the last five is `#[ignore]`d, and runs if it has all that it names.
+
+mod slurm;
 
 use std::collections::BTreeSet;
 use std::process::Command;
 use std::time::Instant;
 
 use allcomm_launch::{Flavor, MPI_TAG};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::cargo::{self, Workspace};
 use crate::process::{Result, capture, execute};
@@ -37,16 +39,14 @@ pub struct Options {
     #[arg(long)]
     heavy: bool,
     /// Only the tests that start MPI, against that MPI
-    #[arg(long, value_parser = flavor_parser())]
+    #[arg(long, value_parser = setup::flavor_parser())]
     mpi: Option<Flavor>,
     /// Only the back end for that PyTorch, with PyTorch's own suite
     #[arg(long, value_name = "VERSION")]
     torch: Option<String>,
-}
-
-fn flavor_parser() -> impl TypedValueParser<Value = Flavor> {
-    let names = PossibleValuesParser::new([Flavor::OpenMpi.name(), Flavor::Mpich.name()]);
-    names.map(|name| if name == Flavor::Mpich.name() { Flavor::Mpich } else { Flavor::OpenMpi })
+    /// Only install what the tests need, and build them
+    #[arg(long, conflicts_with = "torch")]
+    build_only: bool,
 }
 
 /// Something that ignored tests need.
@@ -66,21 +66,34 @@ pub fn run(options: &Options) -> Result {
     machine::gfortran()?;
     let python = machine::python_with_mpi4py(mpi.flavor());
     let scope = if options.mpi.is_some() { Scope::MpiTests } else { Scope::Everything };
+    let heavy = || if options.heavy { Ok(()) } else { Err("--heavy was not given".into()) };
+    let workspace = Workspace::read()?;
+    let slurm_root = match scope {
+        Scope::Everything => {
+            heavy().and_then(|()| python::available()).and_then(|()| machine::slurm())
+        }
+        Scope::MpiTests => Err("--mpi was given".into()),
+    };
+    let slurm = slurm_root.as_deref().ok().map(|root| slurm::Programs::build(&workspace, root));
     let tests = Tests {
-        workspace: Workspace::read()?,
+        slurm: slurm.transpose()?,
+        workspace,
         mpi: &mpi,
         scope,
         python: python.as_ref().ok().copied(),
     };
-    let heavy = || if options.heavy { Ok(()) } else { Err("--heavy was not given".into()) };
     let requirements = [
         Requirement { tag: "hosts_", availability: machine::hosts(mpi.flavor()) },
         Requirement { tag: "mpi4py_", availability: python.map(drop) },
         Requirement { tag: GPU_TAG, availability: machine::gpu() },
+        Requirement { tag: "slurm_", availability: slurm_root.map(drop) },
         Requirement { tag: "heavy_", availability: heavy() },
     ];
 
     timed("building the tests", || tests.build())?;
+    if options.build_only {
+        return Ok(());
+    }
     timed("the ordinary tests", || tests.run_ordinary())?;
     tests.run_tagged(&requirements)?;
     timed("the doc tests", || execute(tests.cargo("test").arg("--doc")))?;
@@ -125,6 +138,7 @@ struct Tests<'a> {
     scope: Scope,
     /// The Python that has mpi4py.
     python: Option<&'static str>,
+    slurm: Option<slurm::Programs>,
 }
 
 impl Tests<'_> {
@@ -134,6 +148,9 @@ impl Tests<'_> {
         command.args(cargo::EVERYTHING);
         if let Some(python) = self.python {
             command.env("PYTHON", python);
+        }
+        if let Some(slurm) = &self.slurm {
+            slurm.give_to(&mut command);
         }
         if self.scope == Scope::MpiTests {
             cargo::build_apart(&mut command, &self.workspace, "dev", self.mpi.flavor());
