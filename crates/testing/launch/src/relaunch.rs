@@ -8,6 +8,7 @@
 use std::cell::Cell;
 use std::io::Write;
 use std::path::PathBuf;
+use std::process::ExitStatus;
 use std::{env, fs, io, process, thread};
 
 use crate::rank::{LAUNCH, PARENT, RECEIPTS};
@@ -53,7 +54,8 @@ impl Job {
     pub fn test_outcome(self, body: impl FnOnce(), judge: impl FnOnce(&Outcome)) {
         if let Some(Relaunched { outcome, .. }) = self.relaunch(Box::new(body)) {
             // The harness shows this only if the test fails.
-            println!("the job ended with {}:\n{}", outcome.status, outcome.output());
+            let statuses = Vec::from_iter(outcome.statuses.iter().map(ExitStatus::to_string));
+            println!("the job ended with {}:\n{}", statuses.join(", "), outcome.output());
             judge(&outcome);
         }
     }

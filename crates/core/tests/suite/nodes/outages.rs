@@ -39,13 +39,15 @@ const STARTED_ALL_REDUCE: Work = |world, buffer| {
     outcome.map(drop)
 };
 
-/// The last rank sends to each of the others in turn.
+/// The ranks of the last host take shares of the others, and send to each of those in turn.
 const MESSAGES: Work = |world, buffer| {
-    let last = world.size() - 1;
-    if world.rank() == last {
-        (0..last).try_for_each(|to| world.send(buffer, to, 0))
-    } else {
-        world.receive(buffer, last, 0).map(drop)
+    let senders = world.size() / world.node_count();
+    let receivers = world.size() - senders;
+    match world.rank().checked_sub(receivers) {
+        Some(first) => {
+            (first..receivers).step_by(senders).try_for_each(|to| world.send(buffer, to, 0))
+        }
+        None => world.receive(buffer, receivers + world.rank() % senders, 0).map(drop),
     }
 };
 
