@@ -72,7 +72,8 @@ fn main() -> ExitCode {
         return ExitCode::FAILURE;
     }
     let outcome = match command {
-        Command::Run(arguments) => Ok(allcomm_run::run(&arguments).into()),
+        // SAFETY: this is the only thread.
+        Command::Run(arguments) => Ok(unsafe { allcomm_run::run(&arguments) }.into()),
         Command::Info => info(),
         Command::Check(arguments) => check::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),

@@ -48,7 +48,9 @@ impl Settings {
 /// Runs the launcher, as `python -m allcomm` with these `words`, and returns its exit status.
 #[pyfunction]
 pub fn launch(py: Python, python: OsString, words: Vec<OsString>) -> u8 {
-    py.detach(|| allcomm_run::python_main(&python, words))
+    // SAFETY: only `__main__.py` calls this, before any other call of this module's. So no other thread has run Rust's
+    // library, and glibc frees its own locks in a child.
+    py.detach(|| unsafe { allcomm_run::python_main(&python, words) })
 }
 
 /// Names the UCX library to load if the site has none.

@@ -19,14 +19,17 @@ use crate::signals;
 static TO_SUPERVISOR: AtomicI32 = AtomicI32::new(-1);
 
 /// Runs `supervise` in a child process, with its end of that socket, and returns the exit status that it returns.
-pub(crate) fn run(supervise: impl FnOnce(UnixStream) -> u8) -> io::Result<u8> {
+///
+/// # Safety
+/// No other thread holds a lock that `supervise` needs.
+pub(crate) unsafe fn run(supervise: impl FnOnce(UnixStream) -> u8) -> io::Result<u8> {
     let (own_end, supervisors_end) = UnixStream::pair()?;
     let heeded = signals::heeded();
     // If this were ignored, the kernel would discard the child's status.
     signals::set_default_action(libc::SIGCHLD);
     // A signal must wait until both processes are ready for it.
     signals::block_only(&heeded);
-    // SAFETY: the process is doing nothing else, so no other thread holds a lock that the child needs.
+    // SAFETY: the caller has promised that no other thread holds a lock that the child needs.
     let forked = unsafe { libc::fork() };
     if forked < 0 {
         return Err(io::Error::last_os_error());

@@ -9,6 +9,9 @@ use allcomm_types::{Error, Result};
 
 use crate::arguments::{Address, Options};
 
+/// The variable with the number of nodes on which `srun` has started tasks.
+const STEP_NODES: &str = "SLURM_STEP_NUM_NODES";
+
 /// This node's part of a job.
 pub(crate) struct Job {
     /// The program, and then its arguments.
@@ -55,6 +58,12 @@ impl Job {
 
 fn cluster(options: &Options) -> Result<Option<Cluster>> {
     let Some(address) = options.address.clone() else {
+        if let (None, Some(nodes @ 2..)) = (options.nodes, number_in(STEP_NODES)) {
+            return Err(Error::invalid(format!(
+                "srun has started launchers on {nodes} nodes; give --address HOST:PORT to make one \
+                 job of them, or --nodes 1 for a job on each"
+            )));
+        }
         if options.nodes.unwrap_or(1) == 1 && options.node_rank.unwrap_or(0) == 0 {
             return Ok(None);
         }
@@ -95,6 +104,10 @@ fn cluster(options: &Options) -> Result<Option<Cluster>> {
     }))
 }
 
+fn number_in(variable: &str) -> Option<usize> {
+    env::var(variable).ok()?.trim().parse().ok()
+}
+
 /// What `srun` has started, when that is one launcher on each node.
 struct SlurmStep {
     nodes: usize,
@@ -103,8 +116,7 @@ struct SlurmStep {
 
 impl SlurmStep {
     fn current() -> Result<Self> {
-        let number = |name| env::var(name).ok()?.trim().parse::<usize>().ok();
-        let numbers = ["SLURM_STEP_NUM_NODES", "SLURM_STEP_NUM_TASKS", "SLURM_NODEID"].map(number);
+        let numbers = [STEP_NODES, "SLURM_STEP_NUM_TASKS", "SLURM_NODEID"].map(number_in);
         let [Some(nodes @ 1..), Some(tasks), Some(node)] = numbers else {
             return Err(Error::invalid(
                 "--address needs --nodes and --node-rank, unless srun starts the launchers",

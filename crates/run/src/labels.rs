@@ -1,15 +1,18 @@
 //! Copying the ranks' output, with its rank in front of each line.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 use std::sync::mpsc::Sender;
 use std::thread;
 
 use allcomm_types::lock;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::stdio;
 
-use crate::event::Event;
+use crate::event::{Cause, Event};
 
 /// A longer line is broken, so that output with no newlines can't fill the memory.
 const LONGEST_LINE: u64 = 1 << 20;
@@ -28,12 +31,24 @@ pub(crate) enum Stream {
 }
 
 impl Stream {
-    fn write_all(self, lines: &[u8]) -> io::Result<()> {
+    fn write_all(self, mut lines: &[u8]) -> io::Result<()> {
         let _writing = lock(&WRITING);
-        match self {
-            Self::Stdout => io::stdout().write_all(lines),
-            Self::Stderr => io::stderr().write_all(lines),
+        let output = match self {
+            Self::Stdout => stdio::stdout(),
+            Self::Stderr => stdio::stderr(),
+        };
+        while !lines.is_empty() {
+            match rustix::io::write(output, lines) {
+                Ok(written) => lines = &lines[written..],
+                // Another program that shares the output may have made it non-blocking.
+                Err(Errno::AGAIN) => {
+                    retry_on_intr(|| poll(&mut [PollFd::new(&output, PollFlags::OUT)], None))?;
+                }
+                Err(Errno::INTR) => {}
+                Err(error) => return Err(error.into()),
+            }
         }
+        Ok(())
     }
 }
 
@@ -45,14 +60,20 @@ pub(crate) fn start(
     events: Sender<Event>,
 ) -> io::Result<()> {
     let work = move || {
+        let pipe = File::from(pipe);
         // If the stream has been closed, the pipe is closed too, and so the rank learns of it as it would with no labels.
-        let _ = copy(&label, File::from(pipe), stream);
+        if let Err(error) = copy(&label, &pipe, stream)
+            && error.kind() != io::ErrorKind::BrokenPipe
+        {
+            let cause = Cause::error(format!("could not write the ranks' output: {error}"));
+            let _ = events.send(Event::End(cause));
+        }
         let _ = events.send(Event::OutputEnded);
     };
     thread::Builder::new().stack_size(STACK_BYTES).spawn(work).map(drop)
 }
 
-fn copy(label: &str, pipe: File, stream: Stream) -> io::Result<()> {
+fn copy(label: &str, pipe: &File, stream: Stream) -> io::Result<()> {
     let mut pipe = BufReader::new(pipe);
     let mut lines = Vec::new();
     loop {

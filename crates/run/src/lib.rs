@@ -8,8 +8,9 @@
 //!    └─ rank 1 ...
 //! ```
 //!
-//! There are two processes so that one can clean up when the other is killed, and so that all of the supervisor's children
-//! are the job's. They and the ranks stay in one process group, so the terminal treats the job as one program.
+//! There are two processes so that the supervisor can clean up when the front is killed, and so that all of its children
+//! are the job's. If the supervisor itself is killed, the kernel ends the ranks but not what they have started. All stay in one
+//! process group, so the terminal treats the job as one program.
 //!
 //! The supervisor's first thread starts, signals and reaps processes, and otherwise sleeps until the next event. Events come
 //! from threads that wait for signals (`signals.rs`), copy output (`labels.rs`) and use the store (`nodes/`).
@@ -39,26 +40,38 @@ use event::{FAILURE, USAGE, say};
 use job::Job;
 
 /// Runs the job that the `arguments` describe.
-pub fn run(arguments: &Arguments) -> u8 {
-    launch(&arguments.options, arguments.command.clone())
+///
+/// # Safety
+/// It forks, so no other thread of the process may hold a lock that the launcher needs, such as that of the environment.
+pub unsafe fn run(arguments: &Arguments) -> u8 {
+    // SAFETY: the caller has promised that no other thread holds a lock.
+    unsafe { launch(&arguments.options, arguments.command.clone()) }
 }
 
 /// Runs the job that is described by the `words` after `allcomm run`.
-pub fn main(words: Vec<OsString>) -> u8 {
+///
+/// # Safety
+/// The same as for [`run`].
+pub unsafe fn main(words: Vec<OsString>) -> u8 {
     match Arguments::try_parse_from(respell(words)) {
-        Ok(arguments) => run(&arguments),
+        // SAFETY: the caller has promised that no other thread holds a lock.
+        Ok(arguments) => unsafe { run(&arguments) },
         Err(message) => print_usage(&message),
     }
 }
 
 /// Runs the job that is described by the `words` after `python -m allcomm`. Each rank is the program `python`.
-pub fn python_main(python: &OsStr, words: Vec<OsString>) -> u8 {
+///
+/// # Safety
+/// The same as for [`run`].
+pub unsafe fn python_main(python: &OsStr, words: Vec<OsString>) -> u8 {
     let parse = || {
         let arguments = PythonArguments::try_parse_from(respell(words))?;
         Ok((arguments.command(python)?, arguments.options))
     };
     match parse() {
-        Ok((command, options)) => launch(&options, command),
+        // SAFETY: the caller has promised that no other thread holds a lock.
+        Ok((command, options)) => unsafe { launch(&options, command) },
         Err(message) => print_usage(&message),
     }
 }
@@ -69,7 +82,9 @@ fn print_usage(message: &clap::Error) -> u8 {
     if message.use_stderr() { USAGE } else { 0 }
 }
 
-fn launch(options: &Options, command: Vec<OsString>) -> u8 {
+/// # Safety
+/// The same as for [`run`].
+unsafe fn launch(options: &Options, command: Vec<OsString>) -> u8 {
     let job = match Job::new(options, command) {
         Ok(job) => job,
         Err(error) => {
@@ -77,7 +92,9 @@ fn launch(options: &Options, command: Vec<OsString>) -> u8 {
             return USAGE;
         }
     };
-    front::run(|front| supervisor::run(&job, front)).unwrap_or_else(|error| {
+    // SAFETY: the caller has promised that no other thread holds a lock.
+    let outcome = unsafe { front::run(|front| supervisor::run(&job, front)) };
+    outcome.unwrap_or_else(|error| {
         say(format_args!("could not start the job: {error}"));
         FAILURE
     })

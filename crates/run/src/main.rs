@@ -3,5 +3,7 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    allcomm_run::main(std::env::args_os().skip(1).collect()).into()
+    let words = std::env::args_os().skip(1).collect();
+    // SAFETY: this is the only thread.
+    unsafe { allcomm_run::main(words) }.into()
 }

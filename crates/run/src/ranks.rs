@@ -24,8 +24,15 @@ const NOT_FOUND: u8 = 127;
 const NOT_RUNNABLE: u8 = 126;
 
 /// The beginnings of the variables by which a rank would take an outer launcher for its own.
-const OUTER_LAUNCHERS: [&str; 6] =
-    ["TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_SIZE", "PMI_RANK", "PMI_FD", "PMIX_RANK"];
+const OUTER_LAUNCHERS: [&str; 7] = [
+    "TORCHELASTIC_",
+    "OMPI_COMM_WORLD_",
+    "PMI_SIZE",
+    "PMI_RANK",
+    "PMI_FD",
+    "PMIX_RANK",
+    "SLURM_STEP_NUM_TASKS",
+];
 
 /// This node's ranks. Only the supervisor's first thread may start them, since they are killed when that thread ends.
 pub(crate) struct Ranks {

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
-use std::{io, mem};
+use std::{io, mem, thread};
 
 use libc::{SIGINT, SIGKILL, SIGTERM};
 
@@ -105,6 +105,7 @@ impl<'a> Supervisor<'a> {
         {
             self.end(cause);
         }
+        self.note_signals_of_start();
         self.wait_while(None, |own| own.ranks.are_running() && own.causes.is_empty());
         if self.causes.is_empty() {
             self.report(Report::Succeeded);
@@ -113,6 +114,17 @@ impl<'a> Supervisor<'a> {
         self.end_processes();
         self.finish_output();
         self.part()
+    }
+
+    /// A signal to the process group has missed the ranks that were started after it. So any that has come by now is
+    /// passed on to them all.
+    fn note_signals_of_start(&mut self) {
+        while let Ok(event) = self.events.try_recv() {
+            self.handle(event);
+        }
+        for held in &mut self.held {
+            held.receivers.retain(|&receiver| receiver != Receiver::Supervisor);
+        }
     }
 
     /// Gives the job's processes their time to end by themselves.
@@ -144,13 +156,14 @@ impl<'a> Supervisor<'a> {
                 ranks::send(held.signal, orphans.difference(&earlier_orphans));
             }
             if self.is_hurried() || start.elapsed() >= grace {
+                self.ranks.signal(SIGKILL);
+                ranks::send(SIGKILL, &orphans);
+                // This comes second, since it waits if nobody reads the output.
                 if !self.is_hurried() {
                     say(format_args!(
                         "killing what still runs {grace:?} after the signal; --grace sets that time"
                     ));
                 }
-                self.ranks.signal(SIGKILL);
-                ranks::send(SIGKILL, &orphans);
                 break;
             }
             self.wait_while(Some(SWEEP_PERIOD), |_| has_children());
@@ -278,7 +291,9 @@ impl<'a> Supervisor<'a> {
         }
         match receiver {
             Receiver::Node(node) => {
-                say(format_args!("node {node}'s launcher got signal {signal}, so the job ends"));
+                // Printing waits if nobody reads the output, and the signal must not wait with it.
+                let line = format!("node {node}'s launcher got signal {signal}, so the job ends");
+                let _ = thread::Builder::new().spawn(move || say(line));
             }
             _ => self.report(Report::End(Cause::Signal(signal))),
         }

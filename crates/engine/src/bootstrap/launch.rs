@@ -17,8 +17,9 @@ use crate::model::config::Config;
 use crate::model::variables::environment;
 use crate::sys::launcher::{Launcher, Pmi};
 
-/// `allcomm run` takes these from its ranks. So beside its own they mean that a rank has run `mpirun`.
-const MPIRUN_VARIABLES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
+/// `allcomm run` takes these from its ranks. So beside its own they mean that a rank has run `mpirun` or `srun`.
+const INNER_LAUNCHERS: [&str; 4] =
+    ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "SLURM_STEP_NUM_TASKS"];
 
 /// A launcher sets one of these if MPI can learn its rank from it. `srun --mpi=none` sets none.
 const PMI_VARIABLES: [&str; 5] =
@@ -71,7 +72,11 @@ impl Launch {
                 if shares_store { StoreKind::TorchAgent } else { StoreKind::HostedByRankZero };
             return launched(store).map(Self::Store);
         }
-        if is_set(STORE_VARIABLE) && !MPIRUN_VARIABLES.into_iter().any(is_set) {
+        let of_mpi = mpi.map_or(Self::Alone, Self::Mpi);
+        if is_set(STORE_VARIABLE) {
+            if INNER_LAUNCHERS.into_iter().any(is_set) {
+                return Ok(of_mpi);
+            }
             return launched(StoreKind::Ours).map(Self::Store);
         }
         let can_use_mpi = cfg!(feature = "mpi") && PMI_VARIABLES.into_iter().any(is_set);
@@ -81,7 +86,7 @@ impl Launch {
                 return Ok(Self::Store(launched));
             }
         }
-        Ok(mpi.map_or(Self::Alone, Self::Mpi))
+        Ok(of_mpi)
     }
 }
 
@@ -179,8 +184,10 @@ mod tests {
             ("", Some(HostedByRankZero)),
             ("SLURM_STEP_NUM_TASKS=2", Some(HostedByRankZero)),
             ("PMIX_RANK=1", under_mpirun),
-            ("ALLCOMM_STORE=x PMIX_RANK=0 SLURM_STEP_NUM_TASKS=2", Some(Ours)),
-            ("ALLCOMM_STORE=x OMPI_COMM_WORLD_SIZE=2", under_mpirun),
+            ("ALLCOMM_STORE=x SLURM_NTASKS=2", Some(Ours)),
+            ("ALLCOMM_STORE=x PMIX_RANK=0", None),
+            ("ALLCOMM_STORE=x SLURM_STEP_NUM_TASKS=2", None),
+            ("ALLCOMM_STORE=x OMPI_COMM_WORLD_SIZE=2", None),
             ("TORCHELASTIC_RUN_ID=a TORCHELASTIC_USE_AGENT_STORE=False", Some(HostedByRankZero)),
             (
                 "TORCHELASTIC_RUN_ID=a TORCHELASTIC_USE_AGENT_STORE=True ALLCOMM_STORE=x PMI_SIZE=2",

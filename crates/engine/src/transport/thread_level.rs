@@ -10,7 +10,7 @@ pub(crate) fn advice() -> String {
     match WHY_LOWERED.get() {
         Some(why) => format!(
             "allcomm::init asked for less, because {why}; use a UCX that was built with --enable-mt, \
-             or set ALLCOMM_THREAD_LEVEL=multiple to do without UCX"
+             or do without UCX: set ALLCOMM_THREAD_LEVEL=multiple, and allow Open MPI another pml"
         ),
         None => "start it with that level, or leave that to allcomm::init with \
                  ALLCOMM_THREAD_LEVEL unset"

@@ -35,14 +35,14 @@ def launcher_calls_for_mpi() -> bool:
     """Says whether `init` would use MPI if it had one. A test compares this with the engine."""
     if _is_set("TORCHELASTIC_RUN_ID"):
         return False
-    if _is_set("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
-        return True
-    if _is_set("ALLCOMM_STORE"):
-        return False
-    if _is_set("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID"):
+    if _is_set("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"):
         return True
     # A step of one task can do without. It is often a shell, in which Open MPI would abort.
     is_srun = os.environ.get("SLURM_STEP_NUM_TASKS", "").strip() not in ["", "1"]
+    if _is_set("ALLCOMM_STORE"):
+        return is_srun
+    if _is_set("PMI_RANK", "PMI_ID", "PALS_RANKID"):
+        return True
     return is_srun and not (_is_set("RANK") and _is_set("WORLD_SIZE"))
 
 

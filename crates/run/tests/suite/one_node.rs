@@ -88,6 +88,19 @@ fn a_closed_output_ends_a_labelled_job() {
 }
 
 #[test]
+fn output_that_is_lost_fails_a_labelled_job() {
+    let script = r#""$0" -n 1 --label echo word >/dev/full"#;
+    run(Command::new("sh").args(["-c", script, LAUNCHER])).assert_says(1, "No space left");
+}
+
+#[test]
+fn launchers_on_several_of_slurms_nodes_must_say_whether_they_are_one_job() {
+    let run_in_step = |options| run(launcher(options, "true").env("SLURM_STEP_NUM_NODES", "4"));
+    run_in_step("-n 2").assert_says(2, "give --address HOST:PORT");
+    run_in_step("-n 2 --nodes 1").assert_prints(0, &[]);
+}
+
+#[test]
 fn idle_a_failed_rank_ends_the_job_once_the_others_have_had_their_say() {
     for (failure, status, how) in
         [("exit 3", 3, "exited with status 3"), ("kill -9 $$", 137, "got signal 9")]

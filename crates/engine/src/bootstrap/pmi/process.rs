@@ -58,6 +58,8 @@ fn meet(pmi: Pmi, limits: Limits) -> Result<(Listener, Vec<Vec<u8>>)> {
     let started = kept.get_or_insert_with(|| {
         let client = Client::start(take_socket(pmi.descriptor)?, pmi.rank, limits)?;
         exit::on_exit(on_process_exit);
+        // A job's end may yet turn the exit into a failure.
+        exit::wind_down_first();
         Ok(client)
     });
     let client = started.as_mut().map_err(|error| error.clone())?;
