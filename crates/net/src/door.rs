@@ -19,6 +19,9 @@ const MOST_WAITING: usize = 256;
 /// When there are that many, one that has had this long makes way, so silent strangers can't keep everybody out.
 const TIME_IN_A_CROWD: Duration = Duration::from_secs(2);
 
+/// Even with room to spare, one that has had this long is dropped. A client needs one round trip.
+const LONGEST_TIME: Duration = Duration::from_secs(300);
+
 /// A listener, and the connections that have yet to prove the secret. Nothing here blocks but [`wait`](Self::wait).
 #[derive(Debug)]
 pub struct Door {
@@ -74,6 +77,7 @@ impl Door {
                 return Ok(Some(Visitor { stream, id }));
             }
         }
+        self.waiting.retain(|unproven| unproven.since.elapsed() < LONGEST_TIME);
         self.challenge_newcomers()?;
         Ok(None)
     }

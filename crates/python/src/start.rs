@@ -154,7 +154,8 @@ pub fn init_mpi(py: Python, settings: &Settings) -> PyResult<Handle> {
 #[pyfunction]
 pub fn from_fortran(py: Python, handle: i32, settings: &Settings) -> PyResult<Handle> {
     call(py, || {
-        // SAFETY: the engine needs a live communicator of this MPI's, which `from_mpi4py` has checked.
+        // SAFETY: the engine needs a live communicator of this MPI's. `from_mpi4py` has checked that it is live, and the
+        // loader takes the MPI that the process has loaded already.
         unsafe { raw::Communicator::from_fortran(handle, settings.0.clone()) }.map(Handle::new)
     })
 }

@@ -24,6 +24,8 @@ LAUNCHERS = [
     ("SLURM_STEP_NUM_TASKS=2 PMI_SIZE=2 PMI_RANK=0 PMI_FD=9", "mpich"),
     ("PALS_RANKID=1", "mpich openmpi"),
     ("SLURM_STEP_NUM_TASKS=2", "mpich openmpi"),
+    ("ALPS_APP_PE=1", "mpich openmpi"),
+    ("FLUX_JOB_SIZE=2", "mpich openmpi"),
     ("PALS_RANKID=1 PMI_SIZE=2", "mpich openmpi"),
     ("OMPI_COMM_WORLD_SIZE=2 RANK=0 WORLD_SIZE=2", "openmpi"),
     ("OMPI_COMM_WORLD_SIZE=2 RANK=0 WORLD_SIZE=2 ALLCOMM_STORE=x", "openmpi"),

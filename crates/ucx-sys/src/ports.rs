@@ -6,14 +6,17 @@
 
 use std::collections::BTreeSet;
 use std::ffi::c_int;
-use std::fs;
 use std::os::fd::RawFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Mutex;
+use std::{fs, io};
 
 use allcomm_types::lock;
 
 use crate::library::ucp;
+
+/// The folder that lists this process's descriptors.
+const DESCRIPTORS: &str = "/proc/self/fd";
 
 /// This is held while a worker is made, sealed or destroyed, so that none is given another's sockets.
 static TURN: Mutex<()> = Mutex::new(());
@@ -35,18 +38,20 @@ impl Socket {
         if !is_listening(descriptor) {
             return None;
         }
-        let inode = fs::metadata(format!("/proc/self/fd/{descriptor}")).ok()?.ino();
+        let inode = fs::metadata(format!("{DESCRIPTORS}/{descriptor}")).ok()?.ino();
         Some(Self { descriptor, inode })
     }
 }
 
 impl Ports {
     /// Runs `make_worker`, and notes the sockets on which it has begun to listen.
-    pub fn opened_by<T>(make_worker: impl FnOnce() -> T) -> (T, Self) {
+    pub fn opened_by<T>(make_worker: impl FnOnce() -> T) -> io::Result<(T, Self)> {
         let _turn = lock(&TURN);
-        let before = listening_sockets();
+        let before = listening_sockets(fs::read_dir(DESCRIPTORS)?);
+        // The folder is opened now and read later, since the worker may take the last free descriptor.
+        let listing = fs::read_dir(DESCRIPTORS)?;
         let made = make_worker();
-        (made, Self(listening_sockets().difference(&before).copied().collect()))
+        Ok((made, Self(listening_sockets(listing).difference(&before).copied().collect())))
     }
 
     /// Runs `destroy_worker`.
@@ -70,9 +75,9 @@ impl Ports {
     }
 }
 
-/// This process's listening sockets.
-fn listening_sockets() -> BTreeSet<Socket> {
-    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+/// The listening sockets in a `listing` of this process's descriptors.
+fn listening_sockets(listing: fs::ReadDir) -> BTreeSet<Socket> {
+    let entries = listing.flatten();
     let descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     descriptors.filter_map(Socket::listening_at).collect()
 }

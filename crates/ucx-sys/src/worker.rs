@@ -69,7 +69,7 @@ impl Worker {
         let mut handle = ptr::null_mut();
         // SAFETY: the context is live, and `handle` can be written.
         let create = || unsafe { ucp().ucp_worker_create(context.handle(), &params, &mut handle) };
-        let (status, ports) = Ports::opened_by(create);
+        let (status, ports) = Ports::opened_by(create)?;
         check(status, "making a UCX worker")?;
         Ok(Self { handle: handle as usize, ports, healths: Vec::new(), _context: context.clone() })
     }

@@ -89,6 +89,8 @@ impl<T: StateMachine> Progress<T> {
         if is_forked() {
             return std::mem::forget(self.clone());
         }
+        // The change may call UCX, whose destructors an exiting process is about to run.
+        let Ok(_exit_guard) = EXIT_LOCK.try_read() else { return std::mem::forget(self.clone()) };
         let mut state = lock(&self.state);
         change(&mut state.machine);
         state.last_polled = None;

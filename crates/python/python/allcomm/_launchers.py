@@ -10,6 +10,16 @@ from ._base import Place
 
 _OUR_STORE = "ALLCOMM_STORE"
 
+# PMIx's variables are not among these, because `MPI_Init` may set them itself.
+_OF_MPI_LAUNCHERS = [
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_RANK",
+    "PMI_SIZE",
+    "PMI_FD",
+    "SLURM_STEP_ID",
+]
+
 # A rank sets this once it has joined, for its children to inherit. It is not a setting.
 _JOINED = "_ALLCOMM_JOINED"
 
@@ -27,9 +37,11 @@ def _identity() -> str:
     A launcher that a rank runs changes them.
     """
     if _native.mpi_launcher():
-        return ""
-    store = [_OUR_STORE] if _OUR_STORE in os.environ else ["MASTER_ADDR", "MASTER_PORT"]
-    values = [os.environ.get(variable) for variable in [*store, "RANK", "WORLD_SIZE"]]
+        variables = _OF_MPI_LAUNCHERS
+    else:
+        store = [_OUR_STORE] if _OUR_STORE in os.environ else ["MASTER_ADDR", "MASTER_PORT"]
+        variables = [*store, "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"]
+    values = [os.environ.get(variable) for variable in variables]
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 

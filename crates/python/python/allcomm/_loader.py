@@ -43,7 +43,8 @@ def launcher_calls_for_mpi() -> bool:
         return is_srun
     if _is_set("PMI_RANK", "PMI_ID", "PALS_RANKID"):
         return True
-    return is_srun and not (_is_set("RANK") and _is_set("WORLD_SIZE"))
+    is_other = _is_set("ALPS_APP_PE", "MV2_COMM_WORLD_SIZE", "FLUX_JOB_SIZE", "JSM_NAMESPACE_SIZE")
+    return (is_srun or is_other) and not (_is_set("RANK") and _is_set("WORLD_SIZE"))
 
 
 def _may_have_mpi_already() -> bool:

@@ -124,7 +124,12 @@ def _join_launched(launched: _native.Launched, settings: _native.Settings) -> _n
         return launched.join(settings)
     timeout = settings.timeout()
     limit = timedelta(seconds=timeout) if math.isfinite(timeout) else _LONGEST_RENDEZVOUS
-    store, _, _ = next(distributed.rendezvous("env://", timeout=limit))
+    try:
+        store, _, _ = next(distributed.rendezvous("env://", timeout=limit))
+    except distributed.DistError as error:
+        cause = f"init: the ranks could not meet in PyTorch's store ({error})"
+        _native.note_failure(cause)
+        raise UnavailableError(cause) from error
     members = list(range(launched.size))
     return _native.Rendezvous(store, "init", launched.rank, members, settings).join()
 

@@ -99,7 +99,9 @@ impl Options {
         let Some(token) = &self.token else { return Ok(Secret::from_environment()) };
         match Secret::from_token(token) {
             Some(secret) => Ok(Some(secret)),
-            None => Err(Error::invalid("Options::token is blank; to have no token, leave it out")),
+            None => Err(Error::invalid(
+                "Options::token is blank; to have no token, leave it out and unset ALLCOMM_TOKEN",
+            )),
         }
     }
 

@@ -291,7 +291,7 @@ impl Handshake {
         }
         let message = format!(
             "no listener answered within {timeout:?}; check the address and port, and that the \
-             listener's process is running, or raise Options::connect_timeout"
+             listener's process is running and has this release, or raise Options::connect_timeout"
         );
         Error::new(ErrorKind::Timeout, message)
     }
