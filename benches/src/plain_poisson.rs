@@ -15,6 +15,8 @@ mod poisson {
     pub mod block;
     pub mod cpu;
     pub mod gpu;
+    pub mod pipelined_fields;
+    pub mod pipelined_solver;
     pub mod problem;
     pub mod result;
     pub mod solver;
@@ -24,7 +26,9 @@ use allcomm_device::{Device, DeviceArray, DeviceView, DeviceViewMut, Stream};
 use clap::Parser;
 use plain_mpi::{BufferMut, Communicator, Grid, Op, Stencil};
 use poisson::solver::DotProducts;
-use poisson::{backend, block, cpu, gpu, problem, result, solver};
+use poisson::{
+    backend, block, cpu, gpu, pipelined_fields, pipelined_solver, problem, result, solver,
+};
 
 /// Solves the problem of the `poisson` example on plain MPI.
 #[derive(Parser)]
@@ -35,6 +39,12 @@ struct Options {
     /// Keep the fields on each rank's GPU
     #[arg(long)]
     device: bool,
+    /// Overlap the halo and the sums with the stencil
+    #[arg(long, conflicts_with = "device")]
+    pipelined: bool,
+    /// Solve again and again for this long, and report the mean time
+    #[arg(long, default_value_t = 0.0)]
+    seconds: f64,
 }
 
 fn main() -> result::Result {
@@ -43,13 +53,17 @@ fn main() -> result::Result {
     let grid = Grid::new(&world, [options.grid; 3])?;
     let block = block::Block::new(options.grid, grid.owned());
     let rhs = problem::right_hand_side(block);
-    let solution = if options.device {
-        let device = Device::open(world.rank() % Device::count()?)?;
-        let mut backend = gpu::WaitingGpu::new(gpu::Gpu::new(block, &device)?)?;
-        solver::solve(&world, &grid, &mut backend, &rhs, DotProducts::Plain)?
-    } else {
-        solver::solve(&world, &grid, &mut cpu::Cpu::new(block), &rhs, DotProducts::Plain)?
-    };
+    let solution = solver::repeat(&world, options.seconds, || {
+        if options.pipelined {
+            pipelined_solver::solve(&world, &grid, block, &rhs)
+        } else if options.device {
+            let device = Device::open(world.rank() % Device::count()?)?;
+            let mut backend = gpu::WaitingGpu::new(gpu::Gpu::new(block, &device)?)?;
+            solver::solve(&world, &grid, &mut backend, &rhs, DotProducts::Plain)
+        } else {
+            solver::solve(&world, &grid, &mut cpu::Cpu::new(block), &rhs, DotProducts::Plain)
+        }
+    })?;
     let error = problem::max_error(block, &solution.field);
     assert!(error <= problem::error_bound(block), "wrong answer");
     if world.rank() == 0 {

@@ -36,7 +36,7 @@ struct Options {
     /// The ranks of the runs under `allcomm run`
     #[arg(long, default_value = "16")]
     ranks: NonZero<usize>,
-    /// How often the collectives under `allcomm run`, and MPI's, take their turn
+    /// How often each side takes its turn, in the solvers and the collectives under `allcomm run`
     #[arg(long, default_value = "3")]
     turns: NonZero<usize>,
     /// Measure nothing, and make the tables and plots of this results.json

@@ -21,6 +21,9 @@ const PYTHON_WITH_PACKAGE: &str = "PYTHONPATH=python/site {python}";
 /// PyTorch's rows between nodes each get this many seconds, since one training step takes a good part of one.
 const TORCH_SECONDS: u32 = 2;
 
+/// A solver is timed for this many seconds in each turn, since one solve may take only milliseconds.
+const SOLVER_SECONDS: u32 = 1;
+
 pub struct Run {
     pub section: &'static str,
     pub label: String,
@@ -71,8 +74,8 @@ pub enum Method {
         /// The sizes to time a second time, with an MPI that takes no locks.
         single_threaded_sizes: Option<&'static str>,
     },
-    /// The program is a solver that prints its own time, and so is the `peer`.
-    Solves { peer: Program },
+    /// The program is a solver that prints its own time, and so are the `peers`, of which the fastest counts.
+    Solves { peers: Vec<Program> },
     /// The program is an `allcomm bench` with no MPI, and the same command under `mpirun` times the peer.
     BesideMpirun,
     /// The program is a `first-call`, and so is the `peer`.
@@ -127,9 +130,19 @@ impl Run {
 
     /// A run of the Poisson solver, beside the same solver on plain MPI.
     fn solver(section: &'static str, label: &str, ranks: usize, arguments: &str) -> Self {
+        let arguments = format!("{arguments} --seconds {SOLVER_SECONDS}");
         let peer = Program::under_mpirun(format!("./plain-poisson {arguments}"));
         let run = Self::new(section, label, ranks, &format!("examples/poisson {arguments}"));
-        Self { method: Method::Solves { peer }, ..run }
+        Self { method: Method::Solves { peers: vec![peer] }, ..run }
+    }
+
+    /// Makes a run of the solver take the pipelined form, beside both forms on plain MPI.
+    fn pipelined(mut self) -> Self {
+        self.program.command += " --pipelined";
+        if let Method::Solves { peers } = &mut self.method {
+            peers.push(Program::under_mpirun(format!("{} --pipelined", peers[0].command)));
+        }
+        self
     }
 
     fn needing_gpu(self) -> Self {
@@ -255,6 +268,11 @@ fn messages_halos_and_solves(
     for grid in [32, 64, 192] {
         let label = format!("grid of {grid}{solver_suffix}");
         runs.push(Run::solver("The solver", &label, 16, &format!("--grid {grid}")).on_mpi(mpi));
+    }
+    for grid in [32, 48, 64] {
+        let label = format!("pipelined, grid of {grid}{solver_suffix}");
+        let run = Run::solver("The solver", &label, 16, &format!("--grid {grid}"));
+        runs.push(run.pipelined().on_mpi(mpi));
     }
     runs
 }

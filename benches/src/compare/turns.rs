@@ -11,7 +11,7 @@ use crate::results::{PeerTime, Report, Row};
 use crate::runs::{Method, Program, Run, StartedBy};
 use crate::tables::figure;
 
-/// How often each side's program runs, where that program gives a single time.
+/// How often each side's job is started, to time that.
 const REPEATS: usize = 5;
 
 /// This peer is our own call in a job under MPI.
@@ -20,7 +20,7 @@ const OURS_UNDER_MPI: &str = "allcomm under MPI";
 /// What the command line says of how to measure.
 pub struct Measurer<'a> {
     pub node: &'a Node,
-    /// How often each side's `allcomm bench` runs, where the sides need jobs of their own.
+    /// How often each side's `allcomm bench` or solver runs, where the sides need jobs of their own.
     pub turns: usize,
     /// This shows a line of figures as soon as a job has given them.
     pub announce: &'a dyn Fn(String),
@@ -37,7 +37,7 @@ impl Measurer<'_> {
                 }
                 Ok(report)
             }
-            Method::Solves { peer } => self.compare_solvers(run, peer),
+            Method::Solves { peers } => self.compare_solvers(run, peers),
             Method::BesideMpirun => self.compare_with_mpirun(run),
             Method::Starts { peer } => self.compare_starts(run, peer),
         }
@@ -104,16 +104,24 @@ impl Measurer<'_> {
         Ok(one_row("start", median_us(ours), median_us(theirs), Map::new()))
     }
 
-    /// Runs our solver and the `peer` in turns, and reports the median solve of each.
-    fn compare_solvers(&self, run: &Run, peer: &Program) -> Result<Report> {
+    /// Runs our solver and the `peers` in turns, and reports our median turn beside that of the fastest peer.
+    fn compare_solvers(&self, run: &Run, peers: &[Program]) -> Result<Report> {
+        let solve = |program: &Program| -> Result<Solve> {
+            let solve = Solve::parse(&self.node.launch(run, program)?.stdout)?;
+            (self.announce)(format!("{}: {} us", program.command, figure(solve.time_us)));
+            Ok(solve)
+        };
         let mut our_solves = Vec::new();
-        let mut peer_solves = Vec::new();
-        for _ in 0..REPEATS {
-            our_solves.push(Solve::parse(&self.node.launch(run, &run.program)?.stdout)?);
-            peer_solves.push(Solve::parse(&self.node.launch(run, peer)?.stdout)?);
+        let mut peer_solves = vec![Vec::new(); peers.len()];
+        for _ in 0..self.turns {
+            our_solves.push(solve(&run.program)?);
+            for (peer, solves) in peers.iter().zip(&mut peer_solves) {
+                solves.push(solve(peer)?);
+            }
         }
         let ours = Solve::median(our_solves);
-        let theirs = Solve::median(peer_solves);
+        let medians = peer_solves.into_iter().map(Solve::median);
+        let theirs = medians.min_by(|a, b| a.time_us.total_cmp(&b.time_us)).ok_or("no peer")?;
 
         let mut rest = Map::new();
         if let Some(share) = ours.communication_share {
@@ -165,7 +173,7 @@ impl Solve {
     fn parse(output: &str) -> Result<Self> {
         let number_after =
             |label| output.lines().find_map(|line| line.strip_prefix(label)?.parse::<f64>().ok());
-        let seconds = number_after("seconds in all: ").ok_or("it printed no time")?;
+        let seconds = number_after("seconds a solve: ").ok_or("it printed no time")?;
         let communication_share = number_after("share of communication: ");
         Ok(Self { time_us: seconds * 1e6, communication_share })
     }

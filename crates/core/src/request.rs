@@ -60,8 +60,9 @@ impl<B: Send + 'static> Request<B> {
 }
 
 impl<B: Send + 'static, R> Request<B, R> {
+    /// Does what [`new`](Request::new) does, for a request whose result is what `make_result` makes of the buffers.
     #[inline]
-    fn with_result(
+    pub(crate) fn with_result(
         buffers: B,
         start: impl FnOnce(&mut B) -> Operation,
         make_result: impl FnOnce(B) -> R + Send + Sync + 'static,

@@ -1,8 +1,11 @@
 //! Shorthands for the reductions of one value.
 
+use allcomm_engine::raw::{Arguments, Collective};
 use allcomm_types::{Op, Reducible, Result};
 
+use crate::buffer::traits::Writable;
 use crate::communicator::Communicator;
+use crate::request::Request;
 
 impl Communicator {
     /// [`all_reduce`](Self::all_reduce) of one value.
@@ -16,6 +19,24 @@ impl Communicator {
         let mut value = [value];
         self.all_reduce_in_place(&mut value, op)?;
         Ok(value[0])
+    }
+
+    /// Starts an [`all_reduce_scalar`](Self::all_reduce_scalar). The request's buffer is a vector of the one value.
+    ///
+    /// ```
+    /// # let world = allcomm::init()?;
+    /// let sum = world.start_all_reduce_scalar(0.5, allcomm::Op::Sum);
+    /// // Work that doesn't need the sum goes here.
+    /// assert_eq!(sum.wait()?, 0.5 * world.size() as f64);
+    /// # Ok::<(), allcomm::Error>(())
+    /// ```
+    pub fn start_all_reduce_scalar<T: Reducible>(&self, value: T, op: Op) -> Request<Vec<T>, T> {
+        let start = |values: &mut Vec<T>| {
+            let arguments = Arguments::new::<T>(Collective::AllReduce, None, values.raw_mut());
+            // SAFETY: the vector has just described itself, and the request owns it.
+            unsafe { self.raw.start(arguments.op(op)) }
+        };
+        Request::with_result(vec![value], start, |values| values[0])
     }
 
     /// [`reduce`](Self::reduce) of one value. Ranks other than `root` get `None`.

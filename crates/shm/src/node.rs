@@ -180,13 +180,35 @@ impl Node {
     /// Publishes the outbox under `header`, waits for every rank's, and compares the headers.
     #[inline]
     pub fn step(&mut self, header: &Header, wait: &mut impl Wait) -> Result<Verdict> {
-        // SAFETY: the protocol lets this rank write its slot of this parity.
+        // SAFETY: the step is completed at once.
+        unsafe { self.publish_step(header) };
+        self.complete_step(header, wait)
+    }
+
+    /// Takes the first half of a [step](Self::step), which waits for nothing.
+    ///
+    /// # Safety
+    /// The step is [completed](Self::complete_step) before the next is begun, and before any inbox is read.
+    #[inline]
+    pub unsafe fn publish_step(&mut self, header: &Header) {
+        // SAFETY: the last step is complete, so the protocol lets this rank write its slot of this parity.
         unsafe { (*self.slots.head(self.rank, self.steps.writing())).header = *header };
         self.steps.publish(&self.slots);
+    }
+
+    /// Whether every rank has published the step that this one published last.
+    #[inline]
+    pub fn have_all_published(&self) -> bool {
+        self.steps.absent(&self.slots) == 0
+    }
+
+    /// Takes the second half of the [step](Self::step) that was published under `header`.
+    #[inline]
+    pub fn complete_step(&mut self, header: &Header, wait: &mut impl Wait) -> Result<Verdict> {
         let _timer = Timer::of(Phase::Waiting);
         let mut spins = wait.spins();
         let mut pauses = 0;
-        while self.steps.absent(&self.slots) != 0 {
+        while !self.have_all_published() {
             if spins > 0 {
                 spins -= 1;
                 std::hint::spin_loop();

@@ -26,6 +26,24 @@ pub struct Point {
     pub position: [f64; 3],
 }
 
+/// The points of a block that touch one of its neighbours. They form rows of equal length.
+pub struct Face {
+    /// Where the first point lies in a field, and the ghost next to it.
+    pub first_point: usize,
+    pub first_ghost: usize,
+    pub rows: Axis,
+    pub points_in_row: Axis,
+}
+
+/// One direction in a field.
+#[derive(Clone, Copy)]
+pub struct Axis {
+    /// The number of the block's points along it.
+    pub len: usize,
+    /// The difference between the indices of two neighbouring points.
+    pub stride: usize,
+}
+
 impl Block {
     pub fn new(grid_size: usize, owned: [Range<usize>; 3]) -> Self {
         Self {
@@ -57,6 +75,32 @@ impl Block {
     pub fn span(self) -> Range<usize> {
         let first = self.plane_len() + self.row_len() + 1;
         first..self.field_len() - first
+    }
+
+    /// The faces beyond which there are ghosts, and not the cube's boundary.
+    pub fn inner_faces(self) -> Vec<Face> {
+        let strides = [self.plane_len(), self.row_len(), 1];
+        let axes: [Axis; 3] =
+            from_fn(|axis| Axis { len: self.shape[axis] - 2, stride: strides[axis] });
+        let mut faces = Vec::new();
+        for (normal, [slow, fast]) in [(0, [1, 2]), (1, [0, 2]), (2, [0, 1])] {
+            let Axis { len, stride } = axes[normal];
+            let face = |first_point, first_ghost| Face {
+                first_point,
+                first_ghost,
+                rows: axes[slow],
+                points_in_row: axes[fast],
+            };
+            let lowest = self.span().start;
+            let highest = lowest + (len - 1) * stride;
+            if self.first[normal] > 0 {
+                faces.push(face(lowest, lowest - stride));
+            }
+            if self.first[normal] + len < self.grid_size {
+                faces.push(face(highest, highest + stride));
+            }
+        }
+        faces
     }
 
     /// The block's points, in C order.

@@ -12,7 +12,7 @@ use crate::result::Result;
 
 /// A dot product is kept as this many partial sums. The compiler can vectorise those, but it may
 /// not reorder the terms of a single sum.
-const LANES: usize = 16;
+pub const LANES: usize = 16;
 
 pub struct Cpu {
     block: Block,
@@ -61,35 +61,46 @@ impl Backend for Cpu {
     }
 }
 
-/// Works on one plane at a time, so that the dot product finds the plane still in the cache.
-#[with_simd(apply = Arch::new())]
+/// Sets ap = Ap on the plane whose first point has the index `at`, and returns that plane of `p` and of `ap`.
 #[inline(always)]
-fn apply_on<S: Simd>(_simd: S, block: Block, p: &[f64], ap: &mut [f64]) -> f64 {
+pub fn apply_to_plane<'a>(
+    block: Block,
+    at: usize,
+    p: &'a [f64],
+    ap: &'a mut [f64],
+) -> (&'a [f64], &'a [f64]) {
     let row_len = block.row_len();
     let plane_len = block.plane_len();
     // A plane's points start after a row and one element of the border, and end as early.
     let len = plane_len - 2 * (row_len + 1);
-    let mut sums = [0.0; LANES];
-    for at in block.span().step_by(plane_len) {
-        // Slices of one length free the loop of bounds checks.
-        let p_from = |start: usize| &p[start..][..len];
-        let centre = p_from(at);
-        let west = p_from(at - 1);
-        let east = p_from(at + 1);
-        let south = p_from(at - row_len);
-        let north = p_from(at + row_len);
-        let down = p_from(at - plane_len);
-        let up = p_from(at + plane_len);
-        let out = &mut ap[at..][..len];
-        for i in 0..len {
-            let around = (west[i] + east[i]) + (south[i] + north[i]) + (down[i] + up[i]);
-            out[i] = 6.0 * centre[i] - around;
-        }
-        // That loop also wrote the two elements of the border that lie between each two rows.
-        for row in out.chunks_exact_mut(row_len) {
-            row[row_len - 2..].fill(0.0);
-        }
+    // Slices of one length free the loop of bounds checks.
+    let p_from = |start: usize| &p[start..][..len];
+    let centre = p_from(at);
+    let west = p_from(at - 1);
+    let east = p_from(at + 1);
+    let south = p_from(at - row_len);
+    let north = p_from(at + row_len);
+    let down = p_from(at - plane_len);
+    let up = p_from(at + plane_len);
+    let out = &mut ap[at..][..len];
+    for i in 0..len {
+        let around = (west[i] + east[i]) + (south[i] + north[i]) + (down[i] + up[i]);
+        out[i] = 6.0 * centre[i] - around;
+    }
+    // That loop also wrote the two elements of the border that lie between each two rows.
+    for row in out.chunks_exact_mut(row_len) {
+        row[row_len - 2..].fill(0.0);
+    }
+    (centre, out)
+}
 
+/// Works on one plane at a time, so that the dot product finds the plane still in the cache.
+#[with_simd(apply = Arch::new())]
+#[inline(always)]
+fn apply_on<S: Simd>(_simd: S, block: Block, p: &[f64], ap: &mut [f64]) -> f64 {
+    let mut sums = [0.0; LANES];
+    for at in block.span().step_by(block.plane_len()) {
+        let (centre, out) = apply_to_plane(block, at, p, ap);
         let (centre_chunks, centre_tail) = centre.as_chunks::<LANES>();
         let (out_chunks, out_tail) = out.as_chunks::<LANES>();
         for (centre_chunk, out_chunk) in zip(centre_chunks, out_chunks) {
@@ -102,7 +113,7 @@ fn apply_on<S: Simd>(_simd: S, block: Block, p: &[f64], ap: &mut [f64]) -> f64 {
 
 /// Adds up to [`LANES`] products, one to each of the partial `sums`.
 #[inline(always)]
-fn add_products(sums: &mut [f64; LANES], left: &[f64], right: &[f64]) {
+pub fn add_products(sums: &mut [f64; LANES], left: &[f64], right: &[f64]) {
     for (sum, (left, right)) in zip(sums, zip(left, right)) {
         *sum += left * right;
     }

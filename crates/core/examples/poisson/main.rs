@@ -2,18 +2,21 @@
 //!
 //! ```text
 //! cargo build --release --example poisson --features cudarc-019
-//! mpirun -n 2 target/release/examples/poisson [--grid 128] [--device] [--exact]
+//! mpirun -n 2 target/release/examples/poisson [--grid 128] [--device] [--exact] [--pipelined]
 //! target/release/examples/poisson --threads 4 --device
 //! ```
 //!
 //! Start at `solver.rs`, whose communication is the same code for host and device arrays.
 //! `stream_solver.rs` is the same method, arranged for a GPU: the host waits for nothing inside an
-//! iteration. For a smaller first example, see `docs/tutorial.md`.
+//! iteration. `pipelined_solver.rs` rearranges it for the CPU, so that all communication overlaps
+//! the stencil. For a smaller first example, see `docs/tutorial.md`.
 
 mod backend;
 mod block;
 mod cpu;
 mod gpu;
+mod pipelined_fields;
+mod pipelined_solver;
 mod problem;
 mod result;
 mod solver;
@@ -43,6 +46,12 @@ struct Options {
     /// Round each dot product once, so that any number of ranks gives the same bits
     #[arg(long)]
     exact: bool,
+    /// Overlap the halo and the sums with the stencil
+    #[arg(long, conflicts_with_all = ["device", "exact"])]
+    pipelined: bool,
+    /// Solve again and again for this long, and report the mean time
+    #[arg(long, default_value_t = 0.0)]
+    seconds: f64,
     /// Run so many ranks as threads, with no launcher
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -81,7 +90,9 @@ fn solve_and_check(world: &Communicator, options: &Options) -> Result {
         println!("ranks: {}, on the {place}, as {along_x} x {along_y} x {along_z}", world.size());
     }
 
-    let solution = solve(world, &grid, block, options)?;
+    let rhs = problem::right_hand_side(block);
+    let solution =
+        solver::repeat(world, options.seconds, || solve(world, &grid, block, &rhs, options))?;
 
     let error = world.all_reduce_scalar(problem::max_error(block, &solution.field), Op::Max)?;
     let bound = problem::error_bound(block);
@@ -102,19 +113,22 @@ fn solve(
     world: &Communicator,
     grid: &Grid<3>,
     block: Block,
+    rhs: &[f64],
     options: &Options,
 ) -> Result<Solution> {
-    let rhs = problem::right_hand_side(block);
+    if options.pipelined {
+        return pipelined_solver::solve(world, grid, block, rhs);
+    }
     let dot_products = if options.exact { DotProducts::Exact } else { DotProducts::Plain };
     if !options.device {
-        return solver::solve(world, grid, &mut Cpu::new(block), &rhs, dot_products);
+        return solver::solve(world, grid, &mut Cpu::new(block), rhs, dot_products);
     }
     let gpu = Gpu::new(block, &world.device()?)?;
     if options.exact {
         // An exact sum is made on the host, so the host has to wait for each one.
-        solver::solve(world, grid, &mut WaitingGpu::new(gpu)?, &rhs, dot_products)
+        solver::solve(world, grid, &mut WaitingGpu::new(gpu)?, rhs, dot_products)
     } else {
-        stream_solver::solve(world, grid, gpu, &rhs)
+        stream_solver::solve(world, grid, gpu, rhs)
     }
 }
 

@@ -87,10 +87,9 @@ pub fn solve<B: Backend>(
         // A reduction gives all ranks the same bits, so they all stop in the same iteration.
         if residual <= TOLERANCE {
             let time = start.elapsed();
-            let own_share = communication.div_duration_f64(time);
-            let share = world.all_reduce_scalar(own_share, Op::Sum)? / world.size() as f64;
+            let communication_share = Some(mean_share(world, communication, time)?);
             let field = backend.download(&x)?;
-            return Ok(Solution { field, residuals, time, communication_share: Some(share) });
+            return Ok(Solution { field, residuals, time, communication_share });
         }
         // A device array carries its stream, so this comes after the kernel that writes `p`.
         timed(&mut communication, || halo.exchange(&mut p))?;
@@ -98,8 +97,38 @@ pub fn solve<B: Backend>(
     Err(format!("no convergence in {limit} iterations").into())
 }
 
+/// The fraction of the `time` that has gone to `communication`, averaged over the ranks.
+pub fn mean_share(world: &Communicator, communication: Duration, time: Duration) -> Result<f64> {
+    let own_share = communication.div_duration_f64(time);
+    Ok(world.all_reduce_scalar(own_share, Op::Sum)? / world.size() as f64)
+}
+
+/// Runs `solve` again and again, until its iterations have taken so many `seconds` in all, and at least once. Returns the
+/// last solution, with the mean time and share of all.
+pub fn repeat(
+    world: &Communicator,
+    seconds: f64,
+    mut solve: impl FnMut() -> Result<Solution>,
+) -> Result<Solution> {
+    let mut solves = 0;
+    let mut time = Duration::ZERO;
+    let mut communication = Duration::ZERO;
+    loop {
+        let solution = solve()?;
+        solves += 1;
+        time += solution.time;
+        communication += solution.time.mul_f64(solution.communication_share.unwrap_or(0.0));
+        // The ranks' clocks differ, so they decide together.
+        let ranks_with_time_left = f64::from(u8::from(time.as_secs_f64() < seconds));
+        if world.all_reduce_scalar(ranks_with_time_left, Op::Sum)? == 0.0 {
+            let share = solution.communication_share.map(|_| communication.div_duration_f64(time));
+            return Ok(Solution { time: time / solves, communication_share: share, ..solution });
+        }
+    }
+}
+
 /// Makes a `call`, and adds its time to `total`.
-fn timed<T>(total: &mut Duration, call: impl FnOnce() -> T) -> T {
+pub fn timed<T>(total: &mut Duration, call: impl FnOnce() -> T) -> T {
     let start = Instant::now();
     let value = call();
     *total += start.elapsed();
@@ -121,6 +150,6 @@ impl Solution {
         if let Some(share) = self.communication_share {
             println!("share of communication: {share:.3}");
         }
-        println!("seconds in all: {:.6}", self.time.as_secs_f64());
+        println!("seconds a solve: {:.6}", self.time.as_secs_f64());
     }
 }

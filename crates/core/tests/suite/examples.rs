@@ -118,6 +118,18 @@ mod poisson {
         assert_eq!(solve_on_threads("--grid 17 --threads 3").error, solve(3, 17).error);
     }
 
+    #[test]
+    fn the_pipelined_form_gives_the_same_answer() {
+        // A grid of 3 on 27 ranks gives each a single point, and the middle one six neighbours.
+        for (grid, threads) in [(1, 1), (3, 27), (17, 1), (17, 6)] {
+            let line = format!("--grid {grid} --threads {threads}");
+            let plain = solve_on_threads(&line);
+            let pipelined = solve_on_threads(&format!("{line} --pipelined --seconds 0.02"));
+            assert!(abs_diff_eq!(pipelined.iterations, plain.iterations, epsilon = 1.0), "{line}");
+            assert!(relative_eq!(pipelined.error, plain.error, max_relative = 1e-5), "{line}");
+        }
+    }
+
     /// On one point the residual is zero at once, and the rest of the batch must not divide by it.
     #[test]
     #[ignore = "needs a GPU"]

@@ -74,9 +74,20 @@ impl Engine {
         local: Result<()>,
         terms: &dyn Display,
     ) -> Outcome<Route> {
-        if let Some(route) = self.compare(call, plan)? {
-            return Ok(route);
+        match self.compare(call, plan)? {
+            Some(route) => Ok(route),
+            None => self.after_difference(call, local, terms),
         }
+    }
+
+    /// Refuses a call on the host whose headers have differed, unless the ranks differ only in whether they wait for it.
+    #[cold]
+    pub(super) fn after_difference(
+        &self,
+        call: &Call,
+        local: Result<()>,
+        terms: &dyn Display,
+    ) -> Outcome<Route> {
         self.investigate(call, local, terms)?;
         Ok(self.host.choice().map_or(Route::Mpi, |choice| choice.route))
     }

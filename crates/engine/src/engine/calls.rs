@@ -21,6 +21,7 @@ use crate::progress::team::Team;
 use crate::transport::comm::Comm;
 #[cfg(feature = "mpi")]
 use crate::transport::mpi::handle::OwnedHandle;
+use crate::transport::thread_level::is_funneling;
 
 /// What makes a communicator's collective calls, one at a time: its routes, and the memory that they reuse.
 #[derive(Debug)]
@@ -154,13 +155,34 @@ impl Engine {
     ) -> Result<T> {
         self.expect_working().map_err(|error| error.during(call.collective))?;
         let _timer = Timer::call(call.collective.name(), Phase::Copies);
+        let start = self.open_call(call);
+        let outcome = self.run_body(body);
+        self.close_call(start, outcome)
+    }
+
+    /// Whether a call may be opened, which [`expect_working`](Self::expect_working) would say with an error.
+    #[inline]
+    pub(super) fn is_working(&self) -> bool {
+        self.ended.is_none() && self.comm().failure.get().is_none() && self.check_enqueued().is_ok()
+    }
+
+    /// Numbers a call. Returns the time, if calls are timed.
+    #[inline(always)]
+    pub(super) fn open_call(&mut self, call: &Call) -> Option<Instant> {
         self.history.begin(call);
         self.comm().heartbeat.begin(call.collective, self.history.number());
-        let start = self.member.settings.stats.then(Instant::now);
         self.moved = None;
+        self.member.settings.stats.then(Instant::now)
+    }
 
-        let result = self.run_body(body).map_err(|stop| self.explain(stop));
-
+    /// Records the `outcome` of the call that was opened at `start`. One that has succeeded takes no lock.
+    #[inline(always)]
+    pub(super) fn close_call<T>(
+        &mut self,
+        start: Option<Instant>,
+        outcome: Outcome<T>,
+    ) -> Result<T> {
+        let result = outcome.map_err(|stop| self.explain(stop));
         self.comm().heartbeat.end();
         let value = result?;
         if let Some(Moved { route, bytes }) = self.moved {
@@ -173,7 +195,9 @@ impl Engine {
     #[inline(always)]
     fn run_body<T>(&mut self, body: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
         // A call from the wrong thread can't reach the others, so it leaves this rank out of step.
-        self.comm().check_thread().map_err(Stop::Broken)?;
+        if !self.comm().is_threaded() && !is_funneling() {
+            self.comm().check_thread().map_err(Stop::Broken)?;
+        }
         let value = body(self)?;
         // The call may have waited for a stream, and read what failed work had left in it.
         self.check_enqueued()?;

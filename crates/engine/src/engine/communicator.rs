@@ -6,7 +6,7 @@ use std::sync::{Arc, MutexGuard, TryLockError, Weak};
 use allcomm_types::{Error, Result};
 
 use super::calls::Engine;
-use super::queue::{Queue, QueuedRequest};
+use super::queue::Queue;
 use super::reentry::refuse_reentry;
 use super::shared::SharedEngine;
 use super::started::{CompositeBody, EngineOwner, StartedCall};
@@ -16,7 +16,6 @@ use crate::model::outcome::Outcome;
 use crate::model::stats::Stats;
 use crate::progress::job::Closable;
 use crate::progress::member::Member;
-use crate::transport::thread_level;
 
 /// One rank's communicator. It is closed once the program and its requests have dropped their `Arc`s of it.
 pub struct Communicator {
@@ -83,7 +82,8 @@ impl Communicator {
         let Collectives { engine, queue } = &**self.collectives;
         if !queue.is_empty() {
             refuse_reentry(&self.member)?;
-            queue.drain();
+            self.check_thread_for_queue()?;
+            queue.drain(&self.member);
         }
         if let Ok(free) = engine.mutex().try_lock() {
             return Ok(free);
@@ -99,7 +99,7 @@ impl Communicator {
     #[inline(always)]
     #[cfg(all(feature = "mpi", feature = "cuda"))]
     pub(crate) unsafe fn with_engine_alone<T>(&self, body: impl FnOnce(&mut Engine) -> T) -> T {
-        // SAFETY: with no started call the queue has no thread, and the caller has ruled out every other user.
+        // SAFETY: with no started call nothing advances the queue, and the caller has ruled out every other user.
         unsafe { self.collectives.engine.with_engine_alone(body) }
     }
 
@@ -111,7 +111,12 @@ impl Communicator {
         self.collectives.engine.stats().with_messages(self.member.link().messages.traffic)
     }
 
-    /// Puts a call in the queue. It is one run, unless it has `steps`.
+    #[inline]
+    pub(super) fn started_calls(&self) -> &Queue {
+        &self.collectives.queue
+    }
+
+    /// Puts a call in the queue, and returns its number there, for its request. It is one run, unless it has `steps`.
     ///
     /// # Safety
     /// The buffers of the work and of the `steps` are `Send`, and stay valid and otherwise unused until the call is over.
@@ -120,24 +125,22 @@ impl Communicator {
         &self,
         described: Described,
         steps: Option<CompositeBody>,
-    ) -> Result<QueuedRequest> {
+    ) -> Result<u64> {
         self.enter()?;
-        if let Err(error) = self.ensure_worker() {
-            return Err(self.engine()?.refuse(&described.call, error));
-        }
+        self.check_thread_for_queue()?;
         // SAFETY: the caller has promised all that a started call needs of its buffers and its steps.
         let call = unsafe { StartedCall::new(self.share(), &self.member, described, steps) };
-        Ok(self.collectives.queue.push(call))
+        Ok(self.collectives.queue.push(&self.member, call))
     }
 
-    fn ensure_worker(&self) -> Result<()> {
-        if !self.member.comm().is_threaded() {
-            return Err(Error::invalid(format!(
-                "non-blocking collectives run on a thread, but MPI was started without MPI_THREAD_MULTIPLE; {}",
-                thread_level::advice()
-            )));
+    /// Fails on a thread that may not call MPI. Its call can't reach the other ranks, so that ends the communicator.
+    #[inline]
+    fn check_thread_for_queue(&self) -> Result<()> {
+        let checked = self.member.comm().check_thread();
+        if let Err(error) = &checked {
+            self.member.give_up_for_program(error);
         }
-        self.collectives.queue.ensure_worker(&self.member.job.recorder)
+        checked
     }
 
     /// Leaves the job to find out whether the program ever waits for the started calls that have failed.

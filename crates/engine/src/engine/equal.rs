@@ -56,6 +56,6 @@ impl Engine {
 }
 
 #[inline]
-fn scans_in_place(plan: &Plan) -> bool {
+pub(super) fn scans_in_place(plan: &Plan) -> bool {
     plan.pattern.scan.is_some() && plan.src == plan.dst && plan.block > 0
 }

@@ -50,12 +50,18 @@ impl Engine {
         terms: &dyn Display,
     ) -> Outcome<()> {
         let route = self.on_host(call, plan, Ok(()), terms)?;
+        self.after_host_run(call, plan, route);
+        Ok(())
+    }
+
+    /// Does what is left once `plan` has run on a host `route`.
+    #[inline]
+    pub(super) fn after_host_run(&mut self, call: &Call, plan: &Plan, route: Route) {
         if plan.gets_identity() {
             // SAFETY: the plan is valid, so its destination is one block of host memory that can be written.
             unsafe { repeat(&call.identity_bytes(), plan.dst, plan.block) };
         }
         self.moved = Some(Moved { route, bytes: plan.bytes() });
-        Ok(())
     }
 
     /// Makes the calls whose data can't travel with the headers: device calls, failed ones, and the first.

@@ -1,6 +1,6 @@
 //! A non-blocking collective that has been described, and waits for its turn on the engine.
 
-use std::sync::Arc;
+use std::sync::{Arc, TryLockError};
 
 use allcomm_device::{LaunchOrder, Reservation};
 use allcomm_types::plan::Plan;
@@ -9,10 +9,15 @@ use allcomm_types::{Result, lock};
 use super::calls::Engine;
 use super::reentry::InsideCall;
 use super::shared::SharedEngine;
+use super::short::{Advance, Published};
 use super::side_stream::Marks;
 use crate::model::call::Call;
 use crate::model::describe::{Described, Terms, Work};
 use crate::progress::member::Member;
+use crate::transport::thread_level::funneling;
+
+/// A call on host arrays that moves this many bytes takes much longer than waking a thread.
+const WORTH_A_THREAD: usize = 256 << 10;
 
 /// What makes a started composite call, on whichever thread its turn comes. It gets the call and the work that were
 /// described at the start, owns all else that it needs, and [performs](Engine::perform) the call.
@@ -35,6 +40,15 @@ pub(crate) struct StartedCall {
     marks: Option<Marks>,
     /// The place of a call on device arrays among the rank's launches.
     reservation: Option<Reservation>,
+    stage: Stage,
+}
+
+enum Stage {
+    /// It has not been looked at since its turn came.
+    New,
+    Published(Published),
+    /// It is not short, so a thread must make all of it.
+    Long,
 }
 
 // SAFETY: the pointers in its work and its steps are to buffers that are `Send`, and that nothing else uses until it is
@@ -57,7 +71,9 @@ impl StartedCall {
             _ => Box::default(),
         };
         let work = work.map(without_borrows);
-        let mut started = Self { owner, call, work, shape, steps, marks: None, reservation: None };
+        let stage = Stage::New;
+        let mut started =
+            Self { owner, call, work, shape, steps, marks: None, reservation: None, stage };
         if let Err(error) = started.move_to_side_stream(member) {
             started.work = Err(error);
         }
@@ -73,7 +89,40 @@ impl StartedCall {
         Ok(())
     }
 
-    /// Makes the call, and waits for it.
+    /// Whether it should have a thread from its start. Work on a GPU must be launched before it can overlap anything, and
+    /// work on the host overlaps only on a core that the program doesn't use.
+    #[inline]
+    pub(super) fn wants_thread(&self, member: &Member) -> bool {
+        let Ok(work) = &self.work else { return false };
+        work.device.is_some() || (member.placement.cores > 1 && work.plan.bytes() >= WORTH_A_THREAD)
+    }
+
+    /// Takes the call as far as it goes without waiting. It takes no link's lock.
+    ///
+    /// # Safety
+    /// It is the call's turn, and stays so until the call is over: the engine makes no other meanwhile. The call is not over.
+    #[inline]
+    pub(super) unsafe fn advance(&mut self) -> Advance {
+        let plan = match &self.work {
+            Ok(Work { plan, device: None, .. }) if self.steps.is_none() => plan,
+            _ => return Advance::NeedsThread,
+        };
+        let mut engine = match self.owner.shared_engine().mutex().try_lock() {
+            Ok(engine) => engine,
+            Err(TryLockError::WouldBlock) => return Advance::Pending,
+            Err(TryLockError::Poisoned(_)) => return Advance::NeedsThread,
+        };
+        if matches!(self.stage, Stage::New) {
+            // SAFETY: the work's plan is valid, and the caller leaves the engine to this call.
+            let published = unsafe { engine.publish(&self.call, plan) };
+            self.stage = published.map_or(Stage::Long, Stage::Published);
+        }
+        let Stage::Published(published) = &mut self.stage else { return Advance::NeedsThread };
+        // SAFETY: the call was published with this plan, whose buffers are lent until it is over, which it is not.
+        funneling(|| unsafe { engine.poll_short(&self.call, plan, published) })
+    }
+
+    /// Makes the call, or the rest of it, and waits for it.
     pub(super) fn run(&mut self) -> Result<()> {
         let shared = self.owner.shared_engine();
         let mut work =
@@ -87,6 +136,12 @@ impl StartedCall {
         }
         let mut engine = shared.lock_for_started_call();
         let _inside = InsideCall::of(&engine.member);
+        if let Stage::Published(published) = std::mem::replace(&mut self.stage, Stage::Long) {
+            let Work { plan, terms, .. } = work.expect("a published call has work");
+            // SAFETY: the call was published with this plan, whose buffers are lent until it is over. A call that a poll
+            // has found over is not run.
+            return unsafe { engine.finish_short(&self.call, &plan, &terms, published) };
+        }
         let outcome = match self.steps.take() {
             Some(steps) => steps(&mut engine, &self.call, work),
             None => engine.perform(&self.call, |engine| engine.run_equal(&self.call, work)),

@@ -8,7 +8,7 @@ use allcomm_types::Result;
 use allcomm_types::process::Origin;
 
 use crate::engine::communicator::Communicator;
-use crate::engine::queue::QueuedRequest;
+use crate::engine::request::QueuedRequest;
 use crate::model::packing::Packings;
 use crate::p2p::dropped::{Dropped, write_off};
 use crate::p2p::message::Message;
@@ -140,7 +140,7 @@ impl Operation {
     /// The outcome, or `None` if it is not over. It never waits.
     ///
     /// # Panics
-    /// For a message, on a thread that may not call MPI: an error would mean that the buffers are free.
+    /// On a thread that may not call MPI: an error would mean that the buffers are free.
     #[inline]
     pub fn test(&mut self) -> Option<Result<usize>> {
         self.report(Look::Test)
@@ -149,7 +149,7 @@ impl Operation {
     /// Waits until it is over, and returns the outcome. It may be called again.
     ///
     /// # Panics
-    /// For a message, on a thread that may not call MPI: an error would mean that the buffers are free.
+    /// On a thread that may not call MPI: an error would mean that the buffers are free.
     #[inline]
     pub fn wait(&mut self) -> Result<usize> {
         self.report(Look::Wait).expect("a wait ends in an outcome")
@@ -230,7 +230,7 @@ impl Operation {
         let buffers_and_copies = (buffers, std::mem::take(&mut self.packings));
         match std::mem::replace(&mut self.state, State::Reported(Ok(0))) {
             state if self.origin.is_inherited() => std::mem::forget(state),
-            State::Queued(queued) => queued.request.abandon(Box::new(buffers_and_copies)),
+            State::Queued(mut queued) => queued.request.abandon(Box::new(buffers_and_copies)),
             State::InFlight(MessageInFlight { world, slot, .. }) => {
                 world.member.link().messages.abandon(slot, Box::new(buffers_and_copies));
                 world.member.job.cleanup.free_orphans();

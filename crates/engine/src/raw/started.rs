@@ -12,6 +12,7 @@ use crate::engine::batch::Batch;
 use crate::engine::communicator::Communicator;
 use crate::engine::counted::{self, Receiver, Sent};
 use crate::engine::custom::{self, OwnedOperator};
+use crate::engine::request::QueuedRequest;
 use crate::engine::started::CompositeBody;
 use crate::engine::{exact, varying};
 use crate::model::buffer::Raw;
@@ -36,7 +37,7 @@ impl Communicator {
     ) -> Operation {
         // SAFETY: buffers that are lent to the operation are `Send`, valid and otherwise unused until the call is over.
         match unsafe { self.queue_call(described, steps) } {
-            Ok(request) => Operation::queued(self, request, len, packings),
+            Ok(number) => Operation::queued(self, QueuedRequest::new(self, number), len, packings),
             Err(error) => Operation::already_over(self, Err(error), packings),
         }
     }

@@ -49,7 +49,7 @@ pub(crate) struct Subgroup {
 pub(crate) struct Capabilities {
     /// Any thread may start and test transfers at any time.
     pub is_threaded: bool,
-    /// It has collectives of its own, which [`Transport::run_collective`] runs.
+    /// It has collectives of its own, for the plans that [`Transport::has_collective`] accepts.
     pub has_collectives: bool,
     /// Every pair of ranks is connected from the start, so writing to all of them opens no connection.
     pub connects_all_pairs: bool,
@@ -115,6 +115,12 @@ pub(crate) trait Transport: Any + Debug + Send + Sync {
         true
     }
 
+    /// Starts and tests the transfers that have been [funneled](super::thread_level::funneling) to this thread, which it
+    /// allows. Returns whether anything happened.
+    fn serve_funnel(&self) -> bool {
+        false
+    }
+
     /// The job's ranks whose processes have ended, in the order noticed, leaving out the first `known`.
     fn lost_ranks(&self, _known: usize) -> Vec<u32> {
         Vec::new()
@@ -135,8 +141,12 @@ pub(crate) trait Transport: Any + Debug + Send + Sync {
         None
     }
 
-    /// Runs `plan` as a blocking collective of the transport's own, or returns `None` on all ranks if it has none that
-    /// gets the plan right.
+    /// Whether it has a collective of its own that gets `plan` right. The answer is the same on all ranks.
+    fn has_collective(&self, _plan: &Plan, _stand_in: StandIn, _reproducible: bool) -> bool {
+        false
+    }
+
+    /// Runs `plan` as that collective, which blocks.
     ///
     /// # Safety
     /// `plan` is valid and has the group's rank and size, all ranks pass matching plans, and `stand_in` can be written.
@@ -145,8 +155,8 @@ pub(crate) trait Transport: Any + Debug + Send + Sync {
         _plan: &Plan,
         _stand_in: StandIn,
         _reproducible: bool,
-    ) -> Option<Result<()>> {
-        None
+    ) -> Result<()> {
+        unreachable!("the transport has no collectives")
     }
 
     /// Gives back what the group holds.

@@ -10,10 +10,12 @@
 //! the same bits whatever the algorithm and the chunk size.
 //!
 //! In each algorithm the first step carries the first data along with the header, and nothing is written to the caller's
-//! buffer before that step has agreed. Agreement therefore costs no step of its own.
+//! buffer before that step has agreed. Agreement therefore costs no step of its own. A short relay is
+//! [one step](one_step), whose two halves a caller may take at different times.
 
 mod direct;
 mod loans;
+mod one_step;
 mod relay;
 mod shared_fold;
 
@@ -21,10 +23,10 @@ use std::sync::Arc;
 
 use allcomm_reduce::Stores;
 use allcomm_types::plan::Plan;
-use allcomm_types::units::CACHE_LINE;
 use allcomm_types::{Error, Result};
 
 use crate::node::{Header, Node, Verdict, Wait};
+use one_step::is_brief;
 use relay::is_pairwise;
 
 /// Fastboxes beat direct reads until a block is this many times what one holds, when the blocks leave the cache.
@@ -43,9 +45,12 @@ impl Node {
         plan: &Plan,
         wait: &mut impl Wait,
     ) -> Result<Verdict> {
-        if plan.outgoing_blocks() * plan.block <= CACHE_LINE {
-            // SAFETY: the caller's plan is valid and matches the others'.
-            return unsafe { self.relay_briefly(header, plan, wait) };
+        if is_brief(plan) {
+            // SAFETY: the caller's plan is valid and matches the others', and a brief one takes one step.
+            return unsafe {
+                self.publish_call(header, plan);
+                self.complete_call(header, plan, wait)
+            };
         }
         if self.threads.is_some() && (self.direct_pays(plan) || self.takes_loans(plan)) {
             // SAFETY: the caller's plan is valid and matches the others'.

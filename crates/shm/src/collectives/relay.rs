@@ -24,32 +24,6 @@ pub(super) fn is_pairwise(plan: &Plan) -> bool {
 }
 
 impl Node {
-    /// Relays a plan of so few bytes that it needs no choices.
-    ///
-    /// # Safety
-    /// `plan` is valid, and matches those of ranks with the same header.
-    #[inline(always)]
-    pub(super) unsafe fn relay_briefly(
-        &mut self,
-        header: &Header,
-        plan: &Plan,
-        wait: &mut impl Wait,
-    ) -> Result<Verdict> {
-        let whole = Span { at: 0, len: plan.block };
-        let len = plan.outgoing_blocks() * plan.block;
-        // SAFETY: the caller's plan is valid, and the outbox has room for `len` bytes.
-        unsafe { pack(plan, whole, self.outbox(len)) };
-        let verdict = self.step(header, wait)?;
-        if verdict == Verdict::Agreed {
-            let mut sources = std::mem::take(&mut self.sources);
-            let payload = |from| self.inbox(from, len);
-            // SAFETY: equal headers mean matching plans, so every sender has packed `len` bytes.
-            unsafe { deliver(plan, whole, payload, &mut sources, Stores::Cached) };
-            self.sources = sources;
-        }
-        Ok(verdict)
-    }
-
     /// Relays a plan of any length.
     ///
     /// # Safety
@@ -102,7 +76,7 @@ impl Node {
 
     /// How many bytes of each block go in one round.
     #[inline]
-    fn relay_width(&self, plan: &Plan) -> usize {
+    pub(super) fn relay_width(&self, plan: &Plan) -> usize {
         let room = if plan.pattern.personal || is_pairwise(plan) {
             self.tuning.share(plan.size)
         } else {
@@ -120,7 +94,7 @@ impl Node {
     ///
     /// # Safety
     /// `plan` is valid, and the window is no longer than its [`relay_width`](Self::relay_width).
-    unsafe fn send_window(&mut self, plan: &Plan, window: Span) {
+    pub(super) unsafe fn send_window(&mut self, plan: &Plan, window: Span) {
         if is_pairwise(plan) {
             for to in plan.peers() {
                 let piece = plan.outgoing(to).clip(window);
@@ -139,7 +113,7 @@ impl Node {
     ///
     /// # Safety
     /// `plan` is valid, and each sender either sent this window before the last step, or has its source borrowed.
-    unsafe fn receive_window(&mut self, plan: &Plan, window: Span, stores: Stores) {
+    pub(super) unsafe fn receive_window(&mut self, plan: &Plan, window: Span, stores: Stores) {
         let mut sources = std::mem::take(&mut self.sources);
         // `deliver` looks for this rank's piece at an offset in each sender's payload. For a piece that lies elsewhere,
         // it is given the address at which such a payload would start.
@@ -160,7 +134,7 @@ impl Node {
 
     /// Starts to take the cache lines that a repeat of a short call would write.
     #[inline]
-    fn prefetch_for_next_call(&self, plan: &Plan) {
+    pub(super) fn prefetch_for_next_call(&self, plan: &Plan) {
         let len = plan.outgoing_blocks() * plan.block;
         if len > MAX_PREFETCHED {
             return;

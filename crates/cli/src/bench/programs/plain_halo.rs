@@ -300,9 +300,23 @@ impl PlainHalo {
 
     /// Fills the ghosts of `field`. All ranks must use the same `way`.
     pub fn exchange(&mut self, field: &mut [f64], way: Way) {
-        let Self { block, ref receives, ref sends, .. } = *self;
-        assert_eq!(field.len(), block.shape().iter().product::<usize>());
+        assert_eq!(field.len(), self.block.shape().iter().product::<usize>());
         let field = field.as_mut_ptr();
+        // SAFETY: the field has the block's shape, and is borrowed until the exchange is finished.
+        unsafe {
+            self.start(field, way);
+            self.finish(field, way);
+        }
+    }
+
+    /// Starts an exchange. All ranks must use the same `way`.
+    ///
+    /// # Safety
+    /// `field` has the block's shape, and the halo's next call is [`finish`](Self::finish). If the way packs all faces, the
+    /// field is only read, and only here. With any other way it is lent until that call.
+    #[inline]
+    pub unsafe fn start(&mut self, field: *mut f64, way: Way) {
+        let Self { block, ref receives, ref sends, .. } = *self;
         let requests =
             if way == Way::Persistent { &mut self.persistent } else { &mut self.requests };
         let (of_receives, of_sends) = requests.split_at_mut(receives.list.len());
@@ -314,7 +328,7 @@ impl PlainHalo {
             } else if let Some(operand) = receives.operand(end, way, block, field) {
                 let Operand { address, count, datatype } = operand;
                 // SAFETY: the operand lies in the buffer or in the field's ghosts, apart from all
-                // that is sent, and is not touched until the wait below.
+                // that is sent, and is not touched until the wait in `finish`.
                 unsafe {
                     ffi::MPI_Irecv(address, count, datatype, end.peer, end.tag(), WORLD, request)
                 };
@@ -334,12 +348,23 @@ impl PlainHalo {
             } else if let Some(operand) = sends.operand(end, way, block, field) {
                 let Operand { address, count, datatype } = operand;
                 // SAFETY: the operand lies in the buffer or in the field, and is not written until
-                // the wait below.
+                // the wait in `finish`.
                 unsafe {
                     ffi::MPI_Isend(address, count, datatype, end.peer, end.tag(), WORLD, request)
                 };
             }
         }
+    }
+
+    /// Waits for the exchange that has been started, and unpacks the packed faces into the ghosts of `field`.
+    ///
+    /// # Safety
+    /// `field` has the block's shape and can be written, and `way` is that of the start.
+    #[inline]
+    pub unsafe fn finish(&mut self, field: *mut f64, way: Way) {
+        let Self { block, ref receives, .. } = *self;
+        let requests =
+            if way == Way::Persistent { &mut self.persistent } else { &mut self.requests };
         let count = requests.len() as c_int;
         // SAFETY: the list has that many requests, each of them started or null.
         unsafe { ffi::MPI_Waitall(count, requests.as_mut_ptr(), ffi::RSMPI_STATUSES_IGNORE) };

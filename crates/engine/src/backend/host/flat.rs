@@ -3,6 +3,7 @@
 use std::convert::identity;
 use std::iter::once;
 use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use allcomm_reduce::AddressList;
 use allcomm_shm::{Header, Segment, Verdict};
@@ -16,7 +17,7 @@ use super::transfers::Among;
 use super::two_level::TwoLevel;
 use crate::model::stages::{self, NodeCounts, WORTH_A_TRANSFER};
 use crate::model::topology::Topology;
-use crate::progress::waits::waiter::Waiter;
+use crate::progress::waits::waiter::{Waiter, waited};
 use crate::transport::comm::Comm;
 
 /// One rank's state for the `mpi` route.
@@ -56,13 +57,15 @@ impl Flat {
         waiter: &mut Waiter,
     ) -> Result<Verdict> {
         if let Some(header) = header {
-            let reproducible = waiter.member().settings.reproducible;
-            self.agreement.begin(header);
-            if let Some(payloads) = Payloads::of(plan, WORTH_A_TRANSFER, identity, reproducible) {
+            if let Some(payloads) = Self::payloads(plan, waiter.member().settings.reproducible) {
                 // SAFETY: the caller's plan is valid and matches the others', and these are its payloads.
-                return unsafe { self.piggyback(plan, payloads, waiter) };
+                return unsafe {
+                    self.begin_short(header, plan, payloads);
+                    waited(self.poll_short(plan, payloads, waiter))
+                };
             }
-            let verdict = self.agreement.exchange(Verdict::Agreed, Payloads::NONE, waiter)?;
+            self.agreement.begin(header);
+            let verdict = waited(self.agreement.poll_exchange(Payloads::NONE, waiter))?;
             if verdict == Verdict::Differed {
                 return Ok(verdict);
             }
@@ -72,27 +75,43 @@ impl Flat {
         Ok(Verdict::Agreed)
     }
 
-    /// Runs a short call within the agreement that has been begun.
+    /// The payloads of `plan`, if it is a short call, which piggybacks on the agreement.
+    #[inline]
+    pub fn payloads(plan: &Plan, reproducible: bool) -> Option<Payloads> {
+        Payloads::of(plan, WORTH_A_TRANSFER, identity, reproducible)
+    }
+
+    /// Begins a short call.
     ///
     /// # Safety
-    /// `plan` is valid, has these `payloads`, and matches those of ranks with the same header.
+    /// `plan` is valid, and has these `payloads`.
     #[inline]
-    unsafe fn piggyback(
+    pub unsafe fn begin_short(&mut self, header: &Header, plan: &Plan, payloads: Payloads) {
+        self.agreement.begin(header);
+        // SAFETY: the caller's plan is valid and has these payloads, for which the buffer has room.
+        unsafe { payloads.pack(plan, self.agreement.buffer()) };
+    }
+
+    /// Goes on with a short call.
+    ///
+    /// # Safety
+    /// The call was [begun](Self::begin_short) with this `plan` and these `payloads`, and has not yet been ready. The plan
+    /// is still valid, and matches those of ranks with the same header.
+    #[inline]
+    pub unsafe fn poll_short(
         &mut self,
         plan: &Plan,
         payloads: Payloads,
         waiter: &mut Waiter,
-    ) -> Result<Verdict> {
-        // SAFETY: the caller's plan is valid and has these payloads, for which the buffer has room.
-        unsafe { payloads.pack(plan, self.agreement.buffer()) };
-        let verdict = self.agreement.exchange(Verdict::Agreed, payloads, waiter)?;
+    ) -> Poll<Result<Verdict>> {
+        let verdict = ready!(self.agreement.poll_exchange(payloads, waiter))?;
         if verdict == Verdict::Agreed {
             let span = payloads.span(&(0..plan.size));
             let whole = MergedPiece { span, address: self.agreement.buffer() };
             // SAFETY: the ranks have agreed, so the buffer now has all their payloads.
             unsafe { payloads.deliver(plan, once(whole), identity, &mut self.sources) };
         }
-        Ok(verdict)
+        Poll::Ready(Ok(verdict))
     }
 
     /// Runs a call that is too long to piggyback.
@@ -102,8 +121,8 @@ impl Flat {
     unsafe fn run_agreed(&mut self, plan: &Plan, waiter: &mut Waiter) -> Result<()> {
         let network = self.network.as_mut().expect("the route is set up");
         // SAFETY: the caller's plan is valid and matches the others'.
-        if let Some(outcome) = unsafe { network.run_in_mpi(plan, waiter) } {
-            return outcome;
+        if unsafe { network.run_in_mpi(plan, waiter) }? {
+            return Ok(());
         }
         let settings = &waiter.member().settings;
         let counts = NodeCounts { nodes: plan.size, fullest: 1 };

@@ -10,8 +10,10 @@ use allcomm_types::{HostScratch, Reduction, Result};
 use super::transfers::{Among, TransferLists, Transfers};
 use super::trees;
 use crate::backend::pairwise;
-use crate::model::settings::Settings;
+use crate::model::outcome::Outcome;
 use crate::model::stages::{WORTH_A_TRANSFER, folds_in_pairs};
+use crate::progress::team::Team;
+use crate::progress::waits::clock::serves_mpi_program;
 use crate::progress::waits::waiter::Waiter;
 use crate::transport::interface::StandIn;
 
@@ -32,6 +34,8 @@ pub(super) struct Network {
     /// It has room for a [`pairwise::scratch_size`] of the chunk, whatever the number of ranks in a plan.
     scratch: HostScratch,
     lists: TransferLists,
+    /// Whether some rank may run a started call on a thread that may not call MPI.
+    may_funnel: bool,
 }
 
 /// An algorithm that needs only transfers.
@@ -43,13 +47,20 @@ enum Algorithm {
 }
 
 impl Network {
-    /// Makes room for plans of up to so many `ranks`.
-    pub fn new(ranks: usize, settings: &Settings) -> Result<Self> {
+    /// Makes room for plans of up to all the ranks. It is collective.
+    pub fn set_up(team: Team) -> Outcome<Self> {
+        let comm = team.comm();
+        let settings = &team.member.settings;
+        let ranks = comm.size();
         let chunk = settings.chunk_size.unwrap_or((ranks * PIECE).clamp(MIN_CHUNK, MAX_CHUNK));
         let mut scratch = HostScratch::default();
-        scratch.reserve(chunk.max(CACHE_LINE * ranks))?;
+        team.all_ok(scratch.reserve(chunk.max(CACHE_LINE * ranks)))?;
+        // The preload starts no call on a thread.
+        let may_funnel = comm.capabilities.has_collectives
+            && !serves_mpi_program()
+            && team.first_where(!comm.is_threaded())?.is_some();
         let lists = TransferLists::default();
-        Ok(Self { reproducible: settings.reproducible, chunk, scratch, lists })
+        Ok(Self { reproducible: settings.reproducible, chunk, scratch, lists, may_funnel })
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -65,21 +76,35 @@ impl Network {
         Transfers { among, lists: &mut self.lists, waiter }
     }
 
-    /// Runs `plan` as MPI's own collective, or returns `None` on all ranks if it is not for MPI.
+    /// Runs `plan` as MPI's own collective if it is for MPI, and returns whether it was. The answer is the same on all ranks.
     ///
     /// # Safety
     /// `plan` is valid, and all ranks pass matching ones.
-    pub unsafe fn run_in_mpi(&mut self, plan: &Plan, waiter: &Waiter) -> Option<Result<()>> {
-        let comm = waiter.member().comm();
-        if !comm.capabilities.has_collectives {
-            return None;
-        }
+    pub unsafe fn run_in_mpi(&mut self, plan: &Plan, waiter: &Waiter) -> Result<bool> {
+        let team = Team { member: waiter.member(), history: waiter.history() };
+        let comm = team.comm();
         let len = pairwise::scratch_size(self.chunk, plan.size);
         let stand_in = StandIn { address: self.scratch.as_mut_ptr(), len };
-        // SAFETY: the caller's plan is valid and matches the others', and the scratch memory has room for `len` bytes.
+        if !comm.transport.has_collective(plan, stand_in, self.reproducible) {
+            return Ok(false);
+        }
+        // A blocking collective can't be funneled: it would hold up the thread that serves, for as long as any other rank's
+        // stays away. So the ranks ask whether all are on their own, unless that would cost as much as the call.
+        if self.may_funnel {
+            if plan.block == 0 {
+                return team.barrier().map(|()| true);
+            }
+            let is_short = plan.block.saturating_mul(plan.size) <= WORTH_A_TRANSFER;
+            if is_short || team.first_where(!comm.allows_this_thread())?.is_some() {
+                return Ok(false);
+            }
+        }
+        // SAFETY: the caller's plan is valid and matches the others', the transport has a collective for it, and the
+        // scratch memory has room for `len` bytes.
         comm.heartbeat.blocking(|| unsafe {
             comm.transport.run_collective(plan, stand_in, self.reproducible)
-        })
+        })?;
+        Ok(true)
     }
 
     /// Runs `plan` by transfers `among` some ranks.

@@ -1,10 +1,13 @@
 //! Setting up a communicator's route for host arrays, and running a call on it. Every rank learns of a failure to set up.
 
+use std::task::{Poll, ready};
+
 use allcomm_shm::{AddressSpace, Header, Node, NodeMemory, Tuning, Verdict};
 use allcomm_types::Result;
 use allcomm_types::plan::Plan;
 use bytemuck::Zeroable;
 
+use super::agreement::payloads::Payloads;
 use super::flat::Flat;
 use super::hierarchical::Hierarchical;
 use super::network::Network;
@@ -46,6 +49,13 @@ enum HostBackend {
     Hierarchical(Box<Hierarchical>),
 }
 
+/// A *short* call that has been begun. Its data travels with the headers, so the comparison is all of it.
+pub(crate) struct ShortCall {
+    header: Header,
+    /// How the data travels over the network. There is nothing to say in shared memory.
+    payloads: Payloads,
+}
+
 impl Host {
     /// Makes just enough to agree on a first call. It allocates next to nothing.
     pub fn new(comm: &Comm) -> Self {
@@ -76,7 +86,7 @@ impl Host {
         if facts.shm_failure.is_some() && comm.rank == 0 {
             warn_once!("a communicator takes the slower mpi route, because {}", choice.why);
         }
-        let network = || team.all_ok(Network::new(comm.size(), settings));
+        let network = || Network::set_up(team);
         let backend = match memory {
             Some(NodeMemory { node, area: None }) => HostBackend::Shm(node),
             Some(NodeMemory { node, area: Some(area) }) => {
@@ -86,7 +96,8 @@ impl Host {
             None => HostBackend::Flat(Flat::new(comm, Some(network()?))),
         };
         // Only MPI has anything to gain from leaving the comparison out.
-        let checks = settings.check || choice.route == Route::Shm || comm.ranks_are_threads();
+        let checks =
+            settings.check || choice.route == Route::Shm || !comm.capabilities.has_collectives;
         Ok(Self { choice: Some(choice), checks, backend })
     }
 
@@ -179,6 +190,71 @@ impl Host {
                 HostBackend::Hierarchical(hierarchical) => hierarchical.run(compared, plan, waiter),
             }
         }
+    }
+
+    /// Begins a call, if it is short and the route is set up. It waits for nothing. Other ranks may [`run`](Self::run) the
+    /// same call.
+    ///
+    /// # Safety
+    /// `plan` is valid. If the call is begun, the route is used for nothing else until it has been [ready](Self::poll_short).
+    #[inline]
+    pub unsafe fn begin_short(
+        &mut self,
+        header: Header,
+        plan: &Plan,
+        reproducible: bool,
+    ) -> Option<ShortCall> {
+        if self.choice.is_none() || !self.checks {
+            return None;
+        }
+        let mut call = ShortCall { header, payloads: Payloads::NONE };
+        // SAFETY: the caller's plan is valid, each route has found it short, and the caller leaves the route to the call.
+        unsafe {
+            match &mut self.backend {
+                HostBackend::Shm(node) if node.takes_one_step(plan) => {
+                    node.publish_call(&header, plan);
+                }
+                HostBackend::Shm(_) => return None,
+                HostBackend::Flat(flat) => {
+                    call.payloads = Flat::payloads(plan, reproducible)?;
+                    flat.begin_short(&header, plan, call.payloads);
+                }
+                HostBackend::Hierarchical(hierarchical) => {
+                    call.payloads = hierarchical.payloads(plan, reproducible)?;
+                    hierarchical.begin_agreement(&header, plan, Some(call.payloads));
+                }
+            }
+        }
+        Some(call)
+    }
+
+    /// Goes on with a short `call`. It gives the route if all headers were equal, and `plan` has then been run.
+    ///
+    /// # Safety
+    /// The call was [begun](Self::begin_short) with this `plan`, and has not yet been ready. The plan is still valid, and
+    /// matches those of ranks with the same header.
+    #[inline]
+    pub unsafe fn poll_short(
+        &mut self,
+        call: &ShortCall,
+        plan: &Plan,
+        waiter: &mut Waiter,
+    ) -> Poll<Result<Option<Route>>> {
+        // SAFETY: the caller has begun the call on this route, with this plan, which is valid and matches the others'.
+        let verdict = unsafe {
+            match &mut self.backend {
+                HostBackend::Shm(node) => {
+                    ready!(waiter.poll_step(node));
+                    node.complete_call(&call.header, plan, waiter)?
+                }
+                HostBackend::Flat(flat) => ready!(flat.poll_short(plan, call.payloads, waiter))?,
+                HostBackend::Hierarchical(hierarchical) => {
+                    ready!(hierarchical.poll_agreement(plan, Some(call.payloads), waiter))?
+                }
+            }
+        };
+        let choice = self.choice.as_ref().filter(|_| verdict == Verdict::Agreed);
+        Poll::Ready(Ok(choice.map(|choice| choice.route)))
     }
 }
 

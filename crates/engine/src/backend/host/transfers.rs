@@ -4,6 +4,7 @@ use allcomm_reduce::{AddressList, Stores, copy, fold};
 use allcomm_types::{Reduction, Result};
 
 use crate::backend::pairwise::{ReceiveBuffer, SendBuffer, Wire};
+use crate::progress::job::Job;
 use crate::progress::waits::waiter::{Awaited, Waiter};
 use crate::sys::exit::or_abort;
 use crate::transport::comm::tags;
@@ -101,7 +102,8 @@ impl Wire for Transfers<'_, '_> {
             if transfer.withdraws_on_drop() {
                 self.waiter.until(Awaited::Relay(peer), || transfer.test())?;
             } else {
-                or_abort(self.waiter.member().comm().heartbeat.blocking(|| transfer.wait()));
+                let member = self.waiter.member();
+                or_abort(member.comm().heartbeat.blocking(|| block_on(&mut transfer, &member.job)));
             }
         }
         Ok(())
@@ -129,4 +131,18 @@ impl Wire for Transfers<'_, '_> {
         unsafe { fold(reduction, members, sources, dst, bytes, Stores::Cached) };
         Ok(())
     }
+}
+
+/// Waits for a transfer that can't be withdrawn. While the rank has started calls it keeps those moving, since the peer may
+/// first be waiting for one of them.
+fn block_on(transfer: &mut Transfer, job: &Job) -> Result<()> {
+    while job.started.has_any() {
+        if transfer.test()? {
+            return Ok(());
+        }
+        if !job.progress() {
+            std::thread::yield_now();
+        }
+    }
+    transfer.wait()
 }

@@ -2,7 +2,6 @@
 //!
 //! A wait on any communicator keeps them all moving, since the awaited rank may first be waiting for one of them.
 
-use std::cell::Cell;
 use std::sync::{Arc, Mutex, Weak};
 
 use allcomm_types::lock;
@@ -10,14 +9,6 @@ use allcomm_types::lock;
 use super::weak_list;
 use crate::progress::leaving::peers::Waiting;
 use crate::progress::link::{Link, SharedLink};
-
-thread_local!(static MAKES_PROGRESS: Cell<bool> = const { Cell::new(true) });
-
-/// Keeps the calling thread from polling busy links. It is for a thread that must make no driver call, as moving a
-/// device message does.
-pub(crate) fn leave_progress_to_others() {
-    MAKES_PROGRESS.set(false);
-}
 
 #[derive(Default)]
 pub(super) struct BusyLinks(Mutex<Vec<Weak<Mutex<Link>>>>);
@@ -35,9 +26,6 @@ impl BusyLinks {
 
     /// Polls the links that no other thread has, and takes the idle ones off the list. Returns whether anything happened.
     pub fn poll(&self) -> bool {
-        if !MAKES_PROGRESS.get() {
-            return false;
-        }
         let Ok(mut links) = self.0.try_lock() else { return false };
         let mut has_moved = false;
         links.retain(|weak| {

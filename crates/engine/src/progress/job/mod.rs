@@ -5,9 +5,11 @@
 mod busy;
 mod registry;
 pub(crate) mod spares;
+pub(crate) mod started;
 mod weak_list;
 
 use std::any::Any;
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 
@@ -17,10 +19,10 @@ use allcomm_types::trace::{Recorder, Timing};
 use allcomm_types::{Error, ErrorKind, lock};
 
 use self::busy::BusyLinks;
-pub(crate) use self::busy::leave_progress_to_others;
 pub(crate) use self::registry::Closable;
 use self::registry::Registry;
 use self::spares::Spares;
+use self::started::{Advancer, StartedList};
 use super::alarm::Alarm;
 use super::link::{Link, SharedLink};
 use crate::model::outcome::Severity;
@@ -33,6 +35,14 @@ use crate::transport::heartbeat::Heartbeat;
 
 /// The most closed communicators that making or closing another looks at, so that dropping thousands is not quadratic.
 const COLLECTED_AT_ONCE: usize = 16;
+
+thread_local!(static MAKES_PROGRESS: Cell<bool> = const { Cell::new(true) });
+
+/// Keeps the calling thread from moving the rank's other work. It is for a thread that must make no driver call, as moving a
+/// device message does.
+pub(crate) fn leave_progress_to_others() {
+    MAKES_PROGRESS.set(false);
+}
 
 /// Whose doing the error of a rank's latest call was. An error that comes later in this list is more of a consequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,6 +88,7 @@ pub(crate) struct Job {
     /// The calls that the watchdog has yet to take over.
     pub(super) to_watch: Mutex<Vec<WatchedCalls>>,
     busy: BusyLinks,
+    pub started: StartedList,
     registry: Registry,
     timeline_written: Once,
 }
@@ -102,6 +113,7 @@ impl Job {
             culprit: AtomicU8::new(Culprit::ThisRank as u8),
             to_watch: Mutex::default(),
             busy: BusyLinks::default(),
+            started: StartedList::default(),
             registry: Registry::default(),
             timeline_written: Once::new(),
         })
@@ -194,9 +206,14 @@ impl Job {
         self.busy.add(shared, link);
     }
 
-    /// Polls the busy links, and returns whether anything happened.
+    /// Keeps all that the rank has under way moving, for a thread that tests or waits. Returns whether anything happened.
     pub fn progress(&self) -> bool {
-        self.busy.poll()
+        self.progress_by(Advancer::Wait)
+    }
+
+    /// Polls the busy links and advances the started collectives. Returns whether anything happened.
+    pub(super) fn progress_by(&self, advancer: Advancer) -> bool {
+        MAKES_PROGRESS.get() && (self.busy.poll() | self.started.advance(advancer))
     }
 
     /// Polls up to `most` closed links, in turn, and frees those that every rank has left. Returns whether anything

@@ -1,6 +1,7 @@
 //! How a rank waits for others in a collective, when it warns, and when it gives up.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
 use std::time::Duration;
 
 use allcomm_shm::Node;
@@ -46,10 +47,29 @@ pub(crate) enum Awaited<'a> {
     Stream,
 }
 
+/// What a call that can be resumed does when it needs other ranks. Such a call returns a [`Poll`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pace {
+    /// It waits for them, and so is never pending.
+    Wait,
+    /// It returns as pending, and is resumed later.
+    Poll,
+}
+
+/// The outcome of a call that was made at [`Pace::Wait`].
+#[inline]
+pub(crate) fn waited<T>(poll: Poll<T>) -> T {
+    match poll {
+        Poll::Ready(outcome) => outcome,
+        Poll::Pending => unreachable!("a call that waits is never pending"),
+    }
+}
+
 /// The waits of one call.
 pub(crate) struct Waiter<'a> {
     member: &'a Member,
     history: &'a History,
+    pace: Pace,
     shares_core: bool,
     /// The most polls before a wait starts to yield.
     most_spins: u64,
@@ -75,10 +95,22 @@ impl<'a> Waiter<'a> {
         Self {
             member,
             history,
+            pace: Pace::Wait,
             shares_core: member.shares_core(),
             most_spins: u64::MAX,
             long_wait: LongWait::default(),
         }
+    }
+
+    /// Sets the pace of the `poll_` methods. The others always wait.
+    #[inline]
+    pub fn at_pace(self, pace: Pace) -> Self {
+        Self { pace, ..self }
+    }
+
+    /// The calls so far, of which the latest is the one that waits.
+    pub fn history(&self) -> &'a History {
+        self.history
     }
 
     /// Limits the spinning, for waits on a thread that may need this rank's CPU.
@@ -107,14 +139,29 @@ impl<'a> Waiter<'a> {
         Ok(())
     }
 
-    /// Waits for the transfers of `flight`, which are all with one `peer`.
+    /// Is ready once the transfers of `flight` are complete. They are all with one `peer`.
     #[inline]
-    pub fn finish_with<T: Send + 'static>(
+    pub fn poll_transfers<T: Send + 'static>(
         &mut self,
         flight: &mut InFlight<T>,
         peer: usize,
-    ) -> Result<()> {
-        self.until(Awaited::Relay(peer), || Ok(flight.first_unfinished()?.is_none()))
+    ) -> Poll<Result<()>> {
+        let mut is_complete = || Ok(flight.first_unfinished()?.is_none());
+        match self.pace {
+            Pace::Wait => Poll::Ready(self.until(Awaited::Relay(peer), is_complete)),
+            Pace::Poll if is_complete()? => Poll::Ready(Ok(())),
+            Pace::Poll => Poll::Pending,
+        }
+    }
+
+    /// Is ready once the step that this rank has published on `node` may be completed at this pace.
+    #[inline]
+    pub fn poll_step(&self, node: &Node) -> Poll<()> {
+        if self.pace == Pace::Wait || node.have_all_published() {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
     }
 
     /// Whether `rank` is heard to leave `within` that time.

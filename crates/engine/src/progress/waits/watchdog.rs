@@ -1,6 +1,6 @@
 //! The watchdog, a thread that acts for ranks that are not reading their own packets.
 //!
-//! It keeps notices and messages moving while the program is busy with other things: those in rings always,
+//! It keeps notices, messages and started collectives moving while the program is busy with other things: those in rings always,
 //! and those on MPI where that allows a second thread.
 //!
 //! A blocking call into MPI or NCCL holds the caller's memory, so it can't return an error. The watchdog
@@ -17,6 +17,7 @@ use super::blame::{Blame, Stalled, is_first_to_warn};
 use super::clock::BACK_OFF_DIVISOR;
 use super::deadline::{Deadline, Probe};
 use crate::model::mismatch::RankList;
+use crate::progress::job::started::Advancer;
 use crate::progress::job::{Job, WatchedCalls};
 use crate::progress::leaving::peers::Waiting;
 use crate::progress::link::SharedLink;
@@ -53,7 +54,7 @@ fn serve(jobs: &[Arc<Job>], is_over: impl Fn() -> bool) {
         thread::park_timeout(if alarm.has_rung.load(SeqCst) { SHORTEST_PERIOD } else { period });
         let mut is_active = alarm.has_rung.swap(false, SeqCst);
         for job in jobs {
-            is_active |= job.progress();
+            is_active |= job.progress_by(Advancer::Watchdog);
         }
         if is_active {
             last_activity = Some(Instant::now());

@@ -21,29 +21,25 @@ const PAIRWISE_SCATTER: usize = 8 << 10;
 /// Up to this many bytes, a pass over the result to give it our NaNs costs next to nothing.
 const CANONICAL: usize = 64 << 10;
 
-/// Runs `plan`, or returns `None` on all ranks if it is not for MPI.
-///
-/// # Safety
-/// `plan` is valid and has `comm`'s rank and size, all ranks pass matching plans, and `stand_in` can be written.
-pub(super) unsafe fn run(
-    comm: Handle,
-    plan: &Plan,
-    stand_in: StandIn,
-    reproducible: bool,
-) -> Option<Result<()>> {
+/// The kind of MPI's collectives that runs a plan.
+pub(super) enum Kind {
+    Barrier,
+    /// It only moves bytes.
+    Relay,
+    /// It is a reduce or a reduce-scatter.
+    Reduce(Native),
+}
+
+/// The kind of collective that runs `plan`, or `None` on all ranks if it is not for MPI.
+pub(super) fn choose(plan: &Plan, stand_in: StandIn, reproducible: bool) -> Option<Kind> {
     if plan.block == 0 {
-        // SAFETY: the communicator is live.
-        return Some(unsafe { call!(PMPI_Barrier(comm.0)) });
+        return Some(Kind::Barrier);
     }
     if plan.varying.is_some() {
         return None;
     }
     let Some(reduction) = plan.pattern.fold else {
-        if !fits(plan, stand_in) {
-            return None;
-        }
-        // SAFETY: the caller's plan is valid and only moves bytes, and it has just been found to fit.
-        return Some(unsafe { relay(comm.0, plan, stand_in) });
+        return fits(plan, stand_in).then_some(Kind::Relay);
     };
     let is_short_reduce_scatter =
         plan.pattern.personal && plan.block < PAIRWISE_SCATTER && fits(plan, stand_in);
@@ -51,9 +47,23 @@ pub(super) unsafe fn run(
     if reproducible || !(is_short_reduce_scatter || is_reduce) {
         return None;
     }
-    let native = Native::of(reduction)?;
-    // SAFETY: the caller's plan is valid, and it is a reduce, or a reduce-scatter that fits.
-    Some(unsafe { native.reduce(comm.0, plan, stand_in) })
+    Native::of(reduction).map(Kind::Reduce)
+}
+
+/// Runs `plan`.
+///
+/// # Safety
+/// `plan` is valid and has `comm`'s rank and size, all ranks pass matching plans, and `stand_in` can be written. The `kind`
+/// was [chosen](choose) for both.
+pub(super) unsafe fn run(kind: Kind, comm: Handle, plan: &Plan, stand_in: StandIn) -> Result<()> {
+    // SAFETY: the communicator is live, the caller's plan is valid, and `choose` has found what each kind needs of it.
+    unsafe {
+        match kind {
+            Kind::Barrier => call!(PMPI_Barrier(comm.0)),
+            Kind::Relay => relay(comm.0, plan, stand_in),
+            Kind::Reduce(native) => native.reduce(comm.0, plan, stand_in),
+        }
+    }
 }
 
 /// Whether the plan's bytes can be counted in an `int`, and the buffer that a call in place replaces fits `stand_in`.
@@ -114,7 +124,7 @@ unsafe fn relay(comm: ffi::MPI_Comm, plan: &Plan, stand_in: StandIn) -> Result<(
 
 /// A reduction that MPI gets right.
 #[derive(Clone, Copy)]
-struct Native {
+pub(super) struct Native {
     reduction: Reduction,
     datatype: ffi::MPI_Datatype,
     /// The bytes in one element of `datatype`.

@@ -6,6 +6,7 @@
 
 mod collectives;
 mod default_level;
+mod funnel;
 pub(crate) mod handle;
 mod open_mpi;
 pub(crate) mod port;

@@ -11,12 +11,14 @@ use allcomm_types::plan::Plan;
 use allcomm_types::{Error, Result, lock};
 use smallbox::smallbox;
 
+use super::funnel::{self, FunneledTransfer};
 use super::handle::{Handle, SplitKey};
-use super::request::Request;
+use super::request::{Direction, Order, Request};
 use super::sweep::MpiSweep;
 use super::{collectives, runtime};
 use crate::transport::comm::Comm;
 use crate::transport::interface::{Capabilities, StandIn, Subgroup, Sweep, Transfer, Transport};
+use crate::transport::thread_level::is_funneling;
 
 /// MPI promises the tags below this.
 #[cfg(feature = "cuda")]
@@ -43,6 +45,7 @@ pub(crate) struct MpiTransport {
     addresses: Option<Box<[Address]>>,
     /// This rank's first tag.
     first_tag: i32,
+    is_threaded: bool,
 }
 
 /// The blocks of tags in the shared copy of the world, each named by its first tag.
@@ -85,6 +88,7 @@ impl MpiTransport {
             collectives: AtomicU64::new(0),
             addresses: None,
             first_tag: 0,
+            is_threaded: runtime::get().is_threaded(),
         }
     }
 
@@ -124,12 +128,27 @@ impl MpiTransport {
             None => Address { rank: rank as i32, first_tag: 0 },
         }
     }
+
+    /// Starts a transfer, or has MPI's thread start it.
+    ///
+    /// # Safety
+    /// The `order` is fit to [start](Request::start).
+    #[inline]
+    unsafe fn start(&self, order: Order) -> Result<Transfer> {
+        // SAFETY: the caller vouches for the order.
+        unsafe {
+            if !self.is_threaded && is_funneling() {
+                return Ok(smallbox!(FunneledTransfer::new(order)));
+            }
+            Ok(smallbox!(Request::start(order)?))
+        }
+    }
 }
 
 impl Transport for MpiTransport {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
-            is_threaded: runtime::get().is_threaded(),
+            is_threaded: self.is_threaded,
             has_collectives: true,
             connects_all_pairs: false,
             reports_deaths: false,
@@ -150,10 +169,10 @@ impl Transport for MpiTransport {
 
     unsafe fn send(&self, to: usize, tag: i32, src: *const u8, len: usize) -> Result<Transfer> {
         let to = self.address(to);
+        let direction = Direction::Send { to: to.rank, src };
+        let order = Order { comm: self.private, direction, tag: to.first_tag + tag, len };
         // SAFETY: the caller keeps the bytes valid and unchanged until the transfer is complete. None is ever withdrawn.
-        let request =
-            unsafe { Request::send(self.private, to.rank, to.first_tag + tag, src, len) }?;
-        Ok(smallbox!(request))
+        unsafe { self.start(order) }
     }
 
     unsafe fn receive(
@@ -164,10 +183,10 @@ impl Transport for MpiTransport {
         len: usize,
     ) -> Result<Transfer> {
         let from = from.map(|from| self.address(from).rank);
-        let tag = self.first_tag + tag;
+        let direction = Direction::Receive { from, dst };
+        let order = Order { comm: self.private, direction, tag: self.first_tag + tag, len };
         // SAFETY: the caller lends the bytes until the transfer is complete, and rules out a longer message.
-        let request = unsafe { Request::receive(self.private, from, tag, dst, len) }?;
-        Ok(smallbox!(request))
+        unsafe { self.start(order) }
     }
 
     fn split(&self, subgroup: Option<&Subgroup>) -> Result<Option<Box<dyn Transport>>> {
@@ -187,14 +206,23 @@ impl Transport for MpiTransport {
         runtime::is_attached()
     }
 
+    fn serve_funnel(&self) -> bool {
+        funnel::serve()
+    }
+
+    fn has_collective(&self, plan: &Plan, stand_in: StandIn, reproducible: bool) -> bool {
+        collectives::choose(plan, stand_in, reproducible).is_some()
+    }
+
     unsafe fn run_collective(
         &self,
         plan: &Plan,
         stand_in: StandIn,
         reproducible: bool,
-    ) -> Option<Result<()>> {
+    ) -> Result<()> {
+        let kind = collectives::choose(plan, stand_in, reproducible).expect("it is for MPI");
         // SAFETY: the caller's plan is valid for the group, whose ranks are those of the native communicator.
-        unsafe { collectives::run(self.native(), plan, stand_in, reproducible) }
+        unsafe { collectives::run(kind, self.native(), plan, stand_in) }
     }
 
     unsafe fn free(&self) {

@@ -17,6 +17,32 @@ static ABANDONED: Mutex<Vec<Request>> = Mutex::new(Vec::new());
 /// The memory that the abandoned requests may use, with their communicator.
 static KEPT: Mutex<Vec<(Handle, Box<dyn Any + Send>)>> = Mutex::new(Vec::new());
 
+/// A transfer that has yet to be started, in MPI's own ranks and tags.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Order {
+    pub comm: Handle,
+    pub direction: Direction,
+    pub tag: i32,
+    /// The bytes to send, or the most to receive.
+    pub len: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Direction {
+    Send {
+        to: i32,
+        src: *const u8,
+    },
+    /// A receive from one rank, or with `None` from any.
+    Receive {
+        from: Option<i32>,
+        dst: *mut u8,
+    },
+}
+
+// SAFETY: an order only names its bytes. Whoever starts it vouches for them.
+unsafe impl Send for Order {}
+
 /// An `MPI_Request`. Dropping one neither waits for it nor ends it.
 #[derive(Debug)]
 pub(crate) struct Request {
@@ -29,47 +55,29 @@ pub(crate) struct Request {
 unsafe impl Send for Request {}
 
 impl Request {
-    /// Starts a send.
+    /// Starts a transfer.
     ///
     /// # Safety
-    /// The bytes stay valid and unchanged until the transfer completes.
+    /// The bytes stay valid until the transfer completes. Those of a send stay unchanged. Those of a receive stay unused, and
+    /// no longer message can match: Open MPI would write past the end.
     #[inline]
-    pub unsafe fn send(
-        comm: Handle,
-        to: i32,
-        tag: i32,
-        src: *const u8,
-        bytes: usize,
-    ) -> Result<Self> {
-        // SAFETY: the caller keeps the bytes valid and unchanged while MPI reads them, and the constants are never written.
+    pub unsafe fn start(order: Order) -> Result<Self> {
+        let Order { comm, direction, tag, len } = order;
+        // SAFETY: the caller lends the bytes for as long as MPI uses them, and rules out a message that would overrun them.
+        // The constants are never written.
         unsafe {
-            let mut request = ffi::RSMPI_REQUEST_NULL;
+            let mut raw = ffi::RSMPI_REQUEST_NULL;
             let byte = ffi::RSMPI_UINT8_T;
-            call!(PMPI_Isend(src.cast(), count(bytes), byte, to, tag, comm.0, &mut request))?;
-            Ok(Self { raw: request, comm, receives: false })
-        }
-    }
-
-    /// Receives from one rank, or from any.
-    ///
-    /// # Safety
-    /// The bytes stay valid and unused until the transfer completes, and no longer message can
-    /// match: Open MPI would write past the end.
-    #[inline]
-    pub unsafe fn receive(
-        comm: Handle,
-        from: Option<i32>,
-        tag: i32,
-        dst: *mut u8,
-        bytes: usize,
-    ) -> Result<Self> {
-        // SAFETY: the caller lends the bytes while MPI writes them, and rules out a message that would overrun them.
-        unsafe {
-            let mut request = ffi::RSMPI_REQUEST_NULL;
-            let byte = ffi::RSMPI_UINT8_T;
-            let from = from.unwrap_or(ffi::RSMPI_ANY_SOURCE);
-            call!(PMPI_Irecv(dst.cast(), count(bytes), byte, from, tag, comm.0, &mut request))?;
-            Ok(Self { raw: request, comm, receives: true })
+            match direction {
+                Direction::Send { to, src } => {
+                    call!(PMPI_Isend(src.cast(), count(len), byte, to, tag, comm.0, &mut raw))?;
+                }
+                Direction::Receive { from, dst } => {
+                    let from = from.unwrap_or(ffi::RSMPI_ANY_SOURCE);
+                    call!(PMPI_Irecv(dst.cast(), count(len), byte, from, tag, comm.0, &mut raw))?;
+                }
+            }
+            Ok(Self { raw, comm, receives: matches!(direction, Direction::Receive { .. }) })
         }
     }
 

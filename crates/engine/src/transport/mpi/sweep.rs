@@ -13,7 +13,7 @@ use allcomm_types::Result;
 use mpi::ffi;
 
 use super::handle::Handle;
-use super::request::Request;
+use super::request::{Direction, Order, Request};
 use super::status::call;
 use crate::transport::interface::{Pending, Sweep};
 
@@ -90,9 +90,10 @@ impl MpiSweep {
         let size = self.comm.size()?;
         let count = bytemuck::bytes_of(&*self.collectives);
         for to in 0..size as i32 {
+            let direction = Direction::Send { to, src: count.as_ptr() };
+            let fence = Order { comm: self.comm, direction, tag: FENCE, len: count.len() };
             // SAFETY: the count never changes, and the drop leaks it if a send is unfinished.
-            let fence = unsafe { Request::send(self.comm, to, FENCE, count.as_ptr(), count.len()) };
-            self.unfinished.push(fence?);
+            self.unfinished.push(unsafe { Request::start(fence) }?);
         }
         Ok(size)
     }
@@ -116,10 +117,11 @@ impl MpiSweep {
         let mut bytes = allcomm_types::zeroed_vec::<u8>(len as usize)?;
         let from = Some(status.MPI_SOURCE);
         let tag = status.MPI_TAG;
+        let direction = Direction::Receive { from, dst: bytes.as_mut_ptr() };
+        let order = Order { comm: self.comm, direction, tag, len: bytes.len() };
         // SAFETY: nothing else receives on the communicator, so the probed message matches, and it fits. The drop
         // leaks the bytes if the receive is unfinished.
-        let request =
-            unsafe { Request::receive(self.comm, from, tag, bytes.as_mut_ptr(), bytes.len()) }?;
+        let request = unsafe { Request::start(order) }?;
         Ok(Some(Arrival { request, bytes, is_fence: tag == FENCE }))
     }
 }

@@ -11,6 +11,8 @@
 //!
 //! Every receive has room for the longest message, so it is safe whatever call its sender is in.
 
+use std::task::{Poll, ready};
+
 use allcomm_shm::{Header, Verdict};
 use allcomm_types::Result;
 use allcomm_types::units::CACHE_LINE;
@@ -100,7 +102,7 @@ impl Envelopes {
     /// Starts to send the `verdict` so far, and if that is `Agreed`, `len` bytes of the outbox.
     ///
     /// # Safety
-    /// The outbox is left alone until the message has been [sent](Self::wait_until_sent).
+    /// The outbox is left alone until the message has been [sent](Self::poll_sent).
     #[inline]
     pub unsafe fn send(
         &mut self,
@@ -128,44 +130,45 @@ impl Envelopes {
         Ok(())
     }
 
-    /// Waits until the message to rank `to` has left, if one is being sent.
+    /// Is ready once the message to rank `to` has left, if one is being sent.
     #[inline]
-    pub fn wait_until_sent(&mut self, to: usize, waiter: &mut Waiter) -> Result<()> {
-        waiter.finish_with(&mut self.messages[OUTGOING], to)
+    pub fn poll_sent(&mut self, to: usize, waiter: &mut Waiter) -> Poll<Result<()>> {
+        waiter.poll_transfers(&mut self.messages[OUTGOING], to)
     }
 
-    /// Posts the receive with this `index`, whose last message has been [received](Self::receive).
+    /// Posts the receive with this `index`, whose last message has been [received](Self::poll_received).
     #[inline]
     pub fn post_receive(&mut self, comm: &Comm, from: usize, index: usize) -> Result<()> {
         let flight = &mut self.messages[OUTGOING + 1 + index];
         let room = &mut flight.memory().bytes[PAYLOADS - 1..];
-        // SAFETY: the flight keeps the bytes, which only `receive` reads, and `send` makes no longer message.
+        // SAFETY: the flight keeps the bytes, which only `poll_received` reads, and `send` makes no longer message.
         let transfer =
             unsafe { comm.receive(Some(from), tags::AGREE, room.as_mut_ptr(), room.len()) }?;
         flight.add(transfer);
         Ok(())
     }
 
-    /// Waits for the receive with this `index`. Returns the address of the message's payloads, or `None` if its sender has
-    /// another header or knows of a difference.
+    /// Is ready once the receive with this `index` is complete. It gives the address of the message's payloads, or `None` if
+    /// its sender has another header or knows of a difference.
     #[inline]
-    pub fn receive(
+    pub fn poll_received(
         &mut self,
         from: usize,
         index: usize,
         waiter: &mut Waiter,
-    ) -> Result<Option<*const u8>> {
+    ) -> Poll<Result<Option<*const u8>>> {
         let flight = &mut self.messages[OUTGOING + 1 + index];
-        waiter.finish_with(flight, from)?;
+        ready!(waiter.poll_transfers(flight, from))?;
         let buffer = &flight.memory().bytes;
         let code = buffer[PAYLOADS - 1];
         let rest = &buffer[PAYLOADS..];
-        if code != self.code {
-            return Ok(None);
-        }
-        if code != SPELLED {
-            return Ok(Some(rest.as_ptr()));
-        }
-        Ok(rest.strip_prefix(bytemuck::bytes_of(&self.header)).map(<[u8]>::as_ptr))
+        let payloads = if code != self.code {
+            None
+        } else if code == SPELLED {
+            rest.strip_prefix(bytemuck::bytes_of(&self.header))
+        } else {
+            Some(rest)
+        };
+        Poll::Ready(Ok(payloads.map(<[u8]>::as_ptr)))
     }
 }

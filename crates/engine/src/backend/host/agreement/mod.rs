@@ -24,6 +24,9 @@
 //! if three ranks send them side by side and then share what they heard. A lone rank would send them in turn: three
 //! messages where two rounds of pairs send two.
 //!
+//! An agreement keeps a cursor, so a started call can leave it wherever it would wait, and resume it later. The
+//! [pace](crate::progress::waits::waiter::Pace) of the waiter decides which it does.
+//!
 //! Ranks are named here by their *positions*: their places in the list of all ranks sorted by node. So the ranks of a
 //! range of nodes are a range of positions. On the `mpi` route a rank's position is its number.
 

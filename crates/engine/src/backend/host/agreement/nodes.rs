@@ -18,6 +18,7 @@
 //! leaders agree [in pairs](super::pairs), and one more step publishes the outcome.
 
 use std::ops::Range;
+use std::task::{Poll, ready};
 
 use allcomm_reduce::{AddressList, Stores, copy};
 use allcomm_shm::{Header, Node, Verdict};
@@ -30,6 +31,7 @@ use super::payloads::{Merge, MergedPiece, Payloads};
 use crate::backend::host::butterfly::{Butterfly, FOURS, Participant, Round};
 use crate::model::topology::Topology;
 use crate::progress::waits::waiter::Waiter;
+use crate::transport::comm::Comm;
 
 /// The most ranks of a node that meets in fours. A step among more takes about as long as a message on a fast network.
 const MAX_RANKS_FOR_FOURS: usize = 32;
@@ -43,6 +45,26 @@ pub(crate) struct NodeAgreement {
     /// Whether each rank's position is its number, so that a range of positions has a range of a reduce-scatter's blocks.
     is_in_order: bool,
     sources: AddressList,
+    cursor: Cursor,
+}
+
+/// How far the call in progress has got.
+#[derive(Debug)]
+struct Cursor {
+    /// The last step that this rank has published. The round that follows a step has the same number.
+    step: usize,
+    /// The header that it was published under.
+    header: Header,
+    /// Whether the step is complete, and the round's transfers have been started.
+    is_in_round: bool,
+    /// The verdict as this rank knows it so far.
+    verdict: Verdict,
+}
+
+impl Cursor {
+    fn at_start(header: Header) -> Self {
+        Self { step: 0, header, is_in_round: false, verdict: Verdict::Agreed }
+    }
 }
 
 /// What the ranks of a node publish in one step.
@@ -103,127 +125,182 @@ impl NodeAgreement {
                 role = Role::Leader(PairAgreement::of_leaders(topology));
             }
         }
-        Self { steps, role, is_in_order: topology.is_in_order(), sources: AddressList::default() }
+        Self {
+            steps,
+            role,
+            is_in_order: topology.is_in_order(),
+            sources: AddressList::default(),
+            cursor: Cursor::at_start(Header::default()),
+        }
     }
 
-    /// Compares `header` among all ranks. If they agree and the call has `payloads`, this runs `plan` too.
+    /// Begins to compare `header` among all ranks, by publishing it in the node with this rank's payload, if the call has
+    /// `payloads`.
     ///
     /// # Safety
-    /// `plan` is valid, matches those of ranks with the same header, and has those payloads.
-    pub unsafe fn run(
+    /// `plan` is valid and has those payloads. Nothing else uses the node until [`poll`](Self::poll) is ready.
+    pub unsafe fn begin(
         &mut self,
         header: &Header,
         plan: &Plan,
         payloads: Option<Payloads>,
         node: &mut Node,
-        topology: &Topology,
-        waiter: &mut Waiter,
-    ) -> Result<Verdict> {
+    ) {
         if let Some(payloads) = payloads {
             // SAFETY: the caller's plan is valid and has these payloads, and the outbox has room for one.
             unsafe { payloads.pack(plan, node.outbox(payloads.len)) };
         }
-        let spans = Spans::new(plan, payloads.unwrap_or(Payloads::NONE), self.is_in_order);
         match &mut self.role {
             Role::Follower => {}
             Role::Leader(agreement) => agreement.begin(header),
             Role::Delegate { envelopes, .. } => envelopes.begin(header),
         }
-        let mut verdict = node.step(header, waiter)?;
-        for round in 0..self.steps.len() - 1 {
-            // SAFETY: the verdict is that of the step before this round, so if it is `Agreed` the pieces are published.
-            verdict = unsafe { self.run_round(round, verdict, spans, node, waiter) }?;
-            verdict = share_verdict(verdict, node, waiter)?;
+        self.cursor = Cursor::at_start(*header);
+        // SAFETY: the caller leaves the node to `poll`, which begins by completing the step.
+        unsafe { node.publish_step(header) };
+    }
+
+    /// Goes on with the comparison that has been begun. If the ranks agree and the call has `payloads`, this runs `plan` too.
+    ///
+    /// # Safety
+    /// The comparison was [begun](Self::begin) with this `plan`, `payloads` and `node`, and has not yet been ready. The plan
+    /// is still valid, and matches those of ranks with the same header.
+    pub unsafe fn poll(
+        &mut self,
+        plan: &Plan,
+        payloads: Option<Payloads>,
+        node: &mut Node,
+        topology: &Topology,
+        waiter: &mut Waiter,
+    ) -> Poll<Result<Verdict>> {
+        let spans = Spans::new(plan, payloads.unwrap_or(Payloads::NONE), self.is_in_order);
+        let last_step = self.steps.len() - 1;
+        loop {
+            if !self.cursor.is_in_round {
+                ready!(waiter.poll_step(node));
+                if node.complete_step(&self.cursor.header, waiter)? == Verdict::Differed {
+                    self.cursor.verdict = Verdict::Differed;
+                }
+                if self.cursor.step == last_step {
+                    break;
+                }
+                // SAFETY: the cursor's step has just been completed.
+                unsafe { self.open_round(spans, node, waiter.member().comm()) }?;
+                self.cursor.is_in_round = true;
+            }
+            self.cursor.verdict = ready!(self.poll_round(spans, node, waiter))?;
+            self.cursor.step += 1;
+            self.cursor.header = header_for(self.cursor.verdict, node);
+            self.cursor.is_in_round = false;
+            // SAFETY: the next turn of the loop completes the step, and until then the caller leaves the node alone.
+            unsafe { node.publish_step(&self.cursor.header) };
         }
+        let verdict = self.cursor.verdict;
         if let Role::Delegate { envelopes, .. } = &mut self.role {
             envelopes.end(verdict);
         }
         if verdict == Verdict::Agreed {
-            let pieces = spans.pieces(node, &self.steps[self.steps.len() - 1]);
+            let pieces = spans.pieces(node, &self.steps[last_step]);
             let position = |rank| topology.position(rank);
             // SAFETY: equal headers mean equal payloads, and the last step has published all that this node's ranks need.
             unsafe { spans.payloads.deliver(plan, pieces, position, &mut self.sources) };
         }
-        Ok(verdict)
+        Poll::Ready(Ok(verdict))
     }
 
-    /// Does this rank's part in a `round`, which fills its outbox for the next step. Returns the verdict as it then knows it.
+    /// The bytes that this rank publishes after the cursor's round, if it has a part in that.
+    fn to_publish(&self, spans: Spans, node: &Node) -> Option<Span> {
+        let next = &self.steps[self.cursor.step + 1];
+        Some(spans.span(next.published.get(node.rank())?, &next.served))
+    }
+
+    /// Begins this rank's part in the cursor's round: it merges what the node has so far, and starts to send that.
     ///
     /// # Safety
-    /// If the `verdict` is `Agreed`, the node's last step was the one before this round, and published its pieces.
-    unsafe fn run_round(
-        &mut self,
-        round: usize,
-        verdict: Verdict,
-        spans: Spans,
-        node: &Node,
-        waiter: &mut Waiter,
-    ) -> Result<Verdict> {
-        let Self { steps, role, sources, .. } = self;
-        let next = &steps[round + 1];
-        let Some(to_publish) = next.published.get(node.rank()) else { return Ok(verdict) };
-        let to_publish = spans.span(to_publish, &next.served);
+    /// The node's last step is the cursor's, and is complete.
+    unsafe fn open_round(&mut self, spans: Spans, node: &Node, comm: &Comm) -> Result<()> {
+        let Some(to_publish) = self.to_publish(spans, node) else { return Ok(()) };
+        let Self { steps, role, sources, cursor, .. } = self;
         let mut merge_into = |span: Span, dst: *mut u8| {
-            if verdict == Verdict::Agreed {
-                let pieces = spans.pieces(node, &steps[round]);
-                // SAFETY: the caller promises the pieces. They make up any span that the node sends or keeps, since it
-                // never serves more positions than it did, and any span fits in an outbox.
+            if cursor.verdict == Verdict::Agreed {
+                let pieces = spans.pieces(node, &steps[cursor.step]);
+                // SAFETY: the step that the caller promises has published the pieces. They make up any span that the node
+                // sends or keeps, since it never serves more positions than it did, and any span fits in an outbox.
                 unsafe { spans.payloads.merge(pieces, span, dst, sources) };
             }
         };
-        let heard = match role {
-            Role::Follower => return Ok(verdict),
+        match role {
+            Role::Follower => {}
             Role::Leader(agreement) => {
                 merge_into(spans.payloads.span(agreement.own_positions()), agreement.buffer());
-                match agreement.exchange(verdict, spans.payloads, waiter)? {
+                agreement.set_own_verdict(cursor.verdict);
+            }
+            Role::Delegate { envelopes, duties } => match &duties[cursor.step] {
+                Duty::Idle => {}
+                Duty::MergeOwn => merge_into(to_publish, node.outbox(to_publish.len)),
+                Duty::Exchange { peer, ours, theirs } => {
+                    if ours.sends_to(theirs) {
+                        let to_send = spans.span(&ours.holds, &theirs.serves);
+                        merge_into(to_send, envelopes.outbox());
+                        // SAFETY: the outbox is next touched once `poll_sent` is ready.
+                        unsafe { envelopes.send(comm, *peer, cursor.verdict, to_send.len) }?;
+                    }
+                    if theirs.sends_to(ours) {
+                        envelopes.post_receive(comm, *peer, 0)?;
+                    }
+                }
+            },
+        }
+        Ok(())
+    }
+
+    /// Is ready once this rank's outbox has what it has heard in the cursor's round. It gives the verdict as then known.
+    fn poll_round(
+        &mut self,
+        spans: Spans,
+        node: &Node,
+        waiter: &mut Waiter,
+    ) -> Poll<Result<Verdict>> {
+        let known = self.cursor.verdict;
+        let heard_nothing = Poll::Ready(Ok(known));
+        let Some(Span { len, .. }) = self.to_publish(spans, node) else { return heard_nothing };
+        let heard = match &mut self.role {
+            Role::Follower => return heard_nothing,
+            Role::Leader(agreement) => {
+                match ready!(agreement.poll_exchange(spans.payloads, waiter))? {
                     Verdict::Agreed => Some(agreement.buffer().cast_const()),
                     Verdict::Differed => None,
                 }
             }
-            Role::Delegate { envelopes, duties } => match &duties[round] {
-                Duty::Idle => return Ok(verdict),
-                Duty::MergeOwn => {
-                    merge_into(to_publish, node.outbox(to_publish.len));
-                    return Ok(verdict);
+            Role::Delegate { envelopes, duties } => {
+                let Duty::Exchange { peer, ours, theirs } = &duties[self.cursor.step] else {
+                    return heard_nothing;
+                };
+                ready!(envelopes.poll_sent(*peer, waiter))?;
+                if !theirs.sends_to(ours) {
+                    return heard_nothing;
                 }
-                Duty::Exchange { peer, ours, theirs } => {
-                    let comm = waiter.member().comm();
-                    if ours.sends_to(theirs) {
-                        let to_send = spans.span(&ours.holds, &theirs.serves);
-                        merge_into(to_send, envelopes.outbox());
-                        // SAFETY: the outbox is next touched after `wait_until_sent`.
-                        unsafe { envelopes.send(comm, *peer, verdict, to_send.len) }?;
-                    }
-                    if !theirs.sends_to(ours) {
-                        envelopes.wait_until_sent(*peer, waiter)?;
-                        return Ok(verdict);
-                    }
-                    envelopes.post_receive(comm, *peer, 0)?;
-                    envelopes.wait_until_sent(*peer, waiter)?;
-                    envelopes.receive(*peer, 0, waiter)?
-                }
-            },
+                ready!(envelopes.poll_received(*peer, 0, waiter))?
+            }
         };
         match heard {
-            Some(heard) if verdict == Verdict::Agreed => {
-                let len = to_publish.len;
+            Some(heard) if known == Verdict::Agreed => {
                 // SAFETY: equal headers mean that this many bytes have come, and the outbox has room for them.
                 unsafe { copy(heard, node.outbox(len), len, Stores::Cached) };
-                Ok(Verdict::Agreed)
+                Poll::Ready(Ok(Verdict::Agreed))
             }
-            _ => Ok(Verdict::Differed),
+            _ => Poll::Ready(Ok(Verdict::Differed)),
         }
     }
 }
 
-/// Takes the step after a round, which tells all of the node's ranks of a difference that any of them knows of.
-fn share_verdict(known: Verdict, node: &mut Node, waiter: &mut Waiter) -> Result<Verdict> {
-    if known == Verdict::Agreed {
-        return node.step(&Header::default(), waiter);
-    }
+/// The header for the step after a round, which tells all of the node's ranks of a difference that any of them knows of.
+fn header_for(known: Verdict, node: &Node) -> Header {
     let unlike_any_other = [1 + node.rank() as u64, 0, 0];
-    let _already_known = node.step(&unlike_any_other, waiter)?;
-    Ok(Verdict::Differed)
+    match known {
+        Verdict::Agreed => Header::default(),
+        Verdict::Differed => unlike_any_other,
+    }
 }
 
 /// The participant with that `index` in a round among nodes, with its ranges of nodes turned into ranges of positions.

@@ -4,6 +4,7 @@
 //! payloads in its outgoing message from round to round, so nothing is copied to send them.
 
 use std::ops::Range;
+use std::task::{Poll, ready};
 
 use allcomm_reduce::{Stores, copy, fold};
 use allcomm_shm::{Header, Verdict};
@@ -24,11 +25,30 @@ pub(crate) struct PairAgreement {
     /// The positions of the ranks that this one acts for.
     own: Range<usize>,
     envelopes: Envelopes,
+    cursor: Cursor,
+}
+
+/// How far the exchange of the call in progress has got.
+#[derive(Debug)]
+struct Cursor {
+    round: usize,
+    /// Whether the round's transfers have been started.
+    is_round_open: bool,
+    /// The positions whose merged payloads are in the outgoing message.
+    held: Range<usize>,
+    /// The verdict among those positions.
+    verdict: Verdict,
+}
+
+impl Cursor {
+    fn at_start(own: &Range<usize>) -> Self {
+        Self { round: 0, is_round_open: false, held: own.clone(), verdict: Verdict::Agreed }
+    }
 }
 
 impl PairAgreement {
     fn new(swaps: Vec<Swap>, own: Range<usize>) -> Self {
-        Self { envelopes: Envelopes::new(swaps.len()), swaps, own }
+        Self { envelopes: Envelopes::new(swaps.len()), cursor: Cursor::at_start(&own), swaps, own }
     }
 
     /// The agreement of all ranks, each for itself.
@@ -57,61 +77,88 @@ impl PairAgreement {
     #[inline]
     pub fn begin(&mut self, header: &Header) {
         self.envelopes.begin(header);
+        self.cursor = Cursor::at_start(&self.own);
     }
 
-    /// The buffer for this member's payloads before the [exchange](Self::exchange), which has all ranks' after it.
+    /// Sets the `verdict` among the ranks that this one acts for. It comes before the exchange.
+    #[inline]
+    pub fn set_own_verdict(&mut self, verdict: Verdict) {
+        self.cursor.verdict = verdict;
+    }
+
+    /// The buffer for this member's payloads before the [exchange](Self::poll_exchange), which has all ranks' after it.
     #[inline]
     pub fn buffer(&mut self) -> *mut u8 {
         self.envelopes.outbox()
     }
 
-    /// Compares the header among the members, and merges their `payloads`. The `verdict` is that among the ranks that this
-    /// one acts for.
+    /// Compares the header among the members, and merges their `payloads`. If it is pending, the next call must resume it
+    /// with the same payloads.
     #[inline]
-    pub fn exchange(
+    pub fn poll_exchange(
         &mut self,
-        mut verdict: Verdict,
         payloads: Payloads,
         waiter: &mut Waiter,
-    ) -> Result<Verdict> {
+    ) -> Poll<Result<Verdict>> {
         let comm = waiter.member().comm();
-        let Self { swaps, envelopes, own } = self;
-        let mut held = own.clone();
-        for (round, Swap { peer, sent, received }) in swaps.iter().enumerate() {
-            if !sent.is_empty() {
-                // SAFETY: the outbox is next touched after `wait_until_sent`.
-                unsafe { envelopes.send(comm, *peer, verdict, payloads.span(sent).len) }?;
+        while self.cursor.round < self.swaps.len() {
+            if !self.cursor.is_round_open {
+                self.open_round(comm, payloads)?;
+                self.cursor.is_round_open = true;
             }
-            // The receives of all rounds are posted while the first message is on its way, and before MPI can take any in.
-            if round == 0 {
-                for (round, swap) in swaps.iter().enumerate() {
-                    if !swap.received.is_empty() {
-                        envelopes.post_receive(comm, swap.peer, round)?;
-                    }
+            ready!(self.poll_round(payloads, waiter))?;
+            self.cursor.round += 1;
+            self.cursor.is_round_open = false;
+        }
+        self.envelopes.end(self.cursor.verdict);
+        Poll::Ready(Ok(self.cursor.verdict))
+    }
+
+    /// Starts the transfers of the cursor's round.
+    #[inline]
+    fn open_round(&mut self, comm: &Comm, payloads: Payloads) -> Result<()> {
+        let Self { swaps, envelopes, cursor, .. } = self;
+        let Swap { peer, sent, .. } = &swaps[cursor.round];
+        if !sent.is_empty() {
+            // SAFETY: the outbox is next touched once `poll_sent` is ready.
+            unsafe { envelopes.send(comm, *peer, cursor.verdict, payloads.span(sent).len) }?;
+        }
+        // The receives of all rounds are posted while the first message is on its way, and before MPI can take any in.
+        if cursor.round == 0 {
+            for (round, swap) in swaps.iter().enumerate() {
+                if !swap.received.is_empty() {
+                    envelopes.post_receive(comm, swap.peer, round)?;
                 }
-            }
-            envelopes.wait_until_sent(*peer, waiter)?;
-            if received.is_empty() {
-                continue;
-            }
-            match envelopes.receive(*peer, round, waiter)? {
-                Some(theirs) if verdict == Verdict::Agreed => {
-                    let ours = envelopes.outbox();
-                    if received.len() == comm.size() {
-                        // A proxy has handed the whole back.
-                        // SAFETY: equal headers mean equal payloads, and the whole fits in a message.
-                        unsafe { copy(theirs, ours, payloads.span(received).len, Stores::Cached) };
-                    } else {
-                        // SAFETY: equal headers mean equal payloads, and the whole fits in a message.
-                        unsafe { merge_in_place(payloads, ours, &held, theirs, received) };
-                    }
-                    held = butterfly::joined(&held, received);
-                }
-                _ => verdict = Verdict::Differed,
             }
         }
-        envelopes.end(verdict);
-        Ok(verdict)
+        Ok(())
+    }
+
+    /// Is ready once the transfers of the cursor's round are complete, and what has come has been merged.
+    #[inline]
+    fn poll_round(&mut self, payloads: Payloads, waiter: &mut Waiter) -> Poll<Result<()>> {
+        let Self { swaps, envelopes, cursor, .. } = self;
+        let Swap { peer, received, .. } = &swaps[cursor.round];
+        ready!(envelopes.poll_sent(*peer, waiter))?;
+        if received.is_empty() {
+            return Poll::Ready(Ok(()));
+        }
+        match ready!(envelopes.poll_received(*peer, cursor.round, waiter))? {
+            Some(theirs) if cursor.verdict == Verdict::Agreed => {
+                let ours = envelopes.outbox();
+                if received.len() == waiter.member().comm().size() {
+                    // A proxy has handed the whole back.
+                    // SAFETY: equal headers mean equal payloads, and the whole fits in a message.
+                    unsafe { copy(theirs, ours, payloads.span(received).len, Stores::Cached) };
+                } else {
+                    // SAFETY: equal headers mean equal payloads, and the whole fits in a message.
+                    unsafe { merge_in_place(payloads, ours, &cursor.held, theirs, received) };
+                }
+                cursor.held = butterfly::joined(&cursor.held, received);
+            }
+            _ => cursor.verdict = Verdict::Differed,
+        }
+        Poll::Ready(Ok(()))
     }
 }
 

@@ -1,0 +1,253 @@
+//! A communicator's started collectives, which take their turns in the order started.
+//!
+//! A blocking collective first waits for the queue, so the ranks meet in the order of their calls.
+//!
+//! A [short](super::short) call is published when its turn comes, and is completed by whatever *advances* the queue next: a
+//! test or a wait for anything of the rank's, or the watchdog. Any other call is its blocking form, and needs a thread to *run*
+//! it. That is the thread that waits for it, unless the queue's own thread, the *worker*, has been summoned and is there first:
+//!
+//! | the call | summons the worker |
+//! |---|---|
+//! | is on device arrays, or is long and the rank has a core to spare | at its start |
+//! | has lost its request | then |
+//! | is not short, or has gone wrong | when the queue is advanced |
+//! | is short, and is [overdue](OVERDUE_TICKS) | when the queue is advanced |
+
+mod running;
+mod state;
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, Weak};
+
+use allcomm_types::{Error, Result, lock};
+
+use self::state::{Abandoned, State};
+use super::short::Advance;
+use super::started::StartedCall;
+use crate::progress::alarm::Alarm;
+use crate::progress::job::started::{Advanced, Advancer, StartedCalls};
+use crate::progress::leaving::peers::Waiting;
+use crate::progress::link::LinkGuard;
+use crate::progress::member::Member;
+use crate::progress::waits::message_wait::early_spins;
+use crate::sys::cleanup::Orphan;
+use crate::sys::losses::{ErrorKeeper, Losses};
+
+/// A short call that has had its turn for this many of the watchdog's ticks is given to the worker, since only a thread that
+/// waits keeps the deadline, and notices that a rank has gone.
+const OVERDUE_TICKS: u32 = 2;
+
+pub(crate) struct Queue {
+    /// The number of calls that are started and not yet over, which can be read without the lock.
+    unfinished: AtomicUsize,
+    state: Mutex<State>,
+    call_is_over: Condvar,
+    worker_has_news: Condvar,
+    this: Weak<Self>,
+    /// The rank whose calls they are.
+    member: Weak<Member>,
+    alarm: Arc<Alarm>,
+    /// It takes the errors of dropped requests, which may outlive the member.
+    losses: Arc<Losses>,
+}
+
+impl Queue {
+    pub fn new(member: &Arc<Member>) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            unfinished: AtomicUsize::new(0),
+            state: Mutex::default(),
+            call_is_over: Condvar::new(),
+            worker_has_news: Condvar::new(),
+            this: this.clone(),
+            member: Arc::downgrade(member),
+            alarm: member.job.alarm.clone(),
+            losses: member.job.losses.clone(),
+        })
+    }
+
+    /// Adds a call, and returns its number. Its request must keep the communicator open until it has taken the outcome, or
+    /// has [abandoned](Self::abandon) the call.
+    #[inline]
+    pub fn push(&self, member: &Member, call: StartedCall) -> u64 {
+        let wants_thread = call.wants_thread(member);
+        let mut state = lock(&self.state);
+        let number = state.started;
+        let is_alone = state.is_empty();
+        if is_alone {
+            state.turn_began = self.alarm.ticks();
+        }
+        state.started += 1;
+        state.waiting.push_back(call);
+        self.unfinished.fetch_add(1, Ordering::Relaxed);
+        let advance = self.advance_calls(&mut state);
+        if advance == Advance::Over {
+            return number;
+        }
+        if !std::mem::replace(&mut state.is_listed, true) {
+            member.job.started.add(self.this.clone());
+        }
+        if wants_thread && self.summon_worker(member, &mut state, number + 1).is_ok() {
+            return number;
+        }
+        // Once a call is published in a node, no other rank needs more of this one. The watchdog would only disturb it.
+        let has_done_its_part =
+            is_alone && advance == Advance::Pending && member.topology.nodes() == 1;
+        if !has_done_its_part {
+            self.alarm.ring();
+        }
+        number
+    }
+
+    /// Whether every call that has been started is over.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.unfinished.load(Ordering::Acquire) == 0
+    }
+
+    /// The error of the oldest call that has failed, and whose outcome has not been taken.
+    pub fn first_failure(&self) -> Option<Error> {
+        let state = lock(&self.state);
+        let oldest = state.failures.iter().min_by_key(|failure| failure.number)?;
+        Some(oldest.error.clone())
+    }
+
+    /// Waits until the call with this `number` is over, and takes its outcome. The transport allows this thread.
+    #[inline]
+    pub fn wait(&self, member: &Member, number: u64) -> Result<()> {
+        let mut state = lock(&self.state);
+        for _ in 0..early_spins(member) {
+            if state.is_over(number) || self.advance_calls(&mut state) != Advance::Pending {
+                break;
+            }
+            std::hint::spin_loop();
+        }
+        self.run_until(member, state, |state| state.is_over(number)).take_outcome(number)
+    }
+
+    /// Takes the outcome of the call with this `number`, if it is over. The transport allows this thread.
+    #[inline]
+    pub fn test(&self, member: &Member, number: u64) -> Option<Result<()>> {
+        let mut state = lock(&self.state);
+        self.advance_calls(&mut state);
+        if state.is_over(number) {
+            return Some(state.take_outcome(number));
+        }
+        let has_worker_a_call = state.is_running || state.has_work_for_worker();
+        drop(state);
+        member.job.progress();
+        // A caller that polls may be keeping the worker or another rank from its core.
+        if has_worker_a_call || member.shares_core() {
+            std::thread::yield_now();
+        }
+        None
+    }
+
+    /// Lets the call with this `number` go on unattended, and keeps its `buffers` until it is over.
+    pub fn abandon(&self, member: &Member, number: u64, buffers: Orphan) {
+        let mut state = lock(&self.state);
+        if !state.is_over(number) {
+            state.abandoned.push_back(Abandoned { number, _buffers: buffers });
+            // If there is no thread to be had, whatever advances the queue tries again.
+            let _ = self.summon_worker(member, &mut state, number + 1);
+        } else if let Err(error) = state.take_outcome(number) {
+            self.losses.add_dropped(&error);
+        }
+    }
+
+    /// Waits for every call started. The transport allows this thread.
+    #[cold]
+    pub fn drain(&self, member: &Member) {
+        drop(self.run_until(member, lock(&self.state), State::is_empty));
+    }
+
+    /// Ends the worker. Every call keeps the communicator open, so there are none.
+    pub fn close(&self) {
+        let mut state = lock(&self.state);
+        state.is_closed = true;
+        if state.has_worker {
+            self.worker_has_news.notify_one();
+        }
+    }
+
+    /// Takes the calls as far as they go without waiting, and returns what holds up the first that is left.
+    ///
+    /// The caller may have a link locked, so no drop here may close the communicator. That is why a call that has no request
+    /// is left to a thread.
+    #[inline]
+    fn advance_calls(&self, state: &mut State) -> Advance {
+        while !state.is_empty() {
+            if state.is_running || state.is_abandoned(state.finished) {
+                return Advance::NeedsThread;
+            }
+            let call = state.waiting.front_mut().expect("a call has its turn");
+            // SAFETY: it is this call's turn until it is over, when it leaves the queue. Blocking calls wait for the queue.
+            let advance = unsafe { call.advance() };
+            if advance != Advance::Over {
+                return advance;
+            }
+            state.waiting.pop_front();
+            self.end_turn(state);
+        }
+        Advance::Over
+    }
+
+    /// Counts the call whose turn it was as over.
+    #[inline]
+    fn end_turn(&self, state: &mut State) {
+        state.finished += 1;
+        state.turn_began = self.alarm.ticks();
+        self.unfinished.fetch_sub(1, Ordering::Release);
+        if state.sleepers > 0 {
+            self.call_is_over.notify_all();
+        }
+        if state.has_work_for_worker() {
+            self.worker_has_news.notify_one();
+        }
+    }
+}
+
+impl StartedCalls for Queue {
+    fn advance(&self, advancer: Advancer) -> Advanced {
+        let Some(member) = self.member.upgrade() else { return Advanced::IDLE };
+        let Ok(mut state) = self.state.try_lock() else { return Advanced::BUSY };
+        let finished = state.finished;
+        let needs_thread = match self.advance_calls(&mut state) {
+            Advance::Over => {
+                state.is_listed = false;
+                return Advanced::IDLE;
+            }
+            Advance::Pending => self.alarm.ticks().wrapping_sub(state.turn_began) >= OVERDUE_TICKS,
+            Advance::NeedsThread => true,
+        };
+        let comm = member.comm();
+        // Below `MPI_THREAD_MULTIPLE` the worker gets nowhere between nodes while the program is away, and would then be
+        // slower than the thread that waits.
+        let could_worker_move =
+            advancer == Advancer::Wait || comm.is_threaded() || member.topology.nodes() == 1;
+        let is_running = state.is_running;
+        if needs_thread && !is_running && could_worker_move {
+            let end = state.finished + 1;
+            // If there is no thread to be had, the next look tries again, and a wait runs the call itself.
+            let _ = self.summon_worker(&member, &mut state, end);
+        }
+        let mut has_moved = state.finished != finished;
+        drop(state);
+        if is_running && !comm.is_threaded() && comm.allows_this_thread() {
+            has_moved |= serve_worker(&member);
+        }
+        Advanced { has_moved, is_busy: true }
+    }
+}
+
+/// Makes the calls into MPI that the worker may not, and returns whether anything happened.
+fn serve_worker(member: &Member) -> bool {
+    // An error can be ignored here, since it ends the communicator, and with that the worker's wait.
+    let poll = |mut link: LinkGuard| link.poll(Waiting::InCollective).unwrap_or(false);
+    member.comm().transport.serve_funnel() | member.try_link().is_some_and(poll)
+}
+
+impl ErrorKeeper for Queue {
+    fn unreported(&self) -> Option<Error> {
+        self.first_failure()
+    }
+}
