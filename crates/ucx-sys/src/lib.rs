@@ -10,10 +10,12 @@ mod context;
 mod library;
 mod ports;
 pub mod rdma;
+mod sockets;
 mod status;
 mod worker;
 
 pub use context::{Config, Context, Waking};
 pub use library::{load, set_fallback, ucp, version};
+pub use sockets::Connections;
 pub use status::{Request, Started, check};
-pub use worker::{Endpoint, Health, Worker};
+pub use worker::{Callers, Endpoint, Health, Worker};

@@ -2,21 +2,26 @@
 
 use std::collections::BTreeSet;
 use std::ffi::c_void;
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI8, Ordering::Relaxed};
 use std::{ptr, slice};
 
-use allcomm_types::Result;
+use allcomm_types::{Error, Result};
 
 use crate::bindings::*;
 use crate::context::Context;
 use crate::library::ucp;
 use crate::ports::Ports;
+use crate::sockets::{Connections, Socket, format_addresses, parse_addresses};
 use crate::status::{Started, check};
 
 /// The room for UCX's report on an endpoint, which begins with its transports.
 const REPORT_BYTES: usize = 4096;
+
+/// The most times that a worker progresses to read what is left in a socket that has been shut down. Each reads a segment.
+const MOST_READS: usize = 4096;
 
 /// A worker. One thread at a time uses it, its endpoints and its requests, so UCX need not be built with threads.
 #[derive(Debug)]
@@ -30,14 +35,40 @@ pub struct Worker {
 
 /// The handle of a connection to another worker. It is live until it is closed, or its worker is dropped.
 #[derive(Debug)]
-pub struct Endpoint(usize);
+pub struct Endpoint {
+    handle: usize,
+    health: Option<Arc<Health>>,
+    /// Where the other worker listens for TCP connections.
+    listeners: Vec<SocketAddr>,
+    /// UCX's TCP connections to that worker, once they have been [found](Worker::find_sockets).
+    sockets: Vec<Socket>,
+}
 
 impl Endpoint {
     /// The pointer that UCX's functions take.
     #[inline]
     pub fn as_ptr(&self) -> ucp_ep_h {
-        self.0 as _
+        self.handle as _
     }
+
+    fn has_dialled(&self, socket: &Socket) -> bool {
+        socket.remote.is_some_and(|remote| self.listeners.contains(&remote))
+    }
+
+    /// Says which of the `connections` this end has made, for the other end's [`Callers::Named`].
+    pub fn name_calls(&self, connections: &Connections) -> Vec<u8> {
+        let dialled = connections.0.iter().filter(|socket| self.has_dialled(socket));
+        format_addresses(dialled.map(|socket| socket.local))
+    }
+}
+
+/// Which of the connections that a worker has accepted are from the other end of one endpoint.
+#[derive(Clone, Copy)]
+pub enum Callers<'a> {
+    /// All are, since the worker has no other peer.
+    All,
+    /// Those that the other end has [named](Endpoint::name_calls).
+    Named(&'a [u8]),
 }
 
 /// The error that UCX has reported of an endpoint, if any.
@@ -80,15 +111,17 @@ impl Worker {
         self.handle as _
     }
 
-    /// What another worker needs to connect to this one.
+    /// What another worker needs to connect to this one: a line with the TCP ports, and then UCX's own address.
     pub fn address(&mut self) -> Result<Vec<u8>> {
         let mut address = ptr::null_mut();
         let mut len = 0;
+        let mut bytes = format_addresses(self.ports.addresses());
+        bytes.push(b'\n');
         // SAFETY: the worker is live. A call that succeeds gives an address of `len` bytes, which is released once.
         unsafe {
             let status = ucp().ucp_worker_get_address(self.as_ptr(), &mut address, &mut len);
             check(status, "asking UCX for its address")?;
-            let bytes = slice::from_raw_parts(address.cast::<u8>(), len).to_vec();
+            bytes.extend_from_slice(slice::from_raw_parts(address.cast::<u8>(), len));
             ucp().ucp_worker_release_address(self.as_ptr(), address);
             Ok(bytes)
         }
@@ -104,12 +137,17 @@ impl Worker {
         address: &[u8],
         health: Option<Arc<Health>>,
     ) -> Result<Endpoint> {
+        let Some(line_len) = address.iter().position(|&byte| byte == b'\n') else {
+            return Err(Error::invalid("that is not the address of a UCX worker"));
+        };
+        let listeners = parse_addresses(&address[..line_len]);
+        let address = &address[line_len + 1..];
         let mut params = ucp_ep_params_t {
             field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS.into(),
             address: address.as_ptr().cast(),
             ..Default::default()
         };
-        if let Some(health) = health {
+        if let Some(health) = health.clone() {
             let fields = UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
             params.field_mask |= u64::from(fields);
             params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
@@ -121,7 +159,48 @@ impl Worker {
         // SAFETY: the worker is live, the caller vouches for the address, and `endpoint` can be written.
         let status = unsafe { ucp().ucp_ep_create(self.as_ptr(), &params, &mut endpoint) };
         check(status, "making a UCX endpoint")?;
-        Ok(Endpoint(endpoint as usize))
+        Ok(Endpoint { handle: endpoint as usize, health, listeners, sockets: Vec::new() })
+    }
+
+    /// Notes which of the `connections` carry an `endpoint`, for its [close](Self::close). A message must have gone each way
+    /// before they were listed.
+    pub fn find_sockets(
+        &self,
+        endpoint: &mut Endpoint,
+        connections: &Connections,
+        callers: Callers,
+    ) {
+        let named = match callers {
+            Callers::All => None,
+            Callers::Named(line) => Some(parse_addresses(line)),
+        };
+        let has_accepted = |socket: &Socket| {
+            let is_named =
+                |named: &Vec<_>| socket.remote.is_some_and(|remote| named.contains(&remote));
+            self.ports.addresses().any(|port| port == socket.local)
+                && named.as_ref().is_none_or(is_named)
+        };
+        let carries = |socket: &Socket| endpoint.has_dialled(socket) || has_accepted(socket);
+        endpoint.sockets = connections.0.iter().copied().filter(carries).collect();
+    }
+
+    /// Ends the TCP connections of an `endpoint`, and lets UCX find that they have ended.
+    ///
+    /// UCX keeps the connection of an endpoint that has been closed, and goes on with a segment that it has half sent, though
+    /// that send has been ended. If the other end closes too meanwhile, UCX frees the connection's state and then uses it. It
+    /// does neither with a connection that has failed.
+    fn break_connections(&mut self, endpoint: &Endpoint) {
+        let Some(health) = &endpoint.health else { return };
+        // UCX closes its connections only as this worker progresses.
+        if endpoint.sockets.iter().filter(|socket| socket.shut_down()).count() == 0 {
+            return;
+        }
+        for _ in 0..MOST_READS {
+            if health.status() != UCS_OK {
+                return;
+            }
+            self.progress();
+        }
     }
 
     /// Closes an endpoint at once, which ends its transfers with errors as the worker progresses.
@@ -129,6 +208,7 @@ impl Worker {
     /// # Safety
     /// The endpoint is this worker's, and was made with a [`Health`].
     pub unsafe fn close(&mut self, endpoint: Endpoint) {
+        self.break_connections(&endpoint);
         let params = ucp_request_param_t {
             op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
             flags: UCP_EP_CLOSE_FLAG_FORCE,

@@ -265,7 +265,7 @@ impl Handshake {
         outcome?;
         let stage = std::mem::replace(&mut self.stage, Stage::Greeting);
         let Stage::AwaitingHello { client_address } = stage else {
-            self.link().seal();
+            self.link().seal()?;
             return Ok(Step::Done);
         };
         // SAFETY: the address is the introduction of a peer that has proved the secret, and speaks this protocol.

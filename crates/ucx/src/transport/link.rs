@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allcomm_types::Result;
-use allcomm_ucx_sys::{Endpoint, Worker};
+use allcomm_ucx_sys::{Callers, Connections, Endpoint, Worker};
 
 use crate::sys::sleep::Sleep;
 use crate::transport::channel::Channel;
@@ -44,9 +44,13 @@ impl Link {
         Ok(())
     }
 
-    /// Has UCX ignore whoever else comes to the worker's ports.
-    pub fn seal(&mut self) {
+    /// Has UCX ignore whoever else comes to the worker's ports, once a message has gone each way.
+    pub fn seal(&mut self) -> Result<()> {
         self.worker.seal();
+        if let Some(endpoint) = &mut self.endpoint {
+            self.worker.find_sockets(endpoint, &Connections::list()?, Callers::All);
+        }
+        Ok(())
     }
 
     /// Closes the endpoint if the channel has ended, which ends its transfers with errors, and tells the peer.

@@ -4,6 +4,9 @@ mod outages;
 mod start;
 mod strays;
 
+use std::time::Duration;
+
+use allcomm::Config;
 use allcomm_launch::{Job, STORE_PORT, Starter, host_address};
 
 use crate::common::{lend_ranks, ucx_job};
@@ -48,4 +51,24 @@ fn hosts_in_two_pass_the_tests_of_messages_halos_groups_and_requests() {
 fn heavy_hosts_in_four_and_in_one_pass_the_tests_of_messages_halos_groups_and_requests() {
     other_modules_tests_pass(ucx_job(&[0, 1, 2, 3, 0]));
     other_modules_tests_pass(ucx_job(&[0; 5]));
+}
+
+/// Only MPI has a barrier of its own, so here the comparison of calls must stay on.
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_meet_in_a_barrier_even_with_checks_off() {
+    ucx_job(&[0, 1]).test(|| {
+        // SAFETY: the ranks make the same calls.
+        let world = allcomm::init_with(unsafe { Config::new().unchecked() }).unwrap();
+        world.barrier().unwrap();
+        if world.rank() == 0 {
+            let mut barrier = world.start_barrier();
+            assert!(!barrier.wait_timeout(Duration::from_millis(100)).unwrap());
+            world.send(&[0], 1, 0).unwrap();
+            barrier.wait().unwrap();
+        } else {
+            world.receive(&mut [0], 0, 0).unwrap();
+            world.barrier().unwrap();
+        }
+    });
 }

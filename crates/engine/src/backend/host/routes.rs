@@ -86,7 +86,8 @@ impl Host {
             None => HostBackend::Flat(Flat::new(comm, Some(network()?))),
         };
         // Only MPI has anything to gain from leaving the comparison out.
-        let checks = settings.check || choice.route == Route::Shm || comm.ranks_are_threads();
+        let checks =
+            settings.check || choice.route == Route::Shm || !comm.capabilities.has_collectives;
         Ok(Self { choice: Some(choice), checks, backend })
     }
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use allcomm_net::frame::{self, Reader};
 use allcomm_types::{Error, ErrorKind, Result};
+use allcomm_ucx_sys::Connections;
 
 use super::reach::Choice;
 use super::wait::Wait;
@@ -29,15 +30,21 @@ pub(super) fn connect(
 ) -> Result<Arc<UcxNetwork>> {
     let mut steps = Steps { lifelines: &lifelines, wait: Wait::between_nodes(timeout) };
 
-    let mut session = Session::new(rank, lifelines.len(), key, &choice.interface);
+    let ranks = lifelines.len();
+    let mut session = Session::new(rank, ranks, key, &choice.interface);
     let address = session.as_mut().map_err(|error| error.clone()).and_then(Session::address);
-    let addresses = steps.all_gather(address, || false)?;
+    let addresses = steps.all_to_all(address.map(|address| vec![address; ranks]), || false)?;
     let mut session = session?;
 
-    let connected = steps.connect(&mut session, &addresses);
+    let connections =
+        steps.connect(&mut session, &addresses).and_then(|()| Ok(Connections::list()?));
+    let own_calls = connections
+        .as_ref()
+        .map_err(Error::clone)
+        .map(|connections| (0..ranks).map(|peer| session.name_calls(peer, connections)).collect());
     // The others may still need this rank to answer their fences.
-    steps.all_gather(connected.map(|()| Vec::new()), || session.serve())?;
-    session.seal();
+    let calls = steps.all_to_all(own_calls, || session.serve())?;
+    session.seal(&connections?, &calls);
 
     let description = describe(&mut session, &lifelines, choice);
     let network = Arc::new(UcxNetwork::new(session, lifelines, description));
@@ -52,22 +59,24 @@ struct Steps<'a> {
 }
 
 impl Steps<'_> {
-    /// Returns every rank's value, or else an error on all. It calls `serve` as it waits, which says whether it did anything.
-    fn all_gather(
+    /// Gives each rank its value among this one's `own`, and returns those that the ranks have for this one, or else an error
+    /// on all. It calls `serve` as it waits, which says whether it did anything.
+    fn all_to_all(
         &mut self,
-        own: Result<Vec<u8>>,
+        own: Result<Vec<Vec<u8>>>,
         mut serve: impl FnMut() -> bool,
     ) -> Result<Vec<Vec<u8>>> {
-        // A frame has a value, or nothing and then the text of an error.
-        let fields = match &own {
-            Ok(value) => vec![value.clone()],
-            Err(error) => vec![Vec::new(), error.to_string().into_bytes()],
-        };
-        for lifeline in self.lifelines.iter().flatten() {
+        for (rank, lifeline) in self.lifelines.iter().enumerate() {
+            let Some(lifeline) = lifeline else { continue };
+            // A frame has a value, or nothing and then the text of an error.
+            let fields = match &own {
+                Ok(values) => vec![values[rank].clone()],
+                Err(error) => vec![Vec::new(), error.to_string().into_bytes()],
+            };
             // A rank that has gone may have said why, which the read below finds.
             let _ = frame::send(lifeline, &fields);
         }
-        let mut values = vec![own?; self.lifelines.len()];
+        let mut values = own?;
         let mut readers = Vec::from_iter(self.lifelines.iter().map(|_| Reader::default()));
         let mut absent = Vec::from_iter(
             (0..self.lifelines.len()).filter(|&rank| self.lifelines[rank].is_some()),

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use allcomm_net::interface::Interface;
 use allcomm_types::{Error, Result};
 use allcomm_ucx_sys::bindings::{self as sys, ucs_status_t};
-use allcomm_ucx_sys::{Endpoint, Health, Request, Started, Waking, Worker, check, ucp};
+use allcomm_ucx_sys::{
+    Callers, Connections, Endpoint, Health, Request, Started, Waking, Worker, check, ucp,
+};
 use rustc_hash::FxHashSet;
 
 use super::settings;
@@ -97,9 +99,21 @@ impl Session {
         Ok(())
     }
 
-    /// Lets nobody else connect. Every rank's fences must have been answered.
-    pub fn seal(&mut self) {
+    /// Says which of the `connections` this rank has made to `peer`, for that rank's [`seal`](Self::seal).
+    pub fn name_calls(&self, peer: usize, connections: &Connections) -> Vec<u8> {
+        let endpoint = self.peers[peer].endpoint.as_ref();
+        endpoint.map_or_else(Vec::new, |endpoint| endpoint.name_calls(connections))
+    }
+
+    /// Lets nobody else connect, and notes which of the `connections` lead to each rank, given the `calls` that it has named.
+    /// Every rank's fences must have been answered.
+    pub fn seal(&mut self, connections: &Connections, calls: &[Vec<u8>]) {
         self.worker.seal();
+        for (peer, calls) in self.peers.iter_mut().zip(calls) {
+            if let Some(endpoint) = &mut peer.endpoint {
+                self.worker.find_sockets(endpoint, connections, Callers::Named(calls));
+            }
+        }
     }
 
     /// The transports and the devices that lead to `peer`.
