@@ -55,15 +55,19 @@ impl Socket {
         listens != 0
     }
 
-    /// Ends the connection in both directions, and returns whether the socket was still open. Its owner must not close it
-    /// meanwhile.
-    pub fn shut_down(&self) -> bool {
-        let is_open = self.is_open();
-        if is_open {
+    /// Whether the kernel takes no more bytes for it just now.
+    pub fn is_full(&self) -> bool {
+        let mut asked = libc::pollfd { fd: self.descriptor, events: libc::POLLOUT, revents: 0 };
+        // SAFETY: the list has one entry, and any descriptor may be asked about.
+        unsafe { libc::poll(&mut asked, 1, 0) == 0 }
+    }
+
+    /// Ends the connection in both directions, if the socket is still open. Its owner must not close it meanwhile.
+    pub fn shut_down(&self) {
+        if self.is_open() {
             // This fails only if the connection has ended already.
             let _ = borrow(self.descriptor).shutdown(Shutdown::Both);
         }
-        is_open
     }
 }
 

@@ -20,8 +20,8 @@ use crate::status::{Started, check};
 /// The room for UCX's report on an endpoint, which begins with its transports.
 const REPORT_BYTES: usize = 4096;
 
-/// The most times that a worker progresses to read what is left in a socket that has been shut down. Each reads a segment.
-const MOST_READS: usize = 4096;
+/// The most times that a worker progresses to empty a socket before it closes an endpoint. Each moves a segment.
+const MOST_ROUNDS: usize = 4096;
 
 /// A worker. One thread at a time uses it, its endpoints and its requests, so UCX need not be built with threads.
 #[derive(Debug)]
@@ -184,19 +184,40 @@ impl Worker {
         endpoint.sockets = connections.0.iter().copied().filter(carries).collect();
     }
 
-    /// Ends the TCP connections of an `endpoint`, and lets UCX find that they have ended.
+    /// Whether UCX has handed the kernel all that it has to send on an `endpoint`, or does so now.
+    fn has_sent_all(&mut self, endpoint: &Endpoint) -> bool {
+        // Progress doesn't always say so when it has sent, so one round in which nothing happens is not proof.
+        const QUIET_ROUNDS: usize = 3;
+        let mut quiet_rounds = 0;
+        for _ in 0..MOST_ROUNDS {
+            if endpoint.sockets.iter().any(Socket::is_full) {
+                return false;
+            }
+            quiet_rounds = if self.progress() { 0 } else { quiet_rounds + 1 };
+            if quiet_rounds == QUIET_ROUNDS {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Ends the TCP connections of an `endpoint` if bytes are waiting to be sent, and lets UCX find that they have ended.
     ///
     /// UCX keeps the connection of an endpoint that has been closed, and goes on with a segment that it has half sent, though
     /// that send has been ended. If the other end closes too meanwhile, UCX frees the connection's state and then uses it. It
     /// does neither with a connection that has failed.
-    fn break_connections(&mut self, endpoint: &Endpoint) {
-        let Some(health) = &endpoint.health else { return };
-        // UCX closes its connections only as this worker progresses.
-        if endpoint.sockets.iter().filter(|socket| socket.shut_down()).count() == 0 {
+    fn break_if_stuck(&mut self, endpoint: &Endpoint) {
+        let has_failed =
+            || endpoint.health.as_ref().is_some_and(|health| health.status() != UCS_OK);
+        if endpoint.sockets.is_empty() || has_failed() || self.has_sent_all(endpoint) {
             return;
         }
-        for _ in 0..MOST_READS {
-            if health.status() != UCS_OK {
+        // UCX closes its connections only as this worker progresses.
+        for socket in &endpoint.sockets {
+            socket.shut_down();
+        }
+        for _ in 0..MOST_ROUNDS {
+            if has_failed() {
                 return;
             }
             self.progress();
@@ -208,7 +229,7 @@ impl Worker {
     /// # Safety
     /// The endpoint is this worker's, and was made with a [`Health`].
     pub unsafe fn close(&mut self, endpoint: Endpoint) {
-        self.break_connections(&endpoint);
+        self.break_if_stuck(&endpoint);
         let params = ucp_request_param_t {
             op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
             flags: UCP_EP_CLOSE_FLAG_FORCE,
