@@ -20,8 +20,9 @@ collectives! {
 
     /// Non-blocking collectives.
     ///
-    /// Each takes its buffers, returns at once, and advances on a thread of the communicator's while the
-    /// caller computes. That needs `MPI_THREAD_MULTIPLE`, which [`init`](crate::init) asks for. They run
+    /// Each takes its buffers and returns at once. A short call on host arrays publishes its data then, and is completed
+    /// by a test or a wait, for it or for anything else. Any other runs in its wait, or on a thread of the
+    /// communicator's if the caller stays away. They work at every thread level of MPI's. They run
     /// in the order of all the communicator's collectives, and one rank's may meet another's blocking
     /// form. A device array is used after the work on its stream so far, and alongside later work.
     /// A call copies its [`Parts`], so their lists may change at once.

@@ -3,7 +3,7 @@
 use allcomm_engine::raw::{Arguments, Collective};
 use allcomm_types::{Op, Reducible, Result};
 
-use crate::buffer::traits::Writable;
+use crate::buffer::Writable;
 use crate::communicator::Communicator;
 use crate::request::Request;
 

@@ -20,6 +20,7 @@ mod halo;
 mod huge;
 mod ipc;
 mod nodes;
+mod overlap;
 mod plain;
 mod point_to_point;
 mod random_halos;

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use allcomm::ErrorKind::{InvalidArgument, Mismatch};
 use allcomm::{Op, wait_all};
-use allcomm_launch::Job;
 
 use crate::common::{
     LONG, fails, on_host_routes, on_processes, on_threads_and_processes, still_works,
@@ -77,16 +76,6 @@ fn a_send_that_cannot_start_is_not_hidden_behind_its_receive() {
     on_host_routes(1, |world| {
         let both = (world.start_receive(vec![0], 0, 0), world.start_send(vec![1], 5, 0));
         fails(wait_all(both), InvalidArgument, &["send to rank 5"]);
-    });
-}
-
-#[test]
-fn mpi_without_threads_a_started_collective_says_what_it_needs() {
-    Job::new(2).test(|| {
-        let _universe = mpi::initialize().unwrap();
-        let world = allcomm::init().unwrap();
-        fails(world.start_broadcast(vec![1], 0).wait(), InvalidArgument, &["MPI_THREAD_MULTIPLE"]);
-        still_works(&world);
     });
 }
 

@@ -59,7 +59,8 @@ fn mpi_a_ucx_without_threads_lowers_the_level_of_open_mpi_alone() {
         let info = world.info().unwrap().to_string();
         assert!(info.contains("FUNNELED, because Open MPI's UCX has no threads"), "{info}");
         let words = ["UCX has no threads", "ALLCOMM_THREAD_LEVEL=multiple"];
-        fails(world.start_broadcast(vec![1], 0).wait(), InvalidArgument, &words);
+        assert_eq!(world.start_all_reduce_scalar(1, allcomm::Op::Sum).wait().unwrap(), 2);
+        fails(std::thread::spawn(allcomm::init).join().unwrap(), InvalidArgument, &words);
     };
     // Open MPI warns in these words if UCX can't tell when memory is freed.
     over_ucx_without_threads(&folder).env("ALLCOMM_HOST_ROUTE", "mpi").test_outcome(

@@ -202,6 +202,15 @@ impl HaloState {
         }
     }
 
+    /// Whether a neighbour needs more of this rank to finish the exchange. It doesn't once it has been sent all its cells, if
+    /// its own fit in a mailbox.
+    pub fn is_awaited(&self, lanes: &[Lane]) -> bool {
+        self.states.iter().any(|state| {
+            let has_mailbox = lanes[state.lane].duplex.is_some();
+            !(has_mailbox && state.outgoing.is_over && state.incoming.fits_first_record())
+        })
+    }
+
     /// The lane of the first neighbour that the exchange is waiting for. One whose cells have yet to come is preferred.
     pub fn awaited_lane(&self) -> Option<usize> {
         let unfinished = self.states.iter().filter(|state| !state.is_over());

@@ -216,6 +216,17 @@ impl Attachment for Neighbourhood {
         self.under_way.is_empty()
     }
 
+    fn is_awaited(&self) -> bool {
+        match self.under_way[..] {
+            [] => false,
+            [halo_index] => {
+                self.halos[halo_index].as_ref().is_some_and(|halo| halo.is_awaited(&self.lanes))
+            }
+            // A later exchange gets its mailboxes only once an earlier one has been read.
+            _ => true,
+        }
+    }
+
     fn neighbours(&self) -> Vec<usize> {
         self.lanes.iter().map(|lane| lane.peer).collect()
     }

@@ -76,6 +76,12 @@ impl Payload {
         ExchangeHeader::SIZE + self.len * self.cell_size
     }
 
+    /// Whether all of it goes in its first record, through a duplex's mailbox.
+    #[inline]
+    pub fn fits_first_record(&self) -> bool {
+        ExchangeHeader::SIZE + self.len * self.cell_size <= Duplex::MAX_FIRST
+    }
+
     /// The positions of the cells in the next record. Both ends cut a payload alike.
     #[inline]
     pub fn next_record(&self) -> Range<usize> {

@@ -24,6 +24,9 @@ pub(crate) trait Attachment: Any + Send {
     /// Whether nothing is under way.
     fn is_idle(&self) -> bool;
 
+    /// Whether another rank may be waiting for this one to move something. If not, polls can wait for the program's next call.
+    fn is_awaited(&self) -> bool;
+
     /// The ranks that it exchanges with. They get this rank's close notice and its liveness probes.
     fn neighbours(&self) -> Vec<usize>;
 

@@ -128,13 +128,17 @@ impl Member {
         self.job.register(&self.shared_link, link);
     }
 
-    /// Unlocks the link at the end of a call, and wakes the watchdog if anything is still under way for it to move.
+    /// Unlocks the link at the end of a call, and wakes the watchdog if another rank may be waiting for what is still
+    /// under way.
     #[inline]
     pub fn unlock_and_wake_watchdog(&self, mut link: LinkGuard) {
         if link.needs_polling() {
             self.keep_polling(&mut link);
+            let is_awaited = link.is_awaited();
             drop(link);
-            self.job.alarm.ring();
+            if is_awaited {
+                self.job.alarm.ring();
+            }
         }
     }
 

@@ -13,7 +13,7 @@ from ._requests import Request
 class StartedCollectives(Base):
     """Each `start_` call takes the arguments of its blocking form, and returns a `Request`.
 
-    Started collectives run in order, on a thread.
+    Started collectives run in order. A long one runs in its wait, or else on a thread.
     """
 
     def _start(

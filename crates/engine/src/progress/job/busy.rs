@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use allcomm_types::lock;
 
+use super::started::Advancer;
 use super::weak_list;
 use crate::progress::leaving::peers::Waiting;
 use crate::progress::link::{Link, SharedLink};
@@ -25,14 +26,17 @@ impl BusyLinks {
     }
 
     /// Polls the links that no other thread has, and takes the idle ones off the list. Returns whether anything happened.
-    pub fn poll(&self) -> bool {
+    /// The watchdog hears of that only where another rank may wait for more, since it then looks often, and disturbs the rank.
+    pub fn poll(&self, advancer: Advancer) -> bool {
         let Ok(mut links) = self.0.try_lock() else { return false };
         let mut has_moved = false;
         links.retain(|weak| {
             let Some(shared) = weak.upgrade() else { return false };
             let Ok(mut link) = shared.try_lock() else { return true };
             // An error can be ignored here, since whoever waits on that link meets it too.
-            has_moved |= link.poll(Waiting::Not).unwrap_or(false);
+            if link.poll(Waiting::Not).unwrap_or(false) {
+                has_moved |= advancer == Advancer::Wait || link.is_awaited();
+            }
             link.is_registered = link.needs_polling();
             link.is_registered
         });

@@ -213,7 +213,7 @@ impl Job {
 
     /// Polls the busy links and advances the started collectives. Returns whether anything happened.
     pub(super) fn progress_by(&self, advancer: Advancer) -> bool {
-        MAKES_PROGRESS.get() && (self.busy.poll() | self.started.advance(advancer))
+        MAKES_PROGRESS.get() && (self.busy.poll(advancer) | self.started.advance(advancer))
     }
 
     /// Polls up to `most` closed links, in turn, and frees those that every rank has left. Returns whether anything

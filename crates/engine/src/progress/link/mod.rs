@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use allcomm_types::Result;
 
 use super::alarm::Alarm;
-use super::attachment::AttachmentSlot;
+use super::attachment::{Attachment, AttachmentSlot};
 use super::leaving::peers::{Peers, Waiting};
 use crate::p2p::end::End;
 use crate::p2p::messages::{Messages, Started};
@@ -231,7 +231,14 @@ impl Link {
         self.whole_polls
     }
 
-    /// Whether something is under way that another rank may be waiting for.
+    /// Whether another rank may be waiting for it to be polled.
+    #[inline]
+    pub fn is_awaited(&self) -> bool {
+        let is_attachment_awaited = || self.attachment.get().is_some_and(Attachment::is_awaited);
+        !self.is_shut && (self.has_left() || !self.messages.is_idle() || is_attachment_awaited())
+    }
+
+    /// Whether something is under way.
     #[inline]
     pub fn needs_polling(&self) -> bool {
         !self.is_shut && (self.has_left() || !self.is_idle())
