@@ -35,7 +35,7 @@ impl Interface {
             own.address == address || (own.address.is_loopback() && address.is_loopback())
         };
         let found = all()?.into_iter().find(has_it);
-        let missing = || format!("no interface of this host has the address {address}");
+        let missing = || format!("no running interface of this host has the address {address}");
         found.ok_or_else(|| Error::new(ErrorKind::Unavailable, missing()))
     }
 

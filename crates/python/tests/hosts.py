@@ -9,6 +9,7 @@ import secrets
 import shutil
 import signal
 import subprocess
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -59,6 +60,11 @@ class Hosts:
         ip(f"-n {self.switch} link add name port{host} up master bridge0 {link}")
         ip(f"-n {name} address add {self.address(host)}/24 dev {INTERFACE}")
         ip(f"-n {name} link set {INTERFACE} up")
+        # The kernel may take a second to mark the link as running, and UCX uses no other.
+        deadline = time.monotonic() + 10
+        while "state UP" not in ip(f"-n {name} link show {INTERFACE}"):
+            assert time.monotonic() < deadline, f"the link of {name} has not come up"
+            time.sleep(0.02)
 
 
 @contextlib.contextmanager

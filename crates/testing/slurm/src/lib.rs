@@ -45,6 +45,8 @@ impl Cluster {
             plugins: root.join(format!("usr/lib/{}-linux-gnu/slurm-wlm", env::consts::ARCH)),
         };
         fs::write(cluster.folder.path().join("slurm.conf"), cluster.configuration())?;
+        // A node has no cgroups mounted. Unless the plugin is named, slurmd looks for them, though nothing here uses any.
+        fs::write(cluster.folder.path().join("cgroup.conf"), "CgroupPlugin=cgroup/v1\n")?;
         cluster.start_daemon(0, "slurmctld", &[])?;
         let step_daemon = cluster.daemon("slurmstepd");
         for node in 0..NODES {
@@ -87,7 +89,7 @@ StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/%n.pid
-TmpFS={folder}
+TmpFS={folder}/%n
 MailProg=/bin/true
 MpiDefault=none
 ProctrackType=proctrack/linuxproc
