@@ -2,7 +2,7 @@
 
 #[cfg(feature = "mpi")]
 fn main() {
-    const SOURCE: &str = "src/bench/programs/composite/handles.c";
+    const SOURCE: &str = "src/bench/programs/handles.c";
     println!("cargo::rerun-if-changed={SOURCE}");
     let mpi = build_probe_mpi::probe().unwrap_or_else(|errors| {
         panic!("no MPI was found; install one, or build with --no-default-features: {errors:?}")

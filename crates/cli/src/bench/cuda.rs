@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::slice;
 
-use allcomm::{Device, DeviceArray, Error, ErrorKind, Result, Stream};
+use allcomm::{Communicator, Device, DeviceArray, Error, ErrorKind, Result, Stream};
 use allcomm_cuda_sys::{self as sys, CUresult};
 
 pub fn cuda() -> &'static sys::Cuda {
@@ -33,6 +33,13 @@ pub fn bind(device: &Device) -> Result<()> {
         check(cuda().cuDevicePrimaryCtxRetain(&mut context, handle), "cuDevicePrimaryCtxRetain")?;
         check(cuda().cuCtxSetCurrent(context), "cuCtxSetCurrent")
     }
+}
+
+/// Makes a stream on this rank's GPU, and makes that GPU's context current for the peers.
+pub fn open_stream(world: &Communicator) -> Result<Stream> {
+    let device = world.device()?;
+    bind(&device)?;
+    device.new_stream()
 }
 
 /// Enqueues a copy of `src` to the host.

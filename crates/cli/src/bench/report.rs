@@ -20,6 +20,8 @@ const BYTES_IN_A_GB: f64 = 1e9;
 /// These columns come first in every table.
 const OUR_COLUMNS: [&str; 5] = ["size", "route", "time us", "algbw GB/s", "busbw GB/s"];
 
+const RANKING_COLUMNS: [&str; 6] = ["call", "size", "time us", "peer", "peer us", "ratio"];
+
 #[derive(Serialize)]
 pub struct Report {
     format_version: u32,
@@ -31,8 +33,11 @@ pub struct Report {
     seconds: f64,
     rows: Vec<Row>,
     summaries: Vec<Summary>,
-    /// The reason, for each peer that could not run.
+    /// The reason, for each peer or kind of row that could not run.
     not_run: BTreeMap<String, String>,
+    /// Whether the text is one list with the worst rows last, and not a table for each collective.
+    #[serde(skip)]
+    pub is_ranked: bool,
 }
 
 /// The figures of one case. Bandwidths are in 10^9 bytes a second, as nccl-tests defines them.
@@ -120,16 +125,20 @@ fn tables(rows: &[Row]) -> impl Iterator<Item = &[Row]> {
     rows.chunk_by(|a, b| a.collective == b.collective)
 }
 
+fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+    let count = values.len() as f64;
+    (values.map(f64::ln).sum::<f64>() / count).exp()
+}
+
 /// Returns a summary for each of the table's peers.
 fn summarize(table: &[Row]) -> Vec<Summary> {
     let mut summaries = Vec::new();
     for (column, peer) in table[0].peers.iter().enumerate() {
         let ratios = || table.iter().map(|row| row.peers[column].ratio);
-        let sum_of_logarithms: f64 = ratios().map(f64::ln).sum();
         summaries.push(Summary {
             collective: table[0].collective.clone(),
             peer: peer.name.clone(),
-            geometric_mean: (sum_of_logarithms / table.len() as f64).exp(),
+            geometric_mean: geometric_mean(ratios()),
             minimum: ratios().fold(f64::INFINITY, f64::min),
         });
     }
@@ -147,11 +156,12 @@ impl Report {
             summaries: tables(&rows).flat_map(summarize).collect(),
             rows,
             not_run: BTreeMap::new(),
+            is_ranked: false,
         }
     }
 
-    pub fn note_not_run(&mut self, peer: Peer, why: impl ToString) {
-        self.not_run.insert(peer.to_string(), why.to_string());
+    pub fn note_not_run(&mut self, what: impl ToString, why: impl ToString) {
+        self.not_run.insert(what.to_string(), why.to_string());
     }
 
     pub fn note_lack_of_mpi(&mut self, peer: Peer) {
@@ -173,6 +183,9 @@ impl fmt::Display for Report {
         for (peer, why) in &self.not_run {
             write!(f, "\n{peer} was not run: {why}")?;
         }
+        if self.is_ranked {
+            return write_ranking(f, &self.rows);
+        }
         for table in tables(&self.rows) {
             let shared = if self.memory == ArrayKind::Shared { ", in shared arrays" } else { "" };
             let name = &table[0].collective;
@@ -182,6 +195,37 @@ impl fmt::Display for Report {
         }
         Ok(())
     }
+}
+
+/// Writes `rows` that have at most one peer each, from the highest ratio down to the lowest.
+fn write_ranking(f: &mut fmt::Formatter<'_>, rows: &[Row]) -> fmt::Result {
+    let ratio = |row: &Row| row.peers.first().map_or(f64::INFINITY, |peer| peer.ratio);
+    let mut ranked = Vec::from_iter(rows);
+    ranked.sort_by(|a, b| ratio(b).total_cmp(&ratio(a)));
+    let mut lines = vec![Vec::from(RANKING_COLUMNS.map(String::from))];
+    for row in ranked {
+        let size = Bytes(row.bytes).to_string();
+        let mut cells = vec![row.collective.clone(), size, figure(row.time_us)];
+        if let Some(peer) = row.peers.first() {
+            cells.push(match &row.mpi_way {
+                Some(way) => format!("{}, {way}", peer.name),
+                None => peer.name.clone(),
+            });
+            cells.push(figure(peer.time_us));
+            cells.push(figure(peer.ratio));
+        }
+        lines.push(cells);
+    }
+    writeln!(f)?;
+    write_aligned(f, &lines)?;
+
+    let ratios = Vec::from_iter(rows.iter().flat_map(|row| &row.peers).map(|peer| peer.ratio));
+    if ratios.is_empty() {
+        return Ok(());
+    }
+    let losses = ratios.iter().filter(|&&ratio| ratio < 1.0).count();
+    let mean = figure(geometric_mean(ratios.iter().copied()));
+    write!(f, "\n\n{losses} of {} ratios are under 1. The geometric mean is {mean}.", ratios.len())
 }
 
 /// Returns the lines of a table, as cells: a header, a line for each size, and the summaries.

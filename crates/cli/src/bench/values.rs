@@ -3,7 +3,9 @@
 //! An input is a ramp of whole numbers, and so is a sum of inputs. Every value stays below 2^53, so
 //! any order of addition gives the same bits and a result is checked without a second array.
 
-use allcomm::Result;
+use std::ops::Range;
+
+use allcomm::{Error, Result};
 
 use super::place::Place;
 use crate::error;
@@ -26,8 +28,42 @@ pub struct Ramp {
 }
 
 impl Ramp {
+    /// Returns the input of `rank` to the `call` of this number.
+    pub fn of(rank: usize, call: usize) -> Self {
+        let first = 1 + call % PERIOD + rank * PERIOD;
+        Self { first: first as f64, step: (1 + rank % SLOPES) as f64 }
+    }
+
+    /// Returns the sum of the inputs of these `ranks` to a `call`.
+    pub fn sum_of(ranks: Range<usize>, call: usize) -> Self {
+        let mut sum = Self::default();
+        for rank in ranks {
+            let ramp = Self::of(rank, call);
+            sum.first += ramp.first;
+            sum.step += ramp.step;
+        }
+        sum
+    }
+
+    /// Returns the ramp without its first `count` values.
+    pub fn skip(self, count: usize) -> Self {
+        Self { first: self.at(count), ..self }
+    }
+
+    pub fn write(self, values: &mut [f64]) {
+        for (index, value) in values.iter_mut().enumerate() {
+            *value = self.at(index);
+        }
+    }
+
+    /// Checks that `values` are on the ramp. They are the part of a result from the index `start` on.
+    pub fn check(self, values: &[f64], start: usize) -> Verdict {
+        let Some(index) = self.first_mismatch(values) else { return Ok(()) };
+        Err(wrong_element(start + index, values[index], self.at(index)))
+    }
+
     #[inline]
-    fn at(self, index: usize) -> f64 {
+    pub fn at(self, index: usize) -> f64 {
         // An index fits, and from 32 bits the conversion vectorises on every x86-64.
         self.first + self.step * f64::from(index as i32)
     }
@@ -45,6 +81,10 @@ impl Ramp {
     }
 }
 
+pub fn wrong_element(index: usize, value: f64, expected: f64) -> Error {
+    error::wrong_result(format!("wrong result: element {index} is {value}, not {expected}"))
+}
+
 /// What every rank passes to one call. It differs from call to call, so a stale result is wrong.
 pub struct Inputs {
     pub place: Place,
@@ -57,9 +97,7 @@ pub struct Inputs {
 impl Inputs {
     /// Returns the values in the source of `rank`, from the start of a `block` on.
     pub fn of(&self, rank: usize, block: usize) -> Ramp {
-        let step = 1 + rank % SLOPES;
-        let first = 1 + self.call % PERIOD + rank * PERIOD + step * block * self.block_len;
-        Ramp { first: first as f64, step: step as f64 }
+        Ramp::of(rank, self.call).skip(block * self.block_len)
     }
 
     /// Returns the values in this rank's whole source.
@@ -69,35 +107,18 @@ impl Inputs {
 
     /// Returns the sum of all ranks' sources, from the start of a `block` on.
     pub fn sum(&self, block: usize) -> Ramp {
-        let mut sum = Ramp::default();
-        for rank in 0..self.place.ranks {
-            let ramp = self.of(rank, block);
-            sum.first += ramp.first;
-            sum.step += ramp.step;
-        }
-        sum
+        Ramp::sum_of(0..self.place.ranks, self.call).skip(block * self.block_len)
     }
 
     /// Writes this rank's source.
     pub fn fill(&self, src: &mut [f64]) {
-        let ramp = self.own();
-        for (index, value) in src.iter_mut().enumerate() {
-            *value = ramp.at(index);
-        }
+        self.own().write(src);
     }
 
     /// Checks every element of `dst` against the ramp that is `expected` in its block.
     pub fn check(&self, dst: &[f64], expected: impl Fn(usize) -> Ramp) -> Verdict {
         for (block, values) in dst.chunks(self.block_len).enumerate() {
-            let ramp = expected(block);
-            if let Some(index) = ramp.first_mismatch(values) {
-                return Err(error::wrong_result(format!(
-                    "wrong result: element {} is {}, not {}",
-                    block * self.block_len + index,
-                    values[index],
-                    ramp.at(index),
-                )));
-            }
+            expected(block).check(values, block * self.block_len)?;
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use std::mem::discriminant;
 
+use allcomm::table::Collective;
 use allcomm_launch::{Job, Outcome};
 use serde_json::Value;
 
@@ -186,6 +187,9 @@ fn mpi_a_bad_argument_says_what_is_accepted() {
         ("broadcast --threads 0", "from 1 to 1024"),
         ("broadcast --threads 2 --peers mpi", "mpi needs MPI"),
         ("send-recv --threads 1", "two ranks or more"),
+        ("calls --threads 1", "at least two ranks"),
+        ("calls scan all-reduce --threads 2", "no row's name contains `all-reduce`"),
+        ("calls barrier --sizes long --threads 2", "none of the rows"),
         ("broadcast --graph", "--graph needs --memory device"),
         ("send-recv --enqueue --memory device", "can't be enqueued"),
         ("broadcast --peers gloo", "copy-mpi"),
@@ -258,4 +262,36 @@ fn mpi_composite_calls_run_beside_their_peer() {
     let rows = list(&report["rows"]);
     assert!(rows.len() >= 5 * 2);
     assert!(rows.iter().all(|row| peer_names(row) == ["mpi"]));
+}
+
+#[test]
+fn mpi_every_short_call_gives_the_right_result_on_both_sides() {
+    let report =
+        json(on_processes(without_gpu(few_ranks()), "calls --sizes short --seconds 0 --json"));
+    let rows = list(&report["rows"]);
+    for row in rows {
+        let is_beside_us = row["collective"] == "start_all_reduce beside blocking";
+        assert_eq!(peer_names(row), [if is_beside_us { "blocking" } else { "mpi" }], "{row}");
+    }
+    for &collective in Collective::ALL.iter().filter(|collective| collective.definition().is_some())
+    {
+        for name in [collective.to_string(), format!("start_{collective}")] {
+            let is_timed = |row: &Value| row["collective"].as_str().unwrap().starts_with(&name);
+            assert!(rows.iter().any(is_timed), "{name} has no row");
+        }
+    }
+    assert!(report["not_run"]["gpu"].is_string(), "{}", report["not_run"]);
+}
+
+#[test]
+fn mpi_calls_are_picked_by_name_and_size_and_the_worst_comes_last() {
+    let arguments = "calls all_to_all_varying strided --skip start_ --sizes medium --seconds 0";
+    let text = on_processes(without_gpu(2), arguments).stdout;
+    let lines = Vec::from_iter(text.lines().filter(|line| line.contains("97.7 KiB")));
+    let mut names =
+        Vec::from_iter(lines.iter().map(|line| line.trim().split("  ").next().unwrap()));
+    names.sort_unstable();
+    assert_eq!(names, ["all_to_all_varying", "shared all_to_all_varying", "strided send_receive"]);
+    let ratios = lines.iter().map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
+    assert!(ratios.rev().is_sorted(), "{text}");
 }

@@ -57,7 +57,7 @@ impl<'a> Contenders<'a> {
         if memory != ArrayKind::Device {
             return Ok(Self { world, peers, nccl: None, stream: None });
         }
-        let stream = job.together(open_stream(world))?;
+        let stream = job.together(cuda::open_stream(world))?;
         let mut nccl = None;
         if peers.contains(&Peer::Nccl) {
             nccl = Some(Nccl::join(job, world, stream.device()));
@@ -100,11 +100,4 @@ impl<'a> Contenders<'a> {
     pub fn why_no_nccl(&self) -> Option<&Error> {
         self.nccl.as_ref()?.as_ref().err()
     }
-}
-
-/// Makes a stream on this rank's GPU, and makes that GPU's context current for the peers.
-fn open_stream(world: &Communicator) -> Result<Stream> {
-    let device = world.device()?;
-    cuda::bind(&device)?;
-    device.new_stream()
 }

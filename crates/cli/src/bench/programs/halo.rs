@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use allcomm::{Communicator, Grid, Halo, Result, Stencil};
+use allcomm::{Communicator, Grid, GridBuilder, Halo, Result, Stencil};
 
 use super::plain_halo::{Block, FACES, Face, Layer, PlainHalo, WAYS, Way};
 use super::steps::{self, Library, Pace, Steps, Timer};
@@ -69,19 +69,29 @@ fn first_bits(step: u64, rank: usize) -> u64 {
     step << STEP_SHIFT | (rank as u64) << RANK_SHIFT
 }
 
+/// Describes a periodic grid in which each rank has a cube with this `edge`. It is collective.
+pub fn grid_of_cubes(world: &Communicator, edge: usize) -> Result<GridBuilder<3>> {
+    let periodic = [true; 3];
+    // This grid only chooses the number of ranks along each axis.
+    let ranks = Grid::new(world, [world.size(); 3], periodic)?.ranks();
+    let cells = ranks.map(|ranks| ranks * edge);
+    Ok(Grid::builder(cells).periodic(periodic).ranks(ranks))
+}
+
+/// Returns the rank beyond each face of this rank's block.
+pub fn neighbours_in(grid: &Grid<3>) -> [Option<usize>; FACES] {
+    from_fn(|index| {
+        let face = Face(index);
+        let mut steps = [0; 3];
+        steps[face.axis()] = if face.is_low() { -1 } else { 1 };
+        grid.neighbour(steps)
+    })
+}
+
 impl Cube {
     fn new(job: &Job, world: &Communicator, block: Block) -> Result<Self> {
-        let periodic = [true; 3];
-        // The first grid only chooses the number of ranks along each axis.
-        let ranks = Grid::new(world, [job.ranks; 3], periodic)?.ranks();
-        let cells = ranks.map(|ranks| ranks * edge(block));
-        let grid = Grid::builder(cells).periodic(periodic).ranks(ranks).build(world)?;
-        let neighbours = from_fn(|index| {
-            let face = Face(index);
-            let mut steps = [0; 3];
-            steps[face.axis()] = if face.is_low() { -1 } else { 1 };
-            grid.neighbour(steps)
-        });
+        let grid = grid_of_cubes(world, edge(block))?.build(world)?;
+        let neighbours = neighbours_in(&grid);
         let ours = grid.halo(block.width, Stencil::Star)?;
         let mut plain = None;
         if job.has_mpi() {
@@ -177,5 +187,5 @@ pub fn benchmark(session: Session, arguments: &Arguments) -> Result<Report> {
         back_to_back.push(figures.into_row(title("halo back to back"), route, world));
     }
     let rows = one_by_one.into_iter().chain(back_to_back).collect();
-    Ok(steps::report(session, rows))
+    Ok(steps::report(session, rows, None))
 }

@@ -1,10 +1,13 @@
-//! The benchmarks whose `steps` call us and MPI in the same few lines. A build without MPI has none of them.
+//! The benchmarks that call us and MPI in the same few lines. A build without MPI has none of them.
 
+mod calls;
 mod command;
 mod composite;
 mod halo;
+mod handles;
 mod ping_pong;
 mod plain_halo;
+mod plain_messages;
 mod steps;
 
 pub use command::Program;

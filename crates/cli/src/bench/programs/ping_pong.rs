@@ -1,13 +1,9 @@
 //! `bench ping-pong`: a message goes from each even rank to the next, and another comes back. The
 //! figure is half the time of that round trip.
 
-use std::ffi::c_int;
-
 use allcomm::{Communicator, Result};
-use mpi::ffi::{
-    self, RSMPI_COMM_WORLD as WORLD, RSMPI_STATUS_IGNORE as IGNORE, RSMPI_UINT64_T as WORD,
-};
 
+use super::plain_messages;
 use super::steps::{self, Library, Pace, Steps, Timer};
 use crate::bench::options::{TimingOptions, parse_size};
 use crate::bench::report::{Report, Title};
@@ -45,9 +41,7 @@ impl Player<'_> {
         if let Library::Ours = library {
             return self.world.send(&self.sent, to, 0);
         }
-        let count = self.sent.len() as c_int;
-        // SAFETY: MPI is chosen only while it runs, and the buffer holds that many words.
-        unsafe { ffi::MPI_Send(self.sent.as_ptr().cast(), count, WORD, to as c_int, 0, WORLD) };
+        plain_messages::send(&self.sent, to);
         Ok(())
     }
 
@@ -56,10 +50,7 @@ impl Player<'_> {
             self.world.receive(&mut self.received, from, 0)?;
             return Ok(());
         }
-        let dst = self.received.as_mut_ptr().cast();
-        let count = self.received.len() as c_int;
-        // SAFETY: MPI is chosen only while it runs, and the buffer has room for that many words.
-        unsafe { ffi::MPI_Recv(dst, count, WORD, from as c_int, 0, WORLD, IGNORE) };
+        plain_messages::receive(&mut self.received, Some(from));
         Ok(())
     }
 }
@@ -118,5 +109,5 @@ pub fn benchmark(session: Session, arguments: &Arguments) -> Result<Report> {
         let title = Title { name: NAME, bytes: len * size_of::<u64>(), bus_factor: 1.0 };
         rows.push(figures.into_row(title, route, world));
     }
-    Ok(steps::report(session, rows))
+    Ok(steps::report(session, rows, None))
 }

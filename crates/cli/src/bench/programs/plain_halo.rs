@@ -46,7 +46,7 @@ impl Face {
         self.0.is_multiple_of(2)
     }
 
-    fn opposite(self) -> Self {
+    pub fn opposite(self) -> Self {
         Self(self.0 ^ 1)
     }
 }

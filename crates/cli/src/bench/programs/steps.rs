@@ -4,7 +4,7 @@
 use std::mem;
 use std::time::Instant;
 
-use allcomm::{Communicator, Result, Route};
+use allcomm::{Communicator, Result, Route, Stream};
 
 use crate::bench::machine::Machine;
 use crate::bench::peer::{ArrayKind, Peer};
@@ -85,6 +85,17 @@ pub struct Figures {
 }
 
 impl Figures {
+    /// `timings` has ours first. If MPI's follow for several ways, only the fastest is kept.
+    pub fn new(mut timings: Vec<Timing>) -> Self {
+        let mut mpi_way = None;
+        if timings.len() > 2 {
+            timings[1..].sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+            timings.truncate(2);
+            mpi_way = Some(mem::replace(&mut timings[1].name, Peer::Mpi.to_string()));
+        }
+        Self { timings, mpi_way }
+    }
+
     /// `route` is the one that [`Session::host_route`] has found.
     pub fn into_row(self, title: Title, route: Route, world: &Communicator) -> Row {
         let scratch_bytes = world.stats().scratch_bytes();
@@ -102,7 +113,7 @@ pub fn measure<S: Steps>(session: Session, steps: &mut S, pace: Pace) -> Result<
     }
     let names = libraries.iter().copied().map(name_of::<S>).collect();
     let mut number = 0;
-    let mut timings = session.take_turns(names, |index, calls| {
+    let timings = session.take_turns(names, |index, calls| {
         let library = libraries[index];
         let mut timer = Timer { session, pace, times: Vec::with_capacity(calls) };
         let mut verdict = Ok(());
@@ -120,21 +131,12 @@ pub fn measure<S: Steps>(session: Session, steps: &mut S, pace: Pace) -> Result<
         job.maximize(&mut times);
         Ok(times)
     })?;
-
-    let by_mpi = timings.split_off(1);
-    let mut mpi_way = None;
-    if let Some(mut fastest) = by_mpi.into_iter().min_by(|a, b| a.seconds.total_cmp(&b.seconds)) {
-        let way = mem::replace(&mut fastest.name, Peer::Mpi.to_string());
-        if S::MPI_WAYS.len() > 1 {
-            mpi_way = Some(way);
-        }
-        timings.push(fastest);
-    }
-    Ok(Figures { timings, mpi_way })
+    Ok(Figures::new(timings))
 }
 
-pub fn report(session: Session, rows: Vec<Row>) -> Report {
-    let machine = Machine::describe(session.job, session.world, None);
+/// `stream` is that of the arrays, if some were on a GPU.
+pub fn report(session: Session, rows: Vec<Row>, stream: Option<&Stream>) -> Report {
+    let machine = Machine::describe(session.job, session.world, stream);
     let mut report = Report::new(machine, ArrayKind::Host, session.seconds, rows);
     if !session.job.has_mpi() {
         report.note_lack_of_mpi(Peer::Mpi);

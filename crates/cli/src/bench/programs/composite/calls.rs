@@ -1,24 +1,19 @@
 //! The steps of each composite call, by us and by MPI.
 
-use std::ffi::{c_int, c_void};
-use std::{mem, slice};
+use std::ffi::c_int;
 
 use allcomm::{Communicator, Op, Parts};
 use mpi::ffi::{
     self, RSMPI_COMM_WORLD as WORLD, RSMPI_DOUBLE as DOUBLE, RSMPI_INT32_T as INT, RSMPI_SUM as SUM,
 };
 
+use crate::bench::programs::handles::{
+    Grouping, Sum, ValueAndRank, allcomm_double_int, allcomm_in_place, allcomm_maxloc,
+};
 use crate::bench::programs::steps::{self, Library, Steps, Timer};
 use crate::bench::turns::Session;
 use crate::bench::values::Verdict;
 use crate::error;
-
-// These are in `handles.c`.
-unsafe extern "C" {
-    safe fn allcomm_maxloc() -> ffi::MPI_Op;
-    safe fn allcomm_double_int() -> ffi::MPI_Datatype;
-    safe fn allcomm_in_place() -> *mut c_void;
-}
 
 /// The number of arrays in one call of [`Many`].
 pub const ARRAYS: usize = 100;
@@ -98,67 +93,24 @@ impl Steps for Scan<'_> {
     }
 }
 
-/// What MPI is told of an operator of the user's.
-#[derive(Clone, Copy)]
-pub enum Grouping {
-    InRankOrder,
-    Commutative,
-}
-
 /// An all-reduce whose sum is the user's own function.
 pub struct Closure<'a> {
     world: &'a Communicator,
     src: Vec<f64>,
     dst: Vec<f64>,
-    /// If the job has MPI, this has [`add`] as an operator for each [`Grouping`], in order.
-    operators: Vec<ffi::MPI_Op>,
-}
-
-/// Adds `from` to `into`, as an operator for `MPI_Op_create`.
-///
-/// # Safety
-/// `from` and `into` must be separate arrays, each of `*len` doubles.
-unsafe extern "C" fn add(
-    from: *mut c_void,
-    into: *mut c_void,
-    len: *mut c_int,
-    _datatype: *mut ffi::MPI_Datatype,
-) {
-    // SAFETY: MPI passes the address of the length.
-    let len = unsafe { *len } as usize;
-    // SAFETY: MPI passes that many elements of the call's type, which is `f64`.
-    let from = unsafe { slice::from_raw_parts(from.cast::<f64>(), len) };
-    // SAFETY: `into` has as many, and lies apart from `from`.
-    let into = unsafe { slice::from_raw_parts_mut(into.cast::<f64>(), len) };
-    for (into, from) in into.iter_mut().zip(from) {
-        *into += from;
-    }
+    /// If the job has MPI, this has an operator for each [`Grouping`], in order.
+    operators: Vec<Sum>,
 }
 
 impl<'a> Closure<'a> {
     pub fn new(session: Session<'a>, len: usize) -> Self {
         let mut operators = Vec::new();
         if session.job.has_mpi() {
-            for grouping in Self::MPI_WAYS {
-                let commutes = c_int::from(matches!(grouping, Grouping::Commutative));
-                // SAFETY: MPI is running, and zero bits are a valid handle to overwrite.
-                operators.push(unsafe {
-                    let mut operator = mem::zeroed();
-                    ffi::MPI_Op_create(Some(add), commutes, &mut operator);
-                    operator
-                });
+            for &grouping in Self::MPI_WAYS {
+                operators.push(Sum::new(grouping));
             }
         }
         Self { world: session.world, src: vec![0.0; len], dst: vec![0.0; len], operators }
-    }
-}
-
-impl Drop for Closure<'_> {
-    fn drop(&mut self) {
-        for operator in &mut self.operators {
-            // SAFETY: MPI runs until the process exits, and the operator is not used again.
-            unsafe { ffi::MPI_Op_free(operator) };
-        }
     }
 }
 
@@ -186,7 +138,7 @@ impl Steps for Closure<'_> {
             Library::Mpi(grouping) => timer.communicate(|| {
                 let from = src.as_ptr().cast();
                 let to = dst.as_mut_ptr().cast();
-                let operator = operators[grouping as usize];
+                let operator = operators[grouping as usize].handle();
                 // SAFETY: MPI is chosen only while it runs, and both buffers have this length.
                 unsafe {
                     ffi::MPI_Allreduce(from, to, src.len() as c_int, DOUBLE, operator, WORLD)
@@ -196,14 +148,6 @@ impl Steps for Closure<'_> {
         }
         verdict::<Self>(holds(dst, first, |position| sum(ranks, position)), "closure", library)
     }
-}
-
-/// An element of `MPI_DOUBLE_INT`.
-#[derive(Clone, Copy, Default, PartialEq)]
-#[repr(C)]
-struct ValueAndRank {
-    value: f64,
-    rank: c_int,
 }
 
 /// The largest value of each element, and the rank that has it.

@@ -117,5 +117,5 @@ pub fn benchmark(session: Session, arguments: &Arguments) -> Result<Report> {
             }
         }
     }
-    Ok(steps::report(session, rows))
+    Ok(steps::report(session, rows, None))
 }
