@@ -37,11 +37,13 @@ enum {
     PAIR_LEN = 2,
 };
 
-static const int SIZES[] = {8, 64, 512, 4 << 10, 32 << 10, 256 << 10, 1 << 20};
+/* Two of these are odd numbers of doubles. */
+static const int SIZES[] = {8, 24, 64, 512, 4 << 10, 32 << 10, 100008, 256 << 10, 1 << 20};
 
 enum kind {
     BARRIER, BCAST, BCAST_DERIVED, REDUCE, ALLREDUCE, MAXLOC, SCAN, EXSCAN, REDUCE_SCATTER_BLOCK, REDUCE_SCATTER,
-    GATHER, GATHERV, SCATTER, SCATTERV, ALLGATHER, ALLGATHERV, ALLTOALL, ALLTOALLV, DUP_BARRIER_FREE, MESSAGES, KINDS
+    GATHER, GATHERV, SCATTER, SCATTERV, ALLGATHER, ALLGATHERV, ALLTOALL, ALLTOALLV, IBARRIER, IALLREDUCE,
+    DUP_BARRIER_FREE, MESSAGES, KINDS
 };
 
 static const struct {
@@ -70,6 +72,8 @@ static const struct {
     [ALLGATHERV] = {"allgatherv", .receives_from_each = true},
     [ALLTOALL] = {"alltoall", .sends_to_each = true, .receives_from_each = true},
     [ALLTOALLV] = {"alltoallv", .sends_to_each = true, .receives_from_each = true},
+    [IBARRIER] = {"ibarrier", .has_one_size = true},
+    [IALLREDUCE] = {"iallreduce"},
     [DUP_BARRIER_FREE] = {"dup_barrier_free", .has_one_size = true},
     [MESSAGES] = {"messages", .has_one_size = true},
 };
@@ -104,6 +108,17 @@ static inline void make_call(enum kind kind, enum side side, double *src, double
     case ALLGATHERV: CALL(Allgatherv, src, len, real, dst, counts, offsets, real, WORLD); break;
     case ALLTOALL: CALL(Alltoall, src, len, real, dst, len, real, WORLD); break;
     case ALLTOALLV: CALL(Alltoallv, src, counts, offsets, real, dst, counts, offsets, real, WORLD); break;
+    case IBARRIER:
+    case IALLREDUCE: {
+        MPI_Request request;
+        if (kind == IBARRIER) {
+            CALL(Ibarrier, WORLD, &request);
+        } else {
+            CALL(Iallreduce, src, dst, len, real, MPI_SUM, WORLD, &request);
+        }
+        CALL(Wait, &request, MPI_STATUS_IGNORE);
+        break;
+    }
     case DUP_BARRIER_FREE: {
         MPI_Comm duplicate;
         MPI_Comm_dup(WORLD, &duplicate);
@@ -150,6 +165,7 @@ static struct origin origin_of_result(enum kind kind, int len) {
     };
     switch (kind) {
     case BARRIER:
+    case IBARRIER:
     case DUP_BARRIER_FREE:
         origin.blocks = 0;
         break;
@@ -166,6 +182,7 @@ static struct origin origin_of_result(enum kind kind, int len) {
         origin.terms = size;
         break;
     case ALLREDUCE:
+    case IALLREDUCE:
     case REDUCE_SCATTER_BLOCK:
     case REDUCE_SCATTER:
         origin.terms = size;
@@ -224,7 +241,7 @@ static size_t larger(size_t a, size_t b) {
 
 static struct batch new_batch(enum kind kind, int block_len) {
     struct batch batch = {.kind = kind, .block_len = block_len};
-    size_t one_block = kind == MAXLOC ? larger(block_len, PAIR_LEN) : (size_t)block_len;
+    size_t one_block = kind == MAXLOC ? (block_len + 1) / PAIR_LEN * PAIR_LEN : block_len;
     batch.src_len = kinds[kind].sends_to_each ? size * one_block : one_block;
     batch.dst_len = kinds[kind].receives_from_each ? size * one_block : one_block;
     batch.calls = BATCH_DOUBLES / larger(batch.src_len, batch.dst_len);

@@ -48,6 +48,8 @@ enum Task {
     },
     /// Put binaries and a script in bundle/, for nodes with no Rust
     Bundle(bundle::Options),
+    /// Put one other MPI in bundle/peers, with the programs that `compare` runs on it
+    Peer { mpi: peers::OtherMpi },
     /// Build the Python package into target/wheels: one wheel for no MPI, Open MPI and MPICH
     Wheel(wheel::Options),
     /// Build the docs, and compare the public API with api.txt
@@ -71,6 +73,7 @@ fn run(task: Option<Task>) -> Result {
         Task::Profile(options) => profile::run(options),
         Task::Bench { options } => bench::run(&options),
         Task::Bundle(options) => bundle::run(&options),
+        Task::Peer { mpi } => peers::renew(mpi),
         Task::Wheel(options) => wheel::run(&options),
         Task::Api(options) => api::run(&options),
         Task::Package => package::run(),

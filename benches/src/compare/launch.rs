@@ -8,7 +8,7 @@ use std::{env, fs, thread};
 use allcomm_launch::{Job, Launcher, Outcome, Starter, find_program, hosts_available};
 
 use crate::error::Result;
-use crate::runs::{Binding, Program, Run, StartedBy};
+use crate::runs::{Binding, INTEL, Program, Run, StartedBy};
 
 /// A program that takes longer than this is ended.
 pub const DEADLINE: Duration = Duration::from_secs(600);
@@ -16,6 +16,9 @@ pub const DEADLINE: Duration = Duration::from_secs(600);
 /// The variable that turns on Open MPI 4's single-copy transfers. It is fastest with them, but some
 /// builds leave them off.
 const SINGLE_COPY: &str = "OMPI_MCA_btl_vader_single_copy_mechanism";
+
+/// `allcomm bench calls` has hundreds of rows, so each gets only this part of `--seconds`.
+const FEW_SECONDS: f64 = 1.0 / 15.0;
 
 /// The words that confine a rank to the CPUs in its variable `CPUS`.
 const CONFINE: [&str; 4] = ["sh", "-c", r#"exec taskset -c "$CPUS" "$@""#, "sh"];
@@ -152,9 +155,12 @@ fn place(run: &Run) -> Result<Job> {
 
 /// Has the MPI of a `run`, whose programs are in `folder`, start the `job`.
 fn under_mpirun(job: Job, run: &Run, folder: &Path) -> Result<Job> {
-    if run.mpi.is_some() {
-        let launcher = Launcher::at(folder.join("bin/mpirun"))?;
-        return Ok(job.launcher(launcher).env("LD_LIBRARY_PATH", folder.join("lib")));
+    if let Some(mpi) = run.mpi {
+        let job = job.env("LD_LIBRARY_PATH", folder.join("lib"));
+        if mpi == INTEL {
+            return under_intel_mpi(job, folder);
+        }
+        return Ok(job.launcher(Launcher::at(folder.join("bin/mpirun"))?));
     }
     if env::var_os(SINGLE_COPY).is_none() && ptrace_is_allowed() {
         return Ok(job.launcher_env(SINGLE_COPY, "cma"));
@@ -162,10 +168,22 @@ fn under_mpirun(job: Job, run: &Run, folder: &Path) -> Result<Job> {
     Ok(job)
 }
 
+/// Has the Intel MPI in `folder` start the `job` on this node, with a core for each rank and only shared memory between them.
+fn under_intel_mpi(job: Job, folder: &Path) -> Result<Job> {
+    Ok(job
+        .launcher(Launcher::at(folder.join("bin/mpiexec"))?)
+        .launcher_env("I_MPI_ROOT", folder)
+        .launcher_env("I_MPI_FABRICS", "shm")
+        .launcher_env("I_MPI_HYDRA_BOOTSTRAP", "fork")
+        .launcher_env("I_MPI_HYDRA_HOST_FILE", folder.join("hosts"))
+        .launcher_env("I_MPI_PIN_DOMAIN", "core"))
+}
+
 /// Replaces a `word` of a command if it is a placeholder.
 fn fill_in(word: &str, folder: &Path, seconds: f64) -> String {
     match word {
         "{seconds}" => seconds.to_string(),
+        "{few_seconds}" => (seconds * FEW_SECONDS).to_string(),
         // This finds the user's own Python. Open MPI puts its folder first on the ranks' `PATH`,
         // and that folder may hold another.
         "{python}" => find_program("python3").unwrap_or("python3".into()).display().to_string(),

@@ -81,6 +81,9 @@ fn render(results: &Results, out: &Path) -> Result {
     let text = tables::markdown(results);
     fs::write(out.join("tables.md"), &text)?;
     for section in results.sections() {
+        if runs::RANKED.contains(&section.title) {
+            continue;
+        }
         let name = section.title.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "-");
         plot::draw_by_size(&out.join(format!("{name}.svg")), &section)?;
     }

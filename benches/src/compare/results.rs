@@ -112,9 +112,11 @@ impl Report {
     }
 
     fn mpi_time(&self, collective: &str, bytes: usize) -> Option<f64> {
-        let row =
-            self.rows.iter().find(|row| row.collective == collective && row.bytes == bytes)?;
-        row.time_of("mpi")
+        self.row(collective, bytes)?.time_of("mpi")
+    }
+
+    pub fn row(&self, collective: &str, bytes: usize) -> Option<&Row> {
+        self.rows.iter().find(|row| row.collective == collective && row.bytes == bytes)
     }
 
     /// Brings each collective's mean and minimum speed beside MPI into line with the rows.
@@ -218,6 +220,17 @@ impl Results {
         self.runs.push(Record { section: section.into(), label, command, outcome });
     }
 
+    /// The runs of a `section` that have figures.
+    pub fn measured(&self, section: &str) -> Vec<(&Record, &Report)> {
+        let mut measured = Vec::new();
+        for record in self.runs.iter().filter(|record| record.section == section) {
+            if let Outcome::Measured(report) = &record.outcome {
+                measured.push((record, report));
+            }
+        }
+        measured
+    }
+
     /// The times of the solves in a `section`.
     pub fn solves(&self, section: &str) -> Vec<SolveTimes> {
         let records = self.runs.iter().filter(|record| record.section == section);
@@ -239,6 +252,13 @@ impl Results {
 }
 
 impl Record {
+    /// The label, with the name of the node's MPI filled in from the run's `report`.
+    pub fn shown_label(&self, report: &Report) -> String {
+        let library = report.rest.get("mpi").and_then(Value::as_str).unwrap_or("MPI");
+        // "Open MPI v4.1" is shown as "Open MPI 4.1".
+        self.label.replace(NODES_MPI, &library.replace(" v", " "))
+    }
+
     fn solve_times(&self) -> Option<SolveTimes> {
         let Outcome::Measured(report) = &self.outcome else { return None };
         let row = report.rows.first()?;
@@ -249,9 +269,7 @@ impl Record {
     /// A series for each collective and peer of the run.
     fn series(&self) -> Vec<Series<'_>> {
         let Outcome::Measured(report) = &self.outcome else { return Vec::new() };
-        let library = report.rest.get("mpi").and_then(Value::as_str).unwrap_or("MPI");
-        // "Open MPI v4.1" is shown as "Open MPI 4.1".
-        let run_label = self.label.replace(NODES_MPI, &library.replace(" v", " "));
+        let run_label = self.shown_label(report);
         let mut all = Vec::new();
         for rows in report.rows.chunk_by(|a, b| a.collective == b.collective) {
             let first = &rows[0];

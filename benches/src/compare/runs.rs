@@ -6,12 +6,22 @@ const SHORT_SIZES: &str = "8,1KiB,32KiB";
 /// The section whose plot is by ranks, and not by sizes.
 pub const SCALING: &str = "Solver scaling";
 
+/// The sections of `allcomm bench calls`. Their rows are too many to plot, and their tables put the worst last.
+pub const RANKED: [&str; 2] = [EVERY_CALL, EVERY_GPU_CALL];
+const EVERY_CALL: &str = "Every call on the host";
+const EVERY_GPU_CALL: &str = "Every call on the GPU";
+
+/// The folder of Intel MPI in the bundle's `peers`.
+pub const INTEL: &str = "intel";
+
 /// In a label, the tables replace these words with the name and version of that MPI.
 pub const NODES_MPI: &str = "the node's MPI";
 
 /// The arguments of `allcomm bench` between nodes.
 const FOUR_COLLECTIVES: &str =
     "all-reduce all-gather reduce-scatter broadcast --sizes 8,1KiB,32KiB,1MiB,8MiB";
+
+const SINGLE_THREADED: &str = "ALLCOMM_THREAD_LEVEL=single";
 
 const STAGED: &str = "ALLCOMM_DEVICE_ROUTE=staged";
 
@@ -49,7 +59,7 @@ pub enum Binding {
 /// A program, and how its ranks are started.
 #[derive(Clone)]
 pub struct Program {
-    /// The arguments for `env`, which runs in the bundle's folder. The words `{seconds}`,
+    /// The arguments for `env`, which runs in the bundle's folder. The words `{seconds}`, `{few_seconds}`,
     /// `{python}` and `{preload}` are filled in.
     pub command: String,
     pub started_by: StartedBy,
@@ -86,7 +96,7 @@ impl Program {
 
     /// The same `allcomm bench`, at these `sizes` only and with `MPI_THREAD_SINGLE`.
     pub fn single_threaded(&self, sizes: &str) -> Self {
-        let command = format!("ALLCOMM_THREAD_LEVEL=single {} --sizes {sizes}", self.command);
+        let command = format!("{SINGLE_THREADED} {} --sizes {sizes}", self.command);
         Self { command, started_by: self.started_by }
     }
 }
@@ -165,7 +175,9 @@ impl Run {
 pub fn all(ranks: usize) -> Vec<Run> {
     let mut runs = host_all_reduces();
     runs.extend(with_no_mpi(ranks));
+    runs.extend(beside_intel_mpi());
     runs.extend(other_host_calls());
+    runs.extend(every_call());
     runs.extend(messages_halos_and_solves(None, NODES_MPI, ""));
     runs.extend(messages_halos_and_solves(Some("mpich"), "MPICH 5", ", MPICH 5"));
     runs.extend(solver_scaling_and_gpu());
@@ -225,12 +237,37 @@ fn with_no_mpi(ranks: usize) -> Vec<Run> {
     runs
 }
 
+/// Both sides run with no locks in MPI, which is Intel's best and changes nothing for us inside a node.
+fn beside_intel_mpi() -> [Run; 2] {
+    [("ordinary arrays", "host"), ("shared arrays", "shared")].map(|(label, memory)| {
+        let arguments =
+            format!("all-reduce broadcast all-gather reduce-scatter all-to-all --memory {memory}");
+        let run = Run::bench("Intel MPI", label, 8, &arguments);
+        run.with_variable(SINGLE_THREADED).on_mpi(Some(INTEL))
+    })
+}
+
+fn every_call() -> Vec<Run> {
+    let calls = |section, ranks, words: &str| {
+        let command = format!("./allcomm bench calls {words} --seconds {{few_seconds}} --json");
+        Run::new(section, NODES_MPI, ranks, &command)
+    };
+    let mut runs = Vec::new();
+    for ranks in [2, 6, 8] {
+        runs.push(calls(EVERY_CALL, ranks, "--skip gpu").repeating_single_threaded("short,medium"));
+        runs.push(calls(EVERY_GPU_CALL, ranks, "gpu").needing_gpu());
+    }
+    runs
+}
+
 fn other_host_calls() -> Vec<Run> {
     let back_to_back = "{preload} peers/back_to_back {seconds}";
     let collectives = "all-gather reduce-scatter broadcast reduce gather scatter all-to-all";
     let mut runs = Vec::new();
-    for ranks in [8, 2] {
+    for ranks in [8, 6, 2] {
         runs.push(Run::new("Preloaded, back to back", "under C", ranks, back_to_back));
+    }
+    for ranks in [8, 2] {
         runs.push(Run::host_bench("Other collectives", "host", ranks, collectives));
     }
     runs.push(Run::host_bench("Other collectives", "host", 2, "send-recv --peers mpi"));
@@ -334,12 +371,13 @@ fn every_host_benchmark_with_short_sizes_is_repeated_single_threaded() {
         let command = &run.program.command;
         let is_host_bench = command.contains("allcomm bench") && !run.needs_gpu && run.nodes == 1;
         let has_short_sizes = is_host_bench && run.section != "Ten times the size";
+        let needs_repeat = has_short_sizes && !command.starts_with(SINGLE_THREADED);
         let Method::Report { single_threaded_sizes: Some(sizes) } = run.method else {
-            assert!(!has_short_sizes, "{} is not repeated", run.label);
+            assert!(!needs_repeat, "{} is not repeated", run.label);
             continue;
         };
-        assert!(has_short_sizes, "{} is repeated", run.label);
-        assert!(sizes.ends_with(",32KiB"), "{}", run.label);
+        assert!(needs_repeat, "{} is repeated", run.label);
+        assert!(sizes.ends_with(",32KiB") || sizes.ends_with(",medium"), "{}", run.label);
         let expected = format!("ALLCOMM_THREAD_LEVEL=single {command} --sizes {sizes}");
         assert_eq!(run.program.single_threaded(sizes).command, expected);
     }
