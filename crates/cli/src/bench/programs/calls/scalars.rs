@@ -24,18 +24,22 @@ pub const SCALARS: [(Collective, &str); 5] = [
 pub struct Scalar<'a> {
     world: &'a Communicator,
     blocks: Blocks,
+    form: Form,
     plain: PlainCollective,
 }
 
 impl<'a> Scalar<'a> {
-    /// Each of the `blocks` must have one element.
-    pub fn new(world: &'a Communicator, blocks: Blocks) -> Self {
-        Self { world, plain: PlainCollective::new(&blocks), blocks }
+    /// Each of the `blocks` must have one element. Only an all-reduce has a started `form`.
+    pub fn new(world: &'a Communicator, blocks: Blocks, form: Form) -> Self {
+        Self { world, form, plain: PlainCollective::new(&blocks), blocks }
     }
 
     fn ours(&self, value: f64) -> Result<f64> {
         let world = self.world;
         match self.blocks.collective {
+            Collective::AllReduce if self.form == Form::Started => {
+                world.start_all_reduce_scalar(value, Op::Sum).wait()
+            }
             Collective::AllReduce => world.all_reduce_scalar(value, Op::Sum),
             Collective::Reduce => Ok(world.reduce_scalar(value, Op::Sum, ROOT)?.unwrap_or(value)),
             Collective::Scan => world.scan_scalar(value, Op::Sum),
@@ -62,7 +66,7 @@ impl Workload for Scalar<'_> {
         let SrcDst { src, dst } = values;
         match side {
             Side::Ours => dst[0] = self.ours(src[0])?,
-            Side::Peer(_) => self.plain.call(Form::Blocking, src, &mut dst[..self.blocks.lens.dst]),
+            Side::Peer(_) => self.plain.call(self.form, src, &mut dst[..self.blocks.lens.dst]),
         }
         Ok(())
     }

@@ -221,9 +221,14 @@ impl<'a> Table<'a> {
         for form in FORMS {
             self.add(&method(form, "barrier"), NO_DATA, move |_| Barrier { world, form });
         }
+        let scalar = move |collective, form| {
+            move |bytes| Scalar::new(world, blocks(collective, bytes), form)
+        };
         for (collective, name) in SCALARS {
-            self.add(name, ONE_VALUE, move |bytes| Scalar::new(world, blocks(collective, bytes)));
+            self.add(name, ONE_VALUE, scalar(collective, Form::Blocking));
         }
+        let started_sum = scalar(Collective::AllReduce, Form::Started);
+        self.add("start_all_reduce_scalar", ONE_VALUE, started_sum);
         for collective in SHAPED {
             let name = format!("{collective}_shaped");
             self.add(&name, ALL_SIZES, move |bytes| Shaped::new(world, blocks(collective, bytes)));
