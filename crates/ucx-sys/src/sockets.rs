@@ -62,11 +62,12 @@ impl Socket {
         unsafe { libc::poll(&mut asked, 1, 0) == 0 }
     }
 
-    /// Ends the connection in both directions, if the socket is still open. Its owner must not close it meanwhile.
-    pub fn shut_down(&self) {
+    /// Has its owner read the end of the stream after what has come, if the socket is still open. The owner must not close it
+    /// meanwhile.
+    pub fn end_reading(&self) {
         if self.is_open() {
             // This fails only if the connection has ended already.
-            let _ = borrow(self.descriptor).shutdown(Shutdown::Both);
+            let _ = borrow(self.descriptor).shutdown(Shutdown::Read);
         }
     }
 }

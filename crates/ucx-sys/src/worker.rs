@@ -212,9 +212,9 @@ impl Worker {
         if endpoint.sockets.is_empty() || has_failed() || self.has_sent_all(endpoint) {
             return;
         }
-        // UCX closes its connections only as this worker progresses.
+        // UCX closes its connections only as this worker progresses. It copes better with a read that fails than with a write.
         for socket in &endpoint.sockets {
-            socket.shut_down();
+            socket.end_reading();
         }
         for _ in 0..MOST_ROUNDS {
             if has_failed() {

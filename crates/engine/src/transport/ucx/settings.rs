@@ -35,6 +35,8 @@ pub(super) fn config(interface: &Interface) -> Result<Config> {
     config.suggest("TCP_CONN_NB", "y")?;
     // A PUT over TCP still lands after its endpoint has been closed, when the buffer may be the program's again.
     config.set("TCP_PUT_ENABLE", "n")?;
+    // If a write fails in the middle of a send with no copy, UCX completes that send twice, and Debian's build then aborts.
+    config.suggest("TCP_MAX_IOV", "0")?;
 
     // What arrives before its receive is kept in a buffer of one of these sizes, or else of a whole segment.
     config.suggest("RX_MPOOL_SIZES", "64,1k,8k,64k")?;
