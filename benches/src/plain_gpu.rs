@@ -94,7 +94,7 @@ impl GpuHalo {
         shape: [usize; 3],
         neighbours: [Option<usize>; 6],
     ) -> Result<Self> {
-        assert_eq!(field.len(), shape.iter().product());
+        assert_eq!(field.len(), shape.iter().product::<usize>());
         let pool = field.device().pinned_pool();
         let mut faces = Vec::new();
         for (number, neighbour) in neighbours.into_iter().enumerate() {

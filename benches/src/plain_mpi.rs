@@ -80,13 +80,16 @@ impl Communicator {
     }
 
     pub fn start_all_reduce_in_place(&self, mut values: Vec<f64>, _: Op) -> Sum {
+        let len = values.len();
+        values.extend_from_within(..);
+        let first = values.as_mut_ptr();
         // SAFETY: MPI runs while `self` lives. The sum keeps the values until it has been waited for, and else leaks them.
         unsafe {
             let mut request = ffi::RSMPI_REQUEST_NULL;
             ffi::MPI_Iallreduce(
-                ffi::RSMPI_IN_PLACE,
-                values.as_mut_ptr().cast(),
-                values.len() as i32,
+                first.add(len).cast(),
+                first.cast(),
+                len as i32,
                 ffi::RSMPI_DOUBLE,
                 ffi::RSMPI_SUM,
                 ffi::RSMPI_COMM_WORLD,
@@ -103,6 +106,7 @@ impl Communicator {
 
 /// An all-reduce that has been started.
 pub struct Sum {
+    /// Its first half takes the result, and the second is a copy of the input.
     values: ManuallyDrop<Vec<f64>>,
     request: ffi::MPI_Request,
 }
@@ -111,7 +115,9 @@ impl Sum {
     pub fn wait(mut self) -> Result<Vec<f64>> {
         // SAFETY: the request is live.
         unsafe { ffi::MPI_Wait(&mut self.request, ffi::RSMPI_STATUS_IGNORE) };
-        Ok(ManuallyDrop::into_inner(self.values))
+        let mut values = ManuallyDrop::into_inner(self.values);
+        values.truncate(values.len() / 2);
+        Ok(values)
     }
 }
 
