@@ -105,7 +105,7 @@ impl<B: Send + 'static, R> Request<B, R> {
     /// # Ok::<(), allcomm::Error>(())
     /// ```
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<bool> {
-        raw::wait_any(|visitor| visitor(0, &mut self.operation), Some(timeout));
+        raw::wait_any(1, |_, visitor| visitor(&mut self.operation), Some(timeout));
         self.test()
     }
 

@@ -14,7 +14,7 @@ use crate::communicator::Communicator;
 /// This rank's own array, in memory that its node shares; see [`Communicator::shared_array`]. It
 /// dereferences to a slice of its elements.
 ///
-/// Other ranks read it only during a collective that it is passed to, and never write it. A forked child
+/// Other ranks read it only during a collective or a send that it is passed to, and never write it. A forked child
 /// gets a copy.
 pub struct SharedArray<T> {
     /// This field comes first, so that the memory is unpinned before it is freed.
@@ -25,7 +25,7 @@ pub struct SharedArray<T> {
 }
 
 impl Communicator {
-    /// An array of zeros that collectives read in place, which saves each rank a copy. All ranks call it
+    /// An array of zeros that collectives and long messages read in place, which saves each rank a copy. All ranks call it
     /// together, each with any `layout`: a length, a shape or a [`Layout`].
     ///
     /// Shared and private buffers mix freely in a call, and any part of the array will do. On the `mpi`

@@ -32,7 +32,7 @@ pub fn wait_all<R: Requests>(mut requests: R) -> Result<R::Output> {
 /// Waits for each operation that `is_chosen`, and returns the first of their errors.
 fn wait_for_each(requests: &mut impl Visit, is_chosen: impl Fn(&Operation) -> bool) -> Result<()> {
     let mut first_error = None;
-    requests.visit(&mut |_, operation| {
+    requests.visit(&mut |operation| {
         if is_chosen(operation)
             && let Err(error) = operation.wait()
         {
@@ -44,7 +44,8 @@ fn wait_for_each(requests: &mut impl Visit, is_chosen: impl Fn(&Operation) -> bo
 
 /// Waits until one of the `requests` is over, well or not, and returns its index in their array, `Vec` or tuple. That request then
 /// gives its outcome at once. Those that have given theirs are left out, and with none left the answer is `None`. No request is
-/// passed over for long, however quick the others are.
+/// passed over for long, however quick the others are. Working through a long list takes time about in proportion to its length,
+/// if finished requests are left in it, replaced, or taken out by `swap_remove`.
 ///
 /// If the wait for a message passes `ALLCOMM_TIMEOUT`, the first is over, with that error.
 ///
@@ -58,12 +59,13 @@ fn wait_for_each(requests: &mut impl Visit, is_chosen: impl Fn(&Operation) -> bo
 /// # Ok::<(), allcomm::Error>(())
 /// ```
 pub fn wait_any<R: Requests>(requests: &mut R) -> Option<usize> {
-    raw::wait_any(|visitor| requests.visit(visitor), None)
+    raw::wait_any(requests.items(), |index, visitor| requests.visit_item(index, visitor), None)
 }
 
 /// A [`wait_any`] that gives `None` after `timeout`, and the requests go on. `ALLCOMM_TIMEOUT` and its warning don't apply meanwhile.
 pub fn wait_any_timeout<R: Requests>(requests: &mut R, timeout: Duration) -> Option<usize> {
-    raw::wait_any(|visitor| requests.visit(visitor), Some(timeout))
+    let items = requests.items();
+    raw::wait_any(items, |index, visitor| requests.visit_item(index, visitor), Some(timeout))
 }
 
 /// What [`wait_all`] and [`wait_any`] take. Sealed.
@@ -77,27 +79,35 @@ pub trait Requests: sealed::Visit {
 }
 
 mod sealed {
+    use super::Visitor;
+
     pub trait Visit {
-        /// Shows each operation, with its index in the outermost list.
+        /// The number of items in the outermost list. A request is a list of one.
         #[doc(hidden)]
-        fn visit(&mut self, visitor: super::Visitor);
+        fn items(&self) -> usize;
+
+        /// Shows each operation of the item with that `index`.
+        #[doc(hidden)]
+        fn visit_item(&mut self, index: usize, visitor: Visitor);
+
+        /// Shows each operation.
+        #[doc(hidden)]
+        fn visit(&mut self, visitor: Visitor) {
+            for index in 0..self.items() {
+                self.visit_item(index, visitor);
+            }
+        }
     }
 }
 use sealed::Visit;
 
-/// Shows the operations of each item of a list, under the item's index.
-fn visit_each<'a, R: Visit + ?Sized + 'a>(
-    all: impl IntoIterator<Item = &'a mut R>,
-    visitor: Visitor,
-) {
-    for (index, requests) in all.into_iter().enumerate() {
-        requests.visit(&mut |_, operation| visitor(index, operation));
-    }
-}
-
 impl<B: Send + 'static, R> Visit for Request<B, R> {
-    fn visit(&mut self, visitor: Visitor) {
-        visitor(0, &mut self.operation);
+    fn items(&self) -> usize {
+        1
+    }
+
+    fn visit_item(&mut self, _index: usize, visitor: Visitor) {
+        visitor(&mut self.operation);
     }
 }
 
@@ -110,8 +120,12 @@ impl<B: Send + 'static, R> Requests for Request<B, R> {
 }
 
 impl<B: Send + 'static, R> Visit for &mut Request<B, R> {
-    fn visit(&mut self, visitor: Visitor) {
-        visitor(0, &mut self.operation);
+    fn items(&self) -> usize {
+        1
+    }
+
+    fn visit_item(&mut self, _index: usize, visitor: Visitor) {
+        visitor(&mut self.operation);
     }
 }
 
@@ -124,8 +138,12 @@ impl<B: Send + 'static, R> Requests for &mut Request<B, R> {
 }
 
 impl<R: Requests, const N: usize> Visit for [R; N] {
-    fn visit(&mut self, visitor: Visitor) {
-        visit_each(self, visitor);
+    fn items(&self) -> usize {
+        N
+    }
+
+    fn visit_item(&mut self, index: usize, visitor: Visitor) {
+        self[index].visit(visitor);
     }
 }
 
@@ -138,8 +156,12 @@ impl<R: Requests, const N: usize> Requests for [R; N] {
 }
 
 impl<R: Requests> Visit for Vec<R> {
-    fn visit(&mut self, visitor: Visitor) {
-        visit_each(self, visitor);
+    fn items(&self) -> usize {
+        self.len()
+    }
+
+    fn visit_item(&mut self, index: usize, visitor: Visitor) {
+        self[index].visit(visitor);
     }
 }
 
@@ -152,8 +174,12 @@ impl<R: Requests> Requests for Vec<R> {
 }
 
 impl<R: Requests> Visit for Option<R> {
-    fn visit(&mut self, visitor: Visitor) {
-        visit_each(self, visitor);
+    fn items(&self) -> usize {
+        self.as_slice().len()
+    }
+
+    fn visit_item(&mut self, index: usize, visitor: Visitor) {
+        self.as_mut_slice()[index].visit(visitor);
     }
 }
 
@@ -170,9 +196,14 @@ macro_rules! tuples {
     ($last_field:ident: $last_type:ident) => {};
     ($first_field:ident: $first_type:ident, $($field:ident: $type:ident),+) => {
         impl<$first_type: Requests, $($type: Requests),+> Visit for ($first_type, $($type),+) {
-            fn visit(&mut self, visitor: Visitor) {
+            fn items(&self) -> usize {
                 let ($first_field, $($field),+) = self;
-                visit_each([$first_field as &mut dyn Visit, $($field),+], visitor);
+                [$first_field as &dyn Visit, $($field),+].len()
+            }
+
+            fn visit_item(&mut self, index: usize, visitor: Visitor) {
+                let ($first_field, $($field),+) = self;
+                [$first_field as &mut dyn Visit, $($field),+][index].visit(visitor);
             }
         }
 

@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use allcomm_engine::raw::{self, Message, Visitor};
+use allcomm_engine::raw::{self, Message};
 use allcomm_types::{Error, Result, lock};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
@@ -115,7 +115,7 @@ impl Operation {
                 None => started.wait()?,
                 Some(timeout) => {
                     if !timeout.is_zero() {
-                        raw::wait_any(|visit| visit(0, &mut started), Some(timeout));
+                        raw::wait_any(1, |_, visit| visit(&mut started), Some(timeout));
                     }
                     let Some(outcome) = started.test() else { return Ok(None) };
                     outcome?
@@ -158,11 +158,6 @@ pub fn wait_any(
         for operation in &operations {
             all.push(operation.get().started()?);
         }
-        let visit_all = |visit: Visitor| {
-            for (index, started) in all.iter_mut().enumerate() {
-                visit(index, started);
-            }
-        };
-        Ok(raw::wait_any(visit_all, timeout))
+        Ok(raw::wait_any(all.len(), |index, visit| visit(&mut all[index]), timeout))
     })
 }

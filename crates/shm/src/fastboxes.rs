@@ -13,6 +13,9 @@ const LINE_PAIR: usize = 128;
 /// The gap behind each fastbox. It keeps those that a fold reads side by side out of each other's cache sets.
 const STAGGER: usize = 3 * LINE_PAIR;
 
+/// Fastboxes of fewer bytes have a gap of one pair of lines. A large node has many such, and would fill up with gaps.
+const STAGGERED_FROM: usize = 2 << 10;
+
 /// One rank's view of the fastboxes of its node. They form a matrix, with a row in each rank's area.
 #[derive(Debug)]
 pub(crate) struct Fastboxes {
@@ -32,7 +35,8 @@ impl Fastboxes {
     }
 
     fn stride(capacity: usize) -> usize {
-        capacity.next_multiple_of(LINE_PAIR) + STAGGER
+        let gap = if capacity < STAGGERED_FROM { LINE_PAIR } else { STAGGER };
+        capacity.next_multiple_of(LINE_PAIR) + gap
     }
 
     pub fn new(first_row: *mut u8, row_stride: usize, capacity: usize, rank: usize) -> Self {

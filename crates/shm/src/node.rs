@@ -46,9 +46,9 @@ pub(crate) struct BorrowedSources {
 }
 
 impl BorrowedSources {
-    /// The address of the source of `rank`, if that has lent it.
+    /// The address of this rank's block in the source of `rank`, if that has lent it.
     #[inline]
-    pub fn source(&self, rank: usize) -> Option<*const u8> {
+    pub fn block_from(&self, rank: usize) -> Option<*const u8> {
         self.by_rank.get(rank)?.as_ref()?.in_place()
     }
 

@@ -137,3 +137,11 @@ impl Flags for Slots {
         self.flag(rank, parity).store(value, order);
     }
 }
+
+#[test]
+fn a_rank_has_about_a_mebibyte_and_a_half_on_a_node_of_any_size() {
+    for ranks in 1..=1024 {
+        let bytes = AreaSizes::new(ranks, Tuning::detect(ranks)).total;
+        assert!(bytes < 1700 << 10, "{bytes} bytes for each of {ranks} ranks");
+    }
+}

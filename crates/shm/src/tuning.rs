@@ -29,11 +29,11 @@ const STEP_IN_BYTES: usize = 8 << 10;
 /// On 8 Xeon cores, direct reads lose to payloads with blocks of 4 KiB, draw at 32 KiB and win at 128 KiB.
 const DIRECT_FROM: usize = 32 << 10;
 
-/// A chunk that is detected is within these bounds, unless there are very many ranks.
+/// A chunk that is detected is within these bounds. A rank's memory is three chunks, however many ranks there are.
 const MIN_CHUNK: usize = 128 << 10;
 const MAX_CHUNK: usize = 512 << 10;
 
-/// A chunk that is detected has at least this many bytes for each rank.
+/// Within those bounds, it has at least this many bytes for each rank.
 const MIN_SHARE: usize = 4 << 10;
 
 /// The size of the shared cache is the whole chip's, of which a job or a virtual machine gets about this much a core.
@@ -59,7 +59,7 @@ impl Tuning {
         let Caches { private, shared } = *CACHES;
         Self {
             // Two slots, the piece of the input and the piece of the result share the private cache, and take half of it.
-            chunk: (private / 8).clamp(MIN_CHUNK, MAX_CHUNK).max(ranks * MIN_SHARE),
+            chunk: (private / 8).max(ranks * MIN_SHARE).clamp(MIN_CHUNK, MAX_CHUNK),
             // From here an input and a result for every rank no longer fit in the shared cache.
             streaming_from: (shared / (2 * ranks)).min(MAX_CACHE_FOR_A_RANK).max(private),
             one_step_extra: STEP_IN_BYTES,

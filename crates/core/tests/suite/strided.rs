@@ -2,9 +2,11 @@
 
 use allcomm::ErrorKind::{InvalidArgument, Mismatch};
 use allcomm::{Communicator, Halo, Op, Order, Parts};
+use allcomm_launch::Job;
 use fastrand::Rng;
 use ndarray::{Array, Array1, Array2, ArrayD, Axis, IxDyn, ShapeBuilder, Slice, arr1, s};
 
+use crate::common::limits::forbid_ptrace;
 use crate::common::{fails, on_host_routes, on_threads};
 
 fn numbered(rank: usize, order: Order) -> Array2<usize> {
@@ -284,5 +286,73 @@ fn no_length_changes_the_order_in_which_a_view_is_read() {
             }
         }
         assert!(accepted > 300 && refused > 300, "{accepted} accepted, {refused} refused");
+    });
+}
+
+/// Sends every second element of an array to every third of another, which is one element longer than the message.
+fn check_strided_message<T>(world: &Communicator, len: usize, value: impl Fn(usize) -> T)
+where
+    T: allcomm::Plain + PartialEq,
+{
+    let peer = 1 - world.rank();
+    let whole = |rank: usize| Array1::from_shape_fn(2 * len, |at| value(at / 2 + at % 2 + rank));
+    let mine = whole(world.rank());
+    let sent = mine.slice(s![..;2]);
+    let theirs = whole(peer).slice_move(s![..;2]);
+    let blank = Array1::from_elem(3 * (len + 1), value(0));
+    let mut expected = blank.clone();
+    expected.slice_mut(s![..3 * len;3]).assign(&theirs);
+
+    let mut room = blank.clone();
+    let received = world.send_receive(&sent, peer, &mut room.slice_mut(s![..;3]), peer, 0);
+    assert!(received.unwrap() == len && room == expected, "{len} elements at once");
+
+    let request = world.start_receive(blank.clone().slice_move(s![..;3]), peer, 0);
+    world.send(&sent, peer, 0).unwrap();
+    assert!(request.wait().unwrap() == expected.slice(s![..;3]), "{len} to a started receive");
+
+    let mut room = blank.clone();
+    let request = world.start_send(theirs.to_vec(), peer, 0);
+    let mut flat = vec![value(0); len];
+    world.receive(&mut flat, peer, 0).unwrap();
+    assert!(sent.iter().eq(&flat), "{len} elements from a started send");
+    request.wait().unwrap();
+
+    // Each rank sends first once, with the other in a blocking receive.
+    for sender in 0..2 {
+        if world.rank() == sender {
+            world.send(&flat, peer, 0).unwrap();
+            world.send(&sent, peer, 0).unwrap();
+        } else {
+            world.receive(&mut room.slice_mut(s![..;3]), peer, 0).unwrap();
+            let mut theirs_flat = vec![value(0); len];
+            world.receive(&mut theirs_flat, peer, 0).unwrap();
+            assert!(room == expected && theirs.iter().eq(&theirs_flat), "{len} elements in turn");
+        }
+    }
+}
+
+fn check_strided_messages(world: &Communicator) {
+    // These go inline, in a stream that ends in a part of a piece, and by a read of the sender's buffer.
+    for bytes in [0, 100, 20_000, 100_000, 400_000] {
+        check_strided_message(world, bytes / 8, |at| at as f64);
+        check_strided_message(world, bytes / 24, |at| [at, 1, !at]);
+        check_strided_message(world, bytes, |at| at % 7 == 1);
+    }
+    check_strided_message(world, 4, |at| [at as u8; 40_000]);
+}
+
+#[test]
+fn strided_messages_arrive_by_every_way_and_leave_the_rest_alone() {
+    on_host_routes(2, |world| check_strided_messages(&world));
+}
+
+#[test]
+fn mpi_strided_messages_arrive_whether_or_not_the_kernel_allows_reads() {
+    Job::new(2).test(|| {
+        let world = allcomm::init().unwrap();
+        check_strided_message(&world, 50_000, |at| at);
+        forbid_ptrace();
+        check_strided_message(&world, 50_000, |at| at);
     });
 }

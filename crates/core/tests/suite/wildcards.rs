@@ -7,7 +7,9 @@ use std::time::Duration;
 use allcomm::ErrorKind::{PeerLeft, Timeout};
 use allcomm::{Source, run_threads_with, wait_any, wait_any_timeout};
 
-use crate::common::{fails, host_routes, on_host_routes, on_threads_and_processes, still_works};
+use crate::common::{
+    fails, host_routes, on_host_routes, on_threads, on_threads_and_processes, still_works,
+};
 
 const MOMENT: Duration = Duration::from_millis(5);
 
@@ -78,6 +80,39 @@ fn no_request_is_passed_over_for_long() {
             assert_eq!(request.finish().unwrap(), 1);
         }
         assert_eq!(wait_any(&mut requests), None);
+    });
+}
+
+#[test]
+fn no_request_of_a_long_list_is_passed_over_for_long() {
+    const REQUESTS: usize = 100;
+    on_host_routes(1, |world| {
+        let mut requests =
+            Vec::from_iter((0..REQUESTS).map(|_| world.start_send(vec![0], None, 0)));
+        let mut served = [0; REQUESTS];
+        for _ in 0..5 * REQUESTS {
+            let index = wait_any(&mut requests).unwrap();
+            requests[index] = world.start_send(vec![0], None, 0);
+            served[index] += 1;
+        }
+        assert!(!served.contains(&0), "{served:?}");
+    });
+}
+
+/// Were a wildcard or a withdrawal a search, this would take minutes.
+#[test]
+fn wildcards_find_their_way_through_a_backlog_and_many_receives_are_cancelled() {
+    const COUNT: u32 = 40_000;
+    on_threads(1, allcomm::Config::new(), |world| {
+        let start = |tag| world.start_receive_any(vec![0u32], Source::Any, Some(tag));
+        let mut unwanted = Vec::from_iter((0..COUNT).map(|_| start(COUNT)));
+        for tag in 0..COUNT {
+            world.send(&[tag], 0, tag).unwrap();
+        }
+        for tag in (0..COUNT).rev() {
+            assert_eq!(start(tag).wait().unwrap(), [tag]);
+        }
+        assert!(unwanted.iter_mut().rev().all(|request| request.cancel()));
     });
 }
 

@@ -133,7 +133,7 @@ fn open_lanes(team: Team, neighbours: impl Iterator<Item = usize>) -> Result<()>
             && let Some(rings) = member.rings()
             && let Some(place) = rings.place(peer)
         {
-            let writer = rings.pool.open(context, place);
+            let writer = rings.open(context, place);
             opened.push(OpenedRing { peer, pool: &rings.pool, place, writer });
         }
     }

@@ -12,8 +12,8 @@ use super::walk::{self, Dimension};
 /// A thread keeps this many packings for reuse, which is enough for the faces of a cube in both directions.
 const KEPT: usize = 12;
 
-/// A packing with more bytes than this is freed after its call.
-const KEPT_BYTES: usize = 4 << 20;
+/// The packings that a thread keeps have at most this many bytes in all. New pages take longer to touch than to copy.
+const KEPT_BYTES: usize = 48 << 20;
 
 thread_local! {
     #[expect(clippy::vec_box, reason = "the boxes themselves are reused")]
@@ -38,13 +38,41 @@ impl Packings {
         let mut packings = Self::default();
         if let Some(src) = src.filter(|src| Self::source_needs_one(src)) {
             // SAFETY: the caller has promised that the source can be read.
-            packings.src = unsafe { Packing::new(src, element) };
+            packings.src = unsafe { Packing::filled(src, element) };
         }
         if let Some(dst) = dst.filter(|dst| Self::destination_needs_one(element, dst)) {
             // SAFETY: the caller has promised that the destination can be read.
-            packings.dst = unsafe { Packing::new(dst, element) };
+            packings.dst = unsafe { Packing::filled(dst, element) };
         }
         packings
+    }
+
+    /// Points the buffer of a receive at room for a copy, if it needs one. The room starts with nothing in it, so it must
+    /// be [cut](Self::cut_destination) to the message's length before it is written back.
+    #[inline]
+    pub fn for_receive(element: &Datatype, dst: &mut Raw) -> Self {
+        let needs_one = Self::destination_needs_one(element, dst);
+        Self { src: None, dst: if needs_one { Packing::unfilled(dst, element) } else { None } }
+    }
+
+    /// Points a strided buffer at room for a copy, and leaves all copying to whoever is given [its array](Self::deferred_array).
+    #[inline]
+    pub fn deferred(element: &Datatype, buffer: &mut Raw) -> Self {
+        Self { src: Packing::unfilled(buffer, element), dst: None }
+    }
+
+    /// The array behind a [deferred](Self::deferred) copy, if there is one.
+    #[inline]
+    pub fn deferred_array(&self) -> Option<&Strided> {
+        self.src.as_ref().filter(|packing| !packing.is_filled).map(|packing| &packing.array)
+    }
+
+    /// Has only the first `len` elements of the destination be written back.
+    #[inline]
+    pub fn cut_destination(&mut self, len: usize) {
+        if let Some(packing) = &mut self.dst {
+            packing.len = packing.len.min(len);
+        }
     }
 
     /// Whether a buffer that a call reads needs a copy.
@@ -91,18 +119,30 @@ struct Packing {
     array: Strided,
     /// It is `None` only before the first use.
     element: Option<Datatype>,
-    /// The number of elements.
+    /// The number of elements to write back.
     len: usize,
     copy: HostScratch,
+    /// Whether the array was copied when the packing was made.
+    is_filled: bool,
 }
 
 impl Packing {
-    /// Copies the array, and points `raw` at the copy. If there is no memory for one, it makes `raw` unusable instead.
+    /// Makes an [unfilled](Self::unfilled) packing, and copies the array to it.
     ///
     /// # Safety
     /// All elements of `raw` can be read.
     #[cold]
-    unsafe fn new(raw: &mut Raw, element: &Datatype) -> Option<Box<Self>> {
+    unsafe fn filled(raw: &mut Raw, element: &Datatype) -> Option<Box<Self>> {
+        let mut packing = Self::unfilled(raw, element)?;
+        packing.is_filled = true;
+        // SAFETY: the caller has promised that the elements can be read, and `raw` now points at room for all.
+        unsafe { packing.array.pack(0..raw.len, raw.address) };
+        Some(packing)
+    }
+
+    /// Makes room for a copy of the array, and points `raw` there. If there is no memory, it makes `raw` unusable instead.
+    #[cold]
+    fn unfilled(raw: &mut Raw, element: &Datatype) -> Option<Box<Self>> {
         let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
         let mut packing = spare.ok().flatten().unwrap_or_default();
         if packing.copy.try_reserve(raw.len.saturating_mul(element.size())).is_err() {
@@ -111,12 +151,10 @@ impl Packing {
             return None;
         }
         packing.len = raw.len;
+        packing.is_filled = false;
         packing.element = Some(*element);
         packing.array.describe(raw, element.size());
-        let packed = packing.copy.as_mut_ptr();
-        // SAFETY: the caller has promised that the elements can be read, and room for all was just reserved.
-        unsafe { packing.array.pack(0..raw.len, packed) };
-        raw.address = packed;
+        raw.address = packing.copy.as_mut_ptr();
         raw.strides = &[];
         raw.place = Place::Host;
         Some(packing)
@@ -127,7 +165,8 @@ impl Packing {
         // A thread that is ending has no list any more, and just frees the packing.
         let _ = SPARE.try_with(|spare| {
             let mut spare = spare.borrow_mut();
-            if spare.len() < KEPT && self.copy.size() <= KEPT_BYTES {
+            let kept_bytes: usize = spare.iter().map(|packing| packing.copy.size()).sum();
+            if spare.len() < KEPT && kept_bytes + self.copy.size() <= KEPT_BYTES {
                 spare.push(self);
             }
         });
@@ -141,7 +180,7 @@ impl Packing {
             // SAFETY: the copy holds `len` elements, and the caller has promised that nothing else uses it.
             unsafe { element.repair(packed, self.len) };
         }
-        // SAFETY: the copy holds all of the array's elements, which the caller has promised can be written.
+        // SAFETY: the copy holds the array's first `len` elements, which the caller has promised can be written.
         unsafe { self.array.unpack(0..self.len, packed) };
     }
 }

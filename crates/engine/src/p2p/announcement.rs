@@ -25,6 +25,8 @@ const C_ORDER: u8 = 2;
 const FORTRAN_ORDER: u8 = 4;
 /// The flag for an order that is a guess.
 const ORDER_IS_GUESSED: u8 = 8;
+/// The flag for a buffer on offer that its sender has yet to pack.
+const NOT_PACKED: u8 = 16;
 
 /// Sends the announcement of the message at an `end`. Its `contents` are the data or the offer that the `delivery` calls for.
 #[inline]
@@ -45,6 +47,9 @@ pub(super) fn send(
     }
     if end.blocks && id.is_some() {
         flags |= SENDER_BLOCKS;
+    }
+    if delivery == Delivery::OffersBuffer && end.strided.is_some() {
+        flags |= NOT_PACKED;
     }
     let element_type = match end.element {
         Datatype::Number(number) => number as u8,
@@ -102,6 +107,11 @@ impl<'a> Announcement<'a> {
     /// Whether the sender can do nothing until it has the reply.
     pub fn sender_blocks(&self) -> bool {
         self.has_flag(SENDER_BLOCKS)
+    }
+
+    /// Whether the buffer on offer holds the message yet.
+    pub fn is_packed(&self) -> bool {
+        !self.has_flag(NOT_PACKED)
     }
 
     #[inline]

@@ -32,6 +32,11 @@ impl Departures {
         self.unreported.push_back(cause.clone());
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.causes.is_empty()
+    }
+
     /// The error for `rank`, if it has left.
     #[inline]
     pub fn of(&self, rank: usize) -> Option<&Error> {
@@ -55,7 +60,7 @@ impl Departures {
 
     /// Counts as failures the ranks that are threads, and that left in order and then returned an error.
     fn note_failed_threads(&mut self, comm: &Comm) {
-        if self.causes.is_empty() {
+        if self.is_empty() {
             return;
         }
         let Some(process) = comm.shared_process() else { return };

@@ -1,11 +1,16 @@
 //! One rank's end of a message, once its arguments have been checked.
 
+use std::ops::Range;
+use std::ptr::NonNull;
+
 use allcomm_device::Device;
 use allcomm_device::driver::RawStream;
+use allcomm_types::plan::Span;
 use allcomm_types::{Datatype, Order, Signature};
 
 use super::pattern::{Key, MatchPattern};
 use super::shape::{MAX_AXES, MessageShape};
+use crate::model::packing::Strided;
 use crate::transport::packet::MAX_BODY;
 
 /// The most bytes that an announcement has after its data, for the message's shape and type.
@@ -38,6 +43,8 @@ pub(crate) struct End {
     pub is_synchronous: bool,
     /// Whether the caller waits for this operation before it starts any other.
     pub blocks: bool,
+    /// Whether the caller stays in its call until this operation is over, and so keeps it moving.
+    pub is_attended: bool,
     pub element: Datatype,
     /// The buffer's memory order, if that matters.
     pub order: Option<Order>,
@@ -47,15 +54,36 @@ pub(crate) struct End {
     pub len: usize,
     /// The buffer's GPU, if it is on one and is not empty.
     pub gpu: Option<OnGpu>,
+    /// The program's array, if that is strided and its copying is still to be done. The buffer is then only room for a copy,
+    /// which a streamed message does without. The description lasts as long as the buffer.
+    pub strided: Option<NonNull<Strided>>,
 }
 
-// SAFETY: the address is that of a buffer that is `Send`, and that is lent for the whole operation.
+// SAFETY: the addresses are those of a buffer and its description, which are `Send`, and are lent for the whole operation.
 unsafe impl Send for End {}
 
 impl End {
     #[inline]
     pub fn bytes(&self) -> usize {
         self.len * self.element.size()
+    }
+
+    /// The elements in a `span` of the buffer's bytes, which splits none.
+    pub(super) fn elements_in(&self, span: Span) -> Range<usize> {
+        let size = self.element.size();
+        span.at / size..(span.at + span.len) / size
+    }
+
+    /// Fills the buffer of a send from its strided array, unless that has been done or it has none.
+    ///
+    /// # Safety
+    /// The operation is not over, so that both are still lent.
+    #[inline]
+    pub(super) unsafe fn pack(&mut self) {
+        if let Some(array) = self.strided.take() {
+            // SAFETY: the caller promises that the array and the buffer, which has room for all its elements, are still lent.
+            unsafe { array.as_ref().pack(0..self.len, self.address) };
+        }
     }
 
     /// The key of its messages, if it has no wildcard.

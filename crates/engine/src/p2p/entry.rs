@@ -38,6 +38,8 @@ pub(super) struct OperationEntry {
     pub was_behind: bool,
     /// The message that a receive has matched. It stays until the entry is used again.
     pub message: Option<Message>,
+    /// Its index in the program's long list of requests, as a wait for any of those last saw it.
+    pub hint: Option<usize>,
 }
 
 impl State {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use allcomm_device::driver::Direction;
 use allcomm_reduce::{Stores, copy};
-use allcomm_shm::Borrowed;
+use allcomm_shm::{Borrowed, RemoteBuffer};
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::announcement::Announcement;
@@ -13,17 +13,18 @@ use super::message::Message;
 use super::shape::MessageShape;
 use super::stage::{PeerStage, STAGE_SLOTS, Stage, StagePool};
 use super::step::{Context, Step};
-use super::wire::{self, Delivery, Kind, MAX_IN_RING, MessageId, NextPiece, Reply, WINDOW};
+use super::wire::{self, Delivery, Kind, MessageId, NextPiece, Reply, WINDOW};
 use crate::sys::exit::or_abort;
 use crate::transport::channel::Outbox;
 use crate::transport::packet::Packet;
 
 /// From this many bytes the receiver reads the sender's buffer. Below it, streaming through the ring copies
 /// twice but needs no system call. Two ends that both block stream at any length: their copies overlap, and the
-/// sender's buffer stays in its own cache, which is 1.2 to 1.5 times as fast at 256 KiB and 1 MiB.
+/// sender's buffer stays in its own cache, which is 1.2 to 1.5 times as fast at 256 KiB and 1 MiB. A shared array needs
+/// no system call, and so is read in place whenever it is on offer.
 const BORROWED_FROM: usize = 128 << 10;
 
-/// From this many bytes a streamed message bypasses the cache. That gains up to a sixth there, and halves the speed at 256 KiB.
+/// From this many bytes a message bypasses the cache. That gains a stream up to a sixth there, and halves the speed at 256 KiB.
 const UNCACHED_FROM: usize = 8 << 20;
 
 /// How the pieces of a message come.
@@ -36,6 +37,8 @@ enum PieceSource {
     PeerStage(Arc<PeerStage>),
     /// They are packets, which are copied as they come.
     Stream,
+    /// There is one, which is read from this buffer of the sender's once a packet says that it has been packed.
+    PackedBuffer(RemoteBuffer),
 }
 
 /// What tells a message's pieces from all others.
@@ -98,12 +101,14 @@ impl Incoming {
             must_fill: false,
             is_synchronous: false,
             blocks: false,
+            is_attended: false,
             element: message.element,
             order: None,
             shape: MessageShape::default(),
             address: std::ptr::null_mut(),
             len: 0,
             gpu: None,
+            strided: None,
         };
         let mut incoming = Self::new(&end, None);
         incoming.discard(announcement, piece_size);
@@ -151,12 +156,7 @@ impl Incoming {
         match announcement.delivery {
             Delivery::OffersStage => self.answer_stage(contents, stages),
             Delivery::OffersBuffer if self.end.gpu.is_none() => {
-                let both_block = self.end.blocks && announcement.sender_blocks();
-                if both_block || self.bytes < BORROWED_FROM {
-                    self.ask_for_stream()
-                } else {
-                    self.borrow(contents, outbox)
-                }
+                self.answer_buffer(bytemuck::pod_read_unaligned(contents), announcement, outbox)
             }
             _ => Reply::InPieces,
         }
@@ -188,11 +188,38 @@ impl Incoming {
         Reply::FromStage
     }
 
-    /// Reads the whole message from the sender's buffer, which is on `offer`, if the kernel allows that.
-    fn borrow(&mut self, offer: &[u8], outbox: &Outbox) -> Reply {
-        let buffer = bytemuck::pod_read_unaligned(offer);
-        // SAFETY: the offer has had no reply, and the message fits in the lent buffer, which is on the host.
-        let borrowed = unsafe { outbox.borrow(buffer, self.end.address, self.bytes) };
+    /// Chooses how the message in the sender's `buffer` comes to the host.
+    fn answer_buffer(
+        &mut self,
+        buffer: RemoteBuffer,
+        announcement: Announcement,
+        outbox: &Outbox,
+    ) -> Reply {
+        if !announcement.is_packed() {
+            // A stream would crawl while this rank's program is away, and the sender would wait for it.
+            if self.end.is_attended || self.bytes < BORROWED_FROM {
+                return self.ask_for_stream();
+            }
+            self.source = PieceSource::PackedBuffer(buffer);
+            self.piece_size = self.bytes;
+            return Reply::OncePacked;
+        }
+        let both_block = self.end.blocks && announcement.sender_blocks();
+        if !buffer.is_mapped() && (both_block || self.bytes < BORROWED_FROM) {
+            return self.ask_for_stream();
+        }
+        self.borrow(buffer, outbox)
+    }
+
+    fn stores(&self) -> Stores {
+        if self.bytes < UNCACHED_FROM { Stores::Cached } else { Stores::Streaming }
+    }
+
+    /// Reads the whole message from the sender's `buffer`, if the kernel allows that.
+    fn borrow(&mut self, buffer: RemoteBuffer, outbox: &Outbox) -> Reply {
+        // SAFETY: the sender has not been told that its buffer is free, and the message fits in the lent buffer, which is on the host.
+        let borrowed =
+            unsafe { outbox.borrow(buffer, self.end.address, self.bytes, self.stores()) };
         if borrowed == Borrowed::Denied {
             return self.ask_for_stream();
         }
@@ -205,8 +232,16 @@ impl Incoming {
 
     fn ask_for_stream(&mut self) -> Reply {
         self.source = PieceSource::Stream;
-        self.piece_size = MAX_IN_RING;
+        self.piece_size = wire::streamed_piece_size(self.end.element.size());
         Reply::Streamed
+    }
+
+    /// Reads the `buffer` that the sender has packed, and tells the sender how that went.
+    fn read_packed(&mut self, buffer: RemoteBuffer, outbox: &mut Outbox) {
+        self.arrived = 0;
+        let reply = self.borrow(buffer, outbox);
+        let kind = if reply == Reply::Taken { Kind::Emptied } else { Kind::Reply(reply) };
+        wire::notify(outbox, self.end.peer, kind, self.id.expect("a message on offer has an id"));
     }
 
     fn blame_sender(&mut self, what: &str) {
@@ -224,7 +259,7 @@ impl Incoming {
     /// Whether its pieces come with packets, as against transfers.
     #[inline]
     pub fn needs_packets(&self) -> bool {
-        matches!(self.source, PieceSource::PeerStage(_) | PieceSource::Stream)
+        !matches!(self.source, PieceSource::Transfers | PieceSource::Discarded(_))
     }
 
     /// Takes a `packet` about a `piece` if that is for this message, and returns whether it was.
@@ -239,11 +274,15 @@ impl Incoming {
         if matches!(self.source, PieceSource::Stream) {
             let span = wire::piece_of(self.bytes, self.piece_size, self.arrived);
             assert_eq!(span.len, packet.body.len(), "both ends cut alike");
-            let dst = self.end.address.wrapping_add(span.at);
-            let stores =
-                if self.bytes < UNCACHED_FROM { Stores::Cached } else { Stores::Streaming };
-            // SAFETY: the body is as long as the piece, which lies in the lent buffer, and only a host's buffer is streamed to.
-            unsafe { copy(packet.body.as_ptr(), dst, span.len, stores) };
+            let src = packet.body.as_ptr();
+            if let Some(array) = self.end.strided {
+                // SAFETY: the body holds the piece and is only read, and the piece is whole elements of the lent array.
+                unsafe { array.as_ref().unpack(self.end.elements_in(span), src.cast_mut()) };
+            } else {
+                let dst = self.end.address.wrapping_add(span.at);
+                // SAFETY: the body holds the piece, which lies in the lent buffer, and only a host's buffer is streamed to.
+                unsafe { copy(src, dst, span.len, self.stores()) };
+            }
         }
         self.arrived += 1;
         if piece == NextPiece::Spoiled {
@@ -258,6 +297,11 @@ impl Incoming {
 
     #[inline]
     pub fn advance(&mut self, context: &mut Context) -> Step {
+        if let PieceSource::PackedBuffer(buffer) = self.source
+            && self.arrived > 0
+        {
+            self.read_packed(buffer, context.outbox);
+        }
         while self.freed * self.piece_size < self.bytes {
             let freed_before = self.freed;
             if !self.needs_packets() && context.outbox.comm.allows_this_thread() {
@@ -269,13 +313,22 @@ impl Incoming {
                 return Step::Moving;
             }
         }
-        Step::Over(self.outcome())
+        Step::Over(self.finish())
     }
 
-    /// The number of elements or the error, once no piece is left to come.
+    /// Ends a receive that has no piece left to come, and returns the number of elements or the error.
     #[inline]
-    pub fn outcome(&mut self) -> Result<usize> {
-        self.error.take().map_or(Ok(self.len), Err)
+    pub fn finish(&mut self) -> Result<usize> {
+        if let Some(error) = self.error.take() {
+            return Err(error);
+        }
+        if let Some(array) = self.end.strided
+            && !matches!(self.source, PieceSource::Stream)
+        {
+            // SAFETY: the buffer holds the message, which fits in the array, and both are lent until this returns.
+            unsafe { array.as_ref().unpack(0..self.len, self.end.address) };
+        }
+        Ok(self.len)
     }
 
     /// Starts the transfers that there is room for, and counts those that have completed.

@@ -11,7 +11,8 @@
 //!
 //! - *Inline*, in the announcement. That takes a short message on any path, and up to 32 KiB through a ring.
 //! - A longer message through a ring *offers* the sender's buffer. The receiver reads that in place, or asks for it to be
-//!   *streamed* through the ring.
+//!   *streamed* through the ring. A strided array in a blocking call is packed straight into the ring, and unpacked straight
+//!   from it. Its buffer is packed only if the receiver asks for that.
 //! - With no ring, or from a GPU, the data follows at once, as transfers of *pieces* under a tag made from the id. The
 //!   receiver asks for them once it has checked the announcement. Those of a message that it refuses, or will never receive,
 //!   go to a scratch buffer.
@@ -47,6 +48,8 @@ mod entry;
 mod queues;
 
 mod posted;
+
+mod backlog;
 
 mod unexpected;
 

@@ -38,6 +38,10 @@ pub(super) unsafe fn announce(
             None => Delivery::InPieces,
         }
     } else if end.bytes() <= max_inline {
+        if let Some(array) = end.strided {
+            // SAFETY: the caller lends the array, and the buffer has room for all its elements.
+            unsafe { array.as_ref().pack(0..end.len, end.address) };
+        }
         // The address of an empty buffer may be null.
         if end.len > 0 {
             // SAFETY: the caller lends the buffer, and one with no stage is on the host.
@@ -101,10 +105,11 @@ impl Outgoing {
         }
     }
 
-    /// Takes the receiver's `reply`, unless the send has had one.
+    /// Takes the receiver's `reply`, unless the send has had its last.
     #[inline]
     pub fn hear(&mut self, reply: Reply) {
-        if self.reply.is_some() {
+        let was_read_denied = self.reply == Some(Reply::OncePacked) && reply == Reply::Streamed;
+        if self.reply.is_some() && !was_read_denied {
             return;
         }
         self.reply = Some(reply);
@@ -131,7 +136,7 @@ impl Outgoing {
         self.delivery == Delivery::InPieces || self.reply == Some(Reply::InPieces)
     }
 
-    /// Notes that the receiver has finished with one more slot of the stage.
+    /// Notes that the receiver has finished with one more slot of the stage, or with the packed buffer.
     pub fn note_emptied(&mut self) {
         self.freed += 1;
     }
@@ -156,6 +161,7 @@ impl Outgoing {
         };
         match (self.delivery, self.reply) {
             (_, Some(Reply::Streamed)) => self.stream(context, id),
+            (_, Some(Reply::OncePacked)) => self.pack_for_reader(context, id),
             // A stage is filled while its offer is on its way, since the pieces are wanted whether or not it is taken up.
             (Delivery::InPieces, _)
             | (Delivery::OffersStage, None)
@@ -176,21 +182,35 @@ impl Outgoing {
     /// Fills the ring with pieces, and returns whether all have gone.
     fn stream(&mut self, context: &mut Context, id: MessageId) -> bool {
         let envelope = Kind::Piece(NextPiece::Streamed).about(id);
+        let end = &self.end;
+        let piece_size = wire::streamed_piece_size(end.element.size());
         loop {
-            let span = wire::piece_of(self.end.bytes(), MAX_IN_RING, self.sent);
+            let span = wire::piece_of(end.bytes(), piece_size, self.sent);
             if span.len == 0 {
                 return true;
             }
-            // SAFETY: the piece lies in the buffer, which is lent until the send is over, and is on the host since it was
-            // offered.
-            let piece =
-                unsafe { std::slice::from_raw_parts(self.end.address.add(span.at), span.len) };
-            if !context.outbox.try_send(self.end.peer, envelope, [piece, &[]]) {
+            let fill = |dst: *mut u8| match end.strided {
+                // SAFETY: the array is lent until the send is over, the piece is whole elements of it, and `dst` has room.
+                Some(array) => unsafe { array.as_ref().pack(end.elements_in(span), dst) },
+                // SAFETY: the piece lies in the lent buffer, which is on the host since it was offered, and `dst` has room.
+                None => unsafe { dst.copy_from_nonoverlapping(end.address.add(span.at), span.len) },
+            };
+            if !context.outbox.try_send_with(end.peer, envelope, span.len, fill) {
                 return false;
             }
             self.sent += 1;
             *context.activity += 1;
         }
+    }
+
+    /// Packs the buffer on offer and tells the receiver, the first time. Returns whether the receiver has read it.
+    fn pack_for_reader(&mut self, context: &mut Context, id: MessageId) -> bool {
+        if self.end.strided.is_some() {
+            // SAFETY: only a send that is not over is advanced.
+            unsafe { self.end.pack() };
+            wire::notify(context.outbox, self.end.peer, Kind::Piece(NextPiece::Filled), id);
+        }
+        self.freed > 0
     }
 
     fn spoil(&mut self, error: Error) {
@@ -200,6 +220,8 @@ impl Outgoing {
 
     /// Moves the pieces on, as transfers or through the stage, and returns whether all have been freed.
     fn move_pieces(&mut self, context: &mut Context, id: MessageId) -> bool {
+        // SAFETY: only a send that is not over is advanced.
+        unsafe { self.end.pack() };
         let pieces = self.end.bytes().div_ceil(context.piece_size);
         if self.freed < pieces && context.outbox.comm.allows_this_thread() {
             while context.transfers.front_mut().is_some_and(|oldest| or_abort(oldest.test())) {

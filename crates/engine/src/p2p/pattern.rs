@@ -7,6 +7,21 @@ pub(super) struct Key {
     pub tag: u32,
 }
 
+impl Key {
+    /// The patterns that take it.
+    #[inline]
+    pub fn patterns(self) -> [MatchPattern; 4] {
+        let peer = Some(self.peer as usize);
+        let tag = Some(self.tag);
+        [
+            MatchPattern { peer, tag },
+            MatchPattern { peer, tag: None },
+            MatchPattern { peer: None, tag },
+            MatchPattern::ANY,
+        ]
+    }
+}
+
 /// The messages that a receive or a probe takes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct MatchPattern {

@@ -6,9 +6,9 @@ use allcomm_types::units::Bytes;
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::announcement::Announcement;
+use super::backlog::Backlog;
 use super::message::Message;
 use super::pattern::MatchPattern;
-use super::queues::Queues;
 use super::wire::Delivery;
 use crate::sys::output::warn;
 use crate::sys::reserve::Reserve;
@@ -45,7 +45,7 @@ impl Stored {
 /// The announcements that no receive has matched.
 #[derive(Debug, Default)]
 pub(super) struct Unexpected {
-    queues: Queues<Stored>,
+    backlog: Backlog<Stored>,
     spare_buffers: Vec<Vec<u8>>,
     /// Memory that is held once the queue is long, so that running out can still be reported.
     reserve: Reserve,
@@ -97,7 +97,7 @@ impl Unexpected {
         self.count += 1;
         self.bytes = bytes;
         let stored = Stored { delivery: announcement.delivery, envelope, body: copy };
-        self.queues.push(announcement.key(), stored);
+        self.backlog.push(announcement.key(), stored);
         Ok(())
     }
 
@@ -107,7 +107,7 @@ impl Unexpected {
         if is_long_queue {
             self.reserve.hold()?;
         }
-        self.queues.try_reserve()?;
+        self.backlog.try_reserve()?;
         copy.try_reserve_exact(if is_long_queue { bytes } else { bytes.max(MAX_BODY) })
     }
 
@@ -117,11 +117,7 @@ impl Unexpected {
         if self.is_empty() {
             return None;
         }
-        let key = match pattern.exact() {
-            Some(key) => key,
-            None => self.matching(pattern).next()?.key(),
-        };
-        let stored = self.queues.pop(key)?;
+        let stored = self.backlog.take(pattern)?;
         self.count -= 1;
         self.bytes -= stored.body.len() + OVERHEAD;
         Some(stored)
@@ -138,17 +134,16 @@ impl Unexpected {
 
     /// The announcements that fit the `pattern`, from the oldest.
     fn matching(&self, pattern: MatchPattern) -> impl Iterator<Item = Announcement<'_>> + Clone {
-        let all = self.queues.iter().map(Stored::announcement);
-        all.filter(move |announcement| pattern.takes(announcement.key()))
+        self.backlog.matching(pattern).map(Stored::announcement)
     }
 
     /// The oldest message that fits the `pattern`.
+    #[inline]
     pub fn find(&self, pattern: MatchPattern) -> Option<Message> {
-        let announcement = match pattern.exact() {
-            Some(key) => self.queues.first(key)?.announcement(),
-            None => self.matching(pattern).next()?,
-        };
-        Some(announcement.message())
+        if self.is_empty() {
+            return None;
+        }
+        Some(self.matching(pattern).next()?.message())
     }
 
     /// Whether `peer` can do nothing until this rank receives from it.

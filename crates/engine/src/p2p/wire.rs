@@ -13,7 +13,12 @@ use crate::transport::packet::Envelope;
 pub(crate) const FIRST_KIND: u8 = 16;
 
 /// The most bytes of data in a packet through a ring.
-pub(super) const MAX_IN_RING: usize = 32 << 10;
+pub(crate) const MAX_IN_RING: usize = 32 << 10;
+
+/// The bytes in a piece of a streamed message whose elements have that `size`. It splits no element that fits in one.
+pub(super) fn streamed_piece_size(size: usize) -> usize {
+    if (1..=MAX_IN_RING).contains(&size) { MAX_IN_RING / size * size } else { MAX_IN_RING }
+}
 
 /// The most pieces of a host buffer that are under way at a time.
 pub(super) const WINDOW: usize = 64;
@@ -44,6 +49,9 @@ pub(super) enum Reply {
     Streamed,
     /// The receiver has mapped the stage on offer.
     FromStage,
+    /// The receiver will read the buffer on offer once the sender has packed it. If the kernel denies that, the receiver
+    /// follows this reply with [`Streamed`](Self::Streamed).
+    OncePacked,
     /// The message doesn't fit the receiver's buffer.
     Refused,
 }
@@ -53,7 +61,7 @@ pub(super) enum Reply {
 pub(super) enum NextPiece {
     /// The piece is the packet's body.
     Streamed,
-    /// The piece is in the next slot of the sender's stage.
+    /// The piece is in the next slot of the sender's stage, or is the whole of a buffer that has now been packed.
     Filled,
     /// The sender has failed to fill that slot. As a transfer, such a piece is empty.
     Spoiled,
@@ -65,13 +73,13 @@ pub(super) enum Kind {
     Announcement(Delivery),
     Reply(Reply),
     Piece(NextPiece),
-    /// The receiver has finished with the oldest filled slot of the sender's stage.
+    /// The receiver has finished with the oldest filled slot of the sender's stage, or with its packed buffer.
     Emptied,
 }
 
 impl Kind {
     /// Every kind, in the order of their numbers.
-    const ALL: [Self; 13] = [
+    const ALL: [Self; 14] = [
         Self::Announcement(Delivery::Inline),
         Self::Announcement(Delivery::InPieces),
         Self::Announcement(Delivery::OffersBuffer),
@@ -80,6 +88,7 @@ impl Kind {
         Self::Reply(Reply::InPieces),
         Self::Reply(Reply::Streamed),
         Self::Reply(Reply::FromStage),
+        Self::Reply(Reply::OncePacked),
         Self::Reply(Reply::Refused),
         Self::Piece(NextPiece::Streamed),
         Self::Piece(NextPiece::Filled),

@@ -1,5 +1,6 @@
 //! The untyped entry for sends, receives and probes: checking their arguments, starting them, and waiting.
 
+use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
 use allcomm_device::driver::Direction;
@@ -14,6 +15,7 @@ use crate::p2p::message::Message;
 use crate::p2p::messages::{Messages, Started};
 use crate::p2p::pattern::MatchPattern;
 use crate::p2p::shape::MessageShape;
+use crate::p2p::wire::MAX_IN_RING;
 use crate::progress::leaving::peers::Waiting;
 use crate::progress::link::{Link, LinkGuard};
 use crate::progress::waits::label::{Flow, Label};
@@ -105,14 +107,29 @@ impl<'a> MessageEnd<'a> {
     /// The buffer is as described, and can be read.
     #[inline]
     unsafe fn pack(&mut self) -> Packings {
-        let raw = Some(&mut self.raw);
         if self.role == Role::Receive {
-            // SAFETY: the caller lets us read the buffer, which is all that copying a destination does.
-            unsafe { Packings::new(&self.element, None, raw) }
+            Packings::for_receive(&self.element, &mut self.raw)
         } else {
             // SAFETY: the caller lets us read the buffer.
-            unsafe { Packings::new(&self.element, raw, None) }
+            unsafe { Packings::new(&self.element, Some(&mut self.raw), None) }
         }
+    }
+
+    /// Does what [`pack`](Self::pack) does, but leaves the copying of a strided array to its message, which may need no copy.
+    ///
+    /// # Safety
+    /// The buffer is as described, and can be read.
+    #[inline]
+    unsafe fn pack_for_blocking_call(&mut self) -> Packings {
+        // A streamed piece must be whole elements, and bits that are no value must be repaired before the array has them.
+        let can_defer = self.raw.place == Place::Strided
+            && self.element.size() <= MAX_IN_RING
+            && !(self.role == Role::Receive && self.element.is_restricted());
+        if !can_defer {
+            // SAFETY: the caller lets us read the buffer, which is as described.
+            return unsafe { self.pack() };
+        }
+        Packings::deferred(&self.element, &mut self.raw)
     }
 }
 
@@ -172,9 +189,9 @@ impl Communicator {
         }
     }
 
-    /// Checks a `message_end`, and returns what matching needs of it, or `None` if its peer is nobody.
+    /// Checks a `message_end` that has those `packings`, and returns what matching needs of it, or `None` if its peer is nobody.
     #[inline]
-    fn check_side(&self, message_end: &MessageEnd) -> Result<Option<End>> {
+    fn check_side(&self, message_end: &MessageEnd, packings: &Packings) -> Result<Option<End>> {
         let Some(peer) = message_end.peer else { return Ok(None) };
         let raw = &message_end.raw;
         let explain = |error: Error| error.during(message_end.label());
@@ -187,12 +204,14 @@ impl Communicator {
             must_fill: message_end.must_fill,
             is_synchronous: message_end.role == Role::Synchronous,
             blocks: false,
+            is_attended: true,
             element: message_end.element,
             order: raw.order_matters().then_some(raw.order),
             shape: MessageShape::of(raw),
             address: raw.address,
             len: raw.len,
             gpu,
+            strided: packings.deferred_array().map(NonNull::from),
         }))
     }
 
@@ -245,8 +264,8 @@ impl Communicator {
     pub unsafe fn transfer(&self, mut message_end: MessageEnd) -> Result<usize> {
         let member = self.member();
         // SAFETY: the caller lends the buffer, which is as described.
-        let mut packings = unsafe { message_end.pack() };
-        let Some(mut end) = self.check_side(&message_end)? else { return Ok(0) };
+        let mut packings = unsafe { message_end.pack_for_blocking_call() };
+        let Some(mut end) = self.check_side(&message_end, &packings)? else { return Ok(0) };
         end.blocks = true;
         // A short message from a GPU comes down first, so that it too needs no receive.
         let mut on_host;
@@ -266,6 +285,7 @@ impl Communicator {
         let (link, outcome) = self.complete(link, &message_end, started);
         member.unlock_and_wake_watchdog(link);
         let len = outcome?;
+        packings.cut_destination(len);
         // SAFETY: the caller still lends the buffer, and the operation is over.
         unsafe { packings.write_back() };
         Ok(len)
@@ -279,11 +299,11 @@ impl Communicator {
     pub unsafe fn exchange(&self, mut send: MessageEnd, mut receive: MessageEnd) -> Result<usize> {
         let member = self.member();
         // SAFETY: the caller lends the buffer, which is as described.
-        let _sent_copy = unsafe { send.pack() };
+        let sent_copy = unsafe { send.pack_for_blocking_call() };
         // SAFETY: the caller lends the buffer, which is as described.
-        let mut received_copy = unsafe { receive.pack() };
-        let send_end = self.check_side(&send)?;
-        let receive_end = self.check_side(&receive)?;
+        let mut received_copy = unsafe { receive.pack_for_blocking_call() };
+        let send_end = self.check_side(&send, &sent_copy)?;
+        let receive_end = self.check_side(&receive, &received_copy)?;
         if send_end.is_none() && receive_end.is_none() {
             return Ok(0);
         }
@@ -302,6 +322,7 @@ impl Communicator {
         let (link, sent) = self.complete(link, &send, sending);
         member.unlock_and_wake_watchdog(link);
         let len = received?;
+        received_copy.cut_destination(len);
         // SAFETY: the caller still lends the buffer, and the receive is over.
         unsafe { received_copy.write_back() };
         sent?;
@@ -316,8 +337,9 @@ impl Communicator {
     pub unsafe fn start_transfer(&self, mut message_end: MessageEnd) -> Operation {
         // SAFETY: the caller lends the buffer, which is as described.
         let packings = unsafe { message_end.pack() };
-        let started = match self.check_side(&message_end) {
-            Ok(Some(end)) => {
+        let started = match self.check_side(&message_end, &packings) {
+            Ok(Some(mut end)) => {
+                end.is_attended = false;
                 let mut link = self.member().link();
                 // SAFETY: the caller lends the buffer until the operation is over, and that keeps the copy as long.
                 let started = unsafe { self.begin(&mut link, &message_end, Some(&end), 0) };
@@ -369,8 +391,12 @@ impl Communicator {
             link.expect_open()?;
             link.contact(from)?;
             if from.is_none() {
-                // Though all others have left, this rank may have sent itself a message.
-                link.poll(Waiting::Not)?;
+                // The wait may look only at the rings, and busy ones must not hide a rank's end for long.
+                link.catch_up()?;
+                if link.messages.has_departures() {
+                    // Though all others have left, this rank may have sent itself a message.
+                    link.poll(Waiting::Not)?;
+                }
             }
             Ok(())
         };

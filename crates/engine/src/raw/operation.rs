@@ -15,6 +15,7 @@ use crate::p2p::message::Message;
 use crate::p2p::messages::OperationSlot;
 use crate::progress::job::Job;
 use crate::progress::leaving::peers::Waiting;
+use crate::progress::link::LinkGuard;
 use crate::progress::waits::label::Label;
 use crate::progress::waits::message_wait;
 
@@ -64,11 +65,24 @@ pub(super) struct MessageInFlight {
     slot: OperationSlot,
 }
 
-/// Whether a look at an operation waits for it.
+/// What a look at an operation does for it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Look {
+    /// It is a test that doesn't poll a message's communicator. A message that is under way keeps the `hint`.
+    Peek {
+        hint: Option<usize>,
+    },
     Test,
     Wait,
+}
+
+/// How far a poll goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effort {
+    /// It reads the messages of one communicator, as a wait does while it spins.
+    Quick,
+    /// It also looks for ranks that have ended, and moves the other communicators.
+    Thorough,
 }
 
 impl Operation {
@@ -164,7 +178,10 @@ impl Operation {
             _ if self.origin.is_inherited() => return Some(self.origin.check().map(|()| 0)),
             _ => self.collect(look)?,
         };
-        if outcome.is_ok() {
+        if let Ok(len) = outcome {
+            if self.receives {
+                self.packings.cut_destination(len);
+            }
             // SAFETY: the destination was lent until now, and an operation that is over no longer uses the copy.
             unsafe { self.packings.write_back() };
         }
@@ -178,7 +195,7 @@ impl Operation {
         match &mut self.state {
             State::Queued(QueuedCollective { request, len, .. }) => {
                 let outcome = match look {
-                    Look::Test => request.test()?,
+                    Look::Peek { .. } | Look::Test => request.test()?,
                     Look::Wait => request.wait(),
                 };
                 Some(outcome.map(|()| *len))
@@ -190,6 +207,11 @@ impl Operation {
             }
             State::Over(_) | State::Reported(_) => None,
         }
+    }
+
+    /// Whether this process is a forked child of the one that started it.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
     }
 
     /// Whether it has an outcome. That stays unreported.
@@ -257,22 +279,43 @@ struct Delivery {
 }
 
 impl MessageInFlight {
-    /// Advances the rank's messages, and takes this one's outcome if it is over.
+    /// Locks the link of its communicator, on a thread of the program's.
+    #[inline]
+    fn link(&self) -> LinkGuard<'_> {
+        let member = &*self.world.member;
+        member.comm().check_thread().expect("a request was moved to another thread");
+        member.job.cleanup.free_orphans();
+        member.link()
+    }
+
+    /// Advances the rank's messages without waiting, and returns the link, still locked.
+    #[inline]
+    pub fn poll(&self, effort: Effort) -> LinkGuard<'_> {
+        let mut link = self.link();
+        // If MPI fails here, it does so again in a wait, which can act on it.
+        if effort == Effort::Quick {
+            let _ = link.poll_quickly();
+        } else {
+            let _ = link.inquire(self.label.peer, Waiting::Not);
+            let _ = link.poll(Waiting::Not);
+            self.world.member.job.progress();
+        }
+        link
+    }
+
+    /// Takes this message's outcome, if it is over.
     #[inline]
     fn collect(&self, look: Look) -> Option<Delivery> {
         let Self { ref world, label, slot } = *self;
         let member = &*world.member;
-        member.comm().check_thread().expect("a request was moved to another thread");
-        member.job.cleanup.free_orphans();
-        let mut link = member.link();
+        let mut link = if look == Look::Test { self.poll(Effort::Thorough) } else { self.link() };
         if look == Look::Wait {
             let (link, outcome) = message_wait::wait_for(member, link, label, slot);
             return Some(Delivery { outcome, message: link.messages.message_in(slot) });
         }
-        // If MPI fails here, it does so again in a wait, which can act on it.
-        let _ = link.inquire(label.peer, Waiting::Not);
-        let _ = link.poll(Waiting::Not);
-        member.job.progress();
+        if let Look::Peek { hint: Some(hint) } = look {
+            link.messages.set_hint(slot, hint);
+        }
         let outcome = link.messages.collect(slot)?;
         let outcome = outcome.map_err(|error| message_wait::present(member, &link, label, error));
         Some(Delivery { outcome, message: link.messages.message_in(slot) })

@@ -1,18 +1,50 @@
 //! Waiting for any of several operations, under our deadline or the program's own.
+//!
+//! A wait *sweeps* the program's list: it polls, and looks at a batch of items, until a batch has one that is over. A program
+//! that works through a long list waits once for each item, so a wait must seldom sweep all of that. Hence in a long list:
+//!
+//! - The first sweep starts at another place in each wait. It finds one of `k` items that are over within about `1/k` of the
+//!   list, and leaves none of them waiting for long.
+//! - A message that is found under way is told its index, which its communicator gives back once the message is over.
+//! - The first sweep begins with the two places where a program puts new or moved items: the index that the last wait
+//!   returned, and the end.
+//!
+//! All these indices are only hints at where to look, so the program may change its list at will between two waits.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::operation::{Look, Operation, State};
+use super::operation::{Effort, Look, Operation, State};
 use crate::progress::member::Member;
 use crate::progress::waits::label::Label;
 use crate::progress::waits::message_wait::Pauses;
 
-/// A function that is shown each operation in turn, with the index that stands for it.
-pub type Visitor<'a> = &'a mut dyn FnMut(usize, &mut Operation);
+/// The items that a sweep looks at between two polls. A list with more is *long*.
+const BATCH: usize = 16;
+
+/// The golden ratio's fraction of 2^32. Its multiples spread evenly over any list, and so does every second or third of them.
+const GOLDEN_STEP: u32 = 0x9e37_79b9;
+
+thread_local! {
+    /// Where this thread's last first sweep started, as a fraction of 2^32.
+    static LAST_START: Cell<u32> = const { Cell::new(0) };
+    /// The index that this thread's last wait on a long list returned.
+    static LAST_INDEX: Cell<usize> = const { Cell::new(0) };
+}
+
+/// A function that is shown operations, one at a time.
+pub type Visitor<'a> = &'a mut dyn FnMut(&mut Operation);
+
+/// The program's list, of which each item has any number of operations.
+struct List<'a> {
+    len: usize,
+    /// Shows the operations of the item with an index.
+    visit: &'a mut dyn FnMut(usize, Visitor),
+}
 
 /// While this lasts, a communicator's started collectives have no deadline.
 struct SuspendedDeadline {
@@ -45,9 +77,11 @@ struct FirstMessage {
     label: Label,
 }
 
-/// What one look at each operation has found.
-#[derive(Default)]
-struct Survey {
+/// One sweep, and what it has found.
+struct Sweep {
+    effort: Effort,
+    /// The communicator that was last polled in this batch.
+    polled: Option<Arc<Member>>,
     best: Option<Candidate>,
     has_pending: bool,
     watched: Option<FirstMessage>,
@@ -55,17 +89,71 @@ struct Survey {
     has_failed: bool,
 }
 
-impl Survey {
-    fn look_at(&mut self, index: usize, operation: &mut Operation) {
-        if matches!(operation.state, State::Reported(_)) {
-            return;
+impl Sweep {
+    fn new(effort: Effort) -> Self {
+        Self {
+            effort,
+            polled: None,
+            best: None,
+            has_pending: false,
+            watched: None,
+            has_failed: false,
         }
-        let is_first_message =
-            self.watched.is_none() && matches!(operation.state, State::InFlight(_));
-        let mut look = Look::Test;
-        if is_first_message && self.has_failed {
-            self.has_failed = false;
-            look = Look::Wait;
+    }
+
+    /// Goes round the `list` from the index `start`, and returns the index of an item that is over, if it finds one.
+    fn run(&mut self, list: &mut List, start: usize) -> Option<usize> {
+        let mut indices = (start..list.len).chain(0..start);
+        for _ in 0..list.len.div_ceil(BATCH) {
+            for index in indices.by_ref().take(BATCH) {
+                self.look_at_item(list, index);
+            }
+            if list.len > BATCH {
+                self.follow_hints(list);
+            }
+            if let Some(Candidate { index: Reverse(index), .. }) = self.best {
+                return Some(index);
+            }
+            self.polled = None;
+        }
+        None
+    }
+
+    /// Looks where messages were that have ended since, until an item is over.
+    fn follow_hints(&mut self, list: &mut List) {
+        while self.best.is_none()
+            && let Some(member) = &self.polled
+        {
+            let Some(index) = member.link().messages.take_hint() else { return };
+            self.look_at_item(list, index);
+        }
+    }
+
+    /// Looks at the item with that `index`, if there is one.
+    fn look_at_item(&mut self, list: &mut List, index: usize) {
+        if index < list.len {
+            let hint = (list.len > BATCH).then_some(index);
+            (list.visit)(index, &mut |operation| self.look_at(operation, index, hint));
+        }
+    }
+
+    fn look_at(&mut self, operation: &mut Operation, index: usize, hint: Option<usize>) {
+        let mut look = Look::Peek { hint };
+        match &operation.state {
+            State::Reported(_) => return,
+            State::InFlight(_) if operation.is_inherited() => {}
+            State::InFlight(_) if self.has_failed => {
+                self.has_failed = false;
+                look = Look::Wait;
+            }
+            State::InFlight(message) => {
+                let member = &message.world.member;
+                if !self.polled.as_ref().is_some_and(|polled| Arc::ptr_eq(polled, member)) {
+                    drop(message.poll(self.effort));
+                    self.polled = Some(member.clone());
+                }
+            }
+            State::Queued(_) | State::Over(_) => {}
         }
         if operation.is_over(look) {
             operation.seen_over = operation.seen_over.saturating_add(1);
@@ -74,40 +162,66 @@ impl Survey {
             return;
         }
         self.has_pending = true;
-        if is_first_message && let State::InFlight(message) = &operation.state {
+        if self.watched.is_none()
+            && let State::InFlight(message) = &operation.state
+        {
             self.watched =
                 Some(FirstMessage { member: message.world.member.clone(), label: message.label });
         }
     }
 }
 
-/// Waits until one of the operations that `visit` shows has an outcome that has not been reported, and returns its index.
-/// Of several, it is the one that has been passed over most often. `None` means that all have been reported, that a signal
-/// has come, or that the `timeout` has passed. That replaces our own deadline.
-pub fn wait_any(mut visit: impl FnMut(Visitor), timeout: Option<Duration>) -> Option<usize> {
-    let start = Instant::now();
-    let mut suspended = Vec::new();
-    if timeout.is_some() {
-        visit(&mut |_, operation| {
-            if let State::Queued(collective) = &operation.state {
-                suspended.push(SuspendedDeadline::new(&collective.timed_waits));
-            }
-        });
+/// Waits until one of `len` items has an operation whose outcome has not been reported, and returns its index. `visit` shows
+/// the operations of the item with an index.
+///
+/// Of several that it finds, it is the one that has been passed over most often. `None` means that all have been reported,
+/// that a signal has come, or that the `timeout` has passed. That replaces our own deadline.
+pub fn wait_any(
+    len: usize,
+    mut visit: impl FnMut(usize, Visitor),
+    timeout: Option<Duration>,
+) -> Option<usize> {
+    let list = &mut List { len, visit: &mut visit };
+    if len <= BATCH {
+        return sweep_until_over(list, timeout);
     }
+    let index = first_sweep(list).or_else(|| sweep_until_over(list, timeout))?;
+    LAST_INDEX.set(index);
+    Some(index)
+}
+
+/// Sweeps a long `list` once, beginning where an item is most likely to be over.
+fn first_sweep(list: &mut List) -> Option<usize> {
+    let fraction = LAST_START.get().wrapping_add(GOLDEN_STEP);
+    LAST_START.set(fraction);
+    let start = ((list.len as u128 * u128::from(fraction)) >> u32::BITS) as usize;
+    let mut sweep = Sweep::new(Effort::Quick);
+    for index in [LAST_INDEX.get(), list.len - 1] {
+        sweep.look_at_item(list, index);
+    }
+    sweep.run(list, start)
+}
+
+/// Sweeps the `list` from its start again and again, with the pauses and the deadline of a wait.
+fn sweep_until_over(list: &mut List, timeout: Option<Duration>) -> Option<usize> {
+    let timed = timeout.map(|timeout| (Instant::now(), timeout));
+    let _suspended = if timeout.is_some() { suspend_deadlines(list) } else { Vec::new() };
     let mut pauses = Pauses::default();
     let mut has_failed = false;
     loop {
-        let mut survey = Survey { has_failed, ..Survey::default() };
-        visit(&mut |index, operation| survey.look_at(index, operation));
-        if let Some(Candidate { index: Reverse(index), .. }) = survey.best {
+        // A wait that may give up must first have looked everywhere.
+        let is_quick = timeout.is_none() && pauses.is_spinning();
+        let effort = if is_quick { Effort::Quick } else { Effort::Thorough };
+        let mut sweep = Sweep { has_failed, ..Sweep::new(effort) };
+        if let Some(index) = sweep.run(list, 0) {
             return Some(index);
         }
-        if !survey.has_pending || timeout.is_some_and(|timeout| start.elapsed() >= timeout) {
+        if !sweep.has_pending || timed.is_some_and(|(start, timeout)| start.elapsed() >= timeout) {
             return None;
         }
-        let member = survey.watched.as_ref().map(|watched| &*watched.member);
+        let member = sweep.watched.as_ref().map(|watched| &*watched.member);
         // A pause with no label has no deadline, and fails only for a signal.
-        let label = match &survey.watched {
+        let label = match &sweep.watched {
             Some(watched) if timeout.is_none() => Some(watched.label),
             _ => None,
         };
@@ -116,4 +230,17 @@ pub fn wait_any(mut visit: impl FnMut(Visitor), timeout: Option<Duration>) -> Op
             return None;
         }
     }
+}
+
+/// Suspends the deadline of each started collective in the `list`.
+fn suspend_deadlines(list: &mut List) -> Vec<SuspendedDeadline> {
+    let mut suspended = Vec::new();
+    for index in 0..list.len {
+        (list.visit)(index, &mut |operation| {
+            if let State::Queued(collective) = &operation.state {
+                suspended.push(SuspendedDeadline::new(&collective.timed_waits));
+            }
+        });
+    }
+    suspended
 }

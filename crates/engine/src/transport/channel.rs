@@ -9,6 +9,7 @@
 use std::collections::{TryReserveError, VecDeque};
 use std::sync::Arc;
 
+use allcomm_reduce::Stores;
 use allcomm_shm::{Borrowed, RemoteBuffer, RingReader, RingWriter};
 use allcomm_types::{Error, Result};
 
@@ -110,6 +111,12 @@ impl Outbox {
         self.local_rank(rank).is_some()
     }
 
+    /// Whether packets from all ranks are expected through rings.
+    #[inline]
+    pub fn are_all_near(&self) -> bool {
+        self.rings.as_ref().is_some_and(|rings| rings.places().len() == self.comm.size())
+    }
+
     /// The ring to `rank`, which the first call opens.
     #[inline]
     pub fn ring(&mut self, rank: usize) -> Option<&RingWriter> {
@@ -127,7 +134,7 @@ impl Outbox {
     fn open(&mut self, local: usize) {
         let rings = self.rings.as_ref().expect("the rank is local");
         self.paths.resize_with(rings.places().len(), Path::default);
-        self.paths[local] = match rings.pool.open(self.comm.context, rings.places()[local]) {
+        self.paths[local] = match rings.open(self.comm.context, rings.places()[local]) {
             Some(writer) => Path::Ring { writer, backlog: VecDeque::new() },
             None => Path::Transport,
         };
@@ -145,49 +152,70 @@ impl Outbox {
     /// # Safety
     /// The buffer came through a ring of this channel, is that long, and has not been reported as read. `len` bytes can
     /// be written at `dst`.
-    pub unsafe fn borrow(&self, buffer: RemoteBuffer, dst: *mut u8, len: usize) -> Borrowed {
+    pub unsafe fn borrow(
+        &self,
+        buffer: RemoteBuffer,
+        dst: *mut u8,
+        len: usize,
+        stores: Stores,
+    ) -> Borrowed {
         let rings = self.rings.as_ref().expect("the offer came through a ring");
         // SAFETY: the caller vouches for the buffer's origin and length, and for the destination. The rings are still held.
-        unsafe { rings.pool.read(buffer, dst, len) }
+        unsafe { rings.pool.read(buffer, dst, len, stores) }
     }
 
-    /// Fills in the fields of an envelope that belong to the channel.
+    /// Fills in the fields that belong to the channel, in the envelope of a body of `len` bytes.
     #[inline]
-    fn seal(&self, envelope: Envelope, body: [&[u8]; 2]) -> Envelope {
-        Envelope {
-            from: self.comm.rank as u32,
-            len: (body[0].len() + body[1].len()) as u16,
-            ..envelope
-        }
+    fn seal(&self, envelope: Envelope, len: usize) -> Envelope {
+        Envelope { from: self.comm.rank as u32, len: len as u16, ..envelope }
     }
 
-    /// Sends a packet if the pair has a ring, and that has room now.
+    /// The ring to rank `to`, if the pair has one, and no packet is waiting for room in it.
     #[inline]
-    pub fn try_send(&mut self, to: usize, envelope: Envelope, body: [&[u8]; 2]) -> bool {
-        let envelope = self.seal(envelope, body);
+    fn clear_ring(&mut self, to: usize) -> Option<&mut RingWriter> {
         match self.local_rank(to).and_then(|local| self.paths.get_mut(local)) {
-            Some(Path::Ring { writer, backlog }) => {
-                backlog.is_empty()
-                    && writer.write([bytemuck::bytes_of(&envelope), body[0], body[1]])
-            }
-            _ => false,
+            Some(Path::Ring { writer, backlog }) if backlog.is_empty() => Some(writer),
+            _ => None,
         }
+    }
+
+    /// Has `fill` write a packet's body of `len` bytes in place, if the pair has a ring, and that has room now.
+    #[inline]
+    pub fn try_send_with(
+        &mut self,
+        to: usize,
+        envelope: Envelope,
+        len: usize,
+        fill: impl FnOnce(*mut u8),
+    ) -> bool {
+        let envelope = self.seal(envelope, len);
+        let Some(writer) = self.clear_ring(to) else { return false };
+        writer.write_with(ENVELOPE + len, |record| {
+            // SAFETY: the record has room for the envelope, and then for the body.
+            unsafe { record.cast::<Envelope>().write_unaligned(envelope) };
+            fill(record.wrapping_add(ENVELOPE));
+        })
     }
 
     /// Sends a packet whose `body` is in two parts, and fits the pair's path.
     #[inline]
     pub fn send(&mut self, to: usize, envelope: Envelope, body: [&[u8]; 2]) -> Result<()> {
-        if self.try_send(to, envelope, body) { Ok(()) } else { self.send_copy(to, envelope, body) }
+        let envelope = self.seal(envelope, body[0].len() + body[1].len());
+        let parts = [bytemuck::bytes_of(&envelope), body[0], body[1]];
+        if self.clear_ring(to).is_some_and(|writer| writer.write(parts)) {
+            return Ok(());
+        }
+        self.send_copy(to, parts)
     }
 
-    fn send_copy(&mut self, to: usize, envelope: Envelope, body: [&[u8]; 2]) -> Result<()> {
-        let envelope = self.seal(envelope, body);
-        let len = ENVELOPE + usize::from(envelope.len);
+    /// Keeps a copy of the packet that is made of these `parts`, and sends that as soon as it can.
+    fn send_copy(&mut self, to: usize, parts: [&[u8]; 3]) -> Result<()> {
+        let len = parts.iter().map(|part| part.len()).sum();
         let mut packet = self.make_room(to, len).map_err(|error| {
             self.reserve.release();
             Error::io("keeping a message until it can leave", error)
         })?;
-        for part in [bytemuck::bytes_of(&envelope), body[0], body[1]] {
+        for part in parts {
             packet.extend_from_slice(part);
         }
         self.held += packet.capacity() + OVERHEAD;
@@ -319,8 +347,10 @@ impl Outbox {
 pub(crate) struct Inbox {
     comm: Arc<Comm>,
     rings: Option<Arc<Rings>>,
-    /// The rings found so far, each with its writer's place in the pool.
-    readers: Vec<(usize, RingReader)>,
+    /// The rings found so far.
+    readers: Vec<RingReader>,
+    /// For each local rank, whether its ring has been found. The list is empty until the first search.
+    has_found: Vec<bool>,
     /// The pool's doorbell at the last search for rings. A writer changes it when it opens one.
     doorbell: u64,
     /// The ring to look at first, so that a busy one can't starve the others.
@@ -336,6 +366,7 @@ impl Inbox {
             comm,
             rings: None,
             readers: Vec::new(),
+            has_found: Vec::new(),
             doorbell: 0,
             next: 0,
             receiving: None,
@@ -356,8 +387,7 @@ impl Inbox {
         }
         (0..self.readers.len()).find_map(|_| {
             self.next = if self.next + 1 < self.readers.len() { self.next + 1 } else { 0 };
-            let (_, reader) = &mut self.readers[self.next];
-            reader.read(|bytes| take(Packet::parse(bytes)))
+            self.readers[self.next].read(|bytes| take(Packet::parse(bytes)))
         })
     }
 
@@ -365,12 +395,14 @@ impl Inbox {
     fn find_rings(&mut self) {
         let rings = self.rings.as_ref().expect("the doorbell has rung");
         self.doorbell = rings.pool.doorbell();
-        for &place in rings.places() {
-            if self.readers.iter().all(|(known, _)| *known != place) {
+        self.has_found.resize(rings.places().len(), false);
+        for (&place, has_found) in rings.places().iter().zip(&mut self.has_found) {
+            if !*has_found {
                 // SAFETY: only this inbox has this context, and it has no ring from that rank.
                 let found = unsafe { rings.pool.find(self.comm.context, place) };
                 if let Some(reader) = found {
-                    self.readers.push((place, reader));
+                    self.readers.push(reader);
+                    *has_found = true;
                 }
             }
         }

@@ -29,7 +29,7 @@ pub(crate) struct Envelope {
     pub element_type: u8,
     /// The number of axes in that message's shape.
     pub axes: u8,
-    /// That message's memory order, and whether its sender blocks.
+    /// That message's memory order, whether its sender blocks, and whether it has been packed.
     pub flags: u8,
 }
 

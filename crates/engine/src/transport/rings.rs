@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use allcomm_shm::RingPool;
+use allcomm_shm::{RingPool, RingWriter};
 
 use crate::model::topology::Topology;
+use crate::sys::output::warn_once;
 
 #[derive(Debug)]
 pub(crate) struct Rings {
@@ -25,6 +26,20 @@ impl Rings {
         let places =
             topology.node_ranks().iter().filter_map(|&rank| self.place(members[rank])).collect();
         Self { pool: self.pool.clone(), topology, places }
+    }
+
+    /// Opens the ring in `context` to the rank that has that `place` in the pool. If it can't, it says so, once in a process.
+    pub fn open(&self, context: u64, place: usize) -> Option<RingWriter> {
+        match self.pool.open(context, place) {
+            Ok(writer) => Some(writer),
+            Err(error) => {
+                warn_once!(
+                    "some messages and halos inside a node take a slower way: {error}; each rank that a \
+                     communicator sends to takes a ring, so drop the communicators that are no longer needed"
+                );
+                None
+            }
+        }
     }
 
     /// `rank`'s number on this node, if it is here.

@@ -5,3 +5,4 @@ mod common;
 mod raw;
 mod scale;
 mod ucx;
+mod waits;

@@ -3,12 +3,13 @@
 //! In the first step each sender [lends](crate::peer_memory) its source, and lists the offsets of its blocks. Receivers
 //! then read them, and a second step tells the senders that their buffers are free again. A site may deny reads by the
 //! kernel, so the second step also says whether every read worked. If one didn't, the ranks start again with a relay, and
-//! never try this again.
+//! never try this again. A relay still reads shared arrays in place.
 
 use allcomm_reduce::{Stores, copy};
 use allcomm_types::Result;
 use allcomm_types::plan::Plan;
 
+use super::loans::can_list_blocks;
 use crate::node::{Header, Node, Verdict, Wait};
 
 /// The header of the second step on a rank whose reads all worked.
@@ -16,11 +17,6 @@ const READ_ALL: Header = [1, 0, 0];
 
 /// The header of the second step on a rank that was denied a read.
 const WAS_DENIED: Header = [0, 0, 0];
-
-/// The length of a sender's payload, which is the offset of each of its blocks.
-fn payload_len(plan: &Plan) -> usize {
-    plan.outgoing_blocks() * size_of::<usize>()
-}
 
 impl Node {
     /// Runs `plan` by direct reads. Returns `None`, on all ranks, if it has yet to be run some other way.
@@ -34,11 +30,12 @@ impl Node {
         stores: Stores,
         wait: &mut impl Wait,
     ) -> Result<Option<Verdict>> {
-        if self.was_denied_a_read || payload_len(plan) > Self::MIN_PAYLOAD {
+        if self.was_denied_a_read || !can_list_blocks(plan) {
             return Ok(None);
         }
         if plan.sends() {
-            self.offer_blocks(plan);
+            self.set_loan(self.peers.lend(plan.src, 0..plan.size));
+            self.list_blocks(plan);
         }
         if self.step(header, wait)? == Verdict::Differed {
             return Ok(Some(Verdict::Differed));
@@ -55,16 +52,6 @@ impl Node {
         Ok(Some(Verdict::Agreed))
     }
 
-    /// Lends this rank's source for the coming step, and lists the offsets of its blocks in the outbox.
-    fn offer_blocks(&mut self, plan: &Plan) {
-        self.set_loan(self.peers.lend(plan.src, 0..plan.size));
-        let offsets = self.outbox(payload_len(plan)).cast::<usize>();
-        for to in 0..plan.outgoing_blocks() {
-            // SAFETY: the outbox is aligned, and has room for an offset for each block.
-            unsafe { offsets.add(to).write(plan.outgoing(to).at) };
-        }
-    }
-
     /// Copies this rank's incoming blocks to its `dst`. Returns false if the kernel denies a read.
     ///
     /// # Safety
@@ -73,9 +60,8 @@ impl Node {
     unsafe fn read_blocks(&self, plan: &Plan, stores: Stores) -> Result<bool> {
         for from in plan.peers().filter(|peer| plan.senders().contains(peer)) {
             let block = plan.incoming(from);
-            let offsets = self.inbox(from, payload_len(plan)).cast::<usize>();
             // SAFETY: the caller promises that the sender has listed an offset for each block.
-            let offset = unsafe { offsets.add(plan.outgoing_index(plan.rank)).read() };
+            let offset = unsafe { self.listed_offset(plan, from) };
             let source = self.peers.access(from, self.loan(from))?;
             let dst = plan.dst_at(block);
             // SAFETY: a matching plan has a block of this length there, and the caller vouches for `dst` and the visit.

@@ -107,7 +107,7 @@ impl Node {
     ) -> Result<Verdict> {
         let stores = self.stores_for(plan);
         // SAFETY: each algorithm needs the matching plan and the visit that the caller promises. `direct_pays` holds
-        // only for a plan that doesn't fold, and `sharing_pays` only for one that isn't personal.
+        // only for a plan that doesn't fold, and `sharing_pays` only for one that is neither personal nor varying.
         unsafe {
             if self.direct_pays(plan)
                 && let Some(verdict) = self.read_directly(header, plan, stores, wait)?
@@ -151,7 +151,7 @@ impl Node {
     /// fold has it read `2 (ranks - 1) / ranks` of one, but takes a step more.
     fn sharing_pays(&self, plan: &Plan) -> bool {
         let ranks = plan.size;
-        if plan.pattern.personal || ranks == 1 {
+        if plan.pattern.personal || plan.varying.is_some() || ranks == 1 {
             return false;
         }
         let saved_by_all_ranks = plan.block.saturating_mul((ranks - 1) * (ranks - 2));

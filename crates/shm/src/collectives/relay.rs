@@ -80,7 +80,8 @@ impl Node {
                 self.fastboxes.trade();
             }
             if window.at == 0 {
-                self.borrow_sources(plan)?;
+                // SAFETY: that was the first step, and equal headers mean matching plans.
+                unsafe { self.borrow_sources(plan) }?;
             }
             // If no sender packs, there is no need for rounds.
             let is_all_lent = self.borrowed.count() == plan.senders().len();
@@ -143,11 +144,9 @@ impl Node {
         let mut sources = std::mem::take(&mut self.sources);
         // `deliver` looks for this rank's piece at an offset in each sender's payload. For a piece that lies elsewhere,
         // it is given the address at which such a payload would start.
-        let block_index = plan.outgoing_index(plan.rank);
-        let offset_in_payload = block_index * window.len;
-        let offset_in_source = block_index * plan.block + window.at;
-        let payload = |from| match self.borrowed.source(from) {
-            Some(source) => source.wrapping_add(offset_in_source).wrapping_sub(offset_in_payload),
+        let offset_in_payload = plan.outgoing_index(plan.rank) * window.len;
+        let payload = |from| match self.borrowed.block_from(from) {
+            Some(block) => block.wrapping_add(window.at).wrapping_sub(offset_in_payload),
             None if is_pairwise(plan) => {
                 self.fastboxes.with(from).cast_const().wrapping_sub(offset_in_payload)
             }

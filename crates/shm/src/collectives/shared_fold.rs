@@ -29,8 +29,8 @@ impl Node {
     /// Runs a plan that folds with `reduction`.
     ///
     /// # Safety
-    /// `plan` is valid, is not personal, and matches those of ranks with the same header. A thread that takes loans is
-    /// inside a visit.
+    /// `plan` is valid, is neither personal nor varying, and matches those of ranks with the same header. A thread that
+    /// takes loans is inside a visit.
     pub(super) unsafe fn shared_fold(
         &mut self,
         header: &Header,
@@ -56,7 +56,8 @@ impl Node {
                 self.fastboxes.trade();
             }
             if window.at == 0 {
-                self.borrow_sources(plan)?;
+                // SAFETY: that was the first step, and equal headers mean matching plans.
+                unsafe { self.borrow_sources(plan) }?;
                 is_all_lent = self.borrowed.count() == plan.size;
             }
             let results = if is_all_lent && plan.pattern.scan.is_none() {
@@ -120,8 +121,8 @@ impl Node {
             if from == plan.rank {
                 return plan.src_at(share);
             }
-            match self.borrowed.source(from) {
-                Some(source) => source.wrapping_add(share.at),
+            match self.borrowed.block_from(from) {
+                Some(block) => block.wrapping_add(share.at),
                 None => fastboxes.with(from).cast_const(),
             }
         };

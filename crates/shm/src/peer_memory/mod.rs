@@ -56,6 +56,16 @@ const NO_ARENA: u64 = 0;
 impl Loan {
     /// What a rank publishes when it lends nothing.
     pub const NONE: Self = Self { arena: NO_ARENA, position: 0 };
+
+    /// The loan of the part of the buffer that starts `offset` bytes in.
+    pub fn advanced_by(self, offset: usize) -> Self {
+        Self { position: self.position.wrapping_add(offset as u64), ..self }
+    }
+
+    /// Whether the buffer lies in a shared array that its readers have mapped.
+    pub fn is_mapped(self) -> bool {
+        self.arena != NO_ARENA
+    }
 }
 
 /// The way in which this rank reads a lent buffer.
@@ -193,7 +203,7 @@ impl PeerMemory {
     /// Finds the buffer that `lender` has lent to this rank.
     pub fn access(&self, lender: usize, loan: Loan) -> Result<Access> {
         let position = loan.position as usize;
-        if loan.arena != NO_ARENA {
+        if loan.is_mapped() {
             // An arena is unmapped only once its lender has given up, and has then dropped the array.
             let arena = arena::with_id(loan.arena).ok_or_else(revoked)?;
             let address = arena.start().expose_provenance() + position;

@@ -4,6 +4,7 @@ use std::slice;
 use std::sync::Arc;
 
 use allcomm_reduce::{Stores, prefetch, prefetch_to_write};
+use allcomm_types::Result;
 use allcomm_types::units::CACHE_LINE;
 use bytemuck::{Pod, Zeroable};
 
@@ -21,6 +22,13 @@ pub struct RemoteBuffer {
     ring_index: u32,
 }
 
+impl RemoteBuffer {
+    /// Whether it lies in a shared array that the reader has mapped, and so is read with no system call.
+    pub fn is_mapped(&self) -> bool {
+        self.loan.is_mapped()
+    }
+}
+
 /// What came of reading a [`RemoteBuffer`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Borrowed {
@@ -33,10 +41,10 @@ pub enum Borrowed {
 }
 
 impl RingPool {
-    /// Opens the one ring to rank `to` in `context`, which is a hash. Returns `None` if there is no room or no memory.
-    pub fn open(self: &Arc<Self>, context: u64, to: usize) -> Option<RingWriter> {
+    /// Opens the one ring to rank `to` in `context`, which is a hash. It fails if there is no room or no memory.
+    pub fn open(self: &Arc<Self>, context: u64, to: usize) -> Result<RingWriter> {
         let id = self.add_ring(context, to)?;
-        Some(RingWriter { ring: HeldRing::new(self, id), tail: Tail::default(), reader: to })
+        Ok(RingWriter { ring: HeldRing::new(self, id), tail: Tail::default(), reader: to })
     }
 
     /// Finds the ring that rank `from` has opened to this one in `context`, if it has.
@@ -53,7 +61,13 @@ impl RingPool {
     /// # Safety
     /// The buffer came through a ring that this rank still holds, is that long, and has not been reported as read. `len`
     /// bytes can be written at `dst`.
-    pub unsafe fn read(&self, buffer: RemoteBuffer, dst: *mut u8, len: usize) -> Borrowed {
+    pub unsafe fn read(
+        &self,
+        buffer: RemoteBuffer,
+        dst: *mut u8,
+        len: usize,
+        stores: Stores,
+    ) -> Borrowed {
         let ring =
             RingId { writer: buffer.ring_writer as usize, index: buffer.ring_index as usize };
         // SAFETY: the memory is used only within this call.
@@ -63,7 +77,7 @@ impl RingPool {
             return Borrowed::Revoked;
         };
         // SAFETY: the caller vouches for both lengths, and a sender in this process would wait for the visit.
-        let copied = unsafe { self.peers.copy(&source, 0, dst, len, Stores::Cached) };
+        let copied = unsafe { self.peers.copy(&source, 0, dst, len, stores) };
         if !visit.end_unrevoked() {
             return Borrowed::Revoked;
         }

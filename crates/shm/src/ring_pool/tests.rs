@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use allcomm_reduce::Stores;
 use allcomm_types::units::CACHE_LINE;
 
-use super::directory::{MAX_RINGS, RingPool};
+use super::directory::{MIN_RINGS, RingPool};
 use super::ends::{Borrowed, RingWriter};
 use super::ring_memory::{LINES, STAMP};
 use crate::arena::{Share, process_token};
@@ -56,15 +57,38 @@ fn records_of_any_length_arrive_whole_even_if_their_data_looks_like_stamps() {
 #[test]
 fn a_ring_is_free_once_both_ends_have_let_go() {
     let [sender, receiver] = two_ranks();
-    for number in 1..=MAX_RINGS {
+    for number in 1..=MIN_RINGS {
         drop(sender.open(context(number), 1).unwrap());
     }
-    let one_more = context(MAX_RINGS + 1);
-    assert!(sender.open(one_more, 1).is_none());
-    assert_eq!(receiver.doorbell(), MAX_RINGS as u64);
+    let one_more = context(MIN_RINGS + 1);
+    let error = sender.open(one_more, 1).unwrap_err();
+    assert!(error.to_string().contains("all 256 of a rank's rings"), "{error}");
+    assert_eq!(receiver.doorbell(), MIN_RINGS as u64);
     // SAFETY: the ring is found only once.
     drop(unsafe { receiver.find(context(9), 0) }.unwrap());
-    assert!(sender.open(one_more, 1).is_some());
+    assert!(sender.open(one_more, 1).is_ok());
+}
+
+#[test]
+fn a_rank_of_a_large_node_has_rings_to_all_others_on_several_communicators() {
+    const RANKS: usize = 256;
+    const CONTEXTS: usize = 2;
+    let segment = Segment::private(RingPool::extent(RANKS)).unwrap();
+    let join = |rank| RingPool::new(segment.alias(), rank, RANKS).unwrap();
+    let pools = Vec::from_iter((0..RANKS).map(join));
+    let sender = RANKS - 1;
+    let mut writers = Vec::new();
+    for number in 0..CONTEXTS {
+        for (rank, pool) in pools.iter().enumerate() {
+            let record = [number as u8, rank as u8];
+            let mut writer = pools[sender].open(context(number), rank).unwrap();
+            assert!(writer.write([&record]));
+            writers.push(writer);
+            // SAFETY: each ring is found only once.
+            let mut reader = unsafe { pool.find(context(number), sender) }.unwrap();
+            assert_eq!(reader.read(|found| found.starts_with(&record)), Some(true));
+        }
+    }
 }
 
 #[test]
@@ -74,7 +98,8 @@ fn a_revoked_buffer_is_not_read() {
     let src = [7u8; 4];
     let buffer = writer.lend(src.as_ptr());
     // SAFETY: both buffers are four bytes long, and the ring is held.
-    let read = |dst: &mut [u8; 4]| unsafe { receiver.read(buffer, dst.as_mut_ptr(), 4) };
+    let read =
+        |dst: &mut [u8; 4]| unsafe { receiver.read(buffer, dst.as_mut_ptr(), 4, Stores::Cached) };
 
     let mut dst = [0; 4];
     assert_eq!(read(&mut dst), Borrowed::Whole);
@@ -100,7 +125,8 @@ fn another_process_reads_a_shared_array_until_it_is_revoked() {
     let access = receiver.peers.access(0, buffer.loan).unwrap();
     assert!(matches!(access, Access::Mapped { .. }), "{access:?}");
     // SAFETY: both buffers have three bytes from there, and the ring is held.
-    let read = |dst: &mut [u8; 3]| unsafe { receiver.read(buffer, dst.as_mut_ptr(), 3) };
+    let read =
+        |dst: &mut [u8; 3]| unsafe { receiver.read(buffer, dst.as_mut_ptr(), 3, Stores::Cached) };
 
     let mut dst = [0; 3];
     assert_eq!(read(&mut dst), Borrowed::Whole);

@@ -287,3 +287,22 @@ fn differing_headers_leave_buffers_untouched_and_ranks_in_step() {
         assert_eq!(rank.run(&usual, usual_header), Verdict::Agreed);
     });
 }
+
+#[test]
+fn varying_blocks_of_shared_arrays_take_two_steps_however_long_they_are() {
+    on_many_nodes(1, |rank| {
+        let size = rank.node.size();
+        // A relay would need a step for each of several windows. An all-to-all of these is too short for direct reads.
+        let longest = 2 * rank.chunk / WORD;
+        let lengths = Vec::from_iter((0..size).map(|from| vec![longest - from; size]));
+        for pattern in [Pattern::ALL_GATHER, Pattern::gather(0), Pattern::ALL_TO_ALL] {
+            let lengths = lengths.clone();
+            let case = Case { pattern, size, lengths, varying: true, in_place: false, seed: 1 };
+            let steps_before = rank.node.sign_on();
+            let shared = Some(&rank.shared);
+            let verdict = case.run(&mut rank.node, &Header::default(), shared, &mut rank.wait);
+            assert_eq!(verdict, Verdict::Agreed);
+            assert_eq!(rank.node.sign_on().wrapping_sub(steps_before), 2, "{case:?}");
+        }
+    });
+}

@@ -141,15 +141,9 @@ impl Messages {
         }
     }
 
-    /// Takes a receive off the list of those posted, and returns whether it was still there.
-    fn unpost(&mut self, slot: OperationSlot) -> bool {
-        let State::Receiving(incoming) = &self.entries[slot].state else { return false };
-        self.posted.remove(incoming.end.key(), slot)
-    }
-
     /// Ends a receive that is not yet matched, and frees its slot. Returns whether the operation was such a receive.
     pub fn withdraw(&mut self, slot: OperationSlot) -> bool {
-        let was_posted = self.unpost(slot);
+        let was_posted = self.posted.remove(slot);
         if was_posted {
             self.finish(slot, Err(Error::invalid("withdrawn")));
             self.collect(slot);
@@ -193,7 +187,7 @@ impl Messages {
         if std::mem::take(&mut entry.is_moving) {
             self.moving.retain(|&other| other != slot);
         }
-        self.unpost(slot);
+        self.posted.remove(slot);
         self.finish(slot, Err(error.clone()));
         true
     }
@@ -212,7 +206,7 @@ impl Messages {
 
     /// Has the unfinished operation in `slot` expect no more packets of its peer, which has left.
     fn do_without_peer(&mut self, slot: OperationSlot, cause: &Error, parting: Parting) {
-        if self.unpost(slot) {
+        if self.posted.remove(slot) {
             self.finish(slot, Err(cause.clone()));
             return;
         }

@@ -22,6 +22,7 @@ use super::message::Message;
 use super::outgoing::{self, MAX_HELD, Outgoing};
 use super::pattern::MatchPattern;
 use super::posted::Posted;
+use super::queues::Queue;
 use super::stage::{Sharing, StagePool};
 use super::tally::MessageTally;
 use super::unexpected::Unexpected;
@@ -71,6 +72,8 @@ pub(crate) struct Messages {
     unexpected: Unexpected,
     /// The operations that must be polled, oldest first.
     moving: Vec<OperationSlot>,
+    /// The operations that are over and have a hint, oldest first.
+    hinted: Queue,
     sends_by_id: FxHashMap<MessageId, OperationSlot>,
     last_id: u16,
     departed: Departures,
@@ -106,6 +109,7 @@ impl Messages {
             posted: Posted::default(),
             unexpected: Unexpected::new(settings.unreceived_limit),
             moving: Vec::new(),
+            hinted: Queue::default(),
             sends_by_id: FxHashMap::default(),
             last_id: 0,
             departed: Departures::default(),
@@ -175,7 +179,8 @@ impl Messages {
 
     /// An id that no unfinished send has, for one that needs a reply. It fails if that could never come.
     fn new_id(&mut self, end: &End) -> Result<MessageId> {
-        if end.blocks && end.peer == self.outbox.comm.rank && !self.posted.takes(end.key()) {
+        if end.blocks && end.peer == self.outbox.comm.rank && self.posted.find(end.key()).is_none()
+        {
             return Err(Error::invalid(
                 "this send to oneself would wait for ever for its receive; use send_receive, or start the receive first",
             ));
@@ -227,6 +232,12 @@ impl Messages {
         self.departed.why_none_can_come(pattern.peer, &self.outbox.comm).map(Err)
     }
 
+    /// Whether any other rank is known to have left.
+    #[inline]
+    pub fn has_departures(&self) -> bool {
+        !self.departed.is_empty()
+    }
+
     /// The messages that are waiting for a receive, in words: those from `peer` if there are any.
     pub fn unreceived(&self, peer: Option<usize>) -> Option<String> {
         self.unexpected.list(peer)
@@ -240,13 +251,32 @@ impl Messages {
     /// Takes the outcome of the operation in `slot` if that is over, and frees the slot.
     #[inline]
     pub fn collect(&mut self, slot: OperationSlot) -> Option<Result<usize>> {
-        let state = &mut self.entries[slot].state;
+        let OperationEntry { state, hint, .. } = &mut self.entries[slot];
         let State::Over(outcome) = state else { return None };
         // Taking out the outcome alone copies much less than taking the whole state would.
         let outcome = std::mem::replace(outcome, Ok(0));
         *state = State::Free;
+        if hint.take().is_some() {
+            self.hinted.remove(slot);
+        }
         self.free_slots.push(slot);
         Some(outcome)
+    }
+
+    /// Gives the operation in `slot`, unless it is over, a `hint` at where its request is.
+    #[inline]
+    pub fn set_hint(&mut self, slot: OperationSlot, hint: usize) {
+        let entry = &mut self.entries[slot];
+        if entry.state.end().is_some() {
+            entry.hint = Some(hint);
+        }
+    }
+
+    /// Takes the hint of the operation that has been over for longest, among those that have one and are not collected.
+    pub fn take_hint(&mut self) -> Option<usize> {
+        let slot = self.hinted.first()?;
+        self.hinted.remove(slot);
+        self.entries[slot].hint.take()
     }
 
     /// The message of the receive that has just been [collected](Self::collect) from `slot`.

@@ -139,7 +139,7 @@ impl Messages {
         let mut incoming = Incoming::new(end, None);
         let reply = incoming.accept(announcement, self.piece_size, &mut self.stages, &self.outbox);
         self.reply_to(announcement, reply);
-        let outcome = incoming.outcome();
+        let outcome = incoming.finish();
         if let Ok(len) = outcome {
             self.traffic.received.count(len * end.element.size(), Duration::ZERO);
         }

@@ -110,6 +110,9 @@ impl Messages {
         entry.state = State::Over(outcome);
         entry.was_behind = false;
         self.unfinished -= 1;
+        if entry.hint.is_some() {
+            self.hinted.push(slot);
+        }
         if entry.orphan.is_some() || self.has_left {
             self.finish_unattended(slot);
         }

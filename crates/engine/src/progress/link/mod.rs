@@ -214,6 +214,32 @@ impl Link {
         Ok(read > 0 || has_written || has_transport_moved || self.messages.activity != activity)
     }
 
+    /// Where a wait that has just begun looks for a message from `peer`, or with `None` from any rank.
+    #[inline]
+    pub fn sources_for(&self, peer: Option<usize>) -> PacketSources {
+        let outbox = &self.messages.outbox;
+        let is_near = match peer {
+            Some(peer) => outbox.is_near(peer),
+            None => outbox.are_all_near(),
+        };
+        if is_near { PacketSources::Rings } else { PacketSources::RingsAndTransport }
+    }
+
+    /// Reads the messages that have arrived from any rank, and moves what is under way. If all ranks are on this node, it
+    /// leaves the transport alone until it must [catch up](Self::catch_up).
+    #[inline]
+    pub fn poll_quickly(&mut self) -> Result<()> {
+        if self.sources_for(None) == PacketSources::RingsAndTransport {
+            return self.poll(Waiting::Not).map(drop);
+        }
+        self.catch_up()?;
+        let mut read = 0;
+        while read < BATCH && self.read(PacketSources::Rings, Waiting::Not)? {
+            read += 1;
+        }
+        self.advance()
+    }
+
     /// One step of a wait for a message, in which the time to look for a second packet would add to the latency. Returns
     /// whether it read one.
     #[inline]

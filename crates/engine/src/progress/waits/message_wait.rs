@@ -44,8 +44,7 @@ pub(crate) fn until<'a, T>(
     label: Label,
     mut done: impl FnMut(&mut Messages) -> Option<T>,
 ) -> (LinkGuard<'a>, Result<T>) {
-    let is_near = label.peer.is_some_and(|peer| link.messages.outbox.is_near(peer));
-    let sources = if is_near { PacketSources::Rings } else { PacketSources::RingsAndTransport };
+    let sources = link.sources_for(label.peer);
     let _timer = Timer::call(label.verb, Phase::Waiting);
     until_with(
         member,
@@ -176,6 +175,11 @@ pub(crate) struct Pauses {
 }
 
 impl Pauses {
+    /// Whether the wait has yet to use up its spins.
+    pub fn is_spinning(&self) -> bool {
+        self.turns < SPINS
+    }
+
     /// Takes one pause in a wait for a message of `member`'s, or with `None` for collectives.
     ///
     /// Only with a `label` does it keep the deadlines, and an error has then ended the communicator. Without one, an error

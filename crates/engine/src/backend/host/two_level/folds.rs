@@ -270,7 +270,7 @@ impl Folds {
         };
         let result_at = operands[..me].iter().map(|operand| operand.len).sum();
         let result = [Span { at: result_at, len: operands[me].len }];
-        let mut plan = Plan {
+        let plan = Plan {
             pattern: Pattern::reduce_scatter(reduction.in_area.partial()),
             block: first.len,
             varying: Some(Varying { outgoing: operands, incoming: &result }),
@@ -278,13 +278,6 @@ impl Folds {
             dst,
             ..Plan::empty(me, local_ranks)
         };
-        // Only equal blocks with no gaps are read in place from a shared array.
-        let in_step = |index: usize| Span { at: first.at + index * first.len, len: first.len };
-        if (0..local_ranks).all(|index| operands[index] == in_step(index)) {
-            plan.varying = None;
-            plan.src = src.wrapping_add(first.at);
-            plan.dst = dst.wrapping_add(result_at);
-        }
         // SAFETY: the caller vouches for the pieces and the room, and since all ranks cut alike their plans match.
         let _same_headers = unsafe { node.run(&Header::default(), &plan, context.waiter) }?;
         Ok(())
