@@ -95,6 +95,12 @@ pub struct Head {
 }
 
 impl Head {
+    /// Where the next record starts.
+    #[inline]
+    pub fn line<W: Words>(&self) -> usize {
+        line_of::<W>(self.position)
+    }
+
     /// Gives `take` the first line and the length of the next record, if there is one, and then frees it.
     #[inline]
     pub fn read<W: Words, T>(&mut self, ring: &W, take: impl FnOnce(usize, u64) -> T) -> Option<T> {

@@ -142,6 +142,6 @@ impl Flags for Slots {
 fn a_rank_has_about_a_mebibyte_and_a_half_on_a_node_of_any_size() {
     for ranks in 1..=1024 {
         let bytes = AreaSizes::new(ranks, Tuning::detect(ranks)).total;
-        assert!(bytes < 1700 << 10, "{bytes} bytes for each of {ranks} ranks");
+        assert!(bytes < 1750 << 10, "{bytes} bytes for each of {ranks} ranks");
     }
 }

@@ -1,7 +1,9 @@
 //! What `allcomm check` leaves out about messages: order in time, departures and failures.
 
 use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed, PeerLeft};
-use allcomm::{Config, DeviceArray, HostArray, HostRoute, Layout, Order, wait_all};
+use allcomm::{
+    Config, DeviceArray, HostArray, HostRoute, Layout, Order, Source, wait_all, wait_any,
+};
 use allcomm_launch::Job;
 
 use crate::common::{
@@ -149,6 +151,25 @@ fn mpi_every_length_arrives_whole_by_each_way_that_a_message_can_take() {
         let stats = world.stats();
         assert_eq!([stats.sent().calls(), stats.received().calls()], [15; 2]);
         assert_eq!(stats.sent().bytes(), 3 * edges.iter().sum::<usize>() as u64);
+    });
+}
+
+#[test]
+fn mpi_a_rank_that_runs_out_of_rings_says_so_once_and_its_messages_still_arrive() {
+    let use_up_rings = || {
+        let world = allcomm::init().unwrap();
+        let groups = Vec::from_iter((0..260).map(|_| world.duplicate().unwrap()));
+        for (number, group) in groups.iter().enumerate() {
+            let mut requests = [group.start_receive_any(vec![0], Source::Any, None)];
+            group.send(&[number], 0, 0).unwrap();
+            assert_eq!(wait_any(&mut requests), Some(0));
+            assert_eq!(wait_all(requests).unwrap(), [[number]]);
+        }
+    };
+    Job::new(1).test_outcome(use_up_rings, |outcome| {
+        outcome.assert_success();
+        let warning = "take a slower way: all 256 of a rank's rings";
+        assert_eq!(outcome.output().matches(warning).count(), 1);
     });
 }
 

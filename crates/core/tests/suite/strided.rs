@@ -1,13 +1,13 @@
 //! ndarray's arrays in either order, and its strided views.
 
 use allcomm::ErrorKind::{InvalidArgument, Mismatch};
-use allcomm::{Communicator, Halo, Op, Order, Parts};
+use allcomm::{Communicator, Config, DeviceArray, Halo, Op, Order, Parts};
 use allcomm_launch::Job;
 use fastrand::Rng;
 use ndarray::{Array, Array1, Array2, ArrayD, Axis, IxDyn, ShapeBuilder, Slice, arr1, s};
 
 use crate::common::limits::forbid_ptrace;
-use crate::common::{fails, on_host_routes, on_threads};
+use crate::common::{StagedRank, fails, on_host_routes, on_threads};
 
 fn numbered(rank: usize, order: Order) -> Array2<usize> {
     let shape = (4, 6).set_f(order == Order::Fortran);
@@ -354,5 +354,24 @@ fn mpi_strided_messages_arrive_whether_or_not_the_kernel_allows_reads() {
         check_strided_message(&world, 50_000, |at| at);
         forbid_ptrace();
         check_strided_message(&world, 50_000, |at| at);
+    });
+}
+
+#[test]
+fn mpi_a_strided_message_goes_to_a_gpu_and_back() {
+    Job::new(2).test(|| {
+        let StagedRank { world, stream, .. } = StagedRank::join(Config::new());
+        for len in [10, 100_000] {
+            if world.rank() == 0 {
+                let mut pairs = Array2::from_shape_fn((len, 2), |(row, column)| row * column);
+                world.send(&pairs.column(1), 1, 0).unwrap();
+                world.receive(&mut pairs.column_mut(0), 1, 0).unwrap();
+                assert!(pairs.column(0).iter().copied().eq(0..len));
+            } else {
+                let mut array = DeviceArray::<usize>::zeros(&stream, len).unwrap();
+                world.receive(&mut array, 0, 0).unwrap();
+                world.send(&array, 0, 0).unwrap();
+            }
+        }
     });
 }

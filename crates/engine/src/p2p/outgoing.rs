@@ -56,10 +56,10 @@ pub(super) unsafe fn announce(
         Delivery::InPieces
     };
     announcement::send(outbox, end, id, delivery, contents)?;
-    if end.blocks
-        && let Some(ring) = outbox.ring(end.peer)
-    {
-        ring.prepare(contents.len());
+    match outbox.ring(end.peer) {
+        Some(ring) if end.blocks => ring.prepare(contents.len()),
+        Some(ring) if !end.is_attended => ring.prepare_burst(),
+        _ => {}
     }
     Ok(delivery)
 }

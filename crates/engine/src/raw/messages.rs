@@ -343,6 +343,8 @@ impl Communicator {
                 let mut link = self.member().link();
                 // SAFETY: the caller lends the buffer until the operation is over, and that keeps the copy as long.
                 let started = unsafe { self.begin(&mut link, &message_end, Some(&end), 0) };
+                // Unlocking waits until a packet that was sent has been stored, and the peer's can be on its way meanwhile.
+                link.inbox.prefetch();
                 self.member().unlock_and_wake_watchdog(link);
                 started
             }

@@ -391,6 +391,14 @@ impl Inbox {
         })
     }
 
+    /// Starts fetching the next packet of the ring that was read last, in case it has come.
+    #[inline]
+    pub fn prefetch(&self) {
+        if let Some(reader) = self.readers.get(self.next) {
+            reader.prefetch();
+        }
+    }
+
     #[cold]
     fn find_rings(&mut self) {
         let rings = self.rings.as_ref().expect("the doorbell has rung");

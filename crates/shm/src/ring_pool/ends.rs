@@ -164,6 +164,16 @@ impl RingWriter {
         prefetch_to_write(second_line, len / CACHE_LINE * CACHE_LINE);
     }
 
+    /// Starts taking a line that a burst of short records will soon reach out of the reader's cache. Otherwise the lock
+    /// that a writer releases after each record would wait for that.
+    #[inline]
+    pub fn prepare_burst(&self) {
+        /// The line is far enough ahead to have come by then, and to lie beyond what the reader's CPU fetches.
+        const AHEAD: usize = 8;
+        let line = (self.tail.line::<RingMemory>() + AHEAD) % LINES;
+        prefetch_to_write(self.ring.memory.line(line), CACHE_LINE);
+    }
+
     #[inline]
     pub(crate) fn mailbox(&self) -> Mailbox<'_> {
         self.ring.memory.mailbox()
@@ -202,6 +212,12 @@ impl RingReader {
     #[inline]
     pub(crate) fn mailbox(&self) -> Mailbox<'_> {
         self.ring.memory.mailbox()
+    }
+
+    /// Starts fetching the first line of the next record, in case that has been written.
+    #[inline]
+    pub fn prefetch(&self) {
+        prefetch(self.ring.memory.line(self.head.line::<RingMemory>()));
     }
 
     /// Gives `take` the next record, if there is one, with up to a line of other bytes behind it.
