@@ -349,7 +349,7 @@ pub(crate) struct Inbox {
     rings: Option<Arc<Rings>>,
     /// The rings found so far.
     readers: Vec<RingReader>,
-    /// For each local rank, whether its ring has been found. The list is empty until the first search.
+    /// For each local rank, whether its ring has been found.
     has_found: Vec<bool>,
     /// The pool's doorbell at the last search for rings. A writer changes it when it opens one.
     doorbell: u64,
@@ -376,6 +376,7 @@ impl Inbox {
 
     /// Has the inbox look for packets in `rings` too. It is called at most once.
     pub fn use_rings(&mut self, rings: Arc<Rings>) {
+        self.has_found = vec![false; rings.places().len()];
         self.rings = Some(rings);
     }
 
@@ -403,7 +404,6 @@ impl Inbox {
     fn find_rings(&mut self) {
         let rings = self.rings.as_ref().expect("the doorbell has rung");
         self.doorbell = rings.pool.doorbell();
-        self.has_found.resize(rings.places().len(), false);
         for (&place, has_found) in rings.places().iter().zip(&mut self.has_found) {
             if !*has_found {
                 // SAFETY: only this inbox has this context, and it has no ring from that rank.
