@@ -62,7 +62,7 @@ impl<T: Plain> Halo<T> {
     ///
     /// Ids count the owned cells of all ranks, in rank order. A field holds this rank's `owned_count` cells, and then
     /// a ghost for each of `ghost_ids`. Those may be in any order, repeat, or be the rank's own. Setting up takes
-    /// `log P` rounds, and no table of all ranks.
+    /// `O(log P)` short messages, and one to each owner. It is quickest if each owner's ghosts follow each other.
     ///
     /// ```
     /// # let world = allcomm::init()?;

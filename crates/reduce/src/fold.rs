@@ -76,15 +76,31 @@ struct FoldOperands<'a> {
     streams: bool,
 }
 
+/// The operands of a loop that is compiled for each type and operator.
+pub(crate) trait Kernel {
+    /// Folds elements of type `T` with operator `O`. `N` of them are a tile.
+    ///
+    /// # Safety
+    /// The operands are valid for elements of type `T`.
+    unsafe fn run<T: Stored, O: Operator<T::Wide>, const N: usize>(&self);
+}
+
+impl Kernel for FoldOperands<'_> {
+    unsafe fn run<T: Stored, O: Operator<T::Wide>, const N: usize>(&self) {
+        // SAFETY: the caller promises operands that are valid for that type.
+        unsafe { run::<T, O, N>(self) }
+    }
+}
+
 /// Runs the kernel for `reduction`. Types that give the same bits share one: signed and unsigned sums, complex and real sums.
 ///
 /// # Safety
 /// The operands are valid for the reduction's elements.
-unsafe fn dispatch(reduction: Reduction, operands: &FoldOperands) {
+pub(crate) unsafe fn dispatch<K: Kernel>(reduction: Reduction, operands: &K) {
     use ElementType::*;
     macro_rules! kernel {
         ($stored:ty, $op:ty) => {
-            run::<$stored, $op, { TILE / size_of::<$stored>() }>
+            K::run::<$stored, $op, { TILE / size_of::<$stored>() }>
         };
     }
     macro_rules! by_type {
@@ -114,7 +130,7 @@ unsafe fn dispatch(reduction: Reduction, operands: &FoldOperands) {
             }
         };
     }
-    let kernel: unsafe fn(&FoldOperands) = match reduction.op() {
+    let kernel: unsafe fn(&K) = match reduction.op() {
         Op::Min if reduction.index().is_some() => located!(Min),
         Op::Max if reduction.index().is_some() => located!(Max),
         Op::Sum => by_type!(Sum; I8 | U8 => u8, I16 | U16 => u16, I32 | U32 => u32,

@@ -18,7 +18,7 @@ use crate::model::outcome::Outcome;
 use crate::model::parts::{Cuts, Cutter, Parts, Tables};
 use crate::model::route::Route;
 use crate::model::rows::{KeyRange, UsedArrays};
-use crate::progress::sparse::KeyRanges;
+use crate::progress::sparse;
 use crate::progress::team::Team;
 
 /// How a source is cut.
@@ -73,6 +73,13 @@ struct Source<'a> {
     is_sparse: bool,
 }
 
+impl<'a> Source<'a> {
+    fn of(arguments: &Arguments<'a>, sent: Sent) -> Self {
+        let array = arguments.src.expect("it has a source");
+        Self { array, is_sparse: matches!(sent, Sent::Sparse(_)) }
+    }
+}
+
 /// Makes a blocking call, and returns the number of elements from each sender, or nothing on a rank that doesn't receive.
 /// The source is valid and not strided, and the arguments' destination is not looked at.
 pub(crate) fn perform(
@@ -81,12 +88,26 @@ pub(crate) fn perform(
     sent: Sent,
     allocate: Allocate,
 ) -> Result<Vec<usize>> {
-    let array = arguments.src.expect("it has a source");
-    let source = Source { array, is_sparse: matches!(sent, Sent::Sparse(_)) };
+    let source = Source::of(arguments, sent);
     engine.with_tables(|engine, tables| {
         let Described { call, work } =
             describe(arguments, sent, tables, engine.comm().rank, engine.comm().size());
         engine.perform(&call, |engine| run(engine, &call, work, tables, source, allocate))
+    })
+}
+
+/// Does what [`perform`] does, as a step of another call on which the ranks have agreed.
+pub(super) fn within_call(
+    engine: &mut Engine,
+    arguments: &Arguments,
+    sent: Sent,
+    allocate: Allocate,
+) -> Outcome<Vec<usize>> {
+    let source = Source::of(arguments, sent);
+    engine.with_tables(|engine, tables| {
+        let Described { call, work } =
+            describe(arguments, sent, tables, engine.comm().rank, engine.comm().size());
+        run(engine, &call, work, tables, source, allocate)
     })
 }
 
@@ -261,7 +282,7 @@ fn route_lengths(team: Team, outgoing: &[Span], incoming: &mut Vec<Span>) -> Out
     }
     incoming.resize(team.comm().size(), Span::default());
     let arrived =
-        KeyRanges::of_ranks(team).route(team, announcements, |announcement| announcement.to)?;
+        sparse::route(team, announcements, |announcement| announcement.to)?;
     for AnnouncedLength { from, bytes, .. } in arrived {
         incoming[from].len = bytes;
     }

@@ -20,6 +20,7 @@ pub(crate) mod queue;
 mod reentry;
 mod runs;
 mod scratch;
+mod set_up;
 mod shared;
 mod side_stream;
 pub(crate) mod started;

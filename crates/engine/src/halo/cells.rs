@@ -5,14 +5,14 @@
 
 use std::iter::zip;
 use std::ops::Range;
+use std::sync::Arc;
 
-use allcomm_types::{Order, Result};
-use rustc_hash::FxHashSet;
+use allcomm_reduce::{Stores, fold, fold_listed};
+use allcomm_types::{Order, Reduction};
 
-use crate::model::fallible::out_of_memory;
 use crate::model::walk::{self, Dimension};
 
-/// A stretch of a list in which no cell comes twice.
+/// A stretch of a list.
 #[derive(Debug)]
 struct Run {
     positions: Range<usize>,
@@ -22,10 +22,10 @@ struct Run {
 /// Where the cells of a run lie in the field.
 #[derive(Debug)]
 enum Spacing {
-    /// They lie along the `axes`, slowest first, and the first cell is `offset` bytes into the field.
+    /// They lie along the `axes`, slowest first, and the first cell is `offset` bytes into the field. None comes twice.
     Block { offset: usize, axes: Box<[Dimension]> },
-    /// Their indices are in [`Cells::indices`], at the run's positions.
-    Listed,
+    /// Their indices are in `indices`, from `first` on. A rank's edges share one list, so that none is copied.
+    Listed { indices: Arc<Vec<usize>>, first: usize },
 }
 
 /// A list of cells of a field. A cell may come more than once.
@@ -34,14 +34,12 @@ pub(crate) struct Cells {
     /// The bytes of one cell.
     cell_size: usize,
     runs: Vec<Run>,
-    /// The index of each cell, if the runs are [listed](Spacing::Listed). Either all runs are, or none.
-    indices: Vec<usize>,
     len: usize,
 }
 
 impl Cells {
     pub fn none(cell_size: usize) -> Self {
-        Self { cell_size, runs: Vec::new(), indices: Vec::new(), len: 0 }
+        Self { cell_size, runs: Vec::new(), len: 0 }
     }
 
     /// The cells whose indices are in `range`.
@@ -100,27 +98,17 @@ impl Cells {
         }
     }
 
-    /// The cells at those `indices`, in that order.
-    pub fn listed(cell_size: usize, indices: Vec<usize>) -> Result<Self> {
-        if let [first, .., last] = indices[..]
-            && indices.iter().copied().eq(first..last + 1)
+    /// The cells at one `part` of the `indices`, in that order.
+    pub fn listed(cell_size: usize, indices: &Arc<Vec<usize>>, part: Range<usize>) -> Self {
+        let listed = &indices[part.clone()];
+        if let [first, .., last] = *listed
+            && listed.iter().copied().eq(first..last + 1)
         {
-            return Ok(Self::consecutive(cell_size, first..last + 1));
+            return Self::consecutive(cell_size, first..last + 1);
         }
         let mut cells = Self::none(cell_size);
-        while cells.len < indices.len() {
-            // A run ends just before the first cell that it has had already.
-            let mut seen = FxHashSet::default();
-            for &index in &indices[cells.len..] {
-                seen.try_reserve(1).map_err(out_of_memory)?;
-                if !seen.insert(index) {
-                    break;
-                }
-            }
-            cells.runs.try_reserve(1).map_err(out_of_memory)?;
-            cells.add_run(Spacing::Listed, seen.len());
-        }
-        Ok(Self { indices, ..cells })
+        cells.add_run(Spacing::Listed { indices: indices.clone(), first: part.start }, part.len());
+        cells
     }
 
     fn add_run(&mut self, pattern: Spacing, len: usize) {
@@ -135,17 +123,14 @@ impl Cells {
         self.len
     }
 
-    /// Cuts all positions into ranges in which no cell comes twice.
-    pub fn distinct(&self) -> impl Iterator<Item = Range<usize>> {
-        self.runs.iter().map(|run| run.positions.clone())
-    }
-
-    /// Appends the index of each cell. It allocates nothing if `indices` has room for them.
-    pub fn list(&self, indices: &mut Vec<usize>) {
-        indices.extend(&self.indices);
+    /// Appends the index of each cell. It allocates nothing if `list` has room for them.
+    pub fn list(&self, list: &mut Vec<usize>) {
         for run in &self.runs {
-            if let Spacing::Block { offset, axes } = &run.pattern {
-                self.list_block(*offset, axes, indices);
+            match &run.pattern {
+                Spacing::Block { offset, axes } => self.list_block(*offset, axes, list),
+                Spacing::Listed { indices, first } => {
+                    list.extend(&indices[*first..][..run.positions.len()]);
+                }
             }
         }
     }
@@ -178,6 +163,45 @@ impl Cells {
     pub unsafe fn unpack(&self, fields: &[*mut u8], positions: Range<usize>, packed: *const u8) {
         // SAFETY: the caller lends writable fields with these cells, and the cells at `packed`, which are only read.
         unsafe { self.copy::<false>(fields, positions, packed.cast_mut()) }
+    }
+
+    /// Reduces the packed `values` into these cells of a `field`, in the order of the list.
+    ///
+    /// # Safety
+    /// The field has these cells, can be written, and has the type of the `reduction`. There is a value for each cell, and
+    /// `scratch` has room for as many. The three don't overlap.
+    pub unsafe fn accumulate(
+        &self,
+        field: *mut u8,
+        values: *const u8,
+        reduction: Reduction,
+        scratch: *mut u8,
+    ) {
+        let size = self.cell_size;
+        for Run { positions, pattern } in &self.runs {
+            let values = values.wrapping_add(positions.start * size);
+            let bytes = positions.len() * size;
+            // SAFETY: both callers below pass a place for the run's cells, and our caller has a value for each.
+            let fold_into = |totals: *mut u8| unsafe {
+                fold(reduction, 2, &[totals.cast_const(), values], totals, bytes, Stores::Cached);
+            };
+            match pattern {
+                Spacing::Listed { indices, first } => {
+                    let indices = &indices[*first..][..positions.len()];
+                    // SAFETY: the caller lends a field that has the listed cells, and a value for each.
+                    unsafe { fold_listed(reduction, size, indices, values, field) };
+                }
+                Spacing::Block { offset, axes } if is_contiguous(axes, size) => {
+                    fold_into(field.wrapping_add(*offset));
+                }
+                // SAFETY: the caller lends a field that has the block, and scratch memory with room for it.
+                Spacing::Block { .. } => unsafe {
+                    self.pack(&[field], positions.clone(), scratch);
+                    fold_into(scratch);
+                    self.unpack(&[field], positions.clone(), scratch);
+                },
+            }
+        }
     }
 
     /// Copies the cells at some `positions` to `packed` if it `PACKS`, and otherwise from there.
@@ -215,8 +239,8 @@ impl Cells {
                     Spacing::Block { offset, axes } => unsafe {
                         walk::strided::<PACKS>(size, axes, in_run, field.add(*offset), packed)
                     },
-                    Spacing::Listed => {
-                        let indices = &self.indices[run_start..run_end][in_run];
+                    Spacing::Listed { indices, first } => {
+                        let indices = &indices[*first..][in_run];
                         // SAFETY: the caller's field has the listed cells, and `packed` has a cell for each position left.
                         unsafe { walk::listed::<PACKS>(size, indices, field, packed) }
                     }
@@ -232,5 +256,14 @@ impl Cells {
             return &self.runs;
         }
         &self.runs[self.runs.partition_point(|run| run.positions.end <= position)..]
+    }
+}
+
+/// Whether the cells along a block's `axes` follow each other with no gap.
+fn is_contiguous(axes: &[Dimension], cell_size: usize) -> bool {
+    match axes {
+        [] => true,
+        [only] => only.stride == cell_size as isize,
+        _ => false,
     }
 }

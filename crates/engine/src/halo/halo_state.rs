@@ -4,7 +4,6 @@ use std::iter::zip;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allcomm_reduce::{Stores, fold};
 use allcomm_types::{Reduction, Result};
 
 use super::edge::Edge;
@@ -184,20 +183,12 @@ impl HaloState {
         for (edge, state) in zip(&*self.edges, &mut self.states) {
             let cells = &edge.cells.owned;
             // The outgoing buffer is idle by now, and has room for either kind of cell.
-            let totals = state.outgoing.cell(0);
+            let scratch = state.outgoing.cell(0);
             for (number, &field) in fields.iter().enumerate() {
-                // A cell that came twice in one pass would lose one of its ghosts.
-                for run in cells.distinct() {
-                    let ghosts = state.incoming.cell(number * cells.len() + run.start);
-                    let operands = [totals.cast_const(), ghosts.cast_const()];
-                    let bytes = run.len() * self.cell_size;
-                    // SAFETY: the caller lends the field, which has these cells, and `totals` has room for them.
-                    unsafe { cells.pack(&[field], run.clone(), totals) };
-                    // SAFETY: both operands hold that many bytes of the reduction's type, and the result replaces the first.
-                    unsafe { fold(reduction, 2, &operands, totals, bytes, Stores::Cached) };
-                    // SAFETY: the caller lets us write the field, and `totals` has a value for each of these cells.
-                    unsafe { cells.unpack(&[field], run, totals) };
-                }
+                let ghosts = state.incoming.cell(number * cells.len());
+                // SAFETY: the caller lends the field, which has these cells and the reduction's type, and has had a ghost for
+                // each cell brought into the incoming buffer.
+                unsafe { cells.accumulate(field, ghosts, reduction, scratch) };
             }
         }
     }

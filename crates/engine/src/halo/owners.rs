@@ -1,108 +1,200 @@
 //! Finding the edges of a mesh, in which a rank knows its ghosts only by their ids.
 //!
-//! Ids count the owned cells of all ranks, in rank order. Each rank sends a request for each of its ghosts towards the owner
-//! of the id. An owner learns from those which of its cells each neighbour needs, and answers each with the first id that it
-//! owns. From the answers a rank learns who owns each ghost. Both trips take `log2 P` rounds, and no table of all ranks.
+//! Ids count the owned cells of all ranks, in rank order. The ranks gather those counts, from which each works out who owns
+//! its ghosts. It then sends each owner the ids that it needs, in one sparse all-to-all. Cells travel in the order of the
+//! asker's ghosts, so nothing is sorted, and an id may repeat.
 
-use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
 
-use allcomm_types::{Error, Result};
-use bytemuck::{Pod, Zeroable};
-use rustc_hash::FxHashMap;
+use allcomm_types::{Error, Result, zeroed_vec};
 
 use super::cells::Cells;
 use super::edge::{ByKind, SharedCells};
-use crate::model::fallible::{self, out_of_memory};
+use crate::engine::calls::Engine;
 use crate::model::outcome::Outcome;
-use crate::progress::sparse::KeyRanges;
-use crate::progress::team::Team;
 
-/// What a rank asks of the owner of one ghost.
-///
-/// Both ends sort the requests, and that is the order in which the cells travel. Repeats of an id sort last, so that a list
-/// falls into few runs with no cell twice.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct GhostRequest {
-    asker: usize,
-    /// How many of the asker's earlier ghosts have the same id.
-    repeats: usize,
-    /// The ghost's index among the asker's ghosts.
-    ghost: usize,
-    id: usize,
+/// Which ids each rank owns.
+struct Owners {
+    /// Each rank's first id, and then the number of all ids.
+    firsts: Vec<usize>,
+    /// The number of ranks over that of ids, as a fraction of 2^64.
+    ranks_per_id: u64,
 }
 
-/// What an owner tells each rank that has asked for some of its cells.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
-#[repr(C)]
-struct Answer {
-    first_id: usize,
-    owner: usize,
-    asker: usize,
-}
-
-/// The requests for the ghosts of `rank`, sorted.
-pub(super) fn requests(rank: usize, ghost_ids: &[usize]) -> Result<Vec<GhostRequest>> {
-    let mut requests = fallible::with_capacity(ghost_ids.len())?;
-    let mut seen = FxHashMap::<usize, usize>::default();
-    for (ghost, &id) in ghost_ids.iter().enumerate() {
-        seen.try_reserve(1).map_err(out_of_memory)?;
-        let repeats = seen.entry(id).or_default();
-        requests.push(GhostRequest { asker: rank, repeats: *repeats, ghost, id });
-        *repeats += 1;
+impl Owners {
+    fn new(owned_counts: &[usize]) -> Self {
+        let mut firsts = Vec::with_capacity(owned_counts.len() + 1);
+        let mut total = 0usize;
+        for &count in owned_counts {
+            firsts.push(total);
+            total = total.saturating_add(count);
+        }
+        firsts.push(total);
+        let ranks_per_id = ((owned_counts.len() as u128) << u64::BITS) / total.max(1) as u128;
+        Self { firsts, ranks_per_id: ranks_per_id.try_into().unwrap_or(u64::MAX) }
     }
-    requests.sort_unstable();
-    Ok(requests)
+
+    fn ranks(&self) -> usize {
+        self.firsts.len() - 1
+    }
+
+    fn total(&self) -> usize {
+        self.firsts[self.ranks()]
+    }
+
+    #[inline]
+    fn ids_of(&self, rank: usize) -> Range<usize> {
+        self.firsts[rank]..self.firsts[rank + 1]
+    }
+
+    /// The owner of an `id` that is below the total. Meshes are cut about evenly, so a guess mostly saves the search.
+    #[inline]
+    fn of(&self, id: usize) -> usize {
+        let guess = ((id as u128 * u128::from(self.ranks_per_id)) >> u64::BITS) as usize;
+        if self.ids_of(guess).contains(&id) {
+            return guess;
+        }
+        self.firsts.partition_point(|&first| first <= id) - 1
+    }
+
+    /// Fails if a ghost of `rank` has an id that nobody owns.
+    fn expect_all(&self, rank: usize, ghost_ids: &[usize]) -> Result<()> {
+        let total = self.total();
+        let Some(ghost) = ghost_ids.iter().position(|&id| id >= total) else { return Ok(()) };
+        let id = ghost_ids[ghost];
+        let message = format!(
+            "ghost {ghost} of rank {rank} has the id {id}, but the ranks own {total} cells in all"
+        );
+        Err(Error::invalid(message).blaming([rank]))
+    }
 }
 
-/// The cells that this rank shares with each neighbour. All ranks call it together.
+/// A rank's ghosts, grouped by their owners.
+struct Requests {
+    /// The rank of each owner and the number of its ghosts, in the order of the groups.
+    groups: Vec<(usize, usize)>,
+    /// It is `None` if the program's own list is grouped, as a sorted one is.
+    regrouped: Option<Regrouped>,
+}
+
+/// Ghosts that have been put in the order of their owners.
+struct Regrouped {
+    ids: Vec<usize>,
+    /// Where each lies in a field.
+    indices: Arc<Vec<usize>>,
+}
+
+impl Requests {
+    /// Groups the ghosts of `rank`, which follow `owned_count` cells in its fields.
+    fn new(owners: &Owners, rank: usize, owned_count: usize, ghost_ids: &[usize]) -> Result<Self> {
+        if let Some(groups) = Self::groups_as_listed(owners, ghost_ids) {
+            return Ok(Self { groups, regrouped: None });
+        }
+        owners.expect_all(rank, ghost_ids)?;
+        let mut counts = vec![0; owners.ranks()];
+        for &id in ghost_ids {
+            counts[owners.of(id)] += 1;
+        }
+        let mut groups = Vec::new();
+        let mut next_places = Vec::with_capacity(counts.len());
+        let mut start = 0;
+        for (owner, &count) in counts.iter().enumerate() {
+            if count > 0 {
+                groups.push((owner, count));
+            }
+            next_places.push(start);
+            start += count;
+        }
+
+        let mut ids = zeroed_vec(ghost_ids.len())?;
+        let mut indices = zeroed_vec(ghost_ids.len())?;
+        for (ghost, &id) in ghost_ids.iter().enumerate() {
+            let place = &mut next_places[owners.of(id)];
+            ids[*place] = id;
+            indices[*place] = owned_count + ghost;
+            *place += 1;
+        }
+        Ok(Self { groups, regrouped: Some(Regrouped { ids, indices: Arc::new(indices) }) })
+    }
+
+    /// The groups, if every id has an owner, and each owner's ghosts follow each other.
+    fn groups_as_listed(owners: &Owners, mut ghost_ids: &[usize]) -> Option<Vec<(usize, usize)>> {
+        let mut groups = Vec::new();
+        let mut has_group = vec![false; owners.ranks()];
+        while let Some(&first) = ghost_ids.first() {
+            if first >= owners.total() {
+                return None;
+            }
+            let owner = owners.of(first);
+            if has_group[owner] {
+                return None;
+            }
+            has_group[owner] = true;
+            let owned = owners.ids_of(owner);
+            let count = ghost_ids.iter().take_while(|id| owned.contains(id)).count();
+            groups.push((owner, count));
+            ghost_ids = &ghost_ids[count..];
+        }
+        Some(groups)
+    }
+}
+
+/// The cells that this rank shares with each neighbour. All ranks call it together, inside a call on which they have agreed.
 ///
-/// A field has `owned_count` cells, and then a ghost for each of `ghost_ids`, from which the [`requests`] were made.
+/// A field has `owned_count` cells, and then a ghost for each of `ghost_ids`.
 pub(super) fn shared_cells(
-    team: Team,
+    engine: &mut Engine,
     cell_size: usize,
     owned_count: usize,
     ghost_ids: &[usize],
-    own_requests: Vec<GhostRequest>,
 ) -> Outcome<SharedCells> {
-    let rank = team.comm().rank;
-    let ids = KeyRanges::new(team, owned_count)?;
-    team.all_ok(expect_owners(rank, ghost_ids, ids.total))?;
-    let first_id = ids.own.start as usize;
-    let mut indices = BTreeMap::<usize, ByKind<Vec<usize>>>::new();
+    let rank = engine.comm().rank;
+    engine.set_up_host()?;
+    let owners = Owners::new(&engine.gather_from_all(owned_count)?);
+    let requests = Requests::new(&owners, rank, owned_count, ghost_ids);
+    let Requests { groups, regrouped } = engine.refuse_if_any_failed(requests)?;
+    let ids = regrouped.as_ref().map_or(ghost_ids, |regrouped| &regrouped.ids);
+    let (mut asked, counts) = engine.send_to_some(ids, &groups)?;
 
-    let outgoing = fallible::collect(own_requests.iter().copied())?;
-    let mut asked = ids.route(team, outgoing, |request| request.id)?;
-    asked.sort_unstable();
-    for request in asked {
-        let owned = &mut indices.entry(request.asker).or_default().owned;
-        fallible::push(owned, request.id - first_id)?;
+    let first_id = owners.ids_of(rank).start;
+    for id in &mut asked {
+        *id -= first_id;
     }
-
-    let outgoing = indices.keys().map(|&asker| Answer { first_id, owner: rank, asker }).collect();
-    let mut answers = KeyRanges::of_ranks(team).route(team, outgoing, |answer| answer.asker)?;
-    answers.sort_unstable();
-    for request in own_requests {
-        let after_owner = answers.partition_point(|answer| answer.first_id <= request.id);
-        let ghosts = &mut indices.entry(answers[after_owner - 1].owner).or_default().ghosts;
-        fallible::push(ghosts, owned_count + request.ghost)?;
-    }
-
+    let asked = Arc::new(asked);
+    let no_cells = || ByKind { owned: Cells::none(cell_size), ghosts: Cells::none(cell_size) };
     let mut shared = SharedCells::new();
-    for (peer, indices) in indices {
-        let owned = Cells::listed(cell_size, indices.owned)?;
-        let ghosts = Cells::listed(cell_size, indices.ghosts)?;
-        shared.insert(peer, ByKind { owned, ghosts });
+    let mut start = 0;
+    for (asker, count) in counts.into_iter().enumerate().filter(|&(_, count)| count > 0) {
+        let cells = Cells::listed(cell_size, &asked, start..start + count);
+        shared.entry(asker).or_insert_with(no_cells).owned = cells;
+        start += count;
+    }
+
+    let mut start = 0;
+    for (owner, count) in groups {
+        let end = start + count;
+        shared.entry(owner).or_insert_with(no_cells).ghosts = match &regrouped {
+            Some(regrouped) => Cells::listed(cell_size, &regrouped.indices, start..end),
+            None => Cells::consecutive(cell_size, owned_count + start..owned_count + end),
+        };
+        start = end;
     }
     Ok(shared)
 }
 
-/// Fails if a ghost of `rank` has an id beyond the `total` cells that the ranks own.
-fn expect_owners(rank: usize, ghost_ids: &[usize], total: u128) -> Result<()> {
-    let Some(ghost) = ghost_ids.iter().position(|&id| id as u128 >= total) else { return Ok(()) };
-    let id = ghost_ids[ghost];
-    let message = format!(
-        "ghost {ghost} of rank {rank} has the id {id}, but the ranks own {total} cells in all"
-    );
-    Err(Error::invalid(message).blaming([rank]))
+#[test]
+fn every_id_finds_its_owner_however_the_mesh_is_cut() {
+    let cuts: [&[usize]; 5] =
+        [&[5, 5, 5], &[0, 0, 1, 0], &[1, 1, 1], &[100, 0, 1, 2, 0], &[3, 1 << 62, 0, 1 << 62, 7]];
+    for counts in cuts {
+        let owners = Owners::new(counts);
+        let mut first = 0;
+        for (rank, &count) in counts.iter().enumerate().filter(|&(_, &count)| count > 0) {
+            for id in [first, first + count / 2, first + count - 1] {
+                assert_eq!(owners.of(id), rank, "id {id} of {counts:?}");
+            }
+            first += count;
+        }
+    }
 }

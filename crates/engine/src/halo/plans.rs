@@ -14,11 +14,12 @@ use super::handle::{Halo, Interior};
 use super::neighbourhood::Neighbourhood;
 use super::owners;
 use super::payload::MAX_CELL;
+use crate::engine::calls::Engine;
 use crate::engine::communicator::Communicator;
 use crate::model::call::{Call, digest};
 use crate::model::collective::Collective;
 use crate::model::outcome::Outcome;
-use crate::progress::team::Team;
+use crate::progress::member::Member;
 
 impl Communicator {
     /// Cuts a grid among the ranks.
@@ -56,7 +57,7 @@ impl Communicator {
             let (field, layout) = engine.agree(&call, plan_field(), &note)?;
             let shared = field.shared_cells(element.size());
             let interior = Interior::Block { grid: grid.clone(), widths: widths.into() };
-            self.finish_halo(engine.team(), element, layout, interior, shared)
+            self.finish_halo(engine, element, layout, interior, shared)
         })
     }
 
@@ -68,34 +69,28 @@ impl Communicator {
         ghost_ids: &[usize],
     ) -> Result<Halo> {
         let call = Call { element: Some(element), ..Call::bare(Collective::IndexedHalo) };
-        let plan_field = || {
-            let len = owned_count.saturating_add(ghost_ids.len());
-            let layout = field_layout(&[len], Order::C, element)?;
-            Ok((layout, owners::requests(self.rank(), ghost_ids)?))
-        };
+        let len = owned_count.saturating_add(ghost_ids.len());
         self.perform(&call, |engine| {
             let _timer = Timer::of(Phase::SetUp);
-            let (layout, requests) = engine.agree(&call, plan_field(), &"")?;
-            let team = engine.team();
-            let shared =
-                owners::shared_cells(team, element.size(), owned_count, ghost_ids, requests)?;
-            self.finish_halo(team, element, layout, Interior::First(owned_count), shared)
+            let layout = engine.agree(&call, field_layout(&[len], Order::C, element), &"")?;
+            let shared = owners::shared_cells(engine, element.size(), owned_count, ghost_ids)?;
+            self.finish_halo(engine, element, layout, Interior::First(owned_count), shared)
         })
     }
 
     /// Makes a halo once its `shared` cells are known. If that fails on any rank, it fails on all.
     fn finish_halo(
         &self,
-        team: Team,
+        engine: &mut Engine,
         element: Datatype,
         layout: Layout,
         interior: Interior,
         shared: SharedCells,
     ) -> Outcome<Halo> {
-        open_lanes(team, shared.keys().copied())?;
-        let id = team.history.number() as u32;
+        open_lanes(engine, self.member(), shared.keys().copied())?;
+        let id = engine.history.number() as u32;
         let edges = Edge::all(shared).into();
-        team.all_ok(Halo::new(self.share(), id, element, layout, interior, edges))
+        engine.refuse_if_any_failed(Halo::new(self.share(), id, element, layout, interior, edges))
     }
 }
 
@@ -122,9 +117,8 @@ fn field_layout(shape: &[usize], order: Order, element: Datatype) -> Result<Layo
 /// Opens a lane to each of the `neighbours` that has none. All ranks call it together.
 ///
 /// The new lanes inside a node get rings, unless some rank can't open one. Then they all use the transport.
-fn open_lanes(team: Team, neighbours: impl Iterator<Item = usize>) -> Result<()> {
-    let member = team.member;
-    let context = digest((team.comm().context, "halos", team.history.number()));
+fn open_lanes(engine: &mut Engine, member: &Member, neighbours: impl Iterator<Item = usize>) -> Outcome<()> {
+    let context = digest((member.comm().context, "halos", engine.history.number()));
     // Each rank opens the rings that it will write, and once all have, finds those that it will read.
     let mut opened = Vec::new();
     for peer in neighbours {
@@ -138,7 +132,7 @@ fn open_lanes(team: Team, neighbours: impl Iterator<Item = usize>) -> Result<()>
         }
     }
     let has_failed = opened.iter().any(|ring| ring.writer.is_none());
-    let have_all_opened = team.first_where(has_failed)?.is_none();
+    let have_all_opened = !engine.holds_anywhere(has_failed)?;
     for OpenedRing { peer, pool, place, writer } in opened {
         // SAFETY: no other call has this context, and this looks once for each peer, so the ring gets one reader.
         let reader = unsafe { pool.find(context, place) };

@@ -96,12 +96,12 @@ fn mpi_too_many_ghosts_are_an_error_on_all() {
     const GHOSTS: usize = 200_000;
     job().test(|| {
         let world = allcomm::init().unwrap();
-        let mut ends = 0;
-        for room in (2..).step_by(3).map(|mebibytes| mebibytes * MIB) {
+        let mut refusals = 0;
+        for room in (1..).map(|mebibytes| mebibytes * MIB) {
             let group = world.duplicate().unwrap();
             still_works(&group);
-            let first = (1 - world.rank()) * GHOSTS;
-            let ids = Vec::from_iter((first..first + GHOSTS).rev());
+            // The owners alternate, so the ghosts have to be regrouped.
+            let ids = Vec::from_iter((0..GHOSTS).map(|ghost| ghost % 2 * GHOSTS + ghost));
             let outcome = with_room(&world, room, || Halo::<usize>::indexed(&group, GHOSTS, &ids));
             if let Ok(mut halo) = outcome {
                 let owned = world.rank() * GHOSTS..(world.rank() + 1) * GHOSTS;
@@ -111,10 +111,9 @@ fn mpi_too_many_ghosts_are_an_error_on_all() {
                 break;
             }
             fails(outcome, on_rank_1(&world, OutOfMemory), &["allocating"]);
-            let works = group.barrier().is_ok();
-            assert!(works || room > 2 * MIB, "a rank that can't begin leaves the others in step");
-            ends += usize::from(!works);
+            still_works(&group);
+            refusals += 1;
         }
-        assert!(ends > 0, "memory never ran out after the ranks had agreed");
+        assert!(refusals > 2, "memory ran out only {refusals} times");
     });
 }
