@@ -69,7 +69,7 @@ impl<T: Plain, A: BufferMut<T> + Send + 'static> Receiver for ArrayReceiver<T, A
 /// [`Mismatch`](crate::ErrorKind::Mismatch). A flat or empty input goes with any.
 impl Communicator {
     /// Makes a blocking call of this kind. It gives `None` on a rank that doesn't receive.
-    pub(crate) fn counted_to<T: Plain, B: Buffer<T> + ?Sized>(
+    fn counted_to<T: Plain, B: Buffer<T> + ?Sized>(
         &self,
         collective: Collective,
         root: Option<usize>,

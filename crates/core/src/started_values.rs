@@ -3,20 +3,20 @@
 use std::panic::{self, AssertUnwindSafe};
 
 use allcomm_engine::raw::{Arguments, Collective, Epilogue, Place, Raw, Receiver, Sent};
-use allcomm_types::{Error, Result, zeroed_vec};
+use allcomm_types::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::communicator::Communicator;
 use crate::request::{Request, ValueCell};
-use crate::values::{Encoded, decode_each, encode};
+use crate::values::{Encoded, Reused, decode_each, encode};
 
 /// It takes the encoded values of a started call, and leaves what they decode to for the request.
 struct ValueReceiver<T> {
     /// This rank's own encoded value, which the call reads.
-    _sent: Vec<Encoded>,
+    _sent: Reused,
     /// It stays `None` on a rank that doesn't receive.
-    received: Option<Vec<Encoded>>,
+    received: Option<Reused>,
     /// The rank that the first value is from.
     first_sender: usize,
     cell: ValueCell<Option<Vec<T>>>,
@@ -24,13 +24,13 @@ struct ValueReceiver<T> {
 
 impl<T: Serialize + DeserializeOwned + Send + 'static> Receiver for ValueReceiver<T> {
     fn allocate(&mut self, len: usize) -> Result<*mut u8> {
-        Ok(self.received.insert(zeroed_vec(len)?).as_mut_ptr().cast())
+        Ok(self.received.insert(Reused::at_least(len)?).as_mut_ptr())
     }
 
     fn finish(self, counts: Vec<usize>) -> Epilogue {
         let Self { received, first_sender, .. } = &self;
         // This may be allcomm's own thread, which has nobody to pass a panic on to.
-        let decode = |all: &Vec<Encoded>| {
+        let decode = |all: &Reused| {
             panic::catch_unwind(AssertUnwindSafe(|| decode_each(all, &counts, *first_sender)))
                 .unwrap_or_else(|_| Err(Error::invalid("deserializing a value panicked")))
         };
@@ -48,7 +48,7 @@ impl Communicator {
         &self,
         collective: Collective,
         root: Option<usize>,
-        encoded: Result<Vec<Encoded>>,
+        encoded: Result<Reused>,
         result: fn(Option<Vec<T>>) -> R,
     ) -> Request<(), R> {
         let first_sender =
@@ -83,7 +83,7 @@ impl Communicator {
         root: usize,
     ) -> Request<(), T> {
         let encoded = match value {
-            _ if self.rank() != root => Ok(Vec::new()),
+            _ if self.rank() != root => Ok(Reused::empty()),
             Some(value) => encode(value),
             None => Err(Error::invalid("the root passed no value")),
         };

@@ -115,12 +115,18 @@ impl Communicator {
         from: impl Into<Source>,
         tag: Option<u32>,
     ) -> Result<(Vec<T>, Message)> {
-        let message = self.raw.probe("receive", from.into().rank(), tag)?;
-        // The receive refuses a message of another type, which then needs no room.
-        let len = if message.holds::<T>() { message.len() } else { 0 };
+        let (message, len) = self.probe_for::<T>(from.into(), tag)?;
         let mut values = zeroed_vec(len)?;
         self.receive(&mut values, message.source(), message.tag())?;
         Ok((values, message))
+    }
+
+    /// Waits for a message, and returns it with the number of `T`s that its receive needs room for.
+    pub(crate) fn probe_for<T: Plain>(&self, from: Source, tag: Option<u32>) -> Result<(Message, usize)> {
+        let message = self.raw.probe("receive", from.rank(), tag)?;
+        // The receive refuses a message of another type, which then needs no room.
+        let len = if message.holds::<T>() { message.len() } else { 0 };
+        Ok((message, len))
     }
 
     /// Waits for a message as [`receive_any`](Self::receive_any) does, and throws it away, whatever its type and length. Its send

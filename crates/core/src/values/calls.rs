@@ -1,11 +1,12 @@
 //! The calls that take any value that serde can encode.
 
-use allcomm_engine::raw::{Collective, Message, Sent};
+use allcomm_engine::raw::{Arguments, Collective, Message, Place, Raw, Sent};
 use allcomm_types::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::checked::{Encoded, decode, decode_each, encode, encode_failure};
+use super::reused::Reused;
 use crate::communicator::Communicator;
 use crate::wildcards::Source;
 
@@ -21,25 +22,30 @@ use crate::wildcards::Source;
 ///
 /// In a collective, a value that any rank fails to encode or decode is an error on all, and the communicator goes on. Values
 /// nest up to 256 deep. Decoding needs room in the address space for four times a collection's elements, or gives
-/// [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
+/// [`OutOfMemory`](crate::ErrorKind::OutOfMemory). A thread keeps up to 8 MiB for the bytes of its next values.
 impl Communicator {
     /// Runs a `collective` on this rank's `encoded` value. A rank that receives gets the values of all that send.
     fn exchange_values<T: Serialize + DeserializeOwned>(
         &self,
         collective: Collective,
         root: Option<usize>,
-        encoded: Result<Vec<Encoded>>,
+        encoded: Result<Reused>,
     ) -> Result<Option<Vec<T>>> {
         let encoded = encoded.map_err(|error| self.raw.refuse(collective, error))?;
         let first_sender = match root {
             Some(root) if collective == Collective::BroadcastValue => root,
             _ => 0,
         };
-        let decoded = match self.counted_to(collective, root, &encoded, Sent::Whole)? {
-            Some((all, counts)) => decode_each(&all, &counts, first_sender).map(Some),
-            None => Ok(None),
-        };
-        self.raw.all_ok(collective, decoded)
+        let raw = Raw::flat(encoded.as_ptr(), encoded.len(), Place::Host);
+        let arguments = Arguments { root, ..Arguments::new::<Encoded>(collective, Some(raw), raw) };
+        let mut received = None;
+        let mut allocate = |len| Ok(received.insert(Reused::at_least(len)?).as_mut_ptr());
+        // SAFETY: both vectors outlive the call, nothing else uses them meanwhile, and any bits are bytes.
+        let counts = unsafe { self.raw.counted(arguments, Sent::Whole, &mut allocate) }?;
+        // A doubtful value is encoded again, which can then use this memory.
+        drop(encoded);
+        let decoded = received.map(|all| decode_each(&all, &counts, first_sender));
+        self.raw.all_ok(collective, decoded.transpose())
     }
 
     /// Gives every rank a copy of `root`'s `value`. The other ranks' is not looked at, and may be `None`.
@@ -57,7 +63,7 @@ impl Communicator {
         root: usize,
     ) -> Result<T> {
         let encoded = match value {
-            _ if self.rank() != root => Ok(Vec::new()),
+            _ if self.rank() != root => Ok(Reused::empty()),
             Some(value) => encode(value),
             None => Err(Error::invalid("the root passed no value")),
         };
@@ -110,7 +116,7 @@ impl Communicator {
         tag: u32,
     ) -> Result<()> {
         match encode(value) {
-            Ok(encoded) => self.send(&encoded, to, tag),
+            Ok(encoded) => self.send(Encoded::array(&encoded), to, tag),
             Err(error) => {
                 let error = error.during("send_value");
                 self.send(&encode_failure(&error), to, tag)?;
@@ -127,8 +133,11 @@ impl Communicator {
         from: impl Into<Source>,
         tag: Option<u32>,
     ) -> Result<(T, Message)> {
-        let (encoded, message) = self.receive_vec(from, tag)?;
-        let value = decode(&encoded, message.source())
+        let (message, len) = self.probe_for::<Encoded>(from.into(), tag)?;
+        let mut room = Reused::at_least(len)?;
+        let encoded: &mut [Encoded] = bytemuck::cast_slice_mut(&mut room[..len]);
+        self.receive(encoded, message.source(), message.tag())?;
+        let value = decode(&room[..len], message.source())
             .map_err(|error| error.during(format_args!("receive_value (tag {})", message.tag())))?;
         Ok((value, message))
     }

@@ -15,11 +15,19 @@ use super::doubts::Doubt;
 use super::encoder::Encoder;
 use super::fingerprint::{Likeness, fingerprint};
 use super::format::{Coded, CodingError, Reader, Tag, malformed};
+use super::reused::Reused;
 
 /// A byte of an encoded value, so that ranks can tell one from an array of bytes.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct Encoded(u8);
+
+impl Encoded {
+    /// The `bytes` of a message, as the array that is sent.
+    pub fn array(bytes: &[u8]) -> &[Self] {
+        bytemuck::cast_slice(bytes)
+    }
+}
 
 /// The first byte of a message that has its sender's error in place of a value. It is no [`Tag`].
 const FAILED: u8 = u8::MAX;
@@ -33,10 +41,10 @@ fn name_of<T: ?Sized>() -> &'static str {
 }
 
 /// The message for a `value`.
-pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<Encoded>> {
+pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Reused> {
     let mut encoder = Encoder::new();
     match encoder.name(name_of::<T>()).and_then(|()| value.serialize(&mut encoder)) {
-        Ok(()) => Ok(bytemuck::cast_vec(encoder.into_bytes())),
+        Ok(()) => Ok(encoder.into_bytes()),
         Err(failure) => {
             let what = format_args!("a {} can't be encoded", name_of::<T>());
             Err(failure.into_error(ErrorKind::InvalidArgument, what))
@@ -51,8 +59,7 @@ pub fn encode_failure(error: &Error) -> Vec<Encoded> {
 }
 
 /// The value in a message from that `sender`, unless it would not be the value that was sent.
-pub fn decode<T: Serialize + DeserializeOwned>(encoded: &[Encoded], sender: usize) -> Result<T> {
-    let bytes = bytemuck::cast_slice(encoded);
+pub fn decode<T: Serialize + DeserializeOwned>(bytes: &[u8], sender: usize) -> Result<T> {
     if let [FAILED, why @ ..] = bytes {
         let message = format!("rank {sender} failed: {}", String::from_utf8_lossy(why));
         return Err(Error::new(ErrorKind::PeerFailed, message).blaming([sender]));
@@ -74,13 +81,13 @@ pub fn decode<T: Serialize + DeserializeOwned>(encoded: &[Encoded], sender: usiz
         .map_err(|failure| explain(failure, Some(sent_as)))
 }
 
-/// Decodes the values that lie one after another in `all`, from the ranks that follow from `first_sender` on.
+/// Decodes the values that lie one after another at the start of `all`, from the ranks that follow from `first_sender` on.
 pub fn decode_each<T: Serialize + DeserializeOwned>(
-    mut all: &[Encoded],
+    mut all: &[u8],
     counts: &[usize],
     first_sender: usize,
 ) -> Result<Vec<T>> {
-    let mut values = Vec::new();
+    let mut values = Vec::with_capacity(counts.len());
     for (index, &count) in counts.iter().enumerate() {
         let encoded = all.split_off(..count).expect("the counts add up");
         values.push(decode(encoded, first_sender + index)?);
@@ -109,7 +116,7 @@ fn decode_exactly<T: Serialize + DeserializeOwned>(sent: Reader, is_same_type: b
     value.serialize(&mut encoder)?;
     let arrived = encoder.into_bytes();
     let hash = |bytes| fingerprint(&mut Reader::new(bytes), likeness);
-    if arrived == sent.rest || hash(&arrived)? == hash(sent.rest)? {
+    if *arrived == sent.rest || hash(&arrived)? == hash(sent.rest)? {
         return Ok(value);
     }
     Err(CodingError::new(

@@ -11,6 +11,7 @@ use super::budget::Budget;
 use super::doubts::{Doubt, Doubts};
 use super::format::{Coded, CodingError, Numbers, Reader, Tag, malformed, with_numbers};
 use super::numbers::{NumberItems, visit_number};
+use super::vectors::read_vector;
 
 /// Serde's deserializer for one value.
 pub struct Decoder<'de> {
@@ -219,6 +220,9 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
 
     #[inline]
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Coded<V::Value> {
+        if let Some(vector) = read_vector::<V>(&mut self.input, &mut self.budget)? {
+            return Ok(vector);
+        }
         if self.input.peek()? != Tag::Bytes {
             return self.unnamed(&[Tag::Seq, Tag::Numbers], visitor);
         }

@@ -3,6 +3,7 @@
 use serde::ser::{self, Serialize};
 
 use super::format::{Coded, CodingError, LONG, MOST_CONTAINERS, MOST_WRAPPERS, Tag, with_numbers};
+use super::reused::Reused;
 
 /// Enough for a short value and its type's name, which then allocate once.
 const FIRST_CAPACITY: usize = 256;
@@ -12,7 +13,7 @@ const SLOW_GROWTH: usize = 16;
 
 /// Serde's serializer for one value.
 pub struct Encoder {
-    bytes: Vec<u8>,
+    bytes: Reused,
     /// How many sequences, maps, structs and variants are open.
     containers: usize,
     /// How many options and newtypes are open.
@@ -33,10 +34,12 @@ fn wrong_length() -> CodingError {
 
 impl Encoder {
     pub fn new() -> Self {
-        Self { bytes: Vec::with_capacity(FIRST_CAPACITY), containers: 0, wrappers: 0 }
+        let mut bytes = Reused::empty();
+        bytes.reserve(FIRST_CAPACITY);
+        Self { bytes, containers: 0, wrappers: 0 }
     }
 
-    pub fn into_bytes(self) -> Vec<u8> {
+    pub fn into_bytes(self) -> Reused {
         self.bytes
     }
 

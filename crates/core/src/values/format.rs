@@ -256,8 +256,23 @@ impl<'a> Reader<'a> {
     #[inline]
     pub fn numbers(&mut self) -> Coded<Numbers<'a>> {
         let tag = self.tag()?;
-        let width = tag.width()?;
-        let bytes = self.length()?.saturating_mul(width);
-        Ok(Numbers { tag, chunks: self.take(bytes)?.chunks_exact(width) })
+        Ok(Numbers { tag, chunks: self.bytes_of_numbers(tag)?.chunks_exact(tag.width()?) })
+    }
+
+    /// Reads the bytes of a sequence of numbers that have this `tag`, if one comes next.
+    #[inline]
+    pub fn numbers_of(&mut self, tag: Tag) -> Coded<Option<&'a [u8]>> {
+        let Some(rest) = self.rest.strip_prefix(&[Tag::Numbers as u8, tag as u8]) else {
+            return Ok(None);
+        };
+        self.rest = rest;
+        self.bytes_of_numbers(tag).map(Some)
+    }
+
+    /// Reads a length, and so many numbers of the type whose `tag` has just been read.
+    #[inline]
+    fn bytes_of_numbers(&mut self, tag: Tag) -> Coded<&'a [u8]> {
+        let len = self.length()?;
+        self.take(len.saturating_mul(tag.width()?))
     }
 }

@@ -13,5 +13,8 @@ mod encoder;
 mod fingerprint;
 mod format;
 mod numbers;
+mod reused;
+mod vectors;
 
 pub(crate) use checked::{Encoded, decode_each, encode};
+pub(crate) use reused::Reused;

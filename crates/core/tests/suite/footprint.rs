@@ -146,6 +146,19 @@ fn mpi_halo_exchanges() {
 }
 
 #[test]
+#[cfg(feature = "serde-1")]
+fn a_long_vector_in_a_value_allocates_no_more_than_a_short_one() {
+    crate::common::on_threads(2, Config::new(), |world| {
+        // Serde would grow a vector of more than 1 MiB as it goes.
+        let [short, long] = [1, 200_000].map(|len| {
+            let value = (String::from("argon"), vec![0.5; len]);
+            allocations(&world, || assert!(world.all_gather_value(&value).unwrap()[1] == value))
+        });
+        assert_eq!(short, long);
+    });
+}
+
+#[test]
 fn mpi_a_halo_allocates_nothing() {
     Job::new(2).test(|| {
         // No communicator is closed meanwhile, so even the first exchange is counted.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use allcomm::ErrorKind::Mismatch;
 use allcomm::Result;
 use fastrand::Rng;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Value, json};
 
@@ -299,4 +299,45 @@ fn a_type_of_the_same_name_may_not_round() {
         assert_eq!(std::any::type_name::<Samples>(), std::any::type_name_of_val(&sent));
         refused::<Samples>(&sent);
     }
+}
+
+/// Reads a sequence with a visitor of its own, which gives the same type as serde's but other numbers.
+fn doubled<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u32>, D::Error> {
+    struct Doubler;
+
+    impl<'de> Visitor<'de> for Doubler {
+        type Value = Vec<u32>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+            f.write_str("halves")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut halves: A) -> Result<Vec<u32>, A::Error> {
+            let mut wholes = Vec::new();
+            while let Some(half) = halves.next_element::<u32>()? {
+                wholes.push(2 * half);
+            }
+            Ok(wholes)
+        }
+    }
+
+    deserializer.deserialize_seq(Doubler)
+}
+
+fn halved<S: Serializer>(wholes: &[u32], serializer: S) -> Result<S::Ok, S::Error> {
+    Vec::from_iter(wholes.iter().map(|whole| whole / 2)).serialize(serializer)
+}
+
+types! {
+    struct Evens(#[serde(serialize_with = "halved", deserialize_with = "doubled")] Vec<u32>);
+}
+
+#[test]
+fn only_serdes_own_vectors_of_the_type_sent_are_copied_whole() {
+    survives(Evens(vec![2, 4, 600]));
+    survives((vec![i128::MIN, 1], vec![-1i8; 300], Vec::<f32>::new(), Box::<[u16]>::from([7])));
+    let odd_nan = f64::from_bits(0xfff0_0000_0000_0123);
+    assert_eq!(arrives_as::<Vec<f64>>(&vec![odd_nan]).unwrap()[0].to_bits(), odd_nan.to_bits());
+    assert_eq!(arrives_as::<Vec<u64>>(&vec![1i64, 2]).unwrap(), [1, 2]);
+    refused::<Vec<u64>>(&vec![1i64, -2]);
 }
