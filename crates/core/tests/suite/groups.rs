@@ -91,6 +91,53 @@ fn mpi_ten_thousand_groups_leak_nothing_and_unused_ones_are_small() {
     });
 }
 
+/// Passes a message round the `group`, beside a collective. A stray of an earlier group's would have another `round`.
+fn carries_its_own(group: &Communicator, round: usize) {
+    let next = (group.rank() + 1) % group.size();
+    let previous = (group.rank() + group.size() - 1) % group.size();
+    let mut received = [0; 2];
+    group.send_receive(&[round, group.rank()], next, &mut received, previous, 0).unwrap();
+    assert_eq!(received, [round, previous]);
+    still_works(group);
+}
+
+#[test]
+fn mpi_groups_take_over_from_closed_ones_whenever_each_rank_drops_them() {
+    on_threads_and_processes(3, |world| {
+        let me = world.rank();
+        let mut held = Vec::new();
+        for round in 0..24 {
+            let group = match round % 4 {
+                0 => Some(world.duplicate().unwrap()),
+                1 => Some(world.split(0, -(me as isize)).unwrap()),
+                2 => Some(world.split(me / 2, 0).unwrap()),
+                _ => world.subset(&[1, 0]).unwrap(),
+            };
+            let Some(group) = group else { continue };
+            carries_its_own(&group, round);
+            held.push(group);
+            // At first the ranks drop their groups together, and later each at a time of its own.
+            if round < 12 || round % (2 + me) == 0 {
+                held.clear();
+            }
+        }
+    });
+}
+
+#[test]
+fn mpi_a_group_that_follows_a_closed_one_has_its_route_from_the_start() {
+    Job::new(2).test(|| {
+        let world = allcomm::init().unwrap();
+        still_works(&world);
+        assert_eq!(world.duplicate().unwrap().stats().scratch_bytes(), 0);
+        let first = world.duplicate().unwrap();
+        still_works(&first);
+        let scratch = first.stats().scratch_bytes();
+        drop(first);
+        assert!(scratch > 0 && world.duplicate().unwrap().stats().scratch_bytes() == scratch);
+    });
+}
+
 #[test]
 fn mpi_groups_that_end_in_an_error_are_given_back_to_mpi() {
     Job::new(2).test(|| {

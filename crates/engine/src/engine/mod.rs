@@ -16,6 +16,7 @@ pub(crate) mod counted;
 pub(crate) mod custom;
 mod equal;
 pub(crate) mod exact;
+mod grouping;
 pub(crate) mod queue;
 mod reentry;
 mod runs;

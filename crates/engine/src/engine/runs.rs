@@ -13,7 +13,7 @@ use super::agreement::Modes;
 use super::calls::Engine;
 use super::scratch::Site;
 use crate::backend::device::{DeviceCall, Devices, prepare};
-use crate::backend::host::routes::{Check, Host};
+use crate::backend::host::routes::{Check, Host, SpareMemory};
 use crate::model::call::{Call, MemoryKind, Mode};
 use crate::model::describe::{Terms, Work};
 use crate::model::outcome::{Moved, Outcome, Stop};
@@ -135,12 +135,22 @@ impl Engine {
     pub fn set_up_host(&mut self) -> Outcome<()> {
         if self.host.choice().is_none() {
             let _timer = Timer::of(Phase::SetUp);
-            // The first poll allocates, which would otherwise fall to the first call that is kept waiting.
-            self.member.link().poll(Waiting::Not)?;
-            self.host = Host::set_up(self.team())?;
-            // A repeat goes straight to the host route, so none is kept before there is one.
-            self.repeats = Repeats::with_room();
+            self.install_host(Host::set_up)?;
         }
+        Ok(())
+    }
+
+    /// Sets up the host route of a new group inside a node, in a `spare` that all its ranks have.
+    pub(super) fn set_up_host_in(&mut self, spare: SpareMemory) -> Outcome<()> {
+        self.install_host(|team| Host::in_spare(team, spare))
+    }
+
+    fn install_host(&mut self, make: impl FnOnce(Team) -> Outcome<Host>) -> Outcome<()> {
+        // The first poll allocates, which would otherwise fall to the first call that is kept waiting.
+        self.member.link().poll(Waiting::Not)?;
+        self.host = make(self.team())?;
+        // A repeat goes straight to the host route, so none is kept before there is one.
+        self.repeats = Repeats::with_room();
         Ok(())
     }
 

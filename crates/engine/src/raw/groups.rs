@@ -1,17 +1,18 @@
 //! Communicators made from another's ranks.
 //!
 //! A group takes its settings, GPU and knowledge of the nodes from its parent, and sets up its
-//! routes at its first call. Until then it holds little more than its transport's context.
+//! routes at its first call. Until then it holds little more than its transport's context, unless a closed group has left it more.
 
 use std::sync::Arc;
 
 use allcomm_types::{Error, Result};
 use bytemuck::{Pod, Zeroable};
 
+use crate::engine::calls::Engine;
 use crate::engine::communicator::Communicator;
 use crate::model::call::{Call, digest};
 use crate::model::collective::Collective;
-use crate::progress::team::Team;
+use crate::model::outcome::Outcome;
 
 /// One rank's arguments of a split.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -22,24 +23,17 @@ struct SplitArguments {
 }
 
 impl Communicator {
-    /// Makes the group of the listed `members`, for a rank among them. All ranks call it together, inside a call on which
-    /// they have agreed, and the members of a group pass the same list.
-    fn group_of(team: Team, members: &[usize]) -> Result<Option<Arc<Self>>> {
-        let comm = team.comm().split(members, team.history.number())?;
-        Ok(comm.map(|comm| Self::new(team.member.of_group(comm, members))))
-    }
-
     /// Makes a call that puts every rank in a group. `members` lists this rank's.
     fn partition(
         &self,
         collective: Collective,
-        members: impl FnOnce(Team) -> Result<Vec<usize>>,
+        members: impl FnOnce(&mut Engine) -> Outcome<Vec<usize>>,
     ) -> Result<Arc<Self>> {
         let call = Call::bare(collective);
         self.perform(&call, |engine| {
             engine.agree(&call, Ok(()), &"")?;
-            let members = members(engine.team())?;
-            Ok(Self::group_of(engine.team(), &members)?.expect("every rank is in a group"))
+            let members = members(engine)?;
+            Ok(Self::group_of(engine, &members)?.expect("every rank is in a group"))
         })
     }
 
@@ -50,8 +44,8 @@ impl Communicator {
 
     /// The ranks that pass the same `color`, in order of `key` and then of rank.
     pub fn split(&self, color: usize, key: isize) -> Result<Arc<Self>> {
-        self.partition(Collective::Split, |team| {
-            let all = team.all_gather(SplitArguments { color, key })?;
+        self.partition(Collective::Split, |engine| {
+            let all = engine.gather_from_all(SplitArguments { color, key })?;
             let mut members =
                 Vec::from_iter((0..self.size()).filter(|&rank| all[rank].color == color));
             members.sort_by_key(|&rank| all[rank].key);
@@ -70,7 +64,7 @@ impl Communicator {
         let checked = expect_distinct_ranks(ranks, self.size());
         self.perform(&call, |engine| {
             engine.agree(&call, checked, &format_args!("ranks={ranks:?}"))?;
-            Ok(Self::group_of(engine.team(), ranks)?)
+            Self::group_of(engine, ranks)
         })
     }
 }

@@ -43,6 +43,8 @@ pub(crate) struct Comm {
     /// The [context](Group::context) of its group.
     pub context: u64,
     pub transport: Box<dyn Transport>,
+    /// What all ranks call the transport, if a later group may take it over.
+    pub transport_name: Option<u64>,
     pub capabilities: Capabilities,
     pub heartbeat: Arc<Heartbeat>,
     /// The error that has ended the communicator, if that happened outside a collective.
@@ -60,6 +62,7 @@ impl Comm {
             context: group.context,
             capabilities: transport.capabilities(),
             transport,
+            transport_name: None,
             heartbeat: Arc::new(Heartbeat::new(limits)),
             failure: OnceLock::new(),
             is_failure_reported: AtomicBool::new(false),
@@ -138,10 +141,18 @@ impl Comm {
         } else {
             split()?
         };
-        let Some((subgroup, transport)) = subgroup.zip(transport) else { return Ok(None) };
+        Ok(subgroup.zip(transport).map(|(subgroup, transport)| self.child(subgroup, transport)))
+    }
+
+    /// Does what [`split`](Self::split) does with no other rank, over a `transport` that all the `members` have taken over.
+    pub fn subgroup_over(&self, transport: Box<dyn Transport>, members: &[usize], number: u64) -> Option<Self> {
+        Some(self.child(self.subgroup(members, number)?, transport))
+    }
+
+    fn child(&self, subgroup: Subgroup, transport: Box<dyn Transport>) -> Self {
         let mut comm = Self::new(subgroup.group, transport, self.heartbeat.limits);
         comm.launched_ranks.clone_from(&self.launched_ranks);
-        Ok(Some(comm))
+        comm
     }
 
     fn subgroup(&self, members: &[usize], number: u64) -> Option<Subgroup> {

@@ -155,6 +155,17 @@ pub(crate) trait Transport: Any + Debug + Send + Sync {
     /// The transport is never used again, nothing can still arrive on it, and it allows this thread.
     unsafe fn free(&self) {}
 
+    /// Takes the place of [`free`](Self::free). Where it can, it hands what the group holds to a new transport, which a
+    /// later group of the same ranks can use once all of them have done so.
+    ///
+    /// # Safety
+    /// It could be freed, and all its transfers have been dropped.
+    unsafe fn renew(&self) -> Option<Box<dyn Transport>> {
+        // SAFETY: the caller has promised that it could be freed.
+        unsafe { self.free() };
+        None
+    }
+
     /// Takes the place of [`free`](Self::free) where a failure may have left transfers that no rank will receive.
     /// Returns the work that is left to do.
     ///

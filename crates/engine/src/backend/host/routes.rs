@@ -55,6 +55,15 @@ impl Host {
 
     /// Picks the route, and makes its memory. It is collective.
     pub fn set_up(team: Team) -> Outcome<Self> {
+        Self::set_up_with(team, join_node)
+    }
+
+    /// Does what [`set_up`](Self::set_up) does, for ranks of one node that all have this `spare`. It needs no other rank.
+    pub fn in_spare(team: Team, spare: SpareMemory) -> Outcome<Self> {
+        Self::set_up_with(team, |_| Ok(spare.memory))
+    }
+
+    fn set_up_with(team: Team, join_node: impl FnOnce(Team) -> Outcome<NodeMemory>) -> Outcome<Self> {
         let comm = team.comm();
         let settings = &team.member.settings;
         let topology = &team.member.topology;
@@ -190,13 +199,29 @@ fn spare_key(member: &Member) -> u64 {
     digest((Vec::from_iter(world_ranks), settings.chunk_size, has_area))
 }
 
+/// The name that a rank gives if it has no spare.
+pub(crate) const NO_SPARE: u64 = 0;
+
+/// The shared memory of a closed communicator, which a rank offers for a new one.
+pub(crate) struct SpareMemory {
+    /// It is the same on the ranks that have the same memory, in the same state.
+    pub name: u64,
+    memory: NodeMemory,
+}
+
+impl SpareMemory {
+    /// Takes memory that `member` could use, if its rank has any.
+    pub fn take(member: &Member) -> Option<Self> {
+        let memory = member.job.spares.take(spare_key(member))?;
+        Some(Self { name: memory.node.sign_on(), memory })
+    }
+}
+
 /// Takes the memory of a closed communicator, if the ranks of each node all have the same. It is collective.
 fn reuse_spare(team: Team) -> Result<Option<NodeMemory>> {
-    /// The name that a rank gives if it has no spare.
-    const NO_SPARE: u64 = 0;
     let topology = &team.member.topology;
-    let spare = team.member.job.spares.take(spare_key(team.member));
-    let names = team.all_gather(spare.as_ref().map_or(NO_SPARE, |spare| spare.node.sign_on()))?;
+    let spare = SpareMemory::take(team.member);
+    let names = team.all_gather(spare.as_ref().map_or(NO_SPARE, |spare| spare.name))?;
     let mut name_of_node = vec![None; topology.nodes()];
     for (rank, &name) in names.iter().enumerate() {
         let first_on_node = *name_of_node[topology.node_of(rank)].get_or_insert(name);
@@ -204,7 +229,7 @@ fn reuse_spare(team: Team) -> Result<Option<NodeMemory>> {
             return Ok(None);
         }
     }
-    Ok(spare)
+    Ok(spare.map(|spare| spare.memory))
 }
 
 /// Gives the ranks of each node their shared memory. It is collective.

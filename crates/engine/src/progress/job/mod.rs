@@ -4,6 +4,7 @@
 
 mod busy;
 mod registry;
+mod spare_transports;
 pub(crate) mod spares;
 mod weak_list;
 
@@ -20,6 +21,7 @@ use self::busy::BusyLinks;
 pub(crate) use self::busy::leave_progress_to_others;
 pub(crate) use self::registry::Closable;
 use self::registry::Registry;
+use self::spare_transports::SpareTransports;
 use self::spares::Spares;
 use super::alarm::Alarm;
 use super::link::{Link, SharedLink};
@@ -32,7 +34,7 @@ use crate::sys::timeline::Timeline;
 use crate::transport::heartbeat::Heartbeat;
 
 /// The most closed communicators that making or closing another looks at, so that dropping thousands is not quadratic.
-const COLLECTED_AT_ONCE: usize = 16;
+pub(crate) const COLLECTED_AT_ONCE: usize = 16;
 
 /// Whose doing the error of a rank's latest call was. An error that comes later in this list is more of a consequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,6 +68,7 @@ pub(crate) struct Job {
     pub timeline: OnceLock<Timeline>,
     pub report: Mutex<Report>,
     pub spares: Spares,
+    pub spare_transports: SpareTransports,
     /// The order in which this rank's started calls on device arrays reach the driver.
     pub launches: Arc<LaunchOrder>,
     /// A rank has timed out or died, so the job must end in failure whatever `main` returns.
@@ -95,6 +98,7 @@ impl Job {
             timeline: OnceLock::new(),
             report: Mutex::default(),
             spares: Spares::default(),
+            spare_transports: SpareTransports::default(),
             launches: Arc::default(),
             failure: OnceLock::new(),
             losses: Arc::new(Losses::of_rank(rank)),
@@ -202,7 +206,7 @@ impl Job {
     /// Polls up to `most` closed links, in turn, and frees those that every rank has left. Returns whether anything
     /// happened. The transport must allow this thread.
     pub fn collect(&self, most: usize) -> bool {
-        self.registry.collect(most, &self.failure, &self.report)
+        self.registry.collect(most, &self.failure, &self.report, &self.spare_transports)
     }
 
     /// Closes the communicators that no call is using, and returns whether that is all of them.

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use allcomm_types::{Error, lock};
 
+use super::spare_transports::SpareTransports;
 use super::weak_list;
 use crate::model::stats::Report;
 use crate::progress::leaving::peers::Waiting;
@@ -96,11 +97,13 @@ impl Registry {
     /// Polls up to `most` closed links, in turn, and frees those that every rank has left. Returns whether anything
     /// happened. The transport must allow this thread.
     ///
-    /// What the other ranks' notices say goes in the job's `failure` and in its `report`.
-    pub fn collect(&self, most: usize, failure: &OnceLock<Error>, report: &Mutex<Report>) -> bool {
+    /// What the other ranks' notices say goes in the job's `failure` and in its `report`. The transports of groups go
+    /// to the `spares`.
+    pub fn collect(&self, most: usize, failure: &OnceLock<Error>, report: &Mutex<Report>, spares: &SpareTransports) -> bool {
         let mut has_moved = false;
         let mut deserted = Vec::new();
         let mut sweeps = Vec::new();
+        let mut named = Vec::new();
         let mut all = lock(&self.closed);
         for _ in 0..most.min(all.len()) {
             let closed = all.pop_front().expect("there are that many");
@@ -116,8 +119,11 @@ impl Registry {
             }
             let transport = &link.comm().transport;
             match remains {
-                // SAFETY: its owner is closed, its channel is shut, and the callers are allowed threads.
-                Remains::Nothing => unsafe { transport.free() },
+                Remains::Nothing => match link.comm().transport_name {
+                    Some(name) => named.push((link.comm().clone(), name)),
+                    // SAFETY: its owner is closed, its channel is shut, and the callers are allowed threads.
+                    None => unsafe { transport.free() },
+                },
                 // SAFETY: its owner is closed, and every rank has had the same notices, so all sweep. The sweep is listed
                 // only once the resources have been dropped, with their transfers.
                 Remains::Strays => sweeps.extend(unsafe { transport.sweep() }),
@@ -130,6 +136,11 @@ impl Registry {
         // Releasing GPU memory waits for the GPU, so it happens outside the lock.
         let count = deserted.len();
         drop(deserted);
+        for (comm, name) in named {
+            // SAFETY: its owner is closed, its channel is shut, its resources have been dropped with their transfers, and
+            // the callers are allowed threads.
+            unsafe { spares.keep(&comm, name) };
+        }
         lock(&self.sweeps).extend(sweeps);
         self.release(count);
         has_moved

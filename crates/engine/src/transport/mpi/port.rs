@@ -206,6 +206,16 @@ impl Transport for MpiTransport {
         }
     }
 
+    unsafe fn renew(&self) -> Option<Box<dyn Transport>> {
+        // An abandoned receive would take a message of the next group's.
+        if self.addresses.is_none() && !Request::is_any_abandoned(self.private) {
+            return Some(Box::new(Self::new(self.private)));
+        }
+        // SAFETY: the caller has promised that it could be freed.
+        unsafe { self.free() };
+        None
+    }
+
     unsafe fn sweep(&self) -> Option<Box<dyn Sweep>> {
         // The shared world can't be swept, so the group's tags are never given out again.
         if self.addresses.is_some() {

@@ -81,6 +81,11 @@ impl Request {
         lock(&KEPT).retain(|(owner, _)| *owner != comm);
     }
 
+    /// Whether any request on `comm` was dropped unfinished.
+    pub fn is_any_abandoned(comm: Handle) -> bool {
+        lock(&ABANDONED).iter().any(|request| request.comm == comm)
+    }
+
     /// The requests on `comm` that were dropped unfinished. Those that receive are asked to end, and do unless
     /// a message has matched them.
     pub fn take_abandoned(comm: Handle) -> Vec<Self> {
