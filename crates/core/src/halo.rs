@@ -235,7 +235,8 @@ impl<T: Plain> Halo<T> {
     /// Sends the cells of an [`exchange`](Self::exchange), so that they travel while the program computes.
     ///
     /// A background thread moves what doesn't go at once. Between nodes that needs `MPI_THREAD_MULTIPLE`; without it,
-    /// allcomm moves those cells only during its calls.
+    /// allcomm moves those cells only during its calls. On a GPU it returns once the cells are packed, and the stream's later
+    /// work doesn't wait for them to travel.
     ///
     /// ```
     /// # let world = allcomm::init()?;

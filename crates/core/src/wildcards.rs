@@ -122,7 +122,11 @@ impl Communicator {
     }
 
     /// Waits for a message, and returns it with the number of `T`s that its receive needs room for.
-    pub(crate) fn probe_for<T: Plain>(&self, from: Source, tag: Option<u32>) -> Result<(Message, usize)> {
+    pub(crate) fn probe_for<T: Plain>(
+        &self,
+        from: Source,
+        tag: Option<u32>,
+    ) -> Result<(Message, usize)> {
         let message = self.raw.probe("receive", from.rank(), tag)?;
         // The receive refuses a message of another type, which then needs no room.
         let len = if message.holds::<T>() { message.len() } else { 0 };

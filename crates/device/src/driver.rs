@@ -114,6 +114,26 @@ pub struct Rows {
     pub count: usize,
 }
 
+/// How rows lie on the host, in a copy between it and a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowsOnHost {
+    /// As they do on the GPU.
+    Alike,
+    /// One after another, with no gaps.
+    Packed,
+}
+
+impl Rows {
+    /// The strides at the source and at the destination of a copy in that `direction`.
+    pub(crate) fn strides(self, direction: Direction, on_host: RowsOnHost) -> (isize, isize) {
+        match (on_host, direction) {
+            (RowsOnHost::Packed, Direction::Up) => (self.bytes as isize, self.stride),
+            (RowsOnHost::Packed, Direction::Down) => (self.stride, self.bytes as isize),
+            _ => (self.stride, self.stride),
+        }
+    }
+}
+
 /// What identifies a GPU.
 #[derive(Clone, Debug)]
 pub struct Identity {
@@ -314,7 +334,7 @@ pub trait Driver: Debug + Send + Sync {
         stream: RawStream,
     ) -> Result<()>;
 
-    /// Copies `rows`, which lie alike on both sides.
+    /// Enqueues a copy of `rows`, which are described as they lie on the GPU.
     ///
     /// # Safety
     /// The stream is live, and every row on both sides stays valid, and free of conflicting access, until the work is over.
@@ -324,10 +344,11 @@ pub trait Driver: Debug + Send + Sync {
         src: *const u8,
         dst: *mut u8,
         rows: Rows,
+        on_host: RowsOnHost,
         stream: RawStream,
     ) -> Result<()> {
         // SAFETY: the caller keeps the stream live, and every row valid on both sides.
-        unsafe { copy_each_row(self, direction, src, dst, rows, stream) }
+        unsafe { copy_each_row(self, direction, src, dst, rows, on_host, stream) }
     }
 
     /// Enqueues the setting of so many `bytes` to one `value`.
@@ -398,11 +419,13 @@ pub(crate) unsafe fn copy_each_row(
     src: *const u8,
     dst: *mut u8,
     rows: Rows,
+    on_host: RowsOnHost,
     stream: RawStream,
 ) -> Result<()> {
+    let (src_stride, dst_stride) = rows.strides(direction, on_host);
     for row in 0..rows.count as isize {
-        let row_src = src.wrapping_offset(row * rows.stride);
-        let row_dst = dst.wrapping_offset(row * rows.stride);
+        let row_src = src.wrapping_offset(row * src_stride);
+        let row_dst = dst.wrapping_offset(row * dst_stride);
         // SAFETY: the caller keeps the stream, and this row on both sides.
         unsafe { driver.copy(direction, row_src, row_dst, rows.bytes, stream) }?;
     }

@@ -10,7 +10,7 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use allcomm_device::driver::Direction;
+use allcomm_device::driver::{Direction, RowsOnHost};
 use allcomm_device::{Device, PinnedArray, Stream};
 use allcomm_shm::Segment;
 use allcomm_types::{Result, lock};
@@ -160,7 +160,16 @@ impl Mirror {
             let dst = pointer(piece.at + dst_shift);
             let driver = stream.device().driver();
             // SAFETY: the rows lie in the caller's buffer and in the mirror, which last for the copy.
-            return unsafe { driver.copy_strided(direction, src, dst, piece.rows, stream.raw()) };
+            return unsafe {
+                driver.copy_strided(
+                    direction,
+                    src,
+                    dst,
+                    piece.rows,
+                    RowsOnHost::Alike,
+                    stream.raw(),
+                )
+            };
         }
         for run in piece.starts() {
             let src = pointer(run + src_shift);

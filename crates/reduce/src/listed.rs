@@ -82,7 +82,11 @@ mod tests {
     const CELLS: usize = 20;
     const VALUES: usize = 100;
 
-    fn matches_a_fold_for_each_value(reduction: Reduction, size: usize, random: &mut fastrand::Rng) {
+    fn matches_a_fold_for_each_value(
+        reduction: Reduction,
+        size: usize,
+        random: &mut fastrand::Rng,
+    ) {
         let indices = Vec::from_iter((0..VALUES).map(|_| random.usize(..CELLS)));
         let values = Vec::from_iter((0..VALUES * size).map(|_| random.u8(..)));
         let mut array = Vec::from_iter((0..CELLS * size).map(|_| random.u8(..)));

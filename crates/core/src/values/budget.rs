@@ -44,6 +44,12 @@ impl Budget {
         Ok(())
     }
 
+    /// Notes that the decoder has itself allocated so many `bytes`, in a way that can fail and so needs no probe.
+    #[inline]
+    pub fn note_allocated(&mut self, bytes: usize) {
+        self.credit = self.credit.saturating_sub(bytes.saturating_add(OVERHEAD));
+    }
+
     /// Makes sure of the memory for a collection of `len` elements of type `T`, which is filled next.
     #[inline]
     pub fn promise<T>(&mut self, len: usize) -> Coded<()> {

@@ -42,10 +42,10 @@ fn collect<T, const WIDTH: usize>(
     convert: impl Fn([u8; WIDTH]) -> T,
     budget: &mut Budget,
 ) -> Coded<Vec<T>> {
-    budget.spend(bytes.len())?;
     let (numbers, _) = bytes.as_chunks::<WIDTH>();
     let mut vector = Vec::new();
     vector.try_reserve_exact(numbers.len()).map_err(|_| CodingError::out_of_memory(bytes.len()))?;
+    budget.note_allocated(bytes.len());
     vector.extend(numbers.iter().map(|&number| convert(number)));
     Ok(vector)
 }

@@ -6,6 +6,7 @@ mod arguments;
 mod common;
 mod custom;
 mod device_exact;
+mod device_halo;
 mod device_huge;
 mod enqueue;
 mod exact;

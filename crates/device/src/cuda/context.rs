@@ -22,7 +22,7 @@ use super::{copies, flags, graphs};
 use crate::background::wait_for_capture;
 use crate::driver::{
     Attached, CaptureMode, Current, Direction, Driver, Flag, Identity, ImportedMemory, IpcHandle,
-    RawContext, RawEvent, RawGraph, RawStream, Rows, copy_each_row,
+    RawContext, RawEvent, RawGraph, RawStream, Rows, RowsOnHost, copy_each_row,
 };
 use crate::interlock::stalling;
 use crate::kernel::Kernel;
@@ -344,17 +344,18 @@ impl Driver for Cuda {
         src: *const u8,
         dst: *mut u8,
         rows: Rows,
+        on_host: RowsOnHost,
         stream: RawStream,
     ) -> Result<()> {
         if rows.count > 1 && usize::try_from(rows.stride).is_ok_and(|pitch| pitch >= rows.bytes) {
-            let copy = copies::describe(direction, src, dst, rows);
+            let copy = copies::describe(direction, src, dst, rows, on_host);
             // The driver refuses rows in several allocations, and too wide a pitch.
             if bound!(self on stream, cuMemcpy2DAsync_v2(&copy, stream.0 as _)).is_ok() {
                 return Ok(());
             }
         }
         // SAFETY: the caller keeps the stream live, and every row valid on both sides.
-        unsafe { copy_each_row(self, direction, src, dst, rows, stream) }
+        unsafe { copy_each_row(self, direction, src, dst, rows, on_host, stream) }
     }
 
     unsafe fn fill(&self, dst: *mut u8, value: u8, bytes: usize, stream: RawStream) -> Result<()> {

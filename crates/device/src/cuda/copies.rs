@@ -6,7 +6,7 @@ use allcomm_cuda_sys as sys;
 use allcomm_types::Result;
 
 use super::status::call;
-use crate::driver::{Direction, RawStream, Rows};
+use crate::driver::{Direction, RawStream, Rows, RowsOnHost};
 
 /// The driver hands a shorter upload to the compute engine, which processes take turns on: with
 /// four on one H200 it takes 556 us. As two rows it goes to a copy engine, and takes 17 us.
@@ -52,8 +52,13 @@ unsafe fn upload_as_rows(
 ) -> Result<()> {
     let upload_two_rows = |offset: usize, row: usize| {
         let rows = Rows { bytes: row, stride: row as isize, count: 2 };
-        let copy =
-            describe(Direction::Up, src.wrapping_add(offset), dst.wrapping_add(offset), rows);
+        let copy = describe(
+            Direction::Up,
+            src.wrapping_add(offset),
+            dst.wrapping_add(offset),
+            rows,
+            RowsOnHost::Alike,
+        );
         // SAFETY: the caller keeps the context and the stream, and both rows lie in its ranges.
         unsafe { call!(api, cuMemcpy2DAsync_v2(&copy, stream)) }
     };
@@ -72,7 +77,9 @@ pub(super) fn describe(
     src: *const u8,
     dst: *mut u8,
     rows: Rows,
+    on_host: RowsOnHost,
 ) -> sys::CUDA_MEMCPY2D {
+    let (src_stride, dst_stride) = rows.strides(direction, on_host);
     let (src_memory, dst_memory) = match direction {
         Direction::Up => (sys::CU_MEMORYTYPE_HOST, sys::CU_MEMORYTYPE_DEVICE),
         Direction::Down => (sys::CU_MEMORYTYPE_DEVICE, sys::CU_MEMORYTYPE_HOST),
@@ -86,14 +93,14 @@ pub(super) fn describe(
         srcHost: src.cast(),
         srcDevice: src as _,
         srcArray: ptr::null_mut(),
-        srcPitch: rows.stride as usize,
+        srcPitch: src_stride as usize,
         dstXInBytes: 0,
         dstY: 0,
         dstMemoryType: dst_memory,
         dstHost: dst.cast(),
         dstDevice: dst as _,
         dstArray: ptr::null_mut(),
-        dstPitch: rows.stride as usize,
+        dstPitch: dst_stride as usize,
         WidthInBytes: rows.bytes,
         Height: rows.count,
     }

@@ -281,8 +281,7 @@ fn route_lengths(team: Team, outgoing: &[Span], incoming: &mut Vec<Span>) -> Out
         }
     }
     incoming.resize(team.comm().size(), Span::default());
-    let arrived =
-        sparse::route(team, announcements, |announcement| announcement.to)?;
+    let arrived = sparse::route(team, announcements, |announcement| announcement.to)?;
     for AnnouncedLength { from, bytes, .. } in arrived {
         incoming[from].len = bytes;
     }

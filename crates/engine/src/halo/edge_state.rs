@@ -23,6 +23,8 @@ pub(super) struct EdgeState {
     pub incoming: Payload,
     /// The number of incoming cells that have reached the fields. The rest of those that have come are in the buffer.
     delivered: usize,
+    /// Whether the neighbour's latest header has [offered copies](ExchangeHeader::offers_copies).
+    pub has_offer: bool,
 }
 
 impl EdgeState {
@@ -33,6 +35,7 @@ impl EdgeState {
             outgoing: Payload::default(),
             incoming: Payload::default(),
             delivered: 0,
+            has_offer: false,
         }
     }
 
@@ -133,8 +136,9 @@ impl EdgeState {
         cells: Option<EdgeCells>,
     ) -> Result<bool> {
         let peer = lane.peer;
-        let check = |theirs: ExchangeHeader| {
-            if theirs == header {
+        let mut check = |theirs: ExchangeHeader| {
+            self.has_offer = theirs.offers_copies();
+            if header.matches(theirs) {
                 Ok(())
             } else {
                 Err(out_of_step(peer, theirs, comm.rank, header))

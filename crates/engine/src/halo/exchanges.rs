@@ -77,6 +77,12 @@ impl Exchanges {
         Ok(())
     }
 
+    /// Appends the neighbours that have [offered copies](ExchangeHeader::offers_copies) in the last greeting, in order.
+    pub fn list_offering_neighbours(&self, list: &mut Vec<usize>) {
+        let mut link = self.member.link();
+        list.extend(Neighbourhood::of(&mut link).offering_neighbours(self.halo_index));
+    }
+
     /// Begins an exchange, and leaves it unattended.
     ///
     /// # Safety

@@ -193,6 +193,13 @@ impl HaloState {
         }
     }
 
+    /// The neighbours that have offered copies in the greeting that is over, in order.
+    pub fn offering_neighbours(&self) -> impl Iterator<Item = usize> {
+        zip(&*self.edges, &self.states)
+            .filter(|(_, state)| state.has_offer)
+            .map(|(edge, _)| edge.peer)
+    }
+
     /// The lane of the first neighbour that the exchange is waiting for. One whose cells have yet to come is preferred.
     pub fn awaited_lane(&self) -> Option<usize> {
         let unfinished = self.states.iter().filter(|state| !state.is_over());

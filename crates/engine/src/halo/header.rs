@@ -31,6 +31,8 @@ impl ExchangeHeader {
     const CAPTURED: u8 = 2;
     /// The flag for a greeting.
     const GREETING: u8 = 4;
+    /// The flag of a greeting that offers to send the cells through the host. Neighbours may differ in this alone.
+    const OFFERS_COPIES: u8 = 8;
 
     /// The header of an exchange on the host, or with an `op` of an accumulation.
     #[inline]
@@ -51,6 +53,22 @@ impl ExchangeHeader {
     /// The header of a *greeting*: a payload with no cells, for an exchange whose cells go from GPU to GPU.
     pub fn as_greeting(self) -> Self {
         Self { flags: self.flags | Self::GREETING, ..self }
+    }
+
+    /// The header of the same greeting, with an offer to send the cells through the host.
+    pub fn offering_copies(self) -> Self {
+        Self { flags: self.flags | Self::OFFERS_COPIES, ..self }
+    }
+
+    #[inline]
+    pub fn offers_copies(self) -> bool {
+        self.flags & Self::OFFERS_COPIES != 0
+    }
+
+    /// Whether it is of the same exchange as a neighbour's.
+    #[inline]
+    pub fn matches(self, theirs: Self) -> bool {
+        self.offering_copies() == theirs.offering_copies()
     }
 
     #[inline]

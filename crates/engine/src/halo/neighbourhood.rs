@@ -178,6 +178,11 @@ impl Neighbourhood {
         unsafe { occupant(&mut self.halos[halo_index]).accumulate(fields, reduction) }
     }
 
+    /// The neighbours that have offered copies in the last greeting of the halo at `halo_index`.
+    pub fn offering_neighbours(&mut self, halo_index: usize) -> impl Iterator<Item = usize> {
+        occupant(&mut self.halos[halo_index]).offering_neighbours()
+    }
+
     /// The first neighbour that the exchange at `halo_index` is waiting for.
     pub fn awaited(&self, halo_index: usize) -> Option<usize> {
         let lane = self.halos[halo_index].as_ref()?.awaited_lane()?;

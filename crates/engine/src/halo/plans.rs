@@ -117,7 +117,11 @@ fn field_layout(shape: &[usize], order: Order, element: Datatype) -> Result<Layo
 /// Opens a lane to each of the `neighbours` that has none. All ranks call it together.
 ///
 /// The new lanes inside a node get rings, unless some rank can't open one. Then they all use the transport.
-fn open_lanes(engine: &mut Engine, member: &Member, neighbours: impl Iterator<Item = usize>) -> Outcome<()> {
+fn open_lanes(
+    engine: &mut Engine,
+    member: &Member,
+    neighbours: impl Iterator<Item = usize>,
+) -> Outcome<()> {
     let context = digest((member.comm().context, "halos", engine.history.number()));
     // Each rank opens the rings that it will write, and once all have, finds those that it will read.
     let mut opened = Vec::new();

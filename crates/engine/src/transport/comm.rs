@@ -145,7 +145,12 @@ impl Comm {
     }
 
     /// Does what [`split`](Self::split) does with no other rank, over a `transport` that all the `members` have taken over.
-    pub fn subgroup_over(&self, transport: Box<dyn Transport>, members: &[usize], number: u64) -> Option<Self> {
+    pub fn subgroup_over(
+        &self,
+        transport: Box<dyn Transport>,
+        members: &[usize],
+        number: u64,
+    ) -> Option<Self> {
         Some(self.child(self.subgroup(members, number)?, transport))
     }
 

@@ -177,6 +177,7 @@ impl Driver for Gpu {
             self.start_pump();
         }
         let mut state = self.enter()?;
+        state.compute_work += 1;
         let work = Work::Kernel(Launched::new(kernel, &state.memory));
         state.push(stream, work);
         Ok(())
@@ -185,6 +186,7 @@ impl Driver for Gpu {
     unsafe fn signal(&self, flags: &[Flag], stream: RawStream) -> Result<()> {
         self.start_pump();
         let mut state = self.enter()?;
+        state.compute_work += flags.len() as u64;
         for &flag in flags {
             state.push(stream, Work::Flag(flag));
         }

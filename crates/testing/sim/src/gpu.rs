@@ -57,6 +57,8 @@ pub(crate) struct GpuState {
     pub memory: DeviceMemory,
     /// The calls that will succeed before one is made to fail.
     pub fails_after: Option<u64>,
+    /// The kernels and the flags that have been enqueued.
+    pub compute_work: u64,
     pub has_ipc: bool,
     pub other_contexts: Vec<usize>,
     /// The captures that are under way, by stream.
@@ -108,6 +110,7 @@ impl Gpu {
             queues: Queues::new(seed),
             memory: DeviceMemory::default(),
             fails_after: None,
+            compute_work: 0,
             has_ipc: false,
             other_contexts: Vec::new(),
             captures: HashMap::new(),

@@ -65,6 +65,11 @@ impl Sim {
         self.gpu.state().memory.requests
     }
 
+    /// How many of allcomm's kernels and flags have been enqueued. Unlike copies, those may need a turn on the compute engine.
+    pub fn compute_work(&self) -> u64 {
+        self.gpu.state().compute_work
+    }
+
     /// The bytes of device memory that are allocated or mapped.
     pub fn bytes_in_use(&self) -> usize {
         self.gpu.state().memory.bytes_in_use()

@@ -202,7 +202,8 @@ impl Devices {
 
     /// Collective. After it, work between [`pairs`](Self::pairs) needs only the ranks that take part.
     pub fn set_up_pairs(&mut self, team: Team) -> Outcome<()> {
-        team.all_ok(self.backlog.device.driver().load_kernels())?;
+        let loaded = self.backlog.device.driver().load_kernels();
+        team.all_ok(loaded.and_then(|()| self.backlog.make_side_stream()))?;
         self.backend.set_up_pairs(team, &self.backlog.device)?;
         self.update_watch();
         self.has_pairs = true;

@@ -44,6 +44,11 @@ impl Outboxes {
         self.size
     }
 
+    /// Whether the ranks are processes that share a GPU, and so take turns on its compute engine.
+    pub fn do_ranks_take_turns(&self) -> bool {
+        matches!(self.slabs.signals, Signals::Flags(_))
+    }
+
     /// Begins the rounds of a `call`, which the kernels compare with their peers' at each meeting.
     pub fn begin<'a, 't>(&'a self, turn: &'a mut Turn<'t>, call: &Call) -> OutboxRounds<'a, 't> {
         let meetings = Meetings::new(turn, &self.slabs, call, MeetingLaunch::ArriveThenWait);

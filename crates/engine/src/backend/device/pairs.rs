@@ -10,6 +10,7 @@ use allcomm_types::Result;
 use super::nccl::wire::Nccl;
 use super::outboxes::Outboxes;
 use super::streams::backlog::Backlog;
+use super::streams::drain::drain;
 use super::streams::turn::Turn;
 use crate::model::call::Mode;
 use crate::progress::team::Team;
@@ -58,6 +59,21 @@ impl Pairs<'_> {
     ) -> Result<()> {
         // SAFETY: the caller keeps the streams live, and has found their capture.
         unsafe { self.backlog.enqueue(self.team, streams, capture, mode, work) }
+    }
+
+    /// Has `work` enqueue beside the program's streams, and waits only for the communicator's earlier calls. Its later calls
+    /// come behind the work. An error ends the communicator.
+    pub fn enqueue_aside(&mut self, work: impl FnOnce(&mut Turn) -> Result<()>) -> Result<()> {
+        self.backlog.enqueue_aside(self.team, work)
+    }
+
+    /// Waits in the driver for `streams`, and fails if they hold the results of work that has failed.
+    ///
+    /// # Safety
+    /// The streams are live.
+    pub unsafe fn drain(&self, streams: &[RawStream]) -> Result<()> {
+        // SAFETY: the caller keeps the streams live.
+        unsafe { drain(self.device(), streams) }
     }
 
     /// Stands in for [`Turn::run_on_proxy`] on a rank that makes its transfers itself. Those of `peers` that use their

@@ -29,7 +29,7 @@ pub(crate) fn prepare(
     let capture = unsafe { capture_of(member, &arrays.streams, arrays.mode) }?;
     if arrays.mode == Mode::Blocking && devices.is_none_or(Devices::drives_blocking_calls) {
         // SAFETY: the buffers are borrowed for the call, and keep their streams alive.
-        unsafe { drain(device, arrays.streams) }?;
+        unsafe { drain(device, &arrays.streams) }?;
         if let Some(devices) = devices {
             devices.check()?;
         }

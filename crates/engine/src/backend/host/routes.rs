@@ -63,7 +63,10 @@ impl Host {
         Self::set_up_with(team, |_| Ok(spare.memory))
     }
 
-    fn set_up_with(team: Team, join_node: impl FnOnce(Team) -> Outcome<NodeMemory>) -> Outcome<Self> {
+    fn set_up_with(
+        team: Team,
+        join_node: impl FnOnce(Team) -> Outcome<NodeMemory>,
+    ) -> Outcome<Self> {
         let comm = team.comm();
         let settings = &team.member.settings;
         let topology = &team.member.topology;

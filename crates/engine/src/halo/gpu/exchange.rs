@@ -6,10 +6,11 @@ use allcomm_device::Device;
 use allcomm_device::driver::Direction;
 use allcomm_types::{Datatype, Error, Reduction, Result};
 
+use super::copied::Copying;
 use super::outboxes;
 use super::packed::{Launch, PackedCells};
 use super::work::{ExchangePart, ExchangeWork, GpuExchange};
-use crate::backend::device::{Devices, PairPath, Pairs, Turn};
+use crate::backend::device::{Devices, Nccl, Outboxes, PairPath, Pairs, Turn};
 use crate::halo::exchanges::Exchanges;
 use crate::halo::fields::HostFields;
 use crate::model::call::{Call, Mode};
@@ -30,11 +31,13 @@ pub(crate) struct DeviceHalo {
     packed_for_graphs: Option<SharedPackedCells>,
     /// The number of exchanges so far, by which kernels tell graphs apart.
     exchange_count: u32,
+    copying: Copying,
 }
 
 impl DeviceHalo {
     pub fn new(on_host: Arc<Exchanges>, element: Datatype) -> Self {
-        Self { on_host, element, packed: None, packed_for_graphs: None, exchange_count: 0 }
+        let copying = Copying::new(on_host.clone(), element.size());
+        Self { on_host, element, packed: None, packed_for_graphs: None, exchange_count: 0, copying }
     }
 
     /// Makes or enqueues an exchange, or a part of one. The communicator's `devices` have been
@@ -68,19 +71,13 @@ impl DeviceHalo {
         if exchange.part != ExchangePart::Finish {
             self.exchange_count = self.exchange_count.wrapping_add(1);
         }
+        let edges = self.on_host.edges.clone();
         // SAFETY: the caller keeps the fields and their streams. The packed memory is this halo's, with room for the fields,
         // and its exchanges take turns.
-        let work = unsafe { ExchangeWork::new(&exchange, &self.on_host.edges, &packed) };
+        let work = unsafe { ExchangeWork::new(&exchange, &edges, &packed) };
         let outcome = match pairs.path {
-            PairPath::Outboxes(outboxes) => {
-                let call = self.call_of(&exchange);
-                self.on_gpus(&mut pairs, &work, |turn| {
-                    outboxes::enqueue(&work, outboxes, turn, &call)
-                })
-            }
-            PairPath::Nccl(nccl) => {
-                self.on_gpus(&mut pairs, &work, |turn| work.over_nccl(nccl, turn))
-            }
+            PairPath::Outboxes(outboxes) => self.through_outboxes(&mut pairs, &work, outboxes),
+            PairPath::Nccl(nccl) => self.over_nccl(&mut pairs, &work, nccl),
             // Where MPI forbids the proxy's thread, even an enqueued exchange waits.
             PairPath::Host if exchange.mode != Mode::Blocking && team.comm().is_threaded() => {
                 self.through_proxy(&mut pairs, &work)
@@ -136,21 +133,45 @@ impl DeviceHalo {
         }
     }
 
-    /// Makes an exchange whose cells stay on the GPUs. `send_and_receive` enqueues all of it but a finish.
-    fn on_gpus(
-        &self,
+    /// Makes an exchange on `peer` or `ipc`. Its cells take the `outboxes`, but for those of the edges that are copied.
+    fn through_outboxes(
+        &mut self,
         pairs: &mut Pairs,
         work: &ExchangeWork,
-        send_and_receive: impl FnOnce(&mut Turn) -> Result<()>,
+        outboxes: &Outboxes,
     ) -> Result<()> {
         let exchange = work.exchange();
-        if exchange.part == ExchangePart::Finish {
-            work.enqueue(pairs, exchange.mode, |turn| work.unpack(Launch::of(turn)))?;
-        } else {
-            self.on_host.greet(exchange.header)?;
-            work.enqueue(pairs, exchange.mode, send_and_receive)?;
+        let GpuExchange { header, reduction, part, mode, fields, .. } = *exchange;
+        if part != ExchangePart::Finish {
+            let could_copy =
+                outboxes.do_ranks_take_turns() && mode == Mode::Blocking && reduction.is_none();
+            let offers = could_copy && self.copying.is_quicker(fields.len())?;
+            self.on_host.greet(if offers { header.offering_copies() } else { header })?;
+            self.copying.note_greeting(offers);
         }
-        if exchange.mode == Mode::Blocking { pairs.wait() } else { Ok(()) }
+        // A start copies first, since that waits for all enqueued work. Ghosts are copied last, over what kernels have left.
+        if part == ExchangePart::Start {
+            // SAFETY: the work was promised fields that have the halo's cells, and live streams.
+            unsafe { self.copying.run(pairs, exchange) }?;
+        }
+        let rest = work.without(self.copying.neighbours());
+        if rest.edges().next().is_some() {
+            let call = self.call_of(exchange);
+            on_gpus(pairs, &rest, |turn| outboxes::enqueue(&rest, outboxes, turn, &call))?;
+        }
+        if part != ExchangePart::Start {
+            // SAFETY: the work was promised fields that have the halo's cells, and live streams.
+            unsafe { self.copying.run(pairs, exchange) }?;
+        }
+        Ok(())
+    }
+
+    fn over_nccl(&self, pairs: &mut Pairs, work: &ExchangeWork, nccl: &Nccl) -> Result<()> {
+        let GpuExchange { header, part, .. } = *work.exchange();
+        if part != ExchangePart::Finish {
+            self.on_host.greet(header)?;
+        }
+        on_gpus(pairs, work, |turn| work.over_nccl(nccl, turn))
     }
 
     /// Enqueues an exchange through the host, whose part the proxy will do.
@@ -193,6 +214,24 @@ impl DeviceHalo {
         work.enqueue(pairs, Mode::Blocking, |turn| upload(work, turn))?;
         pairs.wait()
     }
+}
+
+/// Makes an exchange whose cells stay on the GPUs, once the neighbours have greeted. `transfer` enqueues their way.
+fn on_gpus(
+    pairs: &mut Pairs,
+    work: &ExchangeWork,
+    transfer: impl FnOnce(&mut Turn) -> Result<()>,
+) -> Result<()> {
+    let GpuExchange { part, mode, .. } = *work.exchange();
+    match part {
+        ExchangePart::Whole => work.enqueue(pairs, mode, transfer)?,
+        ExchangePart::Start => {
+            work.enqueue(pairs, Mode::Blocking, |turn| work.pack(Launch::of(turn)))?;
+            return pairs.enqueue_aside(transfer);
+        }
+        ExchangePart::Finish => work.enqueue(pairs, mode, |turn| work.unpack(Launch::of(turn)))?,
+    }
+    if mode == Mode::Blocking { pairs.wait() } else { Ok(()) }
 }
 
 /// The pinned copy of the `packed` cells of so many fields, as an exchange on the host takes it.

@@ -10,8 +10,13 @@
 //! | `staged`, `ipc+nccl` | through pinned memory, and then as the cells of host fields do | [`exchange`] |
 //!
 //! On the first two paths, the neighbours first *greet* on the host: they exchange headers alone, and so find a mismatch
-//! before any work is enqueued. `backend/device/mod.rs` explains what becomes of the work from then on.
+//! before any work is enqueued. `backend/device/mod.rs` explains what becomes of the work from then on. A start on those paths
+//! packs in the fields' streams, and leaves the transfer in a stream of the communicator's own.
+//!
+//! Between processes that share a GPU, a short exchange that both ends wait for launches no kernel at all ([`copied`]).
 
+mod copied;
+mod copy_plan;
 pub(super) mod exchange;
 mod outboxes;
 mod packed;

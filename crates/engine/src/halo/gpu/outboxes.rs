@@ -1,7 +1,7 @@
 //! A halo's exchange through outboxes, on the `peer` and `ipc` routes.
 //!
 //! Cells go straight between the fields and the outboxes where they can. Faces that take several rounds go by way of the
-//! packed memory, and so do cells that are kept for a fold or a finish.
+//! packed memory, and so do cells that are kept for a fold, and those of a started exchange.
 
 use allcomm_device::kernel::Face;
 use allcomm_types::Result;
@@ -33,13 +33,13 @@ pub(super) fn enqueue(
     let mut faces = FaceRounds { work, rounds, launch, width };
 
     let round_count =
-        work.edges().iter().map(|edge| rounds_of(edge, fields.len(), width)).max().unwrap_or(0);
-    let source = if round_count == 1 { Local::Fields } else { Local::PackedMemory };
-    let only_writes_ghosts = reduction.is_none() && part == ExchangePart::Whole;
-    let destination = if only_writes_ghosts { source } else { Local::PackedMemory };
+        work.edges().map(|edge| rounds_of(edge, fields.len(), width)).max().unwrap_or(0);
+    let reads_fields = round_count == 1 && part == ExchangePart::Whole;
+    let source = if reads_fields { Local::Fields } else { Local::PackedMemory };
+    let destination = if reduction.is_none() { source } else { Local::PackedMemory };
 
     if source == Local::PackedMemory {
-        work.pack(launch)?;
+        work.pack_unless_started(launch)?;
     }
     for round in 0..round_count {
         faces.copy(round, FaceCopy::Pack, source)?;
@@ -66,7 +66,7 @@ impl<'a> FaceRounds<'a, '_> {
     fn edges_in(&self, round: usize) -> impl Iterator<Item = &'a Edge> + Clone + use<'a> {
         let fields = self.work.exchange().fields.len();
         let width = self.width;
-        self.work.edges().iter().filter(move |edge| round < rounds_of(edge, fields, width))
+        self.work.edges().filter(move |edge| round < rounds_of(edge, fields, width))
     }
 
     fn meet(&mut self, round: usize) -> Result<()> {

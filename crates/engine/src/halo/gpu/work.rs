@@ -18,7 +18,7 @@ use crate::sys::cleanup::FreedInBackground;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ExchangePart {
     Whole,
-    /// The cells are sent, and those that come are left packed.
+    /// The cells are packed and begin to travel. Those that come are left packed.
     Start,
     /// The cells that have come since a start are unpacked.
     Finish,
@@ -43,6 +43,8 @@ pub(crate) struct GpuExchange<'a> {
 pub(super) struct ExchangeWork<'a> {
     exchange: &'a GpuExchange<'a>,
     edges: &'a [Edge],
+    /// The neighbours whose cells go another way.
+    left_out: &'a [usize],
     packed: &'a Arc<FreedInBackground<PackedCells>>,
 }
 
@@ -56,15 +58,25 @@ impl<'a> ExchangeWork<'a> {
         edges: &'a [Edge],
         packed: &'a Arc<FreedInBackground<PackedCells>>,
     ) -> Self {
-        Self { exchange, edges, packed }
+        Self { exchange, edges, left_out: &[], packed }
+    }
+
+    /// The same work, with no transfer to or from some `neighbours`. It may leave anything in the ghosts that those own.
+    pub fn without<'b>(&self, neighbours: &'b [usize]) -> ExchangeWork<'b>
+    where
+        'a: 'b,
+    {
+        ExchangeWork { left_out: neighbours, ..*self }
     }
 
     pub fn exchange(&self) -> &'a GpuExchange<'a> {
         self.exchange
     }
 
-    pub fn edges(&self) -> &'a [Edge] {
-        self.edges
+    /// The edges along which it transfers cells.
+    pub fn edges(&self) -> impl Iterator<Item = &'a Edge> + Clone + use<'a> {
+        let left_out = self.left_out;
+        self.edges.iter().filter(move |edge| !left_out.contains(&edge.peer))
     }
 
     pub fn packed(&self) -> &'a Arc<FreedInBackground<PackedCells>> {
@@ -72,7 +84,7 @@ impl<'a> ExchangeWork<'a> {
     }
 
     pub fn neighbours(&self) -> impl Iterator<Item = usize> + Clone + use<'a> {
-        self.edges.iter().map(|edge| edge.peer)
+        self.edges().map(|edge| edge.peer)
     }
 
     /// Has `steps` enqueue on the fields' streams, in the communicator's next turn.
@@ -94,6 +106,11 @@ impl<'a> ExchangeWork<'a> {
         unsafe { self.packed.copy_all(fields, header.sent(), FaceCopy::Pack, launch) }
     }
 
+    /// Does what [`pack`](Self::pack) does, at the head of a transfer. A start has packed already, in the fields' streams.
+    pub fn pack_unless_started(&self, launch: Launch) -> Result<()> {
+        if self.exchange.part == ExchangePart::Start { Ok(()) } else { self.pack(launch) }
+    }
+
     /// Enqueues the writing of the ghosts that have come, or their fold into the owned cells. A start leaves them packed.
     pub fn unpack(&self, launch: Launch) -> Result<()> {
         let GpuExchange { fields, reduction, part, .. } = *self.exchange;
@@ -113,9 +130,9 @@ impl<'a> ExchangeWork<'a> {
     /// Enqueues the exchange on the `nccl` route.
     pub fn over_nccl(&self, nccl: &Nccl, turn: &Turn) -> Result<()> {
         turn.launch_in_step(self.neighbours(), |stream| {
-            self.pack(Launch::of(turn))?;
+            self.pack_unless_started(Launch::of(turn))?;
             nccl.transfer(turn.team, stream, |wire| {
-                for edge in self.edges {
+                for edge in self.edges() {
                     self.add_transfers(wire, edge, turn.team.comm().rank)?;
                 }
                 wire.flush()

@@ -99,7 +99,13 @@ impl Registry {
     ///
     /// What the other ranks' notices say goes in the job's `failure` and in its `report`. The transports of groups go
     /// to the `spares`.
-    pub fn collect(&self, most: usize, failure: &OnceLock<Error>, report: &Mutex<Report>, spares: &SpareTransports) -> bool {
+    pub fn collect(
+        &self,
+        most: usize,
+        failure: &OnceLock<Error>,
+        report: &Mutex<Report>,
+        spares: &SpareTransports,
+    ) -> bool {
         let mut has_moved = false;
         let mut deserted = Vec::new();
         let mut sweeps = Vec::new();

@@ -54,7 +54,8 @@ impl SpareTransports {
     /// Takes the oldest spare of these `world_ranks`, which is the likeliest to be spare on the other ranks too.
     pub fn take(&self, world_ranks: impl Iterator<Item = u32> + Clone) -> Option<SpareTransport> {
         let mut spares = lock(&self.oldest_first);
-        let fits = |spare: &SpareTransport| spare.world_ranks.iter().copied().eq(world_ranks.clone());
+        let fits =
+            |spare: &SpareTransport| spare.world_ranks.iter().copied().eq(world_ranks.clone());
         let index = spares.iter().position(fits)?;
         Some(spares.remove(index))
     }

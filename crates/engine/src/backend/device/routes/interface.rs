@@ -48,7 +48,7 @@ impl DeviceCall<'_> {
         // SAFETY: the caller keeps the destination and its stream, which is drained even after an error.
         let filled = unsafe { identity::fill(self.call, self.plan, device, destinations_stream) };
         // SAFETY: the caller keeps the streams live.
-        filled.and(unsafe { drain(device, self.arrays.streams) })
+        filled.and(unsafe { drain(device, &self.arrays.streams) })
     }
 }
 

@@ -82,7 +82,7 @@ impl DeviceBackend for StagedRoute {
             fill_identity()?;
         } else if matches!(self.enqueued_calls, EnqueuedCalls::Wait) {
             // SAFETY: the caller's arrays keep their streams alive.
-            let drained = unsafe { drain(device, call.arrays.streams) };
+            let drained = unsafe { drain(device, &call.arrays.streams) };
             team.all_ok(drained.and_then(|()| fill_identity()))?;
         } else {
             return Ok(None);

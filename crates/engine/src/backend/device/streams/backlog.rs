@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use allcomm_device::driver::{Flag, RawStream};
+use allcomm_device::driver::{Flag, RawStream, has_reached};
 use allcomm_device::ledger::{Clearance, WorkKind};
-use allcomm_device::{Capture, Device, Event};
+use allcomm_device::{Capture, Device, Event, Stream};
 use allcomm_types::{Error, Result};
 
 use super::launch_order::await_earlier_launches;
@@ -49,6 +49,10 @@ pub(crate) struct Backlog {
     /// The last call that was captured, and the event that marks its end.
     last_captured: Option<CapturedCall>,
     end_of_captured: Event,
+    /// The stream for work that goes on beside the program's, once it has been made.
+    side_stream: Option<Stream>,
+    /// The ticket of the last such work, until it is known to be done.
+    aside: Option<u32>,
     has_monitor: bool,
     clearance: Clearance,
 }
@@ -86,6 +90,8 @@ impl Backlog {
             joint: Event::new(device)?,
             last_captured: None,
             end_of_captured: Event::new(device)?,
+            side_stream: None,
+            aside: None,
             has_monitor: false,
             clearance: Clearance::default(),
         })
@@ -137,6 +143,42 @@ impl Backlog {
         watch.check()
     }
 
+    /// Makes the stream that [`enqueue_aside`](Self::enqueue_aside) needs.
+    pub fn make_side_stream(&mut self) -> Result<()> {
+        self.side_stream = Some(self.device.new_stream()?);
+        Ok(())
+    }
+
+    /// Has `work` enqueue a call on a stream of our own, and waits for the earlier calls alone. An error ends the communicator.
+    pub fn enqueue_aside(
+        &mut self,
+        team: Team,
+        work: impl FnOnce(&mut Turn) -> Result<()>,
+    ) -> Result<()> {
+        let stream = self.side_stream.as_ref().expect("it has been made").raw();
+        let earlier = self.watch.issued();
+        // SAFETY: the backlog keeps its stream, which nothing ever captures.
+        unsafe { self.enqueue(team, &[stream], None, Mode::Enqueued, work) }?;
+        // A graph that the program launches itself would use the same scratch memory, and can't be put behind the work.
+        if self.watch.has_program_graphs() {
+            return self.wait(team);
+        }
+        self.aside = Some(self.watch.issued());
+        self.wait_as(team, Awaited::Stream, earlier)
+    }
+
+    /// Waits for the work in the side stream, if the program is making a graph that it could launch meanwhile.
+    #[inline]
+    fn keep_graph_from_side_stream(&mut self, team: Team, capture: Option<&Capture>) -> Result<()> {
+        let Some(ticket) = self.aside else { return Ok(()) };
+        if has_reached(self.watch.done(), ticket) {
+            self.aside = None;
+        } else if capture.is_some_and(|capture| capture.owner().is_none()) {
+            self.wait_as(team, Awaited::Stream, ticket)?;
+        }
+        Ok(())
+    }
+
     /// Enqueues all of a call: what puts it in order, its `work`, and its ticket.
     ///
     /// # Safety
@@ -153,6 +195,7 @@ impl Backlog {
             monitor::start(&self.watch)?;
             self.has_monitor = true;
         }
+        self.keep_graph_from_side_stream(team, capture)?;
         let stream = working_stream(streams);
         let others = streams.iter().copied().filter(|&other| other != stream);
         let ticket = self.admit(streams, capture)?;
@@ -296,17 +339,19 @@ impl Backlog {
 
     /// Waits for all that has been enqueued. An error ends the communicator.
     pub fn wait(&self, team: Team) -> Result<()> {
-        self.wait_as(team, Awaited::Stream)
+        self.wait_as(team, Awaited::Stream, self.watch.issued())
     }
 
     /// Does what [`wait`](Self::wait) does, in a blocking collective. NCCL doesn't say whom it waits for, but since all ranks
     /// are inside this call, a liveness probe can.
     pub fn wait_in_collective(&self, team: Team) -> Result<()> {
         let is_nccl_alone = self.watch.slabs.get().is_none() && self.watch.nccl.get().is_some();
-        self.wait_as(team, if is_nccl_alone { Awaited::Unknown } else { Awaited::Stream })
+        let awaited = if is_nccl_alone { Awaited::Unknown } else { Awaited::Stream };
+        self.wait_as(team, awaited, self.watch.issued())
     }
 
-    fn wait_as(&self, team: Team, awaited: Awaited) -> Result<()> {
+    /// Waits for the calls up to `ticket`.
+    fn wait_as(&self, team: Team, awaited: Awaited, ticket: u32) -> Result<()> {
         let watch = &*self.watch;
         // The monitor keeps the deadline of a wait for a stream, and the waiter that of any other.
         watch.caller_keeps_deadline.store(!matches!(awaited, Awaited::Stream), Relaxed);
@@ -318,11 +363,11 @@ impl Backlog {
             }
             let is_done = (0..LOOKS).any(|_| {
                 std::hint::spin_loop();
-                watch.is_done()
+                has_reached(watch.done(), ticket)
             });
             // A failure is known before its ticket is written, so it is looked for after the ticket.
             watch.check()?;
-            if is_done { watch.try_confirm() } else { Ok(false) }
+            if is_done { watch.try_confirm(ticket) } else { Ok(false) }
         });
         let outcome = outcome.map_err(|error| watch.fail(error));
         watch.caller_keeps_deadline.store(false, Relaxed);

@@ -4,17 +4,16 @@ use allcomm_device::Device;
 use allcomm_device::driver::RawStream;
 use allcomm_types::Result;
 
-/// Waits for the `streams` of a call's source and destination, and fails if enqueued work in them has.
+/// Waits for the `streams` of a call's arrays, and fails if enqueued work in them has. Even then it has waited for them all.
 ///
 /// # Safety
 /// The streams are live.
-pub(crate) unsafe fn drain(device: &Device, streams: [RawStream; 2]) -> Result<()> {
-    let [source, destination] = streams;
-    // SAFETY: the caller keeps the stream live.
-    unsafe { device.driver().synchronize_stream(source) }?;
-    if destination != source {
+pub(crate) unsafe fn drain(device: &Device, streams: &[RawStream]) -> Result<()> {
+    let mut outcome = Ok(());
+    for equal in streams.chunk_by(RawStream::eq) {
         // SAFETY: the caller keeps the stream live.
-        unsafe { device.driver().synchronize_stream(destination) }?;
+        outcome = outcome.and(unsafe { device.driver().synchronize_stream(equal[0]) });
     }
-    device.ledger().check(&streams)
+    outcome?;
+    device.ledger().check(streams)
 }

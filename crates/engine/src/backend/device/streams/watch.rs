@@ -212,11 +212,11 @@ impl Watch {
         self.ledger().retire(&self.id, self.confirmed());
     }
 
-    /// Returns whether work that a call has found done is confirmed too. If not, it renews the lease, so that the next try
+    /// Returns whether the work up to `ticket`, which a call has found done, is confirmed too. If not, it renews the lease, so that the next try
     /// will tell.
     #[inline]
-    pub(super) fn try_confirm(&self) -> Result<bool> {
-        let ticket = if self.has_program_graphs() { None } else { Some(self.issued()) };
+    pub(super) fn try_confirm(&self, ticket: u32) -> Result<bool> {
+        let ticket = if self.has_program_graphs() { None } else { Some(ticket) };
         match self.judge(ticket) {
             // The caller has seen the ticket, so `Running` comes only with a program's graphs: what has run of them is right.
             WorkState::Right | WorkState::Running => Ok(true),
