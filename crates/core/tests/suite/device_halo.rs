@@ -85,7 +85,7 @@ fn idle_a_started_exchange_whose_neighbour_is_stuck_fails_at_its_finish() {
             halo.enqueue_exchange(&mut field).unwrap();
             has_failed.wait();
             gate.open();
-            assert!(world.synchronize().is_err());
+            assert!(world.synchronize().and_then(|()| world.barrier()).is_err());
         }
     });
     fails(outcome, Timeout, &[]);

@@ -110,10 +110,11 @@ impl Requests {
         let mut ids = zeroed_vec(ghost_ids.len())?;
         let mut indices = zeroed_vec(ghost_ids.len())?;
         for (ghost, &id) in ghost_ids.iter().enumerate() {
-            let place = &mut next_places[owners.of(id)];
-            ids[*place] = id;
-            indices[*place] = owned_count + ghost;
-            *place += 1;
+            let owner = owners.of(id);
+            let place = next_places[owner];
+            next_places[owner] = place + 1;
+            ids[place] = id;
+            indices[place] = owned_count + ghost;
         }
         Ok(Self { groups, regrouped: Some(Regrouped { ids, indices: Arc::new(indices) }) })
     }
