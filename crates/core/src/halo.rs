@@ -62,7 +62,7 @@ impl<T: Plain> Halo<T> {
     ///
     /// Ids count the owned cells of all ranks, in rank order. A field holds this rank's `owned_count` cells, and then
     /// a ghost for each of `ghost_ids`. Those may be in any order, repeat, or be the rank's own. Setting up takes
-    /// `log P` rounds, and no table of all ranks.
+    /// `O(log P)` short messages, and one to each owner. It is quickest if each owner's ghosts follow each other.
     ///
     /// ```
     /// # let world = allcomm::init()?;
@@ -235,7 +235,8 @@ impl<T: Plain> Halo<T> {
     /// Sends the cells of an [`exchange`](Self::exchange), so that they travel while the program computes.
     ///
     /// A background thread moves what doesn't go at once. Between nodes that needs `MPI_THREAD_MULTIPLE`; without it,
-    /// allcomm moves those cells only during its calls.
+    /// allcomm moves those cells only during its calls. On a GPU it returns once the cells are packed, and the stream's later
+    /// work doesn't wait for them to travel.
     ///
     /// ```
     /// # let world = allcomm::init()?;

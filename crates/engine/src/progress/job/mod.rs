@@ -4,6 +4,7 @@
 
 mod busy;
 mod registry;
+mod spare_transports;
 pub(crate) mod spares;
 pub(crate) mod started;
 mod weak_list;
@@ -21,6 +22,7 @@ use allcomm_types::{Error, ErrorKind, lock};
 use self::busy::BusyLinks;
 pub(crate) use self::registry::Closable;
 use self::registry::Registry;
+use self::spare_transports::SpareTransports;
 use self::spares::Spares;
 use self::started::{Advancer, StartedList};
 use super::alarm::Alarm;
@@ -34,7 +36,7 @@ use crate::sys::timeline::Timeline;
 use crate::transport::heartbeat::Heartbeat;
 
 /// The most closed communicators that making or closing another looks at, so that dropping thousands is not quadratic.
-const COLLECTED_AT_ONCE: usize = 16;
+pub(crate) const COLLECTED_AT_ONCE: usize = 16;
 
 thread_local!(static MAKES_PROGRESS: Cell<bool> = const { Cell::new(true) });
 
@@ -76,6 +78,7 @@ pub(crate) struct Job {
     pub timeline: OnceLock<Timeline>,
     pub report: Mutex<Report>,
     pub spares: Spares,
+    pub spare_transports: SpareTransports,
     /// The order in which this rank's started calls on device arrays reach the driver.
     pub launches: Arc<LaunchOrder>,
     /// A rank has timed out or died, so the job must end in failure whatever `main` returns.
@@ -106,6 +109,7 @@ impl Job {
             timeline: OnceLock::new(),
             report: Mutex::default(),
             spares: Spares::default(),
+            spare_transports: SpareTransports::default(),
             launches: Arc::default(),
             failure: OnceLock::new(),
             losses: Arc::new(Losses::of_rank(rank)),
@@ -219,7 +223,7 @@ impl Job {
     /// Polls up to `most` closed links, in turn, and frees those that every rank has left. Returns whether anything
     /// happened. The transport must allow this thread.
     pub fn collect(&self, most: usize) -> bool {
-        self.registry.collect(most, &self.failure, &self.report)
+        self.registry.collect(most, &self.failure, &self.report, &self.spare_transports)
     }
 
     /// Closes the communicators that no call is using, and returns whether that is all of them.
