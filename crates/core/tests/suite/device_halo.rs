@@ -111,7 +111,7 @@ fn exchanges_as_the_host(world: &Communicator, halo: &mut Halo<u64>, form: Form)
     match form {
         Form::Blocking => halo.exchange_many(&mut fields).unwrap(),
         Form::Started => {
-            halo.start_exchange_many(&fields).unwrap().finish_many(&mut fields).unwrap()
+            halo.start_exchange_many(&fields).unwrap().finish_many(&mut fields).unwrap();
         }
         Form::Enqueued => halo.enqueue_exchange_many(&mut fields).unwrap(),
     }

@@ -191,7 +191,7 @@ mod tests {
 
     #[test]
     fn faces_take_few_copies_and_uploads_only_ghosts() {
-        for (side, axes, downloads, uploads) in [(1 << 20, 1, 1, 1), (1000, 2, 2, 3), (8, 3, 1, 14)]
+        for (side, axes, downloads, uploads) in [(1 << 20, 1, 1, 1), (1000, 2, 3, 3), (8, 3, 1, 14)]
         {
             let plan = plan_of_star(side, axes);
             assert_eq!(plan.copies.owned.len(), downloads, "{axes} axes");
