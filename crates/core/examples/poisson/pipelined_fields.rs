@@ -1,47 +1,101 @@
 //! The fields of the pipelined solver, and its passes over them. None of those communicates.
 
 use std::array::from_fn;
+use std::iter::zip;
+use std::ops::{Deref, DerefMut, Range};
 
 use pulp::{Arch, Simd, with_simd};
 
 use crate::block::{Block, Face};
 use crate::cpu::{LANES, add_products, apply_to_plane};
 
+const CACHE_LINE: usize = 64;
+
+/// So many neighbouring values of a field are updated at a time.
+type Chunk = [f64; LANES];
+
 /// `x`, `r` and `p` are as in `backend.rs`, and each `a` in a name is a product with A. All borders are zero, but for a moment
 /// that of `aar`.
 pub struct Fields {
     block: Block,
     faces: Vec<Face>,
-    pub x: Vec<f64>,
-    r: Vec<f64>,
-    pub ar: Vec<f64>,
-    pub aar: Vec<f64>,
-    p: Vec<f64>,
-    ap: Vec<f64>,
-    aap: Vec<f64>,
+    /// The chunks that cover the block's span.
+    chunks: Range<usize>,
+    pub ar: Field,
+    pub aar: Field,
+    /// The other fields in each of those chunks.
+    others: Vec<Others>,
+}
+
+/// One chunk of the fields that no stencil reads. Side by side, they are one stream for the memory to serve, and not five.
+#[derive(Clone, Default)]
+#[repr(align(64))]
+struct Others {
+    x: Chunk,
+    r: Chunk,
+    p: Chunk,
+    ap: Chunk,
+    aap: Chunk,
+}
+
+/// A field whose chunks start on cache lines, so that no load or store straddles two.
+pub struct Field {
+    memory: Vec<f64>,
+    values: Range<usize>,
+}
+
+impl Field {
+    fn new(values: &[f64]) -> Self {
+        let slack = CACHE_LINE / size_of::<f64>();
+        let mut memory = vec![0.0; slack + values.len().next_multiple_of(LANES)];
+        let start = memory.as_ptr().align_offset(CACHE_LINE);
+        memory[start..][..values.len()].copy_from_slice(values);
+        Self { memory, values: start..start + values.len() }
+    }
+
+    /// The last is filled up with zeros.
+    fn chunks(&mut self) -> &mut [Chunk] {
+        self.memory[self.values.start..].as_chunks_mut().0
+    }
+}
+
+impl Deref for Field {
+    type Target = [f64];
+
+    fn deref(&self) -> &[f64] {
+        &self.memory[self.values.clone()]
+    }
+}
+
+impl DerefMut for Field {
+    fn deref_mut(&mut self) -> &mut [f64] {
+        &mut self.memory[self.values.clone()]
+    }
 }
 
 impl Fields {
     /// The fields for x = 0. Until [`begin`](Self::begin), `ar` is a copy of `r`, so that the usual steps make `aar` = Ar.
     pub fn new(block: Block, rhs: &[f64]) -> Self {
-        let zeros = || vec![0.0; rhs.len()];
-        Self {
-            block,
-            faces: block.inner_faces(),
-            x: zeros(),
-            r: rhs.to_vec(),
-            ar: rhs.to_vec(),
-            aar: zeros(),
-            p: zeros(),
-            ap: zeros(),
-            aap: zeros(),
-        }
+        let chunks = block.span().start / LANES..block.span().end.div_ceil(LANES);
+        let mut ar = Field::new(rhs);
+        let with_residual = |&r: &Chunk| Others { r, ..Others::default() };
+        let others = ar.chunks()[chunks.clone()].iter().map(with_residual).collect();
+        let aar = Field::new(&vec![0.0; rhs.len()]);
+        Self { block, faces: block.inner_faces(), chunks, ar, aar, others }
     }
 
     /// Moves Ar to its place, and returns this rank's parts of r · r and r · ar.
     pub fn begin(&mut self) -> [f64; 2] {
         self.ar.copy_from_slice(&self.aar);
         self.update(0.0, 0.0)
+    }
+
+    /// The field x.
+    pub fn solution(&self) -> Vec<f64> {
+        let mut x = vec![0.0; self.chunks.start * LANES];
+        x.extend(self.others.iter().flat_map(|others| others.x));
+        x.resize(self.block.field_len(), 0.0);
+        x
     }
 
     /// Sets aar = A ar, as if all ghosts were zero.
@@ -86,41 +140,30 @@ fn apply_on<S: Simd>(_simd: S, block: Block, ar: &[f64], aar: &mut [f64]) {
     }
 }
 
-/// Works on [`LANES`] points at a time. The last of those may lie past the span, where all fields are zero.
 #[with_simd(update = Arch::new())]
 #[inline(always)]
 fn update_on<S: Simd>(_simd: S, fields: &mut Fields, alpha: f64, beta: f64) -> [f64; 2] {
-    let span = fields.block.span();
-    let chunks = span.len().div_ceil(LANES);
-    // In the smallest blocks, less than a chunk lies past the span.
-    let first = span.start.min(fields.block.field_len() - chunks * LANES);
-    let Fields { x, r, ar, aar, p, ap, aap, .. } = fields;
-    let [x, r, ar, aar, p, ap, aap] =
-        [x, r, ar, aar, p, ap, aap].map(|field| &mut field[first..].as_chunks_mut().0[..chunks]);
-
+    let ar = &mut fields.ar.chunks()[fields.chunks.clone()];
+    let aar = &fields.aar.chunks()[fields.chunks.clone()];
     let mut rr = [0.0; LANES];
     let mut r_ar = [0.0; LANES];
-    for at in 0..chunks {
-        let new_p = scaled_sum(r[at], beta, p[at]);
-        let new_ap = scaled_sum(ar[at], beta, ap[at]);
-        let new_aap = scaled_sum(aar[at], beta, aap[at]);
-        let new_x = scaled_sum(x[at], alpha, new_p);
-        let new_r = scaled_sum(r[at], -alpha, new_ap);
-        let new_ar = scaled_sum(ar[at], -alpha, new_aap);
-        p[at] = new_p;
-        ap[at] = new_ap;
-        aap[at] = new_aap;
-        x[at] = new_x;
-        r[at] = new_r;
-        ar[at] = new_ar;
-        add_products(&mut rr, &new_r, &new_r);
-        add_products(&mut r_ar, &new_r, &new_ar);
+    for (others, (ar, &aar)) in zip(&mut fields.others, zip(ar, aar)) {
+        let p = scaled_sum(others.r, beta, others.p);
+        let ap = scaled_sum(*ar, beta, others.ap);
+        let aap = scaled_sum(aar, beta, others.aap);
+        let x = scaled_sum(others.x, alpha, p);
+        let r = scaled_sum(others.r, -alpha, ap);
+        let new_ar = scaled_sum(*ar, -alpha, aap);
+        *others = Others { x, r, p, ap, aap };
+        *ar = new_ar;
+        add_products(&mut rr, &r, &r);
+        add_products(&mut r_ar, &r, &new_ar);
     }
     [rr.iter().sum(), r_ar.iter().sum()]
 }
 
 /// Returns left + factor right.
 #[inline(always)]
-fn scaled_sum(left: [f64; LANES], factor: f64, right: [f64; LANES]) -> [f64; LANES] {
+fn scaled_sum(left: Chunk, factor: f64, right: Chunk) -> Chunk {
     from_fn(|lane| left[lane] + factor * right[lane])
 }

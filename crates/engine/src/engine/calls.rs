@@ -46,6 +46,8 @@ pub(crate) struct Engine {
     /// The error that every later call returns, once the communicator has failed or closed.
     pub ended: Option<Error>,
     pub(super) is_closed: bool,
+    /// A [short](super::short) call has been published and is not over, so no other call may begin.
+    pub(super) has_published: bool,
 }
 
 impl Engine {
@@ -65,6 +67,7 @@ impl Engine {
             moved: None,
             ended: None,
             is_closed: false,
+            has_published: false,
         }
     }
 

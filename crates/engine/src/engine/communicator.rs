@@ -11,7 +11,7 @@ use super::reentry::refuse_reentry;
 use super::shared::SharedEngine;
 use super::started::{CompositeBody, EngineOwner, StartedCall};
 use crate::model::call::Call;
-use crate::model::describe::Described;
+use crate::model::describe::{Arguments, Described};
 use crate::model::outcome::Outcome;
 use crate::model::stats::Stats;
 use crate::progress::job::Closable;
@@ -29,6 +29,13 @@ pub struct Communicator {
 struct Collectives {
     engine: SharedEngine,
     queue: Arc<Queue>,
+}
+
+/// A short call that has been put in the queue.
+pub(crate) struct QueuedRepeat {
+    pub number: u64,
+    /// The number of elements in each rank's part.
+    pub len: usize,
 }
 
 impl Communicator {
@@ -80,21 +87,28 @@ impl Communicator {
     pub(crate) fn engine(&self) -> Result<MutexGuard<'_, Engine>> {
         self.enter()?;
         let Collectives { engine, queue } = &**self.collectives;
-        if !queue.is_empty() {
-            refuse_reentry(&self.member)?;
-            self.check_thread_for_queue()?;
-            queue.drain(&self.member);
-        }
-        if let Ok(free) = engine.mutex().try_lock() {
+        if queue.is_empty()
+            && let Ok(free) = engine.mutex().try_lock()
+            && !free.has_published
+        {
             return Ok(free);
         }
-        refuse_reentry(&self.member)?;
-        Ok(engine.lock())
+        self.wait_for_engine()
     }
 
-    /// Locks the engine of a communicator that the program does not have yet.
-    pub(super) fn new_engine(&self) -> MutexGuard<'_, Engine> {
-        self.collectives.engine.lock()
+    #[cold]
+    fn wait_for_engine(&self) -> Result<MutexGuard<'_, Engine>> {
+        let Collectives { engine, queue } = &**self.collectives;
+        refuse_reentry(&self.member)?;
+        loop {
+            self.check_thread_for_queue()?;
+            queue.drain(&self.member);
+            // Another thread may have started a call meanwhile.
+            let locked = engine.lock();
+            if !locked.has_published {
+                return Ok(locked);
+            }
+        }
     }
 
     /// Runs `body` on the engine without locking it. Unlocking would wait until an eager call's record has been stored.
@@ -136,6 +150,27 @@ impl Communicator {
         // SAFETY: the caller has promised all that a started call needs of its buffers and its steps.
         let call = unsafe { StartedCall::new(self.share(), &self.member, described, steps) };
         Ok(self.collectives.queue.push(&self.member, call))
+    }
+
+    /// Does what [`queue_call`](Self::queue_call) does, more quickly, if this is a short call like an earlier one and no
+    /// other is under way. It also gives the number of elements in each rank's part.
+    ///
+    /// # Safety
+    /// The buffers are `Send`, and stay valid and otherwise unused until the call is over. None is strided.
+    #[inline]
+    pub(crate) unsafe fn queue_repeat(&self, arguments: &Arguments) -> Option<QueuedRepeat> {
+        if self.enter().is_err() || !self.member.comm().allows_this_thread() {
+            return None;
+        }
+        let Collectives { engine, queue } = &**self.collectives;
+        let mut len = 0;
+        let number = queue.push_if_first(&self.member, || {
+            // SAFETY: the caller has lent the buffers, and the queue has given the call its turn.
+            let call = unsafe { StartedCall::publish_repeat(engine, || self.share(), arguments) }?;
+            len = call.len();
+            Some(call)
+        })?;
+        Some(QueuedRepeat { number, len })
     }
 
     /// Fails on a thread that may not call MPI. Its call can't reach the other ranks, so that ends the communicator.

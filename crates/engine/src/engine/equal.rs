@@ -23,13 +23,19 @@ impl Engine {
     /// Makes a call whose description has not been kept.
     #[inline(never)]
     fn new_collective(&mut self, arguments: &Arguments) -> Result<()> {
-        let Described { call, work } = arguments.describe(self.comm().rank, self.comm().size());
-        if let Ok(work) = &work
+        let Described { call, work } = self.describe_and_keep(arguments);
+        self.perform(&call, |engine| engine.run_equal(&call, work))
+    }
+
+    /// Describes a call, and keeps the description for its repeats.
+    pub(super) fn describe_and_keep<'a>(&mut self, arguments: &Arguments<'a>) -> Described<'a> {
+        let described = arguments.describe(self.comm().rank, self.comm().size());
+        if let Ok(work) = &described.work
             && !scans_in_place(&work.plan)
         {
-            self.repeats.keep(arguments, &call, &work.plan);
+            self.repeats.keep(arguments, &described.call, &work.plan);
         }
-        self.perform(&call, |engine| engine.run_equal(&call, work))
+        described
     }
 
     /// Does what [`run`](Self::run) does, for a plan that may be a scan in place.

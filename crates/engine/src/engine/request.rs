@@ -5,6 +5,7 @@ use std::sync::Arc;
 use allcomm_types::Result;
 
 use super::communicator::Communicator;
+use crate::progress::member::Member;
 use crate::sys::cleanup::Orphan;
 
 /// The request for a call in a queue. It gives the call's outcome once, and keeps the communicator open until it is dropped.
@@ -20,6 +21,10 @@ impl QueuedRequest {
     #[inline]
     pub fn new(world: &Communicator, number: u64) -> Self {
         Self { world: world.share(), number, is_settled: false }
+    }
+
+    pub fn member(&self) -> &Arc<Member> {
+        &self.world.member
     }
 
     /// Waits until the call is over, and takes its outcome.

@@ -16,6 +16,7 @@ use super::calls::Engine;
 use super::equal::scans_in_place;
 use crate::backend::host::routes::ShortCall;
 use crate::model::call::Call;
+use crate::model::describe::Arguments;
 use crate::model::outcome::Outcome;
 use crate::model::route::Route;
 use crate::progress::team::Team;
@@ -42,6 +43,19 @@ pub(super) enum Advance {
 }
 
 impl Engine {
+    /// The call and the plan of these `arguments`, if they are of the kind that [`Repeats`](crate::model::repeats::Repeats) keeps.
+    #[inline]
+    pub(super) fn repeat_of(&mut self, arguments: &Arguments) -> Option<(Call, Plan<'static>)> {
+        if let Some((&call, plan)) = self.repeats.find(arguments) {
+            return Some((call, plan));
+        }
+        if !self.repeats.would_keep(arguments) {
+            return None;
+        }
+        self.describe_and_keep(arguments);
+        self.repeats.find(arguments).map(|(&call, plan)| (call, plan))
+    }
+
     /// Numbers a call on host arrays and publishes it, if it is short and nothing is in its way.
     ///
     /// # Safety
@@ -55,10 +69,11 @@ impl Engine {
         // SAFETY: the caller's plan is valid, and the caller leaves the route to this call.
         let short = unsafe { self.host.begin_short(call.header(), plan, reproducible) }?;
         let _timer = Timer::call(call.collective.name(), Phase::Copies);
+        self.has_published = true;
         Some(Published { short, start: self.open_call(call), bad_outcome: None })
     }
 
-    /// Takes a call as far as it goes without waiting.
+    /// Takes a call as far as it goes without waiting, but for so many `spins`.
     ///
     /// # Safety
     /// The call was [published](Self::publish) with this `plan`, which is still valid, and it is not over.
@@ -68,14 +83,16 @@ impl Engine {
         call: &Call,
         plan: &Plan,
         published: &mut Published,
+        spins: u32,
     ) -> Advance {
         if published.bad_outcome.is_some() {
             return Advance::NeedsThread;
         }
         // SAFETY: the caller vouches for the call and its plan, and no earlier poll has been ready.
-        match unsafe { self.resume(&published.short, plan, Pace::Poll) } {
+        match unsafe { self.resume(&published.short, plan, Pace::Poll { spins }) } {
             Poll::Pending => Advance::Pending,
             Poll::Ready(Ok(Some(route))) => {
+                self.has_published = false;
                 self.after_host_run(call, plan, route);
                 self.close_call(published.start, Ok(())).expect("the call has succeeded");
                 Advance::Over
@@ -104,6 +121,7 @@ impl Engine {
             // SAFETY: the caller vouches for the call and its plan, and no poll has been ready.
             waited(unsafe { self.resume(&short, plan, Pace::Wait) })
         });
+        self.has_published = false;
         let outcome = self.conclude(call, plan, terms, compared);
         self.close_call(start, outcome)
     }

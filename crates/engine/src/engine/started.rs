@@ -12,7 +12,7 @@ use super::shared::SharedEngine;
 use super::short::{Advance, Published};
 use super::side_stream::Marks;
 use crate::model::call::Call;
-use crate::model::describe::{Described, Terms, Work};
+use crate::model::describe::{Arguments, Described, Terms, Work};
 use crate::progress::member::Member;
 use crate::transport::thread_level::funneling;
 
@@ -80,6 +80,40 @@ impl StartedCall {
         started
     }
 
+    /// Publishes a short call whose like the engine has seen, and only then makes the rest of it, while its data is on the way.
+    /// It returns `None` for any other call. `share` gives the owner of the `shared` engine.
+    ///
+    /// # Safety
+    /// The buffers are `Send`, and stay valid and otherwise unused until the call is over. It is this call's turn, and
+    /// stays so until then.
+    #[inline]
+    pub(super) unsafe fn publish_repeat(
+        shared: &SharedEngine,
+        share: impl FnOnce() -> Arc<dyn EngineOwner>,
+        arguments: &Arguments,
+    ) -> Option<Self> {
+        let mut engine = shared.mutex().try_lock().ok()?;
+        let (call, plan) = engine.repeat_of(arguments)?;
+        // SAFETY: a repeat's plan is valid, and the caller leaves the engine to this call.
+        let published = unsafe { engine.publish(&call, &plan) }?;
+        Some(Self {
+            owner: share(),
+            call,
+            work: Ok(Work::on_host(plan)),
+            shape: Box::default(),
+            steps: None,
+            marks: None,
+            reservation: None,
+            stage: Stage::Published(published),
+        })
+    }
+
+    /// The number of elements in each rank's part.
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.call.count as usize
+    }
+
     /// Readies a call on device arrays to run beside the program, and does nothing for any other.
     fn move_to_side_stream(&mut self, member: &Member) -> Result<()> {
         let Ok(Work { device: Some(arrays), .. }) = &mut self.work else { return Ok(()) };
@@ -97,12 +131,12 @@ impl StartedCall {
         work.device.is_some() || (member.placement.cores > 1 && work.plan.bytes() >= WORTH_A_THREAD)
     }
 
-    /// Takes the call as far as it goes without waiting. It takes no link's lock.
+    /// Takes the call as far as it goes without waiting, but for so many `spins`. It takes no link's lock.
     ///
     /// # Safety
     /// It is the call's turn, and stays so until the call is over: the engine makes no other meanwhile. The call is not over.
     #[inline]
-    pub(super) unsafe fn advance(&mut self) -> Advance {
+    pub(super) unsafe fn advance(&mut self, spins: u32) -> Advance {
         let plan = match &self.work {
             Ok(Work { plan, device: None, .. }) if self.steps.is_none() => plan,
             _ => return Advance::NeedsThread,
@@ -119,7 +153,7 @@ impl StartedCall {
         }
         let Stage::Published(published) = &mut self.stage else { return Advance::NeedsThread };
         // SAFETY: the call was published with this plan, whose buffers are lent until it is over, which it is not.
-        funneling(|| unsafe { engine.poll_short(&self.call, plan, published) })
+        funneling(|| unsafe { engine.poll_short(&self.call, plan, published, spins) })
     }
 
     /// Makes the call, or the rest of it, and waits for it.

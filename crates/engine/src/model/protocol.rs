@@ -5,7 +5,7 @@ use allcomm_types::{Error, ErrorKind, Result};
 use super::mismatch::RankList;
 
 /// The version of all that ranks send each other and lay out in shared memory. A release that changes any of that raises it.
-pub(crate) const PROTOCOL: u8 = 3;
+pub(crate) const PROTOCOL: u8 = 4;
 
 /// Fails unless every rank's protocol, in rank order, is this build's.
 pub(crate) fn compare(protocols: impl Iterator<Item = u8>) -> Result<()> {

@@ -86,6 +86,11 @@ impl Repeats {
         Some((&known.call, plan))
     }
 
+    /// Whether a description of these `arguments` is of the kind that is kept.
+    pub fn would_keep(&self, arguments: &Arguments) -> bool {
+        self.slots.is_some() && Key::of(arguments).is_some()
+    }
+
     /// Keeps the `call` and `plan` that were made of these `arguments`, if they are of the kind that is kept.
     pub fn keep(&mut self, arguments: &Arguments, call: &Call, plan: &Plan) {
         let Some(slots) = &mut self.slots else { return };

@@ -29,7 +29,7 @@ pub(crate) struct Member {
     pub placement: Arc<Placement>,
     rings: OnceLock<Arc<Rings>>,
     /// The number of the program's waits for a started collective that have a timeout of their own, which replaces ours.
-    pub timed_waits: Arc<AtomicUsize>,
+    pub timed_waits: AtomicUsize,
 }
 
 impl Member {
@@ -51,7 +51,7 @@ impl Member {
             topology,
             placement,
             rings: OnceLock::new(),
-            timed_waits: Arc::default(),
+            timed_waits: AtomicUsize::new(0),
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use allcomm_types::Result;
 use allcomm_types::process::Origin;
@@ -33,7 +32,7 @@ pub struct Operation {
     was_over_at_once: bool,
     /// Whether it is a receive.
     receives: bool,
-    /// Its job, which hears of what is lost if it is dropped. A message that is under way has that from its communicator.
+    /// Its job, which hears of what is lost if it is dropped. One that is under way has that from its communicator.
     job: Option<Arc<Job>>,
     /// How often a wait for any of several has found it over.
     pub(super) seen_over: u32,
@@ -52,10 +51,8 @@ pub(super) enum State {
 }
 
 pub(super) struct QueuedCollective {
-    request: QueuedRequest,
+    pub request: QueuedRequest,
     len: usize,
-    /// Its communicator's count of [waits that have a timeout of their own](crate::progress::member::Member::timed_waits).
-    pub timed_waits: Arc<AtomicUsize>,
 }
 
 pub(super) struct MessageInFlight {
@@ -89,7 +86,7 @@ impl Operation {
     #[inline]
     fn new(world: &Communicator, state: State, packings: Packings) -> Self {
         let job = &world.member.job;
-        let may_be_lost = matches!(state, State::Queued(_) | State::Over(Err(_)));
+        let may_be_lost = matches!(state, State::Over(Err(_)));
         Self {
             was_over_at_once: matches!(state, State::Over(_)),
             state,
@@ -110,8 +107,7 @@ impl Operation {
         len: usize,
         packings: Packings,
     ) -> Self {
-        let timed_waits = world.member.timed_waits.clone();
-        Self::new(world, State::Queued(QueuedCollective { request, len, timed_waits }), packings)
+        Self::new(world, State::Queued(QueuedCollective { request, len }), packings)
     }
 
     /// A message that is under way, in this `slot` of the messages of `world`.
@@ -193,7 +189,7 @@ impl Operation {
     #[inline]
     fn collect(&mut self, look: Look) -> Option<Result<usize>> {
         match &mut self.state {
-            State::Queued(QueuedCollective { request, len, .. }) => {
+            State::Queued(QueuedCollective { request, len }) => {
                 let outcome = match look {
                     Look::Peek { .. } | Look::Test => request.test()?,
                     Look::Wait => request.wait(),
@@ -220,8 +216,10 @@ impl Operation {
             return true;
         }
         if let Some(outcome) = self.collect(look) {
-            if let State::InFlight(in_flight) = &self.state {
-                self.job = Some(in_flight.world.member.job.clone());
+            match &self.state {
+                State::InFlight(in_flight) => self.job = Some(in_flight.world.member.job.clone()),
+                State::Queued(queued) => self.job = Some(queued.request.member().job.clone()),
+                State::Over(_) | State::Reported(_) => {}
             }
             self.state = State::Over(outcome);
         }

@@ -9,7 +9,7 @@ use allcomm_types::{Datatype, Error, Op};
 
 use super::operation::Operation;
 use crate::engine::batch::Batch;
-use crate::engine::communicator::Communicator;
+use crate::engine::communicator::{Communicator, QueuedRepeat};
 use crate::engine::counted::{self, Receiver, Sent};
 use crate::engine::custom::{self, OwnedOperator};
 use crate::engine::request::QueuedRequest;
@@ -47,9 +47,14 @@ impl Communicator {
     /// # Safety
     /// The buffers are *lent to the operation*: they are `Send`, and are [lent](Self::collective) until it is over, or has
     /// been abandoned with whatever owns them.
+    #[inline]
     pub unsafe fn start(&self, mut arguments: Arguments) -> Operation {
         // SAFETY: the caller has lent the buffers, so they can be read.
         let packings = unsafe { arguments.pack() };
+        // SAFETY: the caller has lent the buffers to the operation, which keeps their copies too.
+        if let Some(QueuedRepeat { number, len }) = unsafe { self.queue_repeat(&arguments) } {
+            return Operation::queued(self, QueuedRequest::new(self, number), len, packings);
+        }
         let described = arguments.describe(self.rank(), self.size());
         let len = described.call.count as usize;
         // SAFETY: the caller has lent the buffers to the operation, which keeps their copies too.

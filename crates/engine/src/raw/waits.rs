@@ -14,7 +14,6 @@
 use std::cell::Cell;
 use std::cmp::Reverse;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -48,19 +47,19 @@ struct List<'a> {
 
 /// While this lasts, a communicator's started collectives have no deadline.
 struct SuspendedDeadline {
-    timed_waits: Arc<AtomicUsize>,
+    member: Arc<Member>,
 }
 
 impl SuspendedDeadline {
-    fn new(timed_waits: &Arc<AtomicUsize>) -> Self {
-        timed_waits.fetch_add(1, Relaxed);
-        Self { timed_waits: timed_waits.clone() }
+    fn new(member: &Arc<Member>) -> Self {
+        member.timed_waits.fetch_add(1, Relaxed);
+        Self { member: member.clone() }
     }
 }
 
 impl Drop for SuspendedDeadline {
     fn drop(&mut self) {
-        self.timed_waits.fetch_sub(1, Relaxed);
+        self.member.timed_waits.fetch_sub(1, Relaxed);
     }
 }
 
@@ -238,7 +237,7 @@ fn suspend_deadlines(list: &mut List) -> Vec<SuspendedDeadline> {
     for index in 0..list.len {
         (list.visit)(index, &mut |operation| {
             if let State::Queued(collective) = &operation.state {
-                suspended.push(SuspendedDeadline::new(&collective.timed_waits));
+                suspended.push(SuspendedDeadline::new(collective.request.member()));
             }
         });
     }

@@ -16,7 +16,7 @@
 mod running;
 mod state;
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, Weak};
 
 use allcomm_types::{Error, Result, lock};
@@ -38,8 +38,8 @@ use crate::sys::losses::{ErrorKeeper, Losses};
 const OVERDUE_TICKS: u32 = 2;
 
 pub(crate) struct Queue {
-    /// The number of calls that are started and not yet over, which can be read without the lock.
-    unfinished: AtomicUsize,
+    /// Whether every call that has been started is over, which can be read without the lock.
+    is_empty: AtomicBool,
     state: Mutex<State>,
     call_is_over: Condvar,
     worker_has_news: Condvar,
@@ -54,7 +54,7 @@ pub(crate) struct Queue {
 impl Queue {
     pub fn new(member: &Arc<Member>) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
-            unfinished: AtomicUsize::new(0),
+            is_empty: AtomicBool::new(true),
             state: Mutex::default(),
             call_is_over: Condvar::new(),
             worker_has_news: Condvar::new(),
@@ -69,8 +69,28 @@ impl Queue {
     /// has [abandoned](Self::abandon) the call.
     #[inline]
     pub fn push(&self, member: &Member, call: StartedCall) -> u64 {
-        let wants_thread = call.wants_thread(member);
+        self.add(member, &mut lock(&self.state), call)
+    }
+
+    /// Does what [`push`](Self::push) does with the call that `start` gives, if the queue is empty and it gives one. It is
+    /// that call's turn from before `start` runs.
+    #[inline]
+    pub fn push_if_first(
+        &self,
+        member: &Member,
+        start: impl FnOnce() -> Option<StartedCall>,
+    ) -> Option<u64> {
         let mut state = lock(&self.state);
+        if !state.is_empty() {
+            return None;
+        }
+        let call = start()?;
+        Some(self.add(member, &mut state, call))
+    }
+
+    #[inline]
+    fn add(&self, member: &Member, state: &mut State, call: StartedCall) -> u64 {
+        let wants_thread = call.wants_thread(member);
         let number = state.started;
         let is_alone = state.is_empty();
         if is_alone {
@@ -78,15 +98,15 @@ impl Queue {
         }
         state.started += 1;
         state.waiting.push_back(call);
-        self.unfinished.fetch_add(1, Ordering::Relaxed);
-        let advance = self.advance_calls(&mut state);
+        self.is_empty.store(false, Ordering::Relaxed);
+        let advance = self.advance_calls(state, 0);
         if advance == Advance::Over {
             return number;
         }
         if !std::mem::replace(&mut state.is_listed, true) {
             member.job.started.add(self.this.clone());
         }
-        if wants_thread && self.summon_worker(member, &mut state, number + 1).is_ok() {
+        if wants_thread && self.summon_worker(member, state, number + 1).is_ok() {
             return number;
         }
         // Once a call is published in a node, no other rank needs more of this one. The watchdog would only disturb it.
@@ -101,7 +121,7 @@ impl Queue {
     /// Whether every call that has been started is over.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.unfinished.load(Ordering::Acquire) == 0
+        self.is_empty.load(Ordering::Acquire)
     }
 
     /// The error of the oldest call that has failed, and whose outcome has not been taken.
@@ -115,11 +135,10 @@ impl Queue {
     #[inline]
     pub fn wait(&self, member: &Member, number: u64) -> Result<()> {
         let mut state = lock(&self.state);
-        for _ in 0..early_spins(member) {
-            if state.is_over(number) || self.advance_calls(&mut state) != Advance::Pending {
-                break;
-            }
-            std::hint::spin_loop();
+        let spins = early_spins(member);
+        // Only a wait that runs the call is timed, and then there are no spins.
+        if spins > 0 && !state.is_over(number) {
+            self.advance_calls(&mut state, spins);
         }
         self.run_until(member, state, |state| state.is_over(number)).take_outcome(number)
     }
@@ -128,7 +147,7 @@ impl Queue {
     #[inline]
     pub fn test(&self, member: &Member, number: u64) -> Option<Result<()>> {
         let mut state = lock(&self.state);
-        self.advance_calls(&mut state);
+        self.advance_calls(&mut state, 0);
         if state.is_over(number) {
             return Some(state.take_outcome(number));
         }
@@ -169,19 +188,20 @@ impl Queue {
         }
     }
 
-    /// Takes the calls as far as they go without waiting, and returns what holds up the first that is left.
+    /// Takes the calls as far as they go without waiting, but for so many `spins` on the first. Returns what holds up the
+    /// first that is left.
     ///
     /// The caller may have a link locked, so no drop here may close the communicator. That is why a call that has no request
     /// is left to a thread.
     #[inline]
-    fn advance_calls(&self, state: &mut State) -> Advance {
+    fn advance_calls(&self, state: &mut State, mut spins: u32) -> Advance {
         while !state.is_empty() {
             if state.is_running || state.is_abandoned(state.finished) {
                 return Advance::NeedsThread;
             }
             let call = state.waiting.front_mut().expect("a call has its turn");
             // SAFETY: it is this call's turn until it is over, when it leaves the queue. Blocking calls wait for the queue.
-            let advance = unsafe { call.advance() };
+            let advance = unsafe { call.advance(std::mem::take(&mut spins)) };
             if advance != Advance::Over {
                 return advance;
             }
@@ -196,7 +216,7 @@ impl Queue {
     fn end_turn(&self, state: &mut State) {
         state.finished += 1;
         state.turn_began = self.alarm.ticks();
-        self.unfinished.fetch_sub(1, Ordering::Release);
+        self.is_empty.store(state.is_empty(), Ordering::Release);
         if state.sleepers > 0 {
             self.call_is_over.notify_all();
         }
@@ -211,7 +231,7 @@ impl StartedCalls for Queue {
         let Some(member) = self.member.upgrade() else { return Advanced::IDLE };
         let Ok(mut state) = self.state.try_lock() else { return Advanced::BUSY };
         let finished = state.finished;
-        let needs_thread = match self.advance_calls(&mut state) {
+        let needs_thread = match self.advance_calls(&mut state, 0) {
             Advance::Over => {
                 state.is_listed = false;
                 return Advanced::IDLE;

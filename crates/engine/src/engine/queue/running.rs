@@ -77,7 +77,7 @@ impl Queue {
         state.is_running = false;
         self.end_turn(&mut state);
         // Other ranks may be waiting for the next call, and this thread need not be.
-        self.advance_calls(&mut state);
+        self.advance_calls(&mut state, 0);
         drop(state);
         // These may close the communicator, which takes the lock.
         drop(abandoned);

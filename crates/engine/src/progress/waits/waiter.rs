@@ -52,8 +52,8 @@ pub(crate) enum Awaited<'a> {
 pub(crate) enum Pace {
     /// It waits for them, and so is never pending.
     Wait,
-    /// It returns as pending, and is resumed later.
-    Poll,
+    /// It looks again for so many `spins`, and then returns as pending, to be resumed later.
+    Poll { spins: u32 },
 }
 
 /// The outcome of a call that was made at [`Pace::Wait`].
@@ -149,19 +149,29 @@ impl<'a> Waiter<'a> {
         let mut is_complete = || Ok(flight.first_unfinished()?.is_none());
         match self.pace {
             Pace::Wait => Poll::Ready(self.until(Awaited::Relay(peer), is_complete)),
-            Pace::Poll if is_complete()? => Poll::Ready(Ok(())),
-            Pace::Poll => Poll::Pending,
+            Pace::Poll { spins } => {
+                for _ in 0..=spins {
+                    if is_complete()? {
+                        return Poll::Ready(Ok(()));
+                    }
+                }
+                Poll::Pending
+            }
         }
     }
 
     /// Is ready once the step that this rank has published on `node` may be completed at this pace.
     #[inline]
     pub fn poll_step(&self, node: &Node) -> Poll<()> {
-        if self.pace == Pace::Wait || node.have_all_published() {
-            Poll::Ready(())
-        } else {
-            Poll::Pending
+        let Pace::Poll { mut spins } = self.pace else { return Poll::Ready(()) };
+        while !node.have_all_published() {
+            if spins == 0 {
+                return Poll::Pending;
+            }
+            spins -= 1;
+            std::hint::spin_loop();
         }
+        Poll::Ready(())
     }
 
     /// Whether `rank` is heard to leave `within` that time.
