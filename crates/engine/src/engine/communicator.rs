@@ -111,6 +111,11 @@ impl Communicator {
         }
     }
 
+    /// Locks the engine of a communicator that the program does not have yet.
+    pub(super) fn new_engine(&self) -> MutexGuard<'_, Engine> {
+        self.collectives.engine.lock()
+    }
+
     /// Runs `body` on the engine without locking it. Unlocking would wait until an eager call's record has been stored.
     ///
     /// # Safety
