@@ -13,7 +13,7 @@ use allcomm_types::{Result, lock};
 /// It owns its buffers `B`, and [`wait`](Self::wait) gives them back. Every error is reported by the
 /// request, a bad argument too. Dropping a request never waits: the operation goes on, and its buffers
 /// are freed when it ends. If it fails then, or is a receive that has a message, the job ends in failure.
-/// Forgetting one leaks the buffers. If MPI was started
+/// Forgetting one leaks the buffers, and keeps the communicator open until the job ends. If MPI was started
 /// without `MPI_THREAD_MULTIPLE`, testing or waiting on another thread panics.
 ///
 /// A call whose blocking form returns a value has an `R` too, which is what `wait` gives then: its buffers and that value,

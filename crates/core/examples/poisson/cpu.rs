@@ -12,7 +12,7 @@ use crate::result::Result;
 
 /// A dot product is kept as this many partial sums. The compiler can vectorise those, but it may
 /// not reorder the terms of a single sum.
-pub const LANES: usize = 16;
+const LANES: usize = 16;
 
 pub struct Cpu {
     block: Block,
@@ -113,7 +113,7 @@ fn apply_on<S: Simd>(_simd: S, block: Block, p: &[f64], ap: &mut [f64]) -> f64 {
 
 /// Adds up to [`LANES`] products, one to each of the partial `sums`.
 #[inline(always)]
-pub fn add_products(sums: &mut [f64; LANES], left: &[f64], right: &[f64]) {
+fn add_products(sums: &mut [f64; LANES], left: &[f64], right: &[f64]) {
     for (sum, (left, right)) in zip(sums, zip(left, right)) {
         *sum += left * right;
     }

@@ -1,17 +1,18 @@
 //! The fields of the pipelined solver, and its passes over them. None of those communicates.
 
-use std::array::from_fn;
 use std::iter::zip;
 use std::ops::{Deref, DerefMut, Range};
 
 use pulp::{Arch, Simd, with_simd};
 
 use crate::block::{Block, Face};
-use crate::cpu::{LANES, add_products, apply_to_plane};
+use crate::cpu::apply_to_plane;
 
 const CACHE_LINE: usize = 64;
 
-/// So many neighbouring values of a field are updated at a time.
+/// A chunk is so many neighbouring values of a field: a cache line, which is a whole number of any CPU's vectors.
+const LANES: usize = CACHE_LINE / size_of::<f64>();
+
 type Chunk = [f64; LANES];
 
 /// `x`, `r` and `p` are as in `backend.rs`, and each `a` in a name is a product with A. All borders are zero, but for a moment
@@ -46,8 +47,7 @@ pub struct Field {
 
 impl Field {
     fn new(values: &[f64]) -> Self {
-        let slack = CACHE_LINE / size_of::<f64>();
-        let mut memory = vec![0.0; slack + values.len().next_multiple_of(LANES)];
+        let mut memory = vec![0.0; LANES + values.len().next_multiple_of(LANES)];
         let start = memory.as_ptr().align_offset(CACHE_LINE);
         memory[start..][..values.len()].copy_from_slice(values);
         Self { memory, values: start..start + values.len() }
@@ -140,30 +140,28 @@ fn apply_on<S: Simd>(_simd: S, block: Block, ar: &[f64], aar: &mut [f64]) {
     }
 }
 
+/// The vectors are spelled out, since the compiler makes a tangle of so many fields in one loop.
 #[with_simd(update = Arch::new())]
 #[inline(always)]
-fn update_on<S: Simd>(_simd: S, fields: &mut Fields, alpha: f64, beta: f64) -> [f64; 2] {
+fn update_on<S: Simd>(simd: S, fields: &mut Fields, alpha: f64, beta: f64) -> [f64; 2] {
     let ar = &mut fields.ar.chunks()[fields.chunks.clone()];
-    let aar = &fields.aar.chunks()[fields.chunks.clone()];
-    let mut rr = [0.0; LANES];
-    let mut r_ar = [0.0; LANES];
-    for (others, (ar, &aar)) in zip(&mut fields.others, zip(ar, aar)) {
-        let p = scaled_sum(others.r, beta, others.p);
-        let ap = scaled_sum(*ar, beta, others.ap);
-        let aap = scaled_sum(aar, beta, others.aap);
-        let x = scaled_sum(others.x, alpha, p);
-        let r = scaled_sum(others.r, -alpha, ap);
-        let new_ar = scaled_sum(*ar, -alpha, aap);
-        *others = Others { x, r, p, ap, aap };
-        *ar = new_ar;
-        add_products(&mut rr, &r, &r);
-        add_products(&mut r_ar, &r, &new_ar);
+    let aar = &mut fields.aar.chunks()[fields.chunks.clone()];
+    let [alpha, minus_alpha, beta] = [alpha, -alpha, beta].map(|factor| simd.splat_f64s(factor));
+    let mut rr = simd.splat_f64s(0.0);
+    let mut r_ar = simd.splat_f64s(0.0);
+    for (Others { x, r, p, ap, aap }, (ar, aar)) in zip(&mut fields.others, zip(ar, aar)) {
+        let [x, r, p, ap, aap, ar, aar] =
+            [x, r, p, ap, aap, ar, aar].map(|chunk| S::as_mut_simd_f64s(chunk).0);
+        for at in 0..x.len() {
+            p[at] = simd.mul_add_e_f64s(beta, p[at], r[at]);
+            ap[at] = simd.mul_add_e_f64s(beta, ap[at], ar[at]);
+            aap[at] = simd.mul_add_e_f64s(beta, aap[at], aar[at]);
+            x[at] = simd.mul_add_e_f64s(alpha, p[at], x[at]);
+            r[at] = simd.mul_add_e_f64s(minus_alpha, ap[at], r[at]);
+            ar[at] = simd.mul_add_e_f64s(minus_alpha, aap[at], ar[at]);
+            rr = simd.mul_add_e_f64s(r[at], r[at], rr);
+            r_ar = simd.mul_add_e_f64s(r[at], ar[at], r_ar);
+        }
     }
-    [rr.iter().sum(), r_ar.iter().sum()]
-}
-
-/// Returns left + factor right.
-#[inline(always)]
-fn scaled_sum(left: Chunk, factor: f64, right: Chunk) -> Chunk {
-    from_fn(|lane| left[lane] + factor * right[lane])
+    [simd.reduce_sum_f64s(rr), simd.reduce_sum_f64s(r_ar)]
 }

@@ -1,9 +1,10 @@
 //! Started collectives beside the program's other work, at the highest thread level and at the lowest.
 
-use std::fs;
+use std::time::Duration;
+use std::{fs, thread};
 
 use allcomm::ErrorKind::{Mismatch, PeerLeft};
-use allcomm::{Communicator, Config, Grid, Op, Request, Stencil};
+use allcomm::{Communicator, Config, Grid, HostRoute, Op, Request, Stencil};
 use allcomm_launch::{Job, in_rank};
 
 use crate::common::{LONG, fails, host_routes, on_host_routes, on_threads, still_works};
@@ -173,4 +174,18 @@ fn short_calls_resume_in_every_round_between_nodes() {
             }
         });
     }
+}
+
+/// The test summons the worker, whose transfers then stand still for longer than the timeout.
+#[test]
+fn mpi_idle_the_time_that_all_ranks_compute_is_not_held_against_a_started_call() {
+    Job::new(2).mostly_idle().env("ALLCOMM_THREAD_LEVEL", "single").test(|| {
+        let config = Config::new().host_route(HostRoute::Mpi).timeout(Duration::from_secs(2));
+        let world = allcomm::init_with(config).unwrap();
+        still_works(&world);
+        let mut sum = start_sum(&world, 10 * LONG);
+        assert!(!sum.test().unwrap());
+        thread::sleep(Duration::from_secs(3));
+        expect_sums(&world, sum.wait().unwrap(), 10 * LONG);
+    });
 }

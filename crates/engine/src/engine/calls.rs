@@ -6,6 +6,7 @@ use std::time::Instant;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, ErrorKind, Result};
 
+use super::reentry::is_inside_call_of;
 use super::scratch::Scratch;
 use crate::backend::device::Devices;
 use crate::backend::device::download::DownloadBuffer;
@@ -198,7 +199,8 @@ impl Engine {
     #[inline(always)]
     fn run_body<T>(&mut self, body: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
         // A call from the wrong thread can't reach the others, so it leaves this rank out of step.
-        if !self.comm().is_threaded() && !is_funneling() {
+        let is_on_worker = || is_funneling() && is_inside_call_of(&self.member);
+        if !self.comm().is_threaded() && !is_on_worker() {
             self.comm().check_thread().map_err(Stop::Broken)?;
         }
         let value = body(self)?;

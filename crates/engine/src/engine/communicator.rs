@@ -132,7 +132,8 @@ impl Communicator {
         if self.member.job.origin.is_inherited() {
             return Stats::default();
         }
-        self.collectives.engine.stats().with_messages(self.member.link().messages.traffic)
+        let Collectives { engine, queue } = &**self.collectives;
+        queue.between_polls(|| engine.stats()).with_messages(self.member.link().messages.traffic)
     }
 
     #[inline]

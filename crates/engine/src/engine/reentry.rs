@@ -31,10 +31,14 @@ impl Drop for InsideCall {
     }
 }
 
+pub(super) fn is_inside_call_of(member: &Member) -> bool {
+    INSIDE.get() == Some(member.id())
+}
+
 /// Fails if this thread is inside a call of `member`'s. Only a call that would have to wait for the engine asks.
 #[cold]
 pub(super) fn refuse_reentry(member: &Member) -> Result<()> {
-    if INSIDE.get() == Some(member.id()) {
+    if is_inside_call_of(member) {
         return Err(Error::invalid(
             "a collective was called from inside another on the same communicator, by its operator or by a value's \
              deserializer; make that call before or after",

@@ -25,6 +25,8 @@ use crate::progress::waits::waiter::{Pace, waited};
 /// A short call that has been published, and is not over. Until it is, the engine makes no other call.
 pub(super) struct Published {
     short: ShortCall,
+    /// Whether it is one step in shared memory, of which publishing is this rank's whole part.
+    pub is_one_step: bool,
     /// When it was published, if calls are timed.
     start: Option<Instant>,
     /// The outcome of the comparison, if a poll has found that the call will fail: an error, or `None` for a difference.
@@ -70,7 +72,8 @@ impl Engine {
         let short = unsafe { self.host.begin_short(call.header(), plan, reproducible) }?;
         let _timer = Timer::call(call.collective.name(), Phase::Copies);
         self.has_published = true;
-        Some(Published { short, start: self.open_call(call), bad_outcome: None })
+        let is_one_step = self.host.is_on(Route::Shm);
+        Some(Published { short, is_one_step, start: self.open_call(call), bad_outcome: None })
     }
 
     /// Takes a call as far as it goes without waiting, but for so many `spins`.
@@ -116,7 +119,7 @@ impl Engine {
         published: Published,
     ) -> Result<()> {
         let _timer = Timer::call(call.collective.name(), Phase::Copies);
-        let Published { short, start, bad_outcome } = published;
+        let Published { short, start, bad_outcome, .. } = published;
         let compared = bad_outcome.unwrap_or_else(|| {
             // SAFETY: the caller vouches for the call and its plan, and no poll has been ready.
             waited(unsafe { self.resume(&short, plan, Pace::Wait) })

@@ -123,12 +123,23 @@ impl StartedCall {
         Ok(())
     }
 
-    /// Whether it should have a thread from its start. Work on a GPU must be launched before it can overlap anything, and
-    /// work on the host overlaps only on a core that the program doesn't use.
+    /// Whether it is on device arrays. Its work must then be launched before it can overlap anything.
     #[inline]
-    pub(super) fn wants_thread(&self, member: &Member) -> bool {
-        let Ok(work) = &self.work else { return false };
-        work.device.is_some() || (member.placement.cores > 1 && work.plan.bytes() >= WORTH_A_THREAD)
+    pub(super) fn is_on_device(&self) -> bool {
+        self.work.as_ref().is_ok_and(|work| work.device.is_some())
+    }
+
+    /// Whether it is long, and the rank has a core for it that the program doesn't use.
+    #[inline]
+    pub(super) fn is_worth_a_core(&self, member: &Member) -> bool {
+        let is_long = |work: &Work| work.plan.bytes() >= WORTH_A_THREAD;
+        member.placement.cores > 1 && self.work.as_ref().is_ok_and(is_long)
+    }
+
+    /// Whether the other ranks need nothing more of this one for it.
+    #[inline]
+    pub(super) fn has_done_its_part(&self) -> bool {
+        matches!(&self.stage, Stage::Published(published) if published.is_one_step)
     }
 
     /// Takes the call as far as it goes without waiting, but for so many `spins`. It takes no link's lock.

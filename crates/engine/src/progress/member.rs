@@ -1,12 +1,13 @@
 //! One rank's membership of a communicator: the facts that never change, and the way to its link.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use allcomm_types::{Error, ErrorKind, lock};
 
 use super::job::Job;
 use super::leaving::notice::Notice;
+use super::leaving::peers::Waiting;
 use super::link::{Link, LinkGuard, SharedLink};
 use crate::model::outcome::Severity;
 use crate::model::placement::Placement;
@@ -30,6 +31,8 @@ pub(crate) struct Member {
     rings: OnceLock<Arc<Rings>>,
     /// The number of the program's waits for a started collective that have a timeout of their own, which replaces ours.
     pub timed_waits: AtomicUsize,
+    /// The watchdog's tick in which MPI's thread last served the worker of the started collectives.
+    worker_served_in: AtomicU32,
 }
 
 impl Member {
@@ -52,6 +55,7 @@ impl Member {
             placement,
             rings: OnceLock::new(),
             timed_waits: AtomicUsize::new(0),
+            worker_served_in: AtomicU32::new(0),
         }
     }
 
@@ -120,6 +124,20 @@ impl Member {
     #[inline]
     pub fn shares_core(&self) -> bool {
         self.placement.cores == 0
+    }
+
+    /// Makes the calls into MPI that the worker of the started collectives may not, and returns whether anything happened.
+    pub fn serve_worker(&self) -> bool {
+        self.worker_served_in.store(self.job.alarm.ticks(), Relaxed);
+        // An error can be ignored here, since it ends the communicator, and with that the worker's wait.
+        let poll = |mut link: LinkGuard| link.poll(Waiting::InCollective).unwrap_or(false);
+        self.comm.transport.serve_funnel() | self.try_link().is_some_and(poll)
+    }
+
+    /// Whether this thread may not call MPI, and the one that may is away. The other ranks are then not to blame for a wait.
+    pub fn is_unserved(&self) -> bool {
+        let ticks_since = self.job.alarm.ticks().wrapping_sub(self.worker_served_in.load(Relaxed));
+        !self.comm.allows_this_thread() && ticks_since > 1
     }
 
     /// Has the job poll the `link`, which the caller has locked, until it is idle.

@@ -4,7 +4,8 @@ use allcomm_reduce::{AddressList, Stores, copy, fold};
 use allcomm_types::{Reduction, Result};
 
 use crate::backend::pairwise::{ReceiveBuffer, SendBuffer, Wire};
-use crate::progress::job::Job;
+use crate::progress::member::Member;
+use crate::progress::waits::clock::Clock;
 use crate::progress::waits::waiter::{Awaited, Waiter};
 use crate::sys::exit::or_abort;
 use crate::transport::comm::tags;
@@ -102,8 +103,7 @@ impl Wire for Transfers<'_, '_> {
             if transfer.withdraws_on_drop() {
                 self.waiter.until(Awaited::Relay(peer), || transfer.test())?;
             } else {
-                let member = self.waiter.member();
-                or_abort(member.comm().heartbeat.blocking(|| block_on(&mut transfer, &member.job)));
+                or_abort(block_on(&mut transfer, self.waiter.member()));
             }
         }
         Ok(())
@@ -133,16 +133,30 @@ impl Wire for Transfers<'_, '_> {
     }
 }
 
-/// Waits for a transfer that can't be withdrawn. While the rank has started calls it keeps those moving, since the peer may
-/// first be waiting for one of them.
-fn block_on(transfer: &mut Transfer, job: &Job) -> Result<()> {
-    while job.started.has_any() {
+/// Waits, under the watchdog, for a transfer that can't be withdrawn.
+fn block_on(transfer: &mut Transfer, member: &Member) -> Result<()> {
+    let mut clock = Clock::default();
+    // The watchdog's time starts anew whenever the rank's own program has kept the transfer from moving.
+    while !member.comm().heartbeat.blocking(|| block_while_served(transfer, member))? {
+        clock.rest();
+        clock.tick();
+    }
+    Ok(())
+}
+
+/// Returns true once the `transfer` is complete, or false once this thread is [unserved](Member::is_unserved). While the rank
+/// has started calls it keeps those moving, since the peer may first be waiting for one of them.
+fn block_while_served(transfer: &mut Transfer, member: &Member) -> Result<bool> {
+    while member.job.started.has_any() {
         if transfer.test()? {
-            return Ok(());
+            return Ok(true);
         }
-        if !job.progress() {
+        if member.is_unserved() {
+            return Ok(false);
+        }
+        if !member.job.progress() {
             std::thread::yield_now();
         }
     }
-    transfer.wait()
+    transfer.wait().map(|()| true)
 }

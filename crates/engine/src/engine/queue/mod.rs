@@ -26,8 +26,6 @@ use super::short::Advance;
 use super::started::StartedCall;
 use crate::progress::alarm::Alarm;
 use crate::progress::job::started::{Advanced, Advancer, StartedCalls};
-use crate::progress::leaving::peers::Waiting;
-use crate::progress::link::LinkGuard;
 use crate::progress::member::Member;
 use crate::progress::waits::message_wait::early_spins;
 use crate::sys::cleanup::Orphan;
@@ -90,7 +88,8 @@ impl Queue {
 
     #[inline]
     fn add(&self, member: &Member, state: &mut State, call: StartedCall) -> u64 {
-        let wants_thread = call.wants_thread(member);
+        let wants_thread =
+            call.is_on_device() || (call.is_worth_a_core(member) && works_unattended(member));
         let number = state.started;
         let is_alone = state.is_empty();
         if is_alone {
@@ -106,12 +105,13 @@ impl Queue {
         if !std::mem::replace(&mut state.is_listed, true) {
             member.job.started.add(self.this.clone());
         }
-        if wants_thread && self.summon_worker(member, state, number + 1).is_ok() {
+        if wants_thread && self.summon_worker(member, state, number + 1) {
             return number;
         }
-        // Once a call is published in a node, no other rank needs more of this one. The watchdog would only disturb it.
-        let has_done_its_part =
-            is_alone && advance == Advance::Pending && member.topology.nodes() == 1;
+        // If no other rank needs more of this one, the watchdog would only disturb it.
+        let has_done_its_part = is_alone
+            && advance == Advance::Pending
+            && state.waiting.front().is_some_and(StartedCall::has_done_its_part);
         if !has_done_its_part {
             self.alarm.ring();
         }
@@ -151,6 +151,9 @@ impl Queue {
         if state.is_over(number) {
             return Some(state.take_outcome(number));
         }
+        if state.spawn_error.is_some() {
+            return Some(self.fail_for_lack_of_worker(member, state, number).take_outcome(number));
+        }
         let has_worker_a_call = state.is_running || state.has_work_for_worker();
         drop(state);
         member.job.progress();
@@ -166,11 +169,18 @@ impl Queue {
         let mut state = lock(&self.state);
         if !state.is_over(number) {
             state.abandoned.push_back(Abandoned { number, _buffers: buffers });
-            // If there is no thread to be had, whatever advances the queue tries again.
-            let _ = self.summon_worker(member, &mut state, number + 1);
+            if !self.summon_worker(member, &mut state, number + 1) {
+                drop(self.fail_for_lack_of_worker(member, state, number));
+            }
         } else if let Err(error) = state.take_outcome(number) {
             self.losses.add_dropped(&error);
         }
+    }
+
+    /// Runs `body` while no thread is polling a call.
+    pub fn between_polls<T>(&self, body: impl FnOnce() -> T) -> T {
+        let _state = lock(&self.state);
+        body()
     }
 
     /// Waits for every call started. The transport allows this thread.
@@ -215,6 +225,7 @@ impl Queue {
     #[inline]
     fn end_turn(&self, state: &mut State) {
         state.finished += 1;
+        state.spawn_error = None;
         state.turn_began = self.alarm.ticks();
         self.is_empty.store(state.is_empty(), Ordering::Release);
         if state.sleepers > 0 {
@@ -240,30 +251,26 @@ impl StartedCalls for Queue {
             Advance::NeedsThread => true,
         };
         let comm = member.comm();
-        // Below `MPI_THREAD_MULTIPLE` the worker gets nowhere between nodes while the program is away, and would then be
-        // slower than the thread that waits.
-        let could_worker_move =
-            advancer == Advancer::Wait || comm.is_threaded() || member.topology.nodes() == 1;
+        let could_worker_move = advancer == Advancer::Wait || works_unattended(&member);
         let is_running = state.is_running;
         if needs_thread && !is_running && could_worker_move {
             let end = state.finished + 1;
-            // If there is no thread to be had, the next look tries again, and a wait runs the call itself.
-            let _ = self.summon_worker(&member, &mut state, end);
+            // If there is no thread to be had, a wait for the call runs it, and a test fails it.
+            self.summon_worker(&member, &mut state, end);
         }
         let mut has_moved = state.finished != finished;
         drop(state);
         if is_running && !comm.is_threaded() && comm.allows_this_thread() {
-            has_moved |= serve_worker(&member);
+            has_moved |= member.serve_worker();
         }
         Advanced { has_moved, is_busy: true }
     }
 }
 
-/// Makes the calls into MPI that the worker may not, and returns whether anything happened.
-fn serve_worker(member: &Member) -> bool {
-    // An error can be ignored here, since it ends the communicator, and with that the worker's wait.
-    let poll = |mut link: LinkGuard| link.poll(Waiting::InCollective).unwrap_or(false);
-    member.comm().transport.serve_funnel() | member.try_link().is_some_and(poll)
+/// Whether the worker gets anywhere while the program is away. Below `MPI_THREAD_MULTIPLE` it doesn't between nodes, and would
+/// then be slower than the thread that waits.
+fn works_unattended(member: &Member) -> bool {
+    member.comm().is_threaded() || member.topology.nodes() == 1
 }
 
 impl ErrorKeeper for Queue {

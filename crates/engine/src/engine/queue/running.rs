@@ -85,17 +85,32 @@ impl Queue {
         lock(&self.state)
     }
 
-    /// Has the worker run the calls whose numbers are below `end`.
-    pub(super) fn summon_worker(&self, member: &Member, state: &mut State, end: u64) -> Result<()> {
+    /// Has the worker run the calls whose numbers are below `end`. Returns false if there is no thread to be had.
+    pub(super) fn summon_worker(&self, member: &Member, state: &mut State, end: u64) -> bool {
         if !state.has_worker {
-            self.spawn_worker(member)?;
-            state.has_worker = true;
+            state.spawn_error = self.spawn_worker(member).err();
+            state.has_worker = state.spawn_error.is_none();
         }
-        if end > state.worker_runs_below {
+        if state.has_worker && end > state.worker_runs_below {
             state.worker_runs_below = end;
             self.worker_has_news.notify_one();
         }
-        Ok(())
+        state.has_worker
+    }
+
+    /// Ends the communicator, since the call with this `number` needs a worker, and has none. The calls then fail at once, and
+    /// this returns when that one has.
+    #[cold]
+    pub(super) fn fail_for_lack_of_worker<'a>(
+        &'a self,
+        member: &Member,
+        mut state: Locked<'a>,
+        number: u64,
+    ) -> Locked<'a> {
+        let error = state.spawn_error.take().expect("a worker could not be started");
+        drop(state);
+        member.give_up(&mut member.link(), &error);
+        self.run_until(member, lock(&self.state), |state| state.is_over(number))
     }
 
     fn spawn_worker(&self, member: &Member) -> Result<()> {

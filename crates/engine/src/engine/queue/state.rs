@@ -24,6 +24,8 @@ pub(super) struct State {
     pub failures: Vec<FailedCall>,
     pub abandoned: VecDeque<Abandoned>,
     pub has_worker: bool,
+    /// Why there is no worker, if the call whose turn it is has needed one.
+    pub spawn_error: Option<Error>,
     /// The worker runs the calls whose numbers are below this, unless another thread gets to them first.
     pub worker_runs_below: u64,
     /// How many threads are asleep until a call is over.

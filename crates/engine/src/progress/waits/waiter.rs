@@ -81,7 +81,7 @@ pub(crate) struct Waiter<'a> {
 struct LongWait {
     clock: Clock,
     deadline: Deadline,
-    /// How much of the wait the program has spent under a timeout of its own.
+    /// How much of the wait the program has spent under a timeout of its own, or away while only it could move the call.
     excused: Duration,
     /// How long the wait had lasted when the operating system was last asked about the node's processes.
     last_liveness_check: Duration,
@@ -277,7 +277,7 @@ impl<'a> Waiter<'a> {
 
     fn keep_deadline(&mut self, awaited: Awaited) -> Result<()> {
         let Self { member, history, long_wait: wait, .. } = self;
-        if member.timed_waits.load(Relaxed) > 0 {
+        if member.timed_waits.load(Relaxed) > 0 || member.is_unserved() {
             wait.excused = wait.clock.waited;
             wait.deadline = Deadline::default();
         }
