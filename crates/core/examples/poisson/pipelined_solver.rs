@@ -23,9 +23,9 @@ struct LastStep {
 pub fn solve(world: &Communicator, grid: &Grid<3>, block: Block, rhs: &[f64]) -> Result<Solution> {
     let mut halo = grid.halo(1, Stencil::Star)?;
     let mut fields = Fields::new(block, rhs);
-    let exchange = halo.start_exchange(&*fields.ar)?;
+    let exchange = halo.start_exchange(&fields.ar[..])?;
     fields.apply_within_block();
-    exchange.finish(&mut *fields.aar)?;
+    exchange.finish(&mut fields.aar[..])?;
     fields.add_ghosts();
     let mut sums = fields.begin().to_vec();
 
@@ -38,9 +38,9 @@ pub fn solve(world: &Communicator, grid: &Grid<3>, block: Block, rhs: &[f64]) ->
     let start = Instant::now();
     while residuals.len() < limit {
         let sum = timed(&mut communication, || world.start_all_reduce_in_place(sums, Op::Sum));
-        let exchange = timed(&mut communication, || halo.start_exchange(&*fields.ar))?;
+        let exchange = timed(&mut communication, || halo.start_exchange(&fields.ar[..]))?;
         fields.apply_within_block();
-        timed(&mut communication, || exchange.finish(&mut *fields.aar))?;
+        timed(&mut communication, || exchange.finish(&mut fields.aar[..]))?;
         fields.add_ghosts();
         sums = timed(&mut communication, || sum.wait())?;
 
