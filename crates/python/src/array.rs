@@ -232,8 +232,9 @@ pub fn should_enqueue<'a>(
     Ok(arrays.into_iter().all(outlasts_work) && world.prefers_enqueued()?)
 }
 
-/// The addresses of a contiguous host array. Any other array has none: the engine copies a strided
-/// one, and checks those on a GPU itself.
+/// The addresses of a contiguous host array. Any other array has none. The engine checks those on a
+/// GPU itself. It works on a copy of a strided one in a collective, and in a `send_receive` whose
+/// arrays may overlap.
 #[derive(Clone, Copy)]
 pub struct HostBytes {
     pub start: usize,

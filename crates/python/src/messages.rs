@@ -73,7 +73,7 @@ pub fn send_receive(
     if HostBytes::of(&send.raw, array.element).overlaps(HostBytes::of(&receive.raw, out.element)) {
         return Err(mistake("the source and the destination overlap"));
     }
-    // SAFETY: the arrays lie apart, and keep their memory until the call is over.
+    // SAFETY: the arrays lie apart unless one is strided, and keep their memory until the call is over.
     call(py, || unsafe { world.exchange(send, receive) })
 }
 

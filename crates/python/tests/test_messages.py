@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 import weakref
 
 import allcomm
@@ -41,6 +42,32 @@ def test_messages_and_wildcards(world: allcomm.Communicator) -> None:
         with pytest.raises(allcomm.InvalidArgumentError, match=words):
             call()
     world.barrier()
+
+
+@on_ranks(3)
+def test_send_receive_sends_what_an_overlapping_view_held_before(
+    world: allcomm.Communicator,
+) -> None:
+    after = (world.rank + 1) % 3
+    before = (world.rank - 1) % 3
+    length = 40_000
+    even = slice(0, 2 * length, 2)
+    shifted = slice(2, 2 * length + 2, 2)
+    contiguous = slice(0, length)
+    for source, destination in (
+        (even, even),
+        (even, shifted),
+        (contiguous, even),
+        (even, contiguous),
+    ):
+        cells = 3 * np.arange(2 * length + 2) + world.rank
+        expected = cells.copy()
+        expected[destination] = cells[source] - world.rank + before
+        if world.rank == 1:
+            # Rank 0 has its message from rank 2 before rank 1 asks for its own.
+            time.sleep(0.05)
+        world.send_receive(cells[source], after, cells[destination], before)
+        assert (cells == expected).all(), (source, destination)
 
 
 @on_ranks(2)

@@ -14,7 +14,8 @@ use allcomm_types::{Layout, Plain, Result};
 /// A device buffer carries its stream. A call waits for that stream's earlier work, and is
 /// complete on return.
 ///
-/// A strided ndarray is copied to contiguous memory, and a destination back again. An ndarray is in Fortran
+/// A strided ndarray is copied to contiguous memory, and a destination back again. A blocking message may do that piece
+/// by piece as it travels, so one that fails may have written part of its destination. An ndarray is in Fortran
 /// order if its strides grow from each axis to the next, and any other is read as it is indexed, in C order. An axis that is
 /// broadcast, or has under two elements, can leave that open. A call whose result would depend on it then gives
 /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument); one that pairs elements by their index, such as an all-reduce

@@ -1,5 +1,8 @@
 //! Groups, and communicators shared with other users of MPI.
 
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use allcomm::ErrorKind::{InvalidArgument, Mismatch, Mpi, PeerLeft};
 use allcomm::{Communicator, Config};
 use allcomm_launch::{Job, Starter, mpi_crawls};
@@ -121,6 +124,44 @@ fn mpi_groups_take_over_from_closed_ones_whenever_each_rank_drops_them() {
                 held.clear();
             }
         }
+    });
+}
+
+/// How often this process has had MPI split a communicator.
+static SPLITS: AtomicUsize = AtomicUsize::new(0);
+
+type Split = unsafe extern "C" fn(ffi::MPI_Comm, c_int, c_int, *mut ffi::MPI_Comm) -> c_int;
+
+/// Counts a split, and has MPI make it.
+///
+/// # Safety
+/// The arguments are valid for MPI's function.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn MPI_Comm_split(
+    comm: ffi::MPI_Comm,
+    color: c_int,
+    key: c_int,
+    made: *mut ffi::MPI_Comm,
+) -> c_int {
+    SPLITS.fetch_add(1, Relaxed);
+    // SAFETY: the name is terminated, MPI's library defines it with this signature, and the caller promises valid arguments.
+    unsafe {
+        let real = libc::dlsym(libc::RTLD_NEXT, c"PMPI_Comm_split".as_ptr());
+        std::mem::transmute::<*mut c_void, Split>(real)(comm, color, key, made)
+    }
+}
+
+#[test]
+fn mpi_groups_that_follow_closed_ones_use_their_mpi_communicators_again() {
+    Job::new(2).test(|| {
+        let world = allcomm::init().unwrap();
+        let before = SPLITS.load(Relaxed);
+        for round in 0..40 {
+            carries_its_own(&world.duplicate().unwrap(), round);
+        }
+        // A few are made while the other rank's close notices are on their way.
+        let splits = SPLITS.load(Relaxed) - before;
+        assert!((1..=8).contains(&splits), "{splits} splits for 40 groups");
     });
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use allcomm::ErrorKind::{PeerLeft, Timeout};
 use allcomm::{Source, run_threads_with, wait_any, wait_any_timeout};
+use allcomm_launch::Job;
 
 use crate::common::{
     fails, host_routes, on_host_routes, on_threads, on_threads_and_processes, still_works,
@@ -176,6 +177,36 @@ fn a_wait_for_anybody_ends_when_all_have_left_or_at_the_timeout() {
         Ok(())
     });
     fails(outcome, Timeout, &["any rank"]);
+}
+
+#[test]
+fn mpi_waits_that_all_end_at_once_still_advance_a_started_collective() {
+    // At this level only the program's thread can start the collective's transfers.
+    let job = Job::new(2).env("ALLCOMM_THREAD_LEVEL", "funneled");
+    job.test(|| {
+        let world = allcomm::init().unwrap();
+        let config = allcomm::Config::new().host_route(allcomm::HostRoute::Mpi);
+        let other = allcomm::init_with(config).unwrap();
+        still_works(&other);
+        let mut sum = other.start_all_reduce_in_place(vec![1; 100_000], allcomm::Op::Sum);
+        if world.rank() == 1 {
+            sum.finish().unwrap();
+            world.send(&[1], 0, 0).unwrap();
+        } else {
+            let mut requests = [1, 0].map(|from| world.start_receive(vec![0], from, 0));
+            loop {
+                world.send(&[1], 0, 0).unwrap();
+                let index = wait_any(&mut requests).unwrap();
+                requests[index].finish().unwrap();
+                if index == 0 {
+                    break;
+                }
+                requests[1] = world.start_receive(vec![0], 0, 0);
+            }
+            requests[1].finish().unwrap();
+        }
+        assert_eq!(sum.wait().unwrap(), vec![2; 100_000]);
+    });
 }
 
 #[test]

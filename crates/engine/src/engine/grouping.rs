@@ -74,19 +74,21 @@ fn connect(parent: &mut Engine, members: &[usize]) -> Outcome<Option<Comm>> {
     let spares = &member.job.spare_transports;
     let is_member = members.contains(&comm.rank);
     let world_ranks = members.iter().map(|&rank| comm.world_ranks[rank]);
-    let spare = if is_member { spares.take(world_ranks) } else { None };
+    let mut spare = if is_member { spares.take(world_ranks) } else { None };
     let offers = parent.gather_from_all(TransportOffer {
         first_rank: if is_member { members[0] } else { NO_GROUP },
         spare_name: spare.as_ref().map_or(NO_SPARE, |spare| spare.name),
         new_name: spares.new_name(),
-    })?;
+    });
+    let takes_over = offers.as_deref().is_ok_and(are_all_alike);
+    if !takes_over && let Some(spare) = spare.take() {
+        spares.put_back(spare);
+    }
+    let offers = offers?;
 
-    let mut group = if are_all_alike(&offers) {
+    let mut group = if takes_over {
         spare.and_then(|spare| comm.subgroup_over(spare.transport, members, number))
     } else {
-        if let Some(spare) = spare {
-            spares.put_back(spare);
-        }
         comm.split(members, number)?
     };
     if let Some(group) = &mut group {

@@ -71,7 +71,10 @@ impl Engine {
             received = zeroed_vec(len)?;
             Ok(received.as_mut_ptr().cast())
         };
-        let counts = counted::within_call(self, &arguments, Sent::Sparse(to), &mut allocate)?;
-        Ok((received, counts))
+        // The statistics count only the program's data.
+        let moved = self.moved.take();
+        let counts = counted::within_call(self, &arguments, Sent::Sparse(to), &mut allocate);
+        self.moved = moved;
+        Ok((received, counts?))
     }
 }

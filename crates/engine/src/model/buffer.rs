@@ -1,5 +1,7 @@
 //! The plain description that every kind of array reduces to.
 
+use std::ops::Range;
+
 use allcomm_device::driver::RawStream;
 use allcomm_types::{Error, Layout, Order, Result};
 
@@ -85,6 +87,24 @@ impl<'a> Raw<'a> {
     #[inline]
     pub fn laid_out(self, layout: &'a Layout) -> Self {
         Self { shape: layout.shape(), order: layout.order(), ..self }
+    }
+
+    /// The addresses from its lowest byte to past its highest, with any gaps between its elements.
+    pub(crate) fn extent(&self, element_size: usize) -> Range<usize> {
+        let first = self.address.addr();
+        if self.len == 0 || self.strides.is_empty() {
+            return first..first.saturating_add(self.len.saturating_mul(element_size));
+        }
+        let mut extent = first..first.saturating_add(element_size);
+        for (&len, &stride) in self.shape.iter().zip(self.strides) {
+            let reach = stride.unsigned_abs().saturating_mul(len - 1).saturating_mul(element_size);
+            if stride < 0 {
+                extent.start = extent.start.saturating_sub(reach);
+            } else {
+                extent.end = extent.end.saturating_add(reach);
+            }
+        }
+        extent
     }
 
     /// Whether C and Fortran order would put its elements in different places.

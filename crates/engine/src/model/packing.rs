@@ -25,6 +25,8 @@ thread_local! {
 pub(crate) struct Packings {
     src: Option<Box<Packing>>,
     dst: Option<Box<Packing>>,
+    /// The room for a copy of either end of a message, which that message fills or empties itself.
+    deferred: Option<Box<Packing>>,
 }
 
 impl Packings {
@@ -51,20 +53,23 @@ impl Packings {
     /// be [cut](Self::cut_destination) to the message's length before it is written back.
     #[inline]
     pub fn for_receive(element: &Datatype, dst: &mut Raw) -> Self {
-        let needs_one = Self::destination_needs_one(element, dst);
-        Self { src: None, dst: if needs_one { Packing::unfilled(dst, element) } else { None } }
+        let mut packings = Self::default();
+        if Self::destination_needs_one(element, dst) {
+            packings.dst = Packing::unfilled(dst, element);
+        }
+        packings
     }
 
     /// Points a strided buffer at room for a copy, and leaves all copying to whoever is given [its array](Self::deferred_array).
     #[inline]
     pub fn deferred(element: &Datatype, buffer: &mut Raw) -> Self {
-        Self { src: Packing::unfilled(buffer, element), dst: None }
+        Self { src: None, dst: None, deferred: Packing::unfilled(buffer, element) }
     }
 
     /// The array behind a [deferred](Self::deferred) copy, if there is one.
     #[inline]
     pub fn deferred_array(&self) -> Option<&Strided> {
-        self.src.as_ref().filter(|packing| !packing.is_filled).map(|packing| &packing.array)
+        self.deferred.as_ref().map(|packing| &packing.array)
     }
 
     /// Has only the first `len` elements of the destination be written back.
@@ -110,6 +115,9 @@ impl Drop for Packings {
         if let Some(packing) = self.src.take() {
             packing.keep_for_reuse();
         }
+        if let Some(packing) = self.deferred.take() {
+            packing.keep_for_reuse();
+        }
     }
 }
 
@@ -122,8 +130,6 @@ struct Packing {
     /// The number of elements to write back.
     len: usize,
     copy: HostScratch,
-    /// Whether the array was copied when the packing was made.
-    is_filled: bool,
 }
 
 impl Packing {
@@ -133,8 +139,7 @@ impl Packing {
     /// All elements of `raw` can be read.
     #[cold]
     unsafe fn filled(raw: &mut Raw, element: &Datatype) -> Option<Box<Self>> {
-        let mut packing = Self::unfilled(raw, element)?;
-        packing.is_filled = true;
+        let packing = Self::unfilled(raw, element)?;
         // SAFETY: the caller has promised that the elements can be read, and `raw` now points at room for all.
         unsafe { packing.array.pack(0..raw.len, raw.address) };
         Some(packing)
@@ -151,7 +156,6 @@ impl Packing {
             return None;
         }
         packing.len = raw.len;
-        packing.is_filled = false;
         packing.element = Some(*element);
         packing.array.describe(raw, element.size());
         raw.address = packing.copy.as_mut_ptr();

@@ -131,6 +131,17 @@ impl<'a> MessageEnd<'a> {
         }
         Packings::deferred(&self.element, &mut self.raw)
     }
+
+    /// Whether one of two ends is strided, and they may have elements in common.
+    #[inline]
+    fn may_overlap(&self, other: &MessageEnd) -> bool {
+        if self.raw.place != Place::Strided && other.raw.place != Place::Strided {
+            return false;
+        }
+        let ours = self.raw.extent(self.element.size());
+        let theirs = other.raw.extent(other.element.size());
+        ours.start.max(theirs.start) < ours.end.min(theirs.end)
+    }
 }
 
 /// Copies the short message at an `end` from its `gpu` to the `host`, and points the end there.
@@ -154,8 +165,13 @@ unsafe fn download(end: &mut End, gpu: &OnGpu, host: &mut [u8; MAX_SHORT]) -> Re
 /// The end's buffer stays valid, and otherwise unused, until the operation is over.
 #[inline]
 unsafe fn start_on(link: &mut Link, role: Role, end: &End, spins: u32) -> Result<Started> {
-    link.contact(end.pattern().peer)?;
+    let peer = end.pattern().peer;
+    link.contact(peer)?;
     if role == Role::Receive {
+        if peer.is_none() {
+            // Its wait may look only at the rings, and busy ones must not keep the transport from being read.
+            link.catch_up()?;
+        }
         // SAFETY: the caller lends the buffer until the receive is over.
         return unsafe { link.receive(end, spins) };
     }
@@ -295,13 +311,17 @@ impl Communicator {
     ///
     /// # Safety
     /// Both buffers are aligned and as described. Until the call is over, nothing else writes the one that is sent, or uses
-    /// the other.
+    /// the other. They may overlap only if one is strided, and what is sent is then what the source held before the call.
     pub unsafe fn exchange(&self, mut send: MessageEnd, mut receive: MessageEnd) -> Result<usize> {
         let member = self.member();
-        // SAFETY: the caller lends the buffer, which is as described.
-        let sent_copy = unsafe { send.pack_for_blocking_call() };
-        // SAFETY: the caller lends the buffer, which is as described.
-        let mut received_copy = unsafe { receive.pack_for_blocking_call() };
+        let (sent_copy, mut received_copy) = if send.may_overlap(&receive) {
+            // A strided source is read before either message starts, and a strided destination written after both are over.
+            // SAFETY: the caller lends both buffers, which are as described.
+            unsafe { (send.pack(), receive.pack()) }
+        } else {
+            // SAFETY: the caller lends both buffers, which are as described.
+            unsafe { (send.pack_for_blocking_call(), receive.pack_for_blocking_call()) }
+        };
         let send_end = self.check_side(&send, &sent_copy)?;
         let receive_end = self.check_side(&receive, &received_copy)?;
         if send_end.is_none() && receive_end.is_none() {

@@ -18,6 +18,10 @@ use crate::progress::link::LinkGuard;
 use crate::progress::waits::label::Label;
 use crate::progress::waits::message_wait;
 
+/// One in so many quick polls moves the rank's other work. A program whose waits all end at once makes no other kind, and
+/// the watchdog may not be allowed to call MPI.
+const QUICK_POLLS_PER_PROGRESS: u32 = 64;
+
 /// An operation that has been started. With any outcome it has let go of its buffers; one that can't, ends
 /// the job. An outcome is the operation's *length*: the number of elements in a message, or in each rank's part of a
 /// collective.
@@ -76,9 +80,9 @@ pub(super) enum Look {
 /// How far a poll goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Effort {
-    /// It reads the messages of one communicator, as a wait does while it spins.
+    /// It reads the messages of one communicator, as a wait does while it spins, and only now and then does more.
     Quick,
-    /// It also looks for ranks that have ended, and moves the other communicators.
+    /// It always asks the transport, and moves the other communicators and the started collectives.
     Thorough,
 }
 
@@ -291,11 +295,14 @@ impl MessageInFlight {
     pub fn poll(&self, effort: Effort) -> LinkGuard<'_> {
         let mut link = self.link();
         // If MPI fails here, it does so again in a wait, which can act on it.
+        let _ = link.inquire(self.label.peer, Waiting::Not);
         if effort == Effort::Quick {
             let _ = link.poll_quickly();
+            link.quick_polls = link.quick_polls.wrapping_add(1);
         } else {
-            let _ = link.inquire(self.label.peer, Waiting::Not);
             let _ = link.poll(Waiting::Not);
+        }
+        if effort == Effort::Thorough || link.quick_polls.is_multiple_of(QUICK_POLLS_PER_PROGRESS) {
             self.world.member.job.progress();
         }
         link

@@ -2,6 +2,7 @@
 
 mod calls;
 mod common;
+mod messages;
 mod raw;
 mod scale;
 mod ucx;

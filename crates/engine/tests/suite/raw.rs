@@ -42,6 +42,18 @@ fn collectives_messages_and_halos_run_on_every_route() {
     }
 }
 
+#[test]
+fn making_an_indexed_halo_counts_as_no_collective() {
+    let run = |world: Arc<Communicator>| {
+        world.indexed_halo(ElementType::U64.into(), 1, &[1 - world.rank()])?;
+        let stats = world.stats();
+        assert_eq!(stats.last_route(), None);
+        assert_eq!(stats.usage(Route::Shm).calls(), 0);
+        Ok(())
+    };
+    run_threads(2, Config::new(), run).unwrap();
+}
+
 /// A buffer whose drop runs the program's code, as a DLPack deleter does, and that code takes our locks.
 struct Deleter {
     bytes: Vec<u8>,

@@ -23,14 +23,27 @@ type Wait = fn(&Communicator, &mut allcomm::Halo<u8>) -> Result<()>;
 
 const HALO_EXCHANGE: Wait = |_, halo| halo.exchange(&mut [0; 3]);
 
-const WAITS_FOR_A_MESSAGE: [Wait; 3] = [
+const WAITS_FOR_A_MESSAGE: [Wait; 4] = [
     |world, _| world.receive(&mut [0], 1, 0).map(drop),
     |world, _| world.receive_any(&mut [0], Source::Any, Some(0)).map(drop),
     |world, _| {
         let mut request = world.start_receive_any(vec![0], Source::Any, Some(0));
         request.wait_timeout(Duration::MAX).map(drop)
     },
+    wait_while_busy,
 ];
+
+/// Waits for rank 1 in waits that all end at once, for a message from this rank itself.
+fn wait_while_busy(world: &Communicator, _: &mut allcomm::Halo<u8>) -> Result<()> {
+    let mut requests = [1, 0].map(|from| world.start_receive(vec![0], from, 0));
+    loop {
+        world.send(&[1], 0, 0)?;
+        let index = allcomm::wait_any(&mut requests).unwrap();
+        requests[index].finish()?;
+        requests[index] = world.start_receive(vec![0], 0, 0);
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
 
 /// Has rank 1 of three die where the launcher doesn't see it, and rank 0 `wait` for it with no timeout. Rank 2 chatters.
 fn notices_a_death(job: Job, starter: Starter, wait: Wait) {

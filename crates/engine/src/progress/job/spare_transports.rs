@@ -60,7 +60,7 @@ impl SpareTransports {
         Some(spares.remove(index))
     }
 
-    /// Puts back a `spare` that some other rank did not offer.
+    /// Puts back a `spare` that was taken, and then not used.
     pub fn put_back(&self, spare: SpareTransport) {
         lock(&self.oldest_first).insert(0, spare);
     }

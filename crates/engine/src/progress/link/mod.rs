@@ -72,6 +72,8 @@ pub(crate) struct Link {
     last_long_wait: Option<u32>,
     /// How many polls have read all that had arrived.
     whole_polls: u64,
+    /// How often a wait for any of several requests has [polled it quickly](Self::poll_quickly). It wraps.
+    pub quick_polls: u32,
 }
 
 impl Link {
@@ -94,6 +96,7 @@ impl Link {
             last_long_wait: None,
             alarm,
             whole_polls: 0,
+            quick_polls: 0,
         }
     }
 

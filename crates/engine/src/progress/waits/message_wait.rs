@@ -122,11 +122,15 @@ pub(crate) fn until_with<'a, T>(
 #[inline]
 pub(crate) fn wait_for<'a>(
     member: &'a Member,
-    link: LinkGuard<'a>,
+    mut link: LinkGuard<'a>,
     label: Label,
     slot: OperationSlot,
 ) -> (LinkGuard<'a>, Result<usize>) {
     let start = member.settings.stats.then(Instant::now);
+    if label.peer.is_none() {
+        // The receive may have been started long ago. If MPI fails here, it does so again in a wait that needs it.
+        let _ = link.catch_up();
+    }
     let (mut link, outcome) = until(member, link, label, |messages| messages.collect(slot));
     let outcome = outcome.unwrap_or_else(|error| {
         if !link.messages.try_cancel(slot, &error) {

@@ -1,0 +1,79 @@
+//! Long messages inside a node, which stream through the rings.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use allcomm_engine::raw::{Communicator, Config, MessageEnd, Place, Raw, Role, run_threads};
+
+use crate::common::raw;
+
+/// The elements in a view, which are several times what a ring holds.
+const LEN: usize = 100_000;
+
+/// [`LEN`] cells of an array, a `stride` apart from the `first` on.
+#[derive(Clone, Copy, Debug)]
+struct View {
+    first: usize,
+    stride: isize,
+}
+
+impl View {
+    fn cell(self, index: usize) -> usize {
+        self.first.checked_add_signed(index as isize * self.stride).unwrap()
+    }
+
+    fn of(&self, cells: *mut usize) -> Raw<'_> {
+        let flat = Raw::flat(cells.wrapping_add(self.first), LEN, Place::Host);
+        if self.stride == 1 {
+            return flat;
+        }
+        let strides = std::slice::from_ref(&self.stride);
+        Raw { shape: &[LEN], strides, place: Place::Strided, ..flat }
+    }
+}
+
+#[test]
+fn an_exchange_between_overlapping_views_sends_what_the_source_held_before() {
+    let even = View { first: 0, stride: 2 };
+    let shifted = View { first: 2, stride: 2 };
+    let contiguous = View { first: 0, stride: 1 };
+    let backwards = View { first: 2 * LEN, stride: -2 };
+    let cases = [
+        (even, even),
+        (even, shifted),
+        (contiguous, even),
+        (even, contiguous),
+        (backwards, contiguous),
+    ];
+    let cells_of = |rank: usize| Vec::from_iter((0..=2 * LEN).map(|cell| 3 * cell + rank));
+    let run = |world: Arc<Communicator>| {
+        let rank = world.rank();
+        let previous = (rank + 2) % 3;
+        let theirs = cells_of(previous);
+        let mut wrong = Vec::new();
+        for (src, dst) in cases {
+            let mut cells = cells_of(rank);
+            let mut expected = cells.clone();
+            for index in 0..LEN {
+                expected[dst.cell(index)] = theirs[src.cell(index)];
+            }
+            let address = cells.as_mut_ptr();
+            let send = MessageEnd::new::<usize>(Role::Send, src.of(address), (rank + 1) % 3, 0);
+            let receive = MessageEnd::new::<usize>(Role::Receive, dst.of(address), previous, 0);
+            world.barrier()?;
+            if rank == 1 {
+                // Rank 0 has its message from rank 2 before rank 1 asks for its own.
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            // SAFETY: both views lie in the vector, which outlives the call, and one of them is strided.
+            unsafe { world.exchange(send, receive) }?;
+            if cells != expected {
+                wrong.push((src, dst));
+            }
+        }
+        Ok(wrong)
+    };
+    for wrong in run_threads(3, Config::new(), run).unwrap() {
+        assert!(wrong.is_empty(), "{wrong:?}");
+    }
+}
