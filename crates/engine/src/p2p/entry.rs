@@ -9,6 +9,7 @@ use super::incoming::Incoming;
 use super::message::Message;
 use super::outgoing::Outgoing;
 use super::stage::Stage;
+use super::step::Stall;
 use crate::sys::cleanup::Orphan;
 use crate::transport::interface::Transfer;
 
@@ -34,6 +35,8 @@ pub(super) struct OperationEntry {
     pub is_send: bool,
     /// Whether it is on the list of operations to poll.
     pub is_moving: bool,
+    /// What it waits for, if it is listed among the stalled streams instead.
+    pub stall: Option<Stall>,
     /// Whether, when it was matched, an earlier receive had yet to ask for pieces under the same id.
     pub was_behind: bool,
     /// The message that a receive has matched. It stays until the entry is used again.

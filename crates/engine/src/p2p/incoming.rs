@@ -12,8 +12,8 @@ use super::end::End;
 use super::message::Message;
 use super::shape::MessageShape;
 use super::stage::{PeerStage, STAGE_SLOTS, Stage, StagePool};
-use super::step::{Context, Step};
-use super::wire::{self, Delivery, Kind, MessageId, NextPiece, Reply, WINDOW};
+use super::step::{Context, Stall, Step};
+use super::wire::{self, Delivery, Kind, MessageId, NextPiece, PieceChannel, Reply, WINDOW};
 use crate::sys::exit::or_abort;
 use crate::transport::channel::Outbox;
 use crate::transport::packet::Packet;
@@ -39,13 +39,6 @@ enum PieceSource {
     Stream,
     /// There is one, which is read from this buffer of the sender's once a packet says that it has been packed.
     PackedBuffer(RemoteBuffer),
-}
-
-/// What tells a message's pieces from all others.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct PieceChannel {
-    sender: usize,
-    id: MessageId,
 }
 
 /// A receive that is not over, whether or not a message has matched it.
@@ -310,7 +303,12 @@ impl Incoming {
             self.copy_pieces();
             self.free_pieces(context);
             if self.freed == freed_before {
-                return Step::Moving;
+                return match (&self.source, self.id) {
+                    (PieceSource::Stream, Some(id)) => {
+                        Step::Stalled(Stall::ForPiece(PieceChannel { sender: self.end.peer, id }))
+                    }
+                    _ => Step::Moving,
+                };
             }
         }
         Step::Over(self.finish())

@@ -39,6 +39,8 @@ mod stage;
 
 mod step;
 
+mod streams;
+
 mod outgoing;
 
 mod incoming;

@@ -6,7 +6,7 @@ use allcomm_types::{Error, ErrorKind, Result};
 use super::announcement;
 use super::end::{End, MAX_SHORT};
 use super::stage::{STAGE_SLOTS, Stage};
-use super::step::{Context, Step};
+use super::step::{Context, Stall, Step};
 use super::wire::{self, Delivery, Kind, MAX_IN_RING, MessageId, NextPiece, Reply, WINDOW};
 use crate::sys::exit::or_abort;
 use crate::transport::channel::{Flush, Outbox};
@@ -144,7 +144,10 @@ impl Outgoing {
     #[inline]
     pub fn advance(&mut self, context: &mut Context) -> Step {
         if !self.send_data(context) {
-            return Step::Moving;
+            return match self.reply {
+                Some(Reply::Streamed) => Step::Stalled(Stall::ForRoom { peer: self.end.peer }),
+                _ => Step::Moving,
+            };
         }
         if self.reply.is_none() {
             return Step::AwaitsReply;

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use allcomm_types::Result;
 
+use super::wire::PieceChannel;
 use crate::transport::channel::Outbox;
 use crate::transport::interface::Transfer;
 
@@ -26,4 +27,15 @@ pub(super) enum Step {
     Moving,
     /// Only a reply can move it on.
     AwaitsReply,
+    /// It is streamed, and waits for the same thing after each step until it is over.
+    Stalled(Stall),
+}
+
+/// What a streamed message waits for.
+#[derive(Clone, Copy)]
+pub(super) enum Stall {
+    /// A send waits for room in the ring to its peer.
+    ForRoom { peer: usize },
+    /// A receive waits for the packet with its next piece.
+    ForPiece(PieceChannel),
 }

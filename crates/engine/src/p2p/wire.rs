@@ -26,6 +26,13 @@ pub(super) const WINDOW: usize = 64;
 /// The number by which a sender knows a message that needs a reply. An envelope has zero for a message that needs none.
 pub(super) type MessageId = NonZeroU16;
 
+/// What tells a message's pieces from all others.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct PieceChannel {
+    pub sender: usize,
+    pub id: MessageId,
+}
+
 /// Ids run from 1 to this, because each has a tag for its pieces, and MPI promises no tag above 32767.
 pub(super) const MAX_ID: u16 = 32_000;
 

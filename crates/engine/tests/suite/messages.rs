@@ -77,3 +77,41 @@ fn an_exchange_between_overlapping_views_sends_what_the_source_held_before() {
         assert!(wrong.is_empty(), "{wrong:?}");
     }
 }
+
+#[test]
+fn many_unfinished_streams_between_all_ranks_each_get_their_own_pieces() {
+    const EACH: usize = 100;
+    // With 8 bytes to an element, these are too long to go inline and too short to be read in place.
+    let message = |from: usize, to: usize, tag: usize| {
+        let first = (((from * 3 + to) * EACH) + tag) << 16;
+        Vec::from_iter(first..first + 4200 + 37 * tag)
+    };
+    let run = |world: Arc<Communicator>| {
+        let rank = world.rank();
+        let mut buffers = Vec::new();
+        let mut operations = Vec::new();
+        for tag in 0..EACH {
+            for peer in 0..3 {
+                // The receives are started in the opposite order to the sends.
+                let wanted = EACH - 1 - tag;
+                let mut sent = message(rank, peer, tag);
+                let mut room = vec![0; message(peer, rank, wanted).len()];
+                let ends = [
+                    MessageEnd::new::<usize>(Role::Send, raw(&mut sent), peer, tag as u32),
+                    MessageEnd::new::<usize>(Role::Receive, raw(&mut room), peer, wanted as u32),
+                ];
+                // SAFETY: both vectors are kept, unused, until all operations are over.
+                operations.extend(ends.map(|end| unsafe { world.start_transfer(end) }));
+                buffers.push((sent, room, peer, wanted));
+            }
+        }
+        for operation in operations.iter_mut().rev() {
+            operation.wait().unwrap();
+        }
+        for (_, room, peer, tag) in buffers {
+            assert!(room == message(peer, rank, tag), "tag {tag} from rank {peer}");
+        }
+        Ok(())
+    };
+    run_threads(3, Config::new(), run).unwrap();
+}

@@ -24,6 +24,7 @@ use super::pattern::MatchPattern;
 use super::posted::Posted;
 use super::queues::Queue;
 use super::stage::{Sharing, StagePool};
+use super::streams::StalledStreams;
 use super::tally::MessageTally;
 use super::unexpected::Unexpected;
 use super::wire::{MAX_ID, MessageId};
@@ -72,6 +73,7 @@ pub(crate) struct Messages {
     unexpected: Unexpected,
     /// The operations that must be polled, oldest first.
     moving: Vec<OperationSlot>,
+    stalled: StalledStreams,
     /// The operations that are over and have a hint, oldest first.
     hinted: Queue,
     sends_by_id: FxHashMap<MessageId, OperationSlot>,
@@ -109,6 +111,7 @@ impl Messages {
             posted: Posted::default(),
             unexpected: Unexpected::new(settings.unreceived_limit),
             moving: Vec::new(),
+            stalled: StalledStreams::default(),
             hinted: Queue::default(),
             sends_by_id: FxHashMap::default(),
             last_id: 0,

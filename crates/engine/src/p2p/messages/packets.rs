@@ -10,7 +10,7 @@ use crate::p2p::end::End;
 use crate::p2p::entry::State;
 use crate::p2p::incoming::Incoming;
 use crate::p2p::outgoing::Outgoing;
-use crate::p2p::wire::{self, Delivery, Kind, MessageId, NextPiece, Reply};
+use crate::p2p::wire::{self, Delivery, Kind, MessageId, NextPiece, PieceChannel, Reply};
 use crate::transport::packet::Packet;
 
 impl Messages {
@@ -50,11 +50,14 @@ impl Messages {
 
     /// Gives a `packet` about a `piece` to the oldest receive that is waiting for it.
     fn take_piece(&mut self, piece: NextPiece, packet: Packet) {
-        for &slot in &self.moving {
+        let Some(id) = MessageId::new(packet.envelope.id) else { return };
+        let stalled = self.stalled.receive_of(PieceChannel { sender: packet.from(), id });
+        for &slot in stalled.iter().chain(&self.moving) {
             if let State::Receiving(incoming) = &mut self.entries[slot].state
                 && incoming.take_piece(piece, packet)
             {
                 self.activity += 1;
+                self.set_moving(slot);
                 return;
             }
         }

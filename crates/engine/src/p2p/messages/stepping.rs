@@ -31,7 +31,22 @@ impl Messages {
                 self.moving.remove(index);
             }
         }
+        if self.stalled.has_sends() {
+            self.refill_rings();
+        }
         Ok(())
+    }
+
+    /// Steps the stalled sends to each rank, oldest first, until the ring to that rank is full.
+    fn refill_rings(&mut self) {
+        for queue in 0..self.stalled.queues() {
+            while let Some(slot) = self.stalled.oldest_send(queue) {
+                self.step(slot);
+                if self.entries[slot].stall.is_some() {
+                    break;
+                }
+            }
+        }
     }
 
     /// Gives the operation in `slot` a step, unless it is being polled already, and has it polled if it needs more.
@@ -77,6 +92,12 @@ impl Messages {
         match step {
             Step::Moving => true,
             Step::AwaitsReply => false,
+            Step::Stalled(stall) => {
+                if self.entries[slot].stall.replace(stall).is_none() {
+                    self.stalled.add(slot, stall);
+                }
+                false
+            }
             Step::Over(outcome) => {
                 self.finish(slot, outcome);
                 false
@@ -106,6 +127,9 @@ impl Messages {
         }
         if let State::Sending(Outgoing { id: Some(id), .. }) = &entry.state {
             self.sends_by_id.remove(id);
+        }
+        if let Some(stall) = entry.stall.take() {
+            self.stalled.remove(slot, stall);
         }
         entry.state = State::Over(outcome);
         entry.was_behind = false;
