@@ -4,7 +4,7 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use allcomm::ErrorKind::{PeerFailed, Timeout};
-use allcomm::{Communicator, Config, DeviceArray, DeviceRoute, Grid, Halo, Stencil};
+use allcomm::{Communicator, Config, DeviceArray, DeviceRoute, Grid, Halo, Op, Stencil};
 use allcomm_launch::Job;
 use allcomm_sim::Sim;
 
@@ -98,35 +98,68 @@ enum Form {
     Enqueued,
 }
 
-/// Exchanges two fields in that `form`, and compares them with the host's.
-fn exchanges_as_the_host(world: &Communicator, halo: &mut Halo<u64>, form: Form) {
+/// Exchanges two fields in that `form`, or accumulates them with an `op`, and compares them with the host's.
+fn does_as_the_host(world: &Communicator, halo: &mut Halo<f64>, op: Option<Op>, form: Form) {
     let len = halo.layout().len();
-    let values = |field: usize| {
-        Vec::from_iter((0..len).map(|at| (world.rank() << 40 | field << 32 | at) as u64))
+    // Their sums are rounded, and so show the order of the fold.
+    let values = |field: usize, age: usize| {
+        let value = |at| (((world.rank() * 2 + field) * len + at) as f64 + 0.1).sqrt() + age as f64;
+        Vec::from_iter((0..len).map(value))
     };
-    let mut expected = [0, 1].map(values);
-    let mut fields =
-        [0, 1].map(|field| DeviceArray::from_slice(&new_stream(world), &values(field)).unwrap());
-    halo.exchange_many(&mut expected).unwrap();
-    match form {
-        Form::Blocking => halo.exchange_many(&mut fields).unwrap(),
-        Form::Started => {
-            halo.start_exchange_many(&fields).unwrap().finish_many(&mut fields).unwrap();
+    let mut expected = [0, 1].map(|field| values(field, 0));
+    let mut fields = expected
+        .each_ref()
+        .map(|values| DeviceArray::from_slice(&new_stream(world), values).unwrap());
+    match (form, op) {
+        (Form::Blocking | Form::Enqueued, None) => halo.exchange_many(&mut expected).unwrap(),
+        (Form::Blocking | Form::Enqueued, Some(op)) => {
+            halo.accumulate_many(&mut expected, op).unwrap();
         }
-        Form::Enqueued => halo.enqueue_exchange_many(&mut fields).unwrap(),
+        (Form::Started, _) => {
+            let started = match op {
+                None => halo.start_exchange_many(&expected),
+                Some(op) => halo.start_accumulate_many(&expected, op),
+            };
+            // The finish must keep what the program has written since the start.
+            expected = [0, 1].map(|field| values(field, 1));
+            started.unwrap().finish_many(&mut expected).unwrap();
+        }
+    }
+    match (form, op) {
+        (Form::Blocking, None) => halo.exchange_many(&mut fields).unwrap(),
+        (Form::Blocking, Some(op)) => halo.accumulate_many(&mut fields, op).unwrap(),
+        (Form::Enqueued, None) => halo.enqueue_exchange_many(&mut fields).unwrap(),
+        (Form::Enqueued, Some(op)) => halo.enqueue_accumulate_many(&mut fields, op).unwrap(),
+        (Form::Started, _) => {
+            let started = match op {
+                None => halo.start_exchange_many(&fields),
+                Some(op) => halo.start_accumulate_many(&fields, op),
+            };
+            for (number, field) in fields.iter_mut().enumerate() {
+                field.copy_from_slice(&values(number, 1)).unwrap();
+            }
+            started.unwrap().finish_many(&mut fields).unwrap();
+        }
     }
     assert!(fields.map(|field| field.to_vec().unwrap()) == expected, "{halo:?}");
 }
 
+/// Makes an exchange and then an accumulation.
+fn exchanges_as_the_host(world: &Communicator, halo: &mut Halo<f64>, form: Form) {
+    does_as_the_host(world, halo, None, form);
+    does_as_the_host(world, halo, Some(Op::Sum), form);
+}
+
 /// Halos of a few kilobytes: of grids with one, two and three axes, and of a mesh whose cells are scattered.
-fn short_halos(world: &Communicator) -> [Halo<u64>; 4] {
+fn short_halos(world: &Communicator) -> [Halo<f64>; 5] {
     let size = world.size();
-    let scattered = Vec::from_iter((0..300).map(|ghost| ghost * ghost % (500 * size)));
+    let scattered = Vec::from_iter((0..40).map(|ghost| ghost * ghost * 7 % (50 * size)));
     [
-        Grid::new(world, [1000 * size], [true]).unwrap().halo(189, Stencil::Star).unwrap(),
+        Grid::new(world, [140_000 * size], [true]).unwrap().halo(189, Stencil::Star).unwrap(),
         Grid::new(world, [100 * size, 90], [true; 2]).unwrap().halo(1, Stencil::Box).unwrap(),
         Grid::new(world, [8 * size, 8, 8], [true; 3]).unwrap().halo(1, Stencil::Star).unwrap(),
-        Halo::indexed(world, 500, &scattered).unwrap(),
+        Grid::new(world, [5, 6, 4 * size], [false; 3]).unwrap().halo(2, Stencil::Star).unwrap(),
+        Halo::indexed(world, 50, &scattered).unwrap(),
     ]
 }
 
@@ -159,7 +192,8 @@ fn mpi_short_exchanges_between_processes_on_one_gpu_need_no_compute_engine() {
             exchanges_as_the_host(&world, &mut halo, Form::Started);
         }
         assert_eq!(sim.compute_work(), before);
-        exchanges_as_the_host(&world, &mut ring(&world, LONG), Form::Blocking);
+        let mut field = DeviceArray::zeros(&new_stream(&world), 2 * LONG).unwrap();
+        ring(&world, LONG).exchange(&mut field).unwrap();
         assert!(sim.compute_work() > before);
     });
 }

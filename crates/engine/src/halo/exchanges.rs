@@ -48,10 +48,10 @@ impl Exchanges {
         Ok(Self { member, edges, open_counts, halo_index })
     }
 
-    /// Makes a whole exchange, or with a `reduction` a whole accumulation.
+    /// Makes a whole exchange or accumulation. With no `reduction`, the values that come replace the cells that they are for.
     ///
     /// # Safety
-    /// The `fields` fit the exchange, and can be read and written. The `reduction` is that of the header and the halo's type.
+    /// The `fields` fit the exchange, and can be read and written. Any `reduction` is that of the header and the halo's type.
     #[inline]
     pub unsafe fn exchange(
         &self,
@@ -98,7 +98,7 @@ impl Exchanges {
     /// Waits for the exchange that was last [started](Self::start), and writes its result.
     ///
     /// # Safety
-    /// The `fields` fit that exchange, and can be read and written. The `reduction` is that of its header and the halo's type.
+    /// The `fields` fit that exchange, and can be read and written. Any `reduction` is that of its header and the halo's type.
     pub unsafe fn finish(&self, fields: HostFields, reduction: Option<Reduction>) -> Result<()> {
         // SAFETY: `start` has begun the exchange as one whose caller leaves, and the caller lends fields that fit it.
         unsafe { self.complete(self.member.link(), fields, reduction, Caller::Leaves) }

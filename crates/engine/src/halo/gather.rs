@@ -2,8 +2,6 @@
 //!
 //! The cells are packed on the host, go through one varying gather or scatter, and are unpacked.
 
-use std::iter::zip;
-
 use allcomm_types::{Error, Layout, Order, Result, zeroed_vec};
 
 use super::cells::Cells;
@@ -168,15 +166,8 @@ impl Halo {
     }
 
     fn owned_cells(&self) -> Cells {
-        let cell_size = self.element.size();
-        match &self.interior {
-            Interior::First(count) => Cells::consecutive(cell_size, 0..*count),
-            Interior::Block { widths, .. } => {
-                let shape = self.layout.shape();
-                let inside = zip(shape, widths).map(|(extent, &width)| width..extent - width);
-                Cells::block(cell_size, shape, self.layout.order(), &Vec::from_iter(inside))
-            }
-        }
+        let ranges = self.interior.ranges(&self.layout);
+        Cells::block(self.element.size(), self.layout.shape(), self.layout.order(), &ranges)
     }
 
     /// Checks the root's whole `array`, given the `counts` of cells that the ranks own.

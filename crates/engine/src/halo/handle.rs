@@ -1,5 +1,7 @@
 //! A halo as the program holds it: checking each call's fields, and choosing between the host's exchange and the GPU's.
 
+use std::iter::zip;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,6 +14,7 @@ use super::edge::Edge;
 use super::exchanges::{Exchanges, verb};
 use super::fields::HostFields;
 use super::gpu::exchange::DeviceHalo;
+use super::gpu::owned_block::OwnedBlock;
 use super::gpu::work::{ExchangePart, GpuExchange};
 use super::header::ExchangeHeader;
 use super::neighbourhood::lost_accumulation;
@@ -29,6 +32,18 @@ pub(super) enum Interior {
     Block { grid: Arc<Decomposition>, widths: Box<[usize]> },
     /// So many cells of a mesh, which the ghosts follow.
     First(usize),
+}
+
+impl Interior {
+    /// Its range along each axis of a field with that `layout`.
+    pub fn ranges(&self, layout: &Layout) -> Vec<Range<usize>> {
+        match self {
+            Self::Block { widths, .. } => {
+                zip(layout.shape(), widths).map(|(extent, &width)| width..extent - width).collect()
+            }
+            Self::First(count) => vec![Range { start: 0, end: *count }],
+        }
+    }
 }
 
 /// One rank's plan of the cells that it shares with its neighbours.
@@ -111,13 +126,14 @@ impl Halo {
         edges: Arc<[Edge]>,
     ) -> Result<Self> {
         let exchanges = Arc::new(Exchanges::new(world.member.clone(), edges, element.size())?);
+        let owned = OwnedBlock::new(&layout, interior.ranges(&layout));
         Ok(Self {
             world,
             id,
             element,
             layout,
             interior,
-            on_device: DeviceHalo::new(exchanges.clone(), element),
+            on_device: DeviceHalo::new(exchanges.clone(), element, owned),
             exchanges,
             started: None,
             fields: CallFields { addresses: Vec::with_capacity(1), ..CallFields::default() },

@@ -6,20 +6,25 @@
 //! The host has to wait for those copies, so an enqueued exchange can't go that way, and its neighbour may be making the
 //! blocking form. Each rank therefore says in its greeting whether it *offers* to copy. An edge is copied if both its ends
 //! do, and the others take the outboxes.
+//!
+//! An accumulation folds in the order of the edges. The host does that if all of a rank's edges are copied. Otherwise the
+//! copied values join the others in the packed memory, and the kernel folds them all.
 
 use std::iter::zip;
 use std::sync::Arc;
 
 use allcomm_device::Pinned;
-use allcomm_device::driver::{Direction, RowsOnHost};
+use allcomm_device::driver::{Direction, Rows};
 use allcomm_types::Result;
 
-use super::copy_plan::{CopyPlan, RowCopy};
-use super::work::{ExchangePart, GpuExchange};
+use super::copy_plan::{Arrivals, CopyPlan, RowCopy};
+use super::owned_block::OwnedBlock;
+use super::work::{ExchangePart, ExchangeWork, GpuExchange};
 use crate::backend::device::Pairs;
-use crate::halo::edge::{CellKind, Edge};
+use crate::halo::edge::{ByKind, Edge};
 use crate::halo::exchanges::Exchanges;
 use crate::halo::fields::HostFields;
+use crate::halo::header::ExchangeHeader;
 use crate::sys::cleanup::FreedInBackground;
 
 /// The most nanoseconds that a rank offers to spend on copies. It is two turns, and kernels take more than that.
@@ -30,31 +35,46 @@ pub(super) struct Copying {
     /// The halo's own exchanges, which have all its edges and carry its greetings.
     halo: Arc<Exchanges>,
     cell_size: usize,
+    owned: OwnedBlock,
     /// The neighbours whose edges the latest exchange copies, in order.
     neighbours: Vec<usize>,
-    /// The copies of all edges, once they have been planned.
-    all: Option<CopiedEdges>,
-    /// The copies for the last exchange in which only some neighbours offered.
-    some: Option<CopiedEdges>,
+    /// The copies of all edges for each kind of cell that is sent, once they have been planned.
+    all: ByKind<Option<CopiedEdges>>,
+    /// The same for the last exchange in which only some neighbours offered.
+    some: ByKind<Option<CopiedEdges>>,
 }
 
 impl Copying {
-    pub fn new(halo: Arc<Exchanges>, cell_size: usize) -> Self {
-        Self { halo, cell_size, neighbours: Vec::new(), all: None, some: None }
+    pub fn new(halo: Arc<Exchanges>, cell_size: usize, owned: OwnedBlock) -> Self {
+        Self {
+            halo,
+            cell_size,
+            owned,
+            neighbours: Vec::new(),
+            all: ByKind::default(),
+            some: ByKind::default(),
+        }
     }
 
-    /// Whether copies are the quicker way for so many `fields`.
-    pub fn is_quicker(&mut self, fields: usize) -> Result<bool> {
-        let is_short = |time: usize| time.saturating_mul(fields) <= MOST_TIME;
-        if let Some(all) = &self.all {
+    /// Whether copies are the quicker way for an exchange with that `header`.
+    pub fn is_quicker(&mut self, header: ExchangeHeader) -> Result<bool> {
+        let is_short = |time: usize| time.saturating_mul(header.fields.into()) <= MOST_TIME;
+        if let Some(all) = &self.all[header.sent()] {
             return Ok(is_short(all.plan.time));
         }
         let edges = self.halo.edges.iter();
         if self.cell_size == 0 || !is_short(CopyPlan::time_on_host(edges.clone(), self.cell_size)) {
             return Ok(false);
         }
-        let all = CopiedEdges::new(&self.halo, &Vec::from_iter(edges), self.cell_size)?;
-        Ok(is_short(self.all.insert(all).plan.time))
+        let arrivals = if header.accumulates() { Arrivals::Folded } else { Arrivals::Ghosts };
+        let all = self.plan(&Vec::from_iter(edges), arrivals)?;
+        Ok(is_short(self.all[header.sent()].insert(all).plan.time))
+    }
+
+    fn plan(&self, edges: &[&Edge], arrivals: Arrivals) -> Result<CopiedEdges> {
+        let plan = CopyPlan::new(edges, self.cell_size, arrivals, &self.owned);
+        let on_host = Exchanges::new(self.halo.member.clone(), plan.edges.clone(), self.cell_size)?;
+        Ok(CopiedEdges { plan, on_host, memory: None, staged: Vec::new() })
     }
 
     /// Takes note of the greeting that has just ended, in which this rank `has_offered` or not. It may offer only if copies
@@ -74,31 +94,34 @@ impl Copying {
     /// Makes a part of the present exchange along those edges, and waits for its copies.
     ///
     /// # Safety
-    /// The fields have the halo's cells, are as many as the header says, and are used by nothing else. Their streams are live.
-    pub unsafe fn run(&mut self, pairs: &Pairs, exchange: &GpuExchange) -> Result<()> {
+    /// The `work` is of this halo.
+    pub unsafe fn run(&mut self, pairs: &Pairs, work: &ExchangeWork) -> Result<()> {
         if self.neighbours.is_empty() {
             return Ok(());
         }
-        let edges = self.copied_edges()?;
-        // SAFETY: the caller lends fields that have the cells of all edges, and keeps their streams live.
-        unsafe { edges.run(pairs, exchange) }
+        let edges = self.copied_edges(work.exchange().header)?;
+        // SAFETY: the caller's work is of this halo, for whose edges the plan was made.
+        unsafe { edges.run(pairs, work) }
     }
 
-    fn copied_edges(&mut self) -> Result<&mut CopiedEdges> {
+    fn copied_edges(&mut self, header: ExchangeHeader) -> Result<&mut CopiedEdges> {
+        let sent = header.sent();
         if self.neighbours.len() == self.halo.edges.len() {
-            return Ok(self.all.as_mut().expect("a rank plans before it offers"));
+            return Ok(self.all[sent].as_mut().expect("a rank plans before it offers"));
         }
         let is_planned =
             |some: &CopiedEdges| some.plan.edges.iter().map(|edge| &edge.peer).eq(&self.neighbours);
-        let some = match self.some.take().filter(is_planned) {
+        let some = match self.some[sent].take().filter(is_planned) {
             Some(some) => some,
             None => {
                 let edges =
                     self.halo.edges.iter().filter(|edge| self.neighbours.contains(&edge.peer));
-                CopiedEdges::new(&self.halo, &Vec::from_iter(edges), self.cell_size)?
+                let arrivals =
+                    if header.accumulates() { Arrivals::Packed } else { Arrivals::Ghosts };
+                self.plan(&Vec::from_iter(edges), arrivals)?
             }
         };
-        Ok(self.some.insert(some))
+        Ok(self.some[sent].insert(some))
     }
 }
 
@@ -116,12 +139,6 @@ struct CopiedEdges {
 unsafe impl Send for CopiedEdges {}
 
 impl CopiedEdges {
-    fn new(halo: &Exchanges, edges: &[&Edge], cell_size: usize) -> Result<Self> {
-        let plan = CopyPlan::new(edges, cell_size);
-        let on_host = Exchanges::new(halo.member.clone(), plan.edges.clone(), cell_size)?;
-        Ok(Self { plan, on_host, memory: None, staged: Vec::new() })
-    }
-
     fn make_room(&mut self, pairs: &Pairs, fields: usize) -> Result<()> {
         if self.staged.len() < fields {
             let bytes = self.plan.staged_bytes;
@@ -135,57 +152,80 @@ impl CopiedEdges {
     }
 
     /// # Safety
-    /// The fields have the cells that the plan was made for, are as many as the header says, and are used by nothing else.
-    /// Their streams are live.
-    unsafe fn run(&mut self, pairs: &Pairs, exchange: &GpuExchange) -> Result<()> {
-        let GpuExchange { header, part, fields, .. } = *exchange;
+    /// The `work` is of the halo that the plan was made for.
+    unsafe fn run(&mut self, pairs: &Pairs, work: &ExchangeWork) -> Result<()> {
+        let GpuExchange { header, part, fields, reduction, .. } = *work.exchange();
         self.make_room(pairs, fields.len())?;
         let staged = HostFields::Whole(&self.staged[..fields.len()]);
+        let reduction = reduction.filter(|_| self.plan.arrivals == Arrivals::Folded);
         // The communicator's earlier calls come first, whichever streams they are in.
         pairs.wait()?;
-        // SAFETY: the caller lends the fields and their streams. There is a staged field for each, which has the cells of
-        // the plan's edges, and no copy of it is under way while the host uses it.
+        // SAFETY: the work is of the halo that the plan was made for. There is a staged field for each of its fields, which
+        // has the cells of the plan's edges, and no copy of it is under way while the host uses it.
         unsafe {
-            if part != ExchangePart::Finish {
-                self.copy(pairs, exchange, CellKind::Owned)?;
-            }
+            self.copy(pairs, work, Direction::Down, self.plan.downloads(part))?;
             match part {
                 ExchangePart::Start => return self.on_host.start(header, staged),
-                ExchangePart::Whole => self.on_host.exchange(header, staged, None)?,
-                ExchangePart::Finish => self.on_host.finish(staged, None)?,
+                ExchangePart::Whole => self.on_host.exchange(header, staged, reduction)?,
+                ExchangePart::Finish => self.on_host.finish(staged, reduction)?,
             }
-            self.copy(pairs, exchange, CellKind::Ghosts)
+            self.copy(pairs, work, Direction::Up, &self.plan.uploads)
         }
     }
 
-    /// Copies the owned cells down or the ghosts up, each field's in its own stream. Even after an error no copy is left.
+    /// Makes some of the plan's `copies` for each field, in the field's own stream. Even after an error no copy is left.
     ///
     /// # Safety
-    /// The fields have the cells that the plan was made for, there is a staged field for each, and nothing else uses
-    /// either. Their streams are live.
-    unsafe fn copy(&self, pairs: &Pairs, exchange: &GpuExchange, kind: CellKind) -> Result<()> {
-        let direction = if kind == CellKind::Owned { Direction::Down } else { Direction::Up };
+    /// The `work` is of the halo that the plan was made for. There is a staged field for each of its fields, which nothing
+    /// else uses.
+    unsafe fn copy(
+        &self,
+        pairs: &Pairs,
+        work: &ExchangeWork,
+        direction: Direction,
+        copies: &[RowCopy],
+    ) -> Result<()> {
+        if copies.is_empty() {
+            return Ok(());
+        }
+        let GpuExchange { fields, streams, .. } = *work.exchange();
         let driver = pairs.device().driver();
+        let is_to_packed = direction == Direction::Up && self.plan.arrivals == Arrivals::Packed;
         let enqueue_all = || {
-            for (number, (&field, &stream)) in zip(exchange.fields, exchange.streams).enumerate() {
-                for &RowCopy { field_offset, staged_offset, rows } in &self.plan.copies[kind] {
-                    let on_device = field.wrapping_add(field_offset);
-                    let on_host = self.staged[number].wrapping_add(staged_offset);
+            for (number, (&field, &stream)) in zip(fields, streams).enumerate() {
+                for copy in copies {
+                    let (on_device, rows) = if is_to_packed {
+                        place_in_packed(work, copy, number)
+                    } else {
+                        (field.wrapping_add(copy.field_offset), copy.rows)
+                    };
+                    let on_host = self.staged[number].wrapping_add(copy.staged_offset);
                     let (src, dst) = if direction == Direction::Down {
                         (on_device, on_host)
                     } else {
                         (on_host, on_device)
                     };
-                    // SAFETY: the plan's rows lie in both fields, which the caller lends until the streams have been drained.
+                    // SAFETY: the rows lie in the staged field, and in the field or the packed memory. The work keeps those
+                    // until its streams have been drained.
                     unsafe {
-                        driver.copy_strided(direction, src, dst, rows, RowsOnHost::Packed, stream)
+                        driver.copy_strided(direction, src, dst, rows, self.plan.staging, stream)
                     }?;
                 }
             }
             Ok(())
         };
         let enqueued = enqueue_all();
-        // SAFETY: the caller keeps the streams live.
-        enqueued.and(unsafe { pairs.drain(exchange.streams) })
+        // SAFETY: the work was promised live streams.
+        enqueued.and(unsafe { pairs.drain(streams) })
     }
+}
+
+/// Where the rows of an upload of [`Arrivals::Packed`] lie for the field with that `number`. The plan is for a lone field,
+/// but a packed cell has all fields side by side.
+fn place_in_packed(work: &ExchangeWork, upload: &RowCopy, number: usize) -> (*mut u8, Rows) {
+    let fields = work.exchange().fields.len();
+    let size = work.packed().element_size;
+    let first_cell = work.packed().address(upload.field_offset / size, fields);
+    let rows = Rows { stride: (fields * size) as isize, ..upload.rows };
+    (first_cell.wrapping_add(number * size), rows)
 }

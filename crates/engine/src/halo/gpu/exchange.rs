@@ -8,6 +8,7 @@ use allcomm_types::{Datatype, Error, Reduction, Result};
 
 use super::copied::Copying;
 use super::outboxes;
+use super::owned_block::OwnedBlock;
 use super::packed::{Launch, PackedCells};
 use super::work::{ExchangePart, ExchangeWork, GpuExchange};
 use crate::backend::device::{Devices, Nccl, Outboxes, PairPath, Pairs, Turn};
@@ -35,8 +36,8 @@ pub(crate) struct DeviceHalo {
 }
 
 impl DeviceHalo {
-    pub fn new(on_host: Arc<Exchanges>, element: Datatype) -> Self {
-        let copying = Copying::new(on_host.clone(), element.size());
+    pub fn new(on_host: Arc<Exchanges>, element: Datatype, owned: OwnedBlock) -> Self {
+        let copying = Copying::new(on_host.clone(), element.size(), owned);
         Self { on_host, element, packed: None, packed_for_graphs: None, exchange_count: 0, copying }
     }
 
@@ -141,27 +142,28 @@ impl DeviceHalo {
         outboxes: &Outboxes,
     ) -> Result<()> {
         let exchange = work.exchange();
-        let GpuExchange { header, reduction, part, mode, fields, .. } = *exchange;
+        let GpuExchange { header, part, mode, .. } = *exchange;
         if part != ExchangePart::Finish {
-            let could_copy =
-                outboxes.do_ranks_take_turns() && mode == Mode::Blocking && reduction.is_none();
-            let offers = could_copy && self.copying.is_quicker(fields.len())?;
+            let could_copy = outboxes.do_ranks_take_turns() && mode == Mode::Blocking;
+            let offers = could_copy && self.copying.is_quicker(header)?;
             self.on_host.greet(if offers { header.offering_copies() } else { header })?;
             self.copying.note_greeting(offers);
         }
-        // A start copies first, since that waits for all enqueued work. Ghosts are copied last, over what kernels have left.
-        if part == ExchangePart::Start {
-            // SAFETY: the work was promised fields that have the halo's cells, and live streams.
-            unsafe { self.copying.run(pairs, exchange) }?;
+        // A start copies first, since that waits for all enqueued work. So does an accumulation, whose kernel folds the
+        // copied values too. Ghosts are copied last, over what kernels have left.
+        let copies_first = part == ExchangePart::Start || header.accumulates();
+        if copies_first {
+            // SAFETY: the work was made from this halo's edges and packed memory.
+            unsafe { self.copying.run(pairs, work) }?;
         }
         let rest = work.without(self.copying.neighbours());
         if rest.edges().next().is_some() {
             let call = self.call_of(exchange);
             on_gpus(pairs, &rest, |turn| outboxes::enqueue(&rest, outboxes, turn, &call))?;
         }
-        if part != ExchangePart::Start {
-            // SAFETY: the work was promised fields that have the halo's cells, and live streams.
-            unsafe { self.copying.run(pairs, exchange) }?;
+        if !copies_first {
+            // SAFETY: the work was made from this halo's edges and packed memory.
+            unsafe { self.copying.run(pairs, work) }?;
         }
         Ok(())
     }

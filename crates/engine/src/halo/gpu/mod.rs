@@ -13,11 +13,12 @@
 //! before any work is enqueued. `backend/device/mod.rs` explains what becomes of the work from then on. A start on those paths
 //! packs in the fields' streams, and leaves the transfer in a stream of the communicator's own.
 //!
-//! Between processes that share a GPU, a short exchange that both ends wait for launches no kernel at all ([`copied`]).
+//! Between processes that share a GPU, a short exchange or accumulation that both ends wait for launches no kernel at all ([`copied`]).
 
 mod copied;
 mod copy_plan;
 pub(super) mod exchange;
 mod outboxes;
+pub(super) mod owned_block;
 mod packed;
 pub(super) mod work;
