@@ -171,7 +171,12 @@ pub struct Pieces {
     /// What decides whether they run.
     pub guard: Guard,
     /// The copies, up to the first that is empty.
-    pub pieces: [CopyPiece; 16],
+    pub pieces: [CopyPiece; Self::MAX],
+}
+
+impl Pieces {
+    /// The most that one kernel takes.
+    pub const MAX: usize = 16;
 }
 
 /// Some fields of a halo's exchange. Where they are packed, each cell has its fields side by side.

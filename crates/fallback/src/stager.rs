@@ -8,12 +8,14 @@
 //! Where the ring is shared by all ranks, the exchange copies nothing: a receiver uploads straight
 //! from the sender's slot, and a fold reads each slot once.
 
+use std::iter::repeat_n;
+
 use allcomm_device::driver::Direction;
 use allcomm_device::kernel::CopyPiece;
 use allcomm_device::{CopyStream, Device};
 use allcomm_reduce::{AddressList, Stores, fold, scan};
-use allcomm_types::Result;
-use allcomm_types::plan::{Plan, Span, Varying};
+use allcomm_types::plan::{Pattern, Plan, Span, Varying};
+use allcomm_types::{Reduction, Result};
 
 use crate::copies;
 use crate::ring::{DEPTH, Ring, Round};
@@ -160,10 +162,16 @@ impl Stager {
         round: Round,
         exchange: &mut impl HostCollectives,
     ) -> Result<()> {
+        if plan.varying.is_some()
+            && let Some(reduction) = plan.pattern.fold
+        {
+            // SAFETY: the caller leaves the slots to this, and has matching plans.
+            return unsafe { self.fold_varying_privately(plan, round, reduction, exchange) };
+        }
         let mut varying = None;
         if let Some(whole) = plan.varying {
-            lay_out_in_slot(whole.outgoing, round.window, &mut self.outgoing);
-            lay_out_in_slot(whole.incoming, round.window, &mut self.incoming);
+            lay_out_in_slot(whole.outgoing.iter().copied(), round.window, &mut self.outgoing);
+            lay_out_in_slot(whole.incoming.iter().copied(), round.window, &mut self.incoming);
             varying = Some(Varying { outgoing: &self.outgoing, incoming: &self.incoming });
         }
         let src = self.ring.payload(plan.rank, round);
@@ -171,6 +179,41 @@ impl Stager {
         // SAFETY: the caller leaves the slots to this, and the window was cut so that all blocks fit in either, the same on
         // all ranks.
         unsafe { exchange.run(&Plan { block: round.window.len, varying, src, dst, ..*plan }) }
+    }
+
+    /// Runs a round of a reduce-scatter whose blocks vary, which not every host route can fold. So the ranks swap their
+    /// blocks, and each folds its own in its result slot.
+    ///
+    /// # Safety
+    /// No copy is using this rank's payload or its result slot, and all ranks pass matching plans.
+    unsafe fn fold_varying_privately(
+        &mut self,
+        plan: &Plan,
+        round: Round,
+        reduction: Reduction,
+        exchange: &mut impl HostCollectives,
+    ) -> Result<()> {
+        let window = round.window;
+        lay_out_in_slot((0..plan.size).map(|to| plan.outgoing(to)), window, &mut self.outgoing);
+        lay_out_in_slot(repeat_n(plan.outgoing(plan.rank), plan.size), window, &mut self.incoming);
+        let result = self.ring.result(round);
+        let swap = Plan {
+            pattern: Pattern::ALL_TO_ALL,
+            block: window.len,
+            varying: Some(Varying { outgoing: &self.outgoing, incoming: &self.incoming }),
+            src: self.ring.payload(plan.rank, round),
+            dst: result,
+            ..*plan
+        };
+        // SAFETY: the caller leaves the slots to this, and the window was cut so that a block for each rank fits in a slot.
+        unsafe { exchange.run(&swap) }?;
+        let operands = self.incoming.iter().map(|block| result.wrapping_add(block.at).cast_const());
+        let sources = self.sources.of(operands);
+        // SAFETY: the swap has filled the operands, which are equally long. The first is the result, and the rest lie apart.
+        unsafe {
+            fold(reduction, plan.size, sources, result, self.incoming[0].len, Stores::Cached);
+        };
+        Ok(())
     }
 
     /// Folds this rank's piece of all the payloads in a shared ring, if the plan folds.
@@ -186,7 +229,7 @@ impl Stager {
         let Some(reduction) = plan.pattern.fold else { return Ok(()) };
         let len = round.window.len;
         let piece = if plan.pattern.personal {
-            Span { at: plan.rank * len, len }
+            Span { at: plan.rank * len, len: plan.outgoing(plan.rank).clip(round.window).len }
         } else {
             Span { at: 0, len }.share(plan.rank, plan.size)
         };
@@ -213,9 +256,9 @@ fn barrier(plan: &Plan, exchange: &mut impl HostCollectives) -> Result<()> {
 }
 
 /// Sets `in_slot` to where a `window` of each of the `blocks` lies in a slot.
-fn lay_out_in_slot(blocks: &[Span], window: Span, in_slot: &mut Vec<Span>) {
+fn lay_out_in_slot(blocks: impl Iterator<Item = Span>, window: Span, in_slot: &mut Vec<Span>) {
     in_slot.clear();
-    for (index, block) in blocks.iter().enumerate() {
+    for (index, block) in blocks.enumerate() {
         in_slot.push(Span { at: index * window.len, len: block.clip(window).len });
     }
 }

@@ -149,8 +149,8 @@ pub struct Plan<'a> {
     pub size: usize,
     /// The length of a block in bytes, or of the longest on any rank where they vary.
     pub block: usize,
-    /// Where the blocks lie, if their lengths vary. Of the routes, only `shm` folds varying blocks, though the
-    /// pairwise algorithm can too.
+    /// Where the blocks lie, if their lengths vary. Only `shm`, the pairwise algorithm, and the blocking calls of `ipc`
+    /// and `staged` fold varying blocks.
     pub varying: Option<Varying<'a>>,
     /// The send buffer; unused on a rank that doesn't send.
     pub src: *const u8,

@@ -1,11 +1,15 @@
 //! The `ipc` route's mappings and failures, on a simulated GPU. `allcomm check` has its results.
 
 use allcomm::ErrorKind::{Device, InvalidArgument, PeerFailed, Unavailable};
-use allcomm::{Communicator, Config, DeviceArray, DeviceRoute, Op, Pool, PoolSize, Region, Route};
+use allcomm::{
+    Communicator, Config, DeviceArray, DeviceRoute, HostRoute, Op, Parts, Pool, PoolSize, Region,
+    Route,
+};
 use allcomm_launch::Job;
 use allcomm_sim::Sim;
 
 use crate::common::fails;
+use crate::common::gpus::new_stream;
 
 #[test]
 fn mpi_memory_that_is_given_up_is_unmapped_and_then_freed() {
@@ -125,5 +129,50 @@ fn mpi_arrays_that_cannot_be_mapped_go_through_the_host_or_a_scratch_by_length()
         sim.refuse_to_pin(me == 2);
         sum(&unpinned, 9, Route::Ipc);
         sum(&unpinned, 9, Route::Ipc);
+    });
+}
+
+/// The parts of a reduce-scatter among three ranks.
+const PARTS: [usize; 3] = [70, 0, 3];
+
+/// Makes a varying reduce-scatter, and compares it with the host's.
+fn scatters_sums_as_the_host(world: &Communicator) {
+    let stream = new_stream(world);
+    let parts = Parts::packed(&PARTS);
+    let len = PARTS.iter().sum();
+    let values =
+        Vec::from_iter((0..len).map(|at: usize| ((world.rank() * len + at) as f64).sqrt()));
+    let mut expected = vec![0.0; PARTS[world.rank()]];
+    world.reduce_scatter_varying(&values, parts, &mut expected, Op::Sum).unwrap();
+    let src = DeviceArray::from_slice(&stream, &values).unwrap();
+    let mut dst = DeviceArray::zeros(&stream, expected.len()).unwrap();
+    world.reduce_scatter_varying(&src, parts, &mut dst, Op::Sum).unwrap();
+    assert_eq!(dst.to_vec().unwrap(), expected);
+}
+
+#[test]
+fn mpi_short_calls_launch_few_kernels_and_only_on_the_leader() {
+    Job::new(3).test(|| {
+        let sim = Sim::sharing(1);
+        let config = Config::new().open_device(sim.device());
+        let world = allcomm::init_with(config.clone().device_route(DeviceRoute::Ipc)).unwrap();
+        let me = world.rank();
+        let expect_launches = |on_leader: u64, call: &mut dyn FnMut()| {
+            let before = sim.compute_work();
+            call();
+            assert_eq!(sim.compute_work() - before, if me == 0 { on_leader } else { 0 });
+        };
+        let stream = new_stream(&world);
+        let src = DeviceArray::from_slice(&stream, &[0, 1, 2].map(|to| 10 * me + to)).unwrap();
+        let mut dst = DeviceArray::zeros(&stream, 3).unwrap();
+        expect_launches(1, &mut || world.all_to_all(&src, &mut dst).unwrap());
+        assert_eq!(dst.to_vec().unwrap(), [me, 10 + me, 20 + me]);
+        expect_launches(2, &mut || scatters_sums_as_the_host(&world));
+
+        for route in [HostRoute::Shm, HostRoute::Mpi] {
+            let config = config.clone().device_route(DeviceRoute::Staged).host_route(route);
+            let world = allcomm::init_with(config.chunk_size(512)).unwrap();
+            expect_launches(0, &mut || scatters_sums_as_the_host(&world));
+        }
     });
 }

@@ -2,6 +2,9 @@
 //!
 //! Most routes fold only equal blocks, but all can move varying ones. So an all-to-all brings each rank its part of every
 //! rank's source, in scratch memory, and the rank folds those in rank order. Every route then gives the same bits.
+//!
+//! Processes that share a GPU would each need a turn on it for that fold. So once a device route that the host drives has been
+//! set up, it gets the whole call, and folds the varying blocks in the same order.
 
 use allcomm_device::kernel::{Fold, Kernel, Sources};
 use allcomm_reduce::{AddressList, Stores, fold};
@@ -25,6 +28,12 @@ pub(super) fn run(
     work: Work,
     tables: &mut Tables,
 ) -> Outcome<()> {
+    // No varying call is enqueued, so all ranks wait for this one.
+    if work.device.is_some()
+        && engine.devices().is_some_and(|(_, devices)| devices.drives_blocking_calls())
+    {
+        return engine.run(call, Ok(Work { plan: tables.cut_into(work.plan), ..work }));
+    }
     let Plan { pattern, size, block, dst, .. } = work.plan;
     let reduction = pattern.fold.expect("it is a reduction");
     let bytes = tables.cut_into(work.plan).bytes();

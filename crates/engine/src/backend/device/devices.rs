@@ -75,8 +75,9 @@ impl Devices {
         }
     }
 
-    /// Whether the host drives the route's blocking calls, which then need their streams drained first.
-    pub(super) fn drives_blocking_calls(&self) -> bool {
+    /// Whether the host drives the route's blocking calls, which then need their streams drained first. A call for which
+    /// all ranks wait can then fold blocks whose lengths vary.
+    pub fn drives_blocking_calls(&self) -> bool {
         self.backend.drives_blocking_calls()
     }
 

@@ -4,8 +4,8 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use allcomm_device::{Capture, Device};
-use allcomm_types::Result;
 use allcomm_types::plan::Plan;
+use allcomm_types::{Error, Result};
 
 use crate::backend::device::identity;
 use crate::backend::device::nccl::wire::Nccl;
@@ -41,14 +41,32 @@ impl DeviceCall<'_> {
     /// # Safety
     /// The plan's destination is valid, and the arrays' streams are live.
     pub(super) unsafe fn fill_identity_now(&self, device: &Device) -> Result<()> {
+        // SAFETY: the caller keeps the destination and the streams, and nothing runs meanwhile.
+        unsafe { self.fill_identity_during(device, || Ok(())) }
+    }
+
+    /// Does what [`fill_identity_now`](Self::fill_identity_now) does, and runs `steps` before it waits.
+    ///
+    /// # Safety
+    /// The plan's destination is valid, and the arrays' streams are live. If this rank's result is the identity, the steps
+    /// don't use its destination.
+    pub(super) unsafe fn fill_identity_during<T, E: From<Error>>(
+        &self,
+        device: &Device,
+        steps: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
         if !self.plan.gets_identity() {
-            return Ok(());
+            return steps();
         }
         let [_, destinations_stream] = self.arrays.streams;
         // SAFETY: the caller keeps the destination and its stream, which is drained even after an error.
         let filled = unsafe { identity::fill(self.call, self.plan, device, destinations_stream) };
+        let outcome = filled.map_err(E::from).and_then(|()| steps());
         // SAFETY: the caller keeps the streams live.
-        filled.and(unsafe { drain(device, &self.arrays.streams) })
+        let drained = unsafe { drain(device, &self.arrays.streams) };
+        let value = outcome?;
+        drained?;
+        Ok(value)
     }
 }
 
@@ -83,7 +101,8 @@ pub(crate) trait DeviceBackend: Debug + Send {
         Ok(())
     }
 
-    /// Whether the host drives its blocking calls. Their streams are then drained before the ranks agree.
+    /// Whether the host drives its blocking calls. Their streams are then drained before the ranks agree. Those on which
+    /// all ranks wait may fold blocks whose lengths vary, which they do in rank order.
     fn drives_blocking_calls(&self) -> bool {
         false
     }

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allcomm_device::driver::{Direction, IpcHandle};
-use allcomm_device::kernel::{Fold, Kernel, Sources};
+use allcomm_device::kernel::{CopyPiece, Fold, Kernel, Pieces, Sources};
 use allcomm_device::{Device, Mapping, Slab, SlabRef, Stream};
 use allcomm_fallback::HostCollectives;
 use allcomm_shm::AddressSpace;
@@ -32,6 +32,7 @@ use super::descriptors::{
     BufferPlace, BufferRole, Descriptor, Descriptors, NO_SLAB, SCRATCH, WIDE_SCRATCH,
 };
 use crate::backend::device::routes::host_rounds::HostRounds;
+use crate::backend::device::shared::copies::copy_pieces;
 use crate::backend::device::shared::slabs::Closing;
 use crate::backend::pairwise;
 use crate::backend::segments::share_among_threads;
@@ -55,6 +56,10 @@ const WINDOW_UNIT: usize = 64;
 
 /// Up to this many bytes, going through the host is quicker than through the scratch.
 const QUICKER_STAGED: usize = 1 << 20;
+
+/// In a window of up to this many bytes, launches cost more than the copies do. With 4 ranks on an H200, a short call
+/// takes 14 us with one launch, 25 us with 4, and 78 us with 16.
+const SHORT_WINDOW: usize = 256 << 10;
 
 /// How long a rank whose barrier has failed waits to hear that the leader's has too.
 const LEADER_FOLLOWS: Duration = Duration::from_secs(5);
@@ -369,7 +374,13 @@ impl LeaderCalls {
             visit => visit,
         };
         // SAFETY: the caller keeps every rank's buffers to the leader, and the stream is drained below.
-        let enqueued = unsafe { self.launch(plan, window) };
+        let enqueued = unsafe {
+            if is_quicker_in_pieces(plan, window) {
+                self.launch_pieces(plan, window)
+            } else {
+                self.launch_folds(plan, window)
+            }
+        };
         enqueued.and(self.stream.synchronize())
     }
 
@@ -390,13 +401,35 @@ impl LeaderCalls {
         (self.buffer_starts[rank][role as usize] as *mut u8).wrapping_add(offset)
     }
 
+    /// Enqueues a copy from each sender to each receiver, many to a kernel. The plan doesn't fold.
+    ///
+    /// # Safety
+    /// Every rank's plan is valid and matches this one, the mappings are up to date, and no other rank touches its buffers or
+    /// its scratch until the kernels are over.
+    unsafe fn launch_pieces(&self, plan: &Plan, window: Span) -> Result<()> {
+        let piece = |from: usize, to: usize| {
+            let outgoing = plan.outgoing_index(to);
+            let incoming = plan.incoming_index(from);
+            let block = self.descriptors.block(plan, from, BufferRole::Source, outgoing);
+            CopyPiece {
+                src: self.address(plan, from, BufferRole::Source, outgoing, window),
+                dst: self.address(plan, to, BufferRole::Destination, incoming, window),
+                bytes: block.clip(window).len,
+            }
+        };
+        let pieces =
+            plan.senders().flat_map(|from| plan.receivers().map(move |to| piece(from, to)));
+        // SAFETY: each piece lies in the buffers or the scratch of its ranks, which the caller keeps to the leader.
+        unsafe { copy_pieces(self.stream.device(), pieces, self.stream.raw()) }
+    }
+
     /// Enqueues a kernel for each different result: it reads the blocks that make that result, and writes
     /// it for every rank that is to get it.
     ///
     /// # Safety
     /// Every rank's plan is valid and matches this one, the mappings are up to date, and no other rank touches its buffers or
     /// its scratch until the kernels are over.
-    unsafe fn launch(&self, plan: &Plan, window: Span) -> Result<()> {
+    unsafe fn launch_folds(&self, plan: &Plan, window: Span) -> Result<()> {
         let mut sources = [std::ptr::null(); IPC_RANKS];
         let mut destinations = [std::ptr::null_mut(); IPC_RANKS];
         let all_get_the_same = !plan.pattern.personal && plan.pattern.scan.is_none();
@@ -438,6 +471,15 @@ impl LeaderCalls {
         }
         Ok(())
     }
+}
+
+/// Whether the `window` is short, and takes fewer launches as pieces than as a kernel for each different result.
+fn is_quicker_in_pieces(plan: &Plan, window: Span) -> bool {
+    let pieces = plan.senders().len() * plan.receivers().len();
+    let results = if plan.pattern.personal { pieces } else { plan.senders().len() };
+    plan.pattern.fold.is_none()
+        && window.len <= SHORT_WINDOW
+        && pieces.div_ceil(Pieces::MAX) < results
 }
 
 /// Maps the scratch slab of every rank but the leader, from all ranks' `handles`.

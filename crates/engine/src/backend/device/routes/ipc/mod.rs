@@ -14,6 +14,7 @@ use std::sync::Arc;
 use allcomm_device::Device;
 use allcomm_fallback::Stager;
 use allcomm_types::Result;
+use allcomm_types::plan::Plan;
 
 use super::host_rounds::HostRounds;
 use super::interface::{DeviceBackend, DeviceCall, StreamCall};
@@ -51,6 +52,38 @@ impl IpcRoute {
         }
         Ok(())
     }
+
+    /// Runs a call for which all ranks wait, and returns the route that it took.
+    ///
+    /// # Safety
+    /// `plan` is valid, no work on the buffers that it uses is pending, and all ranks pass matching plans.
+    unsafe fn run_blocking(
+        &mut self,
+        team: Team,
+        host: &mut Host,
+        device: &Device,
+        plan: &Plan,
+    ) -> Outcome<Route> {
+        let mut rounds = HostRounds::new(team, host);
+        // SAFETY: the caller has valid and matching plans, on whose buffers no work is pending.
+        while unsafe { self.blocking_calls.run(plan, &mut rounds) }? == Served::LeftToStager {
+            let stager = match &mut self.stager {
+                Some(stager) => stager,
+                None => match set_up_stager(team, rounds.host(), device) {
+                    Ok(stager) => self.stager.insert(stager),
+                    Err(Stop::Refused(_)) => {
+                        self.blocking_calls.stop_staging();
+                        continue;
+                    }
+                    Err(broken) => return Err(broken),
+                },
+            };
+            // SAFETY: the plans are valid and matching, no work on their buffers is pending, and the ranks have just met on the host.
+            unsafe { stager.run(plan, &mut rounds) }?;
+            return Ok(Route::Staged);
+        }
+        Ok(Route::Ipc)
+    }
 }
 
 impl DeviceBackend for IpcRoute {
@@ -72,27 +105,12 @@ impl DeviceBackend for IpcRoute {
         if !call.all_ranks_wait {
             return Ok(None);
         }
-        // SAFETY: the caller has a valid plan, whose arrays keep their streams alive.
-        unsafe { call.fill_identity_now(device) }?;
-        let mut rounds = HostRounds::new(team, host);
-        // SAFETY: the caller has valid and matching plans, and `prepare` has drained the streams.
-        while unsafe { self.blocking_calls.run(call.plan, &mut rounds) }? == Served::LeftToStager {
-            let stager = match &mut self.stager {
-                Some(stager) => stager,
-                None => match set_up_stager(team, rounds.host(), device) {
-                    Ok(stager) => self.stager.insert(stager),
-                    Err(Stop::Refused(_)) => {
-                        self.blocking_calls.stop_staging();
-                        continue;
-                    }
-                    Err(broken) => return Err(broken),
-                },
-            };
-            // SAFETY: the plans are valid and matching, the streams are drained, and the ranks have just met on the host.
-            unsafe { stager.run(call.plan, &mut rounds) }?;
-            return Ok(Some(Route::Staged));
-        }
-        Ok(Some(Route::Ipc))
+        // SAFETY: the caller has valid and matching plans, whose arrays keep their streams alive, and `prepare` has drained
+        // those. A rank that gets the identity receives nothing, so the run doesn't use its destination.
+        let route = unsafe {
+            call.fill_identity_during(device, || self.run_blocking(team, host, device, call.plan))
+        }?;
+        Ok(Some(route))
     }
 
     unsafe fn enqueue(
