@@ -1,13 +1,12 @@
 //! The collectives whose receivers don't know the counts.
 
-use std::marker::PhantomData;
+use allcomm_engine::raw::{Arguments, Collective, Parts, Receiver, Sent};
+use allcomm_types::{Plain, Result};
 
-use allcomm_engine::raw::{Arguments, Collective, Epilogue, Parts, Place, Receiver, Sent};
-use allcomm_types::{Datatype, Layout, Plain, Result};
-
-use crate::buffer::{Buffer, BufferMut, Owned, Writable};
+use crate::buffer::{Buffer, BufferMut, Owned, Wrapper, Writable};
 use crate::communicator::Communicator;
 use crate::request::{Request, ValueCell};
+use crate::room::Room;
 
 /// What came to a rank, and the number of elements from each sender.
 type Arrived<A> = (A, Vec<usize>);
@@ -17,15 +16,6 @@ type ArrivedSparse<A> = (A, Vec<(usize, usize)>);
 
 /// The request of a call on a source `B`, whose blocking form returns a `V`.
 type RequestOf<B, V> = Request<B, (B, V)>;
-
-/// Makes values of the bits that a call has left in a new `array`, if that is on the host.
-fn repair<T: Plain>(array: &mut impl BufferMut<T>) {
-    let raw = array.raw_mut();
-    if raw.place == Place::Host {
-        // SAFETY: the array has just described itself, as contiguous host memory that can be written.
-        unsafe { Datatype::of::<T>().repair(raw.address, raw.len) };
-    }
-}
 
 /// The result on a rank that receives, in a call in which all do.
 fn on_any_rank<A>(arrived: Option<Arrived<A>>) -> Arrived<A> {
@@ -41,24 +31,23 @@ fn without_zeros<A>(arrived: Arrived<A>) -> ArrivedSparse<A> {
 /// It allocates the result of a started call, and leaves that for the request.
 struct ArrayReceiver<T, A> {
     /// It is `None` for a source on a GPU, which the engine refuses.
-    allocator: Option<fn(Layout) -> Result<A>>,
-    array: Option<A>,
+    wrapper: Option<Wrapper<T, A>>,
+    room: Option<Room<T>>,
     cell: ValueCell<Option<Arrived<A>>>,
-    element: PhantomData<T>,
 }
 
 impl<T: Plain, A: BufferMut<T> + Send + 'static> Receiver for ArrayReceiver<T, A> {
+    const CAN_FAIL: bool = false;
+
     fn allocate(&mut self, len: usize) -> Result<*mut u8> {
-        let allocator = self.allocator.expect("the source is on the host");
-        Ok(A::raw_mut(self.array.insert(allocator(len.into())?)).address)
+        Ok(self.room.insert(Room::new(len)?).as_mut_ptr().cast())
     }
 
-    fn finish(mut self, counts: Vec<usize>) -> Epilogue {
-        if let Some(array) = &mut self.array {
-            repair::<T>(array);
-        }
-        self.cell.put(self.array.map(|array| (array, counts)));
-        Epilogue::Complete
+    fn finish(self, counts: Vec<usize>) -> Result<()> {
+        let wrap = self.wrapper.expect("the source is on the host");
+        // SAFETY: the engine finishes a receiver once the parts, which fill its room, have come.
+        self.cell.put(self.room.map(|room| (wrap(unsafe { room.filled() }), counts)));
+        Ok(())
     }
 }
 
@@ -78,15 +67,20 @@ impl Communicator {
     ) -> Result<Option<Arrived<B::Array>>> {
         let raw = src.raw();
         let arguments = Arguments { root, ..Arguments::new::<T>(collective, Some(raw), raw) };
-        let mut received = None;
-        let mut allocate =
-            |len: usize| Ok(received.insert(src.allocate_like(len.into())?).raw_mut().address);
-        // SAFETY: the source has just described itself, and is borrowed. The new array is in the same place, and nothing
-        // reads it until it is repaired.
+        let Some(wrap) = src.wrapper_like() else {
+            let mut array = None;
+            let mut allocate =
+                |len: usize| Ok(array.insert(src.allocate_like(len.into())?).raw_mut().address);
+            // SAFETY: the source has just described itself, and is borrowed. The new array is on the same GPU and stream.
+            let counts = unsafe { self.raw.counted(arguments, sent, &mut allocate) }?;
+            return Ok(array.map(|array| (array, counts)));
+        };
+        let mut room = None;
+        let mut allocate = |len| Ok(room.insert(Room::<T>::new(len)?).as_mut_ptr().cast());
+        // SAFETY: the source has just described itself, and is borrowed. The room is on the host too, and outlives the call.
         let counts = unsafe { self.raw.counted(arguments, sent, &mut allocate) }?;
-        let Some(mut array) = received else { return Ok(None) };
-        repair::<T>(&mut array);
-        Ok(Some((array, counts)))
+        // SAFETY: the call has succeeded, and its parts fill the room.
+        Ok(room.map(|room| (wrap(unsafe { room.filled() }), counts)))
     }
 
     /// Gives every rank all the ranks' `part`s, which may have any lengths, and those lengths.
@@ -178,9 +172,7 @@ impl Communicator {
         let start = |src: &mut B, cell| {
             let raw = B::raw(src);
             let arguments = Arguments { root, ..Arguments::new::<T>(collective, Some(raw), raw) };
-            let allocator = B::allocator_like(src);
-            let receiver =
-                ArrayReceiver { allocator, array: None, cell, element: PhantomData::<T> };
+            let receiver = ArrayReceiver { wrapper: B::wrapper_like(src), room: None, cell };
             // SAFETY: the source has just described itself, and the request owns it. The receiver keeps the array that it
             // allocates, and doesn't read it until it is finished.
             unsafe { self.raw.start_counted(arguments, sent, receiver) }

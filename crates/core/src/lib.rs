@@ -39,6 +39,7 @@ mod local;
 mod many;
 mod point_to_point;
 mod request;
+mod room;
 mod scalars;
 mod shaped;
 mod shared_array;

@@ -2,7 +2,7 @@
 
 use std::panic::{self, AssertUnwindSafe};
 
-use allcomm_engine::raw::{Arguments, Collective, Epilogue, Place, Raw, Receiver, Sent};
+use allcomm_engine::raw::{Arguments, Collective, Place, Raw, Receiver, Sent};
 use allcomm_types::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -23,11 +23,13 @@ struct ValueReceiver<T> {
 }
 
 impl<T: Serialize + DeserializeOwned + Send + 'static> Receiver for ValueReceiver<T> {
+    const CAN_FAIL: bool = true;
+
     fn allocate(&mut self, len: usize) -> Result<*mut u8> {
         Ok(self.received.insert(Reused::at_least(len)?).as_mut_ptr())
     }
 
-    fn finish(self, counts: Vec<usize>) -> Epilogue {
+    fn finish(self, counts: Vec<usize>) -> Result<()> {
         let Self { received, first_sender, .. } = &self;
         // This may be allcomm's own thread, which has nobody to pass a panic on to.
         let decode = |all: &Reused| {
@@ -35,7 +37,7 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Receiver for ValueReceive
                 .unwrap_or_else(|_| Err(Error::invalid("deserializing a value panicked")))
         };
         let decoded = received.as_ref().map(decode);
-        Epilogue::AllOk(decoded.transpose().map(|values| self.cell.put(values)))
+        decoded.transpose().map(|values| self.cell.put(values))
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use allcomm_engine::raw::{Message, MessageEnd};
-use allcomm_types::{Plain, Result, zeroed_vec};
+use allcomm_engine::raw::{Message, MessageEnd, Place, Raw, Role};
+use allcomm_types::{Plain, Result, vec_with_room};
 
 use crate::buffer::{BufferMut, Owned};
 use crate::communicator::Communicator;
@@ -116,8 +116,14 @@ impl Communicator {
         tag: Option<u32>,
     ) -> Result<(Vec<T>, Message)> {
         let (message, len) = self.probe_for::<T>(from.into(), tag)?;
-        let mut values = zeroed_vec(len)?;
-        self.receive(&mut values, message.source(), message.tag())?;
+        let mut values = vec_with_room::<T>(len)?;
+        let room = Raw::flat(values.as_mut_ptr(), len, Place::Host);
+        let side = MessageEnd::new::<T>(Role::Receive, room, message.source(), message.tag());
+        // SAFETY: the vector has that room, which a receive only writes, and it returns how many values it has put there.
+        unsafe {
+            let received = self.raw.transfer(side)?;
+            values.set_len(received);
+        }
         Ok((values, message))
     }
 

@@ -25,6 +25,7 @@ pub mod steps;
 mod tuning;
 
 pub use arena::{Share, process_token};
+pub use collectives::notes::Note;
 pub use eager::{EagerBacklog, Halt};
 pub use handover::{Claim, Offer, SocketName};
 pub use node::{Header, Node, NodeMemory, Verdict, Wait};

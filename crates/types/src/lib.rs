@@ -23,6 +23,6 @@ pub use error::{Error, ErrorKind, Result};
 pub use host_array::HostArray;
 pub use layout::{Layout, Order};
 pub use op::{Op, Reduction};
-pub use plain::{Plain, zero, zeroed_vec};
+pub use plain::{Plain, vec_with_room, zero, zeroed_vec};
 pub use scratch::HostScratch;
 pub use sync::lock;

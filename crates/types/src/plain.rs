@@ -72,12 +72,22 @@ pub fn zero<T: Plain>() -> T {
     unsafe { std::mem::zeroed() }
 }
 
+#[cold]
+fn no_memory_for<T>(len: usize) -> Error {
+    let doing = format!("allocating {len} x {} on the host", std::any::type_name::<T>());
+    Error::io(&doing, std::io::ErrorKind::OutOfMemory)
+}
+
+/// Makes an empty `Vec` with room for `len` elements, or returns an error where `Vec::with_capacity` would abort.
+pub fn vec_with_room<T>(len: usize) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(len).map_err(|_| no_memory_for::<T>(len))?;
+    Ok(values)
+}
+
 /// Makes `len` zeros, or returns an error where `vec!` would abort. Large ones cost nothing until they are touched.
 pub fn zeroed_vec<T: Plain>(len: usize) -> Result<Vec<T>> {
-    let refused = || {
-        let doing = format!("allocating {len} x {} on the host", std::any::type_name::<T>());
-        Error::io(&doing, std::io::ErrorKind::OutOfMemory)
-    };
+    let refused = || no_memory_for::<T>(len);
     let layout = Layout::array::<T>(len).map_err(|_| refused())?;
     if layout.size() == 0 {
         return Ok(vec![zero(); len]);

@@ -79,7 +79,7 @@ pub struct Pattern {
     pub personal: bool,
     /// How a receiver combines its blocks; it keeps them side by side if this is `None`.
     pub fold: Option<Reduction>,
-    /// Which prefix of the blocks a receiver folds, if not all. Routes never scan in place.
+    /// Which prefix of the blocks a receiver folds, if not all. Only `shm` ever scans in place.
     pub scan: Option<Scan>,
 }
 

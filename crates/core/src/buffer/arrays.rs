@@ -6,7 +6,7 @@ use allcomm_device::{DeviceArray, DeviceView, DeviceViewMut, PinnedArray};
 use allcomm_engine::raw::{Place, Raw};
 use allcomm_types::{HostArray, Layout, Plain, Result};
 
-use super::traits::{Allocator, OnDevice, Owned, Readable, Writable};
+use super::traits::{OnDevice, Owned, Readable, Wrapper, Writable};
 use crate::shared_array::SharedArray;
 
 impl<T: Plain> Owned<T> for Vec<T> {}
@@ -34,8 +34,8 @@ impl<T: Plain> Readable<T> for [T] {
         HostArray::zeros(layout)
     }
 
-    fn host_allocator(&self) -> Option<Allocator<HostArray<T>>> {
-        Some(HostArray::zeros)
+    fn host_wrapper(&self) -> Option<Wrapper<T, HostArray<T>>> {
+        Some(HostArray::from)
     }
 
     #[inline]
@@ -66,8 +66,8 @@ macro_rules! forward {
                 <$inner>::fresh(self, layout)
             }
 
-            fn host_allocator(&self) -> Option<Allocator<Self::Fresh>> {
-                <$inner>::host_allocator(self)
+            fn host_wrapper(&self) -> Option<Wrapper<T, Self::Fresh>> {
+                <$inner>::host_wrapper(self)
             }
 
             fn is_foreign(&self) -> bool {
@@ -124,8 +124,8 @@ macro_rules! shaped_on_host {
                 HostArray::zeros(layout)
             }
 
-            fn host_allocator(&self) -> Option<Allocator<HostArray<T>>> {
-                Some(HostArray::zeros)
+            fn host_wrapper(&self) -> Option<Wrapper<T, HostArray<T>>> {
+                Some(HostArray::from)
             }
 
             #[inline]

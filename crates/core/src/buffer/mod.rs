@@ -8,4 +8,4 @@ mod ndarray;
 mod traits;
 
 pub use traits::{Buffer, BufferMut, OnDevice, Owned};
-pub(crate) use traits::{Writable, ownership_of};
+pub(crate) use traits::{Wrapper, Writable, ownership_of};

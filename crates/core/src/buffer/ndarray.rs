@@ -11,7 +11,7 @@ use allcomm_engine::raw::{Place, Raw};
 use allcomm_types::{Layout, Order, Plain, Result, zeroed_vec};
 use ndarray::{Array, ArrayBase, ArrayD, Data, DataMut, Dimension, IxDyn, ShapeBuilder};
 
-use super::traits::{Allocator, Owned, Readable, Writable};
+use super::traits::{Owned, Readable, Wrapper, Writable};
 
 #[derive(Clone, Copy)]
 struct Axis {
@@ -101,8 +101,8 @@ impl<T: Plain, S: Data<Elem = T>, D: Dimension> Readable<T> for ArrayBase<S, D> 
         zeros(layout)
     }
 
-    fn host_allocator(&self) -> Option<Allocator<ArrayD<T>>> {
-        Some(zeros)
+    fn host_wrapper(&self) -> Option<Wrapper<T, ArrayD<T>>> {
+        Some(|values| Array::from_vec(values).into_dyn())
     }
 }
 

@@ -66,9 +66,9 @@ pub trait Buffer<T: Plain>: Readable<T> {
     #[doc(hidden)]
     fn allocate_like(&self, layout: Layout) -> Result<Self::Array>;
 
-    /// A function that does what `allocate_like` does without this buffer, if it is on the host.
+    /// A function that makes a flat array of a `Vec`, if this buffer is on the host.
     #[doc(hidden)]
-    fn allocator_like(&self) -> Option<Allocator<Self::Array>>;
+    fn wrapper_like(&self) -> Option<Wrapper<T, Self::Array>>;
 }
 
 /// An array of `T` that a call can write. Sealed; see [`Buffer`].
@@ -102,8 +102,8 @@ impl<T: Plain, B: Readable<T> + ?Sized> Buffer<T> for B {
         self.fresh(layout)
     }
 
-    fn allocator_like(&self) -> Option<Allocator<B::Fresh>> {
-        self.host_allocator()
+    fn wrapper_like(&self) -> Option<Wrapper<T, B::Fresh>> {
+        self.host_wrapper()
     }
 }
 
@@ -115,8 +115,8 @@ pub(crate) fn ownership_of<T: Plain>(buffer: &(impl Buffer<T> + ?Sized)) -> Owne
     if buffer.is_foreign() { Ownership::Foreign } else { Ownership::Ours }
 }
 
-/// A function that makes an array of a layout.
-pub type Allocator<A> = fn(Layout) -> Result<A>;
+/// A function that makes a flat array of the elements of a `Vec`, without copying them.
+pub type Wrapper<T, A> = fn(Vec<T>) -> A;
 
 /// How a buffer describes itself to the engine. This trait and the next are public only in name: their module is private,
 /// which is what seals those above.
@@ -133,9 +133,9 @@ pub trait Readable<T> {
     #[doc(hidden)]
     fn fresh(&self, layout: Layout) -> Result<Self::Fresh>;
 
-    /// A function that does what `fresh` does without this buffer, if it is on the host.
+    /// A function that makes a flat array of a `Vec`. Every buffer on the host has one.
     #[doc(hidden)]
-    fn host_allocator(&self) -> Option<Allocator<Self::Fresh>> {
+    fn host_wrapper(&self) -> Option<Wrapper<T, Self::Fresh>> {
         None
     }
 

@@ -22,7 +22,7 @@ use crate::wildcards::Source;
 ///
 /// In a collective, a value that any rank fails to encode or decode is an error on all, and the communicator goes on. Values
 /// nest up to 256 deep. Decoding needs room in the address space for four times a collection's elements, or gives
-/// [`OutOfMemory`](crate::ErrorKind::OutOfMemory). A thread keeps up to 8 MiB for the bytes of its next values.
+/// [`OutOfMemory`](crate::ErrorKind::OutOfMemory). A thread keeps up to 32 MiB for the bytes of its next values.
 impl Communicator {
     /// Runs a `collective` on this rank's `encoded` value. A rank that receives gets the values of all that send.
     fn exchange_values<T: Serialize + DeserializeOwned>(
@@ -41,11 +41,14 @@ impl Communicator {
         let mut received = None;
         let mut allocate = |len| Ok(received.insert(Reused::at_least(len)?).as_mut_ptr());
         // SAFETY: both vectors outlive the call, nothing else uses them meanwhile, and any bits are bytes.
-        let counts = unsafe { self.raw.counted(arguments, Sent::Whole, &mut allocate) }?;
+        let counts =
+            unsafe { self.raw.counted_before_all_ok(arguments, Sent::Whole, &mut allocate) }?;
         // A doubtful value is encoded again, which can then use this memory.
         drop(encoded);
-        let decoded = received.map(|all| decode_each(&all, &counts, first_sender));
-        self.raw.all_ok(collective, decoded.transpose())
+        let decoded = counts.and_then(|counts| {
+            received.map(|all| decode_each(&all, &counts, first_sender)).transpose()
+        });
+        self.raw.all_ok(collective, decoded)
     }
 
     /// Gives every rank a copy of `root`'s `value`. The other ranks' is not looked at, and may be `None`.

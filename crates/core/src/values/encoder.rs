@@ -1,5 +1,7 @@
 //! Writing a value in our [format](super::format).
 
+use std::mem::MaybeUninit;
+
 use serde::ser::{self, Serialize};
 
 use super::format::{Coded, CodingError, LONG, MOST_CONTAINERS, MOST_WRAPPERS, Tag, with_numbers};
@@ -138,13 +140,15 @@ impl Encoder {
         self.length(len)?;
         self.reserve(len.saturating_mul(WIDTH))?;
         let start = self.bytes.len();
-        self.bytes.resize(start + len * WIDTH, 0);
-        let (places, _) = self.bytes[start..].as_chunks_mut::<WIDTH>();
+        // The places are not zeroed first, which would be a second pass over them.
+        let (places, _) = self.bytes.spare_capacity_mut()[..len * WIDTH].as_chunks_mut::<WIDTH>();
         let mut written = 0;
         for (place, number) in places.iter_mut().zip(&mut numbers) {
-            *place = number;
+            *place = number.map(MaybeUninit::new);
             written += 1;
         }
+        // SAFETY: so many places have just been written, at the start of the spare capacity.
+        unsafe { self.bytes.set_len(start + written * WIDTH) };
         if written == len && numbers.next().is_none() { Ok(()) } else { Err(wrong_length()) }
     }
 }

@@ -11,7 +11,7 @@ use std::thread::LocalKey;
 use allcomm_types::{Result, zeroed_vec};
 
 /// The most bytes that a thread keeps for each of the two uses.
-const MOST_KEPT: usize = 4 << 20;
+const MOST_KEPT: usize = 16 << 20;
 
 thread_local! {
     static FOR_WRITING: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };

@@ -1,7 +1,7 @@
-//! What is said about parts that can't be right. `allcomm check` has those that are.
+//! What is said about parts that can't be right, and parts that just fit the first pass. `allcomm check` has all others.
 
 use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed};
-use allcomm::{HostArray, Layout, Op, Order, Parts, Plain};
+use allcomm::{Communicator, HostArray, HostRoute, Layout, Op, Order, Parts, Plain};
 
 use crate::common::{fails, on_host_routes, on_threads, still_works};
 
@@ -37,7 +37,7 @@ fn array<T: Plain>(shape: &[usize], order: Order) -> HostArray<T> {
     HostArray::zeros(Layout::new(shape, order)).unwrap()
 }
 
-fn rows_are_compared<T: Plain>(world: &allcomm::Communicator, order: Order) {
+fn rows_are_compared<T: Plain>(world: &Communicator, order: Order) {
     // The ranks' shapes in C order, and whether they can be joined.
     let table: [([&[usize]; 3], bool); 8] = [
         ([&[2, 3], &[4, 3], &[1, 3]], true),
@@ -123,14 +123,72 @@ fn a_destinations_rows_are_its_sources() {
     });
 }
 
-/// So many ranks combine their summaries in another way.
+/// So many ranks combine their summaries in another way, unless they share memory.
 #[test]
 fn rows_are_compared_among_many_ranks() {
-    on_threads(33, allcomm::Config::new(), |world| {
+    on_threads(33, allcomm::Config::new().host_route(HostRoute::Mpi), |world| {
         let parts = Parts::packed(&[6; 33]);
         let mut whole = [0u8; 6 * 33];
         world.all_gather_varying(&array(&[2, 3], Order::C), &mut whole, parts).unwrap();
         let part = array(if world.rank() == 32 { &[3, 2] } else { &[2, 3] }, Order::C);
         fails(world.all_gather_varying(&part, &mut whole, parts), Mismatch, &["rank 32 passed"]);
     });
+}
+
+/// The part that one rank has for another. The last rank's part for rank 0 has the `longest` length.
+fn part(world: &Communicator, from: usize, to: usize, longest: usize) -> Vec<u64> {
+    let len = if from == world.size() - 1 && to == 0 { longest } else { (from + to) % 3 };
+    Vec::from_iter(
+        (0..len).map(|index| (((longest * 100 + from) * 100 + to) * 1000 + index) as u64),
+    )
+}
+
+fn all_parts_arrive(world: &Communicator, longest: usize) {
+    let rank = world.rank();
+    let ranks = 0..world.size();
+    let last = world.size() - 1;
+    let lens = |parts: &[Vec<u64>]| Vec::from_iter(parts.iter().map(Vec::len));
+    let sent = Vec::from_iter(ranks.clone().map(|to| part(world, rank, to, longest)));
+    let received = Vec::from_iter(ranks.clone().map(|from| part(world, from, rank, longest)));
+    let src = sent.concat();
+    let counts = lens(&sent);
+    let cuts = Parts::packed(&counts);
+
+    let mut dst = vec![0; received.concat().len()];
+    world.all_to_all_varying(&src, cuts, &mut dst, Parts::packed(&lens(&received))).unwrap();
+    assert_eq!(dst, received.concat());
+    let (arrived, arrived_counts) = world.all_to_all_counted(&src, cuts).unwrap();
+    assert_eq!((arrived.into_vec(), arrived_counts), (dst, lens(&received)));
+    let mut dst = vec![0; received[last].len()];
+    world.scatter_varying(&src, cuts, &mut dst, last).unwrap();
+    assert_eq!(dst, received[last]);
+
+    let firsts = Vec::from_iter(ranks.clone().map(|from| part(world, from, 0, longest)));
+    let mut dst = vec![0; firsts.concat().len()];
+    world.gather_varying(&sent[0], &mut dst, Parts::packed(&lens(&firsts)), 0).unwrap();
+    assert!(rank != 0 || dst == firsts.concat());
+    let (_, (all, _)) = world.start_all_gather_counted(sent[0].clone()).wait().unwrap();
+    assert_eq!(all.into_vec(), firsts.concat());
+
+    // Every rank adds the last rank's parts.
+    let terms = Vec::from_iter(ranks.map(|to| part(world, last, to, longest)));
+    let mut dst = vec![0; terms[rank].len()];
+    let counts = lens(&terms);
+    world
+        .reduce_scatter_varying(&terms.concat(), Parts::packed(&counts), &mut dst, Op::Sum)
+        .unwrap();
+    assert!(dst.into_iter().eq(terms[rank].iter().map(|term| term * world.size() as u64)));
+}
+
+/// Only one rank's part passes the limit, so the others have enclosed theirs in vain.
+#[test]
+fn parts_arrive_on_both_sides_of_what_the_first_pass_holds() {
+    // With each number of ranks is the most elements that it holds for each receiver. It holds 510 that are for all.
+    for (ranks, most) in [(1, 510), (2, 254), (3, 166), (65, 6)] {
+        on_threads(ranks, allcomm::Config::new(), |world| {
+            for longest in [0, most, most + 1, 510, 511] {
+                all_parts_arrive(&world, longest);
+            }
+        });
+    }
 }

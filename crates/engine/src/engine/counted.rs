@@ -3,17 +3,21 @@
 //! They take two passes. In the first, each rank hears the length of its part from every sender, and the longest part of
 //! all, which sets the rounds. It then allocates, and the second pass moves the data. Between nodes, a sparse exchange
 //! routes its lengths in `log P` rounds instead, so that no two ranks talk unless they have to.
+//!
+//! Short parts may come with the [`notes`] of the first pass. All that is left of the second is then to find out whether
+//! every rank could allocate, and a call that ends by [checking together](Engine::all_ok) does that there.
 
 use allcomm_types::plan::{Pattern, Plan, Span};
 use allcomm_types::{ElementType, Error, Op, Order, Reduction, Result};
 use bytemuck::{Pod, Zeroable};
 
 use super::calls::Engine;
+use super::notes::{self, Lengths};
 use super::started::CompositeBody;
 use super::varying::compare_rows;
 use crate::model::buffer::{OwnedRaw, Raw};
 use crate::model::call::Call;
-use crate::model::describe::{Arguments, Described, Work};
+use crate::model::describe::{Arguments, Described, Terms, Work};
 use crate::model::outcome::Outcome;
 use crate::model::parts::{Cuts, Cutter, Parts, Tables};
 use crate::model::route::Route;
@@ -37,19 +41,41 @@ pub type Allocate<'a> = &'a mut dyn FnMut(usize) -> Result<*mut u8>;
 
 /// What takes the result of a started call whose counts are learned. It is used on the thread that runs the call.
 pub trait Receiver: Send + 'static {
+    /// Whether [`finish`](Self::finish) can fail. If so, the call ends when the ranks have
+    /// [checked together](crate::raw::Communicator::all_ok) that it has not.
+    const CAN_FAIL: bool;
+
     /// Gives the address of room on the host for `len` elements. Only a rank that receives is asked.
     fn allocate(&mut self, len: usize) -> Result<*mut u8>;
 
     /// Takes the number of elements from each sender, once those are in the room, with any bits in them.
-    fn finish(self, counts: Vec<usize>) -> Epilogue;
+    fn finish(self, counts: Vec<usize>) -> Result<()>;
 }
 
-/// How a started call goes on once its data has come. All ranks end it in the same way.
-pub enum Epilogue {
-    /// It is over.
-    Complete,
-    /// The ranks [check together](crate::raw::Communicator::all_ok) this outcome of their own work on the data.
-    AllOk(Result<()>),
+/// The number of elements from each sender, once they have come. A rank that doesn't receive has no numbers.
+enum Arrival {
+    /// All ranks are known to have theirs.
+    OnAll(Vec<usize>),
+    /// The ranks have yet to tell each other whether they could allocate.
+    Unconfirmed(Result<Vec<usize>>),
+}
+
+impl Arrival {
+    /// Refuses the `call` on all ranks if any could not allocate.
+    fn confirm(self, engine: &mut Engine, call: &Call) -> Outcome<Vec<usize>> {
+        match self {
+            Self::OnAll(counts) => Ok(counts),
+            Self::Unconfirmed(local) => engine.agree(call, local, &Terms::FLAT),
+        }
+    }
+
+    /// This rank's own outcome, of which the others may not know.
+    fn into_local(self) -> Result<Vec<usize>> {
+        match self {
+            Self::OnAll(counts) => Ok(counts),
+            Self::Unconfirmed(local) => local,
+        }
+    }
 }
 
 /// What a sender tells a receiver in the first pass. All but `part` is of use only as the greatest of all ranks'.
@@ -63,6 +89,35 @@ struct SenderSummary {
     /// The two fields of the sender's [`KeyRange`].
     greatest_key: u64,
     flipped_least_key: u64,
+}
+
+impl SenderSummary {
+    /// The summary of a sender with these `outgoing` parts and `keys`, for the receiver of its first part.
+    fn of(outgoing: &[Span], keys: KeyRange) -> Self {
+        Self {
+            part: outgoing.first().map_or(0, |part| part.len as u64),
+            longest: outgoing.iter().map(|part| part.len as u64).max().unwrap_or(0),
+            greatest_key: keys.greatest.into(),
+            flipped_least_key: keys.flipped_least.into(),
+        }
+    }
+
+    /// The greatest of each field.
+    fn join(self, other: Self) -> Self {
+        Self {
+            part: self.part.max(other.part),
+            longest: self.longest.max(other.longest),
+            greatest_key: self.greatest_key.max(other.greatest_key),
+            flipped_least_key: self.flipped_least_key.max(other.flipped_least_key),
+        }
+    }
+
+    fn keys(&self) -> KeyRange {
+        KeyRange {
+            greatest: self.greatest_key as u32,
+            flipped_least: self.flipped_least_key as u32,
+        }
+    }
 }
 
 /// A rank's source, as both passes need it.
@@ -88,11 +143,34 @@ pub(crate) fn perform(
     sent: Sent,
     allocate: Allocate,
 ) -> Result<Vec<usize>> {
+    perform_then(engine, arguments, sent, allocate, Arrival::confirm)
+}
+
+/// Does what [`perform`] does, for a caller that [checks](Engine::all_ok) the inner outcome with the other ranks.
+pub(crate) fn perform_before_check(
+    engine: &mut Engine,
+    arguments: &Arguments,
+    sent: Sent,
+    allocate: Allocate,
+) -> Result<Result<Vec<usize>>> {
+    perform_then(engine, arguments, sent, allocate, |arrival, _, _| Ok(arrival.into_local()))
+}
+
+/// Makes a blocking call, whose last step is `conclude`.
+fn perform_then<T>(
+    engine: &mut Engine,
+    arguments: &Arguments,
+    sent: Sent,
+    allocate: Allocate,
+    conclude: impl FnOnce(Arrival, &mut Engine, &Call) -> Outcome<T>,
+) -> Result<T> {
     let source = Source::of(arguments, sent);
     engine.with_tables(|engine, tables| {
         let Described { call, work } =
             describe(arguments, sent, tables, engine.comm().rank, engine.comm().size());
-        engine.perform(&call, |engine| run(engine, &call, work, tables, source, allocate))
+        engine.perform(&call, |engine| {
+            conclude(run(engine, &call, work, tables, source, allocate)?, engine, &call)
+        })
     })
 }
 
@@ -107,15 +185,15 @@ pub(super) fn within_call(
     engine.with_tables(|engine, tables| {
         let Described { call, work } =
             describe(arguments, sent, tables, engine.comm().rank, engine.comm().size());
-        run(engine, &call, work, tables, source, allocate)
+        run(engine, &call, work, tables, source, allocate)?.confirm(engine, &call)
     })
 }
 
 /// Describes a call that is being started on `rank` of `size`, and gives the steps that make it later.
-pub(crate) fn start<'a>(
+pub(crate) fn start<'a, R: Receiver>(
     arguments: &Arguments<'a>,
     sent: Sent,
-    mut receiver: impl Receiver,
+    mut receiver: R,
     rank: usize,
     size: usize,
 ) -> (Described<'a>, CompositeBody) {
@@ -133,12 +211,16 @@ pub(crate) fn start<'a>(
     let steps: CompositeBody = Box::new(move |engine, call, work| {
         let source = Source { array: array.as_raw(), is_sparse };
         let allocate = &mut |len| receiver.allocate(len);
-        let counts = engine
-            .perform(call, |engine| run(engine, call, work, &mut tables, source, allocate))?;
-        match receiver.finish(counts) {
-            Epilogue::Complete => Ok(()),
-            Epilogue::AllOk(local) => engine.all_ok(call.collective, local),
-        }
+        let local = engine.perform(call, |engine| {
+            let arrival = run(engine, call, work, &mut tables, source, allocate)?;
+            if R::CAN_FAIL {
+                Ok(arrival.into_local())
+            } else {
+                arrival.confirm(engine, call).map(Ok)
+            }
+        })?;
+        let local = local.and_then(|counts| receiver.finish(counts));
+        if R::CAN_FAIL { engine.all_ok(call.collective, local) } else { local }
     });
     (described, steps)
 }
@@ -171,7 +253,7 @@ fn describe<'a>(
     Described { call: Call { digest: element_size as u32, order: Order::C, ..call }, work }
 }
 
-/// Makes both passes, and returns the number of elements from each sender.
+/// Makes both passes.
 fn run(
     engine: &mut Engine,
     call: &Call,
@@ -179,30 +261,41 @@ fn run(
     tables: &mut Tables,
     source: Source,
     allocate: Allocate,
-) -> Outcome<Vec<usize>> {
+) -> Outcome<Arrival> {
     // A refusal takes the place of the first pass.
-    let Ok(work) = work else { return engine.run(call, work).map(|()| Vec::new()) };
+    let Ok(mut work) = work else {
+        return engine.run(call, work).map(|()| Arrival::OnAll(Vec::new()));
+    };
     let element_size = call.element.expect("the call has arrays").size();
-    let longest = hear_lengths(engine, call, &work.plan, tables, source)?;
+    let takes_notes = engine.takes_notes(&work.plan);
+    work.plan.block = hear_lengths(engine, call, &work, tables, source)?;
     let mut total = 0usize;
     for part in &mut tables.incoming {
         part.at = total;
         total = total.saturating_add(part.len);
     }
 
-    let mut plan = Plan { block: longest, ..work.plan };
+    let mut plan = work.plan;
     // Equal parts can take the routes' own algorithms, where all ranks know that they are.
     let are_equal =
-        !plan.pattern.personal && tables.incoming.iter().all(|part| part.len == longest);
+        !plan.pattern.personal && tables.incoming.iter().all(|part| part.len == plan.block);
     if !are_equal {
         plan = tables.cut_into(plan);
     }
     let dst = if plan.receives() { allocate(total / element_size) } else { Ok(plan.dst) };
-    engine.run(call, dst.map(|dst| Work { plan: Plan { dst, ..plan }, ..work }))?;
-    if !plan.receives() {
-        return Ok(Vec::new());
+    let plan = dst.map(|dst| Plan { dst, ..plan });
+    let received = if work.plan.receives() { &tables.incoming[..] } else { &[] };
+    let counts = Vec::from_iter(received.iter().map(|part| part.len / element_size));
+    if !(takes_notes && notes::is_enclosed(&work)) {
+        engine.run(call, plan.map(|plan| Work { plan, ..work }))?;
+        return Ok(Arrival::OnAll(counts));
     }
-    Ok(tables.incoming.iter().map(|part| part.len / element_size).collect())
+    if let Ok(plan) = &plan {
+        // SAFETY: the notes were the route's last step, and no rank had a longer part. The plan has the senders' own
+        // lengths, and room for them has been allocated.
+        unsafe { engine.deliver_enclosed(call, plan) };
+    }
+    Ok(Arrival::Unconfirmed(plan.map(|_| counts)))
 }
 
 /// The first pass. It gives `tables` an incoming span with the length of each sender's part, and returns the bytes of the
@@ -210,56 +303,82 @@ fn run(
 fn hear_lengths(
     engine: &mut Engine,
     call: &Call,
-    plan: &Plan,
+    work: &Work,
     tables: &mut Tables,
     source: Source,
 ) -> Outcome<usize> {
-    let Tables { outgoing, incoming, summaries, .. } = tables;
-    let routes_lengths = source.is_sparse && !engine.host().is_on(Route::Shm);
-    let pattern = if routes_lengths {
-        Pattern::all_reduce(Reduction::new(ElementType::U64, Op::Max)?)
-    } else if plan.pattern.personal {
-        Pattern::ALL_TO_ALL
-    } else {
-        Pattern::ALL_GATHER
-    };
-    let mut exchange =
-        Plan { pattern, block: size_of::<SenderSummary>(), ..Plan::empty(plan.rank, plan.size) };
-    let offers = exchange.outgoing_blocks() + exchange.incoming_blocks();
-    summaries.resize(offers * size_of::<SenderSummary>() / size_of::<u64>(), 0);
-    let offers: &mut [SenderSummary] = bytemuck::cast_slice_mut(summaries);
-    let (ours, theirs) = offers.split_at_mut(exchange.outgoing_blocks());
-
+    let plan = &work.plan;
     let arrays = UsedArrays { src: Some(source.array), dst: None };
-    let keys = KeyRange::of(&arrays);
-    let longest = outgoing.iter().map(|part| part.len as u64).max().unwrap_or(0);
-    for (to, offer) in ours.iter_mut().enumerate() {
-        *offer = SenderSummary {
-            part: outgoing.get(to).map_or(0, |part| part.len as u64),
-            longest,
-            greatest_key: keys.greatest.into(),
-            flipped_least_key: keys.flipped_least.into(),
-        };
-    }
-    exchange.src = ours.as_ptr().cast();
-    exchange.dst = theirs.as_mut_ptr().cast();
-    engine.run(call, Ok(Work::on_host(exchange)))?;
-
-    let greatest = |field: fn(&SenderSummary) -> u64| theirs.iter().map(field).max().unwrap_or(0);
-    let all_keys = KeyRange {
-        greatest: greatest(|offer| offer.greatest_key) as u32,
-        flipped_least: greatest(|offer| offer.flipped_least_key) as u32,
+    let ours = SenderSummary::of(&tables.outgoing, KeyRange::of(&arrays));
+    let routes_lengths = source.is_sparse && !engine.host().is_on(Route::Shm);
+    tables.incoming.clear();
+    let all = if engine.takes_notes(plan) {
+        hear_in_notes(engine, call, work, tables, ours)?
+    } else if routes_lengths {
+        let pattern = Pattern::all_reduce(Reduction::new(ElementType::U64, Op::Max)?);
+        exchange_summaries(engine, call, pattern, &[], &mut tables.summaries, ours)?[0]
+    } else {
+        let Tables { outgoing, incoming, summaries, .. } = tables;
+        let pattern = if plan.pattern.personal { Pattern::ALL_TO_ALL } else { Pattern::ALL_GATHER };
+        let theirs = exchange_summaries(engine, call, pattern, outgoing, summaries, ours)?;
+        incoming.extend(plan.senders().map(|from| Span { at: 0, len: theirs[from].part as usize }));
+        theirs.iter().copied().fold(ours, SenderSummary::join)
     };
-    if !all_keys.is_one_key() {
+    if !all.keys().is_one_key() {
         compare_rows(engine.team(), &arrays)?;
     }
-    incoming.clear();
     if routes_lengths {
-        route_lengths(engine.team(), outgoing, incoming)?;
-    } else {
-        incoming.extend(plan.senders().map(|from| Span { at: 0, len: theirs[from].part as usize }));
+        route_lengths(engine.team(), &tables.outgoing, &mut tables.incoming)?;
     }
-    Ok(greatest(|offer| offer.longest) as usize)
+    Ok(all.longest as usize)
+}
+
+/// Swaps the summaries as notes, and returns them [joined](SenderSummary::join). It fills the incoming spans of `tables`.
+fn hear_in_notes(
+    engine: &mut Engine,
+    call: &Call,
+    work: &Work,
+    tables: &mut Tables,
+    ours: SenderSummary,
+) -> Outcome<SenderSummary> {
+    // A note is the same for all receivers, so it has their lengths only if they all get one part.
+    let lengths = if work.plan.pattern.personal { Lengths::Listed } else { Lengths::Unlisted };
+    let plan = Plan { block: ours.longest as usize, ..tables.cut_into(work.plan) };
+    let notes = engine.swap_notes(call, &Work { plan, ..*work }, ours, lengths)?;
+    let span = |len| Span { at: 0, len };
+    if let Some(lengths) = notes.lengths() {
+        tables.incoming.extend(lengths.map(span));
+    } else {
+        let senders = work.plan.senders();
+        let theirs = notes.summaries::<SenderSummary>().skip(senders.start).take(senders.len());
+        tables.incoming.extend(theirs.map(|summary| span(summary.part as usize)));
+    }
+    Ok(notes.summaries().fold(ours, SenderSummary::join))
+}
+
+/// Exchanges the summaries by one run of a `pattern`, and returns those that have come, which lie in `words`. Each receiver
+/// gets `ours`, with the length of its own one of the `outgoing` parts.
+fn exchange_summaries<'a>(
+    engine: &mut Engine,
+    call: &Call,
+    pattern: Pattern,
+    outgoing: &[Span],
+    words: &'a mut Vec<u64>,
+    ours: SenderSummary,
+) -> Outcome<&'a [SenderSummary]> {
+    let nothing = Plan::empty(engine.comm().rank, engine.comm().size());
+    let mut exchange = Plan { pattern, block: size_of::<SenderSummary>(), ..nothing };
+    let summaries = exchange.outgoing_blocks() + exchange.incoming_blocks();
+    words.resize(summaries * size_of::<SenderSummary>() / size_of::<u64>(), 0);
+    let summaries: &mut [SenderSummary] = bytemuck::cast_slice_mut(words);
+    let (offers, theirs) = summaries.split_at_mut(exchange.outgoing_blocks());
+    for (to, offer) in offers.iter_mut().enumerate() {
+        *offer = SenderSummary { part: outgoing.get(to).map_or(0, |part| part.len as u64), ..ours };
+    }
+    exchange.src = offers.as_ptr().cast();
+    exchange.dst = theirs.as_mut_ptr().cast();
+    engine.run(call, Ok(Work::on_host(exchange)))?;
+    Ok(theirs)
 }
 
 /// The length of a part that is not empty, on its way to the part's receiver.

@@ -31,7 +31,7 @@ impl Engine {
     pub(super) fn describe_and_keep<'a>(&mut self, arguments: &Arguments<'a>) -> Described<'a> {
         let described = arguments.describe(self.comm().rank, self.comm().size());
         if let Ok(work) = &described.work
-            && !scans_in_place(&work.plan)
+            && !self.must_scan_a_copy(work)
         {
             self.repeats.keep(arguments, &described.call, &work.plan);
         }
@@ -42,13 +42,20 @@ impl Engine {
     #[inline]
     pub fn run_equal(&mut self, call: &Call, work: Result<Work>) -> Outcome<()> {
         match work {
-            Ok(work) if scans_in_place(&work.plan) => self.scan_a_copy(call, work),
+            Ok(work) if self.must_scan_a_copy(&work) => self.scan_a_copy(call, work),
             work => self.run(call, work),
         }
     }
 
-    /// Routes don't scan in place, since some let a rank write its result while later ranks still read its input. So the
-    /// input moves to scratch memory first. The other ranks see an ordinary scan, and need not be in place themselves.
+    /// Whether `work` is a scan in place that its route can't run.
+    #[inline]
+    fn must_scan_a_copy(&self, work: &Work) -> bool {
+        scans_in_place(&work.plan)
+            && (work.device.is_some() || !self.host.can_scan_in_place(&work.plan))
+    }
+
+    /// Most routes don't scan in place, since some let a rank write its result while later ranks still read its input. So
+    /// the input moves to scratch memory first. The other ranks see an ordinary scan, and need not be in place.
     fn scan_a_copy(&mut self, call: &Call, work: Work) -> Outcome<()> {
         let Plan { dst, block, .. } = work.plan;
         self.with_scratch(call, &work, block, |engine, site, copy| {

@@ -5,7 +5,8 @@
 //!
 //! A *run* is one comparison of headers and one plan on a route. Most calls are one run (`equal`). A *composite* call is
 //! several runs under one number, with work of its own between them, and so needs nothing of any route: `batch`,
-//! `counted`, `custom`, `exact`, `varying` and `varying_fold`.
+//! `counted`, `custom`, `exact`, `varying` and `varying_fold`. On `shm`, short counted and varying calls take a shorter
+//! way (`notes`).
 
 mod agreement;
 pub(crate) mod batch;
@@ -17,6 +18,7 @@ pub(crate) mod custom;
 mod equal;
 pub(crate) mod exact;
 mod grouping;
+mod notes;
 pub(crate) mod queue;
 mod reentry;
 pub(crate) mod request;

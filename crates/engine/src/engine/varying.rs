@@ -3,7 +3,7 @@
 //! They take two passes. In the first, the ranks combine the keys of their rows, their longest parts,
 //! which set the rounds, and a checksum. A rank adds a hash of (sender, receiver, length) for each part
 //! that it sends and subtracts one for each that it expects, so the total is zero if all pairs agree.
-//! The second pass moves the data.
+//! The second pass moves the data, unless all of it has come with the [`notes`](super::notes) of the first.
 
 use std::collections::BTreeSet;
 
@@ -12,6 +12,7 @@ use allcomm_types::{ElementType, Error, ErrorKind, Op, Order, Reduction, Result}
 use bytemuck::{Pod, Zeroable};
 
 use super::calls::Engine;
+use super::notes::{self, Lengths};
 use super::started::CompositeBody;
 use super::varying_fold;
 use crate::model::buffer::OwnedRaw;
@@ -150,7 +151,12 @@ fn run(
     // A refusal takes the place of the first pass.
     let Ok(mut work) = work else { return engine.run(call, work) };
     let ours = Summary::of(&tables.cut_into(work.plan), arrays);
-    let all = if work.plan.size > MOST_GATHERED {
+    let takes_notes = engine.takes_notes(&work.plan);
+    let all = if takes_notes {
+        let plan = Plan { block: ours.longest as usize, ..tables.cut_into(work.plan) };
+        let notes = engine.swap_notes(call, &Work { plan, ..work }, ours, Lengths::Unlisted)?;
+        notes.summaries().fold(Summary::zeroed(), |all, theirs| all.join(&theirs))
+    } else if work.plan.size > MOST_GATHERED {
         reduce_summaries(engine, call, ours)?
     } else {
         gather_summaries(engine, call, ours, &mut tables.summaries)?
@@ -162,6 +168,12 @@ fn run(
         return Err(Stop::Refused(find_pair(engine.team(), call, &tables.cut_into(work.plan))?));
     }
     work.plan.block = all.longest as usize;
+    if takes_notes && notes::is_enclosed(&work) {
+        // SAFETY: the notes were the route's last step, and no rank had a longer part. The plan is valid, and the checksum
+        // shows that it matches the others'.
+        unsafe { engine.deliver_enclosed(call, &tables.cut_into(work.plan)) };
+        return Ok(());
+    }
     if work.plan.pattern.fold.is_some() {
         return varying_fold::run(engine, call, work, tables);
     }

@@ -134,6 +134,9 @@ impl Tables {
 
     fn expect_no_overlap(&mut self) -> Result<()> {
         let Self { incoming, by_offset, .. } = self;
+        if incoming.is_sorted_by(|earlier, later| earlier.at + earlier.len <= later.at) {
+            return Ok(());
+        }
         by_offset.clear();
         by_offset.extend((0..incoming.len()).filter(|&rank| incoming[rank].len > 0));
         by_offset.sort_unstable_by_key(|&rank| incoming[rank].at);

@@ -134,6 +134,22 @@ impl Communicator {
         counted::perform(&mut *self.engine()?, &arguments, sent, allocate)
     }
 
+    /// Makes a call of [`counted`](Self::counted) for a caller that goes on to [`all_ok`](Self::all_ok), which can save a step.
+    /// The outer error is one on all ranks. The inner is this rank's failure to allocate, which the caller must pass on.
+    ///
+    /// # Safety
+    /// The source is [lent](Self::collective) until it returns, and so is what `allocate` gives, as a destination.
+    pub unsafe fn counted_before_all_ok(
+        &self,
+        mut arguments: Arguments,
+        sent: Sent,
+        allocate: Allocate,
+    ) -> Result<Result<Vec<usize>>> {
+        // SAFETY: the caller has lent the source, so it can be read.
+        let _copy = unsafe { Packings::new(&arguments.element, arguments.src.as_mut(), None) };
+        counted::perform_before_check(&mut *self.engine()?, &arguments, sent, allocate)
+    }
+
     /// Makes an error in any rank's `local` outcome, at the end of a `collective`, an error on all.
     pub fn all_ok<T>(&self, collective: Collective, local: Result<T>) -> Result<T> {
         self.engine()?.all_ok(collective, local)

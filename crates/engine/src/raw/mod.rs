@@ -35,7 +35,7 @@ pub use crate::bootstrap::stores::launched::{Launched, StoreKind};
 pub use crate::bootstrap::stores::meeting::{Meeting, Store};
 pub use crate::bootstrap::threads::run_threads;
 pub use crate::engine::communicator::Communicator;
-pub use crate::engine::counted::{Epilogue, Receiver, Sent};
+pub use crate::engine::counted::{Receiver, Sent};
 pub use crate::engine::custom::{Closure, Operator, OwnedOperator};
 pub use crate::halo::decomposition::{Axis, Decomposition, Stencil};
 pub use crate::model::buffer::{Ownership, Place, Raw};

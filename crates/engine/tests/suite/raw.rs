@@ -5,9 +5,10 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use allcomm_engine::raw::{
-    Communicator, Config, HostRoute, Listener, MessageEnd, Reach, Role, Route, run_threads,
+    Arguments, Collective, Communicator, Config, HostRoute, Listener, MessageEnd, Reach, Role,
+    Route, Sent, run_threads,
 };
-use allcomm_types::{ElementType, ErrorKind};
+use allcomm_types::{ElementType, Error, ErrorKind};
 
 use crate::common::{raw, sum};
 
@@ -40,6 +41,35 @@ fn collectives_messages_and_halos_run_on_every_route() {
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::Mismatch, &[4][..]));
         }
     }
+}
+
+/// Short parts have come by the time that a rank allocates, and long ones have not.
+#[test]
+fn one_ranks_failure_to_allocate_is_an_error_on_all() {
+    let run = |world: Arc<Communicator>| {
+        world.barrier()?;
+        let has_memory = world.rank() != 1;
+        let kind = if has_memory { ErrorKind::PeerFailed } else { ErrorKind::InvalidArgument };
+        for len in [1, 100_000] {
+            let mut part = vec![0u8; len];
+            let part = raw(&mut part);
+            let collective = Collective::AllGatherCounted;
+            let arguments = Arguments::new::<u8>(collective, Some(part), part);
+            let mut room = vec![0u8; world.size() * len];
+            let mut allocate =
+                |_| if has_memory { Ok(room.as_mut_ptr()) } else { Err(Error::invalid("no room")) };
+            // SAFETY: both vectors outlive the call, and the room holds all parts.
+            let outcome = unsafe { world.counted(arguments, Sent::Whole, &mut allocate) };
+            assert_eq!(outcome.unwrap_err().kind(), kind);
+            // SAFETY: both vectors outlive the call, and the room holds all parts.
+            let outcome =
+                unsafe { world.counted_before_all_ok(arguments, Sent::Whole, &mut allocate) };
+            let checked = outcome.and_then(|local| world.all_ok(collective, local));
+            assert_eq!(checked.unwrap_err().kind(), kind);
+        }
+        world.barrier()
+    };
+    run_threads(3, Config::new(), run).unwrap();
 }
 
 /// A buffer whose drop runs the program's code, as a DLPack deleter does, and that code takes our locks.

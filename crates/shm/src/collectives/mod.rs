@@ -4,17 +4,19 @@
 //! |---|---|---|
 //! | [`relay`] | senders copy their blocks into shared memory, and receivers copy or fold them out | all that the others don't take |
 //! | [`shared_fold`] | each rank folds `1/P` of the elements, and receivers collect the results | long reductions and scans |
-//! | [`direct`] | receivers copy each block from its sender's own buffer | long scatters and all-to-alls |
+//! | [`direct`] | receivers copy each block from its sender's own buffer | long scatters and all-to-alls, and rooted calls of middling length on two ranks |
 //!
 //! The first two read a source in place if its owner can [lend](loans) it. Folds are in rank order, so their results are
 //! the same bits whatever the algorithm and the chunk size.
 //!
 //! In each algorithm the first step carries the first data along with the header, and nothing is written to the caller's
 //! buffer before that step has agreed. Agreement therefore costs no step of its own. A short relay is
-//! [one step](one_step), whose two halves a caller may take at different times.
+//! [one step](one_step), whose two halves a caller may take at different times. Short parts of varying lengths
+//! need none of these, since they travel with the [`notes`] in which ranks compare the lengths.
 
 mod direct;
 mod loans;
+pub(crate) mod notes;
 mod one_step;
 mod relay;
 mod shared_fold;
@@ -31,6 +33,14 @@ use relay::is_pairwise;
 
 /// Fastboxes beat direct reads until a block is this many times what one holds, when the blocks leave the cache.
 const FASTBOX_ROUNDS: usize = 16;
+
+/// A scatter's root packs for all the others while they wait, so direct reads pay from blocks this many times shorter than
+/// an all-to-all's.
+const SCATTER_HEAD_START: usize = 4;
+
+/// On two ranks, a broadcast or a gather is read directly until its block is this many times the shortest that is. A
+/// longer one has enough rounds to keep both ranks copying.
+const PAIR_DIRECT_RANGE: usize = 8;
 
 impl Node {
     /// Compares `header` with the other ranks', and runs `plan` if they are all equal.
@@ -58,6 +68,13 @@ impl Node {
         }
         // SAFETY: the caller's plan is valid and matches the others', and no thread lends its array for it.
         unsafe { self.run_long(header, plan, wait) }
+    }
+
+    /// Whether [`run`](Self::run) can take the scan of `plan` in place. A relay can, since a rank has sent a window of its
+    /// input before it folds that window.
+    #[inline]
+    pub fn can_scan_in_place(&self, plan: &Plan) -> bool {
+        is_brief(plan) || !self.sharing_pays(plan)
     }
 
     /// Runs a call in which threads read each other's arrays.
@@ -141,15 +158,24 @@ impl Node {
     }
 
     /// Whether direct reads beat a relay. The kernel copies at about half our speed, so one of its copies beats two of
-    /// ours only where a sender would have to pack a block for each rank.
+    /// ours only where a sender would have to pack a block for each rank, or would pack for a single reader.
     fn direct_pays(&self, plan: &Plan) -> bool {
-        let only_moves = plan.pattern.fold.is_none() && plan.size > 1;
-        let fastboxes_win =
-            is_pairwise(plan) && plan.block < FASTBOX_ROUNDS * self.tuning.share(plan.size);
-        only_moves
-            && plan.pattern.personal
-            && plan.block >= self.tuning.direct_from
-            && !fastboxes_win
+        let Plan { pattern, size, block, .. } = *plan;
+        let direct_from = self.tuning.direct_from;
+        if pattern.fold.is_some() || size == 1 {
+            return false;
+        }
+        if is_pairwise(plan) {
+            let fastboxes_win = block < FASTBOX_ROUNDS * self.tuning.share(size);
+            return pattern.personal && block >= direct_from && !fastboxes_win;
+        }
+        if pattern.personal {
+            // This is a scatter.
+            let packed_by_root = block.saturating_mul(size - 1);
+            return block >= direct_from / SCATTER_HEAD_START && packed_by_root >= direct_from;
+        }
+        // An all-gather of two ranks is pairwise, so only a broadcast or a gather passes this.
+        size == 2 && (direct_from..PAIR_DIRECT_RANGE * direct_from).contains(&block)
     }
 
     /// Whether a shared fold beats a relay. A relay has a receiver read `ranks - 1` blocks from other cores. A shared

@@ -19,6 +19,17 @@ fn whole_block(plan: &Plan) -> Span {
     Span { at: 0, len: plan.block }
 }
 
+/// The piece of a brief payload that the rank `from` publishes. One of two ranks leaves out its block for itself, so that
+/// blocks of twice the length fit in the header's cache line.
+#[inline(always)]
+fn published_piece(plan: &Plan, from: usize) -> Span {
+    if plan.pattern.personal && plan.size == 2 {
+        let peer = 1 - from;
+        return Span { at: peer * plan.block, len: plan.block };
+    }
+    Span { at: 0, len: plan.outgoing_blocks() * plan.block }
+}
+
 impl Node {
     /// Whether [`run`](Self::run) would relay `plan` in one step. The answer is the same on all ranks.
     #[inline]
@@ -38,11 +49,12 @@ impl Node {
     /// [`complete_call`](Self::complete_call).
     #[inline(always)]
     pub unsafe fn publish_call(&mut self, header: &Header, plan: &Plan) {
-        let len = plan.outgoing_blocks() * plan.block;
-        // SAFETY: the caller's plan is valid, a whole block fits in one window, and the caller completes the step.
+        // SAFETY: the caller's plan is valid, a whole block fits in one window, and the caller completes the step. Packing
+        // writes only the peers' blocks, which lie in the published piece.
         unsafe {
             if is_brief(plan) {
-                pack(plan, whole_block(plan), self.outbox(len));
+                let piece = published_piece(plan, plan.rank);
+                pack(plan, whole_block(plan), self.outbox(piece.len).wrapping_sub(piece.at));
             } else {
                 self.send_window(plan, whole_block(plan));
             }
@@ -66,10 +78,12 @@ impl Node {
             return Ok(Verdict::Differed);
         }
         if is_brief(plan) {
-            let len = plan.outgoing_blocks() * plan.block;
             let mut sources = std::mem::take(&mut self.sources);
-            let payload = |from| self.inbox(from, len);
-            // SAFETY: equal headers mean matching plans, so every sender has packed `len` bytes.
+            let payload = |from| {
+                let piece = published_piece(plan, from);
+                self.inbox(from, piece.len).wrapping_sub(piece.at)
+            };
+            // SAFETY: equal headers mean matching plans, so every sender has packed this rank's block in that piece.
             unsafe { deliver(plan, whole_block(plan), payload, &mut sources, Stores::Cached) };
             self.sources = sources;
             return Ok(Verdict::Agreed);

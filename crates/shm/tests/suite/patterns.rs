@@ -306,3 +306,25 @@ fn varying_blocks_of_shared_arrays_take_two_steps_however_long_they_are() {
         }
     });
 }
+
+#[test]
+fn a_scatter_and_the_rooted_calls_of_two_ranks_are_read_directly() {
+    on_many_nodes(1, |rank| {
+        let size = rank.node.size();
+        let patterns = match size {
+            1 => &[][..],
+            2 => &[Pattern::scatter(1), Pattern::broadcast(1), Pattern::gather(0)],
+            _ => &[Pattern::scatter(1)],
+        };
+        // A relay would take at least three steps for these.
+        let chunks = if size == 2 { 3 } else { 2 };
+        for &pattern in patterns {
+            let lengths = vec![vec![chunks * rank.chunk / WORD; size]; size];
+            let case = Case { pattern, size, lengths, varying: false, in_place: false, seed: 1 };
+            let steps_before = rank.node.sign_on();
+            let verdict = case.run(&mut rank.node, &Header::default(), None, &mut rank.wait);
+            assert_eq!(verdict, Verdict::Agreed);
+            assert_eq!(rank.node.sign_on().wrapping_sub(steps_before), 2, "{case:?}");
+        }
+    });
+}

@@ -125,9 +125,13 @@ impl Host {
 
     /// The node that all the ranks are on, if they take the `shm` route.
     #[inline]
-    #[cfg(all(feature = "mpi", feature = "cuda"))]
     pub fn node(&mut self) -> Option<&mut Node> {
         if let HostBackend::Shm(node) = &mut self.backend { Some(node) } else { None }
+    }
+
+    /// Whether the route can take the scan of `plan` in place.
+    pub fn can_scan_in_place(&self, plan: &Plan) -> bool {
+        matches!(&self.backend, HostBackend::Shm(node) if node.can_scan_in_place(plan))
     }
 
     /// Ends the use of a route that has never failed, and keeps its shared memory for a later communicator.
