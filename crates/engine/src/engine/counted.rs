@@ -4,7 +4,7 @@
 //! all, which sets the rounds. It then allocates, and the second pass moves the data. Between nodes, a sparse exchange
 //! routes its lengths in `log P` rounds instead, so that no two ranks talk unless they have to.
 //!
-//! Short parts may come with the [`notes`] of the first pass. All that is left of the second is then to find out whether
+//! Short parts may come with the [`notes`](super::notes) of the first pass. All that is left of the second is then to find out whether
 //! every rank could allocate, and a call that ends by [checking together](Engine::all_ok) does that there.
 
 use allcomm_types::plan::{Pattern, Plan, Span};
@@ -12,7 +12,7 @@ use allcomm_types::{ElementType, Error, Op, Order, Reduction, Result};
 use bytemuck::{Pod, Zeroable};
 
 use super::calls::Engine;
-use super::notes::{self, Lengths};
+use super::notes::Lengths;
 use super::started::CompositeBody;
 use super::varying::compare_rows;
 use crate::model::buffer::{OwnedRaw, Raw};
@@ -286,7 +286,7 @@ fn run(
     let plan = dst.map(|dst| Plan { dst, ..plan });
     let received = if work.plan.receives() { &tables.incoming[..] } else { &[] };
     let counts = Vec::from_iter(received.iter().map(|part| part.len / element_size));
-    if !(takes_notes && notes::is_enclosed(&work)) {
+    if !(takes_notes && engine.encloses(&work)) {
         engine.run(call, plan.map(|plan| Work { plan, ..work }))?;
         return Ok(Arrival::OnAll(counts));
     }

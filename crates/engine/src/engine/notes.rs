@@ -48,18 +48,19 @@ impl Notes<'_> {
     }
 }
 
-/// Whether a sender encloses parts of `work` that are no longer than its block. Once that is the longest part of any rank,
-/// all ranks get the same answer.
-#[inline]
-pub(super) fn is_enclosed(work: &Work) -> bool {
-    work.device.is_none() && Node::can_enclose(&work.plan, work.plan.block)
-}
-
 impl Engine {
     /// Whether the first pass of a call with this `plan` is made by notes. It is the same on all ranks.
     #[inline]
     pub(super) fn takes_notes(&self, plan: &Plan) -> bool {
         self.host.is_on(Route::Shm) && Node::takes_notes(plan)
+    }
+
+    /// Whether a sender encloses parts of `work` that are no longer than its block. Once that is the longest part of any
+    /// rank, all ranks get the same answer.
+    #[inline]
+    pub(super) fn encloses(&mut self, work: &Work) -> bool {
+        let Work { plan, device, .. } = work;
+        device.is_none() && self.host.node().is_some_and(|node| node.can_enclose(plan, plan.block))
     }
 
     /// Makes the first pass of a call that [takes notes](Self::takes_notes), or refuses the call if the headers differ. The
@@ -75,18 +76,18 @@ impl Engine {
         let note: Note = bytemuck::cast(summary);
         let plan = &work.plan;
         assert!(Node::takes_notes(plan));
+        let encloses = self.encloses(work);
         let node = self.host.node().expect("the route is shm");
         if lengths == Lengths::Listed && plan.sends() {
             // SAFETY: the plan takes notes.
             unsafe { node.list_lengths(plan) };
         }
-        if is_enclosed(work) {
+        if encloses {
             // SAFETY: the plan takes notes, a `Work` has a valid source, and a cell holds its longest part.
             unsafe { node.enclose(plan) };
         }
         let mut waiter = Team { member: &self.member, history: &self.history }.waiter();
         let verdict = node.swap_notes(&call.header(), note, &mut waiter)?;
-        drop(waiter);
         if verdict == Verdict::Differed {
             self.after_difference(call, Ok(()), &Terms::FLAT)?;
             unreachable!("such a call has no enqueued form, which is the only harmless difference");
@@ -101,7 +102,7 @@ impl Engine {
     /// Takes the place of the second pass.
     ///
     /// # Safety
-    /// The route's last step [swapped notes](Self::swap_notes), and the longest part [was enclosed](is_enclosed).
+    /// The route's last step [swapped notes](Self::swap_notes), and the longest part [was enclosed](Self::encloses).
     /// `plan` is valid, and matches the other ranks'.
     #[inline]
     pub(super) unsafe fn deliver_enclosed(&mut self, call: &Call, plan: &Plan) {

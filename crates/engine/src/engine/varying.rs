@@ -12,7 +12,7 @@ use allcomm_types::{ElementType, Error, ErrorKind, Op, Order, Reduction, Result}
 use bytemuck::{Pod, Zeroable};
 
 use super::calls::Engine;
-use super::notes::{self, Lengths};
+use super::notes::Lengths;
 use super::started::CompositeBody;
 use super::varying_fold;
 use crate::model::buffer::OwnedRaw;
@@ -168,7 +168,7 @@ fn run(
         return Err(Stop::Refused(find_pair(engine.team(), call, &tables.cut_into(work.plan))?));
     }
     work.plan.block = all.longest as usize;
-    if takes_notes && notes::is_enclosed(&work) {
+    if takes_notes && engine.encloses(&work) {
         // SAFETY: the notes were the route's last step, and no rank had a longer part. The plan is valid, and the checksum
         // shows that it matches the others'.
         unsafe { engine.deliver_enclosed(call, &tables.cut_into(work.plan)) };

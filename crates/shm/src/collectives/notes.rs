@@ -46,10 +46,11 @@ impl Node {
         plan.outgoing_blocks() * cell_size(plan) + PART_OFFSET <= Self::MIN_PAYLOAD
     }
 
-    /// Whether a cell of `plan` holds a part of so many `bytes`.
+    /// Whether a cell of `plan` holds a part of so many `bytes`. A tuning with tiny chunks lowers the limit, so that
+    /// short parts still reach the other algorithms.
     #[inline]
-    pub fn can_enclose(plan: &Plan, bytes: usize) -> bool {
-        bytes <= cell_size(plan) - PART_OFFSET
+    pub fn can_enclose(&self, plan: &Plan, bytes: usize) -> bool {
+        bytes <= (cell_size(plan) - PART_OFFSET).min(self.tuning.loans_from)
     }
 
     #[inline]
