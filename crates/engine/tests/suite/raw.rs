@@ -72,6 +72,18 @@ fn one_ranks_failure_to_allocate_is_an_error_on_all() {
     run_threads(3, Config::new(), run).unwrap();
 }
 
+#[test]
+fn making_an_indexed_halo_counts_as_no_collective() {
+    let run = |world: Arc<Communicator>| {
+        world.indexed_halo(ElementType::U64.into(), 1, &[1 - world.rank()])?;
+        let stats = world.stats();
+        assert_eq!(stats.last_route(), None);
+        assert_eq!(stats.usage(Route::Shm).calls(), 0);
+        Ok(())
+    };
+    run_threads(2, Config::new(), run).unwrap();
+}
+
 /// A buffer whose drop runs the program's code, as a DLPack deleter does, and that code takes our locks.
 struct Deleter {
     bytes: Vec<u8>,
