@@ -12,6 +12,7 @@ use super::fields::{FieldsAtHand, HostFields};
 use super::halo_state::Caller;
 use super::header::ExchangeHeader;
 use super::neighbourhood::{Neighbourhood, OpenCounts};
+use crate::model::stats::Traffic;
 use crate::progress::attachment::Attachment;
 use crate::progress::leaving::peers::Waiting;
 use crate::progress::link::{Link, LinkGuard, PacketSources};
@@ -35,6 +36,8 @@ pub(crate) struct Exchanges {
     pub(super) open_counts: Arc<OpenCounts>,
     /// The halo's index in the [`Neighbourhood`].
     halo_index: usize,
+    /// Whether its cells go in the rank's statistics.
+    is_counted: bool,
 }
 
 impl Exchanges {
@@ -45,7 +48,13 @@ impl Exchanges {
         let halo_index = neighbourhood.add(edges.clone(), cell_size)?;
         let open_counts = neighbourhood.open_counts.clone();
         drop(link);
-        Ok(Self { member, edges, open_counts, halo_index })
+        Ok(Self { member, edges, open_counts, halo_index, is_counted: true })
+    }
+
+    /// Leaves its cells out of the rank's statistics.
+    pub fn uncounted(mut self) -> Self {
+        self.is_counted = false;
+        self
     }
 
     /// Makes a whole exchange or accumulation. With no `reduction`, the values that come replace the cells that they are for.
@@ -158,8 +167,11 @@ impl Exchanges {
         }
         let Link { attachment, messages, .. } = &mut *link;
         let neighbourhood: &mut Neighbourhood = attachment.get_or_make();
+        let mut ignored = Traffic::default();
+        let traffic = if self.is_counted { &mut messages.traffic } else { &mut ignored };
+        let comm = &messages.outbox.comm;
         // SAFETY: the halo has no exchange under way by now, and the caller lends readable fields that fit.
-        unsafe { neighbourhood.begin(self.halo_index, header, fields, caller, messages) }?;
+        unsafe { neighbourhood.begin(self.halo_index, header, fields, caller, comm, traffic) }?;
         Ok(link)
     }
 

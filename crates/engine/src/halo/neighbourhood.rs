@@ -16,6 +16,7 @@ use super::fields::{FieldsAtHand, HostFields};
 use super::halo_state::{Caller, HaloState};
 use super::header::ExchangeHeader;
 use super::lane::Lane;
+use crate::model::stats::Traffic;
 use crate::p2p::messages::Messages;
 use crate::progress::attachment::Attachment;
 use crate::progress::link::Link;
@@ -116,7 +117,7 @@ impl Neighbourhood {
         }
     }
 
-    /// Begins an exchange of the halo at `halo_index`. The link's `messages` provide the transport and the statistics.
+    /// Begins an exchange of the halo at `halo_index`. Its payloads are counted in `traffic`.
     ///
     /// # Safety
     /// That halo has no exchange under way, and the `fields` fit this one and can be read.
@@ -127,15 +128,15 @@ impl Neighbourhood {
         header: ExchangeHeader,
         fields: HostFields,
         caller: Caller,
-        messages: &mut Messages,
+        comm: &Comm,
+        traffic: &mut Traffic,
     ) -> Result<()> {
         self.expect_in_step()?;
         let halo = occupant(&mut self.halos[halo_index]);
         halo.make_room(header.carried_fields(), &self.lanes)?;
         self.under_way.push(halo_index);
-        let comm = &messages.outbox.comm;
         // SAFETY: there is room now, and the caller vouches for the fields, and that the halo is idle.
-        unsafe { halo.begin(&mut self.lanes, header, fields, caller, comm, &mut messages.traffic) }
+        unsafe { halo.begin(&mut self.lanes, header, fields, caller, comm, traffic) }
     }
 
     /// Moves the exchange at `halo_index` on, and returns whether it is over. If not, polls leave it alone, so it must

@@ -38,10 +38,12 @@ pub(super) struct Copying {
     owned: OwnedBlock,
     /// The neighbours whose edges the latest exchange copies, in order.
     neighbours: Vec<usize>,
-    /// The copies of all edges for each kind of cell that is sent, once they have been planned.
-    all: ByKind<Option<CopiedEdges>>,
-    /// The same for the last exchange in which only some neighbours offered.
-    some: ByKind<Option<CopiedEdges>>,
+    /// For each kind of cell that is sent, the nanoseconds that the copies of all edges take for a field, once that is known.
+    time: ByKind<Option<usize>>,
+    /// Those copies, unless they would take too long even for one field.
+    of_all_edges: ByKind<Option<CopiedEdges>>,
+    /// The copies of the last exchange in which only some neighbours offered.
+    of_some_edges: ByKind<Option<CopiedEdges>>,
 }
 
 impl Copying {
@@ -51,29 +53,36 @@ impl Copying {
             cell_size,
             owned,
             neighbours: Vec::new(),
-            all: ByKind::default(),
-            some: ByKind::default(),
+            time: ByKind::default(),
+            of_all_edges: ByKind::default(),
+            of_some_edges: ByKind::default(),
         }
     }
 
     /// Whether copies are the quicker way for an exchange with that `header`.
     pub fn is_quicker(&mut self, header: ExchangeHeader) -> Result<bool> {
         let is_short = |time: usize| time.saturating_mul(header.fields.into()) <= MOST_TIME;
-        if let Some(all) = &self.all[header.sent()] {
-            return Ok(is_short(all.plan.time));
+        if let Some(time) = self.time[header.sent()] {
+            return Ok(is_short(time));
         }
         let edges = self.halo.edges.iter();
         if self.cell_size == 0 || !is_short(CopyPlan::time_on_host(edges.clone(), self.cell_size)) {
             return Ok(false);
         }
         let arrivals = if header.accumulates() { Arrivals::Folded } else { Arrivals::Ghosts };
-        let all = self.plan(&Vec::from_iter(edges), arrivals)?;
-        Ok(is_short(self.all[header.sent()].insert(all).plan.time))
+        let plan = CopyPlan::new(&Vec::from_iter(edges), self.cell_size, arrivals, &self.owned);
+        let time = plan.time;
+        if time <= MOST_TIME {
+            self.of_all_edges[header.sent()] = Some(self.adopt(plan)?);
+        }
+        self.time[header.sent()] = Some(time);
+        Ok(is_short(time))
     }
 
-    fn plan(&self, edges: &[&Edge], arrivals: Arrivals) -> Result<CopiedEdges> {
-        let plan = CopyPlan::new(edges, self.cell_size, arrivals, &self.owned);
+    fn adopt(&self, plan: CopyPlan) -> Result<CopiedEdges> {
         let on_host = Exchanges::new(self.halo.member.clone(), plan.edges.clone(), self.cell_size)?;
+        // The greeting has counted these cells already.
+        let on_host = on_host.uncounted();
         Ok(CopiedEdges { plan, on_host, memory: None, staged: Vec::new() })
     }
 
@@ -91,37 +100,43 @@ impl Copying {
         &self.neighbours
     }
 
-    /// Makes a part of the present exchange along those edges, and waits for its copies.
+    /// Makes a `part` of the present exchange along those edges, and waits for its copies.
     ///
     /// # Safety
     /// The `work` is of this halo.
-    pub unsafe fn run(&mut self, pairs: &Pairs, work: &ExchangeWork) -> Result<()> {
+    pub unsafe fn run(
+        &mut self,
+        pairs: &Pairs,
+        work: &ExchangeWork,
+        part: ExchangePart,
+    ) -> Result<()> {
         if self.neighbours.is_empty() {
             return Ok(());
         }
         let edges = self.copied_edges(work.exchange().header)?;
         // SAFETY: the caller's work is of this halo, for whose edges the plan was made.
-        unsafe { edges.run(pairs, work) }
+        unsafe { edges.run(pairs, work, part) }
     }
 
     fn copied_edges(&mut self, header: ExchangeHeader) -> Result<&mut CopiedEdges> {
         let sent = header.sent();
         if self.neighbours.len() == self.halo.edges.len() {
-            return Ok(self.all[sent].as_mut().expect("a rank plans before it offers"));
+            return Ok(self.of_all_edges[sent].as_mut().expect("a rank plans before it offers"));
         }
-        let is_planned =
-            |some: &CopiedEdges| some.plan.edges.iter().map(|edge| &edge.peer).eq(&self.neighbours);
-        let some = match self.some[sent].take().filter(is_planned) {
-            Some(some) => some,
+        let is_planned = |copied: &CopiedEdges| {
+            copied.plan.edges.iter().map(|edge| &edge.peer).eq(&self.neighbours)
+        };
+        let copied = match self.of_some_edges[sent].take().filter(is_planned) {
+            Some(copied) => copied,
             None => {
-                let edges =
-                    self.halo.edges.iter().filter(|edge| self.neighbours.contains(&edge.peer));
+                let is_copied = |edge: &&Edge| self.neighbours.contains(&edge.peer);
+                let edges = Vec::from_iter(self.halo.edges.iter().filter(is_copied));
                 let arrivals =
                     if header.accumulates() { Arrivals::Packed } else { Arrivals::Ghosts };
-                self.plan(&Vec::from_iter(edges), arrivals)?
+                self.adopt(CopyPlan::new(&edges, self.cell_size, arrivals, &self.owned))?
             }
         };
-        Ok(self.some[sent].insert(some))
+        Ok(self.of_some_edges[sent].insert(copied))
     }
 }
 
@@ -153,8 +168,8 @@ impl CopiedEdges {
 
     /// # Safety
     /// The `work` is of the halo that the plan was made for.
-    unsafe fn run(&mut self, pairs: &Pairs, work: &ExchangeWork) -> Result<()> {
-        let GpuExchange { header, part, fields, reduction, .. } = *work.exchange();
+    unsafe fn run(&mut self, pairs: &Pairs, work: &ExchangeWork, part: ExchangePart) -> Result<()> {
+        let GpuExchange { header, fields, reduction, .. } = *work.exchange();
         self.make_room(pairs, fields.len())?;
         let staged = HostFields::Whole(&self.staged[..fields.len()]);
         let reduction = reduction.filter(|_| self.plan.arrivals == Arrivals::Folded);

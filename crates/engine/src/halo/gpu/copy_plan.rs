@@ -21,11 +21,11 @@ use super::work::ExchangePart;
 use crate::halo::cells::Cells;
 use crate::halo::edge::{ByKind, CellKind, Edge, SharedCells};
 
-// These estimates, in nanoseconds and in bytes for each, only have to tell a few copies from very many.
-const COPY_TIME: usize = 4000;
-const ROW_TIME: usize = 25;
-const BUS_SPEED: usize = 20;
-const HOST_SPEED: usize = 4;
+// These estimates only have to tell a few copies from very many.
+const NANOS_FOR_A_COPY: usize = 4000;
+const NANOS_FOR_A_ROW: usize = 25;
+const BUS_BYTES_A_NANO: usize = 20;
+const HOST_BYTES_A_NANO: usize = 4;
 
 /// A row is tried with so many of the next ones of its length, which finds the rows of faces that alternate in memory.
 const STRIDES_TRIED: usize = 4;
@@ -93,7 +93,7 @@ impl CopyPlan {
     /// The part of a plan's [`time`](Self::time) that the host spends on the cells, which is known without making the plan.
     pub fn time_on_host<'a>(edges: impl Iterator<Item = &'a Edge>, cell_size: usize) -> usize {
         let cells: usize = edges.map(|edge| edge.cells.owned.len() + edge.cells.ghosts.len()).sum();
-        cells.saturating_mul(cell_size) / HOST_SPEED
+        cells.saturating_mul(cell_size) / HOST_BYTES_A_NANO
     }
 
     /// Plans the copies of the `edges`, whose cells have a size that is not zero.
@@ -233,7 +233,9 @@ impl Planner<'_> {
 }
 
 fn time_of(copies: &[RowCopy]) -> usize {
-    let time = |copy: &RowCopy| COPY_TIME + copy.rows.count * ROW_TIME + copy.bytes() / BUS_SPEED;
+    let time = |copy: &RowCopy| {
+        NANOS_FOR_A_COPY + copy.rows.count * NANOS_FOR_A_ROW + copy.bytes() / BUS_BYTES_A_NANO
+    };
     copies.iter().map(time).sum()
 }
 

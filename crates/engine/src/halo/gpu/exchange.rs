@@ -149,21 +149,28 @@ impl DeviceHalo {
             self.on_host.greet(if offers { header.offering_copies() } else { header })?;
             self.copying.note_greeting(offers);
         }
+        let has_rest = work.without(self.copying.neighbours()).edges().next().is_some();
         // A start copies first, since that waits for all enqueued work. So does an accumulation, whose kernel folds the
-        // copied values too. Ghosts are copied last, over what kernels have left.
-        let copies_first = part == ExchangePart::Start || header.accumulates();
-        if copies_first {
+        // copied values too. Ghosts are copied last, over what kernels have left. But the kernels may wait for another
+        // neighbour's stream, so the cells are sent before.
+        let (copies_before, copies_after) = match part {
+            _ if header.accumulates() || !has_rest => (Some(part), None),
+            ExchangePart::Start => (Some(part), None),
+            ExchangePart::Whole => (Some(ExchangePart::Start), Some(ExchangePart::Finish)),
+            ExchangePart::Finish => (None, Some(part)),
+        };
+        if let Some(part) = copies_before {
             // SAFETY: the work was made from this halo's edges and packed memory.
-            unsafe { self.copying.run(pairs, work) }?;
+            unsafe { self.copying.run(pairs, work, part) }?;
         }
-        let rest = work.without(self.copying.neighbours());
-        if rest.edges().next().is_some() {
+        if has_rest {
+            let rest = work.without(self.copying.neighbours());
             let call = self.call_of(exchange);
             on_gpus(pairs, &rest, |turn| outboxes::enqueue(&rest, outboxes, turn, &call))?;
         }
-        if !copies_first {
+        if let Some(part) = copies_after {
             // SAFETY: the work was made from this halo's edges and packed memory.
-            unsafe { self.copying.run(pairs, work) }?;
+            unsafe { self.copying.run(pairs, work, part) }?;
         }
         Ok(())
     }
