@@ -154,11 +154,13 @@ impl Channel {
         self.ended.get().is_some_and(|why| why.to_string() == error.to_string())
     }
 
-    /// Returns UCX's endpoint, or why it is closed.
+    /// Returns UCX's endpoint, or why nothing can be sent.
     fn endpoint(&self) -> Result<sys::ucp_ep_h> {
         if let Some(why) = self.ended.get() {
             return Err(why.clone());
         }
+        // UCX would keep a send on an endpoint that has failed, and abort when that is closed.
+        self.check_health()?;
         let endpoint = self.endpoint.load(Relaxed);
         assert_ne!(endpoint, 0, "nothing is sent before the link is connected");
         Ok(endpoint as _)

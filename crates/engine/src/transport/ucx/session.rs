@@ -51,6 +51,18 @@ struct Peer {
     failure: ucs_status_t,
 }
 
+impl Peer {
+    /// The endpoint, or the code of the reason that nothing can be sent. UCX would keep a send on an endpoint that has failed,
+    /// and abort when that is closed.
+    #[inline]
+    fn working_endpoint(&self) -> Result<&Endpoint, ucs_status_t> {
+        match self.health.status() {
+            sys::UCS_OK => self.endpoint.as_ref().ok_or(sys::UCS_ERR_NOT_CONNECTED),
+            status => Err(status),
+        }
+    }
+}
+
 /// Describes a buffer as the host's, which spares UCX asking the GPU's driver.
 fn on_host(flags: u32) -> sys::ucp_request_param_t {
     sys::ucp_request_param_t {
@@ -197,8 +209,9 @@ impl Session {
         src: *const u8,
         len: usize,
     ) -> Started {
-        let Some(endpoint) = &self.peers[to].endpoint else {
-            return Started::Failed(sys::UCS_ERR_NOT_CONNECTED);
+        let endpoint = match self.peers[to].working_endpoint() {
+            Ok(endpoint) => endpoint,
+            Err(status) => return Started::Failed(status),
         };
         // SAFETY: the endpoint is open, and the caller keeps the bytes for as long as UCX may read them.
         self.started(unsafe {
@@ -282,7 +295,7 @@ impl Session {
             if to == self.rank || self.fences.contains_key(&to) {
                 continue;
             }
-            let Some(endpoint) = &self.peers[to].endpoint else { continue };
+            let Ok(endpoint) = self.peers[to].working_endpoint() else { continue };
             let nothing = std::ptr::dangling();
             // SAFETY: the endpoint is open, and an empty send reads no memory. It is complete once it has been received.
             let sent = unsafe {
