@@ -15,6 +15,8 @@ fn run<T: Send>(
     config: Config,
     body: impl Fn(Arc<Communicator>) -> Result<T> + Sync,
 ) -> Vec<Result<T>> {
+    // Without this, the process could unload UCX while a job is still closing its worker.
+    allcomm_engine::raw::end_at_exit().unwrap();
     let addresses = Mutex::new(vec![Vec::new(); ranks]);
     let barrier = Barrier::new(ranks);
     let be_rank = |rank: usize| {
