@@ -28,7 +28,7 @@ use crate::transport::lifeline::Lifeline;
 use crate::transport::link::Link;
 
 /// The number of the protocol goes up with each change to what is on the wire. It is always an introduction's first field.
-const PROTOCOL: u8 = 2;
+const PROTOCOL: u8 = 1;
 
 /// The default of `Options::connect_timeout`. It allows for four lost SYNs, or a very busy listener.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
