@@ -182,7 +182,7 @@ pub(crate) fn fail(failed: &str) {
 /// # Errors
 /// The process must exit with a failure: a job has seen a timeout or a death, or has lost data, or a signal has come.
 pub fn wind_down() -> Result<()> {
-    wind_down_within(Duration::MAX)
+    wind_down_for(ExitStatus::Unknown)
 }
 
 /// Has the process's exit call [`wind_down`], and fail if that does. It is for programs that have no runtime to do so.
@@ -199,8 +199,8 @@ extern "C" fn on_process_exit(status: c_int, _: *mut c_void) {
         return;
     }
     IS_FAILING.fetch_or(status != 0, Relaxed);
-    let limit = if status == 0 { Duration::MAX } else { GRACE_IN_FAILURE };
-    if let Err(cause) = wind_down_within(limit)
+    let exit_status = if status == 0 { ExitStatus::Success } else { ExitStatus::Failure };
+    if let Err(cause) = wind_down_for(exit_status)
         && status == 0
     {
         warn(&format!("ending the job: {cause:?}"));
@@ -208,10 +208,24 @@ extern "C" fn on_process_exit(status: c_int, _: *mut c_void) {
     }
 }
 
-fn wind_down_within(limit: Duration) -> Result<()> {
+/// The status with which the program itself means to exit.
+#[derive(Clone, Copy, PartialEq)]
+enum ExitStatus {
+    Success,
+    Failure,
+    /// A runtime such as Python's doesn't tell its exit handlers.
+    Unknown,
+}
+
+fn wind_down_for(status: ExitStatus) -> Result<()> {
+    let limit = if status == ExitStatus::Failure { GRACE_IN_FAILURE } else { Duration::MAX };
     let exiting = |running| Exiting { running, limit, deadline: Deadline::default() };
     let mut endings = Vec::from_iter(running().into_iter().map(exiting));
-    let outcome = end::wind_down(&mut endings).and_then(|()| outlast_others_after_loss(&endings));
+    let mut outcome = end::wind_down(&mut endings);
+    // A program that may be failing must not wait for ranks that only its exit would end.
+    if outcome.is_ok() && status == ExitStatus::Success {
+        outcome = outlast_others_after_loss(&endings);
+    }
     IS_FAILING.fetch_or(outcome.is_err(), Relaxed);
     for Exiting { running, .. } in &endings {
         running.job.losses.settle();
