@@ -52,6 +52,13 @@ pub fn wind_down(py: Python) -> PyResult<bool> {
     })
 }
 
+/// Follows a failed [`wind_down`] in a process whose exit runs no handler. Its status is unknown, so it doesn't outlast the
+/// other ranks.
+#[pyfunction]
+pub fn disconnect(py: Python) {
+    py.detach(|| raw::finish_wind_down(false));
+}
+
 /// Prints why the job has failed, in one piece, since other ranks may be printing too.
 #[pyfunction]
 pub fn print_failure() {
@@ -73,7 +80,9 @@ pub fn fail_at_exit() {
         fn exit(status: c_int) -> !;
     }
     extern "C" fn correct_status(status: c_int, _: *mut c_void) {
-        if status & STATUS_BITS == 0 && failure().is_some() {
+        let has_succeeded = status & STATUS_BITS == 0;
+        raw::finish_wind_down(has_succeeded);
+        if has_succeeded && failure().is_some() {
             print_failure();
             // SAFETY: glibc allows a nested call on the thread that is exiting.
             unsafe { exit(1) }

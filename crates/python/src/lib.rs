@@ -34,7 +34,7 @@ mod _native {
             run, run_varying, start, start_all_reduce_many, start_barrier, start_varying,
             with_rank,
         },
-        exit::{fail_all, fail_at_exit, note_failure, print_failure, wind_down},
+        exit::{disconnect, fail_all, fail_at_exit, note_failure, print_failure, wind_down},
         grid::{AxisPart, Decomposition, Order, Stencil},
         halo::Halo,
         handle::Handle,

@@ -78,6 +78,11 @@ except TimeoutError as error:
     assert "(2,)" in {log.read_text() for log in tmp_path.iterdir()}
 
 
+def test_the_other_ranks_finish_their_work_after_a_loss() -> None:
+    code = SEND + "world.barrier()\nif world.rank: time.sleep(4); print('saved', flush=True)"
+    assert "saved" in run(2, code, succeeds=False).stdout
+
+
 def test_the_programs_own_status_is_kept() -> None:
     code = SEND + "world.barrier()\nif not world.rank: sys.exit(7)\ntime.sleep(1000)"
     assert "rank 0 exited with status 7" in run(2, code, succeeds=False).stderr

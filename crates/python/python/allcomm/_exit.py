@@ -44,6 +44,7 @@ def _at_forked_exit() -> None:
     if _wind_down():
         sys.stdout.flush()
         sys.stderr.flush()
+        _native.disconnect()
         _native.print_failure()
         os._exit(1)
 

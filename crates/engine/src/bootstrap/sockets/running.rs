@@ -42,6 +42,9 @@ static PAST_LOSS: OnceLock<Error> = OnceLock::new();
 /// The process is known to be on its way to a failure.
 static IS_FAILING: AtomicBool = AtomicBool::new(false);
 
+/// [`wind_down`] has met a loss, and has left the rest to [`finish_wind_down`].
+static AWAITS_STATUS: AtomicBool = AtomicBool::new(false);
+
 /// The process in which the first listener was made.
 static ORIGIN: OnceLock<Origin> = OnceLock::new();
 
@@ -91,9 +94,7 @@ impl Running {
         loop {
             let behind = network.await_fences(interrupt::PERIOD);
             let waited = start.elapsed();
-            let is_failing = IS_FAILING.load(Relaxed)
-                || running().iter().any(|running| running.job.failure.get().is_some());
-            if behind.is_empty() || (is_failing && waited > ANSWER_TIME) {
+            if behind.is_empty() || (is_failing(&running()) && waited > ANSWER_TIME) {
                 break;
             }
             let stalled = Stalled::Exit { rank: self.job.rank };
@@ -180,9 +181,23 @@ pub(crate) fn fail(failed: &str) {
 /// from this one.
 ///
 /// # Errors
-/// The process must exit with a failure: a job has seen a timeout or a death, or has lost data, or a signal has come.
+/// The process must exit with a failure: a job has seen a timeout or a death, or has lost data, or a signal has come. It
+/// must call [`finish_wind_down`] first.
 pub fn wind_down() -> Result<()> {
     wind_down_for(ExitStatus::Unknown)
+}
+
+/// Does what a failed [`wind_down`] could not do without knowing whether the program itself `has_succeeded`. If it has, and
+/// the process fails only for lost data, this waits until the other ranks have left.
+pub fn finish_wind_down(has_succeeded: bool) {
+    if !AWAITS_STATUS.swap(false, Relaxed) {
+        return;
+    }
+    let jobs = running();
+    if has_succeeded && outlast_others(&jobs).is_err() {
+        IS_FAILING.store(true, Relaxed);
+    }
+    disconnect(&jobs);
 }
 
 /// Has the process's exit call [`wind_down`], and fail if that does. It is for programs that have no runtime to do so.
@@ -222,16 +237,23 @@ fn wind_down_for(status: ExitStatus) -> Result<()> {
     let exiting = |running| Exiting { running, limit, deadline: Deadline::default() };
     let mut endings = Vec::from_iter(running().into_iter().map(exiting));
     let mut outcome = end::wind_down(&mut endings);
-    // A program that may be failing must not wait for ranks that only its exit would end.
-    if outcome.is_ok() && status == ExitStatus::Success {
-        outcome = outlast_others_after_loss(&endings);
+    let jobs = Vec::from_iter(endings.into_iter().map(|ending| ending.running));
+    if outcome.is_ok()
+        && !is_failing(&jobs)
+        && let Some(loss) = first_loss(&jobs)
+    {
+        match status {
+            ExitStatus::Success => outcome = outlast_others(&jobs),
+            // A program that is failing must not wait for ranks that only its exit would end.
+            ExitStatus::Failure => {}
+            ExitStatus::Unknown => {
+                AWAITS_STATUS.store(true, Relaxed);
+                return Err(loss);
+            }
+        }
     }
     IS_FAILING.fetch_or(outcome.is_err(), Relaxed);
-    for Exiting { running, .. } in &endings {
-        running.job.losses.settle();
-        running.close_ucx();
-        running.record_outcome();
-    }
+    disconnect(&jobs);
     outcome?;
     match PAST_FAILURE.get().or(PAST_LOSS.get()) {
         Some(failure) if has_own_jobs() => Err(failure.clone()),
@@ -239,22 +261,35 @@ fn wind_down_for(status: ExitStatus) -> Result<()> {
     }
 }
 
-/// Waits until the other ranks have left, if lost data is all that this process will fail for. Its launcher would end them
-/// at its exit, and their work may be sound.
-fn outlast_others_after_loss(endings: &[Exiting]) -> Result<()> {
-    let jobs = || endings.iter().map(Ending::job);
-    if PAST_LOSS.get().is_none() && jobs().all(|job| job.losses.settle().is_none()) {
-        return Ok(());
-    }
-    let has_failed = || IS_FAILING.load(Relaxed) || jobs().any(|job| job.failure.get().is_some());
-    let mut clock = Clock::default();
+fn is_failing(jobs: &[Arc<Running>]) -> bool {
+    IS_FAILING.load(Relaxed) || jobs.iter().any(|running| running.job.failure.get().is_some())
+}
+
+fn first_loss(jobs: &[Arc<Running>]) -> Option<Error> {
+    let past = PAST_LOSS.get().filter(|_| has_own_jobs()).cloned();
+    past.or_else(|| jobs.iter().find_map(|running| running.job.losses.settle().cloned()))
+}
+
+/// Waits until the other ranks have left. It is for a process that will fail only for lost data: its launcher would end
+/// them at its exit, and their work may be sound.
+fn outlast_others(jobs: &[Arc<Running>]) -> Result<()> {
     // A job that still has a call under way can never be over. The watchdogs move the others on.
-    while !has_failed() && jobs().any(|job| job.close_open() && !job.is_over()) {
+    let is_going_on = |running: &Arc<Running>| running.job.close_open() && !running.job.is_over();
+    let mut clock = Clock::default();
+    while !is_failing(jobs) && jobs.iter().any(is_going_on) {
         clock.tick();
         interrupt::check()?;
         clock.back_off();
     }
     Ok(())
+}
+
+fn disconnect(jobs: &[Arc<Running>]) {
+    for running in jobs {
+        running.job.losses.settle();
+        running.close_ucx();
+        running.record_outcome();
+    }
 }
 
 /// A job whose process is exiting. The other ranks can go on without it, so it waits only for what they need of it.
