@@ -165,7 +165,8 @@ impl Fault {
         let took = now() - began.parse::<f64>().unwrap();
         assert!(took < self.ends_within, "the job ended {took:.1} s after the fault");
         assert_eq!(outcome.status.success(), self.succeeds, "{}", outcome.status);
-        if self.succeeds {
+        // An MPI's own UCX may warn of stray sends, which a job that ends in its error doesn't drain.
+        if self.succeeds && stage.starter != Starter::Mpirun {
             outcome.assert_ucx_is_silent();
         }
         for words in self.words {
