@@ -97,7 +97,7 @@ fn entry_in_fortran(function: &Function, mpi: Mpi) -> String {
         }
     };
     let body = match function.action {
-        Action::Requests(_) => body_on_fortran_requests(function),
+        Action::Requests(_) | Action::Complete(_) => body_on_fortran_requests(function),
         _ => body(function, Argument::value_in_fortran),
     };
     let names = list(function.arguments.iter().map(Argument::value_in_c));
@@ -121,6 +121,13 @@ fn body(function: &Function, value: fn(&Argument) -> String) -> String {
     let call_of = |kind: &str| {
         format!("{{ let mut call = Call::new(Kind::{kind}, Form::{form:?}); {assignments}call }}")
     };
+    let on_requests = |opening: String| {
+        let mut assignments = assignments.clone();
+        if let Some(Argument { name, .. }) = function.argument(Purpose::Request) {
+            assignments += &format!("let mut one = {name}; call.handles = &raw mut one; ");
+        }
+        format!("let mut call = Requests::ONE; {assignments}{opening}&call, |statuses| {real})")
+    };
     let real_with_swaps = format!("move |swaps: Swaps| {real}");
     match action {
         Action::Collective(row) => {
@@ -136,14 +143,8 @@ fn body(function: &Function, value: fn(&Argument) -> String) -> String {
             let call = call_of(kind);
             format!("intercept::on_arrays(&[{buffers}], move || {call}, {real_with_swaps})")
         }
-        Action::Requests(handler) => {
-            if let Some(Argument { name, .. }) = function.argument(Purpose::Request) {
-                assignments += &format!("let mut one = {name}; call.handles = &raw mut one; ");
-            }
-            format!(
-                "let mut call = Requests::ONE; {assignments}requests::{handler}(&call, |statuses| {real})"
-            )
-        }
+        Action::Requests(handler) => on_requests(format!("requests::{handler}(")),
+        Action::Complete(until) => on_requests(format!("completion::complete(Until::{until}, ")),
         Action::Wrap(path) => format!("{path}(|| {real})"),
         Action::Create => {
             let made = function.argument(Purpose::Made).expect("the call makes a communicator");
@@ -176,7 +177,7 @@ fn owner(function: &Function, value: fn(&Argument) -> String) -> String {
     format!("Owner::{handle}({})", value(owner))
 }
 
-/// Returns the body of a Fortran call on requests. If any is staged, it goes through our entry point for C.
+/// Returns the body of a Fortran call on requests. If any is staged or ours, it goes through our entry point for C.
 fn body_on_fortran_requests(function: &Function) -> String {
     let address = |purpose| function.argument(purpose).map_or("null_mut()", |found| &found.name);
     let writes_handles = function.argument(Purpose::Requests).is_some();
@@ -193,7 +194,7 @@ fn body_on_fortran_requests(function: &Function) -> String {
     let as_given = list(function.arguments.iter().map(Argument::value_in_c));
     let in_c = format!("MPI_{}({})", function.name, list(function.arguments.iter().map(converted)));
     format!(
-        "if requests::are_none_staged() {{ real({as_given}) }} else {{ fortran::RequestArguments {{ \
+        "if completion::are_all_mpis() {{ real({as_given}) }} else {{ fortran::RequestArguments {{ \
          number: {number}, handles: {handles}, writes_handles: {writes_handles}, outcount: {outcount}, \
          index: {index} }}.call_in_c(|handles| {in_c}) }}"
     )

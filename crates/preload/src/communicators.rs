@@ -164,6 +164,21 @@ impl Communicators {
     /// `comm` is live, and stays so while the result is used.
     #[inline(always)]
     pub unsafe fn state<'a>(&self, comm: MPI_Comm) -> Result<&'a State> {
+        // SAFETY: the caller keeps the communicator live while the result is used.
+        if let Some(state) = unsafe { self.state_if_set_up(comm) } {
+            return Ok(state);
+        }
+        let has_room = TAKEN.load(Relaxed) < MAX_TAKEN;
+        // SAFETY: the caller keeps the communicator live. The state lasts as long, and is used only for calls on it.
+        unsafe { Ok(&*self.attach(comm, self.new_state(comm, has_room)?)) }
+    }
+
+    /// Returns the state of `comm`, if it has one. It waits for no other rank.
+    ///
+    /// # Safety
+    /// `comm` is live, and stays so while the result is used.
+    #[inline(always)]
+    pub unsafe fn state_if_set_up<'a>(&self, comm: MPI_Comm) -> Option<&'a State> {
         let generation = GENERATION.load(Relaxed);
         let state = match LAST.get() {
             Some(last) if last.comm == comm && last.generation == generation => last.state,
@@ -175,25 +190,18 @@ impl Communicators {
             }
         };
         // SAFETY: a state lasts as long as its communicator, which the caller keeps live.
-        Ok(unsafe { &*state })
+        Some(unsafe { &*state })
     }
 
     /// # Safety
     /// `comm` is live.
-    unsafe fn look_up(&self, comm: MPI_Comm) -> Result<*const State> {
+    unsafe fn look_up(&self, comm: MPI_Comm) -> Option<*const State> {
         self.retire_orphans();
         // SAFETY: the caller's communicator is live.
-        if let Some(state) = unsafe { self.attribute(comm) } {
-            // SAFETY: the attribute of a live communicator is a state.
-            unsafe { &*state }.stop_counting_as_unused();
-            return Ok(state);
-        }
-        if let Some(state) = dying_state(comm) {
-            return Ok(state);
-        }
-        let has_room = TAKEN.load(Relaxed) < MAX_TAKEN;
-        // SAFETY: the caller's communicator is live, and the state is used only for calls on it.
-        unsafe { Ok(self.attach(comm, self.new_state(comm, has_room)?)) }
+        let Some(state) = (unsafe { self.attribute(comm) }) else { return dying_state(comm) };
+        // SAFETY: the attribute of a live communicator is a state.
+        unsafe { &*state }.stop_counting_as_unused();
+        Some(state)
     }
 
     /// # Safety

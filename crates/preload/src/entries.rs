@@ -25,6 +25,7 @@ use mpi::ffi::{
 
 use crate::call::Representation::{External, Native};
 use crate::call::{Call, Form, Handles, Kind};
+use crate::completion::{self, Until};
 use crate::libraries::Function;
 use crate::refusal::{self, Owner};
 use crate::requests::{self, Requests};

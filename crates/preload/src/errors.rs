@@ -76,3 +76,11 @@ pub fn lacking(function: &CStr) -> c_int {
     ));
     raise_on_world(ffi::MPI_ERR_UNSUPPORTED_OPERATION as c_int)
 }
+
+/// Ends the job with an `error` that no call of the program's can return. MPI must be running.
+#[cold]
+pub fn end_job(error: Error) {
+    explain(error);
+    // SAFETY: MPI is running, and the constant is never written.
+    unsafe { ffi::PMPI_Abort(ffi::RSMPI_COMM_WORLD, 1) };
+}

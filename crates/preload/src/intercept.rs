@@ -52,10 +52,14 @@ pub unsafe fn collective<const COLLECTIVE: usize>(
     mut call: Call,
     mut real: impl FnMut(Swaps) -> c_int,
 ) -> c_int {
+    let collective = const { Collective::ALL[COLLECTIVE] };
     // SAFETY: the caller's arguments are valid, and `real` passes them on.
     let code = unsafe {
         match call.form {
             Form::Blocking => blocking_collective::<COLLECTIVE>(&mut call, &mut real),
+            Form::Started if matches!(collective, Collective::Barrier | Collective::AllReduce) => {
+                take_over_or_pass(|takeover| takeover.start(collective), &mut call, &mut real)
+            }
             Form::Started | Form::Persistent => pass_and_count(&call, &mut real),
         }
     };
@@ -73,7 +77,9 @@ pub unsafe fn among_neighbours(mut call: Call, mut real: impl FnMut(Swaps) -> c_
     // SAFETY: the caller's arguments are valid, and `real` passes them on.
     let code = unsafe {
         match call.form {
-            Form::Blocking => blocking(|takeover| takeover.run(None), &mut call, &mut real),
+            Form::Blocking => {
+                take_over_or_pass(|takeover| takeover.run(None), &mut call, &mut real)
+            }
             Form::Started | Form::Persistent => pass_and_count(&call, &mut real),
         }
     };
@@ -91,7 +97,7 @@ pub unsafe fn among_neighbours(mut call: Call, mut real: impl FnMut(Swaps) -> c_
 unsafe fn blocking_collective<const COLLECTIVE: usize>(call: &mut Call, real: Real) -> c_int {
     // SAFETY: the caller's arguments are valid, and `real` passes them on.
     unsafe {
-        blocking(
+        take_over_or_pass(
             #[inline(always)]
             |takeover| takeover.run(Some(const { Collective::ALL[COLLECTIVE] })),
             call,
@@ -100,7 +106,7 @@ unsafe fn blocking_collective<const COLLECTIVE: usize>(call: &mut Call, real: Re
     }
 }
 
-/// Makes a blocking collective: in allcomm if `take_over` does, and else in MPI.
+/// Makes or starts a collective: in allcomm if `take_over` does, and else in MPI.
 ///
 /// The collective comes in a closure, and not as a value, so that each has its own copy of the code that
 /// catches panics. A shared copy would not be inlined, and could not treat the collective as a constant.
@@ -108,7 +114,7 @@ unsafe fn blocking_collective<const COLLECTIVE: usize>(call: &mut Call, real: Re
 /// # Safety
 /// The arguments are [valid](Call), and are those that `real` passes to MPI.
 #[inline(always)]
-unsafe fn blocking(
+unsafe fn take_over_or_pass(
     take_over: impl FnOnce(&mut Takeover) -> Result<Handling>,
     call: &mut Call,
     real: Real,

@@ -27,6 +27,8 @@ pub struct Layer {
     pub is_cuda_aware: bool,
     /// The process that started MPI, which a forked child is not.
     pub origin: Origin,
+    /// On every rank, the program's tests and waits come to this library. It is false until `MPI_Init` has found that out.
+    completes_all_requests: AtomicBool,
     /// Calls are counted only on the rank that will print the counts.
     pub tally: Option<CallTally>,
 }
@@ -71,10 +73,28 @@ fn join_world(layer: &Layer) -> Result<()> {
     if !layer.takes_over {
         return Ok(());
     }
+    let completes_all_requests = interpose::is_true_on_all(gets_all_tests_and_waits())?;
+    layer.completes_all_requests.store(completes_all_requests, Ordering::Relaxed);
     interpose::survey_world()?;
     layer.communicators.know_node(interpose::ranks_of_node().expect("the world is surveyed"));
     // SAFETY: MPI is running, all ranks are in `MPI_Init`, and the constant is never written.
     unsafe { layer.communicators.set_up_early(ffi::RSMPI_COMM_WORLD) }
+}
+
+/// Whether no other tool stands in for a test or a wait. It would go straight to MPI, which can't complete our requests.
+fn gets_all_tests_and_waits() -> bool {
+    let names = [
+        c"MPI_Wait",
+        c"MPI_Waitall",
+        c"MPI_Waitany",
+        c"MPI_Waitsome",
+        c"MPI_Test",
+        c"MPI_Testall",
+        c"MPI_Testany",
+        c"MPI_Testsome",
+        c"MPI_Request_get_status",
+    ];
+    names.into_iter().all(libraries::is_ours)
 }
 
 /// Makes the layer, if MPI is running.
@@ -94,6 +114,12 @@ fn start() -> Option<&'static Layer> {
 }
 
 impl Layer {
+    /// Whether non-blocking calls may be taken over, which is the same on all ranks.
+    #[inline]
+    pub fn completes_all_requests(&self) -> bool {
+        self.completes_all_requests.load(Ordering::Relaxed)
+    }
+
     /// MPI must be running.
     fn new() -> Self {
         // `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`, the newest first. Setting
@@ -113,6 +139,7 @@ impl Layer {
             takes_over: switches.takes_over,
             is_cuda_aware,
             origin: Origin::here(),
+            completes_all_requests: AtomicBool::new(false),
             tally: (switches.stats && rank == 0).then(CallTally::default),
         }
     }

@@ -12,6 +12,7 @@
 //!   that `communicators` keeps for each of the program's communicators. Who sends what to whom comes
 //!   from allcomm's table of collectives. Only what is MPI's own is here: the order of arguments,
 //!   `MPI_IN_PLACE`, and datatypes (`handles`, `datatypes`, `decode`, `type_map`, `blocks`, `packing`).
+//!   So are a non-blocking barrier and a short non-blocking all-reduce (`started`, `completion`).
 //! - Any other call is *passed* to the real MPI. If that can't reach a GPU, the call's device buffers
 //!   are *staged*: each gets a `mirror` on the host for as long as the call lasts (`uses`, `staging`,
 //!   `requests`). The calls whose buffers can't be staged get a `refusal`.
@@ -19,6 +20,7 @@
 mod blocks;
 mod call;
 mod communicators;
+mod completion;
 mod creation;
 mod datatypes;
 mod decode;
@@ -36,6 +38,7 @@ mod packing;
 mod refusal;
 mod requests;
 mod staging;
+mod started;
 mod takeover;
 mod tally;
 mod type_map;

@@ -68,6 +68,18 @@ pub fn global_symbol(name: &CStr) -> Option<*mut c_void> {
     (!address.is_null()).then_some(address)
 }
 
+/// Whether the program's calls of the function `name` come to this library.
+pub fn is_ours(name: &CStr) -> bool {
+    let library_of = |address: *const c_void| {
+        // SAFETY: the struct is only pointers, for which zeros are valid.
+        let mut place: libc::Dl_info = unsafe { std::mem::zeroed() };
+        // SAFETY: any address may be asked about, and the output can be written.
+        unsafe { libc::dladdr(address, &mut place) };
+        place.dli_fbase
+    };
+    global_symbol(name).is_some_and(|found| library_of(found) == library_of(is_ours as *const _))
+}
+
 /// Returns the address of `name` in the library at `path` or in those that it links to. Python's modules keep theirs out of the global scope.
 fn symbol_in(path: &CStr, name: &CStr) -> Option<*mut c_void> {
     // SAFETY: the names are C strings, nothing new is loaded, and the handle is closed once after its use.

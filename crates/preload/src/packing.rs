@@ -3,11 +3,13 @@
 use std::ffi::c_int;
 use std::ptr;
 
+use allcomm_engine::interpose::ByteRun;
 use allcomm_types::{Error, ErrorKind, HostScratch, Result};
 use mpi::ffi;
 
 use crate::blocks::Block;
 use crate::errors::SUCCESS;
+use crate::handles::Arithmetic;
 
 /// Up to this many bytes, packing a derived type is quicker than finding out whether it has gaps.
 const ALWAYS_PACKED: usize = 2 << 10;
@@ -175,5 +177,38 @@ impl Copies {
         // SAFETY: the caller's block can be read, and the room is new and as long.
         unsafe { block.pack(room, block.len(), reach) }?;
         Ok(room)
+    }
+}
+
+/// The place of a reduction's result, where allcomm can't write that to the program's buffer itself.
+#[derive(Clone, Copy)]
+pub struct ResultCopy {
+    pub copy: *mut u8,
+    /// The program's buffer.
+    pub result: ByteRun,
+    /// The elements are pairs that end in padding.
+    pub is_padded: bool,
+    pub reach: Reach,
+}
+
+impl ResultCopy {
+    /// Gives the program the result.
+    ///
+    /// # Safety
+    /// The copy holds the whole result, and the program lends its buffer.
+    #[inline(always)]
+    pub unsafe fn deliver(&self) -> Result<()> {
+        let Self { copy, result: ByteRun { address, len }, is_padded, reach } = *self;
+        if !is_padded || reach == Reach::OnlyMpi {
+            // SAFETY: the program lends that many bytes for its result, and the caller's copy has them.
+            return unsafe { Block::of_bytes(address, len).unpack(copy, len, reach) };
+        }
+        // A program may keep something of its own in the padding.
+        for pair in (0..len).step_by(Arithmetic::PADDED_PAIR) {
+            let data = Arithmetic::PADDED_PAIR_DATA;
+            // SAFETY: the pair lies in the program's result, which is on the host, and in the caller's copy.
+            unsafe { address.add(pair).copy_from_nonoverlapping(copy.add(pair), data) };
+        }
+        Ok(())
     }
 }

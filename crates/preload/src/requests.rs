@@ -13,7 +13,7 @@ use allcomm_types::{Result, lock};
 use mpi::ffi::{self, MPI_Request, MPI_Status};
 
 use crate::call::Form;
-use crate::errors::{SUCCESS, explain, guarded, raise_on_world};
+use crate::errors::{SUCCESS, end_job, guarded, raise_on_world};
 use crate::handles::{self, ERR_IN_STATUS, ERR_PENDING};
 use crate::staging::Staged;
 
@@ -395,10 +395,8 @@ unsafe fn finish_freed() {
     });
     // No call of the program's can return this error, and its array lacks data that it will take to be there.
     if let Some(error) = failure {
-        explain(
+        end_job(
             error.during("a freed request's data could not be put on the GPU, so the job ends"),
         );
-        // SAFETY: MPI is running, and the constant is never written.
-        unsafe { ffi::PMPI_Abort(ffi::RSMPI_COMM_WORLD, 1) };
     }
 }

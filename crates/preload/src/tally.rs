@@ -35,7 +35,10 @@ pub enum Why {
 const REASONS: [(Why, &str); 13] = [
     (Why::Arithmetic, "a user's operator, or a type or operator that allcomm lacks"),
     (Why::Declined, "a long array with gaps, or AMD's or Intel's GPU runtime, on some rank"),
-    (Why::NotBlocking, "non-blocking, or the making of a persistent request"),
+    (
+        Why::NotBlocking,
+        "a non-blocking call that allcomm leaves, or the making of a persistent request",
+    ),
     (Why::Lacking, "MPI_Alltoallw, or among neighbours"),
     (Why::BetweenNodes, "a call that is taken only inside one node"),
     (Why::GpuAware, "a call that is taken only on the host, and MPI reaches the GPU"),

@@ -26,7 +26,7 @@ mod tuning;
 
 pub use arena::{Share, process_token};
 pub use collectives::notes::Note;
-pub use eager::{EagerBacklog, Halt};
+pub use eager::{EagerBacklog, Halt, StartedRing};
 pub use handover::{Claim, Offer, SocketName};
 pub use node::{Header, Node, NodeMemory, Verdict, Wait};
 pub use peer_memory::gate::{AddressSpace, Visit};

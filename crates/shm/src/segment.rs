@@ -34,8 +34,15 @@ pub struct Segment {
 struct Mmap {
     base: NonNull<u8>,
     len: usize,
-    is_private: bool,
+    sharing: Sharing,
     origin: Origin,
+}
+
+/// Whether other processes can map the same memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Sharing {
+    Private,
+    Shared,
 }
 
 // SAFETY: a mapping belongs to the process, and `Segment` hands out only its address.
@@ -73,14 +80,13 @@ impl Segment {
         // SAFETY: the kernel picks the address, so nothing is mapped over.
         let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, flags) }
             .map_err(|error| Error::io(&format!("allocating {}", Bytes(len)), error))?;
-        Ok(Self::of(None, base.cast(), len))
+        Ok(Self::of(None, Sharing::Private, base.cast(), len))
     }
 
-    fn of(file: Option<OwnedFd>, base: *mut u8, len: usize) -> Self {
-        let is_private = file.is_none();
+    fn of(file: Option<OwnedFd>, sharing: Sharing, base: *mut u8, len: usize) -> Self {
         let origin = Origin::here();
         let base = NonNull::new(base).expect("mmap never picks address 0");
-        let mapping = Arc::new(Mmap { base, len, is_private, origin });
+        let mapping = Arc::new(Mmap { base, len, sharing, origin });
         Self { file, base: base.as_ptr().expose_provenance(), mapping }
     }
 
@@ -91,7 +97,7 @@ impl Segment {
 
     /// Whether no other process can map it.
     pub(crate) fn is_private(&self) -> bool {
-        self.mapping.is_private
+        self.mapping.sharing == Sharing::Private
     }
 
     /// What another process needs to [`open`](Self::open) this segment while it lives.
@@ -136,7 +142,20 @@ impl Segment {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so nothing is mapped over.
         let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, &file, 0) };
-        Ok(Self::of(Some(file), base.map_err(failed)?.cast(), len))
+        Ok(Self::of(Some(file), Sharing::Shared, base.map_err(failed)?.cast(), len))
+    }
+
+    /// Maps a `range` of this segment again, which starts on a page. The result has no descriptor.
+    pub(crate) fn map_part(&self, range: Range<usize>) -> Result<Self> {
+        assert!(range.end <= self.size());
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let offset = range.start as u64;
+        // SAFETY: the kernel picks the address, so nothing is mapped over.
+        let base = unsafe {
+            mm::mmap(ptr::null_mut(), range.len(), access, MapFlags::SHARED, self.file(), offset)
+        }
+        .map_err(|error| Error::io("mapping shared memory", error))?;
+        Ok(Self::of(None, Sharing::Shared, base.cast(), range.len()))
     }
 
     /// Backs `range` with pages on this process's NUMA node. A lack of memory is then an error

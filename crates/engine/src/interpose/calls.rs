@@ -1,4 +1,4 @@
-//! An interposer's calls, compared and eager.
+//! An interposer's calls, compared, eager and started.
 //!
 //! A valid MPI program may have one rank pass a derived type or a GPU array where another passes
 //! plain host memory. So in a compared call, headers that differ are not yet a mismatch. The ranks
@@ -14,11 +14,13 @@ use super::differences::check_fit;
 use super::eager::{EagerCall, is_short_fold};
 use super::exchange::ByteRun;
 use super::interposer::Interposer;
+use super::started::StartedCall;
 use crate::engine::calls::Engine;
 use crate::model::call::{Call, MemoryKind, Mode};
 use crate::model::collective::Collective;
 use crate::model::describe::{DeviceArrays, Work};
-use crate::model::outcome::Outcome;
+use crate::model::outcome::{Moved, Outcome};
+use crate::model::route::Route;
 use crate::transport::mpi::runtime;
 
 /// What became of a compared call, which is the same on all ranks.
@@ -181,6 +183,30 @@ impl Interposer {
             // SAFETY: the caller vouches that the runs can be read and written, and don't overlap.
             |eager| unsafe { eager.exchange(&call, common.pattern(), outgoing, incoming) },
         )
+    }
+
+    /// Whether it can [start](Self::start) a call in which each rank has a `block` of so many bytes.
+    #[inline]
+    pub fn can_start(&self, block: usize) -> bool {
+        self.is_eager() && self.started.as_ref().is_some_and(|started| started.takes(block))
+    }
+
+    /// Starts a barrier or an all-reduce, which it [can](Self::can_start). That copies the input, and waits for nothing.
+    ///
+    /// # Safety
+    /// The arrays are on the host, and as long as MPI needs them to be for this call.
+    #[inline]
+    pub unsafe fn start(&self, common: &CommonArguments, arrays: Arrays) -> Result<StartedCall> {
+        let started = self.started.as_ref().expect("it can start calls");
+        let call = common.call();
+        let src = arrays.src.unwrap_or(arrays.dst);
+        self.with_engine(|engine| {
+            engine.perform(&call, |engine| {
+                engine.moved = Some(Moved { route: Route::Shm, bytes: common.block });
+                // SAFETY: the caller's input has a block.
+                Ok(unsafe { started.start(call, common, src) }?)
+            })
+        })
     }
 }
 

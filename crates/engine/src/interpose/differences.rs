@@ -35,16 +35,20 @@ fn report_misfit(sent: usize, room: usize, from: usize, to: usize) -> Result<()>
 pub(super) fn explain(halt: Halt, own_rank: usize) -> Error {
     match halt {
         Halt::Failed(error) => error,
-        Halt::Differed { rank, theirs, ours } => {
-            let theirs = describe(theirs);
-            let ours = describe(ours);
-            if theirs == ours {
-                return unlike_calls(rank, own_rank);
-            }
-            let rule = "all ranks must make the same calls in the same order";
-            compare([(rank, theirs), (own_rank, ours)].into_iter(), rule)
-        }
+        Halt::Differed { rank, theirs, ours } => unlike_headers(rank, theirs, own_rank, ours),
     }
+}
+
+/// The error for a call of `own_rank` that has met a record of another `rank`'s, of another call or after other calls.
+#[cold]
+pub(super) fn unlike_headers(rank: usize, theirs: Header, own_rank: usize, ours: Header) -> Error {
+    let theirs = describe(theirs);
+    let ours = describe(ours);
+    if theirs == ours {
+        return unlike_calls(rank, own_rank);
+    }
+    let rule = "all ranks must make the same calls in the same order";
+    compare([(rank, theirs), (own_rank, ours)].into_iter(), rule)
 }
 
 fn describe(header: Header) -> String {

@@ -47,8 +47,9 @@ impl EagerCall<'_> {
     /// as far as their rings allow.
     pub fn set_up_backlog(self) -> Result<()> {
         let rank = self.node.rank();
-        let extent = EagerBacklog::extent(self.node.size());
-        match share_file(self.team, extent, |segment| Ok(EagerBacklog::new(segment, rank))) {
+        let size = self.node.size();
+        let keep = |segment| Ok(EagerBacklog::new(segment, rank, size));
+        match share_file(self.team, EagerBacklog::extent(size), keep) {
             Ok(backlog) => self.node.use_backlog(backlog),
             Err(Stop::Refused(_)) => {}
             Err(Stop::Broken(error)) => return Err(error),

@@ -7,6 +7,7 @@ use allcomm_types::Result;
 use bytemuck::{Pod, Zeroable};
 
 use super::arrival::await_all;
+use super::started::StartedCalls;
 use super::world::{SurveyedWorld, WORLD, config, default_limits, survey_world};
 use crate::bootstrap::mpi::process::{self, watched};
 use crate::bootstrap::start::{Bootstrap, Connected, Resolved, start};
@@ -56,6 +57,8 @@ pub struct Interposer {
     /// The stream of its device calls. On the default stream, two threads' NCCL calls could be queued
     /// in opposite orders on two ranks.
     pub(super) stream: OnceLock<Stream>,
+    /// Its non-blocking calls, if its ranks are in one node.
+    pub(super) started: Option<Arc<StartedCalls>>,
     /// A hash of its ranks' addresses, which no other interposer that is alive has.
     id: u64,
     is_in_one_node: bool,
@@ -135,12 +138,14 @@ impl Interposer {
         let mut bootstrap = SharedWorld { job, world, native, addresses };
         let communicator = start(&mut bootstrap, Resolved::from(config()))?;
         let is_in_one_node = communicator.engine()?.host().is_on(Route::Shm);
+        let mut started = None;
         if is_in_one_node {
-            communicator.perform(&Call::bare(Collective::Init), |engine| {
-                Ok(engine.eager().expect("the ranks share memory").set_up_backlog()?)
+            started = communicator.perform(&Call::bare(Collective::Init), |engine| {
+                engine.eager().expect("the ranks share memory").set_up_backlog()?;
+                Ok(StartedCalls::set_up(engine.team())?)
             })?;
         }
-        Ok(Self { communicator, stream: OnceLock::new(), id, is_in_one_node, gpu_support })
+        Ok(Self { communicator, stream: OnceLock::new(), started, id, is_in_one_node, gpu_support })
     }
 
     /// Puts a spare beside the program's communicator `native`.

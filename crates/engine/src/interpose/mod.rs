@@ -8,11 +8,12 @@
 //! 2. Each of the program's communicators gets an [`Interposer`]: one of our communicators, with the
 //!    same ranks and a few tags in that copy of the world (`interposer`, `arrival`).
 //! 3. A collective is described by the [`CommonArguments`], which all ranks pass alike, and by each
-//!    rank's own [`Arrays`] (`arguments`). It is then made in one of two ways (`calls`):
+//!    rank's own [`Arrays`] (`arguments`). It is then made in one of three ways (`calls`):
 //!    - In a *compared* call, all ranks first meet and compare their arguments, as in the rest of
 //!      allcomm. Any rank may *decline* there, and then all of them hand the call to MPI.
 //!    - In an *eager* call, a sender returns before its receivers arrive, as it does in MPI. That
 //!      needs all ranks in one node, and nobody can decline (`eager`, `exchange`).
+//!    - A *started* call publishes a rank's input and returns. A later test completes it (`started`).
 //!
 //! `differences` explains how two ranks' calls differ, and `hooks` is all that this folder asks of a
 //! communicator's engine.
@@ -25,6 +26,7 @@ mod eager;
 mod exchange;
 mod hooks;
 mod interposer;
+mod started;
 mod world;
 
 pub use allcomm_device::{gpu_holding, is_managed};
@@ -33,4 +35,7 @@ pub use calls::Disposition;
 pub use eager::MAX_EAGER;
 pub use exchange::ByteRun;
 pub use interposer::{GpuSupport, Interposer};
-pub use world::{Switches, attach, compare_switches, ranks_of_node, report, survey_world};
+pub use started::{RequestWait, StartedCall};
+pub use world::{
+    Switches, attach, compare_switches, is_true_on_all, ranks_of_node, report, survey_world,
+};

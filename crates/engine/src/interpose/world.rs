@@ -73,6 +73,13 @@ pub fn compare_switches(takes_over: bool) -> Result<()> {
     Err(Error::new(ErrorKind::Mismatch, message))
 }
 
+/// Collective over `MPI_COMM_WORLD`: whether every rank's `claim` is true.
+pub fn is_true_on_all(claim: bool) -> Result<bool> {
+    let job = process::attach(Start::Never)?;
+    let all = watched(&job, default_limits(), || Handle::world().all_gather(u8::from(claim)))?;
+    Ok(!all.contains(&0))
+}
+
 /// Returns the world's ranks on this node, in order, once the world has been [surveyed](survey_world).
 pub fn ranks_of_node() -> Option<Vec<i32>> {
     let SurveyedWorld { handle, survey } = WORLD.get()?;

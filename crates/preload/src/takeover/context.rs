@@ -23,7 +23,7 @@ pub const INVALID: Handling = Handling::Passed(Why::Invalid);
 /// Longer data with gaps are left to MPI, which packs, moves and unpacks them all at once.
 pub const MAX_PACKED: usize = 64 << 10;
 
-/// One blocking collective that allcomm may make. Its arguments are [valid](Call) for as long as it lasts.
+/// One collective that allcomm may make. Its arguments are [valid](Call) for as long as it lasts.
 pub struct Takeover<'a> {
     pub(super) layer: &'a Layer,
     /// The arguments. Once the call is staged, they have the addresses of the mirrors.
@@ -117,6 +117,11 @@ impl<'a> Takeover<'a> {
     #[inline]
     pub(super) fn is_staged(&self) -> bool {
         self.mirrors.is_some()
+    }
+
+    /// Takes the mirrors, for a call that goes on once the program's has returned.
+    pub(super) fn take_mirrors(&mut self) -> Option<Staged> {
+        self.mirrors.take().map(|mirrors| mirrors.staged)
     }
 
     /// Gives the program its result, if that is in a mirror.

@@ -1,4 +1,4 @@
-//! The blocking collectives that allcomm makes.
+//! The collectives that allcomm makes.
 //!
 //! All ranks of a communicator must send a call the same way. Each decides alone, from what MPI makes
 //! them pass alike. What only one rank knows, such as gaps in a long array, makes it *decline* inside
@@ -7,13 +7,15 @@
 //!
 //! This file makes the decision, and picks a way by the collective's row in allcomm's table. `context`
 //! has what all the ways share. `reductions` has the calls with an operator. The other calls only move
-//! data, and ranks may pass different types in them, so they are compared in bytes.
+//! data, and ranks may pass different types in them, so they are compared in bytes. `started` has
+//! the non-blocking calls.
 
 mod broadcast;
 mod context;
 mod equal_blocks;
 mod exchange;
 mod reductions;
+mod started;
 mod varying_gather;
 
 use allcomm_engine::interpose::{Arrays, CommonArguments, Interposer};

@@ -10,26 +10,26 @@ use allcomm_types::plan::Span;
 use super::context::{Contribution, End, INVALID, Ranks, Takeover, UsedBuffers, overlap};
 use crate::blocks::Block;
 use crate::handles::Arithmetic;
-use crate::packing::Reach;
+use crate::packing::{Reach, ResultCopy};
 use crate::tally::Handling;
 
 /// What this rank reads and writes in one call.
 #[derive(Clone, Copy)]
-struct Operands {
+pub(super) struct Operands {
     arithmetic: Arithmetic,
     /// The buffer that holds this rank's input.
     input: End,
     /// The bytes of that input.
     read: usize,
     /// The bytes of its result.
-    written: usize,
+    pub written: usize,
     /// allcomm can write the result over the input.
     may_overwrite: bool,
 }
 
 /// Which of a call's buffers can't be used as they are.
 #[derive(Clone, Copy)]
-struct Copied {
+pub(super) struct Copied {
     input: bool,
     result: bool,
 }
@@ -97,9 +97,24 @@ impl Takeover<'_> {
             && let Some(copy) = result_copy
         {
             // SAFETY: the call has written its result to the copy.
-            unsafe { self.deliver(operands, copy) }?;
+            unsafe { copy.deliver() }?;
         }
         Ok(handling)
+    }
+
+    /// Returns the operands of an all-reduce, or `None` if MPI refuses its arguments.
+    #[inline]
+    pub(super) fn operands_of_all_reduce(
+        &self,
+        arithmetic: Arithmetic,
+        ranks: Ranks,
+    ) -> Option<Operands> {
+        let block = block_len(self.call.dst.count, arithmetic, ranks)?;
+        let input = if self.call.src.is_in_place() { End::Dst } else { End::Src };
+        if self.lacks(input, block) || self.lacks(End::Dst, block) {
+            return None;
+        }
+        Some(Operands { arithmetic, input, read: block, written: block, may_overwrite: true })
     }
 
     /// Lists the place of each rank's block in the source of an `MPI_Reduce_scatter`, and returns the bytes
@@ -141,7 +156,7 @@ impl Takeover<'_> {
 
     /// Finds which buffers need copies.
     #[inline(always)]
-    fn copied(&self, operands: Operands) -> Copied {
+    pub(super) fn copied(&self, operands: Operands) -> Copied {
         let arithmetic = operands.arithmetic;
         let element = arithmetic.reduction.element();
         let alignment = if element.is_complex() { element.size() / 2 } else { element.size() };
@@ -164,11 +179,11 @@ impl Takeover<'_> {
     /// Returns the buffers, or for those that are `copied`, which are on the host, their copies. If the
     /// result will be in a copy, that is `result_copy`.
     #[inline(always)]
-    fn arrays(
+    pub(super) fn arrays(
         &mut self,
         operands: Operands,
         copied: Copied,
-        result_copy: &mut Option<*mut u8>,
+        result_copy: &mut Option<ResultCopy>,
     ) -> Result<Arrays> {
         let mut src = self.input(operands).address;
         let mut dst = self.result(operands).address;
@@ -182,29 +197,15 @@ impl Takeover<'_> {
             }
         }
         if copied.result {
-            dst = *result_copy.insert(self.copies.room(operands.written)?);
+            dst = self.copies.room(operands.written)?;
+            *result_copy = Some(ResultCopy {
+                copy: dst,
+                result: self.result(operands),
+                is_padded: operands.arithmetic.is_padded(),
+                reach: self.reach,
+            });
         }
         Ok(Arrays { src: Some(src), dst, gpu: None })
-    }
-
-    /// Gives the program the result that is in `copy`.
-    ///
-    /// # Safety
-    /// The copy holds the whole result of these `operands`.
-    #[inline(always)]
-    unsafe fn deliver(&self, operands: Operands, copy: *mut u8) -> Result<()> {
-        let ByteRun { address, len } = self.result(operands);
-        if !operands.arithmetic.is_padded() || self.reach == Reach::OnlyMpi {
-            // SAFETY: the program lends that many bytes for its result, and the caller's copy has them.
-            return unsafe { Block::of_bytes(address, len).unpack(copy, len, self.reach) };
-        }
-        // A program may keep something of its own in the padding.
-        for pair in (0..len).step_by(Arithmetic::PADDED_PAIR) {
-            let data = Arithmetic::PADDED_PAIR_DATA;
-            // SAFETY: the pair lies in the program's result, which is on the host, and in the caller's copy.
-            unsafe { address.add(pair).copy_from_nonoverlapping(copy.add(pair), data) };
-        }
-        Ok(())
     }
 }
 

@@ -63,7 +63,7 @@ pub fn build_fortran(name: &str, flags: &[&str]) -> PathBuf {
 
 /// Builds the program that has many short stories, with these `flags`.
 pub fn stories_with(flags: &[&str]) -> PathBuf {
-    let files = ["main.c", "valid.c", "ahead.c", "wrong.c", "device.c"];
+    let files = ["main.c", "valid.c", "ahead.c", "started.c", "wrong.c", "device.c"];
     let sources = files.map(|file| source("stories").join(file));
     compile(Command::new(mpicc()).args(sources).arg("-pthread").args(flags), "program")
 }

@@ -42,6 +42,15 @@ fn a_late_rank_is_named() {
 }
 
 #[test]
+fn a_started_call_that_differs_or_is_late_is_reported() {
+    let job = || preloaded(Job::new(2)).env("ALLCOMM_WARN_AFTER", "500ms");
+    let differing = job().run(stories(), &["unlike", "counts"]);
+    succeeds_saying(&differing, "non-blocking all_reduce");
+    differing.assert_mentions("2 x i32");
+    succeeds_saying(&job().run(stories(), &["unlike", "late"]), "has waited 500ms for rank 1");
+}
+
+#[test]
 fn a_wrong_variable_is_explained() {
     fails_saying(&tell("late", "ALLCOMM_HOST_ROUTE", "fast"), "accepts auto, shm, mpi");
 }

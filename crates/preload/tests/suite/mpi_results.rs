@@ -88,6 +88,21 @@ fn a_sender_runs_ahead_of_its_receivers() {
 }
 
 #[test]
+fn started_calls_keep_mpis_rules_of_progress() {
+    expect_counts("elsewhere", &[("taken over", 2)]);
+    expect_counts("crowd", &[("taken over", 3 * 1001)]);
+    expect_counts("mixed", &[("taken over", 12)]);
+}
+
+#[test]
+fn started_calls_stay_mpis_if_another_tool_has_the_waits() {
+    let program = stories_with(&["-DWRAPS_WAIT", "-rdynamic"]);
+    let outcome = preloaded(Job::new(2)).run(program, &["elsewhere"]);
+    outcome.assert_success();
+    assert_eq!(calls(&outcome.stderr, "non-blocking"), 2, "{}", outcome.stderr);
+}
+
+#[test]
 fn threads_make_communicators_while_others_are_set_up() {
     let ranks = if mpi_crawls(4) { 2 } else { 4 };
     let outcome = preloaded(Job::new(ranks)).run(stories(), &["contexts"]);

@@ -1,7 +1,8 @@
 //! The memory of the [protocol](super::protocol).
 //!
 //! Each rank has an *area* of shared memory. It starts with the ring, then has the number of the
-//! rank's last record in the backlog, and ends with the segments.
+//! rank's last record in the backlog and that of the last [started](super::started) call that it has finished, and ends
+//! with the segments.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -16,8 +17,15 @@ pub(super) const MAX_INLINE: usize = 88;
 
 const RING_BYTES: usize = RECORDS as usize * size_of::<Record>();
 
+/// The two words are a record apart, since waiting ranks read the first while the second is written.
+const LAST_FINISHED_AT: usize = RING_BYTES + size_of::<Record>();
+
 /// The bytes that are in use before the segments.
-pub(super) const RING_AND_WORD_BYTES: usize = RING_BYTES + size_of::<AtomicU64>();
+pub(super) const RING_AND_WORD_BYTES: usize = LAST_FINISHED_AT + size_of::<AtomicU64>();
+
+/// How many calls ahead a rank asks for the cache line of its own record. A line takes about two
+/// short calls to come.
+pub(super) const OWN_PREFETCH_DISTANCE: u64 = 8;
 
 /// The offset of the segments in an area, which is the start of a page of any size.
 pub(super) const FIRST_SEGMENT: usize = MAX_PAGE;
@@ -86,6 +94,13 @@ impl Areas {
     fn last_in_backlog(&self, rank: usize) -> &AtomicU64 {
         let word = self.address(rank, RING_BYTES);
         // SAFETY: the word is aligned as the ring is, and the maker of `self` keeps it mapped and atomic.
+        unsafe { AtomicU64::from_ptr(word.cast()) }
+    }
+
+    #[inline]
+    pub fn last_finished(&self, rank: usize) -> &AtomicU64 {
+        let word = self.address(rank, LAST_FINISHED_AT);
+        // SAFETY: the word is aligned as a record is, and the maker of `self` keeps it mapped and atomic.
         unsafe { AtomicU64::from_ptr(word.cast()) }
     }
 }

@@ -82,9 +82,9 @@ impl EagerBacklog {
         size * REGION_BYTES as usize
     }
 
-    /// Keeps the file of a fresh `segment` of that extent, and gives up its mapping.
-    pub fn new(segment: Segment, rank: usize) -> Self {
-        let payloads = vec![Vec::new(); segment.size() / REGION_BYTES as usize];
+    /// Keeps the file of a fresh `segment` of at least that extent, and gives up its mapping.
+    pub fn new(segment: Segment, rank: usize, size: usize) -> Self {
+        let payloads = vec![Vec::new(); size];
         Self {
             file: segment.into_file().into(),
             rank,

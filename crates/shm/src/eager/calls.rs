@@ -11,7 +11,8 @@ use allcomm_types::Error;
 use allcomm_types::units::CACHE_LINE;
 
 use super::area::{
-    AREA_BYTES, Areas, FIRST_SEGMENT, MAX_INLINE, RECORDS, RING_AND_WORD_BYTES, inline_payload_at,
+    AREA_BYTES, Areas, FIRST_SEGMENT, MAX_INLINE, OWN_PREFETCH_DISTANCE, RECORDS,
+    RING_AND_WORD_BYTES, inline_payload_at,
 };
 use super::backlog::EagerBacklog;
 use super::protocol::{SEGMENT_BYTES, SegmentUse, is_in_ring};
@@ -19,10 +20,6 @@ use super::state::{Need, RecordId};
 use super::waits::Halt;
 use super::waits::Room;
 use crate::node::{Header, Node, Wait};
-
-/// How many calls ahead a rank asks for the cache line of its own record. A line takes about two
-/// short calls to come.
-const OWN_PREFETCH_DISTANCE: u64 = 8;
 
 /// How many calls ahead a rank asks for the cache line of a sender's record.
 const SENDER_PREFETCH_DISTANCE: u64 = 3;

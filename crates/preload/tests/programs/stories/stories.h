@@ -47,6 +47,12 @@ void first(void);
 void far(void);
 void held(void);
 
+/* started.c has programs with non-blocking collectives. */
+void elsewhere(void);
+void crowd(void);
+void mixed(void);
+void unlike(void);
+
 /* wrong.c has programs that the layer must report. */
 void errors(void);
 void room(void);
