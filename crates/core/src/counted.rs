@@ -46,7 +46,7 @@ impl<T: Plain, A: BufferMut<T> + Send + 'static> Receiver for ArrayReceiver<T, A
     fn finish(self, counts: Vec<usize>) -> Result<()> {
         let wrap = self.wrapper.expect("the source is on the host");
         // SAFETY: the engine finishes a receiver once the parts, which fill its room, have come.
-        self.cell.put(self.room.map(|room| (wrap(unsafe { room.filled() }), counts)));
+        self.cell.put(self.room.map(|room| (unsafe { room.filled(wrap) }, counts)));
         Ok(())
     }
 }
@@ -80,7 +80,7 @@ impl Communicator {
         // SAFETY: the source has just described itself, and is borrowed. The room is on the host too, and outlives the call.
         let counts = unsafe { self.raw.counted(arguments, sent, &mut allocate) }?;
         // SAFETY: the call has succeeded, and its parts fill the room.
-        Ok(room.map(|room| (wrap(unsafe { room.filled() }), counts)))
+        Ok(room.map(|room| (unsafe { room.filled(wrap) }, counts)))
     }
 
     /// Gives every rank all the ranks' `part`s, which may have any lengths, and those lengths.

@@ -3,10 +3,11 @@
 //! The ranks' parts lie along the *slowest* axis: the first in C order, and the last in Fortran order.
 
 use allcomm_engine::raw::{Arguments, Collective, Cuts, Raw};
-use allcomm_types::{Error, Layout, Op, Order, Plain, Reducible, Result};
+use allcomm_types::{Datatype, Error, Layout, Op, Order, Plain, Reducible, Result};
 
 use crate::buffer::{Buffer, Writable};
 use crate::communicator::Communicator;
+use crate::room::Room;
 
 /// The most axes that an all-gather adds, which is more than any array library allows.
 const MAX_NEW_AXES: usize = 64;
@@ -66,13 +67,24 @@ impl Communicator {
         change: impl Fn(&mut Vec<usize>) -> Result<()>,
     ) -> Result<B::Array> {
         let raw = src.raw();
-        let allocated = result_layout(raw, change).and_then(|layout| src.allocate_like(layout));
-        let mut dst = allocated.map_err(|error| self.raw.refuse(collective, error))?;
-        let arguments =
-            Arguments { op, ..Arguments::new::<T>(collective, Some(raw), dst.raw_mut()) };
-        // SAFETY: both buffers have described themselves here, and are borrowed until the call returns.
-        unsafe { self.call_blocking(arguments, Cuts::default()) }?;
-        Ok(dst)
+        let refuse = |error| self.raw.refuse(collective, error);
+        let layout = result_layout(raw, change).map_err(refuse)?;
+        let call_into = |dst: Raw| {
+            let arguments = Arguments { op, ..Arguments::new::<T>(collective, Some(raw), dst) };
+            // SAFETY: the source has described itself here, and so has each new array. Both are borrowed until the call returns.
+            unsafe { self.call_blocking(arguments, Cuts::default()) }
+        };
+        // A call reads a destination in which not all bits are values, and a library may refuse the axes of an empty one.
+        let may_be_unwritten = !Datatype::of::<T>().is_restricted() && !layout.is_empty();
+        let Some(wrap) = src.wrapper_like().filter(|_| may_be_unwritten) else {
+            let mut dst = src.allocate_like(layout).map_err(refuse)?;
+            call_into(dst.raw_mut())?;
+            return Ok(dst);
+        };
+        let mut room = Room::new(layout).map_err(refuse)?;
+        call_into(room.raw_mut())?;
+        // SAFETY: each of these calls writes all of its destination.
+        Ok(unsafe { room.filled(wrap) })
     }
 
     /// [`all_reduce`](Self::all_reduce) into a new array of the same shape.

@@ -122,6 +122,17 @@ impl Sources<'_> {
     }
 }
 
+/// What each destination of a [`Fold`] receives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Results {
+    /// All get the fold of all sources.
+    Same,
+    /// Destination `i` gets the fold of the sources up to and including `i`.
+    Prefixes,
+    /// Each source has a block for each destination, side by side. Destination `i` gets the fold of the blocks `i`.
+    Blocks,
+}
+
 /// A left fold of device arrays, with the same bits as on the CPU, written to several places.
 #[derive(Clone, Copy, Debug)]
 pub struct Fold<'a> {
@@ -129,9 +140,11 @@ pub struct Fold<'a> {
     pub reduction: Reduction,
     /// The inputs.
     pub sources: Sources<'a>,
-    /// Each receives the result, and is either one of the sources or disjoint from them all.
+    /// Each receives a result, and is disjoint from all sources. If all get the same, it may be one of them instead.
     pub destinations: &'a [*mut u8],
-    /// The length of each source and destination.
+    /// Which result each receives.
+    pub results: Results,
+    /// The length of each destination, and of each block of a source.
     pub bytes: usize,
     /// What an average divides by.
     pub ranks: usize,
@@ -148,7 +161,13 @@ impl<'a> Fold<'a> {
         bytes: usize,
     ) -> Self {
         let ranks = sources.count();
-        Self { reduction, sources, destinations, bytes, ranks, guard: Guard::NONE }
+        let results = Results::Same;
+        Self { reduction, sources, destinations, results, bytes, ranks, guard: Guard::NONE }
+    }
+
+    /// The number of different results.
+    pub fn result_count(&self) -> usize {
+        if self.results == Results::Same { 1 } else { self.destinations.len() }
     }
 }
 

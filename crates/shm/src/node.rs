@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use allcomm_reduce::AddressList;
+use allcomm_reduce::{AddressList, prefetch};
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Error, ErrorKind, Result};
 
@@ -194,6 +194,15 @@ impl Node {
         // SAFETY: the last step is complete, so the protocol lets this rank write its slot of this parity.
         unsafe { (*self.slots.head(self.rank, self.steps.writing())).header = *header };
         self.steps.publish(&self.slots);
+    }
+
+    /// Starts to fetch the others' slots of the step that this rank has just published. A started call unlocks before it looks
+    /// at them, and that waits for its own slot to cross between cores. The two crossings then overlap.
+    #[inline]
+    pub fn prefetch_step(&self) {
+        for rank in (0..self.size).filter(|&rank| rank != self.rank) {
+            prefetch(self.slots.head(rank, self.steps.reading()).cast());
+        }
     }
 
     /// Whether every rank has published the step that this one published last.

@@ -35,7 +35,7 @@ impl<T: Plain> Readable<T> for [T] {
     }
 
     fn host_wrapper(&self) -> Option<Wrapper<T, HostArray<T>>> {
-        Some(HostArray::from)
+        Some(host_array)
     }
 
     #[inline]
@@ -125,7 +125,7 @@ macro_rules! shaped_on_host {
             }
 
             fn host_wrapper(&self) -> Option<Wrapper<T, HostArray<T>>> {
-                Some(HostArray::from)
+                Some(host_array)
             }
 
             #[inline]
@@ -188,4 +188,10 @@ on_device! {
         is_order_guessed: array.is_order_guessed(),
         ..of_view(array.as_view()).laid_out(array.layout())
     };
+}
+
+fn host_array<T: Plain>(values: Vec<T>, layout: Layout) -> HostArray<T> {
+    let mut array = HostArray::from(values);
+    array.reshape(layout).expect("the layout has as many elements");
+    array
 }

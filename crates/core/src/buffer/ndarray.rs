@@ -84,9 +84,9 @@ fn describe<'a, T>(first: *const T, shape: &'a [usize], strides: &'a [isize]) ->
     if len == 0 || is_dense { raw } else { Raw { strides, place: Place::Strided, ..raw } }
 }
 
-fn zeros<T: Plain>(layout: Layout) -> Result<ArrayD<T>> {
+fn array_of<T>(values: Vec<T>, layout: Layout) -> Result<ArrayD<T>> {
     let shape = IxDyn(layout.shape()).set_f(layout.order() == Order::Fortran);
-    ArrayD::from_shape_vec(shape, zeroed_vec(layout.len())?)
+    ArrayD::from_shape_vec(shape, values)
         .map_err(|error| allcomm_types::Error::invalid(format!("{layout}: {error}")))
 }
 
@@ -98,11 +98,11 @@ impl<T: Plain, S: Data<Elem = T>, D: Dimension> Readable<T> for ArrayBase<S, D> 
     }
 
     fn fresh(&self, layout: Layout) -> Result<ArrayD<T>> {
-        zeros(layout)
+        array_of(zeroed_vec(layout.len())?, layout)
     }
 
     fn host_wrapper(&self) -> Option<Wrapper<T, ArrayD<T>>> {
-        Some(|values| Array::from_vec(values).into_dyn())
+        Some(|values, layout| array_of(values, layout).expect("the layout fits the elements"))
     }
 }
 

@@ -67,7 +67,7 @@ pub trait Buffer<T: Plain>: Readable<T> {
     #[doc(hidden)]
     fn allocate_like(&self, layout: Layout) -> Result<Self::Array>;
 
-    /// A function that makes a flat array of a `Vec`, if this buffer is on the host.
+    /// A function that makes an array of a `Vec`, if this buffer is on the host.
     #[doc(hidden)]
     fn wrapper_like(&self) -> Option<Wrapper<T, Self::Array>>;
 }
@@ -116,8 +116,9 @@ pub(crate) fn ownership_of<T: Plain>(buffer: &(impl Buffer<T> + ?Sized)) -> Owne
     if buffer.is_foreign() { Ownership::Foreign } else { Ownership::Ours }
 }
 
-/// A function that makes a flat array of the elements of a `Vec`, without copying them.
-pub type Wrapper<T, A> = fn(Vec<T>) -> A;
+/// A function that makes an array of the elements of a `Vec`, without copying them. Its layout has as many, and is
+/// flat if there are none.
+pub type Wrapper<T, A> = fn(Vec<T>, Layout) -> A;
 
 /// How a buffer describes itself to the engine. This trait and the next are public only in name: their module is private,
 /// which is what seals those above.
@@ -134,7 +135,7 @@ pub trait Readable<T> {
     #[doc(hidden)]
     fn fresh(&self, layout: Layout) -> Result<Self::Fresh>;
 
-    /// A function that makes a flat array of a `Vec`. Every buffer on the host has one.
+    /// A function that makes an array of a `Vec`. Every buffer on the host has one.
     #[doc(hidden)]
     fn host_wrapper(&self) -> Option<Wrapper<T, Self::Fresh>> {
         None

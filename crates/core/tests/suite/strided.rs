@@ -375,3 +375,22 @@ fn mpi_a_strided_message_goes_to_a_gpu_and_back() {
         }
     });
 }
+
+#[test]
+fn a_batch_mixes_short_and_long_arrays_that_only_some_ranks_have_strided() {
+    on_host_routes(3, |world| {
+        let rank = world.rank();
+        let lens = [5, 20_000, 0, 7, 30_001];
+        let step = if rank == 1 { 2 } else { 1 };
+        let mut arrays =
+            lens.map(|len| Array::from_shape_fn(len * step, |at| at / step + len + rank));
+        let mut views = arrays.each_mut().map(|array| array.slice_mut(s![..;step]));
+        world.all_reduce_many(&mut views, Op::Sum).unwrap();
+        for (array, len) in arrays.iter().zip(lens) {
+            for (at, &value) in array.iter().enumerate() {
+                let own = at / step + len;
+                assert_eq!(value, if at % step == 0 { 3 * own + 3 } else { own + rank });
+            }
+        }
+    });
+}

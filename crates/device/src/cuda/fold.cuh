@@ -1,5 +1,7 @@
 // Folds and copies of long arrays.
 
+enum Results : unsigned { SAME, PREFIXES, BLOCKS };  // as in kernel.rs
+
 struct Operands {  // as `Operands` in kernels.rs
   Guard guard;
   const char* sources[64];
@@ -8,22 +10,27 @@ struct Operands {  // as `Operands` in kernels.rs
   u64 bytes;
   u64 vector_bytes;  // this prefix moves 16 bytes at a time
   unsigned source_count, destination_count, op, ranks;
+  Results results;  // a row of blocks makes each different result
 };
 
 // Folds bytes [begin, end), each thread taking N elements at a time in one access of type Access.
 template <typename Rule, int N, typename Access>
 __device__ __forceinline__ void fold_range(const Operands& operands, u64 begin, u64 end) {
   union Group { Access access; typename Rule::Stored elements[N]; };
+  const unsigned row = blockIdx.y;
+  const u64 block = operands.results == BLOCKS ? row * operands.bytes : 0;
+  const unsigned source_count = operands.results == PREFIXES ? row + 1 : operands.source_count;
+  const unsigned destination_end = operands.results == SAME ? operands.destination_count : row + 1;
   for (u64 at = begin + thread_index() * sizeof(Access); at < end; at += thread_count() * sizeof(Access)) {
     Group group;
     typename Rule::Wide totals[N];
-    group.access = *(const Access*)(operands.sources[0] + at);
+    group.access = *(const Access*)(operands.sources[0] + block + at);
 #pragma unroll
     for (int i = 0; i < N; i++) totals[i] = Rule::widen(group.elements[i]);
 #pragma unroll 1
-    for (unsigned s = 1; s < operands.source_count; s++) {
+    for (unsigned s = 1; s < source_count; s++) {
       const char* source = operands.stride ? operands.sources[0] + s * operands.stride : operands.sources[s];
-      group.access = *(const Access*)(source + at);
+      group.access = *(const Access*)(source + block + at);
 #pragma unroll
       for (int i = 0; i < N; i++)
         totals[i] = Rule::combine(totals[i], Rule::widen(group.elements[i]), operands.op);
@@ -31,7 +38,7 @@ __device__ __forceinline__ void fold_range(const Operands& operands, u64 begin, 
 #pragma unroll
     for (int i = 0; i < N; i++) group.elements[i] = Rule::narrow(totals[i], operands.op, operands.ranks);
 #pragma unroll 1
-    for (unsigned d = 0; d < operands.destination_count; d++)
+    for (unsigned d = row; d < destination_end; d++)
       *(Access*)(operands.destinations[d] + at) = group.access;
   }
 }

@@ -1,6 +1,7 @@
 //! Loading and launching the kernels of `kernels.cu`.
 
 use std::ffi::CString;
+use std::iter::repeat_n;
 use std::ptr;
 
 use allcomm_cuda_sys::{self as sys, CUfunction};
@@ -8,7 +9,7 @@ use allcomm_types::{ElementType, Result};
 
 use super::status::call;
 use crate::driver::RawStream;
-use crate::kernel::{Fold, Guard, Kernel, MAX_LISTED, Sources};
+use crate::kernel::{Fold, Guard, Kernel, MAX_LISTED, Results, Sources};
 
 /// The kernels, as `cargo xtask codegen` makes them. The driver compiles them for the GPU at hand, and caches the result.
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
@@ -44,6 +45,7 @@ struct Operands {
     destination_count: u32,
     op: u32,
     ranks: u32,
+    results: u32,
 }
 
 impl Operands {
@@ -55,7 +57,10 @@ impl Operands {
         };
         let addresses =
             listed.iter().copied().chain(fold.destinations.iter().map(|dst| dst.cast_const()));
-        let aligned = addresses.fold(stride, |bits, address| bits | address.addr()) % VECTOR == 0;
+        let block_stride = if fold.results == Results::Blocks { fold.bytes } else { 0 };
+        let aligned = addresses.fold(stride | block_stride, |bits, address| bits | address.addr())
+            % VECTOR
+            == 0;
         let mut operands = Self {
             guard: fold.guard,
             sources: [ptr::null(); MAX_LISTED],
@@ -67,6 +72,7 @@ impl Operands {
             destination_count: fold.destinations.len() as u32,
             op: fold.reduction.op() as u32,
             ranks: fold.ranks as u32,
+            results: fold.results as u32,
         };
         operands.sources[..listed.len()].copy_from_slice(listed);
         operands.destinations[..fold.destinations.len()].copy_from_slice(fold.destinations);
@@ -108,7 +114,10 @@ impl Geometry {
 
     fn of(kernel: Kernel) -> Self {
         match kernel {
-            Kernel::Fold(fold) => Self::looping(fold.guard, [fold.bytes.div_ceil(VECTOR)]),
+            Kernel::Fold(fold) => Self::looping(
+                fold.guard,
+                repeat_n(fold.bytes.div_ceil(VECTOR), fold.result_count()),
+            ),
             Kernel::Pieces(batch) => Self::looping(
                 batch.guard,
                 batch.pieces.iter().map(|piece| piece.bytes.div_ceil(VECTOR)),

@@ -1,6 +1,9 @@
 //! Many small arrays as one all-reduce: they are packed side by side in scratch memory, reduced there, and unpacked.
+//!
+//! A long array on the host gains nothing from that, and would be copied twice. So each of those is a run of its own.
 
 use std::fmt;
+use std::iter::once;
 
 use allcomm_device::kernel::CopyPiece;
 use allcomm_types::plan::Plan;
@@ -19,6 +22,9 @@ use crate::model::packing::Strided;
 
 /// The most [`Series`] that a report lists.
 const LISTED: usize = 8;
+
+/// From this many bytes, two copies of a host array cost more than another run does, even between nodes.
+const LONG: usize = 128 << 10;
 
 /// The arrays of one call.
 pub(crate) struct Batch {
@@ -114,34 +120,60 @@ impl Batch {
         Ok(Raw::flat::<u8>(std::ptr::null(), total, first_place.unwrap_or(Place::Host)))
     }
 
-    /// Packs the arrays, reduces them and unpacks them.
+    /// Reduces the arrays: first the short ones together, and then each long one.
     ///
     /// # Safety
     /// `call` and `work` came from [`describe`](Self::describe), and until the work is over the arrays can be read and
     /// written.
     pub unsafe fn run(&self, engine: &mut Engine, call: &Call, work: Result<Work>) -> Outcome<()> {
         let Ok(work) = work else { return engine.run(call, work) };
-        engine.with_scratch(call, &work, work.plan.block, |engine, site, packed| {
-            for array in &self.arrays {
-                site.keep_for_graph(array.address);
+        let is_long = |array: &&Array| work.device.is_none() && self.bytes_of(array) >= LONG;
+        let short = self.arrays.iter().filter(|array| !is_long(array));
+        let long = self.arrays.iter().filter(is_long);
+        let short_bytes = short.clone().map(|array| self.bytes_of(array)).sum();
+        let copied = long.clone().filter(|array| self.needs_copy(array));
+        let room = copied.map(|array| self.bytes_of(array)).fold(short_bytes, usize::max);
+
+        let runs = Runs { batch: self, call, work: Work { terms: Terms::Other(self), ..work } };
+        engine.with_scratch(call, &work, room, |engine, site, scratch| {
+            // SAFETY: the caller has promised the arrays, and the scratch has room for those that are packed together.
+            unsafe { runs.reduce_packed(engine, site, short, scratch) }?;
+            for array in long {
+                if self.needs_copy(array) {
+                    // SAFETY: the caller has promised the array, and the scratch has room for any that needs a copy.
+                    unsafe { runs.reduce_packed(engine, site, once(array), scratch) }?;
+                } else {
+                    engine.run(call, Ok(runs.in_place(array.address, self.bytes_of(array))))?;
+                }
             }
-            // SAFETY: the caller has promised that the arrays can be read, and a block is room for all of them.
-            let copied = unsafe { self.copy::<true>(site, packed) };
-            let plan = Plan { src: packed, dst: packed, ..work.plan };
-            engine.run(call, copied.map(|()| Work { plan, terms: Terms::Other(self), ..work }))?;
-            // SAFETY: the caller has promised that the arrays can be written, and the run has left their results there.
-            Ok(unsafe { self.copy::<false>(site, packed) }?)
-        })
+            Ok(())
+        })?;
+        engine.count_as(work.plan.block);
+        Ok(())
     }
 
-    /// Copies the arrays to `packed` if it `PACKS`, and else back from there.
+    fn bytes_of(&self, array: &Array) -> usize {
+        array.len * self.element.size()
+    }
+
+    /// Whether no route can work on the array where it is.
+    fn needs_copy(&self, array: &Array) -> bool {
+        array.strided.is_some() || self.element.is_restricted()
+    }
+
+    /// Copies the `arrays` to `packed` if it `PACKS`, and else back from there.
     ///
     /// # Safety
     /// The arrays, and as many elements at `packed`, are at `site`, and can be read and written until the call's work is over.
-    unsafe fn copy<const PACKS: bool>(&self, site: &Site, packed: *mut u8) -> Result<()> {
+    unsafe fn copy<'a, const PACKS: bool>(
+        &self,
+        site: &Site,
+        arrays: impl Iterator<Item = &'a Array>,
+        packed: *mut u8,
+    ) -> Result<()> {
         let mut next = packed;
         let mut piece_of = |array: &Array| {
-            let bytes = array.len * self.element.size();
+            let bytes = self.bytes_of(array);
             let place = next;
             next = next.wrapping_add(bytes);
             if PACKS {
@@ -152,11 +184,10 @@ impl Batch {
         };
         if let Site::Device(site) = site {
             // SAFETY: the caller has promised both sides of each piece, and the arrays keep the stream alive.
-            let enqueued =
-                unsafe { copy_pieces(&site.device, self.arrays.iter().map(piece_of), site.stream) };
+            let enqueued = unsafe { copy_pieces(&site.device, arrays.map(piece_of), site.stream) };
             return site.end_step(enqueued);
         }
-        for array in &self.arrays {
+        for array in arrays {
             let CopyPiece { src, dst, bytes } = piece_of(array);
             // SAFETY: the caller has promised both sides of each piece, which hold the array's number of elements.
             unsafe {
@@ -171,6 +202,45 @@ impl Batch {
             }
         }
         Ok(())
+    }
+}
+
+/// The runs of one call on a batch.
+struct Runs<'a> {
+    batch: &'a Batch,
+    call: &'a Call,
+    /// Its plan has no addresses.
+    work: Work<'a>,
+}
+
+impl<'a> Runs<'a> {
+    /// The work of an all-reduce in place, of so many `bytes` at `address`.
+    fn in_place(&self, address: *mut u8, bytes: usize) -> Work<'a> {
+        let plan = Plan { src: address, dst: address, block: bytes, ..self.work.plan };
+        Work { plan, ..self.work }
+    }
+
+    /// Packs the `arrays`, reduces them and unpacks them.
+    ///
+    /// # Safety
+    /// The arrays, and room for them all at `packed`, are at `site`, and can be read and written until the call's work is over.
+    unsafe fn reduce_packed(
+        &self,
+        engine: &mut Engine,
+        site: &Site,
+        arrays: impl Iterator<Item = &'a Array> + Clone,
+        packed: *mut u8,
+    ) -> Outcome<()> {
+        let mut bytes = 0;
+        for array in arrays.clone() {
+            site.keep_for_graph(array.address);
+            bytes += self.batch.bytes_of(array);
+        }
+        // SAFETY: the caller has promised that the arrays can be read, and the room written.
+        let copied = unsafe { self.batch.copy::<true>(site, arrays.clone(), packed) };
+        engine.run(self.call, copied.map(|()| self.in_place(packed, bytes)))?;
+        // SAFETY: the caller has promised that the arrays can be written, and the run has left their results there.
+        Ok(unsafe { self.batch.copy::<false>(site, arrays, packed) }?)
     }
 }
 

@@ -312,6 +312,7 @@ fn hear_lengths(
     let ours = SenderSummary::of(&tables.outgoing, KeyRange::of(&arrays));
     let routes_lengths = source.is_sparse && !engine.host().is_on(Route::Shm);
     tables.incoming.clear();
+    tables.incoming.reserve(plan.size);
     let all = if engine.takes_notes(plan) {
         hear_in_notes(engine, call, work, tables, ours)?
     } else if routes_lengths {

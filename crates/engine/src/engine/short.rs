@@ -64,7 +64,7 @@ impl Engine {
     /// `plan` is the valid plan of `call`. If that is published, the engine makes no other call until it is over.
     #[inline]
     pub(super) unsafe fn publish(&mut self, call: &Call, plan: &Plan) -> Option<Published> {
-        if !self.is_working() || scans_in_place(plan) {
+        if !self.is_working() || (scans_in_place(plan) && !self.host.can_scan_in_place(plan)) {
             return None;
         }
         let reproducible = self.member.settings.reproducible;

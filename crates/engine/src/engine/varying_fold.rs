@@ -4,7 +4,7 @@
 //! rank's source, in scratch memory, and the rank folds those in rank order. Every route then gives the same bits.
 //!
 //! Processes that share a GPU would each need a turn on it for that fold. So once a device route that the host drives has been
-//! set up, it gets the whole call, and folds the varying blocks in the same order.
+//! set up, it gets the whole call, and folds the varying blocks in the same order. So does `shm`, which saves a copy.
 
 use allcomm_device::kernel::{Fold, Kernel, Sources};
 use allcomm_reduce::{AddressList, Stores, fold};
@@ -17,6 +17,7 @@ use crate::model::call::Call;
 use crate::model::describe::Work;
 use crate::model::outcome::Outcome;
 use crate::model::parts::Tables;
+use crate::model::route::Route;
 
 /// Windows and operands start at multiples of this many bytes, so that no element and no cache line is split.
 const ALIGNMENT: usize = 64;
@@ -28,10 +29,7 @@ pub(super) fn run(
     work: Work,
     tables: &mut Tables,
 ) -> Outcome<()> {
-    // No varying call is enqueued, so all ranks wait for this one.
-    if work.device.is_some()
-        && engine.devices().is_some_and(|(_, devices)| devices.drives_blocking_calls())
-    {
+    if route_folds_varying_blocks(engine, &work) {
         return engine.run(call, Ok(Work { plan: tables.cut_into(work.plan), ..work }));
     }
     let Plan { pattern, size, block, dst, .. } = work.plan;
@@ -71,6 +69,14 @@ pub(super) fn run(
     })?;
     engine.count_as(bytes);
     Ok(())
+}
+
+fn route_folds_varying_blocks(engine: &mut Engine, work: &Work) -> bool {
+    match work.device {
+        None => engine.host().is_on(Route::Shm),
+        // No varying call is enqueued, so all ranks wait for this one.
+        Some(_) => engine.devices().is_some_and(|(_, devices)| devices.drives_blocking_calls()),
+    }
 }
 
 /// How many bytes of each part one all-to-all moves, which is the same on all ranks.

@@ -80,6 +80,7 @@ impl Cutter {
             return Ok(());
         };
         parts.expect_one_for_each(self.ranks, name)?;
+        spans.reserve(self.ranks);
         let mut end = 0;
         for (rank, &count) in parts.counts.iter().enumerate() {
             // An empty part's offset may be anything.

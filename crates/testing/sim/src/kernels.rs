@@ -1,9 +1,10 @@
 //! What the kernels do, on the CPU.
 
+use std::borrow::Cow;
 use std::time::Instant;
 
 use allcomm_device::kernel::{
-    Accumulation, Faces, Fields, Fold, Guard, Kernel, MAX_LISTED, Meeting, Pieces, Sources,
+    Accumulation, Faces, Fields, Fold, Guard, Kernel, MAX_LISTED, Meeting, Pieces, Results, Sources,
 };
 use allcomm_reduce::{Stores, fold};
 use allcomm_types::Reduction;
@@ -25,6 +26,7 @@ pub enum Launched {
         ranks: usize,
         sources: Vec<*const u8>,
         destinations: Vec<*mut u8>,
+        results: Results,
         bytes: usize,
     },
     Pieces(Pieces),
@@ -48,7 +50,8 @@ impl Launched {
         match kernel {
             Kernel::Fold(fold) => {
                 assert!(fold.destinations.len() <= MAX_LISTED);
-                let source = |address| locate(address, fold.bytes).cast_const();
+                let blocks = if fold.results == Results::Blocks { fold.result_count() } else { 1 };
+                let source = |address| locate(address, blocks * fold.bytes).cast_const();
                 let sources = match fold.sources {
                     Sources::Listed(listed) => listed.iter().copied().map(source).collect(),
                     Sources::Strided { first, stride, count } => {
@@ -57,8 +60,8 @@ impl Launched {
                 };
                 let destinations =
                     fold.destinations.iter().map(|&dst| locate(dst, fold.bytes)).collect();
-                let Fold { guard, reduction, ranks, bytes, .. } = *fold;
-                Self::Fold { guard, reduction, ranks, sources, destinations, bytes }
+                let Fold { guard, reduction, ranks, results, bytes, .. } = *fold;
+                Self::Fold { guard, reduction, ranks, sources, destinations, results, bytes }
             }
             Kernel::Pieces(all) => {
                 for piece in &all.pieces {
@@ -90,12 +93,16 @@ impl Launched {
         unsafe {
             match self {
                 Self::Meeting { meeting, began } => return meeting::run(meeting, began),
-                Self::Fold { guard, reduction, ranks, sources, destinations, bytes }
+                Self::Fold { guard, reduction, ranks, sources, destinations, results, bytes }
                     if meeting::admits(*guard) =>
                 {
                     let mut result = vec![0u8; *bytes];
-                    fold(*reduction, *ranks, sources, result.as_mut_ptr(), *bytes, Stores::Cached);
-                    for &dst in destinations.iter() {
+                    for (index, &dst) in destinations.iter().enumerate() {
+                        if index == 0 || *results != Results::Same {
+                            let operands = operands_of(sources, *results, index, *bytes);
+                            let into = result.as_mut_ptr();
+                            fold(*reduction, *ranks, &operands, into, *bytes, Stores::Cached);
+                        }
                         result.as_ptr().copy_to(dst, *bytes);
                     }
                 }
@@ -183,6 +190,22 @@ unsafe fn accumulate(all: &Accumulation) {
                     fold(reduction, operands.len(), &operands, in_field, size, Stores::Cached);
                 }
             }
+        }
+    }
+}
+
+/// The blocks of so many `bytes` whose fold is the result for the destination at `index`.
+fn operands_of(
+    sources: &[*const u8],
+    results: Results,
+    index: usize,
+    bytes: usize,
+) -> Cow<'_, [*const u8]> {
+    match results {
+        Results::Same => sources.into(),
+        Results::Prefixes => sources[..=index].into(),
+        Results::Blocks => {
+            sources.iter().map(|source| source.wrapping_add(index * bytes)).collect()
         }
     }
 }

@@ -229,6 +229,7 @@ impl Host {
             match &mut self.backend {
                 HostBackend::Shm(node) if node.takes_one_step(plan) => {
                     node.publish_call(&header, plan);
+                    node.prefetch_step();
                 }
                 HostBackend::Shm(_) => return None,
                 HostBackend::Flat(flat) => {

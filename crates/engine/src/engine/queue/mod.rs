@@ -10,8 +10,8 @@
 //! |---|---|
 //! | is on device arrays, or is long and the rank has a core to spare | at its start |
 //! | has lost its request | then |
-//! | is not short, or has gone wrong | when the queue is advanced |
-//! | is short, and is [overdue](OVERDUE_TICKS) | when the queue is advanced |
+//! | is not short, or has gone wrong | when a wait advances the queue, or the watchdog does for the second time |
+//! | is short, and is [overdue](OVERDUE_TICKS) | likewise |
 
 mod running;
 mod state;
@@ -253,7 +253,10 @@ impl StartedCalls for Queue {
         let comm = member.comm();
         let could_worker_move = advancer == Advancer::Wait || works_unattended(&member);
         let is_running = state.is_running;
-        if needs_thread && !is_running && could_worker_move {
+        // The watchdog may have come between a start and its wait, where a worker would only be in the way.
+        let is_left_alone = advancer == Advancer::Wait
+            || state.last_seen_by_watchdog.replace(finished) == Some(finished);
+        if needs_thread && !is_running && could_worker_move && is_left_alone {
             let end = state.finished + 1;
             // If there is no thread to be had, a wait for the call runs it, and a test fails it.
             self.summon_worker(&member, &mut state, end);

@@ -130,7 +130,7 @@ impl Queue {
     fn work(&self) {
         let mut state = lock(&self.state);
         while !state.is_closed {
-            if state.has_work_for_worker() && !state.is_empty() {
+            if state.has_work_for_worker() {
                 state = self.run_next(state);
             } else {
                 state = self.worker_has_news.wait(state).unwrap_or_else(PoisonError::into_inner);

@@ -20,6 +20,8 @@ pub(super) struct State {
     pub is_running: bool,
     /// The watchdog's tick in which that turn began.
     pub turn_began: u32,
+    /// The number of the call whose turn it was when the watchdog last looked.
+    pub last_seen_by_watchdog: Option<u64>,
     /// The calls that have failed, until their requests collect the errors.
     pub failures: Vec<FailedCall>,
     pub abandoned: VecDeque<Abandoned>,

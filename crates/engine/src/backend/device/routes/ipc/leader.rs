@@ -19,26 +19,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allcomm_device::driver::{Direction, IpcHandle};
-use allcomm_device::kernel::{CopyPiece, Fold, Kernel, Pieces, Sources};
 use allcomm_device::{Device, Mapping, Slab, SlabRef, Stream};
 use allcomm_fallback::HostCollectives;
 use allcomm_shm::AddressSpace;
 use allcomm_types::plan::{Plan, Span};
 use allcomm_types::trace::{Phase, Timer};
-use allcomm_types::{ElementType, ErrorKind, Op, Reduction, Result};
+use allcomm_types::{ErrorKind, Result};
 use bytemuck::Zeroable;
 
 use super::descriptors::{
     BufferPlace, BufferRole, Descriptor, Descriptors, NO_SLAB, SCRATCH, WIDE_SCRATCH,
 };
+use super::kernels::WindowKernels;
 use crate::backend::device::routes::host_rounds::HostRounds;
-use crate::backend::device::shared::copies::copy_pieces;
 use crate::backend::device::shared::slabs::Closing;
 use crate::backend::pairwise;
 use crate::backend::segments::share_among_threads;
 use crate::model::config::DeviceRoute;
 use crate::model::outcome::Outcome;
-use crate::model::route::IPC_RANKS;
 use crate::progress::team::Team;
 use crate::progress::waits::waiter::Awaited;
 use crate::sys::exit::abort;
@@ -56,10 +54,6 @@ const WINDOW_UNIT: usize = 64;
 
 /// Up to this many bytes, going through the host is quicker than through the scratch.
 const QUICKER_STAGED: usize = 1 << 20;
-
-/// In a window of up to this many bytes, launches cost more than the copies do. With 4 ranks on an H200, a short call
-/// takes 14 us with one launch, 25 us with 4, and 78 us with 16.
-const SHORT_WINDOW: usize = 256 << 10;
 
 /// How long a rank whose barrier has failed waits to hear that the leader's has too.
 const LEADER_FOLLOWS: Duration = Duration::from_secs(5);
@@ -373,113 +367,12 @@ impl LeaderCalls {
             Some(None) => return rounds.waiter.until(Awaited::Unknown, || Ok(false)),
             visit => visit,
         };
+        let Self { stream, descriptors, buffer_starts, .. } = self;
+        let kernels = WindowKernels { stream, descriptors, buffer_starts, plan, window };
         // SAFETY: the caller keeps every rank's buffers to the leader, and the stream is drained below.
-        let enqueued = unsafe {
-            if is_quicker_in_pieces(plan, window) {
-                self.launch_pieces(plan, window)
-            } else {
-                self.launch_folds(plan, window)
-            }
-        };
+        let enqueued = unsafe { kernels.launch() };
         enqueued.and(self.stream.synchronize())
     }
-
-    /// The leader's address of a `window` of block `index` in one of the buffers of `rank`.
-    fn address(
-        &self,
-        plan: &Plan,
-        rank: usize,
-        role: BufferRole,
-        index: usize,
-        window: Span,
-    ) -> *mut u8 {
-        let offset = if self.descriptors.of(rank).place(role).is_copied() {
-            index * window.len
-        } else {
-            self.descriptors.block(plan, rank, role, index).clip(window).at
-        };
-        (self.buffer_starts[rank][role as usize] as *mut u8).wrapping_add(offset)
-    }
-
-    /// Enqueues a copy from each sender to each receiver, many to a kernel. The plan doesn't fold.
-    ///
-    /// # Safety
-    /// Every rank's plan is valid and matches this one, the mappings are up to date, and no other rank touches its buffers or
-    /// its scratch until the kernels are over.
-    unsafe fn launch_pieces(&self, plan: &Plan, window: Span) -> Result<()> {
-        let piece = |from: usize, to: usize| {
-            let outgoing = plan.outgoing_index(to);
-            let incoming = plan.incoming_index(from);
-            let block = self.descriptors.block(plan, from, BufferRole::Source, outgoing);
-            CopyPiece {
-                src: self.address(plan, from, BufferRole::Source, outgoing, window),
-                dst: self.address(plan, to, BufferRole::Destination, incoming, window),
-                bytes: block.clip(window).len,
-            }
-        };
-        let pieces =
-            plan.senders().flat_map(|from| plan.receivers().map(move |to| piece(from, to)));
-        // SAFETY: each piece lies in the buffers or the scratch of its ranks, which the caller keeps to the leader.
-        unsafe { copy_pieces(self.stream.device(), pieces, self.stream.raw()) }
-    }
-
-    /// Enqueues a kernel for each different result: it reads the blocks that make that result, and writes
-    /// it for every rank that is to get it.
-    ///
-    /// # Safety
-    /// Every rank's plan is valid and matches this one, the mappings are up to date, and no other rank touches its buffers or
-    /// its scratch until the kernels are over.
-    unsafe fn launch_folds(&self, plan: &Plan, window: Span) -> Result<()> {
-        let mut sources = [std::ptr::null(); IPC_RANKS];
-        let mut destinations = [std::ptr::null_mut(); IPC_RANKS];
-        let all_get_the_same = !plan.pattern.personal && plan.pattern.scan.is_none();
-        let results = if all_get_the_same { 1 } else { plan.size };
-        for incoming in 0..plan.incoming_blocks() {
-            let sender = plan.senders().start + incoming;
-            for to in plan.receivers().take(results) {
-                let outgoing = plan.outgoing_index(to);
-                let block = self.descriptors.block(plan, sender, BufferRole::Source, outgoing);
-                let bytes = block.clip(window).len;
-                if bytes == 0 {
-                    continue;
-                }
-                let senders = if plan.pattern.fold.is_some() {
-                    0..plan.operands(to)
-                } else {
-                    sender..sender + 1
-                };
-                let sources = &mut sources[..senders.len()];
-                for (source, rank) in sources.iter_mut().zip(senders) {
-                    *source = self.address(plan, rank, BufferRole::Source, outgoing, window);
-                }
-                let receivers = if all_get_the_same { plan.receivers() } else { to..to + 1 };
-                let destinations = &mut destinations[..receivers.len()];
-                for (destination, rank) in destinations.iter_mut().zip(receivers) {
-                    *destination =
-                        self.address(plan, rank, BufferRole::Destination, incoming, window);
-                }
-                let reduction = match plan.pattern.fold {
-                    Some(reduction) => reduction,
-                    None => copy_as_fold(sources[0], destinations, bytes)?,
-                };
-                let fold = Fold::new(reduction, Sources::Listed(sources), destinations, bytes);
-                // SAFETY: each address lies in a buffer or the scratch of a rank, which the caller keeps to the leader.
-                unsafe {
-                    self.stream.device().driver().launch(Kernel::Fold(&fold), self.stream.raw())
-                }?;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Whether the `window` is short, and takes fewer launches as pieces than as a kernel for each different result.
-fn is_quicker_in_pieces(plan: &Plan, window: Span) -> bool {
-    let pieces = plan.senders().len() * plan.receivers().len();
-    let results = if plan.pattern.personal { pieces } else { plan.senders().len() };
-    plan.pattern.fold.is_none()
-        && window.len <= SHORT_WINDOW
-        && pieces.div_ceil(Pieces::MAX) < results
 }
 
 /// Maps the scratch slab of every rank but the leader, from all ranks' `handles`.
@@ -492,16 +385,4 @@ fn map_scratch_slabs(
         mappings.insert(RanksSlab { rank, slab: SCRATCH }, Mapping::open(device, handle)?);
     }
     Ok(mappings)
-}
-
-/// A fold of one source is a copy. This is the one with the widest elements that the addresses and the length allow.
-fn copy_as_fold(src: *const u8, destinations: &[*mut u8], bytes: usize) -> Result<Reduction> {
-    let bits = destinations.iter().fold(src.addr() | bytes, |bits, dst| bits | dst.addr());
-    let element = match bits.trailing_zeros() {
-        0 => ElementType::U8,
-        1 => ElementType::U16,
-        2 => ElementType::U32,
-        _ => ElementType::U64,
-    };
-    Reduction::new(element, Op::BitOr)
 }

@@ -7,6 +7,7 @@
 //! - An enqueued call can't wait for rank 0's host, so it takes the `peer` route's algorithms.
 
 mod descriptors;
+mod kernels;
 mod leader;
 
 use std::sync::Arc;
