@@ -6,7 +6,7 @@
 
 use allcomm_types::plan::{Plan, Ranks, Span};
 
-use crate::copy::{Stores, copy};
+use crate::copy::{Stores, copy, copy_over_read_lines};
 use crate::fold::fold;
 
 /// Room for the addresses of a fold's sources, kept between calls so that none allocates.
@@ -39,7 +39,7 @@ pub unsafe fn pack(plan: &Plan, window: Span, payload: *mut u8) {
         let piece = plan.outgoing(to).clip(window);
         let place = payload.wrapping_add(plan.outgoing_index(to) * window.len);
         // SAFETY: the piece lies in an outgoing span, and is no longer than the window.
-        unsafe { copy(plan.src_at(piece), place, piece.len, Stores::Cached) };
+        unsafe { copy_over_read_lines(plan.src_at(piece), place, piece.len) };
     }
 }
 

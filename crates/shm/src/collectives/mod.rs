@@ -34,6 +34,10 @@ use relay::is_pairwise;
 /// Fastboxes beat direct reads until a block is this many times what one holds, when the blocks leave the cache.
 const FASTBOX_ROUNDS: usize = 16;
 
+/// They do so only until a block is this many times the shortest that is read directly. On 8 Xeon cores, direct reads of
+/// 128 KiB take 5% less time.
+const FASTBOX_RANGE: usize = 4;
+
 /// A scatter's root packs for all the others while they wait, so direct reads pay from blocks this many times shorter than
 /// an all-to-all's.
 const SCATTER_HEAD_START: usize = 4;
@@ -166,7 +170,8 @@ impl Node {
             return false;
         }
         if is_pairwise(plan) {
-            let fastboxes_win = block < FASTBOX_ROUNDS * self.tuning.share(size);
+            let fastboxes_win = block < FASTBOX_ROUNDS * self.tuning.share(size)
+                && block < FASTBOX_RANGE * direct_from;
             return pattern.personal && block >= direct_from && !fastboxes_win;
         }
         if pattern.personal {

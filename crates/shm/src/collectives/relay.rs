@@ -3,7 +3,7 @@
 
 use allcomm_reduce::{Stores, copy, deliver, pack, prefetch_to_write};
 use allcomm_types::Result;
-use allcomm_types::plan::{Plan, Span};
+use allcomm_types::plan::{Plan, Ranks, Span};
 use allcomm_types::units::CACHE_LINE;
 
 use crate::node::{Header, Node, Verdict, Wait};
@@ -136,6 +136,11 @@ impl Node {
     pub(super) fn prefetch_for_next_call(&self, plan: &Plan) {
         let len = plan.outgoing_blocks() * plan.block;
         if len > MAX_PREFETCHED {
+            // A root that only sends is done while the others still read, and so has time for a round's worth.
+            if plan.pattern.from == Ranks::Only(plan.rank) {
+                let first_round = len.min(MIN_ROUND);
+                prefetch_to_write(self.outbox(first_round), first_round);
+            }
             return;
         }
         if is_pairwise(plan) {

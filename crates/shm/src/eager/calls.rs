@@ -24,6 +24,9 @@ use crate::node::{Header, Node, Wait};
 /// How many calls ahead a rank asks for the cache line of a sender's record.
 const SENDER_PREFETCH_DISTANCE: u64 = 3;
 
+/// After a payload of up to this many bytes, a rank asks for the cache lines that a like one would take next.
+const MAX_PREFETCHED: usize = 2 << 10;
+
 /// Whether the count of a call, which is the middle word of its header, is the same on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CountRule {
@@ -172,6 +175,10 @@ impl Node {
             }
         }
         self.eager.cursor.occupy(place);
+        if len <= MAX_PREFETCHED {
+            let next = FIRST_SEGMENT + self.eager.cursor.next_place(len).offset;
+            prefetch_to_write(self.areas().address(self.rank(), next), len);
+        }
         Ok(Some(offset))
     }
 
