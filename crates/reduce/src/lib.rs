@@ -8,16 +8,16 @@ pub mod exact;
 mod fold;
 mod halves;
 mod isa;
-mod listed;
 mod locate;
 mod rules;
 mod scan;
+mod scattered;
 
 pub use blocks::{AddressList, deliver, pack};
 pub use copy::{Stores, copy, repeat};
 pub use fold::{fold, fold_and_echo};
 pub use halves::{narrow, widen};
 pub use isa::{Isa, prefetch, prefetch_to_write};
-pub use listed::fold_listed;
 pub use locate::locate_extremes;
 pub use scan::scan;
+pub use scattered::{Listed, Strided, fold_listed, fold_strided};

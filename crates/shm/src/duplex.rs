@@ -10,7 +10,7 @@
 use std::slice;
 use std::sync::atomic::Ordering::{self, Acquire, Release};
 
-use allcomm_reduce::prefetch_to_write;
+use allcomm_reduce::{prefetch, prefetch_to_write};
 use allcomm_types::units::CACHE_LINE;
 
 use crate::ring_pool::ends::{RingReader, RingWriter};
@@ -52,12 +52,23 @@ impl RoundCounts {
         mailboxes: &impl RoundWords,
         take: impl FnOnce(usize) -> T,
     ) -> Option<T> {
-        let mailbox = 1 - (self.read % 2) as usize;
-        if mailboxes.load_round(mailbox, Acquire) != self.read + 1 {
+        if !self.has_come(mailboxes) {
             return None;
         }
+        let mailbox = self.next_to_read();
         self.read += 1;
         Some(take(mailbox))
+    }
+
+    /// The mailbox in which the other end's next round comes.
+    #[inline]
+    fn next_to_read(&self) -> usize {
+        1 - (self.read % 2) as usize
+    }
+
+    #[inline]
+    fn has_come(&self, mailboxes: &impl RoundWords) -> bool {
+        mailboxes.load_round(self.next_to_read(), Acquire) == self.read + 1
     }
 }
 
@@ -91,6 +102,27 @@ impl Duplex {
     /// The other end of both rings is one `Duplex` too, or this same one.
     pub unsafe fn new(writer: RingWriter, reader: RingReader) -> Self {
         Self { writer, reader, rounds: RoundCounts::default() }
+    }
+
+    #[inline]
+    fn mailboxes(&self) -> [Mailbox<'_>; 2] {
+        [self.writer.mailbox(), self.reader.mailbox()]
+    }
+
+    /// Starts to fetch the line that shows whether the next round has come.
+    #[inline]
+    pub fn fetch_round(&self) {
+        prefetch(self.mailboxes()[self.rounds.next_to_read()].data);
+    }
+
+    /// If the next round has come, starts to fetch its first record of `len` bytes, in whose lines this end writes next.
+    #[inline]
+    pub fn fetch_first_record(&self, len: usize) {
+        let mailboxes = self.mailboxes();
+        if self.rounds.has_come(&mailboxes) {
+            let data = mailboxes[self.rounds.next_to_read()].data;
+            prefetch_to_write(data.wrapping_sub(STAMP), STAMP + len);
+        }
     }
 
     /// Has `fill` write a record of `len` bytes: to the mailbox if it `is_first` in its round, and else to the ring. Returns

@@ -5,12 +5,18 @@
 
 use std::iter::zip;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use allcomm_reduce::{Stores, fold, fold_listed};
+use allcomm_reduce::{Listed, fold_listed};
 use allcomm_types::{Order, Reduction};
 
+use super::block_fold::fold_block;
+use super::index_list::{IndexList, Stretch};
 use crate::model::walk::{self, Dimension};
+
+/// Listed cells of more bytes than this are unlikely to be in a core's own cache, so each is fetched [`AHEAD`] cells early.
+const CACHED: usize = 512 << 10;
+const AHEAD: usize = 128;
 
 /// A stretch of a list.
 #[derive(Debug)]
@@ -23,9 +29,36 @@ struct Run {
 #[derive(Debug)]
 enum Spacing {
     /// They lie along the `axes`, slowest first, and the first cell is `offset` bytes into the field. None comes twice.
-    Block { offset: usize, axes: Box<[Dimension]> },
-    /// Their indices are in `indices`, from `first` on. A rank's edges share one list, so that none is copied.
-    Listed { indices: Arc<Vec<usize>>, first: usize },
+    Block {
+        offset: usize,
+        axes: Box<[Dimension]>,
+    },
+    Listed(ListedRun),
+}
+
+/// Cells whose indices are `base` plus the lower halves in a `part` of a `list`. A rank's edges share one list, so that none
+/// is copied.
+#[derive(Debug)]
+struct ListedRun {
+    list: Arc<IndexList>,
+    part: Range<usize>,
+    base: usize,
+}
+
+impl ListedRun {
+    #[inline]
+    fn low_halves(&self) -> &[u32] {
+        &self.list.low[self.part.clone()]
+    }
+
+    /// The cells at some `positions` of the run, counted from its base.
+    #[inline]
+    fn at(&self, positions: Range<usize>, cell_size: usize) -> Listed<'_> {
+        let all = self.low_halves();
+        let is_cached = all.len() * cell_size <= CACHED;
+        let upcoming = if is_cached { None } else { all.get(positions.start + AHEAD..) };
+        Listed { indices: &all[positions], upcoming: upcoming.unwrap_or_default() }
+    }
 }
 
 /// A list of cells of a field. A cell may come more than once.
@@ -35,11 +68,13 @@ pub(crate) struct Cells {
     cell_size: usize,
     runs: Vec<Run>,
     len: usize,
+    /// Whether the indices of its one listed run never fall, once an accumulation has asked.
+    does_ascend: OnceLock<bool>,
 }
 
 impl Cells {
     pub fn none(cell_size: usize) -> Self {
-        Self { cell_size, runs: Vec::new(), len: 0 }
+        Self { cell_size, runs: Vec::new(), len: 0, does_ascend: OnceLock::new() }
     }
 
     /// The cells whose indices are in `range`.
@@ -98,16 +133,22 @@ impl Cells {
         }
     }
 
-    /// The cells at one `part` of the `indices`, in that order.
-    pub fn listed(cell_size: usize, indices: &Arc<Vec<usize>>, part: Range<usize>) -> Self {
-        let listed = &indices[part.clone()];
-        if let [first, .., last] = *listed
-            && listed.iter().copied().eq(first..last + 1)
-        {
-            return Self::consecutive(cell_size, first..last + 1);
-        }
+    /// The cells at one `part` of a `list`, in that order.
+    pub fn listed(cell_size: usize, list: &Arc<IndexList>, mut part: Range<usize>) -> Self {
         let mut cells = Self::none(cell_size);
-        cells.add_run(Spacing::Listed { indices: indices.clone(), first: part.start }, part.len());
+        while !part.is_empty() {
+            let Stretch { len, base } = list.stretch_at(part.start, part.len());
+            let run = ListedRun { list: list.clone(), part: part.start..part.start + len, base };
+            part.start += len;
+            if let [first, .., last] = *run.low_halves()
+                && run.low_halves().iter().copied().eq(first..=last)
+            {
+                let range = base + first as usize..base + last as usize + 1;
+                cells.add_block(&[range.end], Order::C, &[range]);
+            } else {
+                cells.add_run(Spacing::Listed(run), len);
+            }
+        }
         cells
     }
 
@@ -123,13 +164,22 @@ impl Cells {
         self.len
     }
 
+    /// The cells' indices, if they are listed in one run, and never fall.
+    #[inline]
+    pub fn ascending(&self) -> Option<&[u32]> {
+        let [Run { pattern: Spacing::Listed(run), .. }] = &self.runs[..] else { return None };
+        let does_ascend =
+            self.does_ascend.get_or_init(|| run.base == 0 && run.low_halves().is_sorted());
+        does_ascend.then(|| run.low_halves())
+    }
+
     /// Appends the index of each cell. It allocates nothing if `list` has room for them.
     pub fn list(&self, list: &mut Vec<usize>) {
         for run in &self.runs {
             match &run.pattern {
                 Spacing::Block { offset, axes } => self.list_block(*offset, axes, list),
-                Spacing::Listed { indices, first } => {
-                    list.extend(&indices[*first..][..run.positions.len()]);
+                Spacing::Listed(run) => {
+                    list.extend(run.low_halves().iter().map(|&low| run.base + low as usize));
                 }
             }
         }
@@ -165,43 +215,34 @@ impl Cells {
         unsafe { self.copy::<false>(fields, positions, packed.cast_mut()) }
     }
 
-    /// Reduces the packed `values` into these cells of a `field`, in the order of the list.
+    /// Reduces the packed `values` into the cells at some `positions`, in the order of the list.
     ///
     /// # Safety
-    /// The field has these cells, can be written, and has the type of the `reduction`. There is a value for each cell, and
-    /// `scratch` has room for as many. The three don't overlap.
-    pub unsafe fn accumulate(
+    /// Each of the `fields` has these cells, can be read and written, and has the type of the `reduction`. A value for each
+    /// position can be read at `values`, which lie elsewhere.
+    pub unsafe fn fold(
         &self,
-        field: *mut u8,
-        values: *const u8,
+        fields: &[*mut u8],
+        positions: Range<usize>,
+        mut values: *const u8,
         reduction: Reduction,
-        scratch: *mut u8,
     ) {
         let size = self.cell_size;
-        for Run { positions, pattern } in &self.runs {
-            let values = values.wrapping_add(positions.start * size);
-            let bytes = positions.len() * size;
-            // SAFETY: both callers below pass a place for the run's cells, and our caller has a value for each.
-            let fold_into = |totals: *mut u8| unsafe {
-                fold(reduction, 2, &[totals.cast_const(), values], totals, bytes, Stores::Cached);
-            };
+        self.for_each_part(fields, positions, |field, pattern, in_run| {
+            let bytes = in_run.len() * size;
             match pattern {
-                Spacing::Listed { indices, first } => {
-                    let indices = &indices[*first..][..positions.len()];
-                    // SAFETY: the caller lends a field that has the listed cells, and a value for each.
-                    unsafe { fold_listed(reduction, size, indices, values, field) };
-                }
-                Spacing::Block { offset, axes } if is_contiguous(axes, size) => {
-                    fold_into(field.wrapping_add(*offset));
-                }
-                // SAFETY: the caller lends a field that has the block, and scratch memory with room for it.
-                Spacing::Block { .. } => unsafe {
-                    self.pack(&[field], positions.clone(), scratch);
-                    fold_into(scratch);
-                    self.unpack(&[field], positions.clone(), scratch);
+                // SAFETY: the caller's field has the run's cells, and there is a value for each position left.
+                Spacing::Block { offset, axes } => unsafe {
+                    fold_block(reduction, size, axes, in_run, field.add(*offset), values);
+                },
+                // SAFETY: the caller's field has the listed cells, and there is a value for each position left.
+                Spacing::Listed(run) => unsafe {
+                    let base = field.add(run.base * size);
+                    fold_listed(reduction, size, run.at(in_run, size), values, base);
                 },
             }
-        }
+            values = values.wrapping_add(bytes);
+        });
     }
 
     /// Copies the cells at some `positions` to `packed` if it `PACKS`, and otherwise from there.
@@ -214,6 +255,31 @@ impl Cells {
         fields: &[*mut u8],
         positions: Range<usize>,
         mut packed: *mut u8,
+    ) {
+        let size = self.cell_size;
+        self.for_each_part(fields, positions, |field, pattern, in_run| {
+            packed = match pattern {
+                // SAFETY: the caller's field has the run's cells, and `packed` has a cell for each position left.
+                Spacing::Block { offset, axes } => unsafe {
+                    walk::strided::<PACKS>(size, axes, in_run, field.add(*offset), packed)
+                },
+                // SAFETY: the caller's field has the listed cells, and `packed` has a cell for each position left.
+                Spacing::Listed(run) => unsafe {
+                    let base = field.add(run.base * size);
+                    walk::listed::<PACKS>(size, run.at(in_run, size), base, packed)
+                },
+            };
+        });
+    }
+
+    /// Cuts some `positions` into parts that each lie in one run of one of the `fields`. For each part in turn, `visit` gets
+    /// the field, the run's pattern, and the part's positions within the run.
+    #[inline(always)]
+    fn for_each_part(
+        &self,
+        fields: &[*mut u8],
+        positions: Range<usize>,
+        mut visit: impl FnMut(*mut u8, &Spacing, Range<usize>),
     ) {
         if positions.is_empty() {
             return;
@@ -233,18 +299,7 @@ impl Cells {
                     break;
                 }
                 let in_run = start.saturating_sub(run_start)..end.min(run_end) - run_start;
-                let size = self.cell_size;
-                packed = match &run.pattern {
-                    // SAFETY: the caller's field has the run's cells, and `packed` has a cell for each position left.
-                    Spacing::Block { offset, axes } => unsafe {
-                        walk::strided::<PACKS>(size, axes, in_run, field.add(*offset), packed)
-                    },
-                    Spacing::Listed { indices, first } => {
-                        let indices = &indices[*first..][in_run];
-                        // SAFETY: the caller's field has the listed cells, and `packed` has a cell for each position left.
-                        unsafe { walk::listed::<PACKS>(size, indices, field, packed) }
-                    }
-                };
+                visit(field, &run.pattern, in_run);
             }
         }
     }
@@ -259,11 +314,12 @@ impl Cells {
     }
 }
 
-/// Whether the cells along a block's `axes` follow each other with no gap.
-fn is_contiguous(axes: &[Dimension], cell_size: usize) -> bool {
-    match axes {
-        [] => true,
-        [only] => only.stride == cell_size as isize,
-        _ => false,
-    }
+#[test]
+fn indices_past_32_bits_are_kept() {
+    let far = 1 << 32;
+    let indices = [5, far + 5, far + 6, far + 7, 3 * far + 9, 3 * far + 1, far - 1, 0];
+    let list = Arc::new(IndexList::of(&indices).unwrap());
+    let mut listed = Vec::new();
+    Cells::listed(8, &list, 1..indices.len()).list(&mut listed);
+    assert_eq!(listed, indices[1..]);
 }

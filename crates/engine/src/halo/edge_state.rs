@@ -3,9 +3,10 @@
 //! Cells are packed straight into a lane's duplex, and unpacked straight from it, while the caller's fields are at hand.
 //! Otherwise they go through the edge's buffers, and so does everything in a lane that has no duplex.
 
+use allcomm_shm::duplex::Duplex;
 use allcomm_types::{Error, ErrorKind, Result};
 
-use super::fields::EdgeCells;
+use super::fields::{Destination, EdgeCells};
 use super::header::ExchangeHeader;
 use super::lane::Lane;
 use super::payload::Payload;
@@ -22,7 +23,7 @@ pub(super) struct EdgeState {
     pub outgoing: Payload,
     pub incoming: Payload,
     /// The number of incoming cells that have reached the fields. The rest of those that have come are in the buffer.
-    delivered: usize,
+    pub delivered: usize,
     /// Whether the neighbour's latest header has [offered copies](ExchangeHeader::offers_copies).
     pub has_offer: bool,
 }
@@ -123,17 +124,19 @@ impl EdgeState {
 
     /// Receives one more record if it can, or tests one piece. Returns whether the payload has moved on.
     ///
-    /// With `cells`, all that has come so far is written to them. It fails if the neighbour's header is not this `header`.
+    /// With a `destination`, all that has come so far is delivered, up to its limit. It fails if the neighbour's header is not
+    /// this `header`.
     ///
     /// # Safety
-    /// The exchange has begun, and the `cells` are those of the incoming payload and can be written.
+    /// The exchange has begun, and the `destination` has the incoming payload's cells, which can be read and written, and
+    /// have the type of any reduction.
     #[inline]
     pub unsafe fn receive(
         &mut self,
         lane: &mut Lane,
         comm: &Comm,
         header: ExchangeHeader,
-        cells: Option<EdgeCells>,
+        destination: Option<Destination>,
     ) -> Result<bool> {
         let peer = lane.peer;
         let mut check = |theirs: ExchangeHeader| {
@@ -153,12 +156,14 @@ impl EdgeState {
                 incoming.moved = incoming.len;
             }
         }
-        if let Some(cells) = cells
-            && self.delivered < incoming.moved
-        {
-            // SAFETY: the caller lends the cells, and the values that have come and not been delivered are in the buffer.
-            unsafe { cells.unpack(self.delivered..incoming.moved, incoming.cell(self.delivered)) };
-            self.delivered = incoming.moved;
+        if let Some(destination) = destination {
+            let due = self.delivered..incoming.moved.min(destination.limit);
+            if !due.is_empty() {
+                self.delivered = due.end;
+                let buffered = incoming.cell(due.start);
+                // SAFETY: the caller lends the cells, and the values that have come and not been delivered are in the buffer.
+                unsafe { destination.deliver(due, buffered) };
+            }
         }
 
         let Some(duplex) = &mut lane.duplex else { return Ok(has_piece) };
@@ -166,14 +171,19 @@ impl EdgeState {
             return Ok(false);
         }
         let record = incoming.next_record();
+        let destination = match destination {
+            Some(destination) if record.end <= destination.limit => Some(destination),
+            Some(destination) if destination.leaves_early_records => return Ok(false),
+            _ => None,
+        };
         let bytes = record.len() * incoming.cell_size;
         let buffered = incoming.cell(record.start);
         let take = |contents: &[u8]| -> Result<()> {
             check(bytemuck::pod_read_unaligned(&contents[..HEADER_BYTES]))?;
             let src = contents[HEADER_BYTES..][..bytes].as_ptr();
-            match cells {
+            match destination {
                 // SAFETY: the caller lends the cells, and the slice has a value for each.
-                Some(cells) => unsafe { cells.unpack(record.clone(), src) },
+                Some(destination) => unsafe { destination.deliver(record.clone(), src) },
                 // SAFETY: `begin` has required room in the buffer for the whole payload, and the slice has that many bytes.
                 None => unsafe { src.copy_to_nonoverlapping(buffered, bytes) },
             }
@@ -184,7 +194,7 @@ impl EdgeState {
             return Ok(false);
         };
         taken?;
-        if cells.is_some() {
+        if destination.is_some() {
             self.delivered = record.end;
         }
         incoming.note_record(&record);
@@ -192,6 +202,19 @@ impl EdgeState {
             lane.sequence_to_read = self.sequence.wrapping_add(1);
         }
         Ok(true)
+    }
+
+    /// The duplex in whose mailbox this edge is to read next, if it is.
+    #[inline]
+    pub fn awaited_mailbox<'a>(&self, lane: &'a Lane) -> Option<&'a Duplex> {
+        let is_next = lane.sequence_to_read == self.sequence && self.incoming.moved == 0;
+        lane.duplex.as_ref().filter(|_| is_next)
+    }
+
+    /// The bytes of the next record that it will receive.
+    #[inline]
+    pub fn next_record_bytes(&self) -> usize {
+        HEADER_BYTES + self.incoming.next_record().len() * self.incoming.cell_size
     }
 
     #[inline]

@@ -77,7 +77,8 @@ impl Exchanges {
     pub fn greet(&self, header: ExchangeHeader) -> Result<()> {
         self.await_deferred();
         let no_fields = HostFields::Whole(&[]);
-        let at_hand = FieldsAtHand { to_read: Some(no_fields), to_write: Some(no_fields) };
+        let at_hand =
+            FieldsAtHand { to_read: Some(no_fields), to_write: Some(no_fields), reduction: None };
         // SAFETY: a greeting carries no field, so none is what fits it.
         let link = unsafe { self.begin(header.as_greeting(), no_fields, Caller::Stays) }?;
         // SAFETY: the greeting has begun, and is attended with the same empty list of fields.
@@ -104,13 +105,20 @@ impl Exchanges {
         Ok(())
     }
 
-    /// Waits for the exchange that was last [started](Self::start), and writes its result.
+    /// Waits for the exchange that was last [started](Self::start), with that `header`, and writes its result.
     ///
     /// # Safety
     /// The `fields` fit that exchange, and can be read and written. Any `reduction` is that of its header and the halo's type.
-    pub unsafe fn finish(&self, fields: HostFields, reduction: Option<Reduction>) -> Result<()> {
+    pub unsafe fn finish(
+        &self,
+        header: ExchangeHeader,
+        fields: HostFields,
+        reduction: Option<Reduction>,
+    ) -> Result<()> {
+        let mut link = self.member.link();
+        Neighbourhood::of(&mut link).fetch_arrivals(self.halo_index);
         // SAFETY: `start` has begun the exchange as one whose caller leaves, and the caller lends fields that fit it.
-        unsafe { self.complete(self.member.link(), fields, reduction, Caller::Leaves) }
+        unsafe { self.complete(link, header, fields, reduction, Caller::Leaves) }
     }
 
     /// Takes the next place in the communicator's order of exchanges, for one that another thread will make.
@@ -144,7 +152,7 @@ impl Exchanges {
         // SAFETY: the caller lends readable fields that fit.
         let link = unsafe { self.begin(header, fields, Caller::Stays) }?;
         // SAFETY: the exchange has just begun with these fields, which the caller also lets us write.
-        unsafe { self.complete(link, fields, reduction, Caller::Stays) }
+        unsafe { self.complete(link, header, fields, reduction, Caller::Stays) }
     }
 
     /// Locks the link, and begins an exchange.
@@ -178,34 +186,28 @@ impl Exchanges {
     /// Waits for the exchange that has begun, writes its result, and unlocks the link.
     ///
     /// # Safety
-    /// The exchange began with that `caller`. The `fields` fit it, and can be read and written. The `reduction` is that of
+    /// The exchange began with that `header` and `caller`. The `fields` fit it, and can be read and written. The `reduction` is that of
     /// its header and the halo's type.
     #[inline]
     unsafe fn complete(
         &self,
         mut link: LinkGuard,
+        header: ExchangeHeader,
         fields: HostFields,
         reduction: Option<Reduction>,
         caller: Caller,
     ) -> Result<()> {
         let start = self.member.settings.stats.then(Instant::now);
         link.expect_open()?;
-        // Packed cells go on to a GPU, which reduces them itself.
-        let reduces_here = reduction.is_some() && matches!(fields, HostFields::Whole(_));
         let at_hand = FieldsAtHand {
             to_read: if caller == Caller::Stays { Some(fields) } else { None },
-            to_write: if reduces_here { None } else { Some(fields) },
+            to_write: Some(fields),
+            // Packed cells go on to a GPU, which reduces them itself.
+            reduction: reduction.filter(|_| matches!(fields, HostFields::Whole(_))),
         };
-        // SAFETY: the caller has begun the exchange, and lends fields that fit. One that stays has them to read.
-        let mut link = unsafe { self.wait(link, verb(reduction.is_some()), at_hand) }?;
-        if let Some(reduction) = reduction
-            && let HostFields::Whole(addresses) = fields
-        {
-            // SAFETY: the wait has left all cells in the buffers, and the caller vouches for the fields and the reduction.
-            unsafe {
-                Neighbourhood::of(&mut link).accumulate(self.halo_index, addresses, reduction);
-            };
-        }
+        // SAFETY: the caller has begun the exchange, lends fields that fit, and vouches for the reduction. One that stays has
+        // them to read.
+        let mut link = unsafe { self.wait(link, verb(header.accumulates()), at_hand) }?;
         if let Some(start) = start {
             link.messages.traffic.received.add_time(start.elapsed());
         }
@@ -216,8 +218,7 @@ impl Exchanges {
     /// Attends the exchange until it is over, under the deadlines of a collective. Errors begin with the `verb`.
     ///
     /// # Safety
-    /// The exchange has begun. `fields.to_read` can be read and `fields.to_write` written, where given, and both fit
-    /// the exchange. If it began with [`Caller::Stays`], `fields.to_read` is `Some`.
+    /// The exchange has begun. The `fields` are valid for it. If it began with [`Caller::Stays`], `fields.to_read` is `Some`.
     #[inline]
     unsafe fn wait<'a>(
         &'a self,

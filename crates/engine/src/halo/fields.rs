@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use allcomm_types::Reduction;
+
 use super::cells::Cells;
 use super::edge::{CellKind, Edge};
 
@@ -33,16 +35,21 @@ impl<'a> HostFields<'a> {
 }
 
 /// The fields that one step of an exchange may use. In the place of each that is missing, it uses the edges' buffers.
+///
+/// They are *valid* for an exchange if those that are given fit it, `to_read` can be read, `to_write` can be read and written,
+/// and any `reduction` is that of its header and the halo's type.
 #[derive(Clone, Copy)]
 pub(super) struct FieldsAtHand<'a> {
     /// The fields that cells are sent from.
     pub to_read: Option<HostFields<'a>>,
     /// The fields that cells are received into.
     pub to_write: Option<HostFields<'a>>,
+    /// How the values that come are folded into whole fields. With none, they replace the cells.
+    pub reduction: Option<Reduction>,
 }
 
 impl FieldsAtHand<'_> {
-    pub const NONE: Self = Self { to_read: None, to_write: None };
+    pub const NONE: Self = Self { to_read: None, to_write: None, reduction: None };
 }
 
 /// The cells of one payload, where they lie in the caller's fields.
@@ -77,7 +84,7 @@ impl EdgeCells<'_> {
     /// # Safety
     /// The fields have those cells and can be written, and as many can be read at `packed`, which lies elsewhere.
     #[inline]
-    pub unsafe fn unpack(self, positions: Range<usize>, packed: *const u8) {
+    unsafe fn unpack(self, positions: Range<usize>, packed: *const u8) {
         match self {
             // SAFETY: the caller lends writable fields that have the cells, and their new values.
             Self::Scattered { cells, fields } => unsafe { cells.unpack(fields, positions, packed) },
@@ -86,6 +93,38 @@ impl EdgeCells<'_> {
                 // SAFETY: the caller lends the cells at `dst`, and new values for them that don't overlap.
                 unsafe { packed.copy_to_nonoverlapping(dst, positions.len() * size) };
             }
+        }
+    }
+}
+
+/// What becomes of the values that an edge receives during one pass.
+#[derive(Clone, Copy)]
+pub(super) struct Destination<'a> {
+    pub cells: EdgeCells<'a>,
+    /// How the values are folded into scattered cells. With none, they replace the cells.
+    pub reduction: Option<Reduction>,
+    /// The position in the payload before which values may be delivered yet.
+    pub limit: usize,
+    /// Whether a record that passes the limit is left in its lane. If not, it is copied to the edge's buffer.
+    pub leaves_early_records: bool,
+}
+
+impl Destination<'_> {
+    /// Writes the values at `packed` to some `positions` of the payload, or folds them in.
+    ///
+    /// # Safety
+    /// The fields have those cells, can be read and written, and have the type of any reduction. As many values can be read at
+    /// `packed`, which lies elsewhere.
+    #[inline]
+    pub unsafe fn deliver(self, positions: Range<usize>, packed: *const u8) {
+        if let Some(reduction) = self.reduction
+            && let EdgeCells::Scattered { cells, fields } = self.cells
+        {
+            // SAFETY: the caller lends fields of the reduction's type that have the cells, and a value for each.
+            unsafe { cells.fold(fields, positions, packed, reduction) };
+        } else {
+            // SAFETY: the caller lends writable fields that have the cells, and their new values.
+            unsafe { self.cells.unpack(positions, packed) };
         }
     }
 }

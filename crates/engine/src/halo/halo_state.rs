@@ -4,11 +4,12 @@ use std::iter::zip;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allcomm_types::{Reduction, Result};
+use allcomm_types::Result;
 
 use super::edge::Edge;
 use super::edge_state::EdgeState;
-use super::fields::{FieldsAtHand, HostFields};
+use super::fields::{Destination, FieldsAtHand, HostFields};
+use super::frontier::Frontier;
 use super::header::ExchangeHeader;
 use super::lane::Lane;
 use crate::model::stats::Traffic;
@@ -130,9 +131,12 @@ impl HaloState {
     ///
     /// The edges take turns to move a record each way, which keeps little in shared memory. `activity` counts their moves.
     ///
+    /// A record that may not be folded yet stays in its lane while anything else moves, which mostly saves its copy to the
+    /// buffer. It stays no longer, or its sender would wait for a rank that is not its neighbour.
+    ///
     /// # Safety
-    /// An exchange has begun, and may be over. `fields.to_read` can be read and `fields.to_write` written, where given,
-    /// and both fit the exchange. If it began with [`Caller::Stays`], `fields.to_read` is `Some`.
+    /// An exchange has begun, and may be over. The `fields` are valid for it. If it began with [`Caller::Stays`],
+    /// `fields.to_read` is `Some`.
     #[inline]
     pub unsafe fn step(
         &mut self,
@@ -142,20 +146,31 @@ impl HaloState {
         activity: &mut u64,
     ) -> Result<bool> {
         let header = self.header;
+        let reduction = fields.reduction;
+        let mut leaves_early_records = reduction.is_some();
         loop {
             let activity_before = *activity;
+            let mut frontier = Frontier::NONE;
             let mut is_over = true;
             let mut abandoned = None;
             for (edge, state) in zip(&*self.edges, &mut self.states) {
                 let lane = &mut lanes[state.lane];
                 if lane.duplex.is_some() || comm.allows_this_thread() {
                     let src = fields.to_read.map(|fields| fields.cells(edge, header.sent()));
-                    let dst = fields.to_write.map(|fields| fields.cells(edge, header.received()));
+                    let dst = fields.to_write.map(|fields| Destination {
+                        cells: fields.cells(edge, header.received()),
+                        reduction,
+                        limit: frontier.limit(&edge.cells.owned),
+                        leaves_early_records,
+                    });
                     // SAFETY: the caller lends fields to read, or else it was to leave, and `begin` has packed the rest.
                     let has_sent = unsafe { state.send(lane, header, src) }?;
                     // SAFETY: these are the edge's incoming cells, in fields that the caller lets us write.
                     let has_received = unsafe { state.receive(lane, comm, header, dst) }?;
                     *activity += u64::from(has_sent | has_received);
+                }
+                if reduction.is_some() && state.delivered < state.incoming.len {
+                    frontier = frontier.min(Frontier::of(&edge.cells.owned, state.delivered));
                 }
                 if !state.is_over() {
                     is_over = false;
@@ -167,28 +182,29 @@ impl HaloState {
             if is_over {
                 return Ok(true);
             }
-            // A neighbour's departure is an error only once all that it had sent has been read.
-            if *activity == activity_before {
+            if *activity != activity_before {
+                leaves_early_records = reduction.is_some();
+            } else if leaves_early_records && frontier != Frontier::NONE {
+                leaves_early_records = false;
+            } else {
+                // A neighbour's departure is an error only once all that it had sent has been read.
                 return abandoned.map_or(Ok(false), Err);
             }
         }
     }
 
-    /// Reduces the cells that an accumulation has brought into the owned cells of the `fields`, in the order of the edges.
-    ///
-    /// # Safety
-    /// The accumulation is over and had no fields to write, so its cells are all in the buffers. The `fields` fit it, can be
-    /// written, and have the type of the `reduction`.
-    pub unsafe fn accumulate(&mut self, fields: &[*mut u8], reduction: Reduction) {
-        for (edge, state) in zip(&*self.edges, &mut self.states) {
-            let cells = &edge.cells.owned;
-            // The outgoing buffer is idle by now, and has room for either kind of cell.
-            let scratch = state.outgoing.cell(0);
-            for (number, &field) in fields.iter().enumerate() {
-                let ghosts = state.incoming.cell(number * cells.len());
-                // SAFETY: the caller lends the field, which has these cells and the reduction's type, and has had a ghost for
-                // each cell brought into the incoming buffer.
-                unsafe { cells.accumulate(field, ghosts, reduction, scratch) };
+    /// Starts to fetch the first records that have come. A [`step`](Self::step) would wait for two transfers between cores
+    /// at each edge in turn, and this way those of all edges overlap.
+    #[inline]
+    pub fn fetch_arrivals(&self, lanes: &[Lane]) {
+        for state in &self.states {
+            if let Some(duplex) = state.awaited_mailbox(&lanes[state.lane]) {
+                duplex.fetch_round();
+            }
+        }
+        for state in &self.states {
+            if let Some(duplex) = state.awaited_mailbox(&lanes[state.lane]) {
+                duplex.fetch_first_record(state.next_record_bytes());
             }
         }
     }

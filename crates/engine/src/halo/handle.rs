@@ -263,7 +263,7 @@ impl Halo {
                 };
             }
             // SAFETY: the checks have shown that the fields fit the started exchange, and the caller lets us write them.
-            unsafe { halo.exchanges.finish(halo.fields.on_host(), reduction) }?;
+            unsafe { halo.exchanges.finish(header, halo.fields.on_host(), reduction) }?;
             // SAFETY: the exchange is over, and the caller still lends the fields.
             unsafe { halo.fields.write_back() };
             Ok(())

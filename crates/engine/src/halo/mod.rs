@@ -49,8 +49,8 @@
 //! 5. Once every edge has sent and received its whole payload, the call returns. It has waited for no rank but its neighbours.
 //!
 //! Each edge also has a buffer for each direction. Between nodes all cells pass through those, so that the transport never
-//! holds the program's memory. An accumulation keeps the cells that come in the buffers until all are there, and then
-//! reduces them in rank order, so its bits don't depend on who was first.
+//! holds the program's memory. An accumulation reduces each cell's values in rank order, so its bits don't depend on who was
+//! first. It does that straight from shared memory, and keeps in the buffers only the values that come too early (`frontier`).
 //!
 //! # Starting now and finishing later
 //!
@@ -77,7 +77,13 @@
 //! Fields on a GPU have the same edges, and kernels pack them (`gpu`). `gather` collects a whole field on one rank, or
 //! scatters it. The modules below are listed from the lowest.
 
+mod index_list;
+
+mod block_fold;
+
 mod cells;
+
+mod frontier;
 
 mod edge;
 

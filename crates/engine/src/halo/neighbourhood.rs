@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use allcomm_shm::duplex::Duplex;
-use allcomm_types::{Error, Reduction, Result};
+use allcomm_types::{Error, Result};
 use rustc_hash::FxHashMap;
 
 use super::edge::Edge;
@@ -143,8 +143,7 @@ impl Neighbourhood {
     /// be attended again.
     ///
     /// # Safety
-    /// The exchange has begun. `fields.to_read` can be read and `fields.to_write` written, where given, and both fit
-    /// the exchange. If it began with [`Caller::Stays`], `fields.to_read` is `Some`.
+    /// The exchange has begun. The `fields` are valid for it. If it began with [`Caller::Stays`], `fields.to_read` is `Some`.
     #[inline]
     pub unsafe fn attend(
         &mut self,
@@ -164,19 +163,10 @@ impl Neighbourhood {
         Ok(is_over)
     }
 
-    /// Reduces the cells that the accumulation at `halo_index` has brought into the owned cells of the `fields`.
-    ///
-    /// # Safety
-    /// The accumulation is over and had no fields to write. The `fields` fit it, can be written, and have the type of the
-    /// `reduction`.
-    pub unsafe fn accumulate(
-        &mut self,
-        halo_index: usize,
-        fields: &[*mut u8],
-        reduction: Reduction,
-    ) {
-        // SAFETY: the caller has completed the accumulation into the buffers, and lends the fields.
-        unsafe { occupant(&mut self.halos[halo_index]).accumulate(fields, reduction) }
+    /// Starts to fetch the cells that have come for the started exchange at `halo_index`.
+    #[inline]
+    pub fn fetch_arrivals(&mut self, halo_index: usize) {
+        occupant(&mut self.halos[halo_index]).fetch_arrivals(&self.lanes);
     }
 
     /// The neighbours that have offered copies in the last greeting of the halo at `halo_index`.

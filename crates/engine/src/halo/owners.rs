@@ -1,16 +1,18 @@
 //! Finding the edges of a mesh, in which a rank knows its ghosts only by their ids.
 //!
 //! Ids count the owned cells of all ranks, in rank order. The ranks gather those counts, from which each works out who owns
-//! its ghosts. It then sends each owner the ids that it needs, in one sparse all-to-all. Cells travel in the order of the
-//! asker's ghosts, so nothing is sorted, and an id may repeat.
+//! its ghosts. It then sends each owner the indices of the cells that it needs, in one sparse all-to-all. If some rank owns more
+//! than 2^32 cells, the indices' upper halves follow in a second one. Cells travel in the order of the asker's ghosts, so
+//! nothing is sorted, and an id may repeat.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use allcomm_types::{Error, Result, zeroed_vec};
+use allcomm_types::{Error, Result};
 
 use super::cells::Cells;
 use super::edge::{ByKind, SharedCells};
+use super::index_list::IndexList;
 use crate::engine::calls::Engine;
 use crate::model::outcome::Outcome;
 
@@ -20,6 +22,8 @@ struct Owners {
     firsts: Vec<usize>,
     /// The number of ranks over that of ids, as a fraction of 2^64.
     ranks_per_id: u64,
+    /// The most cells that a rank owns.
+    most_owned: usize,
 }
 
 impl Owners {
@@ -32,7 +36,8 @@ impl Owners {
         }
         firsts.push(total);
         let ranks_per_id = ((owned_counts.len() as u128) << u64::BITS) / total.max(1) as u128;
-        Self { firsts, ranks_per_id: ranks_per_id.try_into().unwrap_or(u64::MAX) }
+        let most_owned = owned_counts.iter().copied().max().unwrap_or(0);
+        Self { firsts, ranks_per_id: ranks_per_id.try_into().unwrap_or(u64::MAX), most_owned }
     }
 
     fn ranks(&self) -> usize {
@@ -74,22 +79,18 @@ impl Owners {
 struct Requests {
     /// The rank of each owner and the number of its ghosts, in the order of the groups.
     groups: Vec<(usize, usize)>,
-    /// It is `None` if the program's own list is grouped, as a sorted one is.
-    regrouped: Option<Regrouped>,
-}
-
-/// Ghosts that have been put in the order of their owners.
-struct Regrouped {
-    ids: Vec<usize>,
-    /// Where each lies in a field.
-    indices: Arc<Vec<usize>>,
+    /// Where each ghost's cell lies in its owner's fields.
+    wanted: IndexList,
+    /// Where each ghost lies in this rank's fields. It is `None` if the program's own list is grouped, as a sorted one is.
+    regrouped: Option<Arc<IndexList>>,
 }
 
 impl Requests {
     /// Groups the ghosts of `rank`, which follow `owned_count` cells in its fields.
     fn new(owners: &Owners, rank: usize, owned_count: usize, ghost_ids: &[usize]) -> Result<Self> {
-        if let Some(groups) = Self::groups_as_listed(owners, ghost_ids) {
-            return Ok(Self { groups, regrouped: None });
+        let mut wanted = IndexList::zeros(ghost_ids.len(), owners.most_owned)?;
+        if let Some(groups) = Self::groups_as_listed(owners, ghost_ids, &mut wanted) {
+            return Ok(Self { groups, wanted, regrouped: None });
         }
         owners.expect_all(rank, ghost_ids)?;
         let mut counts = vec![0; owners.ranks()];
@@ -107,23 +108,27 @@ impl Requests {
             start += count;
         }
 
-        let mut ids = zeroed_vec(ghost_ids.len())?;
-        let mut indices = zeroed_vec(ghost_ids.len())?;
+        let mut regrouped = IndexList::zeros(ghost_ids.len(), owned_count + ghost_ids.len())?;
         for (ghost, &id) in ghost_ids.iter().enumerate() {
             let owner = owners.of(id);
             let place = next_places[owner];
             next_places[owner] = place + 1;
-            ids[place] = id;
-            indices[place] = owned_count + ghost;
+            wanted.set(place, id - owners.firsts[owner]);
+            regrouped.set(place, owned_count + ghost);
         }
-        Ok(Self { groups, regrouped: Some(Regrouped { ids, indices: Arc::new(indices) }) })
+        Ok(Self { groups, wanted, regrouped: Some(Arc::new(regrouped)) })
     }
 
-    /// The groups, if every id has an owner, and each owner's ghosts follow each other.
-    fn groups_as_listed(owners: &Owners, mut ghost_ids: &[usize]) -> Option<Vec<(usize, usize)>> {
+    /// The groups, if every id has an owner, and each owner's ghosts follow each other. It has then filled `wanted`.
+    fn groups_as_listed(
+        owners: &Owners,
+        ghost_ids: &[usize],
+        wanted: &mut IndexList,
+    ) -> Option<Vec<(usize, usize)>> {
         let mut groups = Vec::new();
         let mut has_group = vec![false; owners.ranks()];
-        while let Some(&first) = ghost_ids.first() {
+        let mut start = 0;
+        while let Some(&first) = ghost_ids.get(start) {
             if first >= owners.total() {
                 return None;
             }
@@ -133,9 +138,10 @@ impl Requests {
             }
             has_group[owner] = true;
             let owned = owners.ids_of(owner);
-            let count = ghost_ids.iter().take_while(|id| owned.contains(id)).count();
+            let indices = ghost_ids[start..].iter().map(|id| id.wrapping_sub(owned.start));
+            let count = wanted.set_from(start, indices.take_while(|&index| index < owned.len()));
             groups.push((owner, count));
-            ghost_ids = &ghost_ids[count..];
+            start += count;
         }
         Some(groups)
     }
@@ -154,15 +160,14 @@ pub(super) fn shared_cells(
     engine.set_up_host()?;
     let owners = Owners::new(&engine.gather_from_all(owned_count)?);
     let requests = Requests::new(&owners, rank, owned_count, ghost_ids);
-    let Requests { groups, regrouped } = engine.refuse_if_any_failed(requests)?;
-    let ids = regrouped.as_ref().map_or(ghost_ids, |regrouped| &regrouped.ids);
-    let (mut asked, counts) = engine.send_to_some(ids, &groups)?;
-
-    let first_id = owners.ids_of(rank).start;
-    for id in &mut asked {
-        *id -= first_id;
+    let Requests { groups, wanted, regrouped } = engine.refuse_if_any_failed(requests)?;
+    let (low, counts) = engine.send_to_some(&wanted.low, &groups)?;
+    let mut high = Vec::new();
+    if IndexList::needs_high(owners.most_owned) {
+        (high, _) = engine.send_to_some(&wanted.high, &groups)?;
     }
-    let asked = Arc::new(asked);
+
+    let asked = Arc::new(IndexList { low, high });
     let no_cells = || ByKind { owned: Cells::none(cell_size), ghosts: Cells::none(cell_size) };
     let mut shared = SharedCells::new();
     let mut start = 0;
@@ -176,7 +181,7 @@ pub(super) fn shared_cells(
     for (owner, count) in groups {
         let end = start + count;
         shared.entry(owner).or_insert_with(no_cells).ghosts = match &regrouped {
-            Some(regrouped) => Cells::listed(cell_size, &regrouped.indices, start..end),
+            Some(regrouped) => Cells::listed(cell_size, regrouped, start..end),
             None => Cells::consecutive(cell_size, owned_count + start..owned_count + end),
         };
         start = end;

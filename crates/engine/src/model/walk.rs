@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 
-use allcomm_reduce::{prefetch, prefetch_to_write};
+use allcomm_reduce::{Listed, prefetch, prefetch_to_write};
 use allcomm_types::units::CACHE_LINE;
 
 /// Rows of up to a page that lie more than [`FAR`] bytes apart defeat the CPU's prefetcher, so they are fetched
@@ -89,33 +89,33 @@ pub(crate) unsafe fn strided<const PACKS: bool>(
     unsafe { sized!(size, copy_range(axes, range, first, packed)) }
 }
 
-/// Copies the elements at `indices`. Element 0 is at `first`, and each has `size` bytes.
+/// Copies the listed `elements`. Element 0 is at `first`, and each has `size` bytes.
 ///
 /// # Safety
 /// The copy is [valid](self).
 #[inline]
 pub(crate) unsafe fn listed<const PACKS: bool>(
     size: usize,
-    indices: &[usize],
+    elements: Listed,
     first: *mut u8,
     packed: *mut u8,
 ) -> *mut u8 {
     // SAFETY: it is the copy that the caller has promised is valid.
-    unsafe { sized!(size, copy_listed(indices, first, packed)) }
+    unsafe { sized!(size, copy_listed(elements, first, packed)) }
 }
 
 /// # Safety
 /// The copy is [valid](self).
 unsafe fn copy_listed<const PACKS: bool>(
     size: impl Size,
-    indices: &[usize],
+    elements: Listed,
     first: *mut u8,
     mut packed: *mut u8,
 ) -> *mut u8 {
-    for index in indices {
+    elements.visit(first, size.get(), |element| {
         // SAFETY: in a valid copy each index is that of an element of the array, and the element has its packed place.
-        packed = unsafe { copy_bytes::<PACKS>(first.add(index * size.get()), packed, size.get()) };
-    }
+        packed = unsafe { copy_bytes::<PACKS>(element, packed, size.get()) };
+    });
     packed
 }
 

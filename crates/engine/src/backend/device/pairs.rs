@@ -82,6 +82,11 @@ impl Pairs<'_> {
         self.backlog.rendezvous.arrive(self.team.comm().rank, peers);
     }
 
+    /// Whether all that the communicator has enqueued is known to be over, and right.
+    pub fn is_idle(&self) -> bool {
+        self.backlog.is_confirmed()
+    }
+
     /// Waits for all that the communicator has enqueued. An error ends the communicator.
     pub fn wait(&self) -> Result<()> {
         self.backlog.wait(self.team)

@@ -6,6 +6,7 @@
 //! The host has to wait for those copies, so an enqueued exchange can't go that way, and its neighbour may be making the
 //! blocking form. Each rank therefore says in its greeting whether it *offers* to copy. An edge is copied if both its ends
 //! do, and the others take the outboxes.
+//! A program seldom changes its form, so a rank whose edges were all copied last time begins its downloads before it greets.
 //!
 //! An accumulation folds in the order of the edges. The host does that if all of a rank's edges are copied. Otherwise the
 //! copied values join the others in the packed memory, and the kernel folds them all.
@@ -38,6 +39,8 @@ pub(super) struct Copying {
     owned: OwnedBlock,
     /// The neighbours whose edges the latest exchange copies, in order.
     neighbours: Vec<usize>,
+    /// Whether the downloads of all edges for the present exchange are in its streams already.
+    is_downloading: bool,
     /// For each kind of cell that is sent, the nanoseconds that the copies of all edges take for a field, once that is known.
     time: ByKind<Option<usize>>,
     /// Those copies, unless they would take too long even for one field.
@@ -53,6 +56,7 @@ impl Copying {
             cell_size,
             owned,
             neighbours: Vec::new(),
+            is_downloading: false,
             time: ByKind::default(),
             of_all_edges: ByKind::default(),
             of_some_edges: ByKind::default(),
@@ -70,7 +74,7 @@ impl Copying {
             return Ok(false);
         }
         let arrivals = if header.accumulates() { Arrivals::Folded } else { Arrivals::Ghosts };
-        let plan = CopyPlan::new(&Vec::from_iter(edges), self.cell_size, arrivals, &self.owned);
+        let plan = CopyPlan::new(&Vec::from_iter(edges), self.cell_size, arrivals, &self.owned)?;
         let time = plan.time;
         if time <= MOST_TIME {
             self.of_all_edges[header.sent()] = Some(self.adopt(plan)?);
@@ -86,6 +90,32 @@ impl Copying {
         Ok(CopiedEdges { plan, on_host, memory: None, staged: Vec::new() })
     }
 
+    /// Enqueues the downloads of an exchange that this rank is about to offer to copy, if they will probably be needed. They
+    /// then run during the greeting. If a neighbour doesn't offer, they are wasted, and end before the exchange's later work
+    /// in the same streams.
+    ///
+    /// # Safety
+    /// The `work` is of this halo, and its streams are waited for before its call returns.
+    pub unsafe fn download_early(&mut self, pairs: &Pairs, work: &ExchangeWork) -> Result<()> {
+        let GpuExchange { header, fields, part, .. } = *work.exchange();
+        // The communicator's earlier calls come first, and a neighbour may hold those up until it has been greeted.
+        if self.copies_all_edges()
+            && pairs.is_idle()
+            && let Some(edges) = &self.of_all_edges[header.sent()]
+            && edges.staged.len() >= fields.len()
+        {
+            // SAFETY: the caller's work is of this halo, and there is a staged field for each of its fields. The host uses
+            // those only after a wait for the streams.
+            unsafe { edges.enqueue(pairs, work, Direction::Down, edges.plan.downloads(part)) }?;
+            self.is_downloading = true;
+        }
+        Ok(())
+    }
+
+    fn copies_all_edges(&self) -> bool {
+        self.neighbours.len() == self.halo.edges.len()
+    }
+
     /// Takes note of the greeting that has just ended, in which this rank `has_offered` or not. It may offer only if copies
     /// are [quicker](Self::is_quicker).
     pub fn note_greeting(&mut self, has_offered: bool) {
@@ -93,6 +123,7 @@ impl Copying {
         if has_offered {
             self.halo.list_offering_neighbours(&mut self.neighbours);
         }
+        self.is_downloading &= self.copies_all_edges();
     }
 
     /// The neighbours whose edges the present exchange copies.
@@ -113,14 +144,23 @@ impl Copying {
         if self.neighbours.is_empty() {
             return Ok(());
         }
+        let is_downloading = std::mem::take(&mut self.is_downloading);
         let edges = self.copied_edges(work.exchange().header)?;
-        // SAFETY: the caller's work is of this halo, for whose edges the plan was made.
-        unsafe { edges.run(pairs, work, part) }
+        // SAFETY: the caller's work is of this halo, for whose edges the plan was made. Downloads that were enqueued early
+        // had staged fields, and were for this part, since an exchange whose edges are all copied is run in one piece.
+        unsafe {
+            if is_downloading {
+                pairs.drain(work.exchange().streams)?;
+            } else {
+                edges.download(pairs, work, part)?;
+            }
+            edges.exchange_and_upload(pairs, work, part)
+        }
     }
 
     fn copied_edges(&mut self, header: ExchangeHeader) -> Result<&mut CopiedEdges> {
         let sent = header.sent();
-        if self.neighbours.len() == self.halo.edges.len() {
+        if self.copies_all_edges() {
             return Ok(self.of_all_edges[sent].as_mut().expect("a rank plans before it offers"));
         }
         let is_planned = |copied: &CopiedEdges| {
@@ -133,7 +173,7 @@ impl Copying {
                 let edges = Vec::from_iter(self.halo.edges.iter().filter(is_copied));
                 let arrivals =
                     if header.accumulates() { Arrivals::Packed } else { Arrivals::Ghosts };
-                self.adopt(CopyPlan::new(&edges, self.cell_size, arrivals, &self.owned))?
+                self.adopt(CopyPlan::new(&edges, self.cell_size, arrivals, &self.owned)?)?
             }
         };
         Ok(self.of_some_edges[sent].insert(copied))
@@ -166,29 +206,49 @@ impl CopiedEdges {
         Ok(())
     }
 
+    /// Brings down the cells that a `part` of an exchange begins with.
+    ///
     /// # Safety
     /// The `work` is of the halo that the plan was made for.
-    unsafe fn run(&mut self, pairs: &Pairs, work: &ExchangeWork, part: ExchangePart) -> Result<()> {
-        let GpuExchange { header, fields, reduction, .. } = *work.exchange();
-        self.make_room(pairs, fields.len())?;
-        let staged = HostFields::Whole(&self.staged[..fields.len()]);
-        let reduction = reduction.filter(|_| self.plan.arrivals == Arrivals::Folded);
+    unsafe fn download(
+        &mut self,
+        pairs: &Pairs,
+        work: &ExchangeWork,
+        part: ExchangePart,
+    ) -> Result<()> {
+        self.make_room(pairs, work.exchange().fields.len())?;
         // The communicator's earlier calls come first, whichever streams they are in.
         pairs.wait()?;
+        // SAFETY: the caller's work is of the plan's halo, and there is now a staged field for each of its fields.
+        unsafe { self.copy(pairs, work, Direction::Down, self.plan.downloads(part)) }
+    }
+
+    /// Makes the rest of a `part` of an exchange.
+    ///
+    /// # Safety
+    /// The `work` is of the halo that the plan was made for, and the part's downloads are over.
+    unsafe fn exchange_and_upload(
+        &self,
+        pairs: &Pairs,
+        work: &ExchangeWork,
+        part: ExchangePart,
+    ) -> Result<()> {
+        let GpuExchange { header, fields, reduction, .. } = *work.exchange();
+        let staged = HostFields::Whole(&self.staged[..fields.len()]);
+        let reduction = reduction.filter(|_| self.plan.arrivals == Arrivals::Folded);
         // SAFETY: the work is of the halo that the plan was made for. There is a staged field for each of its fields, which
         // has the cells of the plan's edges, and no copy of it is under way while the host uses it.
         unsafe {
-            self.copy(pairs, work, Direction::Down, self.plan.downloads(part))?;
             match part {
                 ExchangePart::Start => return self.on_host.start(header, staged),
                 ExchangePart::Whole => self.on_host.exchange(header, staged, reduction)?,
-                ExchangePart::Finish => self.on_host.finish(staged, reduction)?,
+                ExchangePart::Finish => self.on_host.finish(header, staged, reduction)?,
             }
             self.copy(pairs, work, Direction::Up, &self.plan.uploads)
         }
     }
 
-    /// Makes some of the plan's `copies` for each field, in the field's own stream. Even after an error no copy is left.
+    /// Makes some of the plan's `copies` for each field. Even after an error no copy is left.
     ///
     /// # Safety
     /// The `work` is of the halo that the plan was made for. There is a staged field for each of its fields, which nothing
@@ -203,35 +263,48 @@ impl CopiedEdges {
         if copies.is_empty() {
             return Ok(());
         }
+        // SAFETY: the caller vouches for the work and the staged fields, and the streams are drained next.
+        let enqueued = unsafe { self.enqueue(pairs, work, direction, copies) };
+        // SAFETY: the work was promised live streams.
+        enqueued.and(unsafe { pairs.drain(work.exchange().streams) })
+    }
+
+    /// Enqueues some of the plan's `copies` for each field, in the field's own stream.
+    ///
+    /// # Safety
+    /// The `work` is of the halo that the plan was made for. There is a staged field for each of its fields, which nothing
+    /// else uses until the work's streams have been waited for.
+    unsafe fn enqueue(
+        &self,
+        pairs: &Pairs,
+        work: &ExchangeWork,
+        direction: Direction,
+        copies: &[RowCopy],
+    ) -> Result<()> {
         let GpuExchange { fields, streams, .. } = *work.exchange();
         let driver = pairs.device().driver();
         let is_to_packed = direction == Direction::Up && self.plan.arrivals == Arrivals::Packed;
-        let enqueue_all = || {
-            for (number, (&field, &stream)) in zip(fields, streams).enumerate() {
-                for copy in copies {
-                    let (on_device, rows) = if is_to_packed {
-                        place_in_packed(work, copy, number)
-                    } else {
-                        (field.wrapping_add(copy.field_offset), copy.rows)
-                    };
-                    let on_host = self.staged[number].wrapping_add(copy.staged_offset);
-                    let (src, dst) = if direction == Direction::Down {
-                        (on_device, on_host)
-                    } else {
-                        (on_host, on_device)
-                    };
-                    // SAFETY: the rows lie in the staged field, and in the field or the packed memory. The work keeps those
-                    // until its streams have been drained.
-                    unsafe {
-                        driver.copy_strided(direction, src, dst, rows, self.plan.staging, stream)
-                    }?;
-                }
+        for (number, (&field, &stream)) in zip(fields, streams).enumerate() {
+            for copy in copies {
+                let (on_device, rows) = if is_to_packed {
+                    place_in_packed(work, copy, number)
+                } else {
+                    (field.wrapping_add(copy.field_offset), copy.rows)
+                };
+                let on_host = self.staged[number].wrapping_add(copy.staged_offset);
+                let (src, dst) = if direction == Direction::Down {
+                    (on_device, on_host)
+                } else {
+                    (on_host, on_device)
+                };
+                // SAFETY: the rows lie in the staged field, and in the field or the packed memory. The work keeps those
+                // until its streams have been waited for.
+                unsafe {
+                    driver.copy_strided(direction, src, dst, rows, self.plan.staging, stream)
+                }?;
             }
-            Ok(())
-        };
-        let enqueued = enqueue_all();
-        // SAFETY: the work was promised live streams.
-        enqueued.and(unsafe { pairs.drain(streams) })
+        }
+        Ok(())
     }
 }
 

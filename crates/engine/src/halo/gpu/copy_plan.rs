@@ -15,11 +15,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use allcomm_device::driver::{Rows, RowsOnHost};
+use allcomm_types::Result;
 
 use super::owned_block::OwnedBlock;
 use super::work::ExchangePart;
 use crate::halo::cells::Cells;
 use crate::halo::edge::{ByKind, CellKind, Edge, SharedCells};
+use crate::halo::index_list::IndexList;
 
 // These estimates only have to tell a few copies from very many.
 const NANOS_FOR_A_COPY: usize = 4000;
@@ -97,7 +99,12 @@ impl CopyPlan {
     }
 
     /// Plans the copies of the `edges`, whose cells have a size that is not zero.
-    pub fn new(edges: &[&Edge], cell_size: usize, arrivals: Arrivals, owned: &OwnedBlock) -> Self {
+    pub fn new(
+        edges: &[&Edge],
+        cell_size: usize,
+        arrivals: Arrivals,
+        owned: &OwnedBlock,
+    ) -> Result<Self> {
         let mut indices = ByKind::<Vec<usize>>::default();
         for edge in edges {
             edge.cells.ghosts.list(&mut indices.ghosts);
@@ -108,8 +115,8 @@ impl CopyPlan {
             }
         }
         let planner = Planner { edges, cell_size, arrivals, indices };
-        let packed = planner.packed();
-        planner.image(owned).filter(|image| image.time < packed.time).unwrap_or(packed)
+        let packed = planner.packed()?;
+        Ok(planner.image(owned)?.filter(|image| image.time < packed.time).unwrap_or(packed))
     }
 
     /// The downloads that a `part` of an exchange begins with.
@@ -132,7 +139,7 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    fn packed(&self) -> CopyPlan {
+    fn packed(&self) -> Result<CopyPlan> {
         let Self { cell_size, arrivals, ref indices, .. } = *self;
         let [sent, received] = arrivals.kinds();
         let mut downloads = downloads_of(&stretches(&indices[sent], cell_size));
@@ -155,7 +162,7 @@ impl Planner<'_> {
         if arrivals == Arrivals::Folded {
             downloads.extend(&uploads);
         }
-        CopyPlan {
+        Ok(CopyPlan {
             arrivals,
             staging: RowsOnHost::Packed,
             time: time_of(&downloads) + time_of(&uploads) + self.time_on_host(),
@@ -164,18 +171,19 @@ impl Planner<'_> {
             downloads,
             uploads,
             staged_bytes,
-            edges: self.staged_edges(staged),
-        }
+            edges: self.staged_edges(&staged)?,
+        })
     }
 
     /// The plan with an image of all from the first of the cells to the last, if that is not too large.
-    fn image(&self, owned: &OwnedBlock) -> Option<CopyPlan> {
+    fn image(&self, owned: &OwnedBlock) -> Result<Option<CopyPlan>> {
         let Self { cell_size, arrivals, ref indices, .. } = *self;
         let all = indices.owned.iter().chain(&indices.ghosts);
-        let cells = *all.clone().min()?..*all.max()? + 1;
+        let Some((&first, &last)) = all.clone().min().zip(all.max()) else { return Ok(None) };
+        let cells = first..last + 1;
         let staged_bytes = cells.len() * cell_size;
         if arrivals == Arrivals::Packed || staged_bytes > LARGEST_IMAGE {
-            return None;
+            return Ok(None);
         }
         let [_, received] = arrivals.kinds();
         let in_image = |kind| Vec::from_iter(indices[kind].iter().map(|index| index - cells.start));
@@ -198,7 +206,7 @@ impl Planner<'_> {
         }
         // A whole exchange downloads once and a started one twice, so this is their mean.
         let time = time_of(&downloads) * 3 / 2 + time_of(&uploads) + self.time_on_host();
-        Some(CopyPlan {
+        Ok(Some(CopyPlan {
             arrivals,
             staging: RowsOnHost::Alike,
             downloads,
@@ -206,9 +214,9 @@ impl Planner<'_> {
             at_finish: 0..1,
             uploads,
             staged_bytes,
-            edges: self.staged_edges(staged),
+            edges: self.staged_edges(&staged)?,
             time,
-        })
+        }))
     }
 
     fn time_on_host(&self) -> usize {
@@ -216,8 +224,11 @@ impl Planner<'_> {
     }
 
     /// The edges, with their cells at the `staged` indices.
-    fn staged_edges(&self, staged: ByKind<Vec<usize>>) -> Arc<[Edge]> {
-        let staged = ByKind { owned: Arc::new(staged.owned), ghosts: Arc::new(staged.ghosts) };
+    fn staged_edges(&self, staged: &ByKind<Vec<usize>>) -> Result<Arc<[Edge]>> {
+        let staged = ByKind {
+            owned: Arc::new(IndexList::of(&staged.owned)?),
+            ghosts: Arc::new(IndexList::of(&staged.ghosts)?),
+        };
         let mut next = ByKind { owned: 0, ghosts: 0 };
         let mut shared = SharedCells::new();
         for edge in self.edges {
@@ -228,7 +239,7 @@ impl Planner<'_> {
             });
             shared.insert(edge.peer, ByKind { owned, ghosts });
         }
-        Edge::all(shared).into()
+        Ok(Edge::all(shared).into())
     }
 }
 
@@ -382,7 +393,7 @@ mod tests {
             (7, 3, Arrivals::Folded, 1, 3),
         ] {
             let (edges, owned) = star(side, axes);
-            let plan = CopyPlan::new(&Vec::from_iter(&edges), CELL_SIZE, arrivals, &owned);
+            let plan = CopyPlan::new(&Vec::from_iter(&edges), CELL_SIZE, arrivals, &owned).unwrap();
             assert_eq!(plan.downloads(ExchangePart::Whole).len(), downloads, "{axes} axes");
             assert_eq!(plan.uploads.len(), uploads, "{axes} axes");
 

@@ -146,6 +146,11 @@ impl DeviceHalo {
         if part != ExchangePart::Finish {
             let could_copy = outboxes.do_ranks_take_turns() && mode == Mode::Blocking;
             let offers = could_copy && self.copying.is_quicker(header)?;
+            if offers {
+                // SAFETY: the work was made from this halo's edges. Only a blocking call offers, and that waits for its
+                // streams on every path, even after an error.
+                unsafe { self.copying.download_early(pairs, work) }?;
+            }
             self.on_host.greet(if offers { header.offering_copies() } else { header })?;
             self.copying.note_greeting(offers);
         }
@@ -217,7 +222,7 @@ impl DeviceHalo {
             match part {
                 ExchangePart::Start => return self.on_host.start(header, cells),
                 ExchangePart::Whole => self.on_host.exchange(header, cells, reduction)?,
-                ExchangePart::Finish => self.on_host.finish(cells, reduction)?,
+                ExchangePart::Finish => self.on_host.finish(header, cells, reduction)?,
             }
         }
         work.enqueue(pairs, Mode::Blocking, |turn| upload(work, turn))?;

@@ -337,6 +337,11 @@ impl Backlog {
         error
     }
 
+    /// Whether a [`wait`](Self::wait) is known to have nothing to wait for.
+    pub fn is_confirmed(&self) -> bool {
+        self.watch.is_confirmed() && !self.watch.has_program_graphs()
+    }
+
     /// Waits for all that has been enqueued. An error ends the communicator.
     pub fn wait(&self, team: Team) -> Result<()> {
         self.wait_as(team, Awaited::Stream, self.watch.issued())
