@@ -16,6 +16,9 @@ use allcomm_types::units::CACHE_LINE;
 use crate::ring_pool::ends::{RingReader, RingWriter};
 use crate::ring_pool::ring_memory::{MAILBOX_DATA, Mailbox, STAMP};
 
+/// So many bytes of a record are fetched ahead of its reading. More would only wait for the core's fill buffers.
+const FETCHED_EARLY: usize = 2048;
+
 /// The first words of the two mailboxes: in shared memory, or in a model checker. An end's own ring has its mailbox 0.
 pub trait RoundWords {
     /// Reads the number of the round in a mailbox.
@@ -115,13 +118,12 @@ impl Duplex {
         prefetch(self.mailboxes()[self.rounds.next_to_read()].data);
     }
 
-    /// If the next round has come, starts to fetch its first record of `len` bytes, in whose lines this end writes next.
+    /// If the next round has come, starts to fetch the beginning of its first record, which has `len` bytes.
     #[inline]
     pub fn fetch_first_record(&self, len: usize) {
         let mailboxes = self.mailboxes();
         if self.rounds.has_come(&mailboxes) {
-            let data = mailboxes[self.rounds.next_to_read()].data;
-            prefetch_to_write(data.wrapping_sub(STAMP), STAMP + len);
+            take_lines(mailboxes[self.rounds.next_to_read()], len.min(FETCHED_EARLY));
         }
     }
 
@@ -151,12 +153,18 @@ impl Duplex {
         assert!(len <= Self::MAX_FIRST);
         let mailboxes = [self.writer.mailbox(), self.reader.mailbox()];
         self.rounds.read(&mailboxes, |mailbox| {
+            take_lines(mailboxes[mailbox], len);
             let data = mailboxes[mailbox].data;
-            // This end writes these lines next. The first has just come, with the round's number.
-            let in_first_line = CACHE_LINE - STAMP;
-            prefetch_to_write(data.wrapping_add(in_first_line), len.saturating_sub(in_first_line));
             // SAFETY: the mailbox holds that many bytes, and the next to write it is this end.
             take(unsafe { slice::from_raw_parts(data, len) })
         })
     }
+}
+
+/// Starts to take the lines of a record of `len` bytes that has come in a `mailbox`, since this end writes them next. The first
+/// has just come, with the round's number.
+#[inline]
+fn take_lines(mailbox: Mailbox, len: usize) {
+    let in_first_line = CACHE_LINE - STAMP;
+    prefetch_to_write(mailbox.data.wrapping_add(in_first_line), len.saturating_sub(in_first_line));
 }

@@ -20,6 +20,7 @@ mod peer_memory;
 pub mod ring;
 mod ring_pool;
 mod segment;
+pub mod shelves;
 mod slots;
 pub mod steps;
 mod tuning;

@@ -88,6 +88,82 @@ fn ghosts_are_accumulated_in_order_of_rank() {
     });
 }
 
+/// Every rank has ghosts of the same cells of rank 0's. The sums are rounded, and so show the order of the fold.
+#[test]
+fn long_lists_of_ghosts_are_accumulated_in_order_of_rank() {
+    let value = |rank: usize, ghost: usize| ((rank * WIDE + ghost) as f64 + 0.1).sqrt();
+    let ascending = |rank: usize| Vec::from_iter((0..WIDE).map(|at| at * at / WIDE / (rank + 1)));
+    let shuffled = |rank: usize| Vec::from_iter((0..WIDE).map(|at| (at * 7919 + rank) % WIDE));
+    on_host_routes(3, |world| {
+        for ids in [[0, 1, 2].map(ascending), [ascending(0), shuffled(1), ascending(2)]] {
+            let mut expected = vec![0.0; WIDE];
+            for (rank, ids) in ids.iter().enumerate() {
+                for (ghost, &id) in ids.iter().enumerate() {
+                    expected[id] += value(rank, ghost);
+                }
+            }
+            let mut halo = Halo::indexed(&world, WIDE, &ids[world.rank()]).unwrap();
+            let mut field = vec![0.0; WIDE];
+            field.extend((0..WIDE).map(|ghost| value(world.rank(), ghost)));
+            for round in 0..4 {
+                let mut fields = [field.clone(), field.clone()];
+                if round == 0 || round % 3 == world.rank() {
+                    halo.accumulate_many(&mut fields, Op::Sum).unwrap();
+                } else {
+                    let started = halo.start_accumulate_many(&fields, Op::Sum).unwrap();
+                    started.finish_many(&mut fields).unwrap();
+                }
+                assert!(world.rank() > 0 || fields.iter().all(|field| field[..WIDE] == expected));
+            }
+        }
+    });
+}
+
+/// Rank 1 has to fold rank 0's values first, but rank 0 doesn't send them until rank 2 has got rid of its own.
+#[test]
+fn an_accumulation_does_not_wait_for_a_neighbours_neighbour() {
+    on_host_routes(3, |world| {
+        let ids = Vec::from_iter(if world.rank() == 1 { 0..0 } else { WIDE..2 * WIDE });
+        let mut halo = Halo::indexed(&world, WIDE, &ids).unwrap();
+        let mut field = vec![world.rank() + 1; WIDE + ids.len()];
+        if world.rank() == 0 {
+            world.receive(&mut [0u8], 2, 0).unwrap();
+        }
+        halo.accumulate(&mut field, Op::Sum).unwrap();
+        if world.rank() == 2 {
+            world.send(&[0u8], 0, 0).unwrap();
+        }
+        assert!(world.rank() != 1 || field == [6; WIDE]);
+    });
+}
+
+/// Rank 0 finishes each exchange only once its neighbour has started the next, which may have more or fewer fields.
+#[test]
+fn mpi_a_long_exchange_is_finished_with_its_own_values_when_the_neighbour_has_gone_on() {
+    on_threads_and_processes(2, |world| {
+        let other = 1 - world.rank();
+        let len = WIDE / 2;
+        let ids = Vec::from_iter(other * len..(other + 1) * len);
+        let mut halo = Halo::indexed(&world, len, &ids).unwrap();
+        for (round, count) in [2, 2, 2, 2, 1, 2, 3, 3, 2, 3].into_iter().enumerate() {
+            let value = |rank: usize, field: usize| (round * 3 + field) * 2 + rank;
+            let field = |number| vec![value(world.rank(), number); 2 * len];
+            let mut fields = Vec::from_iter((0..count).map(field));
+            let started = halo.start_exchange_many(&fields).unwrap();
+            if world.rank() == 0 || round > 0 {
+                world.barrier().unwrap();
+            }
+            started.finish_many(&mut fields).unwrap();
+            for (number, field) in fields.iter().enumerate() {
+                assert!(field[len..].iter().all(|&ghost| ghost == value(other, number)));
+            }
+        }
+        if world.rank() == 1 {
+            world.barrier().unwrap();
+        }
+    });
+}
+
 #[test]
 fn a_bad_plan_is_refused_on_every_rank() {
     on_host_routes(3, |world| {

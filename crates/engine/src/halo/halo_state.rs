@@ -115,9 +115,14 @@ impl HaloState {
                     unsafe { state.send(lane, header, Some(cells)) }?;
                     continue;
                 }
+                // SAFETY: the edge has just begun, and these are its outgoing cells, which the caller lets us read.
+                let is_shelved = unsafe { state.try_shelve(cells) };
                 // What fits in the duplex is spared the copy through the buffer.
                 // SAFETY: these are the edge's outgoing cells, in fields that the caller lets us read.
                 while unsafe { state.send(lane, header, Some(cells)) }? {}
+                if is_shelved {
+                    continue;
+                }
             }
             if !state.outgoing.is_over {
                 // SAFETY: the edge has just begun, and the caller lets us read its outgoing cells.
@@ -193,7 +198,7 @@ impl HaloState {
         }
     }
 
-    /// Starts to fetch the first records that have come. A [`step`](Self::step) would wait for two transfers between cores
+    /// Starts to fetch the short payloads that have come. A [`step`](Self::step) would wait for two transfers between cores
     /// at each edge in turn, and this way those of all edges overlap.
     #[inline]
     pub fn fetch_arrivals(&self, lanes: &[Lane]) {
@@ -204,7 +209,7 @@ impl HaloState {
         }
         for state in &self.states {
             if let Some(duplex) = state.awaited_mailbox(&lanes[state.lane]) {
-                duplex.fetch_first_record(state.next_record_bytes());
+                duplex.fetch_first_record(state.incoming.bytes());
             }
         }
     }

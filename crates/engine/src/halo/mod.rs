@@ -19,7 +19,7 @@
 //! - Inside a node a lane is a `Duplex` in shared memory, which has a mailbox and a ring for each direction. A payload is cut
 //!   into *records*, each of which repeats the header. The first, with up to 32,240 bytes of cells, goes through the mailbox,
 //!   and any others, of up to 32 KiB, through the ring. A rank can put its next payload in the mailbox only once it has read
-//!   the first record of the neighbour's last one.
+//!   the first record of the neighbour's last one. A *long* payload, of 512 KiB or more, has a *preface* for its first record.
 //! - Between nodes a lane is a tag of the transport's. A payload is cut into *pieces* of up to 512 KiB, and only the first has
 //!   the header.
 //!
@@ -58,6 +58,9 @@
 //! fit in shared memory into the buffers, leaves the exchange unattended, and wakes the *watchdog*, which is the process's
 //! background thread. That polls the link, as do the rank's other waits, and each poll calls `Neighbourhood::advance`, which
 //! moves cells between the buffers and the lanes. The watchdog may use a lane over MPI only with `MPI_THREAD_MULTIPLE`.
+//!
+//! Inside a node, a long payload is packed on one of two *shelves* in shared memory instead, and only its preface goes through
+//! the lane. An edge's first long start offers the shelves to the neighbour, and still uses the buffer.
 //!
 //! `Halo::finish` attends the exchange again, and writes what has come. No address of a field is kept between calls, so the
 //! program may write the fields meanwhile, or forget the exchange. The halo's next exchange then waits for the forgotten one.

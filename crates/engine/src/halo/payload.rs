@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use allcomm_shm::duplex::Duplex;
+use allcomm_shm::shelves::Preface;
 use allcomm_types::{Error, HostScratch, Result};
 
 use super::header::ExchangeHeader;
@@ -20,6 +21,10 @@ pub(super) const MAX_CELL: usize = RECORD_BYTES / 2;
 /// The most bytes in a piece. The buffer for a lane with no duplex takes at least this much address space.
 const PIECE_BYTES: usize = 512 << 10;
 
+/// A payload of at least so many bytes is *long*: in a duplex it begins with a preface, and may then lie on a shelf. That is
+/// twice what a ring holds, so the neighbour has seen any offer of shelves by the time that the payload has gone.
+const LONG_BYTES: usize = 512 << 10;
+
 /// The payload that an edge is sending or receiving. Its lengths and positions count the cells of all fields.
 #[derive(Default)]
 pub(super) struct Payload {
@@ -30,6 +35,8 @@ pub(super) struct Payload {
     /// The number of cells that have gone or come.
     pub moved: usize,
     pub is_over: bool,
+    /// Whether a record has gone or come, so that any others go through the ring.
+    pub has_begun: bool,
     /// The pieces that are under way, oldest first.
     transfers: VecDeque<Transfer>,
 }
@@ -56,6 +63,7 @@ impl Payload {
         self.cell_size = cell_size;
         self.moved = 0;
         self.is_over = false;
+        self.has_begun = false;
     }
 
     /// The start of the buffer, where the header lies.
@@ -72,8 +80,20 @@ impl Payload {
 
     /// The bytes of the header and all cells.
     #[inline]
-    fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         ExchangeHeader::SIZE + self.len * self.cell_size
+    }
+
+    /// Whether it is [long](LONG_BYTES).
+    #[inline]
+    pub fn is_long(&self) -> bool {
+        self.len * self.cell_size >= LONG_BYTES
+    }
+
+    /// Whether its next record in a duplex is a preface, which has no cells.
+    #[inline]
+    pub fn is_at_preface(&self) -> bool {
+        !self.has_begun && self.is_long()
     }
 
     /// Whether all of it goes in its first record, through a duplex's mailbox.
@@ -85,8 +105,8 @@ impl Payload {
     /// The positions of the cells in the next record. Both ends cut a payload alike.
     #[inline]
     pub fn next_record(&self) -> Range<usize> {
-        let is_first = self.moved == 0;
-        let room = if is_first { Duplex::MAX_FIRST - ExchangeHeader::SIZE } else { RECORD_BYTES };
+        let room =
+            if self.has_begun { RECORD_BYTES } else { Duplex::MAX_FIRST - ExchangeHeader::SIZE };
         if (self.len - self.moved) * self.cell_size <= room {
             self.moved..self.len
         } else {
@@ -99,6 +119,12 @@ impl Payload {
     pub fn note_record(&mut self, record: &Range<usize>) {
         self.moved = record.end;
         self.is_over = record.end == self.len;
+        self.has_begun = true;
+    }
+
+    /// Notes that its `preface` has gone or come, and with that any cells that are on a shelf.
+    pub fn note_preface(&mut self, preface: Preface) {
+        self.note_record(&(0..if preface.is_shelved() { self.len } else { 0 }));
     }
 
     /// Starts to receive all pieces into the buffer.
