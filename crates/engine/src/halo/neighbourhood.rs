@@ -66,9 +66,13 @@ impl Neighbourhood {
         link.attachment.get_or_make()
     }
 
+    pub fn has_lane(&self, peer: usize) -> bool {
+        self.lane_of.contains_key(&peer)
+    }
+
     /// Makes a lane to `peer` unless there is one, and returns whether it is new.
     pub fn add_lane(&mut self, peer: usize) -> bool {
-        if self.lane_of.contains_key(&peer) {
+        if self.has_lane(peer) {
             return false;
         }
         self.lane_of.insert(peer, self.lanes.len());

@@ -87,10 +87,25 @@ impl Communicator {
         interior: Interior,
         shared: SharedCells,
     ) -> Outcome<Halo> {
-        open_lanes(engine, self.member(), shared.keys().copied())?;
         let id = engine.history.number() as u32;
-        let edges = Edge::all(shared).into();
-        engine.refuse_if_any_failed(Halo::new(self.share(), id, element, layout, interior, edges))
+        let edges: Arc<[Edge]> = Edge::all(shared).into();
+        let neighbours = edges.iter().map(|edge| edge.peer);
+        let make = || Halo::new(self.share(), id, element, layout, interior, edges.clone());
+        let has_lane = |peer| Neighbourhood::of(&mut self.member().link()).has_lane(peer);
+        // Most halos need no new lane on any rank, and then one vote shows both that, and that no rank has failed.
+        let halo = if neighbours.clone().all(has_lane) {
+            let halo = make();
+            if !engine.holds_anywhere(halo.is_err())? {
+                return Ok(halo?);
+            }
+            open_lanes(engine, self.member(), neighbours)?;
+            halo
+        } else {
+            engine.holds_anywhere(true)?;
+            open_lanes(engine, self.member(), neighbours)?;
+            make()
+        };
+        engine.refuse_if_any_failed(halo)
     }
 }
 

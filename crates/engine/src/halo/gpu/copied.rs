@@ -144,6 +144,8 @@ impl Copying {
         if self.neighbours.is_empty() {
             return Ok(());
         }
+        // The communicator's earlier calls come first, whichever streams they are in.
+        pairs.wait()?;
         let is_downloading = std::mem::take(&mut self.is_downloading);
         let edges = self.copied_edges(work.exchange().header)?;
         // SAFETY: the caller's work is of this halo, for whose edges the plan was made. Downloads that were enqueued early
@@ -217,8 +219,6 @@ impl CopiedEdges {
         part: ExchangePart,
     ) -> Result<()> {
         self.make_room(pairs, work.exchange().fields.len())?;
-        // The communicator's earlier calls come first, whichever streams they are in.
-        pairs.wait()?;
         // SAFETY: the caller's work is of the plan's halo, and there is now a staged field for each of its fields.
         unsafe { self.copy(pairs, work, Direction::Down, self.plan.downloads(part)) }
     }
