@@ -10,11 +10,14 @@
 use std::slice;
 use std::sync::atomic::Ordering::{self, Acquire, Release};
 
-use allcomm_reduce::prefetch_to_write;
+use allcomm_reduce::{prefetch, prefetch_to_write};
 use allcomm_types::units::CACHE_LINE;
 
 use crate::ring_pool::ends::{RingReader, RingWriter};
 use crate::ring_pool::ring_memory::{MAILBOX_DATA, Mailbox, STAMP};
+
+/// So many bytes of a record are fetched ahead of its reading. More would only wait for the core's fill buffers.
+const FETCHED_EARLY: usize = 2048;
 
 /// The first words of the two mailboxes: in shared memory, or in a model checker. An end's own ring has its mailbox 0.
 pub trait RoundWords {
@@ -52,12 +55,23 @@ impl RoundCounts {
         mailboxes: &impl RoundWords,
         take: impl FnOnce(usize) -> T,
     ) -> Option<T> {
-        let mailbox = 1 - (self.read % 2) as usize;
-        if mailboxes.load_round(mailbox, Acquire) != self.read + 1 {
+        if !self.has_come(mailboxes) {
             return None;
         }
+        let mailbox = self.next_to_read();
         self.read += 1;
         Some(take(mailbox))
+    }
+
+    /// The mailbox in which the other end's next round comes.
+    #[inline]
+    fn next_to_read(&self) -> usize {
+        1 - (self.read % 2) as usize
+    }
+
+    #[inline]
+    fn has_come(&self, mailboxes: &impl RoundWords) -> bool {
+        mailboxes.load_round(self.next_to_read(), Acquire) == self.read + 1
     }
 }
 
@@ -93,6 +107,26 @@ impl Duplex {
         Self { writer, reader, rounds: RoundCounts::default() }
     }
 
+    #[inline]
+    fn mailboxes(&self) -> [Mailbox<'_>; 2] {
+        [self.writer.mailbox(), self.reader.mailbox()]
+    }
+
+    /// Starts to fetch the line that shows whether the next round has come.
+    #[inline]
+    pub fn fetch_round(&self) {
+        prefetch(self.mailboxes()[self.rounds.next_to_read()].data);
+    }
+
+    /// If the next round has come, starts to fetch the beginning of its first record, which has `len` bytes.
+    #[inline]
+    pub fn fetch_first_record(&self, len: usize) {
+        let mailboxes = self.mailboxes();
+        if self.rounds.has_come(&mailboxes) {
+            take_lines(mailboxes[self.rounds.next_to_read()], len.min(FETCHED_EARLY));
+        }
+    }
+
     /// Has `fill` write a record of `len` bytes: to the mailbox if it `is_first` in its round, and else to the ring. Returns
     /// false if there is no room yet.
     #[inline]
@@ -119,12 +153,18 @@ impl Duplex {
         assert!(len <= Self::MAX_FIRST);
         let mailboxes = [self.writer.mailbox(), self.reader.mailbox()];
         self.rounds.read(&mailboxes, |mailbox| {
+            take_lines(mailboxes[mailbox], len);
             let data = mailboxes[mailbox].data;
-            // This end writes these lines next. The first has just come, with the round's number.
-            let in_first_line = CACHE_LINE - STAMP;
-            prefetch_to_write(data.wrapping_add(in_first_line), len.saturating_sub(in_first_line));
             // SAFETY: the mailbox holds that many bytes, and the next to write it is this end.
             take(unsafe { slice::from_raw_parts(data, len) })
         })
     }
+}
+
+/// Starts to take the lines of a record of `len` bytes that has come in a `mailbox`, since this end writes them next. The first
+/// has just come, with the round's number.
+#[inline]
+fn take_lines(mailbox: Mailbox, len: usize) {
+    let in_first_line = CACHE_LINE - STAMP;
+    prefetch_to_write(mailbox.data.wrapping_add(in_first_line), len.saturating_sub(in_first_line));
 }
