@@ -8,8 +8,10 @@ use std::sync::Arc;
 use allcomm_engine::raw::{self, Axis, Decomposition, Stencil};
 use allcomm_types::{Datatype, Order, Plain, Result};
 
+use crate::block::Block;
 use crate::communicator::Communicator;
 use crate::halo::Halo;
+use crate::width::Width;
 
 /// A regular grid of `N` axes, from 1 to 4, of which each rank owns a block.
 ///
@@ -46,31 +48,6 @@ pub struct GridBuilder<const N: usize> {
     periodic: [bool; N],
     ranks: [usize; N],
     order: Order,
-}
-
-/// The ghosts on each side of a block: a `usize` for all axes, or an array with one for each. The trait is sealed.
-pub trait Width<const N: usize>: sealed::ByAxis<N> {}
-
-impl<const N: usize> Width<N> for usize {}
-impl<const N: usize> Width<N> for [usize; N] {}
-
-mod sealed {
-    pub trait ByAxis<const N: usize> {
-        #[doc(hidden)]
-        fn by_axis(self) -> [usize; N];
-    }
-
-    impl<const N: usize> ByAxis<N> for usize {
-        fn by_axis(self) -> [usize; N] {
-            [self; N]
-        }
-    }
-
-    impl<const N: usize> ByAxis<N> for [usize; N] {
-        fn by_axis(self) -> Self {
-            self
-        }
-    }
 }
 
 impl<const N: usize> GridBuilder<N> {
@@ -154,6 +131,12 @@ impl<const N: usize> Grid<N> {
     pub fn owned_by(&self, rank: usize) -> [Range<usize>; N] {
         let mut owned = self.cut.owned(rank);
         from_fn(|_| owned.next().expect("there are N axes"))
+    }
+
+    /// This rank's cells in the grid's order, as one end of a [`Redistribution`](crate::Redistribution). For a halo's field, add
+    /// its [`ghosts`](Block::ghosts).
+    pub fn block(&self) -> Block<N> {
+        Block { raw: Block::new(self.owned()).raw.in_order(self.cut.order()) }
     }
 
     /// The rank that owns a `cell`, if that is in the grid.

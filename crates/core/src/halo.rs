@@ -26,7 +26,7 @@ use crate::communicator::Communicator;
 /// Neighbours have their fields both on the host or both on a GPU. A communicator's first exchange on a GPU sets up
 /// its route, so all ranks make that one together.
 pub struct Halo<T: Plain> {
-    raw: raw::Halo,
+    pub(crate) raw: raw::Halo,
     element: PhantomData<T>,
     /// Gathers from two threads at once would meet the other ranks' in an order that is left to chance.
     not_sync: PhantomData<Cell<()>>,
@@ -292,7 +292,8 @@ impl<T: Plain> Halo<T> {
     }
 
     /// Puts all ranks' owned cells together in the root's `whole`, which has no ghosts and elsewhere is not looked at.
-    /// All ranks call it together. The root needs as much memory again meanwhile.
+    /// All ranks call it together. It is a [`Redistribution`](crate::Redistribution), whose plan the halo keeps for the last root.
+    /// An array on a GPU is copied whole to the host.
     ///
     /// ```
     /// # let world = allcomm::init()?;

@@ -18,10 +18,12 @@
 //! and the arrays may be on a GPU, `enqueue_x` leaves the work in their stream.
 //!
 //! Start at [`Communicator`]. [`Config`] lists the settings, [`Buffer`] what a call accepts, and
-//! [`Op`] the arithmetic. [`Grid`] and [`Halo`] exchange ghost cells, and
+//! [`Op`] the arithmetic. [`Grid`] and [`Halo`] exchange ghost cells, a [`Redistribution`]
+//! moves an array from one decomposition to another, and
 //! [`run_threads`] runs the ranks as threads, with no launcher.
 
 mod barrier;
+mod block;
 mod buffer;
 mod collectives;
 mod communicator;
@@ -38,6 +40,7 @@ mod interop;
 mod local;
 mod many;
 mod point_to_point;
+mod redistribution;
 mod request;
 mod room;
 mod scalars;
@@ -49,6 +52,7 @@ mod started_values;
 #[cfg(feature = "serde-1")]
 mod values;
 mod waits;
+mod width;
 mod wildcards;
 
 pub use allcomm_device::{
@@ -63,17 +67,20 @@ pub use allcomm_types::trace::{Phase, Profile};
 pub use allcomm_types::{
     Element, ElementType, Error, ErrorKind, HostArray, Layout, Op, Order, Plain, Reducible, Result,
 };
+pub use block::Block;
 pub use buffer::{Buffer, BufferMut, OnDevice, Owned};
 pub use communicator::Communicator;
 pub use graph::Graph;
-pub use grid::{Grid, GridBuilder, Width};
+pub use grid::{Grid, GridBuilder};
 pub use halo::{Exchange, Halo};
 pub use local::layout_of;
+pub use redistribution::Redistribution;
 pub use request::Request;
 pub use shaped::CutAxis;
 pub use shared_array::SharedArray;
 pub use start::{init, init_with, join, run_threads, run_threads_with};
 pub use waits::{Requests, wait_all, wait_any, wait_any_timeout};
+pub use width::Width;
 pub use wildcards::Source;
 
 /// The table of collectives, from which the `allcomm` program derives its cases. It is not an API.

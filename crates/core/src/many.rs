@@ -11,7 +11,7 @@ impl Communicator {
     /// [`all_reduce_in_place`](Self::all_reduce_in_place) of each of the `arrays`, at the cost of one call and two copies. They may
     /// differ in length and shape, which the ranks compare. All are on the host, or all on one stream of the GPU.
     ///
-    /// It needs as much memory again, so an array of more than about 32 KiB is better off in a call of its own.
+    /// It needs as much memory again, but for host arrays of 128 KiB or more, which are reduced where they are.
     ///
     /// ```
     /// # let world = allcomm::init()?;

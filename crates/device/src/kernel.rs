@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use allcomm_types::Reduction;
 
+use crate::strided::StridedCopy;
+
 /// The most addresses that one [`Fold`] can list, as sources or as destinations, and the most ranks that can meet.
 pub const MAX_LISTED: usize = 64;
 
@@ -198,6 +200,16 @@ impl Pieces {
     pub const MAX: usize = 16;
 }
 
+/// Several copies of boxes at once.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct StridedCopies {
+    /// What decides whether they run.
+    pub guard: Guard,
+    /// The copies, up to the first that is empty.
+    pub copies: [StridedCopy; 16],
+}
+
 /// Some fields of a halo's exchange. Where they are packed, each cell has its fields side by side.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -363,6 +375,8 @@ pub enum Kernel<'a> {
     Fold(&'a Fold<'a>),
     /// Copies ranges of bytes.
     Pieces(&'a Pieces),
+    /// Copies boxes of arrays.
+    Strided(&'a StridedCopies),
     /// Packs or unpacks a halo's cells.
     Faces(&'a Faces),
     /// Folds a halo's ghosts into their owners.

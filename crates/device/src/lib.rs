@@ -30,6 +30,7 @@ mod pool;
 mod region;
 mod slab;
 mod stream;
+mod strided;
 mod view;
 mod words;
 
@@ -62,6 +63,7 @@ pub use region::{Contents, Region, encode_strings};
 #[doc(hidden)]
 pub use slab::{Mapping, Slab, SlabRef};
 pub use stream::Stream;
+pub use strided::StridedCopy;
 pub use view::{DeviceView, DeviceViewMut};
 #[doc(hidden)]
 pub use words::Words;

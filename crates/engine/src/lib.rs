@@ -16,6 +16,8 @@ mod backend;
 
 mod engine;
 
+mod redistribution;
+
 mod halo;
 
 mod bootstrap;

@@ -7,18 +7,55 @@ use allcomm_device::Device;
 use allcomm_device::driver::{Direction, RawStream};
 use allcomm_device::kernel::CopyPiece;
 use allcomm_types::Result;
-use allcomm_types::plan::Plan;
+use allcomm_types::plan::{Plan, Span, Varying};
 
 use crate::copies;
-use crate::ring::{Ring, Round};
+use crate::ring::{Ring, Round, lay_out_in_slot};
+
+/// A round's collective on the host, which owns its spans.
+#[derive(Debug)]
+pub struct HostRound {
+    /// It has no spans.
+    plan: Plan<'static>,
+    /// Both are empty unless the blocks vary.
+    outgoing: Vec<Span>,
+    incoming: Vec<Span>,
+}
+
+impl HostRound {
+    /// The exchange of one `round` of a call's `plan`, between its two slots in the `ring`.
+    fn new(ring: &Ring, plan: &Plan, round: Round) -> Self {
+        let mut outgoing = Vec::new();
+        let mut incoming = Vec::new();
+        if let Some(whole) = plan.varying {
+            lay_out_in_slot(whole.outgoing.iter().copied(), round.window, &mut outgoing);
+            lay_out_in_slot(whole.incoming.iter().copied(), round.window, &mut incoming);
+        }
+        let plan = Plan {
+            pattern: plan.pattern,
+            block: round.window.len,
+            src: ring.payload(plan.rank, round),
+            dst: ring.result(round),
+            ..Plan::empty(plan.rank, plan.size)
+        };
+        Self { plan, outgoing, incoming }
+    }
+
+    /// What the host route runs.
+    pub fn plan(&self) -> Plan<'_> {
+        let Self { plan, outgoing, incoming } = self;
+        let is_varying = !(outgoing.is_empty() && incoming.is_empty());
+        Plan { varying: is_varying.then_some(Varying { outgoing, incoming }), ..*plan }
+    }
+}
 
 /// Host collectives that take their places in a stream.
 pub trait LaterCollectives {
-    /// Has `plan` run once the stream has done its work so far, and returns a number for it.
+    /// Has `round` run once the stream has done its work so far, and returns a number for it.
     ///
     /// # Safety
-    /// `plan` is valid from then until it is over, and all ranks pass matching ones.
-    unsafe fn run_later(&mut self, plan: Plan<'static>) -> Result<u32>;
+    /// Its plan is valid from then until it is over, and all ranks pass matching ones.
+    unsafe fn run_later(&mut self, round: HostRound) -> Result<u32>;
 
     /// Holds the stream's later work until that plan is over.
     fn hold(&mut self, number: u32) -> Result<()>;
@@ -32,7 +69,7 @@ struct BegunRound {
     number: u32,
 }
 
-/// Enqueues `plan`, whose addresses are on the device and whose blocks don't vary, through a private `ring`.
+/// Enqueues `plan`, whose addresses are on the device and which folds no varying blocks, through a private `ring`.
 ///
 /// # Safety
 /// `plan` is valid until the work is over, and all ranks pass matching ones. The stream is live, and behind all earlier
@@ -44,7 +81,7 @@ pub unsafe fn enqueue<E: LaterCollectives>(
     stream: RawStream,
     exchange: &mut E,
 ) -> Result<()> {
-    assert!(plan.varying.is_none() && !ring.is_shared());
+    assert!((plan.varying.is_none() || plan.pattern.fold.is_none()) && !ring.is_shared());
     // SAFETY: the caller keeps the arrays and the stream. The stream's order keeps a slot's download, exchange and upload
     // apart from those of the slot's next round.
     let copy = |direction, piece: CopyPiece| unsafe {
@@ -57,13 +94,7 @@ pub unsafe fn enqueue<E: LaterCollectives>(
     let mut previous = None;
     for round in ring.rounds(plan) {
         copies::download(ring, plan, round, |piece| copy(Direction::Down, piece))?;
-        let on_host = Plan {
-            pattern: plan.pattern,
-            block: round.window.len,
-            src: ring.payload(plan.rank, round),
-            dst: ring.result(round),
-            ..Plan::empty(plan.rank, plan.size)
-        };
+        let on_host = HostRound::new(ring, plan, round);
         // SAFETY: the window was cut so that all blocks fit in either slot, the same on all ranks.
         let number = unsafe { exchange.run_later(on_host) }?;
         if let Some(begun) = previous.replace(BegunRound { round, number }) {

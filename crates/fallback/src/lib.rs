@@ -8,6 +8,6 @@ mod enqueued;
 mod ring;
 mod stager;
 
-pub use enqueued::{LaterCollectives, enqueue};
+pub use enqueued::{HostRound, LaterCollectives, enqueue};
 pub use ring::Ring;
 pub use stager::{HostCollectives, Stager};

@@ -18,7 +18,7 @@ use allcomm_types::plan::{Pattern, Plan, Span, Varying};
 use allcomm_types::{Reduction, Result};
 
 use crate::copies;
-use crate::ring::{DEPTH, Ring, Round};
+use crate::ring::{DEPTH, Ring, Round, lay_out_in_slot};
 
 /// How many rounds before its exchange a download starts. It reuses the slot of `DEPTH - AHEAD`
 /// rounds ago, so every rank must have finished that round's uploads.
@@ -253,12 +253,4 @@ impl Stager {
 fn barrier(plan: &Plan, exchange: &mut impl HostCollectives) -> Result<()> {
     // SAFETY: an empty plan is valid, and the same on all ranks.
     unsafe { exchange.run(&Plan::empty(plan.rank, plan.size)) }
-}
-
-/// Sets `in_slot` to where a `window` of each of the `blocks` lies in a slot.
-fn lay_out_in_slot(blocks: impl Iterator<Item = Span>, window: Span, in_slot: &mut Vec<Span>) {
-    in_slot.clear();
-    for (index, block) in blocks.enumerate() {
-        in_slot.push(Span { at: index * window.len, len: block.clip(window).len });
-    }
 }

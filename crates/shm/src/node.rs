@@ -75,6 +75,8 @@ pub struct Node {
     /// Only long calls use it, so it is kept out of the cache lines that short ones read.
     pub(crate) peers: Box<PeerMemory>,
     pub(crate) borrowed: BorrowedSources,
+    /// Whether each rank has lent its sources, in the latest call on pieces.
+    pub(crate) is_lender: Vec<bool>,
     /// Whether the kernel has denied any rank a direct read.
     pub(crate) was_denied_a_read: bool,
     /// The ranks' gates, if they are threads of one process.
@@ -127,6 +129,7 @@ impl Node {
             echoes: AddressList::default(),
             peers: Box::new(peers),
             borrowed: BorrowedSources::default(),
+            is_lender: Vec::new(),
             was_denied_a_read: false,
             threads,
         })

@@ -1,5 +1,6 @@
 //! The vocabulary that the allcomm crates share. Programs use it through the `allcomm` crate.
 
+pub mod boxes;
 pub mod cache;
 mod datatype;
 mod digest;

@@ -1,9 +1,11 @@
-//! TempFolder memory doesn't grow with the arrays, and a repeated call allocates nothing.
+//! Scratch memory doesn't grow with the arrays, and a repeated call allocates nothing.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use allcomm::{BufferMut, Communicator, Config, DeviceArray, HostRoute, Op, Owned};
+use allcomm::{
+    Block, BufferMut, Communicator, Config, DeviceArray, HostRoute, Op, Owned, Redistribution,
+};
 use allcomm_launch::Job;
 
 use crate::common::{StagedRank, host_worlds};
@@ -179,6 +181,37 @@ fn mpi_a_halo_allocates_nothing() {
             };
             assert_eq!(count_after_a_start(), count_after_a_start());
             world.barrier().unwrap();
+        }
+    });
+}
+
+/// The transposes of a matrix with a block of `side` rows and columns for each pair of ranks.
+fn transposes_for_free<B: Owned<f64> + BufferMut<f64>>(
+    world: &Communicator,
+    zeros: impl Fn(usize) -> B,
+) {
+    for side in [1, 600] {
+        let all = 0..side * world.size();
+        let own = side * world.rank()..side * (world.rank() + 1);
+        let have = Block::new([own.clone(), all.clone()]);
+        let mut plan =
+            Redistribution::new(world, have, Block::new([all, own]).order([1, 0])).unwrap();
+        let mut arrays = Some((zeros(plan.have_layout().len()), zeros(plan.want_layout().len())));
+        let calls = || {
+            let (mut rows, mut columns) = arrays.take().unwrap();
+            plan.forward(&rows, &mut columns).unwrap();
+            plan.backward(&columns, &mut rows).unwrap();
+            arrays = Some(plan.start_forward(rows, columns).wait().unwrap());
+        };
+        assert_eq!(allocations(world, calls), 0, "allocations at a side of {side}");
+    }
+}
+
+#[test]
+fn mpi_in_a_redistribution() {
+    Job::new(3).test(|| {
+        for world in host_worlds() {
+            transposes_for_free(&world, |len| vec![0.0; len]);
         }
     });
 }

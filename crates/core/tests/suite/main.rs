@@ -27,6 +27,7 @@ mod point_to_point;
 mod random_halos;
 #[cfg(feature = "cudarc-019")]
 mod real_device;
+mod redistribution;
 #[cfg(feature = "cudarc-019")]
 mod replays;
 mod request;

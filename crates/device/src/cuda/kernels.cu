@@ -6,6 +6,7 @@
 
 #include "board.cuh"
 
+#include "boxes.cuh"
 #include "cells.cuh"
 #include "fold.cuh"
 #include "meet.cuh"

@@ -32,6 +32,9 @@ const GUARDED_BLOCKS: usize = 2112;
 /// What a thread moves at a time where every address allows it: the widest load.
 const VECTOR: usize = 16;
 
+/// The words that a block of `boxes.cuh` transposes at a time.
+const WORDS_IN_A_SQUARE: usize = WARP * WARP;
+
 /// The argument of a fold, which is the twin of `Operands` in `fold.cuh`.
 #[repr(C)]
 struct Operands {
@@ -85,6 +88,7 @@ pub(super) struct Kernels {
     /// The fold of each element type, in the order of [`ElementType::ALL`].
     folds: Vec<CUfunction>,
     copy_pieces: CUfunction,
+    copy_strided: CUfunction,
     copy_faces: CUfunction,
     accumulate: CUfunction,
     meet: CUfunction,
@@ -121,6 +125,10 @@ impl Geometry {
             Kernel::Pieces(batch) => Self::looping(
                 batch.guard,
                 batch.pieces.iter().map(|piece| piece.bytes.div_ceil(VECTOR)),
+            ),
+            Kernel::Strided(batch) => Self::looping(
+                batch.guard,
+                batch.copies.iter().map(|copy| copy.words().div_ceil(WORDS_IN_A_SQUARE / THREADS)),
             ),
             Kernel::Faces(batch) => {
                 let fields = batch.fields.count as usize;
@@ -159,6 +167,7 @@ impl Kernels {
         Ok(Self {
             folds: folds.collect::<Result<_>>()?,
             copy_pieces: find("copy_pieces")?,
+            copy_strided: find("copy_strided")?,
             copy_faces: find("copy_faces")?,
             accumulate: find("accumulate")?,
             meet: find("meet")?,
@@ -187,6 +196,7 @@ impl Kernels {
                 (self.folds[fold.reduction.element() as usize], (&raw const operands).cast())
             }
             Kernel::Pieces(batch) => (self.copy_pieces, ptr::from_ref(batch).cast()),
+            Kernel::Strided(batch) => (self.copy_strided, ptr::from_ref(batch).cast()),
             Kernel::Faces(batch) => (self.copy_faces, ptr::from_ref(batch).cast()),
             Kernel::Accumulation(accumulation) => {
                 (self.accumulate, ptr::from_ref(accumulation).cast())

@@ -82,7 +82,7 @@ impl Engine {
 
     /// Refuses a call on the host whose headers have differed, unless the ranks differ only in whether they wait for it.
     #[cold]
-    pub(super) fn after_difference(
+    pub fn after_difference(
         &self,
         call: &Call,
         local: Result<()>,

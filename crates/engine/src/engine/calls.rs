@@ -104,7 +104,7 @@ impl Engine {
 
     /// Lends the [`Tables`] to `body`, whose plans may then borrow them while it uses the engine.
     #[inline]
-    pub(super) fn with_tables<T>(&mut self, body: impl FnOnce(&mut Self, &mut Tables) -> T) -> T {
+    pub fn with_tables<T>(&mut self, body: impl FnOnce(&mut Self, &mut Tables) -> T) -> T {
         let mut tables = std::mem::take(&mut self.tables);
         let value = body(self, &mut tables);
         self.tables = tables;
@@ -210,7 +210,7 @@ impl Engine {
     }
 
     /// Counts a composite call as one that moved so many `bytes`, by the route of its last run.
-    pub(super) fn count_as(&mut self, bytes: usize) {
+    pub fn count_as(&mut self, bytes: usize) {
         if let Some(moved) = &mut self.moved {
             moved.bytes = bytes;
         }

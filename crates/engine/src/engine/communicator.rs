@@ -9,9 +9,11 @@ use super::calls::Engine;
 use super::queue::Queue;
 use super::reentry::refuse_reentry;
 use super::shared::SharedEngine;
-use super::started::{CompositeBody, EngineOwner, StartedCall};
-use crate::model::call::Call;
-use crate::model::describe::{Arguments, Described};
+use super::started::{EngineOwner, StartedCall, Steps};
+use crate::backend::device::allow_foreign;
+use crate::model::buffer::Ownership;
+use crate::model::call::{Call, Mode};
+use crate::model::describe::{Arguments, Described, Work};
 use crate::model::outcome::Outcome;
 use crate::model::stats::Stats;
 use crate::progress::job::Closable;
@@ -82,6 +84,23 @@ impl Communicator {
         self.engine()?.perform(call, body)
     }
 
+    /// The same `work`, left in its streams. It fails if a graph would capture arrays that it can't keep.
+    pub(crate) fn as_enqueued<'a>(
+        &self,
+        mut work: Work<'a>,
+        ownership: Ownership,
+    ) -> Result<Work<'a>> {
+        if let Some(arrays) = &mut work.device {
+            arrays.mode = Mode::Enqueued;
+            if ownership == Ownership::Foreign {
+                let device = self.member().placement.device_at(arrays.ordinal)?;
+                // SAFETY: the arrays keep their streams alive.
+                unsafe { allow_foreign(device, arrays.work_stream()) }?;
+            }
+        }
+        Ok(work)
+    }
+
     /// Locks the engine for a call on the caller's thread, which comes after those that have been started.
     #[inline(always)]
     pub(crate) fn engine(&self) -> Result<MutexGuard<'_, Engine>> {
@@ -149,7 +168,7 @@ impl Communicator {
     pub(crate) unsafe fn queue_call(
         &self,
         described: Described,
-        steps: Option<CompositeBody>,
+        steps: Option<Steps>,
     ) -> Result<u64> {
         self.enter()?;
         self.check_thread_for_queue()?;

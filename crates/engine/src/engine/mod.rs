@@ -23,7 +23,7 @@ pub(crate) mod queue;
 mod reentry;
 pub(crate) mod request;
 mod runs;
-mod scratch;
+pub(crate) mod scratch;
 mod set_up;
 mod shared;
 mod short;

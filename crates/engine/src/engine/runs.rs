@@ -11,8 +11,8 @@ use allcomm_types::{Error, Result};
 
 use super::agreement::Modes;
 use super::calls::Engine;
-use super::scratch::Site;
-use crate::backend::device::{DeviceCall, Devices, prepare};
+use super::scratch::{ScratchClaim, Site};
+use crate::backend::device::{DeviceCall, Devices, PeerReader, prepare};
 use crate::backend::host::routes::{Check, Host, SpareMemory};
 use crate::model::call::{Call, MemoryKind, Mode};
 use crate::model::describe::{Terms, Work};
@@ -37,8 +37,19 @@ impl Engine {
             Ok(Work { plan, device: None, terms }) if self.host.choice().is_some() => {
                 self.run_on_host(call, &plan, &terms)
             }
-            work => self.agree_then_run(call, work),
+            work => self.agree_then_run(call, work, None),
         }
+    }
+
+    /// Does what [`run`](Self::run) does for `work` on device arrays, with a `reader` in the place of its plan. The device route
+    /// [allows that](Devices::lets_kernels_read_peers).
+    pub fn run_reading_peers(
+        &mut self,
+        call: &Call,
+        work: Work,
+        reader: PeerReader,
+    ) -> Outcome<()> {
+        self.agree_then_run(call, Ok(work), Some(reader))
     }
 
     /// Runs `plan` on the host route, which is set up. The first of its data travels with the headers.
@@ -65,7 +76,12 @@ impl Engine {
     }
 
     /// Makes the calls whose data can't travel with the headers: device calls, failed ones, and the first.
-    fn agree_then_run(&mut self, call: &Call, mut work: Result<Work>) -> Outcome<()> {
+    fn agree_then_run(
+        &mut self,
+        call: &Call,
+        mut work: Result<Work>,
+        reader: Option<PeerReader>,
+    ) -> Outcome<()> {
         let mut call = *call;
         let mut capture: Option<Arc<Capture>> = None;
         if let Ok(Work { device: Some(arrays), .. }) = work {
@@ -87,7 +103,8 @@ impl Engine {
         let team = Team { member: &self.member, history: &self.history };
         let devices = self.devices.as_mut().expect("they were just set up");
         let all_ranks_wait = call.mode == Mode::Blocking && modes == Modes::Alike;
-        let device_call = DeviceCall { call: &call, plan: &plan, arrays, capture, all_ranks_wait };
+        let device_call =
+            DeviceCall { call: &call, plan: &plan, reader, arrays, capture, all_ranks_wait };
         // SAFETY: a `Work` holds a valid plan, equal headers mean matching plans, and `prepare` has accepted the arrays
         // and returned this capture.
         let route = unsafe { devices.run_collective(team, &mut self.host, device_call) }?;
@@ -109,7 +126,7 @@ impl Engine {
 
     /// Gives the `steps` of a composite call so many `bytes` of scratch memory, where the arrays of its `work` are. If this
     /// rank can't have that, it refuses the call in the place of the first run of those steps.
-    pub(super) fn with_scratch(
+    pub fn with_scratch(
         &mut self,
         call: &Call,
         work: &Work,
@@ -127,6 +144,11 @@ impl Engine {
         let released = self.scratch.release(&site);
         outcome?;
         Ok(released?)
+    }
+
+    /// Has the scratch memory kept between calls, however much it is, for as long as the result lasts.
+    pub fn claim_scratch(&self) -> ScratchClaim {
+        self.scratch.claim()
     }
 
     /// Enqueues a replay of `graph`, inside a call on which the ranks have agreed.

@@ -3,35 +3,45 @@
 use std::sync::Arc;
 
 use allcomm_device::driver::{Direction, RawStream};
-use allcomm_device::{Capture, Device, Event, Slab};
+use allcomm_device::kernel::Guard;
+use allcomm_device::{Capture, Device, Event, Slab, StridedCopy};
+use allcomm_reduce::{Stores, copy_box};
+use allcomm_types::boxes::BoxCopy;
 use allcomm_types::{HostScratch, Result};
 
-use crate::backend::device::prepare;
+use crate::backend::device::{copy_strided, prepare};
 use crate::model::call::Mode;
 use crate::model::describe::DeviceArrays;
 use crate::progress::member::Member;
 use crate::sys::cleanup::{Cleanup, FreedInBackground};
 
-/// More bytes than this are freed after a blocking call. An enqueued call leaves its memory for the next.
+/// More bytes than this are freed after a blocking call, unless they are [claimed](ScratchClaim). An enqueued call leaves its memory for the next.
 pub(super) const KEPT: usize = 16 << 20;
 
 /// Device memory grows by multiples of this, the size of a GPU's page, since the driver is slow to allocate.
 const DEVICE_STEP: usize = 2 << 20;
 
 /// Where a composite call does its own copies and arithmetic, which is where its arrays are.
-pub(super) enum Site {
+pub(crate) enum Site {
     Host,
     Device(DeviceSite),
 }
 
 /// The GPU and the stream of a composite call. The call's arrays keep the stream alive.
-pub(super) struct DeviceSite {
+pub(crate) struct DeviceSite {
     pub device: Device,
     pub stream: RawStream,
     /// Whether the call waits for what it puts in the stream.
     is_blocking: bool,
     /// The graph that the stream's work is being recorded in.
     capture: Option<Arc<Capture>>,
+}
+
+/// The copy of a box from the array at `src` to that at `dst`.
+pub(crate) struct ArrayCopy {
+    pub copy: BoxCopy,
+    pub src: *const u8,
+    pub dst: *mut u8,
 }
 
 impl Site {
@@ -78,6 +88,24 @@ impl Site {
             }
         }
     }
+
+    /// Copies boxes, as one of the call's steps.
+    ///
+    /// # Safety
+    /// All arrays are at this site. Until the call's work is over, each copy's source can be read and its destination written, and
+    /// no destination overlaps another box.
+    pub unsafe fn copy_boxes(&self, copies: impl Iterator<Item = ArrayCopy>) -> Result<()> {
+        let Self::Device(site) = self else {
+            for ArrayCopy { copy, src, dst } in copies {
+                // SAFETY: the caller has promised both boxes, in host memory.
+                unsafe { copy_box(&copy, src, dst, Stores::Cached) };
+            }
+            return Ok(());
+        };
+        let copies = copies.map(|ArrayCopy { copy, src, dst }| StridedCopy::new(&copy, src, dst));
+        // SAFETY: the caller has promised the boxes, in device memory, and the stream is live.
+        site.end_step(unsafe { copy_strided(&site.device, Guard::NONE, copies, site.stream) })
+    }
 }
 
 impl DeviceSite {
@@ -103,8 +131,14 @@ struct Outgrown {
     last_use: Event,
 }
 
+/// While one of these lasts, the scratch memory is kept. A plan that is made once and run often holds one.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ScratchClaim(Arc<()>);
+
 #[derive(Debug, Default)]
 pub(crate) struct Scratch {
+    /// Any other claim is a clone of this one.
+    own_claim: ScratchClaim,
     host: HostScratch,
     device: Option<SharedSlab>,
     outgrown: Vec<Outgrown>,
@@ -117,6 +151,16 @@ impl Scratch {
     pub fn size(&self) -> usize {
         let slabs = self.device.iter().chain(self.outgrown.iter().map(|outgrown| &outgrown.slab));
         self.host.size() + slabs.map(|slab| slab.size()).sum::<usize>()
+    }
+
+    pub fn claim(&self) -> ScratchClaim {
+        self.own_claim.clone()
+    }
+
+    /// Whether so many `bytes` are too many to keep.
+    #[inline]
+    fn is_excess(&self, bytes: usize) -> bool {
+        bytes > KEPT && Arc::strong_count(&self.own_claim.0) == 1
     }
 
     /// Room for so many `bytes` on the host, until the next call.
@@ -172,7 +216,7 @@ impl Scratch {
                 unsafe { last_use.record_raw(*stream) }
             }
             Site::Device(_) => {
-                if self.device.as_ref().is_some_and(|slab| slab.size() > KEPT) {
+                if self.device.as_ref().is_some_and(|slab| self.is_excess(slab.size())) {
                     self.retire_slab();
                 }
                 Ok(())
@@ -187,7 +231,7 @@ impl Scratch {
     /// Frees the host's memory if there is much, after a call.
     #[inline]
     pub fn trim_host(&mut self) {
-        if self.host.size() > KEPT {
+        if self.is_excess(self.host.size()) {
             self.host = HostScratch::default();
         }
     }

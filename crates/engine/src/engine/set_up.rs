@@ -52,6 +52,14 @@ impl Engine {
         Ok(anywhere != [0])
     }
 
+    /// The greatest of all ranks' values, for each of the `values`. The host route has been set up.
+    pub fn greatest_of_all<const N: usize>(&mut self, values: [usize; N]) -> Outcome<[usize; N]> {
+        let max = Reduction::new(ElementType::U64, Op::Max)?;
+        let mut greatest = [[0; N]];
+        self.run_step(Pattern::all_reduce(max), values.map(|value| value as u64), &mut greatest)?;
+        Ok(greatest[0].map(|value| value as usize))
+    }
+
     /// Makes a failure on any rank a refusal on all, with the errors of [`Team::all_ok`](crate::progress::team::Team::all_ok).
     pub fn refuse_if_any_failed<T>(&mut self, local: Result<T>) -> Outcome<T> {
         if self.holds_anywhere(local.is_err())? { self.team().all_ok(local) } else { Ok(local?) }

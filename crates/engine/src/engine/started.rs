@@ -23,6 +23,19 @@ const WORTH_A_THREAD: usize = 256 << 10;
 /// described at the start, owns all else that it needs, and [performs](Engine::perform) the call.
 pub(crate) type CompositeBody = Box<dyn FnOnce(&mut Engine, &Call, Result<Work>) -> Result<()>>;
 
+/// A [`CompositeBody`] whose owner uses it again for later calls, which then allocate nothing.
+pub(crate) trait KeptSteps: Send + Sync {
+    /// # Safety
+    /// `call` and `work` are those that were described with these steps, and their buffers are still lent.
+    unsafe fn perform(&self, engine: &mut Engine, call: &Call, work: Result<Work>) -> Result<()>;
+}
+
+/// The steps of a started call that is not one run.
+pub(crate) enum Steps {
+    Once(CompositeBody),
+    Kept(Arc<dyn KeptSteps>),
+}
+
 /// The communicator of a started call, which the call keeps open.
 pub(super) trait EngineOwner: Send + Sync {
     fn shared_engine(&self) -> &SharedEngine;
@@ -35,7 +48,7 @@ pub(crate) struct StartedCall {
     work: Result<Work<'static>>,
     shape: Box<[usize]>,
     /// A call that is one run has none.
-    steps: Option<CompositeBody>,
+    steps: Option<Steps>,
     /// A call on device arrays runs after the work before these.
     marks: Option<Marks>,
     /// The place of a call on device arrays among the rank's launches.
@@ -63,7 +76,7 @@ impl StartedCall {
         owner: Arc<dyn EngineOwner>,
         member: &Member,
         described: Described,
-        steps: Option<CompositeBody>,
+        steps: Option<Steps>,
     ) -> Self {
         let Described { call, work } = described;
         let shape = match work {
@@ -188,7 +201,9 @@ impl StartedCall {
             return unsafe { engine.finish_short(&self.call, &plan, &terms, published) };
         }
         let outcome = match self.steps.take() {
-            Some(steps) => steps(&mut engine, &self.call, work),
+            Some(Steps::Once(steps)) => steps(&mut engine, &self.call, work),
+            // SAFETY: the call was made with these steps and this work, whose buffers are lent until it is over.
+            Some(Steps::Kept(steps)) => unsafe { steps.perform(&mut engine, &self.call, work) },
             None => engine.perform(&self.call, |engine| engine.run_equal(&self.call, work)),
         };
         if let Some(marks) = self.marks.take() {

@@ -2,8 +2,8 @@
 
 use std::iter::zip;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use allcomm_device::driver::RawStream;
 use allcomm_types::trace::{Phase, Timer};
@@ -25,6 +25,8 @@ use crate::model::call::{Call, Mode};
 use crate::model::collective::Collective;
 use crate::model::outcome::{Outcome, Severity, Stop};
 use crate::model::packing::Packings;
+use crate::redistribution::transfer::Transfer;
+use crate::redistribution::ways::Ways;
 
 /// Which cells of a field are its rank's own.
 pub(super) enum Interior {
@@ -61,6 +63,15 @@ pub struct Halo {
     /// The exchange that has been started, and not finished.
     started: Option<CheckedExchange>,
     fields: CallFields,
+    /// The plan of the last gather or scatter.
+    pub(super) gathering: Mutex<Option<Gathering>>,
+}
+
+/// The redistribution of a halo's owned cells to one rank.
+pub(super) struct Gathering {
+    pub root: usize,
+    pub ways: Ways,
+    pub transfer: Transfer,
 }
 
 /// An exchange whose arguments have been checked.
@@ -136,6 +147,7 @@ impl Halo {
             on_device: DeviceHalo::new(exchanges.clone(), element, owned),
             exchanges,
             started: None,
+            gathering: Mutex::default(),
             fields: CallFields { addresses: Vec::with_capacity(1), ..CallFields::default() },
         })
     }
@@ -328,33 +340,6 @@ impl Halo {
         Error::invalid(format!("rank {rank} {what}")).blaming([rank])
     }
 
-    /// Fails unless `raw` is flat and as long as `layout`, or has its shape and order. The error calls it by its `name`.
-    #[inline]
-    pub(super) fn check_layout(&self, name: &str, raw: &Raw, layout: &Layout) -> Result<()> {
-        let shape = layout.shape();
-        let order = layout.order();
-        let len = layout.len();
-        if raw.is_order_guessed && raw.shape != shape {
-            raw.expect_known_order()?;
-        }
-        let have_axes = raw.shape.len() > 1 && shape.len() > 1;
-        if have_axes {
-            let has_order = raw.order == order || !raw.order_matters();
-            if raw.len != len || raw.shape != shape || !has_order {
-                return Err(self.invalid(&format!(
-                    "passed a {name} of shape {:?} in {} order, but needs {shape:?} in {order} order",
-                    raw.shape, raw.order
-                )));
-            }
-        } else if raw.len != len {
-            return Err(self.invalid(&format!(
-                "passed a {name} of {} elements, but needs {len}, for a shape of {shape:?}",
-                raw.len
-            )));
-        }
-        Ok(())
-    }
-
     /// Checks the `fields`, copies those that need it, and lists them in [`Self::fields`]. Returns their number.
     ///
     /// # Safety
@@ -368,7 +353,7 @@ impl Halo {
         self.fields.addresses.clear();
         self.fields.streams.clear();
         for mut raw in fields {
-            self.check_layout("field", &raw, &self.layout)?;
+            raw.expect_layout("field", &self.layout, self.world.member.comm().rank)?;
             match access {
                 Access::Read if Packings::source_needs_one(&raw) => {
                     // SAFETY: the caller lets us read the field.

@@ -79,7 +79,7 @@ impl Communicator {
     }
 
     /// Makes a halo once its `shared` cells are known. If that fails on any rank, it fails on all.
-    fn finish_halo(
+    pub(super) fn finish_halo(
         &self,
         engine: &mut Engine,
         element: Datatype,
@@ -118,7 +118,7 @@ fn describe_grid(axes: &[Axis], order: Order) -> String {
 }
 
 /// The layout of a field, unless a cell or the whole field would be too large.
-fn field_layout(shape: &[usize], order: Order, element: Datatype) -> Result<Layout> {
+pub(super) fn field_layout(shape: &[usize], order: Order, element: Datatype) -> Result<Layout> {
     let size = element.size();
     if size > MAX_CELL {
         let message = format!("{element} has {size} bytes, but a halo's cell at most {MAX_CELL}");

@@ -124,6 +124,37 @@ impl<'a> Raw<'a> {
         }
     }
 
+    /// Fails unless it is flat and as long as `layout`, or has its shape and order. The error calls it by its `name`, and blames
+    /// the `rank` that has passed it.
+    #[inline]
+    pub(crate) fn expect_layout(&self, name: &str, layout: &Layout, rank: usize) -> Result<()> {
+        let refuse = |what: String| {
+            Err(Error::invalid(format!("rank {rank} passed a {name} of {what}")).blaming([rank]))
+        };
+        let shape = layout.shape();
+        let order = layout.order();
+        let len = layout.len();
+        if self.is_order_guessed && self.shape != shape {
+            self.expect_known_order()?;
+        }
+        let have_axes = self.shape.len() > 1 && shape.len() > 1;
+        if have_axes {
+            let has_order = self.order == order || !self.order_matters();
+            if self.len != len || self.shape != shape || !has_order {
+                return refuse(format!(
+                    "shape {:?} in {} order, but needs {shape:?} in {order} order",
+                    self.shape, self.order
+                ));
+            }
+        } else if self.len != len {
+            return refuse(format!(
+                "{} elements, but needs {len}, for a shape of {shape:?}",
+                self.len
+            ));
+        }
+        Ok(())
+    }
+
     /// The error for a call whose result would depend on a guessed order.
     #[cold]
     pub fn unknown_order(&self) -> Error {

@@ -104,6 +104,15 @@ collectives! {
         IndexedHalo "indexed halo";
         GatherField "gather of a field";
         ScatterField "scatter of a field";
+        Redistribution "redistribution";
+        Forward "forward redistribution";
+        Backward "backward redistribution";
+        HaloByIds "halo by ids";
+        Migration "migration";
+        Migrate "migration of items";
+        Reply "reply to a migration";
+        WriteField "write of a field";
+        ReadField "read of a field";
         Capture "capture";
         Launch "launch of a graph";
         FirstExchange "first halo exchange on the GPU";

@@ -7,6 +7,7 @@ use std::fmt;
 use allcomm_types::{Datatype, Error, ErrorKind};
 
 use super::call::{Call, MemoryKind, Mode};
+use super::collective::Collective;
 
 /// The most groups of ranks that a message lists. The ranks of a group did the same.
 const MAX_GROUPS: usize = 4;
@@ -145,6 +146,9 @@ fn different_arguments(calls: &[Call], differing: &[Argument]) -> Error {
         let arrays = match name {
             Some(name) if are_counted => format!("passed {} x {name}", call.count),
             Some(name) => format!("passed {name}"),
+            None if matches!(call.collective, Collective::Forward | Collective::Backward) => {
+                format!("passed {} field(s)", call.count)
+            }
             None => "passed arrays".into(),
         };
         let mut phrases = vec![arrays];

@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 
-use allcomm_reduce::{Listed, prefetch, prefetch_to_write};
+use allcomm_reduce::{Listed, Size, copy_short, prefetch, prefetch_to_write, sized};
 use allcomm_types::units::CACHE_LINE;
 
 /// Rows of up to a page that lie more than [`FAR`] bytes apart defeat the CPU's prefetcher, so they are fetched
@@ -37,42 +37,6 @@ impl Dimension {
     }
 }
 
-/// The bytes of an element. For the sizes of numbers it is a constant, so that copying one is a single move.
-trait Size: Copy {
-    fn get(self) -> usize;
-}
-
-#[derive(Clone, Copy)]
-struct Fixed<const BYTES: usize>;
-
-impl<const BYTES: usize> Size for Fixed<BYTES> {
-    #[inline(always)]
-    fn get(self) -> usize {
-        BYTES
-    }
-}
-
-impl Size for usize {
-    #[inline(always)]
-    fn get(self) -> usize {
-        self
-    }
-}
-
-/// Calls the form of a function that is compiled for the `size` of an element.
-macro_rules! sized {
-    ($size:expr, $function:ident($($argument:expr),*)) => {
-        match $size {
-            1 => $function::<PACKS>(Fixed::<1>, $($argument),*),
-            2 => $function::<PACKS>(Fixed::<2>, $($argument),*),
-            4 => $function::<PACKS>(Fixed::<4>, $($argument),*),
-            8 => $function::<PACKS>(Fixed::<8>, $($argument),*),
-            16 => $function::<PACKS>(Fixed::<16>, $($argument),*),
-            size => $function::<PACKS>(size, $($argument),*),
-        }
-    };
-}
-
 /// Copies a `range` of the elements along `axes`. Element 0 is at `first`, and each has `size` bytes.
 ///
 /// # Safety
@@ -86,7 +50,7 @@ pub(crate) unsafe fn strided<const PACKS: bool>(
     packed: *mut u8,
 ) -> *mut u8 {
     // SAFETY: it is the copy that the caller has promised is valid.
-    unsafe { sized!(size, copy_range(axes, range, first, packed)) }
+    unsafe { sized!(size, |size| copy_range::<PACKS>(size, axes, range, first, packed)) }
 }
 
 /// Copies the listed `elements`. Element 0 is at `first`, and each has `size` bytes.
@@ -101,7 +65,7 @@ pub(crate) unsafe fn listed<const PACKS: bool>(
     packed: *mut u8,
 ) -> *mut u8 {
     // SAFETY: it is the copy that the caller has promised is valid.
-    unsafe { sized!(size, copy_listed(elements, first, packed)) }
+    unsafe { sized!(size, |size| copy_listed::<PACKS>(size, elements, first, packed)) }
 }
 
 /// # Safety
@@ -131,19 +95,9 @@ unsafe fn copy_bytes<const PACKS: bool>(
 ) -> *mut u8 {
     let src = if PACKS { scattered } else { packed };
     let dst = if PACKS { packed } else { scattered };
-    // SAFETY: in a valid copy the bytes lie in both arrays, and so do the two pieces at their ends.
+    // SAFETY: in a valid copy the bytes lie in both arrays.
     unsafe {
-        // Two pieces of a constant length cover a short run with no call of `memcpy`, which would take longer than the copy.
-        let both_ends = |piece: usize| {
-            src.copy_to_nonoverlapping(dst, piece);
-            src.add(bytes - piece).copy_to_nonoverlapping(dst.add(bytes - piece), piece);
-        };
-        match bytes {
-            16..=32 => both_ends(16),
-            33..=64 => both_ends(32),
-            65..=128 => both_ends(64),
-            _ => src.copy_to_nonoverlapping(dst, bytes),
-        }
+        copy_short(src, dst, bytes);
         packed.add(bytes)
     }
 }

@@ -5,7 +5,6 @@ use allcomm_types::plan::Plan;
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Datatype, Error, Op, Result};
 
-use crate::backend::device::allow_foreign;
 use crate::backend::segments::{MappedBy, allocate_array};
 use crate::engine::batch::Batch;
 use crate::engine::communicator::Communicator;
@@ -13,7 +12,7 @@ use crate::engine::counted::{self, Allocate, Sent};
 use crate::engine::custom::{self, Operator};
 use crate::engine::{exact, varying};
 use crate::model::buffer::{Ownership, Raw};
-use crate::model::call::{Call, Mode};
+use crate::model::call::Call;
 use crate::model::collective::Collective;
 use crate::model::describe::{Arguments, Described, Work};
 use crate::model::packing::Packings;
@@ -56,19 +55,6 @@ impl Communicator {
         let Described { call, work } = arguments.describe(self.rank(), self.size());
         let work = work.and_then(|work| self.as_enqueued(work, ownership));
         self.perform(&call, |engine| engine.run_equal(&call, work))
-    }
-
-    /// The same `work`, left in its streams. It fails if a graph would capture arrays that it can't keep.
-    fn as_enqueued<'a>(&self, mut work: Work<'a>, ownership: Ownership) -> Result<Work<'a>> {
-        if let Some(arrays) = &mut work.device {
-            arrays.mode = Mode::Enqueued;
-            if ownership == Ownership::Foreign {
-                let device = self.member().placement.device_at(arrays.ordinal)?;
-                // SAFETY: the arrays keep their streams alive.
-                unsafe { allow_foreign(device, arrays.work_stream()) }?;
-            }
-        }
-        Ok(work)
     }
 
     /// Makes an all-reduce of host arrays with an `operator` that no route has.

@@ -13,7 +13,7 @@ use crate::engine::communicator::{Communicator, QueuedRepeat};
 use crate::engine::counted::{self, Receiver, Sent};
 use crate::engine::custom::{self, OwnedOperator};
 use crate::engine::request::QueuedRequest;
-use crate::engine::started::CompositeBody;
+use crate::engine::started::{CompositeBody, Steps};
 use crate::engine::{exact, varying};
 use crate::model::buffer::Raw;
 use crate::model::call::Call;
@@ -21,6 +21,8 @@ use crate::model::collective::Collective;
 use crate::model::describe::{Arguments, Described, Work};
 use crate::model::packing::Packings;
 use crate::model::parts::Cuts;
+use crate::redistribution::handle::Redistribution;
+use crate::redistribution::ways::Direction;
 
 impl Communicator {
     /// Queues a call, and makes its operation, which has this `len` and keeps the `packings`.
@@ -31,7 +33,7 @@ impl Communicator {
     unsafe fn queue(
         &self,
         described: Described,
-        steps: Option<CompositeBody>,
+        steps: Option<Steps>,
         len: usize,
         packings: Packings,
     ) -> Operation {
@@ -71,7 +73,7 @@ impl Communicator {
         let (described, steps) = varying::start(&arguments, cuts, self.rank(), self.size());
         let len = arguments.src.map_or(0, |src| src.len);
         // SAFETY: the caller has lent the buffers to the operation, which keeps their copies too. The steps own only lists.
-        unsafe { self.queue(described, Some(steps), len, packings) }
+        unsafe { self.queue(described, Some(Steps::Once(steps)), len, packings) }
     }
 
     /// Starts a call of [`custom`](Self::custom).
@@ -91,7 +93,7 @@ impl Communicator {
             unsafe { custom::start(&arguments, operator, self.rank(), self.size()) };
         let len = described.call.count as usize;
         // SAFETY: the caller has lent the buffers to the operation, and promised that the steps' closure is `Send`.
-        unsafe { self.queue(described, Some(steps), len, packings) }
+        unsafe { self.queue(described, Some(Steps::Once(steps)), len, packings) }
     }
 
     /// Starts an [`all_reduce_many`](Self::all_reduce_many). Its length is the number of all the arrays' elements.
@@ -112,7 +114,7 @@ impl Communicator {
             engine.perform(call, |engine| unsafe { batch.run(engine, call, work) })
         });
         // SAFETY: the caller has lent the arrays to the operation, and the batch owns only their descriptions.
-        unsafe { self.queue(described, Some(steps), len, Packings::default()) }
+        unsafe { self.queue(described, Some(Steps::Once(steps)), len, Packings::default()) }
     }
 
     /// Starts a call of [`counted`](Self::counted) on a host array, whose result goes to the `receiver`. It copies `sent`.
@@ -132,7 +134,7 @@ impl Communicator {
             counted::start(&arguments, sent, receiver, self.rank(), self.size());
         let len = arguments.src.map_or(0, |src| src.len);
         // SAFETY: the caller has lent the source to the operation, which keeps its copy too, and a receiver is `Send`.
-        unsafe { self.queue(described, Some(steps), len, packings) }
+        unsafe { self.queue(described, Some(Steps::Once(steps)), len, packings) }
     }
 
     /// Starts a call of [`exact`](Self::exact). If that succeeds, `deliver` gets the total before the operation is over.
@@ -149,7 +151,12 @@ impl Communicator {
         let (operands, described) = unsafe { exact::Operands::new(x, y, self.rank(), self.size()) };
         // SAFETY: the caller has lent both to the operation. Their copies and `deliver` are `Send`.
         unsafe {
-            self.queue(described, Some(operands.into_steps(deliver)), x.len, Packings::default())
+            self.queue(
+                described,
+                Some(Steps::Once(operands.into_steps(deliver))),
+                x.len,
+                Packings::default(),
+            )
         }
     }
 
@@ -167,5 +174,24 @@ impl Communicator {
         let described = Described { call: Call::bare(collective), work: Err(error) };
         // SAFETY: it has no buffers and no steps.
         unsafe { self.queue(described, None, 0, Packings::default()) }
+    }
+}
+
+impl Redistribution {
+    /// Starts a [`run`](Self::run). Its length is the number of elements in a destination.
+    ///
+    /// # Safety
+    /// The arrays are valid, and are [lent to the operation](Communicator::start).
+    pub unsafe fn start<'a>(
+        &mut self,
+        direction: Direction,
+        sources: impl Iterator<Item = Raw<'a>>,
+        destinations: impl Iterator<Item = Raw<'a>>,
+    ) -> Operation {
+        // SAFETY: the caller's arrays are valid.
+        let (described, steps) = unsafe { self.describe_started(direction, sources, destinations) };
+        let len = self.destination_layout(direction).len();
+        // SAFETY: the caller has lent the arrays to the operation, and the steps are `Send`.
+        unsafe { self.world.queue(described, Some(steps), len, Packings::default()) }
     }
 }

@@ -12,12 +12,14 @@
 //! In each algorithm the first step carries the first data along with the header, and nothing is written to the caller's
 //! buffer before that step has agreed. Agreement therefore costs no step of its own. A short relay is
 //! [one step](one_step), whose two halves a caller may take at different times. Short parts of varying lengths
-//! need none of these, since they travel with the [`notes`] in which ranks compare the lengths.
+//! need none of these, since they travel with the [`notes`] in which ranks compare the lengths. Boxes of arrays, which
+//! no plan describes, have an algorithm of their own ([`pieces`]).
 
 mod direct;
 mod loans;
 pub(crate) mod notes;
 mod one_step;
+pub(crate) mod pieces;
 mod relay;
 mod shared_fold;
 
@@ -67,8 +69,8 @@ impl Node {
             };
         }
         if self.threads.is_some() && (self.direct_pays(plan) || self.takes_loans(plan)) {
-            // SAFETY: the caller's plan is valid and matches the others'.
-            return unsafe { self.run_in_visit(header, plan, wait) };
+            // SAFETY: the caller's plan is valid and matches the others', and the visit keeps their arrays alive.
+            return self.in_visit(wait, |node, wait| unsafe { node.run_long(header, plan, wait) });
         }
         // SAFETY: the caller's plan is valid and matches the others', and no thread lends its array for it.
         unsafe { self.run_long(header, plan, wait) }
@@ -81,25 +83,20 @@ impl Node {
         is_brief(plan) || !self.sharing_pays(plan)
     }
 
-    /// Runs a call in which threads read each other's arrays.
-    ///
-    /// # Safety
-    /// `plan` is valid, and matches those of ranks with the same header.
-    unsafe fn run_in_visit(
+    /// Runs the `steps` of a call in which ranks may read each other's arrays. If they are threads, it does so inside a visit.
+    fn in_visit<W: Wait>(
         &mut self,
-        header: &Header,
-        plan: &Plan,
-        wait: &mut impl Wait,
+        wait: &mut W,
+        steps: impl FnOnce(&mut Self, &mut W) -> Result<Verdict>,
     ) -> Result<Verdict> {
         // The `Arc`'s count is in a cache line that all ranks share, so it is borrowed rather than cloned.
-        let space = Arc::as_ptr(self.threads.as_ref().expect("the ranks are threads"));
+        let Some(space) = self.threads.as_ref().map(Arc::as_ptr) else { return steps(self, wait) };
         // SAFETY: the node keeps its address space for as long as it lives.
         let space = unsafe { &*space };
         let Some(visit) = space.visit(self.rank()) else {
             return Err(self.wait_for_failure(wait));
         };
-        // SAFETY: the caller's plan is valid and matches the others', and the visit keeps their arrays alive.
-        let outcome = unsafe { self.run_long(header, plan, wait) };
+        let outcome = steps(self, wait);
         drop(visit);
         if outcome.is_err() {
             space.close();

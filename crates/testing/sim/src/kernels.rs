@@ -3,8 +3,10 @@
 use std::borrow::Cow;
 use std::time::Instant;
 
+use allcomm_device::StridedCopy;
 use allcomm_device::kernel::{
-    Accumulation, Faces, Fields, Fold, Guard, Kernel, MAX_LISTED, Meeting, Pieces, Results, Sources,
+    Accumulation, Faces, Fields, Fold, Guard, Kernel, MAX_LISTED, Meeting, Pieces, Results,
+    Sources, StridedCopies,
 };
 use allcomm_reduce::{Stores, fold};
 use allcomm_types::Reduction;
@@ -30,6 +32,7 @@ pub enum Launched {
         bytes: usize,
     },
     Pieces(Pieces),
+    Strided(StridedCopies),
     Faces(Faces),
     Accumulation(Accumulation),
     Meeting {
@@ -69,6 +72,20 @@ impl Launched {
                     locate(piece.dst, piece.bytes);
                 }
                 Self::Pieces(*all)
+            }
+            Kernel::Strided(all) => {
+                for copy in all.copies.iter().take_while(|copy| copy.words() > 0) {
+                    let last_word = copy.words() - 1;
+                    locate(
+                        copy.src,
+                        offset_of(copy, last_word, copy.src_strides) + copy.word as usize,
+                    );
+                    locate(
+                        copy.dst,
+                        offset_of(copy, last_word, copy.dst_strides) + copy.word as usize,
+                    );
+                }
+                Self::Strided(*all)
             }
             Kernel::Faces(all) => {
                 let Fields { count, stride, size, .. } = all.fields;
@@ -111,6 +128,7 @@ impl Launched {
                         behind(piece.src).copy_to_nonoverlapping(behind(piece.dst), piece.bytes);
                     }
                 }
+                Self::Strided(all) if meeting::admits(all.guard) => copy_strided(all),
                 Self::Faces(all) if meeting::admits(all.guard) => copy_faces(all),
                 Self::Accumulation(all) if meeting::admits(all.guard) => accumulate(all),
                 // Its guard has kept it from running.
@@ -206,6 +224,31 @@ fn operands_of(
         Results::Prefixes => sources[..=index].into(),
         Results::Blocks => {
             sources.iter().map(|source| source.wrapping_add(index * bytes)).collect()
+        }
+    }
+}
+
+/// The offset of the word of a `copy` that has this `number`, in the array with those `strides`.
+fn offset_of(copy: &StridedCopy, mut number: usize, strides: [usize; 5]) -> usize {
+    let mut offset = 0;
+    for (len, stride) in copy.lens.into_iter().zip(strides).rev() {
+        offset += number % len * stride;
+        number /= len;
+    }
+    offset
+}
+
+/// # Safety
+/// The words of all copies can be read and written.
+unsafe fn copy_strided(all: &StridedCopies) {
+    for copy in all.copies.iter().take_while(|copy| copy.words() > 0) {
+        let word = copy.word as usize;
+        for number in 0..copy.words() {
+            let src = copy.src.wrapping_add(offset_of(copy, number, copy.src_strides));
+            let dst = copy.dst.wrapping_add(offset_of(copy, number, copy.dst_strides));
+            assert!((src.addr() | dst.addr()).is_multiple_of(word), "a word is not aligned");
+            // SAFETY: the caller vouches for this word at both ends.
+            unsafe { behind(src).copy_to_nonoverlapping(behind(dst), word) };
         }
     }
 }

@@ -81,6 +81,11 @@ impl Devices {
         self.backend.drives_blocking_calls()
     }
 
+    /// Whether a call may bring kernels of its own that read the other ranks' arrays. It is the same on all ranks.
+    pub fn lets_kernels_read_peers(&self) -> bool {
+        self.backend.lets_kernels_read_peers()
+    }
+
     /// Runs or enqueues a collective on which the ranks have agreed, and returns the route that it took.
     ///
     /// # Safety
@@ -148,6 +153,7 @@ impl Devices {
             // The kernels compare this, and one rank may wait for a call that another enqueues. So all give the same mode.
             call: Call { mode: Mode::Blocking, ..*call.call },
             plan,
+            reader: call.reader,
             launch: if can_launch_whole {
                 MeetingLaunch::Whole
             } else {
@@ -160,7 +166,7 @@ impl Devices {
         unsafe {
             self.backlog.enqueue(team, &arrays.streams, capture, arrays.mode, |turn| {
                 identity::fill(&work.call, plan, turn.device, turn.stream())?;
-                if plan.block == 0 {
+                if plan.block == 0 && work.reader.is_none() {
                     return Ok(());
                 }
                 backend.enqueue(turn, host, &work)

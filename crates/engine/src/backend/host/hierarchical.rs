@@ -51,6 +51,14 @@ impl Hierarchical {
         NodeMemory { node: node.expect("the ranks share nodes"), area: Some(segment) }
     }
 
+    pub fn node(&self) -> &Node {
+        self.two_level.area.node.as_ref().expect("the ranks share nodes")
+    }
+
+    pub fn node_mut(&mut self) -> &mut Node {
+        self.two_level.area.node.as_mut().expect("the ranks share nodes")
+    }
+
     pub fn scratch_bytes(&self) -> usize {
         self.two_level.area.scratch_bytes() + self.network.scratch_bytes()
     }

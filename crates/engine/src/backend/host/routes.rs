@@ -129,6 +129,24 @@ impl Host {
         if let HostBackend::Shm(node) = &mut self.backend { Some(node) } else { None }
     }
 
+    /// The shared memory of the ranks on this rank's node, if the route has any.
+    pub fn own_node(&self) -> Option<&Node> {
+        match &self.backend {
+            HostBackend::Shm(node) => Some(node),
+            HostBackend::Hierarchical(hierarchical) => Some(hierarchical.node()),
+            HostBackend::Flat(_) => None,
+        }
+    }
+
+    /// That memory, for steps that all ranks of the node take between the route's own calls.
+    pub fn own_node_mut(&mut self) -> Option<&mut Node> {
+        match &mut self.backend {
+            HostBackend::Shm(node) => Some(node),
+            HostBackend::Hierarchical(hierarchical) => Some(hierarchical.node_mut()),
+            HostBackend::Flat(_) => None,
+        }
+    }
+
     /// Whether the route can take the scan of `plan` in place.
     pub fn can_scan_in_place(&self, plan: &Plan) -> bool {
         matches!(&self.backend, HostBackend::Shm(node) if node.can_scan_in_place(plan))

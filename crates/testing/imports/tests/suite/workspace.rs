@@ -39,6 +39,7 @@ fn no_layer_of_the_engine_imports_a_higher_one() {
         "progress",
         "backend",
         "engine",
+        "redistribution",
         "halo",
         "bootstrap",
         "raw",

@@ -3,6 +3,8 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
+use allcomm_device::driver::RawStream;
+use allcomm_device::kernel::Guard;
 use allcomm_device::{Capture, Device};
 use allcomm_types::plan::Plan;
 use allcomm_types::{Error, Result};
@@ -21,12 +23,18 @@ use crate::model::outcome::Outcome;
 use crate::model::route::Route;
 use crate::progress::team::Team;
 
+/// What enqueues a call's own kernels, which read the other ranks' arrays, in a stream and with a guard. The route puts them where
+/// every rank's arrays are the call's.
+pub(crate) type PeerReader<'a> = &'a dyn Fn(&Device, RawStream, Guard) -> Result<()>;
+
 /// One rank's collective on device arrays, once the ranks have agreed on it.
 pub(crate) struct DeviceCall<'a> {
     /// What the ranks have compared.
     pub call: &'a Call,
     /// Who sends which block to whom.
     pub plan: &'a Plan<'a>,
+    /// What takes the place of that plan, on a route that [allows it](DeviceBackend::lets_kernels_read_peers).
+    pub reader: Option<PeerReader<'a>>,
     /// The arrays' streams, and whether this rank waits for them.
     pub arrays: DeviceArrays,
     /// The graph capture that those streams are part of, if any.
@@ -74,8 +82,9 @@ impl DeviceCall<'_> {
 pub(crate) struct StreamCall<'a> {
     /// The call without its mode, in which the ranks may differ.
     pub call: Call,
-    /// Its blocks are not empty.
+    /// Its blocks are not empty, unless there is a reader to take its place.
     pub plan: &'a Plan<'a>,
+    pub reader: Option<PeerReader<'a>>,
     pub launch: MeetingLaunch,
 }
 
@@ -129,6 +138,11 @@ pub(crate) trait DeviceBackend: Debug + Send {
     /// The plan's arrays stay valid, and free of other access, until its work is over. All ranks pass matching plans.
     unsafe fn enqueue(&mut self, turn: &mut Turn, host: &mut Host, work: &StreamCall)
     -> Result<()>;
+
+    /// Whether a kernel can use the other ranks' arrays at their own addresses, so that a call may bring a [`PeerReader`].
+    fn lets_kernels_read_peers(&self) -> bool {
+        false
+    }
 
     fn replays(&self) -> Replays {
         Replays::Never

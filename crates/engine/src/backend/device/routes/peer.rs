@@ -95,6 +95,11 @@ impl DeviceBackend for PeerRoute {
         let team = turn.team;
         let all = self.slabs.all_peers();
         let mut meetings = Meetings::new(turn, &self.slabs, &work.call, work.launch);
+        if let Some(read) = work.reader {
+            meetings.meet(all)?;
+            read(meetings.turn.device, meetings.turn.stream(), meetings.guard())?;
+            return meetings.end(all);
+        }
         if self.slabs.signals.are_kernels()
             && let Some(payload) = short_payload(plan, team)
         {
@@ -111,6 +116,10 @@ impl DeviceBackend for PeerRoute {
             }
         }
         meetings.end(all)
+    }
+
+    fn lets_kernels_read_peers(&self) -> bool {
+        matches!(self.long_calls, LongCalls::Direct(_))
     }
 
     fn replays(&self) -> Replays {

@@ -7,7 +7,7 @@
 use std::sync::{Arc, Mutex};
 
 use allcomm_device::{Device, Pinned};
-use allcomm_fallback::{HostCollectives, LaterCollectives, Ring, Stager};
+use allcomm_fallback::{HostCollectives, HostRound, LaterCollectives, Ring, Stager};
 use allcomm_shm::Segment;
 use allcomm_types::plan::Plan;
 use allcomm_types::{Error, ErrorKind, Result, lock};
@@ -243,8 +243,8 @@ struct ProxyRounds<'a, 't> {
 /// One such task.
 struct ProxyRound {
     state: Arc<ProxyState>,
-    /// A plan whose addresses lie in the state's ring.
-    plan: Plan<'static>,
+    /// Its addresses lie in the state's ring.
+    on_host: HostRound,
     call: Call,
     call_number: u64,
 }
@@ -257,18 +257,20 @@ impl ProxyRound {
     /// The plan is valid by now, and all ranks pass matching ones.
     unsafe fn run(&self, go_ahead: Result<()>) -> Result<()> {
         // SAFETY: the caller has a valid plan that matches the other ranks'.
-        let outcome = unsafe { lock(&self.state.duplicate).run(&self.call, &self.plan, go_ahead) };
+        let outcome =
+            unsafe { lock(&self.state.duplicate).run(&self.call, &self.on_host.plan(), go_ahead) };
         outcome.map_err(|error| error.during(self.call.numbered(self.call_number)))
     }
 }
 
 impl LaterCollectives for ProxyRounds<'_, '_> {
-    unsafe fn run_later(&mut self, plan: Plan<'static>) -> Result<u32> {
+    unsafe fn run_later(&mut self, on_host: HostRound) -> Result<u32> {
+        let ranks = on_host.plan().size;
         let call_number = self.turn.team.history.number();
-        let round = ProxyRound { state: self.state.clone(), plan, call: self.call, call_number };
+        let round = ProxyRound { state: self.state.clone(), on_host, call: self.call, call_number };
         // SAFETY: the trait's caller promises matching plans, valid once the stream has come this far. The proxy goes ahead
         // only then.
-        self.turn.run_on_proxy(0..plan.size, move |go_ahead| unsafe { round.run(go_ahead) })
+        self.turn.run_on_proxy(0..ranks, move |go_ahead| unsafe { round.run(go_ahead) })
     }
 
     fn hold(&mut self, number: u32) -> Result<()> {

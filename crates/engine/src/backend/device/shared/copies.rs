@@ -1,8 +1,8 @@
 //! Many copies within GPU memory, in few kernels.
 
-use allcomm_device::Device;
 use allcomm_device::driver::RawStream;
-use allcomm_device::kernel::{CopyPiece, Guard, Kernel, Pieces};
+use allcomm_device::kernel::{CopyPiece, Guard, Kernel, Pieces, StridedCopies};
+use allcomm_device::{Device, StridedCopy};
 use allcomm_types::Result;
 
 /// Enqueues the copies, in as few kernels as will hold them. Those that would change nothing are left out.
@@ -35,6 +35,28 @@ pub(crate) unsafe fn copy_guarded(
             Pieces { guard, pieces: std::array::from_fn(|_| pieces.next().unwrap_or_default()) };
         // SAFETY: the caller keeps the stream, and all the memory that the kernel uses.
         unsafe { device.driver().launch(Kernel::Pieces(&batch), stream) }?;
+    }
+    Ok(())
+}
+
+/// Enqueues copies of boxes, in as few kernels as will hold them. They do nothing once the rank of the `guard` has given up.
+///
+/// # Safety
+/// `stream` is live. The guard's board and each copy's two boxes stay valid, and the boxes free of conflicting access, until the
+/// copies are over.
+pub(crate) unsafe fn copy_strided(
+    device: &Device,
+    guard: Guard,
+    copies: impl Iterator<Item = StridedCopy>,
+    stream: RawStream,
+) -> Result<()> {
+    let mut copies = copies.peekable();
+    while copies.peek().is_some() {
+        let copies = std::array::from_fn(|_| copies.next().unwrap_or_default());
+        // SAFETY: the caller keeps the stream, and all the memory that the kernel uses.
+        unsafe {
+            device.driver().launch(Kernel::Strided(&StridedCopies { guard, copies }), stream)
+        }?;
     }
     Ok(())
 }

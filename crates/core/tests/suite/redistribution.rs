@@ -1,0 +1,490 @@
+//! Redistributions over seeded random blocks, against a serial array, and what a plan or a call refuses.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed};
+use allcomm::{
+    Block, BufferMut, Communicator, Config, DeviceArray, Grid, Owned, Plain, Redistribution,
+    SharedArray, Stencil,
+};
+use fastrand::Rng;
+
+use crate::common::gpus::{REAL, SIMULATED, Setting, new_stream};
+use crate::common::{fails, host_routes, on_host_routes, on_processes, on_threads, still_works};
+
+/// The type of a test's cells.
+trait Value: Plain + PartialEq {
+    fn of(number: usize) -> Self;
+}
+
+impl Value for u8 {
+    fn of(number: usize) -> Self {
+        (number % 251) as u8
+    }
+}
+
+impl Value for bool {
+    fn of(number: usize) -> Self {
+        number.is_multiple_of(3)
+    }
+}
+
+impl Value for f32 {
+    fn of(number: usize) -> Self {
+        number as f32
+    }
+}
+
+impl<const WORDS: usize> Value for [u64; WORDS] {
+    fn of(number: usize) -> Self {
+        from_fn(|word| (number * WORDS + word) as u64)
+    }
+}
+
+/// A block, as the serial reference knows it.
+#[derive(Clone)]
+struct Side<const N: usize> {
+    cells: [Range<usize>; N],
+    order: [usize; N],
+    ghosts: [usize; N],
+    padding: [usize; N],
+}
+
+impl<const N: usize> Side<N> {
+    fn random(random: &mut Rng, cells: [Range<usize>; N]) -> Self {
+        let mut order = from_fn(|axis| axis);
+        if random.bool() {
+            random.shuffle(&mut order);
+        }
+        let most = random.usize(..3);
+        let ghosts = from_fn(|_| random.usize(..=most));
+        Self { cells, order, ghosts, padding: from_fn(|_| random.usize(..=most)) }
+    }
+
+    fn block(&self) -> Block<N> {
+        Block::new(self.cells.clone()).order(self.order).ghosts(self.ghosts).padding(self.padding)
+    }
+
+    /// The global cell at each place of the array, or `None` for a ghost or padding.
+    fn places(&self) -> Vec<Option<[usize; N]>> {
+        let extent =
+            |axis: usize| self.cells[axis].len() + 2 * self.ghosts[axis] + self.padding[axis];
+        let cell_at = |mut place: usize| {
+            let mut cell = [0; N];
+            for &axis in self.order.iter().rev() {
+                cell[axis] = (self.cells[axis].start + place % extent(axis))
+                    .checked_sub(self.ghosts[axis])?;
+                place /= extent(axis);
+            }
+            self.contains(cell).then_some(cell)
+        };
+        (0..(0..N).map(extent).product()).map(cell_at).collect()
+    }
+
+    fn contains(&self, cell: [usize; N]) -> bool {
+        (0..N).all(|axis| self.cells[axis].contains(&cell[axis]))
+    }
+
+    /// An array that has the values of a `field` in the cells that are `set`, and `blank` elsewhere.
+    fn array<T: Value>(
+        &self,
+        field: usize,
+        blank: usize,
+        set: impl Fn([usize; N]) -> bool,
+    ) -> Vec<T> {
+        let number =
+            |cell: [usize; N]| cell.iter().fold(field + 1, |number, index| 53 * number + index);
+        let value = |place: Option<[usize; N]>| {
+            T::of(place.filter(|&cell| set(cell)).map_or(blank, number))
+        };
+        self.places().into_iter().map(value).collect()
+    }
+}
+
+/// Cuts `cells` at random into so many `parts`, some of which may be empty.
+fn cut<const N: usize>(
+    random: &mut Rng,
+    cells: [Range<usize>; N],
+    parts: usize,
+) -> Vec<[Range<usize>; N]> {
+    let mut all = vec![cells];
+    while all.len() < parts {
+        let index = random.usize(..all.len());
+        let axis = random.usize(..N);
+        let Range { start, end } = all[index][axis];
+        let middle = random.usize(start..=end);
+        let mut later = all[index].clone();
+        later[axis] = middle..end;
+        all[index][axis] = start..middle;
+        all.push(later);
+    }
+    random.shuffle(&mut all);
+    all
+}
+
+fn part_of(random: &mut Rng, range: &Range<usize>) -> Range<usize> {
+    let start = random.usize(range.start..=range.start + range.len() / 3);
+    start..random.usize(start..=range.end)
+}
+
+/// One rank's side of a random redistribution.
+struct Case<const N: usize> {
+    have: Side<N>,
+    want: Side<N>,
+    /// The blocks that all ranks want, if no two have a cell in common.
+    wants: Option<Vec<Side<N>>>,
+}
+
+impl<const N: usize> Case<N> {
+    /// All ranks pass a generator in the same state. The global array has up to about so many `cells`.
+    fn random(random: &mut Rng, world: &Communicator, cells: usize) -> Self {
+        let edge = (cells as f64).powf(1.0 / N as f64) as usize;
+        let global: [Range<usize>; N] = from_fn(|_| 5..5 + random.usize(edge / 2..=edge));
+        let sides = |random: &mut Rng, all: Vec<[Range<usize>; N]>| {
+            Vec::from_iter(all.into_iter().map(|cells| Side::random(random, cells)))
+        };
+        let haves = cut(random, global.clone(), world.size());
+        let haves = sides(random, haves);
+        let kind = random.usize(..4);
+        let may_overlap = kind == 0;
+        let any_part = |random: &mut Rng| from_fn(|axis| part_of(random, &global[axis]));
+        let wants = if may_overlap {
+            (0..world.size()).map(|_| any_part(random)).collect()
+        } else {
+            let wanted = if kind == 1 { any_part(random) } else { global.clone() };
+            cut(random, wanted, world.size())
+        };
+        let wants = sides(random, wants);
+        let rank = world.rank();
+        Self {
+            have: haves[rank].clone(),
+            want: wants[rank].clone(),
+            wants: (!may_overlap).then_some(wants),
+        }
+    }
+
+    /// Has `redistribute` move some fields forward, and if it can backward, and checks every place of its results. It gets the plan,
+    /// the direction, the sources and the destinations.
+    fn check<T: Value>(
+        &self,
+        world: &Communicator,
+        fields: usize,
+        mut redistribute: impl Mover<T>,
+    ) {
+        let mut plan =
+            Redistribution::<T>::new(world, self.have.block(), self.want.block()).unwrap();
+        let arrays = |side: &Side<N>, blank: usize, set: &dyn Fn([usize; N]) -> bool| {
+            Vec::from_iter((0..fields).map(|field| side.array::<T>(field, blank, set)))
+        };
+        let wanted = redistribute(
+            &mut plan,
+            Way::Forward,
+            arrays(&self.have, 1, &|_| true),
+            arrays(&self.want, 2, &|_| false),
+        );
+        assert!(wanted == arrays(&self.want, 2, &|_| true), "{plan:?}");
+        let Some(wants) = &self.wants else { return };
+        let had = redistribute(&mut plan, Way::Backward, wanted, arrays(&self.have, 3, &|_| false));
+        let is_wanted = |cell| wants.iter().any(|want| want.contains(cell));
+        assert!(had == arrays(&self.have, 3, &is_wanted), "{plan:?} backward");
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    Forward,
+    Backward,
+}
+
+/// It runs a plan one way on some sources and destinations, and returns those.
+trait Mover<T: Plain>:
+    FnMut(&mut Redistribution<T>, Way, Vec<Vec<T>>, Vec<Vec<T>>) -> Vec<Vec<T>>
+{
+}
+
+impl<T: Plain, F: FnMut(&mut Redistribution<T>, Way, Vec<Vec<T>>, Vec<Vec<T>>) -> Vec<Vec<T>>>
+    Mover<T> for F
+{
+}
+
+/// Blocks in the call if `rank_and_turn` is even, and else starts it.
+fn block_or_start<T: Plain, S: Owned<T>, D: Owned<T> + BufferMut<T>>(
+    plan: &mut Redistribution<T>,
+    way: Way,
+    rank_and_turn: usize,
+    sources: Vec<S>,
+    mut destinations: Vec<D>,
+) -> Vec<D> {
+    match (way, rank_and_turn % 2) {
+        (Way::Forward, 0) => plan.forward_many(&sources, &mut destinations).unwrap(),
+        (Way::Backward, 0) => plan.backward_many(&sources, &mut destinations).unwrap(),
+        (Way::Forward, _) => {
+            (_, destinations) = plan.start_forward_many(sources, destinations).wait().unwrap();
+        }
+        (Way::Backward, _) => {
+            (_, destinations) = plan.start_backward_many(sources, destinations).wait().unwrap();
+        }
+    }
+    destinations
+}
+
+/// Where a test keeps its arrays.
+#[derive(Clone, Copy)]
+enum Memory {
+    Host,
+    /// Some ranks' sources are shared arrays.
+    Shared,
+    Device(Setting),
+}
+
+fn check_case<T: Value, const N: usize>(
+    world: &Communicator,
+    random: &mut Rng,
+    cells: usize,
+    memory: Memory,
+) {
+    let case = Case::<N>::random(random, world, cells);
+    let fields = [1, 1, 2, 5][random.usize(..4)];
+    let turn = world.rank() + random.usize(..12);
+    let is_graph = random.bool();
+    case.check::<T>(
+        world,
+        fields,
+        |plan: &mut Redistribution<T>, way, sources: Vec<Vec<T>>, destinations| match memory {
+            Memory::Host => block_or_start(plan, way, turn, sources, destinations),
+            Memory::Shared => {
+                let share = |values: &Vec<T>| {
+                    let mut shared: SharedArray<T> = world.shared_array(values.len()).unwrap();
+                    shared.copy_from_slice(values);
+                    shared
+                };
+                let shared = Vec::from_iter(sources.iter().map(share));
+                if turn.is_multiple_of(5) {
+                    block_or_start(plan, way, turn, sources, destinations)
+                } else {
+                    block_or_start(plan, way, turn, shared, destinations)
+                }
+            }
+            Memory::Device(setting) => {
+                let stream = new_stream(world);
+                let upload = |arrays: Vec<Vec<T>>| {
+                    Vec::from_iter(
+                        arrays
+                            .iter()
+                            .map(|values| DeviceArray::from_slice(&stream, values).unwrap()),
+                    )
+                };
+                let sources = upload(sources);
+                let mut destinations = upload(destinations);
+                let mut enqueue = || match way {
+                    Way::Forward => plan.enqueue_forward_many(&sources, &mut destinations),
+                    Way::Backward => plan.enqueue_backward_many(&sources, &mut destinations),
+                };
+                if is_graph && setting.captures() {
+                    let graph = world.capture(&stream, enqueue).unwrap();
+                    graph.launch().unwrap();
+                    graph.launch().unwrap();
+                } else if turn.is_multiple_of(3) && is_graph {
+                    enqueue().unwrap();
+                } else {
+                    destinations = block_or_start(plan, way, turn, sources, destinations);
+                }
+                world.synchronize().unwrap();
+                destinations.iter().map(|array| array.to_vec().unwrap()).collect()
+            }
+        },
+    );
+}
+
+/// Checks so many `rounds` of cases, each with every number of axes and sizes of cells from 1 byte to 200.
+fn check_cases(world: &Communicator, rounds: u64, cells: usize, memory: Memory) {
+    for round in 0..rounds {
+        let random = &mut Rng::with_seed(round);
+        check_case::<u8, 2>(world, random, cells, memory);
+        check_case::<f32, 4>(world, random, cells, memory);
+        check_case::<[u64; 2], 3>(world, random, cells, memory);
+        check_case::<[u64; 1], 2>(world, random, cells, memory);
+        check_case::<[u64; 25], 1>(world, random, cells / 10, memory);
+        check_case::<bool, 3>(world, random, cells, memory);
+    }
+}
+
+#[test]
+fn random_blocks_arrive_on_every_host_route() {
+    for ranks in [1, 3, 5] {
+        for config in host_routes() {
+            on_threads(ranks, config.clone(), |world| check_cases(&world, 3, 20_000, Memory::Host));
+            on_threads(ranks, config.chunk_size(512), |world| {
+                check_cases(&world, 3, 500, Memory::Host);
+            });
+        }
+    }
+}
+
+#[test]
+fn mpi_random_blocks_arrive_between_processes_in_tiles_and_from_shared_arrays() {
+    on_processes(3, |world| {
+        check_cases(&world, 3, 100_000, Memory::Host);
+        check_cases(&world, 3, 30_000, Memory::Shared);
+    });
+}
+
+#[test]
+fn mpi_tiny_tiles_split_runs_and_cells() {
+    allcomm_launch::Job::new(2).test(|| {
+        let world = allcomm::init_with(Config::new().chunk_size(256)).unwrap();
+        check_cases(&world, 6, 600, Memory::Host);
+    });
+}
+
+fn on_gpus(settings: &[Setting], rounds: u64, cells: usize) {
+    for &setting in settings {
+        setting.run(Config::new(), |world| {
+            check_cases(&world, rounds, cells, Memory::Device(setting));
+        });
+    }
+}
+
+#[test]
+fn mpi_random_blocks_arrive_on_every_device_route() {
+    on_gpus(SIMULATED, 2, 1500);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn mpi_gpu_random_blocks_arrive_on_every_device_route() {
+    on_gpus(REAL, 3, 200_000);
+}
+
+#[test]
+fn a_cell_that_nobody_has_or_that_two_have_is_named_on_all_ranks() {
+    on_host_routes(3, |world| {
+        let rank = world.rank();
+        let plan = |rows: [Range<usize>; 3], wanted: Range<usize>| {
+            let want = Block::new([if rank == 2 { wanted } else { 0..1 }, 3..7]);
+            Redistribution::<f64>::new(&world, Block::new([rows[rank].clone(), 0..8]), want)
+        };
+        let error = fails(
+            plan([0..4, 4..6, 7..9], 2..9),
+            InvalidArgument,
+            &["rank 2 wants the cell [6, 3], which no rank has"],
+        );
+        assert_eq!(error.ranks(), [2]);
+        let error = fails(
+            plan([0..4, 5..9, 4..6], 2..9),
+            InvalidArgument,
+            &["cell [5, 3], which ranks 1 and 2 both have"],
+        );
+        assert_eq!(error.ranks(), [1, 2]);
+
+        // Neither matters where no rank wants the cell. But all want the first row, so there is no way back.
+        let mut plan = plan([0..4, 5..9, 5..6], 0..4).unwrap();
+        let wanted = vec![0.0; plan.want_layout().len()];
+        let mut had = vec![0.0; plan.have_layout().len()];
+        fails(
+            plan.backward(&wanted, &mut had),
+            InvalidArgument,
+            &["ranks 0 and 1 both want the cell [0, 3]"],
+        );
+        still_works(&world);
+    });
+}
+
+#[test]
+fn bad_blocks_are_refused_on_all_ranks() {
+    on_threads(2, Config::new(), |world| {
+        let is_wrong = world.rank() == 1;
+        let kind = if is_wrong { InvalidArgument } else { PeerFailed };
+        let good = || Block::new([0..0, 0..4]);
+        for (bad, words) in [
+            (good().order([1, 1]), "must list each axis from 0 to 1 once"),
+            (Block::new([Range { start: 3, end: 2 }, 0..4]), "end before they start"),
+        ] {
+            let have = if is_wrong { bad } else { good() };
+            fails(Redistribution::<u8>::new(&world, have, good()), kind, &[words]);
+        }
+        let huge = || Block::new([0..usize::MAX, 0..usize::MAX]);
+        assert!(Redistribution::<u8>::new(&world, huge(), good()).is_err());
+        let flat = || Block::new([Range { start: 0, end: 0 }]);
+        let outcome = if is_wrong {
+            Redistribution::<u8>::new(&world, flat(), flat())
+        } else {
+            Redistribution::new(&world, good(), good())
+        };
+        fails(outcome, Mismatch, &["axes=1", "axes=2"]);
+        still_works(&world);
+    });
+}
+
+#[test]
+fn calls_that_differ_or_whose_arrays_do_not_fit_write_nothing() {
+    on_host_routes(3, |world| {
+        let rank = world.rank();
+        let cell = |rank: usize| Block::new([rank % 3..rank % 3 + 1, 0..2]);
+        let mut plans = [1, 2].map(|shift| {
+            Redistribution::<u8>::new(&world, cell(rank), cell(rank + shift)).unwrap()
+        });
+        let src = [[1; 2]; 2];
+        let mut dst = [[0; 2]; 2];
+        let is_odd = rank == 1;
+
+        let kind = if is_odd { InvalidArgument } else { PeerFailed };
+        let short = &src[0][..if is_odd { 1 } else { 2 }];
+        fails(
+            plans[0].forward(short, &mut dst[0]),
+            kind,
+            &["rank 1 passed a source of 1 elements, but needs 2"],
+        );
+        fails(
+            plans[0].forward_many(&src[..usize::from(!is_odd) + 1], &mut dst),
+            kind,
+            &["1 sources and 2 destinations"],
+        );
+        let fields = if is_odd { 1 } else { 2 };
+        fails(
+            plans[0].forward_many(&src[..fields], &mut dst[..fields]),
+            Mismatch,
+            &["rank 1 passed 1 field"],
+        );
+        fails(
+            plans[usize::from(is_odd)].forward(&src[0], &mut dst[0]),
+            Mismatch,
+            &["plan=that from call"],
+        );
+        let outcome = if is_odd {
+            plans[0].backward(&src[0], &mut dst[0])
+        } else {
+            plans[0].forward(&src[0], &mut dst[0])
+        };
+        fails(outcome, Mismatch, &["backward redistribution"]);
+        assert_eq!(dst, [[0; 2]; 2]);
+        still_works(&world);
+    });
+}
+
+#[test]
+fn a_grids_block_moves_a_halos_field_to_another_grid() {
+    on_host_routes(4, |world| {
+        let rows = Grid::builder([9, 10]).ranks([4, 1]).build(&world).unwrap();
+        let columns = Grid::builder([9, 10])
+            .ranks([1, 4])
+            .order(allcomm::Order::Fortran)
+            .build(&world)
+            .unwrap();
+        let halo = rows.halo::<usize>(2, Stencil::Box).unwrap();
+        let mut plan =
+            Redistribution::new(&world, rows.block().ghosts(2), columns.block()).unwrap();
+        assert_eq!(plan.have_layout(), halo.layout());
+        let mut field = vec![0; halo.layout().len()];
+        halo.scatter(&Vec::from_iter(0..90), &mut field, 0).unwrap();
+        let mut moved = vec![0; plan.want_layout().len()];
+        plan.forward(&field, &mut moved).unwrap();
+        let [_, own_columns] = columns.owned();
+        assert!(
+            moved
+                .into_iter()
+                .eq(own_columns.flat_map(|column| (0..9).map(move |row| 10 * row + column)))
+        );
+    });
+}

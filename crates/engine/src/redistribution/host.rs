@@ -1,0 +1,48 @@
+//! One call on host arrays.
+
+use std::iter::empty;
+
+use allcomm_shm::{Fields, Verdict};
+
+use super::schedule::Schedule;
+use crate::engine::calls::Engine;
+use crate::model::call::Call;
+use crate::model::describe::Work;
+use crate::model::outcome::{Moved, Outcome};
+use crate::model::route::Route;
+use crate::progress::team::Team;
+
+/// Agrees on `call`, and moves the pieces of all `fields`: first those that go to other nodes, and then those in this one.
+///
+/// # Safety
+/// The schedule was made on this engine. Ranks with the same call have matching schedules and as many fields, from 1 to
+/// [`Fields::MAX`]. The pieces can be read in the sources and written in the destinations, which overlap no other array.
+pub(super) unsafe fn run(
+    engine: &mut Engine,
+    call: &Call,
+    work: Work,
+    schedule: &Schedule,
+    fields: Fields,
+) -> Outcome<()> {
+    let Some(near) = &schedule.near else {
+        // SAFETY: the caller vouches for the pieces and the fields.
+        return unsafe {
+            schedule.far.run(engine, call, work, fields, schedule.own_copies(fields))
+        };
+    };
+    if engine.host.is_on(Route::Shm) {
+        engine.moved = Some(Moved { route: Route::Shm, bytes: 0 });
+    } else {
+        // SAFETY: the caller vouches for the pieces and the fields.
+        unsafe { schedule.far.run(engine, call, work, fields, empty()) }?;
+    }
+    let node = engine.host.own_node_mut().expect("the schedule has pieces for it");
+    let mut waiter = Team { member: &engine.member, history: &engine.history }.waiter();
+    // SAFETY: this node has cut the pieces, and the caller vouches for them and for the fields.
+    let verdict = unsafe { node.move_pieces(&call.header(), near, fields, &mut waiter) }?;
+    if verdict == Verdict::Differed {
+        engine.after_difference(call, Ok(()), &work.terms)?;
+        unreachable!("a call on the host is never enqueued, which is the only harmless difference");
+    }
+    Ok(())
+}
