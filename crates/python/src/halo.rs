@@ -199,8 +199,7 @@ impl Halo {
         let world = self.world.for_collective(py)?;
         let field = self.raw(&world, &field, Access::Read)?;
         let whole = self.raw_whole(&world, whole.as_ref(), root, Access::Write)?;
-        // SAFETY: both have the halo's type, and are held until the call is over. They may overlap,
-        // since the field is copied before the whole is written.
+        // SAFETY: both have the halo's type, and are held until the call is over. They may overlap.
         self.with_plan(py, |plan| unsafe { plan.gather(field, whole, root) })
     }
 
@@ -208,8 +207,7 @@ impl Halo {
         let world = self.world.for_collective(py)?;
         let field = self.raw(&world, &field, Access::Write)?;
         let whole = self.raw_whole(&world, whole.as_ref(), root, Access::Read)?;
-        // SAFETY: both have the halo's type, and are held until the call is over. They may overlap,
-        // since the whole is copied before the field is written.
+        // SAFETY: both have the halo's type, and are held until the call is over. They may overlap.
         self.with_plan(py, |plan| unsafe { plan.scatter(whole, field, root) })
     }
 }

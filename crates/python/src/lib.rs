@@ -15,6 +15,7 @@ mod halo;
 mod handle;
 mod messages;
 mod owner;
+mod redistribution;
 mod rendezvous;
 mod request;
 mod shared;
@@ -42,6 +43,7 @@ mod _native {
             discard, probe, receive, send, send_receive, start_receive, start_receive_any,
             start_send,
         },
+        redistribution::{Direction, Redistribution},
         rendezvous::Rendezvous,
         request::{Envelope, Operation, wait_any},
         shared::{Cache, Memory},

@@ -34,6 +34,13 @@ def cupy_calls(world: allcomm.Communicator) -> None:
         field = fill(world.rank + 0.0, cupy.zeros(4))
         halo.exchange(field)
         assert field.tolist() == [peer, world.rank, world.rank, peer]
+        own = range(2 * world.rank, 2 * world.rank + 2)
+        rows = allcomm.Block([own, range(4)])
+        plan = allcomm.Redistribution(world, rows, allcomm.Block([range(4), own], order=(1, 0)))
+        matrix = cupy.arange(16.0).reshape(4, 4)
+        columns = cupy.zeros(plan.want.shape)
+        plan.forward(matrix[rows.cells], columns)
+        assert (columns == matrix[plan.want.cells].T).all()
     with mistake_of(world, 1, "contiguous"):
         world.all_reduce(cupy.ones(4)[::2] if world.rank else cupy.ones(2))
     with mistake_of(world, 1, "in one place"):

@@ -1,7 +1,7 @@
 //! Gathering a field's owned cells into one rank's *whole* array, which has no ghosts, and scattering them back.
 //!
 //! Those are the two directions of a redistribution in which the root wants all cells. Each rank's arrays may be anywhere, so
-//! those on a GPU go by way of a copy on the host.
+//! those on a GPU go by way of a copy on the host. So does a source that overlaps its destination.
 
 use std::iter::once;
 
@@ -21,7 +21,7 @@ use crate::redistribution::ways::{Direction, OwnBlocks, Ways};
 /// One of the caller's arrays, as a redistribution on the host takes it.
 struct OnHost<'a> {
     array: Raw<'a>,
-    /// A copy of the array, if that is on a GPU.
+    /// A copy of the array, if that can't be used where it is.
     copy: Option<Vec<u64>>,
 }
 
@@ -39,7 +39,7 @@ impl Halo {
     ///
     /// # Safety
     /// Both are aligned, as described and of the halo's element type. Nothing else uses `whole`, which can be
-    /// written, or writes `field`.
+    /// written, or writes `field`. The two may overlap.
     pub unsafe fn gather(&self, field: Raw, whole: Raw, root: usize) -> Result<()> {
         // SAFETY: the caller lends the field to read, and the whole array to write.
         unsafe { self.redistribute(Direction::Forward, field, whole, root) }
@@ -49,7 +49,7 @@ impl Halo {
     ///
     /// # Safety
     /// Both are aligned, as described and of the halo's element type. Nothing else uses `field`, which can be
-    /// written, or writes `whole`.
+    /// written, or writes `whole`. The two may overlap.
     pub unsafe fn scatter(&self, whole: Raw, field: Raw, root: usize) -> Result<()> {
         // SAFETY: the caller lends the whole array to read, and the field to write.
         unsafe { self.redistribute(Direction::Backward, field, whole, root) }
@@ -98,14 +98,14 @@ impl Halo {
                 }
             };
             let whole_layout = &ways.way(Direction::Forward).destination.layout;
+            let checked = self.checked("field", field, &self.layout).and_then(|field| {
+                let whole = self.checked("whole", whole, whole_layout)?;
+                Ok(if direction == Direction::Forward { [field, whole] } else { [whole, field] })
+            });
             // SAFETY: the caller lends both arrays, which can be read.
-            let on_host = unsafe {
-                let field = self.on_host("field", field, &self.layout);
-                field.and_then(|field| Ok([field, self.on_host("whole", whole, whole_layout)?]))
-            };
+            let on_host = checked.and_then(|[src, dst]| unsafe { self.on_host(src, dst) });
             let [mut src, mut dst] = match on_host {
-                Ok([field, whole]) if direction == Direction::Forward => [field, whole],
-                Ok([field, whole]) => [whole, field],
+                Ok(arrays) => arrays,
                 Err(error) => return engine.run(&call, Err(error)).map(|()| None),
             };
             let way = ways.way(direction);
@@ -153,26 +153,33 @@ impl Halo {
         }
     }
 
-    /// Checks an `array` against its `layout`, and downloads it if it is on a GPU. Errors call it by `name`.
-    ///
-    /// # Safety
-    /// The array is aligned, as described and of the halo's type, and can be read.
-    unsafe fn on_host<'a>(
-        &self,
-        name: &str,
-        array: Raw<'a>,
-        layout: &Layout,
-    ) -> Result<OnHost<'a>> {
+    /// Checks an `array` against its `layout`. Errors call it by `name`.
+    fn checked<'a>(&self, name: &str, array: Raw<'a>, layout: &Layout) -> Result<Raw<'a>> {
         array.expect_layout(name, layout, self.world.rank())?;
         // The check lets a guess pass only where it is the layout's own order.
-        let array = Raw { is_order_guessed: false, ..array };
-        if !matches!(array.place, Place::Device { .. }) {
-            return Ok(OnHost { array, copy: None });
-        }
-        let words = (array.len * self.element.size()).div_ceil(size_of::<u64>());
-        let mut on_host = OnHost { array, copy: Some(zeroed_vec(words)?) };
-        // SAFETY: the caller lends the array to read, and the copy is ours and as long.
-        unsafe { self.world.copy_range(self.element, array, 0..array.len, on_host.raw(), 0) }?;
-        Ok(on_host)
+        Ok(Raw { is_order_guessed: false, ..array })
+    }
+
+    /// Returns a source and a destination that are on the host, and apart.
+    ///
+    /// # Safety
+    /// Both are aligned, as described and of the halo's type, and can be read.
+    unsafe fn on_host<'a>(&self, src: Raw<'a>, dst: Raw<'a>) -> Result<[OnHost<'a>; 2]> {
+        let is_on_gpu = |array: &Raw| matches!(array.place, Place::Device { .. });
+        let end = |array: &Raw| array.address.addr() + array.len * self.element.size();
+        let overlap = src.place == Place::Host
+            && dst.place == Place::Host
+            && src.address.addr().max(dst.address.addr()) < end(&src).min(end(&dst));
+        let copied_if = |is_needed: bool, array: Raw<'a>| {
+            if !is_needed {
+                return Ok(OnHost { array, copy: None });
+            }
+            let words = (array.len * self.element.size()).div_ceil(size_of::<u64>());
+            let mut copy = OnHost { array, copy: Some(zeroed_vec(words)?) };
+            // SAFETY: the caller lends the array to read, and the copy is ours and as long.
+            unsafe { self.world.copy_range(self.element, array, 0..array.len, copy.raw(), 0) }?;
+            Ok(copy)
+        };
+        Ok([copied_if(is_on_gpu(&src) || overlap, src)?, copied_if(is_on_gpu(&dst), dst)?])
     }
 }

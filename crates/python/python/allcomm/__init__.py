@@ -30,11 +30,13 @@ from ._errors import (
 
 # These modules import NumPy, which would take most of the time that `python -m allcomm` needs to
 # start. So they are imported when the first of their names is used.
-_ON_DEMAND = ["._communicator", "._grid", "._requests", "._start", "._worker"]
+_ON_DEMAND = ["._communicator", "._grid", "._redistribution", "._requests", "._start", "._worker"]
 
 if TYPE_CHECKING:
+    from ._block import Block
     from ._communicator import Communicator
     from ._grid import Grid, Halo
+    from ._redistribution import Redistribution
     from ._requests import ANY, Message, Request, wait_all, wait_any
     from ._start import from_mpi4py, init, join
     from ._worker import CacheStats, Worker
@@ -60,6 +62,7 @@ HAS_MPI: bool = _native.HAS_MPI
 __all__ = [
     "ANY",
     "HAS_MPI",
+    "Block",
     "CacheStats",
     "Communicator",
     "DeviceError",
@@ -73,6 +76,7 @@ __all__ = [
     "OutOfMemoryError",
     "PeerFailedError",
     "PeerLeftError",
+    "Redistribution",
     "Request",
     "TimeoutError",
     "UnavailableError",

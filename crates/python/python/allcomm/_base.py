@@ -34,6 +34,7 @@ class Base:
         place = place or Place.of(handle)
         self._handle = handle
         self._halos = weakref.WeakSet[_native.Halo]()
+        self._redistributions = weakref.WeakSet[_native.Redistribution]()
         self.rank: int = place.rank
         self.size: int = place.size
         self.node_ranks: tuple[int, ...] = tuple(place.node_ranks)

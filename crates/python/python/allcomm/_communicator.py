@@ -83,9 +83,11 @@ class Communicator(Collectives, StartedCollectives, Messages):
         self._handle.abort(why)
 
     def close(self) -> None:
-        """Leaves the communicator, as dropping it and its halos does. It never waits."""
+        """Leaves the communicator, as dropping it and its plans does. It never waits."""
         for halo in list(self._halos):
             halo.close()
+        for plan in list(self._redistributions):
+            plan.close()
         self._handle.close()
 
     def __enter__(self) -> Self:

@@ -15,6 +15,8 @@ from . import _native
 halos = weakref.WeakSet[_native.Halo]()
 """The halos that are still held. Closing one with an accumulation under way fails the job."""
 
+redistributions = weakref.WeakSet[_native.Redistribution]()
+
 before_wind_down: list[Callable[[], None]] = []
 """What must be done at the exit while the communicators still work."""
 
@@ -28,6 +30,8 @@ def _wind_down() -> bool:
         step()
     for halo in list(halos):
         halo.close()
+    for plan in list(redistributions):
+        plan.close()
     return _native.wind_down()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from . import _exit, _native
 from ._arrays import Array, choice, empty_of, parse_order
 from ._base import describe
+from ._block import Block
 from ._communicator import Communicator
 from ._errors import Error, InvalidArgumentError
 from ._native import Collective
@@ -114,6 +115,7 @@ class Grid:
                 _ORDERS[parse_order(order)],
             )
         self._world = world
+        self._order = order
         parts = self._decomposition.parts(world.rank)
         self.ranks: tuple[int, ...] = tuple(part.ranks for part in parts)
         """The ranks along each axis."""
@@ -133,6 +135,10 @@ class Grid:
         """Returns the cells of any rank, as an index into the whole grid."""
         with self._world._alone("owned_by"):
             return tuple(slice(part.start, part.stop) for part in self._decomposition.parts(rank))
+
+    def block(self, ghosts: int | Sequence[int] = 0) -> Block:
+        """Returns this rank's cells as one end of a `Redistribution`, in a field with `ghosts`."""
+        return Block(self.owned, order=self._order, ghosts=ghosts)
 
     def owner(self, cell: Sequence[int]) -> int | None:
         """Returns the rank that owns a cell, if that is in the grid."""

@@ -41,6 +41,9 @@ class Collective:
     INDEXED_HALO: ClassVar[Collective]
     GATHER_OF_A_FIELD: ClassVar[Collective]
     SCATTER_OF_A_FIELD: ClassVar[Collective]
+    REDISTRIBUTION: ClassVar[Collective]
+    FORWARD_REDISTRIBUTION: ClassVar[Collective]
+    BACKWARD_REDISTRIBUTION: ClassVar[Collective]
 
 @final
 class Counts:
@@ -123,6 +126,22 @@ class Envelope:
 class Operation:
     def wait(self, timeout: float | None) -> Envelope | None: ...
     def cancel(self) -> bool: ...
+
+@final
+class Direction:
+    FORWARD: ClassVar[Direction]
+    BACKWARD: ClassVar[Direction]
+
+@final
+class Redistribution:
+    def __new__(cls, handle: Handle, like: _Array, have: object, want: object) -> Self: ...
+    def close(self) -> None: ...
+    def run(
+        self, direction: Direction, sources: Sequence[_Array], destinations: Sequence[_Array]
+    ) -> None: ...
+    def start(
+        self, direction: Direction, sources: Sequence[_Array], destinations: Sequence[_Array]
+    ) -> Operation: ...
 
 @final
 class Halo:
