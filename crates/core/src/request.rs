@@ -122,10 +122,22 @@ impl<B: Send + 'static, R> Request<B, R> {
     }
 
     /// Waits for the operation, and gives back its buffers, with its value if it has one.
+    #[inline]
     pub fn wait(mut self) -> Result<R> {
+        self.take_result()
+    }
+
+    /// Does what [`wait`](Self::wait) does, without moving the request, which is then used up.
+    #[inline]
+    pub(crate) fn take_result(&mut self) -> Result<R> {
         self.finish()?;
         let make_result = self.make_result.take().expect("only this call takes it");
-        Ok(make_result(self.recover()))
+        Ok(make_result(self.take_buffers()))
+    }
+
+    /// Takes the buffers of an operation that is over.
+    fn take_buffers(&mut self) -> B {
+        self.buffers.take().expect("they are taken only once").into_inner()
     }
 
     /// Waits for the operation, and keeps its buffers. Returns the number of elements in the message,
@@ -147,7 +159,7 @@ impl<B: Send + 'static, R> Request<B, R> {
     pub fn recover(mut self) -> B {
         // The caller has asked for the buffers whatever the outcome, so an error counts as reported.
         let _ = self.finish();
-        self.buffers.take().expect("only this call and the drop take them").into_inner()
+        self.take_buffers()
     }
 }
 

@@ -26,7 +26,7 @@ pub fn wait_all<R: Requests>(mut requests: R) -> Result<R::Output> {
     wait_for_each(&mut requests, Operation::failed_to_start)?;
     // Every wait advances all operations, so they can be waited for one by one.
     wait_for_each(&mut requests, |_| true)?;
-    Ok(requests.output())
+    Ok(requests.take_output())
 }
 
 /// Waits for each operation that `is_chosen`, and returns the first of their errors.
@@ -73,9 +73,9 @@ pub trait Requests: sealed::Visit {
     /// The buffers, arranged as the requests were.
     type Output;
 
-    /// Takes the buffers of requests that have all succeeded.
+    /// Takes the buffers of requests that have all succeeded. The requests are too large to be moved for nothing.
     #[doc(hidden)]
-    fn output(self) -> Self::Output;
+    fn take_output(&mut self) -> Self::Output;
 }
 
 mod sealed {
@@ -114,8 +114,8 @@ impl<B: Send + 'static, R> Visit for Request<B, R> {
 impl<B: Send + 'static, R> Requests for Request<B, R> {
     type Output = R;
 
-    fn output(self) -> R {
-        self.wait().expect("it has succeeded")
+    fn take_output(&mut self) -> R {
+        self.take_result().expect("it has succeeded")
     }
 }
 
@@ -132,7 +132,7 @@ impl<B: Send + 'static, R> Visit for &mut Request<B, R> {
 impl<B: Send + 'static, R> Requests for &mut Request<B, R> {
     type Output = usize;
 
-    fn output(self) -> usize {
+    fn take_output(&mut self) -> usize {
         self.finish().expect("it has succeeded")
     }
 }
@@ -150,8 +150,8 @@ impl<R: Requests, const N: usize> Visit for [R; N] {
 impl<R: Requests, const N: usize> Requests for [R; N] {
     type Output = [R::Output; N];
 
-    fn output(self) -> Self::Output {
-        self.map(R::output)
+    fn take_output(&mut self) -> Self::Output {
+        self.each_mut().map(R::take_output)
     }
 }
 
@@ -168,8 +168,8 @@ impl<R: Requests> Visit for Vec<R> {
 impl<R: Requests> Requests for Vec<R> {
     type Output = Vec<R::Output>;
 
-    fn output(self) -> Self::Output {
-        self.into_iter().map(R::output).collect()
+    fn take_output(&mut self) -> Self::Output {
+        self.iter_mut().map(R::take_output).collect()
     }
 }
 
@@ -186,8 +186,8 @@ impl<R: Requests> Visit for Option<R> {
 impl<R: Requests> Requests for Option<R> {
     type Output = Option<R::Output>;
 
-    fn output(self) -> Self::Output {
-        self.map(R::output)
+    fn take_output(&mut self) -> Self::Output {
+        self.as_mut().map(R::take_output)
     }
 }
 
@@ -210,9 +210,9 @@ macro_rules! tuples {
         impl<$first_type: Requests, $($type: Requests),+> Requests for ($first_type, $($type),+) {
             type Output = ($first_type::Output, $($type::Output),+);
 
-            fn output(self) -> Self::Output {
+            fn take_output(&mut self) -> Self::Output {
                 let ($first_field, $($field),+) = self;
-                ($first_field.output(), $($field.output()),+)
+                ($first_field.take_output(), $($field.take_output()),+)
             }
         }
 

@@ -295,7 +295,7 @@ impl Incoming {
         {
             self.read_packed(buffer, context.outbox);
         }
-        while self.freed * self.piece_size < self.bytes {
+        while !self.is_complete() {
             let freed_before = self.freed;
             if !self.needs_packets() && context.outbox.comm.allows_this_thread() {
                 self.receive_pieces(context);
@@ -314,7 +314,13 @@ impl Incoming {
         Step::Over(self.finish())
     }
 
-    /// Ends a receive that has no piece left to come, and returns the number of elements or the error.
+    /// Whether a receive that has been matched has no piece left to come.
+    #[inline]
+    pub fn is_complete(&self) -> bool {
+        self.freed * self.piece_size >= self.bytes
+    }
+
+    /// Ends a receive that [is complete](Self::is_complete), and returns the number of elements or the error.
     #[inline]
     pub fn finish(&mut self) -> Result<usize> {
         if let Some(error) = self.error.take() {

@@ -1,9 +1,9 @@
 //! One rank's membership of a communicator: the facts that never change, and the way to its link.
 
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
-use allcomm_types::{Error, ErrorKind, lock};
+use allcomm_types::{Error, ErrorKind};
 
 use super::job::Job;
 use super::leaving::notice::Notice;
@@ -47,7 +47,7 @@ impl Member {
         let outbox = Outbox::new(comm.clone());
         let messages = Messages::new(outbox, &settings, job.cleanup.clone(), job.losses.clone());
         Self {
-            shared_link: Arc::new(Mutex::new(Link::new(messages, job.alarm.clone()))),
+            shared_link: Link::new(messages, job.alarm.clone()).into_shared(),
             job,
             comm,
             settings,
@@ -96,12 +96,12 @@ impl Member {
     /// Locks the link.
     #[inline]
     pub fn link(&self) -> LinkGuard<'_> {
-        lock(&self.shared_link)
+        self.shared_link.lock()
     }
 
     /// Locks the link, unless another thread has it, and so might be polling.
     pub fn try_link(&self) -> Option<LinkGuard<'_>> {
-        self.shared_link.try_lock().ok()
+        self.shared_link.try_lock()
     }
 
     /// Has messages inside the node go through `rings`. It is called before the first message, if at all.

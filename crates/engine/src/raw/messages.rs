@@ -206,7 +206,7 @@ impl Communicator {
     }
 
     /// Checks a `message_end` that has those `packings`, and returns what matching needs of it, or `None` if its peer is nobody.
-    #[inline]
+    #[inline(always)]
     fn check_side(&self, message_end: &MessageEnd, packings: &Packings) -> Result<Option<End>> {
         let Some(peer) = message_end.peer else { return Ok(None) };
         let raw = &message_end.raw;
@@ -363,7 +363,7 @@ impl Communicator {
                 let mut link = self.member().link();
                 // SAFETY: the caller lends the buffer until the operation is over, and that keeps the copy as long.
                 let started = unsafe { self.begin(&mut link, &message_end, Some(&end), 0) };
-                // Unlocking waits until a packet that was sent has been stored, and the peer's can be on its way meanwhile.
+                // The peer's packet can be on its way while the program gets to its wait.
                 link.inbox.prefetch();
                 self.member().unlock_and_wake_watchdog(link);
                 started
@@ -371,13 +371,7 @@ impl Communicator {
             Ok(None) => Started::Over(Ok(0)),
             Err(error) => Started::Over(Err(error)),
         };
-        let operation = match started {
-            Started::Over(outcome) => Operation::already_over(self, outcome, packings),
-            Started::At(slot) => {
-                Operation::message_under_way(self, message_end.label(), slot, packings)
-            }
-        };
-        if message_end.role == Role::Receive { operation.receiving() } else { operation }
+        Operation::of_message(self, message_end.label(), started, packings)
     }
 
     /// Waits for a message that no receive has taken. Here `None` is any rank, or any tag. Errors begin with the `verb`.

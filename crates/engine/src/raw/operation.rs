@@ -11,11 +11,11 @@ use crate::engine::request::QueuedRequest;
 use crate::model::packing::Packings;
 use crate::p2p::dropped::{Dropped, write_off};
 use crate::p2p::message::Message;
-use crate::p2p::messages::OperationSlot;
+use crate::p2p::messages::{OperationSlot, Started};
 use crate::progress::job::Job;
 use crate::progress::leaving::peers::Waiting;
 use crate::progress::link::LinkGuard;
-use crate::progress::waits::label::Label;
+use crate::progress::waits::label::{Flow, Label};
 use crate::progress::waits::message_wait;
 
 /// One in so many quick polls moves the rank's other work. A program whose waits all end at once makes no other kind, and
@@ -87,7 +87,7 @@ pub(super) enum Effort {
 }
 
 impl Operation {
-    #[inline]
+    #[inline(always)]
     fn new(world: &Communicator, state: State, packings: Packings) -> Self {
         let job = &world.member.job;
         let may_be_lost = matches!(state, State::Over(Err(_)));
@@ -114,19 +114,21 @@ impl Operation {
         Self::new(world, State::Queued(QueuedCollective { request, len }), packings)
     }
 
-    /// A message that is under way, in this `slot` of the messages of `world`.
-    #[inline]
-    pub(super) fn message_under_way(
+    /// The message with that `label`, which has been `started` on `world`.
+    #[inline(always)]
+    pub(super) fn of_message(
         world: &Communicator,
         label: Label,
-        slot: OperationSlot,
+        started: Started,
         packings: Packings,
     ) -> Self {
-        Self::new(
-            world,
-            State::InFlight(MessageInFlight { world: world.share(), label, slot }),
-            packings,
-        )
+        let state = match started {
+            Started::Over(outcome) => State::Over(outcome),
+            Started::At(slot) => {
+                State::InFlight(MessageInFlight { world: world.share(), label, slot })
+            }
+        };
+        Self { receives: label.flow == Flow::In, ..Self::new(world, state, packings) }
     }
 
     /// An operation that had its `outcome` as soon as it was started.
@@ -139,14 +141,8 @@ impl Operation {
         Self::new(world, State::Over(outcome), packings)
     }
 
-    /// Marks it as a receive, which is not always lost when it is dropped.
-    #[inline]
-    pub(super) fn receiving(mut self) -> Self {
-        self.receives = true;
-        self
-    }
-
     /// Whether it has an error that has been there from the start, and has not been reported.
+    #[inline]
     pub fn failed_to_start(&self) -> bool {
         self.was_over_at_once && matches!(self.state, State::Over(Err(_)))
     }
@@ -172,6 +168,14 @@ impl Operation {
     /// Gives the program the outcome, if there is one, and with it what has been written to the destination's copy.
     #[inline]
     fn report(&mut self, look: Look) -> Option<Result<usize>> {
+        match self.state {
+            State::Reported(Ok(len)) => Some(Ok(len)),
+            _ => self.report_anew(look),
+        }
+    }
+
+    /// Does what [`report`](Self::report) does, for an operation whose success has not been reported.
+    fn report_anew(&mut self, look: Look) -> Option<Result<usize>> {
         let outcome = match &self.state {
             State::Reported(outcome) => return Some(outcome.clone()),
             State::Over(outcome) => outcome.clone(),
@@ -200,11 +204,7 @@ impl Operation {
                 };
                 Some(outcome.map(|()| *len))
             }
-            State::InFlight(in_flight) => {
-                let Delivery { outcome, message } = in_flight.collect(look)?;
-                self.message = message;
-                Some(outcome)
-            }
+            State::InFlight(in_flight) => in_flight.collect(look, &mut self.message),
             State::Over(_) | State::Reported(_) => None,
         }
     }
@@ -215,19 +215,19 @@ impl Operation {
     }
 
     /// Whether it has an outcome. That stays unreported.
+    #[inline]
     pub(super) fn is_over(&mut self, look: Look) -> bool {
-        if self.origin.is_inherited() {
+        if matches!(self.state, State::Over(_) | State::Reported(_)) || self.origin.is_inherited() {
             return true;
         }
-        if let Some(outcome) = self.collect(look) {
-            match &self.state {
-                State::InFlight(in_flight) => self.job = Some(in_flight.world.member.job.clone()),
-                State::Queued(queued) => self.job = Some(queued.request.member().job.clone()),
-                State::Over(_) | State::Reported(_) => {}
-            }
-            self.state = State::Over(outcome);
+        let Some(outcome) = self.collect(look) else { return false };
+        match &self.state {
+            State::InFlight(in_flight) => self.job = Some(in_flight.world.member.job.clone()),
+            State::Queued(queued) => self.job = Some(queued.request.member().job.clone()),
+            State::Over(_) | State::Reported(_) => {}
         }
-        matches!(self.state, State::Over(_) | State::Reported(_))
+        self.state = State::Over(outcome);
+        true
     }
 
     /// The message that a receive has matched, once the receive is over.
@@ -250,7 +250,15 @@ impl Operation {
 
     /// Lets it go on unattended. The owner of its `buffers` is dropped once it is over. If it fails, or is a
     /// receive that has a message, the job will fail.
+    #[inline]
     pub fn abandon(&mut self, buffers: impl Send + 'static) {
+        if !matches!(self.state, State::Reported(Ok(_))) {
+            self.abandon_unreported(buffers);
+        }
+    }
+
+    #[cold]
+    fn abandon_unreported(&mut self, buffers: impl Send + 'static) {
         let buffers_and_copies = (buffers, std::mem::take(&mut self.packings));
         match std::mem::replace(&mut self.state, State::Reported(Ok(0))) {
             state if self.origin.is_inherited() => std::mem::forget(state),
@@ -271,13 +279,6 @@ impl Operation {
             if self.receives { Dropped::Receive(self.message) } else { Dropped::SendOrCollective };
         write_off(&job.losses, dropped, outcome.as_ref().err());
     }
-}
-
-/// How a send or a receive has ended.
-struct Delivery {
-    outcome: Result<usize>,
-    /// The message that a receive has matched.
-    message: Option<Message>,
 }
 
 impl MessageInFlight {
@@ -308,22 +309,23 @@ impl MessageInFlight {
         link
     }
 
-    /// Takes this message's outcome, if it is over.
+    /// Takes this message's outcome if it is over, and then notes what a receive has `matched`.
     #[inline]
-    fn collect(&self, look: Look) -> Option<Delivery> {
-        let Self { ref world, label, slot } = *self;
-        let member = &*world.member;
+    fn collect(&self, look: Look, matched: &mut Option<Message>) -> Option<Result<usize>> {
+        let slot = self.slot;
+        let member = &*self.world.member;
         let mut link = if look == Look::Test { self.poll(Effort::Thorough) } else { self.link() };
         if look == Look::Wait {
-            let (link, outcome) = message_wait::wait_for(member, link, label, slot);
-            return Some(Delivery { outcome, message: link.messages.message_in(slot) });
+            let (link, outcome) = message_wait::wait_for(member, link, self.label, slot);
+            *matched = link.messages.message_in(slot);
+            return Some(outcome);
         }
         if let Look::Peek { hint: Some(hint) } = look {
             link.messages.set_hint(slot, hint);
         }
         let outcome = link.messages.collect(slot)?;
-        let outcome = outcome.map_err(|error| message_wait::present(member, &link, label, error));
-        Some(Delivery { outcome, message: link.messages.message_in(slot) })
+        *matched = link.messages.message_in(slot);
+        Some(outcome.map_err(|error| message_wait::present(member, &link, self.label, error)))
     }
 }
 

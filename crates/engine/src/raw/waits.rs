@@ -19,7 +19,6 @@ use std::time::{Duration, Instant};
 
 use super::operation::{Effort, Look, Operation, State};
 use crate::progress::member::Member;
-use crate::progress::waits::label::Label;
 use crate::progress::waits::message_wait::Pauses;
 
 /// The items that a sweep looks at between two polls. A list with more is *long*.
@@ -70,20 +69,17 @@ struct Candidate {
     index: Reverse<usize>,
 }
 
-/// The first message that is under way. A collective keeps its own deadline, and this message keeps that of the rest.
-struct FirstMessage {
-    member: Arc<Member>,
-    label: Label,
-}
-
 /// One sweep, and what it has found.
 struct Sweep {
     effort: Effort,
-    /// The communicator that was last polled in this batch.
-    polled: Option<Arc<Member>>,
+    /// The id of the member that was last polled in this batch.
+    polled: Option<usize>,
+    /// That member, if the list is long, and so has hints.
+    hinting: Option<Arc<Member>>,
     best: Option<Candidate>,
     has_pending: bool,
-    watched: Option<FirstMessage>,
+    /// The first item with a message under way. A collective keeps its own deadline, and this message keeps that of the rest.
+    watched: Option<usize>,
     /// The last pause has failed, so the first message is waited for, which gives it that error.
     has_failed: bool,
 }
@@ -93,6 +89,7 @@ impl Sweep {
         Self {
             effort,
             polled: None,
+            hinting: None,
             best: None,
             has_pending: false,
             watched: None,
@@ -107,13 +104,12 @@ impl Sweep {
             for index in indices.by_ref().take(BATCH) {
                 self.look_at_item(list, index);
             }
-            if list.len > BATCH {
-                self.follow_hints(list);
-            }
+            self.follow_hints(list);
             if let Some(Candidate { index: Reverse(index), .. }) = self.best {
                 return Some(index);
             }
             self.polled = None;
+            self.hinting = None;
         }
         None
     }
@@ -121,7 +117,7 @@ impl Sweep {
     /// Looks where messages were that have ended since, until an item is over.
     fn follow_hints(&mut self, list: &mut List) {
         while self.best.is_none()
-            && let Some(member) = &self.polled
+            && let Some(member) = &self.hinting
         {
             let Some(index) = member.link().messages.take_hint() else { return };
             self.look_at_item(list, index);
@@ -147,9 +143,10 @@ impl Sweep {
             }
             State::InFlight(message) => {
                 let member = &message.world.member;
-                if !self.polled.as_ref().is_some_and(|polled| Arc::ptr_eq(polled, member)) {
+                if self.polled != Some(member.id()) {
                     drop(message.poll(self.effort));
-                    self.polled = Some(member.clone());
+                    self.polled = Some(member.id());
+                    self.hinting = hint.is_some().then(|| member.clone());
                 }
             }
             State::Queued(_) | State::Over(_) => {}
@@ -161,11 +158,8 @@ impl Sweep {
             return;
         }
         self.has_pending = true;
-        if self.watched.is_none()
-            && let State::InFlight(message) = &operation.state
-        {
-            self.watched =
-                Some(FirstMessage { member: message.world.member.clone(), label: message.label });
+        if self.watched.is_none() && matches!(operation.state, State::InFlight(_)) {
+            self.watched = Some(index);
         }
     }
 }
@@ -218,14 +212,21 @@ fn sweep_until_over(list: &mut List, timeout: Option<Duration>) -> Option<usize>
         if !sweep.has_pending || timed.is_some_and(|(start, timeout)| start.elapsed() >= timeout) {
             return None;
         }
-        let member = sweep.watched.as_ref().map(|watched| &*watched.member);
+        let mut pause = None;
+        if let Some(index) = sweep.watched {
+            (list.visit)(index, &mut |operation| {
+                if pause.is_none()
+                    && let State::InFlight(message) = &operation.state
+                {
+                    let label = timeout.is_none().then_some(message.label);
+                    pause = Some(pauses.take(Some(&message.world.member), label));
+                }
+            });
+        }
         // A pause with no label has no deadline, and fails only for a signal.
-        let label = match &sweep.watched {
-            Some(watched) if timeout.is_none() => Some(watched.label),
-            _ => None,
-        };
-        has_failed = pauses.take(member, label).is_err();
-        if has_failed && label.is_none() {
+        let has_label = pause.is_some() && timeout.is_none();
+        has_failed = pause.unwrap_or_else(|| pauses.take(None, None)).is_err();
+        if has_failed && !has_label {
             return None;
         }
     }

@@ -1,5 +1,6 @@
-//! What the engine asks of the process: warnings, the end of the job, signals, limits, clean-up and the timeline.
+//! What the engine asks of the process: warnings, the end of the job, signals, limits, clean-up, a cheap lock and the timeline.
 
+pub(crate) mod biased_lock;
 pub(crate) mod cleanup;
 pub(crate) mod exit;
 pub(crate) mod interrupt;

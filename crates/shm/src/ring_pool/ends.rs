@@ -164,8 +164,8 @@ impl RingWriter {
         prefetch_to_write(second_line, len / CACHE_LINE * CACHE_LINE);
     }
 
-    /// Starts taking a line that a burst of short records will soon reach out of the reader's cache. Otherwise the lock
-    /// that a writer releases after each record would wait for that.
+    /// Starts taking a line that a burst of short records will soon reach out of the reader's cache. Otherwise the writer's
+    /// later stores would queue up behind each record.
     #[inline]
     pub fn prepare_burst(&self) {
         /// The line is far enough ahead to have come by then, and to lie beyond what the reader's CPU fetches.
@@ -201,6 +201,9 @@ impl RingWriter {
     }
 }
 
+/// A reader starts fetching the line that is so far ahead of the record that it takes.
+const READ_AHEAD: usize = 3;
+
 /// The reading end of a ring.
 #[derive(Debug)]
 pub struct RingReader {
@@ -225,6 +228,10 @@ impl RingReader {
     pub fn read<T>(&mut self, take: impl FnOnce(&[u8]) -> T) -> Option<T> {
         let memory = &self.ring.memory;
         self.head.read(memory, |first_line, lines| {
+            // In a burst of short records, the later ones cross between the cores while this one is taken.
+            for ahead in [1, READ_AHEAD] {
+                prefetch(memory.line((first_line + ahead) % LINES));
+            }
             let start = memory.line(first_line).wrapping_add(STAMP);
             let len = lines as usize * CACHE_LINE - STAMP;
             // SAFETY: the record's lines lie in the ring, and the writer leaves them alone until they are freed.

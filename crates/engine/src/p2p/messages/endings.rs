@@ -72,7 +72,7 @@ impl Messages {
     /// Takes the pieces of a message that has no receive, so that MPI lets its sender go.
     pub(super) fn drain(&mut self, announcement: Announcement) {
         if let Some(incoming) = Incoming::discarding(announcement, self.piece_size) {
-            let slot = self.insert(State::Receiving(incoming));
+            let slot = self.insert(|| State::Receiving(incoming));
             // Nobody will collect the outcome, and there is no buffer to keep.
             self.entries[slot].orphan = Some(Box::new(()));
             self.entries[slot].was_behind = self.is_behind(slot);

@@ -132,17 +132,18 @@ impl Messages {
         self.unfinished == 0 && self.outbox.held() == 0
     }
 
-    /// Gives a slot to a new operation.
-    #[inline]
-    fn insert(&mut self, state: State) -> OperationSlot {
+    /// Gives a slot to a new operation, whose state is large, and so is made in place.
+    #[inline(always)]
+    fn insert(&mut self, make_state: impl FnOnce() -> State) -> OperationSlot {
         let slot = self.free_slots.pop().unwrap_or_else(|| {
             self.entries.push(OperationEntry::default());
             self.entries.len() - 1
         });
         let entry = &mut self.entries[slot];
-        entry.is_send = matches!(state, State::Sending(_));
+        // A free entry has nothing to drop, and an assignment would make the state elsewhere first.
+        std::mem::forget(std::mem::replace(&mut entry.state, make_state()));
+        entry.is_send = matches!(entry.state, State::Sending(_));
         entry.message = None;
-        entry.state = state;
         self.unfinished += 1;
         slot
     }
@@ -172,7 +173,7 @@ impl Messages {
                 return Ok(Started::Over(Ok(end.len)));
             }
         }
-        let slot = self.insert(State::Sending(Outgoing::new(end, id, delivery, stage)));
+        let slot = self.insert(|| State::Sending(Outgoing::new(end, id, delivery, stage)));
         if let Some(id) = id {
             self.sends_by_id.insert(id, slot);
         }
@@ -214,7 +215,7 @@ impl Messages {
             return Err(cause.clone());
         }
         let stage = self.stages.take(end, self.piece_size, Sharing::Private)?;
-        let slot = self.insert(State::Receiving(Incoming::new(end, stage)));
+        let slot = self.insert(|| State::Receiving(Incoming::new(end, stage)));
         match self.unexpected.take(pattern) {
             Some(stored) => {
                 self.accept(slot, stored.announcement());

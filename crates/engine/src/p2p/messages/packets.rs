@@ -104,8 +104,13 @@ impl Messages {
             unreachable!("only receives are posted")
         };
         let reply = incoming.accept(announcement, self.piece_size, &mut self.stages, &self.outbox);
+        let outcome = incoming.is_complete().then(|| incoming.finish());
         self.reply_to(announcement, reply);
         self.entries[slot].message = Some(announcement.message());
+        if let Some(outcome) = outcome {
+            self.finish(slot, outcome);
+            return;
+        }
         if announcement.delivery != Delivery::Inline {
             self.entries[slot].was_behind = self.is_behind(slot);
         }

@@ -9,10 +9,10 @@ use allcomm_types::lock;
 use super::started::Advancer;
 use super::weak_list;
 use crate::progress::leaving::peers::Waiting;
-use crate::progress::link::{Link, SharedLink};
+use crate::progress::link::{Link, LinkLock, SharedLink};
 
 #[derive(Default)]
-pub(super) struct BusyLinks(Mutex<Vec<Weak<Mutex<Link>>>>);
+pub(super) struct BusyLinks(Mutex<Vec<Weak<LinkLock>>>);
 
 impl BusyLinks {
     /// Lists a link, unless it is listed. The caller holds the lock of `shared`, which gave it the `link`.
@@ -32,7 +32,7 @@ impl BusyLinks {
         let mut has_moved = false;
         links.retain(|weak| {
             let Some(shared) = weak.upgrade() else { return false };
-            let Ok(mut link) = shared.try_lock() else { return true };
+            let Some(mut link) = shared.try_lock() else { return true };
             // An error can be ignored here, since whoever waits on that link meets it too.
             if link.poll(Waiting::Not).unwrap_or(false) {
                 has_moved |= advancer == Advancer::Wait || link.is_awaited();

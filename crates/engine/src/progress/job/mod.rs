@@ -26,7 +26,7 @@ use self::spare_transports::SpareTransports;
 use self::spares::Spares;
 use self::started::{Advancer, StartedList};
 use super::alarm::Alarm;
-use super::link::{Link, SharedLink};
+use super::link::{Link, LinkLock, SharedLink};
 use crate::model::outcome::Severity;
 use crate::model::stats::Report;
 use crate::sys::cleanup::Cleanup;
@@ -61,7 +61,7 @@ pub(crate) enum Culprit {
 pub(super) struct WatchedCalls {
     pub heartbeat: Weak<Heartbeat>,
     /// The link of their communicator. It is dangling while that is being made.
-    pub link: Weak<Mutex<Link>>,
+    pub link: Weak<LinkLock>,
 }
 
 /// One rank's part in a job. Every call writes to it, so the jobs of threads must not share a pair of cache lines.
@@ -151,7 +151,7 @@ impl Job {
     }
 
     /// Has the watchdog time the blocking calls of `heartbeat`.
-    pub fn watch(&self, heartbeat: &Arc<Heartbeat>, link: Weak<Mutex<Link>>) {
+    pub fn watch(&self, heartbeat: &Arc<Heartbeat>, link: Weak<LinkLock>) {
         let calls = WatchedCalls { heartbeat: Arc::downgrade(heartbeat), link };
         let is_alive = |calls: &WatchedCalls| calls.heartbeat.strong_count() > 0;
         weak_list::push(&mut lock(&self.to_watch), calls, is_alive);
@@ -177,14 +177,14 @@ impl Job {
 
     /// Lists the link of a communicator that another one owns, and will close.
     pub fn adopt(&self, link: &SharedLink) {
-        let heartbeat = lock(link).comm().heartbeat.clone();
+        let heartbeat = link.lock().comm().heartbeat.clone();
         self.watch(&heartbeat, Arc::downgrade(link));
         self.registry.hold();
     }
 
     /// Takes over a link that this rank has left, and keeps its `resources` until the other ranks have left too.
     pub fn close(&self, shared: SharedLink, resources: Box<dyn Any + Send>) {
-        let mut link = lock(&shared);
+        let mut link = shared.lock();
         let comm = link.comm().clone();
         let unfinished = link.attachment.get().and_then(|attachment| attachment.loss_on_leaving());
         self.register(&shared, &mut link);

@@ -76,7 +76,7 @@ impl Registry {
     }
 
     pub fn are_closed_idle(&self) -> bool {
-        lock(&self.closed).iter().all(|closed| lock(&closed.link).is_idle())
+        lock(&self.closed).iter().all(|closed| closed.link.lock().is_idle())
     }
 
     pub fn drop_closed(&self) {
@@ -113,7 +113,7 @@ impl Registry {
         let mut all = lock(&self.closed);
         for _ in 0..most.min(all.len()) {
             let closed = all.pop_front().expect("there are that many");
-            let mut link = lock(&closed.link);
+            let mut link = closed.link.lock();
             has_moved |= poll_closed(&mut link, failure);
             let Some(remains) = link.shut_if_deserted() else {
                 drop(link);

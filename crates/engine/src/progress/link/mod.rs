@@ -7,7 +7,7 @@
 mod departure;
 mod liveness;
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use allcomm_types::Result;
 
@@ -16,6 +16,7 @@ use super::attachment::{Attachment, AttachmentSlot};
 use super::leaving::peers::{Peers, Waiting};
 use crate::p2p::end::End;
 use crate::p2p::messages::{Messages, Started};
+use crate::sys::biased_lock::{BiasedGuard, BiasedLock};
 use crate::transport::channel::Inbox;
 use crate::transport::comm::Comm;
 use crate::transport::packet::Packet;
@@ -23,8 +24,9 @@ use crate::transport::packet::Packet;
 /// The most packets read in one poll, so that a flood can't keep a rank from its own call.
 const BATCH: usize = 1024;
 
-pub(crate) type SharedLink = Arc<Mutex<Link>>;
-pub(crate) type LinkGuard<'a> = MutexGuard<'a, Link>;
+pub(crate) type LinkLock = BiasedLock<Link>;
+pub(crate) type SharedLink = Arc<LinkLock>;
+pub(crate) type LinkGuard<'a> = BiasedGuard<'a, Link>;
 
 /// Where a poll looks for packets.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -98,6 +100,17 @@ impl Link {
             whole_polls: 0,
             quick_polls: 0,
         }
+    }
+
+    /// Puts it under its lock, which favours the calling thread.
+    pub(super) fn into_shared(self) -> SharedLink {
+        // Ending a bias interrupts all threads of the process, which here would be all ranks.
+        let are_ranks_threads = self.comm().shared_process().is_some();
+        Arc::new(if are_ranks_threads {
+            BiasedLock::unowned(self)
+        } else {
+            BiasedLock::owned(self)
+        })
     }
 
     pub fn comm(&self) -> &Arc<Comm> {

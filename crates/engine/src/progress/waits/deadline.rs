@@ -5,15 +5,14 @@
 //! Past [`EVERYONE`] ranks, a probe goes only to a rank's few neighbours. Those of an absent rank then name it, and their
 //! notices reach all. A rank that is out of time and has still heard nothing asks everyone, and so does rank 0 before a warning.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
-use allcomm_types::{Result, lock};
+use allcomm_types::Result;
 
 use super::blame::Blame;
 use crate::progress::leaving::audience::EVERYONE;
 use crate::progress::leaving::peers::{ProbeScope, Waiting};
-use crate::progress::link::Link;
+use crate::progress::link::LinkLock;
 use crate::sys::limits::Limits;
 use crate::sys::output::warn;
 
@@ -31,7 +30,7 @@ const AFTER_FAILURE: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy)]
 pub(crate) struct Probe<'a> {
     /// The communicator's link, which the caller has not locked.
-    pub link: &'a Mutex<Link>,
+    pub link: &'a LinkLock,
     /// The ranks that are waiting in this way count as present.
     pub waiting: Waiting,
 }
@@ -118,7 +117,7 @@ impl Deadline {
         if waited < due {
             return Ok(None);
         }
-        let mut link = lock(probe.link);
+        let mut link = probe.link.lock();
         if self.asks < ASKS {
             if self.asks == 0 {
                 link.begin_probe();

@@ -21,6 +21,7 @@ use crate::progress::job::started::Advancer;
 use crate::progress::job::{Job, WatchedCalls};
 use crate::progress::leaving::peers::Waiting;
 use crate::progress::link::SharedLink;
+use crate::sys::biased_lock::allow_biases_if_wanted;
 use crate::sys::exit::{abort, run_own_thread};
 use crate::transport::heartbeat::Heartbeat;
 
@@ -59,6 +60,7 @@ fn serve(jobs: &[Arc<Job>], is_over: impl Fn() -> bool) {
         if is_active {
             last_activity = Some(Instant::now());
         }
+        allow_biases_if_wanted();
         if last_tick.elapsed() >= TICK {
             // A late tick keeps its place, unless the whole job was suspended.
             let was_suspended = last_tick.elapsed() >= 2 * TICK;
@@ -109,7 +111,7 @@ impl CallTimer {
     /// The communicator's link, if this thread may poll it and the rank has not left.
     fn usable_link(&self) -> Option<SharedLink> {
         self.calls.link.upgrade().filter(|shared| {
-            let link = lock(shared);
+            let link = shared.lock();
             link.comm().is_threaded() && !link.has_left()
         })
     }
@@ -118,7 +120,7 @@ impl CallTimer {
     fn check_stalled_call(&mut self, heartbeat: &Heartbeat) -> Result<()> {
         let shared = self.usable_link();
         if let Some(shared) = &shared {
-            let mut link = lock(shared);
+            let mut link = shared.lock();
             // If MPI fails here, the deadline still holds.
             let _ = link.poll(Waiting::InCollective);
             if let Some(cause) = link.cause_missing(heartbeat.number()) {
@@ -136,7 +138,7 @@ impl CallTimer {
                 };
                 let mut blame = Blame::new(Stalled::Library { call: heartbeat.current() }, awaited);
                 if let (Some(shared), Some(absent)) = (&shared, &silent) {
-                    blame.should_warn = is_first_to_warn(lock(shared).comm(), absent);
+                    blame.should_warn = is_first_to_warn(shared.lock().comm(), absent);
                 }
                 blame
             });

@@ -6,7 +6,7 @@ use allcomm_device::driver::{Direction, RawStream};
 use allcomm_device::kernel::{Fold, Kernel, Sources};
 use allcomm_device::{Allocation, Device};
 use allcomm_nccl_sys as sys;
-use allcomm_types::{Reduction, Result, lock};
+use allcomm_types::{Reduction, Result};
 
 use super::connect::connect;
 use super::handle::{NcclHandle, NcclRank};
@@ -92,7 +92,7 @@ impl Drop for Nccl {
         let handle = self.handle.clone();
         let link = self.link.clone();
         self.cleanup.in_background(move || {
-            if lock(&link).any_rank_failure().is_none() {
+            if link.lock().any_rank_failure().is_none() {
                 handle.note_orderly();
             }
             handle.close_after_graphs();
