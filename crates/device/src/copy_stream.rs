@@ -34,6 +34,13 @@ impl<const SLOTS: usize> CopyStream<SLOTS> {
     /// `other` is live.
     pub unsafe fn follow(&self, other: RawStream) -> Result<()> {
         self.source.store(other.0, Relaxed);
+        // Asking is cheaper than a dependency between two streams. The default stream's work includes that of others.
+        if other != RawStream::default()
+            // SAFETY: the caller keeps `other` live.
+            && unsafe { self.stream.device().driver().stream_is_idle(other) }?
+        {
+            return Ok(());
+        }
         let joint = &self.ends[0];
         // SAFETY: the caller keeps `other` live, and this keeps its own stream.
         unsafe { joint.record_raw(other).and_then(|()| joint.hold(self.stream.raw())) }
@@ -82,6 +89,18 @@ impl<const SLOTS: usize> CopyStream<SLOTS> {
         if !self.drained_on_error(self.ends[index % SLOTS].is_done())? {
             return Ok(false);
         }
+        self.is_source_confirmed()
+    }
+
+    /// Does what [`is_done`](Self::is_done) does, for all copies so far. They need not have been [ended](Self::end).
+    pub fn are_all_done(&self) -> Result<bool> {
+        if !self.drained_on_error(self.stream.has_drained())? {
+            return Ok(false);
+        }
+        self.is_source_confirmed()
+    }
+
+    fn is_source_confirmed(&self) -> Result<bool> {
         self.drained_on_error(self.stream.device().ledger().try_check(&[self.source()]))
     }
 

@@ -139,7 +139,7 @@ fn mpi_a_rank_that_leaves_fails_only_what_needs_it() {
 fn mpi_every_length_arrives_whole_by_each_way_that_a_message_can_take() {
     on_threads_and_processes(3, |world| {
         let me = world.rank();
-        let edges = [1, LONGEST_EAGER, 32 << 10, 128 << 10, 1 << 20];
+        let edges = [1, LONGEST_EAGER, 32 << 10, 64 << 10, 1 << 20];
         let to = (me + 1) % 3;
         let from = (me + 2) % 3;
         for len in edges.into_iter().flat_map(|edge| edge - 1..=edge + 1) {

@@ -102,6 +102,7 @@ impl Topology {
     }
 
     /// `rank`'s number within its node.
+    #[inline]
     pub fn local_rank_of(&self, rank: usize) -> usize {
         self.position(rank) - self.start(self.node_of(rank))
     }

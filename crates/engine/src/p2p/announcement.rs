@@ -5,7 +5,7 @@
 
 use allcomm_types::{Datatype, ElementType, Order, Result, Signature};
 
-use super::end::{End, MAX_TRAILER};
+use super::end::{End, FlatEnd, MAX_TRAILER};
 use super::message::Message;
 use super::pattern::Key;
 use super::shape::MessageShape;
@@ -67,6 +67,18 @@ pub(super) fn send(
     };
     let mut room = [0; MAX_TRAILER];
     outbox.send(end.peer, envelope, [contents, trailer(end, &mut room)])
+}
+
+/// The envelope of the short message at a flat `end`. Its body is just the data.
+#[inline]
+pub(super) fn flat_envelope(end: &FlatEnd) -> Envelope {
+    Envelope {
+        kind: Kind::Announcement(Delivery::Inline).number(),
+        tag: end.tag,
+        elements: end.len as u64,
+        element_type: end.element as u8,
+        ..Envelope::default()
+    }
 }
 
 /// The trailer of the message at an `end`. If it has two parts, they are put together in the `room`.
@@ -144,6 +156,29 @@ impl<'a> Announcement<'a> {
         };
         let len = envelope.elements as usize;
         Message { source: self.sender(), tag: envelope.tag, len, element, order }
+    }
+
+    /// Copies a short message from a flat buffer to the one at an `end`, if it fits. Returns the number of its elements.
+    ///
+    /// # Safety
+    /// The end's buffer can be written.
+    #[inline]
+    pub unsafe fn copy_if_flat(&self, end: &FlatEnd) -> Option<usize> {
+        let Packet { envelope, body } = self.packet;
+        let len = envelope.elements as usize;
+        // Only a short message has no id, and its data is inline.
+        let is_flat = envelope.id == 0 && envelope.axes == 0;
+        let fits = envelope.element_type == end.element as u8
+            && (len == end.len || (len < end.len && !end.must_fill));
+        if !is_flat || !fits {
+            return None;
+        }
+        // The address of an empty buffer may be null.
+        if len > 0 {
+            // SAFETY: the body is `len` of the buffer's elements, which the caller lets us write.
+            unsafe { end.address.copy_from_nonoverlapping(body.as_ptr(), body.len()) };
+        }
+        Some(len)
     }
 
     /// The data or the offer that the packet carries, and the message's shape.

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use allcomm_device::Device;
 use allcomm_device::driver::RawStream;
 use allcomm_types::plan::Span;
-use allcomm_types::{Datatype, Order, Signature};
+use allcomm_types::{Datatype, ElementType, Order, Signature};
 
 use super::pattern::{Key, MatchPattern};
 use super::shape::{MAX_AXES, MessageShape};
@@ -28,6 +28,48 @@ pub(crate) struct OnGpu {
     pub device: Device,
     /// The stream whose work so far comes before the message.
     pub stream: RawStream,
+}
+
+/// The arguments of a send or a receive whose buffer is *flat*: it holds numbers, lies on the host with no gaps, and has at
+/// most one axis. It names one rank and one tag.
+#[derive(Clone, Copy)]
+pub(crate) struct FlatEnd {
+    pub peer: usize,
+    pub tag: u32,
+    pub must_fill: bool,
+    pub element: ElementType,
+    pub address: *mut u8,
+    pub len: usize,
+}
+
+// SAFETY: the address is that of a buffer which is `Send`, and is lent for the whole operation.
+unsafe impl Send for FlatEnd {}
+
+impl FlatEnd {
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.len * self.element.size()
+    }
+
+    /// The same arguments in their general form, for an operation that its caller does not wait for.
+    pub(super) fn unattended(&self) -> End {
+        End {
+            peer: self.peer,
+            tag: self.tag,
+            takes_any_tag: false,
+            must_fill: self.must_fill,
+            is_synchronous: false,
+            blocks: false,
+            is_attended: false,
+            element: Datatype::Number(self.element),
+            order: None,
+            shape: MessageShape::default(),
+            address: self.address,
+            len: self.len,
+            gpu: None,
+            strided: None,
+        }
+    }
 }
 
 /// The checked arguments of a send or a receive.
@@ -66,6 +108,15 @@ impl End {
     #[inline]
     pub fn bytes(&self) -> usize {
         self.len * self.element.size()
+    }
+
+    /// Its arguments, if its buffer is flat. Any wildcards are left out.
+    #[inline]
+    pub(super) fn as_flat(&self) -> Option<FlatEnd> {
+        let Datatype::Number(element) = self.element else { return None };
+        let is_flat = self.gpu.is_none() && self.strided.is_none() && self.shape.axes().is_empty();
+        let Self { peer, tag, must_fill, address, len, .. } = *self;
+        is_flat.then_some(FlatEnd { peer, tag, must_fill, element, address, len })
     }
 
     /// The elements in a `span` of the buffer's bytes, which splits none.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use allcomm_types::Result;
 
-use super::end::End;
+use super::end::FlatEnd;
 use super::incoming::Incoming;
 use super::message::Message;
 use super::outgoing::Outgoing;
@@ -19,6 +19,9 @@ pub(super) enum State {
     #[default]
     Free,
     Sending(Outgoing),
+    /// A started receive into a flat buffer, which no message has matched. It stays in this small form if its message
+    /// is short and flat too.
+    PostedFlat(FlatEnd),
     Receiving(Incoming),
     /// The operation is over, and its outcome has yet to be collected.
     Over(Result<usize>),
@@ -46,12 +49,30 @@ pub(super) struct OperationEntry {
 }
 
 impl State {
-    /// The end of an operation that is unfinished.
     #[inline]
-    pub fn end(&self) -> Option<&End> {
+    pub fn is_unfinished(&self) -> bool {
+        !matches!(self, Self::Free | Self::Over(_))
+    }
+
+    /// The other rank of an operation that is unfinished.
+    pub fn peer(&self) -> Option<usize> {
         match self {
-            Self::Sending(outgoing) => Some(&outgoing.end),
-            Self::Receiving(incoming) => Some(&incoming.end),
+            Self::PostedFlat(end) => Some(end.peer),
+            Self::Sending(Outgoing { end, .. }) | Self::Receiving(Incoming { end, .. }) => {
+                Some(end.peer)
+            }
+            Self::Free | Self::Over(_) => None,
+        }
+    }
+
+    /// The size of the elements of an unfinished operation, unless it has no buffer.
+    #[inline]
+    pub fn element_size(&self) -> Option<usize> {
+        match self {
+            Self::PostedFlat(end) => (!end.address.is_null()).then(|| end.element.size()),
+            Self::Sending(Outgoing { end, .. }) | Self::Receiving(Incoming { end, .. }) => {
+                (!end.address.is_null()).then(|| end.element.size())
+            }
             Self::Free | Self::Over(_) => None,
         }
     }
@@ -62,7 +83,7 @@ impl State {
         match self {
             Self::Sending(outgoing) => outgoing.stage.take(),
             Self::Receiving(incoming) => incoming.stage.take(),
-            Self::Free | Self::Over(_) => None,
+            Self::PostedFlat(_) | Self::Free | Self::Over(_) => None,
         }
     }
 }

@@ -11,7 +11,7 @@ use super::announcement::Announcement;
 use super::end::End;
 use super::message::Message;
 use super::shape::MessageShape;
-use super::stage::{PeerStage, STAGE_SLOTS, Stage, StagePool};
+use super::stage::{PeerStage, STAGE_SLOTS, Stage, StagePool, StagedPiece};
 use super::step::{Context, Stall, Step};
 use super::wire::{self, Delivery, Kind, MessageId, NextPiece, PieceChannel, Reply, WINDOW};
 use crate::sys::exit::or_abort;
@@ -19,10 +19,11 @@ use crate::transport::channel::Outbox;
 use crate::transport::packet::Packet;
 
 /// From this many bytes the receiver reads the sender's buffer. Below it, streaming through the ring copies
-/// twice but needs no system call. Two ends that both block stream at any length: their copies overlap, and the
+/// twice but needs no system call. In an exchange of 100 KB it takes a fifth longer than reading, between cores that share
+/// no cache. Two ends that both block stream at any length: their copies overlap, and the
 /// sender's buffer stays in its own cache, which is 1.2 to 1.5 times as fast at 256 KiB and 1 MiB. A shared array needs
 /// no system call, and so is read in place whenever it is on offer.
-const BORROWED_FROM: usize = 128 << 10;
+const BORROWED_FROM: usize = 64 << 10;
 
 /// From this many bytes a message bypasses the cache. That gains a stream up to a sixth there, and halves the speed at 256 KiB.
 const UNCACHED_FROM: usize = 8 << 20;
@@ -295,7 +296,7 @@ impl Incoming {
         {
             self.read_packed(buffer, context.outbox);
         }
-        while !self.is_complete() {
+        while self.freed * self.piece_size < self.bytes {
             let freed_before = self.freed;
             if !self.needs_packets() && context.outbox.comm.allows_this_thread() {
                 self.receive_pieces(context);
@@ -314,13 +315,7 @@ impl Incoming {
         Step::Over(self.finish())
     }
 
-    /// Whether a receive that has been matched has no piece left to come.
-    #[inline]
-    pub fn is_complete(&self) -> bool {
-        self.freed * self.piece_size >= self.bytes
-    }
-
-    /// Ends a receive that [is complete](Self::is_complete), and returns the number of elements or the error.
+    /// Ends a receive that has no piece left to come, and returns the number of elements or the error.
     #[inline]
     pub fn finish(&mut self) -> Result<usize> {
         if let Some(error) = self.error.take() {
@@ -382,9 +377,9 @@ impl Incoming {
             let span = wire::piece_of(self.bytes, self.piece_size, index);
             let dst = self.end.address.wrapping_add(span.at);
             if let Some(stage) = &self.stage {
+                let piece = StagedPiece::of(self.bytes, self.piece_size, index);
                 // SAFETY: the slot holds the piece until it is freed, and the piece lies in the lent buffer, on the GPU.
-                let enqueued =
-                    unsafe { stage.copies.copy(index, Direction::Up, src, dst, span.len) };
+                let enqueued = unsafe { stage.copy(piece, Direction::Up, src, dst, span.len) };
                 self.error = enqueued.err();
             } else {
                 // SAFETY: the slot holds the piece until it is freed, and the piece lies in the lent buffer, on the host.
@@ -398,7 +393,7 @@ impl Incoming {
     fn free_pieces(&mut self, context: &mut Context) {
         while self.freed < self.copied {
             if let Some(stage) = &self.stage {
-                match stage.copies.is_done(self.freed) {
+                match stage.is_copied(StagedPiece::of(self.bytes, self.piece_size, self.freed)) {
                     Ok(false) => break,
                     Ok(true) => {}
                     Err(error) => {

@@ -35,13 +35,13 @@ pub(crate) mod message;
 
 mod announcement;
 
-mod stage;
+pub(crate) mod stage;
 
 mod step;
 
 mod streams;
 
-mod outgoing;
+pub(crate) mod outgoing;
 
 mod incoming;
 

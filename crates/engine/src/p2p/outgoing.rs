@@ -4,12 +4,13 @@ use allcomm_device::driver::Direction;
 use allcomm_types::{Error, ErrorKind, Result};
 
 use super::announcement;
-use super::end::{End, MAX_SHORT};
-use super::stage::{STAGE_SLOTS, Stage};
+use super::end::{End, FlatEnd, MAX_SHORT};
+use super::stage::{STAGE_SLOTS, Stage, StagedPiece};
 use super::step::{Context, Stall, Step};
 use super::wire::{self, Delivery, Kind, MAX_IN_RING, MessageId, NextPiece, Reply, WINDOW};
 use crate::sys::exit::or_abort;
 use crate::transport::channel::{Flush, Outbox};
+use crate::transport::packet::ENVELOPE;
 
 /// A send that needs no reply waits only while this many bytes of packets have yet to leave.
 pub(super) const MAX_HELD: usize = 64 << 20;
@@ -56,12 +57,52 @@ pub(super) unsafe fn announce(
         Delivery::InPieces
     };
     announcement::send(outbox, end, id, delivery, contents)?;
-    match outbox.ring(end.peer) {
-        Some(ring) if end.blocks => ring.prepare(contents.len()),
-        Some(ring) if !end.is_attended => ring.prepare_burst(),
-        _ => {}
+    if end.blocks {
+        prepare_ring(outbox, end.peer, Pace::Blocking, contents.len());
+    } else if !end.is_attended {
+        prepare_ring(outbox, end.peer, Pace::Started, contents.len());
     }
     Ok(delivery)
+}
+
+/// Writes the short message at a flat `end` to its ring, and returns whether there is a ring with room for it.
+///
+/// # Safety
+/// The buffer can be read, and has at most [`MAX_SHORT`] bytes.
+#[inline]
+pub(super) unsafe fn announce_flat(outbox: &mut Outbox, end: &FlatEnd, pace: Pace) -> bool {
+    let bytes = end.bytes();
+    let fill = |dst: *mut u8| {
+        // The address of an empty buffer may be null.
+        if bytes > 0 {
+            // SAFETY: the caller lets us read the buffer, and the packet has room for it.
+            unsafe { dst.copy_from_nonoverlapping(end.address, bytes) };
+        }
+    };
+    let is_sent = outbox.try_send_with(end.peer, announcement::flat_envelope(end), bytes, fill);
+    if is_sent {
+        prepare_ring(outbox, end.peer, pace, bytes);
+    }
+    is_sent
+}
+
+/// The kind of call that makes a send, which hints at when the next comes.
+#[derive(Clone, Copy)]
+pub(crate) enum Pace {
+    /// The sender is likely to wait for an answer first.
+    Blocking,
+    /// The next may follow at once.
+    Started,
+}
+
+/// Readies the ring to `peer`, if there is one, for another message like this one of so many `bytes`.
+#[inline]
+fn prepare_ring(outbox: &mut Outbox, peer: usize, pace: Pace, bytes: usize) {
+    let Some(ring) = outbox.ring(peer) else { return };
+    match pace {
+        Pace::Blocking => ring.prepare(bytes),
+        Pace::Started => ring.prepare_burst(ENVELOPE + bytes),
+    }
 }
 
 /// A send that has been announced, and is not over.
@@ -252,8 +293,9 @@ impl Outgoing {
             let span = wire::piece_of(self.end.bytes(), piece_size, index);
             let src = self.end.address.wrapping_add(span.at);
             let dst = stage.slot(index, piece_size);
+            let piece = StagedPiece::of(self.end.bytes(), piece_size, index);
             // SAFETY: the piece lies in the lent buffer, and the piece that last had this slot has been freed.
-            let enqueued = unsafe { stage.copies.copy(index, Direction::Down, src, dst, span.len) };
+            let enqueued = unsafe { stage.copy(piece, Direction::Down, src, dst, span.len) };
             if let Err(error) = enqueued {
                 self.spoil(error);
             }
@@ -269,7 +311,8 @@ impl Outgoing {
             let mut src = self.end.address.wrapping_add(span.at);
             if let Some(stage) = &self.stage {
                 src = stage.slot(self.sent, context.piece_size);
-                match stage.copies.is_done(self.sent) {
+                let piece = StagedPiece::of(self.end.bytes(), context.piece_size, self.sent);
+                match stage.is_copied(piece) {
                     Ok(false) => break,
                     Ok(true) => {}
                     Err(error) => self.spoil(error),

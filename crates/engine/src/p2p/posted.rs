@@ -29,7 +29,7 @@ pub(super) struct Posted {
 }
 
 impl Posted {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, pattern: MatchPattern, slot: usize) {
         if slot >= self.by_slot.len() {
             self.by_slot.resize(slot + 1, None);

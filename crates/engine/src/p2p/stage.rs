@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use allcomm_device::driver::Direction;
 use allcomm_device::{CopyStream, Device, Pinned};
 use allcomm_shm::{Locator, Segment};
 use allcomm_types::Result;
@@ -18,9 +19,10 @@ use crate::sys::cleanup::Cleanup;
 /// The number of slots in a stage.
 pub(super) const STAGE_SLOTS: usize = 4;
 
-/// A stage is offered to the receiver if its message has at least one such part of a piece. That is 128 KiB by default, where
-/// the copy that it saves outweighs the round trip that it costs.
-const OFFER_DIVISOR: usize = 8;
+/// A stage is offered to the receiver if its message has at least one such part of a piece. That is 32 KiB by default. An
+/// offer saves a copy on the host, and is answered while the first piece comes down. Shorter messages would use up the few
+/// stages that can be shared.
+const OFFER_DIVISOR: usize = 32;
 
 /// The most stages that a communicator keeps idle, the most of its peers' that it maps, and the most that a process shares.
 const MAX_STAGES: usize = 64;
@@ -39,7 +41,7 @@ pub(super) enum Sharing {
 }
 
 /// A stage of this rank's, with a stream of its own.
-pub(super) struct Stage {
+pub(crate) struct Stage {
     /// Where another process finds the stage, if it can.
     pub locator: Option<Locator>,
     size: usize,
@@ -47,6 +49,22 @@ pub(super) struct Stage {
     sharing: Sharing,
     pub copies: CopyStream<STAGE_SLOTS>,
     memory: Pinned,
+}
+
+/// A piece, as its stage keeps track of its copy.
+#[derive(Clone, Copy)]
+pub(super) enum StagedPiece {
+    /// The piece with this index, whose end an event marks.
+    Marked(usize),
+    /// The message's last piece. It needs no event, since the stage's stream has nothing behind it.
+    Last,
+}
+
+impl StagedPiece {
+    /// Piece `index` of a message of so many `bytes`.
+    pub fn of(bytes: usize, piece_size: usize, index: usize) -> Self {
+        if (index + 1) * piece_size < bytes { Self::Marked(index) } else { Self::Last }
+    }
 }
 
 /// The slot for piece `index` in the stage at `start`.
@@ -87,6 +105,33 @@ impl Stage {
     #[inline]
     pub fn slot(&self, index: usize, piece_size: usize) -> *mut u8 {
         slot_in(self.memory.as_ptr(), index, piece_size)
+    }
+
+    /// Enqueues the copy of a `piece`.
+    ///
+    /// # Safety
+    /// Both ranges are valid, and free of conflicting access, until the piece [is copied](Self::is_copied).
+    pub(super) unsafe fn copy(
+        &self,
+        piece: StagedPiece,
+        direction: Direction,
+        src: *const u8,
+        dst: *mut u8,
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller keeps both ranges until the copy is over.
+        unsafe { self.copies.add(direction, src, dst, bytes) }?;
+        match piece {
+            StagedPiece::Marked(index) => self.copies.end(index),
+            StagedPiece::Last => Ok(()),
+        }
+    }
+
+    pub(super) fn is_copied(&self, piece: StagedPiece) -> Result<bool> {
+        match piece {
+            StagedPiece::Marked(index) => self.copies.is_done(index),
+            StagedPiece::Last => self.copies.are_all_done(),
+        }
     }
 }
 
@@ -155,6 +200,23 @@ impl StagePool {
         piece_size: usize,
         wanted: Sharing,
     ) -> Result<Box<Stage>> {
+        let stage = self.take_idle(&gpu.device, bytes, piece_size, wanted)?;
+        // SAFETY: the stream is that of a lent buffer, which keeps it alive.
+        if let Err(error) = unsafe { stage.copies.follow(gpu.stream) } {
+            self.spare.push_back(stage);
+            return Err(error);
+        }
+        Ok(stage)
+    }
+
+    /// A stage for a message of so many `bytes`, whose copies wait for nothing.
+    pub fn take_idle(
+        &mut self,
+        device: &Device,
+        bytes: usize,
+        piece_size: usize,
+        wanted: Sharing,
+    ) -> Result<Box<Stage>> {
         // A receive's stage must also hold the data of an announcement, however short the pieces are.
         let most = MAX_IN_RING.max(STAGE_SLOTS * piece_size);
         let size = bytes.min(most).next_power_of_two().max(MIN_SIZE);
@@ -165,16 +227,10 @@ impl StagePool {
             && bytes >= piece_size / OFFER_DIVISOR
             && (SHARED_STAGES.load(Relaxed) < MAX_STAGES || find_spare(Sharing::Shared).is_some());
         let sharing = if is_shared { Sharing::Shared } else { Sharing::Private };
-        let stage = match find_spare(sharing) {
-            Some(index) => self.spare.swap_remove_back(index).expect("it was just found"),
-            None => Box::new(Stage::new(&gpu.device, size, sharing)?),
-        };
-        // SAFETY: the stream is that of a lent buffer, which keeps it alive.
-        if let Err(error) = unsafe { stage.copies.follow(gpu.stream) } {
-            self.spare.push_back(stage);
-            return Err(error);
+        match find_spare(sharing) {
+            Some(index) => Ok(self.spare.swap_remove_back(index).expect("it was just found")),
+            None => Stage::new(device, size, sharing).map(Box::new),
         }
-        Ok(stage)
     }
 
     /// Takes back a `stage` whose copies are over.

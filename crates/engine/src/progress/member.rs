@@ -94,7 +94,7 @@ impl Member {
     }
 
     /// Locks the link.
-    #[inline]
+    #[inline(always)]
     pub fn link(&self) -> LinkGuard<'_> {
         self.shared_link.lock()
     }

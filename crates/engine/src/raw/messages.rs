@@ -10,14 +10,16 @@ use super::operation::Operation;
 use crate::engine::communicator::Communicator;
 use crate::model::buffer::{Place, Raw};
 use crate::model::packing::Packings;
-use crate::p2p::end::{ANY_RANK, End, MAX_SHORT, OnGpu};
+use crate::p2p::end::{ANY_RANK, End, FlatEnd, MAX_SHORT, OnGpu};
 use crate::p2p::message::Message;
 use crate::p2p::messages::{Messages, Started};
+use crate::p2p::outgoing::Pace;
 use crate::p2p::pattern::MatchPattern;
 use crate::p2p::shape::MessageShape;
 use crate::p2p::wire::MAX_IN_RING;
 use crate::progress::leaving::peers::Waiting;
 use crate::progress::link::{Link, LinkGuard};
+use crate::progress::member::Member;
 use crate::progress::waits::label::{Flow, Label};
 use crate::progress::waits::message_wait::{self, Pauses, early_spins};
 
@@ -101,6 +103,19 @@ impl<'a> MessageEnd<'a> {
         }
     }
 
+    /// Its arguments, if it has that `role` and its buffer is flat.
+    #[inline(always)]
+    fn flat_as(&self, role: Role) -> Option<FlatEnd> {
+        let Datatype::Number(element) = self.element else { return None };
+        let Raw { address, len, shape, place, .. } = self.raw;
+        let is_exact = !self.takes_any_rank && !self.takes_any_tag;
+        if self.role != role || !matches!(place, Place::Host) || shape.len() > 1 || !is_exact {
+            return None;
+        }
+        let Self { tag, must_fill, .. } = *self;
+        Some(FlatEnd { peer: self.peer?, tag, must_fill, element, address, len })
+    }
+
     /// Points the end at a copy of its buffer, if that needs one. The copy lasts as long as the result.
     ///
     /// # Safety
@@ -148,15 +163,32 @@ impl<'a> MessageEnd<'a> {
 ///
 /// # Safety
 /// The end's buffer is on that GPU and can be read, and has at most [`MAX_SHORT`] bytes.
-unsafe fn download(end: &mut End, gpu: &OnGpu, host: &mut [u8; MAX_SHORT]) -> Result<()> {
+unsafe fn download(
+    member: &Member,
+    end: &mut End,
+    gpu: &OnGpu,
+    host: &mut [u8; MAX_SHORT],
+) -> Result<()> {
+    let bytes = end.bytes();
     let driver = gpu.device.driver();
-    let dst = host.as_mut_ptr();
-    // SAFETY: the caller lends the source, the destination is as long, and the stream drains, or dies, before either goes.
-    unsafe { driver.copy(Direction::Down, end.address, dst, end.bytes(), gpu.stream) }?;
-    // SAFETY: the stream is that of the caller's buffer, which keeps it alive.
-    unsafe { driver.synchronize_stream(gpu.stream) }?;
-    end.address = dst;
-    Ok(())
+    // The driver is slower to copy to memory that is not pinned.
+    let stage = member.link().expect_open()?.lend_stage(&gpu.device, bytes)?;
+    let pinned = stage.slot(0, bytes);
+    // SAFETY: the caller lends the source, which keeps its stream alive. The stage is as long, and the stream drains, or dies,
+    // before either is given back.
+    let copied = unsafe {
+        driver
+            .copy(Direction::Down, end.address, pinned, bytes, gpu.stream)
+            .and_then(|()| driver.synchronize_stream(gpu.stream))
+    };
+    if copied.is_ok() {
+        // SAFETY: the stage now holds those bytes, and the caller has promised that they fit the host's array.
+        unsafe { host.as_mut_ptr().copy_from_nonoverlapping(pinned, bytes) };
+        end.address = host.as_mut_ptr();
+    }
+    member.link().messages.take_back(stage);
+    copied?;
+    gpu.device.ledger().check(&[gpu.stream])
 }
 
 /// Starts the send or the receive at an `end`. A receive first polls up to `spins` times for its message.
@@ -182,14 +214,19 @@ unsafe fn start_on(link: &mut Link, role: Role, end: &End, spins: u32) -> Result
 
 impl Communicator {
     /// Begins a call that names a `peer`, or with `None` any rank.
-    #[inline]
-    fn enter_for(&self, peer: Option<usize>) -> Result<()> {
+    #[inline(always)]
+    pub(super) fn enter_for(&self, peer: Option<usize>) -> Result<()> {
         self.enter()?;
         self.member().comm().check_thread()?;
         if peer.is_some_and(|peer| peer >= self.size()) {
-            return Err(Error::invalid(format!("that is not one of the {} ranks", self.size())));
+            return Err(self.no_such_rank());
         }
         Ok(())
+    }
+
+    #[cold]
+    fn no_such_rank(&self) -> Error {
+        Error::invalid(format!("that is not one of the {} ranks", self.size()))
     }
 
     /// The GPU that a buffer is on, unless it is on the host or is empty.
@@ -277,7 +314,23 @@ impl Communicator {
     /// # Safety
     /// The buffer is aligned and as described. Nothing else writes it, or for a receive uses it, until the
     /// call is over.
-    pub unsafe fn transfer(&self, mut message_end: MessageEnd) -> Result<usize> {
+    #[inline(always)]
+    pub unsafe fn transfer(&self, message_end: MessageEnd) -> Result<usize> {
+        if let Some(end) = message_end.flat_as(Role::Send)
+            // SAFETY: the caller lends the buffer, which is as described.
+            && unsafe { self.try_send_flat(&end, Pace::Blocking) }
+        {
+            return Ok(end.len);
+        }
+        // SAFETY: the caller lends the buffer, which is as described, until the call is over.
+        unsafe { self.transfer_any(message_end) }
+    }
+
+    /// Does what [`transfer`](Self::transfer) does, for any end.
+    ///
+    /// # Safety
+    /// The buffer is as described, and lent until the call is over.
+    unsafe fn transfer_any(&self, mut message_end: MessageEnd) -> Result<usize> {
         let member = self.member();
         // SAFETY: the caller lends the buffer, which is as described.
         let mut packings = unsafe { message_end.pack_for_blocking_call() };
@@ -291,8 +344,9 @@ impl Communicator {
         {
             on_host = [0; MAX_SHORT];
             // SAFETY: the caller lends the buffer, which is short, and on that GPU.
-            unsafe { download(&mut end, &gpu, &mut on_host) }
-                .map_err(|error| error.during(message_end.label()))?;
+            unsafe { download(member, &mut end, &gpu, &mut on_host) }.map_err(|error| {
+                message_wait::present(member, &member.link(), message_end.label(), error)
+            })?;
         }
         let mut link = member.link();
         // SAFETY: the caller's buffer, or our copy of it, outlives the operation, which is completed next.
@@ -354,14 +408,39 @@ impl Communicator {
     /// # Safety
     /// The buffer is aligned and as described. Nothing else writes it, or for a receive uses it, until the operation is over,
     /// or has been abandoned with whatever owns the buffer.
-    pub unsafe fn start_transfer(&self, mut message_end: MessageEnd) -> Operation {
+    #[inline(always)]
+    pub unsafe fn start_transfer(&self, message_end: MessageEnd) -> Operation {
+        let mut started = None;
+        if let Some(end) = message_end.flat_as(Role::Send) {
+            // SAFETY: the caller lends the buffer, which is as described.
+            if unsafe { self.try_send_flat(&end, Pace::Started) } {
+                started = Some(Started::Over(Ok(end.len)));
+            }
+        } else if let Some(end) = message_end.flat_as(Role::Receive) {
+            // SAFETY: the caller lends the buffer, which is as described, until the operation is over.
+            started = unsafe { self.try_start_flat_receive(&end) };
+        }
+        let label = message_end.label();
+        let (started, packings) = match started {
+            Some(started) => (started, Packings::default()),
+            // SAFETY: the caller lends the buffer until the operation is over, and that keeps the copies as long.
+            None => unsafe { self.start_any(message_end) },
+        };
+        Operation::of_message(self, label, started, packings)
+    }
+
+    /// Starts the operation of any `message_end`, and returns it with the copies that it uses.
+    ///
+    /// # Safety
+    /// The buffer is as described. It is lent, and the copies are kept, until the operation is over.
+    unsafe fn start_any(&self, mut message_end: MessageEnd) -> (Started, Packings) {
         // SAFETY: the caller lends the buffer, which is as described.
         let packings = unsafe { message_end.pack() };
         let started = match self.check_side(&message_end, &packings) {
             Ok(Some(mut end)) => {
                 end.is_attended = false;
                 let mut link = self.member().link();
-                // SAFETY: the caller lends the buffer until the operation is over, and that keeps the copy as long.
+                // SAFETY: the caller lends the buffer until the operation is over, and keeps the copy as long.
                 let started = unsafe { self.begin(&mut link, &message_end, Some(&end), 0) };
                 // The peer's packet can be on its way while the program gets to its wait.
                 link.inbox.prefetch();
@@ -371,7 +450,7 @@ impl Communicator {
             Ok(None) => Started::Over(Ok(0)),
             Err(error) => Started::Over(Err(error)),
         };
-        Operation::of_message(self, message_end.label(), started, packings)
+        (started, packings)
     }
 
     /// Waits for a message that no receive has taken. Here `None` is any rank, or any tag. Errors begin with the `verb`.

@@ -128,7 +128,9 @@ impl Operation {
                 State::InFlight(MessageInFlight { world: world.share(), label, slot })
             }
         };
-        Self { receives: label.flow == Flow::In, ..Self::new(world, state, packings) }
+        let mut operation = Self::new(world, state, packings);
+        operation.receives = label.flow == Flow::In;
+        operation
     }
 
     /// An operation that had its `outcome` as soon as it was started.
@@ -315,7 +317,7 @@ impl MessageInFlight {
         let slot = self.slot;
         let member = &*self.world.member;
         let mut link = if look == Look::Test { self.poll(Effort::Thorough) } else { self.link() };
-        if look == Look::Wait {
+        if look == Look::Wait && !link.messages.is_over(slot) {
             let (link, outcome) = message_wait::wait_for(member, link, self.label, slot);
             *matched = link.messages.message_in(slot);
             return Some(outcome);

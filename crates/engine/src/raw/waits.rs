@@ -167,20 +167,35 @@ impl Sweep {
 /// Waits until one of `len` items has an operation whose outcome has not been reported, and returns its index. `visit` shows
 /// the operations of the item with an index.
 ///
-/// Of several that it finds, it is the one that has been passed over most often. `None` means that all have been reported,
+/// Of several that it finds, it is one that has been passed over before, if there is any. `None` means that all have been reported,
 /// that a signal has come, or that the `timeout` has passed. That replaces our own deadline.
+#[inline]
 pub fn wait_any(
     len: usize,
     mut visit: impl FnMut(usize, Visitor),
     timeout: Option<Duration>,
 ) -> Option<usize> {
-    let list = &mut List { len, visit: &mut visit };
     if len <= BATCH {
-        return sweep_until_over(list, timeout);
+        return find_left_over(len, &mut visit)
+            .or_else(|| sweep_until_over(&mut List { len, visit: &mut visit }, timeout));
     }
+    let list = &mut List { len, visit: &mut visit };
     let index = first_sweep(list).or_else(|| sweep_until_over(list, timeout))?;
     LAST_INDEX.set(index);
     Some(index)
+}
+
+/// The first of `len` items with an operation that an earlier sweep has found over, and that has not been reported. Only a
+/// sweep makes more of those, so they keep no other waiting for long.
+#[inline]
+fn find_left_over(len: usize, mut visit: impl FnMut(usize, Visitor)) -> Option<usize> {
+    (0..len).find(|&index| {
+        let mut is_left_over = false;
+        visit(index, &mut |operation| {
+            is_left_over |= operation.seen_over > 0 && matches!(operation.state, State::Over(_));
+        });
+        is_left_over
+    })
 }
 
 /// Sweeps a long `list` once, beginning where an item is most likely to be over.

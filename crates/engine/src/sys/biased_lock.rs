@@ -4,31 +4,32 @@
 //! that another core polls, that takes longer than all the rest of a short send.
 //!
 //! While the lock is *biased*, the owner only marks itself as inside, and then checks that the bias is still there. Any other
-//! thread takes a mutex, ends the bias, and then checks that the owner is outside. Each side needs a fence between its store and
-//! its load, and the other thread pays for both: `membarrier` runs one on every thread of the process. So either the owner sees
-//! that the bias has ended, or the other thread sees the owner inside.
+//! thread takes the *latch*, which is an ordinary lock, ends the bias, and then checks that the owner is outside. Each side needs a
+//! fence between its store and its load, and the other thread pays for both: `membarrier` runs one on every thread of the process.
+//! So either the owner sees that the bias has ended, or the other thread sees the owner inside.
 //!
-//! The owner then takes the mutex too, and brings the bias back once it has had the lock to itself for a while. Where the kernel
+//! The owner then takes the latch too, and brings the bias back once it has had the lock to itself for a while. Where the kernel
 //! refuses `membarrier`, there is never a bias.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+use std::panic::RefUnwindSafe;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, compiler_fence};
-use std::sync::{Mutex, MutexGuard, OnceLock, TryLockError};
+use std::sync::atomic::{AtomicBool, AtomicU32, compiler_fence};
 use std::time::Duration;
 use std::{fmt, thread};
 
-use allcomm_types::lock;
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::exit::abort;
 
-/// The owner gets the bias after taking the mutex so often in a row. By then the mutex has cost it as much as ending a bias does.
+/// The owner gets the bias after taking the latch so often in a row. By then the latch has cost it as much as ending a bias does.
 const STREAK_FOR_BIAS: u32 = 256;
 
-/// A thread that has ended the bias yields so often to the owner that is still inside, and then takes naps.
+/// A thread that waits for the lock yields so often, and then takes naps. Waking it instead would cost every release an atomic
+/// exchange.
 const YIELDS: u32 = 100;
 const NAP: Duration = Duration::from_micros(50);
 
@@ -55,22 +56,41 @@ fn this_thread() -> usize {
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
+/// Waits until `is_over`, which another thread's short hold on a lock keeps false.
+fn wait_until(mut is_over: impl FnMut() -> bool) {
+    let mut yields = 0;
+    while !is_over() {
+        if yields < YIELDS {
+            yields += 1;
+            thread::yield_now();
+        } else {
+            thread::sleep(NAP);
+        }
+    }
+}
+
 /// A value under a lock that its owner takes cheaply.
 pub(crate) struct BiasedLock<T> {
     owner: Option<usize>,
-    /// It changes only under the mutex, and only the owner sets it.
+    is_latched: AtomicBool,
+    /// Only a thread with the latch changes it, and only the owner sets it.
     is_biased: AtomicBool,
-    /// Whether the owner has the lock, with or without the mutex. Only the owner writes it.
+    /// The number of times in a row that the owner has taken the latch. Only a thread with the latch uses it.
+    streak: AtomicU32,
+    /// Whether the owner has the lock, with or without the latch. Only the owner writes it.
     is_owner_inside: AtomicBool,
+    /// Whether the thread that has the lock was unwinding when it took it.
+    was_panicking: AtomicBool,
     /// Whether a thread has panicked while it had the lock.
     is_poisoned: AtomicBool,
-    /// The mutex, over the number of times in a row that the owner has taken it.
-    streak: Mutex<u32>,
     value: UnsafeCell<T>,
 }
 
 // SAFETY: the value is reached only through a guard, of which there is one at a time.
 unsafe impl<T: Send> Sync for BiasedLock<T> {}
+
+// As with a mutex, a panic under the lock leaves its mark.
+impl<T> RefUnwindSafe for BiasedLock<T> {}
 
 impl<T> BiasedLock<T> {
     /// A lock that is owned by the calling thread.
@@ -82,10 +102,12 @@ impl<T> BiasedLock<T> {
     pub fn unowned(value: T) -> Self {
         Self {
             owner: None,
+            is_latched: AtomicBool::new(false),
             is_biased: AtomicBool::new(false),
+            streak: AtomicU32::new(0),
             is_owner_inside: AtomicBool::new(false),
+            was_panicking: AtomicBool::new(false),
             is_poisoned: AtomicBool::new(false),
-            streak: Mutex::new(0),
             value: UnsafeCell::new(value),
         }
     }
@@ -93,11 +115,8 @@ impl<T> BiasedLock<T> {
     /// Takes the lock, even if a thread has panicked with it. This thread must not have it already.
     #[inline(always)]
     pub fn lock(&self) -> BiasedGuard<'_, T> {
-        if self.enter_by_bias() {
-            return self.guard(None, Holder::Owner);
-        }
-        let (streak, holder) = self.enter_by_mutex();
-        self.guard(Some(streak), holder)
+        let holder = if self.enter_by_bias() { Holder::OwnerByBias } else { self.enter_by_latch() };
+        self.guard(holder)
     }
 
     /// Takes the lock, unless any thread has it or has panicked with it.
@@ -106,21 +125,21 @@ impl<T> BiasedLock<T> {
             return None;
         }
         if self.enter_by_bias() {
-            return Some(self.guard(None, Holder::Owner));
+            return Some(self.guard(Holder::OwnerByBias));
         }
-        let mut streak = match self.streak.try_lock() {
-            Ok(streak) => streak,
-            Err(TryLockError::WouldBlock | TryLockError::Poisoned(_)) => return None,
-        };
-        if self.is_owner() {
-            self.admit_owner(&mut streak);
-            return Some(self.guard(Some(streak), Holder::Owner));
-        }
-        self.end_bias(&mut streak);
-        if self.is_owner_inside.load(Acquire) {
+        if !self.try_latch() {
             return None;
         }
-        Some(self.guard(Some(streak), Holder::Other))
+        if self.is_owner() {
+            self.admit_owner();
+            return Some(self.guard(Holder::OwnerByLatch));
+        }
+        self.end_bias();
+        if self.is_owner_inside.load(Acquire) {
+            self.is_latched.store(false, Release);
+            return None;
+        }
+        Some(self.guard(Holder::Other))
     }
 
     #[inline]
@@ -128,7 +147,7 @@ impl<T> BiasedLock<T> {
         self.owner == Some(this_thread())
     }
 
-    /// Lets this thread in with no mutex if it is the owner and has the bias, and returns whether it did.
+    /// Lets this thread in with no latch if it is the owner and has the bias, and returns whether it did.
     #[inline(always)]
     fn enter_by_bias(&self) -> bool {
         if !self.is_biased.load(Relaxed) || !self.is_owner() || self.is_owner_inside.load(Relaxed) {
@@ -144,33 +163,31 @@ impl<T> BiasedLock<T> {
         false
     }
 
-    #[inline(never)]
-    fn enter_by_mutex(&self) -> (MutexGuard<'_, u32>, Holder) {
-        if self.is_owner() {
-            assert!(!self.is_owner_inside.load(Relaxed), "this thread has the lock already");
-            let mut streak = lock(&self.streak);
-            self.admit_owner(&mut streak);
-            return (streak, Holder::Owner);
-        }
-        let mut streak = lock(&self.streak);
-        self.end_bias(&mut streak);
-        let mut yields = 0;
-        while self.is_owner_inside.load(Acquire) {
-            if yields < YIELDS {
-                yields += 1;
-                thread::yield_now();
-            } else {
-                thread::sleep(NAP);
-            }
-        }
-        (streak, Holder::Other)
+    #[inline]
+    fn try_latch(&self) -> bool {
+        !self.is_latched.load(Relaxed) && !self.is_latched.swap(true, Acquire)
     }
 
-    /// Lets in the owner, which has the mutex, and gives it the bias if its `streak` is long enough.
-    fn admit_owner(&self, streak: &mut u32) {
+    #[inline(never)]
+    fn enter_by_latch(&self) -> Holder {
+        if self.is_owner() {
+            assert!(!self.is_owner_inside.load(Relaxed), "this thread has the lock already");
+            wait_until(|| self.try_latch());
+            self.admit_owner();
+            return Holder::OwnerByLatch;
+        }
+        wait_until(|| self.try_latch());
+        self.end_bias();
+        wait_until(|| !self.is_owner_inside.load(Acquire));
+        Holder::Other
+    }
+
+    /// Lets in the owner, which has the latch, and gives it the bias if its streak is long enough.
+    fn admit_owner(&self) {
         self.is_owner_inside.store(true, Relaxed);
-        if *streak < STREAK_FOR_BIAS {
-            *streak += 1;
+        let streak = self.streak.load(Relaxed);
+        if streak < STREAK_FOR_BIAS {
+            self.streak.store(streak + 1, Relaxed);
             return;
         }
         match CAN_FENCE_ALL.get() {
@@ -179,9 +196,9 @@ impl<T> BiasedLock<T> {
         }
     }
 
-    /// Keeps the owner from coming in anew without the mutex, which the caller has. The owner may still be inside.
-    fn end_bias(&self, streak: &mut u32) {
-        *streak = 0;
+    /// Keeps the owner from coming in anew without the latch, which the caller has. The owner may still be inside.
+    fn end_bias(&self) {
+        self.streak.store(0, Relaxed);
         if self.is_biased.load(Relaxed) {
             self.is_biased.store(false, SeqCst);
             if let Err(error) = membarrier(MembarrierCommand::PrivateExpedited) {
@@ -190,14 +207,10 @@ impl<T> BiasedLock<T> {
         }
     }
 
-    #[inline]
-    fn guard<'a>(
-        &'a self,
-        mutex: Option<MutexGuard<'a, u32>>,
-        holder: Holder,
-    ) -> BiasedGuard<'a, T> {
-        let was_panicking = thread::panicking();
-        BiasedGuard { lock: self, holder, was_panicking, _mutex: mutex, _value: PhantomData }
+    #[inline(always)]
+    fn guard(&self, holder: Holder) -> BiasedGuard<'_, T> {
+        self.was_panicking.store(thread::panicking(), Relaxed);
+        BiasedGuard { lock: self, holder, _on_this_thread: PhantomData }
     }
 }
 
@@ -207,19 +220,19 @@ impl<T> fmt::Debug for BiasedLock<T> {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// Who has a lock, and by what right.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Holder {
-    Owner,
+    OwnerByBias,
+    OwnerByLatch,
     Other,
 }
 
-/// A thread's hold on a [`BiasedLock`]. Like the mutex's guard in it, it can't be sent to another thread.
+/// A thread's hold on a [`BiasedLock`]. It fits in two registers, since waits pass it to and fro.
 pub(crate) struct BiasedGuard<'a, T> {
     lock: &'a BiasedLock<T>,
     holder: Holder,
-    was_panicking: bool,
-    _mutex: Option<MutexGuard<'a, u32>>,
-    _value: PhantomData<&'a mut T>,
+    _on_this_thread: PhantomData<*mut T>,
 }
 
 impl<T> Deref for BiasedGuard<'_, T> {
@@ -241,13 +254,16 @@ impl<T> DerefMut for BiasedGuard<'_, T> {
 }
 
 impl<T> Drop for BiasedGuard<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if !self.was_panicking && thread::panicking() {
+        if thread::panicking() && !self.lock.was_panicking.load(Relaxed) {
             self.lock.is_poisoned.store(true, Relaxed);
         }
-        if self.holder == Holder::Owner {
+        if self.holder != Holder::Other {
             self.lock.is_owner_inside.store(false, Release);
+        }
+        if self.holder != Holder::OwnerByBias {
+            self.lock.is_latched.store(false, Release);
         }
     }
 }
@@ -275,11 +291,11 @@ mod tests {
             || thread::scope(|scope| scope.spawn(|| lock.try_lock().is_some()).join().unwrap());
         let is_biased = earn_bias(&lock);
         let guard = lock.lock();
-        assert_eq!(guard._mutex.is_none(), is_biased);
+        assert_eq!(guard.holder == Holder::OwnerByBias, is_biased);
         assert!(lock.try_lock().is_none() && !can_another_take_it());
         drop(guard);
         assert!(can_another_take_it());
-        assert!(lock.lock()._mutex.is_some());
+        assert_eq!(lock.lock().holder, Holder::OwnerByLatch);
     }
 
     #[test]
@@ -310,7 +326,7 @@ mod tests {
     fn after_a_panic_inside_it_can_be_taken_but_not_tried() {
         let lock = BiasedLock::owned(());
         earn_bias(&lock);
-        let locking_twice = std::panic::AssertUnwindSafe(|| drop((lock.lock(), lock.lock())));
+        let locking_twice = || drop((lock.lock(), lock.lock()));
         assert!(std::panic::catch_unwind(locking_twice).is_err());
         assert!(lock.try_lock().is_none());
         drop(lock.lock());

@@ -118,7 +118,7 @@ impl Outbox {
     }
 
     /// The ring to `rank`, which the first call opens.
-    #[inline]
+    #[inline(always)]
     pub fn ring(&mut self, rank: usize) -> Option<&RingWriter> {
         let local = self.local_rank(rank)?;
         if matches!(self.paths.get(local), None | Some(Path::Untried)) {

@@ -1,9 +1,12 @@
-//! Long messages inside a node, which stream through the rings.
+//! The ways in which messages travel: short ones between flat buffers, streams through the rings, and transfers.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use allcomm_engine::raw::{Communicator, Config, MessageEnd, Place, Raw, Role, run_threads};
+use allcomm_engine::raw::{
+    Communicator, Config, HostRoute, MessageEnd, Place, Raw, Role, run_threads,
+};
+use allcomm_types::{ElementType, ErrorKind};
 
 use crate::common::raw;
 
@@ -114,4 +117,87 @@ fn many_unfinished_streams_between_all_ranks_each_get_their_own_pieces() {
         Ok(())
     };
     run_threads(3, Config::new(), run).unwrap();
+}
+
+/// One end of a message between arrays of four numbers or fewer.
+#[derive(Clone, Copy, Debug)]
+struct SmallEnd {
+    element: ElementType,
+    len: usize,
+    shape: &'static [usize],
+}
+
+impl SmallEnd {
+    fn at(self, role: Role, cells: &mut [u64; 4]) -> MessageEnd<'static> {
+        let flat = Raw::flat(cells.as_mut_ptr(), self.len, Place::Host);
+        MessageEnd::new::<u64>(role, Raw { shape: self.shape, ..flat }, 0, 0)
+            .of(self.element.into())
+    }
+}
+
+#[test]
+fn a_short_message_is_checked_alike_whether_or_not_its_buffers_are_flat() {
+    let flat = |len| SmallEnd { element: ElementType::U64, len, shape: &[] };
+    let square = SmallEnd { shape: &[2, 2], ..flat(4) };
+    let signed = SmallEnd { element: ElementType::I64, ..flat(4) };
+    // Each case has what is sent, the room for it, whether that must be filled, and whether it fits.
+    let cases = [
+        (flat(4), flat(4), true, true),
+        (flat(0), flat(4), false, true),
+        (flat(3), flat(4), false, true),
+        (flat(3), flat(4), true, false),
+        (flat(4), flat(3), false, false),
+        (signed, flat(4), false, false),
+        (square, flat(4), true, true),
+        (flat(4), square, true, true),
+    ];
+    let run = |world: Arc<Communicator>| {
+        // The first message opens the ring, and takes the general way.
+        for (sent, room, must_fill, fits) in cases.repeat(2) {
+            let mut src = [1, 2, 3, 4];
+            let mut dst = [0; 4];
+            let receive = room.at(Role::Receive, &mut dst);
+            let receive = if must_fill { receive.whole() } else { receive };
+            // SAFETY: both arrays outlive their operations, and are not used meanwhile.
+            let outcome = unsafe {
+                let mut receiving = world.start_transfer(receive);
+                world.start_transfer(sent.at(Role::Send, &mut src)).wait()?;
+                receiving.wait()
+            };
+            let expected = if fits { Ok(sent.len) } else { Err(ErrorKind::Mismatch) };
+            assert_eq!(outcome.map_err(|error| error.kind()), expected, "{sent:?} to {room:?}");
+            let (written, rest) = dst.split_at(expected.unwrap_or(0));
+            assert!(src.starts_with(written) && rest.iter().all(|&cell| cell == 0));
+        }
+        Ok(())
+    };
+    run_threads(1, Config::new(), run).unwrap();
+}
+
+#[test]
+fn a_wait_reaches_the_newest_of_many_transfers_while_the_older_ones_are_stuck() {
+    const STUCK: u32 = 50;
+    let run = |world: Arc<Communicator>| {
+        let mut buffers = vec![vec![world.rank(); 1000]; STUCK as usize + 1];
+        let role = if world.rank() == 0 { Role::Send } else { Role::Receive };
+        let mut operations = Vec::new();
+        // The sender starts all and waits for the last, which the receiver takes before it starts any other.
+        for (index, buffer) in (0..=STUCK).zip(&mut buffers) {
+            let tag = if role == Role::Send { index } else { STUCK - index };
+            let end = MessageEnd::new::<usize>(role, raw(buffer), 1 - world.rank(), tag);
+            // SAFETY: the vector is kept, unused, until all operations are over.
+            let mut operation = unsafe { world.start_transfer(end) };
+            if tag == STUCK {
+                operation.wait()?;
+                world.barrier()?;
+            }
+            operations.push(operation);
+        }
+        for operation in &mut operations {
+            operation.wait()?;
+        }
+        assert!(buffers.iter().flatten().all(|&cell| cell == 0));
+        Ok(())
+    };
+    run_threads(2, Config::new().host_route(HostRoute::Mpi), run).unwrap();
 }

@@ -164,14 +164,21 @@ impl RingWriter {
         prefetch_to_write(second_line, len / CACHE_LINE * CACHE_LINE);
     }
 
-    /// Starts taking a line that a burst of short records will soon reach out of the reader's cache. Otherwise the writer's
-    /// later stores would queue up behind each record.
+    /// Starts taking the lines that a burst of records of `len` bytes will soon reach out of the reader's cache. Otherwise
+    /// the writer would wait for those of each record in turn.
     #[inline]
-    pub fn prepare_burst(&self) {
-        /// The line is far enough ahead to have come by then, and to lie beyond what the reader's CPU fetches.
+    pub fn prepare_burst(&self, len: usize) {
+        /// The lines of short records are so far ahead, to have come by then, and to lie beyond what the reader fetches.
         const AHEAD: usize = 8;
-        let line = (self.tail.line::<RingMemory>() + AHEAD) % LINES;
-        prefetch_to_write(self.ring.memory.line(line), CACHE_LINE);
+        /// Taking more bytes would hold up a writer that sends no more.
+        const MOST: usize = 8 << 10;
+        let lines = (STAMP + len).div_ceil(CACHE_LINE);
+        if lines > AHEAD {
+            self.prepare(MOST.min(2 * len));
+            return;
+        }
+        let first = (self.tail.line::<RingMemory>() + AHEAD) % LINES;
+        prefetch_to_write(self.ring.memory.line(first), lines * CACHE_LINE);
     }
 
     #[inline]

@@ -135,6 +135,7 @@ fn read_in_every_way(world: Communicator, setting: Setting, form: Form) {
     is_refused(alone.all_reduce(&doomed.array, &mut spared, Op::Sum));
     is_refused(alone.enqueue_all_reduce(&doomed.array, &mut spared, Op::Sum));
     assert_eq!(spared.to_vec().unwrap(), [7; 2 * LEN]);
+    is_refused(alone.send(&doomed.array.view(..1).unwrap(), 0, 0));
     let received = alone.send_receive(&doomed.array, 0, &mut [0u64; 2 * LEN], 0, 0);
     fails(received, PeerFailed, &["failed to copy it from its GPU"]);
     doomed.array.set_stream(&other_stream).unwrap();

@@ -116,7 +116,7 @@ impl Messages {
     fn write_off(&self, slot: OperationSlot) {
         let entry = &self.entries[slot];
         match &entry.state {
-            State::Receiving(_) | State::Over(_) if !entry.is_send => {
+            State::PostedFlat(_) | State::Receiving(_) | State::Over(_) if !entry.is_send => {
                 write_off(&self.losses, Dropped::Receive(entry.message), None);
             }
             State::Over(Err(error)) => {
@@ -168,7 +168,7 @@ impl Messages {
     /// Ends an operation with `error` if it is unfinished. Returns false if MPI holds its buffer.
     pub fn try_cancel(&mut self, slot: OperationSlot, error: &Error) -> bool {
         let entry = &mut self.entries[slot];
-        if entry.state.end().is_none() {
+        if !entry.state.is_unfinished() {
             return true;
         }
         if let Some(stage) = entry.state.take_stage() {
@@ -196,7 +196,7 @@ impl Messages {
     pub fn peer_left(&mut self, peer: usize, cause: &Error, parting: Parting) {
         if self.unfinished > 0 {
             for slot in 0..self.entries.len() {
-                if self.entries[slot].state.end().is_some_and(|end| end.peer == peer) {
+                if self.entries[slot].state.peer() == Some(peer) {
                     self.do_without_peer(slot, cause, parting);
                 }
             }
@@ -257,7 +257,7 @@ impl Messages {
             let needs_packets = match &self.entries[slot].state {
                 State::Sending(outgoing) => !outgoing.is_in_transfers(),
                 State::Receiving(incoming) => incoming.needs_packets(),
-                State::Free | State::Over(_) => false,
+                State::PostedFlat(_) | State::Free | State::Over(_) => false,
             };
             if needs_packets {
                 self.try_cancel(slot, cause);

@@ -11,19 +11,20 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allcomm_device::Device;
 use allcomm_types::{Error, Result};
 use rustc_hash::FxHashMap;
 
 use super::departures::Departures;
-use super::end::End;
+use super::end::{End, FlatEnd};
 use super::entry::{OperationEntry, State};
 use super::incoming::Incoming;
 use super::message::Message;
-use super::outgoing::{self, MAX_HELD, Outgoing};
+use super::outgoing::{self, MAX_HELD, Outgoing, Pace};
 use super::pattern::MatchPattern;
 use super::posted::Posted;
 use super::queues::Queue;
-use super::stage::{Sharing, StagePool};
+use super::stage::{Sharing, Stage, StagePool};
 use super::streams::StalledStreams;
 use super::tally::MessageTally;
 use super::unexpected::Unexpected;
@@ -47,6 +48,14 @@ pub(crate) enum Started {
     Over(Result<usize>),
     /// Its outcome is to be collected from this slot.
     At(OperationSlot),
+}
+
+/// How many of the operations that must be polled an advance steps.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reach {
+    All,
+    /// It steps the oldest few, and a few others in turn. That is for a wait, which advances again at once.
+    Brief,
 }
 
 /// How a rank has left a communicator.
@@ -73,6 +82,8 @@ pub(crate) struct Messages {
     unexpected: Unexpected,
     /// The operations that must be polled, oldest first.
     moving: Vec<OperationSlot>,
+    /// Where in that list a [brief](Reach::Brief) advance goes on.
+    next_moving: usize,
     stalled: StalledStreams,
     /// The operations that are over and have a hint, oldest first.
     hinted: Queue,
@@ -111,6 +122,7 @@ impl Messages {
             posted: Posted::default(),
             unexpected: Unexpected::new(settings.unreceived_limit),
             moving: Vec::new(),
+            next_moving: 0,
             stalled: StalledStreams::default(),
             hinted: Queue::default(),
             sends_by_id: FxHashMap::default(),
@@ -181,6 +193,26 @@ impl Messages {
         Ok(Started::At(slot))
     }
 
+    /// Sends a short message, if it can go straight into a ring to a rank that has not left. Returns whether it did.
+    ///
+    /// # Safety
+    /// The end's buffer can be read, and has at most [`MAX_SHORT`](super::end::MAX_SHORT) bytes.
+    #[inline]
+    pub unsafe fn try_send_flat(&mut self, end: &FlatEnd, pace: Pace) -> bool {
+        if self.departed.of(end.peer).is_some() || self.outbox.held() > MAX_HELD {
+            return false;
+        }
+        // SAFETY: the caller lets us read the buffer, and has seen that it is short.
+        if !unsafe { outgoing::announce_flat(&mut self.outbox, end, pace) } {
+            return false;
+        }
+        if let Some(tally) = &mut self.tally {
+            tally.count_send(end.peer);
+        }
+        self.traffic.sent.count(end.bytes(), Duration::ZERO);
+        true
+    }
+
     /// An id that no unfinished send has, for one that needs a reply. It fails if that could never come.
     fn new_id(&mut self, end: &End) -> Result<MessageId> {
         if end.blocks && end.peer == self.outbox.comm.rank && self.posted.find(end.key()).is_none()
@@ -216,14 +248,48 @@ impl Messages {
         }
         let stage = self.stages.take(end, self.piece_size, Sharing::Private)?;
         let slot = self.insert(|| State::Receiving(Incoming::new(end, stage)));
-        match self.unexpected.take(pattern) {
-            Some(stored) => {
-                self.accept(slot, stored.announcement());
-                self.unexpected.recycle(stored);
-            }
-            None => self.posted.push(pattern, slot),
-        }
+        self.post(slot, pattern);
         Ok(Started::At(slot))
+    }
+
+    /// Starts a receive that its caller does not wait for, unless its peer has left.
+    ///
+    /// # Safety
+    /// The end's buffer stays valid and otherwise unused until the operation is over.
+    #[inline]
+    pub unsafe fn try_receive_flat(&mut self, end: &FlatEnd) -> Option<OperationSlot> {
+        if self.departed.of(end.peer).is_some() {
+            return None;
+        }
+        let slot = self.insert(|| State::PostedFlat(*end));
+        self.post(slot, MatchPattern { peer: Some(end.peer), tag: Some(end.tag) });
+        Some(slot)
+    }
+
+    /// Posts the new receive in `slot`, unless a message that fits its `pattern` is waiting.
+    #[inline(always)]
+    fn post(&mut self, slot: OperationSlot, pattern: MatchPattern) {
+        if self.unexpected.is_empty() || !self.accept_unexpected(slot, pattern) {
+            self.posted.push(pattern, slot);
+        }
+    }
+
+    /// Gives the receive in `slot` the oldest unexpected message that fits its `pattern`, and returns whether there was one.
+    fn accept_unexpected(&mut self, slot: OperationSlot, pattern: MatchPattern) -> bool {
+        let Some(stored) = self.unexpected.take(pattern) else { return false };
+        self.accept(slot, stored.announcement());
+        self.unexpected.recycle(stored);
+        true
+    }
+
+    /// Lends pinned memory, through which a short message of so many `bytes` comes down from a `device`.
+    pub fn lend_stage(&mut self, device: &Device, bytes: usize) -> Result<Box<Stage>> {
+        self.stages.take_idle(device, bytes, self.piece_size, Sharing::Private)
+    }
+
+    /// Takes back a `stage` that it has [lent](Self::lend_stage), and that no copy is using.
+    pub fn take_back(&mut self, stage: Box<Stage>) {
+        self.stages.give_back(stage, &self.cleanup);
     }
 
     /// The oldest unexpected message that fits the `pattern`, or an error if none can come.
@@ -252,6 +318,12 @@ impl Messages {
         self.unexpected.blocks(peer)
     }
 
+    /// Whether the operation in `slot` has an outcome to [collect](Self::collect).
+    #[inline]
+    pub fn is_over(&self, slot: OperationSlot) -> bool {
+        matches!(self.entries[slot].state, State::Over(_))
+    }
+
     /// Takes the outcome of the operation in `slot` if that is over, and frees the slot.
     #[inline]
     pub fn collect(&mut self, slot: OperationSlot) -> Option<Result<usize>> {
@@ -259,7 +331,8 @@ impl Messages {
         let State::Over(outcome) = state else { return None };
         // Taking out the outcome alone copies much less than taking the whole state would.
         let outcome = std::mem::replace(outcome, Ok(0));
-        *state = State::Free;
+        // What is left has nothing to drop.
+        std::mem::forget(std::mem::replace(state, State::Free));
         if hint.take().is_some() {
             self.hinted.remove(slot);
         }
@@ -271,7 +344,7 @@ impl Messages {
     #[inline]
     pub fn set_hint(&mut self, slot: OperationSlot, hint: usize) {
         let entry = &mut self.entries[slot];
-        if entry.state.end().is_some() {
+        if entry.state.is_unfinished() {
             entry.hint = Some(hint);
         }
     }

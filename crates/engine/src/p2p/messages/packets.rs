@@ -100,17 +100,30 @@ impl Messages {
     /// Gives a message to the receive in `slot`, which it has matched.
     #[inline]
     pub(super) fn accept(&mut self, slot: OperationSlot, announcement: Announcement) {
-        let State::Receiving(incoming) = &mut self.entries[slot].state else {
-            unreachable!("only receives are posted")
+        let entry = &mut self.entries[slot];
+        entry.message = Some(announcement.message());
+        let flat = match &entry.state {
+            State::PostedFlat(end) => Some(*end),
+            State::Receiving(incoming) => incoming.end.as_flat(),
+            _ => unreachable!("only receives are posted"),
         };
-        let reply = incoming.accept(announcement, self.piece_size, &mut self.stages, &self.outbox);
-        let outcome = incoming.is_complete().then(|| incoming.finish());
-        self.reply_to(announcement, reply);
-        self.entries[slot].message = Some(announcement.message());
-        if let Some(outcome) = outcome {
-            self.finish(slot, outcome);
-            return;
+        // SAFETY: the buffer is lent until the receive is over.
+        match flat.and_then(|end| unsafe { announcement.copy_if_flat(&end) }) {
+            Some(len) => self.finish(slot, Ok(len)),
+            None => self.answer(slot, announcement),
         }
+    }
+
+    /// Has the receive in `slot` check its message, reply to it, and begin to take its data.
+    #[inline(never)]
+    fn answer(&mut self, slot: OperationSlot, announcement: Announcement) {
+        let state = &mut self.entries[slot].state;
+        if let State::PostedFlat(end) = state {
+            *state = State::Receiving(Incoming::new(&end.unattended(), None));
+        }
+        let State::Receiving(incoming) = state else { unreachable!("only receives are posted") };
+        let reply = incoming.accept(announcement, self.piece_size, &mut self.stages, &self.outbox);
+        self.reply_to(announcement, reply);
         if announcement.delivery != Delivery::Inline {
             self.entries[slot].was_behind = self.is_behind(slot);
         }
@@ -144,10 +157,17 @@ impl Messages {
             return None;
         }
         self.count_arrival(announcement);
-        let mut incoming = Incoming::new(end, None);
-        let reply = incoming.accept(announcement, self.piece_size, &mut self.stages, &self.outbox);
-        self.reply_to(announcement, reply);
-        let outcome = incoming.finish();
+        // SAFETY: the caller lets us write the buffer.
+        let copied = end.as_flat().and_then(|end| unsafe { announcement.copy_if_flat(&end) });
+        let outcome = if let Some(len) = copied {
+            Ok(len)
+        } else {
+            let mut incoming = Incoming::new(end, None);
+            let reply =
+                incoming.accept(announcement, self.piece_size, &mut self.stages, &self.outbox);
+            self.reply_to(announcement, reply);
+            incoming.finish()
+        };
         if let Ok(len) = outcome {
             self.traffic.received.count(len * end.element.size(), Duration::ZERO);
         }

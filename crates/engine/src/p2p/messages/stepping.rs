@@ -4,16 +4,19 @@ use std::time::Duration;
 
 use allcomm_types::Result;
 
-use super::{Messages, OperationSlot};
+use super::{Messages, OperationSlot, Reach};
 use crate::p2p::entry::{OperationEntry, State};
 use crate::p2p::outgoing::Outgoing;
 use crate::p2p::step::{Context, Step};
 use crate::transport::channel::Flush;
 
+/// A brief advance steps twice so many operations, each of which may cost a call of the transport or of a GPU's driver.
+const FEW: usize = 8;
+
 impl Messages {
-    /// Moves every operation as far as it goes without waiting.
+    /// Moves the operations within `reach` as far as they go without waiting.
     #[inline]
-    pub fn advance(&mut self) -> Result<()> {
+    pub fn advance(&mut self, reach: Reach) -> Result<()> {
         let held = self.outbox.held();
         self.outbox.flush(if self.has_left { Flush::All } else { Flush::Oldest })?;
         self.activity += u64::from(self.outbox.held() < held);
@@ -22,8 +25,31 @@ impl Messages {
         {
             self.try_cancel(slot, &error);
         }
-        let mut index = 0;
-        while let Some(&slot) = self.moving.get(index) {
+        if !self.moving.is_empty() {
+            self.step_moving(reach);
+        }
+        if self.stalled.has_sends() {
+            self.refill_rings();
+        }
+        Ok(())
+    }
+
+    fn step_moving(&mut self, reach: Reach) {
+        if reach == Reach::All || self.moving.len() <= 2 * FEW {
+            self.step_from(0, self.moving.len());
+            return;
+        }
+        let past_oldest = self.step_from(0, FEW);
+        if !(past_oldest..self.moving.len()).contains(&self.next_moving) {
+            self.next_moving = past_oldest;
+        }
+        self.next_moving = self.step_from(self.next_moving, FEW);
+    }
+
+    /// Steps up to `count` of the moving operations from that `index` on, and returns the index of the one after them.
+    fn step_from(&mut self, mut index: usize, count: usize) -> usize {
+        for _ in 0..count {
+            let Some(&slot) = self.moving.get(index) else { break };
             if self.step(slot) {
                 index += 1;
             } else {
@@ -31,10 +57,7 @@ impl Messages {
                 self.moving.remove(index);
             }
         }
-        if self.stalled.has_sends() {
-            self.refill_rings();
-        }
-        Ok(())
+        index
     }
 
     /// Steps the stalled sends to each rank, oldest first, until the ring to that rank is full.
@@ -87,7 +110,9 @@ impl Messages {
         let step = match state {
             State::Sending(outgoing) => outgoing.advance(&mut context),
             State::Receiving(incoming) => incoming.advance(&mut context),
-            State::Free | State::Over(_) => unreachable!("only unfinished operations move"),
+            State::PostedFlat(_) | State::Free | State::Over(_) => {
+                unreachable!("only operations under way move")
+            }
         };
         match step {
             Step::Moving => true,
@@ -109,14 +134,14 @@ impl Messages {
     #[inline]
     pub(super) fn finish(&mut self, slot: OperationSlot, outcome: Result<usize>) {
         let entry = &mut self.entries[slot];
-        let end = entry.state.end().expect("it is unfinished");
+        assert!(entry.state.is_unfinished());
         // A receive that only throws pieces away has no buffer, and doesn't count.
         if let Ok(len) = outcome
-            && !end.address.is_null()
+            && let Some(element_size) = entry.state.element_size()
         {
             let traffic = &mut self.traffic;
             let usage = if entry.is_send { &mut traffic.sent } else { &mut traffic.received };
-            usage.count(len * end.element.size(), Duration::ZERO);
+            usage.count(len * element_size, Duration::ZERO);
         }
         if let Some(stage) = entry.state.take_stage() {
             if outcome.is_err() {

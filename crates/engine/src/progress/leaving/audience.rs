@@ -28,12 +28,18 @@ impl Audience {
     /// Makes sure that `other` is in it, and returns whether that rank is new.
     #[inline]
     pub fn add(&mut self, other: usize) -> bool {
+        !self.contains(other) && self.contacts.insert(other)
+    }
+
+    /// Whether `other` is in it, or is this rank.
+    #[inline]
+    pub fn contains(&self, other: usize) -> bool {
         if !self.is_partial || other == self.rank {
-            return false;
+            return true;
         }
         let distance = other.abs_diff(self.rank);
         let is_fixed = distance.is_power_of_two() || (self.size - distance).is_power_of_two();
-        !is_fixed && self.contacts.insert(other)
+        is_fixed || self.contacts.contains(&other)
     }
 
     /// Its ranks, in order.

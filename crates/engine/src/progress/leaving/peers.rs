@@ -168,6 +168,12 @@ impl Peers {
         notify(messages, other, HELLO)
     }
 
+    /// Whether this rank and `other` will hear of each other's end.
+    #[inline]
+    pub fn is_in_contact(&self, other: usize) -> bool {
+        self.audience.contains(other)
+    }
+
     /// Whether some ranks could still send a message, though all that this one hears from have left.
     pub fn has_only_strangers_left(&self) -> bool {
         self.audience.is_partial && self.has_all_notices()

@@ -15,7 +15,7 @@ use super::alarm::Alarm;
 use super::attachment::{Attachment, AttachmentSlot};
 use super::leaving::peers::{Peers, Waiting};
 use crate::p2p::end::End;
-use crate::p2p::messages::{Messages, Started};
+use crate::p2p::messages::{Messages, Reach, Started};
 use crate::sys::biased_lock::{BiasedGuard, BiasedLock};
 use crate::transport::channel::Inbox;
 use crate::transport::comm::Comm;
@@ -140,6 +140,15 @@ impl Link {
         }
     }
 
+    /// Whether a message with `peer` can start with no [contact](Self::contact), no [catching up](Self::catch_up), and no
+    /// [error](Self::expect_open).
+    #[inline]
+    pub fn is_ready_for(&self, peer: usize) -> bool {
+        self.peers.own.is_none()
+            && self.peers.is_in_contact(peer)
+            && self.last_poll == self.alarm.ticks()
+    }
+
     /// Polls if that was last done before the watchdog's last tick. A short send waits for nothing, so without this a
     /// rank that only sends would never hear that its receiver has left.
     #[inline]
@@ -223,7 +232,7 @@ impl Link {
             }
         }
         let has_written = self.peers.call_roll(&mut self.messages)?;
-        self.advance()?;
+        self.advance(Reach::All)?;
         let transport_activity = self.comm().transport.activity();
         let has_transport_moved = transport_activity != self.transport_activity;
         self.transport_activity = transport_activity;
@@ -253,7 +262,7 @@ impl Link {
         while read < BATCH && self.read(PacketSources::Rings, Waiting::Not)? {
             read += 1;
         }
-        self.advance()
+        self.advance(Reach::Brief)
     }
 
     /// One step of a wait for a message, in which the time to look for a second packet would add to the latency. Returns
@@ -264,7 +273,7 @@ impl Link {
             return Ok(false);
         }
         let has_read = self.read(sources, waiting)?;
-        self.advance()?;
+        self.advance(Reach::Brief)?;
         Ok(has_read)
     }
 
@@ -293,8 +302,8 @@ impl Link {
     }
 
     #[inline]
-    fn advance(&mut self) -> Result<()> {
-        self.messages.advance()?;
+    fn advance(&mut self, reach: Reach) -> Result<()> {
+        self.messages.advance(reach)?;
         if let Some(attachment) = self.attachment.get_mut()
             && let Err(error) =
                 attachment.advance(&self.messages.outbox.comm, &mut self.messages.activity)
