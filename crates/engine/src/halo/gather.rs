@@ -170,7 +170,7 @@ impl Halo {
         let overlap = src.place == Place::Host
             && dst.place == Place::Host
             && src.address.addr().max(dst.address.addr()) < end(&src).min(end(&dst));
-        let copied_if = |is_needed: bool, array: Raw<'a>| {
+        let copied_if = |is_needed: bool, array: Raw<'a>| -> Result<OnHost<'a>> {
             if !is_needed {
                 return Ok(OnHost { array, copy: None });
             }
