@@ -4,6 +4,7 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use allcomm_engine::raw;
+use allcomm_types::Order;
 
 use crate::width::Width;
 
@@ -30,10 +31,17 @@ impl<const N: usize> Block<N> {
         Self { raw: raw::Block::new(cells.into()) }
     }
 
-    /// Lists the axes as they lie in memory, from the slowest. `[0, 1, 2]` is C order, and `[2, 1, 0]` Fortran order.
+    /// Lists the axes as they lie in memory, from the slowest. The array is in C order, and has its axes in this sequence: with
+    /// `[1, 2, 0]`, the global cell `[i, j, k]` is its `[j, k, i]`.
     pub fn order(mut self, slowest_first: [usize; N]) -> Self {
         self.raw.order = slowest_first.into();
+        self.raw.array_order = Order::C;
         self
+    }
+
+    /// Has the array keep the global axes, in Fortran order. It is an alternative to [`order`](Self::order).
+    pub fn fortran(self) -> Self {
+        Self { raw: self.raw.in_order(Order::Fortran) }
     }
 
     /// Gives the array so many more cells on both sides of each axis, as a [halo's](crate::Grid::halo) fields have. They are

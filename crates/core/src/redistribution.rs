@@ -37,11 +37,13 @@ use crate::request::Request;
 /// ```
 ///
 /// An array is any [`Buffer`] that is flat, or has its block's [layout](Self::have_layout). All arrays of a call are on the host,
-/// or all on one stream of the GPU, and the same on every rank. A strided view is copied whole in every call. Inside a node, a
+/// or all on one stream of the GPU, and the same on every rank. Inside a node, a
 /// [`SharedArray`](crate::SharedArray) or a thread's array is read in place, which saves a copy.
 ///
 /// Each call is a collective of the plan's communicator, which the plan keeps open. The ranks compare the plan, the direction and
-/// the number of fields, and a call that is refused writes nothing. A call allocates only if it has more fields than any before it.
+/// the number of fields, and a call that is refused writes nothing. A call allocates only if it has more fields than any before it,
+/// or copies an array whole. It does that to a strided view, and to a host destination of a type such as `bool`, in which not all
+/// bits are a value.
 pub struct Redistribution<T: Plain> {
     raw: raw::Redistribution,
     element: PhantomData<T>,
@@ -68,9 +70,6 @@ impl<T: Plain> Redistribution<T> {
     }
 
     /// The shape, order and length of an array for the block that this rank has, ghosts and padding included.
-    ///
-    /// For a block in Fortran order, it has the global array's axes. For any other it is in C order, with the axes as they lie in
-    /// memory, and an array of that kind serves a block in Fortran order too.
     pub fn have_layout(&self) -> &Layout {
         self.raw.source_layout(Direction::Forward)
     }

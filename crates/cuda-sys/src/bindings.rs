@@ -417,6 +417,8 @@ pub struct Cuda {
     ) -> CUresult,
     pub cuStreamCreate:
         unsafe extern "C" fn(phStream: *mut CUstream, Flags: ::std::ffi::c_uint) -> CUresult,
+    pub cuStreamGetFlags:
+        unsafe extern "C" fn(hStream: CUstream, flags: *mut ::std::ffi::c_uint) -> CUresult,
     pub cuStreamGetId:
         unsafe extern "C" fn(hStream: CUstream, streamId: *mut ::std::ffi::c_ulonglong) -> CUresult,
     pub cuStreamWaitEvent: unsafe extern "C" fn(
@@ -557,6 +559,7 @@ impl Cuda {
         let cuPointerGetAttributes =
             unsafe { __library.get(b"cuPointerGetAttributes\0") }.map(|sym| *sym)?;
         let cuStreamCreate = unsafe { __library.get(b"cuStreamCreate\0") }.map(|sym| *sym)?;
+        let cuStreamGetFlags = unsafe { __library.get(b"cuStreamGetFlags\0") }.map(|sym| *sym)?;
         let cuStreamGetId = unsafe { __library.get(b"cuStreamGetId\0") }.map(|sym| *sym)?;
         let cuStreamWaitEvent = unsafe { __library.get(b"cuStreamWaitEvent\0") }.map(|sym| *sym)?;
         let cuStreamBeginCapture_v2 =
@@ -630,6 +633,7 @@ impl Cuda {
             cuMemsetD8Async,
             cuPointerGetAttributes,
             cuStreamCreate,
+            cuStreamGetFlags,
             cuStreamGetId,
             cuStreamWaitEvent,
             cuStreamBeginCapture_v2,
@@ -846,6 +850,13 @@ impl Cuda {
         Flags: ::std::ffi::c_uint,
     ) -> CUresult {
         unsafe { (self.cuStreamCreate)(phStream, Flags) }
+    }
+    pub unsafe fn cuStreamGetFlags(
+        &self,
+        hStream: CUstream,
+        flags: *mut ::std::ffi::c_uint,
+    ) -> CUresult {
+        unsafe { (self.cuStreamGetFlags)(hStream, flags) }
     }
     pub unsafe fn cuStreamGetId(
         &self,

@@ -34,11 +34,10 @@ impl<const SLOTS: usize> CopyStream<SLOTS> {
     /// `other` is live.
     pub unsafe fn follow(&self, other: RawStream) -> Result<()> {
         self.source.store(other.0, Relaxed);
-        // Asking is cheaper than a dependency between two streams. The default stream's work includes that of others.
-        if other != RawStream::default()
-            // SAFETY: the caller keeps `other` live.
-            && unsafe { self.stream.device().driver().stream_is_idle(other) }?
-        {
+        let driver = self.stream.device().driver();
+        // Asking is cheaper than a dependency between two streams. But an idle stream that is blocking still follows others.
+        // SAFETY: the caller keeps `other` live.
+        if unsafe { !driver.stream_is_blocking(other)? && driver.stream_is_idle(other)? } {
             return Ok(());
         }
         let joint = &self.ends[0];

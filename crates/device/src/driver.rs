@@ -276,6 +276,12 @@ pub trait Driver: Debug + Send + Sync {
     /// The stream is live.
     unsafe fn stream_id(&self, stream: RawStream) -> Result<u64>;
 
+    /// Whether the stream's later work would also wait for the default stream's.
+    ///
+    /// # Safety
+    /// The stream is live.
+    unsafe fn stream_is_blocking(&self, stream: RawStream) -> Result<bool>;
+
     /// Whether all of the stream's work is over.
     ///
     /// # Safety

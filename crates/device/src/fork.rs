@@ -95,6 +95,7 @@ impl Driver for InheritedDriver {
         fn import(&IpcHandle) -> ImportedMemory;
         unsafe fn pin(*mut u8, usize) -> ();
         fn create_stream() -> RawStream;
+        unsafe fn stream_is_blocking(RawStream) -> bool;
         unsafe fn stream_is_idle(RawStream) -> bool;
         unsafe fn synchronize_stream(RawStream) -> ();
         fn create_event() -> RawEvent;

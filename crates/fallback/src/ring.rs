@@ -154,6 +154,18 @@ impl Ring {
     }
 }
 
+/// Sets `in_slot` to where a `window` of each of the `blocks` lies in a slot.
+pub(crate) fn lay_out_in_slot(
+    blocks: impl Iterator<Item = Span>,
+    window: Span,
+    in_slot: &mut Vec<Span>,
+) {
+    in_slot.clear();
+    for (index, block) in blocks.enumerate() {
+        in_slot.push(Span { at: index * window.len, len: block.clip(window).len });
+    }
+}
+
 #[test]
 fn the_ranks_parts_of_a_shared_ring_are_whole_pages_that_cover_it() {
     let slot = Ring::shared_slot_size(3, Some(1));
@@ -165,17 +177,5 @@ fn the_ranks_parts_of_a_shared_ring_are_whole_pages_that_cover_it() {
         assert_eq!(part.end % page_size(), 0);
         assert_eq!(part.end == size, rank == 2);
         end = part.end;
-    }
-}
-
-/// Sets `in_slot` to where a `window` of each of the `blocks` lies in a slot.
-pub(crate) fn lay_out_in_slot(
-    blocks: impl Iterator<Item = Span>,
-    window: Span,
-    in_slot: &mut Vec<Span>,
-) {
-    in_slot.clear();
-    for (index, block) in blocks.enumerate() {
-        in_slot.push(Span { at: index * window.len, len: block.clip(window).len });
     }
 }

@@ -50,6 +50,18 @@ pub fn generate(functions: &[Function], mpi: Mpi, identifiers: &HashSet<&str>) -
     code
 }
 
+/// Returns an array of C strings: the symbols by which a program can test or wait for a request, whether or not `mpi.h` has them.
+pub fn tests_and_waits(functions: &[Function], mpi: Mpi) -> String {
+    let mut symbols = Vec::new();
+    for function in functions {
+        if matches!(function.action, Action::Complete(_)) {
+            symbols.push(format!("MPI_{}", function.name));
+            symbols.extend(symbols_in_fortran(function, mpi));
+        }
+    }
+    format!("[{}]", list(symbols.iter().map(|symbol| format!("c{symbol:?}"))))
+}
+
 /// Joins `items` with a comma after each, as the macros expect.
 fn list(items: impl Iterator<Item = String>) -> String {
     items.map(|item| item + ", ").collect()
@@ -71,15 +83,15 @@ fn entry_in_c(function: &Function, prefix: &str, binding: Binding) -> String {
     }
 }
 
-/// Returns the entry point for Fortran, if one is needed.
+/// Returns the symbols of the `function` for Fortran that we must stand in for.
 ///
 /// Open MPI's Fortran calls all go straight to `PMPI_*`. MPICH's do only in `mpi_f08`, and only if they
 /// have no buffer. The others reach our entry points for C.
-fn entry_in_fortran(function: &Function, mpi: Mpi) -> String {
+fn symbols_in_fortran(function: &Function, mpi: Mpi) -> Vec<String> {
     let lower = function.name.to_lowercase();
     let in_f08 = format!("mpi_{lower}_f08_");
     let mut symbols = Vec::new();
-    let real = match mpi {
+    match mpi {
         Mpi::OpenMpi => {
             // Its `mpi_f08` goes through `ompi_*_f`, but for the calls that have a logical.
             if function.argument(Purpose::Logical).is_some() {
@@ -88,13 +100,23 @@ fn entry_in_fortran(function: &Function, mpi: Mpi) -> String {
             symbols.extend(["", "_", "__"].map(|suffix| format!("mpi_{lower}{suffix}")));
             symbols.push(format!("MPI_{}", function.name.to_uppercase()));
             symbols.push(format!("ompi_{lower}_f"));
-            format!("pmpi_{lower}_")
         }
-        Mpi::Mpich if function.arguments.iter().any(Argument::is_buffer) => return String::new(),
-        Mpi::Mpich => {
-            symbols.push(in_f08.clone());
-            in_f08
-        }
+        Mpi::Mpich if function.arguments.iter().any(Argument::is_buffer) => {}
+        Mpi::Mpich => symbols.push(in_f08),
+    }
+    symbols
+}
+
+/// Returns the entry point for Fortran, if one is needed.
+fn entry_in_fortran(function: &Function, mpi: Mpi) -> String {
+    let symbols = symbols_in_fortran(function, mpi);
+    if symbols.is_empty() {
+        return String::new();
+    }
+    let lower = function.name.to_lowercase();
+    let real = match mpi {
+        Mpi::OpenMpi => format!("pmpi_{lower}_"),
+        Mpi::Mpich => format!("mpi_{lower}_f08_"),
     };
     let body = match function.action {
         Action::Requests(_) | Action::Complete(_) => body_on_fortran_requests(function),

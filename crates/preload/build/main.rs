@@ -31,8 +31,11 @@ fn main() {
     build.compile("handles");
 
     let functions = table::parse(include_str!("../calls.txt"));
-    let code = entries::generate(&functions, mpi, &identifiers);
     let folder = env::var_os("OUT_DIR").expect("Cargo sets it");
-    fs::write(Path::new(&folder).join("entries.rs"), code)
-        .expect("the build folder can be written");
+    for (file, code) in [
+        ("entries.rs", entries::generate(&functions, mpi, &identifiers)),
+        ("tests_and_waits.rs", entries::tests_and_waits(&functions, mpi)),
+    ] {
+        fs::write(Path::new(&folder).join(file), code).expect("the build folder can be written");
+    }
 }

@@ -9,7 +9,7 @@ use std::slice;
 use allcomm_engine::interpose::RequestWait;
 use mpi::ffi::{self, MPI_Status};
 
-use crate::errors::{SUCCESS, guarded, raise_on_world};
+use crate::errors::SUCCESS;
 use crate::requests::{self, Requests};
 use crate::{layer, started};
 
@@ -94,27 +94,24 @@ unsafe fn complete_with_started(
         return real(statuses);
     }
     let mut wait = RequestWait::default();
-    let mut failure = None;
-    let code = loop {
+    loop {
         // SAFETY: the program is in a call to MPI.
-        if let Err(code) = guarded(|| unsafe { started::complete_ready() }) {
-            failure = Some(raise_on_world(code));
-        }
+        unsafe { started::complete_ready() };
         if until == Until::Now || !started::is_any_under_way() {
-            break real(statuses);
+            return real(statuses);
         }
         // SAFETY: the caller's arguments are valid for this kind of wait.
         if let Some(code) = unsafe { test(until, call, statuses) } {
-            break code;
+            return code;
         }
-        let needs_all = matches!(until, Until::One | Until::All);
-        if wait.pause() && needs_all {
+        if wait.pause() {
             // SAFETY: MPI has just accepted this many handles, and has not completed them all, so there are some.
             let requests = unsafe { slice::from_raw_parts(call.handles, call.number as usize) };
-            started::keep_deadline(&mut wait, requests);
+            if matches!(until, Until::One | Until::All) || started::are_all_under_way(requests) {
+                started::keep_deadline(&mut wait, requests);
+            }
         }
-    };
-    failure.unwrap_or(code)
+    }
 }
 
 /// Makes the test that goes with a wait, and returns its code if the wait would have returned.
@@ -123,19 +120,21 @@ unsafe fn complete_with_started(
 /// The arguments are [valid](Requests) for that wait, with these `statuses`.
 unsafe fn test(until: Until, call: &Requests, statuses: *mut MPI_Status) -> Option<c_int> {
     let &Requests { number, handles, index, outcount, .. } = call;
-    let mut is_over = 0;
+    let mut flag = 0;
     // SAFETY: each test takes the arguments of its wait, and a flag that can be written.
     let code = unsafe {
         match until {
-            Until::Now | Until::One => PMPI_Test(handles, &mut is_over, statuses),
-            Until::All => PMPI_Testall(number, handles, &mut is_over, statuses),
-            Until::Any => PMPI_Testany(number, handles, index, &mut is_over, statuses),
+            Until::Now => unreachable!("a test is made as it is"),
+            Until::One => PMPI_Test(handles, &mut flag, statuses),
+            Until::All => PMPI_Testall(number, handles, &mut flag, statuses),
+            Until::Any => PMPI_Testany(number, handles, index, &mut flag, statuses),
             Until::Some => PMPI_Testsome(number, handles, outcount, index, statuses),
         }
     };
-    if code == SUCCESS && until == Until::Some {
-        // SAFETY: the test has written the count, which is `MPI_UNDEFINED` if no request is active.
-        is_over = unsafe { *outcount };
+    if code != SUCCESS {
+        return Some(code);
     }
-    (code != SUCCESS || is_over != 0).then_some(code)
+    // SAFETY: that test has written the count, which is `MPI_UNDEFINED` if no request is active.
+    let is_over = if until == Until::Some { unsafe { *outcount != 0 } } else { flag != 0 };
+    is_over.then_some(code)
 }

@@ -81,20 +81,13 @@ fn join_world(layer: &Layer) -> Result<()> {
     unsafe { layer.communicators.set_up_early(ffi::RSMPI_COMM_WORLD) }
 }
 
-/// Whether no other tool stands in for a test or a wait. It would go straight to MPI, which can't complete our requests.
+/// Whether every test and wait that the program can call is ours. Another tool's, or one that this build lacks, would go
+/// straight to MPI, which can't complete our requests.
 fn gets_all_tests_and_waits() -> bool {
-    let names = [
-        c"MPI_Wait",
-        c"MPI_Waitall",
-        c"MPI_Waitany",
-        c"MPI_Waitsome",
-        c"MPI_Test",
-        c"MPI_Testall",
-        c"MPI_Testany",
-        c"MPI_Testsome",
-        c"MPI_Request_get_status",
-    ];
-    names.into_iter().all(libraries::is_ours)
+    let names = include!(concat!(env!("OUT_DIR"), "/tests_and_waits.rs"));
+    names
+        .into_iter()
+        .all(|name| libraries::global_symbol(name).is_none() || libraries::is_ours(name))
 }
 
 /// Makes the layer, if MPI is running.

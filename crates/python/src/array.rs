@@ -146,7 +146,9 @@ impl Array {
         let is_c = self.strides.is_empty();
         match order {
             Order::C => is_c,
-            Order::Fortran if is_c => self.shape.iter().filter(|&&len| len > 1).count() <= 1,
+            Order::Fortran if is_c => {
+                self.len() == 0 || self.shape.iter().filter(|&&len| len > 1).count() <= 1
+            }
             Order::Fortran => has_no_gaps(self.shape.iter().zip(self.strides.iter().copied())),
         }
     }

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use crate::array::{Access, Array, should_enqueue};
 use crate::handle::Handle;
 use crate::request::Operation;
-use crate::wait::{self, call, mistake};
+use crate::wait::{self, call};
 
 /// Which way a call goes: forward is from the blocks that the ranks have to those that they want.
 #[pyclass(frozen, module = "allcomm._native", rename_all = "UPPERCASE")]
@@ -39,23 +39,24 @@ struct Block {
     is_fortran: bool,
     ghosts: Vec<usize>,
     padding: Vec<usize>,
-    shape: Vec<usize>,
 }
 
 impl Block {
+    fn array_order(&self) -> Order {
+        if self.is_fortran { Order::Fortran } else { Order::C }
+    }
+
     fn raw(&self) -> raw::Block {
         raw::Block {
             cells: self.bounds.iter().map(|&(start, stop)| start..stop).collect(),
             order: self.slowest_first.clone(),
+            array_order: self.array_order(),
             ghosts: self.ghosts.clone(),
             padding: self.padding.clone(),
         }
     }
 
     /// Describes `arrays` that hold this block, for the engine.
-    ///
-    /// The engine takes a block in Fortran order both as such and as its transpose in C order. Here an array has the one shape
-    /// of its block, or is flat, so that a square one is never transposed by mistake.
     fn raws<'a>(
         &self,
         world: &Communicator,
@@ -63,23 +64,12 @@ impl Block {
         arrays: &'a [Array],
         access: Access,
     ) -> PyResult<Vec<Raw<'a>>> {
-        let order = if self.is_fortran { Order::Fortran } else { Order::C };
         let describe = |array: &'a Array| {
             if array.element != element {
                 let message = format!("the array holds {}, and the plan {element}", array.element);
                 return Err(PyTypeError::new_err(message));
             }
-            if array.shape.len() > 1 && array.shape != self.shape {
-                return Err(mistake(format!(
-                    "the array has the shape {:?}, and its block {:?}",
-                    array.shape, self.shape
-                )));
-            }
-            let raw = array.raw(world, order, access)?;
-            if raw.order != order {
-                return Err(mistake("the array is in C order, and its block in Fortran order"));
-            }
-            Ok(raw)
+            array.raw(world, self.array_order(), access)
         };
         arrays.iter().map(describe).collect()
     }

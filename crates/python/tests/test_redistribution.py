@@ -74,6 +74,16 @@ def test_a_grids_field_reaches_every_rank(world: allcomm.Communicator) -> None:
 
 
 @on_ranks(2)
+def test_a_block_may_be_empty(world: allcomm.Communicator) -> None:
+    whole = np.arange(np.prod(CELLS), dtype=float).reshape(CELLS)
+    want = allcomm.Block(np.s_[: 7 * world.rank, :6, :5], order="F")
+    plan = allcomm.Redistribution(world, slab(world, 1), want)
+    gathered = np.zeros(want.shape, order="F")
+    plan.forward(part_of(whole, plan.have), gathered)
+    assert (gathered == whole[want.cells]).all()
+
+
+@on_ranks(2)
 def test_a_gather_may_write_over_its_field(world: allcomm.Communicator) -> None:
     halo = allcomm.Halo.indexed(world, 3, [])
     whole = np.arange(6.0) + 10 * world.rank

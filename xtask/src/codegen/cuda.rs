@@ -22,7 +22,7 @@ const FUNCTIONS: &[&str] = &[
     "cuMemsetD8Async",
     "cuPointerGetAttributes",
     "cuIpc(GetMemHandle|OpenMemHandle_v2|CloseMemHandle)",
-    "cuStream(Create|Destroy_v2|Query|Synchronize|WaitEvent|GetId|BatchMemOp_v2)",
+    "cuStream(Create|Destroy_v2|Query|Synchronize|WaitEvent|GetId|GetFlags|BatchMemOp_v2)",
     "cuStream(IsCapturing|GetCaptureInfo_v2|BeginCapture_v2|EndCapture)",
     "cuGraph(InstantiateWithFlags|Upload|Launch|Destroy|ExecDestroy|RetainUserObject)",
     "cuUserObjectCreate",

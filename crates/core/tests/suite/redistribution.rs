@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use allcomm::ErrorKind::{InvalidArgument, Mismatch, PeerFailed};
 use allcomm::{
-    Block, BufferMut, Communicator, Config, DeviceArray, Grid, Owned, Plain, Redistribution,
-    SharedArray, Stencil,
+    Block, BufferMut, Communicator, Config, DeviceArray, Grid, HostArray, Layout, Order, Owned,
+    Plain, Redistribution, SharedArray, Stencil,
 };
 use fastrand::Rng;
 
@@ -464,14 +464,39 @@ fn calls_that_differ_or_whose_arrays_do_not_fit_write_nothing() {
 }
 
 #[test]
+fn the_scratch_memory_goes_with_the_last_plan() {
+    const CELLS: usize = 2 << 20;
+    on_host_routes(2, |world| {
+        let half = |rank: usize| Block::new([rank..rank + 1, 0..CELLS]);
+        let have = half(world.rank());
+        let mut plan = Redistribution::new(&world, have, half(1 - world.rank())).unwrap();
+        plan.forward(&vec![1.0; CELLS], &mut vec![0.0; CELLS]).unwrap();
+        drop(plan);
+        assert!(world.stats().scratch_bytes() < CELLS * size_of::<f64>());
+    });
+}
+
+#[test]
+fn a_square_array_in_the_wrong_order_is_refused() {
+    on_host_routes(1, |world| {
+        let square = || Block::new([0..2, 0..2]);
+        let mut in_c = HostArray::from(vec![1, 2, 3, 4]);
+        in_c.reshape(Layout::new([2, 2], Order::C)).unwrap();
+        let mut moved = [0; 4];
+        let mut plan = Redistribution::new(&world, square().fortran(), square()).unwrap();
+        fails(plan.forward(&in_c, &mut moved), InvalidArgument, &["in Fortran order"]);
+        let mut plan = Redistribution::new(&world, square().order([1, 0]), square()).unwrap();
+        plan.forward(&in_c, &mut moved).unwrap();
+        assert_eq!(moved, [1, 3, 2, 4]);
+    });
+}
+
+#[test]
 fn a_grids_block_moves_a_halos_field_to_another_grid() {
     on_host_routes(4, |world| {
         let rows = Grid::builder([9, 10]).ranks([4, 1]).build(&world).unwrap();
-        let columns = Grid::builder([9, 10])
-            .ranks([1, 4])
-            .order(allcomm::Order::Fortran)
-            .build(&world)
-            .unwrap();
+        let columns =
+            Grid::builder([9, 10]).ranks([1, 4]).order(Order::Fortran).build(&world).unwrap();
         let halo = rows.halo::<usize>(2, Stencil::Box).unwrap();
         let mut plan =
             Redistribution::new(&world, rows.block().ghosts(2), columns.block()).unwrap();

@@ -284,6 +284,12 @@ impl Driver for Cuda {
         Ok(id)
     }
 
+    unsafe fn stream_is_blocking(&self, stream: RawStream) -> Result<bool> {
+        let mut flags = 0;
+        bound!(self, cuStreamGetFlags(stream.0 as _, &mut flags))?;
+        Ok(flags & sys::CU_STREAM_NON_BLOCKING == 0)
+    }
+
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
         // SAFETY: the caller keeps the stream live.
         let _current = unsafe { self.enter(stream) }?;

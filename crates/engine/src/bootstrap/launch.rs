@@ -8,8 +8,8 @@ use allcomm_types::{Error, Result};
 
 use super::pairing::InitCall;
 use super::sockets::listener::Listener;
+use super::sockets::process_exit;
 use super::sockets::reach::Reach;
-use super::sockets::running;
 use super::stores::launched::{Launched, StoreKind};
 use crate::engine::communicator::Communicator;
 use crate::model::collective::Collective;
@@ -102,7 +102,7 @@ impl Communicator {
     pub fn init(config: Config, place: &Location) -> Result<Arc<Self>> {
         let launch = Launch::detect()?;
         if let Some(pmi) = launch.pmi() {
-            running::end_at_exit().map_err(|error| error.during(Collective::Init))?;
+            process_exit::end_at_exit().map_err(|error| error.during(Collective::Init))?;
             return InitCall::make(place, |call| pmi.join_for(Some(call), config));
         }
         let launched = match launch {
@@ -116,12 +116,12 @@ impl Communicator {
             #[cfg(not(feature = "mpi"))]
             Launch::Alone | Launch::Mpi(_) => Launched { rank: 0, size: 1, store: StoreKind::Ours },
         };
-        running::end_at_exit().map_err(|error| error.during(Collective::Init))?;
+        process_exit::end_at_exit().map_err(|error| error.during(Collective::Init))?;
         InitCall::make(place, |call| launched.join_for(Some(call), config))
     }
 
     /// Joins so many ranks, as the one numbered `rank`. `all_gather` takes this rank's address, and returns all ranks' in
-    /// their order. The caller must see to it that [`wind_down`](running::wind_down) is called at exit.
+    /// their order. The caller must see to it that [`wind_down`](process_exit::wind_down) is called at exit.
     pub fn join(
         rank: usize,
         size: usize,

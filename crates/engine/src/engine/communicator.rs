@@ -115,6 +115,16 @@ impl Communicator {
         self.wait_for_engine()
     }
 
+    /// Frees the scratch memory if there is much, and no plan claims it. If a call is under way, the next that uses it does so.
+    pub(crate) fn trim_scratch(&self) {
+        if self.member.job.origin.check().is_ok()
+            && let Ok(mut engine) = self.collectives.engine.mutex().try_lock()
+        {
+            engine.scratch.trim_host();
+            engine.scratch.trim_device();
+        }
+    }
+
     #[cold]
     fn wait_for_engine(&self) -> Result<MutexGuard<'_, Engine>> {
         let Collectives { engine, queue } = &**self.collectives;

@@ -216,9 +216,7 @@ impl Scratch {
                 unsafe { last_use.record_raw(*stream) }
             }
             Site::Device(_) => {
-                if self.device.as_ref().is_some_and(|slab| self.is_excess(slab.size())) {
-                    self.retire_slab();
-                }
+                self.trim_device();
                 Ok(())
             }
             Site::Host => {
@@ -233,6 +231,13 @@ impl Scratch {
     pub fn trim_host(&mut self) {
         if self.is_excess(self.host.size()) {
             self.host = HostScratch::default();
+        }
+    }
+
+    /// Gives up the device's memory if there is much, after a call.
+    pub fn trim_device(&mut self) {
+        if self.device.as_ref().is_some_and(|slab| self.is_excess(slab.size())) {
+            self.retire_slab();
         }
     }
 

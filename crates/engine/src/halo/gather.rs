@@ -97,7 +97,7 @@ impl Halo {
                     other.insert(self.plan_gathering(engine, root)?)
                 }
             };
-            let whole_layout = &ways.way(Direction::Forward).destination.layout;
+            let whole_layout = &ways.way(Direction::Forward).destination;
             let checked = self.checked("field", field, &self.layout).and_then(|field| {
                 let whole = self.checked("whole", whole, whole_layout)?;
                 Ok(if direction == Direction::Forward { [field, whole] } else { [whole, field] })

@@ -101,6 +101,7 @@ impl Communicator {
             open_lanes(engine, self.member(), neighbours)?;
             halo
         } else {
+            // This answers the vote of the ranks that have all their lanes.
             engine.holds_anywhere(true)?;
             open_lanes(engine, self.member(), neighbours)?;
             make()

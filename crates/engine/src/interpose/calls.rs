@@ -185,6 +185,12 @@ impl Interposer {
         )
     }
 
+    /// Whether it can [start](Self::start) any call.
+    #[inline]
+    pub fn starts_calls(&self) -> bool {
+        self.is_eager() && self.started.is_some()
+    }
+
     /// Whether it can [start](Self::start) a call in which each rank has a `block` of so many bytes.
     #[inline]
     pub fn can_start(&self, block: usize) -> bool {

@@ -30,8 +30,8 @@ pub use waits::{Visitor, wait_any};
 
 pub use crate::bootstrap::launch::Launch;
 pub use crate::bootstrap::sockets::listener::Listener;
+pub use crate::bootstrap::sockets::process_exit::{end_at_exit, finish_wind_down, wind_down};
 pub use crate::bootstrap::sockets::reach::Reach;
-pub use crate::bootstrap::sockets::running::{end_at_exit, finish_wind_down, wind_down};
 pub use crate::bootstrap::stores::launched::{Launched, StoreKind};
 pub use crate::bootstrap::stores::meeting::{Meeting, Store};
 pub use crate::bootstrap::threads::run_threads;

@@ -17,6 +17,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use allcomm_types::Result;
+
 use super::operation::{Effort, Look, Operation, State};
 use crate::progress::member::Member;
 use crate::progress::waits::message_wait::Pauses;
@@ -227,17 +229,8 @@ fn sweep_until_over(list: &mut List, timeout: Option<Duration>) -> Option<usize>
         if !sweep.has_pending || timed.is_some_and(|(start, timeout)| start.elapsed() >= timeout) {
             return None;
         }
-        let mut pause = None;
-        if let Some(index) = sweep.watched {
-            (list.visit)(index, &mut |operation| {
-                if pause.is_none()
-                    && let State::InFlight(message) = &operation.state
-                {
-                    let label = timeout.is_none().then_some(message.label);
-                    pause = Some(pauses.take(Some(&message.world.member), label));
-                }
-            });
-        }
+        let pause =
+            sweep.watched.and_then(|index| pause_for_message(list, index, &mut pauses, timeout));
         // A pause with no label has no deadline, and fails only for a signal.
         let has_label = pause.is_some() && timeout.is_none();
         has_failed = pause.unwrap_or_else(|| pauses.take(None, None)).is_err();
@@ -245,6 +238,26 @@ fn sweep_until_over(list: &mut List, timeout: Option<Duration>) -> Option<usize>
             return None;
         }
     }
+}
+
+/// Takes one of the `pauses` in the communicator of the first message in flight in item `index`, if there is one. A wait with a
+/// `timeout` of its own has no deadline.
+fn pause_for_message(
+    list: &mut List,
+    index: usize,
+    pauses: &mut Pauses,
+    timeout: Option<Duration>,
+) -> Option<Result<()>> {
+    let mut pause = None;
+    (list.visit)(index, &mut |operation| {
+        if pause.is_none()
+            && let State::InFlight(message) = &operation.state
+        {
+            let label = timeout.is_none().then_some(message.label);
+            pause = Some(pauses.take(Some(&message.world.member), label));
+        }
+    });
+    pause
 }
 
 /// Suspends the deadline of each started collective in the `list`.

@@ -8,8 +8,6 @@ use allcomm_types::boxes::{BoxCopy, CopyAxis, MAX_AXES};
 use allcomm_types::{Datatype, Error, Layout, Order, Result};
 use bytemuck::{Pod, Zeroable};
 
-use crate::model::buffer::Raw;
-
 /// The index of a cell along each axis. An array with fewer axes has one cell along the others.
 pub(super) type Cell = [usize; MAX_AXES];
 
@@ -20,6 +18,8 @@ pub struct Block {
     pub cells: Vec<Range<usize>>,
     /// The axes as they lie in memory, from the slowest.
     pub order: Vec<usize>,
+    /// The order of the rank's array, which is indexed by those axes: in C order as they are listed, and else in reverse.
+    pub array_order: Order,
     /// The cells that the rank's array has before and after the block's.
     pub ghosts: Vec<usize>,
     /// The cells that it has at the end, after any ghosts.
@@ -30,11 +30,18 @@ impl Block {
     /// These `cells`, in C order with no gaps.
     pub fn new(cells: Vec<Range<usize>>) -> Self {
         let axes = cells.len();
-        Self { cells, order: (0..axes).collect(), ghosts: vec![0; axes], padding: vec![0; axes] }
+        Self {
+            cells,
+            order: (0..axes).collect(),
+            array_order: Order::C,
+            ghosts: vec![0; axes],
+            padding: vec![0; axes],
+        }
     }
 
-    /// The same block, in C or Fortran `order`.
+    /// The same block, for an array with the global axes in C or Fortran `order`.
     pub fn in_order(mut self, order: Order) -> Self {
+        self.array_order = order;
         self.order.sort_unstable();
         if order == Order::Fortran {
             self.order.reverse();
@@ -44,7 +51,7 @@ impl Block {
 
     /// Fails unless it describes an array. Errors call it by `name`.
     fn check(&self, name: &str) -> Result<()> {
-        let Self { cells, order, ghosts, padding } = self;
+        let Self { cells, order, ghosts, padding, .. } = self;
         let axes = cells.len();
         let refuse = |problem: String| Err(Error::invalid(format!("the block `{name}` {problem}")));
         if !(1..=MAX_AXES).contains(&axes) {
@@ -71,17 +78,18 @@ impl Block {
     }
 
     /// Checks the block, and works out where its cells are in an array of that `element`. Errors call it by `name`.
-    pub(crate) fn place(&self, name: &str, element: Datatype) -> Result<(PlacedBlock, ArrayShape)> {
+    pub(crate) fn place(&self, name: &str, element: Datatype) -> Result<(PlacedBlock, Layout)> {
         self.check(name)?;
         let extent = |axis: usize| {
             let border = self.ghosts[axis].saturating_mul(2).saturating_add(self.padding[axis]);
             border.saturating_add(self.cells[axis].len())
         };
-        let slowest_first = Vec::from_iter(self.order.iter().map(|&axis| extent(axis)));
-        let is_fortran = self.order.len() > 1 && self.order.iter().rev().is_sorted();
-        let shape =
-            ArrayShape::new(slowest_first, if is_fortran { Order::Fortran } else { Order::C });
-        shape.layout.bytes(element)?;
+        let mut shape = Vec::from_iter(self.order.iter().map(|&axis| extent(axis)));
+        if self.array_order == Order::Fortran {
+            shape.reverse();
+        }
+        let layout = Layout::new(shape, self.array_order);
+        layout.bytes(element)?;
 
         let mut placed = PlacedBlock { cells: Cells::ONE, strides: [0; MAX_AXES], first: 0 };
         let mut stride = element.size();
@@ -93,35 +101,7 @@ impl Block {
             placed.first = placed.first.wrapping_add(self.ghosts[axis].wrapping_mul(stride));
             stride = stride.wrapping_mul(extent(axis));
         }
-        Ok((placed, shape))
-    }
-}
-
-/// The shape that an array must have, to hold a block.
-#[derive(Clone, Debug)]
-pub(crate) struct ArrayShape {
-    /// For a block in Fortran order this has the global axes. For any other it has the axes as they lie in memory.
-    pub layout: Layout,
-    slowest_first: Vec<usize>,
-}
-
-impl ArrayShape {
-    fn new(slowest_first: Vec<usize>, order: Order) -> Self {
-        let mut axes = slowest_first.clone();
-        if order == Order::Fortran {
-            axes.reverse();
-        }
-        Self { layout: Layout::new(axes, order), slowest_first }
-    }
-
-    /// Fails unless `raw` is flat and as long, has this layout, or is in C order with the axes as they lie in memory. Errors
-    /// call it by `name`, and blame this `rank`.
-    #[inline]
-    pub fn check(&self, name: &str, raw: &Raw, rank: usize) -> Result<()> {
-        if raw.order == Order::C && !raw.is_order_guessed && raw.shape == self.slowest_first {
-            return Ok(());
-        }
-        raw.expect_layout(name, &self.layout, rank)
+        Ok((placed, layout))
     }
 }
 

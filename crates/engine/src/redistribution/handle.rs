@@ -22,7 +22,6 @@ struct SharedPlan {
     /// The number of the call that made it, which is the same on all ranks.
     id: u32,
     ways: Ways,
-    _scratch: ScratchClaim,
 }
 
 impl SharedPlan {
@@ -66,6 +65,15 @@ pub struct Redistribution {
     plan: Arc<SharedPlan>,
     transfer: Transfer,
     started: Vec<Arc<StartedTransfer>>,
+    /// It is `None` only during the drop.
+    scratch: Option<ScratchClaim>,
+}
+
+impl Drop for Redistribution {
+    fn drop(&mut self) {
+        self.scratch = None;
+        self.world.trim_scratch();
+    }
 }
 
 impl Communicator {
@@ -85,21 +93,18 @@ impl Communicator {
             ..Call::bare(Collective::Redistribution)
         };
         let own = OwnBlocks::new(element, have, want);
-        let plan = self.perform(&call, |engine| {
+        let (plan, scratch) = self.perform(&call, |engine| {
             let _timer = Timer::of(Phase::SetUp);
             let own = engine.agree(&call, own, &format_args!("axes={axes}"))?;
             let ways = Ways::new(engine, own)?;
-            Ok(SharedPlan {
-                id: engine.history.number() as u32,
-                ways,
-                _scratch: engine.claim_scratch(),
-            })
+            Ok((SharedPlan { id: engine.history.number() as u32, ways }, engine.claim_scratch()))
         })?;
         Ok(Redistribution {
             world: self.share(),
             plan: Arc::new(plan),
             transfer: Transfer::default(),
             started: Vec::new(),
+            scratch: Some(scratch),
         })
     }
 }
@@ -112,12 +117,12 @@ impl Redistribution {
 
     /// The layout of this rank's sources in a call that goes in that `direction`.
     pub fn source_layout(&self, direction: Direction) -> &Layout {
-        &self.plan.ways.way(direction).source.layout
+        &self.plan.ways.way(direction).source
     }
 
     /// The layout of its destinations.
     pub fn destination_layout(&self, direction: Direction) -> &Layout {
-        &self.plan.ways.way(direction).destination.layout
+        &self.plan.ways.way(direction).destination
     }
 
     /// Moves the cells of the `sources` to the `destinations`.

@@ -5,9 +5,8 @@ use std::ops::Range;
 
 use allcomm_shm::Fields;
 use allcomm_types::plan::{Pattern, Plan};
-use allcomm_types::{Error, Result};
+use allcomm_types::{Error, Layout, Result};
 
-use super::block::ArrayShape;
 use super::ways::Way;
 use super::{gpu, host};
 use crate::engine::calls::Engine;
@@ -90,7 +89,7 @@ impl Transfer {
         let schedule = way.schedule.as_ref().map_err(Error::clone)?;
         let mut place = CommonPlace::default();
         for mut src in sources.take(Fields::MAX + 1) {
-            way.source.check("source", &src, rank)?;
+            src.expect_layout("source", &way.source, rank)?;
             if Packings::source_needs_one(&src) {
                 // SAFETY: the caller lets us read the source.
                 self.copies.push(unsafe { Packings::new(&way.element, Some(&mut src), None) });
@@ -99,7 +98,7 @@ impl Transfer {
             self.sources.push(src.address);
         }
         for mut dst in destinations.take(Fields::MAX + 1) {
-            way.destination.check("destination", &dst, rank)?;
+            dst.expect_layout("destination", &way.destination, rank)?;
             if Packings::destination_needs_one(&way.element, &dst) {
                 // SAFETY: the caller lets us read the destination, which is all that copying it does.
                 self.copies.push(unsafe { Packings::new(&way.element, None, Some(&mut dst)) });
@@ -130,8 +129,8 @@ impl Transfer {
 
     /// Fails if a destination overlaps any other array, as views of one region of a GPU can.
     fn check_overlap(&self, way: &Way) -> Result<()> {
-        let extent = |address: *const u8, shape: &ArrayShape| {
-            address.addr()..address.addr() + shape.layout.len() * way.element.size()
+        let extent = |address: *const u8, layout: &Layout| {
+            address.addr()..address.addr() + layout.len() * way.element.size()
         };
         let sources = self.sources.iter().map(|&src| extent(src, &way.source));
         let destinations = self.destinations.iter().map(|&dst| extent(dst, &way.destination));

@@ -1,8 +1,8 @@
 //! Making a plan: from each rank's two blocks to its schedule for each direction.
 
-use allcomm_types::{Datatype, Error, Result};
+use allcomm_types::{Datatype, Error, Layout, Result};
 
-use super::block::{ArrayShape, Block, Cells, PlacedBlock};
+use super::block::{Block, Cells, PlacedBlock};
 use super::coverage::{self, Dispute};
 use super::schedule::{Pieces, Schedule};
 use crate::engine::calls::Engine;
@@ -21,8 +21,8 @@ pub enum Direction {
 #[derive(Debug)]
 pub(crate) struct Way {
     pub element: Datatype,
-    pub source: ArrayShape,
-    pub destination: ArrayShape,
+    pub source: Layout,
+    pub destination: Layout,
     /// The pieces lie in arrays of those shapes. It is an error if the plan can't run this way.
     pub schedule: Result<Schedule>,
 }
@@ -40,8 +40,8 @@ pub(crate) struct OwnBlocks {
     axes: usize,
     /// The block that it has, and the one that it wants.
     placed: [PlacedBlock; 2],
-    had: ArrayShape,
-    wanted: ArrayShape,
+    had: Layout,
+    wanted: Layout,
 }
 
 impl OwnBlocks {

@@ -34,7 +34,7 @@ impl Takeover<'_> {
         let state = unsafe { self.layer.communicators.state_if_set_up(self.call.comm) };
         let Some(state) = state else { return Ok(LEFT_TO_MPI) };
         let interposer = match &state.interposer {
-            Ok(interposer) if interposer.can_start(0) => interposer,
+            Ok(interposer) if interposer.starts_calls() => interposer,
             Ok(_) => return Ok(LEFT_TO_MPI),
             Err(why) => return Ok(Handling::Passed(*why)),
         };

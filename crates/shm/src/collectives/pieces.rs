@@ -119,23 +119,24 @@ impl Node {
         outgoing: impl Iterator<Item = Piece>,
         incoming: impl Iterator<Item = Piece>,
     ) -> NodePieces {
-        let size = self.size();
-        let capacity = self.tuning.share(size);
-        let cut = |pieces: &mut dyn Iterator<Item = Piece>| {
-            let mut cut = Vec::from_iter(pieces.map(|piece| TiledPiece::new(piece, capacity)));
-            assert!(cut.iter().all(|piece| piece.peer < size && piece.peer != self.rank()));
-            // Each rank starts with another peer.
-            cut.sort_by_key(|piece| (piece.peer + size - self.rank()) % size);
-            cut
-        };
         let bytes_of = |pieces: &[TiledPiece]| -> usize {
             pieces.iter().map(|piece| piece.tiling.whole().bytes()).sum()
         };
-        let outgoing = cut(&mut { outgoing });
-        let incoming = cut(&mut { incoming });
+        let outgoing = self.tiled(outgoing);
+        let incoming = self.tiled(incoming);
         let sent = bytes_of(&outgoing);
         let written = bytes_of(&incoming) + own.map_or(0, |own| own.bytes());
         NodePieces { own, outgoing, incoming, sent, written }
+    }
+
+    /// Cuts `pieces` to fit in the fastboxes, and orders them so that each rank starts with another peer.
+    fn tiled(&self, pieces: impl Iterator<Item = Piece>) -> Vec<TiledPiece> {
+        let size = self.size();
+        let capacity = self.tuning.share(size);
+        let mut tiled = Vec::from_iter(pieces.map(|piece| TiledPiece::new(piece, capacity)));
+        assert!(tiled.iter().all(|piece| piece.peer < size && piece.peer != self.rank()));
+        tiled.sort_by_key(|piece| (piece.peer + size - self.rank()) % size);
+        tiled
     }
 
     /// Compares `header` with the other ranks', and moves the `pieces` of all `fields` if they are equal.

@@ -19,8 +19,8 @@ use crate::segment::Segment;
 /// The most calls in a rank's backlog.
 const MAX_CALLS: u64 = 1 << 20;
 
-/// The most bytes of payloads in a rank's backlog.
-const MAX_BYTES: u64 = 16 << 20;
+/// The most bytes of payloads in a rank's backlog, if it can wait for more room.
+const ROOM: u64 = 16 << 20;
 
 /// The table has more entries than there can be calls, since a rank compares calls that it has left up to a lap of the ring behind.
 const ENTRIES: u64 = MAX_CALLS + RECORDS;
@@ -28,7 +28,11 @@ const TABLE_BYTES: u64 = ENTRIES * size_of::<BacklogEntry>() as u64;
 
 /// A payload is never split, so one that starts near the end of the room for them goes on into this many bytes more.
 const MAX_PAYLOAD: u64 = 1 << 20;
-const REGION_BYTES: u64 = TABLE_BYTES + MAX_BYTES + MAX_PAYLOAD;
+
+/// The size of a rank's region, with so many bytes of `room` for payloads.
+const fn region_bytes(room: u64) -> u64 {
+    TABLE_BYTES + room + MAX_PAYLOAD
+}
 
 /// The room of payloads is taken back in batches of about this many bytes.
 const BATCH_BYTES: u64 = 64 << 10;
@@ -62,6 +66,8 @@ struct Line([u8; 128]);
 pub struct EagerBacklog {
     file: File,
     rank: usize,
+    /// The most bytes of payloads in each backlog.
+    room: u64,
     /// The bytes of all the payloads that this rank has written.
     written: u64,
     /// The bytes of the payloads whose room has been taken back.
@@ -79,15 +85,26 @@ pub struct EagerBacklog {
 impl EagerBacklog {
     /// The size of the segment for so many ranks.
     pub fn extent(size: usize) -> usize {
-        size * REGION_BYTES as usize
+        Self::extent_with_room(size, ROOM)
+    }
+
+    /// The same with so many bytes of `room` for each rank's payloads.
+    pub(super) fn extent_with_room(size: usize, room: u64) -> usize {
+        size * region_bytes(room) as usize
     }
 
     /// Keeps the file of a fresh `segment` of at least that extent, and gives up its mapping.
     pub fn new(segment: Segment, rank: usize, size: usize) -> Self {
+        Self::with_room(segment, rank, size, ROOM)
+    }
+
+    /// The same for an [extent with that `room`](Self::extent_with_room).
+    pub(super) fn with_room(segment: Segment, rank: usize, size: usize, room: u64) -> Self {
         let payloads = vec![Vec::new(); size];
         Self {
             file: segment.into_file().into(),
             rank,
+            room,
             written: 0,
             freed: 0,
             batches: VecDeque::new(),
@@ -99,7 +116,7 @@ impl EagerBacklog {
 
     /// Whether call `number`, with a payload of `len` bytes, is known to fit.
     pub(super) fn has_room(&self, number: u64, len: usize) -> bool {
-        number - self.slowest <= MAX_CALLS && self.written + len as u64 - self.freed <= MAX_BYTES
+        number - self.slowest <= MAX_CALLS && self.written + len as u64 - self.freed <= self.room
     }
 
     /// Takes back the room of the calls before `slowest`, which every rank has published.
@@ -113,9 +130,14 @@ impl EagerBacklog {
         }
     }
 
+    /// Returns where the region of `rank` starts in the file.
+    fn region_of(&self, rank: usize) -> u64 {
+        rank as u64 * region_bytes(self.room)
+    }
+
     /// Returns where the entry of `rank`'s call `number` is in the file.
-    fn place_of(rank: usize, number: u64) -> u64 {
-        rank as u64 * REGION_BYTES + number % ENTRIES * size_of::<BacklogEntry>() as u64
+    fn place_of(&self, rank: usize, number: u64) -> u64 {
+        self.region_of(rank) + number % ENTRIES * size_of::<BacklogEntry>() as u64
     }
 
     /// Returns where to write the payload of `len` bytes for the next [`append`](Self::append).
@@ -133,11 +155,11 @@ impl EagerBacklog {
     ) -> Result<()> {
         let failed = |error| Error::io("keeping a call for a rank that is far behind", error);
         assert!(len as u64 <= MAX_PAYLOAD);
-        let at = self.rank as u64 * REGION_BYTES + TABLE_BYTES + self.written % MAX_BYTES;
+        let at = self.region_of(self.rank) + TABLE_BYTES + self.written % self.room;
         let entry = BacklogEntry { header, chain, len: len as u32, at };
         let payload = room_in(&mut self.payloads[self.rank], len);
         self.file.write_all_at(payload, at).map_err(failed)?;
-        let place = Self::place_of(self.rank, number);
+        let place = self.place_of(self.rank, number);
         self.file.write_all_at(bytemuck::bytes_of(&entry), place).map_err(failed)?;
         self.written += len as u64;
         self.last_call = Some(number);
@@ -152,7 +174,7 @@ impl EagerBacklog {
     /// Reads call `number` of `rank`, which that rank has appended.
     pub(super) fn entry(&self, rank: usize, number: u64) -> Result<BacklogEntry> {
         let mut entry = BacklogEntry::zeroed();
-        let place = Self::place_of(rank, number);
+        let place = self.place_of(rank, number);
         self.file.read_exact_at(bytemuck::bytes_of_mut(&mut entry), place).map_err(unreadable)?;
         Ok(entry)
     }
@@ -173,7 +195,8 @@ impl EagerBacklog {
         if self.last_call.take_if(|last| *last < number).is_some() {
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             // If this fails, the pages are used again, or go with the file.
-            let _ = fallocate(&self.file, flags, self.rank as u64 * REGION_BYTES, REGION_BYTES);
+            let _ =
+                fallocate(&self.file, flags, self.region_of(self.rank), region_bytes(self.room));
         }
     }
 }

@@ -26,6 +26,9 @@ use crate::segment::{MAX_PAGE, Segment};
 /// Every rank reads every record, so a difference needs no chain to show.
 const NO_CHAIN: u32 = 0;
 
+/// The bytes of payloads in a rank's backlog. A start can't wait for room, so this is more than any program should need.
+const BACKLOG_ROOM: u64 = 256 << 20;
+
 /// One rank's handle on the rings of its node.
 #[derive(Debug)]
 pub struct StartedRing {
@@ -62,7 +65,7 @@ impl StartedRing {
     }
 
     fn first_area(size: usize) -> usize {
-        EagerBacklog::extent(size).next_multiple_of(MAX_PAGE)
+        EagerBacklog::extent_with_room(size, BACKLOG_ROOM).next_multiple_of(MAX_PAGE)
     }
 
     /// Joins the other ranks on a fresh `segment` of that [extent](Self::extent).
@@ -72,7 +75,7 @@ impl StartedRing {
         areas.reserve(rank * AREA_BYTES..rank * AREA_BYTES + RING_AND_WORD_BYTES)?;
         Ok(Self {
             areas,
-            backlog: EagerBacklog::new(segment, rank, size),
+            backlog: EagerBacklog::with_room(segment, rank, size, BACKLOG_ROOM),
             rank,
             size,
             published: 0,
@@ -166,7 +169,7 @@ impl StartedRing {
         let under_way = self.published - self.finished_by_all;
         let message = format!(
             "{under_way} non-blocking collectives are under way on one communicator, and there is no room for more; \
-             wait for some of them first"
+             the program must wait for them sooner"
         );
         Error::new(ErrorKind::OutOfMemory, message)
     }

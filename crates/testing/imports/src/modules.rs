@@ -68,6 +68,15 @@ impl Modules {
                     }
                     after
                 }
+                [TokenTree::Ident(word), _bang, TokenTree::Ident(name), after @ ..]
+                    if word == "macro_rules" && !module.is_empty() =>
+                {
+                    // A path to an exported macro names it as if the root had a `use` of it.
+                    let definition = [module, &[name.to_string()]].concat();
+                    let root = self.0.get_mut(&[][..]).expect("the root is entered first");
+                    root.uses.entry(name.to_string()).or_insert(definition);
+                    after
+                }
                 [TokenTree::Ident(word), tree @ ..] if word == "use" => {
                     own.add_use(Vec::new(), tree)
                 }

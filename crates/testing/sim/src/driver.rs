@@ -92,6 +92,10 @@ impl Driver for Gpu {
         self.state().queues.destroy_stream(stream);
     }
 
+    unsafe fn stream_is_blocking(&self, stream: RawStream) -> Result<bool> {
+        Ok(stream == RawStream::default())
+    }
+
     unsafe fn stream_is_idle(&self, stream: RawStream) -> Result<bool> {
         let mut state = self.enter()?;
         let end = state.end_of(stream)?;

@@ -9,6 +9,7 @@ mod address;
 mod far;
 pub(crate) mod listener;
 mod node;
+pub(crate) mod process_exit;
 pub(crate) mod reach;
 pub(crate) mod running;
 mod ucx;

@@ -253,10 +253,13 @@ impl StartedCalls for Queue {
         let comm = member.comm();
         let could_worker_move = advancer == Advancer::Wait || works_unattended(&member);
         let is_running = state.is_running;
-        // The watchdog may have come between a start and its wait, where a worker would only be in the way.
-        let is_left_alone = advancer == Advancer::Wait
-            || state.last_seen_by_watchdog.replace(finished) == Some(finished);
-        if needs_thread && !is_running && could_worker_move && is_left_alone {
+        // The watchdog's first look may come between a start and its wait, where a worker would only be in the way.
+        let mut is_first_look = false;
+        if advancer != Advancer::Wait {
+            is_first_look = state.last_seen_by_watchdog != Some(finished);
+            state.last_seen_by_watchdog = Some(finished);
+        }
+        if needs_thread && !is_running && could_worker_move && !is_first_look {
             let end = state.finished + 1;
             // If there is no thread to be had, a wait for the call runs it, and a test fails it.
             self.summon_worker(&member, &mut state, end);

@@ -111,7 +111,18 @@ void unlike(void) {
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     if (is_late && rank == 1) usleep(1500000);
     MPI_Iallreduce(MPI_IN_PLACE, data, is_late ? 1 : 1 + rank % 2, MPI_INT, MPI_SUM, WORLD, &request);
-    EXPECT(MPI_Wait(&request, MPI_STATUS_IGNORE) == (is_late ? MPI_SUCCESS : MPI_ERR_NOT_SAME));
+    if (is_late) {
+        int index;
+        EXPECT(MPI_Waitany(1, &request, &index, MPI_STATUS_IGNORE) == MPI_SUCCESS);
+    } else {
+        /* The error is that call's alone, though the wait for a later one finds it. */
+        MPI_Request later;
+        int class;
+        MPI_Ibarrier(WORLD, &later);
+        EXPECT(MPI_Wait(&later, MPI_STATUS_IGNORE) == MPI_SUCCESS);
+        MPI_Error_class(MPI_Wait(&request, MPI_STATUS_IGNORE), &class);
+        EXPECT(class == MPI_ERR_NOT_SAME);
+    }
     EXPECT(data[0] == (is_late ? size : 1));
     elsewhere();
 }
