@@ -18,6 +18,8 @@ mod engine;
 
 mod redistribution;
 
+mod migration;
+
 mod halo;
 
 mod bootstrap;

@@ -20,6 +20,8 @@ mod groups;
 mod halo;
 mod huge;
 mod ipc;
+mod meshes;
+mod migration;
 mod nodes;
 mod overlap;
 mod plain;

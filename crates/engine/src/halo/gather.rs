@@ -13,7 +13,7 @@ use crate::model::buffer::{Place, Raw};
 use crate::model::call::Call;
 use crate::model::collective::Collective;
 use crate::model::describe::{Terms, Work};
-use crate::model::outcome::Outcome;
+use crate::model::outcome::{Outcome, Stop};
 use crate::redistribution::block::Block;
 use crate::redistribution::transfer::Transfer;
 use crate::redistribution::ways::{Direction, OwnBlocks, Ways};
@@ -150,6 +150,10 @@ impl Halo {
                     Block { padding: vec![self.layout.len() - count], ..Block::new(vec![cells]) };
                 Ok((owned, Layout::new([total_of(&counts)], Order::C)))
             }
+            Interior::ByIds(_) => Err(Stop::Refused(Error::invalid(
+                "the cells of a halo by ids have no global order; move them and their ids with a Migration, to one \
+                 rank, or to their places in the field of an indexed halo",
+            ))),
         }
     }
 

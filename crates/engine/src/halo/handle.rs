@@ -34,6 +34,8 @@ pub(super) enum Interior {
     Block { grid: Arc<Decomposition>, widths: Box<[usize]> },
     /// So many cells of a mesh, which the ghosts follow.
     First(usize),
+    /// The same, for a mesh whose cells have ids of the program's, and so no global order.
+    ByIds(usize),
 }
 
 impl Interior {
@@ -43,7 +45,7 @@ impl Interior {
             Self::Block { widths, .. } => {
                 zip(layout.shape(), widths).map(|(extent, &width)| width..extent - width).collect()
             }
-            Self::First(count) => vec![Range { start: 0, end: *count }],
+            Self::First(count) | Self::ByIds(count) => vec![Range { start: 0, end: *count }],
         }
     }
 }

@@ -98,6 +98,8 @@ mod grid_edges;
 
 mod owners;
 
+mod directory;
+
 mod fields;
 
 mod header;
@@ -119,5 +121,7 @@ mod gpu;
 pub(crate) mod handle;
 
 mod plans;
+
+mod by_ids;
 
 mod gather;

@@ -111,6 +111,8 @@ collectives! {
         Migration "migration";
         Migrate "migration of items";
         Reply "reply to a migration";
+        MigrateRows "migration of rows";
+        ReplyRows "reply of rows";
         WriteField "write of a field";
         ReadField "read of a field";
         Capture "capture";

@@ -38,6 +38,7 @@ pub use crate::engine::communicator::Communicator;
 pub use crate::engine::counted::{Receiver, Sent};
 pub use crate::engine::custom::{Closure, Operator, OwnedOperator};
 pub use crate::halo::decomposition::{Axis, Decomposition, Stencil};
+pub use crate::migration::handle::Migration;
 pub use crate::model::buffer::{Ownership, Place, Raw};
 pub use crate::model::collective::{Blocks, Collective, Combine, Counts, Definition, InPlace, Who};
 pub use crate::model::config::{Config, DeviceRoute, HostRoute, ThreadLevel};
