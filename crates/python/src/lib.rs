@@ -13,6 +13,7 @@ mod exit;
 mod grid;
 mod halo;
 mod handle;
+mod meshes;
 mod messages;
 mod owner;
 mod rendezvous;
@@ -38,6 +39,7 @@ mod _native {
         grid::{AxisPart, Decomposition, Order, Stencil},
         halo::Halo,
         handle::Handle,
+        meshes::{Migration, halo_by_ids},
         messages::{
             discard, probe, receive, send, send_receive, start_receive, start_receive_any,
             start_send,

@@ -30,11 +30,12 @@ from ._errors import (
 
 # These modules import NumPy, which would take most of the time that `python -m allcomm` needs to
 # start. So they are imported when the first of their names is used.
-_ON_DEMAND = ["._communicator", "._grid", "._requests", "._start", "._worker"]
+_ON_DEMAND = ["._communicator", "._grid", "._migration", "._requests", "._start", "._worker"]
 
 if TYPE_CHECKING:
     from ._communicator import Communicator
     from ._grid import Grid, Halo
+    from ._migration import Migration
     from ._requests import ANY, Message, Request, wait_all, wait_any
     from ._start import from_mpi4py, init, join
     from ._worker import CacheStats, Worker
@@ -68,6 +69,7 @@ __all__ = [
     "Halo",
     "InvalidArgumentError",
     "Message",
+    "Migration",
     "MismatchError",
     "MpiError",
     "OutOfMemoryError",

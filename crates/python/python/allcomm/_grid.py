@@ -10,6 +10,7 @@ from ._base import describe
 from ._communicator import Communicator
 from ._errors import Error, InvalidArgumentError
 from ._native import Collective
+from ._numbers import NUMBER_SIZE, Integers, as_bytes
 
 _ORDERS = {"C": _native.Order.C, "F": _native.Order.FORTRAN}
 _STENCILS = {"box": _native.Stencil.BOX, "star": _native.Stencil.STAR}
@@ -41,6 +42,21 @@ class Halo:
         with world._together(Collective.INDEXED_HALO):
             plan = _native.Halo(world._handle, empty_of(dtype), owned, list(ghost_ids))
         return cls(world, plan, (slice(0, owned),))
+
+    @classmethod
+    def by_ids(
+        cls, world: Communicator, owned_ids: Integers, ghost_ids: Integers, dtype: Any = float
+    ) -> "Halo":
+        """Makes the halo of a mesh whose cells have any distinct ids, in any order.
+
+        A field has a cell for each of `owned_ids`, and then a ghost for each of `ghost_ids`. The
+        cells have no global order, so `gather` and the like are refused: use a `Migration`.
+        """
+        with world._together(Collective.HALO_BY_IDS):
+            owned = as_bytes("owned_ids", owned_ids)
+            ghosts = as_bytes("ghost_ids", ghost_ids)
+            plan = _native.halo_by_ids(world._handle, empty_of(dtype), owned, ghosts)
+        return cls(world, plan, (slice(0, len(owned) // NUMBER_SIZE),))
 
     def _exchange(self, call: Callable[..., None], *arguments: object) -> None:
         """Makes a `call` of the plan's. After a mistake, the neighbours must not wait for it."""
