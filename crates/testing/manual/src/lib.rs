@@ -4,6 +4,7 @@
 #[doc = include_str!("../../../../README.md")]
 #[doc = include_str!("../../../../docs/guide.md")]
 #[doc = include_str!("../../../../docs/halos.md")]
+#[doc = include_str!("../../../../docs/meshes.md")]
 #[doc = include_str!("../../../../docs/streams.md")]
 #[doc = include_str!("../../../../docs/device-memory.md")]
 #[doc = include_str!("../../../../docs/reproducibility.md")]
