@@ -2,8 +2,8 @@
 //!
 //! A `case` is one collective at one size. Its `contenders` are our call and its *peers*, which do
 //! the same with plain MPI, NCCL or copies. They take `turns` on the same arrays. `measure` times
-//! blocking calls, `in_stream` enqueued ones, and `programs` messages, halos, composite calls
-//! and the whole table of calls.
+//! blocking calls, `in_stream` enqueued ones, and `programs` messages, halos, transposes,
+//! composite calls and the whole table of calls.
 
 mod arguments;
 mod arrays;

@@ -28,7 +28,7 @@ pub struct Report {
     #[serde(flatten)]
     machine: Machine,
     memory: ArrayKind,
-    element: &'static str,
+    pub element: &'static str,
     /// The time allowed for each contender at each size.
     seconds: f64,
     rows: Vec<Row>,
@@ -53,6 +53,9 @@ pub struct Row {
     /// The scratch memory that the communicator held on rank 0 afterwards.
     scratch_bytes: usize,
     peers: Vec<Comparison>,
+    /// The shape of the array that all ranks hold together, where the size alone doesn't tell it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grid: Option<String>,
     /// The fastest of MPI's ways, where it has several.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mpi_way: Option<String>,
@@ -110,6 +113,7 @@ impl Row {
             busbw_gb_s: algbw_gb_s * bus_factor,
             scratch_bytes,
             peers: peers.iter().map(compare).collect(),
+            grid: None,
             mpi_way: None,
             host_us: None,
         }
@@ -246,6 +250,9 @@ fn header(row: &Row) -> Vec<String> {
         cells.push(format!("{} us", peer.name));
         cells.push("ratio".into());
     }
+    if row.grid.is_some() {
+        cells.push("grid".into());
+    }
     if row.mpi_way.is_some() {
         cells.push("mpi's way".into());
     }
@@ -266,6 +273,9 @@ fn cells_of_row(row: &Row) -> Vec<String> {
     for peer in &row.peers {
         cells.push(figure(peer.time_us));
         cells.push(figure(peer.ratio));
+    }
+    if let Some(grid) = &row.grid {
+        cells.push(grid.clone());
     }
     if let Some(way) = &row.mpi_way {
         cells.push(way.clone());

@@ -27,18 +27,28 @@ pub fn warn_if_oversubscribed(job: &Job) {
 /// Refuses a `size` of the benchmark called `name`, if some node lacks the memory for it. It is
 /// collective, and each rank passes the bytes that it needs.
 pub fn require_memory(job: &Job, name: &str, size: usize, needed_here: usize) -> Result<()> {
+    require_memory_for(job, &format!("{name} of {}", Bytes(size)), needed_here, |fitting| {
+        format!("keep --sizes under {}", Bytes((size as f64 * fitting) as usize))
+    })
+}
+
+/// The same for any work, which is called `what`. The `advice` gets the fraction of it that would fit.
+pub fn require_memory_for(
+    job: &Job,
+    what: &str,
+    needed_here: usize,
+    advice: impl FnOnce(f64) -> String,
+) -> Result<()> {
     let needed: usize = job.all_gather_in_node(needed_here).iter().sum();
     let memory = node::memory();
     if needed <= memory {
         return job.together(Ok(()));
     }
-    let largest_size = (size as f64 * memory as f64 / needed as f64) as usize;
     job.together(Err(error::invalid(format!(
-        "{name} of {} needs {} on a node that has {} of memory; keep --sizes under {}",
-        Bytes(size),
+        "{what} needs {} on a node that has {} of memory; {}",
         Bytes(needed),
         Bytes(memory),
-        Bytes(largest_size),
+        advice(memory as f64 / needed as f64),
     ))))
 }
 

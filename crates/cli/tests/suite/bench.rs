@@ -190,6 +190,10 @@ fn mpi_a_bad_argument_says_what_is_accepted() {
         ("calls --threads 1", "at least two ranks"),
         ("calls scan all-reduce --threads 2", "no row's name contains `all-reduce`"),
         ("calls barrier --sizes long --threads 2", "none of the rows"),
+        ("transposes --grids 8x8", "such as 64 or 96x80x50"),
+        ("transposes --grids 8x0x8", "at least one cell"),
+        ("transposes --grids 9999999", "fewer than 2^31"),
+        ("transposes --memory host,device --threads 2", "give it alone"),
         ("broadcast --graph", "--graph needs --memory device"),
         ("send-recv --enqueue --memory device", "can't be enqueued"),
         ("broadcast --peers gloo", "copy-mpi"),
@@ -248,6 +252,21 @@ fn assert_rows_on_processes_and_threads(arguments: &str, sizes: &[u64]) {
 #[test]
 fn mpi_halos_run_on_processes_and_on_threads() {
     assert_rows_on_processes_and_threads("halo --sizes 8,1KiB", &[8, 968, 8, 968]);
+}
+
+#[test]
+fn mpi_transposes_are_right_in_every_way_on_uneven_and_empty_pencils() {
+    let arguments = "transposes --grids 1,19x18x21 --seconds 0 --json";
+    let processes = json(on_processes(Job::new(4), arguments));
+    for (report, peers) in [(processes, &["mpi"][..]), (json(on_threads(3, arguments)), &[])] {
+        let rows = list(&report["rows"]);
+        // There are two kinds of array, and two orders of axes.
+        assert_eq!(rows.len(), 4 * 2);
+        assert_eq!(list(&report["summaries"]).len(), 4 * peers.len());
+        assert!(rows.iter().all(|row| peer_names(row) == peers && row["route"] == "shm"));
+        assert_eq!(rows[1]["grid"], "19x18x21");
+        assert_eq!(rows[1]["bytes"], 19 * 18 * 21 * 16);
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use allcomm::Result;
 
-use super::{calls, composite, halo, ping_pong};
+use super::{calls, composite, halo, ping_pong, transposes};
 use crate::bench::options::TimingOptions;
 use crate::bench::report::Report;
 use crate::bench::turns::Session;
@@ -17,6 +17,8 @@ pub enum Program {
     Halo(halo::Arguments),
     /// Time messages that go back and forth between pairs of ranks
     PingPong(ping_pong::Arguments),
+    /// Time the two transposes of a 3-D FFT on pencils, beside MPI's fastest way
+    Transposes(transposes::Arguments),
 }
 
 impl Program {
@@ -26,6 +28,7 @@ impl Program {
             Self::Composite(arguments) => &arguments.timing,
             Self::Halo(arguments) => &arguments.timing,
             Self::PingPong(arguments) => &arguments.timing,
+            Self::Transposes(arguments) => &arguments.timing,
         }
     }
 
@@ -35,6 +38,7 @@ impl Program {
             Self::Composite(arguments) => composite::benchmark(session, arguments),
             Self::Halo(arguments) => halo::benchmark(session, arguments),
             Self::PingPong(arguments) => ping_pong::benchmark(session, arguments),
+            Self::Transposes(arguments) => transposes::benchmark(session, arguments),
         }
     }
 }

@@ -3,11 +3,14 @@
 mod calls;
 mod command;
 mod composite;
+mod global_array;
 mod halo;
 mod handles;
 mod ping_pong;
 mod plain_halo;
 mod plain_messages;
+mod plain_redistribution;
 mod steps;
+mod transposes;
 
 pub use command::Program;

@@ -96,6 +96,16 @@ impl Figures {
         Self { timings, mpi_way }
     }
 
+    /// Adds the times of the `next` step, which has the same contenders.
+    pub fn followed_by(mut self, next: Self) -> Self {
+        for (timing, next) in self.timings.iter_mut().zip(next.timings) {
+            timing.seconds += next.seconds;
+            timing.calls = timing.calls.min(next.calls);
+        }
+        let ways = self.mpi_way.zip(next.mpi_way);
+        Self { mpi_way: ways.map(|(first, second)| format!("{first}, {second}")), ..self }
+    }
+
     /// `route` is the one that [`Session::host_route`] has found.
     pub fn into_row(self, title: Title, route: Route, world: &Communicator) -> Row {
         let scratch_bytes = world.stats().scratch_bytes();

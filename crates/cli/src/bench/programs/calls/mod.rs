@@ -21,6 +21,7 @@ mod mesh;
 mod messages;
 mod plain_collectives;
 mod plain_counted;
+mod redistributions;
 mod scalars;
 mod serde_values;
 mod sizes;

@@ -18,6 +18,7 @@ use super::many::Many;
 use super::memories::{ArrayCall, Before, OnGpu, OnHost, OnShared};
 use super::mesh::Mesh;
 use super::messages::{IntoVec, RoundTrip, Shift, Together, Trip};
+use super::redistributions::{Redistributed, Rooted};
 use super::scalars::{Barrier, SCALARS, Scalar};
 use super::serde_values::{Carrier, Values};
 use super::sizes::{LONG, MEDIUM, SHORT, block_len};
@@ -70,6 +71,7 @@ pub fn rows(session: Session<'_>) -> Vec<Row<'_>> {
     let place = table.place;
     table.add_halos("grid", &grid::SIZES, move |bytes| Cube::new(world, bytes));
     table.add_halos("indexed", ALL_SIZES, move |bytes| Ok(Mesh::new(place, bytes)));
+    table.add_redistributions();
     // The threads of the GPU's driver and routes start only after the host's rows.
     table.rows.sort_by_key(|row| row.path != Path::HostRoute);
     table.rows
@@ -287,6 +289,26 @@ impl<'a> Table<'a> {
         ] {
             let name = format!("group by {name}");
             self.add(&name, ONE_VALUE, move |_| Group::new(session, maker));
+        }
+    }
+
+    fn add_redistributions(&mut self) {
+        let world = self.session.world;
+        let transpose = move |form, bytes| Redistributed::transpose(world, form, bytes);
+        for form in FORMS {
+            let name = format!("redistribution {}", method(form, "forward"));
+            let on_host = move |bytes| transpose(form, bytes).map(OnHost);
+            self.add_on(Path::HostRoute, &name, ALL_SIZES, on_host);
+        }
+        self.add_on(Path::HostRoute, "shared redistribution forward", NOT_SHORT, move |bytes| {
+            Ok(OnShared::new(world, transpose(Form::Blocking, bytes)?))
+        });
+        self.add_on(Path::DeviceRoute, "gpu redistribution forward", ALL_SIZES, move |bytes| {
+            OnGpu::new(world, transpose(Form::Blocking, bytes)?, Before::Nothing)
+        });
+        for (verb, call) in [("gather", Rooted::Gather), ("scatter", Rooted::Scatter)] {
+            let on_host = move |bytes| Redistributed::rooted(world, call, bytes).map(OnHost);
+            self.add_on(Path::HostRoute, &format!("grid halo {verb}"), ALL_SIZES, on_host);
         }
     }
 
