@@ -164,14 +164,21 @@ impl RingWriter {
         prefetch_to_write(second_line, len / CACHE_LINE * CACHE_LINE);
     }
 
-    /// Starts taking a line that a burst of short records will soon reach out of the reader's cache. Otherwise the lock
-    /// that a writer releases after each record would wait for that.
+    /// Starts taking the lines that a burst of records of `len` bytes will soon reach out of the reader's cache. Otherwise
+    /// the writer would wait for those of each record in turn.
     #[inline]
-    pub fn prepare_burst(&self) {
-        /// The line is far enough ahead to have come by then, and to lie beyond what the reader's CPU fetches.
+    pub fn prepare_burst(&self, len: usize) {
+        /// The lines of short records are so far ahead, to have come by then, and to lie beyond what the reader fetches.
         const AHEAD: usize = 8;
-        let line = (self.tail.line::<RingMemory>() + AHEAD) % LINES;
-        prefetch_to_write(self.ring.memory.line(line), CACHE_LINE);
+        /// Taking more bytes would hold up a writer that sends no more.
+        const MOST: usize = 8 << 10;
+        let lines = (STAMP + len).div_ceil(CACHE_LINE);
+        if lines > AHEAD {
+            self.prepare(MOST.min(2 * len));
+            return;
+        }
+        let first = (self.tail.line::<RingMemory>() + AHEAD) % LINES;
+        prefetch_to_write(self.ring.memory.line(first), lines * CACHE_LINE);
     }
 
     #[inline]
@@ -201,6 +208,9 @@ impl RingWriter {
     }
 }
 
+/// A reader starts fetching the line that is so far ahead of the record that it takes.
+const READ_AHEAD: usize = 3;
+
 /// The reading end of a ring.
 #[derive(Debug)]
 pub struct RingReader {
@@ -225,6 +235,10 @@ impl RingReader {
     pub fn read<T>(&mut self, take: impl FnOnce(&[u8]) -> T) -> Option<T> {
         let memory = &self.ring.memory;
         self.head.read(memory, |first_line, lines| {
+            // In a burst of short records, the later ones cross between the cores while this one is taken.
+            for ahead in [1, READ_AHEAD] {
+                prefetch(memory.line((first_line + ahead) % LINES));
+            }
             let start = memory.line(first_line).wrapping_add(STAMP);
             let len = lines as usize * CACHE_LINE - STAMP;
             // SAFETY: the record's lines lie in the ring, and the writer leaves them alone until they are freed.

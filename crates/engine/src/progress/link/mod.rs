@@ -7,7 +7,7 @@
 mod departure;
 mod liveness;
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use allcomm_types::Result;
 
@@ -15,7 +15,8 @@ use super::alarm::Alarm;
 use super::attachment::{Attachment, AttachmentSlot};
 use super::leaving::peers::{Peers, Waiting};
 use crate::p2p::end::End;
-use crate::p2p::messages::{Messages, Started};
+use crate::p2p::messages::{Messages, Reach, Started};
+use crate::sys::biased_lock::{BiasedGuard, BiasedLock};
 use crate::transport::channel::Inbox;
 use crate::transport::comm::Comm;
 use crate::transport::packet::Packet;
@@ -23,8 +24,9 @@ use crate::transport::packet::Packet;
 /// The most packets read in one poll, so that a flood can't keep a rank from its own call.
 const BATCH: usize = 1024;
 
-pub(crate) type SharedLink = Arc<Mutex<Link>>;
-pub(crate) type LinkGuard<'a> = MutexGuard<'a, Link>;
+pub(crate) type LinkLock = BiasedLock<Link>;
+pub(crate) type SharedLink = Arc<LinkLock>;
+pub(crate) type LinkGuard<'a> = BiasedGuard<'a, Link>;
 
 /// Where a poll looks for packets.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -100,6 +102,17 @@ impl Link {
         }
     }
 
+    /// Puts it under its lock, which favours the calling thread.
+    pub(super) fn into_shared(self) -> SharedLink {
+        // Ending a bias interrupts all threads of the process, which here would be all ranks.
+        let are_ranks_threads = self.comm().shared_process().is_some();
+        Arc::new(if are_ranks_threads {
+            BiasedLock::unowned(self)
+        } else {
+            BiasedLock::owned(self)
+        })
+    }
+
     pub fn comm(&self) -> &Arc<Comm> {
         &self.messages.outbox.comm
     }
@@ -125,6 +138,15 @@ impl Link {
             Some(peer) => self.peers.contact(&mut self.messages, peer),
             None => Ok(()),
         }
+    }
+
+    /// Whether a message with `peer` can start with no [contact](Self::contact), no [catching up](Self::catch_up), and no
+    /// [error](Self::expect_open).
+    #[inline]
+    pub fn is_ready_for(&self, peer: usize) -> bool {
+        self.peers.own.is_none()
+            && self.peers.is_in_contact(peer)
+            && self.last_poll == self.alarm.ticks()
     }
 
     /// Polls if that was last done before the watchdog's last tick. A short send waits for nothing, so without this a
@@ -210,7 +232,7 @@ impl Link {
             }
         }
         let has_written = self.peers.call_roll(&mut self.messages)?;
-        self.advance()?;
+        self.advance(Reach::All)?;
         let transport_activity = self.comm().transport.activity();
         let has_transport_moved = transport_activity != self.transport_activity;
         self.transport_activity = transport_activity;
@@ -240,7 +262,7 @@ impl Link {
         while read < BATCH && self.read(PacketSources::Rings, Waiting::Not)? {
             read += 1;
         }
-        self.advance()
+        self.advance(Reach::Brief)
     }
 
     /// One step of a wait for a message, in which the time to look for a second packet would add to the latency. Returns
@@ -251,7 +273,7 @@ impl Link {
             return Ok(false);
         }
         let has_read = self.read(sources, waiting)?;
-        self.advance()?;
+        self.advance(Reach::Brief)?;
         Ok(has_read)
     }
 
@@ -280,8 +302,8 @@ impl Link {
     }
 
     #[inline]
-    fn advance(&mut self) -> Result<()> {
-        self.messages.advance()?;
+    fn advance(&mut self, reach: Reach) -> Result<()> {
+        self.messages.advance(reach)?;
         if let Some(attachment) = self.attachment.get_mut()
             && let Err(error) =
                 attachment.advance(&self.messages.outbox.comm, &mut self.messages.activity)
