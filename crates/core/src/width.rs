@@ -1,6 +1,7 @@
 //! A number of cells that is the same along all axes, or differs by axis.
 
-/// A number of ghosts, or of cells of padding: a `usize` for all axes, or an array with one for each. The trait is sealed.
+/// A number of ghosts or of cells of padding, or a factor: a `usize` for all axes, or an array with one for each.
+/// The trait is sealed.
 pub trait Width<const N: usize>: sealed::ByAxis<N> {}
 
 impl<const N: usize> Width<N> for usize {}

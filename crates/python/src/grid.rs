@@ -82,7 +82,9 @@ impl Decomposition {
             Order::C => allcomm_types::Order::C,
             Order::Fortran => allcomm_types::Order::Fortran,
         };
-        let inner = handle.get().collective(handle.py(), |world| world.grid(&axes, order))?;
+        let inner = handle
+            .get()
+            .collective(handle.py(), |world| world.grid(&axes, &raw::GivenCuts::new(), order))?;
         Ok(Self { inner, world: handle.unbind() })
     }
 

@@ -2,13 +2,16 @@
 //!
 //! The ranks form a grid of their own, in which each has *coordinates*. That grid is cut into equal *tiles*, each of which
 //! lies on one node. A rank's *position* counts through the tiles, and within each, in C order. On one node that is
-//! `MPI_Cart_create`'s numbering.
+//! `MPI_Cart_create`'s numbering. Pencils that are made from another grid count through their axes in another order.
 
+use std::collections::BTreeMap;
 use std::iter::zip;
 use std::ops::Range;
+use std::sync::Arc;
 
 use allcomm_types::{Error, Order, Result};
 
+use super::axis_cut::AxisCut;
 use super::makers::Makers;
 use crate::model::topology::Topology;
 
@@ -25,7 +28,7 @@ pub enum Stencil {
     Box,
 }
 
-/// One axis of a grid.
+/// One axis of a grid, as the program asks for it.
 #[derive(Clone, Copy, Debug)]
 pub struct Axis {
     /// The number of cells along it, over all ranks.
@@ -36,42 +39,24 @@ pub struct Axis {
     pub ranks: usize,
 }
 
-impl Axis {
-    /// The cells of the ranks at a `coordinate`. The first `cells % ranks` coordinates have one more than the rest.
-    fn owned(&self, coordinate: usize) -> Range<usize> {
-        let start = |at: usize| at * (self.cells / self.ranks) + at.min(self.cells % self.ranks);
-        start(coordinate)..start(coordinate + 1)
-    }
-
-    /// The coordinate of the ranks that own a `cell`.
-    fn owner(&self, cell: usize) -> usize {
-        let thin = self.cells / self.ranks;
-        let thick_ranks = self.cells % self.ranks;
-        if cell < thick_ranks * (thin + 1) {
-            cell / (thin + 1)
-        } else {
-            (cell - thick_ranks) / thin
-        }
-    }
-
-    /// The coordinate so many `steps` from another, unless those pass a closed edge.
-    pub(super) fn step(&self, coordinate: usize, steps: isize) -> Option<usize> {
-        let to = coordinate as i128 + steps as i128;
-        let wrapped = to.rem_euclid(self.ranks as i128);
-        (self.is_periodic || wrapped == to).then_some(wrapped as usize)
-    }
-}
+/// The number of cells of each coordinate, for the axes along which the program has chosen those.
+pub type GivenCuts = BTreeMap<usize, Vec<usize>>;
 
 /// A grid's cut among the ranks.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Decomposition {
-    axes: Vec<Axis>,
+    pub(super) axes: Vec<AxisCut>,
     order: Order,
     /// The number of ranks along each axis of a tile.
     tile: Vec<usize>,
-    position_by_rank: Vec<u32>,
-    rank_by_position: Vec<u32>,
-    pub(super) makers: Makers,
+    /// The axes in the order in which positions count through them, from the slowest.
+    numbering: Vec<usize>,
+    position_by_rank: Arc<[u32]>,
+    rank_by_position: Arc<[u32]>,
+    /// Whether its cuts follow from another grid's.
+    pub(super) has_parent: bool,
+    /// Grids that are related share these, since two threads could each make the same one.
+    pub(super) makers: Arc<Makers>,
 }
 
 /// One way to lay the ranks over a grid. The fields are in order of weight, and the least cut is the best.
@@ -90,15 +75,26 @@ struct Cut {
 }
 
 impl Cut {
-    /// The cut with so many `tiles` along each axis, unless it leaves a rank no cell, or is not what the `axes` ask for.
-    fn new(axes: &[Axis], order: Order, tiles: &[usize], tile: &[usize]) -> Option<Self> {
+    /// The cut with so many `tiles` along each axis, unless it is not what the program asks for, or leaves a rank no cell
+    /// along an axis that has no `given` cuts.
+    fn new(
+        axes: &[Axis],
+        given: &GivenCuts,
+        order: Order,
+        tiles: &[usize],
+        tile: &[usize],
+    ) -> Option<Self> {
         let all_cells: u128 = axes.iter().map(|axis| axis.cells as u128).product();
         let ranks = Vec::from_iter(zip(tiles, tile).map(|(tiles, per_tile)| tiles * per_tile));
         let mut cells_between_nodes = 0;
         let mut cells_between_ranks = 0;
         for (index, axis) in axes.iter().enumerate() {
             let is_as_asked = axis.ranks == 0 || axis.ranks == ranks[index];
-            if !is_as_asked || ranks[index] > axis.cells {
+            let fits = match given.get(&index) {
+                Some(counts) => ranks[index] == counts.len(),
+                None => ranks[index] <= axis.cells,
+            };
+            if !is_as_asked || !fits {
                 return None;
             }
             let face = all_cells / axis.cells as u128;
@@ -151,7 +147,7 @@ fn greatest_common_divisor(first: usize, second: usize) -> usize {
 }
 
 /// Fails unless a grid with so many `cells` along its axes is within our limits.
-fn check_extent(cells: &[usize]) -> Result<()> {
+pub(super) fn check_extent(cells: &[usize]) -> Result<()> {
     if !(1..=MAX_AXES).contains(&cells.len()) {
         let message = format!("a grid has 1 to {MAX_AXES} axes, not {}", cells.len());
         return Err(Error::invalid(message));
@@ -163,54 +159,94 @@ fn check_extent(cells: &[usize]) -> Result<()> {
     Ok(())
 }
 
+/// Fails unless a grid of so many `axes` has that `axis`.
+pub(super) fn check_axis(axis: usize, axes: usize) -> Result<()> {
+    if axis >= axes {
+        return Err(Error::invalid(format!("{axis} is not one of the grid's {axes} axes")));
+    }
+    Ok(())
+}
+
+/// Fails unless the `given` cuts suit the `axes`.
+fn check_cuts(axes: &[Axis], given: &GivenCuts) -> Result<()> {
+    for (&index, counts) in given {
+        check_axis(index, axes.len())?;
+        let Axis { cells, ranks, .. } = axes[index];
+        let total: u128 = counts.iter().map(|&count| count as u128).sum();
+        if total != cells as u128 {
+            return Err(Error::invalid(format!(
+                "the cuts of axis {index} add up to {total} cells, but it has {cells}; give the number of cells of each rank along it"
+            )));
+        }
+        if ranks != 0 && ranks != counts.len() {
+            let message = format!("axis {index} has {ranks} ranks, but cuts for {}", counts.len());
+            return Err(Error::invalid(message));
+        }
+    }
+    Ok(())
+}
+
 /// The error for `axes` over which so many `ranks` can't be laid.
-fn no_cut(axes: &[Axis], ranks: usize) -> Error {
+fn no_cut(axes: &[Axis], cuts: &GivenCuts, ranks: usize) -> Error {
     let cells = Vec::from_iter(axes.iter().map(|axis| axis.cells));
-    let given = Vec::from_iter(axes.iter().map(|axis| axis.ranks));
+    let ranks_along = |index: usize| cuts.get(&index).map_or(axes[index].ranks, Vec::len);
+    let given = Vec::from_iter((0..axes.len()).map(ranks_along));
     let is_any_given = given.iter().any(|&ranks| ranks > 0);
     let how = if is_any_given { format!(" as {given:?}") } else { String::new() };
     Error::invalid(format!(
-        "{ranks} ranks can't be laid out{how} over {cells:?} cells; the ranks along the axes must multiply to {ranks}, and each rank needs a cell"
+        "{ranks} ranks can't be laid out{how} over {cells:?} cells; the ranks along the axes must multiply to {ranks}, and each rank needs a cell unless you give the cuts"
     ))
 }
 
 impl Decomposition {
     /// Of the cuts that are allowed, takes that with the fewest cells on faces between nodes, then between ranks, and
     /// then that which cuts the slow axes most.
-    pub(crate) fn new(axes: &[Axis], order: Order, topology: &Topology) -> Result<Self> {
+    pub(crate) fn new(
+        axes: &[Axis],
+        given: &GivenCuts,
+        order: Order,
+        topology: &Topology,
+    ) -> Result<Self> {
         check_extent(&Vec::from_iter(axes.iter().map(|axis| axis.cells)))?;
+        check_cuts(axes, given)?;
         let size = topology.node_sizes().sum::<usize>();
         let tile_size = topology.node_sizes().fold(0, greatest_common_divisor);
         let tile_shapes = factorings(tile_size, axes.len());
         let mut best: Option<Cut> = None;
         for tiles in factorings(size / tile_size, axes.len()) {
             for tile in &tile_shapes {
-                if let Some(cut) = Cut::new(axes, order, &tiles, tile)
+                if let Some(cut) = Cut::new(axes, given, order, &tiles, tile)
                     && best.as_ref().is_none_or(|best| cut < *best)
                 {
                     best = Some(cut);
                 }
             }
         }
-        let best = best.ok_or_else(|| no_cut(axes, size))?;
+        let best = best.ok_or_else(|| no_cut(axes, given, size))?;
 
         let position_by_rank = Vec::from_iter((0..size).map(|rank| topology.position(rank) as u32));
         let mut rank_by_position = vec![0; size];
         for (rank, &position) in position_by_rank.iter().enumerate() {
             rank_by_position[position as usize] = rank as u32;
         }
+        let cut_axis = |(index, axis): (usize, &Axis)| match given.get(&index) {
+            Some(counts) => AxisCut::given(counts, axis.is_periodic),
+            None => AxisCut::even(axis.cells, best.ranks[index], axis.is_periodic),
+        };
         Ok(Self {
-            axes: zip(axes, best.ranks).map(|(&axis, ranks)| Axis { ranks, ..axis }).collect(),
+            axes: axes.iter().enumerate().map(cut_axis).collect(),
             order,
             tile: best.tile,
-            position_by_rank,
-            rank_by_position,
-            makers: Makers::default(),
+            numbering: (0..axes.len()).collect(),
+            position_by_rank: position_by_rank.into(),
+            rank_by_position: rank_by_position.into(),
+            has_parent: false,
+            makers: Arc::default(),
         })
     }
 
     /// The grid's axes, each with the number of ranks along it.
-    pub fn axes(&self) -> &[Axis] {
+    pub fn axes(&self) -> &[AxisCut] {
         &self.axes
     }
 
@@ -231,8 +267,9 @@ impl Decomposition {
         let mut tile_number = position / tile_size;
         let mut in_tile = position % tile_size;
         let mut coordinates = [0; MAX_AXES];
-        for (index, (axis, per_tile)) in zip(&self.axes, &self.tile).enumerate().rev() {
-            let tiles = axis.ranks / per_tile;
+        for &index in self.numbering.iter().rev() {
+            let per_tile = self.tile[index];
+            let tiles = self.axes[index].ranks / per_tile;
             coordinates[index] = tile_number % tiles * per_tile + in_tile % per_tile;
             tile_number /= tiles;
             in_tile /= per_tile;
@@ -245,12 +282,50 @@ impl Decomposition {
         let mut tile_number = 0;
         let mut in_tile = 0;
         let mut tile_size = 1;
-        for (index, (axis, per_tile)) in zip(&self.axes, &self.tile).enumerate() {
-            tile_number = tile_number * (axis.ranks / per_tile) + coordinates[index] / per_tile;
+        for &index in &self.numbering {
+            let per_tile = self.tile[index];
+            let tiles = self.axes[index].ranks / per_tile;
+            tile_number = tile_number * tiles + coordinates[index] / per_tile;
             in_tile = in_tile * per_tile + coordinates[index] % per_tile;
             tile_size *= per_tile;
         }
         self.rank_by_position[tile_number * tile_size + in_tile] as usize
+    }
+
+    /// Has every rank swap its coordinates along two axes, whose numbers of ranks have been swapped.
+    pub(super) fn swap_coordinates(&mut self, one: usize, other: usize) {
+        self.tile.swap(one, other);
+        for axis in &mut self.numbering {
+            if *axis == one {
+                *axis = other;
+            } else if *axis == other {
+                *axis = one;
+            }
+        }
+    }
+
+    /// The ranks whose coordinates differ from those of `rank` only along an `axis`, in order along that.
+    pub(super) fn line(&self, rank: usize, axis: usize) -> Result<Vec<usize>> {
+        check_axis(axis, self.axes.len())?;
+        let mut coordinates = self.coordinates(rank);
+        let mut line = Vec::new();
+        for coordinate in 0..self.axes[axis].ranks {
+            coordinates[axis] = coordinate;
+            line.push(self.rank_at(&coordinates));
+        }
+        Ok(line)
+    }
+
+    /// All that decides which cells are whose, as lines for the report of a mismatch.
+    pub(super) fn describe(&self) -> String {
+        let Self { axes, order, tile, numbering, has_parent, .. } = self;
+        let cells = Vec::from_iter(axes.iter().map(|axis| axis.cells));
+        let periodic = Vec::from_iter(axes.iter().map(|axis| axis.is_periodic));
+        let cuts = Vec::from_iter(axes.iter().map(AxisCut::counts));
+        format!(
+            "cells={cells:?}\nperiodic={periodic:?}\ncuts={cuts:?}\norder={order}\n\
+             placement=tiles of {tile:?}, numbered along axes {numbering:?}\nrelated={has_parent}"
+        )
     }
 
     /// A rank's cells along each axis.
@@ -286,7 +361,7 @@ mod tests {
 
     fn cut(cells: [usize; 3], order: Order, nodes: impl Iterator<Item = u32>) -> Decomposition {
         let axes = cells.map(|cells| Axis { cells, is_periodic: false, ranks: 0 });
-        Decomposition::new(&axes, order, &Topology::new(0, nodes)).unwrap()
+        Decomposition::new(&axes, &GivenCuts::new(), order, &Topology::new(0, nodes)).unwrap()
     }
 
     #[test]

@@ -30,7 +30,7 @@
 //! # Making a halo
 //!
 //! Making a halo is a collective call (`plans`). The ranks compare their arguments, and each works out its edges: for a grid
-//! from the geometry (`decomposition`), and for a mesh by sending each ghost's id to its owner (`owners`). Each then opens a
+//! from the geometry (`grid_edges`), and for a mesh by sending each ghost's id to its owner (`owners`). Each then opens a
 //! lane to every neighbour that has none. So the ranks are known to agree on every list of cells, and an exchange has no
 //! lengths, types or tags to match.
 //!
@@ -92,7 +92,11 @@ mod edge;
 
 mod makers;
 
+pub(crate) mod axis_cut;
+
 pub(crate) mod decomposition;
+
+pub(crate) mod related;
 
 mod grid_edges;
 

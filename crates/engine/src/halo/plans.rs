@@ -7,13 +7,14 @@ use allcomm_shm::{RingPool, RingWriter};
 use allcomm_types::trace::{Phase, Timer};
 use allcomm_types::{Datatype, Error, Layout, Order, Result};
 
-use super::decomposition::{Axis, Decomposition, Stencil};
+use super::decomposition::{Axis, Decomposition, GivenCuts, Stencil};
 use super::edge::{Edge, SharedCells};
 use super::grid_edges::GridField;
 use super::handle::{Halo, Interior};
 use super::neighbourhood::Neighbourhood;
 use super::owners;
 use super::payload::MAX_CELL;
+use super::related::Relation;
 use crate::engine::calls::Engine;
 use crate::engine::communicator::Communicator;
 use crate::model::call::{Call, digest};
@@ -23,11 +24,41 @@ use crate::progress::member::Member;
 
 impl Communicator {
     /// Cuts a grid among the ranks.
-    pub fn grid(&self, axes: &[Axis], order: Order) -> Result<Arc<Decomposition>> {
-        let note = describe_grid(axes, order);
-        let call = Call { digest: digest(&note) as u32, ..Call::bare(Collective::Grid) };
-        let cut = Decomposition::new(axes, order, &self.member().topology);
+    pub fn grid(
+        &self,
+        axes: &[Axis],
+        cuts: &GivenCuts,
+        order: Order,
+    ) -> Result<Arc<Decomposition>> {
+        let cut = Decomposition::new(axes, cuts, order, &self.member().topology);
+        self.agree_on_grid(cut, &describe_grid(axes, cuts, order))
+    }
+
+    /// Makes the grid that has that `relation` to a `parent` that this communicator has made.
+    pub fn related_grid(
+        &self,
+        parent: &Decomposition,
+        relation: Relation,
+    ) -> Result<Arc<Decomposition>> {
+        let note = format!("{}\nrelation={relation:?}", parent.describe());
+        self.agree_on_grid(parent.related(relation), &note)
+    }
+
+    fn agree_on_grid(&self, cut: Result<Decomposition>, note: &str) -> Result<Arc<Decomposition>> {
+        let call = Call { digest: digest(note) as u32, ..Call::bare(Collective::Grid) };
         self.perform(&call, |engine| engine.agree(&call, cut, &note)).map(Arc::new)
+    }
+
+    /// Groups the ranks that lie along one `axis` of a `grid` that this communicator has made, in order of their coordinates.
+    pub fn split_along(&self, grid: &Decomposition, axis: usize) -> Result<Arc<Self>> {
+        let note = format!("{}\naxis={axis}", grid.describe());
+        let call = Call { digest: digest(&note) as u32, ..Call::bare(Collective::Split) };
+        let claim = grid.makers.claim("communicators", digest(&note), self.rank());
+        let line = claim.and_then(|()| grid.line(self.rank(), axis));
+        self.perform(&call, |engine| {
+            let members = engine.agree(&call, line, &note)?;
+            Ok(Self::group_of(engine, &members)?.expect("every rank is in a line"))
+        })
     }
 
     /// Makes the halo of a `grid` that this communicator has made, with a width for each axis.
@@ -39,7 +70,7 @@ impl Communicator {
         stencil: Stencil,
     ) -> Result<Halo> {
         assert_eq!(widths.len(), grid.axes().len());
-        let of_grid = describe_grid(grid.axes(), grid.order());
+        let of_grid = grid.describe();
         let note = format!("{of_grid}\nwidth={widths:?}\nstencil={stencil:?}");
         let call = Call {
             element: Some(element),
@@ -49,7 +80,7 @@ impl Communicator {
         let plan_field = || {
             let field = GridField::new(grid, self.rank(), widths, stencil)?;
             let layout = field_layout(&field.shape, grid.order(), element)?;
-            grid.makers.claim(digest(format!("{note}\n{element}")), self.rank())?;
+            grid.makers.claim("halos", digest(format!("{note}\n{element}")), self.rank())?;
             Ok((field, layout))
         };
         self.perform(&call, |engine| {
@@ -110,11 +141,11 @@ impl Communicator {
 }
 
 /// A grid's arguments, as lines for the report of a mismatch.
-fn describe_grid(axes: &[Axis], order: Order) -> String {
+fn describe_grid(axes: &[Axis], cuts: &GivenCuts, order: Order) -> String {
     let cells = Vec::from_iter(axes.iter().map(|axis| axis.cells));
     let periodic = Vec::from_iter(axes.iter().map(|axis| axis.is_periodic));
     let ranks = Vec::from_iter(axes.iter().map(|axis| axis.ranks));
-    format!("cells={cells:?}\nperiodic={periodic:?}\nranks={ranks:?}\norder={order}")
+    format!("cells={cells:?}\nperiodic={periodic:?}\nranks={ranks:?}\ncuts={cuts:?}\norder={order}")
 }
 
 /// The layout of a field, unless a cell or the whole field would be too large.
