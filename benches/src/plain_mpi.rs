@@ -1,4 +1,4 @@
-//! A stand-in for the part of the `allcomm` crate's API that the solver uses, over plain MPI.
+//! A stand-in for the part of the `allcomm` crate's API that the Poisson solver uses, over plain MPI.
 
 use std::array::from_fn;
 use std::cell::OnceCell;
@@ -8,13 +8,11 @@ use std::ops::Range;
 use std::time::Instant;
 
 use allcomm_device::DeviceArray;
-use mpi::collective::SystemOperation;
-use mpi::environment::Universe;
 use mpi::ffi;
-use mpi::traits::{Communicator as _, CommunicatorCollectives};
 
 use crate::plain_gpu::GpuHalo;
 use crate::plain_halo::{Block, PlainHalo, WAYS, Way};
+use crate::plain_world::{Communicator, Op, share};
 
 /// How often each way of exchanging is timed.
 const TRIALS: usize = 5;
@@ -46,39 +44,11 @@ impl BufferMut<f64> for DeviceArray<f64> {
     }
 }
 
-pub enum Op {
-    Sum,
-}
-
 pub enum Stencil {
     Star,
 }
 
-/// `MPI_COMM_WORLD`. Dropping it finalizes MPI.
-pub struct Communicator {
-    universe: Universe,
-}
-
 impl Communicator {
-    pub fn init() -> Result<Self> {
-        let universe = mpi::initialize().ok_or_else(|| Error::other("MPI can't be started"))?;
-        Ok(Self { universe })
-    }
-
-    pub fn rank(&self) -> usize {
-        self.universe.world().rank() as usize
-    }
-
-    pub fn size(&self) -> usize {
-        self.universe.world().size() as usize
-    }
-
-    pub fn all_reduce_scalar(&self, value: f64, _: Op) -> Result<f64> {
-        let mut total = 0.0;
-        self.universe.world().all_reduce_into(&value, &mut total, SystemOperation::sum());
-        Ok(total)
-    }
-
     pub fn start_all_reduce_in_place(&self, mut values: Vec<f64>, _: Op) -> Sum {
         let len = values.len();
         values.extend_from_within(..);
@@ -175,12 +145,7 @@ impl<'a> Grid<'a, 3> {
     }
 
     pub fn owned(&self) -> [Range<usize>; 3] {
-        from_fn(|axis| {
-            let each = self.cells[axis] / self.ranks[axis];
-            let left_over = self.cells[axis] % self.ranks[axis];
-            let start = |coordinate: usize| coordinate * each + coordinate.min(left_over);
-            start(self.coordinate(axis))..start(self.coordinate(axis) + 1)
-        })
+        from_fn(|axis| share(self.cells[axis], self.coordinate(axis), self.ranks[axis]))
     }
 
     fn neighbours(&self) -> [Option<usize>; 6] {

@@ -7,6 +7,7 @@ mod plain_gpu;
 /// This file is a link to the peer of `allcomm bench halo`.
 mod plain_halo;
 mod plain_mpi;
+mod plain_world;
 
 /// This folder is a link to the example's.
 #[expect(dead_code, reason = "plain MPI has no exact sums and no solver in the stream")]
@@ -24,7 +25,8 @@ mod poisson {
 
 use allcomm_device::{Device, DeviceArray, DeviceView, DeviceViewMut, Stream};
 use clap::Parser;
-use plain_mpi::{BufferMut, Communicator, Grid, Op, Stencil};
+use plain_mpi::{BufferMut, Grid, Stencil};
+use plain_world::{Communicator, Op};
 use poisson::solver::DotProducts;
 use poisson::{
     backend, block, cpu, gpu, pipelined_fields, pipelined_solver, problem, result, solver,

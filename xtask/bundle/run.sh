@@ -155,6 +155,7 @@ stage_sanitize() {
 
 stage_examples() {
     on 2 examples/particles
+    on 4 examples/spectral
     on 2 examples/poisson
     on 2 examples/poisson --device
     step "examples/poisson on threads" examples/poisson --device --threads 4
@@ -164,9 +165,11 @@ stage_bench() {
     on 2 ./allcomm bench all-reduce
     on 8 ./allcomm bench all-reduce
     on 8 ./allcomm bench halo
+    on 8 ./allcomm bench transposes --grids 32,96x80x50
     on 8 ./allcomm bench composite
     on 4 ./allcomm bench all-reduce --memory device
     step "replays on threads" ./allcomm bench all-reduce --memory device --threads 4 --graph
+    step "transposes on threads" ./allcomm bench transposes --memory device --threads 4 --grids 96x80x50
 }
 
 echo "$launcher; cores: $cores; GPUs: $gpus"

@@ -146,6 +146,15 @@ impl Run {
         Self { method: Method::Solves { peers: vec![peer] }, ..run }
     }
 
+    /// A run of the `spectral` example on a `grid`, beside the same program on plain MPI.
+    fn spectral(grid: &str, ranks: usize) -> Self {
+        let arguments = format!("--grid {grid} --seconds {SOLVER_SECONDS}");
+        let peer = Program::under_mpirun(format!("./plain-spectral {arguments}"));
+        let command = format!("examples/spectral {arguments}");
+        let run = Self::new("The FFT", &format!("grid of {grid}"), ranks, &command);
+        Self { method: Method::Solves { peers: vec![peer] }, ..run }
+    }
+
     /// Makes a run of the solver take the pipelined form, beside both forms on plain MPI.
     fn pipelined(mut self) -> Self {
         self.program.command += " --pipelined";
@@ -194,6 +203,7 @@ pub fn all(ranks: usize) -> Vec<Run> {
     runs.extend(messages_halos_and_solves(None, NODES_MPI, ""));
     runs.extend(messages_halos_and_solves(Some("mpich"), "MPICH 5", ", MPICH 5"));
     runs.extend(solver_scaling_and_gpu());
+    runs.extend(transposes_and_ffts());
     runs.extend(gpu_all_reduces());
     runs.extend(from_python());
     runs.extend(ten_times_the_size());
@@ -328,6 +338,22 @@ fn solver_scaling_and_gpu() -> Vec<Run> {
     let mut as_threads = on_gpu("on the GPU as threads", 4).without_mpirun();
     as_threads.program.command += " --threads 4";
     runs.push(as_threads);
+    runs
+}
+
+/// On the host both sides run with no locks in MPI, which is its best.
+fn transposes_and_ffts() -> Vec<Run> {
+    let transposes = |label: &str, ranks, arguments: &str| {
+        Run::bench("Transposes", label, ranks, &format!("transposes {arguments}"))
+    };
+    let on_host = |label: &str, arguments| transposes(label, 16, arguments).with_variable(SINGLE_THREADED);
+    let mut runs = vec![on_host("cubes", "--grids 32,64,128,256"), on_host("an uneven grid", "--grids 96x80x50")];
+    for nodes in [2, 4] {
+        runs.push(Run { nodes, ..on_host(&format!("{nodes} nodes"), "--grids 32,64,128") });
+    }
+    let on_gpu = transposes("on the GPU as threads", 4, "--memory device --threads 4 --grids 128,256");
+    runs.push(on_gpu.needing_gpu().without_mpirun());
+    runs.extend(["64", "128", "96x80x50"].map(|grid| Run::spectral(grid, 16)));
     runs
 }
 

@@ -17,6 +17,12 @@ const REPEATS: usize = 5;
 /// This peer is our own call in a job under MPI.
 const OURS_UNDER_MPI: &str = "allcomm under MPI";
 
+/// What a solver may time, and the words that it prints before those seconds.
+const TIMED: [(&str, &str); 2] = [
+    ("whole solve", "seconds a solve: "),
+    ("forward and back", "seconds an FFT, forward and back: "),
+];
+
 /// What the command line says of how to measure.
 pub struct Measurer<'a> {
     pub node: &'a Node,
@@ -131,7 +137,7 @@ impl Measurer<'_> {
             rest.insert("mpi_communication_share".into(), share.into());
         }
         rest.insert("ranks".into(), run.ranks.into());
-        Ok(one_row("whole solve", ours.time_us, theirs.time_us, rest))
+        Ok(one_row(ours.name, ours.time_us, theirs.time_us, rest))
     }
 }
 
@@ -165,6 +171,8 @@ fn time_to_start(outcome: &Outcome, ranks: usize) -> Result<Duration> {
 /// The figures that a solver has printed.
 #[derive(Clone, Copy)]
 struct Solve {
+    /// What has been timed.
+    name: &'static str,
     time_us: f64,
     communication_share: Option<f64>,
 }
@@ -173,9 +181,10 @@ impl Solve {
     fn parse(output: &str) -> Result<Self> {
         let number_after =
             |label| output.lines().find_map(|line| line.strip_prefix(label)?.parse::<f64>().ok());
-        let seconds = number_after("seconds a solve: ").ok_or("it printed no time")?;
+        let timed = TIMED.iter().find_map(|&(name, label)| Some((name, number_after(label)?)));
+        let (name, seconds) = timed.ok_or("it printed no time")?;
         let communication_share = number_after("share of communication: ");
-        Ok(Self { time_us: seconds * 1e6, communication_share })
+        Ok(Self { name, time_us: seconds * 1e6, communication_share })
     }
 
     /// The solve with the median time.

@@ -22,13 +22,23 @@ fn mpi_hello_gives_every_rank_the_sum() {
     }
 }
 
+#[cfg(feature = "num-complex-04")]
 #[test]
-fn mpi_the_transpose_is_right_on_uneven_shares() {
-    for ranks in [1, 3] {
-        let outcome = Job::new(ranks).run(example("transpose"), &[]);
-        outcome.assert_success();
-        outcome.assert_mentions("700000 of 700000 entries");
-    }
+fn mpi_a_wave_that_restarts_on_other_ranks_is_that_of_one_run() {
+    let folder = allcomm_launch::TempFolder::new().unwrap();
+    let saved_wave = || std::fs::read(folder.path().join("wave-6.npy")).unwrap();
+    let advance = |ranks, line: &str| {
+        let mut arguments = Vec::from_iter(line.split(' '));
+        arguments.extend(["--grid", "21x18x19", "--checkpoints", folder.path().to_str().unwrap()]);
+        // The program itself fails if its wave is not the exact one.
+        Job::new(ranks).run(example("spectral"), &arguments).assert_success();
+    };
+    advance(1, "--steps 6");
+    let of_one_run = saved_wave();
+    std::fs::remove_file(folder.path().join("wave-6.npy")).unwrap();
+    advance(4, "--steps 4");
+    advance(3, "--restart 4 --steps 2");
+    assert!(saved_wave() == of_one_run);
 }
 
 /// What the `particles` example prints that must not depend on the number of ranks.

@@ -1,0 +1,1 @@
+../../crates/cli/src/bench/programs/plain_redistribution.rs
