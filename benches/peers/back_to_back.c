@@ -35,6 +35,8 @@ enum {
     DIFFERENT_INPUTS = 1000,
     /* One MPI_DOUBLE_INT takes the room of this many doubles. */
     PAIR_LEN = 2,
+    /* MPI_Alltoallw transposes: a source is a matrix, of which each rank gets some columns. They are at most so many. */
+    MAX_COLUMNS = 64,
 };
 
 /* Two of these are odd numbers of doubles. */
@@ -42,8 +44,8 @@ static const int SIZES[] = {8, 24, 64, 512, 4 << 10, 32 << 10, 100008, 256 << 10
 
 enum kind {
     BARRIER, BCAST, BCAST_DERIVED, REDUCE, ALLREDUCE, MAXLOC, SCAN, EXSCAN, REDUCE_SCATTER_BLOCK, REDUCE_SCATTER,
-    GATHER, GATHERV, SCATTER, SCATTERV, ALLGATHER, ALLGATHERV, ALLTOALL, ALLTOALLV, IBARRIER, IALLREDUCE,
-    DUP_BARRIER_FREE, MESSAGES, KINDS
+    GATHER, GATHERV, SCATTER, SCATTERV, ALLGATHER, ALLGATHERV, ALLTOALL, ALLTOALLV, ALLTOALLW, IBARRIER,
+    IALLREDUCE, DUP_BARRIER_FREE, MESSAGES, KINDS
 };
 
 static const struct {
@@ -72,6 +74,7 @@ static const struct {
     [ALLGATHERV] = {"allgatherv", .receives_from_each = true},
     [ALLTOALL] = {"alltoall", .sends_to_each = true, .receives_from_each = true},
     [ALLTOALLV] = {"alltoallv", .sends_to_each = true, .receives_from_each = true},
+    [ALLTOALLW] = {"alltoallw", .sends_to_each = true, .receives_from_each = true},
     [IBARRIER] = {"ibarrier", .has_one_size = true},
     [IALLREDUCE] = {"iallreduce"},
     [DUP_BARRIER_FREE] = {"dup_barrier_free", .has_one_size = true},
@@ -85,6 +88,34 @@ static int size;
 static int counts[MAX_RANKS];
 static int offsets[MAX_RANKS];
 static MPI_Datatype block_type;
+
+/* The arguments of MPI_Alltoallw, which sends `columns` of a matrix to each rank, and receives whole blocks. */
+static struct {
+    int columns;
+    int ones[MAX_RANKS];
+    int src_offsets[MAX_RANKS];
+    int dst_offsets[MAX_RANKS];
+    MPI_Datatype src_types[MAX_RANKS];
+    MPI_Datatype dst_types[MAX_RANKS];
+} typed;
+
+/* Sets those arguments for blocks of `len` doubles. Each rank has a type of its own, as in a parallel FFT. */
+static void make_typed_arguments(int len) {
+    typed.columns = MAX_COLUMNS;
+    while (len % typed.columns != 0) typed.columns--;
+    int rows = len / typed.columns;
+    for (int other = 0; other < size; other++) {
+        int matrix[] = {rows, size * typed.columns};
+        int part[] = {rows, typed.columns};
+        int start[] = {0, other * typed.columns};
+        MPI_Type_create_subarray(2, matrix, part, start, MPI_ORDER_C, MPI_DOUBLE, &typed.src_types[other]);
+        MPI_Type_commit(&typed.src_types[other]);
+        typed.ones[other] = 1;
+        typed.src_offsets[other] = 0;
+        typed.dst_offsets[other] = other * len * sizeof(double);
+        typed.dst_types[other] = MPI_DOUBLE;
+    }
+}
 
 /* Makes one call, with blocks of `len` doubles. */
 static inline void make_call(enum kind kind, enum side side, double *src, double *dst, int len) {
@@ -108,6 +139,9 @@ static inline void make_call(enum kind kind, enum side side, double *src, double
     case ALLGATHERV: CALL(Allgatherv, src, len, real, dst, counts, offsets, real, WORLD); break;
     case ALLTOALL: CALL(Alltoall, src, len, real, dst, len, real, WORLD); break;
     case ALLTOALLV: CALL(Alltoallv, src, counts, offsets, real, dst, counts, offsets, real, WORLD); break;
+    case ALLTOALLW:
+        CALL(Alltoallw, src, typed.ones, typed.src_offsets, typed.src_types, dst, counts, typed.dst_offsets, typed.dst_types, WORLD);
+        break;
     case IBARRIER:
     case IALLREDUCE: {
         MPI_Request request;
@@ -214,6 +248,15 @@ static bool is_right(enum kind kind, const double *dst, int len, double first) {
         }
         return !is_wrong;
     }
+    if (kind == ALLTOALLW) {
+        for (int block = 0; block < size; block++) {
+            for (int i = 0; i < len; i++) {
+                int in_source = (i / typed.columns * size + rank) * typed.columns + i % typed.columns;
+                is_wrong |= dst[block * len + i] != first + block + in_source;
+            }
+        }
+        return !is_wrong;
+    }
     struct origin origin = origin_of_result(kind, len);
     for (int block = 0; block < origin.blocks; block++) {
         double mean_rank = origin.first_rank + block + (origin.terms - 1) / 2.0;
@@ -294,6 +337,7 @@ static void compare(enum kind kind, int bytes, double seconds) {
     /* A vector of one block has no gaps, whatever its stride. */
     MPI_Type_vector(1, block_len, block_len + 8, MPI_DOUBLE, &block_type);
     MPI_Type_commit(&block_type);
+    make_typed_arguments(block_len);
     struct batch batch = new_batch(kind, block_len);
 
     for (int round = 0; round < WARM_UP_BATCHES; round++) {
@@ -315,6 +359,7 @@ static void compare(enum kind kind, int bytes, double seconds) {
     free(batch.src);
     free(batch.dst);
     MPI_Type_free(&block_type);
+    for (int other = 0; other < size; other++) MPI_Type_free(&typed.src_types[other]);
 }
 
 /* Whether the command line names this kind of call, or names none. */

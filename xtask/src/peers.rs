@@ -53,7 +53,7 @@ pub fn add(mpi: &Mpi, workspace: &Workspace, bundle: &Path) -> Result {
     let sources = cargo::root().join("benches/peers");
     let peers = bundle.join("peers");
     fs::create_dir_all(&peers)?;
-    for name in ["gpu_arrays.py", "from_python.py"] {
+    for name in ["gpu_arrays.py", "from_python.py", "fft.py"] {
         fs::copy(sources.join(name), peers.join(name))?;
     }
     for name in ["preload", "back_to_back"] {

@@ -14,7 +14,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
-use allcomm_engine::interpose::{ByteRun, GpuSupport, Interposer};
+use allcomm_engine::interpose::{ByteRun, GpuSupport, Interposer, TypedBlocks};
 use allcomm_types::plan::Span;
 use allcomm_types::{Result, lock};
 use mpi::ffi::{self, MPI_Comm};
@@ -22,6 +22,7 @@ use mpi::ffi::{self, MPI_Comm};
 use crate::errors::SUCCESS;
 use crate::group::OwnedGroup;
 use crate::handles;
+use crate::lattices::DecodedTypes;
 use crate::libraries::GpuRuntimes;
 use crate::tally::Why;
 
@@ -99,6 +100,9 @@ pub struct Lists {
     pub spans: Vec<Span>,
     pub outgoing: Vec<ByteRun>,
     pub incoming: Vec<ByteRun>,
+    pub typed: Vec<TypedBlocks>,
+    /// The types of those blocks, and of earlier ones.
+    pub types: DecodedTypes,
 }
 
 struct Spare {

@@ -1,4 +1,4 @@
-//! Finds the [`TypeMap`] of an MPI type, by following the constructors that made it.
+//! Finds where the data of an MPI type are, by following the constructors that made it.
 
 use std::ffi::{c_int, c_short};
 
@@ -19,10 +19,30 @@ unsafe extern "C" {
     safe static DEFAULT_ARGUMENT: c_int;
 }
 
+/// A way to describe runs of bytes in order. The default has none.
+pub trait Runs: Default {
+    /// Appends a run of so many `bytes`.
+    fn push_run(&mut self, at: usize, bytes: usize);
+
+    /// Appends `count` copies of `item`, from `at` on and `stride` apart.
+    fn repeat(&mut self, item: &Self, at: isize, count: isize, stride: isize);
+}
+
+impl Runs for TypeMap {
+    fn push_run(&mut self, at: usize, bytes: usize) {
+        self.push(RowsAt::run(at as isize, bytes));
+    }
+
+    fn repeat(&mut self, item: &Self, at: isize, count: isize, stride: isize) {
+        TypeMap::repeat(self, item, at, count, stride);
+    }
+}
+
 /// One element of a type.
-struct Element {
-    map: TypeMap,
-    extent: isize,
+#[derive(Clone, Copy)]
+pub struct Element<M> {
+    pub map: M,
+    pub extent: isize,
 }
 
 /// Returns the map of `count` elements of `datatype`.
@@ -34,21 +54,23 @@ pub unsafe fn type_map(datatype: MPI_Datatype, count: usize) -> TypeMap {
         return TypeMap::default();
     }
     // SAFETY: the caller's type is live, since there are elements.
-    unsafe { decode(datatype) }.contiguous(count as isize)
+    unsafe { decode::<TypeMap>(datatype) }.contiguous(count as isize)
 }
 
-impl Element {
+impl<M: Runs> Element<M> {
     /// Returns the map of `count` elements, one after the other.
-    fn contiguous(&self, count: isize) -> TypeMap {
-        let mut map = TypeMap::default();
+    fn contiguous(&self, count: isize) -> M {
+        let mut map = M::default();
         map.repeat(&self.map, 0, count, self.extent);
         map
     }
 }
 
+/// Returns one element of `datatype`.
+///
 /// # Safety
 /// The type is live.
-unsafe fn decode(datatype: MPI_Datatype) -> Element {
+pub unsafe fn decode<M: Runs>(datatype: MPI_Datatype) -> Element<M> {
     // SAFETY: the caller's type is live.
     let Measure { size, extent, .. } = unsafe { Measure::of(datatype) }.expect("it is live");
     // SAFETY: the caller's type is live.
@@ -62,7 +84,7 @@ unsafe fn decode(datatype: MPI_Datatype) -> Element {
     for mut inner in types {
         // SAFETY: MPI gives live types, and each derived one is ours to free, once.
         unsafe {
-            items.push(decode(inner));
+            items.push(decode::<M>(inner));
             if !TypeEnvelope::of(inner).is_predefined() {
                 ffi::PMPI_Type_free(&mut inner);
             }
@@ -85,13 +107,13 @@ unsafe fn decode(datatype: MPI_Datatype) -> Element {
 }
 
 /// Returns the map of a predefined type of `size` bytes. Only `MPI_SHORT_INT` has a gap inside it.
-fn predefined(size: usize) -> TypeMap {
-    let mut map = TypeMap::default();
+fn predefined<M: Runs>(size: usize) -> M {
+    let mut map = M::default();
     if size == size_of::<c_short>() + size_of::<c_int>() {
-        map.push(RowsAt::run(0, size_of::<c_short>()));
-        map.push(RowsAt::run(align_of::<c_int>() as isize, size_of::<c_int>()));
+        map.push_run(0, size_of::<c_short>());
+        map.push_run(align_of::<c_int>(), size_of::<c_int>());
     } else {
-        map.push(RowsAt::run(0, size));
+        map.push_run(0, size);
     }
     map
 }
@@ -104,7 +126,7 @@ enum Unit {
 }
 
 impl Unit {
-    fn bytes(self, item: &Element) -> isize {
+    fn bytes<M>(self, item: &Element<M>) -> isize {
         match self {
             Self::Bytes => 1,
             Self::Extents => item.extent,
@@ -112,19 +134,19 @@ impl Unit {
     }
 }
 
-fn vector(item: &Element, numbers: &[isize], unit: Unit) -> TypeMap {
+fn vector<M: Runs>(item: &Element<M>, numbers: &[isize], unit: Unit) -> M {
     let &[count, block_len, stride] = numbers else { unreachable!("a vector has three numbers") };
-    let mut map = TypeMap::default();
+    let mut map = M::default();
     map.repeat(&item.contiguous(block_len), 0, count, stride * unit.bytes(item));
     map
 }
 
 /// The `numbers` are a count of blocks, their lengths, and their offsets. There is one length for all
 /// blocks or one for each, and the same holds for the `items`.
-fn indexed(items: &[Element], numbers: &[isize], unit: Unit) -> TypeMap {
+fn indexed<M: Runs>(items: &[Element<M>], numbers: &[isize], unit: Unit) -> M {
     let (&count, lists) = numbers.split_first().expect("it has a count");
     let (lengths, offsets) = lists.split_at(lists.len() - count as usize);
-    let mut map = TypeMap::default();
+    let mut map = M::default();
     for (index, offset) in offsets.iter().enumerate() {
         let item = &items[index % items.len()];
         let len = lengths[index % lengths.len()];
@@ -146,7 +168,7 @@ struct Stretch {
 }
 
 /// The `numbers` are the count of axes, the array's lengths, the part's lengths, its starts, and the order.
-fn subarray(item: Element, numbers: &[isize]) -> TypeMap {
+fn subarray<M: Runs>(item: Element<M>, numbers: &[isize]) -> M {
     let axes = numbers[0] as usize;
     let (lengths, rest) = numbers[1..].split_at(axes);
     let (counts, rest) = rest.split_at(axes);
@@ -160,7 +182,7 @@ fn subarray(item: Element, numbers: &[isize]) -> TypeMap {
 
 /// The `numbers` are the count of ranks, this rank and the count of axes. Then come the array's lengths,
 /// each axis's distribution, its argument and its count of ranks, and last the order.
-fn darray(item: Element, numbers: &[isize]) -> TypeMap {
+fn darray<M: Runs>(item: Element<M>, numbers: &[isize]) -> M {
     let &[_ranks, rank, axes, ref lists @ ..] = numbers else { unreachable!("it has those three") };
     let axes = axes as usize;
     let (lengths, rest) = lists.split_at(axes);
@@ -189,7 +211,7 @@ fn darray(item: Element, numbers: &[isize]) -> TypeMap {
 }
 
 /// Returns the map of what is taken along all `axes` of an array of `item`s, which is in MPI's `order`.
-fn part_of_array(item: Element, mut axes: Vec<Axis>, order: isize) -> TypeMap {
+fn part_of_array<M: Runs>(item: Element<M>, mut axes: Vec<Axis>, order: isize) -> M {
     // The fastest axis comes first.
     if order == ORDER_C as isize {
         axes.reverse();
@@ -197,7 +219,7 @@ fn part_of_array(item: Element, mut axes: Vec<Axis>, order: isize) -> TypeMap {
     let mut map = item.map;
     let mut stride = item.extent;
     for axis in axes {
-        let mut wider = TypeMap::default();
+        let mut wider = M::default();
         for Stretch { start, count } in axis.taken {
             wider.repeat(&map, start * stride, count, stride);
         }

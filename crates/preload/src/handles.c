@@ -123,3 +123,7 @@ bool allcomm_is_ignored(const void *status) {
 int allcomm_create_key(MPI_Comm_delete_attr_function *on_delete, int *key) {
     return PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_delete, key, 0);
 }
+
+int allcomm_create_type_key(MPI_Type_delete_attr_function *on_delete, int *key) {
+    return PMPI_Type_create_keyval(MPI_TYPE_NULL_COPY_FN, on_delete, key, 0);
+}

@@ -9,11 +9,13 @@ use crate::datatypes::Measure;
 use crate::errors::SUCCESS;
 
 pub type OnDelete = unsafe extern "C" fn(MPI_Comm, c_int, *mut c_void, *mut c_void) -> c_int;
+pub type OnTypeDelete = extern "C" fn(MPI_Datatype, c_int, *mut c_void, *mut c_void) -> c_int;
 
 // `handles.c` defines these.
 unsafe extern "C" {
     fn allcomm_each_type(add: extern "C" fn(*mut c_void, MPI_Datatype, Category), to: *mut c_void);
     fn allcomm_create_key(on_delete: OnDelete, key: *mut c_int) -> c_int;
+    fn allcomm_create_type_key(on_delete: OnTypeDelete, key: *mut c_int) -> c_int;
     #[link_name = "allcomm_operators"]
     safe static OPERATOR_HANDLES: [MPI_Op; OPERATORS.len()];
     /// Whether it stands for no status, or no statuses, in either language.
@@ -227,5 +229,13 @@ pub fn create_key(on_delete: OnDelete) -> Option<c_int> {
     let mut key = 0;
     // SAFETY: `key` can be written.
     let code = unsafe { allcomm_create_key(on_delete, &mut key) };
+    (code == SUCCESS).then_some(key)
+}
+
+/// Does what [`create_key`] does, for the attributes of types.
+pub fn create_type_key(on_delete: OnTypeDelete) -> Option<c_int> {
+    let mut key = 0;
+    // SAFETY: `key` can be written.
+    let code = unsafe { allcomm_create_type_key(on_delete, &mut key) };
     (code == SUCCESS).then_some(key)
 }

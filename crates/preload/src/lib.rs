@@ -11,8 +11,9 @@
 //! - A blocking collective is *taken over* if it can be (`takeover`): allcomm makes it, on an interposer
 //!   that `communicators` keeps for each of the program's communicators. Who sends what to whom comes
 //!   from allcomm's table of collectives. Only what is MPI's own is here: the order of arguments,
-//!   `MPI_IN_PLACE`, and datatypes (`handles`, `datatypes`, `decode`, `type_map`, `blocks`, `packing`).
-//!   So are a non-blocking barrier and a short non-blocking all-reduce (`started`, `completion`).
+//!   `MPI_IN_PLACE`, and datatypes (`handles`, `datatypes`, `decode`, `type_map`, `lattices`, `blocks`,
+//!   `packing`). So are a non-blocking barrier and a short non-blocking all-reduce (`started`,
+//!   `completion`).
 //! - Any other call is *passed* to the real MPI. If that can't reach a GPU, the call's device buffers
 //!   are *staged*: each gets a `mirror` on the host for as long as the call lasts (`uses`, `staging`,
 //!   `requests`). The calls whose buffers can't be staged get a `refusal`.
@@ -30,6 +31,7 @@ mod fortran;
 mod group;
 mod handles;
 mod intercept;
+mod lattices;
 mod layer;
 mod libraries;
 mod memory;

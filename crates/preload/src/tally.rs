@@ -18,6 +18,7 @@ pub enum Handling {
 pub enum Why {
     Arithmetic,
     Declined,
+    Irregular,
     NotBlocking,
     Lacking,
     BetweenNodes,
@@ -32,14 +33,15 @@ pub enum Why {
 }
 
 /// The report has these words for each reason, in this order.
-const REASONS: [(Why, &str); 13] = [
+const REASONS: [(Why, &str); 14] = [
     (Why::Arithmetic, "a user's operator, or a type or operator that allcomm lacks"),
     (Why::Declined, "a long array with gaps, or AMD's or Intel's GPU runtime, on some rank"),
+    (Why::Irregular, "an MPI_Alltoallw that some rank declines, as for an irregular type"),
     (
         Why::NotBlocking,
         "a non-blocking call that allcomm leaves, or the making of a persistent request",
     ),
-    (Why::Lacking, "MPI_Alltoallw, or among neighbours"),
+    (Why::Lacking, "a collective among neighbours"),
     (Why::BetweenNodes, "a call that is taken only inside one node"),
     (Why::GpuAware, "a call that is taken only on the host, and MPI reaches the GPU"),
     (Why::Intercommunicator, "an intercommunicator"),

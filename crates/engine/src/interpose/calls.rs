@@ -30,8 +30,8 @@ pub enum Disposition {
     Done,
     /// Some rank had no arrays, and nothing was done.
     Declined,
-    /// Some ranks' arrays were on the host and others' on a GPU, and nothing was done.
-    MixedMemory,
+    /// Nothing was done, and all ranks must make the call again on the host, as when only some ranks' arrays are on a GPU.
+    NeedsHost,
     /// A broadcast's root has only this many bytes, and nothing was done.
     Shorter(usize),
 }
@@ -67,7 +67,7 @@ impl Interposer {
     }
 
     /// Waits until the program's arrays on GPU `ordinal` are ready, and says where they are.
-    fn await_gpu(&self, ordinal: usize) -> Result<DeviceArrays> {
+    pub(super) fn await_gpu(&self, ordinal: usize) -> Result<DeviceArrays> {
         let device = self.communicator.member().placement.device()?;
         device.default_stream().synchronize()?;
         let stream = match self.stream.get() {
@@ -86,7 +86,7 @@ impl Interposer {
     }
 
     #[inline(always)]
-    fn with_engine<T>(&self, body: impl FnOnce(&mut Engine) -> T) -> T {
+    pub(super) fn with_engine<T>(&self, body: impl FnOnce(&mut Engine) -> T) -> T {
         runtime::vouch_for_this_thread();
         // SAFETY: no other thread has the engine. MPI lets only one thread at a time make collectives
         // on a communicator, an interposer starts no call in the background, and only `MPI_Finalize`
@@ -210,6 +210,18 @@ impl Interposer {
     }
 }
 
+/// Makes the digest of `call` cover the eager calls so far, which no step has compared yet.
+#[inline(always)]
+pub(super) fn after_eager_calls(engine: &mut Engine, call: Call) -> Call {
+    let digest = (call.digest ^ (engine.eager_chain() >> u32::BITS) as u32) & !DECLINES;
+    Call { digest, ..call }
+}
+
+/// Names the calls that the digest of `plain` covers, for the report of a mismatch.
+pub(super) fn earlier_calls(engine: &Engine, plain: &Call) -> String {
+    format!("{} (#{:08x})", engine.team().history.earlier(), plain.digest)
+}
+
 /// Does this rank's `work` if all ranks' calls are equal. A rank with no work declines.
 #[inline(always)]
 fn compare_and_run(
@@ -217,10 +229,8 @@ fn compare_and_run(
     common: &CommonArguments,
     work: Option<Work>,
 ) -> Result<Disposition> {
-    // This is the call without the two things in which the ranks of a valid program may differ. It
-    // covers the eager calls so far, which no step has compared yet.
-    let mut plain = common.call();
-    plain.digest = (plain.digest ^ (engine.eager_chain() >> u32::BITS) as u32) & !DECLINES;
+    // This is the call without the two things in which the ranks of a valid program may differ.
+    let plain = after_eager_calls(engine, common.call());
     let mut call = plain;
     let mut host_plan = None;
     match work {
@@ -277,8 +287,7 @@ fn reconcile(
     let pattern = Pattern::all_reduce(Reduction::new(ElementType::U64, Op::Max)?);
     let dst = (&raw mut maxima).cast();
     let plan = Plan { pattern, block: size_of::<Maxima>(), src: dst, dst, ..nothing };
-    let earlier_calls = format!("{} (#{:08x})", engine.team().history.earlier(), plain.digest);
-    let note = DigestNote { common, earlier_calls };
+    let note = DigestNote { common, earlier_calls: earlier_calls(engine, plain) };
     // A broadcast's receivers may have more room than its root uses.
     let count = if common.collective == Collective::Broadcast { 0 } else { plain.count };
     engine.on_host(&Call { count, ..*plain }, &plan, Ok(()), &note)?;
@@ -294,7 +303,7 @@ fn reconcile(
         // Some receiver has too little room. This comparison fails, and reports each rank's count.
         engine.on_host(plain, &nothing, Ok(()), &note)?;
     }
-    Ok(if declined == 0 { Disposition::MixedMemory } else { Disposition::Declined })
+    Ok(if declined == 0 { Disposition::NeedsHost } else { Disposition::Declined })
 }
 
 /// Spells out what is behind a call's digest, for the report of a mismatch.

@@ -1,9 +1,11 @@
 //! The errors and the warning for ranks whose calls differ in a way that only two of them can see.
 
 use std::collections::BTreeSet;
+use std::fmt;
 
 use allcomm_shm::{Halt, Header};
 use allcomm_types::{Error, ErrorKind, Result};
+use bytemuck::{Pod, Zeroable};
 
 use crate::model::call::Call;
 use crate::model::mismatch::{compare, unlike_calls};
@@ -14,20 +16,42 @@ use crate::sys::output::warn_once;
 /// More room than is needed gets a warning, since the standard forbids it and MPI runs it.
 #[inline]
 pub(super) fn check_fit(sent: usize, room: usize, from: usize, to: usize) -> Result<()> {
-    if sent == room { Ok(()) } else { report_misfit(sent, room, from, to) }
+    if sent == room { Ok(()) } else { report_misfit(Misfit { from, to, sent, room }) }
 }
 
 #[cold]
-fn report_misfit(sent: usize, room: usize, from: usize, to: usize) -> Result<()> {
-    let words = format!("rank {from} sends {sent} bytes to rank {to}, which expects {room}");
-    if sent > room {
-        let message = format!("{words}; senders and receivers must give the same counts");
-        return Err(Error::new(ErrorKind::Mismatch, message).blaming(BTreeSet::from([from, to])));
+fn report_misfit(misfit: Misfit) -> Result<()> {
+    if misfit.sent > misfit.room {
+        return Err(misfit.error());
     }
     warn_once!(
-        "in a collective, {words}; they are delivered, but the MPI standard asks for equal counts"
+        "in a collective, {misfit}; they are delivered, but the MPI standard asks for equal counts"
     );
     Ok(())
+}
+
+/// A block whose receiver has `room` for other than the bytes that are `sent`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Misfit {
+    pub from: usize,
+    pub to: usize,
+    pub sent: usize,
+    pub room: usize,
+}
+
+impl Misfit {
+    pub fn error(self) -> Error {
+        let message = format!("{self}; senders and receivers must give the same counts");
+        Error::new(ErrorKind::Mismatch, message).blaming(BTreeSet::from([self.from, self.to]))
+    }
+}
+
+impl fmt::Display for Misfit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { from, to, sent, room } = self;
+        write!(f, "rank {from} sends {sent} bytes to rank {to}, which expects {room}")
+    }
 }
 
 /// Makes an error of the reason that an eager call of `own_rank` has ended.

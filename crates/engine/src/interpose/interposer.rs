@@ -1,5 +1,6 @@
 //! A communicator beside one of the program's: making it, and using it again for a later one.
 
+use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 
 use allcomm_device::Stream;
@@ -8,6 +9,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::arrival::await_all;
 use super::started::StartedCalls;
+use super::typed_plans::TypedPlans;
 use super::world::{SurveyedWorld, WORLD, config, default_limits, survey_world};
 use crate::bootstrap::mpi::process::{self, watched};
 use crate::bootstrap::start::{Bootstrap, Connected, Resolved, start};
@@ -59,6 +61,7 @@ pub struct Interposer {
     pub(super) stream: OnceLock<Stream>,
     /// Its non-blocking calls, if its ranks are in one node.
     pub(super) started: Option<Arc<StartedCalls>>,
+    pub(super) typed_plans: RefCell<TypedPlans>,
     /// A hash of its ranks' addresses, which no other interposer that is alive has.
     id: u64,
     is_in_one_node: bool,
@@ -145,7 +148,15 @@ impl Interposer {
                 Ok(StartedCalls::set_up(engine.team())?)
             })?;
         }
-        Ok(Self { communicator, stream: OnceLock::new(), started, id, is_in_one_node, gpu_support })
+        Ok(Self {
+            communicator,
+            stream: OnceLock::new(),
+            started,
+            typed_plans: RefCell::default(),
+            id,
+            is_in_one_node,
+            gpu_support,
+        })
     }
 
     /// Puts a spare beside the program's communicator `native`.

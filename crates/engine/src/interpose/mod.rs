@@ -15,6 +15,9 @@
 //!      needs all ranks in one node, and nobody can decline (`eager`, `exchange`).
 //!    - A *started* call publishes a rank's input and returns. A later test completes it (`started`).
 //!
+//! `MPI_Alltoallw` is a compared call whose arguments are a [`Lattice`] for each block. It runs as a
+//! redistribution (`lattice`, `typed_plans`, `typed`).
+//!
 //! `differences` explains how two ranks' calls differ, and `hooks` is all that this folder asks of a
 //! communicator's engine.
 
@@ -26,7 +29,10 @@ mod eager;
 mod exchange;
 mod hooks;
 mod interposer;
+mod lattice;
 mod started;
+mod typed;
+mod typed_plans;
 mod world;
 
 pub use allcomm_device::{gpu_holding, is_managed};
@@ -35,7 +41,10 @@ pub use calls::Disposition;
 pub use eager::MAX_EAGER;
 pub use exchange::ByteRun;
 pub use interposer::{GpuSupport, Interposer};
+pub use lattice::Lattice;
 pub use started::{RequestWait, StartedCall};
+pub use typed::TypedArrays;
+pub use typed_plans::TypedBlocks;
 pub use world::{
     Switches, attach, compare_switches, is_true_on_all, ranks_of_node, report, survey_world,
 };

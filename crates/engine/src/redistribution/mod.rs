@@ -37,9 +37,9 @@ pub(crate) mod schedule;
 
 pub(crate) mod ways;
 
-mod host;
+pub(crate) mod host;
 
-mod gpu;
+pub(crate) mod gpu;
 
 pub(crate) mod transfer;
 

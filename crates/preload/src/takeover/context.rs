@@ -221,7 +221,7 @@ impl<'a> Takeover<'a> {
 
     /// Returns the GPU that the buffers can stay on: this rank's, if it has all that are `used`.
     #[inline(always)]
-    fn common_gpu(&self, ranks: Ranks, used: UsedBuffers) -> Option<usize> {
+    pub(super) fn common_gpu(&self, ranks: Ranks, used: UsedBuffers) -> Option<usize> {
         let location =
             if self.dst_location == Location::Host { self.src_location } else { self.dst_location };
         let Location::Gpu(gpu) = location else { return None };
@@ -265,7 +265,7 @@ impl<'a> Takeover<'a> {
             match unsafe { ranks.interposer.call(common, arrays) }? {
                 Disposition::Done => return Ok(Handling::TakenOver),
                 Disposition::Declined => return Ok(Handling::Passed(Why::Declined)),
-                Disposition::MixedMemory => self.bring_to_host()?,
+                Disposition::NeedsHost => self.bring_to_host()?,
                 Disposition::Shorter(len) => common.block = len,
             }
         }

@@ -7,8 +7,8 @@
 //!
 //! This file makes the decision, and picks a way by the collective's row in allcomm's table. `context`
 //! has what all the ways share. `reductions` has the calls with an operator. The other calls only move
-//! data, and ranks may pass different types in them, so they are compared in bytes. `started` has
-//! the non-blocking calls.
+//! data, and ranks may pass different types in them, so they are compared in bytes. `typed` has
+//! `MPI_Alltoallw`, and `started` the non-blocking calls.
 
 mod broadcast;
 mod context;
@@ -16,6 +16,7 @@ mod equal_blocks;
 mod exchange;
 mod reductions;
 mod started;
+mod typed;
 mod varying_gather;
 
 use allcomm_engine::interpose::{Arrays, CommonArguments, Interposer};
@@ -37,9 +38,6 @@ impl Takeover<'_> {
             return passed(Why::Off);
         }
         let Some(collective) = collective else { return passed(Why::Lacking) };
-        if self.call.dst.datatypes.are_given() {
-            return passed(Why::Lacking);
-        }
         if self.call.lacks_comm() {
             return Ok(INVALID);
         }
@@ -60,6 +58,10 @@ impl Takeover<'_> {
             Ok(interposer) => interposer,
             Err(why) => return passed(*why),
         };
+        let ranks = Ranks { interposer, lists: &state.lists, rank: state.rank, size: state.size };
+        if collective == Collective::AllToAllVarying && self.call.dst.datatypes.are_given() {
+            return self.all_to_all_typed(ranks);
+        }
         let common = CommonArguments {
             collective,
             reduction: arithmetic.map(|arithmetic| arithmetic.reduction),
@@ -80,7 +82,6 @@ impl Takeover<'_> {
             unsafe { interposer.call(&common, Some(Arrays::NONE)) }?;
             return Ok(Handling::TakenOver);
         };
-        let ranks = Ranks { interposer, lists: &state.lists, rank: state.rank, size: state.size };
         self.run_on_arrays(row, ranks, common, arithmetic)
     }
 

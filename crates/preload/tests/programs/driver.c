@@ -7,7 +7,8 @@
 #include <sys/mman.h>
 
 /* These are CUDA's numbers. */
-enum { SUCCESS = 0, MEMORY_TYPE_DEVICE = 2, ATTRIBUTE_MEMORY_TYPE = 2, ALIGNMENT = 256 };
+enum { SUCCESS = 0, OUT_OF_MEMORY = 2, NOT_SUPPORTED = 801 };
+enum { MEMORY_TYPE_DEVICE = 2, ATTRIBUTE_MEMORY_TYPE = 2, ALIGNMENT = 256 };
 
 /* Device addresses are in the first half of one mapping, which has no access. Their bytes are in the second. */
 static const size_t HALF = (size_t)16 << 30;
@@ -37,6 +38,7 @@ int cuInit(void) {
 }
 
 int cuMemAlloc_v2(char **address, size_t bytes) {
+    if (bytes >= 2 << 20 && getenv("GPU_IS_NEARLY_FULL")) return OUT_OF_MEMORY;
     *address = base + used_bytes;
     /* A gap follows each allocation. */
     used_bytes += ((bytes + ALIGNMENT - 1) / ALIGNMENT + 1) * ALIGNMENT;
@@ -96,6 +98,51 @@ int cuMemcpy2DAsync_v2(Copy *copy) {
     return SUCCESS;
 }
 
+/* These two have the layouts of the crate's StridedCopy and StridedCopies. */
+enum { AXES = 5 };
+
+typedef struct {
+    char *src, *dst;
+    size_t lens[AXES], src_strides[AXES], dst_strides[AXES];
+    unsigned word;
+    bool transposes;
+} StridedCopy;
+
+typedef struct {
+    void *board;
+    unsigned call;
+    StridedCopy copies[];
+} StridedCopies;
+
+static void copy_along(int axis, const StridedCopy *copy, char *src, char *dst) {
+    if (axis == AXES) {
+        memcpy(device_bytes(dst), device_bytes(src), copy->word);
+        return;
+    }
+    for (size_t index = 0; index < copy->lens[axis]; index++) {
+        copy_along(axis + 1, copy, src + index * copy->src_strides[axis], dst + index * copy->dst_strides[axis]);
+    }
+}
+
+/* Only the kernel that copies boxes can be launched. It has a row of blocks for each copy. */
+enum { COPY_STRIDED = 8, OTHER_KERNEL = 16 };
+
+int cuModuleGetFunction(size_t *kernel, void *module, const char *name) {
+    (void)module;
+    *kernel = strcmp(name, "copy_strided") == 0 ? COPY_STRIDED : OTHER_KERNEL;
+    return SUCCESS;
+}
+
+int cuLaunchKernel(size_t kernel, unsigned columns, unsigned rows, unsigned layers, unsigned threads_x, unsigned threads_y,
+                   unsigned threads_z, unsigned shared_bytes, void *stream, StridedCopies **arguments) {
+    if (kernel != COPY_STRIDED) return NOT_SUPPORTED;
+    for (unsigned row = 0; row < rows; row++) {
+        const StridedCopy *copy = &arguments[0]->copies[row];
+        copy_along(0, copy, copy->src, copy->dst);
+    }
+    return SUCCESS;
+}
+
 /* This passes for managed memory. */
 int managed[1];
 
@@ -121,7 +168,7 @@ int cuMemHostGetDevicePointer_v2(char **device, char *host) {
     return SUCCESS;
 }
 
-/* Every context, stream and event has this handle. */
+/* Every context, stream, event and module has this handle. */
 enum { HANDLE = 8 };
 
 /* Defines a function that puts `value` in its first argument. */
@@ -139,6 +186,7 @@ GIVES(cuDevicePrimaryCtxRetain, size_t, HANDLE)
 GIVES(cuCtxGetCurrent, size_t, HANDLE)
 GIVES(cuStreamCreate, size_t, HANDLE)
 GIVES(cuEventCreate, size_t, HANDLE)
+GIVES(cuModuleLoadData, size_t, HANDLE)
 
 /* Defines a function that does nothing. */
 #define SUCCEEDS(name)  \

@@ -48,7 +48,7 @@ pub fn folder() -> PathBuf {
     folder
 }
 
-fn mpicc() -> PathBuf {
+pub fn mpicc() -> PathBuf {
     Launcher::find().unwrap().compiler().unwrap()
 }
 

@@ -5,3 +5,4 @@ mod library;
 mod mpi_errors;
 mod mpi_results;
 mod mpi_staging;
+mod mpi_typed;

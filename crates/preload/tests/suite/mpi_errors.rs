@@ -31,7 +31,10 @@ fn fails_saying(outcome: &Outcome, words: &str) {
 
 #[test]
 fn wrong_calls_reach_the_error_handler() {
-    succeeds_saying(&tell("errors", "ALLCOMM_WARN_AFTER", "500ms"), "rank 1 passed 2 x i32");
+    let errors = tell("errors", "ALLCOMM_WARN_AFTER", "500ms");
+    succeeds_saying(&errors, "rank 1 passed 2 x i32");
+    errors.assert_mentions("rank 0 sends 8 bytes to rank 1, which expects 4");
+    errors.assert_mentions("rank 0 called barrier");
     fails_saying(&tell("mismatch", "ALLCOMM_WARN_AFTER", "500ms"), "rank 0 called barrier");
 }
 

@@ -29,7 +29,7 @@ static DRIVER: LazyLock<PathBuf> = LazyLock::new(|| {
     compile(compiler.arg(rest).arg(source("driver.c")), "libcuda.so.1")
 });
 
-fn with_driver(job: Job) -> Job {
+pub fn with_driver(job: Job) -> Job {
     let folder = DRIVER.parent().unwrap();
     preloaded(job).env("LD_LIBRARY_PATH", folder).env("ALLCOMM_DEVICE_ROUTE", "staged")
 }

@@ -14,6 +14,23 @@ static bool fails_with(int class, int code) {
     return code != MPI_SUCCESS && handled == class;
 }
 
+/* Makes an MPI_Alltoallw of one integer for each rank, except that the first rank sends `to_second` to the second. */
+static int swap_integers(int to_second) {
+    int src[size + 1], dst[size], sent[size], received[size], offsets[size];
+    MPI_Datatype ints[size];
+    for (int peer = 0; peer < size; peer++) {
+        src[peer] = rank;
+        dst[peer] = -1;
+        sent[peer] = rank == 0 && peer == 1 ? to_second : 1;
+        received[peer] = 1;
+        offsets[peer] = peer * sizeof(int);
+        ints[peer] = MPI_INT;
+    }
+    int code = MPI_Alltoallw(src, sent, offsets, ints, dst, received, offsets, ints, WORLD);
+    for (int peer = 0; peer < size; peer++) EXPECT(dst[peer] == (code == MPI_SUCCESS ? peer : -1));
+    return code;
+}
+
 void errors(void) {
     int data[2] = {1, 1};
     int sum[2] = {0, 0};
@@ -29,6 +46,11 @@ void errors(void) {
     EXPECT(fails_with(MPI_ERR_TYPE, MPI_Bcast(data, 1, MPI_DATATYPE_NULL, 0, WORLD)));
     EXPECT(MPI_Allreduce(data, sum, 1 + rank % 2, MPI_INT, MPI_SUM, WORLD) == MPI_ERR_NOT_SAME);
     EXPECT(handled == MPI_ERR_NOT_SAME && sum[0] == 0 && count_ranks(WORLD) == size);
+    /* After the first of these, all ranks but one have a plan for their blocks. */
+    EXPECT(swap_integers(1) == MPI_SUCCESS);
+    EXPECT(swap_integers(2) == MPI_ERR_NOT_SAME);
+    EXPECT((rank == 0 ? MPI_Barrier(WORLD) : swap_integers(1)) == MPI_ERR_NOT_SAME);
+    EXPECT(swap_integers(1) == MPI_SUCCESS);
 }
 
 /* Receivers offer more room than is sent, which is wrong by the standard, and Open MPI runs. */
