@@ -25,6 +25,7 @@
 mod barrier;
 mod block;
 mod buffer;
+mod checkpoint;
 mod collectives;
 mod communicator;
 mod counted;
@@ -66,6 +67,7 @@ pub use allcomm_engine::raw::{
 pub use allcomm_types::trace::{Phase, Profile};
 pub use allcomm_types::{
     Element, ElementType, Error, ErrorKind, HostArray, Layout, Op, Order, Plain, Reducible, Result,
+    Storable,
 };
 pub use block::Block;
 pub use buffer::{Buffer, BufferMut, OnDevice, Owned};

@@ -18,6 +18,8 @@ mod engine;
 
 mod redistribution;
 
+mod checkpoint;
+
 mod halo;
 
 mod bootstrap;

@@ -19,14 +19,14 @@ use crate::redistribution::transfer::Transfer;
 use crate::redistribution::ways::{Direction, OwnBlocks, Ways};
 
 /// One of the caller's arrays, as a redistribution on the host takes it.
-struct OnHost<'a> {
+pub(super) struct OnHost<'a> {
     array: Raw<'a>,
     /// A copy of the array, if that is on a GPU.
     copy: Option<Vec<u64>>,
 }
 
 impl<'a> OnHost<'a> {
-    fn raw(&mut self) -> Raw<'a> {
+    pub fn raw(&mut self) -> Raw<'a> {
         match &mut self.copy {
             Some(copy) => Raw::flat(copy.as_mut_ptr(), self.array.len, Place::Host),
             None => self.array,
@@ -116,10 +116,19 @@ impl Halo {
             unsafe { transfer.run(engine, &call, way, work) }?;
             Ok(Some(dst))
         })?;
-        let Some(dst) = destination.as_mut().filter(|dst| dst.copy.is_some()) else {
+        // SAFETY: the caller lets us write the destination.
+        destination.as_mut().map_or(Ok(()), |dst| unsafe { self.upload(dst) })
+    }
+
+    /// Gives an array on a GPU what has been written to its copy. An array on the host has that already.
+    ///
+    /// # Safety
+    /// The array can still be written.
+    pub(super) unsafe fn upload(&self, dst: &mut OnHost) -> Result<()> {
+        if dst.copy.is_none() {
             return Ok(());
-        };
-        // SAFETY: the caller lets us write the destination, and the copy is ours and as long.
+        }
+        // SAFETY: the caller lets us write the array, and the copy is ours and as long.
         unsafe { self.world.copy_range(self.element, dst.raw(), 0..dst.array.len, dst.array, 0) }
     }
 
@@ -157,7 +166,7 @@ impl Halo {
     ///
     /// # Safety
     /// The array is aligned, as described and of the halo's type, and can be read.
-    unsafe fn on_host<'a>(
+    pub(super) unsafe fn on_host<'a>(
         &self,
         name: &str,
         array: Raw<'a>,

@@ -121,3 +121,5 @@ pub(crate) mod handle;
 mod plans;
 
 mod gather;
+
+mod checkpoint;

@@ -40,6 +40,7 @@ fn no_layer_of_the_engine_imports_a_higher_one() {
         "backend",
         "engine",
         "redistribution",
+        "checkpoint",
         "halo",
         "bootstrap",
         "raw",

@@ -1,0 +1,154 @@
+//! The header of a `.npy` file, which names the type, the shape and the order of the data that follow it.
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::panic::catch_unwind;
+
+use allcomm_types::{Datatype, ElementType, Error, ErrorKind, Order, Result};
+use npyz::{DType, Endianness, NpyHeader, TypeStr, WriteOptions, WriterBuilder};
+
+use super::field::Field;
+
+/// A header may have this many bytes, which is all that version 1.0 allows. NumPy's have 128, unless the type is a struct.
+const MAX_HEADER_BYTES: u64 = (1 << 16) + 10;
+
+/// A header's brackets may nest this deeply, where a field's need two levels. Each level doubles the parser's time.
+const MAX_DEPTH: usize = 8;
+
+/// How a file holds the array that was expected.
+#[derive(Clone, Copy, Hash)]
+pub(super) struct Storage {
+    /// The offset of the data.
+    pub start: u64,
+    pub order: Order,
+    /// Whether its byte order is not this machine's.
+    pub is_swapped: bool,
+}
+
+/// A field's type and shape, as NumPy has them. The axes of a cell come after those of the grid.
+pub(super) struct Description {
+    scalar: TypeStr,
+    shape: Vec<u64>,
+}
+
+impl Description {
+    /// Fails if NumPy has no name for the field's type.
+    pub fn of(field: &Field) -> Result<Self> {
+        let scalar = field.cell.scalar;
+        let Some(kind) = kind_of(scalar) else {
+            return Err(Error::invalid(format!(
+                "a .npy file can't hold {scalar}; store integers, f16, f32, f64, complex numbers or bool"
+            )));
+        };
+        let size = scalar.size();
+        let byte_order = if size == 1 { Endianness::Irrelevant } else { Endianness::of_machine() };
+        let axes = field.whole.shape().iter().chain(&field.cell.shape);
+        Ok(Self {
+            scalar: format!("{byte_order}{kind}{size}").parse().expect("NumPy has this type"),
+            shape: axes.map(|&len| len as u64).collect(),
+        })
+    }
+
+    /// The header of a file in that `order`.
+    pub fn header(&self, order: Order) -> Result<Vec<u8>> {
+        let order = match order {
+            Order::C => npyz::Order::C,
+            Order::Fortran => npyz::Order::Fortran,
+        };
+        let options = WriteOptions::new_header_only().dtype(DType::Plain(self.scalar.clone()));
+        Ok(options.shape(&self.shape).order(order).writer(Vec::new()).write_header_only()?)
+    }
+
+    /// Reads the header of a `file` that has just been opened, and fails unless the file has this type and shape.
+    pub fn find_in(&self, mut file: &File) -> Result<Storage> {
+        let header = read_header(file).map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
+                Error::new(ErrorKind::Io, format!("it has no valid .npy header: {error}"))
+            }
+            _ => error.into(),
+        })?;
+        let is_ours = |scalar: &TypeStr| {
+            scalar.type_char() == self.scalar.type_char()
+                && scalar.size_field() == self.scalar.size_field()
+        };
+        let scalar = match header.dtype() {
+            DType::Plain(scalar) if is_ours(&scalar) && header.shape() == self.shape => scalar,
+            other => {
+                return Err(Error::invalid(format!(
+                    "the file holds {} in the shape {:?}, but the field is {} in the shape {:?}",
+                    name_of(&other),
+                    header.shape(),
+                    name_of(&DType::Plain(self.scalar.clone())),
+                    self.shape
+                )));
+            }
+        };
+        let order = match header.order() {
+            npyz::Order::C => Order::C,
+            npyz::Order::Fortran => Order::Fortran,
+        };
+        let is_native =
+            [Endianness::of_machine(), Endianness::Irrelevant].contains(&scalar.endianness());
+        Ok(Storage { start: file.stream_position()?, order, is_swapped: !is_native })
+    }
+}
+
+fn read_header(file: &File) -> io::Result<NpyHeader> {
+    let reader = ShallowText { reader: file.take(MAX_HEADER_BYTES), depth: 0 };
+    // The parser multiplies the shape out, which panics if that overflows in a build that checks.
+    catch_unwind(|| NpyHeader::from_reader(reader))
+        .unwrap_or_else(|_| Err(invalid_data("its shape is too large")))
+}
+
+/// A reader that fails where brackets nest deeper than [`MAX_DEPTH`].
+struct ShallowText<R> {
+    reader: R,
+    depth: usize,
+}
+
+impl<R: Read> Read for ShallowText<R> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let len = self.reader.read(bytes)?;
+        for byte in &bytes[..len] {
+            match byte {
+                b'(' | b'[' | b'{' => self.depth += 1,
+                b')' | b']' | b'}' => self.depth = self.depth.saturating_sub(1),
+                _ => {}
+            }
+            if self.depth > MAX_DEPTH {
+                return Err(invalid_data("its brackets nest too deeply"));
+            }
+        }
+        Ok(len)
+    }
+}
+
+fn invalid_data(why: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why)
+}
+
+/// NumPy's letter for the kind of a `scalar`, if it has that type.
+fn kind_of(scalar: Datatype) -> Option<char> {
+    use ElementType::*;
+    match scalar {
+        Datatype::Number(I8 | I16 | I32 | I64) => Some('i'),
+        Datatype::Number(U8 | U16 | U32 | U64) => Some('u'),
+        Datatype::Number(F16 | F32 | F64) => Some('f'),
+        Datatype::Number(Complex32 | Complex64) => Some('c'),
+        other => (other == Datatype::of::<bool>()).then_some('b'),
+    }
+}
+
+/// A type as NumPy names it, such as `float64`. One that is not a number or `bool` is given as in the header.
+fn name_of(dtype: &DType) -> String {
+    let DType::Plain(scalar) = dtype else { return dtype.descr() };
+    let kind = match scalar.type_char().to_str() {
+        "b" => return "bool".into(),
+        "i" => "int",
+        "u" => "uint",
+        "f" => "float",
+        "c" => "complex",
+        _ => return dtype.descr(),
+    };
+    format!("{kind}{}", 8 * scalar.size_field())
+}
