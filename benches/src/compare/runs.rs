@@ -346,12 +346,17 @@ fn transposes_and_ffts() -> Vec<Run> {
     let transposes = |label: &str, ranks, arguments: &str| {
         Run::bench("Transposes", label, ranks, &format!("transposes {arguments}"))
     };
-    let on_host = |label: &str, arguments| transposes(label, 16, arguments).with_variable(SINGLE_THREADED);
-    let mut runs = vec![on_host("cubes", "--grids 32,64,128,256"), on_host("an uneven grid", "--grids 96x80x50")];
+    let on_host =
+        |label: &str, arguments| transposes(label, 16, arguments).with_variable(SINGLE_THREADED);
+    let mut runs = vec![
+        on_host("cubes", "--grids 32,64,128,256"),
+        on_host("an uneven grid", "--grids 96x80x50"),
+    ];
     for nodes in [2, 4] {
         runs.push(Run { nodes, ..on_host(&format!("{nodes} nodes"), "--grids 32,64,128") });
     }
-    let on_gpu = transposes("on the GPU as threads", 4, "--memory device --threads 4 --grids 128,256");
+    let on_gpu =
+        transposes("on the GPU as threads", 4, "--memory device --threads 4 --grids 128,256");
     runs.push(on_gpu.needing_gpu().without_mpirun());
     runs.extend(["64", "128", "96x80x50"].map(|grid| Run::spectral(grid, 16)));
     runs

@@ -38,7 +38,8 @@ impl Fft {
         let spectrum = Block::new(along_x.owned()).order(SPECTRUM_ORDER);
 
         let mut planner = FftPlanner::new();
-        let mut plan = |direction| along_z.cells().map(|len| Lines::new(&mut planner, len, direction));
+        let mut plan =
+            |direction| along_z.cells().map(|len| Lines::new(&mut planner, len, direction));
         Ok(Self {
             forward: plan(FftDirection::Forward),
             backward: plan(FftDirection::Inverse),

@@ -84,6 +84,9 @@ fn run(world: &Communicator, options: &Options) -> Result<()> {
     if error <= bound {
         Ok(())
     } else {
-        Err(Error::new(ErrorKind::Mismatch, "the wave is further from the exact one than the method allows"))
+        Err(Error::new(
+            ErrorKind::Mismatch,
+            "the wave is further from the exact one than the method allows",
+        ))
     }
 }

@@ -96,7 +96,8 @@ impl Pencil {
 
     /// The furthest that a `wave` is from the exact one after so many `steps`. A NaN counts as infinitely far.
     pub fn max_error(&self, wave: &[Complex64], steps: usize) -> f64 {
-        let errors = wave.iter().zip(self.exact_wave(steps)).map(|(found, exact)| (found - exact).norm());
+        let errors =
+            wave.iter().zip(self.exact_wave(steps)).map(|(found, exact)| (found - exact).norm());
         errors.map(|error| if error.is_nan() { f64::INFINITY } else { error }).fold(0.0, f64::max)
     }
 

@@ -125,3 +125,5 @@ pub(crate) mod handle;
 mod plans;
 
 mod gather;
+
+mod checkpoint;

@@ -20,7 +20,7 @@ pub enum Rooted {
 
 enum OurCall {
     Forward(Redistribution<f64>, Form),
-    OfHalo(Halo<f64>, Rooted),
+    OfHalo(Box<Halo<f64>>, Rooted),
 }
 
 pub struct Redistributed {
@@ -53,7 +53,7 @@ impl Redistributed {
         let global = GlobalArray(grid.cells());
         let field = Block { cells: grid.owned(), order: C_ORDER, ghosts: 1 };
         let on_root = if world.rank() == ROOT { global } else { GlobalArray([0; 3]) }.whole();
-        let ours = OurCall::OfHalo(grid.halo(field.ghosts, Stencil::Star)?, call);
+        let ours = OurCall::OfHalo(Box::new(grid.halo(field.ghosts, Stencil::Star)?), call);
         let (have, want) = match call {
             Rooted::Gather => (field, on_root),
             Rooted::Scatter => (on_root, field),
@@ -80,7 +80,7 @@ impl ArrayCall for Redistributed {
         match &mut self.ours {
             OurCall::Forward(plan, Form::Blocking) => plan.forward(&src, &mut dst)?,
             OurCall::Forward(plan, Form::Started) => {
-                (src, dst) = plan.start_forward(src, dst).wait()?
+                (src, dst) = plan.start_forward(src, dst).wait()?;
             }
             OurCall::OfHalo(halo, Rooted::Gather) => halo.gather(&src, &mut dst, ROOT)?,
             OurCall::OfHalo(halo, Rooted::Scatter) => halo.scatter(&src, &mut dst, ROOT)?,

@@ -46,7 +46,7 @@ impl Steps for Transpose<'_> {
             }
         });
         let verdict = self.global.check(self.want, &self.dst, number as usize);
-        verdict.map_err(|error| error.during(&steps::name_of::<Self>(library)))
+        verdict.map_err(|error| error.during(steps::name_of::<Self>(library)))
     }
 }
 
