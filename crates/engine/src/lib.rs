@@ -20,6 +20,8 @@ mod redistribution;
 
 mod checkpoint;
 
+mod migration;
+
 mod halo;
 
 mod bootstrap;

@@ -13,7 +13,7 @@ use crate::model::buffer::{Place, Raw};
 use crate::model::call::Call;
 use crate::model::collective::Collective;
 use crate::model::describe::{Terms, Work};
-use crate::model::outcome::Outcome;
+use crate::model::outcome::{Outcome, Stop};
 use crate::redistribution::block::Block;
 use crate::redistribution::transfer::Transfer;
 use crate::redistribution::ways::{Direction, OwnBlocks, Ways};
@@ -97,7 +97,7 @@ impl Halo {
                     other.insert(self.plan_gathering(engine, root)?)
                 }
             };
-            let whole_layout = &ways.way(Direction::Forward).destination.layout;
+            let whole_layout = &ways.way(Direction::Forward).destination;
             let checked = self.checked("field", field, &self.layout).and_then(|field| {
                 let whole = self.checked("whole", whole, whole_layout)?;
                 Ok(if direction == Direction::Forward { [field, whole] } else { [whole, field] })
@@ -159,6 +159,10 @@ impl Halo {
                     Block { padding: vec![self.layout.len() - count], ..Block::new(vec![cells]) };
                 Ok((owned, Layout::new([total_of(&counts)], Order::C)))
             }
+            Interior::ByIds(_) => Err(Stop::Refused(Error::invalid(
+                "the cells of a halo by ids have no global order; move them and their ids with a Migration, to one \
+                 rank, or to their places in the field of an indexed halo",
+            ))),
         }
     }
 

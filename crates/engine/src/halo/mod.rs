@@ -102,6 +102,8 @@ mod grid_edges;
 
 mod owners;
 
+mod directory;
+
 mod fields;
 
 mod header;
@@ -123,6 +125,8 @@ mod gpu;
 pub(crate) mod handle;
 
 mod plans;
+
+mod by_ids;
 
 mod gather;
 

@@ -30,8 +30,8 @@ pub use waits::{Visitor, wait_any};
 
 pub use crate::bootstrap::launch::Launch;
 pub use crate::bootstrap::sockets::listener::Listener;
+pub use crate::bootstrap::sockets::process_exit::{end_at_exit, finish_wind_down, wind_down};
 pub use crate::bootstrap::sockets::reach::Reach;
-pub use crate::bootstrap::sockets::running::{end_at_exit, finish_wind_down, wind_down};
 pub use crate::bootstrap::stores::launched::{Launched, StoreKind};
 pub use crate::bootstrap::stores::meeting::{Meeting, Store};
 pub use crate::bootstrap::threads::run_threads;
@@ -41,6 +41,7 @@ pub use crate::engine::custom::{Closure, Operator, OwnedOperator};
 pub use crate::halo::axis_cut::AxisCut;
 pub use crate::halo::decomposition::{Axis, Decomposition, GivenCuts, Stencil};
 pub use crate::halo::related::Relation;
+pub use crate::migration::handle::Migration;
 pub use crate::model::buffer::{Ownership, Place, Raw};
 pub use crate::model::collective::{Blocks, Collective, Combine, Counts, Definition, InPlace, Who};
 pub use crate::model::config::{Config, DeviceRoute, HostRoute, ThreadLevel};

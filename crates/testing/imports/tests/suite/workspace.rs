@@ -41,6 +41,7 @@ fn no_layer_of_the_engine_imports_a_higher_one() {
         "engine",
         "redistribution",
         "checkpoint",
+        "migration",
         "halo",
         "bootstrap",
         "raw",
