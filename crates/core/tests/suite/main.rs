@@ -3,6 +3,7 @@
 //! `xtask/src/test.rs` explains the tags in the tests' names, such as `mpi_` and `gpu_`.
 
 mod arguments;
+mod checkpoint;
 mod common;
 mod custom;
 mod device_exact;
