@@ -1,6 +1,7 @@
 //! The halos of grids and meshes.
 
 use std::mem;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use allcomm_engine::raw::{self, Communicator, Ownership, Place, Raw};
@@ -211,5 +212,20 @@ impl Halo {
         // SAFETY: both have the halo's type, and are held until the call is over. They may overlap,
         // since the whole is copied before the field is written.
         self.with_plan(py, |plan| unsafe { plan.scatter(whole, field, root) })
+    }
+
+    fn write(&self, py: Python, path: PathBuf, field: Array) -> PyResult<()> {
+        let world = self.world.for_collective(py)?;
+        let field = self.raw(&world, &field, Access::Read)?;
+        // SAFETY: the field has the halo's type, which is the cell's, and is held until the call is over.
+        self.with_plan(py, |plan| unsafe { plan.write(&path, &self.element.into(), field) })
+    }
+
+    fn read(&self, py: Python, path: PathBuf, field: Array) -> PyResult<()> {
+        let world = self.world.for_collective(py)?;
+        let field = self.raw(&world, &field, Access::Write)?;
+        // SAFETY: the field has the halo's type, which is the cell's, can be written, and is held until
+        // the call is over.
+        self.with_plan(py, |plan| unsafe { plan.read(&path, &self.element.into(), field) })
     }
 }

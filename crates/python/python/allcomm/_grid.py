@@ -1,5 +1,6 @@
 """Regular grids, and the ghost cells of grids and meshes."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any
@@ -86,6 +87,19 @@ class Halo:
         """Copies each rank's own cells from their places in the root's `whole`."""
         with self._world._together(Collective.SCATTER_OF_A_FIELD):
             self._plan.scatter(whole, field, root)
+
+    def write(self, path: str | os.PathLike[str], field: Array) -> None:
+        """Stores all ranks' own cells as one `.npy` file, in global order.
+
+        An old file is replaced only once the new one is whole and flushed.
+        """
+        with self._world._together(Collective.WRITE_OF_A_FIELD):
+            self._plan.write(os.fsdecode(path), field)
+
+    def read(self, path: str | os.PathLike[str], field: Array) -> None:
+        """Fills each rank's own cells from a `.npy` file of the halo's type and global shape."""
+        with self._world._together(Collective.READ_OF_A_FIELD):
+            self._plan.read(os.fsdecode(path), field)
 
 
 class Grid:

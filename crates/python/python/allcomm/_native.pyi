@@ -41,6 +41,8 @@ class Collective:
     INDEXED_HALO: ClassVar[Collective]
     GATHER_OF_A_FIELD: ClassVar[Collective]
     SCATTER_OF_A_FIELD: ClassVar[Collective]
+    WRITE_OF_A_FIELD: ClassVar[Collective]
+    READ_OF_A_FIELD: ClassVar[Collective]
 
 @final
 class Counts:
@@ -136,6 +138,8 @@ class Halo:
     def finish(self, fields: Sequence[_Array]) -> None: ...
     def gather(self, field: _Array, whole: _Array, root: int) -> None: ...
     def scatter(self, whole: _Array, field: _Array, root: int) -> None: ...
+    def write(self, path: str, field: _Array) -> None: ...
+    def read(self, path: str, field: _Array) -> None: ...
 
 @final
 class Order:
