@@ -251,6 +251,14 @@ fn mpi_halos_run_on_processes_and_on_threads() {
 }
 
 #[test]
+fn mpi_checkpoints_run_on_processes_and_on_threads() {
+    let folder = allcomm_launch::TempFolder::new().unwrap();
+    let arguments = format!("checkpoint --sizes 10KiB --folder {}", folder.path().display());
+    assert_rows_on_processes_and_threads(&arguments, &[10_648]);
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
 fn mpi_ping_pong_runs_on_processes_and_on_threads() {
     assert_rows_on_processes_and_threads("ping-pong --sizes 1,200KiB", &[8, 204_800]);
 }

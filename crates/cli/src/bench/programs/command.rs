@@ -2,7 +2,7 @@
 
 use allcomm::Result;
 
-use super::{calls, composite, halo, ping_pong};
+use super::{calls, checkpoint, composite, halo, ping_pong};
 use crate::bench::options::TimingOptions;
 use crate::bench::report::Report;
 use crate::bench::turns::Session;
@@ -11,6 +11,8 @@ use crate::bench::turns::Session;
 pub enum Program {
     /// Time every kind of call, short and long, beside plain MPI, and list the worst last
     Calls(calls::Arguments),
+    /// Time the writing of a field to a file, beside gathering it with MPI and writing from one rank
+    Checkpoint(checkpoint::Arguments),
     /// Time scans, extremes with their ranks, closures, unknown counts and many arrays, beside MPI's fastest way
     Composite(composite::Arguments),
     /// Time the halo exchange of a periodic 3-D grid, packing included, beside MPI's fastest way
@@ -23,6 +25,7 @@ impl Program {
     pub fn timing(&self) -> &TimingOptions {
         match self {
             Self::Calls(arguments) => &arguments.timing,
+            Self::Checkpoint(arguments) => &arguments.timing,
             Self::Composite(arguments) => &arguments.timing,
             Self::Halo(arguments) => &arguments.timing,
             Self::PingPong(arguments) => &arguments.timing,
@@ -32,6 +35,7 @@ impl Program {
     pub fn benchmark(&self, session: Session) -> Result<Report> {
         match self {
             Self::Calls(arguments) => calls::benchmark(session, arguments),
+            Self::Checkpoint(arguments) => checkpoint::benchmark(session, arguments),
             Self::Composite(arguments) => composite::benchmark(session, arguments),
             Self::Halo(arguments) => halo::benchmark(session, arguments),
             Self::PingPong(arguments) => ping_pong::benchmark(session, arguments),
