@@ -7,6 +7,7 @@
 #[doc = include_str!("../../../../docs/streams.md")]
 #[doc = include_str!("../../../../docs/device-memory.md")]
 #[doc = include_str!("../../../../docs/reproducibility.md")]
+#[doc = include_str!("../../../../docs/checkpoints.md")]
 #[doc = include_str!("../../../../docs/endpoints.md")]
 #[doc = include_str!("../../../../docs/worker.md")]
 #[doc = include_str!("../../../../docs/launching.md")]
