@@ -25,8 +25,8 @@
 mod barrier;
 mod block;
 mod buffer;
-mod checkpoint;
 mod by_ids;
+mod checkpoint;
 mod collectives;
 mod communicator;
 mod counted;
