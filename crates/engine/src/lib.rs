@@ -18,6 +18,8 @@ mod engine;
 
 mod redistribution;
 
+mod checkpoint;
+
 mod migration;
 
 mod halo;

@@ -19,14 +19,14 @@ use crate::redistribution::transfer::Transfer;
 use crate::redistribution::ways::{Direction, OwnBlocks, Ways};
 
 /// One of the caller's arrays, as a redistribution on the host takes it.
-struct OnHost<'a> {
+pub(super) struct OnHost<'a> {
     array: Raw<'a>,
     /// A copy of the array, if that can't be used where it is.
     copy: Option<Vec<u64>>,
 }
 
 impl<'a> OnHost<'a> {
-    fn raw(&mut self) -> Raw<'a> {
+    pub fn raw(&mut self) -> Raw<'a> {
         match &mut self.copy {
             Some(copy) => Raw::flat(copy.as_mut_ptr(), self.array.len, Place::Host),
             None => self.array,
@@ -103,7 +103,7 @@ impl Halo {
                 Ok(if direction == Direction::Forward { [field, whole] } else { [whole, field] })
             });
             // SAFETY: the caller lends both arrays, which can be read.
-            let on_host = checked.and_then(|[src, dst]| unsafe { self.on_host(src, dst) });
+            let on_host = checked.and_then(|[src, dst]| unsafe { self.apart_on_host(src, dst) });
             let [mut src, mut dst] = match on_host {
                 Ok(arrays) => arrays,
                 Err(error) => return engine.run(&call, Err(error)).map(|()| None),
@@ -116,10 +116,19 @@ impl Halo {
             unsafe { transfer.run(engine, &call, way, work) }?;
             Ok(Some(dst))
         })?;
-        let Some(dst) = destination.as_mut().filter(|dst| dst.copy.is_some()) else {
+        // SAFETY: the caller lets us write the destination.
+        destination.as_mut().map_or(Ok(()), |dst| unsafe { self.upload(dst) })
+    }
+
+    /// Gives an array on a GPU what has been written to its copy. An array on the host has that already.
+    ///
+    /// # Safety
+    /// The array can still be written.
+    pub(super) unsafe fn upload(&self, dst: &mut OnHost) -> Result<()> {
+        if dst.copy.is_none() {
             return Ok(());
-        };
-        // SAFETY: the caller lets us write the destination, and the copy is ours and as long.
+        }
+        // SAFETY: the caller lets us write the array, and the copy is ours and as long.
         unsafe { self.world.copy_range(self.element, dst.raw(), 0..dst.array.len, dst.array, 0) }
     }
 
@@ -168,22 +177,49 @@ impl Halo {
     ///
     /// # Safety
     /// Both are aligned, as described and of the halo's type, and can be read.
-    unsafe fn on_host<'a>(&self, src: Raw<'a>, dst: Raw<'a>) -> Result<[OnHost<'a>; 2]> {
-        let is_on_gpu = |array: &Raw| matches!(array.place, Place::Device { .. });
+    unsafe fn apart_on_host<'a>(&self, src: Raw<'a>, dst: Raw<'a>) -> Result<[OnHost<'a>; 2]> {
         let end = |array: &Raw| array.address.addr() + array.len * self.element.size();
         let overlap = src.place == Place::Host
             && dst.place == Place::Host
             && src.address.addr().max(dst.address.addr()) < end(&src).min(end(&dst));
-        let copied_if = |is_needed: bool, array: Raw<'a>| -> Result<OnHost<'a>> {
-            if !is_needed {
-                return Ok(OnHost { array, copy: None });
-            }
-            let words = (array.len * self.element.size()).div_ceil(size_of::<u64>());
-            let mut copy = OnHost { array, copy: Some(zeroed_vec(words)?) };
-            // SAFETY: the caller lends the array to read, and the copy is ours and as long.
-            unsafe { self.world.copy_range(self.element, array, 0..array.len, copy.raw(), 0) }?;
-            Ok(copy)
-        };
-        Ok([copied_if(is_on_gpu(&src) || overlap, src)?, copied_if(is_on_gpu(&dst), dst)?])
+        // SAFETY: the caller lends both arrays to read.
+        unsafe {
+            Ok([
+                self.copied_if(is_on_gpu(&src) || overlap, src)?,
+                self.copied_if(is_on_gpu(&dst), dst)?,
+            ])
+        }
     }
+
+    /// Checks an `array` against its `layout`, and downloads it if it is on a GPU. Errors call it by `name`.
+    ///
+    /// # Safety
+    /// The array is aligned, as described and of the halo's type, and can be read.
+    pub(super) unsafe fn on_host<'a>(
+        &self,
+        name: &str,
+        array: Raw<'a>,
+        layout: &Layout,
+    ) -> Result<OnHost<'a>> {
+        let array = self.checked(name, array, layout)?;
+        // SAFETY: the caller lends the array to read.
+        unsafe { self.copied_if(is_on_gpu(&array), array) }
+    }
+
+    /// # Safety
+    /// The array is aligned, as described and of the halo's type, and can be read.
+    unsafe fn copied_if<'a>(&self, is_needed: bool, array: Raw<'a>) -> Result<OnHost<'a>> {
+        if !is_needed {
+            return Ok(OnHost { array, copy: None });
+        }
+        let words = (array.len * self.element.size()).div_ceil(size_of::<u64>());
+        let mut copy = OnHost { array, copy: Some(zeroed_vec(words)?) };
+        // SAFETY: the caller lends the array to read, and the copy is ours and as long.
+        unsafe { self.world.copy_range(self.element, array, 0..array.len, copy.raw(), 0) }?;
+        Ok(copy)
+    }
+}
+
+fn is_on_gpu(array: &Raw) -> bool {
+    matches!(array.place, Place::Device { .. })
 }

@@ -129,3 +129,5 @@ mod plans;
 mod by_ids;
 
 mod gather;
+
+mod checkpoint;
